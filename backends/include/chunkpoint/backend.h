@@ -1,0 +1,111 @@
+/* For backend authors: how Chunkpoint reaches storage.
+ *
+ * A backend is a table of blocking functions over named objects. It knows nothing of tensors.
+ * Functions are called from many threads at once. They return a ckpt_status, and on failure set a
+ * message with ckpt_error_set. CKPT_ETEMPORARY and CKPT_EUNKNOWN are retried with backoff for you.
+ *
+ * A key is a relative path: UTF-8 segments joined by '/', none of them empty, "." or "..". */
+#ifndef CHUNKPOINT_BACKEND_H
+#define CHUNKPOINT_BACKEND_H
+
+#include <chunkpoint/status.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The deadline and cancel flag of one call. Check it between steps that may take long. */
+typedef struct ckpt_call ckpt_call;
+
+/* CKPT_OK, or with the message set CKPT_ECANCELED or CKPT_ETIMEDOUT. */
+CKPT_API int ckpt_call_check(const ckpt_call *call);
+CKPT_API int64_t ckpt_call_remaining_ms(const ckpt_call *call);
+
+typedef struct ckpt_bytes {
+    const void *data;
+    size_t size;
+} ckpt_bytes;
+
+enum {
+    CKPT_CAP_WRITE = 1 << 0 /* put, with CKPT_PUT_IF_ABSENT atomic among all writers, and remove */
+};
+
+/* What one opened backend can do and prefers. Zero means the default. */
+typedef struct ckpt_backend_traits {
+    uint32_t struct_size;
+    uint32_t caps;
+    uint32_t
+        alignment; /* of offsets, sizes and memory for the fastest I/O; a power of two <= 4096 */
+    uint32_t concurrency; /* calls worth having in flight; default 4 */
+    uint64_t read_bytes;  /* the preferred size of one get; default 4 MiB */
+
+    /* The backend owns these strings until it is closed. */
+    const char *address;      /* canonical, the same however the user spelled it; no secrets */
+    const char *local_folder; /* if the objects are files on a filesystem of this host alone */
+} ckpt_backend_traits;
+
+enum {
+    /* Fail with CKPT_EEXISTS if the key is taken. Of many racing callers exactly one succeeds.
+     * Return CKPT_EUNKNOWN when the object may have been made. */
+    CKPT_PUT_IF_ABSENT = 1 << 0,
+    /* A small object that lets space be freed. It may use a reserve when storage is full. */
+    CKPT_PUT_ESSENTIAL = 1 << 1
+};
+
+/* Return anything but CKPT_OK to end the listing with that status. */
+typedef int (*ckpt_list_fn)(void *arg, const char *key, uint64_t size);
+
+typedef struct ckpt_backend_ops {
+    uint32_t struct_size;
+
+    /* Creates nothing: an address with nothing behind it opens, and has no objects. `address` is
+     * whole, with its scheme; `arg` is what was registered. `traits` arrives zeroed. */
+    int (*open)(void **self, ckpt_backend_traits *traits, const char *address, void *arg,
+                const ckpt_call *call);
+    void (*close)(void *self);
+
+    /* Stores the concatenated parts, replacing any object of that key. Readers see all of it or
+     * none. On CKPT_OK it survives power loss. */
+    int (*put)(void *self, const char *key, const ckpt_bytes *parts, size_t count, unsigned flags,
+               const ckpt_call *call);
+
+    /* Reads `size` bytes at `offset`; fewer only where the object ends. CKPT_ENOTFOUND must mean
+     * that the object is absent now, never that a request failed or a cache was stale. */
+    int (*get)(void *self, const char *key, uint64_t offset, void *bytes, size_t size, size_t *got,
+               const ckpt_call *call);
+    int (*stat)(void *self, const char *key, uint64_t *size, const ckpt_call *call);
+
+    /* Gives the keys that start with `prefix` and sort above `after` ("" for all), in byte order.
+     * It includes every put that finished before the call. A failure is an error, never a short
+     * list. */
+    int (*list)(void *self, const char *prefix, const char *after, ckpt_list_fn found, void *arg,
+                const ckpt_call *call);
+
+    /* An absent key counts as removed. */
+    int (*remove)(void *self, const char *const *keys, size_t count, const ckpt_call *call);
+
+    /* The rest may be NULL. */
+
+    /* Makes durable an object that is visible, whoever put it. Needed where visible comes first. */
+    int (*sync)(void *self, const char *key, const ckpt_call *call);
+    int (*free_space)(void *self, uint64_t *bytes, const ckpt_call *call);
+
+    /* Clears what interrupted puts left under `prefix`, if it is at least `age_ms` old. */
+    int (*clear_debris)(void *self, const char *prefix, int64_t age_ms, const ckpt_call *call);
+} ckpt_backend_ops;
+
+/* Serves addresses that start with "SCHEME://" by `ops`, which is copied. A scheme that is taken
+ * gives CKPT_EEXISTS. */
+CKPT_API int ckpt_backend_register(const char *scheme, const ckpt_backend_ops *ops, void *arg);
+
+/* Stores that are open keep their backend. */
+CKPT_API int ckpt_backend_unregister(const char *scheme);
+
+/* The functions registered for a scheme ("file" for plain paths), for a backend that wraps another.
+ * Set ops->struct_size first. */
+CKPT_API int ckpt_backend_find(ckpt_backend_ops *ops, void **arg, const char *scheme);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,50 @@
+/* Storage as the engine uses it: the backend that an address names, with deadlines and retries.
+ *
+ * Every call may take up to the timeout given at open. A passing error is retried with backoff; one
+ * that persists comes back as CKPT_EIO or CKPT_ETIMEDOUT, never as CKPT_ETEMPORARY. All functions
+ * are thread-safe, and keep the contracts of <chunkpoint/backend.h>. */
+#ifndef BACKENDS_STORAGE_H
+#define BACKENDS_STORAGE_H
+
+#include "base/buffer.h"
+#include "base/system.h"
+
+#include <chunkpoint/backend.h>
+
+typedef struct storage storage;
+
+int storage_open(storage **out, const char *address, int64_t timeout_ms);
+void storage_close(storage *io);
+
+/* With the defaults filled in; `address` is never NULL. */
+const ckpt_backend_traits *storage_traits(const storage *io);
+
+/* After any failure of a put-if-absent, CKPT_EEXISTS included, the object there may be the caller's
+ * own from an attempt whose reply was lost: read it to find out. */
+int storage_put(storage *io, const char *key, const ckpt_bytes *parts, size_t count, unsigned flags,
+                const cancel_flag *cancel);
+
+int storage_get(storage *io, const char *key, uint64_t offset, void *bytes, size_t size,
+                size_t *got, const cancel_flag *cancel);
+
+/* Replaces the contents of `out` with a whole object, in one request if it is no larger than
+ * `size_hint` (0 if unknown). One larger than `limit` gives CKPT_ELIMIT. */
+int storage_get_all(storage *io, const char *key, uint64_t size_hint, uint64_t limit, buffer *out,
+                    const cancel_flag *cancel);
+
+int storage_stat(storage *io, const char *key, uint64_t *size, const cancel_flag *cancel);
+
+/* A retried listing goes on after the last key given, so `found` sees each key once. */
+int storage_list(storage *io, const char *prefix, const char *after, ckpt_list_fn found, void *arg,
+                 const cancel_flag *cancel);
+
+int storage_remove(storage *io, const char *const *keys, size_t count, const cancel_flag *cancel);
+int storage_sync(storage *io, const char *key, const cancel_flag *cancel);
+
+/* UINT64_MAX where the backend has no limit to report. */
+int storage_free_space(storage *io, uint64_t *bytes, const cancel_flag *cancel);
+
+int storage_clear_debris(storage *io, const char *prefix, int64_t age_ms,
+                         const cancel_flag *cancel);
+
+#endif

@@ -1,0 +1,94 @@
+#include "base/table.h"
+
+#include "base/memory.h"
+
+struct ckpt_table {
+    arena memory;
+    const char **names;
+    size_t columns;
+    VEC(ckpt_value) cells;
+    bool failed;
+};
+
+int table_new(ckpt_table **out, const char *const *column_names, size_t columns)
+{
+    *out = NULL;
+    ckpt_table *table = mem_alloc(1, sizeof *table);
+    if (!table)
+        return CKPT_ENOMEM;
+    table->columns = columns;
+    table->names = arena_alloc(&table->memory, columns, sizeof *table->names);
+    bool made = table->names != NULL;
+    for (size_t i = 0; made && i < columns; i++)
+        made = (table->names[i] = arena_strdup(&table->memory, column_names[i])) != NULL;
+    if (!made) {
+        ckpt_table_free(table);
+        return CKPT_ENOMEM;
+    }
+    *out = table;
+    return CKPT_OK;
+}
+
+static void add(ckpt_table *table, ckpt_value value)
+{
+    if (!table->failed && VEC_PUSH(&table->cells, value) != CKPT_OK)
+        table->failed = true;
+}
+
+void table_add_null(ckpt_table *table)
+{
+    add(table, (ckpt_value){.type = CKPT_VALUE_NULL});
+}
+
+void table_add_integer(ckpt_table *table, int64_t value)
+{
+    add(table, (ckpt_value){.type = CKPT_VALUE_INTEGER, .integer = value});
+}
+
+void table_add_real(ckpt_table *table, double value)
+{
+    add(table, (ckpt_value){.type = CKPT_VALUE_REAL, .real = value});
+}
+
+void table_add_text(ckpt_table *table, const char *text)
+{
+    const char *copy = text ? arena_strdup(&table->memory, text) : NULL;
+    table->failed |= text && !copy;
+    add(table, (ckpt_value){.type = copy ? CKPT_VALUE_TEXT : CKPT_VALUE_NULL, .text = copy});
+}
+
+int table_status(const ckpt_table *table)
+{
+    return table->failed ? fail(CKPT_ENOMEM, "out of memory") : CKPT_OK;
+}
+
+size_t ckpt_table_rows(const ckpt_table *table)
+{
+    return table && table->columns ? table->cells.count / table->columns : 0;
+}
+
+size_t ckpt_table_columns(const ckpt_table *table)
+{
+    return table ? table->columns : 0;
+}
+
+const char *ckpt_table_column_name(const ckpt_table *table, size_t column)
+{
+    return column < ckpt_table_columns(table) ? table->names[column] : NULL;
+}
+
+const ckpt_value *ckpt_table_get(const ckpt_table *table, size_t row, size_t column)
+{
+    if (row >= ckpt_table_rows(table) || column >= table->columns)
+        return NULL;
+    return &table->cells.items[row * table->columns + column];
+}
+
+void ckpt_table_free(ckpt_table *table)
+{
+    if (!table)
+        return;
+    VEC_FREE(&table->cells);
+    arena_free(&table->memory);
+    mem_free(table);
+}

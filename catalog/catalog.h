@@ -1,0 +1,109 @@
+/* The catalog: a SQLite copy of a store's state, for queries and for finding stored chunks.
+ *
+ * The engine feeds it rows; it reads no objects. Nothing depends on it being there or being right,
+ * so callers treat every failure as a miss, and no function waits long for a lock. Ids are hex
+ * text. All functions are thread-safe; a transaction belongs to the thread that began it. */
+#ifndef CATALOG_CATALOG_H
+#define CATALOG_CATALOG_H
+
+#include <chunkpoint/table.h>
+#include <stdbool.h>
+
+typedef struct catalog catalog;
+
+/* Does no I/O: the file is opened on first use, and again if it was deleted or replaced meanwhile.
+ * A NULL path gives a private catalog that vanishes on close. */
+int catalog_new(catalog **out, const char *path);
+void catalog_free(catalog *db);
+
+/* The catalog's file for a store, from mem_alloc: in `local_folder` if that is given and writable,
+ * else in the user's cache folder under a name made from this host and `address`. */
+int catalog_locate(char **path, const char *local_folder, const char *address);
+
+/* The last log record that the catalog reflects; zero when it is empty. */
+typedef struct catalog_position {
+    uint64_t number;
+    uint8_t checksum[16];
+} catalog_position;
+
+/* Begins a write transaction, creating the file if needed and replacing one that is garbage or has
+ * another schema. Gives CKPT_ECONFLICT if it is still locked after `wait_ms`. */
+int catalog_begin(catalog *db, catalog_position *position, int wait_ms);
+
+/* Ends it: commits at `position` if `status` is CKPT_OK, else rolls back. Returns the outcome. A
+ * file that any call found corrupt is replaced by the next catalog_begin. */
+int catalog_end(catalog *db, const catalog_position *position, int status);
+
+/* ---- Inside a transaction ---- */
+
+int catalog_clear(catalog *db);
+
+typedef struct catalog_metric {
+    const char *name;
+    double value;
+} catalog_metric;
+
+/* A checkpoint, or an attachment of one. */
+typedef struct catalog_checkpoint {
+    const char *id, *run;
+    int64_t step;
+    uint64_t generation;
+    const char *state;              /* "live", "damaged" or "removed" */
+    int64_t created_ms, removed_ms; /* removed_ms is 0 unless removed */
+    uint64_t logical_bytes, new_bytes;
+    uint32_t world_size;
+    const char *parent;     /* or NULL; for an attachment, the checkpoint that it belongs to */
+    const char *base;       /* an id, or NULL */
+    const char *attachment; /* its name, or NULL for a checkpoint */
+    const char *metadata;   /* NULL leaves what the catalog has */
+    const catalog_metric *metrics;
+    size_t metric_count;
+    const char *save; /* the save whose manifest lists its chunks */
+} catalog_checkpoint;
+
+/* Adds or updates one. When it is removed or its save changes, the chunks indexed for it are
+ * forgotten, except those in packs that another checkpoint uses. */
+int catalog_put_checkpoint(catalog *db, const catalog_checkpoint *row);
+
+/* Adds or updates a run, and empties its tags, rules and ranking for the calls below to refill. */
+int catalog_put_run(catalog *db, const char *run, uint64_t generation);
+int catalog_add_tag(catalog *db, const char *run, const char *tag, const char *id);
+int catalog_add_rule(catalog *db, const char *run, const char *rule);
+int catalog_add_best(catalog *db, const char *run, const char *metric, const char *mode,
+                     uint64_t rank, const char *id, double value);
+
+/* Where a chunk is stored. The catalog does not look inside `pack`. */
+typedef struct catalog_chunk {
+    uint8_t address[32];
+    uint8_t pack[24];
+    uint32_t offset, stored_size;
+    uint8_t codec;
+} catalog_chunk;
+
+/* Columns run and id: up to `limit` that are not removed and whose chunks are not indexed, newest
+ * first. Costs no more than the rows that it returns. */
+int catalog_unindexed(catalog *db, ckpt_table **table, size_t limit);
+
+/* Notes that checkpoint `id` uses these chunks and their packs. Chunks known already are skipped.
+ */
+int catalog_add_chunks(catalog *db, const char *id, const catalog_chunk *chunks, size_t count);
+int catalog_mark_indexed(catalog *db, const char *id);
+
+/* ---- Outside a transaction; these create nothing ---- */
+
+/* A stored copy of a chunk, and a run with a checkpoint that uses its pack. */
+typedef struct catalog_hit {
+    catalog_chunk chunk;
+    char run[257];
+} catalog_hit;
+
+/* Up to `capacity` copies of a chunk, newest first. It never waits for a writer, in this process or
+ * another, and a failure finds none. */
+size_t catalog_find_chunk(catalog *db, const uint8_t address[32], catalog_hit *hits,
+                          size_t capacity);
+
+/* Runs one statement that can only read the catalog. A fault in the statement gives CKPT_EINVAL,
+ * and one in the file CKPT_ECORRUPT. */
+int catalog_query(catalog *db, ckpt_table **table, const char *sql);
+
+#endif

@@ -1,0 +1,46 @@
+/* Turning a chunk's raw bytes into their stored form and back.
+ *
+ * A stored form describes itself given its codec number and raw size, so a chunk written under one
+ * dtype reads under any other. It is never larger than the raw bytes. */
+#ifndef ENGINE_CHUNK_CODEC_H
+#define ENGINE_CHUNK_CODEC_H
+
+#include <chunkpoint/backend.h>
+#include <chunkpoint/chunkpoint.h>
+
+typedef enum codec_id {
+    CODEC_RAW = 0,
+    CODEC_ZSTD = 1,  /* one zstd frame */
+    CODEC_PLANES = 2 /* byte planes, each raw or a zstd frame */
+} codec_id;
+
+enum {
+    CODEC_MAX_RAW_BYTES = 1 << 20,
+    CODEC_MAX_PARTS = 12
+};
+
+/* One thread's contexts and scratch space, reused from chunk to chunk. */
+typedef struct coder coder;
+
+int coder_new(coder **out);
+void coder_free(coder *self);
+
+/* The stored form is the concatenation of `parts`, which point into the coder or the raw bytes and
+ * last until the coder's next use. */
+typedef struct encoded {
+    codec_id codec;
+    size_t size;
+    size_t part_count;
+    ckpt_bytes parts[CODEC_MAX_PARTS];
+} encoded;
+
+/* `dtype` says how the bytes are likely to be structured; CKPT_DTYPE_NONE is a blob or a file. The
+ * bytes may have any alignment and any size from 1 to CODEC_MAX_RAW_BYTES. */
+int coder_encode(coder *self, encoded *out, ckpt_dtype dtype, const void *raw, size_t raw_size);
+
+/* Fills exactly `raw_size` bytes. `stored` is untrusted: anything malformed gives CKPT_ECORRUPT,
+ * and an unknown codec CKPT_EVERSION. The caller checks the result against the chunk's checksum. */
+int coder_decode(coder *self, void *raw, size_t raw_size, unsigned codec, const void *stored,
+                 size_t stored_size);
+
+#endif

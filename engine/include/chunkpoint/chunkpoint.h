@@ -1,0 +1,605 @@
+/* Chunkpoint: an embeddable checkpoint storage engine.
+ *
+ * A store holds runs, a run holds checkpoints, and a checkpoint holds tensors, blobs and files.
+ *
+ * Errors. Functions that return `int` return a ckpt_status, and ckpt_error_message() says why. On
+ * failure an output handle is NULL. The library never exits, prints or installs a signal handler.
+ *
+ * Ownership. Arguments are copied unless a comment says otherwise. Each close or free function
+ * accepts NULL. Handles keep alive what they were opened from, so they close in any order.
+ *
+ * Threads. Stores, checkpoints and operations may be shared by threads. A run, a save or a load is
+ * used by one thread at a time. Every rank must call a "collective" function, in the same order;
+ * if it fails on one rank it fails on all.
+ *
+ * Fork. In a child process an inherited handle gives CKPT_EFORKED, and closing it does nothing. The
+ * child may open the store again.
+ *
+ * Addresses. A checkpoint is "RUN@REF", or "RUN" for "RUN@latest". REF is a step, "latest", "best",
+ * "best:METRIC", "best:METRIC:min", "best:METRIC:max", a tag, or 8 or more digits of an id. */
+#ifndef CHUNKPOINT_CHUNKPOINT_H
+#define CHUNKPOINT_CHUNKPOINT_H
+
+#include <chunkpoint/comm.h>
+#include <chunkpoint/status.h>
+#include <chunkpoint/table.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define CKPT_VERSION "0.1.0"
+
+/* The version of the library that is linked. */
+CKPT_API const char *ckpt_version(void);
+
+/* Input past a limit gives CKPT_ELIMIT. */
+enum {
+    CKPT_MAX_DIMS = 32,
+    CKPT_MAX_NAME_BYTES = 4096, /* of a tensor, blob or file */
+    CKPT_MAX_LABEL_BYTES = 256, /* of a run, metric, tag or attachment */
+    CKPT_MAX_ENTRIES = 4000000, /* tensors, blobs and files in one checkpoint */
+    CKPT_MAX_METRICS = 10000,   /* metrics, and tags, given in one call */
+    CKPT_MAX_RULES = 256,       /* in one policy */
+    CKPT_MAX_METADATA_BYTES = 1 << 22,
+    CKPT_MAX_RANKS = 1 << 20,
+    CKPT_ID_SIZE = 33 /* 32 hex digits and a terminator */
+};
+
+typedef struct ckpt_store ckpt_store;
+typedef struct ckpt_run ckpt_run;
+typedef struct ckpt_save ckpt_save;
+typedef struct ckpt_checkpoint ckpt_checkpoint;
+typedef struct ckpt_load ckpt_load;
+typedef struct ckpt_list ckpt_list;
+typedef struct ckpt_op ckpt_op;
+
+/* ---- Tensors ---- */
+
+typedef enum ckpt_dtype {
+    CKPT_DTYPE_NONE = 0,
+    CKPT_BOOL = 1,
+    CKPT_U8 = 2,
+    CKPT_I8 = 3,
+    CKPT_U16 = 4,
+    CKPT_I16 = 5,
+    CKPT_U32 = 6,
+    CKPT_I32 = 7,
+    CKPT_U64 = 8,
+    CKPT_I64 = 9,
+    CKPT_F16 = 10,
+    CKPT_BF16 = 11,
+    CKPT_F32 = 12,
+    CKPT_F64 = 13,
+    CKPT_C64 = 14,
+    CKPT_C128 = 15,
+    CKPT_F8_E4M3 = 16,
+    CKPT_F8_E5M2 = 17,
+    CKPT_F8_E8M0 = 18,
+    CKPT_F8_E4M3FNUZ = 19,
+    CKPT_F8_E5M2FNUZ = 20,
+    CKPT_F4 = 21,
+    CKPT_F6_E2M3 = 22,
+    CKPT_F6_E3M2 = 23
+} ckpt_dtype;
+
+/* Names are those of safetensors ("BF16"), and are parsed in either case. An unknown dtype gives
+ * NULL, CKPT_DTYPE_NONE or 0. */
+CKPT_API const char *ckpt_dtype_name(ckpt_dtype dtype);
+CKPT_API ckpt_dtype ckpt_dtype_parse(const char *name);
+CKPT_API unsigned ckpt_dtype_bits(ckpt_dtype dtype);
+
+/* Each kind has its own names. Blobs and files read as one-dimensional CKPT_U8 tensors. */
+typedef enum ckpt_kind {
+    CKPT_TENSOR = 0,
+    CKPT_BLOB = 1,
+    CKPT_FILE = 2 /* a blob named by a relative path, which export writes as a file */
+} ckpt_kind;
+
+enum {
+    /* The piece is elements [first, first + count) of the flattened tensor. */
+    CKPT_PIECE_FLAT = 1 << 0,
+    /* Each rank has its own entry of this name: RNG state, a data cursor. */
+    CKPT_PIECE_PER_RANK = 1 << 1,
+    /* Copies on several ranks may differ, and the lowest rank's is saved: BatchNorm statistics.
+     * Without this flag, differing copies fail the save. */
+    CKPT_PIECE_LOWEST_RANK = 1 << 2,
+    /* A hint that the values will not change, so they are packed apart from those that will. */
+    CKPT_PIECE_FROZEN = 1 << 3
+};
+
+/* Supplies (for a save) or takes (for a load) `size` bytes at `offset` of a piece's row-major
+ * bytes. It is called from several threads at once, in any order. */
+typedef int (*ckpt_stream_fn)(void *arg, uint64_t offset, void *bytes, size_t size);
+
+/* All or part of a tensor, and the memory that holds it or is to receive it.
+ *
+ * A piece is the whole tensor, a box (`offset` and `extent`) or a flat range. The pieces of a save,
+ * over all ranks, must tile each tensor. Pieces of dtypes narrower than a byte must start and end
+ * their rows on whole bytes, and take no strides. */
+typedef struct ckpt_piece {
+    uint32_t struct_size;
+    uint32_t flags;
+    const char *name;
+    ckpt_kind kind;
+    ckpt_dtype dtype; /* a load checks it unless it is 0 */
+    uint32_t ndim;
+    uint32_t rank;         /* for a load with CKPT_PIECE_PER_RANK: whose entry */
+    const int64_t *shape;  /* of the whole tensor; a load checks it unless it is NULL */
+    const int64_t *offset; /* of a box; NULL with an extent means the origin */
+    const int64_t *extent;
+    int64_t first, count;
+    const int64_t *strides; /* in elements, one for each dimension of a box or whole tensor and one
+                               for a flat range; NULL for row-major */
+    void *data;             /* the piece's first element; may be NULL if it has none */
+    uint64_t size;         /* in bytes: the length of a saved blob or file. Elsewhere, if not 0, the
+                              room at `data`, which is checked for row-major pieces */
+    ckpt_stream_fn stream; /* in place of `data` */
+    void *stream_arg;
+} ckpt_piece;
+
+#define CKPT_PIECE_INIT CKPT_STRUCT_INIT(ckpt_piece)
+
+/* ---- Operations ---- */
+
+typedef struct ckpt_progress {
+    uint32_t struct_size;
+    uint64_t done_bytes, total_bytes; /* before compression; the total may grow while it runs */
+    uint64_t written_bytes;           /* put in storage by this process */
+    uint64_t read_bytes;              /* of packs, fetched from storage */
+    uint64_t reused_bytes;            /* of total_bytes, found to be stored already */
+    uint64_t freed_bytes;
+    uint64_t stall_us; /* how long submitting a save held the caller */
+    uint64_t elapsed_us;
+    char id[CKPT_ID_SIZE]; /* the checkpoint that a finished save or import made */
+} ckpt_progress;
+
+#define CKPT_PROGRESS_INIT CKPT_STRUCT_INIT(ckpt_progress)
+#define CKPT_FOREVER (-1)
+
+/* Returns the operation's result and sets its message, or CKPT_EPENDING after `timeout_ms`. */
+CKPT_API int ckpt_op_wait(ckpt_op *op, int64_t timeout_ms);
+
+/* Asks the operation to stop, and does not wait. A save that has committed still succeeds. */
+CKPT_API void ckpt_op_cancel(ckpt_op *op);
+CKPT_API int ckpt_op_progress(ckpt_progress *progress, ckpt_op *op);
+
+/* Why it failed, or "" if it has not. The handle owns the text. */
+CKPT_API const char *ckpt_op_error(ckpt_op *op);
+
+/* The findings of a finished operation, also of a failed one; else NULL. The handle owns them. */
+CKPT_API const ckpt_table *ckpt_op_report(ckpt_op *op);
+
+/* Waits for the operation to end, except a captured save, which goes on under its run. */
+CKPT_API void ckpt_op_close(ckpt_op *op);
+
+/* ---- Stores ---- */
+
+enum {
+    /* The store need not exist. It is created by the first write. */
+    CKPT_STORE_CREATE = 1 << 0,
+    /* Write nothing to the store, not even a note of damage. */
+    CKPT_STORE_READ_ONLY = 1 << 1,
+    CKPT_STORE_NO_COMPRESSION = 1 << 2,
+    /* Resolve "latest" and "best" although the log is damaged and may be hiding a checkpoint. */
+    CKPT_STORE_FORCE = 1 << 3
+};
+
+typedef struct ckpt_store_options {
+    uint32_t struct_size;
+    uint32_t flags;
+    uint32_t threads; /* for copying, hashing and coding; default: the cores, up to 8 */
+    /* The most buffer memory that one run's saves use, at least 16 MiB. A larger state holds the
+     * caller until the rest fits. Default: one copy of the state, plus buffers for writing. */
+    uint64_t staging_bytes;
+    uint64_t min_free_bytes; /* refuse a save that would leave less free space than this */
+    int64_t timeout_ms;      /* for one storage call, or a silent rank; default 10 minutes */
+} ckpt_store_options;
+
+#define CKPT_STORE_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_store_options)
+
+/* `address` is a path or a URL whose scheme has a backend. With NULL options the store is opened
+ * with CKPT_STORE_CREATE. */
+CKPT_API int ckpt_store_open(ckpt_store **store, const char *address,
+                             const ckpt_store_options *options);
+
+/* The last handle to close waits for background cleanup. */
+CKPT_API void ckpt_store_close(ckpt_store *store);
+
+/* Takes the oldest waiting warning, such as a resume that fell back, into `text`. Returns 1 if
+ * there was one, else 0. The newest 64 are kept; 1024 bytes hold any of them. */
+CKPT_API unsigned ckpt_store_next_warning(ckpt_store *store, char *text, size_t size);
+
+/* ---- Listing ---- */
+
+typedef struct ckpt_metric {
+    const char *name;
+    double value; /* NaN and infinities are kept, and never rank */
+} ckpt_metric;
+
+typedef enum ckpt_state {
+    CKPT_STATE_LIVE = 0,
+    CKPT_STATE_DAMAGED = 1,
+    CKPT_STATE_REMOVED = 2
+} ckpt_state;
+
+/* The library owns these, and a later release may add fields at the end. */
+typedef struct ckpt_info {
+    const char *id;
+    const char *run;
+    int64_t step;
+    uint64_t generation; /* a run's checkpoints order by generation, then step */
+    ckpt_state state;
+    uint32_t world_size;
+    int64_t created_ms, removed_ms; /* since 1970; removed_ms is 0 until then */
+    uint64_t logical_bytes;         /* of its tensors, blobs and files */
+    uint64_t new_bytes;             /* that its save added to the store as packs */
+    const char *parent;             /* the id that it continued from, or NULL */
+    const char *base;               /* "RUN@ID" of the checkpoint that it needs, or NULL */
+    const char *metadata;           /* JSON text, or NULL */
+    const ckpt_metric *metrics;     /* by name */
+    size_t metric_count;
+    const char *const *tags;
+    size_t tag_count;
+    const char *const *attachments; /* their names */
+    size_t attachment_count;
+} ckpt_info;
+
+enum {
+    CKPT_LIST_REMOVED = 1 << 0, /* include removed checkpoints */
+    CKPT_LIST_METADATA =
+        1 << 1 /* fill in `metadata`, at one read for each checkpoint that has any */
+};
+
+/* Lists a run, or with NULL every run by name, oldest checkpoint first. */
+CKPT_API int ckpt_store_list(ckpt_list **list, ckpt_store *store, const char *run, unsigned flags);
+
+/* A list of the one checkpoint at `address`, without reading its manifest. */
+CKPT_API int ckpt_store_resolve(ckpt_list **list, ckpt_store *store, const char *address,
+                                unsigned flags);
+CKPT_API size_t ckpt_list_count(const ckpt_list *list);
+CKPT_API const ckpt_info *ckpt_list_get(const ckpt_list *list, size_t index);
+CKPT_API void ckpt_list_free(ckpt_list *list);
+
+/* ---- Retention ---- */
+
+typedef enum ckpt_rule_kind {
+    CKPT_KEEP_LAST = 1,      /* the last `count` */
+    CKPT_KEEP_LOWEST = 2,    /* the `count` with the lowest `metric`, from `from_step` on */
+    CKPT_KEEP_HIGHEST = 3,   /* likewise, the highest */
+    CKPT_KEEP_EVERY = 4,     /* steps that are multiples of `count` */
+    CKPT_KEEP_YOUNGER = 5,   /* those saved within the last `count` seconds */
+    CKPT_KEEP_UNMEASURED = 6 /* those still without `metric`, from `from_step` on */
+} ckpt_rule_kind;
+
+/* A policy is a union of rules. No rules, or a count of 0, keeps everything. The latest checkpoint,
+ * tagged ones and bases in use are always kept. The first lowest or highest rule defines "best". */
+typedef struct ckpt_rule {
+    uint32_t struct_size;
+    ckpt_rule_kind kind;
+    int64_t count;
+    const char *metric;
+    int64_t from_step;
+} ckpt_rule;
+
+#define CKPT_RULE_INIT CKPT_STRUCT_INIT(ckpt_rule)
+
+/* Replaces a run's policy, which takes effect at the next commit or prune. The run need not exist.
+ */
+CKPT_API int ckpt_store_set_policy(ckpt_store *store, const char *run, const ckpt_rule *rules,
+                                   size_t count);
+
+/* Columns: run, rule (as text), kind, count, metric, from_step. NULL means every run. */
+CKPT_API int ckpt_store_policy(ckpt_table **table, ckpt_store *store, const char *run);
+
+/* ---- Runs ---- */
+
+/* What a commit did. It is valid during the callback. */
+typedef struct ckpt_commit_event {
+    const ckpt_info *saved;
+    const ckpt_info *best;   /* by the run's first best rule, or NULL */
+    const char *best_metric; /* NULL with `best` */
+    double best_value;
+    size_t best_count; /* how many checkpoints that rule now holds */
+    size_t removed_count;
+} ckpt_commit_event;
+
+enum {
+    /* Not a training job: saves come in any order, claim no generation and fence nobody. */
+    CKPT_RUN_IMPORT = 1 << 0,
+    /* Store the policy in `rules` even if it is empty. */
+    CKPT_RUN_SET_POLICY = 1 << 1
+};
+
+typedef struct ckpt_run_options {
+    uint32_t struct_size;
+    uint32_t flags;
+    const ckpt_comm *comm; /* NULL for one process; its `arg` must outlive the run */
+    /* The run's policy from this job's first commit on. Without rules the stored one stays. */
+    const ckpt_rule *rules;
+    size_t rule_count;
+    int64_t every_steps, every_ms; /* for ckpt_run_due */
+    /* Called on rank 0, on the save's thread, once a checkpoint is durable and before its operation
+     * ends. It may use the store, but not the run. */
+    void (*on_commit)(void *arg, const ckpt_commit_event *event);
+    void *on_commit_arg;
+} ckpt_run_options;
+
+#define CKPT_RUN_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_run_options)
+
+/* Collective. Checks that all ranks see one store. The run appears with its first save. A name is
+ * UTF-8 text without '@' or control characters. */
+CKPT_API int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
+                           const ckpt_run_options *options);
+
+/* Waits for the save in flight. A background failure that no ckpt_op_wait has returned comes back
+ * once from the next ckpt_run_wait, ckpt_save_submit or ckpt_run_close. */
+CKPT_API int ckpt_run_wait(ckpt_run *run, int64_t timeout_ms);
+CKPT_API int ckpt_run_close(ckpt_run *run);
+
+/* Collective. Whether every_steps divides `step`, every_ms has passed since the last save, or any
+ * rank requested a save. */
+CKPT_API int ckpt_run_due(unsigned *due, ckpt_run *run, int64_t step);
+
+/* Makes ckpt_run_due true until the next save. Safe in a signal handler and from any thread. */
+CKPT_API void ckpt_run_request_save(ckpt_run *run);
+
+/* Collective; rank 0's value counts. Whether a checkpoint at `step` with this value would enter the
+ * best k of `metric` (NULL for the first best rule), counting the save in flight. */
+CKPT_API int ckpt_run_would_be_best(unsigned *best, ckpt_run *run, const char *metric, double value,
+                                    int64_t step);
+
+/* Collective. Gives every rank the status and message of the lowest rank that failed, so that a
+ * check made by the application stops all ranks together. */
+CKPT_API int ckpt_run_agree(ckpt_run *run, int status);
+
+/* ---- Saving ---- */
+
+enum {
+    /* Allow a step at or below the run's latest, and replace a checkpoint of the same step unless
+     * it is tagged or a base. */
+    CKPT_SAVE_OVERWRITE = 1 << 0,
+    /* Make no copy: submitting returns when the save has ended. */
+    CKPT_SAVE_BLOCKING = 1 << 1,
+    /* Saved only for its metric, so it takes no keep-last slot. */
+    CKPT_SAVE_BEST_ONLY = 1 << 2
+};
+
+/* With several ranks, rank 0's options describe the checkpoint. */
+typedef struct ckpt_save_options {
+    uint32_t struct_size;
+    uint32_t flags;
+    const ckpt_metric *metrics;
+    size_t metric_count;
+    const char *const *tags;
+    size_t tag_count;
+    const char *metadata; /* JSON text */
+    const char *base;     /* the address of a checkpoint to keep for as long as this one */
+} ckpt_save_options;
+
+#define CKPT_SAVE_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_save_options)
+
+/* Does no I/O. Steps are 0 or more. A job's second save at one step keeps the first, and adds its
+ * metrics and tags to it. */
+CKPT_API int ckpt_save_begin(ckpt_save **save, ckpt_run *run, int64_t step,
+                             const ckpt_save_options *options);
+
+/* Copies the descriptions; the data is read by ckpt_save_submit. After a failure here, submitting
+ * fails too, on every rank. Ranks that add the same piece share the work of writing it. */
+CKPT_API int ckpt_save_add(ckpt_save *save, const ckpt_piece *pieces, size_t count);
+
+/* Collective. Waits for the run's previous save, captures the data and returns: the memory is the
+ * caller's again. Nobody sees the checkpoint until it is whole and durable, and then the operation
+ * succeeds. Frees `save`, even on failure. `op` may be NULL. */
+CKPT_API int ckpt_save_submit(ckpt_op **op, ckpt_save *save);
+
+/* Frees a save in place of submitting it. */
+CKPT_API void ckpt_save_discard(ckpt_save *save);
+
+/* Collective. Begins, adds, submits without a copy, and returns the result. */
+CKPT_API int ckpt_run_save(ckpt_run *run, int64_t step, const ckpt_piece *pieces, size_t count,
+                           const ckpt_save_options *options);
+
+/* ---- Loading ---- */
+
+/* The library owns these, and a later release may add fields at the end. */
+typedef struct ckpt_entry {
+    const char *name;
+    ckpt_kind kind;
+    ckpt_dtype dtype;
+    uint32_t ndim;
+    int32_t rank; /* whose it is, for a per-rank entry; else CKPT_SHARED */
+    const int64_t *shape;
+    uint64_t size; /* in bytes */
+} ckpt_entry;
+
+#define CKPT_SHARED (-1)
+
+/* Resolves the address once and reads the list of entries. */
+CKPT_API int ckpt_checkpoint_open(ckpt_checkpoint **checkpoint, ckpt_store *store,
+                                  const char *address);
+
+/* Opens files attached to a checkpoint, which may itself have been removed. */
+CKPT_API int ckpt_checkpoint_open_attachment(ckpt_checkpoint **checkpoint, ckpt_store *store,
+                                             const char *address, const char *name);
+
+/* Collective. Opens the same checkpoint on every rank. `ref` is a REF of this run (NULL for the
+ * latest) or any "RUN@REF". The run's next save need not hash again what is loaded from it. */
+CKPT_API int ckpt_run_checkpoint(ckpt_checkpoint **checkpoint, ckpt_run *run, const char *ref);
+CKPT_API void ckpt_checkpoint_close(ckpt_checkpoint *checkpoint);
+
+/* What these return lasts until the checkpoint is closed. Entries are sorted by kind, name and
+ * rank; one that is absent gives NULL. */
+CKPT_API const ckpt_info *ckpt_checkpoint_info(const ckpt_checkpoint *checkpoint);
+CKPT_API size_t ckpt_checkpoint_count(const ckpt_checkpoint *checkpoint);
+CKPT_API const ckpt_entry *ckpt_checkpoint_entry(const ckpt_checkpoint *checkpoint, size_t index);
+CKPT_API const ckpt_entry *ckpt_checkpoint_find(const ckpt_checkpoint *checkpoint, ckpt_kind kind,
+                                                const char *name, int32_t rank);
+
+CKPT_API int ckpt_load_begin(ckpt_load **load, ckpt_checkpoint *checkpoint);
+
+/* Checks names, dtypes and shapes, and changes no data. The pieces need not match how the tensor
+ * was saved, nor cover it. */
+CKPT_API int ckpt_load_add(ckpt_load *load, const ckpt_piece *pieces, size_t count);
+
+/* Starts filling the pieces, whose memory must stay valid until the operation ends. Every chunk is
+ * checked: damage gives CKPT_ECORRUPT and names the tensor, and the memory is then undefined. Frees
+ * `load`, even on failure. */
+CKPT_API int ckpt_load_submit(ckpt_op **op, ckpt_load *load);
+CKPT_API void ckpt_load_discard(ckpt_load *load);
+
+/* Begins, adds, submits and waits. */
+CKPT_API int ckpt_checkpoint_load(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces,
+                                  size_t count);
+
+typedef enum ckpt_resume_mode {
+    CKPT_RESUME_AUTO = 0, /* start fresh if the run has no checkpoint and none was named */
+    CKPT_RESUME_MUST = 1, /* fail in that case */
+    CKPT_RESUME_FRESH = 2 /* load nothing, and fail if the run has checkpoints */
+} ckpt_resume_mode;
+
+typedef struct ckpt_resume_options {
+    uint32_t struct_size;
+    ckpt_resume_mode mode;
+    const char *ref;          /* as for ckpt_run_checkpoint; another run's makes this one a fork */
+    const ckpt_piece *pieces; /* loaded first */
+    size_t piece_count;
+    /* Then called, if set, to load whatever depends on the checkpoint's contents. It is called on
+     * all ranks or none. Returning CKPT_ECORRUPT on any rank tries the checkpoint before. */
+    int (*restore)(void *arg, ckpt_checkpoint *checkpoint);
+    void *restore_arg;
+} ckpt_resume_options;
+
+#define CKPT_RESUME_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_resume_options)
+
+/* Collective. Loads a checkpoint and makes it the parent of the next save, which starts a new
+ * generation. From "latest" it falls back past damaged checkpoints, with a warning; if none loads,
+ * that is an error. `*resumed` is NULL after a fresh start; otherwise close it. */
+CKPT_API int ckpt_run_resume(ckpt_checkpoint **resumed, ckpt_run *run,
+                             const ckpt_resume_options *options);
+
+/* ---- Files in and out ---- */
+
+enum {
+    CKPT_IMPORT_RAW = 1 << 0 /* keep every file byte for byte, unparsed */
+};
+
+typedef struct ckpt_import_options {
+    uint32_t struct_size;
+    uint32_t flags;
+    const ckpt_save_options *save;
+} ckpt_import_options;
+
+#define CKPT_IMPORT_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_import_options)
+
+/* Saves a safetensors file, a model folder, or any other file or folder as a checkpoint. The source
+ * is checked before the store is touched. */
+CKPT_API int ckpt_store_import(ckpt_op **op, ckpt_store *store, const char *source, const char *run,
+                               int64_t step, const ckpt_import_options *options);
+
+/* Attaches a file or folder to a checkpoint, live or removed, under `name` (NULL for the source's
+ * own). It replaces an attachment of that name, and outlives the checkpoint's weights. */
+CKPT_API int ckpt_store_attach(ckpt_op **op, ckpt_store *store, const char *address,
+                               const char *source, const char *name);
+
+enum {
+    CKPT_EXPORT_OVERWRITE = 1 << 0 /* replace files that are in the way */
+};
+
+typedef struct ckpt_export_options {
+    uint32_t struct_size;
+    uint32_t flags;
+    const char *const *only; /* prefixes of the tensors to export; none means all */
+    size_t only_count;
+    const char *strip;        /* a prefix to take off the names that have it */
+    ckpt_dtype dtype;         /* cast F16, BF16, F32 and F64 tensors to one of these */
+    uint64_t max_shard_bytes; /* default: the files that were imported, or shards of 5 GB */
+} ckpt_export_options;
+
+#define CKPT_EXPORT_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_export_options)
+
+/* Writes one file if `destination` ends in ".safetensors", else a folder with the checkpoint's
+ * files too. Nothing appears under its final name until it is whole. Report: path, bytes. */
+CKPT_API int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint,
+                                    const char *destination, const ckpt_export_options *options);
+
+/* ---- Changing checkpoints ---- */
+
+/* Adds or replaces metrics. A removed checkpoint takes them too, by step or id. */
+CKPT_API int ckpt_store_set_metrics(ckpt_store *store, const char *address,
+                                    const ckpt_metric *metrics, size_t count);
+
+/* A tag names one checkpoint of its run, so tagging another moves it. It is not a number, "latest"
+ * or "best", and has no ':' or '@'. */
+CKPT_API int ckpt_store_tag(ckpt_store *store, const char *address, const char *tag);
+CKPT_API int ckpt_store_untag(ckpt_store *store, const char *address, const char *tag);
+
+enum {
+    CKPT_REMOVE_TAGGED = 1 << 0 /* remove it although it is tagged */
+};
+
+/* Removes a checkpoint, even on a full disk; its space comes back in the background. A base in use
+ * is refused. */
+CKPT_API int ckpt_store_remove(ckpt_store *store, const char *address, unsigned flags);
+CKPT_API int ckpt_store_detach(ckpt_store *store, const char *address, const char *name);
+
+enum {
+    CKPT_PRUNE_DRY_RUN = 1 << 0
+};
+
+/* Applies the policy of a run, or with NULL of every run.
+ * Columns: run, step, id, action ("keep" or "remove"), kept_by (the rules, or null). */
+CKPT_API int ckpt_store_prune(ckpt_table **table, ckpt_store *store, const char *run,
+                              unsigned flags);
+
+/* ---- Upkeep ---- */
+
+typedef struct ckpt_gc_options {
+    uint32_t struct_size;
+    /* Give up on a save that has been silent for this long; default: the time that it asked for. A
+     * writer that is still alive then fails cleanly. */
+    int64_t silent_ms;
+} ckpt_gc_options;
+
+#define CKPT_GC_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_gc_options)
+
+/* Deletes what no checkpoint or open save needs. It is safe beside any other use of the store.
+ * Report: action ("deleted", "aborted", "open" or "unknown"), save, objects, bytes. */
+CKPT_API int ckpt_store_gc(ckpt_op **op, ckpt_store *store, const ckpt_gc_options *options);
+
+/* Checks every chunk of a checkpoint against its SHA-256, or with NULL the whole store and its log.
+ * Damage is recorded in the store and gives CKPT_ECORRUPT.
+ * Report, a row for each finding: run, step, id, entry, object, problem. */
+CKPT_API int ckpt_store_verify(ckpt_op **op, ckpt_store *store, const char *address);
+
+/* Rebuilds a damaged log from the manifests, then mends damaged checkpoints with good copies of
+ * their chunks from this store or from `donor`, which may be NULL. Damage that remains gives
+ * CKPT_ECORRUPT. Report: action, run, step, id, detail. */
+CKPT_API int ckpt_store_repair(ckpt_op **op, ckpt_store *store, ckpt_store *donor);
+
+/* ---- Questions ---- */
+
+/* Compares two checkpoints from their manifests alone. Columns: name, kind, rank, change, bytes,
+ * changed_bytes. `change` is "same", "changed", "added", "removed", "reshaped" (dtype or shape) or
+ * "resharded" (cut differently, so some bytes cannot be compared; they count as changed). */
+CKPT_API int ckpt_checkpoint_diff(ckpt_table **table, ckpt_checkpoint *from, ckpt_checkpoint *to);
+
+/* Space by run, and in a last row whose run is null for the whole store.
+ * Columns: run, checkpoints, logical_bytes, stored_bytes, shared_bytes, dead_bytes. */
+CKPT_API int ckpt_store_usage(ckpt_table **table, ckpt_store *store);
+
+/* The size of the live checkpoints after each change. Columns: time_ms, logical_bytes,
+ * stored_bytes. */
+CKPT_API int ckpt_store_history(ckpt_table **table, ckpt_store *store);
+
+/* Runs one read-only SQL statement on the catalog, after bringing it up to date. */
+CKPT_API int ckpt_store_query(ckpt_table **table, ckpt_store *store, const char *sql);
+
+/* Brings the catalog up to date and gives its file, for other SQLite clients. The store owns the
+ * text. */
+CKPT_API int ckpt_store_catalog_path(const char **path, ckpt_store *store);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,35 @@
+/* The handle of work that runs on a thread of its own: wait, cancel, progress, error, report. */
+#ifndef ENGINE_OPS_OP_H
+#define ENGINE_OPS_OP_H
+
+#include "base/system.h"
+#include "engine/pipeline/meter.h"
+
+#include <chunkpoint/chunkpoint.h>
+
+/* Runs `work(op, arg)` on a new thread, then `release(arg)`, and only then lets waiters see the
+ * result. If this fails, it has released `arg` already. */
+int op_start(ckpt_op **out, int (*work)(ckpt_op *op, void *arg), void (*release)(void *arg),
+             void *arg);
+
+/* For the work: its counters and cancel flag. */
+meter *op_meter(ckpt_op *op);
+
+/* For the work: starts the report that the handle owns, and gives it for filling. */
+int op_new_report(ckpt_table **report, ckpt_op *op, const char *const *columns, size_t count);
+void op_set_id(ckpt_op *op, const char *id);
+
+/* Another reference to the handle, which op_release drops without waiting. */
+ckpt_op *op_retain(ckpt_op *op);
+void op_release(ckpt_op *op);
+
+/* Lets ckpt_op_close return without waiting, for work that uses none of the caller's memory. */
+void op_detach(ckpt_op *op);
+
+/* Waits like ckpt_op_wait, and says whether the work has ended. */
+bool op_join(ckpt_op *op, int64_t timeout_ms);
+
+/* The failure of ended work, unless a wait has returned it already. */
+int op_take_unseen(ckpt_op *op);
+
+#endif
