@@ -1,0 +1,46 @@
+# libchunkpoint, shared and static, from one set of objects. Both export ckpt_* and nothing else.
+
+# The CMake package and the pkg-config file pass this list on to whoever links statically.
+set(CHUNKPOINT_MODULES libcrypto libxxhash libzstd sqlite3 jansson)
+set(CHUNKPOINT_ABI_VERSION 0)
+set(CHUNKPOINT_INCLUDE_DIRS base/include backends/include engine/include)
+list(TRANSFORM CHUNKPOINT_INCLUDE_DIRS PREPEND "${PROJECT_SOURCE_DIR}/")
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(CHUNKPOINT_DEPS REQUIRED IMPORTED_TARGET GLOBAL ${CHUNKPOINT_MODULES})
+set(dependencies PkgConfig::CHUNKPOINT_DEPS Threads::Threads m)
+
+# The tests link these objects directly, to reach internal functions.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.c backends/*.c catalog/*.c engine/*.c)
+add_library(chunkpoint_objects OBJECT ${sources})
+set_target_properties(chunkpoint_objects PROPERTIES
+  POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
+target_include_directories(chunkpoint_objects PUBLIC
+  "${PROJECT_SOURCE_DIR}" ${CHUNKPOINT_INCLUDE_DIRS})
+target_link_libraries(chunkpoint_objects PUBLIC ${dependencies})
+
+set(exports "${CMAKE_CURRENT_LIST_DIR}/exports.map")
+add_library(chunkpoint_shared SHARED $<TARGET_OBJECTS:chunkpoint_objects>)
+target_link_options(chunkpoint_shared PRIVATE "LINKER:--version-script=${exports}")
+set_target_properties(chunkpoint_shared PROPERTIES EXPORT_NAME chunkpoint LINK_DEPENDS "${exports}"
+  VERSION ${PROJECT_VERSION} SOVERSION ${CHUNKPOINT_ABI_VERSION})
+
+# Hidden visibility means nothing in an archive, where a plain name such as map_get would clash with
+# the application's. So link the objects into one, and make every other symbol local to it.
+set(prelinked "${PROJECT_BINARY_DIR}/libchunkpoint.o")
+add_custom_command(OUTPUT "${prelinked}"
+  COMMAND "${CMAKE_LINKER}" -r -o "${prelinked}" $<TARGET_OBJECTS:chunkpoint_objects>
+  COMMAND "${CMAKE_OBJCOPY}" --wildcard --keep-global-symbol=ckpt_* "${prelinked}"
+  DEPENDS chunkpoint_objects $<TARGET_OBJECTS:chunkpoint_objects>
+  COMMAND_EXPAND_LISTS VERBATIM)
+add_library(chunkpoint_static STATIC "${prelinked}")
+set_target_properties(chunkpoint_static PROPERTIES EXPORT_NAME static LINKER_LANGUAGE C)
+
+foreach(library chunkpoint_shared chunkpoint_static)
+  set_target_properties(${library} PROPERTIES OUTPUT_NAME chunkpoint)
+  target_include_directories(${library} INTERFACE "$<BUILD_INTERFACE:${CHUNKPOINT_INCLUDE_DIRS}>")
+  target_link_libraries(${library} PRIVATE ${dependencies})
+endforeach()
+add_library(chunkpoint::chunkpoint ALIAS chunkpoint_shared)
+add_library(chunkpoint::static ALIAS chunkpoint_static)
