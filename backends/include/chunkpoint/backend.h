@@ -4,7 +4,8 @@
  * Functions are called from many threads at once. They return a ckpt_status, and on failure set a
  * message with ckpt_error_set. CKPT_ETEMPORARY and CKPT_EUNKNOWN are retried with backoff for you.
  *
- * A key is a relative path: UTF-8 segments joined by '/', none of them empty, "." or "..". */
+ * A key is a relative path: UTF-8 segments joined by '/', none of them empty, "." or "..".
+ * It is at most 1024 bytes long. Keys are checked before a backend sees them. */
 #ifndef CHUNKPOINT_BACKEND_H
 #define CHUNKPOINT_BACKEND_H
 
@@ -34,14 +35,17 @@ enum {
 typedef struct ckpt_backend_traits {
     uint32_t struct_size;
     uint32_t caps;
-    uint32_t
-        alignment; /* of offsets, sizes and memory for the fastest I/O; a power of two <= 4096 */
+    uint32_t alignment;   /* of ranges and memory for the fastest I/O; a power of two <= 4096 */
     uint32_t concurrency; /* calls worth having in flight; default 4 */
     uint64_t read_bytes;  /* the preferred size of one get; default 4 MiB */
 
     /* The backend owns these strings until it is closed. */
     const char *address;      /* canonical, the same however the user spelled it; no secrets */
     const char *local_folder; /* if the objects are files on a filesystem of this host alone */
+
+    /* How long to keep retrying a passing error, within the call's deadline. The default, eight
+     * attempts over about two seconds, suits a disk; a network needs longer to come back. */
+    int64_t retry_ms;
 } ckpt_backend_traits;
 
 enum {

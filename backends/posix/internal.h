@@ -1,0 +1,92 @@
+/* What the files of the POSIX backend share. */
+#ifndef BACKENDS_POSIX_INTERNAL_H
+#define BACKENDS_POSIX_INTERNAL_H
+
+#include "base/memory.h"
+
+#include <chunkpoint/backend.h>
+#include <limits.h>
+#include <pthread.h>
+#include <sys/types.h>
+
+/* Starts the name of everything in a store that is not an object. */
+#define HIDDEN_PREFIX ".ckpt-"
+
+/* A temporary file is this, random digits, and the start of its object's name. */
+#define TEMPORARY_PREFIX HIDDEN_PREFIX "tmp-"
+
+enum {
+    TEMPORARY_DIGITS = 16,
+    DIRECT_ALIGNMENT = 4096,
+    DIRECT_SMALLEST = 256 * KIB, /* below this, the page cache costs little */
+    SLICE_BYTES = 32 * MIB,      /* moved between two looks at the deadline */
+    DURABLE_FOLDERS = 12
+};
+
+/* A folder whose own name, and its parents' names, are known to be on disk. It is held open so
+ * that a folder made later cannot take its inode number and be mistaken for it. */
+typedef struct durable_folder {
+    int fd;
+    dev_t device;
+    ino_t inode;
+    uint64_t last_use; /* 0 in a free slot */
+} durable_folder;
+
+typedef struct posix_store {
+    char root[PATH_MAX]; /* absolute, with no symbolic links */
+    bool local;
+
+    pthread_mutex_t lock; /* guards the rest */
+    durable_folder durable[DURABLE_FOLDERS];
+    uint64_t uses;
+} posix_store;
+
+/* path.c. Every `path` that is written to holds PATH_MAX bytes. */
+
+int path_of_address(char *path, const char *address);
+int path_join(char *path, const char *folder, const char *name);
+
+/* Copies the folder that holds an absolute path, and returns the name within it. */
+const char *path_split(char *folder, const char *path);
+
+/* As open(2), but never gives ENOENT merely because a network filesystem remembers an absence. */
+int path_open(const posix_store *store, const char *path, int flags);
+
+bool errno_is_absence(int error);
+
+/* folder.c */
+
+/* Opens a folder, making it and its parents if need be. As open(2). */
+int folder_make(const posix_store *store, const char *path);
+
+/* As fsync(2), but content with a filesystem that has nothing to sync. */
+int sync_descriptor(int fd);
+
+/* Makes durable the name of `fd`, the folder that holds `key`, and of each folder above it. */
+int folder_sync_parents(posix_store *store, int fd, const char *key);
+void folder_forget_all(posix_store *store);
+
+/* Removes the folders on the way to `key` that are empty, apart from the top-level one. */
+void folder_prune(const posix_store *store, const char *key);
+
+/* transfer.c */
+
+int transfer_write(int fd, const char *path, const ckpt_bytes *parts, size_t count,
+                   const ckpt_call *call);
+int transfer_read(int fd, const char *path, uint64_t file_size, uint64_t offset, void *bytes,
+                  size_t size, size_t *got, const ckpt_call *call);
+
+/* reserve.c */
+
+void reserve_refill(const posix_store *store);
+bool reserve_spend(const posix_store *store); /* false once nothing is left */
+
+/* put.c and list.c */
+
+int posix_put(void *self, const char *key, const ckpt_bytes *parts, size_t count, unsigned flags,
+              const ckpt_call *call);
+int posix_list(void *self, const char *prefix, const char *after, ckpt_list_fn found, void *arg,
+               const ckpt_call *call);
+int posix_clear_debris(void *self, const char *prefix, int64_t age_ms, const ckpt_call *call);
+
+#endif

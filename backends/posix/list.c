@@ -1,0 +1,226 @@
+/* Walking a store's folders, to list its objects or to clear what interrupted puts left.
+ *
+ * A folder's name is sorted with a slash after it, which puts whole keys in byte order. Names are
+ * filtered before anything is asked about them: the log is listed from its last key at every
+ * append, and that must not cost a stat per record. */
+#include "backends/posix/internal.h"
+
+#include "backends/key.h"
+#include "base/system.h"
+#include "base/text.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+typedef struct walk {
+    const posix_store *store;
+    const char *prefix, *after;
+    bool debris; /* give the temporary files instead of the objects */
+    int (*visit)(const struct walk *walk, const char *key, const struct stat *info);
+    const ckpt_call *call;
+
+    ckpt_list_fn found;
+    void *arg;
+    int64_t age_ms;
+} walk;
+
+/* One folder on the way down. */
+typedef struct level {
+    const struct level *above;
+    const char *key; /* empty, or ending in a slash */
+    DIR *folder;
+    struct stat info;
+    arena memory;
+    VEC(const char *) keys; /* those of folders end in a slash */
+} level;
+
+/* A loop of symbolic links leads to no object, just as a dangling one does. */
+static int fail_unless_gone(const walk *w, const char *key)
+{
+    if (errno_is_absence(errno) || errno == ELOOP)
+        return CKPT_OK;
+    return fail_errno(errno, "cannot list %s/%s", w->store->root, key);
+}
+
+static bool wants_file(const walk *w, const level *at, const char *key)
+{
+    const char *name = key + strlen(at->key);
+    if (!w->debris) {
+        /* NFS keeps a removed file under such a name while someone has it open. */
+        bool hidden = text_starts_with(name, HIDDEN_PREFIX) ||
+                      (!w->store->local && text_starts_with(name, ".nfs"));
+        return !hidden && text_starts_with(key, w->prefix) && strcmp(key, w->after) > 0;
+    }
+    size_t skipped = strlen(TEMPORARY_PREFIX) + TEMPORARY_DIGITS;
+    const char *name_prefix = w->prefix + strnlen(w->prefix, strlen(at->key));
+    return text_starts_with(name, TEMPORARY_PREFIX) && strlen(name) > skipped &&
+           text_starts_with(name + skipped, name_prefix);
+}
+
+/* The walk starts in the prefix's own folder, so the prefix never reaches below `key`. */
+static bool wants_folder(const walk *w, const level *at, const char *key)
+{
+    return !text_starts_with(key + strlen(at->key), HIDDEN_PREFIX) &&
+           text_starts_with(key, w->prefix) && strncmp(key, w->after, strlen(key)) >= 0;
+}
+
+static int consider(const walk *w, level *at, const struct dirent *entry)
+{
+    const char *name = entry->d_name;
+    char key[KEY_LONGEST + NAME_MAX + 2];
+    size_t size = (size_t)snprintf(key, sizeof key, "%s%s/", at->key, name);
+    if (size >= sizeof key || strcmp(name, ".") == 0 || strcmp(name, "..") == 0)
+        return CKPT_OK;
+    bool as_folder = size < KEY_LONGEST && wants_folder(w, at, key);
+    key[size - 1] = '\0';
+    bool as_file = wants_file(w, at, key);
+
+    unsigned type = entry->d_type;
+    if ((as_file || as_folder) && (type == DT_LNK || type == DT_UNKNOWN)) {
+        struct stat info;
+        if (fstatat(dirfd(at->folder), name, &info, 0) != 0)
+            return fail_unless_gone(w, key);
+        type = IFTODT(info.st_mode);
+    }
+    if (type == DT_DIR && as_folder)
+        key[size - 1] = '/';
+    else if (type != DT_REG || !as_file)
+        return CKPT_OK;
+    const char *kept = arena_strdup(&at->memory, key);
+    return kept ? VEC_PUSH(&at->keys, kept) : CKPT_ENOMEM;
+}
+
+static int compare_keys(const void *a, const void *b)
+{
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+static int read_keys(const walk *w, level *at)
+{
+    for (;;) {
+        errno = 0;
+        const struct dirent *entry = readdir(at->folder);
+        if (!entry)
+            break;
+        TRY(consider(w, at, entry));
+    }
+    if (errno != 0)
+        TRY(fail_unless_gone(w, at->key));
+    VEC_SORT(&at->keys, compare_keys);
+    return CKPT_OK;
+}
+
+static int visit_file(const walk *w, const level *at, const char *key)
+{
+    struct stat info;
+    if (fstatat(dirfd(at->folder), key + strlen(at->key), &info, 0) != 0)
+        return fail_unless_gone(w, key);
+    return S_ISREG(info.st_mode) ? w->visit(w, key, &info) : CKPT_OK;
+}
+
+static int walk_folder(const walk *w, const level *above, const char *key);
+
+static int walk_level(const walk *w, level *at)
+{
+    if (fstat(dirfd(at->folder), &at->info) != 0)
+        return fail_unless_gone(w, at->key);
+    for (const level *up = at->above; up; up = up->above)
+        if (up->info.st_dev == at->info.st_dev && up->info.st_ino == at->info.st_ino)
+            return CKPT_OK; /* a symbolic link led back up */
+    TRY(read_keys(w, at));
+    VEC_EACH (key, &at->keys) {
+        TRY(ckpt_call_check(w->call));
+        bool is_folder = (*key)[strlen(*key) - 1] == '/';
+        TRY(is_folder ? walk_folder(w, at, *key) : visit_file(w, at, *key));
+    }
+    return CKPT_OK;
+}
+
+/* Leaves `at->folder` NULL if there is nothing to read. */
+static int open_level(const walk *w, level *at)
+{
+    char path[PATH_MAX];
+    TRY(path_join(path, w->store->root, at->key));
+    path_split(path, path); /* drops the final slash */
+    int fd = path_open(w->store, path, O_RDONLY | O_DIRECTORY);
+    if (fd < 0) {
+        /* A store that has a disk to itself shares its root with this folder of the system's. */
+        bool foreign = errno == EACCES && strcmp(at->key, "lost+found/") == 0;
+        return foreign ? CKPT_OK : fail_unless_gone(w, at->key);
+    }
+    at->folder = fdopendir(fd);
+    if (at->folder)
+        return CKPT_OK;
+    int rc = fail_unless_gone(w, at->key);
+    close(fd);
+    return rc;
+}
+
+static int walk_folder(const walk *w, const level *above, const char *key)
+{
+    level at = {.above = above, .key = key};
+    TRY(open_level(w, &at));
+    if (!at.folder)
+        return CKPT_OK;
+    int rc = walk_level(w, &at);
+    closedir(at.folder);
+    VEC_FREE(&at.keys);
+    arena_free(&at.memory);
+    if (w->debris)
+        folder_prune(w->store, key);
+    return rc;
+}
+
+static int walk_from_prefix(const walk *w)
+{
+    const char *slash = strrchr(w->prefix, '/');
+    char key[KEY_LONGEST + 1];
+    snprintf(key, sizeof key, "%.*s", slash ? (int)(slash + 1 - w->prefix) : 0, w->prefix);
+    return walk_folder(w, NULL, key);
+}
+
+static int report(const walk *w, const char *key, const struct stat *info)
+{
+    return w->found(w->arg, key, (uint64_t)info->st_size);
+}
+
+int posix_list(void *self, const char *prefix, const char *after, ckpt_list_fn found, void *arg,
+               const ckpt_call *call)
+{
+    return walk_from_prefix(&(walk){.store = self,
+                                    .prefix = prefix,
+                                    .after = after,
+                                    .visit = report,
+                                    .call = call,
+                                    .found = found,
+                                    .arg = arg});
+}
+
+static int remove_if_old(const walk *w, const char *key, const struct stat *info)
+{
+    int64_t written_ms = (int64_t)info->st_mtim.tv_sec * 1000 + info->st_mtim.tv_nsec / 1000000;
+    /* Any age will do for 0, even where the file server's clock runs ahead of ours. */
+    if (w->age_ms > 0 && clock_wall_ms() - written_ms < w->age_ms)
+        return CKPT_OK;
+    char path[PATH_MAX];
+    TRY(path_join(path, w->store->root, key));
+    if (unlink(path) == 0 || errno_is_absence(errno))
+        return CKPT_OK;
+    return fail_errno(errno, "cannot remove %s", path);
+}
+
+int posix_clear_debris(void *self, const char *prefix, int64_t age_ms, const ckpt_call *call)
+{
+    return walk_from_prefix(&(walk){.store = self,
+                                    .prefix = prefix,
+                                    .after = "",
+                                    .debris = true,
+                                    .visit = remove_if_old,
+                                    .call = call,
+                                    .age_ms = age_ms});
+}

@@ -1,0 +1,135 @@
+/* From an address to the one true path of its folder, and from a path to a descriptor. */
+#include "backends/posix/internal.h"
+
+#include "base/text.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+bool errno_is_absence(int error)
+{
+    return error == ENOENT || error == ENOTDIR;
+}
+
+int path_join(char *path, const char *folder, const char *name)
+{
+    if (snprintf(path, PATH_MAX, "%s/%s", folder[1] ? folder : "", name) < PATH_MAX)
+        return CKPT_OK;
+    return fail(CKPT_ELIMIT, "%s/%s: the path is longer than %d bytes", folder, name, PATH_MAX - 1);
+}
+
+const char *path_split(char *folder, const char *path)
+{
+    const char *slash = strrchr(path, '/');
+    size_t size = slash == path ? 1 : (size_t)(slash - path);
+    memmove(folder, path, size);
+    folder[size] = '\0';
+    return slash + 1;
+}
+
+static int percent_decode(char *text, const char *url)
+{
+    char *out = text;
+    for (const char *in = text; *in; in++, out++) {
+        *out = *in;
+        if (*in != '%')
+            continue;
+        char digits[3] = {0};
+        for (size_t i = 0; i < 2 && in[1]; i++)
+            digits[i] = (char)tolower((unsigned char)*++in);
+        if (!text_to_bytes(out, 1, digits) || !*out)
+            return fail(CKPT_EINVAL, "%s has a bad %% escape: write a percent sign as %%25", url);
+    }
+    *out = '\0';
+    return CKPT_OK;
+}
+
+static bool skip_start(const char **text, const char *start)
+{
+    bool matches = strncasecmp(*text, start, strlen(start)) == 0;
+    if (matches)
+        *text += strlen(start);
+    return matches;
+}
+
+static int spelled_path(char *path, const char *address)
+{
+    const char *rest = address;
+    bool is_url = skip_start(&rest, "file://localhost") || skip_start(&rest, "file://");
+    if (is_url && *rest != '/')
+        return fail(CKPT_EINVAL, "%s is not a folder of this host: write file:///absolute/path",
+                    address);
+    if (snprintf(path, PATH_MAX, "%s", rest) >= PATH_MAX)
+        return fail(CKPT_ELIMIT, "%.60s...: the path is longer than %d bytes", address,
+                    PATH_MAX - 1);
+    return is_url ? percent_decode(path, address) : CKPT_OK;
+}
+
+/* Moves `path` on by one name. One that does not exist yet is taken as it is written. */
+static int descend(char *path, const char *name)
+{
+    if (strcmp(name, ".") == 0)
+        return CKPT_OK;
+    if (strcmp(name, "..") == 0) {
+        path_split(path, path);
+        return CKPT_OK;
+    }
+    char next[PATH_MAX];
+    TRY(path_join(next, path, name));
+    struct stat info;
+    if (lstat(next, &info) != 0) {
+        if (errno != ENOENT)
+            return fail_errno(errno, "cannot open %s", next);
+        memcpy(path, next, strlen(next) + 1);
+        return CKPT_OK;
+    }
+    if (!realpath(next, path) || stat(path, &info) != 0) {
+        if (errno_is_absence(errno))
+            return fail(CKPT_EINVAL, "%s is a link to a folder that does not exist", next);
+        return fail_errno(errno, "cannot open %s", next);
+    }
+    if (!S_ISDIR(info.st_mode))
+        return fail(CKPT_EINVAL, "%s is a file, but a store is a folder", next);
+    return CKPT_OK;
+}
+
+int path_of_address(char *path, const char *address)
+{
+    char spelled[PATH_MAX];
+    TRY(spelled_path(spelled, address));
+    memcpy(path, "/", sizeof "/");
+    if (spelled[0] != '/' && !getcwd(path, PATH_MAX))
+        return fail_errno(errno, "cannot find the current folder, to open %s", address);
+    char *rest;
+    for (char *name = strtok_r(spelled, "/", &rest); name; name = strtok_r(NULL, "/", &rest))
+        TRY(descend(path, name));
+    return CKPT_OK;
+}
+
+/* A client forgets the names that it found missing once it sees that their folder has changed, so
+ * ask the server about the folder. The folder may be wrongly missing too. */
+int path_open(const posix_store *store, const char *path, int flags)
+{
+    int fd = open(path, flags | O_CLOEXEC);
+    if (fd >= 0 || errno != ENOENT || store->local || !path[1])
+        return fd;
+    char folder[PATH_MAX];
+    const char *name = path_split(folder, path);
+    int parent = path_open(store, folder, O_PATH | O_DIRECTORY);
+    if (parent < 0)
+        return -1;
+    struct statx fresh;
+    if (statx(parent, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &fresh) == 0)
+        fd = openat(parent, name, flags | O_CLOEXEC);
+    int error = errno;
+    close(parent);
+    errno = error;
+    return fd;
+}

@@ -1,0 +1,189 @@
+/* The POSIX backend's table, and its operations on files that are already in place. */
+#include "backends/posix/posix.h"
+
+#include "backends/posix/internal.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+/* The filesystem that holds the store, or will once it is made. */
+static int describe_filesystem(const posix_store *store, struct statfs *info)
+{
+    char path[PATH_MAX];
+    memcpy(path, store->root, sizeof path);
+    while (statfs(path, info) != 0) {
+        if (errno != ENOENT || !path[1])
+            return fail_errno(errno, "cannot examine the filesystem of %s", path);
+        path_split(path, path);
+    }
+    return CKPT_OK;
+}
+
+/* Whatever is not known to belong to one host is treated as shared, which is always safe. */
+static bool is_local(const struct statfs *info)
+{
+    static const uint32_t types[] = {
+        0x0000ef53, /* ext2, ext3, ext4 */
+        0x58465342, /* XFS */
+        0x9123683e, /* Btrfs */
+        0x2fc12fc1, /* ZFS */
+        0xf2f52010, /* F2FS */
+        0xca451a4e, /* bcachefs */
+        0x01021994, /* tmpfs */
+        0x794c7630, /* overlay */
+    };
+    for (size_t i = 0; i < COUNT_OF(types); i++)
+        if ((uint32_t)info->f_type == types[i])
+            return true;
+    return false;
+}
+
+static int posix_open(void **self, ckpt_backend_traits *traits, const char *address, void *arg,
+                      const ckpt_call *call)
+{
+    (void)arg;
+    (void)call;
+    posix_store *store = mem_alloc(1, sizeof *store);
+    if (!store)
+        return CKPT_ENOMEM;
+    struct statfs filesystem;
+    int rc = path_of_address(store->root, address);
+    if (rc == CKPT_OK)
+        rc = describe_filesystem(store, &filesystem);
+    if (rc != CKPT_OK) {
+        mem_free(store);
+        return rc;
+    }
+    store->local = is_local(&filesystem);
+    pthread_mutex_init(&store->lock, NULL);
+    traits->caps = CKPT_CAP_WRITE;
+    traits->alignment = DIRECT_ALIGNMENT;
+    traits->concurrency = store->local ? 4 : 8;
+    traits->address = store->root;
+    traits->local_folder = store->local ? store->root : NULL;
+    *self = store;
+    return CKPT_OK;
+}
+
+static void posix_close(void *self)
+{
+    posix_store *store = self;
+    folder_forget_all(store);
+    pthread_mutex_destroy(&store->lock);
+    mem_free(store);
+}
+
+typedef struct object_file {
+    char path[PATH_MAX];
+    int fd;
+    uint64_t size;
+} object_file;
+
+/* Only regular files are objects. O_NONBLOCK keeps a stray pipe from hanging us. */
+static int open_object(object_file *file, const posix_store *store, const char *key)
+{
+    TRY(path_join(file->path, store->root, key));
+    file->fd = path_open(store, file->path, O_RDONLY | O_NONBLOCK);
+    if (file->fd < 0)
+        return fail_errno(errno, "cannot read %s", file->path);
+    struct stat info;
+    int rc = CKPT_OK;
+    if (fstat(file->fd, &info) != 0)
+        rc = fail_errno(errno, "cannot read %s", file->path);
+    else if (!S_ISREG(info.st_mode))
+        rc = fail(CKPT_ENOTFOUND, "cannot read %s: it is not a regular file", file->path);
+    else
+        file->size = (uint64_t)info.st_size;
+    if (rc != CKPT_OK)
+        close(file->fd);
+    return rc;
+}
+
+static int posix_get(void *self, const char *key, uint64_t offset, void *bytes, size_t size,
+                     size_t *got, const ckpt_call *call)
+{
+    object_file file = {0};
+    TRY(open_object(&file, self, key));
+    int rc = transfer_read(file.fd, file.path, file.size, offset, bytes, size, got, call);
+    close(file.fd);
+    return rc;
+}
+
+static int posix_stat(void *self, const char *key, uint64_t *size, const ckpt_call *call)
+{
+    (void)call;
+    object_file file = {0};
+    TRY(open_object(&file, self, key));
+    close(file.fd);
+    *size = file.size;
+    return CKPT_OK;
+}
+
+static int posix_remove(void *self, const char *const *keys, size_t count, const ckpt_call *call)
+{
+    const posix_store *store = self;
+    for (size_t i = 0; i < count; i++) {
+        TRY(ckpt_call_check(call));
+        char path[PATH_MAX];
+        TRY(path_join(path, store->root, keys[i]));
+        /* Looking first keeps a remembered absence from sparing the file. */
+        int fd = store->local ? -1 : path_open(store, path, O_PATH);
+        if (fd >= 0)
+            close(fd);
+        if (unlink(path) != 0 && !errno_is_absence(errno) && errno != EISDIR)
+            return fail_errno(errno, "cannot remove %s", path);
+        folder_prune(store, keys[i]);
+    }
+    return CKPT_OK;
+}
+
+static int sync_name(posix_store *store, const char *key, const char *path)
+{
+    char folder[PATH_MAX];
+    path_split(folder, path);
+    int fd = path_open(store, folder, O_RDONLY | O_DIRECTORY);
+    int rc = fd >= 0 && sync_descriptor(fd) == 0 ? folder_sync_parents(store, fd, key)
+                                                 : fail_errno(errno, "cannot sync %s", folder);
+    if (fd >= 0)
+        close(fd);
+    return rc;
+}
+
+/* A put syncs the contents before it gives the name, but a store may have come by `cp`. */
+static int posix_sync(void *self, const char *key, const ckpt_call *call)
+{
+    (void)call;
+    object_file file = {0};
+    TRY(open_object(&file, self, key));
+    int rc = sync_descriptor(file.fd) == 0 ? sync_name(self, key, file.path)
+                                           : fail_errno(errno, "cannot sync %s", file.path);
+    close(file.fd);
+    return rc;
+}
+
+static int posix_free_space(void *self, uint64_t *bytes, const ckpt_call *call)
+{
+    (void)call;
+    struct statfs info;
+    TRY(describe_filesystem(self, &info));
+    *bytes = info.f_blocks == 0 ? UINT64_MAX : info.f_bavail * (uint64_t)info.f_frsize;
+    return CKPT_OK;
+}
+
+const ckpt_backend_ops posix_ops = {
+    .struct_size = sizeof posix_ops,
+    .open = posix_open,
+    .close = posix_close,
+    .put = posix_put,
+    .get = posix_get,
+    .stat = posix_stat,
+    .list = posix_list,
+    .remove = posix_remove,
+    .sync = posix_sync,
+    .free_space = posix_free_space,
+    .clear_debris = posix_clear_debris,
+};

@@ -1,0 +1,163 @@
+/* Publishing an object: write a hidden file, sync it, give it its name, sync the name.
+ *
+ * Everything that can fail cleanly comes before the name is given. After that others may have read
+ * the object, so it is never taken back. */
+#include "backends/posix/internal.h"
+
+#include "base/system.h"
+#include "base/text.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+typedef struct draft {
+    posix_store *store;
+    const char *key;
+    char path[PATH_MAX];
+    const char *name; /* the end of `path` */
+    char temporary[NAME_MAX + 1];
+    int folder, file;
+} draft;
+
+/* From a put, "not found" or "exists" would be taken as an answer about the key. */
+static int fail_put(const draft *object, int error)
+{
+    int rc = fail_errno(error, "cannot write %s", object->path);
+    return rc == CKPT_ENOTFOUND || rc == CKPT_EEXISTS ? CKPT_EIO : rc;
+}
+
+static int name_temporary(draft *object)
+{
+    uint8_t random[TEMPORARY_DIGITS / 2];
+    char digits[TEMPORARY_DIGITS + 1];
+    TRY(random_fill(random, sizeof random));
+    snprintf(object->temporary, sizeof object->temporary, TEMPORARY_PREFIX "%s%.200s",
+             text_from_bytes(digits, random, sizeof random), object->name);
+    return CKPT_OK;
+}
+
+/* A remove may prune the folder at any moment until our file is in it. */
+static int create_temporary(draft *object)
+{
+    enum {
+        MOST_LOST_RACES = 1000 /* a link to nowhere looks the same, for ever */
+    };
+    char folder[PATH_MAX];
+    object->name = path_split(folder, object->path);
+    TRY(name_temporary(object));
+    for (int lost = 0;; lost++) {
+        object->folder = folder_make(object->store, folder);
+        if (object->folder >= 0)
+            object->file = openat(object->folder, object->temporary,
+                                  O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+        if (object->file >= 0)
+            return CKPT_OK;
+        int error = errno;
+        if (object->folder >= 0)
+            close(object->folder);
+        if (error != ENOENT || lost == MOST_LOST_RACES)
+            return fail_put(object, error);
+    }
+}
+
+/* Closes the file. A network filesystem may report a failed write as late as that. */
+static int fill(draft *object, const ckpt_bytes *parts, size_t count, const ckpt_call *call)
+{
+    int rc = transfer_write(object->file, object->path, parts, count, call);
+    if (rc == CKPT_OK && fsync(object->file) != 0)
+        rc = fail_put(object, errno);
+    if (close(object->file) != 0 && rc == CKPT_OK)
+        rc = fail_put(object, errno);
+    return rc;
+}
+
+/* Over NFS, a link whose reply was lost is sent again, and then fails on its own work. */
+static bool was_linked(const draft *object)
+{
+    struct statx info;
+    return statx(object->folder, object->temporary, AT_STATX_FORCE_SYNC, STATX_NLINK, &info) == 0 &&
+           info.stx_nlink == 2;
+}
+
+static int name_if_absent(const draft *object)
+{
+    int folder = object->folder;
+    if (linkat(folder, object->temporary, folder, object->name, 0) == 0)
+        return CKPT_OK;
+    int error = errno;
+    if (was_linked(object))
+        return CKPT_OK;
+    if (error == EPERM || error == ENOTSUP || error == ENOSYS) { /* no hard links here */
+        if (renameat2(folder, object->temporary, folder, object->name, RENAME_NOREPLACE) == 0)
+            return CKPT_OK;
+        error = errno;
+        if (error == EINVAL || error == ENOSYS)
+            return fail(CKPT_EUNSUPPORTED,
+                        "cannot write %s safely: its filesystem has neither hard links nor "
+                        "exclusive renames",
+                        object->path);
+    }
+    if (error == EEXIST)
+        return fail(CKPT_EEXISTS, "%s exists already", object->path);
+    int rc = fail_put(object, error);
+    return rc == CKPT_ETEMPORARY || rc == CKPT_EIO ? CKPT_EUNKNOWN : rc;
+}
+
+static int name_replacing(const draft *object)
+{
+    if (renameat(object->folder, object->temporary, object->folder, object->name) == 0)
+        return CKPT_OK;
+    /* The rename may have been done and its reply lost. Putting again settles it either way. */
+    bool vanished = errno == ENOENT;
+    int rc = fail_put(object, errno);
+    return vanished ? CKPT_ETEMPORARY : rc;
+}
+
+static int publish(draft *object, const ckpt_bytes *parts, size_t count, bool if_absent,
+                   const ckpt_call *call)
+{
+    TRY(fill(object, parts, count, call));
+    TRY(folder_sync_parents(object->store, object->folder, object->key));
+    TRY(ckpt_call_check(call));
+    return if_absent ? name_if_absent(object) : name_replacing(object);
+}
+
+static int put_once(posix_store *store, const char *key, const ckpt_bytes *parts, size_t count,
+                    bool if_absent, const ckpt_call *call)
+{
+    draft object = {.store = store, .key = key, .file = -1};
+    TRY(path_join(object.path, store->root, key));
+    TRY(create_temporary(&object));
+    int rc = publish(&object, parts, count, if_absent, call);
+    if (rc != CKPT_OK || if_absent)
+        unlinkat(object.folder, object.temporary, 0);
+    if (rc == CKPT_OK && sync_descriptor(object.folder) != 0) {
+        fail_errno(errno, "cannot sync the folder of %s", object.path);
+        rc = CKPT_EUNKNOWN;
+    }
+    close(object.folder);
+    return rc;
+}
+
+int posix_put(void *self, const char *key, const ckpt_bytes *parts, size_t count, unsigned flags,
+              const ckpt_call *call)
+{
+    posix_store *store = self;
+    if (text_starts_with(key, HIDDEN_PREFIX) || strstr(key, "/" HIDDEN_PREFIX))
+        return fail(CKPT_EINVAL, "cannot write %s: names that start with %s are reserved", key,
+                    HIDDEN_PREFIX);
+    bool essential = flags & CKPT_PUT_ESSENTIAL;
+    int rc;
+    do
+        rc = put_once(store, key, parts, count, flags & CKPT_PUT_IF_ABSENT, call);
+    while (rc == CKPT_ENOSPACE && essential && reserve_spend(store));
+    if (rc != CKPT_OK)
+        folder_prune(store, key);
+    else if (!essential)
+        reserve_refill(store);
+    return rc;
+}

@@ -1,0 +1,104 @@
+/* Moving bytes between memory and an open file.
+ *
+ * Large aligned transfers bypass the page cache: that saves a copy, and leaves the host's memory
+ * to the training job. A filesystem may refuse direct I/O when it is switched on or at any read or
+ * write, and the transfer then goes on through the cache. */
+#include "backends/posix/internal.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#ifndef SYS_cachestat
+#define SYS_cachestat 451 /* Linux 6.5 */
+#endif
+
+typedef struct transfer {
+    int fd;
+    const char *path;
+    const ckpt_call *call;
+    bool writing, direct;
+    uint64_t offset;
+} transfer;
+
+static void set_direct(transfer *file, bool direct)
+{
+    if (direct != file->direct && fcntl(file->fd, F_SETFL, direct ? O_DIRECT : 0) == 0)
+        file->direct = direct;
+}
+
+static bool suits_direct(const void *bytes, uint64_t offset, size_t size)
+{
+    return size >= DIRECT_SMALLEST && ((uintptr_t)bytes | offset) % DIRECT_ALIGNMENT == 0;
+}
+
+/* Moves at least `needed` bytes, or up to the end of the file, in requests within `room`. */
+static int move(transfer *file, uint8_t *bytes, size_t needed, size_t room)
+{
+    for (size_t done = 0; done < needed;) {
+        TRY(ckpt_call_check(file->call));
+        size_t size = min_u64(room - done, SLICE_BYTES);
+        ssize_t moved = file->writing ? pwrite(file->fd, bytes + done, size, (off_t)file->offset)
+                                      : pread(file->fd, bytes + done, size, (off_t)file->offset);
+        if (moved > 0) {
+            done += (size_t)moved;
+            file->offset += (size_t)moved;
+        } else if (moved == 0) {
+            return file->writing ? fail_errno(ENOSPC, "cannot write %s", file->path) : CKPT_OK;
+        } else if (errno == EINVAL && file->direct && fcntl(file->fd, F_SETFL, 0) == 0) {
+            file->direct = false;
+        } else if (errno != EINTR) {
+            return fail_errno(errno, "cannot %s %s", file->writing ? "write" : "read", file->path);
+        }
+    }
+    return CKPT_OK;
+}
+
+static int write_part(transfer *file, uint8_t *bytes, size_t size)
+{
+    if (suits_direct(bytes, file->offset, size)) {
+        size_t whole_blocks = size - size % DIRECT_ALIGNMENT;
+        set_direct(file, true);
+        TRY(move(file, bytes, whole_blocks, whole_blocks));
+        bytes += whole_blocks;
+        size -= whole_blocks;
+    }
+    set_direct(file, false);
+    return move(file, bytes, size, size);
+}
+
+int transfer_write(int fd, const char *path, const ckpt_bytes *parts, size_t count,
+                   const ckpt_call *call)
+{
+    transfer file = {.fd = fd, .path = path, .call = call, .writing = true};
+    for (size_t i = 0; i < count; i++)
+        TRY(write_part(&file, (uint8_t *)parts[i].data, parts[i].size));
+    return CKPT_OK;
+}
+
+/* False too where the kernel cannot tell. */
+static bool is_cached(int fd, uint64_t offset, uint64_t size)
+{
+    struct {
+        uint64_t offset, size;
+    } range = {offset, size};
+    struct {
+        uint64_t cached, dirty, in_writeback, evicted, recently_evicted;
+    } counts = {0};
+    return syscall(SYS_cachestat, fd, &range, &counts, 0) == 0 &&
+           counts.cached * (uint64_t)getpagesize() >= size;
+}
+
+int transfer_read(int fd, const char *path, uint64_t file_size, uint64_t offset, void *bytes,
+                  size_t size, size_t *got, const ckpt_call *call)
+{
+    transfer file = {.fd = fd, .path = path, .call = call, .offset = offset};
+    size_t needed = offset < file_size ? min_u64(size, file_size - offset) : 0;
+    size_t whole_blocks = round_up(needed, DIRECT_ALIGNMENT);
+    set_direct(&file, suits_direct(bytes, offset, needed) && whole_blocks <= size &&
+                          !is_cached(fd, offset, needed));
+    TRY(move(&file, bytes, needed, file.direct ? whole_blocks : needed));
+    *got = file.offset - offset;
+    return CKPT_OK;
+}

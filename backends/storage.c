@@ -1,0 +1,310 @@
+/* The one way in to a backend: checks the arguments, then makes the call with retries. */
+#include "backends/storage.h"
+
+#include "backends/call.h"
+#include "backends/key.h"
+#include "backends/registry.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+struct storage {
+    backend backend;
+    void *self;
+    ckpt_backend_traits traits;
+    char *address; /* as given */
+    int64_t timeout_ms;
+};
+
+/* The arguments and results of one operation, kept across its attempts. */
+typedef struct request {
+    storage *io;
+    const char *key; /* or prefix */
+    const char *const *keys;
+    const ckpt_bytes *parts;
+    size_t count; /* of keys, parts or bytes */
+    unsigned flags;
+    void *bytes;
+    uint64_t offset;
+    int64_t age_ms;
+
+    size_t got;
+    uint64_t size;
+    bool maybe_made;
+} request;
+
+static int run(const storage *io, call_attempt attempt, void *arg, const cancel_flag *cancel)
+{
+    return call_with_retries(attempt, arg, io->timeout_ms, io->traits.retry_ms, cancel);
+}
+
+static int attempt_open(void *arg, const ckpt_call *call)
+{
+    storage *io = arg;
+    io->traits = (ckpt_backend_traits)CKPT_STRUCT_INIT(ckpt_backend_traits);
+    return io->backend.ops.open(&io->self, &io->traits, io->address, io->backend.arg, call);
+}
+
+static int complete_traits(storage *io)
+{
+    ckpt_backend_traits *traits = &io->traits;
+    traits->struct_size = sizeof *traits;
+    if (!traits->address)
+        traits->address = io->address;
+    if (!traits->alignment)
+        traits->alignment = 1;
+    if (!traits->concurrency)
+        traits->concurrency = 4;
+    if (!traits->read_bytes)
+        traits->read_bytes = 4 * MIB;
+    if (4 * KIB % traits->alignment != 0)
+        return fail(CKPT_EINVAL,
+                    "%s: the backend's alignment, %u, is not a power of two up to 4096",
+                    traits->address, traits->alignment);
+    if ((traits->caps & CKPT_CAP_WRITE) && (!io->backend.ops.put || !io->backend.ops.remove))
+        return fail(CKPT_EINVAL, "%s: the backend claims CKPT_CAP_WRITE but lacks put or remove",
+                    traits->address);
+    return CKPT_OK;
+}
+
+static int open_backend(storage *io, const char *address)
+{
+    TRY(registry_resolve(&io->backend, address));
+    io->address = mem_strdup(address);
+    if (!io->address)
+        return CKPT_ENOMEM;
+    TRY(run(io, attempt_open, io, NULL));
+    int rc = complete_traits(io);
+    if (rc != CKPT_OK)
+        io->backend.ops.close(io->self);
+    return rc;
+}
+
+int storage_open(storage **out, const char *address, int64_t timeout_ms)
+{
+    *out = NULL;
+    storage *io = mem_alloc(1, sizeof *io);
+    if (!io)
+        return CKPT_ENOMEM;
+    io->timeout_ms = timeout_ms;
+    int rc = open_backend(io, address);
+    if (rc == CKPT_OK) {
+        *out = io;
+    } else {
+        mem_free(io->address);
+        mem_free(io);
+    }
+    return rc;
+}
+
+void storage_close(storage *io)
+{
+    if (!io)
+        return;
+    io->backend.ops.close(io->self);
+    mem_free(io->address);
+    mem_free(io);
+}
+
+const ckpt_backend_traits *storage_traits(const storage *io)
+{
+    return &io->traits;
+}
+
+static int check_writable(const storage *io)
+{
+    if (io->traits.caps & CKPT_CAP_WRITE)
+        return CKPT_OK;
+    return fail(CKPT_EACCESS, "cannot write to %s: its backend is read-only", io->traits.address);
+}
+
+static int attempt_put(void *arg, const ckpt_call *call)
+{
+    request *r = arg;
+    int rc = r->io->backend.ops.put(r->io->self, r->key, r->parts, r->count, r->flags, call);
+    r->maybe_made |= rc == CKPT_EUNKNOWN;
+    return rc;
+}
+
+int storage_put(storage *io, const char *key, const ckpt_bytes *parts, size_t count, unsigned flags,
+                const cancel_flag *cancel)
+{
+    TRY(key_check(key));
+    TRY(check_writable(io));
+    request r = {.io = io, .key = key, .parts = parts, .count = count, .flags = flags};
+    int rc = run(io, attempt_put, &r, cancel);
+    /* However the later attempts ended, the doubtful one may yet take effect. */
+    if (r.maybe_made && (flags & CKPT_PUT_IF_ABSENT) && rc != CKPT_OK && rc != CKPT_EEXISTS)
+        return fail_within(CKPT_EUNKNOWN, "%s may or may not have been written", key);
+    return rc;
+}
+
+static int attempt_get(void *arg, const ckpt_call *call)
+{
+    request *r = arg;
+    r->got = 0;
+    return r->io->backend.ops.get(r->io->self, r->key, r->offset, r->bytes, r->count, &r->got,
+                                  call);
+}
+
+int storage_get(storage *io, const char *key, uint64_t offset, void *bytes, size_t size,
+                size_t *got, const cancel_flag *cancel)
+{
+    *got = 0;
+    TRY(key_check(key));
+    request r = {.io = io, .key = key, .offset = offset, .bytes = bytes, .count = size};
+    TRY(run(io, attempt_get, &r, cancel));
+    *got = r.got;
+    return CKPT_OK;
+}
+
+/* Asks for one byte more than `size`, which tells whether the object ends there. */
+static int get_start(storage *io, const char *key, size_t size, buffer *out,
+                     const cancel_flag *cancel)
+{
+    out->size = 0;
+    uint8_t *room = buffer_extend(out, size + 1);
+    if (!room)
+        return buffer_status(out);
+    int rc = storage_get(io, key, 0, room, size + 1, &out->size, cancel);
+    room[out->size] = 0;
+    return rc;
+}
+
+int storage_get_all(storage *io, const char *key, uint64_t size_hint, uint64_t limit, buffer *out,
+                    const cancel_flag *cancel)
+{
+    limit = min_u64(limit, PTRDIFF_MAX);
+    uint64_t expected = min_u64(size_hint ? size_hint : 64 * KIB, limit);
+    /* Each read starts afresh, so that an object replaced meanwhile never comes back mixed. */
+    while (expected <= limit) {
+        TRY(get_start(io, key, expected, out, cancel));
+        if (out->size <= expected)
+            return CKPT_OK;
+        out->size = 0;
+        uint64_t size;
+        TRY(storage_stat(io, key, &size, cancel));
+        expected = max_u64(size, expected + 1);
+    }
+    return fail(CKPT_ELIMIT, "%s in %s is larger than its limit of %" PRIu64 " bytes", key,
+                io->traits.address, limit);
+}
+
+static int attempt_stat(void *arg, const ckpt_call *call)
+{
+    request *r = arg;
+    return r->io->backend.ops.stat(r->io->self, r->key, &r->size, call);
+}
+
+int storage_stat(storage *io, const char *key, uint64_t *size, const cancel_flag *cancel)
+{
+    TRY(key_check(key));
+    request r = {.io = io, .key = key};
+    TRY(run(io, attempt_stat, &r, cancel));
+    if (size)
+        *size = r.size;
+    return CKPT_OK;
+}
+
+typedef struct listing {
+    storage *io;
+    const char *prefix;
+    ckpt_list_fn found;
+    void *arg;
+    char last[KEY_LONGEST + 1];
+    failure stopped; /* by `found` */
+} listing;
+
+static int pass_on(void *arg, const char *key, uint64_t size)
+{
+    listing *list = arg;
+    /* Other software may leave names in a store that are no keys, such as "folder/" markers. */
+    if (!key_is_valid(key))
+        return CKPT_OK;
+    memcpy(list->last, key, strlen(key) + 1);
+    return failure_keep(&list->stopped, list->found(list->arg, key, size));
+}
+
+static int attempt_list(void *arg, const ckpt_call *call)
+{
+    listing *list = arg;
+    char after[sizeof list->last];
+    memcpy(after, list->last, sizeof after);
+    int rc = list->io->backend.ops.list(list->io->self, list->prefix, after, pass_on, list, call);
+    /* The caller's own status is final, even one that looks like a passing error. */
+    return list->stopped.status == CKPT_OK ? rc : CKPT_OK;
+}
+
+int storage_list(storage *io, const char *prefix, const char *after, ckpt_list_fn found, void *arg,
+                 const cancel_flag *cancel)
+{
+    listing list = {.io = io, .prefix = prefix ? prefix : "", .found = found, .arg = arg};
+    TRY(key_check_prefix(list.prefix));
+    /* No key is longer than this, so cutting `after` short changes no comparison. */
+    snprintf(list.last, sizeof list.last, "%s", after ? after : "");
+    TRY(run(io, attempt_list, &list, cancel));
+    return failure_raise(&list.stopped);
+}
+
+static int attempt_remove(void *arg, const ckpt_call *call)
+{
+    request *r = arg;
+    return r->io->backend.ops.remove(r->io->self, r->keys, r->count, call);
+}
+
+int storage_remove(storage *io, const char *const *keys, size_t count, const cancel_flag *cancel)
+{
+    enum {
+        BATCH = 1000 /* each has its own deadline, so a large cleanup is not taken for a hang */
+    };
+    for (size_t i = 0; i < count; i++)
+        TRY(key_check(keys[i]));
+    TRY(check_writable(io));
+    for (size_t done = 0; done < count; done += BATCH) {
+        request r = {.io = io, .keys = keys + done, .count = min_u64(count - done, BATCH)};
+        TRY(run(io, attempt_remove, &r, cancel));
+    }
+    return CKPT_OK;
+}
+
+static int attempt_sync(void *arg, const ckpt_call *call)
+{
+    request *r = arg;
+    return r->io->backend.ops.sync(r->io->self, r->key, call);
+}
+
+int storage_sync(storage *io, const char *key, const cancel_flag *cancel)
+{
+    TRY(key_check(key));
+    request r = {.io = io, .key = key};
+    return io->backend.ops.sync ? run(io, attempt_sync, &r, cancel) : CKPT_OK;
+}
+
+static int attempt_free_space(void *arg, const ckpt_call *call)
+{
+    request *r = arg;
+    return r->io->backend.ops.free_space(r->io->self, &r->size, call);
+}
+
+int storage_free_space(storage *io, uint64_t *bytes, const cancel_flag *cancel)
+{
+    request r = {.io = io, .size = UINT64_MAX};
+    int rc = io->backend.ops.free_space ? run(io, attempt_free_space, &r, cancel) : CKPT_OK;
+    *bytes = r.size;
+    return rc;
+}
+
+static int attempt_clear_debris(void *arg, const ckpt_call *call)
+{
+    request *r = arg;
+    return r->io->backend.ops.clear_debris(r->io->self, r->key, r->age_ms, call);
+}
+
+int storage_clear_debris(storage *io, const char *prefix, int64_t age_ms, const cancel_flag *cancel)
+{
+    TRY(key_check_prefix(prefix));
+    TRY(check_writable(io));
+    request r = {.io = io, .key = prefix, .age_ms = age_ms};
+    return io->backend.ops.clear_debris ? run(io, attempt_clear_debris, &r, cancel) : CKPT_OK;
+}
