@@ -14,6 +14,6 @@ endif()
 
 if(CHUNKPOINT_SANITIZE)
   add_compile_options(-fsanitize=${CHUNKPOINT_SANITIZE} -fno-sanitize-recover=all
-                      -fno-omit-frame-pointer -UNDEBUG)
+                      -fno-omit-frame-pointer -O1 -UNDEBUG)
   add_link_options(-fsanitize=${CHUNKPOINT_SANITIZE})
 endif()

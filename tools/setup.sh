@@ -1,0 +1,93 @@
+# Set-up shared by tools/quickstart, tools/bench/run, tests/run and .ci/run, which source this file.
+# Each step does nothing if it has been done before.
+# shellcheck shell=bash
+
+root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/chunkpoint-tests
+
+heading() {
+    printf '\n== %s\n' "$*"
+}
+
+die() {
+    printf '%s: %s\n' "$0" "$*" >&2
+    exit 1
+}
+
+# Prints the calling script's opening comment and exits, with success only if $1 asked for it.
+usage() {
+    sed -n '2,/^set /s/^# \?//p' "$0"
+    [[ $1 == -h || $1 == --help ]] || exit 2
+    exit 0
+}
+
+# Runs a command, and shows its output only if it fails.
+quietly() {
+    local output
+    output=$("$@" 2>&1) || {
+        printf '%s\n' "$output" >&2
+        return 1
+    }
+}
+
+# Installs whichever are missing of the packages that the library needs, and of those given.
+install_packages() {
+    local wanted=(gcc libc6-dev cmake ninja-build pkg-config libssl-dev libxxhash-dev libzstd-dev
+        libsqlite3-dev libjansson-dev uthash-dev "$@")
+    local missing=() sudo=() package installed
+    if ! command -v apt-get >/dev/null; then
+        echo "This system has no apt-get, so nothing is installed for you. If a step fails, install"
+        echo "your system's equivalents of these Debian packages: ${wanted[*]}"
+        return
+    fi
+    for package in "${wanted[@]}"; do
+        installed=$(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) || true
+        grep -qx installed <<<"$installed" || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+
+    heading "Installing ${missing[*]}"
+    if ((EUID != 0)); then
+        sudo=(sudo)
+        command -v sudo >/dev/null || die "as root, run: apt-get install ${missing[*]}"
+    fi
+    local apt=("${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+    # One unreachable third-party source fails the update, yet the packages may still be had.
+    "${apt[@]}" update || true
+    quietly "${apt[@]}" install -y --no-install-recommends "${missing[@]}" ||
+        die "could not install: ${missing[*]}"
+}
+
+# configure FOLDER [CMAKE OPTION]...   FOLDER is relative to the checkout.
+configure() {
+    CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja} quietly cmake -S "$root" -B "$root/$1" "${@:2}" ||
+        die "could not configure $root/$1; if it was made elsewhere or differently, delete it"
+}
+
+# compile FOLDER [TARGET]...
+compile() {
+    local folder=$1
+    shift
+    quietly cmake --build "$root/$folder" --parallel "$(nproc)" --target "${@:-all}" ||
+        die "the build failed"
+}
+
+# Puts a Python with tests/requirements.txt first on PATH. It is several GB, so checkouts share it.
+# CHUNKPOINT_VENV names an environment of your own to use as it is.
+activate_python() {
+    local venv=${CHUNKPOINT_VENV:-$cache/venv} list=$root/tests/requirements.txt
+    if [[ -z ${CHUNKPOINT_VENV:-} ]]; then
+        install_packages python3-venv
+        mkdir -p "$cache"
+        (
+            flock 9
+            [[ -x $venv/bin/python ]] && cmp -s "$list" "$venv/requirements.txt" && exit
+            heading "Installing Python packages into $venv"
+            [[ -x $venv/bin/python && -x $venv/bin/pip ]] || python3 -m venv --clear "$venv"
+            "$venv/bin/python" -m pip install --quiet --no-compile -r "$list"
+            cp "$list" "$venv/requirements.txt"
+        ) 9>"$cache/venv.lock"
+    fi
+    [[ -x $venv/bin/python ]] || die "$venv is not a Python environment"
+    export PATH=$venv/bin:$PATH
+}
