@@ -11,7 +11,7 @@
 typedef enum codec_id {
     CODEC_RAW = 0,
     CODEC_ZSTD = 1,  /* one zstd frame */
-    CODEC_PLANES = 2 /* byte planes, each raw or a zstd frame */
+    CODEC_PLANES = 2 /* byte planes, each raw, one repeated byte or a zstd frame */
 } codec_id;
 
 enum {

@@ -1,0 +1,357 @@
+/* Choosing, writing and reading the stored forms of docs/codec.md.
+ *
+ * In trained weights only the exponents are predictable, and only one at a time. So tensors are
+ * split into byte planes, a sample of each plane says whether it is worth any work, and those that
+ * are get Huffman coding with no search for matches. */
+#include "engine/chunk/codec.h"
+
+#include "base/buffer.h"
+#include "engine/chunk/planes.h"
+
+#include <math.h>
+#include <string.h>
+#include <zstd.h>
+
+enum {
+    SMALLEST_CODED = 64, /* fewer bytes would not repay a frame's header */
+    FLAG_ROTATE = 1,
+    HEADER_FIXED = 2, /* the width and the flags */
+    PLANE_SIZE_BYTES = 4,
+
+    SAMPLE_WINDOWS = 64,
+    WINDOW_BYTES = 32,
+
+    /* Planes a power of two apart would compete for the same cache sets. */
+    PLANE_SKEW = 320,
+    PLANES_BYTES = CODEC_MAX_RAW_BYTES + PLANES_MAX * 2 * PLANE_SKEW,
+    /* zstd's fastest Huffman loop runs only with room for the longest codes to spare. */
+    FRAMES_BYTES = CODEC_MAX_RAW_BYTES + CODEC_MAX_RAW_BYTES / 4
+};
+
+/* A plane with more bits of entropy in each byte costs more time to code than it saves in I/O. That
+ * leaves out the 7-bit plane of Adam's second moments, where the sign is the one spare bit. */
+static const float PLANE_NOISE_BITS = 6.8F;
+static const float BLOB_NOISE_BITS = 7.8F;
+static const float FEW_RUNS = 0.04F;
+
+typedef enum method {
+    METHOD_HUFFMAN, /* entropy coding alone */
+    METHOD_RUNS,    /* with a sparse search that finds long runs */
+    METHOD_GENERAL, /* zstd as it comes */
+    METHOD_COUNT
+} method;
+
+/* Contexts and buffers are made on first use: a loader never needs the encoder's. */
+struct coder {
+    ZSTD_CCtx *encoders[METHOD_COUNT];
+    ZSTD_DCtx *decoder;
+    pages planes, frames;
+    size_t frames_used;
+    uint8_t header[HEADER_FIXED + PLANES_MAX * PLANE_SIZE_BYTES];
+};
+
+int coder_new(coder **out)
+{
+    *out = mem_alloc(1, sizeof **out);
+    return *out ? CKPT_OK : CKPT_ENOMEM;
+}
+
+void coder_free(coder *self)
+{
+    if (!self)
+        return;
+    for (size_t i = 0; i < METHOD_COUNT; i++)
+        ZSTD_freeCCtx(self->encoders[i]);
+    ZSTD_freeDCtx(self->decoder);
+    pages_free(&self->planes);
+    pages_free(&self->frames);
+    mem_free(self);
+}
+
+static uint8_t *plane_room(coder *self, unsigned plane, size_t count)
+{
+    return self->planes.data + plane * (round_up(count, 64) + PLANE_SKEW);
+}
+
+/* ---- Sampling ---- */
+
+typedef struct sample {
+    float bits; /* of entropy in a byte */
+    float runs; /* the share of windows that hold one repeated byte */
+} sample;
+
+static bool is_constant(const uint8_t *bytes, size_t size)
+{
+    return memcmp(bytes, bytes + 1, size - 1) == 0;
+}
+
+static float entropy_bits(const uint16_t counts[256], size_t total)
+{
+    float sum = 0;
+    for (size_t i = 0; i < 256; i++)
+        if (counts[i] > 1)
+            sum += (float)counts[i] * log2f(counts[i]);
+    return log2f((float)total) - sum / (float)total;
+}
+
+/* Looks at one window in each of several equal stretches. Its place in the stretch varies, or every
+ * window could fall on the same columns of a matrix. */
+static sample sample_bytes(const uint8_t *bytes, size_t size)
+{
+    size_t windows = min_u64(SAMPLE_WINDOWS, size / WINDOW_BYTES), stretch = size / windows;
+    uint16_t counts[256] = {0};
+    size_t constant = 0;
+    for (size_t w = 0; w < windows; w++) {
+        size_t scattered = (w * 40503 & 0xffff) * (stretch - WINDOW_BYTES) >> 16;
+        const uint8_t *window = bytes + w * stretch + scattered;
+        constant += is_constant(window, WINDOW_BYTES);
+        for (size_t i = 0; i < WINDOW_BYTES; i++)
+            counts[window[i]]++;
+    }
+    return (sample){.bits = entropy_bits(counts, windows * WINDOW_BYTES),
+                    .runs = (float)constant / (float)windows};
+}
+
+/* ---- Encoding ---- */
+
+static ZSTD_CCtx *new_encoder(method how)
+{
+    ZSTD_CCtx *encoder = ZSTD_createCCtx();
+    if (!encoder)
+        return NULL;
+    /* A negative level is the stride of the match search, so the lowest hardly searches at all.
+     * Those levels skip Huffman coding unless ZSTD_c_literalCompressionMode, which has no stable
+     * name, turns it back on. Should a zstd refuse that, level 1 gives similar frames, slower. */
+    int level = 1;
+    if (how != METHOD_GENERAL &&
+        !ZSTD_isError(ZSTD_CCtx_setParameter(encoder, ZSTD_c_experimentalParam5, 1))) {
+        level = how == METHOD_HUFFMAN ? ZSTD_minCLevel() : -16;
+        ZSTD_CCtx_setParameter(encoder, ZSTD_c_minMatch, 7);
+        ZSTD_CCtx_setParameter(encoder, ZSTD_c_hashLog, 8);
+    }
+    ZSTD_CCtx_setParameter(encoder, ZSTD_c_compressionLevel, level);
+    return encoder;
+}
+
+/* Replaces `part` by a zstd frame of it, if that saves enough to be worth decoding. */
+static int compress(coder *self, ckpt_bytes *part, method how)
+{
+    TRY(pages_reserve(&self->frames, FRAMES_BYTES));
+    if (!self->encoders[how])
+        self->encoders[how] = new_encoder(how);
+    if (!self->encoders[how])
+        return fail(CKPT_ENOMEM, "out of memory for a zstd encoder");
+    uint8_t *frame = self->frames.data + self->frames_used;
+    size_t size = ZSTD_compress2(self->encoders[how], frame, FRAMES_BYTES - self->frames_used,
+                                 part->data, part->size);
+    if (ZSTD_isError(size)) /* there is room for any frame, so only an allocation can fail */
+        return fail(CKPT_ENOMEM, "cannot compress a chunk: %s", ZSTD_getErrorName(size));
+    if (size < part->size - part->size / 32) {
+        *part = (ckpt_bytes){frame, size};
+        self->frames_used += size;
+    }
+    return CKPT_OK;
+}
+
+static int encode_plane(coder *self, ckpt_bytes *plane)
+{
+    if (is_constant(plane->data, plane->size)) {
+        plane->size = 1;
+        return CKPT_OK;
+    }
+    if (plane->size < SMALLEST_CODED)
+        return CKPT_OK;
+    sample seen = sample_bytes(plane->data, plane->size);
+    if (seen.runs > FEW_RUNS)
+        return compress(self, plane, METHOD_RUNS);
+    return seen.bits < PLANE_NOISE_BITS ? compress(self, plane, METHOD_HUFFMAN) : CKPT_OK;
+}
+
+static void add_part(encoded *out, ckpt_bytes part)
+{
+    out->parts[out->part_count++] = part;
+    out->size += part.size;
+}
+
+static int encode_planes(coder *self, encoded *out, planes_layout layout, const uint8_t *raw,
+                         size_t raw_size)
+{
+    size_t count = raw_size / layout.width, tail = raw_size % layout.width;
+    uint8_t *planes[PLANES_MAX] = {0};
+    if (layout.width > 1) {
+        TRY(pages_reserve(&self->planes, PLANES_BYTES));
+        for (unsigned p = 0; p < layout.width; p++)
+            planes[p] = plane_room(self, p, count);
+        planes_split(planes, raw, count, layout);
+    }
+    self->header[0] = (uint8_t)layout.width;
+    self->header[1] = layout.rotate ? FLAG_ROTATE : 0;
+    uint8_t *sizes = self->header + HEADER_FIXED;
+    *out = (encoded){.codec = CODEC_PLANES};
+    add_part(out, (ckpt_bytes){self->header, HEADER_FIXED + layout.width * PLANE_SIZE_BYTES});
+    for (unsigned p = 0; p < layout.width; p++) {
+        ckpt_bytes plane = {layout.width > 1 ? planes[p] : raw, count};
+        TRY(encode_plane(self, &plane));
+        add_part(out, plane);
+        for (unsigned i = 0; i < PLANE_SIZE_BYTES; i++)
+            *sizes++ = (uint8_t)(plane.size >> 8 * i);
+    }
+    if (tail)
+        add_part(out, (ckpt_bytes){raw + raw_size - tail, tail});
+    return CKPT_OK;
+}
+
+static int encode_blob(coder *self, encoded *out, const uint8_t *raw, size_t raw_size)
+{
+    ckpt_bytes whole = {raw, raw_size};
+    if (sample_bytes(raw, raw_size).bits < BLOB_NOISE_BITS)
+        TRY(compress(self, &whole, METHOD_GENERAL));
+    *out = (encoded){.codec = CODEC_ZSTD};
+    add_part(out, whole);
+    return CKPT_OK;
+}
+
+/* A width of 0 means bytes whose structure is unknown. The exponents of f16 and f64 do not fill a
+ * byte however they are turned, and code best with the sign beside them. */
+static planes_layout layout_of(ckpt_dtype dtype)
+{
+    switch (dtype) {
+    case CKPT_I8:
+    case CKPT_F8_E4M3:
+    case CKPT_F8_E5M2:
+    case CKPT_F8_E8M0:
+    case CKPT_F8_E4M3FNUZ:
+    case CKPT_F8_E5M2FNUZ:
+        return (planes_layout){.width = 1};
+    case CKPT_BF16:
+        return (planes_layout){.width = 2, .rotate = true};
+    case CKPT_F16:
+    case CKPT_U16:
+    case CKPT_I16:
+        return (planes_layout){.width = 2};
+    case CKPT_F32:
+    case CKPT_C64:
+        return (planes_layout){.width = 4, .rotate = true};
+    case CKPT_U32:
+    case CKPT_I32:
+        return (planes_layout){.width = 4};
+    case CKPT_F64:
+    case CKPT_C128:
+    case CKPT_U64:
+    case CKPT_I64:
+        return (planes_layout){.width = 8};
+    default:
+        return (planes_layout){0};
+    }
+}
+
+int coder_encode(coder *self, encoded *out, ckpt_dtype dtype, const void *raw, size_t raw_size)
+{
+    if (raw_size > CODEC_MAX_RAW_BYTES)
+        return fail(CKPT_ELIMIT, "a chunk of %zu bytes is too large to encode", raw_size);
+    if (raw_size >= SMALLEST_CODED) {
+        planes_layout layout = layout_of(dtype);
+        self->frames_used = 0;
+        TRY(layout.width ? encode_planes(self, out, layout, raw, raw_size)
+                         : encode_blob(self, out, raw, raw_size));
+        if (out->size < raw_size)
+            return CKPT_OK;
+    }
+    *out = (encoded){.codec = CODEC_RAW};
+    add_part(out, (ckpt_bytes){raw, raw_size});
+    return CKPT_OK;
+}
+
+/* ---- Decoding ---- */
+
+static int decompress(coder *self, uint8_t *raw, size_t raw_size, ckpt_bytes frame)
+{
+    /* zstd would also take several frames, or hand old formats to less tested decoders. */
+    cursor magic = cursor_over(frame.data, frame.size);
+    if (cursor_u32(&magic) != ZSTD_MAGICNUMBER ||
+        ZSTD_findFrameCompressedSize(frame.data, frame.size) != frame.size)
+        return fail(CKPT_ECORRUPT, "a chunk's compressed bytes are not one zstd frame");
+    if (!self->decoder)
+        self->decoder = ZSTD_createDCtx();
+    if (!self->decoder)
+        return fail(CKPT_ENOMEM, "out of memory for a zstd decoder");
+    size_t size = ZSTD_decompressDCtx(self->decoder, raw, raw_size, frame.data, frame.size);
+    if (ZSTD_isError(size))
+        return fail(CKPT_ECORRUPT, "cannot decompress a chunk: %s", ZSTD_getErrorName(size));
+    if (size != raw_size)
+        return fail(CKPT_ECORRUPT, "a chunk's zstd frame holds %zu bytes, not %zu", size, raw_size);
+    return CKPT_OK;
+}
+
+static int decode_plane(coder *self, uint8_t *plane, size_t count, ckpt_bytes stored)
+{
+    if (stored.size != 1)
+        return decompress(self, plane, count, stored);
+    memset(plane, *(const uint8_t *)stored.data, count);
+    return CKPT_OK;
+}
+
+typedef struct stored_planes {
+    planes_layout layout;
+    size_t count; /* of elements */
+    ckpt_bytes planes[PLANES_MAX], tail;
+} stored_planes;
+
+static bool parse_planes(stored_planes *form, size_t raw_size, cursor in)
+{
+    uint8_t fixed[HEADER_FIXED] = {0};
+    cursor_get(&in, fixed, sizeof fixed);
+    unsigned width = fixed[0], flags = fixed[1];
+    if ((width != 1 && width != 2 && width != 4 && width != 8) ||
+        flags > (width > 1 ? FLAG_ROTATE : 0))
+        return false;
+    form->layout = (planes_layout){.width = width, .rotate = flags == FLAG_ROTATE};
+    form->count = raw_size / width;
+    for (unsigned p = 0; p < width; p++) {
+        form->planes[p].size = cursor_u32(&in);
+        cursor_require(&in, form->planes[p].size > 0 && form->planes[p].size <= form->count);
+    }
+    for (unsigned p = 0; p < width; p++)
+        form->planes[p].data = cursor_skip(&in, form->planes[p].size);
+    form->tail = (ckpt_bytes){in.at, in.left};
+    return cursor_require(&in, in.left == raw_size % width);
+}
+
+static int decode_planes(coder *self, uint8_t *raw, size_t raw_size, ckpt_bytes stored)
+{
+    stored_planes form = {0};
+    if (!parse_planes(&form, raw_size, cursor_over(stored.data, stored.size)))
+        return fail(CKPT_ECORRUPT, "a chunk's table of byte planes is malformed");
+    if (form.layout.width == 1 && form.planes[0].size < form.count)
+        return decode_plane(self, raw, form.count, form.planes[0]);
+    TRY(pages_reserve(&self->planes, PLANES_BYTES));
+    const uint8_t *planes[PLANES_MAX] = {0};
+    for (unsigned p = 0; p < form.layout.width; p++) {
+        planes[p] = form.planes[p].data;
+        if (form.planes[p].size < form.count) {
+            uint8_t *room = plane_room(self, p, form.count);
+            TRY(decode_plane(self, room, form.count, form.planes[p]));
+            planes[p] = room;
+        }
+    }
+    planes_merge(raw, planes, form.count, form.layout);
+    memcpy(raw + raw_size - form.tail.size, form.tail.data, form.tail.size);
+    return CKPT_OK;
+}
+
+int coder_decode(coder *self, void *raw, size_t raw_size, unsigned codec, const void *stored,
+                 size_t stored_size)
+{
+    if (codec > CODEC_PLANES)
+        return fail(CKPT_EVERSION, "a chunk uses codec %u, which needs a newer release", codec);
+    if (raw_size > CODEC_MAX_RAW_BYTES || stored_size > raw_size ||
+        (codec == CODEC_RAW && stored_size != raw_size))
+        return fail(CKPT_ECORRUPT, "a chunk of %zu bytes cannot be stored in %zu", raw_size,
+                    stored_size);
+    if (codec == CODEC_PLANES)
+        return decode_planes(self, raw, raw_size, (ckpt_bytes){stored, stored_size});
+    if (codec == CODEC_ZSTD)
+        return decompress(self, raw, raw_size, (ckpt_bytes){stored, stored_size});
+    memcpy(raw, stored, raw_size);
+    return CKPT_OK;
+}
