@@ -2,7 +2,10 @@
  *
  * The engine feeds it rows; it reads no objects. Nothing depends on it being there or being right,
  * so callers treat every failure as a miss, and no function waits long for a lock. Ids are hex
- * text. All functions are thread-safe; a transaction belongs to the thread that began it. */
+ * text. All functions are thread-safe; a transaction belongs to the thread that began it.
+ *
+ * In a process forked while any catalog file was open, every catalog file gives CKPT_EFORKED. A
+ * private catalog works there, unless the fork came in the middle of a call or a transaction. */
 #ifndef CATALOG_CATALOG_H
 #define CATALOG_CATALOG_H
 
@@ -17,7 +20,8 @@ int catalog_new(catalog **out, const char *path);
 void catalog_free(catalog *db);
 
 /* The catalog's file for a store, from mem_alloc: in `local_folder` if that is given and writable,
- * else in the user's cache folder under a name made from this host and `address`. */
+ * else in the user's cache folder under a name made from this host and `address`. A folder that
+ * does not exist yet counts as writable. Creates nothing; catalog_begin makes the cache folder. */
 int catalog_locate(char **path, const char *local_folder, const char *address);
 
 /* The last log record that the catalog reflects; zero when it is empty. */
@@ -27,7 +31,8 @@ typedef struct catalog_position {
 } catalog_position;
 
 /* Begins a write transaction, creating the file if needed and replacing one that is garbage or has
- * another schema. Gives CKPT_ECONFLICT if it is still locked after `wait_ms`. */
+ * another schema. Gives CKPT_ECONFLICT if it is still locked after `wait_ms`. After a failure
+ * there is no transaction to end. */
 int catalog_begin(catalog *db, catalog_position *position, int wait_ms);
 
 /* Ends it: commits at `position` if `status` is CKPT_OK, else rolls back. Returns the outcome. A
@@ -84,8 +89,8 @@ typedef struct catalog_chunk {
  * first. Costs no more than the rows that it returns. */
 int catalog_unindexed(catalog *db, ckpt_table **table, size_t limit);
 
-/* Notes that checkpoint `id` uses these chunks and their packs. Chunks known already are skipped.
- */
+/* Notes that checkpoint `id` uses these chunks and their packs. Chunks known already are skipped,
+ * and so is a checkpoint that is unknown or removed. */
 int catalog_add_chunks(catalog *db, const char *id, const catalog_chunk *chunks, size_t count);
 int catalog_mark_indexed(catalog *db, const char *id);
 
@@ -102,8 +107,13 @@ typedef struct catalog_hit {
 size_t catalog_find_chunk(catalog *db, const uint8_t address[32], catalog_hit *hits,
                           size_t capacity);
 
+enum {
+    CATALOG_RESULT_MIB = 256,
+    CATALOG_QUERY_SECONDS = 60
+};
+
 /* Runs one statement that can only read the catalog. A fault in the statement gives CKPT_EINVAL,
- * and one in the file CKPT_ECORRUPT. */
+ * one in the file CKPT_ECORRUPT, and passing a limit above CKPT_ELIMIT. Blobs come as hex text. */
 int catalog_query(catalog *db, ckpt_table **table, const char *sql);
 
 #endif

@@ -1,0 +1,214 @@
+/* SQLite connections, and what a fork does to them.
+ *
+ * SQLite keeps a process-wide table of open files and their locks. A child inherits the table but
+ * not the locks, so a new connection there would write as if it held them. If another thread was
+ * inside SQLite at the fork, the child may also have inherited one of its global mutexes, locked.
+ */
+#include "catalog/connection.h"
+
+#include "base/system.h"
+
+#include <string.h>
+#include <sys/stat.h>
+
+enum {
+    LONGEST_VALUE = 64 << 20
+};
+
+static atomic_uint threads_inside, files_open;
+static bool forked_inside, forked_with_files; /* written only while the child has one thread */
+
+static void note_fork(void)
+{
+    forked_inside |= atomic_load(&threads_inside) > 0;
+    forked_with_files |= atomic_load(&files_open) > 0;
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, note_fork);
+}
+
+static int fail_forked(void)
+{
+    return fail(CKPT_EFORKED, "the catalog is unavailable in a process that was forked while one "
+                              "was open: close stores before forking, or spawn the process");
+}
+
+int connection_enter(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    if (forked_inside)
+        return fail_forked();
+    atomic_fetch_add(&threads_inside, 1);
+    return CKPT_OK;
+}
+
+void connection_leave(void)
+{
+    atomic_fetch_sub(&threads_inside, 1);
+}
+
+int connection_check_files(void)
+{
+    return forked_with_files ? fail_forked() : CKPT_OK;
+}
+
+static int status_of(int code)
+{
+    switch (code) {
+    case SQLITE_BUSY:
+    case SQLITE_LOCKED:
+    case SQLITE_PROTOCOL:
+        return CKPT_ECONFLICT;
+    case SQLITE_CORRUPT:
+    case SQLITE_NOTADB:
+    case SQLITE_ERROR: /* our own statements are valid, so the schema is not ours */
+        return CKPT_ECORRUPT;
+    case SQLITE_CONSTRAINT:
+        return CKPT_EINVAL;
+    case SQLITE_NOMEM:
+        return CKPT_ENOMEM;
+    case SQLITE_FULL:
+        return CKPT_ENOSPACE;
+    case SQLITE_TOOBIG:
+        return CKPT_ELIMIT;
+    case SQLITE_PERM:
+    case SQLITE_READONLY:
+        return CKPT_EACCESS;
+    default:
+        return CKPT_EIO;
+    }
+}
+
+int connection_fail(connection *link, int code)
+{
+    int status = status_of(code);
+    link->corrupt |= status == CKPT_ECORRUPT;
+    bool detailed = link->handle && sqlite3_errcode(link->handle) == code;
+    return fail(status, "catalog %s: %s", link->path ? link->path : "(private)",
+                detailed ? sqlite3_errmsg(link->handle) : sqlite3_errstr(code));
+}
+
+int connection_open(connection *link, const char *path, int flags)
+{
+    *link = (connection){.path = path};
+    struct stat file;
+    if (path) {
+        TRY(connection_check_files());
+        /* Noted first: a file replaced in between then looks replaced, which is the safe error. */
+        link->inode = stat(path, &file) == 0 ? file.st_ino : 0;
+    }
+    int code = sqlite3_open_v2(path ? path : "", &link->handle, flags | SQLITE_OPEN_NOMUTEX, NULL);
+    if (path && link->handle)
+        atomic_fetch_add(&files_open, 1);
+    if (code != SQLITE_OK) {
+        int rc = connection_fail(link, code);
+        connection_close(link);
+        return rc;
+    }
+    if (path && !link->inode && stat(path, &file) == 0)
+        link->inode = file.st_ino;
+    /* The usual checkpoint on closing locks readers out, and would run outside the writers' lock.
+     */
+    sqlite3_db_config(link->handle, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1, NULL);
+    sqlite3_db_config(link->handle, SQLITE_DBCONFIG_DEFENSIVE, 1, NULL);
+    sqlite3_limit(link->handle, SQLITE_LIMIT_ATTACHED, 0);
+    sqlite3_limit(link->handle, SQLITE_LIMIT_LENGTH, LONGEST_VALUE);
+    return CKPT_OK;
+}
+
+void connection_close(connection *link)
+{
+    if (!link->handle)
+        return;
+    VEC_EACH (kept, &link->statements)
+        sqlite3_finalize(kept->prepared);
+    VEC_FREE(&link->statements);
+    sqlite3_close(link->handle);
+    if (link->path)
+        atomic_fetch_sub(&files_open, 1);
+    *link = (connection){0};
+}
+
+static int prepare(connection *link, sqlite3_stmt **prepared, const char *sql)
+{
+    VEC_EACH (kept, &link->statements) {
+        if (kept->sql == sql) {
+            *prepared = kept->prepared;
+            return CKPT_OK;
+        }
+    }
+    TRY(VEC_RESERVE(&link->statements, 1));
+    int code = sqlite3_prepare_v3(link->handle, sql, -1, SQLITE_PREPARE_PERSISTENT, prepared, NULL);
+    if (code != SQLITE_OK)
+        return connection_fail(link, code);
+    return VEC_PUSH(&link->statements, (statement){sql, *prepared});
+}
+
+static int bind_parameter(sqlite3_stmt *prepared, int index, const parameter *value)
+{
+    switch (value->type) {
+    case SQLITE_INTEGER:
+        return sqlite3_bind_int64(prepared, index, value->integer);
+    case SQLITE_FLOAT:
+        return sqlite3_bind_double(prepared, index, value->real);
+    case SQLITE_TEXT:
+        return sqlite3_bind_text(prepared, index, value->data, -1, SQLITE_STATIC);
+    default:
+        return sqlite3_bind_blob(prepared, index, value->data, (int)value->integer, SQLITE_STATIC);
+    }
+}
+
+int connection_each(connection *link, const char *sql, const parameter *parameters, row_reader read,
+                    void *arg)
+{
+    sqlite3_stmt *prepared = NULL;
+    TRY(prepare(link, &prepared, sql));
+    int code = SQLITE_OK, rc = CKPT_OK;
+    for (int i = 0; code == SQLITE_OK && parameters && parameters[i].type; i++)
+        code = bind_parameter(prepared, i + 1, &parameters[i]);
+    if (code == SQLITE_OK)
+        while (rc == CKPT_OK && (code = sqlite3_step(prepared)) == SQLITE_ROW)
+            rc = read ? read(arg, prepared) : CKPT_OK;
+    if (rc == CKPT_OK && code != SQLITE_DONE)
+        rc = connection_fail(link, code);
+    link->corrupt |= rc == CKPT_ECORRUPT;
+    sqlite3_reset(prepared);
+    sqlite3_clear_bindings(prepared);
+    return rc;
+}
+
+int connection_run(connection *link, const char *sql, const parameter *parameters)
+{
+    return connection_each(link, sql, parameters, NULL, NULL);
+}
+
+static int read_integer(void *value, sqlite3_stmt *row)
+{
+    *(int64_t *)value = sqlite3_column_int64(row, 0);
+    return CKPT_OK;
+}
+
+int connection_integer(connection *link, int64_t *value, const char *sql,
+                       const parameter *parameters)
+{
+    *value = 0;
+    return connection_each(link, sql, parameters, read_integer, value);
+}
+
+int connection_script(connection *link, const char *sql)
+{
+    int code = sqlite3_exec(link->handle, sql, NULL, NULL, NULL);
+    return code == SQLITE_OK ? CKPT_OK : connection_fail(link, code);
+}
+
+bool row_bytes(void *bytes, size_t size, sqlite3_stmt *row, int column)
+{
+    const void *blob = sqlite3_column_blob(row, column);
+    if (!blob || (size_t)sqlite3_column_bytes(row, column) != size)
+        return false;
+    memcpy(bytes, blob, size);
+    return true;
+}

@@ -1,0 +1,72 @@
+/* One SQLite connection with its prepared statements. It is used by one thread at a time. */
+#ifndef CATALOG_CONNECTION_H
+#define CATALOG_CONNECTION_H
+
+#include "base/memory.h"
+
+#include <sqlite3.h>
+#include <sys/types.h>
+
+typedef struct statement {
+    const char *sql;
+    sqlite3_stmt *prepared;
+} statement;
+
+/* Zero is closed. */
+typedef struct connection {
+    sqlite3 *handle;
+    const char *path; /* the caller's; NULL for a private database */
+    ino_t inode;      /* of the file when it was opened */
+    bool corrupt;     /* a call has found the file to be so */
+    VEC(statement) statements;
+} connection;
+
+/* Every use of a connection, closing included, lies between these two, so that a forked child can
+ * tell whether SQLite is safe for it. Entering gives CKPT_EFORKED where it is not. */
+int connection_enter(void);
+void connection_leave(void);
+
+/* Gives CKPT_EFORKED in a process that was forked while a catalog file was open. */
+int connection_check_files(void);
+
+/* `flags` are SQLITE_OPEN_* flags. Closing leaves the files as they are. */
+int connection_open(connection *link, const char *path, int flags);
+void connection_close(connection *link);
+
+/* Fails with the status and message that fit a SQLite result code. */
+int connection_fail(connection *link, int code);
+
+/* A value to bind. Text and bytes are borrowed; a NULL pointer binds a null. */
+typedef struct parameter {
+    int type; /* SQLITE_INTEGER and so on; 0 ends a list */
+    int64_t integer;
+    double real;
+    const void *data;
+} parameter;
+
+#define AS_INTEGER(value) ((parameter){.type = SQLITE_INTEGER, .integer = (int64_t)(value)})
+#define AS_REAL(value) ((parameter){.type = SQLITE_FLOAT, .real = (value)})
+#define AS_TEXT(text) ((parameter){.type = SQLITE_TEXT, .data = (text)})
+#define AS_BYTES(array) \
+    ((parameter){.type = SQLITE_BLOB, .integer = sizeof(array), .data = (array)})
+#define WITH(...) ((const parameter[]){__VA_ARGS__, {0}})
+
+typedef int (*row_reader)(void *arg, sqlite3_stmt *row);
+
+/* Runs one statement and hands each row to `read`. The statement stays prepared under the address
+ * of `sql`, which must therefore be a constant. `parameters` and `read` may be NULL. */
+int connection_each(connection *link, const char *sql, const parameter *parameters, row_reader read,
+                    void *arg);
+int connection_run(connection *link, const char *sql, const parameter *parameters);
+
+/* The first column of the last row, or 0 if there is none. */
+int connection_integer(connection *link, int64_t *value, const char *sql,
+                       const parameter *parameters);
+
+/* Runs several statements, once. */
+int connection_script(connection *link, const char *sql);
+
+/* Copies a blob column; false unless it has exactly that size. */
+bool row_bytes(void *bytes, size_t size, sqlite3_stmt *row, int column);
+
+#endif

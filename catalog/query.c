@@ -1,0 +1,295 @@
+/* Reading the catalog: finding chunks, and running a user's statement.
+ *
+ * Chunks are found through a connection that stays open, and each statement gets one of its own, so
+ * neither waits for the other or for a writer. A private catalog lends them its only connection. */
+#include "base/table.h"
+#include "base/text.h"
+#include "catalog/handle.h"
+#include "catalog/schema.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+enum {
+    QUERY_WAIT_MS = 5000,
+    INSTRUCTIONS_PER_CLOCK_CHECK = 100000
+};
+
+/* Tells the next catalog_begin if this reader's file is corrupt. */
+static void close_reader(catalog *db, connection *link)
+{
+    if (link->corrupt)
+        atomic_store(&db->corrupt_inode, link->inode);
+    connection_close(link);
+}
+
+static int open_reader(catalog *db, connection *link, int wait_ms)
+{
+    if (!files_stamp(db->files.database).inode)
+        return fail(CKPT_ENOTFOUND, "catalog %s has not been built", db->files.database);
+    TRY(connection_open(link, db->files.database, SQLITE_OPEN_READONLY));
+    sqlite3_busy_timeout(link->handle, wait_ms);
+    int rc = schema_check(link);
+    if (rc != CKPT_OK)
+        close_reader(db, link);
+    return rc;
+}
+
+/* ---- Finding chunks ---- */
+
+typedef struct search {
+    uint8_t address[32];
+    catalog_hit *hits;
+    size_t count, capacity;
+} search;
+
+static int read_hit(void *arg, sqlite3_stmt *row)
+{
+    search *found = arg;
+    if (found->count == found->capacity)
+        return CKPT_OK;
+    catalog_hit *hit = &found->hits[found->count++];
+    const unsigned char *run = sqlite3_column_text(row, 4);
+    if (!run || !row_bytes(hit->chunk.pack, sizeof hit->chunk.pack, row, 0))
+        return fail(CKPT_ECORRUPT, "the catalog has a malformed chunk");
+    memcpy(hit->chunk.address, found->address, sizeof found->address);
+    hit->chunk.offset = (uint32_t)sqlite3_column_int64(row, 1);
+    hit->chunk.stored_size = (uint32_t)sqlite3_column_int64(row, 2);
+    hit->chunk.codec = (uint8_t)sqlite3_column_int(row, 3);
+    snprintf(hit->run, sizeof hit->run, "%s", run);
+    return CKPT_OK;
+}
+
+static int find(connection *link, search *found)
+{
+    return connection_each(link,
+                           "SELECT p.name, k.start, k.stored_size, k.codec,"
+                           " (SELECT run FROM _uses u CROSS JOIN _checkpoints c"
+                           "  ON c.serial = u.checkpoint WHERE u.pack = k.pack"
+                           "  ORDER BY u.checkpoint DESC LIMIT 1)"
+                           " FROM _chunks k CROSS JOIN _packs p ON p.serial = k.pack"
+                           " WHERE k.address = ? ORDER BY p.created_at DESC, p.serial DESC",
+                           WITH(AS_BYTES(found->address)), read_hit, found);
+}
+
+static int find_in_file(catalog *db, search *found)
+{
+    if (db->finder.handle && db->finder.inode != files_stamp(db->files.database).inode)
+        connection_close(&db->finder);
+    if (!db->finder.handle)
+        TRY(open_reader(db, &db->finder, 0));
+    int rc = find(&db->finder, found);
+    if (rc != CKPT_OK)
+        close_reader(db, &db->finder);
+    return rc;
+}
+
+static int find_in_private(catalog *db, search *found)
+{
+    TRY(catalog_hold_writer(db, 0));
+    int rc = db->writer.handle ? find(&db->writer, found) : CKPT_OK;
+    pthread_mutex_unlock(&db->writing);
+    return rc;
+}
+
+size_t catalog_find_chunk(catalog *db, const uint8_t address[32], catalog_hit *hits,
+                          size_t capacity)
+{
+    if (fork_check(db->owner) != CKPT_OK || connection_enter() != CKPT_OK)
+        return 0;
+    search found = {.hits = hits, .capacity = capacity};
+    memcpy(found.address, address, sizeof found.address);
+    pthread_mutex_lock(&db->finding);
+    int rc = db->files.database ? find_in_file(db, &found) : find_in_private(db, &found);
+    pthread_mutex_unlock(&db->finding);
+    connection_leave();
+    return rc == CKPT_OK ? found.count : 0;
+}
+
+/* ---- A user's statement ---- */
+
+static bool is_one_of(const char *name, const char *const *names)
+{
+    while (*names && strcasecmp(name, *names) != 0)
+        names++;
+    return *names != NULL;
+}
+
+static int authorize(void *refused, int action, const char *first, const char *second,
+                     const char *database, const char *view)
+{
+    static const char *const describing[] = {"table_info", "table_xinfo", "table_list", NULL};
+    static const char *const unsafe[] = {"load_extension", "fts3_tokenizer", NULL};
+    (void)database, (void)view;
+    bool allowed = action == SQLITE_SELECT || action == SQLITE_READ || action == SQLITE_RECURSIVE ||
+                   (action == SQLITE_FUNCTION && !is_one_of(second, unsafe)) ||
+                   (action == SQLITE_PRAGMA && is_one_of(first, describing)) ||
+                   /* SQLite asks this when it first sets up a function such as json_each. */
+                   (action == SQLITE_UPDATE && strcmp(first, "sqlite_master") == 0);
+    *(bool *)refused |= !allowed;
+    return allowed ? SQLITE_OK : SQLITE_DENY;
+}
+
+static int is_late(void *deadline_ms)
+{
+    return clock_steady_ms() > *(int64_t *)deadline_ms;
+}
+
+static int fail_not_reading(void)
+{
+    return fail(CKPT_EINVAL, "SQL: the catalog is read-only, and a query can only select from it");
+}
+
+/* Tells a fault in the statement from one in the file. */
+static int fail_statement(connection *link, int code)
+{
+    const char *cause = sqlite3_errmsg(link->handle);
+    if (code == SQLITE_INTERRUPT)
+        return fail(CKPT_ELIMIT, "SQL: the query ran for over %d seconds", CATALOG_QUERY_SECONDS);
+    if (code == SQLITE_TOOBIG)
+        return fail(CKPT_ELIMIT, "SQL: %s", cause);
+    if (code != SQLITE_ERROR && code != SQLITE_MISMATCH && code != SQLITE_AUTH)
+        return connection_fail(link, code);
+    if (text_starts_with(cause, "no such table") || text_starts_with(cause, "no such column"))
+        return fail(CKPT_EINVAL, "SQL: %s (the views are %s; PRAGMA table_info(VIEW) has columns)",
+                    cause, schema_view_names);
+    return fail(CKPT_EINVAL, "SQL: %s", cause);
+}
+
+static int prepare_one(connection *link, sqlite3_stmt **prepared, const char *sql)
+{
+    const char *rest = NULL;
+    int code = sqlite3_prepare_v2(link->handle, sql, -1, prepared, &rest);
+    if (code != SQLITE_OK)
+        return fail_statement(link, code);
+    if (!*prepared)
+        return fail(CKPT_EINVAL, "SQL: the query is empty");
+    if (!sqlite3_stmt_readonly(*prepared)) /* the authorizer is not asked about VACUUM */
+        return fail_not_reading();
+    if (sqlite3_bind_parameter_count(*prepared) > 0)
+        return fail(CKPT_EINVAL, "SQL: the query has a parameter, and there is no value for it");
+    sqlite3_stmt *second = NULL;
+    bool alone = sqlite3_prepare_v2(link->handle, rest, -1, &second, NULL) == SQLITE_OK && !second;
+    sqlite3_finalize(second);
+    return alone ? CKPT_OK : fail(CKPT_EINVAL, "SQL: a query is one statement, and more follows");
+}
+
+static int new_result(ckpt_table **table, sqlite3_stmt *prepared)
+{
+    int columns = sqlite3_column_count(prepared);
+    const char **names = (const char **)mem_alloc((size_t)columns, sizeof *names);
+    int rc = names ? CKPT_OK : CKPT_ENOMEM;
+    for (int i = 0; rc == CKPT_OK && i < columns; i++) {
+        names[i] = sqlite3_column_name(prepared, i);
+        if (!names[i])
+            rc = fail(CKPT_ENOMEM, "out of memory");
+        else if (!text_is_utf8(names[i]))
+            rc = fail(CKPT_EINVAL, "SQL: the name of column %d is not UTF-8", i + 1);
+    }
+    if (rc == CKPT_OK)
+        rc = table_new(table, names, (size_t)columns);
+    mem_free((void *)names);
+    return rc;
+}
+
+/* A table's text is UTF-8 without NULs. Other text is shown in hex, as blobs are. */
+static int add_bytes(ckpt_table *table, size_t *used, sqlite3_stmt *row, int column)
+{
+    bool is_text = sqlite3_column_type(row, column) == SQLITE_TEXT;
+    const char *bytes =
+        is_text ? (const void *)sqlite3_column_text(row, column) : sqlite3_column_blob(row, column);
+    size_t size = (size_t)sqlite3_column_bytes(row, column);
+    if (!bytes && (is_text || size > 0))
+        return fail(CKPT_ENOMEM, "out of memory");
+    if (is_text && strlen(bytes) == size && text_is_utf8(bytes)) {
+        *used += size + 1;
+        table_add_text(table, bytes);
+        return CKPT_OK;
+    }
+    char *hex = mem_alloc(2 * size + 1, 1);
+    if (!hex)
+        return CKPT_ENOMEM;
+    *used += 2 * size + 1;
+    table_add_text(table, text_from_bytes(hex, bytes, size));
+    mem_free(hex);
+    return CKPT_OK;
+}
+
+static int add_row(ckpt_table *table, size_t *used, sqlite3_stmt *row)
+{
+    for (int column = 0; column < sqlite3_column_count(row); column++) {
+        int type = sqlite3_column_type(row, column);
+        if (type == SQLITE_NULL)
+            table_add_null(table);
+        else if (type == SQLITE_INTEGER)
+            table_add_integer(table, sqlite3_column_int64(row, column));
+        else if (type == SQLITE_FLOAT)
+            table_add_real(table, sqlite3_column_double(row, column));
+        else
+            TRY(add_bytes(table, used, row, column));
+        *used += sizeof(ckpt_value);
+        if (*used > CATALOG_RESULT_MIB * MIB)
+            return fail(CKPT_ELIMIT, "SQL: the result is over %d MiB: select less, or add a LIMIT",
+                        CATALOG_RESULT_MIB);
+    }
+    return table_status(table);
+}
+
+static int collect(connection *link, ckpt_table **table, sqlite3_stmt *prepared)
+{
+    TRY(new_result(table, prepared));
+    size_t used = 0;
+    int code;
+    while ((code = sqlite3_step(prepared)) == SQLITE_ROW)
+        TRY(add_row(*table, &used, prepared));
+    return code == SQLITE_DONE ? CKPT_OK : fail_statement(link, code);
+}
+
+static int query(connection *link, ckpt_table **table, const char *sql)
+{
+    bool refused = false;
+    int64_t deadline_ms = clock_steady_ms() + CATALOG_QUERY_SECONDS * INT64_C(1000);
+    sqlite3_set_authorizer(link->handle, authorize, &refused);
+    sqlite3_progress_handler(link->handle, INSTRUCTIONS_PER_CLOCK_CHECK, is_late, &deadline_ms);
+    sqlite3_stmt *prepared = NULL;
+    int rc = prepare_one(link, &prepared, sql);
+    if (rc == CKPT_OK)
+        rc = collect(link, table, prepared);
+    sqlite3_finalize(prepared);
+    sqlite3_progress_handler(link->handle, 0, NULL, NULL);
+    sqlite3_set_authorizer(link->handle, NULL, NULL);
+    return rc != CKPT_OK && refused ? fail_not_reading() : rc;
+}
+
+static int query_file(catalog *db, ckpt_table **table, const char *sql)
+{
+    connection link = {0};
+    TRY(open_reader(db, &link, QUERY_WAIT_MS));
+    int rc = query(&link, table, sql);
+    close_reader(db, &link);
+    return rc;
+}
+
+static int query_private(catalog *db, ckpt_table **table, const char *sql)
+{
+    TRY(catalog_hold_writer(db, clock_steady_ms() + QUERY_WAIT_MS));
+    int rc = db->writer.handle ? query(&db->writer, table, sql)
+                               : fail(CKPT_ENOTFOUND, "the catalog has not been built");
+    pthread_mutex_unlock(&db->writing);
+    return rc;
+}
+
+int catalog_query(catalog *db, ckpt_table **table, const char *sql)
+{
+    *table = NULL;
+    TRY(fork_check(db->owner));
+    TRY(connection_enter());
+    int rc = db->files.database ? query_file(db, table, sql) : query_private(db, table, sql);
+    connection_leave();
+    if (rc != CKPT_OK) {
+        ckpt_table_free(*table);
+        *table = NULL;
+    }
+    return rc;
+}

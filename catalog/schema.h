@@ -1,0 +1,16 @@
+/* The catalog's tables and views. */
+#ifndef CATALOG_SCHEMA_H
+#define CATALOG_SCHEMA_H
+
+#include "catalog/connection.h"
+
+/* The documented views, for messages. */
+extern const char schema_view_names[];
+
+/* Fills an empty database. */
+int schema_create(connection *link);
+
+/* Gives CKPT_ECORRUPT for any schema but ours, and CKPT_ENOTFOUND if there is none yet. */
+int schema_check(connection *link);
+
+#endif
