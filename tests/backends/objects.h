@@ -1,0 +1,23 @@
+/* Short ways to put, read and list objects, for the tests of backends. */
+#ifndef TESTS_BACKENDS_OBJECTS_H
+#define TESTS_BACKENDS_OBJECTS_H
+
+#include "backends/storage.h"
+#include "tests/support/scratch.h"
+
+storage *objects_open(const char *address);
+
+int objects_put(storage *io, const char *key, const char *text, unsigned flags);
+int objects_remove(storage *io, const char *key);
+
+/* Puts each key as its own contents. The list ends with NULL. */
+void objects_make(storage *io, const char *const *keys);
+
+/* These last until the test ends. The keys are joined by '|'. */
+const char *objects_text(storage *io, const char *key);
+const char *objects_keys(storage *io, const char *prefix, const char *after);
+
+/* Aligned bytes that differ from block to block. */
+pages objects_noise(size_t size);
+
+#endif
