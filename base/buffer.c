@@ -9,7 +9,8 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
 
 uint8_t *buffer_extend(buffer *out, size_t size)
 {
-    if (out->failed || vec_grow(&out->data, &out->capacity, out->size + size + 1, 1) != CKPT_OK) {
+    size_t needed = out->size + min_u64(size, PTRDIFF_MAX) + 1; /* cannot wrap around */
+    if (out->failed || vec_grow(&out->data, &out->capacity, needed, 1) != CKPT_OK) {
         out->failed = true;
         return NULL;
     }

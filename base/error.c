@@ -46,7 +46,7 @@ const char *ckpt_error_message(void)
 static void set_message(const char *format, va_list args, const char *cause)
 {
     char full[16 * ERROR_MESSAGE_SIZE];
-    vsnprintf(full, sizeof full, format, args);
+    vsnprintf(full, sizeof full - sizeof message - 2, format, args); /* leaves room for the cause */
     size_t size = strlen(full);
     if (cause) {
         snprintf(full + size, sizeof full - size, ": %s", cause);
