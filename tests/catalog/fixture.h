@@ -1,0 +1,35 @@
+/* What the catalog's tests share. */
+#ifndef TESTS_CATALOG_FIXTURE_H
+#define TESTS_CATALOG_FIXTURE_H
+
+#include "catalog/handle.h"
+#include "tests/support/scratch.h"
+
+catalog *open_catalog(const char *path);
+
+/* Begins a transaction and returns the number of the position that it found. */
+uint64_t begin_changes(catalog *db);
+void commit_changes(catalog *db, uint64_t number);
+
+/* A live checkpoint, created `step` seconds after 1970 began. */
+catalog_checkpoint live_row(const char *id, const char *run, int64_t step);
+
+/* A chunk whose address and offset come from `seed`. */
+catalog_chunk made_up_chunk(uint32_t seed, uint8_t pack);
+size_t copies_of(catalog *db, uint32_t seed);
+
+/* Commits checkpoint `step` of run "sft", with chunk `step` in a pack of its own, at that position.
+ */
+void commit_step(catalog *db, uint8_t step);
+
+/* A result as text: "1|a;2|null;". */
+const char *table_as_text(const ckpt_table *table);
+const char *rows_of(catalog *db, const char *sql);
+
+#define expect_rows(db, sql, wanted)                                 \
+    do {                                                             \
+        const char *got = rows_of(db, sql);                          \
+        cr_assert(strcmp(got, wanted) == 0, "%s gave %s", sql, got); \
+    } while (0)
+
+#endif

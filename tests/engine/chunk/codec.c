@@ -1,0 +1,260 @@
+/* Stored forms give back their bytes, shrink what can shrink, and are safe to read when damaged. */
+#include "engine/chunk/codec.h"
+
+#include "base/buffer.h"
+#include "tests/support/scratch.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <zstd.h>
+
+enum {
+    CHUNK = CODEC_MAX_RAW_BYTES
+};
+
+static coder *coding;
+static uint8_t data[CHUNK + 8];
+
+static void set_up(void)
+{
+    expect_ok(coder_new(&coding));
+}
+
+static void tear_down(void)
+{
+    coder_free(coding);
+}
+
+TestSuite(codec, .init = set_up, .fini = tear_down);
+
+static float weight(void)
+{
+    double u = 1 - drand48(), v = drand48();
+    return (float)(0.02 * sqrt(-2 * log(u)) * cos(2 * M_PI * v));
+}
+
+/* Fills `data` with the top `width` bytes of f32 weights: 2 gives bf16. */
+static void fill_weights(size_t width)
+{
+    for (size_t at = 0; at < sizeof data; at += width) {
+        float value = weight();
+        memcpy(data + at, (uint8_t *)&value + sizeof value - width, width);
+    }
+}
+
+static void fill_noise(size_t size, unsigned mask)
+{
+    for (size_t i = 0; i < size; i++)
+        data[i] = (uint8_t)(random() & mask);
+}
+
+/* Both sides get allocations of their exact size, so that a sanitizer sees any overrun. */
+static int decode(const uint8_t *wanted, size_t raw_size, unsigned codec, const void *stored,
+                  size_t stored_size)
+{
+    uint8_t *raw = mem_alloc(raw_size, 1), *copy = mem_alloc(stored_size, 1);
+    memcpy(copy, stored, stored_size);
+    int rc = coder_decode(coding, raw, raw_size, codec, copy, stored_size);
+    if (rc == CKPT_OK && wanted && memcmp(raw, wanted, raw_size) != 0)
+        rc = fail(CKPT_EINVAL, "%zu bytes came back changed", raw_size);
+    mem_free(raw);
+    mem_free(copy);
+    return rc;
+}
+
+static buffer encode(codec_id *codec, ckpt_dtype dtype, const uint8_t *raw, size_t size)
+{
+    encoded form;
+    expect_ok(coder_encode(coding, &form, dtype, raw, size));
+    buffer stored = {0};
+    for (size_t i = 0; i < form.part_count; i++)
+        buffer_put(&stored, form.parts[i].data, form.parts[i].size);
+    cr_assert(stored.size == form.size && form.size <= size);
+    *codec = form.codec;
+    return stored;
+}
+
+/* Returns the stored size over the raw size. */
+static double round_trip(ckpt_dtype dtype, const uint8_t *raw, size_t size)
+{
+    codec_id codec;
+    buffer stored = encode(&codec, dtype, raw, size);
+    expect_ok(decode(raw, size, codec, stored.data, stored.size));
+    double ratio = (double)stored.size / (double)size;
+    buffer_free(&stored);
+    return ratio;
+}
+
+static void expect_ratio(ckpt_dtype dtype, double most)
+{
+    double ratio = round_trip(dtype, data, CHUNK);
+    cr_assert_leq(ratio, most, "dtype %d is stored in %f, not %f", dtype, ratio, most);
+}
+
+Test(codec, every_dtype_comes_back_at_awkward_sizes_and_alignments)
+{
+    const size_t sizes[] = {1, 2, 7, 63, 64, 65, 127, 129, 511, 519, 4099, CHUNK - 1, CHUNK};
+    const unsigned masks[] = {0, 0x83, 0xff};
+    for (size_t m = 0; m < COUNT_OF(masks); m++) {
+        fill_noise(sizeof data, masks[m]);
+        for (ckpt_dtype dtype = CKPT_DTYPE_NONE; dtype <= CKPT_F6_E3M2; dtype++)
+            for (size_t s = 0; s < COUNT_OF(sizes); s++)
+                round_trip(dtype, data + (s + dtype) % 8, sizes[s]);
+    }
+}
+
+Test(codec, planes_that_barely_shrink_leave_room_for_the_last_frame)
+{
+    for (size_t width = 1; width <= 8; width *= 2) {
+        fill_noise(CHUNK, 0xff);
+        memset(data, 0, CHUNK / 16);
+        const ckpt_dtype dtypes[] = {[1] = CKPT_I8, [2] = CKPT_I16, [4] = CKPT_I32, [8] = CKPT_I64};
+        expect_ratio(dtypes[width], 0.96);
+    }
+}
+
+Test(codec, weights_shrink_to_about_their_entropy)
+{
+    fill_weights(2);
+    expect_ratio(CKPT_BF16, 0.665);
+    fill_weights(4);
+    expect_ratio(CKPT_F32, 0.833);
+    expect_ratio(CKPT_C64, 0.833);
+    for (size_t at = 0; at < CHUNK; at += 8)
+        memcpy(data + at, &(double){weight() * M_PI}, 8);
+    expect_ratio(CKPT_F64, 0.92);
+}
+
+Test(codec, bf16_values_cost_no_more_when_upcast_to_f32)
+{
+    fill_weights(4);
+    for (size_t at = 0; at < CHUNK; at += 4)
+        data[at] = data[at + 1] = 0;
+    expect_ratio(CKPT_F32, 0.333);
+}
+
+Test(codec, rows_of_zeros_cost_next_to_nothing)
+{
+    enum {
+        ROW = 768 * 4
+    };
+    for (size_t kept = 1; kept < 10; kept += 4) {
+        fill_weights(4);
+        for (size_t row = 0; row < CHUNK / ROW; row++)
+            if (row % 10 >= kept)
+                memset(data + row * ROW, 0, ROW);
+        expect_ratio(CKPT_F32, (double)kept / 10 * 0.84 + 0.02);
+    }
+}
+
+Test(codec, constants_masks_and_small_integers_almost_vanish)
+{
+    for (ckpt_dtype dtype = CKPT_DTYPE_NONE; dtype <= CKPT_F6_E3M2; dtype++)
+        expect_ratio(dtype, 0.0001);
+    for (size_t i = 0; i < CHUNK; i++)
+        data[i] = i % 1024 <= i / 1024;
+    expect_ratio(CKPT_BOOL, 0.01);
+    for (size_t i = 0; i < CHUNK / 4; i++)
+        memcpy(data + 4 * i, &(float){i % 1024 <= i / 1024 + 300}, 4);
+    expect_ratio(CKPT_F32, 0.01);
+    for (size_t i = 0; i < CHUNK / 8; i++)
+        memcpy(data + 8 * i, &(int64_t){random() % 50000}, 8);
+    expect_ratio(CKPT_I64, 0.251);
+}
+
+Test(codec, noise_is_handed_back_without_a_copy)
+{
+    fill_noise(CHUNK, 0xff);
+    for (ckpt_dtype dtype = CKPT_DTYPE_NONE; dtype <= CKPT_F6_E3M2; dtype++) {
+        encoded form;
+        expect_ok(coder_encode(coding, &form, dtype, data, CHUNK));
+        cr_assert(form.codec == CODEC_RAW && form.part_count == 1 && form.parts[0].data == data);
+    }
+}
+
+Test(codec, frames_are_ordinary_zstd)
+{
+    static uint8_t exponents[CHUNK / 2];
+    fill_weights(2);
+    codec_id codec;
+    buffer stored = encode(&codec, CKPT_BF16, data, CHUNK);
+    const uint8_t header[] = {2, 1, 0, 0, 8, 0};
+    cr_assert(codec == CODEC_PLANES && memcmp(stored.data, header, sizeof header) == 0);
+    size_t start = 10 + CHUNK / 2;
+    cr_assert_eq(ZSTD_decompress(exponents, CHUNK / 2, stored.data + start, stored.size - start),
+                 CHUNK / 2);
+    size_t same = 0;
+    for (size_t i = 0; i < CHUNK / 2; i++)
+        same += exponents[i] == (uint8_t)((data[2 * i] | data[2 * i + 1] << 8) >> 7);
+    cr_assert_eq(same, CHUNK / 2);
+    buffer_free(&stored);
+}
+
+/* 33 bytes: sixteen bf16 with the exponent 0x7f, and a tail. Releases to come must read it too. */
+static const uint8_t documented[] = {2, 1, 16, 0, 0, 0, 1,  0,  0,  0,  0,  1,  2,    3,
+                                     4, 5, 6,  7, 8, 9, 10, 11, 12, 13, 14, 15, 0x7f, 0xee};
+
+Test(codec, a_form_written_from_the_manual_decodes)
+{
+    for (size_t i = 0; i < 16; i++) {
+        data[2 * i] = (uint8_t)(0x80 | i / 2);
+        data[2 * i + 1] = i % 2 ? 0xbf : 0x3f;
+    }
+    data[32] = 0xee;
+    expect_ok(decode(data, 33, CODEC_PLANES, documented, sizeof documented));
+}
+
+Test(codec, malformed_forms_are_refused)
+{
+    const uint8_t changes[][2] = {{0, 0},  {0, 3},    {0, 16}, {1, 2},
+                                  {2, 17}, {5, 0xff}, {6, 0},  {6, 2}};
+    for (size_t i = 0; i < COUNT_OF(changes); i++) {
+        uint8_t form[sizeof documented];
+        memcpy(form, documented, sizeof form);
+        form[changes[i][0]] = changes[i][1];
+        expect_error(decode(NULL, 33, CODEC_PLANES, form, sizeof form), CKPT_ECORRUPT, "planes");
+    }
+    const uint8_t rotated_bytes[] = {1, 1, 1, 0, 0, 0, 7};
+    expect_error(decode(NULL, 33, CODEC_PLANES, rotated_bytes, 7), CKPT_ECORRUPT, "planes");
+    expect_error(decode(NULL, 33, CODEC_RAW, data, 32), CKPT_ECORRUPT, "33 bytes");
+    expect_error(decode(NULL, CHUNK + 1, CODEC_PLANES, data, 32), CKPT_ECORRUPT, "cannot be");
+    expect_error(decode(NULL, 33, 3, data, 32), CKPT_EVERSION, "codec 3");
+    encoded form;
+    expect_error(coder_encode(coding, &form, CKPT_F32, data, CHUNK + 1), CKPT_ELIMIT, "too large");
+}
+
+static void expect_safe_when_damaged(ckpt_dtype dtype, size_t size)
+{
+    codec_id codec;
+    buffer stored = encode(&codec, dtype, data, size);
+    cr_assert_neq(codec, CODEC_RAW);
+    size_t wrong = 0;
+    for (size_t at = 0; at < stored.size; at++) {
+        wrong += decode(NULL, size, codec, stored.data, at) != CKPT_ECORRUPT;
+        for (unsigned bit = 0; bit < 8; bit++) {
+            stored.data[at] ^= 1 << bit;
+            int rc = decode(NULL, size, codec, stored.data, stored.size);
+            wrong += rc != CKPT_OK && rc != CKPT_ECORRUPT; /* a checksum catches the others */
+            stored.data[at] ^= 1 << bit;
+        }
+    }
+    cr_assert_eq(wrong, 0, "dtype %d", dtype);
+    cr_assert_eq(decode(NULL, size - 1, codec, stored.data, stored.size), CKPT_ECORRUPT);
+    cr_assert_eq(decode(NULL, size + 1, codec, stored.data, stored.size), CKPT_ECORRUPT);
+    expect_ok(decode(data, size, codec, stored.data, stored.size));
+    buffer_put(&stored, "", 1);
+    cr_assert_eq(decode(NULL, size, codec, stored.data, stored.size), CKPT_ECORRUPT);
+    buffer_free(&stored);
+}
+
+Test(codec, every_truncation_is_refused_and_every_flipped_bit_is_safe)
+{
+    fill_weights(2);
+    expect_safe_when_damaged(CKPT_BF16, 1201);
+    fill_noise(3000, 0x07);
+    memset(data + 1000, 0, 1000);
+    expect_safe_when_damaged(CKPT_DTYPE_NONE, 3000);
+    expect_safe_when_damaged(CKPT_I8, 3000);
+    expect_safe_when_damaged(CKPT_F32, 3000);
+    expect_safe_when_damaged(CKPT_I64, 3003);
+}
