@@ -105,8 +105,9 @@ static int prepare_writer(connection *link)
     int rc = link->path ? schema_check(link) : CKPT_ENOTFOUND;
     if (rc != CKPT_OK && rc != CKPT_ENOTFOUND)
         return rc;
-    TRY(connection_script(link, "PRAGMA synchronous = NORMAL; PRAGMA cache_size = -16384;"
-                                "PRAGMA journal_size_limit = 8388608; PRAGMA secure_delete = OFF"));
+    TRY(connection_script(link, CACHE_PRAGMA
+                          "PRAGMA synchronous = NORMAL;"
+                          "PRAGMA journal_size_limit = 8388608; PRAGMA secure_delete = OFF"));
     if (rc == CKPT_OK)
         return CKPT_OK;
     /* With no journal for the switch to WAL, a crash leaves no third kind of file to go stale. */
@@ -191,6 +192,7 @@ static void release_writer(catalog *db)
         files_unlock(db->lock);
         db->lock = -1;
     }
+    atomic_store(&db->finder_trusted_until_ms, 0);
     pthread_mutex_unlock(&db->writing);
     connection_leave();
 }

@@ -7,6 +7,8 @@
 #include "catalog/connection.h"
 #include "catalog/files.h"
 
+#define CACHE_PRAGMA "PRAGMA cache_size = -16384;" /* 16 MiB at most, for each connection */
+
 struct catalog {
     pid_t owner;
     catalog_files files;
@@ -19,6 +21,8 @@ struct catalog {
 
     pthread_mutex_t finding; /* taken before `writing` where both are */
     connection finder;
+    _Atomic int64_t
+        finder_trusted_until_ms; /* to be on the current file; a transaction ends that */
 };
 
 /* Takes `writing`, or gives CKPT_ECONFLICT at the steady time `deadline_ms`. */

@@ -13,6 +13,7 @@
 
 enum {
     QUERY_WAIT_MS = 5000,
+    FINDER_TRUST_MS = 100,
     INSTRUCTIONS_PER_CLOCK_CHECK = 100000
 };
 
@@ -31,6 +32,8 @@ static int open_reader(catalog *db, connection *link, int wait_ms)
     TRY(connection_open(link, db->files.database, SQLITE_OPEN_READONLY));
     sqlite3_busy_timeout(link->handle, wait_ms);
     int rc = schema_check(link);
+    if (rc == CKPT_OK)
+        rc = connection_script(link, CACHE_PRAGMA);
     if (rc != CKPT_OK)
         close_reader(db, link);
     return rc;
@@ -63,6 +66,12 @@ static int read_hit(void *arg, sqlite3_stmt *row)
 
 static int find(connection *link, search *found)
 {
+    /* Most lookups miss, and need not pay for setting up a sort. */
+    int64_t known;
+    TRY(connection_integer(link, &known, "SELECT 1 FROM _chunks WHERE address = ? LIMIT 1",
+                           WITH(AS_BYTES(found->address))));
+    if (!known)
+        return CKPT_OK;
     return connection_each(link,
                            "SELECT p.name, k.start, k.stored_size, k.codec,"
                            " (SELECT run FROM _uses u CROSS JOIN _checkpoints c"
@@ -73,10 +82,20 @@ static int find(connection *link, search *found)
                            WITH(AS_BYTES(found->address)), read_hit, found);
 }
 
+/* Asking after the file would double the cost of a lookup, and a replaced one still gives hints. */
+static void follow_replacement(catalog *db)
+{
+    int64_t now_ms = clock_steady_ms();
+    if (now_ms < atomic_load(&db->finder_trusted_until_ms))
+        return;
+    atomic_store(&db->finder_trusted_until_ms, now_ms + FINDER_TRUST_MS);
+    if (db->finder.inode != files_stamp(db->files.database).inode)
+        connection_close(&db->finder);
+}
+
 static int find_in_file(catalog *db, search *found)
 {
-    if (db->finder.handle && db->finder.inode != files_stamp(db->files.database).inode)
-        connection_close(&db->finder);
+    follow_replacement(db);
     if (!db->finder.handle)
         TRY(open_reader(db, &db->finder, 0));
     int rc = find(&db->finder, found);

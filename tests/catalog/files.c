@@ -164,14 +164,17 @@ Test(catalog_files, a_wal_deleted_under_the_writer_is_noticed)
     expect_fresh_start();
 }
 
-/* Damages every page after the schema's, and leaves no sign of it in the file's stamp. */
-static void rot_silently(void)
+/* Damages one table, and leaves no sign of it in the file's stamp. */
+static void rot_silently(const char *table)
 {
+    const char *sql = scratch_format("SELECT (rootpage - 1) * page_size FROM sqlite_master,"
+                                     " pragma_page_size WHERE name = '%s'",
+                                     table);
+    int64_t offset;
+    expect_ok(connection_integer(&db->writer, &offset, sql, NULL));
     reopen();
     FILE *file = fopen(path, "r+be");
-    cr_assert_not_null(file);
-    for (long page = 2; page * 4096 < (long)files_stamp(path).size; page++)
-        cr_assert(fseek(file, page * 4096, SEEK_SET) == 0 && fputs("rotten!!", file) >= 0);
+    cr_assert(file && fseek(file, offset, SEEK_SET) == 0 && fputs("rotten!!", file) >= 0);
     fclose(file);
     int lock;
     expect_ok(files_lock(&db->files, &lock, 0));
@@ -182,7 +185,7 @@ static void rot_silently(void)
 Test(catalog_files, rot_is_damage_to_a_query_and_the_file_is_then_replaced)
 {
     commit_step(db, 1);
-    rot_silently();
+    rot_silently("_checkpoints");
     ckpt_table *table;
     expect_error(catalog_query(db, &table, "SELECT * FROM checkpoints"), CKPT_ECORRUPT, path);
     expect_fresh_start();
@@ -191,7 +194,7 @@ Test(catalog_files, rot_is_damage_to_a_query_and_the_file_is_then_replaced)
 Test(catalog_files, rot_is_a_miss_to_a_lookup_and_the_file_is_then_replaced)
 {
     commit_step(db, 1);
-    rot_silently();
+    rot_silently("_chunks");
     cr_assert_eq(copies_of(db, 1), 0);
     expect_fresh_start();
 }
@@ -199,7 +202,7 @@ Test(catalog_files, rot_is_a_miss_to_a_lookup_and_the_file_is_then_replaced)
 Test(catalog_files, rot_that_one_handle_met_is_not_left_for_the_next)
 {
     commit_step(db, 1);
-    rot_silently();
+    rot_silently("_tags");
     cr_assert_eq(begin_changes(db), 1);
     expect_error(catalog_end(db, NULL, catalog_put_run(db, "sft", 1)), CKPT_ECORRUPT, path);
     reopen();
@@ -217,8 +220,8 @@ Test(catalog_files, handles_on_a_replaced_file_follow_it_or_close_harmlessly)
     commit_step(db, 3);
     catalog_free(leaver);
     sqlite3_close(shell);
-    cr_assert(copies_of(follower, 2) == 0 && copies_of(follower, 3) == 1);
     cr_assert_eq(position_of(follower), 3);
+    cr_assert(copies_of(follower, 2) == 0 && copies_of(follower, 3) == 1);
     catalog_free(follower);
     cr_assert_eq(position_of(db), 3);
 }
