@@ -53,7 +53,8 @@ static int decode(const uint8_t *wanted, size_t raw_size, unsigned codec, const 
                   size_t stored_size)
 {
     uint8_t *raw = mem_alloc(raw_size, 1), *copy = mem_alloc(stored_size, 1);
-    memcpy(copy, stored, stored_size);
+    if (stored)
+        memcpy(copy, stored, stored_size);
     int rc = coder_decode(coding, raw, raw_size, codec, copy, stored_size);
     if (rc == CKPT_OK && wanted && memcmp(raw, wanted, raw_size) != 0)
         rc = fail(CKPT_EINVAL, "%zu bytes came back changed", raw_size);
