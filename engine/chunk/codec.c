@@ -29,9 +29,10 @@ enum {
 };
 
 /* A plane with more bits of entropy in each byte costs more time to code than it saves in I/O. That
- * leaves out the 7-bit plane of Adam's second moments, where the sign is the one spare bit. */
+ * leaves out the 7-bit plane of Adam's second moments, where the sign is the one spare bit.
+ * Where elements are single bytes there is no better plane to code, so a smaller gain will do. */
 static const float PLANE_NOISE_BITS = 6.8F;
-static const float BLOB_NOISE_BITS = 7.8F;
+static const float BYTE_NOISE_BITS = 7.7F;
 static const float FEW_RUNS = 0.04F;
 
 typedef enum method {
@@ -153,7 +154,7 @@ static int compress(coder *self, ckpt_bytes *part, method how)
     return CKPT_OK;
 }
 
-static int encode_plane(coder *self, ckpt_bytes *plane)
+static int encode_plane(coder *self, ckpt_bytes *plane, float noise_bits)
 {
     if (is_constant(plane->data, plane->size)) {
         plane->size = 1;
@@ -164,7 +165,7 @@ static int encode_plane(coder *self, ckpt_bytes *plane)
     sample seen = sample_bytes(plane->data, plane->size);
     if (seen.runs > FEW_RUNS)
         return compress(self, plane, METHOD_RUNS);
-    return seen.bits < PLANE_NOISE_BITS ? compress(self, plane, METHOD_HUFFMAN) : CKPT_OK;
+    return seen.bits < noise_bits ? compress(self, plane, METHOD_HUFFMAN) : CKPT_OK;
 }
 
 static void add_part(encoded *out, ckpt_bytes part)
@@ -191,7 +192,7 @@ static int encode_planes(coder *self, encoded *out, planes_layout layout, const 
     add_part(out, (ckpt_bytes){self->header, HEADER_FIXED + layout.width * PLANE_SIZE_BYTES});
     for (unsigned p = 0; p < layout.width; p++) {
         ckpt_bytes plane = {layout.width > 1 ? planes[p] : raw, count};
-        TRY(encode_plane(self, &plane));
+        TRY(encode_plane(self, &plane, layout.width > 1 ? PLANE_NOISE_BITS : BYTE_NOISE_BITS));
         add_part(out, plane);
         for (unsigned i = 0; i < PLANE_SIZE_BYTES; i++)
             *sizes++ = (uint8_t)(plane.size >> 8 * i);
@@ -204,7 +205,7 @@ static int encode_planes(coder *self, encoded *out, planes_layout layout, const 
 static int encode_blob(coder *self, encoded *out, const uint8_t *raw, size_t raw_size)
 {
     ckpt_bytes whole = {raw, raw_size};
-    if (sample_bytes(raw, raw_size).bits < BLOB_NOISE_BITS)
+    if (sample_bytes(raw, raw_size).bits < BYTE_NOISE_BITS)
         TRY(compress(self, &whole, METHOD_GENERAL));
     *out = (encoded){.codec = CODEC_ZSTD};
     add_part(out, whole);

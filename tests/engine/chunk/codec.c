@@ -124,6 +124,9 @@ Test(codec, weights_shrink_to_about_their_entropy)
     for (size_t at = 0; at < CHUNK; at += 8)
         memcpy(data + at, &(double){weight() * M_PI}, 8);
     expect_ratio(CKPT_F64, 0.92);
+    for (size_t i = 0; i < CHUNK; i++)
+        data[i] = (uint8_t)lrintf(weight() * 1700); /* 7.1 bits, as when scaled to fill int8 */
+    expect_ratio(CKPT_I8, 0.905);
 }
 
 Test(codec, bf16_values_cost_no_more_when_upcast_to_f32)
