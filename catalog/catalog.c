@@ -153,30 +153,37 @@ static bool wal_is_usable(catalog *db)
     return wal.size <= WAL_ALLOWANCE + 2 * files_stamp(db->files.database).size || empty_wal(db);
 }
 
-/* Gives CKPT_ECORRUPT if the files need replacing. */
 static int start_transaction(catalog *db, catalog_position *position, int64_t deadline_ms)
 {
     if (!db->writer.handle)
         TRY(open_writer(db, deadline_ms));
-    if (db->files.database && !wal_is_usable(db))
-        return fail(CKPT_ECORRUPT, "catalog %s has lost its WAL", db->files.database);
     wait_until(&db->writer, deadline_ms);
     TRY(connection_run(&db->writer, "BEGIN IMMEDIATE", NULL));
     return connection_each(&db->writer, "SELECT number, checksum FROM _position", NULL,
                            read_position, position);
 }
 
+/* Gives CKPT_ECORRUPT, with no message, if the files need replacing. */
+static int open_existing(catalog *db, int64_t deadline_ms)
+{
+    if (!files_are_ours(&db->files, db->lock) || known_corrupt(db))
+        return CKPT_ECORRUPT;
+    if (!writer_is_on_current_file(db)) {
+        connection_close(&db->writer);
+        TRY(open_writer(db, deadline_ms));
+    }
+    return files_are_as_left(&db->files, db->lock) && wal_is_usable(db) ? CKPT_OK : CKPT_ECORRUPT;
+}
+
 static int start_on_file(catalog *db, catalog_position *position, int64_t deadline_ms)
 {
     TRY(connection_check_files());
     TRY(files_lock(&db->files, &db->lock, deadline_ms));
-    if (files_are_as_left(&db->files, db->lock) && !known_corrupt(db)) {
-        if (!writer_is_on_current_file(db))
-            connection_close(&db->writer);
-        int rc = start_transaction(db, position, deadline_ms);
-        if (rc != CKPT_ECORRUPT)
-            return rc;
-    }
+    int rc = open_existing(db, deadline_ms);
+    if (rc == CKPT_OK)
+        rc = start_transaction(db, position, deadline_ms);
+    if (rc != CKPT_ECORRUPT)
+        return rc;
     connection_close(&db->writer);
     TRY(files_remove(&db->files));
     atomic_store(&db->corrupt_inode, 0);

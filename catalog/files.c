@@ -138,18 +138,44 @@ void files_unlock(int lock)
     close(lock);
 }
 
+/* What the lock file holds. */
+typedef struct note {
+    file_stamp database;
+    uint64_t has_wal; /* with changes that may not be in the database yet */
+} note;
+
+static note observe(const catalog_files *files)
+{
+    return (note){files_stamp(files->database), files_stamp(files->wal).size > 0};
+}
+
+static note recall(int lock)
+{
+    note left;
+    return pread(lock, &left, sizeof left, 0) == sizeof left ? left : (note){0};
+}
+
+bool files_are_ours(const catalog_files *files, int lock)
+{
+    uint64_t inode = files_stamp(files->database).inode;
+    return inode && inode == recall(lock).database.inode;
+}
+
 bool files_are_as_left(const catalog_files *files, int lock)
 {
-    file_stamp now = files_stamp(files->database), left;
-    return now.inode && pread(lock, &left, sizeof left, 0) == sizeof left &&
-           memcmp(&left, &now, sizeof now) == 0;
+    note now = observe(files), left = recall(lock);
+    /* Another client that is the last to close moves the WAL into the database, though it only
+     * read. */
+    if (left.has_wal && !now.has_wal)
+        return now.database.inode == left.database.inode;
+    return memcmp(&left.database, &now.database, sizeof now.database) == 0;
 }
 
 void files_note_as_left(const catalog_files *files, int lock)
 {
-    if (files_are_as_left(files, lock))
+    note now = observe(files), left = recall(lock);
+    if (memcmp(&left, &now, sizeof now) == 0)
         return;
-    file_stamp now = files_stamp(files->database);
     ssize_t written = pwrite(lock, &now, sizeof now, 0);
     (void)written; /* a failure costs a rebuild and no more */
 }

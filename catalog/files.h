@@ -26,8 +26,10 @@ file_stamp files_stamp(const char *path);
 /* Takes the writers' lock, or gives CKPT_ECONFLICT at the steady time `deadline_ms`. */
 int files_lock(const catalog_files *files, int *lock, int64_t deadline_ms);
 
-/* Writers leave the database's stamp in the lock file. If it no longer matches, the database was
- * deleted, replaced or overwritten, and does not belong with the -wal file beside it. */
+/* Writers leave the database's stamp in the lock file. A database that is not "ours" was deleted or
+ * replaced, and does not belong with the -wal file beside it. One that is not "as left" was written
+ * over; ask that with a connection open, so that no other client is in the middle of closing. */
+bool files_are_ours(const catalog_files *files, int lock);
 bool files_are_as_left(const catalog_files *files, int lock);
 void files_note_as_left(const catalog_files *files, int lock);
 void files_unlock(int lock);

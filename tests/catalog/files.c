@@ -157,6 +157,18 @@ Test(catalog_files, a_lost_or_ruined_file_is_replaced_whether_open_or_closed)
     }
 }
 
+Test(catalog_files, a_reader_that_is_last_to_close_causes_no_rebuild)
+{
+    commit_step(db, 1);
+    sqlite3 *shell = outsider(path, "BEGIN; SELECT * FROM runs");
+    commit_step(db, 2);
+    reopen();
+    cr_assert_gt(files_stamp(db->files.wal).size, 0);
+    sqlite3_close(shell);
+    cr_assert(!exists(db->files.wal));
+    cr_assert_eq(position_of(db), 2);
+}
+
 Test(catalog_files, a_wal_deleted_under_the_writer_is_noticed)
 {
     commit_step(db, 1);
