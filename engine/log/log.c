@@ -1,0 +1,285 @@
+#include "engine/log/log.h"
+
+#include "engine/log/snapshot.h"
+
+#include <inttypes.h>
+
+enum {
+    RECORD_SIZE_HINT = 8 << 10,
+    SCAN_WINDOW = 64, /* records fetched together */
+    SNAPSHOT_EVERY = 128,
+    LONGEST_GAP = 1 << 20
+};
+
+void log_init(store_log *log, storage *io)
+{
+    *log = (store_log){.io = io};
+    pthread_mutex_init(&log->lock, NULL);
+}
+
+void log_free(store_log *log)
+{
+    state_free(&log->now);
+    pthread_mutex_destroy(&log->lock);
+}
+
+int log_read(record *out, buffer *object, storage *io, uint64_t number, const cancel_flag *cancel)
+{
+    *out = (record){0};
+    object_key key = key_of_record(number);
+    int rc = storage_get_all(io, key.text, RECORD_SIZE_HINT, OBJECT_MAX_BYTES, object, cancel);
+    if (rc == CKPT_ENOTFOUND || rc == CKPT_ELIMIT)
+        rc = fail(CKPT_ECORRUPT, rc == CKPT_ELIMIT ? "it is too large" : "it is missing");
+    else if (rc != CKPT_OK)
+        return rc;
+    else
+        rc = record_decode(out, object);
+    if (rc == CKPT_OK && out->number != number) {
+        rc = fail(CKPT_ECORRUPT, "it is a copy of record %" PRIu64, out->number);
+        record_free(out);
+    }
+    return rc == CKPT_OK ? rc : fail_within(rc, "log record %s", key.text);
+}
+
+typedef struct window {
+    storage *io;
+    const cancel_flag *cancel;
+    uint64_t first;
+    struct fetched {
+        record change;
+        buffer object;
+        failure damage;
+    } *records;
+} window;
+
+static int fetch_record(void *arg, unsigned worker, size_t index)
+{
+    (void)worker;
+    window *batch = arg;
+    struct fetched *slot = &batch->records[index];
+    slot->damage.status = CKPT_OK;
+    int rc = log_read(&slot->change, &slot->object, batch->io, batch->first + index, batch->cancel);
+    if (rc != CKPT_ECORRUPT)
+        return rc;
+    failure_keep(&slot->damage, rc);
+    return CKPT_OK;
+}
+
+int log_scan(storage *io, uint64_t first, uint64_t last, log_visit_fn visit, void *arg,
+             const cancel_flag *cancel)
+{
+    if (first > last)
+        return CKPT_OK;
+    /* Threads pay only where each read waits for a network. */
+    const ckpt_backend_traits *traits = storage_traits(io);
+    unsigned workers = traits->local_folder ? 1 : traits->concurrency;
+    size_t width = workers == 1 ? 1 : min_u64(SCAN_WINDOW, last - first + 1);
+    window batch = {io, cancel, first, mem_alloc(width, sizeof *batch.records)};
+    if (!batch.records)
+        return CKPT_ENOMEM;
+    int rc = CKPT_OK;
+    for (; rc == CKPT_OK && batch.first <= last; batch.first += width) {
+        size_t count = min_u64(width, last - batch.first + 1);
+        rc = parallel_for(count, workers, fetch_record, &batch);
+        for (size_t i = 0; i < count; i++) {
+            struct fetched *slot = &batch.records[i];
+            if (rc == CKPT_OK)
+                rc = visit(arg, batch.first + i, failure_raise(&slot->damage) ? NULL : &slot->change,
+                           &slot->object);
+            record_free(&slot->change);
+        }
+    }
+    for (size_t i = 0; i < width; i++)
+        buffer_free(&batch.records[i].object);
+    mem_free(batch.records);
+    return rc;
+}
+
+static void forget(store_log *log)
+{
+    state_free(&log->now);
+    log->loaded = false;
+}
+
+static int apply(store_log *log, const record *change, const buffer *object)
+{
+    int rc = state_apply(&log->now, change, object);
+    if (rc != CKPT_OK)
+        forget(log);
+    return rc;
+}
+
+static void mark_broken(state *now, uint64_t number)
+{
+    if (now->broken_at == 0)
+        now->broken_at = number;
+}
+
+typedef struct catch_up {
+    store_log *log;
+    bool warm;     /* the state was read by an earlier call */
+    bool replaced; /* and the log is no longer the one that it was read from */
+} catch_up;
+
+/* The first record visited is the state's own last, to see that this is still the same log. */
+static int follow(void *arg, uint64_t number, const record *change, const buffer *object)
+{
+    catch_up *reading = arg;
+    state *now = &reading->log->now;
+    if (number == now->number) {
+        if (checksum_equal(change ? envelope_checksum(object) : (checksum){0}, now->check))
+            return CKPT_OK;
+        reading->replaced = reading->warm;
+        if (reading->replaced)
+            return CKPT_ECONFLICT;
+        change = NULL;
+    }
+    if (!change || !checksum_equal(change->previous, now->check))
+        mark_broken(now, number);
+    if (change)
+        return apply(reading->log, change, object);
+    now->number = number;
+    now->check = (checksum){0};
+    return CKPT_OK;
+}
+
+static int note_last(void *arg, const char *key, uint64_t size)
+{
+    (void)size;
+    uint64_t *last = arg, number = key_record_number(key);
+    if (number > *last + LONGEST_GAP)
+        return fail(CKPT_ECORRUPT, "%s lies far past the end of the log: move it away", key);
+    *last = max_u64(*last, number);
+    return CKPT_OK;
+}
+
+/* Listing, and not probing for the next number, is what reveals a gap. `known` is a record that is
+ * known to exist although a cached listing may not show it yet. */
+static int refresh(store_log *log, uint64_t known, const cancel_flag *cancel)
+{
+    catch_up reading = {log, log->loaded, false};
+    if (!log->loaded)
+        TRY(snapshot_read(&log->now, log->io, cancel));
+    uint64_t first = log->now.number, last = max_u64(first, known);
+    int rc = storage_list(log->io, KEY_LOG, first ? key_of_record(first).text : "", note_last, &last,
+                          cancel);
+    if (rc == CKPT_OK)
+        rc = log_scan(log->io, max_u64(first, 1), last, follow, &reading, cancel);
+    if (reading.replaced || (rc != CKPT_OK && !reading.warm))
+        forget(log);
+    if (rc == CKPT_OK)
+        log->loaded = true;
+    return reading.replaced ? refresh(log, 0, cancel) : rc;
+}
+
+int log_look_from(store_log *log, uint64_t number, log_look_fn look, void *arg,
+                  const cancel_flag *cancel)
+{
+    pthread_mutex_lock(&log->lock);
+    int rc = log->loaded && log->now.number >= number ? CKPT_OK : refresh(log, 0, cancel);
+    if (rc == CKPT_OK)
+        rc = look(arg, &log->now);
+    pthread_mutex_unlock(&log->lock);
+    return rc;
+}
+
+int log_look(store_log *log, log_look_fn look, void *arg, const cancel_flag *cancel)
+{
+    return log_look_from(log, UINT64_MAX, look, arg, cancel);
+}
+
+/* Another writer's record is visible before it is durable. */
+static int sync_last(store_log *log, const cancel_flag *cancel)
+{
+    if (log->now.number == 0 || log->now.broken_at != 0)
+        return CKPT_OK;
+    return storage_sync(log->io, key_of_record(log->now.number).text, cancel);
+}
+
+/* After a failed put, finds out whose record holds the number: CKPT_OK for ours, CKPT_EEXISTS for
+ * another's. It ignores the cancel flag, because the caller needs the answer. */
+static int settle_put(store_log *log, const char *key, const buffer *ours, int put_status)
+{
+    failure put = {0};
+    failure_keep(&put, put_status);
+    buffer found = {0};
+    int rc = storage_get_all(log->io, key, RECORD_SIZE_HINT, OBJECT_MAX_BYTES, &found, NULL);
+    bool same = rc == CKPT_OK && checksum_equal(envelope_checksum(&found), envelope_checksum(ours));
+    buffer_free(&found);
+    if (rc == CKPT_OK && !same)
+        return CKPT_EEXISTS;
+    if (same && storage_sync(log->io, key, NULL) == CKPT_OK)
+        return CKPT_OK;
+    bool refused = put_status == CKPT_EACCESS || put_status == CKPT_ENOSPACE ||
+                   put_status == CKPT_EUNSUPPORTED || put_status == CKPT_ECANCELED;
+    if (!same && refused)
+        return failure_raise(&put);
+    return fail(CKPT_EUNKNOWN, "outcome unknown: %s", put.message);
+}
+
+static int put_record(store_log *log, const record *change, const buffer *object,
+                      const cancel_flag *cancel)
+{
+    /* Making a record durable covers the earlier ones in its folder, but not the folder before. */
+    if (change->number % 1000 == 0)
+        TRY(sync_last(log, cancel));
+    bool frees_space = change->kind == RECORD_REMOVE || change->kind == RECORD_ABORT;
+    object_key key = key_of_record(change->number);
+    int rc = storage_put(log->io, key.text, &(ckpt_bytes){object->data, object->size}, 1,
+                         CKPT_PUT_IF_ABSENT | (frees_space ? CKPT_PUT_ESSENTIAL : 0), cancel);
+    return rc == CKPT_OK ? rc : settle_put(log, key.text, object, rc);
+}
+
+/* The record is durable by now, so nothing here may fail the append. */
+static void absorb(store_log *log, const buffer *object)
+{
+    record change;
+    if (record_decode(&change, object) != CKPT_OK)
+        return;
+    bool due = change.number % SNAPSHOT_EVERY == 0 || change.kind == RECORD_RESET;
+    if (apply(log, &change, object) == CKPT_OK && due && log->now.broken_at == 0)
+        snapshot_write(&log->now, log->io);
+    record_free(&change);
+}
+
+/* Sets `*lost` if another writer took the number. */
+static int try_append(bool *lost, store_log *log, log_compose_fn compose, void *arg,
+                      const cancel_flag *cancel)
+{
+    record change = {
+        .number = log->now.number + 1, .previous = log->now.check, .time_ms = clock_wall_ms()};
+    buffer object = {0};
+    int rc = random_fill(&change.nonce, sizeof change.nonce);
+    if (rc == CKPT_OK)
+        rc = compose(arg, &log->now, &change);
+    if (rc == CKPT_OK && change.kind == RECORD_NONE) {
+        rc = sync_last(log, cancel);
+    } else if (rc == CKPT_OK && (rc = record_encode(&object, &change)) == CKPT_OK) {
+        rc = put_record(log, &change, &object, cancel);
+        *lost = rc == CKPT_EEXISTS;
+        if (rc == CKPT_OK)
+            absorb(log, &object);
+    }
+    buffer_free(&object);
+    record_free(&change);
+    return rc;
+}
+
+int log_append(store_log *log, log_compose_fn compose, void *arg, const cancel_flag *cancel)
+{
+    pthread_mutex_lock(&log->lock);
+    int64_t delay_ms = 1;
+    int rc = refresh(log, 0, cancel);
+    /* Each lost race is another writer's progress, so the loop needs no bound of its own. */
+    while (rc == CKPT_OK) {
+        bool lost = false;
+        rc = try_append(&lost, log, compose, arg, cancel);
+        if (!lost)
+            break;
+        rc = backoff_sleep(&delay_ms, 128, cancel);
+        if (rc == CKPT_OK)
+            rc = refresh(log, log->now.number + 1, cancel);
+    }
+    pthread_mutex_unlock(&log->lock);
+    return rc;
+}

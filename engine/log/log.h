@@ -1,0 +1,47 @@
+/* The log: one sequence of records for the whole store, appended by put-if-absent.
+ *
+ * There are no locks between processes. A writer reads to the end, decides from the state, and tries
+ * the next number; if another got there first, it reads on and decides again. */
+#ifndef ENGINE_LOG_LOG_H
+#define ENGINE_LOG_LOG_H
+
+#include "backends/storage.h"
+#include "engine/model/state.h"
+
+typedef struct store_log {
+    storage *io;
+    pthread_mutex_t lock; /* guards what follows, and is held across the log's I/O */
+    state now;
+    bool loaded;
+} store_log;
+
+void log_init(store_log *log, storage *io);
+void log_free(store_log *log);
+
+/* Reads to the log's end, then calls `look`, which has the state to itself until it returns. */
+typedef int (*log_look_fn)(void *arg, state *now);
+int log_look(store_log *log, log_look_fn look, void *arg, const cancel_flag *cancel);
+
+/* The same, but reads on only if the state is short of record `number`. */
+int log_look_from(store_log *log, uint64_t number, log_look_fn look, void *arg,
+                  const cancel_flag *cancel);
+
+/* Fills in the record that follows from the state, or leaves its kind RECORD_NONE to append nothing.
+ * It is called afresh for each attempt, with `number` and `time_ms` set. */
+typedef int (*log_compose_fn)(void *arg, state *now, record *change);
+
+/* On success the record is durable, and so is everything that `compose` saw. CKPT_EUNKNOWN means that
+ * it may have been appended, or may yet be. */
+int log_append(store_log *log, log_compose_fn compose, void *arg, const cancel_flag *cancel);
+
+/* Reads one record, without the lock. One that is missing or bad gives CKPT_ECORRUPT. `object` gets its
+ * bytes, and is the caller's to free. */
+int log_read(record *out, buffer *object, storage *io, uint64_t number, const cancel_flag *cancel);
+
+/* Gives records `first` to `last` in order, without the lock. For one that is missing or bad,
+ * `change` is NULL and the thread's message says why. */
+typedef int (*log_visit_fn)(void *arg, uint64_t number, const record *change, const buffer *object);
+int log_scan(storage *io, uint64_t first, uint64_t last, log_visit_fn visit, void *arg,
+             const cancel_flag *cancel);
+
+#endif

@@ -1,0 +1,26 @@
+/* Joining the parts of a save into its root, and checking that they make one whole checkpoint. */
+#ifndef ENGINE_MODEL_ASSEMBLE_H
+#define ENGINE_MODEL_ASSEMBLE_H
+
+#include "base/map.h"
+#include "engine/model/manifest.h"
+
+/* Takes the parts one at a time, in any order, and keeps no chunk rows. Zero is empty. */
+typedef struct assembly {
+    root top;
+    VEC(pack_ref) packs; /* that the checkpoint uses */
+    VEC(struct gathered *) entries;
+    map by_name, replicas;
+} assembly;
+
+/* `said` must outlive the assembly. */
+int assembly_begin(assembly *whole, uid save, const description *said, size_t part_count);
+
+/* `object` is the part as stored. A note of failure gives the failure. */
+int assembly_add(assembly *whole, uint32_t rank, const buffer *object);
+
+/* Checks the tilings, completes the root with its byte counts, and sorts the packs. */
+int assembly_finish(assembly *whole);
+void assembly_free(assembly *whole);
+
+#endif

@@ -1,0 +1,26 @@
+/* An entry: the name, dtype and shape of one tensor, blob or file. */
+#ifndef ENGINE_MODEL_ENTRY_H
+#define ENGINE_MODEL_ENTRY_H
+
+#include "engine/model/ids.h"
+
+/* Checks the name, dtype and shape against the limits, and sets `size`. */
+int entry_validate(ckpt_entry *entry);
+
+/* By kind, name and rank. Also orders anything that starts with a ckpt_entry. */
+int entry_compare(const void *a, const void *b);
+bool entry_same_shape(const ckpt_entry *entry, uint32_t ndim, const int64_t *shape);
+bool entry_same_type(const ckpt_entry *a, const ckpt_entry *b);
+
+void entry_encode(buffer *out, const ckpt_entry *entry);
+void entry_decode(cursor *in, ckpt_entry *entry, arena *memory);
+
+/* Words for messages, cut short if need be. */
+typedef struct phrase {
+    char text[320];
+} phrase;
+
+phrase entry_label(const ckpt_entry *entry);                 /* tensor "a.b" */
+phrase shape_label(uint32_t ndim, const int64_t *shape);     /* [2, 3] */
+
+#endif

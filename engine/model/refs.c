@@ -1,0 +1,262 @@
+#include "engine/model/refs.h"
+
+#include "base/map.h"
+#include "base/text.h"
+#include "engine/model/retention.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    LISTED_BYTES = 300, /* of choices in one message */
+    SHORTEST_ID = 8
+};
+
+/* A comma-separated list that ends in a count once it is long enough. */
+typedef struct choices {
+    buffer *out;
+    size_t start, listed, more;
+} choices;
+
+static choices choices_begin(buffer *out)
+{
+    return (choices){.out = out, .start = out->size};
+}
+
+static void choices_add(choices *list, const char *choice)
+{
+    if (list->out->size - list->start > LISTED_BYTES)
+        list->more++;
+    else
+        buffer_printf(list->out, "%s%s", list->listed++ ? ", " : "", choice);
+}
+
+static void choices_end(const choices *list)
+{
+    if (list->listed == 0)
+        buffer_printf(list->out, "none");
+    if (list->more > 0)
+        buffer_printf(list->out, " and %zu more", list->more);
+}
+
+/* Fails with the text in `message`, and frees it. */
+static int fail_with(int status, buffer *message)
+{
+    ckpt_error_set(status, "%s", message->failed ? ckpt_status_name(status) : buffer_text(message));
+    buffer_free(message);
+    return status;
+}
+
+int refs_find_run(run_state **run, state *now, const char *name)
+{
+    TRY(state_find_run(run, now, name));
+    if (*run)
+        return CKPT_OK;
+    buffer message = {0};
+    buffer_printf(&message, "there is no run \"%s\" (runs: ", name);
+    choices runs = choices_begin(&message);
+    VEC_EACH (slot, &now->runs)
+        choices_add(&runs, (*slot)->run.name);
+    choices_end(&runs);
+    buffer_printf(&message, ")");
+    fail_with(CKPT_ENOTFOUND, &message);
+    return CKPT_ENOTFOUND;
+}
+
+void refs_list_metrics(buffer *out, const run_state *run)
+{
+    map seen = {0};
+    choices names = choices_begin(out);
+    for (size_t i = run ? run->checkpoints.count : 0; i-- > 0;) {
+        metric_set metrics = run->checkpoints.items[i].facts.metrics;
+        for (size_t j = 0; j < metrics.count; j++) {
+            const char *name = metrics.items[j].name;
+            if (!map_get(&seen, name, strlen(name)) && map_mark(&seen, name, strlen(name)) == CKPT_OK)
+                choices_add(&names, name);
+        }
+    }
+    choices_end(&names);
+    map_free(&seen);
+}
+
+static int fail_unknown_ref(const run_state *run, const char *ref, const char *problem)
+{
+    buffer message = {0};
+    buffer_printf(&message, "%s@%s %s (steps, newest first: ", run->name, ref, problem);
+    choices steps = choices_begin(&message);
+    for (size_t i = run->checkpoints.count; i-- > 0;) {
+        char step[24];
+        snprintf(step, sizeof step, "%" PRId64, run->checkpoints.items[i].facts.step);
+        if (checkpoint_exists(&run->checkpoints.items[i]))
+            choices_add(&steps, step);
+    }
+    choices_end(&steps);
+    buffer_printf(&message, "; tags: ");
+    choices tags = choices_begin(&message);
+    VEC_EACH (each, &run->tags)
+        choices_add(&tags, each->name);
+    choices_end(&tags);
+    buffer_printf(&message, ")");
+    return fail_with(CKPT_ENOTFOUND, &message);
+}
+
+static int fail_about_metrics(buffer *message, const run_state *run)
+{
+    buffer_printf(message, " (metrics: ");
+    refs_list_metrics(message, run);
+    buffer_printf(message, ")");
+    return fail_with(CKPT_ENOTFOUND, message);
+}
+
+int refs_best_rule(const ckpt_rule **rule, const run_state *run, policy rules, const char *metric)
+{
+    *rule = policy_best_rule(rules, metric);
+    if (*rule)
+        return CKPT_OK;
+    buffer message = {0};
+    const char *name = metric ? metric : "METRIC";
+    buffer_printf(&message,
+                  "the run has no keep-best rule%s%s to say what is best: set one, or use the ref "
+                  "best:%s:min or best:%s:max",
+                  metric ? " for " : "", metric ? metric : "", name, name);
+    fail_about_metrics(&message, run);
+    return CKPT_ENOTFOUND;
+}
+
+/* `wanted` is what follows "best": nothing, ":METRIC", ":METRIC:min" or ":METRIC:max". */
+static int rule_for_ref(ckpt_rule *out, char metric[CKPT_MAX_LABEL_BYTES + 8], const run_state *run,
+                        const char *wanted)
+{
+    snprintf(metric, CKPT_MAX_LABEL_BYTES + 8, "%s", *wanted ? wanted + 1 : "");
+    char *mode = strrchr(metric, ':');
+    if (mode && !policy_best_rule(run->rules, metric) &&
+        (strcmp(mode, ":min") == 0 || strcmp(mode, ":max") == 0)) {
+        *out = (ckpt_rule){.kind = mode[2] == 'i' ? CKPT_KEEP_LOWEST : CKPT_KEEP_HIGHEST,
+                           .metric = metric};
+        *mode = '\0';
+        return CKPT_OK;
+    }
+    const ckpt_rule *rule;
+    TRY(refs_best_rule(&rule, run, run->rules, *wanted ? metric : NULL));
+    *out = *rule;
+    return CKPT_OK;
+}
+
+static int find_best(checkpoint **out, const run_state *run, const char *wanted)
+{
+    char metric[CKPT_MAX_LABEL_BYTES + 8];
+    ckpt_rule rule;
+    TRY(rule_for_ref(&rule, metric, run, wanted));
+    ranking best = {0};
+    int rc = retention_rank(&best, run, &rule);
+    if (rc == CKPT_OK && best.count > 0) {
+        *out = run_find(run, best.items[0].facts->id);
+    } else if (rc == CKPT_OK) {
+        buffer message = {0};
+        buffer_printf(&message, "no checkpoint of run \"%s\" can be ranked by \"%s\"", run->name,
+                      rule.metric);
+        rc = fail_about_metrics(&message, run);
+    }
+    VEC_FREE(&best);
+    return rc;
+}
+
+static int find_latest(checkpoint **out, const run_state *run)
+{
+    *out = (checkpoint *)run_last(run, true);
+    if (*out)
+        return CKPT_OK;
+    if (run_last(run, false))
+        return fail(CKPT_ECORRUPT,
+                    "every checkpoint of run \"%s\" is damaged: see `chunkpoint verify`", run->name);
+    return fail(CKPT_ENOTFOUND, "run \"%s\" has no checkpoints", run->name);
+}
+
+/* Of several at one step, the newest that exists, or failing that the newest. */
+static checkpoint *find_step(const run_state *run, const char *ref)
+{
+    errno = 0;
+    int64_t step = strtoll(ref, NULL, 10);
+    if (!*ref || ref[strspn(ref, "0123456789")] != '\0' || errno != 0)
+        return NULL;
+    checkpoint *found = NULL;
+    VEC_EACH (saved, &run->checkpoints)
+        if (saved->facts.step == step && (!found || checkpoint_exists(saved) || !checkpoint_exists(found)))
+            found = saved;
+    return found;
+}
+
+static int find_named(checkpoint **out, const run_state *run, const char *ref)
+{
+    const tag *tagged = run_find_tag(run, ref);
+    *out = tagged ? run_find(run, tagged->id) : find_step(run, ref);
+    if (*out || strlen(ref) < SHORTEST_ID)
+        return CKPT_OK;
+    VEC_EACH (saved, &run->checkpoints) {
+        if (!text_starts_with(uid_hex(saved->facts.id).text, ref))
+            continue;
+        if (*out)
+            return fail(CKPT_EINVAL, "several ids start with %s: give more digits", ref);
+        *out = saved;
+    }
+    return CKPT_OK;
+}
+
+bool refs_is_latest(const char *address)
+{
+    const char *at = strchr(address, '@');
+    return !at || strcmp(at, "@latest") == 0;
+}
+
+int refs_resolve(resolved *out, state *now, const char *address, unsigned flags)
+{
+    *out = (resolved){0};
+    /* The first '@', because metric names such as "pass@1" hold one. */
+    size_t size = strcspn(address, "@");
+    const char *ref = address[size] ? address + size + 1 : "latest";
+    char name[CKPT_MAX_LABEL_BYTES + 2];
+    snprintf(name, sizeof name, "%.*s", (int)min_u64(size, sizeof name - 1), address);
+    TRY(run_name_check(name));
+
+    bool best = strcmp(ref, "best") == 0 || text_starts_with(ref, "best:");
+    if ((best || refs_is_latest(address)) && !(flags & REF_FORCE))
+        TRY(state_require_whole(now, best ? "\"best\", unless forced," : "\"latest\", unless forced,"));
+    int rc = refs_find_run(&out->run, now, name);
+    if (rc == CKPT_OK && best)
+        return find_best(&out->saved, out->run, ref + strlen("best"));
+    if (rc == CKPT_OK && refs_is_latest(address))
+        return find_latest(&out->saved, out->run);
+    if (rc == CKPT_OK)
+        rc = find_named(&out->saved, out->run, ref);
+    if (rc == CKPT_OK && !out->saved)
+        rc = fail_unknown_ref(out->run, ref, "does not exist");
+    else if (rc == CKPT_OK && !checkpoint_exists(out->saved) && !(flags & REF_REMOVED_TOO))
+        rc = fail_unknown_ref(out->run, ref, "has been removed");
+    if (rc == CKPT_ENOTFOUND && now->broken_at != 0)
+        return fail(rc, "%s; the store's log is damaged, and `chunkpoint repair` may find it",
+                    ckpt_error_message());
+    return rc;
+}
+
+int refs_find_attachment(resolved *found, const char *name)
+{
+    const summary *owner = &found->saved->facts;
+    checkpoint *attached = run_find_attachment(found->run, owner->id, name);
+    if (attached) {
+        found->saved = attached;
+        return CKPT_OK;
+    }
+    buffer message = {0};
+    buffer_printf(&message, "%s@%" PRId64 " has no attachment \"%s\" (attachments: ",
+                  found->run->name, owner->step, name);
+    choices names = choices_begin(&message);
+    VEC_EACH (each, &found->run->attachments)
+        if (checkpoint_exists(each) && uid_equal(each->facts.parent, owner->id))
+            choices_add(&names, each->facts.attachment);
+    choices_end(&names);
+    buffer_printf(&message, ")");
+    return fail_with(CKPT_ENOTFOUND, &message);
+}

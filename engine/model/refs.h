@@ -1,0 +1,34 @@
+/* Finding the run and checkpoint that an address names. A miss says what there is instead. */
+#ifndef ENGINE_MODEL_REFS_H
+#define ENGINE_MODEL_REFS_H
+
+#include "engine/model/state.h"
+
+enum {
+    REF_REMOVED_TOO = 1 << 0, /* a step or an id may name a removed checkpoint */
+    REF_FORCE = 1 << 1        /* answer "latest" and "best" from a damaged log */
+};
+
+/* Both last until the state next changes. */
+typedef struct resolved {
+    run_state *run;
+    checkpoint *saved;
+} resolved;
+
+/* CKPT_ENOTFOUND if there is no such run. */
+int refs_find_run(run_state **run, state *now, const char *name);
+int refs_resolve(resolved *out, state *now, const char *address, unsigned flags);
+
+/* Replaces the checkpoint that was resolved by its attachment of this name. */
+int refs_find_attachment(resolved *found, const char *name);
+
+/* The run's lowest or highest rule for a metric, or with NULL its first one. `run` may be NULL. */
+int refs_best_rule(const ckpt_rule **rule, const run_state *run, policy rules, const char *metric);
+
+/* Appends the names of the run's metrics, for a message. */
+void refs_list_metrics(buffer *out, const run_state *run);
+
+/* Whether an address means "latest". */
+bool refs_is_latest(const char *address);
+
+#endif

@@ -1,0 +1,78 @@
+/* One run as the log has it: its checkpoints, tags and policy, and the objects that they hold. */
+#ifndef ENGINE_MODEL_RUN_STATE_H
+#define ENGINE_MODEL_RUN_STATE_H
+
+#include "engine/model/record.h"
+
+/* What one ended save keeps in storage: its manifest, and the packs that the manifest uses. */
+typedef struct holding {
+    uid save;
+    uint64_t since; /* the record that committed it; 0 if it was aborted */
+    uint64_t until; /* the record that retired it; 0 while it is live */
+    pack_ref *packs; /* owned; dropped once cleanup has passed `until` */
+    size_t pack_count;
+} holding;
+
+/* A checkpoint or an attachment. A removed one stays, without its packs. */
+typedef struct checkpoint {
+    summary facts;
+    ckpt_state state;
+    int64_t removed_ms;
+    uint64_t metadata_at; /* the record that holds its metadata, or 0 if it has none */
+    uint64_t changed_at;
+    object_ref root;
+    holding held;
+} checkpoint;
+
+typedef struct tag {
+    const char *name;
+    uid id;
+} tag;
+
+typedef struct run_state {
+    arena memory;
+    const char *name;
+    uint64_t generation;
+    policy rules;
+    VEC(checkpoint) checkpoints; /* by generation, step and commit */
+    VEC(checkpoint) attachments;
+    VEC(tag) tags;               /* by name */
+    VEC(holding) retiring;       /* removed, replaced or aborted, and not yet swept */
+    VEC(uid) swept;              /* the saves that went before those */
+} run_state;
+
+static inline bool checkpoint_exists(const checkpoint *saved)
+{
+    return saved->state != CKPT_STATE_REMOVED;
+}
+
+/* Finds a checkpoint or an attachment, removed or not. */
+checkpoint *run_find(const run_state *run, uid id);
+checkpoint *run_find_attachment(const run_state *run, uid owner, const char *name);
+const tag *run_find_tag(const run_state *run, const char *name);
+bool run_is_tagged(const run_state *run, uid id);
+
+/* The last checkpoint that is not removed, and if `whole` not damaged either. */
+const checkpoint *run_last(const run_state *run, bool whole);
+
+/* Whether `a` sorts after `b` by generation and step. */
+bool summary_is_after(const summary *a, const summary *b);
+
+/* Whether a save has committed in this run, whatever became of the checkpoint. */
+bool run_has_committed(const run_state *run, uid save);
+
+/* A pack that some checkpoint of the run held when record `number` was appended, if a save that began
+ * there is still open. */
+const pack_ref *run_pack_held_at(const run_state *run, pack_id pack, uint64_t number);
+
+/* A failure leaves the run half changed, and fit only to be freed. */
+int run_apply(run_state *run, const record *change);
+
+/* Forgets the packs of what was retired up to record `swept`. */
+int run_forget_swept(run_state *run, uint64_t swept);
+
+void run_encode(buffer *out, const run_state *run);
+int run_decode(run_state *run, cursor in);
+void run_free(run_state *run);
+
+#endif

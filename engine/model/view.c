@@ -1,0 +1,137 @@
+#include "engine/model/view.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+/* Drops dimensions of one element and joins those that follow on in memory. */
+static int simplify_strides(view *out, uint32_t ndim, const int64_t *extent, const int64_t *strides,
+                            arena *memory)
+{
+    int64_t item = (int64_t)out->unit;
+    int64_t grid[2][CKPT_MAX_DIMS];
+    uint32_t kept = 0;
+    for (uint32_t d = ndim; d-- > 0;) {
+        int64_t stride, reach;
+        if (extent[d] == 1)
+            continue;
+        if (__builtin_mul_overflow(strides[d], item, &stride) ||
+            __builtin_mul_overflow(stride, extent[d] * CKPT_MAX_DIMS, &reach))
+            return fail(CKPT_EINVAL, "the stride %" PRId64 " overflows", strides[d]);
+        if (kept == 0 && stride == (int64_t)out->unit) {
+            out->unit *= (uint64_t)extent[d];
+        } else if (kept > 0 && stride == grid[0][kept - 1] * grid[1][kept - 1]) {
+            grid[0][kept - 1] *= extent[d];
+        } else {
+            grid[0][kept] = extent[d];
+            grid[1][kept++] = stride;
+        }
+    }
+    if (kept == 0)
+        return CKPT_OK;
+    out->ndim = kept;
+    out->extent = arena_copy(memory, grid[0], kept * sizeof(int64_t));
+    out->stride = arena_copy(memory, grid[1], kept * sizeof(int64_t));
+    return out->extent && out->stride ? CKPT_OK : CKPT_ENOMEM;
+}
+
+int view_of_piece(view *out, const ckpt_entry *entry, const region *area, const ckpt_piece *given,
+                  arena *memory)
+{
+    *out = (view){.data = given->data, .stream = given->stream, .stream_arg = given->stream_arg};
+    if (area->size == 0)
+        return CKPT_OK;
+    if (!given->data == !given->stream)
+        return fail(CKPT_EINVAL, "a piece needs either `data` or `stream`");
+    if (given->strides) {
+        out->unit = ckpt_dtype_bits(entry->dtype) / 8;
+        if (out->unit == 0 || given->stream)
+            return fail(CKPT_EINVAL, "strides need memory, and a dtype of whole bytes");
+        if (given->flags & CKPT_PIECE_FLAT)
+            TRY(simplify_strides(out, 1, &given->count, given->strides, memory));
+        else
+            TRY(simplify_strides(out, entry->ndim, given->extent ? given->extent : entry->shape,
+                                 given->strides, memory));
+    }
+    if (out->ndim == 0 && given->size != 0 && given->size < area->size)
+        return fail(CKPT_EINVAL, "the piece has %" PRIu64 " bytes, but its memory only %" PRIu64,
+                    area->size, given->size);
+    return CKPT_OK;
+}
+
+bool view_repeats(const view *memory)
+{
+    for (uint32_t d = 0; d < memory->ndim; d++)
+        if (memory->stride[d] == 0)
+            return true;
+    return false;
+}
+
+uint8_t *view_direct(const view *memory, uint64_t local)
+{
+    return memory->data && memory->ndim == 0 ? memory->data + local : NULL;
+}
+
+/* Inlined with a constant size, each copy is one move. */
+static inline __attribute__((always_inline)) void
+copy_units(uint8_t *to, int64_t to_step, const uint8_t *from, int64_t from_step, int64_t count,
+           size_t size)
+{
+    for (int64_t i = 0; i < count; i++)
+        memcpy(to + i * to_step, from + i * from_step, size);
+}
+
+static void copy_row(uint8_t *to, int64_t to_step, const uint8_t *from, int64_t from_step,
+                     int64_t count, size_t size)
+{
+    if (size == 2)
+        copy_units(to, to_step, from, from_step, count, 2);
+    else if (size == 4)
+        copy_units(to, to_step, from, from_step, count, 4);
+    else if (size == 8)
+        copy_units(to, to_step, from, from_step, count, 8);
+    else
+        copy_units(to, to_step, from, from_step, count, size);
+}
+
+static void copy_strided(const view *memory, uint64_t local, uint8_t *bytes, size_t size, bool write)
+{
+    while (size > 0) {
+        uint64_t index = local / memory->unit, within = local % memory->unit;
+        uint64_t row_left = (uint64_t)memory->extent[0] - index % (uint64_t)memory->extent[0];
+        int64_t at = (int64_t)within;
+        for (uint32_t d = 0; d < memory->ndim; index /= (uint64_t)memory->extent[d++])
+            at += (int64_t)(index % (uint64_t)memory->extent[d]) * memory->stride[d];
+
+        size_t each = min_u64(memory->unit - within, size);
+        size_t count = each < memory->unit ? 1 : min_u64(row_left, size / each);
+        if (write)
+            copy_row(memory->data + at, memory->stride[0], bytes, (int64_t)each, (int64_t)count, each);
+        else
+            copy_row(bytes, (int64_t)each, memory->data + at, memory->stride[0], (int64_t)count, each);
+        local += count * each;
+        bytes += count * each;
+        size -= count * each;
+    }
+}
+
+static int transfer(const view *memory, uint64_t local, uint8_t *bytes, size_t size, bool write)
+{
+    if (memory->stream)
+        return memory->stream(memory->stream_arg, local, bytes, size);
+    uint8_t *direct = view_direct(memory, local);
+    if (!direct)
+        copy_strided(memory, local, bytes, size, write);
+    else if (direct != bytes) /* tied tensors load into one buffer */
+        memmove(write ? direct : bytes, write ? bytes : direct, size);
+    return CKPT_OK;
+}
+
+int view_read(const view *memory, uint64_t local, void *bytes, size_t size)
+{
+    return transfer(memory, local, bytes, size, false);
+}
+
+int view_write(const view *memory, uint64_t local, const void *bytes, size_t size)
+{
+    return transfer(memory, local, (uint8_t *)bytes, size, true);
+}

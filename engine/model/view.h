@@ -1,0 +1,30 @@
+/* Views: where the caller keeps a piece's bytes, whether row-major, strided or behind a callback. */
+#ifndef ENGINE_MODEL_VIEW_H
+#define ENGINE_MODEL_VIEW_H
+
+#include "engine/model/region.h"
+
+typedef struct view {
+    uint8_t *data;
+    ckpt_stream_fn stream;
+    void *stream_arg;
+    /* Strided memory is runs of `unit` bytes on a grid, innermost dimension first. */
+    uint32_t ndim;
+    uint64_t unit;
+    const int64_t *extent, *stride;
+} view;
+
+/* `area` is the piece's region, from region_of_piece. */
+int view_of_piece(view *out, const ckpt_entry *entry, const region *area, const ckpt_piece *given,
+                  arena *memory);
+
+/* Whether several elements share one address, so that the view cannot take a load. */
+bool view_repeats(const view *memory);
+
+/* The address of a local offset if the view is row-major memory, else NULL. */
+uint8_t *view_direct(const view *memory, uint64_t local);
+
+int view_read(const view *memory, uint64_t local, void *bytes, size_t size);
+int view_write(const view *memory, uint64_t local, const void *bytes, size_t size);
+
+#endif
