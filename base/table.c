@@ -57,9 +57,25 @@ void table_add_text(ckpt_table *table, const char *text)
     add(table, (ckpt_value){.type = copy ? CKPT_VALUE_TEXT : CKPT_VALUE_NULL, .text = copy});
 }
 
+void table_truncate(ckpt_table *table, size_t rows)
+{
+    table->cells.count = min_u64(table->cells.count, rows * table->columns);
+}
+
 int table_status(const ckpt_table *table)
 {
     return table->failed ? fail(CKPT_ENOMEM, "out of memory") : CKPT_OK;
+}
+
+int table_finish(ckpt_table **table, int status)
+{
+    if (status == CKPT_OK)
+        status = table_status(*table);
+    if (status != CKPT_OK) {
+        ckpt_table_free(*table);
+        *table = NULL;
+    }
+    return status;
 }
 
 size_t ckpt_table_rows(const ckpt_table *table)

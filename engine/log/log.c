@@ -49,7 +49,7 @@ typedef struct window {
         record change;
         buffer object;
         failure damage;
-    } *records;
+    } * records;
 } window;
 
 static int fetch_record(void *arg, unsigned worker, size_t index)
@@ -84,8 +84,8 @@ int log_scan(storage *io, uint64_t first, uint64_t last, log_visit_fn visit, voi
         for (size_t i = 0; i < count; i++) {
             struct fetched *slot = &batch.records[i];
             if (rc == CKPT_OK)
-                rc = visit(arg, batch.first + i, failure_raise(&slot->damage) ? NULL : &slot->change,
-                           &slot->object);
+                rc = visit(arg, batch.first + i,
+                           failure_raise(&slot->damage) ? NULL : &slot->change, &slot->object);
             record_free(&slot->change);
         }
     }
@@ -161,8 +161,8 @@ static int refresh(store_log *log, uint64_t known, const cancel_flag *cancel)
     if (!log->loaded)
         TRY(snapshot_read(&log->now, log->io, cancel));
     uint64_t first = log->now.number, last = max_u64(first, known);
-    int rc = storage_list(log->io, KEY_LOG, first ? key_of_record(first).text : "", note_last, &last,
-                          cancel);
+    int rc = storage_list(log->io, KEY_LOG, first ? key_of_record(first).text : "", note_last,
+                          &last, cancel);
     if (rc == CKPT_OK)
         rc = log_scan(log->io, max_u64(first, 1), last, follow, &reading, cancel);
     if (reading.replaced || (rc != CKPT_OK && !reading.warm))
@@ -214,7 +214,7 @@ static int settle_put(store_log *log, const char *key, const buffer *ours, int p
                    put_status == CKPT_EUNSUPPORTED || put_status == CKPT_ECANCELED;
     if (!same && refused)
         return failure_raise(&put);
-    return fail(CKPT_EUNKNOWN, "outcome unknown: %s", put.message);
+    return fail(CKPT_EUNKNOWN, "appending to the log was not confirmed: %s", put.message);
 }
 
 static int put_record(store_log *log, const record *change, const buffer *object,

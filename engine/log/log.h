@@ -1,7 +1,7 @@
 /* The log: one sequence of records for the whole store, appended by put-if-absent.
  *
- * There are no locks between processes. A writer reads to the end, decides from the state, and tries
- * the next number; if another got there first, it reads on and decides again. */
+ * There are no locks between processes. A writer reads to the end, decides from the state, and
+ * tries the next number; if another got there first, it reads on and decides again. */
 #ifndef ENGINE_LOG_LOG_H
 #define ENGINE_LOG_LOG_H
 
@@ -26,16 +26,16 @@ int log_look(store_log *log, log_look_fn look, void *arg, const cancel_flag *can
 int log_look_from(store_log *log, uint64_t number, log_look_fn look, void *arg,
                   const cancel_flag *cancel);
 
-/* Fills in the record that follows from the state, or leaves its kind RECORD_NONE to append nothing.
- * It is called afresh for each attempt, with `number` and `time_ms` set. */
+/* Fills in the record that follows from the state, or leaves its kind RECORD_NONE to append
+ * nothing. It is called afresh for each attempt, with `number` and `time_ms` set. */
 typedef int (*log_compose_fn)(void *arg, state *now, record *change);
 
-/* On success the record is durable, and so is everything that `compose` saw. CKPT_EUNKNOWN means that
- * it may have been appended, or may yet be. */
+/* On success the record is durable, and so is everything that `compose` saw. CKPT_EUNKNOWN means
+ * that it may have been appended, or may yet be. */
 int log_append(store_log *log, log_compose_fn compose, void *arg, const cancel_flag *cancel);
 
-/* Reads one record, without the lock. One that is missing or bad gives CKPT_ECORRUPT. `object` gets its
- * bytes, and is the caller's to free. */
+/* Reads one record, without the lock. One that is missing or bad gives CKPT_ECORRUPT. `object` gets
+ * its bytes, and is the caller's to free. */
 int log_read(record *out, buffer *object, storage *io, uint64_t number, const cancel_flag *cancel);
 
 /* Gives records `first` to `last` in order, without the lock. For one that is missing or bad,

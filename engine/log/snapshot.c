@@ -44,8 +44,8 @@ void snapshot_write(state *now, storage *io)
     snapshot_list found = {0};
     envelope_begin(&object, OBJECT_SNAPSHOT);
     if (state_encode(&object, now) == CKPT_OK && envelope_seal(&object) == CKPT_OK &&
-        storage_put(io, key_of_snapshot(now->number).text, &(ckpt_bytes){object.data, object.size}, 1,
-                    0, NULL) == CKPT_OK &&
+        storage_put(io, key_of_snapshot(now->number).text, &(ckpt_bytes){object.data, object.size},
+                    1, 0, NULL) == CKPT_OK &&
         storage_list(io, KEY_SNAPSHOTS, "", collect, &found, NULL) == CKPT_OK) {
         for (size_t i = 0; i + 2 < found.count; i++) {
             object_key key = key_of_snapshot(found.items[i].number);

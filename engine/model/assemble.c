@@ -57,7 +57,8 @@ static int add_piece(assembly *whole, const stored_piece *piece, uint32_t rank)
         return fail(CKPT_EINVAL, "%s is %s %s on rank %" PRIu32 " but %s %s on rank %" PRIu32,
                     entry_label(entry).text, ckpt_dtype_name(known->entry.dtype),
                     shape_label(known->entry.ndim, known->entry.shape).text, known->first_rank,
-                    ckpt_dtype_name(entry->dtype), shape_label(entry->ndim, entry->shape).text, rank);
+                    ckpt_dtype_name(entry->dtype), shape_label(entry->ndim, entry->shape).text,
+                    rank);
     tile added = {rank, piece->area};
     if (added.area.size == 0)
         return CKPT_OK;
@@ -93,11 +94,13 @@ static int add_part(assembly *whole, uint32_t rank, const part *listed)
         return fail(listed->status, "rank %" PRIu32 ": %s", rank, listed->message);
     if (!uid_equal(listed->save, top->save) || listed->rank != rank ||
         listed->world_size != top->part_count)
-        return fail(CKPT_EINVAL, "rank %" PRIu32 " has a world size of %" PRIu32 ", and rank 0 of %zu",
-                    rank, listed->world_size, top->part_count);
+        return fail(CKPT_EINVAL,
+                    "rank %" PRIu32 " has a world size of %" PRIu32 ", and rank 0 of %zu", rank,
+                    listed->world_size, top->part_count);
     if (listed->step != top->said.facts.step)
-        return fail(CKPT_EINVAL, "rank %" PRIu32 " saved step %" PRId64 ", and rank 0 step %" PRId64,
-                    rank, listed->step, top->said.facts.step);
+        return fail(CKPT_EINVAL,
+                    "rank %" PRIu32 " saved step %" PRId64 ", and rank 0 step %" PRId64, rank,
+                    listed->step, top->said.facts.step);
     for (size_t i = 0; i < listed->replica_count; i++)
         TRY(add_replica(whole, &listed->replicas[i], rank));
     for (size_t i = 0; i < listed->piece_count; i++)
@@ -127,7 +130,8 @@ static int compare_tiles(const void *a, const void *b)
 }
 
 /* A model has few distinct shapes, so each distinct tiling is checked and kept once. */
-static int settle_tiles(root_entry *out, assembly *whole, gathered *known, map *tilings, buffer *key)
+static int settle_tiles(root_entry *out, assembly *whole, gathered *known, map *tilings,
+                        buffer *key)
 {
     VEC_SORT(&known->tiles, compare_tiles);
     ckpt_entry unnamed = known->entry;

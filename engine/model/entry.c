@@ -61,7 +61,8 @@ int entry_validate(ckpt_entry *entry)
 {
     TRY(check_name(entry));
     if (ckpt_dtype_bits(entry->dtype) == 0)
-        return fail(CKPT_EINVAL, "%s: unknown dtype %d", entry_label(entry).text, (int)entry->dtype);
+        return fail(CKPT_EINVAL, "%s: unknown dtype %d", entry_label(entry).text,
+                    (int)entry->dtype);
     if (entry->ndim > CKPT_MAX_DIMS)
         return fail(CKPT_ELIMIT, "%s: %" PRIu32 " dimensions are past the limit of %d",
                     entry_label(entry).text, entry->ndim, CKPT_MAX_DIMS);
@@ -123,10 +124,15 @@ void entry_decode(cursor *in, ckpt_entry *entry, arena *memory)
         cursor_require(in, entry_validate(entry) == CKPT_OK);
 }
 
-phrase entry_label(const ckpt_entry *entry)
+const char *kind_name(ckpt_kind kind)
 {
     static const char *const kinds[] = {"tensor", "blob", "file"};
-    const char *kind = (size_t)entry->kind < COUNT_OF(kinds) ? kinds[entry->kind] : "entry";
+    return (size_t)kind < COUNT_OF(kinds) ? kinds[kind] : "entry";
+}
+
+phrase entry_label(const ckpt_entry *entry)
+{
+    const char *kind = kind_name(entry->kind);
     phrase label;
     int size = snprintf(label.text, sizeof label.text, "%s \"%.256s%s\"", kind, entry->name,
                         strlen(entry->name) > 256 ? "..." : "");

@@ -20,7 +20,8 @@ typedef struct phrase {
     char text[320];
 } phrase;
 
-phrase entry_label(const ckpt_entry *entry);                 /* tensor "a.b" */
-phrase shape_label(uint32_t ndim, const int64_t *shape);     /* [2, 3] */
+const char *kind_name(ckpt_kind kind);
+phrase entry_label(const ckpt_entry *entry);             /* tensor "a.b" */
+phrase shape_label(uint32_t ndim, const int64_t *shape); /* [2, 3] */
 
 #endif

@@ -41,9 +41,10 @@ int envelope_open(cursor *body, const buffer *object, object_kind kind)
         return fail(CKPT_ECORRUPT, "it is another kind of object");
     unsigned version = bytes[6] | (unsigned)bytes[7] << 8;
     if (version > FORMAT_VERSION)
-        return fail(CKPT_EVERSION,
-                    "it has the newer format %u, and this release reads up to %d: upgrade Chunkpoint",
-                    version, FORMAT_VERSION);
+        return fail(
+            CKPT_EVERSION,
+            "it has the newer format %u, and this release reads up to %d: upgrade Chunkpoint",
+            version, FORMAT_VERSION);
     *body = cursor_over(bytes + 8, object->size - ENVELOPE_BYTES);
     return CKPT_OK;
 }

@@ -40,7 +40,8 @@ static int compare_pieces(const void *a, const void *b)
                                           : COMPARE(x->area.size, y->area.size);
 }
 
-static void encode_piece(buffer *out, const stored_piece *piece, const pack_ref *packs, size_t count)
+static void encode_piece(buffer *out, const stored_piece *piece, const pack_ref *packs,
+                         size_t count)
 {
     entry_encode(out, &piece->entry);
     region_encode(out, &piece->entry, &piece->area);
@@ -147,8 +148,8 @@ const stored_piece *part_find(const part *listed, const ckpt_entry *entry, const
     stored_piece key = {.entry = *entry, .area = *area};
     const stored_piece *found =
         bsearch(&key, listed->pieces, listed->piece_count, sizeof key, compare_pieces);
-    bool same = found && entry_same_type(&found->entry, entry) &&
-                region_equal(entry, &found->area, area);
+    bool same =
+        found && entry_same_type(&found->entry, entry) && region_equal(entry, &found->area, area);
     return same ? found : NULL;
 }
 
@@ -229,7 +230,8 @@ int root_decode(root *out, const buffer *object)
     out->entries = cursor_array(&in, &out->entry_count, 6, &out->memory, sizeof *out->entries);
     for (size_t i = 0; i < out->entry_count && in.status == CKPT_OK; i++) {
         entry_decode(&in, &out->entries[i].entry, &out->memory);
-        if (cursor_require(&in, i == 0 || entry_compare(&out->entries[i - 1], &out->entries[i]) < 0))
+        if (cursor_require(&in,
+                           i == 0 || entry_compare(&out->entries[i - 1], &out->entries[i]) < 0))
             decode_tiles(&in, out, i);
     }
     int rc = cursor_finish(&in);

@@ -89,8 +89,8 @@ phrase rule_label(const ckpt_rule *rule)
         snprintf(from, sizeof from, rule_ranks(rule) ? ":%" PRId64 : " from %" PRId64,
                  rule->from_step);
     if (rule_ranks(rule))
-        snprintf(label.text, sizeof label.text, "keep-best %.256s:%s:%" PRId64 "%.24s", rule->metric,
-                 rule->kind == CKPT_KEEP_LOWEST ? "min" : "max", rule->count, from);
+        snprintf(label.text, sizeof label.text, "keep-best %.256s:%s:%" PRId64 "%.24s",
+                 rule->metric, rule->kind == CKPT_KEEP_LOWEST ? "min" : "max", rule->count, from);
     else if (rule->kind == CKPT_KEEP_UNMEASURED)
         snprintf(label.text, sizeof label.text, "hold %.256s%s", rule->metric, from);
     else

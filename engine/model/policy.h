@@ -16,7 +16,8 @@ bool policy_equal(policy a, policy b);
 
 bool rule_ranks(const ckpt_rule *rule);
 
-/* The lowest or highest rule for a metric, or with NULL the first such rule; NULL if there is none. */
+/* The lowest or highest rule for a metric, or with NULL the first such rule; NULL if there is none.
+ */
 const ckpt_rule *policy_best_rule(policy rules, const char *metric);
 
 const char *rule_kind_name(ckpt_rule_kind kind);

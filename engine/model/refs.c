@@ -74,7 +74,8 @@ void refs_list_metrics(buffer *out, const run_state *run)
         metric_set metrics = run->checkpoints.items[i].facts.metrics;
         for (size_t j = 0; j < metrics.count; j++) {
             const char *name = metrics.items[j].name;
-            if (!map_get(&seen, name, strlen(name)) && map_mark(&seen, name, strlen(name)) == CKPT_OK)
+            if (!map_get(&seen, name, strlen(name)) &&
+                map_mark(&seen, name, strlen(name)) == CKPT_OK)
                 choices_add(&names, name);
         }
     }
@@ -82,7 +83,7 @@ void refs_list_metrics(buffer *out, const run_state *run)
     map_free(&seen);
 }
 
-static int fail_unknown_ref(const run_state *run, const char *ref, const char *problem)
+int refs_fail_unknown(const run_state *run, const char *ref, const char *problem)
 {
     buffer message = {0};
     buffer_printf(&message, "%s@%s %s (steps, newest first: ", run->name, ref, problem);
@@ -145,7 +146,7 @@ static int rule_for_ref(ckpt_rule *out, char metric[CKPT_MAX_LABEL_BYTES + 8], c
     return CKPT_OK;
 }
 
-static int find_best(checkpoint **out, const run_state *run, const char *wanted)
+static int find_best(checkpoint_state **out, const run_state *run, const char *wanted)
 {
     char metric[CKPT_MAX_LABEL_BYTES + 8];
     ckpt_rule rule;
@@ -164,34 +165,36 @@ static int find_best(checkpoint **out, const run_state *run, const char *wanted)
     return rc;
 }
 
-static int find_latest(checkpoint **out, const run_state *run)
+static int find_latest(checkpoint_state **out, const run_state *run)
 {
-    *out = (checkpoint *)run_last(run, true);
+    *out = (checkpoint_state *)run_last(run, true);
     if (*out)
         return CKPT_OK;
     if (run_last(run, false))
         return fail(CKPT_ECORRUPT,
-                    "every checkpoint of run \"%s\" is damaged: see `chunkpoint verify`", run->name);
+                    "every checkpoint of run \"%s\" is damaged: see `chunkpoint verify`",
+                    run->name);
     return fail(CKPT_ENOTFOUND, "run \"%s\" has no checkpoints", run->name);
 }
 
 /* Of several at one step, the newest that exists, or failing that the newest. */
-static checkpoint *find_step(const run_state *run, const char *ref)
+static checkpoint_state *find_step(const run_state *run, const char *ref)
 {
     errno = 0;
     int64_t step = strtoll(ref, NULL, 10);
     if (!*ref || ref[strspn(ref, "0123456789")] != '\0' || errno != 0)
         return NULL;
-    checkpoint *found = NULL;
+    checkpoint_state *found = NULL;
     VEC_EACH (saved, &run->checkpoints)
-        if (saved->facts.step == step && (!found || checkpoint_exists(saved) || !checkpoint_exists(found)))
+        if (saved->facts.step == step &&
+            (!found || checkpoint_exists(saved) || !checkpoint_exists(found)))
             found = saved;
     return found;
 }
 
-static int find_named(checkpoint **out, const run_state *run, const char *ref)
+static int find_named(checkpoint_state **out, const run_state *run, const char *ref)
 {
-    const tag *tagged = run_find_tag(run, ref);
+    const run_tag *tagged = run_find_tag(run, ref);
     *out = tagged ? run_find(run, tagged->id) : find_step(run, ref);
     if (*out || strlen(ref) < SHORTEST_ID)
         return CKPT_OK;
@@ -223,7 +226,8 @@ int refs_resolve(resolved *out, state *now, const char *address, unsigned flags)
 
     bool best = strcmp(ref, "best") == 0 || text_starts_with(ref, "best:");
     if ((best || refs_is_latest(address)) && !(flags & REF_FORCE))
-        TRY(state_require_whole(now, best ? "\"best\", unless forced," : "\"latest\", unless forced,"));
+        TRY(state_require_whole(now,
+                                best ? "\"best\", unless forced," : "\"latest\", unless forced,"));
     int rc = refs_find_run(&out->run, now, name);
     if (rc == CKPT_OK && best)
         return find_best(&out->saved, out->run, ref + strlen("best"));
@@ -232,9 +236,9 @@ int refs_resolve(resolved *out, state *now, const char *address, unsigned flags)
     if (rc == CKPT_OK)
         rc = find_named(&out->saved, out->run, ref);
     if (rc == CKPT_OK && !out->saved)
-        rc = fail_unknown_ref(out->run, ref, "does not exist");
+        rc = refs_fail_unknown(out->run, ref, "does not exist");
     else if (rc == CKPT_OK && !checkpoint_exists(out->saved) && !(flags & REF_REMOVED_TOO))
-        rc = fail_unknown_ref(out->run, ref, "has been removed");
+        rc = refs_fail_unknown(out->run, ref, "has been removed");
     if (rc == CKPT_ENOTFOUND && now->broken_at != 0)
         return fail(rc, "%s; the store's log is damaged, and `chunkpoint repair` may find it",
                     ckpt_error_message());
@@ -244,14 +248,15 @@ int refs_resolve(resolved *out, state *now, const char *address, unsigned flags)
 int refs_find_attachment(resolved *found, const char *name)
 {
     const summary *owner = &found->saved->facts;
-    checkpoint *attached = run_find_attachment(found->run, owner->id, name);
+    checkpoint_state *attached = run_find_attachment(found->run, owner->id, name);
     if (attached) {
         found->saved = attached;
         return CKPT_OK;
     }
     buffer message = {0};
-    buffer_printf(&message, "%s@%" PRId64 " has no attachment \"%s\" (attachments: ",
-                  found->run->name, owner->step, name);
+    buffer_printf(&message,
+                  "%s@%" PRId64 " has no attachment \"%s\" (attachments: ", found->run->name,
+                  owner->step, name);
     choices names = choices_begin(&message);
     VEC_EACH (each, &found->run->attachments)
         if (checkpoint_exists(each) && uid_equal(each->facts.parent, owner->id))

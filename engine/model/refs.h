@@ -12,7 +12,7 @@ enum {
 /* Both last until the state next changes. */
 typedef struct resolved {
     run_state *run;
-    checkpoint *saved;
+    checkpoint_state *saved;
 } resolved;
 
 /* CKPT_ENOTFOUND if there is no such run. */
@@ -24,6 +24,9 @@ int refs_find_attachment(resolved *found, const char *name);
 
 /* The run's lowest or highest rule for a metric, or with NULL its first one. `run` may be NULL. */
 int refs_best_rule(const ckpt_rule **rule, const run_state *run, policy rules, const char *metric);
+
+/* CKPT_ENOTFOUND, saying "RUN@REF problem" and listing the run's steps and tags. */
+int refs_fail_unknown(const run_state *run, const char *ref, const char *problem);
 
 /* Appends the names of the run's metrics, for a message. */
 void refs_list_metrics(buffer *out, const run_state *run);

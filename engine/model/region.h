@@ -7,8 +7,8 @@
 
 #include "engine/model/entry.h"
 
-/* A range of the tensor's bytes, or a box whose last dimension counts bytes. A box that is contiguous
- * in the tensor is always held as a range, so equal sets of bytes have equal regions. */
+/* A range of the tensor's bytes, or a box whose last dimension counts bytes. A box that is
+ * contiguous in the tensor is always held as a range, so equal sets of bytes have equal regions. */
 typedef struct region {
     uint64_t start, size;           /* `start` is the position of the first byte */
     const int64_t *offset, *extent; /* NULL for a range */

@@ -90,10 +90,8 @@ static void keep_last(const court *at, size_t index, int64_t slots)
 
 static bool ever_measured(const court *at, const char *metric)
 {
-    VEC_EACH (saved, &at->run->checkpoints)
-        if (metrics_find(saved->facts.metrics, metric))
-            return true;
-    return at->commit && metrics_find(at->commit->said.facts.metrics, metric);
+    return run_has_metric(at->run, metric) ||
+           (at->commit && metrics_find(at->commit->said.facts.metrics, metric));
 }
 
 static int keep_best(const court *at, size_t index, const ckpt_rule *rule)
@@ -150,10 +148,7 @@ static bool is_tagged(const court *at, const summary *facts)
     label_list moved = at->commit ? at->commit->said.tags : (label_list){0};
     if (at->commit && facts == &at->commit->said.facts)
         return moved.count > 0;
-    VEC_EACH (each, &at->run->tags)
-        if (uid_equal(each->id, facts->id) && !labels_contain(moved, each->name))
-            return true;
-    return false;
+    return run_stays_tagged(at->run, facts->id, moved);
 }
 
 static bool is_removed_by(const record *commit, uid id)
@@ -173,9 +168,9 @@ static int list_candidates(const court *at)
             arriving = NULL;
         }
         if (checkpoint_exists(saved) && !is_removed_by(at->commit, saved->facts.id))
-            TRY(VEC_PUSH(&at->result->verdicts,
-                         (verdict){.facts = &saved->facts,
-                                   .damaged = saved->state == CKPT_STATE_DAMAGED}));
+            TRY(VEC_PUSH(
+                &at->result->verdicts,
+                (verdict){.facts = &saved->facts, .damaged = saved->state == CKPT_STATE_DAMAGED}));
     }
     return arriving ? VEC_PUSH(&at->result->verdicts, (verdict){.facts = arriving}) : CKPT_OK;
 }

@@ -31,7 +31,7 @@ typedef enum keep_reason {
 typedef struct verdict {
     const summary *facts;
     bool damaged;
-    unsigned reasons;                   /* none means remove */
+    unsigned reasons;                    /* none means remove */
     uint64_t rules[CKPT_MAX_RULES / 64]; /* a bit for each rule that keeps it */
 } verdict;
 

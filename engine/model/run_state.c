@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-checkpoint *run_find(const run_state *run, uid id)
+checkpoint_state *run_find(const run_state *run, uid id)
 {
     for (size_t i = run->checkpoints.count; i-- > 0;)
         if (uid_equal(run->checkpoints.items[i].facts.id, id))
@@ -15,7 +15,7 @@ checkpoint *run_find(const run_state *run, uid id)
     return NULL;
 }
 
-checkpoint *run_find_attachment(const run_state *run, uid owner, const char *name)
+checkpoint_state *run_find_attachment(const run_state *run, uid owner, const char *name)
 {
     VEC_EACH (attached, &run->attachments)
         if (checkpoint_exists(attached) && uid_equal(attached->facts.parent, owner) &&
@@ -24,7 +24,7 @@ checkpoint *run_find_attachment(const run_state *run, uid owner, const char *nam
     return NULL;
 }
 
-const tag *run_find_tag(const run_state *run, const char *name)
+const run_tag *run_find_tag(const run_state *run, const char *name)
 {
     VEC_EACH (each, &run->tags)
         if (strcmp(each->name, name) == 0)
@@ -32,22 +32,30 @@ const tag *run_find_tag(const run_state *run, const char *name)
     return NULL;
 }
 
-bool run_is_tagged(const run_state *run, uid id)
+bool run_stays_tagged(const run_state *run, uid id, label_list moving)
 {
     VEC_EACH (each, &run->tags)
-        if (uid_equal(each->id, id))
+        if (uid_equal(each->id, id) && !labels_contain(moving, each->name))
             return true;
     return false;
 }
 
-const checkpoint *run_last(const run_state *run, bool whole)
+const checkpoint_state *run_last(const run_state *run, bool whole)
 {
     for (size_t i = run->checkpoints.count; i-- > 0;) {
-        const checkpoint *saved = &run->checkpoints.items[i];
+        const checkpoint_state *saved = &run->checkpoints.items[i];
         if (whole ? saved->state == CKPT_STATE_LIVE : checkpoint_exists(saved))
             return saved;
     }
     return NULL;
+}
+
+bool run_has_metric(const run_state *run, const char *metric)
+{
+    VEC_EACH (saved, &run->checkpoints)
+        if (metrics_find(saved->facts.metrics, metric))
+            return true;
+    return false;
 }
 
 bool summary_is_after(const summary *a, const summary *b)
@@ -117,28 +125,28 @@ static void drop_tags(run_state *run, const char *name, uid id)
 
 static int compare_tags(const void *a, const void *b)
 {
-    return strcmp(((const tag *)a)->name, ((const tag *)b)->name);
+    return strcmp(((const run_tag *)a)->name, ((const run_tag *)b)->name);
 }
 
 static int set_tags(run_state *run, label_list names, uid id)
 {
     for (size_t i = 0; i < names.count; i++) {
-        tag *known = (tag *)run_find_tag(run, names.items[i]);
+        run_tag *known = (run_tag *)run_find_tag(run, names.items[i]);
         if (known) {
             known->id = id;
             continue;
         }
         const char *name = arena_strdup(&run->memory, names.items[i]);
-        TRY(name ? VEC_PUSH(&run->tags, (tag){name, id}) : CKPT_ENOMEM);
+        TRY(name ? VEC_PUSH(&run->tags, (run_tag){name, id}) : CKPT_ENOMEM);
     }
     if (names.count > 0)
         VEC_SORT(&run->tags, compare_tags);
     return CKPT_OK;
 }
 
-static int insert(checkpoint **out, run_state *run, const summary *facts)
+static int insert(checkpoint_state **out, run_state *run, const summary *facts)
 {
-    checkpoint added = {0};
+    checkpoint_state added = {0};
     TRY(summary_copy(&added.facts, facts, &run->memory));
     if (*facts->attachment) {
         TRY(VEC_PUSH(&run->attachments, added));
@@ -146,7 +154,7 @@ static int insert(checkpoint **out, run_state *run, const summary *facts)
         return CKPT_OK;
     }
     TRY(VEC_PUSH(&run->checkpoints, added));
-    checkpoint *at = &run->checkpoints.items[run->checkpoints.count - 1];
+    checkpoint_state *at = &run->checkpoints.items[run->checkpoints.count - 1];
     for (; at > run->checkpoints.items && summary_is_after(&at[-1].facts, facts); at--)
         at[0] = at[-1];
     *at = added;
@@ -157,7 +165,7 @@ static int insert(checkpoint **out, run_state *run, const summary *facts)
 static int apply_commit(run_state *run, const record *change)
 {
     const summary *facts = &change->said.facts;
-    checkpoint *saved = change->replaces ? run_find(run, facts->id) : NULL;
+    checkpoint_state *saved = change->replaces ? run_find(run, facts->id) : NULL;
     if (!saved) {
         TRY(insert(&saved, run, facts));
         TRY(set_tags(run, change->said.tags, facts->id));
@@ -174,7 +182,7 @@ static int apply_commit(run_state *run, const record *change)
     return copy_packs(&saved->held, change->packs, change->pack_count);
 }
 
-static int apply_to_checkpoint(run_state *run, checkpoint *saved, const record *change)
+static int apply_to_checkpoint(run_state *run, checkpoint_state *saved, const record *change)
 {
     saved->changed_at = change->number;
     if (change->kind == RECORD_UPDATE) {
@@ -210,7 +218,7 @@ int run_apply(run_state *run, const record *change)
     if (change->kind == RECORD_COMMIT)
         TRY(apply_commit(run, change));
     for (size_t i = 0; i < change->id_count; i++) {
-        checkpoint *saved = run_find(run, change->ids[i]);
+        checkpoint_state *saved = run_find(run, change->ids[i]);
         if (saved)
             TRY(apply_to_checkpoint(run, saved, change));
     }
@@ -241,7 +249,7 @@ static void encode_holding(buffer *out, const holding *held)
     packs_encode(out, held->packs, held->pack_count);
 }
 
-static void encode_checkpoint(buffer *out, const checkpoint *saved)
+static void encode_checkpoint(buffer *out, const checkpoint_state *saved)
 {
     summary_encode(out, &saved->facts);
     buffer_put_varint(out, saved->state);
@@ -292,7 +300,7 @@ static int decode_checkpoint(cursor *in, run_state *run)
 {
     TRY(VEC_RESERVE(&run->checkpoints, 1));
     TRY(VEC_RESERVE(&run->attachments, 1));
-    checkpoint saved;
+    checkpoint_state saved;
     summary_decode(in, &saved.facts, &run->memory);
     saved.state = (ckpt_state)cursor_varint(in, CKPT_STATE_REMOVED);
     saved.removed_ms = (int64_t)cursor_varint(in, INT64_MAX);
@@ -315,7 +323,7 @@ int run_decode(run_state *run, cursor in)
     for (size_t left = cursor_varint(&in, in.left); left > 0 && in.status == CKPT_OK; left--)
         TRY(decode_checkpoint(&in, run));
     for (size_t left = cursor_varint(&in, in.left / 17); left > 0; left--) {
-        tag each = {.name = cursor_text(&in, &run->memory)};
+        run_tag each = {.name = cursor_text(&in, &run->memory)};
         cursor_get(&in, &each.id, sizeof each.id);
         TRY(VEC_PUSH(&run->tags, each));
     }

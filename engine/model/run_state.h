@@ -7,14 +7,14 @@
 /* What one ended save keeps in storage: its manifest, and the packs that the manifest uses. */
 typedef struct holding {
     uid save;
-    uint64_t since; /* the record that committed it; 0 if it was aborted */
-    uint64_t until; /* the record that retired it; 0 while it is live */
+    uint64_t since;  /* the record that committed it; 0 if it was aborted */
+    uint64_t until;  /* the record that retired it; 0 while it is live */
     pack_ref *packs; /* owned; dropped once cleanup has passed `until` */
     size_t pack_count;
 } holding;
 
 /* A checkpoint or an attachment. A removed one stays, without its packs. */
-typedef struct checkpoint {
+typedef struct checkpoint_state {
     summary facts;
     ckpt_state state;
     int64_t removed_ms;
@@ -22,38 +22,43 @@ typedef struct checkpoint {
     uint64_t changed_at;
     object_ref root;
     holding held;
-} checkpoint;
+} checkpoint_state;
 
-typedef struct tag {
+typedef struct run_tag {
     const char *name;
     uid id;
-} tag;
+} run_tag;
 
 typedef struct run_state {
     arena memory;
     const char *name;
     uint64_t generation;
     policy rules;
-    VEC(checkpoint) checkpoints; /* by generation, step and commit */
-    VEC(checkpoint) attachments;
-    VEC(tag) tags;               /* by name */
-    VEC(holding) retiring;       /* removed, replaced or aborted, and not yet swept */
-    VEC(uid) swept;              /* the saves that went before those */
+    VEC(checkpoint_state) checkpoints; /* by generation, step and commit */
+    VEC(checkpoint_state) attachments;
+    VEC(run_tag) tags;     /* by name */
+    VEC(holding) retiring; /* removed, replaced or aborted, and not yet swept */
+    VEC(uid) swept;        /* the saves that went before those */
 } run_state;
 
-static inline bool checkpoint_exists(const checkpoint *saved)
+static inline bool checkpoint_exists(const checkpoint_state *saved)
 {
     return saved->state != CKPT_STATE_REMOVED;
 }
 
 /* Finds a checkpoint or an attachment, removed or not. */
-checkpoint *run_find(const run_state *run, uid id);
-checkpoint *run_find_attachment(const run_state *run, uid owner, const char *name);
-const tag *run_find_tag(const run_state *run, const char *name);
-bool run_is_tagged(const run_state *run, uid id);
+checkpoint_state *run_find(const run_state *run, uid id);
+checkpoint_state *run_find_attachment(const run_state *run, uid owner, const char *name);
+const run_tag *run_find_tag(const run_state *run, const char *name);
+
+/* Whether a checkpoint has a tag apart from those that are `moving` to another. */
+bool run_stays_tagged(const run_state *run, uid id, label_list moving);
 
 /* The last checkpoint that is not removed, and if `whole` not damaged either. */
-const checkpoint *run_last(const run_state *run, bool whole);
+const checkpoint_state *run_last(const run_state *run, bool whole);
+
+/* Whether any checkpoint, removed or not, has a value for it. */
+bool run_has_metric(const run_state *run, const char *metric);
 
 /* Whether `a` sorts after `b` by generation and step. */
 bool summary_is_after(const summary *a, const summary *b);
@@ -61,8 +66,8 @@ bool summary_is_after(const summary *a, const summary *b);
 /* Whether a save has committed in this run, whatever became of the checkpoint. */
 bool run_has_committed(const run_state *run, uid save);
 
-/* A pack that some checkpoint of the run held when record `number` was appended, if a save that began
- * there is still open. */
+/* A pack that some checkpoint of the run held when record `number` was appended, if a save that
+ * began there is still open. */
 const pack_ref *run_pack_held_at(const run_state *run, pack_id pack, uint64_t number);
 
 /* A failure leaves the run half changed, and fit only to be freed. */

@@ -11,8 +11,9 @@ int label_check(const char *label, const char *what)
     if (!label || !*label)
         return fail(CKPT_EINVAL, "%s needs a name", what);
     if (strlen(label) > CKPT_MAX_LABEL_BYTES)
-        return fail(CKPT_ELIMIT, "the name of %s, \"%.40s...\", is longer than the limit of %d bytes",
-                    what, label, CKPT_MAX_LABEL_BYTES);
+        return fail(CKPT_ELIMIT,
+                    "the name of %s, \"%.40s...\", is longer than the limit of %d bytes", what,
+                    label, CKPT_MAX_LABEL_BYTES);
     if (!text_is_utf8(label) || text_has_control(label))
         return fail(CKPT_EINVAL, "the name of %s, \"%s\", must be UTF-8 without control characters",
                     what, label);
@@ -32,17 +33,19 @@ int tag_check(const char *tag)
     TRY(label_check(tag, "a tag"));
     if (strpbrk(tag, ":@") || tag[strspn(tag, "0123456789")] == '\0' ||
         strcmp(tag, "latest") == 0 || strcmp(tag, "best") == 0)
-        return fail(CKPT_EINVAL,
-                    "\"%s\" cannot be a tag: a tag is not a number, \"latest\" or \"best\", and has "
-                    "no ':' or '@'",
-                    tag);
+        return fail(
+            CKPT_EINVAL,
+            "\"%s\" cannot be a tag: a tag is not a number, \"latest\" or \"best\", and has "
+            "no ':' or '@'",
+            tag);
     return CKPT_OK;
 }
 
 int metadata_check(const char *json)
 {
     if (strlen(json) > CKPT_MAX_METADATA_BYTES)
-        return fail(CKPT_ELIMIT, "the metadata is larger than the limit of %d MiB: save it as a blob",
+        return fail(CKPT_ELIMIT,
+                    "the metadata is larger than the limit of %d MiB: save it as a blob",
                     CKPT_MAX_METADATA_BYTES >> 20);
     /* Only the syntax matters, since the text is kept as it is: let integers be of any size. */
     json_error_t error;
@@ -189,7 +192,8 @@ enum {
 void summary_encode(buffer *out, const summary *facts)
 {
     unsigned flags = (uid_is_set(facts->parent) ? HAS_PARENT : 0) |
-                     (uid_is_set(facts->base) ? HAS_BASE : 0) | (facts->best_only ? IS_BEST_ONLY : 0);
+                     (uid_is_set(facts->base) ? HAS_BASE : 0) |
+                     (facts->best_only ? IS_BEST_ONLY : 0);
     buffer_put(out, &facts->id, sizeof facts->id);
     buffer_put_varint(out, flags);
     if (flags & HAS_PARENT)

@@ -30,7 +30,8 @@ typedef struct summary {
     metric_set metrics;
 } summary;
 
-/* A summary with the rest of what its save said. A root manifest and a commit record each hold one. */
+/* A summary with the rest of what its save said. A root manifest and a commit record each hold one.
+ */
 typedef struct description {
     const char *run;
     summary facts;

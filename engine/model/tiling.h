@@ -10,7 +10,8 @@ typedef struct tile {
     region area;
 } tile;
 
-/* The tiles are not empty, and are sorted by where they start. A gap or an overlap gives CKPT_EINVAL. */
+/* The tiles are not empty, and are sorted by where they start. A gap or an overlap gives
+ * CKPT_EINVAL. */
 int tiling_check(const ckpt_entry *entry, const tile *tiles, size_t count);
 
 #endif

@@ -72,9 +72,9 @@ uint8_t *view_direct(const view *memory, uint64_t local)
 }
 
 /* Inlined with a constant size, each copy is one move. */
-static inline __attribute__((always_inline)) void
-copy_units(uint8_t *to, int64_t to_step, const uint8_t *from, int64_t from_step, int64_t count,
-           size_t size)
+static inline __attribute__((always_inline)) void copy_units(uint8_t *to, int64_t to_step,
+                                                             const uint8_t *from, int64_t from_step,
+                                                             int64_t count, size_t size)
 {
     for (int64_t i = 0; i < count; i++)
         memcpy(to + i * to_step, from + i * from_step, size);
@@ -93,7 +93,8 @@ static void copy_row(uint8_t *to, int64_t to_step, const uint8_t *from, int64_t 
         copy_units(to, to_step, from, from_step, count, size);
 }
 
-static void copy_strided(const view *memory, uint64_t local, uint8_t *bytes, size_t size, bool write)
+static void copy_strided(const view *memory, uint64_t local, uint8_t *bytes, size_t size,
+                         bool write)
 {
     while (size > 0) {
         uint64_t index = local / memory->unit, within = local % memory->unit;
@@ -105,9 +106,11 @@ static void copy_strided(const view *memory, uint64_t local, uint8_t *bytes, siz
         size_t each = min_u64(memory->unit - within, size);
         size_t count = each < memory->unit ? 1 : min_u64(row_left, size / each);
         if (write)
-            copy_row(memory->data + at, memory->stride[0], bytes, (int64_t)each, (int64_t)count, each);
+            copy_row(memory->data + at, memory->stride[0], bytes, (int64_t)each, (int64_t)count,
+                     each);
         else
-            copy_row(bytes, (int64_t)each, memory->data + at, memory->stride[0], (int64_t)count, each);
+            copy_row(bytes, (int64_t)each, memory->data + at, memory->stride[0], (int64_t)count,
+                     each);
         local += count * each;
         bytes += count * each;
         size -= count * each;

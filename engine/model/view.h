@@ -1,4 +1,5 @@
-/* Views: where the caller keeps a piece's bytes, whether row-major, strided or behind a callback. */
+/* Views: where the caller keeps a piece's bytes, whether row-major, strided or behind a callback.
+ */
 #ifndef ENGINE_MODEL_VIEW_H
 #define ENGINE_MODEL_VIEW_H
 

@@ -323,6 +323,10 @@ typedef struct ckpt_run_options {
      * ends. It may use the store, but not the run. */
     void (*on_commit)(void *arg, const ckpt_commit_event *event);
     void *on_commit_arg;
+    /* For ranks that cannot run collectives, whose `comm` has no all_gather: text that they share
+     * and that no run has used before. Each piece must then be added by one rank only, and
+     * "collective" functions act on their own rank alone. */
+    const char *job;
 } ckpt_run_options;
 
 #define CKPT_RUN_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_run_options)
@@ -380,7 +384,7 @@ typedef struct ckpt_save_options {
 #define CKPT_SAVE_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_save_options)
 
 /* Does no I/O. Steps are 0 or more. A job's second save at one step keeps the first, and adds its
- * metrics and tags to it. */
+ * metrics and tags to it. With several ranks, bad options fail ckpt_save_submit instead. */
 CKPT_API int ckpt_save_begin(ckpt_save **save, ckpt_run *run, int64_t step,
                              const ckpt_save_options *options);
 
@@ -439,7 +443,8 @@ CKPT_API const ckpt_entry *ckpt_checkpoint_find(const ckpt_checkpoint *checkpoin
 CKPT_API int ckpt_load_begin(ckpt_load **load, ckpt_checkpoint *checkpoint);
 
 /* Checks names, dtypes and shapes, and changes no data. The pieces need not match how the tensor
- * was saved, nor cover it. */
+ * was saved, nor cover it, but a whole one needs a `shape` or a `size`. After a failure here,
+ * submitting fails. */
 CKPT_API int ckpt_load_add(ckpt_load *load, const ckpt_piece *pieces, size_t count);
 
 /* Starts filling the pieces, whose memory must stay valid until the operation ends. Every chunk is

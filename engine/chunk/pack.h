@@ -1,0 +1,23 @@
+/* The end of a pack: an index of the chunks before it, then the index's size.
+ *
+ * Loads find chunks through manifests. The index lets a pack be understood without them. */
+#ifndef ENGINE_CHUNK_PACK_H
+#define ENGINE_CHUNK_PACK_H
+
+#include "backends/storage.h"
+#include "engine/model/manifest.h"
+
+/* What a pack of this many chunks holds beside them. */
+static inline size_t pack_overhead(size_t chunks)
+{
+    return ENVELOPE_BYTES + sizeof(pack_id) + chunks * CHUNK_ROW_BYTES + 2 * sizeof(uint32_t);
+}
+
+/* Replaces `out` with those pack_overhead(count) bytes. */
+int pack_encode_index(buffer *out, pack_id id, chunk *const *rows, size_t count);
+
+/* CKPT_ECORRUPT unless a stored pack has the size that it should, and an index that accounts for
+ * it. */
+int pack_check_index(storage *io, pack_ref pack, const cancel_flag *cancel);
+
+#endif

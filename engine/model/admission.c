@@ -1,0 +1,230 @@
+#include "engine/model/admission.h"
+
+#include "engine/model/refs.h"
+#include "engine/model/retention.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+static int fail_superseded(const intent *wish, const run_state *run)
+{
+    return fail(CKPT_ECONFLICT,
+                "a newer job has taken over run \"%s\" (generation %" PRIu64
+                ", and this job has %" PRIu64 "), so this job can save no more",
+                run->name, run->generation, wish->job.generation);
+}
+
+static bool is_superseded(const intent *wish, const run_state *run)
+{
+    return wish->purpose == SAVE_FOR_JOB && wish->job.generation != 0 &&
+           run->generation > wish->job.generation;
+}
+
+/* The checkpoint that this job already has at the step: one that it saved, or the one that it
+ * resumed from if nothing has come after that. */
+static const checkpoint_state *find_same_step(const intent *wish, const run_state *run)
+{
+    const job_history *job = &wish->job;
+    const checkpoint_state *latest = run_last(run, false);
+    VEC_EACH (saved, &run->checkpoints) {
+        bool own = job->has_saved ? saved->facts.generation == job->generation
+                                  : saved == latest && uid_equal(saved->facts.id, job->last);
+        if (own && saved->facts.step == wish->said.facts.step && saved->state == CKPT_STATE_LIVE)
+            return saved;
+    }
+    return NULL;
+}
+
+static int merge_into(intent *wish, const checkpoint_state *first, record *change)
+{
+    wish->stands_for = first->facts.id;
+    if (wish->said.facts.metrics.count == 0 && wish->said.tags.count == 0)
+        return CKPT_OK;
+    change->kind = RECORD_UPDATE;
+    change->metrics = wish->said.facts.metrics;
+    change->tags = wish->said.tags;
+    return record_add_id(change, first->facts.id);
+}
+
+static int admit_job(intent *wish, const state *now, const run_state *run, record *change)
+{
+    const job_history *job = &wish->job;
+    summary *facts = &wish->said.facts;
+    if (is_superseded(wish, run))
+        return fail_superseded(wish, run);
+    const checkpoint_state *first = wish->overwrite ? NULL : find_same_step(wish, run);
+    if (first)
+        return merge_into(wish, first, change);
+
+    const checkpoint_state *latest = run_last(run, false);
+    bool behind_itself = job->has_saved && facts->step < job->last_step;
+    bool behind_run =
+        !job->has_saved && !job->may_go_back && latest && facts->step <= latest->facts.step;
+    if ((behind_itself || behind_run) && !wish->overwrite)
+        return fail(CKPT_EEXISTS,
+                    "run \"%s\" is at step %" PRId64 " already, so step %" PRId64
+                    " was not saved: resume first, use a new run, or ask to overwrite",
+                    run->name, behind_run ? latest->facts.step : job->last_step, facts->step);
+
+    facts->parent = job->last;
+    facts->generation = change->generation = job->generation;
+    if (job->generation != 0 && !behind_itself)
+        return CKPT_OK;
+    facts->generation = change->generation = max_u64(run->generation, job->above) + 1;
+    VEC_EACH (open, &now->open)
+        if (open->generation != 0 && strcmp(open->run, run->name) == 0)
+            TRY(record_add_id(change, open->save));
+    return CKPT_OK;
+}
+
+static int check_step_is_free(const intent *wish, const run_state *run)
+{
+    int64_t step = wish->said.facts.step;
+    VEC_EACH (saved, &run->checkpoints)
+        if (checkpoint_exists(saved) && saved->facts.step == step && !wish->overwrite)
+            return fail(CKPT_EEXISTS,
+                        "%s@%" PRId64 " exists already: choose another step, or ask to overwrite",
+                        run->name, step);
+    return CKPT_OK;
+}
+
+static int resolve_base(intent *wish, state *now)
+{
+    resolved base;
+    int rc = refs_resolve(&base, now, wish->base_address, 0);
+    if (rc != CKPT_OK)
+        return fail_within(rc, "the base");
+    wish->said.facts.base = base.saved->facts.id;
+    wish->said.facts.base_run = arena_strdup(wish->memory, base.run->name);
+    return wish->said.facts.base_run ? CKPT_OK : CKPT_ENOMEM;
+}
+
+static int resolve_owner(intent *wish, state *now)
+{
+    resolved owner;
+    TRY(refs_resolve(&owner, now, wish->owner_address, REF_REMOVED_TOO));
+    summary *facts = &wish->said.facts;
+    facts->parent = owner.saved->facts.id;
+    facts->step = owner.saved->facts.step;
+    facts->generation = owner.saved->facts.generation;
+    wish->said.run = arena_strdup(wish->memory, owner.run->name);
+    return wish->said.run ? CKPT_OK : CKPT_ENOMEM;
+}
+
+static int check_still_held(const intent *wish, const run_state *run)
+{
+    const checkpoint_state *saved = run_find(run, wish->said.facts.id);
+    if (saved && checkpoint_exists(saved) && uid_equal(saved->held.save, wish->replaced_save))
+        return CKPT_OK;
+    return fail(CKPT_ECONFLICT, "it was removed or mended meanwhile");
+}
+
+int admit_begin(intent *wish, state *now, record *change)
+{
+    wish->stands_for = (uid){0};
+    if (wish->purpose == SAVE_FOR_ATTACHMENT)
+        TRY(resolve_owner(wish, now));
+    if (wish->base_address)
+        TRY(resolve_base(wish, now));
+    run_state *run, new_run = {.name = wish->said.run};
+    TRY(state_find_run(&run, now, wish->said.run));
+    run = run ? run : &new_run;
+    change->run = wish->said.run;
+
+    if (wish->purpose == SAVE_FOR_JOB) {
+        TRY(admit_job(wish, now, run, change));
+    } else if (wish->purpose == SAVE_FOR_IMPORT) {
+        TRY(check_step_is_free(wish, run));
+        wish->said.facts.generation = run->generation;
+    } else if (wish->purpose == SAVE_FOR_REPAIR) {
+        TRY(check_still_held(wish, run));
+    } else if (wish->purpose == SAVE_FOR_COPY && run_find(run, wish->said.facts.id)) {
+        wish->stands_for = wish->said.facts.id;
+    }
+    if (uid_is_set(wish->stands_for))
+        return CKPT_OK;
+    change->kind = RECORD_BEGIN;
+    change->save = wish->save;
+    change->lease_ms = wish->lease_ms;
+    change->base = wish->said.facts.base;
+    return CKPT_OK;
+}
+
+static int remove_overwritten(const state *now, const run_state *run, record *change)
+{
+    VEC_EACH (saved, &run->checkpoints) {
+        uid id = saved->facts.id;
+        if (checkpoint_exists(saved) && saved->facts.step == change->said.facts.step &&
+            !run_stays_tagged(run, id, change->said.tags) && !state_is_base(now, id))
+            TRY(record_add_id(change, id));
+    }
+    return CKPT_OK;
+}
+
+static int apply_retention(intent *wish, const state *now, const run_state *run, record *change)
+{
+    judgement result;
+    int rc = retention_judge(&result, now, run, change, change->time_ms);
+    for (size_t i = 0; rc == CKPT_OK && i < result.verdicts.count; i++) {
+        const verdict *each = &result.verdicts.items[i];
+        if (each->reasons != 0)
+            continue;
+        wish->removed_itself |= each->facts == &change->said.facts;
+        rc = record_add_id(change, each->facts->id);
+    }
+    if (rc == CKPT_OK && result.unknown_metric) {
+        wish->unknown_metric = arena_strdup(wish->memory, result.unknown_metric);
+        rc = wish->unknown_metric ? CKPT_OK : CKPT_ENOMEM;
+    }
+    VEC_FREE(&result.verdicts);
+    return rc;
+}
+
+static int fail_not_open(const intent *wish, const run_state *run)
+{
+    if (run && is_superseded(wish, run))
+        return fail_superseded(wish, run);
+    return fail(CKPT_ECONFLICT,
+                "the save was aborted by a cleanup, a repair or another rank, which "
+                "took its writer for dead; or the store was replaced");
+}
+
+int admit_commit(intent *wish, state *now, record *change)
+{
+    const summary *facts = &change->said.facts;
+    run_state *run;
+    TRY(state_find_run(&run, now, wish->said.run));
+    if (!run || !state_find_open(now, wish->save))
+        return run && run_has_committed(run, wish->save) ? CKPT_OK : fail_not_open(wish, run);
+    if (is_superseded(wish, run))
+        return fail_superseded(wish, run);
+    if (wish->purpose == SAVE_FOR_IMPORT)
+        TRY(check_step_is_free(wish, run));
+    if (wish->purpose == SAVE_FOR_REPAIR)
+        TRY(check_still_held(wish, run));
+    if (wish->purpose == SAVE_FOR_COPY && run_find(run, facts->id))
+        return fail(CKPT_EEXISTS, "another process copied it meanwhile");
+
+    change->kind = RECORD_COMMIT;
+    change->run = wish->said.run;
+    change->save = wish->save;
+    change->replaces = wish->purpose == SAVE_FOR_REPAIR;
+    change->sets_policy = wish->sets_policy && !policy_equal(wish->rules, run->rules);
+    change->rules = wish->rules;
+    wish->removed_itself = false;
+    wish->unknown_metric = NULL;
+    if (change->replaces)
+        return CKPT_OK;
+    if (*facts->attachment) {
+        const checkpoint_state *earlier =
+            run_find_attachment(run, facts->parent, facts->attachment);
+        return earlier ? record_add_id(change, earlier->facts.id) : CKPT_OK;
+    }
+    /* A damaged log may be hiding a tag or a base, so nothing is removed until it is repaired. */
+    if (now->broken_at == 0 && wish->overwrite)
+        TRY(remove_overwritten(now, run, change));
+    if (now->broken_at == 0)
+        TRY(apply_retention(wish, now, run, change));
+    wish->removed_count = change->id_count;
+    return CKPT_OK;
+}

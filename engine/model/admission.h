@@ -1,0 +1,55 @@
+/* The rules by which a save may begin and commit, as pure functions from the state to a record. */
+#ifndef ENGINE_MODEL_ADMISSION_H
+#define ENGINE_MODEL_ADMISSION_H
+
+#include "engine/model/state.h"
+
+typedef enum save_purpose {
+    SAVE_FOR_JOB,
+    SAVE_FOR_IMPORT,
+    SAVE_FOR_ATTACHMENT,
+    SAVE_FOR_COPY,  /* of a checkpoint from another store, keeping its id and order */
+    SAVE_FOR_REPAIR /* a new manifest for a checkpoint of this store */
+} save_purpose;
+
+/* What a training job has done in its run. */
+typedef struct job_history {
+    uint64_t generation; /* 0 until a save claims one */
+    uint64_t above;      /* a claim must exceed this as well as the run's own */
+    bool may_go_back;    /* it resumed from this run, or has asked to overwrite */
+    bool has_saved;      /* since it started or resumed */
+    int64_t last_step;
+    uid last; /* what it saved or resumed last */
+} job_history;
+
+typedef struct intent {
+    save_purpose purpose;
+    uid save;
+    description said; /* admit_begin completes it */
+    bool overwrite;
+    const char *base_address;  /* or NULL */
+    const char *owner_address; /* for an attachment */
+    uid replaced_save;         /* for a repair */
+    bool sets_policy;
+    policy rules;
+    job_history job;
+    int64_t lease_ms;
+    arena *memory; /* for what admit_begin adds */
+
+    /* Set if there is nothing to write, because this checkpoint stands for the save. */
+    uid stands_for;
+
+    /* What admit_commit found. */
+    size_t removed_count;
+    bool removed_itself;
+    const char *unknown_metric;
+} intent;
+
+/* Composes a begin record; or, having set `stands_for`, an update or nothing. */
+int admit_begin(intent *wish, state *now, record *change);
+
+/* Completes a commit record whose description, root and packs are set, with what it removes. Leaves
+ * nothing to append if the save has committed already. */
+int admit_commit(intent *wish, state *now, record *change);
+
+#endif

@@ -1,0 +1,176 @@
+#include "engine/ops/checkpoint.h"
+
+#include "engine/ops/damage.h"
+
+#include <string.h>
+#include <unistd.h>
+
+int checkpoint_check(const ckpt_checkpoint *checkpoint)
+{
+    REQUIRE(checkpoint);
+    return store_check(checkpoint->store);
+}
+
+ckpt_checkpoint *checkpoint_retain(ckpt_checkpoint *checkpoint)
+{
+    checkpoint->references++;
+    return checkpoint;
+}
+
+ckpt_store *checkpoint_store(ckpt_checkpoint *checkpoint)
+{
+    return checkpoint->store;
+}
+
+void ckpt_checkpoint_close(ckpt_checkpoint *checkpoint)
+{
+    if (!checkpoint || checkpoint->store->owner != getpid() || --checkpoint->references > 0)
+        return;
+    contents_close(&checkpoint->stored);
+    ckpt_list_free(checkpoint->list);
+    run_release(checkpoint->run);
+    ckpt_store_close(checkpoint->store);
+    mem_free(checkpoint);
+}
+
+static int report_if_damaged(ckpt_checkpoint *checkpoint, int status)
+{
+    return status == CKPT_ECORRUPT
+               ? damage_report(checkpoint->store, checkpoint->one, NULL, 0, true)
+               : status;
+}
+
+/* Takes the list, even on failure. */
+static int open_listed(ckpt_checkpoint **out, ckpt_store *store, ckpt_list *list)
+{
+    ckpt_checkpoint *opened = mem_alloc(1, sizeof *opened);
+    if (!opened) {
+        ckpt_list_free(list);
+        return CKPT_ENOMEM;
+    }
+    opened->references = 1;
+    opened->store = store_retain(store);
+    opened->list = list;
+    listed *one = opened->one = list->checkpoints.items;
+    int rc = report_if_damaged(
+        opened, contents_open(&opened->stored, store->io, one->save, &one->root, NULL));
+    if (rc != CKPT_OK) {
+        ckpt_checkpoint_close(opened);
+        return rc;
+    }
+    one->said.metadata = opened->stored.top.said.metadata;
+    one->info.metadata = *one->said.metadata ? one->said.metadata : NULL;
+    *out = opened;
+    return CKPT_OK;
+}
+
+static int open_address(ckpt_checkpoint **checkpoint, ckpt_store *store, const char *address,
+                        const char *attachment)
+{
+    TRY(store_check(store));
+    REQUIRE(address);
+    /* Retention may remove the checkpoint between resolving and reading, and "latest" has moved on.
+     */
+    int rc = CKPT_ENOTFOUND;
+    for (int attempt = 0; rc == CKPT_ENOTFOUND && attempt < 4; attempt++) {
+        ckpt_list *list;
+        TRY(list_resolve(&list, store, address, attachment, 0));
+        rc = open_listed(checkpoint, store, list);
+    }
+    return rc;
+}
+
+int ckpt_checkpoint_open(ckpt_checkpoint **checkpoint, ckpt_store *store, const char *address)
+{
+    REQUIRE(checkpoint);
+    *checkpoint = NULL;
+    return open_address(checkpoint, store, address, NULL);
+}
+
+int ckpt_checkpoint_open_attachment(ckpt_checkpoint **checkpoint, ckpt_store *store,
+                                    const char *address, const char *name)
+{
+    REQUIRE(checkpoint);
+    *checkpoint = NULL;
+    REQUIRE(name);
+    return open_address(checkpoint, store, address, name);
+}
+
+int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, ckpt_list *chosen, int status)
+{
+    *out = NULL;
+    buffer bytes = {0};
+    if (status == CKPT_OK && chosen)
+        listed_encode(&bytes, chosen->checkpoints.items);
+    ckpt_list_free(chosen);
+    int rc = group_broadcast(&run->ranks, status, &bytes);
+    if (rc == CKPT_OK && bytes.size > 0) {
+        ckpt_list *list;
+        rc = list_decode(&list, &bytes);
+        rc = group_agree(&run->ranks, rc == CKPT_OK ? open_listed(out, run->store, list) : rc);
+    }
+    buffer_free(&bytes);
+    if (rc != CKPT_OK) {
+        ckpt_checkpoint_close(*out);
+        *out = NULL;
+    } else if (*out) {
+        const listed *one = (*out)->one;
+        (*out)->run = run_retain(run);
+        memo_add_witness(&run->seen, one->said.run, one->said.facts.id, one->save);
+    }
+    return rc;
+}
+
+char *run_address(const ckpt_run *run, const char *ref)
+{
+    ref = ref ? ref : "latest";
+    /* A metric's name may hold an '@' too. */
+    bool names_run = strchr(ref, '@') && strncmp(ref, "best:", strlen("best:")) != 0;
+    return names_run ? mem_strdup(ref) : mem_format("%s@%s", run->name, ref);
+}
+
+int ckpt_run_checkpoint(ckpt_checkpoint **checkpoint, ckpt_run *run, const char *ref)
+{
+    REQUIRE(checkpoint);
+    *checkpoint = NULL;
+    TRY(run_check(run));
+    run_join(run);
+    ckpt_list *chosen = NULL;
+    int rc = CKPT_OK;
+    if (group_leads(&run->ranks)) {
+        char *address = run_address(run, ref);
+        rc = address ? list_resolve(&chosen, run->store, address, NULL, 0) : CKPT_ENOMEM;
+        mem_free(address);
+    }
+    return checkpoint_open_together(checkpoint, run, chosen, rc);
+}
+
+int checkpoint_read_parts(ckpt_checkpoint *checkpoint, const bool *wanted,
+                          const cancel_flag *cancel)
+{
+    return report_if_damaged(checkpoint, contents_read_parts(&checkpoint->stored, wanted, cancel));
+}
+
+const ckpt_info *ckpt_checkpoint_info(const ckpt_checkpoint *checkpoint)
+{
+    return checkpoint ? &checkpoint->one->info : NULL;
+}
+
+size_t ckpt_checkpoint_count(const ckpt_checkpoint *checkpoint)
+{
+    return checkpoint ? checkpoint->stored.top.entry_count : 0;
+}
+
+const ckpt_entry *ckpt_checkpoint_entry(const ckpt_checkpoint *checkpoint, size_t index)
+{
+    return index < ckpt_checkpoint_count(checkpoint) ? &checkpoint->stored.top.entries[index].entry
+                                                     : NULL;
+}
+
+const ckpt_entry *ckpt_checkpoint_find(const ckpt_checkpoint *checkpoint, ckpt_kind kind,
+                                       const char *name, int32_t rank)
+{
+    const root_entry *found =
+        checkpoint && name ? root_find(&checkpoint->stored.top, kind, name, rank) : NULL;
+    return found ? &found->entry : NULL;
+}

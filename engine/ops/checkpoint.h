@@ -1,0 +1,31 @@
+/* The checkpoint handle: a ref resolved once, and the manifest that it led to. */
+#ifndef ENGINE_OPS_CHECKPOINT_H
+#define ENGINE_OPS_CHECKPOINT_H
+
+#include "engine/ops/list.h"
+#include "engine/ops/run.h"
+#include "engine/pipeline/contents.h"
+
+struct ckpt_checkpoint {
+    atomic_uint references;
+    ckpt_store *store;
+    ckpt_run *run; /* whose memo learns of what is loaded, or NULL */
+    ckpt_list *list;
+    listed *one; /* the list's only item */
+    contents stored;
+};
+
+int checkpoint_check(const ckpt_checkpoint *checkpoint);
+
+/* Collective. Opens on every rank the one checkpoint in the leader's list, which it takes; other
+ * ranks pass NULL. `status` is each rank's so far. A NULL list from the leader gives NULL. */
+int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, ckpt_list *chosen, int status);
+
+/* The address for a ref that is given to a run, from mem_alloc. */
+char *run_address(const ckpt_run *run, const char *ref);
+
+/* Reads the marked parts, or with NULL all, and reports any damage. */
+int checkpoint_read_parts(ckpt_checkpoint *checkpoint, const bool *wanted,
+                          const cancel_flag *cancel);
+
+#endif

@@ -1,0 +1,245 @@
+/* The background side of a save: each rank writes its packs and its part, and rank 0 commits. */
+#include "engine/model/retention.h"
+#include "engine/ops/damage.h"
+#include "engine/ops/gc.h"
+#include "engine/ops/index.h"
+#include "engine/ops/save.h"
+#include "engine/ops/signals.h"
+#include "engine/pipeline/encoder.h"
+
+#include <inttypes.h>
+
+static part new_part(const ckpt_save *save)
+{
+    const ckpt_comm *comm = &save->run->ranks.comm;
+    return (part){.step = save->change.wish.said.facts.step,
+                  .rank = comm->rank,
+                  .world_size = comm->world_size};
+}
+
+static int write_packs(ckpt_save *save)
+{
+    ckpt_run *run = save->run;
+    ckpt_store *store = run->store;
+    encoding job = {
+        .work = &save->work,
+        .ring = save->staged ? &save->ring : NULL,
+        .finder = &save->finder,
+        .space = &run->space,
+        .progress = save->change.progress,
+        .compress = !(store->options.flags & CKPT_STORE_NO_COMPRESSION),
+    };
+    pack_id first = {save->change.wish.save, run->ranks.comm.rank, 0};
+    TRY(packer_new(&job.packs, store->io, &run->space, first, store->options.min_free_bytes,
+                   job.progress));
+    TRY(packer_finish(job.packs, encoder_run(&job)));
+    damage_bar(store, save->finder.found_damaged.items, save->finder.found_damaged.count);
+    return CKPT_OK;
+}
+
+/* Makes this rank's chunks and then its part durable. `object` gets the part's bytes. */
+static int write_share(ckpt_save *save, buffer *object)
+{
+    ckpt_store *store = save->run->store;
+    TRY(failure_raise(&save->refused));
+    TRY(dedup_admit(&save->finder, &save->change.pass));
+    if (save->run->ranks.comm.rank == 0)
+        index_follow(store, INDEX_CHUNKS);
+    save->finder.index = index_of(store);
+    TRY(write_packs(save));
+    part own = new_part(save);
+    TRY(plan_list(&own, &save->work));
+    return transaction_put_part(&save->change, &own, object);
+}
+
+/* Every rank has written a part for this save, so none is still waiting on an earlier one. */
+static void remove_earlier_signals(ckpt_run *run)
+{
+    VEC_EACH (earlier, &run->signalled) {
+        signal_remove(run->store, *earlier, SIGNAL_BEGIN);
+        signal_remove(run->store, *earlier, SIGNAL_OUTCOME);
+    }
+    run->signalled.count = 0;
+}
+
+static int write_and_commit(ckpt_save *save)
+{
+    transaction *change = &save->change;
+    uint32_t world_size = save->run->ranks.comm.world_size;
+    buffer object = {0};
+    assembly whole;
+    int rc = assembly_begin(&whole, change->wish.save, &change->wish.said, world_size);
+    if (rc == CKPT_OK)
+        rc = write_share(save, &object);
+    if (rc != CKPT_OK && world_size > 1)
+        error_prefix("rank 0");
+    if (rc == CKPT_OK)
+        rc = assembly_add(&whole, 0, &object);
+    buffer_free(&object);
+    if (rc == CKPT_OK && world_size > 1 && (rc = signal_collect_parts(change, &whole)) == CKPT_OK)
+        remove_earlier_signals(save->run);
+    if (rc == CKPT_OK)
+        rc = transaction_commit(change, &whole);
+    assembly_free(&whole);
+    return rc;
+}
+
+static void stop_capture(ckpt_save *save)
+{
+    if (save->staged)
+        stage_stop(&save->ring);
+}
+
+static int lead(ckpt_save *save)
+{
+    transaction *change = &save->change;
+    bool followed = save->run->ranks.comm.world_size > 1;
+    int rc = transaction_begin(change, save->finder.seen);
+    bool begun = rc == CKPT_OK && change->maybe_open;
+    if (begun && followed)
+        rc = signal_send(change, SIGNAL_BEGIN, false, CKPT_OK);
+    bool announced = begun && rc == CKPT_OK;
+    if (announced)
+        rc = write_and_commit(save);
+    stop_capture(save);
+
+    failure result = {0};
+    failure_keep(&result, transaction_end(change, rc));
+    if (followed) {
+        /* If this is lost, the others learn the outcome from the log when their wait runs out. */
+        signal_send(change, announced ? SIGNAL_OUTCOME : SIGNAL_BEGIN, true,
+                    failure_raise(&result));
+        (void)VEC_PUSH(&save->run->signalled, change->wish.save);
+    }
+    return failure_raise(&result);
+}
+
+/* A note in place of the part lets rank 0 fail the save at once. */
+static int leave_note(ckpt_save *save, const failure *cause, buffer *object)
+{
+    part note = new_part(save);
+    note.save = save->change.wish.save;
+    note.status = cause->status;
+    note.message = cause->message;
+    TRY(part_encode(object, &note));
+    return storage_put(save->run->store->io, key_of_part(note.save, note.rank).text,
+                       &(ckpt_bytes){object->data, object->size}, 1, CKPT_PUT_ESSENTIAL, NULL);
+}
+
+static int follow(ckpt_save *save)
+{
+    transaction *change = &save->change;
+    uint32_t rank = save->run->ranks.comm.rank;
+    bool ended = false;
+    int rc = signal_await_begin(&ended, change);
+    if (rc != CKPT_OK || ended)
+        return rc;
+
+    buffer object = {0};
+    failure own = {0};
+    failure_keep(&own, write_share(save, &object));
+    stop_capture(save);
+    bool answered = own.status == CKPT_OK || leave_note(save, &own, &object) == CKPT_OK;
+    buffer_free(&object);
+    if (answered)
+        rc = signal_await_outcome(&ended, change);
+    if (!ended) {
+        /* Rank 0 cannot be heard, or cannot hear us. An abort in the log settles it for both. */
+        if (own.status != CKPT_OK)
+            rc = fail(own.status, "rank %" PRIu32 ": %s", rank, own.message);
+        change->maybe_open = change->maybe_committed = true;
+        return transaction_end(change, rc);
+    }
+    failure result = {0};
+    if (failure_keep(&result, rc) != CKPT_OK && rc != CKPT_EUNKNOWN)
+        gc_aborted(change->store, change->wish.save, rank);
+    return failure_raise(&result);
+}
+
+typedef struct announcing {
+    const intent *wish;
+    uid id;
+    ckpt_list *list; /* the checkpoint, then the best one */
+    ckpt_commit_event event;
+} announcing;
+
+static int look_at_commit(void *arg, state *now)
+{
+    announcing *news = arg;
+    run_state *run;
+    TRY(state_find_run(&run, now, news->wish->said.run));
+    const checkpoint_state *saved = run ? run_find(run, news->id) : NULL;
+    if (!saved)
+        return fail(CKPT_ENOTFOUND, "the store was replaced");
+    TRY(list_add(news->list, run, saved));
+    const ckpt_rule *rule = policy_best_rule(run->rules, NULL);
+    ranking best = {0};
+    int rc = rule ? retention_rank(&best, run, rule) : CKPT_OK;
+    if (rc == CKPT_OK && rule && best.count > 0) {
+        news->event.best_value = best.items[0].value;
+        news->event.best_count = best.count;
+        news->event.best_metric = arena_strdup(&news->list->memory, rule->metric);
+        rc = news->event.best_metric
+                 ? list_add(news->list, run, run_find(run, best.items[0].facts->id))
+                 : CKPT_ENOMEM;
+    }
+    VEC_FREE(&best);
+    return rc;
+}
+
+static void announce(const ckpt_save *save, uid id)
+{
+    const ckpt_run *run = save->run;
+    const intent *wish = &save->change.wish;
+    announcing news = {.wish = wish, .id = id, .event.removed_count = wish->removed_count};
+    if (list_new(&news.list) == CKPT_OK &&
+        log_look_from(&run->store->log, 0, look_at_commit, &news, NULL) == CKPT_OK) {
+        if (save->change.committed && *wish->said.metadata)
+            news.list->checkpoints.items[0].info.metadata = wish->said.metadata;
+        news.event.saved = ckpt_list_get(news.list, 0);
+        news.event.best = ckpt_list_get(news.list, 1);
+        run->options.on_commit(run->options.on_commit_arg, &news.event);
+    } else {
+        store_warn(run->store, "the commit callback was not called: %s", ckpt_error_message());
+    }
+    ckpt_list_free(news.list);
+}
+
+static void remember(const ckpt_save *save)
+{
+    ckpt_run *run = save->run;
+    const intent *wish = &save->change.wish;
+    run->policy_stored = true;
+    if (!run_is_job(run))
+        return;
+    run->job.has_saved = true;
+    run->job.last_step = wish->said.facts.step;
+    run->job.last = wish->save;
+    memo_clear(&run->seen);
+    memo_add_witness(&run->seen, run->name, wish->save, wish->save);
+    VEC_EACH (each, &save->work.cuts)
+        if (each->own)
+            memo_add_chunk(&run->seen, wish->save, each->row);
+}
+
+int save_commit(ckpt_save *save, ckpt_op *op)
+{
+    ckpt_run *run = save->run;
+    const intent *wish = &save->change.wish;
+    bool leads = run->ranks.comm.rank == 0;
+    save->change.progress = save->finder.progress = op_meter(op);
+    op_meter(op)->total_bytes += save->work.own_bytes;
+    int rc = leads ? lead(save) : follow(save);
+    stop_capture(save);
+    run->job.generation = wish->job.generation;
+    if (rc != CKPT_OK && wish->purpose == SAVE_FOR_JOB)
+        return fail_within(rc, "saving %s@%" PRId64, run->name, wish->said.facts.step);
+    TRY(rc);
+    uid id = save->change.committed ? wish->save : wish->stands_for;
+    op_set_id(op, uid_hex(id).text);
+    if (save->change.committed)
+        remember(save);
+    if (leads && run->options.on_commit)
+        announce(save, id);
+    return CKPT_OK;
+}

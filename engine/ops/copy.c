@@ -1,0 +1,272 @@
+#include "engine/ops/copy.h"
+
+#include "engine/ops/damage.h"
+#include "engine/ops/index.h"
+#include "engine/ops/transaction.h"
+#include "engine/pipeline/contents.h"
+#include "engine/pipeline/packer.h"
+#include "engine/pipeline/reader.h"
+
+#include <string.h>
+
+/* A chunk of the manifest, which is rewritten in place, and where it lay in the source. */
+typedef struct move {
+    chunk *row;
+    chunk source;
+    const chunk *twin;
+    const stored_piece *piece;
+    bool settled;
+} move;
+
+typedef struct copying {
+    copier *tool;
+    const listed *one;
+    arena memory;
+    contents stored;
+    ckpt_store *holder; /* the store whose manifest was read */
+    transaction change;
+    dedup finder;
+    packer *packs;
+    VEC(move) moves;
+    fetch_list wanted;
+    pthread_mutex_t lock; /* of `lost`, while the reader runs */
+    VEC(move *) lost;
+} copying;
+
+void copier_init(copier *tool, ckpt_store *from, ckpt_store *to, ckpt_store *donor)
+{
+    *tool = (copier){.from = from, .to = to, .donor = donor};
+    workspace_init(&tool->space, to->options.staging_bytes, to->options.threads,
+                   storage_traits(to->io));
+    memo_init(&tool->seen);
+}
+
+void copier_free(copier *tool)
+{
+    catalog_free(tool->spares[0]);
+    catalog_free(tool->spares[1]);
+    workspace_free(&tool->space);
+    memo_free(&tool->seen);
+}
+
+int copy_find_chunk(chunk *row, ckpt_store *store, catalog *index, scratch *own, meter *progress)
+{
+    catalog_hit hits[8];
+    size_t count = catalog_find_chunk(index, row->address.bytes, hits, COUNT_OF(hits));
+    for (size_t i = 0; i < count; i++) {
+        chunk candidate = *row;
+        if (!chunk_place_at(&candidate, &hits[i].chunk))
+            continue;
+        int rc = reader_fetch_one(store->io, &candidate, true, own, progress);
+        if (rc == CKPT_OK)
+            *row = candidate;
+        if (rc != CKPT_ECORRUPT)
+            return rc;
+    }
+    return fail(CKPT_ECORRUPT, "no good copy of the chunk was found");
+}
+
+/* A damaged manifest can only be replaced by that of the same checkpoint elsewhere. */
+static int open_donors_manifest(copying *job)
+{
+    ckpt_store *donor = job->tool->donor;
+    ckpt_list *list = NULL;
+    TRY(list_store(&list, donor, job->one->said.run, LIST_ATTACHMENTS,
+                   &job->change.progress->cancel));
+    int rc = CKPT_ENOTFOUND;
+    VEC_EACH (other, &list->checkpoints) {
+        if (!uid_equal(other->said.facts.id, job->one->said.facts.id))
+            continue;
+        contents_close(&job->stored);
+        job->holder = donor;
+        rc = contents_open_whole(&job->stored, donor->io, other->save, &other->root,
+                                 &job->change.progress->cancel);
+    }
+    ckpt_list_free(list);
+    return rc;
+}
+
+static int open_manifest(copying *job)
+{
+    const listed *one = job->one;
+    job->holder = job->tool->from;
+    int rc = contents_open_whole(&job->stored, job->holder->io, one->save, &one->root,
+                                 &job->change.progress->cancel);
+    failure cause = {0};
+    if (failure_keep(&cause, rc) != CKPT_ECORRUPT)
+        return rc;
+    if (job->tool->donor && open_donors_manifest(job) == CKPT_OK)
+        return CKPT_OK;
+    failure_raise(&cause);
+    return damage_report(job->tool->from, one, NULL, 0, true);
+}
+
+static int add_move(void *arg, const stored_piece *piece, chunk *row)
+{
+    copying *job = arg;
+    job->change.progress->total_bytes += row->raw_size;
+    return VEC_PUSH(&job->moves, (move){.row = row, .source = *row, .piece = piece});
+}
+
+static int settle_if_stored(void *arg, unsigned worker, size_t index)
+{
+    copying *job = arg;
+    move *each = &job->moves.items[index];
+    meter *progress = job->change.progress;
+    TRY(cancel_check(&progress->cancel));
+    /* A mending keeps what is good where it is, since its begin record pins the old manifest's
+     * packs. */
+    each->settled = job->holder == job->tool->to && !dedup_is_barred(&job->finder, each->row);
+    chunk known = *each->row;
+    if (!each->settled && dedup_recall(&job->finder, &known) &&
+        memcmp(&known.address, &each->row->address, sizeof known.address) == 0) {
+        *each->row = known;
+        each->settled = true;
+    }
+    if (!each->settled)
+        TRY(dedup_find(&each->twin, &job->finder, each->row, NULL,
+                       &job->tool->space.scratches[worker]));
+    each->settled |= each->twin != NULL;
+    progress->done_bytes += each->settled ? each->row->raw_size : 0;
+    progress->reused_bytes += each->settled ? each->row->raw_size : 0;
+    return CKPT_OK;
+}
+
+static int pack_stored(copying *job, move *each, const chunk *form, const uint8_t *stored)
+{
+    encoded bytes = {(codec_id)form->codec, form->stored_size, 1, {{stored, form->stored_size}}};
+    job->change.progress->done_bytes += form->raw_size;
+    return packer_add(job->packs, each->row, &bytes, false);
+}
+
+static int take_chunk(void *arg, const fetch *wanted, const uint8_t *stored, const uint8_t *raw)
+{
+    (void)raw;
+    return pack_stored(arg, wanted->context, wanted->row, stored);
+}
+
+static int note_lost(void *arg, const fetch *wanted, location place)
+{
+    (void)place;
+    copying *job = arg;
+    pthread_mutex_lock(&job->lock);
+    int rc = VEC_PUSH(&job->lost, (move *)wanted->context);
+    pthread_mutex_unlock(&job->lock);
+    return rc;
+}
+
+static int recover(copying *job, move *each)
+{
+    copier *tool = job->tool;
+    ckpt_store *stores[] = {tool->from, tool->donor};
+    scratch *own = &tool->space.scratches[0];
+    for (size_t i = 0; i < COUNT_OF(stores) && stores[i]; i++) {
+        if (!tool->indexes[i])
+            TRY(index_complete(&tool->indexes[i], &tool->spares[i], stores[i], INDEX_CHUNKS));
+        chunk found = each->source;
+        int rc = copy_find_chunk(&found, stores[i], tool->indexes[i], own, job->change.progress);
+        if (rc != CKPT_ECORRUPT)
+            return rc == CKPT_OK ? pack_stored(job, each, &found, own->stored.data) : rc;
+    }
+    location place = chunk_location(&each->source);
+    error_prefix("%s: %s", entry_label(&each->piece->entry).text, key_of_pack(place.pack).text);
+    return damage_report(tool->from, job->one, &place, job->holder == tool->from, true);
+}
+
+static int move_chunks(copying *job)
+{
+    copier *tool = job->tool;
+    /* Checking a chunk that the destination has means waiting for a read. */
+    unsigned workers =
+        (unsigned)min_u64(tool->space.threads + storage_traits(tool->to->io)->concurrency,
+                          tool->to->options.staging_bytes ? tool->space.threads : MAX_THREADS);
+    TRY(parallel_for(job->moves.count, workers, settle_if_stored, job));
+    VEC_EACH (each, &job->moves)
+        if (!each->settled)
+            TRY(VEC_PUSH(&job->wanted, (fetch){.row = &each->source, .context = each}));
+    reading fetching = {.io = job->holder->io,
+                        .progress = job->change.progress,
+                        .threads = tool->space.threads,
+                        .by_address = true,
+                        .take = take_chunk,
+                        .damaged = note_lost,
+                        .arg = job};
+    TRY(reader_run(&fetching, &job->wanted));
+    VEC_EACH (each, &job->lost)
+        TRY(recover(job, *each));
+    return CKPT_OK;
+}
+
+static int write_manifest(copying *job)
+{
+    transaction *change = &job->change;
+    VEC_EACH (each, &job->moves)
+        if (each->twin)
+            *each->row = *each->twin;
+    change->wish.said.metadata = job->stored.top.said.metadata;
+    assembly whole;
+    buffer object = {0};
+    int rc =
+        assembly_begin(&whole, change->wish.save, &change->wish.said, job->stored.top.part_count);
+    for (uint32_t rank = 0; rc == CKPT_OK && rank < job->stored.top.part_count; rank++)
+        if ((rc = transaction_put_part(change, &job->stored.parts[rank], &object)) == CKPT_OK)
+            rc = assembly_add(&whole, rank, &object);
+    if (rc == CKPT_OK)
+        rc = transaction_commit(change, &whole);
+    buffer_free(&object);
+    assembly_free(&whole);
+    return rc;
+}
+
+static int write_copy(copying *job)
+{
+    copier *tool = job->tool;
+    transaction *change = &job->change;
+    TRY(open_manifest(job));
+    TRY(contents_each_chunk(&job->stored, add_move, job));
+    TRY(dedup_admit(&job->finder, &change->pass));
+    index_follow(tool->to, INDEX_CHUNKS);
+    job->finder.index = index_of(tool->to);
+    TRY(packer_new(&job->packs, tool->to->io, &tool->space, (pack_id){.save = change->wish.save},
+                   tool->to->options.min_free_bytes, change->progress));
+    TRY(packer_finish(job->packs, move_chunks(job)));
+    damage_bar(tool->to, job->finder.found_damaged.items, job->finder.found_damaged.count);
+    TRY(write_manifest(job));
+    const intent *wish = &change->wish;
+    memo_clear(&tool->seen);
+    memo_add_witness(&tool->seen, wish->said.run, wish->said.facts.id, wish->save);
+    VEC_EACH (each, &job->moves)
+        memo_add_chunk(&tool->seen, wish->save, each->row);
+    return CKPT_OK;
+}
+
+int copy_checkpoint(bool *copied, copier *tool, const listed *one, meter *progress)
+{
+    copying job = {.tool = tool, .one = one};
+    job.change = (transaction){
+        .store = tool->to,
+        .progress = progress,
+        .wish = {.purpose = tool->from == tool->to ? SAVE_FOR_REPAIR : SAVE_FOR_COPY,
+                 .said = one->said,
+                 .replaced_save = one->save,
+                 .memory = &job.memory},
+    };
+    *copied = false;
+    TRY(random_fill(&job.change.wish.save, sizeof(uid)));
+    dedup_init(&job.finder, &tool->to->log, &tool->seen, progress);
+    pthread_mutex_init(&job.lock, NULL);
+    int rc = transaction_begin(&job.change, &tool->seen);
+    if (rc == CKPT_OK && job.change.maybe_open)
+        rc = write_copy(&job);
+    rc = transaction_end(&job.change, rc);
+    *copied = job.change.committed;
+    pthread_mutex_destroy(&job.lock);
+    VEC_FREE(&job.moves);
+    VEC_FREE(&job.wanted);
+    VEC_FREE(&job.lost);
+    dedup_free(&job.finder);
+    transaction_free(&job.change);
+    contents_close(&job.stored);
+    arena_free(&job.memory);
+    return rc;
+}

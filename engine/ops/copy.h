@@ -1,0 +1,32 @@
+/* Writing a stored checkpoint anew under its own id: into another store, or to mend it in place.
+ *
+ * Chunks that the destination has are reused. The rest travel in their stored form, each checked
+ * against its SHA-256, through the same packer and transaction as a save. */
+#ifndef ENGINE_OPS_COPY_H
+#define ENGINE_OPS_COPY_H
+
+#include "engine/ops/list.h"
+#include "engine/pipeline/memo.h"
+#include "engine/pipeline/workspace.h"
+
+typedef struct copier {
+    ckpt_store *from, *to; /* the same store, to mend */
+    ckpt_store *donor;     /* where else to look for what is damaged in `from`, or NULL */
+    workspace space;
+    memo seen;                       /* what it last wrote to `to` */
+    catalog *indexes[2], *spares[2]; /* of `from` and the donor, once damage calls for them */
+} copier;
+
+/* The stores must outlive it. */
+void copier_init(copier *tool, ckpt_store *from, ckpt_store *to, ckpt_store *donor);
+void copier_free(copier *tool);
+
+/* `one` is from a list of `from`. `*copied` stays false if the destination knew the id already. */
+int copy_checkpoint(bool *copied, copier *tool, const listed *one, meter *progress);
+
+/* Finds a good copy of a chunk in a store by its address, wherever it lies there, and leaves it in
+ * `own` as reader_fetch_one does. `row` is then that copy's. Gives CKPT_ECORRUPT if there is none.
+ */
+int copy_find_chunk(chunk *row, ckpt_store *store, catalog *index, scratch *own, meter *progress);
+
+#endif

@@ -1,0 +1,17 @@
+/* Recording damage in the log, so that no later save builds on it. */
+#ifndef ENGINE_OPS_DAMAGE_H
+#define ENGINE_OPS_DAMAGE_H
+
+#include "engine/ops/list.h"
+
+/* Deals with damage met while reading a checkpoint, which the thread's message describes. Objects
+ * also vanish when a checkpoint is removed or mended under its reader, and that gives
+ * CKPT_ENOTFOUND. Otherwise it records the damage if it can, and gives CKPT_ECORRUPT with the same
+ * message. `mark` is false for damage that does not keep the checkpoint from loading. */
+int damage_report(ckpt_store *store, const listed *one, const location *places, size_t count,
+                  bool mark);
+
+/* Records bad chunks that a save came across, without knowing whose they are. */
+void damage_bar(ckpt_store *store, const location *places, size_t count);
+
+#endif

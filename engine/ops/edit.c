@@ -1,0 +1,127 @@
+/* Changes that take one record each: metrics, tags and removals. */
+#include "engine/model/refs.h"
+#include "engine/ops/store.h"
+
+#include <inttypes.h>
+
+typedef struct edit {
+    ckpt_store *store;
+    const char *address;
+    const char *name; /* of a tag or an attachment */
+    unsigned flags;
+    metric_set metrics;
+} edit;
+
+/* Resolves the address, and aims the record at that checkpoint. */
+static int aim(resolved *found, const edit *job, state *now, record *change, record_kind kind,
+               unsigned flags)
+{
+    TRY(refs_resolve(found, now, job->address, store_ref_flags(job->store, flags)));
+    change->kind = kind;
+    change->run = found->run->name;
+    return record_add_id(change, found->saved->facts.id);
+}
+
+static int make_edit(edit *job, log_compose_fn compose)
+{
+    const char *address = job->address;
+    TRY(store_check(job->store));
+    REQUIRE(address);
+    return store_change(job->store, compose, job, NULL);
+}
+
+static int compose_metrics(void *arg, state *now, record *change)
+{
+    const edit *job = arg;
+    resolved found;
+    change->metrics = job->metrics;
+    return aim(&found, job, now, change, RECORD_UPDATE, REF_REMOVED_TOO);
+}
+
+int ckpt_store_set_metrics(ckpt_store *store, const char *address, const ckpt_metric *metrics,
+                           size_t count)
+{
+    arena memory = {0};
+    edit job = {.store = store, .address = address};
+    int rc = metrics_copy(&job.metrics, metrics, count, &memory);
+    if (rc == CKPT_OK)
+        rc = make_edit(&job, compose_metrics);
+    arena_free(&memory);
+    return rc;
+}
+
+static int compose_tag(void *arg, state *now, record *change)
+{
+    edit *job = arg;
+    resolved found;
+    change->tags = (label_list){&job->name, 1};
+    return aim(&found, job, now, change, RECORD_UPDATE, 0);
+}
+
+int ckpt_store_tag(ckpt_store *store, const char *address, const char *tag)
+{
+    TRY(tag_check(tag));
+    return make_edit(&(edit){.store = store, .address = address, .name = tag}, compose_tag);
+}
+
+static int compose_untag(void *arg, state *now, record *change)
+{
+    edit *job = arg;
+    resolved found;
+    TRY(aim(&found, job, now, change, RECORD_UPDATE, 0));
+    change->untags = (label_list){&job->name, 1};
+    const run_tag *known = run_find_tag(found.run, job->name);
+    if (!known)
+        return refs_fail_unknown(found.run, job->name, "is not a tag");
+    if (!uid_equal(known->id, found.saved->facts.id))
+        return fail(CKPT_ENOTFOUND, "the tag \"%s\" is on step %" PRId64 ", not on %s", job->name,
+                    run_find(found.run, known->id)->facts.step, job->address);
+    return CKPT_OK;
+}
+
+int ckpt_store_untag(ckpt_store *store, const char *address, const char *tag)
+{
+    TRY(tag_check(tag));
+    return make_edit(&(edit){.store = store, .address = address, .name = tag}, compose_untag);
+}
+
+static int compose_remove(void *arg, state *now, record *change)
+{
+    const edit *job = arg;
+    resolved found;
+    TRY(state_require_whole(now, "removing checkpoints"));
+    TRY(aim(&found, job, now, change, RECORD_REMOVE, 0));
+    const summary *facts = &found.saved->facts;
+    if (state_is_base(now, facts->id))
+        return fail(CKPT_ECONFLICT,
+                    "%s@%" PRId64 " is the base of other checkpoints: remove those first",
+                    found.run->name, facts->step);
+    VEC_EACH (each, &found.run->tags)
+        if (uid_equal(each->id, facts->id) && !(job->flags & CKPT_REMOVE_TAGGED))
+            return fail(CKPT_ECONFLICT, "%s@%" PRId64 " is tagged \"%s\": delete the tag first",
+                        found.run->name, facts->step, each->name);
+    return CKPT_OK;
+}
+
+int ckpt_store_remove(ckpt_store *store, const char *address, unsigned flags)
+{
+    TRY(flags_check(flags, CKPT_REMOVE_TAGGED));
+    return make_edit(&(edit){.store = store, .address = address, .flags = flags}, compose_remove);
+}
+
+static int compose_detach(void *arg, state *now, record *change)
+{
+    const edit *job = arg;
+    resolved found;
+    TRY(state_require_whole(now, "removing attachments"));
+    TRY(aim(&found, job, now, change, RECORD_REMOVE, REF_REMOVED_TOO));
+    TRY(refs_find_attachment(&found, job->name));
+    change->ids[0] = found.saved->facts.id;
+    return CKPT_OK;
+}
+
+int ckpt_store_detach(ckpt_store *store, const char *address, const char *name)
+{
+    REQUIRE(name);
+    return make_edit(&(edit){.store = store, .address = address, .name = name}, compose_detach);
+}

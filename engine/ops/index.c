@@ -1,0 +1,317 @@
+#include "engine/ops/index.h"
+
+#include "base/text.h"
+#include "engine/model/retention.h"
+#include "engine/ops/list.h"
+#include "engine/pipeline/contents.h"
+#include "engine/pipeline/dedup.h"
+
+#include <string.h>
+#include <unistd.h>
+
+enum {
+    BRIEF_WAIT_MS = 50,
+    BRIEF_WORK_MS = 3000,
+    PATIENT_WAIT_MS = 1000,
+    MANIFESTS_AT_ONCE = 32
+};
+
+catalog *index_of(ckpt_store *store)
+{
+    const ckpt_backend_traits *traits = storage_traits(store->io);
+    bool inside = !(store->options.flags & CKPT_STORE_READ_ONLY) && !store->newer;
+    pthread_mutex_lock(&store->lock);
+    if (!store->index && store->marked) {
+        if (!store->index_path)
+            catalog_locate(&store->index_path, inside ? traits->local_folder : NULL,
+                           traits->address);
+        catalog_new(&store->index, store->index_path);
+    }
+    catalog *db = store->index;
+    pthread_mutex_unlock(&store->lock);
+    return db;
+}
+
+typedef struct indexing {
+    ckpt_store *store;
+    catalog *db;
+    int wait_ms;
+    int64_t deadline_ms;
+    catalog_position position;
+} indexing;
+
+static int check_deadline(const indexing *job)
+{
+    if (clock_steady_ms() < job->deadline_ms)
+        return CKPT_OK;
+    return fail(CKPT_EPENDING, "the catalog is far behind");
+}
+
+static int put_checkpoint(indexing *job, const run_state *run, const checkpoint_state *saved,
+                          arena *memory)
+{
+    static const char *const states[] = {"live", "damaged", "removed"};
+    const summary *facts = &saved->facts;
+    uid_text id = uid_hex(facts->id), parent = uid_hex(facts->parent), base = uid_hex(facts->base),
+             save = uid_hex(saved->held.save);
+    const char *metadata = "";
+    if (saved->metadata_at > job->position.number)
+        TRY(metadata_read(&metadata, job->store->io, saved->metadata_at, facts->id,
+                          saved->held.save, memory));
+    catalog_metric *metrics = arena_alloc(memory, facts->metrics.count, sizeof *metrics);
+    if (!metrics)
+        return CKPT_ENOMEM;
+    for (size_t i = 0; i < facts->metrics.count; i++)
+        metrics[i] = (catalog_metric){facts->metrics.items[i].name, facts->metrics.items[i].value};
+    catalog_checkpoint row = {
+        .id = id.text,
+        .run = run->name,
+        .step = facts->step,
+        .generation = facts->generation,
+        .state = states[saved->state],
+        .created_ms = facts->created_ms,
+        .removed_ms = saved->removed_ms,
+        .logical_bytes = facts->logical_bytes,
+        .new_bytes = facts->new_bytes,
+        .world_size = facts->world_size,
+        .parent = uid_is_set(facts->parent) ? parent.text : NULL,
+        .base = uid_is_set(facts->base) ? base.text : NULL,
+        .attachment = *facts->attachment ? facts->attachment : NULL,
+        .metadata = *metadata ? metadata : NULL,
+        .metrics = metrics,
+        .metric_count = facts->metrics.count,
+        .save = save.text,
+    };
+    return catalog_put_checkpoint(job->db, &row);
+}
+
+static int put_if_changed(indexing *job, const run_state *run, const checkpoint_state *saved)
+{
+    if (saved->changed_at <= job->position.number)
+        return CKPT_OK;
+    TRY(check_deadline(job));
+    arena memory = {0};
+    int rc = put_checkpoint(job, run, saved, &memory);
+    arena_free(&memory);
+    return rc;
+}
+
+static int put_rule(catalog *db, const run_state *run, const ckpt_rule *rule)
+{
+    TRY(catalog_add_rule(db, run->name, rule_label(rule).text));
+    ranking best = {0};
+    int rc = rule_ranks(rule) ? retention_rank(&best, run, rule) : CKPT_OK;
+    for (size_t i = 0; rc == CKPT_OK && i < best.count; i++)
+        rc = catalog_add_best(db, run->name, rule->metric,
+                              rule->kind == CKPT_KEEP_LOWEST ? "min" : "max", i + 1,
+                              uid_hex(best.items[i].facts->id).text, best.items[i].value);
+    VEC_FREE(&best);
+    return rc;
+}
+
+static int put_run(indexing *job, const run_state *run)
+{
+    TRY(catalog_put_run(job->db, run->name, run->generation));
+    VEC_EACH (saved, &run->checkpoints)
+        TRY(put_if_changed(job, run, saved));
+    VEC_EACH (attached, &run->attachments)
+        TRY(put_if_changed(job, run, attached));
+    VEC_EACH (each, &run->tags)
+        TRY(catalog_add_tag(job->db, run->name, each->name, uid_hex(each->id).text));
+    for (size_t i = 0; i < run->rules.count; i++)
+        TRY(put_rule(job->db, run, &run->rules.rules[i]));
+    return CKPT_OK;
+}
+
+/* Whether the catalog's position is a record of this log, with no repair since. */
+static int is_on_log(bool *on, const indexing *job, const state *now)
+{
+    uint64_t number = job->position.number;
+    checksum found = now->check;
+    *on = number <= now->number && number >= now->reset_at;
+    if (*on && number > 0 && number < now->number) {
+        record change;
+        buffer object = {0};
+        int rc = log_read(&change, &object, job->store->io, number, NULL);
+        found = rc == CKPT_OK ? envelope_checksum(&object) : (checksum){0};
+        record_free(&change);
+        buffer_free(&object);
+        TRY(rc == CKPT_ECORRUPT ? CKPT_OK : rc);
+    }
+    *on &= number == 0 || memcmp(&found, job->position.checksum, sizeof found) == 0;
+    return CKPT_OK;
+}
+
+static int put_rows(void *arg, state *now)
+{
+    indexing *job = arg;
+    bool on;
+    TRY(is_on_log(&on, job, now));
+    if (!on) {
+        TRY(catalog_clear(job->db));
+        job->position.number = 0;
+    }
+    VEC_EACH (slot, &now->runs) {
+        run_state *run;
+        if ((*slot)->changed_at <= job->position.number)
+            continue;
+        TRY(state_open_run(&run, now, *slot));
+        TRY(put_run(job, run));
+    }
+    job->position.number = now->number;
+    memcpy(job->position.checksum, &now->check, sizeof now->check);
+    return CKPT_OK;
+}
+
+static int update_rows(indexing *job, bool to_the_end)
+{
+    TRY(catalog_begin(job->db, &job->position, job->wait_ms));
+    /* Another process may have taken the catalog past our state. */
+    int rc = log_look_from(&job->store->log, to_the_end ? UINT64_MAX : job->position.number,
+                           put_rows, job, NULL);
+    return catalog_end(job->db, &job->position, rc);
+}
+
+typedef struct unindexed {
+    const ckpt_table *names;
+    ckpt_list *list;
+} unindexed;
+
+static int look_up_unindexed(void *arg, state *now)
+{
+    unindexed *job = arg;
+    for (size_t row = 0; row < ckpt_table_rows(job->names); row++) {
+        const char *name = ckpt_table_get(job->names, row, 0)->text;
+        const char *hex = ckpt_table_get(job->names, row, 1)->text;
+        run_state *run = NULL;
+        uid id;
+        if (name && hex && text_to_bytes(&id, sizeof id, hex))
+            TRY(state_find_run(&run, now, name));
+        const checkpoint_state *saved = run ? run_find(run, id) : NULL;
+        if (saved)
+            TRY(list_add(job->list, run, saved));
+    }
+    return CKPT_OK;
+}
+
+typedef VEC(catalog_chunk) catalog_chunks;
+
+static int collect_chunk(void *arg, const stored_piece *piece, chunk *row)
+{
+    (void)piece;
+    return VEC_PUSH((catalog_chunks *)arg, chunk_for_catalog(row));
+}
+
+/* A manifest that is damaged or gone gives what it can. */
+static int put_chunks(indexing *job, const listed *one)
+{
+    contents stored;
+    catalog_chunks chunks = {0};
+    int rc = contents_open_whole(&stored, job->store->io, one->save, &one->root, NULL);
+    if (rc == CKPT_OK || rc == CKPT_ECORRUPT)
+        rc = contents_each_chunk(&stored, collect_chunk, &chunks);
+    contents_close(&stored);
+    if (rc == CKPT_OK)
+        rc = catalog_add_chunks(job->db, one->info.id, chunks.items, chunks.count);
+    VEC_FREE(&chunks);
+    return rc == CKPT_OK ? catalog_mark_indexed(job->db, one->info.id) : rc;
+}
+
+/* Indexes a few manifests in one transaction, and says whether there may be more. */
+static int update_some_chunks(bool *more, indexing *job)
+{
+    TRY(catalog_begin(job->db, &job->position, job->wait_ms));
+    ckpt_table *names = NULL;
+    unindexed found = {0};
+    int rc = catalog_unindexed(job->db, &names, MANIFESTS_AT_ONCE);
+    found.names = names;
+    if (rc == CKPT_OK)
+        rc = list_new(&found.list);
+    if (rc == CKPT_OK)
+        rc = log_look_from(&job->store->log, job->position.number, look_up_unindexed, &found, NULL);
+    size_t done = 0;
+    for (; rc == CKPT_OK && done < ckpt_list_count(found.list); done++)
+        if (done == 0 || check_deadline(job) == CKPT_OK)
+            rc = put_chunks(job, &found.list->checkpoints.items[done]);
+    *more = done == MANIFESTS_AT_ONCE && check_deadline(job) == CKPT_OK;
+    ckpt_list_free(found.list);
+    ckpt_table_free(names);
+    return catalog_end(job->db, &job->position, rc);
+}
+
+static int update(indexing *job, index_depth depth, bool to_the_end)
+{
+    int rc = update_rows(job, to_the_end);
+    if (rc == CKPT_ECORRUPT) /* the next transaction starts on a new file */
+        rc = update_rows(job, to_the_end);
+    for (bool more = depth == INDEX_CHUNKS; rc == CKPT_OK && more;)
+        rc = update_some_chunks(&more, job);
+    return rc;
+}
+
+void index_follow(ckpt_store *store, index_depth depth)
+{
+    indexing job = {store, index_of(store), BRIEF_WAIT_MS, clock_steady_ms() + BRIEF_WORK_MS, {0}};
+    if (!job.db || store->far_behind || update(&job, depth, false) != CKPT_EPENDING)
+        return;
+    store->far_behind = true;
+    store_warn(store,
+               "the catalog of %s is too far behind to catch up beside other work; any "
+               "`chunkpoint sql` query rebuilds it",
+               store_address(store));
+}
+
+void index_restore(ckpt_store *store)
+{
+    if (storage_traits(store->io)->local_folder && !(store->options.flags & CKPT_STORE_READ_ONLY) &&
+        index_of(store) && store->index_path && access(store->index_path, F_OK) != 0)
+        index_follow(store, INDEX_ROWS);
+}
+
+int index_complete(catalog **db, catalog **spare, ckpt_store *store, index_depth depth)
+{
+    *spare = NULL;
+    indexing job = {store, index_of(store), PATIENT_WAIT_MS, INT64_MAX, {0}};
+    if (job.db && update(&job, depth, true) == CKPT_OK) {
+        store->far_behind = false;
+        *db = job.db;
+        return CKPT_OK;
+    }
+    TRY(catalog_new(spare, NULL));
+    *db = job.db = *spare;
+    return update(&job, depth, true);
+}
+
+int ckpt_store_query(ckpt_table **table, ckpt_store *store, const char *sql)
+{
+    REQUIRE(table);
+    *table = NULL;
+    TRY(store_check(store));
+    REQUIRE(sql);
+    int rc = CKPT_ECORRUPT;
+    /* Damage that only the query meets has the catalog rebuilt for a second try. */
+    for (int attempt = 0; rc == CKPT_ECORRUPT && attempt < 2; attempt++) {
+        catalog *db, *spare;
+        rc = index_complete(&db, &spare, store, INDEX_ROWS);
+        if (rc == CKPT_OK)
+            rc = catalog_query(db, table, sql);
+        catalog_free(spare);
+    }
+    return rc;
+}
+
+int ckpt_store_catalog_path(const char **path, ckpt_store *store)
+{
+    REQUIRE(path);
+    *path = NULL;
+    TRY(store_check(store));
+    indexing job = {store, index_of(store), PATIENT_WAIT_MS, INT64_MAX, {0}};
+    if (!job.db || !store->index_path)
+        return fail(CKPT_ENOTFOUND,
+                    "the store %s has no catalog file: it is still empty, or there is "
+                    "no cache folder to put one in",
+                    store_address(store));
+    TRY(update(&job, INDEX_ROWS, true));
+    *path = store->index_path;
+    return CKPT_OK;
+}

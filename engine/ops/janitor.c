@@ -1,0 +1,42 @@
+/* The thread ends whenever it has nothing to do, so an idle store has no threads. */
+#include "engine/ops/janitor.h"
+
+#include "engine/ops/gc.h"
+#include "engine/ops/index.h"
+
+static void *run_janitor(void *arg)
+{
+    ckpt_store *store = arg;
+    pthread_mutex_lock(&store->lock);
+    while (store->janitor_wanted) {
+        store->janitor_wanted = false;
+        pthread_mutex_unlock(&store->lock);
+        if (gc_retired(store) != CKPT_OK)
+            store_warn(store, "cleanup stopped, and is tried again after the next change: %s",
+                       ckpt_error_message());
+        index_follow(store, INDEX_CHUNKS);
+        pthread_mutex_lock(&store->lock);
+    }
+    store->janitor_busy = false;
+    pthread_mutex_unlock(&store->lock);
+    return NULL;
+}
+
+void janitor_finish(ckpt_store *store)
+{
+    if (store->janitor_started)
+        pthread_join(store->janitor, NULL);
+    store->janitor_started = false;
+}
+
+void janitor_wake(ckpt_store *store)
+{
+    pthread_mutex_lock(&store->lock);
+    store->janitor_wanted = true;
+    if (!store->janitor_busy) {
+        janitor_finish(store);
+        store->janitor_started = thread_start(&store->janitor, run_janitor, store) == CKPT_OK;
+        store->janitor_busy = store->janitor_started;
+    }
+    pthread_mutex_unlock(&store->lock);
+}

@@ -1,0 +1,13 @@
+/* The janitor: a thread that runs after a change, to give space back and index new chunks. */
+#ifndef ENGINE_OPS_JANITOR_H
+#define ENGINE_OPS_JANITOR_H
+
+#include "engine/ops/store.h"
+
+/* Asks for another round, and returns at once. */
+void janitor_wake(ckpt_store *store);
+
+/* Waits for the rounds that were asked for. Nothing else may be using the store. */
+void janitor_finish(ckpt_store *store);
+
+#endif

@@ -1,0 +1,279 @@
+#include "engine/ops/list.h"
+
+#include "base/table.h"
+#include "engine/model/refs.h"
+#include "engine/ops/index.h"
+#include "engine/pipeline/contents.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+int list_new(ckpt_list **out)
+{
+    *out = mem_alloc(1, sizeof **out);
+    return *out ? CKPT_OK : CKPT_ENOMEM;
+}
+
+/* Fills in `info`, apart from its state and time of removal, and adds the item. */
+static int publish(ckpt_list *list, listed *one)
+{
+    const summary *facts = &one->said.facts;
+    arena *memory = &list->memory;
+    ckpt_info *info = &one->info;
+    info->id = arena_strdup(memory, uid_hex(facts->id).text);
+    info->run = one->said.run;
+    info->step = facts->step;
+    info->generation = facts->generation;
+    info->world_size = facts->world_size;
+    info->created_ms = facts->created_ms;
+    info->logical_bytes = facts->logical_bytes;
+    info->new_bytes = facts->new_bytes;
+    info->metrics = facts->metrics.items;
+    info->metric_count = facts->metrics.count;
+    info->tags = one->said.tags.items;
+    info->tag_count = one->said.tags.count;
+    info->attachments = one->attachments.items;
+    info->attachment_count = one->attachments.count;
+    if (uid_is_set(facts->parent) &&
+        !(info->parent = arena_strdup(memory, uid_hex(facts->parent).text)))
+        return CKPT_ENOMEM;
+    if (uid_is_set(facts->base) &&
+        !(info->base = arena_format(memory, "%s@%s", facts->base_run, uid_hex(facts->base).text)))
+        return CKPT_ENOMEM;
+    return info->id ? VEC_PUSH(&list->checkpoints, *one) : CKPT_ENOMEM;
+}
+
+static int copy_labels(listed *one, const run_state *run, arena *memory)
+{
+    uid id = one->said.facts.id;
+    VEC(const char *) names = {0};
+    int rc = CKPT_OK;
+    VEC_EACH (each, &run->tags)
+        if (rc == CKPT_OK && uid_equal(each->id, id))
+            rc = VEC_PUSH(&names, each->name);
+    size_t tags = names.count;
+    VEC_EACH (each, &run->attachments)
+        if (rc == CKPT_OK && checkpoint_exists(each) && uid_equal(each->facts.parent, id))
+            rc = VEC_PUSH(&names, each->facts.attachment);
+    const char **copies = arena_alloc(memory, names.count, sizeof *copies);
+    for (size_t i = 0; copies && i < names.count; i++)
+        if (!(copies[i] = arena_strdup(memory, names.items[i])))
+            rc = CKPT_ENOMEM;
+    if (copies) {
+        one->said.tags = (label_list){copies, tags};
+        one->attachments = (label_list){copies + tags, names.count - tags};
+    }
+    VEC_FREE(&names);
+    return copies ? rc : CKPT_ENOMEM;
+}
+
+int list_add(ckpt_list *list, const run_state *run, const checkpoint_state *saved)
+{
+    listed one = {
+        .info = {.state = saved->state, .removed_ms = saved->removed_ms},
+        .said = {.run = arena_strdup(&list->memory, run->name), .metadata = ""},
+        .save = saved->held.save,
+        .root = saved->root,
+        .metadata_at = saved->metadata_at,
+    };
+    if (!one.said.run)
+        return CKPT_ENOMEM;
+    TRY(summary_copy(&one.said.facts, &saved->facts, &list->memory));
+    TRY(copy_labels(&one, run, &list->memory));
+    return publish(list, &one);
+}
+
+int metadata_read(const char **json, storage *io, uint64_t record_number, uid id, uid save,
+                  arena *memory)
+{
+    *json = "";
+    if (record_number == 0)
+        return CKPT_OK;
+    record change;
+    buffer object = {0};
+    contents stored = {0};
+    int rc = log_read(&change, &object, io, record_number, NULL);
+    if (rc == CKPT_OK && change.kind == RECORD_COMMIT && uid_equal(change.said.facts.id, id))
+        *json = arena_strdup(memory, change.said.metadata);
+    else if ((rc == CKPT_OK || rc == CKPT_ECORRUPT) &&
+             (rc = contents_open(&stored, io, save, NULL, NULL)) == CKPT_OK)
+        *json = arena_strdup(memory, stored.top.said.metadata);
+    contents_close(&stored);
+    record_free(&change);
+    buffer_free(&object);
+    return !*json ? CKPT_ENOMEM : rc == CKPT_ECORRUPT ? CKPT_OK : rc;
+}
+
+typedef struct listing {
+    ckpt_store *store;
+    ckpt_list *list;
+    const char *name; /* of a run, or an address */
+    const char *attachment;
+    unsigned flags;
+} listing;
+
+static int add_run(listing *job, const run_state *run)
+{
+    VEC_EACH (saved, &run->checkpoints)
+        if (checkpoint_exists(saved) || (job->flags & CKPT_LIST_REMOVED))
+            TRY(list_add(job->list, run, saved));
+    VEC_EACH (attached, &run->attachments)
+        if (checkpoint_exists(attached) && (job->flags & LIST_ATTACHMENTS))
+            TRY(list_add(job->list, run, attached));
+    return CKPT_OK;
+}
+
+static int look_at_runs(void *arg, state *now)
+{
+    listing *job = arg;
+    if (state_require_whole(now, "a complete list") != CKPT_OK)
+        store_warn(job->store, "%s", ckpt_error_message());
+    if (job->name) {
+        run_state *run;
+        TRY(refs_find_run(&run, now, job->name));
+        return add_run(job, run);
+    }
+    TRY(state_open_all(now));
+    VEC_EACH (slot, &now->runs)
+        TRY(add_run(job, &(*slot)->run));
+    return CKPT_OK;
+}
+
+static int look_at_address(void *arg, state *now)
+{
+    listing *job = arg;
+    bool removed_too = job->attachment || (job->flags & CKPT_LIST_REMOVED);
+    resolved found;
+    TRY(refs_resolve(&found, now, job->name,
+                     store_ref_flags(job->store, removed_too ? REF_REMOVED_TOO : 0)));
+    const checkpoint_state *last = run_last(found.run, false);
+    if (refs_is_latest(job->name) && last != found.saved)
+        store_warn(job->store,
+                   "%s@%" PRId64 " is damaged, so the latest checkpoint is step %" PRId64,
+                   found.run->name, last->facts.step, found.saved->facts.step);
+    if (job->attachment)
+        TRY(refs_find_attachment(&found, job->attachment));
+    return list_add(job->list, found.run, found.saved);
+}
+
+static int make_list(ckpt_list **out, listing *job, log_look_fn look, const cancel_flag *cancel)
+{
+    TRY(list_new(&job->list));
+    int rc = log_look(&job->store->log, look, job, cancel);
+    VEC_EACH (one, &job->list->checkpoints) {
+        if (rc != CKPT_OK || !(job->flags & CKPT_LIST_METADATA))
+            break;
+        rc = metadata_read(&one->said.metadata, job->store->io, one->metadata_at,
+                           one->said.facts.id, one->save, &job->list->memory);
+        one->info.metadata = rc == CKPT_OK && *one->said.metadata ? one->said.metadata : NULL;
+    }
+    if (rc == CKPT_OK)
+        *out = job->list;
+    else
+        ckpt_list_free(job->list);
+    return rc;
+}
+
+int list_store(ckpt_list **out, ckpt_store *store, const char *run, unsigned flags,
+               const cancel_flag *cancel)
+{
+    return make_list(out, &(listing){.store = store, .name = run, .flags = flags}, look_at_runs,
+                     cancel);
+}
+
+int list_resolve(ckpt_list **out, ckpt_store *store, const char *address, const char *attachment,
+                 unsigned flags)
+{
+    listing job = {.store = store, .name = address, .attachment = attachment, .flags = flags};
+    return make_list(out, &job, look_at_address, NULL);
+}
+
+static int check_arguments(ckpt_list **list, const ckpt_store *store, unsigned flags)
+{
+    REQUIRE(list);
+    *list = NULL;
+    TRY(store_check(store));
+    return flags_check(flags, CKPT_LIST_REMOVED | CKPT_LIST_METADATA);
+}
+
+int ckpt_store_list(ckpt_list **list, ckpt_store *store, const char *run, unsigned flags)
+{
+    TRY(check_arguments(list, store, flags));
+    TRY(list_store(list, store, run, flags, NULL));
+    index_restore(store);
+    return CKPT_OK;
+}
+
+int ckpt_store_resolve(ckpt_list **list, ckpt_store *store, const char *address, unsigned flags)
+{
+    TRY(check_arguments(list, store, flags));
+    REQUIRE(address);
+    return list_resolve(list, store, address, NULL, flags);
+}
+
+size_t ckpt_list_count(const ckpt_list *list)
+{
+    return list ? list->checkpoints.count : 0;
+}
+
+const ckpt_info *ckpt_list_get(const ckpt_list *list, size_t index)
+{
+    return index < ckpt_list_count(list) ? &list->checkpoints.items[index].info : NULL;
+}
+
+void ckpt_list_free(ckpt_list *list)
+{
+    if (!list)
+        return;
+    VEC_FREE(&list->checkpoints);
+    arena_free(&list->memory);
+    mem_free(list);
+}
+
+void listed_encode(buffer *out, const listed *one)
+{
+    description said = one->said;
+    said.metadata = "";
+    description_encode(out, &said);
+    labels_encode(out, one->attachments);
+    buffer_put_varint(out, one->info.state);
+    buffer_put(out, &one->save, sizeof one->save);
+    buffer_put(out, &one->root, sizeof one->root);
+}
+
+int list_decode(ckpt_list **out, const buffer *bytes)
+{
+    TRY(list_new(out));
+    cursor in = cursor_over(bytes->data, bytes->size);
+    listed one = {0};
+    description_decode(&in, &one.said, &(*out)->memory);
+    one.attachments = labels_decode(&in, &(*out)->memory);
+    one.info.state = (ckpt_state)cursor_varint(&in, CKPT_STATE_REMOVED);
+    cursor_get(&in, &one.save, sizeof one.save);
+    cursor_get(&in, &one.root, sizeof one.root);
+    int rc = cursor_finish(&in);
+    if (rc == CKPT_OK)
+        rc = publish(*out, &one);
+    if (rc != CKPT_OK) {
+        ckpt_list_free(*out);
+        *out = NULL;
+    }
+    return rc;
+}
+
+phrase listed_label(const listed *one)
+{
+    phrase label;
+    const char *attachment = one->said.facts.attachment;
+    snprintf(label.text, sizeof label.text, "%s%.100s%s%.170s@%" PRId64,
+             *attachment ? "attachment \"" : "", attachment, *attachment ? "\" of " : "",
+             one->said.run, one->said.facts.step);
+    return label;
+}
+
+void listed_add_cells(ckpt_table *table, const listed *one)
+{
+    table_add_text(table, one->info.run);
+    table_add_integer(table, one->info.step);
+    table_add_text(table, one->info.id);
+}

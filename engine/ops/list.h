@@ -1,0 +1,50 @@
+/* Lists: copies of what the log says of checkpoints, which outlast the state that they came from.
+ */
+#ifndef ENGINE_OPS_LIST_H
+#define ENGINE_OPS_LIST_H
+
+#include "engine/ops/store.h"
+
+typedef struct listed {
+    ckpt_info info; /* the public view of what follows */
+    description said;
+    label_list attachments;
+    uid save;
+    object_ref root;
+    uint64_t metadata_at;
+} listed;
+
+struct ckpt_list {
+    arena memory;
+    VEC(listed) checkpoints;
+};
+
+enum {
+    LIST_ATTACHMENTS = 1 << 16 /* list attachments too, after their run's checkpoints */
+};
+
+int list_new(ckpt_list **out);
+int list_add(ckpt_list *list, const run_state *run, const checkpoint_state *saved);
+
+/* As ckpt_store_list and ckpt_store_resolve. With a name, the latter gives that attachment. */
+int list_store(ckpt_list **out, ckpt_store *store, const char *run, unsigned flags,
+               const cancel_flag *cancel);
+int list_resolve(ckpt_list **out, ckpt_store *store, const char *address, const char *attachment,
+                 unsigned flags);
+
+/* The metadata of a checkpoint, from its commit record or failing that its root; "" if both are
+ * lost. */
+int metadata_read(const char **json, storage *io, uint64_t record_number, uid id, uid save,
+                  arena *memory);
+
+/* For sending one checkpoint, without its metadata, to other ranks. */
+void listed_encode(buffer *out, const listed *one);
+int list_decode(ckpt_list **out, const buffer *bytes);
+
+/* "run@step", and for an attachment its name. */
+phrase listed_label(const listed *one);
+
+/* Adds the cells run, step and id. */
+void listed_add_cells(ckpt_table *table, const listed *one);
+
+#endif

@@ -1,0 +1,246 @@
+/* Loads: each destination piece is met with the stored pieces of its tensor, chunk by chunk. Only
+ * the parts and chunks that hold some of its bytes are read. */
+#include "engine/ops/checkpoint.h"
+#include "engine/ops/damage.h"
+#include "engine/pipeline/reader.h"
+
+#include <inttypes.h>
+#include <unistd.h>
+
+typedef struct target {
+    const root_entry *stored;
+    region area;
+    view memory;
+} target;
+
+/* A target, and one stored piece that has bytes for it. */
+typedef struct meeting {
+    const target *to;
+    const stored_piece *from;
+} meeting;
+
+struct ckpt_load {
+    ckpt_checkpoint *checkpoint;
+    arena memory;
+    VEC(target) targets;
+    failure refused;
+    fetch_list wanted;
+    meter *progress;
+    atomic_bool found_damage;
+    location damaged; /* written by the thread that set `found_damage` */
+};
+
+int ckpt_load_begin(ckpt_load **load, ckpt_checkpoint *checkpoint)
+{
+    REQUIRE(load);
+    *load = NULL;
+    TRY(checkpoint_check(checkpoint));
+    *load = mem_alloc(1, sizeof **load);
+    if (!*load)
+        return CKPT_ENOMEM;
+    (*load)->checkpoint = checkpoint_retain(checkpoint);
+    return CKPT_OK;
+}
+
+static void free_load(void *arg)
+{
+    ckpt_load *load = arg;
+    VEC_FREE(&load->wanted);
+    VEC_FREE(&load->targets);
+    arena_free(&load->memory);
+    ckpt_checkpoint_close(load->checkpoint);
+    mem_free(load);
+}
+
+void ckpt_load_discard(ckpt_load *load)
+{
+    if (load && load->checkpoint->store->owner == getpid())
+        free_load(load);
+}
+
+static int describe_target(target *out, const ckpt_piece *given, arena *memory)
+{
+    const ckpt_entry *entry = &out->stored->entry;
+    if (given->dtype != CKPT_DTYPE_NONE && given->dtype != entry->dtype)
+        return fail(CKPT_EINVAL, "it was saved as %s, not %s", ckpt_dtype_name(entry->dtype),
+                    ckpt_dtype_name(given->dtype) ? ckpt_dtype_name(given->dtype)
+                                                  : "an unknown dtype");
+    if (given->shape && !entry_same_shape(entry, given->ndim, given->shape))
+        return fail(CKPT_EINVAL, "it was saved with the shape %s, not %s",
+                    shape_label(entry->ndim, entry->shape).text,
+                    shape_label((uint32_t)min_u64(given->ndim, CKPT_MAX_DIMS), given->shape).text);
+    /* With nothing to say how large the destination is, a changed model would overrun it. */
+    bool bounded = given->shape || given->extent || given->size || given->stream ||
+                   (given->flags & CKPT_PIECE_FLAT) || entry->ndim == 0 || entry->size == 0;
+    if (!bounded)
+        return fail(CKPT_EINVAL, "it has the shape %s, and the piece gives no shape or size",
+                    shape_label(entry->ndim, entry->shape).text);
+    TRY(region_of_piece(&out->area, entry, given, memory));
+    TRY(view_of_piece(&out->memory, entry, &out->area, given, memory));
+    if (view_repeats(&out->memory))
+        return fail(CKPT_EINVAL, "a destination cannot have a stride of 0");
+    return CKPT_OK;
+}
+
+static int add_target(ckpt_load *load, const ckpt_piece *given)
+{
+    ckpt_entry key = {.name = given->name,
+                      .kind = given->kind,
+                      .rank = given->flags & CKPT_PIECE_PER_RANK
+                                  ? (int32_t)min_u64(given->rank, INT32_MAX)
+                                  : CKPT_SHARED};
+    target added = {.stored =
+                        root_find(&load->checkpoint->stored.top, key.kind, key.name, key.rank)};
+    if (!added.stored)
+        return fail(CKPT_ENOTFOUND, "%s has no %s", listed_label(load->checkpoint->one).text,
+                    entry_label(&key).text);
+    int rc = describe_target(&added, given, &load->memory);
+    if (rc != CKPT_OK)
+        return fail_within(rc, "%s", entry_label(&key).text);
+    return added.area.size > 0 ? VEC_PUSH(&load->targets, added) : CKPT_OK;
+}
+
+int ckpt_load_add(ckpt_load *load, const ckpt_piece *pieces, size_t count)
+{
+    REQUIRE(load);
+    TRY(checkpoint_check(load->checkpoint));
+    for (size_t i = 0; i < count && load->refused.status == CKPT_OK; i++) {
+        ckpt_piece piece;
+        int rc = piece_read(&piece, pieces, i);
+        failure_keep(&load->refused, rc == CKPT_OK ? add_target(load, &piece) : rc);
+    }
+    return failure_raise(&load->refused);
+}
+
+static int read_needed_parts(ckpt_load *load)
+{
+    bool *needed =
+        arena_alloc(&load->memory, load->checkpoint->stored.top.part_count, sizeof *needed);
+    if (!needed)
+        return CKPT_ENOMEM;
+    VEC_EACH (to, &load->targets)
+        for (size_t i = 0; i < to->stored->tile_count; i++)
+            needed[to->stored->tiles[i].rank] |=
+                region_may_meet(&to->stored->entry, &to->area, &to->stored->tiles[i].area);
+    return checkpoint_read_parts(load->checkpoint, needed, &load->progress->cancel);
+}
+
+static int want_chunks(ckpt_load *load, meeting *pair)
+{
+    const stored_piece *piece = pair->from;
+    walker from, to;
+    walker_init(&from, &piece->entry, &piece->area);
+    walker_init(&to, &piece->entry, &pair->to->area);
+    uint64_t local = 0;
+    for (size_t i = 0; i < piece->chunk_count; local += piece->chunks[i++].raw_size) {
+        const chunk *row = &piece->chunks[i];
+        overlap shared = overlap_begin(&from, local, row->raw_size, &to);
+        if (!overlap_next(&shared))
+            continue;
+        uint8_t *direct =
+            shared.size == row->raw_size ? view_direct(&pair->to->memory, shared.to_local) : NULL;
+        TRY(VEC_PUSH(&load->wanted, (fetch){row, direct, pair, local}));
+    }
+    return CKPT_OK;
+}
+
+static int plan_target(ckpt_load *load, const target *to)
+{
+    const root_entry *stored = to->stored;
+    for (const tile *each = stored->tiles; each < stored->tiles + stored->tile_count; each++) {
+        if (!region_may_meet(&stored->entry, &to->area, &each->area))
+            continue;
+        meeting *pair = arena_alloc(&load->memory, 1, sizeof *pair);
+        if (!pair)
+            return CKPT_ENOMEM;
+        pair->to = to;
+        TRY(contents_piece(&pair->from, &load->checkpoint->stored, stored, each));
+        TRY(want_chunks(load, pair));
+    }
+    load->progress->total_bytes += to->area.size;
+    return CKPT_OK;
+}
+
+static int take_chunk(void *arg, const fetch *wanted, const uint8_t *stored, const uint8_t *raw)
+{
+    (void)stored;
+    ckpt_load *load = arg;
+    const meeting *pair = wanted->context;
+    walker from, to;
+    walker_init(&from, &pair->from->entry, &pair->from->area);
+    walker_init(&to, &pair->from->entry, &pair->to->area);
+    overlap shared = overlap_begin(&from, wanted->local, wanted->row->raw_size, &to);
+    uint64_t done = 0;
+    for (; overlap_next(&shared); done += shared.size)
+        TRY(view_write(&pair->to->memory, shared.to_local,
+                       raw + (shared.from_local - wanted->local), shared.size));
+    load->progress->done_bytes += done;
+    return CKPT_OK;
+}
+
+static int stop_at_damage(void *arg, const fetch *wanted, location place)
+{
+    ckpt_load *load = arg;
+    const meeting *pair = wanted->context;
+    if (!atomic_exchange(&load->found_damage, true))
+        load->damaged = place;
+    return fail_within(CKPT_ECORRUPT, "%s: %s", entry_label(&pair->from->entry).text,
+                       key_of_pack(place.pack).text);
+}
+
+static int fill_targets(ckpt_op *op, void *arg)
+{
+    ckpt_load *load = arg;
+    ckpt_checkpoint *checkpoint = load->checkpoint;
+    ckpt_store *store = checkpoint->store;
+    load->progress = op_meter(op);
+    TRY(failure_raise(&load->refused));
+    TRY(read_needed_parts(load));
+    VEC_EACH (to, &load->targets)
+        TRY(plan_target(load, to));
+    reading job = {.io = store->io,
+                   .progress = load->progress,
+                   .threads = store->options.threads,
+                   .take = take_chunk,
+                   .damaged = stop_at_damage,
+                   .arg = load};
+    int rc = reader_run(&job, &load->wanted);
+    if (rc == CKPT_ECORRUPT && load->found_damage)
+        return damage_report(store, checkpoint->one, &load->damaged, 1, true);
+    if (rc == CKPT_OK && checkpoint->run)
+        VEC_EACH (each, &load->wanted)
+            memo_add_chunk(&checkpoint->run->seen, checkpoint->one->save, each->row);
+    return rc;
+}
+
+int ckpt_load_submit(ckpt_op **op, ckpt_load *load)
+{
+    if (op)
+        *op = NULL;
+    REQUIRE(load);
+    TRY(checkpoint_check(load->checkpoint));
+    int rc = op ? failure_raise(&load->refused) : fail(CKPT_EINVAL, "`op` is NULL");
+    if (rc == CKPT_OK)
+        return op_start(op, fill_targets, free_load, load);
+    free_load(load);
+    return rc;
+}
+
+int ckpt_checkpoint_load(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces, size_t count)
+{
+    ckpt_load *load;
+    TRY(ckpt_load_begin(&load, checkpoint));
+    ckpt_load_add(load, pieces, count); /* submitting returns its failure */
+    ckpt_op *op;
+    TRY(ckpt_load_submit(&op, load));
+    int rc = ckpt_op_wait(op, CKPT_FOREVER);
+    ckpt_op_close(op);
+    return rc;
+}
+
+int load_run_inline(ckpt_load *load, ckpt_op *op)
+{
+    int rc = fill_targets(op, load);
+    free_load(load);
+    return rc;
+}

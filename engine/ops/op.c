@@ -1,0 +1,206 @@
+#include "engine/ops/op.h"
+
+#include "base/memory.h"
+#include "base/table.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+/* The thread holds no reference: whoever drops the last one joins it, so none outlives its handle.
+ */
+struct ckpt_op {
+    atomic_uint references;
+    pid_t owner;
+    pthread_t thread;
+    int (*work)(ckpt_op *op, void *arg);
+    void (*release)(void *arg);
+    void *arg;
+    int64_t started_us;
+    meter progress;
+    atomic_bool detached;
+
+    /* The work's own until `ended`, and constant from then on. */
+    failure result;
+    ckpt_table *report;
+    char id[CKPT_ID_SIZE];
+
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    bool ended, seen;
+    int64_t ended_us;
+};
+
+static void *run_op(void *arg)
+{
+    ckpt_op *op = arg;
+    failure_keep(&op->result, op->work(op, op->arg));
+    if (op->report)
+        failure_keep(&op->result, table_status(op->report));
+    op->release(op->arg);
+    pthread_mutex_lock(&op->lock);
+    op->ended = true;
+    op->ended_us = clock_steady_us();
+    pthread_cond_broadcast(&op->changed);
+    pthread_mutex_unlock(&op->lock);
+    return NULL;
+}
+
+static void free_op(ckpt_op *op)
+{
+    ckpt_table_free(op->report);
+    pthread_cond_destroy(&op->changed);
+    pthread_mutex_destroy(&op->lock);
+    mem_free(op);
+}
+
+int op_start(ckpt_op **out, int (*work)(ckpt_op *op, void *arg), void (*release)(void *arg),
+             void *arg)
+{
+    ckpt_op *op = mem_alloc(1, sizeof *op);
+    failure refused = {0};
+    if (op) {
+        op->references = 1;
+        op->owner = getpid();
+        op->work = work;
+        op->release = release;
+        op->arg = arg;
+        op->started_us = clock_steady_us();
+        pthread_mutex_init(&op->lock, NULL);
+        cond_init(&op->changed);
+    }
+    failure_keep(&refused, op ? thread_start(&op->thread, run_op, op) : CKPT_ENOMEM);
+    *out = refused.status == CKPT_OK ? op : NULL;
+    if (*out)
+        return CKPT_OK;
+    if (op)
+        free_op(op);
+    release(arg);
+    return fail(CKPT_ENOMEM, "%s", refused.message);
+}
+
+meter *op_meter(ckpt_op *op)
+{
+    return &op->progress;
+}
+
+int op_new_report(ckpt_table **report, ckpt_op *op, const char *const *columns, size_t count)
+{
+    TRY(table_new(&op->report, columns, count));
+    *report = op->report;
+    return CKPT_OK;
+}
+
+void op_set_id(ckpt_op *op, const char *id)
+{
+    snprintf(op->id, sizeof op->id, "%s", id);
+}
+
+ckpt_op *op_retain(ckpt_op *op)
+{
+    op->references++;
+    return op;
+}
+
+void op_release(ckpt_op *op)
+{
+    if (!op || op->owner != getpid() || --op->references > 0)
+        return;
+    pthread_join(op->thread, NULL);
+    free_op(op);
+}
+
+void op_detach(ckpt_op *op)
+{
+    op->detached = true;
+}
+
+bool op_join(ckpt_op *op, int64_t timeout_ms)
+{
+    int64_t deadline =
+        clock_steady_ms() + (int64_t)min_u64((uint64_t)timeout_ms, (uint64_t)1 << 40);
+    pthread_mutex_lock(&op->lock);
+    while (!op->ended && timeout_ms != 0 && cond_wait_until(&op->changed, &op->lock, deadline))
+        continue;
+    bool ended = op->ended;
+    pthread_mutex_unlock(&op->lock);
+    return ended;
+}
+
+static bool mark_seen(ckpt_op *op)
+{
+    pthread_mutex_lock(&op->lock);
+    bool before = op->seen;
+    op->seen = true;
+    pthread_mutex_unlock(&op->lock);
+    return before;
+}
+
+int op_take_unseen(ckpt_op *op)
+{
+    return mark_seen(op) ? CKPT_OK : failure_raise(&op->result);
+}
+
+static int check_op(const ckpt_op *op)
+{
+    return op ? fork_check(op->owner) : fail(CKPT_EINVAL, "the operation is NULL");
+}
+
+int ckpt_op_wait(ckpt_op *op, int64_t timeout_ms)
+{
+    TRY(check_op(op));
+    if (!op_join(op, timeout_ms))
+        return fail(CKPT_EPENDING, "the operation is still running");
+    mark_seen(op);
+    return failure_raise(&op->result);
+}
+
+void ckpt_op_cancel(ckpt_op *op)
+{
+    if (op)
+        op->progress.cancel = true;
+}
+
+int ckpt_op_progress(ckpt_progress *progress, ckpt_op *op)
+{
+    TRY(check_op(op));
+    if (!progress)
+        return fail(CKPT_EINVAL, "the progress is NULL");
+    bool ended = op_join(op, 0);
+    const meter *from = &op->progress;
+    ckpt_progress now = {
+        .done_bytes = from->done_bytes,
+        .total_bytes = from->total_bytes,
+        .written_bytes = from->written_bytes,
+        .read_bytes = from->read_bytes,
+        .reused_bytes = from->reused_bytes,
+        .freed_bytes = from->freed_bytes,
+        .stall_us = from->stall_us,
+        .elapsed_us = (uint64_t)((ended ? op->ended_us : clock_steady_us()) - op->started_us),
+    };
+    if (ended)
+        memcpy(now.id, op->id, sizeof now.id);
+    return options_fill(progress, &now, sizeof now, "ckpt_progress");
+}
+
+static bool has_ended(ckpt_op *op)
+{
+    return op && op->owner == getpid() && op_join(op, 0);
+}
+
+const char *ckpt_op_error(ckpt_op *op)
+{
+    return has_ended(op) ? op->result.message : "";
+}
+
+const ckpt_table *ckpt_op_report(ckpt_op *op)
+{
+    return has_ended(op) ? op->report : NULL;
+}
+
+void ckpt_op_close(ckpt_op *op)
+{
+    if (op && op->owner == getpid() && !op->detached)
+        op_join(op, CKPT_FOREVER);
+    op_release(op);
+}

@@ -1,0 +1,87 @@
+/* Repair: first the log, then each checkpoint that verification finds damaged. */
+#include "base/table.h"
+#include "engine/ops/copy.h"
+#include "engine/ops/rebuild.h"
+#include "engine/ops/verify.h"
+
+typedef struct repairing {
+    verifier checker;
+    copier tool;
+    ckpt_table *report;
+    ckpt_list *list;
+    VEC(const listed *) damaged;
+    size_t lost;
+    failure first_loss;
+} repairing;
+
+static int mend(repairing *job, const listed *one)
+{
+    bool copied;
+    int rc = copy_checkpoint(&copied, &job->tool, one, job->checker.progress);
+    if (rc == CKPT_ECONFLICT || rc == CKPT_ENOTFOUND)
+        return CKPT_OK; /* it was removed or mended meanwhile */
+    if (rc != CKPT_OK && rc != CKPT_ECORRUPT)
+        return rc;
+    job->lost += failure_keep(&job->first_loss, rc) != CKPT_OK;
+    table_add_text(job->report, rc == CKPT_OK ? "mended" : "damaged");
+    listed_add_cells(job->report, one);
+    table_add_text(job->report, rc == CKPT_OK ? NULL : ckpt_error_message());
+    return CKPT_OK;
+}
+
+static int run_repair(ckpt_op *op, void *arg)
+{
+    static const char *const columns[] = {"action", "run", "step", "id", "detail"};
+    repairing *job = arg;
+    ckpt_store *store = job->checker.store;
+    const cancel_flag *cancel = &op_meter(op)->cancel;
+    job->checker.progress = op_meter(op);
+    TRY(op_new_report(&job->report, op, columns, COUNT_OF(columns)));
+    TRY(store_prepare_write(store, cancel));
+    size_t bad_records;
+    TRY(verify_log(&bad_records, &job->checker));
+    TRY(rebuild_log(store, bad_records, job->report, cancel));
+
+    /* All damage is recorded before anything is mended, so that no mending reuses a bad chunk. */
+    TRY(list_store(&job->list, store, NULL, LIST_ATTACHMENTS, cancel));
+    VEC_EACH (one, &job->list->checkpoints) {
+        bool damaged;
+        TRY(verify_checkpoint(&damaged, &job->checker, one));
+        if (damaged || one->info.state == CKPT_STATE_DAMAGED)
+            TRY(VEC_PUSH(&job->damaged, one));
+    }
+    VEC_EACH (one, &job->damaged)
+        TRY(mend(job, *one));
+    store_settle(store);
+    if (job->lost == 0)
+        return CKPT_OK;
+    return fail(CKPT_ECORRUPT, "%zu of the checkpoints could not be mended%s; first, %s", job->lost,
+                job->tool.donor ? "" : " without another store to take chunks from",
+                job->first_loss.message);
+}
+
+static void release_repair(void *arg)
+{
+    repairing *job = arg;
+    copier_free(&job->tool);
+    verifier_free(&job->checker);
+    ckpt_store_close(job->tool.donor);
+    ckpt_store_close(job->checker.store);
+    ckpt_list_free(job->list);
+    VEC_FREE(&job->damaged);
+    mem_free(job);
+}
+
+int ckpt_store_repair(ckpt_op **op, ckpt_store *store, ckpt_store *donor)
+{
+    REQUIRE(op);
+    *op = NULL;
+    TRY(store_check(store));
+    TRY(donor ? store_check(donor) : CKPT_OK);
+    repairing *job = mem_alloc(1, sizeof *job);
+    if (!job)
+        return CKPT_ENOMEM;
+    job->checker.store = store_retain(store);
+    copier_init(&job->tool, store, store, donor && donor != store ? store_retain(donor) : NULL);
+    return op_start(op, run_repair, release_repair, job);
+}

@@ -1,0 +1,238 @@
+#include "engine/ops/run.h"
+
+#include "engine/model/refs.h"
+#include "engine/model/retention.h"
+#include "engine/ops/signals.h"
+
+#include <string.h>
+#include <unistd.h>
+
+int run_check(const ckpt_run *run)
+{
+    REQUIRE(run);
+    TRY(store_check(run->store));
+    return run->closed ? fail(CKPT_EINVAL, "the run \"%s\" has been closed", run->name) : CKPT_OK;
+}
+
+static int run_new(ckpt_run **out, ckpt_store *store)
+{
+    ckpt_run *run = *out = mem_alloc(1, sizeof *run);
+    if (!run)
+        return CKPT_ENOMEM;
+    run->references = 1;
+    run->store = store_retain(store);
+    run->saved_at_ms = clock_steady_ms();
+    memo_init(&run->seen);
+    workspace_init(&run->space, store->options.staging_bytes, store->options.threads,
+                   storage_traits(store->io));
+    return CKPT_OK;
+}
+
+ckpt_run *run_retain(ckpt_run *run)
+{
+    run->references++;
+    return run;
+}
+
+void run_release(ckpt_run *run)
+{
+    if (!run || --run->references > 0)
+        return;
+    VEC_FREE(&run->signalled);
+    workspace_free(&run->space);
+    group_free(&run->ranks);
+    memo_free(&run->seen);
+    arena_free(&run->memory);
+    ckpt_store_close(run->store);
+    mem_free(run);
+}
+
+static int configure(ckpt_run *run, const char *name, const ckpt_run_options *options)
+{
+    TRY(flags_check(options->flags, CKPT_RUN_IMPORT | CKPT_RUN_SET_POLICY));
+    TRY(run_name_check(name));
+    if (options->every_steps < 0 || options->every_ms < 0)
+        return fail(CKPT_EINVAL, "the interval between saves cannot be negative");
+    TRY(policy_copy(&run->rules, options->rules, options->rule_count, &run->memory));
+    run->sets_policy = options->rule_count > 0 || (options->flags & CKPT_RUN_SET_POLICY);
+    run->options = *options;
+    run->options.comm = NULL;
+    run->options.rules = NULL;
+    run->options.job = NULL;
+    run->name = arena_strdup(&run->memory, name);
+    if (!run->name)
+        return CKPT_ENOMEM;
+    if (run->ranks.comm.world_size == 1 || run->ranks.comm.all_gather)
+        return random_fill(&run->token, sizeof run->token);
+    if (!options->job || !*options->job)
+        return fail(CKPT_EINVAL, "ranks need either an all_gather function or a shared `job` text");
+    checksum sum = checksum_of(options->job, strlen(options->job));
+    memcpy(&run->token, &sum, sizeof run->token);
+    return CKPT_OK;
+}
+
+int run_new_private(ckpt_run **out, ckpt_store *store, const char *name)
+{
+    TRY(run_new(out, store));
+    int rc = group_init(&(*out)->ranks, NULL);
+    if (rc == CKPT_OK)
+        rc = configure(*out, name, &(ckpt_run_options){.flags = CKPT_RUN_IMPORT});
+    if (rc != CKPT_OK) {
+        run_release(*out);
+        *out = NULL;
+    }
+    return rc;
+}
+
+/* Takes the token from rank 0's greeting, which must be for the same run in the same store. */
+static int accept_greeting(ckpt_run *run, const buffer *greeting)
+{
+    memcpy(&run->token, greeting->data, sizeof run->token);
+    const char *name = (const char *)greeting->data + sizeof run->token;
+    if (strcmp(name, run->name) != 0)
+        return fail(CKPT_EINVAL, "it opened the run \"%s\", and rank 0 \"%s\"", run->name, name);
+    TRY(signal_find_hello(run->store, run->token));
+    return store_prepare_write(run->store, NULL);
+}
+
+static int meet_ranks(ckpt_run *run, int status)
+{
+    ckpt_store *store = run->store;
+    bool writes = !(store->options.flags & CKPT_STORE_READ_ONLY);
+    bool leads = run->ranks.comm.rank == 0;
+    /* A job should learn of an unwritable store now, and not an hour later at its first save. */
+    if (status == CKPT_OK && writes && leads && (run_is_job(run) || run->ranks.comm.all_gather))
+        status = store_prepare_write(store, NULL);
+    if (!run->ranks.comm.all_gather || !writes)
+        return group_agree(&run->ranks, status);
+
+    buffer greeting = {0};
+    bool greeted = status == CKPT_OK && leads;
+    if (greeted) {
+        buffer_put(&greeting, &run->token, sizeof run->token);
+        buffer_put(&greeting, run->name, strlen(run->name));
+        status = signal_put_hello(store, run->token);
+    }
+    failure result = {0};
+    if (failure_keep(&result, group_broadcast(&run->ranks, status, &greeting)) == CKPT_OK)
+        failure_keep(&result, group_agree(&run->ranks, accept_greeting(run, &greeting)));
+    buffer_free(&greeting);
+    if (greeted)
+        signal_remove(store, run->token, SIGNAL_HELLO);
+    return failure_raise(&result);
+}
+
+int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
+                  const ckpt_run_options *options)
+{
+    REQUIRE(run);
+    *run = NULL;
+    TRY(store_check(store));
+    ckpt_run_options settings;
+    TRY(options_copy(&settings, sizeof settings, options, "ckpt_run_options"));
+    ckpt_run *opened;
+    TRY(run_new(&opened, store));
+    int rc = group_init(&opened->ranks, settings.comm);
+    if (rc == CKPT_OK)
+        rc = meet_ranks(opened, configure(opened, name, &settings));
+    if (rc == CKPT_OK)
+        *run = opened;
+    else
+        run_release(opened);
+    return rc;
+}
+
+void run_join(ckpt_run *run)
+{
+    if (run->in_flight)
+        op_join(run->in_flight, CKPT_FOREVER);
+}
+
+int ckpt_run_wait(ckpt_run *run, int64_t timeout_ms)
+{
+    TRY(run_check(run));
+    if (!run->in_flight)
+        return CKPT_OK;
+    if (!op_join(run->in_flight, timeout_ms))
+        return fail(CKPT_EPENDING, "the save is still running");
+    int rc = op_take_unseen(run->in_flight);
+    op_release(run->in_flight);
+    run->in_flight = NULL;
+    return rc;
+}
+
+int ckpt_run_close(ckpt_run *run)
+{
+    if (!run || run->store->owner != getpid())
+        return CKPT_OK;
+    failure result = {0};
+    failure_keep(&result, ckpt_run_wait(run, CKPT_FOREVER));
+    run->closed = true;
+    workspace_free(&run->space); /* a checkpoint that is still open should not keep these */
+    run_release(run);
+    return failure_raise(&result);
+}
+
+int ckpt_run_agree(ckpt_run *run, int status)
+{
+    TRY(run_check(run));
+    return group_agree(&run->ranks, status);
+}
+
+void ckpt_run_request_save(ckpt_run *run)
+{
+    if (run)
+        run->requested = true;
+}
+
+int ckpt_run_due(unsigned *due, ckpt_run *run, int64_t step)
+{
+    REQUIRE(due);
+    TRY(run_check(run));
+    const ckpt_run_options *cadence = &run->options;
+    bool wanted =
+        run->requested || (cadence->every_steps > 0 && step % cadence->every_steps == 0) ||
+        (cadence->every_ms > 0 && clock_steady_ms() - run->saved_at_ms >= cadence->every_ms);
+    TRY(group_any(&run->ranks, &wanted));
+    *due = wanted;
+    return CKPT_OK;
+}
+
+typedef struct contender {
+    const ckpt_run *run;
+    const char *metric;
+    double value;
+    int64_t step;
+    bool ranks;
+} contender;
+
+static int look_at_ranking(void *arg, state *now)
+{
+    contender *asked = arg;
+    run_state *stored;
+    TRY(state_find_run(&stored, now, asked->run->name));
+    policy rules = asked->run->sets_policy || !stored ? asked->run->rules : stored->rules;
+    const ckpt_rule *rule;
+    TRY(refs_best_rule(&rule, stored, rules, asked->metric));
+    return retention_would_rank(&asked->ranks, stored, rule, asked->value, asked->step);
+}
+
+int ckpt_run_would_be_best(unsigned *best, ckpt_run *run, const char *metric, double value,
+                           int64_t step)
+{
+    REQUIRE(best);
+    TRY(run_check(run));
+    contender asked = {run, metric, value, step, false};
+    int rc = CKPT_OK;
+    /* A save in flight can only make the best harder to enter, so only a yes has to wait for it. */
+    for (int pass = 0; rc == CKPT_OK && group_leads(&run->ranks) && pass < 2; pass++) {
+        bool settled = !run->in_flight || op_join(run->in_flight, pass == 0 ? 0 : CKPT_FOREVER);
+        rc = log_look(&run->store->log, look_at_ranking, &asked, NULL);
+        if (settled || !asked.ranks)
+            break;
+    }
+    TRY(group_agree(&run->ranks, rc));
+    TRY(group_any(&run->ranks, &asked.ranks));
+    *best = asked.ranks;
+    return CKPT_OK;
+}

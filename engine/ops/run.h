@@ -1,0 +1,52 @@
+/* The run handle: one job's place in a run, and what it keeps from one save to the next. */
+#ifndef ENGINE_OPS_RUN_H
+#define ENGINE_OPS_RUN_H
+
+#include "engine/model/admission.h"
+#include "engine/ops/group.h"
+#include "engine/ops/store.h"
+#include "engine/pipeline/memo.h"
+#include "engine/pipeline/workspace.h"
+
+struct ckpt_run {
+    atomic_uint references;
+    ckpt_store *store;
+    arena memory;
+    const char *name;
+    ckpt_run_options options; /* without its pointers to the caller's data */
+    policy rules;
+    bool sets_policy;
+    uid token; /* shared by the ranks; with a count, it names each save */
+    memo seen;
+    atomic_bool requested;
+
+    /* The caller's thread owns these. */
+    group ranks;
+    uint64_t saves;
+    ckpt_op *in_flight;
+    int64_t saved_at_ms;
+    bool closed;
+
+    /* The save in flight owns these, and the caller's thread when there is none. */
+    workspace space;
+    job_history job;
+    bool policy_stored; /* later commits leave the policy to whoever changes it */
+    VEC(uid) signalled; /* earlier saves whose signals are still in the store */
+};
+
+int run_check(const ckpt_run *run);
+
+/* A run for one import or attachment. It does no I/O. */
+int run_new_private(ckpt_run **out, ckpt_store *store, const char *name);
+ckpt_run *run_retain(ckpt_run *run);
+void run_release(ckpt_run *run);
+
+/* Waits for the save in flight, and leaves any failure for the next call that reports one. */
+void run_join(ckpt_run *run);
+
+static inline bool run_is_job(const ckpt_run *run)
+{
+    return !(run->options.flags & CKPT_RUN_IMPORT);
+}
+
+#endif

@@ -1,0 +1,234 @@
+/* The caller's side of a save: checking what it says, and capturing its data. */
+#include "engine/ops/save.h"
+
+#include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
+
+static int copy_options(ckpt_save *save, int64_t step, const ckpt_save_options *given)
+{
+    ckpt_save_options options;
+    TRY(options_copy(&options, sizeof options, given, "ckpt_save_options"));
+    TRY(flags_check(options.flags, CKPT_SAVE_OVERWRITE | CKPT_SAVE_BLOCKING | CKPT_SAVE_BEST_ONLY));
+    if (step < 0)
+        return fail(CKPT_EINVAL, "the step %" PRId64 " is negative", step);
+    const ckpt_run *run = save->run;
+    arena *memory = &save->work.memory;
+    intent *wish = &save->change.wish;
+    save->flags = options.flags;
+    *wish = (intent){
+        .purpose = run_is_job(run) ? SAVE_FOR_JOB : SAVE_FOR_IMPORT,
+        .said = {.run = run->name,
+                 .metadata = "",
+                 .facts = {.base_run = "",
+                           .attachment = "",
+                           .step = step,
+                           .world_size = run->ranks.comm.world_size,
+                           .best_only = options.flags & CKPT_SAVE_BEST_ONLY}},
+        .overwrite = options.flags & CKPT_SAVE_OVERWRITE,
+        .memory = memory,
+    };
+    TRY(metrics_copy(&wish->said.facts.metrics, options.metrics, options.metric_count, memory));
+    TRY(tags_copy(&wish->said.tags, options.tags, options.tag_count, memory));
+    if (options.metadata)
+        TRY(metadata_check(options.metadata));
+    if (options.metadata && !(wish->said.metadata = arena_strdup(memory, options.metadata)))
+        return CKPT_ENOMEM;
+    if (options.base && !(wish->base_address = arena_strdup(memory, options.base)))
+        return CKPT_ENOMEM;
+    return CKPT_OK;
+}
+
+static void release_save(void *arg)
+{
+    ckpt_save *save = arg;
+    if (--save->references > 0)
+        return;
+    if (save->staged)
+        stage_free(&save->ring);
+    dedup_free(&save->finder);
+    transaction_free(&save->change);
+    plan_free(&save->work);
+    run_release(save->run);
+    mem_free(save);
+}
+
+static int save_new(ckpt_save **out, ckpt_run *run)
+{
+    ckpt_save *save = *out = mem_alloc(1, sizeof *save);
+    if (!save)
+        return CKPT_ENOMEM;
+    save->references = 1;
+    save->run = run_retain(run);
+    save->change.store = run->store;
+    dedup_init(&save->finder, &run->store->log, run_is_job(run) ? &run->seen : NULL, NULL);
+    return CKPT_OK;
+}
+
+int ckpt_save_begin(ckpt_save **save, ckpt_run *run, int64_t step, const ckpt_save_options *options)
+{
+    REQUIRE(save);
+    *save = NULL;
+    TRY(run_check(run));
+    ckpt_save *begun;
+    TRY(save_new(&begun, run));
+    int rc = failure_keep(&begun->refused, copy_options(begun, step, options));
+    /* Among several ranks the failure waits for the submit, where all of them hear of it. */
+    if (rc != CKPT_OK && !run->ranks.comm.all_gather) {
+        release_save(begun);
+        return rc;
+    }
+    *save = begun;
+    return CKPT_OK;
+}
+
+int ckpt_save_add(ckpt_save *save, const ckpt_piece *pieces, size_t count)
+{
+    REQUIRE(save);
+    TRY(store_check(save->run->store));
+    for (size_t i = 0; i < count && save->refused.status == CKPT_OK; i++) {
+        ckpt_piece piece;
+        int rc = piece_read(&piece, pieces, i);
+        failure_keep(&save->refused, rc == CKPT_OK
+                                         ? plan_add(&save->work, &piece, save->run->ranks.comm.rank)
+                                         : rc);
+    }
+    return failure_raise(&save->refused);
+}
+
+void ckpt_save_discard(ckpt_save *save)
+{
+    if (save && save->run->store->owner == getpid())
+        release_save(save);
+}
+
+/* Every rank derives the same name without a word between them. */
+static int name_save(ckpt_save *save)
+{
+    ckpt_run *run = save->run;
+    intent *wish = &save->change.wish;
+    struct {
+        uid token;
+        uint64_t count;
+    } seed = {run->token, run->saves++};
+    chunk_address digest;
+    TRY(chunk_address_of(&digest, &seed, sizeof seed));
+    memcpy(&wish->save, &digest, sizeof wish->save);
+    wish->said.facts.id = wish->save;
+    wish->said.facts.created_ms = clock_wall_ms();
+    wish->job = run->job;
+    wish->sets_policy = run->sets_policy && !run->policy_stored;
+    wish->rules = run->rules;
+    return CKPT_OK;
+}
+
+/* From here on the other ranks expect this one's part, so a failure is left for the writing to
+ * tell. */
+static int prepare(ckpt_save *save)
+{
+    ckpt_run *run = save->run;
+    int rc = ckpt_run_wait(run, CKPT_FOREVER);
+    if (rc != CKPT_OK)
+        error_prefix("the previous save failed");
+    else
+        rc = failure_raise(&save->refused);
+    TRY(group_share(&run->ranks, rc, save->change.wish.said.facts.step, &save->work));
+    TRY(name_save(save));
+    run->requested = false;
+    run->saved_at_ms = clock_steady_ms();
+    rc = plan_cut(&save->work);
+    if (rc == CKPT_OK && !(save->flags & CKPT_SAVE_BLOCKING)) {
+        save->staged = true;
+        rc = stage_init(&save->ring, &save->work, &save->finder, &run->space);
+    }
+    failure_keep(&save->refused, rc);
+    return CKPT_OK;
+}
+
+static int write_in_background(ckpt_op *op, void *arg)
+{
+    return save_commit(arg, op);
+}
+
+static int submit(ckpt_op **op, ckpt_save *save)
+{
+    int64_t started_us = clock_steady_us();
+    ckpt_run *run = save->run;
+    TRY(run_check(run));
+    TRY(prepare(save));
+    save->references++;
+    TRY(op_start(&run->in_flight, write_in_background, release_save, save));
+    /* A failed capture fails the operation, which is where every rank hears of it. */
+    if (save->staged && save->refused.status == CKPT_OK)
+        stage_capture(&save->ring);
+    else
+        op_join(run->in_flight, CKPT_FOREVER);
+    op_detach(run->in_flight);
+    op_meter(run->in_flight)->stall_us = (uint64_t)(clock_steady_us() - started_us);
+    if (op)
+        *op = op_retain(run->in_flight);
+    return CKPT_OK;
+}
+
+int ckpt_save_submit(ckpt_op **op, ckpt_save *save)
+{
+    if (op)
+        *op = NULL;
+    REQUIRE(save);
+    TRY(store_check(save->run->store));
+    int rc = submit(op, save);
+    release_save(save);
+    return rc;
+}
+
+int ckpt_run_save(ckpt_run *run, int64_t step, const ckpt_piece *pieces, size_t count,
+                  const ckpt_save_options *options)
+{
+    ckpt_save *save;
+    TRY(ckpt_save_begin(&save, run, step, options));
+    save->flags |= CKPT_SAVE_BLOCKING;
+    ckpt_save_add(save, pieces, count); /* submitting returns its failure */
+    TRY(ckpt_save_submit(NULL, save));
+    return ckpt_run_wait(run, CKPT_FOREVER);
+}
+
+int save_begin_import(ckpt_save **save, ckpt_store *store, const char *run, int64_t step,
+                      const ckpt_save_options *options)
+{
+    *save = NULL;
+    TRY(store_check(store));
+    ckpt_run *own;
+    TRY(run_new_private(&own, store, run));
+    int rc = ckpt_save_begin(save, own, step, options);
+    run_release(own);
+    return rc;
+}
+
+int save_begin_attachment(ckpt_save **save, ckpt_store *store, const char *address,
+                          const char *name)
+{
+    *save = NULL;
+    REQUIRE(address);
+    TRY(label_check(name, "an attachment"));
+    /* The run's real name, like the step, comes from the checkpoint when the save begins. */
+    TRY(save_begin_import(save, store, "attachment", 0, NULL));
+    intent *wish = &(*save)->change.wish;
+    wish->purpose = SAVE_FOR_ATTACHMENT;
+    wish->owner_address = arena_strdup(wish->memory, address);
+    wish->said.facts.attachment = arena_strdup(wish->memory, name);
+    if (wish->owner_address && wish->said.facts.attachment)
+        return CKPT_OK;
+    release_save(*save);
+    *save = NULL;
+    return CKPT_ENOMEM;
+}
+
+int save_run_inline(ckpt_save *save, ckpt_op *op)
+{
+    save->flags |= CKPT_SAVE_BLOCKING;
+    failure result = {0};
+    if (failure_keep(&result, prepare(save)) == CKPT_OK)
+        failure_keep(&result, save_commit(save, op));
+    release_save(save);
+    return failure_raise(&result);
+}

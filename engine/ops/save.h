@@ -1,0 +1,24 @@
+/* A save: described by the caller in save.c, then written and committed in commit.c. */
+#ifndef ENGINE_OPS_SAVE_H
+#define ENGINE_OPS_SAVE_H
+
+#include "engine/ops/run.h"
+#include "engine/ops/transaction.h"
+#include "engine/pipeline/stage.h"
+
+struct ckpt_save {
+    atomic_uint references; /* the capture and the writing each hold one */
+    ckpt_run *run;
+    uint32_t flags;
+    failure refused; /* the first piece that could not be added */
+    plan work;
+    transaction change;
+    dedup finder;
+    stage ring;
+    bool staged;
+};
+
+/* Writes this rank's share, and returns the outcome of the whole save. */
+int save_commit(ckpt_save *save, ckpt_op *op);
+
+#endif

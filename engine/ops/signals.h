@@ -1,0 +1,38 @@
+/* How the ranks of a save coordinate through the store, where background threads can reach.
+ *
+ * Rank 0 alone deals with the log. It tells the others of the save's begin and outcome in two small
+ * objects that they poll; they answer with their parts. Nothing's safety rests on a signal. */
+#ifndef ENGINE_OPS_SIGNALS_H
+#define ENGINE_OPS_SIGNALS_H
+
+#include "engine/ops/transaction.h"
+
+#define SIGNAL_BEGIN "begin"
+#define SIGNAL_OUTCOME "outcome"
+#define SIGNAL_HELLO "hello"
+
+/* Rank 0: tells the others that they may write, or with `ended` how the save ended. */
+int signal_send(const transaction *change, const char *name, bool ended, int status);
+
+/* Rank 0: adds the other ranks' parts as they arrive. */
+int signal_collect_parts(transaction *change, assembly *whole);
+
+/* Other ranks: waits for the begin signal, and takes the ticket. If the save ended there, `*ended`
+ * is set and its outcome returned. */
+int signal_await_begin(bool *ended, transaction *change);
+
+/* Other ranks: waits for the outcome, and returns it. `*ended` stays false if rank 0 fell silent.
+ */
+int signal_await_outcome(bool *ended, transaction *change);
+
+/* A probe that rank 0 leaves while a run opens, so that the others can see that they share its
+ * store. */
+int signal_put_hello(ckpt_store *store, uid token);
+int signal_find_hello(ckpt_store *store, uid token);
+
+void signal_remove(ckpt_store *store, uid save, const char *name);
+
+/* Removes signals that are too old for any rank to be waiting on. */
+int signal_remove_old(ckpt_store *store, const cancel_flag *cancel);
+
+#endif

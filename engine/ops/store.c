@@ -1,0 +1,268 @@
+/* Opening, creating and closing a store, and its queue of warnings. */
+#include "engine/ops/store.h"
+
+#include "base/text.h"
+#include "engine/model/refs.h"
+#include "engine/ops/index.h"
+#include "engine/ops/janitor.h"
+#include "engine/pipeline/workspace.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+enum {
+    DEFAULT_TIMEOUT_MS = 10 * 60 * 1000,
+    DEFAULT_MOST_THREADS = 8
+};
+
+const char *ckpt_version(void)
+{
+    return CKPT_VERSION;
+}
+
+int store_check(const ckpt_store *store)
+{
+    REQUIRE(store);
+    return fork_check(store->owner);
+}
+
+int flags_check(unsigned flags, unsigned known)
+{
+    if (flags & ~known)
+        return fail(CKPT_EUNSUPPORTED, "this release lacks the flags 0x%x", flags & ~known);
+    return CKPT_OK;
+}
+
+const char *store_address(const ckpt_store *store)
+{
+    return storage_traits(store->io)->address;
+}
+
+unsigned store_ref_flags(const ckpt_store *store, unsigned flags)
+{
+    return flags | (store->options.flags & CKPT_STORE_FORCE ? REF_FORCE : 0);
+}
+
+static int read_options(ckpt_store_options *out, const ckpt_store_options *given)
+{
+    TRY(options_copy(out, sizeof *out, given, "ckpt_store_options"));
+    TRY(flags_check(out->flags, CKPT_STORE_CREATE | CKPT_STORE_READ_ONLY |
+                                    CKPT_STORE_NO_COMPRESSION | CKPT_STORE_FORCE));
+    if (!given)
+        out->flags = CKPT_STORE_CREATE;
+    if (out->staging_bytes != 0 && out->staging_bytes < MIN_STAGING_BYTES)
+        return fail(CKPT_EINVAL, "the staging budget must be at least %d MiB",
+                    MIN_STAGING_BYTES >> 20);
+    if (out->timeout_ms < 0)
+        return fail(CKPT_EINVAL, "the timeout cannot be negative");
+    out->timeout_ms = out->timeout_ms ? (int64_t)min_u64((uint64_t)out->timeout_ms, INT32_MAX)
+                                      : DEFAULT_TIMEOUT_MS;
+    out->threads = (uint32_t)(out->threads ? min_u64(out->threads, MAX_THREADS)
+                                           : min_u64(cpu_count(), DEFAULT_MOST_THREADS));
+    return CKPT_OK;
+}
+
+/* The marker's own version is what a reader needs; its body gives what a writer needs. */
+static int read_marker(ckpt_store *store, const cancel_flag *cancel)
+{
+    buffer object = {0};
+    cursor in;
+    int rc = storage_get_all(store->io, KEY_MARKER, 64, 64 * KIB, &object, cancel);
+    if (rc == CKPT_OK)
+        rc = envelope_open(&in, &object, OBJECT_MARKER);
+    if (rc == CKPT_OK)
+        store->newer = cursor_varint(&in, UINT64_MAX) > FORMAT_VERSION;
+    bool maybe_newer = object.size >= 8 && memcmp(object.data, "CKPTM", 5) == 0 &&
+                       (object.data[6] > FORMAT_VERSION || object.data[7] != 0);
+    buffer_free(&object);
+    store->marked = rc == CKPT_OK;
+    if (rc == CKPT_ECORRUPT && maybe_newer)
+        return fail(CKPT_EVERSION,
+                    "the store %s has a newer format than this release reads, or its " KEY_MARKER
+                    " is damaged: upgrade Chunkpoint, or delete that file",
+                    store_address(store));
+    return rc == CKPT_EVERSION ? fail_within(rc, "the store %s", store_address(store)) : rc;
+}
+
+static int look_for_records(void *arg, state *now)
+{
+    *(bool *)arg = now->number > 0;
+    return CKPT_OK;
+}
+
+/* Every object states its own format, so a store that has lost its marker is still safe to use. */
+static int find_store(ckpt_store *store)
+{
+    int rc = read_marker(store, NULL);
+    if (rc != CKPT_ENOTFOUND && rc != CKPT_ECORRUPT && rc != CKPT_ELIMIT)
+        return rc;
+    store->bad_marker = rc != CKPT_ENOTFOUND;
+    if (store->bad_marker)
+        store_warn(store, "%s/" KEY_MARKER " is damaged; the next write replaces it",
+                   store_address(store));
+    bool has_records = false;
+    if (!(store->options.flags & CKPT_STORE_CREATE))
+        TRY(log_look(&store->log, look_for_records, &has_records, NULL));
+    if (has_records || store->bad_marker || (store->options.flags & CKPT_STORE_CREATE))
+        return CKPT_OK;
+    return fail(CKPT_ENOTFOUND, "there is no Chunkpoint store at %s", store_address(store));
+}
+
+int ckpt_store_open(ckpt_store **store, const char *address, const ckpt_store_options *options)
+{
+    REQUIRE(store);
+    *store = NULL;
+    REQUIRE(address);
+    ckpt_store_options settings;
+    TRY(read_options(&settings, options));
+    storage *io;
+    TRY(storage_open(&io, address, settings.timeout_ms));
+    ckpt_store *opened = mem_alloc(1, sizeof *opened);
+    if (!opened) {
+        storage_close(io);
+        return CKPT_ENOMEM;
+    }
+    opened->references = 1;
+    opened->owner = getpid();
+    opened->options = settings;
+    opened->io = io;
+    log_init(&opened->log, io);
+    pthread_mutex_init(&opened->lock, NULL);
+    int rc = find_store(opened);
+    if (rc == CKPT_OK)
+        *store = opened;
+    else
+        ckpt_store_close(opened);
+    return rc;
+}
+
+ckpt_store *store_retain(ckpt_store *store)
+{
+    store->references++;
+    return store;
+}
+
+void ckpt_store_close(ckpt_store *store)
+{
+    if (!store || store->owner != getpid() || --store->references > 0)
+        return;
+    janitor_finish(store);
+    catalog_free(store->index);
+    mem_free(store->index_path);
+    for (size_t i = 0; i < store->warning_count; i++)
+        mem_free(store->warnings[i]);
+    log_free(&store->log);
+    storage_close(store->io);
+    pthread_mutex_destroy(&store->lock);
+    mem_free(store);
+}
+
+static int write_marker(ckpt_store *store, const cancel_flag *cancel)
+{
+    buffer object = {0};
+    envelope_begin(&object, OBJECT_MARKER);
+    buffer_put_varint(&object, FORMAT_VERSION);
+    int rc = envelope_seal(&object);
+    if (rc == CKPT_OK)
+        rc = storage_put(store->io, KEY_MARKER, &(ckpt_bytes){object.data, object.size}, 1,
+                         store->bad_marker ? 0 : CKPT_PUT_IF_ABSENT, cancel);
+    buffer_free(&object);
+    if (rc == CKPT_EEXISTS)
+        return read_marker(store, cancel);
+    store->marked = rc == CKPT_OK;
+    return rc == CKPT_OK ? rc : fail_within(rc, "cannot create the store");
+}
+
+int store_prepare_write(ckpt_store *store, const cancel_flag *cancel)
+{
+    if (store->options.flags & CKPT_STORE_READ_ONLY)
+        return fail(CKPT_EACCESS, "the store %s was opened read-only", store_address(store));
+    if (!store->marked)
+        TRY(write_marker(store, cancel));
+    if (store->newer)
+        return fail(CKPT_EVERSION,
+                    "the store %s has a newer format, which this release can read but not change: "
+                    "upgrade Chunkpoint",
+                    store_address(store));
+    return CKPT_OK;
+}
+
+typedef struct appending {
+    ckpt_store *store;
+    log_compose_fn compose;
+    void *arg;
+    const cancel_flag *cancel;
+} appending;
+
+static int compose_and_prepare(void *arg, state *now, record *change)
+{
+    appending *job = arg;
+    TRY(job->compose(job->arg, now, change));
+    if (change->kind == RECORD_NONE)
+        return CKPT_OK;
+    if (change->number == 1)
+        job->store->marked = false; /* the store may have been deleted since it was opened */
+    return store_prepare_write(job->store, job->cancel);
+}
+
+int store_append(ckpt_store *store, log_compose_fn compose, void *arg, const cancel_flag *cancel)
+{
+    return log_append(&store->log, compose_and_prepare, &(appending){store, compose, arg, cancel},
+                      cancel);
+}
+
+void store_settle(ckpt_store *store)
+{
+    index_follow(store, INDEX_ROWS);
+    janitor_wake(store);
+}
+
+int store_change(ckpt_store *store, log_compose_fn compose, void *arg, const cancel_flag *cancel)
+{
+    TRY(store_append(store, compose, arg, cancel));
+    store_settle(store);
+    return CKPT_OK;
+}
+
+static char *take_oldest_warning(ckpt_store *store)
+{
+    char *oldest = store->warnings[0];
+    memmove(store->warnings, store->warnings + 1, --store->warning_count * sizeof oldest);
+    return oldest;
+}
+
+void store_warn(ckpt_store *store, const char *format, ...)
+{
+    char text[ERROR_MESSAGE_SIZE];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(text, sizeof text, format, args);
+    va_end(args);
+    text_make_printable(text);
+    pthread_mutex_lock(&store->lock);
+    bool waiting = false;
+    for (size_t i = 0; i < store->warning_count; i++)
+        waiting |= strcmp(store->warnings[i], text) == 0;
+    char *copy = waiting ? NULL : mem_strdup(text);
+    if (copy && store->warning_count == MAX_WARNINGS)
+        mem_free(take_oldest_warning(store));
+    if (copy)
+        store->warnings[store->warning_count++] = copy;
+    pthread_mutex_unlock(&store->lock);
+}
+
+unsigned ckpt_store_next_warning(ckpt_store *store, char *text, size_t size)
+{
+    if (!store || store->owner != getpid() || !text)
+        return 0;
+    pthread_mutex_lock(&store->lock);
+    char *oldest = store->warning_count > 0 ? take_oldest_warning(store) : NULL;
+    pthread_mutex_unlock(&store->lock);
+    if (!oldest)
+        return 0;
+    snprintf(text, size, "%s", oldest);
+    mem_free(oldest);
+    return 1;
+}

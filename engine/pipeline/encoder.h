@@ -1,0 +1,21 @@
+/* The encoders of a save: they hash each chunk, and hand those that are new to the packer. */
+#ifndef ENGINE_PIPELINE_ENCODER_H
+#define ENGINE_PIPELINE_ENCODER_H
+
+#include "engine/pipeline/packer.h"
+#include "engine/pipeline/stage.h"
+
+typedef struct encoding {
+    plan *work;
+    stage *ring; /* NULL to read the caller's memory directly */
+    dedup *finder;
+    packer *packs;
+    workspace *space;
+    meter *progress;
+    bool compress;
+} encoding;
+
+/* Deals with every cut of the plan, on the workspace's threads. */
+int encoder_run(encoding *job);
+
+#endif

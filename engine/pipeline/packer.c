@@ -1,0 +1,218 @@
+/* Space is reclaimed a pack at a time, so one chunk that later saves reuse keeps its whole pack.
+ * The chunks likeliest to be reused, frozen or small ones, therefore go in a lane of their own. */
+#include "engine/pipeline/packer.h"
+
+#include "engine/chunk/pack.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+enum {
+    SMALL_CHUNK_BYTES = 64 << 10
+};
+
+typedef struct pack {
+    enum {
+        PACK_FREE,
+        PACK_FILLING,
+        PACK_SEALED,
+        PACK_WRITING
+    } phase;
+    pages *memory;
+    pack_id id;
+    size_t used;
+    unsigned copying; /* encoders that have room in it and are still filling that */
+    VEC(chunk *) rows;
+} pack;
+
+struct packer {
+    storage *io;
+    workspace *space;
+    meter *progress;
+    uint64_t min_free_bytes;
+
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    pack_id next;
+    pack packs[MAX_PACK_BUFFERS];
+    pack *lanes[2];
+    pthread_t writers[MAX_PACK_BUFFERS];
+    unsigned writer_count;
+    bool finishing;
+    failure first_failure;
+};
+
+int packer_new(packer **out, storage *io, workspace *space, pack_id first, uint64_t min_free_bytes,
+               meter *progress)
+{
+    packer *self = *out = mem_alloc(1, sizeof *self);
+    if (!self)
+        return CKPT_ENOMEM;
+    self->io = io;
+    self->space = space;
+    self->progress = progress;
+    self->min_free_bytes = min_free_bytes;
+    self->next = first;
+    pthread_mutex_init(&self->lock, NULL);
+    cond_init(&self->changed);
+    for (size_t i = 0; i < COUNT_OF(self->packs); i++)
+        self->packs[i].memory = &space->packs[i];
+    return CKPT_OK;
+}
+
+int check_free_space(storage *io, uint64_t min_free_bytes, uint64_t size, const cancel_flag *cancel)
+{
+    uint64_t free_bytes = UINT64_MAX;
+    if (min_free_bytes > 0)
+        TRY(storage_free_space(io, &free_bytes, cancel));
+    if (free_bytes >= size && free_bytes - size >= min_free_bytes)
+        return CKPT_OK;
+    return fail(CKPT_ENOSPACE,
+                "%s has %" PRIu64
+                " bytes free, and the save may not take it below the floor of %" PRIu64,
+                storage_traits(io)->address, free_bytes, min_free_bytes);
+}
+
+static int write_pack(packer *self, pack *full)
+{
+    size_t size = full->used + pack_overhead(full->rows.count);
+    VEC_EACH (row, &full->rows)
+        (*row)->pack.size = (uint32_t)size;
+    buffer index = {0};
+    int rc = pack_encode_index(&index, full->id, full->rows.items, full->rows.count);
+    if (rc == CKPT_OK)
+        memcpy(full->memory->data + full->used, index.data, index.size);
+    buffer_free(&index);
+    TRY(rc);
+    const cancel_flag *cancel = &self->progress->cancel;
+    TRY(check_free_space(self->io, self->min_free_bytes, size, cancel));
+    TRY(storage_put(self->io, key_of_pack(full->id).text, &(ckpt_bytes){full->memory->data, size},
+                    1, 0, cancel));
+    self->progress->written_bytes += size;
+    return CKPT_OK;
+}
+
+static pack *find_pack(packer *self, unsigned phase)
+{
+    for (unsigned i = 0; i < self->space->pack_buffers; i++)
+        if (self->packs[i].phase == phase && self->packs[i].copying == 0)
+            return &self->packs[i];
+    return NULL;
+}
+
+static void *run_writer(void *arg)
+{
+    packer *self = arg;
+    pthread_mutex_lock(&self->lock);
+    while (self->first_failure.status == CKPT_OK) {
+        pack *full = find_pack(self, PACK_SEALED);
+        if (!full && self->finishing)
+            break;
+        if (!full) {
+            pthread_cond_wait(&self->changed, &self->lock);
+            continue;
+        }
+        full->phase = PACK_WRITING;
+        pthread_mutex_unlock(&self->lock);
+        int rc = write_pack(self, full);
+        pthread_mutex_lock(&self->lock);
+        failure_keep(&self->first_failure, rc);
+        full->phase = PACK_FREE;
+        pthread_cond_broadcast(&self->changed);
+    }
+    pthread_mutex_unlock(&self->lock);
+    return NULL;
+}
+
+static void seal(packer *self, pack **lane)
+{
+    (*lane)->phase = PACK_SEALED;
+    *lane = NULL;
+    unsigned most =
+        (unsigned)min_u64(storage_traits(self->io)->concurrency, self->space->pack_buffers);
+    if (self->writer_count < most) {
+        int rc = thread_start(&self->writers[self->writer_count], run_writer, self);
+        if (rc == CKPT_OK)
+            self->writer_count++;
+        else if (self->writer_count == 0)
+            failure_keep(&self->first_failure, rc);
+    }
+    pthread_cond_broadcast(&self->changed);
+}
+
+/* Leaves `*lane` a pack with room for another chunk of this size. */
+static int make_room(packer *self, pack **lane, size_t size)
+{
+    for (;;) {
+        TRY(failure_raise(&self->first_failure));
+        pack *open = *lane;
+        if (open &&
+            open->used + size + pack_overhead(open->rows.count + 1) <= self->space->pack_bytes)
+            return CKPT_OK;
+        if (open) {
+            seal(self, lane);
+        } else if ((open = find_pack(self, PACK_FREE))) {
+            TRY(pages_reserve(open->memory, self->space->pack_bytes));
+            open->phase = PACK_FILLING;
+            open->id = self->next;
+            open->used = open->rows.count = 0;
+            self->next.number++;
+            *lane = open;
+        } else {
+            pthread_cond_wait(&self->changed, &self->lock);
+        }
+    }
+}
+
+int packer_add(packer *self, chunk *row, const encoded *form, bool frozen)
+{
+    pack **lane = &self->lanes[frozen || row->raw_size < SMALL_CHUNK_BYTES];
+    pthread_mutex_lock(&self->lock);
+    int rc = make_room(self, lane, form->size);
+    pack *open = *lane;
+    if (rc == CKPT_OK)
+        rc = VEC_PUSH(&open->rows, row);
+    if (rc != CKPT_OK) {
+        pthread_mutex_unlock(&self->lock);
+        return rc;
+    }
+    row->pack.id = open->id;
+    row->offset = (uint32_t)open->used;
+    row->stored_size = (uint32_t)form->size;
+    row->codec = form->codec;
+    open->used += form->size;
+    open->copying++;
+    pthread_mutex_unlock(&self->lock);
+
+    uint8_t *room = open->memory->data + row->offset;
+    for (size_t i = 0; i < form->part_count; room += form->parts[i++].size)
+        memcpy(room, form->parts[i].data, form->parts[i].size);
+
+    pthread_mutex_lock(&self->lock);
+    if (--open->copying == 0 && open->phase == PACK_SEALED)
+        pthread_cond_broadcast(&self->changed);
+    pthread_mutex_unlock(&self->lock);
+    return CKPT_OK;
+}
+
+int packer_finish(packer *self, int status)
+{
+    pthread_mutex_lock(&self->lock);
+    failure_keep(&self->first_failure, status);
+    for (size_t i = 0; status == CKPT_OK && i < COUNT_OF(self->lanes); i++)
+        if (self->lanes[i])
+            seal(self, &self->lanes[i]);
+    self->finishing = true;
+    pthread_cond_broadcast(&self->changed);
+    pthread_mutex_unlock(&self->lock);
+    for (unsigned i = 0; i < self->writer_count; i++)
+        pthread_join(self->writers[i], NULL);
+
+    int rc = failure_raise(&self->first_failure);
+    for (size_t i = 0; i < COUNT_OF(self->packs); i++)
+        VEC_FREE(&self->packs[i].rows);
+    pthread_cond_destroy(&self->changed);
+    pthread_mutex_destroy(&self->lock);
+    mem_free(self);
+    return rc;
+}

@@ -1,0 +1,31 @@
+/* The packer: gathers encoded chunks into packs, and puts full packs in storage on threads of its
+ * own.
+ *
+ * Encoders never wait for storage unless every pack buffer is taken. Saves, syncs and repairs all
+ * write through it. */
+#ifndef ENGINE_PIPELINE_PACKER_H
+#define ENGINE_PIPELINE_PACKER_H
+
+#include "engine/pipeline/meter.h"
+#include "engine/pipeline/workspace.h"
+
+typedef struct packer packer;
+
+/* Packs are named after `first`, with rising numbers. */
+int packer_new(packer **out, storage *io, workspace *space, pack_id first, uint64_t min_free_bytes,
+               meter *progress);
+
+/* Thread-safe. Sets the row's codec and location, of which the pack's size follows by
+ * packer_finish. The row's address, checksum and raw size are set already, and it must stay where
+ * it is. */
+int packer_add(packer *self, chunk *row, const encoded *form, bool frozen);
+
+/* If `status` is CKPT_OK, makes every chunk durable; else stops soon. Either way it frees the
+ * packer, and returns the first failure. */
+int packer_finish(packer *self, int status);
+
+/* CKPT_ENOSPACE if writing `size` bytes would leave less than the floor. */
+int check_free_space(storage *io, uint64_t min_free_bytes, uint64_t size,
+                     const cancel_flag *cancel);
+
+#endif

@@ -1,0 +1,76 @@
+/* The plan of one rank's save: its pieces cut into chunks, and the chunks grouped into batches. */
+#ifndef ENGINE_PIPELINE_PLAN_H
+#define ENGINE_PIPELINE_PLAN_H
+
+#include "engine/model/manifest.h"
+#include "engine/model/view.h"
+
+enum {
+    BATCH_BYTES = 2 << 20
+};
+
+/* Of the `count` ranks that hold a piece, this one is the `index`th. */
+typedef struct share {
+    uint32_t index, count;
+} share;
+
+/* A piece that the caller added. */
+typedef struct source {
+    ckpt_entry entry;
+    region area;
+    view memory;
+    uint32_t flags;
+    uint64_t key; /* equal on all ranks that hold this piece */
+    share holders;
+    /* Set by plan_cut: all its chunks, and the stretch of them that this rank writes. */
+    chunk *rows;
+    size_t row_count, own_first, own_count;
+} source;
+
+/* One chunk of a source, and what has been done with it. */
+typedef struct cut {
+    const source *from;
+    uint64_t local;
+    chunk *row;
+    bool own;            /* otherwise it is only hashed, to compare with the rank that writes it */
+    bool hashed, placed; /* `row` has its checksum; its address and location */
+    const uint8_t *staged; /* its bytes, once captured */
+    const chunk *twin;     /* an equal chunk of this save, whose location it takes */
+} cut;
+
+/* The unit of work for a thread: cuts that follow each other, up to BATCH_BYTES. */
+typedef struct batch {
+    size_t first, count;
+    size_t staged_bytes;
+} batch;
+
+/* Zero is empty. */
+typedef struct plan {
+    arena memory;
+    VEC(source) sources;
+    VEC(cut) cuts;
+    VEC(batch) batches;
+    uint64_t own_bytes;
+} plan;
+
+/* Checks one of the caller's pieces and adds it, as held by this rank alone. */
+int plan_add(plan *work, const ckpt_piece *given, uint32_t rank);
+
+/* Sets every source's key. */
+int plan_name_sources(plan *work);
+
+/* Cuts the sources, once their holders are known. */
+int plan_cut(plan *work);
+
+/* The room that a cut takes in the staging ring. */
+size_t cut_staged_size(const cut *each);
+
+/* Fills in the pieces and replicas of the rank's part, once every cut is placed. They live in the
+ * plan. */
+int plan_list(part *listed, plan *work);
+void plan_free(plan *work);
+
+/* Copies element `index` of a caller's array, whose stride is its first element's struct_size. */
+int piece_read(ckpt_piece *out, const ckpt_piece *pieces, size_t index);
+
+#endif

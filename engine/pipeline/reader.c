@@ -1,0 +1,185 @@
+#include "engine/pipeline/reader.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+enum {
+    LARGEST_GAP = 64 << 10, /* between chunks that one read covers */
+    SMALL_READ = 128 << 10, /* is not worth aligning */
+    MOST_RAW_BYTES =
+        32 << 20 /* in one range, however well its chunks shrank or often they repeat */
+};
+
+/* Fetches that one read serves. */
+typedef struct range {
+    const fetch *first;
+    size_t count;
+    uint64_t start, end;
+} range;
+
+typedef struct reader {
+    const reading *job;
+    VEC(range) ranges;
+    scratch *scratches;
+} reader;
+
+static int compare_fetches(const void *a, const void *b)
+{
+    const chunk *x = ((const fetch *)a)->row, *y = ((const fetch *)b)->row;
+    int order = pack_id_compare(&x->pack.id, &y->pack.id);
+    return order != 0 ? order : COMPARE(x->offset, y->offset);
+}
+
+static int plan_ranges(reader *self, const fetch_list *wanted)
+{
+    uint64_t most = storage_traits(self->job->io)->read_bytes, raw_bytes = 0;
+    range *last = NULL;
+    VEC_EACH (each, wanted) {
+        const chunk *row = each->row;
+        uint64_t end = (uint64_t)row->offset + row->stored_size;
+        raw_bytes += row->raw_size;
+        if (!last || pack_id_compare(&last->first->row->pack.id, &row->pack.id) != 0 ||
+            row->offset > last->end + LARGEST_GAP || end - last->start > most ||
+            raw_bytes > MOST_RAW_BYTES) {
+            TRY(VEC_PUSH(&self->ranges, (range){.first = each, .start = row->offset}));
+            last = &self->ranges.items[self->ranges.count - 1];
+            raw_bytes = row->raw_size;
+        }
+        last->count++;
+        last->end = max_u64(last->end, end);
+    }
+    return CKPT_OK;
+}
+
+/* Decodes and checks a chunk, of whose stored bytes `available` arrived. */
+static int unpack(uint8_t *raw, const chunk *row, const uint8_t *stored, uint64_t available,
+                  bool by_address, scratch *own)
+{
+    if (available < row->stored_size)
+        return fail(CKPT_ECORRUPT, "the pack is cut short");
+    coder *codec;
+    TRY(scratch_coder(&codec, own));
+    int rc = coder_decode(codec, raw, row->raw_size, row->codec, stored, row->stored_size);
+    if (rc != CKPT_OK)
+        return fail_within(rc, "the chunk at byte %" PRIu32, row->offset);
+    bool good = checksum_equal(checksum_of(raw, row->raw_size), row->check);
+    if (good && by_address) {
+        chunk_address address;
+        TRY(chunk_address_of(&address, raw, row->raw_size));
+        good = memcmp(&address, &row->address, sizeof address) == 0;
+    }
+    if (!good)
+        return fail(CKPT_ECORRUPT, "the chunk at byte %" PRIu32 " does not match its checksum",
+                    row->offset);
+    return CKPT_OK;
+}
+
+/* Reads into `own->stored`, which then starts at `*start`: that may have moved back for alignment.
+ */
+static int read_span(size_t *got, uint64_t *start, uint64_t end, storage *io, pack_id pack,
+                     scratch *own, meter *progress, bool align)
+{
+    const ckpt_backend_traits *traits = storage_traits(io);
+    uint64_t alignment = align ? max_u64(traits->alignment, 1) : 1;
+    *start = *start / alignment * alignment;
+    size_t size = round_up(end, alignment) - *start;
+    TRY(pages_reserve(&own->stored,
+                      max_u64(size, align ? traits->read_bytes + 8 * KIB : CHUNK_BYTES)));
+    TRY(storage_get(io, key_of_pack(pack).text, *start, own->stored.data, size, got,
+                    &progress->cancel));
+    progress->read_bytes += *got;
+    return CKPT_OK;
+}
+
+int reader_fetch_one(storage *io, const chunk *row, bool by_address, scratch *own, meter *progress)
+{
+    TRY(pages_reserve(&own->decoded, CHUNK_BYTES));
+    size_t got = 0;
+    uint64_t start = row->offset;
+    int rc =
+        read_span(&got, &start, start + row->stored_size, io, row->pack.id, own, progress, false);
+    if (rc == CKPT_ENOTFOUND)
+        return fail(CKPT_ECORRUPT, "the pack is missing");
+    TRY(rc);
+    return unpack(own->decoded.data, row, own->stored.data, got, by_address, own);
+}
+
+/* A chunk that was spoiled on the way is not damage, so a bad one is read once more, by itself. */
+static int try_again(const reading *job, const fetch *wanted)
+{
+    scratch spare = {0};
+    int rc = reader_fetch_one(job->io, wanted->row, job->by_address, &spare, job->progress);
+    if (rc == CKPT_ECORRUPT)
+        rc = job->damaged(job->arg, wanted, chunk_location(wanted->row));
+    else if (rc == CKPT_OK && job->take)
+        rc = job->take(job->arg, wanted, spare.stored.data, spare.decoded.data);
+    scratch_free(&spare);
+    return rc;
+}
+
+static int report_missing(const reading *job, const range *span)
+{
+    for (size_t i = 0; i < span->count; i++) {
+        ckpt_error_set(CKPT_ECORRUPT, "the pack is missing");
+        TRY(job->damaged(job->arg, &span->first[i],
+                         (location){span->first->row->pack.id, WHOLE_PACK}));
+    }
+    return CKPT_OK;
+}
+
+static bool same_chunk(const chunk *a, const chunk *b)
+{
+    return a->offset == b->offset && a->raw_size == b->raw_size &&
+           checksum_equal(a->check, b->check);
+}
+
+static int read_range(void *arg, unsigned worker, size_t index)
+{
+    reader *self = arg;
+    const reading *job = self->job;
+    const range *span = &self->ranges.items[index];
+    scratch *own = &self->scratches[worker];
+    uint64_t start = span->start;
+    size_t got = 0;
+    int rc = read_span(&got, &start, span->end, job->io, span->first->row->pack.id, own,
+                       job->progress, span->end - start >= SMALL_READ);
+    if (rc == CKPT_ENOTFOUND)
+        return report_missing(job, span);
+    TRY(rc);
+    TRY(pages_reserve(&own->decoded, CHUNK_BYTES));
+
+    uint8_t *raw = NULL; /* the last chunk's, if it was good */
+    for (const fetch *each = span->first; each < span->first + span->count; each++) {
+        uint64_t at = each->row->offset - start;
+        const uint8_t *stored = own->stored.data + at;
+        if (!raw || !same_chunk(each->row, each[-1].row)) {
+            raw = each->direct ? each->direct : own->decoded.data;
+            rc = unpack(raw, each->row, stored, got > at ? got - at : 0, job->by_address, own);
+        }
+        if (rc == CKPT_ECORRUPT) {
+            raw = NULL;
+            rc = try_again(job, each);
+        } else if (rc == CKPT_OK && job->take) {
+            rc = job->take(job->arg, each, stored, raw);
+        }
+        TRY(rc);
+    }
+    return CKPT_OK;
+}
+
+int reader_run(const reading *job, fetch_list *wanted)
+{
+    unsigned workers = job->threads + storage_traits(job->io)->concurrency;
+    reader self = {.job = job, .scratches = mem_alloc(workers, sizeof(scratch))};
+    if (!self.scratches)
+        return CKPT_ENOMEM;
+    VEC_SORT(wanted, compare_fetches);
+    int rc = plan_ranges(&self, wanted);
+    if (rc == CKPT_OK)
+        rc = parallel_for(self.ranges.count, workers, read_range, &self);
+    for (unsigned i = 0; i < workers; i++)
+        scratch_free(&self.scratches[i]);
+    mem_free(self.scratches);
+    VEC_FREE(&self.ranges);
+    return rc;
+}

@@ -1,0 +1,43 @@
+/* The reader: fetches chunks in merged ranges, decodes them and checks every one.
+ *
+ * Each thread reads a range and then decodes it, and there are more threads than cores, so some
+ * reads are always in flight. */
+#ifndef ENGINE_PIPELINE_READER_H
+#define ENGINE_PIPELINE_READER_H
+
+#include "engine/pipeline/meter.h"
+#include "engine/pipeline/workspace.h"
+
+typedef struct fetch {
+    const chunk *row;
+    uint8_t *direct; /* where to decode it, if all of it has one place; else NULL */
+    void *context;   /* the rest is the caller's */
+    uint64_t local;
+} fetch;
+
+typedef VEC(fetch) fetch_list;
+
+/* The callbacks run on several threads at once. */
+typedef struct reading {
+    storage *io;
+    meter *progress;
+    unsigned threads;
+    bool by_address; /* check the SHA-256 as well as the checksum */
+
+    /* Takes a good chunk in both forms; NULL if checking was all. */
+    int (*take)(void *arg, const fetch *wanted, const uint8_t *stored, const uint8_t *raw);
+
+    /* Hears of a bad one, with the thread's message saying how. `place` may be its whole pack.
+     * Returning CKPT_OK lets the reading go on. */
+    int (*damaged)(void *arg, const fetch *wanted, location place);
+    void *arg;
+} reading;
+
+/* Reorders `wanted`. */
+int reader_run(const reading *job, fetch_list *wanted);
+
+/* Reads one chunk into `own->stored` and decodes it into `own->decoded`; CKPT_ECORRUPT if it is
+ * bad. */
+int reader_fetch_one(storage *io, const chunk *row, bool by_address, scratch *own, meter *progress);
+
+#endif

@@ -1,0 +1,146 @@
+#include "engine/pipeline/stage.h"
+
+/* Positions only grow; a position modulo the capacity is a place in the ring. */
+struct slot {
+    uint64_t position;
+    bool captured, released;
+};
+
+int stage_init(stage *ring, plan *work, dedup *finder, workspace *space)
+{
+    *ring = (stage){.work = work, .finder = finder, .space = space};
+    pthread_mutex_init(&ring->lock, NULL);
+    cond_init(&ring->changed);
+    /* Without cores to spare, encoding beside the capture would only hold the caller longer. */
+    ring->encoding = cpu_count() >= 2 * space->threads;
+    ring->slots = arena_alloc(&work->memory, work->batches.count, sizeof *ring->slots);
+    if (!ring->slots)
+        return CKPT_ENOMEM;
+    uint64_t total = 64;
+    VEC_EACH (each, &work->batches)
+        total += each->staged_bytes;
+    ring->capacity = min_u64(total, space->ring_limit / 64 * 64);
+    uint64_t position = 0;
+    for (size_t i = 0; i < work->batches.count; i++) {
+        size_t size = work->batches.items[i].staged_bytes;
+        if (position % ring->capacity + size > ring->capacity)
+            position = round_up(position, ring->capacity);
+        ring->slots[i].position = position;
+        position += size;
+    }
+    return pages_reserve(&space->ring, ring->capacity);
+}
+
+void stage_free(stage *ring)
+{
+    pthread_cond_destroy(&ring->changed);
+    pthread_mutex_destroy(&ring->lock);
+}
+
+static void set_and_tell(stage *ring, bool *flag)
+{
+    pthread_mutex_lock(&ring->lock);
+    *flag = true;
+    if (ring->encoding || ring->stopped)
+        pthread_cond_broadcast(&ring->changed);
+    pthread_mutex_unlock(&ring->lock);
+}
+
+/* False if the stage was stopped. */
+static bool await_room(stage *ring, size_t index)
+{
+    uint64_t end = ring->slots[index].position + ring->work->batches.items[index].staged_bytes;
+    pthread_mutex_lock(&ring->lock);
+    while (!ring->stopped && end - ring->slots[ring->oldest].position > ring->capacity) {
+        if (!ring->encoding) {
+            ring->encoding = true;
+            pthread_cond_broadcast(&ring->changed);
+        }
+        pthread_cond_wait(&ring->changed, &ring->lock);
+    }
+    bool go = !ring->stopped;
+    pthread_mutex_unlock(&ring->lock);
+    return go;
+}
+
+/* Hashing a chunk is cheaper than copying it, but doing both is dearer than copying alone. Tensors
+ * tend to change all over or not at all, so each thread stops hashing one at its first changed
+ * chunk. */
+typedef struct capture {
+    stage *ring;
+    const source *changing[MAX_THREADS];
+} capture;
+
+static int capture_cut(cut *each, uint8_t *room, dedup *finder, const source **changing)
+{
+    const uint8_t *direct = view_direct(&each->from->memory, each->local);
+    if (direct && (!each->own || (each->from != *changing && dedup_can_recall(finder)))) {
+        each->row->check = checksum_of(direct, each->row->raw_size);
+        each->hashed = true;
+        each->placed = each->own && dedup_recall(finder, each->row);
+        if (each->placed || !each->own)
+            return CKPT_OK;
+        *changing = each->from;
+    }
+    each->staged = room;
+    return view_read(&each->from->memory, each->local, room, each->row->raw_size);
+}
+
+static int capture_batch(void *arg, unsigned worker, size_t index)
+{
+    capture *copying = arg;
+    stage *ring = copying->ring;
+    if (!await_room(ring, index))
+        return CKPT_OK;
+    const batch *group = &ring->work->batches.items[index];
+    uint8_t *room = ring->space->ring.data + ring->slots[index].position % ring->capacity;
+    for (size_t i = 0; i < group->count; i++) {
+        cut *each = &ring->work->cuts.items[group->first + i];
+        int rc = capture_cut(each, room, ring->finder, &copying->changing[worker]);
+        if (rc != CKPT_OK) {
+            pthread_mutex_lock(&ring->lock);
+            failure_keep(&ring->capture_failure, rc);
+            pthread_mutex_unlock(&ring->lock);
+            stage_stop(ring);
+            return rc;
+        }
+        room += cut_staged_size(each);
+    }
+    set_and_tell(ring, &ring->slots[index].captured);
+    return CKPT_OK;
+}
+
+int stage_capture(stage *ring)
+{
+    capture copying = {.ring = ring};
+    int rc = parallel_for(ring->work->batches.count, ring->space->threads, capture_batch, &copying);
+    set_and_tell(ring, &ring->encoding);
+    return rc;
+}
+
+int stage_await(stage *ring, size_t index)
+{
+    pthread_mutex_lock(&ring->lock);
+    while (!ring->stopped && !(ring->encoding && ring->slots[index].captured))
+        pthread_cond_wait(&ring->changed, &ring->lock);
+    int rc = failure_raise(&ring->capture_failure);
+    if (rc == CKPT_OK && ring->stopped)
+        rc = fail(CKPT_ECANCELED, "canceled");
+    pthread_mutex_unlock(&ring->lock);
+    return rc;
+}
+
+void stage_release(stage *ring, size_t index)
+{
+    pthread_mutex_lock(&ring->lock);
+    ring->slots[index].released = true;
+    while (ring->oldest + 1 < ring->work->batches.count && ring->slots[ring->oldest].released)
+        ring->oldest++;
+    pthread_cond_broadcast(&ring->changed);
+    pthread_mutex_unlock(&ring->lock);
+}
+
+void stage_stop(stage *ring)
+{
+    set_and_tell(ring, &ring->stopped);
+}

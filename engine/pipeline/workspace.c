@@ -1,0 +1,54 @@
+#include "engine/pipeline/workspace.h"
+
+enum {
+    PACK_BYTES = 32 << 20,
+    SCRATCH_BYTES = 6 << 20, /* what one thread's scratch comes to at most, with its coder */
+    /* One is filled for each of the packer's two lanes, while another is written. */
+    FEWEST_PACK_BUFFERS = 3
+};
+
+int scratch_coder(coder **codec, scratch *own)
+{
+    if (!own->codec)
+        TRY(coder_new(&own->codec));
+    *codec = own->codec;
+    return CKPT_OK;
+}
+
+void scratch_free(scratch *own)
+{
+    coder_free(own->codec);
+    own->codec = NULL;
+    pages_free(&own->stored);
+    pages_free(&own->decoded);
+    pages_free(&own->raw);
+}
+
+void workspace_init(workspace *space, uint64_t budget, unsigned threads,
+                    const ckpt_backend_traits *traits)
+{
+    *space = (workspace){
+        .threads = threads,
+        .pack_buffers = (unsigned)min_u64(traits->concurrency + 2, MAX_PACK_BUFFERS),
+        .pack_bytes = PACK_BYTES,
+        .ring_limit = SIZE_MAX,
+    };
+    if (budget == 0)
+        return;
+    /* About a quarter each for threads and packs, and the rest for staged chunks. */
+    space->threads = (unsigned)max_u64(1, min_u64(threads, budget / 4 / SCRATCH_BYTES));
+    space->pack_bytes = max_u64(CHUNK_BYTES + 64 * KIB, min_u64(PACK_BYTES, budget / 16));
+    space->pack_buffers = (unsigned)max_u64(
+        FEWEST_PACK_BUFFERS, min_u64(space->pack_buffers, budget / 4 / space->pack_bytes));
+    space->ring_limit =
+        budget - (size_t)space->threads * SCRATCH_BYTES - space->pack_buffers * space->pack_bytes;
+}
+
+void workspace_free(workspace *space)
+{
+    pages_free(&space->ring);
+    for (size_t i = 0; i < COUNT_OF(space->packs); i++)
+        pages_free(&space->packs[i]);
+    for (size_t i = 0; i < COUNT_OF(space->scratches); i++)
+        scratch_free(&space->scratches[i]);
+}
