@@ -128,7 +128,9 @@ def test_each_header_compiles_alone_and_its_initialisers_work(prefix, standard):
         run(*compiler, "-I", prefix / "include", "-", input=source)
 
 
-@pytest.mark.parametrize(("library", "table"), [("libchunkpoint.so", "-D"), ("libchunkpoint.a", "-g")])
+@pytest.mark.parametrize(
+    ("library", "table"), [("libchunkpoint.so", "-D"), ("libchunkpoint.a", "-g")]
+)
 def test_exactly_the_public_functions_are_exported(libdir, library, table):
     text = "".join(header.read_text() for header in HEADERS)
     declared = set(re.findall(r"^CKPT_API [^(]*?(ckpt_\w+)\(", text, re.MULTILINE))
