@@ -1,0 +1,68 @@
+"""The benchmark runs from end to end on a toy state. Its report is checked; its timings are not."""
+
+import json
+import math
+import subprocess
+from collections import Counter
+from pathlib import Path
+from statistics import median
+
+import pytest
+
+pytestmark = pytest.mark.unsanitized
+
+BENCH = Path(__file__).parents[2] / "tools/bench/run"
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bench")
+    command = [BENCH, "--tiny", "--rounds", "2", "--dir", ".", "--json", "report.json"]
+    text = subprocess.check_output(command, cwd=folder, text=True)
+    assert [path.name for path in folder.iterdir()] == ["report.json"]
+    return text, json.loads((folder / "report.json").read_text())["results"]
+
+
+def test_every_target_is_reported(outcome):
+    targets = Counter(
+        (row["section"], row["at_least"], row["at_most"])
+        for row in outcome[1]
+        if row["met"] is not None
+    )
+    assert targets == {
+        ("save", 1.25, None): 2,
+        ("save", 1, None): 2,
+        ("save", None, 1.1): 2,
+        ("save", 10, None): 2,
+        ("save", None, 1.2): 2,
+        ("load", 1.2, None): 2,
+        ("size", None, 0.85): 1,
+        ("size", None, 0.68): 1,
+        ("memory", None, 512): 2,
+        ("catalog", None, 2): 7,
+    }
+
+
+def test_ratios_and_verdicts_follow_from_the_times(outcome):
+    for row in outcome[1]:
+        if row["seconds"]:
+            over, under = row["seconds"].values()
+            assert len(over) >= 2
+            assert row["value"] == median(a / b for a, b in zip(over, under, strict=True))
+        if row["met"] is not None:
+            within = (row["at_least"] or 0) <= row["value"] <= (row["at_most"] or math.inf)
+            assert row["met"] == within
+
+
+def test_the_text_says_what_the_json_says(outcome):
+    text, rows = outcome
+    for row in rows:
+        [line] = [line for line in text.splitlines() if line.startswith(f"  {row['name']}  ")]
+        assert f"{row['value']:.3f}" in line
+        assert line.endswith({True: " met", False: " MISSED", None: row["unit"]}[row["met"]])
+
+
+def test_an_unknown_section_is_refused_with_the_known_ones():
+    done = subprocess.run([BENCH, "speed"], capture_output=True, text=True, check=False)
+    assert done.returncode == 2
+    assert "no section speed; there are catalog, load, memory, save, size" in done.stderr

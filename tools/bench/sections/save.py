@@ -1,0 +1,102 @@
+"""Durable saves, the time that the caller is held, and saves of a state that has hardly changed"""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from .. import disk, peers
+from ..engine import Run, Tensors
+from ..harness import Bench, Result, fastest, ratio, timed
+from ..states import State, change, clone, size_of
+
+OURS, PLAIN, BACKGROUND = "chunkpoint", "chunkpoint, uncompressed", "chunkpoint, asynchronous"
+HELD, UNCHANGED = "chunkpoint, held", "chunkpoint, 1% changed"
+
+
+def save_with(bench: Bench, save: Callable[[Path], None]) -> float:
+    with bench.folder() as folder:
+        return timed(save, folder)
+
+
+def save_new(bench: Bench, state: State, compress: bool) -> float:
+    """Into a store that exists, as it does for all but a job's first save, but holds one number."""
+    with bench.folder() as store, bench.engine.open(store, compress=compress) as run:
+        run.save(Tensors({"first": torch.zeros(1)}))
+        return timed(run.save, Tensors(state))
+
+
+def memcpy(source: State, into: State) -> None:
+    for name, tensor in source.items():
+        ctypes.memmove(into[name].data_ptr(), tensor.data_ptr(), tensor.nbytes)
+
+
+class Job:
+    """A run that stays open and has saved before, whose state changes between saves."""
+
+    def __init__(self, run: Run, store: Path, state: State) -> None:
+        self.run, self.store, self.tensors = run, store, Tensors(clone(state))
+        self.held: list[float] = []
+        self.added: list[int] = []
+
+    def save(self, changed: float, blocking: bool) -> float:
+        change(self.tensors.state, changed)
+        before = disk.size(self.store)
+        held = timed(partial(self.run.save, self.tensors, blocking=blocking))
+        rest = timed(self.run.wait)
+        self.held.append(held)
+        self.added.append(disk.size(self.store) - before)
+        return held + rest
+
+
+def measure_state(bench: Bench, label: str, state: State) -> Iterator[Result]:
+    raw, spare = peers.RawDisk(state), clone(state)
+    writers = {name: partial(peer.save, state) for name, peer in peers.PEERS.items()}
+    disks = {
+        f"raw disk, {threads} x {mib} MiB": partial(raw.write, threads=threads, block=mib << 20)
+        for threads, mib in [(1, 64), (4, 4)]
+    }
+    copies = {
+        "memcpy": partial(timed, memcpy, state, spare),
+        "Tensor.copy_": partial(timed, peers.copy, state, spare),
+    }
+    with (
+        bench.folder() as folder,
+        bench.engine.open(folder / "all") as all_run,
+        bench.engine.open(folder / "few") as few_run,
+    ):
+        trained, tuned = Job(all_run, folder / "all", state), Job(few_run, folder / "few", state)
+        all_run.save(trained.tensors, blocking=False)
+        few_run.save(tuned.tensors)
+        all_run.wait()
+        times = bench.race(
+            {
+                OURS: partial(save_new, bench, state, compress=True),
+                PLAIN: partial(save_new, bench, state, compress=False),
+                BACKGROUND: partial(trained.save, 1, blocking=False),
+                UNCHANGED: partial(tuned.save, 0.01, blocking=True),
+                **copies,
+                **{name: partial(save_with, bench, w) for name, w in (writers | disks).items()},
+            }
+        )
+    times[HELD] = trained.held
+    peer, device, copy = fastest(times, writers), fastest(times, disks), fastest(times, copies)
+
+    yield ratio(f"{label}: new, speed over the fastest peer", times, peer, OURS, at_least=1.25)
+    yield ratio(f"{label}: new, speed over the raw disk", times, device, OURS, at_least=1)
+    for other in writers:
+        yield ratio(f"{label}: new, speed over {other}", times, other, OURS)
+    yield ratio(f"{label}: new, asynchronous, speed over the fastest peer", times, peer, BACKGROUND)
+    yield ratio(f"{label}: new, uncompressed, speed over the fastest peer", times, peer, PLAIN)
+    yield ratio(f"{label}: caller held, in plain copies", times, HELD, copy, at_most=1.1)
+    few = f"{label}: 99% unchanged"
+    yield ratio(f"{few}, speed over the fastest peer", times, peer, UNCHANGED, at_least=10)
+    yield Result(f"{few}, stored", 100 * median(tuned.added) / size_of(state), "%", at_most=1.2)
+
+
+def measure(bench: Bench) -> Iterator[Result]:
+    for label, state in bench.states.items():
+        yield from measure_state(bench, label, state)
