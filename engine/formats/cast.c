@@ -1,0 +1,121 @@
+/* Casts go through a block of F32. The loops have a fixed length and no branches, so that the
+ * compiler vectorises them for any processor. */
+#include "engine/formats/cast.h"
+
+#include "base/memory.h"
+
+#include <fenv.h>
+#include <string.h>
+
+enum {
+    BLOCK = 512
+};
+
+typedef union block {
+    uint16_t halves[BLOCK];
+    uint32_t bits[BLOCK];
+    float floats[BLOCK];
+    double doubles[BLOCK];
+} block;
+
+typedef union word {
+    uint32_t bits;
+    float value;
+} word;
+
+#define F32_INFINITY 0x7f800000
+#define F16_INFINITY 0x7c00
+#define F16_REBIAS ((127 - 15) << 23)
+
+bool cast_supports(ckpt_dtype dtype)
+{
+    return dtype == CKPT_F16 || dtype == CKPT_BF16 || dtype == CKPT_F32 || dtype == CKPT_F64;
+}
+
+static inline uint32_t choose(bool first, uint32_t a, uint32_t b)
+{
+    uint32_t mask = -(uint32_t)first;
+    return (a & mask) | (b & ~mask);
+}
+
+/* Drops the low `count` bits, to nearest with ties to even. A carry raises the exponent. */
+static inline uint32_t round_off(uint32_t bits, unsigned count)
+{
+    return (bits + (1U << (count - 1)) - 1 + (bits >> count & 1)) >> count;
+}
+
+static inline uint32_t widen_f16(uint32_t half)
+{
+    int32_t size = (int32_t)(half & 0x7fff);
+    uint32_t normal = ((uint32_t)size << 13) + F16_REBIAS;
+    word subnormal = {.value = (float)size * 0x1p-24F};
+    uint32_t bits = choose(size < 0x400, subnormal.bits, normal);
+    return (half & 0x8000) << 16 | choose(size >= F16_INFINITY, bits | F32_INFINITY, bits);
+}
+
+static inline uint16_t narrow_to_f16(uint32_t bits)
+{
+    word size = {.bits = bits & 0x7fffffff}, half = {.value = 0.5F};
+    /* Floats just above 0.5 are 2^-24 apart, as F16's subnormals are, so adding it rounds. */
+    word sum = {.value = size.value + half.value};
+    int32_t order = (int32_t)size.bits;
+    uint32_t result = round_off(size.bits - F16_REBIAS, 13);
+    result = choose(order < (127 - 14) << 23, sum.bits - half.bits, result);
+    result = choose(order >= (127 + 16) << 23, F16_INFINITY, result);
+    result = choose(order > F32_INFINITY, F16_INFINITY | 0x200, result);
+    return (uint16_t)((bits >> 16 & 0x8000) | result);
+}
+
+static inline uint16_t narrow_to_bf16(uint32_t bits)
+{
+    bool nan = (int32_t)(bits & 0x7fffffff) > F32_INFINITY;
+    return (uint16_t)choose(nan, bits >> 16 | 0x40, round_off(bits, 16));
+}
+
+static void to_f32(block *restrict out, const block *restrict in, ckpt_dtype from)
+{
+    if (from == CKPT_F16)
+        for (size_t i = 0; i < BLOCK; i++)
+            out->bits[i] = widen_f16(in->halves[i]);
+    else if (from == CKPT_BF16)
+        for (size_t i = 0; i < BLOCK; i++)
+            out->bits[i] = (uint32_t)in->halves[i] << 16;
+    else if (from == CKPT_F64)
+        for (size_t i = 0; i < BLOCK; i++)
+            out->floats[i] = (float)in->doubles[i];
+    else
+        memcpy(out->bits, in->bits, sizeof out->bits);
+}
+
+static void from_f32(block *restrict out, const block *restrict in, ckpt_dtype to)
+{
+    if (to == CKPT_F16)
+        for (size_t i = 0; i < BLOCK; i++)
+            out->halves[i] = narrow_to_f16(in->bits[i]);
+    else if (to == CKPT_BF16)
+        for (size_t i = 0; i < BLOCK; i++)
+            out->halves[i] = narrow_to_bf16(in->bits[i]);
+    else if (to == CKPT_F64)
+        for (size_t i = 0; i < BLOCK; i++)
+            out->doubles[i] = in->floats[i];
+    else
+        memcpy(out->bits, in->bits, sizeof out->bits);
+}
+
+void cast_elements(void *out, ckpt_dtype to, const void *in, ckpt_dtype from, size_t count)
+{
+    /* Threads inherit the host's settings, and a trainer may flush subnormals to zero. */
+    fenv_t host;
+    fegetenv(&host);
+    fesetenv(FE_DFL_ENV);
+    size_t in_size = ckpt_dtype_bits(from) / 8, out_size = ckpt_dtype_bits(to) / 8;
+    block edge = {.doubles = {0}}, middle;
+    for (size_t done = 0; done < count; done += BLOCK) {
+        size_t now = min_u64(BLOCK, count - done);
+        memcpy(&edge, (const uint8_t *)in + done * in_size, now * in_size);
+        to_f32(&middle, &edge, from);
+        from_f32(&edge, &middle, to);
+        memcpy((uint8_t *)out + done * out_size, &edge, now * out_size);
+    }
+    fesetenv(&host);
+}

@@ -1,0 +1,16 @@
+/* Conversion between F16, BF16, F32 and F64, with the results of PyTorch's Tensor.to.
+ *
+ * Rounding is to nearest, ties to even. Subnormals, infinities and signed zeros are kept, and a NaN
+ * stays a NaN. As in PyTorch, F64 reaches the 16-bit types by way of F32. */
+#ifndef ENGINE_FORMATS_CAST_H
+#define ENGINE_FORMATS_CAST_H
+
+#include <chunkpoint/chunkpoint.h>
+#include <stdbool.h>
+
+bool cast_supports(ckpt_dtype dtype);
+
+/* The dtypes differ. The buffers need no alignment, and do not overlap. */
+void cast_elements(void *out, ckpt_dtype to, const void *in, ckpt_dtype from, size_t count);
+
+#endif

@@ -1,0 +1,112 @@
+/* Walking the members of a JSON object, with Jansson decoding each key and value. */
+#include "engine/formats/json.h"
+
+#include "base/map.h"
+
+#include <string.h>
+
+#define MAX_VALUE_BYTES MIB
+
+char json_peek(json_reader *in)
+{
+    for (; in->at < in->size; in->at++) {
+        char next = in->text[in->at];
+        if (next != ' ' && next != '\t' && next != '\r' && next != '\n')
+            return next;
+    }
+    return 0;
+}
+
+static bool take(json_reader *in, char wanted)
+{
+    bool found = json_peek(in) == wanted;
+    in->at += found;
+    return found;
+}
+
+static int expected(const json_reader *in, const char *what)
+{
+    return fail(CKPT_EINVAL, "malformed JSON at byte %zu: %s expected%s", in->at, what,
+                in->at == in->size ? ", but the text ends" : "");
+}
+
+int json_read_value(json_t **value, json_reader *in)
+{
+    bool string = json_peek(in) == '"';
+    size_t left = in->size - in->at;
+    size_t window = string ? left : min_u64(left, MAX_VALUE_BYTES);
+    size_t flags =
+        JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL;
+    json_error_t error;
+    *value = json_loadb(in->text + in->at, window, flags, &error);
+    size_t used = (size_t)error.position;
+    if (*value) {
+        in->at += used;
+        return CKPT_OK;
+    }
+    if (json_error_code(&error) == json_error_out_of_memory)
+        return fail(CKPT_ENOMEM, "out of memory");
+    if (window < left && used >= window)
+        return fail(CKPT_ELIMIT, "the JSON value at byte %zu is past the limit of 1 MiB", in->at);
+    return fail(CKPT_EINVAL, "malformed JSON at byte %zu: %s", in->at + used, error.text);
+}
+
+static int check_key(const json_t *key, map *seen)
+{
+    const char *text = json_string_value(key);
+    size_t size = json_string_length(key);
+    if (strlen(text) != size)
+        return fail(CKPT_EINVAL, "the key that starts '%.200s' holds a NUL character", text);
+    if (map_get(seen, text, size))
+        return fail(CKPT_EINVAL, "duplicate key '%.200s'", text);
+    return map_mark(seen, text, size);
+}
+
+static int read_member(json_reader *in, map *seen, json_member_fn member, void *arg)
+{
+    if (json_peek(in) != '"')
+        return expected(in, "a key");
+    json_t *key;
+    TRY(json_read_value(&key, in));
+    int rc = check_key(key, seen);
+    if (rc == CKPT_OK)
+        rc = take(in, ':') ? member(arg, in, json_string_value(key)) : expected(in, "':'");
+    json_decref(key);
+    return rc;
+}
+
+int json_read_members(json_reader *in, json_member_fn member, void *arg)
+{
+    if (!take(in, '{'))
+        return expected(in, "an object");
+    if (take(in, '}'))
+        return CKPT_OK;
+    map seen = {0};
+    int rc;
+    do
+        rc = read_member(in, &seen, member, arg);
+    while (rc == CKPT_OK && take(in, ','));
+    map_free(&seen);
+    TRY(rc);
+    return take(in, '}') ? CKPT_OK : expected(in, "',' or '}'");
+}
+
+int json_read_end(json_reader *in)
+{
+    json_peek(in);
+    return in->at == in->size ? CKPT_OK : expected(in, "the end");
+}
+
+static int append(const char *bytes, size_t size, void *out)
+{
+    buffer_put(out, bytes, size);
+    return 0;
+}
+
+void json_put_quoted(buffer *out, const char *text)
+{
+    json_t *string = json_string(text);
+    if (!string || json_dump_callback(string, append, out, JSON_ENCODE_ANY) != 0)
+        out->failed = true;
+    json_decref(string);
+}

@@ -1,0 +1,222 @@
+/* Export: a load whose pieces are streamed into the files of a destination. */
+#include "base/table.h"
+#include "engine/formats/cast.h"
+#include "engine/ops/export_plan.h"
+#include "engine/ops/store.h"
+
+#include <string.h>
+
+typedef struct export_job {
+    ckpt_export_options options;
+    buffer layout_bytes;
+    layout layout;
+    export_plan plan;
+    file_destination *destination;
+    arena memory;
+} export_job;
+
+typedef struct target {
+    export_job *job;
+    const export_part *part;
+} target;
+
+static int write_at(const target *to, uint64_t offset, const void *bytes, size_t size)
+{
+    const destination_file *file = &to->job->plan.files.items[to->part->file];
+    return destination_write(to->job->destination, file, to->part->offset + offset, bytes, size);
+}
+
+static int write_piece(void *arg, uint64_t offset, void *bytes, size_t size)
+{
+    return write_at(arg, offset, bytes, size);
+}
+
+static int cast_and_write_piece(void *arg, uint64_t offset, void *bytes, size_t size)
+{
+    const target *to = arg;
+    ckpt_dtype stored = to->part->entry->dtype, written = to->part->dtype;
+    size_t in_size = ckpt_dtype_bits(stored) / 8, out_size = ckpt_dtype_bits(written) / 8;
+    size_t count = size / in_size;
+    void *cast = mem_resize(NULL, count * out_size);
+    if (!cast)
+        return CKPT_ENOMEM;
+    cast_elements(cast, written, bytes, stored, count);
+    int rc = write_at(to, offset / in_size * out_size, cast, count * out_size);
+    mem_free(cast);
+    return rc;
+}
+
+static ckpt_piece piece_for(const ckpt_entry *entry)
+{
+    ckpt_piece piece = CKPT_PIECE_INIT;
+    piece.name = entry->name;
+    piece.kind = entry->kind;
+    piece.ndim = entry->ndim;
+    piece.shape = entry->shape;
+    return piece;
+}
+
+static int read_layout(export_job *job, ckpt_op *op)
+{
+    ckpt_checkpoint *checkpoint = job->plan.checkpoint;
+    const ckpt_entry *entry = ckpt_checkpoint_find(checkpoint, CKPT_BLOB, LAYOUT_BLOB, CKPT_SHARED);
+    if (!entry)
+        return CKPT_OK;
+    if (entry->size > LAYOUT_MAX_BYTES)
+        return fail(CKPT_ELIMIT, "blob '" LAYOUT_BLOB "' is past the limit of 128 MB");
+    ckpt_piece piece = piece_for(entry);
+    piece.data = buffer_extend(&job->layout_bytes, entry->size);
+    TRY(buffer_status(&job->layout_bytes));
+    ckpt_load *load;
+    TRY(ckpt_load_begin(&load, checkpoint));
+    int rc = ckpt_load_add(load, &piece, 1);
+    if (rc != CKPT_OK) {
+        ckpt_load_discard(load);
+        return rc;
+    }
+    TRY(load_run_inline(load, op));
+    rc = layout_decode(&job->layout, piece.data, entry->size);
+    return rc == CKPT_OK ? rc : fail_within(rc, "blob '" LAYOUT_BLOB "'");
+}
+
+static int write_texts(export_job *job)
+{
+    VEC_EACH (text, &job->plan.texts) {
+        const destination_file *file = &job->plan.files.items[text->file];
+        uint64_t length = text->size;
+        size_t start = text->is_header ? sizeof length : 0;
+        TRY(destination_write(job->destination, file, 0, &length, start));
+        TRY(destination_write(job->destination, file, start, text->text, text->size));
+    }
+    return CKPT_OK;
+}
+
+static int add_parts(export_job *job, ckpt_load *load)
+{
+    VEC_EACH (next, &job->plan.parts) {
+        ckpt_piece piece = piece_for(next->entry);
+        piece.stream = next->dtype == next->entry->dtype ? write_piece : cast_and_write_piece;
+        piece.stream_arg = arena_copy(&job->memory, &(target){job, next}, sizeof(target));
+        TRY(piece.stream_arg ? ckpt_load_add(load, &piece, 1) : CKPT_ENOMEM);
+    }
+    return CKPT_OK;
+}
+
+static int write_parts(export_job *job, ckpt_op *op)
+{
+    ckpt_load *load;
+    TRY(ckpt_load_begin(&load, job->plan.checkpoint));
+    int rc = add_parts(job, load);
+    if (rc == CKPT_OK)
+        return load_run_inline(load, op);
+    ckpt_load_discard(load);
+    return rc;
+}
+
+static int fill_report(ckpt_table *report, const export_plan *plan)
+{
+    const char *slash = *path_name(plan->destination) ? "/" : "";
+    VEC_EACH (file, &plan->files) {
+        if (file->is_folder)
+            continue;
+        char *path = mem_format("%s%s%s", plan->destination, *file->path ? slash : "", file->path);
+        if (!path)
+            return CKPT_ENOMEM;
+        table_add_text(report, path);
+        table_add_integer(report, (int64_t)file->size);
+        mem_free(path);
+    }
+    return table_status(report);
+}
+
+static int run_export(ckpt_op *op, void *arg)
+{
+    static const char *const columns[] = {"path", "bytes"};
+    export_job *job = arg;
+    export_plan *plan = &job->plan;
+    ckpt_table *report;
+    TRY(op_new_report(&report, op, columns, COUNT_OF(columns)));
+    TRY(read_layout(job, op));
+    TRY(export_plan_make(plan));
+    destination_options options = {.files = plan->files.items,
+                                   .count = plan->files.count,
+                                   .overwrite = job->options.flags & CKPT_EXPORT_OVERWRITE,
+                                   .is_stale = export_plan_is_stale,
+                                   .is_stale_arg = plan,
+                                   .cancel = &op_meter(op)->cancel};
+    TRY(destination_open(&job->destination, plan->destination, &options));
+    TRY(write_texts(job));
+    TRY(write_parts(job, op));
+    TRY(destination_commit(job->destination));
+    return fill_report(report, plan);
+}
+
+static void free_job(void *arg)
+{
+    export_job *job = arg;
+    destination_close(job->destination);
+    export_plan_free(&job->plan);
+    layout_free(&job->layout);
+    buffer_free(&job->layout_bytes);
+    ckpt_checkpoint_close(job->plan.checkpoint);
+    arena_free(&job->memory);
+    mem_free(job);
+}
+
+static int check_options(const ckpt_export_options *options)
+{
+    TRY(flags_check(options->flags, CKPT_EXPORT_OVERWRITE));
+    if (options->dtype && !cast_supports(options->dtype)) {
+        const char *name = ckpt_dtype_name(options->dtype);
+        return fail(CKPT_EINVAL, "cannot cast to %s: choose F16, BF16, F32 or F64",
+                    name ? name : "an unknown dtype");
+    }
+    for (size_t i = 0; i < options->only_count; i++)
+        if (!options->only || !options->only[i])
+            return fail(CKPT_EINVAL, "a prefix in `only` is NULL");
+    return CKPT_OK;
+}
+
+static int keep_arguments(export_job *job, const char *destination,
+                          const ckpt_export_options *given)
+{
+    ckpt_export_options *options = &job->options;
+    TRY(options_copy(options, sizeof *options, given, "ckpt_export_options"));
+    TRY(check_options(options));
+    const char **only = arena_alloc(&job->memory, options->only_count, sizeof *only);
+    job->plan.destination = arena_strdup(&job->memory, destination);
+    if (!only || !job->plan.destination)
+        return CKPT_ENOMEM;
+    for (size_t i = 0; i < options->only_count; i++) {
+        only[i] = arena_strdup(&job->memory, options->only[i]);
+        if (!only[i])
+            return CKPT_ENOMEM;
+    }
+    options->only = only;
+    if (!options->strip)
+        return CKPT_OK;
+    options->strip = arena_strdup(&job->memory, options->strip);
+    return options->strip ? CKPT_OK : CKPT_ENOMEM;
+}
+
+int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint, const char *destination,
+                           const ckpt_export_options *options)
+{
+    REQUIRE(op);
+    *op = NULL;
+    if (!checkpoint || !destination || !*destination)
+        return fail(CKPT_EINVAL, "an export needs a checkpoint and a destination");
+    TRY(store_check(checkpoint_store(checkpoint)));
+    export_job *job = mem_alloc(1, sizeof *job);
+    if (!job)
+        return CKPT_ENOMEM;
+    int rc = keep_arguments(job, destination, options);
+    if (rc != CKPT_OK) {
+        free_job(job);
+        return rc;
+    }
+    job->plan.checkpoint = checkpoint_retain(checkpoint);
+    job->plan.layout = &job->layout;
+    job->plan.options = &job->options;
+    return op_start(op, run_export, free_job, job);
+}

@@ -1,0 +1,45 @@
+/* Deciding which files an export writes, and where each entry of the checkpoint goes in them. */
+#ifndef ENGINE_OPS_EXPORT_PLAN_H
+#define ENGINE_OPS_EXPORT_PLAN_H
+
+#include "base/map.h"
+#include "engine/formats/files.h"
+#include "engine/formats/layout.h"
+
+/* An entry's place in a file. */
+typedef struct export_part {
+    const ckpt_entry *entry;
+    ckpt_dtype dtype; /* as written */
+    size_t file;
+    uint64_t offset;
+} export_part;
+
+/* Text that starts a file: a header, which follows its length, or a whole index. */
+typedef struct export_text {
+    size_t file;
+    const char *text;
+    size_t size;
+    bool is_header;
+} export_text;
+
+/* Zero it, then set the first four fields. */
+typedef struct export_plan {
+    ckpt_checkpoint *checkpoint;
+    const layout *layout; /* empty unless the checkpoint was imported */
+    const ckpt_export_options *options;
+    const char *destination;
+
+    VEC(destination_file) files;
+    VEC(export_part) parts;
+    VEC(export_text) texts;
+    map stems; /* of the weights among the files */
+    arena memory;
+} export_plan;
+
+int export_plan_make(export_plan *plan);
+
+/* For destination_options, with the plan as `arg`: other forms of the weights that it writes. */
+int export_plan_is_stale(bool *stale, void *arg, const char *path);
+void export_plan_free(export_plan *plan);
+
+#endif
