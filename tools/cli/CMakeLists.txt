@@ -1,0 +1,13 @@
+include(GNUInstallDirs)
+
+pkg_check_modules(CLI_JANSSON REQUIRED IMPORTED_TARGET jansson)
+
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS *.c)
+add_executable(chunkpoint_cli ${cli_sources})
+set_target_properties(chunkpoint_cli PROPERTIES
+  OUTPUT_NAME chunkpoint
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_include_directories(chunkpoint_cli PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(chunkpoint_cli PRIVATE chunkpoint::static PkgConfig::CLI_JANSSON m)
+
+install(TARGETS chunkpoint_cli RUNTIME DESTINATION ${CMAKE_INSTALL_BINDIR})

@@ -1,0 +1,137 @@
+/* The steps that commands share. */
+#include "tools/cli/command.h"
+
+#include "tools/cli/text.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <string.h>
+
+enum {
+    MOST_THREADS = 1024
+};
+
+int open_store(ckpt_store **store, const invocation *call, const char *address, uint32_t flags)
+{
+    const command_line *line = call->line;
+    if (flag_number(line, OPT_THREADS) > MOST_THREADS)
+        return misused("--threads: '%s' is more than %d", flag_text(line, OPT_THREADS),
+                       MOST_THREADS);
+    ckpt_store_options options = CKPT_STORE_OPTIONS_INIT;
+    options.flags = flags | (flag_given(line, OPT_NO_COMPRESS) ? CKPT_STORE_NO_COMPRESSION : 0) |
+                    (flag_given(line, OPT_FORCE) ? CKPT_STORE_FORCE : 0);
+    options.threads = (uint32_t)flag_number(line, OPT_THREADS);
+    options.min_free_bytes = (uint64_t)flag_number(line, OPT_MIN_FREE);
+    options.timeout_ms = flag_number(line, OPT_TIMEOUT);
+    return check(ckpt_store_open(store, address, &options));
+}
+
+int pin_checkpoint(invocation *call, const char *address, unsigned flags)
+{
+    ckpt_list *found = NULL;
+    NEED(check(ckpt_store_resolve(&found, call->store, address, flags)));
+    ckpt_list_free(call->list);
+    call->list = found;
+    call->info = ckpt_list_get(found, 0);
+    snprintf(call->address, sizeof call->address, "%s@%s", call->info->run, call->info->id);
+    return DONE;
+}
+
+int open_pinned(invocation *call, const char *attachment)
+{
+    if (!attachment)
+        return check(ckpt_checkpoint_open(&call->checkpoint, call->store, call->address));
+    return check(
+        ckpt_checkpoint_open_attachment(&call->checkpoint, call->store, call->address, attachment));
+}
+
+int refresh_checkpoint(invocation *call)
+{
+    unsigned flags = CKPT_LIST_REMOVED | (call->json ? CKPT_LIST_METADATA : 0);
+    return pin_checkpoint(call, call->address, flags);
+}
+
+int report_change(invocation *call, const char *what_format, ...)
+{
+    if (call->json) {
+        NEED(refresh_checkpoint(call));
+        emitter json = {0};
+        emit_open(&json, NULL, '{');
+        emit_checkpoint(&json, call->info);
+        emit_close(&json, '}');
+        return DONE;
+    }
+    char what[2 * CKPT_MAX_LABEL_BYTES];
+    va_list arguments;
+    va_start(arguments, what_format);
+    vsnprintf(what, sizeof what, what_format, arguments);
+    va_end(arguments);
+    const ckpt_info *info = call->info;
+    say(stdout, "%s %s@%" PRId64 " (" SHORT_ID ")", what, info->run, info->step, info->id);
+    return DONE;
+}
+
+const char *state_name(ckpt_state state)
+{
+    if (state == CKPT_STATE_LIVE)
+        return "live";
+    return state == CKPT_STATE_DAMAGED ? "damaged" : "removed";
+}
+
+const ckpt_metric *find_metric(const ckpt_info *info, const char *name)
+{
+    for (size_t i = 0; i < info->metric_count; i++)
+        if (strcmp(info->metrics[i].name, name) == 0)
+            return &info->metrics[i];
+    return NULL;
+}
+
+static void emit_time(emitter *json, const char *name, int64_t ms)
+{
+    char text[64];
+    snprintf(text, sizeof text, "%s.%03dZ", show_time_as(ms, "%Y-%m-%dT%H:%M:%S").text,
+             (int)(ms % 1000));
+    emit_text(json, name, ms ? text : NULL);
+}
+
+void emit_checkpoint(emitter *json, const ckpt_info *info)
+{
+    emit_text(json, "run", info->run);
+    emit_integer(json, "step", info->step);
+    emit_text(json, "id", info->id);
+    emit_text(json, "state", state_name(info->state));
+    emit_integer(json, "generation", (int64_t)info->generation);
+    emit_time(json, "created_at", info->created_ms);
+    emit_time(json, "removed_at", info->removed_ms);
+    emit_integer(json, "logical_bytes", (int64_t)info->logical_bytes);
+    emit_integer(json, "new_bytes", (int64_t)info->new_bytes);
+    emit_integer(json, "world_size", info->world_size);
+    emit_text(json, "parent", info->parent);
+    emit_text(json, "base", info->base);
+    emit_open(json, "metrics", '{');
+    for (size_t i = 0; i < info->metric_count; i++)
+        emit_real(json, info->metrics[i].name, info->metrics[i].value);
+    emit_close(json, '}');
+    emit_texts(json, "tags", info->tags, info->tag_count);
+    emit_texts(json, "attachments", info->attachments, info->attachment_count);
+    emit_document(json, "metadata", info->metadata);
+}
+
+static void close_store(ckpt_store *store)
+{
+    char warning[1024];
+    while (store && ckpt_store_next_warning(store, warning, sizeof warning))
+        say(stderr, "chunkpoint: warning: %s", warning);
+    ckpt_store_close(store);
+}
+
+void invocation_end(invocation *call)
+{
+    ckpt_op_close(call->op);
+    ckpt_table_free(call->table);
+    ckpt_list_free(call->list);
+    ckpt_checkpoint_close(call->checkpoint);
+    ckpt_checkpoint_close(call->other_checkpoint);
+    close_store(call->other_store);
+    close_store(call->store);
+}

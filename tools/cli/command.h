@@ -1,0 +1,71 @@
+/* What a command is, and what every command uses: its store, its checkpoint and its operation. */
+#ifndef TOOLS_CLI_COMMAND_H
+#define TOOLS_CLI_COMMAND_H
+
+#include "tools/cli/failure.h"
+#include "tools/cli/json.h"
+#include "tools/cli/options.h"
+
+#include <chunkpoint/chunkpoint.h>
+
+/* One run of a command. It owns the handles, which main releases, so commands may return early. */
+typedef struct invocation {
+    const command_line *line;
+    char **operands; /* an optional one that was not given is NULL */
+    size_t operand_count;
+    bool json;
+
+    ckpt_store *store, *other_store;
+    ckpt_checkpoint *checkpoint, *other_checkpoint;
+    ckpt_op *op;
+    ckpt_table *table;
+    ckpt_list *list;
+    /* From pin_checkpoint: */
+    const ckpt_info *info;
+    char address[CKPT_MAX_LABEL_BYTES + 1 + CKPT_ID_SIZE];
+} invocation;
+
+typedef struct command {
+    const char *name;
+    const char *operands; /* as help shows them */
+    size_t fewest, most;
+    option_set options; /* beside COMMON_OPTIONS */
+    const char *summary, *details, *example;
+    int (*run)(invocation *call);
+} command;
+
+extern const command import_command, export_command, attach_command;
+extern const command ls_command, show_command, diff_command, du_command, sql_command;
+extern const command metric_command, tag_command, rm_command, policy_command, prune_command;
+extern const command gc_command, verify_command, repair_command, report_command;
+
+/* Opens a store with `flags` and what the command line says about stores. */
+int open_store(ckpt_store **store, const invocation *call, const char *address, uint32_t flags);
+
+/* Resolves an address into call->info, and into call->address as "RUN@ID", which goes on naming
+ * that checkpoint while "latest" and "best" move. `flags` are those of ckpt_store_resolve. */
+int pin_checkpoint(invocation *call, const char *address, unsigned flags);
+
+/* Opens the pinned checkpoint, or if a name is given that attachment, as call->checkpoint. */
+int open_pinned(invocation *call, const char *attachment);
+
+/* Reads the pinned checkpoint again after a change, with its metadata if JSON is wanted. */
+int refresh_checkpoint(invocation *call);
+
+/* Ends a command that changed the pinned checkpoint: prints it as JSON, or else a line of the form
+ * "`what` RUN@STEP (ID)". */
+int report_change(invocation *call, const char *what_format, ...)
+    __attribute__((format(printf, 2, 3)));
+
+const char *state_name(ckpt_state state);
+
+/* NULL if the checkpoint lacks it. */
+const ckpt_metric *find_metric(const ckpt_info *info, const char *name);
+
+/* The members that describe a checkpoint, into an open object. */
+void emit_checkpoint(emitter *json, const ckpt_info *info);
+
+/* Prints the stores' warnings, closes the handles and waits for background cleanup. */
+void invocation_end(invocation *call);
+
+#endif

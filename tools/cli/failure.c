@@ -1,0 +1,53 @@
+/* The kept failure, and allocation that cannot fail. */
+#include "tools/cli/failure.h"
+
+#include <chunkpoint/status.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static char message[2048];
+
+void keep_failure(const char *format, ...)
+{
+    if (message[0])
+        return;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+}
+
+int check(int ckpt_result)
+{
+    return ckpt_result == CKPT_OK ? DONE : failed("%s", ckpt_error_message());
+}
+
+const char *failure_message(void)
+{
+    return message;
+}
+
+void *present(void *allocated)
+{
+    if (!allocated) {
+        fputs("chunkpoint: out of memory\n", stderr);
+        _Exit(FAILED);
+    }
+    return allocated;
+}
+
+void *allocate(size_t count, size_t size)
+{
+    return present(calloc(count ? count : 1, size));
+}
+
+char *formatted(const char *format, ...)
+{
+    char *text = NULL;
+    va_list arguments;
+    va_start(arguments, format);
+    int size = vasprintf(&text, format, arguments);
+    va_end(arguments);
+    return present(size < 0 ? NULL : text);
+}

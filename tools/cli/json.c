@@ -1,0 +1,134 @@
+/* The JSON writer. Each member of the outermost value gets a line of its own. */
+#include "tools/cli/json.h"
+
+#include "tools/cli/failure.h"
+#include "tools/cli/text.h"
+
+#include <inttypes.h>
+#include <jansson.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <wchar.h>
+
+static void put_character(FILE *out, uint32_t code)
+{
+    if (is_control(code))
+        fprintf(out, "\\u%04x", code);
+    else if (code < 0x80)
+        putc((int)code, out);
+    else
+        fprintf(out, "%lc", (wint_t)code);
+}
+
+static void put_string(const char *text)
+{
+    putchar('"');
+    while (*text) {
+        uint32_t code = next_character(&text);
+        if (code == '"' || code == '\\')
+            putchar('\\');
+        put_character(stdout, code);
+    }
+    putchar('"');
+}
+
+static void begin_value(emitter *json, const char *name)
+{
+    if (json->after_value)
+        fputs(json->depth == 1 ? "," : ", ", stdout);
+    if (json->depth == 1)
+        fputs("\n  ", stdout);
+    if (name) {
+        put_string(name);
+        fputs(": ", stdout);
+    }
+    json->after_value = true;
+}
+
+void emit_open(emitter *json, const char *name, char bracket)
+{
+    begin_value(json, name);
+    putchar(bracket);
+    json->depth++;
+    json->after_value = false;
+}
+
+void emit_close(emitter *json, char bracket)
+{
+    bool outermost = --json->depth == 0;
+    if (outermost && json->after_value)
+        putchar('\n');
+    putchar(bracket);
+    if (outermost)
+        putchar('\n');
+    json->after_value = true;
+}
+
+void emit_text(emitter *json, const char *name, const char *text)
+{
+    begin_value(json, name);
+    if (text)
+        put_string(text);
+    else
+        fputs("null", stdout);
+}
+
+void emit_texts(emitter *json, const char *name, const char *const *items, size_t count)
+{
+    emit_open(json, name, '[');
+    for (size_t i = 0; i < count; i++)
+        emit_text(json, NULL, items[i]);
+    emit_close(json, ']');
+}
+
+void emit_integer(emitter *json, const char *name, int64_t value)
+{
+    begin_value(json, name);
+    printf("%" PRId64, value);
+}
+
+void emit_real(emitter *json, const char *name, double value)
+{
+    begin_value(json, name);
+    const char *quote = isfinite(value) ? "" : "\"";
+    printf("%s%s%s", quote, show_real(value).text, quote);
+}
+
+char *compact_document(const char *text)
+{
+    char *compact = NULL;
+    size_t size = 0;
+    FILE *out = present(open_memstream(&compact, &size));
+    bool in_string = false;
+    bool escaped = false;
+    while (*text) {
+        if (!in_string && strchr(" \t\r\n", *text)) {
+            text++;
+            continue;
+        }
+        uint32_t code = next_character(&text);
+        put_character(out, code);
+        if (!in_string && (code == ',' || code == ':'))
+            putc(' ', out);
+        in_string ^= code == '"' && !escaped;
+        escaped = code == '\\' && !escaped;
+    }
+    fclose(out);
+    return present(compact);
+}
+
+void emit_document(emitter *json, const char *name, const char *text)
+{
+    size_t flags = JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL;
+    json_t *parsed = text ? json_loads(text, flags, NULL) : NULL;
+    if (!parsed) {
+        emit_text(json, name, text);
+        return;
+    }
+    json_decref(parsed);
+    char *compact = compact_document(text);
+    begin_value(json, name);
+    fputs(compact, stdout);
+    free(compact);
+}

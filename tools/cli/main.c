@@ -1,0 +1,147 @@
+/* The chunkpoint command: picks a command from the table, runs it, and reports how it ended. */
+#include "tools/cli/command.h"
+#include "tools/cli/text.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <locale.h>
+#include <signal.h>
+#include <string.h>
+#include <unistd.h>
+
+static const command *const commands[] = {
+    &import_command, &export_command, &ls_command,  &show_command,   &diff_command,
+    &du_command,     &metric_command, &tag_command, &attach_command, &policy_command,
+    &prune_command,  &rm_command,     &gc_command,  &verify_command, &repair_command,
+    &sql_command,    &report_command, NULL,
+};
+
+static const command *command_named(const char *name)
+{
+    for (const command *const *each = commands; name && *each; each++)
+        if (strcmp((*each)->name, name) == 0)
+            return *each;
+    return NULL;
+}
+
+static void print_overview(void)
+{
+    puts("Chunkpoint stores training checkpoints.\n\n"
+         "Usage: chunkpoint COMMAND OPERAND... [FLAG...]\n\nCommands:");
+    for (const command *const *each = commands; *each; each++)
+        printf("  %-9s%s\n", (*each)->name, (*each)->summary);
+    puts("\nA STORE is a path or a URL. A checkpoint is RUN@REF, where REF is a step, latest, "
+         "best,\nbest:METRIC, a tag or an id. RUN alone means RUN@latest.\n\nFlags:");
+    options_print_help(COMMON_OPTIONS | TAKES(VERSION));
+    puts("\nExample:\n  chunkpoint import model.safetensors ckpts sft@100\n"
+         "  chunkpoint ls ckpts\n\n"
+         "'chunkpoint COMMAND --help' says more. Exit status: 0 done, 1 failed, 2 wrong usage.");
+}
+
+static void print_help(const command *chosen)
+{
+    printf("%s.\n\nUsage: chunkpoint %s %s [FLAG...]\n\n%s\n\nFlags:\n", chosen->summary,
+           chosen->name, chosen->operands, chosen->details);
+    options_print_help(chosen->options | COMMON_OPTIONS);
+    printf("\nExample:\n  chunkpoint %s %s\n", chosen->name, chosen->example);
+}
+
+static void print_version(bool as_json)
+{
+    if (!as_json) {
+        printf("chunkpoint %s\n", ckpt_version());
+        return;
+    }
+    emitter json = {0};
+    emit_open(&json, NULL, '{');
+    emit_text(&json, "version", ckpt_version());
+    emit_close(&json, '}');
+}
+
+static int run_command(invocation *call, const command *chosen)
+{
+    const command_line *line = call->line;
+    call->operands = line->words + 1;
+    call->operand_count = line->word_count - 1;
+    NEED(flags_check(line, chosen->name, chosen->options | COMMON_OPTIONS));
+    if (call->operand_count < chosen->fewest)
+        return misused("%s needs %s", chosen->name, chosen->operands);
+    if (call->operand_count > chosen->most)
+        return misused("unexpected '%s': %s takes %s", call->operands[chosen->most], chosen->name,
+                       chosen->operands);
+    /* An unset shell variable must not come to mean the current folder, or every run. */
+    for (size_t i = 0; i < call->operand_count; i++)
+        if (!call->operands[i][0])
+            return misused("operand %zu is empty: %s takes %s", i + 1, chosen->name,
+                           chosen->operands);
+    return chosen->run(call);
+}
+
+static int dispatch(invocation *call)
+{
+    const command_line *line = call->line;
+    call->json = flag_given(line, OPT_JSON);
+    bool help_word = line->words[0] && strcmp(line->words[0], "help") == 0;
+    bool help = help_word || flag_given(line, OPT_HELP);
+    const char *name = line->words[help_word];
+    const command *chosen = command_named(name);
+    if (name && !chosen)
+        return misused("unknown command '%s'", name);
+    if (flag_given(line, OPT_VERSION))
+        print_version(call->json);
+    else if (help && chosen)
+        print_help(chosen);
+    else if (help)
+        print_overview();
+    else
+        return chosen ? run_command(call, chosen) : misused("no command given");
+    return DONE;
+}
+
+static void prepare_process(void)
+{
+    /* Were one of these closed, a file of the store would take its number, and then our output. */
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0 && open("/dev/null", O_RDONLY) < 0)
+            _exit(FAILED);
+    /* Failed writes should be errors that we clean up after. */
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    /* Names are UTF-8 whatever the user's locale, and numbers keep their decimal point. */
+    setlocale(LC_CTYPE, "C.UTF-8");
+    /* Whole lines, so that those of commands run side by side do not mix. */
+    setvbuf(stderr, NULL, _IOLBF, 0);
+}
+
+static int flush_output(void)
+{
+    if (fflush(stdout) == 0 && !ferror(stdout))
+        return DONE;
+    /* A reader such as `head` has left on purpose, and needs no message. */
+    return errno == EPIPE ? FAILED : failed("cannot write to standard output: %s", strerror(errno));
+}
+
+static void print_failure(int status, const command *chosen)
+{
+    if (status == MISUSED)
+        say(stderr, "chunkpoint: %s (see 'chunkpoint %s%s--help')", failure_message(),
+            chosen ? chosen->name : "", chosen ? " " : "");
+    else if (status == FAILED && failure_message()[0])
+        say(stderr, "chunkpoint: %s", failure_message());
+}
+
+int main(int argc, char **argv)
+{
+    prepare_process();
+    command_line line;
+    invocation call = {.line = &line};
+    int status = command_line_read(&line, argc, argv);
+    if (status == DONE)
+        status = dispatch(&call);
+    if (flush_output() != DONE && status == DONE)
+        status = FAILED;
+    invocation_end(&call);
+    print_failure(status, command_named(line.words[0]));
+    command_line_free(&line);
+    return status;
+}

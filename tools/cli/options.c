@@ -1,0 +1,211 @@
+/* The table of flags and the reader of the command line. getopt_long is not used because it takes
+ * abbreviations, which scripts would come to rely on and a new flag would break. */
+#include "tools/cli/options.h"
+
+#include "tools/cli/failure.h"
+#include "tools/cli/parse.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    REPEATS = 1 << 0,
+    POSITIVE = 1 << 1 /* the library would read 0 as "the default" */
+};
+
+typedef struct option {
+    const char *name;
+    const char *value; /* what help calls it; NULL for a switch */
+    const char *help;
+    int (*parse)(int64_t *number, const char *what, const char *text);
+    unsigned traits;
+    const char *letter;
+} option;
+
+#define OPTION(id, ...) [OPT_##id] = {.name = __VA_ARGS__}
+
+static const option options[OPTION_COUNT] = {
+    OPTION(METRIC, "--metric", "K=V", "record a metric", .traits = REPEATS),
+    OPTION(TAG, "--tag", "NAME", "tag the checkpoint", .traits = REPEATS),
+    OPTION(META, "--meta", "JSON", "store this JSON as its metadata"),
+    OPTION(RAW, "--raw", NULL, "keep every file byte for byte, unparsed"),
+    OPTION(ONLY, "--only", "PREFIX", "only tensors whose names start so", .traits = REPEATS),
+    OPTION(STRIP, "--strip", "PREFIX", "take this off the names that have it"),
+    OPTION(DTYPE, "--dtype", "TYPE", "cast floating-point tensors to f16, bf16, f32 or f64"),
+    OPTION(MAX_SHARD_SIZE, "--max-shard-size", "SIZE", "split a folder's tensors into shards",
+           parse_size, POSITIVE),
+    OPTION(OVERWRITE, "--overwrite", NULL, "replace what is there already"),
+    OPTION(ATTACHMENT, "--attachment", "NAME", "act on this attachment of the checkpoint"),
+    OPTION(NAME, "--name", "NAME", "what to call it (default: the last part of PATH)"),
+    OPTION(NO_COMPRESS, "--no-compress", NULL, "store new chunks as they are"),
+    OPTION(MIN_FREE, "--min-free", "SIZE", "refuse to leave less free space than this", parse_size),
+    OPTION(ALL, "--all", NULL, "also list what is left out by default"),
+    OPTION(DELETE, "--delete", NULL, "take the tag off"),
+    OPTION(TAGGED, "--tagged", NULL, "remove it although it is tagged"),
+    OPTION(KEEP_LAST, "--keep-last", "N", "keep the last N", parse_count),
+    OPTION(KEEP_BEST, "--keep-best", "RULE", "keep the best K: METRIC:min|max:K[:FROM_STEP]",
+           .traits = REPEATS),
+    OPTION(KEEP_EVERY, "--keep-every", "STEPS", "keep steps that are multiples of this",
+           parse_count),
+    OPTION(KEEP_YOUNGER, "--keep-younger", "TIME", "keep those saved within this time",
+           parse_duration),
+    OPTION(HOLD, "--hold", "METRIC", "keep each until this metric arrives", .traits = REPEATS),
+    OPTION(HOLD_FROM, "--hold-from", "STEP", "hold none before this step", parse_count),
+    OPTION(CLEAR, "--clear", NULL, "drop all rules, which keeps everything"),
+    OPTION(DRY_RUN, "--dry-run", NULL, "remove nothing; show which rule keeps each checkpoint"),
+    OPTION(SILENT_FOR, "--silent-for", "TIME", "give up on saves that have been silent this long",
+           parse_duration, POSITIVE),
+    OPTION(FROM, "--from", "STORE", "also take good chunks from this store"),
+    OPTION(CATALOG, "--catalog", NULL, "bring the SQLite file up to date and print its path"),
+    OPTION(CSV, "--csv", NULL, "print CSV"),
+    OPTION(OUTPUT, "--output", "FILE", "the page to write", .letter = "-o"),
+    OPTION(JSON, "--json", NULL, "print JSON"),
+    OPTION(THREADS, "--threads", "N", "for hashing and coding (default: the cores, up to 8)",
+           parse_count, POSITIVE),
+    OPTION(TIMEOUT, "--timeout", "TIME", "the limit for one storage call (default: 10m)",
+           parse_duration, POSITIVE),
+    OPTION(FORCE, "--force", NULL, "resolve latest and best although the log is damaged"),
+    OPTION(HELP, "--help", NULL, "print help", .letter = "-h"),
+    OPTION(VERSION, "--version", NULL, "print the version"),
+};
+
+static const flag *flag_find(const command_line *line, option_id id)
+{
+    for (size_t i = 0; i < line->flag_count; i++)
+        if (line->flags[i].id == id)
+            return &line->flags[i];
+    return NULL;
+}
+
+static bool spelled(const char *name, const char *word, size_t size)
+{
+    return name && strlen(name) == size && memcmp(name, word, size) == 0;
+}
+
+/* OPTION_COUNT if `word`, up to any '=', names none. */
+static option_id option_named(const char *word)
+{
+    size_t size = strcspn(word, "=");
+    option_id id = 0;
+    while (id < OPTION_COUNT && !spelled(options[id].name, word, size) &&
+           !spelled(options[id].letter, word, size))
+        id++;
+    return id;
+}
+
+static int take_value(flag *given, char *text)
+{
+    const option *spec = &options[given->id];
+    given->text = text;
+    if (!spec->parse)
+        return DONE;
+    NEED(spec->parse(&given->number, spec->name, text));
+    if (given->number == 0 && spec->traits & POSITIVE)
+        return misused("%s: '%s' must be more than 0", spec->name, text);
+    return DONE;
+}
+
+/* Reads the flag at argv[*at], and moves past its value if that is the next word. */
+static int read_flag(command_line *line, char **argv, int *at)
+{
+    char *word = argv[*at];
+    option_id id = option_named(word);
+    if (id == OPTION_COUNT)
+        return misused("unknown flag '%s'", word);
+    const option *spec = &options[id];
+    if (spec->value && !(spec->traits & REPEATS) && flag_find(line, id))
+        return misused("%s is given twice", spec->name);
+
+    flag *given = &line->flags[line->flag_count++];
+    given->id = id;
+    char *equals = strchr(word, '=');
+    if (!spec->value)
+        return equals ? misused("%s takes no value", spec->name) : DONE;
+    if (equals)
+        return take_value(given, equals + 1);
+    /* "--tag --json" is a forgotten value, not a tag named "--json". */
+    char *next = argv[*at + 1];
+    if (!next || option_named(next) != OPTION_COUNT)
+        return misused("%s needs a value: %s %s", spec->name, spec->name, spec->value);
+    ++*at;
+    return take_value(given, next);
+}
+
+/* A SQL comment starts like a flag, but has a space after its dashes. */
+static bool is_flag(const char *word)
+{
+    return word[0] == '-' && word[1] && strncmp(word, "-- ", 3) != 0;
+}
+
+int command_line_read(command_line *line, int argc, char **argv)
+{
+    *line = (command_line){
+        .words = allocate((size_t)argc + 1, sizeof *line->words),
+        .flags = allocate((size_t)argc, sizeof *line->flags),
+    };
+    bool flags_ended = false;
+    for (int at = 1; at < argc; at++) {
+        if (flags_ended || !is_flag(argv[at]))
+            line->words[line->word_count++] = argv[at];
+        else if (strcmp(argv[at], "--") == 0)
+            flags_ended = true;
+        else
+            NEED(read_flag(line, argv, &at));
+    }
+    return DONE;
+}
+
+void command_line_free(command_line *line)
+{
+    free(line->words);
+    free(line->flags);
+}
+
+int flags_check(const command_line *line, const char *command_name, option_set allowed)
+{
+    for (size_t i = 0; i < line->flag_count; i++)
+        if (!(allowed >> line->flags[i].id & 1))
+            return misused("%s does not take %s", command_name, options[line->flags[i].id].name);
+    return DONE;
+}
+
+bool flag_given(const command_line *line, option_id id)
+{
+    return flag_find(line, id) != NULL;
+}
+
+const char *flag_text(const command_line *line, option_id id)
+{
+    const flag *given = flag_find(line, id);
+    return given ? given->text : NULL;
+}
+
+int64_t flag_number(const command_line *line, option_id id)
+{
+    const flag *given = flag_find(line, id);
+    return given ? given->number : 0;
+}
+
+char **flag_values(const command_line *line, option_id id, size_t *count)
+{
+    char **values = allocate(line->flag_count, sizeof *values);
+    *count = 0;
+    for (size_t i = 0; i < line->flag_count; i++)
+        if (line->flags[i].id == id)
+            values[(*count)++] = line->flags[i].text;
+    return values;
+}
+
+void options_print_help(option_set set)
+{
+    for (option_id id = 0; id < OPTION_COUNT; id++) {
+        const option *spec = &options[id];
+        if (!(set >> id & 1))
+            continue;
+        char usage[48];
+        snprintf(usage, sizeof usage, "%s%s%s %s", spec->letter ? spec->letter : "",
+                 spec->letter ? ", " : "", spec->name, spec->value ? spec->value : "");
+        printf("  %-23s%s%s\n", usage, spec->help, spec->traits & REPEATS ? " (repeatable)" : "");
+    }
+}

@@ -1,0 +1,85 @@
+/* The flags, and a command line split into flags and operands. A flag has one meaning in every
+ * command, so it may come anywhere, even before the command's name. */
+#ifndef TOOLS_CLI_OPTIONS_H
+#define TOOLS_CLI_OPTIONS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* In the order that help lists them. */
+typedef enum option_id {
+    OPT_METRIC,
+    OPT_TAG,
+    OPT_META,
+    OPT_RAW,
+    OPT_ONLY,
+    OPT_STRIP,
+    OPT_DTYPE,
+    OPT_MAX_SHARD_SIZE,
+    OPT_OVERWRITE,
+    OPT_ATTACHMENT,
+    OPT_NAME,
+    OPT_NO_COMPRESS,
+    OPT_MIN_FREE,
+    OPT_ALL,
+    OPT_DELETE,
+    OPT_TAGGED,
+    OPT_KEEP_LAST,
+    OPT_KEEP_BEST,
+    OPT_KEEP_EVERY,
+    OPT_KEEP_YOUNGER,
+    OPT_HOLD,
+    OPT_HOLD_FROM,
+    OPT_CLEAR,
+    OPT_DRY_RUN,
+    OPT_SILENT_FOR,
+    OPT_FROM,
+    OPT_CATALOG,
+    OPT_CSV,
+    OPT_OUTPUT,
+    OPT_JSON,
+    OPT_THREADS,
+    OPT_TIMEOUT,
+    OPT_FORCE,
+    OPT_HELP,
+    OPT_VERSION,
+    OPTION_COUNT
+} option_id;
+
+typedef uint64_t option_set;
+
+#define TAKES(name) ((option_set)1 << OPT_##name)
+#define COMMON_OPTIONS (TAKES(JSON) | TAKES(THREADS) | TAKES(TIMEOUT) | TAKES(FORCE) | TAKES(HELP))
+
+typedef struct flag {
+    option_id id;
+    char *text;     /* NULL for a switch */
+    int64_t number; /* a count, bytes or milliseconds */
+} flag;
+
+typedef struct command_line {
+    char **words; /* the command's name, then its operands, then NULL */
+    size_t word_count;
+    flag *flags;
+    size_t flag_count;
+} command_line;
+
+/* The result points into argv. Free it also after a failure. */
+int command_line_read(command_line *line, int argc, char **argv);
+void command_line_free(command_line *line);
+
+/* Refuses any flag outside `allowed`. */
+int flags_check(const command_line *line, const char *command_name, option_set allowed);
+
+/* A flag that was not given is false, NULL or 0. */
+bool flag_given(const command_line *line, option_id id);
+const char *flag_text(const command_line *line, option_id id);
+int64_t flag_number(const command_line *line, option_id id);
+
+/* Every value of a repeatable flag, in an array that the caller frees. */
+char **flag_values(const command_line *line, option_id id, size_t *count);
+
+void options_print_help(option_set set);
+
+#endif

@@ -1,0 +1,89 @@
+/* Polls an operation, redraws one line of standard error, and passes signals on as a cancel. */
+#include "tools/cli/progress.h"
+
+#include "tools/cli/failure.h"
+#include "tools/cli/text.h"
+
+#include <signal.h>
+#include <stdatomic.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+enum {
+    POLL_MS = 100,
+    BAR_WIDTH = 20
+};
+
+static atomic_bool interrupted;
+
+static void note_interrupt(int signal_number)
+{
+    (void)signal_number;
+    interrupted = true;
+}
+
+void catch_interrupts(void)
+{
+    static const int signals[] = {SIGINT, SIGTERM, SIGHUP};
+    struct sigaction action = {.sa_handler = note_interrupt, .sa_flags = SA_RESETHAND | SA_RESTART};
+    for (size_t i = 0; i < sizeof signals / sizeof *signals; i++) {
+        /* Under nohup, a signal that was ignored stays so. */
+        struct sigaction before;
+        if (sigaction(signals[i], NULL, &before) == 0 && before.sa_handler != SIG_IGN)
+            sigaction(signals[i], &action, NULL);
+    }
+}
+
+static void describe(char *line, size_t size, const ckpt_progress *now, const char *doing)
+{
+    if (interrupted) {
+        snprintf(line, size, "Stopping and cleaning up; interrupt again to quit now");
+        return;
+    }
+    if (now->total_bytes == 0) {
+        snprintf(line, size, "%s...", doing);
+        return;
+    }
+    double done = (double)now->done_bytes;
+    double share = now->done_bytes < now->total_bytes ? done / (double)now->total_bytes : 1;
+    double per_second = done * 1e6 / (double)(now->elapsed_us + 1);
+    snprintf(line, size, "%s [%-*.*s] %3d%%  %s of %s  %s/s", doing, BAR_WIDTH,
+             (int)(share * BAR_WIDTH), "####################", (int)(share * 100),
+             show_size(now->done_bytes).text, show_size(now->total_bytes).text,
+             show_size((uint64_t)per_second).text);
+}
+
+/* Covers the `drawn` columns of the line before, and returns those of this one. */
+static int draw(const char *line, int drawn)
+{
+    /* A line that wrapped could not be drawn over. */
+    struct winsize window = {0};
+    ioctl(STDERR_FILENO, TIOCGWINSZ, &window);
+    int room = window.ws_col ? window.ws_col - 1 : 79;
+    int written = fprintf(stderr, "\r%-*.*s\r", drawn, room, line);
+    fflush(stderr);
+    return written - 2;
+}
+
+int await_operation(ckpt_progress *progress, ckpt_op *op, const char *doing)
+{
+    *progress = (ckpt_progress)CKPT_PROGRESS_INIT;
+    bool terminal = isatty(STDERR_FILENO);
+    int drawn = 0;
+    int result = CKPT_EPENDING;
+    while (result == CKPT_EPENDING) {
+        if (interrupted)
+            ckpt_op_cancel(op);
+        if (terminal && ckpt_op_progress(progress, op) == CKPT_OK) {
+            char line[256];
+            describe(line, sizeof line, progress, doing);
+            drawn = draw(line, drawn);
+        }
+        result = ckpt_op_wait(op, POLL_MS);
+    }
+    int status = result == CKPT_ECANCELED && interrupted ? failed("interrupted") : check(result);
+    if (terminal)
+        draw("", drawn);
+    ckpt_op_progress(progress, op);
+    return status;
+}

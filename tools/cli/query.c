@@ -1,0 +1,147 @@
+/* The commands that ask the library for a table: diff, du and sql. */
+#include "tools/cli/command.h"
+#include "tools/cli/grid.h"
+#include "tools/cli/rows.h"
+#include "tools/cli/text.h"
+
+#include <inttypes.h>
+
+static bool differs(const ckpt_table *table, size_t row)
+{
+    return !row_is(table, row, "change", "same");
+}
+
+static void print_diff(const ckpt_table *table, bool all)
+{
+    size_t rows = ckpt_table_rows(table);
+    uint64_t bytes = 0;
+    uint64_t changed = 0;
+    for (size_t row = 0; row < rows; row++) {
+        bytes += (uint64_t)row_integer(table, row, "bytes");
+        changed += (uint64_t)row_integer(table, row, "changed_bytes");
+    }
+    rows_print_report(table, all ? NULL : differs);
+    printf("Entries that differ: %zu of %zu (%s of %s)\n",
+           rows - rows_matching(table, "change", "same"), rows, show_size(changed).text,
+           show_size(bytes).text);
+}
+
+static int run_diff(invocation *call)
+{
+    NEED(open_store(&call->store, call, call->operands[0], 0));
+    NEED(check(ckpt_checkpoint_open(&call->checkpoint, call->store, call->operands[1])));
+    NEED(check(ckpt_checkpoint_open(&call->other_checkpoint, call->store, call->operands[2])));
+    NEED(check(ckpt_checkpoint_diff(&call->table, call->checkpoint, call->other_checkpoint)));
+    if (call->json)
+        rows_print_json(call->table);
+    else
+        print_diff(call->table, flag_given(call->line, OPT_ALL));
+    return DONE;
+}
+
+const command diff_command = {
+    .name = "diff",
+    .operands = "STORE RUN@REF RUN@REF",
+    .fewest = 3,
+    .most = 3,
+    .options = TAKES(ALL),
+    .summary = "Show which tensors differ between two checkpoints",
+    .details = "Only manifests are read. The table leaves out unchanged entries by default; JSON\n"
+               "has them all.",
+    .example = "ckpts sft@100 sft@latest",
+    .run = run_diff,
+};
+
+static void print_usage(const ckpt_table *table)
+{
+    static const char *const sizes[][2] = {{"LOGICAL", "logical_bytes"},
+                                           {"STORED", "stored_bytes"},
+                                           {"SHARED", "shared_bytes"},
+                                           {"DEAD", "dead_bytes"}};
+    const size_t size_count = sizeof sizes / sizeof *sizes;
+    grid out = {0};
+    grid_column(&out, "RUN", LEFT);
+    grid_column(&out, "CHECKPOINTS", RIGHT);
+    for (size_t i = 0; i < size_count; i++)
+        grid_column(&out, sizes[i][0], RIGHT);
+    for (size_t row = 0; row < ckpt_table_rows(table); row++) {
+        const char *run = row_text(table, row, "run");
+        grid_text(&out, run ? run : "(whole store)");
+        grid_cell(&out, "%" PRId64, row_integer(table, row, "checkpoints"));
+        for (size_t i = 0; i < size_count; i++)
+            grid_text(&out, show_size((uint64_t)row_integer(table, row, sizes[i][1])).text);
+    }
+    grid_finish(&out);
+}
+
+static int run_du(invocation *call)
+{
+    NEED(open_store(&call->store, call, call->operands[0], 0));
+    NEED(check(ckpt_store_usage(&call->table, call->store)));
+    if (call->json)
+        rows_print_json(call->table);
+    else
+        print_usage(call->table);
+    return DONE;
+}
+
+const command du_command = {
+    .name = "du",
+    .operands = "STORE",
+    .fewest = 1,
+    .most = 1,
+    .summary = "Show the space that each run takes",
+    .details = "LOGICAL is the size of the checkpoints as plain files, and STORED what they take\n"
+               "here. Other runs also use the SHARED part. No checkpoint needs DEAD bytes.",
+    .example = "ckpts",
+    .run = run_du,
+};
+
+static int print_catalog_path(invocation *call)
+{
+    const char *path = NULL;
+    NEED(check(ckpt_store_catalog_path(&path, call->store)));
+    if (!call->json) {
+        say(stdout, "%s", path);
+        return DONE;
+    }
+    emitter json = {0};
+    emit_open(&json, NULL, '{');
+    emit_text(&json, "path", path);
+    emit_close(&json, '}');
+    return DONE;
+}
+
+static int run_sql(invocation *call)
+{
+    const char *query = call->operands[1];
+    bool csv = flag_given(call->line, OPT_CSV);
+    if (flag_given(call->line, OPT_CATALOG) == (query != NULL))
+        return misused("sql needs either a QUERY or --catalog");
+    if (csv && (call->json || !query))
+        return misused("--csv does not go with %s", query ? "--json" : "--catalog");
+    NEED(open_store(&call->store, call, call->operands[0], 0));
+    if (!query)
+        return print_catalog_path(call);
+    NEED(check(ckpt_store_query(&call->table, call->store, query)));
+    if (call->json)
+        rows_print_json(call->table);
+    else if (csv)
+        rows_print_csv(call->table);
+    else
+        rows_print_exact(call->table);
+    return DONE;
+}
+
+const command sql_command = {
+    .name = "sql",
+    .operands = "STORE QUERY",
+    .fewest = 1,
+    .most = 2,
+    .options = TAKES(CSV) | TAKES(CATALOG),
+    .summary = "Query the catalog",
+    .details = "QUERY is one SQLite statement that only reads. The views include checkpoints,\n"
+               "metrics, best, tags, runs and policies.",
+    .example = "ckpts \"SELECT run, step, value FROM best WHERE rank = 1 ORDER BY value\"",
+    .run = run_sql,
+};

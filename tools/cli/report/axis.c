@@ -1,0 +1,160 @@
+/* Ranges and ticks for values, steps, bytes and times. */
+#include "tools/cli/report/axis.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum {
+    INTERVALS = 5, /* the most between the ticks of one axis, give or take its ends */
+    SECOND = 1000,
+    MINUTE = 60 * SECOND,
+    HOUR = 60 * MINUTE,
+    DAY = 24 * HOUR
+};
+
+void axis_include(axis *scale, long double value)
+{
+    scale->low = scale->used ? fminl(scale->low, value) : value;
+    scale->high = scale->used ? fmaxl(scale->high, value) : value;
+    scale->used = true;
+}
+
+/* The smallest of 1, 2 or 5 times a power of ten that is at least `least`. */
+static long double round_interval(long double least)
+{
+    long double power = powl(10, floorl(log10l(least)));
+    if (least <= power)
+        return power;
+    if (least <= 2 * power)
+        return 2 * power;
+    return least <= 5 * power ? 5 * power : 10 * power;
+}
+
+static long double clock_interval(long double least_ms)
+{
+    static const int intervals[] = {
+        SECOND,     2 * SECOND, 5 * SECOND,  15 * SECOND, 30 * SECOND, MINUTE,
+        2 * MINUTE, 5 * MINUTE, 15 * MINUTE, 30 * MINUTE, HOUR,        2 * HOUR,
+        3 * HOUR,   6 * HOUR,   12 * HOUR,   DAY,
+    };
+    for (size_t i = 0; i < sizeof intervals / sizeof *intervals; i++)
+        if (intervals[i] >= least_ms)
+            return intervals[i];
+    return DAY * round_interval(least_ms / DAY);
+}
+
+/* With as many digits as tell it from its neighbours. */
+static shown label_number(long double value, long double interval)
+{
+    shown label = {"0"};
+    if (value == 0)
+        return label;
+    int digits = (int)(floorl(log10l(fabsl(value)) + 1e-9L) - floorl(log10l(interval) + 1e-9L)) + 1;
+    snprintf(label.text, sizeof label.text, "%.*Lg", digits < 6 ? 6 : digits, value);
+    return label;
+}
+
+static shown label_step(long double value, long double interval)
+{
+    shown label;
+    const char *suffix = "";
+    if (value > 0 && interval >= 1e6L) {
+        value /= 1e6L;
+        suffix = "M";
+    } else if (value > 0 && interval >= 1e3L) {
+        value /= 1e3L;
+        suffix = "k";
+    }
+    snprintf(label.text, sizeof label.text, value < 1e9L ? "%.0Lf%s" : "%.4Lg%s", value, suffix);
+    return label;
+}
+
+/* Ticks are round, so the zeros that line sizes up in a table are dropped. */
+static shown label_bytes(long double value)
+{
+    shown size = show_size((uint64_t)fminl(value, 0x1p63L));
+    char *unit = NULL;
+    double number = strtod(size.text, &unit);
+    shown label;
+    snprintf(label.text, sizeof label.text, "%g%.3s", number, unit);
+    return label;
+}
+
+static shown label_tick(axis_kind kind, long double value, long double interval)
+{
+    if (kind == AXIS_STEPS)
+        return label_step(value, interval);
+    if (kind == AXIS_BYTES)
+        return label_bytes(value);
+    if (kind != AXIS_TIME_MS)
+        return label_number(value, interval);
+    if (interval < MINUTE)
+        return show_time_as((int64_t)value, "%H:%M:%S");
+    return show_time_as((int64_t)value, interval < DAY ? "%b %d %H:%M" : "%Y-%m-%d");
+}
+
+static void add_tick(axis *scale, long double value, long double interval)
+{
+    scale->ticks[scale->tick_count].value = value;
+    scale->ticks[scale->tick_count++].label = label_tick(scale->kind, value, interval);
+}
+
+static void settle_decades(axis *scale)
+{
+    int first = (int)floorl(log10l(scale->low));
+    int last = (int)ceill(log10l(scale->high));
+    int stride = (last - first + INTERVALS - 1) / INTERVALS;
+    scale->kind = AXIS_DECADES;
+    scale->low = powl(10, first);
+    scale->high = powl(10, last);
+    for (int power = first; power <= last; power += stride)
+        add_tick(scale, powl(10, power), powl(10, power));
+}
+
+/* Gives room to a single value, or to values that differ only by rounding. */
+static void widen(axis *scale)
+{
+    long double size = fmaxl(fabsl(scale->low), fabsl(scale->high));
+    long double span = scale->high - scale->low;
+    long double margin = 0;
+    if (scale->kind == AXIS_VALUES && span <= size * 1e-6L)
+        margin = size > 0 ? size / 10 : 1;
+    else if (scale->kind == AXIS_TIME_MS && span < SECOND)
+        margin = SECOND / 2.0L;
+    else if (span == 0)
+        margin = 1;
+    scale->low = scale->kind == AXIS_VALUES ? scale->low - margin : fmaxl(0, scale->low - margin);
+    scale->high += margin;
+}
+
+void axis_settle(axis *scale)
+{
+    if (scale->kind == AXIS_VALUES && scale->low > 0 && scale->high / scale->low >= 1000) {
+        settle_decades(scale);
+        return;
+    }
+    widen(scale);
+    long double least = (scale->high - scale->low) / INTERVALS;
+    long double interval =
+        scale->kind == AXIS_TIME_MS
+            ? clock_interval(least)
+            : round_interval(scale->kind == AXIS_VALUES ? least : fmaxl(1, least));
+    long double first = ceill(scale->low / interval);
+    long double last = floorl(scale->high / interval);
+    if (scale->kind == AXIS_VALUES || scale->kind == AXIS_BYTES) {
+        /* A vertical axis starts and ends on a grid line. The slack absorbs rounding. */
+        first = floorl(scale->low / interval + 1e-6L);
+        last = ceill(scale->high / interval - 1e-6L);
+        scale->low = first * interval;
+        scale->high = last * interval;
+    }
+    for (int i = 0; i < MOST_TICKS && i <= last - first; i++)
+        add_tick(scale, (first + i) * interval, interval);
+}
+
+double axis_share(const axis *scale, long double value)
+{
+    if (scale->kind == AXIS_DECADES)
+        return (double)(logl(value / scale->low) / logl(scale->high / scale->low));
+    return (double)((value - scale->low) / (scale->high - scale->low));
+}

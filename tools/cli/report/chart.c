@@ -1,0 +1,290 @@
+/* Draws curves, marks and axes. */
+#include "tools/cli/report/chart.h"
+
+#include "tools/cli/command.h"
+#include "tools/cli/report/axis.h"
+#include "tools/cli/rows.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* In SVG units, which are about a pixel. */
+enum {
+    HEIGHT = 196,
+    METRIC_WIDTH = 360,
+    STORAGE_WIDTH = 560,
+    TOP = 22, /* room for tags, and for the marks of values that are not finite */
+    BOTTOM = HEIGHT - 24,
+    INSET = 12, /* keeps the first and last marks off the edges */
+    LETTER_WIDTH = 6
+};
+
+typedef struct plot {
+    FILE *out;
+    axis x, y;
+    int left, right;
+} plot;
+
+typedef struct spot {
+    double x, y;
+} spot;
+
+static double x_at(const plot *chart, long double value)
+{
+    return chart->left + INSET +
+           axis_share(&chart->x, value) * (chart->right - chart->left - 2 * INSET);
+}
+
+static double y_at(const plot *chart, long double value)
+{
+    return BOTTOM - axis_share(&chart->y, value) * (BOTTOM - TOP);
+}
+
+static void draw_x_labels(const plot *chart, int width)
+{
+    double free_from = 0;
+    for (size_t i = 0; i < chart->x.tick_count; i++) {
+        const char *label = chart->x.ticks[i].label.text;
+        double half = (double)strlen(label) * LETTER_WIDTH / 2;
+        double x = fmin(x_at(chart, chart->x.ticks[i].value), width - half - 2);
+        if (x - half < free_from)
+            continue;
+        fprintf(chart->out, "<text class='x' x='%.1f' y='%d'>%s</text>", x, BOTTOM + 17, label);
+        free_from = x + half + LETTER_WIDTH;
+    }
+}
+
+/* Settles the axes, opens the SVG and draws them. */
+static void begin_plot(plot *chart, int width)
+{
+    if (chart->y.used)
+        axis_settle(&chart->y);
+    axis_settle(&chart->x);
+    size_t letters = 3;
+    for (size_t i = 0; i < chart->y.tick_count; i++)
+        if (strlen(chart->y.ticks[i].label.text) > letters)
+            letters = strlen(chart->y.ticks[i].label.text);
+    chart->left = (int)letters * LETTER_WIDTH + 14;
+    chart->right = width - 2;
+
+    fprintf(chart->out, "<svg viewBox='0 0 %d %d'>", width, HEIGHT);
+    for (size_t i = 0; i < chart->y.tick_count; i++) {
+        double y = y_at(chart, chart->y.ticks[i].value);
+        fprintf(chart->out,
+                "<path class='grid' d='M%d %.1fH%d'/><text class='y' x='%d' y='%.1f'>%s</text>",
+                chart->left, y, chart->right, chart->left - 6, y + 3.5,
+                chart->y.ticks[i].label.text);
+    }
+    fprintf(chart->out, "<path class='base' d='M%d %dH%d'/>", chart->left, BOTTOM, chart->right);
+    draw_x_labels(chart, width);
+}
+
+/* ---- Marks ---- */
+
+typedef enum mark_kind { /* in drawing order: the rare ones go on top */
+    MARK_REMOVED,
+    MARK_KEPT,
+    MARK_NOT_FINITE,
+    MARK_DAMAGED,
+    MARK_BEST,
+    MARK_KINDS
+} mark_kind;
+
+static const struct {
+    const char *name, *caption;
+    double radius;     /* of a circle */
+    const char *shape; /* or a path, relative to the centre */
+} marks[MARK_KINDS] = {
+    [MARK_REMOVED] = {"removed", "removed", 2.3, NULL},
+    [MARK_KEPT] = {"kept", "kept", 4, NULL},
+    [MARK_NOT_FINITE] = {"nan", "NaN or infinite", 0, "m-3-3l6 6m0-6l-6 6"},
+    [MARK_DAMAGED] = {"damaged", "damaged", 0, "m0-6l6 10h-12z"},
+    [MARK_BEST] = {"best", "best", 0,
+                   "m0-8l2.3 4.9 5.3.6-3.9 3.7 1 5.3-4.7-2.6-4.7 2.6 1-5.3-3.9-3.7 5.3-.6z"},
+};
+
+/* `tip` is markup-free text, or NULL. */
+static void draw_mark(FILE *out, mark_kind kind, spot at, const char *tip)
+{
+    const char *element = marks[kind].shape ? "path" : "circle";
+    fprintf(out, "<%s class='%s' ", element, marks[kind].name);
+    if (marks[kind].shape)
+        fprintf(out, "d='M%.1f %.1f%s'>", at.x, at.y, marks[kind].shape);
+    else
+        fprintf(out, "cx='%.1f' cy='%.1f' r='%g'>", at.x, at.y, marks[kind].radius);
+    if (tip)
+        fprintf(out, "<title>%s</title>", tip);
+    fprintf(out, "</%s>", element);
+}
+
+void chart_legend(FILE *out)
+{
+    static const mark_kind order[] = {MARK_KEPT, MARK_REMOVED, MARK_BEST, MARK_DAMAGED,
+                                      MARK_NOT_FINITE};
+    fputs("<p class='legend'>", out);
+    for (size_t i = 0; i < MARK_KINDS; i++) {
+        fputs("<span><svg viewBox='0 0 18 18'>", out);
+        draw_mark(out, order[i], (spot){9, 9}, NULL);
+        fprintf(out, "</svg>%s</span>", marks[order[i]].caption);
+    }
+    fputs("<span><svg viewBox='0 0 18 18'><path class='curve abandoned' d='M0 9h18'/></svg>"
+          "rolled back</span></p>\n",
+          out);
+}
+
+/* ---- A metric's curve ---- */
+
+typedef struct sample {
+    bool present, finite;
+    double value;
+    spot at;
+    size_t joint; /* the nearest point with a finite value on the way back from here, inclusive */
+} sample;
+
+static sample *take_samples(plot *chart, const run_facts *run, const char *metric)
+{
+    sample *samples = allocate(run->point_count, sizeof *samples);
+    for (size_t i = 0; i < run->point_count; i++) {
+        const point *at = &run->points[i];
+        const ckpt_metric *found = metric ? find_metric(at->info, metric) : NULL;
+        sample *taken = &samples[i];
+        taken->present = found || !metric;
+        taken->value = found ? found->value : (double)at->info->new_bytes;
+        taken->finite = taken->present && isfinite(taken->value);
+        taken->joint = at->before == NO_POINT ? NO_POINT : samples[at->before].joint;
+        /* Every chart of a run has the same steps. */
+        axis_include(&chart->x, (long double)at->info->step);
+        if (taken->finite) {
+            taken->joint = i;
+            axis_include(&chart->y, taken->value);
+        }
+    }
+    return samples;
+}
+
+static void draw_curve(FILE *out, const run_facts *run, const sample *samples, bool abandoned)
+{
+    size_t pen = NO_POINT;
+    for (size_t i = 0; i < run->point_count; i++) {
+        size_t before = run->points[i].before;
+        size_t from = before == NO_POINT ? NO_POINT : samples[before].joint;
+        if (!samples[i].finite || from == NO_POINT || run->points[i].abandoned != abandoned)
+            continue;
+        if (pen == NO_POINT)
+            fprintf(out, "<path class='curve%s' d='", abandoned ? " abandoned" : "");
+        if (pen != from)
+            fprintf(out, "M%.1f %.1f", samples[from].at.x, samples[from].at.y);
+        fprintf(out, "L%.1f %.1f", samples[i].at.x, samples[i].at.y);
+        pen = i;
+    }
+    if (pen != NO_POINT)
+        fputs("'/>", out);
+}
+
+static bool is_winner(const run_facts *run, const point *at, const char *metric)
+{
+    for (size_t i = 0; i < run->winner_count; i++)
+        if (run->winners[i].at == at && strcmp(run->winners[i].metric, metric) == 0)
+            return true;
+    return false;
+}
+
+static mark_kind mark_for(const run_facts *run, const point *at, const sample *taken,
+                          const char *metric)
+{
+    if (at->info->state == CKPT_STATE_DAMAGED)
+        return MARK_DAMAGED;
+    if (!taken->finite)
+        return MARK_NOT_FINITE;
+    if (metric && is_winner(run, at, metric))
+        return MARK_BEST;
+    return at->info->state == CKPT_STATE_REMOVED ? MARK_REMOVED : MARK_KEPT;
+}
+
+static void draw_marks(FILE *out, const run_facts *run, const sample *samples, const char *metric)
+{
+    for (mark_kind kind = 0; kind < MARK_KINDS; kind++) {
+        for (size_t i = 0; i < run->point_count; i++) {
+            const point *at = &run->points[i];
+            if (!samples[i].present || mark_for(run, at, &samples[i], metric) != kind)
+                continue;
+            shown value = metric ? show_rounded(samples[i].value) : show_size(at->info->new_bytes);
+            char tip[96];
+            snprintf(tip, sizeof tip, "step %" PRId64 ": %s", at->info->step, value.text);
+            draw_mark(out, kind, samples[i].at, tip);
+        }
+    }
+}
+
+static void draw_tags(const plot *chart, const ckpt_info *info, spot at)
+{
+    char *tags = joined(info->tags, info->tag_count);
+    double half = (double)put_plain(NULL, tags) * LETTER_WIDTH / 2;
+    double x = fmax(fmin(at.x, chart->right - half), chart->left + half);
+    fprintf(chart->out, "<text class='tag' x='%.1f' y='%.1f'>", x,
+            at.y < TOP ? at.y + 17 : at.y - 11);
+    put_html(chart->out, tags);
+    fputs("</text>", chart->out);
+    free(tags);
+}
+
+void chart_metric(FILE *out, const run_facts *run, const char *metric)
+{
+    plot chart = {.out = out, .x.kind = AXIS_STEPS, .y.kind = metric ? AXIS_VALUES : AXIS_BYTES};
+    if (!metric)
+        axis_include(&chart.y, 0);
+    sample *samples = take_samples(&chart, run, metric);
+    begin_plot(&chart, METRIC_WIDTH);
+    for (size_t i = 0; i < run->point_count; i++)
+        samples[i].at = (spot){x_at(&chart, (long double)run->points[i].info->step),
+                               samples[i].finite ? y_at(&chart, samples[i].value) : TOP / 2.0};
+    if (chart.y.kind == AXIS_DECADES)
+        fprintf(out, "<text x='0' y='9'>log scale</text>");
+    draw_curve(out, run, samples, true);
+    draw_curve(out, run, samples, false);
+    draw_marks(out, run, samples, metric);
+    for (size_t i = 0; i < run->point_count; i++)
+        if (samples[i].present && run->points[i].info->tag_count > 0)
+            draw_tags(&chart, run->points[i].info, samples[i].at);
+    fputs("</svg>", out);
+    free(samples);
+}
+
+/* ---- Storage over time ---- */
+
+/* A size holds until the next change, so the line goes in steps. */
+static void draw_sizes(const plot *chart, const ckpt_table *history, const char *column,
+                       const char *class_name)
+{
+    size_t rows = ckpt_table_rows(history);
+    double x = x_at(chart, (long double)row_integer(history, 0, "time_ms"));
+    double drawn = -1;
+    fprintf(chart->out, "<path class='%s' d='M%.1f %d", class_name, x, BOTTOM);
+    for (size_t row = 0; row < rows; row++) {
+        /* The rows are in the log's order, whatever the writers' clocks said. */
+        x = fmax(x, x_at(chart, (long double)row_integer(history, row, "time_ms")));
+        double y = y_at(chart, (long double)row_integer(history, row, column));
+        if (x != drawn)
+            fprintf(chart->out, "H%.1f", x);
+        fprintf(chart->out, "V%.1f", y);
+        drawn = x;
+    }
+    fprintf(chart->out, "H%dV%d'/>", chart->right, BOTTOM);
+}
+
+void chart_storage(FILE *out, const ckpt_table *history)
+{
+    plot chart = {.out = out, .x.kind = AXIS_TIME_MS, .y.kind = AXIS_BYTES};
+    axis_include(&chart.y, 0);
+    for (size_t row = 0; row < ckpt_table_rows(history); row++) {
+        axis_include(&chart.x, (long double)row_integer(history, row, "time_ms"));
+        axis_include(&chart.y, (long double)row_integer(history, row, "logical_bytes"));
+        axis_include(&chart.y, (long double)row_integer(history, row, "stored_bytes"));
+    }
+    begin_plot(&chart, STORAGE_WIDTH);
+    draw_sizes(&chart, history, "logical_bytes", "logical");
+    draw_sizes(&chart, history, "stored_bytes", "stored");
+    fputs("</svg>", out);
+}

@@ -1,0 +1,19 @@
+/* The report's charts, as inline SVG that the page's style sheet colours. */
+#ifndef TOOLS_CLI_REPORT_CHART_H
+#define TOOLS_CLI_REPORT_CHART_H
+
+#include "tools/cli/report/facts.h"
+
+#include <stdio.h>
+
+/* One metric against the step, with a mark for each checkpoint that has it. A NULL metric draws the
+ * bytes that each save added. */
+void chart_metric(FILE *out, const run_facts *run, const char *metric);
+
+/* What the marks and lines of chart_metric mean. */
+void chart_legend(FILE *out);
+
+/* Logical and stored bytes against time, from ckpt_store_history. */
+void chart_storage(FILE *out, const ckpt_table *history);
+
+#endif

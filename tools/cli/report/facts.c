@@ -1,0 +1,175 @@
+/* Groups the library's listing, policies and usage by run. */
+#include "tools/cli/report/facts.h"
+
+#include "tools/cli/command.h"
+#include "tools/cli/rows.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static size_t point_with_id(const run_facts *run, size_t end, const char *id)
+{
+    while (id && end-- > 0)
+        if (strcmp(run->points[end].info->id, id) == 0)
+            return end;
+    return NO_POINT;
+}
+
+static size_t point_before(const run_facts *run, size_t index)
+{
+    if (index == 0)
+        return NO_POINT;
+    const ckpt_info *info = run->points[index].info;
+    const point *previous = &run->points[index - 1];
+    if (info->generation == previous->info->generation)
+        return info->step == previous->info->step ? previous->before : index - 1;
+    /* A new job goes on from where it resumed. One that did not may have started over. */
+    size_t parent = point_with_id(run, index, info->parent);
+    return parent == NO_POINT && info->step > previous->info->step ? index - 1 : parent;
+}
+
+static void gather_points(run_facts *run, const ckpt_list *list, size_t first)
+{
+    run->name = ckpt_list_get(list, first)->run;
+    size_t end = first + 1;
+    while (end < ckpt_list_count(list) && strcmp(ckpt_list_get(list, end)->run, run->name) == 0)
+        end++;
+    run->point_count = end - first;
+    run->points = allocate(run->point_count, sizeof *run->points);
+    for (size_t i = 0; i < run->point_count; i++) {
+        run->points[i] = (point){.info = ckpt_list_get(list, first + i), .abandoned = true};
+        run->points[i].before = point_before(run, i);
+        run->removed_count += run->points[i].info->state == CKPT_STATE_REMOVED;
+    }
+    for (size_t i = run->point_count - 1; i != NO_POINT; i = run->points[i].before)
+        run->points[i].abandoned = false;
+}
+
+/* The library decides who is best. A rule that has no winner yet marks nobody. */
+static void gather_winner(run_facts *run, ckpt_store *store, const char *metric)
+{
+    char *address = formatted("%s@best:%s", run->name, metric);
+    ckpt_list *best = NULL;
+    size_t index = NO_POINT;
+    if (ckpt_store_resolve(&best, store, address, 0) == CKPT_OK)
+        index = point_with_id(run, run->point_count, ckpt_list_get(best, 0)->id);
+    const ckpt_metric *found =
+        index == NO_POINT ? NULL : find_metric(run->points[index].info, metric);
+    if (found)
+        run->winners[run->winner_count++] = (winner){metric, &run->points[index], found->value};
+    ckpt_list_free(best);
+    free(address);
+}
+
+static void gather_rules(run_facts *run, ckpt_store *store, const ckpt_table *policies)
+{
+    size_t count = rows_matching(policies, "run", run->name);
+    run->rules = allocate(count, sizeof *run->rules);
+    run->winners = allocate(count, sizeof *run->winners);
+    for (size_t row = 0; row < ckpt_table_rows(policies); row++) {
+        if (!row_is(policies, row, "run", run->name))
+            continue;
+        run->rules[run->rule_count++] = row_text(policies, row, "rule");
+        if (row_is(policies, row, "kind", "lowest") || row_is(policies, row, "kind", "highest"))
+            gather_winner(run, store, row_text(policies, row, "metric"));
+    }
+}
+
+static int compare_names(const void *a, const void *b)
+{
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+static void move_to_front(const char **names, size_t count, const char *name)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (strcmp(names[i], name) == 0) {
+            memmove(names + 1, names, i * sizeof *names);
+            names[0] = name;
+            return;
+        }
+    }
+}
+
+static void gather_metrics(run_facts *run)
+{
+    size_t total = 0;
+    for (size_t i = 0; i < run->point_count; i++)
+        total += run->points[i].info->metric_count;
+    const char **names = allocate(total, sizeof *names);
+    size_t count = 0;
+    for (size_t i = 0; i < run->point_count; i++)
+        for (size_t m = 0; m < run->points[i].info->metric_count; m++)
+            names[count++] = run->points[i].info->metrics[m].name;
+    qsort(names, count, sizeof *names, compare_names);
+    size_t distinct = 0;
+    for (size_t i = 0; i < count; i++)
+        if (distinct == 0 || strcmp(names[distinct - 1], names[i]) != 0)
+            names[distinct++] = names[i];
+    for (size_t i = run->winner_count; i-- > 0;)
+        move_to_front(names, distinct, run->winners[i].metric);
+    run->metrics = names;
+    run->metric_count = distinct;
+}
+
+static void gather_runs(store_facts *facts, ckpt_store *store)
+{
+    facts->checkpoint_count = ckpt_list_count(facts->list);
+    facts->runs = allocate(facts->checkpoint_count, sizeof *facts->runs);
+    for (size_t first = 0; first < facts->checkpoint_count;) {
+        run_facts *run = &facts->runs[facts->run_count++];
+        gather_points(run, facts->list, first);
+        gather_rules(run, store, facts->policies);
+        gather_metrics(run);
+        facts->removed_count += run->removed_count;
+        first += run->point_count;
+    }
+    for (size_t i = 0; i < facts->checkpoint_count; i++)
+        facts->damaged_count += ckpt_list_get(facts->list, i)->state == CKPT_STATE_DAMAGED;
+}
+
+static void take_usage(store_facts *facts, const ckpt_table *usage, size_t row)
+{
+    const char *name = row_text(usage, row, "run");
+    uint64_t logical = (uint64_t)row_integer(usage, row, "logical_bytes");
+    uint64_t stored = (uint64_t)row_integer(usage, row, "stored_bytes");
+    if (!name) {
+        facts->logical_bytes = logical;
+        facts->stored_bytes = stored;
+    }
+    for (size_t i = 0; name && i < facts->run_count; i++) {
+        if (strcmp(facts->runs[i].name, name) == 0) {
+            facts->runs[i].logical_bytes = logical;
+            facts->runs[i].stored_bytes = stored;
+        }
+    }
+}
+
+int facts_gather(store_facts *facts, ckpt_store *store)
+{
+    *facts = (store_facts){0};
+    ckpt_table *usage = NULL;
+    NEED(check(ckpt_store_list(&facts->list, store, NULL, CKPT_LIST_REMOVED | CKPT_LIST_METADATA)));
+    NEED(check(ckpt_store_policy(&facts->policies, store, NULL)));
+    NEED(check(ckpt_store_history(&facts->history, store)));
+    NEED(check(ckpt_store_usage(&usage, store)));
+    gather_runs(facts, store);
+    for (size_t row = 0; row < ckpt_table_rows(usage); row++)
+        take_usage(facts, usage, row);
+    ckpt_table_free(usage);
+    return DONE;
+}
+
+void facts_free(store_facts *facts)
+{
+    for (size_t i = 0; i < facts->run_count; i++) {
+        free(facts->runs[i].points);
+        free(facts->runs[i].rules);
+        free(facts->runs[i].winners);
+        free(facts->runs[i].metrics);
+    }
+    free(facts->runs);
+    ckpt_table_free(facts->history);
+    ckpt_table_free(facts->policies);
+    ckpt_list_free(facts->list);
+}

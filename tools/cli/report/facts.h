@@ -1,0 +1,52 @@
+/* What the report says about a store, gathered before any of the page is written. */
+#ifndef TOOLS_CLI_REPORT_FACTS_H
+#define TOOLS_CLI_REPORT_FACTS_H
+
+#include <chunkpoint/chunkpoint.h>
+#include <stdbool.h>
+
+#define NO_POINT SIZE_MAX
+
+/* A checkpoint, and its place in its run's history. */
+typedef struct point {
+    const ckpt_info *info;
+    size_t before;  /* the earlier point that training went on from, or NO_POINT */
+    bool abandoned; /* the run's last checkpoint does not descend from it */
+} point;
+
+/* The winner of one of a run's best rules. */
+typedef struct winner {
+    const char *metric;
+    const point *at;
+    double value;
+} winner;
+
+typedef struct run_facts {
+    const char *name;
+    point *points; /* oldest first, removed ones too */
+    size_t point_count, removed_count;
+    const char **rules;
+    size_t rule_count;
+    winner *winners; /* in the policy's order */
+    size_t winner_count;
+    const char **metrics; /* those with a winner, then the rest by name */
+    size_t metric_count;
+    uint64_t logical_bytes, stored_bytes;
+} run_facts;
+
+typedef struct store_facts {
+    run_facts *runs; /* by name */
+    size_t run_count;
+    size_t checkpoint_count, removed_count, damaged_count;
+    uint64_t logical_bytes, stored_bytes;
+    ckpt_table *history;
+    /* These own the texts above. */
+    ckpt_list *list;
+    ckpt_table *policies;
+} store_facts;
+
+/* Returns an exit status. Free the facts also after a failure. */
+int facts_gather(store_facts *facts, ckpt_store *store);
+void facts_free(store_facts *facts);
+
+#endif

@@ -1,0 +1,71 @@
+/* The report command: gathers the facts, then writes the page. */
+#include "tools/cli/command.h"
+#include "tools/cli/report/page.h"
+#include "tools/cli/text.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static int write_file(const char *path, const store_facts *facts, const char *store_address)
+{
+    FILE *out = fopen(path, "we");
+    if (!out)
+        return failed("cannot write %s: %s", path, strerror(errno));
+    page_write(out, facts, store_address);
+    bool whole = !ferror(out);
+    if (fclose(out) == 0 && whole)
+        return DONE;
+    int status = failed("cannot write %s: %s", path, strerror(errno));
+    /* A browser would show half a page as if it were all. Devices and links are not ours. */
+    struct stat file;
+    if (lstat(path, &file) == 0 && S_ISREG(file.st_mode))
+        unlink(path);
+    return status;
+}
+
+static void print_summary(const invocation *call, const char *path, const store_facts *facts)
+{
+    if (!call->json) {
+        say(stdout, "Wrote %s: %s in %s", path,
+            show_count(facts->checkpoint_count, "checkpoint").text,
+            show_count(facts->run_count, "run").text);
+        return;
+    }
+    emitter json = {0};
+    emit_open(&json, NULL, '{');
+    emit_text(&json, "path", path);
+    emit_integer(&json, "runs", (int64_t)facts->run_count);
+    emit_integer(&json, "checkpoints", (int64_t)facts->checkpoint_count);
+    emit_close(&json, '}');
+}
+
+static int run_report(invocation *call)
+{
+    const char *path = flag_text(call->line, OPT_OUTPUT);
+    if (!path || !path[0])
+        return misused("report needs -o FILE.html");
+    NEED(open_store(&call->store, call, call->operands[0], 0));
+    store_facts facts;
+    int status = facts_gather(&facts, call->store);
+    if (status == DONE)
+        status = write_file(path, &facts, call->operands[0]);
+    if (status == DONE)
+        print_summary(call, path, &facts);
+    facts_free(&facts);
+    return status;
+}
+
+const command report_command = {
+    .name = "report",
+    .operands = "STORE -o FILE.html",
+    .fewest = 1,
+    .most = 1,
+    .options = TAKES(OUTPUT),
+    .summary = "Draw the store as one HTML page",
+    .details = "The page has each run's metric curves, policy and checkpoints, and storage over\n"
+               "time. It needs no network and runs no script.",
+    .example = "ckpts -o report.html",
+    .run = run_report,
+};

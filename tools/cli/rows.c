@@ -1,0 +1,223 @@
+/* The library's tables as JSON, CSV and aligned text. */
+#include "tools/cli/rows.h"
+
+#include "tools/cli/failure.h"
+#include "tools/cli/grid.h"
+#include "tools/cli/text.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static const ckpt_value *named(const ckpt_table *table, size_t row, const char *column)
+{
+    static const ckpt_value null_value;
+    for (size_t i = 0; i < ckpt_table_columns(table); i++)
+        if (strcmp(ckpt_table_column_name(table, i), column) == 0)
+            return ckpt_table_get(table, row, i);
+    return &null_value;
+}
+
+const char *row_text(const ckpt_table *table, size_t row, const char *column)
+{
+    return named(table, row, column)->text;
+}
+
+int64_t row_integer(const ckpt_table *table, size_t row, const char *column)
+{
+    return named(table, row, column)->integer;
+}
+
+bool row_is(const ckpt_table *table, size_t row, const char *column, const char *text)
+{
+    const char *found = row_text(table, row, column);
+    return found && strcmp(found, text) == 0;
+}
+
+size_t rows_matching(const ckpt_table *table, const char *column, const char *text)
+{
+    size_t count = 0;
+    for (size_t row = 0; row < ckpt_table_rows(table); row++)
+        count += row_is(table, row, column, text);
+    return count;
+}
+
+/* ---- JSON ---- */
+
+static bool is_taken(char *const *keys, size_t count, const char *key)
+{
+    for (size_t i = 0; i < count; i++)
+        if (strcmp(keys[i], key) == 0)
+            return true;
+    return false;
+}
+
+/* A join may repeat a column's name, and a reader of JSON would keep only one of the values. */
+static char **distinct_keys(const ckpt_table *table)
+{
+    char **keys = allocate(ckpt_table_columns(table), sizeof *keys);
+    for (size_t i = 0; i < ckpt_table_columns(table); i++) {
+        const char *name = ckpt_table_column_name(table, i);
+        keys[i] = formatted("%s", name);
+        for (size_t repeat = 1; is_taken(keys, i, keys[i]); repeat++) {
+            free(keys[i]);
+            keys[i] = formatted("%s:%zu", name, repeat);
+        }
+    }
+    return keys;
+}
+
+static void emit_value(emitter *json, const char *name, const ckpt_value *value)
+{
+    if (value->type == CKPT_VALUE_INTEGER)
+        emit_integer(json, name, value->integer);
+    else if (value->type == CKPT_VALUE_REAL)
+        emit_real(json, name, value->real);
+    else
+        emit_text(json, name, value->text);
+}
+
+void rows_emit(emitter *json, const char *name, const ckpt_table *table)
+{
+    size_t columns = ckpt_table_columns(table);
+    char **keys = distinct_keys(table);
+    emit_open(json, name, '[');
+    for (size_t row = 0; row < ckpt_table_rows(table); row++) {
+        emit_open(json, NULL, '{');
+        for (size_t i = 0; i < columns; i++)
+            emit_value(json, keys[i], ckpt_table_get(table, row, i));
+        emit_close(json, '}');
+    }
+    emit_close(json, ']');
+    for (size_t i = 0; i < columns; i++)
+        free(keys[i]);
+    free(keys);
+}
+
+void rows_print_json(const ckpt_table *table)
+{
+    emitter json = {0};
+    rows_emit(&json, NULL, table);
+}
+
+/* ---- CSV ---- */
+
+static bool looks_like_formula(const char *text)
+{
+    char first = text[strspn(text, " ")];
+    return first && strchr("=+-@\t\r\n", first);
+}
+
+static void put_csv_text(const char *text, bool terminal)
+{
+    /* Quotes tell "" from null, and keep a cell whole where ';' or a tab is the separator. */
+    const char *quote = !text[0] || strpbrk(text, ",;\t\"\r\n") ? "\"" : "";
+    printf("%s%s", quote, looks_like_formula(text) ? "'" : "");
+    while (*text) {
+        char character[5] = "";
+        const char *start = text;
+        if (next_character(&text) == '"')
+            putchar('"');
+        memcpy(character, start, (size_t)(text - start));
+        if (terminal)
+            put_plain(stdout, character);
+        else
+            fputs(character, stdout);
+    }
+    fputs(quote, stdout);
+}
+
+void rows_print_csv(const ckpt_table *table)
+{
+    bool terminal = isatty(STDOUT_FILENO);
+    size_t columns = ckpt_table_columns(table);
+    for (size_t i = 0; i < columns; i++) {
+        put_csv_text(ckpt_table_column_name(table, i), terminal);
+        fputs(i + 1 < columns ? "," : "\r\n", stdout);
+    }
+    for (size_t row = 0; row < ckpt_table_rows(table); row++) {
+        for (size_t i = 0; i < columns; i++) {
+            const ckpt_value *value = ckpt_table_get(table, row, i);
+            if (value->type == CKPT_VALUE_INTEGER)
+                printf("%" PRId64, value->integer);
+            else if (value->type == CKPT_VALUE_REAL)
+                fputs(show_real(value->real).text, stdout);
+            else if (value->text || columns == 1) /* readers would skip a blank line */
+                put_csv_text(value->text ? value->text : "", terminal);
+            fputs(i + 1 < columns ? "," : "\r\n", stdout);
+        }
+    }
+}
+
+/* ---- Aligned text ---- */
+
+static alignment column_side(const ckpt_table *table, size_t column)
+{
+    for (size_t row = 0; row < ckpt_table_rows(table); row++) {
+        ckpt_value_type type = ckpt_table_get(table, row, column)->type;
+        if (type != CKPT_VALUE_NULL)
+            return type == CKPT_VALUE_TEXT ? LEFT : RIGHT;
+    }
+    return LEFT;
+}
+
+static void add_exact(grid *out, const ckpt_value *value)
+{
+    if (value->type == CKPT_VALUE_INTEGER)
+        grid_cell(out, "%" PRId64, value->integer);
+    else if (value->type == CKPT_VALUE_REAL)
+        grid_text(out, show_real(value->real).text);
+    else
+        grid_text(out, value->text);
+}
+
+void rows_print_exact(const ckpt_table *table)
+{
+    grid out = {0};
+    for (size_t i = 0; i < ckpt_table_columns(table); i++)
+        grid_column(&out, ckpt_table_column_name(table, i), column_side(table, i));
+    for (size_t row = 0; row < ckpt_table_rows(table); row++)
+        for (size_t i = 0; i < ckpt_table_columns(table); i++)
+            add_exact(&out, ckpt_table_get(table, row, i));
+    grid_finish(&out);
+}
+
+/* "changed_bytes" is headed "CHANGED", as its cells carry their unit. */
+static void add_heading(grid *out, const char *name, alignment side)
+{
+    char *heading = formatted("%s", strcmp(name, "bytes") == 0 ? "size" : name);
+    char *suffix = strstr(heading, "_bytes");
+    if (suffix)
+        *suffix = '\0';
+    for (char *c = heading; *c; c++)
+        *c = (char)(*c == '_' ? ' ' : toupper(*c));
+    grid_column(out, heading, side);
+    free(heading);
+}
+
+static void add_friendly(grid *out, const char *name, const ckpt_value *value)
+{
+    if (value->type == CKPT_VALUE_INTEGER && strstr(name, "bytes"))
+        grid_text(out, show_size((uint64_t)value->integer).text);
+    else if (value->text && strcmp(name, "id") == 0)
+        grid_cell(out, SHORT_ID, value->text);
+    else
+        add_exact(out, value);
+}
+
+void rows_print_report(const ckpt_table *table, bool (*wanted)(const ckpt_table *, size_t row))
+{
+    size_t columns = ckpt_table_columns(table);
+    grid out = {.hide_empty = true};
+    for (size_t row = 0; row < ckpt_table_rows(table); row++) {
+        if (wanted && !wanted(table, row))
+            continue;
+        for (size_t i = out.columns; i < columns; i++)
+            add_heading(&out, ckpt_table_column_name(table, i), column_side(table, i));
+        for (size_t i = 0; i < columns; i++)
+            add_friendly(&out, ckpt_table_column_name(table, i), ckpt_table_get(table, row, i));
+    }
+    grid_finish(&out);
+}

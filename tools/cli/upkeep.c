@@ -1,0 +1,100 @@
+/* The commands that look after a store: gc, verify and repair. */
+#include "tools/cli/command.h"
+#include "tools/cli/progress.h"
+#include "tools/cli/rows.h"
+#include "tools/cli/text.h"
+
+/* Waits for the operation and prints its findings, which matter most when it has failed. */
+static int await_findings(ckpt_progress *progress, invocation *call, const char *doing)
+{
+    int status = await_operation(progress, call->op, doing);
+    const ckpt_table *findings = ckpt_op_report(call->op);
+    /* A check that could not finish must not print the empty array of a clean store. */
+    if (status != DONE && ckpt_table_rows(findings) == 0)
+        return status;
+    if (call->json)
+        rows_print_json(findings);
+    else
+        rows_print_report(findings, NULL);
+    return status;
+}
+
+static int run_gc(invocation *call)
+{
+    ckpt_gc_options options = CKPT_GC_OPTIONS_INIT;
+    options.silent_ms = flag_number(call->line, OPT_SILENT_FOR);
+    ckpt_progress progress;
+    NEED(open_store(&call->store, call, call->operands[0], 0));
+    catch_interrupts();
+    NEED(check(ckpt_store_gc(&call->op, call->store, &options)));
+    NEED(await_findings(&progress, call, "Collecting"));
+    if (!call->json)
+        printf("Freed %s\n", show_size(progress.freed_bytes).text);
+    return DONE;
+}
+
+const command gc_command = {
+    .name = "gc",
+    .operands = "STORE",
+    .fewest = 1,
+    .most = 1,
+    .options = TAKES(SILENT_FOR),
+    .summary = "Delete what no checkpoint or open save needs",
+    .details = "This clears up after killed jobs. It is safe beside writers, readers and other\n"
+               "collectors. Objects that the log does not know are reported, not deleted.",
+    .example = "ckpts --silent-for 1h",
+    .run = run_gc,
+};
+
+static int run_verify(invocation *call)
+{
+    ckpt_progress progress;
+    NEED(open_store(&call->store, call, call->operands[0], 0));
+    catch_interrupts();
+    NEED(check(ckpt_store_verify(&call->op, call->store, call->operands[1])));
+    NEED(await_findings(&progress, call, "Verifying"));
+    if (!call->json)
+        printf("Verified %s: no damage\n", show_size(progress.done_bytes).text);
+    return DONE;
+}
+
+const command verify_command = {
+    .name = "verify",
+    .operands = "STORE [RUN@REF]",
+    .fewest = 1,
+    .most = 2,
+    .summary = "Check stored bytes against their SHA-256",
+    .details = "Without a checkpoint, it checks the whole store and its log. Damage is listed by\n"
+               "checkpoint and tensor, recorded in the store, and gives exit status 1.",
+    .example = "ckpts sft@best",
+    .run = run_verify,
+};
+
+static int run_repair(invocation *call)
+{
+    const char *donor = flag_text(call->line, OPT_FROM);
+    ckpt_progress progress;
+    NEED(open_store(&call->store, call, call->operands[0], 0));
+    if (donor)
+        NEED(open_store(&call->other_store, call, donor, CKPT_STORE_READ_ONLY));
+    catch_interrupts();
+    NEED(check(ckpt_store_repair(&call->op, call->store, call->other_store)));
+    NEED(await_findings(&progress, call, "Repairing"));
+    if (!call->json)
+        puts(ckpt_table_rows(ckpt_op_report(call->op)) ? "Repaired" : "Nothing to repair");
+    return DONE;
+}
+
+const command repair_command = {
+    .name = "repair",
+    .operands = "STORE",
+    .fewest = 1,
+    .most = 1,
+    .options = TAKES(FROM),
+    .summary = "Rebuild a damaged log and mend damaged checkpoints",
+    .details =
+        "Good copies of chunks come from the store itself, and from the --from store, which\n"
+        "is only read. Damage that remains gives exit status 1.",
+    .example = "ckpts --from /backup/ckpts",
+    .run = run_repair,
+};
