@@ -1,0 +1,402 @@
+/* One exchange on a borrowed handle: feeding the body, routing the reply, and naming failures. */
+#include "backends/http/http.h"
+
+#include "backends/call.h"
+#include "backends/http/pool.h"
+#include "base/text.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+enum {
+    POLL_MS = 20, /* how soon a cancel is noticed */
+    CONNECT_MS = 8000,
+    STALL_MS = 30000,
+    LONGEST_WAIT_S = 60,
+    HEADERS_LIMIT = 256 * 1024,
+    ERROR_BODY_LIMIT = 64 * 1024
+};
+
+typedef struct exchange {
+    const http_request *request;
+    http_response *response;
+    struct curl_slist *headers;
+    size_t part, part_offset; /* how far the body has been sent */
+    uint64_t skip;            /* what precedes the range, from a server that ignored it */
+    uint64_t promised;        /* the size of the range that a 206 announced */
+    bool has_enough;          /* we hung up on the rest of the body */
+    int64_t active_ms;        /* when a byte last moved */
+    failure stopped;          /* by one of our callbacks */
+    char detail[CURL_ERROR_SIZE];
+} exchange;
+
+static bool succeeded(const http_response *response)
+{
+    return response->status / 100 == 2;
+}
+
+const char *http_header(const http_response *response, const char *name)
+{
+    const char *at = (const char *)response->headers.data;
+    for (size_t done = 0; done < response->headers.size;) {
+        const char *value = at + done + strlen(at + done) + 1;
+        if (strcasecmp(at + done, name) == 0)
+            return value;
+        done = (size_t)(value - at) + strlen(value) + 1;
+    }
+    return NULL;
+}
+
+/* Reads a number and then `after`. Gives what follows, or NULL. */
+static const char *read_number(const char *text, uint64_t *number, char after)
+{
+    if (!text || *text < '0' || *text > '9')
+        return NULL;
+    char *end;
+    *number = strtoull(text, &end, 10);
+    return *end == after ? end + 1 : NULL;
+}
+
+/* A range is shorter than what was asked for only where the object ends. */
+static int check_content_range(exchange *x)
+{
+    const http_request *request = x->request;
+    const char *text = http_header(x->response, "Content-Range");
+    uint64_t first = 0, last = 0, total = UINT64_MAX;
+    text = text && text_starts_with(text, "bytes ") ? text + 6 : NULL;
+    text = read_number(read_number(text, &first, '-'), &last, '/');
+    if (read_number(text, &total, 0))
+        x->response->object_size = total;
+    x->promised = min_u64(last - first + 1, request->range_size);
+    bool whole = x->promised == request->range_size || total == UINT64_MAX || last + 1 == total;
+    if (text && first == request->range_offset && last >= first && whole)
+        return CKPT_OK;
+    return fail(CKPT_ETEMPORARY, "the server sent another range than the one asked for");
+}
+
+static int begin_body(exchange *x)
+{
+    if (!succeeded(x->response))
+        return CKPT_OK;
+    if (x->response->status == 206)
+        return check_content_range(x);
+    uint64_t length;
+    if (read_number(http_header(x->response, "Content-Length"), &length, 0))
+        x->response->object_size = length;
+    x->skip = x->request->range_size ? x->request->range_offset : 0;
+    return CKPT_OK;
+}
+
+static int take_header(exchange *x, const char *line, size_t size)
+{
+    buffer *headers = &x->response->headers;
+    while (size > 0 && strchr(" \t\r\n", line[size - 1]))
+        size--;
+    if (size == 0)
+        return begin_body(x);
+    const char *colon = memchr(line, ':', size), *end = line + size;
+    if (size >= 12 && memcmp(line, "HTTP/1.", 7) == 0) {
+        x->response->status = (int)strtol((char[]){line[9], line[10], line[11], 0}, NULL, 10);
+        headers->size = 0;
+    } else if (colon && !memchr(line, 0, size)) {
+        const char *value = colon + 1;
+        while (value < end && (*value == ' ' || *value == '\t'))
+            value++;
+        buffer_put(headers, line, (size_t)(colon - line));
+        buffer_put(headers, "", 1);
+        buffer_put(headers, value, (size_t)(end - value));
+        buffer_put(headers, "", 1);
+    }
+    if (headers->failed)
+        headers->size = 0;
+    if (headers->size > HEADERS_LIMIT)
+        return fail(CKPT_ELIMIT, "the reply's headers are longer than %d bytes", HEADERS_LIMIT);
+    return buffer_status(headers);
+}
+
+static size_t on_header(char *line, size_t one, size_t size, void *arg)
+{
+    (void)one;
+    exchange *x = arg;
+    x->active_ms = clock_steady_ms();
+    return failure_keep(&x->stopped, take_header(x, line, size)) == CKPT_OK ? size : 0;
+}
+
+static int keep_body(buffer *body, const char *bytes, size_t size)
+{
+    buffer_put(body, bytes, size);
+    buffer_printf(body, "%s", ""); /* for the terminator */
+    return buffer_status(body);
+}
+
+static int deliver(exchange *x, const char *bytes, size_t size)
+{
+    const http_request *request = x->request;
+    http_response *response = x->response;
+    size_t limit = request->body_limit ? request->body_limit : 16 * MIB;
+    if (request->memory)
+        memcpy((char *)request->memory + response->delivered, bytes, size);
+    else if (request->sink)
+        TRY(request->sink(request->sink_arg, bytes, size));
+    else if (size > limit - response->body.size)
+        return fail(CKPT_ELIMIT, "the reply is longer than %zu bytes", limit);
+    else
+        TRY(keep_body(&response->body, bytes, size));
+    response->delivered += size;
+    return CKPT_OK;
+}
+
+static int take_body(exchange *x, const char *bytes, size_t size)
+{
+    http_response *response = x->response;
+    if (!succeeded(response)) {
+        size_t room = ERROR_BODY_LIMIT - response->body.size;
+        x->has_enough = size > room;
+        return keep_body(&response->body, bytes, min_u64(size, room));
+    }
+    size_t skipped = min_u64(x->skip, size);
+    x->skip -= skipped;
+    size -= skipped;
+    if (x->request->range_size || x->request->memory) {
+        uint64_t room = x->request->range_size - response->delivered;
+        x->has_enough = size > room;
+        size = min_u64(size, room);
+    }
+    return size ? deliver(x, bytes + skipped, size) : CKPT_OK;
+}
+
+static size_t on_body(char *bytes, size_t one, size_t size, void *arg)
+{
+    (void)one;
+    exchange *x = arg;
+    int rc = failure_keep(&x->stopped, take_body(x, bytes, size));
+    x->active_ms = clock_steady_ms();
+    return rc == CKPT_OK && !x->has_enough ? size : 0;
+}
+
+static size_t on_send(char *out, size_t one, size_t room, void *arg)
+{
+    (void)one;
+    exchange *x = arg;
+    size_t done = 0;
+    x->active_ms = clock_steady_ms();
+    while (done < room && x->part < x->request->part_count) {
+        const ckpt_bytes *part = &x->request->parts[x->part];
+        size_t size = min_u64(room - done, part->size - x->part_offset);
+        if (size)
+            memcpy(out + done, (const char *)part->data + x->part_offset, size);
+        done += size;
+        x->part_offset += size;
+        if (x->part_offset == part->size)
+            x->part++, x->part_offset = 0;
+    }
+    return done;
+}
+
+/* libcurl starts again by itself when a kept connection turns out to be dead. */
+static int on_rewind(void *arg, curl_off_t offset, int origin)
+{
+    exchange *x = arg;
+    x->part = x->part_offset = 0;
+    return offset == 0 && origin == SEEK_SET ? CURL_SEEKFUNC_OK : CURL_SEEKFUNC_FAIL;
+}
+
+static int on_connected(void *arg, char *remote, char *local, int remote_port, int local_port)
+{
+    (void)remote, (void)local, (void)remote_port, (void)local_port;
+    exchange *x = arg;
+    x->response->connected = true;
+    x->active_ms = clock_steady_ms();
+    return CURL_PREREQFUNC_OK;
+}
+
+static int add_header(exchange *x, const char *header)
+{
+    if (strpbrk(header, "\r\n"))
+        return fail(CKPT_EINVAL, "the value of the header %.*s holds a line break",
+                    (int)strcspn(header, ":"), header);
+    struct curl_slist *longer = curl_slist_append(x->headers, header);
+    if (!longer)
+        return fail(CKPT_ENOMEM, "libcurl is out of memory");
+    x->headers = longer;
+    return CKPT_OK;
+}
+
+static int build_headers(exchange *x)
+{
+    const http_request *request = x->request;
+    for (size_t i = 0; i < request->header_count; i++)
+        TRY(add_header(x, request->headers[i]));
+    if (request->range_size) {
+        char range[64];
+        int size =
+            snprintf(range, sizeof range, "Range: bytes=%" PRIu64 "-", request->range_offset);
+        if (request->range_offset < INT64_MAX &&
+            request->range_size < INT64_MAX - request->range_offset)
+            snprintf(range + size, sizeof range - (size_t)size, "%" PRIu64,
+                     request->range_offset + request->range_size - 1);
+        TRY(add_header(x, range));
+    }
+    return add_header(x, "Expect:"); /* waiting for "100 Continue" would cost a round trip */
+}
+
+static int prepare(exchange *x, CURL *easy, const char *method)
+{
+    const http_request *request = x->request;
+    if (strncasecmp(request->url, "http://", 7) != 0 &&
+        strncasecmp(request->url, "https://", 8) != 0)
+        return fail(CKPT_EINVAL, "the URL must start with http:// or https://");
+    TRY(build_headers(x));
+    if (curl_easy_setopt(easy, CURLOPT_URL, request->url) != CURLE_OK ||
+        curl_easy_setopt(easy, CURLOPT_CUSTOMREQUEST, method) != CURLE_OK ||
+        (request->no_proxy && curl_easy_setopt(easy, CURLOPT_PROXY, "") != CURLE_OK))
+        return fail(CKPT_ENOMEM, "libcurl is out of memory");
+    curl_easy_setopt(easy, CURLOPT_HTTPHEADER, x->headers);
+    curl_easy_setopt(easy, CURLOPT_ERRORBUFFER, x->detail);
+    curl_easy_setopt(easy, CURLOPT_CONNECTTIMEOUT_MS, (long)CONNECT_MS);
+    curl_easy_setopt(easy, CURLOPT_PREREQFUNCTION, on_connected);
+    curl_easy_setopt(easy, CURLOPT_PREREQDATA, x);
+    curl_easy_setopt(easy, CURLOPT_HEADERFUNCTION, on_header);
+    curl_easy_setopt(easy, CURLOPT_HEADERDATA, x);
+    curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, on_body);
+    curl_easy_setopt(easy, CURLOPT_WRITEDATA, x);
+    if (strcmp(method, "HEAD") == 0)
+        curl_easy_setopt(easy, CURLOPT_NOBODY, 1L);
+    if (strcmp(method, "PUT") == 0 || strcmp(method, "POST") == 0) {
+        curl_off_t size = 0;
+        for (size_t i = 0; i < request->part_count; i++)
+            size += (curl_off_t)request->parts[i].size;
+        curl_easy_setopt(easy, CURLOPT_UPLOAD, 1L);
+        curl_easy_setopt(easy, CURLOPT_INFILESIZE_LARGE, size);
+        curl_easy_setopt(easy, CURLOPT_READFUNCTION, on_send);
+        curl_easy_setopt(easy, CURLOPT_READDATA, x);
+        curl_easy_setopt(easy, CURLOPT_SEEKFUNCTION, on_rewind);
+        curl_easy_setopt(easy, CURLOPT_SEEKDATA, x);
+    }
+    return CKPT_OK;
+}
+
+static int explain(const exchange *x, CURLcode code)
+{
+    const char *cause = *x->detail ? x->detail : curl_easy_strerror(code);
+    switch (code) {
+    case CURLE_PEER_FAILED_VERIFICATION:
+        return fail(CKPT_EACCESS, "the server's certificate is not trusted: %s", cause);
+    case CURLE_SSL_CACERT_BADFILE:
+        return fail(CKPT_EINVAL, "the CA bundle is not a PEM file of certificates: %s", cause);
+    case CURLE_URL_MALFORMAT:
+        return fail(CKPT_EINVAL, "the URL is malformed");
+    case CURLE_OUT_OF_MEMORY:
+        return fail(CKPT_ENOMEM, "libcurl is out of memory");
+    default:
+        return fail(CKPT_ETEMPORARY, "%s", cause);
+    }
+}
+
+static int conclude(const exchange *x, CURLcode code)
+{
+    TRY(failure_raise(&x->stopped));
+    if (code != CURLE_OK && !x->has_enough)
+        return explain(x, code);
+    if (x->response->delivered < x->promised)
+        return fail(CKPT_ETEMPORARY, "the reply ended after %" PRIu64 " of %" PRIu64 " bytes",
+                    x->response->delivered, x->promised);
+    return CKPT_OK;
+}
+
+/* A stall must be noticed while there is still time to try again. */
+static int64_t longest_silence_ms(const http_request *request, const ckpt_call *call)
+{
+    if (request->stall_ms > 0)
+        return request->stall_ms;
+    return call && call->timeout_ms / 4 < STALL_MS ? call->timeout_ms / 4 : STALL_MS;
+}
+
+static int drive(exchange *x, CURLM *multi, const ckpt_call *call)
+{
+    int64_t stall_ms = longest_silence_ms(x->request, call);
+    x->active_ms = clock_steady_ms();
+    for (;;) {
+        int running = 0, queued;
+        CURLMcode code = curl_multi_perform(multi, &running);
+        const CURLMsg *done = running ? NULL : curl_multi_info_read(multi, &queued);
+        if (done)
+            return conclude(x, done->data.result);
+        TRY(ckpt_call_check(call));
+        if (clock_steady_ms() - x->active_ms > stall_ms)
+            return fail(CKPT_ETEMPORARY, "the server was silent for %g s", (double)stall_ms / 1000);
+        if (code == CURLM_OK)
+            code = curl_multi_poll(multi, NULL, 0, POLL_MS, NULL);
+        if (code != CURLM_OK)
+            return fail(CKPT_ETEMPORARY, "libcurl failed: %s", curl_multi_strerror(code));
+    }
+}
+
+static int perform(exchange *x, const http_line *line, const ckpt_call *call)
+{
+    if (curl_multi_add_handle(line->multi, line->easy) != CURLM_OK)
+        return fail(CKPT_ENOMEM, "libcurl is out of memory");
+    pipe_guard guard;
+    pipe_guard_enter(&guard);
+    int rc = drive(x, line->multi, call);
+    curl_multi_remove_handle(line->multi, line->easy);
+    pipe_guard_leave(&guard);
+    return rc;
+}
+
+int http_send(http_pool *pool, const http_request *request, http_response *response,
+              const ckpt_call *call)
+{
+    http_response_free(response);
+    response->object_size = UINT64_MAX;
+    TRY(ckpt_call_check(call));
+    http_line *line;
+    TRY(http_line_take(&line, pool));
+
+    const char *method = request->method ? request->method : "GET";
+    exchange x = {.request = request, .response = response};
+    int rc = prepare(&x, line->easy, method);
+    if (rc == CKPT_OK)
+        rc = perform(&x, line, call);
+    curl_easy_reset(line->easy); /* it points into this frame */
+    curl_slist_free_all(x.headers);
+    http_line_return(pool, line);
+
+    char shown[URL_SHOWN_SIZE];
+    return rc == CKPT_OK ? rc : fail_within(rc, "%s %s", method, url_shown(shown, request->url));
+}
+
+bool http_status_is_temporary(int status)
+{
+    return status == 408 || status == 429 || status == 500 || (status >= 502 && status <= 504);
+}
+
+int http_wait_as_asked(const http_response *response, const ckpt_call *call)
+{
+    const char *text = http_header(response, "Retry-After");
+    if (!text)
+        return CKPT_OK;
+    uint64_t seconds = 0;
+    if (!read_number(text, &seconds, 0)) {
+        int64_t left = curl_getdate(text, NULL) - clock_wall_ms() / 1000;
+        seconds = left > 0 ? (uint64_t)left : 0;
+    }
+    uint64_t wait_ms = min_u64(min_u64(seconds, LONGEST_WAIT_S) * 1000,
+                               (uint64_t)ckpt_call_remaining_ms(call) / 2);
+    for (int64_t until = clock_steady_ms() + (int64_t)wait_ms; clock_steady_ms() < until;) {
+        TRY(ckpt_call_check(call));
+        usleep(POLL_MS * 1000);
+    }
+    return CKPT_OK;
+}
+
+void http_response_free(http_response *response)
+{
+    buffer_free(&response->body);
+    buffer_free(&response->headers);
+    *response = (http_response){0};
+}

@@ -1,0 +1,148 @@
+/* The pool of idle handles. libcurl forbids sharing a connection cache between running threads, so
+ * each handle has its own, and the most recently used, whose connection is warmest, goes first. */
+#include "backends/http/pool.h"
+
+#include "base/system.h"
+
+#include <errno.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+struct http_pool {
+    pid_t owner;
+    char *ca_bundle;
+    pthread_mutex_t lock;
+    http_line *idle;
+};
+
+static sigset_t only_sigpipe(void)
+{
+    sigset_t set;
+    sigemptyset(&set);
+    sigaddset(&set, SIGPIPE);
+    return set;
+}
+
+void pipe_guard_enter(pipe_guard *guard)
+{
+    sigset_t set = only_sigpipe(), pending;
+    pthread_sigmask(SIG_BLOCK, &set, &guard->before);
+    guard->was_pending = sigpending(&pending) == 0 && sigismember(&pending, SIGPIPE);
+}
+
+void pipe_guard_leave(const pipe_guard *guard)
+{
+    sigset_t set = only_sigpipe();
+    if (!guard->was_pending)
+        sigtimedwait(&set, NULL, &(struct timespec){0});
+    pthread_sigmask(SIG_SETMASK, &guard->before, NULL);
+}
+
+static CURLcode started;
+
+static void start_libcurl(void)
+{
+    started = curl_global_init(CURL_GLOBAL_DEFAULT);
+}
+
+int http_pool_open(http_pool **out, const char *ca_bundle)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    *out = NULL;
+    pthread_once(&once, start_libcurl);
+    if (started != CURLE_OK)
+        return fail(CKPT_EIO, "cannot start libcurl: %s", curl_easy_strerror(started));
+    if (ca_bundle && access(ca_bundle, R_OK) != 0) {
+        fail_errno(errno, "cannot read the CA bundle %s", ca_bundle);
+        return CKPT_EINVAL;
+    }
+    http_pool *pool = mem_alloc(1, sizeof *pool);
+    if (!pool || (ca_bundle && !(pool->ca_bundle = mem_strdup(ca_bundle)))) {
+        mem_free(pool);
+        return CKPT_ENOMEM;
+    }
+    pool->owner = getpid();
+    pthread_mutex_init(&pool->lock, NULL);
+    *out = pool;
+    return CKPT_OK;
+}
+
+static void line_free(http_line *line)
+{
+    curl_easy_cleanup(line->easy);
+    curl_multi_cleanup(line->multi);
+    mem_free(line);
+}
+
+void http_pool_close(http_pool *pool)
+{
+    /* Closing a TLS connection writes to it, which from a child would end the parent's session. */
+    if (!pool || pool->owner != getpid())
+        return;
+    pipe_guard guard;
+    pipe_guard_enter(&guard);
+    for (http_line *line = pool->idle, *next; line; line = next) {
+        next = line->next;
+        line_free(line);
+    }
+    pipe_guard_leave(&guard);
+    pthread_mutex_destroy(&pool->lock);
+    mem_free(pool->ca_bundle);
+    mem_free(pool);
+}
+
+static curl_socket_t open_socket(void *arg, curlsocktype purpose, struct curl_sockaddr *address)
+{
+    (void)arg, (void)purpose;
+    return socket(address->family, address->socktype | SOCK_CLOEXEC, address->protocol);
+}
+
+static bool configure(CURL *easy, const char *ca_bundle)
+{
+    curl_easy_reset(easy);
+    curl_easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
+    curl_easy_setopt(easy, CURLOPT_OPENSOCKETFUNCTION, open_socket);
+    curl_easy_setopt(easy, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1);
+    curl_easy_setopt(easy, CURLOPT_PATH_AS_IS, 1L);
+    curl_easy_setopt(easy, CURLOPT_TCP_KEEPALIVE, 1L);
+    curl_easy_setopt(easy, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+    curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, (long)(256 * KIB));
+    curl_easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE, (long)(256 * KIB));
+    curl_easy_setopt(easy, CURLOPT_USERAGENT, "chunkpoint");
+    if (!ca_bundle)
+        return true;
+    curl_easy_setopt(easy, CURLOPT_CAPATH, NULL);
+    return curl_easy_setopt(easy, CURLOPT_CAINFO, ca_bundle) == CURLE_OK;
+}
+
+int http_line_take(http_line **out, http_pool *pool)
+{
+    TRY(fork_check(pool->owner));
+    pthread_mutex_lock(&pool->lock);
+    http_line *line = pool->idle;
+    if (line)
+        pool->idle = line->next;
+    pthread_mutex_unlock(&pool->lock);
+
+    if (!line) {
+        line = mem_alloc(1, sizeof *line);
+        if (!line)
+            return CKPT_ENOMEM;
+        line->easy = curl_easy_init();
+        line->multi = curl_multi_init();
+    }
+    if (!line->easy || !line->multi || !configure(line->easy, pool->ca_bundle)) {
+        line_free(line);
+        return fail(CKPT_ENOMEM, "libcurl is out of memory");
+    }
+    *out = line;
+    return CKPT_OK;
+}
+
+void http_line_return(http_pool *pool, http_line *line)
+{
+    pthread_mutex_lock(&pool->lock);
+    line->next = pool->idle;
+    pool->idle = line;
+    pthread_mutex_unlock(&pool->lock);
+}

@@ -1,0 +1,29 @@
+/* Lending out libcurl handles, each with its own connections, to one thread at a time. */
+#ifndef BACKENDS_HTTP_POOL_H
+#define BACKENDS_HTTP_POOL_H
+
+#include "backends/http/http.h"
+
+#include <curl/curl.h>
+#include <signal.h>
+
+typedef struct http_line {
+    CURL *easy;   /* lent with the pool's settings and no others */
+    CURLM *multi; /* keeps the connections */
+    struct http_line *next;
+} http_line;
+
+int http_line_take(http_line **out, http_pool *pool);
+void http_line_return(http_pool *pool, http_line *line);
+
+/* TLS writes to a closed socket raise SIGPIPE, and the host's handlers are not ours to change. So
+ * the signal is blocked in this thread for a while, and one that we caused is discarded. */
+typedef struct pipe_guard {
+    sigset_t before;
+    bool was_pending;
+} pipe_guard;
+
+void pipe_guard_enter(pipe_guard *guard);
+void pipe_guard_leave(const pipe_guard *guard);
+
+#endif
