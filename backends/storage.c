@@ -28,6 +28,8 @@ typedef struct request {
     void *bytes;
     uint64_t offset;
     int64_t age_ms;
+    void *upload;
+    uint32_t number; /* of a part, or of parts */
 
     size_t got;
     uint64_t size;
@@ -127,17 +129,21 @@ static int attempt_put(void *arg, const ckpt_call *call)
     return rc;
 }
 
+/* However the later attempts ended, a doubtful one may yet take effect. */
+static int outcome_of_put(const request *r, int rc)
+{
+    if (r->maybe_made && (r->flags & CKPT_PUT_IF_ABSENT) && rc != CKPT_OK && rc != CKPT_EEXISTS)
+        return fail_within(CKPT_EUNKNOWN, "%s may or may not have been written", r->key);
+    return rc;
+}
+
 int storage_put(storage *io, const char *key, const ckpt_bytes *parts, size_t count, unsigned flags,
                 const cancel_flag *cancel)
 {
     TRY(key_check(key));
     TRY(check_writable(io));
     request r = {.io = io, .key = key, .parts = parts, .count = count, .flags = flags};
-    int rc = run(io, attempt_put, &r, cancel);
-    /* However the later attempts ended, the doubtful one may yet take effect. */
-    if (r.maybe_made && (flags & CKPT_PUT_IF_ABSENT) && rc != CKPT_OK && rc != CKPT_EEXISTS)
-        return fail_within(CKPT_EUNKNOWN, "%s may or may not have been written", key);
-    return rc;
+    return outcome_of_put(&r, run(io, attempt_put, &r, cancel));
 }
 
 static int attempt_get(void *arg, const ckpt_call *call)
@@ -307,4 +313,97 @@ int storage_clear_debris(storage *io, const char *prefix, int64_t age_ms, const 
     TRY(check_writable(io));
     request r = {.io = io, .key = prefix, .age_ms = age_ms};
     return io->backend.ops.clear_debris ? run(io, attempt_clear_debris, &r, cancel) : CKPT_OK;
+}
+
+struct storage_upload {
+    storage *io;
+    void *self;
+    char key[KEY_LONGEST + 1];
+};
+
+uint64_t storage_upload_part_size(uint64_t object_size)
+{
+    return max_u64(16 * MIB, round_up(object_size / STORAGE_UPLOAD_MOST_PARTS + 1, MIB));
+}
+
+static int attempt_upload_begin(void *arg, const ckpt_call *call)
+{
+    storage_upload *upload = arg;
+    return upload->io->backend.ops.upload_begin(upload->io->self, &upload->self, upload->key, call);
+}
+
+int storage_upload_begin(storage_upload **out, storage *io, const char *key,
+                         const cancel_flag *cancel)
+{
+    const ckpt_backend_ops *ops = &io->backend.ops;
+    *out = NULL;
+    TRY(key_check(key));
+    TRY(check_writable(io));
+    if (!ops->upload_begin || !ops->upload_part || !ops->upload_finish || !ops->upload_end)
+        return fail(CKPT_EUNSUPPORTED, "%s cannot take an object in pieces", io->traits.address);
+    storage_upload *upload = mem_alloc(1, sizeof *upload);
+    if (!upload)
+        return CKPT_ENOMEM;
+    upload->io = io;
+    memcpy(upload->key, key, strlen(key) + 1);
+    int rc = run(io, attempt_upload_begin, upload, cancel);
+    if (rc == CKPT_OK)
+        *out = upload;
+    else
+        mem_free(upload);
+    return rc;
+}
+
+static int attempt_upload_part(void *arg, const ckpt_call *call)
+{
+    request *r = arg;
+    return r->io->backend.ops.upload_part(r->io->self, r->upload, r->number, r->parts, r->count,
+                                          call);
+}
+
+int storage_upload_part(storage_upload *upload, uint32_t number, const ckpt_bytes *parts,
+                        size_t count, const cancel_flag *cancel)
+{
+    if (number >= STORAGE_UPLOAD_MOST_PARTS)
+        return fail(CKPT_ELIMIT, "%s has more than %d parts", upload->key,
+                    STORAGE_UPLOAD_MOST_PARTS);
+    request r = {
+        .io = upload->io, .upload = upload->self, .number = number, .parts = parts, .count = count};
+    return run(r.io, attempt_upload_part, &r, cancel);
+}
+
+static int attempt_upload_finish(void *arg, const ckpt_call *call)
+{
+    request *r = arg;
+    int rc = r->io->backend.ops.upload_finish(r->io->self, r->upload, r->number, r->flags, call);
+    r->maybe_made |= rc == CKPT_EUNKNOWN;
+    return rc;
+}
+
+int storage_upload_finish(storage_upload *upload, uint32_t count, unsigned flags,
+                          const cancel_flag *cancel)
+{
+    if (count == 0 || count > STORAGE_UPLOAD_MOST_PARTS)
+        return fail(CKPT_EINVAL, "%s cannot be made of %u parts", upload->key, count);
+    request r = {.io = upload->io,
+                 .key = upload->key,
+                 .upload = upload->self,
+                 .number = count,
+                 .flags = flags};
+    return outcome_of_put(&r, run(r.io, attempt_upload_finish, &r, cancel));
+}
+
+void storage_upload_close(storage_upload *upload)
+{
+    enum {
+        ABORT_MS = 10000 /* what is not aborted by then is left to clear_debris */
+    };
+    if (!upload)
+        return;
+    failure before = {0};
+    failure_keep(&before, CKPT_EIO);
+    ckpt_call call = {.started_ms = clock_steady_ms(), .timeout_ms = ABORT_MS};
+    upload->io->backend.ops.upload_end(upload->io->self, upload->self, &call);
+    failure_raise(&before);
+    mem_free(upload);
 }

@@ -47,4 +47,30 @@ int storage_free_space(storage *io, uint64_t *bytes, const cancel_flag *cancel);
 int storage_clear_debris(storage *io, const char *prefix, int64_t age_ms,
                          const cancel_flag *cancel);
 
+/* One object written in pieces, for those too large to hold in memory. Nothing shows until it is
+ * finished. A backend without uploads gives CKPT_EUNSUPPORTED. */
+typedef struct storage_upload storage_upload;
+
+enum {
+    STORAGE_UPLOAD_MOST_PARTS = 10000
+};
+
+/* The size to give every part but the last, for an object of at most `object_size` bytes. */
+uint64_t storage_upload_part_size(uint64_t object_size);
+
+int storage_upload_begin(storage_upload **out, storage *io, const char *key,
+                         const cancel_flag *cancel);
+
+/* Parts are numbered from 0, and may be put in any order from many threads. */
+int storage_upload_part(storage_upload *upload, uint32_t number, const ckpt_bytes *parts,
+                        size_t count, const cancel_flag *cancel);
+
+/* Joins parts 0 to count - 1, at least one. `flags` are those of storage_put. */
+int storage_upload_finish(storage_upload *upload, uint32_t count, unsigned flags,
+                          const cancel_flag *cancel);
+
+/* Frees the upload, aborting it unless it was finished. Keeps this thread's message. NULL is fine.
+ */
+void storage_upload_close(storage_upload *upload);
+
 #endif

@@ -96,6 +96,17 @@ typedef struct ckpt_backend_ops {
 
     /* Clears what interrupted puts left under `prefix`, if it is at least `age_ms` old. */
     int (*clear_debris)(void *self, const char *prefix, int64_t age_ms, const ckpt_call *call);
+
+    /* Writes one object in pieces; give all four functions or none. Parts are numbered from 0, are
+     * put in any order from many threads, and may be put again. Finishing joins the first `count`
+     * of them, with the promises of put. upload_end always comes last: it frees `upload`, and
+     * discards the parts unless the upload was finished. */
+    int (*upload_begin)(void *self, void **upload, const char *key, const ckpt_call *call);
+    int (*upload_part)(void *self, void *upload, uint32_t number, const ckpt_bytes *parts,
+                       size_t count, const ckpt_call *call);
+    int (*upload_finish)(void *self, void *upload, uint32_t count, unsigned flags,
+                         const ckpt_call *call);
+    void (*upload_end)(void *self, void *upload, const ckpt_call *call);
 } ckpt_backend_ops;
 
 /* Serves addresses that start with "SCHEME://" by `ops`, which is copied. A scheme that is taken
