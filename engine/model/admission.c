@@ -6,18 +6,27 @@
 #include <inttypes.h>
 #include <string.h>
 
+enum {
+    UNFINISHED_COPY_LIFE_MS = 24 * 60 * 60 * 1000
+};
+
+static uint64_t newest_generation(const intent *wish, const run_state *run)
+{
+    return max_u64(run->generation, wish->mirrored.generation);
+}
+
 static int fail_superseded(const intent *wish, const run_state *run)
 {
     return fail(CKPT_ECONFLICT,
                 "a newer job has taken over run \"%s\" (generation %" PRIu64
                 ", and this job has %" PRIu64 "), so this job can save no more",
-                run->name, run->generation, wish->job.generation);
+                run->name, newest_generation(wish, run), wish->job.generation);
 }
 
 static bool is_superseded(const intent *wish, const run_state *run)
 {
     return wish->purpose == SAVE_FOR_JOB && wish->job.generation != 0 &&
-           run->generation > wish->job.generation;
+           newest_generation(wish, run) > wish->job.generation;
 }
 
 /* The checkpoint that this job already has at the step: one that it saved, or the one that it
@@ -57,20 +66,22 @@ static int admit_job(intent *wish, const state *now, const run_state *run, recor
         return merge_into(wish, first, change);
 
     const checkpoint_state *latest = run_last(run, false);
+    int64_t latest_step = latest ? latest->facts.step : -1;
+    if (wish->mirrored.has_checkpoints && wish->mirrored.latest_step > latest_step)
+        latest_step = wish->mirrored.latest_step;
     bool behind_itself = job->has_saved && facts->step < job->last_step;
-    bool behind_run =
-        !job->has_saved && !job->may_go_back && latest && facts->step <= latest->facts.step;
+    bool behind_run = !job->has_saved && !job->may_go_back && facts->step <= latest_step;
     if ((behind_itself || behind_run) && !wish->overwrite)
         return fail(CKPT_EEXISTS,
                     "run \"%s\" is at step %" PRId64 " already, so step %" PRId64
                     " was not saved: resume first, use a new run, or ask to overwrite",
-                    run->name, behind_run ? latest->facts.step : job->last_step, facts->step);
+                    run->name, behind_run ? latest_step : job->last_step, facts->step);
 
     facts->parent = job->last;
     facts->generation = change->generation = job->generation;
     if (job->generation != 0 && !behind_itself)
         return CKPT_OK;
-    facts->generation = change->generation = max_u64(run->generation, job->above) + 1;
+    facts->generation = change->generation = newest_generation(wish, run) + 1;
     VEC_EACH (open, &now->open)
         if (open->generation != 0 && strcmp(open->run, run->name) == 0)
             TRY(record_add_id(change, open->save));
@@ -180,6 +191,18 @@ static int apply_retention(intent *wish, const state *now, const run_state *run,
     return rc;
 }
 
+int remove_unfinished_copies(const run_state *run, uid finished, record *change)
+{
+    VEC_EACH (held, &run->attachments) {
+        const summary *facts = &held->facts;
+        if (checkpoint_exists(held) && strcmp(facts->attachment, UNFINISHED_COPY) == 0 &&
+            (uid_equal(facts->parent, finished) ||
+             change->time_ms - facts->created_ms > UNFINISHED_COPY_LIFE_MS))
+            TRY(record_add_id(change, facts->id));
+    }
+    return CKPT_OK;
+}
+
 static int fail_not_open(const intent *wish, const run_state *run)
 {
     if (run && is_superseded(wish, run))
@@ -215,15 +238,18 @@ int admit_commit(intent *wish, state *now, record *change)
     wish->unknown_metric = NULL;
     if (change->replaces)
         return CKPT_OK;
+    if (wish->purpose == SAVE_FOR_COPY)
+        TRY(remove_unfinished_copies(run, facts->id, change));
     if (*facts->attachment) {
         const checkpoint_state *earlier =
             run_find_attachment(run, facts->parent, facts->attachment);
         return earlier ? record_add_id(change, earlier->facts.id) : CKPT_OK;
     }
+    change->awaits_mirror = wish->awaits_mirror;
     /* A damaged log may be hiding a tag or a base, so nothing is removed until it is repaired. */
     if (now->broken_at == 0 && wish->overwrite)
         TRY(remove_overwritten(now, run, change));
-    if (now->broken_at == 0)
+    if (now->broken_at == 0 && !wish->is_base)
         TRY(apply_retention(wish, now, run, change));
     wish->removed_count = change->id_count;
     return CKPT_OK;

@@ -15,12 +15,19 @@ typedef enum save_purpose {
 /* What a training job has done in its run. */
 typedef struct job_history {
     uint64_t generation; /* 0 until a save claims one */
-    uint64_t above;      /* a claim must exceed this as well as the run's own */
-    bool may_go_back;    /* it resumed from this run, or has asked to overwrite */
-    bool has_saved;      /* since it started or resumed */
+
+    bool may_go_back; /* it resumed from this run, or has asked to overwrite */
+    bool has_saved;   /* since it started or resumed */
     int64_t last_step;
     uid last; /* what it saved or resumed last */
 } job_history;
+
+/* The run as its mirror was last seen to have it. */
+typedef struct mirrored_run {
+    uint64_t generation;
+    bool has_checkpoints;
+    int64_t latest_step;
+} mirrored_run;
 
 typedef struct intent {
     save_purpose purpose;
@@ -33,6 +40,9 @@ typedef struct intent {
     bool sets_policy;
     policy rules;
     job_history job;
+    mirrored_run mirrored;
+    bool awaits_mirror;
+    bool is_base; /* a copy made for another checkpoint's sake, which retention must not undo */
     int64_t lease_ms;
     arena *memory; /* for what admit_begin adds */
 
@@ -51,5 +61,9 @@ int admit_begin(intent *wish, state *now, record *change);
 /* Completes a commit record whose description, root and packs are set, with what it removes. Leaves
  * nothing to append if the save has committed already. */
 int admit_commit(intent *wish, state *now, record *change);
+
+/* Adds to a record's removals what interrupted copies left: that of the checkpoint `finished`, and
+ * any that has not been taken up again for a day. */
+int remove_unfinished_copies(const run_state *run, uid finished, record *change);
 
 #endif

@@ -34,6 +34,7 @@ static void encode_body(buffer *out, const record *change)
         buffer_put(out, &change->root.check, sizeof change->root.check);
         packs_encode(out, change->packs, change->pack_count);
         buffer_put_varint(out, change->replaces);
+        buffer_put_varint(out, change->awaits_mirror);
         buffer_put_varint(out, change->sets_policy);
         if (change->sets_policy)
             policy_encode(out, change->rules);
@@ -62,6 +63,7 @@ static void encode_body(buffer *out, const record *change)
         buffer_put(out, change->state, change->state_size);
         break;
     case RECORD_REMOVE:
+    case RECORD_RELEASE:
     case RECORD_NONE:
         break;
     }
@@ -90,6 +92,7 @@ static void decode_commit(cursor *in, record *out)
     cursor_get(in, &out->root.check, sizeof out->root.check);
     out->packs = packs_decode(in, &out->pack_count, &out->memory);
     out->replaces = cursor_varint(in, 1);
+    out->awaits_mirror = cursor_varint(in, 1);
     out->sets_policy = cursor_varint(in, 1);
     if (out->sets_policy)
         out->rules = policy_decode(in, &out->memory);
@@ -138,6 +141,7 @@ static void decode_body(cursor *in, record *out)
             in->status = CKPT_ENOMEM;
         break;
     case RECORD_REMOVE:
+    case RECORD_RELEASE:
         break;
     case RECORD_NONE:
         cursor_require(in, false);
@@ -154,7 +158,7 @@ int record_decode(record *out, const buffer *object)
     cursor_get(&in, &out->nonce, sizeof out->nonce);
     out->time_ms = (int64_t)cursor_varint(&in, INT64_MAX);
     uint64_t kind = cursor_varint(&in, UINT64_MAX);
-    if (kind > RECORD_RESET)
+    if (kind > RECORD_RELEASE)
         return fail(CKPT_EVERSION, "it is of a kind from a newer format: upgrade Chunkpoint");
     out->kind = (record_kind)kind;
     out->run = cursor_text(&in, &out->memory);

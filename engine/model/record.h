@@ -15,10 +15,11 @@ typedef enum record_kind {
     RECORD_ABORT = 3,  /* ends `save` with nothing */
     RECORD_UPDATE = 4, /* changes the metrics and tags of the checkpoint in `ids` */
     RECORD_POLICY = 5,
-    RECORD_REMOVE = 6, /* removes the checkpoints in `ids` */
-    RECORD_DAMAGE = 7, /* bars `damaged` from reuse, and marks the checkpoints in `ids` */
-    RECORD_SWEEP = 8,  /* notes how far cleanup has come */
-    RECORD_RESET = 9   /* replaces the whole state, after a repair */
+    RECORD_REMOVE = 6,  /* removes the checkpoints in `ids` */
+    RECORD_DAMAGE = 7,  /* bars `damaged` from reuse, and marks the checkpoints in `ids` */
+    RECORD_SWEEP = 8,   /* notes how far cleanup has come */
+    RECORD_RESET = 9,   /* replaces the whole state, after a repair */
+    RECORD_RELEASE = 10 /* the checkpoints in `ids` await the mirror no longer */
 } record_kind;
 
 typedef struct record {
@@ -44,6 +45,7 @@ typedef struct record {
     const pack_ref *packs;
     size_t pack_count;
     bool replaces;
+    bool awaits_mirror; /* retention keeps it until a release record names it */
 
     /* COMMIT and POLICY */
     bool sets_policy;

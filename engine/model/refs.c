@@ -146,15 +146,17 @@ static int rule_for_ref(ckpt_rule *out, char metric[CKPT_MAX_LABEL_BYTES + 8], c
     return CKPT_OK;
 }
 
-static int find_best(checkpoint_state **out, const run_state *run, const char *wanted)
+static int find_best(resolved *out, const char *wanted)
 {
+    const run_state *run = out->run;
     char metric[CKPT_MAX_LABEL_BYTES + 8];
     ckpt_rule rule;
     TRY(rule_for_ref(&rule, metric, run, wanted));
     ranking best = {0};
     int rc = retention_rank(&best, run, &rule);
     if (rc == CKPT_OK && best.count > 0) {
-        *out = run_find(run, best.items[0].facts->id);
+        out->saved = run_find(run, best.items[0].facts->id);
+        out->score = best.items[0].score;
     } else if (rc == CKPT_OK) {
         buffer message = {0};
         buffer_printf(&message, "no checkpoint of run \"%s\" can be ranked by \"%s\"", run->name,
@@ -214,6 +216,12 @@ bool refs_is_latest(const char *address)
     return !at || strcmp(at, "@latest") == 0;
 }
 
+bool refs_is_best(const char *address)
+{
+    const char *at = strchr(address, '@');
+    return at && (strcmp(at, "@best") == 0 || text_starts_with(at, "@best:"));
+}
+
 int refs_resolve(resolved *out, state *now, const char *address, unsigned flags)
 {
     *out = (resolved){0};
@@ -224,13 +232,13 @@ int refs_resolve(resolved *out, state *now, const char *address, unsigned flags)
     snprintf(name, sizeof name, "%.*s", (int)min_u64(size, sizeof name - 1), address);
     TRY(run_name_check(name));
 
-    bool best = strcmp(ref, "best") == 0 || text_starts_with(ref, "best:");
+    bool best = refs_is_best(address);
     if ((best || refs_is_latest(address)) && !(flags & REF_FORCE))
         TRY(state_require_whole(now,
                                 best ? "\"best\", unless forced," : "\"latest\", unless forced,"));
     int rc = refs_find_run(&out->run, now, name);
     if (rc == CKPT_OK && best)
-        return find_best(&out->saved, out->run, ref + strlen("best"));
+        return find_best(out, ref + strlen("best"));
     if (rc == CKPT_OK && refs_is_latest(address))
         return find_latest(&out->saved, out->run);
     if (rc == CKPT_OK)

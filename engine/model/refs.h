@@ -13,6 +13,7 @@ enum {
 typedef struct resolved {
     run_state *run;
     checkpoint_state *saved;
+    double score; /* for "best": lower is better, whichever way the rule goes */
 } resolved;
 
 /* CKPT_ENOTFOUND if there is no such run. */
@@ -33,5 +34,6 @@ void refs_list_metrics(buffer *out, const run_state *run);
 
 /* Whether an address means "latest". */
 bool refs_is_latest(const char *address);
+bool refs_is_best(const char *address);
 
 #endif

@@ -162,17 +162,19 @@ static bool is_removed_by(const record *commit, uid id)
 static int list_candidates(const court *at)
 {
     const summary *arriving = at->commit ? &at->commit->said.facts : NULL;
+    verdict newcomer = {.facts = arriving, .awaits_mirror = arriving && at->commit->awaits_mirror};
     VEC_EACH (saved, &at->run->checkpoints) {
         if (arriving && summary_is_after(&saved->facts, arriving)) {
-            TRY(VEC_PUSH(&at->result->verdicts, (verdict){.facts = arriving}));
+            TRY(VEC_PUSH(&at->result->verdicts, newcomer));
             arriving = NULL;
         }
         if (checkpoint_exists(saved) && !is_removed_by(at->commit, saved->facts.id))
-            TRY(VEC_PUSH(
-                &at->result->verdicts,
-                (verdict){.facts = &saved->facts, .damaged = saved->state == CKPT_STATE_DAMAGED}));
+            TRY(VEC_PUSH(&at->result->verdicts,
+                         (verdict){.facts = &saved->facts,
+                                   .damaged = saved->state == CKPT_STATE_DAMAGED,
+                                   .awaits_mirror = saved->awaits_mirror}));
     }
-    return arriving ? VEC_PUSH(&at->result->verdicts, (verdict){.facts = arriving}) : CKPT_OK;
+    return arriving ? VEC_PUSH(&at->result->verdicts, newcomer) : CKPT_OK;
 }
 
 int retention_judge(judgement *out, const state *now, const run_state *run, const record *commit,
@@ -186,6 +188,7 @@ int retention_judge(judgement *out, const state *now, const run_state *run, cons
         verdict *each = &out->verdicts.items[i];
         each->reasons = (out->rules.count == 0 ? KEPT_WITHOUT_POLICY : 0) |
                         (latest_found ? 0 : KEPT_AS_LATEST) |
+                        (each->awaits_mirror ? KEPT_FOR_MIRROR : 0) |
                         (is_tagged(&at, each->facts) ? KEPT_AS_TAGGED : 0) |
                         (state_is_base(now, each->facts->id) ? KEPT_AS_BASE : 0);
         latest_found |= !each->damaged;
@@ -197,7 +200,8 @@ int retention_judge(judgement *out, const state *now, const run_state *run, cons
 
 void verdict_explain(buffer *out, const judgement *result, const verdict *each)
 {
-    static const char *const reasons[] = {"no policy", "latest", "tagged", "base"};
+    static const char *const reasons[] = {"no policy", "latest", "tagged", "base",
+                                          "not yet mirrored"};
     const char *separator = "";
     for (size_t i = 0; i < result->rules.count; i++) {
         if (each->rules[i / 64] >> i % 64 & 1) {

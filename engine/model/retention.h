@@ -25,12 +25,13 @@ typedef enum keep_reason {
     KEPT_AS_LATEST = 1 << 1,
     KEPT_AS_TAGGED = 1 << 2,
     KEPT_AS_BASE = 1 << 3,
-    KEPT_BY_RULE = 1 << 4
+    KEPT_FOR_MIRROR = 1 << 4,
+    KEPT_BY_RULE = 1 << 5
 } keep_reason;
 
 typedef struct verdict {
     const summary *facts;
-    bool damaged;
+    bool damaged, awaits_mirror;
     unsigned reasons;                    /* none means remove */
     uint64_t rules[CKPT_MAX_RULES / 64]; /* a bit for each rule that keeps it */
 } verdict;

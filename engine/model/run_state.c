@@ -173,6 +173,7 @@ static int apply_commit(run_state *run, const record *change)
         TRY(retire(run, &saved->held, change->number));
     }
     saved->state = CKPT_STATE_LIVE;
+    saved->awaits_mirror |= change->awaits_mirror;
     saved->removed_ms = 0;
     saved->metadata_at = *change->said.metadata ? change->number : 0;
     saved->changed_at = change->number;
@@ -193,6 +194,10 @@ static int apply_to_checkpoint(run_state *run, checkpoint_state *saved, const re
     }
     if (!checkpoint_exists(saved))
         return CKPT_OK;
+    if (change->kind == RECORD_RELEASE) {
+        saved->awaits_mirror = false;
+        return CKPT_OK;
+    }
     if (change->kind == RECORD_DAMAGE) {
         saved->state = CKPT_STATE_DAMAGED;
         return CKPT_OK;
@@ -253,6 +258,7 @@ static void encode_checkpoint(buffer *out, const checkpoint_state *saved)
 {
     summary_encode(out, &saved->facts);
     buffer_put_varint(out, saved->state);
+    buffer_put_varint(out, saved->awaits_mirror);
     buffer_put_varint(out, (uint64_t)saved->removed_ms);
     buffer_put_varint(out, saved->metadata_at);
     buffer_put_varint(out, saved->changed_at);
@@ -303,6 +309,7 @@ static int decode_checkpoint(cursor *in, run_state *run)
     checkpoint_state saved;
     summary_decode(in, &saved.facts, &run->memory);
     saved.state = (ckpt_state)cursor_varint(in, CKPT_STATE_REMOVED);
+    saved.awaits_mirror = cursor_varint(in, 1);
     saved.removed_ms = (int64_t)cursor_varint(in, INT64_MAX);
     saved.metadata_at = cursor_varint(in, INT64_MAX);
     saved.changed_at = cursor_varint(in, INT64_MAX);

@@ -17,6 +17,7 @@ typedef struct holding {
 typedef struct checkpoint_state {
     summary facts;
     ckpt_state state;
+    bool awaits_mirror;
     int64_t removed_ms;
     uint64_t metadata_at; /* the record that holds its metadata, or 0 if it has none */
     uint64_t changed_at;
@@ -40,6 +41,10 @@ typedef struct run_state {
     VEC(holding) retiring; /* removed, replaced or aborted, and not yet swept */
     VEC(uid) swept;        /* the saves that went before those */
 } run_state;
+
+/* The name of the attachment that holds what an interrupted copy of its parent has sent so far. No
+ * caller can give it, because it has a control character. */
+#define UNFINISHED_COPY "\tunfinished copy"
 
 static inline bool checkpoint_exists(const checkpoint_state *saved)
 {

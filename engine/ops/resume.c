@@ -121,8 +121,7 @@ static int try_next(ckpt_checkpoint **resumed, bool *again, resuming *job)
 static void continue_from(resuming *job, const listed *one)
 {
     ckpt_run *run = job->run;
-    run->job = (job_history){.above = run->job.above,
-                             .may_go_back = strcmp(one->said.run, run->name) == 0,
+    run->job = (job_history){.may_go_back = strcmp(one->said.run, run->name) == 0,
                              .last = one->said.facts.id};
     run->saved_at_ms = clock_steady_ms();
     if (job->damage.status != CKPT_OK)
