@@ -5,6 +5,7 @@
 #include "base/memory.h"
 
 #include <fenv.h>
+#include <math.h>
 #include <string.h>
 
 enum {
@@ -72,7 +73,16 @@ static inline uint16_t narrow_to_bf16(uint32_t bits)
     return (uint16_t)choose(nan, bits >> 16 | 0x40, round_off(bits, 16));
 }
 
-static void to_f32(block *restrict out, const block *restrict in, ckpt_dtype from)
+/* Rounds towards zero and sets the last bit if anything was lost. A second rounding, to 16 bits,
+ * then gives what one rounding from F64 would. */
+static inline uint32_t narrow_to_odd_f32(double value)
+{
+    word near = {.value = (float)value};
+    double exact = fabs(value), got = fabsf(near.value);
+    return (near.bits - (got > exact)) | (got > exact) | (got < exact);
+}
+
+static void to_f32(block *restrict out, const block *restrict in, ckpt_dtype from, ckpt_dtype to)
 {
     if (from == CKPT_F16)
         for (size_t i = 0; i < BLOCK; i++)
@@ -80,6 +90,9 @@ static void to_f32(block *restrict out, const block *restrict in, ckpt_dtype fro
     else if (from == CKPT_BF16)
         for (size_t i = 0; i < BLOCK; i++)
             out->bits[i] = (uint32_t)in->halves[i] << 16;
+    else if (from == CKPT_F64 && to != CKPT_F32)
+        for (size_t i = 0; i < BLOCK; i++)
+            out->bits[i] = narrow_to_odd_f32(in->doubles[i]);
     else if (from == CKPT_F64)
         for (size_t i = 0; i < BLOCK; i++)
             out->floats[i] = (float)in->doubles[i];
@@ -113,7 +126,7 @@ void cast_elements(void *out, ckpt_dtype to, const void *in, ckpt_dtype from, si
     for (size_t done = 0; done < count; done += BLOCK) {
         size_t now = min_u64(BLOCK, count - done);
         memcpy(&edge, (const uint8_t *)in + done * in_size, now * in_size);
-        to_f32(&middle, &edge, from);
+        to_f32(&middle, &edge, from, to);
         from_f32(&edge, &middle, to);
         memcpy((uint8_t *)out + done * out_size, &edge, now * out_size);
     }

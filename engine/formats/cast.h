@@ -1,7 +1,7 @@
-/* Conversion between F16, BF16, F32 and F64, with the results of PyTorch's Tensor.to.
+/* Conversion between F16, BF16, F32 and F64.
  *
- * Rounding is to nearest, ties to even. Subnormals, infinities and signed zeros are kept, and a NaN
- * stays a NaN. As in PyTorch, F64 reaches the 16-bit types by way of F32. */
+ * A value is rounded once, to nearest with ties to even. Subnormals, infinities and signed zeros
+ * are kept, and a NaN stays a NaN. */
 #ifndef ENGINE_FORMATS_CAST_H
 #define ENGINE_FORMATS_CAST_H
 

@@ -65,6 +65,20 @@ Test(cast, rounds_to_nearest_and_every_tie_to_even)
     }
 }
 
+Test(cast, rounds_f64_once)
+{
+    for (const format *type = formats; type < formats + 2; type++) {
+        for (unsigned code = 0; code < type->infinity; code++) {
+            double tie = (value_of(type, code) + value_of(type, code + 1)) / 2;
+            double values[] = {nextafter(tie, 0), tie, nextafter(tie, INFINITY), 1e300, -1e-300};
+            uint16_t wanted[] = {code, code + (code & 1), code + 1, type->infinity, 0x8000}, got[5];
+            cast_elements(got, type->dtype, values, CKPT_F64, 5);
+            if (memcmp(got, wanted, sizeof got) != 0)
+                cr_assert_fail("%s, code %#x", ckpt_dtype_name(type->dtype), code);
+        }
+    }
+}
+
 Test(cast, keeps_infinities_and_nans_apart)
 {
     uint32_t barely_nan = 0x7f800001, full_nan = 0xffffffff;
