@@ -84,7 +84,7 @@ activate_python() {
             [[ -x $venv/bin/python ]] && cmp -s "$list" "$venv/requirements.txt" && exit
             heading "Installing Python packages into $venv"
             [[ -x $venv/bin/python && -x $venv/bin/pip ]] || python3 -m venv --clear "$venv"
-            "$venv/bin/python" -m pip install --quiet --no-compile -r "$list"
+            "$venv/bin/python" -m pip install --quiet -r "$list"
             cp "$list" "$venv/requirements.txt"
         ) 9>"$cache/venv.lock"
     fi
