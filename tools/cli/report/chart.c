@@ -18,7 +18,8 @@ enum {
     TOP = 22, /* room for tags, and for the marks of values that are not finite */
     BOTTOM = HEIGHT - 24,
     INSET = 12, /* keeps the first and last marks off the edges */
-    LETTER_WIDTH = 6
+    LETTER_WIDTH = 6,
+    CROWD = 50 /* more marks of a kind than this shrink to dots, or they would hide the curve */
 };
 
 typedef struct plot {
@@ -106,14 +107,15 @@ static const struct {
 };
 
 /* `tip` is markup-free text, or NULL. */
-static void draw_mark(FILE *out, mark_kind kind, spot at, const char *tip)
+static void draw_mark(FILE *out, mark_kind kind, spot at, bool crowded, const char *tip)
 {
     const char *element = marks[kind].shape ? "path" : "circle";
     fprintf(out, "<%s class='%s' ", element, marks[kind].name);
     if (marks[kind].shape)
         fprintf(out, "d='M%.1f %.1f%s'>", at.x, at.y, marks[kind].shape);
     else
-        fprintf(out, "cx='%.1f' cy='%.1f' r='%g'>", at.x, at.y, marks[kind].radius);
+        fprintf(out, "cx='%.1f' cy='%.1f' r='%g'>", at.x, at.y,
+                marks[kind].radius / (crowded ? 2 : 1));
     if (tip)
         fprintf(out, "<title>%s</title>", tip);
     fprintf(out, "</%s>", element);
@@ -126,7 +128,7 @@ void chart_legend(FILE *out)
     fputs("<p class='legend'>", out);
     for (size_t i = 0; i < MARK_KINDS; i++) {
         fputs("<span><svg viewBox='0 0 18 18'>", out);
-        draw_mark(out, order[i], (spot){9, 9}, NULL);
+        draw_mark(out, order[i], (spot){9, 9}, false, NULL);
         fprintf(out, "</svg>%s</span>", marks[order[i]].caption);
     }
     fputs("<span><svg viewBox='0 0 18 18'><path class='curve abandoned' d='M0 9h18'/></svg>"
@@ -205,7 +207,12 @@ static mark_kind mark_for(const run_facts *run, const point *at, const sample *t
 
 static void draw_marks(FILE *out, const run_facts *run, const sample *samples, const char *metric)
 {
+    size_t counts[MARK_KINDS] = {0};
+    for (size_t i = 0; i < run->point_count; i++)
+        counts[mark_for(run, &run->points[i], &samples[i], metric)] += samples[i].present;
     for (mark_kind kind = 0; kind < MARK_KINDS; kind++) {
+        bool crowded = counts[kind] > CROWD && !marks[kind].shape;
+        fputs(crowded ? "<g class='crowd'>" : "<g>", out);
         for (size_t i = 0; i < run->point_count; i++) {
             const point *at = &run->points[i];
             if (!samples[i].present || mark_for(run, at, &samples[i], metric) != kind)
@@ -213,21 +220,36 @@ static void draw_marks(FILE *out, const run_facts *run, const sample *samples, c
             shown value = metric ? show_rounded(samples[i].value) : show_size(at->info->new_bytes);
             char tip[96];
             snprintf(tip, sizeof tip, "step %" PRId64 ": %s", at->info->step, value.text);
-            draw_mark(out, kind, samples[i].at, tip);
+            draw_mark(out, kind, samples[i].at, crowded, tip);
         }
+        fputs("</g>", out);
     }
 }
 
-static void draw_tags(const plot *chart, const ckpt_info *info, spot at)
+/* Newest first. A label that would run into the one before is left to the table. */
+static void draw_tags(const plot *chart, const run_facts *run, const sample *samples)
 {
-    char *tags = joined(info->tags, info->tag_count);
-    double half = (double)put_plain(NULL, tags) * LETTER_WIDTH / 2;
-    double x = fmax(fmin(at.x, chart->right - half), chart->left + half);
-    fprintf(chart->out, "<text class='tag' x='%.1f' y='%.1f'>", x,
-            at.y < TOP ? at.y + 17 : at.y - 11);
-    put_html(chart->out, tags);
-    fputs("</text>", chart->out);
-    free(tags);
+    spot last = {-HEIGHT, -HEIGHT};
+    double last_half = 0;
+    for (size_t i = run->point_count; i-- > 0;) {
+        const ckpt_info *info = run->points[i].info;
+        if (!samples[i].present || info->tag_count == 0)
+            continue;
+        char *tags = joined(info->tags, info->tag_count);
+        double half = (double)put_plain(NULL, tags) * LETTER_WIDTH / 2;
+        spot at = samples[i].at;
+        double margin = fmin(half, (chart->right - chart->left) / 2.0);
+        at.x = fmax(fmin(at.x, chart->right - margin), chart->left + margin);
+        at.y += at.y < TOP ? 17 : -11;
+        if (fabs(at.x - last.x) > half + last_half || fabs(at.y - last.y) > 2 * LETTER_WIDTH) {
+            fprintf(chart->out, "<text class='tag' x='%.1f' y='%.1f'>", at.x, at.y);
+            put_html(chart->out, tags);
+            fputs("</text>", chart->out);
+            last = at;
+            last_half = half;
+        }
+        free(tags);
+    }
 }
 
 void chart_metric(FILE *out, const run_facts *run, const char *metric)
@@ -245,9 +267,7 @@ void chart_metric(FILE *out, const run_facts *run, const char *metric)
     draw_curve(out, run, samples, true);
     draw_curve(out, run, samples, false);
     draw_marks(out, run, samples, metric);
-    for (size_t i = 0; i < run->point_count; i++)
-        if (samples[i].present && run->points[i].info->tag_count > 0)
-            draw_tags(&chart, run->points[i].info, samples[i].at);
+    draw_tags(&chart, run, samples);
     fputs("</svg>", out);
     free(samples);
 }

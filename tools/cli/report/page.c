@@ -17,7 +17,7 @@ enum {
     MOST_METRIC_COLUMNS = 4,
     MOST_OPEN_ROWS = 12,
     MOST_METADATA_BYTES = 2000,
-    INLINE_METADATA_BYTES = 48
+    INLINE_METADATA_BYTES = 36
 };
 
 static void put_between(FILE *out, const char *open, const char *text, const char *close)

@@ -70,6 +70,8 @@ const char *const page_style[] = {
     ".abandoned{stroke:var(--grey);stroke-dasharray:4 3}",
     ".kept{fill:var(--blue);stroke:var(--card)}",
     ".removed{fill:var(--card);stroke:var(--grey);stroke-width:1.2}",
+    ".crowd .kept{stroke:none}",
+    ".crowd .removed{fill:var(--grey);stroke:none}",
     ".best{fill:var(--gold);stroke:var(--card)}",
     ".damaged{fill:var(--red);stroke:var(--card)}",
     ".nan{stroke:var(--red);stroke-width:1.8;stroke-linecap:round}",
