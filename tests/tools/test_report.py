@@ -1,0 +1,317 @@
+"""The HTML report, read back with a parser."""
+
+import ctypes as c
+import json
+import math
+import re
+import resource
+from html.parser import HTMLParser
+
+import pytest
+
+
+class Element:
+    def __init__(self, tag, attributes):
+        self.tag, self.attributes, self.children = tag, attributes, []
+
+    @property
+    def text(self):
+        return "".join(child if isinstance(child, str) else child.text for child in self.children)
+
+    def all(self, tag=None, class_name=None):
+        found = []
+        for child in self.children:
+            if isinstance(child, Element):
+                if tag in (None, child.tag) and class_name in (None, child.attributes.get("class")):
+                    found.append(child)
+                found += child.all(tag, class_name)
+        return found
+
+    def texts(self, tag=None, class_name=None):
+        return [element.text for element in self.all(tag, class_name)]
+
+
+class StrictParser(HTMLParser):
+    """Builds a tree, and insists that every element is closed in order."""
+
+    def __init__(self):
+        super().__init__()
+        self.open = [Element("page", {})]
+
+    def handle_starttag(self, tag, attrs):
+        element = Element(tag, dict(attrs))
+        self.open[-1].children.append(element)
+        if tag != "meta":
+            self.open.append(element)
+
+    def handle_endtag(self, tag):
+        assert self.open.pop().tag == tag
+
+    def handle_data(self, data):
+        self.open[-1].children.append(data)
+
+
+def assert_drawn_inside(svg):
+    _, _, width, height = map(float, svg.attributes["viewbox"].split())
+    for element in svg.all():
+        where = element.attributes
+        assert re.fullmatch(r"[MLHVmlhvz\d. -]*", where.get("d", ""))
+        assert all(0 <= float(where[name]) <= width for name in ("x", "cx") if name in where)
+        assert all(0 <= float(where[name]) <= height for name in ("y", "cy") if name in where)
+
+
+@pytest.fixture
+def report(cli, store, tmp_path):
+    def read():
+        path = tmp_path / "report.html"
+        cli("report", store, "-o", path)
+        parser = StrictParser()
+        parser.feed(path.read_text(encoding="utf-8"))
+        (page,) = parser.open
+        for svg in page.all("svg"):
+            assert_drawn_inside(svg)
+        return page
+
+    return read
+
+
+def charts(page):
+    return {figure.texts("figcaption")[0]: figure for figure in page.all("figure")}
+
+
+def test_curves_mark_kept_removed_best_and_tagged(cli, store, add, report):
+    policy = cli.json("policy", store, "sft", "--keep-last=1", "--keep-best=loss:min:1")
+    add("sft@10", "--tag=warm", loss=4, acc=0.1)
+    add("sft@20", loss=3, acc=0.2)
+    add("sft@30", '--meta={"lr": 0.001}', loss=1, acc=0.3)
+    add("sft@40", loss=2, acc=0.4)
+    (run,) = report().all("section", "run")
+    assert list(charts(run)) == ["loss", "acc"]
+    loss = charts(run)["loss"]
+    assert loss.texts(class_name="kept") == ["step 10: 4", "step 40: 2"]
+    assert loss.texts(class_name="removed") == ["step 20: 3"]
+    assert loss.texts(class_name="best") == ["step 30: 1"]
+    assert loss.texts(class_name="tag") == ["warm"]
+    assert charts(run)["acc"].all(class_name="best") == []
+    assert run.all("p", "policy")[0].texts("b") == [row["rule"] for row in policy]
+
+    def listed(which):
+        return [row.texts("td") for row in run.all("details", which)[0].all("tr")[1:]]
+
+    assert [(cells[0], cells[1].strip(), cells[2], cells[-1]) for cells in listed("kept-list")] == [
+        ("40", "", "2", ""),
+        ("30", "best loss", "1", '{"lr": 0.001}'),
+        ("10", "warm", "4", ""),
+    ]
+    assert [cells[0] for cells in listed("removed-list")] == ["20"]
+
+
+def test_marks_stand_where_the_axes_say(add, report):
+    add("r@0", loss=0.2)
+    add("r@5000", loss=1)
+    chart = charts(report())["loss"]
+    x = {label.text: label.attributes["x"] for label in chart.all("text", "x")}
+    lines = [re.search(r" (.*)H", line.attributes["d"])[1] for line in chart.all("path", "grid")]
+    y = dict(zip(chart.texts("text", "y"), lines, strict=True))
+    assert list(y) == ["0.2", "0.4", "0.6", "0.8", "1"]
+    marks = [(mark.attributes["cx"], mark.attributes["cy"]) for mark in chart.all("circle")]
+    assert marks == [(x["0"], y["0.2"]), (x["5k"], y["1"])]
+
+
+def test_tags_are_not_drawn_over_each_other(add, report):
+    add("r@0", "--tag=far", loss=1)
+    add("r@999", "--tag=older", loss=1)
+    add("r@1000", "--tag=newer", loss=1)
+    page = report()
+    assert page.texts("text", "tag") == ["newer", "far"]
+    assert page.texts("b", "chip blue") == ["newer", "older", "far"]
+
+
+def test_storage_rises_and_falls(cli, store, add, report):
+    for step in (1, 2, 3):
+        add(f"r@{step}")
+    cli("rm", store, "r@3")
+    page = report()
+
+    def heights(series):
+        (line,) = page.all("path", series)
+        floor, *rest = reversed([float(y) for y in re.findall(r"V([\d.]+)", line.attributes["d"])])
+        return list(dict.fromkeys(floor - y for y in reversed(rest) if y != floor)), floor - rest[0]
+
+    (one, two, three), now = heights("logical")
+    assert (two / one, three / one) == pytest.approx((2, 3), rel=0.01) and now == two
+    assert 0 < heights("stored")[1] < now
+
+
+def test_the_page_is_self_contained_and_names_stay_text(cli, store, add, report):
+    name = "</style></svg><script>alert('x')</script><img src=x onerror=\"y\">&amp;"
+    metadata = json.dumps({"note": name * 3})
+    cli("policy", store, name, f"--keep-best={name}:min:1")
+    add(f"{name}@1", f"--tag={name}", f"--metric={name}=1", "--meta", metadata)
+    page = report()
+    assert not {"script", "img", "link", "iframe"} & {element.tag for element in page.all()}
+    assert all(link.attributes["href"].startswith("#") for link in page.all("a"))
+    assert not re.search(r"url\(|@import", page.texts("style")[0])
+    (run,) = page.all("section", "run")
+    assert run.texts("h2") == run.texts("figcaption") == run.texts("text", "tag") == [name]
+    assert metadata in run.texts("code")
+
+
+def test_long_metadata_is_cut_between_characters(add, report):
+    add("r@1", "--meta", json.dumps("語" * 5000, ensure_ascii=False))
+    (run,) = report().all("section", "run")
+    assert '"' + "語" * 666 in run.texts("code")
+    assert "chunkpoint show prints the rest" in run.text
+
+
+def test_awkward_values_are_drawn(add, report):
+    series = {
+        "some_nan": [math.nan, 1, math.inf],
+        "all_nan": [math.nan] * 3,
+        "constant": [0.5] * 3,
+        "zero": [0] * 3,
+        "extreme": [-1.7e308, 0, 1.7e308],
+        "tiny": [5e-324, 1e-323, 0],
+        "close": [1, 1 + 2**-52, 1],
+        "near": [1, 1.00001, 1.00002],
+        "decades": [1e-300, 1, 1e300],
+    }
+    for i, step in enumerate([0, 1, 2**63 - 1]):
+        add(f"r@{step}", **{name: values[i] for name, values in series.items()})
+    drawn = charts(report())
+    for name, values in series.items():
+        finite = sum(map(math.isfinite, values))
+        assert len(drawn[name].all(class_name="kept")) == finite
+        assert len(drawn[name].all(class_name="nan")) == 3 - finite
+        labels = drawn[name].texts("text", "y")
+        assert len(set(labels)) == len(labels) >= (2 if finite else 0)
+    assert "log scale" in drawn["decades"].text
+
+
+def test_one_point_and_no_metrics(add, report):
+    add("one@7", loss=1)
+    bare = add("plain@0")
+    drawn = charts(report())
+    assert drawn["loss"].texts(class_name="kept") == ["step 7: 1"]
+    added = f"{bare['new_bytes'] / 1000:.1f} kB"
+    assert drawn["Bytes added"].texts(class_name="kept") == [f"step 0: {added}"]
+
+
+def test_metrics_past_the_limit_are_counted(add, report):
+    add("r@1", **{f"m{i}": i for i in range(15)})
+    page = report()
+    assert len(charts(page)) == 12 and "3 more metrics" in page.text
+
+
+def test_an_empty_store(cli, store, report, tmp_path):
+    cli("policy", store, "r", "--keep-last=1")
+    assert "no checkpoints yet" in report().text
+    path = str(tmp_path / "again.html")
+    assert cli.json("report", store, "-o", path) == {"path": path, "runs": 0, "checkpoints": 0}
+
+
+def test_a_failed_write_leaves_no_half_page(cli, store, add, tmp_path):
+    add("r@1")
+    assert "No such file" in cli.fails("report", store, "-o", tmp_path / "absent" / "r.html")
+
+    def small_files_only():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    path = tmp_path / "r.html"
+    assert "too large" in cli.fails("report", store, "-o", path, preexec_fn=small_files_only)
+    assert not path.exists()
+
+
+class Metric(c.Structure):
+    _fields_ = (("name", c.c_char_p), ("value", c.c_double))
+
+
+class SaveOptions(c.Structure):
+    _fields_ = (
+        ("struct_size", c.c_uint32),
+        ("flags", c.c_uint32),
+        ("metrics", c.POINTER(Metric)),
+        ("metric_count", c.c_size_t),
+        ("rest", c.c_void_p * 4),
+    )
+
+
+class ResumeOptions(c.Structure):
+    _fields_ = (
+        ("struct_size", c.c_uint32),
+        ("mode", c.c_int),
+        ("ref", c.c_char_p),
+        ("rest", c.c_void_p * 4),
+    )
+
+
+@pytest.fixture
+def job(cli_path, store):
+    """Saves a loss at each step as a training job would; the command has no way to resume."""
+    library = c.CDLL(str(cli_path.with_name("libchunkpoint.so")))
+    library.ckpt_error_message.restype = c.c_char_p
+    opened = c.c_void_p()
+
+    def call(name, *args):
+        assert getattr(library, name)(*args) == 0, library.ckpt_error_message()
+
+    def train(name, losses, resume=None):
+        run, resumed = c.c_void_p(), c.c_void_p()
+        call("ckpt_run_open", c.byref(run), opened, name.encode(), None)
+        if resume:
+            options = ResumeOptions(c.sizeof(ResumeOptions), ref=resume.encode())
+            call("ckpt_run_resume", c.byref(resumed), run, c.byref(options))
+            library.ckpt_checkpoint_close(resumed)
+        for step, loss in losses.items():
+            options = SaveOptions(c.sizeof(SaveOptions), 0, c.pointer(Metric(b"loss", loss)), 1)
+            call("ckpt_run_save", run, c.c_int64(step), None, c.c_size_t(0), c.byref(options))
+        call("ckpt_run_close", run)
+
+    call("ckpt_store_open", c.byref(opened), bytes(store), None)
+    yield train
+    library.ckpt_store_close(opened)
+
+
+@pytest.mark.unsanitized
+def test_a_rollback_branches_from_the_step_that_it_resumed(job, report):
+    job("r", {1: 5, 2: 4, 3: 6, 4: 9})
+    job("r", {3: 3, 4: 2}, resume="2")
+    job("r", {5: 1}, resume="latest")
+    page = report()
+    chart = charts(page)["loss"]
+    loss_at = {
+        f"{mark.attributes['cx']} {mark.attributes['cy']}": int(mark.text.split()[-1])
+        for mark in chart.all("circle")
+    }
+
+    def losses_along(class_name):
+        (line,) = chart.all("path", class_name)
+        return [loss_at[spot] for spot in line.attributes["d"].removeprefix("M").split("L")]
+
+    assert losses_along("curve") == [5, 4, 3, 2, 1]
+    assert losses_along("curve abandoned") == [4, 6, 9]
+    assert page.texts("b", "chip").count("rolled back") == 2
+
+
+@pytest.mark.unsanitized
+def test_crowded_marks_shrink(job, report):
+    job("long", dict.fromkeys(range(60), 1))
+    job("short", dict.fromkeys(range(5), 1))
+    long, short = (
+        [float(mark.attributes["r"]) for mark in run.all("circle")]
+        for run in report().all("section", "run")
+    )
+    assert len(long) == 60 and max(long) < min(short)
+
+
+@pytest.mark.unsanitized
+def test_many_runs_each_get_a_linked_section(job, report):
+    for number in range(100):
+        job(f"sweep/{number:03}", {step: number + 1 / step for step in (1, 2, 3)})
+    page = report()
+    sections = {f"#{run.attributes['id']}": run for run in page.all("section", "run")}
+    assert len(page.all("a")) == 100
+    for link in page.all("a"):
+        run = sections[link.attributes["href"]]
+        assert run.texts("h2") == [link.text]
+        assert run.texts("circle")[0] == f"step 1: {int(link.text[-3:]) + 1}"
