@@ -96,18 +96,23 @@ int ckpt_checkpoint_open_attachment(ckpt_checkpoint **checkpoint, ckpt_store *st
     return open_address(checkpoint, store, address, name);
 }
 
-int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, ckpt_list *chosen, int status)
+int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, choice *chosen, int status)
 {
     *out = NULL;
     buffer bytes = {0};
-    if (status == CKPT_OK && chosen)
-        listed_encode(&bytes, chosen->checkpoints.items);
-    ckpt_list_free(chosen);
+    if (status == CKPT_OK && chosen->list) {
+        listed_encode(&bytes, chosen_item(chosen));
+        buffer_put(&bytes, &chosen->in_mirror, 1);
+    }
+    choice_free(chosen);
     int rc = group_broadcast(&run->ranks, status, &bytes);
     if (rc == CKPT_OK && bytes.size > 0) {
         ckpt_list *list;
-        rc = list_decode(&list, &bytes);
-        rc = group_agree(&run->ranks, rc == CKPT_OK ? open_listed(out, run->store, list) : rc);
+        ckpt_store *store = bytes.data[--bytes.size] ? run->remote : run->store;
+        rc = store ? list_decode(&list, &bytes)
+                   : fail(CKPT_EINVAL,
+                          "the checkpoint is in the mirror, which this rank was not given");
+        rc = group_agree(&run->ranks, rc == CKPT_OK ? open_listed(out, store, list) : rc);
     }
     buffer_free(&bytes);
     if (rc != CKPT_OK) {
@@ -121,28 +126,20 @@ int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, ckpt_list *ch
     return rc;
 }
 
-char *run_address(const ckpt_run *run, const char *ref)
-{
-    ref = ref ? ref : "latest";
-    /* A metric's name may hold an '@' too. */
-    bool names_run = strchr(ref, '@') && strncmp(ref, "best:", strlen("best:")) != 0;
-    return names_run ? mem_strdup(ref) : mem_format("%s@%s", run->name, ref);
-}
-
 int ckpt_run_checkpoint(ckpt_checkpoint **checkpoint, ckpt_run *run, const char *ref)
 {
     REQUIRE(checkpoint);
     *checkpoint = NULL;
     TRY(run_check(run));
     run_join(run);
-    ckpt_list *chosen = NULL;
+    choice chosen = {0};
     int rc = CKPT_OK;
     if (group_leads(&run->ranks)) {
         char *address = run_address(run, ref);
-        rc = address ? list_resolve(&chosen, run->store, address, NULL, 0) : CKPT_ENOMEM;
+        rc = address ? choose_address(&chosen, run, address) : CKPT_ENOMEM;
         mem_free(address);
     }
-    return checkpoint_open_together(checkpoint, run, chosen, rc);
+    return checkpoint_open_together(checkpoint, run, &chosen, rc);
 }
 
 int checkpoint_read_parts(ckpt_checkpoint *checkpoint, const bool *wanted,

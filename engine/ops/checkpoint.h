@@ -2,8 +2,7 @@
 #ifndef ENGINE_OPS_CHECKPOINT_H
 #define ENGINE_OPS_CHECKPOINT_H
 
-#include "engine/ops/list.h"
-#include "engine/ops/run.h"
+#include "engine/ops/choice.h"
 #include "engine/pipeline/contents.h"
 
 struct ckpt_checkpoint {
@@ -17,12 +16,9 @@ struct ckpt_checkpoint {
 
 int checkpoint_check(const ckpt_checkpoint *checkpoint);
 
-/* Collective. Opens on every rank the one checkpoint in the leader's list, which it takes; other
- * ranks pass NULL. `status` is each rank's so far. A NULL list from the leader gives NULL. */
-int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, ckpt_list *chosen, int status);
-
-/* The address for a ref that is given to a run, from mem_alloc. */
-char *run_address(const ckpt_run *run, const char *ref);
+/* Collective. Opens on every rank the checkpoint that the leader chose, and frees the choice.
+ * `status` is each rank's so far. If the leader chose nothing, it gives NULL. */
+int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, choice *chosen, int status);
 
 /* Reads the marked parts, or with NULL all, and reports any damage. */
 int checkpoint_read_parts(ckpt_checkpoint *checkpoint, const bool *wanted,

@@ -239,6 +239,7 @@ int save_commit(ckpt_save *save, ckpt_op *op)
     op_set_id(op, uid_hex(id).text);
     if (save->change.committed)
         remember(save);
+    mirror_wake(run->copy);
     if (leads && run->options.on_commit)
         announce(save, id);
     return CKPT_OK;

@@ -9,13 +9,19 @@
 
 #include <string.h>
 
+enum {
+    FIRST_STAGE_BYTES = 512 << 20,
+    SHORT_STAGE_MS =
+        30 * 1000 /* each stage drains the pipeline, so they grow until they take this long */
+};
+
 /* A chunk of the manifest, which is rewritten in place, and where it lay in the source. */
 typedef struct move {
     chunk *row;
     chunk source;
     const chunk *twin;
     const stored_piece *piece;
-    bool settled;
+    bool settled, put_off;
 } move;
 
 typedef struct copying {
@@ -29,13 +35,14 @@ typedef struct copying {
     packer *packs;
     VEC(move) moves;
     fetch_list wanted;
+    bool unfinished;      /* some chunks were put off to the next stage */
     pthread_mutex_t lock; /* of `lost`, while the reader runs */
     VEC(move *) lost;
 } copying;
 
 void copier_init(copier *tool, ckpt_store *from, ckpt_store *to, ckpt_store *donor)
 {
-    *tool = (copier){.from = from, .to = to, .donor = donor};
+    *tool = (copier){.from = from, .to = to, .donor = donor, .stage_bytes = FIRST_STAGE_BYTES};
     workspace_init(&tool->space, to->options.staging_bytes, to->options.threads,
                    storage_traits(to->io));
     memo_init(&tool->seen);
@@ -47,6 +54,13 @@ void copier_free(copier *tool)
     catalog_free(tool->spares[1]);
     workspace_free(&tool->space);
     memo_free(&tool->seen);
+}
+
+int copy_check_apart(const ckpt_store *from, const ckpt_store *to)
+{
+    if (strcmp(store_address(from), store_address(to)) != 0)
+        return CKPT_OK;
+    return fail(CKPT_EINVAL, "%s cannot be copied to itself", store_address(from));
 }
 
 int copy_find_chunk(chunk *row, ckpt_store *store, catalog *index, scratch *own, meter *progress)
@@ -181,9 +195,16 @@ static int move_chunks(copying *job)
         (unsigned)min_u64(tool->space.threads + storage_traits(tool->to->io)->concurrency,
                           tool->to->options.staging_bytes ? tool->space.threads : MAX_THREADS);
     TRY(parallel_for(job->moves.count, workers, settle_if_stored, job));
-    VEC_EACH (each, &job->moves)
-        if (!each->settled)
+    uint64_t sending = 0;
+    VEC_EACH (each, &job->moves) {
+        if (each->settled)
+            continue;
+        each->put_off = tool->from != tool->to && sending >= tool->stage_bytes;
+        job->unfinished |= each->put_off;
+        sending += each->source.stored_size;
+        if (!each->put_off)
             TRY(VEC_PUSH(&job->wanted, (fetch){.row = &each->source, .context = each}));
+    }
     reading fetching = {.io = job->holder->io,
                         .progress = job->change.progress,
                         .threads = tool->space.threads,
@@ -197,25 +218,65 @@ static int move_chunks(copying *job)
     return CKPT_OK;
 }
 
-static int write_manifest(copying *job)
+static int commit_parts(transaction *change, part *parts, size_t count)
 {
-    transaction *change = &job->change;
-    VEC_EACH (each, &job->moves)
-        if (each->twin)
-            *each->row = *each->twin;
-    change->wish.said.metadata = job->stored.top.said.metadata;
     assembly whole;
     buffer object = {0};
-    int rc =
-        assembly_begin(&whole, change->wish.save, &change->wish.said, job->stored.top.part_count);
-    for (uint32_t rank = 0; rc == CKPT_OK && rank < job->stored.top.part_count; rank++)
-        if ((rc = transaction_put_part(change, &job->stored.parts[rank], &object)) == CKPT_OK)
+    int rc = assembly_begin(&whole, change->wish.save, &change->wish.said, count);
+    for (uint32_t rank = 0; rc == CKPT_OK && rank < count; rank++)
+        if ((rc = transaction_put_part(change, &parts[rank], &object)) == CKPT_OK)
             rc = assembly_add(&whole, rank, &object);
     if (rc == CKPT_OK)
         rc = transaction_commit(change, &whole);
     buffer_free(&object);
     assembly_free(&whole);
     return rc;
+}
+
+/* Whether the row has a place of its own in the destination. */
+static bool has_arrived(const move *each)
+{
+    return !each->put_off && (!each->twin || each->twin == each->row);
+}
+
+static int commit_stage(copying *job)
+{
+    intent *wish = &job->change.wish;
+    int64_t size = 0;
+    stored_piece sent = {.entry = {"chunks", CKPT_BLOB, CKPT_U8, 1, CKPT_SHARED, &size, 0},
+                         .chunks = arena_alloc(&job->memory, job->moves.count, sizeof(chunk))};
+    if (!sent.chunks)
+        return CKPT_ENOMEM;
+    VEC_EACH (each, &job->moves) {
+        if (has_arrived(each)) {
+            sent.chunks[sent.chunk_count++] = *each->row;
+            size += each->row->raw_size;
+        }
+    }
+    sent.entry.size = sent.area.size = (uint64_t)size;
+    const summary *whole = &job->one->said.facts;
+    wish->purpose = SAVE_FOR_ATTACHMENT;
+    wish->said = (description){.run = wish->said.run,
+                               .metadata = "",
+                               .facts = {.id = wish->save,
+                                         .parent = whole->id,
+                                         .base_run = "",
+                                         .attachment = UNFINISHED_COPY,
+                                         .step = whole->step,
+                                         .world_size = 1,
+                                         .created_ms = clock_wall_ms()}};
+    return commit_parts(
+        &job->change,
+        &(part){.step = whole->step, .world_size = 1, .pieces = &sent, .piece_count = 1}, 1);
+}
+
+static int commit_whole(copying *job)
+{
+    VEC_EACH (each, &job->moves)
+        if (!has_arrived(each))
+            *each->row = *each->twin;
+    job->change.wish.said.metadata = job->stored.top.said.metadata;
+    return commit_parts(&job->change, job->stored.parts, job->stored.top.part_count);
 }
 
 static int write_copy(copying *job)
@@ -231,16 +292,18 @@ static int write_copy(copying *job)
                    tool->to->options.min_free_bytes, change->progress));
     TRY(packer_finish(job->packs, move_chunks(job)));
     damage_bar(tool->to, job->finder.found_damaged.items, job->finder.found_damaged.count);
-    TRY(write_manifest(job));
+    TRY(job->unfinished ? commit_stage(job) : commit_whole(job));
     const intent *wish = &change->wish;
     memo_clear(&tool->seen);
     memo_add_witness(&tool->seen, wish->said.run, wish->said.facts.id, wish->save);
     VEC_EACH (each, &job->moves)
-        memo_add_chunk(&tool->seen, wish->save, each->row);
+        if (has_arrived(each))
+            memo_add_chunk(&tool->seen, wish->save, each->row);
     return CKPT_OK;
 }
 
-int copy_checkpoint(bool *copied, copier *tool, const listed *one, meter *progress)
+static int copy_stage(bool *copied, bool *unfinished, copier *tool, const listed *one, bool is_base,
+                      meter *progress)
 {
     copying job = {.tool = tool, .one = one};
     job.change = (transaction){
@@ -249,9 +312,10 @@ int copy_checkpoint(bool *copied, copier *tool, const listed *one, meter *progre
         .wish = {.purpose = tool->from == tool->to ? SAVE_FOR_REPAIR : SAVE_FOR_COPY,
                  .said = one->said,
                  .replaced_save = one->save,
+                 .is_base = is_base,
                  .memory = &job.memory},
     };
-    *copied = false;
+
     TRY(random_fill(&job.change.wish.save, sizeof(uid)));
     dedup_init(&job.finder, &tool->to->log, &tool->seen, progress);
     pthread_mutex_init(&job.lock, NULL);
@@ -259,7 +323,8 @@ int copy_checkpoint(bool *copied, copier *tool, const listed *one, meter *progre
     if (rc == CKPT_OK && job.change.maybe_open)
         rc = write_copy(&job);
     rc = transaction_end(&job.change, rc);
-    *copied = job.change.committed;
+    *unfinished = rc == CKPT_OK && job.unfinished;
+    *copied = job.change.committed && !job.unfinished;
     pthread_mutex_destroy(&job.lock);
     VEC_FREE(&job.moves);
     VEC_FREE(&job.wanted);
@@ -269,4 +334,27 @@ int copy_checkpoint(bool *copied, copier *tool, const listed *one, meter *progre
     contents_close(&job.stored);
     arena_free(&job.memory);
     return rc;
+}
+
+int copy_checkpoint(bool *copied, copier *tool, const listed *one, bool is_base, meter *progress)
+{
+    uint64_t total = progress->total_bytes, done = progress->done_bytes,
+             reused = progress->reused_bytes;
+    uint64_t sent_before = 0;
+    *copied = false;
+    for (;;) {
+        int64_t started = clock_steady_ms();
+        bool unfinished = false;
+        int rc = copy_stage(copied, &unfinished, tool, one, is_base, progress);
+        progress->reused_bytes -= min_u64(sent_before, progress->reused_bytes - reused);
+        if (!unfinished)
+            return rc == CKPT_EEXISTS ? CKPT_OK : rc; /* another process copied it meanwhile */
+        /* The next stage counts the whole checkpoint again. */
+        sent_before = (progress->done_bytes - done) - (progress->reused_bytes - reused);
+        progress->total_bytes = total;
+        progress->done_bytes = done;
+        progress->reused_bytes = reused;
+        if (clock_steady_ms() - started < SHORT_STAGE_MS)
+            tool->stage_bytes *= 2;
+    }
 }

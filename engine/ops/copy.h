@@ -1,7 +1,11 @@
 /* Writing a stored checkpoint anew under its own id: into another store, or to mend it in place.
  *
  * Chunks that the destination has are reused. The rest travel in their stored form, each checked
- * against its SHA-256, through the same packer and transaction as a save. */
+ * against its SHA-256, through the same packer and transaction as a save.
+ *
+ * A large checkpoint goes in stages. Each commits the chunks so far as a hidden attachment, so a
+ * copy that is interrupted and started again finds them stored. The last stage replaces that with
+ * the checkpoint. */
 #ifndef ENGINE_OPS_COPY_H
 #define ENGINE_OPS_COPY_H
 
@@ -12,6 +16,7 @@
 typedef struct copier {
     ckpt_store *from, *to; /* the same store, to mend */
     ckpt_store *donor;     /* where else to look for what is damaged in `from`, or NULL */
+    uint64_t stage_bytes;  /* how much to send before committing what has arrived */
     workspace space;
     memo seen;                       /* what it last wrote to `to` */
     catalog *indexes[2], *spares[2]; /* of `from` and the donor, once damage calls for them */
@@ -22,7 +27,10 @@ void copier_init(copier *tool, ckpt_store *from, ckpt_store *to, ckpt_store *don
 void copier_free(copier *tool);
 
 /* `one` is from a list of `from`. `*copied` stays false if the destination knew the id already. */
-int copy_checkpoint(bool *copied, copier *tool, const listed *one, meter *progress);
+int copy_checkpoint(bool *copied, copier *tool, const listed *one, bool is_base, meter *progress);
+
+/* CKPT_EINVAL if the two are the same store. */
+int copy_check_apart(const ckpt_store *from, const ckpt_store *to);
 
 /* Finds a good copy of a chunk in a store by its address, wherever it lies there, and leaves it in
  * `own` as reader_fetch_one does. `row` is then that copy's. Gives CKPT_ECORRUPT if there is none.

@@ -139,6 +139,14 @@ static int look_at_runs(void *arg, state *now)
     return CKPT_OK;
 }
 
+void list_warn_of_fallback(ckpt_store *store, const char *address, const resolved *found)
+{
+    const checkpoint_state *last = run_last(found->run, false);
+    if (refs_is_latest(address) && last != found->saved)
+        store_warn(store, "%s@%" PRId64 " is damaged, so the latest checkpoint is step %" PRId64,
+                   found->run->name, last->facts.step, found->saved->facts.step);
+}
+
 static int look_at_address(void *arg, state *now)
 {
     listing *job = arg;
@@ -146,11 +154,7 @@ static int look_at_address(void *arg, state *now)
     resolved found;
     TRY(refs_resolve(&found, now, job->name,
                      store_ref_flags(job->store, removed_too ? REF_REMOVED_TOO : 0)));
-    const checkpoint_state *last = run_last(found.run, false);
-    if (refs_is_latest(job->name) && last != found.saved)
-        store_warn(job->store,
-                   "%s@%" PRId64 " is damaged, so the latest checkpoint is step %" PRId64,
-                   found.run->name, last->facts.step, found.saved->facts.step);
+    list_warn_of_fallback(job->store, job->name, &found);
     if (job->attachment)
         TRY(refs_find_attachment(&found, job->attachment));
     return list_add(job->list, found.run, found.saved);

@@ -3,6 +3,7 @@
 #ifndef ENGINE_OPS_LIST_H
 #define ENGINE_OPS_LIST_H
 
+#include "engine/model/refs.h"
 #include "engine/ops/store.h"
 
 typedef struct listed {
@@ -31,6 +32,9 @@ int list_store(ckpt_list **out, ckpt_store *store, const char *run, unsigned fla
                const cancel_flag *cancel);
 int list_resolve(ckpt_list **out, ckpt_store *store, const char *address, const char *attachment,
                  unsigned flags);
+
+/* Warns if "latest" was resolved past a damaged checkpoint. */
+void list_warn_of_fallback(ckpt_store *store, const char *address, const resolved *found);
 
 /* The metadata of a checkpoint, from its commit record or failing that its root; "" if both are
  * lost. */

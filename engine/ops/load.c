@@ -1,7 +1,9 @@
 /* Loads: each destination piece is met with the stored pieces of its tensor, chunk by chunk. Only
  * the parts and chunks that hold some of its bytes are read. */
 #include "engine/ops/checkpoint.h"
+#include "engine/ops/copy.h"
 #include "engine/ops/damage.h"
+#include "engine/ops/index.h"
 #include "engine/pipeline/reader.h"
 
 #include <inttypes.h>
@@ -26,8 +28,9 @@ struct ckpt_load {
     failure refused;
     fetch_list wanted;
     meter *progress;
-    atomic_bool found_damage;
-    location damaged; /* written by the thread that set `found_damage` */
+    pthread_mutex_t lock; /* guards the rest while the reader runs */
+    VEC(location) damaged;
+    fetch_list lost; /* damaged here, and to be read from the mirror */
 };
 
 int ckpt_load_begin(ckpt_load **load, ckpt_checkpoint *checkpoint)
@@ -39,12 +42,16 @@ int ckpt_load_begin(ckpt_load **load, ckpt_checkpoint *checkpoint)
     if (!*load)
         return CKPT_ENOMEM;
     (*load)->checkpoint = checkpoint_retain(checkpoint);
+    pthread_mutex_init(&(*load)->lock, NULL);
     return CKPT_OK;
 }
 
 static void free_load(void *arg)
 {
     ckpt_load *load = arg;
+    pthread_mutex_destroy(&load->lock);
+    VEC_FREE(&load->damaged);
+    VEC_FREE(&load->lost);
     VEC_FREE(&load->wanted);
     VEC_FREE(&load->targets);
     arena_free(&load->memory);
@@ -178,14 +185,76 @@ static int take_chunk(void *arg, const fetch *wanted, const uint8_t *stored, con
     return CKPT_OK;
 }
 
-static int stop_at_damage(void *arg, const fetch *wanted, location place)
+static int fail_at(const fetch *wanted)
+{
+    const meeting *pair = wanted->context;
+    return fail_within(CKPT_ECORRUPT, "%s: %s", entry_label(&pair->from->entry).text,
+                       key_of_pack(wanted->row->pack.id).text);
+}
+
+/* The other store that may have a checkpoint's chunks. */
+static ckpt_store *mirror_of(const ckpt_checkpoint *checkpoint)
+{
+    ckpt_store *remote = checkpoint->run ? checkpoint->run->remote : NULL;
+    return remote == checkpoint->store ? NULL : remote;
+}
+
+static int note_damage(void *arg, const fetch *wanted, location place)
 {
     ckpt_load *load = arg;
-    const meeting *pair = wanted->context;
-    if (!atomic_exchange(&load->found_damage, true))
-        load->damaged = place;
-    return fail_within(CKPT_ECORRUPT, "%s: %s", entry_label(&pair->from->entry).text,
-                       key_of_pack(place.pack).text);
+    pthread_mutex_lock(&load->lock);
+    int rc = VEC_PUSH(&load->damaged, place);
+    if (rc == CKPT_OK)
+        rc = mirror_of(load->checkpoint) ? VEC_PUSH(&load->lost, *wanted) : fail_at(wanted);
+    pthread_mutex_unlock(&load->lock);
+    return rc;
+}
+
+typedef struct rescue {
+    ckpt_load *load;
+    ckpt_store *remote;
+    catalog *index;
+    scratch scratches[MAX_THREADS];
+} rescue;
+
+static int rescue_chunk(void *arg, unsigned worker, size_t index)
+{
+    rescue *job = arg;
+    const fetch *wanted = &job->load->lost.items[index];
+    scratch *own = &job->scratches[worker];
+    chunk row = *wanted->row;
+    int rc = copy_find_chunk(&row, job->remote, job->index, own, job->load->progress);
+    if (rc == CKPT_OK)
+        return take_chunk(job->load, wanted, NULL, own->decoded.data);
+    if (rc != CKPT_ECORRUPT)
+        return fail_within(rc, "a chunk is damaged, and the mirror cannot be read");
+    ckpt_error_set(CKPT_ECORRUPT, "a chunk is damaged, and the mirror has no good copy");
+    return fail_at(wanted);
+}
+
+static int rescue_from_mirror(ckpt_load *load)
+{
+    ckpt_checkpoint *checkpoint = load->checkpoint;
+    rescue job = {.load = load, .remote = mirror_of(checkpoint)};
+    catalog *spare;
+    int rc = index_complete(&job.index, &spare, job.remote, INDEX_CHUNKS);
+    if (rc == CKPT_OK)
+        rc = parallel_for(
+            load->lost.count,
+            (unsigned)min_u64(storage_traits(job.remote->io)->concurrency, MAX_THREADS),
+            rescue_chunk, &job);
+    for (size_t i = 0; i < COUNT_OF(job.scratches); i++)
+        scratch_free(&job.scratches[i]);
+    catalog_free(spare);
+    TRY(rc);
+    /* The checkpoint stays unmarked, since it loads; the places are barred from reuse. */
+    damage_report(checkpoint->store, checkpoint->one, load->damaged.items, load->damaged.count,
+                  false);
+    store_warn(checkpoint->store,
+               "%zu damaged chunks of %s were read from the mirror: `chunkpoint repair --from` "
+               "mends the store",
+               load->lost.count, listed_label(checkpoint->one).text);
+    return CKPT_OK;
 }
 
 static int fill_targets(ckpt_op *op, void *arg)
@@ -202,12 +271,15 @@ static int fill_targets(ckpt_op *op, void *arg)
                    .progress = load->progress,
                    .threads = store->options.threads,
                    .take = take_chunk,
-                   .damaged = stop_at_damage,
+                   .damaged = note_damage,
                    .arg = load};
     int rc = reader_run(&job, &load->wanted);
-    if (rc == CKPT_ECORRUPT && load->found_damage)
-        return damage_report(store, checkpoint->one, &load->damaged, 1, true);
-    if (rc == CKPT_OK && checkpoint->run)
+    if (rc == CKPT_OK && load->lost.count > 0)
+        rc = rescue_from_mirror(load);
+    if (rc == CKPT_ECORRUPT && load->damaged.count > 0)
+        return damage_report(store, checkpoint->one, load->damaged.items, load->damaged.count,
+                             true);
+    if (rc == CKPT_OK && checkpoint->run && load->damaged.count == 0)
         VEC_EACH (each, &load->wanted)
             memo_add_chunk(&checkpoint->run->seen, checkpoint->one->save, each->row);
     return rc;

@@ -17,7 +17,7 @@ typedef struct repairing {
 static int mend(repairing *job, const listed *one)
 {
     bool copied;
-    int rc = copy_checkpoint(&copied, &job->tool, one, job->checker.progress);
+    int rc = copy_checkpoint(&copied, &job->tool, one, false, job->checker.progress);
     if (rc == CKPT_ECONFLICT || rc == CKPT_ENOTFOUND)
         return CKPT_OK; /* it was removed or mended meanwhile */
     if (rc != CKPT_OK && rc != CKPT_ECORRUPT)

@@ -11,71 +11,48 @@ typedef struct resuming {
     ckpt_resume_options options;
     char *address;
     bool falls_back;
-    VEC(uid) tried; /* the leader's list of those that did not load */
-    failure damage; /* why the first of them did not */
-    ckpt_list *chosen;
+    map tried;      /* the leader's set of the saves that did not load */
+    failure damage; /* why the newest did not */
 } resuming;
 
-static bool was_tried(const resuming *job, uid id)
+/* Those marked as damaged come last, but they do come: only part of a checkpoint may be needed, and
+ * its objects may have been put back. */
+static int choose_untried(choice *chosen, resuming *job)
 {
-    VEC_EACH (tried, &job->tried)
-        if (uid_equal(*tried, id))
-            return true;
-    return false;
-}
-
-static int choose(resuming *job, const run_state *run, const checkpoint_state *saved)
-{
-    TRY(VEC_PUSH(&job->tried, saved->facts.id));
-    TRY(list_new(&job->chosen));
-    return list_add(job->chosen, run, saved);
-}
-
-/* The newest that has not been tried. Those marked as damaged come last: only part of a checkpoint
- * may be needed, and its objects may have been put back. */
-static int choose_newest(resuming *job, const run_state *run)
-{
-    for (unsigned wanted = CKPT_STATE_LIVE; wanted <= CKPT_STATE_DAMAGED; wanted++) {
-        for (size_t i = run->checkpoints.count; i-- > 0;) {
-            const checkpoint_state *saved = &run->checkpoints.items[i];
-            if (was_tried(job, saved->facts.id))
-                continue;
-            if (saved->state == wanted)
-                return choose(job, run, saved);
-            if (saved->state == CKPT_STATE_DAMAGED && job->damage.status == CKPT_OK)
-                failure_keep(&job->damage,
-                             fail(CKPT_ECORRUPT, "%s@%" PRId64 " is known to be damaged", run->name,
-                                  saved->facts.step));
-        }
+    choice marked;
+    TRY(choose_newest(chosen, job->run, CKPT_STATE_LIVE, &job->tried));
+    TRY(choose_newest(&marked, job->run, CKPT_STATE_DAMAGED, &job->tried));
+    const listed *whole = chosen_item(chosen), *damaged = chosen_item(&marked);
+    if (!whole) {
+        *chosen = marked;
+        return CKPT_OK;
     }
-    return fail(CKPT_ECORRUPT, "run \"%s\" has checkpoints, but none of them loads: %s", run->name,
-                job->damage.message);
+    if (damaged && summary_is_after(&damaged->said.facts, &whole->said.facts))
+        failure_keep(&job->damage,
+                     fail(CKPT_ECORRUPT, "%s is known to be damaged", listed_label(damaged).text));
+    choice_free(&marked);
+    return CKPT_OK;
 }
 
-static int look_for_checkpoint(void *arg, state *now)
+static int choose_next(choice *chosen, resuming *job)
 {
-    resuming *job = arg;
-    const ckpt_run *own = job->run;
-    unsigned flags = store_ref_flags(own->store, 0);
-    if (!job->falls_back && job->options.mode != CKPT_RESUME_FRESH) {
-        resolved found;
-        TRY(refs_resolve(&found, now, job->address, flags));
-        return choose(job, found.run, found.saved);
-    }
-    if (!(flags & REF_FORCE))
-        TRY(state_require_whole(now, "a resume, unless forced,"));
-    run_state *run;
-    TRY(state_find_run(&run, now, own->name));
-    const checkpoint_state *last = run ? run_last(run, false) : NULL;
-    if (last && job->options.mode == CKPT_RESUME_FRESH)
+    const char *name = job->run->name;
+    if (!job->falls_back && job->options.mode != CKPT_RESUME_FRESH)
+        return choose_address(chosen, job->run, job->address);
+    TRY(choose_untried(chosen, job));
+    const listed *one = chosen_item(chosen);
+    if (one && job->options.mode == CKPT_RESUME_FRESH)
         return fail(CKPT_EEXISTS,
                     "run \"%s\" has checkpoints up to step %" PRId64
                     ", so it cannot start fresh: resume it, or use a new run",
-                    own->name, last->facts.step);
-    if (last)
-        return choose_newest(job, run);
-    if (job->options.mode == CKPT_RESUME_MUST || job->tried.count > 0)
-        return fail(CKPT_ENOTFOUND, "run \"%s\" has no checkpoint to resume from", own->name);
+                    name, one->info.step);
+    if (one)
+        return map_mark(&job->tried, &one->save, sizeof one->save);
+    if (job->damage.status != CKPT_OK)
+        return fail(CKPT_ECORRUPT, "run \"%s\" has checkpoints, but none of them loads: %s", name,
+                    job->damage.message);
+    if (job->options.mode == CKPT_RESUME_MUST)
+        return fail(CKPT_ENOTFOUND, "run \"%s\" has no checkpoint to resume from", name);
     return CKPT_OK;
 }
 
@@ -95,15 +72,14 @@ static int restore(resuming *job, ckpt_checkpoint *checkpoint)
 static int try_next(ckpt_checkpoint **resumed, bool *again, resuming *job)
 {
     ckpt_run *run = job->run;
-    job->chosen = NULL;
-    int rc = group_leads(&run->ranks) ? log_look(&run->store->log, look_for_checkpoint, job, NULL)
-                                      : CKPT_OK;
-    rc = group_agree(&run->ranks, rc);
+    choice chosen = {0};
+    int rc =
+        group_agree(&run->ranks, group_leads(&run->ranks) ? choose_next(&chosen, job) : CKPT_OK);
     if (rc != CKPT_OK) {
-        ckpt_list_free(job->chosen);
+        choice_free(&chosen);
         return rc;
     }
-    rc = checkpoint_open_together(resumed, run, job->chosen, CKPT_OK);
+    rc = checkpoint_open_together(resumed, run, &chosen, CKPT_OK);
     if (rc == CKPT_OK && *resumed)
         rc = restore(job, *resumed);
     if (rc == CKPT_OK)
@@ -148,8 +124,10 @@ static int resume(ckpt_checkpoint **resumed, resuming *job, const ckpt_resume_op
         again = false;
         rc = try_next(resumed, &again, job);
     } while (again);
-    if (*resumed)
+    if (*resumed) {
         continue_from(job, (*resumed)->one);
+        mirror_look(run->copy);
+    }
     return rc;
 }
 
@@ -161,6 +139,6 @@ int ckpt_run_resume(ckpt_checkpoint **resumed, ckpt_run *run, const ckpt_resume_
     resuming job = {.run = run};
     int rc = resume(resumed, &job, options);
     mem_free(job.address);
-    VEC_FREE(&job.tried);
+    map_free(&job.tried);
     return rc;
 }

@@ -2,8 +2,10 @@
 
 #include "engine/model/refs.h"
 #include "engine/model/retention.h"
+#include "engine/ops/copy.h"
 #include "engine/ops/signals.h"
 
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -38,6 +40,8 @@ void run_release(ckpt_run *run)
 {
     if (!run || --run->references > 0)
         return;
+    mirror_free(run->copy);
+    ckpt_store_close(run->remote);
     VEC_FREE(&run->signalled);
     workspace_free(&run->space);
     group_free(&run->ranks);
@@ -49,7 +53,8 @@ void run_release(ckpt_run *run)
 
 static int configure(ckpt_run *run, const char *name, const ckpt_run_options *options)
 {
-    TRY(flags_check(options->flags, CKPT_RUN_IMPORT | CKPT_RUN_SET_POLICY));
+    TRY(flags_check(options->flags,
+                    CKPT_RUN_IMPORT | CKPT_RUN_SET_POLICY | CKPT_RUN_SET_MIRROR_POLICY));
     TRY(run_name_check(name));
     if (options->every_steps < 0 || options->every_ms < 0)
         return fail(CKPT_EINVAL, "the interval between saves cannot be negative");
@@ -59,6 +64,7 @@ static int configure(ckpt_run *run, const char *name, const ckpt_run_options *op
     run->options.comm = NULL;
     run->options.rules = NULL;
     run->options.job = NULL;
+    run->options.mirror_rules = NULL;
     run->name = arena_strdup(&run->memory, name);
     if (!run->name)
         return CKPT_ENOMEM;
@@ -122,6 +128,24 @@ static int meet_ranks(ckpt_run *run, int status)
     return failure_raise(&result);
 }
 
+static int open_mirror(ckpt_run *run, const ckpt_run_options *options)
+{
+    bool has_rules =
+        options->mirror_rule_count > 0 || (options->flags & CKPT_RUN_SET_MIRROR_POLICY);
+    if (!options->mirror)
+        return has_rules ? fail(CKPT_EINVAL, "a mirror's policy was given without a mirror")
+                         : CKPT_OK;
+    TRY(store_check(options->mirror));
+    TRY(copy_check_apart(run->store, options->mirror));
+    policy rules;
+    TRY(policy_copy(&rules, options->mirror_rules, options->mirror_rule_count, &run->memory));
+    run->remote = store_retain(options->mirror);
+    if (run->ranks.comm.rank != 0 || (run->store->options.flags & CKPT_STORE_READ_ONLY))
+        return CKPT_OK;
+    return mirror_start(&run->copy, run->store, run->remote, run->name, has_rules ? &rules : NULL,
+                        run->rules);
+}
+
 int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
                   const ckpt_run_options *options)
 {
@@ -135,6 +159,8 @@ int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
     int rc = group_init(&opened->ranks, settings.comm);
     if (rc == CKPT_OK)
         rc = meet_ranks(opened, configure(opened, name, &settings));
+    if (rc == CKPT_OK)
+        rc = group_agree(&opened->ranks, open_mirror(opened, &settings));
     if (rc == CKPT_OK)
         *run = opened;
     else
@@ -167,6 +193,8 @@ int ckpt_run_close(ckpt_run *run)
         return CKPT_OK;
     failure result = {0};
     failure_keep(&result, ckpt_run_wait(run, CKPT_FOREVER));
+    failure_keep(&result, mirror_await(run->copy, NULL));
+    mirror_stop(run->copy);
     run->closed = true;
     workspace_free(&run->space); /* a checkpoint that is still open should not keep these */
     run_release(run);
@@ -204,6 +232,7 @@ typedef struct contender {
     double value;
     int64_t step;
     bool ranks;
+    char ranked_by[CKPT_MAX_LABEL_BYTES + 1];
 } contender;
 
 static int look_at_ranking(void *arg, state *now)
@@ -214,6 +243,7 @@ static int look_at_ranking(void *arg, state *now)
     policy rules = asked->run->sets_policy || !stored ? asked->run->rules : stored->rules;
     const ckpt_rule *rule;
     TRY(refs_best_rule(&rule, stored, rules, asked->metric));
+    snprintf(asked->ranked_by, sizeof asked->ranked_by, "%s", rule->metric);
     return retention_would_rank(&asked->ranks, stored, rule, asked->value, asked->step);
 }
 
@@ -222,7 +252,7 @@ int ckpt_run_would_be_best(unsigned *best, ckpt_run *run, const char *metric, do
 {
     REQUIRE(best);
     TRY(run_check(run));
-    contender asked = {run, metric, value, step, false};
+    contender asked = {.run = run, .metric = metric, .value = value, .step = step};
     int rc = CKPT_OK;
     /* A save in flight can only make the best harder to enter, so only a yes has to wait for it. */
     for (int pass = 0; rc == CKPT_OK && group_leads(&run->ranks) && pass < 2; pass++) {
@@ -231,6 +261,9 @@ int ckpt_run_would_be_best(unsigned *best, ckpt_run *run, const char *metric, do
         if (settled || !asked.ranks)
             break;
     }
+    /* After a resume on an empty disk, the best so far are in the mirror alone. */
+    if (rc == CKPT_OK && asked.ranks && run->copy)
+        asked.ranks = mirror_would_rank(run->copy, asked.ranked_by, value, step);
     TRY(group_agree(&run->ranks, rc));
     TRY(group_any(&run->ranks, &asked.ranks));
     *best = asked.ranks;

@@ -4,6 +4,7 @@
 
 #include "engine/model/admission.h"
 #include "engine/ops/group.h"
+#include "engine/ops/mirror.h"
 #include "engine/ops/store.h"
 #include "engine/pipeline/memo.h"
 #include "engine/pipeline/workspace.h"
@@ -11,6 +12,8 @@
 struct ckpt_run {
     atomic_uint references;
     ckpt_store *store;
+    ckpt_store *remote; /* the mirror's store, or NULL */
+    mirror *copy;       /* on rank 0 */
     arena memory;
     const char *name;
     ckpt_run_options options; /* without its pointers to the caller's data */

@@ -117,6 +117,8 @@ static int name_save(ckpt_save *save)
     wish->said.facts.id = wish->save;
     wish->said.facts.created_ms = clock_wall_ms();
     wish->job = run->job;
+    wish->mirrored = mirror_last_seen(run->copy);
+    wish->awaits_mirror = run->copy != NULL;
     wish->sets_policy = run->sets_policy && !run->policy_stored;
     wish->rules = run->rules;
     return CKPT_OK;

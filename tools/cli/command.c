@@ -1,6 +1,8 @@
 /* The steps that commands share. */
 #include "tools/cli/command.h"
 
+#include "tools/cli/progress.h"
+#include "tools/cli/rows.h"
 #include "tools/cli/text.h"
 
 #include <inttypes.h>
@@ -134,4 +136,18 @@ void invocation_end(invocation *call)
     ckpt_checkpoint_close(call->other_checkpoint);
     close_store(call->other_store);
     close_store(call->store);
+}
+
+int await_findings(ckpt_progress *progress, invocation *call, const char *doing)
+{
+    int status = await_operation(progress, call->op, doing);
+    const ckpt_table *findings = ckpt_op_report(call->op);
+    /* A check that could not finish must not print the empty array of a clean store. */
+    if (status != DONE && ckpt_table_rows(findings) == 0)
+        return status;
+    if (call->json)
+        rows_print_json(findings);
+    else
+        rows_print_report(findings, NULL);
+    return status;
 }

@@ -37,7 +37,7 @@ typedef struct command {
 extern const command import_command, export_command, attach_command;
 extern const command ls_command, show_command, diff_command, du_command, sql_command;
 extern const command metric_command, tag_command, rm_command, policy_command, prune_command;
-extern const command gc_command, verify_command, repair_command, report_command;
+extern const command gc_command, verify_command, repair_command, sync_command, report_command;
 
 /* Opens a store with `flags` and what the command line says about stores. */
 int open_store(ckpt_store **store, const invocation *call, const char *address, uint32_t flags);
@@ -56,6 +56,9 @@ int refresh_checkpoint(invocation *call);
  * "`what` RUN@STEP (ID)". */
 int report_change(invocation *call, const char *what_format, ...)
     __attribute__((format(printf, 2, 3)));
+
+/* Waits for the operation and prints its findings, which matter most when it has failed. */
+int await_findings(ckpt_progress *progress, invocation *call, const char *doing);
 
 const char *state_name(ckpt_state state);
 

@@ -10,10 +10,25 @@
 #include <unistd.h>
 
 static const command *const commands[] = {
-    &import_command, &export_command, &ls_command,  &show_command,   &diff_command,
-    &du_command,     &metric_command, &tag_command, &attach_command, &policy_command,
-    &prune_command,  &rm_command,     &gc_command,  &verify_command, &repair_command,
-    &sql_command,    &report_command, NULL,
+    &import_command,
+    &export_command,
+    &ls_command,
+    &show_command,
+    &diff_command,
+    &du_command,
+    &metric_command,
+    &tag_command,
+    &attach_command,
+    &policy_command,
+    &prune_command,
+    &rm_command,
+    &gc_command,
+    &verify_command,
+    &repair_command,
+    &sync_command,
+    &sql_command,
+    &report_command,
+    NULL,
 };
 
 static const command *command_named(const char *name)

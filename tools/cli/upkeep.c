@@ -1,23 +1,7 @@
 /* The commands that look after a store: gc, verify and repair. */
 #include "tools/cli/command.h"
 #include "tools/cli/progress.h"
-#include "tools/cli/rows.h"
 #include "tools/cli/text.h"
-
-/* Waits for the operation and prints its findings, which matter most when it has failed. */
-static int await_findings(ckpt_progress *progress, invocation *call, const char *doing)
-{
-    int status = await_operation(progress, call->op, doing);
-    const ckpt_table *findings = ckpt_op_report(call->op);
-    /* A check that could not finish must not print the empty array of a clean store. */
-    if (status != DONE && ckpt_table_rows(findings) == 0)
-        return status;
-    if (call->json)
-        rows_print_json(findings);
-    else
-        rows_print_report(findings, NULL);
-    return status;
-}
 
 static int run_gc(invocation *call)
 {

@@ -308,7 +308,9 @@ enum {
     /* Not a training job: saves come in any order, claim no generation and fence nobody. */
     CKPT_RUN_IMPORT = 1 << 0,
     /* Store the policy in `rules` even if it is empty. */
-    CKPT_RUN_SET_POLICY = 1 << 1
+    CKPT_RUN_SET_POLICY = 1 << 1,
+    /* Likewise for `mirror_rules`: the mirror then keeps everything. */
+    CKPT_RUN_SET_MIRROR_POLICY = 1 << 2
 };
 
 typedef struct ckpt_run_options {
@@ -327,6 +329,14 @@ typedef struct ckpt_run_options {
      * and that no run has used before. Each piece must then be added by one rank only, and
      * "collective" functions act on their own rank alone. */
     const char *job;
+    /* A second store, to which rank 0 copies the run in the background. A checkpoint that the
+     * mirror is to keep stays in this store until it has been copied. Refs and resumes look at both
+     * stores, and a chunk that is damaged here is read from there. Every rank passes it. */
+    ckpt_store *mirror;
+    /* The run's policy in the mirror. Without rules it follows the run's, unless it has been given
+     * another. */
+    const ckpt_rule *mirror_rules;
+    size_t mirror_rule_count;
 } ckpt_run_options;
 
 #define CKPT_RUN_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_run_options)
@@ -339,7 +349,29 @@ CKPT_API int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
 /* Waits for the save in flight. A background failure that no ckpt_op_wait has returned comes back
  * once from the next ckpt_run_wait, ckpt_save_submit or ckpt_run_close. */
 CKPT_API int ckpt_run_wait(ckpt_run *run, int64_t timeout_ms);
+/* Also waits for the mirror, for up to the store's timeout if it keeps failing. */
 CKPT_API int ckpt_run_close(ckpt_run *run);
+
+/* Starts an operation that ends once the save in flight has, and the mirror has all that it is to
+ * keep, with the metrics, tags and attachments of this moment. If the mirror keeps failing, it
+ * fails after the store's timeout. On ranks other than 0 it waits for the save alone: follow with
+ * ckpt_run_agree. */
+CKPT_API int ckpt_run_await_mirror(ckpt_op **op, ckpt_run *run);
+
+typedef struct ckpt_mirror_lag {
+    uint32_t struct_size;
+    uint64_t checkpoints;   /* committed here and still to be copied */
+    uint64_t logical_bytes; /* of those */
+    int64_t behind_ms;      /* the age of the oldest of those, or 0 */
+    int64_t mirrored_step;  /* of the mirror's latest checkpoint, or -1 */
+    int32_t status;         /* of the last attempt to copy; a failed one is tried again */
+    char message[1024];
+} ckpt_mirror_lag;
+
+#define CKPT_MIRROR_LAG_INIT CKPT_STRUCT_INIT(ckpt_mirror_lag)
+
+/* On rank 0. It does not touch the mirror, so it answers while that is down. */
+CKPT_API int ckpt_run_mirror_lag(ckpt_mirror_lag *lag, ckpt_run *run);
 
 /* Collective. Whether every_steps divides `step`, every_ms has passed since the last save, or any
  * rank requested a save. */
@@ -581,6 +613,16 @@ CKPT_API int ckpt_store_verify(ckpt_op **op, ckpt_store *store, const char *addr
  * their chunks from this store or from `donor`, which may be NULL. Damage that remains gives
  * CKPT_ECORRUPT. Report: action, run, step, id, detail. */
 CKPT_API int ckpt_store_repair(ckpt_op **op, ckpt_store *store, ckpt_store *donor);
+
+/* Copies checkpoints that `destination` lacks, with their ids, order, bases, metrics, tags and
+ * attachments, and gives a run its policy if it has none there. Each of `selection` is a run or a
+ * "RUN@REF"; none means everything. Only missing chunks are sent, each checked against its SHA-256,
+ * and what an interrupted sync has sent is not sent again. It copies no removals, and skips what
+ * the destination has itself removed. A damaged checkpoint is passed over, and gives CKPT_ECORRUPT
+ * at the end. Report: action ("copied", "updated", "skipped" or "damaged"), run, step, id,
+ * attachment, sent_bytes. */
+CKPT_API int ckpt_store_sync(ckpt_op **op, ckpt_store *source, ckpt_store *destination,
+                             const char *const *selection, size_t count);
 
 /* ---- Questions ---- */
 

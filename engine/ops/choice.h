@@ -1,0 +1,32 @@
+/* Choosing the checkpoint that a run loads, from its store and its mirror together.
+ *
+ * A mirror that cannot be read is an error: it may hold something newer or better. */
+#ifndef ENGINE_OPS_CHOICE_H
+#define ENGINE_OPS_CHOICE_H
+
+#include "engine/ops/list.h"
+#include "engine/ops/run.h"
+
+/* Zero is none. */
+typedef struct choice {
+    ckpt_list *list; /* of the one checkpoint */
+    bool in_mirror;
+    double score; /* for "best" */
+} choice;
+
+/* The address for a ref that is given to a run, from mem_alloc. */
+char *run_address(const ckpt_run *run, const char *ref);
+
+int choose_address(choice *out, ckpt_run *run, const char *address);
+
+/* The run's newest checkpoint in a given state whose save is not in `passed`, if there is one. */
+int choose_newest(choice *out, ckpt_run *run, ckpt_state wanted, const map *passed);
+
+static inline const listed *chosen_item(const choice *chosen)
+{
+    return chosen->list ? chosen->list->checkpoints.items : NULL;
+}
+
+void choice_free(choice *chosen);
+
+#endif

@@ -1,0 +1,38 @@
+/* A run's mirror: a thread on rank 0 that keeps a second store up to date with it.
+ *
+ * Each commit holds its checkpoint for the mirror. The hold is released once the checkpoint is
+ * copied, or once the mirror's own policy would no longer keep it. So a mirror that is slow or down
+ * costs a bounded amount of local space, and the newest and the best still arrive. Saves never wait
+ * for it. */
+#ifndef ENGINE_OPS_MIRROR_H
+#define ENGINE_OPS_MIRROR_H
+
+#include "engine/model/admission.h"
+#include "engine/ops/store.h"
+
+typedef struct mirror mirror;
+
+/* Reads the run's state in both stores, and starts copying what the mirror lacks. The arguments
+ * must outlive it. `rules` is the mirror's own policy, or NULL. `job_rules` is the policy that the
+ * job will store. */
+int mirror_start(mirror **out, ckpt_store *local, ckpt_store *remote, const char *run,
+                 const policy *rules, policy job_rules);
+
+/* The rest but mirror_would_rank accept NULL, for a run or a rank that copies nothing. */
+
+/* Asks for another round of copying, and returns at once. */
+void mirror_wake(mirror *copy);
+/* Takes in what has been read of the mirror's log by others, such as a resume. */
+void mirror_look(mirror *copy);
+
+/* These answer from what was last seen of the mirror, so they do not wait for it. */
+mirrored_run mirror_last_seen(mirror *copy);
+bool mirror_would_rank(mirror *copy, const char *metric, double value, int64_t step);
+
+/* Waits until a round that begins after this call succeeds. */
+int mirror_await(mirror *copy, const cancel_flag *cancel);
+
+void mirror_stop(mirror *copy);
+void mirror_free(mirror *copy);
+
+#endif

@@ -1,0 +1,31 @@
+/* Bringing one store up to date with another, a run at a time. A sync and a mirror both do this. */
+#ifndef ENGINE_OPS_SYNC_H
+#define ENGINE_OPS_SYNC_H
+
+#include "engine/ops/copy.h"
+
+typedef struct syncer {
+    copier tool;
+    meter *progress;
+    ckpt_table *report; /* takes the rows of ckpt_store_sync, or is NULL */
+    const uid *only;    /* the one checkpoint of the run to deal with, or NULL for all */
+    bool newest_first;
+
+    /* Either may be NULL. `wants` is asked just before each checkpoint would be copied, and
+     * `settled` hears of each that needs copying no more. */
+    int (*wants)(bool *wanted, void *arg, const listed *one);
+    int (*settled)(void *arg, const listed *one);
+    void *arg;
+
+    /* Checkpoints that were passed over as damaged. */
+    size_t damaged;
+    failure first_damage;
+} syncer;
+
+int sync_run(syncer *job, const char *run);
+
+/* A run's stored policy, which is empty if the store lacks the run. */
+int sync_read_policy(policy *out, ckpt_store *store, const char *run, arena *memory,
+                     const cancel_flag *cancel);
+
+#endif
