@@ -4,6 +4,7 @@
 #include "backends/registry.h"
 
 #include "backends/posix/posix.h"
+#include "backends/s3/s3.h"
 #include "base/buffer.h"
 #include "base/text.h"
 
@@ -22,6 +23,7 @@ static const struct {
     const ckpt_backend_ops *ops;
 } built_in[] = {
     {"file", &posix_ops},
+    {"s3", &s3_ops},
 };
 
 typedef struct registration {

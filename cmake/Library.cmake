@@ -1,7 +1,7 @@
 # libchunkpoint, shared and static, from one set of objects. Both export ckpt_* and nothing else.
 
 # The CMake package and the pkg-config file pass this list on to whoever links statically.
-set(CHUNKPOINT_MODULES libcrypto libxxhash libzstd sqlite3 jansson libcurl expat inih)
+set(CHUNKPOINT_MODULES libcrypto libxxhash libzstd sqlite3 jansson libcurl expat)
 set(CHUNKPOINT_ABI_VERSION 0)
 set(CHUNKPOINT_INCLUDE_DIRS base/include backends/include engine/include)
 list(TRANSFORM CHUNKPOINT_INCLUDE_DIRS PREPEND "${PROJECT_SOURCE_DIR}/")

@@ -1,0 +1,228 @@
+/* Searching for credentials in botocore's order, and keeping them fresh.
+ *
+ * A source that is set up but fails is an error: going on to the next would act as someone else. */
+#include "backends/s3/credentials.h"
+
+#include "backends/s3/providers.h"
+#include "base/system.h"
+
+#include <string.h>
+#include <unistd.h>
+
+enum {
+    RENEW_EARLY_MS = 15 * 60 * 1000,
+    SHORTEST_USE_MS = 1000,
+    LONGEST_ROLE_CHAIN = 8,
+    POLL_MS = 5
+};
+
+static const char *profile_value(const aws_search *search, const char *profile, const char *name)
+{
+    return aws_lookup(&search->settings, "profile", profile, name);
+}
+
+static int from_environment(aws_keys *out, const aws_settings *settings)
+{
+    const char *id = aws_env(settings, "AWS_ACCESS_KEY_ID");
+    if (!id)
+        return fail(CKPT_ENOTFOUND, "AWS_ACCESS_KEY_ID is not set");
+    const char *token = aws_env(settings, "AWS_SESSION_TOKEN");
+    int rc = aws_keys_set(out, id, aws_env(settings, "AWS_SECRET_ACCESS_KEY"),
+                          token ? token : aws_env(settings, "AWS_SECURITY_TOKEN"), NULL);
+    return rc == CKPT_OK ? rc : fail_within(rc, "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY");
+}
+
+static int from_stored_keys(aws_keys *out, const aws_search *search, const char *profile)
+{
+    const char *id = profile_value(search, profile, "aws_access_key_id");
+    if (!id)
+        return fail(CKPT_ENOTFOUND, "the AWS profile '%s' has no credentials", profile);
+    int rc = aws_keys_set(out, id, profile_value(search, profile, "aws_secret_access_key"),
+                          profile_value(search, profile, "aws_session_token"), NULL);
+    return rc == CKPT_OK ? rc : fail_within(rc, "the AWS profile '%s'", profile);
+}
+
+static int refuse_sign_in(const char *profile, const char *method)
+{
+    return fail(CKPT_EUNSUPPORTED,
+                "the AWS profile '%s' needs %s, which Chunkpoint cannot do: use another profile "
+                "with credential_process = aws configure export-credentials --profile %s",
+                profile, method, profile);
+}
+
+static int from_named_source(aws_keys *out, aws_search *search, const char *source)
+{
+    if (strcasecmp(source, "Environment") == 0)
+        return from_environment(out, &search->settings);
+    if (strcasecmp(source, "EcsContainer") == 0)
+        return aws_keys_from_container(out, search);
+    if (strcasecmp(source, "Ec2InstanceMetadata") == 0)
+        return aws_keys_from_instance(out, search);
+    return fail(CKPT_EINVAL,
+                "credential_source is '%s', not Environment, EcsContainer or Ec2InstanceMetadata",
+                source);
+}
+
+static int from_profile(aws_keys *out, aws_search *search, const char *profile, unsigned depth);
+
+/* Leaves in `out` the keys that may ask for the profile's role. */
+static int find_role_source(aws_keys *out, aws_search *search, const char *profile, unsigned depth)
+{
+    const char *parent = profile_value(search, profile, "source_profile");
+    const char *source = profile_value(search, profile, "credential_source");
+    if (profile_value(search, profile, "mfa_serial"))
+        return refuse_sign_in(profile, "an MFA code");
+    if (!parent && !source)
+        return fail(CKPT_EINVAL,
+                    "the AWS profile '%s' has a role_arn but no source_profile, credential_source "
+                    "or web_identity_token_file",
+                    profile);
+    if (depth == LONGEST_ROLE_CHAIN)
+        return fail(CKPT_EINVAL, "the source_profile of the AWS profile '%s' leads in a circle",
+                    profile);
+    int rc =
+        parent ? from_stored_keys(out, search, parent) : from_named_source(out, search, source);
+    if (parent && rc == CKPT_ENOTFOUND)
+        rc = from_profile(out, search, parent, depth + 1);
+    return rc == CKPT_ENOTFOUND
+               ? fail_within(CKPT_EACCESS, "the source of the profile '%s'", profile)
+               : rc;
+}
+
+static int from_profile(aws_keys *out, aws_search *search, const char *profile, unsigned depth)
+{
+    aws_role role = {
+        .arn = profile_value(search, profile, "role_arn"),
+        .session_name = profile_value(search, profile, "role_session_name"),
+        .external_id = profile_value(search, profile, "external_id"),
+        .duration_seconds = profile_value(search, profile, "duration_seconds"),
+        .token_file = profile_value(search, profile, "web_identity_token_file"),
+    };
+    if (role.arn && !role.token_file) {
+        TRY(find_role_source(out, search, profile, depth));
+        aws_keys source = *out;
+        role.source = &source;
+        return aws_keys_from_role(out, search, &role);
+    }
+    const aws_settings *settings = &search->settings;
+    if (depth == 0) {
+        role.arn = aws_setting(settings, "AWS_ROLE_ARN", "role_arn");
+        role.session_name = aws_setting(settings, "AWS_ROLE_SESSION_NAME", "role_session_name");
+        role.token_file =
+            aws_setting(settings, "AWS_WEB_IDENTITY_TOKEN_FILE", "web_identity_token_file");
+    }
+    if (role.token_file && !role.arn)
+        return fail(CKPT_EINVAL, "a web identity token file is set, but AWS_ROLE_ARN is not");
+    if (role.token_file)
+        return aws_keys_from_role(out, search, &role);
+
+    int rc = from_stored_keys(out, search, profile);
+    const char *command = profile_value(search, profile, "credential_process");
+    if (rc == CKPT_ENOTFOUND && command)
+        return aws_keys_from_process(out, search, command);
+    if (rc == CKPT_ENOTFOUND && (profile_value(search, profile, "sso_session") ||
+                                 profile_value(search, profile, "sso_start_url") ||
+                                 profile_value(search, profile, "login_session")))
+        return refuse_sign_in(profile, "single sign-on");
+    return rc;
+}
+
+static int from_anywhere(aws_keys *out, aws_search *search)
+{
+    if (aws_is_true(aws_env(&search->settings, "AWS_NO_SIGN_REQUEST")))
+        return CKPT_OK;
+    int rc = from_environment(out, &search->settings);
+    if (rc == CKPT_ENOTFOUND)
+        rc = from_profile(out, search, search->settings.profile, 0);
+    if (rc == CKPT_ENOTFOUND)
+        rc = aws_keys_from_container(out, search);
+    if (rc == CKPT_ENOTFOUND)
+        rc = aws_keys_from_instance(out, search);
+    return rc == CKPT_ENOTFOUND ? CKPT_OK : rc;
+}
+
+/* The files are read again, since other tools renew the tokens in them. */
+static int find_keys(aws_keys *out, const aws_credentials *self, const ckpt_call *call)
+{
+    aws_search search = {.pool = self->pool, .call = call};
+    *out = (aws_keys){0};
+    int rc = aws_settings_load(&search.settings, self->settings);
+    if (rc == CKPT_OK)
+        rc = from_anywhere(out, &search);
+    aws_settings_free(&search.settings);
+    return rc;
+}
+
+void aws_credentials_init(aws_credentials *self, const aws_settings *settings, http_pool *pool)
+{
+    *self = (aws_credentials){.settings = settings, .pool = pool};
+    pthread_mutex_init(&self->lock, NULL);
+}
+
+void aws_credentials_free(aws_credentials *self)
+{
+    pthread_mutex_destroy(&self->lock);
+    explicit_bzero(&self->keys, sizeof self->keys);
+}
+
+static int64_t time_to_renew(const aws_keys *keys)
+{
+    if (!keys->expires_ms)
+        return INT64_MAX;
+    int64_t now = clock_wall_ms(), left = keys->expires_ms - now;
+    int64_t use = left > 2 * RENEW_EARLY_MS ? left - RENEW_EARLY_MS : left / 2;
+    return now + (use > SHORTEST_USE_MS ? use : SHORTEST_USE_MS);
+}
+
+static bool still_good(const aws_credentials *self)
+{
+    return self->renew_ms != 0 && self->keys.expires_ms > clock_wall_ms();
+}
+
+/* Called and left with the lock held. Keys that have not yet expired outlast a failed renewal. */
+static int renew(aws_keys *found, aws_credentials *self, const ckpt_call *call)
+{
+    self->renewing = true;
+    pthread_mutex_unlock(&self->lock);
+    int rc = find_keys(found, self, call);
+    pthread_mutex_lock(&self->lock);
+    self->renewing = false;
+    if (rc == CKPT_OK && *self->keys.id && !*found->id)
+        rc = fail(CKPT_ETEMPORARY, "the source of the AWS credentials no longer gives any");
+    if (rc == CKPT_OK)
+        self->keys = *found;
+    else if (!still_good(self))
+        return rc;
+    self->renew_ms = time_to_renew(&self->keys);
+    return CKPT_OK;
+}
+
+int aws_credentials_get(aws_keys *out, aws_credentials *self, const ckpt_call *call)
+{
+    pthread_mutex_lock(&self->lock);
+    while (self->renewing && !still_good(self)) {
+        pthread_mutex_unlock(&self->lock);
+        TRY(ckpt_call_check(call));
+        usleep(POLL_MS * 1000);
+        pthread_mutex_lock(&self->lock);
+    }
+    bool due = !self->renewing && clock_wall_ms() >= self->renew_ms;
+    int rc = due ? renew(out, self, call) : CKPT_OK;
+    *out = self->keys;
+    pthread_mutex_unlock(&self->lock);
+    return rc;
+}
+
+void aws_credentials_reject(aws_credentials *self, const aws_keys *keys)
+{
+    pthread_mutex_lock(&self->lock);
+    if (aws_keys_equal(&self->keys, keys))
+        self->renew_ms = 0;
+    pthread_mutex_unlock(&self->lock);
+}
+
+bool aws_keys_equal(const aws_keys *a, const aws_keys *b)
+{
+    return strcmp(a->id, b->id) == 0 && strcmp(a->secret, b->secret) == 0 &&
+           strcmp(a->token, b->token) == 0;
+}

@@ -1,0 +1,82 @@
+/* What the files of the S3 backend share. */
+#ifndef BACKENDS_S3_INTERNAL_H
+#define BACKENDS_S3_INTERNAL_H
+
+#include "backends/s3/credentials.h"
+#include "backends/s3/xml.h"
+#include "base/system.h"
+
+/* The start of the names of the objects that test conditional writes. Listings leave them out. */
+#define S3_PROBE ".chunkpoint-probe-"
+
+enum {
+    S3_RETRY_MS = 120000
+};
+
+typedef struct s3_store {
+    pid_t owner;
+    aws_settings settings; /* its memory holds the strings here */
+    const char *address, *bucket;
+    const char *root; /* what precedes every key: empty, or ending in a slash */
+    http_pool *pool;
+    aws_credentials credentials;
+    atomic_bool has_answered, keeps_conditions, probes_cleared;
+
+    pthread_mutex_t lock;
+    aws_region region;
+} s3_store;
+
+/* One request and its reply. Set what is asked, leave the rest zero, and free it after sending. */
+typedef struct s3_exchange {
+    const char *verb; /* for messages: "cannot VERB s3://..." */
+    const char *key;  /* below the root; NULL addresses the bucket */
+    aws_pair query[AWS_MOST_PAIRS], headers[AWS_MOST_PAIRS];
+    http_request http;   /* the method, the body, and the range to read */
+    const char *expects; /* the root element of a good reply, if that is XML */
+
+    http_response reply;
+    const xml_node *xml;
+    const char *code; /* of the server's error, or "" */
+    arena memory;
+} s3_exchange;
+
+/* Signs and sends, following the bucket to its region and renewing expired credentials. An error
+ * from the server, even one inside a 200, becomes a status with a message. */
+int s3_send(s3_store *store, s3_exchange *x, const ckpt_call *call);
+void s3_exchange_free(s3_exchange *x);
+
+/* Sends, then frees the exchange. */
+int s3_do(s3_store *store, s3_exchange *x, const ckpt_call *call);
+
+/* The status and message for one of S3's errors. `keys` are those that signed, or NULL. */
+int s3_explain(const s3_store *store, int http_status, const xml_node *error, const aws_keys *keys);
+
+/* A write that failed for a passing reason after it reached the server may have been applied. */
+int s3_doubt(const s3_exchange *x, int status);
+
+/* Asks for an object's first byte. Unlike HEAD, that gets an error that says what is wrong. */
+int s3_peek(s3_store *store, s3_exchange *x, const char *key, const ckpt_call *call);
+
+/* Fails unless the server is seen to refuse a conditional write. It is tried once per store. */
+int s3_check_conditions(s3_store *store, const ckpt_call *call);
+
+int s3_put(void *self, const char *key, const ckpt_bytes *parts, size_t count, unsigned flags,
+           const ckpt_call *call);
+int s3_remove(void *self, const char *const *keys, size_t count, const ckpt_call *call);
+int s3_list(void *self, const char *prefix, const char *after, ckpt_list_fn found, void *arg,
+            const ckpt_call *call);
+int s3_clear_debris(void *self, const char *prefix, int64_t age_ms, const ckpt_call *call);
+
+int s3_upload_begin(void *self, void **out, const char *key, const ckpt_call *call);
+int s3_upload_part(void *self, void *handle, uint32_t number, const ckpt_bytes *parts, size_t count,
+                   const ckpt_call *call);
+int s3_upload_finish(void *self, void *handle, uint32_t count, unsigned flags,
+                     const ckpt_call *call);
+void s3_upload_end(void *self, void *handle, const ckpt_call *call);
+int s3_upload_abort(s3_store *store, const char *key, const char *id, const ckpt_call *call);
+
+/* Puts `size` bytes as an upload of several parts. */
+int s3_put_in_parts(s3_store *store, const char *key, const ckpt_bytes *parts, size_t count,
+                    uint64_t size, unsigned flags, const ckpt_call *call);
+
+#endif

@@ -1,0 +1,278 @@
+/* Credentials that come over HTTP: from STS, a container's agent, or instance metadata. */
+#include "backends/s3/providers.h"
+
+#include "backends/s3/xml.h"
+#include "base/system.h"
+#include "base/text.h"
+
+#include <arpa/inet.h>
+#include <inttypes.h>
+#include <jansson.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    REPLY_LIMIT = 64 * 1024,
+    CONTAINER_STALL_MS = 2000
+};
+
+static bool copy_word(char *out, size_t room, const char *word)
+{
+    if (strlen(word) >= room || text_has_control(word) || strchr(word, ' '))
+        return false;
+    memcpy(out, word, strlen(word) + 1);
+    return true;
+}
+
+int aws_keys_set(aws_keys *out, const char *id, const char *secret, const char *token,
+                 const char *expiration)
+{
+    if (!id || !*id || !secret || !*secret)
+        return fail(CKPT_EACCESS, "the %s is missing",
+                    id && *id ? "secret access key" : "access key ID");
+    if (strlen(secret) >= sizeof out->secret || !copy_word(out->id, sizeof out->id, id) ||
+        !copy_word(out->token, sizeof out->token, token ? token : ""))
+        return fail(CKPT_EACCESS, "a key or the token is too long, or holds white space");
+    memcpy(out->secret, secret, strlen(secret) + 1);
+    out->expires_ms = aws_parse_time(expiration);
+    if (expiration && !out->expires_ms)
+        return fail(CKPT_EACCESS, "the expiration is not an ISO 8601 time");
+    return CKPT_OK;
+}
+
+static const char *json_text(const json_t *object, const char *name)
+{
+    return json_string_value(json_object_get(object, name));
+}
+
+/* Jansson's own message is not passed on, as it quotes the text near the fault. */
+int aws_keys_from_json(aws_keys *out, const buffer *json, bool is_process)
+{
+    json_t *root = json_loadb(buffer_text(json), json->size, 0, NULL);
+    int rc = CKPT_OK;
+    if (!json_is_object(root))
+        rc = fail(CKPT_EACCESS, "its output is not a JSON object");
+    else if (is_process && json_integer_value(json_object_get(root, "Version")) != 1)
+        rc = fail(CKPT_EACCESS, "its output lacks \"Version\": 1");
+    else
+        rc = aws_keys_set(out, json_text(root, "AccessKeyId"), json_text(root, "SecretAccessKey"),
+                          json_text(root, is_process ? "SessionToken" : "Token"),
+                          json_text(root, "Expiration"));
+    json_decref(root);
+    return rc;
+}
+
+/* A token file that is missing must not pass for a missing object, or a missing provider. */
+static int read_token(char **token, aws_search *search, const char *path)
+{
+    int rc = aws_read_file(token, &search->settings.memory, path);
+    if (rc == CKPT_OK)
+        *token += strspn(*token, " \t\r\n");
+    return rc == CKPT_ENOTFOUND ? CKPT_EACCESS : rc;
+}
+
+static int read_role_reply(aws_keys *out, arena *memory, const http_response *reply,
+                           const aws_keys *sent, const char *identity)
+{
+    const xml_node *root;
+    TRY(xml_parse(&root, memory, &reply->body));
+    for (const xml_node *result = root ? root->first : NULL; result; result = result->next) {
+        const xml_node *keys = xml_child(result, "Credentials");
+        if (keys && reply->status == 200)
+            return aws_keys_set(out, xml_text(keys, "AccessKeyId"),
+                                xml_text(keys, "SecretAccessKey"), xml_text(keys, "SessionToken"),
+                                xml_text(keys, "Expiration"));
+    }
+    const xml_node *error = xml_child(root, "Error");
+    const char *code = aws_without_secrets(xml_text(error, "Code"), sent);
+    const char *words = aws_without_secrets(xml_text(error, "Message"), sent);
+    bool passing = http_status_is_temporary(reply->status) || strcmp(code, "Throttling") == 0 ||
+                   strcmp(code, "IDPCommunicationError") == 0;
+    return fail(passing ? CKPT_ETEMPORARY : CKPT_EACCESS, "STS answered %d %s %s", reply->status,
+                code, identity && strstr(words, identity) ? "" : words);
+}
+
+static int ask_for_role(aws_keys *out, aws_search *search, const aws_role *role, buffer *form,
+                        http_response *reply)
+{
+    static const aws_keys nobody;
+    arena *memory = &search->settings.memory;
+    char *identity = NULL;
+    aws_region region;
+    aws_endpoint endpoint;
+    if (role->token_file)
+        TRY(read_token(&identity, search, role->token_file));
+    TRY(aws_region_choose(&region, &search->settings));
+    TRY(aws_endpoint_choose(&endpoint, memory, &search->settings, "sts", &region));
+    const char *session = arena_format(memory, "chunkpoint-%" PRId64, clock_wall_ms() / 1000);
+    if (!session)
+        return CKPT_ENOMEM;
+    const aws_pair fields[] = {
+        {"Action", identity ? "AssumeRoleWithWebIdentity" : "AssumeRole"},
+        {"Version", "2011-06-15"},
+        {"RoleArn", role->arn},
+        {"RoleSessionName", role->session_name ? role->session_name : session},
+        {"ExternalId", role->external_id},
+        {"DurationSeconds", role->duration_seconds},
+        {"WebIdentityToken", identity},
+    };
+    aws_encode_query(form, fields, COUNT_OF(fields));
+    TRY(buffer_status(form));
+
+    const aws_keys *keys = role->source ? role->source : &nobody;
+    const aws_pair headers[AWS_MOST_PAIRS] = {
+        {"content-type", "application/x-www-form-urlencoded"}};
+    aws_request request = {
+        .service = "sts", .endpoint = &endpoint, .region = &region, .headers = headers};
+    http_request http = {.method = "POST",
+                         .parts = &(ckpt_bytes){form->data, form->size},
+                         .part_count = 1,
+                         .body_limit = REPLY_LIMIT};
+    TRY(aws_sign(&http, memory, &request, keys));
+    TRY(http_send(search->pool, &http, reply, search->call));
+    return read_role_reply(out, memory, reply, keys, identity);
+}
+
+int aws_keys_from_role(aws_keys *out, aws_search *search, const aws_role *role)
+{
+    buffer form = {0};
+    http_response reply = {0};
+    int rc = ask_for_role(out, search, role, &form, &reply);
+    buffer_free(&form);
+    http_response_free(&reply);
+    return rc == CKPT_OK ? rc : fail_within(rc, "cannot assume the role %s", role->arn);
+}
+
+/* The agents are on this host or its link, so a proxy must not see what they say. */
+static int ask_agent(http_response *reply, aws_search *search, const char *method, const char *url,
+                     const char *header, int64_t stall_ms)
+{
+    if (!url)
+        return CKPT_ENOMEM;
+    http_request request = {.method = method,
+                            .url = url,
+                            .headers = &header,
+                            .header_count = header != NULL,
+                            .body_limit = REPLY_LIMIT,
+                            .stall_ms = stall_ms,
+                            .no_proxy = true};
+    TRY(http_send(search->pool, &request, reply, search->call));
+    if (reply->status == 200)
+        return CKPT_OK;
+    return fail(http_status_is_temporary(reply->status) ? CKPT_ETEMPORARY : CKPT_EACCESS,
+                "the service answered %d", reply->status);
+}
+
+static bool is_agent_host(const char *name)
+{
+    static const char *const known[] = {"localhost", "[::1]", "169.254.170.2", "169.254.170.23",
+                                        "[fd00:ec2::23]"};
+    for (size_t i = 0; i < COUNT_OF(known); i++)
+        if (strcmp(name, known[i]) == 0)
+            return true;
+    uint8_t address[4];
+    return inet_pton(AF_INET, name, address) == 1 && address[0] == 127;
+}
+
+static int check_container_url(arena *memory, const char *url)
+{
+    aws_endpoint agent;
+    const char *origin = arena_format(memory, "%.*s", (int)strcspn(url, "?"), url);
+    if (!origin)
+        return CKPT_ENOMEM;
+    TRY(aws_endpoint_parse(&agent, memory, origin, "the agent's URI"));
+    if (strcmp(agent.scheme, "https") == 0 || is_agent_host(agent.name))
+        return CKPT_OK;
+    return fail(CKPT_EINVAL, "%s is neither loopback nor an ECS or EKS agent, so it needs https",
+                agent.name);
+}
+
+static int ask_container(aws_keys *out, aws_search *search, const char *url, http_response *reply)
+{
+    arena *memory = &search->settings.memory;
+    const char *file = aws_env(&search->settings, "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE");
+    const char *token = aws_env(&search->settings, "AWS_CONTAINER_AUTHORIZATION_TOKEN");
+    char *stored = NULL, *header = NULL;
+    TRY(check_container_url(memory, url));
+    if (file)
+        TRY(read_token(&stored, search, file));
+    token = stored ? stored : token;
+    if (token && !(header = arena_format(memory, "Authorization: %s", token)))
+        return CKPT_ENOMEM;
+    TRY(ask_agent(reply, search, "GET", url, header, CONTAINER_STALL_MS));
+    return aws_keys_from_json(out, &reply->body, false);
+}
+
+int aws_keys_from_container(aws_keys *out, aws_search *search)
+{
+    const char *relative = aws_env(&search->settings, "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI");
+    const char *url = aws_env(&search->settings, "AWS_CONTAINER_CREDENTIALS_FULL_URI");
+    if (!relative && !url)
+        return fail(CKPT_ENOTFOUND, "AWS_CONTAINER_CREDENTIALS_FULL_URI is not set");
+    if (relative &&
+        !(url = arena_format(&search->settings.memory, "http://169.254.170.2%s", relative)))
+        return CKPT_ENOMEM;
+    http_response reply = {0};
+    int rc = ask_container(out, search, url, &reply);
+    http_response_free(&reply);
+    return rc == CKPT_OK ? rc : fail_within(rc, "cannot get the container's credentials");
+}
+
+static int choose_metadata_root(const char **root, aws_settings *settings)
+{
+    const char *url =
+        aws_setting(settings, "AWS_EC2_METADATA_SERVICE_ENDPOINT", "ec2_metadata_service_endpoint");
+    const char *mode = aws_setting(settings, "AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE",
+                                   "ec2_metadata_service_endpoint_mode");
+    if (!url)
+        url = mode && strcasecmp(mode, "ipv6") == 0 ? "http://[fd00:ec2::254]"
+                                                    : "http://169.254.169.254";
+    aws_endpoint agent;
+    TRY(aws_endpoint_parse(&agent, &settings->memory, url, "AWS_EC2_METADATA_SERVICE_ENDPOINT"));
+    *root =
+        arena_format(&settings->memory, "%s://%s%s/latest", agent.scheme, agent.host, agent.path);
+    return *root ? CKPT_OK : CKPT_ENOMEM;
+}
+
+static int64_t metadata_patience_ms(const aws_settings *settings)
+{
+    const char *text =
+        aws_setting(settings, "AWS_METADATA_SERVICE_TIMEOUT", "metadata_service_timeout");
+    long seconds = text ? strtol(text, NULL, 10) : 0;
+    return seconds > 0 && seconds <= 3600 ? seconds * 1000 : 1000;
+}
+
+static int ask_instance(aws_keys *out, aws_search *search, http_response *reply)
+{
+    arena *memory = &search->settings.memory;
+    int64_t stall_ms = metadata_patience_ms(&search->settings);
+    const char *root;
+    TRY(choose_metadata_root(&root, &search->settings));
+    int rc = ask_agent(reply, search, "PUT", arena_format(memory, "%s/api/token", root),
+                       "X-aws-ec2-metadata-token-ttl-seconds: 300", stall_ms);
+    /* Silence or a refusal is how any machine outside EC2 answers. */
+    if (rc == CKPT_EACCESS || (rc == CKPT_ETEMPORARY && reply->status == 0))
+        return CKPT_ENOTFOUND;
+    TRY(rc);
+    const char *session =
+        arena_format(memory, "X-aws-ec2-metadata-token: %s", buffer_text(&reply->body));
+    const char *roles = arena_format(memory, "%s/meta-data/iam/security-credentials/", root);
+    if (!session)
+        return CKPT_ENOMEM;
+    rc = ask_agent(reply, search, "GET", roles, session, stall_ms);
+    TRY(reply->status == 404 ? CKPT_ENOTFOUND : rc);
+    const char *name = buffer_text(&reply->body);
+    const char *url = arena_format(memory, "%s%.*s", roles, (int)strcspn(name, "\r\n"), name);
+    TRY(ask_agent(reply, search, "GET", url, session, stall_ms));
+    return aws_keys_from_json(out, &reply->body, false);
+}
+
+int aws_keys_from_instance(aws_keys *out, aws_search *search)
+{
+    if (aws_is_true(aws_env(&search->settings, "AWS_EC2_METADATA_DISABLED")))
+        return fail(CKPT_ENOTFOUND, "AWS_EC2_METADATA_DISABLED is set");
+    http_response reply = {0};
+    int rc = ask_instance(out, search, &reply);
+    http_response_free(&reply);
+    return rc == CKPT_OK ? rc : fail_within(rc, "cannot get the instance's credentials");
+}

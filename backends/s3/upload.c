@@ -1,0 +1,250 @@
+/* Multipart uploads. Each is marked with a token of its own, by which it knows its object again
+ * when the reply to finishing it was lost. */
+#include "backends/call.h"
+#include "backends/s3/internal.h"
+#include "backends/storage.h"
+#include "base/text.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define TOKEN_HEADER "x-amz-meta-chunkpoint-upload"
+
+enum {
+    TOKEN_BYTES = 16,
+    PARTS_IN_FLIGHT = 4,
+    ABORT_MS = 10000
+};
+
+typedef struct upload {
+    char *key, *id;
+    char token[2 * TOKEN_BYTES + 1];
+    bool finished;
+    char *etags[STORAGE_UPLOAD_MOST_PARTS];
+} upload;
+
+static void upload_free(upload *u)
+{
+    for (size_t i = 0; i < COUNT_OF(u->etags); i++)
+        mem_free(u->etags[i]);
+    mem_free(u->key);
+    mem_free(u->id);
+    mem_free(u);
+}
+
+static int keep_text(char **out, const char *text, const char *name, const upload *u)
+{
+    if (!text || !*text || text_has_control(text))
+        return fail(CKPT_EIO, "the server gave no %s for %s", name, u->key);
+    mem_free(*out);
+    *out = mem_strdup(text);
+    return *out ? CKPT_OK : CKPT_ENOMEM;
+}
+
+static int create(s3_store *store, upload *u, const ckpt_call *call)
+{
+    uint8_t noise[TOKEN_BYTES];
+    TRY(random_fill(noise, sizeof noise));
+    s3_exchange x = {.verb = "start writing",
+                     .key = u->key,
+                     .query = {{"uploads", ""}},
+                     .headers = {{TOKEN_HEADER, text_from_bytes(u->token, noise, sizeof noise)}},
+                     .http.method = "POST",
+                     .expects = "InitiateMultipartUploadResult"};
+    int rc = s3_send(store, &x, call);
+    if (rc == CKPT_OK)
+        rc = keep_text(&u->id, xml_text(x.xml, "UploadId"), "upload ID", u);
+    s3_exchange_free(&x);
+    return rc;
+}
+
+int s3_upload_begin(void *self, void **out, const char *key, const ckpt_call *call)
+{
+    upload *u = mem_alloc(1, sizeof *u);
+    if (!u)
+        return CKPT_ENOMEM;
+    u->key = mem_strdup(key);
+    int rc = u->key ? create(self, u, call) : CKPT_ENOMEM;
+    if (rc == CKPT_OK)
+        *out = u;
+    else
+        upload_free(u);
+    return rc;
+}
+
+int s3_upload_part(void *self, void *handle, uint32_t number, const ckpt_bytes *parts, size_t count,
+                   const ckpt_call *call)
+{
+    upload *u = handle;
+    char ordinal[16];
+    if (number >= COUNT_OF(u->etags))
+        return fail(CKPT_ELIMIT, "%s has more than %zu parts", u->key, COUNT_OF(u->etags));
+    snprintf(ordinal, sizeof ordinal, "%u", number + 1);
+    s3_exchange x = {.verb = "write part of",
+                     .key = u->key,
+                     .query = {{"partNumber", ordinal}, {"uploadId", u->id}},
+                     .http = {.method = "PUT", .parts = parts, .part_count = count}};
+    int rc = s3_send(self, &x, call);
+    if (rc == CKPT_OK)
+        rc = keep_text(&u->etags[number], http_header(&x.reply, "ETag"), "ETag", u);
+    s3_exchange_free(&x);
+    return rc;
+}
+
+static int list_parts(buffer *out, const upload *u, uint32_t count)
+{
+    buffer_printf(out, "<CompleteMultipartUpload>");
+    for (uint32_t i = 0; i < count; i++) {
+        if (i >= COUNT_OF(u->etags) || !u->etags[i])
+            return fail(CKPT_EINVAL, "part %u of %s was never written", i, u->key);
+        buffer_printf(out, "<Part><PartNumber>%u</PartNumber>", i + 1);
+        xml_put(out, "ETag", u->etags[i]);
+        buffer_printf(out, "</Part>");
+    }
+    buffer_printf(out, "</CompleteMultipartUpload>");
+    return buffer_status(out);
+}
+
+/* The upload is gone or its key is taken, which an earlier attempt of ours may have done. */
+static int recognize(s3_store *store, const upload *u, int status, const ckpt_call *call)
+{
+    failure refusal = {0};
+    failure_keep(&refusal, status);
+    s3_exchange x;
+    int rc = s3_peek(store, &x, u->key, call);
+    const char *token = http_header(&x.reply, TOKEN_HEADER);
+    bool ours = rc == CKPT_OK && token && strcmp(token, u->token) == 0;
+    s3_exchange_free(&x);
+    return ours || rc == CKPT_ETEMPORARY ? rc : failure_raise(&refusal);
+}
+
+static int complete(s3_store *store, const upload *u, const buffer *list, bool if_absent,
+                    const ckpt_call *call)
+{
+    s3_exchange x = {
+        .verb = "finish writing",
+        .key = u->key,
+        .query = {{"uploadId", u->id}},
+        .headers = {{"content-type", "application/xml"}, {"if-none-match", if_absent ? "*" : NULL}},
+        .http = {.method = "POST", .parts = &(ckpt_bytes){list->data, list->size}, .part_count = 1},
+        .expects = "CompleteMultipartUploadResult"};
+    int rc = s3_send(store, &x, call);
+    if (rc == CKPT_EEXISTS || strcmp(x.code, "NoSuchUpload") == 0)
+        rc = recognize(store, u, rc, call);
+    else if (if_absent)
+        rc = s3_doubt(&x, rc);
+    s3_exchange_free(&x);
+    return rc;
+}
+
+int s3_upload_finish(void *self, void *handle, uint32_t count, unsigned flags,
+                     const ckpt_call *call)
+{
+    upload *u = handle;
+    if (flags & CKPT_PUT_IF_ABSENT)
+        TRY(s3_check_conditions(self, call));
+    buffer list = {0};
+    int rc = list_parts(&list, u, count);
+    if (rc == CKPT_OK)
+        rc = complete(self, u, &list, flags & CKPT_PUT_IF_ABSENT, call);
+    buffer_free(&list);
+    u->finished = rc == CKPT_OK;
+    return rc;
+}
+
+int s3_upload_abort(s3_store *store, const char *key, const char *id, const ckpt_call *call)
+{
+    s3_exchange x = {.verb = "abort the upload of",
+                     .key = key,
+                     .query = {{"uploadId", id}},
+                     .http.method = "DELETE"};
+    int rc = s3_send(store, &x, call);
+    rc = strcmp(x.code, "NoSuchUpload") == 0 ? CKPT_OK : rc;
+    s3_exchange_free(&x);
+    return rc;
+}
+
+void s3_upload_end(void *self, void *handle, const ckpt_call *call)
+{
+    upload *u = handle;
+    if (!u->finished)
+        s3_upload_abort(self, u->key, u->id, call);
+    upload_free(u);
+}
+
+/* A large put. Each step is retried by itself, so that one failure does not send it all again. */
+typedef struct large_put {
+    s3_store *store;
+    void *upload;
+    const ckpt_bytes *parts;
+    size_t count;
+    uint64_t part_size;
+    unsigned flags;
+    const ckpt_call *call;
+} large_put;
+
+typedef struct step {
+    const large_put *put;
+    uint32_t number;
+    VEC(ckpt_bytes) slices;
+    bool in_doubt;
+} step;
+
+static int retry(call_attempt attempt, step *s)
+{
+    const ckpt_call *call = s->put->call;
+    TRY(ckpt_call_check(call));
+    return call_with_retries(attempt, s, (int64_t)max_u64(ckpt_call_remaining_ms(call), 1),
+                             S3_RETRY_MS, call ? call->cancel : NULL);
+}
+
+static int attempt_part(void *arg, const ckpt_call *call)
+{
+    const step *s = arg;
+    return s3_upload_part(s->put->store, s->put->upload, s->number, s->slices.items,
+                          s->slices.count, call);
+}
+
+static int attempt_finish(void *arg, const ckpt_call *call)
+{
+    step *s = arg;
+    int rc = s3_upload_finish(s->put->store, s->put->upload, s->number, s->put->flags, call);
+    s->in_doubt |= rc == CKPT_EUNKNOWN;
+    return rc;
+}
+
+static int put_part(void *arg, unsigned worker, size_t index)
+{
+    (void)worker;
+    const large_put *put = arg;
+    step s = {.put = put, .number = (uint32_t)index};
+    uint64_t start = index * put->part_size, end = start + put->part_size, at = 0;
+    int rc = CKPT_OK;
+    for (size_t i = 0; i < put->count && rc == CKPT_OK; at += put->parts[i++].size) {
+        uint64_t from = max_u64(at, start), to = min_u64(at + put->parts[i].size, end);
+        if (from < to)
+            rc = VEC_PUSH(&s.slices,
+                          (ckpt_bytes){(const char *)put->parts[i].data + (from - at), to - from});
+    }
+    if (rc == CKPT_OK)
+        rc = retry(attempt_part, &s);
+    VEC_FREE(&s.slices);
+    return rc;
+}
+
+int s3_put_in_parts(s3_store *store, const char *key, const ckpt_bytes *parts, size_t count,
+                    uint64_t size, unsigned flags, const ckpt_call *call)
+{
+    large_put put = {store, NULL, parts, count, storage_upload_part_size(size), flags, call};
+    step last = {.put = &put, .number = (uint32_t)((size - 1) / put.part_size + 1)};
+    TRY(s3_upload_begin(store, &put.upload, key, call));
+    int rc = parallel_for(last.number, PARTS_IN_FLIGHT, put_part, &put);
+    if (rc == CKPT_OK)
+        rc = retry(attempt_finish, &last);
+    failure outcome = {0};
+    failure_keep(&outcome,
+                 last.in_doubt && rc != CKPT_OK && rc != CKPT_EEXISTS ? CKPT_EUNKNOWN : rc);
+    s3_upload_end(store, put.upload,
+                  &(ckpt_call){.started_ms = clock_steady_ms(), .timeout_ms = ABORT_MS});
+    return failure_raise(&outcome);
+}

@@ -1,0 +1,127 @@
+/* Building the tree with Expat. A document type is refused, so no entity is ever expanded. */
+#include "backends/s3/xml.h"
+
+#include <expat.h>
+#include <string.h>
+#include <time.h>
+
+typedef struct builder {
+    XML_Parser parser;
+    arena *memory;
+    xml_node *open;
+    buffer text;
+    bool out_of_memory;
+} builder;
+
+static void on_start(void *arg, const char *name, const char **attributes)
+{
+    (void)attributes;
+    builder *b = arg;
+    xml_node *node = b->out_of_memory ? NULL : arena_alloc(b->memory, 1, sizeof *node);
+    if (!node || !(node->name = arena_strdup(b->memory, name))) {
+        b->out_of_memory = true;
+        return;
+    }
+    node->parent = b->open;
+    *(b->open->last ? &b->open->last->next : &b->open->first) = node;
+    b->open->last = node;
+    b->open = node;
+    b->text.size = 0;
+}
+
+static void on_text(void *arg, const char *text, int size)
+{
+    buffer_printf(&((builder *)arg)->text, "%.*s", size, text);
+}
+
+static void on_end(void *arg, const char *name)
+{
+    (void)name;
+    builder *b = arg;
+    if (b->out_of_memory)
+        return;
+    b->open->text = arena_strdup(b->memory, b->open->first ? "" : buffer_text(&b->text));
+    b->out_of_memory = !b->open->text || b->text.failed;
+    b->open = b->open->parent;
+}
+
+static void on_doctype(void *arg, const char *name, const char *system, const char *id, int subset)
+{
+    (void)name, (void)system, (void)id, (void)subset;
+    XML_StopParser(((builder *)arg)->parser, XML_FALSE);
+}
+
+int xml_parse(const xml_node **root, arena *memory, const buffer *bytes)
+{
+    *root = NULL;
+    xml_node *document = arena_alloc(memory, 1, sizeof *document);
+    builder b = {.parser = XML_ParserCreate(NULL), .memory = memory, .open = document};
+    b.out_of_memory = !document || !b.parser;
+    if (!b.out_of_memory) {
+        XML_SetUserData(b.parser, &b);
+        XML_SetElementHandler(b.parser, on_start, on_end);
+        XML_SetCharacterDataHandler(b.parser, on_text);
+        XML_SetStartDoctypeDeclHandler(b.parser, on_doctype);
+        /* A server that is busy joining parts keeps the connection alive with white space. */
+        const char *text = buffer_text(bytes);
+        size_t blank = strspn(text, " \t\r\n");
+        if (XML_Parse(b.parser, text + blank, (int)(bytes->size - blank), 1) == XML_STATUS_OK)
+            *root = document->first;
+    }
+    XML_ParserFree(b.parser);
+    buffer_free(&b.text);
+    return b.out_of_memory ? fail(CKPT_ENOMEM, "out of memory") : CKPT_OK;
+}
+
+bool xml_is(const xml_node *node, const char *name)
+{
+    return node && strcmp(node->name, name) == 0;
+}
+
+static const xml_node *first_named(const xml_node *node, const char *name)
+{
+    while (node && !xml_is(node, name))
+        node = node->next;
+    return node;
+}
+
+const xml_node *xml_child(const xml_node *node, const char *name)
+{
+    return node ? first_named(node->first, name) : NULL;
+}
+
+const xml_node *xml_next(const xml_node *node)
+{
+    return node ? first_named(node->next, node->name) : NULL;
+}
+
+char *xml_text(const xml_node *node, const char *child)
+{
+    node = xml_child(node, child);
+    return node ? node->text : NULL;
+}
+
+void xml_put(buffer *out, const char *name, const char *text)
+{
+    buffer_printf(out, "<%s>", name);
+    for (; *text; text++)
+        if (strchr("<>&", *text))
+            buffer_printf(out, "&#%d;", *text);
+        else
+            buffer_put(out, text, 1);
+    buffer_printf(out, "</%s>", name);
+}
+
+int64_t aws_parse_time(const char *text)
+{
+    struct tm parts = {0}, zone = {0};
+    const char *rest = text ? strptime(text, "%Y-%m-%dT%H:%M:%S", &parts) : NULL;
+    if (text && !rest)
+        rest = strptime(text, "%Y-%m-%d %H:%M:%S", &parts);
+    if (!rest)
+        return 0;
+    rest += strspn(rest, ".0123456789");
+    if (*rest && strcmp(rest, "UTC") != 0 && !strptime(rest, "%z", &zone))
+        return 0;
+    return ((int64_t)timegm(&parts) - zone.tm_gmtoff) * 1000;
+}
