@@ -1,10 +1,76 @@
 """Rules that hold for every Python test."""
 
 import os
+import subprocess
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+ROOT = Path(__file__).resolve().parents[1]
+
+# No test may reach the user's own AWS account. This endpoint is no URL, so a test that forgets to
+# name its own server is refused before it sends anything.
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    AWS_ENDPOINT_URL="none",
+    no_proxy="127.0.0.1,localhost," + os.environ.get("no_proxy", os.environ.get("NO_PROXY", "")),
+)
+
+
+@dataclass
+class S3Server:
+    endpoint: str
+    bucket: str
+    access_key: str
+    secret_key: str
+    program: str
+
+    def client(self, service="s3"):
+        """A botocore client, to see and change the bucket independently."""
+        import botocore.session
+
+        return botocore.session.get_session().create_client(
+            service,
+            region_name="us-east-1",
+            endpoint_url=self.endpoint,
+            aws_access_key_id=self.access_key,
+            aws_secret_access_key=self.secret_key,
+        )
+
+
+def describe_server(variables):
+    if not variables.get("CHUNKPOINT_TEST_S3_ENDPOINT"):
+        pytest.skip("MinIO is not on PATH, and micromamba or conda could not install it")
+    fields = S3Server.__dataclass_fields__
+    return S3Server(*(variables[f"CHUNKPOINT_TEST_S3_{field.upper()}"] for field in fields))
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    """The MinIO that tests/run started, or under bare pytest one of the session's own."""
+    if "CHUNKPOINT_TEST_S3_ENDPOINT" in os.environ:
+        yield describe_server(os.environ)
+        return
+    hold = "env | grep ^CHUNKPOINT_TEST_S3_; echo; exec cat"
+    argv = ["bash", ROOT / "tools/with-minio", "sh", "-c", hold]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
+        lines = iter(lambda: holder.stdout.readline().strip(), "")
+        yield describe_server(dict(line.split("=", 1) for line in lines))
+
+
+@pytest.fixture
+def s3_store(s3_server, monkeypatch):
+    """The s3:// address of a store that is not there yet, with the environment set for it."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.endpoint)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", s3_server.access_key)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", s3_server.secret_key)
+    return f"s3://{s3_server.bucket}/{uuid.uuid4().hex}"
 
 
 def pytest_sessionfinish(session):

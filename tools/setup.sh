@@ -33,7 +33,7 @@ quietly() {
 # Installs whichever are missing of the packages that the library needs, and of those given.
 install_packages() {
     local wanted=(gcc libc6-dev cmake ninja-build pkg-config libssl-dev libxxhash-dev libzstd-dev
-        libsqlite3-dev libjansson-dev libcurl4-openssl-dev libexpat1-dev libinih-dev uthash-dev "$@")
+        libsqlite3-dev libjansson-dev libcurl4-openssl-dev libexpat1-dev uthash-dev "$@")
     local missing=() sudo=() package installed
     if ! command -v apt-get >/dev/null; then
         echo "This system has no apt-get, so nothing is installed for you. If a step fails, install"
@@ -90,4 +90,19 @@ activate_python() {
     fi
     [[ -x $venv/bin/python ]] || die "$venv is not a Python environment"
     export PATH=$venv/bin:$PATH
+}
+
+# conda_program PROGRAM PACKAGE   Prints the path of a program: from PATH, or else from a package of
+# conda-forge that is installed into the cache. Fails if it cannot be had.
+conda_program() {
+    local prefix=$cache/$2 installer
+    command -v "$1" && return
+    mkdir -p "$cache"
+    (
+        flock 9
+        [[ ! -x $prefix/bin/$1 ]] || exit 0
+        installer=$(command -v micromamba || command -v conda) || exit 1
+        heading "Installing $2 into $prefix" >&2
+        quietly "$installer" create --yes --prefix "$prefix" --override-channels -c conda-forge "$2"
+    ) 9>"$prefix.lock" && echo "$prefix/bin/$1"
 }

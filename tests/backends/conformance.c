@@ -6,6 +6,7 @@
 #include "backends/posix/posix.h"
 #include "tests/backends/memory.h"
 #include "tests/backends/objects.h"
+#include "tests/support/minio.h"
 
 #include <stdio.h>
 #include <sys/wait.h>
@@ -44,6 +45,11 @@ static const char *memory_address(void)
     return "memory://store";
 }
 
+static const char *s3_address(void)
+{
+    return minio_address();
+}
+
 static const char *address;
 static storage *io;
 
@@ -62,6 +68,7 @@ static storage *io;
     ON(tmpfs, behaviour)         \
     ON(shared, behaviour)        \
     ON(memory, behaviour)        \
+    ON(s3, behaviour)            \
     static void behaviour(void)
 
 static void expect_keys(const char *prefix, const char *after, const char *keys)
