@@ -1,0 +1,240 @@
+/* The local store is reached by its plain path here, so that faults strike the mirror alone. */
+#include "tests/support/fixture.h"
+
+typedef struct node {
+    ckpt_store *local, *remote;
+    ckpt_run *run;
+} node;
+
+static const ckpt_rule last_and_best[] = {
+    {sizeof(ckpt_rule), CKPT_KEEP_LAST, 1, NULL, 0},
+    {sizeof(ckpt_rule), CKPT_KEEP_LOWEST, 1, "loss", 0},
+};
+
+static node start_with(const char *disk, ckpt_run_options options)
+{
+    node started = {.remote = fixture_store("mirror")};
+    expect_ok(ckpt_store_open(&started.local, scratch_path(disk), NULL));
+    options.mirror = started.remote;
+    started.run = fixture_run_with(started.local, "run", options);
+    return started;
+}
+
+static node start(const char *disk)
+{
+    return start_with(disk, (ckpt_run_options){.rules = last_and_best, .rule_count = 2});
+}
+
+static void stop(node *job)
+{
+    expect_ok(ckpt_run_close(job->run));
+    ckpt_store_close(job->local);
+    ckpt_store_close(job->remote);
+}
+
+static int save(const node *job, int64_t step, double loss)
+{
+    ckpt_piece w = fixture_tensor("w", 100 * KIB, (uint64_t)step);
+    ckpt_save_options options = {
+        .struct_size = sizeof options, .metrics = &(ckpt_metric){"loss", loss}, .metric_count = 1};
+    return ckpt_run_save(job->run, step, &w, 1, &options);
+}
+
+static int await_mirror(const node *job)
+{
+    ckpt_op *op;
+    TRY(ckpt_run_await_mirror(&op, job->run));
+    return fixture_finish(op);
+}
+
+static ckpt_mirror_lag lag_of(const node *job)
+{
+    ckpt_mirror_lag lag = CKPT_MIRROR_LAG_INIT;
+    expect_ok(ckpt_run_mirror_lag(&lag, job->run));
+    return lag;
+}
+
+/* Resumes, checks the bytes, and gives the step. */
+static int64_t resume(const node *job, const char *ref)
+{
+    ckpt_piece w = fixture_tensor("w", 100 * KIB, 0);
+    ckpt_resume_options options = {
+        .struct_size = sizeof options, .ref = ref, .pieces = &w, .piece_count = 1};
+    ckpt_checkpoint *resumed;
+    expect_ok(ckpt_run_resume(&resumed, job->run, &options));
+    cr_assert_not_null(resumed);
+    int64_t step = ckpt_checkpoint_info(resumed)->step;
+    ckpt_checkpoint_close(resumed);
+    cr_assert_arr_eq(w.data, fixture_tensor("w", 100 * KIB, (uint64_t)step).data, 100 * KIB);
+    return step;
+}
+
+Test(mirror, a_job_on_an_empty_disk_resumes_from_the_mirror_and_goes_on)
+{
+    node first = start("disk1");
+    expect_ok(save(&first, 1, 0.1));
+    expect_ok(save(&first, 2, 0.5));
+    stop(&first);
+
+    node second = start("disk2");
+    cr_assert_eq(resume(&second, NULL), 2);
+    expect_ok(save(&second, 3, 0.4));
+    unsigned would;
+    expect_ok(ckpt_run_would_be_best(&would, second.run, NULL, 0.2, 4));
+    cr_assert_not(would);
+    expect_ok(await_mirror(&second));
+    cr_assert_str_eq(fixture_steps(second.remote, "run"), "1 3");
+    cr_assert_eq(resume(&second, "best"), 1);
+    stop(&second);
+}
+
+Test(mirror, resume_takes_the_newer_of_the_two_stores)
+{
+    node first = start("disk1");
+    expect_ok(save(&first, 1, 0.5));
+    stop(&first);
+    node second = start("disk2");
+    cr_assert_eq(resume(&second, NULL), 1);
+    expect_ok(save(&second, 2, 0.4));
+    stop(&second);
+
+    first = start("disk1");
+    cr_assert_eq(resume(&first, NULL), 2);
+    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .hang = true});
+    expect_ok(save(&first, 3, 0.3));
+    cr_assert_eq(resume(&first, NULL), 3);
+    faults_release();
+    stop(&first);
+}
+
+Test(mirror, one_that_cannot_be_read_is_no_fresh_start)
+{
+    node job = start("disk");
+    faults_add((fault){.ops = FAULT_LIST, .status = CKPT_EACCESS});
+    ckpt_checkpoint *resumed;
+    expect_error(ckpt_run_resume(&resumed, job.run, NULL), CKPT_EACCESS,
+                 "the mirror cannot be read");
+    faults_reset();
+    stop(&job);
+}
+
+Test(mirror, training_goes_on_while_it_hangs_and_the_newest_and_best_arrive)
+{
+    node job = start("disk");
+    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .hang = true});
+    expect_ok(save(&job, 1, 0.9));
+    faults_await_hung(1);
+    for (int64_t step = 2; step <= 6; step++)
+        expect_ok(save(&job, step, step == 3 ? 0.1 : 0.5));
+    ckpt_mirror_lag lag = lag_of(&job);
+    cr_assert_eq(lag.checkpoints, 2);
+    cr_assert_eq(lag.logical_bytes, 200 * KIB);
+    cr_assert_eq(lag.mirrored_step, -1);
+
+    faults_release();
+    expect_ok(await_mirror(&job));
+    cr_assert_str_eq(fixture_steps(job.remote, "run"), "3 6");
+    cr_assert_str_eq(fixture_steps(job.local, "run"), "3 6");
+    cr_assert_eq(faults_count(FAULT_PUT, "/pack-"), 3);
+    lag = lag_of(&job);
+    cr_assert(lag.checkpoints == 0 && lag.behind_ms == 0 && lag.mirrored_step == 6);
+    stop(&job);
+}
+
+Test(mirror, one_that_is_down_shows_why_and_catches_up)
+{
+    node job = start("disk");
+    faults_add((fault){.status = CKPT_EACCESS});
+    for (int64_t step = 1; step <= 4; step++)
+        expect_ok(save(&job, step, (double)step));
+    expect_error(await_mirror(&job), CKPT_EACCESS, "the mirror is behind");
+    cr_assert_eq(lag_of(&job).status, CKPT_EACCESS);
+    cr_assert_str_eq(fixture_steps(job.local, "run"), "1 4");
+    faults_reset();
+    expect_ok(await_mirror(&job));
+    cr_assert_str_eq(fixture_steps(job.remote, "run"), "1 4");
+    stop(&job);
+}
+
+Test(mirror, what_its_own_policy_wants_is_held_until_copied_even_across_a_restart)
+{
+    const ckpt_rule every_other = {sizeof(ckpt_rule), CKPT_KEEP_EVERY, 2, NULL, 0};
+    ckpt_run_options options = {.rules = last_and_best,
+                                .rule_count = 1,
+                                .mirror_rules = &every_other,
+                                .mirror_rule_count = 1};
+    node job = start_with("disk", options);
+    faults_add((fault){.status = CKPT_EACCESS});
+    for (int64_t step = 1; step <= 5; step++)
+        expect_ok(save(&job, step, 1));
+    expect_error(ckpt_run_close(job.run), CKPT_EACCESS, "the mirror is behind");
+    ckpt_table *pruned;
+    expect_ok(ckpt_store_prune(&pruned, job.local, "run", 0));
+    cr_assert_str_eq(ckpt_table_get(pruned, 0, 4)->text, "not yet mirrored");
+    ckpt_table_free(pruned);
+    cr_assert_str_eq(fixture_steps(job.local, "run"), "2 4 5");
+    job.run = NULL;
+    stop(&job);
+
+    faults_reset();
+    job = start_with("disk", options);
+    expect_ok(await_mirror(&job));
+    cr_assert_str_eq(fixture_steps(job.remote, "run"), "2 4 5");
+    cr_assert_str_eq(fixture_steps(job.local, "run"), "5");
+    stop(&job);
+}
+
+Test(mirror, a_policy_set_there_by_a_person_stays)
+{
+    ckpt_store *remote = fixture_store("mirror");
+    const ckpt_rule last_three = {sizeof(ckpt_rule), CKPT_KEEP_LAST, 3, NULL, 0};
+    expect_ok(ckpt_store_set_policy(remote, "run", &last_three, 1));
+    ckpt_store_close(remote);
+    node job = start("disk");
+    for (int64_t step = 1; step <= 4; step++)
+        expect_ok(save(&job, step, -(double)step));
+    expect_ok(await_mirror(&job));
+    cr_assert_str_eq(fixture_steps(job.remote, "run"), "2 3 4");
+    cr_assert_str_eq(fixture_steps(job.local, "run"), "4");
+    stop(&job);
+}
+
+Test(mirror, a_chunk_damaged_locally_is_read_from_it)
+{
+    node job = start("disk");
+    expect_ok(save(&job, 1, 1));
+    expect_ok(await_mirror(&job));
+    fixture_flip(fixture_objects("disk", "/pack-").paths[0], 1000);
+    cr_assert_eq(resume(&job, NULL), 1);
+    char warning[1024];
+    cr_assert(ckpt_store_next_warning(job.local, warning, sizeof warning));
+    cr_assert_not_null(strstr(warning, "read from the mirror"), "%s", warning);
+
+    scratch_remove(fixture_objects("disk", "/root").paths[0]);
+    cr_assert_eq(resume(&job, NULL), 1);
+    stop(&job);
+}
+
+Test(mirror, a_job_that_did_not_resume_cannot_go_behind_it)
+{
+    node first = start("disk1");
+    expect_ok(save(&first, 10, 1));
+    stop(&first);
+    node second = start("disk2");
+    expect_error(save(&second, 1, 1), CKPT_EEXISTS, "at step 10 already");
+    stop(&second);
+}
+
+Test(mirror, a_preempted_job_on_another_disk_learns_of_its_successor)
+{
+    node old = start("disk1");
+    expect_ok(save(&old, 1, 1));
+    expect_ok(await_mirror(&old));
+    node successor = start("disk2");
+    cr_assert_eq(resume(&successor, NULL), 1);
+    expect_ok(save(&successor, 2, 1));
+    stop(&successor);
+    expect_ok(await_mirror(&old));
+    expect_error(save(&old, 2, 1), CKPT_ECONFLICT, "a newer job");
+    stop(&old);
+}
