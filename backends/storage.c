@@ -9,12 +9,25 @@
 #include <stdio.h>
 #include <string.h>
 
+enum {
+    STUCK_GRACE_MS = 500 /* for a backend to notice its deadline and return */
+};
+
+/* A call in flight, on its thread's stack. */
+typedef struct flight {
+    struct flight *next;
+    int64_t started_ms;
+} flight;
+
 struct storage {
     backend backend;
     void *self;
     ckpt_backend_traits traits;
     char *address; /* as given */
     int64_t timeout_ms;
+
+    pthread_mutex_t lock;
+    flight *flights; /* newest first */
 };
 
 /* The arguments and results of one operation, kept across its attempts. */
@@ -36,9 +49,35 @@ typedef struct request {
     bool maybe_made;
 } request;
 
-static int run(const storage *io, call_attempt attempt, void *arg, const cancel_flag *cancel)
+static int run(storage *io, call_attempt attempt, void *arg, const cancel_flag *cancel)
 {
-    return call_with_retries(attempt, arg, io->timeout_ms, io->traits.retry_ms, cancel);
+    pthread_mutex_lock(&io->lock);
+    flight own = {io->flights, clock_steady_ms()};
+    io->flights = &own;
+    pthread_mutex_unlock(&io->lock);
+
+    int rc = call_with_retries(attempt, arg, io->timeout_ms, io->traits.retry_ms, cancel);
+
+    pthread_mutex_lock(&io->lock);
+    flight **link = &io->flights;
+    while (*link != &own)
+        link = &(*link)->next;
+    *link = own.next;
+    pthread_mutex_unlock(&io->lock);
+    return rc;
+}
+
+int storage_check_stuck(storage *io)
+{
+    int64_t now = clock_steady_ms(), longest_ms = 0;
+    pthread_mutex_lock(&io->lock);
+    for (const flight *each = io->flights; each; each = each->next)
+        longest_ms = now - each->started_ms;
+    pthread_mutex_unlock(&io->lock);
+    if (longest_ms - STUCK_GRACE_MS <= io->timeout_ms)
+        return CKPT_OK;
+    return fail(CKPT_ETIMEDOUT, "a call to %s has hung for %.1f s and cannot be interrupted",
+                io->traits.address, (double)longest_ms / 1e3);
 }
 
 static int attempt_open(void *arg, const ckpt_call *call)
@@ -83,6 +122,13 @@ static int open_backend(storage *io, const char *address)
     return rc;
 }
 
+static void free_storage(storage *io)
+{
+    pthread_mutex_destroy(&io->lock);
+    mem_free(io->address);
+    mem_free(io);
+}
+
 int storage_open(storage **out, const char *address, int64_t timeout_ms)
 {
     *out = NULL;
@@ -90,13 +136,12 @@ int storage_open(storage **out, const char *address, int64_t timeout_ms)
     if (!io)
         return CKPT_ENOMEM;
     io->timeout_ms = timeout_ms;
+    pthread_mutex_init(&io->lock, NULL);
     int rc = open_backend(io, address);
-    if (rc == CKPT_OK) {
+    if (rc == CKPT_OK)
         *out = io;
-    } else {
-        mem_free(io->address);
-        mem_free(io);
-    }
+    else
+        free_storage(io);
     return rc;
 }
 
@@ -105,8 +150,7 @@ void storage_close(storage *io)
     if (!io)
         return;
     io->backend.ops.close(io->self);
-    mem_free(io->address);
-    mem_free(io);
+    free_storage(io);
 }
 
 const ckpt_backend_traits *storage_traits(const storage *io)

@@ -19,6 +19,10 @@ void storage_close(storage *io);
 /* With the defaults filled in; `address` is never NULL. */
 const ckpt_backend_traits *storage_traits(const storage *io);
 
+/* CKPT_ETIMEDOUT if some thread's call is well past its deadline, as one on a dead NFS mount can
+ * be: no backend can interrupt a system call. */
+int storage_check_stuck(storage *io);
+
 /* After any failure of a put-if-absent, CKPT_EEXISTS included, the object there may be the caller's
  * own from an attempt whose reply was lost: read it to find out. */
 int storage_put(storage *io, const char *key, const ckpt_bytes *parts, size_t count, unsigned flags,

@@ -131,10 +131,9 @@ int ckpt_run_checkpoint(ckpt_checkpoint **checkpoint, ckpt_run *run, const char 
     REQUIRE(checkpoint);
     *checkpoint = NULL;
     TRY(run_check(run));
-    run_join(run);
     choice chosen = {0};
-    int rc = CKPT_OK;
-    if (group_leads(&run->ranks)) {
+    int rc = run_join(run);
+    if (rc == CKPT_OK && group_leads(&run->ranks)) {
         char *address = run_address(run, ref);
         rc = address ? choose_address(&chosen, run, address) : CKPT_ENOMEM;
         mem_free(address);

@@ -7,8 +7,12 @@
 #include <string.h>
 #include <unistd.h>
 
-/* The thread holds no reference: whoever drops the last one joins it, so none outlives its handle.
- */
+enum {
+    WATCH_EVERY_MS = 100
+};
+
+/* The thread holds no reference: whoever drops the last one joins it, so that only a stuck thread
+ * outlives its handle. */
 struct ckpt_op {
     atomic_uint references;
     pid_t owner;
@@ -18,7 +22,6 @@ struct ckpt_op {
     void *arg;
     int64_t started_us;
     meter progress;
-    atomic_bool detached;
 
     /* The work's own until `ended`, and constant from then on. */
     failure result;
@@ -27,24 +30,13 @@ struct ckpt_op {
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    bool ended, seen;
+    bool released; /* the work has let go of `arg`, or is about to */
+    bool ended, seen, detached;
+    bool orphaned;    /* stuck and without references: its thread frees it */
+    storage *watched; /* until released */
+    failure given_up;
     int64_t ended_us;
 };
-
-static void *run_op(void *arg)
-{
-    ckpt_op *op = arg;
-    failure_keep(&op->result, op->work(op, op->arg));
-    if (op->report)
-        failure_keep(&op->result, table_status(op->report));
-    op->release(op->arg);
-    pthread_mutex_lock(&op->lock);
-    op->ended = true;
-    op->ended_us = clock_steady_us();
-    pthread_cond_broadcast(&op->changed);
-    pthread_mutex_unlock(&op->lock);
-    return NULL;
-}
 
 static void free_op(ckpt_op *op)
 {
@@ -52,6 +44,27 @@ static void free_op(ckpt_op *op)
     pthread_cond_destroy(&op->changed);
     pthread_mutex_destroy(&op->lock);
     mem_free(op);
+}
+
+static void *run_op(void *arg)
+{
+    ckpt_op *op = arg;
+    failure_keep(&op->result, op->work(op, op->arg));
+    if (op->report)
+        failure_keep(&op->result, table_status(op->report));
+    pthread_mutex_lock(&op->lock);
+    op->released = true;
+    pthread_mutex_unlock(&op->lock);
+    op->release(op->arg);
+    pthread_mutex_lock(&op->lock);
+    op->ended = true;
+    op->ended_us = clock_steady_us();
+    bool orphaned = op->orphaned;
+    pthread_cond_broadcast(&op->changed);
+    pthread_mutex_unlock(&op->lock);
+    if (orphaned)
+        free_op(op);
+    return NULL;
 }
 
 int op_start(ckpt_op **out, int (*work)(ckpt_op *op, void *arg), void (*release)(void *arg),
@@ -106,25 +119,68 @@ void op_release(ckpt_op *op)
 {
     if (!op || op->owner != getpid() || --op->references > 0)
         return;
-    pthread_join(op->thread, NULL);
+    pthread_t thread = op->thread;
+    pthread_mutex_lock(&op->lock);
+    bool orphaned = op->orphaned = !op->ended && op->given_up.status != CKPT_OK;
+    pthread_mutex_unlock(&op->lock);
+    if (orphaned) {
+        pthread_detach(thread);
+        return;
+    }
+    pthread_join(thread, NULL);
     free_op(op);
 }
 
-void op_detach(ckpt_op *op)
+void op_detach(ckpt_op *op, storage *io)
 {
+    pthread_mutex_lock(&op->lock);
     op->detached = true;
+    op->watched = io;
+    pthread_mutex_unlock(&op->lock);
+}
+
+bool op_is_stuck(ckpt_op *op)
+{
+    pthread_mutex_lock(&op->lock);
+    bool stuck = !op->ended && op->given_up.status != CKPT_OK;
+    pthread_mutex_unlock(&op->lock);
+    return stuck;
+}
+
+/* With the lock held. */
+static bool is_over(ckpt_op *op)
+{
+    if (!op->released && op->watched && storage_check_stuck(op->watched) != CKPT_OK) {
+        op->progress.cancel = true;
+        failure_keep(&op->given_up,
+                     fail(CKPT_ETIMEDOUT,
+                          "%s; the save was canceled, and counts only if it was already committing",
+                          ckpt_error_message()));
+    }
+    return op->ended || op->given_up.status != CKPT_OK;
 }
 
 bool op_join(ckpt_op *op, int64_t timeout_ms)
 {
-    int64_t deadline =
-        clock_steady_ms() + (int64_t)min_u64((uint64_t)timeout_ms, (uint64_t)1 << 40);
+    int64_t now = clock_steady_ms();
+    int64_t deadline = now + (int64_t)min_u64((uint64_t)timeout_ms, (uint64_t)1 << 40);
     pthread_mutex_lock(&op->lock);
-    while (!op->ended && timeout_ms != 0 && cond_wait_until(&op->changed, &op->lock, deadline))
-        continue;
-    bool ended = op->ended;
+    bool over;
+    for (; !(over = is_over(op)) && now < deadline; now = clock_steady_ms())
+        cond_wait_until(&op->changed, &op->lock,
+                        now + (int64_t)min_u64((uint64_t)(deadline - now), WATCH_EVERY_MS));
     pthread_mutex_unlock(&op->lock);
-    return ended;
+    return over;
+}
+
+/* Of work that is over. Having been given up on, it keeps that result unless it succeeded after
+ * all. */
+static const failure *outcome(ckpt_op *op)
+{
+    pthread_mutex_lock(&op->lock);
+    bool own = op->ended && (op->given_up.status == CKPT_OK || op->result.status == CKPT_OK);
+    pthread_mutex_unlock(&op->lock);
+    return own ? &op->result : &op->given_up;
 }
 
 static bool mark_seen(ckpt_op *op)
@@ -138,7 +194,7 @@ static bool mark_seen(ckpt_op *op)
 
 int op_take_unseen(ckpt_op *op)
 {
-    return mark_seen(op) ? CKPT_OK : failure_raise(&op->result);
+    return mark_seen(op) && !op_is_stuck(op) ? CKPT_OK : failure_raise(outcome(op));
 }
 
 static int check_op(const ckpt_op *op)
@@ -152,7 +208,7 @@ int ckpt_op_wait(ckpt_op *op, int64_t timeout_ms)
     if (!op_join(op, timeout_ms))
         return fail(CKPT_EPENDING, "the operation is still running");
     mark_seen(op);
-    return failure_raise(&op->result);
+    return failure_raise(outcome(op));
 }
 
 void ckpt_op_cancel(ckpt_op *op)
@@ -166,7 +222,7 @@ int ckpt_op_progress(ckpt_progress *progress, ckpt_op *op)
     TRY(check_op(op));
     if (!progress)
         return fail(CKPT_EINVAL, "the progress is NULL");
-    bool ended = op_join(op, 0);
+    bool ended = op_join(op, 0) && !op_is_stuck(op);
     const meter *from = &op->progress;
     ckpt_progress now = {
         .done_bytes = from->done_bytes,
@@ -190,12 +246,12 @@ static bool has_ended(ckpt_op *op)
 
 const char *ckpt_op_error(ckpt_op *op)
 {
-    return has_ended(op) ? op->result.message : "";
+    return has_ended(op) ? outcome(op)->message : "";
 }
 
 const ckpt_table *ckpt_op_report(ckpt_op *op)
 {
-    return has_ended(op) ? op->report : NULL;
+    return has_ended(op) && !op_is_stuck(op) ? op->report : NULL;
 }
 
 void ckpt_op_close(ckpt_op *op)

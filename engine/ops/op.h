@@ -2,7 +2,7 @@
 #ifndef ENGINE_OPS_OP_H
 #define ENGINE_OPS_OP_H
 
-#include "base/system.h"
+#include "backends/storage.h"
 #include "engine/pipeline/meter.h"
 
 #include <chunkpoint/chunkpoint.h>
@@ -23,13 +23,16 @@ void op_set_id(ckpt_op *op, const char *id);
 ckpt_op *op_retain(ckpt_op *op);
 void op_release(ckpt_op *op);
 
-/* Lets ckpt_op_close return without waiting, for work that uses none of the caller's memory. */
-void op_detach(ckpt_op *op);
+/* For work that uses none of the caller's memory: ckpt_op_close no longer waits for it, and waiters
+ * give up on it if a call to `io`, which the work keeps open, gets stuck. It is then canceled, and
+ * reads as failed while its thread lives on. */
+void op_detach(ckpt_op *op, storage *io);
+bool op_is_stuck(ckpt_op *op);
 
-/* Waits like ckpt_op_wait, and says whether the work has ended. */
+/* Waits like ckpt_op_wait, and says whether the work has ended or been given up on. */
 bool op_join(ckpt_op *op, int64_t timeout_ms);
 
-/* The failure of ended work, unless a wait has returned it already. */
+/* The failure of ended work, unless a wait has returned it already and it is not stuck. */
 int op_take_unseen(ckpt_op *op);
 
 #endif

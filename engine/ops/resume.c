@@ -117,8 +117,7 @@ static int resume(ckpt_checkpoint **resumed, resuming *job, const ckpt_resume_op
         job->falls_back = refs_is_latest(job->address) &&
                           strcspn(job->address, "@") == strlen(run->name) &&
                           text_starts_with(job->address, run->name);
-    TRY(group_agree(&run->ranks, rc));
-    run_join(run);
+    TRY(group_agree(&run->ranks, rc == CKPT_OK ? run_join(run) : rc));
     bool again;
     do {
         again = false;

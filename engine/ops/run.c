@@ -168,10 +168,11 @@ int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
     return rc;
 }
 
-void run_join(ckpt_run *run)
+int run_join(ckpt_run *run)
 {
-    if (run->in_flight)
-        op_join(run->in_flight, CKPT_FOREVER);
+    if (!run->in_flight || !op_join(run->in_flight, CKPT_FOREVER) || !op_is_stuck(run->in_flight))
+        return CKPT_OK;
+    return op_take_unseen(run->in_flight);
 }
 
 int ckpt_run_wait(ckpt_run *run, int64_t timeout_ms)
@@ -181,7 +182,12 @@ int ckpt_run_wait(ckpt_run *run, int64_t timeout_ms)
         return CKPT_OK;
     if (!op_join(run->in_flight, timeout_ms))
         return fail(CKPT_EPENDING, "the save is still running");
+    /* A stuck save still has the workspace, so it stays in flight and keeps the next from starting.
+     */
+    bool stuck = op_is_stuck(run->in_flight);
     int rc = op_take_unseen(run->in_flight);
+    if (stuck)
+        return rc == CKPT_OK ? ckpt_run_wait(run, timeout_ms) : rc;
     op_release(run->in_flight);
     run->in_flight = NULL;
     return rc;
@@ -196,7 +202,10 @@ int ckpt_run_close(ckpt_run *run)
     failure_keep(&result, mirror_await(run->copy, NULL));
     mirror_stop(run->copy);
     run->closed = true;
-    workspace_free(&run->space); /* a checkpoint that is still open should not keep these */
+    if (run->in_flight)
+        op_release(run->in_flight);
+    else
+        workspace_free(&run->space); /* a checkpoint that is still open should not keep these */
     run_release(run);
     return failure_raise(&result);
 }

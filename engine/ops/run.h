@@ -44,8 +44,9 @@ int run_new_private(ckpt_run **out, ckpt_store *store, const char *name);
 ckpt_run *run_retain(ckpt_run *run);
 void run_release(ckpt_run *run);
 
-/* Waits for the save in flight, and leaves any failure for the next call that reports one. */
-void run_join(ckpt_run *run);
+/* Waits for the save in flight. Unless it is stuck, its failure is left for the next call that
+ * reports one. */
+int run_join(ckpt_run *run);
 
 static inline bool run_is_job(const ckpt_run *run)
 {

@@ -165,7 +165,7 @@ static int submit(ckpt_op **op, ckpt_save *save)
         stage_capture(&save->ring);
     else
         op_join(run->in_flight, CKPT_FOREVER);
-    op_detach(run->in_flight);
+    op_detach(run->in_flight, run->store->io);
     op_meter(run->in_flight)->stall_us = (uint64_t)(clock_steady_us() - started_us);
     if (op)
         *op = op_retain(run->in_flight);

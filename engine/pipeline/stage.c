@@ -1,5 +1,9 @@
 #include "engine/pipeline/stage.h"
 
+enum {
+    STUCK_CHECK_MS = 100
+};
+
 /* Positions only grow; a position modulo the capacity is a place in the ring. */
 struct slot {
     uint64_t position;
@@ -56,7 +60,11 @@ static bool await_room(stage *ring, size_t index)
             ring->encoding = true;
             pthread_cond_broadcast(&ring->changed);
         }
-        pthread_cond_wait(&ring->changed, &ring->lock);
+        if (!cond_wait_until(&ring->changed, &ring->lock, clock_steady_ms() + STUCK_CHECK_MS) &&
+            failure_keep(&ring->capture_failure, storage_check_stuck(ring->finder->log->io))) {
+            ring->stopped = true;
+            pthread_cond_broadcast(&ring->changed);
+        }
     }
     bool go = !ring->stopped;
     pthread_mutex_unlock(&ring->lock);

@@ -157,7 +157,9 @@ typedef struct ckpt_progress {
 #define CKPT_PROGRESS_INIT CKPT_STRUCT_INIT(ckpt_progress)
 #define CKPT_FOREVER (-1)
 
-/* Returns the operation's result and sets its message, or CKPT_EPENDING after `timeout_ms`. */
+/* Returns the operation's result and sets its message, or CKPT_EPENDING after `timeout_ms`. A
+ * captured save whose storage is stuck in a system call gives CKPT_ETIMEDOUT, and so does every
+ * later save of its run until that call returns. */
 CKPT_API int ckpt_op_wait(ckpt_op *op, int64_t timeout_ms);
 
 /* Asks the operation to stop, and does not wait. A save that has committed still succeeds. */
