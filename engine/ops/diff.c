@@ -1,6 +1,7 @@
 /* Comparing two checkpoints by the addresses of their chunks, without reading any. */
 #include "base/map.h"
 #include "base/table.h"
+#include "engine/formats/layout.h"
 #include "engine/ops/checkpoint.h"
 
 #include <string.h>
@@ -60,6 +61,9 @@ static int each_chunk(comparison *job, const contents *stored, const root_entry 
 static void add_row(ckpt_table *table, const ckpt_entry *entry, const char *change,
                     uint64_t changed)
 {
+    /* How an import's files were named and split is no part of what they held. */
+    if (entry->kind == CKPT_BLOB && strcmp(entry->name, LAYOUT_BLOB) == 0)
+        return;
     table_add_text(table, entry->name);
     table_add_text(table, kind_name(entry->kind));
     if (entry->rank == CKPT_SHARED)

@@ -291,7 +291,8 @@ typedef struct ckpt_rule {
 CKPT_API int ckpt_store_set_policy(ckpt_store *store, const char *run, const ckpt_rule *rules,
                                    size_t count);
 
-/* Columns: run, rule (as text), kind, count, metric, from_step. NULL means every run. */
+/* Columns: run, rule (as text), kind ("last", "lowest", "highest", "every", "younger" or
+ * "unmeasured"), count, metric, from_step. NULL means every run. */
 CKPT_API int ckpt_store_policy(ckpt_table **table, ckpt_store *store, const char *run);
 
 /* ---- Runs ---- */
