@@ -1,0 +1,50 @@
+"""Chunkpoint: checkpoints for training jobs. docs/python.md is the manual."""
+
+from ._engine import Checkpoint
+from ._errors import (
+    CheckpointWarning,
+    ConflictError,
+    CorruptError,
+    Error,
+    ExistsError,
+    InvalidError,
+    MismatchError,
+    NoSpaceError,
+    NotFoundError,
+    StorageError,
+    TimedOutError,
+)
+from ._library import lib as _lib
+from ._loading import Loaded
+from ._markers import RNG, Files, FlatShard, PerRank, Trainable
+from ._run import Resumed, Run, open
+from ._saving import Commit, Save, Saved
+
+__version__: str = _lib.ckpt_version().decode()
+
+__all__ = [
+    "RNG",
+    "Checkpoint",
+    "CheckpointWarning",
+    "Commit",
+    "ConflictError",
+    "CorruptError",
+    "Error",
+    "ExistsError",
+    "Files",
+    "FlatShard",
+    "InvalidError",
+    "Loaded",
+    "MismatchError",
+    "NoSpaceError",
+    "NotFoundError",
+    "PerRank",
+    "Resumed",
+    "Run",
+    "Save",
+    "Saved",
+    "StorageError",
+    "TimedOutError",
+    "Trainable",
+    "open",
+]

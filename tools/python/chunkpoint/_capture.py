@@ -1,0 +1,248 @@
+"""Turns a state into pieces for the engine, and into the tree that _tree.py describes."""
+
+from __future__ import annotations
+
+import pickle
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import _files, _optimizers, _rng, _tensors, _tree, _values
+from . import _library as c
+from ._errors import Error, InvalidError, as_error, label
+from ._markers import Files, FlatShard, PerRank, Trainable, role
+from ._modules import Contents, Names, Span, optimized, trained
+from ._pieces import Batch
+from ._ranks import Ranks
+from ._tensors import family
+from ._values import MAPPINGS, NotPlain
+
+
+def located(cause: Exception, path: str) -> Error:
+    """The error for a failure at `path`. The innermost path is the one that is named."""
+    if getattr(cause, "located", False) and isinstance(cause, Error):
+        return cause
+    error: Any
+    if isinstance(cause, RecursionError):
+        error = InvalidError(f"{label(path[:100])} holds itself, or is nested too deeply")
+    elif type(cause) is InvalidError:
+        error = InvalidError(f"{label(path)}: {cause}")
+    else:
+        error = as_error(cause, label(path))
+    error.located = True
+    return as_error(error)
+
+
+def labelled(container: Any) -> dict[str, Any]:
+    """A container's keys by the text that stands for them in names."""
+    keys = container if type(container) in MAPPINGS else range(len(container))
+    labels = {key if type(key) is str else str(key): key for key in keys}
+    if len(labels) != len(container):
+        twice = Counter(map(str, keys)).most_common(1)[0][0]
+        raise InvalidError(f'two of its keys are both written "{twice}"')
+    return labels
+
+
+class Capture:
+    """One save's walk. Each role has a method, which returns a node. Its `rank` says whose entries
+    are being added: SHARED, or this rank's inside PerRank."""
+
+    def __init__(self, ranks: Ranks, allow_pickle: bool) -> None:
+        self.batch = Batch()
+        self.names = Names()
+        self.is_partial = False
+        self._ranks = ranks
+        self._allow_pickle = allow_pickle
+        self._locator = _tensors.Locator()
+        self._leaves: list[str] = []
+        self._optimizers: list[Any] = []
+        # These wait for the rest: optimizers for their parameters' names, Trainable for the
+        # optimizers, and random states for any state_dict() that draws a number.
+        self._later: list[tuple[str, Callable[[], None]]] = []
+        self._rank_trees: list[tuple[str, Any]] = []
+
+    def run(self, state: Any) -> Batch:
+        if type(state) in MAPPINGS:
+            root = self._guarded("", lambda: self.items("", state, c.SHARED))
+        else:
+            root = self.node("", state, c.SHARED)
+        for path, step in self._later:
+            self._guarded(path, step)
+        for path, node in self._rank_trees:
+            self.batch.add_bytes(_tree.RANK_TREE + path, _tree.tree_blob(node)[1], self._ranks.rank)
+        self.batch.add_bytes(*_tree.tree_blob(root))
+        if len(set(self._leaves)) != len(self._leaves):
+            twice = Counter(self._leaves).most_common(1)[0][0]
+            raise InvalidError(f'two parts of the state have the name "{twice}"')
+        return self.batch
+
+    @staticmethod
+    def _guarded(path: str, step: Callable[[], Any]) -> Any:
+        try:
+            return step()
+        except Exception as cause:
+            error = located(cause, path)
+            raise error from error.__cause__
+
+    def node(self, path: str, value: Any, rank: int, flags: int = 0) -> Any:
+        try:
+            sort = family(type(value))
+            if sort:
+                return self._tensor(path, value, sort, rank, flags)
+            return getattr(self, "_" + role(type(value)))(path, value, rank)
+        except Exception as cause:
+            error = located(cause, path)
+            raise error from error.__cause__
+
+    def _tensor(self, path: str, tensor: Any, sort: str, rank: int, flags: int) -> Any:
+        if sort == "numpy" and not _tensors.dtype_code(tensor.dtype):
+            return self._value(path, tensor, rank)
+        for part, geometry in self._locator.parts(tensor, sort):
+            local = part if _tensors.is_direct(part) else _tensors.host_copy(part)
+            _tensors.add(self.batch, path, local, geometry, flags, rank)
+        self._leaves.append(path)
+        return "array" if isinstance(local, np.ndarray) else "tensor"
+
+    def _blob(self, path: str, data: bytes, rank: int) -> None:
+        if path.startswith(_tree.RESERVED):
+            raise InvalidError(f'names that start with "{_tree.RESERVED}" are reserved')
+        self._leaves.append(path)
+        self.batch.add_bytes(path, data, rank)
+
+    def _plain(self, path: str, value: Any, rank: int) -> str:
+        self._blob(path, _values.to_blob(_values.encode(value)), rank)
+        return "value"
+
+    def _value(self, path: str, value: Any, rank: int) -> Any:
+        try:
+            return self._plain(path, value, rank)
+        except NotPlain:
+            pass
+        if not self._allow_pickle:
+            kind = type(value)
+            raise InvalidError(
+                f"this {kind.__module__}.{kind.__qualname__} cannot be saved: use plain values, "
+                "give it state_dict() and load_state_dict(), or open the run with allow_pickle=True"
+            )
+        self._blob(path, pickle.dumps(value, protocol=5), rank)
+        return "pickle"
+
+    def _container(self, path: str, container: Any, rank: int) -> Any:
+        try:
+            return self._plain(path, container, rank)
+        except NotPlain:
+            pass
+        try:
+            return self.items(path, container, rank)
+        except NotPlain:  # in its keys, or its default factory
+            return self._value(path, container, rank)
+
+    def items(self, path: str, container: Any, rank: int) -> Any:
+        """A container whose members are stored one by one."""
+        node = _values.container_type(container)
+        labels = labelled(container)
+        if type(container) in MAPPINGS:
+            keys = {name: _values.encode(key) for name, key in labels.items() if name is not key}
+            if keys:
+                node["keys"] = keys
+        node["items"] = items = {}
+        prefix = f"{path}." if path else ""
+        for name, key in labels.items():
+            value = container[key]
+            self.names.note(value, prefix + name)
+            items[name] = self.node(prefix + name, value, rank)
+        return node
+
+    def _object(self, path: str, stateful: Any, rank: int) -> Any:
+        return {"type": "object", "state": self.node(path, stateful.state_dict(), rank)}
+
+    def _loader(self, path: str, loader: Any, rank: int) -> Any:
+        if rank == c.SHARED:
+            return self._per_rank(path, PerRank(loader), rank)
+        return self._object(path, loader, rank)
+
+    def _contents(self, path: str, module: Any) -> Contents:
+        contents = Contents(module)
+        prefix = f"{path}." if path else ""
+        for name, _, _, owner, span in contents.members:
+            if owner is not None:
+                self.names.note(owner, prefix + name, span)
+        return contents
+
+    def _members(self, path: str, members: list[Any], rank: int) -> dict[str, Any]:
+        items = {}
+        prefix = f"{path}." if path else ""
+        for name, _, value, owner, _ in members:
+            frozen = owner is not None and not owner.requires_grad
+            flags = c.PIECE_LOWEST_RANK if owner is None else c.PIECE_FROZEN if frozen else 0
+            items[name] = self.node(prefix + name, value, rank, flags)
+        return items
+
+    def _module(self, path: str, module: Any, rank: int) -> Any:
+        members = self._contents(path, module).members
+        return {"type": "module", "items": self._members(path, members, rank)}
+
+    def _trainable(self, path: str, marker: Trainable, rank: int) -> Any:
+        if role(type(marker.model)) != "module":
+            raise InvalidError("Trainable needs a torch.nn.Module")
+        members = self._contents(path, marker.model).members
+        node: dict[str, Any] = {"type": "module", "partial": True}
+        self.is_partial = True
+
+        def choose() -> None:
+            names, node["optimized"] = trained(members, optimized(self._optimizers))
+            if not names:
+                raise InvalidError("Trainable selects nothing: no parameter is being trained")
+            chosen = [m for m in members if m[0] in names or (marker.buffers and m[3] is None)]
+            node["items"] = self._members(path, chosen, rank)
+
+        self._later.append((path, choose))
+        return node
+
+    def _optimizer(self, path: str, optimizer: Any, rank: int) -> Any:
+        node: dict[str, Any] = {}
+        self._optimizers.append(optimizer)
+        self._later.append(
+            (path, lambda: node.update(_optimizers.capture(self, path, optimizer, rank)))
+        )
+        return node
+
+    def _flat_shard(self, path: str, marker: FlatShard, rank: int) -> Any:
+        part = self._ranks.flat_shard(marker)
+        self.names.note(marker.tensor, path, Span.within(part, marker.tensor))
+        return self.node(path, part, rank)
+
+    def _generator(self, path: str, generator: Any, rank: int) -> Any:
+        self._later.append((path, lambda: self._random(path, _rng.get_state(generator), rank)))
+        return "generator"
+
+    def _rng(self, path: str, _: Any, rank: int) -> Any:
+        own = self._ranks.rank
+        self._later.append((path, lambda: self._random(path, _rng.get_process_state(), own)))
+        return "rng"
+
+    def _random(self, path: str, state: Any, rank: int) -> None:
+        self._plain(path, state, rank)
+
+    def _per_rank(self, path: str, marker: PerRank, rank: int) -> Any:
+        if rank != c.SHARED:
+            raise InvalidError("PerRank cannot be inside another PerRank")
+        node: dict[str, Any] = {"type": "per_rank"}
+        if marker.group is not None:
+            members = self._ranks.members(marker.group)
+            node["groups"] = {str(members[0]): members}
+        self.names.note(marker.obj, path)
+        self._rank_trees.append((path, self.node(path, marker.obj, self._ranks.rank)))
+        return node
+
+    def _files(self, path: str, marker: Files, rank: int) -> Any:
+        root = Path(marker.path)
+        found = _files.listing(root)
+        for relative, file in found.items():
+            name = _files.entry_name(path, relative)
+            self.batch.add_stream(name, file.stat().st_size, _files.stream(file, False), rank)
+        self._leaves.append(path)
+        return {"type": "files", "folder": root.is_dir(), "names": dict.fromkeys(found, 1)}

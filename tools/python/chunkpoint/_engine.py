@@ -1,0 +1,156 @@
+"""The engine's handles and records as Python objects: operations, listings, open checkpoints."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Any, NamedTuple
+
+from . import _library as c
+from ._errors import CorruptError
+from ._library import check, create, lib
+from ._pieces import Batch
+
+# Python runs signal handlers only between calls, so a long wait is many short ones.
+POLL_MS = 50
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What is known of a checkpoint without reading its tensors."""
+
+    run: str
+    step: int
+    id: str
+    metrics: dict[str, float]
+    tags: list[str]
+    metadata: Any
+    state: str  # "live", "damaged" or "removed"
+    world_size: int
+    created_at: datetime
+    logical_bytes: int
+    new_bytes: int
+    parent: str | None  # the id of the checkpoint that it continued from
+    base: str | None  # the address of the stored checkpoint that it needs
+    attachments: list[str]
+
+    @property
+    def address(self) -> str:
+        return f"{self.run}@{self.id}"
+
+
+def describe(info: c.Info) -> Checkpoint:
+    return Checkpoint(
+        run=info.run.decode(),
+        step=info.step,
+        id=info.id.decode(),
+        metrics={each.name.decode(): each.value for each in info.metrics[: info.metric_count]},
+        tags=[tag.decode() for tag in info.tags[: info.tag_count]],
+        metadata=json.loads(info.metadata) if info.metadata else None,
+        state=("live", "damaged", "removed")[info.state],
+        world_size=info.world_size,
+        created_at=datetime.fromtimestamp(info.created_ms / 1000, timezone.utc),
+        logical_bytes=info.logical_bytes,
+        new_bytes=info.new_bytes,
+        parent=info.parent.decode() if info.parent else None,
+        base=info.base.decode() if info.base else None,
+        attachments=[name.decode() for name in info.attachments[: info.attachment_count]],
+    )
+
+
+def take_list(handle: ctypes.c_void_p) -> list[Checkpoint]:
+    """Converts a ckpt_list and frees it."""
+    try:
+        count = lib.ckpt_list_count(handle)
+        return [describe(lib.ckpt_list_get(handle, index).contents) for index in range(count)]
+    finally:
+        lib.ckpt_list_free(handle)
+
+
+def take_table(handle: ctypes.c_void_p) -> list[dict[str, Any]]:
+    """Converts a ckpt_table and frees it."""
+
+    def cell(row: int, column: int) -> Any:
+        value = lib.ckpt_table_get(handle, row, column).contents
+        text = (value.text or b"").decode("utf-8", "surrogateescape")
+        return (None, value.integer, value.real, text)[value.type]
+
+    try:
+        columns = range(lib.ckpt_table_columns(handle))
+        names = [lib.ckpt_table_column_name(handle, column).decode() for column in columns]
+        rows = range(lib.ckpt_table_rows(handle))
+        return [{names[column]: cell(row, column) for column in columns} for row in rows]
+    finally:
+        lib.ckpt_table_free(handle)
+
+
+def finish(op: ctypes.c_void_p) -> None:
+    """Waits for an operation and closes it. Ctrl-C cancels it."""
+    try:
+        while (status := lib.ckpt_op_wait(op, POLL_MS)) == c.EPENDING:
+            pass
+        check(status)
+    finally:
+        lib.ckpt_op_cancel(op)
+        lib.ckpt_op_close(op)
+
+
+class Entry(NamedTuple):
+    name: str
+    kind: int
+    rank: int
+    dtype: int
+    shape: tuple[int, ...]
+    size: int
+
+
+class Stored:
+    """An open ckpt_checkpoint, which stays its opener's to close."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+        self.info = describe(lib.ckpt_checkpoint_info(handle).contents)
+        self.label = f"{self.info.run}@{self.info.step}"
+        self.entries: dict[tuple[int, str, int], Entry] = {}
+        for index in range(lib.ckpt_checkpoint_count(handle)):
+            raw = lib.ckpt_checkpoint_entry(handle, index).contents
+            name = raw.name.decode("utf-8", "surrogateescape")
+            shape = tuple(raw.shape[: raw.ndim])
+            entry = Entry(name, raw.kind, raw.rank, raw.dtype, shape, raw.size)
+            self.entries[entry.kind, name, entry.rank] = entry
+
+    def entry(self, kind: int, name: str, rank: int = c.SHARED) -> Entry:
+        """One that the checkpoint's own tree speaks of."""
+        found = self.entries.get((kind, name, rank))
+        if found is None:
+            raise CorruptError(f'{self.label} describes "{name}", but does not hold it')
+        return found
+
+    def fill(self, batch: Batch) -> None:
+        if not batch.names:
+            return
+        pieces = batch.pieces()
+        load = create(lib.ckpt_load_begin, self.handle)
+        lib.ckpt_load_add(load, pieces.ctypes.data, len(pieces))  # submitting returns its failure
+        finish(create(lib.ckpt_load_submit, load))
+
+    def read(self, entries: Iterable[Entry]) -> list[bytearray]:
+        batch, buffers = Batch(), []
+        for entry in entries:
+            buffers.append(bytearray(entry.size))
+            batch.add_bytes(entry.name, buffers[-1], entry.rank, entry.kind)
+        self.fill(batch)
+        return buffers
+
+
+@contextmanager
+def opened(handle: ctypes.c_void_p) -> Iterator[Stored]:
+    """Takes a ckpt_checkpoint, and closes it on leaving."""
+    try:
+        yield Stored(handle)
+    finally:
+        lib.ckpt_checkpoint_close(handle)

@@ -1,0 +1,106 @@
+"""The exceptions, and the engine's status codes that they stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+class Error(Exception):
+    """Any failure of Chunkpoint. `status` is the engine's ckpt_status."""
+
+    status = 1
+
+
+class InvalidError(Error, ValueError):
+    """A bad argument, or a state that cannot be saved."""
+
+
+class MismatchError(InvalidError):
+    """The checkpoint does not fit the state, the contract or the base. Nothing was changed."""
+
+
+class NotFoundError(Error):
+    """No such store, run or checkpoint."""
+
+    status = 3
+
+
+class ExistsError(Error):
+    """It is there already, and replacing it was not asked for."""
+
+    status = 4
+
+
+class CorruptError(Error):
+    """Stored bytes are damaged or gone."""
+
+    status = 5
+
+
+class ConflictError(Error):
+    """Another job or person got there first."""
+
+    status = 6
+
+
+class StorageError(Error):
+    """Storage failed, or refused access."""
+
+    status = 7
+
+
+class NoSpaceError(StorageError):
+    """The disk is full, or below the free-space floor."""
+
+    status = 9
+
+
+class TimedOutError(Error):
+    """Storage or a rank did not answer in time."""
+
+    status = 11
+
+
+class CheckpointWarning(UserWarning):
+    """Something went on in a way that was not the first choice, such as a resume that fell back."""
+
+
+_BY_STATUS: dict[int, type[Error]] = {
+    1: InvalidError,
+    3: NotFoundError,
+    4: ExistsError,
+    5: CorruptError,
+    6: ConflictError,
+    7: StorageError,
+    8: StorageError,
+    9: NoSpaceError,
+    10: StorageError,
+    11: TimedOutError,
+    14: InvalidError,
+}
+
+
+def from_status(status: int, message: str) -> Error:
+    error = _BY_STATUS.get(status, Error)(message)
+    error.status = status
+    return error
+
+
+def as_error(cause: BaseException, context: str = "") -> Error:
+    """`cause` itself if it is ours, and otherwise an Error that quotes it."""
+    if isinstance(cause, Error):
+        return cause
+    kind = StorageError if isinstance(cause, OSError) else Error
+    error = kind(f"{context}{': ' if context else ''}{type(cause).__name__}: {cause}")
+    error.__cause__ = cause
+    return error
+
+
+def label(path: str) -> str:
+    """A place in the state, for a message."""
+    return f'"{path}"' if path else "the state"
+
+
+def some(items: Sequence[str], separator: str = ", ", most: int = 8) -> str:
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return separator.join(items[:most]) + rest

@@ -1,0 +1,147 @@
+"""What a resume checks before it loads: the contract, and the base model."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Union
+
+import numpy as np
+
+from . import _files, _geometry, _values
+from . import _library as c
+from ._engine import Checkpoint, Stored, take_list, take_table
+from ._errors import InvalidError, MismatchError, NotFoundError, some
+from ._library import create, lib
+from ._pieces import Batch, layout_of
+from ._tree import RESERVED, join
+
+CONTRACT = RESERVED + "contract"
+FILE_BASE = RESERVED + "base"
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".npz", ".gguf")
+_ABSENT = object()
+
+Allow = Union[bool, str, Iterable[str], None]
+BaseLike = Union[str, "os.PathLike[str]", Checkpoint]
+
+
+def read_note(stored: Stored, name: str) -> Any:
+    """A reserved blob of JSON, or None."""
+    entry = stored.entries.get((c.BLOB, name, c.SHARED))
+    return entry and _values.from_blob(stored.read([entry])[0], name, lambda data: data)
+
+
+def allowed(allow: Allow) -> tuple[str, ...]:
+    if isinstance(allow, bool) or allow is None:
+        return ("contract", "base") if allow else ()
+    return (allow,) if isinstance(allow, str) else tuple(allow)
+
+
+def _differences(path: str, saved: Any, given: Any) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(saved, dict) and isinstance(given, dict):
+        for key in {**saved, **given}:
+            yield from _differences(
+                join(path, key), saved.get(key, _ABSENT), given.get(key, _ABSENT)
+            )
+    elif saved != given:
+        yield path, saved, given
+
+
+def check_contract(stored: Stored, given: Any, allow: tuple[str, ...]) -> None:
+    saved = read_note(stored, CONTRACT)
+    if "contract" in allow or saved == given:
+        return
+
+    def shown(value: Any) -> str:
+        return "nothing" if value is _ABSENT else json.dumps(value, ensure_ascii=False)[:200]
+
+    if saved is None:
+        problem = f"{stored.label} has no contract to compare with"
+    elif given is None:
+        problem = f"{stored.label} has the contract {shown(saved)}, and resume() was given none"
+    else:
+        waived = tuple(f"{name}." for name in allow)
+        changes = [
+            f"{path or 'it'} was {shown(old)} and is {shown(new)}"
+            for path, old, new in _differences("", saved, given)
+            if not f"{path}.".startswith(waived)
+        ]
+        if not changes:
+            return
+        problem = f"the contract differs from that of {stored.label}: {some(changes, '; ', 20)}"
+    raise MismatchError(f'{problem}. To go on, list the settings, or "contract", in allow=')
+
+
+class Base(NamedTuple):
+    """A stored checkpoint by its id, or files by their digest."""
+
+    address: str | None = None
+    path: str | None = None
+    sha256: str | None = None
+
+    def __str__(self) -> str:
+        return self.address or f"{self.path} (SHA-256 {(self.sha256 or '')[:12]})"
+
+
+def _digest(root: Path) -> str:
+    """Of the weights' bytes alone, so that neither a move nor a new README changes it."""
+    files = {
+        name: path
+        for name, path in _files.listing(root).items()
+        if path == root or not any(part.startswith(".") for part in Path(name).parts)
+    }
+    weights = [path for path in files.values() if path.suffix in _WEIGHT_SUFFIXES]
+    digests = []
+    for path in weights or files.values():
+        digest = hashlib.sha256()
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+        digests.append(digest.digest())
+    if not digests:
+        raise InvalidError(f"the base {root} has no files")
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
+
+def identify(store: Any, base: BaseLike) -> Base:
+    if isinstance(base, Checkpoint):
+        return Base(base.address)
+    if not isinstance(base, (str, os.PathLike)):
+        raise InvalidError(f"a base is a checkpoint, its address or a path, not {base!r}")
+    if isinstance(base, os.PathLike) or os.path.exists(base):
+        return Base(path=os.path.abspath(base), sha256=_digest(Path(base)))
+    try:
+        (found,) = take_list(create(lib.ckpt_store_resolve, store, c.text(base, "the base"), 0))
+    except NotFoundError as cause:
+        raise NotFoundError(f'the base "{base}" is neither a path nor stored: {cause}') from None
+    return Base(found.address)
+
+
+def base_of(stored: Stored) -> Base | None:
+    note = read_note(stored, FILE_BASE)
+    if note:
+        return Base(path=note["path"], sha256=note["sha256"])
+    return Base(stored.info.base) if stored.info.base else None
+
+
+def _raw(stored: Stored, name: str) -> Any:
+    entry = stored.entry(c.TENSOR, name)
+    memory, batch = np.empty(entry.size, np.uint8), Batch()
+    layout = layout_of(_geometry.whole(entry.shape), entry.dtype, None, c.TENSOR)
+    batch.add(name, layout, memory.ctypes.data, memory, 0, c.SHARED)
+    stored.fill(batch)
+    return memory
+
+
+def differing_tensor(one: Stored, other: Stored) -> str | None:
+    """Only tensors that were cut differently have to be read."""
+    for row in take_table(create(lib.ckpt_checkpoint_diff, one.handle, other.handle)):
+        name = str(row["name"])
+        if row["kind"] != "tensor" or row["rank"] is not None or row["change"] == "same":
+            continue
+        if row["change"] != "resharded" or not np.array_equal(_raw(one, name), _raw(other, name)):
+            return name
+    return None

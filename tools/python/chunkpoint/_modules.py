@@ -1,0 +1,240 @@
+"""A module's tensors under the names that they have without DDP, FSDP or torch.compile.
+
+FSDP1's own state dicts copy every tensor and issue collectives, so its flat parameters are read
+directly: each rank holds a range of each original parameter."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from ._errors import InvalidError
+from ._geometry import Shape
+from ._tensors import Part, derives, flat_part, torch
+
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+class Span(NamedTuple):
+    """The range of an original parameter that a flat one holds, from `start` of its `length`."""
+
+    shape: Shape
+    first: int
+    size: int
+    start: int
+    length: int
+
+    @staticmethod
+    def within(part: Part, tensor: Any) -> Span:
+        """For a flat part that starts where `tensor` does."""
+        first, size = part.geometry.flat or (0, 0)
+        return Span(part.geometry.shape, first, size, 0, math.prod(tensor.shape))
+
+    def of(self, tensor: Any) -> Part:
+        """The same range of anything that is laid out like the flat parameter."""
+        return flat_part(tensor, self.shape, self.first, self.size, self.start)
+
+
+# A clean name, its key in the state dict, its value, and if it is a parameter, the object that an
+# optimizer would be given, with the span of that object if it is flat.
+Member = tuple[str, str, Any, Any, "Span | None"]
+
+
+@lru_cache(1024)
+def _wrapper(kind: type) -> str | None:
+    if derives(kind, "torch.nn.parallel", "DistributedDataParallel"):
+        return "parallel"
+    if derives(kind, "torch.nn", "DataParallel"):
+        return "parallel"
+    return "fsdp1" if derives(kind, "torch.distributed.fsdp", "FullyShardedDataParallel") else None
+
+
+def _walk(root: Any) -> Iterator[tuple[Any, str, str]]:
+    """Every module, with the prefix of its keys and of its clean names."""
+    pending = [(root, "", "")]
+    while pending:
+        module, raw, clean = found = pending.pop()
+        yield found
+        parallel = _wrapper(type(module)) == "parallel"
+        for name, child in reversed(module._modules.items()):
+            if child is not None:
+                hidden = name in _WRAPPED or (parallel and name == "module")
+                pending.append((child, f"{raw}{name}.", clean if hidden else f"{clean}{name}."))
+
+
+def _wrappers_in(root: Any) -> set[str | None]:
+    """A quicker walk than _walk, for the many models that have none."""
+    modules, names = [root], set()
+    for module in modules:
+        if children := module._modules:
+            names.update(children)
+            modules += [child for child in children.values() if child is not None]
+    found = {_wrapper(kind) for kind in set(map(type, modules))} - {None}
+    return found if names.isdisjoint(_WRAPPED) else found | {"other"}
+
+
+def _cleaner(root: Any) -> Callable[[str], str]:
+    prefixes = {}
+    for _, raw, clean in _walk(root):
+        # Activation checkpointing takes its own prefix off the keys.
+        prefixes[raw] = prefixes[raw.replace("_checkpoint_wrapped_module.", "")] = clean
+
+    def clean_name(key: str) -> str:
+        end = len(key)
+        while end > 0 and key[:end] not in prefixes:
+            end = key.rfind(".", 0, end - 1) + 1
+        return prefixes[key[:end]] + key[end:]
+
+    return clean_name
+
+
+class Contents:
+    """`members` of a module. With `loading`, its parameters are made ready to be written."""
+
+    def __init__(self, module: Any, loading: bool = False) -> None:
+        self._module = module
+        self._state: Any = None
+        self._extra: dict[str, Any] = {}
+        wrappers = _wrappers_in(module)
+        if "fsdp1" in wrappers:
+            self.members = list(self._flat_members(loading))
+            return
+        if type(module).state_dict is torch().nn.Module.state_dict:
+            self._state = module.state_dict(keep_vars=True)
+            parameter = torch().nn.Parameter
+            owners = {
+                key: value
+                for key, value in self._state.items()
+                if type(value) is parameter or getattr(value, "_is_param", False)
+            }
+            complete = all(
+                key in owners or not getattr(value, "requires_grad", False)
+                for key, value in self._state.items()
+            )
+        else:
+            self._state, owners, complete = module.state_dict(), {}, False
+        clean = _cleaner(module) if wrappers else str
+        if not complete:
+            named = {
+                clean(key): each for key, each in module.named_parameters(remove_duplicate=False)
+            }
+            owners = {key: named.get(clean(key)) for key in self._state}
+        self.members: list[Member] = [
+            (clean(key), key, value, owners.get(key), None) for key, value in self._state.items()
+        ]
+
+    def _flat_members(self, loading: bool) -> Iterator[Member]:
+        modules = list(_walk(self._module))
+        flattened: dict[tuple[int, str], tuple[Part, Any, Span]] = {}
+        for module, _, _ in modules:
+            if _wrapper(type(module)) == "fsdp1" and module._handle is not None:
+                if loading:
+                    _drop_gathered(module)
+                flattened.update(_originals(module._handle.flat_param))
+        by_module: dict[int, list[str]] = {}
+        for owner, name in flattened:
+            by_module.setdefault(owner, []).append(name)
+        base = torch().nn.Module
+        for module, _, clean in modules:
+            for name in by_module.get(id(module), ()):
+                yield (clean + name, "", *flattened[id(module), name])
+            for name, value in module._parameters.items():
+                ignored = name != "_flat_param" and (id(module), name) not in flattened
+                if value is not None and ignored:
+                    yield clean + name, "", value, value, None
+            for name, value in module._buffers.items():
+                if value is not None and name not in module._non_persistent_buffers_set:
+                    yield clean + name, "", value, None, None
+            if type(module).get_extra_state is not base.get_extra_state:
+                key = clean + "_extra_state"
+                self._extra[key] = module
+                yield key, key, module.get_extra_state(), None, None
+
+    def finish_loading(self, values: dict[str, Any]) -> None:
+        """Passes on what was loaded, by key. Tensors were filled in place, so this copies only
+        those that the module itself had copied, but it runs the module's hooks."""
+        if self._state is None:
+            for key in self._extra.keys() & values.keys():
+                self._extra[key].set_extra_state(values[key])
+        else:
+            self._state.update(values)
+            self._module.load_state_dict(self._state)
+
+
+def _drop_gathered(wrapper: Any) -> None:
+    """After a forward pass alone, FSDP keeps gathered parameters, which a load would leave stale."""
+    handle = wrapper._handle
+    if handle.uses_sharded_strategy and not handle.is_sharded(handle.flat_param):
+        torch().distributed.fsdp._runtime_utils._reshard(wrapper, handle, True)
+
+
+def _originals(flat: Any) -> dict[tuple[int, str], tuple[Part, Any, Span]]:
+    """The parameters in a FlatParameter, by their module's id and their name in it."""
+    shard = getattr(flat, "_local_shard", flat)
+    found = {}
+    for index, (name, module, _) in enumerate(flat._param_infos):
+        shape, held = tuple(flat._shapes[index]), flat._shard_param_infos[index]
+        if flat._param_extensions[index] is not None:
+            raise InvalidError("FSDP1 over tensor parallelism is not supported: use fully_shard")
+        for axis, stride in enumerate(flat._strides[index]):
+            if shape[axis] > 1 and stride != math.prod(shape[axis + 1 :]):
+                raise InvalidError(f'FSDP1 holds a "{name}" that is not contiguous')
+        first, size = held.intra_param_start_idx or 0, held.numel_in_shard or 0
+        span = Span(shape, first, size, held.offset_in_shard or 0, shard.numel())
+        if flat._params is None:
+            found[id(module), name] = (span.of(shard), flat, span)
+        else:
+            own = Span(shape, first, size, 0, size)
+            found[id(module), name] = (span.of(shard), flat._params[index], own)
+    for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
+        found[id(module), name] = found[id(first_module), first_name]
+    return found
+
+
+def optimized(optimizers: list[Any]) -> dict[int, bool]:
+    """The ids of the optimizers' parameters, and whether each has been stepped."""
+    return {
+        id(parameter): bool(optimizer.state.get(parameter))
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+    }
+
+
+def trained(members: list[Member], owned: dict[int, bool]) -> tuple[set[str], bool]:
+    """The names of the parameters that are being trained, and whether optimizers decided that."""
+    parameters = [(name, owner) for name, _, _, owner, _ in members if owner is not None]
+    if not any(id(owner) in owned for _, owner in parameters):
+        return {name for name, owner in parameters if owner.requires_grad}, False
+    return {
+        name
+        for name, owner in parameters
+        if id(owner) in owned and (owner.requires_grad or owned[id(owner)])
+    }, True
+
+
+class Names:
+    """What the state calls each tensor that an optimizer may hold."""
+
+    def __init__(self) -> None:
+        self._whole: dict[int, str] = {}
+        self._flat: dict[int, dict[int, tuple[str, Span]]] = {}
+
+    def note(self, owner: Any, name: str, span: Span | None = None) -> None:
+        """Of a tied tensor's names the least counts, so the order of the state does not matter."""
+        if span is None:
+            if name < self._whole.setdefault(id(owner), name):
+                self._whole[id(owner)] = name
+            return
+        spans = self._flat.setdefault(id(owner), {})
+        if name < spans.setdefault(id(span), (name, span))[0]:
+            spans[id(span)] = (name, span)
+
+    def of(self, parameter: Any) -> list[tuple[str, Any]]:
+        """Pairs of a name and a span or None. A flat parameter has several, an unknown one none."""
+        if id(parameter) in self._flat:
+            return list(self._flat[id(parameter)].values())
+        name = self._whole.get(id(parameter))
+        return [] if name is None else [(name, None)]

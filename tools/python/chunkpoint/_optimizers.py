@@ -1,0 +1,233 @@
+"""Optimizers, keyed by the names of their parameters: positions would swap silently.
+
+State is allocated from what the checkpoint lists, so restoring takes no step of the optimizer."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from . import _library as c
+from ._errors import label
+from ._modules import Names, Span
+from ._tensors import family, torch, torch_dtype
+from ._tree import TENSORS, Ref, join
+
+if TYPE_CHECKING:
+    from ._capture import Capture
+    from ._restore import Restore
+
+_NOT_SETTINGS = ("params", "param_names")
+_UNNAMED = "#"
+Named = list[tuple[str, Any]]  # names with their spans; see Names.of
+
+
+def _name_groups(optimizer: Any, names: Names) -> list[list[tuple[Any, Named]]]:
+    """A parameter that is nowhere in the state has only its position."""
+    groups, position = [], 0
+    for group in optimizer.param_groups:
+        members = []
+        for parameter in group["params"]:
+            members.append((parameter, names.of(parameter) or [(f"{_UNNAMED}{position}", None)]))
+            position += 1
+        groups.append(members)
+    return groups
+
+
+def _follows(key: str, value: Any, span: Span) -> bool:
+    """Whether a state tensor is laid out like its flat parameter, as a moment is and a step not."""
+    if key == "step" or family(type(value)) != "torch":
+        return False
+    return bool(value.numel() == span.length and (value.ndim > 0 or span.shape == ()))
+
+
+def capture(walk: Capture, path: str, optimizer: Any, rank: int) -> Any:
+    packed = optimizer.state_dict()
+    if not {"state", "param_groups"} <= packed.keys():
+        return {"type": "object", "state": walk.node(path, packed, rank)}
+    states: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
+    node: dict[str, Any] = {"type": "optimizer", "groups": {}, "shapes": {}}
+    rest = dict(packed["state"])
+    prefix = join(path, "state.")
+    for index, members in enumerate(_name_groups(optimizer, walk.names)):
+        group = packed["param_groups"][index]
+        for position, (parameter, named) in zip(group["params"], members):
+            state = rest.pop(position, None)
+            for name, span in named:
+                if name.startswith(_UNNAMED):
+                    node["shapes"][name] = list(parameter.shape)
+                if state:
+                    states[name] = _capture_state(walk, f"{prefix}{name}.", state, span, rank)
+        # Pipeline stages number their groups alike, so a group goes by its least parameter.
+        names = [name for _, named in members for name, _ in named]
+        title = min(names, default=f"empty{index}")
+        node["groups"][title] = names
+        own = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
+        settings[title] = walk.node(join(path, f"param_groups.{title}"), own, rank)
+    node["items"] = {
+        "state": {"type": "dict", "items": states},
+        "param_groups": {"type": "dict", "items": settings},
+    }
+    extra = {key: value for key, value in packed.items() if key not in node["items"]}
+    if extra or rest:
+        node["items"]["extra"] = walk.node(join(path, "extra"), {**extra, "state": rest}, rank)
+    return node
+
+
+def _capture_state(walk: Capture, prefix: str, state: Any, span: Span | None, rank: int) -> Any:
+    items = {}
+    for key, value in state.items():
+        own = span.of(value) if span and _follows(key, value, span) else value
+        items[key] = walk.node(prefix + key, own, rank)
+    return {"type": "dict", "items": items}
+
+
+def as_dict(ref: Ref, built: dict[str, Any]) -> dict[str, Any]:
+    """What a whole load returns: a state dict with names in place of positions."""
+    if "param_groups" in built:
+        groups = built["param_groups"].items()
+        built["param_groups"] = [{**own, "params": ref.node["groups"][t]} for t, own in groups]
+    return built
+
+
+def _allocate(parameter: Any, shape: tuple[int, ...], dtype: Any, key: str) -> Any:
+    if key == "step":
+        return torch().empty(shape, dtype=dtype, device="cpu")
+    if shape == tuple(parameter.shape):
+        return torch().empty_like(parameter.detach(), dtype=dtype)
+    factored = len(shape) == parameter.ndim and all(
+        size in (1, full) for size, full in zip(shape, parameter.shape)
+    )
+    if family(type(parameter)) != "dtensor" or not factored:
+        return torch().empty(shape, dtype=dtype, device=parameter.device)
+    # Statistics of rows or columns are sharded like their parameter where they are as long.
+    dtensor = torch().distributed.tensor
+    placements = [
+        dtensor.Replicate() if hasattr(each, "dim") and shape[each.dim] == 1 else each
+        for each in parameter.placements
+    ]
+    mesh = parameter.device_mesh
+    return dtensor.empty(shape, dtype=dtype, device_mesh=mesh, placements=placements)
+
+
+class Plan:
+    """Restores one optimizer from an "optimizer" node."""
+
+    def __init__(self, walk: Restore, path: str, optimizer: Any, ref: Ref) -> None:
+        self._walk, self._path, self._optimizer, self._ref = walk, path, optimizer, ref
+        parts = ref.children()
+        self._saved_states = parts["state"].children()
+        self._saved_settings = parts["param_groups"].children()
+        self._states: dict[int, dict[str, Callable[[], Any]]] = {}
+        self._settings: list[dict[str, Callable[[], Any]]] = []
+        self._extra = walk.build(join(path, "extra"), parts["extra"]) if "extra" in parts else dict
+        # By the name in this state: the stored name, and the title of its group.
+        self._saved = {
+            name if name.startswith(_UNNAMED) else walk.selection.renamed(name): (name, title)
+            for title, names in ref.node["groups"].items()
+            for name in names
+        }
+        position = 0
+        for index, members in enumerate(_name_groups(optimizer, walk.names)):
+            titles = set()
+            for parameter, named in members:
+                titles |= self._plan_parameter(position, parameter, named)
+                position += 1
+            if not members:
+                titles = {f"empty{index}"} & self._saved_settings.keys()
+            self._settings.append({title: self._plan_settings(title) for title in sorted(titles)})
+        walk.checks.append(self._check_groups)
+
+    def _plan_settings(self, title: str) -> Callable[[], Any]:
+        path = join(self._path, f"param_groups.{title}")
+        return self._walk.build(path, self._saved_settings[title])
+
+    def _plan_parameter(self, position: int, parameter: Any, named: Named) -> set[str]:
+        """Returns the titles of the groups that it was in."""
+        titles = set()
+        state = self._states[position] = {}
+        for own_name, span in named:
+            # The saving job may have had the parameter outside its state.
+            found = self._saved.get(own_name) or self._saved.get(f"{_UNNAMED}{position}")
+            if found is None:
+                self._lacks(own_name)
+                continue
+            name, title = found
+            titles.add(title)
+            shape = self._ref.node["shapes"].get(name)
+            if shape is not None and shape != list(parameter.shape):
+                self._walk.problems.append(
+                    f"parameter {name} of {label(self._path)} was saved with the shape {shape}, "
+                    f"not {list(parameter.shape)}"
+                )
+            elif name in self._saved_states:
+                for key, ref in self._saved_states[name].children().items():
+                    self._plan_entry(state, key, ref, parameter, span)
+        return titles
+
+    def _lacks(self, name: str) -> None:
+        if name.startswith(_UNNAMED) and not self._ref.node["shapes"]:
+            self._walk.hints.add(
+                f"{label(self._path)} is keyed by parameter name, so its model must be in the state"
+            )
+        self._walk.missing.append(join(self._path, f"state.{name}"))
+
+    def _plan_entry(
+        self, state: dict[str, Any], key: str, ref: Ref, parameter: Any, span: Span | None
+    ) -> None:
+        walk = self._walk
+        if ref.type not in TENSORS or ref.type == "array":
+            state[key] = walk.build(ref.name, ref, device=parameter.device)
+            return
+        entry = ref.stored.entry(c.TENSOR, ref.name, ref.rank)
+        dtype = torch_dtype(entry.dtype)
+        if span and key != "step" and entry.shape == span.shape:
+            if key not in state:
+                like = parameter.shape if parameter.numel() == span.length else (span.length,)
+                flat = torch().zeros(like, dtype=dtype, device=parameter.device)
+                state[key] = lambda: flat
+            walk.load_into(ref.name, span.of(state[key]()), ref)
+            return
+        if key in state:  # every parameter in a flat one has the same step
+            walk.mark_used(ref)
+            return
+        tensor = self._optimizer.state.get(parameter, {}).get(key)
+        if not family(type(tensor)) or (tensor.dtype, tuple(tensor.shape)) != (dtype, entry.shape):
+            tensor = _allocate(parameter, entry.shape, dtype, key)
+        walk.load_into(ref.name, tensor, ref)
+        state[key] = lambda: tensor
+
+    def _check_groups(self) -> None:
+        for index, sources in enumerate(self._settings):
+            if len(sources) > 1 and len({repr(settings()) for settings in sources.values()}) > 1:
+                self._walk.problems.append(
+                    f"group {index} of {label(self._path)} joins parameters that were saved "
+                    "in groups with different settings"
+                )
+
+    def apply(self) -> None:
+        optimizer = self._optimizer
+        states = {
+            position: {key: value() for key, value in state.items()}
+            for position, state in self._states.items()
+            if state
+        }
+        groups, parameters = [], []
+        for group, sources in zip(optimizer.param_groups, self._settings):
+            positions = list(range(len(parameters), len(parameters) + len(group["params"])))
+            saved = next(iter(sources.values()), dict)()
+            groups.append({**group, **saved, "params": positions})
+            parameters += group["params"]
+        extra = self._extra()
+        packed = {**extra, "state": {**extra.get("state", {}), **states}, "param_groups": groups}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")
+            optimizer.load_state_dict(packed)
+        # That cast fp32 masters and moments to their parameters' dtype, so put them back.
+        for position, state in states.items():
+            held = optimizer.state.get(parameters[position], {})
+            for key in (state.keys() & held.keys()) - {"step"}:
+                if not family(type(held[key])) or held[key].dtype != state[key].dtype:
+                    held[key] = state[key]

@@ -1,0 +1,217 @@
+"""The ranks of a run, and how they talk.
+
+They exchange their few bytes through the key-value store behind the process group, and not through
+its collectives. That needs no CPU backend and no new connection, cannot interleave with training's
+own collectives, can be interrupted, and shows which rank is missing when the time is up."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import struct
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from . import _library as c
+from ._errors import Error, InvalidError, TimedOutError, as_error, from_status, some
+from ._markers import FlatShard
+from ._tensors import Part, family, flat_part
+
+_opened: Counter[str] = Counter()  # how many runs each process group has had
+_LINGER_S = 2.0
+_INTERRUPTED = "an earlier call was interrupted, so the ranks are out of step"
+
+
+def _distributed() -> Any:
+    """torch.distributed, if there is a process group."""
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist and dist.is_available() and dist.is_initialized() else None
+
+
+def _pack(status: int, parts: list[bytes]) -> bytes:
+    return bytes([status]) + b"".join(struct.pack("<I", len(part)) + part for part in parts)
+
+
+def _unpack(packed: bytes) -> tuple[int, list[bytes]]:
+    parts, at = [], 1
+    while at < len(packed):
+        (size,) = struct.unpack_from("<I", packed, at)
+        parts.append(packed[at + 4 : at + 4 + size])
+        at += 4 + size
+    return packed[0], parts
+
+
+def _refusal(error: Error) -> bytes:
+    return _pack(error.status, [str(error).encode("utf-8", "backslashreplace")])
+
+
+def _poll(ready: Callable[[], bool], seconds: float) -> bool:
+    start = time.monotonic()
+    while not ready():
+        waited = time.monotonic() - start
+        if waited >= seconds:
+            return False
+        time.sleep(min(waited / 8, 0.05))
+    return True
+
+
+class Ranks:
+    """`group` is a process group, None for the default one if there is any, or False for none."""
+
+    def __init__(self, group: Any = False, timeout_s: float = 600) -> None:
+        self.rank, self.size = 0, 1
+        self.doing = "open"  # the collective call in progress, which must be the same on all ranks
+        self.interrupt: BaseException | None = None  # raised while the engine was calling back
+        self._timeout_s = timeout_s
+        self._round = 0
+        self._broken: Error | None = None
+        self._store: Any = None
+        dist = None if group is False else _distributed()
+        if not dist:
+            if group not in (None, False):
+                raise InvalidError("a group was given, but torch.distributed is not initialized")
+            self._members = [_distributed().get_rank() if _distributed() else 0]
+            return
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup):
+            raise InvalidError(f"`group` must be a process group that has this rank, not {group!r}")
+        self._members = dist.get_process_group_ranks(group)
+        self.rank, self.size = dist.get_rank(group), len(self._members)
+        if self.size > 1:
+            _opened[group.group_name] += 1
+            # The launcher's store outlives a restart, and may hold the keys of the last attempt.
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            shared = dist.distributed_c10d._get_process_group_store(group)
+            prefix = f"chunkpoint/{attempt}/{_opened[group.group_name]}"
+            self._store = dist.PrefixStore(prefix, shared)
+
+    def within(self, group: Any) -> tuple[int, int]:
+        """This process's rank in a marker's group, and that group's size."""
+        if group is None:
+            return self.rank, self.size
+        dist = _distributed()
+        if not dist or not isinstance(group, dist.ProcessGroup):
+            raise InvalidError(f"`group` must be a process group that has this rank, not {group!r}")
+        return dist.get_rank(group), dist.get_world_size(group)
+
+    def members(self, group: Any) -> list[int]:
+        """A group's processes, by their ranks in the run."""
+        self.within(group)
+        own = {member: rank for rank, member in enumerate(self._members)}
+        members = _distributed().get_process_group_ranks(group)
+        if not own.keys() >= set(members):
+            raise InvalidError("its group has ranks that are not in the run's")
+        return [own[member] for member in members]
+
+    def flat_shard(self, marker: FlatShard) -> Part:
+        if family(type(marker.tensor)) not in ("numpy", "torch"):
+            raise InvalidError("a FlatShard needs a plain tensor or array")
+        rank, size = self.within(marker.group)
+        shape = tuple(c.whole_number(each, "a dimension") for each in marker.shape)
+        total, length = math.prod(shape), math.prod(marker.tensor.shape)
+        if length * size < total:
+            raise InvalidError(f"{size} shards of {length} elements cannot hold {list(shape)}")
+        first = min(rank * length, total)
+        return flat_part(marker.tensor, shape, first, min(length, total - first))
+
+    def gather(self, data: bytes) -> list[bytes]:
+        """Collective. Every rank's bytes. After one failure, every call fails."""
+        if self.size == 1:
+            return [data]
+        if self._broken is None:
+            self._broken = Error(_INTERRUPTED)
+            try:
+                status, parts = _unpack(self._exchange(data))
+            except RuntimeError as cause:
+                reason = f"the process group's store is out of reach; rank 0 may have died: {cause}"
+                status, parts = TimedOutError.status, [reason.encode()]
+            if status == 0:
+                self._broken = None
+                return parts
+            self._broken = from_status(status, parts[0].decode())
+        raise from_status(self._broken.status, str(self._broken))
+
+    def _keys(self) -> list[str]:
+        return [f"{self._round}/{rank}" for rank in range(self.size)]
+
+    def _exchange(self, data: bytes) -> bytes:
+        """Each rank posts its bytes, and rank 0 the outcome. So does a rank whose time is up: the
+        first outcome to be posted counts for all."""
+        store = self._store
+        self._round += 1
+        own, outcome = f"{self._round}/{self.rank}", f"{self._round}/all"
+        store.set(own, self.doing.encode() + b"\0" + data)
+        awaited = self._keys() if self.rank == 0 else [outcome]
+        if not _poll(lambda: store.check(awaited), self._timeout_s):
+            return bytes(store.compare_set(outcome, b"", _refusal(self._name_absent())))
+        if self.rank == 0:
+            result = store.compare_set(outcome, b"", self._combine(store.multi_get(awaited)))
+            store.delete_key(f"{self._round - 1}/all")
+        else:
+            result = store.get(outcome)
+        if result[0] == 0:
+            store.delete_key(own)
+        return bytes(result)
+
+    def _name_absent(self) -> Error:
+        absent = [
+            str(rank) for rank, key in enumerate(self._keys()) if not self._store.check([key])
+        ]
+        return TimedOutError(
+            f"rank{'s' if len(absent) > 1 else ''} {some(absent or ['0'])} "
+            f"did not join {self.doing}() within {self._timeout_s:g} s"
+        )
+
+    def _combine(self, posts: list[bytes]) -> bytes:
+        split = [bytes(post).partition(b"\0") for post in posts]
+        for rank, (doing, _, _) in enumerate(split):
+            if doing != split[0][0]:
+                calls = f"rank 0 called {self.doing}() while rank {rank} called {doing.decode()}()"
+                return _refusal(InvalidError(f"{calls}: every rank must make the same calls"))
+        return _pack(0, [data for _, _, data in split])
+
+    def share(self, cause: BaseException | None, data: bytes = b"") -> bytes:
+        """Collective. Rank 0's bytes, unless any rank failed. It works before a run is open."""
+        posts = self.gather(_pack(0, [data]) if cause is None else _refusal(as_error(cause)))
+        if cause is not None:
+            raise as_error(cause) if isinstance(cause, Exception) else cause
+        for rank, (status, parts) in enumerate(map(_unpack, posts)):
+            if status != 0:
+                raise from_status(status, f"rank {rank}: {parts[0].decode()}")
+        return _unpack(posts[0])[1][0]
+
+    def abandon(self, interrupt: BaseException) -> None:
+        """Keeps a Ctrl-C or an exit until the engine has returned, which must not wait for ranks."""
+        self.interrupt = interrupt
+        self._broken = Error(_INTERRUPTED)
+
+    def comm(self) -> c.Comm:
+        """The engine's view, which must be kept for as long as the run."""
+
+        def all_gather(_: Any, send: int, receive: int, size: int) -> int:
+            try:
+                joined = b"".join(self.gather(ctypes.string_at(send, size)))
+                if len(joined) != size * self.size:
+                    raise InvalidError(f"the ranks are out of step in {self.doing}()")
+                ctypes.memmove(receive, joined, len(joined))
+            except BaseException as cause:
+                if not isinstance(cause, Exception):
+                    self.abandon(cause)
+                return c.report(cause)
+            return 0
+
+        return c.Comm(rank=self.rank, world_size=self.size, all_gather=c.GatherFn(all_gather))
+
+    def close(self) -> None:
+        """Rank 0 may be the store's host, so it stays until the others have read the last outcome."""
+        store, self._store = self._store, None
+        if store is not None and self.rank == 0:
+            with suppress(RuntimeError):
+                _poll(lambda: not any(store.check([key]) for key in self._keys()), _LINGER_S)
+                if self._broken is None and not any(store.check([key]) for key in self._keys()):
+                    store.delete_key(f"{self._round}/all")

@@ -1,0 +1,114 @@
+"""A save in flight, and what it reports."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import threading
+import time
+from dataclasses import dataclass
+
+from . import _library as c
+from ._engine import POLL_MS, Checkpoint, describe
+from ._errors import Error, TimedOutError
+from ._library import check, lib
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A durable save. Bytes are this rank's share."""
+
+    step: int
+    id: str
+    stall_seconds: float  # how long save() held the caller
+    seconds: float  # from the call until it was durable
+    total_bytes: int  # before compression
+    written_bytes: int
+    reused_bytes: int  # of total_bytes, found to be stored already
+
+
+@dataclass(frozen=True)
+class Commit:
+    """What `on_commit` is given. `best` and what follows it are by the first keep_best rule."""
+
+    saved: Checkpoint
+    best: Checkpoint | None
+    best_metric: str | None
+    best_value: float | None
+    best_count: int
+    removed_count: int
+
+
+def commit_of(event: c.CommitEvent) -> Commit:
+    return Commit(
+        saved=describe(event.saved.contents),
+        best=describe(event.best.contents) if event.best else None,
+        best_metric=event.best_metric.decode() if event.best else None,
+        best_value=event.best_value if event.best else None,
+        best_count=event.best_count,
+        removed_count=event.removed_count,
+    )
+
+
+class Save:
+    """A save whose state has been captured. It goes on whether or not this handle is kept."""
+
+    def __init__(self, op: ctypes.c_void_p, step: int, stall_seconds: float, lead_seconds: float):
+        self.step = step
+        self.stall_seconds = stall_seconds
+        self._lead_seconds = lead_seconds  # from the call until the engine had it
+        self._op = op
+        self._outcome: Saved | Error | None = None
+        self._reported = False
+        self._lock = threading.RLock()
+
+    def done(self) -> bool:
+        """Whether it has ended, in success or not."""
+        return self._poll(0)
+
+    def wait(self, timeout: float | None = None) -> Saved:
+        """Returns once the checkpoint is durable, or raises why it is not. After `timeout` seconds
+        it raises TimedOutError, and the save goes on."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self._poll(math.ceil(max(0, min(POLL_MS, (deadline - time.monotonic()) * 1000)))):
+            if time.monotonic() >= deadline:
+                raise TimedOutError(f"step {self.step} is still being saved after {timeout} s")
+        if isinstance(self._outcome, Error):
+            self._reported = True
+            raise self._outcome
+        assert self._outcome is not None
+        return self._outcome
+
+    def _settle(self) -> None:
+        """Waits, and leaves a failure to be reported later."""
+        while not self._poll(POLL_MS):
+            pass
+
+    def _raise_unreported(self) -> None:
+        self._settle()
+        if not self._reported:
+            self.wait()
+
+    def _poll(self, timeout_ms: int) -> bool:
+        with self._lock:
+            if self._outcome is not None:
+                return True
+            status = lib.ckpt_op_wait(self._op, timeout_ms)
+            if status != c.EPENDING and self._outcome is None:  # a signal handler may have waited
+                self._outcome = c.failure(status) if status else self._result()
+                lib.ckpt_op_close(self._op)
+            return self._outcome is not None
+
+    def _result(self) -> Saved:
+        progress = c.Progress()
+        check(lib.ckpt_op_progress(ctypes.byref(progress), self._op))
+        in_engine = progress.elapsed_us / 1e6
+        return Saved(
+            step=self.step,
+            id=progress.id.decode(),
+            stall_seconds=self.stall_seconds,
+            seconds=max(self._lead_seconds + in_engine, self.stall_seconds),
+            total_bytes=progress.total_bytes,
+            written_bytes=progress.written_bytes,
+            reused_bytes=progress.reused_bytes,
+        )

@@ -1,0 +1,131 @@
+"""The engine's handles behind a Run. They are apart from it so that they can be closed once the Run
+is gone, or when the interpreter exits."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from . import _library as c
+from ._errors import CheckpointWarning, Error, InvalidError, as_error
+from ._library import check, create, lib
+from ._ranks import Ranks
+from ._saving import Commit, Save, commit_of
+
+_thread = threading.local()
+
+
+def in_callback() -> bool:
+    """Whether this is a save's own thread, which must not wait for that save."""
+    return getattr(_thread, "in_callback", False)
+
+
+class Session:
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.store: Any = None
+        self.run: Any = None
+        self.last_save: Save | None = None
+        self.notes: list[str] = []  # warnings that have yet to be given
+        self._owner = os.getpid()
+        self._callbacks: list[Any] = []
+
+    def open_run(self, name: bytes, options: c.RunOptions, on_commit: Any) -> None:
+        """Collective."""
+        options.comm = ctypes.pointer(self.ranks.comm())
+        if on_commit is not None:
+            options.on_commit = self._commit_callback(on_commit)
+        self._callbacks.append(options)
+        self.run = create(lib.ckpt_run_open, self.store, name, ctypes.byref(options))
+
+    def _commit_callback(self, on_commit: Callable[[Commit], Any]) -> Any:
+        notes = self.notes
+
+        def call(_: Any, event: Any) -> None:
+            _thread.in_callback = True
+            try:
+                on_commit(commit_of(event.contents))
+            except BaseException as cause:
+                notes.append(f"on_commit failed, though the checkpoint is saved: {cause!r}")
+            finally:
+                _thread.in_callback = False
+
+        return c.CommitFn(call)
+
+    def check_usable(self) -> None:
+        if self._owner != os.getpid():
+            raise Error("the run belongs to the parent of this process: open it again here")
+        if self.store is None:
+            raise InvalidError("the run has been closed")
+
+    @contextmanager
+    def calling(self, name: str, collective: bool = True) -> Iterator[None]:
+        """Surrounds each public call."""
+        self.check_usable()
+        if collective:
+            if in_callback():
+                raise InvalidError(f"on_commit cannot call {name}()")
+            self.ranks.doing = name
+        try:
+            yield
+        finally:
+            if not in_callback():
+                self._raise_interrupt()
+                self.warn(stacklevel=5)
+
+    def _raise_interrupt(self) -> None:
+        interrupt, self.ranks.interrupt = self.ranks.interrupt, None
+        if interrupt is not None:
+            raise interrupt from None
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Collective. If the block fails on any rank, it fails on all."""
+        try:
+            yield
+        except Exception as cause:
+            lib.ckpt_run_agree(self.run, c.report(cause))
+            error = as_error(cause)
+            raise error from error.__cause__
+        check(lib.ckpt_run_agree(self.run, 0))
+
+    def settle(self) -> None:
+        if self.last_save and not in_callback():
+            self.last_save._settle()
+
+    def finish_save(self) -> None:
+        """Waits for the save in flight, and raises its failure unless that has been raised."""
+        if self.last_save:
+            self.last_save._raise_unreported()
+
+    def warn(self, stacklevel: int) -> None:
+        text = ctypes.create_string_buffer(1024)
+        while self.store and lib.ckpt_store_next_warning(self.store, text, len(text)):
+            self.notes.append(text.value.decode("utf-8", "backslashreplace"))
+        while self.notes:
+            warnings.warn(self.notes.pop(0), CheckpointWarning, stacklevel=stacklevel)
+
+    def close(self) -> None:
+        if self.store is None or self._owner != os.getpid():
+            return
+        if in_callback():  # the garbage collector runs on any thread
+            threading.Thread(target=self.close).start()
+            return
+        self.settle()  # Ctrl-C here leaves the run open, and exiting waits again
+        run, self.run = self.run, None
+        status = lib.ckpt_run_close(run)
+        failure = c.failure(status) if status else None
+        try:
+            self.warn(stacklevel=4)
+        finally:
+            store, self.store = self.store, None
+            lib.ckpt_store_close(store)
+            self.ranks.close()
+            self.finish_save()
+        if failure:
+            raise failure

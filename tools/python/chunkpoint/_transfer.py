@@ -1,0 +1,77 @@
+"""The reading that a load has planned: values first, so that they can be checked, then tensors."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from . import _files, _tensors
+from ._engine import Entry, Stored
+from ._geometry import Geometry
+from ._pieces import Batch
+
+DETOUR_BYTES = 128 << 20  # how much is held in host memory on its way to a cast or a device
+
+
+class Transfer:
+    def __init__(self) -> None:
+        self._values: dict[Stored, dict[Entry, Callable[[bytearray], Any]]] = defaultdict(dict)
+        self._decoded: dict[tuple[Stored, Entry], Any] = {}
+        self._direct: dict[Stored, Batch] = defaultdict(Batch)
+        self._detours: dict[Stored, list[tuple[Entry, _tensors.Detour]]] = defaultdict(list)
+        self._files: list[tuple[Stored, Entry, Path]] = []
+
+    def value(
+        self, stored: Stored, entry: Entry, decode: Callable[[bytearray], Any]
+    ) -> Callable[[], Any]:
+        """Returns a function that gives the value, once read_values has run."""
+        self._values[stored][entry] = decode
+        return lambda: self._decoded[stored, entry]
+
+    def tensor(self, stored: Stored, entry: Entry, local: Any, geometry: Geometry) -> None:
+        direct = _tensors.is_direct(local)
+        _tensors.check_writable(local)
+        if direct and _tensors.dtype_code(local.dtype) == entry.dtype:
+            _tensors.add(self._direct[stored], entry.name, local, geometry, 0, entry.rank)
+        else:
+            self._detours[stored].append((entry, _tensors.Detour(local, geometry, entry.dtype)))
+
+    def file(self, stored: Stored, entry: Entry, path: Path) -> None:
+        self._files.append((stored, entry, path))
+
+    def read_values(self) -> None:
+        for stored, wanted in self._values.items():
+            for (entry, decode), blob in zip(wanted.items(), stored.read(wanted)):
+                self._decoded[stored, entry] = decode(blob)
+
+    def read_data(self) -> None:
+        drafts: list[tuple[Path, Path]] = []
+        try:
+            for stored, entry, path in self._files:
+                drafts.append((_files.draft_of(path), path))
+                stream = _files.stream(drafts[-1][0], writing=True)
+                self._direct[stored].add_stream(entry.name, entry.size, stream, entry.rank)
+            for stored, batch in self._direct.items():
+                stored.fill(batch)
+            for stored, detours in self._detours.items():
+                _read_in_waves(stored, detours)
+            for draft, path in drafts:
+                draft.replace(path)
+        finally:
+            for draft, _ in drafts:
+                draft.unlink(missing_ok=True)
+
+
+def _read_in_waves(stored: Stored, detours: list[tuple[Entry, _tensors.Detour]]) -> None:
+    batch, begun, size = Batch(), [], 0
+    for index, (entry, detour) in enumerate(detours, 1):
+        detour.begin(batch, entry.name, entry.rank)
+        begun.append(detour)
+        size += detour.size
+        if size >= DETOUR_BYTES or index == len(detours):
+            stored.fill(batch)
+            for each in begun:
+                each.end()
+            batch, begun, size = Batch(), [], 0

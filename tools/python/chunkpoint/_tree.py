@@ -1,0 +1,215 @@
+"""The stored description of a state's structure.
+
+A node is a JSON object with a "type", or just the type if there is no more to say. Its name is its
+path joined with dots, and what it stands for is stored under that name:
+
+  tensor, array                  a tensor, from PyTorch or from NumPy
+  value, generator, pickle       a blob
+  rng                            a blob for each rank
+  per_rank                       each rank's own tree, in a blob RANK_TREE + name
+  files                          the files "name/RELATIVE", for each of "names"
+  dict, list, module and so on   "items" by label; "keys" has the keys that are not text
+  object                         the result of state_dict(), as the node "state"
+  optimizer                      "items" has "state", by parameter, and "param_groups";
+                                 "groups" lists each group's parameters
+
+Each distinct tree among the ranks is one blob, named by its digest, and a load merges them. So
+ranks may hold different parts of a state, and the engine compares whatever they both hold."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Union
+
+from . import _library as c
+from ._engine import Stored
+from ._errors import InvalidError, MismatchError, NotFoundError, label, some
+from ._values import from_blob, to_blob
+
+VERSION = 1
+RESERVED = "chunkpoint:"
+TREE = RESERVED + "tree:"
+RANK_TREE = RESERVED + "rank:"
+TENSORS = ("tensor", "array")
+
+Only = Union[str, Iterable[str], None]
+Rename = Union[Callable[[str], "str | None"], Mapping[Any, str], Iterable[tuple[Any, str]], None]
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def tree_blob(root: Any) -> tuple[str, bytes]:
+    blob = to_blob({"version": VERSION, "root": root})
+    return TREE + hashlib.sha256(blob).hexdigest()[:16], blob
+
+
+class Ref(NamedTuple):
+    """A node, and where its data is."""
+
+    node: Any
+    name: str
+    stored: Stored
+    rank: int = c.SHARED
+
+    @property
+    def type(self) -> str:
+        return str(self.node if isinstance(self.node, str) else self.node["type"])
+
+    def get(self, field: str, default: Any = None) -> Any:
+        return default if isinstance(self.node, str) else self.node.get(field, default)
+
+    def unwrapped(self) -> Ref:
+        """For an object, its state."""
+        return self._replace(node=self.node["state"]).unwrapped() if self.type == "object" else self
+
+    def children(self) -> dict[str, Ref]:
+        items = self.unwrapped().get("items", {})
+        return {
+            name: Ref(node, join(self.name, name), self.stored, self.rank)
+            for name, node in items.items()
+        }
+
+    @property
+    def is_leaf(self) -> bool:
+        return isinstance(self.node, str) or self.unwrapped().get("items") is None
+
+    def walk(self) -> Iterator[Ref]:
+        yield self
+        if not isinstance(self.node, str):
+            for child in self.children().values():
+                yield from child.walk()
+
+
+def _merge(one: Any, other: Any, path: str) -> Any:
+    if one == other:
+        return one
+    if isinstance(one, str) or isinstance(other, str) or one["type"] != other["type"]:
+        # One rank's part of a container may be empty, or hold plain values only.
+        nodes = [node for node in (one, other) if isinstance(node, dict) and "items" in node]
+        if len(nodes) == 1 and "value" in (one, other):
+            return {**nodes[0], "uneven": True}
+        if one in TENSORS and other in TENSORS:
+            return one
+        raise InvalidError(f"the ranks saved different kinds of thing as {label(path)}")
+    merged = {**other, **one, "uneven": True}
+    if "state" in one:
+        merged["state"] = _merge(one["state"], other["state"], path)
+    if "items" in one:
+        merged["items"] = items = dict(one["items"])
+        for name, node in other["items"].items():
+            items[name] = _merge(items.get(name, node), node, join(path, name))
+    for field in ("keys", "groups", "shapes", "names"):
+        if field in one and field in other:
+            merged[field] = {**other[field], **one[field]}
+    for name in one.get("groups", {}).keys() & other.get("groups", {}).keys():
+        merged["groups"][name] = list(dict.fromkeys(one["groups"][name] + other["groups"][name]))
+    return merged
+
+
+def _checked(tree: Any) -> Any:
+    if tree["version"] > VERSION:
+        raise InvalidError("the checkpoint was saved by a newer release of Chunkpoint")
+    return tree["root"]
+
+
+def _flat_root(stored: Stored) -> Any:
+    """For what was imported or saved from C: every entry by its name."""
+    items: dict[str, Any] = {}
+    has_tensors = any(entry.kind == c.TENSOR for entry in stored.entries.values())
+    for entry in stored.entries.values():
+        if entry.name.startswith(RESERVED) or (entry.kind == c.FILE and has_tensors):
+            continue
+        node: Any = "tensor" if entry.kind == c.TENSOR else {"type": "bytes", "kind": entry.kind}
+        if entry.rank != c.SHARED:
+            node = {"type": "per_rank", "each": node, "kind": entry.kind}
+        items.setdefault(entry.name, node)
+    return {"type": "dict", "items": items, "flat": True}
+
+
+def read_root(stored: Stored) -> Ref:
+    entries = [e for e in stored.entries.values() if e.kind == c.BLOB and e.name.startswith(TREE)]
+    if not entries:
+        return Ref(_flat_root(stored), "", stored)
+    root, *others = [from_blob(blob, TREE, _checked) for blob in stored.read(entries)]
+    for other in others:
+        root = _merge(root, other, "")
+    return Ref(root, "", stored)
+
+
+def holders(ref: Ref) -> list[int]:
+    """The ranks that saved a per_rank node."""
+    kind, name = (ref.get("kind"), ref.name) if ref.get("each") else (c.BLOB, RANK_TREE + ref.name)
+    world = range(ref.stored.info.world_size)
+    return [rank for rank in world if (kind, name, rank) in ref.stored.entries]
+
+
+def read_rank_roots(ref: Ref, ranks: list[int]) -> list[Ref]:
+    """Those ranks' own trees under a per_rank node."""
+    if ref.get("each"):
+        return [Ref(ref.get("each"), ref.name, ref.stored, rank) for rank in ranks]
+    blobs = ref.stored.read(ref.stored.entry(c.BLOB, RANK_TREE + ref.name, rank) for rank in ranks)
+    nodes = [from_blob(blob, ref.name, _checked) for blob in blobs]
+    return [Ref(node, ref.name, ref.stored, rank) for node, rank in zip(nodes, ranks)]
+
+
+class Selection:
+    """A load's `only` and `rename`. Both work on stored names, and `only` comes first."""
+
+    def __init__(self, only: Only = None, rename: Rename = None) -> None:
+        self.only = None if only is None else (only,) if isinstance(only, str) else tuple(only)
+        self.renames = rename is not None
+        self._function = rename if callable(rename) else None
+        self._rules: list[tuple[Any, str]] = []
+        if rename is not None and not callable(rename):
+            self._rules = list(rename.items() if isinstance(rename, Mapping) else rename)
+
+    def takes(self, name: str) -> bool:
+        return self.only is None or f"{name}.".startswith(self.only)
+
+    def enters(self, name: str) -> bool:
+        """Whether it takes anything at or under `name`."""
+        return self.takes(name) or any(each.startswith(f"{name}.") for each in self.only or ())
+
+    def renamed(self, name: str) -> str | None:
+        if self._function:
+            return self._function(name)
+        for old, new in self._rules:
+            if isinstance(old, re.Pattern):
+                if old.search(name):
+                    return str(old.sub(new, name))
+            elif name.startswith(old):
+                return new + name[len(old) :]
+            elif f"{name}." == old:
+                return new.removesuffix(".")
+        return name
+
+    def index(self, root: Ref) -> dict[str, Ref]:
+        """The nodes that are taken, by their new names."""
+        found: dict[str, Ref] = {}
+        for ref in root.walk():
+            if not self.takes(ref.name):
+                continue
+            leaf = ref.is_leaf
+            # A function is written with tensors' names in mind, so it is spared mere containers.
+            spared = self._function and not leaf and ref.type not in ("object", "optimizer")
+            name = ref.name if spared else self.renamed(ref.name)
+            if name is None:
+                continue
+            known = found.get(name)
+            if known and known.is_leaf and leaf:
+                raise MismatchError(
+                    f'`rename` gives "{known.name}" and "{ref.name}" the one name "{name}": '
+                    "leave one out with `only`"
+                )
+            if known is None or leaf or (known.name == name and not known.is_leaf):
+                found[name] = ref
+        if self.only is not None and not found:
+            raise NotFoundError(
+                f"nothing in {root.stored.label} starts with {some([repr(p) for p in self.only])}; "
+                f"it has {some(list(root.children()))}"
+            )
+        return found
