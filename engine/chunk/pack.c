@@ -55,5 +55,5 @@ int pack_check_index(storage *io, pack_ref pack, const cancel_flag *cancel)
     if (rc == CKPT_OK && (rc = check_rows(&index, pack)) != CKPT_OK)
         error_prefix("the pack's index");
     buffer_free(&index);
-    return rc;
+    return rc == CKPT_ENOTFOUND ? fail(CKPT_ECORRUPT, "the pack is missing") : rc;
 }
