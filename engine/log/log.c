@@ -58,7 +58,10 @@ static int fetch_record(void *arg, unsigned worker, size_t index)
     window *batch = arg;
     struct fetched *slot = &batch->records[index];
     slot->damage.status = CKPT_OK;
-    int rc = log_read(&slot->change, &slot->object, batch->io, batch->first + index, batch->cancel);
+    /* A record that was spoiled on the way is not damage, so a bad one is read once more. */
+    int rc = CKPT_ECORRUPT;
+    for (int attempt = 0; rc == CKPT_ECORRUPT && attempt < 2; attempt++)
+        rc = log_read(&slot->change, &slot->object, batch->io, batch->first + index, batch->cancel);
     if (rc != CKPT_ECORRUPT)
         return rc;
     failure_keep(&slot->damage, rc);
@@ -109,12 +112,6 @@ static int apply(store_log *log, const record *change, const buffer *object)
     return rc;
 }
 
-static void mark_broken(state *now, uint64_t number)
-{
-    if (now->broken_at == 0)
-        now->broken_at = number;
-}
-
 typedef struct catch_up {
     store_log *log;
     bool warm;     /* the state was read by an earlier call */
@@ -126,6 +123,7 @@ static int follow(void *arg, uint64_t number, const record *change, const buffer
 {
     catch_up *reading = arg;
     state *now = &reading->log->now;
+    bool readable = change != NULL;
     if (number == now->number) {
         if (checksum_equal(change ? envelope_checksum(object) : (checksum){0}, now->check))
             return CKPT_OK;
@@ -134,8 +132,10 @@ static int follow(void *arg, uint64_t number, const record *change, const buffer
             return CKPT_ECONFLICT;
         change = NULL;
     }
-    if (!change || !checksum_equal(change->previous, now->check))
-        mark_broken(now, number);
+    if (now->broken_at == 0 && (!change || !checksum_equal(change->previous, now->check))) {
+        now->broken_at = number;
+        reading->log->unreadable = !readable;
+    }
     if (change)
         return apply(reading->log, change, object);
     now->number = number;
@@ -153,22 +153,63 @@ static int note_last(void *arg, const char *key, uint64_t size)
     return CKPT_OK;
 }
 
+static int stop_at_root(void *arg, const char *key, uint64_t size)
+{
+    (void)size;
+    *(bool *)arg = key_parse_save_object(key).kind == SAVE_ROOT;
+    return *(bool *)arg ? CKPT_EEXISTS : CKPT_OK;
+}
+
+/* A manifest proves that there was a first record. Without this, a store that has lost its whole
+ * log would pass for a new one, and jobs would start afresh. */
+static int look_for_lost_log(uint64_t *last, storage *io, const cancel_flag *cancel)
+{
+    bool found = false;
+    int rc = storage_list(io, KEY_SAVES, "", stop_at_root, &found, cancel);
+    *last = found;
+    return found ? CKPT_OK : rc;
+}
+
 /* Listing, and not probing for the next number, is what reveals a gap. `known` is a record that is
  * known to exist although a cached listing may not show it yet. */
-static int refresh(store_log *log, uint64_t known, const cancel_flag *cancel)
+static int read_on(catch_up *reading, uint64_t known, const cancel_flag *cancel)
 {
-    catch_up reading = {log, log->loaded, false};
+    store_log *log = reading->log;
     if (!log->loaded)
         TRY(snapshot_read(&log->now, log->io, cancel));
     uint64_t first = log->now.number, last = max_u64(first, known);
-    int rc = storage_list(log->io, KEY_LOG, first ? key_of_record(first).text : "", note_last,
-                          &last, cancel);
+    TRY(storage_list(log->io, KEY_LOG, first ? key_of_record(first).text : "", note_last, &last,
+                     cancel));
+    if (last == 0 && !log->has_been_read)
+        TRY(look_for_lost_log(&last, log->io, cancel));
+    return log_scan(log->io, max_u64(first, 1), last, follow, reading, cancel);
+}
+
+/* A record that is put back from a backup mends the log without a repair, and so without a reset
+ * record that would tell a handle which has been open meanwhile. */
+static int forget_if_restored(store_log *log, const cancel_flag *cancel)
+{
+    if (log->now.broken_at == 0 || !log->unreadable)
+        return CKPT_OK;
+    record change;
+    buffer object = {0};
+    int rc = log_read(&change, &object, log->io, log->now.broken_at, cancel);
+    record_free(&change);
+    buffer_free(&object);
     if (rc == CKPT_OK)
-        rc = log_scan(log->io, max_u64(first, 1), last, follow, &reading, cancel);
+        forget(log);
+    return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
+}
+
+static int refresh(store_log *log, uint64_t known, const cancel_flag *cancel)
+{
+    TRY(forget_if_restored(log, cancel));
+    catch_up reading = {log, log->loaded, false};
+    int rc = read_on(&reading, known, cancel);
     if (reading.replaced || (rc != CKPT_OK && !reading.warm))
         forget(log);
     if (rc == CKPT_OK)
-        log->loaded = true;
+        log->loaded = log->has_been_read = true;
     return reading.replaced ? refresh(log, 0, cancel) : rc;
 }
 
@@ -223,7 +264,8 @@ static int put_record(store_log *log, const record *change, const buffer *object
     /* Making a record durable covers the earlier ones in its folder, but not the folder before. */
     if (change->number % 1000 == 0)
         TRY(sync_last(log, cancel));
-    bool frees_space = change->kind == RECORD_REMOVE || change->kind == RECORD_ABORT;
+    bool frees_space = change->kind == RECORD_REMOVE || change->kind == RECORD_ABORT ||
+                       change->kind == RECORD_POLICY;
     object_key key = key_of_record(change->number);
     int rc = storage_put(log->io, key.text, &(ckpt_bytes){object->data, object->size}, 1,
                          CKPT_PUT_IF_ABSENT | (frees_space ? CKPT_PUT_ESSENTIAL : 0), cancel);

@@ -12,7 +12,9 @@ typedef struct store_log {
     storage *io;
     pthread_mutex_t lock; /* guards what follows, and is held across the log's I/O */
     state now;
-    bool loaded;
+    bool loaded;        /* `now` is in step with the log as it was last read */
+    bool has_been_read; /* ever, even if `now` has been dropped since */
+    bool unreadable;    /* the record at `now.broken_at` was missing or bad, not just out of line */
 } store_log;
 
 void log_init(store_log *log, storage *io);

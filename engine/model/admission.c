@@ -30,10 +30,13 @@ static bool is_superseded(const intent *wish, const run_state *run)
 }
 
 /* The checkpoint that this job already has at the step: one that it saved, or the one that it
- * resumed from if nothing has come after that. */
+ * resumed from if nothing has come after that. Imports share the job's generation, so a step that
+ * the job has not reached is never its own. */
 static const checkpoint_state *find_same_step(const intent *wish, const run_state *run)
 {
     const job_history *job = &wish->job;
+    if (job->has_saved && wish->said.facts.step > job->last_step)
+        return NULL;
     const checkpoint_state *latest = run_last(run, false);
     VEC_EACH (saved, &run->checkpoints) {
         bool own = job->has_saved ? saved->facts.generation == job->generation
@@ -47,7 +50,8 @@ static const checkpoint_state *find_same_step(const intent *wish, const run_stat
 static int merge_into(intent *wish, const checkpoint_state *first, record *change)
 {
     wish->stands_for = first->facts.id;
-    if (wish->said.facts.metrics.count == 0 && wish->said.tags.count == 0)
+    change->promotes = first->facts.best_only && !wish->said.facts.best_only;
+    if (wish->said.facts.metrics.count == 0 && wish->said.tags.count == 0 && !change->promotes)
         return CKPT_OK;
     change->kind = RECORD_UPDATE;
     change->metrics = wish->said.facts.metrics;
@@ -82,8 +86,10 @@ static int admit_job(intent *wish, const state *now, const run_state *run, recor
     if (job->generation != 0 && !behind_itself)
         return CKPT_OK;
     facts->generation = change->generation = newest_generation(wish, run) + 1;
+    /* In a damaged log a save that seems open may be one whose commit was lost, and aborting it
+     * would hide it from repair. The new generation fences its writer all the same. */
     VEC_EACH (open, &now->open)
-        if (open->generation != 0 && strcmp(open->run, run->name) == 0)
+        if (now->broken_at == 0 && open->generation != 0 && strcmp(open->run, run->name) == 0)
             TRY(record_add_id(change, open->save));
     return CKPT_OK;
 }
@@ -184,8 +190,11 @@ static int apply_retention(intent *wish, const state *now, const run_state *run,
         rc = record_add_id(change, each->facts->id);
     }
     if (rc == CKPT_OK && result.unknown_metric) {
-        wish->unknown_metric = arena_strdup(wish->memory, result.unknown_metric);
-        rc = wish->unknown_metric ? CKPT_OK : CKPT_ENOMEM;
+        buffer text = {0};
+        refs_explain_unknown_metric(&text, run, result.unknown_metric, change->said.facts.metrics);
+        wish->warning = text.failed ? NULL : arena_strdup(wish->memory, buffer_text(&text));
+        rc = wish->warning ? CKPT_OK : CKPT_ENOMEM;
+        buffer_free(&text);
     }
     VEC_FREE(&result.verdicts);
     return rc;
@@ -212,13 +221,25 @@ static int fail_not_open(const intent *wish, const run_state *run)
                 "took its writer for dead; or the store was replaced");
 }
 
+/* A repair that found the save's root has committed it, without the policy that it carries. */
+static int store_policy_alone(const intent *wish, const run_state *run, record *change)
+{
+    if (wish->sets_policy && !policy_equal(wish->rules, run->rules)) {
+        change->kind = RECORD_POLICY;
+        change->run = wish->said.run;
+        change->rules = wish->rules;
+    }
+    return CKPT_OK;
+}
+
 int admit_commit(intent *wish, state *now, record *change)
 {
     const summary *facts = &change->said.facts;
     run_state *run;
     TRY(state_find_run(&run, now, wish->said.run));
     if (!run || !state_find_open(now, wish->save))
-        return run && run_has_committed(run, wish->save) ? CKPT_OK : fail_not_open(wish, run);
+        return run && run_has_committed(run, wish->save) ? store_policy_alone(wish, run, change)
+                                                         : fail_not_open(wish, run);
     if (is_superseded(wish, run))
         return fail_superseded(wish, run);
     if (wish->purpose == SAVE_FOR_IMPORT)
@@ -235,7 +256,7 @@ int admit_commit(intent *wish, state *now, record *change)
     change->sets_policy = wish->sets_policy && !policy_equal(wish->rules, run->rules);
     change->rules = wish->rules;
     wish->removed_itself = false;
-    wish->unknown_metric = NULL;
+    wish->warning = NULL;
     if (change->replaces)
         return CKPT_OK;
     if (wish->purpose == SAVE_FOR_COPY)

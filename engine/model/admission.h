@@ -52,14 +52,14 @@ typedef struct intent {
     /* What admit_commit found. */
     size_t removed_count;
     bool removed_itself;
-    const char *unknown_metric;
+    const char *warning; /* or NULL */
 } intent;
 
 /* Composes a begin record; or, having set `stands_for`, an update or nothing. */
 int admit_begin(intent *wish, state *now, record *change);
 
-/* Completes a commit record whose description, root and packs are set, with what it removes. Leaves
- * nothing to append if the save has committed already. */
+/* Completes a commit record whose description, root and packs are set, with what it removes. If the
+ * save has committed already, it leaves at most the policy to append. */
 int admit_commit(intent *wish, state *now, record *change);
 
 /* Adds to a record's removals what interrupted copies left: that of the checkpoint `finished`, and

@@ -48,6 +48,7 @@ static void encode_body(buffer *out, const record *change)
         metrics_encode(out, change->metrics);
         labels_encode(out, change->tags);
         labels_encode(out, change->untags);
+        buffer_put_varint(out, change->promotes);
         break;
     case RECORD_POLICY:
         policy_encode(out, change->rules);
@@ -119,6 +120,7 @@ static void decode_body(cursor *in, record *out)
         out->metrics = metrics_decode(in, &out->memory);
         out->tags = labels_decode(in, &out->memory);
         out->untags = labels_decode(in, &out->memory);
+        out->promotes = cursor_varint(in, 1);
         break;
     case RECORD_POLICY:
         out->sets_policy = true;

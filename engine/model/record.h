@@ -58,6 +58,7 @@ typedef struct record {
     /* UPDATE */
     metric_set metrics;
     label_list tags, untags;
+    bool promotes; /* it was saved only for its metric, and takes a keep-last slot from now on */
 
     /* DAMAGE */
     location *damaged;

@@ -66,21 +66,36 @@ int refs_find_run(run_state **run, state *now, const char *name)
     return CKPT_ENOTFOUND;
 }
 
-void refs_list_metrics(buffer *out, const run_state *run)
+static void add_metrics(choices *names, map *seen, metric_set metrics)
+{
+    for (size_t i = 0; i < metrics.count; i++) {
+        const char *name = metrics.items[i].name;
+        if (!map_get(seen, name, strlen(name)) && map_mark(seen, name, strlen(name)) == CKPT_OK)
+            choices_add(names, name);
+    }
+}
+
+static void list_metrics(buffer *out, const run_state *run, metric_set arriving)
 {
     map seen = {0};
+    buffer_printf(out, " (metrics: ");
     choices names = choices_begin(out);
-    for (size_t i = run ? run->checkpoints.count : 0; i-- > 0;) {
-        metric_set metrics = run->checkpoints.items[i].facts.metrics;
-        for (size_t j = 0; j < metrics.count; j++) {
-            const char *name = metrics.items[j].name;
-            if (!map_get(&seen, name, strlen(name)) &&
-                map_mark(&seen, name, strlen(name)) == CKPT_OK)
-                choices_add(&names, name);
-        }
-    }
+    add_metrics(&names, &seen, arriving);
+    for (size_t i = run ? run->checkpoints.count : 0; i-- > 0;)
+        add_metrics(&names, &seen, run->checkpoints.items[i].facts.metrics);
     choices_end(&names);
+    buffer_printf(out, ")");
     map_free(&seen);
+}
+
+void refs_explain_unknown_metric(buffer *out, const run_state *run, const char *metric,
+                                 metric_set arriving)
+{
+    buffer_printf(out,
+                  "no checkpoint of run \"%s\" has the metric \"%s\", so its keep-best rule keeps "
+                  "everything until one does",
+                  run->name, metric);
+    list_metrics(out, run, arriving);
 }
 
 int refs_fail_unknown(const run_state *run, const char *ref, const char *problem)
@@ -106,9 +121,7 @@ int refs_fail_unknown(const run_state *run, const char *ref, const char *problem
 
 static int fail_about_metrics(buffer *message, const run_state *run)
 {
-    buffer_printf(message, " (metrics: ");
-    refs_list_metrics(message, run);
-    buffer_printf(message, ")");
+    list_metrics(message, run, (metric_set){0});
     return fail_with(CKPT_ENOTFOUND, message);
 }
 

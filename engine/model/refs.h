@@ -29,8 +29,10 @@ int refs_best_rule(const ckpt_rule **rule, const run_state *run, policy rules, c
 /* CKPT_ENOTFOUND, saying "RUN@REF problem" and listing the run's steps and tags. */
 int refs_fail_unknown(const run_state *run, const char *ref, const char *problem);
 
-/* Appends the names of the run's metrics, for a message. */
-void refs_list_metrics(buffer *out, const run_state *run);
+/* Appends the warning about a best rule whose metric no checkpoint has. It lists the run's metrics
+ * and those that are `arriving` with a commit. */
+void refs_explain_unknown_metric(buffer *out, const run_state *run, const char *metric,
+                                 metric_set arriving);
 
 /* Whether an address means "latest". */
 bool refs_is_latest(const char *address);

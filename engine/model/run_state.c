@@ -71,7 +71,23 @@ bool run_has_committed(const run_state *run, uid save)
     VEC_EACH (attached, &run->attachments)
         if (uid_equal(attached->held.save, save) || uid_equal(attached->facts.id, save))
             return true;
+    VEC_EACH (held, &run->retiring)
+        if (held->since != 0 && uid_equal(held->save, save))
+            return true;
     return false;
+}
+
+int run_each_ended_save(const run_state *run, int (*visit)(void *arg, uid save), void *arg)
+{
+    VEC_EACH (saved, &run->checkpoints)
+        TRY(visit(arg, saved->held.save));
+    VEC_EACH (attached, &run->attachments)
+        TRY(visit(arg, attached->held.save));
+    VEC_EACH (held, &run->retiring)
+        TRY(visit(arg, held->save));
+    VEC_EACH (save, &run->swept)
+        TRY(visit(arg, *save));
+    return CKPT_OK;
 }
 
 static const pack_ref *held_at(const holding *held, pack_id pack, uint64_t number)
@@ -189,6 +205,7 @@ static int apply_to_checkpoint(run_state *run, checkpoint_state *saved, const re
     if (change->kind == RECORD_UPDATE) {
         for (size_t i = 0; i < change->untags.count; i++)
             drop_tags(run, change->untags.items[i], (uid){0});
+        saved->facts.best_only &= !change->promotes;
         TRY(metrics_merge(&saved->facts.metrics, change->metrics, &run->memory));
         return set_tags(run, change->tags, saved->facts.id);
     }

@@ -71,6 +71,9 @@ bool summary_is_after(const summary *a, const summary *b);
 /* Whether a save has committed in this run, whatever became of the checkpoint. */
 bool run_has_committed(const run_state *run, uid save);
 
+/* Calls `visit` for each save of the run that has committed or been aborted, some of them twice. */
+int run_each_ended_save(const run_state *run, int (*visit)(void *arg, uid save), void *arg);
+
 /* A pack that some checkpoint of the run held when record `number` was appended, if a save that
  * began there is still open. */
 const pack_ref *run_pack_held_at(const run_state *run, pack_id pack, uint64_t number);

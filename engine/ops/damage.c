@@ -50,19 +50,26 @@ static int compose_damage(void *arg, state *now, record *change)
     return rc;
 }
 
-int damage_report(ckpt_store *store, const listed *one, const location *places, size_t count,
-                  bool mark)
+int damage_record(failure *unrecorded, ckpt_store *store, const listed *one, const location *places,
+                  size_t count, bool mark)
 {
     failure cause = {0};
     failure_keep(&cause, CKPT_ECORRUPT);
     finding found = {one, places, count, mark, false};
-    /* Loads need no write access, so failing to append is no failure. */
-    if (store_append(store, compose_damage, &found, NULL) == CKPT_OK && !found.gone)
+    int rc = failure_keep(unrecorded, store_append(store, compose_damage, &found, NULL));
+    if (rc == CKPT_OK && !found.gone)
         index_follow(store, INDEX_ROWS);
     if (found.gone)
         return fail(CKPT_ENOTFOUND, "%s was removed or replaced while it was being read",
                     listed_label(one).text);
     return fail(CKPT_ECORRUPT, "%s is damaged: %s", listed_label(one).text, cause.message);
+}
+
+int damage_report(ckpt_store *store, const listed *one, const location *places, size_t count,
+                  bool mark)
+{
+    /* Loads need no write access, so failing to append is no failure. */
+    return damage_record(&(failure){0}, store, one, places, count, mark);
 }
 
 void damage_bar(ckpt_store *store, const location *places, size_t count)

@@ -11,6 +11,10 @@
 int damage_report(ckpt_store *store, const listed *one, const location *places, size_t count,
                   bool mark);
 
+/* The same, and keeps in `unrecorded` why the damage could not be recorded. */
+int damage_record(failure *unrecorded, ckpt_store *store, const listed *one, const location *places,
+                  size_t count, bool mark);
+
 /* Records bad chunks that a save came across, without knowing whose they are. */
 void damage_bar(ckpt_store *store, const location *places, size_t count);
 

@@ -19,6 +19,7 @@ typedef struct folder {
         FOLDER_ENDED
     } phase;
     bool manifest_needed;
+    bool swept;
 } folder;
 
 typedef struct sweep {
@@ -26,7 +27,7 @@ typedef struct sweep {
     meter *progress;
     ckpt_table *report; /* or NULL */
     int64_t silent_ms;
-    bool everything; /* the folders were listed; otherwise the log names them */
+    bool everything; /* all folders are listed, and not only those that the log names */
     arena memory;
     VEC(open_save) open;
     VEC(folder *) folders;
@@ -78,10 +79,17 @@ static int look_for_overdue(void *arg, state *now)
     return CKPT_OK;
 }
 
+typedef struct giving_up {
+    uid save;
+    bool was_open;
+} giving_up;
+
 static int compose_give_up(void *arg, state *now, record *change)
 {
+    giving_up *job = arg;
     TRY(state_require_whole(now, "cleanup"));
-    const open_save *open = state_find_open(now, *(const uid *)arg);
+    const open_save *open = state_find_open(now, job->save);
+    job->was_open = open != NULL;
     if (!open)
         return CKPT_OK;
     change->kind = RECORD_ABORT;
@@ -102,8 +110,10 @@ static int abort_silent(sweep *job)
         TRY(heartbeat_latest(&heard_ms, job->store->io, open->save, cancel));
         if (!is_overdue(job, open, heard_ms))
             continue;
-        TRY(store_append(job->store, compose_give_up, &open->save, cancel));
-        add_row(job, "aborted", &open->save, 0, 0);
+        giving_up attempt = {.save = open->save};
+        TRY(store_append(job->store, compose_give_up, &attempt, cancel));
+        if (attempt.was_open)
+            add_row(job, "aborted", &open->save, 0, 0);
     }
     return CKPT_OK;
 }
@@ -124,7 +134,7 @@ static int add_retired_folders(sweep *job, const state *now, const run_state *ru
     VEC_EACH (held, &run->retiring) {
         if (held->until <= state_sweepable(now))
             job->sweepable = state_sweepable(now);
-        if (job->everything || state_is_pinned(now, held))
+        if (state_is_pinned(now, held))
             continue;
         TRY(add_folder(job, held->save));
         for (size_t i = 0; i < held->pack_count; i++)
@@ -223,11 +233,12 @@ static int delete_objects(storage *io, const stored_object *objects, size_t coun
 }
 
 /* Moves the dead objects to the front of the array as it goes. */
-static int sweep_folder(sweep *job, const folder *place, stored_object *objects, size_t count)
+static int sweep_folder(sweep *job, folder *place, stored_object *objects, size_t count)
 {
     const cancel_flag *cancel = &job->progress->cancel;
     size_t dead = 0;
     uint64_t bytes = 0, dead_bytes = 0;
+    place->swept = true;
     for (size_t i = 0; i < count; i++) {
         bytes += objects[i].size;
         if (is_dead(job, place, &objects[i].name)) {
@@ -236,11 +247,18 @@ static int sweep_folder(sweep *job, const folder *place, stored_object *objects,
         }
     }
     if (place->phase != FOLDER_ENDED) {
-        add_row(job, place->phase == FOLDER_OPEN ? "open" : "unknown", &place->save, count, bytes);
+        if (count > 0)
+            add_row(job, place->phase == FOLDER_OPEN ? "open" : "unknown", &place->save, count,
+                    bytes);
         return CKPT_OK;
     }
     if (!place->manifest_needed)
         TRY(storage_clear_debris(job->store->io, key_in_save(place->save, "").text, 0, cancel));
+    /* Removing a key, even an absent one, takes away a folder that held nothing but debris. */
+    if (!place->manifest_needed && count == 0)
+        TRY(delete_objects(job->store->io,
+                           &(stored_object){.name = {.kind = SAVE_ROOT, .pack.save = place->save}},
+                           1, cancel));
     TRY(delete_objects(job->store->io, objects, dead, cancel));
     job->progress->freed_bytes += dead_bytes;
     if (dead > 0)
@@ -258,6 +276,20 @@ static int sweep_listed(sweep *job, object_list *found)
             end++;
         TRY(sweep_folder(job, map_get(&job->by_save, &save, sizeof save), objects + first,
                          end - first));
+    }
+    return CKPT_OK;
+}
+
+/* The folders that the log names. One that no listing showed may still hold half-written files. */
+static int sweep_unlisted(sweep *job, object_list *found)
+{
+    VEC_EACH (place, &job->folders) {
+        if ((*place)->swept)
+            continue;
+        found->objects.count = 0;
+        TRY(object_list_read(found, job->store->io, key_in_save((*place)->save, "").text,
+                             &job->progress->cancel));
+        TRY(sweep_folder(job, *place, found->objects.items, found->objects.count));
     }
     return CKPT_OK;
 }
@@ -305,11 +337,7 @@ static int sweep_retired(sweep *job, object_list *found)
         return CKPT_OK;
     TRY(store_prepare_write(store, NULL));
     TRY(store_append(store, survey, job, NULL));
-    VEC_EACH (place, &job->folders) {
-        found->objects.count = 0;
-        TRY(object_list_read(found, store->io, key_in_save((*place)->save, "").text, NULL));
-        TRY(sweep_folder(job, *place, found->objects.items, found->objects.count));
-    }
+    TRY(sweep_unlisted(job, found));
     return note_sweep(job);
 }
 
@@ -362,6 +390,7 @@ static int sweep_everything(sweep *job, object_list *found)
     TRY(sweep_listed(job, found));
     if (found->foreign_count > 0)
         add_row(job, "unknown", NULL, found->foreign_count, found->foreign_bytes);
+    TRY(sweep_unlisted(job, found));
     TRY(signal_remove_old(store, cancel));
     TRY(storage_clear_debris(store->io, KEY_SAVES, DEBRIS_AGE_MS, cancel));
     TRY(storage_clear_debris(store->io, KEY_LOG, DEBRIS_AGE_MS, cancel));

@@ -123,6 +123,15 @@ static int put_run(indexing *job, const run_state *run)
     return CKPT_OK;
 }
 
+/* A damaged log hides records. Marking the position with the damage has the catalog rebuilt by a
+ * reader that sees them, from a snapshot or once they are put back. */
+static checksum mark_position(checksum record_check, const state *now)
+{
+    for (size_t i = 0; i < sizeof now->broken_at; i++)
+        record_check.bytes[i] ^= (uint8_t)(now->broken_at >> 8 * i);
+    return record_check;
+}
+
 /* Whether the catalog's position is a record of this log, with no repair since. */
 static int is_on_log(bool *on, const indexing *job, const state *now)
 {
@@ -138,6 +147,7 @@ static int is_on_log(bool *on, const indexing *job, const state *now)
         buffer_free(&object);
         TRY(rc == CKPT_ECORRUPT ? CKPT_OK : rc);
     }
+    found = mark_position(found, now);
     *on &= number == 0 || memcmp(&found, job->position.checksum, sizeof found) == 0;
     return CKPT_OK;
 }
@@ -159,7 +169,8 @@ static int put_rows(void *arg, state *now)
         TRY(put_run(job, run));
     }
     job->position.number = now->number;
-    memcpy(job->position.checksum, &now->check, sizeof now->check);
+    checksum mark = mark_position(now->check, now);
+    memcpy(job->position.checksum, &mark, sizeof mark);
     return CKPT_OK;
 }
 

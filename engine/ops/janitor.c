@@ -11,7 +11,7 @@ static void *run_janitor(void *arg)
     while (store->janitor_wanted) {
         store->janitor_wanted = false;
         pthread_mutex_unlock(&store->lock);
-        if (gc_retired(store) != CKPT_OK)
+        if (!(store->options.flags & CKPT_STORE_READ_ONLY) && gc_retired(store) != CKPT_OK)
             store_warn(store, "cleanup stopped, and is tried again after the next change: %s",
                        ckpt_error_message());
         index_follow(store, INDEX_CHUNKS);

@@ -6,13 +6,10 @@
 
 static void warn_of_unknown_metric(ckpt_store *store, const run_state *run, const char *metric)
 {
-    buffer known = {0};
-    refs_list_metrics(&known, run);
-    store_warn(store,
-               "no checkpoint of run \"%s\" has the metric \"%s\", so its keep-best rule keeps "
-               "everything until one does (metrics: %s)",
-               run->name, metric, buffer_text(&known));
-    buffer_free(&known);
+    buffer text = {0};
+    refs_explain_unknown_metric(&text, run, metric, (metric_set){0});
+    store_warn(store, "%s", buffer_text(&text));
+    buffer_free(&text);
 }
 
 typedef struct new_policy {
@@ -79,8 +76,6 @@ static int look_for_runs(void *arg, state *now)
 static int tabulate(ckpt_table **table, tabulation *job, const char *const *columns, size_t count,
                     int (*add_run)(tabulation *job))
 {
-    REQUIRE(table);
-    *table = NULL;
     TRY(store_check(job->store));
     TRY(table_new(&job->table, columns, count));
     int rc = log_look(&job->store->log, look_for_runs, job, NULL);
@@ -119,6 +114,8 @@ static int add_policy(tabulation *job)
 int ckpt_store_policy(ckpt_table **table, ckpt_store *store, const char *run)
 {
     static const char *const columns[] = {"run", "rule", "kind", "count", "metric", "from_step"};
+    REQUIRE(table);
+    *table = NULL;
     return tabulate(table, &(tabulation){.store = store, .run = run}, columns, COUNT_OF(columns),
                     add_policy);
 }
@@ -176,6 +173,8 @@ static int prune_run(tabulation *job)
 int ckpt_store_prune(ckpt_table **table, ckpt_store *store, const char *run, unsigned flags)
 {
     static const char *const columns[] = {"run", "step", "id", "action", "kept_by"};
+    REQUIRE(table);
+    *table = NULL;
     TRY(flags_check(flags, CKPT_PRUNE_DRY_RUN));
     tabulation job = {.store = store, .run = run, .dry_run = flags & CKPT_PRUNE_DRY_RUN};
     return tabulate(table, &job, columns, COUNT_OF(columns), prune_run);

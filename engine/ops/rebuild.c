@@ -51,19 +51,19 @@ static int copy_state(state *out, state *now)
     if (rc == CKPT_OK)
         rc = state_decode(out, &bytes, cursor_over(bytes.data, bytes.size));
     buffer_free(&bytes);
-    return rc == CKPT_OK ? state_open_all(out) : rc;
+    return rc;
 }
 
-static int mark_ended(map *ended, const run_state *run)
+static int mark_save(void *saves, uid save)
 {
-    VEC_EACH (saved, &run->checkpoints)
-        TRY(map_mark(ended, &saved->held.save, sizeof(uid)));
-    VEC_EACH (attached, &run->attachments)
-        TRY(map_mark(ended, &attached->held.save, sizeof(uid)));
-    VEC_EACH (held, &run->retiring)
-        TRY(map_mark(ended, &held->save, sizeof(uid)));
-    VEC_EACH (save, &run->swept)
-        TRY(map_mark(ended, save, sizeof(uid)));
+    return map_mark(saves, &save, sizeof save);
+}
+
+static int mark_ended(map *ended, state *now)
+{
+    TRY(state_open_all(now));
+    VEC_EACH (slot, &now->runs)
+        TRY(run_each_ended_save(&(*slot)->run, mark_save, ended));
     return CKPT_OK;
 }
 
@@ -99,8 +99,7 @@ static int adopt(rebuilding *job, const contents *stored)
                      .said = *said,
                      .root = stored->stored_root,
                      .replaces = known != NULL};
-    /* A tag that is in use may have been moved since, and where it stands now it keeps something.
-     */
+    /* A tag in use may have been moved since, and it keeps something where it stands now. */
     const char **tags = arena_alloc(&change.memory, said->tags.count, sizeof *tags);
     change.said.tags = (label_list){tags, 0};
     for (size_t i = 0; tags && i < said->tags.count; i++)
@@ -139,8 +138,7 @@ static int drop_if_swept(rebuilding *job, const run_state *run, const checkpoint
                    &(record){.kind = RECORD_REMOVE, .run = run->name, .ids = &id, .id_count = 1});
 }
 
-/* What only lost records can explain: checkpoints that were cleaned away, and saves that never end.
- */
+/* What only lost records explain: checkpoints that were cleaned away, and saves without an end. */
 static int close_loose_ends(rebuilding *job)
 {
     state *mended = &job->mended;
@@ -152,8 +150,7 @@ static int close_loose_ends(rebuilding *job)
     }
     while (mended->open.count > 0) {
         open_save open = mended->open.items[mended->open.count - 1];
-        /* An unreadable root may be a checkpoint's. Forgetting its save keeps cleanup away from it.
-         */
+        /* An unreadable root may be a checkpoint's: forgetting its save keeps cleanup away. */
         if (map_get(&job->with_root, &open.save, sizeof(uid)))
             mended->open.count--;
         else
@@ -165,8 +162,7 @@ static int close_loose_ends(rebuilding *job)
 static int mend_state(rebuilding *job, state *now)
 {
     TRY(copy_state(&job->mended, now));
-    VEC_EACH (slot, &job->mended.runs)
-        TRY(mark_ended(&job->ended, &(*slot)->run));
+    TRY(mark_ended(&job->ended, &job->mended));
     TRY(object_list_read(&job->found, job->store->io, KEY_SAVES, job->cancel));
     VEC_EACH (each, &job->found.objects) {
         const uid *save = &each->name.pack.save;
@@ -221,4 +217,66 @@ int rebuild_log(ckpt_store *store, size_t bad_records, ckpt_table *report,
     rebuilding job = {
         .store = store, .cancel = cancel, .report = report, .bad_records = bad_records};
     return store_append(store, compose_reset, &job, cancel);
+}
+
+typedef struct search {
+    ckpt_store *store;
+    map ended;
+    const root *top;
+    bool known, open;
+} search;
+
+static int look_at_ended(void *arg, state *now)
+{
+    return mark_ended(&((search *)arg)->ended, now);
+}
+
+static int look_for_root(void *arg, state *now)
+{
+    search *job = arg;
+    run_state *run;
+    TRY(state_find_run(&run, now, job->top->said.run));
+    job->known = run && run_find(run, job->top->said.facts.id);
+    job->open = state_find_open(now, job->top->save) != NULL;
+    if (!run || job->known || job->open)
+        return CKPT_OK;
+    /* It may have been aborted since the first look. */
+    TRY(run_each_ended_save(run, mark_save, &job->ended));
+    job->known = map_get(&job->ended, &job->top->save, sizeof(uid)) != NULL;
+    return CKPT_OK;
+}
+
+static int visit_if_unlogged(search *job, uid save, unlogged_fn visit, void *arg,
+                             const cancel_flag *cancel)
+{
+    contents stored;
+    int rc = contents_open(&stored, job->store->io, save, NULL, cancel);
+    if (rc != CKPT_OK)
+        return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
+    job->top = &stored.top;
+    rc = log_look(&job->store->log, look_for_root, job, cancel);
+    if (rc == CKPT_OK && !job->known)
+        rc = visit(arg, &stored.top, job->open);
+    contents_close(&stored);
+    return rc;
+}
+
+/* The listing comes first, so a whole log has the begin record of every save listed. */
+int rebuild_each_unlogged(ckpt_store *store, unlogged_fn visit, void *arg,
+                          const cancel_flag *cancel)
+{
+    search job = {.store = store};
+    object_list found = {0};
+    int rc = object_list_read(&found, store->io, KEY_SAVES, cancel);
+    if (rc == CKPT_OK)
+        rc = log_look(&store->log, look_at_ended, &job, cancel);
+    VEC_EACH (each, &found.objects) {
+        uid save = each->name.pack.save;
+        if (rc == CKPT_OK && each->name.kind == SAVE_ROOT &&
+            !map_get(&job.ended, &save, sizeof save))
+            rc = visit_if_unlogged(&job, save, visit, arg, cancel);
+    }
+    VEC_FREE(&found.objects);
+    map_free(&job.ended);
+    return rc;
 }

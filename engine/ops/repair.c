@@ -50,6 +50,9 @@ static int run_repair(ckpt_op *op, void *arg)
         if (damaged || one->info.state == CKPT_STATE_DAMAGED)
             TRY(VEC_PUSH(&job->damaged, one));
     }
+    int rc = failure_raise(&job->checker.unrecorded);
+    if (rc != CKPT_OK)
+        return fail_within(rc, "nothing was mended, because the damage could not be recorded");
     VEC_EACH (one, &job->damaged)
         TRY(mend(job, *one));
     store_settle(store);

@@ -249,7 +249,8 @@ static int look_at_ranking(void *arg, state *now)
     contender *asked = arg;
     run_state *stored;
     TRY(state_find_run(&stored, now, asked->run->name));
-    policy rules = asked->run->sets_policy || !stored ? asked->run->rules : stored->rules;
+    bool pending = asked->run->sets_policy && !asked->run->policy_stored;
+    policy rules = pending || !stored ? asked->run->rules : stored->rules;
     const ckpt_rule *rule;
     TRY(refs_best_rule(&rule, stored, rules, asked->metric));
     snprintf(asked->ranked_by, sizeof asked->ranked_by, "%s", rule->metric);

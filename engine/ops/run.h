@@ -22,6 +22,7 @@ struct ckpt_run {
     uid token; /* shared by the ranks; with a count, it names each save */
     memo seen;
     atomic_bool requested;
+    atomic_bool policy_stored; /* later commits leave the policy to whoever changes it */
 
     /* The caller's thread owns these. */
     group ranks;
@@ -33,7 +34,6 @@ struct ckpt_run {
     /* The save in flight owns these, and the caller's thread when there is none. */
     workspace space;
     job_history job;
-    bool policy_stored; /* later commits leave the policy to whoever changes it */
     VEC(uid) signalled; /* earlier saves whose signals are still in the store */
 };
 

@@ -78,11 +78,8 @@ static int compose_commit(void *arg, state *now, record *out)
 static void warn_about_retention(const transaction *change)
 {
     const intent *wish = &change->wish;
-    if (wish->unknown_metric)
-        store_warn(change->store,
-                   "no checkpoint of run \"%s\" has the metric \"%s\", so its keep-best rule keeps "
-                   "everything until one does",
-                   wish->said.run, wish->unknown_metric);
+    if (wish->warning)
+        store_warn(change->store, "%s", wish->warning);
     if (wish->removed_itself && wish->purpose != SAVE_FOR_COPY)
         store_warn(change->store,
                    "no rule of the policy keeps %s@%" PRId64 ", so it was removed at once",
@@ -112,6 +109,7 @@ int transaction_commit(transaction *change, assembly *whole)
 typedef struct aborting {
     transaction *change;
     const failure *cause;
+    bool was_open;
 } aborting;
 
 static int compose_abort(void *arg, state *now, record *out)
@@ -121,7 +119,8 @@ static int compose_abort(void *arg, state *now, record *out)
     run_state *run;
     TRY(state_find_run(&run, now, wish->said.run));
     job->change->committed = run && run_has_committed(run, wish->save);
-    if (!state_find_open(now, wish->save))
+    job->was_open = state_find_open(now, wish->save) != NULL;
+    if (!job->was_open)
         return job->change->committed ? CKPT_OK : state_require_whole(now, "the save's outcome");
     out->kind = RECORD_ABORT;
     out->run = wish->said.run;
@@ -134,7 +133,8 @@ static int compose_abort(void *arg, state *now, record *out)
 /* An abort competes with a commit that may still be on its way, and the log takes only one. */
 static void abort_save(transaction *change, failure *cause)
 {
-    if (store_append(change->store, compose_abort, &(aborting){change, cause}, NULL) != CKPT_OK) {
+    aborting job = {.change = change, .cause = cause};
+    if (store_append(change->store, compose_abort, &job, NULL) != CKPT_OK) {
         change->committed = false;
         if (change->maybe_committed) {
             ckpt_error_set(CKPT_EUNKNOWN, "outcome unknown: %s", cause->message);
@@ -150,7 +150,11 @@ static void abort_save(transaction *change, failure *cause)
     }
     if (cause->status == CKPT_EUNKNOWN)
         cause->status = CKPT_EIO;
-    gc_aborted(change->store, change->wish.save, ALL_RANKS);
+    /* A copy or a mending that committed and has since been replaced looks like one that another
+     * process aborted, yet its packs may be in use. Cleanup can tell, so they are left to it. */
+    if (job.was_open || !change->maybe_committed ||
+        uid_equal(change->wish.said.facts.id, change->wish.save))
+        gc_aborted(change->store, change->wish.save, ALL_RANKS);
 }
 
 int transaction_end(transaction *change, int status)

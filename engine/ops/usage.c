@@ -54,9 +54,13 @@ static int claim_folder(census *count, uid save, bool open)
     return CKPT_OK;
 }
 
+static int claim_ended(void *count, uid save)
+{
+    return claim_folder(count, save, false);
+}
+
 static int note_checkpoint(census *count, const run_state *run, const checkpoint_state *saved)
 {
-    TRY(claim_folder(count, saved->held.save, false));
     if (!checkpoint_exists(saved))
         return CKPT_OK;
     count->current->checkpoints += !*saved->facts.attachment;
@@ -79,10 +83,7 @@ static int look_at_store(void *arg, state *now)
             TRY(note_checkpoint(count, run, saved));
         VEC_EACH (attached, &run->attachments)
             TRY(note_checkpoint(count, run, attached));
-        VEC_EACH (held, &run->retiring)
-            TRY(claim_folder(count, held->save, false));
-        VEC_EACH (save, &run->swept)
-            TRY(claim_folder(count, *save, false));
+        TRY(run_each_ended_save(run, claim_ended, count));
     }
     VEC_EACH (open, &now->open)
         TRY(claim_folder(count, open->save, true));

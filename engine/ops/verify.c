@@ -3,6 +3,7 @@
 #include "base/table.h"
 #include "engine/chunk/pack.h"
 #include "engine/ops/damage.h"
+#include "engine/ops/rebuild.h"
 #include "engine/pipeline/contents.h"
 #include "engine/pipeline/reader.h"
 
@@ -19,7 +20,7 @@ typedef struct finding {
 typedef struct inspection {
     verifier *checker;
     contents stored;
-    pthread_mutex_t lock; /* of the verifier's maps and `places`, while the reader runs */
+    pthread_mutex_t lock; /* of the verifier's maps, while the reader runs */
     fetch_list wanted;
     VEC(location) places;
     VEC(finding) findings;
@@ -54,25 +55,41 @@ static int count_good(void *arg, const fetch *wanted, const uint8_t *stored, con
 
 static int note_bad(void *arg, const fetch *wanted, location barred)
 {
+    (void)barred; /* check_pack finds a missing pack too */
     inspection *job = arg;
     location place = chunk_location(wanted->row);
     pthread_mutex_lock(&job->lock);
     int rc = note_problem(&job->checker->chunks, &place, sizeof place);
-    if (rc == CKPT_OK)
-        rc = VEC_PUSH(&job->places, barred);
     pthread_mutex_unlock(&job->lock);
     return rc == CKPT_OK ? count_good(arg, wanted, NULL, NULL) : rc;
 }
 
-/* One finding for each entry and pack, however many chunks are bad. */
+/* Gives "" for a pack whose size and index are right. */
+static int pack_problem(const char **problem, verifier *checker, pack_ref pack)
+{
+    if (!map_get(&checker->packs, &pack.id, sizeof pack.id)) {
+        int rc = pack_check_index(checker->store->io, pack, &checker->progress->cancel);
+        TRY(rc == CKPT_ECORRUPT ? note_problem(&checker->packs, &pack.id, sizeof pack.id)
+            : rc == CKPT_OK     ? map_mark(&checker->packs, &pack.id, sizeof pack.id)
+                                : rc);
+    }
+    *problem = map_get(&checker->packs, &pack.id, sizeof pack.id);
+    return CKPT_OK;
+}
+
+/* One finding for each entry and pack, however many chunks are bad. Each checkpoint reports the
+ * places itself, since the one that met them first may have been removed before it could. */
 static int find_if_bad(void *arg, const stored_piece *piece, chunk *row)
 {
     inspection *job = arg;
     location place = chunk_location(row);
-    const char *problem = map_get(&job->checker->chunks, &place, sizeof place);
+    const char *problem = map_get(&job->checker->chunks, &place, sizeof place), *of_pack;
     if (!*problem)
         return CKPT_OK;
     job->unloadable = true;
+    TRY(pack_problem(&of_pack, job->checker, row->pack));
+    if (!*of_pack)
+        TRY(VEC_PUSH(&job->places, place));
     finding found = {piece->entry.name, key_of_pack(place.pack), problem};
     const finding *last =
         job->findings.count ? &job->findings.items[job->findings.count - 1] : NULL;
@@ -83,15 +100,8 @@ static int find_if_bad(void *arg, const stored_piece *piece, chunk *row)
 
 static int check_pack(inspection *job, pack_ref pack)
 {
-    verifier *checker = job->checker;
-    if (!map_get(&checker->packs, &pack.id, sizeof pack.id)) {
-        int rc = pack_check_index(checker->store->io, pack, &checker->progress->cancel);
-        TRY(rc == CKPT_ECORRUPT ? note_problem(&checker->packs, &pack.id, sizeof pack.id)
-            : rc == CKPT_OK     ? map_mark(&checker->packs, &pack.id, sizeof pack.id)
-                                : rc);
-    }
-    finding found = {NULL, key_of_pack(pack.id),
-                     map_get(&checker->packs, &pack.id, sizeof pack.id)};
+    finding found = {.object = key_of_pack(pack.id)};
+    TRY(pack_problem(&found.problem, job->checker, pack));
     if (!*found.problem)
         return CKPT_OK;
     TRY(VEC_PUSH(&job->places, (location){pack.id, WHOLE_PACK}));
@@ -152,8 +162,8 @@ static bool report_findings(const inspection *job, const listed *one)
                        first->problem);
     else
         ckpt_error_set(CKPT_ECORRUPT, "%s: %s", first->object.text, first->problem);
-    int rc = damage_report(job->checker->store, one, job->places.items, job->places.count,
-                           job->unloadable);
+    int rc = damage_record(&job->checker->unrecorded, job->checker->store, one, job->places.items,
+                           job->places.count, job->unloadable);
     if (rc != CKPT_ECORRUPT)
         return false;
     failure_keep(&job->checker->first, rc);
@@ -230,7 +240,32 @@ typedef struct verification {
     verifier checker;
     char *address;
     ckpt_list *list;
+    size_t unlogged;
 } verification;
+
+/* A save that is still open may be about to commit, or have died just before it. Any other can only
+ * be a checkpoint whose records were lost from the end of the log. */
+static int note_unlogged(void *arg, const root *top, bool open)
+{
+    verification *job = arg;
+    const description *said = &top->said;
+    if (open) {
+        store_warn(job->checker.store,
+                   "%s@%" PRId64 " is written but not committed: if its job has ended, "
+                   "`chunkpoint repair` keeps it, and otherwise cleanup deletes it",
+                   said->run, said->facts.step);
+        return CKPT_OK;
+    }
+    job->unlogged++;
+    uid_text id = uid_hex(said->facts.id);
+    failure_keep(&job->checker.first, fail(CKPT_ECORRUPT,
+                                           "the log has lost its record of %s@%" PRId64
+                                           ": `chunkpoint repair` recovers it",
+                                           said->run, said->facts.step));
+    listed one = {.info = {.id = id.text, .run = said->run, .step = said->facts.step}};
+    add_row(&job->checker, &one, &(finding){NULL, key_of_root(top->save), ckpt_error_message()});
+    return CKPT_OK;
+}
 
 static int run_verify(ckpt_op *op, void *arg)
 {
@@ -244,6 +279,8 @@ static int run_verify(ckpt_op *op, void *arg)
         TRY(list_resolve(&job->list, checker->store, job->address, NULL, 0));
     } else {
         TRY(verify_log(&bad_records, checker));
+        TRY(rebuild_each_unlogged(checker->store, note_unlogged, job, &checker->progress->cancel));
+        bad_checkpoints = job->unlogged;
         TRY(list_store(&job->list, checker->store, NULL, LIST_ATTACHMENTS,
                        &checker->progress->cancel));
     }
@@ -255,6 +292,10 @@ static int run_verify(ckpt_op *op, void *arg)
             store_warn(checker->store, "%s is whole again, and `chunkpoint repair` clears its mark",
                        listed_label(one).text);
     }
+    if (checker->unrecorded.status != CKPT_OK &&
+        !(checker->store->options.flags & CKPT_STORE_READ_ONLY))
+        store_warn(checker->store, "the damage could not be recorded in the store: %s",
+                   checker->unrecorded.message);
     if (bad_records + bad_checkpoints <= 1)
         return failure_raise(&checker->first);
     return fail(CKPT_ECORRUPT, "%zu checkpoints and %zu log records are damaged; first, %s",

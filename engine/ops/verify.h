@@ -13,6 +13,7 @@ typedef struct verifier {
     ckpt_table *report; /* takes the rows of ckpt_store_verify, or is NULL */
     map chunks, packs;  /* from a location or a pack_id to its problem, "" if it has none */
     failure first;      /* the first finding */
+    failure unrecorded; /* why the log lacks one of the findings */
 } verifier;
 
 /* Sets `*damaged`, having recorded the damage. A checkpoint that has gone meanwhile is not damaged.
