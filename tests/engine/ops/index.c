@@ -1,0 +1,129 @@
+/* The catalog follows the log, and nothing that happens to it costs a save or a row. */
+#include "tests/support/upkeep.h"
+
+#include <sqlite3.h>
+#include <stdio.h>
+#include <unistd.h>
+
+static ckpt_store *store;
+static const char *path;
+
+static const char rows_sql[] = "SELECT step, state, metadata, value FROM checkpoints "
+                               "LEFT JOIN metrics USING (id, step) ORDER BY step";
+static const char two_rows[] = "1|removed|{\"a\": 1}|0.5; 2|live|-|-";
+static const char three_rows[] = "1|removed|{\"a\": 1}|0.5; 2|removed|-|-; 3|live|-|-";
+
+static void fill_store(void)
+{
+    store = fixture_store("store");
+    path = scratch_path("store/catalog.db");
+    ckpt_run *run = open_job(store, "run", RULES(LAST(1)));
+    expect_ok(save_with(run, 1,
+                        (ckpt_save_options){.metrics = &(ckpt_metric){"loss", 0.5},
+                                            .metric_count = 1,
+                                            .metadata = "{\"a\": 1}"}));
+    expect_ok(save_step(run, 2));
+    expect_ok(ckpt_run_close(run));
+    reopen(&store, "store");
+}
+
+static void close_store(void)
+{
+    ckpt_store_close(store);
+}
+
+TestSuite(indexing, .init = fill_store, .fini = close_store);
+
+static sqlite3 *connect_and_run(const char *sql)
+{
+    sqlite3 *db;
+    cr_assert_eq(sqlite3_open_v2(path, &db, SQLITE_OPEN_READWRITE, NULL), SQLITE_OK);
+    sqlite3_busy_timeout(db, 10000);
+    cr_assert_eq(sqlite3_exec(db, sql, NULL, NULL, NULL), SQLITE_OK, "%s", sqlite3_errmsg(db));
+    return db;
+}
+
+/* As another program sees it, with no help from the library. */
+static int latest_step_in_file(void)
+{
+    sqlite3 *db = connect_and_run("");
+    sqlite3_stmt *query;
+    cr_assert_eq(sqlite3_prepare_v2(db, "SELECT latest_step FROM runs", -1, &query, NULL),
+                 SQLITE_OK);
+    int step = sqlite3_step(query) == SQLITE_ROW ? sqlite3_column_int(query, 0) : -1;
+    sqlite3_finalize(query);
+    sqlite3_close(db);
+    return step;
+}
+
+static void expect_a_save_to_mend_it(void)
+{
+    save_steps(store, "run", 3, 3);
+    reopen(&store, "store");
+    cr_assert_eq(latest_step_in_file(), 3);
+    expect_text(query_text(store, rows_sql), three_rows);
+}
+
+Test(indexing, a_deleted_catalog_comes_back_with_the_rows_of_removed_checkpoints)
+{
+    unlink(path);
+    expect_text(fixture_steps(store, "run"), "2");
+    cr_assert_eq(latest_step_in_file(), 2);
+    expect_text(query_text(store, rows_sql), two_rows);
+    unlink(path); /* this time under an open handle */
+    expect_a_save_to_mend_it();
+}
+
+Test(indexing, garbage_in_its_place_is_replaced)
+{
+    ckpt_piece noise = fixture_tensor("", 64 * KIB, 1);
+    scratch_write(path, noise.data, noise.size);
+    expect_a_save_to_mend_it();
+}
+
+Test(indexing, one_that_is_cut_short_is_replaced)
+{
+    cr_assert_eq(truncate(path, 3 * 4096), 0);
+    expect_text(query_text(store, rows_sql), two_rows);
+}
+
+Test(indexing, a_stale_one_catches_up_and_offers_no_dead_chunk)
+{
+    sqlite3_close(connect_and_run(scratch_format("VACUUM INTO '%s'", scratch_path("old.db"))));
+    save_steps(store, "run", 3, 3);
+    reopen(&store, "store");
+    cr_assert_eq(rename(scratch_path("old.db"), path), 0);
+    expect_text(query_text(store, rows_sql), three_rows);
+    save_steps(store, "twin", 2, 2);
+    expect_ok(load_step(store, "twin", 2));
+}
+
+Test(indexing, the_catalog_of_another_store_is_rebuilt)
+{
+    ckpt_store *other = fixture_store("other");
+    save_steps(other, "foreign", 1, 1);
+    ckpt_store_close(other);
+    cr_assert_eq(rename(scratch_path("other/catalog.db"), path), 0);
+    expect_text(query_text(store, rows_sql), two_rows);
+}
+
+Test(indexing, a_locked_one_blocks_neither_a_save_nor_a_query)
+{
+    sqlite3 *holder = connect_and_run("BEGIN EXCLUSIVE");
+    save_steps(store, "run", 3, 3);
+    expect_text(query_text(store, rows_sql), three_rows);
+    reopen(&store, "store");
+    expect_whole_and_clean("store");
+    sqlite3_close(holder);
+    const char *file;
+    expect_ok(ckpt_store_catalog_path(&file, store));
+    expect_text(file, path);
+    cr_assert_eq(latest_step_in_file(), 3);
+}
+
+Test(indexing, a_rebuilt_one_finds_stored_chunks_again)
+{
+    unlink(path);
+    save_steps(store, "twin", 2, 2);
+    cr_assert_eq(fixture_objects("store", "/pack-").count, 1);
+}
