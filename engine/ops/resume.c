@@ -6,6 +6,10 @@
 #include <inttypes.h>
 #include <string.h>
 
+enum {
+    MOST_VANISHED = 3
+};
+
 typedef struct resuming {
     ckpt_run *run;
     ckpt_resume_options options;
@@ -13,6 +17,9 @@ typedef struct resuming {
     bool falls_back;
     map tried;      /* the leader's set of the saves that did not load */
     failure damage; /* why the newest did not */
+    uid last_save;  /* the leader's last choice */
+    failure last_failure;
+    unsigned vanished;
 } resuming;
 
 /* Those marked as damaged come last, but they do come: only part of a checkpoint may be needed, and
@@ -39,15 +46,24 @@ static int choose_next(choice *chosen, resuming *job)
     const char *name = job->run->name;
     if (!job->falls_back && job->options.mode != CKPT_RESUME_FRESH)
         return choose_address(chosen, job->run, job->address);
+    if (job->last_failure.status == CKPT_ECORRUPT)
+        TRY(map_mark(&job->tried, &job->last_save, sizeof job->last_save));
     TRY(choose_untried(chosen, job));
     const listed *one = chosen_item(chosen);
+    /* A predecessor that is still alive may have rotated the checkpoint away under the load. If it
+     * is still the newest, then what was not found is one of its entries. */
+    if (job->last_failure.status == CKPT_ENOTFOUND &&
+        (!one || uid_equal(one->save, job->last_save)))
+        return failure_raise(&job->last_failure);
     if (one && job->options.mode == CKPT_RESUME_FRESH)
         return fail(CKPT_EEXISTS,
                     "run \"%s\" has checkpoints up to step %" PRId64
                     ", so it cannot start fresh: resume it, or use a new run",
                     name, one->info.step);
-    if (one)
-        return map_mark(&job->tried, &one->save, sizeof one->save);
+    if (one) {
+        job->last_save = one->save;
+        return CKPT_OK;
+    }
     if (job->damage.status != CKPT_OK)
         return fail(CKPT_ECORRUPT, "run \"%s\" has checkpoints, but none of them loads: %s", name,
                     job->damage.message);
@@ -84,14 +100,15 @@ static int try_next(ckpt_checkpoint **resumed, bool *again, resuming *job)
         rc = restore(job, *resumed);
     if (rc == CKPT_OK)
         return rc;
-    failure cause = {0};
-    failure_keep(&cause, rc);
-    *again = rc == CKPT_ECORRUPT && job->falls_back;
-    if (*again)
+    job->last_failure = (failure){0};
+    failure_keep(&job->last_failure, rc);
+    *again = job->falls_back &&
+             (rc == CKPT_ECORRUPT || (rc == CKPT_ENOTFOUND && job->vanished++ < MOST_VANISHED));
+    if (rc == CKPT_ECORRUPT)
         failure_keep(&job->damage, rc);
     ckpt_checkpoint_close(*resumed);
     *resumed = NULL;
-    return failure_raise(&cause);
+    return failure_raise(&job->last_failure);
 }
 
 static void continue_from(resuming *job, const listed *one)

@@ -76,6 +76,31 @@ Test(generations, a_successor_aborts_the_save_that_is_in_flight)
     expect_whole_and_clean("store");
 }
 
+static int rotate_under_the_load(void *arg, const fault_event *event)
+{
+    (void)arg;
+    if (event->op != FAULT_GET || !strstr(event->key, "/pack-"))
+        return CKPT_OK;
+    faults_set_hook(NULL, NULL);
+    TRY(save_step(other, 2));
+    return collect(NULL, store, 0);
+}
+
+Test(generations, a_resume_moves_on_when_its_predecessor_rotates_the_checkpoint_away)
+{
+    other = open_job(store, "run", RULES(LAST(1)));
+    expect_ok(save_step(other, 1));
+    run = fixture_run(store, "run");
+    faults_set_hook(rotate_under_the_load, NULL);
+    cr_assert_eq(must_resume(run, NULL), 2);
+
+    ckpt_piece renamed = fixture_tensor("renamed", 1, 0);
+    expect_ok(ckpt_run_save(run, 3, &renamed, 1, NULL));
+    int64_t step;
+    expect_error(resume_step(&step, run, NULL, CKPT_RESUME_AUTO), CKPT_ENOTFOUND,
+                 "run@3 has no tensor \"w\"");
+}
+
 Test(generations, a_job_that_did_not_resume_may_only_go_on_or_overwrite)
 {
     save_steps(store, "run", 1, 3);
