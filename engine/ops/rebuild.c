@@ -85,13 +85,20 @@ static int list_packs(pack_list *packs, const rebuilding *job, const contents *s
     return CKPT_OK;
 }
 
+/* One whose own manifest has been cleaned away was mended by a commit that is lost. */
+static bool needs_a_manifest(const rebuilding *job, const checkpoint_state *saved)
+{
+    return saved->state == CKPT_STATE_DAMAGED ||
+           (checkpoint_exists(saved) && !map_get(&job->with_root, &saved->held.save, sizeof(uid)));
+}
+
 static int adopt(rebuilding *job, const contents *stored)
 {
     const description *said = &stored->top.said;
     run_state *run;
     TRY(state_find_run(&run, &job->mended, said->run));
     const checkpoint_state *known = run ? run_find(run, said->facts.id) : NULL;
-    if (known && known->state != CKPT_STATE_DAMAGED)
+    if (known && !needs_a_manifest(job, known))
         return CKPT_OK; /* a second manifest, from a copy or a mending that was cut short */
     record change = {.kind = RECORD_COMMIT,
                      .run = said->run,
@@ -126,6 +133,37 @@ static int adopt_if_readable(rebuilding *job, uid save)
         rc = stored.parts ? adopt(job, &stored) : CKPT_OK;
     contents_close(&stored);
     return rc;
+}
+
+/* Records after the damage that gave metrics or tags to a lost checkpoint did nothing when they
+ * were read. The last word on each counts, so all such records can be applied again, in order. */
+static int replay_labels(void *arg, uint64_t number, const record *change, const buffer *object)
+{
+    (void)number;
+    (void)object;
+    rebuilding *job = arg;
+    bool commits = change && change->kind == RECORD_COMMIT && !change->replaces;
+    if (!commits && !(change && change->kind == RECORD_UPDATE && change->id_count == 1))
+        return CKPT_OK;
+    uid id = commits ? change->said.facts.id : change->ids[0];
+    run_state *run;
+    TRY(state_find_run(&run, &job->mended, change->run));
+    const checkpoint_state *saved = run ? run_find(run, id) : NULL;
+    if (!saved)
+        return CKPT_OK;
+    record again = {.kind = RECORD_UPDATE,
+                    .run = change->run,
+                    .ids = &id,
+                    .id_count = 1,
+                    .metrics = change->metrics,
+                    .tags = commits ? change->said.tags : change->tags,
+                    .untags = change->untags,
+                    .promotes = change->promotes};
+    if (!checkpoint_exists(saved) && again.tags.count > 0) { /* its tags went with it */
+        again.untags = again.tags;
+        again.tags = (label_list){0};
+    }
+    return pretend(job, &again);
 }
 
 static int drop_if_swept(rebuilding *job, const run_state *run, const checkpoint_state *saved)
@@ -171,10 +209,16 @@ static int mend_state(rebuilding *job, state *now)
             TRY(map_mark(&job->with_manifest, save, sizeof *save));
         if (is_root)
             TRY(map_mark(&job->with_root, save, sizeof *save));
-        if (is_root && !map_get(&job->ended, save, sizeof *save))
-            TRY(adopt_if_readable(job, *save));
     }
-    return job->broken ? close_loose_ends(job) : CKPT_OK;
+    VEC_EACH (each, &job->found.objects)
+        if (each->name.kind == SAVE_ROOT &&
+            !map_get(&job->ended, &each->name.pack.save, sizeof(uid)))
+            TRY(adopt_if_readable(job, each->name.pack.save));
+    if (!job->broken)
+        return CKPT_OK;
+    if (job->changes > 0)
+        TRY(log_scan(job->store->io, now->broken_at, now->number, replay_labels, job, job->cancel));
+    return close_loose_ends(job);
 }
 
 static int encode_reset(rebuilding *job, record *change)

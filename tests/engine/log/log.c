@@ -145,6 +145,32 @@ Test(log, a_recovered_checkpoint_has_what_its_save_said)
     expect_error(ckpt_store_remove(store, "run@1", 0), CKPT_ECONFLICT, "is the base");
 }
 
+Test(log, a_recovered_checkpoint_has_the_metrics_and_tags_that_it_was_given_later)
+{
+    expect_ok(ckpt_store_tag(store, "run@1", "paper"));
+    expect_ok(ckpt_store_tag(store, "run@2", "paper"));
+    expect_ok(ckpt_store_tag(store, "run@2", "moved"));
+    expect_ok(ckpt_store_tag(store, "run@3", "moved"));
+    expect_ok(ckpt_store_set_metrics(store, "run@2", &(ckpt_metric){"loss", 0.5}, 1));
+    expect_ok(ckpt_store_remove(store, "run@3", CKPT_REMOVE_TAGGED));
+    reopen(&store, "store");
+    lose(4);
+    expect_repair("recovered|2; rebuilt|-", "1 2");
+    expect_text(query_text(store, "SELECT name, step FROM tags"), "paper|2");
+    expect_text(query_text(store, "SELECT step, value FROM metrics"), "2|0.5");
+}
+
+Test(log, a_checkpoint_survives_the_loss_of_the_commit_that_mended_it)
+{
+    fixture_flip(file_of(store, "store", "run@2", "pack-"), -10);
+    expect_ok(repair(&report, store, NULL));
+    expect_text(report, "mended|2");
+    reopen(&store, "store");
+    lose(9); /* after the note of damage and the mending's begin record */
+    expect_repair("recovered|2; rebuilt|-", "1 2 3");
+    expect_ok(load_step(store, "run@2", 2));
+}
+
 Test(log, a_checkpoint_whose_removal_was_lost_is_dropped_once_it_has_been_swept)
 {
     expect_ok(ckpt_store_remove(store, "run@2", 0));
