@@ -35,6 +35,11 @@ ckpt_run *fixture_run(ckpt_store *store, const char *name)
     return fixture_run_with(store, name, (ckpt_run_options){0});
 }
 
+void fixture_in_memory(void)
+{
+    setenv("TMPDIR", "/dev/shm", 1);
+}
+
 /* The blocks stay reachable from a list, so the leak checker passes over them. */
 void *fixture_alloc(size_t size)
 {

@@ -23,6 +23,9 @@ ckpt_store *fixture_store_with(const char *folder, ckpt_store_options options);
 ckpt_run *fixture_run(ckpt_store *store, const char *name);
 ckpt_run *fixture_run_with(ckpt_store *store, const char *name, ckpt_run_options options);
 
+/* Puts this test's scratch folder in memory from now on, for tests that make many small saves. */
+void fixture_in_memory(void);
+
 void *fixture_alloc(size_t size); /* zeroed */
 
 /* The next number of a seeded sequence, and bytes from one, which do not compress. */

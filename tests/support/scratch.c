@@ -112,7 +112,15 @@ void scratch_check_status(int got, int wanted, const char *words, const char *ca
                           const char *file, int line)
 {
     const char *message = got == CKPT_OK ? "" : ckpt_error_message();
-    if (got != wanted || !strstr(message, words))
-        cr_assert_fail("%s:%d: %s gave %s \"%s\", not %s \"%s\"", file, line, call,
+    if (got == wanted && strstr(message, words))
+        return;
+    const char *text =
+        scratch_format("%s:%d: %s gave %s \"%s\", not %s \"%s\"", file, line, call,
                        ckpt_status_name(got), message, ckpt_status_name(wanted), words);
+    /* Criterion hangs if a child that the test forked tries to report to it. */
+    if (owner != 0 && owner != getpid()) {
+        fprintf(stderr, "%s\n", text);
+        _exit(1);
+    }
+    cr_assert_fail("%s", text);
 }

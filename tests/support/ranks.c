@@ -1,0 +1,144 @@
+/* The communicator polls counters in shared memory, so it serves threads and processes alike. */
+#include "tests/support/ranks.h"
+
+#include "base/system.h"
+
+#include <inttypes.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum {
+    MOST_RANKS = 16,
+    MOST_BYTES = 8192,
+    PATIENCE_MS = 30000
+};
+
+typedef struct member {
+    ckpt_comm comm;
+    struct world *all;
+    atomic_uint round;
+    atomic_bool gone;
+    /* Nobody gets two rounds ahead, so two slots are enough. */
+    size_t sizes[2];
+    uint8_t slots[2][MOST_BYTES];
+} member;
+
+typedef struct world {
+    rank_fn body;
+    void *arg;
+    member members[MOST_RANKS];
+} world;
+
+static int all_gather(void *arg, const void *send, void *receive, size_t size)
+{
+    member *self = arg;
+    unsigned round = self->round + 1, slot = round % 2;
+    if (size > MOST_BYTES)
+        abort();
+    memcpy(self->slots[slot], send, size);
+    self->sizes[slot] = size;
+    self->round = round;
+    int64_t deadline = clock_steady_ms() + PATIENCE_MS;
+    for (uint32_t rank = 0; rank < self->comm.world_size; rank++) {
+        member *other = &self->all->members[rank];
+        for (bool gone = false; other->round < round; gone = other->gone, usleep(100))
+            if (gone || clock_steady_ms() > deadline)
+                return ckpt_error_set(CKPT_ETIMEDOUT, "rank %" PRIu32 " is gone", rank);
+        if (other->sizes[slot] != size)
+            abort(); /* the ranks are in different collectives */
+        memcpy((uint8_t *)receive + rank * size, other->slots[slot], size);
+    }
+    return CKPT_OK;
+}
+
+static world *new_world(uint32_t size, rank_fn body, void *arg)
+{
+    /* The ranks must inherit the folder and the backend, and not each make their own. */
+    faults_address(scratch_path(""));
+    world *all = mmap(NULL, sizeof *all, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (all == MAP_FAILED || size > MOST_RANKS)
+        abort();
+    all->body = body;
+    all->arg = arg;
+    for (uint32_t rank = 0; rank < size; rank++) {
+        member *each = &all->members[rank];
+        each->comm = (ckpt_comm){sizeof(ckpt_comm), rank, size, all_gather, each};
+        each->all = all;
+    }
+    return all;
+}
+
+static void *run_member(void *arg)
+{
+    member *self = arg;
+    self->all->body(&self->comm, self->all->arg);
+    self->gone = true;
+    return NULL;
+}
+
+void ranks_as_threads(uint32_t world_size, rank_fn body, void *arg)
+{
+    world *all = new_world(world_size, body, arg);
+    pthread_t threads[MOST_RANKS] = {0};
+    for (uint32_t rank = 1; rank < world_size; rank++)
+        cr_assert_eq(pthread_create(&threads[rank], NULL, run_member, &all->members[rank]), 0);
+    run_member(&all->members[0]);
+    for (uint32_t rank = 1; rank < world_size; rank++)
+        pthread_join(threads[rank], NULL);
+    munmap(all, sizeof *all);
+}
+
+unsigned ranks_as_processes(uint32_t world_size, rank_fn body, void *arg)
+{
+    world *all = new_world(world_size, body, arg);
+    pid_t children[MOST_RANKS] = {0};
+    for (uint32_t rank = 0; rank < world_size; rank++) {
+        children[rank] = fork();
+        cr_assert(children[rank] >= 0);
+        if (children[rank] == 0) {
+            signal(SIGALRM, SIG_DFL);
+            alarm(PATIENCE_MS / 1000);
+            run_member(&all->members[rank]);
+            _exit(0);
+        }
+    }
+    unsigned killed = 0, failed = 0;
+    for (uint32_t left = world_size, rank = 0; left > 0; rank = (rank + 1) % world_size) {
+        int status = 0;
+        if (children[rank] == 0 || waitpid(children[rank], &status, WNOHANG) == 0) {
+            usleep(1000);
+            continue;
+        }
+        bool was_killed = WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
+        killed += was_killed;
+        failed += !was_killed && !(status == 0 && all->members[rank].gone);
+        all->members[rank].gone = true;
+        children[rank] = 0;
+        left--;
+    }
+    munmap(all, sizeof *all);
+    cr_assert_eq(failed, 0, "%u of %" PRIu32 " processes failed", failed, world_size);
+    return killed;
+}
+
+ckpt_run *ranks_run(const ckpt_comm *comm, int64_t timeout_ms)
+{
+    ckpt_store *store = fixture_store_with("store", (ckpt_store_options){.timeout_ms = timeout_ms});
+    ckpt_run *run = fixture_run_with(store, "run", (ckpt_run_options){.comm = comm});
+    ckpt_store_close(store);
+    return run;
+}
+
+ckpt_piece ranks_shard(const ckpt_comm *comm, ckpt_piece whole)
+{
+    ckpt_piece shard = whole;
+    shard.flags |= CKPT_PIECE_FLAT;
+    shard.first = whole.shape[0] * comm->rank / comm->world_size;
+    shard.count = whole.shape[0] * (comm->rank + 1) / comm->world_size - shard.first;
+    shard.data = (uint8_t *)whole.data + shard.first;
+    shard.size = (uint64_t)shard.count;
+    return shard;
+}
