@@ -114,8 +114,7 @@ bool region_equal(const ckpt_entry *entry, const region *a, const region *b)
     return !a->extent || memcmp(a->extent, b->extent, entry->ndim * sizeof *a->extent) == 0;
 }
 
-/* One past the position of the region's last byte. */
-static uint64_t region_end(const ckpt_entry *entry, const region *area)
+uint64_t region_end(const ckpt_entry *entry, const region *area)
 {
     if (!area->extent)
         return area->start + area->size;

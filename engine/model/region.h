@@ -22,6 +22,9 @@ void region_byte_shape(int64_t *shape, const ckpt_entry *entry);
 
 bool region_equal(const ckpt_entry *entry, const region *a, const region *b);
 
+/* One past the position of the region's last byte. */
+uint64_t region_end(const ckpt_entry *entry, const region *area);
+
 /* False only if the two share no byte. For two ranges or two boxes the answer is exact. */
 bool region_may_meet(const ckpt_entry *entry, const region *a, const region *b);
 

@@ -28,12 +28,10 @@ int tiling_check(const ckpt_entry *entry, const tile *tiles, size_t count)
     uint64_t covered = 0;
     for (size_t i = 0; i < count; i++) {
         const region *area = &tiles[i].area;
-        for (size_t j = i + 1; j < count; j++) {
-            if (!area->extent && tiles[j].area.start >= area->start + area->size)
-                break;
+        uint64_t end = region_end(entry, area);
+        for (size_t j = i + 1; j < count && tiles[j].area.start < end; j++)
             if (share_a_byte(entry, area, &tiles[j].area))
                 return fail_overlap(entry, tiles[i].rank, tiles[j].rank);
-        }
         covered += area->size;
     }
     if (covered != entry->size)

@@ -42,6 +42,8 @@ int view_of_piece(view *out, const ckpt_entry *entry, const region *area, const 
         return CKPT_OK;
     if (!given->data == !given->stream)
         return fail(CKPT_EINVAL, "a piece needs either `data` or `stream`");
+    if (given->stream && !(out->stream_label = arena_strdup(memory, entry_label(entry).text)))
+        return CKPT_ENOMEM;
     if (given->strides) {
         out->unit = ckpt_dtype_bits(entry->dtype) / 8;
         if (out->unit == 0 || given->stream)
@@ -117,10 +119,24 @@ static void copy_strided(const view *memory, uint64_t local, uint8_t *bytes, siz
     }
 }
 
+/* A callback's status reaches the log and the operation's result. So one that is no failure of
+ * ours, such as -1, or that would be taken for news of the operation itself, becomes CKPT_EIO. */
+static int call_stream(const view *memory, uint64_t local, uint8_t *bytes, size_t size)
+{
+    ckpt_error_set(CKPT_EIO, "its stream function failed");
+    int rc = memory->stream(memory->stream_arg, local, bytes, size);
+    if (rc == CKPT_OK)
+        return rc;
+    bool usable = rc > 0 && rc <= CKPT_EUNSUPPORTED && rc != CKPT_EPENDING && rc != CKPT_EUNKNOWN;
+    if (!usable)
+        rc = fail(CKPT_EIO, "its stream function returned %d", rc);
+    return fail_within(rc, "%s", memory->stream_label);
+}
+
 static int transfer(const view *memory, uint64_t local, uint8_t *bytes, size_t size, bool write)
 {
     if (memory->stream)
-        return memory->stream(memory->stream_arg, local, bytes, size);
+        return call_stream(memory, local, bytes, size);
     uint8_t *direct = view_direct(memory, local);
     if (!direct)
         copy_strided(memory, local, bytes, size, write);

@@ -9,6 +9,7 @@ typedef struct view {
     uint8_t *data;
     ckpt_stream_fn stream;
     void *stream_arg;
+    const char *stream_label; /* of the entry, for the message of a stream that fails */
     /* Strided memory is runs of `unit` bytes on a grid, innermost dimension first. */
     uint32_t ndim;
     uint64_t unit;

@@ -77,11 +77,13 @@ static int describe_target(target *out, const ckpt_piece *given, arena *memory)
                     shape_label(entry->ndim, entry->shape).text,
                     shape_label((uint32_t)min_u64(given->ndim, CKPT_MAX_DIMS), given->shape).text);
     /* With nothing to say how large the destination is, a changed model would overrun it. */
-    bool bounded = given->shape || given->extent || given->size || given->stream ||
-                   (given->flags & CKPT_PIECE_FLAT) || entry->ndim == 0 || entry->size == 0;
+    bool bounded = given->shape || given->extent || (given->size && !given->strides) ||
+                   given->stream || (given->flags & CKPT_PIECE_FLAT) || entry->ndim == 0 ||
+                   entry->size == 0;
     if (!bounded)
-        return fail(CKPT_EINVAL, "it has the shape %s, and the piece gives no shape or size",
-                    shape_label(entry->ndim, entry->shape).text);
+        return fail(CKPT_EINVAL, "it has the shape %s, and the piece gives no shape%s",
+                    shape_label(entry->ndim, entry->shape).text,
+                    given->strides ? " for its strides" : " or size");
     TRY(region_of_piece(&out->area, entry, given, memory));
     TRY(view_of_piece(&out->memory, entry, &out->area, given, memory));
     if (view_repeats(&out->memory))

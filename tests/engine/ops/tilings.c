@@ -1,0 +1,183 @@
+/* Seeded random tilings, saved and loaded under others, against a reference that walks elements. */
+#include "tests/support/ranks.h"
+
+enum {
+    DIMS = 4,
+    MOST_TILES = 64
+};
+
+typedef struct tensor {
+    ckpt_piece whole;
+    int64_t shape[DIMS], elements;
+    size_t item;
+    ckpt_piece tiles[MOST_TILES];
+    size_t tile_count;
+} tensor;
+
+typedef struct box {
+    int64_t offset[DIMS], extent[DIMS];
+} box;
+
+static int64_t below(uint64_t *seed, int64_t limit)
+{
+    return (int64_t)(fixture_random(seed) % (uint64_t)limit);
+}
+
+static void add_box(tensor *t, box area)
+{
+    box *kept = fixture_alloc(sizeof *kept);
+    *kept = area;
+    int64_t count = 1;
+    for (uint32_t d = 0; d < t->whole.ndim; d++)
+        count *= area.extent[d];
+    ckpt_piece *tile = &t->tiles[t->tile_count++];
+    *tile = t->whole;
+    tile->offset = kept->offset;
+    tile->extent = kept->extent;
+    tile->size = (uint64_t)count * t->item;
+    tile->data = fixture_alloc(tile->size);
+    for (int64_t i = 0; i < count; i++) {
+        int64_t at = 0, stride = 1, rest = i;
+        for (uint32_t d = t->whole.ndim; d-- > 0; stride *= t->shape[d], rest /= area.extent[d])
+            at += (area.offset[d] + rest % area.extent[d]) * stride;
+        memcpy((uint8_t *)tile->data + i * t->item, (uint8_t *)t->whole.data + at * t->item,
+               t->item);
+    }
+}
+
+/* Splits may fall at an edge, which leaves empty pieces. */
+static void split_box(tensor *t, box area, unsigned depth, uint64_t *seed)
+{
+    if (depth == 0) {
+        add_box(t, area);
+        return;
+    }
+    int64_t d = below(seed, t->whole.ndim), at = below(seed, area.extent[d] + 1);
+    box rest = area;
+    area.extent[d] = at;
+    rest.offset[d] += at;
+    rest.extent[d] -= at;
+    split_box(t, area, depth - 1, seed);
+    split_box(t, rest, (unsigned)below(seed, depth), seed);
+}
+
+static void split_range(tensor *t, int64_t end, uint64_t *seed)
+{
+    for (int64_t first = 0, left = 1 + below(seed, 5); left > 0; left--) {
+        ckpt_piece *tile = &t->tiles[t->tile_count++];
+        *tile = t->whole;
+        tile->flags = CKPT_PIECE_FLAT;
+        tile->first = first;
+        tile->count = left == 1 ? end - first : below(seed, end - first + 1);
+        tile->data = (uint8_t *)t->whole.data + first * t->item;
+        tile->size = (uint64_t)tile->count * t->item;
+        first += tile->count;
+    }
+}
+
+/* The first rows become flat ranges, and the others boxes. */
+static void retile(tensor *t, uint64_t *seed)
+{
+    int64_t choices[] = {0, 0, t->shape[0], below(seed, t->shape[0])};
+    int64_t flat_rows = choices[below(seed, COUNT_OF(choices))];
+    t->tile_count = 0;
+    split_range(t, t->elements / t->shape[0] * flat_rows, seed);
+    box rest = {.offset = {flat_rows}};
+    memcpy(rest.extent, t->shape, sizeof rest.extent);
+    rest.extent[0] -= flat_rows;
+    split_box(t, rest, (unsigned)below(seed, 5), seed);
+}
+
+static tensor *random_tensor(unsigned number, uint64_t *seed)
+{
+    static const ckpt_dtype dtypes[] = {CKPT_U8, CKPT_BF16, CKPT_F32, CKPT_C128};
+    static const int64_t several_chunks[DIMS] = {200000, 450, 60, 21};
+    bool large = number % 20 == 0;
+    ckpt_dtype dtype = large ? CKPT_C128 : dtypes[below(seed, COUNT_OF(dtypes))];
+    uint32_t ndim = 1 + (large ? number / 20 % DIMS : (uint32_t)below(seed, DIMS));
+    tensor *t = fixture_alloc(sizeof *t);
+    t->item = ckpt_dtype_bits(dtype) / 8;
+    t->elements = 1;
+    for (uint32_t d = 0; d < ndim; d++)
+        t->elements *= t->shape[d] = large ? several_chunks[ndim - 1] : 1 + below(seed, 9);
+    t->whole = fixture_tensor(scratch_format("t%u", number), (size_t)t->elements * t->item, *seed);
+    t->whole.dtype = dtype;
+    t->whole.ndim = ndim;
+    t->whole.shape = t->shape;
+    retile(t, seed);
+    return t;
+}
+
+enum {
+    TENSORS = 80
+};
+
+/* Deals the tiles out to the ranks, and gives some of them to every rank. */
+static void save_own_tiles(const ckpt_comm *comm, void *arg)
+{
+    tensor **all = arg;
+    ckpt_run *run = ranks_run(comm, 0);
+    ckpt_save *save;
+    expect_ok(ckpt_save_begin(&save, run, 1, NULL));
+    for (size_t i = 0; i < TENSORS; i++)
+        for (size_t j = 0; j < all[i]->tile_count; j++)
+            if ((i + j) % comm->world_size == comm->rank || (i + j) % 7 == 0)
+                expect_ok(ckpt_save_add(save, &all[i]->tiles[j], 1));
+    expect_ok(ckpt_save_submit(NULL, save));
+    expect_ok(ckpt_run_close(run));
+}
+
+static void check_random_tilings(uint32_t world_size, uint64_t seed)
+{
+    tensor *all[TENSORS];
+    for (unsigned i = 0; i < TENSORS; i++)
+        all[i] = random_tensor(i, &seed);
+    ranks_as_threads(world_size, save_own_tiles, all);
+    ckpt_store *store = fixture_store("store");
+    for (unsigned i = 0; i < TENSORS; i++) {
+        expect_ok(fixture_compare(store, "run", &all[i]->whole, 1));
+        for (int round = 0; round < 3; round++) {
+            retile(all[i], &seed);
+            expect_ok(fixture_compare(store, "run", all[i]->tiles, all[i]->tile_count));
+        }
+    }
+    ckpt_store_close(store);
+}
+
+Test(tilings, those_of_one_rank_load_under_any_other)
+{
+    check_random_tilings(1, 1);
+}
+
+Test(tilings, those_of_three_ranks_load_under_any_other)
+{
+    check_random_tilings(3, 2);
+}
+
+Test(tilings, gaps_and_overlaps_fail_the_save)
+{
+    ckpt_store *store = fixture_store("store");
+    ckpt_run *run = fixture_run(store, "run");
+    uint64_t seed = 3;
+    for (unsigned number = 1; number < 20; number++) {
+        tensor *t = random_tensor(number, &seed);
+        size_t at = (size_t)below(&seed, (int64_t)t->tile_count);
+        while (t->tiles[at].size == 0)
+            at = (at + 1) % t->tile_count;
+        ckpt_piece taken = t->tiles[at];
+        t->tiles[at] = t->whole;
+        t->tiles[at].flags = CKPT_PIECE_FLAT;
+        expect_error(ckpt_run_save(run, 1, t->tiles, t->tile_count, NULL), CKPT_EINVAL, "a gap");
+
+        t->tiles[at] = taken;
+        box one = {.extent = {1, 1, 1, 1}};
+        for (uint32_t d = 0; d < t->whole.ndim; d++)
+            one.offset[d] = below(&seed, t->shape[d]);
+        add_box(t, one);
+        expect_error(ckpt_run_save(run, 1, t->tiles, t->tile_count, NULL), CKPT_EINVAL, "overlap");
+    }
+    cr_assert_str_eq(fixture_steps(store, "run"), "");
+    cr_assert_eq(fixture_objects("store", "saves/").count, 0);
+    expect_ok(ckpt_run_close(run));
+    ckpt_store_close(store);
+}
