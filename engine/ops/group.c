@@ -43,6 +43,11 @@ bool group_leads(const group *ranks)
     return ranks->comm.rank == 0 || !ranks->comm.all_gather;
 }
 
+bool group_is_apart(const group *ranks)
+{
+    return ranks->comm.world_size > 1 && !ranks->comm.all_gather;
+}
+
 /* Leaves every rank's bytes in `received`. */
 static int exchange(group *ranks, const void *bytes, size_t size)
 {
@@ -119,24 +124,35 @@ int group_any(group *ranks, bool *flag)
     return CKPT_OK;
 }
 
+typedef struct claim {
+    uint64_t key, tie;
+} claim;
+
+static void add_holder(share *holders, uint32_t own_rank, uint32_t rank, uint64_t tie)
+{
+    if (holders->count++ == 0 || rank < holders->lowest) {
+        holders->lowest = rank;
+        holders->tie = tie;
+    }
+    holders->index += rank < own_rank;
+}
+
 /* Sends every rank's keys past every other, a slice at a time, counting the holders of our own. */
 static int count_holders(group *ranks, const plan *work, const map *own, uint64_t most)
 {
     enum {
-        KEYS = SLICE_BYTES / sizeof(uint64_t)
+        KEYS = SLICE_BYTES / sizeof(claim)
     };
     for (uint64_t at = 0; at < most; at += KEYS) {
-        uint64_t keys[KEYS] = {0};
+        claim claims[KEYS] = {0};
         for (size_t i = 0; i < KEYS && at + i < work->sources.count; i++)
-            keys[i] = work->sources.items[at + i].key;
-        TRY(exchange(ranks, keys, sizeof keys));
-        const uint64_t *all = ranks->received;
+            claims[i] = (claim){work->sources.items[at + i].key, work->sources.items[at + i].tie};
+        TRY(exchange(ranks, claims, sizeof claims));
+        const claim *all = ranks->received;
         for (size_t i = 0; i < (size_t)ranks->comm.world_size * KEYS; i++) {
-            share *holders = all[i] ? map_get(own, &all[i], sizeof *all) : NULL;
-            if (holders) {
-                holders->count++;
-                holders->index += i / KEYS < ranks->comm.rank;
-            }
+            share *holders = all[i].key ? map_get(own, &all[i].key, sizeof all->key) : NULL;
+            if (holders)
+                add_holder(holders, ranks->comm.rank, (uint32_t)(i / KEYS), all[i].tie);
         }
     }
     return CKPT_OK;
@@ -152,7 +168,7 @@ static int index_sources(group *ranks, const plan *work, map *own)
         bool repeated = map_get(own, &each->key, sizeof each->key);
         if (repeated && each->area.size > 0)
             return fail(CKPT_EINVAL, "%s was added twice", entry_label(&each->entry).text);
-        *holders = (share){0, repeated};
+        *holders = (share){.count = repeated};
         if (!repeated)
             TRY(map_put(own, &each->key, sizeof each->key, holders));
     }
@@ -173,10 +189,10 @@ static checksum digest_keys(const plan *work)
 {
     struct {
         checksum so_far;
-        uint64_t key;
+        claim next;
     } chain = {0};
     VEC_EACH (each, &work->sources) {
-        chain.key = each->key;
+        chain.next = (claim){each->key, each->tie};
         chain.so_far = checksum_of(&chain, sizeof chain);
     }
     return chain.so_far;

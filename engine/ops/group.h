@@ -20,6 +20,9 @@ void group_free(group *ranks);
 /* Whether this rank decides for the group: rank 0, or any rank that cannot ask it. */
 bool group_leads(const group *ranks);
 
+/* Whether there are several ranks, which share only a `job` text and the store. */
+bool group_is_apart(const group *ranks);
+
 /* Every rank gets the status and message of the lowest one that failed. */
 int group_agree(group *ranks, int status);
 

@@ -1,5 +1,7 @@
 #include "engine/pipeline/plan.h"
 
+#include "base/map.h"
+
 #include <string.h>
 
 enum {
@@ -40,7 +42,7 @@ int plan_add(plan *work, const ckpt_piece *given, uint32_t rank)
 {
     if (work->sources.count == CKPT_MAX_ENTRIES)
         return fail(CKPT_ELIMIT, "a save has more than the limit of %d pieces", CKPT_MAX_ENTRIES);
-    source added = {.flags = given->flags, .holders = {0, 1}};
+    source added = {.flags = given->flags, .holders.count = 1};
     TRY(describe(&added.entry, given, rank, &work->memory));
     int rc = region_of_piece(&added.area, &added.entry, given, &work->memory);
     if (rc == CKPT_OK)
@@ -48,6 +50,23 @@ int plan_add(plan *work, const ckpt_piece *given, uint32_t rank)
     if (rc != CKPT_OK)
         return fail_within(rc, "%s", entry_label(&added.entry).text);
     return VEC_PUSH(&work->sources, added);
+}
+
+/* Ranks do not see each other's new chunks, so tied weights are stored once only if each holder
+ * takes the same stretch under both names. */
+static int find_ties(plan *work)
+{
+    map firsts = {0};
+    int rc = CKPT_OK;
+    VEC_EACH (each, &work->sources) {
+        const void *data = each->area.size >= CHUNK_BYTES ? each->memory.data : NULL;
+        const source *first = data ? map_get(&firsts, &data, sizeof data) : NULL;
+        each->tie = first ? first->key : each->key;
+        if (rc == CKPT_OK && data && !first)
+            rc = map_put(&firsts, &data, sizeof data, each);
+    }
+    map_free(&firsts);
+    return rc;
 }
 
 int plan_name_sources(plan *work)
@@ -63,7 +82,7 @@ int plan_name_sources(plan *work)
     }
     int rc = buffer_status(&text);
     buffer_free(&text);
-    return rc;
+    return rc == CKPT_OK ? find_ties(work) : rc;
 }
 
 /* A range is cut on the whole tensor's grid, so that another world size changes only the chunks at
@@ -79,7 +98,7 @@ static void choose_own_rows(source *each)
 {
     uint64_t count = each->holders.count;
     bool lowest = each->flags & CKPT_PIECE_LOWEST_RANK;
-    uint64_t turn = (each->holders.index + (lowest ? 0 : each->key % count)) % count;
+    uint64_t turn = (each->holders.index + (lowest ? 0 : each->holders.tie % count)) % count;
     if (lowest || each->area.extent) {
         each->own_count = turn == 0 ? each->row_count : 0;
         each->row_count = lowest ? each->own_count : each->row_count;

@@ -12,6 +12,8 @@ enum {
 /* Of the `count` ranks that hold a piece, this one is the `index`th. */
 typedef struct share {
     uint32_t index, count;
+    uint32_t lowest; /* the first one's rank */
+    uint64_t tie;    /* and its source's tie, which decides who writes what */
 } share;
 
 /* A piece that the caller added. */
@@ -21,6 +23,7 @@ typedef struct source {
     view memory;
     uint32_t flags;
     uint64_t key; /* equal on all ranks that hold this piece */
+    uint64_t tie; /* the key of the rank's first piece in the same memory */
     share holders;
     /* Set by plan_cut: all its chunks, and the stretch of them that this rank writes. */
     chunk *rows;
@@ -56,7 +59,7 @@ typedef struct plan {
 /* Checks one of the caller's pieces and adds it, as held by this rank alone. */
 int plan_add(plan *work, const ckpt_piece *given, uint32_t rank);
 
-/* Sets every source's key. */
+/* Sets every source's key and tie. */
 int plan_name_sources(plan *work);
 
 /* Cuts the sources, once their holders are known. */
