@@ -94,7 +94,11 @@ static int lead(ckpt_save *save)
 {
     transaction *change = &save->change;
     bool followed = save->run->ranks.comm.world_size > 1;
-    int rc = transaction_begin(change, save->finder.seen);
+    int rc = failure_raise(&save->refused);
+    if (rc == CKPT_OK)
+        rc = transaction_begin(change, save->finder.seen);
+    else if (followed)
+        error_prefix("rank 0");
     bool begun = rc == CKPT_OK && change->maybe_open;
     if (begun && followed)
         rc = signal_send(change, SIGNAL_BEGIN, false, CKPT_OK);

@@ -3,6 +3,7 @@
 #include "engine/model/refs.h"
 #include "engine/model/retention.h"
 #include "engine/ops/copy.h"
+#include "engine/ops/save.h"
 #include "engine/ops/signals.h"
 
 #include <stdio.h>
@@ -68,13 +69,16 @@ static int configure(ckpt_run *run, const char *name, const ckpt_run_options *op
     run->name = arena_strdup(&run->memory, name);
     if (!run->name)
         return CKPT_ENOMEM;
-    if (run->ranks.comm.world_size == 1 || run->ranks.comm.all_gather)
+    if (!group_is_apart(&run->ranks))
         return random_fill(&run->token, sizeof run->token);
     if (!options->job || !*options->job)
         return fail(CKPT_EINVAL, "ranks need either an all_gather function or a shared `job` text");
-    checksum sum = checksum_of(options->job, strlen(options->job));
+    const char *both = arena_format(&run->memory, "%s@%s", name, options->job);
+    if (!both)
+        return CKPT_ENOMEM;
+    checksum sum = checksum_of(both, strlen(both));
     memcpy(&run->token, &sum, sizeof run->token);
-    return CKPT_OK;
+    return run->store->options.flags & CKPT_STORE_READ_ONLY ? CKPT_OK : save_check_job_is_new(run);
 }
 
 int run_new_private(ckpt_run **out, ckpt_store *store, const char *name)
@@ -97,6 +101,8 @@ static int accept_greeting(ckpt_run *run, const buffer *greeting)
     const char *name = (const char *)greeting->data + sizeof run->token;
     if (strcmp(name, run->name) != 0)
         return fail(CKPT_EINVAL, "it opened the run \"%s\", and rank 0 \"%s\"", run->name, name);
+    if (run->store->options.flags & CKPT_STORE_READ_ONLY)
+        return CKPT_OK;
     TRY(signal_find_hello(run->store, run->token));
     return store_prepare_write(run->store, NULL);
 }
@@ -109,16 +115,17 @@ static int meet_ranks(ckpt_run *run, int status)
     /* A job should learn of an unwritable store now, and not an hour later at its first save. */
     if (status == CKPT_OK && writes && leads && (run_is_job(run) || run->ranks.comm.all_gather))
         status = store_prepare_write(store, NULL);
-    if (!run->ranks.comm.all_gather || !writes)
-        return group_agree(&run->ranks, status);
+    if (!run->ranks.comm.all_gather)
+        return status;
 
     buffer greeting = {0};
-    bool greeted = status == CKPT_OK && leads;
-    if (greeted) {
+    if (status == CKPT_OK && leads) {
         buffer_put(&greeting, &run->token, sizeof run->token);
         buffer_put(&greeting, run->name, strlen(run->name));
-        status = signal_put_hello(store, run->token);
     }
+    bool greeted = status == CKPT_OK && leads && writes;
+    if (greeted)
+        status = signal_put_hello(store, run->token);
     failure result = {0};
     if (failure_keep(&result, group_broadcast(&run->ranks, status, &greeting)) == CKPT_OK)
         failure_keep(&result, group_agree(&run->ranks, accept_greeting(run, &greeting)));

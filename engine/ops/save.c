@@ -5,29 +5,30 @@
 #include <string.h>
 #include <unistd.h>
 
+/* Whatever is wrong with the options, it leaves a save that can tell the other ranks so. */
 static int copy_options(ckpt_save *save, int64_t step, const ckpt_save_options *given)
 {
-    ckpt_save_options options;
-    TRY(options_copy(&options, sizeof options, given, "ckpt_save_options"));
-    TRY(flags_check(options.flags, CKPT_SAVE_OVERWRITE | CKPT_SAVE_BLOCKING | CKPT_SAVE_BEST_ONLY));
-    if (step < 0)
-        return fail(CKPT_EINVAL, "the step %" PRId64 " is negative", step);
     const ckpt_run *run = save->run;
     arena *memory = &save->work.memory;
     intent *wish = &save->change.wish;
-    save->flags = options.flags;
     *wish = (intent){
         .purpose = run_is_job(run) ? SAVE_FOR_JOB : SAVE_FOR_IMPORT,
         .said = {.run = run->name,
                  .metadata = "",
                  .facts = {.base_run = "",
                            .attachment = "",
-                           .step = step,
-                           .world_size = run->ranks.comm.world_size,
-                           .best_only = options.flags & CKPT_SAVE_BEST_ONLY}},
-        .overwrite = options.flags & CKPT_SAVE_OVERWRITE,
+                           .world_size = run->ranks.comm.world_size}},
         .memory = memory,
     };
+    if (step < 0)
+        return fail(CKPT_EINVAL, "the step %" PRId64 " is negative", step);
+    wish->said.facts.step = step;
+    ckpt_save_options options;
+    TRY(options_copy(&options, sizeof options, given, "ckpt_save_options"));
+    TRY(flags_check(options.flags, CKPT_SAVE_OVERWRITE | CKPT_SAVE_BLOCKING | CKPT_SAVE_BEST_ONLY));
+    save->flags = options.flags;
+    wish->said.facts.best_only = options.flags & CKPT_SAVE_BEST_ONLY;
+    wish->overwrite = options.flags & CKPT_SAVE_OVERWRITE;
     TRY(metrics_copy(&wish->said.facts.metrics, options.metrics, options.metric_count, memory));
     TRY(tags_copy(&wish->said.tags, options.tags, options.tag_count, memory));
     if (options.metadata)
@@ -74,7 +75,7 @@ int ckpt_save_begin(ckpt_save **save, ckpt_run *run, int64_t step, const ckpt_sa
     TRY(save_new(&begun, run));
     int rc = failure_keep(&begun->refused, copy_options(begun, step, options));
     /* Among several ranks the failure waits for the submit, where all of them hear of it. */
-    if (rc != CKPT_OK && !run->ranks.comm.all_gather) {
+    if (rc != CKPT_OK && run->ranks.comm.world_size == 1) {
         release_save(begun);
         return rc;
     }
@@ -102,6 +103,56 @@ void ckpt_save_discard(ckpt_save *save)
         release_save(save);
 }
 
+/* A job's saves share the end of their names, which shows when its `job` text is used again. */
+enum {
+    JOB_MARK_AT = 8
+};
+
+typedef struct job_search {
+    const ckpt_run *run;
+    bool found;
+} job_search;
+
+static void note_save(job_search *search, uid save)
+{
+    search->found |= memcmp(save.bytes + JOB_MARK_AT, search->run->token.bytes + JOB_MARK_AT,
+                            sizeof save - JOB_MARK_AT) == 0;
+}
+
+/* Rank 0 may have begun a save by the time that another rank looks, but cannot have committed it.
+ */
+static int look_for_job(void *arg, state *now)
+{
+    job_search *search = arg;
+    run_state *run;
+    TRY(state_find_run(&run, now, search->run->name));
+    if (!run)
+        return CKPT_OK;
+    VEC_EACH (saved, &run->checkpoints)
+        note_save(search, saved->facts.id);
+    if (search->run->ranks.comm.rank != 0)
+        return CKPT_OK;
+    VEC_EACH (open, &now->open)
+        note_save(search, open->save);
+    VEC_EACH (held, &run->retiring)
+        note_save(search, held->save);
+    VEC_EACH (save, &run->swept)
+        note_save(search, *save);
+    return CKPT_OK;
+}
+
+int save_check_job_is_new(const ckpt_run *run)
+{
+    job_search search = {run, false};
+    TRY(log_look(&run->store->log, look_for_job, &search, NULL));
+    if (!search.found)
+        return CKPT_OK;
+    return fail(CKPT_EEXISTS,
+                "run \"%s\" has been saved to under this `job` text before: give each start of a "
+                "job a new one",
+                run->name);
+}
+
 /* Every rank derives the same name without a word between them. */
 static int name_save(ckpt_save *save)
 {
@@ -113,7 +164,8 @@ static int name_save(ckpt_save *save)
     } seed = {run->token, run->saves++};
     chunk_address digest;
     TRY(chunk_address_of(&digest, &seed, sizeof seed));
-    memcpy(&wish->save, &digest, sizeof wish->save);
+    wish->save = run->token;
+    memcpy(&wish->save, &digest, group_is_apart(&run->ranks) ? JOB_MARK_AT : sizeof wish->save);
     wish->said.facts.id = wish->save;
     wish->said.facts.created_ms = clock_wall_ms();
     wish->job = run->job;
@@ -134,8 +186,19 @@ static int prepare(ckpt_save *save)
         error_prefix("the previous save failed");
     else
         rc = failure_raise(&save->refused);
-    TRY(group_share(&run->ranks, rc, save->change.wish.said.facts.step, &save->work));
+    /* Only rank 0 appends to the log, which is where this is otherwise checked. */
+    if (rc == CKPT_OK && (run->store->options.flags & CKPT_STORE_READ_ONLY))
+        rc = store_prepare_write(run->store, NULL);
+    /* Ranks that cannot confer must all count this save, or their names would never agree again. */
+    if (group_is_apart(&run->ranks)) {
+        save->refused = (failure){0};
+        failure_keep(&save->refused, rc);
+    } else {
+        TRY(group_share(&run->ranks, rc, save->change.wish.said.facts.step, &save->work));
+    }
     TRY(name_save(save));
+    if (rc != CKPT_OK)
+        return CKPT_OK;
     run->requested = false;
     run->saved_at_ms = clock_steady_ms();
     rc = plan_cut(&save->work);
@@ -165,6 +228,10 @@ static int submit(ckpt_op **op, ckpt_save *save)
         stage_capture(&save->ring);
     else
         op_join(run->in_flight, CKPT_FOREVER);
+    if (save->refused.status != CKPT_OK && group_is_apart(&run->ranks)) {
+        op_take_unseen(run->in_flight);
+        return failure_raise(&save->refused);
+    }
     op_detach(run->in_flight, run->store->io);
     op_meter(run->in_flight)->stall_us = (uint64_t)(clock_steady_us() - started_us);
     if (op)

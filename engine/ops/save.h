@@ -18,6 +18,10 @@ struct ckpt_save {
     bool staged;
 };
 
+/* For ranks that are apart. A `job` text that was used before would give new saves the names of
+ * old ones, and overwrite their objects. */
+int save_check_job_is_new(const ckpt_run *run);
+
 /* Writes this rank's share, and returns the outcome of the whole save. */
 int save_commit(ckpt_save *save, ckpt_op *op);
 

@@ -6,6 +6,8 @@
 enum {
     SIGNAL_SIZE_HINT = 4096,
     LONGEST_POLL_MS = 250,
+    CANCEL_GRACE_MS = 2000,
+    LOG_POLL_MS = 500,
     SIGNAL_LIFE_MS = 60 * 60 * 1000
 };
 
@@ -84,32 +86,43 @@ static int decode_signal(bool *ended, transaction *change, const buffer *object)
     return status == CKPT_OK ? CKPT_OK : fail(status, "%s", message);
 }
 
-/* Polls for as long as rank 0's heartbeat changes within each timeout. */
-static int await_signal(bool *ended, transaction *change, const char *name)
+/* When rank 0's heartbeat last changed. It is looked at several times within the timeout: rank 0
+ * gives up on a dead rank after the same timeout, and stops beating before it can say so. */
+typedef struct pulse {
+    int64_t beat, changed_ms, checked_ms;
+} pulse;
+
+static int check_pulse(pulse *seen, transaction *change, const cancel_flag *cancel)
 {
-    ckpt_store *store = change->store;
-    const cancel_flag *cancel = &change->progress->cancel;
+    int64_t timeout_ms = change->store->options.timeout_ms, now = clock_steady_ms();
+    if (now - seen->checked_ms < timeout_ms / 4)
+        return CKPT_OK;
+    int64_t before = seen->beat;
+    TRY(heartbeat_latest(&seen->beat, change->store->io, change->wish.save, cancel));
+    seen->checked_ms = now;
+    if (seen->beat != before)
+        seen->changed_ms = now;
+    if (now - seen->changed_ms < timeout_ms)
+        return CKPT_OK;
+    return fail(CKPT_ETIMEDOUT, "rank 0 has been silent for %.1f s", (double)timeout_ms / 1e3);
+}
+
+/* Polls for as long as rank 0 is alive. A cancel counts only after `grace_ms`. */
+static int await_signal(bool *ended, transaction *change, const char *name, int64_t grace_ms)
+{
     object_key key = key_of_signal(change->wish.save, name);
-    int64_t timeout_ms = store->options.timeout_ms, deadline = clock_steady_ms() + timeout_ms;
-    int64_t delay_ms = 1, beat = 0;
+    int64_t started = clock_steady_ms(), delay_ms = 1;
+    pulse seen = {.changed_ms = started, .checked_ms = started};
     buffer object = {0};
-    int rc;
-    while ((rc = storage_get_all(store->io, key.text, SIGNAL_SIZE_HINT, OBJECT_MAX_BYTES, &object,
-                                 cancel)) == CKPT_ENOTFOUND) {
-        if (clock_steady_ms() >= deadline) {
-            int64_t before = beat;
-            if ((rc = heartbeat_latest(&beat, store->io, change->wish.save, cancel)) != CKPT_OK)
-                break;
-            if (beat == before) {
-                rc = fail(CKPT_ETIMEDOUT, "rank 0 has been silent for %.1f s",
-                          (double)timeout_ms / 1e3);
-                break;
-            }
-            deadline = clock_steady_ms() + timeout_ms;
-        }
-        int64_t waited_ms = clock_steady_ms() - (deadline - timeout_ms);
-        if ((rc = backoff_sleep(&delay_ms, poll_limit_ms(waited_ms), cancel)) != CKPT_OK)
-            break;
+    int rc = CKPT_OK;
+    for (bool found = false; rc == CKPT_OK && !found;) {
+        int64_t waited_ms = clock_steady_ms() - started;
+        const cancel_flag *cancel = waited_ms < grace_ms ? NULL : &change->progress->cancel;
+        rc = storage_get_all(change->store->io, key.text, SIGNAL_SIZE_HINT, OBJECT_MAX_BYTES,
+                             &object, cancel);
+        found = rc == CKPT_OK;
+        if (rc == CKPT_ENOTFOUND && (rc = check_pulse(&seen, change, cancel)) == CKPT_OK)
+            rc = backoff_sleep(&delay_ms, poll_limit_ms(waited_ms), cancel);
     }
     if (rc == CKPT_OK)
         rc = decode_signal(ended, change, &object);
@@ -117,14 +130,16 @@ static int await_signal(bool *ended, transaction *change, const char *name)
     return rc;
 }
 
+/* A rank may write nothing before the begin, not even a note that it was canceled. So it waits a
+ * little, to spare rank 0 a whole timeout. */
 int signal_await_begin(bool *ended, transaction *change)
 {
-    return await_signal(ended, change, SIGNAL_BEGIN);
+    return await_signal(ended, change, SIGNAL_BEGIN, CANCEL_GRACE_MS);
 }
 
 int signal_await_outcome(bool *ended, transaction *change)
 {
-    return await_signal(ended, change, SIGNAL_OUTCOME);
+    return await_signal(ended, change, SIGNAL_OUTCOME, 0);
 }
 
 typedef struct arrival {
@@ -180,7 +195,8 @@ static int add_arrival(void *arg, unsigned worker, size_t index)
     return rc;
 }
 
-static int fail_missing(const collection *parts, int64_t timeout_ms)
+/* Puts the ranks that have no part in front of the thread's message. */
+static int blame_missing(const collection *parts, int status)
 {
     buffer names = {0};
     size_t named = 0;
@@ -189,10 +205,44 @@ static int fail_missing(const collection *parts, int64_t timeout_ms)
             buffer_printf(&names, "%srank %zu", named++ ? ", " : "", rank);
     if (named < parts->missing)
         buffer_printf(&names, " and %zu more", parts->missing - named);
-    ckpt_error_set(CKPT_ETIMEDOUT, "%s wrote nothing for %.1f s and did not finish",
-                   buffer_text(&names), (double)timeout_ms / 1e3);
+    error_prefix("%s did not finish", buffer_text(&names));
     buffer_free(&names);
-    return CKPT_ETIMEDOUT;
+    return status;
+}
+
+typedef struct ending {
+    uid save;
+    uint64_t by; /* the log's last record, if the save had ended by then */
+} ending;
+
+static int look_for_end(void *arg, state *now)
+{
+    ending *asked = arg;
+    asked->by = state_find_open(now, asked->save) || now->broken_at != 0 ? 0 : now->number;
+    return CKPT_OK;
+}
+
+static int fail_at_abort(void *arg, uint64_t number, const record *change, const buffer *object)
+{
+    (void)number;
+    (void)object;
+    const ending *asked = arg;
+    if (change && change->kind == RECORD_ABORT && uid_equal(change->save, asked->save))
+        return fail(change->status, "%s", change->message);
+    return CKPT_OK;
+}
+
+/* A rank that can leave neither its part nor a note aborts the save in the log, with the cause. */
+static int check_still_open(const transaction *change)
+{
+    const cancel_flag *cancel = &change->progress->cancel;
+    ending asked = {change->wish.save, 0};
+    TRY(log_look(&change->store->log, look_for_end, &asked, cancel));
+    if (asked.by == 0)
+        return CKPT_OK;
+    TRY(log_scan(change->store->io, change->pass.began_at, asked.by, fail_at_abort, &asked,
+                 cancel));
+    return fail(CKPT_ECONFLICT, "the save was aborted by a cleanup, a repair or a newer job");
 }
 
 static int look_for_parts(collection *parts, const char *prefix)
@@ -205,23 +255,31 @@ static int look_for_parts(collection *parts, const char *prefix)
     return parallel_for(parts->arrived.count, storage_traits(io)->concurrency, add_arrival, parts);
 }
 
-/* A slow rank is not a dead one: the wait goes on for as long as packs or parts keep arriving. */
+/* A slow rank is not a dead one: the wait goes on for as long as packs or parts keep arriving.
+ * There are many more packs than parts, so they are listed only a few times in each timeout. */
 static int poll_parts(collection *parts)
 {
-    int64_t timeout_ms = parts->change->store->options.timeout_ms;
-    int64_t started = clock_steady_ms(), deadline = started + timeout_ms, delay_ms = 1;
+    int64_t timeout_ms = parts->change->store->options.timeout_ms, delay_ms = 1;
+    int64_t started = clock_steady_ms(), heard = started, counted = started, looked = started;
     for (;;) {
-        bool late = clock_steady_ms() >= deadline;
+        int64_t now = clock_steady_ms();
+        bool counts = now - counted >= timeout_ms / 4;
         uint64_t packs_before = parts->packs;
-        parts->packs = late ? 0 : packs_before;
-        TRY(look_for_parts(parts, late ? "" : "part-"));
+        parts->packs = counts ? 0 : packs_before;
+        counted = counts ? now : counted;
+        TRY(look_for_parts(parts, counts ? "" : "part-"));
         if (parts->missing == 0)
             return CKPT_OK;
         if (parts->arrived.count > 0 || parts->packs != packs_before)
-            deadline = clock_steady_ms() + timeout_ms;
-        else if (late)
-            return fail_missing(parts, timeout_ms);
-        TRY(backoff_sleep(&delay_ms, poll_limit_ms(clock_steady_ms() - started),
+            heard = now;
+        if (counts && now - heard >= timeout_ms)
+            return blame_missing(parts, fail(CKPT_ETIMEDOUT, "nothing was written for %.1f s",
+                                             (double)timeout_ms / 1e3));
+        if (now - looked >= LOG_POLL_MS) {
+            TRY(check_still_open(parts->change));
+            looked = now;
+        }
+        TRY(backoff_sleep(&delay_ms, poll_limit_ms(now - started),
                           &parts->change->progress->cancel));
     }
 }
@@ -230,10 +288,14 @@ int signal_collect_parts(transaction *change, assembly *whole)
 {
     collection parts = {.change = change, .whole = whole, .missing = whole->top.part_count - 1};
     pthread_mutex_init(&parts.lock, NULL);
-    int rc = poll_parts(&parts);
+    failure result = {0};
+    failure_keep(&result, poll_parts(&parts));
     pthread_mutex_destroy(&parts.lock);
     VEC_FREE(&parts.arrived);
-    return rc;
+    /* Whoever aborts a save deletes its parts, perhaps between our listing and our read. */
+    if (result.status == CKPT_ENOTFOUND)
+        TRY(check_still_open(change));
+    return failure_raise(&result);
 }
 
 int signal_put_hello(ckpt_store *store, uid token)
