@@ -73,6 +73,16 @@ def s3_store(s3_server, monkeypatch):
     return f"s3://{s3_server.bucket}/{uuid.uuid4().hex}"
 
 
+@pytest.fixture
+def s3_proxy(s3_server, s3_store, monkeypatch):
+    """A server between the test and `s3_store` that fails on demand."""
+    from support.s3_proxy import Proxy
+
+    with Proxy(s3_server) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        yield proxy
+
+
 def pytest_sessionfinish(session):
     """CI installs all that the tests need, so a skip there is a test that has stopped running."""
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")

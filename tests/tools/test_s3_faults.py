@@ -1,0 +1,265 @@
+"""An S3 server that throttles, cuts, stalls, loses replies and bends the protocol."""
+
+import math
+import re
+import time
+from dataclasses import replace
+
+import pytest
+from support.s3_proxy import Reply, error
+
+ALWAYS = math.inf
+LIST, RECORD, DATA = r"GET .*list-type=2", r"PUT .*/log/", r"/saves/[^?]*$"
+
+
+@pytest.fixture
+def store(s3_store, s3_proxy):
+    return s3_store
+
+
+@pytest.fixture
+def steps(cli, store):
+    return lambda: [row["step"] for row in cli.json("ls", store)]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        error(503, "SlowDown"),
+        error(500, "InternalError"),
+        error(400, "RequestTimeout"),
+        Reply(429),
+        Reply(502, b"<html>Bad gateway"),
+        lambda request: None,
+    ],
+    ids=["503", "500", "request timeout", "429", "502", "hang up"],
+)
+def test_passing_errors_are_retried(cli, store, add, s3_proxy, fault):
+    add("sft@1")
+    kinds = [LIST, RECORD, "PUT .*" + DATA, "GET .*" + DATA, r"PUT .*probe", r"POST .*\?delete"]
+    rules = [s3_proxy.on(kind, fault, times=2) for kind in kinds]
+    add("sft@2")
+    cli("rm", store, "sft@2")
+    cli("gc", store)
+    cli("verify", store, "sft@1")
+    assert [rule.fired for rule in rules] == [2] * len(kinds)
+
+
+def test_retry_after_is_honoured(add, steps, s3_proxy):
+    add("sft@1")
+    times = []
+
+    def throttle_once(request):
+        times.append(time.monotonic())
+        return s3_proxy.forward(request) if times[1:] else error(429, "Wait", retry_after="1")
+
+    s3_proxy.on("GET .*chunkpoint.store", throttle_once, times=2)
+    assert steps() == [1]
+    assert times[1] - times[0] >= 0.99
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (error(503, "SlowDown"), "503 SlowDown"),
+        (error(403, "AccessDenied"), "s3:ListBucket"),
+        (error(200, "InternalError"), "InternalError"),
+        (error(404, "NoSuchKey"), "cannot list"),
+        (Reply(200), "not a whole"),
+        (Reply(200, b"<ListBucketResult><IsTruncated>false</IsTruncated>"), "not a whole"),
+        (Reply(200, b"<ListBucketResult/>"), "whether it is whole"),
+        (
+            Reply(200, b"<ListBucketResult><IsTruncated>true</IsTruncated></ListBucketResult>"),
+            "no way to go on",
+        ),
+    ],
+)
+def test_a_failed_listing_is_never_an_empty_one(cli, store, add, s3_proxy, fault, words):
+    add("sft@1")
+    s3_proxy.on(LIST, fault, times=ALWAYS)
+    assert words in cli.fails("ls", store, "--timeout=0.5s")
+
+
+@pytest.mark.parametrize(
+    ("key", "words"), [(rb"<Key>elsewhere/", "outside the store"), (rb"<Key>%zz", "malformed")]
+)
+def test_a_listing_with_foreign_keys_is_refused(cli, store, add, s3_proxy, key, words):
+    add("sft@1")
+
+    def rename(request):
+        reply = s3_proxy.forward(request)
+        return replace(reply, body=reply.body.replace(b"<Key>", key))
+
+    s3_proxy.on(LIST, rename, times=ALWAYS)
+    assert words in cli.fails("ls", store)
+
+
+def test_a_listing_goes_on_through_short_pages_and_faults(add, steps, s3_proxy):
+    for step in (1, 2, 3):
+        add(f"sft@{step}")
+    fault = s3_proxy.on("continuation-token", error(503, "SlowDown"), skip=1)
+    s3_proxy.on(LIST, lambda request: s3_proxy.forward(request, query={"max-keys": 1}), ALWAYS)
+    assert steps() == [1, 2, 3]
+    assert fault.fired and len(s3_proxy.seen("continuation-token")) >= 4
+
+
+@pytest.mark.parametrize("stalls", [False, True])
+def test_a_cut_or_stalled_body_is_read_again(cli, store, add, s3_proxy, stalls):
+    add("sft@1")
+
+    def halve(request):
+        reply = s3_proxy.forward(request)
+        return replace(reply, cut_at=len(reply.body) // 2, stalls=stalls)
+
+    rules = [s3_proxy.on(LIST, halve), s3_proxy.on("GET .*" + DATA, halve, skip=1)]
+    cli("verify", store, "--timeout=6s")
+    assert all(rule.fired for rule in rules)
+
+
+@pytest.mark.parametrize("how", ["ignored", "shifted", "shortened"])
+def test_a_range_that_is_not_kept_never_gives_wrong_bytes(cli, store, add, s3_proxy, tmp_path, how):
+    add("sft@1")
+    cli("export", store, "sft", tmp_path / "good.safetensors")
+
+    def bend(request):
+        first, last = map(int, re.findall(r"\d+", request.headers["range"]))
+        if how == "ignored":
+            return s3_proxy.forward(request, without="range")
+        request.headers["range"] = f"bytes={first + (how == 'shifted')}-{min(last, first + 9)}"
+        return s3_proxy.forward(request)
+
+    rule = s3_proxy.on("GET .*" + DATA, bend, times=ALWAYS if how == "ignored" else 3)
+    cli("export", store, "sft", tmp_path / "out.safetensors")
+    assert rule.fired >= 3
+    assert (tmp_path / "out.safetensors").read_bytes() == (
+        tmp_path / "good.safetensors"
+    ).read_bytes()
+
+
+def test_a_body_damaged_on_its_way_is_refused_and_sent_again(cli, store, add, s3_proxy):
+    replies = []
+
+    def flip(request):
+        replies.append(s3_proxy.relay(replace(request, body=request.body[::-1])))
+        return replies[-1]
+
+    s3_proxy.on("PUT .*" + DATA, flip)
+    add("sft@1")
+    assert [reply.status for reply in replies] == [400]
+    cli("verify", store)
+
+
+@pytest.mark.parametrize("record", [0, 1], ids=["begin", "commit"])
+@pytest.mark.parametrize("instead", [None, error(500, "InternalError")], ids=["hang up", "500"])
+def test_a_save_whose_reply_is_lost_succeeds_once(cli, store, add, s3_proxy, record, instead):
+    add("sft@1")
+    records_per_save = len(s3_proxy.seen(RECORD))
+    s3_proxy.requests.clear()
+    rule = s3_proxy.on(RECORD, lambda request: s3_proxy.forward(request) and instead, skip=record)
+    made = add("sft@2")
+    assert rule.fired
+    assert len({request.target for request in s3_proxy.seen(RECORD)}) == records_per_save == 2
+    assert [row["id"] for row in cli.json("ls", store)][1:] == [made["id"]]
+    cli("verify", store)
+
+
+def test_a_commit_in_doubt_says_so_and_keeps_its_data(cli, store, add, s3_proxy, make_safetensors):
+    add("sft@1")
+
+    def apply_and_go_down(request):
+        s3_proxy.forward(request)
+        s3_proxy.on("", error(500, "InternalError"), times=ALWAYS)
+        return error(500, "InternalError")
+
+    s3_proxy.on(RECORD, apply_and_go_down, skip=1)
+    refusal = cli.fails("import", make_safetensors(seed=2), store, "sft@2", "--timeout=1s")
+    assert re.search("may or may not|unknown", refusal)
+    s3_proxy.rules.clear()
+    cli("verify", store, "sft@2")
+
+
+def test_a_conflict_between_conditional_writes_is_retried(add, steps, s3_proxy):
+    rule = s3_proxy.on(RECORD, error(409, "ConditionalRequestConflict"), times=2)
+    add("sft@1")
+    assert rule.fired == 2 and steps() == [1]
+
+
+@pytest.mark.parametrize("how", ["ignores", "lacks"])
+def test_a_server_without_conditional_writes_is_only_read(
+    cli, store, add, steps, s3_proxy, make_safetensors, how
+):
+    add("sft@1")
+
+    def unconditional(request):
+        if how == "lacks" and "if-none-match" in request.headers:
+            return error(501, "NotImplemented")
+        return s3_proxy.forward(request, without="if-none-match")
+
+    s3_proxy.on("PUT ", unconditional, times=ALWAYS)
+    s3_proxy.requests.clear()
+    for target in (store, store + "/new"):
+        refusal = cli.fails("import", make_safetensors(), target, "sft@2")
+        assert f"{how} conditional writes" in refusal
+    written = {request.target for request in s3_proxy.seen("PUT ")}
+    assert written == {request.target for request in s3_proxy.seen("DELETE .*probe")}
+    assert steps() == [1]
+
+
+def test_a_key_that_a_batch_could_not_remove_is_an_error(cli, store, add, s3_proxy):
+    add("sft@1")
+
+    def refuse(code):
+        entry = f"<Error><Key>some/pack</Key><Code>{code}</Code></Error>"
+        return Reply(200, f"<DeleteResult>{entry}</DeleteResult>".encode())
+
+    s3_proxy.on(r"POST .*\?delete", refuse("AccessDenied"), times=ALWAYS)
+    cli("rm", store, "sft@1", status=None)
+    refusal = cli.fails("gc", store)
+    assert "some/pack" in refusal and "AccessDenied" in refusal
+    s3_proxy.rules.clear()
+    rule = s3_proxy.on(r"POST .*\?delete", refuse("InternalError"))
+    cli("gc", store)
+    assert rule.fired
+
+
+@pytest.mark.parametrize(
+    "redirect",
+    [
+        error(301, "PermanentRedirect", x_amz_bucket_region="eu-north-1"),
+        Reply(307, headers={"x-amz-bucket-region": "eu-north-1", "location": "/elsewhere"}),
+        Reply(
+            400,
+            b"<Error><Code>AuthorizationHeaderMalformed</Code><Region>eu-north-1</Region></Error>",
+        ),
+    ],
+)
+def test_a_bucket_is_followed_to_its_region_once(add, s3_proxy, redirect):
+    def by_region(request):
+        return s3_proxy.forward(request) if request.signed["region"] == "eu-north-1" else redirect
+
+    s3_proxy.on("", by_region, times=ALWAYS)
+    add("sft@1")
+    regions = [request.signed["region"] for request in s3_proxy.requests]
+    assert regions[0] == "us-east-1" and set(regions[1:]) == {"eu-north-1"}
+
+
+def test_a_redirect_cannot_name_a_host_or_go_on_for_ever(cli, store, s3_proxy):
+    s3_proxy.on("", error(301, "PermanentRedirect", x_amz_bucket_region="localhost/"))
+    assert "AWS_REGION" in cli.fails("ls", store)
+    assert len(s3_proxy.requests) == 1
+
+    def onward(request):
+        return error(301, "PermanentRedirect", x_amz_bucket_region=request.signed["region"] + "a")
+
+    s3_proxy.on("", onward, times=ALWAYS)
+    assert "AWS_REGION" in cli.fails("ls", store)
+    assert len(s3_proxy.requests) == 3
+
+
+def test_a_full_server_fails_the_save_and_nothing_else(
+    cli, store, add, steps, s3_proxy, make_safetensors
+):
+    add("sft@1")
+    s3_proxy.on("PUT .*" + DATA, error(507, "XMinioStorageFull"), times=ALWAYS)
+    assert "StorageFull" in cli.fails("import", make_safetensors(seed=2), store, "sft@2")
+    assert steps() == [1]
