@@ -134,8 +134,13 @@ class Build:
                 key = _values.decode(ref.get("keys", {}).get(name, name))
                 items.append((key, self.build(join(path, name), child, present.get(name), device)))
 
+        also: Pending = self.value(ref) if ref.get("also") and is_mapping and not present else dict
+
         def finished() -> Any:
             members = [(key, item()) if is_mapping else item() for key, item in items]
+            plain = also()  # what the ranks that had no tensors here saved in its place
+            if isinstance(plain, dict):
+                members = [*plain.items(), *members]
             built = _values.make_container(made, members)
             return _optimizers.as_dict(ref, built) if ref.type == "optimizer" else built
 

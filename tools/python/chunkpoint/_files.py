@@ -42,7 +42,7 @@ def stream(path: Path, writing: bool) -> Any:
     def transfer(_: Any, offset: int, address: int, size: int) -> int:
         try:
             memory = (ctypes.c_char * size).from_address(address)
-            with path.open("r+b" if writing else "rb") as file:
+            with path.open("r+b") if writing else path.open("rb") as file:
                 file.seek(offset)
                 if (file.write(memory) if writing else file.readinto(memory)) != size:
                     raise StorageError(f"{path} shrank while it was being saved")

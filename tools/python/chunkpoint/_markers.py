@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from . import _rng
-from ._tensors import derives, family
+from ._tensors import by_class, derives, family
 from ._values import MAPPINGS, SEQUENCES
 
 
@@ -70,7 +69,7 @@ _MARKERS: dict[type, str] = {
 }
 
 
-@lru_cache(1024)
+@by_class
 def role(kind: type) -> str:
     """How objects of a class are saved and restored."""
     if family(kind):

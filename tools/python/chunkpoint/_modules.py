@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ._errors import InvalidError
 from ._geometry import Shape
-from ._tensors import Part, derives, flat_part, torch
+from ._tensors import Part, by_class, derives, flat_part, torch
 
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
@@ -42,7 +41,7 @@ class Span(NamedTuple):
 Member = tuple[str, str, Any, Any, "Span | None"]
 
 
-@lru_cache(1024)
+@by_class
 def _wrapper(kind: type) -> str | None:
     if derives(kind, "torch.nn.parallel", "DistributedDataParallel"):
         return "parallel"
@@ -64,15 +63,21 @@ def _walk(root: Any) -> Iterator[tuple[Any, str, str]]:
                 pending.append((child, f"{raw}{name}.", clean if hidden else f"{clean}{name}."))
 
 
-def _wrappers_in(root: Any) -> set[str | None]:
-    """A quicker walk than _walk, for the many models that have none."""
-    modules, names = [root], set()
+def _submodules(root: Any) -> list[Any]:
+    """A quicker walk than _walk, for the many models that have no wrappers."""
+    modules = [root]
     for module in modules:
         if children := module._modules:
-            names.update(children)
             modules += [child for child in children.values() if child is not None]
-    found = {_wrapper(kind) for kind in set(map(type, modules))} - {None}
-    return found if names.isdisjoint(_WRAPPED) else found | {"other"}
+    return modules
+
+
+@by_class
+def _is_customized(kind: type) -> bool:
+    """Whether a class has its own way to save or load, and is not one of torch.nn's layers."""
+    methods = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict")
+    homes = (str(getattr(getattr(kind, name), "__module__", "")) for name in methods)
+    return not all(home.startswith("torch.nn.modules.") for home in homes)
 
 
 def _cleaner(root: Any) -> Callable[[str], str]:
@@ -97,31 +102,29 @@ class Contents:
         self._module = module
         self._state: Any = None
         self._extra: dict[str, Any] = {}
-        wrappers = _wrappers_in(module)
+        self._modules = modules = _submodules(module)
+        kinds = set(map(type, modules))
+        wrappers = set(map(_wrapper, kinds)) - {None}
+        self.members: list[Member]
         if "fsdp1" in wrappers:
             self.members = list(self._flat_members(loading))
             return
-        if type(module).state_dict is torch().nn.Module.state_dict:
+        wrapped = wrappers or any(not m._modules.keys().isdisjoint(_WRAPPED) for m in modules)
+        clean = _cleaner(module) if wrapped else str
+        # An ordinary state dict holds the parameters themselves; any other may hold copies.
+        self._ordinary = not any(map(_is_customized, kinds)) and not any(
+            each._state_dict_hooks for each in modules
+        )
+        if self._ordinary:
             self._state = module.state_dict(keep_vars=True)
-            parameter = torch().nn.Parameter
-            owners = {
-                key: value
-                for key, value in self._state.items()
-                if type(value) is parameter or getattr(value, "_is_param", False)
-            }
-            complete = all(
-                key in owners or not getattr(value, "requires_grad", False)
-                for key, value in self._state.items()
-            )
+            held = {id(value) for each in modules for value in each._parameters.values()}
+            owners = {key: value for key, value in self._state.items() if id(value) in held}
         else:
-            self._state, owners, complete = module.state_dict(), {}, False
-        clean = _cleaner(module) if wrappers else str
-        if not complete:
-            named = {
-                clean(key): each for key, each in module.named_parameters(remove_duplicate=False)
-            }
+            self._state = module.state_dict()
+            pairs = module.named_parameters(remove_duplicate=False)
+            named = {clean(key): parameter for key, parameter in pairs}
             owners = {key: named.get(clean(key)) for key in self._state}
-        self.members: list[Member] = [
+        self.members = [
             (clean(key), key, value, owners.get(key), None) for key, value in self._state.items()
         ]
 
@@ -153,18 +156,26 @@ class Contents:
                 yield key, key, module.get_extra_state(), None, None
 
     def finish_loading(self, values: dict[str, Any]) -> None:
-        """Passes on what was loaded, by key. Tensors were filled in place, so this copies only
-        those that the module itself had copied, but it runs the module's hooks."""
+        """Tensors were filled in place. This hands over other `values` by key, and lets a module
+        that has hooks or copies of its own do the rest."""
         if self._state is None:
             for key in self._extra.keys() & values.keys():
                 self._extra[key].set_extra_state(values[key])
-        else:
+            return
+        # FSDP2's hooks only deal with parameters that were replaced.
+        hooked = any(
+            not str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp.")
+            for each in self._modules
+            for hooks in (each._load_state_dict_pre_hooks, each._load_state_dict_post_hooks)
+            for hook in hooks.values()
+        )
+        if values or hooked or not self._ordinary:
             self._state.update(values)
             self._module.load_state_dict(self._state)
 
 
 def _drop_gathered(wrapper: Any) -> None:
-    """After a forward pass alone, FSDP keeps gathered parameters, which a load would leave stale."""
+    """After a forward pass alone, FSDP keeps gathered parameters, which a load would not reach."""
     handle = wrapper._handle
     if handle.uses_sharded_strategy and not handle.is_sharded(handle.flat_param):
         torch().distributed.fsdp._runtime_utils._reshard(wrapper, handle, True)

@@ -58,7 +58,8 @@ def capture(walk: Capture, path: str, optimizer: Any, rank: int) -> Any:
             for name, span in named:
                 if name.startswith(_UNNAMED):
                     node["shapes"][name] = list(parameter.shape)
-                if state:
+                # FSDP1 does not step a parameter on the ranks that hold none of it.
+                if state and (span is None or span.length > 0):
                     states[name] = _capture_state(walk, f"{prefix}{name}.", state, span, rank)
         # Pipeline stages number their groups alike, so a group goes by its least parameter.
         names = [name for _, named in members for name, _ in named]
@@ -122,7 +123,9 @@ class Plan:
         self._saved_settings = parts["param_groups"].children()
         self._states: dict[int, dict[str, Callable[[], Any]]] = {}
         self._settings: list[dict[str, Callable[[], Any]]] = []
-        self._extra = walk.build(join(path, "extra"), parts["extra"]) if "extra" in parts else dict
+        self._extra: Callable[[], Any] = dict
+        if "extra" in parts:
+            self._extra = walk.build(join(path, "extra"), parts["extra"])
         # By the name in this state: the stored name, and the title of its group.
         self._saved = {
             name if name.startswith(_UNNAMED) else walk.selection.renamed(name): (name, title)
@@ -137,12 +140,13 @@ class Plan:
                 position += 1
             if not members:
                 titles = {f"empty{index}"} & self._saved_settings.keys()
-            self._settings.append({title: self._plan_settings(title) for title in sorted(titles)})
+            group = optimizer.param_groups[index]
+            self._settings.append({t: self._plan_settings(t, group) for t in sorted(titles)})
         walk.checks.append(self._check_groups)
 
-    def _plan_settings(self, title: str) -> Callable[[], Any]:
+    def _plan_settings(self, title: str, group: Any) -> Callable[[], Any]:
         path = join(self._path, f"param_groups.{title}")
-        return self._walk.build(path, self._saved_settings[title])
+        return self._walk.build(path, self._saved_settings[title], group)
 
     def _plan_parameter(self, position: int, parameter: Any, named: Named) -> set[str]:
         """Returns the titles of the groups that it was in."""
@@ -214,10 +218,11 @@ class Plan:
             for position, state in self._states.items()
             if state
         }
-        groups, parameters = [], []
+        groups = []
+        parameters: list[Any] = []
         for group, sources in zip(optimizer.param_groups, self._settings):
             positions = list(range(len(parameters), len(parameters) + len(group["params"])))
-            saved = next(iter(sources.values()), dict)()
+            saved: dict[str, Any] = next((settings() for settings in sources.values()), {})
             groups.append({**group, **saved, "params": positions})
             parameters += group["params"]
         extra = self._extra()

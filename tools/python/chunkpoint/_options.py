@@ -61,7 +61,8 @@ def _best_rule(best: Any) -> c.Rule:
     fits = isinstance(best, (list, tuple)) and 2 <= len(best) <= 4
     if not fits or best[1] not in ("min", "max"):
         raise InvalidError(f'keep_best takes (metric, "min" or "max", k, from_step), not {best!r}')
-    metric, direction, count, start = (*best, *(1, 0)[len(best) - 2 :])
+    metric, direction, *numbers = best
+    count, start = numbers + [1, 0][len(numbers) :]
     return c.Rule(
         kind=c.KEEP_LOWEST if direction == "min" else c.KEEP_HIGHEST,
         metric=text(metric, "a metric's name"),

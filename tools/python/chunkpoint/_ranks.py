@@ -65,7 +65,9 @@ class Ranks:
 
     def __init__(self, group: Any = False, timeout_s: float = 600) -> None:
         self.rank, self.size = 0, 1
-        self.doing = "open"  # the collective call in progress, which must be the same on all ranks
+        self.doing = (
+            "open()"  # the collective call in progress, which must be the same on all ranks
+        )
         self.interrupt: BaseException | None = None  # raised while the engine was calling back
         self._timeout_s = timeout_s
         self._round = 0
@@ -164,16 +166,22 @@ class Ranks:
         ]
         return TimedOutError(
             f"rank{'s' if len(absent) > 1 else ''} {some(absent or ['0'])} "
-            f"did not join {self.doing}() within {self._timeout_s:g} s"
+            f"did not join {self.doing} within {self._timeout_s:g} s"
         )
 
     def _combine(self, posts: list[bytes]) -> bytes:
         split = [bytes(post).partition(b"\0") for post in posts]
         for rank, (doing, _, _) in enumerate(split):
             if doing != split[0][0]:
-                calls = f"rank 0 called {self.doing}() while rank {rank} called {doing.decode()}()"
+                calls = f"rank 0 called {self.doing} while rank {rank} called {doing.decode()}"
                 return _refusal(InvalidError(f"{calls}: every rank must make the same calls"))
         return _pack(0, [data for _, _, data in split])
+
+    def withdraw(self, call: str) -> None:
+        """In place of an exchange that this rank cannot make: the others fail, naming `call`."""
+        self.doing = call
+        with suppress(Error):
+            self.gather(b"")
 
     def share(self, cause: BaseException | None, data: bytes = b"") -> bytes:
         """Collective. Rank 0's bytes, unless any rank failed. It works before a run is open."""
@@ -186,7 +194,7 @@ class Ranks:
         return _unpack(posts[0])[1][0]
 
     def abandon(self, interrupt: BaseException) -> None:
-        """Keeps a Ctrl-C or an exit until the engine has returned, which must not wait for ranks."""
+        """Keeps a Ctrl-C or an exit until the engine has returned, which it must do at once."""
         self.interrupt = interrupt
         self._broken = Error(_INTERRUPTED)
 
@@ -197,7 +205,7 @@ class Ranks:
             try:
                 joined = b"".join(self.gather(ctypes.string_at(send, size)))
                 if len(joined) != size * self.size:
-                    raise InvalidError(f"the ranks are out of step in {self.doing}()")
+                    raise InvalidError(f"the ranks are out of step in {self.doing}")
                 ctypes.memmove(receive, joined, len(joined))
             except BaseException as cause:
                 if not isinstance(cause, Exception):
@@ -208,7 +216,7 @@ class Ranks:
         return c.Comm(rank=self.rank, world_size=self.size, all_gather=c.GatherFn(all_gather))
 
     def close(self) -> None:
-        """Rank 0 may be the store's host, so it stays until the others have read the last outcome."""
+        """Rank 0 may be the store's host, so it stays until all have read the last outcome."""
         store, self._store = self._store, None
         if store is not None and self.rank == 0:
             with suppress(RuntimeError):

@@ -24,8 +24,8 @@ from ._tensors import family
 from ._tree import Ref, Selection, join
 
 _WEIGHTS = ("module", "trainable", "tensor", "flat_shard")
-# A copy of one of these would not do, when an object's own state_dict() holds it.
-_IN_PLACE = ("module", "trainable", "optimizer", "flat_shard", "per_rank", "rng", "files")
+# What an object's own state_dict() holds is made anew if it is one of these, and else filled.
+_REPLACEABLE = ("tensor", "container", "value")
 
 
 class Restore(Build):
@@ -125,16 +125,19 @@ class Restore(Build):
         return ref.type == kind
 
     def build(self, path: str, ref: Ref, like: Any = None, device: Any = None) -> Pending:
-        if role(type(like)) in _IN_PLACE:
+        kind = role(type(like))
+        if kind not in _REPLACEABLE:
             return self.fill(path, like)
-        if family(type(like)) in ("dtensor", "sharded") and ref.type in _tree.TENSORS:
-            return self._fill_tensor(path, like, ref)
+        if kind == "tensor" and ref.type in _tree.TENSORS:
+            sharded = family(type(like)) in ("dtensor", "sharded")
+            if sharded or getattr(like, "requires_grad", False):
+                return self._fill_tensor(path, like, ref)
         if ref.type == "per_rank":
             return self._each_rank(path, PerRank(like), ref)
         return super().build(path, ref, like, device)
 
     def _fill_value(self, path: str, old: Any, ref: Ref) -> Pending:
-        new = self.build(path, ref)
+        new = self.value(ref) if ref.get("also") and old else self.build(path, ref)
         return lambda: _values.assign(old, new())
 
     def _fill_tensor(self, path: str, tensor: Any, ref: Ref) -> Pending:
@@ -188,8 +191,11 @@ class Restore(Build):
         def plan() -> None:
             plans.append(_optimizers.Plan(self, path, optimizer, ref))
 
+        def apply() -> None:
+            plans[0].apply()
+
         self._later.append((path, self.index, plan))
-        return self._then(path, lambda: plans[0].apply(), optimizer)
+        return self._then(path, apply, optimizer)
 
     def _fill_trainable(self, path: str, marker: Trainable, ref: Ref | None) -> Pending:
         if role(type(marker.model)) != "module":

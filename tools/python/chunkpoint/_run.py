@@ -118,7 +118,8 @@ class Run:
         self._session = session
         self._allow_pickle = allow_pickle
         self._contract: Any = None
-        self._base: Base | None = None
+        self._base: Base | None = None  # as the caller gave it
+        self._resumed_base: Base | None = None
         self._bases: dict[str, Base] = {}
         # Unlike atexit, this also runs in multiprocessing's children, which leave by os._exit.
         self._finalize = multiprocessing.util.Finalize(self, session.close, exitpriority=0)
@@ -148,7 +149,11 @@ class Run:
         """Whether every_steps, every_seconds or request_save() asks for a save. Collective."""
         with self._session.calling("due"):
             due = ctypes.c_uint()
-            step = whole_number(step, "the step")
+            try:
+                step = whole_number(step, "the step")
+            except InvalidError:  # agreeing first would double the cost of every training step
+                self._session.ranks.withdraw(f"due({step!r})")
+                raise
             check(lib.ckpt_run_due(ctypes.byref(due), self._session.run, step))
             return bool(due.value)
 
@@ -199,7 +204,7 @@ class Run:
                     self._contract = _options.as_json(contract, "contract")
                 capture = Capture(session.ranks, self._allow_pickle)
                 batch = capture.run(state)
-                needed = self._base if base is not None or capture.is_partial else None
+                needed = self._base or (self._resumed_base if capture.is_partial else None)
                 for name, note in self._notes(needed).items():
                     batch.add_bytes(name, _values.to_blob(note))
                 pieces = batch.pieces()
@@ -276,7 +281,7 @@ class Run:
                 with ExitStack() as stack:
                     if "base" not in waived:
                         self._check_base(stack, stored, saved_base, given)
-                    self._base = given or saved_base
+                    self._resumed_base = below = given or saved_base
                     restored = _loading.restore(
                         state,
                         stored,
@@ -285,7 +290,7 @@ class Run:
                         selection=selection,
                         allow_pickle=self._allow_pickle,
                         optional=absent,
-                        bases=self._open_chain(stack, self._base.address if self._base else None),
+                        bases=self._open_chain(stack, below.address if below else None),
                     )
                 if restored.skipped:
                     note = f"{stored.label} lacks {some(restored.skipped)}: left as it was"

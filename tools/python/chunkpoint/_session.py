@@ -70,7 +70,7 @@ class Session:
         if collective:
             if in_callback():
                 raise InvalidError(f"on_commit cannot call {name}()")
-            self.ranks.doing = name
+            self.ranks.doing = f"{name}()"
         try:
             yield
         finally:

@@ -6,8 +6,9 @@ import importlib
 import importlib.util
 import math
 import sys
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -34,6 +35,7 @@ _DTYPES = {
 }
 CODES = {name: int(c.lib.ckpt_dtype_parse(own.encode())) for name, own in _DTYPES.items()}
 _NAMES = {code: name for name, code in CODES.items()}
+T = TypeVar("T")
 
 
 class Part(NamedTuple):
@@ -57,7 +59,12 @@ def derives(kind: type, module: str, name: str) -> bool:
     return base is not None and issubclass(kind, base)
 
 
-@cache
+def by_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Caches a question about classes, which would otherwise be asked for every tensor."""
+    return cast("Callable[[type], T]", lru_cache(1024)(function))
+
+
+@by_class
 def family(kind: type) -> str | None:
     """Which sort of tensor a class is, if any."""
     if kind in (np.ndarray, np.memmap):

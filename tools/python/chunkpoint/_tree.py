@@ -91,7 +91,7 @@ def _merge(one: Any, other: Any, path: str) -> Any:
         # One rank's part of a container may be empty, or hold plain values only.
         nodes = [node for node in (one, other) if isinstance(node, dict) and "items" in node]
         if len(nodes) == 1 and "value" in (one, other):
-            return {**nodes[0], "uneven": True}
+            return {**nodes[0], "uneven": True, "also": "value"}
         if one in TENSORS and other in TENSORS:
             return one
         raise InvalidError(f"the ranks saved different kinds of thing as {label(path)}")

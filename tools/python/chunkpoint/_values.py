@@ -258,7 +258,7 @@ def unpickle(blob: bytes | bytearray, path: str) -> Any:
 
 
 def assign(old: Any, new: Any) -> Any:
-    """Returns `new`, in the mutable containers of `old` where it can, since others refer to them."""
+    """Returns `new`, in the containers of `old` where it can, since others may refer to them."""
     kind = type(old)
     if kind is not type(new):
         return new
