@@ -19,6 +19,7 @@ void choice_free(choice *chosen)
 typedef struct choosing {
     ckpt_run *run;
     const char *address; /* or NULL for the newest */
+    unsigned ref_flags;
     ckpt_state wanted;
     const map *passed;
     choice best, offered;
@@ -34,7 +35,7 @@ static int look_at_address(void *arg, state *now)
 {
     choosing *job = arg;
     resolved found;
-    TRY(refs_resolve(&found, now, job->address, store_ref_flags(job->run->store, 0)));
+    TRY(refs_resolve(&found, now, job->address, store_ref_flags(job->run->store, job->ref_flags)));
     list_warn_of_fallback(job->run->store, job->address, &found);
     job->offered.score = found.score;
     return offer(job, found.run, found.saved);
@@ -55,6 +56,12 @@ static int look_at_newest(void *arg, state *now)
     return CKPT_OK;
 }
 
+/* Of two copies of one checkpoint: live before damaged, and that before removed. */
+static bool is_sounder(const listed *a, const listed *b)
+{
+    return a->info.state < b->info.state;
+}
+
 /* Whether the mirror's offer beats the local one, which wins a tie because it is nearer. */
 static bool is_preferred(const choosing *job)
 {
@@ -62,7 +69,7 @@ static bool is_preferred(const choosing *job)
     if (!local || !remote)
         return remote != NULL;
     if (uid_equal(local->said.facts.id, remote->said.facts.id))
-        return local->info.state == CKPT_STATE_DAMAGED && remote->info.state == CKPT_STATE_LIVE;
+        return is_sounder(remote, local);
     if (!job->address || !refs_is_best(job->address))
         return summary_is_after(&remote->said.facts, &local->said.facts);
     return job->offered.score != job->best.score ? job->offered.score < job->best.score
@@ -109,4 +116,102 @@ int choose_address(choice *out, ckpt_run *run, const char *address)
 int choose_newest(choice *out, ckpt_run *run, ckpt_state wanted, const map *passed)
 {
     return choose(out, &(choosing){.run = run, .wanted = wanted, .passed = passed}, look_at_newest);
+}
+
+static bool is_addressed_by(const listed *one, const char *address)
+{
+    size_t size = strlen(one->info.run);
+    return strncmp(address, one->info.run, size) == 0 && address[size] == '@' &&
+           strcmp(address + size + 1, one->info.id) == 0;
+}
+
+void choose_mirrored_base(ckpt_run *run, intent *wish)
+{
+    if (!run->remote || !wish->base_address)
+        return;
+    choosing job = {.run = run, .address = wish->base_address};
+    int rc = log_look(&run->store->log, look_at_address, &job, NULL);
+    choice_free(&job.offered);
+    if (rc != CKPT_ENOTFOUND)
+        return;
+    if (!run->mirrored_base ||
+        !is_addressed_by(run->mirrored_base->checkpoints.items, job.address)) {
+        rc = log_look_from(&run->remote->log, 0, look_at_address, &job, NULL);
+        ckpt_list_free(run->mirrored_base);
+        run->mirrored_base = NULL;
+        if (rc != CKPT_OK) {
+            choice_free(&job.offered);
+            return;
+        }
+        run->mirrored_base = job.offered.list;
+    }
+    const listed *base = run->mirrored_base->checkpoints.items;
+    wish->base_address = NULL;
+    wish->said.facts.base = base->said.facts.id;
+    wish->said.facts.base_run = base->said.run;
+}
+
+static int check_listing(ckpt_list **list, const ckpt_run *run, unsigned flags)
+{
+    REQUIRE(run);
+    return list_check_arguments(list, run->store, flags);
+}
+
+int ckpt_run_resolve(ckpt_list **list, ckpt_run *run, const char *ref, unsigned flags)
+{
+    TRY(check_listing(list, run, flags));
+    char *address = run_address(run, ref);
+    if (!address)
+        return CKPT_ENOMEM;
+    choosing job = {.run = run,
+                    .address = address,
+                    .ref_flags = flags & CKPT_LIST_REMOVED ? REF_REMOVED_TOO : 0};
+    choice chosen;
+    int rc = choose(&chosen, &job, look_at_address);
+    mem_free(address);
+    if (rc == CKPT_OK)
+        rc = list_read_metadata(chosen.list, chosen.in_mirror ? run->remote : run->store, flags);
+    if (rc == CKPT_OK)
+        *list = chosen.list;
+    else
+        choice_free(&chosen);
+    return rc;
+}
+
+static int compare_listed(const void *a, const void *b)
+{
+    const summary *x = &((const listed *)a)->said.facts, *y = &((const listed *)b)->said.facts;
+    int order = summary_is_after(x, y) - summary_is_after(y, x);
+    return order != 0 ? order : COMPARE(x->created_ms, y->created_ms);
+}
+
+static int merge_mirror(ckpt_list *list, ckpt_run *run, unsigned flags, map *local)
+{
+    TRY(list_run(&list->merged, run->remote, run->name, flags, NULL));
+    TRY(VEC_RESERVE(&list->checkpoints, list->merged->checkpoints.count));
+    VEC_EACH (one, &list->checkpoints)
+        TRY(map_put(local, &one->said.facts.id, sizeof(uid), one));
+    VEC_EACH (one, &list->merged->checkpoints) {
+        listed *twin = map_get(local, &one->said.facts.id, sizeof(uid));
+        if (!twin)
+            list->checkpoints.items[list->checkpoints.count++] = *one;
+        else if (is_sounder(one, twin))
+            *twin = *one;
+    }
+    VEC_SORT(&list->checkpoints, compare_listed);
+    return CKPT_OK;
+}
+
+int ckpt_run_list(ckpt_list **list, ckpt_run *run, unsigned flags)
+{
+    TRY(check_listing(list, run, flags));
+    TRY(list_run(list, run->store, run->name, flags, NULL));
+    map local = {0};
+    int rc = run->remote ? merge_mirror(*list, run, flags, &local) : CKPT_OK;
+    map_free(&local);
+    if (rc != CKPT_OK) {
+        ckpt_list_free(*list);
+        *list = NULL;
+    }
+    return rc;
 }

@@ -22,6 +22,10 @@ int choose_address(choice *out, ckpt_run *run, const char *address);
 /* The run's newest checkpoint in a given state whose save is not in `passed`, if there is one. */
 int choose_newest(choice *out, ckpt_run *run, ckpt_state wanted, const map *passed);
 
+/* Sets a save's base if the mirror alone has it, as after a resume on an empty disk; there the
+ * save's copy keeps it alive. Any other base is left for the begin record to resolve and pin. */
+void choose_mirrored_base(ckpt_run *run, intent *wish);
+
 static inline const listed *chosen_item(const choice *chosen)
 {
     return chosen->list ? chosen->list->checkpoints.items : NULL;

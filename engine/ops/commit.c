@@ -1,5 +1,6 @@
 /* The background side of a save: each rank writes its packs and its part, and rank 0 commits. */
 #include "engine/model/retention.h"
+#include "engine/ops/choice.h"
 #include "engine/ops/damage.h"
 #include "engine/ops/gc.h"
 #include "engine/ops/index.h"
@@ -95,10 +96,12 @@ static int lead(ckpt_save *save)
     transaction *change = &save->change;
     bool followed = save->run->ranks.comm.world_size > 1;
     int rc = failure_raise(&save->refused);
-    if (rc == CKPT_OK)
+    if (rc == CKPT_OK) {
+        choose_mirrored_base(save->run, &change->wish);
         rc = transaction_begin(change, save->finder.seen);
-    else if (followed)
+    } else if (followed) {
         error_prefix("rank 0");
+    }
     bool begun = rc == CKPT_OK && change->maybe_open;
     if (begun && followed)
         rc = signal_send(change, SIGNAL_BEGIN, false, CKPT_OK);

@@ -160,17 +160,24 @@ static int look_at_address(void *arg, state *now)
     return list_add(job->list, found.run, found.saved);
 }
 
+int list_read_metadata(ckpt_list *list, ckpt_store *store, unsigned flags)
+{
+    if (!(flags & CKPT_LIST_METADATA))
+        return CKPT_OK;
+    VEC_EACH (one, &list->checkpoints) {
+        TRY(metadata_read(&one->said.metadata, store->io, one->metadata_at, one->said.facts.id,
+                          one->save, &list->memory));
+        one->info.metadata = *one->said.metadata ? one->said.metadata : NULL;
+    }
+    return CKPT_OK;
+}
+
 static int make_list(ckpt_list **out, listing *job, log_look_fn look, const cancel_flag *cancel)
 {
     TRY(list_new(&job->list));
     int rc = log_look(&job->store->log, look, job, cancel);
-    VEC_EACH (one, &job->list->checkpoints) {
-        if (rc != CKPT_OK || !(job->flags & CKPT_LIST_METADATA))
-            break;
-        rc = metadata_read(&one->said.metadata, job->store->io, one->metadata_at,
-                           one->said.facts.id, one->save, &job->list->memory);
-        one->info.metadata = rc == CKPT_OK && *one->said.metadata ? one->said.metadata : NULL;
-    }
+    if (rc == CKPT_OK)
+        rc = list_read_metadata(job->list, job->store, job->flags);
     if (rc == CKPT_OK)
         *out = job->list;
     else
@@ -185,6 +192,13 @@ int list_store(ckpt_list **out, ckpt_store *store, const char *run, unsigned fla
                      cancel);
 }
 
+int list_run(ckpt_list **out, ckpt_store *store, const char *run, unsigned flags,
+             const cancel_flag *cancel)
+{
+    int rc = list_store(out, store, run, flags, cancel);
+    return rc == CKPT_ENOTFOUND ? list_new(out) : rc;
+}
+
 int list_resolve(ckpt_list **out, ckpt_store *store, const char *address, const char *attachment,
                  unsigned flags)
 {
@@ -192,7 +206,7 @@ int list_resolve(ckpt_list **out, ckpt_store *store, const char *address, const 
     return make_list(out, &job, look_at_address, NULL);
 }
 
-static int check_arguments(ckpt_list **list, const ckpt_store *store, unsigned flags)
+int list_check_arguments(ckpt_list **list, const ckpt_store *store, unsigned flags)
 {
     REQUIRE(list);
     *list = NULL;
@@ -202,7 +216,7 @@ static int check_arguments(ckpt_list **list, const ckpt_store *store, unsigned f
 
 int ckpt_store_list(ckpt_list **list, ckpt_store *store, const char *run, unsigned flags)
 {
-    TRY(check_arguments(list, store, flags));
+    TRY(list_check_arguments(list, store, flags));
     TRY(list_store(list, store, run, flags, NULL));
     index_restore(store);
     return CKPT_OK;
@@ -210,7 +224,7 @@ int ckpt_store_list(ckpt_list **list, ckpt_store *store, const char *run, unsign
 
 int ckpt_store_resolve(ckpt_list **list, ckpt_store *store, const char *address, unsigned flags)
 {
-    TRY(check_arguments(list, store, flags));
+    TRY(list_check_arguments(list, store, flags));
     REQUIRE(address);
     return list_resolve(list, store, address, NULL, flags);
 }
@@ -229,6 +243,7 @@ void ckpt_list_free(ckpt_list *list)
 {
     if (!list)
         return;
+    ckpt_list_free(list->merged);
     VEC_FREE(&list->checkpoints);
     arena_free(&list->memory);
     mem_free(list);

@@ -41,6 +41,7 @@ void run_release(ckpt_run *run)
 {
     if (!run || --run->references > 0)
         return;
+    ckpt_list_free(run->mirrored_base);
     mirror_free(run->copy);
     ckpt_store_close(run->remote);
     VEC_FREE(&run->signalled);

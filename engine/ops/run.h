@@ -34,7 +34,8 @@ struct ckpt_run {
     /* The save in flight owns these, and the caller's thread when there is none. */
     workspace space;
     job_history job;
-    VEC(uid) signalled; /* earlier saves whose signals are still in the store */
+    ckpt_list *mirrored_base; /* remembered, so that saves need not wait for the mirror */
+    VEC(uid) signalled;       /* earlier saves whose signals are still in the store */
 };
 
 int run_check(const ckpt_run *run);

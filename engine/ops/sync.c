@@ -169,18 +169,12 @@ static int each_checkpoint(const pairing *pair, int (*visit)(const pairing *pair
     return CKPT_OK;
 }
 
-static int list_if_there(ckpt_list **out, ckpt_store *store, const char *run,
-                         const cancel_flag *cancel)
-{
-    int rc = list_store(out, store, run, CKPT_LIST_REMOVED | LIST_ATTACHMENTS, cancel);
-    return rc == CKPT_ENOTFOUND ? list_new(out) : rc;
-}
-
 static int sync_pair(pairing *pair, const char *run)
 {
     syncer *job = pair->job;
-    TRY(list_if_there(&pair->here, job->tool.from, run, &job->progress->cancel));
-    TRY(list_if_there(&pair->there, job->tool.to, run, &job->progress->cancel));
+    unsigned flags = CKPT_LIST_REMOVED | LIST_ATTACHMENTS;
+    TRY(list_run(&pair->here, job->tool.from, run, flags, &job->progress->cancel));
+    TRY(list_run(&pair->there, job->tool.to, run, flags, &job->progress->cancel));
     VEC_EACH (one, &pair->there->checkpoints)
         TRY(map_put(&pair->known, &one->said.facts.id, sizeof(uid), one));
     /* Metrics and tags go first, because each commit there applies retention by them. */

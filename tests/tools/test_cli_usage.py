@@ -13,7 +13,7 @@ import pytest
 
 COMMANDS = [
     *("import", "export", "ls", "show", "diff", "du", "metric", "tag", "attach", "policy"),
-    *("prune", "rm", "gc", "verify", "repair", "sql", "report"),
+    *("prune", "rm", "gc", "verify", "repair", "sync", "sql", "report"),
 ]
 
 

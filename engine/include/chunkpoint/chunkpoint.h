@@ -380,6 +380,12 @@ CKPT_API int ckpt_run_mirror_lag(ckpt_mirror_lag *lag, ckpt_run *run);
  * rank requested a save. */
 CKPT_API int ckpt_run_due(unsigned *due, ckpt_run *run, int64_t step);
 
+/* As ckpt_store_list and ckpt_store_resolve, over the run's store and its mirror together. A run
+ * that has yet to save lists as empty. `ref` is as for ckpt_run_checkpoint. They may be called by
+ * on_commit. */
+CKPT_API int ckpt_run_list(ckpt_list **list, ckpt_run *run, unsigned flags);
+CKPT_API int ckpt_run_resolve(ckpt_list **list, ckpt_run *run, const char *ref, unsigned flags);
+
 /* Makes ckpt_run_due true until the next save. Safe in a signal handler and from any thread. */
 CKPT_API void ckpt_run_request_save(ckpt_run *run);
 

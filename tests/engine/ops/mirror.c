@@ -238,3 +238,43 @@ Test(mirror, a_preempted_job_on_another_disk_learns_of_its_successor)
     expect_error(save(&old, 2, 1), CKPT_ECONFLICT, "a newer job");
     stop(&old);
 }
+
+Test(mirror, a_job_lists_and_resolves_both_stores_as_one)
+{
+    node first = start("disk1");
+    expect_ok(save(&first, 1, 0.1));
+    stop(&first);
+    node second = start("disk2");
+    cr_assert_eq(resume(&second, NULL), 1);
+    expect_ok(save(&second, 2, 0.5));
+    expect_ok(await_mirror(&second));
+    ckpt_list *list;
+    expect_ok(ckpt_run_list(&list, second.run, 0));
+    cr_assert_eq(ckpt_list_count(list), 2);
+    cr_assert(ckpt_list_get(list, 0)->step == 1 && ckpt_list_get(list, 1)->step == 2);
+    ckpt_list_free(list);
+    expect_ok(ckpt_run_resolve(&list, second.run, "best", CKPT_LIST_METADATA));
+    cr_assert_eq(ckpt_list_get(list, 0)->step, 1);
+    ckpt_list_free(list);
+    expect_error(ckpt_run_resolve(&list, second.run, "7", 0), CKPT_ENOTFOUND, "run@7");
+    stop(&second);
+}
+
+Test(mirror, a_base_that_only_it_has_stays_the_base)
+{
+    ckpt_piece w = fixture_tensor("w", KIB, 1);
+    ckpt_store *remote = fixture_store("mirror");
+    ckpt_run *pretraining = fixture_run(remote, "base");
+    expect_ok(ckpt_run_save(pretraining, 9, &w, 1, NULL));
+    expect_ok(ckpt_run_close(pretraining));
+    ckpt_store_close(remote);
+
+    node job = start("disk");
+    ckpt_save_options tuned = {.struct_size = sizeof tuned, .base = "base@9"};
+    expect_ok(ckpt_run_save(job.run, 1, &w, 1, &tuned));
+    expect_ok(await_mirror(&job));
+    expect_error(ckpt_store_remove(job.remote, "base@9", 0), CKPT_ECONFLICT, "is the base");
+    tuned.base = "base@10";
+    expect_error(ckpt_run_save(job.run, 2, &w, 1, &tuned), CKPT_ENOTFOUND, "the base");
+    stop(&job);
+}
