@@ -39,6 +39,7 @@ struct mirror {
     run_state remote_run;            /* its policy and whole checkpoints */
     uint64_t asked, answered, tried; /* rounds: requested, succeeded, and ended either way */
     failure last_failure;
+    bool given_up; /* a wait has run out since the last success, so the next gets one attempt */
 };
 
 /* ---- Deciding what is still to be copied ---- */
@@ -249,6 +250,7 @@ static void *run_mirror(void *arg)
         retry_at = clock_steady_ms() + delay_ms;
         pthread_mutex_lock(&copy->lock);
         copy->last_failure = result;
+        copy->given_up &= result.status != CKPT_OK;
         copy->tried = round;
         copy->answered = ends_round(result.status) ? round : copy->answered;
         pthread_cond_broadcast(&copy->changed);
@@ -361,9 +363,11 @@ int mirror_await(mirror *copy, const cancel_flag *cancel)
     pthread_mutex_lock(&copy->lock);
     uint64_t round = ask_for_round(copy);
     while (copy->answered < round && rc == CKPT_OK) {
-        if (copy->tried >= round &&
-            (!may_pass(copy->last_failure.status) || clock_steady_ms() >= deadline))
+        if (copy->tried >= round && (!may_pass(copy->last_failure.status) || copy->given_up ||
+                                     clock_steady_ms() >= deadline)) {
+            copy->given_up = true;
             break;
+        }
         cond_wait_until(&copy->changed, &copy->lock, clock_steady_ms() + CANCEL_CHECK_MS);
         rc = cancel_check(copy->progress.cancel && copy->answered < round ? &copy->progress.cancel
                                                                           : cancel);

@@ -18,7 +18,7 @@ from ._library import lib as _lib
 from ._loading import Loaded
 from ._markers import RNG, Files, FlatShard, PerRank, Trainable
 from ._run import Resumed, Run, open
-from ._saving import Commit, Save, Saved
+from ._saving import Commit, MirrorLag, Save, Saved
 
 __version__: str = _lib.ckpt_version().decode()
 
@@ -35,6 +35,7 @@ __all__ = [
     "FlatShard",
     "InvalidError",
     "Loaded",
+    "MirrorLag",
     "MismatchError",
     "NoSpaceError",
     "NotFoundError",

@@ -88,12 +88,17 @@ def take_table(handle: ctypes.c_void_p) -> list[dict[str, Any]]:
         lib.ckpt_table_free(handle)
 
 
+def is_pending(op: ctypes.c_void_p) -> bool:
+    """Waits a moment for an operation."""
+    return bool(lib.ckpt_op_wait(op, POLL_MS) == c.EPENDING)
+
+
 def finish(op: ctypes.c_void_p) -> None:
     """Waits for an operation and closes it. Ctrl-C cancels it."""
     try:
-        while (status := lib.ckpt_op_wait(op, POLL_MS)) == c.EPENDING:
+        while is_pending(op):
             pass
-        check(status)
+        check(lib.ckpt_op_wait(op, 0))
     finally:
         lib.ckpt_op_cancel(op)
         lib.ckpt_op_close(op)

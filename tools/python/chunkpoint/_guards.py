@@ -106,15 +106,16 @@ def _digest(root: Path) -> str:
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
-def identify(store: Any, base: BaseLike) -> Base:
+def identify(run: Any, base: BaseLike) -> Base:
     if isinstance(base, Checkpoint):
         return Base(base.address)
     if not isinstance(base, (str, os.PathLike)):
         raise InvalidError(f"a base is a checkpoint, its address or a path, not {base!r}")
     if isinstance(base, os.PathLike) or os.path.exists(base):
         return Base(path=os.path.abspath(base), sha256=_digest(Path(base)))
+    address = c.text(base if "@" in base else f"{base}@latest", "the base")
     try:
-        (found,) = take_list(create(lib.ckpt_store_resolve, store, c.text(base, "the base"), 0))
+        (found,) = take_list(create(lib.ckpt_run_resolve, run, address, 0))
     except NotFoundError as cause:
         raise NotFoundError(f'the base "{base}" is neither a path nor stored: {cause}') from None
     return Base(found.address)

@@ -24,6 +24,7 @@ STORE_CREATE, STORE_READ_ONLY, STORE_NO_COMPRESSION = 1, 2, 4
 LIST_REMOVED, LIST_METADATA = 1, 2
 KEEP_LAST, KEEP_LOWEST, KEEP_HIGHEST, KEEP_EVERY, KEEP_YOUNGER, KEEP_UNMEASURED = 1, 2, 3, 4, 5, 6
 SAVE_OVERWRITE, SAVE_BLOCKING, SAVE_BEST_ONLY = 1, 2, 4
+RUN_SET_MIRROR_POLICY = 4
 RESUME_AUTO, RESUME_MUST, RESUME_FRESH = 0, 1, 2
 
 
@@ -68,6 +69,18 @@ class Progress(Sized):
         ("stall_us", u64),
         ("elapsed_us", u64),
         ("id", ctypes.c_char * 33),
+    )
+
+
+class MirrorLag(Sized):
+    _fields_ = (
+        ("struct_size", u32),
+        ("checkpoints", u64),
+        ("logical_bytes", u64),
+        ("behind_ms", i64),
+        ("mirrored_step", i64),
+        ("status", c_int),
+        ("message", ctypes.c_char * 1024),
     )
 
 
@@ -228,14 +241,16 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_store_open": (c_int, _P, _TEXT, _P),
     "ckpt_store_close": (None, _P),
     "ckpt_store_next_warning": (c_uint, _P, _P, c_size_t),
-    "ckpt_store_list": (c_int, _P, _P, _TEXT, c_uint),
-    "ckpt_store_resolve": (c_int, _P, _P, _TEXT, c_uint),
     "ckpt_store_set_metrics": (c_int, _P, _TEXT, _P, c_size_t),
     "ckpt_store_attach": (c_int, _P, _P, _TEXT, _TEXT, _TEXT),
     "ckpt_list_count": (c_size_t, _P),
     "ckpt_list_get": (POINTER(Info), _P, c_size_t),
     "ckpt_list_free": (None, _P),
     "ckpt_run_open": (c_int, _P, _P, _TEXT, _P),
+    "ckpt_run_list": (c_int, _P, _P, c_uint),
+    "ckpt_run_resolve": (c_int, _P, _P, _TEXT, c_uint),
+    "ckpt_run_await_mirror": (c_int, _P, _P),
+    "ckpt_run_mirror_lag": (c_int, _P, _P),
     "ckpt_run_close": (c_int, _P),
     "ckpt_run_due": (c_int, _P, _P, i64),
     "ckpt_run_request_save": (None, _P),

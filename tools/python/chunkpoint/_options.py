@@ -93,6 +93,14 @@ def rules(last: Any, best: Any, every: Any, younger: Seconds | None, hold: Any) 
     return made + list(map(_hold_rule, _one_or_several(hold, int)))
 
 
+def policy(keywords: Mapping[str, Any]) -> list[c.Rule]:
+    """The rules for a dict of open()'s keywords."""
+    names = ("keep_last", "keep_best", "keep_every", "keep_younger", "hold")
+    if not isinstance(keywords, Mapping) or not keywords.keys() <= set(names):
+        raise InvalidError(f"a policy is a dict with keys among {names}, not {keywords!r}")
+    return rules(*map(keywords.get, names))
+
+
 def array(kind: Any, items: list[Any]) -> Any:
     return (kind * len(items))(*items)
 

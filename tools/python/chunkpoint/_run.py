@@ -19,12 +19,12 @@ from . import _guards, _loading, _options, _values
 from . import _library as c
 from ._capture import Capture
 from ._engine import Checkpoint, Stored, finish, opened, take_list
-from ._errors import CheckpointWarning, Error, InvalidError, MismatchError, NotFoundError, some
+from ._errors import CheckpointWarning, Error, InvalidError, MismatchError, some
 from ._guards import Allow, Base, BaseLike
 from ._library import check, create, lib, text, whole_number
 from ._options import Best, Hold, Seconds, Size
 from ._ranks import Ranks
-from ._saving import Commit, Save
+from ._saving import Commit, MirrorLag, Save, mirror_lag
 from ._session import Session
 from ._tree import Only, Rename, Selection
 
@@ -55,6 +55,8 @@ def open(
     keep_every: int | None = None,
     keep_younger: Seconds | None = None,
     hold: Hold | Sequence[Hold] | None = None,
+    mirror: str | os.PathLike[str] | None = None,
+    mirror_policy: Mapping[str, Any] | None = None,
     every_steps: int | None = None,
     every_seconds: Seconds | None = None,
     group: Any = None,
@@ -70,7 +72,8 @@ def open(
     """Opens a run, and creates its store if need be. Collective.
 
     `group` is a process group: by default torch.distributed's own if it is initialized, and with
-    False none. Without any keep rule the run's stored policy stays."""
+    False none. Without any keep rule the run's stored policy stays. `mirror` is a second store
+    that gets each checkpoint in the background; `mirror_policy` holds its own keep rules."""
     timeout_ms = _options.milliseconds(timeout, "timeout")
     session = Session(Ranks(group, timeout_ms / 1000 or _DEFAULT_TIMEOUT_S))
     opening = Run(session, os.fspath(store), run, allow_pickle)
@@ -94,6 +97,16 @@ def open(
         )
         address = text(opening.store, "the store's address")
         session.store = create(lib.ckpt_store_open, address, ctypes.byref(store_options))
+        if mirror_policy is not None:
+            own = _options.policy(mirror_policy)
+            run_options.flags |= c.RUN_SET_MIRROR_POLICY
+            run_options.mirror_rules = _options.array(c.Rule, own)
+            run_options.mirror_rule_count = len(own)
+        if mirror is not None:
+            address = text(os.fspath(mirror), "the mirror's address")
+            store_options.flags |= c.STORE_CREATE
+            session.mirror = create(lib.ckpt_store_open, address, ctypes.byref(store_options))
+            run_options.mirror = session.mirror
     except Exception as cause:
         failure = cause
     try:
@@ -238,14 +251,24 @@ class Run:
             if self.rank == 0:
                 session.settle()
                 if repr(base) not in self._bases:
-                    self._bases[repr(base)] = _guards.identify(session.store, base)
+                    self._bases[repr(base)] = _guards.identify(session.run, base)
                 found = json.dumps(self._bases[repr(base)]).encode()
         return Base(*json.loads(session.ranks.share(None, found)))
 
-    def wait(self) -> None:
-        """Returns once every save is durable. Raises a failure that has not been raised before."""
-        with self._session.calling("wait"):
-            self._session.finish_save()
+    def wait(self, mirrored: bool = False) -> None:
+        """Returns once every save is durable. Raises a failure that has not been raised before.
+        With `mirrored` it also waits for the mirror, and is collective."""
+        session = self._session
+        with session.calling("wait"):
+            if mirrored:
+                session.await_mirror()
+            else:
+                session.finish_save()
+
+    def mirror_lag(self) -> MirrorLag:
+        """How far the mirror is behind. It answers on rank 0, even while the mirror is down."""
+        with self._session.calling("mirror_lag", collective=False):
+            return mirror_lag(self._session.run)
 
     def resume(
         self,
@@ -417,11 +440,7 @@ class Run:
         with session.calling("checkpoints", collective=False):
             session.settle()
             flags = c.LIST_METADATA | c.LIST_REMOVED * removed
-            name = text(self.name, "the run's name")
-            try:
-                return take_list(create(lib.ckpt_store_list, session.store, name, flags))
-            except NotFoundError:  # a run appears with its first save
-                return []
+            return take_list(create(lib.ckpt_run_list, session.run, flags))
 
     def checkpoint(self, ref: Reference = "latest") -> Checkpoint:
         """One checkpoint's step, metrics and metadata, without reading its tensors."""
@@ -429,9 +448,7 @@ class Run:
         with session.calling("checkpoint", collective=False):
             session.settle()
             address = self._address(ref)
-            return take_list(
-                create(lib.ckpt_store_resolve, session.store, address, c.LIST_METADATA)
-            )[0]
+            return take_list(create(lib.ckpt_run_resolve, session.run, address, c.LIST_METADATA))[0]
 
     def log_metrics(self, step: Reference, metrics: Mapping[str, Any]) -> None:
         """Adds metrics to a checkpoint that has been saved. One rank's call is enough."""

@@ -39,6 +39,29 @@ class Commit:
     removed_count: int
 
 
+@dataclass(frozen=True)
+class MirrorLag:
+    """What is saved here and still to be copied to the mirror."""
+
+    checkpoints: int
+    logical_bytes: int
+    seconds: float  # the age of the oldest of them
+    mirrored_step: int | None  # of the mirror's latest checkpoint
+    error: str | None  # why the last attempt failed; it is tried again
+
+
+def mirror_lag(run: ctypes.c_void_p) -> MirrorLag:
+    lag = c.MirrorLag()
+    check(lib.ckpt_run_mirror_lag(ctypes.byref(lag), run))
+    return MirrorLag(
+        checkpoints=lag.checkpoints,
+        logical_bytes=lag.logical_bytes,
+        seconds=lag.behind_ms / 1000,
+        mirrored_step=lag.mirrored_step if lag.mirrored_step >= 0 else None,
+        error=lag.message.decode() if lag.status else None,
+    )
+
+
 def commit_of(event: c.CommitEvent) -> Commit:
     return Commit(
         saved=describe(event.saved.contents),

@@ -8,10 +8,11 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from . import _library as c
+from ._engine import finish, is_pending
 from ._errors import CheckpointWarning, Error, InvalidError, as_error
 from ._library import check, create, lib
 from ._ranks import Ranks
@@ -29,6 +30,7 @@ class Session:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.store: Any = None
+        self.mirror: Any = None
         self.run: Any = None
         self.last_save: Save | None = None
         self.notes: list[str] = []  # warnings that have yet to be given
@@ -103,10 +105,25 @@ class Session:
         if self.last_save:
             self.last_save._raise_unreported()
 
+    def await_mirror(self) -> None:
+        """Collective. The ranks keep in touch, since a copy may take longer than their timeout."""
+        with self.together():
+            self.finish_save()
+            op = create(lib.ckpt_run_await_mirror, self.run)
+        try:
+            while any(map(any, self.ranks.gather(bytes([is_pending(op)])))):
+                pass
+            with self.together():
+                check(lib.ckpt_op_wait(op, 0))
+        finally:
+            lib.ckpt_op_cancel(op)
+            lib.ckpt_op_close(op)
+
     def warn(self, stacklevel: int) -> None:
         text = ctypes.create_string_buffer(1024)
-        while self.store and lib.ckpt_store_next_warning(self.store, text, len(text)):
-            self.notes.append(text.value.decode("utf-8", "backslashreplace"))
+        for store in (self.store, self.mirror):
+            while store and lib.ckpt_store_next_warning(store, text, len(text)):
+                self.notes.append(text.value.decode("utf-8", "backslashreplace"))
         while self.notes:
             warnings.warn(self.notes.pop(0), CheckpointWarning, stacklevel=stacklevel)
 
@@ -117,6 +134,9 @@ class Session:
             threading.Thread(target=self.close).start()
             return
         self.settle()  # Ctrl-C here leaves the run open, and exiting waits again
+        if self.mirror and self.run:
+            with suppress(Error):  # closing tries once more, and reports it
+                finish(create(lib.ckpt_run_await_mirror, self.run))
         run, self.run = self.run, None
         status = lib.ckpt_run_close(run)
         failure = c.failure(status) if status else None
@@ -125,6 +145,8 @@ class Session:
         finally:
             store, self.store = self.store, None
             lib.ckpt_store_close(store)
+            mirror, self.mirror = self.mirror, None
+            lib.ckpt_store_close(mirror)
             self.ranks.close()
             self.finish_save()
         if failure:
