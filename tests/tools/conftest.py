@@ -111,3 +111,18 @@ def add(cli, store, make_safetensors):
         return cli.json("import", source, store, address, *flags, *pairs)
 
     return add
+
+
+@pytest.fixture
+def mpi_shards(cli):
+    """Runs the MPI example under MPICH, on loopback and shared memory only."""
+    program = cli.path.parent / "examples" / "mpi_shards"
+    assert program.is_file(), f"{program} is not built; install MPICH, as tests/run does"
+    mpiexec = Command("mpiexec.mpich", cli.cache)
+    local = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
+    env = {"UCX_TLS": "self,posix", "FI_PROVIDER": "shm", "HWLOC_COMPONENTS": "-gl"}
+
+    def run(ranks, *args, **options):
+        return mpiexec(*local, "-n", ranks, program, *args, env=env, **options)
+
+    return run
