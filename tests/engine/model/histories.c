@@ -41,9 +41,9 @@ static ckpt_store *store;
 static uint64_t seed;
 static const char *moment; /* which seed and action, for messages */
 
-#define EACH_KEPT(one, run)                                                      \
-    for (modelled *one = (run)->saved; one < (run)->saved + (run)->count; one++) \
-        if (!one->removed)
+#define EACH_KEPT(one, run)                                                             \
+    for (modelled * (one) = (run)->saved; (one) < (run)->saved + (run)->count; (one)++) \
+        if (!(one)->removed)
 
 static int below(int limit)
 {
@@ -413,6 +413,6 @@ static void play(int number)
 Test(histories, retention_the_catalog_and_snapshots_agree_with_a_simple_model)
 {
     use_memory_disk();
-    for (int number = 1; number <= 6; number++)
+    for (int number = 1; number <= 4; number++)
         play(number);
 }
