@@ -6,7 +6,7 @@
 #include "backends/s3/xml.h"
 #include "base/system.h"
 
-/* The start of the names of the objects that test conditional writes. Listings leave them out. */
+/* The start of the names of the objects that test the server. Listings leave them out. */
 #define S3_PROBE ".chunkpoint-probe-"
 
 enum {
@@ -21,6 +21,7 @@ typedef struct s3_store {
     http_pool *pool;
     aws_credentials credentials;
     atomic_bool has_answered, keeps_conditions, probes_cleared;
+    atomic_bool checksums_probed, keeps_checksums;
 
     pthread_mutex_t lock;
     aws_region region;
@@ -33,6 +34,7 @@ typedef struct s3_exchange {
     aws_pair query[AWS_MOST_PAIRS], headers[AWS_MOST_PAIRS];
     http_request http;   /* the method, the body, and the range to read */
     const char *expects; /* the root element of a good reply, if that is XML */
+    bool has_checksum;   /* among its headers */
 
     http_response reply;
     const xml_node *xml;

@@ -46,9 +46,12 @@ static const struct known_error {
     {"RequestTimeout", CKPT_ETEMPORARY, false, NULL},
     {"InternalError", CKPT_ETEMPORARY, false, NULL},
     {"ServiceUnavailable", CKPT_ETEMPORARY, false, NULL},
+    {"SlowDownRead", CKPT_ETEMPORARY, false, NULL},
+    {"SlowDownWrite", CKPT_ETEMPORARY, false, NULL},
     {"SlowDown", CKPT_ETEMPORARY, false, NULL},
     /* The body was damaged on its way. */
     {"XAmzContentSHA256Mismatch", CKPT_ETEMPORARY, false, NULL},
+    {"XAmzContentChecksumMismatch", CKPT_ETEMPORARY, false, NULL},
     {"BadDigest", CKPT_ETEMPORARY, false, NULL},
     {"IncompleteBody", CKPT_ETEMPORARY, false, NULL},
 };
@@ -64,7 +67,7 @@ static const struct known_error *find_error(const char *code)
 /* A bare 404 is not a missing object: any web server at a mistaken endpoint would say that. */
 static int status_of_http(int status)
 {
-    if (http_status_is_temporary(status) || status / 100 == 2)
+    if (http_status_is_temporary(status))
         return CKPT_ETEMPORARY;
     if (status == 401 || status == 403)
         return CKPT_EACCESS;
@@ -116,7 +119,8 @@ static int transmit(s3_store *store, s3_exchange *x, const aws_region *region, c
                            .endpoint = &endpoint,
                            .region = region,
                            .query = x->query,
-                           .headers = x->headers};
+                           .headers = x->headers,
+                           .has_checksum = x->has_checksum};
     if (x->key && !(request.path = arena_format(&x->memory, "%s%s", store->root, x->key)))
         return CKPT_ENOMEM;
     TRY(aws_sign(&x->http, &x->memory, &request, keys));
@@ -124,7 +128,7 @@ static int transmit(s3_store *store, s3_exchange *x, const aws_region *region, c
     if (rc == CKPT_EACCESS)
         return fail(rc, "%s; name its authority's certificate in AWS_CA_BUNDLE",
                     ckpt_error_message());
-    if (x->reply.status != 0)
+    if (x->reply.status > 200 || (rc != CKPT_OK && x->reply.status != 0))
         store->has_answered = true;
     if (rc != CKPT_OK)
         return lose_patience(store, rc, "check the endpoint (AWS_ENDPOINT_URL) and the network",
@@ -135,8 +139,12 @@ static int transmit(s3_store *store, s3_exchange *x, const aws_region *region, c
     return CKPT_OK;
 }
 
+/* A 200 for a range is the whole object only if it has an ETag. An error page that passed for the
+ * object's bytes would be recorded as damage. */
 static bool went_well(const s3_exchange *x)
 {
+    if (x->http.range_size && x->reply.status == 200)
+        return http_header(&x->reply, "ETag") != NULL;
     return x->reply.status / 100 == 2 && !xml_is(x->xml, "Error") &&
            (!x->expects || xml_is(x->xml, x->expects));
 }
@@ -182,8 +190,10 @@ static int converse(s3_store *store, s3_exchange *x, const ckpt_call *call)
 
     for (bool moved = false, changed = false;;) {
         TRY(transmit(store, x, &region, &keys, call));
-        if (went_well(x))
+        if (went_well(x)) {
+            store->has_answered = true;
             return CKPT_OK;
+        }
         if (!moved && (moved = follow_region(store, x, &region)))
             continue;
         if (changed)
@@ -192,9 +202,11 @@ static int converse(s3_store *store, s3_exchange *x, const ckpt_call *call)
         if (!changed)
             break;
     }
-    if (x->reply.status / 100 == 2 && !*x->code)
-        return fail(CKPT_ETEMPORARY, "the reply is not a whole %s",
-                    x->expects ? x->expects : "one");
+    if (x->reply.status / 100 == 2 && !*x->code) {
+        int rc = fail(CKPT_ETEMPORARY, "the reply is not a whole %s",
+                      x->expects ? x->expects : "object");
+        return lose_patience(store, rc, "check that the endpoint is an S3 server", call);
+    }
     int rc = s3_explain(store, x->reply.status, x->xml, &keys);
     if (rc == CKPT_ETEMPORARY)
         TRY(http_wait_as_asked(&x->reply, call));

@@ -137,6 +137,9 @@ static int parse_line(parser *p, char *line)
 /* A message gives the number of a line, never its text, which may be a key. */
 static int parse_file(aws_settings *settings, const char *path, bool is_config)
 {
+    /* In a container, HOME is often a folder that the user may not even enter. */
+    if (access(path, F_OK) != 0)
+        return CKPT_OK;
     char *text;
     int rc = aws_read_file(&text, &settings->memory, path);
     if (rc != CKPT_OK)

@@ -135,7 +135,10 @@ static int sign(signer *s, http_request *http, arena *memory)
     strftime(s->time, sizeof s->time, "%Y%m%dT%H%M%SZ", &now);
     strftime(s->day, sizeof s->day, "%Y%m%d", &now);
     TRY(build_target(s));
-    TRY(sha256_hex(s->body_hash, http->parts, http->part_count));
+    if (s->request->has_checksum)
+        snprintf(s->body_hash, sizeof s->body_hash, "UNSIGNED-PAYLOAD");
+    else
+        TRY(sha256_hex(s->body_hash, http->parts, http->part_count));
     choose_headers(s);
     if (*s->keys->id)
         TRY(authorize(s, http->method));

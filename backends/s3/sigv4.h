@@ -28,10 +28,11 @@ typedef struct aws_request {
     const char *path;        /* not encoded; follows the endpoint's path and a slash; may be NULL */
     const aws_pair *query;   /* AWS_MOST_PAIRS of them, not encoded; or NULL */
     const aws_pair *headers; /* likewise, with lower-case names */
+    bool has_checksum;       /* a header guards the body, so the signature need not */
 } aws_request;
 
-/* Sets the URL and headers of `http`, whose method and body are set already. The signature covers
- * the SHA-256 of the body, so a server refuses one that was damaged on the way. */
+/* Sets the URL and headers of `http`, whose method and body are set already. Unless there is
+ * a checksum, the signature covers the body, so a server refuses one that was damaged. */
 int aws_sign(http_request *http, arena *memory, const aws_request *request, const aws_keys *keys);
 
 /* Appends the pairs encoded and sorted, joined by '&'. */

@@ -1,4 +1,5 @@
-/* Putting and removing objects, and making sure that the server keeps a put's condition. */
+/* Putting and removing objects, and making sure that the server keeps its side of a put. */
+#include "backends/s3/checksum.h"
 #include "backends/s3/internal.h"
 #include "base/text.h"
 
@@ -7,15 +8,32 @@
 
 enum {
     LARGEST_SINGLE_PUT = 64 << 20, /* above a pack's size, as parts cost two more round trips */
+    LARGEST_SIGNED_PUT = 1 << 20,
+    PROBE_BYTES = 8,
     MOST_KEYS_PER_REMOVAL = 1000
 };
 
+typedef struct probe_key {
+    char text[sizeof S3_PROBE + 2 * PROBE_BYTES];
+} probe_key;
+
+static int name_probe(probe_key *out)
+{
+    uint8_t noise[PROBE_BYTES];
+    TRY(random_fill(noise, sizeof noise));
+    *out = (probe_key){S3_PROBE};
+    text_from_bytes(out->text + strlen(S3_PROBE), noise, sizeof noise);
+    return CKPT_OK;
+}
+
 static int put_whole(s3_store *store, const char *key, const ckpt_bytes *parts, size_t count,
-                     bool if_absent, const ckpt_call *call)
+                     bool if_absent, const checksum *crc, const ckpt_call *call)
 {
     s3_exchange x = {.verb = "write",
                      .key = key,
-                     .headers = {{"if-none-match", if_absent ? "*" : NULL}},
+                     .headers = {{"if-none-match", if_absent ? "*" : NULL},
+                                 {CHECKSUM_HEADER, crc ? crc->base64 : NULL}},
+                     .has_checksum = crc != NULL,
                      .http = {.method = "PUT", .parts = parts, .part_count = count}};
     int rc = s3_send(store, &x, call);
     rc = if_absent ? s3_doubt(&x, rc) : rc;
@@ -36,14 +54,12 @@ int s3_check_conditions(s3_store *store, const ckpt_call *call)
 {
     if (store->keeps_conditions)
         return CKPT_OK;
-    uint8_t noise[8];
-    char key[sizeof S3_PROBE + 2 * sizeof noise] = S3_PROBE;
-    TRY(random_fill(noise, sizeof noise));
-    text_from_bytes(key + strlen(key), noise, sizeof noise);
-    TRY(put_whole(store, key, NULL, 0, false, call));
+    probe_key key;
+    TRY(name_probe(&key));
+    TRY(put_whole(store, key.text, NULL, 0, false, NULL, call));
     failure outcome = {0};
-    int rc = failure_keep(&outcome, put_whole(store, key, NULL, 0, true, call));
-    remove_one(store, key, call); /* if this fails, cleanup has another go */
+    int rc = failure_keep(&outcome, put_whole(store, key.text, NULL, 0, true, NULL, call));
+    remove_one(store, key.text, call); /* if this fails, cleanup has another go */
 
     if (rc == CKPT_OK || rc == CKPT_EUNSUPPORTED)
         return fail(CKPT_EUNSUPPORTED,
@@ -58,6 +74,26 @@ int s3_check_conditions(s3_store *store, const ckpt_call *call)
     return rc == CKPT_EUNKNOWN ? CKPT_ETEMPORARY : rc;
 }
 
+/* A checksum guards nothing unless the server looks at it, so send it a wrong one. Until it has
+ * refused that, and on any server that does not, bodies are signed instead. */
+static bool keeps_checksums(s3_store *store, const ckpt_call *call)
+{
+    probe_key key;
+    if (atomic_exchange(&store->checksums_probed, true) || name_probe(&key) != CKPT_OK)
+        return store->keeps_checksums;
+    s3_exchange x = {.verb = "write",
+                     .key = key.text,
+                     .headers = {{CHECKSUM_HEADER, "AQIDBA=="}},
+                     .has_checksum = true,
+                     .http = {.method = "PUT", .parts = &(ckpt_bytes){"?", 1}, .part_count = 1}};
+    if (s3_send(store, &x, call) == CKPT_OK)
+        remove_one(store, key.text, call);
+    store->keeps_checksums =
+        strcmp(x.code, "BadDigest") == 0 || strcmp(x.code, "XAmzContentChecksumMismatch") == 0;
+    s3_exchange_free(&x);
+    return store->keeps_checksums;
+}
+
 int s3_put(void *self, const char *key, const ckpt_bytes *parts, size_t count, unsigned flags,
            const ckpt_call *call)
 {
@@ -68,7 +104,11 @@ int s3_put(void *self, const char *key, const ckpt_bytes *parts, size_t count, u
         return s3_put_in_parts(self, key, parts, count, size, flags, call);
     if (flags & CKPT_PUT_IF_ABSENT)
         TRY(s3_check_conditions(self, call));
-    return put_whole(self, key, parts, count, flags & CKPT_PUT_IF_ABSENT, call);
+    checksum crc;
+    bool summed = size > LARGEST_SIGNED_PUT && keeps_checksums(self, call) &&
+                  checksum_compute(&crc, parts, count);
+    return put_whole(self, key, parts, count, flags & CKPT_PUT_IF_ABSENT, summed ? &crc : NULL,
+                     call);
 }
 
 /* The reply is a 200 that lists the keys which could not be removed. */

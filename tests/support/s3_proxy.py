@@ -41,7 +41,8 @@ class Request:
         """Worked out from the decoded path and query, so that their encoding is checked too."""
         path = percent_encode(unquote(urlsplit(self.target).path), safe="/~")
         headers = {name: self.headers[name] for name in self.signed["names"].split(";")}
-        headers["x-amz-content-sha256"] = hashlib.sha256(self.body).hexdigest()
+        if "x-amz-checksum-crc32c" not in headers:
+            headers["x-amz-content-sha256"] = hashlib.sha256(self.body).hexdigest()
         request = AWSRequest(self.method, f"http://host{path}", headers, params=self.query)
         request.context["timestamp"] = self.headers["x-amz-date"]
         keys = Credentials(self.signed["key"], secret)

@@ -205,6 +205,7 @@ def test_an_unreachable_endpoint_is_not_retried_for_minutes(cli, store):
     assert url in refusal and "check the endpoint" in refusal and "gave up" not in refusal
 
 
-def test_a_web_server_is_not_taken_for_an_empty_store(cli, store):
-    with StandIn(lambda _: Reply(404, b"<html>Not found</html>")) as site:
+@pytest.mark.parametrize("status", [200, 404])
+def test_a_web_server_is_not_taken_for_a_store(cli, store, status):
+    with StandIn(lambda _: Reply(status, b"<html>Welcome</html>")) as site:
         assert "is an S3 server" in cli.fails("ls", store, env={"AWS_ENDPOINT_URL": site.url})

@@ -1,15 +1,23 @@
 """An S3 server that throttles, cuts, stalls, loses replies and bends the protocol."""
 
 import math
+import platform
 import re
 import time
 from dataclasses import replace
+from email.utils import formatdate
 
+import numpy as np
 import pytest
 from support.s3_proxy import Reply, error
 
 ALWAYS = math.inf
 LIST, RECORD, DATA = r"GET .*list-type=2", r"PUT .*/log/", r"/saves/[^?]*$"
+CHECKSUM = "x-amz-checksum-crc32c"
+
+
+def noise(size):
+    return {"noise": np.random.default_rng(0).integers(0, 256, size, dtype=np.uint8)}
 
 
 @pytest.fixture
@@ -28,11 +36,12 @@ def steps(cli, store):
         error(503, "SlowDown"),
         error(500, "InternalError"),
         error(400, "RequestTimeout"),
+        error(200, "InternalError"),
         Reply(429),
         Reply(502, b"<html>Bad gateway"),
         lambda request: None,
     ],
-    ids=["503", "500", "request timeout", "429", "502", "hang up"],
+    ids=["503", "500", "request timeout", "inside a 200", "429", "502", "hang up"],
 )
 def test_passing_errors_are_retried(cli, store, add, s3_proxy, fault):
     add("sft@1")
@@ -136,16 +145,28 @@ def test_a_range_that_is_not_kept_never_gives_wrong_bytes(cli, store, add, s3_pr
     ).read_bytes()
 
 
-def test_a_body_damaged_on_its_way_is_refused_and_sent_again(cli, store, add, s3_proxy):
-    replies = []
+@pytest.mark.parametrize("checksums", ["checked", "ignored", "refused"])
+def test_a_body_damaged_on_its_way_is_refused_and_sent_again(
+    cli, store, s3_proxy, make_safetensors, checksums
+):
+    statuses = []
 
-    def flip(request):
-        replies.append(s3_proxy.relay(replace(request, body=request.body[::-1])))
-        return replies[-1]
+    def flip_the_pack_once(request):
+        if CHECKSUM in request.headers and checksums == "refused":
+            return error(400, "InvalidArgument")
+        if CHECKSUM in request.headers and checksums == "ignored":
+            return s3_proxy.forward(replace(request, body=request.body[::-1]), without=CHECKSUM)
+        if len(request.body) < 2**20 or statuses:
+            return s3_proxy.relay(request)
+        reply = s3_proxy.relay(replace(request, body=request.body[::-1]))
+        statuses.append(reply.status)
+        return reply
 
-    s3_proxy.on("PUT .*" + DATA, flip)
-    add("sft@1")
-    assert [reply.status for reply in replies] == [400]
+    s3_proxy.on("PUT ", flip_the_pack_once, times=ALWAYS)
+    cli("import", make_safetensors(noise(2**21 + 3)), store, "sft@1")
+    assert statuses == [400]
+    summed = {CHECKSUM in r.headers for r in s3_proxy.requests if len(r.body) > 2**20}
+    assert summed == {checksums == "checked" and platform.machine() == "x86_64"}
     cli("verify", store)
 
 
@@ -203,6 +224,26 @@ def test_a_server_without_conditional_writes_is_only_read(
     written = {request.target for request in s3_proxy.seen("PUT ")}
     assert written == {request.target for request in s3_proxy.seen("DELETE .*probe")}
     assert steps() == [1]
+
+
+def test_cleanup_goes_by_the_clock_of_the_server(cli, store, add, s3_proxy, s3_server):
+    add("sft@1")
+    client, prefix = s3_server.client(), store.split("/", 3)[3]
+    probe = {"Bucket": s3_server.bucket, "Prefix": f"{prefix}/.chunkpoint-probe-"}
+    client.put_object(Bucket=s3_server.bucket, Key=probe["Prefix"] + "left")
+    cli("gc", store)
+    assert client.list_objects_v2(**probe)["KeyCount"] == 1
+
+    def tomorrow(request):
+        reply = s3_proxy.forward(request)
+        reply.headers["date"] = formatdate(time.time() + 86400, usegmt=True)
+        return reply
+
+    s3_proxy.on(LIST, tomorrow, times=ALWAYS)
+    s3_proxy.on("uploads=", error(403, "AccessDenied"), times=ALWAYS)
+    cli("gc", store)
+    assert client.list_objects_v2(**probe)["KeyCount"] == 0
+    cli("verify", store)
 
 
 def test_a_key_that_a_batch_could_not_remove_is_an_error(cli, store, add, s3_proxy):
