@@ -27,7 +27,7 @@ def test_every_target_is_reported(outcome):
     targets = Counter(
         (row["section"], row["at_least"], row["at_most"])
         for row in outcome[1]
-        if row["met"] is not None
+        if row["met"] is not None and row["section"] != "s3"
     )
     assert targets == {
         ("save", 1.25, None): 2,
@@ -41,6 +41,20 @@ def test_every_target_is_reported(outcome):
         ("memory", None, 512): 2,
         ("catalog", None, 2): 7,
     }
+
+
+@pytest.mark.usefixtures("s3_server")
+def test_every_s3_target_is_reported(outcome):
+    rows = [row for row in outcome[1] if row["section"] == "s3" and row["met"] is not None]
+    assert [row["at_least"] or row["at_most"] for row in rows] == [
+        1.3,
+        0.8,
+        1,
+        0.8,
+        1.5,
+        1024,
+        1024,
+    ]
 
 
 def test_ratios_and_verdicts_follow_from_the_times(outcome):
@@ -65,4 +79,4 @@ def test_the_text_says_what_the_json_says(outcome):
 def test_an_unknown_section_is_refused_with_the_known_ones():
     done = subprocess.run([BENCH, "speed"], capture_output=True, text=True, check=False)
     assert done.returncode == 2
-    assert "no section speed; there are catalog, load, memory, save, size" in done.stderr
+    assert "no section speed; there are catalog, load, memory, s3, save, size" in done.stderr

@@ -1,6 +1,7 @@
 """Chunkpoint as the benchmark drives it: the library through driver.c, and the command."""
 
 import ctypes as c
+import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -54,23 +55,23 @@ class Engine:
 
     @contextmanager
     def open(
-        self, store: Path, run: str = "bench", *, compress: bool = True, ranked: bool = False
+        self, store: Path | str, run: str = "bench", *, compress: bool = True, ranked: bool = False
     ) -> Iterator["Run"]:
         opened = Run(self, run)
         try:
             handles = c.byref(opened.store), c.byref(opened.run)
-            self.call("bench_open", *handles, bytes(store), opened.name, compress, ranked)
+            self.call("bench_open", *handles, os.fsencode(store), opened.name, compress, ranked)
             yield opened
         finally:
             self.library.ckpt_store_close(opened.store)
             self.call("ckpt_run_close", opened.run)
 
-    def save(self, state: State, store: Path, *, compress: bool = True) -> None:
+    def save(self, state: State, store: Path | str, *, compress: bool = True) -> None:
         with self.open(store, compress=compress) as run:
             run.save(Tensors(state))
 
-    def load(self, store: Path, into: State) -> None:
-        self.call("bench_load", bytes(store), b"bench", c.byref(Tensors(into)))
+    def load(self, store: Path | str, into: State) -> None:
+        self.call("bench_load", os.fsencode(store), b"bench", c.byref(Tensors(into)))
 
 
 class Run:
