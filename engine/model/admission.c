@@ -200,13 +200,13 @@ static int apply_retention(intent *wish, const state *now, const run_state *run,
     return rc;
 }
 
-int remove_unfinished_copies(const run_state *run, uid finished, record *change)
+int remove_unfinished_copies(const run_state *run, uid finished, int64_t life_ms, record *change)
 {
     VEC_EACH (held, &run->attachments) {
         const summary *facts = &held->facts;
         if (checkpoint_exists(held) && strcmp(facts->attachment, UNFINISHED_COPY) == 0 &&
             (uid_equal(facts->parent, finished) ||
-             change->time_ms - facts->created_ms > UNFINISHED_COPY_LIFE_MS))
+             change->time_ms - facts->created_ms >= (life_ms ? life_ms : UNFINISHED_COPY_LIFE_MS)))
             TRY(record_add_id(change, facts->id));
     }
     return CKPT_OK;
@@ -260,7 +260,7 @@ int admit_commit(intent *wish, state *now, record *change)
     if (change->replaces)
         return CKPT_OK;
     if (wish->purpose == SAVE_FOR_COPY)
-        TRY(remove_unfinished_copies(run, facts->id, change));
+        TRY(remove_unfinished_copies(run, facts->id, 0, change));
     if (*facts->attachment) {
         const checkpoint_state *earlier =
             run_find_attachment(run, facts->parent, facts->attachment);

@@ -63,7 +63,7 @@ int admit_begin(intent *wish, state *now, record *change);
 int admit_commit(intent *wish, state *now, record *change);
 
 /* Adds to a record's removals what interrupted copies left: that of the checkpoint `finished`, and
- * any that has not been taken up again for a day. */
-int remove_unfinished_copies(const run_state *run, uid finished, record *change);
+ * any that has not been taken up again for `life_ms`, or with 0 for a day. */
+int remove_unfinished_copies(const run_state *run, uid finished, int64_t life_ms, record *change);
 
 #endif

@@ -28,6 +28,7 @@ typedef struct sweep {
     ckpt_table *report; /* or NULL */
     int64_t silent_ms;
     bool everything; /* all folders are listed, and not only those that the log names */
+    bool abandoning; /* the last append removed unfinished copies */
     arena memory;
     VEC(open_save) open;
     VEC(folder *) folders;
@@ -115,6 +116,29 @@ static int abort_silent(sweep *job)
         if (attempt.was_open)
             add_row(job, "aborted", &open->save, 0, 0);
     }
+    return CKPT_OK;
+}
+
+/* A record concerns one run, so this takes the first that has any. */
+static int compose_abandon_copies(void *arg, state *now, record *change)
+{
+    sweep *job = arg;
+    TRY(state_require_whole(now, "cleanup"));
+    TRY(state_open_all(now));
+    for (size_t i = 0; i < now->runs.count && change->id_count == 0; i++) {
+        change->run = now->runs.items[i]->run.name;
+        TRY(remove_unfinished_copies(&now->runs.items[i]->run, (uid){0}, job->silent_ms, change));
+    }
+    job->abandoning = change->id_count > 0;
+    change->kind = job->abandoning ? RECORD_REMOVE : RECORD_NONE;
+    return CKPT_OK;
+}
+
+static int abandon_copies(sweep *job)
+{
+    do
+        TRY(store_append(job->store, compose_abandon_copies, job, &job->progress->cancel));
+    while (job->abandoning);
     return CKPT_OK;
 }
 
@@ -379,6 +403,7 @@ static int sweep_everything(sweep *job, object_list *found)
     const cancel_flag *cancel = &job->progress->cancel;
     TRY(store_prepare_write(store, cancel));
     TRY(abort_silent(job));
+    TRY(abandon_copies(job));
     uint64_t listed_at = 0;
     TRY(log_look_from(&store->log, 0, look_at_number, &listed_at, cancel));
     TRY(object_list_read(found, store->io, KEY_SAVES, cancel));

@@ -206,3 +206,18 @@ Test(sync, an_interrupted_checkpoint_goes_on_where_it_stopped)
     expect_ok(fixture_compare(destination, "run@1", pieces, 2));
     cr_assert_eq(fixture_objects("destination", "/root").count, 1);
 }
+
+Test(sync, cleanup_takes_what_an_abandoned_sync_sent_once_it_is_old)
+{
+    ckpt_piece w = fixture_tensor("w", 4 * MIB, 1);
+    expect_ok(ckpt_run_save(job, 1, &w, 1, NULL));
+    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .skip = 1, .status = CKPT_EIO});
+    expect_error(sync_in_stages(&(meter){0}), CKPT_EIO, "copying run@1");
+    ckpt_op *op;
+    expect_ok(ckpt_store_gc(&op, destination, NULL));
+    expect_ok(fixture_finish(op));
+    cr_assert_eq(fixture_objects("destination", "/pack-").count, 1);
+    expect_ok(ckpt_store_gc(&op, destination, &(ckpt_gc_options){sizeof(ckpt_gc_options), 1}));
+    expect_ok(fixture_finish(op));
+    cr_assert_eq(fixture_objects("destination", "saves/").count, 0);
+}
