@@ -113,10 +113,12 @@ typedef struct job_search {
     bool found;
 } job_search;
 
-static void note_save(job_search *search, uid save)
+static int note_save(void *arg, uid save)
 {
+    job_search *search = arg;
     search->found |= memcmp(save.bytes + JOB_MARK_AT, search->run->token.bytes + JOB_MARK_AT,
                             sizeof save - JOB_MARK_AT) == 0;
+    return CKPT_OK;
 }
 
 /* Rank 0 may have begun a save by the time that another rank looks, but cannot have committed it.
@@ -134,11 +136,7 @@ static int look_for_job(void *arg, state *now)
         return CKPT_OK;
     VEC_EACH (open, &now->open)
         note_save(search, open->save);
-    VEC_EACH (held, &run->retiring)
-        note_save(search, held->save);
-    VEC_EACH (save, &run->swept)
-        note_save(search, *save);
-    return CKPT_OK;
+    return run_each_ended_save(run, note_save, search);
 }
 
 int save_check_job_is_new(const ckpt_run *run)
