@@ -1,14 +1,9 @@
 # libchunkpoint, shared and static, from one set of objects. Both export ckpt_* and nothing else.
 
-# The CMake package and the pkg-config file pass this list on to whoever links statically.
-set(CHUNKPOINT_MODULES libcrypto libxxhash libzstd sqlite3 jansson libcurl expat)
 set(CHUNKPOINT_ABI_VERSION 0)
 set(CHUNKPOINT_INCLUDE_DIRS base/include backends/include engine/include)
 list(TRANSFORM CHUNKPOINT_INCLUDE_DIRS PREPEND "${PROJECT_SOURCE_DIR}/")
 
-find_package(Threads REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(CHUNKPOINT_DEPS REQUIRED IMPORTED_TARGET GLOBAL ${CHUNKPOINT_MODULES})
 set(dependencies PkgConfig::CHUNKPOINT_DEPS Threads::Threads m)
 
 # The tests link these objects directly, to reach internal functions.
@@ -18,6 +13,7 @@ set_target_properties(chunkpoint_objects PROPERTIES
   POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
 target_include_directories(chunkpoint_objects PUBLIC
   "${PROJECT_SOURCE_DIR}" ${CHUNKPOINT_INCLUDE_DIRS})
+target_include_directories(chunkpoint_objects SYSTEM PRIVATE "${CHUNKPOINT_UTHASH}")
 target_link_libraries(chunkpoint_objects PUBLIC ${dependencies})
 
 set(exports "${CMAKE_CURRENT_LIST_DIR}/exports.map")
