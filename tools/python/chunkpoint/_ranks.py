@@ -15,7 +15,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import _library as c
 from ._errors import Error, InvalidError, TimedOutError, as_error, from_status, some
@@ -60,6 +60,15 @@ def _poll(ready: Callable[[], bool], seconds: float) -> bool:
     return True
 
 
+class Peer(NamedTuple):
+    """In place of a group: a rank that hears of the others through the store alone. They share the
+    text `job`. A peer without one only loads, so it needs no write access."""
+
+    job: str | None = None
+    rank: int = 0
+    size: int = 1
+
+
 class Ranks:
     """`group` is a process group, None for the default one if there is any, or False for none."""
 
@@ -73,6 +82,10 @@ class Ranks:
         self._round = 0
         self._broken: Error | None = None
         self._store: Any = None
+        self.peer = group if isinstance(group, Peer) else None
+        if self.peer:
+            self.rank, self.size = self.peer.rank, self.peer.size
+            return
         dist = None if group is False else _distributed()
         if not dist:
             if group not in (None, False):
@@ -123,7 +136,7 @@ class Ranks:
 
     def gather(self, data: bytes) -> list[bytes]:
         """Collective. Every rank's bytes. After one failure, every call fails."""
-        if self.size == 1:
+        if self.size == 1 or self.peer:
             return [data]
         if self._broken is None:
             self._broken = Error(_INTERRUPTED)
@@ -213,7 +226,8 @@ class Ranks:
                 return c.report(cause)
             return 0
 
-        return c.Comm(rank=self.rank, world_size=self.size, all_gather=c.GatherFn(all_gather))
+        function = c.GatherFn() if self.peer else c.GatherFn(all_gather)
+        return c.Comm(rank=self.rank, world_size=self.size, all_gather=function)
 
     def close(self) -> None:
         """Rank 0 may be the store's host, so it stays until all have read the last outcome."""

@@ -40,6 +40,9 @@ class Session:
     def open_run(self, name: bytes, options: c.RunOptions, on_commit: Any) -> None:
         """Collective."""
         options.comm = ctypes.pointer(self.ranks.comm())
+        if peer := self.ranks.peer:
+            options.job = peer.job and peer.job.encode("utf-8", "surrogateescape")
+            options.flags |= 0 if peer.job else c.RUN_IMPORT
         if on_commit is not None:
             options.on_commit = self._commit_callback(on_commit)
         self._callbacks.append(options)

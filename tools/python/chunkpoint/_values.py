@@ -12,6 +12,7 @@ import base64
 import datetime
 import decimal
 import fractions
+import io
 import json
 import math
 import pathlib
@@ -41,6 +42,13 @@ _FACTORIES: dict[str, Any] = {
     "": None,
     **{kind.__name__: kind for kind in (int, float, str, bool, set, *MAPPINGS, *SEQUENCES)},
 }
+
+# What torch.distributed.checkpoint was given, where nothing else here can hold it.
+TORCH_SAVE = "torch.save"
+NEEDS_PICKLE = (
+    "it was pickled, and unpickling can run any code: "
+    "if you trust the store, load it through chunkpoint.dcp.Reader with allow_pickle=True"
+)
 
 
 class NotPlain(Exception):
@@ -74,6 +82,12 @@ def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
+def _bytes_file(text: str, position: int) -> io.BytesIO:
+    file = io.BytesIO(base64.b64decode(text))
+    file.seek(position)
+    return file
+
+
 def _pairs(mapping: Any) -> list[Any]:
     return [[encode(key), encode(value)] for key, value in mapping.items()]
 
@@ -99,6 +113,18 @@ def _dtype(text: str) -> Any:
 
 def _array_fields(array: Any) -> list[Any]:
     return [_dtype_text(array.dtype), list(array.shape), _base64(array.tobytes())]
+
+
+def encode_array(array: Any) -> Any:
+    return {"numpy.array": _array_fields(array)}
+
+
+def load_weights_only(text: str) -> Any:
+    load = torch().load
+    try:
+        return load(io.BytesIO(base64.b64decode(text)), map_location="cpu", weights_only=True)
+    except Exception:
+        raise InvalidError(NEEDS_PICKLE) from None
 
 
 def _array(fields: list[Any]) -> Any:
@@ -137,6 +163,11 @@ _TYPES: dict[Any, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     complex: ("complex", lambda z: encode([z.real, z.imag]), lambda z: complex(*decode(z))),
     bytes: ("bytes", _base64, base64.b64decode),
     bytearray: ("bytearray", _base64, lambda text: bytearray(base64.b64decode(text))),
+    io.BytesIO: (
+        "BytesIO",
+        lambda file: [_base64(file.getvalue()), file.tell()],
+        lambda fields: _bytes_file(*fields),
+    ),
     set: ("set", _members, lambda items: set(decode(items))),
     frozenset: ("frozenset", _members, lambda items: frozenset(decode(items))),
     range: ("range", lambda r: encode([r.start, r.stop, r.step]), lambda r: range(*decode(r))),
@@ -168,6 +199,7 @@ _TYPES: dict[Any, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
 _READERS: dict[str, Callable[[Any], Any]] = {
     **{name: read for name, _, read in _TYPES.values()},
     "container": lambda made: make_container(made, _decode_all(made["items"])),
+    TORCH_SAVE: load_weights_only,
     "numpy.array": _array,
     "numpy.scalar": lambda fields: _array(fields)[()],
     "numpy.dtype": _dtype,
@@ -199,7 +231,7 @@ def encode(value: Any) -> Any:
 def _encode_numeric(value: Any) -> Any:
     kind = type(value)
     if kind is np.ndarray and not dtype_code(value.dtype):  # text, dates, records
-        return {"numpy.array": _array_fields(value)}
+        return encode_array(value)
     if isinstance(value, np.generic):
         return {"numpy.scalar": _array_fields(np.asarray(value))}
     if isinstance(value, np.dtype):
