@@ -20,6 +20,7 @@ static void save_three_steps(void)
 
 static void close_all(void)
 {
+    faults_release(); /* or a test that failed would wait for its own hung save */
     ckpt_run_close(run);
     ckpt_store_close(store);
     run = NULL;

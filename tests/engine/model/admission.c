@@ -11,6 +11,7 @@ static void open_store(void)
 
 static void close_all(void)
 {
+    faults_release(); /* or a test that failed would wait for its own hung save */
     ckpt_run_close(run);
     ckpt_run_close(other);
     ckpt_store_close(store);

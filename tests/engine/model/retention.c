@@ -15,6 +15,7 @@ static void open_store(void)
 
 static void close_all(void)
 {
+    faults_release(); /* or a test that failed would wait for its own hung save */
     ckpt_run_close(run);
     ckpt_store_close(store);
 }

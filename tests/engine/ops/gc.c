@@ -21,6 +21,7 @@ static void open_stores(void)
 
 static void close_all(void)
 {
+    faults_release(); /* or a test that failed would wait for its own hung save */
     ckpt_run_close(run);
     ckpt_store_close(store);
     ckpt_store_close(cleaner);
