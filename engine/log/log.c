@@ -262,7 +262,7 @@ static int put_record(store_log *log, const record *change, const buffer *object
                       const cancel_flag *cancel)
 {
     /* Making a record durable covers the earlier ones in its folder, but not the folder before. */
-    if (change->number % 1000 == 0)
+    if (change->number % RECORDS_IN_FOLDER == 0)
         TRY(sync_last(log, cancel));
     bool frees_space = change->kind == RECORD_REMOVE || change->kind == RECORD_ABORT ||
                        change->kind == RECORD_POLICY;

@@ -106,12 +106,13 @@ size_t packs_sort_unique(pack_ref *packs, size_t count)
     return kept;
 }
 
-/* A thousand records to a folder, so that finding the log's end never reads a long directory. */
+/* Two levels of short folders, because every look at the log lists its end. */
 object_key key_of_record(uint64_t number)
 {
+    uint64_t folder = number / RECORDS_IN_FOLDER;
     object_key key;
-    snprintf(key.text, sizeof key.text, KEY_LOG "%09" PRIu64 "/%03" PRIu64, number / 1000,
-             number % 1000);
+    snprintf(key.text, sizeof key.text, KEY_LOG "%08" PRIu64 "/%02" PRIu64 "/%02" PRIu64,
+             folder / RECORDS_IN_FOLDER, folder % RECORDS_IN_FOLDER, number % RECORDS_IN_FOLDER);
     return key;
 }
 
@@ -176,7 +177,9 @@ static bool is_key(const char *key, object_key expected)
 
 uint64_t key_record_number(const char *key)
 {
-    uint64_t number = number_after(key, '/', false) * 1000 + number_after(key, '/', true);
+    uint64_t number = 0;
+    for (const char *at = key; (at = strchr(at, '/')); at++)
+        number = number * RECORDS_IN_FOLDER + strtoull(at + 1, NULL, 10);
     return is_key(key, key_of_record(number)) ? number : 0;
 }
 

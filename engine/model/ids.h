@@ -74,6 +74,10 @@ typedef struct object_key {
 #define KEY_SAVES "saves/"
 #define KEY_SIGNALS "signals/"
 
+enum {
+    RECORDS_IN_FOLDER = 100
+};
+
 object_key key_of_record(uint64_t number);
 object_key key_of_snapshot(uint64_t number);
 object_key key_in_save(uid save, const char *name); /* "" gives the prefix of its objects */

@@ -165,9 +165,9 @@ def test_verify_finds_a_flipped_bit_and_repair_mends_it(
 @pytest.mark.parametrize("harm", [flip_a_bit, os.unlink])
 def test_a_damaged_log_stops_latest_until_it_is_repaired(cli, store, add, harm):
     add("r@1")
-    earlier = set(store.glob("log/*/*"))
+    earlier = set(store.glob("log/*/*/*"))
     add("r@2")
-    commit = max(set(store.glob("log/*/*")) - earlier)
+    commit = max(set(store.glob("log/*/*/*")) - earlier)
     add("r@3")
     harm(commit)
 

@@ -60,7 +60,7 @@ def test_a_killed_sync_shows_nothing_partial_and_goes_on(cli, store, make_safete
         cli("import", make_safetensors({"w": weights}), store, f"r@{step}")
     copy = tmp_path / "copy"
     with cli.start("sync", store, copy) as running:
-        while running.poll() is None and not (copy / "log/000000000/003").exists():
+        while running.poll() is None and not (copy / "log/00000000/00/03").exists():
             time.sleep(0.001)
         running.send_signal(signal.SIGKILL)
     cli("verify", copy)

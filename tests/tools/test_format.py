@@ -161,6 +161,11 @@ def apply_record(body, kind, run, ids):
         run.tags = {tag: owner for tag, owner in run.tags.items() if owner not in ids}
 
 
+def record_key(number):
+    digits = f"{number:012}"
+    return f"log/{digits[:8]}/{digits[8:10]}/{digits[10:]}"
+
+
 def replay(store, snapshot=None):
     marker = open_envelope((store / "chunkpoint.store").read_bytes(), b"M")
     assert marker.number() == 1
@@ -169,7 +174,7 @@ def replay(store, snapshot=None):
         body = open_envelope(snapshot.read_bytes(), b"S")
         number, checksum, runs = read_state(body)
         body.end()
-    while (path := store / f"log/{(number + 1) // 1000:09}/{(number + 1) % 1000:03}").exists():
+    while (path := store / record_key(number + 1)).exists():
         data = path.read_bytes()
         body = open_envelope(data, b"L")
         assert (body.number(), body.take(16)) == (number + 1, checksum)

@@ -224,7 +224,7 @@ Test(log, a_record_that_is_put_back_mends_open_handles_and_the_catalog)
 
 Test(log, a_record_that_fails_to_read_once_is_not_damage)
 {
-    faults_add((fault){.ops = FAULT_GET, .key = "/006", .times = 1, .status = CKPT_ENOTFOUND});
+    faults_add((fault){.ops = FAULT_GET, .key = "/00/06", .times = 1, .status = CKPT_ENOTFOUND});
     expect_ok(ckpt_store_tag(store, "run@1", "paper"));
     cr_assert_eq(faults_struck(), 1);
     expect_whole_and_clean("store");
@@ -267,15 +267,14 @@ Test(log, a_snapshot_spares_reading_and_a_bad_one_costs_only_that)
     }
 }
 
-Test(log, it_goes_on_into_a_second_folder_and_a_gap_there_shows)
+Test(log, it_goes_on_into_the_next_folder_and_a_gap_there_shows)
 {
     ckpt_store *behind = fixture_store("store");
     extend_to(998);
     cr_assert_eq(step_of(behind, "run"), 3);
     faults_reset();
     save_steps(store, "run", 4, 5);
-    cr_assert_geq(faults_count(FAULT_SYNC, "/999"), 1,
-                  "the first folder is durable before it is left");
+    cr_assert_geq(faults_count(FAULT_SYNC, "/09/99"), 1, "a folder is durable before it is left");
     expect_ok(load_step(behind, "run", 5));
     ckpt_store_close(behind);
     reopen(&store, "store");

@@ -12,8 +12,8 @@ Test(ids, keys_parse_back)
     object = key_parse_save_object(key_of_heartbeat(pack.save, INT64_MAX).text);
     cr_assert(object.kind == SAVE_HEARTBEAT && object.wall_ms == INT64_MAX);
     cr_assert_eq(key_parse_save_object(key_of_root(pack.save).text).kind, SAVE_ROOT);
-    cr_assert_str_eq(key_of_record(12034).text, "log/000000012/034");
-    cr_assert_eq(key_record_number("log/000000012/034"), 12034);
+    cr_assert_str_eq(key_of_record(12034).text, "log/00000001/20/34");
+    cr_assert_eq(key_record_number("log/00000001/20/34"), 12034);
     cr_assert_eq(key_snapshot_number(key_of_snapshot(128).text), 128);
 }
 
@@ -26,6 +26,6 @@ Test(ids, keys_that_only_look_like_ours_are_foreign)
                      SAVE_FOREIGN, "%s", names[i]);
     cr_assert_eq(key_parse_save_object("saves/01/root").kind, SAVE_FOREIGN);
     cr_assert_eq(key_record_number("log/12/034"), 0);
-    cr_assert_eq(key_record_number("log/000000012/034~"), 0);
+    cr_assert_eq(key_record_number("log/00000001/20/34~"), 0);
     cr_assert_eq(key_snapshot_number("snapshots/128"), 0);
 }

@@ -133,7 +133,7 @@ static int die_after_pack(void *arg, const fault_event *event)
 static int die_after_commit(void *arg, const fault_event *event)
 {
     (void)arg;
-    return die_at(event, "log/000000000/002");
+    return die_at(event, "log/00000000/00/02");
 }
 
 static int die_at_once(void *arg, const fault_event *event)

@@ -139,7 +139,7 @@ Test(save_faults, a_commit_whose_reply_is_lost_succeeds)
 static int vanish_after_commit(void *arg, const fault_event *event)
 {
     (void)arg;
-    if (event->op != FAULT_PUT || !event->after || !strstr(event->key, "log/000000000/004"))
+    if (event->op != FAULT_PUT || !event->after || !strstr(event->key, "log/00000000/00/04"))
         return CKPT_OK;
     faults_add((fault){.status = CKPT_EIO});
     return CKPT_EIO;
