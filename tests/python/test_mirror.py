@@ -7,10 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import chunkpoint
 import numpy as np
 import pytest
-
-import chunkpoint
 
 
 def weights(step):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import pickle
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -61,16 +62,27 @@ class Capture:
         self._optimizers: list[Any] = []
         # These wait for the rest: optimizers for their parameters' names, Trainable for the
         # optimizers, and random states for any state_dict() that draws a number.
-        self._later: list[tuple[str, Callable[[], None]]] = []
+        self._later: deque[tuple[str, Callable[[], None]]] = deque()
         self._rank_trees: list[tuple[str, Any]] = []
 
     def run(self, state: Any) -> Batch:
+        # The walk makes many short-lived objects. They would set off a collection of the whole
+        # heap every few saves, which with PyTorch loaded takes longer than the save's stall.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return self._walk(state)
+        finally:
+            if collecting:
+                gc.enable()
+
+    def _walk(self, state: Any) -> Batch:
         if type(state) in MAPPINGS:
             root = self._guarded("", lambda: self.items("", state, c.SHARED))
         else:
             root = self.node("", state, c.SHARED)
-        for path, step in self._later:
-            self._guarded(path, step)
+        while self._later:  # emptied, or its cycles would keep the tensors from being freed
+            self._guarded(*self._later.popleft())
         for path, node in self._rank_trees:
             self.batch.add_bytes(_tree.RANK_TREE + path, _tree.tree_blob(node)[1], self._ranks.rank)
         self.batch.add_bytes(*_tree.tree_blob(root))

@@ -111,14 +111,15 @@ def identify(run: Any, base: BaseLike) -> Base:
         return Base(base.address)
     if not isinstance(base, (str, os.PathLike)):
         raise InvalidError(f"a base is a checkpoint, its address or a path, not {base!r}")
-    if isinstance(base, os.PathLike) or os.path.exists(base):
-        return Base(path=os.path.abspath(base), sha256=_digest(Path(base)))
-    address = c.text(base if "@" in base else f"{base}@latest", "the base")
-    try:
-        (found,) = take_list(create(lib.ckpt_run_resolve, run, address, 0))
-    except NotFoundError as cause:
-        raise NotFoundError(f'the base "{base}" is neither a path nor stored: {cause}') from None
-    return Base(found.address)
+    if isinstance(base, str):
+        address = c.text(base if "@" in base else f"{base}@latest", "the base")
+        try:
+            return Base(take_list(create(lib.ckpt_run_resolve, run, address, 0))[0].address)
+        except (NotFoundError, InvalidError) as cause:
+            if not os.path.exists(base):
+                problem = f'the base "{base}" is neither a path nor stored: {cause}'
+                raise NotFoundError(problem) from None
+    return Base(path=os.path.abspath(base), sha256=_digest(Path(base)))
 
 
 def base_of(stored: Stored) -> Base | None:

@@ -58,7 +58,8 @@ def _unexpected(walk: Restore, ranks: Ranks) -> list[str]:
     return [name for name, ref in walk.index.items() if ref.is_leaf and ref.name in unused]
 
 
-def _check(walk: Restore, unexpected: list[str], strict: bool) -> None:
+def _check(walk: Restore, ranks: Ranks, unexpected: list[str], strict: bool) -> None:
+    """Collective. Every rank raises MismatchError, so that they all take the same except clause."""
     problems = list(walk.problems)
     if strict and walk.missing:
         problems.append(f"it lacks {some(walk.missing)}")
@@ -67,8 +68,12 @@ def _check(walk: Restore, unexpected: list[str], strict: bool) -> None:
         problems += walk.hints
     if strict and unexpected:
         problems.append(f"the state has no place for {some(unexpected)}")
-    if problems:
-        raise MismatchError(f"{walk.root.stored.label} does not fit: {some(problems, '; ')}")
+    own = some(problems, "; ").encode("utf-8", "backslashreplace")
+    found = [
+        f"rank {rank}: ".encode() + each for rank, each in enumerate(ranks.gather(own)) if each
+    ]
+    if found:
+        raise MismatchError(f"{walk.root.stored.label} does not fit: {(own or found[0]).decode()}")
 
 
 def restore(
@@ -88,11 +93,10 @@ def restore(
         walk = Restore(_tree.read_root(stored), ranks, selection, allow_pickle, optional, bases)
         hand_over = walk.plan(state)
         walk.transfer.read_values()
-        for check in walk.checks:
-            check()
+        while walk.checks:
+            walk.checks.pop()()
     unexpected = _unexpected(walk, ranks)
-    with together():
-        _check(walk, unexpected, strict)
+    _check(walk, ranks, unexpected, strict)
     with together():
         walk.transfer.read_data()
     with together():

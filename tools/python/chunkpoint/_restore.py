@@ -62,7 +62,8 @@ class Restore(Build):
                 pending = self._items("", state)
         else:
             pending = self.fill("", state)
-        for path, index, step in self._later:
+        while self._later:  # emptied, or its cycles would keep the tensors from being freed
+            path, index, step = self._later.pop(0)
             with self._at(path, index):
                 step()
         return pending

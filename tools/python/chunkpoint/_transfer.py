@@ -13,22 +13,21 @@ from ._geometry import Geometry
 from ._pieces import Batch
 
 DETOUR_BYTES = 128 << 20  # how much is held in host memory on its way to a cast or a device
+Decode = Callable[[bytearray], Any]
 
 
 class Transfer:
     def __init__(self) -> None:
-        self._values: dict[Stored, dict[Entry, Callable[[bytearray], Any]]] = defaultdict(dict)
-        self._decoded: dict[tuple[Stored, Entry], Any] = {}
+        self._values: dict[Stored, list[tuple[Entry, Decode, list[Any]]]] = defaultdict(list)
         self._direct: dict[Stored, Batch] = defaultdict(Batch)
         self._detours: dict[Stored, list[tuple[Entry, _tensors.Detour]]] = defaultdict(list)
         self._files: list[tuple[Stored, Entry, Path]] = []
 
-    def value(
-        self, stored: Stored, entry: Entry, decode: Callable[[bytearray], Any]
-    ) -> Callable[[], Any]:
+    def value(self, stored: Stored, entry: Entry, decode: Decode) -> Callable[[], Any]:
         """Returns a function that gives the value, once read_values has run."""
-        self._values[stored][entry] = decode
-        return lambda: self._decoded[stored, entry]
+        result: list[Any] = []
+        self._values[stored].append((entry, decode, result))
+        return lambda: result[0]
 
     def tensor(self, stored: Stored, entry: Entry, local: Any, geometry: Geometry) -> None:
         direct = _tensors.is_direct(local)
@@ -43,8 +42,9 @@ class Transfer:
 
     def read_values(self) -> None:
         for stored, wanted in self._values.items():
-            for (entry, decode), blob in zip(wanted.items(), stored.read(wanted)):
-                self._decoded[stored, entry] = decode(blob)
+            blobs = stored.read(entry for entry, _, _ in wanted)
+            for (_, decode, result), blob in zip(wanted, blobs):
+                result.append(decode(blob))
 
     def read_data(self) -> None:
         drafts: list[tuple[Path, Path]] = []

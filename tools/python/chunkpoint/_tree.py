@@ -29,9 +29,9 @@ from ._errors import InvalidError, MismatchError, NotFoundError, label, some
 from ._values import from_blob, to_blob
 
 VERSION = 1
-RESERVED = "chunkpoint:"
-TREE = RESERVED + "tree:"
-RANK_TREE = RESERVED + "rank:"
+RESERVED = "chunkpoint/"  # as for the engine's own blobs, which export passes over in silence
+TREE = RESERVED + "tree/"
+RANK_TREE = RESERVED + "rank/"
 TENSORS = ("tensor", "array")
 
 Only = Union[str, Iterable[str], None]

@@ -1,0 +1,143 @@
+"""The package as a guest in a process: its library, exits, forks, and life without PyTorch."""
+
+import ctypes
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import chunkpoint
+import numpy as np
+import pytest
+import torch
+from chunkpoint import _library
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def test_structs_and_constants_match_the_headers(tmp_path):
+    checks = []
+    for name, value in vars(_library).items():
+        if isinstance(value, int) and name.isupper():
+            checks.append(f"CKPT_{name} == {value}")
+        if isinstance(value, type) and issubclass(value, ctypes.Structure) and name != "Sized":
+            struct = "ckpt" + re.sub("([A-Z])", r"_\1", name).lower()
+            checks.append(f"sizeof({struct}) == {ctypes.sizeof(value)}")
+            for field, _ in value._fields_:
+                place = getattr(value, field)
+                checks.append(f"offsetof({struct}, {field}) == {place.offset}")
+                checks.append(f"sizeof((({struct} *)0)->{field}) == {place.size}")
+    assert len(checks) > 200
+    source = tmp_path / "layout.c"
+    lines = [f'_Static_assert({check}, "{check}");\n' for check in checks]
+    source.write_text("#include <chunkpoint/chunkpoint.h>\n" + "".join(lines))
+    includes = [f"-I{ROOT / folder / 'include'}" for folder in ("base", "engine")]
+    subprocess.run(["cc", "-std=c11", "-fsyntax-only", *includes, source], check=True)
+
+
+def test_prototypes_have_as_many_arguments_as_the_headers():
+    headers = "".join(path.read_text() for path in ROOT.glob("*/include/chunkpoint/*.h"))
+    for name, (_, *arguments) in _library.PROTOTYPES.items():
+        declared = re.search(rf"CKPT_API[^;(]*\b{name}\(([^)]*)\)", headers)[1].split(",")
+        assert len([each for each in declared if each.strip() not in ("void", "...")]) == len(
+            arguments
+        ), name
+
+
+def test_a_missing_library_says_what_to_do(python):
+    done = python(
+        "import os; os.environ['CHUNKPOINT_LIBRARY'] = './no.so'; import chunkpoint", status=1
+    )
+    assert "no.so" in done.stderr and "set CHUNKPOINT_LIBRARY" in done.stderr
+
+
+def test_numpy_alone_is_enough(python, run, store):
+    state = {"half": torch.tensor([1.5, -2]).bfloat16(), "rng": chunkpoint.RNG}
+    run.save(1, state).wait()
+    script = """
+        import sys
+        import numpy as np, chunkpoint
+        assert "torch" not in sys.modules
+        sys.modules["torch"] = None  # importing it now fails
+
+        with chunkpoint.open(sys.argv[1], "run") as run:
+            print(run.load()["half"].tolist())
+            state = {"half": np.zeros(2, np.float16), "rng": chunkpoint.RNG}
+            run.resume(state)
+            run.save(2, state)
+            print(run.load()["half"].tolist(), np.random.random())
+    """
+    assert python(script, store).stdout == f"[1.5, -2.0]\n[1.5, -2.0] {np.random.random()}\n"
+
+
+LEAVES_A_SAVE_IN_FLIGHT = """
+    import multiprocessing, sys
+    import numpy as np, chunkpoint
+
+    def job():
+        global run
+        run = chunkpoint.open(sys.argv[1], "run", on_commit=lambda _: print("told", flush=True))
+        run.save(1, {"weights": np.random.default_rng(0).random(4 << 20)})
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("job()", 0),
+        ("job(); 1 / 0", 1),
+        ("job(); del run", 0),
+        ("multiprocessing.get_context('fork').Process(target=job).start()", 0),
+    ],
+)
+def test_exit_finishes_the_save_in_flight(python, run, store, ending, status):
+    done = python(f"{LEAVES_A_SAVE_IN_FLIGHT}\n    {ending}", store, status=status)
+    assert done.stdout == "told\n"
+    assert run.load()["weights"].shape == (4 << 20,)
+
+
+def test_a_failure_that_nobody_waited_for_is_shown_at_exit(python, store):
+    script = """
+        import chunkpoint, sys
+        run = chunkpoint.open(sys.argv[1], min_free=1 << 60)
+        run.save(1, {"a": 1})
+    """
+    assert "NoSpaceError" in python(script, store).stderr
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+def test_forked_loader_workers_are_harmless(run):
+    state = {"weights": np.random.default_rng(0).random(2 << 20)}
+    loader = torch.utils.data.DataLoader(range(4), num_workers=2, multiprocessing_context="fork")
+    for step in (1, 2):
+        run.save(step, state)
+        assert sum(loader) == 6
+    assert np.array_equal(run.load(2)["weights"], state["weights"])
+
+
+def test_a_forked_child_cannot_use_or_close_the_run(python, store):
+    script = """
+        import os, sys, numpy as np, chunkpoint
+        with chunkpoint.open(sys.argv[1]) as run:
+            save = run.save(1, {"weights": np.ones(4 << 20)})
+            if os.fork() == 0:
+                try:
+                    run.save(2, {})
+                except chunkpoint.Error as error:
+                    print(error, flush=True)
+                sys.exit()
+            assert os.wait()[1] == 0
+            print(save.wait().step, len(run.checkpoints()))
+    """
+    done = python(script, store)
+    assert re.fullmatch(r"the run belongs to the parent.*\n1 1\n", done.stdout) and not done.stderr
+
+
+def test_the_manuals_examples_run(tmp_path, monkeypatch):
+    manual = (ROOT / "docs" / "python.md").read_text()
+    examples = re.findall(r"^```python\n(.*?)^```", manual, re.MULTILINE | re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for example in examples:
+        exec(example, names)
+    assert len(examples) > 3 and os.listdir(tmp_path) == ["ckpts"]

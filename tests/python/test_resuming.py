@@ -1,0 +1,219 @@
+"""Which checkpoint a job resumes from, and when it refuses: modes, damage, contracts and bases."""
+
+import argparse
+import shutil
+
+import chunkpoint
+import numpy as np
+import pytest
+import torch
+from chunkpoint import CheckpointWarning, MismatchError, Trainable
+from safetensors.torch import save_file
+from states import assert_same_weights, mlp, train
+
+
+def numbered(step):
+    return {"weights": np.random.default_rng(step).random(5000), "step": step}
+
+
+def test_modes(store):
+    state = numbered(0)
+    with chunkpoint.open(store, keep_best=("loss", "min", 1), keep_last=5) as run:
+        assert run.resume(state) is None
+        assert run.resume(state, mode="fresh") is None
+        with pytest.raises(chunkpoint.NotFoundError):
+            run.resume(state, mode="must")
+        for step, loss in ((1, 3.0), (2, 1.0), (3, 2.0)):
+            run.save(step, numbered(step), {"loss": loss}, tags=["first"] * (step == 1))
+    with chunkpoint.open(store) as run:
+        refs = {"latest": 3, 1: 1, "2": 2, "best": 2, "first": 1, run.checkpoints()[1].id: 2}
+        for ref, step in refs.items():
+            assert run.resume(state, ref).step == state["step"] == step
+        with pytest.raises(chunkpoint.NotFoundError):
+            run.resume(state, 9)
+        with pytest.raises(chunkpoint.ExistsError, match="cannot start fresh"):
+            run.resume(state, mode="fresh")
+        with pytest.raises(chunkpoint.InvalidError, match="mode"):
+            run.resume(state, mode="maybe")
+
+
+def test_resuming_from_another_run_forks_it(run, store):
+    parent = run.save(7, numbered(7)).wait()
+    with chunkpoint.open(store, "fork") as fork:
+        state = numbered(0)
+        assert fork.resume(state, "run@latest").run == "run"
+        assert fork.save(8, state).wait().reused_bytes >= state["weights"].nbytes
+        assert fork.checkpoint().parent == parent.id
+
+
+def test_a_job_that_did_not_resume_cannot_save_over_a_run(run, store):
+    run.save(5, numbered(5)).wait()
+    with chunkpoint.open(store, "run") as second:
+        with pytest.raises(chunkpoint.ExistsError):
+            second.save(5, numbered(6)).wait()
+        second.save(5, numbered(6), overwrite=True)
+        assert second.load()["step"] == 6
+
+
+def damage(store, weights):
+    """Flips a bit of these weights, which must have been saved without compression."""
+    for path in store.rglob("*"):
+        data = bytearray(path.read_bytes() if path.is_file() else b"")
+        if (at := data.find(weights.tobytes())) >= 0:
+            data[at + 100] ^= 1
+            path.chmod(0o600)
+            path.write_bytes(data)
+
+
+def test_resume_falls_back_past_damage_and_never_starts_afresh(store):
+    with chunkpoint.open(store, compress=False) as run:
+        for step in (1, 2):
+            run.save(step, numbered(step))
+    damage(store, numbered(2)["weights"])
+    with chunkpoint.open(store) as run:
+        state = numbered(0)
+        with pytest.warns(CheckpointWarning, match='resumed from default@1.*"weights"') as warned:
+            assert run.resume(state).step == state["step"] == 1
+        assert warned[0].filename == __file__
+        assert np.array_equal(state["weights"], numbered(1)["weights"])
+        with pytest.raises(chunkpoint.CorruptError, match='"weights"'):
+            run.resume(state, 2)
+        damage(store, numbered(1)["weights"])
+        with pytest.raises(chunkpoint.CorruptError, match="none of them loads"):
+            run.resume(state)
+
+
+@pytest.mark.parametrize("optional", [True, ["optim", "extras", "rng"]])
+def test_optional_parts_may_be_absent_but_weights_may_not(run, optional):
+    run.save(1, {"model": mlp(0)})
+    model = mlp(1)
+    state = {"model": model, "optim": torch.optim.Adam(model.parameters()), "rng": chunkpoint.RNG}
+    state["extras"] = {"epoch": 4}
+    with pytest.raises(MismatchError, match="lacks optim, rng, extras"):
+        run.resume(state)
+    with pytest.warns(CheckpointWarning, match="lacks optim, rng, extras"):
+        assert run.resume(state, optional=optional).skipped == ["optim", "rng", "extras"]
+    assert_same_weights(model, mlp(0))
+    assert state["extras"] == {"epoch": 4}
+    with pytest.raises(MismatchError, match=r"lacks critic\.0\.weight"):
+        run.resume({**state, "critic": mlp(2)}, optional=optional)
+
+
+def test_settings_can_be_read_before_the_trainer_is_built(run, store, tmp_path):
+    args = argparse.Namespace(data=tmp_path, dtype=torch.bfloat16, sizes=(1, np.int64(2)))
+    metadata = {"args": args, "best": float("inf"), "note": "naïve"}
+    run.save(3, {"model": mlp(), "sampler": {"epoch": 2, "start": 640}}, metadata=metadata).wait()
+    with chunkpoint.open(store, "run", read_only=True) as reader:
+        assert reader.checkpoint().metadata == {
+            "args": {"data": str(tmp_path), "dtype": "torch.bfloat16", "sizes": [1, 2]},
+            "best": "inf",
+            "note": "naïve",
+        }
+        assert reader.load(only="sampler") == {"sampler": {"epoch": 2, "start": 640}}
+        assert reader.resume({"model": mlp()}).metadata == reader.checkpoints()[0].metadata
+    with pytest.raises(chunkpoint.InvalidError, match=r"metadata\.hook is a object"):
+        run.save(4, {}, metadata={"hook": object()})
+
+
+CONTRACT = {"data": {"name": "bridge", "crop": (224, 224)}, "batch": 32}
+
+
+def test_a_different_contract_is_refused_with_the_difference(run):
+    run.save(1, numbered(1), contract=CONTRACT)
+    state = numbered(0)
+    changed = {"data": {"name": "droid", "crop": [224, 224]}, "lr": 0.1}
+    with pytest.raises(MismatchError) as raised:
+        run.resume(state, contract=changed)
+    assert (
+        'data.name was "bridge" and is "droid"; batch was 32 and is nothing; '
+        "lr was nothing and is 0.1" in str(raised.value)
+    )
+    with pytest.raises(MismatchError, match=r"1: lr was nothing and is 0\.1\. To"):
+        run.resume(state, contract=changed, allow=["data", "batch"])
+    assert state["step"] == 0
+    for allow in (["data.name", "batch", "lr"], "contract", True):
+        assert run.resume(state, contract=changed, allow=allow).step == 1
+
+
+def test_a_missing_contract_is_refused_and_a_given_one_carries_over(run):
+    run.save(1, numbered(1))
+    with pytest.raises(MismatchError, match="has no contract"):
+        run.resume(numbered(0), contract=CONTRACT)
+    run.resume(numbered(0), contract=CONTRACT, allow="contract")
+    run.save(2, numbered(2))
+    with pytest.raises(MismatchError, match="was given none"):
+        run.resume(numbered(0))
+    assert run.resume(numbered(0), contract=CONTRACT).step == 2
+
+
+def tuning(seed):
+    model = mlp(seed)
+    model[0].requires_grad_(False)
+    return model, {"model": Trainable(model), "optim": torch.optim.Adam(model[2].parameters())}
+
+
+def test_resume_loads_a_stored_base_and_then_the_delta(store, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "base").mkdir()  # a run's name comes before a folder's
+    for name, seed in (("base", 0), ("copy", 0), ("other", 1)):
+        save_file(mlp(seed).state_dict(), tmp_path / f"{name}.safetensors")
+        command("import", tmp_path / f"{name}.safetensors", store, f"{name}@0")
+    model, state = tuning(0)
+    train(model, state["optim"])
+    with chunkpoint.open(store, "tuned") as run:
+        run.save(1, state, base="base")
+        assert list(run.load()["model"]) == ["2.weight", "2.bias"]
+
+        for base in (None, "base@0", "copy"):
+            fresh, state = tuning(5)
+            run.resume(state, base=base)
+            assert_same_weights(fresh, model)
+        with pytest.raises(MismatchError, match=r'not on other@.*tensor "0\.bias" differs'):
+            run.resume(state, base="other")
+        run.resume(state, base="other", allow="base")
+        assert_same_weights(fresh[0], mlp(1)[0])
+
+        whole = mlp(6)
+        run.load(into={"model": whole})
+        assert_same_weights(whole, model)
+        with pytest.raises(chunkpoint.NotFoundError, match="neither a path nor stored"):
+            run.save(2, state, base="absent@3")
+
+
+def test_a_base_outlives_its_runs_retention_and_carries_over_a_resume(store):
+    with chunkpoint.open(store, "pre", keep_last=1) as pre:
+        pre.save(1, {"net": mlp(0)}).wait()
+        with chunkpoint.open(store, "tuned", keep_last=1) as run:
+            run.save(1, tuning(0)[1], base="pre@latest").wait()
+            pre.save(2, {"net": mlp(1)}).wait()
+            run.save(2, tuning(0)[1], base="pre@latest")
+        with chunkpoint.open(store, "tuned") as run:
+            model, state = tuning(5)
+            run.resume(state)
+            run.save(3, state)
+            assert run.checkpoint().base == pre.checkpoint(1).address
+    assert_same_weights(model, mlp(0))
+
+
+def test_a_base_in_files_is_compared_by_content_and_not_by_path(store, tmp_path):
+    first, moved = tmp_path / "first", tmp_path / "moved"
+    first.mkdir()
+    save_file(mlp(0).state_dict(), first / "model.safetensors")
+
+    def resume(**options):
+        with chunkpoint.open(store) as run:
+            return run.resume(tuning(0)[1], **options)
+
+    with chunkpoint.open(store) as run:
+        run.save(1, tuning(0)[1], base=first)
+    assert resume().step == 1
+    shutil.copytree(first, moved)
+    (moved / "README.md").write_text("no part of the weights")
+    save_file(mlp(1).state_dict(), first / "model.safetensors")
+    assert resume(base=str(moved)).step == 1
+    for options in ({}, {"base": first}):
+        with pytest.raises(MismatchError, match=r"trained on the base .*first \(SHA-256"):
+            resume(**options)
+    shutil.rmtree(first)
+    with pytest.raises(MismatchError, match="is gone"):
+        resume()
