@@ -3,6 +3,7 @@
  * Schemes match in any case, as in URLs. A child process inherits the registrations. */
 #include "backends/registry.h"
 
+#include "backends/hub/hub.h"
 #include "backends/posix/posix.h"
 #include "backends/s3/s3.h"
 #include "base/buffer.h"
@@ -24,6 +25,7 @@ static const struct {
 } built_in[] = {
     {"file", &posix_ops},
     {"s3", &s3_ops},
+    {"hf", &hub_ops},
 };
 
 typedef struct registration {

@@ -158,11 +158,12 @@ const ckpt_backend_traits *storage_traits(const storage *io)
     return &io->traits;
 }
 
-static int check_writable(const storage *io)
+int storage_check_writable(const storage *io)
 {
     if (io->traits.caps & CKPT_CAP_WRITE)
         return CKPT_OK;
-    return fail(CKPT_EACCESS, "cannot write to %s: its backend is read-only", io->traits.address);
+    return fail(CKPT_EACCESS, "cannot write to %s: its backend is read-only; use a folder or s3://",
+                io->traits.address);
 }
 
 static int attempt_put(void *arg, const ckpt_call *call)
@@ -185,7 +186,7 @@ int storage_put(storage *io, const char *key, const ckpt_bytes *parts, size_t co
                 const cancel_flag *cancel)
 {
     TRY(key_check(key));
-    TRY(check_writable(io));
+    TRY(storage_check_writable(io));
     request r = {.io = io, .key = key, .parts = parts, .count = count, .flags = flags};
     return outcome_of_put(&r, run(io, attempt_put, &r, cancel));
 }
@@ -257,6 +258,21 @@ int storage_stat(storage *io, const char *key, uint64_t *size, const cancel_flag
     return CKPT_OK;
 }
 
+static int attempt_version(void *arg, const ckpt_call *call)
+{
+    request *r = arg;
+    return r->io->backend.ops.version(r->io->self, r->key, &r->size, call);
+}
+
+int storage_version(storage *io, const char *key, uint64_t *version, const cancel_flag *cancel)
+{
+    TRY(key_check(key));
+    request r = {.io = io, .key = key};
+    TRY(run(io, io->backend.ops.version ? attempt_version : attempt_stat, &r, cancel));
+    *version = r.size;
+    return CKPT_OK;
+}
+
 typedef struct listing {
     storage *io;
     const char *prefix;
@@ -310,7 +326,7 @@ int storage_remove(storage *io, const char *const *keys, size_t count, const can
     };
     for (size_t i = 0; i < count; i++)
         TRY(key_check(keys[i]));
-    TRY(check_writable(io));
+    TRY(storage_check_writable(io));
     for (size_t done = 0; done < count; done += BATCH) {
         request r = {.io = io, .keys = keys + done, .count = min_u64(count - done, BATCH)};
         TRY(run(io, attempt_remove, &r, cancel));
@@ -354,7 +370,7 @@ static int attempt_clear_debris(void *arg, const ckpt_call *call)
 int storage_clear_debris(storage *io, const char *prefix, int64_t age_ms, const cancel_flag *cancel)
 {
     TRY(key_check_prefix(prefix));
-    TRY(check_writable(io));
+    TRY(storage_check_writable(io));
     request r = {.io = io, .key = prefix, .age_ms = age_ms};
     return io->backend.ops.clear_debris ? run(io, attempt_clear_debris, &r, cancel) : CKPT_OK;
 }
@@ -382,7 +398,7 @@ int storage_upload_begin(storage_upload **out, storage *io, const char *key,
     const ckpt_backend_ops *ops = &io->backend.ops;
     *out = NULL;
     TRY(key_check(key));
-    TRY(check_writable(io));
+    TRY(storage_check_writable(io));
     if (!ops->upload_begin || !ops->upload_part || !ops->upload_finish || !ops->upload_end)
         return fail(CKPT_EUNSUPPORTED, "%s cannot take an object in pieces", io->traits.address);
     storage_upload *upload = mem_alloc(1, sizeof *upload);

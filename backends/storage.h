@@ -23,6 +23,9 @@ const ckpt_backend_traits *storage_traits(const storage *io);
  * be: no backend can interrupt a system call. */
 int storage_check_stuck(storage *io);
 
+/* CKPT_EACCESS if the backend is read-only. It does no I/O. */
+int storage_check_writable(const storage *io);
+
 /* After any failure of a put-if-absent, CKPT_EEXISTS included, the object there may be the caller's
  * own from an attempt whose reply was lost: read it to find out. */
 int storage_put(storage *io, const char *key, const ckpt_bytes *parts, size_t count, unsigned flags,
@@ -37,6 +40,9 @@ int storage_get_all(storage *io, const char *key, uint64_t size_hint, uint64_t l
                     const cancel_flag *cancel);
 
 int storage_stat(storage *io, const char *key, uint64_t *size, const cancel_flag *cancel);
+
+/* Changes when the object does. Where the backend keeps no versions, it is the size. */
+int storage_version(storage *io, const char *key, uint64_t *version, const cancel_flag *cancel);
 
 /* A retried listing goes on after the last key given, so `found` sees each key once. */
 int storage_list(storage *io, const char *prefix, const char *after, ckpt_list_fn found, void *arg,

@@ -1,5 +1,6 @@
 /* From an address to the one true path of its folder, and from a path to a descriptor. */
 #include "backends/posix/internal.h"
+#include "backends/posix/posix.h"
 
 #include "base/text.h"
 
@@ -59,7 +60,7 @@ static bool skip_start(const char **text, const char *start)
     return matches;
 }
 
-static int spelled_path(char *path, const char *address)
+int path_as_spelled(char *path, const char *address)
 {
     const char *rest = address;
     bool is_url = skip_start(&rest, "file://localhost") || skip_start(&rest, "file://");
@@ -103,7 +104,7 @@ static int descend(char *path, const char *name)
 int path_of_address(char *path, const char *address)
 {
     char spelled[PATH_MAX];
-    TRY(spelled_path(spelled, address));
+    TRY(path_as_spelled(spelled, address));
     memcpy(path, "/", sizeof "/");
     if (spelled[0] != '/' && !getcwd(path, PATH_MAX))
         return fail_errno(errno, "cannot find the current folder, to open %s", address);

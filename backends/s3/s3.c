@@ -7,6 +7,7 @@
 
 #include <string.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #define BUCKET_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789.-_"
 
@@ -127,6 +128,16 @@ static int s3_stat(void *self, const char *key, uint64_t *size, const ckpt_call 
     return rc;
 }
 
+static int s3_version(void *self, const char *key, uint64_t *version, const ckpt_call *call)
+{
+    s3_exchange x;
+    int rc = s3_peek(self, &x, key, call);
+    const char *etag = x.reply.object_size ? http_header(&x.reply, "ETag") : NULL;
+    *version = XXH3_64bits_withSeed(etag, etag ? strlen(etag) : 0, x.reply.object_size);
+    s3_exchange_free(&x);
+    return rc;
+}
+
 static int s3_get(void *self, const char *key, uint64_t offset, void *bytes, size_t size,
                   size_t *got, const ckpt_call *call)
 {
@@ -157,4 +168,5 @@ const ckpt_backend_ops s3_ops = {
     .upload_part = s3_upload_part,
     .upload_finish = s3_upload_finish,
     .upload_end = s3_upload_end,
+    .version = s3_version,
 };

@@ -107,6 +107,10 @@ typedef struct ckpt_backend_ops {
     int (*upload_finish)(void *self, void *upload, uint32_t count, unsigned flags,
                          const ckpt_call *call);
     void (*upload_end)(void *self, void *upload, const ckpt_call *call);
+
+    /* Gives a number that changes when the object is replaced by other bytes. A store's objects
+     * never are, but a plain one may be while it is imported. */
+    int (*version)(void *self, const char *key, uint64_t *version, const ckpt_call *call);
 } ckpt_backend_ops;
 
 /* Serves addresses that start with "SCHEME://" by `ops`, which is copied. A scheme that is taken

@@ -1,0 +1,211 @@
+/* The cache folder that is shared with huggingface_hub:
+ *
+ *     models--ORG--REPO/blobs/CHECKSUM           the bytes
+ *     models--ORG--REPO/snapshots/COMMIT/PATH    a relative link to them
+ *     models--ORG--REPO/refs/REVISION            the commit
+ *     models--ORG--REPO/trees/COMMIT.json        the listing
+ *     .locks/models--ORG--REPO/CHECKSUM.lock     held while a blob is downloaded
+ *
+ * Only blobs have to be written. The rest is done where it can be, so a read-only cache serves. */
+#include "backends/hub/internal.h"
+
+#include "base/text.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static int check_length(int size, const hub_repo *repo)
+{
+    if (size < PATH_MAX)
+        return CKPT_OK;
+    return fail(CKPT_ELIMIT, "a path in the cache at %.200s is too long", repo->settings.cache);
+}
+
+int hub_cache_path(char *path, const hub_repo *repo, const char *part, const char *name)
+{
+    return check_length(
+        snprintf(path, PATH_MAX, "%s/%s/%s/%s", repo->settings.cache, repo->folder, part, name),
+        repo);
+}
+
+int hub_cache_snapshot_path(char *path, const hub_repo *repo, const char *name)
+{
+    char part[sizeof "snapshots/" + COMMIT_DIGITS];
+    snprintf(part, sizeof part, "snapshots/%s", repo->commit);
+    return hub_cache_path(path, repo, part, name);
+}
+
+int hub_cache_failure(int error, const char *path)
+{
+    int status = fail_errno(error, "cannot write %s", path);
+    return fail(status == CKPT_ENOSPACE || status == CKPT_EACCESS ? status : CKPT_EIO,
+                "%s; HF_HUB_CACHE chooses another folder", ckpt_error_message());
+}
+
+int hub_cache_make_way(const char *path)
+{
+    char folder[PATH_MAX];
+    snprintf(folder, sizeof folder, "%s", path);
+    for (char *slash = folder; (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = '\0';
+        if (access(folder, F_OK) != 0 && mkdir(folder, 0777) != 0 && errno != EEXIST)
+            return hub_cache_failure(errno, folder);
+    }
+    return CKPT_OK;
+}
+
+int hub_read_fully(int fd, void *bytes, size_t size, uint64_t offset)
+{
+    for (size_t done = 0; done < size;) {
+        ssize_t got = pread(fd, (char *)bytes + done, size - done, (off_t)(offset + done));
+        if (got == 0 || (got < 0 && errno != EINTR))
+            return got == 0 ? ENODATA : errno;
+        done += got > 0 ? (size_t)got : 0;
+    }
+    return 0;
+}
+
+int hub_write_fully(int fd, const void *bytes, size_t size, uint64_t offset)
+{
+    for (size_t done = 0; done < size;) {
+        ssize_t put = pwrite(fd, (const char *)bytes + done, size - done, (off_t)(offset + done));
+        if (put < 0 && errno != EINTR)
+            return errno;
+        done += put > 0 ? (size_t)put : 0;
+    }
+    return 0;
+}
+
+int hub_read_text(char *text, size_t size, const char *path)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return errno;
+    ssize_t got = read(fd, text, size - 1);
+    int error = got < 0 ? errno : 0;
+    close(fd);
+    while (got > 0 && strchr(" \t\r\n", text[got - 1]))
+        got--;
+    text[got > 0 ? got : 0] = '\0';
+    return error;
+}
+
+/* Puts a file with this text, or a link to it, at `path` in one step. */
+static void place(const char *path, const char *text, bool as_link)
+{
+    uint8_t random[8];
+    char digits[2 * sizeof random + 1], temporary[PATH_MAX + sizeof digits + 8];
+    if (hub_cache_make_way(path) != CKPT_OK || random_fill(random, sizeof random) != CKPT_OK)
+        return;
+    snprintf(temporary, sizeof temporary, "%.*s/%s.tmp", (int)(strrchr(path, '/') - path), path,
+             text_from_bytes(digits, random, sizeof random));
+    int fd = as_link ? -1 : open(temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    bool made = as_link ? symlink(text, temporary) == 0
+                        : fd >= 0 && hub_write_fully(fd, text, strlen(text), 0) == 0;
+    if (fd >= 0 && close(fd) != 0)
+        made = false;
+    if (!made || rename(temporary, path) != 0)
+        unlink(temporary);
+}
+
+static void link_snapshot(const char *path, const listed_file *entry)
+{
+    buffer target = {0};
+    for (const char *slash = entry->file.path; (slash = strchr(slash, '/')); slash++)
+        buffer_printf(&target, "../");
+    buffer_printf(&target, "../../blobs/%s", entry->checksum);
+    if (buffer_status(&target) == CKPT_OK)
+        place(path, buffer_text(&target), true);
+    buffer_free(&target);
+}
+
+/* Done once the commit has a snapshot: huggingface_hub takes a ref without one for damage. */
+static void note_revision(hub_repo *repo)
+{
+    char path[PATH_MAX], text[2 * COMMIT_DIGITS];
+    if (repo->settings.offline || atomic_exchange(&repo->noted, true))
+        return;
+    snprintf(text, sizeof text, "%s.json", repo->commit);
+    if (repo->tree_text && hub_cache_path(path, repo, "trees", text) == CKPT_OK)
+        place(path, repo->tree_text, false);
+    if (strcmp(repo->address.revision, repo->commit) != 0 &&
+        hub_cache_path(path, repo, "refs", repo->address.revision) == CKPT_OK &&
+        (hub_read_text(text, sizeof text, path) != 0 || strcmp(text, repo->commit) != 0))
+        place(path, repo->commit, false);
+}
+
+static bool holds(const char *path, const hub_file *file)
+{
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISREG(status.st_mode) &&
+           (uint64_t)status.st_size == file->size;
+}
+
+bool hub_is_cached(hub_repo *repo, hub_file *file)
+{
+    listed_file *entry = (listed_file *)file;
+    char snapshot[PATH_MAX], blob[PATH_MAX];
+    if (entry->cached)
+        return true;
+    if (hub_cache_snapshot_path(snapshot, repo, file->path) != CKPT_OK)
+        return false;
+    bool linked = holds(snapshot, file);
+    if (!linked) {
+        if (!entry->checksum || hub_cache_path(blob, repo, "blobs", entry->checksum) != CKPT_OK ||
+            !holds(blob, file))
+            return false;
+        link_snapshot(snapshot, entry);
+    }
+    note_revision(repo);
+    pthread_mutex_lock(&repo->lock);
+    const char *path = arena_strdup(&repo->memory, linked ? snapshot : blob);
+    pthread_mutex_unlock(&repo->lock);
+    if (path)
+        entry->cached = path;
+    return path != NULL;
+}
+
+/* Returns an errno value. A holder may delete the file on its way out, leaving us a dead one. */
+static int try_lock(int *fd, const char *path)
+{
+    *fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (*fd < 0)
+        return errno;
+    struct stat status;
+    int error = flock(*fd, LOCK_EX | LOCK_NB) != 0 ? errno : 0;
+    if (!error && fstat(*fd, &status) == 0 && status.st_nlink == 0)
+        error = EWOULDBLOCK;
+    if (error) {
+        close(*fd);
+        *fd = -1;
+    }
+    return error;
+}
+
+int hub_cache_lock(int *fd, const hub_repo *repo, const listed_file *entry,
+                   const cancel_flag *cancel)
+{
+    char path[PATH_MAX];
+    TRY(check_length(snprintf(path, sizeof path, "%s/.locks/%s/%s.lock", repo->settings.cache,
+                              repo->folder, entry->checksum),
+                     repo));
+    TRY(hub_cache_make_way(path));
+    int error;
+    for (int64_t delay_ms = 5; (error = try_lock(fd, path)) == EWOULDBLOCK;)
+        TRY(backoff_sleep(&delay_ms, 200, cancel));
+    bool no_locks = error == ENOSYS || error == ENOLCK || error == EOPNOTSUPP;
+    return error && !no_locks ? hub_cache_failure(error, path) : CKPT_OK;
+}
+
+/* Closing alone would leave the lock with any child that was forked meanwhile. */
+void hub_cache_unlock(int fd)
+{
+    if (fd < 0)
+        return;
+    flock(fd, LOCK_UN);
+    close(fd);
+}

@@ -1,0 +1,395 @@
+/* Talking to the Hub and its CDN: redirects, the token, rate limits, and what refusals mean.
+ *
+ * The token goes to the endpoint's own scheme, host and port, and is decided anew for each hop. */
+#include "backends/hub/internal.h"
+
+#include "base/text.h"
+
+#include <curl/curl.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+enum {
+    MOST_HOPS = 12, /* redirects, and waits for a rate limit */
+    UNREACHABLE_MS = 2000,
+    PATIENCE_MS = 75000, /* outlasts two stalls */
+    STALL_MS = 30000,
+    JSON_LIMIT = 64 << 20
+};
+
+/* One request, with the redirects that it leads to. */
+typedef struct visit {
+    hub_repo *repo;
+    const char *path; /* of the file that is wanted, or NULL */
+    buffer url;       /* moves with each redirect */
+    bool at_hub;      /* whether `url` is the endpoint's */
+    bool stay_at_hub; /* a redirect elsewhere is the answer */
+    http_request request;
+    http_response response;
+} visit;
+
+static void visit_free(visit *v)
+{
+    buffer_free(&v->url);
+    http_response_free(&v->response);
+}
+
+static int set_text(buffer *out, const char *text)
+{
+    out->size = 0;
+    buffer_printf(out, "%s", text);
+    return buffer_status(out);
+}
+
+static bool same_part(CURLU *a, CURLU *b, CURLUPart part)
+{
+    char *first = NULL, *second = NULL;
+    bool same = curl_url_get(a, part, &first, CURLU_DEFAULT_PORT) == CURLUE_OK &&
+                curl_url_get(b, part, &second, CURLU_DEFAULT_PORT) == CURLUE_OK &&
+                strcasecmp(first, second) == 0;
+    curl_free(first);
+    curl_free(second);
+    return same;
+}
+
+static bool same_origin(const char *first, const char *second)
+{
+    CURLU *a = curl_url(), *b = curl_url();
+    bool same = a && b && curl_url_set(a, CURLUPART_URL, first, 0) == CURLUE_OK &&
+                curl_url_set(b, CURLUPART_URL, second, 0) == CURLUE_OK &&
+                same_part(a, b, CURLUPART_SCHEME) && same_part(a, b, CURLUPART_HOST) &&
+                same_part(a, b, CURLUPART_PORT);
+    curl_url_cleanup(a);
+    curl_url_cleanup(b);
+    return same;
+}
+
+/* Moves `url` to a target that may be relative to it. */
+static int follow(buffer *url, const char *target)
+{
+    bool secure = strncasecmp(buffer_text(url), "https:", 6) == 0;
+    CURLU *parsed = curl_url();
+    char *joined = NULL, shown[URL_SHOWN_SIZE];
+    bool valid = parsed && curl_url_set(parsed, CURLUPART_URL, buffer_text(url), 0) == CURLUE_OK &&
+                 curl_url_set(parsed, CURLUPART_URL, target, 0) == CURLUE_OK &&
+                 curl_url_get(parsed, CURLUPART_URL, &joined, 0) == CURLUE_OK &&
+                 (!secure || text_starts_with(joined, "https:"));
+    int rc = valid ? set_text(url, joined)
+                   : fail(CKPT_EIO, "the Hub pointed to %s, which is no %sURL",
+                          url_shown(shown, target), secure ? "https:// " : "");
+    curl_free(joined);
+    curl_url_cleanup(parsed);
+    return rc;
+}
+
+static int64_t longest_silence_ms(const hub_repo *repo)
+{
+    int64_t wanted = repo->settings.stall_ms ? repo->settings.stall_ms : STALL_MS;
+    return (int64_t)min_u64((uint64_t)wanted, (uint64_t)repo->timeout_ms / 4 + 1);
+}
+
+static int send_once(visit *v, const ckpt_call *call)
+{
+    hub_repo *repo = v->repo;
+    bool with_token = v->at_hub && repo->settings.token;
+    char *authorization =
+        with_token ? mem_format("Authorization: Bearer %s", repo->settings.token) : NULL;
+    if (with_token && !authorization)
+        return CKPT_ENOMEM;
+    const char *headers[] = {"Accept-Encoding: identity", authorization};
+    http_request request = v->request;
+    request.url = buffer_text(&v->url);
+    request.headers = headers;
+    request.header_count = with_token ? 2 : 1;
+    request.stall_ms = longest_silence_ms(repo);
+    int rc = http_send(repo->pool, &request, &v->response, call);
+    mem_free(authorization);
+    if (v->response.connected)
+        repo->reached = true;
+    /* A link that has worked may come back. One that never has is probably not there. */
+    if (rc == CKPT_ETEMPORARY && !repo->reached &&
+        clock_steady_ms() - call->started_ms > UNREACHABLE_MS)
+        return fail(CKPT_EIO,
+                    "cannot reach the Hub (%s): check the network and HF_ENDPOINT, or set "
+                    "HF_HUB_OFFLINE=1 to use the cache",
+                    ckpt_error_message());
+    return rc;
+}
+
+/* The seconds in `RateLimit: "resolvers";r=0;t=55`, if the quota is used up; else 0. */
+static uint64_t seconds_until_quota(const http_response *response)
+{
+    const char *text = response->status == 429 ? http_header(response, "RateLimit") : NULL;
+    const char *left = text ? strstr(text, "r=") : NULL, *wait = left ? strstr(left, "t=") : NULL;
+    return wait && strtoull(left + 2, NULL, 10) == 0 ? strtoull(wait + 2, NULL, 10) : 0;
+}
+
+static int wait_for_quota(const visit *v, uint64_t seconds, const ckpt_call *call)
+{
+    if (seconds >= (uint64_t)v->repo->timeout_ms / 1000)
+        return fail(CKPT_EIO, "the Hub's rate limit is used up: try again in %" PRIu64 " s%s",
+                    seconds, v->repo->settings.token ? "" : ", or set HF_TOKEN for a higher one");
+    for (int64_t until = clock_steady_ms() + 1000 * (int64_t)seconds; clock_steady_ms() < until;) {
+        TRY(ckpt_call_check(call));
+        usleep(20 * 1000);
+    }
+    return CKPT_OK;
+}
+
+static int explain_status(const visit *v, int status)
+{
+    const char *said = http_header(&v->response, "X-Error-Message");
+    const char *token = v->repo->settings.token;
+    bool quote = said && !(token && strstr(said, token));
+    char shown[URL_SHOWN_SIZE];
+    return fail(status, "%s answered with status %d%s%.200s",
+                url_shown(shown, buffer_text(&v->url)), v->response.status, quote ? ": " : "",
+                quote ? said : "");
+}
+
+static bool header_has(const visit *v, const char *name, const char *words)
+{
+    const char *value = http_header(&v->response, name);
+    return value && strstr(value, words);
+}
+
+static int explain_refusal(const visit *v)
+{
+    const hub_settings *settings = &v->repo->settings;
+    const hub_address *address = &v->repo->address;
+    int status = v->response.status;
+    char shown[URL_SHOWN_SIZE];
+    if (header_has(v, "X-Error-Code", "GatedRepo"))
+        return fail(CKPT_EACCESS, "the repository is gated: ask for access at %s/%s, %s%s",
+                    url_shown(shown, settings->endpoint), address->web_path,
+                    settings->token ? "from the account whose token is in "
+                                    : "then set HF_TOKEN or run `hf auth login`",
+                    settings->token ? settings->token_source : "");
+    if (header_has(v, "X-Error-Code", "RevisionNotFound"))
+        return fail(CKPT_ENOTFOUND, "the repository has no branch, tag or commit '%s'",
+                    address->revision);
+    if (header_has(v, "X-Error-Code", "EntryNotFound") || (status == 404 && v->path))
+        return fail(CKPT_ENOTFOUND, "the Hub has no such file or folder");
+    if (settings->token && header_has(v, "X-Error-Message", "Invalid credentials"))
+        return fail(CKPT_EACCESS, "the Hub refused the token in %s: make a new one",
+                    settings->token_source);
+    if (status == 401 || status == 404)
+        return fail(CKPT_ENOTFOUND, "no such %s repository, or a private one: check the name, %s%s",
+                    address->type,
+                    settings->token ? "and the rights of the token in "
+                                    : "or set HF_TOKEN or run `hf auth login`",
+                    settings->token ? settings->token_source : "");
+    return explain_status(v, status == 403 ? CKPT_EACCESS : CKPT_EIO);
+}
+
+static int conclude(const visit *v, const ckpt_call *call)
+{
+    if (v->response.status / 100 == 2)
+        return CKPT_OK;
+    if (http_status_is_temporary(v->response.status)) {
+        TRY(http_wait_as_asked(&v->response, call));
+        return explain_status(v, CKPT_ETEMPORARY);
+    }
+    return v->at_hub ? explain_refusal(v) : explain_status(v, CKPT_EIO);
+}
+
+/* CKPT_OK means a 2xx reply, or with `stay_at_hub` that `url` has left the Hub. */
+static int make_visit(visit *v, const ckpt_call *call)
+{
+    for (unsigned hops = 0; hops < MOST_HOPS; hops++) {
+        v->at_hub = same_origin(buffer_text(&v->url), v->repo->settings.endpoint);
+        if (hops > 0 && v->stay_at_hub && !v->at_hub)
+            return CKPT_OK;
+        TRY(send_once(v, call));
+        const char *target = http_header(&v->response, "Location");
+        uint64_t seconds = seconds_until_quota(&v->response);
+        if (target && v->response.status / 100 == 3)
+            TRY(follow(&v->url, target));
+        else if (seconds > 0)
+            TRY(wait_for_quota(v, seconds, call));
+        else
+            return conclude(v, call);
+    }
+    explain_status(v, CKPT_EIO);
+    return fail_within(CKPT_EIO, "gave up after %d requests", MOST_HOPS);
+}
+
+/* There is no deadline, since a download takes as long as it needs. Silence is what times out. */
+int hub_retry(const hub_repo *repo, call_attempt attempt, void *arg, const cancel_flag *cancel)
+{
+    if (repo->settings.offline)
+        return fail(CKPT_EIO, "not in the cache at %s, and HF_HUB_OFFLINE is set: unset it",
+                    repo->settings.cache);
+    uint64_t patience = max_u64(PATIENCE_MS, 2 * (uint64_t)longest_silence_ms(repo));
+    return call_with_retries(attempt, arg, 0,
+                             (int64_t)min_u64(patience, (uint64_t)repo->timeout_ms), cancel);
+}
+
+/* ---- The API ---- */
+
+typedef struct query {
+    visit trip;
+    const buffer *url;
+} query;
+
+static int attempt_query(void *arg, const ckpt_call *call)
+{
+    query *q = arg;
+    TRY(set_text(&q->trip.url, buffer_text(q->url)));
+    return make_visit(&q->trip, call);
+}
+
+/* From `Link: <URL>; rel="next"`, which may list other links too. */
+static int find_next_page(buffer *url, const visit *v)
+{
+    const char *links = http_header(&v->response, "Link");
+    const char *relation = links ? strstr(links, "rel=\"next\"") : NULL;
+    const char *start = relation ? memrchr(links, '<', (size_t)(relation - links)) : NULL;
+    if (!start)
+        return set_text(url, "");
+    TRY(set_text(url, buffer_text(&v->url)));
+    char *target = mem_format("%.*s", (int)strcspn(start + 1, ">"), start + 1);
+    int rc = target ? follow(url, target) : CKPT_ENOMEM;
+    mem_free(target);
+    return rc;
+}
+
+int hub_get_json(json_t **out, hub_repo *repo, buffer *url, const cancel_flag *cancel)
+{
+    *out = NULL;
+    TRY(buffer_status(url));
+    query q = {{.repo = repo, .request.body_limit = JSON_LIMIT}, url};
+    int rc = hub_retry(repo, attempt_query, &q, cancel);
+    if (rc == CKPT_OK)
+        rc = find_next_page(url, &q.trip);
+    char shown[URL_SHOWN_SIZE];
+    const buffer *body = &q.trip.response.body;
+    if (rc == CKPT_OK && !(*out = json_loadb(buffer_text(body), body->size, 0, NULL)))
+        rc = fail(CKPT_EIO, "%s did not answer with JSON: check HF_ENDPOINT and any proxy",
+                  url_shown(shown, buffer_text(&q.trip.url)));
+    visit_free(&q.trip);
+    return rc;
+}
+
+/* ---- Files ---- */
+
+typedef struct stream {
+    hub_repo *repo;
+    listed_file *entry;
+    uint64_t offset, end;
+    http_sink sink;
+    void *arg;
+} stream;
+
+static int aim_at_hub(visit *v)
+{
+    const hub_repo *repo = v->repo;
+    buffer_printf(&v->url, "%s/%s/resolve/%s/", repo->settings.endpoint, repo->address.web_path,
+                  repo->commit);
+    url_encode_path(&v->url, v->path);
+    return buffer_status(&v->url);
+}
+
+static int resolve(listed_file *entry, hub_repo *repo, const ckpt_call *call)
+{
+    visit v = {
+        .repo = repo, .path = entry->file.path, .stay_at_hub = true, .request.method = "HEAD"};
+    int rc = aim_at_hub(&v);
+    if (rc == CKPT_OK)
+        rc = make_visit(&v, call);
+    if (rc == CKPT_OK && !(entry->location = mem_strdup(buffer_text(&v.url))))
+        rc = CKPT_ENOMEM;
+    visit_free(&v);
+    return rc;
+}
+
+/* The Hub counts each resolve against a quota, so all ranges of a file share one. */
+static int aim_at_location(visit *v, bool *reused, listed_file *entry, const ckpt_call *call)
+{
+    pthread_mutex_lock(&entry->lock);
+    *reused = entry->location != NULL;
+    int rc = *reused ? CKPT_OK : resolve(entry, v->repo, call);
+    if (rc == CKPT_OK)
+        rc = set_text(&v->url, entry->location);
+    pthread_mutex_unlock(&entry->lock);
+    return rc;
+}
+
+static void forget_location(listed_file *entry, const char *expired)
+{
+    pthread_mutex_lock(&entry->lock);
+    if (entry->location && strcmp(entry->location, expired) == 0) {
+        mem_free(entry->location);
+        entry->location = NULL;
+    }
+    pthread_mutex_unlock(&entry->lock);
+}
+
+static int visit_location(visit *v, listed_file *entry, const ckpt_call *call)
+{
+    bool reused;
+    TRY(aim_at_location(v, &reused, entry, call));
+    char *used = mem_strdup(buffer_text(&v->url));
+    if (!used)
+        return CKPT_ENOMEM;
+    int rc = make_visit(v, call);
+    if (rc == CKPT_EIO && !v->at_hub && v->response.status / 100 == 4) {
+        forget_location(entry, used);
+        rc = reused ? CKPT_ETEMPORARY : rc;
+    }
+    mem_free(used);
+    return rc;
+}
+
+static int check_reply(stream *s, const http_response *response, uint64_t wanted)
+{
+    uint64_t size = s->entry->file.size;
+    if (response->status / 100 != 2)
+        return CKPT_OK;
+    if (response->object_size != UINT64_MAX && response->object_size != size)
+        return fail(CKPT_EIO,
+                    "the server's file has %" PRIu64 " bytes, but the repository lists %" PRIu64,
+                    response->object_size, size);
+    if (response->status == 200 && wanted < size)
+        s->repo->ignores_ranges = true;
+    return CKPT_OK;
+}
+
+/* An attempt that brought any bytes counts as a success, so patience runs from the last byte. */
+static int attempt_stream(void *arg, const ckpt_call *call)
+{
+    stream *s = arg;
+    uint64_t wanted = s->end - s->offset;
+    visit v = {
+        .repo = s->repo,
+        .path = s->entry->file.path,
+        .request = {
+            .range_offset = s->offset, .range_size = wanted, .sink = s->sink, .sink_arg = s->arg}};
+    bool small = s->entry->file.size <= SMALL_FILE_BYTES;
+    int rc = small ? aim_at_hub(&v) : visit_location(&v, s->entry, call);
+    if (small && rc == CKPT_OK)
+        rc = make_visit(&v, call);
+    uint64_t got = v.response.status / 100 == 2 ? v.response.delivered : 0;
+    if (check_reply(s, &v.response, wanted) != CKPT_OK)
+        rc = CKPT_EIO;
+    visit_free(&v);
+    s->offset += got;
+    if (rc == CKPT_OK && got == 0)
+        return fail(CKPT_ETEMPORARY, "the reply was cut short");
+    if (rc == CKPT_ETEMPORARY && got > 0)
+        return CKPT_OK;
+    /* The file is in the listing, so its absence is a failure to serve it. */
+    return rc == CKPT_ENOTFOUND ? CKPT_EIO : rc;
+}
+
+int hub_stream(hub_repo *repo, listed_file *entry, uint64_t offset, uint64_t size, http_sink sink,
+               void *arg, const cancel_flag *cancel)
+{
+    stream s = {repo, entry, offset, offset + size, sink, arg};
+    while (s.offset < s.end)
+        TRY(hub_retry(repo, attempt_stream, &s, cancel));
+    return CKPT_OK;
+}

@@ -1,0 +1,262 @@
+/* Downloading a whole file into the cache, in parallel parts.
+ *
+ * The parts go to a file beside the blob, which ends in a byte for each part that says whether it
+ * has arrived. A later process goes on from there. Those marks are not synced: the checksum, which
+ * the file must pass before it gets its name, covers them too. */
+#include "backends/hub/internal.h"
+
+#include "base/text.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <openssl/evp.h>
+#include <string.h>
+#include <unistd.h>
+
+enum {
+    PART_BYTES = 8 << 20,
+    HASH_BYTES = 1 << 20
+};
+
+#define LARGEST_FILE (UINT64_C(1) << 44)
+
+typedef struct download {
+    hub_repo *repo;
+    listed_file *entry;
+    _Atomic uint64_t *arrived;
+    const cancel_flag *cancel;
+    char blob[PATH_MAX], path[PATH_MAX + 64];
+    int fd;
+    size_t part_count;
+    atomic_bool *has_part;
+    atomic_bool has_any;
+
+    pthread_mutex_t hashing; /* guards the rest */
+    EVP_MD_CTX *digest;
+    size_t hashed_parts;
+    uint8_t *scratch;
+} download;
+
+static uint64_t part_size(const download *self, size_t part)
+{
+    return min_u64(PART_BYTES, self->entry->file.size - (uint64_t)part * PART_BYTES);
+}
+
+static void note_part(download *self, size_t part)
+{
+    if (!atomic_exchange(&self->has_part[part], true) && self->arrived)
+        *self->arrived += part_size(self, part);
+    self->has_any = true;
+}
+
+static int hash_arrived_parts(download *self)
+{
+    for (; self->hashed_parts < self->part_count && self->has_part[self->hashed_parts];
+         self->hashed_parts++) {
+        uint64_t start = (uint64_t)self->hashed_parts * PART_BYTES;
+        uint64_t end = start + part_size(self, self->hashed_parts);
+        TRY(cancel_check(self->cancel));
+        for (uint64_t at = start; at < end; at += HASH_BYTES) {
+            size_t size = min_u64(HASH_BYTES, end - at);
+            int error = hub_read_fully(self->fd, self->scratch, size, at);
+            if (error)
+                return fail_errno(error, "cannot read %s", self->path);
+            EVP_DigestUpdate(self->digest, self->scratch, size);
+        }
+    }
+    return CKPT_OK;
+}
+
+/* Whole parts that one request brings. */
+typedef struct span {
+    download *job;
+    uint64_t offset;
+    size_t part; /* the one that is arriving */
+} span;
+
+static int take_bytes(void *arg, const void *bytes, size_t size)
+{
+    span *at = arg;
+    download *self = at->job;
+    uint64_t file_size = self->entry->file.size;
+    int error = hub_write_fully(self->fd, bytes, size, at->offset);
+    at->offset += size;
+    while (!error && at->part < self->part_count &&
+           at->offset >= (uint64_t)at->part * PART_BYTES + part_size(self, at->part)) {
+        error = hub_write_fully(self->fd, "\1", 1, file_size + at->part);
+        note_part(self, at->part++);
+    }
+    return error ? hub_cache_failure(error, self->path) : CKPT_OK;
+}
+
+static int fetch_span(download *self, size_t part, uint64_t size)
+{
+    span at = {self, (uint64_t)part * PART_BYTES, part};
+    return hub_stream(self->repo, self->entry, at.offset, size, take_bytes, &at, self->cancel);
+}
+
+static int fetch_part(void *arg, unsigned worker, size_t part)
+{
+    (void)worker;
+    download *self = arg;
+    if (self->has_part[part] || self->repo->ignores_ranges)
+        return CKPT_OK;
+    TRY(fetch_span(self, part, part_size(self, part)));
+    sync_file_range(self->fd, (off_t)part * PART_BYTES, PART_BYTES, SYNC_FILE_RANGE_WRITE);
+    if (pthread_mutex_trylock(&self->hashing) != 0)
+        return CKPT_OK;
+    int rc = hash_arrived_parts(self);
+    pthread_mutex_unlock(&self->hashing);
+    return rc;
+}
+
+/* Git hashes a small file behind a header that gives its size. */
+static int begin_digest(download *self)
+{
+    bool large = self->entry->is_large;
+    char header[32];
+    int size = snprintf(header, sizeof header, "blob %" PRIu64, self->entry->file.size) + 1;
+    self->hashed_parts = 0;
+    if (EVP_DigestInit_ex(self->digest, large ? EVP_sha256() : EVP_sha1(), NULL) != 1)
+        return fail(CKPT_EUNSUPPORTED, "OpenSSL refuses to compute the file's checksum");
+    EVP_DigestUpdate(self->digest, header, large ? 0 : (size_t)size);
+    return CKPT_OK;
+}
+
+static int fetch_and_check(bool *good, download *self)
+{
+    TRY(begin_digest(self));
+    TRY(parallel_for(self->part_count, HUB_CONNECTIONS, fetch_part, self));
+    TRY(hash_arrived_parts(self));
+    /* A server that ignores ranges would send the start of the file again for every part. */
+    size_t missing = self->hashed_parts;
+    if (missing < self->part_count)
+        TRY(fetch_span(self, missing, self->entry->file.size - (uint64_t)missing * PART_BYTES));
+    TRY(hash_arrived_parts(self));
+    uint8_t sum[EVP_MAX_MD_SIZE];
+    char digits[2 * sizeof sum + 1];
+    unsigned size = 0;
+    EVP_DigestFinal_ex(self->digest, sum, &size);
+    *good = strcmp(text_from_bytes(digits, sum, size), self->entry->checksum) == 0;
+    return CKPT_OK;
+}
+
+static int forget_parts(download *self)
+{
+    for (size_t i = 0; i < self->part_count; i++)
+        self->has_part[i] = false;
+    self->has_any = false;
+    if (self->arrived)
+        *self->arrived -= self->entry->file.size;
+    return ftruncate(self->fd, 0) == 0 ? CKPT_OK : hub_cache_failure(errno, self->path);
+}
+
+static int publish(download *self)
+{
+    if (ftruncate(self->fd, (off_t)self->entry->file.size) != 0 || fsync(self->fd) != 0 ||
+        rename(self->path, self->blob) != 0)
+        return hub_cache_failure(errno, self->blob);
+    return CKPT_OK;
+}
+
+static int complete(download *self)
+{
+    for (size_t i = 0; i < self->part_count; i++) {
+        char mark = 0;
+        if (hub_read_fully(self->fd, &mark, 1, self->entry->file.size + i) == 0 && mark)
+            note_part(self, i);
+    }
+    /* The first may fail by an accident on the way, or by what a crash left. */
+    for (unsigned tries = 0; tries < 2; tries++) {
+        bool good;
+        TRY(fetch_and_check(&good, self));
+        if (good)
+            return publish(self);
+        TRY(forget_parts(self));
+    }
+    return fail(CKPT_EIO,
+                "the download does not match its %s checksum, twice over, and was discarded: check "
+                "HF_ENDPOINT and any proxy",
+                self->entry->is_large ? "SHA-256" : "Git");
+}
+
+/* Without a lock, the file must be one that no other process can be writing. */
+static int open_incomplete(download *self, bool locked)
+{
+    uint8_t random[8];
+    char digits[2 * sizeof random + 1], snapshots[PATH_MAX];
+    TRY(random_fill(random, sizeof random));
+    TRY(hub_cache_path(self->blob, self->repo, "blobs", self->entry->checksum));
+    TRY(hub_cache_path(snapshots, self->repo, "snapshots", ""));
+    TRY(hub_cache_make_way(snapshots));
+    TRY(hub_cache_make_way(self->blob));
+    snprintf(self->path, sizeof self->path, "%s.%s.incomplete", self->blob,
+             locked ? "chunkpoint" : text_from_bytes(digits, random, sizeof random));
+    self->fd = open(self->path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
+    return self->fd < 0 ? hub_cache_failure(errno, self->path) : CKPT_OK;
+}
+
+static int fetch_blob(download *self, bool locked)
+{
+    TRY(open_incomplete(self, locked));
+    self->part_count = round_up(self->entry->file.size, PART_BYTES) / PART_BYTES;
+    self->has_part = mem_alloc(self->part_count + 1, sizeof *self->has_part);
+    self->scratch = mem_resize(NULL, min_u64(HASH_BYTES, self->entry->file.size + 1));
+    self->digest = EVP_MD_CTX_new();
+    pthread_mutex_init(&self->hashing, NULL);
+    int rc = self->has_part && self->scratch && self->digest
+                 ? complete(self)
+                 : fail(CKPT_ENOMEM, "out of memory for a download");
+    if (rc != CKPT_OK && (!locked || !self->has_any || rc == CKPT_ENOSPACE))
+        unlink(self->path);
+    close(self->fd);
+    pthread_mutex_destroy(&self->hashing);
+    EVP_MD_CTX_free(self->digest);
+    mem_free(self->scratch);
+    mem_free(self->has_part);
+    return rc;
+}
+
+static int drop_bytes(void *arg, const void *bytes, size_t size)
+{
+    (void)arg, (void)bytes, (void)size;
+    return CKPT_OK;
+}
+
+/* Offline, and for a gated file, whose checksum is withheld, asking for a byte gives the reason. */
+static int refuse(download *self)
+{
+    TRY(hub_stream(self->repo, self->entry, 0, 1, drop_bytes, NULL, self->cancel));
+    return fail(CKPT_EIO, "the Hub's listing gives it no well-formed checksum: check HF_ENDPOINT");
+}
+
+static int bring_to_cache(download *self)
+{
+    hub_file *file = &self->entry->file;
+    int lock = -1, rc = CKPT_OK;
+    if (!hub_is_cached(self->repo, file)) {
+        if (!self->entry->checksum || self->repo->settings.offline)
+            return refuse(self);
+        if (file->size > LARGEST_FILE)
+            return fail(CKPT_ELIMIT, "its size is past the limit of 16 TiB");
+        TRY(hub_cache_lock(&lock, self->repo, self->entry, self->cancel));
+    }
+    if (!hub_is_cached(self->repo, file))
+        rc = fetch_blob(self, lock >= 0);
+    else if (self->arrived)
+        *self->arrived += file->size;
+    if (rc == CKPT_OK && !hub_is_cached(self->repo, file))
+        rc = fail(CKPT_EIO, "it vanished from the cache at %s", self->repo->settings.cache);
+    hub_cache_unlock(lock);
+    return rc;
+}
+
+int hub_download(hub_repo *repo, hub_file *file, _Atomic uint64_t *arrived,
+                 const cancel_flag *cancel)
+{
+    download job = {
+        .repo = repo, .entry = (listed_file *)file, .arrived = arrived, .cancel = cancel};
+    int rc = bring_to_cache(&job);
+    return rc == CKPT_OK ? rc : fail_within(rc, "%s/%s", repo->address.name, file->path);
+}

@@ -1,0 +1,108 @@
+/* What the files of the Hub backend share. */
+#ifndef BACKENDS_HUB_INTERNAL_H
+#define BACKENDS_HUB_INTERNAL_H
+
+#include "backends/call.h"
+#include "backends/http/http.h"
+#include "backends/hub/hub.h"
+
+#include <jansson.h>
+#include <limits.h>
+
+enum {
+    COMMIT_DIGITS = 40,
+    SMALL_FILE_BYTES = 1 << 20, /* is always fetched whole, in one request */
+    HUB_CONNECTIONS = 8
+};
+
+typedef struct hub_address {
+    const char *type;     /* "model", "dataset" or "space" */
+    const char *id;       /* "ORG/REPO" */
+    const char *web_path; /* "ORG/REPO" or "datasets/ORG/REPO" */
+    const char *revision, *path;
+    const char *name; /* the address without its path */
+} hub_address;
+
+typedef struct hub_settings {
+    const char *endpoint, *cache, *ca_bundle;
+    const char *token, *token_source; /* NULL without a token */
+    int64_t stall_ms;                 /* 0 if it is not set */
+    bool offline;
+} hub_settings;
+
+typedef struct listed_file {
+    hub_file file;
+    /* SHA-256 for a large file, else the Git blob id; the file's name in the cache. NULL if the
+     * Hub gave none that is well-formed, as for a gated repository. */
+    const char *checksum;
+    bool is_large;
+    _Atomic(const char *) cached; /* its place in the cache, once it has been seen there */
+
+    pthread_mutex_t lock; /* held while the file is resolved */
+    char *location;       /* where its bytes are served, often by a URL that expires */
+} listed_file;
+
+struct hub_repo {
+    hub_address address;
+    hub_settings settings;
+    int64_t timeout_ms;
+    http_pool *pool;
+    const char *folder; /* the repository's, in the cache */
+    char commit[COMMIT_DIGITS + 1];
+    listed_file *files; /* sorted by path */
+    size_t file_count;
+    char *tree_text; /* a whole listing that the cache lacks, or NULL */
+
+    atomic_bool reached;        /* the Hub has answered once */
+    atomic_bool ignores_ranges; /* a range was answered with the whole file */
+    atomic_bool noted;          /* the cache has the revision and the listing */
+
+    pthread_mutex_t lock; /* guards `memory` once the repository is open */
+    arena memory;
+};
+
+/* address.c and settings.c */
+
+int hub_address_parse(hub_address *out, arena *memory, const char *text);
+int hub_settings_read(hub_settings *out, arena *memory);
+bool hub_is_hex(const char *text, size_t digits);
+
+/* client.c */
+
+/* Repeats an attempt through passing errors. */
+int hub_retry(const hub_repo *repo, call_attempt attempt, void *arg, const cancel_flag *cancel);
+
+/* Gets a JSON reply, with retries. If there is another page, `url` becomes its URL; else empty. */
+int hub_get_json(json_t **out, hub_repo *repo, buffer *url, const cancel_flag *cancel);
+
+/* Gives `sink` the bytes of a range, in order and once each, going on where a reply was cut. */
+int hub_stream(hub_repo *repo, listed_file *entry, uint64_t offset, uint64_t size, http_sink sink,
+               void *arg, const cancel_flag *cancel);
+
+/* tree.c */
+
+int hub_pin_and_list(hub_repo *repo, const cancel_flag *cancel);
+
+/* cache.c. Every `path` that is written to holds PATH_MAX bytes. */
+
+int hub_cache_path(char *path, const hub_repo *repo, const char *part, const char *name);
+int hub_cache_snapshot_path(char *path, const hub_repo *repo, const char *name);
+
+/* Makes the folders above `path`. */
+int hub_cache_make_way(const char *path);
+int hub_cache_failure(int error, const char *path);
+
+/* Takes the lock that huggingface_hub takes for a blob. `*fd` is -1 where there are no locks. */
+int hub_cache_lock(int *fd, const hub_repo *repo, const listed_file *entry,
+                   const cancel_flag *cancel);
+void hub_cache_unlock(int fd);
+
+/* Reads at most size - 1 bytes of a file as text without surrounding space. Returns an errno value.
+ */
+int hub_read_text(char *text, size_t size, const char *path);
+
+/* Reads exactly `size` bytes. Returns an errno value. */
+int hub_read_fully(int fd, void *bytes, size_t size, uint64_t offset);
+int hub_write_fully(int fd, const void *bytes, size_t size, uint64_t offset);
+
+#endif

@@ -1,0 +1,114 @@
+/* The environment variables of huggingface_hub, read when a repository is opened. */
+#include "backends/hub/internal.h"
+
+#include "base/text.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+enum {
+    LONGEST_TOKEN = 8192,
+    LONGEST_STALL_S = 24 * 3600
+};
+
+/* NULL for a variable that is empty. */
+static const char *variable(const char *name)
+{
+    const char *value = secure_getenv(name);
+    return value && *value ? value : NULL;
+}
+
+static const char *either(const char *name, const char *other_name)
+{
+    return variable(name) ? variable(name) : variable(other_name);
+}
+
+static bool is_true(const char *value)
+{
+    static const char *const words[] = {"1", "on", "yes", "true"};
+    for (size_t i = 0; value && i < COUNT_OF(words); i++)
+        if (strcasecmp(value, words[i]) == 0)
+            return true;
+    return false;
+}
+
+/* `given`, or else `name` in `folder`, with a leading ~ expanded. NULL stands for no memory. */
+static const char *choose_path(arena *memory, const char *given, const char *folder,
+                               const char *name)
+{
+    if (!given)
+        return folder ? arena_format(memory, "%s/%s", folder, name) : NULL;
+    bool at_home = (text_starts_with(given, "~/") || strcmp(given, "~") == 0) && variable("HOME");
+    return arena_format(memory, "%s%s", at_home ? variable("HOME") : "", given + at_home);
+}
+
+static int keep_token(hub_settings *out, arena *memory, const char *text, const char *source)
+{
+    text += text_starts_with(text, "\xef\xbb\xbf") ? 3 : 0;
+    text += strspn(text, " \t\r\n");
+    size_t size = strcspn(text, " \t\r\n");
+    if (size == 0)
+        return CKPT_OK;
+    out->token = arena_format(memory, "%.*s", (int)size, text);
+    out->token_source = source;
+    if (!out->token)
+        return CKPT_ENOMEM;
+    if (text[size + strspn(text + size, " \t\r\n")] || text_has_control(out->token) ||
+        !text_is_utf8(out->token))
+        return fail(CKPT_EINVAL, "%s must hold one Hub token as UTF-8 text, and nothing else",
+                    source);
+    return CKPT_OK;
+}
+
+static int read_token(hub_settings *out, arena *memory, const char *home)
+{
+    if (is_true(variable("HF_HUB_DISABLE_IMPLICIT_TOKEN")))
+        return CKPT_OK;
+    const char *name = variable("HF_TOKEN") ? "HF_TOKEN" : "HUGGING_FACE_HUB_TOKEN";
+    if (variable(name))
+        return keep_token(out, memory, variable(name), name);
+    const char *path = choose_path(memory, variable("HF_TOKEN_PATH"), home, "token");
+    if (!path)
+        return CKPT_ENOMEM;
+    char text[LONGEST_TOKEN];
+    int error = hub_read_text(text, sizeof text, path);
+    if (error == ENOENT || error == ENOTDIR)
+        return CKPT_OK;
+    return error ? fail_errno(error, "cannot read the Hub token in %s", path)
+                 : keep_token(out, memory, text, path);
+}
+
+static int read_endpoint(hub_settings *out, arena *memory)
+{
+    const char *given = variable("HF_ENDPOINT");
+    char *endpoint = arena_strdup(memory, given ? given : "https://huggingface.co");
+    if (!endpoint)
+        return CKPT_ENOMEM;
+    if (strncasecmp(endpoint, "http://", 7) != 0 && strncasecmp(endpoint, "https://", 8) != 0)
+        return fail(CKPT_EINVAL, "HF_ENDPOINT must start with https:// or http://");
+    for (size_t end = strlen(endpoint); endpoint[end - 1] == '/';)
+        endpoint[--end] = '\0';
+    out->endpoint = endpoint;
+    return CKPT_OK;
+}
+
+int hub_settings_read(hub_settings *out, arena *memory)
+{
+    const char *cache = either("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE");
+    if (!cache && !variable("HF_HOME") && !either("XDG_CACHE_HOME", "HOME"))
+        return fail(CKPT_EINVAL, "there is no folder for the Hub's cache: set HF_HOME");
+    const char *caches = variable("XDG_CACHE_HOME");
+    caches = choose_path(memory, caches ? caches : "~/.cache", NULL, NULL);
+    const char *home = choose_path(memory, variable("HF_HOME"), caches, "huggingface");
+    out->cache = choose_path(memory, cache, home, "hub");
+    if (!home || !out->cache)
+        return CKPT_ENOMEM;
+    out->offline = is_true(either("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"));
+    out->ca_bundle = either("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE");
+    const char *stall = variable("HF_HUB_DOWNLOAD_TIMEOUT");
+    out->stall_ms = stall ? 1000 * (int64_t)min_u64(strtoull(stall, NULL, 10), LONGEST_STALL_S) : 0;
+    TRY(read_endpoint(out, memory));
+    return out->offline ? CKPT_OK : read_token(out, memory, home);
+}
