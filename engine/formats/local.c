@@ -1,19 +1,28 @@
 /* Addresses, folder listings and a bounded cache of descriptors. */
 #include "engine/formats/local.h"
 
+#include "backends/posix/posix.h"
 #include "base/text.h"
 
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
+
+bool local_is_address(const char *address)
+{
+    return !text_starts_with(address + strcspn(address, ":/"), ":/") ||
+           strncasecmp(address, "file://", strlen("file://")) == 0;
+}
 
 int local_path(char **path, arena *memory, const char *address)
 {
-    if (text_starts_with(address + strcspn(address, ":/"), "://"))
-        return fail(CKPT_EUNSUPPORTED, "%s is a URL: import and export take local paths", address);
-    *path = arena_strdup(memory, address);
+    char spelled[PATH_MAX];
+    TRY(path_as_spelled(spelled, address));
+    *path = arena_strdup(memory, spelled);
     return *path ? CKPT_OK : CKPT_ENOMEM;
 }
 

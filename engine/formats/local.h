@@ -5,7 +5,10 @@
 #include "base/system.h"
 #include "engine/formats/paths.h"
 
-/* Copies an address that is a path, and refuses a URL. */
+/* Whether the address is a path or a file:// URL. */
+bool local_is_address(const char *address);
+
+/* The path that such an address spells. */
 int local_path(char **path, arena *memory, const char *address);
 
 /* Appends the names in a folder below `root` ("" for `root` itself), sorted. On failure the

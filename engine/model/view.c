@@ -68,6 +68,32 @@ bool view_repeats(const view *memory)
     return false;
 }
 
+int view_of_destination(view *out, region *area, const ckpt_entry *entry, const ckpt_piece *given,
+                        arena *memory)
+{
+    if (given->dtype != CKPT_DTYPE_NONE && given->dtype != entry->dtype)
+        return fail(CKPT_EINVAL, "it was saved as %s, not %s", ckpt_dtype_name(entry->dtype),
+                    ckpt_dtype_name(given->dtype) ? ckpt_dtype_name(given->dtype)
+                                                  : "an unknown dtype");
+    if (given->shape && !entry_same_shape(entry, given->ndim, given->shape))
+        return fail(CKPT_EINVAL, "it was saved with the shape %s, not %s",
+                    shape_label(entry->ndim, entry->shape).text,
+                    shape_label((uint32_t)min_u64(given->ndim, CKPT_MAX_DIMS), given->shape).text);
+    /* With nothing to say how large the destination is, a changed model would overrun it. */
+    bool bounded = given->shape || given->extent || (given->size && !given->strides) ||
+                   given->stream || (given->flags & CKPT_PIECE_FLAT) || entry->ndim == 0 ||
+                   entry->size == 0;
+    if (!bounded)
+        return fail(CKPT_EINVAL, "it has the shape %s, and the piece gives no shape%s",
+                    shape_label(entry->ndim, entry->shape).text,
+                    given->strides ? " for its strides" : " or size");
+    TRY(region_of_piece(area, entry, given, memory));
+    TRY(view_of_piece(out, entry, area, given, memory));
+    if (view_repeats(out))
+        return fail(CKPT_EINVAL, "a destination cannot have a stride of 0");
+    return CKPT_OK;
+}
+
 uint8_t *view_direct(const view *memory, uint64_t local)
 {
     return memory->data && memory->ndim == 0 ? memory->data + local : NULL;

@@ -23,6 +23,10 @@ int view_of_piece(view *out, const ckpt_entry *entry, const region *area, const 
 /* Whether several elements share one address, so that the view cannot take a load. */
 bool view_repeats(const view *memory);
 
+/* The region and the view of a piece that is to take a load, checked against the stored entry. */
+int view_of_destination(view *out, region *area, const ckpt_entry *entry, const ckpt_piece *given,
+                        arena *memory);
+
 /* The address of a local offset if the view is row-major memory, else NULL. */
 uint8_t *view_direct(const view *memory, uint64_t local);
 

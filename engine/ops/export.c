@@ -18,12 +18,20 @@ typedef struct export_job {
 typedef struct target {
     export_job *job;
     const export_part *part;
+    uint64_t first; /* the element that the piece starts at */
 } target;
+
+/* How far the parts have been written. */
+typedef struct position {
+    size_t part, text;
+    uint64_t element;
+} position;
 
 static int write_at(const target *to, uint64_t offset, const void *bytes, size_t size)
 {
     const destination_file *file = &to->job->plan.files.items[to->part->file];
-    return destination_write(to->job->destination, file, to->part->offset + offset, bytes, size);
+    offset += to->part->offset + to->first * ckpt_dtype_bits(to->part->dtype) / 8;
+    return destination_write(to->job->destination, file, offset, bytes, size);
 }
 
 static int write_piece(void *arg, uint64_t offset, void *bytes, size_t size)
@@ -79,9 +87,12 @@ static int read_layout(export_job *job, ckpt_op *op)
     return rc == CKPT_OK ? rc : fail_within(rc, "blob '" LAYOUT_BLOB "'");
 }
 
-static int write_texts(export_job *job)
+static int write_texts(export_job *job, position *at, size_t last_file)
 {
-    VEC_EACH (text, &job->plan.texts) {
+    for (; at->text < job->plan.texts.count; at->text++) {
+        const export_text *text = &job->plan.texts.items[at->text];
+        if (text->file > last_file)
+            break;
         const destination_file *file = &job->plan.files.items[text->file];
         uint64_t length = text->size;
         size_t start = text->is_header ? sizeof length : 0;
@@ -91,26 +102,61 @@ static int write_texts(export_job *job)
     return CKPT_OK;
 }
 
-static int add_parts(export_job *job, ckpt_load *load)
+static int add_elements(export_job *job, ckpt_load *load, const export_part *next, uint64_t first,
+                        uint64_t count)
 {
-    VEC_EACH (next, &job->plan.parts) {
-        ckpt_piece piece = piece_for(next->entry);
-        piece.stream = next->dtype == next->entry->dtype ? write_piece : cast_and_write_piece;
-        piece.stream_arg = arena_copy(&job->memory, &(target){job, next}, sizeof(target));
-        TRY(piece.stream_arg ? ckpt_load_add(load, &piece, 1) : CKPT_ENOMEM);
+    ckpt_piece piece = piece_for(next->entry);
+    piece.flags = CKPT_PIECE_FLAT;
+    piece.first = (int64_t)first;
+    piece.count = (int64_t)count;
+    piece.stream = next->dtype == next->entry->dtype ? write_piece : cast_and_write_piece;
+    piece.stream_arg = arena_copy(&job->memory, &(target){job, next, first}, sizeof(target));
+    return piece.stream_arg ? ckpt_load_add(load, &piece, 1) : CKPT_ENOMEM;
+}
+
+/* A part that does not fit is split at a multiple of eight elements, which fills whole bytes. */
+static int add_window(export_job *job, ckpt_load *load, position *at)
+{
+    uint64_t room = min_u64(destination_window_bytes(job->destination), UINT64_MAX / 8);
+    for (; at->part < job->plan.parts.count; at->part++, at->element = 0) {
+        const export_part *next = &job->plan.parts.items[at->part];
+        uint64_t bits = ckpt_dtype_bits(next->dtype);
+        uint64_t left = next->entry->size * 8 / ckpt_dtype_bits(next->entry->dtype) - at->element;
+        uint64_t count = min_u64(left, room / bits * 8);
+        TRY(write_texts(job, at, next->file));
+        TRY(add_elements(job, load, next, at->element, count));
+        at->element += count;
+        room -= count * bits / 8;
+        if (count < left)
+            break;
     }
     return CKPT_OK;
 }
 
-static int write_parts(export_job *job, ckpt_op *op)
+static int write_window(export_job *job, ckpt_op *op, position *at)
 {
     ckpt_load *load;
     TRY(ckpt_load_begin(&load, job->plan.checkpoint));
-    int rc = add_parts(job, load);
+    int rc = add_window(job, load, at);
     if (rc == CKPT_OK)
         return load_run_inline(load, op);
     ckpt_load_discard(load);
     return rc;
+}
+
+static int compare_places(const void *a, const void *b)
+{
+    const export_part *x = a, *y = b;
+    return x->file != y->file ? COMPARE(x->file, y->file) : COMPARE(x->offset, y->offset);
+}
+
+static int write_files(export_job *job, ckpt_op *op)
+{
+    position at = {0};
+    VEC_SORT(&job->plan.parts, compare_places);
+    while (at.part < job->plan.parts.count)
+        TRY(write_window(job, op, &at));
+    return write_texts(job, &at, SIZE_MAX);
 }
 
 static int fill_report(ckpt_table *report, const export_plan *plan)
@@ -143,10 +189,11 @@ static int run_export(ckpt_op *op, void *arg)
                                    .overwrite = job->options.flags & CKPT_EXPORT_OVERWRITE,
                                    .is_stale = export_plan_is_stale,
                                    .is_stale_arg = plan,
-                                   .cancel = &op_meter(op)->cancel};
+                                   .cancel = &op_meter(op)->cancel,
+                                   .timeout_ms =
+                                       checkpoint_store(plan->checkpoint)->options.timeout_ms};
     TRY(destination_open(&job->destination, plan->destination, &options));
-    TRY(write_texts(job));
-    TRY(write_parts(job, op));
+    TRY(write_files(job, op));
     TRY(destination_commit(job->destination));
     return fill_report(report, plan);
 }

@@ -11,6 +11,7 @@ typedef struct import_job {
     const char *checkpoint_address, *attachment_name;
     bool raw;
     file_source *source;
+    meter *progress;
     buffer layout_bytes;
     arena memory;
 } import_job;
@@ -19,19 +20,21 @@ typedef struct import_job {
 typedef struct origin {
     source_file file;
     uint64_t offset;
+    const cancel_flag *cancel;
 } origin;
 
 static int read_piece(void *arg, uint64_t offset, void *bytes, size_t size)
 {
     const origin *from = arg;
-    return source_read(&from->file, from->offset + offset, bytes, size);
+    return source_read(&from->file, from->offset + offset, bytes, size, from->cancel);
 }
 
 static int add_piece(import_job *job, ckpt_piece piece, const source_file *file, uint64_t offset)
 {
     piece.struct_size = sizeof piece;
     piece.stream = read_piece;
-    piece.stream_arg = arena_copy(&job->memory, &(origin){*file, offset}, sizeof(origin));
+    piece.stream_arg =
+        arena_copy(&job->memory, &(origin){*file, offset, &job->progress->cancel}, sizeof(origin));
     if (!piece.stream_arg)
         return CKPT_ENOMEM;
     int rc = ckpt_save_add(job->save, &piece, 1);
@@ -54,6 +57,7 @@ static int add_shard(import_job *job, const import_scan *scan, const char *prefi
 {
     const source_file *file = import_scan_parsed(scan, shard->path);
     uint64_t data_start = SAFETENSORS_LENGTH_BYTES + shard->json_size;
+    TRY(source_expect(file, data_start));
     VEC_EACH (tensor, &shard->header.tensors) {
         char *name = mem_format("%s%s", prefix, tensor->name);
         if (!name)
@@ -84,9 +88,29 @@ static int add_files(import_job *job, const import_scan *scan)
 {
     VEC_EACH (file, &source_list(job->source)->files) {
         ckpt_piece piece = {.name = file->path, .kind = CKPT_FILE, .size = file->size};
-        if (!import_scan_parsed(scan, file->path))
-            TRY(add_piece(job, piece, file, 0));
+        if (import_scan_parsed(scan, file->path))
+            continue;
+        TRY(source_expect(file, 0));
+        TRY(add_piece(job, piece, file, 0));
     }
+    return CKPT_OK;
+}
+
+/* The download has the progress counters to itself, and leaves them empty for the save. */
+static int download_files(import_job *job)
+{
+    const source_listing *listing = source_list(job->source);
+    meter *progress = job->progress;
+    const source_file **files = arena_alloc(&job->memory, listing->files.count, sizeof(void *));
+    if (!files)
+        return CKPT_ENOMEM;
+    for (size_t i = 0; i < listing->files.count; i++)
+        files[i] = &listing->files.items[i];
+    TRY(source_download(
+        files, listing->files.count,
+        &(source_meter){&progress->done_bytes, &progress->total_bytes, &progress->cancel}));
+    progress->done_bytes = 0;
+    progress->total_bytes = 0;
     return CKPT_OK;
 }
 
@@ -98,6 +122,7 @@ static int add_everything(import_job *job, import_scan *scan)
         return fail_within(rc, "%s", job->source_address);
     TRY(add_tensors(job, scan));
     TRY(add_files(job, scan));
+    TRY(download_files(job));
     ckpt_piece piece = CKPT_PIECE_INIT;
     piece.name = LAYOUT_BLOB;
     piece.kind = CKPT_BLOB;
@@ -109,8 +134,11 @@ static int add_everything(import_job *job, import_scan *scan)
 static int run_import(ckpt_op *op, void *arg)
 {
     import_job *job = arg;
-    const cancel_flag *cancel = &op_meter(op)->cancel;
-    source_options options = {store_address(job->store), !job->raw, cancel};
+    job->progress = op_meter(op);
+    const cancel_flag *cancel = &job->progress->cancel;
+    source_options options = {store_address(job->store), !job->raw, cancel,
+                              job->store->options.timeout_ms};
+    TRY(storage_check_writable(job->store->io)); /* before a long download */
     TRY(source_open(&job->source, job->source_address, &options));
     if (!job->save) {
         const char *name = job->attachment_name;

@@ -5,6 +5,7 @@
  * name with another set there and is not the one that from_pretrained would open. */
 #include "engine/ops/import_scan.h"
 
+#include "engine/formats/copies.h"
 #include "engine/formats/index.h"
 #include "engine/ops/inline.h"
 
@@ -43,7 +44,7 @@ static int read_text(const char **text, import_scan *scan, const source_file *fi
                     root_of(scan), file->path);
     char *room = arena_alloc(&scan->layout.memory, size, 1);
     *text = room;
-    return room ? source_read(file, offset, room, size) : CKPT_ENOMEM;
+    return room ? source_read_start(file, offset, room, size) : CKPT_ENOMEM;
 }
 
 static int refuse_stand_in(const import_scan *scan, const source_file *file, const void *start)
@@ -61,7 +62,7 @@ static int read_shard(layout_shard *shard, import_scan *scan, const source_file 
 {
     char start[SAFETENSORS_SNIFF_BYTES];
     TRY(claim(&file, scan, file));
-    TRY(source_read(file, 0, start, min_u64(file->size, sizeof start)));
+    TRY(source_read_start(file, 0, start, min_u64(file->size, sizeof start)));
     shard->path = file->path;
     int rc = safetensors_header_size(&shard->json_size, start, file->size);
     if (rc != CKPT_OK) {
@@ -206,16 +207,21 @@ static int compare_folders(const weight_set *a, const weight_set *b)
 }
 
 /* In the order in which from_pretrained looks. */
-static size_t precedence(const weight_set *set)
+static size_t precedence_of_path(const char *path)
 {
     static const char *const names[] = {"model.safetensors", "model.safetensors.index.json",
                                         "diffusion_pytorch_model.safetensors.index.json",
                                         "diffusion_pytorch_model.safetensors",
                                         "adapter_model.safetensors"};
     for (size_t i = 0; i < COUNT_OF(names); i++)
-        if (strcasecmp(path_name(weight_set_path(set)), names[i]) == 0)
+        if (strcasecmp(path_name(path), names[i]) == 0)
             return i;
     return SIZE_MAX;
+}
+
+static size_t precedence(const weight_set *set)
+{
+    return precedence_of_path(weight_set_path(set));
 }
 
 static int compare_sets(const void *a, const void *b)
@@ -274,7 +280,7 @@ static int prefix_folder(import_scan *scan, weight_set *sets, size_t count, int 
                        : arena_format(&scan->layout.memory, "%.*s", path_folder_size(below), below);
         if (!sets[i].prefix)
             return CKPT_ENOMEM;
-        if (clashes[i])
+        if (clashes[i] && scan->store)
             store_warn(scan->store,
                        "%s%s shares tensor names with a file beside it, so its own start with '%s'",
                        root_of(scan), path, sets[i].prefix);
@@ -300,16 +306,21 @@ static int assign_prefixes(import_scan *scan)
 
 /* ---- The whole source ---- */
 
+static bool may_be_stand_in(const source_file *file)
+{
+    return path_is_other_weights(file->path) || file->size <= LARGEST_POINTER_BYTES;
+}
+
 /* People fetch only the safetensors of a repository, and leave its other weights as pointers. So a
  * stand-in is an error only where it could be the weights themselves. */
 static int check_other_file(import_scan *scan, const source_file *file)
 {
     bool weights = path_is_other_weights(file->path);
-    if (!weights && file->size > LARGEST_POINTER_BYTES)
+    if (!may_be_stand_in(file))
         return CKPT_OK;
     char start[SAFETENSORS_SNIFF_BYTES] = "";
     TRY(cancel_check(scan->cancel));
-    TRY(source_read(file, 0, start, min_u64(file->size, sizeof start)));
+    TRY(source_read_start(file, 0, start, min_u64(file->size, sizeof start)));
     int rc = weights || safetensors_is_pointer(start, file->size)
                  ? refuse_stand_in(scan, file, start)
                  : CKPT_OK;
@@ -319,8 +330,19 @@ static int check_other_file(import_scan *scan, const source_file *file)
     return CKPT_OK;
 }
 
+static bool is_weights(const void *arg, const source_file *file)
+{
+    (void)arg;
+    return path_is_safetensors(file->path) || path_is_index(file->path);
+}
+
+static bool is_looked_into(const void *arg, const source_file *file)
+{
+    return is_weights(arg, file) || may_be_stand_in(file);
+}
+
 /* Indexes go first, to claim their shards. Reading one may add to the listing, and move it. */
-static int find_weights(import_scan *scan)
+static int find_sets(import_scan *scan)
 {
     const source_listing *listing = source_list(scan->source);
     for (size_t i = 0, count = listing->files.count; i < count; i++) {
@@ -331,6 +353,47 @@ static int find_weights(import_scan *scan)
     VEC_EACH (file, &listing->files)
         if (path_is_safetensors(file->path) && !import_scan_parsed(scan, file->path))
             TRY(add_unsharded(scan, file));
+    return CKPT_OK;
+}
+
+static bool is_unavailable_extra(const void *arg, const source_file *file)
+{
+    return file->unavailable && !is_weights(arg, file) && !path_is_other_weights(file->path);
+}
+
+static void warn_left_out(const import_scan *scan, const path_list *paths, const char *why)
+{
+    if (paths->count == 1)
+        store_warn(scan->store, "left out %s%s: %s", root_of(scan), paths->items[0], why);
+    else if (paths->count > 1)
+        store_warn(scan->store, "left out %s%s and %zu more: %s", root_of(scan), paths->items[0],
+                   paths->count - 1, why);
+}
+
+/* Whoever names a repository wants its model once. A folder of one's own is taken as it is. */
+static int thin_out_repository(import_scan *scan)
+{
+    path_list copies = {0}, uncached = {0};
+    int rc = copies_drop(&copies, scan->source);
+    if (rc == CKPT_OK)
+        rc = source_drop(&uncached, scan->source, is_unavailable_extra, NULL);
+    warn_left_out(scan, &copies, "other forms of the safetensors; a raw import keeps them");
+    warn_left_out(scan, &uncached, "not in the cache, and HF_HUB_OFFLINE is set");
+    VEC_FREE(&copies);
+    VEC_FREE(&uncached);
+    if (rc == CKPT_OK && source_list(scan->source)->files.count == 0)
+        return fail(CKPT_ENOTFOUND, "%s is not in the cache, and HF_HUB_OFFLINE is set: unset it",
+                    root_of(scan));
+    return rc;
+}
+
+static int find_weights(import_scan *scan)
+{
+    const source_listing *listing = source_list(scan->source);
+    if (listing->is_hub && listing->is_folder)
+        TRY(thin_out_repository(scan));
+    TRY(source_peek(scan->source, is_looked_into, NULL));
+    TRY(find_sets(scan));
     VEC_EACH (file, &listing->files)
         if (!import_scan_parsed(scan, file->path))
             TRY(check_other_file(scan, file));
@@ -357,6 +420,70 @@ int import_scan_source(import_scan *scan, bool raw)
                    !raw && strcmp(path_name(*path), ".git") == 0 ? "a raw import keeps Git's files"
                                                                  : "it is the store");
     return CKPT_OK;
+}
+
+/* ---- The model alone ---- */
+
+/* The weights at the top of a folder that from_pretrained would open, or NULL. */
+static const source_file *find_usual_weights(const source_listing *listing)
+{
+    const source_file *best = NULL;
+    size_t best_rank = SIZE_MAX;
+    VEC_EACH (file, &listing->files) {
+        size_t rank = path_folder_size(file->path) ? SIZE_MAX : precedence_of_path(file->path);
+        if (rank < best_rank) {
+            best = file;
+            best_rank = rank;
+        }
+    }
+    return best;
+}
+
+/* Shards as transformers names them. Others are read all the same, only not ahead of time. */
+static bool is_file_or_its_shard(const void *path, const source_file *file)
+{
+    size_t stem_size = strcspn(path, ".");
+    return strcmp(file->path, path) == 0 ||
+           (path_is_index(path) && path_is_safetensors(file->path) &&
+            strncmp(file->path, path, stem_size) == 0 && file->path[stem_size] == '-');
+}
+
+static int refuse_without_weights(const source_listing *listing)
+{
+    VEC_EACH (file, &listing->files)
+        if (path_is_other_weights(file->path))
+            return fail(CKPT_EUNSUPPORTED,
+                        "%s%s is %s: only safetensors can be read without a store", listing->root,
+                        file->path,
+                        path_has_ending(file->path, ".distcp")
+                            ? "part of a torch.distributed.checkpoint folder"
+                            : "in another format");
+    return fail(CKPT_ENOTFOUND, "%s holds no safetensors files", listing->root);
+}
+
+static int find_all_sets(import_scan *scan)
+{
+    path_list copies = {0};
+    int rc = copies_drop(&copies, scan->source);
+    VEC_FREE(&copies);
+    TRY(rc);
+    TRY(source_peek(scan->source, is_weights, NULL));
+    TRY(find_sets(scan));
+    return scan->layout.sets.count > 0 ? assign_prefixes(scan)
+                                       : refuse_without_weights(source_list(scan->source));
+}
+
+int import_scan_model(import_scan *scan)
+{
+    const source_listing *listing = source_list(scan->source);
+    const source_file *file =
+        listing->is_folder ? find_usual_weights(listing) : listing->files.items;
+    if (!file)
+        return find_all_sets(scan);
+    if (path_is_other_weights(file->path))
+        return refuse_without_weights(listing);
+    TRY(source_peek(scan->source, is_file_or_its_shard, file->path));
+    return path_is_index(file->path) ? add_sharded(scan, file) : add_unsharded(scan, file);
 }
 
 void import_scan_free(import_scan *scan)

@@ -8,7 +8,7 @@
 
 /* Zero it, then set `store` and `source`. */
 typedef struct import_scan {
-    ckpt_store *store; /* for warnings */
+    ckpt_store *store; /* for warnings; import_scan_model does without */
     file_source *source;
     const cancel_flag *cancel;
     layout layout;
@@ -18,6 +18,9 @@ typedef struct import_scan {
 
 /* Fills the layout. With `raw` it has no weight sets, and nothing is read. */
 int import_scan_source(import_scan *scan, bool raw);
+
+/* Fills the layout with the weight sets that someone who loads the source as a model would mean. */
+int import_scan_model(import_scan *scan);
 
 /* NULL for a file that is to be saved as it is. */
 const source_file *import_scan_parsed(const import_scan *scan, const char *path);

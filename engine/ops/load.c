@@ -65,32 +65,6 @@ void ckpt_load_discard(ckpt_load *load)
         free_load(load);
 }
 
-static int describe_target(target *out, const ckpt_piece *given, arena *memory)
-{
-    const ckpt_entry *entry = &out->stored->entry;
-    if (given->dtype != CKPT_DTYPE_NONE && given->dtype != entry->dtype)
-        return fail(CKPT_EINVAL, "it was saved as %s, not %s", ckpt_dtype_name(entry->dtype),
-                    ckpt_dtype_name(given->dtype) ? ckpt_dtype_name(given->dtype)
-                                                  : "an unknown dtype");
-    if (given->shape && !entry_same_shape(entry, given->ndim, given->shape))
-        return fail(CKPT_EINVAL, "it was saved with the shape %s, not %s",
-                    shape_label(entry->ndim, entry->shape).text,
-                    shape_label((uint32_t)min_u64(given->ndim, CKPT_MAX_DIMS), given->shape).text);
-    /* With nothing to say how large the destination is, a changed model would overrun it. */
-    bool bounded = given->shape || given->extent || (given->size && !given->strides) ||
-                   given->stream || (given->flags & CKPT_PIECE_FLAT) || entry->ndim == 0 ||
-                   entry->size == 0;
-    if (!bounded)
-        return fail(CKPT_EINVAL, "it has the shape %s, and the piece gives no shape%s",
-                    shape_label(entry->ndim, entry->shape).text,
-                    given->strides ? " for its strides" : " or size");
-    TRY(region_of_piece(&out->area, entry, given, memory));
-    TRY(view_of_piece(&out->memory, entry, &out->area, given, memory));
-    if (view_repeats(&out->memory))
-        return fail(CKPT_EINVAL, "a destination cannot have a stride of 0");
-    return CKPT_OK;
-}
-
 static int add_target(ckpt_load *load, const ckpt_piece *given)
 {
     ckpt_entry key = {.name = given->name,
@@ -103,7 +77,8 @@ static int add_target(ckpt_load *load, const ckpt_piece *given)
     if (!added.stored)
         return fail(CKPT_ENOTFOUND, "%s has no %s", listed_label(load->checkpoint->one).text,
                     entry_label(&key).text);
-    int rc = describe_target(&added, given, &load->memory);
+    int rc =
+        view_of_destination(&added.memory, &added.area, &added.stored->entry, given, &load->memory);
     if (rc != CKPT_OK)
         return fail_within(rc, "%s", entry_label(&key).text);
     return added.area.size > 0 ? VEC_PUSH(&load->targets, added) : CKPT_OK;

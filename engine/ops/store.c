@@ -13,7 +13,6 @@
 #include <unistd.h>
 
 enum {
-    DEFAULT_TIMEOUT_MS = 10 * 60 * 1000,
     DEFAULT_MOST_THREADS = 8
 };
 

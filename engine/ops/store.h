@@ -7,6 +7,7 @@
 #include "engine/ops/inline.h"
 
 enum {
+    DEFAULT_TIMEOUT_MS = 10 * 60 * 1000,
     MAX_WARNINGS = 64
 };
 

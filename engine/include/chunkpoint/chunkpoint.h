@@ -53,6 +53,7 @@ typedef struct ckpt_checkpoint ckpt_checkpoint;
 typedef struct ckpt_load ckpt_load;
 typedef struct ckpt_list ckpt_list;
 typedef struct ckpt_op ckpt_op;
+typedef struct ckpt_weights ckpt_weights;
 
 /* ---- Tensors ---- */
 
@@ -539,7 +540,7 @@ typedef struct ckpt_import_options {
 #define CKPT_IMPORT_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_import_options)
 
 /* Saves a safetensors file, a model folder, or any other file or folder as a checkpoint. The source
- * is checked before the store is touched. */
+ * is a path, or an s3:// or hf:// address. It is checked before the store is touched. */
 CKPT_API int ckpt_store_import(ckpt_op **op, ckpt_store *store, const char *source, const char *run,
                                int64_t step, const ckpt_import_options *options);
 
@@ -565,9 +566,47 @@ typedef struct ckpt_export_options {
 #define CKPT_EXPORT_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_export_options)
 
 /* Writes one file if `destination` ends in ".safetensors", else a folder with the checkpoint's
- * files too. Nothing appears under its final name until it is whole. Report: path, bytes. */
+ * files too. It is a path or an s3:// address. Nothing appears under its final name until it is
+ * whole. Report: path, bytes. */
 CKPT_API int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint,
                                     const char *destination, const ckpt_export_options *options);
+
+/* ---- Safetensors without a store ---- */
+
+typedef struct ckpt_weights_options {
+    uint32_t struct_size;
+    int64_t timeout_ms; /* for one storage call; default 10 minutes */
+} ckpt_weights_options;
+
+#define CKPT_WEIGHTS_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_weights_options)
+
+/* Reads the headers of a safetensors file, an index or a model folder, at a path or an s3:// or
+ * hf:// address. "ORG/REPO[/PATH]" means the Hub if nothing local is named ORG. Of a folder it
+ * takes the weights that from_pretrained would, or failing those all, named as an import names
+ * them. Other formats give CKPT_EUNSUPPORTED. Threads may share the handle. */
+CKPT_API int ckpt_weights_open(ckpt_weights **weights, const char *address,
+                               const ckpt_weights_options *options);
+CKPT_API void ckpt_weights_close(ckpt_weights *weights);
+
+/* What these return lasts until the handle is closed. Entries are tensors, sorted by name; one that
+ * is absent gives NULL. */
+CKPT_API size_t ckpt_weights_count(const ckpt_weights *weights);
+CKPT_API const ckpt_entry *ckpt_weights_entry(const ckpt_weights *weights, size_t index);
+CKPT_API const ckpt_entry *ckpt_weights_find(const ckpt_weights *weights, const char *name);
+
+/* The files' __metadata__ as one JSON object. Where they disagree on a key, the first wins. */
+CKPT_API const char *ckpt_weights_metadata(const ckpt_weights *weights);
+
+/* Checks the pieces as ckpt_load_add does, and starts filling them. Their memory must stay valid
+ * until the operation ends. A Hub file of which they need three quarters is downloaded to the cache
+ * and checked; of any other file, only their ranges are read, which no checksum covers. */
+CKPT_API int ckpt_weights_load(ckpt_op **op, ckpt_weights *weights, const ckpt_piece *pieces,
+                               size_t count);
+
+/* Downloads what one load of these whole tensors would, for a caller that will load them in steps.
+ */
+CKPT_API int ckpt_weights_prefetch(ckpt_op **op, ckpt_weights *weights, const char *const *names,
+                                   size_t count);
 
 /* ---- Changing checkpoints ---- */
 

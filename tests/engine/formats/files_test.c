@@ -45,14 +45,14 @@ Test(source, a_file_that_changes_size_or_time_is_not_read_on)
         expect_ok(source_open(&source, path, &(source_options){0}));
         const source_file *file = source_list(source)->files.items;
         char bytes[2];
-        expect_ok(source_read(file, 1, bytes, 2));
+        expect_ok(source_read(file, 1, bytes, 2, NULL));
         cr_assert_arr_eq(bytes, "bc", 2);
 
         const off_t sizes[] = {4, 8, 6};
         cr_assert_eq(truncate(path, sizes[change]), 0);
         times[1].tv_sec += change == 2;
         cr_assert_eq(utimensat(AT_FDCWD, path, times, 0), 0);
-        expect_error(source_read(file, 0, bytes, 2), CKPT_ECONFLICT, "weights changed while");
+        expect_error(source_read(file, 0, bytes, 2, NULL), CKPT_ECONFLICT, "weights changed while");
         source_close(source);
     }
 }

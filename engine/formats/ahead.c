@@ -1,0 +1,190 @@
+/* Fetchers take the blocks in order while the window has room. A reader whose block is still
+ * waiting fetches it itself, so no order of reads can leave everyone waiting. */
+#include "engine/formats/ahead.h"
+
+#include <string.h>
+
+enum {
+    WINDOW_BYTES = 192 << 20,
+    MOST_FETCHERS = 16,
+    POLL_MS = 50 /* how soon a cancel is noticed */
+};
+
+struct ahead_span {
+    const char *key;
+    uint64_t offset, object_size;
+    size_t first_block;
+};
+
+typedef struct block {
+    const ahead_span *span;
+    uint64_t offset;
+    uint32_t size, unread, readers;
+    enum {
+        BLOCK_WAITING,
+        BLOCK_FETCHING,
+        BLOCK_READY,
+        BLOCK_SPENT
+    } phase;
+    uint8_t *bytes;
+} block;
+
+struct read_ahead {
+    storage *io;
+    arena memory;
+    cancel_flag stop;
+
+    pthread_mutex_t lock; /* guards the rest */
+    pthread_cond_t changed;
+    VEC(block) blocks;
+    size_t next;
+    uint64_t held_bytes;
+    pthread_t fetchers[MOST_FETCHERS];
+    unsigned fetcher_count;
+    bool started;
+    failure first_failure;
+};
+
+int ahead_new(read_ahead **out, storage *io)
+{
+    read_ahead *self = *out = mem_alloc(1, sizeof *self);
+    if (!self)
+        return CKPT_ENOMEM;
+    self->io = io;
+    pthread_mutex_init(&self->lock, NULL);
+    cond_init(&self->changed);
+    return CKPT_OK;
+}
+
+int ahead_add(ahead_span **out, read_ahead *self, const char *key, uint64_t size, uint64_t offset)
+{
+    ahead_span *span = arena_copy(
+        &self->memory, &(ahead_span){key, offset, size, self->blocks.count}, sizeof *span);
+    if (!span)
+        return CKPT_ENOMEM;
+    for (; offset < size; offset += AHEAD_BLOCK_BYTES) {
+        uint32_t length = (uint32_t)min_u64(AHEAD_BLOCK_BYTES, size - offset);
+        TRY(VEC_PUSH(&self->blocks,
+                     (block){.span = span, .offset = offset, .size = length, .unread = length}));
+    }
+    *out = span;
+    return CKPT_OK;
+}
+
+/* Called with the lock, which it lets go meanwhile. */
+static void fetch(read_ahead *self, block *wanted, const cancel_flag *cancel)
+{
+    wanted->phase = BLOCK_FETCHING;
+    self->held_bytes += wanted->size;
+    pthread_mutex_unlock(&self->lock);
+    uint8_t *bytes = mem_resize(NULL, wanted->size + 1);
+    bool last = wanted->offset + wanted->size == wanted->span->object_size;
+    int rc = bytes ? objects_read(self->io, wanted->span->key, wanted->offset, bytes, wanted->size,
+                                  last, cancel)
+                   : CKPT_ENOMEM;
+    pthread_mutex_lock(&self->lock);
+    failure_keep(&self->first_failure, rc);
+    wanted->bytes = bytes;
+    wanted->phase = BLOCK_READY;
+    pthread_cond_broadcast(&self->changed);
+}
+
+static void *run_fetcher(void *arg)
+{
+    read_ahead *self = arg;
+    pthread_mutex_lock(&self->lock);
+    while (!self->stop && self->first_failure.status == CKPT_OK &&
+           self->next < self->blocks.count) {
+        if (self->blocks.items[self->next].phase != BLOCK_WAITING)
+            self->next++;
+        else if (self->held_bytes >= WINDOW_BYTES)
+            pthread_cond_wait(&self->changed, &self->lock);
+        else
+            fetch(self, &self->blocks.items[self->next], &self->stop);
+    }
+    pthread_mutex_unlock(&self->lock);
+    return NULL;
+}
+
+/* A thread that cannot start costs only speed. */
+static void start_fetchers(read_ahead *self)
+{
+    uint64_t wanted =
+        min_u64(min_u64(storage_traits(self->io)->concurrency, MOST_FETCHERS), self->blocks.count);
+    self->started = true;
+    while (self->fetcher_count < wanted &&
+           thread_start(&self->fetchers[self->fetcher_count], run_fetcher, self) == CKPT_OK)
+        self->fetcher_count++;
+}
+
+/* Sets `*held` if the block has its bytes, and must then be given back. */
+static int take(bool *held, read_ahead *self, block *wanted, const cancel_flag *cancel)
+{
+    pthread_mutex_lock(&self->lock);
+    if (!self->started)
+        start_fetchers(self);
+    if (wanted->phase == BLOCK_WAITING)
+        fetch(self, wanted, cancel);
+    int rc;
+    while ((rc = failure_raise(&self->first_failure)) == CKPT_OK &&
+           (rc = cancel_check(cancel)) == CKPT_OK && wanted->phase == BLOCK_FETCHING)
+        cond_wait_until(&self->changed, &self->lock, clock_steady_ms() + POLL_MS);
+    *held = rc == CKPT_OK && wanted->phase == BLOCK_READY;
+    wanted->readers += *held;
+    pthread_mutex_unlock(&self->lock);
+    return rc;
+}
+
+static void give_back(read_ahead *self, block *held, size_t bytes_read)
+{
+    pthread_mutex_lock(&self->lock);
+    held->unread -= (uint32_t)min_u64(held->unread, bytes_read);
+    if (--held->readers == 0 && held->unread == 0) {
+        mem_free(held->bytes);
+        held->bytes = NULL;
+        held->phase = BLOCK_SPENT;
+        self->held_bytes -= held->size;
+        pthread_cond_broadcast(&self->changed);
+    }
+    pthread_mutex_unlock(&self->lock);
+}
+
+int ahead_read(read_ahead *self, const ahead_span *span, uint64_t offset, void *bytes, size_t size,
+               const cancel_flag *cancel)
+{
+    uint8_t *to = bytes;
+    while (size > 0 && offset >= span->offset) {
+        block *from =
+            &self->blocks.items[span->first_block + (offset - span->offset) / AHEAD_BLOCK_BYTES];
+        bool held;
+        TRY(take(&held, self, from, cancel));
+        if (!held)
+            break;
+        size_t step = min_u64(size, from->offset + from->size - offset);
+        memcpy(to, from->bytes + (offset - from->offset), step);
+        give_back(self, from, step);
+        to += step;
+        offset += step;
+        size -= step;
+    }
+    return objects_read(self->io, span->key, offset, to, size, false, cancel);
+}
+
+void ahead_free(read_ahead *self)
+{
+    if (!self)
+        return;
+    pthread_mutex_lock(&self->lock);
+    self->stop = true;
+    pthread_cond_broadcast(&self->changed);
+    pthread_mutex_unlock(&self->lock);
+    for (unsigned i = 0; i < self->fetcher_count; i++)
+        pthread_join(self->fetchers[i], NULL);
+    VEC_EACH (each, &self->blocks)
+        mem_free(each->bytes);
+    VEC_FREE(&self->blocks);
+    pthread_cond_destroy(&self->changed);
+    pthread_mutex_destroy(&self->lock);
+    arena_free(&self->memory);
+    mem_free(self);
+}

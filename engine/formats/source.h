@@ -1,0 +1,29 @@
+/* What the kinds of source share. Only they include this. */
+#ifndef ENGINE_FORMATS_SOURCE_H
+#define ENGINE_FORMATS_SOURCE_H
+
+#include "engine/formats/files.h"
+
+/* One of `local` and `remote` is set. */
+struct file_source {
+    source_listing listing;
+    source_options options;
+    struct local_source *local;
+    struct remote_source *remote;
+    arena memory;
+};
+
+/* Opening fills the listing, in any order. Finding is for the neighbours of a single file. */
+
+int local_source_open(file_source *self, const char *address);
+int local_source_find(const source_file **file, file_source *self, const char *path);
+int local_source_read(const source_file *file, uint64_t offset, void *bytes, size_t size);
+void local_source_close(struct local_source *self);
+
+int remote_source_open(file_source *self, const char *address);
+int remote_source_find(const source_file **file, file_source *self, const char *path);
+int remote_source_read(const source_file *file, uint64_t offset, void *bytes, size_t size,
+                       const cancel_flag *cancel);
+void remote_source_close(struct remote_source *self);
+
+#endif

@@ -1,0 +1,25 @@
+/* The handle of safetensors that are read in place, without a store. */
+#ifndef ENGINE_OPS_WEIGHTS_H
+#define ENGINE_OPS_WEIGHTS_H
+
+#include "engine/ops/import_scan.h"
+
+typedef struct placed_tensor {
+    ckpt_entry entry; /* first, so that a pointer to it leads here */
+    size_t shard;     /* among the handle's */
+    uint64_t offset;  /* in that file */
+} placed_tensor;
+
+/* Constant once it is open. */
+struct ckpt_weights {
+    atomic_uint references;
+    pid_t owner;
+    const char *address;
+    import_scan scan;
+    VEC(const source_file *) shards;
+    VEC(placed_tensor) tensors;
+    buffer metadata;
+    arena memory;
+};
+
+#endif
