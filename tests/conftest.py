@@ -83,6 +83,28 @@ def s3_proxy(s3_server, s3_store, monkeypatch):
         yield proxy
 
 
+@pytest.fixture
+def hub_cache(tmp_path_factory, monkeypatch):
+    """An empty cache for the Hub, with none of the user's own token or settings."""
+    home = tmp_path_factory.mktemp("huggingface")
+    for prefix in ("HF", "HUGGINGFACE", "HUGGING_FACE"):
+        for name in ("TOKEN", "TOKEN_PATH", "HUB_TOKEN", "HUB_CACHE", "HUB_OFFLINE"):
+            monkeypatch.delenv(f"{prefix}_{name}", raising=False)
+    monkeypatch.delenv("TRANSFORMERS_OFFLINE", raising=False)
+    monkeypatch.setenv("HF_HOME", str(home))
+    return home / "hub"
+
+
+@pytest.fixture
+def hub(hub_cache, monkeypatch):
+    """A Hub on loopback, with the environment set for it."""
+    from support.hub_server import Hub
+
+    with Hub() as server, server.cdn:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        yield server
+
+
 def pytest_sessionfinish(session):
     """CI installs all that the tests need, so a skip there is a test that has stopped running."""
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")

@@ -86,11 +86,11 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {**reply.headers, "content-length": len(reply.body)}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(reply.body[: reply.cut_at])
+        self.wfile.write(b"" if self.command == "HEAD" else reply.body[: reply.cut_at])
         if reply.stalls:
             self.rfile.read(1)
 
-    do_GET = do_PUT = do_POST = do_DELETE = respond
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = respond
 
 
 class StandIn(ThreadingHTTPServer):

@@ -65,6 +65,10 @@ def tree(folder):
     }
 
 
+def files_of(folder):
+    return {name: found[0] for name, found in tree(folder).items() if found}
+
+
 def frozen(arrays):
     """Arrays in a form that compares with ==, bit for bit."""
     return {name: (array.dtype, array.shape, array.tobytes()) for name, array in arrays.items()}

@@ -14,6 +14,7 @@ from ._errors import (
     StorageError,
     TimedOutError,
 )
+from ._foreign import load
 from ._library import lib as _lib
 from ._loading import Loaded
 from ._markers import RNG, Files, FlatShard, PerRank, Trainable
@@ -47,5 +48,6 @@ __all__ = [
     "StorageError",
     "TimedOutError",
     "Trainable",
+    "load",
     "open",
 ]

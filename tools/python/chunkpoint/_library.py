@@ -271,6 +271,12 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_load_begin": (c_int, _P, _P),
     "ckpt_load_add": (c_int, _P, _P, c_size_t),
     "ckpt_load_submit": (c_int, _P, _P),
+    "ckpt_weights_open": (c_int, _P, _TEXT, _P),
+    "ckpt_weights_close": (None, _P),
+    "ckpt_weights_count": (c_size_t, _P),
+    "ckpt_weights_entry": (POINTER(Entry), _P, c_size_t),
+    "ckpt_weights_prefetch": (c_int, _P, _P, _P, c_size_t),
+    "ckpt_weights_load": (c_int, _P, _P, _P, c_size_t),
 }
 
 
