@@ -40,6 +40,17 @@ def test_every_target_is_reported(outcome):
         ("size", None, 0.68): 1,
         ("memory", None, 512): 2,
         ("catalog", None, 2): 7,
+        ("python", 1.25, None): 1,
+        ("python", 1, None): 1,
+        ("python", 10, None): 1,
+        ("python", None, 1.1): 1,
+        ("python", None, 1): 1,
+        ("python", 1.2, None): 1,
+        ("python", None, 20): 2,
+        ("ranks", 1.3, None): 1,
+        ("ranks", 2.5, None): 1,
+        ("ranks", None, 20): 1,
+        ("ranks", None, 256): 2,
     }
 
 
@@ -64,7 +75,7 @@ def test_ratios_and_verdicts_follow_from_the_times(outcome):
             assert len(over) >= 2
             assert row["value"] == median(a / b for a, b in zip(over, under, strict=True))
         if row["met"] is not None:
-            within = (row["at_least"] or 0) <= row["value"] <= (row["at_most"] or math.inf)
+            within = (row["at_least"] or -math.inf) <= row["value"] <= (row["at_most"] or math.inf)
             assert row["met"] == within
 
 
@@ -79,4 +90,4 @@ def test_the_text_says_what_the_json_says(outcome):
 def test_an_unknown_section_is_refused_with_the_known_ones():
     done = subprocess.run([BENCH, "speed"], capture_output=True, text=True, check=False)
     assert done.returncode == 2
-    assert "no section speed; there are catalog, load, memory, s3, save, size" in done.stderr
+    assert "no section speed; there are catalog, load, memory, python, ranks, s3, save, size" in done.stderr
