@@ -304,3 +304,41 @@ def test_a_full_server_fails_the_save_and_nothing_else(
     s3_proxy.on("PUT .*" + DATA, error(507, "XMinioStorageFull"), times=ALWAYS)
     assert "StorageFull" in cli.fails("import", make_safetensors(seed=2), store, "sft@2")
     assert steps() == [1]
+
+
+@pytest.fixture
+def large_export(cli, store, make_safetensors, s3_server, tmp_path):
+    """Exports in two parts. Gives the process, and whether the object is whole or else absent."""
+    cli("import", make_safetensors(noise(17 * 2**20)), tmp_path / "local", "sft@1")
+    cli("export", tmp_path / "local", "sft", tmp_path / "good.safetensors")
+    where = {"Bucket": s3_server.bucket, "Prefix": store.split("/", 3)[3] + "/m.safetensors"}
+
+    def export(status):
+        done = cli("export", tmp_path / "local", "sft", f"{store}/m.safetensors", status=status)
+        client = s3_server.client()
+        assert "Uploads" not in client.list_multipart_uploads(**where)
+        if not client.list_objects_v2(**where)["KeyCount"]:
+            return done, False
+        body = client.get_object(Bucket=where["Bucket"], Key=where["Prefix"])["Body"].read()
+        assert body == (tmp_path / "good.safetensors").read_bytes()
+        return done, True
+
+    return export
+
+
+def test_an_upload_survives_an_error_inside_a_200_and_a_lost_reply(large_export, s3_proxy):
+    late_error = Reply(200, b" \n " + error(500, "InternalError").body)
+    rules = [
+        s3_proxy.on("partNumber=2", error(503, "SlowDown")),
+        s3_proxy.on(r"POST .*\?uploadId", late_error),
+        s3_proxy.on(r"POST .*\?uploadId", lambda request: s3_proxy.forward(request) and None),
+    ]
+    assert large_export(status=0)[1]
+    assert all(rule.fired for rule in rules)
+    assert len(s3_proxy.seen("partNumber=1")) == 1
+
+
+def test_a_failed_upload_leaves_nothing(large_export, s3_proxy):
+    s3_proxy.on(r"POST .*\?uploadId", error(200, "InvalidPart"), times=ALWAYS)
+    done, exists = large_export(status=1)
+    assert "InvalidPart" in done.stderr and not exists
