@@ -1,13 +1,17 @@
 """Which checkpoint a job resumes from, and when it refuses: modes, damage, contracts and bases."""
 
 import argparse
+import ctypes
+import functools
+import operator
 import shutil
+import signal
 
 import chunkpoint
 import numpy as np
 import pytest
 import torch
-from chunkpoint import CheckpointWarning, MismatchError, Trainable
+from chunkpoint import CheckpointWarning, MismatchError, Trainable, _library
 from safetensors.torch import save_file
 from states import assert_same_weights, mlp, train
 
@@ -201,8 +205,11 @@ def test_a_base_in_files_is_compared_by_content_and_not_by_path(store, tmp_path)
     save_file(mlp(0).state_dict(), first / "model.safetensors")
 
     def resume(**options):
+        model, state = tuning(5)
         with chunkpoint.open(store) as run:
-            return run.resume(tuning(0)[1], **options)
+            resumed = run.resume(state, **options)
+        assert_same_weights(model, mlp(0))
+        return resumed
 
     with chunkpoint.open(store) as run:
         run.save(1, tuning(0)[1], base=first)
@@ -217,3 +224,35 @@ def test_a_base_in_files_is_compared_by_content_and_not_by_path(store, tmp_path)
     shutil.rmtree(first)
     with pytest.raises(MismatchError, match="is gone"):
         resume()
+
+
+def test_a_base_that_cannot_be_loaded_by_name_is_still_checked(run, tmp_path):
+    torch.save(mlp(0).state_dict(), tmp_path / "base.pt")
+    save_file({"other.name": torch.ones(1)}, tmp_path / "base.safetensors")
+    run.save(1, tuning(0)[1], base=tmp_path / "base.pt")
+    run.save(2, tuning(0)[1], base=tmp_path / "base.safetensors")
+    assert run.resume(tuning(0)[1], 1).skipped == []
+    with pytest.warns(CheckpointWarning, match=r"lacks model\.0\.bias, model\.0\.weight"):
+        run.resume(tuning(0)[1], 2)
+    with pytest.raises(MismatchError, match=r"trained on the base .*base\.pt"):
+        run.resume(tuning(0)[1], 1, base=tmp_path / "base.safetensors")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_the_engine_runs_never_passes_for_a_fresh_start(run, monkeypatch, number):
+    def signal_then_resume(*arguments):
+        # map calls both from C, so the engine's callback is the first Python code to run.
+        raising = functools.partial(ctypes.CDLL(None)["raise"], number)
+        calls = [raising, functools.partial(engine, *arguments)]
+        return list(map(operator.methodcaller("__call__"), calls))[1]
+
+    run.save(1, numbered(1)).wait()
+    engine = _library.lib.ckpt_run_resume
+    monkeypatch.setattr(_library.lib, "ckpt_run_resume", signal_then_resume)
+    previous = signal.signal(number, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run.resume(numbered(0))
+        assert signal.getsignal(number) is signal.default_int_handler
+    finally:
+        signal.signal(number, previous)

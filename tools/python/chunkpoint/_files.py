@@ -10,6 +10,7 @@ from typing import Any
 
 from . import _library as c
 from ._errors import InvalidError, StorageError
+from ._signals import callback
 
 
 def listing(root: Path) -> dict[str, Path]:
@@ -39,6 +40,7 @@ def entry_name(path: str, relative: str) -> str:
 def stream(path: Path, writing: bool) -> Any:
     """A StreamFn. It opens the file each time, so any number of files needs few descriptors."""
 
+    @callback
     def transfer(_: Any, offset: int, address: int, size: int) -> int:
         try:
             memory = (ctypes.c_char * size).from_address(address)

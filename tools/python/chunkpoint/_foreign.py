@@ -48,6 +48,15 @@ class _Weights(Stored):
         finish(create(lib.ckpt_weights_load, self.handle, pieces.ctypes.data, len(pieces)))
 
 
+@contextmanager
+def opened_weights(address: str) -> Iterator[Stored]:
+    handle = create(lib.ckpt_weights_open, c.text(address, "the path"), None)
+    try:
+        yield _Weights(handle, address)
+    finally:
+        lib.ckpt_weights_close(handle)
+
+
 class _Alone(Ranks):
     """Talks to no other rank, though its flat shards are still cut over all of them."""
 
@@ -81,14 +90,10 @@ def load(
     if not isinstance(path_or_url, (str, bytes, os.PathLike)):
         raise InvalidError(f"load() needs a path or a URL, not {path_or_url!r}")
     address = os.path.expanduser(os.fsdecode(path_or_url))
-    handle = create(lib.ckpt_weights_open, c.text(address, "the path"), None)
-    try:
-        with _as_errors():
-            weights, selection = _Weights(handle, address), Selection(only, rename)
-            if into is None:
-                return _loading.read_whole(weights, selection, False, as_numpy)
-            return _loading.restore(
-                into, weights, _Alone(), _as_errors, selection=selection, strict=strict
-            ).loaded
-    finally:
-        lib.ckpt_weights_close(handle)
+    with opened_weights(address) as weights, _as_errors():
+        selection = Selection(only, rename)
+        if into is None:
+            return _loading.read_whole(weights, selection, False, as_numpy)
+        return _loading.restore(
+            into, weights, _Alone(), _as_errors, selection=selection, strict=strict
+        ).loaded

@@ -16,7 +16,7 @@ from typing import Any
 
 from ._errors import Error, InvalidError, as_error, from_status
 
-ECORRUPT, EPENDING = 5, 17
+ECORRUPT, EPENDING, EUNSUPPORTED = 5, 17, 18
 SHARED = -1
 TENSOR, BLOB, FILE = 0, 1, 2
 PIECE_FLAT, PIECE_PER_RANK, PIECE_LOWEST_RANK, PIECE_FROZEN = 1, 2, 4, 8

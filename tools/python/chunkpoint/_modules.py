@@ -177,7 +177,8 @@ class Contents:
 def _drop_gathered(wrapper: Any) -> None:
     """After a forward pass alone, FSDP keeps gathered parameters, which a load would not reach."""
     handle = wrapper._handle
-    if handle.uses_sharded_strategy and not handle.is_sharded(handle.flat_param):
+    has_run = hasattr(handle.flat_param, "_full_param_padded")
+    if handle.uses_sharded_strategy and has_run and not handle.needs_unshard():
         torch().distributed.fsdp._runtime_utils._reshard(wrapper, handle, True)
 
 

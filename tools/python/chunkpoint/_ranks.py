@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from . import _library as c
 from ._errors import Error, InvalidError, TimedOutError, as_error, from_status, some
 from ._markers import FlatShard
+from ._signals import callback
 from ._tensors import Part, family, flat_part
 
 _opened: Counter[str] = Counter()  # how many runs each process group has had
@@ -77,7 +78,6 @@ class Ranks:
         self.doing = (
             "open()"  # the collective call in progress, which must be the same on all ranks
         )
-        self.interrupt: BaseException | None = None  # raised while the engine was calling back
         self._timeout_s = timeout_s
         self._round = 0
         self._broken: Error | None = None
@@ -206,14 +206,14 @@ class Ranks:
                 raise from_status(status, f"rank {rank}: {parts[0].decode()}")
         return _unpack(posts[0])[1][0]
 
-    def abandon(self, interrupt: BaseException) -> None:
-        """Keeps a Ctrl-C or an exit until the engine has returned, which it must do at once."""
-        self.interrupt = interrupt
+    def abandon(self) -> None:
+        """After a Ctrl-C or an exit in a callback: the engine must return without waiting."""
         self._broken = Error(_INTERRUPTED)
 
     def comm(self) -> c.Comm:
         """The engine's view, which must be kept for as long as the run."""
 
+        @callback
         def all_gather(_: Any, send: int, receive: int, size: int) -> int:
             try:
                 joined = b"".join(self.gather(ctypes.string_at(send, size)))
@@ -222,7 +222,7 @@ class Ranks:
                 ctypes.memmove(receive, joined, len(joined))
             except BaseException as cause:
                 if not isinstance(cause, Exception):
-                    self.abandon(cause)
+                    self.abandon()
                 return c.report(cause)
             return 0
 

@@ -243,15 +243,18 @@ class Restore(Build):
             lacking = [member for member in lacking if member[3] is not None]
 
         def report_missing() -> None:
-            names = {member[0] for member in lacking} if bases or not marker else set()
+            needed = {member[0] for member in lacking}
             if marker:
-                wanted, by_optimizer = trained(contents.members, optimized(self._optimizers))
+                trainable, by_optimizer = trained(contents.members, optimized(self._optimizers))
                 # Without its optimizers, a model cannot tell what was being trained.
-                if by_optimizer or not (ref and ref.get("optimized")):
-                    names |= wanted & {member[0] for member in absent}
-            for name in (member[0] for member in absent if member[0] in names):
-                if self.selection.renames or self.selection.takes(join(path, name)):
-                    self.missing.append(join(path, name))
+                knows = by_optimizer or not (ref and ref.get("optimized"))
+                trainable &= {member[0] for member in absent} if knows else set()
+                # A base may name its weights otherwise, as it does under a LoRA wrapper.
+                self.skipped += [join(path, name) for name in sorted(needed - trainable) if bases]
+                needed = trainable
+            for name in (join(path, member[0]) for member in absent if member[0] in needed):
+                if self.selection.renames or self.selection.takes(name):
+                    self.missing.append(name)
 
         self._later.append((path, self.index, report_missing))
         return self._then(

@@ -20,12 +20,14 @@ from . import _library as c
 from ._capture import Capture
 from ._engine import Checkpoint, Stored, finish, opened, take_list
 from ._errors import CheckpointWarning, Error, InvalidError, MismatchError, some
+from ._foreign import opened_weights
 from ._guards import Allow, Base, BaseLike
 from ._library import check, create, lib, text, whole_number
 from ._options import Best, Hold, Seconds, Size
 from ._ranks import Ranks
 from ._saving import Commit, MirrorLag, Save, mirror_lag
 from ._session import Session
+from ._signals import callback
 from ._tree import Only, Rename, Selection
 
 Reference = Union[int, str, Checkpoint]
@@ -313,10 +315,10 @@ class Run:
                         selection=selection,
                         allow_pickle=self._allow_pickle,
                         optional=absent,
-                        bases=self._open_chain(stack, below.address if below else None),
+                        bases=self._open_base(stack, below),
                     )
                 if restored.skipped:
-                    note = f"{stored.label} lacks {some(restored.skipped)}: left as it was"
+                    note = f"{stored.label} lacks {some(restored.skipped)}: not restored"
                     session.notes.append(note)
                 return Resumed(
                     **vars(stored.info),
@@ -334,6 +336,7 @@ class Run:
         session = self._session
         outcomes: list[Resumed | BaseException] = []
 
+        @callback
         def call(_: Any, handle: int) -> int:
             try:
                 with session.together():
@@ -342,7 +345,7 @@ class Run:
             except BaseException as cause:
                 outcomes.append(cause)
                 if not isinstance(cause, Exception):
-                    session.ranks.abandon(cause)
+                    session.ranks.abandon()
                 return c.report(cause)
             return 0
 
@@ -354,6 +357,8 @@ class Run:
         except Error as failure:
             # The engine's copy of our own error has lost its class, its cause and perhaps its end.
             own = outcomes[-1] if outcomes else None
+            if isinstance(own, (KeyboardInterrupt, SystemExit)):
+                raise own from None
             if isinstance(own, Error) and own.status == failure.status != c.ECORRUPT:
                 raise own from own.__cause__
             raise
@@ -395,6 +400,18 @@ class Run:
         handle = create(lib.ckpt_run_checkpoint, self._session.run, address)
         with self._session.together():
             return stack.enter_context(opened(handle))
+
+    def _open_base(self, stack: ExitStack, base: Base | None) -> list[Stored]:
+        """Collective."""
+        if not base or not base.path:
+            return self._open_chain(stack, base.address if base else None)
+        with self._session.together():
+            try:
+                return [stack.enter_context(opened_weights(base.path))]
+            except Error as cause:
+                if cause.status != c.EUNSUPPORTED:
+                    raise
+                return []  # not safetensors: the job has loaded it by its own means
 
     def _open_chain(self, stack: ExitStack, address: str | None) -> list[Stored]:
         """Collective. A base, its own base, and so on."""

@@ -17,6 +17,7 @@ from ._errors import CheckpointWarning, Error, InvalidError, as_error
 from ._library import check, create, lib
 from ._ranks import Ranks
 from ._saving import Commit, Save, commit_of
+from ._signals import guarded
 
 _thread = threading.local()
 
@@ -77,16 +78,11 @@ class Session:
                 raise InvalidError(f"on_commit cannot call {name}()")
             self.ranks.doing = f"{name}()"
         try:
-            yield
+            with guarded():
+                yield
         finally:
             if not in_callback():
-                self._raise_interrupt()
                 self.warn(stacklevel=5)
-
-    def _raise_interrupt(self) -> None:
-        interrupt, self.ranks.interrupt = self.ranks.interrupt, None
-        if interrupt is not None:
-            raise interrupt from None
 
     @contextmanager
     def together(self) -> Iterator[None]:
