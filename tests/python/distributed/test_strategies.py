@@ -56,6 +56,27 @@ def test_training_resumes_exactly_and_loads_with_no_process_group(tmp_path, stra
     assert_same(run(0, resume_and_train, tmp_path, "plain")[0], saved)
 
 
+def evaluate_around_a_resume(rank, store, strategy):
+    def evaluate(job):
+        with torch.no_grad():
+            job.model(torch.zeros(1, 4, dtype=torch.int64))
+        return job
+
+    job = evaluate(Job(strategy).train())
+    with chunkpoint.open(store) as checkpoints:
+        checkpoints.save(1, job.state)
+        unbroken = job.train().whole()
+        job = evaluate(Job(strategy, seed=1))
+        checkpoints.resume(job.state)
+        checkpoints.save(2, job.train().state)
+    assert_same(job.whole(), unbroken)
+
+
+@pytest.mark.parametrize("strategy", ["fsdp1-original-parameters", "fsdp2"])
+def test_parameters_that_an_evaluation_left_gathered_are_saved_and_replaced(tmp_path, strategy):
+    run(2, evaluate_around_a_resume, tmp_path, strategy)
+
+
 @pytest.fixture(scope="module")
 def saved_on_four(tmp_path_factory):
     store = tmp_path_factory.mktemp("store")
