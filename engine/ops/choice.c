@@ -23,6 +23,7 @@ typedef struct choosing {
     ckpt_state wanted;
     const map *passed;
     choice best, offered;
+    bool all_damaged; /* the last store was read, but has no whole checkpoint to be "latest" */
 } choosing;
 
 static int offer(choosing *job, const run_state *run, const checkpoint_state *saved)
@@ -35,7 +36,10 @@ static int look_at_address(void *arg, state *now)
 {
     choosing *job = arg;
     resolved found;
-    TRY(refs_resolve(&found, now, job->address, store_ref_flags(job->run->store, job->ref_flags)));
+    int rc =
+        refs_resolve(&found, now, job->address, store_ref_flags(job->run->store, job->ref_flags));
+    job->all_damaged = rc == CKPT_ECORRUPT && found.run && found.run->checkpoints.count > 0;
+    TRY(rc);
     list_warn_of_fallback(job->run->store, job->address, &found);
     job->offered.score = found.score;
     return offer(job, found.run, found.saved);
@@ -78,7 +82,10 @@ static bool is_preferred(const choosing *job)
 
 static int consult_mirror(choosing *job, log_look_fn look)
 {
+    job->all_damaged = false;
     int rc = log_look(&job->run->remote->log, look, job, NULL);
+    if (job->all_damaged)
+        return job->best.list ? CKPT_OK : fail_within(rc, "the mirror");
     if (rc != CKPT_OK && rc != CKPT_ENOTFOUND)
         return fail_within(rc, "the mirror cannot be read");
     if (rc == CKPT_OK && is_preferred(job)) {
@@ -96,7 +103,7 @@ static int choose(choice *out, choosing *job, log_look_fn look)
     int rc = failure_keep(&local, log_look(&job->run->store->log, look, job, NULL));
     job->best = job->offered;
     job->offered = (choice){0};
-    if (job->run->remote && (rc == CKPT_OK || rc == CKPT_ENOTFOUND)) {
+    if (job->run->remote && (rc == CKPT_OK || rc == CKPT_ENOTFOUND || job->all_damaged)) {
         rc = consult_mirror(job, look);
         if (rc == CKPT_OK && !job->best.list)
             rc = failure_raise(&local);
@@ -118,11 +125,21 @@ int choose_newest(choice *out, ckpt_run *run, ckpt_state wanted, const map *pass
     return choose(out, &(choosing){.run = run, .wanted = wanted, .passed = passed}, look_at_newest);
 }
 
-static bool is_addressed_by(const listed *one, const char *address)
+/* The mirror's log is locked while it is slow, so each base is looked up there only once. */
+static int find_mirrored_base(choosing *job)
 {
-    size_t size = strlen(one->info.run);
-    return strncmp(address, one->info.run, size) == 0 && address[size] == '@' &&
-           strcmp(address + size + 1, one->info.id) == 0;
+    ckpt_run *run = job->run;
+    if (run->mirrored_base && strcmp(run->mirrored_base_address, job->address) == 0)
+        return CKPT_OK;
+    TRY(log_look_from(&run->remote->log, 0, look_at_address, job, NULL));
+    const char *address = arena_strdup(&job->offered.list->memory, job->address);
+    if (!address)
+        return CKPT_ENOMEM;
+    ckpt_list_free(run->mirrored_base);
+    run->mirrored_base = job->offered.list;
+    run->mirrored_base_address = address;
+    job->offered.list = NULL;
+    return CKPT_OK;
 }
 
 void choose_mirrored_base(ckpt_run *run, intent *wish)
@@ -134,17 +151,10 @@ void choose_mirrored_base(ckpt_run *run, intent *wish)
     choice_free(&job.offered);
     if (rc != CKPT_ENOTFOUND)
         return;
-    if (!run->mirrored_base ||
-        !is_addressed_by(run->mirrored_base->checkpoints.items, job.address)) {
-        rc = log_look_from(&run->remote->log, 0, look_at_address, &job, NULL);
-        ckpt_list_free(run->mirrored_base);
-        run->mirrored_base = NULL;
-        if (rc != CKPT_OK) {
-            choice_free(&job.offered);
-            return;
-        }
-        run->mirrored_base = job.offered.list;
-    }
+    rc = find_mirrored_base(&job);
+    choice_free(&job.offered);
+    if (rc != CKPT_OK)
+        return;
     const listed *base = run->mirrored_base->checkpoints.items;
     wish->base_address = NULL;
     wish->said.facts.base = base->said.facts.id;

@@ -346,6 +346,7 @@ int copy_checkpoint(bool *copied, copier *tool, const listed *one, bool is_base,
         int64_t started = clock_steady_ms();
         bool unfinished = false;
         int rc = copy_stage(copied, &unfinished, tool, one, is_base, progress);
+        bool found_again = progress->reused_bytes - reused >= sent_before;
         progress->reused_bytes -= min_u64(sent_before, progress->reused_bytes - reused);
         if (!unfinished)
             return rc == CKPT_EEXISTS ? CKPT_OK : rc; /* another process copied it meanwhile */
@@ -354,7 +355,10 @@ int copy_checkpoint(bool *copied, copier *tool, const listed *one, bool is_base,
         progress->total_bytes = total;
         progress->done_bytes = done;
         progress->reused_bytes = reused;
-        if (clock_steady_ms() - started < SHORT_STAGE_MS)
+        /* Where nothing can be reused, as in a store whose log is damaged, stages never end. */
+        if (!found_again)
+            tool->stage_bytes = UINT64_MAX;
+        else if (clock_steady_ms() - started < SHORT_STAGE_MS)
             tool->stage_bytes *= 2;
     }
 }

@@ -1,9 +1,11 @@
 #include "engine/ops/mirror.h"
 
 #include "engine/model/retention.h"
+#include "engine/ops/mirror_policy.h"
 #include "engine/ops/run.h"
 #include "engine/ops/sync.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 
 enum {
@@ -14,27 +16,26 @@ enum {
 
 struct mirror {
     ckpt_store *local, *remote;
-    const char *run;
+    char *run;
     pthread_t thread;
-    bool started;
 
     /* The thread's own. */
     syncer job;
     meter progress;
-    enum {
-        POLICY_STAYS,   /* as it is stored in the mirror */
-        POLICY_FOLLOWS, /* the run's */
-        POLICY_GIVEN    /* and not yet stored */
-    } policy_source;
-    arena policy_memory;
-    policy stored_rules; /* what the mirror was last seen to have */
-    policy job_rules;
+    mirror_policy keeping;
     bool released;
+    map pending; /* ids that the mirror is to keep and lacks, when stock was last taken */
+    struct newest {
+        uid id;
+        int64_t step;
+    } newest; /* the last local checkpoint at that time */
 
-    pthread_mutex_t lock; /* guards the rest; the local log's lock comes first */
+    pthread_mutex_t lock; /* guards the rest; either log's lock comes first */
     pthread_cond_t changed;
-    policy rules; /* what the mirror is to have */
-    map settled;  /* ids that need copying no more */
+    bool started, running, orphaned;
+    bool follows; /* the run's policy, or else has `rules` */
+    policy rules;
+    map settled; /* ids that its log shows as whole, or as removed there */
     mirrored_run seen;
     run_state remote_run;            /* its policy and whole checkpoints */
     uint64_t asked, answered, tried; /* rounds: requested, succeeded, and ended either way */
@@ -55,7 +56,7 @@ static int each_standing(mirror *copy, state *now, standing_fn visit, void *arg)
         return CKPT_OK;
     pthread_mutex_lock(&copy->lock);
     run_state as_mirrored = *run;
-    if (copy->policy_source != POLICY_FOLLOWS)
+    if (!copy->follows)
         as_mirrored.rules = copy->rules;
     judgement result;
     int rc = retention_judge(&result, now, &as_mirrored, NULL, clock_wall_ms());
@@ -96,44 +97,29 @@ static void release_holds(mirror *copy)
     ckpt_table_free(verdicts);
 }
 
-typedef struct question {
-    mirror *copy;
-    uid id;
-    bool pending;
-} question;
-
-static int note_if_asked(void *arg, const verdict *each, bool pending)
-{
-    question *asked = arg;
-    asked->pending |= pending && uid_equal(each->facts->id, asked->id);
-    return CKPT_OK;
-}
-
-static int look_for_answer(void *arg, state *now)
-{
-    return each_standing(((question *)arg)->copy, now, note_if_asked, arg);
-}
-
-static int wants_copied(bool *wanted, void *arg, const listed *one)
+static int note_standing(void *arg, const verdict *each, bool pending)
 {
     mirror *copy = arg;
-    question asked = {copy, one->said.facts.id, false};
-    TRY(log_look_from(&copy->local->log, 0, look_for_answer, &asked, NULL));
-    *wanted = asked.pending;
-    return CKPT_OK;
+    copy->newest = (struct newest){each->facts->id, each->facts->step};
+    return pending ? map_mark(&copy->pending, &each->facts->id, sizeof(uid)) : CKPT_OK;
 }
 
-static int mark_settled(void *arg, const listed *one)
+static int look_at_local(void *arg, state *now)
 {
     mirror *copy = arg;
-    const uid *id = &one->said.facts.id;
-    pthread_mutex_lock(&copy->lock);
-    bool is_news = !map_get(&copy->settled, id, sizeof *id);
-    int rc = map_mark(&copy->settled, id, sizeof *id);
-    pthread_mutex_unlock(&copy->lock);
-    if (is_news)
-        release_holds(copy);
-    return rc;
+    map_free(&copy->pending);
+    return each_standing(copy, now, note_standing, copy);
+}
+
+static bool is_pending(const mirror *copy, uid id)
+{
+    return map_get(&copy->pending, &id, sizeof id) != NULL;
+}
+
+/* One that is known to be damaged would be sent in vain at every round. */
+static bool wants_copied(void *arg, const listed *one)
+{
+    return is_pending(arg, one->said.facts.id) && one->info.state != CKPT_STATE_DAMAGED;
 }
 
 /* ---- Rounds ---- */
@@ -152,19 +138,20 @@ static int copy_live(run_state *out, const run_state *run)
     return CKPT_OK;
 }
 
+/* Nothing is carried over from the last look, since the mirror may have been wiped since. */
 static int look_at_remote(void *arg, state *now)
 {
     mirror *copy = arg;
-    run_state *run;
+    run_state *run, absent = {0};
     TRY(state_find_run(&run, now, copy->run));
-    if (!run)
-        return CKPT_OK;
+    run = run ? run : &absent;
     const checkpoint_state *latest = run_last(run, false);
     int rc = CKPT_OK;
     pthread_mutex_lock(&copy->lock);
     copy->seen = (mirrored_run){run->generation, latest != NULL, latest ? latest->facts.step : -1};
+    map_free(&copy->settled);
     VEC_EACH (saved, &run->checkpoints)
-        if (rc == CKPT_OK)
+        if (rc == CKPT_OK && saved->state != CKPT_STATE_DAMAGED)
             rc = map_mark(&copy->settled, &saved->facts.id, sizeof(uid));
     if (rc == CKPT_OK)
         rc = copy_live(&copy->remote_run, run);
@@ -172,53 +159,77 @@ static int look_at_remote(void *arg, state *now)
     return rc;
 }
 
-static int adopt_rules(mirror *copy, policy stored, bool stays)
+/* Only the mirror's log says what has arrived, never the status of a copy. */
+static int take_stock(mirror *copy)
 {
-    if (!policy_equal(stored, copy->stored_rules))
-        TRY(policy_copy(&copy->stored_rules, stored.rules, stored.count, &copy->policy_memory));
+    TRY(log_look_from(&copy->remote->log, 0, look_at_remote, copy, &copy->progress.cancel));
+    release_holds(copy);
+    return log_look_from(&copy->local->log, 0, look_at_local, copy, &copy->progress.cancel);
+}
+
+static void publish_policy(mirror *copy)
+{
     pthread_mutex_lock(&copy->lock);
-    if (stays) {
-        copy->policy_source = POLICY_STAYS;
-        copy->rules = copy->stored_rules;
-    }
+    copy->follows = copy->keeping.source == POLICY_FOLLOWS;
+    copy->rules = copy->keeping.rules;
     pthread_mutex_unlock(&copy->lock);
+}
+
+static int update_policy(mirror *copy)
+{
+    TRY(mirror_policy_update(&copy->keeping, &copy->progress.cancel));
+    publish_policy(copy);
     return CKPT_OK;
 }
 
-/* A policy that someone has set in the mirror meanwhile is its own, and is left alone. */
-static int update_policy(mirror *copy, arena *memory)
+/* What was saved meanwhile goes ahead of the round's backlog, one for one, so the round ends. */
+static int after_copy(void *arg)
 {
-    const cancel_flag *cancel = &copy->progress.cancel;
-    policy there, wanted = copy->rules;
-    TRY(sync_read_policy(&there, copy->remote, copy->run, memory, cancel));
-    if (copy->policy_source == POLICY_FOLLOWS)
-        TRY(sync_read_policy(&wanted, copy->local, copy->run, memory, cancel));
-    bool follows = copy->policy_source == POLICY_FOLLOWS;
-    bool changed_there = !policy_equal(there, copy->stored_rules) && !policy_equal(there, wanted);
-    if (copy->policy_source == POLICY_STAYS || (follows && changed_there))
-        return adopt_rules(copy, there, true);
-    /* Until its first commit, a run on an empty disk has no policy to follow. */
-    if (follows && wanted.count == 0)
-        wanted = copy->job_rules;
-    if (!policy_equal(there, wanted))
-        TRY(ckpt_store_set_policy(copy->remote, copy->run, wanted.rules, wanted.count));
-    return adopt_rules(copy, wanted, !follows);
+    mirror *copy = arg;
+    uid before = copy->newest.id;
+    TRY(take_stock(copy));
+    uid newest = copy->newest.id;
+    if (copy->job.only || uid_equal(newest, before) || !is_pending(copy, newest))
+        return CKPT_OK;
+    TRY(update_policy(copy)); /* a job's first commit brings its policy */
+    copy->job.only = &newest;
+    int rc = sync_run(&copy->job, copy->run);
+    copy->job.only = NULL;
+    return rc;
 }
 
 static int run_round(mirror *copy)
 {
-    release_holds(copy);
-    arena memory = {0};
-    int rc = update_policy(copy, &memory);
-    arena_free(&memory);
+    release_holds(copy); /* even if the mirror is down */
+    TRY(update_policy(copy));
+    TRY(take_stock(copy));
+    struct newest owed = copy->newest;
     copy->job.damaged = 0;
     copy->job.first_damage.status = CKPT_OK;
-    if (rc == CKPT_OK)
-        rc = sync_run(&copy->job, copy->run);
-    if (rc == CKPT_OK)
-        rc = log_look_from(&copy->remote->log, 0, look_at_remote, copy, &copy->progress.cancel);
+    int rc = sync_run(&copy->job, copy->run);
     workspace_free(&copy->job.tool.space);
-    return rc == CKPT_OK ? failure_raise(&copy->job.first_damage) : rc;
+    TRY(rc);
+    TRY(failure_raise(&copy->job.first_damage));
+    if (!is_pending(copy, owed.id))
+        return CKPT_OK;
+    return fail(CKPT_ECORRUPT,
+                "%s@%" PRId64 " is damaged, here or in the mirror: see `chunkpoint repair`",
+                copy->run, owed.step);
+}
+
+static void destroy(mirror *copy)
+{
+    copier_free(&copy->job.tool);
+    map_free(&copy->pending);
+    map_free(&copy->settled);
+    run_free(&copy->remote_run);
+    arena_free(&copy->keeping.memory);
+    mem_free(copy->run);
+    ckpt_store_close(copy->local);
+    ckpt_store_close(copy->remote);
+    pthread_cond_destroy(&copy->changed);
+    pthread_mutex_destroy(&copy->lock);
+    mem_free(copy);
 }
 
 /* Trying again cannot bring back a damaged checkpoint, so that round is over, though it failed. */
@@ -255,32 +266,28 @@ static void *run_mirror(void *arg)
         copy->answered = ends_round(result.status) ? round : copy->answered;
         pthread_cond_broadcast(&copy->changed);
     }
+    copy->running = false;
+    bool orphaned = copy->orphaned;
+    pthread_cond_broadcast(&copy->changed);
     pthread_mutex_unlock(&copy->lock);
+    if (orphaned)
+        destroy(copy);
     return NULL;
 }
 
-/* The mirror follows the run's policy unless it has been given another. */
-static int choose_policy(mirror *copy, const policy *rules, policy job_rules)
+static int begin_mirroring(mirror *copy, const char *run, const policy *rules, policy job_rules)
 {
-    policy here;
-    TRY(sync_read_policy(&copy->stored_rules, copy->remote, copy->run, &copy->policy_memory, NULL));
-    TRY(sync_read_policy(&here, copy->local, copy->run, &copy->policy_memory, NULL));
-    policy there = copy->stored_rules;
-    bool follows = there.count == 0 || policy_equal(there, here) || policy_equal(there, job_rules);
-    copy->policy_source = rules ? POLICY_GIVEN : follows ? POLICY_FOLLOWS : POLICY_STAYS;
-    copy->job_rules = job_rules;
-    policy own = rules ? *rules : there;
-    return policy_copy(&copy->rules, own.rules, own.count, &copy->policy_memory);
-}
-
-static int begin_mirroring(mirror *copy, const policy *rules, policy job_rules)
-{
-    TRY(store_prepare_write(copy->remote, NULL));
-    TRY(choose_policy(copy, rules, job_rules));
+    copy->run = mem_strdup(run);
+    TRY(copy->run ? store_prepare_write(copy->remote, NULL) : CKPT_ENOMEM);
+    copy->keeping = (mirror_policy){.local = copy->local, .remote = copy->remote, .run = copy->run};
+    TRY(mirror_policy_choose(&copy->keeping, rules, job_rules));
+    publish_policy(copy);
     TRY(log_look_from(&copy->remote->log, 0, look_at_remote, copy, NULL));
-    TRY(thread_start(&copy->thread, run_mirror, copy));
-    copy->started = true;
-    return CKPT_OK;
+    pthread_mutex_lock(&copy->lock);
+    int rc = thread_start(&copy->thread, run_mirror, copy);
+    copy->started = copy->running = rc == CKPT_OK;
+    pthread_mutex_unlock(&copy->lock);
+    return rc;
 }
 
 int mirror_start(mirror **out, ckpt_store *local, ckpt_store *remote, const char *run,
@@ -289,20 +296,18 @@ int mirror_start(mirror **out, ckpt_store *local, ckpt_store *remote, const char
     mirror *copy = *out = mem_alloc(1, sizeof *copy);
     if (!copy)
         return CKPT_ENOMEM;
-    copy->local = local;
-    copy->remote = remote;
-    copy->run = run;
+    copy->local = store_retain(local);
+    copy->remote = store_retain(remote);
     copy->asked = 1;
-    copy->seen.latest_step = -1;
     copy->job = (syncer){.progress = &copy->progress,
                          .newest_first = true,
                          .wants = wants_copied,
-                         .settled = mark_settled,
+                         .tried = after_copy,
                          .arg = copy};
     copier_init(&copy->job.tool, local, remote, NULL);
     pthread_mutex_init(&copy->lock, NULL);
     cond_init(&copy->changed);
-    int rc = begin_mirroring(copy, rules, job_rules);
+    int rc = begin_mirroring(copy, run, rules, job_rules);
     return rc == CKPT_OK ? rc : fail_within(rc, "the mirror");
 }
 
@@ -354,6 +359,12 @@ static bool may_pass(int status)
            status == CKPT_ECONFLICT;
 }
 
+static int check_not_stuck(const mirror *copy)
+{
+    TRY(storage_check_stuck(copy->remote->io));
+    return storage_check_stuck(copy->local->io);
+}
+
 int mirror_await(mirror *copy, const cancel_flag *cancel)
 {
     if (!copy)
@@ -369,10 +380,15 @@ int mirror_await(mirror *copy, const cancel_flag *cancel)
             break;
         }
         cond_wait_until(&copy->changed, &copy->lock, clock_steady_ms() + CANCEL_CHECK_MS);
-        rc = cancel_check(copy->progress.cancel && copy->answered < round ? &copy->progress.cancel
-                                                                          : cancel);
+        if (copy->answered >= round)
+            break;
+        rc = cancel_check(copy->progress.cancel ? &copy->progress.cancel : cancel);
+        if (rc == CKPT_OK)
+            rc = check_not_stuck(copy);
     }
-    if (rc == CKPT_OK && (rc = failure_raise(&copy->last_failure)) != CKPT_OK)
+    if (rc == CKPT_OK)
+        rc = failure_raise(&copy->last_failure);
+    if (rc != CKPT_OK)
         error_prefix("the mirror is behind");
     pthread_mutex_unlock(&copy->lock);
     return rc;
@@ -380,14 +396,14 @@ int mirror_await(mirror *copy, const cancel_flag *cancel)
 
 void mirror_stop(mirror *copy)
 {
-    if (!copy || !copy->started)
+    if (!copy)
         return;
     pthread_mutex_lock(&copy->lock);
     copy->progress.cancel = true;
     pthread_cond_broadcast(&copy->changed);
+    while (copy->running && check_not_stuck(copy) == CKPT_OK)
+        cond_wait_until(&copy->changed, &copy->lock, clock_steady_ms() + CANCEL_CHECK_MS);
     pthread_mutex_unlock(&copy->lock);
-    pthread_join(copy->thread, NULL);
-    copy->started = false;
 }
 
 void mirror_free(mirror *copy)
@@ -395,13 +411,17 @@ void mirror_free(mirror *copy)
     if (!copy)
         return;
     mirror_stop(copy);
-    copier_free(&copy->job.tool);
-    map_free(&copy->settled);
-    run_free(&copy->remote_run);
-    arena_free(&copy->policy_memory);
-    pthread_cond_destroy(&copy->changed);
-    pthread_mutex_destroy(&copy->lock);
-    mem_free(copy);
+    pthread_t thread = copy->thread;
+    pthread_mutex_lock(&copy->lock);
+    bool orphaned = copy->orphaned = copy->running;
+    pthread_mutex_unlock(&copy->lock);
+    if (orphaned) {
+        pthread_detach(thread);
+        return;
+    }
+    if (copy->started)
+        pthread_join(thread, NULL);
+    destroy(copy);
 }
 
 /* ---- The public calls ---- */

@@ -12,9 +12,8 @@
 
 typedef struct mirror mirror;
 
-/* Reads the run's state in both stores, and starts copying what the mirror lacks. The arguments
- * must outlive it. `rules` is the mirror's own policy, or NULL. `job_rules` is the policy that the
- * job will store. */
+/* Reads the run's state in both stores, and starts copying what the mirror lacks. `rules` is the
+ * mirror's own policy, or NULL. `job_rules` is the policy that the job will store. */
 int mirror_start(mirror **out, ckpt_store *local, ckpt_store *remote, const char *run,
                  const policy *rules, policy job_rules);
 
@@ -32,6 +31,7 @@ bool mirror_would_rank(mirror *copy, const char *metric, double value, int64_t s
 /* Waits until a round that begins after this call succeeds. */
 int mirror_await(mirror *copy, const cancel_flag *cancel);
 
+/* A thread that is stuck in storage is left behind, and frees the mirror if it ever returns. */
 void mirror_stop(mirror *copy);
 void mirror_free(mirror *copy);
 

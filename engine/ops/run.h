@@ -35,7 +35,8 @@ struct ckpt_run {
     workspace space;
     job_history job;
     ckpt_list *mirrored_base; /* remembered, so that saves need not wait for the mirror */
-    VEC(uid) signalled;       /* earlier saves whose signals are still in the store */
+    const char *mirrored_base_address;
+    VEC(uid) signalled; /* earlier saves whose signals are still in the store */
 };
 
 int run_check(const ckpt_run *run);

@@ -30,6 +30,8 @@ static bool same_value(double a, double b)
 
 static bool lacks_notes(const listed *there, const listed *here)
 {
+    if (there->said.facts.best_only && !here->said.facts.best_only)
+        return true;
     metric_set metrics = here->said.facts.metrics;
     for (size_t i = 0; i < metrics.count; i++) {
         const ckpt_metric *other = metrics_find(there->said.facts.metrics, metrics.items[i].name);
@@ -53,6 +55,7 @@ static int compose_notes(void *arg, state *now, record *change)
     change->kind = RECORD_UPDATE;
     change->run = one->said.run;
     change->metrics = one->said.facts.metrics;
+    change->promotes = !one->said.facts.best_only;
     change->tags = checkpoint_exists(saved) ? one->said.tags : (label_list){0};
     return record_add_id(change, saved->facts.id);
 }
@@ -64,6 +67,40 @@ static int update_notes(const pairing *pair, listed *one)
         return CKPT_OK;
     TRY(store_change(pair->job->tool.to, compose_notes, one, &pair->job->progress->cancel));
     add_row(pair->job, "updated", one, 0);
+    return CKPT_OK;
+}
+
+static const listed *find_id(const ckpt_list *list, uid id)
+{
+    VEC_EACH (one, &list->checkpoints)
+        if (uid_equal(one->said.facts.id, id))
+            return one;
+    return NULL;
+}
+
+/* Whether the tag has moved on, there, to a later checkpoint that the source has never seen. */
+static bool has_moved_on(const pairing *pair, const listed *one, const char *tag)
+{
+    VEC_EACH (other, &pair->there->checkpoints)
+        if (labels_contain(other->said.tags, tag))
+            return summary_is_after(&other->said.facts, &one->said.facts) &&
+                   !find_id(pair->here, other->said.facts.id);
+    return false;
+}
+
+/* Moving such a tag back would leave the later checkpoint to retention. */
+static int drop_stale_tags(const pairing *pair, listed *one)
+{
+    label_list all = one->said.tags;
+    if (all.count == 0)
+        return CKPT_OK;
+    const char **kept = arena_alloc(&pair->here->memory, all.count, sizeof *kept);
+    if (!kept)
+        return CKPT_ENOMEM;
+    one->said.tags = (label_list){kept, 0};
+    for (size_t i = 0; i < all.count; i++)
+        if (!has_moved_on(pair, one, all.items[i]))
+            kept[one->said.tags.count++] = all.items[i];
     return CKPT_OK;
 }
 
@@ -91,12 +128,36 @@ static int add_tombstone(const pairing *pair, listed *one)
     return store_change(tool->to, compose_tombstone, one, &pair->job->progress->cancel);
 }
 
+/* Gives CKPT_ENOTFOUND only if the source has removed it. If a repair has rewritten it under the
+ * copy, then the new form is copied. */
+static int copy_current(bool *copied, syncer *job, const listed *one, bool is_base)
+{
+    failure cause = {0};
+    int rc = failure_keep(&cause, copy_checkpoint(copied, &job->tool, one, is_base, job->progress));
+    if (rc != CKPT_ENOTFOUND)
+        return rc;
+    ckpt_list *now;
+    TRY(list_run(&now, job->tool.from, one->said.run, LIST_ATTACHMENTS, &job->progress->cancel));
+    const listed *found = find_id(now, one->said.facts.id);
+    if (found) {
+        listed mended = *one;
+        mended.save = found->save;
+        mended.root = found->root;
+        rc = uid_equal(found->save, one->save)
+                 ? CKPT_ENOTFOUND
+                 : copy_checkpoint(copied, &job->tool, &mended, is_base, job->progress);
+        rc = rc == CKPT_ENOTFOUND ? fail(CKPT_EIO, "%s", cause.message) : rc;
+    }
+    ckpt_list_free(now);
+    return rc;
+}
+
 /* Damage and removal at the source concern one checkpoint, so the sync goes on. */
 static int copy_one(syncer *job, const listed *one, bool is_base)
 {
     uint64_t before = job->progress->written_bytes;
     bool copied;
-    int rc = copy_checkpoint(&copied, &job->tool, one, is_base, job->progress);
+    int rc = copy_current(&copied, job, one, is_base);
     if (rc == CKPT_ECORRUPT) {
         job->damaged++;
         failure_keep(&job->first_damage, rc);
@@ -112,18 +173,31 @@ static int copy_one(syncer *job, const listed *one, bool is_base)
     return CKPT_OK;
 }
 
+/* Gives the checkpoint's base if the source has it and the destination has never had it. */
+static int find_missing_base(ckpt_list **base, const syncer *job, const listed *one)
+{
+    *base = NULL;
+    if (!one->info.base)
+        return CKPT_OK;
+    ckpt_list *there = NULL;
+    int rc = list_resolve(&there, job->tool.to, one->info.base, NULL, CKPT_LIST_REMOVED);
+    if (rc == CKPT_OK && there->checkpoints.items->info.state == CKPT_STATE_REMOVED)
+        store_warn(job->tool.to, "%s has removed %s, the base of %s", store_address(job->tool.to),
+                   listed_label(there->checkpoints.items).text, listed_label(one).text);
+    ckpt_list_free(there);
+    if (rc == CKPT_ENOTFOUND)
+        rc = list_resolve(base, job->tool.from, one->info.base, NULL, 0);
+    return rc == CKPT_ENOTFOUND ? CKPT_OK : rc;
+}
+
 /* A base goes before what needs it, and a base's base before that. */
 static int copy_with_bases(syncer *job, const listed *one, bool is_base)
 {
-    if (one->info.base) {
-        ckpt_list *base = NULL;
-        int rc = list_resolve(&base, job->tool.from, one->info.base, NULL, 0);
-        if (rc == CKPT_OK)
-            rc = copy_with_bases(job, base->checkpoints.items, true);
-        ckpt_list_free(base);
-        TRY(rc == CKPT_ENOTFOUND ? CKPT_OK : rc);
-    }
-    return copy_one(job, one, is_base);
+    ckpt_list *base;
+    TRY(find_missing_base(&base, job, one));
+    int rc = base ? copy_with_bases(job, base->checkpoints.items, true) : CKPT_OK;
+    ckpt_list_free(base);
+    return rc == CKPT_OK ? copy_one(job, one, is_base) : rc;
 }
 
 static int sync_weights(const pairing *pair, listed *one)
@@ -132,14 +206,12 @@ static int sync_weights(const pairing *pair, listed *one)
     const listed *there = map_get(&pair->known, &one->said.facts.id, sizeof(uid));
     if (one->info.state == CKPT_STATE_REMOVED)
         return there || one->attachments.count == 0 ? CKPT_OK : add_tombstone(pair, one);
-    bool wanted = !there;
-    if (wanted && job->wants)
-        TRY(job->wants(&wanted, job->arg, one));
-    if (wanted)
-        TRY(copy_with_bases(job, one, false));
-    else if (there && there->info.state == CKPT_STATE_REMOVED)
+    if (there && there->info.state == CKPT_STATE_REMOVED)
         add_row(job, "skipped", one, 0);
-    return job->settled && (wanted || there) ? job->settled(job->arg, one) : CKPT_OK;
+    if (there || (job->wants && !job->wants(job->arg, one)))
+        return CKPT_OK;
+    TRY(copy_with_bases(job, one, false));
+    return job->tried ? job->tried(job->arg) : CKPT_OK;
 }
 
 static int sync_attachments(const pairing *pair, listed *owner)
@@ -177,6 +249,7 @@ static int sync_pair(pairing *pair, const char *run)
     TRY(list_run(&pair->there, job->tool.to, run, flags, &job->progress->cancel));
     VEC_EACH (one, &pair->there->checkpoints)
         TRY(map_put(&pair->known, &one->said.facts.id, sizeof(uid), one));
+    TRY(each_checkpoint(pair, drop_stale_tags));
     /* Metrics and tags go first, because each commit there applies retention by them. */
     TRY(each_checkpoint(pair, update_notes));
     TRY(each_checkpoint(pair, sync_weights));
@@ -194,7 +267,7 @@ int sync_run(syncer *job, const char *run)
 }
 
 typedef struct policy_reading {
-    policy *out;
+    stored_policy *out;
     const char *run;
     arena *memory;
 } policy_reading;
@@ -204,13 +277,17 @@ static int look_at_policy(void *arg, state *now)
     const policy_reading *job = arg;
     run_state *run;
     TRY(state_find_run(&run, now, job->run));
-    return run ? policy_copy(job->out, run->rules.rules, run->rules.count, job->memory) : CKPT_OK;
+    if (!run)
+        return CKPT_OK;
+    job->out->run_exists = true;
+    job->out->has_checkpoints = run->checkpoints.count > 0;
+    return policy_copy(&job->out->rules, run->rules.rules, run->rules.count, job->memory);
 }
 
-int sync_read_policy(policy *out, ckpt_store *store, const char *run, arena *memory,
+int sync_read_policy(stored_policy *out, ckpt_store *store, const char *run, arena *memory,
                      const cancel_flag *cancel)
 {
-    *out = (policy){0};
+    *out = (stored_policy){0};
     return log_look(&store->log, look_at_policy, &(policy_reading){out, run, memory}, cancel);
 }
 
@@ -255,13 +332,13 @@ static int look_at_selection(void *arg, state *now)
 static int carry_policy(syncing *all, const char *run)
 {
     const copier *tool = &all->job.tool;
-    policy here, there;
+    stored_policy here, there;
     TRY(sync_read_policy(&here, tool->from, run, &all->memory, &all->job.progress->cancel));
     TRY(sync_read_policy(&there, tool->to, run, &all->memory, &all->job.progress->cancel));
-    if (policy_equal(here, there))
+    if (policy_equal(here.rules, there.rules))
         return CKPT_OK;
-    if (there.count == 0)
-        return ckpt_store_set_policy(tool->to, run, here.rules, here.count);
+    if (there.rules.count == 0)
+        return ckpt_store_set_policy(tool->to, run, here.rules.rules, here.rules.count);
     store_warn(tool->to, "run \"%s\" has a policy of its own in %s, which stays", run,
                store_address(tool->to));
     return CKPT_OK;

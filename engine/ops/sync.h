@@ -12,9 +12,9 @@ typedef struct syncer {
     bool newest_first;
 
     /* Either may be NULL. `wants` is asked just before each checkpoint would be copied, and
-     * `settled` hears of each that needs copying no more. */
-    int (*wants)(bool *wanted, void *arg, const listed *one);
-    int (*settled)(void *arg, const listed *one);
+     * `tried` is called after that copy, whatever became of it. */
+    bool (*wants)(void *arg, const listed *one);
+    int (*tried)(void *arg);
     void *arg;
 
     /* Checkpoints that were passed over as damaged. */
@@ -24,8 +24,13 @@ typedef struct syncer {
 
 int sync_run(syncer *job, const char *run);
 
-/* A run's stored policy, which is empty if the store lacks the run. */
-int sync_read_policy(policy *out, ckpt_store *store, const char *run, arena *memory,
+/* Zero if the store lacks the run. */
+typedef struct stored_policy {
+    policy rules;
+    bool run_exists, has_checkpoints;
+} stored_policy;
+
+int sync_read_policy(stored_policy *out, ckpt_store *store, const char *run, arena *memory,
                      const cancel_flag *cancel);
 
 #endif

@@ -1,6 +1,8 @@
 /* The local store is reached by its plain path here, so that faults strike the mirror alone. */
 #include "tests/support/fixture.h"
 
+#include <stdio.h>
+
 typedef struct node {
     ckpt_store *local, *remote;
     ckpt_run *run;
@@ -274,7 +276,160 @@ Test(mirror, a_base_that_only_it_has_stays_the_base)
     expect_ok(ckpt_run_save(job.run, 1, &w, 1, &tuned));
     expect_ok(await_mirror(&job));
     expect_error(ckpt_store_remove(job.remote, "base@9", 0), CKPT_ECONFLICT, "is the base");
+
+    /* The copier holds the mirror's log while it hangs here, and no save may need that. */
+    faults_add((fault){.ops = FAULT_LIST, .key = "log/", .hang = true});
+    expect_ok(ckpt_run_save(job.run, 2, &w, 1, &tuned));
+    faults_await_hung(1);
+    expect_ok(ckpt_run_save(job.run, 3, &w, 1, &tuned));
+    faults_release();
     tuned.base = "base@10";
-    expect_error(ckpt_run_save(job.run, 2, &w, 1, &tuned), CKPT_ENOTFOUND, "the base");
+    expect_error(ckpt_run_save(job.run, 4, &w, 1, &tuned), CKPT_ENOTFOUND, "the base");
+    stop(&job);
+}
+
+Test(mirror, one_that_is_wiped_gets_its_checkpoints_and_policy_back)
+{
+    node job = start("disk");
+    expect_ok(save(&job, 1, 0.1));
+    expect_ok(save(&job, 2, 0.5));
+    expect_ok(await_mirror(&job));
+    cr_assert_eq(rename(scratch_path("mirror"), scratch_path("gone")), 0);
+    expect_ok(await_mirror(&job));
+    cr_assert_str_eq(fixture_steps(job.remote, "run"), "1 2");
+    expect_ok(save(&job, 3, 0.5));
+    expect_ok(await_mirror(&job));
+    cr_assert_str_eq(fixture_steps(job.remote, "run"), "1 3");
+    stop(&job);
+}
+
+Test(mirror, a_checkpoint_damaged_before_its_copy_is_owed_until_it_is_mended)
+{
+    node job = start("disk");
+    expect_ok(await_mirror(&job));
+    faults_add((fault){.status = CKPT_EACCESS});
+    expect_ok(save(&job, 1, 1));
+    ckpt_store *donor = NULL;
+    ckpt_op *op;
+    expect_ok(ckpt_store_open(&donor, scratch_path("donor"), NULL));
+    expect_ok(ckpt_store_sync(&op, job.local, donor, NULL, 0));
+    expect_ok(fixture_finish(op));
+    fixture_flip(fixture_objects("disk", "/pack-").paths[0], 1000);
+    faults_reset();
+    expect_error(await_mirror(&job), CKPT_ECORRUPT, "run@1 is damaged");
+    expect_error(await_mirror(&job), CKPT_ECORRUPT, "run@1 is damaged");
+    cr_assert_eq(lag_of(&job).checkpoints, 1);
+
+    expect_ok(ckpt_store_repair(&op, job.local, donor));
+    expect_ok(fixture_finish(op));
+    expect_ok(await_mirror(&job));
+    cr_assert_str_eq(fixture_steps(job.remote, "run"), "1");
+    ckpt_store_close(donor);
+    stop(&job);
+}
+
+static void damage_first_checkpoint(ckpt_store *store, const char *folder)
+{
+    ckpt_piece w = fixture_tensor("w", 100 * KIB, 1);
+    fixture_flip(fixture_objects(folder, "/pack-").paths[0], 1000);
+    expect_error(fixture_compare(store, "run@1", &w, 1), CKPT_ECORRUPT, "damaged");
+}
+
+static void expect_whole_latest(const node *job)
+{
+    ckpt_list *list;
+    expect_ok(ckpt_run_resolve(&list, job->run, "latest", 0));
+    cr_assert_eq(ckpt_list_get(list, 0)->state, CKPT_STATE_LIVE);
+    ckpt_list_free(list);
+}
+
+Test(mirror, latest_is_its_copy_when_every_local_checkpoint_is_damaged)
+{
+    node job = start("disk");
+    expect_ok(save(&job, 1, 1));
+    expect_ok(await_mirror(&job));
+    damage_first_checkpoint(job.local, "disk");
+    expect_whole_latest(&job);
+    stop(&job);
+}
+
+Test(mirror, a_copy_that_is_damaged_there_does_not_count)
+{
+    node job = start("disk");
+    expect_ok(save(&job, 1, 1));
+    expect_ok(await_mirror(&job));
+    damage_first_checkpoint(job.remote, "mirror");
+    expect_whole_latest(&job);
+    expect_error(await_mirror(&job), CKPT_ECORRUPT, "run@1 is damaged");
+    expect_ok(save(&job, 2, 1));
+    stop(&job);
+}
+
+Test(mirror, one_that_keeps_everything_goes_on_doing_so_for_a_job_that_does_not_say)
+{
+    node job = start_with("disk", (ckpt_run_options){.flags = CKPT_RUN_SET_MIRROR_POLICY,
+                                                     .rules = last_and_best,
+                                                     .rule_count = 2});
+    expect_ok(save(&job, 1, 0.9));
+    expect_ok(save(&job, 2, 0.8));
+    stop(&job);
+    job = start("disk");
+    expect_ok(save(&job, 3, 0.7));
+    expect_ok(await_mirror(&job));
+    cr_assert_str_eq(fixture_steps(job.remote, "run"), "1 2 3");
+    stop(&job);
+}
+
+Test(mirror, it_follows_a_policy_that_is_cleared_under_the_job)
+{
+    node job = start("disk");
+    expect_ok(save(&job, 1, 0.9));
+    expect_ok(ckpt_store_set_policy(job.local, "run", NULL, 0));
+    expect_ok(await_mirror(&job));
+    expect_ok(save(&job, 2, 0.8));
+    expect_ok(await_mirror(&job));
+    cr_assert_str_eq(fixture_steps(job.remote, "run"), "1 2");
+    stop(&job);
+}
+
+Test(mirror, an_old_disk_does_not_bring_back_its_old_policy)
+{
+    const ckpt_rule last_three = {sizeof(ckpt_rule), CKPT_KEEP_LAST, 3, NULL, 0};
+    ckpt_run_options generous = {.rules = &last_three, .rule_count = 1};
+    node job = start("disk1");
+    expect_ok(save(&job, 1, 0.9));
+    expect_ok(await_mirror(&job));
+    faults_add((fault){.status = CKPT_EACCESS});
+    expect_ok(save(&job, 2, 0.1));
+    expect_error(ckpt_run_close(job.run), CKPT_EACCESS, "the mirror is behind");
+    job.run = NULL;
+    faults_reset();
+    expect_ok(ckpt_store_set_policy(job.remote, "run", &last_three, 1));
+    stop(&job);
+
+    job = start_with("disk1", generous);
+    expect_ok(await_mirror(&job));
+    cr_assert_str_eq(fixture_steps(job.remote, "run"), "1 2");
+    stop(&job);
+}
+
+Test(mirror, a_new_checkpoint_goes_ahead_of_the_backlog)
+{
+    node job = {0};
+    expect_ok(ckpt_store_open(&job.local, scratch_path("disk"), NULL));
+    job.run = fixture_run(job.local, "run");
+    for (int64_t step = 1; step <= 3; step++)
+        expect_ok(save(&job, step, 1));
+    stop(&job);
+
+    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .skip = 2, .status = CKPT_EACCESS});
+    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .times = 1, .hang = true});
+    job = start_with("disk", (ckpt_run_options){0});
+    faults_await_hung(1);
+    expect_ok(save(&job, 4, 1));
+    faults_release();
+    expect_error(await_mirror(&job), CKPT_EACCESS, "the mirror is behind");
+    cr_assert_str_eq(fixture_steps(job.remote, "run"), "3 4");
+    faults_reset();
     stop(&job);
 }

@@ -1,5 +1,6 @@
 /* Storage that ignores its deadline, as a system call on a dead mount does. */
 #include "base/system.h"
+#include "engine/ops/store.h"
 #include "tests/support/fixture.h"
 
 #include <unistd.h>
@@ -62,4 +63,24 @@ Test(stuck, the_run_closes_and_the_save_cleans_up_after_itself)
         usleep(1000);
     cr_assert_eq(fixture_objects("store", "saves/").count, 0);
     ckpt_store_close(store);
+}
+
+Test(stuck, a_run_closes_though_its_mirror_never_answers)
+{
+    ckpt_store *local;
+    expect_ok(ckpt_store_open(&local, scratch_path("disk"), NULL));
+    ckpt_store *remote = fixture_store_with("mirror", (ckpt_store_options){.timeout_ms = 1000});
+    ckpt_run *run = fixture_run_with(local, "run", (ckpt_run_options){.mirror = remote});
+    ckpt_piece w = fixture_tensor("w", KIB, 1);
+    faults_set_hook(block_packs, NULL);
+    dead = true;
+    expect_ok(ckpt_run_save(run, 1, &w, 1, NULL));
+    expect_error(ckpt_run_close(run), CKPT_ETIMEDOUT, "has hung");
+    dead = false;
+    /* The thread that was left behind holds the stores until it has cleaned up. */
+    while (local->references > 1 || remote->references > 1)
+        usleep(1000);
+    cr_assert_str_eq(fixture_steps(remote, "run"), "");
+    ckpt_store_close(remote);
+    ckpt_store_close(local);
 }

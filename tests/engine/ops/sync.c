@@ -108,6 +108,44 @@ Test(sync, a_late_metric_and_tag_follow)
     ckpt_list_free(there);
 }
 
+Test(sync, a_tag_is_not_moved_back_from_a_checkpoint_that_the_source_never_had)
+{
+    const char *tag = "good";
+    ckpt_save_options tagged = {.tags = &tag, .tag_count = 1};
+    save_one(job, 1, tagged);
+    expect_ok(sync_stores(source, destination, NULL));
+    ckpt_run *successor = fixture_run(destination, "run");
+    save_one(successor, 2, tagged);
+    expect_ok(ckpt_run_close(successor));
+    expect_ok(sync_stores(source, destination, NULL));
+    ckpt_piece w = fixture_tensor("w", 100 * KIB, 2);
+    expect_ok(fixture_compare(destination, "run@good", &w, 1));
+
+    /* Once the source has both, a person who moves the tag back means it. */
+    expect_ok(sync_stores(destination, source, NULL));
+    expect_ok(ckpt_store_tag(source, "run@1", tag));
+    expect_ok(sync_stores(source, destination, NULL));
+    w = fixture_tensor("w", 100 * KIB, 1);
+    expect_ok(fixture_compare(destination, "run@good", &w, 1));
+}
+
+Test(sync, a_best_only_checkpoint_that_is_saved_again_becomes_an_ordinary_one_there)
+{
+    const ckpt_rule rules[] = {{sizeof(ckpt_rule), CKPT_KEEP_LAST, 2, NULL, 0},
+                               {sizeof(ckpt_rule), CKPT_KEEP_LOWEST, 1, "loss", 0}};
+    expect_ok(ckpt_store_set_policy(source, "run", rules, 2));
+    ckpt_metric loss = {"loss", 2};
+    save_one(
+        job, 1,
+        (ckpt_save_options){.flags = CKPT_SAVE_BEST_ONLY, .metrics = &loss, .metric_count = 1});
+    expect_ok(sync_stores(source, destination, NULL));
+    save_one(job, 1, (ckpt_save_options){0});
+    loss.value = 1;
+    save_one(job, 2, (ckpt_save_options){.metrics = &loss, .metric_count = 1});
+    expect_ok(sync_stores(source, destination, NULL));
+    cr_assert_str_eq(fixture_steps(destination, "run"), "1 2");
+}
+
 Test(sync, copies_no_removal_and_skips_what_the_destination_removed)
 {
     for (int64_t step = 1; step <= 3; step++)
@@ -142,6 +180,51 @@ Test(sync, a_checkpoint_brings_its_base)
     expect_ok(ckpt_run_close(tuned));
     expect_ok(sync_stores(source, destination, "tuned@7"));
     expect_error(ckpt_store_remove(destination, "run@1", 0), CKPT_ECONFLICT, "base");
+}
+
+Test(sync, a_base_that_the_destination_has_removed_is_warned_of)
+{
+    save_one(job, 1, (ckpt_save_options){0});
+    expect_ok(sync_stores(source, destination, NULL));
+    expect_ok(ckpt_store_remove(destination, "run@1", 0));
+    save_one(job, 2, (ckpt_save_options){.base = "run@1"});
+    expect_ok(sync_stores(source, destination, NULL));
+    char warning[1024];
+    cr_assert(ckpt_store_next_warning(destination, warning, sizeof warning));
+    cr_assert_not_null(strstr(warning, "removed run@1, the base of run@2"), "%s", warning);
+}
+
+Test(sync, an_object_that_the_destination_loses_is_no_skipped_checkpoint)
+{
+    save_one(job, 1, (ckpt_save_options){0});
+    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .status = CKPT_ENOTFOUND});
+    expect_error(sync_stores(source, destination, NULL), CKPT_EIO, "copying run@1");
+}
+
+/* Mends run@1 from the donor between the sync's listing and its reading. */
+static int mend_once(void *donor, const fault_event *event)
+{
+    static atomic_bool done;
+    if (event->op != FAULT_GET || !strstr(event->key, "/root") || atomic_exchange(&done, true))
+        return CKPT_OK;
+    ckpt_op *op;
+    TRY(ckpt_store_repair(&op, source, donor));
+    return fixture_finish(op);
+}
+
+Test(sync, a_checkpoint_that_is_mended_under_it_is_copied)
+{
+    save_one(job, 1, (ckpt_save_options){0});
+    ckpt_store *donor = fixture_store("donor");
+    expect_ok(sync_stores(source, donor, NULL));
+    fixture_flip(fixture_objects("source", "/pack-").paths[0], 1000);
+    ckpt_piece w = fixture_tensor("w", 100 * KIB, 1);
+    expect_error(fixture_compare(source, "run@1", &w, 1), CKPT_ECORRUPT, "damaged");
+    faults_set_hook(mend_once, donor);
+    expect_ok(sync_stores(source, destination, NULL));
+    faults_reset();
+    expect_ok(fixture_compare(destination, "run@1", &w, 1));
+    ckpt_store_close(donor);
 }
 
 Test(sync, results_of_a_removed_checkpoint_arrive)
@@ -205,6 +288,23 @@ Test(sync, an_interrupted_checkpoint_goes_on_where_it_stopped)
     expect_ok(fixture_finish(op));
     expect_ok(fixture_compare(destination, "run@1", pieces, 2));
     cr_assert_eq(fixture_objects("destination", "/root").count, 1);
+}
+
+Test(sync, stages_are_given_up_where_nothing_can_be_reused)
+{
+    for (int64_t count = 1; count <= 2; count++) {
+        ckpt_rule rule = {.struct_size = sizeof rule, .kind = CKPT_KEEP_LAST, .count = count};
+        expect_ok(ckpt_store_set_policy(destination, "other", &rule, 1));
+    }
+    ckpt_store_close(destination);
+    fixture_flip(fixture_objects("destination", "log/").paths[0], -1);
+    destination = fixture_store("destination");
+    ckpt_piece w = fixture_tensor("w", 9 * MIB, 1);
+    expect_ok(ckpt_run_save(job, 1, &w, 1, NULL));
+    meter sent = {0};
+    expect_ok(sync_in_stages(&sent));
+    cr_assert_lt(sent.written_bytes, (2 + 4 + 9 + 1) * MIB);
+    expect_ok(fixture_compare(destination, "run@1", &w, 1));
 }
 
 Test(sync, cleanup_takes_what_an_abandoned_sync_sent_once_it_is_old)
