@@ -50,6 +50,19 @@ def test_resuming_from_another_run_forks_it(run, store):
         assert fork.checkpoint().parent == parent.id
 
 
+def test_a_runs_name_alone_means_its_latest_unless_it_is_a_tag_here(store):
+    with chunkpoint.open(store, "sweep/a") as parent, chunkpoint.open(store, "pre") as other:
+        parent.save(7, numbered(7))
+        other.save(3, numbered(3))
+    with chunkpoint.open(store, "fork") as fork:
+        assert fork.resume(numbered(0), ref="sweep/a").step == 7
+        assert fork.load("pre")["step"] == 3
+        fork.save(8, numbered(8), tags="pre")
+        assert fork.checkpoint("pre").step == 8
+        with pytest.raises(chunkpoint.NotFoundError, match="fork@neither"):
+            fork.load("neither")
+
+
 def test_a_job_that_did_not_resume_cannot_save_over_a_run(run, store):
     run.save(5, numbered(5)).wait()
     with chunkpoint.open(store, "run") as second:

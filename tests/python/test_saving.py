@@ -207,6 +207,30 @@ def test_a_wait_can_time_out_or_be_interrupted_and_the_save_goes_on(store):
         assert save.wait().step == 1
 
 
+def test_a_save_whose_copy_was_interrupted_is_still_waited_for(store, monkeypatch):
+    lib = chunkpoint._library.lib
+    submit = lib.ckpt_save_submit
+
+    def interrupted(*arguments):
+        status = submit(*arguments)
+        signal.raise_signal(signal.SIGINT)
+        return status
+
+    monkeypatch.setattr(lib, "ckpt_save_submit", interrupted)
+    committed = []
+    with chunkpoint.open(store, on_commit=lambda _: committed.append(time.sleep(0.2))) as job:
+        with pytest.raises(KeyboardInterrupt):
+            job.save(1, STATE)
+        job.wait()
+        assert committed
+
+
+def test_a_path_that_is_none_is_refused(run):
+    for call in (lambda: chunkpoint.open(None), lambda: run.attach(1, None)):
+        with pytest.raises(chunkpoint.InvalidError, match="must be a path, not None"):
+            call()
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -221,6 +245,8 @@ def test_a_wait_can_time_out_or_be_interrupted_and_the_save_goes_on(store):
         {"run": "a@b"},
         {"run": "a\0b"},
         {"group": "world"},
+        {"on_commit": "notify"},
+        {"mirror": 5},
     ],
 )
 def test_bad_options_are_refused_before_the_store_is_made(store, options):

@@ -270,6 +270,27 @@ def test_buffers_extra_state_and_a_modules_own_hooks(run):
     assert "model.weight" in run.load()["optim"]["param_groups"][0]["params"]
 
 
+def test_a_module_may_leave_a_part_out_of_its_state_dict(run):
+    class Head(nn.Linear):
+        def state_dict(self, **options):
+            return {"weight": super().state_dict(**options)["weight"].clone()}
+
+    saved, loaded = Head(3, 2), Head(3, 2)
+    run.save(1, {"model": saved})
+    run.resume({"model": loaded})
+    assert_same_weights(loaded, saved)
+
+
+def test_a_module_that_cannot_load_its_own_state_dict_is_named(run):
+    class Renaming(nn.Linear):
+        def state_dict(self, **options):
+            return {"kernel": self.weight.detach().clone()}
+
+    run.save(1, {"model": Renaming(3, 2)})
+    with pytest.raises(chunkpoint.InvalidError, match=r'"model".*kernel'):
+        run.resume({"model": Renaming(3, 2)})
+
+
 def test_tied_weights_load_under_both_names_and_are_stored_once(store):
     def make(tied):
         model = nn.Sequential(nn.Embedding(1024, 512), nn.Linear(512, 1024, bias=False))

@@ -9,7 +9,7 @@ import fractions
 import itertools
 import random
 import uuid
-from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from collections import Counter, OrderedDict, UserDict, defaultdict, deque, namedtuple
 from pathlib import Path
 
 import chunkpoint
@@ -126,6 +126,49 @@ def test_containers_are_restored_in_place(run):
     run.resume({"log": log, "args": args})
     assert (losses, seen, args) == ([3.0, 2.0], {1}, argparse.Namespace(lr=1))
     assert log["losses"] is losses
+
+
+@pytest.mark.parametrize("dtype", [">f4", "i4,f8", "datetime64[s]", "U3"])
+def test_arrays_of_any_dtype_are_restored_in_place(run, dtype):
+    saved = np.arange(1, 4).astype(dtype)
+    run.save(1, {"replay": saved, "log": {"rows": saved}, "mask": bytearray(b"ab")})
+    replay, rows, mask = np.zeros(3, dtype), np.zeros(3, dtype), bytearray(2)
+    run.resume({"replay": replay, "log": {"rows": rows}, "mask": mask})
+    assert_same([replay, rows, mask], [saved, saved, bytearray(b"ab")])
+
+
+def test_a_container_in_two_places_stays_one_only_if_it_was_saved_alike(run):
+    saved = {"last": {"loss": 2}, "best": {"loss": 1}, "same": {"loss": 2}, "rows": [[1], [2]]}
+    run.save(1, saved)
+    shared = {}
+    state = {"last": shared, "best": shared, "same": shared, "rows": [[]] * 2}
+    run.resume(state)
+    assert_same(state, saved)
+    assert state["last"] is state["same"] is shared
+
+
+def test_what_cannot_be_filled_is_refused_and_not_passed_over(run):
+    class Attributes(dict):
+        pass
+
+    run.save(1, {"model": {"w": torch.ones(2)}, "progress": {"epoch": 3}})
+    weights = torch.zeros(2)
+    for state, named in [
+        (Attributes(model={"w": weights}), "the state"),
+        ({"model": Attributes(w=weights)}, '"model"'),
+        ({"model": {"w": weights}, "progress": Attributes(epoch=0)}, '"progress"'),
+    ]:
+        with pytest.raises(chunkpoint.InvalidError, match=f"{named} is a .*Attributes"):
+            run.resume(state)
+    assert not weights.any()
+
+
+def test_a_state_that_was_pickled_whole_cannot_be_resumed_in_place(store):
+    with chunkpoint.open(store, allow_pickle=True) as run:
+        run.save(1, UserDict(epoch=3))
+        with pytest.raises(chunkpoint.InvalidError, match="cannot be filled"):
+            run.resume(UserDict(epoch=0))
+        assert run.load() == {"epoch": 3}
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ._errors import InvalidError
+from ._errors import InvalidError, some
 from ._geometry import Shape
 from ._tensors import Part, by_class, derives, flat_part, torch
 
@@ -171,7 +171,15 @@ class Contents:
         )
         if values or hooked or not self._ordinary:
             self._state.update(values)
-            self._module.load_state_dict(self._state)
+            _hand_back(self._module, self._state)
+
+
+def _hand_back(module: Any, state: Any) -> None:
+    """A module's own state_dict() may leave things out, such as a frozen backbone."""
+    if type(module).load_state_dict is not torch().nn.Module.load_state_dict:
+        module.load_state_dict(state)
+    elif refused := module.load_state_dict(state, strict=False).unexpected_keys:
+        raise InvalidError(f"its load_state_dict() does not take its own {some(refused)}")
 
 
 def _drop_gathered(wrapper: Any) -> None:

@@ -38,6 +38,12 @@ def milliseconds(value: Seconds | None, what: str) -> int:
     return math.ceil(min(seconds * 1000, 1 << 62))
 
 
+def path(value: Any, what: str) -> str:
+    if not isinstance(value, (str, bytes, os.PathLike)):
+        raise InvalidError(f"{what} must be a path, not {value!r}")
+    return os.fsdecode(value)
+
+
 def size(value: Size | None, what: str) -> int:
     """Bytes, or text such as "4GB" or "512MiB"."""
     if not isinstance(value, str):

@@ -54,12 +54,15 @@ class Restore(Build):
         self._optional = optional
         self._bases = bases
         self._optimizers: list[Any] = []
+        self._filled: dict[int, Any] = {}
         self._later: list[tuple[str, dict[str, Ref], Callable[[], None]]] = []
 
     def plan(self, state: Any) -> Pending:
         if type(state) in _values.MAPPINGS:
             with self._at(""):
                 pending = self._items("", state)
+        elif role(type(state)) == "value" and not _values.is_fillable(state):
+            raise InvalidError(_cannot_fill("", state))
         else:
             pending = self.fill("", state)
         while self._later:  # emptied, or its cycles would keep the tensors from being freed
@@ -138,8 +141,12 @@ class Restore(Build):
         return super().build(path, ref, like, device)
 
     def _fill_value(self, path: str, old: Any, ref: Ref) -> Pending:
+        # What was None at the save may be something to pickle by now.
+        replaces = ref.type == "pickle" or (ref.type == "value" and self._allow_pickle)
+        if not replaces and not _values.is_plain(old):
+            self.problems.append(_cannot_fill(path, old))
         new = self.value(ref) if ref.get("also") and old else self.build(path, ref)
-        return lambda: _values.assign(old, new())
+        return lambda: _values.assign(old, new(), self._filled)
 
     def _fill_tensor(self, path: str, tensor: Any, ref: Ref) -> Pending:
         self.names.note(tensor, path)
@@ -355,6 +362,14 @@ class Restore(Build):
         return lambda: target
 
 
+def _cannot_fill(path: str, target: Any) -> str:
+    kind = type(target)
+    return (
+        f"{label(path)} is a {kind.__module__}.{kind.__qualname__}, which cannot be filled: "
+        "use a plain dict, or give it state_dict() and load_state_dict()"
+    )
+
+
 def _finder(base: Ref, path: str, names: list[str]) -> Callable[[str], Ref | None]:
     """Looks up a module's names in a base, which may hold it under any path or under none."""
     refs = list(base.walk())
@@ -377,5 +392,5 @@ def _put(target: Any, value: Any) -> Any:
         for key, item in value.items():
             target[key] = _put(target.get(key), item)
     else:
-        return _values.assign(target, value)
+        return _values.assign(target, value, {})
     return target

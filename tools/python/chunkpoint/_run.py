@@ -6,10 +6,11 @@ import ctypes
 import json
 import multiprocessing.util
 import os
+import re
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
@@ -19,7 +20,7 @@ from . import _guards, _loading, _options, _values
 from . import _library as c
 from ._capture import Capture
 from ._engine import Checkpoint, Stored, finish, opened, take_list
-from ._errors import CheckpointWarning, Error, InvalidError, MismatchError, some
+from ._errors import CheckpointWarning, Error, InvalidError, MismatchError, NotFoundError, some
 from ._foreign import opened_weights
 from ._guards import Allow, Base, BaseLike
 from ._library import check, create, lib, text, whole_number
@@ -33,6 +34,7 @@ from ._tree import Only, Rename, Selection
 Reference = Union[int, str, Checkpoint]
 _MODES = {"auto": c.RESUME_AUTO, "must": c.RESUME_MUST, "fresh": c.RESUME_FRESH}
 _DEFAULT_TIMEOUT_S = 600
+_NEVER_A_RUN = re.compile(r"latest|best|best:.*|\d+|.*@.*")
 
 
 @dataclass(frozen=True)
@@ -77,11 +79,15 @@ def open(
     False none. Without any keep rule the run's stored policy stays. `mirror` is a second store
     that gets each checkpoint in the background; `mirror_policy` holds its own keep rules."""
     timeout_ms = _options.milliseconds(timeout, "timeout")
+    store = _options.path(store, "the store")
     session = Session(Ranks(group, timeout_ms / 1000 or _DEFAULT_TIMEOUT_S))
-    opening = Run(session, os.fspath(store), run, allow_pickle)
+    opening = Run(session, store, run, allow_pickle)
     failure = None
     try:
         name = text(run, "the run's name")
+        mirror = None if mirror is None else _options.path(mirror, "the mirror")
+        if on_commit is not None and not callable(on_commit):
+            raise InvalidError(f"on_commit must be a function, not {on_commit!r}")
         rules = _options.rules(keep_last, keep_best, keep_every, keep_younger, hold)
         run_options = c.RunOptions(
             rules=_options.array(c.Rule, rules),
@@ -105,7 +111,7 @@ def open(
             run_options.mirror_rules = _options.array(c.Rule, own)
             run_options.mirror_rule_count = len(own)
         if mirror is not None:
-            address = text(os.fspath(mirror), "the mirror's address")
+            address = text(mirror, "the mirror's address")
             store_options.flags |= c.STORE_CREATE
             session.mirror = create(lib.ckpt_store_open, address, ctypes.byref(store_options))
             run_options.mirror = session.mirror
@@ -230,8 +236,13 @@ class Run:
             lead = time.perf_counter() - started
             save = create(lib.ckpt_save_begin, session.run, step, ctypes.byref(options))
             lib.ckpt_save_add(save, pieces.ctypes.data, len(pieces))  # submitting has its failure
-            op = create(lib.ckpt_save_submit, save)
-            session.last_save = handle = Save(op, step, time.perf_counter() - started, lead)
+            op = ctypes.c_void_p()
+            try:
+                check(lib.ckpt_save_submit(ctypes.byref(op), save))
+            finally:  # Ctrl-C during the copy is raised as it ends, and the save goes on
+                if op:
+                    handle = Save(op, step, time.perf_counter() - started, lead)
+                    session.last_save = handle
             if blocking:
                 handle.wait()
             return handle
@@ -294,7 +305,7 @@ class Run:
                 session.settle()
                 if mode not in _MODES:
                     raise InvalidError(f'mode must be "auto", "must" or "fresh", not {mode!r}')
-                address = self._address(ref)
+                address = self._source(ref)
                 terms = None if contract is None else _options.as_json(contract, "contract")
                 waived, selection = _guards.allowed(allow), Selection(None, rename)
                 absent = optional if isinstance(optional, bool) else frozenset(_names(optional))
@@ -396,7 +407,7 @@ class Run:
         """Collective."""
         with self._session.together():
             self._session.settle()
-            address = self._address(ref)
+            address = self._source(ref)
         handle = create(lib.ckpt_run_checkpoint, self._session.run, address)
         with self._session.together():
             return stack.enter_context(opened(handle))
@@ -464,7 +475,7 @@ class Run:
         session = self._session
         with session.calling("checkpoint", collective=False):
             session.settle()
-            address = self._address(ref)
+            address = self._source(ref)
             return take_list(create(lib.ckpt_run_resolve, session.run, address, c.LIST_METADATA))[0]
 
     def log_metrics(self, step: Reference, metrics: Mapping[str, Any]) -> None:
@@ -484,9 +495,20 @@ class Run:
         session = self._session
         with session.calling("attach", collective=False):
             session.settle()
-            source = text(os.fspath(path), "the path")
+            source = text(_options.path(path, "the attachment"), "the path")
             title = None if name is None else text(name, "the attachment's name")
             finish(create(lib.ckpt_store_attach, session.store, self._address(step), source, title))
+
+    def _source(self, ref: Reference) -> bytes:
+        """For reading. A word that names nothing in this run may be another run, for its latest."""
+        own = self._address(ref)
+        if not isinstance(ref, str) or _NEVER_A_RUN.fullmatch(ref):
+            return own
+        for address in (own, text(f"{ref}@latest", "the checkpoint's address")):
+            with suppress(NotFoundError, InvalidError):
+                take_list(create(lib.ckpt_run_resolve, self._session.run, address, 0))
+                return address
+        return own
 
     def _address(self, ref: Reference) -> bytes:
         if isinstance(ref, Checkpoint):

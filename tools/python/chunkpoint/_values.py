@@ -38,6 +38,8 @@ MAPPINGS: dict[type, str] = {
 }
 SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple", deque: "deque"}
 _CONTAINERS = {name: kind for kind, name in {**MAPPINGS, **SEQUENCES}.items()}
+_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
+_FILLABLE = {*MAPPINGS, *_NAMESPACES, list, deque, set, bytearray, np.ndarray}
 _FACTORIES: dict[str, Any] = {
     "": None,
     **{kind.__name__: kind for kind in (int, float, str, bool, set, *MAPPINGS, *SEQUENCES)},
@@ -289,27 +291,46 @@ def unpickle(blob: bytes | bytearray, path: str) -> Any:
         raise InvalidError(f"{label(path)} cannot be unpickled: {cause!r}") from cause
 
 
-def assign(old: Any, new: Any) -> Any:
-    """Returns `new`, in the containers of `old` where it can, since others may refer to them."""
+def is_fillable(value: Any) -> bool:
+    """Whether `assign` can change it, and need not replace it."""
+    return type(value) in _FILLABLE
+
+
+def assign(old: Any, new: Any, filled: dict[int, Any]) -> Any:
+    """Returns `new`, in the containers of `old` where it can, since others may refer to them.
+
+    `filled` has the containers that this load has used, by id. One that stands in two places, as
+    after `best = last = {}`, serves the second only if both were saved with the same value."""
     kind = type(old)
     if kind is not type(new):
         return new
+    if kind is tuple and len(old) == len(new):
+        return tuple(assign(was, value, filled) for was, value in zip(old, new))
+    if not is_fillable(old):
+        return new
+    if id(old) in filled:
+        return old if is_plain(old) and is_plain(new) and encode(old) == encode(new) else new
+    filled[id(old)] = old
     if kind in MAPPINGS:
-        items = {key: assign(old.get(key), value) for key, value in new.items()}
+        items = {key: assign(old.get(key), value, filled) for key, value in new.items()}
         old.clear()
         for key, value in items.items():
             old[key] = value
     elif kind in (list, deque):
-        members = [assign(*pair) for pair in zip(old, new)] + list(new)[len(old) :]
+        members = [assign(was, value, filled) for was, value in zip(old, new)]
+        members += list(new)[len(old) :]
         old.clear()
         old.extend(members)
-    elif kind is tuple and len(old) == len(new):
-        return tuple(assign(*pair) for pair in zip(old, new))
     elif kind is set:
         old.clear()
         old.update(new)
-    elif kind in (argparse.Namespace, types.SimpleNamespace):
-        assign(vars(old), vars(new))
+    elif kind is bytearray:
+        old[:] = new
+    elif kind is np.ndarray:
+        fits = old.shape == new.shape and np.can_cast(new.dtype, old.dtype, "equiv")
+        if not fits or not old.flags.writeable:
+            return new
+        old[...] = new
     else:
-        return new
+        assign(vars(old), vars(new), filled)
     return old
