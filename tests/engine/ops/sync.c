@@ -201,7 +201,7 @@ Test(sync, an_object_that_the_destination_loses_is_no_skipped_checkpoint)
     expect_error(sync_stores(source, destination, NULL), CKPT_EIO, "copying run@1");
 }
 
-/* Mends run@1 from the donor between the sync's listing and its reading. */
+/* Mends run@1 from the donor between the sync's listing and its reading, and drops its old form. */
 static int mend_once(void *donor, const fault_event *event)
 {
     static atomic_bool done;
@@ -209,6 +209,8 @@ static int mend_once(void *donor, const fault_event *event)
         return CKPT_OK;
     ckpt_op *op;
     TRY(ckpt_store_repair(&op, source, donor));
+    TRY(fixture_finish(op));
+    TRY(ckpt_store_gc(&op, source, NULL));
     return fixture_finish(op);
 }
 
