@@ -67,8 +67,9 @@ static int read_token(hub_settings *out, arena *memory, const char *home)
     if (is_true(variable("HF_HUB_DISABLE_IMPLICIT_TOKEN")))
         return CKPT_OK;
     const char *name = variable("HF_TOKEN") ? "HF_TOKEN" : "HUGGING_FACE_HUB_TOKEN";
-    if (variable(name))
-        return keep_token(out, memory, variable(name), name);
+    const char *given = variable(name);
+    if (given)
+        return keep_token(out, memory, given, name);
     const char *path = choose_path(memory, variable("HF_TOKEN_PATH"), home, "token");
     if (!path)
         return CKPT_ENOMEM;

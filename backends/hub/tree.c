@@ -205,7 +205,9 @@ static int compare_files(const void *a, const void *b)
 static int take_files(hub_repo *repo, json_t *files)
 {
     repo->files = arena_alloc(&repo->memory, json_object_size(files), sizeof *repo->files);
-    int rc = repo->files ? CKPT_OK : CKPT_ENOMEM;
+    if (!repo->files)
+        return CKPT_ENOMEM;
+    int rc = CKPT_OK;
     for (void *at = json_object_iter(files); at && rc == CKPT_OK;
          at = json_object_iter_next(files, at))
         rc = take_file(repo, json_object_iter_key(at), json_object_iter_value(at));

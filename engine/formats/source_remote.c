@@ -129,7 +129,7 @@ int remote_source_open(file_source *self, const char *address)
         return CKPT_ENOMEM;
     listing->is_remote = true;
     listing->is_hub = hub_is_address(address);
-    const char *path = NULL;
+    const char *path = "";
     TRY(listing->is_hub
             ? hub_open(&remote->hub, address, options->timeout_ms, options->cancel)
             : objects_open_parent(&remote->io, &path, &self->memory, address, options->timeout_ms));
