@@ -25,6 +25,7 @@ typedef struct target {
 typedef struct position {
     size_t part, text;
     uint64_t element;
+    uint64_t stored_bytes; /* that the latest window reads */
 } position;
 
 static int write_at(const target *to, uint64_t offset, const void *bytes, size_t size)
@@ -126,6 +127,7 @@ static int add_window(export_job *job, ckpt_load *load, position *at)
         TRY(write_texts(job, at, next->file));
         TRY(add_elements(job, load, next, at->element, count));
         at->element += count;
+        at->stored_bytes += count * ckpt_dtype_bits(next->entry->dtype) / 8;
         room -= count * bits / 8;
         if (count < left)
             break;
@@ -137,7 +139,9 @@ static int write_window(export_job *job, ckpt_op *op, position *at)
 {
     ckpt_load *load;
     TRY(ckpt_load_begin(&load, job->plan.checkpoint));
+    at->stored_bytes = 0;
     int rc = add_window(job, load, at);
+    op_meter(op)->total_bytes -= at->stored_bytes; /* the load counts them again */
     if (rc == CKPT_OK)
         return load_run_inline(load, op);
     ckpt_load_discard(load);
@@ -154,6 +158,8 @@ static int write_files(export_job *job, ckpt_op *op)
 {
     position at = {0};
     VEC_SORT(&job->plan.parts, compare_places);
+    VEC_EACH (each, &job->plan.parts)
+        op_meter(op)->total_bytes += each->entry->size;
     while (at.part < job->plan.parts.count)
         TRY(write_window(job, op, &at));
     return write_texts(job, &at, SIZE_MAX);

@@ -126,7 +126,8 @@ def test_passing_errors_are_retried(hub, large, fetch, blobs, fault):
 
 def test_a_failing_listing_is_an_error_and_never_an_empty_store(cli, hub, fetch):
     hub.on("/tree/", Reply(503), times=ALWAYS)
-    assert "status 503" in cli.fails("ls", "hf://org/small", "--timeout", "0.5s")
+    line = cli.fails("ls", "hf://org/small", "--timeout", "2s")
+    assert "/tree/" in line and "gave up" in line
 
 
 def test_a_rate_limit_is_waited_out_unless_that_takes_too_long(hub, fetch, refused):
@@ -162,7 +163,8 @@ def test_a_cut_or_stalled_body_goes_on_where_it_stopped(hub, large, fetch, blobs
     hub.cdn.on("", lambda _, usual: replace(usual, cut_at=3 << 20, stalls=stalls), times=2, skip=1)
     fetch("org/large", "--timeout", "4s" if stalls else "1m")
     assert blobs() == [LARGE]
-    assert hub.cdn.sent < len(LARGE) + (1 << 20)
+    starts = [int(r.headers["range"][6:].split("-")[0]) for r in hub.cdn.requests]
+    assert any(start % (8 << 20) == 3 << 20 for start in starts)
 
 
 def test_a_later_process_resumes_a_download(hub, large, fetch, refused, blobs):

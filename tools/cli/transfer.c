@@ -93,8 +93,8 @@ const command import_command = {
     .options = TAKES(METRIC) | TAKES(TAG) | TAKES(META) | TAKES(RAW) | TAKES(OVERWRITE) |
                TAKES(NO_COMPRESS) | TAKES(MIN_FREE),
     .summary = "Save a model file or folder as a checkpoint",
-    .details = "SRC is a safetensors file, a model folder, or any other file or folder. The store\n"
-               "is created if it does not exist.",
+    .details = "SRC is a safetensors file, a model folder, or any other file or folder. It may\n"
+               "be at s3://... or hf://ORG/REPO[/PATH]. The store is created if it does not exist.",
     .example = "gpt2/ ckpts sft@100 --metric val_loss=2.31 --tag baseline",
     .run = run_import,
 };
@@ -164,7 +164,8 @@ const command export_command = {
                TAKES(OVERWRITE) | TAKES(ATTACHMENT),
     .summary = "Write a checkpoint out as safetensors",
     .details = "A DEST that ends in .safetensors is one file of tensors. Any other is a folder,\n"
-               "which also gets the checkpoint's files, such as its config and tokenizer.",
+               "which also gets the checkpoint's files, such as its config and tokenizer.\n"
+               "Either may be at s3://...",
     .example = "ckpts sft@best model/ --only model. --strip model. --dtype bf16",
     .run = run_export,
 };

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from chunkpoint import FlatShard, PerRank
 from gloo_ranks import run
+from safetensors.torch import save_file
 from torch.distributed._shard import sharded_tensor
 from torch.distributed._shard.metadata import ShardMetadata
 from torch.distributed.device_mesh import init_device_mesh
@@ -234,3 +235,20 @@ def test_cursors_at_another_world_size_are_refused_unless_resharded(tmp_path):
         (["0a", "1a", "2a", "3a"], 0),
         (["0b", "1b", "2b", "3b"], 1),
     ]
+
+
+def load_foreign_shards(rank, path):
+    whole = torch.arange(35.0).reshape(5, 7)
+    mesh = init_device_mesh("cpu", (2,))
+    columns = distribute_tensor(torch.zeros(5, 7, dtype=torch.float64), mesh, [Shard(1)])
+    chunkpoint.load(path, {"w": columns})
+    assert torch.equal(columns.full_tensor(), whole.double())
+    if rank == 1:  # alone, since the call is not collective
+        flat = torch.ones(18)
+        chunkpoint.load(path, {"w": FlatShard(flat, (5, 7))})
+        assert flat.tolist() == [*range(18, 35), 0]
+
+
+def test_safetensors_load_straight_into_shards(tmp_path):
+    save_file({"w": torch.arange(35.0).reshape(5, 7)}, tmp_path / "model.safetensors")
+    run(2, load_foreign_shards, tmp_path)
