@@ -112,6 +112,19 @@ class Masters(optim.Optimizer):
             parameter.copy_(state["master"])
 
 
+def test_a_scheduler_is_refused_if_the_groups_changed_places(run):
+    def job(direction):
+        model = nn.Linear(3, 3)
+        groups = [{"params": [model.weight], "lr": 1.0}, {"params": [model.bias], "lr": 0.01}]
+        optimizer = optim.SGD(groups[::direction])
+        return {"model": model, "optim": optimizer, "sched": lr_scheduler.LinearLR(optimizer)}
+
+    run.save(1, job(1))
+    assert run.resume(job(1)).step == 1
+    with pytest.raises(MismatchError, match='"optim" are in another order'):
+        run.resume(job(-1))
+
+
 def test_masters_several_optimizers_a_scheduler_and_a_scaler(run):
     def job(seed):
         model = mlp(seed).bfloat16()

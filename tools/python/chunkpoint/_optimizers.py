@@ -143,6 +143,20 @@ class Plan:
             group = optimizer.param_groups[index]
             self._settings.append({t: self._plan_settings(t, group) for t in sorted(titles)})
         walk.checks.append(self._check_groups)
+        self._check_order()
+
+    def _check_order(self) -> None:
+        """A scheduler lists its rates by the groups' positions, and would swap them."""
+        scheduler = self._walk.scheduled.get(id(self._optimizer))
+        if scheduler is None or self._ref.get("uneven"):  # the ranks' groups have no one order
+            return
+        saved = [[title] for title in self._ref.node["groups"]]
+        own = [list(sources) for sources in self._settings]
+        if own != saved and sorted(own) == sorted(saved):
+            self._walk.problems.append(
+                f"the groups of {label(self._path)} are in another order than when saved, "
+                f"and the scheduler {label(scheduler)} goes by their order"
+            )
 
     def _plan_settings(self, title: str, group: Any) -> Callable[[], Any]:
         path = join(self._path, f"param_groups.{title}")

@@ -48,6 +48,7 @@ class Restore(Build):
         self.missing: list[str] = []
         self.skipped: list[str] = []
         self.hints: set[str] = set()
+        self.scheduled: dict[int, str] = {}  # schedulers' paths, by the id of their optimizer
         self.checks: list[Callable[[], None]] = []  # run once the values are read
         self.random_states: list[Callable[[], Any]] = []  # set after everything else
         self._ranks = ranks
@@ -180,6 +181,8 @@ class Restore(Build):
         return pending
 
     def _fill_object(self, path: str, stateful: Any, ref: Ref) -> Pending:
+        if _tensors.derives(type(stateful), "torch.optim.lr_scheduler", "LRScheduler"):
+            self.scheduled[id(getattr(stateful, "optimizer", None))] = path
         # Asking a loader for its state would start its workers.
         asks = role(type(stateful)) != "loader" and ref.unwrapped().type != "value"
         state = self.build(path, ref.unwrapped(), stateful.state_dict() if asks else None)
