@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from .harness import timed
 from .states import State
@@ -58,13 +58,24 @@ def together(work: Callable[[], object]) -> float:
     return timed(lambda: (work(), dist.barrier()))
 
 
+def own_rows(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.ndim:
+        return tensor
+    count = -(-len(tensor) // dist.get_world_size())
+    return tensor[count * dist.get_rank() :][:count]
+
+
 def sharded(state: State) -> State:
     """This rank's own copy of its share, as FSDP2 holds it."""
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     return {
-        name: distribute_tensor(
-            tensor, mesh, [Shard(0) if tensor.ndim else Replicate()], src_data_rank=None
-        ).clone()
+        name: DTensor.from_local(
+            own_rows(tensor).clone(),
+            mesh,
+            [Shard(0) if tensor.ndim else Replicate()],
+            shape=tensor.shape,
+            stride=tensor.stride(),
+        )
         for name, tensor in state.items()
     }
 

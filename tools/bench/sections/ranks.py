@@ -14,7 +14,7 @@ from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 
 from .. import disk
 from ..harness import Bench, Result, Times, ratio
-from ..ranks import launch, local, sharded, together
+from ..ranks import launch, local, own_rows, sharded, together
 from ..states import FP32, State, size_of
 from .python import cost_of_each, small_count, small_tensors
 
@@ -77,7 +77,7 @@ def race_saves(bench: Bench, state: State, root: Path) -> Times:
 
 
 def race_loads(bench: Bench, whole: State, root: Path) -> Times:
-    expected = local(sharded(whole))
+    expected = {name: own_rows(tensor) for name, tensor in whole.items()}
     into = sharded(whole)
 
     def ours() -> None:
