@@ -104,3 +104,13 @@ def run(size, work, *arguments):
     results = launch(size, work, *arguments)
     assert not any(isinstance(each, Died) for each in results), results
     return results
+
+
+def damage(store, values):
+    """Flips a bit of these values in the one file that holds them."""
+    start = values[:16].tobytes()
+    [pack] = [path for path in store.rglob("*") if path.is_file() and start in path.read_bytes()]
+    data = bytearray(pack.read_bytes())
+    data[data.index(start)] ^= 1
+    pack.chmod(0o600)
+    pack.write_bytes(data)

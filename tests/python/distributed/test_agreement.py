@@ -17,7 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from chunkpoint import FlatShard
-from gloo_ranks import Died, launch, run
+from gloo_ranks import Died, damage, launch, run
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Shard
 
@@ -88,16 +88,6 @@ def fall_back(rank, store):
     refused = pytest.raises(chunkpoint.CorruptError, match="none of them loads")
     with chunkpoint.open(store) as checkpoints, refused:
         checkpoints.resume(state)
-
-
-def damage(store, values):
-    """Flips a bit of these values in the one file that holds them."""
-    start = values[:16].tobytes()
-    [pack] = [path for path in store.rglob("*") if path.is_file() and start in path.read_bytes()]
-    data = bytearray(pack.read_bytes())
-    data[data.index(start)] ^= 1
-    pack.chmod(0o600)
-    pack.write_bytes(data)
 
 
 def test_damage_to_one_ranks_shard_makes_all_fall_back(tmp_path):

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from chunkpoint.dcp import Reader, Writer
-from gloo_ranks import run
+from gloo_ranks import damage, run
 from llama_job import Job, assert_same
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.api import CheckpointException
@@ -262,6 +262,30 @@ def test_a_job_goes_back_only_after_a_load_and_a_successor_fences_it(tmp_path):
     for step in (21, 22):
         with pytest.raises(CheckpointException, match="newer job"):
             save(step)
+
+
+def test_a_new_disk_resumes_from_the_mirror(tmp_path):
+    mirror = tmp_path / "mirror"
+    assert Reader(tmp_path / "old", mirror=mirror).find() is None
+    dcp.save({"step": 1}, storage_writer=Writer(tmp_path / "old", step=1, mirror=mirror))
+    chunkpoint.dcp.close()
+    assert Reader(tmp_path / "new", mirror=mirror).find().step == 1
+    assert loaded(tmp_path / "new", {"step": 0}, mirror=mirror) == {"step": 1}
+    dcp.save({"step": 2}, storage_writer=Writer(tmp_path / "new", step=2, mirror=mirror))
+    chunkpoint.dcp.close()
+    first, second = listed(mirror)
+    assert second.parent == first.id
+
+
+def test_a_load_that_finds_damage_makes_the_one_before_the_latest(tmp_path):
+    for step in (1, 2):
+        state = {"w": torch.full((1000,), step)}
+        dcp.save(state, storage_writer=Writer(tmp_path, step=step, compress=False))
+    damage(tmp_path, state["w"].numpy())
+    with pytest.raises(CheckpointException, match=r'default@2 is damaged.*"w"'):
+        loaded(tmp_path, state)
+    with pytest.warns(chunkpoint.CheckpointWarning, match="default@2 is damaged"):
+        assert loaded(tmp_path, state)["w"].unique() == 1
 
 
 def test_bad_arguments_are_refused_as_the_writer_is_made(tmp_path):

@@ -96,7 +96,9 @@ def race_loads(bench: Bench, whole: State, root: Path) -> Times:
             raise RuntimeError(f"{name} did not load what it saved")
         return seconds
 
-    theirs = partial(state_dict_loader.load, into, checkpoint_id=root / DCP)
+    def theirs() -> None:
+        state_dict_loader.load(into, checkpoint_id=root / DCP)
+
     loads = {OURS: ours, ADAPTER: adapter, DCP: theirs}
     return bench.race({name: partial(cold, name, load) for name, load in loads.items()})
 

@@ -97,6 +97,7 @@ def open(
         )
         store_options = c.StoreOptions(
             flags=(c.STORE_READ_ONLY if read_only else c.STORE_CREATE)
+            | (0 if mirror is None else c.STORE_CREATE)  # either store may be yet to come
             | (0 if compress else c.STORE_NO_COMPRESSION),
             threads=min(whole_number(threads or 0, "threads"), 1 << 16),
             staging_bytes=_options.size(staging_bytes, "staging_bytes"),

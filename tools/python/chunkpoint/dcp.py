@@ -179,6 +179,12 @@ class Writer(StorageWriter, AsyncStager):
         job.turn = self._turn = Turn(stager)
         return staged
 
+    def synchronize_staging(self) -> None:
+        """The copy is complete when stage() returns."""
+
+    def close(self) -> None:
+        """The buffers stay for the next Writer."""
+
     def __getstate__(self) -> dict[str, Any]:
         """For a save in another process, which keeps the staged copy."""
         if self._turn:
