@@ -304,6 +304,19 @@ def test_a_module_that_cannot_load_its_own_state_dict_is_named(run):
         run.resume({"model": Renaming(3, 2)})
 
 
+def test_a_module_may_list_its_children_as_torchscript_does(run):
+    class Children(dict):
+        def keys(self):
+            return list(self)
+
+    saved, loaded = mlp(1), mlp(2)
+    for model in (saved, loaded):
+        model._modules = Children(model._modules)
+    run.save(1, {"model": saved})
+    run.resume({"model": loaded})
+    assert_same_weights(loaded, saved)
+
+
 def test_tied_weights_load_under_both_names_and_are_stored_once(store):
     def make(tied):
         model = nn.Sequential(nn.Embedding(1024, 512), nn.Linear(512, 1024, bias=False))

@@ -13,7 +13,7 @@ from ._errors import InvalidError, some
 from ._geometry import Shape
 from ._tensors import Part, by_class, derives, flat_part, torch
 
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_WRAPPED = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 
 class Span(NamedTuple):
@@ -109,7 +109,7 @@ class Contents:
         if "fsdp1" in wrappers:
             self.members = list(self._flat_members(loading))
             return
-        wrapped = wrappers or any(not m._modules.keys().isdisjoint(_WRAPPED) for m in modules)
+        wrapped = wrappers or any(not _WRAPPED.isdisjoint(m._modules.keys()) for m in modules)
         clean = _cleaner(module) if wrapped else str
         # An ordinary state dict holds the parameters themselves; any other may hold copies.
         self._ordinary = not any(map(_is_customized, kinds)) and not any(
