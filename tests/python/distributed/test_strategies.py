@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import chunkpoint
@@ -119,6 +120,9 @@ def train_to_six(rank, store, dies_at):
             if checkpoints.due(step):
                 checkpoints.save(step, job.state)
             if step == dies_at:
+                # Or one rank could report the other's death before its own.
+                with suppress(RuntimeError):
+                    dist.barrier()
                 os.kill(os.getpid(), signal.SIGKILL)
     return resumed and resumed.step, job.whole()
 

@@ -36,13 +36,12 @@ def resident_mib(field: str) -> float:
 def extra_mib(state: State, store: Path, **options: Any) -> float:
     """The peak over a save of new values, another save and a load."""
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = resident_mib("VmRSS") - resident_mib("RssFile")
+    before = resident_mib("VmRSS")
     with chunkpoint.open(store, **options) as run:
         run.save(1, state)
         run.save(2, state)
         run.load(into=state)
-    # A forked rank maps in the libraries' shared code as it runs, which takes no memory.
-    extra = resident_mib("VmHWM") - resident_mib("RssFile") - before
+    extra = resident_mib("VmHWM") - before
     on_rank_0(disk.remove, store)
     return extra
 
