@@ -2,6 +2,7 @@
 
 enum {
     PACK_BYTES = 32 << 20,
+    BOOKKEEPING_BYTES = 32 << 20,
     SCRATCH_BYTES = 6 << 20, /* what one thread's scratch comes to at most, with its coder */
     /* One is filled for each of the packer's two lanes, while another is written. */
     FEWEST_PACK_BUFFERS = 3
@@ -35,7 +36,9 @@ void workspace_init(workspace *space, uint64_t budget, unsigned threads,
     };
     if (budget == 0)
         return;
-    /* About a quarter each for threads and packs, and the rest for staged chunks. */
+    /* Chunk tables, the catalog and thread stacks take their share first. Then about a quarter each
+     * goes to threads and packs, and the rest to staged chunks. */
+    budget -= min_u64(budget / 8, BOOKKEEPING_BYTES);
     space->threads = (unsigned)max_u64(1, min_u64(threads, budget / 4 / SCRATCH_BYTES));
     space->pack_bytes = max_u64(CHUNK_BYTES + 64 * KIB, min_u64(PACK_BYTES, budget / 16));
     space->pack_buffers = (unsigned)max_u64(
