@@ -17,6 +17,9 @@ endforeach()
 list(JOIN CHUNKPOINT_MODULES " " modules)
 set(from "${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig")
 file(RELATIVE_PATH pkgconfig_to_include "${from}" "${CMAKE_INSTALL_FULL_INCLUDEDIR}")
+# The static library still links the system's shared ones. Requires.private would ask for all that a
+# static libcurl needs.
+list(JOIN CHUNKPOINT_DEPS_LDFLAGS " " dependency_flags)
 configure_file(cmake/chunkpoint.pc.in chunkpoint.pc @ONLY)
 configure_file(cmake/chunkpoint-config.cmake.in chunkpoint-config.cmake @ONLY)
 write_basic_package_version_file(chunkpoint-config-version.cmake COMPATIBILITY SameMajorVersion)

@@ -1,4 +1,4 @@
-"""Cost in a store of 103 runs over the cost in a store of one, at 100 checkpoints a run"""
+"""Cost in a store of 100 runs over the cost in a store of one, at 100 checkpoints a run"""
 
 import json
 import os
@@ -81,8 +81,8 @@ def measure_calls(bench: Bench, small: Path, large: Path, steps: int) -> Iterato
 
 
 def measure(bench: Bench) -> Iterator[Result]:
-    # Exactly 100 runs would end just as the log starts a new folder, which is its cheapest moment.
-    sizes, steps = ([1, 2, 4], 5) if bench.tiny else ([1, 10, 103], 100)
+    # Each log ends at the same place in its newest folder, whose listing is part of every call.
+    sizes, steps = ([1, 2, 4], 5) if bench.tiny else ([1, 10, 100], 100)
     with bench.folder() as folder:
         small, middle, large = build_stores(bench.engine, folder, sizes, steps)
         times = bench.race({s.name: partial(rebuild, bench.engine, s) for s in (middle, large)})
