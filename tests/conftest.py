@@ -1,6 +1,7 @@
 """Rules that hold for every Python test."""
 
 import os
+import signal
 import subprocess
 import uuid
 from dataclasses import dataclass
@@ -9,6 +10,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
+
+# A shell's background job starts with Ctrl-C ignored, as would the processes that tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # No test may reach the user's own AWS account. This endpoint is no URL, so a test that forgets to
 # name its own server is refused before it sends anything.
