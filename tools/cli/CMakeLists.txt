@@ -10,4 +10,7 @@ set_target_properties(chunkpoint_cli PROPERTIES
 target_include_directories(chunkpoint_cli PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(chunkpoint_cli PRIVATE chunkpoint::static PkgConfig::CLI_JANSSON m)
 
+# By this link, a command that is run from the build folder finds the checkout's Python package.
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/tools/python ${PROJECT_BINARY_DIR}/python-package SYMBOLIC)
+
 install(TARGETS chunkpoint_cli RUNTIME DESTINATION ${CMAKE_INSTALL_BINDIR})

@@ -13,18 +13,25 @@ enum {
     MOST_THREADS = 1024
 };
 
-int open_store(ckpt_store **store, const invocation *call, const char *address, uint32_t flags)
+int store_options(ckpt_store_options *options, const invocation *call, uint32_t flags)
 {
+    *options = (ckpt_store_options)CKPT_STORE_OPTIONS_INIT;
     const command_line *line = call->line;
     if (flag_number(line, OPT_THREADS) > MOST_THREADS)
         return misused("--threads: '%s' is more than %d", flag_text(line, OPT_THREADS),
                        MOST_THREADS);
-    ckpt_store_options options = CKPT_STORE_OPTIONS_INIT;
-    options.flags = flags | (flag_given(line, OPT_NO_COMPRESS) ? CKPT_STORE_NO_COMPRESSION : 0) |
-                    (flag_given(line, OPT_FORCE) ? CKPT_STORE_FORCE : 0);
-    options.threads = (uint32_t)flag_number(line, OPT_THREADS);
-    options.min_free_bytes = (uint64_t)flag_number(line, OPT_MIN_FREE);
-    options.timeout_ms = flag_number(line, OPT_TIMEOUT);
+    options->flags = flags | (flag_given(line, OPT_NO_COMPRESS) ? CKPT_STORE_NO_COMPRESSION : 0) |
+                     (flag_given(line, OPT_FORCE) ? CKPT_STORE_FORCE : 0);
+    options->threads = (uint32_t)flag_number(line, OPT_THREADS);
+    options->min_free_bytes = (uint64_t)flag_number(line, OPT_MIN_FREE);
+    options->timeout_ms = flag_number(line, OPT_TIMEOUT);
+    return DONE;
+}
+
+int open_store(ckpt_store **store, const invocation *call, const char *address, uint32_t flags)
+{
+    ckpt_store_options options;
+    NEED(store_options(&options, call, flags));
     return check(ckpt_store_open(store, address, &options));
 }
 

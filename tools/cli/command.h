@@ -39,7 +39,8 @@ extern const command ls_command, show_command, diff_command, du_command, sql_com
 extern const command metric_command, tag_command, rm_command, policy_command, prune_command;
 extern const command gc_command, verify_command, repair_command, sync_command, report_command;
 
-/* Opens a store with `flags` and what the command line says about stores. */
+/* `flags` and what the command line says about stores; and a store opened with those. */
+int store_options(ckpt_store_options *options, const invocation *call, uint32_t flags);
 int open_store(ckpt_store **store, const invocation *call, const char *address, uint32_t flags);
 
 /* Resolves an address into call->info, and into call->address as "RUN@ID", which goes on naming

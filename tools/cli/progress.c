@@ -10,16 +10,24 @@
 #include <unistd.h>
 
 enum {
-    POLL_MS = 100,
     BAR_WIDTH = 20
 };
 
-static atomic_bool interrupted;
+static atomic_int interrupted;
 
 static void note_interrupt(int signal_number)
 {
-    (void)signal_number;
-    interrupted = true;
+    interrupted = signal_number;
+}
+
+int interrupting_signal(void)
+{
+    return interrupted;
+}
+
+double seconds_taken(const ckpt_progress *progress)
+{
+    return (double)progress->elapsed_us / 1e6;
 }
 
 void catch_interrupts(void)
@@ -65,25 +73,36 @@ static int draw(const char *line, int drawn)
     return written - 2;
 }
 
+void progress_draw(int *drawn, const ckpt_progress *now, const char *doing)
+{
+    if (!isatty(STDERR_FILENO))
+        return;
+    char line[256];
+    describe(line, sizeof line, now, doing);
+    *drawn = draw(line, *drawn);
+}
+
+void progress_erase(int *drawn)
+{
+    if (*drawn)
+        draw("", *drawn);
+    *drawn = 0;
+}
+
 int await_operation(ckpt_progress *progress, ckpt_op *op, const char *doing)
 {
     *progress = (ckpt_progress)CKPT_PROGRESS_INIT;
-    bool terminal = isatty(STDERR_FILENO);
     int drawn = 0;
     int result = CKPT_EPENDING;
     while (result == CKPT_EPENDING) {
         if (interrupted)
             ckpt_op_cancel(op);
-        if (terminal && ckpt_op_progress(progress, op) == CKPT_OK) {
-            char line[256];
-            describe(line, sizeof line, progress, doing);
-            drawn = draw(line, drawn);
-        }
-        result = ckpt_op_wait(op, POLL_MS);
+        if (ckpt_op_progress(progress, op) == CKPT_OK)
+            progress_draw(&drawn, progress, doing);
+        result = ckpt_op_wait(op, PROGRESS_POLL_MS);
     }
     int status = result == CKPT_ECANCELED && interrupted ? failed("interrupted") : check(result);
-    if (terminal)
-        draw("", drawn);
+    progress_erase(&drawn);
     ckpt_op_progress(progress, op);
     return status;
 }

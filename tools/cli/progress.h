@@ -11,4 +11,19 @@ void catch_interrupts(void);
 /* Waits until it has ended, and returns an exit status. `progress` gets the final figures. */
 int await_operation(ckpt_progress *progress, ckpt_op *op, const char *doing);
 
+double seconds_taken(const ckpt_progress *progress);
+
+/* For waits of other kinds: */
+
+enum {
+    PROGRESS_POLL_MS = 100
+};
+
+/* The signal that was caught, or 0. */
+int interrupting_signal(void);
+
+/* `drawn` starts at 0. These do nothing unless standard error is a terminal. */
+void progress_draw(int *drawn, const ckpt_progress *now, const char *doing);
+void progress_erase(int *drawn);
+
 #endif

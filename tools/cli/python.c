@@ -1,0 +1,265 @@
+/* Starts the interpreter, and reads its replies: one JSON object to a line, on a pipe. */
+#include "tools/cli/python.h"
+
+#include "tools/cli/progress.h"
+#include "tools/cli/text.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+enum {
+    REPLY_FD = 3,
+    CANNOT_START = 127
+};
+
+#define HOW_TO_INSTALL                                                                           \
+    "run \"pip install '.[torch]'\" in Chunkpoint's source folder, or set CHUNKPOINT_PYTHON to " \
+    "an interpreter that has the package"
+
+/* The current folder leaves the module path first: it may be a downloaded model with a torch.py. */
+static const char bootstrap[] = "import sys\n"
+                                "sys.path[:] = filter(None, [sys.argv[1], *sys.path])\n"
+                                "try:\n"
+                                "    from chunkpoint._command import main\n"
+                                "except ImportError as cause:\n"
+                                "    import json\n"
+                                "    with open(3, 'w') as replies:\n"
+                                "        print(json.dumps({'missing': str(cause)}), file=replies)\n"
+                                "else:\n"
+                                "    main(*sys.argv[2:])\n";
+
+static void add_word(python_job *job, char *word)
+{
+    job->arguments = present(reallocarray(job->arguments, job->count + 1, sizeof(char *)));
+    job->arguments[job->count++] = word;
+}
+
+void python_text(python_job *job, const char *name, const char *text)
+{
+    if (text)
+        add_word(job, formatted("%s=%s", name, text));
+}
+
+void python_number(python_job *job, const char *name, int64_t number)
+{
+    add_word(job, formatted("%s=%" PRId64, name, number));
+}
+
+void python_flag_values(python_job *job, const char *name, const invocation *call, option_id id)
+{
+    size_t count = 0;
+    char **values = flag_values(call->line, id, &count);
+    for (size_t i = 0; i < count; i++)
+        python_text(job, name, values[i]);
+    free(values);
+}
+
+/* The path of `name` in this program's own folder, or NULL if it is not there. */
+static char *beside_command(const char *name)
+{
+    char self[PATH_MAX];
+    ssize_t size = readlink("/proc/self/exe", self, sizeof self);
+    const char *slash = size > 0 ? memrchr(self, '/', (size_t)size) : NULL;
+    if (!slash)
+        return NULL;
+    char *path = formatted("%.*s/%s", (int)(slash - self), self, name);
+    if (access(path, X_OK) == 0)
+        return path;
+    free(path);
+    return NULL;
+}
+
+static char *find_interpreter(void)
+{
+    const char *chosen = getenv("CHUNKPOINT_PYTHON");
+    if (chosen && chosen[0])
+        return formatted("%s", chosen);
+    char *beside = beside_command("python3");
+    return beside ? beside : formatted("python3");
+}
+
+static _Noreturn void become_python(const char **argv, int replies, pid_t parent)
+{
+    /* Signals wait until Python has handlers that clean up. A second Ctrl-C ends the parent at
+     * once, which must not leave the child working. */
+    sigset_t held;
+    sigemptyset(&held);
+    sigaddset(&held, SIGINT);
+    sigaddset(&held, SIGTERM);
+    sigaddset(&held, SIGHUP);
+    sigprocmask(SIG_BLOCK, &held, NULL);
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    /* What a library prints must not end up in our JSON. */
+    if (getppid() == parent && dup2(STDERR_FILENO, STDOUT_FILENO) >= 0 &&
+        dup2(replies, REPLY_FD) >= 0 && fcntl(REPLY_FD, F_SETFD, 0) == 0)
+        execvp(argv[0], (char *const *)argv);
+    _exit(CANNOT_START);
+}
+
+typedef struct child {
+    const python_job *job;
+    char *interpreter;
+    pid_t pid;
+    int replies;
+    char *unread; /* the start of a line */
+    size_t unread_size;
+    ckpt_progress progress;
+    int drawn;
+    json_t *outcome; /* the last reply */
+} child;
+
+static int start_child(child *python)
+{
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0)
+        return failed("cannot start Python: %s", strerror(errno));
+    const python_job *job = python->job;
+    char *checkout = beside_command("python-package"); /* a build folder links to the sources */
+    const char *start[] = {python->interpreter,      "-c",           bootstrap,
+                           checkout ? checkout : "", ckpt_version(), job->name};
+    size_t fixed = sizeof start / sizeof *start;
+    const char **argv = allocate(fixed + job->count + 1, sizeof *argv);
+    memcpy(argv, start, sizeof start);
+    memcpy(argv + fixed, job->arguments, job->count * sizeof *argv);
+
+    pid_t parent = getpid();
+    python->pid = fork();
+    if (python->pid == 0)
+        become_python(argv, ends[1], parent);
+    int status = python->pid < 0 ? failed("cannot start Python: %s", strerror(errno)) : DONE;
+    python->replies = ends[0];
+    close(ends[1]);
+    free(argv);
+    free(checkout);
+    return status;
+}
+
+static const char *text_member(const json_t *object, const char *name)
+{
+    return json_string_value(json_object_get(object, name));
+}
+
+static void take_reply(child *python, const char *line, size_t size)
+{
+    json_t *reply = json_loadb(line, size, 0, NULL);
+    json_int_t done = 0, total = 0;
+    if (json_unpack(reply, "{s:I,s:I}", "done", &done, "total", &total) == 0) {
+        python->progress.done_bytes = (uint64_t)done;
+        python->progress.total_bytes = (uint64_t)total;
+    } else if (text_member(reply, "warning")) {
+        progress_erase(&python->drawn);
+        say(stderr, "chunkpoint: warning: %s", text_member(reply, "warning"));
+    } else if (!python->outcome) {
+        python->outcome = json_incref(reply);
+    }
+    json_decref(reply);
+}
+
+/* False once the pipe has closed. */
+static bool read_replies(child *python)
+{
+    python->unread = present(realloc(python->unread, python->unread_size + PIPE_BUF));
+    ssize_t got = read(python->replies, python->unread + python->unread_size, PIPE_BUF);
+    if (got <= 0)
+        return got < 0 && errno == EINTR;
+    python->unread_size += (size_t)got;
+    for (char *end; (end = memchr(python->unread, '\n', python->unread_size));) {
+        size_t size = (size_t)(end + 1 - python->unread);
+        take_reply(python, python->unread, size);
+        python->unread_size -= size;
+        memmove(python->unread, end + 1, python->unread_size);
+    }
+    return true;
+}
+
+static uint64_t now_us(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
+}
+
+/* Returns the child's wait status. */
+static int follow_child(child *python)
+{
+    uint64_t started_us = now_us();
+    bool forwarded = false;
+    for (bool open = true; open;) {
+        if (interrupting_signal() && !forwarded)
+            forwarded = kill(python->pid, interrupting_signal()) == 0;
+        python->progress.elapsed_us = now_us() - started_us;
+        progress_draw(&python->drawn, &python->progress, python->job->doing);
+        struct pollfd watched = {.fd = python->replies, .events = POLLIN};
+        if (poll(&watched, 1, PROGRESS_POLL_MS) > 0)
+            open = read_replies(python);
+    }
+    progress_erase(&python->drawn);
+    int ended = 0;
+    while (waitpid(python->pid, &ended, 0) < 0 && errno == EINTR)
+        continue;
+    return ended;
+}
+
+static int judge_outcome(json_t **result, const child *python, int ended)
+{
+    const json_t *outcome = python->outcome;
+    const char *purpose = python->job->purpose;
+    *result = json_incref(json_object_get(outcome, "result"));
+    if (*result)
+        return DONE;
+    if (interrupting_signal() || json_object_get(outcome, "interrupted"))
+        return failed("interrupted");
+    if (text_member(outcome, "error"))
+        return failed("%s", text_member(outcome, "error"));
+    if (text_member(outcome, "missing"))
+        return failed(
+            "%s needs Chunkpoint's Python package and PyTorch, but %s says \"%s\": " HOW_TO_INSTALL,
+            purpose, python->interpreter, text_member(outcome, "missing"));
+    if (WIFSIGNALED(ended))
+        return failed("%s failed: Python ended with \"%s\"", purpose, strsignal(WTERMSIG(ended)));
+    if (WEXITSTATUS(ended) == CANNOT_START)
+        return failed("%s needs Chunkpoint's Python package and PyTorch, but %s cannot be "
+                      "started: " HOW_TO_INSTALL,
+                      purpose, python->interpreter);
+    return failed("%s failed: %s exited with status %d and no answer", purpose, python->interpreter,
+                  WEXITSTATUS(ended));
+}
+
+int python_run(json_t **result, const invocation *call, python_job *job)
+{
+    *result = NULL;
+    ckpt_store_options options;
+    int status = store_options(&options, call, 0);
+    python_number(job, "store.flags", options.flags);
+    python_number(job, "store.threads", options.threads);
+    python_number(job, "store.min_free_bytes", (int64_t)options.min_free_bytes);
+    python_number(job, "store.timeout_ms", options.timeout_ms);
+
+    child python = {.job = job, .interpreter = find_interpreter(), .replies = -1};
+    catch_interrupts();
+    if (status == DONE)
+        status = start_child(&python);
+    if (status == DONE)
+        status = judge_outcome(result, &python, follow_child(&python));
+
+    if (python.replies >= 0)
+        close(python.replies);
+    json_decref(python.outcome);
+    free(python.unread);
+    free(python.interpreter);
+    while (job->count)
+        free(job->arguments[--job->count]);
+    free(job->arguments);
+    job->arguments = NULL;
+    return status;
+}

@@ -1,0 +1,31 @@
+/* Hands work that needs PyTorch to the Python package, which runs as a child process. The child
+ * prints nothing: its progress, warnings, failure and result come back here, so that a command
+ * looks the same whichever language did the work. The other end is chunkpoint/_command.py. */
+#ifndef TOOLS_CLI_PYTHON_H
+#define TOOLS_CLI_PYTHON_H
+
+#include "tools/cli/command.h"
+
+#include <jansson.h>
+
+/* Set the first three members and leave the rest zero. */
+typedef struct python_job {
+    const char *name;    /* in the table of _command.py */
+    const char *doing;   /* for the progress line: "Importing" */
+    const char *purpose; /* goes before "needs ...": "reading model.pt" */
+    char **arguments;
+    size_t count;
+} python_job;
+
+/* Each adds one named argument, and a name may repeat. A NULL text adds nothing. */
+void python_text(python_job *job, const char *name, const char *text);
+void python_number(python_job *job, const char *name, int64_t number);
+
+/* Adds every value of a repeatable flag. */
+void python_flag_values(python_job *job, const char *name, const invocation *call, option_id id);
+
+/* Runs the job, frees its arguments and returns an exit status. The flags that open_store reads
+ * are passed along. On success `*result` is what the job's function returned, for json_decref. */
+int python_run(json_t **result, const invocation *call, python_job *job);
+
+#endif
