@@ -387,6 +387,13 @@ CKPT_API int ckpt_run_due(unsigned *due, ckpt_run *run, int64_t step);
 CKPT_API int ckpt_run_list(ckpt_list **list, ckpt_run *run, unsigned flags);
 CKPT_API int ckpt_run_resolve(ckpt_list **list, ckpt_run *run, const char *ref, unsigned flags);
 
+/* As ckpt_store_set_metrics and ckpt_store_attach, with a `ref` as for ckpt_run_checkpoint. One
+ * rank's call is enough, and on_commit may make it. */
+CKPT_API int ckpt_run_set_metrics(ckpt_run *run, const char *ref, const ckpt_metric *metrics,
+                                  size_t count);
+CKPT_API int ckpt_run_attach(ckpt_op **op, ckpt_run *run, const char *ref, const char *path,
+                             const char *name);
+
 /* Makes ckpt_run_due true until the next save. Safe in a signal handler and from any thread. */
 CKPT_API void ckpt_run_request_save(ckpt_run *run);
 

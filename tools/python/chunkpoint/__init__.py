@@ -18,7 +18,9 @@ from ._foreign import load
 from ._library import lib as _lib
 from ._loading import Loaded
 from ._markers import RNG, Files, FlatShard, PerRank, Trainable
-from ._run import Resumed, Run, open
+from ._opening import open
+from ._resuming import Resumed
+from ._run import Run
 from ._saving import Commit, MirrorLag, Save, Saved
 
 __version__: str = _lib.ckpt_version().decode()

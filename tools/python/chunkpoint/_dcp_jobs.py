@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from . import _library as c
-from . import _run
+from . import _opening, _run
 from ._errors import Error, NotFoundError, TimedOutError, as_error
 from ._library import create, lib
 from ._pieces import Batch
@@ -88,7 +88,7 @@ class Job:
             _opened[ticket.token, self.name] += 1
             job = f"{ticket.token}/{_opened[ticket.token, self.name]}/{self.name}"
             peer = Peer(job, ticket.rank, ticket.size)
-            self._run = _run.open(
+            self._run = _opening.open(
                 self.store, self.name, group=peer, on_commit=self._committed, **options
             )
             self._terms, self._saves = (ticket, options), 0

@@ -3,130 +3,27 @@
 from __future__ import annotations
 
 import ctypes
-import json
 import multiprocessing.util
 import os
-import re
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from types import TracebackType
-from typing import Any, Literal, Union
+from typing import Any, Literal
 
 from . import _guards, _loading, _options, _values
 from . import _library as c
 from ._capture import Capture
-from ._engine import Checkpoint, Stored, finish, opened, take_list
-from ._errors import CheckpointWarning, Error, InvalidError, MismatchError, NotFoundError, some
-from ._foreign import opened_weights
+from ._engine import Checkpoint, Stored, finish, take_list
+from ._errors import CheckpointWarning, Error, InvalidError, some
 from ._guards import Allow, Base, BaseLike
 from ._library import check, create, lib, text, whole_number
-from ._options import Best, Hold, Seconds, Size
-from ._ranks import Ranks
-from ._saving import Commit, MirrorLag, Save, mirror_lag
+from ._resuming import MODES, Resumed, resume_with
+from ._saving import MirrorLag, Save, mirror_lag
 from ._session import Session
-from ._signals import callback
+from ._sources import Reference, Sources, ref_text
 from ._tree import Only, Rename, Selection
-
-Reference = Union[int, str, Checkpoint]
-_MODES = {"auto": c.RESUME_AUTO, "must": c.RESUME_MUST, "fresh": c.RESUME_FRESH}
-_DEFAULT_TIMEOUT_S = 600
-_NEVER_A_RUN = re.compile(r"latest|best|best:.*|\d+|.*@.*")
-
-
-@dataclass(frozen=True)
-class Resumed(Checkpoint):
-    """The checkpoint that was restored. `skipped` lists the optional parts that it lacked."""
-
-    skipped: list[str]
-    _random_states: list[Callable[[], Any]] = field(repr=False, compare=False)
-
-    def restore_rng(self) -> None:
-        """Sets every generator in the state once more, after set-up that has drawn from them."""
-        for set_state in self._random_states:
-            set_state()
-
-
-def open(
-    store: str | os.PathLike[str],
-    run: str = "default",
-    *,
-    keep_last: int | None = None,
-    keep_best: Best | Sequence[Best] | None = None,
-    keep_every: int | None = None,
-    keep_younger: Seconds | None = None,
-    hold: Hold | Sequence[Hold] | None = None,
-    mirror: str | os.PathLike[str] | None = None,
-    mirror_policy: Mapping[str, Any] | None = None,
-    every_steps: int | None = None,
-    every_seconds: Seconds | None = None,
-    group: Any = None,
-    timeout: Seconds | None = None,
-    staging_bytes: Size | None = None,
-    min_free: Size | None = None,
-    compress: bool = True,
-    threads: int | None = None,
-    read_only: bool = False,
-    on_commit: Callable[[Commit], Any] | None = None,
-    allow_pickle: bool = False,
-) -> Run:
-    """Opens a run, and creates its store if need be. Collective.
-
-    `group` is a process group: by default torch.distributed's own if it is initialized, and with
-    False none. Without any keep rule the run's stored policy stays. `mirror` is a second store
-    that gets each checkpoint in the background; `mirror_policy` holds its own keep rules."""
-    timeout_ms = _options.milliseconds(timeout, "timeout")
-    store = _options.path(store, "the store")
-    session = Session(Ranks(group, timeout_ms / 1000 or _DEFAULT_TIMEOUT_S))
-    opening = Run(session, store, run, allow_pickle)
-    failure = None
-    try:
-        name = text(run, "the run's name")
-        mirror = None if mirror is None else _options.path(mirror, "the mirror")
-        if on_commit is not None and not callable(on_commit):
-            raise InvalidError(f"on_commit must be a function, not {on_commit!r}")
-        rules = _options.rules(keep_last, keep_best, keep_every, keep_younger, hold)
-        run_options = c.RunOptions(
-            rules=_options.array(c.Rule, rules),
-            rule_count=len(rules),
-            every_steps=whole_number(every_steps or 0, "every_steps"),
-            every_ms=_options.milliseconds(every_seconds, "every_seconds"),
-        )
-        store_options = c.StoreOptions(
-            flags=(c.STORE_READ_ONLY if read_only else c.STORE_CREATE)
-            | (0 if mirror is None else c.STORE_CREATE)  # either store may be yet to come
-            | (0 if compress else c.STORE_NO_COMPRESSION),
-            threads=min(whole_number(threads or 0, "threads"), 1 << 16),
-            staging_bytes=_options.size(staging_bytes, "staging_bytes"),
-            min_free_bytes=_options.size(min_free, "min_free"),
-            timeout_ms=timeout_ms,
-        )
-        address = text(opening.store, "the store's address")
-        session.store = create(lib.ckpt_store_open, address, ctypes.byref(store_options))
-        if mirror_policy is not None:
-            own = _options.policy(mirror_policy)
-            run_options.flags |= c.RUN_SET_MIRROR_POLICY
-            run_options.mirror_rules = _options.array(c.Rule, own)
-            run_options.mirror_rule_count = len(own)
-        if mirror is not None:
-            address = text(mirror, "the mirror's address")
-            store_options.flags |= c.STORE_CREATE
-            session.mirror = create(lib.ckpt_store_open, address, ctypes.byref(store_options))
-            run_options.mirror = session.mirror
-    except Exception as cause:
-        failure = cause
-    try:
-        session.ranks.share(failure)
-        with session.calling("open"):
-            session.open_run(name, run_options, on_commit)
-    except BaseException:
-        session.close()
-        session.ranks.close()
-        raise
-    return opening
 
 
 class Run:
@@ -138,11 +35,11 @@ class Run:
         self.rank = session.ranks.rank
         self.world_size = session.ranks.size
         self._session = session
+        self._sources = Sources(session)
         self._allow_pickle = allow_pickle
         self._contract: Any = None
         self._base: Base | None = None  # as the caller gave it
         self._resumed_base: Base | None = None
-        self._bases: dict[str, Base] = {}
         # Unlike atexit, this also runs in multiprocessing's children, which leave by os._exit.
         self._finalize = multiprocessing.util.Finalize(self, session.close, exitpriority=0)
 
@@ -218,7 +115,7 @@ class Run:
         session = self._session
         with session.calling("save"):
             if base is not None:
-                self._base = self._identify(base)
+                self._base = self._sources.identify(base)
             with session.together():
                 session.finish_save()
                 step = whole_number(step, "the step")
@@ -257,18 +154,6 @@ class Run:
             notes[_guards.FILE_BASE] = {"path": base.path, "sha256": base.sha256}
         return notes
 
-    def _identify(self, base: BaseLike) -> Base:
-        """Collective. Once for each base, since the job goes on with what it loaded at first."""
-        session = self._session
-        found = b""
-        with session.together():
-            if self.rank == 0:
-                session.settle()
-                if repr(base) not in self._bases:
-                    self._bases[repr(base)] = _guards.identify(session.run, base)
-                found = json.dumps(self._bases[repr(base)]).encode()
-        return Base(*json.loads(session.ranks.share(None, found)))
-
     def wait(self, mirrored: bool = False) -> None:
         """Returns once every save is durable. Raises a failure that has not been raised before.
         With `mirrored` it also waits for the mirror, and is collective."""
@@ -301,12 +186,12 @@ class Run:
         From "latest" it falls back past damaged checkpoints, with a warning."""
         session = self._session
         with session.calling("resume"):
-            given = None if base is None else self._identify(base)
+            given = None if base is None else self._sources.identify(base)
             with session.together():
                 session.settle()
-                if mode not in _MODES:
+                if mode not in MODES:
                     raise InvalidError(f'mode must be "auto", "must" or "fresh", not {mode!r}')
-                address = self._source(ref)
+                found = self._sources.find(ref)
                 terms = None if contract is None else _options.as_json(contract, "contract")
                 waived, selection = _guards.allowed(allow), Selection(None, rename)
                 absent = optional if isinstance(optional, bool) else frozenset(_names(optional))
@@ -317,7 +202,7 @@ class Run:
                     saved_base = _guards.base_of(stored)
                 with ExitStack() as stack:
                     if "base" not in waived:
-                        self._check_base(stack, stored, saved_base, given)
+                        self._sources.check_base(stack, stored, saved_base, given)
                     self._resumed_base = below = given or saved_base
                     restored = _loading.restore(
                         state,
@@ -327,7 +212,7 @@ class Run:
                         selection=selection,
                         allow_pickle=self._allow_pickle,
                         optional=absent,
-                        bases=self._open_base(stack, below),
+                        bases=self._sources.open_base(stack, below),
                     )
                 if restored.skipped:
                     note = f"{stored.label} lacks {some(restored.skipped)}: not restored"
@@ -339,99 +224,7 @@ class Run:
                 )
 
             self._contract, self._base = terms, given
-            return self._resume_with(restore, address, _MODES[mode])
-
-    def _resume_with(
-        self, restore: Callable[[Stored], Resumed], address: bytes, mode: int
-    ) -> Resumed | None:
-        """The engine chooses each checkpoint to try, and calls back."""
-        session = self._session
-        outcomes: list[Resumed | BaseException] = []
-
-        @callback
-        def call(_: Any, handle: int) -> int:
-            try:
-                with session.together():
-                    stored = Stored(handle)
-                outcomes.append(restore(stored))
-            except BaseException as cause:
-                outcomes.append(cause)
-                if not isinstance(cause, Exception):
-                    session.ranks.abandon()
-                return c.report(cause)
-            return 0
-
-        options = c.ResumeOptions(mode=mode, ref=address, restore=c.RestoreFn(call))
-        try:
-            lib.ckpt_checkpoint_close(
-                create(lib.ckpt_run_resume, session.run, ctypes.byref(options))
-            )
-        except Error as failure:
-            # The engine's copy of our own error has lost its class, its cause and perhaps its end.
-            own = outcomes[-1] if outcomes else None
-            if isinstance(own, (KeyboardInterrupt, SystemExit)):
-                raise own from None
-            if isinstance(own, Error) and own.status == failure.status != c.ECORRUPT:
-                raise own from own.__cause__
-            raise
-        return next((each for each in outcomes[-1:] if isinstance(each, Resumed)), None)
-
-    def _check_base(
-        self, stack: ExitStack, stored: Stored, saved: Base | None, given: Base | None
-    ) -> None:
-        """Collective."""
-        if saved and saved.path and not given:
-            try:
-                given = self._identify(Path(saved.path))
-            except InvalidError as cause:
-                hint = "say where it is now with base="
-                raise MismatchError(
-                    f"the base of {stored.label} is gone ({cause}): {hint}"
-                ) from None
-        if not given or (saved and (saved.address, saved.sha256) == (given.address, given.sha256)):
-            return
-        difference = ""
-        if saved and saved.address and given.address:
-            pair = [self._open(stack, each) for each in (saved.address, given.address)]
-            with self._session.together():
-                name = _guards.differing_tensor(*pair) if self.rank == 0 else None
-            name = self._session.ranks.share(None, json.dumps(name).encode()).decode()
-            if json.loads(name) is None:
-                return
-            difference = f", whose tensor {name} differs"
-        raise MismatchError(
-            f"{stored.label} was trained on {f'the base {saved}' if saved else 'no base'}, "
-            f'not on {given}{difference}. To go on, pass allow="base"'
-        )
-
-    def _open(self, stack: ExitStack, ref: Reference) -> Stored:
-        """Collective."""
-        with self._session.together():
-            self._session.settle()
-            address = self._source(ref)
-        handle = create(lib.ckpt_run_checkpoint, self._session.run, address)
-        with self._session.together():
-            return stack.enter_context(opened(handle))
-
-    def _open_base(self, stack: ExitStack, base: Base | None) -> list[Stored]:
-        """Collective."""
-        if not base or not base.path:
-            return self._open_chain(stack, base.address if base else None)
-        with self._session.together():
-            try:
-                return [stack.enter_context(opened_weights(base.path))]
-            except Error as cause:
-                if cause.status != c.EUNSUPPORTED:
-                    raise
-                return []  # not safetensors: the job has loaded it by its own means
-
-    def _open_chain(self, stack: ExitStack, address: str | None) -> list[Stored]:
-        """Collective. A base, its own base, and so on."""
-        chain = []
-        while address:
-            chain.append(self._open(stack, address))
-            address = chain[-1].info.base
-        return chain
+            return resume_with(session, restore, found, MODES[mode])
 
     def load(
         self,
@@ -447,7 +240,7 @@ class Run:
         were missing and unexpected. It does not make this job continue from there. Collective."""
         session = self._session
         with session.calling("load"), ExitStack() as stack:
-            stored = self._open(stack, ref)
+            stored = self._sources.open(stack, ref)
             with session.together():
                 selection = Selection(only, rename)
                 if into is None:
@@ -460,7 +253,7 @@ class Run:
                 selection=selection,
                 strict=strict,
                 allow_pickle=self._allow_pickle,
-                bases=self._open_chain(stack, stored.info.base),
+                bases=self._sources.open_chain(stack, stored.info.base),
             ).loaded
 
     def checkpoints(self, removed: bool = False) -> list[Checkpoint]:
@@ -476,8 +269,8 @@ class Run:
         session = self._session
         with session.calling("checkpoint", collective=False):
             session.settle()
-            address = self._source(ref)
-            return take_list(create(lib.ckpt_run_resolve, session.run, address, c.LIST_METADATA))[0]
+            found = self._sources.find(ref)
+            return take_list(create(lib.ckpt_run_resolve, session.run, found, c.LIST_METADATA))[0]
 
     def log_metrics(self, step: Reference, metrics: Mapping[str, Any]) -> None:
         """Adds metrics to a checkpoint that has been saved. One rank's call is enough."""
@@ -485,9 +278,7 @@ class Run:
         with session.calling("log_metrics", collective=False):
             session.settle()
             values = _options.metrics(metrics)
-            check(
-                lib.ckpt_store_set_metrics(session.store, self._address(step), values, len(values))
-            )
+            check(lib.ckpt_run_set_metrics(session.run, ref_text(step), values, len(values)))
 
     def attach(
         self, step: Reference, path: str | os.PathLike[str], name: str | None = None
@@ -498,26 +289,7 @@ class Run:
             session.settle()
             source = text(_options.path(path, "the attachment"), "the path")
             title = None if name is None else text(name, "the attachment's name")
-            finish(create(lib.ckpt_store_attach, session.store, self._address(step), source, title))
-
-    def _source(self, ref: Reference) -> bytes:
-        """For reading. A word that names nothing in this run may be another run, for its latest."""
-        own = self._address(ref)
-        if not isinstance(ref, str) or _NEVER_A_RUN.fullmatch(ref):
-            return own
-        for address in (own, text(f"{ref}@latest", "the checkpoint's address")):
-            with suppress(NotFoundError, InvalidError):
-                take_list(create(lib.ckpt_run_resolve, self._session.run, address, 0))
-                return address
-        return own
-
-    def _address(self, ref: Reference) -> bytes:
-        if isinstance(ref, Checkpoint):
-            ref = ref.address
-        elif not isinstance(ref, str):
-            ref = str(whole_number(ref, "a step"))
-        names_run = "@" in ref and not ref.startswith("best:")
-        return text(ref if names_run else f"{self.name}@{ref}", "the checkpoint's address")
+            finish(create(lib.ckpt_run_attach, session.run, ref_text(step), source, title))
 
 
 def _names(names: str | Iterable[str] | None) -> Iterable[str]:

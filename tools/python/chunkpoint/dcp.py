@@ -40,7 +40,7 @@ from torch.distributed.checkpoint.staging import AsyncStager, DefaultStager, Sta
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
-from . import _dcp_jobs, _dcp_values, _geometry, _options, _run, _tensors, _tree, _values
+from . import _dcp_jobs, _dcp_values, _geometry, _opening, _options, _tensors, _tree, _values
 from . import _library as c
 from ._capture import located
 from ._dcp_jobs import Job, Ticket, Turn
@@ -50,6 +50,7 @@ from ._library import create, lib
 from ._pieces import Batch
 from ._ranks import Peer
 from ._saving import Saved
+from ._sources import Reference, ref_text
 from ._transfer import Transfer
 
 __all__ = ["Reader", "Writer", "close"]
@@ -147,7 +148,7 @@ class Writer(StorageWriter, AsyncStager):
         allow_pickle: bool = False,
         **options: Any,
     ) -> None:
-        inspect.signature(_run.open).bind(store, run, group=None, **options)
+        inspect.signature(_opening.open).bind(store, run, group=None, **options)
         self.store, self.run = os.fspath(store), run
         self.step = c.whole_number(step, "the step")
         self.saved: Saved | None = None
@@ -308,12 +309,12 @@ class Reader(StorageReader):
         self,
         store: str | os.PathLike[str],
         run: str = "default",
-        ref: _run.Reference = "latest",
+        ref: Reference = "latest",
         *,
         allow_pickle: bool = False,
         **options: Any,
     ) -> None:
-        inspect.signature(_run.open).bind(store, run, group=None, **options)
+        inspect.signature(_opening.open).bind(store, run, group=None, **options)
         self.store, self.run, self.ref = os.fspath(store), run, ref
         self.loaded: Checkpoint | None = None
         self._allow_pickle = allow_pickle
@@ -322,14 +323,14 @@ class Reader(StorageReader):
         self._parts: dict[str, Any] = {}  # of values that DCP knows only piece by piece
 
     @contextmanager
-    def _open(self, ref: _run.Reference) -> Iterator[Stored]:
+    def _open(self, ref: Reference) -> Iterator[Stored]:
         turn = _dcp_jobs.job_of(self.store, self.run).turn
         if turn:
             turn.wait()
         # A load records the damage that it finds, if it can. It must not start copying to a mirror.
         options = {"read_only": "mirror" in self._options, **self._options}
-        with _run.open(self.store, self.run, group=Peer(), **options) as run:
-            handle = create(lib.ckpt_run_checkpoint, run._session.run, run._address(ref))
+        with _opening.open(self.store, self.run, group=Peer(), **options) as run:
+            handle = create(lib.ckpt_run_checkpoint, run._session.run, ref_text(ref))
             with opened(handle) as stored:
                 yield stored
 
