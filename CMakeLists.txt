@@ -7,6 +7,7 @@ project(chunkpoint VERSION ${version} LANGUAGES C
 
 option(CHUNKPOINT_TESTS "Build the C tests (needs Criterion)" OFF)
 option(CHUNKPOINT_WERROR "Treat warnings as errors" OFF)
+option(CHUNKPOINT_GPU "Build the GPU module, if the CUDA toolkit and NCCL are found" ON)
 set(CHUNKPOINT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE AND CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
@@ -17,6 +18,7 @@ include(GNUInstallDirs)
 include(cmake/Flags.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Library.cmake)
+include(cmake/Gpu.cmake)
 include(cmake/Install.cmake)
 
 add_subdirectory(tools/cli)

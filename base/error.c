@@ -32,6 +32,7 @@ const char *ckpt_status_name(int status)
         [CKPT_EFORKED] = "inherited through fork",
         [CKPT_EPENDING] = "still running",
         [CKPT_EUNSUPPORTED] = "unsupported",
+        [CKPT_EDEVICE] = "GPU failure",
     };
     bool known = status >= 0 && (size_t)status < sizeof names / sizeof *names;
     return known ? names[status] : "unknown status";

@@ -4,10 +4,11 @@ set(CHUNKPOINT_ABI_VERSION 0)
 set(CHUNKPOINT_INCLUDE_DIRS base/include backends/include engine/include)
 list(TRANSFORM CHUNKPOINT_INCLUDE_DIRS PREPEND "${PROJECT_SOURCE_DIR}/")
 
-set(dependencies PkgConfig::CHUNKPOINT_DEPS Threads::Threads m)
+set(dependencies PkgConfig::CHUNKPOINT_DEPS Threads::Threads m ${CMAKE_DL_LIBS})
 
 # The tests link these objects directly, to reach internal functions.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.c backends/*.c catalog/*.c engine/*.c)
+list(FILTER sources EXCLUDE REGEX "/engine/gpu/module/[^/]*$")
 add_library(chunkpoint_objects OBJECT ${sources})
 set_target_properties(chunkpoint_objects PROPERTIES
   POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)

@@ -153,7 +153,7 @@ static int call_stream(const view *memory, uint64_t local, uint8_t *bytes, size_
     int rc = memory->stream(memory->stream_arg, local, bytes, size);
     if (rc == CKPT_OK)
         return rc;
-    bool usable = rc > 0 && rc <= CKPT_EUNSUPPORTED && rc != CKPT_EPENDING && rc != CKPT_EUNKNOWN;
+    bool usable = rc > 0 && rc <= CKPT_EDEVICE && rc != CKPT_EPENDING && rc != CKPT_EUNKNOWN;
     if (!usable)
         rc = fail(CKPT_EIO, "its stream function returned %d", rc);
     return fail_within(rc, "%s", memory->stream_label);

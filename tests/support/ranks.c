@@ -65,7 +65,11 @@ static world *new_world(uint32_t size, rank_fn body, void *arg)
     all->arg = arg;
     for (uint32_t rank = 0; rank < size; rank++) {
         member *each = &all->members[rank];
-        each->comm = (ckpt_comm){sizeof(ckpt_comm), rank, size, all_gather, each};
+        each->comm = (ckpt_comm){.struct_size = sizeof(ckpt_comm),
+                                 .rank = rank,
+                                 .world_size = size,
+                                 .all_gather = all_gather,
+                                 .arg = each};
         each->all = all;
     }
     return all;

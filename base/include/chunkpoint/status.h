@@ -29,24 +29,25 @@ extern "C" {
 /* Every function that returns `int` returns one of these. The numbers never change. */
 typedef enum ckpt_status {
     CKPT_OK = 0,
-    CKPT_EINVAL = 1,       /* a bad argument or malformed input */
-    CKPT_ENOMEM = 2,       /* out of memory or threads */
-    CKPT_ENOTFOUND = 3,    /* no such store, run, checkpoint, tensor or object */
-    CKPT_EEXISTS = 4,      /* it is there already, and replacing it was not asked for */
-    CKPT_ECORRUPT = 5,     /* stored bytes are damaged or gone */
-    CKPT_ECONFLICT = 6,    /* another job or person got there first */
-    CKPT_EIO = 7,          /* storage failed, and retrying did not or would not help */
-    CKPT_ETEMPORARY = 8,   /* storage failed in a way that may pass */
-    CKPT_ENOSPACE = 9,     /* the disk is full, or below the free-space floor */
-    CKPT_EACCESS = 10,     /* permission denied, or a read-only store */
-    CKPT_ETIMEDOUT = 11,   /* storage or a rank did not answer in time */
-    CKPT_ECANCELED = 12,   /* stopped on request */
-    CKPT_EVERSION = 13,    /* written by a newer release */
-    CKPT_ELIMIT = 14,      /* past a stated limit */
-    CKPT_EUNKNOWN = 15,    /* a change may or may not have been made */
-    CKPT_EFORKED = 16,     /* the handle belongs to the parent process */
-    CKPT_EPENDING = 17,    /* the wait ran out; the operation goes on */
-    CKPT_EUNSUPPORTED = 18 /* not possible with this backend or build */
+    CKPT_EINVAL = 1,        /* a bad argument or malformed input */
+    CKPT_ENOMEM = 2,        /* out of memory or threads */
+    CKPT_ENOTFOUND = 3,     /* no such store, run, checkpoint, tensor or object */
+    CKPT_EEXISTS = 4,       /* it is there already, and replacing it was not asked for */
+    CKPT_ECORRUPT = 5,      /* stored bytes are damaged or gone */
+    CKPT_ECONFLICT = 6,     /* another job or person got there first */
+    CKPT_EIO = 7,           /* storage failed, and retrying did not or would not help */
+    CKPT_ETEMPORARY = 8,    /* storage failed in a way that may pass */
+    CKPT_ENOSPACE = 9,      /* the disk is full, or below the free-space floor */
+    CKPT_EACCESS = 10,      /* permission denied, or a read-only store */
+    CKPT_ETIMEDOUT = 11,    /* storage or a rank did not answer in time */
+    CKPT_ECANCELED = 12,    /* stopped on request */
+    CKPT_EVERSION = 13,     /* written by a newer release */
+    CKPT_ELIMIT = 14,       /* past a stated limit */
+    CKPT_EUNKNOWN = 15,     /* a change may or may not have been made */
+    CKPT_EFORKED = 16,      /* the handle belongs to the parent process */
+    CKPT_EPENDING = 17,     /* the wait ran out; the operation goes on */
+    CKPT_EUNSUPPORTED = 18, /* not possible with this backend or build */
+    CKPT_EDEVICE = 19       /* CUDA or NCCL failed, or there is no GPU */
 } ckpt_status;
 
 /* A short fixed name such as "not found". */

@@ -106,7 +106,12 @@ enum {
      * Without this flag, differing copies fail the save. */
     CKPT_PIECE_LOWEST_RANK = 1 << 2,
     /* A hint that the values will not change, so they are packed apart from those that will. */
-    CKPT_PIECE_FROZEN = 1 << 3
+    CKPT_PIECE_FROZEN = 1 << 3,
+    /* `data` is memory of the calling thread's current CUDA device: see "GPUs" below. */
+    CKPT_PIECE_DEVICE = 1 << 4,
+    /* For a device piece of a save: it will not change before ckpt_run_fence is called, so its
+     * stream need not wait for the copy until then. */
+    CKPT_PIECE_DEFERRED = 1 << 5
 };
 
 /* Supplies (for a save) or takes (for a load) `size` bytes at `offset` of a piece's row-major
@@ -137,6 +142,7 @@ typedef struct ckpt_piece {
                               room at `data`, which is checked for row-major pieces */
     ckpt_stream_fn stream; /* in place of `data` */
     void *stream_arg;
+    void *device_stream; /* a cudaStream_t, the same for all device pieces of a save or load */
 } ckpt_piece;
 
 #define CKPT_PIECE_INIT CKPT_STRUCT_INIT(ckpt_piece)
@@ -314,7 +320,9 @@ enum {
     /* Store the policy in `rules` even if it is empty. */
     CKPT_RUN_SET_POLICY = 1 << 1,
     /* Likewise for `mirror_rules`: the mirror then keeps everything. */
-    CKPT_RUN_SET_MIRROR_POLICY = 1 << 2
+    CKPT_RUN_SET_MIRROR_POLICY = 1 << 2,
+    /* Saves bring all pieces to a few writer ranks: see "Gathers" below. */
+    CKPT_RUN_GATHER = 1 << 3
 };
 
 typedef struct ckpt_run_options {
@@ -341,12 +349,17 @@ typedef struct ckpt_run_options {
      * another. */
     const ckpt_rule *mirror_rules;
     size_t mirror_rule_count;
+    /* For CKPT_RUN_GATHER, and the same on every rank. The writers are chosen among the ranks that
+     * see rank 0's store; by default there is one on each node that does. The window is the memory
+     * through which a rank sends and receives: at least 4 MiB, and by default 256 MiB. */
+    uint64_t writers;
+    uint64_t window_bytes;
 } ckpt_run_options;
 
 #define CKPT_RUN_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_run_options)
 
-/* Collective. Checks that all ranks see one store. The run appears with its first save. A name is
- * UTF-8 text without '@' or control characters. */
+/* Collective. Checks that all ranks see one store, unless they gather. The run appears with its
+ * first save. A name is UTF-8 text without '@' or control characters. */
 CKPT_API int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
                            const ckpt_run_options *options);
 
@@ -531,6 +544,56 @@ typedef struct ckpt_resume_options {
  * that is an error. `*resumed` is NULL after a fresh start; otherwise close it. */
 CKPT_API int ckpt_run_resume(ckpt_checkpoint **resumed, ckpt_run *run,
                              const ckpt_resume_options *options);
+
+/* ---- GPUs ----
+ *
+ * Device pieces go in the same calls as others. The calling thread's current device must be theirs,
+ * and stay the same from the first ckpt_save_add or ckpt_load_add until the submit.
+ *
+ * A save copies what `device_stream` will have written by the point of the submit, into pinned
+ * memory and on a stream of its own. The submit returns once `device_stream` has been told to wait
+ * for the copy: work that is ordered after it may change or free the memory, and nothing else may
+ * until the operation ends. The stream does not wait for CKPT_PIECE_DEFERRED pieces.
+ *
+ * A load writes after the work that `device_stream` had at the submit. Once the operation has
+ * ended, the data is there for every stream. */
+
+/* CKPT_OK if device pieces can be used. Otherwise CKPT_EUNSUPPORTED if the GPU module or the CUDA
+ * Runtime is missing, or CKPT_EDEVICE if there is no driver or no device. */
+CKPT_API int ckpt_device_check(void);
+
+/* Makes a cudaStream_t wait until the run's latest save has copied all its device pieces. Call it
+ * before the optimizer's step. It holds the caller only while the copy waits for staging memory,
+ * and does nothing if there is no such save. If it fails, so does the save. */
+CKPT_API int ckpt_run_fence(ckpt_run *run, void *device_stream);
+
+/* ---- Gathers ----
+ *
+ * With CKPT_RUN_GATHER, ckpt_save_submit sends the pieces through the communicator to the writers,
+ * which cut chunks from whole tensors. So the chunks are the same for any sharding, and only the
+ * writers need the store. It returns once the data has arrived, CKPT_PIECE_DEFERRED or not.
+ *
+ * A rank that cannot see the store is "blind". If the run has any, ckpt_run_wait, ckpt_run_close
+ * and ckpt_run_await_mirror are collective, and they and the next save or resume bring it the
+ * outcome of a save. Until then, its ckpt_op_wait with CKPT_FOREVER gives CKPT_EUNKNOWN. After the
+ * communicator has failed in a gather, the run can only be closed. */
+
+typedef struct ckpt_role {
+    uint32_t struct_size;
+    uint32_t writers, blind_ranks; /* how many the run has */
+    uint32_t writes, is_blind;     /* 1 or 0, for this rank */
+} ckpt_role;
+
+#define CKPT_ROLE_INIT CKPT_STRUCT_INIT(ckpt_role)
+
+CKPT_API int ckpt_run_role(ckpt_role *role, ckpt_run *run);
+
+/* Collective. The inverse of a gather, for a checkpoint that a gathering run opened or resumes:
+ * each chunk is read by one rank, and sent to all whose pieces need it. Any rank may ask for any
+ * pieces, or none. It is the only way for a blind rank to load, and ckpt_run_resume uses it for
+ * `pieces`. */
+CKPT_API int ckpt_checkpoint_scatter(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces,
+                                     size_t count);
 
 /* ---- Files in and out ---- */
 

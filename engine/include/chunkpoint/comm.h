@@ -1,4 +1,4 @@
-/* How the ranks of a job talk to each other. Fill this in from MPI, torch.distributed or the like.
+/* How the ranks of a job talk to each other. Fill this in from MPI, torch.distributed or NCCL.
  *
  * Chunkpoint calls it only from inside the functions marked "collective", on the thread that called
  * them. Its background threads coordinate through the store and never use the communicator. */
@@ -11,6 +11,19 @@
 extern "C" {
 #endif
 
+/* Host memory on its way to or from another rank. */
+typedef struct ckpt_message {
+    uint32_t peer;
+    uint32_t sends; /* 1 to send, 0 to receive */
+    void *data;
+    size_t size; /* never 0 */
+} ckpt_message;
+
+enum {
+    /* Create an NCCL communicator on each rank's current device, by way of `all_gather`. */
+    CKPT_COMM_CREATE_NCCL = 1 << 0
+};
+
 typedef struct ckpt_comm {
     uint32_t struct_size;
     uint32_t rank;
@@ -20,6 +33,19 @@ typedef struct ckpt_comm {
      * with ckpt_error_set, naming the missing rank if it can, and returns a ckpt_status. */
     int (*all_gather)(void *arg, const void *send, void *receive, size_t size);
     void *arg;
+
+    /* The rest is for gathers, which need one of `exchange`, `nccl` and CKPT_COMM_CREATE_NCCL. */
+
+    /* Starts all the messages and waits for them, for no longer than a timeout of its own. Those
+     * between two ranks pair up in order. Only ranks that have messages are called. It fails like
+     * `all_gather`. */
+    int (*exchange)(void *arg, const ckpt_message *messages, size_t count);
+
+    /* An ncclComm_t of the current device, with these ranks, that outlives the run. It serves for
+     * `all_gather` too if that is NULL. It must be idle when a collective function is called, and
+     * after a timeout it is the caller's to abort. */
+    void *nccl;
+    uint64_t flags;
 } ckpt_comm;
 
 #define CKPT_COMM_INIT CKPT_STRUCT_INIT(ckpt_comm)

@@ -55,6 +55,7 @@ class Piece(Sized):
         ("size", u64),
         ("stream", c_void_p),
         ("stream_arg", c_void_p),
+        ("device_stream", c_void_p),
     )
 
 

@@ -1,0 +1,27 @@
+# The GPU module, which libchunkpoint loads on demand. It takes only headers from the toolkit, and
+# finds the CUDA Runtime and NCCL when it is first used.
+
+if(NOT CHUNKPOINT_GPU)
+  return()
+endif()
+
+find_package(CUDAToolkit 12 QUIET)
+find_path(CHUNKPOINT_NCCL_INCLUDE nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_ROOT
+          PATH_SUFFIXES include)
+if(NOT CUDAToolkit_FOUND OR NOT CHUNKPOINT_NCCL_INCLUDE)
+  message(STATUS "The GPU module is left out: it needs the CUDA toolkit, 12 or later, and nccl.h")
+  return()
+endif()
+
+add_library(chunkpoint_cuda_headers INTERFACE)
+target_include_directories(chunkpoint_cuda_headers SYSTEM INTERFACE
+  ${CUDAToolkit_INCLUDE_DIRS} "${CHUNKPOINT_NCCL_INCLUDE}")
+
+file(GLOB sources CONFIGURE_DEPENDS engine/gpu/module/*.c)
+add_library(chunkpoint_gpu MODULE ${sources})
+target_include_directories(chunkpoint_gpu PRIVATE "${PROJECT_SOURCE_DIR}" ${CHUNKPOINT_INCLUDE_DIRS})
+target_link_libraries(chunkpoint_gpu PRIVATE chunkpoint_cuda_headers ${CMAKE_DL_LIBS})
+# The run path is for a program that has not loaded a runtime of its own.
+set_target_properties(chunkpoint_gpu PROPERTIES OUTPUT_NAME chunkpoint-gpu C_VISIBILITY_PRESET hidden
+  BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "${CUDAToolkit_LIBRARY_DIR}")
+add_dependencies(chunkpoint_shared chunkpoint_gpu)
