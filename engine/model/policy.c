@@ -74,6 +74,15 @@ const ckpt_rule *policy_best_rule(policy rules, const char *metric)
     return NULL;
 }
 
+bool policy_holds_for(policy rules, const char *metric)
+{
+    for (size_t i = 0; i < rules.count; i++)
+        if (rules.rules[i].kind == CKPT_KEEP_UNMEASURED &&
+            strcmp(rules.rules[i].metric, metric) == 0)
+            return true;
+    return false;
+}
+
 const char *rule_kind_name(ckpt_rule_kind kind)
 {
     static const char *const names[] = {"",      "last",    "lowest",    "highest",

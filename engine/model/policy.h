@@ -20,6 +20,9 @@ bool rule_ranks(const ckpt_rule *rule);
  */
 const ckpt_rule *policy_best_rule(policy rules, const char *metric);
 
+/* Whether a rule keeps checkpoints until they have this metric. */
+bool policy_holds_for(policy rules, const char *metric);
+
 const char *rule_kind_name(ckpt_rule_kind kind);
 phrase rule_label(const ckpt_rule *rule); /* as the command line spells it: "keep-last 3" */
 

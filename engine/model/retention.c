@@ -106,7 +106,8 @@ static int keep_best(const court *at, size_t index, const ckpt_rule *rule)
     keep_top(&best, rule);
     VEC_EACH (each, &at->result->verdicts) {
         if (unknown && each->facts->step >= rule->from_step) {
-            at->result->unknown_metric = rule->metric;
+            if (!policy_holds_for(at->result->rules, rule->metric))
+                at->result->unknown_metric = rule->metric;
             keep(each, index);
         } else if (rank_one(&one, each->facts, rule) && makes_the_cut(&one, &best, rule)) {
             keep(each, index);

@@ -40,7 +40,8 @@ typedef struct judgement {
     policy rules;
     VEC(verdict) verdicts; /* oldest first */
     /* A metric that a best rule names and no checkpoint has ever had. It is probably a typing
-     * mistake, so that rule keeps all that it might have ranked. */
+     * mistake, so that rule keeps all that it might have ranked. One that a hold rule awaits is
+     * merely late, and is not reported. */
     const char *unknown_metric;
 } judgement;
 

@@ -3,6 +3,7 @@
 #include "engine/ops/store.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
 typedef struct edit {
     ckpt_store *store;
@@ -10,6 +11,7 @@ typedef struct edit {
     const char *name; /* of a tag or an attachment */
     unsigned flags;
     metric_set metrics;
+    char run_to_prune[CKPT_MAX_LABEL_BYTES + 1];
 } edit;
 
 /* Resolves the address, and aims the record at that checkpoint. */
@@ -32,10 +34,26 @@ static int make_edit(edit *job, log_compose_fn compose)
 
 static int compose_metrics(void *arg, state *now, record *change)
 {
-    const edit *job = arg;
+    edit *job = arg;
     resolved found;
     change->metrics = job->metrics;
-    return aim(&found, job, now, change, RECORD_UPDATE, REF_REMOVED_TOO);
+    TRY(aim(&found, job, now, change, RECORD_UPDATE, REF_REMOVED_TOO));
+    bool ends_hold = false;
+    for (size_t i = 0; i < job->metrics.count; i++)
+        ends_hold |= policy_holds_for(found.run->rules, job->metrics.items[i].name);
+    snprintf(job->run_to_prune, sizeof job->run_to_prune, "%s", ends_hold ? found.run->name : "");
+    return CKPT_OK;
+}
+
+/* The run may never commit again. Only a hold asks for this: without one, the first score would
+ * let the policy remove all that have yet to be scored. The metric is stored whatever happens. */
+static void prune_after_hold(ckpt_store *store, const char *run)
+{
+    ckpt_table *verdicts;
+    if (ckpt_store_prune(&verdicts, store, run, 0) != CKPT_OK)
+        store_warn(store, "the metric is stored, but the policy was not applied: %s",
+                   ckpt_error_message());
+    ckpt_table_free(verdicts);
 }
 
 int ckpt_store_set_metrics(ckpt_store *store, const char *address, const ckpt_metric *metrics,
@@ -46,6 +64,8 @@ int ckpt_store_set_metrics(ckpt_store *store, const char *address, const ckpt_me
     int rc = metrics_copy(&job.metrics, metrics, count, &memory);
     if (rc == CKPT_OK)
         rc = make_edit(&job, compose_metrics);
+    if (rc == CKPT_OK && *job.run_to_prune)
+        prune_after_hold(store, job.run_to_prune);
     arena_free(&memory);
     return rc;
 }

@@ -25,7 +25,8 @@ static int compose_policy(void *arg, state *now, record *change)
     TRY(state_find_run(&run, now, job->run));
     for (size_t i = 0; run && run->checkpoints.count > 0 && i < job->rules.count; i++) {
         const ckpt_rule *rule = &job->rules.rules[i];
-        if (rule_ranks(rule) && !run_has_metric(run, rule->metric))
+        if (rule_ranks(rule) && !run_has_metric(run, rule->metric) &&
+            !policy_holds_for(job->rules, rule->metric))
             warn_of_unknown_metric(job->store, run, rule->metric);
     }
     change->kind = run && policy_equal(run->rules, job->rules) ? RECORD_NONE : RECORD_POLICY;

@@ -7,6 +7,8 @@ int ckpt_run_set_metrics(ckpt_run *run, const char *ref, const ckpt_metric *metr
     char *address = run_address(run, ref);
     int rc = address ? ckpt_store_set_metrics(run->store, address, metrics, count) : CKPT_ENOMEM;
     mem_free(address);
+    if (rc == CKPT_OK)
+        mirror_wake(run->copy);
     return rc;
 }
 

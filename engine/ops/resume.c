@@ -74,14 +74,9 @@ static int choose_next(choice *chosen, resuming *job)
 
 static int restore(resuming *job, ckpt_checkpoint *checkpoint)
 {
-    group *ranks = &job->run->ranks;
     const ckpt_resume_options *options = &job->options;
-    TRY(group_agree(ranks,
-                    ckpt_checkpoint_load(checkpoint, options->pieces, options->piece_count)));
-    if (!options->restore)
-        return CKPT_OK;
-    ckpt_error_set(CKPT_EINVAL, "the restore function failed");
-    return group_agree(ranks, options->restore(options->restore_arg, checkpoint));
+    return checkpoint_restore_together(checkpoint, options->pieces, options->piece_count,
+                                       options->restore, options->restore_arg);
 }
 
 /* `*again` is set if this checkpoint failed and another may do. */

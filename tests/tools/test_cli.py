@@ -328,6 +328,7 @@ def test_hold_keeps_checkpoints_until_their_metric_arrives(cli, store, add):
         add(f"r@{step}")
     assert steps(cli, store) == [1, 2, 3]
     cli("metric", store, "r@1", "acc=0.9")
-    cli("metric", store, "r@2", "acc=0.5")
-    cli("prune", store)
+    cli("metric", store, "r@2", "other=1")
+    assert steps(cli, store) == [1, 2, 3]
+    assert cli.json("metric", store, "r@2", "acc=0.5")["state"] == "removed"
     assert steps(cli, store) == [1, 3]

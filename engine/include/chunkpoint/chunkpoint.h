@@ -53,6 +53,7 @@ typedef struct ckpt_checkpoint ckpt_checkpoint;
 typedef struct ckpt_load ckpt_load;
 typedef struct ckpt_list ckpt_list;
 typedef struct ckpt_op ckpt_op;
+typedef struct ckpt_watch ckpt_watch;
 typedef struct ckpt_weights ckpt_weights;
 
 /* ---- Tensors ---- */
@@ -595,6 +596,41 @@ CKPT_API int ckpt_run_role(ckpt_role *role, ckpt_run *run);
 CKPT_API int ckpt_checkpoint_scatter(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces,
                                      size_t count);
 
+/* ---- Watching ---- */
+
+/* With several ranks, rank 0's options choose the checkpoints. */
+typedef struct ckpt_watch_options {
+    uint32_t struct_size;
+    const char *metric; /* pass over checkpoints that have it, so that a restart continues */
+    int64_t from_step;
+    /* A step in digits, or a tag. The watch ends once the run's latest checkpoint is at or past
+     * that step or has that tag, and nothing is left to give. Later steps are not given. */
+    const char *until;
+    /* After waiting this long for one checkpoint the watch ends, or with `until` gives
+     * CKPT_ETIMEDOUT. Default: no limit. */
+    int64_t idle_ms;
+    int64_t poll_ms; /* the longest pause between looks at the log; default 2 seconds */
+    /* Loaded from each checkpoint, as for a resume. They must outlive the watch. */
+    const ckpt_piece *pieces;
+    size_t piece_count;
+    int (*restore)(void *arg, ckpt_checkpoint *checkpoint);
+    void *restore_arg;
+} ckpt_watch_options;
+
+#define CKPT_WATCH_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_watch_options)
+
+/* Collective. Follows the run in its own store, and not in a mirror. Neither the store nor the run
+ * need exist yet. A watch claims no generation, so the job that is saving goes on undisturbed. It
+ * is used by the thread that uses the run. */
+CKPT_API int ckpt_watch_open(ckpt_watch **watch, ckpt_run *run, const ckpt_watch_options *options);
+
+/* Collective. Loads and gives the run's oldest checkpoint that has not been given yet, which the
+ * caller closes, or NULL at the end. One that is damaged, or removed first, is passed over with a
+ * warning. After `timeout_ms` it gives CKPT_EPENDING; after that or a failure it may be called
+ * again. */
+CKPT_API int ckpt_watch_next(ckpt_checkpoint **checkpoint, ckpt_watch *watch, int64_t timeout_ms);
+CKPT_API void ckpt_watch_close(ckpt_watch *watch);
+
 /* ---- Files in and out ---- */
 
 enum {
@@ -680,7 +716,8 @@ CKPT_API int ckpt_weights_prefetch(ckpt_op **op, ckpt_weights *weights, const ch
 
 /* ---- Changing checkpoints ---- */
 
-/* Adds or replaces metrics. A removed checkpoint takes them too, by step or id. */
+/* Adds or replaces metrics. A removed checkpoint takes them too, by step or id. If the run has a
+ * CKPT_KEEP_UNMEASURED rule for one of them, its policy is then applied. */
 CKPT_API int ckpt_store_set_metrics(ckpt_store *store, const char *address,
                                     const ckpt_metric *metrics, size_t count);
 

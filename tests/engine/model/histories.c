@@ -184,6 +184,9 @@ static void measure_late(model *run)
     one->values[metric] = random_value();
     expect_ok(ckpt_store_set_metrics(store, address_of(run, one),
                                      &(ckpt_metric){metric_names[metric], one->values[metric]}, 1));
+    for (size_t i = 0; i < run->rule_count; i++)
+        if (run->rules[i].kind == CKPT_KEEP_UNMEASURED && metric_of(&run->rules[i]) == metric)
+            apply_policy(run);
 }
 
 static void change_tag(model *run)

@@ -210,10 +210,6 @@ Test(processes, holding_until_measured_keeps_the_winner_for_a_late_evaluator)
         winner = loss_at(step) < loss_at(winner) ? step : winner;
     ckpt_store *store = fixture_store("store");
     expect_ok(load_step(store, "run@best", bytes_of(winner)));
-    save_steps(store, "other", 1, 1);
-    ckpt_table *table;
-    expect_ok(ckpt_store_prune(&table, store, NULL, 0));
-    ckpt_table_free(table);
     expect_text(fixture_steps(store, "run"), scratch_format("%" PRId64 " %d", winner, STEPS));
     ckpt_store_close(store);
 }

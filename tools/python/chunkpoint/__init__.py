@@ -1,5 +1,6 @@
 """Chunkpoint: checkpoints for training jobs. docs/python.md is the manual."""
 
+from ._commits import Commit
 from ._engine import Checkpoint
 from ._errors import (
     CheckpointWarning,
@@ -21,7 +22,7 @@ from ._markers import RNG, Files, FlatShard, PerRank, Trainable
 from ._opening import open
 from ._resuming import Resumed
 from ._run import Run
-from ._saving import Commit, MirrorLag, Save, Saved
+from ._saving import MirrorLag, Save, Saved
 
 __version__: str = _lib.ckpt_version().decode()
 

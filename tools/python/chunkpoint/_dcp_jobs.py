@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -132,7 +133,8 @@ class Job:
         pieces = batch.pieces()
         save = create(lib.ckpt_save_begin, run._session.run, step, ctypes.byref(options))
         lib.ckpt_save_add(save, pieces.ctypes.data, len(pieces))  # submitting has its failure
-        op = create(lib.ckpt_save_submit, save)
+        with run._session.submitting(time.perf_counter()):
+            op = create(lib.ckpt_save_submit, save)
         self._saves += 1
         return Save(op, step, 0, 0)
 

@@ -217,6 +217,21 @@ class ResumeOptions(Sized):
     )
 
 
+class WatchOptions(Sized):
+    _fields_ = (
+        ("struct_size", u32),
+        ("metric", c_char_p),
+        ("from_step", i64),
+        ("until", c_char_p),
+        ("idle_ms", i64),
+        ("poll_ms", i64),
+        ("pieces", c_void_p),
+        ("piece_count", c_size_t),
+        ("restore", RestoreFn),
+        ("restore_arg", c_void_p),
+    )
+
+
 class Value(ctypes.Structure):
     _fields_ = (("type", c_uint), ("integer", i64), ("real", c_double), ("text", c_char_p))
 
@@ -272,6 +287,9 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_load_begin": (c_int, _P, _P),
     "ckpt_load_add": (c_int, _P, _P, c_size_t),
     "ckpt_load_submit": (c_int, _P, _P),
+    "ckpt_watch_open": (c_int, _P, _P, _P),
+    "ckpt_watch_next": (c_int, _P, _P, i64),
+    "ckpt_watch_close": (None, _P),
     "ckpt_weights_open": (c_int, _P, _TEXT, _P),
     "ckpt_weights_close": (None, _P),
     "ckpt_weights_count": (c_size_t, _P),

@@ -9,12 +9,12 @@ from typing import Any
 
 from . import _library as c
 from . import _options
+from ._commits import Commit
 from ._errors import InvalidError
 from ._library import create, lib, text, whole_number
 from ._options import Best, Hold, Seconds, Size
 from ._ranks import Ranks
 from ._run import Run
-from ._saving import Commit
 from ._session import Session
 
 _DEFAULT_TIMEOUT_S = 600

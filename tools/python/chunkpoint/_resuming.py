@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 from . import _library as c
 from ._engine import Checkpoint, Stored
@@ -14,6 +15,7 @@ from ._library import create, lib
 from ._session import Session
 from ._signals import callback
 
+T = TypeVar("T")
 MODES = {"auto": c.RESUME_AUTO, "must": c.RESUME_MUST, "fresh": c.RESUME_FRESH}
 
 
@@ -30,34 +32,56 @@ class Resumed(Checkpoint):
             set_state()
 
 
+class Restorer(Generic[T]):
+    """A function for the engine to call with each checkpoint that it tries."""
+
+    def __init__(self, session: Session, restore: Callable[[Stored], T]) -> None:
+        # Not through self, since a cycle would keep the state's tensors from being freed.
+        self._outcomes: list[T | BaseException] = []
+        outcomes = self._outcomes
+
+        @callback
+        def call(_: Any, handle: int) -> int:
+            try:
+                with session.together():
+                    stored = Stored(handle)
+                outcomes.append(restore(stored))
+            except BaseException as cause:
+                outcomes.append(cause)
+                if not isinstance(cause, Exception):
+                    session.ranks.abandon()
+                return c.report(cause)
+            return 0
+
+        self.function = c.RestoreFn(call)
+
+    def result(self) -> T:
+        """What the function returned for the checkpoint that the engine settled on."""
+        return cast(T, self._outcomes[-1])
+
+    @contextmanager
+    def raising(self) -> Iterator[None]:
+        """Surrounds the engine's call. Its copy of our own error has lost its class, its cause and
+        perhaps its end."""
+        self._outcomes.clear()
+        try:
+            yield
+        except Error as failure:
+            own = self._outcomes[-1] if self._outcomes else None
+            if isinstance(own, (KeyboardInterrupt, SystemExit)):
+                raise own from None
+            if isinstance(own, Error) and own.status == failure.status != c.ECORRUPT:
+                raise own from own.__cause__
+            raise
+
+
 def resume_with(
     session: Session, restore: Callable[[Stored], Resumed], ref: bytes, mode: int
 ) -> Resumed | None:
     """The engine chooses each checkpoint to try, and calls back."""
-    outcomes: list[Resumed | BaseException] = []
-
-    @callback
-    def call(_: Any, handle: int) -> int:
-        try:
-            with session.together():
-                stored = Stored(handle)
-            outcomes.append(restore(stored))
-        except BaseException as cause:
-            outcomes.append(cause)
-            if not isinstance(cause, Exception):
-                session.ranks.abandon()
-            return c.report(cause)
-        return 0
-
-    options = c.ResumeOptions(mode=mode, ref=ref, restore=c.RestoreFn(call))
-    try:
-        lib.ckpt_checkpoint_close(create(lib.ckpt_run_resume, session.run, ctypes.byref(options)))
-    except Error as failure:
-        # The engine's copy of our own error has lost its class, its cause and perhaps its end.
-        own = outcomes[-1] if outcomes else None
-        if isinstance(own, (KeyboardInterrupt, SystemExit)):
-            raise own from None
-        if isinstance(own, Error) and own.status == failure.status != c.ECORRUPT:
-            raise own from own.__cause__
-        raise
-    return next((each for each in outcomes[-1:] if isinstance(each, Resumed)), None)
+    restorer = Restorer(session, restore)
+    options = c.ResumeOptions(mode=mode, ref=ref, restore=restorer.function)
+    with restorer.raising():
+        handle = create(lib.ckpt_run_resume, session.run, ctypes.byref(options))
+        lib.ckpt_checkpoint_close(handle)
+    return restorer.result() if handle else None

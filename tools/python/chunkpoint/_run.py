@@ -7,7 +7,7 @@ import multiprocessing.util
 import os
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, Literal
@@ -19,11 +19,14 @@ from ._engine import Checkpoint, Stored, finish, take_list
 from ._errors import CheckpointWarning, Error, InvalidError, some
 from ._guards import Allow, Base, BaseLike
 from ._library import check, create, lib, text, whole_number
+from ._loading import Loaded
+from ._options import Seconds
 from ._resuming import MODES, Resumed, resume_with
 from ._saving import MirrorLag, Save, mirror_lag
 from ._session import Session
 from ._sources import Reference, Sources, ref_text
 from ._tree import Only, Rename, Selection
+from ._watching import follow, watch_options
 
 
 class Run:
@@ -136,7 +139,8 @@ class Run:
             lib.ckpt_save_add(save, pieces.ctypes.data, len(pieces))  # submitting has its failure
             op = ctypes.c_void_p()
             try:
-                check(lib.ckpt_save_submit(ctypes.byref(op), save))
+                with session.submitting(started):
+                    check(lib.ckpt_save_submit(ctypes.byref(op), save))
             finally:  # Ctrl-C during the copy is raised as it ends, and the save goes on
                 if op:
                     handle = Save(op, step, time.perf_counter() - started, lead)
@@ -245,16 +249,50 @@ class Run:
                 selection = Selection(only, rename)
                 if into is None:
                     return _loading.read_whole(stored, selection, self._allow_pickle, as_numpy)
+            return self._fill(into, stored, selection, strict)
+
+    def _fill(self, into: Any, stored: Stored, selection: Selection, strict: bool) -> Loaded:
+        """Collective."""
+        with ExitStack() as stack:
             return _loading.restore(
                 into,
                 stored,
-                session.ranks,
-                session.together,
+                self._session.ranks,
+                self._session.together,
                 selection=selection,
                 strict=strict,
                 allow_pickle=self._allow_pickle,
                 bases=self._sources.open_chain(stack, stored.info.base),
             ).loaded
+
+    def watch(
+        self,
+        metric: str | None = None,
+        into: Any = None,
+        *,
+        from_step: int = 0,
+        until: int | str | None = None,
+        timeout: Seconds | None = None,
+        poll: Seconds | None = None,
+        only: Only = None,
+        rename: Rename = None,
+        strict: bool = True,
+    ) -> Iterator[Checkpoint]:
+        """Gives each checkpoint that lacks `metric` once, oldest first, and waits for more. Each
+        is first loaded into `into`, as by load(). Collective.
+
+        It ends when the run has reached `until`, a step or a tag. After `timeout` seconds with
+        nothing new it ends too, or raises TimedOutError if `until` was given."""
+        with self._session.calling("watch"), self._session.together():
+            options = watch_options(metric, from_step, until, timeout, poll)
+            selection = Selection(only, rename)
+
+        def load(stored: Stored) -> Checkpoint:
+            if into is not None:
+                self._fill(into, stored, selection, strict)
+            return stored.info
+
+        return follow(self._session, options, load)
 
     def checkpoints(self, removed: bool = False) -> list[Checkpoint]:
         """The run's checkpoints, oldest first, once the save in flight has ended."""

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 
 from . import _library as c
-from ._engine import POLL_MS, Checkpoint, describe
+from ._engine import POLL_MS
 from ._errors import Error, TimedOutError
 from ._library import check, lib
 
@@ -25,18 +25,6 @@ class Saved:
     total_bytes: int  # before compression
     written_bytes: int
     reused_bytes: int  # of total_bytes, found to be stored already
-
-
-@dataclass(frozen=True)
-class Commit:
-    """What `on_commit` is given. `best` and what follows it are by the first keep_best rule."""
-
-    saved: Checkpoint
-    best: Checkpoint | None
-    best_metric: str | None
-    best_value: float | None
-    best_count: int
-    removed_count: int
 
 
 @dataclass(frozen=True)
@@ -59,17 +47,6 @@ def mirror_lag(run: ctypes.c_void_p) -> MirrorLag:
         seconds=lag.behind_ms / 1000,
         mirrored_step=lag.mirrored_step if lag.mirrored_step >= 0 else None,
         error=lag.message.decode() if lag.status else None,
-    )
-
-
-def commit_of(event: c.CommitEvent) -> Commit:
-    return Commit(
-        saved=describe(event.saved.contents),
-        best=describe(event.best.contents) if event.best else None,
-        best_metric=event.best_metric.decode() if event.best else None,
-        best_value=event.best_value if event.best else None,
-        best_count=event.best_count,
-        removed_count=event.removed_count,
     )
 
 

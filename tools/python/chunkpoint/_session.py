@@ -6,17 +6,19 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from . import _library as c
+from ._commits import Commit, commit_of
 from ._engine import finish, is_pending
 from ._errors import CheckpointWarning, Error, InvalidError, as_error
 from ._library import check, create, lib
 from ._ranks import Ranks
-from ._saving import Commit, Save, commit_of
+from ._saving import Save
 from ._signals import guarded
 
 _thread = threading.local()
@@ -35,6 +37,8 @@ class Session:
         self.run: Any = None
         self.last_save: Save | None = None
         self.notes: list[str] = []  # warnings that have yet to be given
+        # When the latest save was called for, and then when it let its caller go.
+        self._save_times: list[float] = []
         self._owner = os.getpid()
         self._callbacks: list[Any] = []
 
@@ -50,18 +54,29 @@ class Session:
         self.run = create(lib.ckpt_run_open, self.store, name, ctypes.byref(options))
 
     def _commit_callback(self, on_commit: Callable[[Commit], Any]) -> Any:
-        notes = self.notes
+        notes, times = self.notes, self._save_times
 
         def call(_: Any, event: Any) -> None:
             _thread.in_callback = True
             try:
-                on_commit(commit_of(event.contents))
+                now = time.perf_counter()
+                started, released = [*times, now][:2]
+                on_commit(commit_of(event.contents, now - started, min(released, now) - started))
             except BaseException as cause:
                 notes.append(f"on_commit failed, though the checkpoint is saved: {cause!r}")
             finally:
                 _thread.in_callback = False
 
         return c.CommitFn(call)
+
+    @contextmanager
+    def submitting(self, started: float) -> Iterator[None]:
+        """Times a save for on_commit, which may come before the submit has returned."""
+        self._save_times[:] = [started]
+        try:
+            yield
+        finally:
+            self._save_times.append(time.perf_counter())
 
     def check_usable(self) -> None:
         if self._owner != os.getpid():
