@@ -11,12 +11,12 @@
 #define GPU_MODULE_ENTRY "ckpt_gpu_module"
 
 /* `count` rows of `width` bytes, in pinned or device memory. */
-typedef struct rows {
+typedef struct copy_rows {
     uint8_t *to;
     const uint8_t *from;
     int64_t to_pitch, from_pitch;
     size_t width, count;
-} rows;
+} copy_rows;
 
 typedef struct cuda_calls {
     int (*current_device)(int *device);
@@ -41,7 +41,7 @@ typedef struct cuda_calls {
     void (*device_free)(void *memory);
 
     /* With several rows, each pitch is at least the width and below 2 GiB. */
-    int (*copy)(const rows *what, void *stream);
+    int (*copy)(const copy_rows *what, void *stream);
 } cuda_calls;
 
 enum {

@@ -42,6 +42,9 @@ int view_of_piece(view *out, const ckpt_entry *entry, const region *area, const 
         return CKPT_OK;
     if (!given->data == !given->stream)
         return fail(CKPT_EINVAL, "a piece needs either `data` or `stream`");
+    out->on_device = given->flags & CKPT_PIECE_DEVICE;
+    if (out->on_device && given->stream)
+        return fail(CKPT_EINVAL, "a device piece needs `data`");
     if (given->stream && !(out->stream_label = arena_strdup(memory, entry_label(entry).text)))
         return CKPT_ENOMEM;
     if (given->strides) {
@@ -96,7 +99,20 @@ int view_of_destination(view *out, region *area, const ckpt_entry *entry, const 
 
 uint8_t *view_direct(const view *memory, uint64_t local)
 {
-    return memory->data && memory->ndim == 0 ? memory->data + local : NULL;
+    return memory->data && memory->ndim == 0 && !memory->on_device ? memory->data + local : NULL;
+}
+
+uint8_t *view_run(size_t *run, const view *memory, uint64_t local, size_t size)
+{
+    *run = size;
+    if (memory->ndim == 0)
+        return memory->data + local;
+    uint64_t index = local / memory->unit, within = local % memory->unit;
+    int64_t at = (int64_t)within;
+    for (uint32_t d = 0; d < memory->ndim; index /= (uint64_t)memory->extent[d++])
+        at += (int64_t)(index % (uint64_t)memory->extent[d]) * memory->stride[d];
+    *run = min_u64(memory->unit - within, size);
+    return memory->data + at;
 }
 
 /* Inlined with a constant size, each copy is one move. */
@@ -125,20 +141,15 @@ static void copy_strided(const view *memory, uint64_t local, uint8_t *bytes, siz
                          bool write)
 {
     while (size > 0) {
-        uint64_t index = local / memory->unit, within = local % memory->unit;
-        uint64_t row_left = (uint64_t)memory->extent[0] - index % (uint64_t)memory->extent[0];
-        int64_t at = (int64_t)within;
-        for (uint32_t d = 0; d < memory->ndim; index /= (uint64_t)memory->extent[d++])
-            at += (int64_t)(index % (uint64_t)memory->extent[d]) * memory->stride[d];
-
-        size_t each = min_u64(memory->unit - within, size);
-        size_t count = each < memory->unit ? 1 : min_u64(row_left, size / each);
+        size_t each;
+        uint8_t *at = view_run(&each, memory, local, size);
+        uint64_t row = (uint64_t)memory->extent[0];
+        size_t count =
+            each < memory->unit ? 1 : min_u64(row - local / memory->unit % row, size / each);
         if (write)
-            copy_row(memory->data + at, memory->stride[0], bytes, (int64_t)each, (int64_t)count,
-                     each);
+            copy_row(at, memory->stride[0], bytes, (int64_t)each, (int64_t)count, each);
         else
-            copy_row(bytes, (int64_t)each, memory->data + at, memory->stride[0], (int64_t)count,
-                     each);
+            copy_row(bytes, (int64_t)each, at, memory->stride[0], (int64_t)count, each);
         local += count * each;
         bytes += count * each;
         size -= count * each;

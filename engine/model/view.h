@@ -7,6 +7,7 @@
 
 typedef struct view {
     uint8_t *data;
+    bool on_device; /* so only a courier can reach it */
     ckpt_stream_fn stream;
     void *stream_arg;
     const char *stream_label; /* of the entry, for the message of a stream that fails */
@@ -27,9 +28,13 @@ bool view_repeats(const view *memory);
 int view_of_destination(view *out, region *area, const ckpt_entry *entry, const ckpt_piece *given,
                         arena *memory);
 
-/* The address of a local offset if the view is row-major memory, else NULL. */
+/* The address of a local offset if the view is row-major host memory, else NULL. */
 uint8_t *view_direct(const view *memory, uint64_t local);
 
+/* The address of a local offset in any memory, and how many of `size` bytes follow on from it. */
+uint8_t *view_run(size_t *run, const view *memory, uint64_t local, size_t size);
+
+/* For views that are not on a device. */
 int view_read(const view *memory, uint64_t local, void *bytes, size_t size);
 int view_write(const view *memory, uint64_t local, const void *bytes, size_t size);
 

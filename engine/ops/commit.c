@@ -48,6 +48,8 @@ static int write_share(ckpt_save *save, buffer *object)
         index_follow(store, INDEX_CHUNKS);
     save->finder.index = index_of(store);
     TRY(write_packs(save));
+    if (save->staged)
+        TRY(stage_await_approval(&save->ring));
     part own = new_part(save);
     TRY(plan_list(&own, &save->work));
     return transaction_put_part(&save->change, &own, object);
@@ -85,12 +87,6 @@ static int write_and_commit(ckpt_save *save)
     return rc;
 }
 
-static void stop_capture(ckpt_save *save)
-{
-    if (save->staged)
-        stage_stop(&save->ring);
-}
-
 static int lead(ckpt_save *save)
 {
     transaction *change = &save->change;
@@ -108,7 +104,7 @@ static int lead(ckpt_save *save)
     bool announced = begun && rc == CKPT_OK;
     if (announced)
         rc = write_and_commit(save);
-    stop_capture(save);
+    save_stop_capture(save);
 
     failure result = {0};
     failure_keep(&result, transaction_end(change, rc));
@@ -145,7 +141,7 @@ static int follow(ckpt_save *save)
     buffer object = {0};
     failure own = {0};
     failure_keep(&own, write_share(save, &object));
-    stop_capture(save);
+    save_stop_capture(save);
     bool answered = own.status == CKPT_OK || leave_note(save, &own, &object) == CKPT_OK;
     buffer_free(&object);
     if (answered)
@@ -237,7 +233,7 @@ int save_commit(ckpt_save *save, ckpt_op *op)
     save->change.progress = save->finder.progress = op_meter(op);
     op_meter(op)->total_bytes += save->work.own_bytes;
     int rc = leads ? lead(save) : follow(save);
-    stop_capture(save);
+    save_stop_capture(save);
     run->job.generation = wish->job.generation;
     if (rc != CKPT_OK && wish->purpose == SAVE_FOR_JOB)
         return fail_within(rc, "saving %s@%" PRId64, run->name, wish->said.facts.step);

@@ -26,6 +26,8 @@ struct ckpt_load {
     arena memory;
     VEC(target) targets;
     failure refused;
+    site origin;
+    uplink *link;
     fetch_list wanted;
     meter *progress;
     pthread_mutex_t lock; /* guards the rest while the reader runs */
@@ -55,6 +57,7 @@ static void free_load(void *arg)
     VEC_FREE(&load->wanted);
     VEC_FREE(&load->targets);
     arena_free(&load->memory);
+    uplink_shelve(load->link, &load->checkpoint->store->shelf);
     ckpt_checkpoint_close(load->checkpoint);
     mem_free(load);
 }
@@ -79,6 +82,8 @@ static int add_target(ckpt_load *load, const ckpt_piece *given)
                     entry_label(&key).text);
     int rc =
         view_of_destination(&added.memory, &added.area, &added.stored->entry, given, &load->memory);
+    if (rc == CKPT_OK)
+        rc = site_admit(&load->origin, &added.memory, given->device_stream);
     if (rc != CKPT_OK)
         return fail_within(rc, "%s", entry_label(&key).text);
     return added.area.size > 0 ? VEC_PUSH(&load->targets, added) : CKPT_OK;
@@ -154,12 +159,8 @@ static int take_chunk(void *arg, const fetch *wanted, const uint8_t *stored, con
     walker_init(&from, &pair->from->entry, &pair->from->area);
     walker_init(&to, &pair->from->entry, &pair->to->area);
     overlap shared = overlap_begin(&from, wanted->local, wanted->row->raw_size, &to);
-    uint64_t done = 0;
-    for (; overlap_next(&shared); done += shared.size)
-        TRY(view_write(&pair->to->memory, shared.to_local,
-                       raw + (shared.from_local - wanted->local), shared.size));
-    load->progress->done_bytes += done;
-    return CKPT_OK;
+    return uplink_deliver(load->link, &pair->to->memory, &shared, raw, wanted->local,
+                          load->progress);
 }
 
 static int fail_at(const fetch *wanted)
@@ -253,6 +254,7 @@ static int fill_targets(ckpt_op *op, void *arg)
     int rc = reader_run(&job, &load->wanted);
     if (rc == CKPT_OK && load->lost.count > 0)
         rc = rescue_from_mirror(load);
+    rc = uplink_finish(load->link, rc);
     if (rc == CKPT_ECORRUPT && load->damaged.count > 0)
         return damage_report(store, checkpoint->one, load->damaged.items, load->damaged.count,
                              true);
@@ -269,6 +271,9 @@ int ckpt_load_submit(ckpt_op **op, ckpt_load *load)
     REQUIRE(load);
     TRY(checkpoint_check(load->checkpoint));
     int rc = op ? failure_raise(&load->refused) : fail(CKPT_EINVAL, "`op` is NULL");
+    ckpt_store *store = load->checkpoint->store;
+    if (rc == CKPT_OK)
+        rc = uplink_begin(&load->link, &store->shelf, &load->origin, store->options.timeout_ms);
     if (rc == CKPT_OK)
         return op_start(op, fill_targets, free_load, load);
     free_load(load);

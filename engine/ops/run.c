@@ -26,6 +26,7 @@ static int run_new(ckpt_run **out, ckpt_store *store)
     run->store = store_retain(store);
     run->saved_at_ms = clock_steady_ms();
     memo_init(&run->seen);
+    feeder_init(&run->feed);
     workspace_init(&run->space, store->options.staging_bytes, store->options.threads,
                    storage_traits(store->io));
     return CKPT_OK;
@@ -45,6 +46,7 @@ void run_release(ckpt_run *run)
     mirror_free(run->copy);
     ckpt_store_close(run->remote);
     VEC_FREE(&run->signalled);
+    feeder_free(&run->feed);
     workspace_free(&run->space);
     group_free(&run->ranks);
     memo_free(&run->seen);
@@ -210,12 +212,20 @@ int ckpt_run_close(ckpt_run *run)
     failure_keep(&result, mirror_await(run->copy, NULL));
     mirror_stop(run->copy);
     run->closed = true;
-    if (run->in_flight)
+    if (run->in_flight) {
         op_release(run->in_flight);
-    else
-        workspace_free(&run->space); /* a checkpoint that is still open should not keep these */
+    } else { /* a checkpoint that is still open should not keep these */
+        feeder_close(&run->feed);
+        workspace_free(&run->space);
+    }
     run_release(run);
     return failure_raise(&result);
+}
+
+int ckpt_run_fence(ckpt_run *run, void *device_stream)
+{
+    TRY(run_check(run));
+    return feeder_fence(&run->feed, FEED_ALL_QUEUED, device_stream);
 }
 
 int ckpt_run_agree(ckpt_run *run, int status)

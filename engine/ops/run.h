@@ -6,8 +6,8 @@
 #include "engine/ops/group.h"
 #include "engine/ops/mirror.h"
 #include "engine/ops/store.h"
+#include "engine/pipeline/feeder.h"
 #include "engine/pipeline/memo.h"
-#include "engine/pipeline/workspace.h"
 
 struct ckpt_run {
     atomic_uint references;
@@ -33,6 +33,7 @@ struct ckpt_run {
 
     /* The save in flight owns these, and the caller's thread when there is none. */
     workspace space;
+    feeder feed; /* which the caller may fence at any time */
     job_history job;
     ckpt_list *mirrored_base; /* remembered, so that saves need not wait for the mirror */
     const char *mirrored_base_address;

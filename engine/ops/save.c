@@ -5,6 +5,10 @@
 #include <string.h>
 #include <unistd.h>
 
+enum {
+    BLOCKING_RING_BYTES = 256 << 20
+};
+
 /* Whatever is wrong with the options, it leaves a save that can tell the other ranks so. */
 static int copy_options(ckpt_save *save, int64_t step, const ckpt_save_options *given)
 {
@@ -174,6 +178,23 @@ static int name_save(ckpt_save *save)
     return CKPT_OK;
 }
 
+/* A blocking save reads host memory in place. What it cannot reach there passes through a ring of
+ * modest size. */
+static int lay_out(ckpt_save *save)
+{
+    ckpt_run *run = save->run;
+    TRY(plan_cut(&save->work));
+    size_t limit = run->space.ring_limit;
+    if (save->flags & CKPT_SAVE_BLOCKING) {
+        if (!save->work.origin.cuda)
+            return CKPT_OK;
+        limit = min_u64(limit, max_u64(run->space.ring.size, BLOCKING_RING_BYTES));
+    }
+    save->staged = true;
+    TRY(stage_init(&save->ring, &save->work, &save->finder, &run->space, limit));
+    return feeder_prepare(&run->feed, &save->ring, run->store->options.timeout_ms);
+}
+
 /* From here on the other ranks expect this one's part, so a failure is left for the writing to
  * tell. */
 static int prepare(ckpt_save *save)
@@ -199,12 +220,7 @@ static int prepare(ckpt_save *save)
         return CKPT_OK;
     run->requested = false;
     run->saved_at_ms = clock_steady_ms();
-    rc = plan_cut(&save->work);
-    if (rc == CKPT_OK && !(save->flags & CKPT_SAVE_BLOCKING)) {
-        save->staged = true;
-        rc = stage_init(&save->ring, &save->work, &save->finder, &run->space);
-    }
-    failure_keep(&save->refused, rc);
+    failure_keep(&save->refused, lay_out(save));
     return CKPT_OK;
 }
 
@@ -213,19 +229,45 @@ static int write_in_background(ckpt_op *op, void *arg)
     return save_commit(arg, op);
 }
 
+void save_stop_capture(ckpt_save *save)
+{
+    if (!save->staged)
+        return;
+    stage_stop(&save->ring);
+    feeder_join(&save->run->feed);
+}
+
+/* A failed capture fails the operation, which is where every rank hears of it. */
+static int capture(ckpt_save *save)
+{
+    ckpt_run *run = save->run;
+    const plan *work = &save->work;
+    bool copies = save->staged && save->refused.status == CKPT_OK;
+    if (copies)
+        feeder_start(&run->feed, &save->ring);
+    save->references++;
+    int rc = op_start(&run->in_flight, write_in_background, release_save, save);
+    if (rc != CKPT_OK) {
+        save_stop_capture(save);
+        return rc;
+    }
+    if (copies)
+        stage_capture(&save->ring);
+    /* A fence that fails has waited for the copy itself, so the save is sound. */
+    if (!copies || (save->flags & CKPT_SAVE_BLOCKING))
+        op_join(run->in_flight, CKPT_FOREVER);
+    else if (work->prompt_batches > work->host_batches)
+        feeder_fence(&run->feed, FEED_PROMPT_QUEUED, work->origin.stream);
+    return CKPT_OK;
+}
+
 static int submit(ckpt_op **op, ckpt_save *save)
 {
     int64_t started_us = clock_steady_us();
     ckpt_run *run = save->run;
     TRY(run_check(run));
     TRY(prepare(save));
-    save->references++;
-    TRY(op_start(&run->in_flight, write_in_background, release_save, save));
-    /* A failed capture fails the operation, which is where every rank hears of it. */
-    if (save->staged && save->refused.status == CKPT_OK)
-        stage_capture(&save->ring);
-    else
-        op_join(run->in_flight, CKPT_FOREVER);
+    TRY(capture(save));
     if (save->refused.status != CKPT_OK && group_is_apart(&run->ranks)) {
         op_take_unseen(run->in_flight);
         return failure_raise(&save->refused);

@@ -22,6 +22,9 @@ struct ckpt_save {
  * old ones, and overwrite their objects. */
 int save_check_job_is_new(const ckpt_run *run);
 
+/* For the save's own thread: ends the capture, and waits for the device to leave the ring alone. */
+void save_stop_capture(ckpt_save *save);
+
 /* Writes this rank's share, and returns the outcome of the whole save. */
 int save_commit(ckpt_save *save, ckpt_op *op);
 

@@ -148,6 +148,7 @@ void ckpt_store_close(ckpt_store *store)
     if (!store || store->owner != getpid() || --store->references > 0)
         return;
     janitor_finish(store);
+    uplink_free(store->shelf);
     catalog_free(store->index);
     mem_free(store->index_path);
     for (size_t i = 0; i < store->warning_count; i++)

@@ -5,6 +5,7 @@
 #include "catalog/catalog.h"
 #include "engine/log/log.h"
 #include "engine/ops/inline.h"
+#include "engine/pipeline/uplink.h"
 
 enum {
     DEFAULT_TIMEOUT_MS = 10 * 60 * 1000,
@@ -17,6 +18,7 @@ struct ckpt_store {
     ckpt_store_options options; /* with the defaults filled in */
     storage *io;
     store_log log;
+    uplink_shelf shelf;
     atomic_bool marked;     /* the marker has been seen or written */
     atomic_bool bad_marker; /* it is damaged, and the next write replaces it */
     atomic_bool newer;      /* only a newer release may write here */

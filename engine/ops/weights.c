@@ -123,6 +123,7 @@ void ckpt_weights_close(ckpt_weights *weights)
 {
     if (!weights || weights->owner != getpid() || --weights->references > 0)
         return;
+    uplink_free(weights->shelf);
     import_scan_free(&weights->scan);
     source_close(weights->scan.source);
     VEC_FREE(&weights->shards);

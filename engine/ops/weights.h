@@ -3,6 +3,7 @@
 #define ENGINE_OPS_WEIGHTS_H
 
 #include "engine/ops/import_scan.h"
+#include "engine/pipeline/uplink.h"
 
 typedef struct placed_tensor {
     ckpt_entry entry; /* first, so that a pointer to it leads here */
@@ -14,6 +15,7 @@ typedef struct placed_tensor {
 struct ckpt_weights {
     atomic_uint references;
     pid_t owner;
+    uplink_shelf shelf; /* except this */
     const char *address;
     import_scan scan;
     VEC(const source_file *) shards;

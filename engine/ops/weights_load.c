@@ -40,6 +40,8 @@ typedef struct weights_job {
     VEC(slice) slices;
     VEC(range) ranges;
     pages scratch[READERS];
+    site origin;
+    uplink *link;
     meter *progress;
     arena memory;
 } weights_job;
@@ -125,12 +127,8 @@ static int scatter(weights_job *job, const slice *from, const uint8_t *bytes)
 {
     walker walkers[2];
     overlap shared = meet(walkers, from->to, from->position, from->size);
-    uint64_t done = 0;
-    for (; overlap_next(&shared); done += shared.size)
-        TRY(view_write(&from->to->memory, shared.to_local,
-                       bytes + (shared.from_local - from->position), shared.size));
-    job->progress->done_bytes += done;
-    return CKPT_OK;
+    return uplink_deliver(job->link, &from->to->memory, &shared, bytes, from->position,
+                          job->progress);
 }
 
 static int read_range(void *arg, unsigned worker, size_t index)
@@ -170,7 +168,7 @@ static int fill_targets(ckpt_op *op, void *arg)
         job->progress->total_bytes += to->area.size;
     TRY(plan_ranges(job));
     TRY(download_most_needed(op, job));
-    TRY(parallel_for(job->ranges.count, READERS, read_range, job));
+    TRY(uplink_finish(job->link, parallel_for(job->ranges.count, READERS, read_range, job)));
     return parallel_for(job->weights->shards.count, READERS, confirm_shard, job);
 }
 
@@ -183,6 +181,7 @@ static void free_job(void *arg)
     VEC_FREE(&job->slices);
     VEC_FREE(&job->ranges);
     arena_free(&job->memory);
+    uplink_shelve(job->link, &job->weights->shelf);
     ckpt_weights_close(job->weights);
     mem_free(job);
 }
@@ -233,12 +232,14 @@ static int add_targets(weights_job *job, const ckpt_piece *pieces, size_t count)
         TRY(find_tensor(&added.stored, job->weights, piece.name));
         int rc = view_of_destination(&added.memory, &added.area, &added.stored->entry, &piece,
                                      &job->memory);
+        if (rc == CKPT_OK)
+            rc = site_admit(&job->origin, &added.memory, piece.device_stream);
         if (rc != CKPT_OK)
             return fail_within(rc, "%s", entry_label(&added.stored->entry).text);
         if (added.area.size > 0)
             TRY(VEC_PUSH(&job->targets, added));
     }
-    return CKPT_OK;
+    return uplink_begin(&job->link, &job->weights->shelf, &job->origin, DEFAULT_TIMEOUT_MS);
 }
 
 int ckpt_weights_load(ckpt_op **op, ckpt_weights *weights, const ckpt_piece *pieces, size_t count)

@@ -5,7 +5,8 @@
 #include <string.h>
 
 enum {
-    KNOWN_FLAGS = CKPT_PIECE_FLAT | CKPT_PIECE_PER_RANK | CKPT_PIECE_LOWEST_RANK | CKPT_PIECE_FROZEN
+    KNOWN_FLAGS = CKPT_PIECE_FLAT | CKPT_PIECE_PER_RANK | CKPT_PIECE_LOWEST_RANK |
+                  CKPT_PIECE_FROZEN | CKPT_PIECE_DEVICE | CKPT_PIECE_DEFERRED
 };
 
 int piece_read(ckpt_piece *out, const ckpt_piece *pieces, size_t index)
@@ -47,6 +48,8 @@ int plan_add(plan *work, const ckpt_piece *given, uint32_t rank)
     int rc = region_of_piece(&added.area, &added.entry, given, &work->memory);
     if (rc == CKPT_OK)
         rc = view_of_piece(&added.memory, &added.entry, &added.area, given, &work->memory);
+    if (rc == CKPT_OK)
+        rc = site_admit(&work->origin, &added.memory, given->device_stream);
     if (rc != CKPT_OK)
         return fail_within(rc, "%s", entry_label(&added.entry).text);
     return VEC_PUSH(&work->sources, added);
@@ -117,7 +120,7 @@ size_t cut_staged_size(const cut *each)
 static int add_cut(plan *work, cut added, size_t *batch_bytes)
 {
     size_t size = round_up(added.row->raw_size, 64);
-    if (work->batches.count == 0 || *batch_bytes + size > BATCH_BYTES) {
+    if (*batch_bytes + size > BATCH_BYTES) {
         TRY(VEC_PUSH(&work->batches, (batch){.first = work->cuts.count}));
         *batch_bytes = 0;
     }
@@ -129,10 +132,25 @@ static int add_cut(plan *work, cut added, size_t *batch_bytes)
     return VEC_PUSH(&work->cuts, added);
 }
 
-int plan_cut(plan *work)
+typedef enum urgency {
+    ON_HOST,
+    PROMPT,
+    DEFERRED
+} urgency;
+
+static urgency urgency_of(const source *each)
 {
-    size_t batch_bytes = 0;
+    if (!each->memory.on_device)
+        return ON_HOST;
+    return each->flags & CKPT_PIECE_DEFERRED ? DEFERRED : PROMPT;
+}
+
+static int cut_sources(plan *work, urgency wanted)
+{
+    size_t batch_bytes = BATCH_BYTES; /* so the first cut starts a batch */
     VEC_EACH (each, &work->sources) {
+        if (urgency_of(each) != wanted)
+            continue;
         uint64_t size = each->area.size, skew = grid_offset(each);
         each->row_count = size ? round_up(skew + size, CHUNK_BYTES) / CHUNK_BYTES : 0;
         choose_own_rows(each);
@@ -150,6 +168,15 @@ int plan_cut(plan *work)
         }
     }
     return CKPT_OK;
+}
+
+int plan_cut(plan *work)
+{
+    TRY(cut_sources(work, ON_HOST));
+    work->host_batches = work->batches.count;
+    TRY(cut_sources(work, PROMPT));
+    work->prompt_batches = work->batches.count;
+    return cut_sources(work, DEFERRED);
 }
 
 static stored_piece own_piece(const source *each)

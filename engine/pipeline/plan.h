@@ -2,8 +2,8 @@
 #ifndef ENGINE_PIPELINE_PLAN_H
 #define ENGINE_PIPELINE_PLAN_H
 
+#include "engine/gpu/gpu.h"
 #include "engine/model/manifest.h"
-#include "engine/model/view.h"
 
 enum {
     BATCH_BYTES = 2 << 20
@@ -52,7 +52,10 @@ typedef struct plan {
     arena memory;
     VEC(source) sources;
     VEC(cut) cuts;
+    /* The batches of host pieces come first, and those of deferred device pieces last. */
     VEC(batch) batches;
+    size_t host_batches, prompt_batches; /* where the first and the second kind end */
+    site origin;
     uint64_t own_bytes;
 } plan;
 

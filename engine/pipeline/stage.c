@@ -10,7 +10,7 @@ struct slot {
     bool captured, released;
 };
 
-int stage_init(stage *ring, plan *work, dedup *finder, workspace *space)
+int stage_init(stage *ring, plan *work, dedup *finder, workspace *space, size_t limit)
 {
     *ring = (stage){.work = work, .finder = finder, .space = space};
     pthread_mutex_init(&ring->lock, NULL);
@@ -23,7 +23,7 @@ int stage_init(stage *ring, plan *work, dedup *finder, workspace *space)
     uint64_t total = 64;
     VEC_EACH (each, &work->batches)
         total += each->staged_bytes;
-    ring->capacity = min_u64(total, space->ring_limit / 64 * 64);
+    ring->capacity = min_u64(total, limit / 64 * 64);
     uint64_t position = 0;
     for (size_t i = 0; i < work->batches.count; i++) {
         size_t size = work->batches.items[i].staged_bytes;
@@ -32,7 +32,7 @@ int stage_init(stage *ring, plan *work, dedup *finder, workspace *space)
         ring->slots[i].position = position;
         position += size;
     }
-    return pages_reserve(&space->ring, ring->capacity);
+    return CKPT_OK;
 }
 
 void stage_free(stage *ring)
@@ -50,12 +50,25 @@ static void set_and_tell(stage *ring, bool *flag)
     pthread_mutex_unlock(&ring->lock);
 }
 
-/* False if the stage was stopped. */
-static bool await_room(stage *ring, size_t index)
+/* With the lock held. */
+static bool is_full(const stage *ring, size_t index)
 {
     uint64_t end = ring->slots[index].position + ring->work->batches.items[index].staged_bytes;
+    return end - ring->slots[ring->oldest].position > ring->capacity;
+}
+
+bool stage_has_room(stage *ring, size_t index)
+{
     pthread_mutex_lock(&ring->lock);
-    while (!ring->stopped && end - ring->slots[ring->oldest].position > ring->capacity) {
+    bool has_room = !ring->stopped && !is_full(ring, index);
+    pthread_mutex_unlock(&ring->lock);
+    return has_room;
+}
+
+bool stage_await_room(stage *ring, size_t index)
+{
+    pthread_mutex_lock(&ring->lock);
+    while (!ring->stopped && is_full(ring, index)) {
         if (!ring->encoding) {
             ring->encoding = true;
             pthread_cond_broadcast(&ring->changed);
@@ -69,6 +82,26 @@ static bool await_room(stage *ring, size_t index)
     bool go = !ring->stopped;
     pthread_mutex_unlock(&ring->lock);
     return go;
+}
+
+uint8_t *stage_room(const stage *ring, size_t index)
+{
+    return ring->space->ring.data + ring->slots[index].position % ring->capacity;
+}
+
+void stage_fill(stage *ring, size_t index)
+{
+    set_and_tell(ring, &ring->slots[index].captured);
+}
+
+void stage_fail(stage *ring, int status)
+{
+    if (status == CKPT_OK)
+        return;
+    pthread_mutex_lock(&ring->lock);
+    failure_keep(&ring->capture_failure, status);
+    pthread_mutex_unlock(&ring->lock);
+    stage_stop(ring);
 }
 
 /* Hashing a chunk is cheaper than copying it, but doing both is dearer than copying alone. Tensors
@@ -98,31 +131,36 @@ static int capture_batch(void *arg, unsigned worker, size_t index)
 {
     capture *copying = arg;
     stage *ring = copying->ring;
-    if (!await_room(ring, index))
+    if (!stage_await_room(ring, index))
         return CKPT_OK;
     const batch *group = &ring->work->batches.items[index];
-    uint8_t *room = ring->space->ring.data + ring->slots[index].position % ring->capacity;
+    uint8_t *room = stage_room(ring, index);
     for (size_t i = 0; i < group->count; i++) {
         cut *each = &ring->work->cuts.items[group->first + i];
         int rc = capture_cut(each, room, ring->finder, &copying->changing[worker]);
-        if (rc != CKPT_OK) {
-            pthread_mutex_lock(&ring->lock);
-            failure_keep(&ring->capture_failure, rc);
-            pthread_mutex_unlock(&ring->lock);
-            stage_stop(ring);
-            return rc;
-        }
+        stage_fail(ring, rc);
+        TRY(rc);
         room += cut_staged_size(each);
     }
-    set_and_tell(ring, &ring->slots[index].captured);
+    stage_fill(ring, index);
     return CKPT_OK;
 }
 
 int stage_capture(stage *ring)
 {
     capture copying = {.ring = ring};
-    int rc = parallel_for(ring->work->batches.count, ring->space->threads, capture_batch, &copying);
+    int rc = parallel_for(ring->work->host_batches, ring->space->threads, capture_batch, &copying);
     set_and_tell(ring, &ring->encoding);
+    return rc;
+}
+
+/* Releases the lock. */
+static int end_wait(stage *ring)
+{
+    int rc = failure_raise(&ring->capture_failure);
+    if (rc == CKPT_OK && ring->stopped)
+        rc = fail(CKPT_ECANCELED, "canceled");
+    pthread_mutex_unlock(&ring->lock);
     return rc;
 }
 
@@ -131,11 +169,28 @@ int stage_await(stage *ring, size_t index)
     pthread_mutex_lock(&ring->lock);
     while (!ring->stopped && !(ring->encoding && ring->slots[index].captured))
         pthread_cond_wait(&ring->changed, &ring->lock);
-    int rc = failure_raise(&ring->capture_failure);
-    if (rc == CKPT_OK && ring->stopped)
-        rc = fail(CKPT_ECANCELED, "canceled");
+    return end_wait(ring);
+}
+
+void stage_hold(stage *ring)
+{
+    ring->on_hold = ring->encoding = true;
+}
+
+void stage_approve(stage *ring)
+{
+    pthread_mutex_lock(&ring->lock);
+    ring->on_hold = false;
+    pthread_cond_broadcast(&ring->changed);
     pthread_mutex_unlock(&ring->lock);
-    return rc;
+}
+
+int stage_await_approval(stage *ring)
+{
+    pthread_mutex_lock(&ring->lock);
+    while (!ring->stopped && ring->on_hold)
+        pthread_cond_wait(&ring->changed, &ring->lock);
+    return end_wait(ring);
 }
 
 void stage_release(stage *ring, size_t index)

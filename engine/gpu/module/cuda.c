@@ -153,7 +153,7 @@ static void device_free(void *memory)
     forget(api.cudaFree(memory));
 }
 
-static int copy(const rows *what, void *stream)
+static int copy(const copy_rows *what, void *stream)
 {
     cudaError_t error =
         what->count == 1

@@ -1,0 +1,118 @@
+#include "engine/gpu/gpu.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static struct {
+    pthread_mutex_t lock;
+    const gpu_module *module;
+    const cuda_calls *cuda;
+    const nccl_calls *nccl;
+} loaded = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+/* The module lies beside the shared library. For a program that links the static one, it may also
+ * be wherever the system keeps libraries. */
+static void *open_module(void)
+{
+    const char *given = secure_getenv("CHUNKPOINT_GPU_MODULE");
+    if (given && *given)
+        return dlopen(given, RTLD_NOW | RTLD_LOCAL);
+    Dl_info self;
+    const char *slash = dladdr(&loaded, &self) ? strrchr(self.dli_fname, '/') : NULL;
+    void *library = NULL;
+    if (slash) {
+        char path[PATH_MAX];
+        snprintf(path, sizeof path, "%.*s/" GPU_MODULE_FILE, (int)(slash - self.dli_fname),
+                 self.dli_fname);
+        library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    }
+    return library ? library : dlopen(GPU_MODULE_FILE, RTLD_NOW | RTLD_LOCAL);
+}
+
+static int load_module(void)
+{
+    if (loaded.module)
+        return CKPT_OK;
+    void *library = open_module();
+    const gpu_module *module = library ? dlsym(library, GPU_MODULE_ENTRY) : NULL;
+    if (!module)
+        return fail(CKPT_EUNSUPPORTED,
+                    "the GPU module is missing (%s): build Chunkpoint where the CUDA toolkit and "
+                    "nccl.h are installed",
+                    dlerror());
+    if (strcmp(module->version, CKPT_VERSION) != 0)
+        return fail(CKPT_EUNSUPPORTED, "the GPU module is of release %s, and the library of %s",
+                    module->version, CKPT_VERSION);
+    loaded.module = module;
+    return CKPT_OK;
+}
+
+int gpu_cuda(const cuda_calls **cuda)
+{
+    pthread_mutex_lock(&loaded.lock);
+    int rc = load_module();
+    if (rc == CKPT_OK && !loaded.cuda &&
+        (rc = loaded.module->open_cuda(cuda, ckpt_error_set)) == CKPT_OK)
+        loaded.cuda = *cuda;
+    *cuda = loaded.cuda;
+    pthread_mutex_unlock(&loaded.lock);
+    return rc;
+}
+
+int gpu_nccl(const nccl_calls **nccl)
+{
+    pthread_mutex_lock(&loaded.lock);
+    int rc = load_module();
+    if (rc == CKPT_OK && !loaded.nccl &&
+        (rc = loaded.module->open_nccl(nccl, ckpt_error_set)) == CKPT_OK)
+        loaded.nccl = *nccl;
+    *nccl = loaded.nccl;
+    pthread_mutex_unlock(&loaded.lock);
+    return rc;
+}
+
+int ckpt_device_check(void)
+{
+    const cuda_calls *cuda;
+    return gpu_cuda(&cuda);
+}
+
+int gpu_check_stream(const cuda_calls *cuda, void *stream)
+{
+    bool capturing;
+    TRY(cuda->stream_is_capturing(&capturing, stream));
+    return capturing ? fail(CKPT_EINVAL, "the stream is being captured into a CUDA graph")
+                     : CKPT_OK;
+}
+
+static int site_open(site *origin, void *stream)
+{
+    site found = {.stream = stream};
+    TRY(gpu_cuda(&found.cuda));
+    TRY(found.cuda->current_device(&found.device));
+    TRY(gpu_check_stream(found.cuda, stream));
+    *origin = found;
+    return CKPT_OK;
+}
+
+int site_admit(site *origin, const view *memory, void *stream)
+{
+    if (!memory->on_device)
+        return CKPT_OK;
+    if (!origin->cuda)
+        TRY(site_open(origin, stream));
+    if (stream != origin->stream)
+        return fail(CKPT_EINVAL, "its stream is not that of the device pieces before it");
+    int device;
+    TRY(origin->cuda->locate(&device, memory->data));
+    if (device < 0)
+        return fail(CKPT_EINVAL, "it is marked as a device piece, but is not in GPU memory");
+    if (device != origin->device)
+        return fail(CKPT_EINVAL, "it is on GPU %d, but the current device is GPU %d", device,
+                    origin->device);
+    return CKPT_OK;
+}
