@@ -8,8 +8,7 @@
 
 typedef struct export_job {
     ckpt_export_options options;
-    buffer layout_bytes;
-    layout layout;
+    export_request request;
     export_plan plan;
     file_destination *destination;
     arena memory;
@@ -18,15 +17,21 @@ typedef struct export_job {
 typedef struct target {
     export_job *job;
     const export_part *part;
-    uint64_t first; /* the element that the piece starts at */
+    uint64_t first; /* the element of the part that the piece starts at */
 } target;
 
 /* How far the parts have been written. */
 typedef struct position {
     size_t part, text;
     uint64_t element;
-    uint64_t stored_bytes; /* that the latest window reads */
 } position;
+
+/* The pieces that one load fills. */
+typedef struct window {
+    VEC(ckpt_piece) pieces;
+    const export_source *source;
+    uint64_t stored_bytes;
+} window;
 
 static int write_at(const target *to, uint64_t offset, const void *bytes, size_t size)
 {
@@ -55,37 +60,30 @@ static int cast_and_write_piece(void *arg, uint64_t offset, void *bytes, size_t 
     return rc;
 }
 
-static ckpt_piece piece_for(const ckpt_entry *entry)
+static int read_layout(export_job *job)
 {
-    ckpt_piece piece = CKPT_PIECE_INIT;
-    piece.name = entry->name;
-    piece.kind = entry->kind;
-    piece.ndim = entry->ndim;
-    piece.shape = entry->shape;
-    return piece;
-}
-
-static int read_layout(export_job *job, ckpt_op *op)
-{
-    ckpt_checkpoint *checkpoint = job->plan.checkpoint;
-    const ckpt_entry *entry = ckpt_checkpoint_find(checkpoint, CKPT_BLOB, LAYOUT_BLOB, CKPT_SHARED);
+    export_request *request = &job->request;
+    const ckpt_entry *entry =
+        ckpt_checkpoint_find(request->checkpoint, CKPT_BLOB, LAYOUT_BLOB, CKPT_SHARED);
     if (!entry)
         return CKPT_OK;
-    if (entry->size > LAYOUT_MAX_BYTES)
-        return fail(CKPT_ELIMIT, "blob '" LAYOUT_BLOB "' is past the limit of 128 MB");
-    ckpt_piece piece = piece_for(entry);
-    piece.data = buffer_extend(&job->layout_bytes, entry->size);
-    TRY(buffer_status(&job->layout_bytes));
-    ckpt_load *load;
-    TRY(ckpt_load_begin(&load, checkpoint));
-    int rc = ckpt_load_add(load, &piece, 1);
-    if (rc != CKPT_OK) {
-        ckpt_load_discard(load);
-        return rc;
-    }
-    TRY(load_run_inline(load, op));
-    rc = layout_decode(&job->layout, piece.data, entry->size);
+    char *bytes;
+    TRY(export_read(&bytes, &job->memory, request->checkpoint, entry, LAYOUT_MAX_BYTES,
+                    request->op));
+    int rc = layout_decode(&request->layout, bytes, entry->size);
     return rc == CKPT_OK ? rc : fail_within(rc, "blob '" LAYOUT_BLOB "'");
+}
+
+static int study_checkpoint(export_job *job)
+{
+    export_request *request = &job->request;
+    const ckpt_export_options *options = &job->options;
+    request->merged = path_has_ending(request->destination, ".safetensors");
+    TRY(read_layout(job));
+    if (options->format != CKPT_FORMAT_SAFETENSORS || (options->flags & CKPT_EXPORT_WITH_BASE))
+        TRY(notes_read(&request->notes, request->checkpoint, request->op));
+    return notes_choose(&request->view, &request->notes, checkpoint_store(request->checkpoint),
+                        options, !request->merged);
 }
 
 static int write_texts(export_job *job, position *at, size_t last_file)
@@ -103,31 +101,33 @@ static int write_texts(export_job *job, position *at, size_t last_file)
     return CKPT_OK;
 }
 
-static int add_elements(export_job *job, ckpt_load *load, const export_part *next, uint64_t first,
+static int add_elements(export_job *job, window *load, const export_part *next, uint64_t first,
                         uint64_t count)
 {
-    ckpt_piece piece = piece_for(next->entry);
+    ckpt_piece piece = export_piece(next->entry);
     piece.flags = CKPT_PIECE_FLAT;
-    piece.first = (int64_t)first;
+    piece.first = (int64_t)(next->first + first);
     piece.count = (int64_t)count;
     piece.stream = next->dtype == next->entry->dtype ? write_piece : cast_and_write_piece;
     piece.stream_arg = arena_copy(&job->memory, &(target){job, next, first}, sizeof(target));
-    return piece.stream_arg ? ckpt_load_add(load, &piece, 1) : CKPT_ENOMEM;
+    load->stored_bytes += count * ckpt_dtype_bits(next->entry->dtype) / 8;
+    return piece.stream_arg ? VEC_PUSH(&load->pieces, piece) : CKPT_ENOMEM;
 }
 
 /* A part that does not fit is split at a multiple of eight elements, which fills whole bytes. */
-static int add_window(export_job *job, ckpt_load *load, position *at)
+static int add_window(export_job *job, window *load, position *at)
 {
     uint64_t room = min_u64(destination_window_bytes(job->destination), UINT64_MAX / 8);
     for (; at->part < job->plan.parts.count; at->part++, at->element = 0) {
         const export_part *next = &job->plan.parts.items[at->part];
+        if (next->source != load->source)
+            break;
         uint64_t bits = ckpt_dtype_bits(next->dtype);
-        uint64_t left = next->entry->size * 8 / ckpt_dtype_bits(next->entry->dtype) - at->element;
+        uint64_t left = next->count - at->element;
         uint64_t count = min_u64(left, room / bits * 8);
         TRY(write_texts(job, at, next->file));
         TRY(add_elements(job, load, next, at->element, count));
         at->element += count;
-        at->stored_bytes += count * ckpt_dtype_bits(next->entry->dtype) / 8;
         room -= count * bits / 8;
         if (count < left)
             break;
@@ -137,14 +137,14 @@ static int add_window(export_job *job, ckpt_load *load, position *at)
 
 static int write_window(export_job *job, ckpt_op *op, position *at)
 {
-    ckpt_load *load;
-    TRY(ckpt_load_begin(&load, job->plan.checkpoint));
-    at->stored_bytes = 0;
-    int rc = add_window(job, load, at);
-    op_meter(op)->total_bytes -= at->stored_bytes; /* the load counts them again */
+    export_source own = {.checkpoint = job->request.checkpoint};
+    window load = {.source = job->plan.parts.items[at->part].source};
+    int rc = add_window(job, &load, at);
+    op_meter(op)->total_bytes -= load.stored_bytes; /* the load counts them again */
     if (rc == CKPT_OK)
-        return load_run_inline(load, op);
-    ckpt_load_discard(load);
+        rc = export_source_load(load.source ? load.source : &own, load.pieces.items,
+                                load.pieces.count, op);
+    VEC_FREE(&load.pieces);
     return rc;
 }
 
@@ -159,7 +159,7 @@ static int write_files(export_job *job, ckpt_op *op)
     position at = {0};
     VEC_SORT(&job->plan.parts, compare_places);
     VEC_EACH (each, &job->plan.parts)
-        op_meter(op)->total_bytes += each->entry->size;
+        op_meter(op)->total_bytes += each->count * ckpt_dtype_bits(each->entry->dtype) / 8;
     while (at.part < job->plan.parts.count)
         TRY(write_window(job, op, &at));
     return write_texts(job, &at, SIZE_MAX);
@@ -167,11 +167,12 @@ static int write_files(export_job *job, ckpt_op *op)
 
 static int fill_report(ckpt_table *report, const export_plan *plan)
 {
-    const char *slash = *path_name(plan->destination) ? "/" : "";
+    const char *slash = *path_name(plan->request->destination) ? "/" : "";
     VEC_EACH (file, &plan->files) {
         if (file->is_folder)
             continue;
-        char *path = mem_format("%s%s%s", plan->destination, *file->path ? slash : "", file->path);
+        char *path =
+            mem_format("%s%s%s", plan->request->destination, *file->path ? slash : "", file->path);
         if (!path)
             return CKPT_ENOMEM;
         table_add_text(report, path);
@@ -188,17 +189,18 @@ static int run_export(ckpt_op *op, void *arg)
     export_plan *plan = &job->plan;
     ckpt_table *report;
     TRY(op_new_report(&report, op, columns, COUNT_OF(columns)));
-    TRY(read_layout(job, op));
+    job->request.op = op;
+    TRY(study_checkpoint(job));
     TRY(export_plan_make(plan));
-    destination_options options = {.files = plan->files.items,
-                                   .count = plan->files.count,
-                                   .overwrite = job->options.flags & CKPT_EXPORT_OVERWRITE,
-                                   .is_stale = export_plan_is_stale,
-                                   .is_stale_arg = plan,
-                                   .cancel = &op_meter(op)->cancel,
-                                   .timeout_ms =
-                                       checkpoint_store(plan->checkpoint)->options.timeout_ms};
-    TRY(destination_open(&job->destination, plan->destination, &options));
+    destination_options options = {
+        .files = plan->files.items,
+        .count = plan->files.count,
+        .overwrite = job->options.flags & CKPT_EXPORT_OVERWRITE,
+        .is_stale = export_plan_is_stale,
+        .is_stale_arg = plan,
+        .cancel = &op_meter(op)->cancel,
+        .timeout_ms = checkpoint_store(job->request.checkpoint)->options.timeout_ms};
+    TRY(destination_open(&job->destination, plan->request->destination, &options));
     TRY(write_files(job, op));
     TRY(destination_commit(job->destination));
     return fill_report(report, plan);
@@ -209,16 +211,18 @@ static void free_job(void *arg)
     export_job *job = arg;
     destination_close(job->destination);
     export_plan_free(&job->plan);
-    layout_free(&job->layout);
-    buffer_free(&job->layout_bytes);
-    ckpt_checkpoint_close(job->plan.checkpoint);
+    layout_free(&job->request.layout);
+    notes_free(&job->request.notes);
+    ckpt_checkpoint_close(job->request.checkpoint);
     arena_free(&job->memory);
     mem_free(job);
 }
 
 static int check_options(const ckpt_export_options *options)
 {
-    TRY(flags_check(options->flags, CKPT_EXPORT_OVERWRITE));
+    TRY(flags_check(options->flags, CKPT_EXPORT_OVERWRITE | CKPT_EXPORT_WITH_BASE));
+    if ((unsigned)options->format > CKPT_FORMAT_PEFT)
+        return fail(CKPT_EINVAL, "%u is not a format to export to", (unsigned)options->format);
     if (options->dtype && !cast_supports(options->dtype)) {
         const char *name = ckpt_dtype_name(options->dtype);
         return fail(CKPT_EINVAL, "cannot cast to %s: choose F16, BF16, F32 or F64",
@@ -237,8 +241,8 @@ static int keep_arguments(export_job *job, const char *destination,
     TRY(options_copy(options, sizeof *options, given, "ckpt_export_options"));
     TRY(check_options(options));
     const char **only = arena_alloc(&job->memory, options->only_count, sizeof *only);
-    job->plan.destination = arena_strdup(&job->memory, destination);
-    if (!only || !job->plan.destination)
+    job->request.destination = arena_strdup(&job->memory, destination);
+    if (!only || !job->request.destination)
         return CKPT_ENOMEM;
     for (size_t i = 0; i < options->only_count; i++) {
         only[i] = arena_strdup(&job->memory, options->only[i]);
@@ -268,8 +272,8 @@ int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint, const char
         free_job(job);
         return rc;
     }
-    job->plan.checkpoint = checkpoint_retain(checkpoint);
-    job->plan.layout = &job->layout;
-    job->plan.options = &job->options;
+    job->request.checkpoint = checkpoint_retain(checkpoint);
+    job->request.options = &job->options;
+    job->plan.request = &job->request;
     return op_start(op, run_export, free_job, job);
 }

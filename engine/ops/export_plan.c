@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "engine/formats/index.h"
-#include "engine/ops/export_select.h"
+#include "engine/ops/export_files.h"
 #include "engine/ops/inline.h"
 
 #include <string.h>
@@ -29,7 +29,7 @@ typedef VEC(output) output_list;
 
 static ckpt_store *store_of(const export_plan *plan)
 {
-    return checkpoint_store(plan->checkpoint);
+    return checkpoint_store(plan->request->checkpoint);
 }
 
 static bool is_weights(const char *path)
@@ -55,9 +55,10 @@ static int add_text(export_plan *plan, const char *text, size_t size, bool is_he
     return text ? VEC_PUSH(&plan->texts, added) : CKPT_ENOMEM;
 }
 
-static int add_part(export_plan *plan, const ckpt_entry *entry, ckpt_dtype dtype, uint64_t offset)
+static int add_part(export_plan *plan, export_part part)
 {
-    return VEC_PUSH(&plan->parts, (export_part){entry, dtype, plan->files.count, offset});
+    part.file = plan->files.count;
+    return VEC_PUSH(&plan->parts, part);
 }
 
 /* ---- One safetensors file ---- */
@@ -161,7 +162,14 @@ static int add_safetensors(export_plan *plan, const output *file)
     uint64_t start = SAFETENSORS_LENGTH_BYTES + plan->texts.items[plan->texts.count - 1].size;
     for (size_t i = 0; i < file->tensors.count; i++) {
         const chosen_tensor *tensor = &file->tensors.items[i];
-        TRY(add_part(plan, tensor->entry, tensor->written.dtype, start + tensor->written.offset));
+        const header_tensor *written = &tensor->written;
+        TRY(add_part(plan,
+                     (export_part){.entry = tensor->entry,
+                                   .source = tensor->source,
+                                   .first = tensor->first,
+                                   .count = written->size * 8 / ckpt_dtype_bits(written->dtype),
+                                   .dtype = written->dtype,
+                                   .offset = start + written->offset}));
     }
     return add_file(plan, file->path, start + data_size(file->tensors));
 }
@@ -200,7 +208,8 @@ static int add_new_index(export_plan *plan, const char *path, const output_list 
 static const char *stem_of(export_plan *plan, const weight_set *set)
 {
     const char *stem = set ? path_stem(&plan->memory, weight_set_path(set)) : DEFAULT_STEM;
-    return stem && plan->layout->lone_file && !path_stem_is_standard(stem) ? DEFAULT_STEM : stem;
+    return stem && plan->request->layout.lone_file && !path_stem_is_standard(stem) ? DEFAULT_STEM
+                                                                                   : stem;
 }
 
 /* Takes the leading tensors that came from `set` and, unless it is NULL, from `shard`. */
@@ -235,7 +244,7 @@ static int add_imported_shards(export_plan *plan, const weight_set *set, output_
     bool unchanged = true;
     VEC_EACH (shard, shards) {
         unchanged &= is_unchanged(shard);
-        if (plan->layout->lone_file) {
+        if (plan->request->layout.lone_file) {
             const char *stem = stem_of(plan, set);
             shard->path = stem ? path_of_shard(&plan->memory, stem, 1, 1) : NULL;
         }
@@ -266,14 +275,14 @@ static int cut_by_size(output_list *shards, span tensors, uint64_t limit)
     return CKPT_OK;
 }
 
-static int add_new_shards(export_plan *plan, const weight_set *set, span tensors,
-                          output_list *shards)
+static int add_new_shards(export_plan *plan, const char *stem, span tensors, output_list *shards)
 {
-    uint64_t limit = plan->options->max_shard_bytes;
-    const char *stem = stem_of(plan, set);
+    uint64_t limit = plan->request->options->max_shard_bytes;
     if (!stem)
         return CKPT_ENOMEM;
-    TRY(cut_by_size(shards, tensors, limit ? limit : DEFAULT_SHARD_BYTES));
+    if (!limit)
+        limit = plan->request->view.is_adapter ? UINT64_MAX : DEFAULT_SHARD_BYTES;
+    TRY(cut_by_size(shards, tensors, limit));
     for (size_t i = 0; i < shards->count; i++) {
         shards->items[i].path = path_of_shard(&plan->memory, stem, i + 1, shards->count);
         TRY(add_safetensors(plan, &shards->items[i]));
@@ -286,15 +295,29 @@ static int add_set(export_plan *plan, const weight_set *set, span tensors)
 {
     output_list shards = {0};
     int rc = CKPT_OK;
-    if (tensors.count == 0 && plan->options->only_count > 0)
+    if (tensors.count == 0 && plan->request->options->only_count > 0)
         return CKPT_OK;
-    if (set && (!plan->options->max_shard_bytes || tensors.count == 0))
+    if (set && (!plan->request->options->max_shard_bytes || tensors.count == 0))
         rc = cut_as_imported(&shards, set, tensors);
     if (rc == CKPT_OK)
         rc = shards.count > 0 ? add_imported_shards(plan, set, &shards)
-                              : add_new_shards(plan, set, tensors, &shards);
+                              : add_new_shards(plan, stem_of(plan, set), tensors, &shards);
     VEC_FREE(&shards);
     return rc;
+}
+
+static int add_model(export_plan *plan, span tensors)
+{
+    for (size_t first = 0, end = 0; first < tensors.count; first = end) {
+        const char *stem = tensors.items[first].stem;
+        while (end < tensors.count && tensors.items[end].stem == stem)
+            end++;
+        output_list shards = {0};
+        int rc = add_new_shards(plan, stem, (span){tensors.items + first, end - first}, &shards);
+        VEC_FREE(&shards);
+        TRY(rc);
+    }
+    return CKPT_OK;
 }
 
 /* ---- The whole export ---- */
@@ -316,8 +339,8 @@ static size_t find_entries(const ckpt_entry **first, const export_plan *plan,
                            bool (*matches)(const ckpt_entry *))
 {
     size_t count = 0;
-    for (size_t i = 0; i < ckpt_checkpoint_count(plan->checkpoint); i++) {
-        const ckpt_entry *entry = ckpt_checkpoint_entry(plan->checkpoint, i);
+    for (size_t i = 0; i < ckpt_checkpoint_count(plan->request->checkpoint); i++) {
+        const ckpt_entry *entry = ckpt_checkpoint_entry(plan->request->checkpoint, i);
         if (matches(entry) && count++ == 0)
             *first = entry;
     }
@@ -337,7 +360,7 @@ static void warn_left_out(const export_plan *plan, bool (*matches)(const ckpt_en
 
 static int add_stored_file(export_plan *plan, const ckpt_entry *entry, const char *path)
 {
-    TRY(add_part(plan, entry, entry->dtype, 0));
+    TRY(add_part(plan, (export_part){.entry = entry, .count = entry->size, .dtype = entry->dtype}));
     return add_file(plan, path, entry->size);
 }
 
@@ -345,8 +368,8 @@ static int mark_executables(export_plan *plan)
 {
     map paths = {0};
     int rc = CKPT_OK;
-    for (size_t i = 0; i < plan->layout->executables.count && rc == CKPT_OK; i++) {
-        const char *path = plan->layout->executables.items[i];
+    for (size_t i = 0; i < plan->request->layout.executables.count && rc == CKPT_OK; i++) {
+        const char *path = plan->request->layout.executables.items[i];
         rc = map_mark(&paths, path, strlen(path));
     }
     VEC_EACH (file, &plan->files)
@@ -355,33 +378,44 @@ static int mark_executables(export_plan *plan)
     return rc;
 }
 
+static int add_side_file(export_plan *plan, const side_file *file)
+{
+    if (file->entry)
+        return add_stored_file(plan, file->entry, file->path);
+    TRY(add_text(plan, file->text, file->size, false));
+    return add_file(plan, file->path, file->size);
+}
+
 static int plan_folder(export_plan *plan, span tensors)
 {
-    for (size_t i = 0; i < ckpt_checkpoint_count(plan->checkpoint); i++) {
-        const ckpt_entry *entry = ckpt_checkpoint_entry(plan->checkpoint, i);
-        if (is_shared_file(entry))
-            TRY(add_stored_file(plan, entry, entry->name));
-    }
-    VEC_EACH (set, &plan->layout->sets)
+    side_files others = {0};
+    int rc = export_list_files(&others, plan->request, &plan->memory);
+    for (size_t i = 0; i < others.count && rc == CKPT_OK; i++)
+        rc = add_side_file(plan, &others.items[i]);
+    VEC_FREE(&others);
+    TRY(rc);
+    if (plan->request->view.node)
+        return add_model(plan, tensors);
+    VEC_EACH (set, &plan->request->layout.sets)
         TRY(add_set(plan, set, take_leading(&tensors, set, NULL)));
     TRY(add_set(plan, NULL, tensors));
     if (plan->files.count == 0)
         return fail(CKPT_EINVAL,
                     "nothing to export: the checkpoint has no shared tensors or files");
-    VEC_EACH (path, &plan->layout->empty_folders)
+    VEC_EACH (path, &plan->request->layout.empty_folders)
         TRY(VEC_PUSH(&plan->files, (destination_file){.path = *path, .is_folder = true}));
     return mark_executables(plan);
 }
 
 static int plan_one_safetensors(export_plan *plan, span tensors)
 {
-    const layout *imported = plan->layout;
-    if (plan->options->max_shard_bytes)
+    const layout *imported = &plan->request->layout;
+    if (plan->request->options->max_shard_bytes)
         return fail(CKPT_EINVAL, "%s is one file: export to a folder to get shards",
-                    plan->destination);
+                    plan->request->destination);
     if (tensors.count == 0 && imported->sets.count == 0)
         return fail(CKPT_EINVAL, "the checkpoint has no tensors for %s: export it to a folder",
-                    plan->destination);
+                    plan->request->destination);
     const layout_shard *original =
         tensors.count > 0 ? tensors.items[0].shard : imported->sets.items[0].shards;
     TRY(add_safetensors(plan, &(output){"", tensors, original}));
@@ -393,12 +427,12 @@ static int plan_one_safetensors(export_plan *plan, span tensors)
 static const ckpt_entry *find_lone_file(const export_plan *plan)
 {
     const ckpt_entry *file = NULL;
-    if (!plan->layout->lone_file || find_entries(&file, plan, is_shared_file) != 1 ||
-        destination_is_folder(plan->destination))
+    if (!plan->request->layout.lone_file || find_entries(&file, plan, is_shared_file) != 1 ||
+        destination_is_folder(plan->request->destination))
         return NULL;
     const char *ending = path_ending(file->name);
-    bool alike = *ending ? path_has_ending(plan->destination, ending)
-                         : strcmp(path_name(plan->destination), file->name) == 0;
+    bool alike = *ending ? path_has_ending(plan->request->destination, ending)
+                         : strcmp(path_name(plan->request->destination), file->name) == 0;
     return alike ? file : NULL;
 }
 
@@ -408,19 +442,22 @@ static int plan_files(export_plan *plan, span tensors, bool merged)
     if (!lone)
         return merged ? plan_one_safetensors(plan, tensors) : plan_folder(plan, tensors);
     TRY(add_stored_file(plan, lone, ""));
-    plan->files.items[0].executable = plan->layout->executables.count > 0;
+    plan->files.items[0].executable = plan->request->layout.executables.count > 0;
     return CKPT_OK;
 }
 
 int export_plan_make(export_plan *plan)
 {
-    bool merged = path_has_ending(plan->destination, ".safetensors");
+    const export_request *request = plan->request;
     tensor_choice chosen = {0};
-    int rc = export_select(&chosen, plan->checkpoint, plan->layout, plan->options, merged);
+    int rc = export_select(&chosen, request, &plan->memory);
     if (rc == CKPT_OK)
-        rc = plan_files(plan, (span){chosen.items, chosen.count}, merged);
+        rc = export_bases_fill(&plan->bases, &chosen, request->checkpoint, &request->view,
+                               request->op);
+    if (rc == CKPT_OK)
+        rc = plan_files(plan, (span){chosen.items, chosen.count}, request->merged);
     VEC_FREE(&chosen);
-    if (rc == CKPT_OK && plan->options->only_count == 0)
+    if (rc == CKPT_OK && request->options->only_count == 0 && !request->view.node)
         warn_left_out(plan, has_no_format, "blobs and per-rank entries are not exported");
     return rc;
 }
@@ -440,6 +477,7 @@ int export_plan_is_stale(bool *stale, void *arg, const char *path)
 
 void export_plan_free(export_plan *plan)
 {
+    export_bases_close(&plan->bases);
     VEC_FREE(&plan->files);
     VEC_FREE(&plan->parts);
     VEC_FREE(&plan->texts);

@@ -4,17 +4,19 @@
 
 #include "base/map.h"
 #include "engine/formats/files.h"
-#include "engine/formats/layout.h"
+#include "engine/ops/export_base.h"
 
-/* An entry's place in a file. */
+/* The place in a file of an entry, or of a range of its elements. */
 typedef struct export_part {
     const ckpt_entry *entry;
+    const export_source *source; /* NULL for the checkpoint itself */
+    uint64_t first, count;
     ckpt_dtype dtype; /* as written */
     size_t file;
     uint64_t offset;
 } export_part;
 
-/* Text that starts a file: a header, which follows its length, or a whole index. */
+/* Text that starts a file: a header, which follows its length, or all of an index or config. */
 typedef struct export_text {
     size_t file;
     const char *text;
@@ -22,13 +24,10 @@ typedef struct export_text {
     bool is_header;
 } export_text;
 
-/* Zero it, then set the first four fields. */
+/* Zero it, then set the request. */
 typedef struct export_plan {
-    ckpt_checkpoint *checkpoint;
-    const layout *layout; /* empty unless the checkpoint was imported */
-    const ckpt_export_options *options;
-    const char *destination;
-
+    const export_request *request;
+    export_bases bases;
     VEC(destination_file) files;
     VEC(export_part) parts;
     VEC(export_text) texts;

@@ -4,6 +4,7 @@
 #include "base/map.h"
 #include "base/text.h"
 #include "engine/formats/cast.h"
+#include "engine/model/entry.h"
 #include "engine/ops/inline.h"
 
 #include <string.h>
@@ -12,7 +13,8 @@ typedef struct selector {
     tensor_choice *chosen;
     ckpt_checkpoint *checkpoint;
     const ckpt_export_options *options;
-    bool merged;
+    const export_request *request;
+    arena *memory;
     map seen; /* the addresses of the entries that the layout has placed */
 } selector;
 
@@ -45,8 +47,17 @@ static void list_prefixes(buffer *out, ckpt_checkpoint *checkpoint)
     }
 }
 
-static int check_prefix(ckpt_checkpoint *checkpoint, const char *prefix)
+static bool takes_base(const export_request *request)
 {
+    return request->view.node || (request->options->flags & CKPT_EXPORT_WITH_BASE);
+}
+
+static int check_prefix(const export_request *request, const char *prefix)
+{
+    ckpt_checkpoint *checkpoint = request->checkpoint;
+    VEC_EACH (tensor, &request->notes.frozen)
+        if (takes_base(request) && text_starts_with(tensor->entry.name, prefix))
+            return CKPT_OK;
     for (size_t i = 0; i < ckpt_checkpoint_count(checkpoint); i++) {
         const ckpt_entry *entry = ckpt_checkpoint_entry(checkpoint, i);
         if (is_shared_tensor(entry) && text_starts_with(entry->name, prefix))
@@ -74,27 +85,34 @@ static bool is_stripped(const ckpt_export_options *options, const char *name)
     return options->strip && text_starts_with(name, options->strip);
 }
 
+static int add_tensor(selector *state, chosen_tensor tensor, const char *name,
+                      const ckpt_entry *like)
+{
+    ckpt_dtype cast = state->options->dtype;
+    header_tensor *written = &tensor.written;
+    *written =
+        (header_tensor){name, like->dtype, like->ndim, like->shape, written->offset, like->size};
+    if (cast && cast_supports(like->dtype)) {
+        written->dtype = cast;
+        written->size =
+            like->size / (ckpt_dtype_bits(like->dtype) / 8) * (ckpt_dtype_bits(cast) / 8);
+    }
+    return VEC_PUSH(state->chosen, tensor);
+}
+
 static int consider(selector *state, chosen_tensor tensor)
 {
     const ckpt_export_options *options = state->options;
     const ckpt_entry *entry = tensor.entry;
     if (!is_wanted(options, entry->name))
         return CKPT_OK;
-    size_t cut = tensor.set && !state->merged ? strlen(tensor.set->prefix) : 0;
+    size_t cut = tensor.set && !state->request->merged ? strlen(tensor.set->prefix) : 0;
     if (is_stripped(options, entry->name))
         cut = max_u64(cut, strlen(options->strip));
     if (is_stripped(options, entry->name) && !entry->name[cut] && *options->strip)
         return fail(CKPT_EINVAL, "stripping '%s' leaves tensor '%s' without a name", options->strip,
                     entry->name);
-    header_tensor *written = &tensor.written;
-    *written = (header_tensor){entry->name + cut, entry->dtype,    entry->ndim,
-                               entry->shape,      written->offset, entry->size};
-    if (options->dtype && cast_supports(entry->dtype)) {
-        written->dtype = options->dtype;
-        written->size = entry->size / (ckpt_dtype_bits(entry->dtype) / 8) *
-                        (ckpt_dtype_bits(options->dtype) / 8);
-    }
-    return VEC_PUSH(state->chosen, tensor);
+    return add_tensor(state, tensor, entry->name + cut, entry);
 }
 
 /* A program may have saved the layout again beside other tensors, so it is only a guide. */
@@ -111,15 +129,19 @@ static int choose_from_shard(selector *state, const weight_set *set, const layou
         if (!entry || map_get(&state->seen, &key, sizeof key))
             continue;
         TRY(map_mark(&state->seen, &key, sizeof key));
-        TRY(consider(state, (chosen_tensor){entry, *tensor, set, shard}));
+        TRY(consider(state, (chosen_tensor){
+                                .entry = entry, .written = *tensor, .set = set, .shard = shard}));
     }
     return CKPT_OK;
 }
 
 static int compare_naturally(const void *a, const void *b)
 {
-    return strverscmp(((const chosen_tensor *)a)->entry->name,
-                      ((const chosen_tensor *)b)->entry->name);
+    const chosen_tensor *x = a, *y = b;
+    if (x->stem != y->stem)
+        return strcmp(x->stem, y->stem);
+    return x->stem ? strverscmp(x->written.name, y->written.name)
+                   : strverscmp(x->entry->name, y->entry->name);
 }
 
 static int choose_all(selector *state, const layout *imported)
@@ -135,9 +157,62 @@ static int choose_all(selector *state, const layout *imported)
         if (is_shared_tensor(entry) && !map_get(&state->seen, &key, sizeof key))
             TRY(consider(state, (chosen_tensor){.entry = entry}));
     }
+    VEC_EACH (tensor, &state->request->notes.frozen)
+        if (takes_base(state->request))
+            TRY(consider(state, (chosen_tensor){.entry = &tensor->entry, .frozen = tensor}));
     if (chosen->count > placed)
         sort_items(chosen->items + placed, chosen->count - placed, sizeof *chosen->items,
                    compare_naturally);
+    return CKPT_OK;
+}
+
+/* `part` is [name, first element, shape]. */
+static int cut_part(chosen_tensor *tensor, ckpt_entry *like, arena *memory, const json_t *part)
+{
+    uint64_t bytes = ckpt_dtype_bits(like->dtype) / 8, whole = like->size;
+    tensor->first = (uint64_t)json_integer_value(json_array_get(part, 1));
+    TRY(notes_read_shape(like, memory, json_array_get(part, 2)));
+    bool inside = bytes > 0 && like->size <= whole && tensor->first <= (whole - like->size) / bytes;
+    return inside ? CKPT_OK : fail_notes("part of a tensor");
+}
+
+static int choose_member(selector *state, const char *stem, const char *name, const json_t *from)
+{
+    const export_request *request = state->request;
+    const char *member = json_string_value(json_is_array(from) ? json_array_get(from, 0) : from);
+    if (!member)
+        return fail_notes("tensor");
+    const char *stored = arena_format(state->memory, "%s%s", request->view.prefix, member);
+    if (!stored)
+        return CKPT_ENOMEM;
+    if (!is_wanted(state->options, stored))
+        return CKPT_OK;
+    chosen_tensor tensor = {.stem = stem, .frozen = notes_find_frozen(&request->notes, stored)};
+    tensor.entry = tensor.frozen
+                       ? &tensor.frozen->entry
+                       : ckpt_checkpoint_find(state->checkpoint, CKPT_TENSOR, stored, CKPT_SHARED);
+    if (!tensor.entry)
+        return fail(CKPT_ECORRUPT, "the checkpoint describes '%s', but does not hold it", stored);
+    ckpt_entry like = *tensor.entry;
+    if (json_is_array(from))
+        TRY(cut_part(&tensor, &like, state->memory, from));
+    return add_tensor(state, tensor, name, &like);
+}
+
+static int choose_model(selector *state)
+{
+    const char *stem, *name;
+    json_t *tensors, *from;
+    json_object_foreach (json_object_get(state->request->view.node, "weights"), stem, tensors) {
+        if (!path_is_contained(stem))
+            return fail_notes("file");
+        json_object_foreach (tensors, name, from)
+            TRY(choose_member(state, stem, name, from));
+    }
+    if (state->chosen->count == 0)
+        return fail(CKPT_EINVAL, "no weight of the model '%s' is chosen",
+                    state->request->view.prefix);
+    VEC_SORT(state->chosen, compare_naturally);
     return CKPT_OK;
 }
 
@@ -145,7 +220,8 @@ static int choose_all(selector *state, const layout *imported)
 static int check_collisions(const selector *state, map *owners)
 {
     VEC_EACH (tensor, state->chosen) {
-        if (!state->merged && tensor != state->chosen->items && tensor->set != tensor[-1].set)
+        if (!state->request->merged && tensor != state->chosen->items &&
+            tensor->set != tensor[-1].set)
             map_free(owners);
         const char *name = tensor->written.name;
         const ckpt_entry *other = map_get(owners, name, strlen(name));
@@ -173,16 +249,16 @@ static void warn_of_idle_options(const selector *state)
         store_warn(store, "nothing was cast: no exported tensor is F16, BF16, F32 or F64");
 }
 
-int export_select(tensor_choice *chosen, ckpt_checkpoint *checkpoint, const layout *imported,
-                  const ckpt_export_options *options, bool merged)
+int export_select(tensor_choice *chosen, const export_request *request, arena *memory)
 {
+    const ckpt_export_options *options = request->options;
     for (size_t i = 0; i < options->only_count; i++)
-        TRY(check_prefix(checkpoint, options->only[i]));
-    selector state = {chosen, checkpoint, options, merged, {0}};
-    int rc = choose_all(&state, imported);
+        TRY(check_prefix(request, options->only[i]));
+    selector state = {chosen, request->checkpoint, options, request, memory, {0}};
+    int rc = request->view.node ? choose_model(&state) : choose_all(&state, &request->layout);
     map_free(&state.seen);
     map owners = {0};
-    if (rc == CKPT_OK && options->strip)
+    if (rc == CKPT_OK && options->strip && !request->view.node)
         rc = check_collisions(&state, &owners);
     map_free(&owners);
     if (rc == CKPT_OK)

@@ -2,24 +2,32 @@
 #include "tools/cli/command.h"
 #include "tools/cli/parse.h"
 #include "tools/cli/progress.h"
+#include "tools/cli/python.h"
 #include "tools/cli/rows.h"
 #include "tools/cli/text.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <sys/stat.h>
 
-static void print_export(const invocation *call, const ckpt_progress *progress)
+typedef struct written_file {
+    const char *path;
+    int64_t bytes;
+} written_file;
+
+static void print_export(const invocation *call, const written_file *files, size_t count,
+                         double seconds)
 {
     const ckpt_info *info = call->info;
-    const ckpt_table *files = ckpt_op_report(call->op);
     int64_t bytes = 0;
-    for (size_t row = 0; row < ckpt_table_rows(files); row++)
-        bytes += row_integer(files, row, "bytes");
+    for (size_t i = 0; i < count; i++)
+        bytes += files[i].bytes;
     if (!call->json) {
         say(stdout, "Exported %s@%" PRId64 " (" SHORT_ID ") to %s: %s, %s in %.2f s", info->run,
-            info->step, info->id, call->operands[2],
-            show_count(ckpt_table_rows(files), "file").text, show_size((uint64_t)bytes).text,
-            seconds_taken(progress));
+            info->step, info->id, call->operands[2], show_count(count, "file").text,
+            show_size((uint64_t)bytes).text, seconds);
         return;
     }
     emitter json = {0};
@@ -28,38 +36,126 @@ static void print_export(const invocation *call, const ckpt_progress *progress)
     emit_integer(&json, "step", info->step);
     emit_text(&json, "id", info->id);
     emit_integer(&json, "bytes", bytes);
-    emit_real(&json, "seconds", seconds_taken(progress));
-    rows_emit(&json, "files", files);
+    emit_real(&json, "seconds", seconds);
+    emit_open(&json, "files", '[');
+    for (size_t i = 0; i < count; i++) {
+        emit_open(&json, NULL, '{');
+        emit_text(&json, "path", files[i].path);
+        emit_integer(&json, "bytes", files[i].bytes);
+        emit_close(&json, '}');
+    }
+    emit_close(&json, ']');
     emit_close(&json, '}');
 }
 
-static int export_with(invocation *call, const ckpt_export_options *options)
+static int export_by_engine(invocation *call, const ckpt_export_options *options)
+{
+    ckpt_progress progress;
+    catch_interrupts();
+    NEED(check(ckpt_checkpoint_export(&call->op, call->checkpoint, call->operands[2], options)));
+    NEED(await_operation(&progress, call->op, "Exporting"));
+
+    const ckpt_table *report = ckpt_op_report(call->op);
+    size_t count = ckpt_table_rows(report);
+    written_file *files = allocate(count, sizeof *files);
+    for (size_t i = 0; i < count; i++)
+        files[i] = (written_file){row_text(report, i, "path"), row_integer(report, i, "bytes")};
+    print_export(call, files, count, (double)progress.elapsed_us / 1e6);
+    free(files);
+    return DONE;
+}
+
+static int export_by_python(invocation *call, const ckpt_export_options *options,
+                            const char *format)
+{
+    if (options->max_shard_bytes || flag_given(call->line, OPT_ATTACHMENT))
+        return misused("the format %s takes neither --max-shard-size nor --attachment", format);
+    python_job job = {
+        .name = "export", .doing = "Exporting", .purpose = "writing PyTorch's formats"};
+    python_text(&job, "store", call->operands[0]);
+    python_text(&job, "address", call->address);
+    python_text(&job, "destination", call->operands[2]);
+    python_text(&job, "format", format);
+    python_flag_values(&job, "only", call, OPT_ONLY);
+    python_text(&job, "strip", options->strip);
+    python_number(&job, "dtype", options->dtype);
+    python_number(&job, "with_base", flag_given(call->line, OPT_WITH_BASE));
+    python_number(&job, "overwrite", flag_given(call->line, OPT_OVERWRITE));
+    json_t *result;
+    NEED(python_run(&result, call, &job));
+
+    const json_t *report = json_object_get(result, "files");
+    size_t count = json_array_size(report);
+    written_file *files = allocate(count, sizeof *files);
+    for (size_t i = 0; i < count; i++) {
+        const json_t *file = json_array_get(report, i);
+        files[i] = (written_file){json_string_value(json_object_get(file, "path")),
+                                  json_integer_value(json_object_get(file, "bytes"))};
+    }
+    print_export(call, files, count, json_number_value(json_object_get(result, "seconds")));
+    free(files);
+    json_decref(result);
+    return DONE;
+}
+
+/* A file that was imported as it is, and so has no tensors, comes back as it is. */
+static bool asks_for_torch_file(const invocation *call)
+{
+    static const char *const endings[] = {".pt", ".pth", ".bin", ".ckpt"};
+    const char *destination = call->operands[2], *ending = strrchr(destination, '.');
+    struct stat status;
+    if (!ending || (stat(destination, &status) == 0 && S_ISDIR(status.st_mode)) ||
+        ckpt_checkpoint_count(call->checkpoint) == 0 ||
+        ckpt_checkpoint_entry(call->checkpoint, 0)->kind != CKPT_TENSOR)
+        return false;
+    for (size_t i = 0; i < sizeof endings / sizeof *endings; i++)
+        if (strcasecmp(ending, endings[i]) == 0)
+            return true;
+    return false;
+}
+
+/* The formats that the engine does not write leave `format` as it is. */
+static int parse_format(ckpt_export_format *format, const char *name)
+{
+    if (strcmp(name, "safetensors") == 0)
+        *format = CKPT_FORMAT_SAFETENSORS;
+    else if (strcmp(name, "transformers") == 0)
+        *format = CKPT_FORMAT_TRANSFORMERS;
+    else if (strcmp(name, "peft") == 0)
+        *format = CKPT_FORMAT_PEFT;
+    else if (strcmp(name, "pt") != 0 && strcmp(name, "dcp") != 0)
+        return misused("--format: '%s' is not transformers, peft, safetensors, pt or dcp", name);
+    return DONE;
+}
+
+static int export_with(invocation *call, const ckpt_export_options *options, const char *format)
 {
     const char *attachment = flag_text(call->line, OPT_ATTACHMENT);
     NEED(open_store(&call->store, call, call->operands[0], 0));
     NEED(pin_checkpoint(call, call->operands[1], attachment ? CKPT_LIST_REMOVED : 0));
     NEED(open_pinned(call, attachment));
-
-    ckpt_progress progress;
-    catch_interrupts();
-    NEED(check(ckpt_checkpoint_export(&call->op, call->checkpoint, call->operands[2], options)));
-    NEED(await_operation(&progress, call->op, "Exporting"));
-    print_export(call, &progress);
-    return DONE;
+    if (!format && asks_for_torch_file(call))
+        format = "pt";
+    return format && options->format == CKPT_FORMAT_AUTO ? export_by_python(call, options, format)
+                                                         : export_by_engine(call, options);
 }
 
 static int run_export(invocation *call)
 {
     ckpt_export_options options = CKPT_EXPORT_OPTIONS_INIT;
     const char *dtype = flag_text(call->line, OPT_DTYPE);
+    const char *format = flag_text(call->line, OPT_FORMAT);
     if (dtype)
         NEED(parse_float_dtype(&options.dtype, dtype));
+    if (format)
+        NEED(parse_format(&options.format, format));
     char **only = flag_values(call->line, OPT_ONLY, &options.only_count);
-    options.flags = flag_given(call->line, OPT_OVERWRITE) ? CKPT_EXPORT_OVERWRITE : 0;
+    options.flags = (flag_given(call->line, OPT_OVERWRITE) ? CKPT_EXPORT_OVERWRITE : 0) |
+                    (flag_given(call->line, OPT_WITH_BASE) ? CKPT_EXPORT_WITH_BASE : 0);
     options.only = (const char *const *)only;
     options.strip = flag_text(call->line, OPT_STRIP);
     options.max_shard_bytes = (uint64_t)flag_number(call->line, OPT_MAX_SHARD_SIZE);
-    int status = export_with(call, &options);
+    int status = export_with(call, &options, format);
     free(only);
     return status;
 }
@@ -69,13 +165,14 @@ const command export_command = {
     .operands = "STORE RUN@REF DEST",
     .fewest = 3,
     .most = 3,
-    .options = TAKES(ONLY) | TAKES(STRIP) | TAKES(DTYPE) | TAKES(MAX_SHARD_SIZE) |
-               TAKES(OVERWRITE) | TAKES(ATTACHMENT),
-    .summary = "Write a checkpoint out as safetensors",
-    .details = "A DEST that ends in .safetensors is one file of tensors. Any other is a folder,\n"
-               "which also gets the checkpoint's files, such as its config and tokenizer.\n"
-               "Either may be at s3://...",
-    .example = "ckpts sft@best model/ --only model. --strip model. --dtype bf16",
+    .options = TAKES(FORMAT) | TAKES(ONLY) | TAKES(STRIP) | TAKES(DTYPE) | TAKES(MAX_SHARD_SIZE) |
+               TAKES(WITH_BASE) | TAKES(OVERWRITE) | TAKES(ATTACHMENT),
+    .summary = "Write a checkpoint out as a model, safetensors, .pt or DCP",
+    .details = "A DEST that ends in .safetensors or .pt is one file. Any other is a folder, with\n"
+               "the checkpoint's files too. If --only names a transformers or PEFT model, or the\n"
+               "state had no other module, from_pretrained opens that folder. Safetensors may go\n"
+               "to s3://...; pt and dcp need the Python package and PyTorch.",
+    .example = "ckpts sft@best model/ --only model. --dtype bf16",
     .run = run_export,
 };
 

@@ -657,8 +657,21 @@ CKPT_API int ckpt_store_attach(ckpt_op **op, ckpt_store *store, const char *addr
                                const char *source, const char *name);
 
 enum {
-    CKPT_EXPORT_OVERWRITE = 1 << 0 /* replace files that are in the way */
+    CKPT_EXPORT_OVERWRITE = 1 << 0, /* replace files that are in the way */
+    /* Add the frozen tensors that a save left to its base. A model's folder always has them. */
+    CKPT_EXPORT_WITH_BASE = 1 << 1
 };
+
+/* A save from Python describes its transformers and PEFT models. A folder of one has its weights
+ * under the names that its library gives them on disk, with its config and tokenizer. */
+typedef enum ckpt_export_format {
+    /* The model whose prefix `strip` or `only` is, or with neither the state's only module, if it
+     * is such a model and the destination is a folder. Otherwise as below. */
+    CKPT_FORMAT_AUTO = 0,
+    CKPT_FORMAT_SAFETENSORS = 1, /* the tensors under their stored names */
+    CKPT_FORMAT_TRANSFORMERS = 2,
+    CKPT_FORMAT_PEFT = 3
+} ckpt_export_format;
 
 typedef struct ckpt_export_options {
     uint32_t struct_size;
@@ -668,6 +681,7 @@ typedef struct ckpt_export_options {
     const char *strip;        /* a prefix to take off the names that have it */
     ckpt_dtype dtype;         /* cast F16, BF16, F32 and F64 tensors to one of these */
     uint64_t max_shard_bytes; /* default: the files that were imported, or shards of 5 GB */
+    ckpt_export_format format;
 } ckpt_export_options;
 
 #define CKPT_EXPORT_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_export_options)

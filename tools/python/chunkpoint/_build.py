@@ -94,8 +94,15 @@ class Build:
 
         if ref.type == "bytes":
             return read(ref.get("kind"), ref.name)
-        if ref.type == "files":
-            files = {n: read(c.FILE, _files.entry_name(ref.name, n)) for n in ref.get("names")}
+        if ref.type in ("files", "tokenizer"):
+            folder = _files.entry_name(ref.name, "")
+            held = (
+                e for e in ref.stored.entries.values() if (e.kind, e.rank) == (c.FILE, ref.rank)
+            )
+            names = ref.get(
+                "names", [e.name[len(folder) :] for e in held if e.name.startswith(folder)]
+            )
+            files = {name: read(c.FILE, folder + name) for name in names}
             return lambda: {name: data() for name, data in files.items()}
         if ref.type != "pickle":
             raise InvalidError(f"{label(ref.name)} needs a newer release of Chunkpoint")

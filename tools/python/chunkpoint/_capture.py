@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from . import _files, _optimizers, _rng, _tensors, _tree, _values
+from . import _files, _optimizers, _rng, _tensors, _tokenizers, _tree, _values
 from . import _library as c
 from ._errors import Error, InvalidError, as_error, label
 from ._markers import Files, FlatShard, PerRank, Trainable, role
+from ._models import Notes
 from ._modules import Contents, Names, Span, optimized, trained
 from ._pieces import Batch
 from ._ranks import Ranks
@@ -55,6 +56,7 @@ class Capture:
         self.batch = Batch()
         self.names = Names()
         self.is_partial = False
+        self._notes = Notes(self.batch)
         self._ranks = ranks
         self._allow_pickle = allow_pickle
         self._locator = _tensors.Locator()
@@ -83,6 +85,7 @@ class Capture:
             root = self.node("", state, c.SHARED)
         while self._later:  # emptied, or its cycles would keep the tensors from being freed
             self._guarded(*self._later.popleft())
+        self._notes.finish()
         for path, node in self._rank_trees:
             self.batch.add_bytes(_tree.RANK_TREE + path, _tree.tree_blob(node)[1], self._ranks.rank)
         self.batch.add_bytes(*_tree.tree_blob(root))
@@ -194,13 +197,17 @@ class Capture:
         return items
 
     def _module(self, path: str, module: Any, rank: int) -> Any:
-        members = self._contents(path, module).members
-        return {"type": "module", "items": self._members(path, members, rank)}
+        contents = self._contents(path, module)
+        items = self._members(path, contents.members, rank)
+        if rank == c.SHARED:
+            self._notes.add(path, module, contents, None)
+        return {"type": "module", "items": items}
 
     def _trainable(self, path: str, marker: Trainable, rank: int) -> Any:
         if role(type(marker.model)) != "module":
             raise InvalidError("Trainable needs a torch.nn.Module")
-        members = self._contents(path, marker.model).members
+        contents = self._contents(path, marker.model)
+        members = contents.members
         node: dict[str, Any] = {"type": "module", "partial": True}
         self.is_partial = True
 
@@ -208,7 +215,11 @@ class Capture:
             names, node["optimized"] = trained(members, optimized(self._optimizers))
             if not names:
                 raise InvalidError("Trainable selects nothing: no parameter is being trained")
-            chosen = [m for m in members if m[0] in names or (marker.buffers and m[3] is None)]
+            if marker.buffers:
+                names |= {member[0] for member in members if member[3] is None}
+            if rank == c.SHARED:
+                names = names | self._notes.add(path, marker.model, contents, names)
+            chosen = [member for member in members if member[0] in names]
             node["items"] = self._members(path, chosen, rank)
 
         self._later.append((path, choose))
@@ -249,6 +260,16 @@ class Capture:
         self.names.note(marker.obj, path)
         self._rank_trees.append((path, self.node(path, marker.obj, self._ranks.rank)))
         return node
+
+    def _tokenizer(self, path: str, tokenizer: Any, rank: int) -> Any:
+        """Rank 0's counts: the ranks' copies differ by the options of their latest calls."""
+        if rank != c.SHARED or self._ranks.rank == 0:
+            for name, data in _tokenizers.files_of(tokenizer).items():
+                self.batch.add_bytes(_files.entry_name(path, name), data, rank, c.FILE)
+        if rank == c.SHARED:
+            self._notes.companions.append(_files.entry_name(path, ""))
+        self._leaves.append(path)
+        return "tokenizer"
 
     def _files(self, path: str, marker: Files, rank: int) -> Any:
         root = Path(marker.path)

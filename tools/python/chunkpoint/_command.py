@@ -19,7 +19,9 @@ from ._errors import CheckpointWarning, as_error
 from ._library import create, lib
 
 # The module and function of each job. The function takes a Request, and returns what JSON can hold.
-JOBS: dict[str, tuple[str, str]] = {}
+JOBS: dict[str, tuple[str, str]] = {
+    "export": ("._torch_export", "run_for_command"),
+}
 
 _REPLY_FD = 3
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -26,6 +26,7 @@ KEEP_LAST, KEEP_LOWEST, KEEP_HIGHEST, KEEP_EVERY, KEEP_YOUNGER, KEEP_UNMEASURED 
 RUN_IMPORT = 1
 SAVE_OVERWRITE, SAVE_BLOCKING, SAVE_BEST_ONLY = 1, 2, 4
 RUN_SET_MIRROR_POLICY = 4
+EXPORT_OVERWRITE, EXPORT_WITH_BASE = 1, 2
 RESUME_AUTO, RESUME_MUST, RESUME_FRESH = 0, 1, 2
 
 
@@ -232,6 +233,19 @@ class WatchOptions(Sized):
     )
 
 
+class ExportOptions(Sized):
+    _fields_ = (
+        ("struct_size", u32),
+        ("flags", u32),
+        ("only", POINTER(c_char_p)),
+        ("only_count", c_size_t),
+        ("strip", c_char_p),
+        ("dtype", c_uint),
+        ("max_shard_bytes", u64),
+        ("format", c_uint),
+    )
+
+
 class Value(ctypes.Structure):
     _fields_ = (("type", c_uint), ("integer", i64), ("real", c_double), ("text", c_char_p))
 
@@ -284,6 +298,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_checkpoint_count": (c_size_t, _P),
     "ckpt_checkpoint_entry": (POINTER(Entry), _P, c_size_t),
     "ckpt_checkpoint_diff": (c_int, _P, _P, _P),
+    "ckpt_checkpoint_export": (c_int, _P, _P, _TEXT, _P),
     "ckpt_load_begin": (c_int, _P, _P),
     "ckpt_load_add": (c_int, _P, _P, c_size_t),
     "ckpt_load_submit": (c_int, _P, _P),

@@ -9,6 +9,7 @@ from typing import Any
 
 from . import _rng
 from ._tensors import by_class, derives, family
+from ._tokenizers import is_tokenizer
 from ._values import MAPPINGS, SEQUENCES
 
 
@@ -84,6 +85,8 @@ def role(kind: type) -> str:
         return "optimizer"
     if _rng.sort_of(kind):
         return "generator"
+    if is_tokenizer(kind):
+        return "tokenizer"
     if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
         return "loader" if derives(kind, "torch.utils.data", "DataLoader") else "object"
     return "value"

@@ -41,6 +41,24 @@ class Span(NamedTuple):
 Member = tuple[str, str, Any, Any, "Span | None"]
 
 
+class Weight(NamedTuple):
+    """What is known of a member that is a tensor, however it is sharded."""
+
+    shape: Shape
+    dtype: Any
+    identity: int  # the same for tied members
+    is_parameter: bool
+    is_trained: bool
+
+    @staticmethod
+    def of(member: Member) -> Weight:
+        _, _, value, owner, span = member
+        shape, dtype = (span.shape, value.local.dtype) if span else (value.shape, value.dtype)
+        known = owner is not None
+        identity = id(owner if known and not span else value)
+        return Weight(tuple(shape), dtype, identity, known, known and owner.requires_grad)
+
+
 @by_class
 def _wrapper(kind: type) -> str | None:
     if derives(kind, "torch.nn.parallel", "DistributedDataParallel"):
@@ -50,7 +68,7 @@ def _wrapper(kind: type) -> str | None:
     return "fsdp1" if derives(kind, "torch.distributed.fsdp", "FullyShardedDataParallel") else None
 
 
-def _walk(root: Any) -> Iterator[tuple[Any, str, str]]:
+def walk(root: Any) -> Iterator[tuple[Any, str, str]]:
     """Every module, with the prefix of its keys and of its clean names."""
     pending = [(root, "", "")]
     while pending:
@@ -64,7 +82,7 @@ def _walk(root: Any) -> Iterator[tuple[Any, str, str]]:
 
 
 def _submodules(root: Any) -> list[Any]:
-    """A quicker walk than _walk, for the many models that have no wrappers."""
+    """A quicker walk than walk, for the many models that have no wrappers."""
     modules = [root]
     for module in modules:
         if children := module._modules:
@@ -82,7 +100,7 @@ def _is_customized(kind: type) -> bool:
 
 def _cleaner(root: Any) -> Callable[[str], str]:
     prefixes = {}
-    for _, raw, clean in _walk(root):
+    for _, raw, clean in walk(root):
         # Activation checkpointing takes its own prefix off the keys.
         prefixes[raw] = prefixes[raw.replace("_checkpoint_wrapped_module.", "")] = clean
 
@@ -102,8 +120,8 @@ class Contents:
         self._module = module
         self._state: Any = None
         self._extra: dict[str, Any] = {}
-        self._modules = modules = _submodules(module)
-        kinds = set(map(type, modules))
+        self.modules = modules = _submodules(module)
+        self.kinds = kinds = set(map(type, modules))
         wrappers = set(map(_wrapper, kinds)) - {None}
         self.members: list[Member]
         if "fsdp1" in wrappers:
@@ -129,7 +147,7 @@ class Contents:
         ]
 
     def _flat_members(self, loading: bool) -> Iterator[Member]:
-        modules = list(_walk(self._module))
+        modules = list(walk(self._module))
         flattened: dict[tuple[int, str], tuple[Part, Any, Span]] = {}
         for module, _, _ in modules:
             if _wrapper(type(module)) == "fsdp1" and module._handle is not None:
@@ -165,7 +183,7 @@ class Contents:
         # FSDP2's hooks only deal with parameters that were replaced.
         hooked = any(
             not str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp.")
-            for each in self._modules
+            for each in self.modules
             for hooks in (each._load_state_dict_pre_hooks, each._load_state_dict_post_hooks)
             for hook in hooks.values()
         )

@@ -99,6 +99,10 @@ class Restore(Build):
             if kind in ("container", "tensor") and _values.is_plain(target):
                 kind = "value"
             ref = self.index.get(path)
+            if kind == "tokenizer":  # it is saved for export, and the job has made its own
+                if ref:
+                    self.mark_used(ref)
+                return lambda: target
             if ref is None and not self._has_parts(path, kind):
                 self._absent(path, kind)
                 return lambda: target
@@ -248,7 +252,7 @@ class Restore(Build):
             used, self.used = self.used, set()
             for base in bases:
                 names = [member[0] for member in lacking]
-                lacking = take(lacking, _finder(_tree.read_root(base), ref.name, names))
+                lacking = take(lacking, finder(_tree.read_root(base), ref.name, names))
             self.used = used
             lacking = [member for member in lacking if member[3] is not None]
 
@@ -373,7 +377,7 @@ def _cannot_fill(path: str, target: Any) -> str:
     )
 
 
-def _finder(base: Ref, path: str, names: list[str]) -> Callable[[str], Ref | None]:
+def finder(base: Ref, path: str, names: list[str]) -> Callable[[str], Ref | None]:
     """Looks up a module's names in a base, which may hold it under any path or under none."""
     refs = list(base.walk())
     leaves = {ref.name: ref for ref in refs if ref.is_leaf}

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, Literal
 
-from . import _guards, _loading, _options, _values
+from . import _export, _guards, _loading, _options, _values
 from . import _library as c
 from ._capture import Capture
 from ._engine import Checkpoint, Stored, finish, take_list
@@ -317,6 +317,37 @@ class Run:
             session.settle()
             values = _options.metrics(metrics)
             check(lib.ckpt_run_set_metrics(session.run, ref_text(step), values, len(values)))
+
+    def export(
+        self,
+        ref: Reference,
+        destination: str | os.PathLike[str],
+        *,
+        format: _export.Format | None = None,
+        only: Only = None,
+        strip: str | None = None,
+        dtype: Any = None,
+        max_shard_size: _options.Size | None = None,
+        with_base: bool = False,
+        overwrite: bool = False,
+    ) -> None:
+        """Writes a checkpoint as a model's folder, safetensors, a .pt file or a DCP folder; see
+        docs/files.md. Rank 0 does it alone, and on the others the call does nothing."""
+        with self._session.calling("export", collective=False):
+            if self.rank == 0:
+                self._session.settle()
+                _export.export(
+                    self._session,
+                    self._sources.find(ref),
+                    destination,
+                    format=format,
+                    only=only,
+                    strip=strip,
+                    dtype=dtype,
+                    max_shard_size=max_shard_size,
+                    with_base=with_base,
+                    overwrite=overwrite,
+                )
 
     def attach(
         self, step: Reference, path: str | os.PathLike[str], name: str | None = None

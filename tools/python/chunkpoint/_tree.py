@@ -8,6 +8,7 @@ path joined with dots, and what it stands for is stored under that name:
   rng                            a blob for each rank
   per_rank                       each rank's own tree, in a blob RANK_TREE + name
   files                          the files "name/RELATIVE", for each of "names"
+  tokenizer                      the files "name/RELATIVE" that its save_pretrained wrote
   dict, list, module and so on   "items" by label; "keys" has the keys that are not text
   object                         the result of state_dict(), as the node "state"
   optimizer                      "items" has "state", by parameter, and "param_groups";

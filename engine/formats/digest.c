@@ -1,0 +1,84 @@
+/* Hashing the weights in a folder. The Python package computes the same when it saves. */
+#include "engine/formats/digest.h"
+
+#include "base/text.h"
+#include "engine/formats/files.h"
+
+#include <openssl/evp.h>
+#include <string.h>
+
+typedef struct sum {
+    uint8_t bytes[32];
+} sum;
+
+typedef struct hasher {
+    file_source *source;
+    EVP_MD_CTX *context;
+    uint8_t *block;
+    VEC(sum) sums;
+    const cancel_flag *cancel;
+} hasher;
+
+static bool is_counted(const char *path)
+{
+    static const char *const endings[] = {".safetensors", ".bin",    ".pt",  ".pth",
+                                          ".ckpt",        ".distcp", ".npz", ".gguf"};
+    if (*path == '.' || strstr(path, "/."))
+        return false;
+    for (size_t i = 0; i < COUNT_OF(endings); i++)
+        if (strcmp(path_ending(path), endings[i]) == 0)
+            return true;
+    return false;
+}
+
+static int checked(int succeeded)
+{
+    return succeeded ? CKPT_OK : fail(CKPT_ENOMEM, "OpenSSL cannot compute a SHA-256");
+}
+
+static int add_file(hasher *self, const source_file *file)
+{
+    TRY(checked(EVP_DigestInit_ex(self->context, EVP_sha256(), NULL)));
+    for (uint64_t at = 0; at < file->size; at += MIB) {
+        size_t size = min_u64(MIB, file->size - at);
+        TRY(cancel_check(self->cancel));
+        TRY(source_read(file, at, self->block, size, self->cancel));
+        TRY(checked(EVP_DigestUpdate(self->context, self->block, size)));
+    }
+    sum result;
+    TRY(checked(EVP_DigestFinal_ex(self->context, result.bytes, NULL)));
+    return VEC_PUSH(&self->sums, result);
+}
+
+static int compare_sums(const void *a, const void *b)
+{
+    return memcmp(a, b, sizeof(sum));
+}
+
+static int hash_all(char *text, hasher *self, const char *path)
+{
+    TRY(checked(self->context && self->block));
+    TRY(source_open(&self->source, path,
+                    &(source_options){.skip_git = true, .cancel = self->cancel}));
+    const source_listing *listing = source_list(self->source);
+    VEC_EACH (file, &listing->files)
+        if (!listing->is_folder || is_counted(file->path))
+            TRY(add_file(self, file));
+    VEC_SORT(&self->sums, compare_sums);
+    sum all;
+    TRY(checked(EVP_Digest(self->sums.items, self->sums.count * sizeof(sum), all.bytes, NULL,
+                           EVP_sha256(), NULL)));
+    text_from_bytes(text, all.bytes, sizeof all.bytes);
+    return CKPT_OK;
+}
+
+int digest_weights(char text[DIGEST_TEXT_SIZE], const char *path, const cancel_flag *cancel)
+{
+    hasher self = {.context = EVP_MD_CTX_new(), .block = mem_resize(NULL, MIB), .cancel = cancel};
+    int rc = hash_all(text, &self, path);
+    source_close(self.source);
+    EVP_MD_CTX_free(self.context);
+    mem_free(self.block);
+    VEC_FREE(&self.sums);
+    return rc;
+}

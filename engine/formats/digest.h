@@ -1,0 +1,14 @@
+/* The digest by which a checkpoint knows a base that is a file or folder. */
+#ifndef ENGINE_FORMATS_DIGEST_H
+#define ENGINE_FORMATS_DIGEST_H
+
+#include "base/system.h"
+
+enum {
+    DIGEST_TEXT_SIZE = 65
+};
+
+/* The SHA-256, in hex, of the sorted SHA-256s of the weight files at `path` that are not hidden. */
+int digest_weights(char text[DIGEST_TEXT_SIZE], const char *path, const cancel_flag *cancel);
+
+#endif

@@ -1,0 +1,155 @@
+"""Exports to PyTorch's own formats, read back with PyTorch alone."""
+
+import argparse
+import collections
+import json
+import random
+import zipfile
+from pathlib import Path
+
+import chunkpoint
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+def job(steps):
+    layers = [torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1)]
+    model = torch.nn.Sequential(*layers)
+    groups = [{"params": model[2].parameters(), "lr": 0.1}, {"params": model[:2].parameters()}]
+    optimizer = torch.optim.AdamW(groups)
+    state = {"model": model, "optim": optimizer}
+    state["sched"] = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3])
+    advance(state, steps)
+    return state
+
+
+def advance(state, steps):
+    for _ in range(steps):
+        state["optim"].zero_grad()
+        state["model"](torch.arange(12.0).view(3, 4)).square().mean().backward()
+        state["optim"].step()
+        state["sched"].step()
+    return state["model"].state_dict()
+
+
+def assert_same(one, other):
+    torch.testing.assert_close(one, other, rtol=0, atol=0)
+
+
+def test_training_goes_on_from_a_pt_file_that_the_command_wrote(run, store, command, tmp_path):
+    state, path = job(2), tmp_path / "new folder" / "Last.PT"
+    run.save(1, state).wait()
+    report = json.loads(command("export", store, "run", path, "--json"))
+    assert report["files"] == [{"path": str(path), "bytes": path.stat().st_size}]
+    assert zipfile.ZipFile(path).testzip() is None
+
+    saved, fresh = torch.load(path, weights_only=True, mmap=True), job(0)
+    for name, part in fresh.items():
+        part.load_state_dict(saved[name])
+    assert_same(advance(fresh, 3), advance(state, 3))
+
+
+def test_training_goes_on_from_a_dcp_folder(run, tmp_path):
+    state, fresh = job(2), job(0)
+    run.save(1, {**state, "pair": (torch.ones(2), 3)})
+    run.export(1, tmp_path / "dcp", format="dcp")
+
+    weights, moments = get_state_dict(fresh["model"], fresh["optim"])
+    loaded = {"model": weights, "optim": moments, "sched": fresh["sched"].state_dict(), "pair": ()}
+    dcp.load(loaded, checkpoint_id=tmp_path / "dcp")
+    assert_same(loaded["pair"], (torch.ones(2), 3))
+    set_state_dict(
+        fresh["model"], fresh["optim"], model_state_dict=weights, optim_state_dict=loaded["optim"]
+    )
+    fresh["sched"].load_state_dict(loaded["sched"])
+    assert_same(advance(fresh, 3), advance(state, 3))
+
+
+def test_values_become_what_the_safe_loader_takes(store, tmp_path):
+    generator = torch.Generator().manual_seed(3)
+    state = {
+        "args": argparse.Namespace(out=Path("a/b"), rate=np.float32(0.5), big=1 << 70),
+        "recent": collections.deque([1, 2], 2),
+        "counts": collections.defaultdict(int, {3: b"x", 4: b""}),
+        "sets": [{1}, frozenset([2])],
+        "array": np.arange(3),
+        "empty": [torch.zeros(0), torch.zeros(0, 2)],
+        "generator": generator,
+        "python": random.Random(1),
+        "rng": chunkpoint.RNG,
+        "cursor": chunkpoint.PerRank(7),
+        "object": Exception(),
+    }
+    with chunkpoint.open(store, allow_pickle=True) as run:
+        run.save(1, state)
+        with pytest.warns(chunkpoint.CheckpointWarning, match="None for object"):
+            run.export(1, tmp_path / "state.pt")
+    saved = torch.load(tmp_path / "state.pt", weights_only=True)
+    assert saved["args"] == {"out": "a/b", "rate": 0.5, "big": 1 << 70}
+    assert (saved["recent"], saved["cursor"], saved["counts"]) == ([1, 2], [7], {3: b"x", 4: b""})
+    assert saved["python"] == random.Random(1).getstate()
+    assert_same(saved["empty"], state["empty"])
+    assert_same([saved["array"], saved["generator"]], [torch.arange(3), generator.get_state()])
+
+
+def test_a_part_is_selected_stripped_and_cast(run, tmp_path):
+    state = job(1)
+    run.save(1, state)
+    run.export(1, tmp_path / "all.pth", dtype="bf16")
+    moments = torch.load(tmp_path / "all.pth")["optim"]["state"][0]
+    assert (moments["exp_avg"].dtype, moments["step"].dtype) == (torch.bfloat16, torch.float32)
+    for part, prefix in ((state["model"], "model."), (state["model"][1], "model.1.")):
+        path = tmp_path / f"{prefix}bin"
+        run.export(1, path, only=prefix, strip=prefix, dtype=torch.float64)
+        assert_same(torch.load(path), part.double().state_dict())
+    with pytest.raises(chunkpoint.NotFoundError, match="starts with 'net"):
+        run.export(1, tmp_path / "none.pt", only="net.")
+
+
+def test_a_delta_takes_the_rest_from_a_chain_of_bases(run, tmp_path):
+    model = job(1)["model"]
+    run.save(0, {"net": model})
+    for step, layer in ((1, model[0]), (2, model[2])):
+        model.requires_grad_(False)
+        torch.nn.init.normal_(layer.requires_grad_().weight)
+        run.save(step, {"model": chunkpoint.Trainable(model)}, base=f"run@{step - 1}")
+    for name, read in (("a.pt", torch.load), ("a.safetensors", load_file)):
+        run.export(2, tmp_path / name, strip="model.")
+        assert set(read(tmp_path / name)) == {"2.weight", "2.bias"}
+        run.export(2, tmp_path / name, strip="model.", with_base=True, overwrite=True)
+        assert_same(read(tmp_path / name), model.state_dict())
+        run.export(
+            2, tmp_path / name, only="model.1.", strip="model.1.", with_base=True, overwrite=True
+        )
+        assert_same(read(tmp_path / name), model[1].state_dict())
+
+
+@pytest.mark.parametrize("format", ["pt", "dcp"])
+def test_the_destination_changes_only_when_the_export_is_whole(format, run, store, tmp_path):
+    def files():
+        return {path: path.read_bytes() for path in place.rglob("*") if path.is_file()}
+
+    place = tmp_path / "place"
+    for step in (1, 2):
+        run.save(step, {"w": torch.rand(1 << 16)})
+        run.export(step, place / "out", format=format, overwrite=True)
+    before = files()
+    with pytest.raises(chunkpoint.ExistsError, match="exists already"):
+        run.export(1, place / "out", format=format)
+    with pytest.raises(chunkpoint.ExistsError, match=r"not a DCP folder|is a folder"):
+        run.export(1, place, format=format, overwrite=True)
+
+    for pack in store.glob("saves/*/pack-*"):
+        if (size := pack.stat().st_size) > 1 << 16:
+            with pack.open("r+b") as file:
+                file.seek(size // 2)
+                file.write(bytes(64))
+    with pytest.raises(chunkpoint.CorruptError, match='"w"'):
+        run.export(1, place / "out", format=format, overwrite=True)
+    assert files() == before and [path.name for path in place.iterdir()] == ["out"]

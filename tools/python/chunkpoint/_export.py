@@ -1,0 +1,101 @@
+"""Exporting a checkpoint. The engine writes safetensors, and _torch_export.py PyTorch's formats."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from . import _library as c
+from . import _options, _torch_export
+from ._engine import Stored, finish, opened, take_list
+from ._errors import InvalidError, NotFoundError
+from ._library import create, lib, text
+from ._session import Session
+from ._tensors import CODES
+from ._tree import Only, Selection
+
+Format = Literal["safetensors", "transformers", "peft", "pt", "dcp"]
+_ENGINE_FORMATS = {None: 0, "safetensors": 1, "transformers": 2, "peft": 3}
+_TORCH_ENDINGS = (".pt", ".pth", ".bin", ".ckpt")
+_SHORT_DTYPES = {"bf16": "bfloat16"} | {
+    f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)
+}
+
+
+def float_code(dtype: Any) -> int:
+    """0 for None."""
+    name = str(getattr(dtype, "__name__", dtype)).lower().removeprefix("torch.")
+    name = _SHORT_DTYPES.get(name, name)
+    if dtype is not None and name not in _SHORT_DTYPES.values():
+        raise InvalidError(f"dtype must be float16, bfloat16, float32 or float64, not {dtype!r}")
+    return CODES.get(name, 0)
+
+
+def _is_torch_file(stored: Stored, destination: str) -> bool:
+    """A file that was imported as it is comes back as it is."""
+    named = destination.lower().endswith(_TORCH_ENDINGS) and not os.path.isdir(destination)
+    return named and any(entry.kind == c.TENSOR for entry in stored.entries.values())
+
+
+@contextmanager
+def _opened_alone(session: Session, ref: bytes) -> Iterator[tuple[Stored, Any]]:
+    """The checkpoint and the store that has it, without a word to the other ranks."""
+    address = take_list(create(lib.ckpt_run_resolve, session.run, ref, 0))[0].address.encode()
+    store = session.store
+    try:
+        handle = create(lib.ckpt_checkpoint_open, store, address)
+    except NotFoundError:
+        if not (store := session.mirror):
+            raise
+        handle = create(lib.ckpt_checkpoint_open, store, address)
+    with opened(handle) as stored:
+        yield stored, store
+
+
+def export(
+    session: Session,
+    ref: bytes,
+    destination: str | os.PathLike[str],
+    *,
+    format: Format | None,
+    only: Only,
+    strip: str | None,
+    dtype: Any,
+    max_shard_size: _options.Size | None,
+    with_base: bool,
+    overwrite: bool,
+) -> None:
+    if format not in (*_ENGINE_FORMATS, *_torch_export.WRITERS):
+        raise InvalidError(
+            f'format must be "safetensors", "transformers", "peft", "pt" or "dcp", not {format!r}'
+        )
+    destination = os.path.expanduser(_options.path(destination, "the destination"))
+    prefixes = Selection(only).only or ()
+    names = [text(prefix, "a prefix") for prefix in prefixes]
+    options = c.ExportOptions(
+        flags=c.EXPORT_OVERWRITE * bool(overwrite) | c.EXPORT_WITH_BASE * bool(with_base),
+        only=_options.array(ctypes.c_char_p, names),
+        only_count=len(names),
+        strip=None if strip is None else text(strip, "strip"),
+        dtype=float_code(dtype),
+        max_shard_bytes=_options.size(max_shard_size, "max_shard_size"),
+    )
+    with _opened_alone(session, ref) as (stored, store):
+        if format is None and _is_torch_file(stored, destination):
+            format = "pt"
+        if format in _ENGINE_FORMATS:
+            options.format = _ENGINE_FORMATS[format]
+            address = text(destination, "the destination")
+            finish(
+                create(lib.ckpt_checkpoint_export, stored.handle, address, ctypes.byref(options))
+            )
+            return
+        if options.max_shard_bytes:
+            raise InvalidError(f"the format {format} has no shards: leave out the shard size")
+        job = _torch_export.Job(
+            str(format), destination, prefixes, strip or "", options.dtype, with_base, overwrite
+        )
+        _torch_export.write(stored, store, job, session.notes.append)

@@ -1,0 +1,111 @@
+"""A PEFT model's adapter folders, as save_pretrained writes them, without touching its data."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import warnings
+from typing import Any
+
+from ._modules import Weight
+from ._tensors import derives, torch
+
+FORMAT = "peft"
+_TRUNK = "base_model.model."
+_COMPUTED = (
+    "PEFT computes its saved form: load the checkpoint into the model, and call save_pretrained"
+)
+
+
+def _is_wrapper(model: Any) -> bool:
+    return derives(type(model), "peft.peft_model", "PeftModel")
+
+
+def has_adapters(model: Any) -> bool:
+    """transformers' own add_adapter leaves a model of its old class."""
+    return _is_wrapper(model) or bool(vars(model).get("peft_config"))
+
+
+def _prompt_tensors(adapter: str, weights: dict[str, Weight]) -> dict[str, str]:
+    prefix = f"prompt_encoder.{adapter}."
+    if [name for name in weights if name.startswith(prefix)] != [prefix + "embedding.weight"]:
+        raise ValueError(_COMPUTED)
+    copied = f".modules_to_save.{adapter}."
+    heads = {name.replace(copied, "."): name for name in weights if copied in name}
+    return {"prompt_embeddings": prefix + "embedding.weight", **heads}
+
+
+def _has_new_vocabulary(model: Any, config: Any) -> bool:
+    """PEFT would ask the Hub, which a save must not wait for."""
+    size = getattr(getattr(model, "config", None), "vocab_size", None)
+    if not size or not config.base_model_name_or_path:
+        return False
+    find = importlib.import_module("transformers.utils").cached_file
+    try:
+        path = find(config.base_model_name_or_path, "config.json", local_files_only=True)
+        with open(path, encoding="utf-8-sig") as file:
+            return bool(json.load(file).get("vocab_size", size) != size)
+    except (OSError, ValueError, TypeError):
+        return False
+
+
+def _tensors(model: Any, adapter: str, weights: dict[str, Weight]) -> dict[str, str]:
+    """By their names on disk. PEFT chooses and renames stand-ins, which lead back to the names."""
+    config = model.peft_config[adapter]
+    if config.is_prompt_learning:
+        return _prompt_tensors(adapter, weights)
+    if any("_tp_info" in vars(part) for part in model.modules()):  # asking would be a collective
+        raise ValueError(_COMPUTED)
+    stand_ins = {name: torch().empty(w.shape, device="meta") for name, w in weights.items()}
+    names = {id(tensor): name for name, tensor in stand_ins.items()}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        chosen = importlib.import_module("peft").get_peft_model_state_dict(
+            model,
+            dict(stand_ins),
+            adapter,
+            save_embedding_layers=_has_new_vocabulary(model, config),
+        )
+    if not all(id(tensor) in names for tensor in chosen.values()):
+        raise ValueError(_COMPUTED)
+    return {written: names[id(tensor)] for written, tensor in chosen.items()}
+
+
+def _config_text(model: Any, adapter: str) -> str:
+    settings = {**model.peft_config[adapter].to_dict(), "inference_mode": True}
+    base = model.get_base_model() if _is_wrapper(model) else model
+    if not settings.get("base_model_name_or_path"):
+        settings["base_model_name_or_path"] = vars(base).get("name_or_path") or None
+    if settings.get("task_type") is None:
+        kind = next(kind for kind in type(base).__mro__ if not kind.__name__.startswith("FSDP"))
+        settings["auto_mapping"] = {
+            "base_model_class": kind.__name__,
+            "parent_library": kind.__module__,
+        }
+    return json.dumps(settings, indent=2, sort_keys=True, default=sorted) + "\n"
+
+
+def describe(model: Any, weights: dict[str, Weight], saved: set[str] | None) -> dict[str, Any]:
+    """With `saved`, only the adapters that are being trained."""
+    trained = {n for n, w in weights.items() if w.is_trained} if saved is None else saved
+    own = {name: _tensors(model, name, weights) for name in model.peft_config}
+    active = [name for name, tensors in own.items() if not trained.isdisjoint(tensors.values())]
+    # Parameters that were unfrozen by hand: PEFT would not save them, but it loads them.
+    claimed = {weights[name].identity for tensors in own.values() for name in tensors.values()}
+    others = {
+        name: name
+        for name, weight in weights.items()
+        if name in trained and weight.is_parameter and weight.identity not in claimed
+    }
+    adapters = list(own) if saved is None else active
+    if not adapters:
+        raise ValueError("none of its adapters was being trained")
+    node: dict[str, Any] = {"files": {}, "weights": {}}
+    for name in adapters:
+        folder = "" if name == "default" or len(adapters) == 1 else f"{name}/"
+        tensors = {**(others if name in active else {}), **own[name]}
+        if not _is_wrapper(model):
+            tensors = {_TRUNK + written: member for written, member in tensors.items()}
+        node["files"][folder + "adapter_config.json"] = _config_text(model, name)
+        node["weights"][folder + "adapter_model"] = tensors
+    return node

@@ -1,0 +1,249 @@
+"""Writing a checkpoint as a torch.save file or a torch.distributed.checkpoint folder.
+
+PyTorch does the encoding, and is handed each tensor only when it is about to write it."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pickle
+import secrets
+import shutil
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from . import _guards, _models, _tree
+from . import _library as c
+from ._engine import Stored, opened
+from ._errors import ExistsError, InvalidError, MismatchError, NotFoundError, as_error, some
+from ._foreign import opened_weights
+from ._library import create, lib
+from ._restore import finder
+from ._tensors import torch
+from ._torch_state import State, storage_key
+from ._tree import Ref, Selection
+
+if TYPE_CHECKING:
+    from ._command import Request
+
+Read = Callable[[Sequence[int]], Iterator[Any]]
+
+
+class Job(NamedTuple):
+    format: str
+    destination: str
+    only: Sequence[str]
+    strip: str
+    dtype: int
+    with_base: bool
+    overwrite: bool
+
+
+class _Records(list[tuple[str, Any, int]]):
+    """Stands where torch.save expects its archive."""
+
+    def write_record(self, name: str, data: Any, size: int) -> None:
+        self.append((name, data, size))
+
+
+def _write_pt(path: Path, state: Any, origins: Any, read: Read) -> None:
+    records = _Records()
+    serialization = torch().serialization
+    serialization._save(state, records, pickle, serialization.DEFAULT_PROTOCOL, False)
+    keys = [getattr(data, "_cdata", 0) for _, data, _ in records]
+    tensors = read([key for key in keys if key in origins])
+    # Given a path, PyTorch would name the archive's folder after it, and hide why a write failed.
+    with path.open("xb") as file, serialization._open_zipfile_writer(file) as archive:
+        for key, (name, data, size) in zip(keys, records):
+            archive.write_record(
+                name, next(tensors).untyped_storage() if key in origins else data, size
+            )
+
+
+def _write_dcp(path: Path, state: Any, origins: Any, read: Read) -> None:
+    if not isinstance(state, dict):
+        raise InvalidError("a DCP folder holds a dict, and the saved state is not one")
+    dcp = importlib.import_module("torch.distributed.checkpoint")
+    lent: list[Any] = []
+
+    def transform_object(_: Any, item: Any, value: Any) -> Any:
+        # The writer keeps every tensor until its file ends, so the last one is emptied here.
+        while lent:
+            lent.pop().set_()
+        if isinstance(value, torch().Tensor) and storage_key(value) in origins:
+            lent.extend(read([storage_key(value)]))
+            return lent[0]
+        return dcp.DefaultSavePlanner.transform_object(planner, item, _filled(value, origins, read))
+
+    kind = type("Planner", (dcp.DefaultSavePlanner,), {"transform_object": transform_object})
+    planner = kind()
+    writer = dcp.FileSystemWriter(path, thread_count=1, per_thread_copy_ahead=0)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            dcp.save(state, storage_writer=writer, planner=planner, no_dist=True)
+    except dcp.CheckpointException as wrapped:
+        raise next(iter(wrapped.failures.values()))[0] from None
+
+
+def _filled(value: Any, origins: Any, read: Read) -> Any:
+    """DCP pickles a tuple whole, with any tensors in it."""
+    if isinstance(value, torch().Tensor):
+        return next(read([storage_key(value)])) if storage_key(value) in origins else value
+    if type(value) in (tuple, list):
+        return type(value)(_filled(item, origins, read) for item in value)
+    if isinstance(value, dict):
+        return type(value)({key: _filled(item, origins, read) for key, item in value.items()})
+    return value
+
+
+WRITERS = {"pt": _write_pt, "dcp": _write_dcp}
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _check_way(final: Path, job: Job) -> None:
+    if job.format == "dcp" and final.is_dir():
+        names = sorted(os.listdir(final))
+        if others := [n for n in names if n != ".metadata" and not n.endswith(".distcp")]:
+            raise ExistsError(f"{final} is not a DCP folder: it holds {some(others)}")
+        if not names:
+            return
+    elif final.is_dir() or (job.format == "dcp" and final.exists()):
+        raise ExistsError(
+            f"{final} is in the way: it is a {'folder' if final.is_dir() else 'file'}"
+        )
+    if final.exists() and not job.overwrite:
+        raise ExistsError(f"{final} exists already: overwrite it, or choose another place")
+
+
+@contextmanager
+def _drafting(job: Job) -> Iterator[Path]:
+    """A path to write to, which takes the destination's place once it is whole and durable."""
+    if "://" in job.destination:
+        raise InvalidError(
+            f"the format {job.format} is written to a path, not to {job.destination}"
+        )
+    final = Path(os.path.realpath(job.destination))
+    _check_way(final, job)
+    hidden = final.parent / f".chunkpoint-export-{secrets.token_hex(8)}"
+    hidden.mkdir(parents=True)
+    draft, old = hidden / "new", hidden / "old"
+    try:
+        yield draft
+        _sync(draft)
+        _check_way(final, job)
+        if final.is_dir():
+            final.rename(old)
+        draft.replace(final)
+        _sync(final.parent)
+    finally:
+        if old.exists() and not final.exists():
+            old.rename(final)
+        shutil.rmtree(hidden, ignore_errors=True)
+
+
+def _bases(stack: ExitStack, stored: Stored, store: Any) -> Iterator[Stored]:
+    """Nearest first."""
+    while base := _guards.base_of(stored):
+        if base.path:
+            if _guards.identify(None, Path(base.path)).sha256 != base.sha256:
+                raise MismatchError(f"the base {base.path} has changed since {stored.label}")
+            yield stack.enter_context(opened_weights(base.path))
+            return
+        handle = create(lib.ckpt_checkpoint_open, store, str(base.address).encode())
+        stored = stack.enter_context(opened(handle))
+        yield stored
+
+
+def _find_frozen(state: State, stored: Stored, bases: Iterator[Stored]) -> None:
+    """Looks in the bases as a resume does."""
+    lacking = {
+        module.removesuffix("."): {
+            name: note for name, note in notes.items() if state.selection.takes(module + name)
+        }
+        for module, notes in _models.frozen_of(stored).items()
+    }
+    while any(lacking.values()):
+        base = next(bases, None)
+        if base is None:
+            names = [_tree.join(module, name) for module in lacking for name in lacking[module]]
+            raise NotFoundError(f"no base of {stored.label} has {some(names)}")
+        root = _tree.read_root(base)
+        for module, notes in lacking.items():
+            find = finder(root, module, list(notes))
+            for name, note in list(notes.items()):
+                found: Ref | None = next(
+                    filter(None, map(find, [name, *note.get("tied", ())])), None
+                )
+                if found is None:
+                    continue
+                shape = list(base.entry(c.TENSOR, found.name).shape)
+                if shape != note["shape"]:
+                    raise MismatchError(
+                        f"{name} has the shape {note['shape']}, but {shape} in the base"
+                    )
+                dtype = lib.ckpt_dtype_parse(notes.pop(name)["dtype"].encode())
+                state.frozen.setdefault(module, {})[name] = (found, dtype)
+
+
+def write(
+    stored: Stored,
+    store: Any,
+    job: Job,
+    warn: Callable[[str], Any],
+    progress: Callable[[int, int], Any] = lambda *_: None,
+) -> None:
+    state = State(Selection(job.only or None), job.dtype, by_name=job.format == "dcp")
+    done = total = 0
+
+    def read(keys: Sequence[int]) -> Iterator[Any]:
+        nonlocal done
+        for key, tensor in zip(keys, state.read(keys)):
+            done += state.origins[key][1].entry.size
+            progress(done, total)
+            yield tensor
+
+    try:
+        with ExitStack() as stack, _drafting(job) as draft:
+            if job.with_base:
+                _find_frozen(state, stored, _bases(stack, stored, store))
+            tree = state.make(_tree.read_root(stored), job.strip)
+            total = sum(origin.entry.size for _, origin in state.origins.values())
+            WRITERS[job.format](draft, tree, state.origins, read)
+    except Exception as cause:
+        error = as_error(cause)
+        raise error from error.__cause__
+    if state.left_out:
+        warn(f"wrote None for {some(state.left_out)}: pickled objects are not exported")
+
+
+def run_for_command(request: Request) -> dict[str, Any]:
+    started = time.perf_counter()
+    job = Job(
+        request.text("format"),
+        request.text("destination"),
+        request.texts("only"),
+        request.text("strip"),
+        request.number("dtype"),
+        bool(request.number("with_base")),
+        bool(request.number("overwrite")),
+    )
+    with request.store(request.text("store")) as store:
+        handle = create(lib.ckpt_checkpoint_open, store, os.fsencode(request.text("address")))
+        with opened(handle) as stored:
+            write(stored, store, job, lambda text: request.reply(warning=text), request.progress)
+    root = Path(job.destination)
+    paths = sorted(root.iterdir()) if root.is_dir() else [root]
+    files = [{"path": str(path), "bytes": path.stat().st_size} for path in paths]
+    return {"files": files, "seconds": time.perf_counter() - started}

@@ -1,0 +1,169 @@
+"""A checkpoint as the state that PyTorch's own formats hold: containers, plain values that its
+weights_only loader takes, and tensors whose data is read only as it is written."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import random
+import types
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import _geometry, _rng, _tensors
+from . import _library as c
+from ._build import Build, Pending
+from ._engine import Entry, Stored
+from ._errors import InvalidError
+from ._tensors import CODES, torch
+from ._transfer import Transfer
+from ._tree import Ref, Selection, join
+
+WAVE_BYTES = 64 << 20  # small tensors are read together, up to this much
+_FLOATS = {CODES[name] for name in ("float16", "bfloat16", "float32", "float64")}
+
+
+class Origin(NamedTuple):
+    stored: Stored
+    entry: Entry
+
+
+class State(Build):
+    """Its tensors are address space that is never touched, and so take no memory. `read` gives
+    their values. With `by_name`, optimizers are keyed as torch.distributed.checkpoint's
+    get_state_dict keys them, and else by position."""
+
+    def __init__(self, selection: Selection, dtype: int, by_name: bool) -> None:
+        super().__init__(selection, allow_pickle=False)
+        self.origins: dict[int, tuple[Any, Origin]] = {}
+        self.left_out: list[str] = []
+        self.frozen: dict[str, dict[str, tuple[Ref, int]]] = {}  # by module, with their dtypes
+        self._dtype, self._by_name = dtype, by_name
+        self._modules: list[str] = []
+
+    def make(self, root: Ref, strip: str) -> Any:
+        refs = list(root.walk())
+        self._modules = [ref.name for ref in refs if ref.type == "module"]
+        if not self.frozen:
+            self.selection.index(root)  # fails if `only` takes nothing
+        pending = self.build("", root)
+        self.transfer.read_values()
+        state = _plain(pending())
+        if not strip:
+            return state
+        pairs = list(_stripped(state, "", strip))
+        stripped = dict(pairs)
+        if len(stripped) != len(pairs):
+            raise InvalidError(f"stripping {strip!r} gives two parts of the state one name")
+        return stripped
+
+    def build(self, path: str, ref: Ref, like: Any = None, device: Any = None) -> Pending:
+        if ref.unwrapped().type == "pickle":
+            self.left_out.append(path)
+            return lambda: None
+        pending = super().build(path, ref)
+        if ref.type == "optimizer":
+            return lambda: self._optimizer(pending())
+        if ref.type != "module" or ref.name not in self.frozen:
+            return pending
+        frozen = {
+            name: self._stand_in(found, dtype)
+            for name, (found, dtype) in self.frozen[ref.name].items()
+            if self.selection.takes(join(ref.name, name))
+        }
+        return lambda: {**frozen, **pending()}
+
+    def _tensor(self, path: str, ref: Ref, device: Any) -> Pending:
+        tensor = self._stand_in(ref, ref.stored.entry(c.TENSOR, ref.name, ref.rank).dtype)
+        return lambda: tensor
+
+    def _stand_in(self, ref: Ref, dtype: int) -> Any:
+        entry = ref.stored.entry(c.TENSOR, ref.name, ref.rank)
+        is_count = not entry.shape and ref.name.endswith(".step")  # bfloat16 counts only to 256
+        if self._dtype and dtype in _FLOATS and not is_count:
+            dtype = self._dtype
+        tensor = torch().empty(entry.shape, dtype=_tensors.torch_dtype(dtype), device="cpu")
+        self.origins[storage_key(tensor)] = (tensor, Origin(ref.stored, entry))
+        return tensor
+
+    def _optimizer(self, built: dict[str, Any]) -> dict[str, Any]:
+        if "param_groups" not in built:  # `only` took a part of it
+            return built
+        names = [name for group in built["param_groups"] for name in group["params"]]
+        keys: dict[str, Any] = {name: position for position, name in enumerate(names)}
+        if self._by_name:
+            homes = [f"{m}." for m in self._modules if all(n.startswith(f"{m}.") for n in names)]
+            keys = {name: name.removeprefix(max(homes, key=len, default="")) for name in names}
+        extra = built.get("extra", {})
+        states = {keys[name]: state for name, state in built.get("state", {}).items()}
+        return {
+            **extra,
+            "state": {**extra.get("state", {}), **states},
+            "param_groups": [
+                {**group, "params": [keys[name] for name in group["params"]]}
+                for group in built["param_groups"]
+            ],
+        }
+
+    def read(self, keys: Sequence[int]) -> Iterator[Any]:
+        """The tensors of these storage keys, a wave at a time."""
+        transfer, wave, size = Transfer(), deque[Any](), 0
+        for index, key in enumerate(keys, 1):
+            like, origin = self.origins[key]
+            wave.append(torch().empty_like(like))
+            transfer.tensor(*origin, wave[-1], _geometry.whole(origin.entry.shape))
+            size += origin.entry.size
+            if size >= WAVE_BYTES or index == len(keys):
+                transfer.read_data()
+                transfer, size = Transfer(), 0
+                while wave:
+                    yield wave.popleft()
+
+
+def storage_key(tensor: Any) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _stripped(value: Any, path: str, prefix: str) -> Iterator[tuple[Any, Any]]:
+    """What is under the prefix comes to the top. The rest keeps its whole name."""
+    if not isinstance(value, (dict, list, tuple)):
+        raise InvalidError(f"stripping {prefix!r} leaves {path!r} without a name")
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        name = join(path, str(key))
+        if prefix.startswith(f"{name}.") or prefix == name:
+            yield from _stripped(item, name, prefix)
+        elif f"{path}." == prefix or path == prefix:
+            yield key, item
+        else:
+            yield name.removeprefix(prefix), item
+
+
+def _plain(value: Any) -> Any:
+    """The nearest value that torch.load takes with weights_only."""
+    kind = type(value)
+    if kind is bytes and not value:  # pickled as a call of bytes(), which the loader refuses
+        return bytearray()
+    if value is None or kind in (bool, int, float, complex, str, bytes, bytearray):
+        return value
+    if isinstance(value, (torch().Tensor, torch().dtype, torch().device, torch().Size)):
+        return value
+    if isinstance(value, (argparse.Namespace, types.SimpleNamespace)):
+        return _plain(vars(value))
+    if isinstance(value, dict):
+        items = {_plain(key): _plain(item) for key, item in value.items()}
+        return kind(items) if kind in (OrderedDict, Counter) else items
+    if isinstance(value, (list, tuple, set, frozenset, deque, range)):
+        made = {tuple: tuple, set: set, frozenset: tuple}.get(kind, list)
+        return made(map(_plain, value))
+    if isinstance(value, (np.ndarray, np.generic)):
+        return _plain(value.tolist())
+    if isinstance(value, io.BytesIO):
+        return _plain(value.getvalue())
+    if isinstance(value, (torch().Generator, random.Random)):
+        return value.get_state() if isinstance(value, torch().Generator) else value.getstate()
+    if _rng.sort_of(kind):
+        return _plain(_rng.get_state(value))
+    return str(value)  # paths, dates, decimals and the like
