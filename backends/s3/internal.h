@@ -35,6 +35,7 @@ typedef struct s3_exchange {
     http_request http;   /* the method, the body, and the range to read */
     const char *expects; /* the root element of a good reply, if that is XML */
     bool has_checksum;   /* among its headers */
+    bool puts_object;    /* whole, so that it can be sent again */
 
     http_response reply;
     const xml_node *xml;

@@ -5,7 +5,9 @@
 #include <string.h>
 
 enum {
-    FIRST_CONTACT_MS = 1000 /* a server that has never answered is more likely a wrong address */
+    FIRST_CONTACT_MS = 1000, /* a server that has never answered is more likely a wrong address */
+    FOLDER_RETRIES = 5,      /* which hold up a true denial by 0.3 s at most */
+    FOLDER_FIRST_DELAY_MS = 10
 };
 
 #define CHECK_KEYS "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the AWS profile"
@@ -178,6 +180,27 @@ static int change_keys(bool *changed, s3_store *store, const s3_exchange *x, aws
     return CKPT_OK;
 }
 
+/* MinIO keeps a prefix as a folder, and removes the folder with its last object. An object that is
+ * being made there at that moment is refused, in words that cannot be told from a true denial. */
+static bool may_have_lost_its_folder(const s3_exchange *x)
+{
+    return x->puts_object &&
+           (strcmp(x->code, "AccessDenied") == 0 || strcmp(x->code, "NoSuchKey") == 0);
+}
+
+static int transmit_past_removals(s3_store *store, s3_exchange *x, const aws_region *region,
+                                  const aws_keys *keys, const ckpt_call *call)
+{
+    int64_t delay_ms = FOLDER_FIRST_DELAY_MS;
+    for (unsigned retries = 0;; retries++) {
+        TRY(transmit(store, x, region, keys, call));
+        if (!may_have_lost_its_folder(x) || retries == FOLDER_RETRIES ||
+            ckpt_call_remaining_ms(call) <= delay_ms)
+            return CKPT_OK;
+        TRY(backoff_sleep(&delay_ms, INT32_MAX, call ? call->cancel : NULL));
+    }
+}
+
 static int converse(s3_store *store, s3_exchange *x, const ckpt_call *call)
 {
     aws_keys keys;
@@ -189,7 +212,7 @@ static int converse(s3_store *store, s3_exchange *x, const ckpt_call *call)
     pthread_mutex_unlock(&store->lock);
 
     for (bool moved = false, changed = false;;) {
-        TRY(transmit(store, x, &region, &keys, call));
+        TRY(transmit_past_removals(store, x, &region, &keys, call));
         if (went_well(x)) {
             store->has_answered = true;
             return CKPT_OK;

@@ -131,6 +131,9 @@ static int complete(s3_store *store, const upload *u, const buffer *list, bool i
     int rc = s3_send(store, &x, call);
     if (rc == CKPT_EEXISTS || strcmp(x.code, "NoSuchUpload") == 0)
         rc = recognize(store, u, rc, call);
+    else if (strcmp(x.code, "AccessDenied") == 0) /* MinIO has by now forgotten the parts */
+        rc = fail(rc, "%s; or the prefix was being emptied at that moment: try again",
+                  ckpt_error_message());
     else if (if_absent)
         rc = s3_doubt(&x, rc);
     s3_exchange_free(&x);

@@ -34,6 +34,7 @@ static int put_whole(s3_store *store, const char *key, const ckpt_bytes *parts, 
                      .headers = {{"if-none-match", if_absent ? "*" : NULL},
                                  {CHECKSUM_HEADER, crc ? crc->base64 : NULL}},
                      .has_checksum = crc != NULL,
+                     .puts_object = true,
                      .http = {.method = "PUT", .parts = parts, .part_count = count}};
     int rc = s3_send(store, &x, call);
     rc = if_absent ? s3_doubt(&x, rc) : rc;

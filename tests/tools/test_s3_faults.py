@@ -54,6 +54,24 @@ def test_passing_errors_are_retried(cli, store, add, s3_proxy, fault):
     assert [rule.fired for rule in rules] == [2] * len(kinds)
 
 
+@pytest.mark.parametrize("fault", [error(403, "AccessDenied"), error(404, "NoSuchKey")])
+def test_a_put_whose_folder_is_removed_under_it_is_sent_again(cli, store, add, s3_proxy, fault):
+    kinds = ["PUT .*probe", "PUT .*chunkpoint.store", RECORD, "PUT .*/root"]
+    rules = [s3_proxy.on(kind, fault, times=2) for kind in kinds]
+    add("sft@1")
+    assert [rule.fired for rule in rules] == [2] * len(kinds)
+    cli("verify", store, "sft@1")
+
+
+def test_a_true_denial_ends_after_a_few_requests(cli, store, add, s3_proxy, make_safetensors):
+    add("sft@1")
+    writes = s3_proxy.on("PUT ", error(403, "AccessDenied"), times=ALWAYS)
+    assert "s3:PutObject" in cli.fails("import", make_safetensors(), store, "sft@2")
+    reads = s3_proxy.on("GET ", error(403, "AccessDenied"), times=ALWAYS)
+    assert "s3:GetObject" in cli.fails("ls", store)
+    assert (writes.fired, reads.fired) == (6, 1)
+
+
 def test_retry_after_is_honoured(add, steps, s3_proxy):
     add("sft@1")
     times = []
@@ -338,7 +356,11 @@ def test_an_upload_survives_an_error_inside_a_200_and_a_lost_reply(large_export,
     assert len(s3_proxy.seen("partNumber=1")) == 1
 
 
-def test_a_failed_upload_leaves_nothing(large_export, s3_proxy):
-    s3_proxy.on(r"POST .*\?uploadId", error(200, "InvalidPart"), times=ALWAYS)
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [(error(200, "InvalidPart"), "InvalidPart"), (error(403, "AccessDenied"), "being emptied")],
+)
+def test_a_failed_upload_leaves_nothing(large_export, s3_proxy, fault, words):
+    s3_proxy.on(r"POST .*\?uploadId", fault, times=ALWAYS)
     done, exists = large_export(status=1)
-    assert "InvalidPart" in done.stderr and not exists
+    assert words in done.stderr and not exists
