@@ -38,6 +38,7 @@ def test_every_target_is_reported(outcome):
         ("load", 1.2, None): 2,
         ("size", None, 0.85): 1,
         ("size", None, 0.68): 1,
+        ("lora", None, 0.1): 1,
         ("memory", None, 512): 2,
         ("catalog", None, 2): 7,
         ("python", 1.25, None): 1,
@@ -91,6 +92,6 @@ def test_an_unknown_section_is_refused_with_the_known_ones():
     done = subprocess.run([BENCH, "speed"], capture_output=True, text=True, check=False)
     assert done.returncode == 2
     assert (
-        "no section speed; there are catalog, load, memory, python, ranks, s3, save, size"
+        "no section speed; there are catalog, load, lora, memory, python, ranks, s3, save, size"
         in done.stderr
     )
