@@ -1,0 +1,139 @@
+"""The programs in tools/examples do what they say, under torchrun."""
+
+import importlib
+import multiprocessing
+import os
+import shutil
+import signal
+import threading
+import time
+from pathlib import Path
+
+import chunkpoint
+import gloo_ranks
+import pytest
+from huggingface_hub import snapshot_download
+from states import assert_same
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from transformers import AutoModel
+
+EXAMPLES = Path(__file__).resolve().parents[3] / "tools/examples"
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    files = ["model.safetensors", "config.json", "tokenizer*.json"]
+    return Path(snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=files))
+
+
+def torchrun(ranks, example, *arguments):
+    """Its workers are forked, so they need not import PyTorch again."""
+    flags = [f"--nproc-per-node={ranks}", "--run-path", "--start-method=fork"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    script = [str(each) for each in (EXAMPLES / f"{example}.py", *arguments)]
+    importlib.import_module("torch.distributed.run").main([*flags, *rendezvous, *script])
+
+
+def launcher(_, modules, jobs, *arguments):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the ranks would each want a GPU of their own
+    for name in modules:
+        importlib.import_module(name)
+    return jobs(*arguments)
+
+
+def launch(modules, jobs, *arguments):
+    """Calls `jobs` in a process that has imported `modules`, and is safe to fork."""
+    return gloo_ranks.run(0, launcher, modules, jobs, *arguments)[0]
+
+
+def load(store, run, ref="latest", **options):
+    with chunkpoint.open(store, run) as opened:
+        return opened.load(ref, **options)
+
+
+def checkpoints(store, run, **options):
+    with chunkpoint.open(store, run) as opened:
+        return opened.checkpoints(**options)
+
+
+BERT = ["transformers.models.bert.modeling_bert", "transformers.models.auto.tokenization_auto"]
+
+
+def finetuning(folder, base):
+    def job(ranks, store, steps, *more):
+        flags = ["--steps", steps, "--base", base, *more]
+        torchrun(ranks, "finetune_frozen_base", folder / store, *flags)
+
+    AutoModel.from_pretrained(base)  # its first use takes a second, which each worker is spared
+    job(2, "unbroken", 2)
+    job(2, "stopped", 1)
+    job(2, "stopped", 2)
+    with pytest.raises(ChildFailedError, match="batch was 4 and is 8"):
+        job(1, "stopped", 3, "--batch", 8)
+    job(1, "stopped", 3)
+
+
+def test_a_fine_tune_saves_its_delta_and_resumes_on_any_ranks(tmp_path, encoder):
+    launch(BERT, finetuning, tmp_path, encoder)
+    resumed = load(tmp_path / "stopped", "finetune", 2)
+    unbroken = load(tmp_path / "unbroken", "finetune")
+    for part in ("encoder", "head", "optim", "sched", "cursor"):
+        assert_same(resumed[part], unbroken[part])
+    assert {name[: len("encoder.layer.5.")] for name in resumed["encoder"]} == {"encoder.layer.5."}
+    assert load(tmp_path / "stopped", "finetune", only="cursor") == {"cursor": [20]}
+    assert [each.world_size for each in checkpoints(tmp_path / "stopped", "finetune")] == [2, 2, 1]
+
+
+def distilling(folder, teacher):
+    for store, steps in [("unbroken", 8), ("stopped", 4), ("stopped", 8)]:
+        flags = ["--steps", steps, "--every", 2, "--validate-every", 3, "--teacher", teacher]
+        torchrun(2, "distill_keep_best", folder / store, *flags)
+
+
+def test_a_distillation_resumes_exactly_and_keeps_the_last_and_the_best(tmp_path, encoder):
+    launch([*BERT, "torchdata.stateful_dataloader"], distilling, tmp_path, encoder)
+    parts = ["student.", "critic.", "average.", "optim."]
+    resumed, unbroken = (load(tmp_path / s, "distill", only=parts) for s in ("stopped", "unbroken"))
+    assert_same(resumed, unbroken)
+    every = checkpoints(tmp_path / "stopped", "distill", removed=True)
+    assert [each.step for each in every] == [2, 3, 4, 6, 8]
+    kept = [(each.step, list(each.metrics)) for each in every if each.state == "live"]
+    assert kept == [(3, ["error"]), (6, ["error"]), (8, [])]
+    assert every[-1].parent and every[-1].metadata["steps"] == 8
+
+
+def wait_for(condition):
+    while not condition():  # the launcher has a time limit
+        time.sleep(0.02)
+
+
+def preempt(folder, mirror):
+    wait_for((folder / "logs/loss.txt").exists)
+    workers = multiprocessing.active_children()
+    os.kill(workers[0].pid, signal.SIGTERM)
+    with chunkpoint.open(mirror, "images") as run:
+        next(run.watch(poll=0.02))
+    for worker in workers:
+        worker.kill()
+
+
+def preempted(folder, mirror):
+    scheduler = threading.Thread(target=preempt, args=(folder / "lost", mirror))
+    scheduler.start()
+    with pytest.raises(ChildFailedError):
+        torchrun(2, "survive_preemption", folder / "lost", mirror, "--width", 16, "--steps", 10**9)
+    scheduler.join()
+    shutil.rmtree(folder / "lost")
+    steps = ["--steps", checkpoints(mirror, "images")[-1].step + 2]
+    torchrun(2, "survive_preemption", folder / "new", mirror, *steps)
+    torchrun(2, "survive_preemption", folder / "unbroken", folder / "other", "--width", 16, *steps)
+
+
+def test_a_preempted_job_continues_from_its_mirror_on_an_empty_disk(tmp_path, s3_store):
+    launch(["transformers.models.imagegpt.modeling_imagegpt"], preempted, tmp_path, s3_store)
+    requested, final = checkpoints(s3_store, "images")
+    assert (final.parent, final.tags) == (requested.id, ["final"])
+    parts = ["model.", "optim.", "logs"]
+    resumed = load(s3_store, "images", only=parts)
+    assert_same(resumed, load(tmp_path / "other", "images", only=parts))
+    assert len(resumed["logs"]["loss.txt"].splitlines()) == final.step
