@@ -1,7 +1,9 @@
 #include "engine/gpu/gpu.h"
 
 #include <dlfcn.h>
+#include <libgen.h>
 #include <limits.h>
+#include <link.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,22 +16,27 @@ static struct {
     const nccl_calls *nccl;
 } loaded = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
-/* The module lies beside the shared library. For a program that links the static one, it may also
- * be wherever the system keeps libraries. */
+/* The shared library, or the program that links the static one. The loader knows a program only as
+ * argv[0], which need not be a path. */
+static bool find_own_file(char path[PATH_MAX])
+{
+    Dl_info self;
+    struct link_map *object;
+    return dladdr1(&loaded, &self, (void **)&object, RTLD_DL_LINKMAP) &&
+           realpath(*object->l_name ? object->l_name : "/proc/self/exe", path);
+}
+
+/* The module lies beside that file, or wherever the system keeps libraries. */
 static void *open_module(void)
 {
     const char *given = secure_getenv("CHUNKPOINT_GPU_MODULE");
     if (given && *given)
         return dlopen(given, RTLD_NOW | RTLD_LOCAL);
-    Dl_info self;
-    const char *slash = dladdr(&loaded, &self) ? strrchr(self.dli_fname, '/') : NULL;
+    char own[PATH_MAX], path[PATH_MAX];
     void *library = NULL;
-    if (slash) {
-        char path[PATH_MAX];
-        snprintf(path, sizeof path, "%.*s/" GPU_MODULE_FILE, (int)(slash - self.dli_fname),
-                 self.dli_fname);
+    if (find_own_file(own) &&
+        snprintf(path, sizeof path, "%s/" GPU_MODULE_FILE, dirname(own)) < (int)sizeof path)
         library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    }
     return library ? library : dlopen(GPU_MODULE_FILE, RTLD_NOW | RTLD_LOCAL);
 }
 
