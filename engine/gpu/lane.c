@@ -9,6 +9,8 @@ enum {
 
 int lane_open(lane *way, const site *origin, size_t event_count, int64_t timeout_ms)
 {
+    /* A capture may have begun since the pieces were added. */
+    TRY(gpu_check_stream(origin->cuda, origin->stream));
     if (way->cuda && way->device == origin->device && !way->busy)
         return CKPT_OK;
     lane_close(way);
