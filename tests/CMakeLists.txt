@@ -1,11 +1,21 @@
-# One Criterion program holds every C test. It links the library's objects, internals and all.
+# One Criterion program holds every C test but the GPU's. It links the library's objects, internals
+# and all.
 
 pkg_check_modules(CRITERION REQUIRED IMPORTED_TARGET criterion)
 function(add_criterion_program name)
-  add_executable(${name} sanitizers/options.c ${ARGN})
+  add_executable(${name} "${PROJECT_SOURCE_DIR}/tests/sanitizers/options.c" ${ARGN})
   target_link_libraries(${name} PRIVATE chunkpoint_objects PkgConfig::CRITERION)
 endfunction()
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.c backends/*.c catalog/*.c engine/*.c support/*.c)
+file(GLOB sources CONFIGURE_DEPENDS support/*.c)
+add_library(chunkpoint_test_support OBJECT ${sources})
+target_link_libraries(chunkpoint_test_support PUBLIC chunkpoint_objects PkgConfig::CRITERION)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.c backends/*.c catalog/*.c engine/*.c)
 add_criterion_program(chunkpoint_tests ${sources})
+target_link_libraries(chunkpoint_tests PRIVATE chunkpoint_test_support)
 add_criterion_program(chunkpoint_canary sanitizers/canary.c)
+
+if(TARGET chunkpoint_gpu)
+  add_subdirectory(gpu)
+endif()

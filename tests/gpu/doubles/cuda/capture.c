@@ -1,0 +1,109 @@
+/* The capture of graphs, as far as it forbids other calls. No graph is ever launched. */
+#include "tests/gpu/doubles/cuda/internal.h"
+
+#include <stdlib.h>
+
+static _Thread_local enum cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
+
+static bool forbids_this_thread(const cuda_stream *queue)
+{
+    if (queue->capture == cudaStreamCaptureStatusNone ||
+        thread_mode == cudaStreamCaptureModeRelaxed)
+        return false;
+    if (pthread_equal(queue->capturer, pthread_self()))
+        return queue->capture_mode != cudaStreamCaptureModeRelaxed;
+    return queue->capture_mode == cudaStreamCaptureModeGlobal &&
+           thread_mode == cudaStreamCaptureModeGlobal;
+}
+
+cudaError_t capture_check_unsafe(void)
+{
+    cudaError_t error = cudaSuccess;
+    for (cuda_stream *each = all_streams; each; each = each->next)
+        if (forbids_this_thread(each)) {
+            each->capture = cudaStreamCaptureStatusInvalidated;
+            error = cudaErrorStreamCaptureUnsupported;
+        }
+    return error;
+}
+
+/* The capturing stream that work on this one would have to wait for, or NULL. */
+static cuda_stream *implied_capture(const cuda_stream *queue)
+{
+    for (cuda_stream *each = all_streams; each && stream_is_legacy(queue); each = each->next)
+        if (each->device == queue->device && each->is_blocking &&
+            each->capture != cudaStreamCaptureStatusNone)
+            return each;
+    return NULL;
+}
+
+cudaError_t capture_check_legacy(const cuda_stream *queue)
+{
+    cuda_stream *capturing = implied_capture(queue);
+    if (!capturing)
+        return cudaSuccess;
+    capturing->capture = cudaStreamCaptureStatusInvalidated;
+    return cudaErrorStreamCaptureImplicit;
+}
+
+static cudaError_t exchange_mode(enum cudaStreamCaptureMode *mode)
+{
+    enum cudaStreamCaptureMode before = thread_mode;
+    thread_mode = *mode;
+    *mode = before;
+    return cudaSuccess;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode)
+{
+    return CALL(CALL_NO_CONTEXT, exchange_mode(mode));
+}
+
+static cudaError_t describe(const cuda_stream *queue, enum cudaStreamCaptureStatus *status)
+{
+    *status = queue->capture;
+    return implied_capture(queue) ? cudaErrorStreamCaptureImplicit : cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *pCaptureStatus)
+{
+    return CALL(0, describe(stream_find(stream), pCaptureStatus));
+}
+
+static cudaError_t begin(cuda_stream *queue, enum cudaStreamCaptureMode mode)
+{
+    if (stream_is_legacy(queue))
+        return cudaErrorStreamCaptureUnsupported;
+    if (queue->capture != cudaStreamCaptureStatusNone)
+        return cudaErrorIllegalState;
+    queue->capture = cudaStreamCaptureStatusActive;
+    queue->capture_mode = mode;
+    queue->capturer = pthread_self();
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode)
+{
+    return CALL(0, begin(stream_find(stream), mode));
+}
+
+static cudaError_t end(cuda_stream *queue, cudaGraph_t *graph)
+{
+    enum cudaStreamCaptureStatus was = queue->capture;
+    queue->capture = cudaStreamCaptureStatusNone;
+    *graph = was == cudaStreamCaptureStatusActive ? double_alloc(1) : NULL;
+    if (was == cudaStreamCaptureStatusNone)
+        return cudaErrorIllegalState;
+    return *graph ? cudaSuccess : cudaErrorStreamCaptureInvalidated;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *pGraph)
+{
+    return CALL(0, end(stream_find(stream), pGraph));
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph)
+{
+    free(graph);
+    return cudaSuccess;
+}

@@ -1,0 +1,109 @@
+/* Events. A wait or a query means the record that is the event's latest at the time of the call. */
+#include "tests/gpu/doubles/cuda/internal.h"
+
+typedef struct CUevent_st {
+    struct CUevent_st *next;
+    int device;
+    bool of_library, is_destroyed;
+    bool is_captured;
+    bool was_seen_reached;
+    point recorded;
+} cuda_event;
+
+static cuda_event *all_events;
+
+static cuda_event *find(cudaEvent_t handle)
+{
+    for (cuda_event *each = all_events; each; each = each->next)
+        if (each == handle && !each->is_destroyed)
+            return each;
+    double_violation("the event was destroyed, or never made");
+}
+
+static cudaError_t create(cudaEvent_t *handle)
+{
+    cuda_event *made = double_alloc(sizeof *made);
+    *made = (cuda_event){all_events, double_current_device(), .of_library = double_in_library()};
+    if (made->of_library)
+        tally_add(&double_tallies()->events, 0);
+    *handle = all_events = made;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags)
+{
+    (void)flags;
+    return CALL(0, create(event));
+}
+
+static cudaError_t destroy(cuda_event *mark)
+{
+    mark->is_destroyed = true;
+    if (mark->of_library)
+        tally_remove(&double_tallies()->events, 0);
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event)
+{
+    return CALL(CALL_RELEASES, destroy(find(event)));
+}
+
+static cudaError_t record(cuda_event *mark, cuda_stream *queue)
+{
+    if (mark->device != queue->device)
+        return cudaErrorInvalidResourceHandle;
+    cudaError_t error = stream_wait(queue, (point){0});
+    if (error)
+        return error;
+    mark->recorded = stream_end(queue);
+    mark->is_captured = queue->capture != cudaStreamCaptureStatusNone;
+    mark->was_seen_reached = false;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
+{
+    return CALL(0, record(find(event), stream_find(stream)));
+}
+
+static cudaError_t wait_for(cuda_stream *queue, const cuda_event *mark)
+{
+    if (mark->is_captured)
+        double_violation("the wait draws a stream into the capture of a graph");
+    if (queue->capture != cudaStreamCaptureStatusNone) {
+        queue->capture = cudaStreamCaptureStatusInvalidated;
+        return cudaErrorStreamCaptureIsolation;
+    }
+    if (double_in_library() && ++double_tallies()->waits == set.ignored_wait)
+        return cudaSuccess;
+    return stream_wait(queue, mark->recorded);
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags)
+{
+    return CALL(0, flags ? cudaErrorInvalidValue : wait_for(stream_find(stream), find(event)));
+}
+
+/* The answer is from before the query let any work run, so the first one is "not ready". */
+static cudaError_t query(cuda_event *mark)
+{
+    if (mark->is_captured)
+        return cudaErrorCapturedEvent;
+    if (set.hastens_events && double_in_library())
+        return cudaSuccess;
+    if (!point_reached(mark->recorded)) {
+        scheduler_approach(mark->recorded);
+        double_tallies()->stuck_polls += double_in_library() && waits_for_caller(mark->recorded);
+        return cudaErrorNotReady;
+    }
+    if (!mark->was_seen_reached && double_fault_strikes())
+        scheduler_kill();
+    mark->was_seen_reached = true;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event)
+{
+    return CALL(CALL_UNSAFE | CALL_POLLS, query(find(event)));
+}

@@ -1,0 +1,104 @@
+/* What the files of the CUDA double share. All of it is used with the lock held. Streams, events
+ * and blocks of memory are never freed, so that a use after their end is always seen. */
+#ifndef TESTS_GPU_DOUBLES_CUDA_INTERNAL_H
+#define TESTS_GPU_DOUBLES_CUDA_INTERNAL_H
+
+#include "tests/gpu/doubles/hooks.h"
+
+#include <pthread.h>
+
+enum {
+    DEVICE_COUNT = 2
+};
+
+/* ---- calls.c ---- */
+
+enum {
+    CALL_NO_CONTEXT = 1 << 0, /* it does not touch the current device */
+    CALL_UNSAFE = 1 << 1,     /* it is forbidden beside a graph capture */
+    CALL_RELEASES = 1 << 2,   /* it does its work even when it fails */
+    CALL_POLLS = 1 << 3       /* it meets the planned fault itself */
+};
+
+cudaError_t call_enter(const char *call, const void *caller, unsigned traits);
+cudaError_t call_leave(cudaError_t result);
+const char *call_name(void);
+
+/* The body of an entry point. */
+#define CALL(traits, body) \
+    call_leave(call_enter(__func__, __builtin_return_address(0), traits) ?: (body))
+
+/* ---- controls.c ---- */
+
+typedef struct settings {
+    favour favoured;
+    uint64_t hang_after, ignored_wait;
+    bool hastens_events, has_no_driver;
+    bool is_dead; /* after a fatal fault */
+} settings;
+
+extern settings set;
+
+/* ---- streams.c ---- */
+
+typedef struct CUstream_st {
+    struct CUstream_st *next;
+    int device;
+    bool of_library, is_blocking, is_destroyed;
+    work *first, *last;
+    uint64_t queued, done;
+
+    enum cudaStreamCaptureStatus capture;
+    enum cudaStreamCaptureMode capture_mode;
+    pthread_t capturer;
+} cuda_stream;
+
+/* Reached once a stream has done this much work. Zero has always been reached. */
+typedef struct point {
+    cuda_stream *on;
+    uint64_t count;
+} point;
+
+extern cuda_stream *all_streams;
+
+cuda_stream *stream_find(cudaStream_t handle);
+bool stream_is_legacy(const cuda_stream *queue);
+cudaError_t stream_enqueue(cuda_stream *queue, work *item);
+cudaError_t stream_wait(cuda_stream *queue, point goal);
+point stream_end(cuda_stream *queue);
+bool waits_for_caller(point goal);
+
+/* ---- scheduler.c ---- */
+
+void work_free(work *item);
+bool point_reached(point goal);
+void scheduler_start(void);
+void scheduler_approach(point goal); /* as far as is possible without waiting */
+cudaError_t scheduler_finish(point goal);
+cudaError_t scheduler_finish_device(int device);
+void scheduler_kill(void);
+
+/* ---- capture.c ---- */
+
+/* These invalidate the captures that they offend. */
+cudaError_t capture_check_unsafe(void);
+cudaError_t capture_check_legacy(const cuda_stream *queue);
+
+/* ---- memory.c ---- */
+
+typedef struct block {
+    struct block *next;
+    uint8_t *start, *bytes; /* the same for host memory */
+    size_t size;
+    int device; /* -1 for pinned host memory */
+    bool of_library, is_freed;
+    unsigned holders;
+} block;
+
+block *block_at(const void *memory); /* NULL for pageable memory */
+bool block_covers(const block *found, const void *memory, size_t size);
+span block_hold(block *found, const void *memory);
+void check_mapped(const void *memory, size_t size);
+void memory_set_free(size_t bytes);
+
+#endif

@@ -1,0 +1,200 @@
+/* Streams: queues in which nothing runs at the call. The legacy stream of a device and its blocking
+ * streams wait for each other; otherwise only events order them. */
+#include "tests/gpu/doubles/cuda/internal.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+cuda_stream *all_streams;
+static cuda_stream *legacy[DEVICE_COUNT];
+static _Thread_local cuda_stream *per_thread[DEVICE_COUNT];
+
+static cuda_stream *stream_new(bool is_blocking)
+{
+    cuda_stream *made = double_alloc(sizeof *made);
+    made->next = all_streams;
+    made->device = double_current_device();
+    made->is_blocking = is_blocking;
+    return all_streams = made;
+}
+
+cuda_stream *stream_find(cudaStream_t handle)
+{
+    if (!handle || handle == cudaStreamLegacy || handle == cudaStreamPerThread) {
+        cuda_stream **slot = handle == cudaStreamPerThread ? per_thread : legacy;
+        slot += double_current_device();
+        return *slot ? *slot : (*slot = stream_new(true));
+    }
+    for (cuda_stream *each = all_streams; each; each = each->next)
+        if (each == handle && !each->is_destroyed)
+            return each;
+    double_violation("the stream was destroyed, or never made");
+}
+
+bool stream_is_legacy(const cuda_stream *queue)
+{
+    return queue == legacy[queue->device];
+}
+
+point stream_end(cuda_stream *queue)
+{
+    return (point){queue, queue->queued};
+}
+
+static void append(cuda_stream *queue, work *item)
+{
+    *(queue->first ? &queue->last->next : &queue->first) = item;
+    queue->last = item;
+    queue->queued++;
+}
+
+typedef struct waiting {
+    work base;
+    point goal;
+} waiting;
+
+static step_result step_wait(work *self)
+{
+    return point_reached(((waiting *)self)->goal) ? STEP_DONE : STEP_BLOCKED;
+}
+
+bool waits_for_caller(point goal)
+{
+    while (!point_reached(goal) && goal.on->of_library && goal.on->first->step == step_wait)
+        goal = ((waiting *)goal.on->first)->goal;
+    return !point_reached(goal) && !goal.on->of_library;
+}
+
+static work *new_wait(point goal)
+{
+    waiting *made = double_alloc(sizeof *made);
+    *made = (waiting){{.step = step_wait}, goal};
+    return &made->base;
+}
+
+cudaError_t stream_enqueue(cuda_stream *queue, work *item)
+{
+    cudaError_t error = set.is_dead ? cudaErrorIllegalAddress : capture_check_legacy(queue);
+    /* Captured work would run only when its graph is launched. */
+    if (error || queue->capture != cudaStreamCaptureStatusNone) {
+        work_free(item);
+        return error;
+    }
+    for (cuda_stream *other = all_streams; other && queue->is_blocking; other = other->next)
+        if (other->first && other->is_blocking && other->device == queue->device &&
+            stream_is_legacy(other) != stream_is_legacy(queue))
+            append(queue, new_wait(stream_end(other)));
+    append(queue, item);
+    return cudaSuccess;
+}
+
+cudaError_t stream_wait(cuda_stream *queue, point goal)
+{
+    return stream_enqueue(queue, new_wait(goal));
+}
+
+cudaError_t double_enqueue(cudaStream_t handle, work *item)
+{
+    cuda_stream *queue = stream_find(handle);
+    if (queue->device != double_current_device())
+        double_violation("a thread on device %d gave work to device %d", double_current_device(),
+                         queue->device);
+    return stream_enqueue(queue, item);
+}
+
+static cudaError_t create(cudaStream_t *made, unsigned flags)
+{
+    *made = stream_new(!(flags & cudaStreamNonBlocking));
+    (*made)->of_library = double_in_library();
+    if ((*made)->of_library)
+        tally_add(&double_tallies()->streams, 0);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned flags)
+{
+    return CALL(0, create(pStream, flags));
+}
+
+/* Its work still runs. */
+static cudaError_t destroy(cuda_stream *queue)
+{
+    queue->is_destroyed = true;
+    if (queue->of_library)
+        tally_remove(&double_tallies()->streams, 0);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream)
+{
+    return CALL(CALL_RELEASES, destroy(stream_find(stream)));
+}
+
+static cudaError_t query(cuda_stream *queue)
+{
+    scheduler_approach(stream_end(queue));
+    return queue->first ? cudaErrorNotReady : cudaSuccess;
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream)
+{
+    return CALL(CALL_UNSAFE, query(stream_find(stream)));
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream)
+{
+    return CALL(CALL_UNSAFE, scheduler_finish(stream_end(stream_find(stream))));
+}
+
+cudaError_t cudaDeviceSynchronize(void)
+{
+    return CALL(CALL_UNSAFE, scheduler_finish_device(double_current_device()));
+}
+
+/* A host function has a thread of its own, so that it holds up only its stream. */
+typedef struct host_call {
+    work base;
+    cudaHostFn_t function;
+    void *arg;
+    pthread_t thread;
+    bool has_started;
+    atomic_bool has_returned;
+} host_call;
+
+static void *run_host_call(void *arg)
+{
+    host_call *call = arg;
+    call->function(call->arg);
+    call->has_returned = true;
+    return NULL;
+}
+
+static step_result step_host_call(work *self)
+{
+    host_call *call = (host_call *)self;
+    if (!call->has_started && pthread_create(&call->thread, NULL, run_host_call, call) != 0)
+        abort();
+    call->has_started = true;
+    return call->has_returned ? STEP_DONE : STEP_BLOCKED;
+}
+
+static void release_host_call(work *self)
+{
+    host_call *call = (host_call *)self;
+    if (call->has_started)
+        pthread_join(call->thread, NULL);
+}
+
+static cudaError_t launch(cudaStream_t handle, cudaHostFn_t function, void *arg)
+{
+    host_call *call = double_alloc(sizeof *call);
+    call->base = (work){.step = step_host_call, .release = release_host_call};
+    call->function = function;
+    call->arg = arg;
+    return double_enqueue(handle, &call->base);
+}
+
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t fn, void *userData)
+{
+    return CALL(0, launch(stream, fn, userData));
+}

@@ -1,0 +1,212 @@
+/* Sends, receives and all-gathers. A group is one piece of work on its stream, whose messages move
+ * side by side; those between two ranks pair up in order. */
+#include "tests/gpu/doubles/nccl/internal.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct message {
+    struct message *next;
+    bool sends, is_collective;
+    int peer;
+    uint64_t number; /* on its channel */
+    span memory;
+    size_t size, moved;
+} message;
+
+typedef struct group {
+    work base;
+    communicator *comm;
+    cudaStream_t stream;
+    message *first, *last;
+} group;
+
+static group *open_group;
+static unsigned depth;
+static ncclResult_t group_error;
+
+bool group_is_open(void)
+{
+    return depth > 0;
+}
+
+static bool step_send(message *each, channel *line)
+{
+    if (line->posted != each->number + 1 || line->filled)
+        return false;
+    if (line->size != each->size || line->is_collective != each->is_collective)
+        double_violation("%zu bytes for rank %d met a receive of %zu, or of another kind",
+                         each->size, each->peer, line->size);
+    size_t left = each->size - each->moved, size = left < FRAGMENT_BYTES ? left : FRAGMENT_BYTES;
+    memcpy(line->fragment, each->memory.bytes + each->moved, size);
+    each->moved += size;
+    line->filled = size;
+    return true;
+}
+
+static bool step_receive(message *each, channel *line)
+{
+    if (line->received != each->number)
+        return false;
+    if (line->posted == each->number) {
+        line->size = each->size;
+        line->is_collective = each->is_collective;
+        line->posted++;
+        return true;
+    }
+    size_t size = line->filled;
+    if (size == 0)
+        return false;
+    memcpy(each->memory.bytes + each->moved, line->fragment, size);
+    each->moved += size;
+    line->filled = 0;
+    line->received += each->moved == each->size;
+    return true;
+}
+
+static step_result step_group(work *self)
+{
+    group *all = (group *)self;
+    communicator *comm = all->comm;
+    if (comm->is_gone || comm->error)
+        return comm->is_gone ? STEP_DONE : STEP_BLOCKED;
+    bool moved = false, done = true;
+    for (message *each = all->first; each; each = each->next) {
+        if (each->moved < each->size)
+            moved |= each->sends
+                         ? step_send(each, &comm->shared->channels[comm->rank][each->peer])
+                         : step_receive(each, &comm->shared->channels[each->peer][comm->rank]);
+        done &= each->moved == each->size;
+    }
+    return done ? STEP_DONE : moved ? STEP_MOVED : STEP_BLOCKED;
+}
+
+static void release_group(work *self)
+{
+    group *all = (group *)self;
+    for (message *each = all->first, *next; each; each = next) {
+        next = each->next;
+        double_let_go(each->memory);
+        free(each);
+    }
+    all->comm->unfinished--;
+}
+
+static ncclResult_t begin_group(void)
+{
+    depth++;
+    return ncclSuccess;
+}
+
+static ncclResult_t end_group(void)
+{
+    if (depth == 0)
+        return ncclInvalidUsage;
+    if (--depth > 0)
+        return ncclSuccess;
+    group *all = open_group;
+    ncclResult_t error = group_error ?: double_fault_strikes() ? ncclSystemError : ncclSuccess;
+    open_group = NULL;
+    group_error = ncclSuccess;
+    if (!all)
+        return error;
+    if (!error)
+        return comm_launch(all->comm, &all->base, all->stream);
+    all->comm->error = error;
+    release_group(&all->base);
+    free(all);
+    return error;
+}
+
+ncclResult_t ncclGroupStart(void)
+{
+    return CALL(double_fault_strikes() ? ncclInternalError : begin_group());
+}
+
+ncclResult_t ncclGroupEnd(void)
+{
+    return CALL(end_group());
+}
+
+static void add(message wanted, const void *memory, communicator *comm, cudaStream_t stream)
+{
+    if (!open_group) {
+        open_group = double_alloc(sizeof *open_group);
+        *open_group = (group){{step_group, release_group, NULL}, comm, .stream = stream};
+        comm->unfinished++;
+    }
+    if (open_group->comm != comm || open_group->stream != stream)
+        double_violation("the double takes one communicator and one stream in a group");
+    if (comm->is_finalised || comm->device != double_current_device())
+        double_violation("the communicator is finalised, or belongs to another device");
+    if (wanted.peer < 0 || wanted.peer >= comm->size)
+        group_error = ncclInvalidArgument;
+    group_error = group_error ?: comm->error;
+    if (group_error || wanted.size == 0)
+        return;
+    message *made = double_alloc(sizeof *made);
+    *made = wanted;
+    made->memory = double_hold_device(memory, made->size, comm->device);
+    made->number = (made->sends ? comm->sends : comm->receives)[made->peer]++;
+    *(open_group->first ? &open_group->last->next : &open_group->first) = made;
+    open_group->last = made;
+}
+
+/* A call is a group of its own, or joins the open one. */
+static void begin_call(ncclDataType_t type)
+{
+    if (type != ncclUint8 && type != ncclInt8)
+        double_violation("the double moves only bytes");
+    begin_group();
+    if (double_fault_strikes())
+        group_error = ncclSystemError;
+}
+
+static ncclResult_t end_call(void)
+{
+    ncclResult_t error = group_error;
+    return end_group() ?: error;
+}
+
+static ncclResult_t transfer(message wanted, const void *memory, ncclDataType_t type,
+                             ncclComm_t handle, cudaStream_t stream)
+{
+    begin_call(type);
+    add(wanted, memory, comm_ready(handle), stream);
+    if (wanted.sends && double_in_library())
+        double_tallies()->sent_bytes += wanted.size;
+    return end_call();
+}
+
+ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer,
+                      ncclComm_t comm, cudaStream_t stream)
+{
+    message wanted = {.sends = true, .peer = peer, .size = count};
+    return CALL(transfer(wanted, sendbuff, datatype, comm, stream));
+}
+
+ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int peer,
+                      ncclComm_t comm, cudaStream_t stream)
+{
+    message wanted = {.peer = peer, .size = count};
+    return CALL(transfer(wanted, recvbuff, datatype, comm, stream));
+}
+
+static ncclResult_t all_gather(const void *send, uint8_t *receive, size_t size, ncclDataType_t type,
+                               communicator *comm, cudaStream_t stream)
+{
+    begin_call(type);
+    for (int peer = 0; peer < comm->size; peer++) {
+        message each = {.is_collective = true, .peer = peer, .size = size};
+        add(each, receive + peer * size, comm, stream);
+        each.sends = true;
+        add(each, send, comm, stream);
+    }
+    return end_call();
+}
+
+ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcount,
+                           ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream)
+{
+    return CALL(all_gather(sendbuff, recvbuff, sendcount, datatype, comm_ready(comm), stream));
+}

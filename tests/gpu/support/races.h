@@ -1,0 +1,34 @@
+/* Races between a training stream and the library's copies. A gate holds the stream while both
+ * sides queue their work, so only the waits between them decide what the data will be. */
+#ifndef TESTS_GPU_SUPPORT_RACES_H
+#define TESTS_GPU_SUPPORT_RACES_H
+
+#include "tests/gpu/support/card.h"
+
+/* Two tensors that have been saved as step 1 and loaded, so that the library has its buffers: a
+ * card may make pinning wait for the gate. */
+typedef struct track {
+    rig on;
+    ckpt_piece old[2], fresh[2];    /* on the host */
+    ckpt_piece live[2], updates[2]; /* on the device, with those bytes */
+    ckpt_checkpoint *checkpoint;
+    ckpt_weights *weights;
+} track;
+
+track track_open(cudaStream_t stream);
+void track_close(track *at);
+
+/* Each says whether the data came out right. */
+typedef bool (*race_fn)(track *at);
+
+bool race_save(track *at);
+bool race_deferred_save(track *at);
+bool race_fence_of_another_stream(track *at);
+bool race_blocking_save(track *at);
+bool race_load(track *at);
+bool race_weights_load(track *at);
+
+/* Whether a checkpoint has the bytes of these row-major host pieces. */
+bool race_was_saved(ckpt_store *store, const char *address, const ckpt_piece *pieces, size_t count);
+
+#endif
