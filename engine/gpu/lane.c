@@ -46,7 +46,7 @@ static void *dismantle(void *arg)
 void lane_close(lane *way)
 {
     pthread_t thread;
-    if (way->cuda && thread_start(&thread, dismantle, way) == CKPT_OK)
+    if (way->cuda && !way->abandoned && thread_start(&thread, dismantle, way) == CKPT_OK)
         pthread_join(thread, NULL);
     if (way->pinned)
         *way->pinned = (pages){0};
@@ -87,18 +87,19 @@ int lane_reached(bool *reached, lane *way, size_t event)
     return way->cuda->event_poll(reached, way->events[event]);
 }
 
-int lane_poll(int (*ask)(bool *done, void *arg), void *arg, int64_t timeout_ms, const char *whom)
+int lane_poll(int (*ask)(bool *done, void *arg), void *arg, int64_t started_ms, int64_t timeout_ms,
+              const char *whom)
 {
-    for (int64_t started_us = clock_steady_us();;) {
-        int64_t waited_us = clock_steady_us() - started_us;
+    for (int64_t first_us = clock_steady_us();;) {
+        int64_t now_us = clock_steady_us();
         bool done = false;
         TRY(ask(&done, arg));
         if (done)
             return CKPT_OK;
-        if (waited_us / 1000 >= timeout_ms)
+        if (now_us / 1000 - started_ms >= timeout_ms)
             return fail(CKPT_ETIMEDOUT, "%s did not answer within %.1f s", whom,
                         (double)timeout_ms / 1e3);
-        usleep((useconds_t)min_u64((uint64_t)waited_us / 16, LONGEST_POLL_US));
+        usleep((useconds_t)min_u64((uint64_t)(now_us - first_us) / 16, LONGEST_POLL_US));
     }
 }
 
@@ -115,7 +116,8 @@ static int ask_event(bool *done, void *arg)
 
 int lane_await(lane *way, size_t event)
 {
-    return lane_poll(ask_event, &(awaited){way, event}, way->timeout_ms, "the GPU");
+    return lane_poll(ask_event, &(awaited){way, event}, clock_steady_ms(), way->timeout_ms,
+                     "the GPU");
 }
 
 int lane_drain(lane *way)

@@ -27,6 +27,7 @@ typedef struct lane {
     pages *pinned;    /* its owner's, who frees it after lane_unpin or lane_close */
     uint8_t *memory;  /* on the device */
     atomic_bool busy; /* it has been given work since it was last drained */
+    bool abandoned;   /* something else may still give it work, so it is never idle */
 } lane;
 
 /* Makes the lane an idle one on the calling thread's current device, with events numbered below
@@ -49,6 +50,7 @@ int lane_await(lane *way, size_t event);
 int lane_drain(lane *way);
 
 /* Asks until `*done` is set. When the time is up it gives CKPT_ETIMEDOUT, and names `whom`. */
-int lane_poll(int (*ask)(bool *done, void *arg), void *arg, int64_t timeout_ms, const char *whom);
+int lane_poll(int (*ask)(bool *done, void *arg), void *arg, int64_t started_ms, int64_t timeout_ms,
+              const char *whom);
 
 #endif

@@ -53,12 +53,7 @@ static int add_piece(assembly *whole, const stored_piece *piece, uint32_t rank)
     const ckpt_entry *entry = &piece->entry;
     gathered *known;
     TRY(find_or_add(&known, whole, entry, rank));
-    if (!entry_same_type(&known->entry, entry))
-        return fail(CKPT_EINVAL, "%s is %s %s on rank %" PRIu32 " but %s %s on rank %" PRIu32,
-                    entry_label(entry).text, ckpt_dtype_name(known->entry.dtype),
-                    shape_label(known->entry.ndim, known->entry.shape).text, known->first_rank,
-                    ckpt_dtype_name(entry->dtype), shape_label(entry->ndim, entry->shape).text,
-                    rank);
+    TRY(entry_require_same_type(&known->entry, known->first_rank, entry, rank));
     tile added = {rank, piece->area};
     if (added.area.size == 0)
         return CKPT_OK;
@@ -79,19 +74,17 @@ static int add_replica(assembly *whole, const replica *copy, uint32_t rank)
         first = arena_copy(&whole->top.memory, &(first_copy){copy->contents, rank}, sizeof *first);
         return first ? map_put(&whole->replicas, &copy->key, sizeof copy->key, first) : CKPT_ENOMEM;
     }
-    if (checksum_equal(first->contents, copy->contents))
-        return CKPT_OK;
-    return fail(CKPT_EINVAL,
-                "ranks %" PRIu32 " and %" PRIu32 " hold different values under the name \"%s\": "
-                "give them different names, or mark the entry as per-rank",
-                first->rank, rank, copy->name);
+    return checksum_equal(first->contents, copy->contents)
+               ? CKPT_OK
+               : entry_fail_differing(copy->name, first->rank, rank);
 }
 
 static int add_part(assembly *whole, uint32_t rank, const part *listed)
 {
     const root *top = &whole->top;
     if (listed->status != CKPT_OK)
-        return fail(listed->status, "rank %" PRIu32 ": %s", rank, listed->message);
+        return fail(listed->status, "rank %" PRIu32 ": %s", assembly_writer(whole, rank),
+                    listed->message);
     if (!uid_equal(listed->save, top->save) || listed->rank != rank ||
         listed->world_size != top->part_count)
         return fail(CKPT_EINVAL,

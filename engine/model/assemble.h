@@ -11,7 +11,13 @@ typedef struct assembly {
     VEC(pack_ref) packs; /* that the checkpoint uses */
     VEC(struct gathered *) entries;
     map by_name, replicas;
+    const uint32_t *writers; /* each part's rank, if some ranks write none; else NULL */
 } assembly;
+
+static inline uint32_t assembly_writer(const assembly *whole, size_t number)
+{
+    return whole->writers ? whole->writers[number] : (uint32_t)number;
+}
 
 /* `said` must outlive the assembly. */
 int assembly_begin(assembly *whole, uid save, const description *said, size_t part_count);

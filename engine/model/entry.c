@@ -97,6 +97,24 @@ bool entry_same_type(const ckpt_entry *a, const ckpt_entry *b)
     return a->dtype == b->dtype && entry_same_shape(a, b->ndim, b->shape);
 }
 
+int entry_require_same_type(const ckpt_entry *a, uint32_t a_rank, const ckpt_entry *b,
+                            uint32_t b_rank)
+{
+    if (entry_same_type(a, b))
+        return CKPT_OK;
+    return fail(CKPT_EINVAL, "%s is %s %s on rank %" PRIu32 " but %s %s on rank %" PRIu32,
+                entry_label(a).text, ckpt_dtype_name(a->dtype), shape_label(a->ndim, a->shape).text,
+                a_rank, ckpt_dtype_name(b->dtype), shape_label(b->ndim, b->shape).text, b_rank);
+}
+
+int entry_fail_differing(const char *name, uint32_t a_rank, uint32_t b_rank)
+{
+    return fail(CKPT_EINVAL,
+                "ranks %" PRIu32 " and %" PRIu32 " hold different values under the name \"%s\": "
+                "give them different names, or mark the entry as per-rank",
+                a_rank, b_rank, name);
+}
+
 void entry_encode(buffer *out, const ckpt_entry *entry)
 {
     buffer_put_varint(out, entry->kind);

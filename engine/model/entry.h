@@ -12,6 +12,11 @@ int entry_compare(const void *a, const void *b);
 bool entry_same_shape(const ckpt_entry *entry, uint32_t ndim, const int64_t *shape);
 bool entry_same_type(const ckpt_entry *a, const ckpt_entry *b);
 
+/* For what two ranks say under one name. */
+int entry_require_same_type(const ckpt_entry *a, uint32_t a_rank, const ckpt_entry *b,
+                            uint32_t b_rank);
+int entry_fail_differing(const char *name, uint32_t a_rank, uint32_t b_rank);
+
 void entry_encode(buffer *out, const ckpt_entry *entry);
 void entry_decode(cursor *in, ckpt_entry *entry, arena *memory);
 

@@ -218,23 +218,29 @@ typedef struct span {
     uint64_t position, local, size;
 } span;
 
-/* The rest of the first run that has a byte at or after `position`; of size 0 if there is none. */
-static span seek(const walker *walk, uint64_t position)
+uint64_t walker_count_before(const walker *walk, uint64_t position)
 {
-    /* `local` counts the region's bytes that lie before `position`. */
-    uint64_t local = 0, total = 1;
+    uint64_t count = 0;
     bool inside = true;
     for (uint32_t d = 0; d < walk->ndim; d++) {
-        local *= walk->extent[d];
-        total *= walk->extent[d];
+        count *= walk->extent[d];
         if (!inside)
             continue;
         uint64_t index = position / walk->stride[d];
         position %= walk->stride[d];
         inside = index >= walk->offset[d] && index < walk->offset[d] + walk->extent[d];
         if (index > walk->offset[d])
-            local += min_u64(index - walk->offset[d], walk->extent[d]);
+            count += min_u64(index - walk->offset[d], walk->extent[d]);
     }
+    return count;
+}
+
+/* The rest of the first run that has a byte at or after `position`; of size 0 if there is none. */
+static span seek(const walker *walk, uint64_t position)
+{
+    uint64_t local = walker_count_before(walk, position), total = 1;
+    for (uint32_t d = 0; d < walk->ndim; d++)
+        total *= walk->extent[d];
     if (local >= total)
         return (span){0};
     uint64_t row = walk->extent[walk->ndim - 1];

@@ -39,6 +39,9 @@ typedef struct walker {
 
 void walker_init(walker *walk, const ckpt_entry *entry, const region *area);
 
+/* How many of the region's bytes lie before a position. */
+uint64_t walker_count_before(const walker *walk, uint64_t position);
+
 /* Steps through the bytes that part of one region shares with another. */
 typedef struct overlap {
     const walker *from, *to;

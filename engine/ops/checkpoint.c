@@ -1,6 +1,7 @@
 #include "engine/ops/checkpoint.h"
 
 #include "engine/ops/damage.h"
+#include "engine/ops/meeting.h"
 
 #include <string.h>
 #include <unistd.h>
@@ -27,6 +28,7 @@ void ckpt_checkpoint_close(ckpt_checkpoint *checkpoint)
     if (!checkpoint || checkpoint->store->owner != getpid() || --checkpoint->references > 0)
         return;
     contents_close(&checkpoint->stored);
+    crew_free(&checkpoint->readers);
     ckpt_list_free(checkpoint->list);
     run_release(checkpoint->run);
     ckpt_store_close(checkpoint->store);
@@ -40,8 +42,8 @@ static int report_if_damaged(ckpt_checkpoint *checkpoint, int status)
                : status;
 }
 
-/* Takes the list, even on failure. */
-static int open_listed(ckpt_checkpoint **out, ckpt_store *store, ckpt_list *list)
+/* Takes the list, even on failure. The root is read from the store if it is NULL. */
+static int open_listed(ckpt_checkpoint **out, ckpt_store *store, ckpt_list *list, const buffer *top)
 {
     ckpt_checkpoint *opened = mem_alloc(1, sizeof *opened);
     if (!opened) {
@@ -52,8 +54,9 @@ static int open_listed(ckpt_checkpoint **out, ckpt_store *store, ckpt_list *list
     opened->store = store_retain(store);
     opened->list = list;
     listed *one = opened->one = list->checkpoints.items;
-    int rc = report_if_damaged(
-        opened, contents_open(&opened->stored, store->io, one->save, &one->root, NULL));
+    int rc = top ? contents_adopt(&opened->stored, store->io, one->save, top)
+                 : report_if_damaged(opened, contents_open(&opened->stored, store->io, one->save,
+                                                           &one->root, NULL));
     if (rc != CKPT_OK) {
         ckpt_checkpoint_close(opened);
         return rc;
@@ -75,7 +78,7 @@ static int open_address(ckpt_checkpoint **checkpoint, ckpt_store *store, const c
     for (int attempt = 0; rc == CKPT_ENOTFOUND && attempt < 4; attempt++) {
         ckpt_list *list;
         TRY(list_resolve(&list, store, address, attachment, 0));
-        rc = open_listed(checkpoint, store, list);
+        rc = open_listed(checkpoint, store, list, NULL);
     }
     return rc;
 }
@@ -96,6 +99,44 @@ int ckpt_checkpoint_open_attachment(ckpt_checkpoint **checkpoint, ckpt_store *st
     return open_address(checkpoint, store, address, name);
 }
 
+static int open_from_store(ckpt_checkpoint **out, ckpt_store *store, const buffer *chosen,
+                           const buffer *top)
+{
+    if (!store)
+        return fail(CKPT_EINVAL, "the checkpoint is in the mirror, which this rank was not given");
+    ckpt_list *list;
+    TRY(list_decode(&list, chosen));
+    return open_listed(out, store, list, top);
+}
+
+static bool can_see(const ckpt_run *run, const ckpt_store *store, uid save)
+{
+    uint64_t size;
+    return store && !(store == run->store && run_is_blind(run)) &&
+           storage_stat(store->io, key_of_root(save).text, &size, NULL) == CKPT_OK;
+}
+
+/* Rank 0 reads the root for all, since the others may not be able to. */
+static int open_from_leader(ckpt_checkpoint **out, ckpt_run *run, ckpt_store *store,
+                            const buffer *chosen)
+{
+    bool leads = group_leads(&run->ranks);
+    buffer top = {0};
+    int rc = leads ? open_from_store(out, store, chosen, NULL) : CKPT_OK;
+    if (*out)
+        rc = root_encode(&top, &(*out)->stored.top);
+    int told = group_broadcast(&run->ranks, rc, &top);
+    if (told == CKPT_OK && !leads)
+        rc = open_from_store(out, store ? store : run->store, chosen, &top);
+    buffer_free(&top);
+    TRY(told);
+    crew unused = {0};
+    if (!*out)
+        return meeting_choose_crew(&unused, run, false, rc);
+    (*out)->out_of_sight = !leads && !can_see(run, store, (*out)->one->save);
+    return meeting_choose_crew(&(*out)->readers, run, !(*out)->out_of_sight, CKPT_OK);
+}
+
 int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, choice *chosen, int status)
 {
     *out = NULL;
@@ -107,12 +148,9 @@ int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, choice *chose
     choice_free(chosen);
     int rc = group_broadcast(&run->ranks, status, &bytes);
     if (rc == CKPT_OK && bytes.size > 0) {
-        ckpt_list *list;
         ckpt_store *store = bytes.data[--bytes.size] ? run->remote : run->store;
-        rc = store ? list_decode(&list, &bytes)
-                   : fail(CKPT_EINVAL,
-                          "the checkpoint is in the mirror, which this rank was not given");
-        rc = group_agree(&run->ranks, rc == CKPT_OK ? open_listed(out, store, list) : rc);
+        rc = run_gathers(run) ? open_from_leader(out, run, store, &bytes)
+                              : group_agree(&run->ranks, open_from_store(out, store, &bytes, NULL));
     }
     buffer_free(&bytes);
     if (rc != CKPT_OK) {
@@ -130,7 +168,9 @@ int checkpoint_restore_together(ckpt_checkpoint *checkpoint, const ckpt_piece *p
                                 int (*restore)(void *, ckpt_checkpoint *), void *arg)
 {
     group *ranks = &checkpoint->run->ranks;
-    TRY(group_agree(ranks, ckpt_checkpoint_load(checkpoint, pieces, count)));
+    TRY(run_gathers(checkpoint->run)
+            ? ckpt_checkpoint_scatter(checkpoint, pieces, count)
+            : group_agree(ranks, ckpt_checkpoint_load(checkpoint, pieces, count)));
     if (!restore)
         return CKPT_OK;
     ckpt_error_set(CKPT_EINVAL, "the restore function failed");
@@ -155,6 +195,9 @@ int ckpt_run_checkpoint(ckpt_checkpoint **checkpoint, ckpt_run *run, const char 
 int checkpoint_read_parts(ckpt_checkpoint *checkpoint, const bool *wanted,
                           const cancel_flag *cancel)
 {
+    if (checkpoint->out_of_sight)
+        return fail(CKPT_EINVAL,
+                    "this rank cannot see the store, so it can load only by a scatter");
     return report_if_damaged(checkpoint, contents_read_parts(&checkpoint->stored, wanted, cancel));
 }
 

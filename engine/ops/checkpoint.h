@@ -12,6 +12,9 @@ struct ckpt_checkpoint {
     ckpt_list *list;
     listed *one; /* the list's only item */
     contents stored;
+    /* If the run gathers, who can read it, which a mirror may make more than can write. */
+    crew readers;
+    bool out_of_sight;
 };
 
 int checkpoint_check(const ckpt_checkpoint *checkpoint);

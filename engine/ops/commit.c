@@ -12,10 +12,9 @@
 
 static part new_part(const ckpt_save *save)
 {
-    const ckpt_comm *comm = &save->run->ranks.comm;
     return (part){.step = save->change.wish.said.facts.step,
-                  .rank = comm->rank,
-                  .world_size = comm->world_size};
+                  .rank = save->run->seat,
+                  .world_size = save->run->seat_count};
 }
 
 static int write_packs(ckpt_save *save)
@@ -30,7 +29,7 @@ static int write_packs(ckpt_save *save)
         .progress = save->change.progress,
         .compress = !(store->options.flags & CKPT_STORE_NO_COMPRESSION),
     };
-    pack_id first = {save->change.wish.save, run->ranks.comm.rank, 0};
+    pack_id first = {save->change.wish.save, run->seat, 0};
     TRY(packer_new(&job.packs, store->io, &run->space, first, store->options.min_free_bytes,
                    job.progress));
     TRY(packer_finish(job.packs, encoder_run(&job)));
@@ -68,18 +67,19 @@ static void remove_earlier_signals(ckpt_run *run)
 static int write_and_commit(ckpt_save *save)
 {
     transaction *change = &save->change;
-    uint32_t world_size = save->run->ranks.comm.world_size;
+    uint32_t part_count = save->run->seat_count;
     buffer object = {0};
     assembly whole;
-    int rc = assembly_begin(&whole, change->wish.save, &change->wish.said, world_size);
+    int rc = assembly_begin(&whole, change->wish.save, &change->wish.said, part_count);
+    whole.writers = save->run->staff.seats.items;
     if (rc == CKPT_OK)
         rc = write_share(save, &object);
-    if (rc != CKPT_OK && world_size > 1)
+    if (rc != CKPT_OK && save->run->ranks.comm.world_size > 1)
         error_prefix("rank 0");
     if (rc == CKPT_OK)
         rc = assembly_add(&whole, 0, &object);
     buffer_free(&object);
-    if (rc == CKPT_OK && world_size > 1 && (rc = signal_collect_parts(change, &whole)) == CKPT_OK)
+    if (rc == CKPT_OK && part_count > 1 && (rc = signal_collect_parts(change, &whole)) == CKPT_OK)
         remove_earlier_signals(save->run);
     if (rc == CKPT_OK)
         rc = transaction_commit(change, &whole);
@@ -90,7 +90,7 @@ static int write_and_commit(ckpt_save *save)
 static int lead(ckpt_save *save)
 {
     transaction *change = &save->change;
-    bool followed = save->run->ranks.comm.world_size > 1;
+    bool followed = save->run->seat_count > 1;
     int rc = failure_raise(&save->refused);
     if (rc == CKPT_OK) {
         choose_mirrored_base(save->run, &change->wish);
@@ -155,7 +155,7 @@ static int follow(ckpt_save *save)
     }
     failure result = {0};
     if (failure_keep(&result, rc) != CKPT_OK && rc != CKPT_EUNKNOWN)
-        gc_aborted(change->store, change->wish.save, rank);
+        gc_aborted(change->store, change->wish.save, save->run->seat);
     return failure_raise(&result);
 }
 

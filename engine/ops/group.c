@@ -8,27 +8,28 @@
 #include <inttypes.h>
 #include <string.h>
 
-enum {
-    SLICE_BYTES = 4096 /* the most that a rank sends at once, which bounds what it receives */
-};
+int group_read_comm(ckpt_comm *out, const ckpt_comm *given)
+{
+    TRY(options_copy(out, sizeof *out, given, "ckpt_comm"));
+    if (!given)
+        out->world_size = 1;
+    if (out->world_size > CKPT_MAX_RANKS)
+        return fail(CKPT_ELIMIT, "%" PRIu32 " ranks are past the limit of %d", out->world_size,
+                    CKPT_MAX_RANKS);
+    if (out->rank >= out->world_size)
+        return fail(CKPT_EINVAL, "there is no rank %" PRIu32 " in a world of %" PRIu32, out->rank,
+                    out->world_size);
+    return CKPT_OK;
+}
 
 int group_init(group *ranks, const ckpt_comm *comm)
 {
-    *ranks = (group){0};
-    TRY(options_copy(&ranks->comm, sizeof ranks->comm, comm, "ckpt_comm"));
-    if (!comm)
-        ranks->comm.world_size = 1;
-    if (ranks->comm.world_size > CKPT_MAX_RANKS)
-        return fail(CKPT_ELIMIT, "%" PRIu32 " ranks are past the limit of %d",
-                    ranks->comm.world_size, CKPT_MAX_RANKS);
-    if (ranks->comm.rank >= ranks->comm.world_size)
-        return fail(CKPT_EINVAL, "there is no rank %" PRIu32 " in a world of %" PRIu32,
-                    ranks->comm.rank, ranks->comm.world_size);
+    *ranks = (group){.comm = *comm};
     if (ranks->comm.world_size == 1 || !ranks->comm.all_gather) {
         ranks->comm.all_gather = NULL;
         return CKPT_OK;
     }
-    ranks->received = mem_resize(NULL, (size_t)ranks->comm.world_size * SLICE_BYTES);
+    ranks->received = mem_resize(NULL, (size_t)ranks->comm.world_size * GROUP_SLICE_BYTES);
     return ranks->received ? CKPT_OK : CKPT_ENOMEM;
 }
 
@@ -104,14 +105,77 @@ int group_broadcast(group *ranks, int status, buffer *bytes)
     bool leads = group_leads(ranks);
     if (!leads)
         bytes->size = 0;
-    for (size_t at = 0; at < size; at += SLICE_BYTES) {
-        static const uint8_t nothing[SLICE_BYTES];
-        size_t slice = min_u64(size - at, SLICE_BYTES);
+    for (size_t at = 0; at < size; at += GROUP_SLICE_BYTES) {
+        static const uint8_t nothing[GROUP_SLICE_BYTES];
+        size_t slice = min_u64(size - at, GROUP_SLICE_BYTES);
         TRY(exchange(ranks, leads ? bytes->data + at : nothing, slice));
         if (!leads)
             buffer_put(bytes, ranks->received, slice);
     }
     return size > 0 ? group_agree(ranks, buffer_status(bytes)) : CKPT_OK;
+}
+
+int group_announce(group *ranks, void *bytes, size_t size)
+{
+    if (!ranks->comm.all_gather)
+        return CKPT_OK;
+    TRY(exchange(ranks, bytes, size));
+    memcpy(bytes, ranks->received, size);
+    return CKPT_OK;
+}
+
+/* `most` is the size of the longest. */
+static int collect_slices(collected *all, group *ranks, ckpt_bytes own, size_t most)
+{
+    for (size_t at = 0; at < most; at += GROUP_SLICE_BYTES) {
+        uint8_t slice[GROUP_SLICE_BYTES] = {0};
+        size_t size = min_u64(most - at, sizeof slice);
+        if (at < own.size)
+            memcpy(slice, (const uint8_t *)own.data + at, min_u64(own.size - at, size));
+        TRY(exchange(ranks, slice, size));
+        for (uint32_t rank = 0; rank < ranks->comm.world_size; rank++) {
+            const cursor *to = &all->by_rank[rank];
+            if (at < to->left)
+                memcpy((uint8_t *)to->at + at, (const uint8_t *)ranks->received + rank * size,
+                       min_u64(to->left - at, size));
+        }
+    }
+    return CKPT_OK;
+}
+
+int group_collect(collected *all, group *ranks, int status, ckpt_bytes own)
+{
+    uint32_t world_size = ranks->comm.world_size;
+    *all = (collected){0};
+    if (status == CKPT_OK && !(all->by_rank = mem_alloc(world_size, sizeof *all->by_rank)))
+        status = CKPT_ENOMEM;
+    if (!ranks->comm.all_gather) {
+        TRY(status);
+        buffer_put(&all->bytes, own.data, own.size);
+        all->by_rank[0] = cursor_over(all->bytes.data, all->bytes.size);
+        return buffer_status(&all->bytes);
+    }
+    TRY(confer(ranks, (word){.status = status, .count = own.size}));
+    TRY(status);
+    const word *words = ranks->received;
+    size_t total = 0, most = 0;
+    for (uint32_t rank = 0; rank < world_size; rank++) {
+        total += words[rank].count;
+        most = max_u64(most, words[rank].count);
+    }
+    if (total == 0)
+        return CKPT_OK;
+    const uint8_t *room = buffer_extend(&all->bytes, total);
+    for (uint32_t rank = 0; room && rank < world_size; room += words[rank++].count)
+        all->by_rank[rank] = cursor_over(room, words[rank].count);
+    TRY(group_agree(ranks, buffer_status(&all->bytes)));
+    return room ? collect_slices(all, ranks, own, most) : CKPT_ENOMEM;
+}
+
+void collected_free(collected *all)
+{
+    buffer_free(&all->bytes);
+    mem_free(all->by_rank);
 }
 
 int group_any(group *ranks, bool *flag)
@@ -141,7 +205,7 @@ static void add_holder(share *holders, uint32_t own_rank, uint32_t rank, uint64_
 static int count_holders(group *ranks, const plan *work, const map *own, uint64_t most)
 {
     enum {
-        KEYS = SLICE_BYTES / sizeof(claim)
+        KEYS = GROUP_SLICE_BYTES / sizeof(claim)
     };
     for (uint64_t at = 0; at < most; at += KEYS) {
         claim claims[KEYS] = {0};
@@ -198,26 +262,42 @@ static checksum digest_keys(const plan *work)
     return chain.so_far;
 }
 
+/* Leaves the words in `received`. */
+static int compare_words(checksum *all, group *ranks, word own)
+{
+    TRY(confer(ranks, own));
+    word *words = ranks->received;
+    for (uint32_t rank = 0; rank < ranks->comm.world_size; rank++)
+        if (words[rank].value != words[0].value)
+            return fail(CKPT_EINVAL,
+                        "the ranks disagree on the step: rank 0 has %" PRId64 ", and rank %" PRIu32
+                        " has %" PRId64,
+                        words[0].value, rank, words[rank].value);
+    for (uint32_t rank = 0; rank < ranks->comm.world_size; rank++)
+        words[rank].value = 0;
+    *all = checksum_of(words, ranks->comm.world_size * sizeof *words);
+    return CKPT_OK;
+}
+
+int group_compare(checksum *all, group *ranks, int status, int64_t step, checksum own)
+{
+    *all = own;
+    return ranks->comm.all_gather ? compare_words(all, ranks, (word){status, step, 0, own})
+                                  : status;
+}
+
 int group_share(group *ranks, int status, int64_t step, plan *work)
 {
     if (!ranks->comm.all_gather)
         return status;
     if (status == CKPT_OK)
         status = plan_name_sources(work);
-    TRY(confer(ranks, (word){status, step, work->sources.count, digest_keys(work)}));
-    word *words = ranks->received;
+    checksum layout;
+    TRY(compare_words(&layout, ranks,
+                      (word){status, step, work->sources.count, digest_keys(work)}));
     uint64_t most = 0;
-    for (uint32_t rank = 0; rank < ranks->comm.world_size; rank++) {
-        if (words[rank].value != words[0].value)
-            return fail(CKPT_EINVAL,
-                        "the ranks disagree on the step: rank 0 has %" PRId64 ", and rank %" PRIu32
-                        " has %" PRId64,
-                        words[0].value, rank, words[rank].value);
-        most = max_u64(most, words[rank].count);
-    }
     for (uint32_t rank = 0; rank < ranks->comm.world_size; rank++)
-        words[rank].value = 0;
-    checksum layout = checksum_of(words, ranks->comm.world_size * sizeof *words);
+        most = max_u64(most, ((const word *)ranks->received)[rank].count);
     if (!checksum_equal(layout, ranks->layout))
         TRY(find_holders(ranks, work, most));
     ranks->layout = layout;

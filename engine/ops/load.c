@@ -1,39 +1,19 @@
 /* Loads: each destination piece is met with the stored pieces of its tensor, chunk by chunk. Only
  * the parts and chunks that hold some of its bytes are read. */
-#include "engine/ops/checkpoint.h"
+#include "engine/ops/load.h"
+
 #include "engine/ops/copy.h"
 #include "engine/ops/damage.h"
 #include "engine/ops/index.h"
-#include "engine/pipeline/reader.h"
 
 #include <inttypes.h>
 #include <unistd.h>
-
-typedef struct target {
-    const root_entry *stored;
-    region area;
-    view memory;
-} target;
 
 /* A target, and one stored piece that has bytes for it. */
 typedef struct meeting {
     const target *to;
     const stored_piece *from;
 } meeting;
-
-struct ckpt_load {
-    ckpt_checkpoint *checkpoint;
-    arena memory;
-    VEC(target) targets;
-    failure refused;
-    site origin;
-    uplink *link;
-    fetch_list wanted;
-    meter *progress;
-    pthread_mutex_t lock; /* guards the rest while the reader runs */
-    VEC(location) damaged;
-    fetch_list lost; /* damaged here, and to be read from the mirror */
-};
 
 int ckpt_load_begin(ckpt_load **load, ckpt_checkpoint *checkpoint)
 {
@@ -235,12 +215,11 @@ static int rescue_from_mirror(ckpt_load *load)
     return CKPT_OK;
 }
 
-static int fill_targets(ckpt_op *op, void *arg)
+int load_fill(ckpt_load *load, meter *progress)
 {
-    ckpt_load *load = arg;
     ckpt_checkpoint *checkpoint = load->checkpoint;
     ckpt_store *store = checkpoint->store;
-    load->progress = op_meter(op);
+    load->progress = progress;
     TRY(failure_raise(&load->refused));
     TRY(read_needed_parts(load));
     VEC_EACH (to, &load->targets)
@@ -262,6 +241,11 @@ static int fill_targets(ckpt_op *op, void *arg)
         VEC_EACH (each, &load->wanted)
             memo_add_chunk(&checkpoint->run->seen, checkpoint->one->save, each->row);
     return rc;
+}
+
+static int fill_targets(ckpt_op *op, void *arg)
+{
+    return load_fill(arg, op_meter(op));
 }
 
 int ckpt_load_submit(ckpt_op **op, ckpt_load *load)

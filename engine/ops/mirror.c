@@ -1,6 +1,7 @@
 #include "engine/ops/mirror.h"
 
 #include "engine/model/retention.h"
+#include "engine/ops/blind.h"
 #include "engine/ops/mirror_policy.h"
 #include "engine/ops/run.h"
 #include "engine/ops/sync.h"
@@ -460,6 +461,7 @@ int ckpt_run_await_mirror(ckpt_op **op, ckpt_run *run)
     REQUIRE(op);
     *op = NULL;
     TRY(check_mirrored(run));
+    blind_tell_outcome(run, CKPT_FOREVER);
     awaiting *job = mem_alloc(1, sizeof *job);
     if (!job)
         return CKPT_ENOMEM;

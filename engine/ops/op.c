@@ -17,7 +17,7 @@ struct ckpt_op {
     atomic_uint references;
     pid_t owner;
     pthread_t thread;
-    int (*work)(ckpt_op *op, void *arg);
+    int (*work)(ckpt_op *op, void *arg); /* NULL in a stand-in, which has no thread */
     void (*release)(void *arg);
     void *arg;
     int64_t started_us;
@@ -46,6 +46,18 @@ static void free_op(ckpt_op *op)
     mem_free(op);
 }
 
+/* Returns whether the handle has been orphaned. */
+static bool end_op(ckpt_op *op)
+{
+    pthread_mutex_lock(&op->lock);
+    op->ended = true;
+    op->ended_us = clock_steady_us();
+    bool orphaned = op->orphaned;
+    pthread_cond_broadcast(&op->changed);
+    pthread_mutex_unlock(&op->lock);
+    return orphaned;
+}
+
 static void *run_op(void *arg)
 {
     ckpt_op *op = arg;
@@ -56,31 +68,33 @@ static void *run_op(void *arg)
     op->released = true;
     pthread_mutex_unlock(&op->lock);
     op->release(op->arg);
-    pthread_mutex_lock(&op->lock);
-    op->ended = true;
-    op->ended_us = clock_steady_us();
-    bool orphaned = op->orphaned;
-    pthread_cond_broadcast(&op->changed);
-    pthread_mutex_unlock(&op->lock);
-    if (orphaned)
+    if (end_op(op))
         free_op(op);
     return NULL;
+}
+
+static ckpt_op *new_op(void)
+{
+    ckpt_op *op = mem_alloc(1, sizeof *op);
+    if (!op)
+        return NULL;
+    op->references = 1;
+    op->owner = getpid();
+    op->started_us = clock_steady_us();
+    pthread_mutex_init(&op->lock, NULL);
+    cond_init(&op->changed);
+    return op;
 }
 
 int op_start(ckpt_op **out, int (*work)(ckpt_op *op, void *arg), void (*release)(void *arg),
              void *arg)
 {
-    ckpt_op *op = mem_alloc(1, sizeof *op);
+    ckpt_op *op = new_op();
     failure refused = {0};
     if (op) {
-        op->references = 1;
-        op->owner = getpid();
         op->work = work;
         op->release = release;
         op->arg = arg;
-        op->started_us = clock_steady_us();
-        pthread_mutex_init(&op->lock, NULL);
-        cond_init(&op->changed);
     }
     failure_keep(&refused, op ? thread_start(&op->thread, run_op, op) : CKPT_ENOMEM);
     *out = refused.status == CKPT_OK ? op : NULL;
@@ -90,6 +104,22 @@ int op_start(ckpt_op **out, int (*work)(ckpt_op *op, void *arg), void (*release)
         free_op(op);
     release(arg);
     return fail(CKPT_ENOMEM, "%s", refused.message);
+}
+
+int op_stand_in(ckpt_op **out)
+{
+    *out = new_op();
+    if (!*out)
+        return CKPT_ENOMEM;
+    (*out)->released = true;
+    return CKPT_OK;
+}
+
+void op_conclude(ckpt_op *op, int status, const char *id)
+{
+    failure_keep(&op->result, status);
+    op_set_id(op, id);
+    end_op(op);
 }
 
 meter *op_meter(ckpt_op *op)
@@ -127,7 +157,8 @@ void op_release(ckpt_op *op)
         pthread_detach(thread);
         return;
     }
-    pthread_join(thread, NULL);
+    if (op->work)
+        pthread_join(thread, NULL);
     free_op(op);
 }
 
@@ -183,7 +214,12 @@ static const failure *outcome(ckpt_op *op)
     return own ? &op->result : &op->given_up;
 }
 
-static bool mark_seen(ckpt_op *op)
+int op_result(ckpt_op *op)
+{
+    return failure_raise(outcome(op));
+}
+
+bool op_mark_seen(ckpt_op *op)
 {
     pthread_mutex_lock(&op->lock);
     bool before = op->seen;
@@ -194,7 +230,7 @@ static bool mark_seen(ckpt_op *op)
 
 int op_take_unseen(ckpt_op *op)
 {
-    return mark_seen(op) && !op_is_stuck(op) ? CKPT_OK : failure_raise(outcome(op));
+    return op_mark_seen(op) && !op_is_stuck(op) ? CKPT_OK : op_result(op);
 }
 
 static int check_op(const ckpt_op *op)
@@ -205,10 +241,14 @@ static int check_op(const ckpt_op *op)
 int ckpt_op_wait(ckpt_op *op, int64_t timeout_ms)
 {
     TRY(check_op(op));
+    if (!op->work && timeout_ms < 0 && !op_join(op, 0))
+        return fail(CKPT_EUNKNOWN,
+                    "this rank cannot see the store, so it learns how the save ended "
+                    "when every rank calls ckpt_run_wait");
     if (!op_join(op, timeout_ms))
         return fail(CKPT_EPENDING, "the operation is still running");
-    mark_seen(op);
-    return failure_raise(outcome(op));
+    op_mark_seen(op);
+    return op_result(op);
 }
 
 void ckpt_op_cancel(ckpt_op *op)

@@ -12,6 +12,10 @@
 int op_start(ckpt_op **out, int (*work)(ckpt_op *op, void *arg), void (*release)(void *arg),
              void *arg);
 
+/* A handle for work that other processes do, whose result arrives through op_conclude. */
+int op_stand_in(ckpt_op **out);
+void op_conclude(ckpt_op *op, int status, const char *id);
+
 /* For the work: its counters and cancel flag. */
 meter *op_meter(ckpt_op *op);
 
@@ -34,5 +38,11 @@ bool op_join(ckpt_op *op, int64_t timeout_ms);
 
 /* The failure of ended work, unless a wait has returned it already and it is not stuck. */
 int op_take_unseen(ckpt_op *op);
+
+/* The result of ended work, without counting as a wait. */
+int op_result(ckpt_op *op);
+
+/* The caller has been told of its failure in another way. Returns whether it had been before. */
+bool op_mark_seen(ckpt_op *op);
 
 #endif

@@ -2,9 +2,10 @@
 
 #include "engine/model/refs.h"
 #include "engine/model/retention.h"
+#include "engine/ops/blind.h"
 #include "engine/ops/copy.h"
+#include "engine/ops/meeting.h"
 #include "engine/ops/save.h"
-#include "engine/ops/signals.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -48,6 +49,9 @@ void run_release(ckpt_run *run)
     VEC_FREE(&run->signalled);
     feeder_free(&run->feed);
     workspace_free(&run->space);
+    route_free(&run->tensor_route);
+    window_close(&run->gate);
+    crew_free(&run->staff);
     group_free(&run->ranks);
     memo_free(&run->seen);
     arena_free(&run->memory);
@@ -57,8 +61,8 @@ void run_release(ckpt_run *run)
 
 static int configure(ckpt_run *run, const char *name, const ckpt_run_options *options)
 {
-    TRY(flags_check(options->flags,
-                    CKPT_RUN_IMPORT | CKPT_RUN_SET_POLICY | CKPT_RUN_SET_MIRROR_POLICY));
+    TRY(flags_check(options->flags, CKPT_RUN_IMPORT | CKPT_RUN_SET_POLICY |
+                                        CKPT_RUN_SET_MIRROR_POLICY | CKPT_RUN_GATHER));
     TRY(run_name_check(name));
     if (options->every_steps < 0 || options->every_ms < 0)
         return fail(CKPT_EINVAL, "the interval between saves cannot be negative");
@@ -87,55 +91,15 @@ static int configure(ckpt_run *run, const char *name, const ckpt_run_options *op
 int run_new_private(ckpt_run **out, ckpt_store *store, const char *name)
 {
     TRY(run_new(out, store));
-    int rc = group_init(&(*out)->ranks, NULL);
+    const ckpt_run_options options = {.flags = CKPT_RUN_IMPORT};
+    int rc = meeting_connect(*out, &options);
     if (rc == CKPT_OK)
-        rc = configure(*out, name, &(ckpt_run_options){.flags = CKPT_RUN_IMPORT});
+        rc = configure(*out, name, &options);
     if (rc != CKPT_OK) {
         run_release(*out);
         *out = NULL;
     }
     return rc;
-}
-
-/* Takes the token from rank 0's greeting, which must be for the same run in the same store. */
-static int accept_greeting(ckpt_run *run, const buffer *greeting)
-{
-    memcpy(&run->token, greeting->data, sizeof run->token);
-    const char *name = (const char *)greeting->data + sizeof run->token;
-    if (strcmp(name, run->name) != 0)
-        return fail(CKPT_EINVAL, "it opened the run \"%s\", and rank 0 \"%s\"", run->name, name);
-    if (run->store->options.flags & CKPT_STORE_READ_ONLY)
-        return CKPT_OK;
-    TRY(signal_find_hello(run->store, run->token));
-    return store_prepare_write(run->store, NULL);
-}
-
-static int meet_ranks(ckpt_run *run, int status)
-{
-    ckpt_store *store = run->store;
-    bool writes = !(store->options.flags & CKPT_STORE_READ_ONLY);
-    bool leads = run->ranks.comm.rank == 0;
-    /* A job should learn of an unwritable store now, and not an hour later at its first save. */
-    if (status == CKPT_OK && writes && leads && (run_is_job(run) || run->ranks.comm.all_gather))
-        status = store_prepare_write(store, NULL);
-    if (!run->ranks.comm.all_gather)
-        return status;
-
-    buffer greeting = {0};
-    if (status == CKPT_OK && leads) {
-        buffer_put(&greeting, &run->token, sizeof run->token);
-        buffer_put(&greeting, run->name, strlen(run->name));
-    }
-    bool greeted = status == CKPT_OK && leads && writes;
-    if (greeted)
-        status = signal_put_hello(store, run->token);
-    failure result = {0};
-    if (failure_keep(&result, group_broadcast(&run->ranks, status, &greeting)) == CKPT_OK)
-        failure_keep(&result, group_agree(&run->ranks, accept_greeting(run, &greeting)));
-    buffer_free(&greeting);
-    if (greeted)
-        signal_remove(store, run->token, SIGNAL_HELLO);
-    return failure_raise(&result);
 }
 
 static int open_mirror(ckpt_run *run, const ckpt_run_options *options)
@@ -166,9 +130,9 @@ int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
     TRY(options_copy(&settings, sizeof settings, options, "ckpt_run_options"));
     ckpt_run *opened;
     TRY(run_new(&opened, store));
-    int rc = group_init(&opened->ranks, settings.comm);
+    int rc = meeting_connect(opened, &settings);
     if (rc == CKPT_OK)
-        rc = meet_ranks(opened, configure(opened, name, &settings));
+        rc = meeting_hold(opened, configure(opened, name, &settings));
     if (rc == CKPT_OK)
         rc = group_agree(&opened->ranks, open_mirror(opened, &settings));
     if (rc == CKPT_OK)
@@ -180,6 +144,7 @@ int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
 
 int run_join(ckpt_run *run)
 {
+    blind_tell_outcome(run, CKPT_FOREVER);
     if (!run->in_flight || !op_join(run->in_flight, CKPT_FOREVER) || !op_is_stuck(run->in_flight))
         return CKPT_OK;
     return op_take_unseen(run->in_flight);
@@ -190,7 +155,9 @@ int ckpt_run_wait(ckpt_run *run, int64_t timeout_ms)
     TRY(run_check(run));
     if (!run->in_flight)
         return CKPT_OK;
-    if (!op_join(run->in_flight, timeout_ms))
+    /* Once rank 0's save has ended, the others' are about to. */
+    if (!(run->untold ? blind_tell_outcome(run, timeout_ms) && op_join(run->in_flight, CKPT_FOREVER)
+                      : op_join(run->in_flight, timeout_ms)))
         return fail(CKPT_EPENDING, "the save is still running");
     /* A stuck save still has the workspace, so it stays in flight and keeps the next from starting.
      */
@@ -211,6 +178,7 @@ int ckpt_run_close(ckpt_run *run)
     failure_keep(&result, ckpt_run_wait(run, CKPT_FOREVER));
     failure_keep(&result, mirror_await(run->copy, NULL));
     mirror_stop(run->copy);
+    window_close(&run->gate);
     run->closed = true;
     if (run->in_flight) {
         op_release(run->in_flight);

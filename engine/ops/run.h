@@ -8,6 +8,7 @@
 #include "engine/ops/store.h"
 #include "engine/pipeline/feeder.h"
 #include "engine/pipeline/memo.h"
+#include "engine/pipeline/window.h"
 
 struct ckpt_run {
     atomic_uint references;
@@ -19,13 +20,20 @@ struct ckpt_run {
     ckpt_run_options options; /* without its pointers to the caller's data */
     policy rules;
     bool sets_policy;
-    uid token; /* shared by the ranks; with a count, it names each save */
+    uid token;  /* shared by the ranks; with a count, it names each save */
+    crew staff; /* of a run that gathers */
+    /* Each rank that sees the store writes a part, numbered by its place among those. */
+    uint32_t seat, seat_count;
     memo seen;
     atomic_bool requested;
     atomic_bool policy_stored; /* later commits leave the policy to whoever changes it */
 
     /* The caller's thread owns these. */
     group ranks;
+    window gate;
+    route tensor_route;
+    checksum tensor_layout; /* of the claims that it was planned for */
+    bool untold;            /* there are blind ranks, and they have yet to hear of `in_flight` */
     uint64_t saves;
     ckpt_op *in_flight;
     int64_t saved_at_ms;
@@ -50,6 +58,16 @@ void run_release(ckpt_run *run);
 /* Waits for the save in flight. Unless it is stuck, its failure is left for the next call that
  * reports one. */
 int run_join(ckpt_run *run);
+
+static inline bool run_gathers(const ckpt_run *run)
+{
+    return run->options.flags & CKPT_RUN_GATHER;
+}
+
+static inline bool run_is_blind(const ckpt_run *run)
+{
+    return run->seat == run->seat_count;
+}
 
 static inline bool run_is_job(const ckpt_run *run)
 {

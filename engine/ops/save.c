@@ -53,6 +53,7 @@ static void release_save(void *arg)
         stage_free(&save->ring);
     dedup_free(&save->finder);
     transaction_free(&save->change);
+    gather_free(&save->haul);
     plan_free(&save->work);
     run_release(save->run);
     mem_free(save);
@@ -183,10 +184,14 @@ static int name_save(ckpt_save *save)
 static int lay_out(ckpt_save *save)
 {
     ckpt_run *run = save->run;
+    if (run_is_blind(run))
+        return CKPT_OK;
+    if (run_gathers(run))
+        TRY(gather_assign(&save->haul, &save->work));
     TRY(plan_cut(&save->work));
     size_t limit = run->space.ring_limit;
     if (save->flags & CKPT_SAVE_BLOCKING) {
-        if (!save->work.origin.cuda)
+        if (!save->work.origin.cuda && !run_gathers(run))
             return CKPT_OK;
         limit = min_u64(limit, max_u64(run->space.ring.size, BLOCKING_RING_BYTES));
     }
@@ -213,7 +218,9 @@ static int prepare(ckpt_save *save)
         save->refused = (failure){0};
         failure_keep(&save->refused, rc);
     } else {
-        TRY(group_share(&run->ranks, rc, save->change.wish.said.facts.step, &save->work));
+        int64_t step = save->change.wish.said.facts.step;
+        TRY(run_gathers(run) ? gather_plan(&save->haul, run, &save->work, step, rc)
+                             : group_share(&run->ranks, rc, step, &save->work));
     }
     TRY(name_save(save));
     if (rc != CKPT_OK)
@@ -237,6 +244,45 @@ void save_stop_capture(ckpt_save *save)
     feeder_join(&save->run->feed);
 }
 
+static int start_writing(ckpt_save *save)
+{
+    save->references++;
+    int rc = op_start(&save->run->in_flight, write_in_background, release_save, save);
+    if (rc != CKPT_OK)
+        save_stop_capture(save);
+    return rc;
+}
+
+/* The hubs write while the data arrives, but no rank finishes its part until all have agreed that
+ * they sent what they should. They hear of a failure here, and not from the operation. */
+static int capture_by_gather(ckpt_save *save)
+{
+    ckpt_run *run = save->run;
+    stage *ring = save->staged ? &save->ring : NULL;
+    if (ring)
+        stage_hold(ring);
+    failure result = {0};
+    int rc = run_is_blind(run) ? op_stand_in(&run->in_flight) : start_writing(save);
+    rc = gather_move(&save->haul, ring, rc == CKPT_OK ? failure_raise(&save->refused) : rc);
+    if (failure_keep(&result, rc) == CKPT_OK) {
+        if (ring)
+            stage_approve(ring);
+        run->untold = run->seat_count < run->ranks.comm.world_size;
+        if (save->flags & CKPT_SAVE_BLOCKING)
+            run_join(run);
+        return CKPT_OK;
+    }
+    if (ring)
+        stage_fail(ring, rc);
+    if (run->in_flight && run_is_blind(run))
+        op_conclude(run->in_flight, rc, "");
+    if (run->in_flight) {
+        op_mark_seen(run->in_flight);
+        op_detach(run->in_flight, run->store->io);
+    }
+    return failure_raise(&result);
+}
+
 /* A failed capture fails the operation, which is where every rank hears of it. */
 static int capture(ckpt_save *save)
 {
@@ -245,12 +291,7 @@ static int capture(ckpt_save *save)
     bool copies = save->staged && save->refused.status == CKPT_OK;
     if (copies)
         feeder_start(&run->feed, &save->ring);
-    save->references++;
-    int rc = op_start(&run->in_flight, write_in_background, release_save, save);
-    if (rc != CKPT_OK) {
-        save_stop_capture(save);
-        return rc;
-    }
+    TRY(start_writing(save));
     if (copies)
         stage_capture(&save->ring);
     /* A fence that fails has waited for the copy itself, so the save is sound. */
@@ -267,7 +308,7 @@ static int submit(ckpt_op **op, ckpt_save *save)
     ckpt_run *run = save->run;
     TRY(run_check(run));
     TRY(prepare(save));
-    TRY(capture(save));
+    TRY(run_gathers(run) ? capture_by_gather(save) : capture(save));
     if (save->refused.status != CKPT_OK && group_is_apart(&run->ranks)) {
         op_take_unseen(run->in_flight);
         return failure_raise(&save->refused);

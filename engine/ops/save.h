@@ -2,9 +2,8 @@
 #ifndef ENGINE_OPS_SAVE_H
 #define ENGINE_OPS_SAVE_H
 
-#include "engine/ops/run.h"
+#include "engine/ops/gather.h"
 #include "engine/ops/transaction.h"
-#include "engine/pipeline/stage.h"
 
 struct ckpt_save {
     atomic_uint references; /* the capture and the writing each hold one */
@@ -12,6 +11,7 @@ struct ckpt_save {
     uint32_t flags;
     failure refused; /* the first piece that could not be added */
     plan work;
+    gather haul;
     transaction change;
     dedup finder;
     stage ring;

@@ -202,7 +202,8 @@ static int blame_missing(const collection *parts, int status)
     size_t named = 0;
     for (size_t rank = 0; rank < parts->whole->top.part_count && named < 16; rank++)
         if (!has_part(parts, rank))
-            buffer_printf(&names, "%srank %zu", named++ ? ", " : "", rank);
+            buffer_printf(&names, "%srank %" PRIu32, named++ ? ", " : "",
+                          assembly_writer(parts->whole, rank));
     if (named < parts->missing)
         buffer_printf(&names, " and %zu more", parts->missing - named);
     error_prefix("%s did not finish", buffer_text(&names));
@@ -312,7 +313,7 @@ int signal_find_hello(ckpt_store *store, uid token)
         return rc;
     return fail(CKPT_EINVAL,
                 "%s is not the store that rank 0 sees: give every rank the same path on a shared "
-                "filesystem, or an s3:// address",
+                "filesystem or an s3:// address, or have the run gather",
                 store_address(store));
 }
 

@@ -13,6 +13,24 @@ static int get_object(buffer *object, storage *io, const char *key, const object
     return rc;
 }
 
+int contents_adopt(contents *out, storage *io, uid save, const buffer *object)
+{
+    *out = (contents){0};
+    int rc = root_decode(&out->top, object);
+    out->stored_root = object_ref_of(object);
+    if (rc == CKPT_OK && !uid_equal(out->top.save, save))
+        rc = fail(CKPT_ECORRUPT, "it belongs to another save");
+    if (rc == CKPT_OK && !(out->parts = mem_alloc(out->top.part_count, sizeof *out->parts)))
+        rc = CKPT_ENOMEM;
+    if (rc != CKPT_OK) {
+        root_free(&out->top);
+        return rc;
+    }
+    out->io = io;
+    pthread_mutex_init(&out->lock, NULL);
+    return CKPT_OK;
+}
+
 int contents_open(contents *out, storage *io, uid save, const object_ref *expected,
                   const cancel_flag *cancel)
 {
@@ -21,20 +39,9 @@ int contents_open(contents *out, storage *io, uid save, const object_ref *expect
     buffer object = {0};
     int rc = get_object(&object, io, key.text, expected, cancel);
     if (rc == CKPT_OK)
-        rc = root_decode(&out->top, &object);
-    out->stored_root = object_ref_of(&object);
+        rc = contents_adopt(out, io, save, &object);
     buffer_free(&object);
-    if (rc == CKPT_OK && !uid_equal(out->top.save, save))
-        rc = fail(CKPT_ECORRUPT, "it belongs to another save");
-    if (rc == CKPT_OK && !(out->parts = mem_alloc(out->top.part_count, sizeof *out->parts)))
-        rc = CKPT_ENOMEM;
-    if (rc != CKPT_OK) {
-        root_free(&out->top);
-        return fail_within(rc, "manifest %s", key.text);
-    }
-    out->io = io;
-    pthread_mutex_init(&out->lock, NULL);
-    return CKPT_OK;
+    return rc == CKPT_OK ? rc : fail_within(rc, "manifest %s", key.text);
 }
 
 typedef struct part_reading {

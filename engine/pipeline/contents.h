@@ -19,6 +19,9 @@ typedef struct contents {
 int contents_open(contents *out, storage *io, uid save, const object_ref *expected,
                   const cancel_flag *cancel);
 
+/* Opens a root that came from elsewhere than `io`. */
+int contents_adopt(contents *out, storage *io, uid save, const buffer *object);
+
 /* Thread-safe. Reads the parts whose rank is marked in `wanted`, or with NULL all. */
 int contents_read_parts(contents *listed, const bool *wanted, const cancel_flag *cancel);
 

@@ -13,8 +13,15 @@
 enum {
     MOST_RANKS = 16,
     MOST_BYTES = 8192,
-    PATIENCE_MS = 30000
+    PATIENCE_MS = 30000,
+    PIPE_BYTES = 256 << 10
 };
+
+/* A message's size, then its bytes, on their way from one rank to another. */
+typedef struct channel {
+    _Atomic uint64_t written, taken;
+    uint8_t bytes[PIPE_BYTES];
+} channel;
 
 typedef struct member {
     ckpt_comm comm;
@@ -24,6 +31,7 @@ typedef struct member {
     /* Nobody gets two rounds ahead, so two slots are enough. */
     size_t sizes[2];
     uint8_t slots[2][MOST_BYTES];
+    channel to[MOST_RANKS];
 } member;
 
 typedef struct world {
@@ -54,6 +62,66 @@ static int all_gather(void *arg, const void *send, void *receive, size_t size)
     return CKPT_OK;
 }
 
+/* Moves what it can of `size` bytes, and returns how many. */
+static size_t pump(channel *line, bool sends, uint8_t *bytes, size_t size)
+{
+    _Atomic uint64_t *own = sends ? &line->written : &line->taken;
+    uint64_t held = line->written - line->taken, at = *own % PIPE_BYTES;
+    size = min_u64(min_u64(size, sends ? PIPE_BYTES - held : held), PIPE_BYTES - at);
+    memcpy(sends ? line->bytes + at : bytes, sends ? bytes : line->bytes + at, size);
+    *own += size;
+    return size;
+}
+
+typedef struct transfer {
+    size_t header, done; /* `done` counts the header too */
+} transfer;
+
+static bool advance(member *self, const ckpt_message *message, transfer *state)
+{
+    member *peer = &self->all->members[message->peer];
+    channel *line = message->sends ? &self->to[message->peer] : &peer->to[self->comm.rank];
+    size_t before = state->done, header = sizeof state->header;
+    if (state->done < header)
+        state->done += pump(line, message->sends, (uint8_t *)&state->header + state->done,
+                            header - state->done);
+    else
+        state->done += pump(line, message->sends, (uint8_t *)message->data + state->done - header,
+                            message->size + header - state->done);
+    if (state->done >= header && state->header != message->size)
+        abort(); /* the two ranks disagree on the message */
+    return state->done > before;
+}
+
+static int exchange(void *arg, const ckpt_message *messages, size_t count)
+{
+    member *self = arg;
+    transfer *states = fixture_alloc(count * sizeof *states);
+    for (size_t i = 0; i < count; i++)
+        states[i].header = messages[i].size;
+    for (int64_t heard_ms = clock_steady_ms();;) {
+        bool waits[2][MOST_RANKS] = {0}, moved = false, pending = false;
+        int64_t lost = -1;
+        for (size_t i = 0; i < count; i++) {
+            const ckpt_message *each = &messages[i];
+            if (states[i].done == sizeof(size_t) + each->size || waits[each->sends][each->peer])
+                continue;
+            pending = waits[each->sends][each->peer] = true;
+            if (self->all->members[each->peer].gone || clock_steady_ms() > heard_ms + PATIENCE_MS)
+                lost = each->peer;
+            moved |= advance(self, each, &states[i]);
+        }
+        if (!pending)
+            return CKPT_OK;
+        if (!moved && lost >= 0)
+            return ckpt_error_set(CKPT_ETIMEDOUT, "rank %" PRId64 " is gone", lost);
+        if (moved)
+            heard_ms = clock_steady_ms();
+        else
+            usleep(100);
+    }
+}
+
 static world *new_world(uint32_t size, rank_fn body, void *arg)
 {
     /* The ranks must inherit the folder and the backend, and not each make their own. */
@@ -69,7 +137,8 @@ static world *new_world(uint32_t size, rank_fn body, void *arg)
                                  .rank = rank,
                                  .world_size = size,
                                  .all_gather = all_gather,
-                                 .arg = each};
+                                 .arg = each,
+                                 .exchange = exchange};
         each->all = all;
     }
     return all;

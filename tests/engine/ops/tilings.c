@@ -113,17 +113,26 @@ enum {
 };
 
 /* Deals the tiles out to the ranks, and gives some of them to every rank. */
-static void save_own_tiles(const ckpt_comm *comm, void *arg)
+static bool is_dealt(const ckpt_comm *comm, size_t number, size_t tile)
 {
-    tensor **all = arg;
-    ckpt_run *run = ranks_run(comm, 0);
+    return (number + tile) % comm->world_size == comm->rank || (number + tile) % 7 == 0;
+}
+
+static void submit_own_tiles(const ckpt_comm *comm, ckpt_run *run, tensor **all, int64_t step)
+{
     ckpt_save *save;
-    expect_ok(ckpt_save_begin(&save, run, 1, NULL));
+    expect_ok(ckpt_save_begin(&save, run, step, NULL));
     for (size_t i = 0; i < TENSORS; i++)
         for (size_t j = 0; j < all[i]->tile_count; j++)
-            if ((i + j) % comm->world_size == comm->rank || (i + j) % 7 == 0)
+            if (is_dealt(comm, i, j))
                 expect_ok(ckpt_save_add(save, &all[i]->tiles[j], 1));
     expect_ok(ckpt_save_submit(NULL, save));
+}
+
+static void save_own_tiles(const ckpt_comm *comm, void *arg)
+{
+    ckpt_run *run = ranks_run(comm, 0);
+    submit_own_tiles(comm, run, arg, 1);
     expect_ok(ckpt_run_close(run));
 }
 
@@ -152,6 +161,72 @@ Test(tilings, those_of_one_rank_load_under_any_other)
 Test(tilings, those_of_three_ranks_load_under_any_other)
 {
     check_random_tilings(3, 2);
+}
+
+static ckpt_run *gathering_run(const ckpt_comm *comm)
+{
+    ckpt_store *store = fixture_store("store");
+    ckpt_run *run = fixture_run_with(store, scratch_format("of-%u", comm->world_size),
+                                     (ckpt_run_options){.flags = CKPT_RUN_GATHER,
+                                                        .comm = comm,
+                                                        .writers = comm->world_size - 1,
+                                                        .window_bytes = 4 * MIB});
+    ckpt_store_close(store);
+    return run;
+}
+
+static void gather_own_tiles(const ckpt_comm *comm, void *arg)
+{
+    ckpt_run *run = gathering_run(comm);
+    submit_own_tiles(comm, run, arg, 1);
+    expect_ok(ckpt_run_close(run));
+}
+
+static void scatter_own_tiles(const ckpt_comm *comm, void *arg)
+{
+    tensor **all = arg;
+    ckpt_piece *wanted = fixture_alloc((size_t)TENSORS * MOST_TILES * sizeof *wanted);
+    const void **expected = fixture_alloc((size_t)TENSORS * MOST_TILES * sizeof *expected);
+    size_t count = 0;
+    for (size_t i = 0; i < TENSORS; i++)
+        for (size_t j = 0; j < all[i]->tile_count; j++) {
+            if (!is_dealt(comm, i, j) || (i + j) % 11 == 0) /* nobody wants some */
+                continue;
+            wanted[count] = all[i]->tiles[j];
+            expected[count] = wanted[count].data;
+            wanted[count].data = fixture_alloc(wanted[count].size);
+            count++;
+        }
+    ckpt_run *run = gathering_run(comm);
+    ckpt_checkpoint *checkpoint;
+    expect_ok(ckpt_run_checkpoint(&checkpoint, run, "of-1@1"));
+    expect_ok(ckpt_checkpoint_scatter(checkpoint, wanted, count));
+    for (size_t i = 0; i < count; i++)
+        expect_true(memcmp(wanted[i].data, expected[i], wanted[i].size) == 0);
+    ckpt_checkpoint_close(checkpoint);
+    expect_ok(ckpt_run_close(run));
+}
+
+Test(tilings, any_that_is_gathered_gives_the_same_chunks_and_scatters_under_another)
+{
+    uint64_t seed = 4;
+    tensor *all[TENSORS];
+    for (unsigned i = 0; i < TENSORS; i++)
+        all[i] = random_tensor(i, &seed);
+    ckpt_store *store = fixture_store("store");
+    uint64_t stored_bytes = 0;
+    for (uint32_t world_size = 1; world_size <= 4; world_size++) {
+        ranks_as_processes(world_size, gather_own_tiles, all);
+        stored_bytes = world_size == 1 ? fixture_objects("store", "/pack-").bytes : stored_bytes;
+        cr_assert_eq(fixture_objects("store", "/pack-").bytes, stored_bytes);
+        for (unsigned i = 0; i < TENSORS; i++) {
+            expect_ok(
+                fixture_compare(store, scratch_format("of-%u", world_size), &all[i]->whole, 1));
+            retile(all[i], &seed);
+        }
+        ranks_as_processes(world_size, scatter_own_tiles, all);
+    }
+    ckpt_store_close(store);
 }
 
 Test(tilings, gaps_and_overlaps_fail_the_save)

@@ -1,0 +1,218 @@
+#include "engine/ops/gather.h"
+
+#include <string.h>
+
+static const route *route_of(const gather *haul, size_t kind)
+{
+    return kind == OF_TENSORS ? &haul->run->tensor_route : &haul->rest;
+}
+
+static int make_claims(gather *haul, plan *work, buffer claims[ROUTE_KINDS])
+{
+    TRY(plan_name_sources(work));
+    size_t count = work->sources.count;
+    haul->offered = work->sources.items;
+    work->sources = (__typeof__(work->sources)){0};
+    for (size_t i = 0; i < count; i++) {
+        const source *each = &haul->offered[i];
+        size_t kind = each->entry.kind == CKPT_TENSOR ? OF_TENSORS : OF_THE_REST;
+        roster_claim(&claims[kind], &each->entry, &each->area, each->flags, each->tie);
+        TRY(VEC_PUSH(&haul->pieces[kind], &each->memory));
+    }
+    TRY(buffer_status(&claims[OF_TENSORS]));
+    return buffer_status(&claims[OF_THE_REST]);
+}
+
+typedef VEC(fingerprint) fingerprint_list;
+
+static int list_replicas(fingerprint_list *prints, const route *path, const view_list *pieces)
+{
+    VEC_EACH (each, &path->all.entries)
+        for (size_t i = 0; i < each->stake_count; i++) {
+            const stake *held = &each->stakes[i];
+            if (held->compared && held->own != NOT_OURS)
+                TRY(VEC_PUSH(prints, (fingerprint){.memory = pieces->items[held->own],
+                                                   .size = held->area.size}));
+        }
+    return CKPT_OK;
+}
+
+/* Only one copy of a replica travels, so each holder vouches for its own. */
+static int vouch(buffer *sums, gather *haul, const site *origin)
+{
+    window *gate = &haul->run->gate;
+    fingerprint_list prints = {0};
+    int rc = window_prepare(
+        gate, max_u64(route_of(haul, OF_TENSORS)->most_legs, haul->rest.most_legs), origin);
+    for (size_t kind = 0; kind < ROUTE_KINDS && rc == CKPT_OK; kind++)
+        rc = list_replicas(&prints, route_of(haul, kind), &haul->pieces[kind]);
+    if (rc == CKPT_OK)
+        rc = window_fingerprint(gate, prints.items, prints.count);
+    VEC_EACH (each, &prints)
+        buffer_put(sums, &each->sum, sizeof each->sum);
+    VEC_FREE(&prints);
+    return rc == CKPT_OK ? buffer_status(sums) : rc;
+}
+
+/* `sums` has each rank's, in the order of the rosters. */
+static int compare_replicas(const route *path, cursor *sums)
+{
+    VEC_EACH (each, &path->all.entries)
+        for (size_t i = 0; i < each->stake_count; i++) {
+            const team *holders = each->stakes[i].holders;
+            checksum first, other;
+            for (size_t j = 0; j < holders->count && each->stakes[i].compared; j++) {
+                cursor_get(&sums[holders->ranks[j]], j == 0 ? &first : &other, sizeof first);
+                if (j > 0 && !checksum_equal(first, other))
+                    return entry_fail_differing(each->entry.name, holders->ranks[0],
+                                                holders->ranks[j]);
+            }
+        }
+    return CKPT_OK;
+}
+
+static int check_replicas(gather *haul, const site *origin, int status)
+{
+    buffer own = {0};
+    collected all;
+    status = status == CKPT_OK ? vouch(&own, haul, origin) : status;
+    status = group_collect(&all, &haul->run->ranks, status, (ckpt_bytes){own.data, own.size});
+    for (size_t kind = 0; kind < ROUTE_KINDS && status == CKPT_OK; kind++)
+        status = compare_replicas(route_of(haul, kind), all.by_rank);
+    collected_free(&all);
+    buffer_free(&own);
+    return status;
+}
+
+static int plan_routes(gather *haul, const site *origin, const buffer claims[ROUTE_KINDS],
+                       int64_t step, int status)
+{
+    ckpt_run *run = haul->run;
+    checksum layout, own = checksum_of(claims[OF_TENSORS].data, claims[OF_TENSORS].size);
+    TRY(group_compare(&layout, &run->ranks, status, step, own));
+    bool known = checksum_equal(layout, run->tensor_layout);
+    run->tensor_layout = (checksum){0};
+    if (!known) {
+        route_free(&run->tensor_route);
+        TRY(gather_route(&run->tensor_route, run, &run->staff, &claims[OF_TENSORS], TO_HUBS,
+                         &status));
+    }
+    TRY(gather_route(&haul->rest, run, &run->staff, &claims[OF_THE_REST], TO_HUBS, &status));
+    TRY(check_replicas(haul, origin, status));
+    run->tensor_layout = layout;
+    return CKPT_OK;
+}
+
+int gather_route(route *out, ckpt_run *run, const crew *staff, const buffer *claims, direction way,
+                 int *status)
+{
+    const ckpt_comm *comm = &run->ranks.comm;
+    collected all;
+    int rc = group_collect(&all, &run->ranks, *status, (ckpt_bytes){claims->data, claims->size});
+    if (rc == CKPT_OK)
+        *status = route_plan(out, all.by_rank, comm->world_size, comm->rank, way, &staff->hubs,
+                             run->gate.size);
+    collected_free(&all);
+    return rc;
+}
+
+int gather_plan(gather *haul, ckpt_run *run, plan *work, int64_t step, int status)
+{
+    TRY(window_check(&run->gate));
+    haul->run = run;
+    buffer claims[ROUTE_KINDS] = {0};
+    status = status == CKPT_OK ? make_claims(haul, work, claims) : status;
+    status = plan_routes(haul, &work->origin, claims, step, status);
+    for (size_t kind = 0; kind < ROUTE_KINDS; kind++)
+        buffer_free(&claims[kind]);
+    return status;
+}
+
+int gather_assign(const gather *haul, plan *work)
+{
+    const rank_list *hubs = &haul->run->staff.hubs;
+    size_t hub = rank_list_find(hubs, haul->run->ranks.comm.rank);
+    for (size_t kind = 0; kind < ROUTE_KINDS && hub < hubs->count; kind++)
+        VEC_EACH (each, &route_of(haul, kind)->all.entries) {
+            source added = {.entry = each->entry,
+                            .area = route_share(each, hub, hubs->count),
+                            .flags = each->flags & CKPT_PIECE_FROZEN,
+                            .holders.count = 1};
+            if (added.area.size > 0 || (hub == 0 && each->entry.size == 0))
+                TRY(VEC_PUSH(&work->sources, added));
+        }
+    return CKPT_OK;
+}
+
+/* A hub's stops, over both routes, are its plan's cuts. */
+typedef struct unloading {
+    stage *ring;
+    const route *path;
+    uint8_t *window;
+    size_t first_cut; /* of this route */
+    stretch cuts;     /* of this lap */
+    size_t first_batch;
+} unloading;
+
+static int unload_batch(void *arg, unsigned worker, size_t index)
+{
+    (void)worker;
+    const unloading *job = arg;
+    index += job->first_batch;
+    if (!stage_await_room(job->ring, index))
+        return CKPT_OK;
+    const batch *load = &job->ring->work->batches.items[index];
+    uint8_t *room = stage_room(job->ring, index);
+    for (size_t i = load->first; i < load->first + load->count; i++) {
+        cut *each = &job->ring->work->cuts.items[i];
+        if (i == job->cuts.end)
+            return CKPT_OK; /* the next lap brings the rest */
+        if (i >= job->cuts.first) {
+            each->staged = room;
+            route_shuffle(job->path, &job->path->stops.items[i - job->first_cut], job->window, 0,
+                          room, each->row->raw_size, TO_HUBS);
+        }
+        room += cut_staged_size(each);
+    }
+    stage_fill(job->ring, index);
+    return CKPT_OK;
+}
+
+static void unload(unloading *job, const lap *turn)
+{
+    const plan *work = job->ring->work;
+    const batch *batches = work->batches.items;
+    job->cuts = (stretch){job->first_cut + turn->stops.first, job->first_cut + turn->stops.end};
+    while (batches[job->first_batch].first + batches[job->first_batch].count <= job->cuts.first)
+        job->first_batch++;
+    size_t end = job->first_batch;
+    while (end < work->batches.count && batches[end].first < job->cuts.end)
+        end++;
+    parallel_for(end - job->first_batch, job->ring->space->threads, unload_batch, job);
+}
+
+int gather_move(const gather *haul, stage *ring, int status)
+{
+    ckpt_run *run = haul->run;
+    unloading job = {.ring = ring, .window = run->gate.host.data};
+    failure own = {0};
+    failure_keep(&own, status);
+    for (size_t kind = 0; kind < ROUTE_KINDS; kind++) {
+        job.path = route_of(haul, kind);
+        VEC_EACH (turn, &job.path->laps) {
+            TRY(window_move(&run->gate, job.path, turn, &haul->pieces[kind], TO_HUBS, &own));
+            if (own.status == CKPT_OK && turn->stops.end > turn->stops.first)
+                unload(&job, turn);
+        }
+        job.first_cut += job.path->stops.count;
+    }
+    return group_agree(&run->ranks, failure_raise(&own));
+}
+
+void gather_free(gather *haul)
+{
+    mem_free(haul->offered);
+    for (size_t kind = 0; kind < ROUTE_KINDS; kind++)
+        VEC_FREE(&haul->pieces[kind]);
+    route_free(&haul->rest);
+}

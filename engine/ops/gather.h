@@ -1,0 +1,42 @@
+/* The capture of a run that gathers: pieces travel to the hubs, whose plans hold ranges of whole
+ * tensors in their place. From there on it is a save like any other. */
+#ifndef ENGINE_OPS_GATHER_H
+#define ENGINE_OPS_GATHER_H
+
+#include "engine/ops/run.h"
+#include "engine/pipeline/stage.h"
+
+/* Tensors keep their shapes from one save to the next, so the run keeps their route. Blobs and
+ * files do not. */
+enum {
+    OF_TENSORS,
+    OF_THE_REST,
+    ROUTE_KINDS
+};
+
+/* Zero is empty. */
+typedef struct gather {
+    ckpt_run *run;
+    source *offered; /* the caller's pieces, taken from the plan */
+    view_list pieces[ROUTE_KINDS];
+    route rest;
+} gather;
+
+/* Collective. Agrees on `*status`, and plans a route from every rank's claims. That may fail on
+ * this rank alone, so its result is left in `*status` for the next collective step. */
+int gather_route(route *out, ckpt_run *run, const crew *staff, const buffer *claims, direction way,
+                 int *status);
+
+/* Collective. Agrees on `status` and the step, checks the pieces against each other, and takes them
+ * out of the plan. */
+int gather_plan(gather *haul, ckpt_run *run, plan *work, int64_t step, int status);
+
+/* Gives the plan what this rank is to write. */
+int gather_assign(const gather *haul, plan *work);
+
+/* Collective. Moves the data into the hubs' stages, and agrees on the result. `ring` is NULL on a
+ * rank without one, and `status` is each rank's so far. */
+int gather_move(const gather *haul, stage *ring, int status);
+void gather_free(gather *haul);
+
+#endif
