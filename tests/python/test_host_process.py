@@ -96,13 +96,32 @@ def test_exit_finishes_the_save_in_flight(python, run, store, ending, status):
     assert run.load()["weights"].shape == (4 << 20,)
 
 
-def test_a_failure_that_nobody_waited_for_is_shown_at_exit(python, store):
-    script = """
-        import chunkpoint, sys
-        run = chunkpoint.open(sys.argv[1], min_free=1 << 60)
-        run.save(1, {"a": 1})
+@pytest.mark.parametrize("ending", ["run = job()", "job()", "child('fork')", "child('spawn')"])
+def test_a_failure_that_nobody_waited_for_fails_the_process(python, tmp_path, ending):
+    (tmp_path / "careless.py").write_text(
+        "import chunkpoint\n"
+        "def job():\n"
+        "    run = chunkpoint.open('store', min_free=1 << 60)\n"
+        "    run.save(1, {'a': 1})\n"
+        "    print('trained')\n"
+        "    return run\n"
+    )
+    script = f"""
+        import atexit, multiprocessing, sys
+        atexit.register(print, "cleaned up")
+        from careless import job
+
+        def child(method):
+            process = multiprocessing.get_context(method).Process(target=job)
+            process.start()
+            process.join()
+            sys.exit(process.exitcode)
+
+        {ending}
     """
-    assert "NoSpaceError" in python(script, store).stderr
+    done = python(script, status=1)
+    assert "NoSpaceError" in done.stderr
+    assert done.stdout.startswith("trained\n") and done.stdout.endswith("cleaned up\n")
 
 
 @pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")

@@ -16,6 +16,7 @@ from . import _library as c
 from ._errors import InvalidError, label
 from ._markers import role
 from ._tensors import family
+from ._ties import Target
 from ._transfer import Transfer
 from ._tree import Ref, Selection, join
 
@@ -57,7 +58,10 @@ class Build:
                     f"not {list(geometry.shape)}"
                 )
                 return
-            self.transfer.tensor(ref.stored, entry, local, geometry)
+            self._read_part(Target(path, ref.stored, entry, local, geometry))
+
+    def _read_part(self, part: Target) -> None:
+        self.transfer.tensor(part.stored, part.entry, part.local, part.geometry)
 
     def value(self, ref: Ref, rank: int | None = None) -> Pending:
         """What a node's blob decodes to."""

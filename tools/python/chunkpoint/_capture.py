@@ -61,6 +61,8 @@ class Capture:
         self._allow_pickle = allow_pickle
         self._locator = _tensors.Locator()
         self._leaves: list[str] = []
+        self._weights: dict[int, tuple[str, Any]] = {}  # by id, with its object to keep it unique
+        self._ties: dict[str, str] = {}
         self._optimizers: list[Any] = []
         # These wait for the rest: optimizers for their parameters' names, Trainable for the
         # optimizers, and random states for any state_dict() that draws a number.
@@ -88,6 +90,8 @@ class Capture:
         self._notes.finish()
         for path, node in self._rank_trees:
             self.batch.add_bytes(_tree.RANK_TREE + path, _tree.tree_blob(node)[1], self._ranks.rank)
+        if self._ties:
+            root["ties"] = self._ties
         self.batch.add_bytes(*_tree.tree_blob(root))
         if len(set(self._leaves)) != len(self._leaves):
             twice = Counter(self._leaves).most_common(1)[0][0]
@@ -190,7 +194,12 @@ class Capture:
     def _members(self, path: str, members: list[Any], rank: int) -> dict[str, Any]:
         items = {}
         prefix = f"{path}." if path else ""
-        for name, _, value, owner, _ in members:
+        for name, _, value, owner, span in members:
+            if owner is not None and rank == c.SHARED:
+                weight = value if span else owner
+                first = self._weights.setdefault(id(weight), (prefix + name, weight))[0]
+                if first != prefix + name:
+                    self._ties[prefix + name] = first
             frozen = owner is not None and not owner.requires_grad
             flags = c.PIECE_LOWEST_RANK if owner is None else c.PIECE_FROZEN if frozen else 0
             items[name] = self.node(prefix + name, value, rank, flags)

@@ -36,7 +36,7 @@ def read_note(stored: Stored, name: str) -> Any:
 
 def allowed(allow: Allow) -> tuple[str, ...]:
     if isinstance(allow, bool) or allow is None:
-        return ("contract", "base") if allow else ()
+        return ("contract", "base", "optimizer") if allow else ()
     return (allow,) if isinstance(allow, str) else tuple(allow)
 
 

@@ -87,6 +87,7 @@ def restore(
     allow_pickle: bool = False,
     optional: bool | frozenset[str] = False,
     bases: Sequence[Stored] = (),
+    any_optimizer: bool = False,
 ) -> Restored:
     """Collective."""
     with together():
@@ -95,6 +96,7 @@ def restore(
         walk.transfer.read_values()
         while walk.checks:
             walk.checks.pop()()
+        walk.problems += walk.ties.problems() + ([] if any_optimizer else walk.other_optimizers)
     unexpected = _unexpected(walk, ranks)
     _check(walk, ranks, unexpected, strict)
     with together():

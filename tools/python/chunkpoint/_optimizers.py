@@ -35,6 +35,17 @@ def _name_groups(optimizer: Any, names: Names) -> list[list[tuple[Any, Named]]]:
     return groups
 
 
+def _kinds(optimizer: Any) -> list[str]:
+    """The names of its class and of those above it, up to Optimizer. Accelerate and Lightning wrap
+    the real one."""
+    base = torch().optim.Optimizer
+    while isinstance(
+        inner := vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer")), base
+    ):
+        optimizer = inner
+    return [each.__name__ for each in type(optimizer).__mro__ if base in each.__mro__[1:]]
+
+
 def _follows(key: str, value: Any, span: Span) -> bool:
     """Whether a state tensor is laid out like its flat parameter, as a moment is and a step not."""
     if key == "step" or family(type(value)) != "torch":
@@ -49,6 +60,7 @@ def capture(walk: Capture, path: str, optimizer: Any, rank: int) -> Any:
     states: dict[str, Any] = {}
     settings: dict[str, Any] = {}
     node: dict[str, Any] = {"type": "optimizer", "groups": {}, "shapes": {}}
+    node["kinds"] = _kinds(optimizer)
     rest = dict(packed["state"])
     prefix = join(path, "state.")
     for index, members in enumerate(_name_groups(optimizer, walk.names)):
@@ -144,6 +156,16 @@ class Plan:
             self._settings.append({t: self._plan_settings(t, group) for t in sorted(titles)})
         walk.checks.append(self._check_groups)
         self._check_order()
+        self._check_kind()
+
+    def _check_kind(self) -> None:
+        """Another kind would take the state, and fail on it only once the weights have changed."""
+        saved, own = self._ref.get("kinds"), _kinds(self._optimizer)
+        if saved and own and saved[0] not in own and own[0] not in saved:
+            self._walk.other_optimizers.append(
+                f"{label(self._path)} was saved from {saved[0]}, and is {own[0]}: leave it out of "
+                'the state, or if the two keep the same state, pass allow="optimizer"'
+            )
 
     def _check_order(self) -> None:
         """A scheduler lists its rates by the groups' positions, and would swap them."""

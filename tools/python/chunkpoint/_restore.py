@@ -21,6 +21,7 @@ from ._markers import Files, FlatShard, PerRank, Trainable, role
 from ._modules import Contents, Member, Names, Span, optimized, trained
 from ._ranks import Ranks
 from ._tensors import family
+from ._ties import Target, Ties
 from ._tree import Ref, Selection, join
 
 _WEIGHTS = ("module", "trainable", "tensor", "flat_shard")
@@ -45,6 +46,8 @@ class Restore(Build):
         self.root = root
         self.index = selection.index(root)
         self.names = Names()
+        self.ties = Ties(root)
+        self.other_optimizers: list[str] = []  # problems that the caller may accept
         self.missing: list[str] = []
         self.skipped: list[str] = []
         self.hints: set[str] = set()
@@ -145,6 +148,10 @@ class Restore(Build):
             return self._each_rank(path, PerRank(like), ref)
         return super().build(path, ref, like, device)
 
+    def _read_part(self, part: Target) -> None:
+        if self.ties.is_first(part):
+            super()._read_part(part)
+
     def _fill_value(self, path: str, old: Any, ref: Ref) -> Pending:
         # What was None at the save may be something to pickle by now.
         replaces = ref.type == "pickle" or (ref.type == "value" and self._allow_pickle)
@@ -237,8 +244,6 @@ class Restore(Build):
                     absent.append(member)
                 elif not family(type(value)) or key.endswith("_extra_state"):
                     values[key] = self.build(join(path, name), found, value)
-                elif id(value) in filled:
-                    self.mark_used(found)
                 else:
                     with self._at(join(path, name)):
                         self.load_into(join(path, name), value, found)

@@ -17,6 +17,7 @@ from . import _library as c
 from ._capture import Capture
 from ._engine import Checkpoint, Stored, finish, take_list
 from ._errors import CheckpointWarning, Error, InvalidError, some
+from ._exiting import close_unattended
 from ._guards import Allow, Base, BaseLike
 from ._library import check, create, lib, text, whole_number
 from ._loading import Loaded
@@ -44,7 +45,9 @@ class Run:
         self._base: Base | None = None  # as the caller gave it
         self._resumed_base: Base | None = None
         # Unlike atexit, this also runs in multiprocessing's children, which leave by os._exit.
-        self._finalize = multiprocessing.util.Finalize(self, session.close, exitpriority=0)
+        self._finalize = multiprocessing.util.Finalize(
+            self, close_unattended, [session.close], exitpriority=0
+        )
 
     def __repr__(self) -> str:
         return f"<chunkpoint.Run {self.name!r} in {self.store!r}>"
@@ -216,6 +219,7 @@ class Run:
                         selection=selection,
                         allow_pickle=self._allow_pickle,
                         optional=absent,
+                        any_optimizer="optimizer" in waived,
                         bases=self._sources.open_base(stack, below),
                     )
                 if restored.skipped:
@@ -261,6 +265,7 @@ class Run:
                 self._session.together,
                 selection=selection,
                 strict=strict,
+                any_optimizer=not strict,
                 allow_pickle=self._allow_pickle,
                 bases=self._sources.open_chain(stack, stored.info.base),
             ).loaded

@@ -12,7 +12,9 @@ path joined with dots, and what it stands for is stored under that name:
   dict, list, module and so on   "items" by label; "keys" has the keys that are not text
   object                         the result of state_dict(), as the node "state"
   optimizer                      "items" has "state", by parameter, and "param_groups";
-                                 "groups" lists each group's parameters
+                                 "groups" lists each group's parameters, and "kinds" its classes
+
+The root's "ties" gives, for a parameter with several names, the first name by each of the others.
 
 Each distinct tree among the ranks is one blob, named by its digest, and a load merges them. So
 ranks may hold different parts of a state, and the engine compares whatever they both hold."""
@@ -103,7 +105,7 @@ def _merge(one: Any, other: Any, path: str) -> Any:
         merged["items"] = items = dict(one["items"])
         for name, node in other["items"].items():
             items[name] = _merge(items.get(name, node), node, join(path, name))
-    for field in ("keys", "groups", "shapes", "names"):
+    for field in ("keys", "groups", "shapes", "names", "ties"):
         if field in one and field in other:
             merged[field] = {**other[field], **one[field]}
     for name in one.get("groups", {}).keys() & other.get("groups", {}).keys():
