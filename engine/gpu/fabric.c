@@ -49,7 +49,7 @@ static int await_work(fabric *net, int status)
     int rc =
         status == CKPT_OK ? lane_poll(ask_idle, net, started_ms, way->timeout_ms, whom) : status;
     if (rc != CKPT_OK)
-        return give_up(net, rc, rc != CKPT_ETIMEDOUT);
+        return give_up(net, rc, status != CKPT_OK);
     if ((rc = lane_mark(way, LANE_DRAINED)) == CKPT_OK)
         rc = lane_poll(ask_finished, net, started_ms, way->timeout_ms, whom);
     way->busy = rc != CKPT_OK;
