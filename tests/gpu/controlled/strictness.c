@@ -137,13 +137,31 @@ static void unmap_too_early(void)
     cudaDeviceSynchronize();
 }
 
+static void on_another_thread(void *(*body)(void *), void *arg)
+{
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, body, arg) == 0)
+        pthread_join(thread, NULL);
+}
+
+static void *spoil(void *piece)
+{
+    card_spoil(piece);
+    return NULL;
+}
+
 static void forget_to_select_the_device(void)
 {
     expect_cuda(cudaSetDevice(1));
-    cudaStream_t stream = card_stream();
+    ckpt_piece piece = card_room(fixture_tensor("w", SIZE, 1), card_stream());
+    on_another_thread(spoil, &piece);
+}
+
+static void use_a_stream_of_another_device(void)
+{
     void *memory = card_memory(NULL, SIZE);
-    expect_cuda(cudaSetDevice(0));
-    cudaMemsetAsync(memory, 0, SIZE, stream);
+    expect_cuda(cudaSetDevice(1));
+    cudaMemsetAsync(memory, 0, SIZE, card_stream());
 }
 
 static ncclComm_t lone_rank(int blocking)
@@ -186,9 +204,7 @@ static void *start_group(void *arg)
 
 static void call_nccl_in_the_background(void)
 {
-    pthread_t thread;
-    if (pthread_create(&thread, NULL, start_group, NULL) == 0)
-        pthread_join(thread, NULL);
+    on_another_thread(start_group, NULL);
 }
 
 static void expect_violation(void (*offence)(void), const char *words)
@@ -219,7 +235,8 @@ Test(strictness, what_is_undefined_or_would_block_ends_the_process)
     expect_violation(unpin_too_early, "queued work still uses");
     expect_violation(free_too_early, "queued work still uses");
     expect_violation(unmap_too_early, "unmapped while it was pinned");
-    expect_violation(forget_to_select_the_device, "a thread on device 0");
+    expect_violation(forget_to_select_the_device, "never selected device 1");
+    expect_violation(use_a_stream_of_another_device, "got memory of device 0");
     expect_violation(send_host_memory, "not memory of device 0");
     expect_violation(send_without_polling, "still in progress");
     expect_violation(receive_another_size, "met a receive of 16");

@@ -43,6 +43,8 @@ typedef struct work {
     struct work *next;
 } work;
 
+int double_stream_device(cudaStream_t handle);
+
 /* Takes the work, even on failure. */
 cudaError_t double_enqueue(cudaStream_t handle, work *item);
 

@@ -113,6 +113,14 @@ static void hold_stream(void *opens_itself)
 
 static void close_gate(cudaStream_t stream, bool opens_itself)
 {
+    /* A card may load the kernels behind these at their first use, which waits for all streams. */
+    static void *spare;
+    if (!spare) {
+        spare = card_memory(NULL, 2 * MIB);
+        expect_cuda(cudaMemsetAsync((uint8_t *)spare + 1, 1, KIB + 1, stream));
+        expect_cuda(cudaMemcpyAsync(spare, (uint8_t *)spare + MIB, MIB, cudaMemcpyDefault, stream));
+        expect_cuda(cudaStreamSynchronize(stream));
+    }
     gate.is_open = false;
     gate.closed_ms = clock_steady_ms();
     gate.stuck_polls = doubles() ? doubles()->counts().stuck_polls : 0;

@@ -17,6 +17,7 @@ static _Thread_local struct {
     const char *call;
     bool in_library;
     int device;
+    unsigned selected; /* a bit for each device that has ever been current */
     cudaError_t last_error;
 } thread;
 
@@ -72,6 +73,13 @@ const char *call_name(void)
 int double_current_device(void)
 {
     return thread.device;
+}
+
+/* CUDA allows it, but such a thread has also made a context on the device that it started with. */
+void check_selected(int device)
+{
+    if (device != thread.device && !(thread.selected & 1u << device))
+        double_violation("the thread has never selected device %d", device);
 }
 
 static cudaError_t initialise(void)
@@ -159,6 +167,7 @@ static cudaError_t select_device(int device)
     if (device < 0 || device >= DEVICE_COUNT)
         return cudaErrorInvalidDevice;
     double_tallies()->contexts |= 1u << device;
+    thread.selected |= 1u << device | 1u << thread.device;
     return give(&thread.device, device);
 }
 

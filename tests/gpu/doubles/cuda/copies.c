@@ -53,14 +53,13 @@ static void release_copy(work *self)
 }
 
 /* A range must lie within one allocation or one pinning, even if another adjoins it. */
-static cudaError_t hold(const copy *job, side *end)
+static cudaError_t hold(const copy *job, side *end, int device)
 {
     block *found = block_at(end->memory);
     if (!found && !job->allows_pageable)
         double_violation("%p is neither pinned nor device memory", end->memory);
-    if (found && found->device >= 0 && found->device != double_current_device())
-        double_violation("a thread on device %d used memory of device %d", double_current_device(),
-                         found->device);
+    if (found && found->device >= 0 && found->device != device)
+        double_violation("a stream of device %d got memory of device %d", device, found->device);
     if (found && !block_covers(found, end->memory, reach(job, end)))
         return cudaErrorInvalidValue;
     end->held = found ? block_hold(found, end->memory) : (span){.bytes = (uint8_t *)end->memory};
@@ -91,9 +90,9 @@ static cudaError_t start(copy wanted, enum cudaMemcpyKind kind, cudaStream_t han
     *job = wanted;
     job->base = (work){.step = step_copy, .release = release_copy};
     job->of_library = double_in_library();
-    cudaError_t error = hold(job, &job->to);
+    cudaError_t error = hold(job, &job->to, double_stream_device(handle));
     if (!error && job->from.memory)
-        error = hold(job, &job->from);
+        error = hold(job, &job->from, double_stream_device(handle));
     if (!error)
         error = check_direction(job, kind);
     if (!error)

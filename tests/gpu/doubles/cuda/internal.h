@@ -23,6 +23,7 @@ enum {
 cudaError_t call_enter(const char *call, const void *caller, unsigned traits);
 cudaError_t call_leave(cudaError_t result);
 const char *call_name(void);
+void check_selected(int device);
 
 /* The body of an entry point. */
 #define CALL(traits, body) \

@@ -93,12 +93,15 @@ cudaError_t stream_wait(cuda_stream *queue, point goal)
     return stream_enqueue(queue, new_wait(goal));
 }
 
+int double_stream_device(cudaStream_t handle)
+{
+    return stream_find(handle)->device;
+}
+
 cudaError_t double_enqueue(cudaStream_t handle, work *item)
 {
     cuda_stream *queue = stream_find(handle);
-    if (queue->device != double_current_device())
-        double_violation("a thread on device %d gave work to device %d", double_current_device(),
-                         queue->device);
+    check_selected(queue->device);
     return stream_enqueue(queue, item);
 }
 

@@ -137,8 +137,8 @@ static void add(message wanted, const void *memory, communicator *comm, cudaStre
     }
     if (open_group->comm != comm || open_group->stream != stream)
         double_violation("the double takes one communicator and one stream in a group");
-    if (comm->is_finalised || comm->device != double_current_device())
-        double_violation("the communicator is finalised, or belongs to another device");
+    if (comm->is_finalised || comm->device != double_stream_device(stream))
+        double_violation("the communicator is finalised, or is not on the stream's device");
     if (wanted.peer < 0 || wanted.peer >= comm->size)
         group_error = ncclInvalidArgument;
     group_error = group_error ?: comm->error;

@@ -1,0 +1,52 @@
+/* One rank of a run that gathers. Every rank is on the same card, in a process that was forked
+ * before any CUDA call. */
+#ifndef TESTS_GPU_SUPPORT_GATHERING_H
+#define TESTS_GPU_SUPPORT_GATHERING_H
+
+#include "tests/gpu/support/card.h"
+
+#include <nccl.h>
+
+enum {
+    WINDOW = 4 << 20
+};
+
+typedef enum transport {
+    BY_CALLBACKS,
+    BY_CREATED_NCCL,
+    BY_BLOCKING_NCCL, /* the caller's, beside its all_gather */
+    BY_NCCL_ALONE     /* the caller's, which does not block */
+} transport;
+
+typedef struct gathering {
+    transport by;
+    const char *folder, *run; /* default: "store" and "run" */
+    int64_t timeout_ms;
+    uint64_t writers;
+    bool others_are_blind; /* than rank 0 */
+} gathering;
+
+typedef struct member {
+    ckpt_comm comm;
+    ckpt_store *store;
+    ckpt_run *run;
+    cudaStream_t stream;
+} member;
+
+/* All but the run, so that a test may change `comm` or plan a fault first. */
+member member_connect(const ckpt_comm *comm, const gathering *how);
+int member_open_run(member *self, const gathering *how);
+member member_join(const ckpt_comm *comm, const gathering *how); /* both */
+
+/* Closes everything, and checks that it has been released. */
+void member_leave(member *self);
+
+/* Opens the run's latest checkpoint, scatters and closes it. */
+int member_scatter(member *self, const ckpt_piece *pieces, size_t count);
+
+/* Races as in races.h, over a flat shard of `whole`. The first saves it as `step`. The second
+ * says whether this rank got its shard back. */
+void member_race_gather(member *self, ckpt_piece whole, int64_t step);
+bool member_race_scatter(member *self, ckpt_piece whole);
+
+#endif
