@@ -20,7 +20,7 @@ typedef struct s3_store {
     const char *root; /* what precedes every key: empty, or ending in a slash */
     http_pool *pool;
     aws_credentials credentials;
-    atomic_bool has_answered, keeps_conditions, probes_cleared;
+    atomic_bool has_answered, probing, keeps_conditions, probes_cleared;
     atomic_bool checksums_probed, keeps_checksums;
 
     pthread_mutex_t lock;

@@ -10,6 +10,7 @@ enum {
     LARGEST_SINGLE_PUT = 64 << 20, /* above a pack's size, as parts cost two more round trips */
     LARGEST_SIGNED_PUT = 1 << 20,
     PROBE_BYTES = 8,
+    PROBE_POLL_MS = 20,
     MOST_KEYS_PER_REMOVAL = 1000
 };
 
@@ -51,10 +52,8 @@ static int remove_one(s3_store *store, const char *key, const ckpt_call *call)
 
 /* Some servers accept If-None-Match and ignore it. Two writers could then both commit the same log
  * record, and one checkpoint would vanish. So overwrite a scratch object, and expect a refusal. */
-int s3_check_conditions(s3_store *store, const ckpt_call *call)
+static int probe_conditions(s3_store *store, const ckpt_call *call)
 {
-    if (store->keeps_conditions)
-        return CKPT_OK;
     probe_key key;
     TRY(name_probe(&key));
     TRY(put_whole(store, key.text, NULL, 0, false, NULL, call));
@@ -73,6 +72,23 @@ int s3_check_conditions(s3_store *store, const ckpt_call *call)
     }
     failure_raise(&outcome);
     return rc == CKPT_EUNKNOWN ? CKPT_ETEMPORARY : rc;
+}
+
+/* One thread probes while the others wait. Removing a second probe could empty the prefix, and so
+ * make MinIO remove its folder, just as the first thread finishes an upload into it. */
+int s3_check_conditions(s3_store *store, const ckpt_call *call)
+{
+    for (int64_t delay_ms = 2; !store->keeps_conditions;) {
+        TRY(fork_check(store->owner));
+        TRY(ckpt_call_check(call));
+        if (!atomic_exchange(&store->probing, true)) {
+            int rc = store->keeps_conditions ? CKPT_OK : probe_conditions(store, call);
+            store->probing = false;
+            return rc;
+        }
+        TRY(backoff_sleep(&delay_ms, PROBE_POLL_MS, NULL));
+    }
+    return CKPT_OK;
 }
 
 /* A checksum guards nothing unless the server looks at it, so send it a wrong one. Until it has

@@ -162,6 +162,15 @@ def test_a_failed_export_leaves_nothing(cli, store, place, model, s3_proxy, step
     assert not place.files() and not place.open_uploads()
 
 
+def test_files_that_finish_together_share_one_probe(cli, store, place, s3_proxy, tmp_path):
+    (tmp_path / "notes").mkdir()
+    for name in "abcdef":
+        (tmp_path / "notes" / name).write_text(name)
+    cli("import", tmp_path / "notes", store, "m@0")
+    cli("export", store, "m", place.address)
+    assert len(place.files()) == 6 and len(s3_proxy.seen("DELETE .*probe")) == 1
+
+
 def test_an_object_that_appears_meanwhile_is_not_replaced(cli, store, place, model, s3_proxy):
     def get_there_first(request):
         place.put({"config.json": b"theirs"})
