@@ -48,11 +48,18 @@ int call_with_retries(call_attempt attempt, void *arg, int64_t timeout_ms, int64
                       .timeout_ms = timeout_ms > 0 ? timeout_ms : INT64_MAX,
                       .cancel = cancel};
     int64_t delay_ms = FIRST_DELAY_MS;
+    failure earlier = {0};
     for (unsigned attempts = 1;; attempts++) {
         int rc = attempt(arg, &call);
+        /* The deadline may cut a late attempt short, which must not hide why the others failed. */
+        if (rc == CKPT_ETIMEDOUT && attempts > 1)
+            return give_up(fail(rc, "%s; before that: %s", ckpt_error_message(), earlier.message),
+                           &call, attempts);
         if (rc != CKPT_ETEMPORARY && rc != CKPT_EUNKNOWN)
             return rc;
-        /* An attempt that starts at the deadline could only hide this one's cause. */
+        earlier.status = CKPT_OK;
+        failure_keep(&earlier, rc);
+        /* An attempt that starts at the deadline could not succeed. */
         if (ckpt_call_remaining_ms(&call) <= delay_ms)
             return give_up(CKPT_ETIMEDOUT, &call, attempts);
         if (out_of_patience(&call, retry_ms, attempts))

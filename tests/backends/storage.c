@@ -123,6 +123,14 @@ Test(storage, a_hung_call_ends_at_the_deadline)
     expect_error(objects_put(io, "k", "x", 0), CKPT_ETIMEDOUT, "did not answer within 0.05 s");
 }
 
+Test(storage, an_attempt_that_the_deadline_cuts_short_does_not_hide_the_cause)
+{
+    reopen_with_timeout(500);
+    faults_add((fault){.times = 1, .status = CKPT_ETEMPORARY});
+    faults_add((fault){.hang = true});
+    expect_error(objects_put(io, "k", "x", 0), CKPT_ETIMEDOUT, "injected");
+}
+
 static int put_or_release(void *arg, unsigned worker, size_t index)
 {
     (void)arg;
