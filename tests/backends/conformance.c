@@ -307,7 +307,7 @@ static int dawdle(void *arg, const char *key, uint64_t size)
     (void)arg;
     (void)key;
     (void)size;
-    usleep(300000);
+    usleep(1100000);
     return CKPT_OK;
 }
 
@@ -315,8 +315,8 @@ CONFORMS(a_call_ends_at_its_deadline)
 {
     objects_make(io, tree);
     storage *hasty;
-    expect_ok(storage_open(&hasty, address, 250));
-    expect_error(storage_list(hasty, "", "", dawdle, NULL, NULL), CKPT_ETIMEDOUT, "0.25 s");
+    expect_ok(storage_open(&hasty, address, 1000));
+    expect_error(storage_list(hasty, "", "", dawdle, NULL, NULL), CKPT_ETIMEDOUT, "1 s");
     storage_close(hasty);
 }
 

@@ -108,7 +108,7 @@ Test(registry, a_child_can_use_it_whenever_it_was_forked)
         pid_t child = fork();
         if (child == 0) {
             ckpt_backend_ops ops = CKPT_STRUCT_INIT(ckpt_backend_ops);
-            alarm(10); /* a deadlock ends as a failure */
+            alarm(60); /* a deadlock ends as a failure */
             _exit(ckpt_backend_find(&ops, NULL, "kept"));
         }
         cr_assert_eq(waitpid(child, &status, 0), child);

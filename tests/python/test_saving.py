@@ -199,8 +199,8 @@ def test_a_wait_can_time_out_or_be_interrupted_and_the_save_goes_on(store):
         with pytest.raises(chunkpoint.TimedOutError):
             save.wait(timeout=0.01)
         for wait in (save.wait, run.wait, lambda: run.save(2, STATE), run.close):
-            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
             with pytest.raises(KeyboardInterrupt):
+                threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
                 wait()
         assert not save.done()
         release.set()

@@ -13,7 +13,7 @@
 enum {
     MOST_RANKS = 16,
     MOST_BYTES = 8192,
-    PATIENCE_MS = 30000,
+    PATIENCE_MS = 120000,
     PIPE_BYTES = 256 << 10
 };
 

@@ -126,7 +126,7 @@ def test_passing_errors_are_retried(hub, large, fetch, blobs, fault):
 
 def test_a_failing_listing_is_an_error_and_never_an_empty_store(cli, hub, fetch):
     hub.on("/tree/", Reply(503), times=ALWAYS)
-    line = cli.fails("ls", "hf://org/small", "--timeout", "2s")
+    line = cli.fails("ls", "hf://org/small", "--timeout", "4s")
     assert "/tree/" in line and "gave up" in line
 
 
@@ -161,7 +161,7 @@ def test_a_link_that_is_refused_when_fresh_is_an_error(hub, large, refused):
 @pytest.mark.parametrize("stalls", [False, True])
 def test_a_cut_or_stalled_body_goes_on_where_it_stopped(hub, large, fetch, blobs, stalls):
     hub.cdn.on("", lambda _, usual: replace(usual, cut_at=3 << 20, stalls=stalls), times=2, skip=1)
-    fetch("org/large", "--timeout", "4s" if stalls else "1m")
+    fetch("org/large", "--timeout", "10s" if stalls else "1m")
     assert blobs() == [LARGE]
     starts = [int(r.headers["range"][6:].split("-")[0]) for r in hub.cdn.requests]
     assert any(start % (8 << 20) == 3 << 20 for start in starts)

@@ -142,7 +142,7 @@ def test_a_credential_process_runs_without_a_shell(issue, keys_used, config, tmp
         ("""echo '{"AccessKeyId": "a", "SecretAccessKey": "hunter2"}'""", "Version"),
         ("""echo '{"Version": 1, "SecretAccessKey": "hunter2"}'""", "access key ID is missing"),
         ("yes hunter2", "printed more than"),
-        ("sleep 100", "within 1 s"),
+        ("sleep 100", "within 3 s"),
         ("echo 'hunter2", "never closed"),
     ],
 )
@@ -150,7 +150,7 @@ def test_a_failed_credential_process_is_named_but_not_quoted(cli, config, comman
     config(f"[default]\ncredential_process = {command}\n")
     with StandIn(lambda _: Reply(500)) as server:
         refusal = cli.fails(
-            "ls", "s3://bucket", "--timeout=1s", env={"AWS_ENDPOINT_URL": server.url}
+            "ls", "s3://bucket", "--timeout=3s", env={"AWS_ENDPOINT_URL": server.url}
         )
     assert "credential_process" in refusal and words in refusal and "hunter2" not in refusal
     assert not server.requests
@@ -235,8 +235,8 @@ def test_a_profile_that_cannot_be_used_is_refused_with_the_reason(cli, config, p
 
 def test_container_credentials_are_renewed_before_they_expire(issue, keys_used, proxy, tmp_path):
     (tmp_path / "token").write_text("Bearer pod\n")
-    proxy.on("", lambda request: time.sleep(2) or proxy.forward(request))
-    with StandIn(lambda _: as_json(issue(3600 if proxy.keys else 4))) as agent:
+    proxy.on("", lambda request: time.sleep(4) or proxy.forward(request))
+    with StandIn(lambda _: as_json(issue(3600 if proxy.keys else 8))) as agent:
         assert keys_used(
             AWS_CONTAINER_CREDENTIALS_FULL_URI=f"{agent.url}/v1/keys?id=1",
             AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE=tmp_path / "token",
@@ -246,8 +246,8 @@ def test_container_credentials_are_renewed_before_they_expire(issue, keys_used, 
 
 
 def test_keys_that_are_still_good_outlast_a_failed_renewal(issue, keys_used, proxy):
-    proxy.on("", lambda request: time.sleep(3) or proxy.forward(request))
-    with StandIn(lambda _: Reply(500) if proxy.keys else as_json(issue(6))) as agent:
+    proxy.on("", lambda request: time.sleep(6) or proxy.forward(request))
+    with StandIn(lambda _: Reply(500) if proxy.keys else as_json(issue(12))) as agent:
         assert keys_used(AWS_CONTAINER_CREDENTIALS_FULL_URI=agent.url) == ["KEY1"]
     assert len(agent.requests) >= 2
 

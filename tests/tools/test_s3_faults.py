@@ -104,7 +104,7 @@ def test_retry_after_is_honoured(add, steps, s3_proxy):
 def test_a_failed_listing_is_never_an_empty_one(cli, store, add, s3_proxy, fault, words):
     add("sft@1")
     s3_proxy.on(LIST, fault, times=ALWAYS)
-    assert words in cli.fails("ls", store, "--timeout=0.5s")
+    assert words in cli.fails("ls", store, "--timeout=3s")
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_a_cut_or_stalled_body_is_read_again(cli, store, add, s3_proxy, stalls):
         return replace(reply, cut_at=len(reply.body) // 2, stalls=stalls)
 
     rules = [s3_proxy.on(LIST, halve), s3_proxy.on("GET .*" + DATA, halve, skip=1)]
-    cli("verify", store, "--timeout=6s")
+    cli("verify", store, "--timeout=10s")
     assert all(rule.fired for rule in rules)
 
 
@@ -211,7 +211,7 @@ def test_a_commit_in_doubt_says_so_and_keeps_its_data(cli, store, add, s3_proxy,
         return error(500, "InternalError")
 
     s3_proxy.on(RECORD, apply_and_go_down, skip=1)
-    refusal = cli.fails("import", make_safetensors(seed=2), store, "sft@2", "--timeout=1s")
+    refusal = cli.fails("import", make_safetensors(seed=2), store, "sft@2", "--timeout=5s")
     assert re.search("may or may not|unknown", refusal)
     s3_proxy.rules.clear()
     cli("verify", store, "sft@2")

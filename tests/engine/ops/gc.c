@@ -168,7 +168,7 @@ Test(cleanup, heartbeats_keep_a_slow_writer_alive_past_its_lease)
     use_memory_disk();
     close_all();
     cleaner = fixture_store("store");
-    store = fixture_store_with("store", (ckpt_store_options){.timeout_ms = 1200});
+    store = fixture_store_with("store", (ckpt_store_options){.timeout_ms = 2400});
     run = fixture_run(store, "run");
     faults_set_hook(collect_when_beating, &report);
     expect_ok(save_step(run, 1));

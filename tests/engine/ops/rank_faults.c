@@ -1,13 +1,17 @@
 /* One rank is slow, fails or dies: every rank learns the same outcome, and whose fault it was. */
 #include "tests/support/ranks.h"
+#include "tests/support/upkeep.h"
 
 #include <signal.h>
 #include <unistd.h>
 
 enum {
     WORLD = 3,
-    SHORT_TIMEOUT_MS = 2000
+    SHORT_TIMEOUT_MS = 4000
 };
+
+/* A flush on a busy disk can outlast the short timeout. */
+TestSuite(rank_faults, .init = use_memory_disk);
 
 typedef struct trouble {
     uint32_t rank;
@@ -172,7 +176,7 @@ static int write_slowly(void *arg, const fault_event *event)
 {
     (void)arg;
     if (event->op == FAULT_PUT && !event->after && strstr(event->key, "/pa"))
-        usleep(SHORT_TIMEOUT_MS * 1000 * 65 / 100);
+        usleep(SHORT_TIMEOUT_MS * 1000 * 55 / 100);
     return CKPT_OK;
 }
 

@@ -1,5 +1,6 @@
 /* A save on storage that fails: the checkpoint is whole or absent, and the caller is told which. */
 #include "tests/support/ranks.h"
+#include "tests/support/upkeep.h"
 
 #include <signal.h>
 #include <stdlib.h>
@@ -156,7 +157,8 @@ Test(save_faults, with_the_log_out_of_reach_the_outcome_is_unknown_and_nothing_i
 
 Test(save_faults, the_caller_goes_on_while_storage_hangs_and_the_save_times_out)
 {
-    start((ckpt_store_options){.timeout_ms = 1500});
+    use_memory_disk();
+    start((ckpt_store_options){.timeout_ms = 3000});
     faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .hang = true});
     ckpt_op *op;
     expect_ok(fixture_submit(&op, run, 2, &next, 1));

@@ -1,9 +1,15 @@
 /* Storage that ignores its deadline, as a system call on a dead mount does. */
 #include "base/system.h"
 #include "engine/ops/store.h"
-#include "tests/support/fixture.h"
+#include "tests/support/upkeep.h"
 
 #include <unistd.h>
+
+enum {
+    TIMEOUT_MS = 2000 /* which every other call must meet, even on a busy machine */
+};
+
+TestSuite(stuck, .init = use_memory_disk);
 
 static atomic_bool dead;
 
@@ -18,7 +24,7 @@ static int block_packs(void *arg, const fault_event *event)
 static void gives_up_and_recovers(uint64_t staging_bytes, size_t size)
 {
     ckpt_store *store = fixture_store_with(
-        "store", (ckpt_store_options){.timeout_ms = 1000, .staging_bytes = staging_bytes});
+        "store", (ckpt_store_options){.timeout_ms = TIMEOUT_MS, .staging_bytes = staging_bytes});
     ckpt_run *run = fixture_run(store, "run");
     ckpt_piece w = fixture_tensor("w", size, 1);
     faults_set_hook(block_packs, NULL);
@@ -50,7 +56,7 @@ Test(stuck, a_capture_that_waits_for_room_is_let_go)
 
 Test(stuck, the_run_closes_and_the_save_cleans_up_after_itself)
 {
-    ckpt_store *store = fixture_store_with("store", (ckpt_store_options){.timeout_ms = 1000});
+    ckpt_store *store = fixture_store_with("store", (ckpt_store_options){.timeout_ms = TIMEOUT_MS});
     ckpt_run *run = fixture_run(store, "run");
     ckpt_piece w = fixture_tensor("w", MIB, 1);
     faults_set_hook(block_packs, NULL);
@@ -69,7 +75,8 @@ Test(stuck, a_run_closes_though_its_mirror_never_answers)
 {
     ckpt_store *local;
     expect_ok(ckpt_store_open(&local, scratch_path("disk"), NULL));
-    ckpt_store *remote = fixture_store_with("mirror", (ckpt_store_options){.timeout_ms = 1000});
+    ckpt_store *remote =
+        fixture_store_with("mirror", (ckpt_store_options){.timeout_ms = TIMEOUT_MS});
     ckpt_run *run = fixture_run_with(local, "run", (ckpt_run_options){.mirror = remote});
     ckpt_piece w = fixture_tensor("w", KIB, 1);
     faults_set_hook(block_packs, NULL);

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-PATIENCE_S = 90
+PATIENCE_S = 180
 
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(

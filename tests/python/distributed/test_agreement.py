@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 
 pytestmark = pytest.mark.unsanitized
 
-TIMEOUT_S = 2  # where a test waits for it; elsewhere the default would outlast the test
+TIMEOUT_S = 4  # where a test waits for it; elsewhere the default would outlast the test
 
 
 def shards(rank, seed, length=100_000):

@@ -328,7 +328,7 @@ def bad_saves(rank, folder):
         (Writer(store, step=2), {} if odd else {"lock": threading.Lock()}, {}, r'"lock".*saved'),
         (Writer(store, step=2, tags="latest"), {}, {}, "latest"),
         (Writer(store, step=2), {}, {"use_collectives": False}, "use_collectives"),
-        (Writer(folder / str(rank), step=2, timeout=1), {}, {}, "does every rank see the store"),
+        (Writer(folder / str(rank), step=2, timeout=4), {}, {}, "does every rank see the store"),
     ]
     dcp.save({"w": rows(1)}, storage_writer=Writer(store, step=1))
     for writer, extra, options, cause in cases:
