@@ -4,6 +4,7 @@
 pkg_check_modules(CRITERION REQUIRED IMPORTED_TARGET criterion)
 function(add_criterion_program name)
   add_executable(${name} "${PROJECT_SOURCE_DIR}/tests/sanitizers/options.c" ${ARGN})
+  target_compile_options(${name} PRIVATE -O0) # optimising tests costs more than it saves
   target_link_libraries(${name} PRIVATE chunkpoint_objects PkgConfig::CRITERION)
 endfunction()
 

@@ -1,5 +1,6 @@
 """Rules that hold for every Python test."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -107,6 +108,17 @@ def hub(hub_cache, monkeypatch):
     with Hub() as server, server.cdn:
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         yield server
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing PyTorch makes a million lasting objects, which the collector need never walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_sessionfinish(session):

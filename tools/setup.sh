@@ -75,7 +75,7 @@ compile() {
 # Puts a Python with tests/requirements.txt first on PATH. It is several GB, so checkouts share it.
 # CHUNKPOINT_VENV names an environment of your own to use as it is.
 activate_python() {
-    local venv=${CHUNKPOINT_VENV:-$cache/venv} list=$root/tests/requirements.txt
+    local venv=${CHUNKPOINT_VENV:-$cache/venv} list=$root/tests/requirements.txt index
     if [[ -z ${CHUNKPOINT_VENV:-} ]]; then
         install_packages python3-venv
         mkdir -p "$cache"
@@ -84,7 +84,11 @@ activate_python() {
             [[ -x $venv/bin/python ]] && cmp -s "$list" "$venv/requirements.txt" && exit
             heading "Installing Python packages into $venv"
             [[ -x $venv/bin/python && -x $venv/bin/pip ]] || python3 -m venv --clear "$venv"
-            "$venv/bin/python" -m pip install --quiet -r "$list"
+            # uv unpacks in parallel, but does not read pip's choice of index.
+            "$venv/bin/pip" install --quiet uv
+            index=${PIP_INDEX_URL:-$("$venv/bin/pip" config get global.index-url 2>/dev/null || true)}
+            UV_HTTP_TIMEOUT=300 "$venv/bin/uv" pip install --quiet --no-cache --compile-bytecode \
+                --python "$venv/bin/python" ${index:+--default-index "$index"} -r "$list"
             cp "$list" "$venv/requirements.txt"
         ) 9>"$cache/venv.lock"
     fi

@@ -7,7 +7,7 @@ from states import assert_same
 
 # The libraries are imported once, and each job is a fork that starts from other random states.
 JOBS = """
-    import os, random, signal, sys
+    import gc, os, random, signal, sys
     import numpy as np, torch
     from torchdata.stateful_dataloader import StatefulDataLoader
     from transformers import GPT2Config, GPT2LMHeadModel
@@ -44,6 +44,7 @@ JOBS = """
                 if step == dies_at:
                     os.kill(os.getpid(), signal.SIGKILL)
 
+    gc.freeze()
     for arguments in [("whole", 0), ("broken", 0, 8), ("broken", 1, 19), ("broken", 2)]:
         if os.fork() == 0:
             job(*arguments)

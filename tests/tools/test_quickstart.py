@@ -1,6 +1,7 @@
 """tools/quickstart, from an unbuilt copy of the sources whose path has spaces in it."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -19,14 +20,15 @@ ROOT = Path(__file__).parents[2]
 def checkout(tmp_path_factory):
     copy = tmp_path_factory.mktemp("quickstart") / "my checkout"
     for folder in ["backends", "base", "catalog", "cmake", "engine", "tools"]:
-        shutil.copytree(ROOT / folder, copy / folder)
+        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "CMakeLists.txt", copy)
     return copy
 
 
 def quickstart(checkout, cwd, *arguments, status=0):
     command = [checkout / "tools/quickstart", *arguments]
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+    env = os.environ | {"CCACHE_BASEDIR": str(checkout)}  # for where ccache is in use, as in CI
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == status, done.stdout + done.stderr
     return done
 

@@ -63,7 +63,7 @@ int linkat(int fromfd, const char *from, int tofd, const char *to, int flags)
     return kernel.link_error ? refuse(kernel.link_error) : rc;
 }
 
-static ssize_t pass_on(long number, int fd, const void *bytes, size_t size, off_t offset)
+static ssize_t pass_on(long number, int fd, uintptr_t bytes, size_t size, off_t offset)
 {
     bool direct = kernel.watching && (fcntl(fd, F_GETFL) & O_DIRECT);
     if (direct && kernel.refuse_direct)
@@ -78,12 +78,12 @@ ssize_t pwrite(int fd, const void *buf, size_t nbytes, off_t offset)
 {
     if (kernel.cancel_on_write)
         atomic_store(kernel.cancel_on_write, true);
-    return pass_on(SYS_pwrite64, fd, buf, nbytes, offset);
+    return pass_on(SYS_pwrite64, fd, (uintptr_t)buf, nbytes, offset);
 }
 
 ssize_t pread(int fd, void *buf, size_t nbytes, off_t offset)
 {
-    return pass_on(SYS_pread64, fd, buf, nbytes, offset);
+    return pass_on(SYS_pread64, fd, (uintptr_t)buf, nbytes, offset);
 }
 
 static void start_watching(void)

@@ -3,6 +3,7 @@
 Importing PyTorch takes seconds, so each rank is forked from a server that has done so once."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -48,6 +49,7 @@ def _join(rank, size, listener):
 
 
 def _main(rank, size, listener, pipe, environment, work, arguments):
+    gc.freeze()  # or each rank would walk, and so copy, all that the server has imported
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     faulthandler.dump_traceback_later(PATIENCE_S - 5)
