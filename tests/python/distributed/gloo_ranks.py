@@ -22,6 +22,8 @@ PATIENCE_S = 180
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(
     [
+        "lightning.pytorch",
+        "peft",
         "pytest",
         "torch._dynamo",
         "torch.distributed.checkpoint",
@@ -30,6 +32,7 @@ _server.set_forkserver_preload(
         "torch.distributed.pipelining",
         "torch.distributed.tensor.parallel",
         "transformers.models.llama.modeling_llama",
+        "transformers.trainer_seq2seq",
     ]
 )
 

@@ -55,7 +55,7 @@ def size(value: Size | None, what: str) -> int:
     return whole_number(int(float(match[1]) * unit), what)
 
 
-def _one_or_several(value: Any, second: type) -> list[Any]:
+def one_or_several(value: Any, second: type) -> list[Any]:
     """One rule is a sequence of a metric's name, something of the type `second`, and so on."""
     if not isinstance(value, (list, tuple)):
         return [] if value is None else [value]
@@ -90,13 +90,13 @@ def rules(last: Any, best: Any, every: Any, younger: Seconds | None, hold: Any) 
     made = []
     if last is not None:
         made.append(c.Rule(kind=c.KEEP_LAST, count=whole_number(last, "keep_last")))
-    made += map(_best_rule, _one_or_several(best, str))
+    made += map(_best_rule, one_or_several(best, str))
     if every is not None:
         made.append(c.Rule(kind=c.KEEP_EVERY, count=whole_number(every, "keep_every")))
     if younger is not None:
         seconds = -(-milliseconds(younger, "keep_younger") // 1000)
         made.append(c.Rule(kind=c.KEEP_YOUNGER, count=seconds))
-    return made + list(map(_hold_rule, _one_or_several(hold, int)))
+    return made + list(map(_hold_rule, one_or_several(hold, int)))
 
 
 def policy(keywords: Mapping[str, Any]) -> list[c.Rule]:

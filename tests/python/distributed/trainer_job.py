@@ -1,0 +1,197 @@
+"""Training jobs on Hugging Face's Trainer."""
+
+import math
+import os
+import warnings
+
+import chunkpoint
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from chunkpoint.transformers import enable
+from trainer_parts import TEXTS, Overlap, Stream, die, digest, llama, masked
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
+
+
+def collate(texts):
+    batch = masked(texts)
+    return {"input_ids": batch, "labels": batch}
+
+
+def measured_collate(items):
+    return collate(item["input_ids"] for item in items)
+
+
+class Scored(transformers.Seq2SeqTrainer):
+    """Has a metric of its own, and another that it adds after they have been logged."""
+
+    scores = None
+
+    def evaluation_loop(self, *arguments, **keywords):
+        output = super().evaluation_loop(*arguments, **keywords)
+        if self.scores:
+            output.metrics["eval_score"] = self.scores[self.state.global_step]
+        return output
+
+    def evaluate(self, *arguments, **keywords):
+        metrics = super().evaluate(*arguments, **keywords)
+        return {**metrics, "eval_perplexity": math.exp(metrics["eval_loss"]), "eval_note": "text"}
+
+
+class Watcher(TrainerCallback):
+    def __init__(self, dies_at):
+        self.dies_at, self.checkpoints, self.overlap = dies_at, None, None
+        self.weights = {}
+
+    def on_step_begin(self, args, state, control, **_):
+        if self.overlap and state.global_step >= args.save_steps:
+            self.overlap.went_on.set()
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.weights[state.global_step] = digest(model)
+
+    def on_save(self, args, state, control, **_):
+        if state.global_step == self.dies_at:
+            die(self.checkpoints.run)
+
+
+def _shard_on_cpus():
+    """Accelerate offers FSDP to accelerators only, though it runs on CPUs."""
+    from accelerate.state import AcceleratorState, DistributedType
+
+    initialize = AcceleratorState.__init__
+
+    def with_fsdp(self, *arguments, fsdp_plugin=None, **keywords):
+        initialize(self, *arguments, **keywords)
+        if fsdp_plugin is not None:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    AcceleratorState.__init__ = with_fsdp
+
+
+def make(
+    folder, seed=0, data="table", lora=False, scores=None, patience=None, warns="error", **settings
+):
+    transformers.logging.set_verbosity_error()
+    warnings.simplefilter(warns, chunkpoint.CheckpointWarning)
+    if dist.is_initialized():
+        rank, size = str(dist.get_rank()), str(dist.get_world_size())
+        os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+        os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    if settings.get("fsdp"):
+        _shard_on_cpus()
+    model = llama(0 if lora else seed)
+    if lora:
+        from peft import LoraConfig, get_peft_model
+
+        torch.manual_seed(seed)
+        model = get_peft_model(model, LoraConfig(r=2, lora_dropout=0.2, task_type="CAUSAL_LM"))
+    defaults = {
+        "max_steps": 14,
+        "per_device_train_batch_size": 4,
+        "learning_rate": 1e-2,
+        "warmup_steps": 3,
+        "logging_steps": 1,
+        "save_steps": 4,
+    }
+    quiet = {"use_cpu": True, "disable_tqdm": True, "report_to": [], "remove_unused_columns": False}
+    args = transformers.Seq2SeqTrainingArguments(
+        folder / "out", **{**defaults, **settings}, **quiet
+    )
+    items = [{"input_ids": text} for text in TEXTS]
+    trainer = Scored(
+        model,
+        args,
+        train_dataset=Stream() if data == "stream" else items,
+        eval_dataset=list(TEXTS[:4]) if data == "stream" else items[:4],
+        data_collator=collate if data == "stream" else measured_collate,
+        callbacks=[EarlyStoppingCallback(patience)] if patience else [],
+    )
+    trainer.scores = scores
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+def train(folder, run, resume=True, dies_at=None, options=(), **settings):
+    """Without `run`, Trainer saves in its own way."""
+    trainer, watcher = make(folder, **settings), Watcher(dies_at)
+    trainer.add_callback(watcher)
+    if run:
+        watcher.checkpoints = enable(trainer, folder / "store", run, **dict(options))
+    trainer.train(resume_from_checkpoint=resume if run else None)
+    history = trainer.state.log_history
+    return {
+        "losses": {each["step"]: each["loss"] for each in history if "loss" in each},
+        "evaluations": [
+            (each["step"], each["eval_loss"]) for each in history if "eval_loss" in each
+        ],
+        "weights": watcher.weights,
+        "final": digest(trainer.model),
+        "best": trainer.state.best_model_checkpoint,
+    }
+
+
+def overlaps(folder):
+    trainer, watcher = make(folder, max_steps=6), Watcher(None)
+    watcher.overlap = Overlap()
+    trainer.add_callback(watcher)
+    enable(trainer, on_commit=watcher.overlap)
+    trainer.train()
+    return watcher.overlap.seen
+
+
+def fails_at_the_end(folder):
+    trainer = make(folder, max_steps=2)
+    enable(trainer, min_free="1000TB")
+    with pytest.raises(chunkpoint.NoSpaceError):
+        trainer.train()
+    return trainer.state.global_step
+
+
+def extra_state(folder):
+    for start, resume in ((5, False), (0, True)):
+        trainer, extra = (
+            make(folder, max_steps=1),
+            {"seen": start, "average": torch.full([2], start)},
+        )
+        enable(trainer, state=extra)
+        trainer.train(resume)
+    return extra["seen"], extra["average"].tolist()
+
+
+def refusals(folder):
+    def refused(message, trainer, **options):
+        with pytest.raises(chunkpoint.InvalidError, match=message):
+            enable(trainer, **options)
+
+    trainer = make(folder, max_steps=1)
+    refused("takes a transformers.Trainer", trainer.model)
+    refused("no option keep_lats", trainer, keep_lats=2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trainer.args, "deepspeed", "zero3.json")
+        refused("DeepSpeed is not covered", trainer)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trainer.args, "push_to_hub", True)
+        refused("hub_strategy", trainer)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(Trainer, "_run_epoch")
+        refused(r"transformers \S+ is not covered: Trainer has no _run_epoch", trainer)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "_save_checkpoint", lambda self, model, trial, metrics: None)
+        refused(r"has no _save_checkpoint\(model, trial\)", trainer)
+
+    enable(trainer)
+    refused("already", trainer)
+    trainer.train()
+    with pytest.raises(chunkpoint.ExistsError, match="pass resume_from_checkpoint=True"):
+        trainer.train()
+    with pytest.raises(chunkpoint.NotFoundError):
+        trainer.train("99")
+
+    class Own(Trainer):
+        def _save_rng_state(self, output_dir):
+            pass
+
+    with pytest.warns(chunkpoint.CheckpointWarning, match="Own's own _save_rng_state will not"):
+        enable(Own(llama(0), TrainingArguments(folder / "own", use_cpu=True, report_to=[])))
