@@ -212,6 +212,9 @@ def hyperparameters(folder):
         trainer.fit(module, _loader(None), DataLoader(TEXTS[:4], 4))
     loaded = load_from_checkpoint(Language, folder / "store", "default@6", activation=abs)
     assert digest(loaded) == digest(module)
+    with chunkpoint.open(folder / "store") as run:
+        run.export("latest", folder / "exported", only="model.net.", strip="model.net.")
+    assert digest(type(module.net).from_pretrained(folder / "exported")) == digest(module.net)
     return loaded.hparams.rate, loaded.hparams.activation, loaded.note
 
 

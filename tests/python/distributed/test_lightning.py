@@ -112,7 +112,7 @@ def test_a_job_moves_over_from_lightnings_own_file(tmp_path):
     assert list(kept(tmp_path / "store", "run")) == [18]
 
 
-def test_a_module_is_made_from_its_hyperparameters(tmp_path):
+def test_a_module_is_made_from_its_hyperparameters_and_its_model_exported(tmp_path):
     assert job("lightning_job.hyperparameters", tmp_path) == (0.25, abs, "step 6")
     assert kept(tmp_path / "store", "default")[6].metadata["hyper_parameters"]["rate"] == 0.25
 

@@ -134,6 +134,10 @@ def test_the_last_saves_failure_is_raised(tmp_path):
     assert job("trainer_job.fails_at_the_end", tmp_path) == 2
 
 
+def test_a_model_and_an_adapter_export_to_folders_that_from_pretrained_opens(tmp_path):
+    job("trainer_job.exports", tmp_path)
+
+
 def test_further_state_is_resumed(tmp_path):
     assert job("trainer_job.extra_state", tmp_path) == (5, [5, 5])
 

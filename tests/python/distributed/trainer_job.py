@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from chunkpoint.transformers import enable
+from tokenizers import Tokenizer, models
 from trainer_parts import TEXTS, Overlap, Stream, die, digest, llama, masked
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
@@ -130,6 +131,25 @@ def train(folder, run, resume=True, dies_at=None, options=(), **settings):
         "final": digest(trainer.model),
         "best": trainer.state.best_model_checkpoint,
     }
+
+
+def exports(folder):
+    from peft import PeftModel
+
+    words = Tokenizer(models.WordLevel({"?": 0, "a": 1}, "?"))
+    for lora in (False, True):
+        trainer, out = make(folder, lora=lora, max_steps=2, warmup_steps=0), folder / f"{lora}"
+        trainer.processing_class = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+        enable(trainer, folder / "store", f"{lora}")
+        trainer.train()
+        with chunkpoint.open(folder / "store", f"{lora}") as run:
+            run.export("latest", out)
+        if lora:
+            loaded = PeftModel.from_pretrained(llama(0), out)
+        else:
+            loaded = transformers.AutoModelForCausalLM.from_pretrained(out)
+        assert digest(loaded) == digest(trainer.model)
+        assert transformers.AutoTokenizer.from_pretrained(out).convert_tokens_to_ids("a") == 1
 
 
 def overlaps(folder):

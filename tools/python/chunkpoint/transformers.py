@@ -23,6 +23,7 @@ from ._opening import open as open_run
 from ._resuming import Resumed
 from ._run import Run
 from ._tensors import derives
+from ._tokenizers import is_tokenizer
 from ._trainers import Position, each_rank, numbers
 
 __all__ = ["Checkpointer", "enable"]
@@ -431,6 +432,9 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
         if trainer.state.best_global_step == step:
             trainer.state.best_model_checkpoint = f"{self.name}@{step}"
         state = {"model": self._weights(), **self._extra}
+        for each in (getattr(trainer.data_collator, "tokenizer", None), trainer.processing_class):
+            if is_tokenizer(type(each)):
+                state["tokenizer"] = each
         if not trainer.args.save_only_model:
             marks = {**self._marks, "now": self._position.random_state()}
             state.update(
@@ -438,21 +442,20 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
             )
         metadata = None
         if run.rank == 0:  # the ranks' histories differ, in their timings at least
-            state.update(self._description())
+            state["trainer"] = self._history()
             metadata = {"args": json.loads(json.dumps(trainer.args.to_dict(), default=str))}
         run.save(step, state, self._metrics, metadata=metadata)
         self._saved_step, self._ref = step, "latest"
 
-    def _description(self) -> dict[str, Any]:
+    def _history(self) -> dict[str, Any]:
         trainer = self._trainer
         stateful = self._stateful_callbacks().items()
         callbacks = {name: [each.state() for each in same] for name, same in stateful}
-        history = {
+        return {
             "state": {**vars(trainer.state), "stateful_callbacks": callbacks},
             "progress": self._progress,
             "last_logged": trainer._globalstep_last_logged,
         }
-        return {"trainer": history}
 
     # The end
 
