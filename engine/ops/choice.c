@@ -164,7 +164,8 @@ void choose_mirrored_base(ckpt_run *run, intent *wish)
 static int check_listing(ckpt_list **list, const ckpt_run *run, unsigned flags)
 {
     REQUIRE(run);
-    return list_check_arguments(list, run->store, flags);
+    TRY(list_check_arguments(list, run->store, flags));
+    return run_is_blind(run) ? run_check_sees(run) : CKPT_OK;
 }
 
 int ckpt_run_resolve(ckpt_list **list, ckpt_run *run, const char *ref, unsigned flags)

@@ -18,6 +18,14 @@ int run_check(const ckpt_run *run)
     return run->closed ? fail(CKPT_EINVAL, "the run \"%s\" has been closed", run->name) : CKPT_OK;
 }
 
+int run_check_sees(const ckpt_run *run)
+{
+    TRY(run_check(run));
+    return run_is_blind(run)
+               ? fail(CKPT_EINVAL, "this rank cannot see the store: leave that call to rank 0")
+               : CKPT_OK;
+}
+
 static int run_new(ckpt_run **out, ckpt_store *store)
 {
     ckpt_run *run = *out = mem_alloc(1, sizeof *run);

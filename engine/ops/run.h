@@ -69,6 +69,9 @@ static inline bool run_is_blind(const ckpt_run *run)
     return run->seat == run->seat_count;
 }
 
+/* As run_check, for calls that use the store without the other ranks. */
+int run_check_sees(const ckpt_run *run);
+
 static inline bool run_is_job(const ckpt_run *run)
 {
     return !(run->options.flags & CKPT_RUN_IMPORT);

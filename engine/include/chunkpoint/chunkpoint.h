@@ -578,7 +578,8 @@ CKPT_API int ckpt_run_fence(ckpt_run *run, void *device_stream);
  * A rank that cannot see the store is "blind". If the run has any, ckpt_run_wait, ckpt_run_close
  * and ckpt_run_await_mirror are collective, and they and the next save or resume bring it the
  * outcome of a save. Until then, its ckpt_op_wait with CKPT_FOREVER gives CKPT_EUNKNOWN. After the
- * communicator has failed in a gather, the run can only be closed. */
+ * communicator has failed in a gather, the run can only be closed. A blind rank cannot list,
+ * resolve, set metrics or attach. */
 
 typedef struct ckpt_role {
     uint32_t struct_size;
