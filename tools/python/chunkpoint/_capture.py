@@ -13,6 +13,8 @@ import numpy as np
 
 from . import _files, _optimizers, _rng, _tensors, _tokenizers, _tree, _values
 from . import _library as c
+from ._deferral import Deferral
+from ._devices import Outbound
 from ._errors import Error, InvalidError, as_error, label
 from ._markers import Files, FlatShard, PerRank, Trainable, role
 from ._models import Notes
@@ -52,17 +54,20 @@ class Capture:
     """One save's walk. Each role has a method, which returns a node. Its `rank` says whose entries
     are being added: SHARED, or this rank's inside PerRank."""
 
-    def __init__(self, ranks: Ranks, allow_pickle: bool) -> None:
+    def __init__(self, ranks: Ranks, allow_pickle: bool, deferral: Deferral | None = None) -> None:
         self.batch = Batch()
         self.names = Names()
         self.is_partial = False
         self._notes = Notes(self.batch)
         self._ranks = ranks
         self._allow_pickle = allow_pickle
+        self._deferral = deferral
+        self._outbound = Outbound(self.batch)
         self._locator = _tensors.Locator()
         self._leaves: list[str] = []
         self._weights: dict[int, tuple[str, Any]] = {}  # by id, with its object to keep it unique
         self._ties: dict[str, str] = {}
+        self._models: list[Any] = []
         self._optimizers: list[Any] = []
         # These wait for the rest: optimizers for their parameters' names, Trainable for the
         # optimizers, and random states for any state_dict() that draws a number.
@@ -96,6 +101,8 @@ class Capture:
         if len(set(self._leaves)) != len(self._leaves):
             twice = Counter(self._leaves).most_common(1)[0][0]
             raise InvalidError(f'two parts of the state have the name "{twice}"')
+        defers = self._deferral.chooser(self._optimizers, self._models) if self._deferral else None
+        self._outbound.finish(self._ranks.device, defers)
         return self.batch
 
     @staticmethod
@@ -119,9 +126,11 @@ class Capture:
     def _tensor(self, path: str, tensor: Any, sort: str, rank: int, flags: int) -> Any:
         if sort == "numpy" and not _tensors.dtype_code(tensor.dtype):
             return self._value(path, tensor, rank)
-        for part, geometry in self._locator.parts(tensor, sort):
-            local = part if _tensors.is_direct(part) else _tensors.host_copy(part)
-            _tensors.add(self.batch, path, local, geometry, flags, rank)
+        for local, geometry in self._locator.parts(tensor, sort):
+            if _tensors.is_direct(local):
+                _tensors.add(self.batch, path, local, geometry, flags, rank)
+            else:
+                self._outbound.add(path, local, geometry, flags, rank)
         self._leaves.append(path)
         return "array" if isinstance(local, np.ndarray) else "tensor"
 
@@ -185,6 +194,7 @@ class Capture:
 
     def _contents(self, path: str, module: Any) -> Contents:
         contents = Contents(module)
+        self._models.append(module)
         prefix = f"{path}." if path else ""
         for name, _, _, owner, span in contents.members:
             if owner is not None:

@@ -132,8 +132,8 @@ class Job:
         options.flags |= c.SAVE_BLOCKING
         pieces = batch.pieces()
         save = create(lib.ckpt_save_begin, run._session.run, step, ctypes.byref(options))
-        lib.ckpt_save_add(save, pieces.ctypes.data, len(pieces))  # submitting has its failure
-        with run._session.submitting(time.perf_counter()):
+        with run._session.submitting(time.perf_counter()), batch.on_device():
+            lib.ckpt_save_add(save, pieces.ctypes.data, len(pieces))  # submitting has its failure
             op = create(lib.ckpt_save_submit, save)
         self._saves += 1
         return Save(op, step, 0, 0)

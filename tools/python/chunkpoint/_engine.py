@@ -116,6 +116,8 @@ class Entry(NamedTuple):
 class Stored:
     """An open ckpt_checkpoint, which stays its opener's to close."""
 
+    device: int | None = None  # the one CUDA device that it can fill, if it is tied to one
+
     def __init__(self, handle: Any) -> None:
         self.handle = handle
         self.info = describe(lib.ckpt_checkpoint_info(handle).contents)
@@ -140,8 +142,9 @@ class Stored:
             return
         pieces = batch.pieces()
         load = create(lib.ckpt_load_begin, self.handle)
-        lib.ckpt_load_add(load, pieces.ctypes.data, len(pieces))  # submitting returns its failure
-        finish(create(lib.ckpt_load_submit, load))
+        with batch.on_device():
+            lib.ckpt_load_add(load, pieces.ctypes.data, len(pieces))  # submitting has its failure
+            finish(create(lib.ckpt_load_submit, load))
 
     def read(self, entries: Iterable[Entry]) -> list[bytearray]:
         batch, buffers = Batch(), []

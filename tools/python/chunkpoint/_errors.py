@@ -61,6 +61,12 @@ class TimedOutError(Error):
     status = 11
 
 
+class DeviceError(Error):
+    """CUDA or NCCL failed."""
+
+    status = 19
+
+
 class CheckpointWarning(UserWarning):
     """Something went on in a way that was not the first choice, such as a resume that fell back."""
 
@@ -77,6 +83,7 @@ _BY_STATUS: dict[int, type[Error]] = {
     10: StorageError,
     11: TimedOutError,
     14: InvalidError,
+    19: DeviceError,
 }
 
 

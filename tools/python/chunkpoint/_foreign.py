@@ -45,7 +45,8 @@ class _Weights(Stored):
             finish(create(lib.ckpt_weights_prefetch, self.handle, names, len(planned)))
             self._planned.clear()
         pieces = batch.pieces()
-        finish(create(lib.ckpt_weights_load, self.handle, pieces.ctypes.data, len(pieces)))
+        with batch.on_device():
+            finish(create(lib.ckpt_weights_load, self.handle, pieces.ctypes.data, len(pieces)))
 
 
 @contextmanager

@@ -20,6 +20,7 @@ ECORRUPT, EPENDING, EUNSUPPORTED = 5, 17, 18
 SHARED = -1
 TENSOR, BLOB, FILE = 0, 1, 2
 PIECE_FLAT, PIECE_PER_RANK, PIECE_LOWEST_RANK, PIECE_FROZEN = 1, 2, 4, 8
+PIECE_DEVICE, PIECE_DEFERRED = 16, 32
 STORE_CREATE, STORE_READ_ONLY, STORE_NO_COMPRESSION = 1, 2, 4
 LIST_REMOVED, LIST_METADATA = 1, 2
 KEEP_LAST, KEEP_LOWEST, KEEP_HIGHEST, KEEP_EVERY, KEEP_YOUNGER, KEEP_UNMEASURED = 1, 2, 3, 4, 5, 6
@@ -27,6 +28,8 @@ RUN_IMPORT = 1
 SAVE_OVERWRITE, SAVE_BLOCKING, SAVE_BEST_ONLY = 1, 2, 4
 RUN_SET_MIRROR_POLICY = 4
 EXPORT_OVERWRITE, EXPORT_WITH_BASE = 1, 2
+RUN_GATHER = 8
+COMM_CREATE_NCCL = 1
 RESUME_AUTO, RESUME_MUST, RESUME_FRESH = 0, 1, 2
 
 
@@ -147,8 +150,23 @@ class CommitEvent(ctypes.Structure):
     )
 
 
+class Message(ctypes.Structure):
+    _fields_ = (("peer", u32), ("sends", u32), ("data", c_void_p), ("size", c_size_t))
+
+
+class Role(Sized):
+    _fields_ = (
+        ("struct_size", u32),
+        ("writers", u32),
+        ("blind_ranks", u32),
+        ("writes", u32),
+        ("is_blind", u32),
+    )
+
+
 StreamFn = CFUNCTYPE(c_int, c_void_p, u64, c_void_p, c_size_t)
 GatherFn = CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p, c_size_t)
+ExchangeFn = CFUNCTYPE(c_int, c_void_p, POINTER(Message), c_size_t)
 CommitFn = CFUNCTYPE(None, c_void_p, POINTER(CommitEvent))
 RestoreFn = CFUNCTYPE(c_int, c_void_p, c_void_p)
 
@@ -160,6 +178,9 @@ class Comm(Sized):
         ("world_size", u32),
         ("all_gather", GatherFn),
         ("arg", c_void_p),
+        ("exchange", ExchangeFn),
+        ("nccl", c_void_p),
+        ("flags", u64),
     )
 
 
@@ -178,6 +199,8 @@ class RunOptions(Sized):
         ("mirror", c_void_p),
         ("mirror_rules", POINTER(Rule)),
         ("mirror_rule_count", c_size_t),
+        ("writers", u64),
+        ("window_bytes", u64),
     )
 
 
@@ -289,6 +312,10 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_run_agree": (c_int, _P, c_int),
     "ckpt_run_checkpoint": (c_int, _P, _P, _TEXT),
     "ckpt_run_resume": (c_int, _P, _P, _P),
+    "ckpt_run_wait": (c_int, _P, i64),
+    "ckpt_run_role": (c_int, _P, _P),
+    "ckpt_run_fence": (c_int, _P, _P),
+    "ckpt_device_check": (c_int,),
     "ckpt_save_begin": (c_int, _P, _P, i64, _P),
     "ckpt_save_add": (c_int, _P, _P, c_size_t),
     "ckpt_save_submit": (c_int, _P, _P),
@@ -299,6 +326,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_checkpoint_entry": (POINTER(Entry), _P, c_size_t),
     "ckpt_checkpoint_diff": (c_int, _P, _P, _P),
     "ckpt_checkpoint_export": (c_int, _P, _P, _TEXT, _P),
+    "ckpt_checkpoint_scatter": (c_int, _P, _P, c_size_t),
     "ckpt_load_begin": (c_int, _P, _P),
     "ckpt_load_add": (c_int, _P, _P, c_size_t),
     "ckpt_load_submit": (c_int, _P, _P),

@@ -10,6 +10,7 @@ from typing import Any
 from . import _library as c
 from . import _options
 from ._commits import Commit
+from ._deferral import Deferral
 from ._errors import InvalidError
 from ._library import create, lib, text, whole_number
 from ._options import Best, Hold, Seconds, Size
@@ -34,6 +35,10 @@ def open(
     every_steps: int | None = None,
     every_seconds: Seconds | None = None,
     group: Any = None,
+    gather: bool = False,
+    writers: int | None = None,
+    window_bytes: Size | None = None,
+    deferred_wait: bool = False,
     timeout: Seconds | None = None,
     staging_bytes: Size | None = None,
     min_free: Size | None = None,
@@ -47,7 +52,10 @@ def open(
 
     `group` is a process group: by default torch.distributed's own if it is initialized, and with
     False none. Without any keep rule the run's stored policy stays. `mirror` is a second store
-    that gets each checkpoint in the background; `mirror_policy` holds its own keep rules."""
+    that gets each checkpoint in the background; `mirror_policy` holds its own keep rules.
+
+    With `gather`, saves bring the shards to a few `writers`, and only those need the store. With
+    `deferred_wait`, a GPU waits for a save's copy only at the next step of its optimizers."""
     timeout_ms = _options.milliseconds(timeout, "timeout")
     store = _options.path(store, "the store")
     session = Session(Ranks(group, timeout_ms / 1000 or _DEFAULT_TIMEOUT_S))
@@ -65,9 +73,17 @@ def open(
             every_steps=whole_number(every_steps or 0, "every_steps"),
             every_ms=_options.milliseconds(every_seconds, "every_seconds"),
         )
+        if gather and session.ranks.peer:
+            raise InvalidError("gather=True needs a process group, which DCP keeps to itself")
+        if not gather and (writers is not None or window_bytes is not None):
+            raise InvalidError("`writers` and `window_bytes` need gather=True")
+        run_options.flags |= c.RUN_GATHER * bool(gather)
+        run_options.writers = whole_number(writers or 0, "writers")
+        run_options.window_bytes = _options.size(window_bytes, "window_bytes")
         store_options = c.StoreOptions(
             flags=(c.STORE_READ_ONLY if read_only else c.STORE_CREATE)
             | (0 if mirror is None else c.STORE_CREATE)  # either store may be yet to come
+            | (c.STORE_CREATE if gather and opening.rank != 0 else 0)  # it may not see the store
             | (0 if compress else c.STORE_NO_COMPRESSION),
             threads=min(whole_number(threads or 0, "threads"), 1 << 16),
             staging_bytes=_options.size(staging_bytes, "staging_bytes"),
@@ -89,11 +105,15 @@ def open(
     except Exception as cause:
         failure = cause
     try:
-        session.ranks.share(failure)
+        with session.ranks.within_call("open(gather=True)" if gather else "open()"):
+            session.ranks.share(failure)
         with session.calling("open"):
             session.open_run(name, run_options, on_commit)
     except BaseException:
         session.close()
         session.ranks.close()
         raise
+    opening.is_blind = bool(session.role.is_blind)
+    if deferred_wait and not gather:  # a gather has made its copy when save() returns
+        session.deferral = Deferral(session.run, session.notes)
     return opening

@@ -5,14 +5,18 @@ Only what follows from shapes is cached. Names and data pointers are filled in f
 from __future__ import annotations
 
 import ctypes
+from contextlib import nullcontext
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from . import _library as c
 from ._errors import InvalidError
 from ._geometry import CACHED, Geometry, Shape, whole
+
+if TYPE_CHECKING:
+    from ._devices import Device
 
 _ROW = np.dtype(c.Piece)
 _U8 = c.lib.ckpt_dtype_parse(b"U8")
@@ -51,6 +55,7 @@ class Batch:
 
     def __init__(self) -> None:
         self.names: list[str] = []
+        self.device: Device | None = None  # that of the pieces with PIECE_DEVICE
         self._layouts: list[Layout] = []
         self._numbers: list[int] = []  # for each name: address, flags and rank
         self._streams: dict[int, int] = {}
@@ -77,6 +82,10 @@ class Batch:
         self._streams[len(self.names)] = ctypes.cast(stream, ctypes.c_void_p).value or 0
         self.add(name, layout_of(whole((size,)), _U8, None, c.FILE), 0, stream, 0, rank)
 
+    def on_device(self) -> Any:
+        """A block for the engine's calls that take the pieces."""
+        return self.device.current() if self.device else nullcontext()
+
     def _name_addresses(self) -> Any:
         try:
             joined = "\0".join([*self.names, ""]).encode("utf-8", "surrogateescape")
@@ -101,6 +110,8 @@ class Batch:
         rows["data"] += address.astype(np.uintp)
         rows["flags"] |= (flags | (rank != c.SHARED) * c.PIECE_PER_RANK).astype(np.uint32)
         rows["rank"] = np.maximum(rank, 0)
+        if self.device:
+            rows["device_stream"][flags & c.PIECE_DEVICE != 0] = self.device.stream.cuda_stream
         last_rows = np.cumsum(counts) - 1
         for index, stream in self._streams.items():
             rows["stream"][last_rows[index]] = stream

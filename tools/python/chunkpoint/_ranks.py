@@ -13,8 +13,8 @@ import struct
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from . import _library as c
@@ -78,7 +78,9 @@ class Ranks:
         self.doing = (
             "open()"  # the collective call in progress, which must be the same on all ranks
         )
-        self._timeout_s = timeout_s
+        self.timeout_s = timeout_s
+        self.device: int | None = None  # where the run has an NCCL communicator
+        self.backends = ""  # such as "cpu:gloo,cuda:nccl"
         self._round = 0
         self._broken: Error | None = None
         self._store: Any = None
@@ -98,12 +100,26 @@ class Ranks:
         self._members = dist.get_process_group_ranks(group)
         self.rank, self.size = dist.get_rank(group), len(self._members)
         if self.size > 1:
+            self.backends = dist.get_backend_config(group)
             _opened[group.group_name] += 1
             # The launcher's store outlives a restart, and may hold the keys of the last attempt.
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             shared = dist.distributed_c10d._get_process_group_store(group)
             prefix = f"chunkpoint/{attempt}/{_opened[group.group_name]}"
             self._store = dist.PrefixStore(prefix, shared)
+
+    def keys(self, name: str) -> Any:
+        """A part of the key-value store that is this run's alone."""
+        return sys.modules["torch.distributed"].PrefixStore(name, self._store)
+
+    @contextmanager
+    def within_call(self, name: str) -> Iterator[None]:
+        """For a stage that the ranks must be in together, whichever call led them there."""
+        outer, self.doing = self.doing, name
+        try:
+            yield
+        finally:
+            self.doing = outer
 
     def within(self, group: Any) -> tuple[int, int]:
         """This process's rank in a marker's group, and that group's size."""
@@ -161,11 +177,11 @@ class Ranks:
         self._round += 1
         own, outcome = f"{self._round}/{self.rank}", f"{self._round}/all"
         store.set(own, self.doing.encode() + b"\0" + data)
-        awaited = self._keys() if self.rank == 0 else [outcome]
-        if not _poll(lambda: store.check(awaited), self._timeout_s):
+        awaited = [self._keys(), [outcome]] if self.rank == 0 else [[outcome]]
+        if not _poll(lambda: any(map(store.check, awaited)), self.timeout_s):
             return bytes(store.compare_set(outcome, b"", _refusal(self._name_absent())))
-        if self.rank == 0:
-            result = store.compare_set(outcome, b"", self._combine(store.multi_get(awaited)))
+        if self.rank == 0 and not store.check([outcome]):
+            result = store.compare_set(outcome, b"", self._combine(store.multi_get(self._keys())))
             store.delete_key(f"{self._round - 1}/all")
         else:
             result = store.get(outcome)
@@ -179,7 +195,7 @@ class Ranks:
         ]
         return TimedOutError(
             f"rank{'s' if len(absent) > 1 else ''} {some(absent or ['0'])} "
-            f"did not join {self.doing} within {self._timeout_s:g} s"
+            f"did not join {self.doing} within {self.timeout_s:g} s"
         )
 
     def _combine(self, posts: list[bytes]) -> bytes:
@@ -195,6 +211,17 @@ class Ranks:
         self.doing = call
         with suppress(Error):
             self.gather(b"")
+
+    def give_up(self, error: Error) -> Error:
+        """In place of all further exchanges: the next one fails at once on the other ranks. Returns
+        the reason of the first rank to give up, which is the nearest to the cause."""
+        if self._broken is None:
+            self._broken = from_status(error.status, str(error))
+            with suppress(RuntimeError):  # the store's host may be the rank that was lost
+                first = self._store.compare_set(f"{self._round + 1}/all", b"", _refusal(error))
+                status, parts = _unpack(bytes(first))
+                self._broken = from_status(status, parts[0].decode())
+        return from_status(self._broken.status, str(self._broken))
 
     def share(self, cause: BaseException | None, data: bytes = b"") -> bytes:
         """Collective. Rank 0's bytes, unless any rank failed. It works before a run is open."""

@@ -43,9 +43,8 @@ class Restorer(Generic[T]):
         @callback
         def call(_: Any, handle: int) -> int:
             try:
-                with session.together():
-                    stored = Stored(handle)
-                outcomes.append(restore(stored))
+                with session.reading(handle) as stored:
+                    outcomes.append(restore(stored))
             except BaseException as cause:
                 outcomes.append(cause)
                 if not isinstance(cause, Exception):

@@ -38,6 +38,9 @@ class Run:
         self.name = name
         self.rank = session.ranks.rank
         self.world_size = session.ranks.size
+        self.is_blind = (
+            False  # whether this rank cannot see the store, as with gather=True it may not
+        )
         self._session = session
         self._sources = Sources(session)
         self._allow_pickle = allow_pickle
@@ -58,6 +61,8 @@ class Run:
     def __exit__(
         self, kind: object, raised: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if isinstance(raised, Exception):
+            self._session.leave(raised)
         try:
             self.close()
         except Error as failure:
@@ -127,7 +132,8 @@ class Run:
                 step = whole_number(step, "the step")
                 if contract is not None:
                     self._contract = _options.as_json(contract, "contract")
-                capture = Capture(session.ranks, self._allow_pickle)
+                deferral = None if blocking else session.deferral
+                capture = Capture(session.ranks, self._allow_pickle, deferral)
                 batch = capture.run(state)
                 needed = self._base or (self._resumed_base if capture.is_partial else None)
                 for name, note in self._notes(needed).items():
@@ -139,15 +145,14 @@ class Run:
                 options = _options.save_options(flags, metrics, tags, metadata, address)
             lead = time.perf_counter() - started
             save = create(lib.ckpt_save_begin, session.run, step, ctypes.byref(options))
-            lib.ckpt_save_add(save, pieces.ctypes.data, len(pieces))  # submitting has its failure
             op = ctypes.c_void_p()
             try:
-                with session.submitting(started):
+                with session.submitting(started), batch.on_device():
+                    lib.ckpt_save_add(save, pieces.ctypes.data, len(pieces))  # submitting tells
                     check(lib.ckpt_save_submit(ctypes.byref(op), save))
             finally:  # Ctrl-C during the copy is raised as it ends, and the save goes on
                 if op:
-                    handle = Save(op, step, time.perf_counter() - started, lead)
-                    session.last_save = handle
+                    handle = session.track(op, step, time.perf_counter() - started, lead)
             if blocking:
                 handle.wait()
             return handle
@@ -161,9 +166,16 @@ class Run:
             notes[_guards.FILE_BASE] = {"path": base.path, "sha256": base.sha256}
         return notes
 
+    def fence(self) -> None:
+        """With deferred_wait: makes the current CUDA stream wait for the last save's copy. Call it
+        before changing parameters or optimizer state other than by an optimizer's step()."""
+        self._session.check_usable()
+        if self._session.deferral:
+            self._session.deferral.fence()
+
     def wait(self, mirrored: bool = False) -> None:
         """Returns once every save is durable. Raises a failure that has not been raised before.
-        With `mirrored` it also waits for the mirror, and is collective."""
+        With `mirrored` it also waits for the mirror. Collective then, or if a rank is blind."""
         session = self._session
         with session.calling("wait"):
             if mirrored:
@@ -195,13 +207,16 @@ class Run:
         with session.calling("resume"):
             given = None if base is None else self._sources.identify(base)
             with session.together():
-                session.settle()
+                session.join()
                 if mode not in MODES:
                     raise InvalidError(f'mode must be "auto", "must" or "fresh", not {mode!r}')
                 found = self._sources.find(ref)
                 terms = None if contract is None else _options.as_json(contract, "contract")
                 waived, selection = _guards.allowed(allow), Selection(None, rename)
                 absent = optional if isinstance(optional, bool) else frozenset(_names(optional))
+
+            if session.gathers:  # a blind rank cannot tell a tag from a run's name
+                found = session.ranks.share(None, found)
 
             def restore(stored: Stored) -> Resumed:
                 with session.together():
@@ -243,17 +258,26 @@ class Run:
         rename: Rename = None,
         strict: bool = True,
         as_numpy: bool = False,
+        rank0_only: bool = False,
     ) -> Any:
         """Returns the saved tree with whole tensors; or fills `into`, and returns the names that
-        were missing and unexpected. It does not make this job continue from there. Collective."""
+        were missing and unexpected. It does not make this job continue from there. With
+        `rank0_only` the other ranks get None, whatever they pass. Collective."""
         session = self._session
         with session.calling("load"), ExitStack() as stack:
             stored = self._sources.open(stack, ref)
+            aside = rank0_only and self.rank != 0
+            if rank0_only:
+                fills = session.ranks.share(None, b"" if into is None else b"into")
+                into = ({} if fills else None) if aside else into
             with session.together():
                 selection = Selection(only, rename)
+                if into is None and aside:
+                    return None
                 if into is None:
                     return _loading.read_whole(stored, selection, self._allow_pickle, as_numpy)
-            return self._fill(into, stored, selection, strict)
+            loaded = self._fill(into, stored, selection, strict)
+            return None if aside else loaded
 
     def _fill(self, into: Any, stored: Stored, selection: Selection, strict: bool) -> Loaded:
         """Collective."""

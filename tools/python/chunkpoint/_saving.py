@@ -6,6 +6,7 @@ import ctypes
 import math
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from . import _library as c
@@ -61,31 +62,42 @@ class Save:
         self._outcome: Saved | Error | None = None
         self._reported = False
         self._lock = threading.RLock()
+        self._on_end: Callable[[], None] | None = None
 
     def done(self) -> bool:
         """Whether it has ended, in success or not."""
-        return self._poll(0)
+        return self._await(0)
 
     def wait(self, timeout: float | None = None) -> Saved:
         """Returns once the checkpoint is durable, or raises why it is not. After `timeout` seconds
         it raises TimedOutError, and the save goes on."""
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while not self._poll(math.ceil(max(0, min(POLL_MS, (deadline - time.monotonic()) * 1000)))):
-            if time.monotonic() >= deadline:
-                raise TimedOutError(f"step {self.step} is still being saved after {timeout} s")
+        if not self._await(math.inf if timeout is None else timeout):
+            raise TimedOutError(f"step {self.step} is still being saved after {timeout} s")
         if isinstance(self._outcome, Error):
             self._reported = True
             raise self._outcome
         assert self._outcome is not None
         return self._outcome
 
-    def _settle(self) -> None:
+    def _await(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not self._poll(math.ceil(max(0, min(POLL_MS, (deadline - time.monotonic()) * 1000)))):
+            if time.monotonic() >= deadline:
+                return False
+        return True
+
+    def _join(self) -> None:
         """Waits, and leaves a failure to be reported later."""
+        while not self._await(math.inf):
+            pass
+
+    def _settle(self) -> None:
+        """The same, in a call that the other ranks may not be making."""
         while not self._poll(POLL_MS):
             pass
 
     def _raise_unreported(self) -> None:
-        self._settle()
+        self._join()
         if not self._reported:
             self.wait()
 
@@ -95,9 +107,14 @@ class Save:
                 return True
             status = lib.ckpt_op_wait(self._op, timeout_ms)
             if status != c.EPENDING and self._outcome is None:  # a signal handler may have waited
-                self._outcome = c.failure(status) if status else self._result()
-                lib.ckpt_op_close(self._op)
+                self._end(c.failure(status) if status else self._result())
             return self._outcome is not None
+
+    def _end(self, outcome: Saved | Error) -> None:
+        self._outcome = outcome
+        lib.ckpt_op_close(self._op)
+        if self._on_end:
+            self._on_end()
 
     def _result(self) -> Saved:
         progress = c.Progress()

@@ -9,17 +9,21 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from . import _library as c
 from ._commits import Commit, commit_of
-from ._engine import finish, is_pending
-from ._errors import CheckpointWarning, Error, InvalidError, as_error
+from ._deferral import Deferral
+from ._devices import Device
+from ._engine import Stored, finish, is_pending
+from ._errors import CheckpointWarning, DeviceError, Error, InvalidError, as_error
+from ._gathering import Scattered, Scatters, SharedSave, role_of
 from ._library import check, create, lib
 from ._ranks import Ranks
 from ._saving import Save
 from ._signals import guarded
+from ._wire import Wire, nccl_device
 
 _thread = threading.local()
 
@@ -39,6 +43,10 @@ class Session:
         self.notes: list[str] = []  # warnings that have yet to be given
         # When the latest save was called for, and then when it let its caller go.
         self._save_times: list[float] = []
+        self.role = c.Role()
+        self.deferral: Deferral | None = None
+        self._scatters: Scatters | None = None
+        self._wire: Wire | None = None
         self._owner = os.getpid()
         self._callbacks: list[Any] = []
 
@@ -51,7 +59,30 @@ class Session:
         if on_commit is not None:
             options.on_commit = self._commit_callback(on_commit)
         self._callbacks.append(options)
-        self.run = create(lib.ckpt_run_open, self.store, name, ctypes.byref(options))
+        if options.flags & c.RUN_GATHER and self.ranks.size > 1:
+            self._open_gathering(name, options)
+        else:
+            self.run = create(lib.ckpt_run_open, self.store, name, ctypes.byref(options))
+
+    def _open_gathering(self, name: bytes, options: c.RunOptions) -> None:
+        ranks, comm = self.ranks, options.comm.contents
+        ranks.device = nccl_device(ranks)
+        if ranks.device is not None:
+            comm.flags = c.COMM_CREATE_NCCL
+            try:
+                with Device(ranks.device).current():
+                    self.run = create(lib.ckpt_run_open, self.store, name, ctypes.byref(options))
+            except Error as failure:
+                if failure.status not in (c.EUNSUPPORTED, DeviceError.status):
+                    raise
+                self.notes.append(f"gathers go over gloo, which is slower than NCCL: {failure}")
+                ranks.device, comm.flags = None, 0
+        if not self.run:
+            self._wire = Wire(ranks)
+            comm.exchange = exchange = self._wire.function()
+            self._callbacks.append(exchange)
+            self.run = create(lib.ckpt_run_open, self.store, name, ctypes.byref(options))
+        self.role, self._scatters = role_of(self.run), Scatters(ranks)
 
     def _commit_callback(self, on_commit: Callable[[Commit], Any]) -> Any:
         notes, times = self.notes, self._save_times
@@ -77,6 +108,20 @@ class Session:
             yield
         finally:
             self._save_times.append(time.perf_counter())
+
+    @property
+    def gathers(self) -> bool:
+        return self._scatters is not None
+
+    def track(self, op: ctypes.c_void_p, step: int, stall: float, lead: float) -> Save:
+        """Takes the operation of a save that has been submitted."""
+        arguments = op, step, stall, lead
+        if self.role.blind_ranks:
+            self.last_save = SharedSave(self.run, self.ranks, self.role.is_blind, *arguments)
+        else:
+            self.last_save = Save(*arguments)
+        self.last_save._on_end = self.deferral.end if self.deferral else None
+        return self.last_save
 
     def check_usable(self) -> None:
         if self._owner != os.getpid():
@@ -105,14 +150,39 @@ class Session:
         try:
             yield
         except Exception as cause:
-            lib.ckpt_run_agree(self.run, c.report(cause))
+            self._agree(cause)
             error = as_error(cause)
             raise error from error.__cause__
-        check(lib.ckpt_run_agree(self.run, 0))
+        check(self._agree(None))
+
+    def _agree(self, cause: Exception | None) -> int:
+        if self._scatters:
+            self._scatters.drain()
+        return int(lib.ckpt_run_agree(self.run, 0 if cause is None else c.report(cause)))
+
+    @contextmanager
+    def reading(self, handle: Any) -> Iterator[Stored]:
+        """Collective. For a ckpt_checkpoint of the run. Read it only within `together`."""
+        scatters = self._scatters
+        with scatters.serving(handle) if scatters else nullcontext():
+            with self.together():
+                stored = Scattered(handle, scatters) if scatters else Stored(handle)
+            yield stored
 
     def settle(self) -> None:
+        """Waits for the save in flight, if this rank can by itself."""
         if self.last_save and not in_callback():
             self.last_save._settle()
+
+    def join(self) -> None:
+        """Collective. Waits for the save in flight."""
+        if self.last_save:
+            self.last_save._join()
+
+    def leave(self, cause: Exception) -> None:
+        """Before a close that the other ranks may not be making, since this one has failed."""
+        if self.role.blind_ranks and self.store is not None and self._owner == os.getpid():
+            self.ranks.give_up(Error(f"rank {self.ranks.rank} left the run after {cause!r}"))
 
     def finish_save(self) -> None:
         """Waits for the save in flight, and raises its failure unless that has been raised."""
@@ -123,6 +193,7 @@ class Session:
         """Collective. The ranks keep in touch, since a copy may take longer than their timeout."""
         with self.together():
             self.finish_save()
+        with self.together():
             op = create(lib.ckpt_run_await_mirror, self.run)
         try:
             while any(map(any, self.ranks.gather(bytes([is_pending(op)])))):
@@ -147,13 +218,18 @@ class Session:
         if in_callback():  # the garbage collector runs on any thread
             threading.Thread(target=self.close).start()
             return
-        self.settle()  # Ctrl-C here leaves the run open, and exiting waits again
+        self.ranks.doing = "close()"
+        self.join()  # Ctrl-C here leaves the run open, and exiting waits again
+        if self.deferral:
+            self.deferral.close()
         if self.mirror and self.run:
             with suppress(Error):  # closing tries once more, and reports it
                 finish(create(lib.ckpt_run_await_mirror, self.run))
         run, self.run = self.run, None
         status = lib.ckpt_run_close(run)
         failure = c.failure(status) if status else None
+        if self._wire:
+            self._wire.close()
         try:
             self.warn(stacklevel=4)
         finally:

@@ -10,7 +10,7 @@ from typing import Union
 
 from . import _guards
 from . import _library as c
-from ._engine import Checkpoint, Stored, opened, take_list
+from ._engine import Checkpoint, Stored, take_list
 from ._errors import Error, InvalidError, MismatchError, NotFoundError
 from ._foreign import opened_weights
 from ._guards import Base, BaseLike
@@ -51,8 +51,8 @@ class Sources:
         session = self._session
         found = b""
         with session.together():
-            if self._session.ranks.rank == 0:
-                session.settle()
+            session.join()
+            if session.ranks.rank == 0:
                 if repr(base) not in self._bases:
                     self._bases[repr(base)] = _guards.identify(session.run, base)
                 found = json.dumps(self._bases[repr(base)]).encode()
@@ -89,11 +89,11 @@ class Sources:
     def open(self, stack: ExitStack, ref: Reference) -> Stored:
         """Collective."""
         with self._session.together():
-            self._session.settle()
+            self._session.join()
             found = self.find(ref)
         handle = create(lib.ckpt_run_checkpoint, self._session.run, found)
-        with self._session.together():
-            return stack.enter_context(opened(handle))
+        stack.callback(lib.ckpt_checkpoint_close, handle)
+        return stack.enter_context(self._session.reading(handle))
 
     def open_base(self, stack: ExitStack, base: Base | None) -> list[Stored]:
         """Collective."""

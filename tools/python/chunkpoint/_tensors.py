@@ -165,7 +165,7 @@ def _sharded_parts(tensor: Any) -> list[tuple[Any, Geometry]]:
 
 
 def is_direct(local: Any) -> bool:
-    """Whether the engine can use the memory as it is. Raises if it cannot be used at all."""
+    """Whether it is host memory that the engine can use as it is. Raises if it is no memory."""
     if isinstance(local, np.ndarray):
         return not any(stride % local.itemsize for stride in local.strides)
     if local.layout is not torch().strided or local.is_nested:
@@ -184,7 +184,7 @@ def host_copy(local: Any) -> Any:
 
 
 def add(batch: Batch, name: str, local: Any, geometry: Geometry, flags: int, rank: int) -> None:
-    """Adds memory for which is_direct holds."""
+    """Adds memory for which is_direct holds, or with PIECE_DEVICE that of the batch's device."""
     code = dtype_code(local.dtype)
     if not code:
         raise InvalidError(f"the dtype {local.dtype} is not supported")
@@ -209,31 +209,36 @@ def check_writable(local: Any) -> None:
 
 
 class Detour:
-    """A load by way of host memory in the stored dtype, for a cast or another device."""
+    """A load by way of contiguous memory in the stored dtype: the host's, or with `on_device` the
+    tensor's own device's."""
 
     def __init__(self, local: Any, geometry: Geometry, code: int) -> None:
+        self.on_device = False
         self._local, self._geometry, self._code = local, geometry, code
         self._is_array = isinstance(local, np.ndarray)
         self._dtype = numpy_dtype(code) if self._is_array else torch_dtype(code)
         self.size: int = math.prod(local.shape) * self._dtype.itemsize
-        self._host: Any = None
+        self._between: Any = None
 
     def begin(self, batch: Batch, name: str, rank: int) -> None:
         if not self._is_array:
-            self._host = torch().empty(self._local.shape, dtype=self._dtype, device="cpu")
-            add(batch, name, self._host, self._geometry, 0, rank)
+            if self.on_device:
+                self._between = self._local.new_empty(self._local.shape, dtype=self._dtype)
+            else:
+                self._between = torch().empty(self._local.shape, dtype=self._dtype, device="cpu")
+            add(batch, name, self._between, self._geometry, c.PIECE_DEVICE * self.on_device, rank)
             return
         # A bfloat16 that is widened goes into the upper half of a float32, with zeros below it.
-        self._host = np.zeros(self._local.shape, self._dtype)
+        self._between = np.zeros(self._local.shape, self._dtype)
         size = c.lib.ckpt_dtype_bits(self._code) // 8
-        strides = tuple(stride // size for stride in self._host.strides)
-        address = self._host.ctypes.data + self._host.itemsize - size
+        strides = tuple(stride // size for stride in self._between.strides)
+        address = self._between.ctypes.data + self._between.itemsize - size
         layout = layout_of(self._geometry, self._code, strides, c.TENSOR)
-        batch.add(name, layout, address, self._host, 0, rank)
+        batch.add(name, layout, address, self._between, 0, rank)
 
     def end(self) -> None:
-        copy_into(self._local, self._host)
-        self._host = None
+        copy_into(self._local, self._between)
+        self._between = None
 
 
 def copy_into(local: Any, values: Any) -> None:

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from . import _files, _tensors
+from . import _devices, _files, _tensors
+from . import _library as c
 from ._engine import Entry, Stored
 from ._geometry import Geometry
 from ._pieces import Batch
 
-DETOUR_BYTES = 128 << 20  # how much is held in host memory on its way to a cast or a device
+DETOUR_BYTES = 128 << 20  # how much is held on its way to a cast, a device or a strided tensor
 Decode = Callable[[bytearray], Any]
 
 
@@ -21,6 +22,8 @@ class Transfer:
         self._values: dict[Stored, list[tuple[Entry, Decode, list[Any]]]] = defaultdict(list)
         self._direct: dict[Stored, Batch] = defaultdict(Batch)
         self._detours: dict[Stored, list[tuple[Entry, _tensors.Detour]]] = defaultdict(list)
+        self._cuda: dict[Stored, list[tuple[Entry, Any, Geometry, _tensors.Detour]]]
+        self._cuda = defaultdict(list)
         self._files: list[tuple[Stored, Entry, Path]] = []
 
     def value(self, stored: Stored, entry: Entry, decode: Decode) -> Callable[[], Any]:
@@ -34,8 +37,25 @@ class Transfer:
         _tensors.check_writable(local)
         if direct and _tensors.dtype_code(local.dtype) == entry.dtype:
             _tensors.add(self._direct[stored], entry.name, local, geometry, 0, entry.rank)
+            return
+        detour = _tensors.Detour(local, geometry, entry.dtype)
+        if _devices.is_cuda(local):
+            self._cuda[stored].append((entry, local, geometry, detour))
         else:
-            self._detours[stored].append((entry, _tensors.Detour(local, geometry, entry.dtype)))
+            self._detours[stored].append((entry, detour))
+
+    def _place_cuda(self, stored: Stored) -> None:
+        """Now that all are known: straight to the device, by way of it, or by way of the host."""
+        wanted, batch = self._cuda.pop(stored), self._direct[stored]
+        batch.device = device = _devices.choose((each[1] for each in wanted), stored.device)
+        for entry, local, geometry, detour in wanted:
+            near = device is not None and local.get_device() == device.index
+            same = _tensors.dtype_code(local.dtype) == entry.dtype
+            if near and same and _devices.has_long_runs(local):
+                _tensors.add(batch, entry.name, local, geometry, c.PIECE_DEVICE, entry.rank)
+            else:
+                detour.on_device = near and detour.size <= DETOUR_BYTES
+                self._detours[stored].append((entry, detour))
 
     def file(self, stored: Stored, entry: Entry, path: Path) -> None:
         self._files.append((stored, entry, path))
@@ -48,6 +68,8 @@ class Transfer:
 
     def read_data(self) -> None:
         drafts: list[tuple[Path, Path]] = []
+        for stored in list(self._cuda):
+            self._place_cuda(stored)
         try:
             for stored, entry, path in self._files:
                 drafts.append((_files.draft_of(path), path))
@@ -56,7 +78,7 @@ class Transfer:
             for stored, batch in self._direct.items():
                 stored.fill(batch)
             for stored, detours in self._detours.items():
-                _read_in_waves(stored, detours)
+                _read_in_waves(stored, detours, self._direct[stored].device)
             for draft, path in drafts:
                 draft.replace(path)
         finally:
@@ -64,13 +86,16 @@ class Transfer:
                 draft.unlink(missing_ok=True)
 
 
-def _read_in_waves(stored: Stored, detours: list[tuple[Entry, _tensors.Detour]]) -> None:
+def _read_in_waves(
+    stored: Stored, detours: list[tuple[Entry, _tensors.Detour]], device: _devices.Device | None
+) -> None:
     batch, begun, size = Batch(), [], 0
     for index, (entry, detour) in enumerate(detours, 1):
         detour.begin(batch, entry.name, entry.rank)
         begun.append(detour)
         size += detour.size
         if size >= DETOUR_BYTES or index == len(detours):
+            batch.device = device
             stored.fill(batch)
             for each in begun:
                 each.end()

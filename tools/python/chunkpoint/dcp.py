@@ -44,6 +44,7 @@ from . import _dcp_jobs, _dcp_values, _geometry, _opening, _options, _tensors, _
 from . import _library as c
 from ._capture import located
 from ._dcp_jobs import Job, Ticket, Turn
+from ._devices import Outbound
 from ._engine import Checkpoint, Stored, opened
 from ._errors import InvalidError, MismatchError, NotFoundError, label
 from ._library import create, lib
@@ -237,7 +238,9 @@ class Writer(StorageWriter, AsyncStager):
 
         def collect() -> tuple[Batch, c.SaveOptions]:
             batch = Batch()
-            sizes.extend(self._add(batch, item, planner) for item in plan.items)
+            outbound = Outbound(batch)
+            sizes.extend(self._add(batch, outbound, item, planner) for item in plan.items)
+            outbound.finish()
             if self._plans:
                 whole = all(each.usable for each in self._plans)
                 cached: Any = getattr(planner, "metadata", None)
@@ -256,7 +259,7 @@ class Writer(StorageWriter, AsyncStager):
                 turn.ended.set()
         return _done([WriteResult(each.index, size, None) for each, size in zip(plan.items, sizes)])
 
-    def _add(self, batch: Batch, item: WriteItem, planner: Any) -> int:
+    def _add(self, batch: Batch, outbound: Outbound, item: WriteItem, planner: Any) -> int:
         name, data = item.index.fqn, item.tensor_data
         if data is None:
             blob = self._blob(item, planner)
@@ -269,9 +272,13 @@ class Writer(StorageWriter, AsyncStager):
                     f"a plain tensor of {list(data.chunk.sizes)} was planned, "
                     f"and this is a {type(tensor).__name__} of {list(tensor.shape)}"
                 )
-            local = tensor if _tensors.is_direct(tensor) else _tensors.host_copy(tensor)
             geometry = _geometry_of(data.size, data.chunk.offsets, data.chunk.sizes)
-            _tensors.add(batch, name, local, geometry, 0, c.SHARED)
+            if _tensors.is_direct(tensor):
+                _tensors.add(batch, name, tensor, geometry, 0, c.SHARED)
+            elif _inherits(planner, DefaultSavePlanner, "resolve_data", "transform_object"):
+                outbound.add(name, tensor, geometry, 0, c.SHARED)
+            else:  # it may be making a new tensor each time, and they would fill the device
+                _tensors.add(batch, name, _tensors.host_copy(tensor), geometry, 0, c.SHARED)
         except Exception as cause:
             error = located(cause, name)
             raise error from error.__cause__
