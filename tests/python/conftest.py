@@ -11,6 +11,8 @@ import pytest
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 
+collect_ignore = ["gpu"]  # they need a real card, and run when their folder is named
+
 
 def pytest_collection_modifyitems(items):
     """The package loads the plain library, so a second pass would test the same code."""
