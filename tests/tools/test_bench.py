@@ -27,7 +27,7 @@ def test_every_target_is_reported(outcome):
     targets = Counter(
         (row["section"], row["at_least"], row["at_most"])
         for row in outcome[1]
-        if row["met"] is not None and row["section"] != "s3"
+        if row["met"] is not None and row["section"] not in ("gpu", "s3")
     )
     assert targets == {
         ("save", 1.25, None): 2,
@@ -92,6 +92,6 @@ def test_an_unknown_section_is_refused_with_the_known_ones():
     done = subprocess.run([BENCH, "speed"], capture_output=True, text=True, check=False)
     assert done.returncode == 2
     assert (
-        "no section speed; there are catalog, load, lora, memory, python, ranks, s3, save, size"
+        "no section speed; there are catalog, gpu, load, lora, memory, python, ranks, s3, save, size"
         in done.stderr
     )

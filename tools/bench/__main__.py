@@ -13,17 +13,24 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
+import torch
+
 from . import sections
-from .engine import Engine
 from .harness import Bench, Result
 
 SECTIONS = [module.name for module in pkgutil.iter_modules(sections.__path__)]
+DEFAULT = [name for name in SECTIONS if name != "gpu" or torch.cuda.is_available()]
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("tools/bench/run", description=__doc__)
     add = parser.add_argument
-    add("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)} (default: all)")
+    add(
+        "sections",
+        nargs="*",
+        metavar="SECTION",
+        help=f"{', '.join(SECTIONS)} (default: all that can run)",
+    )
     add("--rounds", type=int, default=5, help="how often each contender runs (default: 5)")
     add(
         "--dir", type=Path, help="a folder on the disk to measure, with 15 GB free (default: build)"
@@ -79,9 +86,8 @@ def main() -> None:
 
     rows = []
     with tempfile.TemporaryDirectory(prefix="bench-", dir=options.dir) as scratch:
-        engine = Engine(options.build)
-        bench = Bench(engine, Path(scratch), options.cache, options.rounds, options.tiny)
-        for name in options.sections or SECTIONS:
+        bench = Bench(options.build, Path(scratch), options.cache, options.rounds, options.tiny)
+        for name in options.sections or DEFAULT:
             section = importlib.import_module(f"{sections.__name__}.{name}")
             print(f"\n{name}: {section.__doc__}", flush=True)
             for result in section.measure(bench):

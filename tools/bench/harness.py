@@ -62,11 +62,15 @@ def timed(work: Callable[..., object], *arguments: object) -> float:
 
 @dataclass
 class Bench:
-    engine: Engine
+    build: Path
     scratch: Path
     cache: Path
     rounds: int
     tiny: bool
+
+    @cached_property
+    def engine(self) -> Engine:
+        return Engine(self.build)
 
     @cached_property
     def states(self) -> dict[str, states.State]:

@@ -5,7 +5,6 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
 State = dict[str, torch.Tensor]
@@ -70,6 +69,8 @@ def tiny_states() -> dict[str, State]:
 
 
 def real_states(cache: Path) -> dict[str, State]:
+    from huggingface_hub import hf_hub_download  # the section gpu runs where it is missing
+
     trained = cache / f"gpt2-adamw-{STEPS}.safetensors"
     if not trained.exists():
         cache.mkdir(parents=True, exist_ok=True)
