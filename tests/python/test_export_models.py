@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -112,6 +113,41 @@ def test_the_command_writes_what_save_pretrained_would(make, run, store, command
     assert contents(out) == contents(tmp_path / "theirs")
 
 
+def test_weights_that_are_joined_on_disk_stay_apart_and_still_open(run, out):
+    model = train(hf.NomicBertModel(hf.NomicBertConfig(**SMALL, vocab_size=32)))
+    run.save(1, model)
+    with pytest.warns(chunkpoint.CheckpointWarning, match="the layout that they have in memory"):
+        run.export(1, out)
+    opens_as(model, out)
+
+
+def test_a_published_model_is_tuned_and_exported_with_its_tokenizer(run, out):
+    def embed(model, words):
+        with torch.no_grad():
+            return model.eval()(**words("Save early, save often.", return_tensors="pt"))[0]
+
+    files = ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"]
+    base = snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=files)
+    model, words = hf.AutoModel.from_pretrained(base), hf.AutoTokenizer.from_pretrained(base)
+    run.save(1, {**tuned(model), "tokenizer": words}, base=base)
+    run.export("latest", out, max_shard_size="30MB")
+    loaded = hf.AutoModel.from_pretrained(out), hf.AutoTokenizer.from_pretrained(out)
+    torch.testing.assert_close(embed(*loaded), embed(model, words), rtol=1e-4, atol=1e-4)
+
+
+def test_a_model_and_its_base_go_to_s3(run, s3_server, s3_store, out):
+    model = mixtral()
+    run.save(0, model)
+    run.save(1, {**tuned(model), "tokenizer": tokenizer()}, base="run@0")
+    run.export(1, s3_store, max_shard_size="8KB")
+    client, prefix = s3_server.client(), s3_store.split("/", 3)[3]
+    out.mkdir()
+    for item in client.list_objects_v2(Bucket=s3_server.bucket, Prefix=prefix)["Contents"]:
+        body = client.get_object(Bucket=s3_server.bucket, Key=item["Key"])["Body"]
+        (out / item["Key"].removeprefix(f"{prefix}/")).write_bytes(body.read())
+    opens_as(model, out)
+
+
 def test_a_cast_and_shards_keep_the_config_true(run, store, command, out, tmp_path):
     model = llama(tie_word_embeddings=True)
     run.save(1, {"model": model, "ema": train(copy.deepcopy(model))}).wait()
@@ -162,6 +198,16 @@ def test_a_later_save_has_what_changed_in_between(run, out):
     assert (
         run.load(2)["text"]["tokenizer"]["tokenizer.json"] == (out / "tokenizer.json").read_bytes()
     )
+
+
+def test_a_processor_is_exported_whole(run, out):
+    processor = hf.Wav2Vec2Processor(hf.Wav2Vec2FeatureExtractor(sampling_rate=8000), tokenizer())
+    run.save(1, {"model": llama(), "processor": processor})
+    processor.tokenizer.add_tokens(["c"])
+    run.save(2, {"model": llama(), "processor": processor})
+    run.export(2, out)
+    loaded = hf.AutoProcessor.from_pretrained(out)
+    assert (loaded.feature_extractor.sampling_rate, loaded.tokenizer("c").input_ids) == (8000, [3])
 
 
 def test_a_model_takes_the_tokenizer_nearest_to_it(run, out):

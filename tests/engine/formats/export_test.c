@@ -1,5 +1,6 @@
 /* Exporting checkpoints that a program saved, which have no layout to go by. */
 #include "engine/formats/layout.h"
+#include "engine/ops/export_notes.h"
 #include "tests/support/scratch.h"
 
 #include <stdio.h>
@@ -171,4 +172,83 @@ Test(layout, comes_back_whole_and_is_refused_when_cut_short)
     cr_assert_str_eq(read.sets.items[0].shards[0].header.tensors.items[0].name, "w");
     layout_free(&read);
     buffer_free(&encoded);
+}
+
+#define MODEL(members) \
+    "{\"sole\":\"m.\",\"models\":{\"m.\":{\"format\":\"transformers\"," members "}}}"
+
+static void save_described(const char *one, const char *other)
+{
+    ckpt_piece fused = scalar("m.w", CKPT_F32, weights);
+    fused.ndim = 1;
+    fused.shape = (const int64_t[]){4};
+    ckpt_piece pieces[] = {fused, bytes(CKPT_FILE, "words/vocab.txt", "a b"),
+                           bytes(CKPT_BLOB, NOTES_PREFIX "0", one),
+                           bytes(CKPT_BLOB, NOTES_PREFIX "1", other)};
+    save(pieces, COUNT_OF(pieces));
+}
+
+Test(export_saved, the_notes_of_all_ranks_make_one_model)
+{
+    save_described(MODEL("\"files\":{\"config.json\":\"{}\"},\"companions\":[\"words/\"],"
+                         "\"weights\":{\"model\":{\"b\":[\"w\",0,[1]]}}"),
+                   MODEL("\"weights\":{\"model\":{\"a\":[\"w\",2,[2]]}}"));
+    expect_ok(export_to("out", 0));
+    expect_file("out/config.json", NULL, "{}", 2);
+    expect_file("out/vocab.txt", NULL, "a b", 3);
+    expect_file("out/model.safetensors",
+                "{\"__metadata__\":{\"format\":\"pt\"},"
+                "\"a\":{\"dtype\":\"F32\",\"shape\":[2],\"data_offsets\":[0,8]},"
+                "\"b\":{\"dtype\":\"F32\",\"shape\":[1],\"data_offsets\":[8,12]}}",
+                (const float[]){0.5F, 4, 1}, 12);
+}
+
+Test(export_saved, bad_notes_are_refused_before_anything_is_written)
+{
+    static const char *const notes[] = {
+        "[",
+        "{\"version\":2}",
+        "{\"frozen\":{\"m.\":{\"x\":{\"dtype\":\"F31\",\"shape\":[1]}}}}",
+        "{\"frozen\":{\"m.\":{\"x\":{\"dtype\":\"F32\",\"shape\":[-1]}}}}",
+        MODEL("\"weights\":{}"),
+        MODEL("\"weights\":{\"../model\":{\"a\":\"w\"}}"),
+        MODEL("\"weights\":{\"model\":{\"a\":\"absent\"}}"),
+        MODEL("\"weights\":{\"model\":{\"a\":7}}"),
+        MODEL("\"weights\":{\"model\":{\"a\":[\"w\",3,[2]]}}"),
+        MODEL("\"weights\":{\"model\":{\"a\":[\"w\",-1,[1]]}}"),
+        MODEL("\"weights\":{\"model\":{\"a\":\"w\"}},\"files\":{\"../config.json\":\"\"}"),
+        MODEL("\"weights\":{\"model\":{\"a\":\"w\"}},\"files\":{\"model.safetensors\":\"\"}"),
+        MODEL("\"weights\":{\"model\":{\"a\":\"w\"}},\"companions\":[\"words\"]"),
+    };
+    for (size_t i = 0; i < COUNT_OF(notes); i++) {
+        save_described("{}", notes[i]);
+        cr_assert_neq(export_to("out", 0), CKPT_OK, "%s", notes[i]);
+        cr_assert_neq(access(scratch_path("out"), F_OK), 0, "%s", notes[i]);
+        expect_ok(ckpt_store_remove(store, "run@1", 0));
+    }
+}
+
+Test(export_saved, a_frozen_tensor_comes_from_the_base)
+{
+    ckpt_piece kept[] = {scalar("net.x", CKPT_F32, &weights[1]),
+                         scalar("net.w", CKPT_F32, weights)};
+    ckpt_piece trained[] = {
+        scalar("m.w", CKPT_F32, &weights[3]),
+        bytes(CKPT_BLOB, NOTES_PREFIX "0",
+              MODEL("\"weights\":{\"model\":{\"w\":\"w\",\"x\":\"x\"}}")),
+        bytes(CKPT_BLOB, NOTES_PREFIX "1",
+              "{\"frozen\":{\"m.\":{\"x\":{\"dtype\":\"F32\",\"shape\":[]}}}}")};
+    ckpt_save_options options = CKPT_SAVE_OPTIONS_INIT;
+    options.base = "run@0";
+    ckpt_run *run;
+    expect_ok(ckpt_run_open(&run, store, "run", NULL));
+    expect_ok(ckpt_run_save(run, 0, kept, COUNT_OF(kept), NULL));
+    expect_ok(ckpt_run_save(run, 1, trained, COUNT_OF(trained), &options));
+    expect_ok(ckpt_run_close(run));
+    expect_ok(export_to("out", 0));
+    expect_file("out/model.safetensors",
+                "{\"__metadata__\":{\"format\":\"pt\"},"
+                "\"w\":{\"dtype\":\"F32\",\"shape\":[],\"data_offsets\":[0,4]},"
+                "\"x\":{\"dtype\":\"F32\",\"shape\":[],\"data_offsets\":[4,8]}}",
+                (const float[]){4, -2}, 8);
 }

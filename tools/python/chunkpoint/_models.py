@@ -9,6 +9,7 @@ import hashlib
 import json
 import weakref
 from collections import defaultdict
+from collections.abc import Hashable
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -59,11 +60,16 @@ def _settings(models: list[Any]) -> str:
     )
 
 
+def _is_tensor(value: Any) -> bool:
+    """A quantized subclass cannot be saved, but may be frozen and come from the base."""
+    return bool(family(type(value))) or hasattr(value, "__tensor_flatten__")
+
+
 def _weights(members: list[Member], prefix: str) -> dict[str, Weight]:
     return {
         member[0][len(prefix) :]: Weight.of(member)
         for member in members
-        if member[0].startswith(prefix) and family(type(member[2]))
+        if member[0].startswith(prefix) and _is_tensor(member[2])
     }
 
 
@@ -139,7 +145,7 @@ class Notes:
             for name, _, _, owner, _ in members
         ]
         fingerprint = (settings, saved, states)
-        known = _described.setdefault(module, {}) if type(module).__hash__ else {}
+        known = _described.setdefault(module, {}) if isinstance(module, Hashable) else {}
         if path not in known or known[path].fingerprint != fingerprint:
             note, added = _describe(prefix, module, members, saved)
             known[path] = Described(fingerprint, _blob(note), list(note["models"]), added)

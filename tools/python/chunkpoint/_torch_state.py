@@ -156,7 +156,7 @@ def _plain(value: Any) -> Any:
         items = {_plain(key): _plain(item) for key, item in value.items()}
         return kind(items) if kind in (OrderedDict, Counter) else items
     if isinstance(value, (list, tuple, set, frozenset, deque, range)):
-        made = {tuple: tuple, set: set, frozenset: tuple}.get(kind, list)
+        made: Any = set if kind is set else tuple if kind in (tuple, frozenset) else list
         return made(map(_plain, value))
     if isinstance(value, (np.ndarray, np.generic)):
         return _plain(value.tolist())

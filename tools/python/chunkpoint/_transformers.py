@@ -57,6 +57,9 @@ def _ghost_class() -> Any:
 def _on_disk(loading: Any, model: Any, weights: dict[str, Weight]) -> dict[str, Any] | None:
     """Each name on disk with its weight, or with the range of one that it is, as are the experts
     that are fused in memory. None if the form on disk takes more than cutting and renaming."""
+    nothing: dict[str, Any] = {}
+    if loading.revert_weight_conversion(model, nothing) is nothing:  # it has no conversions
+        return {name: name for name in weights}
     ghosts = {
         name: torch().empty(w.shape, dtype=w.dtype, device="meta").as_subclass(_ghost_class())
         for name, w in weights.items()
