@@ -71,6 +71,16 @@ def test_training_goes_on_from_a_dcp_folder(run, tmp_path):
     assert_same(advance(fresh, 3), advance(state, 3))
 
 
+def test_tied_weights_are_written_once(run, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Embedding(4, 4), torch.nn.Linear(4, 4))
+    model[1].weight = model[0].weight
+    run.save(1, model)
+    run.export(1, tmp_path / "model.pt")
+    saved = torch.load(tmp_path / "model.pt")
+    assert_same(saved, model.state_dict())
+    assert saved["0.weight"].data_ptr() == saved["1.weight"].data_ptr()
+
+
 def test_values_become_what_the_safe_loader_takes(store, tmp_path):
     generator = torch.Generator().manual_seed(3)
     state = {

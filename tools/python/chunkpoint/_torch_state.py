@@ -43,10 +43,12 @@ class State(Build):
         self.frozen: dict[str, dict[str, tuple[Ref, int]]] = {}  # by module, with their dtypes
         self._dtype, self._by_name = dtype, by_name
         self._modules: list[str] = []
+        self._ties: dict[str, str] = {}
+        self._made: dict[tuple[str, int], Any] = {}
 
     def make(self, root: Ref, strip: str) -> Any:
-        refs = list(root.walk())
-        self._modules = [ref.name for ref in refs if ref.type == "module"]
+        self._ties = root.get("ties", {})
+        self._modules = [ref.name for ref in root.walk() if ref.type == "module"]
         if not self.frozen:
             self.selection.index(root)  # fails if `only` takes nothing
         pending = self.build("", root)
@@ -77,8 +79,11 @@ class State(Build):
         return lambda: {**frozen, **pending()}
 
     def _tensor(self, path: str, ref: Ref, device: Any) -> Pending:
-        tensor = self._stand_in(ref, ref.stored.entry(c.TENSOR, ref.name, ref.rank).dtype)
-        return lambda: tensor
+        key = (self._ties.get(ref.name, ref.name), ref.rank)
+        if key not in self._made:
+            dtype = ref.stored.entry(c.TENSOR, ref.name, ref.rank).dtype
+            self._made[key] = self._stand_in(ref, dtype)
+        return lambda: self._made[key]
 
     def _stand_in(self, ref: Ref, dtype: int) -> Any:
         entry = ref.stored.entry(c.TENSOR, ref.name, ref.rank)
@@ -95,8 +100,11 @@ class State(Build):
         names = [name for group in built["param_groups"] for name in group["params"]]
         keys: dict[str, Any] = {name: position for position, name in enumerate(names)}
         if self._by_name:
-            homes = [f"{m}." for m in self._modules if all(n.startswith(f"{m}.") for n in names)]
-            keys = {name: name.removeprefix(max(homes, key=len, default="")) for name in names}
+            # A save knows a tied parameter by its least name, and PyTorch by its first.
+            firsts = [self._ties.get(name, name) for name in names]
+            homes = [f"{m}." for m in self._modules if all(n.startswith(f"{m}.") for n in firsts)]
+            home = max(homes, key=len, default="")
+            keys = {name: first.removeprefix(home) for name, first in zip(names, firsts)}
         extra = built.get("extra", {})
         states = {keys[name]: state for name, state in built.get("state", {}).items()}
         return {
