@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import signal
 import warnings
 
 import chunkpoint
@@ -216,6 +217,17 @@ def hyperparameters(folder):
         run.export("latest", folder / "exported", only="model.net.", strip="model.net.")
     assert digest(type(module.net).from_pretrained(folder / "exported")) == digest(module.net)
     return loaded.hparams.rate, loaded.hparams.activation, loaded.note
+
+
+def terminated(folder):
+    def terminate(trainer, *_):
+        if trainer.global_step == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    trainer = make(folder, [pl.callbacks.LambdaCallback(on_train_batch_start=terminate)])
+    enable(trainer, folder / "store", "run")
+    with pytest.raises(SystemExit):
+        trainer.fit(Language(), _loader(None), DataLoader(TEXTS[:4], 4))
 
 
 def overlaps(folder):

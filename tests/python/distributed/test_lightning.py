@@ -62,11 +62,14 @@ def test_a_killed_job_ends_bit_equal_to_one_that_never_saved(tmp_path, deaths, s
     if settings.get("strategy") == "parallel":
         with pytest.raises(AssertionError, match="were saved by a sharded strategy"):
             job(FIT, tmp_path, "run")
+    elif "ranks" in settings and "strategy" not in settings:
+        assert len(job(FIT, tmp_path, "run", max_epochs=4, max_steps=9)["losses"]) == 1
 
 
 def test_a_job_that_stops_within_an_epoch_is_taken_up_there(tmp_path):
     whole = job(FIT, tmp_path, None, saving=(), max_steps=7)
-    job(FIT, tmp_path, "run", saving=[{}], max_steps=4)
+    job("lightning_job.terminated", tmp_path)
+    assert list(job(FIT, tmp_path, "run", saving=[{}], max_steps=4)["losses"]) == [3, 4]
     longer = job(FIT, tmp_path, "run", saving=[{}], seed=1, max_steps=7)
     assert longer["losses"] == after(4, whole["losses"])
 

@@ -67,8 +67,7 @@ def test_a_killed_job_ends_bit_equal_to_one_that_never_saved(tmp_path, deaths, s
     if settings.get("eval_strategy") == "epoch" and "ranks" not in settings:
         assert kept(tmp_path / "store", "run")[6].metrics["eval_loss"] == whole["evaluations"][0][1]
     if "fsdp" in settings:
-        alone = job(TRAIN, tmp_path, "run", max_steps=4)
-        assert alone["final"] == whole["final"]
+        assert list(job(TRAIN, tmp_path, "run", resume=2, max_steps=4)["weights"]) == [3, 4]
 
 
 def test_the_limit_counts_the_best_which_is_loaded_at_the_end(tmp_path):

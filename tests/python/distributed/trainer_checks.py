@@ -1,6 +1,5 @@
 """Starts the trainers' jobs by name, so that only the ranks import those libraries."""
 
-import gc
 import importlib
 import signal
 
@@ -9,7 +8,6 @@ import gloo_ranks
 
 
 def _call(rank, name, arguments, keywords):
-    gc.freeze()  # trainers collect garbage, which would copy all of the forked heap
     module, function = name.split(".")
     return getattr(importlib.import_module(module), function)(*arguments, **keywords)
 

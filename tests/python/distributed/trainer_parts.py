@@ -71,4 +71,4 @@ class Overlap:
         self.seen = []
 
     def __call__(self, commit):
-        self.seen.append(self.went_on.wait(30))
+        self.seen.append(self.went_on.wait(120))

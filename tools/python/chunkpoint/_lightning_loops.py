@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ._errors import InvalidError
@@ -38,7 +39,7 @@ class Loops:
             "_load_combined_loader_states": self._before_loaders_start,
             "on_advance_start": self._start_epoch,
             "on_advance_end": self._end_epoch,
-            "on_run_end": self._end_training,
+            "on_run_end": self._end_epoch,
         }
         epoch_wrappers: dict[str, Method] = {
             "reset": self._reset_counts,
@@ -189,16 +190,21 @@ class Loops:
         advance(fetcher)
 
     def _end_batch(self, end: Method, fetcher: Any) -> None:
-        end(fetcher)
-        if self._active() and not self._trainer.fit_loop.epoch_loop._num_ready_batches_reached():
-            self._between(True)
+        is_last = self._trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+        self._end(partial(end, fetcher), within_epoch=True, saves=not is_last)
 
     def _end_epoch(self, end: Method) -> None:
-        end()
-        if self._active():
-            self._between(False)
+        self._end(end, within_epoch=False)
 
-    def _end_training(self, end: Method) -> None:
-        end()
-        if self._active():
-            self._between(False)
+    def _end(self, end: Method, within_epoch: bool, saves: bool = True) -> None:
+        try:
+            end()
+        except SystemExit as leaving:
+            # Lightning's answer to SIGTERM, as the last thing in `end`. Several ranks may hear
+            # the signal in different batches, and would wait for each other.
+            signalled = type(leaving).__name__ == "SIGTERMException"
+            if signalled and saves and self._active() and self._trainer.world_size == 1:
+                self._between(within_epoch)
+            raise
+        if saves and self._active():
+            self._between(within_epoch)

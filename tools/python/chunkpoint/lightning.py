@@ -371,7 +371,9 @@ class Checkpointer:
         if not accumulating:
             # Lightning is about to count this epoch as done, so only a save now can take it up.
             cut_short = within_epoch and trainer.fit_loop.epoch_loop.done
-            regular, self._asked = run.due(step) or self._asked or cut_short, False
+            regular = run.due(step) or self._asked or cut_short
+            regular |= trainer.world_size == 1 and trainer.received_sigterm
+            self._asked = False
         if not regular and not self._candidates:
             return
         logged = self._loops.new_metrics()
