@@ -12,12 +12,20 @@ from pathlib import Path
 import chunkpoint
 import gloo_ranks
 import pytest
+import torch
+import transformers as hf
 from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
 from states import assert_same
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from transformers import AutoModel
 
 EXAMPLES = Path(__file__).resolve().parents[3] / "tools/examples"
+
+
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    """One launch here runs several jobs."""
+    monkeypatch.setattr(gloo_ranks, "PATIENCE_S", 300)
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +72,7 @@ def finetuning(folder, base):
         flags = ["--steps", steps, "--base", base, *more]
         torchrun(ranks, "finetune_frozen_base", folder / store, *flags)
 
-    AutoModel.from_pretrained(base)  # its first use takes a second, which each worker is spared
+    hf.AutoModel.from_pretrained(base)  # its first use takes a second, which each worker is spared
     job(2, "unbroken", 2)
     job(2, "stopped", 1)
     job(2, "stopped", 2)
@@ -137,3 +145,81 @@ def test_a_preempted_job_continues_from_its_mirror_on_an_empty_disk(tmp_path, s3
     resumed = load(s3_store, "images", only=parts)
     assert_same(resumed, load(tmp_path / "other", "images", only=parts))
     assert len(resumed["logs"]["loss.txt"].splitlines()) == final.step
+
+
+def small_pretrained_models(folder, tokenizer):
+    layers = {
+        f"{side}_{what}": 2
+        for side in ("encoder", "decoder")
+        for what in ("layers", "attention_heads")
+    }
+    sizes = {"d_model": 16, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "max_source_positions": 8}
+    hf.WhisperModel(hf.WhisperConfig(**layers, **sizes)).save_pretrained(folder / "whisper")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = hf.LlamaConfig(**sizes, num_hidden_layers=1, tie_word_embeddings=True)
+    hf.LlamaForCausalLM(config).save_pretrained(folder / "llama")
+    hf.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder / "llama")
+
+
+def joining_speech(folder, tokenizer):
+    """Returns the exports' weights as the libraries load them."""
+    import peft
+    from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+    small_pretrained_models(folder, tokenizer)
+    llm = hf.AutoModelForCausalLM.from_pretrained(folder / "llama")
+    models = ["--encoder", folder / "whisper", "--llm", folder / "llama"]
+    for store, steps in [("unbroken", 2), ("stopped", 1), ("stopped", 2)]:
+        out = folder / f"{store}-out"
+        torchrun(2, "speech_llm_export", folder / store, out, "--steps", steps, *models)
+    parts = {
+        "encoder": WhisperEncoder.from_pretrained(out / "encoder"),
+        "llm": peft.PeftModel.from_pretrained(llm, out / "adapter"),
+    }
+    return dict(torch.nn.ModuleDict(parts).state_dict())
+
+
+def test_a_speech_model_resumes_and_its_parts_open_in_their_libraries(tmp_path, encoder):
+    exported = launch([], joining_speech, tmp_path, encoder)
+    stores = (tmp_path / "stopped", tmp_path / "unbroken")
+    resumed, unbroken = (load(store, "speech", only=["model.", "optim."]) for store in stores)
+    assert_same(resumed, unbroken)
+    trained = {name: t for name, t in resumed["model"].items() if not name.startswith("projector.")}
+    torch.testing.assert_close(exported, trained, rtol=0, atol=0)
+    assert all(t.any() for name, t in exported.items() if "lora_B" in name)
+    first, second = checkpoints(stores[0], "speech")
+    assert second.new_bytes < first.new_bytes / 4
+
+
+def denoising(folder):
+    def job(ranks, store, steps):
+        flags = ["--steps", steps, "--every", 1, "--init", folder / "start.pt"]
+        torchrun(ranks, "zero_flat_shards", folder / store, folder / f"{store}-out", *flags)
+
+    job(2, "unbroken", 2)
+    job(2, "stopped", 1)
+    job(2, "stopped", 2)
+    job(3, "stopped", 3)
+
+
+def test_flat_shards_resume_on_any_ranks_and_export_whole(tmp_path):
+    bias = "embeddings.patch_embeddings.projection.bias"
+    torch.save({f"module.{bias}": torch.full((32,), 3.0)}, tmp_path / "start.pt")
+    launch(["transformers.models.videomae.modeling_videomae"], denoising, tmp_path)
+    store, parts = tmp_path / "stopped", ["model.", "master.", "average.", "optim."]
+    before, after = (load(store, "video", step, only=parts) for step in (2, 3))
+    assert_same(before, load(tmp_path / "unbroken", "video", only=parts))
+    torch.testing.assert_close(before["master"][bias], torch.full((32,), 3.0), rtol=0, atol=0.01)
+    for name, average in before["average"].items():
+        torch.testing.assert_close(
+            after["average"][name], average.lerp(after["master"][name], 0.01)
+        )
+        assert torch.equal(after["model"][name], after["master"][name].bfloat16())
+
+    shards = list((tmp_path / "stopped-out").glob("model-*.safetensors"))
+    exported = {name: t for shard in shards for name, t in load_file(shard).items()}
+    assert len(shards) > 1
+    torch.testing.assert_close(exported, after["average"], rtol=0, atol=0)
+    every = checkpoints(store, "video", removed=True)
+    assert [each.state for each in every] == ["removed", "live", "live"]
+    assert all(each.attachments == ["results"] for each in every)
