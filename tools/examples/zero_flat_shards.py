@@ -81,7 +81,8 @@ state = {
     "rng": chunkpoint.RNG,
 }
 
-with chunkpoint.open(args.store, "video", every_steps=args.every, keep_last=2) as run:
+# The shares are gathered to one rank on each node, which writes whole tensors.
+with chunkpoint.open(args.store, "video", every_steps=args.every, keep_last=2, gather=True) as run:
     resumed = run.resume(state)
     for step in range(resumed.step + 1 if resumed else 1, args.steps + 1):
         loss = train()
