@@ -118,7 +118,6 @@ int gather_route(route *out, ckpt_run *run, const crew *staff, const buffer *cla
 
 int gather_plan(gather *haul, ckpt_run *run, plan *work, int64_t step, int status)
 {
-    TRY(window_check(&run->gate));
     haul->run = run;
     buffer claims[ROUTE_KINDS] = {0};
     status = status == CKPT_OK ? make_claims(haul, work, claims) : status;

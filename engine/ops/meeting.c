@@ -47,8 +47,10 @@ int meeting_connect(ckpt_run *run, const ckpt_run_options *options)
                          .timeout_ms = run->store->options.timeout_ms};
     run->seat = comm.rank;
     run->seat_count = comm.world_size;
-    if (comm.nccl && !comm.all_gather && comm.world_size > 1) {
+    bool only_nccl = comm.nccl && !comm.all_gather && comm.world_size > 1;
+    if (only_nccl)
         TRY(borrow_nccl(run));
+    if (only_nccl || (comm.all_gather && (options->flags & CKPT_RUN_GATHER))) {
         comm.all_gather = window_all_gather;
         comm.arg = &run->gate;
     }

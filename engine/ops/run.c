@@ -184,9 +184,10 @@ int ckpt_run_close(ckpt_run *run)
         return CKPT_OK;
     failure result = {0};
     failure_keep(&result, ckpt_run_wait(run, CKPT_FOREVER));
+    /* A node's ranks close an NCCL communicator together, and only rank 0 waits for the mirror. */
+    window_close(&run->gate);
     failure_keep(&result, mirror_await(run->copy, NULL));
     mirror_stop(run->copy);
-    window_close(&run->gate);
     run->closed = true;
     if (run->in_flight) {
         op_release(run->in_flight);

@@ -102,7 +102,6 @@ int ckpt_checkpoint_scatter(ckpt_checkpoint *checkpoint, const ckpt_piece *piece
         return fail(CKPT_EINVAL,
                     "a scatter needs a checkpoint that was opened by a run that gathers");
     TRY(run_check(job.run));
-    TRY(window_check(&job.run->gate));
     failure result = {0};
     if (failure_keep(&result, plan_scatter(&job, pieces, count)) == CKPT_OK)
         failure_keep(&result, move(&job));

@@ -43,12 +43,6 @@ void window_close(window *gate)
     VEC_FREE(&gate->messages);
 }
 
-int window_check(const window *gate)
-{
-    int rc = failure_raise(&gate->broken);
-    return rc == CKPT_OK ? rc : fail_within(rc, "open the run again, since earlier");
-}
-
 static int upload(window *gate, courier *carrier, uint64_t at, size_t size)
 {
     return courier_copy(carrier, gate->way.memory + at, gate->host.data + at, size);
@@ -83,8 +77,13 @@ static int all_gather_on_device(window *gate, const void *send, void *receive, s
 int window_all_gather(void *gate, const void *send, void *receive, size_t size)
 {
     window *self = gate;
-    TRY(window_check(self));
-    return failure_keep(&self->broken, all_gather_on_device(self, send, receive, size));
+    const ckpt_comm *comm = &self->comm;
+    int rc = failure_raise(&self->broken);
+    if (rc != CKPT_OK)
+        return fail_within(rc, "open the run again, since earlier");
+    return failure_keep(&self->broken, comm->all_gather
+                                           ? comm->all_gather(comm->arg, send, receive, size)
+                                           : all_gather_on_device(self, send, receive, size));
 }
 
 int window_prepare(window *gate, size_t most_legs, const site *origin)

@@ -32,10 +32,8 @@ typedef struct window {
 int window_open_on_device(window *gate, size_t all_gather_bytes);
 void window_close(window *gate);
 
-/* Fails once the communicator has. */
-int window_check(const window *gate);
-
-/* An all_gather for a ckpt_comm, over NCCL. */
+/* An all_gather for a ckpt_comm: the caller's own, or else over NCCL. It refuses once the
+ * communicator has failed, since the other ranks may still be in an earlier collective. */
 int window_all_gather(void *gate, const void *send, void *receive, size_t size);
 
 /* A rank's pieces, in the order of its claims. */
