@@ -13,7 +13,7 @@ typedef struct courier {
     copy_rows pending;
 } courier;
 
-/* Between a device view and pinned or device memory. */
+/* Between a device view and pinned or device memory, which must be one block until a flush. */
 int courier_read(courier *self, const view *memory, uint64_t local, uint8_t *to, size_t size);
 int courier_write(courier *self, const view *memory, uint64_t local, const uint8_t *from,
                   size_t size);

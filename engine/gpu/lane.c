@@ -9,7 +9,13 @@ enum {
 
 int lane_open(lane *way, const site *origin, size_t event_count, int64_t timeout_ms)
 {
-    /* A capture may have begun since the pieces were added. */
+    /* Since the pieces were added, the device may have changed or a capture begun. */
+    int device;
+    TRY(origin->cuda->current_device(&device));
+    if (device != origin->device)
+        return fail(CKPT_EINVAL,
+                    "the pieces are on GPU %d, but the current device has changed to GPU %d",
+                    origin->device, device);
     TRY(gpu_check_stream(origin->cuda, origin->stream));
     if (way->cuda && way->device == origin->device && !way->busy)
         return CKPT_OK;

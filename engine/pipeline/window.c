@@ -122,14 +122,22 @@ static uint8_t *nearest(const passage *job, const parcel *one)
 
 typedef int (*parcel_step)(passage *job, const parcel *one, const view *memory);
 
-static int each_own_parcel(passage *job, parcel_step step)
+static int step_through(passage *job, parcel_step step, bool crossing)
 {
     for (size_t i = job->turn->parcels.first; i < job->turn->parcels.end; i++) {
         const parcel *each = &job->path->parcels.items[i];
-        if (each->held->own_moves)
+        if (each->held->own_moves && crosses_device(job, each) == crossing)
             TRY(step(job, each, job->pieces->items[each->held->own]));
     }
-    return settle(&job->carrier);
+    return courier_flush(&job->carrier);
+}
+
+/* The window and its twin take turns, or the courier could make one copy of a row in each. */
+static int each_own_parcel(passage *job, parcel_step step)
+{
+    TRY(step_through(job, step, true));
+    TRY(step_through(job, step, false));
+    return lane_drain(&job->gate->way);
 }
 
 static int pack(passage *job, const parcel *one, const view *memory)
