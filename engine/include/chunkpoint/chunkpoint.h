@@ -564,9 +564,9 @@ CKPT_API int ckpt_run_resume(ckpt_checkpoint **resumed, ckpt_run *run,
 CKPT_API int ckpt_device_check(void);
 
 /* Makes a cudaStream_t wait until the run's latest save has copied all its device pieces. Call it
- * before the optimizer's step. It holds the caller only while the copy waits for staging memory,
- * and does nothing if there is no such save. If the stream cannot be made to wait, the caller
- * waits instead, and gets the error. */
+ * before the optimizer's step. It holds the caller only until the copies are queued, for which they
+ * may need staging memory, and does nothing if there is no such save. If the stream cannot be made
+ * to wait, the caller waits instead, and gets the error. */
 CKPT_API int ckpt_run_fence(ckpt_run *run, void *device_stream);
 
 /* ---- Gathers ----

@@ -20,7 +20,8 @@ typedef struct ckpt_message {
 } ckpt_message;
 
 enum {
-    /* Create an NCCL communicator on each rank's current device, by way of `all_gather`. */
+    /* Create an NCCL communicator on each rank's current device, by way of `all_gather`.
+     * Closing the run is then collective. */
     CKPT_COMM_CREATE_NCCL = 1 << 0
 };
 
