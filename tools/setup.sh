@@ -3,7 +3,7 @@
 # shellcheck shell=bash
 
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd)
-cache=${XDG_CACHE_HOME:-$HOME/.cache}/chunkpoint-tests
+cache=${XDG_CACHE_HOME:-~/.cache}/chunkpoint-tests
 
 heading() {
     printf '\n== %s\n' "$*"
