@@ -244,6 +244,7 @@ static void lose_a_peer(const ckpt_comm *comm, void *how)
     member self = member_join(comm, how);
     gather_state(&self, 1);
     ckpt_piece host = ranks_shard(comm, state[FLAT]), live = card_piece(host, self.stream);
+    card_spoil(&live); /* a card may not be able to load this kernel beside one that hangs */
     if (comm->rank == 1) {
         live = host;
         live.data = NULL;

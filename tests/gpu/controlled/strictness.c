@@ -16,7 +16,9 @@ enum {
 
 static uint8_t *pinned_page(void)
 {
-    uint8_t *page = mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    /* Far from where the kernel puts things, so nothing takes its place once it is unmapped. */
+    void *remote = (void *)0x180000000000;
+    uint8_t *page = mmap(remote, SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     expect_cuda(cudaHostRegister(page, SIZE, cudaHostRegisterDefault));
     return page;
 }
