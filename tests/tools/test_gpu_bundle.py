@@ -12,10 +12,7 @@ ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("CHUNKPOINT_CLI", ROOT / "build" / "chunkpoint")).parent
 GLIBC = re.compile(r"ld-linux.*|lib(c|m|dl|rt|pthread|resolv|anl|util)\.so.*")
 
-pytestmark = [
-    pytest.mark.unsanitized,
-    pytest.mark.skipif(not (BUILD / "chunkpoint_card_tests").exists(), reason="no CUDA toolkit"),
-]
+pytestmark = pytest.mark.unsanitized
 
 # Python's own libraries are loaded both before and after the bundle's.
 USE_THE_PACKAGE = """
@@ -26,16 +23,22 @@ with chunkpoint.open(sys.argv[1], "run") as run:
     run.save(1, {"w": numpy.arange(5)})
 assert ssl.create_default_context() and sqlite3.connect(":memory:").execute("select 1").fetchall()
 print(open("/proc/self/maps").read())
+
+import bench.sections.gpu, pytest
+sys.exit(pytest.main(["--collect-only", "-o", "addopts=", "-p", "no:xdist", sys.argv[2]]))
 """
 
 
 def call(*argv, status=0, **variables):
     env = {"PATH": os.environ["PATH"], "CHUNKPOINT_PYTHON": sys.executable, **variables}
-    done = subprocess.run(argv, env=env, cwd="/", capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        argv, env=env, cwd="/", capture_output=True, text=True, timeout=300, check=False
+    )
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr
 
 
+@pytest.mark.skipif(not (BUILD / "chunkpoint_card_tests").exists(), reason="no CUDA toolkit")
 def test_the_bundle_is_small_and_whole_and_works_after_a_move(tmp_path):
     call("bash", ROOT / "tools/gpu-bundle", "--from", BUILD, tmp_path / "made")
     bundle = (tmp_path / "made").rename(tmp_path / "moved here")
@@ -59,8 +62,9 @@ def test_the_bundle_is_small_and_whole_and_works_after_a_move(tmp_path):
     assert "these parts failed" in call(bundle / "run", "doubles", "--filter", "no/such", status=1)
 
     store = tmp_path / "store"
-    package = str(bundle / "tools/python")
-    maps = call(sys.executable, "-c", USE_THE_PACKAGE, store, PYTHONPATH=package)
+    paths = f"{bundle}/tools:{bundle}/tools/python"
+    tests = bundle / "tests/python/gpu"
+    maps = call(sys.executable, "-c", USE_THE_PACKAGE, store, tests, PYTHONPATH=paths)
     assert f"{bundle}/build/libchunkpoint.so" in maps
     assert f"{bundle}/lib/libbundled-crypto" in maps
     call(bundle / "build/chunkpoint", "verify", store)

@@ -21,8 +21,7 @@ int card_status(cudaError_t error)
 
 const double_controls *doubles(void)
 {
-    static _Atomic(const double_controls *) found;
-    return found ? found : (found = dlsym(RTLD_DEFAULT, DOUBLE_SYMBOL));
+    return dlsym(RTLD_DEFAULT, DOUBLE_SYMBOL);
 }
 
 void card_favour(favour streams)
