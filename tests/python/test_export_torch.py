@@ -4,6 +4,7 @@ import argparse
 import collections
 import json
 import random
+import weakref
 import zipfile
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from chunkpoint import _torch_state
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
@@ -138,6 +140,23 @@ def test_a_delta_takes_the_rest_from_a_chain_of_bases(run, tmp_path):
             2, tmp_path / name, only="model.1.", strip="model.1.", with_base=True, overwrite=True
         )
         assert_same(read(tmp_path / name), model[1].state_dict())
+
+
+@pytest.mark.parametrize("format", ["pt", "dcp"])
+def test_tensors_are_let_go_as_they_are_written(format, run, tmp_path, monkeypatch):
+    read, storages, held = _torch_state.State.read, [], []
+
+    def watched(self, keys):
+        for tensor in read(self, keys):
+            storages.append(weakref.ref(tensor.untyped_storage()))
+            held.append(sum(each().nbytes() for each in storages if each() is not None))
+            yield tensor
+
+    monkeypatch.setattr(_torch_state.State, "read", watched)
+    monkeypatch.setattr(_torch_state, "WAVE_BYTES", 1)
+    run.save(1, {f"w{i}": torch.rand(100) for i in range(8)})
+    run.export(1, tmp_path / "out", format=format)
+    assert len(held) == 8 and 400 <= max(held) <= 800
 
 
 @pytest.mark.parametrize("format", ["pt", "dcp"])

@@ -1,7 +1,6 @@
 """What sharded ranks saved, exported for transformers, PEFT and torch.distributed.checkpoint."""
 
 import chunkpoint
-import peft
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -16,6 +15,8 @@ SHARDINGS = ["fsdp1-original-parameters", "fsdp2"]
 
 
 def adapted():
+    import peft  # not at the top, where the ranks that only read would pay for it
+
     config = peft.LoraConfig(
         target_modules=["q_proj"], modules_to_save=["input_layernorm"], init_lora_weights=False
     )
@@ -54,12 +55,14 @@ def load_with_dcp(rank, folder):
 
 
 def test_a_sharded_job_is_exported_whole_in_each_format(tmp_path):
+    from peft import PeftModel
+
     saved = run(2, save_and_export, tmp_path)[0]
     for strategy in SHARDINGS:
         model = LlamaForCausalLM.from_pretrained(tmp_path / strategy / "model")
         assert model.config.architectures == ["LlamaForCausalLM"]
         weights = model.state_dict()
         assert_same(weights, {name: saved[strategy][name] for name in weights})
-        tuned = peft.PeftModel.from_pretrained(Job("plain").model, tmp_path / strategy / "adapter")
+        tuned = PeftModel.from_pretrained(Job("plain").model, tmp_path / strategy / "adapter")
         assert_same(tuned.state_dict(), adapted().state_dict())
     assert_same(run(3, load_with_dcp, tmp_path)[0], saved)

@@ -73,7 +73,7 @@ def _write_dcp(path: Path, state: Any, origins: Any, read: Read) -> None:
     def transform_object(_: Any, item: Any, value: Any) -> Any:
         # The writer keeps every tensor until its file ends, so the last one is emptied here.
         while lent:
-            lent.pop().set_()
+            lent.pop().untyped_storage().resize_(0)
         if isinstance(value, torch().Tensor) and storage_key(value) in origins:
             lent.extend(read([storage_key(value)]))
             return lent[0]
