@@ -257,6 +257,7 @@ def storage_hangs(rank, store):
             with pytest.raises(chunkpoint.Error, match=r"default@2.*(time|silent|answer)"):
                 save.wait()
             hangs.clear()
+            dist.barrier()  # rank 0 gives up later than the others, as it also tries to abort
             checkpoints.save(3, shards(rank, 3))
 
 
