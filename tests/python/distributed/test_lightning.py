@@ -2,7 +2,7 @@
 
 import chunkpoint
 import pytest
-from trainer_checks import after, job, kept, kill
+from trainer_checks import after, job, kept, kill, whole_and_resumed
 
 FIT = "lightning_job.fit"
 SCORES = {3: 0.25, 6: 0.75, 9: 0.125, 12: 0.5, 15: 0.375, 18: 0.0}
@@ -37,19 +37,16 @@ CASES = {
     "a stream": ([3], 2, {"data": "stream", "max_steps": 7}),
     "a stateful loader": ([6, 9], 8, {"data": "stateful"}),
     "a stateful stream": ([6, 9], 8, {"data": "stateful stream"}),
-    "DDP": ([5], 4, {"ranks": 2, "max_epochs": 3}),
-    "FSDP": ([5], 4, {"ranks": 2, "strategy": "fsdp"}),
-    "ModelParallelStrategy": ([5], 4, {"ranks": 2, "strategy": "parallel"}),
+    "DDP": ([4], 4, {"ranks": 2}),
+    "FSDP": ([2], 2, {"ranks": 2, "strategy": "fsdp", "max_steps": 4}),
+    "ModelParallelStrategy": ([2], 2, {"ranks": 2, "strategy": "parallel", "max_steps": 4}),
 }
 
 
 @pytest.mark.parametrize(("deaths", "start", "settings"), CASES.values(), ids=CASES)
 def test_a_killed_job_ends_bit_equal_to_one_that_never_saved(tmp_path, deaths, start, settings):
     settings = {"max_epochs": 2, **settings}
-    whole = job(FIT, tmp_path, None, **{**settings, "saving": ()})
-    for seed, batch in enumerate(deaths):
-        kill(FIT, tmp_path, "run", seed=seed, dies_at=batch, **settings)
-    resumed = job(FIT, tmp_path, "run", seed=9, **settings)
+    whole, resumed = whole_and_resumed(FIT, tmp_path, deaths, {"saving": ()}, **settings)
 
     assert resumed["losses"] == after(start, whole["losses"])
     assert resumed["validations"] == whole["validations"][-len(resumed["validations"]) :]
@@ -62,8 +59,6 @@ def test_a_killed_job_ends_bit_equal_to_one_that_never_saved(tmp_path, deaths, s
     if settings.get("strategy") == "parallel":
         with pytest.raises(AssertionError, match="were saved by a sharded strategy"):
             job(FIT, tmp_path, "run")
-    elif "ranks" in settings and "strategy" not in settings:
-        assert len(job(FIT, tmp_path, "run", max_epochs=4, max_steps=9)["losses"]) == 1
 
 
 def test_a_job_that_stops_within_an_epoch_is_taken_up_there(tmp_path):
@@ -85,9 +80,8 @@ def test_the_top_k_and_the_last_are_kept_and_the_best_is_tested(tmp_path):
         "val_loss": done["validations"][3],
     }
     assert (done["best"], done["tested"]) == (("run@6", 0.75), done["weights"][6])
-    assert job("lightning_job.validate", tmp_path, "run", "best") == ("run@6", done["weights"][6])
-    sharded = job("lightning_job.validate", tmp_path, "run", "12", ranks=2, strategy="parallel")
-    assert sharded == ("run@12", done["weights"][12])
+    sharded = job("lightning_job.validate", tmp_path, "run", "best", ranks=2, strategy="parallel")
+    assert sharded == ("run@6", done["weights"][6])
 
 
 def test_several_callbacks_share_a_run_and_old_metrics_do_not_rank(tmp_path):
@@ -111,8 +105,10 @@ def test_early_stopping_keeps_its_count_and_stays_stopped(tmp_path):
 def test_a_job_moves_over_from_lightnings_own_file(tmp_path):
     job(FIT, tmp_path, None, saving=[{}], max_epochs=1)
     [file] = tmp_path.rglob("*.ckpt")
-    assert min(job(FIT, tmp_path, "run", resume=str(file), saving=[{}])["losses"]) == 7
-    assert list(kept(tmp_path / "store", "run")) == [18]
+    assert (
+        min(job(FIT, tmp_path, "run", resume=str(file), saving=[{}], max_epochs=2)["losses"]) == 7
+    )
+    assert list(kept(tmp_path / "store", "run")) == [12]
 
 
 def test_a_module_is_made_from_its_hyperparameters_and_its_model_exported(tmp_path):

@@ -3,7 +3,7 @@
 import chunkpoint
 import pytest
 from gloo_ranks import damage
-from trainer_checks import after, job, kept, kill
+from trainer_checks import after, job, kept, kill, whole_and_resumed
 
 TRAIN = "trainer_job.train"
 SCORES = {2: 0.1, 4: 0.9, 6: 0.3, 8: 0.7, 10: 0.2, 12: 0.4, 14: 0.0}
@@ -50,10 +50,7 @@ CASES = {
 @pytest.mark.parametrize(("deaths", "settings"), CASES.values(), ids=CASES)
 def test_a_killed_job_ends_bit_equal_to_one_that_never_saved(tmp_path, deaths, settings):
     settings = {"max_steps": 9, **settings}
-    whole = job(TRAIN, tmp_path, None, **{**settings, "save_strategy": "no"})
-    for seed, step in enumerate(deaths):
-        kill(TRAIN, tmp_path, "run", seed=seed, dies_at=step, **settings)
-    resumed = job(TRAIN, tmp_path, "run", seed=9, **settings)
+    whole, resumed = whole_and_resumed(TRAIN, tmp_path, deaths, {"save_strategy": "no"}, **settings)
 
     assert len(set(whole["weights"].values())) > 3
     assert resumed["weights"] == after(deaths[-1], whole["weights"])

@@ -1,6 +1,7 @@
 """Starts the trainers' jobs by name, so that only the ranks import those libraries."""
 
 import importlib
+import pickle
 import signal
 
 import chunkpoint
@@ -20,6 +21,24 @@ def job(name, *arguments, ranks=0, **keywords):
 def kill(name, *arguments, ranks=0, **keywords):
     ends = gloo_ranks.launch(ranks, _call, name, arguments, keywords)
     assert set(ends) == {gloo_ranks.Died(signal.SIGKILL)}
+
+
+def _whole_then_doomed(rank, name, folder, whole, doomed):
+    (folder / f"whole{rank}").write_bytes(pickle.dumps(_call(rank, name, (folder, None), whole)))
+    _call(rank, name, (folder, "run"), doomed)
+
+
+def whole_and_resumed(name, folder, deaths, never_saving, ranks=0, **settings):
+    """The results of a job without Chunkpoint, and of one that is killed at each of `deaths`.
+
+    The first two share their processes, whose start costs as much as the training."""
+    jobs = ({**settings, **never_saving}, {**settings, "dies_at": deaths[0]})
+    ends = gloo_ranks.launch(ranks, _whole_then_doomed, name, folder, *jobs)
+    assert set(ends) == {gloo_ranks.Died(signal.SIGKILL)}
+    for death in deaths[1:]:
+        kill(name, folder, "run", ranks=ranks, seed=death, dies_at=death, **settings)
+    resumed = job(name, folder, "run", ranks=ranks, seed=99, **settings)
+    return pickle.loads((folder / "whole0").read_bytes()), resumed
 
 
 def kept(store, run):
