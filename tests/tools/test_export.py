@@ -222,3 +222,27 @@ def test_a_file_that_does_not_fit_leaves_nothing(cli, store, imported, out):
     line = cli.fails("export", store, "run", out / "new", preexec_fn=limit_file_size)
     assert "new/model.safetensors: File too large" in line
     assert tree(out) == {}
+
+
+def test_a_cast_changes_only_the_dtypes_in_a_config(cli, store, imported, out):
+    config = (
+        '\ufeff{"torch_dtype" :\r\n"%s", "limit": Infinity, "eps": 1e-05, "text": {"dtype":"%s"},'
+        ' "ssm_dtype": "float32", "packed": {"dtype": "int8"}}'
+    )
+    imported(
+        {"model.safetensors": {"w": values(1)}, "config.json": config % ("float32", "float64")}
+    )
+    cli("export", store, "run", out, "--dtype", "bf16")
+    assert (out / "config.json").read_bytes().decode() == config % ("bfloat16", "bfloat16")
+
+
+def test_a_format_that_does_not_fit_is_refused(cli, store, imported, out):
+    def refusal(destination, *flags, status=1):
+        return cli.fails("export", store, "run", destination, *flags, status=status)
+
+    imported({"model.safetensors": {"w": values(1)}})
+    assert "'onnx' is not" in refusal(out, "--format", "onnx", status=2)
+    assert "--max-shard-size" in refusal(f"{out}.pt", "--max-shard-size", "1GB", status=2)
+    assert "not saved from a transformers or PEFT model" in refusal(out, "--format", "peft")
+    assert "needs a folder" in refusal(f"{out}.safetensors", "--format", "transformers")
+    assert not out.exists()
