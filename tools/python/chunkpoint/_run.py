@@ -49,7 +49,7 @@ class Run:
         self._resumed_base: Base | None = None
         # Unlike atexit, this also runs in multiprocessing's children, which leave by os._exit.
         self._finalize = multiprocessing.util.Finalize(
-            self, close_unattended, [session.close], exitpriority=0
+            self, close_unattended, [session.close_at_exit], exitpriority=0
         )
 
     def __repr__(self) -> str:

@@ -4,7 +4,9 @@ is gone, or when the interpreter exits."""
 from __future__ import annotations
 
 import ctypes
+import multiprocessing.util
 import os
+import sys
 import threading
 import time
 import warnings
@@ -211,6 +213,13 @@ class Session:
                 self.notes.append(text.value.decode("utf-8", "backslashreplace"))
         while self.notes:
             warnings.warn(self.notes.pop(0), CheckpointWarning, stacklevel=stacklevel)
+
+    def close_at_exit(self) -> None:
+        """Or once the Run is gone."""
+        uncaught = getattr(sys, "last_value", None)
+        if isinstance(uncaught, Exception) and multiprocessing.util.is_exiting():
+            self.leave(uncaught)
+        self.close()
 
     def close(self) -> None:
         if self.store is None or self._owner != os.getpid():

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 import json
+import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from . import _options, _rng
 from ._errors import Error, ExistsError, InvalidError, some
@@ -16,6 +17,7 @@ from ._run import Run
 
 KEEP_OPTIONS = ("keep_last", "keep_best", "keep_every", "keep_younger", "hold")
 Rule = tuple[str, str, int]
+T = TypeVar("T")
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -23,6 +25,18 @@ def check_options(options: Mapping[str, Any]) -> None:
     unknown = [name for name in options if name not in inspect.signature(open_run).parameters]
     if unknown:
         raise InvalidError(f"chunkpoint.open() has no option {some(unknown)}")
+
+
+def look_up(run: Run, question: Callable[..., T], *arguments: Any) -> T:
+    """Collective. A trainer's ranks all ask about checkpoints, which blind ones cannot see."""
+    session = run._session
+    if not session.gathers:
+        return question(*arguments)
+    with session.calling(question.__name__):
+        with session.together():
+            session.join()
+            answer = pickle.dumps(question(*arguments)) if run.rank == 0 else b""
+        return cast(T, pickle.loads(session.ranks.share(None, answer)))
 
 
 def check_device(device: Any) -> None:

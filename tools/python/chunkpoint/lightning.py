@@ -22,7 +22,7 @@ from ._modules import Contents
 from ._opening import open as open_run
 from ._run import Run
 from ._tensors import family, torch
-from ._trainers import each_rank, numbers, require, wrap
+from ._trainers import each_rank, look_up, numbers, require, wrap
 
 __all__ = ["Checkpointer", "enable", "load_from_checkpoint"]
 
@@ -238,7 +238,7 @@ class Checkpointer:
             if each.monitor is not None:
                 return f"best:{each.monitor}:{each.mode}"
         try:
-            return run.checkpoint("best")
+            return look_up(run, run.checkpoint, "best")
         except (
             NotFoundError,
             InvalidError,
@@ -263,7 +263,7 @@ class Checkpointer:
         connector._loaded_checkpoint = checkpoint
 
     def _load(self, run: Run, path: Any) -> tuple[Any, dict[str, Any]]:
-        found = run.checkpoint(self._ref(run, path))
+        found = look_up(run, run.checkpoint, self._ref(run, path))
         state = {"model": self._trainer.strategy.model if self._sharded else {}, "lightning": {}}
         run.load(found, into=state, only=["model.", "lightning."])
         return found, self._as_checkpoint(state)
@@ -271,7 +271,7 @@ class Checkpointer:
     def _resume(self, run: Run, path: Any) -> tuple[Any, dict[str, Any]]:
         trainer, ref = self._trainer, self._ref(run, path)
         with suppress(NotFoundError):
-            self._check_resumable(run.checkpoint(ref))
+            self._check_resumable(look_up(run, run.checkpoint, ref))
         own: dict[str, Any] = {}
         state = {"model": {}, "optim": [], "lightning": {}, "rng": RNG, "position": each_rank(own)}
         if self._sharded:
@@ -331,14 +331,14 @@ class Checkpointer:
 
     def _describe_checkpoints(self, run: Run) -> None:
         """Gives each ModelCheckpoint addresses in place of its paths."""
-        live = [each for each in run.checkpoints() if each.state == "live"]
+        live = [each for each in look_up(run, run.checkpoints) if each.state == "live"]
         for callback in self._callbacks() if live else ():
             callback.last_model_path = f"{self.name}@{live[-1].step}"
             if callback.monitor is None:
                 callback.best_model_path = callback.last_model_path
                 continue
             with suppress(NotFoundError):
-                best = run.checkpoint(f"best:{callback.monitor}:{callback.mode}")
+                best = look_up(run, run.checkpoint, f"best:{callback.monitor}:{callback.mode}")
                 callback.best_model_path = f"{self.name}@{best.step}"
                 callback.best_model_score = torch().tensor(best.metrics[callback.monitor])
 

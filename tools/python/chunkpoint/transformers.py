@@ -474,7 +474,7 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
             return
         self._trainer.accelerator.wait_for_everyone()  # for the metrics that rank 0 adds
         try:
-            best = self._run.checkpoint(f"best:{rule[0]}:{rule[1]}")
+            best = _trainers.look_up(self._run, self._run.checkpoint, f"best:{rule[0]}:{rule[1]}")
         except NotFoundError:
             return
         state.best_model_checkpoint = f"{best.run}@{best.step}"
