@@ -234,22 +234,21 @@ def refuses_to_differ(rank, folder):
         chunkpoint.open(folder / "disk0", gather=rank != 1)
 
 
-SCENES = [
-    saves_and_resumes,
-    reads_unevenly,
-    holds_all_on_rank_0,
-    resumes_over_a_base,
-    falls_back_past_damage,
-    waits_and_fails_together,
-    is_told_that_a_rank_left,
-    leaves_the_trainings_messages_alone,
-    refuses_to_differ,
-]
+SCENES = {
+    "resuming": [saves_and_resumes, resumes_over_a_base, falls_back_past_damage],
+    "loading": [reads_unevenly, holds_all_on_rank_0, leaves_the_trainings_messages_alone],
+    "failing": [waits_and_fails_together, is_told_that_a_rank_left, refuses_to_differ],
+}
 
 
-@pytest.mark.parametrize("scene", SCENES)
-def test_a_job_with_blind_ranks(tmp_path, scene):
-    run(3, scene, tmp_path)
+def play(rank, folder, scenes):
+    for scene in scenes:
+        scene(rank, folder)
+
+
+@pytest.mark.parametrize("subject", SCENES)
+def test_a_job_with_blind_ranks(tmp_path, subject):
+    run(3, play, tmp_path, SCENES[subject])
     assert not (tmp_path / "disk1").exists() and not (tmp_path / "disk2").exists()
 
 
@@ -270,6 +269,29 @@ def test_a_dead_peer_is_named_on_every_rank_and_the_store_stays_whole(store, com
     command("verify", store)
     with chunkpoint.open(store) as checkpoints:
         assert_same(checkpoints.load()["ema"], values(1))
+
+
+def waits_for_a_silent_rank(rank, store):
+    with chunkpoint.open(store, **SMALL_WINDOW) as checkpoints:
+        wire = checkpoints._session._wire
+        exchange, wire._timeout_s = wire._exchange, 0.05
+
+        def once_rank_0_has_given_up(messages):
+            wire._exchange = exchange
+            dist.barrier()
+            exchange(messages)
+
+        if rank == 1:
+            wire._exchange = once_rank_0_has_given_up
+        with pytest.raises(chunkpoint.TimedOutError, match="rank 1 did not answer within"):
+            checkpoints.save(1, {"ema": shard(values(1))}).wait()
+        if rank == 0:
+            dist.barrier()
+    dist.barrier()
+
+
+def test_a_silent_peer_is_named_and_the_trainings_group_still_works(store):
+    run(2, waits_for_a_silent_rank, store)
 
 
 def test_the_options_of_a_gather_are_checked(store):

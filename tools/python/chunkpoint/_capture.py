@@ -6,6 +6,7 @@ import gc
 import pickle
 from collections import Counter, deque
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -101,8 +102,9 @@ class Capture:
         if len(set(self._leaves)) != len(self._leaves):
             twice = Counter(self._leaves).most_common(1)[0][0]
             raise InvalidError(f'two parts of the state have the name "{twice}"')
-        defers = self._deferral.chooser(self._optimizers, self._models) if self._deferral else None
-        self._outbound.finish(self._ranks.device, defers)
+        deferral = self._deferral
+        chooser = partial(deferral.chooser, self._optimizers, self._models) if deferral else None
+        self._outbound.finish(self._ranks.device, chooser)
         return self.batch
 
     @staticmethod

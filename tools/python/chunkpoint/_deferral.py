@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ._devices import Device
+from ._devices import Defers, Device
 from ._errors import Error, some
 from ._library import check, lib
 from ._tensors import derives, family, torch
@@ -30,10 +30,11 @@ def _hookable(optimizer: Any) -> Any:
 
 
 def _ranges(values: Iterable[Any]) -> Iterator[tuple[int, int]]:
-    """The addresses of those that are contiguous CUDA tensors."""
+    """The addresses of those that are contiguous tensors. The host and CUDA share one space."""
+    strided = torch().strided
     for value in values:
         local = value._local_tensor if family(type(value)) == "dtensor" else value
-        if family(type(local)) == "torch" and local.is_cuda and local.is_contiguous():
+        if family(type(local)) == "torch" and local.layout is strided and local.is_contiguous():
             yield local.data_ptr(), local.data_ptr() + local.nbytes
 
 
@@ -61,12 +62,12 @@ class Deferral:
         self._device: int | None = None  # set while there is something to wait for
         self._held: list[tuple[str, Any, int]] = []  # names, tensors and their versions
 
-    def chooser(self, optimizers: list[Any], models: list[Any]) -> Callable[[str, Any], bool]:
+    def chooser(self, optimizers: list[Any], models: list[Any]) -> Defers:
         """For one save: says whether a CUDA tensor's copy may wait, and if so takes it on."""
         stepping = [each for each in map(_hookable, optimizers) if each is not None]
         owned = sorted(span for each in stepping for span in _ranges(_stepped(each)))
-        changing = list(_ranges(_renormalized(models))) if owned else []
-        for optimizer in stepping if owned else ():
+        changing = list(_ranges(_renormalized(models)))
+        for optimizer in stepping:
             self._hook(optimizer)
 
         def defers(name: str, local: Any) -> bool:

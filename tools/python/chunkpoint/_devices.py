@@ -20,6 +20,7 @@ from ._tensors import torch
 
 COMPACT_BYTES = 256 << 20  # of device memory, for one save's contiguous copies of strided tensors
 _LONG_RUN_BYTES = 4096  # below this, the engine spends its time starting copies
+Defers = Callable[[str, Any], bool]  # whether the copy of a named tensor may wait
 
 
 class Device:
@@ -104,13 +105,12 @@ class Outbound:
         else:
             _tensors.add(self._batch, name, _tensors.host_copy(local), geometry, flags, rank)
 
-    def finish(
-        self, fixed: int | None = None, defers: Callable[[str, Any], bool] | None = None
-    ) -> None:
-        """`defers` is asked whether each tensor that the engine will read in place may wait."""
+    def finish(self, fixed: int | None = None, chooser: Callable[[], Defers] | None = None) -> None:
+        """`chooser` is for the deferred wait, and is called only if there is a use for it."""
         waiting, self._waiting = self._waiting, []
         batch = self._batch
         batch.device = device = choose((each.local for each in waiting), fixed)
+        defers = chooser() if chooser and device else None
         for name, local, geometry, flags, rank in waiting:
             ready = self._compact(local) if device and local.get_device() == device.index else None
             if device is None or ready is None:
