@@ -33,6 +33,8 @@ const char *ckpt_status_name(int status)
         [CKPT_EPENDING] = "still running",
         [CKPT_EUNSUPPORTED] = "unsupported",
         [CKPT_EDEVICE] = "GPU failure",
+        [CKPT_EPICKLED] = "pickled",
+        [CKPT_EINCOMPLETE] = "partly done",
     };
     bool known = status >= 0 && (size_t)status < sizeof names / sizeof *names;
     return known ? names[status] : "unknown status";

@@ -101,6 +101,11 @@ int hub_list(const hub_repo *repo, const char *prefix, ckpt_list_fn found, void 
     return CKPT_OK;
 }
 
+const char *hub_cached_path(hub_file *file)
+{
+    return ((listed_file *)file)->cached;
+}
+
 static int read_cached(const char *path, uint64_t offset, void *bytes, size_t size)
 {
     int fd = open(path, O_RDONLY | O_CLOEXEC);

@@ -42,6 +42,9 @@ int hub_list(const hub_repo *repo, const char *prefix, ckpt_list_fn found, void 
 bool hub_is_offline(const hub_repo *repo);
 bool hub_is_cached(hub_repo *repo, hub_file *file);
 
+/* Where the cache has it, once that is known. */
+const char *hub_cached_path(hub_file *file);
+
 /* Reads a range that lies inside the file: from the cache if the file is there, else by itself. */
 int hub_read(hub_repo *repo, hub_file *file, uint64_t offset, void *bytes, size_t size,
              const cancel_flag *cancel);

@@ -71,7 +71,7 @@ static bool is_other_format(const survey *found, const char *path)
            (MATCHES(name, pickle_endings) && has_stem_before_ending(found, path));
 }
 
-static int find_copies(survey *found, const source_listing *listing)
+static int find_copies(survey *found, const source_listing *listing, bool has_pickles)
 {
     bool any = false;
     VEC_EACH (file, &listing->files) {
@@ -83,7 +83,8 @@ static int find_copies(survey *found, const source_listing *listing)
         any = true;
     }
     VEC_EACH (file, &listing->files) {
-        bool copy = any && is_other_format(found, file->path);
+        bool copy = has_pickles ? MATCHES(path_name(file->path), export_names)
+                                : any && is_other_format(found, file->path);
         if (is_weights(file->path))
             TRY(judge_weights(&copy, found, file->path));
         if (copy)
@@ -97,10 +98,10 @@ static bool is_copy(const void *arg, const source_file *file)
     return map_get(arg, file->path, strlen(file->path)) != NULL;
 }
 
-int copies_drop(path_list *dropped, file_source *source)
+int copies_drop(path_list *dropped, file_source *source, bool has_pickles)
 {
     survey found = {0};
-    int rc = find_copies(&found, source_list(source));
+    int rc = find_copies(&found, source_list(source), has_pickles);
     if (rc == CKPT_OK)
         rc = source_drop(dropped, source, is_copy, &found.copies);
     map_free(&found.folders);

@@ -6,7 +6,7 @@
 #include "engine/formats/files.h"
 
 /* Takes the copies out of a folder's listing, and appends their paths to `dropped`. A folder
- * without safetensors loses nothing. */
-int copies_drop(path_list *dropped, file_source *source);
+ * without safetensors loses nothing, unless its weights are pickles: then other frameworks' go. */
+int copies_drop(path_list *dropped, file_source *source, bool has_pickles);
 
 #endif

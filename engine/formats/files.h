@@ -74,6 +74,10 @@ typedef struct source_meter {
 /* Downloads Hub files into the cache and checks them, and the starts that were read before. */
 int source_download(const source_file *const *files, size_t count, const source_meter *progress);
 
+/* Gives a local path that lasts as long as the source: the file's own, its place in the Hub's
+ * cache, or a copy under TMPDIR. For one thread at a time. */
+int source_fetch(const char **local, const source_file *file, const source_meter *progress);
+
 /* Announces that a file will be read once from `offset` to its end, after those announced before.
  * Objects are then fetched ahead of the reads, from the first read on. */
 int source_expect(const source_file *file, uint64_t offset);

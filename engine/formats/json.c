@@ -91,6 +91,18 @@ int json_read_members(json_reader *in, json_member_fn member, void *arg)
     return take(in, '}') ? CKPT_OK : expected(in, "',' or '}'");
 }
 
+int json_read_items(json_reader *in, json_member_fn item, void *arg)
+{
+    if (!take(in, '['))
+        return expected(in, "an array");
+    if (take(in, ']'))
+        return CKPT_OK;
+    do
+        TRY(item(arg, in, NULL));
+    while (take(in, ','));
+    return take(in, ']') ? CKPT_OK : expected(in, "',' or ']'");
+}
+
 int json_read_end(json_reader *in)
 {
     json_peek(in);

@@ -23,6 +23,9 @@ char json_peek(json_reader *in);
 /* Reads an object. A key that comes twice is refused. */
 int json_read_members(json_reader *in, json_member_fn member, void *arg);
 
+/* Reads an array. Its items have no key. */
+int json_read_items(json_reader *in, json_member_fn item, void *arg);
+
 /* Reads one value, for json_decref. Unless it is a string, its text is at most 1 MiB. */
 int json_read_value(json_t **value, json_reader *in);
 

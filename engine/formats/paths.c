@@ -23,6 +23,13 @@ int path_folder_size(const char *path)
     return (int)(path_name(path) - path);
 }
 
+int path_shared_folder_size(const char *path, int size, const char *other)
+{
+    while (size > 0 && (path[size - 1] != '/' || strncmp(path, other, (size_t)size) != 0))
+        size--;
+    return size;
+}
+
 const char *path_ending(const char *path)
 {
     const char *dot = strrchr(path_name(path), '.');
@@ -47,7 +54,7 @@ bool path_is_contained(const char *path)
 }
 
 /* macOS leaves "._NAME" beside each file that it copies to a foreign disk or an archive. */
-static bool name_matches(const char *path, const char *pattern)
+bool path_name_matches(const char *path, const char *pattern)
 {
     const char *name = path_name(path);
     return !text_starts_with(name, "._") && fnmatch(pattern, name, FNM_CASEFOLD) == 0;
@@ -55,14 +62,14 @@ static bool name_matches(const char *path, const char *pattern)
 
 bool path_is_safetensors(const char *path)
 {
-    return name_matches(path, "*" ENDING);
+    return path_name_matches(path, "*" ENDING);
 }
 
 bool path_is_index(const char *path)
 {
-    return name_matches(path, "*" ENDING ".index.json") ||
-           name_matches(path, "*" ENDING ".index.*.json") ||
-           name_matches(path, "*" ENDING ".*.index.json");
+    return path_name_matches(path, "*" ENDING ".index.json") ||
+           path_name_matches(path, "*" ENDING ".index.*.json") ||
+           path_name_matches(path, "*" ENDING ".*.index.json");
 }
 
 bool path_is_other_weights(const char *path)
@@ -90,9 +97,10 @@ char *path_stem(arena *memory, const char *path)
     if (path_is_index(path))
         return stem_of_index(memory, path);
     size_t size = strlen(path);
-    if (name_matches(path, "*-" NUMBER "-of-" NUMBER ENDING))
+    if (path_name_matches(path, "*-" NUMBER "-of-" NUMBER ENDING))
         size -= strlen("-00001-of-00002" ENDING);
-    else if (name_matches(path, "*-" NUMBER "-of-" NUMBER "[0-9]" ENDING)) /* as DeepSeek's are */
+    else if (path_name_matches(path,
+                               "*-" NUMBER "-of-" NUMBER "[0-9]" ENDING)) /* as DeepSeek's are */
         size -= strlen("-00001-of-000002" ENDING);
     else if (path_is_safetensors(path))
         size -= strlen(ENDING);

@@ -10,6 +10,9 @@ typedef VEC(const char *) path_list;
 const char *path_name(const char *path);
 int path_folder_size(const char *path);
 
+/* The size of the deepest folder within the first `size` bytes of `path` that holds `other`. */
+int path_shared_folder_size(const char *path, int size, const char *other);
+
 /* From the last dot of the last part on, or "". */
 const char *path_ending(const char *path);
 
@@ -18,6 +21,9 @@ bool path_has_ending(const char *path, const char *ending);
 
 /* Whether it stays below its folder: not absolute, and no part is empty, "." or "..". */
 bool path_is_contained(const char *path);
+
+/* Matches the last part with a shell pattern, in either case. */
+bool path_name_matches(const char *path, const char *pattern);
 
 bool path_is_safetensors(const char *path);
 

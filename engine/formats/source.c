@@ -5,6 +5,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static int compare_files(const void *a, const void *b)
 {
@@ -73,6 +74,9 @@ void source_close(file_source *self)
         return;
     local_source_close(self->local);
     remote_source_close(self->remote);
+    VEC_EACH (path, &self->copies)
+        unlink(*path);
+    VEC_FREE(&self->copies);
     VEC_FREE(&self->listing.files);
     VEC_FREE(&self->listing.empty_folders);
     VEC_FREE(&self->listing.skipped);

@@ -10,6 +10,7 @@ struct file_source {
     source_options options;
     struct local_source *local;
     struct remote_source *remote;
+    path_list copies; /* that source_fetch made */
     arena memory;
 };
 
@@ -24,6 +25,8 @@ int remote_source_open(file_source *self, const char *address);
 int remote_source_find(const source_file **file, file_source *self, const char *path);
 int remote_source_read(const source_file *file, uint64_t offset, void *bytes, size_t size,
                        const cancel_flag *cancel);
+int remote_source_note_version(const source_file *file);   /* for source_confirm */
+const char *remote_source_cached(const source_file *file); /* after source_download */
 void remote_source_close(struct remote_source *self);
 
 #endif

@@ -165,7 +165,7 @@ void remote_source_close(struct remote_source *self)
 
 /* ---- Reading ---- */
 
-static int note_version(const source_file *file)
+int remote_source_note_version(const source_file *file)
 {
     storage *io = file->owner->remote->io;
     remote_file *detail = file->remote;
@@ -207,7 +207,7 @@ int source_expect(const source_file *file, uint64_t offset)
     if (!remote || !remote->io)
         return CKPT_OK;
     if (file->size > AHEAD_BLOCK_BYTES)
-        TRY(note_version(file));
+        TRY(remote_source_note_version(file));
     file->remote->unread = file->size - offset;
     if (!remote->ahead)
         TRY(ahead_new(&remote->ahead, remote->io));
@@ -220,7 +220,7 @@ static int extend_start(const source_file *file, uint64_t end)
     size_t have = start->size;
     if (end <= have)
         return CKPT_OK;
-    TRY(note_version(file));
+    TRY(remote_source_note_version(file));
     uint8_t *room = buffer_extend(start, end - have);
     int rc = room ? source_read(file, have, room, end - have, file->owner->options.cancel)
                   : buffer_status(start);
@@ -301,4 +301,9 @@ int source_download(const source_file *const *files, size_t count, const source_
     for (size_t i = 0; i < count; i++)
         *progress->total_bytes += files[i]->size;
     return parallel_for(count, DOWNLOADERS, download, &(downloading){files, progress});
+}
+
+const char *remote_source_cached(const source_file *file)
+{
+    return hub_cached_path(file->remote->on_hub);
 }

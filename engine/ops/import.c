@@ -1,5 +1,7 @@
 /* Import and attach: a save whose pieces are streamed from the files of a source. */
-#include "engine/ops/import_scan.h"
+#include "engine/ops/import.h"
+
+#include "engine/ops/import_pickles.h"
 #include "engine/ops/store.h"
 
 #include <string.h>
@@ -10,6 +12,8 @@ typedef struct import_job {
     const char *source_address;
     const char *checkpoint_address, *attachment_name;
     bool raw;
+    ckpt_pickle_fn read_pickles;
+    void *read_pickles_arg;
     file_source *source;
     meter *progress;
     buffer layout_bytes;
@@ -96,6 +100,27 @@ static int add_files(import_job *job, const import_scan *scan)
     return CKPT_OK;
 }
 
+static int add_pickles(import_job *job, import_scan *scan)
+{
+    meter *progress = job->progress;
+    if (!job->read_pickles)
+        return fail(CKPT_EPICKLED, "%s is in a format that only PyTorch reads",
+                    job->source_address);
+    source_meter fetched = {&progress->done_bytes, &progress->total_bytes, &progress->cancel};
+    VEC_EACH (file, &scan->pickles)
+        TRY(import_pickles_fetch(file, &fetched));
+    ckpt_table *files;
+    const ckpt_piece *pieces = NULL;
+    size_t count = 0;
+    TRY(import_pickles_table(&files, scan));
+    int rc = job->read_pickles(job->read_pickles_arg, files, &pieces, &count);
+    ckpt_table_free(files);
+    TRY(rc);
+    rc = ckpt_save_add(job->save, pieces, count);
+    return rc == CKPT_OK ? import_pickles_lay_out(scan, pieces, count)
+                         : fail_within(rc, "%s", job->source_address);
+}
+
 /* The download has the progress counters to itself, and leaves them empty for the save. */
 static int download_files(import_job *job)
 {
@@ -117,10 +142,10 @@ static int download_files(import_job *job)
 static int add_everything(import_job *job, import_scan *scan)
 {
     TRY(import_scan_source(scan, job->raw));
+    TRY(scan->pickles.count > 0 ? add_pickles(job, scan) : add_tensors(job, scan));
     int rc = layout_encode(&job->layout_bytes, &scan->layout);
     if (rc != CKPT_OK)
         return fail_within(rc, "%s", job->source_address);
-    TRY(add_tensors(job, scan));
     TRY(add_files(job, scan));
     TRY(download_files(job));
     ckpt_piece piece = CKPT_PIECE_INIT;
@@ -204,6 +229,8 @@ static int describe_import(import_job *job, const char *run, int64_t step,
     TRY(options_copy(&options, sizeof options, given, "ckpt_import_options"));
     TRY(flags_check(options.flags, CKPT_IMPORT_RAW));
     job->raw = options.flags & CKPT_IMPORT_RAW;
+    job->read_pickles = options.read_pickles;
+    job->read_pickles_arg = options.read_pickles_arg;
     return save_begin_import(&job->save, job->store, run, step, options.save);
 }
 
@@ -213,6 +240,21 @@ int ckpt_store_import(ckpt_op **op, ckpt_store *store, const char *source, const
     import_job *job;
     TRY(new_job(&job, op, store, source));
     return start_job(op, job, source, describe_import(job, run, step, options));
+}
+
+int import_inline(ckpt_op *op, ckpt_store *store, const char *source, const char *run, int64_t step,
+                  const ckpt_import_options *options, const ckpt_piece *note)
+{
+    import_job *job;
+    ckpt_op *unused;
+    TRY(new_job(&job, &unused, store, source));
+    job->source_address = source;
+    failure result = {0};
+    if (failure_keep(&result, describe_import(job, run, step, options)) == CKPT_OK &&
+        failure_keep(&result, ckpt_save_add(job->save, note, 1)) == CKPT_OK)
+        failure_keep(&result, run_import(op, job));
+    free_job(job);
+    return failure_raise(&result);
 }
 
 static int describe_attachment(import_job *job, const char *address, const char *name)

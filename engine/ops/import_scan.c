@@ -1,12 +1,10 @@
-/* What a source holds. Everything is checked here, before the store is touched.
- *
- * Tensors keep their names. Where that could put two under one name, a whole weight set gets a
- * prefix: its folder, if the weights lie in several, and its file's name, if it shares a tensor
- * name with another set there and is not the one that from_pretrained would open. */
+/* What a source holds. Everything is checked here, before the store is touched. */
 #include "engine/ops/import_scan.h"
 
 #include "engine/formats/copies.h"
-#include "engine/formats/index.h"
+#include "engine/formats/pickles.h"
+#include "engine/ops/import_names.h"
+#include "engine/ops/import_pickles.h"
 #include "engine/ops/inline.h"
 
 #include <inttypes.h>
@@ -26,8 +24,7 @@ const source_file *import_scan_parsed(const import_scan *scan, const char *path)
     return map_get(&scan->parsed, path, strlen(path));
 }
 
-/* Gives a copy that stays where it is when the listing grows. */
-static int claim(const source_file **claimed, import_scan *scan, const source_file *file)
+int import_scan_claim(const source_file **claimed, import_scan *scan, const source_file *file)
 {
     *claimed = arena_copy(&scan->layout.memory, file, sizeof *file);
     return *claimed ? map_put(&scan->parsed, file->path, strlen(file->path), *claimed)
@@ -53,6 +50,15 @@ static int refuse_stand_in(const import_scan *scan, const source_file *file, con
     return problem ? fail(CKPT_EINVAL, "%s%s %s", root_of(scan), file->path, problem) : CKPT_OK;
 }
 
+int import_scan_refuse(const import_scan *scan, const source_file *file)
+{
+    char start[SAFETENSORS_SNIFF_BYTES] = "";
+    TRY(source_read_start(file, 0, start, min_u64(file->size, sizeof start)));
+    TRY(refuse_stand_in(scan, file, start));
+    return fail(CKPT_EUNSUPPORTED, "%s%s is neither safetensors nor a file that torch.save wrote",
+                root_of(scan), file->path);
+}
+
 static int in_file(int rc, const import_scan *scan, const char *path)
 {
     return rc == CKPT_OK ? rc : fail_within(rc, "%s%s", root_of(scan), path);
@@ -61,7 +67,7 @@ static int in_file(int rc, const import_scan *scan, const char *path)
 static int read_shard(layout_shard *shard, import_scan *scan, const source_file *file)
 {
     char start[SAFETENSORS_SNIFF_BYTES];
-    TRY(claim(&file, scan, file));
+    TRY(import_scan_claim(&file, scan, file));
     TRY(source_read_start(file, 0, start, min_u64(file->size, sizeof start)));
     shard->path = file->path;
     int rc = safetensors_header_size(&shard->json_size, start, file->size);
@@ -140,7 +146,6 @@ static int map_shard(map *homes, const import_scan *scan, const layout_shard *sh
 
 static int read_shards(import_scan *scan, weight_set start, index_rows *rows, map *homes)
 {
-    VEC_SORT(rows, compare_rows);
     size_t count = 0;
     VEC_EACH (row, rows)
         count += starts_shard(rows, row);
@@ -173,135 +178,31 @@ static int read_index(weight_set *set, import_scan *scan, const source_file *fil
     return CKPT_OK;
 }
 
+int import_scan_index(index_rows *rows, arena *names, weight_set *set, import_scan *scan,
+                      const source_file *file)
+{
+    TRY(import_scan_claim(&file, scan, file));
+    TRY(read_index(set, scan, file));
+    int rc = in_file(index_parse(rows, names, set->index, set->index_size), scan, file->path);
+    if (rc != CKPT_OK)
+        TRY(refuse_stand_in(scan, file, set->index - (file->size - set->index_size)));
+    VEC_SORT(rows, compare_rows);
+    return rc;
+}
+
 static int add_sharded(import_scan *scan, const source_file *file)
 {
     weight_set set = {.prefix = "", .index_path = file->path};
-    TRY(claim(&file, scan, file));
-    TRY(read_index(&set, scan, file));
     index_rows rows = {0};
     arena names = {0};
     map homes = {0};
-    int rc = in_file(index_parse(&rows, &names, set.index, set.index_size), scan, file->path);
+    int rc = import_scan_index(&rows, &names, &set, scan, file);
     if (rc == CKPT_OK)
         rc = read_shards(scan, set, &rows, &homes);
-    else if (refuse_stand_in(scan, file, set.index - (file->size - set.index_size)) != CKPT_OK)
-        rc = CKPT_EINVAL;
     map_free(&homes);
     arena_free(&names);
     VEC_FREE(&rows);
     return rc;
-}
-
-/* ---- Names ---- */
-
-static int folder_size_of(const weight_set *set)
-{
-    return path_folder_size(weight_set_path(set));
-}
-
-static int compare_folders(const weight_set *a, const weight_set *b)
-{
-    int a_size = folder_size_of(a), b_size = folder_size_of(b);
-    return a_size != b_size ? COMPARE(a_size, b_size)
-                            : memcmp(weight_set_path(a), weight_set_path(b), (size_t)a_size);
-}
-
-/* In the order in which from_pretrained looks. */
-static size_t precedence_of_path(const char *path)
-{
-    static const char *const names[] = {"model.safetensors", "model.safetensors.index.json",
-                                        "diffusion_pytorch_model.safetensors.index.json",
-                                        "diffusion_pytorch_model.safetensors",
-                                        "adapter_model.safetensors"};
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        if (strcasecmp(path_name(path), names[i]) == 0)
-            return i;
-    return SIZE_MAX;
-}
-
-static size_t precedence(const weight_set *set)
-{
-    return precedence_of_path(weight_set_path(set));
-}
-
-static int compare_sets(const void *a, const void *b)
-{
-    if (compare_folders(a, b) != 0)
-        return compare_folders(a, b);
-    if (precedence(a) != precedence(b))
-        return COMPARE(precedence(a), precedence(b));
-    return strcmp(weight_set_path(a), weight_set_path(b));
-}
-
-/* The size of the deepest folder that holds all the sets. */
-static int common_folder_size(const layout *found)
-{
-    const char *first = weight_set_path(found->sets.items);
-    int size = path_folder_size(first);
-    VEC_EACH (set, &found->sets)
-        while (size > 0 &&
-               (first[size - 1] != '/' || strncmp(first, weight_set_path(set), (size_t)size) != 0))
-            size--;
-    return size;
-}
-
-/* Notes the set's names in `owners`, and sets the flags of the sets that it shares one with. */
-static int find_clashes(map *owners, const weight_set *set, bool *clashes)
-{
-    for (size_t i = 0; i < set->shard_count; i++) {
-        VEC_EACH (tensor, &set->shards[i].header.tensors) {
-            size_t size = strlen(tensor->name);
-            bool *other = map_get(owners, tensor->name, size);
-            if (other)
-                *other = *clashes = true;
-            else
-                TRY(map_put(owners, tensor->name, size, clashes));
-        }
-    }
-    return CKPT_OK;
-}
-
-static int prefix_folder(import_scan *scan, weight_set *sets, size_t count, int common_size)
-{
-    bool *clashes = arena_alloc(&scan->layout.memory, count, sizeof *clashes);
-    if (!clashes)
-        return CKPT_ENOMEM;
-    map owners = {0};
-    int rc = CKPT_OK;
-    for (size_t i = 0; count > 1 && i < count && rc == CKPT_OK; i++)
-        rc = find_clashes(&owners, &sets[i], &clashes[i]);
-    map_free(&owners);
-    TRY(rc);
-    clashes[0] &= precedence(&sets[0]) == SIZE_MAX;
-    for (size_t i = 0; i < count; i++) {
-        const char *path = weight_set_path(&sets[i]), *below = path + common_size;
-        sets[i].prefix =
-            clashes[i] ? arena_format(&scan->layout.memory, "%s/", below)
-                       : arena_format(&scan->layout.memory, "%.*s", path_folder_size(below), below);
-        if (!sets[i].prefix)
-            return CKPT_ENOMEM;
-        if (clashes[i] && scan->store)
-            store_warn(scan->store,
-                       "%s%s shares tensor names with a file beside it, so its own start with '%s'",
-                       root_of(scan), path, sets[i].prefix);
-    }
-    return CKPT_OK;
-}
-
-static int assign_prefixes(import_scan *scan)
-{
-    layout *found = &scan->layout;
-    if (found->sets.count < 2)
-        return CKPT_OK;
-    VEC_SORT(&found->sets, compare_sets);
-    int common_size = common_folder_size(found);
-    weight_set *sets = found->sets.items;
-    for (size_t first = 0, end = 0; first < found->sets.count; first = end) {
-        while (end < found->sets.count && compare_folders(&sets[first], &sets[end]) == 0)
-            end++;
-        TRY(prefix_folder(scan, sets + first, end - first, common_size));
-    }
-    return CKPT_OK;
 }
 
 /* ---- The whole source ---- */
@@ -324,7 +225,7 @@ static int check_other_file(import_scan *scan, const source_file *file)
     int rc = weights || safetensors_is_pointer(start, file->size)
                  ? refuse_stand_in(scan, file, start)
                  : CKPT_OK;
-    if (rc == CKPT_OK || (weights && scan->layout.sets.count == 0))
+    if (rc == CKPT_OK || (weights && scan->layout.sets.count + scan->pickles.count == 0))
         return rc;
     store_warn(scan->store, "%s", ckpt_error_message());
     return CKPT_OK;
@@ -342,7 +243,7 @@ static bool is_looked_into(const void *arg, const source_file *file)
 }
 
 /* Indexes go first, to claim their shards. Reading one may add to the listing, and move it. */
-static int find_sets(import_scan *scan)
+int import_scan_safetensors(import_scan *scan)
 {
     const source_listing *listing = source_list(scan->source);
     for (size_t i = 0, count = listing->files.count; i < count; i++) {
@@ -374,10 +275,10 @@ static void warn_left_out(const import_scan *scan, const path_list *paths, const
 static int thin_out_repository(import_scan *scan)
 {
     path_list copies = {0}, uncached = {0};
-    int rc = copies_drop(&copies, scan->source);
+    int rc = copies_drop(&copies, scan->source, scan->pickles.count > 0);
     if (rc == CKPT_OK)
         rc = source_drop(&uncached, scan->source, is_unavailable_extra, NULL);
-    warn_left_out(scan, &copies, "other forms of the safetensors; a raw import keeps them");
+    warn_left_out(scan, &copies, "other forms of the weights; a raw import keeps them");
     warn_left_out(scan, &uncached, "not in the cache, and HF_HUB_OFFLINE is set");
     VEC_FREE(&copies);
     VEC_FREE(&uncached);
@@ -390,17 +291,19 @@ static int thin_out_repository(import_scan *scan)
 static int find_weights(import_scan *scan)
 {
     const source_listing *listing = source_list(scan->source);
+    TRY(import_pickles_find(scan, false));
     if (listing->is_hub && listing->is_folder)
         TRY(thin_out_repository(scan));
     TRY(source_peek(scan->source, is_looked_into, NULL));
-    TRY(find_sets(scan));
+    if (scan->pickles.count == 0)
+        TRY(import_scan_safetensors(scan));
     VEC_EACH (file, &listing->files)
         if (!import_scan_parsed(scan, file->path))
             TRY(check_other_file(scan, file));
     if (scan->tensor_count + listing->files.count >= CKPT_MAX_ENTRIES)
         return fail(CKPT_ELIMIT, "%s: its tensors and files are past the limit of %d",
                     listing->name, CKPT_MAX_ENTRIES);
-    return assign_prefixes(scan);
+    return import_names_assign(scan);
 }
 
 int import_scan_source(import_scan *scan, bool raw)
@@ -430,7 +333,7 @@ static const source_file *find_usual_weights(const source_listing *listing)
     const source_file *best = NULL;
     size_t best_rank = SIZE_MAX;
     VEC_EACH (file, &listing->files) {
-        size_t rank = path_folder_size(file->path) ? SIZE_MAX : precedence_of_path(file->path);
+        size_t rank = path_folder_size(file->path) ? SIZE_MAX : import_names_precedence(file->path);
         if (rank < best_rank) {
             best = file;
             best_rank = rank;
@@ -448,40 +351,46 @@ static bool is_file_or_its_shard(const void *path, const source_file *file)
             strncmp(file->path, path, stem_size) == 0 && file->path[stem_size] == '-');
 }
 
-static int refuse_without_weights(const source_listing *listing)
+static int refuse_without_weights(const import_scan *scan)
 {
-    VEC_EACH (file, &listing->files)
-        if (path_is_other_weights(file->path))
-            return fail(CKPT_EUNSUPPORTED,
-                        "%s%s is %s: only safetensors can be read without a store", listing->root,
-                        file->path,
-                        path_has_ending(file->path, ".distcp")
-                            ? "part of a torch.distributed.checkpoint folder"
-                            : "in another format");
-    return fail(CKPT_ENOTFOUND, "%s holds no safetensors files", listing->root);
+    const source_listing *listing = source_list(scan->source);
+    VEC_EACH (file, &listing->files) {
+        bool is_pickle = false;
+        if (!path_is_other_weights(file->path))
+            continue;
+        TRY(pickle_sniff(&is_pickle, file, scan->cancel));
+        return is_pickle
+                   ? fail(CKPT_EUNSUPPORTED,
+                          "%s has no file that stands for the whole model: name one, as in %s%s",
+                          listing->root, listing->root, file->path)
+                   : import_scan_refuse(scan, file);
+    }
+    return fail(CKPT_ENOTFOUND, "%s holds no safetensors or PyTorch files", listing->root);
 }
 
 static int find_all_sets(import_scan *scan)
 {
     path_list copies = {0};
-    int rc = copies_drop(&copies, scan->source);
+    int rc = copies_drop(&copies, scan->source, false);
     VEC_FREE(&copies);
     TRY(rc);
     TRY(source_peek(scan->source, is_weights, NULL));
-    TRY(find_sets(scan));
-    return scan->layout.sets.count > 0 ? assign_prefixes(scan)
-                                       : refuse_without_weights(source_list(scan->source));
+    TRY(import_scan_safetensors(scan));
+    return scan->layout.sets.count > 0 ? import_names_assign(scan) : refuse_without_weights(scan);
 }
 
 int import_scan_model(import_scan *scan)
 {
+    TRY(import_pickles_find(scan, true));
+    if (scan->pickles.count > 0)
+        return CKPT_OK;
     const source_listing *listing = source_list(scan->source);
     const source_file *file =
         listing->is_folder ? find_usual_weights(listing) : listing->files.items;
     if (!file)
         return find_all_sets(scan);
     if (path_is_other_weights(file->path))
-        return refuse_without_weights(listing);
+        return refuse_without_weights(scan);
     TRY(source_peek(scan->source, is_file_or_its_shard, file->path));
     return path_is_index(file->path) ? add_sharded(scan, file) : add_unsharded(scan, file);
 }
@@ -489,5 +398,6 @@ int import_scan_model(import_scan *scan)
 void import_scan_free(import_scan *scan)
 {
     map_free(&scan->parsed);
+    VEC_FREE(&scan->pickles);
     layout_free(&scan->layout);
 }

@@ -4,7 +4,16 @@
 
 #include "base/map.h"
 #include "engine/formats/files.h"
+#include "engine/formats/index.h"
 #include "engine/formats/layout.h"
+
+/* A file of weights that PyTorch has to read. */
+typedef struct pickled_file {
+    const source_file *file;
+    const char *set; /* the path of the file that stands for its set; compared as a pointer */
+    const char *prefix;
+    const char *local; /* NULL until it is fetched */
+} pickled_file;
 
 /* Zero it, then set `store` and `source`. */
 typedef struct import_scan {
@@ -12,7 +21,8 @@ typedef struct import_scan {
     file_source *source;
     const cancel_flag *cancel;
     layout layout;
-    map parsed; /* path to source_file, for the files that the layout stands in for */
+    VEC(pickled_file) pickles; /* if there are any, no safetensors are parsed */
+    map parsed; /* path to source_file, for the files that are not saved as they are */
     size_t text_bytes, tensor_count;
 } import_scan;
 
@@ -22,8 +32,23 @@ int import_scan_source(import_scan *scan, bool raw);
 /* Fills the layout with the weight sets that someone who loads the source as a model would mean. */
 int import_scan_model(import_scan *scan);
 
+/* Adds every weight set to the layout, which checks it, and does no more. */
+int import_scan_safetensors(import_scan *scan);
+
 /* NULL for a file that is to be saved as it is. */
 const source_file *import_scan_parsed(const import_scan *scan, const char *path);
 void import_scan_free(import_scan *scan);
+
+/* For import_pickles.c: */
+
+/* Marks a file as parsed, and gives a copy that stays where it is when the listing grows. */
+int import_scan_claim(const source_file **claimed, import_scan *scan, const source_file *file);
+
+/* Claims an index, puts its text in `set` and appends its rows, sorted by shard. */
+int import_scan_index(index_rows *rows, arena *names, weight_set *set, import_scan *scan,
+                      const source_file *file);
+
+/* Fails, for a file that is named like weights and holds none that can be read. */
+int import_scan_refuse(const import_scan *scan, const source_file *file);
 
 #endif

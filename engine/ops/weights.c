@@ -89,10 +89,13 @@ static int open_weights(ckpt_weights *self, const char *address, const ckpt_weig
 {
     ckpt_weights_options options;
     TRY(options_copy(&options, sizeof options, given, "ckpt_weights_options"));
+    TRY(flags_check(options.flags, CKPT_WEIGHTS_PICKLES));
     if (options.timeout_ms < 0)
         return fail(CKPT_EINVAL, "the timeout cannot be negative");
     TRY(open_source(self, address, options.timeout_ms ? options.timeout_ms : DEFAULT_TIMEOUT_MS));
     TRY(import_scan_model(&self->scan));
+    if (self->scan.pickles.count > 0 && !(options.flags & CKPT_WEIGHTS_PICKLES))
+        return fail(CKPT_EPICKLED, "%s is in a format that only PyTorch reads", self->address);
     map known_notes = {0};
     int rc = list_contents(self, &known_notes);
     map_free(&known_notes);
@@ -111,6 +114,7 @@ int ckpt_weights_open(ckpt_weights **weights, const char *address,
         return CKPT_ENOMEM;
     self->references = 1;
     self->owner = getpid();
+    pthread_mutex_init(&self->fetching, NULL);
     int rc = open_weights(self, address, options);
     if (rc == CKPT_OK)
         *weights = self;
@@ -130,6 +134,7 @@ void ckpt_weights_close(ckpt_weights *weights)
     VEC_FREE(&weights->tensors);
     buffer_free(&weights->metadata);
     arena_free(&weights->memory);
+    pthread_mutex_destroy(&weights->fetching);
     mem_free(weights);
 }
 

@@ -11,7 +11,7 @@ typedef struct placed_tensor {
     uint64_t offset;  /* in that file */
 } placed_tensor;
 
-/* Constant once it is open. */
+/* Constant once it is open, but for what is fetched. */
 struct ckpt_weights {
     atomic_uint references;
     pid_t owner;
@@ -20,6 +20,7 @@ struct ckpt_weights {
     import_scan scan;
     VEC(const source_file *) shards;
     VEC(placed_tensor) tensors;
+    pthread_mutex_t fetching; /* guards the pickles' local paths */
     buffer metadata;
     arena memory;
 };

@@ -67,9 +67,9 @@ def test_a_model_is_filled_with_renaming_casting_and_checks(tmp_path):
 @pytest.mark.parametrize(
     ("files", "name", "words"),
     [
-        ({"last.pt": "PK"}, "last.pt", "last.pt is in another format: only safetensors"),
-        ({"pytorch_model.bin": "PK"}, "", "pytorch_model.bin is in another format"),
-        ({".metadata": "", "__0_0.distcp": "PK"}, "", "torch.distributed.checkpoint folder"),
+        ({"last.pt": "PK"}, "last.pt", "last.pt is neither safetensors nor a file that"),
+        ({"pytorch_model.bin": POINTER}, "", "pytorch_model.bin is a Git LFS pointer"),
+        ({".metadata": "", "__0_0.distcp": "PK"}, ".metadata", "name the folder"),
         ({"config.json": "{}"}, "", "holds no safetensors"),
         ({"model.safetensors": POINTER}, "", "Git LFS pointer"),
         ({"a": ""}, "absent.safetensors", "No such file"),

@@ -18,6 +18,11 @@ void keep_failure(const char *format, ...)
     va_end(arguments);
 }
 
+void forget_failure(void)
+{
+    message[0] = '\0';
+}
+
 int check(int ckpt_result)
 {
     return ckpt_result == CKPT_OK ? DONE : failed("%s", ckpt_error_message());

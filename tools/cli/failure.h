@@ -27,6 +27,9 @@ void keep_failure(const char *format, ...) __attribute__((format(printf, 1, 2)))
 /* The exit status for a library call's result. */
 int check(int ckpt_result);
 
+/* Makes way for a better message. */
+void forget_failure(void);
+
 /* The kept message, or "". */
 const char *failure_message(void);
 

@@ -1,55 +1,118 @@
-/* The import command. */
+/* The import command. It tries the library alone first, so that only PyTorch's own formats need
+ * Python. */
 #include "tools/cli/command.h"
 #include "tools/cli/parse.h"
 #include "tools/cli/progress.h"
+#include "tools/cli/python.h"
+#include "tools/cli/rows.h"
 #include "tools/cli/text.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
+
+static double saving_of(uint64_t logical_bytes, uint64_t new_bytes)
+{
+    return logical_bytes ? 1 - (double)new_bytes / (double)logical_bytes : 0;
+}
+
+static void print_saving(uint64_t logical_bytes, uint64_t new_bytes)
+{
+    printf("%s logical, %s added to the store: ", show_size(logical_bytes).text,
+           show_size(new_bytes).text);
+    if (new_bytes < logical_bytes)
+        printf("%.1f%% saved\n", saving_of(logical_bytes, new_bytes) * 100);
+    else
+        puts("no saving");
+}
+
+/* Waits for call->op. If that has met pickles, it does the work again as `job`, and gives Python's
+ * result. `save` is checked by now. */
+static int await_import(json_t **result, ckpt_progress *progress, invocation *call,
+                        const ckpt_save_options *save, python_job *job, int64_t step)
+{
+    *result = NULL;
+    int outcome = follow_operation(progress, call->op, "Importing");
+    if (outcome != CKPT_EPICKLED || interrupting_signal())
+        return check_outcome(outcome == CKPT_EPICKLED ? CKPT_ECANCELED : outcome);
+    /* Python will come upon the same things. */
+    char warning[1024];
+    while (ckpt_store_next_warning(call->store, warning, sizeof warning))
+        continue;
+
+    char *purpose = formatted("importing %s without --raw", call->operands[0]);
+    job->doing = "Importing";
+    job->purpose = purpose;
+    python_text(job, "source", call->operands[0]);
+    python_text(job, "store", call->operands[1]);
+    python_text(job, "run", call->operands[2]);
+    python_number(job, "step", step);
+    python_number(job, "flags", save->flags);
+    python_number(job, "allow_pickle", flag_given(call->line, OPT_ALLOW_PICKLE));
+    python_text(job, "metadata", save->metadata);
+    python_flag_values(job, "tag", call, OPT_TAG);
+    for (size_t i = 0; i < save->metric_count; i++) {
+        python_text(job, "metric", save->metrics[i].name);
+        python_text(job, "value", show_real(save->metrics[i].value).text);
+    }
+    int status = python_run(result, call, job);
+    free(purpose);
+    return status;
+}
+
+/* ---- One checkpoint ---- */
 
 static void print_import(const invocation *call, const ckpt_progress *progress)
 {
     const ckpt_info *info = call->info;
-    double saving =
-        info->logical_bytes ? 1 - (double)info->new_bytes / (double)info->logical_bytes : 0;
     if (call->json) {
         emitter json = {0};
         emit_open(&json, NULL, '{');
         emit_checkpoint(&json, info);
         emit_integer(&json, "written_bytes", (int64_t)progress->written_bytes);
         emit_integer(&json, "reused_bytes", (int64_t)progress->reused_bytes);
-        emit_real(&json, "saving", saving);
+        emit_real(&json, "saving", saving_of(info->logical_bytes, info->new_bytes));
         emit_real(&json, "seconds", seconds_taken(progress));
         emit_close(&json, '}');
         return;
     }
     say(stdout, "Imported %s@%" PRId64 " (" SHORT_ID ") in %.2f s", info->run, info->step, info->id,
         seconds_taken(progress));
-    printf("%s logical, %s added to the store: ", show_size(info->logical_bytes).text,
-           show_size(info->new_bytes).text);
-    if (saving > 0)
-        printf("%.1f%% saved\n", saving * 100);
-    else
-        puts("no saving");
+    print_saving(info->logical_bytes, info->new_bytes);
 }
 
-static int import_with(invocation *call, const ckpt_save_options *save)
+static const char *text_of(const json_t *object, const char *name)
 {
-    const char *source = call->operands[0];
+    return json_string_value(json_object_get(object, name));
+}
+
+static uint64_t count_of(const json_t *object, const char *name)
+{
+    return (uint64_t)json_integer_value(json_object_get(object, name));
+}
+
+static int import_checkpoint(invocation *call, const ckpt_import_options *options)
+{
     char *run = call->operands[2];
     int64_t step = 0;
     NEED(parse_run_and_step(&step, run));
     NEED(open_store(&call->store, call, call->operands[1], CKPT_STORE_CREATE));
 
-    ckpt_import_options options = CKPT_IMPORT_OPTIONS_INIT;
-    options.flags = flag_given(call->line, OPT_RAW) ? CKPT_IMPORT_RAW : 0;
-    options.save = save;
     ckpt_progress progress;
+    json_t *result;
     catch_interrupts();
-    NEED(check(ckpt_store_import(&call->op, call->store, source, run, step, &options)));
-    NEED(await_operation(&progress, call->op, "Importing"));
+    NEED(check(ckpt_store_import(&call->op, call->store, call->operands[0], run, step, options)));
+    python_job job = {.name = "import"};
+    NEED(await_import(&result, &progress, call, options->save, &job, step));
+    snprintf(call->address, sizeof call->address, "%s@%s", run,
+             result ? text_of(result, "id") : progress.id);
+    if (result) {
+        progress.written_bytes = count_of(result, "written_bytes");
+        progress.reused_bytes = count_of(result, "reused_bytes");
+        progress.elapsed_us += count_of(result, "elapsed_us");
+        json_decref(result);
+    }
 
-    snprintf(call->address, sizeof call->address, "%s@%s", run, progress.id);
     NEED(refresh_checkpoint(call));
     print_import(call, &progress);
     if (call->info->state == CKPT_STATE_REMOVED)
@@ -57,6 +120,127 @@ static int import_with(invocation *call, const ckpt_save_options *save)
             "chunkpoint: warning: no rule of its run keeps %s@%" PRId64 ", so it is removed", run,
             step);
     return DONE;
+}
+
+/* ---- A whole run ---- */
+
+/* A row of the library's report, which may have come by way of Python. */
+typedef struct outcome {
+    const char *folder, *action, *id, *problem;
+    int64_t step;
+    uint64_t logical_bytes, new_bytes;
+} outcome;
+
+static outcome outcome_in_report(const ckpt_table *report, size_t row)
+{
+    return (outcome){row_text(report, row, "folder"),
+                     row_text(report, row, "action"),
+                     row_text(report, row, "id"),
+                     row_text(report, row, "problem"),
+                     row_integer(report, row, "step"),
+                     (uint64_t)row_integer(report, row, "logical_bytes"),
+                     (uint64_t)row_integer(report, row, "new_bytes")};
+}
+
+/* Python's pass starts over, and finds there what the first pass has just imported. */
+static outcome outcome_at(const ckpt_table *report, const json_t *result, size_t row)
+{
+    const json_t *again = json_array_get(json_object_get(result, "rows"), row);
+    if (!again)
+        return outcome_in_report(report, row);
+    outcome found = {text_of(again, "folder"),
+                     text_of(again, "action"),
+                     text_of(again, "id"),
+                     text_of(again, "problem"),
+                     (int64_t)count_of(again, "step"),
+                     count_of(again, "logical_bytes"),
+                     count_of(again, "new_bytes")};
+    bool same = found.id && row < ckpt_table_rows(report) && row_is(report, row, "id", found.id);
+    return same ? outcome_in_report(report, row) : found;
+}
+
+static void emit_outcome(emitter *json, const outcome *each)
+{
+    emit_open(json, NULL, '{');
+    emit_text(json, "folder", each->folder);
+    emit_integer(json, "step", each->step);
+    emit_text(json, "action", each->action);
+    emit_text(json, "id", each->id);
+    emit_integer(json, "logical_bytes", (int64_t)each->logical_bytes);
+    emit_integer(json, "new_bytes", (int64_t)each->new_bytes);
+    emit_text(json, "problem", each->problem);
+    emit_close(json, '}');
+}
+
+static void print_outcomes(const invocation *call, const json_t *result, size_t count,
+                           double seconds)
+{
+    emitter json = {0};
+    uint64_t logical_bytes = 0, new_bytes = 0, imported = 0, present = 0;
+    if (call->json) {
+        emit_open(&json, NULL, '{');
+        emit_text(&json, "run", call->operands[2]);
+        emit_open(&json, "folders", '[');
+    }
+    for (size_t row = 0; row < count; row++) {
+        outcome each = outcome_at(ckpt_op_report(call->op), result, row);
+        logical_bytes += each.logical_bytes;
+        new_bytes += each.new_bytes;
+        imported += strcmp(each.action, "imported") == 0;
+        present += strcmp(each.action, "present") == 0;
+        if (each.problem)
+            say(stderr, "chunkpoint: warning: skipped %s: %s", each.folder, each.problem);
+        if (call->json)
+            emit_outcome(&json, &each);
+    }
+    if (call->json) {
+        emit_close(&json, ']');
+        emit_integer(&json, "logical_bytes", (int64_t)logical_bytes);
+        emit_integer(&json, "new_bytes", (int64_t)new_bytes);
+        emit_real(&json, "saving", saving_of(logical_bytes, new_bytes));
+        emit_real(&json, "seconds", seconds);
+        emit_close(&json, '}');
+        return;
+    }
+    say(stdout, "Imported %s into %s in %.2f s", show_count(imported, "checkpoint").text,
+        call->operands[2], seconds);
+    if (present)
+        printf("%s had been imported before\n", show_count(present, "checkpoint").text);
+    print_saving(logical_bytes, new_bytes);
+}
+
+/* Whether the source is no output folder at all, so that the step was probably forgotten. */
+static bool found_no_steps(const invocation *call)
+{
+    return ckpt_op_wait(call->op, 0) == CKPT_EINVAL;
+}
+
+static int import_run(invocation *call, const ckpt_import_options *options)
+{
+    const char *run = call->operands[2];
+    if (options->save->metric_count || options->save->tag_count)
+        return misused("--metric and --tag are for one checkpoint, but '%s' is not RUN@STEP", run);
+    NEED(open_store(&call->store, call, call->operands[1], CKPT_STORE_CREATE));
+
+    ckpt_progress progress;
+    json_t *result;
+    catch_interrupts();
+    NEED(check(ckpt_store_import_run(&call->op, call->store, call->operands[0], run, options)));
+    python_job job = {.name = "import_run"};
+    int status = await_import(&result, &progress, call, options->save, &job, 0);
+    if (found_no_steps(call)) {
+        forget_failure();
+        return misused("%s, and '%s' is not RUN@STEP", ckpt_op_error(call->op), run);
+    }
+    size_t count = result ? json_array_size(json_object_get(result, "rows"))
+                          : ckpt_table_rows(ckpt_op_report(call->op));
+    progress.elapsed_us += count_of(result, "elapsed_us");
+    if (count > 0)
+        print_outcomes(call, result, count, seconds_taken(&progress));
+    if (text_of(result, "error"))
+        status = failed("%s", text_of(result, "error"));
+    json_decref(result);
+    return status;
 }
 
 static int run_import(invocation *call)
@@ -70,9 +254,14 @@ static int run_import(invocation *call)
     save.tags = (const char *const *)tags;
     save.metadata = flag_text(call->line, OPT_META);
 
+    ckpt_import_options options = CKPT_IMPORT_OPTIONS_INIT;
+    options.flags = flag_given(call->line, OPT_RAW) ? CKPT_IMPORT_RAW : 0;
+    options.save = &save;
+
     int status = parse_metrics(metrics, pairs, save.metric_count);
     if (status == DONE)
-        status = import_with(call, &save);
+        status = strchr(call->operands[2], '@') ? import_checkpoint(call, &options)
+                                                : import_run(call, &options);
     free(metrics);
     free(tags);
     free(pairs);
@@ -81,14 +270,16 @@ static int run_import(invocation *call)
 
 const command import_command = {
     .name = "import",
-    .operands = "SRC STORE RUN@STEP",
+    .operands = "SRC STORE RUN[@STEP]",
     .fewest = 3,
     .most = 3,
-    .options = TAKES(METRIC) | TAKES(TAG) | TAKES(META) | TAKES(RAW) | TAKES(OVERWRITE) |
-               TAKES(NO_COMPRESS) | TAKES(MIN_FREE),
+    .options = TAKES(METRIC) | TAKES(TAG) | TAKES(META) | TAKES(RAW) | TAKES(ALLOW_PICKLE) |
+               TAKES(OVERWRITE) | TAKES(NO_COMPRESS) | TAKES(MIN_FREE),
     .summary = "Save a model file or folder as a checkpoint",
-    .details = "SRC is a safetensors file, a model folder, or any other file or folder. It may\n"
-               "be at s3://... or hf://ORG/REPO[/PATH]. The store is created if it does not exist.",
+    .details = "SRC is a safetensors or PyTorch file, a model or DCP folder, or any other file or\n"
+               "folder. It may be at s3://... or hf://ORG/REPO[/PATH]. PyTorch's formats need the\n"
+               "Python package. Without @STEP, the checkpoint-N or global_stepN folders in SRC\n"
+               "become the run. The store is created if it does not exist.",
     .example = "gpt2/ ckpts sft@100 --metric val_loss=2.31 --tag baseline",
     .run = run_import,
 };

@@ -30,6 +30,7 @@ static const option options[OPTION_COUNT] = {
     OPTION(TAG, "--tag", "NAME", "tag the checkpoint", .traits = REPEATS),
     OPTION(META, "--meta", "JSON", "store this JSON as its metadata"),
     OPTION(RAW, "--raw", NULL, "keep every file byte for byte, unparsed"),
+    OPTION(ALLOW_PICKLE, "--allow-pickle", NULL, "let a PyTorch file that you trust run its code"),
     OPTION(FORMAT, "--format", "NAME", "transformers, peft, safetensors, pt or dcp"),
     OPTION(ONLY, "--only", "PREFIX", "only tensors whose names start so", .traits = REPEATS),
     OPTION(STRIP, "--strip", "PREFIX", "take this off the names that have it"),

@@ -13,6 +13,7 @@ typedef enum option_id {
     OPT_TAG,
     OPT_META,
     OPT_RAW,
+    OPT_ALLOW_PICKLE,
     OPT_FORMAT,
     OPT_ONLY,
     OPT_STRIP,

@@ -89,7 +89,7 @@ void progress_erase(int *drawn)
     *drawn = 0;
 }
 
-int await_operation(ckpt_progress *progress, ckpt_op *op, const char *doing)
+int follow_operation(ckpt_progress *progress, ckpt_op *op, const char *doing)
 {
     *progress = (ckpt_progress)CKPT_PROGRESS_INIT;
     int drawn = 0;
@@ -101,8 +101,17 @@ int await_operation(ckpt_progress *progress, ckpt_op *op, const char *doing)
             progress_draw(&drawn, progress, doing);
         result = ckpt_op_wait(op, PROGRESS_POLL_MS);
     }
-    int status = result == CKPT_ECANCELED && interrupted ? failed("interrupted") : check(result);
     progress_erase(&drawn);
     ckpt_op_progress(progress, op);
-    return status;
+    return ckpt_op_wait(op, 0);
+}
+
+int check_outcome(int result)
+{
+    return result == CKPT_ECANCELED && interrupted ? failed("interrupted") : check(result);
+}
+
+int await_operation(ckpt_progress *progress, ckpt_op *op, const char *doing)
+{
+    return check_outcome(follow_operation(progress, op, doing));
 }

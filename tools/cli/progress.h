@@ -11,6 +11,10 @@ void catch_interrupts(void);
 /* Waits until it has ended, and returns an exit status. `progress` gets the final figures. */
 int await_operation(ckpt_progress *progress, ckpt_op *op, const char *doing);
 
+/* Its two halves: the first returns the library's result, and the second the exit status for it. */
+int follow_operation(ckpt_progress *progress, ckpt_op *op, const char *doing);
+int check_outcome(int result);
+
 double seconds_taken(const ckpt_progress *progress);
 
 /* For waits of other kinds: */

@@ -47,7 +47,9 @@ typedef enum ckpt_status {
     CKPT_EFORKED = 16,      /* the handle belongs to the parent process */
     CKPT_EPENDING = 17,     /* the wait ran out; the operation goes on */
     CKPT_EUNSUPPORTED = 18, /* not possible with this backend or build */
-    CKPT_EDEVICE = 19       /* CUDA or NCCL failed, or there is no GPU */
+    CKPT_EDEVICE = 19,      /* CUDA or NCCL failed, or there is no GPU */
+    CKPT_EPICKLED = 20,     /* the weights are in a format that only PyTorch reads */
+    CKPT_EINCOMPLETE = 21   /* part of the work was skipped, and the report says which */
 } ckpt_status;
 
 /* A short fixed name such as "not found". */

@@ -639,10 +639,20 @@ enum {
     CKPT_IMPORT_RAW = 1 << 0 /* keep every file byte for byte, unparsed */
 };
 
+/* Reads weights in PyTorch's own formats, which the engine cannot; the Python package has one. It
+ * is called on the operation's thread, and gives whole tensors and blobs as pieces that stay valid
+ * until its next call or the operation's end. Columns of `files`: root and path (together, the name
+ * for messages), format ("torch.save", "dcp.metadata" or "dcp.data"), prefix (for its tensors'
+ * names; files that share one belong together) and local (a path to open). */
+typedef int (*ckpt_pickle_fn)(void *arg, const ckpt_table *files, const ckpt_piece **pieces,
+                              size_t *count);
+
 typedef struct ckpt_import_options {
     uint32_t struct_size;
     uint32_t flags;
     const ckpt_save_options *save;
+    ckpt_pickle_fn read_pickles; /* without it, such weights give CKPT_EPICKLED */
+    void *read_pickles_arg;
 } ckpt_import_options;
 
 #define CKPT_IMPORT_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_import_options)
@@ -651,6 +661,15 @@ typedef struct ckpt_import_options {
  * is a path, or an s3:// or hf:// address. It is checked before the store is touched. */
 CKPT_API int ckpt_store_import(ckpt_op **op, ckpt_store *store, const char *source, const char *run,
                                int64_t step, const ckpt_import_options *options);
+
+/* Imports each folder in `source` that is named for a step, such as checkpoint-500 or
+ * global_step500, with the metrics that its trainer_state.json has for that step. Steps that were
+ * imported before are passed over, unless the save's flags say to overwrite. A folder that is
+ * half-written or refused is skipped, and gives CKPT_EINCOMPLETE at the end. The save's options may
+ * hold no metrics or tags. Report: folder, step, action ("imported", "present" or "skipped"), id,
+ * logical_bytes, new_bytes, problem. */
+CKPT_API int ckpt_store_import_run(ckpt_op **op, ckpt_store *store, const char *source,
+                                   const char *run, const ckpt_import_options *options);
 
 /* Attaches a file or folder to a checkpoint, live or removed, under `name` (NULL for the source's
  * own). It replaces an attachment of that name, and outlives the checkpoint's weights. */
@@ -695,8 +714,14 @@ CKPT_API int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint,
 
 /* ---- Safetensors without a store ---- */
 
+enum {
+    /* Open weights in PyTorch's own formats too. They have no entries: see ckpt_weights_pickles. */
+    CKPT_WEIGHTS_PICKLES = 1 << 0
+};
+
 typedef struct ckpt_weights_options {
     uint32_t struct_size;
+    uint32_t flags;
     int64_t timeout_ms; /* for one storage call; default 10 minutes */
 } ckpt_weights_options;
 
@@ -705,7 +730,8 @@ typedef struct ckpt_weights_options {
 /* Reads the headers of a safetensors file, an index or a model folder, at a path or an s3:// or
  * hf:// address. "ORG/REPO[/PATH]" means the Hub if nothing local is named ORG. Of a folder it
  * takes the weights that from_pretrained would, or failing those all, named as an import names
- * them. Other formats give CKPT_EUNSUPPORTED. Threads may share the handle. */
+ * them. PyTorch's formats give CKPT_EPICKLED, and others CKPT_EUNSUPPORTED. Threads may share the
+ * handle. */
 CKPT_API int ckpt_weights_open(ckpt_weights **weights, const char *address,
                                const ckpt_weights_options *options);
 CKPT_API void ckpt_weights_close(ckpt_weights *weights);
@@ -729,6 +755,14 @@ CKPT_API int ckpt_weights_load(ckpt_op **op, ckpt_weights *weights, const ckpt_p
  */
 CKPT_API int ckpt_weights_prefetch(ckpt_op **op, ckpt_weights *weights, const char *const *names,
                                    size_t count);
+
+/* The table that a ckpt_pickle_fn would be given, with no rows for safetensors. `local` is null
+ * until the file has been fetched. */
+CKPT_API int ckpt_weights_pickles(ckpt_table **table, ckpt_weights *weights);
+
+/* Brings the file of that row to a local path, which lasts until the handle is closed: a Hub file
+ * to the cache, and an object to TMPDIR. */
+CKPT_API int ckpt_weights_fetch(ckpt_op **op, ckpt_weights *weights, size_t row);
 
 /* ---- Changing checkpoints ---- */
 

@@ -17,6 +17,7 @@ from ._errors import (
     TimedOutError,
 )
 from ._foreign import load
+from ._importing import ImportedFolder, import_checkpoint, import_run
 from ._library import lib as _lib
 from ._loading import Loaded
 from ._markers import RNG, Files, FlatShard, PerRank, Trainable
@@ -39,6 +40,7 @@ __all__ = [
     "ExistsError",
     "Files",
     "FlatShard",
+    "ImportedFolder",
     "InvalidError",
     "Loaded",
     "MirrorLag",
@@ -53,6 +55,8 @@ __all__ = [
     "StorageError",
     "TimedOutError",
     "Trainable",
+    "import_checkpoint",
+    "import_run",
     "load",
     "open",
 ]

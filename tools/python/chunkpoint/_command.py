@@ -20,6 +20,8 @@ from ._library import create, lib
 
 # The module and function of each job. The function takes a Request, and returns what JSON can hold.
 JOBS: dict[str, tuple[str, str]] = {
+    "import": ("._importing", "checkpoint_for_command"),
+    "import_run": ("._importing", "run_for_command"),
     "export": ("._torch_export", "run_for_command"),
 }
 

@@ -71,19 +71,24 @@ def take_list(handle: ctypes.c_void_p) -> list[Checkpoint]:
         lib.ckpt_list_free(handle)
 
 
-def take_table(handle: ctypes.c_void_p) -> list[dict[str, Any]]:
-    """Converts a ckpt_table and frees it."""
+def read_table(handle: Any) -> list[dict[str, Any]]:
+    """Converts a ckpt_table."""
 
     def cell(row: int, column: int) -> Any:
         value = lib.ckpt_table_get(handle, row, column).contents
         text = (value.text or b"").decode("utf-8", "surrogateescape")
         return (None, value.integer, value.real, text)[value.type]
 
+    columns = range(lib.ckpt_table_columns(handle))
+    names = [lib.ckpt_table_column_name(handle, column).decode() for column in columns]
+    rows = range(lib.ckpt_table_rows(handle))
+    return [{names[column]: cell(row, column) for column in columns} for row in rows]
+
+
+def take_table(handle: ctypes.c_void_p) -> list[dict[str, Any]]:
+    """Converts a ckpt_table and frees it."""
     try:
-        columns = range(lib.ckpt_table_columns(handle))
-        names = [lib.ckpt_table_column_name(handle, column).decode() for column in columns]
-        rows = range(lib.ckpt_table_rows(handle))
-        return [{names[column]: cell(row, column) for column in columns} for row in rows]
+        return read_table(handle)
     finally:
         lib.ckpt_table_free(handle)
 

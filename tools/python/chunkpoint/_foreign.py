@@ -1,4 +1,4 @@
-"""Loading safetensors that are in no store. They pass for an imported checkpoint, so that choosing,
+"""Loading files that are in no store. They pass for an imported checkpoint, so that choosing,
 renaming, checking and casting are those of Run.load."""
 
 from __future__ import annotations
@@ -11,8 +11,9 @@ from typing import Any
 
 from . import _library as c
 from . import _loading
-from ._engine import Entry, Stored, finish
+from ._engine import Entry, Stored, finish, take_table
 from ._errors import InvalidError, as_error
+from ._importing import pickle_reader
 from ._library import create, lib
 from ._pieces import Batch
 from ._ranks import Ranks, _distributed
@@ -50,10 +51,19 @@ class _Weights(Stored):
 
 
 @contextmanager
-def opened_weights(address: str) -> Iterator[Stored]:
-    handle = create(lib.ckpt_weights_open, c.text(address, "the path"), None)
+def opened_weights(address: str, flags: int = 0, allow_pickle: bool = False) -> Iterator[Stored]:
+    options = c.WeightsOptions(flags=flags)
+    handle = create(lib.ckpt_weights_open, c.text(address, "the path"), ctypes.byref(options))
+
+    def fetch(row: int) -> str:
+        finish(create(lib.ckpt_weights_fetch, handle, row))
+        return str(take_table(create(lib.ckpt_weights_pickles, handle))[row]["local"])
+
     try:
-        yield _Weights(handle, address)
+        if rows := take_table(create(lib.ckpt_weights_pickles, handle)):
+            yield pickle_reader(address).PickledState(rows, fetch, allow_pickle)
+        else:
+            yield _Weights(handle, address)
     finally:
         lib.ckpt_weights_close(handle)
 
@@ -83,18 +93,26 @@ def load(
     rename: Rename = None,
     strict: bool = True,
     as_numpy: bool = False,
+    allow_pickle: bool = False,
 ) -> Any:
-    """Reads a safetensors file or a model folder: a path, s3://…, hf://… or ORG/REPO[/FILE].
+    """Reads safetensors, a torch.save file, or a model or DCP folder: a path, s3://…, hf://… or
+    ORG/REPO[/FILE]. `allow_pickle` lets a file that you trust run its code.
 
-    Returns the tensors by name; or fills `into`, and returns the names that were missing and
+    Returns what was saved; or fills `into`, and returns the names that were missing and
     unexpected. Not collective: each rank reads what its own shards need."""
     if not isinstance(path_or_url, (str, bytes, os.PathLike)):
         raise InvalidError(f"load() needs a path or a URL, not {path_or_url!r}")
     address = os.path.expanduser(os.fsdecode(path_or_url))
-    with opened_weights(address) as weights, _as_errors():
+    with _as_errors(), opened_weights(address, c.WEIGHTS_PICKLES, allow_pickle) as weights:
         selection = Selection(only, rename)
         if into is None:
-            return _loading.read_whole(weights, selection, False, as_numpy)
+            return _loading.read_whole(weights, selection, allow_pickle, as_numpy)
         return _loading.restore(
-            into, weights, _Alone(), _as_errors, selection=selection, strict=strict
+            into,
+            weights,
+            _Alone(),
+            _as_errors,
+            selection=selection,
+            strict=strict,
+            allow_pickle=allow_pickle,
         ).loaded

@@ -17,6 +17,7 @@ from typing import Any
 from ._errors import Error, InvalidError, as_error, from_status
 
 ECORRUPT, EPENDING, EUNSUPPORTED = 5, 17, 18
+EPICKLED, EINCOMPLETE = 20, 21
 SHARED = -1
 TENSOR, BLOB, FILE = 0, 1, 2
 PIECE_FLAT, PIECE_PER_RANK, PIECE_LOWEST_RANK, PIECE_FROZEN = 1, 2, 4, 8
@@ -30,6 +31,8 @@ RUN_SET_MIRROR_POLICY = 4
 EXPORT_OVERWRITE, EXPORT_WITH_BASE = 1, 2
 RUN_GATHER = 8
 COMM_CREATE_NCCL = 1
+IMPORT_RAW = 1
+WEIGHTS_PICKLES = 1
 RESUME_AUTO, RESUME_MUST, RESUME_FRESH = 0, 1, 2
 
 
@@ -168,6 +171,7 @@ StreamFn = CFUNCTYPE(c_int, c_void_p, u64, c_void_p, c_size_t)
 GatherFn = CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p, c_size_t)
 ExchangeFn = CFUNCTYPE(c_int, c_void_p, POINTER(Message), c_size_t)
 CommitFn = CFUNCTYPE(None, c_void_p, POINTER(CommitEvent))
+PickleFn = CFUNCTYPE(c_int, c_void_p, c_void_p, POINTER(c_void_p), POINTER(c_size_t))
 RestoreFn = CFUNCTYPE(c_int, c_void_p, c_void_p)
 
 
@@ -256,6 +260,20 @@ class WatchOptions(Sized):
     )
 
 
+class ImportOptions(Sized):
+    _fields_ = (
+        ("struct_size", u32),
+        ("flags", u32),
+        ("save", POINTER(SaveOptions)),
+        ("read_pickles", PickleFn),
+        ("read_pickles_arg", c_void_p),
+    )
+
+
+class WeightsOptions(Sized):
+    _fields_ = (("struct_size", u32), ("flags", u32), ("timeout_ms", i64))
+
+
 class ExportOptions(Sized):
     _fields_ = (
         ("struct_size", u32),
@@ -295,6 +313,10 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_store_open": (c_int, _P, _TEXT, _P),
     "ckpt_store_close": (None, _P),
     "ckpt_store_next_warning": (c_uint, _P, _P, c_size_t),
+    "ckpt_op_report": (_P, _P),
+    "ckpt_store_resolve": (c_int, _P, _P, _TEXT, c_uint),
+    "ckpt_store_import": (c_int, _P, _P, _TEXT, _TEXT, i64, _P),
+    "ckpt_store_import_run": (c_int, _P, _P, _TEXT, _TEXT, _P),
     "ckpt_list_count": (c_size_t, _P),
     "ckpt_list_get": (POINTER(Info), _P, c_size_t),
     "ckpt_list_free": (None, _P),
@@ -338,6 +360,8 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_weights_count": (c_size_t, _P),
     "ckpt_weights_entry": (POINTER(Entry), _P, c_size_t),
     "ckpt_weights_prefetch": (c_int, _P, _P, _P, c_size_t),
+    "ckpt_weights_pickles": (c_int, _P, _P),
+    "ckpt_weights_fetch": (c_int, _P, _P, c_size_t),
     "ckpt_weights_load": (c_int, _P, _P, _P, c_size_t),
 }
 

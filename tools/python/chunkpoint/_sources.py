@@ -103,7 +103,7 @@ class Sources:
             try:
                 return [stack.enter_context(opened_weights(base.path))]
             except Error as cause:
-                if cause.status != c.EUNSUPPORTED:
+                if cause.status not in (c.EUNSUPPORTED, c.EPICKLED):
                     raise
                 return []  # not safetensors: the job has loaded it by its own means
 

@@ -1,0 +1,18 @@
+/* The metrics in the trainer_state.json of the Hugging Face Trainer. No I/O. */
+#ifndef ENGINE_FORMATS_TRAINER_STATE_H
+#define ENGINE_FORMATS_TRAINER_STATE_H
+
+#include "base/memory.h"
+
+#include <chunkpoint/chunkpoint.h>
+
+#define TRAINER_STATE_FILE "trainer_state.json"
+
+typedef VEC(ckpt_metric) metric_list;
+
+/* Appends the numbers that were logged at `step`, with their names in `memory`. Of a name that was
+ * logged twice, the later value counts. */
+int trainer_state_metrics(metric_list *metrics, arena *memory, const char *json, size_t size,
+                          int64_t step);
+
+#endif
