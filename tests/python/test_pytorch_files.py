@@ -15,7 +15,9 @@ import torch.distributed.checkpoint as dcp
 from chunkpoint import CheckpointWarning, ConflictError, InvalidError, _mapped
 from safetensors.torch import load_file, save_file
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:Validating sparse", "ignore:Detected pickle")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:torch.distributed is disabled", "ignore:Validating sparse", "ignore:Detected pickle"
+)
 
 INDEX = "pytorch_model.bin.index.json"
 
@@ -171,7 +173,9 @@ def test_every_flat_range_is_cut_into_its_boxes():
     for first in range(24):
         for count in range(25 - first):
             boxes = _mapped.flat_boxes(whole.shape, first, count)
-            parts = [whole[tuple(slice(a, a + n) for a, n in zip(*box, strict=True))] for box in boxes]
+            parts = [
+                whole[tuple(slice(a, a + n) for a, n in zip(*box, strict=True))] for box in boxes
+            ]
             assert [n for part in parts for n in part.flat] == list(range(first, first + count))
 
 

@@ -40,6 +40,7 @@ def test_every_target_is_reported(outcome):
         ("size", None, 0.68): 1,
         ("lora", None, 0.1): 1,
         ("memory", None, 512): 2,
+        ("memory", None, 1024): 2,
         ("catalog", None, 2): 7,
         ("python", 1.25, None): 1,
         ("python", 1, None): 1,

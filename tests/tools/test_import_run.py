@@ -160,5 +160,5 @@ def test_a_forgotten_step_is_wrong_usage(cli, store, output):
     for source in (output / "checkpoint-5", output / "checkpoint-5/model.safetensors"):
         assert "'sft' is not RUN@STEP" in cli.fails("import", source, store, "sft", status=2)
     assert "one checkpoint" in cli.fails("import", output, store, "sft", "--tag=a", status=2)
-    assert "No such file" in cli.fails("import", output / "absent", store, "sft")
+    assert "No such file" in cli.fails("import", output / "absent", store, "sft", status=2)
     assert not store.exists()

@@ -212,7 +212,8 @@ static void print_outcomes(const invocation *call, const json_t *result, size_t 
 /* Whether the source is no output folder at all, so that the step was probably forgotten. */
 static bool found_no_steps(const invocation *call)
 {
-    return ckpt_op_wait(call->op, 0) == CKPT_EINVAL;
+    int result = ckpt_op_wait(call->op, 0);
+    return result == CKPT_EINVAL || result == CKPT_ENOTFOUND;
 }
 
 static int import_run(invocation *call, const ckpt_import_options *options)

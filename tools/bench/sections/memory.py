@@ -1,10 +1,13 @@
 """Peak resident memory of the command, on a file of three different training states"""
 
 import subprocess
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
+from torch.distributed.checkpoint.state_dict_saver import save
 
 from ..harness import Bench, Result
 from ..states import FP32, State, change, clone
@@ -17,13 +20,40 @@ def peak_mib(report: Path, *command: str | Path) -> float:
     return int(report.read_text()) / 1024
 
 
-def write_large_file(state: State, path: Path) -> None:
+def large_state(state: State) -> State:
     tensors: State = {}
     for copy in range(3):
         state = clone(state)
         change(state)
         tensors |= {f"{copy}.{name}": tensor for name, tensor in state.items()}
-    save_file(tensors, path)
+    return tensors
+
+
+def write_large_file(state: State, path: Path) -> None:
+    save_file(large_state(state), path)
+
+
+def measure_pickled(bench: Bench, kind: str, write: Callable[[State, Path], object]) -> Result:
+    """GNU time gives the peak of the command or of its child, Python, whichever is higher."""
+    with bench.folder() as folder:
+        tensors, source = large_state(bench.states[FP32]), folder / "large.pt"
+        write(tensors, source)
+        sizes = [tensor.nbytes for tensor in tensors.values()]
+        del tensors
+        importing: list[str | Path] = [
+            bench.engine.program,
+            "import",
+            source,
+            folder / "store",
+            "large@0",
+        ]
+        peak = peak_mib(folder / "peak", "env", f"CHUNKPOINT_PYTHON={sys.executable}", *importing)
+    name = f"import of {sum(sizes) / 1e9:.1f} GB as {kind}, less its largest tensor"
+    return Result(name, peak - max(sizes) / 2**20, "MiB", at_most=1024)
+
+
+def write_dcp(tensors: State, path: Path) -> None:
+    save(tensors, checkpoint_id=path, no_dist=True)
 
 
 def measure(bench: Bench) -> Iterator[Result]:
@@ -36,3 +66,5 @@ def measure(bench: Bench) -> Iterator[Result]:
         file.unlink()
         peak = peak_mib(folder / "peak", bench.engine.program, "export", store, "large@0", file)
         yield Result(f"export of {size}", peak, "MiB", at_most=512)
+    yield measure_pickled(bench, ".pt", torch.save)
+    yield measure_pickled(bench, "DCP", write_dcp)

@@ -16,7 +16,11 @@ from ._errors import Error, InvalidError
 
 _OPT_IN = "if you trust it, pass allow_pickle=True, or --allow-pickle to the command"
 _LEGACY_PICKLES = 4  # in a file from before PyTorch 1.6, three come before the saved object
-_SOUND_RELEASE = (2, 6)  # before it, a file could get past weights_only
+# What any file of tensors names, and so is not worth naming in a refusal.
+_USUAL = re.compile(
+    r"torch(\._utils|\.storage)?\.\w+|torch\.serialization\._get_layout|_codecs\.encode"
+)
+_SOUND_RELEASE = "2.6"  # before it, a file could get past weights_only
 
 
 class Refused(InvalidError):
@@ -75,7 +79,7 @@ def _explain(file: IO[bytes], label: str, message: str) -> Refused:
     def inert(module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return type(name, (dict,), {})
-        return Record if module in ("torch", "torch._utils") else None
+        return Record if _USUAL.fullmatch(f"{module}.{name}") else None
 
     # The loader gives up on a later protocol, or the legacy format, before it has seen any global.
     is_zip = zipfile.is_zipfile(file)
