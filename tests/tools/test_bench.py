@@ -92,7 +92,5 @@ def test_the_text_says_what_the_json_says(outcome):
 def test_an_unknown_section_is_refused_with_the_known_ones():
     done = subprocess.run([BENCH, "speed"], capture_output=True, text=True, check=False)
     assert done.returncode == 2
-    assert (
-        "no section speed; there are catalog, gpu, load, lora, memory, python, ranks, s3, save, size"
-        in done.stderr
-    )
+    known = "catalog, gpu, load, lora, memory, python, ranks, s3, save, size"
+    assert f"no section speed; there are {known}" in done.stderr
