@@ -73,6 +73,19 @@ def test_training_goes_on_from_a_dcp_folder(run, tmp_path):
     assert_same(advance(fresh, 3), advance(state, 3))
 
 
+def test_an_imported_pt_file_comes_back_as_the_same_state(run, store, tmp_path):
+    state = {name: part.state_dict() for name, part in job(2).items() if name != "sched"}
+    torch.save(state, tmp_path / "old.pt")
+    chunkpoint.import_checkpoint(tmp_path / "old.pt", store, "old", 500)
+    run.export("old@500", tmp_path / "new.pt")
+    run.export("old@500", tmp_path / "dcp", format="dcp")
+    saved, weights = torch.load(tmp_path / "new.pt"), job(0)["model"].state_dict()
+    assert saved["optim"].pop("param_groups") == state["optim"].pop("param_groups")
+    assert_same(saved, state)
+    dcp.load({"model": weights}, checkpoint_id=tmp_path / "dcp")
+    assert_same(weights, state["model"])
+
+
 def test_tied_weights_are_written_once(run, tmp_path):
     model = torch.nn.Sequential(torch.nn.Embedding(4, 4), torch.nn.Linear(4, 4))
     model[1].weight = model[0].weight
