@@ -31,7 +31,7 @@ const command metric_command = {
     .most = SIZE_MAX,
     .summary = "Add or replace a checkpoint's metrics",
     .details = "A value may be nan or inf, which never ranks. A removed checkpoint takes metrics\n"
-               "by its step or id.",
+               "by its step or id. A metric that --hold awaits also applies the run's policy.",
     .example = "ckpts sft@100 val_loss=2.31 eval/accuracy=0.87",
     .run = run_metric,
 };
