@@ -15,7 +15,7 @@ import pytest
 import torch
 import transformers as hf
 from huggingface_hub import snapshot_download
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from states import assert_same
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
@@ -193,7 +193,7 @@ def test_a_speech_model_resumes_and_its_parts_open_in_their_libraries(tmp_path, 
 
 def denoising(folder):
     def job(ranks, store, steps):
-        flags = ["--steps", steps, "--every", 1, "--init", folder / "start.safetensors"]
+        flags = ["--steps", steps, "--every", 1, "--init", folder / "start.pt"]
         torchrun(ranks, "zero_flat_shards", folder / store, folder / f"{store}-out", *flags)
 
     job(2, "unbroken", 2)
@@ -204,7 +204,7 @@ def denoising(folder):
 
 def test_flat_shards_resume_on_any_ranks_and_export_whole(tmp_path):
     bias = "embeddings.patch_embeddings.projection.bias"
-    save_file({f"module.{bias}": torch.full((32,), 3.0)}, tmp_path / "start.safetensors")
+    torch.save({f"module.{bias}": torch.full((32,), 3.0)}, tmp_path / "start.pt")
     launch(["transformers.models.videomae.modeling_videomae"], denoising, tmp_path)
     store, parts = tmp_path / "stopped", ["model.", "master.", "average.", "optim."]
     before, after = (load(store, "video", step, only=parts) for step in (2, 3))
