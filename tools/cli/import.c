@@ -56,6 +56,7 @@ static int await_import(json_t **result, ckpt_progress *progress, invocation *ca
         python_text(job, "value", show_real(save->metrics[i].value).text);
     }
     int status = python_run(result, call, job);
+    progress->elapsed_us += job->elapsed_us;
     free(purpose);
     return status;
 }
@@ -109,7 +110,6 @@ static int import_checkpoint(invocation *call, const ckpt_import_options *option
     if (result) {
         progress.written_bytes = count_of(result, "written_bytes");
         progress.reused_bytes = count_of(result, "reused_bytes");
-        progress.elapsed_us += count_of(result, "elapsed_us");
         json_decref(result);
     }
 
@@ -235,7 +235,6 @@ static int import_run(invocation *call, const ckpt_import_options *options)
     }
     size_t count = result ? json_array_size(json_object_get(result, "rows"))
                           : ckpt_table_rows(ckpt_op_report(call->op));
-    progress.elapsed_us += count_of(result, "elapsed_us");
     if (count > 0)
         print_outcomes(call, result, count, seconds_taken(&progress));
     if (text_of(result, "error"))

@@ -252,6 +252,7 @@ int python_run(json_t **result, const invocation *call, python_job *job)
     if (status == DONE)
         status = judge_outcome(result, &python, follow_child(&python));
 
+    job->elapsed_us = python.progress.elapsed_us;
     if (python.replies >= 0)
         close(python.replies);
     json_decref(python.outcome);

@@ -15,6 +15,7 @@ typedef struct python_job {
     const char *purpose; /* goes before "needs ...": "reading model.pt" */
     char **arguments;
     size_t count;
+    uint64_t elapsed_us; /* once it has run, with the interpreter's start */
 } python_job;
 
 /* Each adds one named argument, and a name may repeat. A NULL text adds nothing. */

@@ -194,11 +194,11 @@ def checkpoint_for_command(request: Request) -> Any:
     done = _serve(request, request.number("step"))
     if done.failure:
         raise done.failure
-    counts = ("written_bytes", "reused_bytes", "elapsed_us")
+    counts = ("written_bytes", "reused_bytes")
     return {"id": done.progress.id.decode(), **{n: getattr(done.progress, n) for n in counts}}
 
 
 def run_for_command(request: Request) -> Any:
     done = _serve(request, None)
     error = done.failure and str(done.failure)
-    return {"rows": done.rows, "error": error, "elapsed_us": done.progress.elapsed_us}
+    return {"rows": done.rows, "error": error}
