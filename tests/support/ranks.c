@@ -166,6 +166,9 @@ void ranks_as_threads(uint32_t world_size, rank_fn body, void *arg)
 
 unsigned ranks_as_processes(uint32_t world_size, rank_fn body, void *arg)
 {
+#ifdef __SANITIZE_THREAD__
+    cr_skip_test("ThreadSanitizer cannot follow a fork from a process with threads");
+#endif
     world *all = new_world(world_size, body, arg);
     pid_t children[MOST_RANKS] = {0};
     for (uint32_t rank = 0; rank < world_size; rank++) {

@@ -216,7 +216,7 @@ Test(tilings, any_that_is_gathered_gives_the_same_chunks_and_scatters_under_anot
     ckpt_store *store = fixture_store("store");
     uint64_t stored_bytes = 0;
     for (uint32_t world_size = 1; world_size <= 4; world_size++) {
-        ranks_as_processes(world_size, gather_own_tiles, all);
+        ranks_as_threads(world_size, gather_own_tiles, all);
         stored_bytes = world_size == 1 ? fixture_objects("store", "/pack-").bytes : stored_bytes;
         cr_assert_eq(fixture_objects("store", "/pack-").bytes, stored_bytes);
         for (unsigned i = 0; i < TENSORS; i++) {
@@ -224,7 +224,7 @@ Test(tilings, any_that_is_gathered_gives_the_same_chunks_and_scatters_under_anot
                 fixture_compare(store, scratch_format("of-%u", world_size), &all[i]->whole, 1));
             retile(all[i], &seed);
         }
-        ranks_as_processes(world_size, scatter_own_tiles, all);
+        ranks_as_threads(world_size, scatter_own_tiles, all);
     }
     ckpt_store_close(store);
 }
