@@ -191,6 +191,19 @@ def falls_back_past_damage(rank, folder):
     assert_same(state["ema"].tensor, shard(values(101)).tensor)
 
 
+def mirrors_and_watches(rank, folder):
+    state, mirror = {"ema": shard(values(1, 10))}, folder / f"mirror{rank}"
+    with open_blind(rank, folder / "lost", "mirrored", mirror=mirror) as checkpoints:
+        checkpoints.save(1, state)
+        checkpoints.wait(mirrored=True)
+        checkpoints.save(2, {"ema": shard(values(2, 10))})
+        for seen in checkpoints.watch(into=state, until=2):
+            assert_same(state["ema"].tensor, shard(values(seen.step, 10)).tensor)
+        assert seen.step == 2
+    with open_blind(rank, folder / "new", "mirrored", mirror=mirror) as checkpoints:
+        assert checkpoints.resume(state).step == 2
+
+
 def waits_and_fails_together(rank, folder):
     keys = dist.distributed_c10d._get_default_store().clone()
     with open_blind(rank, folder, "slow", on_commit=lambda _: keys.wait(["go"])) as checkpoints:
@@ -235,7 +248,12 @@ def refuses_to_differ(rank, folder):
 
 
 SCENES = {
-    "resuming": [saves_and_resumes, resumes_over_a_base, falls_back_past_damage],
+    "resuming": [
+        saves_and_resumes,
+        resumes_over_a_base,
+        falls_back_past_damage,
+        mirrors_and_watches,
+    ],
     "loading": [reads_unevenly, holds_all_on_rank_0, leaves_the_trainings_messages_alone],
     "failing": [waits_and_fails_together, is_told_that_a_rank_left, refuses_to_differ],
 }
@@ -249,7 +267,7 @@ def play(rank, folder, scenes):
 @pytest.mark.parametrize("subject", SCENES)
 def test_a_job_with_blind_ranks(tmp_path, subject):
     run(3, play, tmp_path, SCENES[subject])
-    assert not (tmp_path / "disk1").exists() and not (tmp_path / "disk2").exists()
+    assert not [*tmp_path.rglob("disk[12]"), *tmp_path.glob("mirror[12]")]
 
 
 def loses_a_rank(rank, store):
