@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+from torch.distributed.checkpoint._state_dict_stager import StateDictStager
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
@@ -36,7 +37,7 @@ from torch.distributed.checkpoint.planner import (
     SavePlanner,
     WriteItem,
 )
-from torch.distributed.checkpoint.staging import AsyncStager, DefaultStager, StagingOptions
+from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
@@ -176,7 +177,9 @@ class Writer(StorageWriter, AsyncStager):
         if job.turn and job.turn.wait() and job.turn.stager:
             stager = job.turn.stager
         else:
-            stager = DefaultStager(StagingOptions(False, False, False, False))
+            stager = (
+                StateDictStager()
+            )  # DefaultStager wraps it, and in PyTorch 2.11 works only once
         staged = stager.stage(state_dict)
         job.turn = self._turn = Turn(stager)
         return staged
