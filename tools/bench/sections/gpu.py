@@ -23,7 +23,7 @@ from ..states import State, size_of
 OURS, DEFERRED = "chunkpoint", "chunkpoint, deferred wait"
 DCP, TUNED = "dcp.async_save", "dcp.async_save, pinned staging"
 BARE, STEP = "pinned cudaMemcpyAsync", "training step"
-SAVING_S = 150  # every save is written out, so a slow disk leaves time for fewer rounds
+SAVING_S = 110  # every save is written out, so a slow disk leaves time for fewer rounds
 
 
 class Job:
@@ -126,26 +126,17 @@ class Saves:
         return host
 
 
-def race_saves(bench: Bench, job: Job, root: Path) -> Times:
-    saves = Saves(bench, job)
-    tuning = StagingOptions(
-        use_pinned_memory=job.is_cuda,
-        use_shared_memory=False,  # which only a save from another process needs
-        use_async_staging=True,
-        use_non_blocking_copy=job.is_cuda,
-    )
+def race_saves(bench: Bench, saves: Saves, root: Path) -> Times:
     with (
         chunkpoint.open(root / "ours", keep_last=1) as run,
         chunkpoint.open(root / "deferred", keep_last=1, deferred_wait=True) as deferring,
-        closing(DefaultStager(tuning)) as stager,
     ):
         trials: dict[str, Callable[[], float]] = {
             OURS: partial(saves.ours, run),
             DEFERRED: partial(saves.deferred, deferring),
             DCP: saves.dcp,
-            TUNED: partial(saves.dcp, stager),
             BARE: saves.bare,
-            STEP: partial(timed, job.step),
+            STEP: partial(timed, saves.job.step),
         }
         started = time.monotonic()
         bench.race(trials, 1)  # a first save allocates and pins, and is left out
@@ -154,17 +145,35 @@ def race_saves(bench: Bench, job: Job, root: Path) -> Times:
         return bench.race(trials, max(min(bench.rounds, fit), 1)) | saves.more
 
 
-def measure_saves(bench: Bench, job: Job, root: Path) -> Iterator[Result]:
-    times = race_saves(bench, job, root)
+def judge_saves(times: Times) -> Iterator[Result]:
     stream, lost = f"{OURS}, stream", f"{DEFERRED}, lost"
     yield ratio("capture, speed over a bare pinned copy", times, BARE, stream, at_least=0.9)
     yield ratio("stream held, over dcp.async_save", times, stream, DCP, at_most=0.5)
     yield ratio("host held, over dcp.async_save", times, OURS, DCP, at_most=0.5)
     yield ratio("deferred wait: training lost, over dcp.async_save", times, lost, DCP, at_most=0.1)
     yield ratio("deferred wait: host held, over dcp.async_save", times, DEFERRED, DCP, at_most=0.1)
-    yield ratio("DCP's pinned staging: training lost, likewise", times, f"{TUNED}, lost", DCP)
-    yield ratio("DCP's pinned staging: host held, likewise", times, TUNED, DCP)
     yield Result("the training step behind the copy", median(times[STEP]), "s")
+
+
+def measure_tuned(bench: Bench, saves: Saves, defaults: list[float]) -> Iterator[Result]:
+    tuning = StagingOptions(
+        use_pinned_memory=saves.job.is_cuda,
+        use_shared_memory=False,  # which only a save from another process needs
+        use_async_staging=True,
+        use_non_blocking_copy=saves.job.is_cuda,
+    )
+    stager: Any = DefaultStager(tuning)
+    # PyTorch 2.11 closes this after each save, which unpins its buffers and fails the next save.
+    stager._state_dict_stager.close = lambda: None
+    with closing(stager):
+        saves.dcp(stager)
+        saves.more.clear()
+        times = bench.race({TUNED: partial(saves.dcp, stager)}, len(defaults))
+    times |= {DCP: defaults, **saves.more}
+    yield ratio(
+        "DCP's pinned staging: training lost, over its default", times, f"{TUNED}, lost", DCP
+    )
+    yield ratio("DCP's pinned staging: host held, over its default", times, TUNED, DCP)
 
 
 def measure_load(bench: Bench, job: Job, root: Path) -> Result:
@@ -202,7 +211,10 @@ def measure(bench: Bench) -> Iterator[Result]:
     job = Job("cuda" if torch.cuda.is_available() else "cpu", bench.tiny)
     where = torch.cuda.get_device_name() if job.is_cuda else "the CPU"
     yield Result(f"state on {where}", size_of(job.tensors()) / 1e9, "GB")
+    saves = Saves(bench, job)
     with bench.folder() as root:
-        yield from measure_saves(bench, job, root)
+        times = race_saves(bench, saves, root)
+    yield from judge_saves(times)
     with bench.folder() as root:
         yield measure_load(bench, job, root)
+    yield from measure_tuned(bench, saves, times[DCP])
