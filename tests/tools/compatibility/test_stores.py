@@ -1,0 +1,87 @@
+"""A store that any release wrote opens whole, and can be written to."""
+
+import json
+import re
+import tarfile
+from pathlib import Path
+
+import chunkpoint
+import numpy as np
+import pytest
+import sample
+import torch
+from safetensors.numpy import load_file
+
+pytestmark = pytest.mark.unsanitized
+
+SAMPLES = sorted(Path(__file__).with_name("stores").glob("format-*.tar.gz"))
+
+
+@pytest.fixture(params=SAMPLES, ids=lambda path: path.name)
+def old(request, tmp_path):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path / "store"
+
+
+def loaded(store, name, ref="latest"):
+    with chunkpoint.open(store, name, read_only=True) as run:
+        return run.load(ref, as_numpy=True)
+
+
+def test_the_current_format_has_a_sample():
+    header = (sample.ROOT / "engine/model/envelope.h").read_text()
+    version = re.search(r"FORMAT_VERSION = (\d+)", header)[1]
+    assert f"format-{version}.tar.gz" in [path.name for path in SAMPLES]
+
+
+def test_every_value_comes_back(old, cli):
+    cli("verify", old)
+    for ref, step in [("first", 1), ("best", 2), ("latest", 4)]:
+        np.testing.assert_equal(loaded(old, "sweep/é", ref), sample.state_at(step))
+    np.testing.assert_equal(loaded(old, "uncompressed"), {"weight": sample.values((30, 100), 9)})
+    for name in ("sharded", "gathered"):
+        np.testing.assert_equal(loaded(old, name), {**sample.sharded_tensors(), "cursor": [10, 11]})
+
+    state = sample.trained_layer(torch)
+    with chunkpoint.open(old, "trained") as run:
+        run.resume(state, contract={"batch": 8})
+    for parameter in state["model"].parameters():
+        assert (parameter == 1.5).all()
+        assert (state["optim"].state[parameter]["momentum_buffer"] == 1).all()
+
+
+def test_files_come_back(old, cli, tmp_path):
+    cli("export", old, "base@0", tmp_path / "model")
+    np.testing.assert_equal(load_file(tmp_path / "model/model.safetensors"), sample.base_tensors())
+    assert (tmp_path / "model/config.json").read_bytes() == sample.CONFIG
+    cli("export", old, "sweep/é@3", tmp_path / "results", "--attachment", "config.json")
+    assert (tmp_path / "results/config.json").read_bytes() == sample.CONFIG
+
+
+@pytest.mark.parametrize("deleted", ["nothing", "catalog.db*", "snapshots/*"])
+def test_the_catalog_has_its_history(old, cli, deleted):
+    for path in old.glob(deleted):
+        path.unlink()
+    query = """SELECT step, state, value, metadata FROM checkpoints JOIN metrics USING (run, step)
+               WHERE run = 'sweep/é' ORDER BY step"""
+    rows = cli.json("sql", old, query)
+    assert [(row["step"], row["state"], row["value"]) for row in rows] == [
+        (1, "live", None),
+        (2, "live", 0.25),
+        (3, "removed", 0.5),
+        (4, "live", 0.75),
+    ]
+    assert json.loads(rows[-1]["metadata"]) == {"lr": 0.1}
+
+
+def test_a_job_goes_on_under_the_stored_policy(old, cli):
+    state = sample.state_at(0)
+    with chunkpoint.open(old, "sweep/é") as run:
+        assert run.resume(state).step == 4
+        assert run.save(5, state, {"loss": 0.125}).wait().reused_bytes >= state["frozen"].nbytes
+        assert [each.step for each in run.checkpoints()] == [1, 5]
+    assert "base" in cli.fails("rm", old, "base@0")
+    cli("gc", old)
+    cli("verify", old)
+    np.testing.assert_equal(loaded(old, "sweep/é"), sample.state_at(4))
