@@ -127,10 +127,13 @@ static int report_missing(const reading *job, const range *span)
     return CKPT_OK;
 }
 
+/* A row that has passed vouches for the next only if they agree in all that is checked. */
 static bool same_chunk(const chunk *a, const chunk *b)
 {
     return a->offset == b->offset && a->raw_size == b->raw_size &&
-           checksum_equal(a->check, b->check);
+           a->stored_size == b->stored_size && a->codec == b->codec &&
+           checksum_equal(a->check, b->check) &&
+           memcmp(&a->address, &b->address, sizeof a->address) == 0;
 }
 
 static int read_range(void *arg, unsigned worker, size_t index)

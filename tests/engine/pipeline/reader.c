@@ -1,0 +1,49 @@
+#include "engine/pipeline/reader.h"
+#include "tests/support/fixture.h"
+
+static int count_damage(void *arg, const fetch *wanted, location place)
+{
+    (void)wanted, (void)place;
+    ++*(unsigned *)arg;
+    return CKPT_OK;
+}
+
+/* How many of two rows for the start of one pack are found bad. */
+static unsigned read_both(storage *io, chunk first, chunk second)
+{
+    unsigned damaged = 0;
+    reading job = {.io = io,
+                   .progress = &(meter){0},
+                   .by_address = true,
+                   .damaged = count_damage,
+                   .arg = &damaged};
+    fetch both[] = {{.row = &first}, {.row = &second}};
+    expect_ok(reader_run(&job, &(fetch_list){both, 2, 2}));
+    return damaged;
+}
+
+Test(reader, a_good_row_vouches_for_no_other_that_differs_from_it)
+{
+    const char bytes[] = "the bytes of one chunk";
+    chunk good = {.check = checksum_of(bytes, sizeof bytes),
+                  .raw_size = sizeof bytes,
+                  .stored_size = sizeof bytes};
+    expect_ok(chunk_address_of(&good.address, bytes, sizeof bytes));
+    storage *io;
+    expect_ok(storage_open(&io, scratch_path("store"), 0));
+    expect_ok(storage_put(io, key_of_pack(good.pack.id).text, &(ckpt_bytes){bytes, sizeof bytes}, 1,
+                          0, NULL));
+    cr_assert_eq(read_both(io, good, good), 0);
+
+    chunk bad[] = {good, good, good, good, good};
+    bad[0].address.bytes[0]++;
+    bad[1].check.bytes[0]++;
+    bad[2].raw_size++;
+    bad[3].stored_size--;
+    bad[4].codec = CODEC_ZSTD;
+    for (size_t i = 0; i < COUNT_OF(bad); i++) {
+        cr_assert_eq(read_both(io, good, bad[i]), 1, "change %zu", i);
+        cr_assert_eq(read_both(io, bad[i], good), 1, "change %zu", i);
+    }
+    storage_close(io);
+}
