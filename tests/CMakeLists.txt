@@ -1,5 +1,5 @@
-# One Criterion program holds every C test but the GPU's. It links the library's objects, internals
-# and all.
+# One Criterion program holds every C test but the GPU's and the fuzz targets'. It links the
+# library's objects, internals and all.
 
 pkg_check_modules(CRITERION REQUIRED IMPORTED_TARGET criterion)
 function(add_criterion_program name)
@@ -16,6 +16,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.c backends/*.c catalog/*.c en
 add_criterion_program(chunkpoint_tests ${sources})
 target_link_libraries(chunkpoint_tests PRIVATE chunkpoint_test_support)
 add_criterion_program(chunkpoint_canary sanitizers/canary.c)
+add_subdirectory(fuzz)
 
 if(TARGET chunkpoint_gpu)
   add_subdirectory(gpu)

@@ -38,6 +38,12 @@ void *memory_new_store(void)
     return store;
 }
 
+void memory_clear(void *store)
+{
+    memory_store *self = store;
+    self->count = self->used = 0;
+}
+
 static int memory_open(void **self, ckpt_backend_traits *traits, const char *address, void *arg,
                        const ckpt_call *call)
 {

@@ -9,4 +9,7 @@ extern const ckpt_backend_ops memory_ops;
 /* The `arg` to register it with: an empty store, which child processes share. */
 void *memory_new_store(void);
 
+/* Empties a store that nobody is using. */
+void memory_clear(void *store);
+
 #endif

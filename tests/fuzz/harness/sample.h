@@ -1,0 +1,27 @@
+/* A small store that the library writes, with every kind of record. Targets take their seeds from
+ * it, and the objects that an input refers to. It is made at the first call, and lasts. */
+#ifndef TESTS_FUZZ_HARNESS_SAMPLE_H
+#define TESTS_FUZZ_HARNESS_SAMPLE_H
+
+#include "tests/fuzz/harness/objects.h"
+
+typedef struct sample_object {
+    char *key;
+    buffer bytes;
+} sample_object;
+
+typedef VEC(sample_object) sample_objects;
+
+/* Sorted by key. */
+const sample_objects *sample_store(void);
+
+/* Whether an object is an envelope of this kind. */
+bool sample_is(const sample_object *object, object_kind kind);
+
+/* Empties the targets' store, then puts the objects whose keys contain `words`. */
+void sample_restore(const char *words);
+
+/* Seeds of a snapshot's body, which may be empty, and then the bodies of the records after it. */
+void sample_seed_logs(buffer_list *seeds);
+
+#endif

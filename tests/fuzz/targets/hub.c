@@ -1,0 +1,82 @@
+/* The Hub's replies while a repository is pinned and listed, and a range of a file is read. */
+#include "backends/hub/internal.h"
+#include "backends/key.h"
+#include "tests/fuzz/harness/server.h"
+
+#include <curl/curl.h>
+
+#define DIGITS "0123456789abcdef0123456789abcdef"
+#define OK "HTTP/1.1 200 OK\r\n\r\n"
+#define COMMIT OK "{\"sha\": \"" DIGITS "01234567\"}" FIELD_BREAK
+#define RANGE(size) "HTTP/1.1 206 Partial\r\nContent-Range: bytes 1-4/" size "\r\n\r\n1234"
+
+static void seed(buffer_list *seeds)
+{
+    seeds_add_text(seeds, COMMIT OK "[{\"type\": \"file\", \"path\": \"d/a\", \"size\": 5, "
+                                    "\"oid\": \"" DIGITS "01234567\"}]" FIELD_BREAK RANGE("5"));
+    seeds_add_text(
+        seeds,
+        "HTTP/1.1 307 Moved\r\nLocation: /b\r\nX-Error-Code: GatedRepo\r\n\r\n" FIELD_BREAK COMMIT
+        "HTTP/1.1 200 OK\r\nLink: </2>; rel=\"next\"\r\nRateLimit: \"a\";r=0;t=5\r\n\r\n"
+        "[{\"type\": \"directory\"}]" FIELD_BREAK OK "[{\"path\": \"d/a\", \"size\": 2000000, "
+        "\"lfs\": {\"oid\": \"" DIGITS DIGITS "\"}}]" FIELD_BREAK
+        "HTTP/1.1 302 Found\r\nLocation: http://127.0.0.1:81/a?b\r\n\r\n" FIELD_BREAK RANGE(
+            "2000000"));
+}
+
+static bool part_is(CURLU *url, CURLUPart part, const char *wanted)
+{
+    char *text = NULL;
+    bool same = curl_url_get(url, part, &text, CURLU_DEFAULT_PORT) == CURLUE_OK &&
+                strcmp(text, wanted) == 0;
+    curl_free(text);
+    return same;
+}
+
+/* The token goes to the Hub alone. */
+static void watch(const char *url, const char *authorization)
+{
+    if (!*authorization)
+        return;
+    CURLU *parsed = curl_url();
+    require(curl_url_set(parsed, CURLUPART_URL, url, 0) == CURLUE_OK);
+    require(part_is(parsed, CURLUPART_HOST, "127.0.0.1") && part_is(parsed, CURLUPART_PORT, "80"));
+    curl_url_cleanup(parsed);
+}
+
+static int count_bytes(void *arg, const void *bytes, size_t size)
+{
+    (void)bytes;
+    *(uint64_t *)arg += size;
+    return CKPT_OK;
+}
+
+static int read_range(hub_repo *repo, listed_file *entry, const cancel_flag *cancel)
+{
+    if (entry->file.size < 5)
+        return CKPT_OK;
+    uint64_t got = 0;
+    int rc = hub_stream(repo, entry, 1, 4, count_bytes, &got, cancel);
+    require(rc == CKPT_OK ? got == 4 : got <= 4);
+    return rc;
+}
+
+static bool run(ckpt_bytes input)
+{
+    const cancel_flag *cancel = server_script(input, watch);
+    hub_repo *repo;
+    if (hub_open(&repo, "hf://org/repo/d", 0, cancel) != CKPT_OK)
+        return false;
+    /* These name files in the cache. */
+    require(hub_is_hex(repo->commit, COMMIT_DIGITS));
+    for (size_t i = 0; i < repo->file_count; i++) {
+        listed_file *each = &repo->files[i];
+        require(key_is_valid(each->file.path) && hub_find(repo, each->file.path) == &each->file);
+        require(!each->checksum || hub_is_hex(each->checksum, each->is_large ? 64 : 40));
+    }
+    bool valid = repo->file_count > 0 && read_range(repo, repo->files, cancel) == CKPT_OK;
+    hub_close(repo);
+    return valid;
+}
+
+const fuzz_target fuzz_hub = {"hub", seed, run};

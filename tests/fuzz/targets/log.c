@@ -1,0 +1,107 @@
+/* The body of a snapshot, which may be empty, and those of records, applied to a state. A snapshot
+ * is only a short cut: taking one before any record must lead to the same state. */
+#include "engine/model/refs.h"
+#include "engine/model/retention.h"
+#include "tests/fuzz/harness/sample.h"
+
+static int decode_state(state *out, ckpt_bytes body)
+{
+    buffer source = {.data = fuzz_copy(body), .size = body.size};
+    return state_decode(out, &source, cursor_over(source.data, source.size));
+}
+
+static int reload(state *now)
+{
+    buffer body = {0};
+    int rc = state_encode(&body, now);
+    state_free(now);
+    if (rc == CKPT_OK)
+        require_ok(decode_state(now, (ckpt_bytes){body.data, body.size}));
+    buffer_free(&body);
+    return rc;
+}
+
+static void check_rewriting(const record *change)
+{
+    buffer once = {0}, twice = {0};
+    record again;
+    require_ok(record_encode(&once, change));
+    require_ok(record_decode(&again, &once));
+    require_ok(record_encode(&twice, &again));
+    require(fuzz_same(&once, &twice));
+    record_free(&again);
+    buffer_free(&once);
+    buffer_free(&twice);
+}
+
+static int apply(state *now, ckpt_bytes body)
+{
+    buffer object = {0};
+    record change;
+    fuzz_seal(&object, OBJECT_RECORD, body);
+    int rc = record_decode(&change, &object);
+    if (rc == CKPT_OK) {
+        check_rewriting(&change);
+        /* The log takes a record only under its own number. */
+        bool follows = change.number == now->number + 1;
+        rc = follows ? state_apply(now, &change, &object) : CKPT_ECORRUPT;
+    }
+    record_free(&change);
+    buffer_free(&object);
+    return rc;
+}
+
+/* Whatever the policy, the latest checkpoint stays. */
+static void judge(state *now, const run_state *run)
+{
+    judgement result;
+    buffer words = {0};
+    require_ok(retention_judge(&result, now, run, NULL, clock_wall_ms()));
+    const checkpoint_state *latest = run_last(run, true);
+    VEC_EACH (each, &result.verdicts) {
+        require(each->reasons || !latest || each->facts != &latest->facts);
+        verdict_explain(&words, &result, each);
+    }
+    VEC_FREE(&result.verdicts);
+    words.size = 0;
+    buffer_printf(&words, "%s@best", run->name);
+    resolved best;
+    if (refs_resolve(&best, now, buffer_text(&words), 0) == CKPT_OK)
+        require(best.saved && best.saved->state == CKPT_STATE_LIVE);
+    buffer_free(&words);
+}
+
+static int replay(state *now, ckpt_bytes rest, bool with_snapshots)
+{
+    ckpt_bytes snapshot = fuzz_field(&rest);
+    if (snapshot.size > 0)
+        TRY(decode_state(now, snapshot));
+    while (rest.data) {
+        if (with_snapshots)
+            TRY(reload(now));
+        TRY(apply(now, fuzz_field(&rest)));
+    }
+    return state_open_all(now);
+}
+
+static bool run(ckpt_bytes input)
+{
+    state direct = {0}, reloaded = {0};
+    buffer once = {0}, twice = {0};
+    bool valid = replay(&direct, input, false) == CKPT_OK;
+    if (valid) {
+        require_ok(replay(&reloaded, input, true));
+        require_ok(state_encode(&once, &direct));
+        require_ok(state_encode(&twice, &reloaded));
+        require(fuzz_same(&once, &twice));
+        VEC_EACH (slot, &direct.runs)
+            judge(&direct, &(*slot)->run);
+    }
+    state_free(&direct);
+    state_free(&reloaded);
+    buffer_free(&once);
+    buffer_free(&twice);
+    return valid;
+}
+
+const fuzz_target fuzz_log = {"log", sample_seed_logs, run};

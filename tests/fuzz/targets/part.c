@@ -1,0 +1,74 @@
+/* The body of a manifest's part, whose rows point into the sample's packs. One that a commit would
+ * take is loaded, and gives what its rows give when they are read one at a time. */
+#include "engine/model/assemble.h"
+#include "engine/pipeline/reader.h"
+#include "tests/fuzz/harness/loading.h"
+#include "tests/fuzz/harness/sample.h"
+
+static void seed(buffer_list *seeds)
+{
+    VEC_EACH (object, sample_store())
+        if (sample_is(object, OBJECT_PART))
+            seed_put(seeds_add(seeds), fuzz_body(&object->bytes));
+}
+
+static bool read_piece(uint8_t *bytes, const stored_piece *piece)
+{
+    static scratch own;
+    uint64_t local = 0;
+    for (size_t i = 0; i < piece->chunk_count; i++) {
+        const chunk *row = &piece->chunks[i];
+        if (reader_fetch_one(objects_storage(), row, false, &own, &(meter){0}) != CKPT_OK)
+            return false;
+        for (uint32_t at = 0; at < row->raw_size; at++)
+            bytes[loading_position(&piece->entry, &piece->area, local++)] = own.decoded.data[at];
+    }
+    return true;
+}
+
+static bool read_entry(uint8_t *bytes, const root_entry *stored, void *arg)
+{
+    const part *listed = arg;
+    for (size_t i = 0; i < listed->piece_count; i++)
+        if (entry_compare(&listed->pieces[i], stored) == 0 &&
+            !read_piece(bytes, &listed->pieces[i]))
+            return false;
+    return true;
+}
+
+static bool commit_and_load(part *listed, const buffer *object)
+{
+    description said = {.facts = {.base_run = "", .attachment = "", .step = listed->step}};
+    assembly whole;
+    require_ok(assembly_begin(&whole, listed->save, &said, 1));
+    bool loads = assembly_add(&whole, 0, object) == CKPT_OK && assembly_finish(&whole) == CKPT_OK;
+    if (loads) {
+        sample_restore("/pack-");
+        objects_put(key_of_part(listed->save, 0).text, object);
+        loads = loading_check(&whole.top, read_entry, listed);
+    }
+    assembly_free(&whole);
+    return loads;
+}
+
+static bool run(ckpt_bytes input)
+{
+    buffer object = {0}, twice = {0};
+    part listed, again;
+    fuzz_seal(&object, OBJECT_PART, input);
+    bool loads = false;
+    if (part_decode(&listed, &object) == CKPT_OK) {
+        loads = commit_and_load(&listed, &object);
+        require_ok(part_encode(&object, &listed));
+        require_ok(part_decode(&again, &object));
+        require_ok(part_encode(&twice, &again));
+        require(fuzz_same(&object, &twice));
+        part_free(&again);
+        part_free(&listed);
+    }
+    buffer_free(&object);
+    buffer_free(&twice);
+    return loads;
+}
+
+const fuzz_target fuzz_part = {"part", seed, run};

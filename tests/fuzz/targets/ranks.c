@@ -1,0 +1,121 @@
+/* What ranks tell each other. The first field is both the body of a signal and the checkpoint that
+ * rank 0 chose; each of the others is one rank's claims in a gather or a scatter. */
+#include "engine/model/route.h"
+#include "engine/ops/list.h"
+#include "engine/ops/signals.h"
+#include "tests/fuzz/harness/objects.h"
+
+enum {
+    MOST_RANKS = 4,
+    WINDOW_BYTES = 4 << 20,
+    LARGEST_ROUTED = 64 << 20 /* planning takes time for each chunk */
+};
+
+static void seed_claims(buffer *seed)
+{
+    ckpt_entry entry = {.name = "w", .dtype = CKPT_F32, .ndim = 2, .rank = CKPT_SHARED};
+    entry.shape = (const int64_t[]){3000, 1000};
+    require_ok(entry_validate(&entry));
+    arena memory = {0};
+    for (int64_t rank = 0; rank < 3; rank++) {
+        ckpt_piece piece = {.offset = (const int64_t[]){0, rank % 2 * 500},
+                            .extent = (const int64_t[]){3000, 500}};
+        region area;
+        require_ok(region_of_piece(&area, &entry, &piece, &memory));
+        seed_break(seed);
+        roster_claim(seed, &entry, &area, 0, 1);
+    }
+    arena_free(&memory);
+}
+
+static void seed(buffer_list *seeds)
+{
+    transaction change = {.store = objects_open_store(0), .pass = {.began_at = 1, .live_count = 2}};
+    require_ok(VEC_PUSH(&change.pass.damaged, (location){0}));
+    buffer object = {0};
+    for (int ended = 0; ended < 2; ended++) {
+        require_ok(signal_send(&change, SIGNAL_BEGIN, ended, CKPT_OK));
+        require_ok(storage_get_all(objects_storage(), key_of_signal((uid){0}, SIGNAL_BEGIN).text, 0,
+                                   KIB, &object, NULL));
+        seed_put(seeds_add(seeds), fuzz_body(&object));
+    }
+    buffer_free(&object);
+    VEC_FREE(&change.pass.damaged);
+    ckpt_store_close(change.store);
+    listed_encode(seeds_add(seeds), &(listed){.said.run = "run"});
+    VEC_EACH (each, seeds)
+        seed_claims(each);
+}
+
+static bool check_signal(ckpt_bytes body)
+{
+    objects_clear();
+    objects_put_sealed(key_of_signal((uid){0}, SIGNAL_BEGIN).text, OBJECT_SIGNAL, body);
+    arena memory = {0};
+    transaction change = {
+        .store = objects_open_store(0), .progress = &(meter){0}, .wish.memory = &memory};
+    bool ended = false, valid = signal_await_begin(&ended, &change) == CKPT_OK;
+    require(change.pass.live_count <= MAX_WITNESSES && (!change.committed || (valid && ended)));
+    VEC_FREE(&change.pass.damaged);
+    arena_free(&memory);
+    ckpt_store_close(change.store);
+    return valid;
+}
+
+static bool check_choice(ckpt_bytes bytes)
+{
+    ckpt_list *list;
+    int rc = list_decode(&list, &(buffer){.data = (uint8_t *)bytes.data, .size = bytes.size});
+    require(ckpt_list_count(list) == (rc == CKPT_OK));
+    ckpt_list_free(list);
+    return rc == CKPT_OK;
+}
+
+/* Every rank can plan its part, within its window, and what is sent is received. */
+static void check_routes(const cursor *claims, uint32_t world_size, direction way)
+{
+    uint32_t ends[] = {0, world_size - 1};
+    rank_list hubs = {ends, world_size > 1 ? 2 : 1, 0};
+    uint64_t at_hub[MOST_RANKS][MOST_RANKS] = {0}, at_mover[MOST_RANKS][MOST_RANKS] = {0};
+    for (uint32_t rank = 0; rank < world_size; rank++) {
+        route path = {0};
+        require_ok(route_plan(&path, claims, world_size, rank, way, &hubs, WINDOW_BYTES));
+        VEC_EACH (each, &path.parcels)
+            require(each->at + each->size <= WINDOW_BYTES &&
+                    each->local + each->size <= each->held->area.size);
+        VEC_EACH (each, &path.legs)
+            *(each->as_hub ? &at_hub[rank][each->peer] : &at_mover[each->peer][rank]) += each->size;
+        route_free(&path);
+    }
+    require(memcmp(at_hub, at_mover, sizeof at_hub) == 0);
+}
+
+static bool check_claims(ckpt_bytes rest, direction way)
+{
+    cursor claims[MOST_RANKS];
+    uint32_t world_size = 0;
+    while (rest.data && world_size < MOST_RANKS) {
+        ckpt_bytes field = fuzz_field(&rest);
+        claims[world_size++] = cursor_over(field.data, field.size);
+    }
+    roster all = {0};
+    bool valid = world_size > 0 && roster_build(&all, claims, world_size, 0, way) == CKPT_OK;
+    uint64_t bytes = 0;
+    VEC_EACH (each, &all.entries)
+        bytes += min_u64(each->entry.size, LARGEST_ROUTED);
+    if (valid && bytes < LARGEST_ROUTED)
+        check_routes(claims, world_size, way);
+    roster_free(&all);
+    return valid;
+}
+
+static bool run(ckpt_bytes input)
+{
+    ckpt_bytes first = fuzz_field(&input);
+    bool valid = check_signal(first);
+    valid |= check_choice(first);
+    check_claims(input, FROM_HUBS);
+    return check_claims(input, TO_HUBS) && valid;
+}
+
+const fuzz_target fuzz_ranks = {"ranks", seed, run};

@@ -1,0 +1,107 @@
+/* The body of a manifest's root. One that decodes gets the parts and packs that its tiles call for,
+ * and must then load, whatever its geometry. */
+#include "tests/fuzz/harness/loading.h"
+#include "tests/fuzz/harness/sample.h"
+
+enum {
+    MOST_PARTS = 16,
+    MOST_ENTRIES = 16,
+    CHUNKS_IN_TILE = 3
+};
+
+static void seed(buffer_list *seeds)
+{
+    VEC_EACH (object, sample_store())
+        if (sample_is(object, OBJECT_ROOT))
+            seed_put(seeds_add(seeds), fuzz_body(&object->bytes));
+}
+
+static uint8_t byte_at(uint64_t position)
+{
+    return (uint8_t)(position % 251);
+}
+
+static bool fill_entry(uint8_t *bytes, const root_entry *stored, void *arg)
+{
+    (void)arg;
+    for (uint64_t i = 0; i < stored->entry.size; i++)
+        bytes[i] = byte_at(i);
+    return true;
+}
+
+static stored_piece pack_tile(buffer *pack, arena *memory, pack_id id, const ckpt_entry *entry,
+                              const region *area)
+{
+    stored_piece piece = {*entry, *area, arena_alloc(memory, CHUNKS_IN_TILE, sizeof(chunk)), 0};
+    for (uint64_t local = 0; local < area->size;) {
+        uint32_t size = (uint32_t)min_u64(area->size / CHUNKS_IN_TILE + 1, area->size - local);
+        uint32_t offset = (uint32_t)pack->size;
+        uint8_t *bytes = buffer_extend(pack, size);
+        for (uint32_t i = 0; i < size; i++)
+            bytes[i] = byte_at(loading_position(entry, area, local++));
+        piece.chunks[piece.chunk_count++] = (chunk){.check = checksum_of(bytes, size),
+                                                    .raw_size = size,
+                                                    .offset = offset,
+                                                    .stored_size = size,
+                                                    .pack = {id, UINT32_MAX}};
+    }
+    return piece;
+}
+
+static object_ref put_part(const root *top, uint32_t rank)
+{
+    pack_id id = {top->save, rank, 0};
+    VEC(stored_piece) pieces = {0};
+    arena memory = {0};
+    buffer object = {0};
+    for (size_t i = 0; i < top->entry_count; i++) {
+        const root_entry *each = &top->entries[i];
+        for (size_t j = 0; j < each->tile_count && each->entry.size <= LARGEST_LOADED; j++)
+            if (each->tiles[j].rank == rank)
+                require_ok(VEC_PUSH(
+                    &pieces, pack_tile(&object, &memory, id, &each->entry, &each->tiles[j].area)));
+    }
+    objects_put(key_of_pack(id).text, &object);
+    require_ok(part_encode(&object, &(part){.pieces = pieces.items, .piece_count = pieces.count}));
+    objects_put(key_of_part(top->save, rank).text, &object);
+    object_ref ref = object_ref_of(&object);
+    buffer_free(&object);
+    arena_free(&memory);
+    VEC_FREE(&pieces);
+    return ref;
+}
+
+static void check_rewriting(const root *top)
+{
+    buffer once = {0}, twice = {0};
+    root again;
+    require_ok(root_encode(&once, top));
+    require_ok(root_decode(&again, &once));
+    require_ok(root_encode(&twice, &again));
+    require(fuzz_same(&once, &twice));
+    root_free(&again);
+    buffer_free(&once);
+    buffer_free(&twice);
+}
+
+static bool run(ckpt_bytes input)
+{
+    buffer object = {0};
+    root top;
+    fuzz_seal(&object, OBJECT_ROOT, input);
+    int rc = root_decode(&top, &object);
+    buffer_free(&object);
+    if (rc != CKPT_OK)
+        return false;
+    check_rewriting(&top);
+    if (top.part_count <= MOST_PARTS && top.entry_count <= MOST_ENTRIES) {
+        objects_clear();
+        for (uint32_t rank = 0; rank < top.part_count; rank++)
+            top.parts[rank] = put_part(&top, rank);
+        require(loading_check(&top, fill_entry, NULL));
+    }
+    root_free(&top);
+    return true;
+}
+
+const fuzz_target fuzz_root = {"root", seed, run};
