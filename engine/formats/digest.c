@@ -1,8 +1,8 @@
-/* Hashing the weights in a folder. The Python package computes the same when it saves. */
+/* Hashing the weights in a folder. */
 #include "engine/formats/digest.h"
 
 #include "base/text.h"
-#include "engine/formats/files.h"
+#include "engine/formats/pickles.h"
 
 #include <openssl/evp.h>
 #include <string.h>
@@ -19,16 +19,16 @@ typedef struct hasher {
     const cancel_flag *cancel;
 } hasher;
 
-static bool is_counted(const char *path)
+static bool is_hidden(const char *path)
 {
-    static const char *const endings[] = {".safetensors", ".bin",    ".pt",  ".pth",
-                                          ".ckpt",        ".distcp", ".npz", ".gguf"};
-    if (*path == '.' || strstr(path, "/."))
-        return false;
-    for (size_t i = 0; i < COUNT_OF(endings); i++)
-        if (strcmp(path_ending(path), endings[i]) == 0)
-            return true;
-    return false;
+    return *path == '.' || strstr(path, "/.");
+}
+
+static bool is_weights(const char *path)
+{
+    return !is_hidden(path) &&
+           (path_is_safetensors(path) || pickle_has_ending(path) || pickle_is_dcp_data(path) ||
+            path_has_ending(path, ".npz") || path_has_ending(path, ".gguf"));
 }
 
 static int checked(int succeeded)
@@ -61,9 +61,14 @@ static int hash_all(char *text, hasher *self, const char *path)
     TRY(source_open(&self->source, path,
                     &(source_options){.skip_git = true, .cancel = self->cancel}));
     const source_listing *listing = source_list(self->source);
+    bool has_weights = false;
     VEC_EACH (file, &listing->files)
-        if (!listing->is_folder || is_counted(file->path))
+        has_weights |= is_weights(file->path);
+    VEC_EACH (file, &listing->files)
+        if (!listing->is_folder || (has_weights ? is_weights(file->path) : !is_hidden(file->path)))
             TRY(add_file(self, file));
+    if (self->sums.count == 0)
+        return fail(CKPT_EINVAL, "%s has no files", path);
     VEC_SORT(&self->sums, compare_sums);
     sum all;
     TRY(checked(EVP_Digest(self->sums.items, self->sums.count * sizeof(sum), all.bytes, NULL,

@@ -8,7 +8,8 @@ enum {
     DIGEST_TEXT_SIZE = 65
 };
 
-/* The SHA-256, in hex, of the sorted SHA-256s of the weight files at `path` that are not hidden. */
+/* The SHA-256, in hex, of the sorted SHA-256s of the weight files at `path`, or failing those of
+ * all its files. Hidden ones do not count. */
 int digest_weights(char text[DIGEST_TEXT_SIZE], const char *path, const cancel_flag *cancel);
 
 #endif

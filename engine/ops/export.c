@@ -1,10 +1,12 @@
 /* Export: a load whose pieces are streamed into the files of a destination. */
 #include "base/table.h"
 #include "engine/formats/cast.h"
+#include "engine/formats/pickles.h"
 #include "engine/ops/export_plan.h"
 #include "engine/ops/store.h"
 
 #include <string.h>
+#include <sys/stat.h>
 
 typedef struct export_job {
     ckpt_export_options options;
@@ -256,6 +258,23 @@ static int keep_arguments(export_job *job, const char *destination,
     return options->strip ? CKPT_OK : CKPT_ENOMEM;
 }
 
+/* A checkpoint of files alone, such as a .pt file that was imported raw, comes back as it is. */
+static bool asks_for_torch_file(const ckpt_checkpoint *checkpoint, const char *destination)
+{
+    struct stat status;
+    if (!pickle_has_ending(destination) ||
+        (stat(destination, &status) == 0 && S_ISDIR(status.st_mode)))
+        return false;
+    bool has_files = false;
+    for (size_t i = 0; i < ckpt_checkpoint_count(checkpoint); i++) {
+        ckpt_kind kind = ckpt_checkpoint_entry(checkpoint, i)->kind;
+        if (kind == CKPT_TENSOR)
+            return true;
+        has_files |= kind == CKPT_FILE;
+    }
+    return !has_files;
+}
+
 int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint, const char *destination,
                            const ckpt_export_options *options)
 {
@@ -268,6 +287,10 @@ int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint, const char
     if (!job)
         return CKPT_ENOMEM;
     int rc = keep_arguments(job, destination, options);
+    if (rc == CKPT_OK && job->options.format == CKPT_FORMAT_AUTO &&
+        asks_for_torch_file(checkpoint, destination))
+        rc = fail(CKPT_EPICKLED, "%s names a torch.save file, which only the Python package writes",
+                  destination);
     if (rc != CKPT_OK) {
         free_job(job);
         return rc;

@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from chunkpoint import _torch_state
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -195,3 +195,21 @@ def test_the_destination_changes_only_when_the_export_is_whole(format, run, stor
     with pytest.raises(chunkpoint.CorruptError, match='"w"'):
         run.export(1, place / "out", format=format, overwrite=True)
     assert files() == before and [path.name for path in place.iterdir()] == ["out"]
+
+
+def test_the_ending_asks_for_a_pt_file_even_of_plain_values(run, tmp_path):
+    run.save(1, {"epoch": 3})
+    run.export(1, tmp_path / "best.pth.tar")
+    assert torch.load(tmp_path / "best.pth.tar") == {"epoch": 3}
+
+
+def test_a_base_is_known_by_its_weights_whatever_their_case(run, tmp_path):
+    model, base = torch.nn.Linear(2, 2), tmp_path / "base"
+    base.mkdir()
+    save_file(model.state_dict(), base / "MODEL.SAFETENSORS")
+    model.weight.requires_grad_(False)
+    run.save(1, chunkpoint.Trainable(model), base=base)
+    (base / "README.md").write_text("new")
+    for name, read in (("a.pt", torch.load), ("a.safetensors", load_file)):
+        run.export(1, tmp_path / name, with_base=True)
+        assert_same(read(tmp_path / name), model.state_dict())

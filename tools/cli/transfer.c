@@ -9,8 +9,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
-#include <sys/stat.h>
 
 typedef struct written_file {
     const char *path;
@@ -48,11 +46,9 @@ static void print_export(const invocation *call, const written_file *files, size
     emit_close(&json, '}');
 }
 
-static int export_by_engine(invocation *call, const ckpt_export_options *options)
+static int follow_export(invocation *call)
 {
     ckpt_progress progress;
-    catch_interrupts();
-    NEED(check(ckpt_checkpoint_export(&call->op, call->checkpoint, call->operands[2], options)));
     NEED(await_operation(&progress, call->op, "Exporting"));
 
     const ckpt_table *report = ckpt_op_report(call->op);
@@ -98,22 +94,6 @@ static int export_by_python(invocation *call, const ckpt_export_options *options
     return DONE;
 }
 
-/* A file that was imported as it is, and so has no tensors, comes back as it is. */
-static bool asks_for_torch_file(const invocation *call)
-{
-    static const char *const endings[] = {".pt", ".pth", ".bin", ".ckpt"};
-    const char *destination = call->operands[2], *ending = strrchr(destination, '.');
-    struct stat status;
-    if (!ending || (stat(destination, &status) == 0 && S_ISDIR(status.st_mode)) ||
-        ckpt_checkpoint_count(call->checkpoint) == 0 ||
-        ckpt_checkpoint_entry(call->checkpoint, 0)->kind != CKPT_TENSOR)
-        return false;
-    for (size_t i = 0; i < sizeof endings / sizeof *endings; i++)
-        if (strcasecmp(ending, endings[i]) == 0)
-            return true;
-    return false;
-}
-
 /* The formats that the engine does not write leave `format` as it is. */
 static int parse_format(ckpt_export_format *format, const char *name)
 {
@@ -134,10 +114,14 @@ static int export_with(invocation *call, const ckpt_export_options *options, con
     NEED(open_store(&call->store, call, call->operands[0], 0));
     NEED(pin_checkpoint(call, call->operands[1], attachment ? CKPT_LIST_REMOVED : 0));
     NEED(open_pinned(call, attachment));
-    if (!format && asks_for_torch_file(call))
-        format = "pt";
-    return format && options->format == CKPT_FORMAT_AUTO ? export_by_python(call, options, format)
-                                                         : export_by_engine(call, options);
+    if (format && options->format == CKPT_FORMAT_AUTO)
+        return export_by_python(call, options, format);
+    catch_interrupts();
+    int rc = ckpt_checkpoint_export(&call->op, call->checkpoint, call->operands[2], options);
+    if (rc == CKPT_EPICKLED)
+        return export_by_python(call, options, "pt");
+    NEED(check(rc));
+    return follow_export(call);
 }
 
 static int run_export(invocation *call)

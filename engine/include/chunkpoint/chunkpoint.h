@@ -708,7 +708,8 @@ typedef struct ckpt_export_options {
 
 /* Writes one file if `destination` ends in ".safetensors", else a folder with the checkpoint's
  * files too. It is a path or an s3:// address. Nothing appears under its final name until it is
- * whole. Report: path, bytes. */
+ * whole. With CKPT_FORMAT_AUTO, a name such as "X.pt" asks for a torch.save file, which only the
+ * Python package writes: the call gives CKPT_EPICKLED. Report: path, bytes. */
 CKPT_API int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint,
                                     const char *destination, const ckpt_export_options *options);
 
@@ -763,6 +764,10 @@ CKPT_API int ckpt_weights_pickles(ckpt_table **table, ckpt_weights *weights);
 /* Brings the file of that row to a local path, which lasts until the handle is closed: a Hub file
  * to the cache, and an object to TMPDIR. */
 CKPT_API int ckpt_weights_fetch(ckpt_op **op, ckpt_weights *weights, size_t row);
+
+/* Identifies the weights in a file or folder by their bytes alone, so that neither a move nor a new
+ * README changes it. A checkpoint knows a base at a path by this. Report: sha256. */
+CKPT_API int ckpt_weights_digest(ckpt_op **op, const char *path);
 
 /* ---- Changing checkpoints ---- */
 

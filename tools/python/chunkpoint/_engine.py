@@ -98,12 +98,13 @@ def is_pending(op: ctypes.c_void_p) -> bool:
     return bool(lib.ckpt_op_wait(op, POLL_MS) == c.EPENDING)
 
 
-def finish(op: ctypes.c_void_p) -> None:
-    """Waits for an operation and closes it. Ctrl-C cancels it."""
+def finish(op: ctypes.c_void_p, report: bool = False) -> list[dict[str, Any]]:
+    """Waits for an operation, closes it, and if asked returns its report. Ctrl-C cancels it."""
     try:
         while is_pending(op):
             pass
         check(lib.ckpt_op_wait(op, 0))
+        return read_table(lib.ckpt_op_report(op)) if report else []
     finally:
         lib.ckpt_op_cancel(op)
         lib.ckpt_op_close(op)

@@ -12,14 +12,13 @@ from . import _library as c
 from . import _options, _torch_export
 from ._engine import Stored, finish, opened, take_list
 from ._errors import InvalidError, NotFoundError
-from ._library import create, lib, text
+from ._library import check, create, lib, text
 from ._session import Session
 from ._tensors import CODES
 from ._tree import Only, Selection
 
 Format = Literal["safetensors", "transformers", "peft", "pt", "dcp"]
 _ENGINE_FORMATS = {None: 0, "safetensors": 1, "transformers": 2, "peft": 3}
-_TORCH_ENDINGS = (".pt", ".pth", ".bin", ".ckpt")
 _SHORT_DTYPES = {"bf16": "bfloat16"} | {
     f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)
 }
@@ -32,12 +31,6 @@ def float_code(dtype: Any) -> int:
     if dtype is not None and name not in _SHORT_DTYPES.values():
         raise InvalidError(f"dtype must be float16, bfloat16, float32 or float64, not {dtype!r}")
     return CODES.get(name, 0)
-
-
-def _is_torch_file(stored: Stored, destination: str) -> bool:
-    """A file that was imported as it is comes back as it is."""
-    named = destination.lower().endswith(_TORCH_ENDINGS) and not os.path.isdir(destination)
-    return named and any(entry.kind == c.TENSOR for entry in stored.entries.values())
 
 
 @contextmanager
@@ -84,15 +77,17 @@ def export(
         max_shard_bytes=_options.size(max_shard_size, "max_shard_size"),
     )
     with _opened_alone(session, ref) as (stored, store):
-        if format is None and _is_torch_file(stored, destination):
-            format = "pt"
         if format in _ENGINE_FORMATS:
             options.format = _ENGINE_FORMATS[format]
-            address = text(destination, "the destination")
-            finish(
-                create(lib.ckpt_checkpoint_export, stored.handle, address, ctypes.byref(options))
+            op, address = ctypes.c_void_p(), text(destination, "the destination")
+            status = lib.ckpt_checkpoint_export(
+                ctypes.byref(op), stored.handle, address, ctypes.byref(options)
             )
-            return
+            if status != c.EPICKLED:
+                check(status)
+                finish(op)
+                return
+            format = "pt"
         if options.max_shard_bytes:
             raise InvalidError(f"the format {format} has no shards: leave out the shard size")
         job = _torch_export.Job(

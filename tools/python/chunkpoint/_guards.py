@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple, Union
 
 import numpy as np
 
-from . import _files, _geometry, _values
+from . import _geometry, _values
 from . import _library as c
-from ._engine import Checkpoint, Stored, take_list, take_table
+from ._engine import Checkpoint, Stored, finish, take_list, take_table
 from ._errors import InvalidError, MismatchError, NotFoundError, some
 from ._library import create, lib
 from ._pieces import Batch, layout_of
@@ -21,7 +19,6 @@ from ._tree import RESERVED, join
 
 CONTRACT = RESERVED + "contract"
 FILE_BASE = RESERVED + "base"
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".npz", ".gguf")
 _ABSENT = object()
 
 Allow = Union[bool, str, Iterable[str], None]
@@ -86,24 +83,9 @@ class Base(NamedTuple):
         return self.address or f"{self.path} (SHA-256 {(self.sha256 or '')[:12]})"
 
 
-def _digest(root: Path) -> str:
-    """Of the weights' bytes alone, so that neither a move nor a new README changes it."""
-    files = {
-        name: path
-        for name, path in _files.listing(root).items()
-        if path == root or not any(part.startswith(".") for part in Path(name).parts)
-    }
-    weights = [path for path in files.values() if path.suffix in _WEIGHT_SUFFIXES]
-    digests = []
-    for path in weights or files.values():
-        digest = hashlib.sha256()
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
-        digests.append(digest.digest())
-    if not digests:
-        raise InvalidError(f"the base {root} has no files")
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+def digest(path: str) -> str:
+    op = create(lib.ckpt_weights_digest, c.text(path, "the base"))
+    return str(finish(op, report=True)[0]["sha256"])
 
 
 def identify(run: Any, base: BaseLike) -> Base:
@@ -119,7 +101,8 @@ def identify(run: Any, base: BaseLike) -> Base:
             if not os.path.exists(base):
                 problem = f'the base "{base}" is neither a path nor stored: {cause}'
                 raise NotFoundError(problem) from None
-    return Base(path=os.path.abspath(base), sha256=_digest(Path(base)))
+    path = os.path.abspath(base)
+    return Base(path=path, sha256=digest(path))
 
 
 def base_of(stored: Stored) -> Base | None:

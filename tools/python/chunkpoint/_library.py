@@ -361,6 +361,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_weights_entry": (POINTER(Entry), _P, c_size_t),
     "ckpt_weights_prefetch": (c_int, _P, _P, _P, c_size_t),
     "ckpt_weights_pickles": (c_int, _P, _P),
+    "ckpt_weights_digest": (c_int, _P, _TEXT),
     "ckpt_weights_fetch": (c_int, _P, _P, c_size_t),
     "ckpt_weights_load": (c_int, _P, _P, _P, c_size_t),
 }

@@ -65,7 +65,7 @@ class Sources:
         if saved and saved.path and not given:
             try:
                 given = self.identify(Path(saved.path))
-            except InvalidError as cause:
+            except (InvalidError, NotFoundError) as cause:
                 hint = "say where it is now with base="
                 raise MismatchError(
                     f"the base of {stored.label} is gone ({cause}): {hint}"

@@ -157,7 +157,7 @@ def _bases(stack: ExitStack, stored: Stored, store: Any) -> Iterator[Stored]:
     """Nearest first."""
     while base := _guards.base_of(stored):
         if base.path:
-            if _guards.identify(None, Path(base.path)).sha256 != base.sha256:
+            if _guards.digest(base.path) != base.sha256:
                 raise MismatchError(f"the base {base.path} has changed since {stored.label}")
             yield stack.enter_context(opened_weights(base.path))
             return
