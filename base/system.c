@@ -44,7 +44,7 @@ int cancel_check(const cancel_flag *cancel)
 int backoff_sleep(int64_t *delay_ms, int64_t longest_ms, const cancel_flag *cancel)
 {
     enum {
-        SLICE_US = 20000 /* how soon a cancel is noticed */
+        SLICE_US = 100000 /* how soon a cancel is noticed */
     };
     uint8_t jitter = 0;
     TRY(random_fill(&jitter, sizeof jitter));

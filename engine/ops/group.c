@@ -211,12 +211,13 @@ static int count_holders(group *ranks, const plan *work, const map *own, uint64_
         claim claims[KEYS] = {0};
         for (size_t i = 0; i < KEYS && at + i < work->sources.count; i++)
             claims[i] = (claim){work->sources.items[at + i].key, work->sources.items[at + i].tie};
-        TRY(exchange(ranks, claims, sizeof claims));
+        size_t count = min_u64(most - at, KEYS);
+        TRY(exchange(ranks, claims, count * sizeof *claims));
         const claim *all = ranks->received;
-        for (size_t i = 0; i < (size_t)ranks->comm.world_size * KEYS; i++) {
+        for (size_t i = 0; i < (size_t)ranks->comm.world_size * count; i++) {
             share *holders = all[i].key ? map_get(own, &all[i].key, sizeof all->key) : NULL;
             if (holders)
-                add_holder(holders, ranks->comm.rank, (uint32_t)(i / KEYS), all[i].tie);
+                add_holder(holders, ranks->comm.rank, (uint32_t)(i / count), all[i].tie);
         }
     }
     return CKPT_OK;
