@@ -53,6 +53,7 @@ def test_every_target_is_reported(outcome):
         ("ranks", 2.5, None): 1,
         ("ranks", None, 20): 1,
         ("ranks", None, 256): 2,
+        ("scale", None, 10): 12,
     }
 
 
@@ -92,5 +93,5 @@ def test_the_text_says_what_the_json_says(outcome):
 def test_an_unknown_section_is_refused_with_the_known_ones():
     done = subprocess.run([BENCH, "speed"], capture_output=True, text=True, check=False)
     assert done.returncode == 2
-    known = "catalog, gpu, load, lora, memory, python, ranks, s3, save, size"
+    known = "catalog, gpu, load, lora, memory, python, ranks, s3, save, scale, size"
     assert f"no section speed; there are {known}" in done.stderr

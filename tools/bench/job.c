@@ -1,0 +1,300 @@
+/* One job of any size, for the scale section: it saves, loads, and prints what that cost as JSON.
+ *
+ *     job FOLDER RANKS TENSORS ELEMENTS STAGING_MIB
+ *
+ * Ranks are threads, each with a store handle of its own behind a backend that counts. The values
+ * are made and checked on the fly, so the job's memory is the engine's. */
+#include <chunkpoint/backend.h>
+#include <chunkpoint/chunkpoint.h>
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <time.h>
+
+enum {
+    REQUESTS,
+    POLLS, /* requests whose number follows the time spent waiting for other ranks */
+    WRITTEN,
+    READ,
+    RECEIVED, /* from the communicator */
+    COUNTERS
+};
+
+typedef struct member {
+    pthread_t thread;
+    uint32_t rank;
+    void *files; /* the wrapped backend */
+    const void *sending;
+    _Atomic uint64_t counts[COUNTERS];
+    double seconds[2];
+} member;
+
+static struct {
+    const char *folder;
+    uint32_t ranks;
+    int64_t tensors, elements, staging_mib;
+    member *members;
+    pthread_barrier_t barrier;
+    ckpt_backend_ops files;
+    void *files_arg;
+} job = {.files.struct_size = sizeof(ckpt_backend_ops)};
+
+static void require(int status)
+{
+    if (status == CKPT_OK)
+        return;
+    fprintf(stderr, "job: %s\n", ckpt_error_message());
+    _Exit(1);
+}
+
+/* ---- The counting backend, at counted://RANK ---- */
+
+static void *count(member *self, const char *key)
+{
+    bool polls = strstr(key, "signals/") || strstr(key, "/alive-");
+    self->counts[polls ? POLLS : REQUESTS]++;
+    return self->files;
+}
+
+static int counted_open(void **self, ckpt_backend_traits *traits, const char *address, void *arg,
+                        const ckpt_call *call)
+{
+    (void)arg;
+    member *own = *self = &job.members[strtoul(strrchr(address, '/') + 1, NULL, 10)];
+    return job.files.open(&own->files, traits, job.folder, job.files_arg, call);
+}
+
+static void counted_close(void *self)
+{
+    job.files.close(((member *)self)->files);
+}
+
+static int counted_put(void *self, const char *key, const ckpt_bytes *parts, size_t part_count,
+                       unsigned flags, const ckpt_call *call)
+{
+    for (size_t i = 0; i < part_count; i++)
+        ((member *)self)->counts[WRITTEN] += parts[i].size;
+    return job.files.put(count(self, key), key, parts, part_count, flags, call);
+}
+
+static int counted_get(void *self, const char *key, uint64_t offset, void *bytes, size_t size,
+                       size_t *got, const ckpt_call *call)
+{
+    int rc = job.files.get(count(self, key), key, offset, bytes, size, got, call);
+    ((member *)self)->counts[READ] += rc == CKPT_OK ? *got : 0;
+    return rc;
+}
+
+static int counted_stat(void *self, const char *key, uint64_t *size, const ckpt_call *call)
+{
+    return job.files.stat(count(self, key), key, size, call);
+}
+
+static int counted_list(void *self, const char *prefix, const char *after, ckpt_list_fn found,
+                        void *arg, const ckpt_call *call)
+{
+    return job.files.list(count(self, prefix), prefix, after, found, arg, call);
+}
+
+static int counted_remove(void *self, const char *const *keys, size_t key_count,
+                          const ckpt_call *call)
+{
+    return job.files.remove(count(self, keys[0]), keys, key_count, call);
+}
+
+static int counted_sync(void *self, const char *key, const ckpt_call *call)
+{
+    return job.files.sync(count(self, key), key, call);
+}
+
+/* ---- The ranks ---- */
+
+static int all_gather(void *arg, const void *send, void *receive, size_t size)
+{
+    member *self = arg;
+    self->sending = send;
+    pthread_barrier_wait(&job.barrier);
+    for (uint32_t rank = 0; rank < job.ranks; rank++)
+        memcpy((char *)receive + rank * size, job.members[rank].sending, size);
+    self->counts[RECEIVED] += job.ranks * size;
+    pthread_barrier_wait(&job.barrier);
+    return CKPT_OK;
+}
+
+/* Floats with a few exponents and a random fraction, which compress about as weights do. */
+static uint32_t value_at(uint64_t index)
+{
+    uint64_t mixed = index * 0x9e3779b97f4a7c15;
+    mixed = (mixed ^ mixed >> 29) * 0xbf58476d1ce4e5b9;
+    return ((uint32_t)(mixed >> 32) & 0x83ffffff) | 0x3c000000;
+}
+
+/* `arg` points at the index of the shard's first value among all the job's. */
+static int make_values(void *arg, uint64_t offset, void *bytes, size_t size)
+{
+    uint64_t first = *(uint64_t *)arg + offset / 4;
+    for (size_t i = 0; i < size / 4; i++)
+        ((uint32_t *)bytes)[i] = value_at(first + i);
+    return CKPT_OK;
+}
+
+static int check_values(void *arg, uint64_t offset, void *bytes, size_t size)
+{
+    uint64_t first = *(uint64_t *)arg + offset / 4;
+    uint32_t wrong = 0;
+    for (size_t i = 0; i < size / 4; i++)
+        wrong |= ((uint32_t *)bytes)[i] ^ value_at(first + i);
+    return wrong ? ckpt_error_set(CKPT_EIO, "the values came back wrong") : CKPT_OK;
+}
+
+typedef struct shard {
+    char name[40];
+    uint64_t first_value;
+} shard;
+
+static ckpt_piece describe(shard *own, uint32_t rank, int64_t tensor, ckpt_stream_fn stream)
+{
+    int64_t first = job.elements * rank / job.ranks;
+    snprintf(own->name, sizeof own->name, "layers.%" PRId64 ".weight", tensor);
+    own->first_value = (uint64_t)(tensor * job.elements + first);
+    return (ckpt_piece){.struct_size = sizeof(ckpt_piece),
+                        .flags = CKPT_PIECE_FLAT,
+                        .name = own->name,
+                        .dtype = CKPT_F32,
+                        .ndim = 1,
+                        .shape = &job.elements,
+                        .first = first,
+                        .count = job.elements * (rank + 1) / job.ranks - first,
+                        .stream = stream,
+                        .stream_arg = &own->first_value};
+}
+
+static void save(ckpt_run *run, uint32_t rank, shard *shards)
+{
+    ckpt_save *begun;
+    require(ckpt_save_begin(&begun, run, 1, NULL));
+    for (int64_t i = 0; i < job.tensors; i++) {
+        ckpt_piece piece = describe(&shards[i], rank, i, make_values);
+        require(ckpt_save_add(begun, &piece, 1));
+    }
+    require(ckpt_save_submit(NULL, begun));
+    require(ckpt_run_wait(run, CKPT_FOREVER));
+}
+
+static void load(ckpt_run *run, uint32_t rank, shard *shards)
+{
+    ckpt_checkpoint *checkpoint;
+    ckpt_load *begun;
+    ckpt_op *op;
+    require(ckpt_run_checkpoint(&checkpoint, run, NULL));
+    require(ckpt_load_begin(&begun, checkpoint));
+    for (int64_t i = 0; i < job.tensors; i++) {
+        ckpt_piece piece = describe(&shards[i], rank, i, check_values);
+        require(ckpt_load_add(begun, &piece, 1));
+    }
+    require(ckpt_load_submit(&op, begun));
+    require(ckpt_op_wait(op, CKPT_FOREVER));
+    ckpt_op_close(op);
+    ckpt_checkpoint_close(checkpoint);
+}
+
+static double now_together(void)
+{
+    struct timespec now;
+    pthread_barrier_wait(&job.barrier);
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
+}
+
+static void *run_rank(void *arg)
+{
+    member *self = arg;
+    char address[32];
+    snprintf(address, sizeof address, "counted://%" PRIu32, self->rank);
+    ckpt_store_options limits = {.struct_size = sizeof limits,
+                                 .flags = CKPT_STORE_CREATE,
+                                 .staging_bytes = (uint64_t)job.staging_mib << 20};
+    ckpt_comm comm = {.struct_size = sizeof comm,
+                      .rank = self->rank,
+                      .world_size = job.ranks,
+                      .all_gather = all_gather,
+                      .arg = self};
+    ckpt_run_options options = {.struct_size = sizeof options, .comm = &comm};
+    shard *shards = calloc((size_t)job.tensors, sizeof *shards);
+    if (!shards)
+        abort();
+    ckpt_store *store;
+    ckpt_run *run;
+    require(ckpt_store_open(&store, address, &limits));
+    require(ckpt_run_open(&run, store, "job", &options));
+    double started = now_together();
+    save(run, self->rank, shards);
+    double saved = now_together();
+    load(run, self->rank, shards);
+    self->seconds[0] = saved - started;
+    self->seconds[1] = now_together() - saved;
+    require(ckpt_run_close(run));
+    ckpt_store_close(store);
+    free(shards);
+    return NULL;
+}
+
+/* The most that any of the ranks from `first` to `end` did. */
+static void print_counts(const char *whose, uint32_t first, uint32_t end)
+{
+    static const char *const names[COUNTERS] = {"requests", "polls", "written", "read", "received"};
+    for (size_t i = 0; i < COUNTERS; i++) {
+        uint64_t most = 0;
+        for (uint32_t rank = first; rank < end; rank++)
+            most = job.members[rank].counts[i] > most ? job.members[rank].counts[i] : most;
+        printf(", \"%s %s\": %" PRIu64, whose, names[i], most);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    if (argc != 6)
+        return 2;
+    job.folder = argv[1];
+    job.ranks = (uint32_t)strtoul(argv[2], NULL, 10);
+    job.tensors = strtoll(argv[3], NULL, 10);
+    job.elements = strtoll(argv[4], NULL, 10);
+    job.staging_mib = strtoll(argv[5], NULL, 10);
+    struct rlimit files;
+    getrlimit(RLIMIT_NOFILE, &files);
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+
+    const ckpt_backend_ops counted = {.struct_size = sizeof counted,
+                                      .open = counted_open,
+                                      .close = counted_close,
+                                      .put = counted_put,
+                                      .get = counted_get,
+                                      .stat = counted_stat,
+                                      .list = counted_list,
+                                      .remove = counted_remove,
+                                      .sync = counted_sync};
+    require(ckpt_backend_find(&job.files, &job.files_arg, "file"));
+    require(ckpt_backend_register("counted", &counted, NULL));
+    job.members = calloc(job.ranks, sizeof *job.members);
+    if (!job.members || pthread_barrier_init(&job.barrier, NULL, job.ranks) != 0)
+        abort();
+    for (uint32_t rank = 0; rank < job.ranks; rank++) {
+        job.members[rank].rank = rank;
+        if (pthread_create(&job.members[rank].thread, NULL, run_rank, &job.members[rank]) != 0)
+            abort();
+    }
+    for (uint32_t rank = 0; rank < job.ranks; rank++)
+        pthread_join(job.members[rank].thread, NULL);
+    printf("{\"save\": %f, \"load\": %f", job.members->seconds[0], job.members->seconds[1]);
+    print_counts("leader", 0, 1);
+    print_counts("follower", 1, job.ranks);
+    puts("}");
+    free(job.members);
+    return 0;
+}
