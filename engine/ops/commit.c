@@ -117,7 +117,8 @@ static int lead(ckpt_save *save)
     return failure_raise(&result);
 }
 
-/* A note in place of the part lets rank 0 fail the save at once. */
+/* A note in place of the part lets rank 0 fail the save at once. It must not replace a part that
+ * arrived although its put failed, since rank 0 may have committed that. */
 static int leave_note(ckpt_save *save, const failure *cause, buffer *object)
 {
     part note = new_part(save);
@@ -125,8 +126,10 @@ static int leave_note(ckpt_save *save, const failure *cause, buffer *object)
     note.status = cause->status;
     note.message = cause->message;
     TRY(part_encode(object, &note));
-    return storage_put(save->run->store->io, key_of_part(note.save, note.rank).text,
-                       &(ckpt_bytes){object->data, object->size}, 1, CKPT_PUT_ESSENTIAL, NULL);
+    int rc = storage_put(save->run->store->io, key_of_part(note.save, note.rank).text,
+                         &(ckpt_bytes){object->data, object->size}, 1,
+                         CKPT_PUT_IF_ABSENT | CKPT_PUT_ESSENTIAL, NULL);
+    return rc == CKPT_EEXISTS ? CKPT_OK : rc;
 }
 
 static int follow(ckpt_save *save)
