@@ -396,6 +396,16 @@ static int look_at_number(void *arg, state *now)
     return CKPT_OK;
 }
 
+/* Only under our own keys: a store may share its folder or bucket with other things. */
+static int clear_old_debris(storage *io, const cancel_flag *cancel)
+{
+    static const char *const prefixes[] = {KEY_SAVES, KEY_LOG, KEY_SNAPSHOTS, KEY_SIGNALS,
+                                           KEY_MARKER};
+    for (size_t i = 0; i < COUNT_OF(prefixes); i++)
+        TRY(storage_clear_debris(io, prefixes[i], DEBRIS_AGE_MS, cancel));
+    return CKPT_OK;
+}
+
 /* The listing comes before the survey, so the log has the begin record of every object listed. */
 static int sweep_everything(sweep *job, object_list *found)
 {
@@ -417,9 +427,7 @@ static int sweep_everything(sweep *job, object_list *found)
         add_row(job, "unknown", NULL, found->foreign_count, found->foreign_bytes);
     TRY(sweep_unlisted(job, found));
     TRY(signal_remove_old(store, cancel));
-    TRY(storage_clear_debris(store->io, KEY_SAVES, DEBRIS_AGE_MS, cancel));
-    TRY(storage_clear_debris(store->io, KEY_LOG, DEBRIS_AGE_MS, cancel));
-    TRY(storage_clear_debris(store->io, KEY_SNAPSHOTS, DEBRIS_AGE_MS, cancel));
+    TRY(clear_old_debris(store->io, cancel));
     return note_sweep(job);
 }
 

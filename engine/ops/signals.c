@@ -1,5 +1,7 @@
 #include "engine/ops/signals.h"
 
+#include "base/text.h"
+
 #include <inttypes.h>
 #include <string.h>
 
@@ -336,15 +338,32 @@ static int note_signal(void *arg, const char *key, uint64_t size)
     return copy ? VEC_PUSH(&found->keys, copy) : CKPT_ENOMEM;
 }
 
-/* Whatever else lies in the folder is not ours to delete. */
+static bool is_signal_key(const char *key)
+{
+    static const char *const names[] = {SIGNAL_HELLO, SIGNAL_BEGIN, SIGNAL_OUTCOME};
+    uid save;
+    if (!text_to_bytes(&save, sizeof save, key + strlen(KEY_SIGNALS)))
+        return false;
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (strcmp(key, key_of_signal(save, names[i]).text) == 0)
+            return true;
+    return false;
+}
+
+/* A damaged signal has no age, and is of no use to anyone. Whatever else lies in the folder is not
+ * ours to delete. */
 static bool has_expired(ckpt_store *store, const char *key, const cancel_flag *cancel)
 {
+    if (!is_signal_key(key))
+        return false;
     buffer object = {0};
     cursor in;
-    bool expired =
-        storage_get_all(store->io, key, SIGNAL_SIZE_HINT, 16 * MIB, &object, cancel) == CKPT_OK &&
-        envelope_open(&in, &object, OBJECT_SIGNAL) == CKPT_OK &&
-        clock_wall_ms() - (int64_t)cursor_varint(&in, INT64_MAX) > SIGNAL_LIFE_MS;
+    int rc = storage_get_all(store->io, key, SIGNAL_SIZE_HINT, 16 * MIB, &object, cancel);
+    if (rc == CKPT_OK)
+        rc = envelope_open(&in, &object, OBJECT_SIGNAL);
+    bool expired = rc == CKPT_OK
+                       ? clock_wall_ms() - (int64_t)cursor_varint(&in, INT64_MAX) > SIGNAL_LIFE_MS
+                       : rc == CKPT_ECORRUPT;
     buffer_free(&object);
     return expired;
 }
