@@ -254,8 +254,13 @@ int refs_resolve(resolved *out, state *now, const char *address, unsigned flags)
         return find_best(out, ref + strlen("best"));
     if (rc == CKPT_OK && refs_is_latest(address))
         return find_latest(&out->saved, out->run);
-    if (rc == CKPT_OK)
+    /* A lost record may have moved the tag. */
+    if (rc == CKPT_OK && run_find_tag(out->run, ref) && !(flags & REF_FORCE))
+        TRY(state_require_whole(now, "a tag, unless forced,"));
+    if (rc == CKPT_OK) {
         rc = find_named(&out->saved, out->run, ref);
+        out->in_doubt = now->broken_at != 0 && find_step(out->run, ref);
+    }
     if (rc == CKPT_OK && !out->saved)
         rc = refs_fail_unknown(out->run, ref, "does not exist");
     else if (rc == CKPT_OK && !checkpoint_exists(out->saved) && !(flags & REF_REMOVED_TOO))

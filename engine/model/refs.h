@@ -6,14 +6,15 @@
 
 enum {
     REF_REMOVED_TOO = 1 << 0, /* a step or an id may name a removed checkpoint */
-    REF_FORCE = 1 << 1        /* answer "latest" and "best" from a damaged log */
+    REF_FORCE = 1 << 1        /* answer "latest", "best" and tags from a damaged log */
 };
 
 /* Both last until the state next changes. */
 typedef struct resolved {
     run_state *run;
     checkpoint_state *saved;
-    double score; /* for "best": lower is better, whichever way the rule goes */
+    double score;  /* for "best": lower is better, whichever way the rule goes */
+    bool in_doubt; /* for a step: the log is damaged, and may hide a later save of it */
 } resolved;
 
 /* CKPT_ENOTFOUND if there is no such run. */

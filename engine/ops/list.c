@@ -145,6 +145,11 @@ void list_warn_of_fallback(ckpt_store *store, const char *address, const resolve
     if (refs_is_latest(address) && last != found->saved)
         store_warn(store, "%s@%" PRId64 " is damaged, so the latest checkpoint is step %" PRId64,
                    found->run->name, last->facts.step, found->saved->facts.step);
+    if (found->in_doubt)
+        store_warn(store,
+                   "the store's log is damaged, so if %s was saved more than once, this may not be "
+                   "its last save: run `chunkpoint repair`",
+                   address);
 }
 
 static int look_at_address(void *arg, state *now)

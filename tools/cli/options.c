@@ -68,7 +68,7 @@ static const option options[OPTION_COUNT] = {
            parse_count, POSITIVE),
     OPTION(TIMEOUT, "--timeout", "TIME", "the limit for one storage call (default: 10m)",
            parse_duration, POSITIVE),
-    OPTION(FORCE, "--force", NULL, "resolve latest and best although the log is damaged"),
+    OPTION(FORCE, "--force", NULL, "resolve latest, best and tags although the log is damaged"),
     OPTION(HELP, "--help", NULL, "print help", .letter = "-h"),
     OPTION(VERSION, "--version", NULL, "print the version"),
 };

@@ -191,7 +191,7 @@ enum {
     /* Write nothing to the store, not even a note of damage. */
     CKPT_STORE_READ_ONLY = 1 << 1,
     CKPT_STORE_NO_COMPRESSION = 1 << 2,
-    /* Resolve "latest" and "best" although the log is damaged and may be hiding a checkpoint. */
+    /* Resolve "latest", "best" and tags although the log is damaged and may be hiding a change. */
     CKPT_STORE_FORCE = 1 << 3
 };
 
