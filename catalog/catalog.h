@@ -103,9 +103,9 @@ typedef struct catalog_hit {
 } catalog_hit;
 
 /* Up to `capacity` copies of a chunk, newest first. It never waits for a writer, in this process or
- * another, and a failure finds none. */
-size_t catalog_find_chunk(catalog *db, const uint8_t address[32], catalog_hit *hits,
-                          size_t capacity);
+ * another. After a failure, `*count` is 0. */
+int catalog_find_chunk(size_t *count, catalog *db, const uint8_t address[32], catalog_hit *hits,
+                       size_t capacity);
 
 enum {
     CATALOG_RESULT_MIB = 256,

@@ -112,18 +112,20 @@ static int find_in_private(catalog *db, search *found)
     return rc;
 }
 
-size_t catalog_find_chunk(catalog *db, const uint8_t address[32], catalog_hit *hits,
-                          size_t capacity)
+int catalog_find_chunk(size_t *count, catalog *db, const uint8_t address[32], catalog_hit *hits,
+                       size_t capacity)
 {
-    if (fork_check(db->owner) != CKPT_OK || connection_enter() != CKPT_OK)
-        return 0;
+    *count = 0;
+    TRY(fork_check(db->owner));
+    TRY(connection_enter());
     search found = {.hits = hits, .capacity = capacity};
     memcpy(found.address, address, sizeof found.address);
     pthread_mutex_lock(&db->finding);
     int rc = db->files.database ? find_in_file(db, &found) : find_in_private(db, &found);
     pthread_mutex_unlock(&db->finding);
     connection_leave();
-    return rc == CKPT_OK ? found.count : 0;
+    *count = rc == CKPT_OK ? found.count : 0;
+    return rc;
 }
 
 /* ---- A user's statement ---- */

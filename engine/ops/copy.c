@@ -66,7 +66,12 @@ int copy_check_apart(const ckpt_store *from, const ckpt_store *to)
 int copy_find_chunk(chunk *row, ckpt_store *store, catalog *index, scratch *own, meter *progress)
 {
     catalog_hit hits[8];
-    size_t count = catalog_find_chunk(index, row->address.bytes, hits, COUNT_OF(hits));
+    size_t count;
+    int looked = catalog_find_chunk(&count, index, row->address.bytes, hits, COUNT_OF(hits));
+    /* Callers would take the catalog's "damaged" or "not found" for news of the checkpoint. */
+    if (looked != CKPT_OK)
+        return fail_within(looked == CKPT_ENOMEM ? looked : CKPT_EIO,
+                           "cannot look for another copy of a chunk");
     for (size_t i = 0; i < count; i++) {
         chunk candidate = *row;
         if (!chunk_place_at(&candidate, &hits[i].chunk))
@@ -109,8 +114,9 @@ static int open_manifest(copying *job)
     failure cause = {0};
     if (failure_keep(&cause, rc) != CKPT_ECORRUPT)
         return rc;
-    if (job->tool->donor && open_donors_manifest(job) == CKPT_OK)
-        return CKPT_OK;
+    rc = job->tool->donor ? open_donors_manifest(job) : CKPT_ENOTFOUND;
+    if (rc != CKPT_ENOTFOUND && rc != CKPT_ECORRUPT)
+        return rc;
     failure_raise(&cause);
     return damage_report(job->tool->from, one, NULL, 0, true);
 }

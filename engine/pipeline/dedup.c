@@ -151,7 +151,8 @@ static int check_candidate(bool *good, dedup *finder, const chunk *candidate, co
 static int find_in_store(bool *found, dedup *finder, chunk *row, const void *raw, scratch *own)
 {
     catalog_hit hits[4];
-    size_t count = catalog_find_chunk(finder->index, row->address.bytes, hits, COUNT_OF(hits));
+    size_t count; /* a lookup that fails costs only space */
+    catalog_find_chunk(&count, finder->index, row->address.bytes, hits, COUNT_OF(hits));
     for (size_t i = 0; i < count && !*found; i++) {
         chunk candidate = *row;
         if (!chunk_place_at(&candidate, &hits[i].chunk) || dedup_is_barred(finder, &candidate))

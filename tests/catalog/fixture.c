@@ -47,7 +47,9 @@ size_t copies_of(catalog *db, uint32_t seed)
 {
     catalog_hit hits[4];
     catalog_chunk chunk = made_up_chunk(seed, 0);
-    return catalog_find_chunk(db, chunk.address, hits, COUNT_OF(hits));
+    size_t count;
+    catalog_find_chunk(&count, db, chunk.address, hits, COUNT_OF(hits));
+    return count;
 }
 
 void commit_step(catalog *db, uint8_t step)

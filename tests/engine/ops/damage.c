@@ -220,6 +220,12 @@ Test(damage, repair_takes_a_manifest_from_a_copy_of_the_checkpoint)
     copy_to_donor("run@2");
     spoil("run@2", "root");
     expect_error(repair(&report, store, NULL), CKPT_ECORRUPT, "manifest");
+    /* A donor that cannot be read is not one that lacks it. */
+    faults_add((fault){.ops = FAULT_GET,
+                       .key = strstr(fixture_objects("donor", "/root").paths[0], "saves/"),
+                       .status = CKPT_EIO});
+    expect_error(repair(&report, store, donor), CKPT_EIO, "injected");
+    faults_reset();
     expect_ok(repair(&report, store, donor));
     expect_text(report, "mended|2");
     expect_ok(fixture_compare(store, "run@2", state_at(2), 2));
