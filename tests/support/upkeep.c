@@ -242,27 +242,37 @@ static int look_for_needed(void *keys, state *now)
 }
 
 /* Hidden files and empty folders count as garbage too. */
-static void expect_only_needed(const char *folder, const char *key, const map *needed)
+static int find_unneeded(const char *folder, const char *key, const map *needed)
 {
+    if (map_get(needed, key, strlen(key)))
+        return CKPT_OK;
     struct dirent **names = NULL;
     int count = scandir(scratch_format("%s/%s", folder, key), &names, NULL, alphasort);
-    if (count <= 2 && strchr(key, '/') && !map_get(needed, key, strlen(key)))
-        cr_assert_fail("%s is garbage", key);
+    int rc = count <= 2 && strchr(key, '/') ? fail(CKPT_EEXISTS, "%s is garbage", key) : CKPT_OK;
     for (int i = 0; i < count; i++) {
-        if (strcmp(names[i]->d_name, ".") != 0 && strcmp(names[i]->d_name, "..") != 0)
-            expect_only_needed(folder, scratch_format("%s/%s", key, names[i]->d_name), needed);
+        const char *name = names[i]->d_name;
+        if (rc == CKPT_OK && strcmp(name, ".") != 0 && strcmp(name, "..") != 0)
+            rc = find_unneeded(folder, scratch_format("%s/%s", key, name), needed);
         free(names[i]);
     }
     free(names);
+    return rc;
+}
+
+int find_garbage(ckpt_store *store, const char *path)
+{
+    map needed = {0};
+    int rc = log_look(&store->log, look_for_needed, &needed, NULL);
+    if (rc == CKPT_OK)
+        rc = find_unneeded(path, "saves", &needed);
+    map_free(&needed);
+    return rc;
 }
 
 void expect_whole_and_clean(const char *folder)
 {
     ckpt_store *store = fixture_store(folder);
     expect_ok(verify(NULL, store, NULL));
-    map needed = {0};
-    expect_ok(log_look(&store->log, look_for_needed, &needed, NULL));
-    expect_only_needed(scratch_path(folder), "saves", &needed);
-    map_free(&needed);
+    expect_ok(find_garbage(store, scratch_path(folder)));
     ckpt_store_close(store);
 }

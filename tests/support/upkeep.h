@@ -60,7 +60,10 @@ int collect(const char **report, ckpt_store *store, int64_t silent_ms);  /* acti
 int verify(const char **report, ckpt_store *store, const char *address); /* run, step, entry */
 int repair(const char **report, ckpt_store *store, ckpt_store *donor);   /* action, step */
 
-/* The store verifies, and its folder of saves holds only what live checkpoints use. */
+/* Fails, naming it, if the saves of the store at `path` hold what no live checkpoint uses. */
+int find_garbage(ckpt_store *store, const char *path);
+
+/* The store verifies, and has no such garbage. */
 void expect_whole_and_clean(const char *folder);
 
 #endif

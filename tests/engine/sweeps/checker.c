@@ -1,0 +1,242 @@
+#include "tests/engine/sweeps/checker.h"
+
+#include "base/map.h"
+#include "base/system.h"
+#include "base/text.h"
+#include "engine/ops/janitor.h"
+#include "tests/support/upkeep.h"
+
+#include <dirent.h>
+#include <limits.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <xxhash.h>
+
+enum {
+    DAY_AND_HOUR_MS = 25 * 60 * 60 * 1000
+};
+
+/* Cleanup leaves young debris alone, so the linker sends the library's wall clock through here. */
+static _Atomic int64_t clock_ahead_ms;
+
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+__typeof__(clock_wall_ms) __real_clock_wall_ms, __wrap_clock_wall_ms;
+
+int64_t __wrap_clock_wall_ms(void)
+{
+    return __real_clock_wall_ms() + clock_ahead_ms;
+}
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+
+typedef struct steps {
+    char digits[SAMPLE_LAST_STEP + 2];
+} steps;
+
+static int read_steps(steps *found, const ckpt_list *list, char may_be_damaged)
+{
+    if (ckpt_list_count(list) > SAMPLE_LAST_STEP)
+        return fail(SAMPLE_WRONG, "more is listed than was saved");
+    for (size_t i = 0; i < ckpt_list_count(list); i++) {
+        const ckpt_info *info = ckpt_list_get(list, i);
+        TRY(sample_check_info(info));
+        found->digits[i] = (char)('0' + info->step);
+        if (info->state != CKPT_STATE_LIVE && found->digits[i] != may_be_damaged)
+            return fail(SAMPLE_WRONG, "step %c is marked as damaged", found->digits[i]);
+    }
+    return CKPT_OK;
+}
+
+static int list_steps(steps *found, ckpt_store *store, char may_be_damaged)
+{
+    *found = (steps){0};
+    ckpt_list *list;
+    TRY(ckpt_store_list(&list, store, NULL, 0));
+    int rc = read_steps(found, list, may_be_damaged);
+    ckpt_list_free(list);
+    return rc;
+}
+
+static int require_steps(ckpt_store *store, const char *wanted)
+{
+    steps found;
+    TRY(list_steps(&found, store, 0));
+    if (strcmp(found.digits, wanted) != 0)
+        return fail(SAMPLE_WRONG, "the steps are \"%s\", not \"%s\"", found.digits, wanted);
+    return CKPT_OK;
+}
+
+static int load_each(ckpt_store *store, const char *digits, char may_be_damaged)
+{
+    for (; *digits; digits++) {
+        char address[] = {'r', 'u', 'n', '@', *digits, '\0'};
+        int rc = sample_load(store, address, *digits - '0');
+        TRY(rc == CKPT_ECORRUPT && *digits == may_be_damaged ? CKPT_OK : rc);
+    }
+    return CKPT_OK;
+}
+
+static int read_promised(steps *found, ckpt_store *reader, const scenario *play, promise owed)
+{
+    char may_be_damaged = owed.finished ? '\0' : play->damaged_step, warning[ERROR_MESSAGE_SIZE];
+    TRY(list_steps(found, reader, may_be_damaged));
+    if (!may_be_damaged && ckpt_store_next_warning(reader, warning, sizeof warning))
+        return fail(SAMPLE_WRONG, "a reader is warned: %s", warning);
+    for (unsigned stage = owed.least; stage <= owed.most; stage++)
+        if (strcmp(found->digits, play->stages[stage]) == 0)
+            return load_each(reader, found->digits, may_be_damaged);
+    return fail(SAMPLE_WRONG, "the steps are \"%s\", but \"%s\" were acknowledged and \"%s\" tried",
+                found->digits, play->stages[owed.least], play->stages[owed.most]);
+}
+
+static int check_reading(steps *found, const scenario *play, const trial *place, promise owed)
+{
+    ckpt_store *reader;
+    TRY(sample_open(&reader, place->folder, CKPT_STORE_READ_ONLY));
+    int rc = read_promised(found, reader, play, owed);
+    ckpt_store_close(reader);
+    return rc;
+}
+
+static int repeat(steps *found, ckpt_store *store, const scenario *play)
+{
+    size_t last = 0;
+    while (play->stages[last + 1])
+        last++;
+    *found = (steps){0};
+    snprintf(found->digits, sizeof found->digits, "%s", play->stages[last]);
+    int rc = play->act(store);
+    if (rc == CKPT_OK)
+        rc = require_steps(store, found->digits);
+    return rc == CKPT_OK ? rc : fail_within(rc, "trying again");
+}
+
+/* The job drops the policy, so that whatever goes missing from here on is a fault. */
+static int save_next(steps *found, ckpt_store *store)
+{
+    ckpt_run *run;
+    TRY(ckpt_run_open(&run, store, "run",
+                      &(ckpt_run_options){sizeof(ckpt_run_options), .flags = CKPT_RUN_SET_POLICY}));
+    size_t count = strlen(found->digits);
+    int64_t step;
+    int rc = sample_resume(&step, run);
+    if (rc == CKPT_OK && step != (count ? found->digits[count - 1] - '0' : 0))
+        rc = fail(SAMPLE_WRONG, "it resumed from step %d of \"%s\"", (int)step, found->digits);
+    failure result = {0};
+    failure_keep(&result, rc == CKPT_OK ? sample_save(run, SAMPLE_LAST_STEP) : rc);
+    failure_keep(&result, ckpt_run_close(run));
+    found->digits[count] = '0' + SAMPLE_LAST_STEP;
+    rc = failure_raise(&result);
+    return rc == CKPT_OK ? rc : fail_within(rc, "the next job");
+}
+
+static int collect_next_day(ckpt_store *store)
+{
+    janitor_finish(store);
+    clock_ahead_ms = DAY_AND_HOUR_MS;
+    int rc = collect(NULL, store, 0);
+    clock_ahead_ms = 0;
+    return rc == CKPT_OK ? rc : fail_within(rc, "gc");
+}
+
+static bool belongs(const char *key)
+{
+    return strcmp(key, KEY_MARKER) == 0 || text_starts_with(key, "catalog.db") ||
+           key_record_number(key) || key_snapshot_number(key);
+}
+
+/* Looks everywhere but among the saves. `key` is empty, or ends in a slash. */
+static int find_stray(const char *top, const char *key)
+{
+    static const char *const passed[] = {"./", "../", KEY_SAVES, ".ckpt-reserve/"};
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", top, key);
+    DIR *folder = opendir(path);
+    int rc = folder ? CKPT_OK : fail(CKPT_EIO, "cannot list %s", path);
+    for (const struct dirent *entry; rc == CKPT_OK && (entry = readdir(folder));) {
+        bool descends = entry->d_type == DT_DIR;
+        snprintf(path, sizeof path, "%s%s%s", key, entry->d_name, descends ? "/" : "");
+        if (!descends && !belongs(path))
+            rc = fail(SAMPLE_WRONG, "%s is garbage", path);
+        for (size_t i = 0; i < COUNT_OF(passed); i++)
+            descends &= strcmp(path + strlen(key), passed[i]) != 0;
+        if (descends)
+            rc = find_stray(top, path);
+    }
+    if (folder)
+        closedir(folder);
+    return rc;
+}
+
+static int check_writing(steps *found, ckpt_store *store, const scenario *play, const trial *place,
+                         promise owed)
+{
+    if (play->repeats && !owed.finished)
+        TRY(repeat(found, store, play));
+    TRY(save_next(found, store));
+    TRY(collect_next_day(store));
+    TRY(require_steps(store, found->digits));
+    TRY(load_each(store, found->digits, 0));
+    TRY(find_garbage(store, place->folder));
+    return find_stray(place->folder, "");
+}
+
+static uint64_t shape_of(const char *path)
+{
+    uint64_t sum = 0;
+    DIR *folder = opendir(path);
+    for (const struct dirent *entry; folder && (entry = readdir(folder));) {
+        const char *name = entry->d_name;
+        char inner[PATH_MAX];
+        snprintf(inner, sizeof inner, "%s/%s", path, name);
+        struct stat info;
+        uint64_t inside = 0;
+        if (text_starts_with(name, ".ckpt-tmp-"))
+            name += strlen(".ckpt-tmp-") + 16;
+        else if (name[0] == '.' || text_starts_with(name, "catalog.db"))
+            continue;
+        else if (entry->d_type == DT_DIR)
+            inside = shape_of(inner);
+        else if (fstatat(dirfd(folder), name, &info, 0) == 0)
+            inside = (uint64_t)info.st_size;
+        name += strspn(name, "0123456789abcdef") >= 32 ? 32 : 0;
+        sum += XXH3_64bits_withSeed(name, strlen(name), inside);
+    }
+    if (folder)
+        closedir(folder);
+    return sum;
+}
+
+static bool is_new(const scenario *play, const trial *place, promise owed, bool survived)
+{
+    static map seen;
+    uint64_t key[] = {shape_of(place->folder), (uintptr_t)play, owed.finished, survived};
+    if (map_get(&seen, key, sizeof key))
+        return false;
+    expect_ok(map_mark(&seen, key, sizeof key));
+    return true;
+}
+
+static int check_both(ckpt_store **store, const scenario *play, const trial *place, promise owed)
+{
+    steps found, remembered;
+    TRY(check_reading(&found, play, place, owed));
+    if (*store) {
+        TRY(list_steps(&remembered, *store, owed.finished ? '\0' : play->damaged_step));
+        if (strcmp(found.digits, remembered.digits) != 0)
+            return fail(SAMPLE_WRONG, "the handle that met the fault lists \"%s\", not \"%s\"",
+                        remembered.digits, found.digits);
+    }
+    if (!sweep_is_thorough && !is_new(play, place, owed, *store != NULL))
+        return CKPT_OK;
+    if (!*store)
+        TRY(sample_open(store, place->folder, 0));
+    return check_writing(&found, *store, play, place, owed);
+}
+
+int check_store(const scenario *play, const trial *place, promise owed, ckpt_store *survivor)
+{
+    failure result = {0};
+    failure_keep(&result, check_both(&survivor, play, place, owed));
+    ckpt_store_close(survivor);
+    return failure_raise(&result);
+}

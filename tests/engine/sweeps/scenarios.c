@@ -1,0 +1,325 @@
+#include "tests/engine/sweeps/scenarios.h"
+
+#include "engine/log/snapshot.h"
+#include "engine/ops/janitor.h"
+#include "engine/ops/store.h"
+#include "tests/support/upkeep.h"
+
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define START "start" /* the folder of the store that each trial copies */
+
+static trial *now;
+static const char *start_folder, *other_address;
+
+/* A change that is made by one record has happened if it succeeded, and has not if it failed with
+ * anything but CKPT_EUNKNOWN. */
+static int settle(int status, unsigned stage)
+{
+    if (status == CKPT_OK)
+        now->owed.least = stage;
+    else if (status != CKPT_EUNKNOWN)
+        now->owed.most = stage - 1;
+    return status;
+}
+
+/* ---- Starting stores ---- */
+
+/* Saves the steps after the latest, up to `last`. Any fault that has been added is in force. */
+static int save_up_to(const char *folder, int64_t last, const ckpt_rule *rules, size_t count)
+{
+    ckpt_store *store = fixture_store(folder);
+    ckpt_run *run = open_job(store, "run", rules, count);
+    int64_t step = 0;
+    int rc = sample_resume(&step, run);
+    while (rc == CKPT_OK && step < last)
+        rc = sample_save(run, ++step);
+    expect_ok(ckpt_run_close(run));
+    ckpt_store_close(store);
+    faults_reset();
+    return rc;
+}
+
+static void prepare_two(const char *folder)
+{
+    expect_ok(save_up_to(folder, 2, NULL, 0));
+}
+
+/* Step 3 is committed and has retired step 1, whose objects are still there. */
+static void commit_without_cleanup(const char *folder)
+{
+    faults_add((fault){.ops = FAULT_CLEAR_DEBRIS | FAULT_REMOVE, .status = CKPT_EIO});
+    expect_ok(save_up_to(folder, 3, RULES(LAST(2))));
+}
+
+static void prepare_unswept(const char *folder)
+{
+    prepare_two(folder);
+    commit_without_cleanup(folder);
+}
+
+/* ---- Saves ---- */
+
+static int open_run(ckpt_run **run, ckpt_store *store, const ckpt_comm *comm)
+{
+    ckpt_run_options options = {sizeof options, .comm = comm, .rules = RULES(LAST(2))};
+    return ckpt_run_open(run, store, "run", &options);
+}
+
+static int resume_and_save(ckpt_store *store)
+{
+    ckpt_run *run;
+    TRY(open_run(&run, store, NULL));
+    int64_t step = 0;
+    failure result = {0};
+    if (failure_keep(&result, sample_resume(&step, run)) == CKPT_OK) {
+        unsigned stage = ++now->owed.most;
+        failure_keep(&result, settle(sample_save(run, step + 1), stage));
+    }
+    failure_keep(&result, ckpt_run_close(run));
+    return failure_raise(&result);
+}
+
+const scenario first_save = {"a first save", NULL, resume_and_save, .stages = {"", "1"}};
+const scenario rotation = {"a save that rotates", prepare_two, resume_and_save,
+                           .stages = {"12", "23"}};
+
+/* The snapshot spares each trial the reading of the records that only fill the folder. */
+static int write_snapshot(void *io, state *current)
+{
+    snapshot_write(current, io);
+    return CKPT_OK;
+}
+
+/* The next record is the first in its folder. */
+static void prepare_full_folder(const char *folder)
+{
+    prepare_two(folder);
+    ckpt_store *store = fixture_store(folder);
+    for (int count = 10; store->log.now.number < RECORDS_IN_FOLDER - 3; count++) {
+        expect_ok(ckpt_store_set_policy(store, "run", RULES(LAST(count))));
+        janitor_finish(store);
+    }
+    expect_ok(log_look(&store->log, write_snapshot, store->io, NULL));
+    ckpt_store_close(store);
+    commit_without_cleanup(folder);
+    cr_assert_eq(fixture_objects(folder, "log/").count, RECORDS_IN_FOLDER - 1);
+}
+
+const scenario hundredth_record = {"a save that starts a folder of the log", prepare_full_folder,
+                                   resume_and_save, .stages = {"12", "23", "34"}, .first_stage = 1};
+
+typedef struct job {
+    ckpt_store *leaders_store;
+    pthread_mutex_t lock; /* of `result` and the promise */
+    failure result;
+    atomic_bool one_has_ended;
+} job;
+
+/* A rank that a fault has left waiting for another is canceled, in place of a long timeout. */
+static int await_save(job *all, ckpt_op *op)
+{
+    while (ckpt_op_wait(op, 20) == CKPT_EPENDING)
+        if (all->one_has_ended && now->struck)
+            ckpt_op_cancel(op);
+    return fixture_finish(op);
+}
+
+static int save_as_rank(job *all, ckpt_run *run, const ckpt_comm *comm)
+{
+    int64_t step;
+    TRY(sample_resume(&step, run));
+    pthread_mutex_lock(&all->lock);
+    now->owed.most = all->result.status == CKPT_OK ? 1 : now->owed.most;
+    pthread_mutex_unlock(&all->lock);
+    ckpt_op *op;
+    int rc = sample_submit(&op, run, step + 1, comm);
+    if (rc == CKPT_OK)
+        rc = await_save(all, op);
+    /* Ranks that disagree leave a promise that no store can keep. */
+    pthread_mutex_lock(&all->lock);
+    failure_keep(&all->result, settle(rc, 1));
+    pthread_mutex_unlock(&all->lock);
+    return rc;
+}
+
+static void run_rank(const ckpt_comm *comm, void *arg)
+{
+    job *all = arg;
+    ckpt_store *own = NULL;
+    ckpt_run *run = NULL;
+    int rc = comm->rank == 0 ? CKPT_OK : sample_open(&own, now->address, 0);
+    if (rc == CKPT_OK)
+        rc = open_run(&run, own ? own : all->leaders_store, comm);
+    if (rc == CKPT_OK)
+        rc = save_as_rank(all, run, comm);
+    pthread_mutex_lock(&all->lock);
+    failure_keep(&all->result, rc);
+    pthread_mutex_unlock(&all->lock);
+    all->one_has_ended = true;
+    ckpt_run_close(run);
+    ckpt_store_close(own);
+}
+
+static int save_on_two_ranks(ckpt_store *store)
+{
+    job all = {.leaders_store = store, .lock = PTHREAD_MUTEX_INITIALIZER};
+    ranks_as_threads(2, run_rank, &all);
+    return failure_raise(&all.result);
+}
+
+const scenario save_by_ranks = {"a save by two ranks", prepare_two, save_on_two_ranks,
+                                .stages = {"12", "23"}};
+
+/* ---- Pruning and cleanup ---- */
+
+static void prepare_excess(const char *folder)
+{
+    expect_ok(save_up_to(folder, 3, NULL, 0));
+    ckpt_store *store = fixture_store(folder);
+    expect_ok(ckpt_store_set_policy(store, "run", RULES(LAST(1))));
+    ckpt_store_close(store);
+}
+
+static int prune(ckpt_store *store)
+{
+    ckpt_table *verdicts;
+    now->owed.most = 1;
+    TRY(ckpt_store_prune(&verdicts, store, NULL, 0));
+    ckpt_table_free(verdicts);
+    return CKPT_OK;
+}
+
+const scenario pruning = {"a prune", prepare_excess, prune, .stages = {"123", "3"},
+                          .repeats = true};
+
+/* A retired checkpoint, and a save that was written whole but whose writer died at the commit. */
+static void prepare_garbage(const char *folder)
+{
+    prepare_unswept(folder);
+    faults_add((fault){.ops = FAULT_PUT, .key = "log/", .skip = 1, .status = CKPT_EIO});
+    cr_assert_eq(save_up_to(folder, 4, NULL, 0), CKPT_EUNKNOWN);
+    usleep(2000); /* for it to have been silent for a millisecond */
+}
+
+static int collect_all(ckpt_store *store)
+{
+    return collect(NULL, store, 1);
+}
+
+const scenario collection = {"a gc", prepare_garbage, collect_all, .stages = {"23"}};
+const scenario collection_after_commit = {"a gc after a commit that is not yet synced",
+                                          prepare_unswept, collect_all, .stages = {"12", "23"},
+                                          .first_stage = 1};
+
+/* ---- Sync and repair ---- */
+
+static int sync_stores(ckpt_store *from, ckpt_store *to, const char *only)
+{
+    ckpt_op *op;
+    TRY(ckpt_store_sync(&op, from, to, &only, only != NULL));
+    return fixture_finish(op);
+}
+
+/* The other store has steps 1 to 3, and this one only the first. */
+static void prepare_behind(const char *folder)
+{
+    expect_ok(save_up_to("other", 3, NULL, 0));
+    ckpt_store *other = fixture_store("other"), *store = fixture_store(folder);
+    expect_ok(sync_stores(other, store, "run@1"));
+    expect_ok(ckpt_store_set_policy(store, "run", RULES(LAST(2))));
+    ckpt_store_close(other);
+    ckpt_store_close(store);
+}
+
+static int with_other(ckpt_store *store, int (*use)(ckpt_store *store, ckpt_store *other))
+{
+    ckpt_store *other;
+    TRY(sample_open(&other, other_address, 0));
+    failure result = {0};
+    failure_keep(&result, use(store, other));
+    ckpt_store_close(other);
+    return failure_raise(&result);
+}
+
+static int pull(ckpt_store *store, ckpt_store *other)
+{
+    now->owed.most = 2;
+    return sync_stores(other, store, NULL);
+}
+
+static int catch_up(ckpt_store *store)
+{
+    return with_other(store, pull);
+}
+
+const scenario synchronization = {"a sync", prepare_behind, catch_up, .stages = {"1", "12", "23"},
+                                  .repeats = true};
+
+/* The commit of step 2 is lost, and a chunk of step 3 is rotten. */
+static void prepare_damage(const char *folder)
+{
+    expect_ok(save_up_to(folder, 3, NULL, 0));
+    ckpt_store *store = fixture_store(folder), *donor = fixture_store("other");
+    expect_ok(sync_stores(store, donor, "run@3"));
+    fixture_flip(file_of(store, folder, "run@3", "pack-"), 0);
+    ckpt_store_close(store);
+    ckpt_store_close(donor);
+    cr_assert_eq(unlink(record_path(folder, 4)), 0);
+}
+
+static int repair_from(ckpt_store *store, ckpt_store *other)
+{
+    now->owed.most = 1;
+    return repair(NULL, store, other);
+}
+
+static int mend(ckpt_store *store)
+{
+    return with_other(store, repair_from);
+}
+
+const scenario reparation = {"a repair",      prepare_damage,     mend, .stages = {"13", "123"},
+                             .repeats = true, .damaged_step = '3'};
+
+/* ---- Running one ---- */
+
+trial *scenario_prepare(const scenario *play)
+{
+    if (!now) {
+        now = mmap(NULL, sizeof *now, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+        cr_assert(now != MAP_FAILED && mkdir(scratch_path("disk"), 0777) == 0);
+        now->folder = scratch_path("disk/store");
+        now->address = faults_address(now->folder);
+        start_folder = scratch_path(START);
+        other_address = faults_address(scratch_path("other"));
+    }
+    faults_reset();
+    scratch_remove(start_folder);
+    scratch_remove(scratch_path("other"));
+    if (play->prepare)
+        play->prepare(START);
+    return now;
+}
+
+void scenario_reset(const scenario *play)
+{
+    faults_reset();
+    sample_copy_store(start_folder, now->folder);
+    now->owed = (promise){play->first_stage, play->first_stage, false};
+    now->struck = false;
+}
+
+int scenario_run(ckpt_store **store, const scenario *play)
+{
+    TRY(sample_open(store, now->address, 0));
+    failure result = {0};
+    if (failure_keep(&result, play->act(*store)) == CKPT_OK) {
+        now->owed.least = now->owed.most;
+        now->owed.finished = true;
+    }
+    janitor_finish(*store);
+    return failure_raise(&result);
+}

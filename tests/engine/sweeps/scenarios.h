@@ -1,0 +1,44 @@
+/* The work that the sweeps interrupt, and what the store owes its user at each moment of it. */
+#ifndef TESTS_ENGINE_SWEEPS_SCENARIOS_H
+#define TESTS_ENGINE_SWEEPS_SCENARIOS_H
+
+#include "tests/engine/sweeps/sample.h"
+
+#include <stdatomic.h>
+
+typedef struct scenario {
+    const char *name;
+    void (*prepare)(const char *folder); /* or NULL, to start with no store */
+    int (*act)(ckpt_store *store);
+    /* The steps that the run lists, as digits, before the first change and after each. */
+    const char *stages[4];
+    unsigned first_stage; /* 1 if the last record was not yet synced when its writer died */
+    bool repeats;         /* whoever it fails for runs it again */
+    char damaged_step;    /* need not load until the act has succeeded */
+} scenario;
+
+extern const scenario first_save, rotation, save_by_ranks, hundredth_record, pruning, collection,
+    collection_after_commit, synchronization, reparation;
+
+/* The store must be at a stage from `least`, which was acknowledged, to `most`, which was tried. */
+typedef struct promise {
+    unsigned least, most;
+    bool finished; /* the act succeeded */
+} promise;
+
+/* What a scenario's process shares with its sweep, even across a fork. */
+typedef struct trial {
+    promise owed;
+    atomic_bool struck; /* the sweep's fault has happened */
+    const char *folder; /* of the store */
+    const char *address;
+} trial;
+
+/* Makes the scenario's starting store. Each scenario_reset then gives a fresh copy of it. */
+trial *scenario_prepare(const scenario *play);
+void scenario_reset(const scenario *play);
+
+/* Opens the store, acts, and waits for background cleanup. The caller closes `*store`. */
+int scenario_run(ckpt_store **store, const scenario *play);
+
+#endif
