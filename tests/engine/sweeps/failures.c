@@ -12,6 +12,7 @@ typedef struct mishap {
     unsigned ops; /* the operations that count, or 0 for allocations */
     bool after;   /* it strikes once the operation has succeeded */
     bool lasts;   /* and at every later one too */
+    bool blocks;  /* or at every later operation of any kind */
     bool kills;   /* the process */
     int status;
 } mishap;
@@ -34,6 +35,8 @@ static bool strikes(void)
 static int strike_operation(void *arg, const fault_event *event)
 {
     (void)arg;
+    if (chosen.blocks && place->struck)
+        return chosen.status;
     bool counts = (event->op & chosen.ops) && event->after == chosen.after &&
                   event->status == CKPT_OK &&
                   !(chosen.status == CKPT_ENOSPACE && (event->flags & CKPT_PUT_ESSENTIAL));
@@ -105,15 +108,16 @@ static void sweep_one(const scenario *play, mishap kind)
 static void sweep(const scenario *play)
 {
     const unsigned changes = FAULT_PUT | FAULT_REMOVE | FAULT_SYNC | FAULT_CLEAR_DEBRIS;
+    /* An end at a read leaves the objects that one at the next change does. */
+    const unsigned cuts = sweep_is_thorough ? FAULT_ANY : changes;
     const mishap kinds[] = {
         {"one failure", FAULT_ANY, .status = CKPT_EIO},
-        {"an outage", FAULT_ANY, .lasts = true, .status = CKPT_EIO},
+        {"an outage", cuts, .blocks = true, .status = CKPT_EIO},
         {"a full disk", FAULT_PUT, .lasts = true, .status = CKPT_ENOSPACE},
         {"one lost reply", changes, .after = true, .status = CKPT_EIO},
         {"a put that is made twice", FAULT_PUT, .after = true, .status = CKPT_EUNKNOWN},
-        {"lost replies", changes, .after = true, .lasts = true, .status = CKPT_EIO},
-        /* A kill at a read leaves the objects that one at the next change does. */
-        {"a kill", sweep_is_thorough ? FAULT_ANY : changes, .kills = true},
+        {"an outage after a change", changes, .after = true, .blocks = true, .status = CKPT_EIO},
+        {"a kill", cuts, .kills = true},
         {"a failed allocation", .status = CKPT_ENOMEM},
     };
     place = scenario_prepare(play);

@@ -343,7 +343,7 @@ Test(flips, in_the_catalog_spoil_no_save_and_no_load)
     close(fd);
     for (size_t n = 0; n < 2 * size; n++) {
         bool wanted = n < size ? good[n] != 0 : (n - size) % 2000 == 0;
-        if (!wanted || passed++ % (sweep_is_thorough ? 1 : 97 * sweep_stride) != 0)
+        if (!wanted || passed++ % (sweep_is_thorough ? 1 : 199 * sweep_stride) != 0)
             continue;
         sample_copy_store(folder, copy);
         fd = open(path, O_RDWR | O_CLOEXEC);

@@ -189,7 +189,7 @@ static void copy_folder(const char *from, const char *to)
         const struct dirent *entry = wanted[i];
         snprintf(source, sizeof source, "%s/%s", from, entry->d_name);
         snprintf(copy, sizeof copy, "%s/%s", to, entry->d_name);
-        if (text_starts_with(entry->d_name, "catalog.db"))
+        if (entry->d_type == DT_REG && text_starts_with(entry->d_name, "catalog.db"))
             copy_file(source, copy);
         else if (entry->d_type == DT_REG)
             cr_assert_eq(link(source, copy), 0);

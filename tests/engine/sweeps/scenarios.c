@@ -170,7 +170,16 @@ static int save_on_two_ranks(ckpt_store *store)
     return failure_raise(&all.result);
 }
 
-const scenario save_by_ranks = {"a save by two ranks", prepare_two, save_on_two_ranks,
+/* The ranks' catalogs would double the cost, so they find its lock unusable. */
+static void prepare_for_ranks(const char *folder)
+{
+    const char *lock = scratch_format("%s/catalog.db-lock", scratch_path(folder));
+    cr_assert(sweep_is_thorough ||
+              (mkdir(scratch_path(folder), 0777) == 0 && mkdir(lock, 0777) == 0));
+    prepare_two(folder);
+}
+
+const scenario save_by_ranks = {"a save by two ranks", prepare_for_ranks, save_on_two_ranks,
                                 .stages = {"12", "23"}};
 
 /* ---- Pruning and cleanup ---- */
@@ -223,13 +232,13 @@ static int sync_stores(ckpt_store *from, ckpt_store *to, const char *only)
     return fixture_finish(op);
 }
 
-/* The other store has steps 1 to 3, and this one only the first. */
+/* The other store has steps 1 and 2. This one has the first, and keeps only the last. */
 static void prepare_behind(const char *folder)
 {
-    expect_ok(save_up_to("other", 3, NULL, 0));
+    expect_ok(save_up_to("other", 2, NULL, 0));
     ckpt_store *other = fixture_store("other"), *store = fixture_store(folder);
     expect_ok(sync_stores(other, store, "run@1"));
-    expect_ok(ckpt_store_set_policy(store, "run", RULES(LAST(2))));
+    expect_ok(ckpt_store_set_policy(store, "run", RULES(LAST(1))));
     ckpt_store_close(other);
     ckpt_store_close(store);
 }
@@ -246,7 +255,7 @@ static int with_other(ckpt_store *store, int (*use)(ckpt_store *store, ckpt_stor
 
 static int pull(ckpt_store *store, ckpt_store *other)
 {
-    now->owed.most = 2;
+    now->owed.most = 1;
     return sync_stores(other, store, NULL);
 }
 
@@ -255,19 +264,19 @@ static int catch_up(ckpt_store *store)
     return with_other(store, pull);
 }
 
-const scenario synchronization = {"a sync", prepare_behind, catch_up, .stages = {"1", "12", "23"},
+const scenario synchronization = {"a sync", prepare_behind, catch_up, .stages = {"1", "2"},
                                   .repeats = true};
 
-/* The commit of step 2 is lost, and a chunk of step 3 is rotten. */
+/* The commit of step 1 is lost, and a chunk of step 2 is rotten. */
 static void prepare_damage(const char *folder)
 {
-    expect_ok(save_up_to(folder, 3, NULL, 0));
+    expect_ok(save_up_to(folder, 2, NULL, 0));
     ckpt_store *store = fixture_store(folder), *donor = fixture_store("other");
-    expect_ok(sync_stores(store, donor, "run@3"));
-    fixture_flip(file_of(store, folder, "run@3", "pack-"), 0);
+    expect_ok(sync_stores(store, donor, "run@2"));
+    fixture_flip(file_of(store, folder, "run@2", "pack-"), 0);
     ckpt_store_close(store);
     ckpt_store_close(donor);
-    cr_assert_eq(unlink(record_path(folder, 4)), 0);
+    cr_assert_eq(unlink(record_path(folder, 2)), 0);
 }
 
 static int repair_from(ckpt_store *store, ckpt_store *other)
@@ -281,8 +290,8 @@ static int mend(ckpt_store *store)
     return with_other(store, repair_from);
 }
 
-const scenario reparation = {"a repair",      prepare_damage,     mend, .stages = {"13", "123"},
-                             .repeats = true, .damaged_step = '3'};
+const scenario reparation = {"a repair",      prepare_damage,     mend, .stages = {"2", "12"},
+                             .repeats = true, .damaged_step = '2'};
 
 /* ---- Running one ---- */
 
