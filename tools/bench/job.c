@@ -265,6 +265,8 @@ int main(int argc, char **argv)
     job.tensors = strtoll(argv[3], NULL, 10);
     job.elements = strtoll(argv[4], NULL, 10);
     job.staging_mib = strtoll(argv[5], NULL, 10);
+    if (job.ranks < 1 || job.tensors < 1)
+        return 2;
     struct rlimit files;
     getrlimit(RLIMIT_NOFILE, &files);
     files.rlim_cur = files.rlim_max;
