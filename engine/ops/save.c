@@ -223,8 +223,9 @@ static int prepare(ckpt_save *save)
                              : group_share(&run->ranks, rc, step, &save->work));
     }
     TRY(name_save(save));
+    /* A stuck save still has the run, so not even this one's failure can be written beside it. */
     if (rc != CKPT_OK)
-        return CKPT_OK;
+        return run->in_flight ? failure_raise(&save->refused) : CKPT_OK;
     run->requested = false;
     run->saved_at_ms = clock_steady_ms();
     failure_keep(&save->refused, lay_out(save));

@@ -54,6 +54,25 @@ Test(stuck, a_capture_that_waits_for_room_is_let_go)
     gives_up_and_recovers(16 * MIB, 24 * MIB);
 }
 
+Test(stuck, a_rank_without_collectives_starts_no_save_beside_a_stuck_one)
+{
+    ckpt_store *store = fixture_store_with("store", (ckpt_store_options){.timeout_ms = TIMEOUT_MS});
+    ckpt_comm first_of_two = {.struct_size = sizeof first_of_two, .world_size = 2};
+    ckpt_run *run =
+        fixture_run_with(store, "run", (ckpt_run_options){.comm = &first_of_two, .job = "job"});
+    ckpt_piece w = fixture_tensor("w", KIB, 1);
+    faults_set_hook(block_packs, NULL);
+    dead = true;
+    expect_ok(fixture_submit(NULL, run, 1, &w, 1));
+    expect_error(fixture_submit(NULL, run, 2, &w, 1), CKPT_ETIMEDOUT, "has hung");
+    expect_error(ckpt_run_wait(run, CKPT_FOREVER), CKPT_ETIMEDOUT, "has hung");
+    dead = false;
+    while (ckpt_run_wait(run, CKPT_FOREVER) != CKPT_OK)
+        usleep(1000);
+    expect_ok(ckpt_run_close(run));
+    ckpt_store_close(store);
+}
+
 Test(stuck, the_run_closes_and_the_save_cleans_up_after_itself)
 {
     ckpt_store *store = fixture_store_with("store", (ckpt_store_options){.timeout_ms = TIMEOUT_MS});
