@@ -229,6 +229,25 @@ int log_look(store_log *log, log_look_fn look, void *arg, const cancel_flag *can
     return log_look_from(log, UINT64_MAX, look, arg, cancel);
 }
 
+static int probe_to_end(store_log *log, const cancel_flag *cancel)
+{
+    for (uint64_t known = 0;;) {
+        TRY(refresh(log, known, cancel));
+        known = log->now.number + 1;
+        int rc = storage_stat(log->io, key_of_record(known).text, NULL, cancel);
+        if (rc != CKPT_OK)
+            return rc == CKPT_ENOTFOUND ? CKPT_OK : rc;
+    }
+}
+
+int log_confirm_end(store_log *log, const cancel_flag *cancel)
+{
+    pthread_mutex_lock(&log->lock);
+    int rc = probe_to_end(log, cancel);
+    pthread_mutex_unlock(&log->lock);
+    return rc;
+}
+
 /* Another writer's record is visible before it is durable. */
 static int sync_last(store_log *log, const cancel_flag *cancel)
 {

@@ -28,6 +28,10 @@ int log_look(store_log *log, log_look_fn look, void *arg, const cancel_flag *can
 int log_look_from(store_log *log, uint64_t number, log_look_fn look, void *arg,
                   const cancel_flag *cancel);
 
+/* Reads to the log's end even if listings lag, at the cost of another request. An append learns of
+ * what it missed by losing the race; this is for whoever acts on the absence of a record. */
+int log_confirm_end(store_log *log, const cancel_flag *cancel);
+
 /* Fills in the record that follows from the state, or leaves its kind RECORD_NONE to append
  * nothing. It is called afresh for each attempt, with `number` and `time_ms` set. */
 typedef int (*log_compose_fn)(void *arg, state *now, record *change);

@@ -33,7 +33,8 @@ static int write_packs(ckpt_save *save)
     TRY(packer_new(&job.packs, store->io, &run->space, first, store->options.min_free_bytes,
                    job.progress));
     TRY(packer_finish(job.packs, encoder_run(&job)));
-    damage_bar(store, save->finder.found_damaged.items, save->finder.found_damaged.count);
+    damage_bar(store, first.save, save->finder.found_damaged.items,
+               save->finder.found_damaged.count);
     return CKPT_OK;
 }
 

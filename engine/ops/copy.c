@@ -297,7 +297,8 @@ static int write_copy(copying *job)
     TRY(packer_new(&job->packs, tool->to->io, &tool->space, (pack_id){.save = change->wish.save},
                    tool->to->options.min_free_bytes, change->progress));
     TRY(packer_finish(job->packs, move_chunks(job)));
-    damage_bar(tool->to, job->finder.found_damaged.items, job->finder.found_damaged.count);
+    damage_bar(tool->to, change->wish.save, job->finder.found_damaged.items,
+               job->finder.found_damaged.count);
     TRY(job->unfinished ? commit_stage(job) : commit_whole(job));
     const intent *wish = &change->wish;
     memo_clear(&tool->seen);

@@ -6,8 +6,9 @@
 
 /* Deals with damage met while reading a checkpoint, which the thread's message describes. Objects
  * also vanish when a checkpoint is removed or mended under its reader, and that gives
- * CKPT_ENOTFOUND. Otherwise it records the damage if it can, and gives CKPT_ECORRUPT with the same
- * message. `mark` is false for damage that does not keep the checkpoint from loading. */
+ * CKPT_ENOTFOUND. If the log cannot be read to tell, that is the error. Otherwise it records the
+ * damage if it can, and gives CKPT_ECORRUPT with the same message. `mark` is false for damage that
+ * does not keep the checkpoint from loading. */
 int damage_report(ckpt_store *store, const listed *one, const location *places, size_t count,
                   bool mark);
 
@@ -15,7 +16,8 @@ int damage_report(ckpt_store *store, const listed *one, const location *places, 
 int damage_record(failure *unrecorded, ckpt_store *store, const listed *one, const location *places,
                   size_t count, bool mark);
 
-/* Records bad chunks that a save came across, without knowing whose they are. */
-void damage_bar(ckpt_store *store, const location *places, size_t count);
+/* Records bad chunks that a save came across, without knowing whose they are. If the save has been
+ * aborted, cleanup may rightly have taken them, and nothing is recorded. */
+void damage_bar(ckpt_store *store, uid save, const location *places, size_t count);
 
 #endif

@@ -298,7 +298,9 @@ static int visit_if_unlogged(search *job, uid save, unlogged_fn visit, void *arg
     if (rc != CKPT_OK)
         return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
     job->top = &stored.top;
-    rc = log_look(&job->store->log, look_for_root, job, cancel);
+    rc = log_confirm_end(&job->store->log, cancel);
+    if (rc == CKPT_OK)
+        rc = log_look_from(&job->store->log, 0, look_for_root, job, cancel);
     if (rc == CKPT_OK && !job->known)
         rc = visit(arg, &stored.top, job->open);
     contents_close(&stored);

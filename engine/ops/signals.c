@@ -296,8 +296,10 @@ int signal_collect_parts(transaction *change, assembly *whole)
     pthread_mutex_destroy(&parts.lock);
     VEC_FREE(&parts.arrived);
     /* Whoever aborts a save deletes its parts, perhaps between our listing and our read. */
-    if (result.status == CKPT_ENOTFOUND)
+    if (result.status == CKPT_ENOTFOUND) {
+        TRY(log_confirm_end(&change->store->log, &change->progress->cancel));
         TRY(check_still_open(change));
+    }
     return failure_raise(&result);
 }
 

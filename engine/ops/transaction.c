@@ -35,8 +35,9 @@ int transaction_begin(transaction *change, memo *seen)
     TRY(check_free_space(store->io, store->options.min_free_bytes, 0, cancel));
     int rc = store_append(store, compose_begin, &(beginning){change, seen}, cancel);
     change->maybe_open = (rc == CKPT_OK || rc == CKPT_EUNKNOWN) && !uid_is_set(wish->stands_for);
-    /* With no begin record for certain there will be no commit, so the outcome is not in doubt. */
-    TRY(rc == CKPT_EUNKNOWN ? CKPT_EIO : rc);
+    /* With no begin record for certain there will be no commit, so the outcome is not in doubt. It
+     * is for a second save at one step, whose only record may have arrived. */
+    TRY(rc == CKPT_EUNKNOWN && change->maybe_open ? CKPT_EIO : rc);
     if (!change->maybe_open)
         return CKPT_OK;
     if (wish->purpose == SAVE_FOR_JOB)
@@ -134,7 +135,10 @@ static int compose_abort(void *arg, state *now, record *out)
 static void abort_save(transaction *change, failure *cause)
 {
     aborting job = {.change = change, .cause = cause};
-    if (store_append(change->store, compose_abort, &job, NULL) != CKPT_OK) {
+    /* To a rank that has yet to read the begin record, an open save would look like an ended one.
+     */
+    if ((change->maybe_committed && log_confirm_end(&change->store->log, NULL) != CKPT_OK) ||
+        store_append(change->store, compose_abort, &job, NULL) != CKPT_OK) {
         change->committed = false;
         if (change->maybe_committed) {
             ckpt_error_set(CKPT_EUNKNOWN, "outcome unknown: %s", cause->message);

@@ -154,7 +154,7 @@ static void add_row(verifier *checker, const listed *one, const finding *found)
     table_add_text(checker->report, found->problem);
 }
 
-static bool report_findings(const inspection *job, const listed *one)
+static int report_findings(bool *damaged, const inspection *job, const listed *one)
 {
     const finding *first = job->findings.items;
     if (first->entry)
@@ -165,11 +165,12 @@ static bool report_findings(const inspection *job, const listed *one)
     int rc = damage_record(&job->checker->unrecorded, job->checker->store, one, job->places.items,
                            job->places.count, job->unloadable);
     if (rc != CKPT_ECORRUPT)
-        return false;
+        return rc == CKPT_ENOTFOUND ? CKPT_OK : rc;
+    *damaged = true;
     failure_keep(&job->checker->first, rc);
     VEC_EACH (found, &job->findings)
         add_row(job->checker, one, found);
-    return true;
+    return CKPT_OK;
 }
 
 int verify_checkpoint(bool *damaged, verifier *checker, const listed *one)
@@ -177,7 +178,9 @@ int verify_checkpoint(bool *damaged, verifier *checker, const listed *one)
     inspection job = {.checker = checker};
     pthread_mutex_init(&job.lock, NULL);
     int rc = inspect(&job, one);
-    *damaged = rc == CKPT_OK && job.findings.count > 0 && report_findings(&job, one);
+    *damaged = false;
+    if (rc == CKPT_OK && job.findings.count > 0)
+        rc = report_findings(damaged, &job, one);
     pthread_mutex_destroy(&job.lock);
     VEC_FREE(&job.wanted);
     VEC_FREE(&job.places);

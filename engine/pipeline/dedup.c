@@ -107,7 +107,9 @@ static int look_for_pack(void *arg, state *now)
     run_state *run;
     TRY(state_find_run(&run, now, asked->run));
     const pack_ref *held = run ? run_pack_held_at(run, asked->pack.id, asked->began_at) : NULL;
-    asked->pack.size = held && now->broken_at == 0 ? held->size : 0;
+    /* A listing that lags leaves the state short of the begin, and of any removal just before. */
+    bool is_current = now->number >= asked->began_at && now->broken_at == 0;
+    asked->pack.size = held && is_current ? held->size : 0;
     return CKPT_OK;
 }
 
