@@ -1,19 +1,24 @@
 /* Real processes on one store: writers, pruners, collectors, readers and an evaluator.
  *
  * Children are forked while no store is open, and report through shared memory and their status. */
+#include "engine/ops/store.h"
+#include "tests/support/minio.h"
+#include "tests/support/ranks.h"
 #include "tests/support/upkeep.h"
 
 #include <inttypes.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 enum {
-    STEPS = 60
+    STEPS = 60,
+    RANKS = 3
 };
 
 static struct shared {
@@ -34,9 +39,16 @@ static void set_up(void)
 
 TestSuite(processes, .init = set_up);
 
+static ckpt_store *open_store(void)
+{
+    ckpt_store *store;
+    expect_ok(ckpt_store_open(&store, address, NULL));
+    return store;
+}
+
 static void set_policy(const ckpt_rule *given, size_t count)
 {
-    ckpt_store *store = fixture_store("store");
+    ckpt_store *store = open_store();
     expect_ok(ckpt_store_set_policy(store, "run", given, count));
     ckpt_store_close(store);
 }
@@ -139,13 +151,17 @@ static int read_until_done(ckpt_store *store)
 static void collect_and_check(void)
 {
     usleep(2000);
-    ckpt_store *store = fixture_store("store");
+    ckpt_store *store = open_store();
     expect_ok(collect(NULL, store, 1));
     if (shared->acknowledged > 0)
         expect_ok(load_latest(store));
     expect_text(query_text(store, "SELECT count(*) FROM checkpoints WHERE state = 'damaged'"), "0");
+    bool is_local = storage_traits(store->io)->local_folder;
+    if (!is_local)
+        expect_ok(verify(NULL, store, NULL));
     ckpt_store_close(store);
-    expect_whole_and_clean("store");
+    if (is_local)
+        expect_whole_and_clean("store");
 }
 
 Test(processes, two_pruners_two_collectors_a_reader_and_a_writer_all_succeed)
@@ -179,6 +195,174 @@ Test(processes, killing_the_writer_and_a_collector_at_any_moment_loses_nothing_a
         finish(collector, true);
         collect_and_check();
     }
+}
+
+/* The backend "fused" is the real one, in a process that is killed when its fuse has burnt down.
+ * Each put, get and removal burns it by one before it starts, and by one when it has ended. */
+static ckpt_backend_ops real;
+static const char *real_address;
+static _Atomic int64_t fuse;
+
+static int burn(int status)
+{
+    return fuse > 0 && --fuse == 0 ? raise(SIGKILL) : status;
+}
+
+static int fused_open(void **self, ckpt_backend_traits *traits, const char *given, void *arg,
+                      const ckpt_call *call)
+{
+    (void)given;
+    return real.open(self, traits, real_address, arg, call);
+}
+
+static int fused_put(void *self, const char *key, const ckpt_bytes *parts, size_t count,
+                     unsigned flags, const ckpt_call *call)
+{
+    burn(CKPT_OK);
+    return burn(real.put(self, key, parts, count, flags, call));
+}
+
+static int fused_get(void *self, const char *key, uint64_t offset, void *bytes, size_t size,
+                     size_t *got, const ckpt_call *call)
+{
+    /* Polling and catching up with the log would burn most fuses before anything else happened. */
+    if (!strstr(key, KEY_SAVES))
+        return real.get(self, key, offset, bytes, size, got, call);
+    burn(CKPT_OK);
+    return burn(real.get(self, key, offset, bytes, size, got, call));
+}
+
+static int fused_remove(void *self, const char *const *keys, size_t count, const ckpt_call *call)
+{
+    burn(CKPT_OK);
+    return burn(real.remove(self, keys, count, call));
+}
+
+static void use_fuses(const char *scheme)
+{
+    void *arg;
+    real.struct_size = sizeof real;
+    expect_ok(ckpt_backend_find(&real, &arg, scheme));
+    ckpt_backend_ops fused = real;
+    fused.open = fused_open;
+    fused.put = fused_put;
+    fused.get = fused_get;
+    fused.remove = fused_remove;
+    expect_ok(ckpt_backend_register("fused", &fused, arg));
+    real_address = address;
+    address = "fused://store";
+}
+
+static pid_t start_with_fuse(int (*work)(ckpt_store *store), uint64_t length)
+{
+    fuse = (int64_t)length;
+    pid_t child = start(work);
+    fuse = 0;
+    return child;
+}
+
+/* A child inherits these. */
+static uint32_t own_rank;
+static int64_t first_step;
+
+static int write_as_rank(ckpt_store *store)
+{
+    ckpt_comm comm = {.struct_size = sizeof comm, .rank = own_rank, .world_size = RANKS};
+    ckpt_run_options options = {.struct_size = sizeof options,
+                                .comm = &comm,
+                                .job = scratch_format("from %" PRId64, first_step)};
+    ckpt_run *run;
+    TRY(ckpt_run_open(&run, store, "run", &options));
+    for (int64_t step = first_step;; step++) {
+        ckpt_piece shard = ranks_shard(&comm, step_tensor(bytes_of(step)));
+        TRY(ckpt_run_save(run, step, &shard, 1, NULL));
+        if (step > shared->acknowledged)
+            shared->acknowledged = step;
+        if (shared->done)
+            return ckpt_run_close(run);
+    }
+}
+
+/* As a launcher does, it kills the rest of the job once one rank has died. No timeout is involved,
+ * and the others are wherever that moment finds them. */
+static void run_until_a_rank_is_killed(uint64_t *seed)
+{
+    pid_t children[RANKS + 2];
+    uint32_t victim = fixture_random(seed) % 2 ? 0 : 1 + fixture_random(seed) % (RANKS - 1);
+    uint64_t length = 1 + fixture_random(seed) % (victim == 0 ? 120 : 16);
+    first_step += 1000;
+    for (own_rank = 0; own_rank < RANKS; own_rank++)
+        children[own_rank] = start_with_fuse(write_as_rank, own_rank == victim ? length : 0);
+    children[RANKS] = start_with_fuse(collect_until_done, 1 + fixture_random(seed) % 16);
+    children[RANKS + 1] = start_with_fuse(read_until_done, 1 + fixture_random(seed) % 200);
+    for (bool ended = false; !ended; usleep(1000)) {
+        for (size_t rank = 0; rank < RANKS; rank++) {
+            siginfo_t news = {0};
+            cr_assert_eq(waitid(P_PID, (id_t)children[rank], &news, WEXITED | WNOHANG | WNOWAIT),
+                         0);
+            ended |= news.si_pid != 0;
+        }
+    }
+    for (size_t i = 0; i < COUNT_OF(children); i++)
+        kill(children[i], SIGKILL);
+    for (size_t i = 0; i < COUNT_OF(children); i++)
+        finish(children[i], true);
+}
+
+static int refuse_any(void *arg, const char *key, uint64_t size)
+{
+    (void)arg;
+    (void)size;
+    return fail(CKPT_EEXISTS, "%s is left", key);
+}
+
+static void expect_nothing_left_after_removing_all(void)
+{
+    ckpt_store *store = open_store();
+    while (ckpt_store_remove(store, "run", 0) == CKPT_OK)
+        continue;
+    /* A server may finish a put long after its sender was killed. */
+    int rc = CKPT_EEXISTS;
+    for (int attempt = 0; rc == CKPT_EEXISTS && attempt < 10; attempt++) {
+        expect_ok(collect(NULL, store, 1));
+        rc = storage_list(store->io, KEY_SAVES, "", refuse_any, NULL, NULL);
+    }
+    expect_ok(rc);
+    ckpt_store_close(store);
+}
+
+static void kill_ranks_at_seeded_points(const char *scheme, int rounds)
+{
+    use_fuses(scheme);
+    set_policy(RULES(LAST(2)));
+    uint64_t seed = 1;
+    for (int round = 0; round < rounds; round++) {
+        run_until_a_rank_is_killed(&seed);
+        if (round % 2 == 1) /* otherwise the next job meets what this one left */
+            collect_and_check();
+    }
+    shared->done = true;
+    first_step += 1000;
+    pid_t ranks[RANKS];
+    for (own_rank = 0; own_rank < RANKS; own_rank++)
+        ranks[own_rank] = start(write_as_rank);
+    for (size_t rank = 0; rank < RANKS; rank++)
+        finish(ranks[rank], false);
+    cr_assert_eq(shared->acknowledged, first_step);
+    collect_and_check();
+    expect_nothing_left_after_removing_all();
+}
+
+Test(processes, killing_ranks_a_collector_and_a_reader_loses_nothing_and_leaves_nothing)
+{
+    kill_ranks_at_seeded_points("file", 16);
+}
+
+Test(processes, killing_them_on_s3_loses_nothing_and_leaves_nothing)
+{
+    address = minio_address();
+    setenv("XDG_CACHE_HOME", scratch_path("cache"), 1);
+    kill_ranks_at_seeded_points("s3", 6);
 }
 
 static double loss_at(int64_t step)
