@@ -21,6 +21,7 @@ foreach(call fsync fdatasync pwrite64 linkat renameat unlinkat unlink mkdir rmdi
 endforeach()
 add_criterion_program(chunkpoint_canary sanitizers/canary.c)
 add_subdirectory(fuzz)
+add_subdirectory(simulation)
 
 if(TARGET chunkpoint_gpu)
   add_subdirectory(gpu)

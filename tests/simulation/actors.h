@@ -1,0 +1,30 @@
+/* The processes that use the store. Each starts at a random time, and makes random choices. */
+#ifndef TESTS_SIMULATION_ACTORS_H
+#define TESTS_SIMULATION_ACTORS_H
+
+#include "tests/simulation/world.h"
+
+/* Starts a process whose clock may be off, and whose catalog may work. */
+process *actor_start(const char *role, void *(*act)(void *), void *arg);
+
+/* Waits for about as long as that many calls to the store take. */
+void actor_idle(uint64_t calls);
+
+/* A training job or an importer, of one or more ranks. Jobs of one run overlap, so the later one
+ * preempts the earlier. */
+void job_start(int run);
+
+/* A job that resumes and saves once, and may not fail. */
+void job_start_last(int run);
+
+void *act_as_reader(void *arg);
+void *act_as_editor(void *arg); /* tags, scores, removes, prunes and changes policies */
+void *act_as_collector(void *arg);
+
+/* Brings the log near the end of its first folder, or its first snapshot. */
+void *act_as_founder(void *arg);
+
+/* Cleans up, alone in the store, and checks all that is left. */
+void *act_as_auditor(void *arg);
+
+#endif

@@ -1,0 +1,123 @@
+/* A seeded simulation of many processes that use one store through the real engine.
+ *
+ *     chunkpoint_simulation [--trace] [--defect NAME] FIRST_SEED [COUNT]
+ *
+ * It stops at the first seed that breaks an invariant. A seed replays exactly, and --trace shows
+ * each of its steps. */
+#include "tests/simulation/actors.h"
+#include "tests/simulation/model.h"
+#include "tests/simulation/store.h"
+
+#include <getopt.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const char *const defects[] = {
+    [NO_DEFECT] = "none",
+    [DEFECT_OVERWRITES] = "overwrites",
+    [DEFECT_DROPS_PUTS] = "drops-puts",
+    [DEFECT_DENIES_PUTS] = "denies-puts",
+    [DEFECT_SKIPS_SYNCS] = "skips-syncs",
+    [DEFECT_KEEPS_PACKS] = "keeps-packs",
+    [DEFECT_FLIPS_BITS] = "flips-bits",
+    [DEFECT_NEVER_ANSWERS] = "never-answers",
+};
+
+static const weather calm = {.latency = MS};
+
+/* Each seed has some kinds of mishap and lacks others, so that none always hides another. */
+static unsigned any_odds(unsigned shortest)
+{
+    return one_in(2) ? shortest << random_below(4) : 0;
+}
+
+static weather any_weather(void)
+{
+    weather chosen = {.latency = MS << random_below(5)};
+    if (one_in(10))
+        return chosen;
+    chosen.failure = any_odds(40);
+    chosen.lost_reply = any_odds(20);
+    chosen.late_arrival = any_odds(20);
+    chosen.outage = any_odds(150);
+    chosen.stop = any_odds(50);
+    chosen.crash = any_odds(200);
+    chosen.clock_jump = any_odds(100);
+    chosen.stale_lookup = any_odds(1);
+    chosen.listing_lag = one_in(4) ? 200 * chosen.latency : 0;
+    return chosen;
+}
+
+static void start_several(uint64_t most, const char *role, void *(*act)(void *))
+{
+    for (uint64_t left = random_below(most + 1); left > 0; left--)
+        actor_start(role, act, NULL);
+}
+
+static void simulate(void)
+{
+    model_begin();
+    store_set_weather(calm);
+    if (one_in(12)) {
+        actor_start("founder", act_as_founder, NULL)->has_catalog = false;
+        world_run();
+    }
+
+    store_set_weather(any_weather());
+    for (uint64_t left = 2 + random_below(3); left > 0; left--)
+        job_start(one_in(4));
+    start_several(2, "reader", act_as_reader);
+    start_several(2, "editor", act_as_editor);
+    start_several(2, "collector", act_as_collector);
+    world_run();
+
+    store_set_weather(calm);
+    if (one_in(2)) {
+        job_start_last(one_in(4));
+        world_run();
+    }
+    actor_start("auditor", act_as_auditor, NULL);
+    world_run();
+    store_clear();
+}
+
+static int usage(void)
+{
+    fprintf(stderr, "usage: chunkpoint_simulation [--trace] [--defect NAME] FIRST_SEED [COUNT]\n");
+    return 2;
+}
+
+int main(int argc, char **argv)
+{
+    static const struct option options[] = {
+        {"trace", no_argument, NULL, 't'}, {"defect", required_argument, NULL, 'd'}, {0}};
+    bool prints_trace = false;
+    size_t planted = NO_DEFECT;
+    for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
+        prints_trace |= option == 't';
+        while (option == 'd' && planted < COUNT_OF(defects) &&
+               strcmp(optarg, defects[planted]) != 0)
+            planted++;
+        if (option == '?' || planted == COUNT_OF(defects))
+            return usage();
+    }
+    if (optind == argc)
+        return usage();
+    uint64_t first = strtoull(argv[optind], NULL, 10);
+    uint64_t count = optind + 1 < argc ? strtoull(argv[optind + 1], NULL, 10) : 1;
+
+    /* With no cache folder, each store handle has a private catalog, as if on a host of its own. */
+    unsetenv("HOME");
+    unsetenv("XDG_CACHE_HOME");
+    store_register((defect)planted);
+    for (uint64_t seed = first; seed < first + count; seed++) {
+        world_begin(seed, prints_trace);
+        simulate();
+        printf("seed %" PRIu64 " passes: %" PRIu64 " records, %d checkpoints, trace %016" PRIx64
+               "\n",
+               seed, model_last_record(), model_checkpoint_count(), world_hash());
+    }
+    return 0;
+}

@@ -1,0 +1,264 @@
+#include "tests/simulation/world.h"
+
+#include <inttypes.h>
+#include <sanitizer/common_interface_defs.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+/* They are there only under AddressSanitizer, which must be told of each change of stack. */
+#pragma weak __sanitizer_start_switch_fiber
+#pragma weak __sanitizer_finish_switch_fiber
+
+enum {
+    MOST_PROCESSES = 48,
+    MOST_FIBERS = 512,
+    STACK_BYTES = 512 << 10,
+    GUARD_BYTES = 64 << 10,
+    MOST_WAITS = 1000000 /* in one seed; a hundred times the usual */
+};
+
+struct fiber {
+    ucontext_t context;
+    const void *stack;
+    size_t stack_size;
+    char message[ERROR_MESSAGE_SIZE]; /* the library's only thread-local variable */
+
+    process *owner; /* `nobody` while the fiber is free */
+    void *(*run)(void *);
+    void *arg;
+    bool ended, detached;
+    const void *channel;
+    int64_t wakes_at;
+};
+
+static struct {
+    uint64_t seed, random, hash, waits;
+    bool prints_trace;
+    int64_t now;
+    process processes[MOST_PROCESSES];
+    size_t process_count;
+    fiber *unfinished[MOST_FIBERS];
+    size_t unfinished_count;
+} world;
+
+static process nobody = {.name = "world"};
+static fiber fibers[MOST_FIBERS], outside = {.owner = &nobody}, *running = &outside;
+
+void world_begin(uint64_t seed, bool prints_trace)
+{
+    memset(&world, 0, sizeof world);
+    world.seed = seed;
+    world.random = XXH3_64bits(&seed, sizeof seed);
+    world.prints_trace = prints_trace;
+}
+
+uint64_t world_hash(void)
+{
+    return world.hash;
+}
+
+void world_trace(const char *what, const char *detail, uint64_t value)
+{
+    uint64_t facts[] = {world.hash, (uint64_t)world.now, value, XXH3_64bits(what, strlen(what))};
+    world.hash = XXH3_64bits_withSeed(detail, strlen(detail), XXH3_64bits(facts, sizeof facts));
+    if (world.prints_trace)
+        printf("%11.6f %-14s %s %s %" PRIu64 "\n", (double)world.now / SECOND, running->owner->name,
+               what, detail, value);
+}
+
+void violation(const char *format, ...)
+{
+    printf("seed %" PRIu64 " fails at %.6f s, in %s: ", world.seed, (double)world.now / SECOND,
+           running->owner->name);
+    va_list args;
+    va_start(args, format);
+    vprintf(format, args);
+    va_end(args);
+    printf("\n");
+    fflush(stdout);
+    _exit(1);
+}
+
+uint64_t random_below(uint64_t bound)
+{
+    world.random++;
+    return XXH3_64bits(&world.random, sizeof world.random) % bound;
+}
+
+bool one_in(uint64_t odds)
+{
+    return odds != 0 && random_below(odds) == 0;
+}
+
+process *process_new(const char *role)
+{
+    require(world.process_count < MOST_PROCESSES, "there are too many processes");
+    process *made = &world.processes[world.process_count++];
+    snprintf(made->name, sizeof made->name, "%s-%zu", role, world.process_count);
+    made->steady_offset = (int64_t)random_below(1000 * HOUR);
+    return made;
+}
+
+process *process_self(void)
+{
+    return running->owner;
+}
+
+int64_t world_now(void)
+{
+    return world.now;
+}
+
+/* The fiber that is due first, having moved the time on to then. */
+static fiber *next_fiber(void)
+{
+    if (world.unfinished_count == 0)
+        return &outside;
+    fiber *first = world.unfinished[0];
+    int64_t due = NEVER;
+    for (size_t i = 0; i < world.unfinished_count; i++) {
+        fiber *each = world.unfinished[i];
+        int64_t at = (int64_t)max_u64(each->wakes_at, each->owner->stopped_until);
+        if (at < due) {
+            due = at;
+            first = each;
+        }
+    }
+    require(due != NEVER, "%s hangs: every thread is waiting for another", first->owner->name);
+    require(++world.waits < MOST_WAITS, "%s hangs: it polls for ever", first->owner->name);
+    world.now = (int64_t)max_u64(world.now, due);
+    return first;
+}
+
+static void arrive(void *fake_stack)
+{
+    const void *stack = NULL;
+    size_t size = 0;
+    if (__sanitizer_finish_switch_fiber)
+        __sanitizer_finish_switch_fiber(fake_stack, &stack, &size);
+    if (!outside.stack) { /* the very first switch is from there */
+        outside.stack = stack;
+        outside.stack_size = size;
+    }
+}
+
+static void switch_to_next(void)
+{
+    fiber *from = running, *to = next_fiber();
+    if (to == from)
+        return;
+    char *message = (char *)ckpt_error_message();
+    memcpy(from->message, message, strlen(message) + 1);
+    memcpy(message, to->message, strlen(to->message) + 1);
+    running = to;
+    void *fake_stack = NULL;
+    if (__sanitizer_start_switch_fiber)
+        __sanitizer_start_switch_fiber(&fake_stack, to->stack, to->stack_size);
+    swapcontext(&from->context, &to->context);
+    arrive(fake_stack);
+}
+
+void world_run(void)
+{
+    switch_to_next();
+    for (const fiber *each = fibers; each < fibers + MOST_FIBERS && each->stack; each++)
+        require(each->owner == &nobody, "a thread of %s was never joined", each->owner->name);
+}
+
+/* A fiber serves one thread after another. */
+static void serve(void)
+{
+    arrive(NULL);
+    for (fiber *self = running;; switch_to_next()) {
+        self->run(self->arg);
+        size_t at = 0;
+        while (world.unfinished[at] != self)
+            at++;
+        world.unfinished[at] = world.unfinished[--world.unfinished_count];
+        self->ended = true;
+        world_wake(self);
+        if (self->detached)
+            self->owner = &nobody;
+    }
+}
+
+static void give_stack(fiber *made)
+{
+    char *memory = mmap(NULL, GUARD_BYTES + STACK_BYTES, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    require(memory != MAP_FAILED && mprotect(memory, GUARD_BYTES, PROT_NONE) == 0,
+            "there is no memory for a stack");
+    made->stack = memory + GUARD_BYTES;
+    made->stack_size = STACK_BYTES;
+    getcontext(&made->context);
+    made->context.uc_stack = (stack_t){.ss_sp = memory + GUARD_BYTES, .ss_size = STACK_BYTES};
+    makecontext(&made->context, serve, 0);
+    made->context.uc_stack = (stack_t){0}; /* or the sanitizer wipes its shadow at each switch */
+}
+
+/* Threads that become ready together run in any order. */
+static int64_t soon(void)
+{
+    return world.now + (int64_t)random_below(50);
+}
+
+fiber *fiber_start(process *owner, void *(*run)(void *), void *arg)
+{
+    fiber *made = fibers;
+    while (made->stack && made->owner != &nobody)
+        require(++made < fibers + MOST_FIBERS, "there are too many threads");
+    if (!made->stack)
+        give_stack(made);
+    made->owner = owner;
+    made->run = run;
+    made->arg = arg;
+    made->ended = made->detached = false;
+    made->message[0] = '\0';
+    made->wakes_at = soon();
+    return world.unfinished[world.unfinished_count++] = made;
+}
+
+void fiber_join(fiber *thread)
+{
+    while (!thread->ended)
+        world_wait(thread, NEVER);
+    thread->owner = &nobody;
+}
+
+void fiber_detach(fiber *thread)
+{
+    thread->detached = true;
+    if (thread->ended)
+        thread->owner = &nobody;
+}
+
+bool world_wait(const void *channel, int64_t deadline)
+{
+    running->channel = channel;
+    running->wakes_at = (int64_t)max_u64(deadline < 0 ? 0 : deadline, world.now);
+    switch_to_next();
+    bool woken = !running->channel;
+    running->channel = NULL;
+    return woken;
+}
+
+void world_sleep(int64_t duration)
+{
+    world_wait(NULL, world.now + duration);
+}
+
+void world_wake(const void *channel)
+{
+    for (size_t i = 0; i < world.unfinished_count; i++) {
+        fiber *each = world.unfinished[i];
+        if (each->channel == channel) {
+            each->channel = NULL;
+            each->wakes_at = soon();
+        }
+    }
+}
