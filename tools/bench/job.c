@@ -265,8 +265,6 @@ int main(int argc, char **argv)
     job.tensors = strtoll(argv[3], NULL, 10);
     job.elements = strtoll(argv[4], NULL, 10);
     job.staging_mib = strtoll(argv[5], NULL, 10);
-    if (job.ranks < 1 || job.tensors < 1)
-        return 2;
     struct rlimit files;
     getrlimit(RLIMIT_NOFILE, &files);
     files.rlim_cur = files.rlim_max;
@@ -283,7 +281,7 @@ int main(int argc, char **argv)
                                       .sync = counted_sync};
     require(ckpt_backend_find(&job.files, &job.files_arg, "file"));
     require(ckpt_backend_register("counted", &counted, NULL));
-    job.members = calloc(job.ranks, sizeof *job.members);
+    job.members = job.ranks > 0 ? calloc(job.ranks, sizeof *job.members) : NULL;
     if (!job.members || pthread_barrier_init(&job.barrier, NULL, job.ranks) != 0)
         abort();
     for (uint32_t rank = 0; rank < job.ranks; rank++) {
