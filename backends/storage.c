@@ -10,6 +10,7 @@
 #include <string.h>
 
 enum {
+    LARGEST_TRUSTED_HINT = 64 << 20,
     STUCK_GRACE_MS = 500 /* for a backend to notice its deadline and return */
 };
 
@@ -227,6 +228,9 @@ int storage_get_all(storage *io, const char *key, uint64_t size_hint, uint64_t l
                     const cancel_flag *cancel)
 {
     limit = min_u64(limit, PTRDIFF_MAX);
+    /* A hint may come from another stored object, so no large buffer is made on its word. */
+    if (size_hint > LARGEST_TRUSTED_HINT)
+        TRY(storage_stat(io, key, &size_hint, cancel));
     uint64_t expected = min_u64(size_hint ? size_hint : 64 * KIB, limit);
     /* Each read starts afresh, so that an object replaced meanwhile never comes back mixed. */
     while (expected <= limit) {

@@ -34,7 +34,7 @@ int storage_put(storage *io, const char *key, const ckpt_bytes *parts, size_t co
 int storage_get(storage *io, const char *key, uint64_t offset, void *bytes, size_t size,
                 size_t *got, const cancel_flag *cancel);
 
-/* Replaces the contents of `out` with a whole object, in one request if it is no larger than
+/* Replaces the contents of `out` with a whole object, in one read if it is no larger than
  * `size_hint` (0 if unknown). One larger than `limit` gives CKPT_ELIMIT. */
 int storage_get_all(storage *io, const char *key, uint64_t size_hint, uint64_t limit, buffer *out,
                     const cancel_flag *cancel);

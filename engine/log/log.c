@@ -292,15 +292,26 @@ static int put_record(store_log *log, const record *change, const buffer *object
 }
 
 /* The record is durable by now, so nothing here may fail the append. */
-static void absorb(store_log *log, const buffer *object)
+static void absorb(store_log *log, const record *change, const buffer *object)
+{
+    bool due = change->number % SNAPSHOT_EVERY == 0 || change->kind == RECORD_RESET;
+    if (apply(log, change, object) == CKPT_OK && due && log->now.broken_at == 0)
+        snapshot_write(&log->now, log->io);
+}
+
+/* It is decoded before it is put: one that readers refuse would break the log for them all. */
+static int add_record(store_log *log, const buffer *object, const cancel_flag *cancel)
 {
     record change;
-    if (record_decode(&change, object) != CKPT_OK)
-        return;
-    bool due = change.number % SNAPSHOT_EVERY == 0 || change.kind == RECORD_RESET;
-    if (apply(log, &change, object) == CKPT_OK && due && log->now.broken_at == 0)
-        snapshot_write(&log->now, log->io);
+    int rc = record_decode(&change, object);
+    if (rc == CKPT_ECORRUPT)
+        return fail(CKPT_ELIMIT, "a generation, size or time is past what the log can hold");
+    if (rc == CKPT_OK)
+        rc = put_record(log, &change, object, cancel);
+    if (rc == CKPT_OK)
+        absorb(log, &change, object);
     record_free(&change);
+    return rc;
 }
 
 /* Sets `*lost` if another writer took the number. */
@@ -316,10 +327,8 @@ static int try_append(bool *lost, store_log *log, log_compose_fn compose, void *
     if (rc == CKPT_OK && change.kind == RECORD_NONE) {
         rc = sync_last(log, cancel);
     } else if (rc == CKPT_OK && (rc = record_encode(&object, &change)) == CKPT_OK) {
-        rc = put_record(log, &change, &object, cancel);
+        rc = add_record(log, &object, cancel);
         *lost = rc == CKPT_EEXISTS;
-        if (rc == CKPT_OK)
-            absorb(log, &object);
     }
     buffer_free(&object);
     record_free(&change);

@@ -22,7 +22,8 @@ typedef struct timeline {
     arena memory;
     VEC(event) events;
     map users; /* of each pack */
-    int64_t logical, stored;
+    uint64_t logical; /* may wrap around, if records claim absurd sizes */
+    int64_t stored;
 } timeline;
 
 static int add_events(timeline *line, const checkpoint_state *saved)
@@ -68,7 +69,7 @@ static int apply_event(timeline *line, const event *change)
     lifetime *life = change->of;
     if (!life->packs)
         TRY(read_packs(line, life));
-    line->logical += change->sign * (int64_t)life->logical_bytes;
+    line->logical += (uint64_t)change->sign * life->logical_bytes;
     for (size_t i = 0; i < life->pack_count; i++) {
         const pack_ref *pack = &life->packs[i];
         int64_t *users = map_get(&line->users, &pack->id, sizeof pack->id);
@@ -102,7 +103,7 @@ static int replay(timeline *line, ckpt_table *table)
         if (i + 1 < line->events.count && change[1].number == change->number)
             continue;
         table_add_integer(table, time_ms);
-        table_add_integer(table, line->logical);
+        table_add_integer(table, (int64_t)line->logical);
         table_add_integer(table, line->stored);
     }
     return CKPT_OK;

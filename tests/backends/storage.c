@@ -185,6 +185,16 @@ Test(storage, a_whole_object_takes_one_request_when_the_hint_is_enough)
     buffer_free(&out);
 }
 
+Test(storage, a_wrong_hint_does_not_size_the_buffer)
+{
+    buffer out = {0};
+    expect_ok(objects_put(io, "k", "short", 0));
+    expect_ok(storage_get_all(io, "k", 4096 * MIB, 4096 * MIB, &out, NULL));
+    cr_assert_str_eq(buffer_text(&out), "short");
+    cr_assert_lt(out.capacity, KIB);
+    buffer_free(&out);
+}
+
 static int grow_after_stat(void *arg, const fault_event *event)
 {
     bool now = event->op == FAULT_STAT && event->after;
