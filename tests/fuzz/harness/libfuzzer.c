@@ -2,10 +2,15 @@
 #include "base/text.h"
 #include "tests/fuzz/harness/fuzz.h"
 
+#include <ctype.h>
+#include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 int LLVMFuzzerInitialize(int *count, char ***words);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
+size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t room, unsigned dice);
+size_t LLVMFuzzerMutate(uint8_t *data, size_t size, size_t room) __attribute__((weak));
 
 static const fuzz_target *target;
 
@@ -47,4 +52,31 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     target->run((ckpt_bytes){data, size});
     return 0;
+}
+
+/* Changing bytes seldom makes a number that is near a limit, in LEB128 or in decimal. So one
+ * mutation in eight puts one in the place of a number. */
+size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t room, unsigned dice)
+{
+    static const unsigned powers[] = {20, 31, 32, 52, 62, 63};
+    if (size == 0 || rand_r(&dice) % 8 != 0)
+        return LLVMFuzzerMutate(data, size, room);
+    uint64_t value = (uint64_t)1 << powers[(size_t)rand_r(&dice) % COUNT_OF(powers)];
+    value -= (uint64_t)rand_r(&dice) % 2;
+    size_t at = (size_t)rand_r(&dice) % size, end = at + 1;
+    bool decimal = isdigit(data[at]);
+    while (end < size && (decimal ? isdigit(data[end]) : data[end - 1] >= 0x80))
+        end++;
+
+    buffer changed = {0};
+    buffer_put(&changed, data, at);
+    if (decimal)
+        buffer_printf(&changed, "%" PRIu64, value);
+    else
+        buffer_put_varint(&changed, value);
+    buffer_put(&changed, data + end, size - end);
+    size = min_u64(changed.size, room);
+    memcpy(data, changed.data, size);
+    buffer_free(&changed);
+    return size;
 }

@@ -1,6 +1,6 @@
 /* A byte that chooses an operation on the sample store, then its log, as the log's target takes it.
  * Records that decode are numbered and chained; others lie there as damage. */
-#include "engine/model/record.h"
+#include "engine/log/log.h"
 #include "tests/fuzz/harness/sample.h"
 
 enum {
@@ -94,7 +94,30 @@ static void repair(ckpt_store *store)
     fuzz_finish(ckpt_store_repair(&op, store, NULL), &op);
 }
 
-static void (*const operations[])(ckpt_store *) = {ask_questions, query, collect, verify, repair};
+/* A save that is acknowledged loads. */
+static void save(ckpt_store *store)
+{
+    uint8_t bytes[3] = {1, 2, 3};
+    ckpt_piece piece = {
+        .struct_size = sizeof piece, .name = "b", .kind = CKPT_BLOB, .data = bytes, .size = 3};
+    ckpt_save_options options = {.struct_size = sizeof options,
+                                 .tags = &(const char *){"saved by the test"},
+                                 .tag_count = 1};
+    ckpt_run *job;
+    require_ok(ckpt_run_open(&job, store, "run", NULL));
+    int rc = ckpt_run_save(job, 100, &piece, 1, &options);
+    ckpt_run_close(job);
+    if (rc != CKPT_OK)
+        return;
+    ckpt_checkpoint *saved;
+    memset(bytes, 0, sizeof bytes);
+    require_ok(ckpt_checkpoint_open(&saved, store, "run@saved by the test"));
+    require(ckpt_checkpoint_load(saved, &piece, 1) == CKPT_OK && bytes[2] == 3);
+    ckpt_checkpoint_close(saved);
+}
+
+static void (*const operations[])(ckpt_store *) = {ask_questions, query,  collect,
+                                                   verify,        repair, save};
 
 static void seed(buffer_list *seeds)
 {
@@ -110,17 +133,33 @@ static void seed(buffer_list *seeds)
     buffers_free(&logs);
 }
 
+static int look_at_all(void *arg, state *now)
+{
+    (void)arg;
+    TRY(state_require_whole(now, "this"));
+    return state_open_all(now);
+}
+
+static bool log_is_whole(void)
+{
+    store_log log;
+    log_init(&log, objects_storage());
+    int rc = log_look(&log, look_at_all, NULL, NULL);
+    log_free(&log);
+    return rc == CKPT_OK;
+}
+
+/* Whatever a log says, nothing is appended that a reader would take for damage. */
 static bool run(ckpt_bytes input)
 {
     size_t chosen = fuzz_byte(&input) % COUNT_OF(operations);
     put_log(input);
-    ckpt_store *store = objects_open_store(0);
-    ckpt_list *list;
-    bool whole = ckpt_store_resolve(&list, store, "run", 0) == CKPT_OK;
-    ckpt_list_free(list);
+    bool was_whole = log_is_whole();
+    ckpt_store *store = objects_open_store(CKPT_STORE_FORCE);
     operations[chosen](store);
     ckpt_store_close(store);
-    return whole;
+    require(!was_whole || log_is_whole());
+    return was_whole;
 }
 
 const fuzz_target fuzz_store = {"store", seed, run};

@@ -1,0 +1,120 @@
+/* A byte of options, then what a checkpoint says of its own files and models: the layout, the notes
+ * and a config. A checkpoint with those is exported, and its safetensors must be well-formed. */
+#include "engine/formats/layout.h"
+#include "engine/ops/export_notes.h"
+#include "tests/fuzz/harness/objects.h"
+
+enum {
+    CAST = 1 << 0,
+    SHARD = 1 << 1,
+    STRIP = 1 << 2,
+    ONE_FILE = 1 << 3
+};
+
+static const int64_t shape[] = {2, 4};
+
+static void seed_layout(buffer *seed)
+{
+    buffer json[2] = {0};
+    layout_shard shards[2] = {{.path = "d/1.safetensors"}, {.path = "d/2.safetensors"}};
+    for (size_t i = 0; i < 2; i++) {
+        header_tensor tensor = {i ? "b" : "a", CKPT_F32, 2, shape, 0, 32};
+        require_ok(safetensors_encode(&json[i], &(safetensors_header){.tensors = {&tensor, 1, 1}}));
+        shards[i].json = buffer_text(&json[i]);
+        shards[i].json_size = json[i].size;
+    }
+    weight_set set = {"m.", "d/model.safetensors.index.json", "{}", 2, shards, 2};
+    const char *paths[] = {"t/config.json", "e"};
+    require_ok(layout_encode(seed, &(layout){.sets = {&set, 1, 1},
+                                             .executables = {paths, 1, 1},
+                                             .empty_folders = {paths + 1, 1, 1}}));
+    buffer_free(&json[0]);
+    buffer_free(&json[1]);
+}
+
+static void seed(buffer_list *seeds)
+{
+    static const uint8_t choices[] = {0, CAST | SHARD, STRIP, ONE_FILE};
+    for (size_t i = 0; i < 2 * COUNT_OF(choices); i++) {
+        buffer *added = seeds_add(seeds);
+        buffer_put(added, &choices[i / 2], 1);
+        if (i % 2)
+            seed_layout(added);
+        buffer_printf(added, FIELD_BREAK "%s" FIELD_BREAK "{\"dtype\": \"float32\"}",
+                      i % 2 ? ""
+                            : "{\"version\":1,\"sole\":\"m.\",\"models\":{\"m.\":{\"format\":"
+                              "\"transformers\",\"files\":{\"c.json\":\"{}\"},\"companions\":"
+                              "[\"t/\"],\"trunk\":\"t.\",\"weights\":{\"model\":{\"x\":\"a\","
+                              "\"y\":[\"b\",2,[2,2]]}}}},\"frozen\":{\"m.\":{\"f\":{\"dtype\":"
+                              "\"F32\",\"shape\":[2],\"tied\":[\"g\"]}}}}");
+    }
+}
+
+static void save(ckpt_store *store, ckpt_bytes rest)
+{
+    static float values[8];
+    ckpt_piece pieces[5] = {{.name = "m.a", .dtype = CKPT_F32, .ndim = 2, .shape = shape},
+                            {.name = "m.b", .dtype = CKPT_F32, .ndim = 2, .shape = shape}};
+    pieces[0].data = pieces[1].data = values;
+    static const char *const names[] = {LAYOUT_BLOB, NOTES_PREFIX "0", "t/config.json"};
+    size_t count = 2;
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        ckpt_bytes field = fuzz_field(&rest);
+        if (field.size > 0)
+            pieces[count++] = (ckpt_piece){.name = names[i],
+                                           .kind = i < 2 ? CKPT_BLOB : CKPT_FILE,
+                                           .data = (void *)field.data,
+                                           .size = field.size};
+    }
+    for (size_t i = 0; i < count; i++)
+        pieces[i].struct_size = sizeof *pieces;
+    ckpt_run *writer;
+    require_ok(ckpt_run_open(&writer, store, "run", NULL));
+    require_ok(ckpt_run_save(writer, 1, pieces, count, NULL));
+    require_ok(ckpt_run_close(writer));
+}
+
+static int check_file(void *arg, const char *key, uint64_t size)
+{
+    (void)arg;
+    buffer file = {0};
+    safetensors_header header = {0};
+    arena memory = {0};
+    size_t json_size;
+    require_ok(storage_get_all(objects_storage(), key, size, size, &file, NULL));
+    /* The notes may give that ending to a text of their own. */
+    if (path_is_safetensors(key) &&
+        safetensors_header_size(&json_size, file.data, size) == CKPT_OK) {
+        require_ok(safetensors_parse(&header, &memory,
+                                     buffer_text(&file) + SAFETENSORS_LENGTH_BYTES, json_size));
+        require_ok(safetensors_check_size(&header, json_size, size));
+    }
+    safetensors_header_free(&header);
+    arena_free(&memory);
+    buffer_free(&file);
+    return CKPT_OK;
+}
+
+static bool run(ckpt_bytes input)
+{
+    unsigned chosen = fuzz_byte(&input);
+    ckpt_export_options options = {.struct_size = sizeof options,
+                                   .dtype = chosen & CAST ? CKPT_BF16 : CKPT_DTYPE_NONE,
+                                   .max_shard_bytes = chosen & SHARD ? 16 : 0,
+                                   .strip = chosen & STRIP ? "m." : NULL};
+    const char *to =
+        chosen & ONE_FILE ? OBJECTS_ADDRESS "/out.safetensors" : OBJECTS_ADDRESS "/out/";
+    objects_clear();
+    ckpt_store *store = objects_open_store(0);
+    save(store, input);
+    ckpt_checkpoint *checkpoint;
+    ckpt_op *op;
+    require_ok(ckpt_checkpoint_open(&checkpoint, store, "run"));
+    int rc = fuzz_finish(ckpt_checkpoint_export(&op, checkpoint, to, &options), &op);
+    ckpt_checkpoint_close(checkpoint);
+    ckpt_store_close(store);
+    require_ok(storage_list(objects_storage(), "out", "", check_file, NULL, NULL));
+    return rc == CKPT_OK;
+}
+
+const fuzz_target fuzz_export = {"export", seed, run};
