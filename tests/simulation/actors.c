@@ -142,7 +142,9 @@ void *act_as_founder(void *arg)
 {
     (void)arg;
     ckpt_store *store = client_open(0);
-    for (uint64_t left = (one_in(2) ? 100 : 128) - random_below(20); left > 0; left--) {
+    uint64_t left = (one_in(2) ? 99 : 127) - (one_in(3) ? 0 : random_below(20));
+    for (; left > 0; left--) {
+        process_self()->doomed = left == 1;
         request *asked = request_new();
         asked->kind = ASK_POLICY;
         asked->rules.last = 1 + (int64_t)left % 2;

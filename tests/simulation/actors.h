@@ -21,7 +21,7 @@ void *act_as_reader(void *arg);
 void *act_as_editor(void *arg); /* tags, scores, removes, prunes and changes policies */
 void *act_as_collector(void *arg);
 
-/* Brings the log near the end of its first folder, or its first snapshot. */
+/* Brings the log near the end of its first folder, or its first snapshot, and dies. */
 void *act_as_founder(void *arg);
 
 /* Cleans up, alone in the store, and checks all that is left. */

@@ -226,6 +226,7 @@ static int deliver(change *sent, const ckpt_call *call)
         return fail(CKPT_EUNKNOWN, "there was no reply");
     }
     int rc = apply(sent);
+    sent->sender->dead |= sent->sender->doomed;
     if (rc == CKPT_EEXISTS && number && strikes(today.stale_lookup, false, "a lookup is stale"))
         sent->sender->denied_record = number;
     if (travel(number) != CKPT_OK || strikes(today.lost_reply, number, "a reply is lost"))

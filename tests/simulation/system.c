@@ -141,8 +141,10 @@ int __real_catalog_begin(catalog *db, catalog_position *position, int wait_ms);
 
 WRAP(int, catalog_begin, catalog *db, catalog_position *position, int wait_ms)
 {
-    return process_self()->has_catalog ? __real_catalog_begin(db, position, wait_ms)
-                                       : fail(CKPT_ECONFLICT, "the catalog is locked");
+    /* A writer that finds it locked is left with stale hints. */
+    bool is_free = process_self()->has_catalog && !(process_self()->job && one_in(2));
+    return is_free ? __real_catalog_begin(db, position, wait_ms)
+                   : fail(CKPT_ECONFLICT, "the catalog is locked");
 }
 
 /* Buffers are used again, and have no huge pages to clear. */

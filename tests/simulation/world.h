@@ -21,6 +21,7 @@ typedef struct process {
     /* Nothing that a dead process does reaches the store or another process. It runs on only to
      * free its memory. */
     bool dead;
+    bool doomed; /* to die once its next put has arrived, and before that is durable */
     int64_t stopped_until, cut_off_until;
     int64_t wall_offset, steady_offset;
     uint64_t denied_record; /* whose next read gives a cached "not found" */
