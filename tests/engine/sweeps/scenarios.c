@@ -306,6 +306,7 @@ trial *scenario_prepare(const scenario *play)
         other_address = faults_address(scratch_path("other"));
     }
     faults_reset();
+    scratch_remove(now->folder);
     scratch_remove(start_folder);
     scratch_remove(scratch_path("other"));
     if (play->prepare)
