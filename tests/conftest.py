@@ -121,6 +121,11 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_unconfigure():
+    """Triton's bindings would report what is still frozen at exit as leaked."""
+    gc.unfreeze()
+
+
 def pytest_sessionfinish(session):
     """CI installs all that the tests need, so a skip there is a test that has stopped running."""
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
