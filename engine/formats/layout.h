@@ -1,5 +1,5 @@
 /* The layout blob: what export needs, beside a checkpoint's tensors and files, to write an imported
- * source again byte for byte. docs/files.md gives its encoding. No I/O. */
+ * source again byte for byte. docs/format.md gives its encoding. No I/O. */
 #ifndef ENGINE_FORMATS_LAYOUT_H
 #define ENGINE_FORMATS_LAYOUT_H
 

@@ -1,5 +1,5 @@
 /* What a save says about the models in it: their configs, the names that their weights have on
- * disk, and what it left to its base. docs/files.md gives the encoding. */
+ * disk, and what it left to its base. docs/format.md gives the encoding. */
 #ifndef ENGINE_OPS_EXPORT_NOTES_H
 #define ENGINE_OPS_EXPORT_NOTES_H
 

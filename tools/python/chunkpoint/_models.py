@@ -1,5 +1,5 @@
 """What a save says about its modules, so that the engine can export them without Python: configs,
-the names that weights have on disk, and what Trainable leaves out. See docs/files.md.
+the names that weights have on disk, and what Trainable leaves out. See docs/format.md.
 
 This is on the stall path, so a module is described once, and again only when it has changed."""
 

@@ -361,7 +361,7 @@ class Run:
         overwrite: bool = False,
     ) -> None:
         """Writes a checkpoint as a model's folder, safetensors, a .pt file or a DCP folder; see
-        docs/files.md. Rank 0 does it alone, and on the others the call does nothing."""
+        docs/exporting.md. Rank 0 does it alone, and on the others the call does nothing."""
         with self._session.calling("export", collective=False):
             if self.rank == 0:
                 self._session.settle()
