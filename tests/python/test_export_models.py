@@ -335,3 +335,18 @@ def test_an_adapter_carries_embeddings_that_have_grown(run, out, tmp_path):
     run.save(1, {"model": chunkpoint.Trainable(model)})
     run.export(1, out)
     assert torch.equal(output(peft.PeftModel.from_pretrained(grown(), out)), output(model))
+
+
+@pytest.mark.parametrize("safe", [True, False])
+def test_an_adapters_file_loads_into_the_active_adapter(safe, out):
+    def wrapped():
+        config = peft.LoraConfig(
+            init_lora_weights=False, use_dora=True, modules_to_save=["lm_head"]
+        )
+        return peft.get_peft_model(llama(), config)
+
+    saved, fresh = wrapped(), wrapped()
+    saved.save_pretrained(out, safe_serialization=safe)
+    assert chunkpoint.load(out, into=chunkpoint.Trainable(fresh)) == ([], [])
+    adapters = map(peft.get_peft_model_state_dict, (fresh, saved))
+    torch.testing.assert_close(*adapters, rtol=0, atol=0)

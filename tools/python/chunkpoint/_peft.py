@@ -109,3 +109,15 @@ def describe(model: Any, weights: dict[str, Weight], saved: set[str] | None) -> 
         node["files"][folder + "adapter_config.json"] = _config_text(model, name)
         node["weights"][folder + "adapter_model"] = tensors
     return node
+
+
+def names_on_disk(model: Any, tensors: dict[str, Any]) -> dict[str, str]:
+    """What an adapter's file calls those of `tensors` that belong to the active adapter."""
+    active = model.active_adapters
+    try:
+        (adapter,) = active() if callable(active) else active
+        own = _tensors(model, adapter, tensors)
+    except ValueError:  # several are active, or PEFT computes the file
+        return {}
+    trunk = "" if _is_wrapper(model) else _TRUNK
+    return {member: trunk + written for written, member in own.items()}

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from . import _files, _optimizers, _rng, _tensors, _tree, _values
+from . import _files, _optimizers, _peft, _rng, _tensors, _tree, _values
 from . import _library as c
 from ._build import Build, Pending
 from ._capture import labelled, located
@@ -251,6 +251,10 @@ class Restore(Build):
             return [member for member in absent if id(member[2]) not in filled]
 
         absent = take(contents.members, lambda name: self.index.get(join(path, name)))
+        if absent and self.root.get("flat") and _peft.has_adapters(module):
+            tensors = {each[0]: each[2] for each in contents.members if family(type(each[2]))}
+            written = _peft.names_on_disk(module, tensors)
+            absent = take(absent, lambda name: self.index.get(join(path, written.get(name, name))))
         lacking = absent
         bases = self._bases if ref and ref.get("partial") and absent else ()
         if ref and bases:
