@@ -192,7 +192,8 @@ static int choose_unnamed(model_view *view, json_t *models, ckpt_store *store,
     } else if (count == 1 && !narrowed) {
         *view = found;
     } else if (list_models(&all, &other, models, CKPT_FORMAT_AUTO) == 0) {
-        rc = fail(CKPT_EINVAL, "the checkpoint was not saved from a transformers or PEFT model");
+        rc = fail(CKPT_EINVAL, "the checkpoint was not saved from a transformers or PEFT model. A "
+                               "folder that was imported comes back without a format");
     } else {
         rc = fail(CKPT_EINVAL, "choose one %s model with `only`; the checkpoint has %s",
                   options->format == CKPT_FORMAT_PEFT ? "peft" : "transformers", buffer_text(&all));

@@ -134,7 +134,20 @@ def test_a_part_is_selected_stripped_and_cast(run, tmp_path):
         run.export(1, path, only=prefix, strip=prefix, dtype=torch.float64)
         assert_same(torch.load(path), part.double().state_dict())
     with pytest.raises(chunkpoint.NotFoundError, match="starts with 'net"):
-        run.export(1, tmp_path / "none.pt", only="net.")
+        run.export(1, tmp_path / "none.pt", only=["model.", "net."])
+    with pytest.warns(chunkpoint.CheckpointWarning, match="nothing was stripped"):
+        run.export(1, tmp_path / "same.pt", strip="net.")
+
+
+def test_what_a_format_cannot_hold_is_named(run, store, tmp_path):
+    (folder := tmp_path / "old").mkdir()
+    torch.save({"w": torch.ones(1), "links": torch.eye(2).to_sparse()}, folder / "net.pt")
+    (folder / "config.json").write_text("{}")
+    chunkpoint.import_checkpoint(folder, store, "run", 1)
+    with pytest.warns(chunkpoint.CheckpointWarning, match="left out the files config.json"):
+        run.export(1, tmp_path / "new.pt")
+    with pytest.raises(chunkpoint.InvalidError, match='"links" is sparse'):
+        run.export(1, tmp_path / "dcp", format="dcp")
 
 
 def test_a_delta_takes_the_rest_from_a_chain_of_bases(run, tmp_path):

@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _guards, _models, _tree
+from . import _guards, _lightning_files, _models, _tree
 from . import _library as c
 from ._engine import Stored, opened
 from ._errors import ExistsError, InvalidError, MismatchError, NotFoundError, as_error, some
@@ -74,6 +74,8 @@ def _write_dcp(path: Path, state: Any, origins: Any, read: Read) -> None:
         # The writer keeps every tensor until its file ends, so the last one is emptied here.
         while lent:
             lent.pop().untyped_storage().resize_(0)
+        if isinstance(value, torch().Tensor) and value.layout != torch().strided:
+            raise InvalidError(f'"{item.index.fqn}" is sparse, which a DCP folder cannot hold')
         if isinstance(value, torch().Tensor) and storage_key(value) in origins:
             lent.extend(read([storage_key(value)]))
             return lent[0]
@@ -197,6 +199,13 @@ def _find_frozen(state: State, stored: Stored, bases: Iterator[Stored]) -> None:
                 state.frozen.setdefault(module, {})[name] = (found, dtype)
 
 
+def _is_for_lightning(stored: Stored, job: Job) -> bool:
+    whole = job.format == "pt" and not job.only and not job.strip
+    own = stored.info.metadata
+    from_plug_in = isinstance(own, dict) and {"sharded", "accumulating"} <= own.keys()
+    return whole and from_plug_in and job.destination.lower().endswith(".ckpt")
+
+
 def write(
     stored: Stored,
     store: Any,
@@ -218,7 +227,10 @@ def write(
         with ExitStack() as stack, _drafting(job) as draft:
             if job.with_base:
                 _find_frozen(state, stored, _bases(stack, stored, store))
-            tree = state.make(_tree.read_root(stored), job.strip)
+            root = _tree.read_root(stored)
+            tree = state.make(root, job.strip)
+            if _is_for_lightning(stored, job):
+                tree = _lightning_files.as_file(tree)
             total = sum(origin.entry.size for _, origin in state.origins.values())
             WRITERS[job.format](draft, tree, state.origins, read)
     except Exception as cause:
@@ -226,6 +238,11 @@ def write(
         raise error from error.__cause__
     if state.left_out:
         warn(f"wrote None for {some(state.left_out)}: pickled objects are not exported")
+    files = [entry.name for entry in stored.entries.values() if entry.kind == c.FILE]
+    if files and root.get("flat") and state.origins:
+        warn(f"left out the files {some(files)}: export to a folder for those")
+    if job.strip and not state.was_stripped:
+        warn(f"nothing was stripped: no exported name starts with {job.strip!r}")
 
 
 def run_for_command(request: Request) -> dict[str, Any]:

@@ -39,6 +39,7 @@ class State(Build):
     def __init__(self, selection: Selection, dtype: int, by_name: bool) -> None:
         super().__init__(selection, allow_pickle=False)
         self.origins: dict[int, tuple[Any, Origin]] = {}
+        self.was_stripped = False
         self.left_out: list[str] = []
         self.frozen: dict[str, dict[str, tuple[Ref, int]]] = {}  # by module, with their dtypes
         self._dtype, self._by_name = dtype, by_name
@@ -49,8 +50,13 @@ class State(Build):
     def make(self, root: Ref, strip: str) -> Any:
         self._ties = root.get("ties", {})
         self._modules = [ref.name for ref in root.walk() if ref.type == "module"]
-        if not self.frozen:
-            self.selection.index(root)  # fails if `only` takes nothing
+        names = [ref.name for ref in root.walk()]
+        names += [join(module, name) for module in self.frozen for name in self.frozen[module]]
+        for prefix in map(Selection, self.selection.only or ()):
+            if not any(map(prefix.takes, names)):
+                prefix.index(root)  # fails, and says what there is
+        taken = filter(self.selection.takes, names)
+        self.was_stripped = any(f"{name}.".startswith(strip) for name in taken)
         pending = self.build("", root)
         self.transfer.read_values()
         state = _plain(pending())

@@ -1,0 +1,45 @@
+"""Lightning's own checkpoint files: finding them, reading imported ones, and writing one."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import warnings
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._engine import Checkpoint
+    from ._run import Run
+
+VERSION = "pytorch-lightning_version"  # a key that each of them has
+
+
+def is_file(path: Any) -> bool:
+    """Whether `ckpt_path` is one of Lightning's own checkpoints, which it reads itself."""
+    if not isinstance(path, str):
+        return isinstance(path, os.PathLike)
+    named = path == "hpc" or "://" in path or path.lower().endswith(".ckpt")
+    return named or os.path.isfile(path) or os.path.isfile(os.path.join(path, "meta.pt"))
+
+
+def last(trainer: Any) -> str:
+    """The file that "last" would mean without Chunkpoint. Empty if there is none."""
+    connector = trainer._checkpoint_connector
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*there is no last checkpoint")
+        path = type(connector)._parse_ckpt_path(connector, trainer.state.fn, "last", True, True)
+    return str(path or "")
+
+
+def read(run: Run, imported: Checkpoint, package: str) -> dict[str, Any]:
+    """Collective. An older Lightning may have written it."""
+    migration = importlib.import_module(package + ".utilities.migration")
+    return dict(migration.migrate_checkpoint(run.load(imported))[0])
+
+
+def as_file(state: dict[str, Any]) -> dict[str, Any]:
+    """Lightning's own dict, from a state that the plug-in saved."""
+    checkpoint = {**state["lightning"], "state_dict": state["model"]}
+    if "optim" in state:
+        checkpoint["optimizer_states"] = state["optim"]
+    return checkpoint
