@@ -17,7 +17,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.utils.data import DataLoader
-from trainer_parts import TEXTS, Overlap, Stream, die, digest, llama, masked
+from trainer_parts import TEXTS, Overlap, Stream, die, digest, llama, masked, store_in
 
 
 class Language(pl.LightningModule):
@@ -179,7 +179,7 @@ def fit(
     trainer = make(folder, callbacks, enable_checkpointing=bool(saving), **settings)
     module = Language(seed, scores=scores, shard=settings.get("strategy") == "parallel")
     if run:
-        watcher.checkpoints = enable(trainer, folder / "store", run, **dict(options))
+        watcher.checkpoints = enable(trainer, store_in(folder, options), run, **dict(options))
     trainer.fit(module, _loader(data), DataLoader(TEXTS[:4], 4), ckpt_path=run and resume)
     done = {
         "losses": dict(module.losses),
@@ -203,6 +203,32 @@ def validate(folder, run, ref, **settings):
     module = Language(7, shard=settings.get("strategy") == "parallel")
     trainer.validate(module, DataLoader(TEXTS[:4], 4), ckpt_path=ref, verbose=False)
     return trainer.ckpt_path, digest(module)
+
+
+def files_in_and_out(folder):
+    saving, store, last = [{"save_last": True}], folder / "store", "out/checkpoints/last.ckpt"
+    old = fit(folder, None, saving=saving, max_epochs=1)
+    chunkpoint.import_checkpoint(folder / last, store, "imported", 6)
+    assert digest(load_from_checkpoint(Language, store, "imported")) == old["final"]
+    assert validate(folder, "imported", "last") == ("imported@6", old["final"])
+
+    moved = fit(folder, "moved", saving=saving, max_epochs=2, seed=1)
+    assert fit(folder, "named", str(folder / last), saving=saving, max_epochs=2, seed=1) == moved
+    (folder / last).unlink()
+    imported = fit(folder, "imported", saving=saving, max_epochs=2, seed=1)
+    assert min(moved["losses"]) == 7 and imported == moved
+
+    with chunkpoint.open(store, "moved") as run:
+        run.export("latest", folder / "out.ckpt")
+    assert digest(Language.load_from_checkpoint(folder / "out.ckpt")) == moved["final"]
+    module, trainer = Language(), make(folder, enable_checkpointing=False)
+    trainer.fit(module, _loader(None), DataLoader(TEXTS[:4], 4), ckpt_path=folder / "out.ckpt")
+    assert list(module.losses) == list(range(13, 19))
+
+
+def blind(folder, **settings):
+    fit(folder, "run", max_steps=3, options={"gather": True}, **settings)
+    return fit(folder, "run", max_steps=6, options={"gather": True}, seed=1, **settings)
 
 
 def hyperparameters(folder):

@@ -102,13 +102,17 @@ def test_early_stopping_keeps_its_count_and_stays_stopped(tmp_path):
     assert (again["losses"], again["best"]) == ({}, ("run@6", 0.75))
 
 
-def test_a_job_moves_over_from_lightnings_own_file(tmp_path):
-    job(FIT, tmp_path, None, saving=[{}], max_epochs=1)
-    [file] = tmp_path.rglob("*.ckpt")
-    assert (
-        min(job(FIT, tmp_path, "run", resume=str(file), saving=[{}], max_epochs=2)["losses"]) == 7
-    )
-    assert list(kept(tmp_path / "store", "run")) == [12]
+def test_lightnings_files_are_resumed_imported_and_exported(tmp_path):
+    job("lightning_job.files_in_and_out", tmp_path)
+    assert list(kept(tmp_path / "store", "moved")) == [12]
+
+
+def test_ranks_need_not_see_the_store(tmp_path):
+    saving = [{**BEST, "save_last": True}]
+    done = job("lightning_job.blind", tmp_path, ranks=2, saving=saving, **RANKED)
+    assert (min(done["losses"]), done["best"]) == (4, ("run@6", 0.75))
+    assert done["tested"] == done["weights"][6]
+    assert not list(tmp_path.glob("store1/saves/*"))
 
 
 def test_a_module_is_made_from_its_hyperparameters_and_its_model_exported(tmp_path):

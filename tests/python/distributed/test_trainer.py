@@ -112,13 +112,15 @@ def test_a_resume_takes_a_ref_or_falls_back_past_damage(tmp_path):
     assert again["weights"] == after(12, whole["weights"])
 
 
-def test_a_job_moves_over_from_trainers_own_folders(tmp_path):
-    job(TRAIN, tmp_path, None, max_steps=4)
-    moved = job(TRAIN, tmp_path, "run", resume=tmp_path / "out/checkpoint-4", save_total_limit=1)
-    assert min(moved["weights"]) == 5
-    assert job(TRAIN, tmp_path, "run", seed=1)["weights"] == {}  # it has finished
-    assert list(kept(tmp_path / "store", "run")) == [14]
-    assert [each.name for each in (tmp_path / "out").iterdir()] == ["checkpoint-4"]
+def test_a_job_moves_over_from_trainers_own_folders_imported_or_not(tmp_path):
+    job("trainer_job.moves_over", tmp_path, **RANKED)
+    assert list(kept(tmp_path / "store", "found")) == [8]
+
+
+def test_ranks_need_not_see_the_store(tmp_path):
+    done = job("trainer_job.blind", tmp_path, ranks=2, load_best_model_at_end=True, **RANKED)
+    assert (list(done["weights"]), done["best"]) == ([3, 4], "run@4")
+    assert not list(tmp_path.glob("store1/saves/*"))
 
 
 def test_training_goes_on_during_a_save_and_waits_for_the_last(tmp_path):

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import warnings
 
 import chunkpoint
@@ -11,7 +12,7 @@ import torch.distributed as dist
 import transformers
 from chunkpoint.transformers import enable
 from tokenizers import Tokenizer, models
-from trainer_parts import TEXTS, Overlap, Stream, die, digest, llama, masked
+from trainer_parts import TEXTS, Overlap, Stream, die, digest, llama, masked, store_in
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
 
@@ -119,7 +120,7 @@ def train(folder, run, resume=True, dies_at=None, options=(), **settings):
     trainer, watcher = make(folder, **settings), Watcher(dies_at)
     trainer.add_callback(watcher)
     if run:
-        watcher.checkpoints = enable(trainer, folder / "store", run, **dict(options))
+        watcher.checkpoints = enable(trainer, store_in(folder, options), run, **dict(options))
     trainer.train(resume_from_checkpoint=resume if run else None)
     history = trainer.state.log_history
     return {
@@ -131,6 +132,27 @@ def train(folder, run, resume=True, dies_at=None, options=(), **settings):
         "final": digest(trainer.model),
         "best": trainer.state.best_model_checkpoint,
     }
+
+
+def moves_over(folder, **settings):
+    old = train(folder, None, max_steps=6, **settings)
+    settings.update(max_steps=8, load_best_model_at_end=True, seed=1)
+    assert list(train(folder, "found", **settings)["weights"]) == [7, 8]
+    assert train(folder, "found", **settings)["weights"] == {}  # the run now comes first
+    direct = train(folder, "direct", folder / "out/checkpoint-4", **settings)
+    assert len(chunkpoint.import_run(folder / "out", folder / "store", "run")) == 3
+    shutil.rmtree(folder / "out")
+    with pytest.raises(chunkpoint.NotFoundError, match="checkpoint-4 is not one of Trainer's"):
+        train(folder, "run", f"{folder}/out/checkpoint-4", **settings)
+    moved = train(folder, "run", 4, **settings)
+    assert list(moved["weights"]) == [5, 6, 7, 8] and moved["weights"] == direct["weights"]
+    assert (moved["best"], moved["final"]) == ("run@4", old["weights"][4])
+    assert list((folder / "out").iterdir()) == []
+
+
+def blind(folder, **settings):
+    train(folder, "run", max_steps=2, options={"gather": True}, **settings)
+    return train(folder, "run", max_steps=4, options={"gather": True}, seed=1, **settings)
 
 
 def exports(folder):

@@ -52,6 +52,11 @@ def digest(module):
     return found.hexdigest()
 
 
+def store_in(folder, options):
+    """With a gather, the other ranks get a path of their own, and so cannot see rank 0's store."""
+    return folder / f"store{dist.get_rank() or '' if 'gather' in options else ''}"
+
+
 def die(run):
     """Once the save in flight is durable, so that the test knows where the resume will be."""
     run.wait()

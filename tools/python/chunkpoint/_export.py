@@ -34,7 +34,7 @@ def float_code(dtype: Any) -> int:
 
 
 @contextmanager
-def _opened_alone(session: Session, ref: bytes) -> Iterator[tuple[Stored, Any]]:
+def opened_alone(session: Session, ref: bytes) -> Iterator[tuple[Stored, Any]]:
     """The checkpoint and the store that has it, without a word to the other ranks."""
     address = take_list(create(lib.ckpt_run_resolve, session.run, ref, 0))[0].address.encode()
     store = session.store
@@ -76,7 +76,7 @@ def export(
         dtype=float_code(dtype),
         max_shard_bytes=_options.size(max_shard_size, "max_shard_size"),
     )
-    with _opened_alone(session, ref) as (stored, store):
+    with opened_alone(session, ref) as (stored, store):
         if format in _ENGINE_FORMATS:
             options.format = _ENGINE_FORMATS[format]
             op, address = ctypes.c_void_p(), text(destination, "the destination")

@@ -6,14 +6,18 @@ import inspect
 import json
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, cast
 
 from . import _options, _rng
+from ._engine import Checkpoint
 from ._errors import Error, ExistsError, InvalidError, some
+from ._export import opened_alone
 from ._markers import PerRank
 from ._opening import open as open_run
 from ._run import Run
+from ._sources import Reference
 
 KEEP_OPTIONS = ("keep_last", "keep_best", "keep_every", "keep_younger", "hold")
 Rule = tuple[str, str, int]
@@ -28,15 +32,31 @@ def check_options(options: Mapping[str, Any]) -> None:
 
 
 def look_up(run: Run, question: Callable[..., T], *arguments: Any) -> T:
-    """Collective. A trainer's ranks all ask about checkpoints, which blind ones cannot see."""
+    """Collective. Rank 0 answers for all, since the others may not see what it sees."""
     session = run._session
-    if not session.gathers:
-        return question(*arguments)
     with session.calling(question.__name__):
         with session.together():
             session.join()
             answer = pickle.dumps(question(*arguments)) if run.rank == 0 else b""
         return cast(T, pickle.loads(session.ranks.share(None, answer)))
+
+
+def imported(run: Run, ref: Reference, sign: str) -> Checkpoint | None:
+    """Collective. The checkpoint, if it has an entry `sign`, as the trainer's own files do."""
+
+    def find_imported() -> Checkpoint | None:
+        # Whatever is wrong with it is for the resume or the load to report, or to get past.
+        with suppress(Error), opened_alone(run._session, run._sources.find(ref)) as (stored, _):
+            if any(entry.name == sign for entry in stored.entries.values()):
+                return stored.info
+        return None
+
+    return look_up(run, find_imported)
+
+
+def continue_from(run: Run, checkpoint: Checkpoint) -> None:
+    """Collective. Makes it the parent of the next save, and restores nothing."""
+    run.resume({}, checkpoint, "must", rename=lambda name: None)
 
 
 def check_device(device: Any) -> None:
@@ -74,15 +94,22 @@ def with_policy(options: Mapping[str, Any], last: int | None, best: Sequence[Rul
     return {"keep_last": last, **options, "keep_best": rules or None}
 
 
-def start_fresh(run: Run, how_to_resume: str) -> None:
-    """Collective. Fails now where the first save would, after hours of training."""
+def is_new(run: Run) -> bool:
+    """Collective. Whether neither the store nor a mirror has anything to resume from."""
     try:
         run.resume({}, mode="fresh")
     except ExistsError:
+        return False
+    return True
+
+
+def start_fresh(run: Run, how_to_resume: str) -> None:
+    """Collective. Fails now where the first save would, after hours of training."""
+    if not is_new(run):
         raise ExistsError(
             f'the run "{run.name}" in {run.store} has checkpoints: '
             f"pass {how_to_resume} to go on from them, or name another run"
-        ) from None
+        )
 
 
 def numbers(metrics: Mapping[str, Any]) -> dict[str, float]:

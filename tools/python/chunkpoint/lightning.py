@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
-from . import _options, _trainers, _values
+from . import _lightning_files, _options, _trainers, _values
 from ._errors import CheckpointWarning, InvalidError, MismatchError, NotFoundError, some
 from ._lightning_loops import Loops
 from ._markers import RNG
@@ -62,11 +62,16 @@ def load_from_checkpoint(
 ) -> Module:
     """A new LightningModule with the hyper-parameters and weights of `address`, such as "sft@best".
     `overrides` are further arguments for `cls`. Not collective."""
-    saving = importlib.import_module(_package_of(cls, "LightningModule") + ".core.saving")
+    package = _package_of(cls, "LightningModule")
+    saving = importlib.import_module(package + ".core.saving")
     name, _, ref = address.partition("@")
     with open_run(store, name, group=False, read_only=True, allow_pickle=allow_pickle) as run:
-        saved = run.load(ref or "latest", only=["model.", "lightning."])
-    checkpoint = {**saved["lightning"], "state_dict": saved["model"]}
+        if found := _trainers.imported(run, ref or "latest", _lightning_files.VERSION):
+            checkpoint = _lightning_files.read(run, found, package)
+        else:
+            checkpoint = _lightning_files.as_file(
+                run.load(ref or "latest", only=["model.", "lightning."])
+            )
     checkpoint.setdefault("hyper_parameters", {}).update(overrides)
     module: Module = saving._load_state(cls, checkpoint, strict=strict, **overrides)
     return module
@@ -219,17 +224,9 @@ class Checkpointer:
     ) -> Any:
         if path is None and not model_provided:
             return "best"
-        if path is not None and not self._is_file(path):
+        if path is not None and not _lightning_files.is_file(path):
             return path
         return parse(stage, path, model_provided=model_provided, model_connected=model_connected)
-
-    @staticmethod
-    def _is_file(path: Any) -> bool:
-        """Whether `ckpt_path` is one of Lightning's own checkpoints, which it reads itself."""
-        if not isinstance(path, str):
-            return isinstance(path, os.PathLike)
-        named = path == "hpc" or "://" in path or path.lower().endswith(".ckpt")
-        return named or os.path.isfile(path) or os.path.isfile(os.path.join(path, "meta.pt"))
 
     def _ref(self, run: Run, path: Any) -> Any:
         if path != "best":
@@ -250,26 +247,44 @@ class Checkpointer:
         fitting = trainer.state.fn == "fit" and self._cleanup is not None
         if fitting and self.run is None:
             self._needs_fresh_run = path is None and trainer.global_step == 0
-            self._open_for_fit()
-        if path is None or self._is_file(path):
+            run = self._open_for_fit()
+            # A job that has just moved over from Lightning's files must not start anew.
+            last = look_up(run, str, _lightning_files.last(trainer)) if path == "last" else ""
+            if last and _trainers.is_new(run):
+                path = last
+        if path is None or _lightning_files.is_file(path):
             start(path, weights_only=weights_only)
             return
         if fitting:
-            found, checkpoint = self._resume(self._open_for_fit(), path)
+            found, checkpoint = self._read(self._open_for_fit(), path, fitting)
         else:
             with open_run(self.store, self.name, **{**self._options, "read_only": True}) as run:
-                found, checkpoint = self._load(run, path)
+                found, checkpoint = self._read(run, path, fitting)
         connector._ckpt_path = found and f"{found.run}@{found.step}"
         connector._loaded_checkpoint = checkpoint
 
-    def _load(self, run: Run, path: Any) -> tuple[Any, dict[str, Any]]:
-        found = look_up(run, run.checkpoint, self._ref(run, path))
+    def _read(self, run: Run, path: Any, fitting: bool) -> tuple[Any, dict[str, Any]]:
+        ref = self._ref(run, path)
+        found = _trainers.imported(run, ref, _lightning_files.VERSION)
+        if found is None:
+            return self._resume(run, ref) if fitting else self._load(run, ref)
+        if self._sharded:
+            raise MismatchError(
+                f"a sharded strategy cannot read {found.run}@{found.step}, which was imported: "
+                "export it, and pass that path"
+            )
+        if fitting:
+            _trainers.continue_from(run, found)
+        return found, _lightning_files.read(run, found, _package_of(type(self._trainer), "Trainer"))
+
+    def _load(self, run: Run, ref: Any) -> tuple[Any, dict[str, Any]]:
+        found = look_up(run, run.checkpoint, ref)
         state = {"model": self._trainer.strategy.model if self._sharded else {}, "lightning": {}}
         run.load(found, into=state, only=["model.", "lightning."])
         return found, self._as_checkpoint(state)
 
-    def _resume(self, run: Run, path: Any) -> tuple[Any, dict[str, Any]]:
-        trainer, ref = self._trainer, self._ref(run, path)
+    def _resume(self, run: Run, ref: Any) -> tuple[Any, dict[str, Any]]:
+        trainer = self._trainer
         with suppress(NotFoundError):
             self._check_resumable(look_up(run, run.checkpoint, ref))
         own: dict[str, Any] = {}
@@ -307,12 +322,7 @@ class Checkpointer:
 
     def _as_checkpoint(self, state: dict[str, Any]) -> dict[str, Any]:
         """Sharded tensors have been filled in place. Lightning loads others, after its hooks."""
-        checkpoint = dict(state["lightning"])
-        if not self._sharded:
-            checkpoint["state_dict"] = state["model"]
-            if "optim" in state:
-                checkpoint["optimizer_states"] = state["optim"]
-        return checkpoint
+        return dict(state["lightning"]) if self._sharded else _lightning_files.as_file(state)
 
     def _start_training(self, start: Method) -> None:
         trainer = self._trainer

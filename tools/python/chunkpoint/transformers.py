@@ -9,14 +9,15 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import transformers
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
-from . import _trainers
+from . import _trainer_folders, _trainers
+from ._engine import Checkpoint
 from ._errors import CheckpointWarning, InvalidError, NotFoundError, some
 from ._markers import RNG, Trainable
 from ._opening import open as open_run
@@ -111,7 +112,9 @@ def enable(
 
 def _check_covered(trainer: Trainer) -> None:
     library = f"transformers {transformers.__version__}"
-    _trainers.require(Trainer, library, *_WRAPPED, "_load_callback_state", "store_flos")
+    _trainers.require(
+        Trainer, library, *_WRAPPED, "_load_callback_state", "_load_best_model", "store_flos"
+    )
     _trainers.require(
         trainer, library, "_train_batch_size", "is_distributed_loading_by_transformers"
     )
@@ -240,15 +243,14 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
     ) -> Any:
         if trial is not None:
             raise InvalidError("hyperparameter_search() is not covered")
-        ref = resume_from_checkpoint
-        is_path = isinstance(ref, (str, os.PathLike))
-        if is_path and os.path.isfile(os.path.join(ref, "trainer_state.json")):
-            self._folder, self._ref = os.fspath(ref), None
-        else:
-            self._folder = None
-            self._ref = "latest" if ref is True else None if ref is False else ref
+        ref = None if resume_from_checkpoint is False else resume_from_checkpoint
+        self._folder = None
         try:
-            with open_run(self.store, self.name, **self._policy()) as self.run:
+            with ExitStack() as stack:
+                self.run = stack.enter_context(open_run(self.store, self.name, **self._policy()))
+                if ref is not None:
+                    self._folder = _trainer_folders.to_resume(stack, self._trainer, self.run, ref)
+                self._ref = None if self._folder else "latest" if ref is True else ref
                 if self._ref is None and self._folder is None:
                     _trainers.start_fresh(self._run, "resume_from_checkpoint=True")
                 elif self._ref is not None and self._trainer.args.auto_find_batch_size:
@@ -477,6 +479,14 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
             best = _trainers.look_up(self._run, self._run.checkpoint, f"best:{rule[0]}:{rule[1]}")
         except NotFoundError:
             return
-        state.best_model_checkpoint = f"{best.run}@{best.step}"
         if args.load_best_model_at_end:
-            self._run.load(best, into={"model": self._weights()}, only="model.")
+            self._load_best(best)
+        state.best_model_checkpoint = f"{best.run}@{best.step}"
+
+    def _load_best(self, best: Checkpoint) -> None:
+        trainer, run = self._trainer, self._run
+        if not _trainers.imported(run, best, _trainer_folders.STATE):
+            run.load(best, into={"model": self._weights()}, only="model.")
+            return
+        with _trainer_folders.unpacked(trainer, run, best) as trainer.state.best_model_checkpoint:
+            trainer._load_best_model()
