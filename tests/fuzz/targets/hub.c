@@ -18,7 +18,8 @@ static void seed(buffer_list *seeds)
         seeds,
         "HTTP/1.1 307 Moved\r\nLocation: /b\r\nX-Error-Code: GatedRepo\r\n\r\n" FIELD_BREAK COMMIT
         "HTTP/1.1 200 OK\r\nLink: </2>; rel=\"next\"\r\nRateLimit: \"a\";r=0;t=5\r\n\r\n"
-        "[{\"type\": \"directory\"}]" FIELD_BREAK OK "[{\"path\": \"d/a\", \"size\": 2000000, "
+        "[{\"type\": \"directory\"}, {\"path\": \"d/b\", \"size\": 0}]" FIELD_BREAK OK
+        "[{\"path\": \"d/a\", \"size\": 2000000, "
         "\"lfs\": {\"oid\": \"" DIGITS DIGITS "\"}}]" FIELD_BREAK
         "HTTP/1.1 302 Found\r\nLocation: http://127.0.0.1:81/a?b\r\n\r\n" FIELD_BREAK RANGE(
             "2000000"));

@@ -28,7 +28,11 @@ static void seed(buffer_list *seeds)
         {"3" OK "<InitiateMultipartUploadResult><UploadId>u</UploadId>"
          "</InitiateMultipartUploadResult>",
          OK, OK " \n<CompleteMultipartUploadResult/>"},
-        {"4" PAGE("ListBucketResult", "", LAST),
+        {"4" PAGE("ListBucketResult",
+                  "<Contents><Key>p/" S3_PROBE "1</Key><LastModified>" LONG_AGO
+                  "</LastModified></Contents>",
+                  LAST),
+         OK "<!DOCTYPE a><a/>",
          PAGE("ListMultipartUploadsResult",
               "<Upload><Key>p/a</Key><UploadId>u</UploadId><Initiated>" LONG_AGO
               "</Initiated></Upload>",
