@@ -68,12 +68,15 @@ def environment(wheel, tmp_path_factory):
 
 
 def test_the_wheel_serves_every_python_and_bundles_no_other_library(wheel):
+    """It has the GPU module wherever the checkout's own build does."""
+    module = {path.name for path in ROOT.glob("build/libchunkpoint-gpu.so")}
     assert "-py3-none-linux_" in wheel.name
     names = zipfile.ZipFile(wheel).namelist()
     others = {name.split("/", 1)[1] for name in names if not name.endswith(".py")}
     others -= {"METADATA", "RECORD", "WHEEL"}
     assert {name for name in others if not name.startswith("licenses/")} == {
         "libchunkpoint.so",
+        *module,
         "py.typed",
         "scripts/chunkpoint",
     }
