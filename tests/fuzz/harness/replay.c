@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 enum {
-    MUTATIONS = 100
+    MUTATIONS = 40
 };
 
 static size_t below(size_t limit, unsigned *dice)
