@@ -154,7 +154,10 @@ static ckpt_run *open_run(script *plan, ckpt_store *store, uint32_t rank)
         options.job = plan->name;
     }
     ckpt_run *run;
-    succeeds("open run", ckpt_run_open(&run, store, run_names[plan->run], &options), 0);
+    int rc = ckpt_run_open(&run, store, run_names[plan->run], &options);
+    /* A collector whose clock is an hour ahead takes rank 0's greeting for an old one. */
+    bool may_miss_greeting = store_weather()->clock_jump && options.comm;
+    succeeds("open run", rc, may_miss_greeting ? 1u << CKPT_EINVAL : 0);
     ckpt_role role = CKPT_ROLE_INIT; /* a rank that fails to reach the store just now stays blind */
     if (run && ckpt_run_role(&role, run) == CKPT_OK)
         plan->facts.blind_ranks = role.blind_ranks;
