@@ -28,9 +28,10 @@ static void await_news(news *latest, ckpt_run *run, int64_t started_ms, uint64_t
         return;
     }
     ckpt_progress progress = CKPT_PROGRESS_INIT;
-    ckpt_op_progress(&progress, run->in_flight);
+    /* The result comes first: a save that was stuck may succeed at any moment, and gain its id. */
+    if (failure_keep(&latest->outcome, op_result(run->in_flight)) == CKPT_OK)
+        ckpt_op_progress(&progress, run->in_flight);
     memcpy(latest->id, progress.id, sizeof latest->id);
-    failure_keep(&latest->outcome, op_result(run->in_flight));
     latest->state = ENDED;
 }
 
