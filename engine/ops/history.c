@@ -21,7 +21,7 @@ typedef struct timeline {
     ckpt_store *store;
     arena memory;
     VEC(event) events;
-    map users; /* of each pack */
+    map users;        /* of each pack */
     uint64_t logical; /* may wrap around, if records claim absurd sizes */
     int64_t stored;
 } timeline;
