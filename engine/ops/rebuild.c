@@ -303,6 +303,7 @@ static int visit_if_unlogged(search *job, uid save, unlogged_fn visit, void *arg
         rc = log_look_from(&job->store->log, 0, look_for_root, job, cancel);
     if (rc == CKPT_OK && !job->known)
         rc = visit(arg, &stored.top, job->open);
+    job->top = NULL;
     contents_close(&stored);
     return rc;
 }
