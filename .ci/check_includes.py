@@ -7,6 +7,7 @@ from pathlib import Path
 
 # Each may include itself and those after it.
 LAYERS = [
+    "engine/exchange/",
     "engine/ops/",
     "engine/pipeline/",
     "engine/gpu/",

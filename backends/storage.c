@@ -68,6 +68,11 @@ static int run(storage *io, call_attempt attempt, void *arg, const cancel_flag *
     return rc;
 }
 
+int64_t storage_timeout_ms(const storage *io)
+{
+    return io->timeout_ms;
+}
+
 int storage_check_stuck(storage *io)
 {
     int64_t now = clock_steady_ms(), longest_ms = 0;

@@ -14,6 +14,7 @@
 typedef struct storage storage;
 
 int storage_open(storage **out, const char *address, int64_t timeout_ms);
+int64_t storage_timeout_ms(const storage *io);
 void storage_close(storage *io);
 
 /* With the defaults filled in; `address` is never NULL. */

@@ -149,9 +149,10 @@ int catalog_add_chunks(catalog *db, const char *id, const catalog_chunk *chunks,
         const catalog_chunk *chunk = &chunks[i];
         if (i == 0 || memcmp(chunk->pack, chunks[i - 1].pack, sizeof chunk->pack) != 0)
             TRY(use_pack(db, &pack, checkpoint, chunk));
-        TRY(change(db, "INSERT OR IGNORE INTO _chunks VALUES(?, ?, ?, ?, ?)",
+        TRY(change(db, "INSERT OR IGNORE INTO _chunks VALUES(?, ?, ?, ?, ?, ?)",
                    WITH(AS_BYTES(chunk->address), AS_INTEGER(pack), AS_INTEGER(chunk->offset),
-                        AS_INTEGER(chunk->stored_size), AS_INTEGER(chunk->codec))));
+                        AS_INTEGER(chunk->stored_size), AS_INTEGER(chunk->codec),
+                        AS_INTEGER(catalog_chunk_seal(chunk)))));
     }
     return CKPT_OK;
 }

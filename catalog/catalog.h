@@ -94,6 +94,10 @@ int catalog_unindexed(catalog *db, ckpt_table **table, size_t limit);
 int catalog_add_chunks(catalog *db, const char *id, const catalog_chunk *chunks, size_t count);
 int catalog_mark_indexed(catalog *db, const char *id);
 
+/* Reads the whole file, and gives CKPT_ECORRUPT if it is unsound or its views differ from those of
+ * `fresh`, which is in a transaction too and has had the same rows put. */
+int catalog_audit(catalog *db, catalog *fresh);
+
 /* ---- Outside a transaction; these create nothing ---- */
 
 /* A stored copy of a chunk, and a run with a checkpoint that uses its pack. */

@@ -11,10 +11,6 @@
 #include <string.h>
 #include <sys/stat.h>
 
-enum {
-    LONGEST_VALUE = 64 << 20
-};
-
 static atomic_uint threads_inside, files_open;
 static bool forked_inside, forked_with_files; /* written only while the child has one thread */
 

@@ -7,6 +7,10 @@
 #include <sqlite3.h>
 #include <sys/types.h>
 
+enum {
+    LONGEST_VALUE = 64 << 20
+};
+
 typedef struct statement {
     const char *sql;
     sqlite3_stmt *prepared;

@@ -21,11 +21,19 @@ struct catalog {
 
     pthread_mutex_t finding; /* taken before `writing` where both are */
     connection finder;
-    _Atomic int64_t
-        finder_trusted_until_ms; /* to be on the current file; a transaction ends that */
+    /* Until then the finder is taken to be on the current file; a transaction ends that. */
+    _Atomic int64_t finder_trusted_until_ms;
 };
 
 /* Takes `writing`, or gives CKPT_ECONFLICT at the steady time `deadline_ms`. */
 int catalog_hold_writer(catalog *db, int64_t deadline_ms);
+
+/* A checksum that is kept with each chunk. A rotten row would lead a save to the wrong bytes of a
+ * good pack, which it would then report as damaged. */
+uint32_t catalog_chunk_seal(const catalog_chunk *chunk);
+
+/* Reads a row that starts with these columns of `_chunks k` and `_packs p`, and checks its seal. */
+#define CHUNK_COLUMNS "k.address, p.name, k.start, k.stored_size, k.codec, k.seal"
+int catalog_read_chunk(catalog_chunk *chunk, sqlite3_stmt *row);
 
 #endif

@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <strings.h>
+#include <xxhash.h>
 
 enum {
     QUERY_WAIT_MS = 5000,
@@ -47,21 +48,34 @@ typedef struct search {
     size_t count, capacity;
 } search;
 
+uint32_t catalog_chunk_seal(const catalog_chunk *chunk)
+{
+    return XXH32(chunk, offsetof(catalog_chunk, codec) + sizeof chunk->codec, 0);
+}
+
+int catalog_read_chunk(catalog_chunk *chunk, sqlite3_stmt *row)
+{
+    chunk->offset = (uint32_t)sqlite3_column_int64(row, 2);
+    chunk->stored_size = (uint32_t)sqlite3_column_int64(row, 3);
+    chunk->codec = (uint8_t)sqlite3_column_int(row, 4);
+    if (row_bytes(chunk->address, sizeof chunk->address, row, 0) &&
+        row_bytes(chunk->pack, sizeof chunk->pack, row, 1) &&
+        sqlite3_column_int64(row, 5) == catalog_chunk_seal(chunk))
+        return CKPT_OK;
+    return fail(CKPT_ECORRUPT, "the catalog has a malformed chunk");
+}
+
 static int read_hit(void *arg, sqlite3_stmt *row)
 {
     search *found = arg;
     if (found->count == found->capacity)
         return CKPT_OK;
     catalog_hit *hit = &found->hits[found->count++];
-    const unsigned char *run = sqlite3_column_text(row, 4);
-    if (!run || !row_bytes(hit->chunk.pack, sizeof hit->chunk.pack, row, 0))
-        return fail(CKPT_ECORRUPT, "the catalog has a malformed chunk");
-    memcpy(hit->chunk.address, found->address, sizeof found->address);
-    hit->chunk.offset = (uint32_t)sqlite3_column_int64(row, 1);
-    hit->chunk.stored_size = (uint32_t)sqlite3_column_int64(row, 2);
-    hit->chunk.codec = (uint8_t)sqlite3_column_int(row, 3);
+    const unsigned char *run = sqlite3_column_text(row, 6);
+    if (!run)
+        return fail(CKPT_ECORRUPT, "the catalog has a chunk that no run uses");
     snprintf(hit->run, sizeof hit->run, "%s", run);
-    return CKPT_OK;
+    return catalog_read_chunk(&hit->chunk, row);
 }
 
 static int find(connection *link, search *found)
@@ -73,7 +87,7 @@ static int find(connection *link, search *found)
     if (!known)
         return CKPT_OK;
     return connection_each(link,
-                           "SELECT p.name, k.start, k.stored_size, k.codec,"
+                           "SELECT " CHUNK_COLUMNS ","
                            " (SELECT run FROM _uses u CROSS JOIN _checkpoints c"
                            "  ON c.serial = u.checkpoint WHERE u.pack = k.pack"
                            "  ORDER BY u.checkpoint DESC LIMIT 1)"
@@ -169,7 +183,8 @@ static int fail_statement(connection *link, int code)
     if (code == SQLITE_INTERRUPT)
         return fail(CKPT_ELIMIT, "SQL: the query ran for over %d seconds", CATALOG_QUERY_SECONDS);
     if (code == SQLITE_TOOBIG)
-        return fail(CKPT_ELIMIT, "SQL: %s", cause);
+        return fail(CKPT_ELIMIT, "SQL: %s: the limit of a value is %d MiB", cause,
+                    LONGEST_VALUE >> 20);
     if (code != SQLITE_ERROR && code != SQLITE_MISMATCH && code != SQLITE_AUTH)
         return connection_fail(link, code);
     if (text_starts_with(cause, "no such table") || text_starts_with(cause, "no such column"))

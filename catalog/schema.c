@@ -39,7 +39,7 @@ static const char schema[] =
     " WITHOUT ROWID;\n"
     "CREATE INDEX _uses_by_pack ON _uses(pack);\n"
     "CREATE TABLE _chunks(address BLOB, pack INTEGER, start INTEGER, stored_size INTEGER,"
-    " codec INTEGER, PRIMARY KEY(address, pack, start)) WITHOUT ROWID;\n"
+    " codec INTEGER, seal INTEGER, PRIMARY KEY(address, pack, start)) WITHOUT ROWID;\n"
     "CREATE INDEX _chunks_by_pack ON _chunks(pack);\n"
 
     "CREATE TRIGGER _forget_uses AFTER UPDATE OF state, save ON _checkpoints"

@@ -15,7 +15,7 @@ target_link_libraries(chunkpoint_test_support PUBLIC chunkpoint_objects PkgConfi
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.c backends/*.c catalog/*.c engine/*.c)
 add_criterion_program(chunkpoint_tests ${sources})
 target_link_libraries(chunkpoint_tests PRIVATE chunkpoint_test_support)
-# The sweeps stand between the library and these, to model a power loss and to let a day pass.
+# Tests stand between the library and these, to model a power loss and to let time pass.
 foreach(call fsync fdatasync pwrite64 linkat renameat unlinkat unlink mkdir rmdir clock_wall_ms)
   target_link_options(chunkpoint_tests PRIVATE "LINKER:--wrap=${call}")
 endforeach()

@@ -203,9 +203,9 @@ int posix_list(void *self, const char *prefix, const char *after, ckpt_list_fn f
 
 static int remove_if_old(const walk *w, const char *key, const struct stat *info)
 {
-    int64_t written_ms = (int64_t)info->st_mtim.tv_sec * 1000 + info->st_mtim.tv_nsec / 1000000;
+    double written_ms = (double)info->st_mtim.tv_sec * 1e3 + (double)info->st_mtim.tv_nsec / 1e6;
     /* Any age will do for 0, even where the file server's clock runs ahead of ours. */
-    if (w->age_ms > 0 && clock_wall_ms() - written_ms < w->age_ms)
+    if (w->age_ms > 0 && (double)clock_wall_ms() - written_ms < (double)w->age_ms)
         return CKPT_OK;
     char path[PATH_MAX];
     TRY(path_join(path, w->store->root, key));

@@ -11,6 +11,8 @@ enum {
     PROBE_AGE_MS = 3600 * 1000
 };
 
+static const int64_t YEAR_10000 = 253402300800; /* an HTTP date has four digits for the year */
+
 typedef struct walk walk;
 
 /* How to ask for one kind of listing, and what to do with each entry. */
@@ -51,7 +53,7 @@ static int visit_page(walk *w, const s3_exchange *x)
 {
     const char *date = http_header(&x->reply, "Date");
     time_t now = date ? curl_getdate(date, NULL) : -1;
-    w->now_ms = now > 0 ? (int64_t)now * 1000 + 999 : clock_wall_ms();
+    w->now_ms = now > 0 && now < YEAR_10000 ? (int64_t)now * 1000 + 999 : clock_wall_ms();
     for (const xml_node *entry = xml_child(x->xml, w->entry); entry; entry = xml_next(entry)) {
         char *key = xml_text(entry, "Key");
         if (!decode_key(x->xml, key))

@@ -1,4 +1,4 @@
-/* Choosing, writing and reading the stored forms of docs/codec.md.
+/* Choosing, writing and reading the stored forms of docs/format.md.
  *
  * In trained weights only the exponents are predictable, and only one at a time. So tensors are
  * split into byte planes, a sample of each plane says whether it is worth any work, and those that

@@ -2,12 +2,12 @@
  * waiting fetches it itself, so no order of reads can leave everyone waiting. */
 #include "engine/formats/ahead.h"
 
+#include "engine/formats/workers.h"
+
 #include <string.h>
 
 enum {
-    WINDOW_BYTES = 192 << 20,
-    MOST_FETCHERS = 16,
-    POLL_MS = 50 /* how soon a cancel is noticed */
+    WINDOW_BYTES = 192 << 20
 };
 
 struct ahead_span {
@@ -32,17 +32,12 @@ typedef struct block {
 struct read_ahead {
     storage *io;
     arena memory;
-    cancel_flag stop;
 
-    pthread_mutex_t lock; /* guards the rest */
-    pthread_cond_t changed;
+    workers fetchers; /* whose lock guards the rest */
     VEC(block) blocks;
     size_t next;
     uint64_t held_bytes;
-    pthread_t fetchers[MOST_FETCHERS];
-    unsigned fetcher_count;
     bool started;
-    failure first_failure;
 };
 
 int ahead_new(read_ahead **out, storage *io)
@@ -51,8 +46,7 @@ int ahead_new(read_ahead **out, storage *io)
     if (!self)
         return CKPT_ENOMEM;
     self->io = io;
-    pthread_mutex_init(&self->lock, NULL);
-    cond_init(&self->changed);
+    workers_init(&self->fetchers);
     return CKPT_OK;
 }
 
@@ -76,77 +70,74 @@ static void fetch(read_ahead *self, block *wanted, const cancel_flag *cancel)
 {
     wanted->phase = BLOCK_FETCHING;
     self->held_bytes += wanted->size;
-    pthread_mutex_unlock(&self->lock);
+    pthread_mutex_unlock(&self->fetchers.lock);
     uint8_t *bytes = mem_resize(NULL, wanted->size + 1);
     bool last = wanted->offset + wanted->size == wanted->span->object_size;
     int rc = bytes ? objects_read(self->io, wanted->span->key, wanted->offset, bytes, wanted->size,
                                   last, cancel)
                    : CKPT_ENOMEM;
-    pthread_mutex_lock(&self->lock);
-    failure_keep(&self->first_failure, rc);
+    pthread_mutex_lock(&self->fetchers.lock);
+    failure_keep(&self->fetchers.first_failure, rc);
     wanted->bytes = bytes;
     wanted->phase = BLOCK_READY;
-    pthread_cond_broadcast(&self->changed);
+    pthread_cond_broadcast(&self->fetchers.changed);
 }
 
 static void *run_fetcher(void *arg)
 {
     read_ahead *self = arg;
-    pthread_mutex_lock(&self->lock);
-    while (!self->stop && self->first_failure.status == CKPT_OK &&
-           self->next < self->blocks.count) {
+    pthread_mutex_lock(&self->fetchers.lock);
+    while (workers_are_needed(&self->fetchers) && self->next < self->blocks.count) {
         if (self->blocks.items[self->next].phase != BLOCK_WAITING)
             self->next++;
         else if (self->held_bytes >= WINDOW_BYTES)
-            pthread_cond_wait(&self->changed, &self->lock);
+            pthread_cond_wait(&self->fetchers.changed, &self->fetchers.lock);
         else
-            fetch(self, &self->blocks.items[self->next], &self->stop);
+            fetch(self, &self->blocks.items[self->next], &self->fetchers.stop);
     }
-    pthread_mutex_unlock(&self->lock);
+    pthread_mutex_unlock(&self->fetchers.lock);
     return NULL;
 }
 
-/* A thread that cannot start costs only speed. */
+/* If none can start, the readers fetch for themselves. */
 static void start_fetchers(read_ahead *self)
 {
-    uint64_t wanted =
-        min_u64(min_u64(storage_traits(self->io)->concurrency, MOST_FETCHERS), self->blocks.count);
+    uint64_t wanted = min_u64(storage_traits(self->io)->concurrency, self->blocks.count);
     self->started = true;
-    while (self->fetcher_count < wanted &&
-           thread_start(&self->fetchers[self->fetcher_count], run_fetcher, self) == CKPT_OK)
-        self->fetcher_count++;
+    for (uint64_t i = 0; i < wanted; i++)
+        workers_add(&self->fetchers, wanted, run_fetcher, self);
 }
 
 /* Sets `*held` if the block has its bytes, and must then be given back. */
 static int take(bool *held, read_ahead *self, block *wanted, const cancel_flag *cancel)
 {
-    pthread_mutex_lock(&self->lock);
+    pthread_mutex_lock(&self->fetchers.lock);
     if (!self->started)
         start_fetchers(self);
     if (wanted->phase == BLOCK_WAITING)
         fetch(self, wanted, cancel);
     int rc;
-    while ((rc = failure_raise(&self->first_failure)) == CKPT_OK &&
-           (rc = cancel_check(cancel)) == CKPT_OK && wanted->phase == BLOCK_FETCHING)
-        cond_wait_until(&self->changed, &self->lock, clock_steady_ms() + POLL_MS);
+    while ((rc = workers_check(&self->fetchers, cancel)) == CKPT_OK &&
+           wanted->phase == BLOCK_FETCHING)
+        workers_wait(&self->fetchers);
     *held = rc == CKPT_OK && wanted->phase == BLOCK_READY;
     wanted->readers += *held;
-    pthread_mutex_unlock(&self->lock);
+    pthread_mutex_unlock(&self->fetchers.lock);
     return rc;
 }
 
 static void give_back(read_ahead *self, block *held, size_t bytes_read)
 {
-    pthread_mutex_lock(&self->lock);
+    pthread_mutex_lock(&self->fetchers.lock);
     held->unread -= (uint32_t)min_u64(held->unread, bytes_read);
     if (--held->readers == 0 && held->unread == 0) {
         mem_free(held->bytes);
         held->bytes = NULL;
         held->phase = BLOCK_SPENT;
         self->held_bytes -= held->size;
-        pthread_cond_broadcast(&self->changed);
+        pthread_cond_broadcast(&self->fetchers.changed);
     }
-    pthread_mutex_unlock(&self->lock);
+    pthread_mutex_unlock(&self->fetchers.lock);
 }
 
 int ahead_read(read_ahead *self, const ahead_span *span, uint64_t offset, void *bytes, size_t size,
@@ -174,17 +165,10 @@ void ahead_free(read_ahead *self)
 {
     if (!self)
         return;
-    pthread_mutex_lock(&self->lock);
-    self->stop = true;
-    pthread_cond_broadcast(&self->changed);
-    pthread_mutex_unlock(&self->lock);
-    for (unsigned i = 0; i < self->fetcher_count; i++)
-        pthread_join(self->fetchers[i], NULL);
+    workers_end(&self->fetchers);
     VEC_EACH (each, &self->blocks)
         mem_free(each->bytes);
     VEC_FREE(&self->blocks);
-    pthread_cond_destroy(&self->changed);
-    pthread_mutex_destroy(&self->lock);
     arena_free(&self->memory);
     mem_free(self);
 }

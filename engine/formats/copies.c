@@ -38,11 +38,6 @@ static bool matches_any(const char *text, const char *const *patterns, size_t co
     return false;
 }
 
-static bool is_weights(const char *path)
-{
-    return path_is_safetensors(path) || path_is_index(path);
-}
-
 static bool has_stem_before_ending(const survey *found, const char *path)
 {
     return map_get(&found->stems, path, strlen(path) - strlen(path_ending(path))) != NULL;
@@ -75,7 +70,7 @@ static int find_copies(survey *found, const source_listing *listing, bool has_pi
 {
     bool any = false;
     VEC_EACH (file, &listing->files) {
-        if (!is_weights(file->path))
+        if (!path_is_safetensors_or_index(file->path))
             continue;
         const char *stem = path_stem(&found->memory, file->path);
         TRY(stem ? map_mark(&found->stems, stem, strlen(stem)) : CKPT_ENOMEM);
@@ -85,7 +80,7 @@ static int find_copies(survey *found, const source_listing *listing, bool has_pi
     VEC_EACH (file, &listing->files) {
         bool copy = has_pickles ? MATCHES(path_name(file->path), export_names)
                                 : any && is_other_format(found, file->path);
-        if (is_weights(file->path))
+        if (path_is_safetensors_or_index(file->path))
             TRY(judge_weights(&copy, found, file->path));
         if (copy)
             TRY(map_mark(&found->copies, file->path, strlen(file->path)));

@@ -267,22 +267,14 @@ int local_destination_open(local_destination **out, const char *address,
     return rc;
 }
 
-/* Returns an errno value. */
-static int write_all(int fd, uint64_t offset, const uint8_t *bytes, size_t size)
+/* The disk works while the next chunks are decoded. The edges wait for their neighbours, or they
+ * would be written twice. */
+static void start_writeback(int fd, uint64_t offset, size_t size)
 {
-    for (size_t done = 0; done < size;) {
-        ssize_t put = pwrite(fd, bytes + done, size - done, (off_t)(offset + done));
-        if (put < 0 && errno != EINTR)
-            return errno;
-        done += put > 0 ? (size_t)put : 0;
-    }
-    /* The disk works while the next chunks are decoded. The edges wait for their neighbours, or
-     * they would be written twice. */
     uint64_t first = round_up(offset, WRITEBACK_ALIGNMENT);
     uint64_t end = (offset + size) / WRITEBACK_ALIGNMENT * WRITEBACK_ALIGNMENT;
     if (first < end)
         sync_file_range(fd, (off_t)first, (off_t)(end - first), SYNC_FILE_RANGE_WRITE);
-    return 0;
 }
 
 int local_destination_write(local_destination *self, const destination_file *file, uint64_t offset,
@@ -292,7 +284,9 @@ int local_destination_write(local_destination *self, const destination_file *fil
     int fd = descriptors_take(&self->descriptors, path);
     if (fd < 0)
         return cannot(self, errno, "write", path);
-    int error = write_all(fd, offset, bytes, size);
+    int error = local_write(fd, offset, bytes, size);
+    if (!error)
+        start_writeback(fd, offset, size);
     descriptors_give(&self->descriptors, fd);
     return error ? cannot(self, error, "write", path) : CKPT_OK;
 }

@@ -41,7 +41,6 @@ static int add_file(hasher *self, const source_file *file)
     TRY(checked(EVP_DigestInit_ex(self->context, EVP_sha256(), NULL)));
     for (uint64_t at = 0; at < file->size; at += MIB) {
         size_t size = min_u64(MIB, file->size - at);
-        TRY(cancel_check(self->cancel));
         TRY(source_read(file, at, self->block, size, self->cancel));
         TRY(checked(EVP_DigestUpdate(self->context, self->block, size)));
     }

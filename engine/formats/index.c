@@ -14,11 +14,6 @@ typedef struct parser {
     arena *memory;
 } parser;
 
-size_t index_mark_size(const char *text, size_t size)
-{
-    return size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
-}
-
 static int add_row(parser *state, const char *tensor, const json_t *value)
 {
     const char *shard = json_string_value(value);

@@ -11,9 +11,6 @@ typedef struct index_row {
 
 typedef VEC(index_row) index_rows;
 
-/* The size of the byte-order mark that an editor put before the text, or 0. */
-size_t index_mark_size(const char *text, size_t size);
-
 /* Appends the rows, whose names are put in `memory`. */
 int index_parse(index_rows *rows, arena *memory, const char *json, size_t size);
 

@@ -3,9 +3,15 @@
 
 #include "base/map.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #define MAX_VALUE_BYTES MIB
+
+size_t json_mark_size(const char *text, size_t size)
+{
+    return size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+}
 
 char json_peek(json_reader *in)
 {
@@ -26,8 +32,13 @@ static bool take(json_reader *in, char wanted)
 
 static int expected(const json_reader *in, const char *what)
 {
-    return fail(CKPT_EINVAL, "malformed JSON at byte %zu: %s expected%s", in->at, what,
-                in->at == in->size ? ", but the text ends" : "");
+    const char *found = in->text + in->at;
+    char instead[32] = "but the text ends";
+    if (in->at<in->size && * found> ' ' && *found <= '~')
+        snprintf(instead, sizeof instead, "not '%c'", *found);
+    else if (in->at < in->size)
+        snprintf(instead, sizeof instead, "in UTF-8 text");
+    return fail(CKPT_EINVAL, "malformed JSON at byte %zu: %s expected, %s", in->at, what, instead);
 }
 
 int json_read_value(json_t **value, json_reader *in)
@@ -46,6 +57,9 @@ int json_read_value(json_t **value, json_reader *in)
     }
     if (json_error_code(&error) == json_error_out_of_memory)
         return fail(CKPT_ENOMEM, "out of memory");
+    if (json_error_code(&error) == json_error_stack_overflow)
+        return fail(CKPT_ELIMIT, "the JSON value at byte %zu is nested past the limit of %d levels",
+                    in->at, JSON_PARSER_MAX_DEPTH);
     if (window < left && used >= window)
         return fail(CKPT_ELIMIT, "the JSON value at byte %zu is past the limit of 1 MiB", in->at);
     return fail(CKPT_EINVAL, "malformed JSON at byte %zu: %s", in->at + used, error.text);

@@ -14,6 +14,9 @@ typedef struct json_reader {
     size_t size, at;
 } json_reader;
 
+/* The size of the byte-order mark that an editor put before the text, or 0. */
+size_t json_mark_size(const char *text, size_t size);
+
 /* Must read exactly one value. `key` lasts for the call. */
 typedef int (*json_member_fn)(void *arg, json_reader *in, const char *key);
 

@@ -72,6 +72,11 @@ bool path_is_index(const char *path)
            path_name_matches(path, "*" ENDING ".*.index.json");
 }
 
+bool path_is_safetensors_or_index(const char *path)
+{
+    return path_is_safetensors(path) || path_is_index(path);
+}
+
 bool path_is_other_weights(const char *path)
 {
     static const char *const endings[] = {".bin",  ".pt",   ".pth", ".ckpt",    ".distcp",

@@ -30,7 +30,9 @@ bool path_is_safetensors(const char *path);
 /* "model.safetensors.index.json", or a variant's "model.safetensors.index.fp16.json". */
 bool path_is_index(const char *path);
 
-/* The endings of weights in formats that are stored unparsed. */
+bool path_is_safetensors_or_index(const char *path);
+
+/* The endings of weights in any format but safetensors. */
 bool path_is_other_weights(const char *path);
 
 /* What a whole file, its numbered shards and their index have in common: "unet/model.fp16" for

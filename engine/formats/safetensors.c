@@ -8,6 +8,10 @@
 #include <string.h>
 #include <strings.h>
 
+enum {
+    MAX_NOTES = 100000
+};
+
 bool safetensors_is_pointer(const void *start, size_t size)
 {
     static const char opening[] = "version https://git-lfs";
@@ -50,8 +54,28 @@ int safetensors_header_size(size_t *json_size, const void *start, uint64_t file_
     return CKPT_OK;
 }
 
+bool header_tally_add(header_tally *tally, const header_tensor *tensor)
+{
+    tally->tensors++;
+    tally->listed_bytes += strlen(tensor->name) + tensor->ndim * sizeof *tensor->shape;
+    return tally->tensors <= SAFETENSORS_MAX_TENSORS &&
+           tally->listed_bytes <= SAFETENSORS_MAX_LISTED_BYTES;
+}
+
+static int count_tensor(header_tally *tally, const header_tensor *tensor, const char *remedy)
+{
+    if (header_tally_add(tally, tensor))
+        return CKPT_OK;
+    return fail(CKPT_ELIMIT, "its %s for one safetensors file: %s",
+                tally->tensors > SAFETENSORS_MAX_TENSORS
+                    ? "tensors are past the limit of 200000"
+                    : "tensors' names and shapes are past the limit of 20 MB",
+                remedy);
+}
+
 typedef struct parser {
     safetensors_header *header;
+    header_tally tally;
     arena *memory;
 } parser;
 
@@ -158,9 +182,6 @@ static int skip_value(json_reader *in)
 
 static int read_note(void *arg, json_reader *in, const char *key)
 {
-    enum {
-        MAX_NOTES = 100000
-    };
     parser *state = arg;
     if (state->header->notes.count == MAX_NOTES)
         return fail(CKPT_ELIMIT, "its keys are past the limit of %d", MAX_NOTES);
@@ -174,12 +195,17 @@ static int read_note(void *arg, json_reader *in, const char *key)
 
 static int read_member(void *arg, json_reader *in, const char *key)
 {
+    parser *state = arg;
+    const safetensors_header *header = state->header;
     if (strcmp(key, SAFETENSORS_METADATA_KEY) == 0) {
         int rc = json_peek(in) == 'n' ? skip_value(in) : json_read_members(in, read_note, arg);
         return rc == CKPT_OK ? rc : fail_within(rc, SAFETENSORS_METADATA_KEY);
     }
-    int rc = read_tensor(arg, in, key);
-    return rc == CKPT_OK ? rc : fail_within(rc, "tensor '%.200s'", key);
+    int rc = read_tensor(state, in, key);
+    if (rc != CKPT_OK)
+        return fail_within(rc, "tensor '%.200s'", key);
+    return count_tensor(&state->tally, &header->tensors.items[header->tensors.count - 1],
+                        "save it as shards, or import it raw");
 }
 
 /* Empty tensors share their offset with the next one, and come before it. */
@@ -210,7 +236,7 @@ static int check_tiling(safetensors_header *header)
 
 int safetensors_parse(safetensors_header *header, arena *memory, const char *json, size_t size)
 {
-    parser state = {header, memory};
+    parser state = {.header = header, .memory = memory};
     json_reader in = {.text = json, .size = size};
     if (json_peek(&in) != '{')
         return fail(CKPT_EINVAL, "not a safetensors file: its header is not a JSON object");
@@ -263,6 +289,9 @@ static int encode_tensor(buffer *json, const header_tensor *tensor)
 
 int safetensors_encode(buffer *json, const safetensors_header *header)
 {
+    header_tally tally = {0};
+    VEC_EACH (tensor, &header->tensors)
+        TRY(count_tensor(&tally, tensor, "export fewer, or as shards in a folder"));
     buffer_printf(json, "{");
     if (header->notes.count > 0)
         encode_notes(json, header);

@@ -10,6 +10,10 @@
 enum {
     SAFETENSORS_LENGTH_BYTES = 8,
     SAFETENSORS_MAX_HEADER_BYTES = 100000000,
+    /* A save holds about 1.3 KB for each tensor, and seven copies of its name. These two keep the
+     * import and the export of one file under 512 MiB. */
+    SAFETENSORS_MAX_TENSORS = 200000,
+    SAFETENSORS_MAX_LISTED_BYTES = 20000000,
     SAFETENSORS_SNIFF_BYTES = 64
 };
 
@@ -35,6 +39,14 @@ typedef struct safetensors_header {
     VEC(header_note) notes;     /* the members of __metadata__ */
     uint64_t data_size;
 } safetensors_header;
+
+/* The tensors of one file so far, as its limits count them. Zero is empty. */
+typedef struct header_tally {
+    size_t tensors, listed_bytes; /* of names, and 8 for each dimension */
+} header_tally;
+
+/* Counts one more tensor, and says whether the file is still within its limits. */
+bool header_tally_add(header_tally *tally, const header_tensor *tensor);
 
 /* Whether a file that starts with these bytes is a Git LFS pointer. */
 bool safetensors_is_pointer(const void *start, size_t size);

@@ -1,4 +1,5 @@
 /* Any file of a source at a local path, for a library that has to map it. */
+#include "engine/formats/local.h"
 #include "engine/formats/source.h"
 
 #include <errno.h>
@@ -34,12 +35,9 @@ static int copy_block(void *arg, unsigned worker, size_t index)
     pages *block = &job->blocks[worker];
     TRY(pages_reserve(block, size));
     TRY(source_read(job->file, offset, block->data, size, job->progress->cancel));
-    for (size_t done = 0; done < size;) {
-        ssize_t put = pwrite(job->fd, block->data + done, size - done, (off_t)(offset + done));
-        if (put < 0 && errno != EINTR)
-            return cannot_write(errno, job->path);
-        done += put > 0 ? (size_t)put : 0;
-    }
+    int error = local_write(job->fd, offset, block->data, size);
+    if (error)
+        return cannot_write(error, job->path);
     *job->progress->done_bytes += size;
     return CKPT_OK;
 }

@@ -1,11 +1,14 @@
 /* Reads "log_history" one entry at a time, since a long run's has very many. */
 #include "engine/formats/trainer_state.h"
 
-#include "engine/formats/index.h"
 #include "engine/formats/json.h"
 
 #include <math.h>
 #include <string.h>
+
+enum {
+    DEEPEST = 64
+};
 
 typedef struct parser {
     metric_list *metrics;
@@ -51,10 +54,6 @@ static int read_number(json_t **value, json_reader *in)
                   : fail(CKPT_EINVAL, "malformed JSON at byte %zu: %s", in->at, error.text);
 }
 
-enum {
-    DEEPEST = 64
-};
-
 /* Jansson cannot be given a container, which may hold a special. */
 static int skip_value(void *depth, json_reader *in, const char *key)
 {
@@ -73,6 +72,19 @@ static int skip_value(void *depth, json_reader *in, const char *key)
     return CKPT_OK;
 }
 
+/* A callback may log "2.5". Any other text gives NULL. */
+static int read_quoted_number(json_t **value, json_reader *in)
+{
+    json_t *text;
+    TRY(json_read_value(&text, in));
+    json_reader inner = {.text = json_string_value(text), .size = json_string_length(text)};
+    if (at_number(&inner))
+        *value =
+            json_loadb(inner.text, inner.size, JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL, NULL);
+    json_decref(text);
+    return CKPT_OK;
+}
+
 /* A special is noted as its word, and nothing else as text. */
 static int read_logged(void *arg, json_reader *in, const char *name)
 {
@@ -84,7 +96,9 @@ static int read_logged(void *arg, json_reader *in, const char *name)
     else if (at_number(in))
         TRY(read_number(&value, in));
     else
-        return skip_value(NULL, in, NULL);
+        TRY(json_peek(in) == '"' ? read_quoted_number(&value, in) : skip_value(NULL, in, NULL));
+    if (!value && !special)
+        return CKPT_OK;
     return json_object_set_new(state->entry, name, value) == 0 ? CKPT_OK
                                                                : fail(CKPT_ENOMEM, "out of memory");
 }
@@ -129,7 +143,7 @@ int trainer_state_metrics(metric_list *metrics, arena *memory, const char *json,
                           int64_t step)
 {
     parser state = {metrics, memory, step, json_object(), json_object()};
-    json_reader in = {.text = json, .size = size, .at = index_mark_size(json, size)};
+    json_reader in = {.text = json, .size = size, .at = json_mark_size(json, size)};
     int rc = state.entry && state.found ? collect(&state, &in) : fail(CKPT_ENOMEM, "out of memory");
     json_decref(state.entry);
     json_decref(state.found);

@@ -10,8 +10,8 @@
 
 typedef VEC(ckpt_metric) metric_list;
 
-/* Appends the numbers that were logged at `step`, with their names in `memory`. Of a name that was
- * logged twice, the later value counts. */
+/* Appends the numbers, quoted or not, that were logged at `step`, with their names in `memory`. Of
+ * a name that was logged twice, the later value counts. */
 int trainer_state_metrics(metric_list *metrics, arena *memory, const char *json, size_t size,
                           int64_t step);
 

@@ -2,6 +2,8 @@
  * small objects, and the backend's own note of each open upload. */
 #include "engine/formats/uploader.h"
 
+#include "engine/formats/workers.h"
+
 #include <inttypes.h>
 #include <string.h>
 
@@ -10,8 +12,7 @@ enum {
     LARGEST_PART_BYTES = 128 << 20,
     SMALL_OBJECT_BYTES = 1 << 20,
     ALL_SMALL_BYTES = 96 << 20,
-    MOST_UPLOADS = 2000,
-    MOST_SENDERS = 16
+    MOST_UPLOADS = 2000
 };
 
 typedef struct part {
@@ -34,19 +35,14 @@ struct pending_object {
 struct uploader {
     storage *io;
     const cancel_flag *cancel;
-    cancel_flag stop;
     VEC(pending_object *) objects;
     uint64_t held_bytes;
     size_t upload_count;
     arena memory;
 
-    pthread_mutex_t lock; /* guards the rest, and the parts */
-    pthread_cond_t changed;
+    workers senders; /* whose lock guards the rest, and the parts */
     part *first, *last;
     uint64_t unsent_bytes;
-    pthread_t senders[MOST_SENDERS];
-    unsigned sender_count;
-    failure first_failure;
 };
 
 int uploader_new(uploader **out, storage *io, const cancel_flag *cancel)
@@ -56,8 +52,7 @@ int uploader_new(uploader **out, storage *io, const cancel_flag *cancel)
         return CKPT_ENOMEM;
     self->io = io;
     self->cancel = cancel;
-    pthread_mutex_init(&self->lock, NULL);
-    cond_init(&self->changed);
+    workers_init(&self->senders);
     return CKPT_OK;
 }
 
@@ -95,36 +90,36 @@ static int send_part(uploader *self, const part *full)
 {
     pending_object *object = full->object;
     pthread_mutex_lock(&object->beginning);
-    int rc = object->upload
-                 ? CKPT_OK
-                 : storage_upload_begin(&object->upload, self->io, object->key, &self->stop);
+    int rc = object->upload ? CKPT_OK
+                            : storage_upload_begin(&object->upload, self->io, object->key,
+                                                   &self->senders.stop);
     pthread_mutex_unlock(&object->beginning);
     TRY(rc);
     return storage_upload_part(object->upload, (uint32_t)(full - object->parts),
-                               &(ckpt_bytes){full->bytes, full->size}, 1, &self->stop);
+                               &(ckpt_bytes){full->bytes, full->size}, 1, &self->senders.stop);
 }
 
 static void *run_sender(void *arg)
 {
     uploader *self = arg;
-    pthread_mutex_lock(&self->lock);
-    while (!self->stop && self->first_failure.status == CKPT_OK) {
+    pthread_mutex_lock(&self->senders.lock);
+    while (workers_are_needed(&self->senders)) {
         part *full = self->first;
         if (!full) {
-            pthread_cond_wait(&self->changed, &self->lock);
+            pthread_cond_wait(&self->senders.changed, &self->senders.lock);
             continue;
         }
         self->first = full->next;
-        pthread_mutex_unlock(&self->lock);
+        pthread_mutex_unlock(&self->senders.lock);
         int rc = send_part(self, full);
         mem_free(full->bytes);
-        pthread_mutex_lock(&self->lock);
+        pthread_mutex_lock(&self->senders.lock);
         full->bytes = NULL;
         self->unsent_bytes -= full->size;
-        failure_keep(&self->first_failure, rc);
-        pthread_cond_broadcast(&self->changed);
+        failure_keep(&self->senders.first_failure, rc);
+        pthread_cond_broadcast(&self->senders.changed);
     }
-    pthread_mutex_unlock(&self->lock);
+    pthread_mutex_unlock(&self->senders.lock);
     return NULL;
 }
 
@@ -132,11 +127,10 @@ static void *run_sender(void *arg)
 static int await_unsent(uploader *self, uint64_t most_bytes)
 {
     for (;;) {
-        TRY(failure_raise(&self->first_failure));
-        TRY(cancel_check(self->cancel));
+        TRY(workers_check(&self->senders, self->cancel));
         if (self->unsent_bytes <= most_bytes)
             return CKPT_OK;
-        cond_wait_until(&self->changed, &self->lock, clock_steady_ms() + 50);
+        workers_wait(&self->senders);
     }
 }
 
@@ -144,33 +138,28 @@ static int await_unsent(uploader *self, uint64_t most_bytes)
 static int enqueue(uploader *self, part *full)
 {
     TRY(await_unsent(self, QUEUE_BYTES - full->size));
-    if (self->sender_count < min_u64(storage_traits(self->io)->concurrency, MOST_SENDERS)) {
-        int rc = thread_start(&self->senders[self->sender_count], run_sender, self);
-        if (rc != CKPT_OK && self->sender_count == 0)
-            return rc;
-        self->sender_count += rc == CKPT_OK;
-    }
+    TRY(workers_add(&self->senders, storage_traits(self->io)->concurrency, run_sender, self));
     *(self->first ? &self->last->next : &self->first) = full;
     self->last = full;
     self->unsent_bytes += full->size;
-    pthread_cond_broadcast(&self->changed);
+    pthread_cond_broadcast(&self->senders.changed);
     return CKPT_OK;
 }
 
 static int fill(uploader *self, part *to, uint64_t offset, const void *bytes, size_t size)
 {
-    pthread_mutex_lock(&self->lock);
+    pthread_mutex_lock(&self->senders.lock);
     if (!to->bytes)
         to->bytes = mem_resize(NULL, to->size);
     uint8_t *room = to->bytes;
-    pthread_mutex_unlock(&self->lock);
+    pthread_mutex_unlock(&self->senders.lock);
     if (!room)
         return CKPT_ENOMEM;
     memcpy(room + offset, bytes, size);
-    pthread_mutex_lock(&self->lock);
+    pthread_mutex_lock(&self->senders.lock);
     to->filled += size;
     int rc = to->filled == to->size && !to->object->held ? enqueue(self, to) : CKPT_OK;
-    pthread_mutex_unlock(&self->lock);
+    pthread_mutex_unlock(&self->senders.lock);
     return rc;
 }
 
@@ -188,9 +177,9 @@ int uploader_write(uploader *self, pending_object *object, uint64_t offset, cons
 
 int uploader_drain(uploader *self)
 {
-    pthread_mutex_lock(&self->lock);
+    pthread_mutex_lock(&self->senders.lock);
     int rc = await_unsent(self, 0);
-    pthread_mutex_unlock(&self->lock);
+    pthread_mutex_unlock(&self->senders.lock);
     return rc;
 }
 
@@ -221,16 +210,9 @@ void uploader_free(uploader *self)
 {
     if (!self)
         return;
-    pthread_mutex_lock(&self->lock);
-    self->stop = true;
-    pthread_cond_broadcast(&self->changed);
-    pthread_mutex_unlock(&self->lock);
-    for (unsigned i = 0; i < self->sender_count; i++)
-        pthread_join(self->senders[i], NULL);
-    parallel_for(self->objects.count, self->sender_count + 1, free_object, self);
+    workers_end(&self->senders);
+    parallel_for(self->objects.count, self->senders.count + 1, free_object, self);
     VEC_FREE(&self->objects);
-    pthread_cond_destroy(&self->changed);
-    pthread_mutex_destroy(&self->lock);
     arena_free(&self->memory);
     mem_free(self);
 }

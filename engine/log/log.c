@@ -256,6 +256,18 @@ static int sync_last(store_log *log, const cancel_flag *cancel)
     return storage_sync(log->io, key_of_record(log->now.number).text, cancel);
 }
 
+int log_look_synced(store_log *log, log_look_fn look, void *arg, const cancel_flag *cancel)
+{
+    pthread_mutex_lock(&log->lock);
+    int rc = log->loaded ? CKPT_OK : refresh(log, 0, cancel);
+    if (rc == CKPT_OK)
+        rc = sync_last(log, cancel);
+    if (rc == CKPT_OK && look)
+        rc = look(arg, &log->now);
+    pthread_mutex_unlock(&log->lock);
+    return rc;
+}
+
 /* After a failed put, finds out whose record holds the number: CKPT_OK for ours, CKPT_EEXISTS for
  * another's. It ignores the cancel flag, because the caller needs the answer. */
 static int settle_put(store_log *log, const char *key, const buffer *ours, int put_status)
@@ -284,7 +296,7 @@ static int put_record(store_log *log, const record *change, const buffer *object
     if (change->number % RECORDS_IN_FOLDER == 0)
         TRY(sync_last(log, cancel));
     bool frees_space = change->kind == RECORD_REMOVE || change->kind == RECORD_ABORT ||
-                       change->kind == RECORD_POLICY;
+                       change->kind == RECORD_POLICY || change->kind == RECORD_RELEASE;
     object_key key = key_of_record(change->number);
     int rc = storage_put(log->io, key.text, &(ckpt_bytes){object->data, object->size}, 1,
                          CKPT_PUT_IF_ABSENT | (frees_space ? CKPT_PUT_ESSENTIAL : 0), cancel);

@@ -28,6 +28,10 @@ int log_look(store_log *log, log_look_fn look, void *arg, const cancel_flag *can
 int log_look_from(store_log *log, uint64_t number, log_look_fn look, void *arg,
                   const cancel_flag *cancel);
 
+/* Makes durable the records that have been read, without reading on, then calls `look` unless it is
+ * NULL. This is for whoever acknowledges or deletes because of a record that it did not append. */
+int log_look_synced(store_log *log, log_look_fn look, void *arg, const cancel_flag *cancel);
+
 /* Reads to the log's end even if listings lag, at the cost of another request. An append learns of
  * what it missed by losing the race; this is for whoever acts on the absence of a record. */
 int log_confirm_end(store_log *log, const cancel_flag *cancel);

@@ -17,6 +17,11 @@ static uint64_t newest_generation(const intent *wish, const run_state *run)
 
 static int fail_superseded(const intent *wish, const run_state *run)
 {
+    if (wish->mirrored.yielded == wish->job.generation)
+        return fail(CKPT_ECONFLICT,
+                    "another job took over run \"%s\" in the mirror before this one reached it, so "
+                    "this job can save no more",
+                    run->name);
     return fail(CKPT_ECONFLICT,
                 "a newer job has taken over run \"%s\" (generation %" PRIu64
                 ", and this job has %" PRIu64 "), so this job can save no more",
@@ -25,8 +30,11 @@ static int fail_superseded(const intent *wish, const run_state *run)
 
 static bool is_superseded(const intent *wish, const run_state *run)
 {
-    return wish->purpose == SAVE_FOR_JOB && wish->job.generation != 0 &&
-           newest_generation(wish, run) > wish->job.generation;
+    const mirrored_run *mirrored = &wish->mirrored;
+    uint64_t own = wish->job.generation;
+    return wish->purpose == SAVE_FOR_JOB && own != 0 &&
+           (run->generation > own || mirrored->yielded == own ||
+            mirrored->generation > own + (mirrored->outbid == own));
 }
 
 /* The checkpoint that this job already has at the step: one that it saved, or the one that it
@@ -83,7 +91,7 @@ static int admit_job(intent *wish, const state *now, const run_state *run, recor
 
     facts->parent = job->last;
     facts->generation = change->generation = job->generation;
-    if (job->generation != 0 && !behind_itself)
+    if (job->generation != 0 && !behind_itself && wish->mirrored.outbid != job->generation)
         return CKPT_OK;
     facts->generation = change->generation = newest_generation(wish, run) + 1;
     /* In a damaged log a save that seems open may be one whose commit was lost, and aborting it

@@ -27,6 +27,10 @@ typedef struct mirrored_run {
     uint64_t generation;
     bool has_checkpoints;
     int64_t latest_step;
+
+    /* A generation of this job's that a job on another disk took too, or 0. Having outbid that one,
+     * it holds the next generation in the mirror; having yielded, it is fenced. */
+    uint64_t outbid, yielded;
 } mirrored_run;
 
 typedef struct intent {

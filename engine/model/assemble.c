@@ -3,11 +3,11 @@
 #include <inttypes.h>
 #include <string.h>
 
-typedef struct gathered {
+typedef struct joined_entry {
     ckpt_entry entry;
     uint32_t first_rank;
     VEC(tile) tiles;
-} gathered;
+} joined_entry;
 
 typedef struct first_copy {
     checksum contents;
@@ -21,7 +21,7 @@ int assembly_begin(assembly *whole, uid save, const description *said, size_t pa
     return whole->top.parts ? CKPT_OK : CKPT_ENOMEM;
 }
 
-static int find_or_add(gathered **out, assembly *whole, const ckpt_entry *entry, uint32_t rank)
+static int find_or_add(joined_entry **out, assembly *whole, const ckpt_entry *entry, uint32_t rank)
 {
     uint8_t key[1 + sizeof entry->rank + CKPT_MAX_NAME_BYTES];
     size_t size = 1 + sizeof entry->rank + strlen(entry->name);
@@ -35,14 +35,11 @@ static int find_or_add(gathered **out, assembly *whole, const ckpt_entry *entry,
         return fail(CKPT_ELIMIT, "the checkpoint has more than the limit of %d entries",
                     CKPT_MAX_ENTRIES);
     arena *memory = &whole->top.memory;
-    gathered *added = arena_alloc(memory, 1, sizeof *added);
+    joined_entry *added = arena_alloc(memory, 1, sizeof *added);
     if (!added)
         return CKPT_ENOMEM;
-    *added = (gathered){.entry = *entry, .first_rank = rank};
-    added->entry.name = arena_strdup(memory, entry->name);
-    added->entry.shape = arena_copy(memory, entry->shape, entry->ndim * sizeof *entry->shape);
-    if (!added->entry.name || !added->entry.shape)
-        return CKPT_ENOMEM;
+    *added = (joined_entry){.entry = *entry, .first_rank = rank};
+    TRY(entry_keep(&added->entry, memory));
     *out = added;
     TRY(VEC_PUSH(&whole->entries, added));
     return map_put(&whole->by_name, key, size, added);
@@ -51,19 +48,13 @@ static int find_or_add(gathered **out, assembly *whole, const ckpt_entry *entry,
 static int add_piece(assembly *whole, const stored_piece *piece, uint32_t rank)
 {
     const ckpt_entry *entry = &piece->entry;
-    gathered *known;
+    joined_entry *known;
     TRY(find_or_add(&known, whole, entry, rank));
     TRY(entry_require_same_type(&known->entry, known->first_rank, entry, rank));
     tile added = {rank, piece->area};
     if (added.area.size == 0)
         return CKPT_OK;
-    if (added.area.extent) {
-        size_t size = entry->ndim * sizeof(int64_t);
-        added.area.offset = arena_copy(&whole->top.memory, piece->area.offset, size);
-        added.area.extent = arena_copy(&whole->top.memory, piece->area.extent, size);
-        if (!added.area.offset || !added.area.extent)
-            return CKPT_ENOMEM;
-    }
+    TRY(region_keep(&added.area, entry, &whole->top.memory));
     return VEC_PUSH(&known->tiles, added);
 }
 
@@ -123,7 +114,7 @@ static int compare_tiles(const void *a, const void *b)
 }
 
 /* A model has few distinct shapes, so each distinct tiling is checked and kept once. */
-static int settle_tiles(root_entry *out, assembly *whole, gathered *known, map *tilings,
+static int settle_tiles(root_entry *out, assembly *whole, joined_entry *known, map *tilings,
                         buffer *key)
 {
     VEC_SORT(&known->tiles, compare_tiles);
@@ -136,7 +127,9 @@ static int settle_tiles(root_entry *out, assembly *whole, gathered *known, map *
         region_encode(key, &unnamed, &each->area);
     }
     TRY(buffer_status(key));
-    *out = (root_entry){known->entry, map_get(tilings, key->data, key->size), known->tiles.count};
+    *out = (root_entry){.entry = known->entry,
+                        .tiles = map_get(tilings, key->data, key->size),
+                        .tile_count = known->tiles.count};
     if (out->tiles)
         return CKPT_OK;
     TRY(tiling_check(&known->entry, known->tiles.items, known->tiles.count));

@@ -9,7 +9,7 @@
 typedef struct assembly {
     root top;
     VEC(pack_ref) packs; /* that the checkpoint uses */
-    VEC(struct gathered *) entries;
+    VEC(struct joined_entry *) entries;
     map by_name, replicas;
     const uint32_t *writers; /* each part's rank, if some ranks write none; else NULL */
 } assembly;

@@ -77,6 +77,13 @@ int entry_validate(ckpt_entry *entry)
     return CKPT_OK;
 }
 
+int entry_keep(ckpt_entry *entry, arena *memory)
+{
+    entry->name = arena_strdup(memory, entry->name);
+    entry->shape = arena_copy(memory, entry->shape, entry->ndim * sizeof *entry->shape);
+    return entry->name && entry->shape ? CKPT_OK : CKPT_ENOMEM;
+}
+
 int entry_compare(const void *a, const void *b)
 {
     const ckpt_entry *x = a, *y = b;

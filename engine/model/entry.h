@@ -7,6 +7,9 @@
 /* Checks the name, dtype and shape against the limits, and sets `size`. */
 int entry_validate(ckpt_entry *entry);
 
+/* Moves the name and shape into `memory`. */
+int entry_keep(ckpt_entry *entry, arena *memory);
+
 /* By kind, name and rank. Also orders anything that starts with a ckpt_entry. */
 int entry_compare(const void *a, const void *b);
 bool entry_same_shape(const ckpt_entry *entry, uint32_t ndim, const int64_t *shape);

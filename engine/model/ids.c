@@ -41,6 +41,12 @@ checksum checksum_of(const void *bytes, size_t size)
     return sum;
 }
 
+checksum checksum_chain(checksum so_far, checksum next)
+{
+    checksum both[] = {so_far, next};
+    return checksum_of(both, sizeof both);
+}
+
 bool checksum_equal(checksum a, checksum b)
 {
     return memcmp(&a, &b, sizeof a) == 0;

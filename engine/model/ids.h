@@ -27,6 +27,8 @@ typedef struct checksum {
 } checksum;
 
 checksum checksum_of(const void *bytes, size_t size);
+/* Adds one to a running checksum of checksums, which starts as zero. */
+checksum checksum_chain(checksum so_far, checksum next);
 bool checksum_equal(checksum a, checksum b);
 
 /* The SHA-256 of a chunk's raw bytes. */

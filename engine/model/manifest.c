@@ -1,6 +1,7 @@
 #include "engine/model/manifest.h"
 
 #include "base/map.h"
+#include "base/text.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -128,6 +129,7 @@ int part_decode(part *out, const buffer *object)
         cursor_get(&in, &copy->key, sizeof copy->key);
         cursor_get(&in, &copy->contents, sizeof copy->contents);
         copy->name = cursor_text(&in, &out->memory);
+        cursor_require(&in, strlen(copy->name) <= CKPT_MAX_NAME_BYTES);
     }
     int rc = cursor_finish(&in);
     if (rc != CKPT_OK)
@@ -200,6 +202,7 @@ static void decode_tiles(cursor *in, root *top, size_t index)
         cursor_require(in, entry_same_type(&same->entry, &listed->entry));
         listed->tiles = same->tiles;
         listed->tile_count = same->tile_count;
+        listed->longest_span = same->longest_span;
         return;
     }
     tile *tiles = cursor_array(in, &listed->tile_count, 4, &top->memory, sizeof *tiles);
@@ -213,6 +216,26 @@ static void decode_tiles(cursor *in, root *top, size_t index)
     /* A gap would let a load succeed without filling its destination. */
     if (in->status == CKPT_OK)
         cursor_require(in, tiling_check(&listed->entry, tiles, listed->tile_count) == CKPT_OK);
+    for (size_t i = 0; i < listed->tile_count && in->status == CKPT_OK; i++)
+        listed->longest_span = max_u64(
+            listed->longest_span, region_end(&listed->entry, &tiles[i].area) - tiles[i].area.start);
+}
+
+static bool is_label(const char *name)
+{
+    return strlen(name) <= CKPT_MAX_LABEL_BYTES && text_is_utf8(name);
+}
+
+/* A repair takes these from the root into the log, and from there they reach every listing. */
+static bool has_sound_labels(const description *said)
+{
+    const summary *facts = &said->facts;
+    bool sound = is_label(said->run) && is_label(facts->base_run) && is_label(facts->attachment);
+    for (size_t i = 0; sound && i < said->tags.count; i++)
+        sound = is_label(said->tags.items[i]);
+    for (size_t i = 0; sound && i < facts->metrics.count; i++)
+        sound = is_label(facts->metrics.items[i].name);
+    return sound;
 }
 
 int root_decode(root *out, const buffer *object)
@@ -222,6 +245,7 @@ int root_decode(root *out, const buffer *object)
     TRY(envelope_open(&in, object, OBJECT_ROOT));
     cursor_get(&in, &out->save, sizeof out->save);
     description_decode(&in, &out->said, &out->memory);
+    cursor_require(&in, has_sound_labels(&out->said));
     out->parts = cursor_array(&in, &out->part_count, 17, &out->memory, sizeof *out->parts);
     for (size_t i = 0; i < out->part_count; i++) {
         out->parts[i].size = cursor_varint(&in, OBJECT_MAX_BYTES);
@@ -252,4 +276,13 @@ const root_entry *root_find(const root *top, ckpt_kind kind, const char *name, i
         return NULL;
     ckpt_entry key = {.name = name, .kind = kind, .rank = rank};
     return bsearch(&key, top->entries, top->entry_count, sizeof *top->entries, entry_compare);
+}
+
+tile_range root_tiles_near(const root_entry *listed, const region *area)
+{
+    const tile *tiles = listed->tiles;
+    uint64_t from = area->start - min_u64(area->start, listed->longest_span);
+    uint64_t to = region_end(&listed->entry, area);
+    return (tile_range){tiles + tiling_count_before(tiles, listed->tile_count, from),
+                        tiles + tiling_count_before(tiles, listed->tile_count, to)};
 }

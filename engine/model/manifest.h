@@ -85,7 +85,15 @@ typedef struct root_entry {
     ckpt_entry entry;
     const tile *tiles;
     size_t tile_count;
+    uint64_t longest_span; /* of a tile, from its first byte to its last; set by decoding */
 } root_entry;
+
+typedef struct tile_range {
+    const tile *first, *end;
+} tile_range;
+
+/* No tile outside these meets the region. */
+tile_range root_tiles_near(const root_entry *listed, const region *area);
 
 typedef struct root {
     arena memory;

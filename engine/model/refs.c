@@ -56,7 +56,7 @@ int refs_find_run(run_state **run, state *now, const char *name)
     if (*run)
         return CKPT_OK;
     buffer message = {0};
-    buffer_printf(&message, "there is no run \"%s\" (runs: ", name);
+    buffer_printf(&message, "there is no run \"%.300s\" (runs: ", name);
     choices runs = choices_begin(&message);
     VEC_EACH (slot, &now->runs)
         choices_add(&runs, (*slot)->run.name);
@@ -101,7 +101,7 @@ void refs_explain_unknown_metric(buffer *out, const run_state *run, const char *
 int refs_fail_unknown(const run_state *run, const char *ref, const char *problem)
 {
     buffer message = {0};
-    buffer_printf(&message, "%s@%s %s (steps, newest first: ", run->name, ref, problem);
+    buffer_printf(&message, "%s@%.300s %s (steps, newest first: ", run->name, ref, problem);
     choices steps = choices_begin(&message);
     for (size_t i = run->checkpoints.count; i-- > 0;) {
         char step[24];

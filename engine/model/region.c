@@ -107,6 +107,15 @@ int region_of_piece(region *out, const ckpt_entry *entry, const ckpt_piece *give
     return CKPT_OK;
 }
 
+int region_keep(region *area, const ckpt_entry *entry, arena *memory)
+{
+    if (!area->extent)
+        return CKPT_OK;
+    area->offset = arena_copy(memory, area->offset, entry->ndim * sizeof *area->offset);
+    area->extent = arena_copy(memory, area->extent, entry->ndim * sizeof *area->extent);
+    return area->offset && area->extent ? CKPT_OK : CKPT_ENOMEM;
+}
+
 bool region_equal(const ckpt_entry *entry, const region *a, const region *b)
 {
     if (a->start != b->start || a->size != b->size || !a->extent != !b->extent)

@@ -17,6 +17,9 @@ typedef struct region {
 /* The region that a caller's piece describes, checked against the entry. */
 int region_of_piece(region *out, const ckpt_entry *entry, const ckpt_piece *given, arena *memory);
 
+/* Moves a box's offset and extent into `memory`. */
+int region_keep(region *area, const ckpt_entry *entry, arena *memory);
+
 /* Sets `shape` to the entry's with its last dimension in bytes. */
 void region_byte_shape(int64_t *shape, const ckpt_entry *entry);
 

@@ -86,13 +86,7 @@ static int hold(stake *out, building *job, const claim *first, const claim *end)
 {
     const ckpt_entry *entry = &first->entry;
     *out = (stake){.area = first->area, .end = region_end(entry, &first->area), .own = NOT_OURS};
-    if (out->area.extent) {
-        size_t size = entry->ndim * sizeof(int64_t);
-        out->area.offset = arena_copy(&job->out->memory, first->area.offset, size);
-        out->area.extent = arena_copy(&job->out->memory, first->area.extent, size);
-        if (!out->area.offset || !out->area.extent)
-            return CKPT_ENOMEM;
-    }
+    TRY(region_keep(&out->area, entry, &job->out->memory));
     bool may_differ = true;
     job->ranks.count = 0;
     for (const claim *each = first; each < end; each++) {
@@ -133,10 +127,9 @@ static int add_entry(building *job, const claim *first, const claim *end)
         most++;
     stake *stakes = arena_alloc(memory, most, sizeof *stakes);
     roster_entry added = {first->entry, first->flags, first->tie, stakes, 0};
-    added.entry.name = arena_strdup(memory, first->entry.name);
-    added.entry.shape = arena_copy(memory, first->entry.shape, first->entry.ndim * sizeof(int64_t));
-    if (!stakes || !added.entry.name || !added.entry.shape)
+    if (!stakes)
         return CKPT_ENOMEM;
+    TRY(entry_keep(&added.entry, memory));
     job->tiles.count = 0;
     for (const claim *each = first, *next; each < end; each = next) {
         next = end_of_stake(each, end);

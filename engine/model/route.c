@@ -187,8 +187,7 @@ static int fill_lap(planning *job, const roster_entry *waiting)
     if (turns > 0)
         return CKPT_OK;
     return fail(CKPT_ELIMIT,
-                "%s: so many different pieces want one chunk that they need a larger "
-                "window",
+                "%s: so many different pieces want one chunk that they need a larger window_bytes",
                 entry_label(&waiting->entry).text);
 }
 

@@ -2,6 +2,8 @@
  * record may refer to something that was lost; then that part of it does nothing. */
 #include "engine/model/run_state.h"
 
+#include "base/map.h"
+
 #include <string.h>
 
 checkpoint_state *run_find(const run_state *run, uid id)
@@ -24,12 +26,25 @@ checkpoint_state *run_find_attachment(const run_state *run, uid owner, const cha
     return NULL;
 }
 
+/* The index at which a tag is, or would be. */
+static size_t tag_index(const run_state *run, const char *name)
+{
+    size_t low = 0, high = run->tags.count;
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (strcmp(run->tags.items[middle].name, name) < 0)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
 const run_tag *run_find_tag(const run_state *run, const char *name)
 {
-    VEC_EACH (each, &run->tags)
-        if (strcmp(each->name, name) == 0)
-            return each;
-    return NULL;
+    size_t at = tag_index(run, name);
+    bool found = at < run->tags.count && strcmp(run->tags.items[at].name, name) == 0;
+    return found ? &run->tags.items[at] : NULL;
 }
 
 bool run_stays_tagged(const run_state *run, uid id, label_list moving)
@@ -139,11 +154,6 @@ static void drop_tags(run_state *run, const char *name, uid id)
     run->tags.count = kept;
 }
 
-static int compare_tags(const void *a, const void *b)
-{
-    return strcmp(((const run_tag *)a)->name, ((const run_tag *)b)->name);
-}
-
 static int set_tags(run_state *run, label_list names, uid id)
 {
     for (size_t i = 0; i < names.count; i++) {
@@ -153,10 +163,12 @@ static int set_tags(run_state *run, label_list names, uid id)
             continue;
         }
         const char *name = arena_strdup(&run->memory, names.items[i]);
-        TRY(name ? VEC_PUSH(&run->tags, (run_tag){name, id}) : CKPT_ENOMEM);
+        TRY(name ? VEC_RESERVE(&run->tags, 1) : CKPT_ENOMEM);
+        size_t at = tag_index(run, name);
+        memmove(run->tags.items + at + 1, run->tags.items + at,
+                (run->tags.count++ - at) * sizeof(run_tag));
+        run->tags.items[at] = (run_tag){name, id};
     }
-    if (names.count > 0)
-        VEC_SORT(&run->tags, compare_tags);
     return CKPT_OK;
 }
 
@@ -181,7 +193,9 @@ static int insert(checkpoint_state **out, run_state *run, const summary *facts)
 static int apply_commit(run_state *run, const record *change)
 {
     const summary *facts = &change->said.facts;
-    checkpoint_state *saved = change->replaces ? run_find(run, facts->id) : NULL;
+    checkpoint_state *saved = run_find(run, facts->id);
+    if (saved && !change->replaces)
+        return CKPT_OK; /* an id must name one checkpoint, or a removal could strike another */
     if (!saved) {
         TRY(insert(&saved, run, facts));
         TRY(set_tags(run, change->said.tags, facts->id));
@@ -319,7 +333,7 @@ static int decode_holding(cursor *in, holding *held)
     return rc;
 }
 
-static int decode_checkpoint(cursor *in, run_state *run)
+static int decode_checkpoint(cursor *in, run_state *run, map *ids)
 {
     TRY(VEC_RESERVE(&run->checkpoints, 1));
     TRY(VEC_RESERVE(&run->attachments, 1));
@@ -337,15 +351,26 @@ static int decode_checkpoint(cursor *in, run_state *run)
         run->attachments.items[run->attachments.count++] = saved;
     else
         run->checkpoints.items[run->checkpoints.count++] = saved;
-    return CKPT_OK;
+    cursor_require(in, !map_get(ids, &saved.facts.id, sizeof(uid)));
+    return map_mark(ids, &saved.facts.id, sizeof(uid));
+}
+
+static int decode_checkpoints(cursor *in, run_state *run)
+{
+    map ids = {0};
+    size_t left = cursor_varint(in, in->left);
+    int rc = CKPT_OK;
+    for (; left > 0 && rc == CKPT_OK && in->status == CKPT_OK; left--)
+        rc = decode_checkpoint(in, run, &ids);
+    map_free(&ids);
+    return rc;
 }
 
 int run_decode(run_state *run, cursor in)
 {
     run->generation = cursor_varint(&in, INT64_MAX);
     run->rules = policy_decode(&in, &run->memory);
-    for (size_t left = cursor_varint(&in, in.left); left > 0 && in.status == CKPT_OK; left--)
-        TRY(decode_checkpoint(&in, run));
+    TRY(decode_checkpoints(&in, run));
     for (size_t left = cursor_varint(&in, in.left / 17); left > 0; left--) {
         run_tag each = {.name = cursor_text(&in, &run->memory)};
         cursor_get(&in, &each.id, sizeof each.id);

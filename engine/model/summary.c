@@ -51,6 +51,9 @@ int metadata_check(const char *json)
     json_error_t error;
     json_t *parsed =
         json_loads(json, JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error);
+    if (!parsed && json_error_code(&error) == json_error_stack_overflow)
+        return fail(CKPT_ELIMIT, "the metadata is nested past the limit of %d levels",
+                    JSON_PARSER_MAX_DEPTH);
     if (!parsed)
         return fail(CKPT_EINVAL, "the metadata is not JSON: %s (line %d, column %d)", error.text,
                     error.line, error.column);

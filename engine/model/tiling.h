@@ -14,4 +14,7 @@ typedef struct tile {
  * CKPT_EINVAL. */
 int tiling_check(const ckpt_entry *entry, const tile *tiles, size_t count);
 
+/* How many of those sorted tiles start before a position. */
+size_t tiling_count_before(const tile *tiles, size_t count, uint64_t position);
+
 #endif

@@ -1,5 +1,7 @@
 #include "engine/model/view.h"
 
+#include "base/copy.h"
+
 #include <inttypes.h>
 #include <string.h>
 
@@ -177,8 +179,8 @@ static int transfer(const view *memory, uint64_t local, uint8_t *bytes, size_t s
     uint8_t *direct = view_direct(memory, local);
     if (!direct)
         copy_strided(memory, local, bytes, size, write);
-    else if (direct != bytes) /* tied tensors load into one buffer */
-        memmove(write ? direct : bytes, write ? bytes : direct, size);
+    else
+        copy_bulk(write ? direct : bytes, write ? bytes : direct, size);
     return CKPT_OK;
 }
 

@@ -1,7 +1,7 @@
 #include "engine/ops/checkpoint.h"
 
 #include "engine/ops/damage.h"
-#include "engine/ops/meeting.h"
+#include "engine/ops/muster.h"
 
 #include <string.h>
 #include <unistd.h>
@@ -132,9 +132,9 @@ static int open_from_leader(ckpt_checkpoint **out, ckpt_run *run, ckpt_store *st
     TRY(told);
     crew unused = {0};
     if (!*out)
-        return meeting_choose_crew(&unused, run, false, rc);
+        return muster_crew(&unused, run, false, rc);
     (*out)->out_of_sight = !leads && !can_see(run, store, (*out)->one->save);
-    return meeting_choose_crew(&(*out)->readers, run, !(*out)->out_of_sight, CKPT_OK);
+    return muster_crew(&(*out)->readers, run, !(*out)->out_of_sight, CKPT_OK);
 }
 
 int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, choice *chosen, int status)

@@ -24,6 +24,7 @@ typedef struct choosing {
     const map *passed;
     choice best, offered;
     bool all_damaged; /* the last store was read, but has no whole checkpoint to be "latest" */
+    bool settled;
 } choosing;
 
 static int offer(choosing *job, const run_state *run, const checkpoint_state *saved)
@@ -125,11 +126,16 @@ int choose_newest(choice *out, ckpt_run *run, ckpt_state wanted, const map *pass
     return choose(out, &(choosing){.run = run, .wanted = wanted, .passed = passed}, look_at_newest);
 }
 
+static bool remembers_base(const ckpt_run *run, const char *address)
+{
+    return run->mirrored_base && strcmp(run->mirrored_base_address, address) == 0;
+}
+
 /* The mirror's log is locked while it is slow, so each base is looked up there only once. */
 static int find_mirrored_base(choosing *job)
 {
     ckpt_run *run = job->run;
-    if (run->mirrored_base && strcmp(run->mirrored_base_address, job->address) == 0)
+    if (remembers_base(run, job->address))
         return CKPT_OK;
     TRY(log_look_from(&run->remote->log, 0, look_at_address, job, NULL));
     const char *address = arena_strdup(&job->offered.list->memory, job->address);
@@ -142,12 +148,25 @@ static int find_mirrored_base(choosing *job)
     return CKPT_OK;
 }
 
+/* Sets `settled` if the base lies where it did for an earlier save. */
+static int look_at_base(void *arg, state *now)
+{
+    choosing *job = arg;
+    choice_free(&job->offered);
+    int rc = look_at_address(job, now);
+    job->settled = rc == CKPT_OK ? state_is_base(now, chosen_item(&job->offered)->said.facts.id)
+                                 : remembers_base(job->run, job->address);
+    return rc;
+}
+
 void choose_mirrored_base(ckpt_run *run, intent *wish)
 {
     if (!run->remote || !wish->base_address)
         return;
     choosing job = {.run = run, .address = wish->base_address};
-    int rc = log_look(&run->store->log, look_at_address, &job, NULL);
+    int rc = log_look_from(&run->store->log, 0, look_at_base, &job, NULL);
+    if (!job.settled)
+        rc = log_look(&run->store->log, look_at_base, &job, NULL);
     choice_free(&job.offered);
     if (rc != CKPT_ENOTFOUND)
         return;

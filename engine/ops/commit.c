@@ -1,10 +1,11 @@
 /* The background side of a save: each rank writes its packs and its part, and rank 0 commits. */
 #include "engine/model/retention.h"
+#include "engine/ops/arrivals.h"
+#include "engine/ops/capture.h"
 #include "engine/ops/choice.h"
 #include "engine/ops/damage.h"
 #include "engine/ops/gc.h"
 #include "engine/ops/index.h"
-#include "engine/ops/save.h"
 #include "engine/ops/signals.h"
 #include "engine/pipeline/encoder.h"
 
@@ -48,11 +49,21 @@ static int write_share(ckpt_save *save, buffer *object)
         index_follow(store, INDEX_CHUNKS);
     save->finder.index = index_of(store);
     TRY(write_packs(save));
+    /* No save follows an import, so it makes room for the assembly, where memory peaks. */
+    bool is_last_use = !run_is_job(save->run) && !save->staged;
+    if (is_last_use)
+        workspace_free(&save->run->space);
     if (save->staged)
         TRY(stage_await_approval(&save->ring));
     part own = new_part(save);
     TRY(plan_list(&own, &save->work));
-    return transaction_put_part(&save->change, &own, object);
+    TRY(transaction_put_part(&save->change, &own, object));
+    if (is_last_use) {
+        map_free(&save->finder.first_rows);
+        VEC_FREE(&save->work.sources);
+        VEC_FREE(&save->work.cuts);
+    }
+    return CKPT_OK;
 }
 
 /* Every rank has written a part for this save, so none is still waiting on an earlier one. */
@@ -80,7 +91,7 @@ static int write_and_commit(ckpt_save *save)
     if (rc == CKPT_OK)
         rc = assembly_add(&whole, 0, &object);
     buffer_free(&object);
-    if (rc == CKPT_OK && part_count > 1 && (rc = signal_collect_parts(change, &whole)) == CKPT_OK)
+    if (rc == CKPT_OK && part_count > 1 && (rc = arrivals_collect(change, &whole)) == CKPT_OK)
         remove_earlier_signals(save->run);
     if (rc == CKPT_OK)
         rc = transaction_commit(change, &whole);
@@ -96,6 +107,7 @@ static int lead(ckpt_save *save)
     if (rc == CKPT_OK) {
         choose_mirrored_base(save->run, &change->wish);
         rc = transaction_begin(change, save->finder.seen);
+        mirror_claim(save->run->copy, change->wish.job.generation);
     } else if (followed) {
         error_prefix("rank 0");
     }
@@ -105,7 +117,7 @@ static int lead(ckpt_save *save)
     bool announced = begun && rc == CKPT_OK;
     if (announced)
         rc = write_and_commit(save);
-    save_stop_capture(save);
+    capture_stop(save);
 
     failure result = {0};
     failure_keep(&result, transaction_end(change, rc));
@@ -139,13 +151,16 @@ static int follow(ckpt_save *save)
     uint32_t rank = save->run->ranks.comm.rank;
     bool ended = false;
     int rc = signal_await_begin(&ended, change);
-    if (rc != CKPT_OK || ended)
+    if (ended)
         return rc;
+    /* Rank 0 looks at the log while it waits for parts, so an abort there tells it the cause. */
+    if (rc != CKPT_OK)
+        return transaction_end(change, fail_within(rc, "rank %" PRIu32, rank));
 
     buffer object = {0};
     failure own = {0};
     failure_keep(&own, write_share(save, &object));
-    save_stop_capture(save);
+    capture_stop(save);
     bool answered = own.status == CKPT_OK || leave_note(save, &own, &object) == CKPT_OK;
     buffer_free(&object);
     if (answered)
@@ -205,6 +220,9 @@ static void announce(const ckpt_save *save, uid id)
             news.list->checkpoints.items[0].info.metadata = wish->said.metadata;
         news.event.saved = ckpt_list_get(news.list, 0);
         news.event.best = ckpt_list_get(news.list, 1);
+        uint64_t stall_us = save->change.progress->stall_us; /* 0 while the caller is still held */
+        news.event.elapsed_us = (uint64_t)(clock_steady_us() - save->submitted_us);
+        news.event.stall_us = stall_us ? stall_us : news.event.elapsed_us;
         run->options.on_commit(run->options.on_commit_arg, &news.event);
     } else {
         store_warn(run->store, "the commit callback was not called: %s", ckpt_error_message());
@@ -237,7 +255,7 @@ int save_commit(ckpt_save *save, ckpt_op *op)
     save->change.progress = save->finder.progress = op_meter(op);
     op_meter(op)->total_bytes += save->work.own_bytes;
     int rc = leads ? lead(save) : follow(save);
-    save_stop_capture(save);
+    capture_stop(save);
     run->job.generation = wish->job.generation;
     if (rc != CKPT_OK && wish->purpose == SAVE_FOR_JOB)
         return fail_within(rc, "saving %s@%" PRId64, run->name, wish->said.facts.step);

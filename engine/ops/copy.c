@@ -10,6 +10,7 @@
 #include <string.h>
 
 enum {
+    MOST_COPIES = 8, /* of a chunk, that are tried in place of a damaged one */
     FIRST_STAGE_BYTES = 512 << 20,
     SHORT_STAGE_MS =
         30 * 1000 /* each stage drains the pipeline, so they grow until they take this long */
@@ -63,11 +64,26 @@ int copy_check_apart(const ckpt_store *from, const ckpt_store *to)
     return fail(CKPT_EINVAL, "%s cannot be copied to itself", store_address(from));
 }
 
+/* A lookup that meets rot has marked the catalog, which is then rebuilt for a second try. */
+static int look_up(size_t *count, catalog_hit *hits, const chunk *row, ckpt_store *store,
+                   catalog *index)
+{
+    int rc = catalog_find_chunk(count, index, row->address.bytes, hits, MOST_COPIES);
+    if (rc != CKPT_ECORRUPT)
+        return rc;
+    catalog *spare;
+    rc = index_complete(&index, &spare, store, INDEX_CHUNKS);
+    if (rc == CKPT_OK)
+        rc = catalog_find_chunk(count, index, row->address.bytes, hits, MOST_COPIES);
+    catalog_free(spare);
+    return rc;
+}
+
 int copy_find_chunk(chunk *row, ckpt_store *store, catalog *index, scratch *own, meter *progress)
 {
-    catalog_hit hits[8];
+    catalog_hit hits[MOST_COPIES];
     size_t count;
-    int looked = catalog_find_chunk(&count, index, row->address.bytes, hits, COUNT_OF(hits));
+    int looked = look_up(&count, hits, row, store, index);
     /* Callers would take the catalog's "damaged" or "not found" for news of the checkpoint. */
     if (looked != CKPT_OK)
         return fail_within(looked == CKPT_ENOMEM ? looked : CKPT_EIO,
@@ -224,13 +240,13 @@ static int move_chunks(copying *job)
     return CKPT_OK;
 }
 
-static int commit_parts(transaction *change, part *parts, size_t count)
+static int commit_parts(transaction *change, part *const *parts, size_t count)
 {
     assembly whole;
     buffer object = {0};
     int rc = assembly_begin(&whole, change->wish.save, &change->wish.said, count);
     for (uint32_t rank = 0; rc == CKPT_OK && rank < count; rank++)
-        if ((rc = transaction_put_part(change, &parts[rank], &object)) == CKPT_OK)
+        if ((rc = transaction_put_part(change, parts[rank], &object)) == CKPT_OK)
             rc = assembly_add(&whole, rank, &object);
     if (rc == CKPT_OK)
         rc = transaction_commit(change, &whole);
@@ -271,9 +287,8 @@ static int commit_stage(copying *job)
                                          .step = whole->step,
                                          .world_size = 1,
                                          .created_ms = clock_wall_ms()}};
-    return commit_parts(
-        &job->change,
-        &(part){.step = whole->step, .world_size = 1, .pieces = &sent, .piece_count = 1}, 1);
+    part only = {.step = whole->step, .world_size = 1, .pieces = &sent, .piece_count = 1};
+    return commit_parts(&job->change, &(part *){&only}, 1);
 }
 
 static int commit_whole(copying *job)

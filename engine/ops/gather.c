@@ -1,26 +1,39 @@
 #include "engine/ops/gather.h"
 
-#include <string.h>
+#include "engine/ops/muster.h"
 
-static const route *route_of(const gather *haul, size_t kind)
+static const route *route_of(const gather *haul, piece_class kind)
 {
     return kind == OF_TENSORS ? &haul->run->tensor_route : &haul->rest;
 }
 
-static int make_claims(gather *haul, plan *work, buffer claims[ROUTE_KINDS])
+/* `layout` gets the digest of the tensors among them. */
+static int take_pieces(checksum *layout, gather *haul, plan *work)
 {
     TRY(plan_name_sources(work));
-    size_t count = work->sources.count;
+    *layout = class_digest(work, OF_TENSORS);
+    VEC_EACH (each, &work->sources)
+        TRY(VEC_PUSH(&haul->pieces[class_of(each)], &each->memory));
     haul->offered = work->sources.items;
+    haul->offered_count = work->sources.count;
     work->sources = (__typeof__(work->sources)){0};
-    for (size_t i = 0; i < count; i++) {
+    return CKPT_OK;
+}
+
+/* Treats `status` as muster_route does. */
+static int plan_route(route *out, const gather *haul, piece_class kind, int *status)
+{
+    buffer claims = {0};
+    for (size_t i = 0; i < haul->offered_count; i++) {
         const source *each = &haul->offered[i];
-        size_t kind = each->entry.kind == CKPT_TENSOR ? OF_TENSORS : OF_THE_REST;
-        roster_claim(&claims[kind], &each->entry, &each->area, each->flags, each->tie);
-        TRY(VEC_PUSH(&haul->pieces[kind], &each->memory));
+        if (class_of(each) == kind)
+            roster_claim(&claims, &each->entry, &each->area, each->flags, each->tie);
     }
-    TRY(buffer_status(&claims[OF_TENSORS]));
-    return buffer_status(&claims[OF_THE_REST]);
+    if (*status == CKPT_OK)
+        *status = buffer_status(&claims);
+    int rc = muster_route(out, haul->run, &haul->run->staff, &claims, TO_HUBS, status);
+    buffer_free(&claims);
+    return rc;
 }
 
 typedef VEC(fingerprint) fingerprint_list;
@@ -38,16 +51,14 @@ static int list_replicas(fingerprint_list *prints, const route *path, const view
 }
 
 /* Only one copy of a replica travels, so each holder vouches for its own. */
-static int vouch(buffer *sums, gather *haul, const site *origin)
+static int vouch(buffer *sums, gather *haul)
 {
-    window *gate = &haul->run->gate;
     fingerprint_list prints = {0};
-    int rc = window_prepare(
-        gate, max_u64(route_of(haul, OF_TENSORS)->most_legs, haul->rest.most_legs), origin);
-    for (size_t kind = 0; kind < ROUTE_KINDS && rc == CKPT_OK; kind++)
+    int rc = CKPT_OK;
+    for (piece_class kind = 0; kind < PIECE_CLASSES && rc == CKPT_OK; kind++)
         rc = list_replicas(&prints, route_of(haul, kind), &haul->pieces[kind]);
     if (rc == CKPT_OK)
-        rc = window_fingerprint(gate, prints.items, prints.count);
+        rc = window_fingerprint(&haul->run->gate, prints.items, prints.count);
     VEC_EACH (each, &prints)
         buffer_put(sums, &each->sum, sizeof each->sum);
     VEC_FREE(&prints);
@@ -71,67 +82,46 @@ static int compare_replicas(const route *path, cursor *sums)
     return CKPT_OK;
 }
 
-static int check_replicas(gather *haul, const site *origin, int status)
+static int check_replicas(gather *haul, int status)
 {
     buffer own = {0};
     collected all;
-    status = status == CKPT_OK ? vouch(&own, haul, origin) : status;
+    status = status == CKPT_OK ? vouch(&own, haul) : status;
     status = group_collect(&all, &haul->run->ranks, status, (ckpt_bytes){own.data, own.size});
-    for (size_t kind = 0; kind < ROUTE_KINDS && status == CKPT_OK; kind++)
+    for (piece_class kind = 0; kind < PIECE_CLASSES && status == CKPT_OK; kind++)
         status = compare_replicas(route_of(haul, kind), all.by_rank);
     collected_free(&all);
     buffer_free(&own);
     return status;
 }
 
-static int plan_routes(gather *haul, const site *origin, const buffer claims[ROUTE_KINDS],
-                       int64_t step, int status)
-{
-    ckpt_run *run = haul->run;
-    checksum layout, own = checksum_of(claims[OF_TENSORS].data, claims[OF_TENSORS].size);
-    TRY(group_compare(&layout, &run->ranks, status, step, own));
-    bool known = checksum_equal(layout, run->tensor_layout);
-    run->tensor_layout = (checksum){0};
-    if (!known) {
-        route_free(&run->tensor_route);
-        TRY(gather_route(&run->tensor_route, run, &run->staff, &claims[OF_TENSORS], TO_HUBS,
-                         &status));
-    }
-    TRY(gather_route(&haul->rest, run, &run->staff, &claims[OF_THE_REST], TO_HUBS, &status));
-    TRY(check_replicas(haul, origin, status));
-    run->tensor_layout = layout;
-    return CKPT_OK;
-}
-
-int gather_route(route *out, ckpt_run *run, const crew *staff, const buffer *claims, direction way,
-                 int *status)
-{
-    const ckpt_comm *comm = &run->ranks.comm;
-    collected all;
-    int rc = group_collect(&all, &run->ranks, *status, (ckpt_bytes){claims->data, claims->size});
-    if (rc == CKPT_OK)
-        *status = route_plan(out, all.by_rank, comm->world_size, comm->rank, way, &staff->hubs,
-                             run->gate.size);
-    collected_free(&all);
-    return rc;
-}
-
 int gather_plan(gather *haul, ckpt_run *run, plan *work, int64_t step, int status)
 {
     haul->run = run;
-    buffer claims[ROUTE_KINDS] = {0};
-    status = status == CKPT_OK ? make_claims(haul, work, claims) : status;
-    status = plan_routes(haul, &work->origin, claims, step, status);
-    for (size_t kind = 0; kind < ROUTE_KINDS; kind++)
-        buffer_free(&claims[kind]);
-    return status;
+    checksum layout = {0};
+    if (status == CKPT_OK)
+        status = take_pieces(&layout, haul, work);
+    uint32_t changed = !checksum_equal(layout, run->tensor_layout);
+    TRY(group_compare(&run->ranks, status, step, &changed));
+    run->tensor_layout = (checksum){0};
+    if (changed) {
+        route_free(&run->tensor_route);
+        TRY(plan_route(&run->tensor_route, haul, OF_TENSORS, &status));
+    }
+    TRY(plan_route(&haul->rest, haul, OF_THE_REST, &status));
+    size_t most_legs = max_u64(run->tensor_route.most_legs, haul->rest.most_legs);
+    if (status == CKPT_OK)
+        status = window_prepare(&run->gate, most_legs, &work->origin);
+    TRY(check_replicas(haul, status));
+    run->tensor_layout = layout;
+    return CKPT_OK;
 }
 
 int gather_assign(const gather *haul, plan *work)
 {
     const rank_list *hubs = &haul->run->staff.hubs;
     size_t hub = rank_list_find(hubs, haul->run->ranks.comm.rank);
-    for (size_t kind = 0; kind < ROUTE_KINDS && hub < hubs->count; kind++)
+    for (piece_class kind = 0; kind < PIECE_CLASSES && hub < hubs->count; kind++)
         VEC_EACH (each, &route_of(haul, kind)->all.entries) {
             source added = {.entry = each->entry,
                             .area = route_share(each, hub, hubs->count),
@@ -161,17 +151,13 @@ static int unload_batch(void *arg, unsigned worker, size_t index)
     if (!stage_await_room(job->ring, index))
         return CKPT_OK;
     const batch *load = &job->ring->work->batches.items[index];
-    uint8_t *room = stage_room(job->ring, index);
     for (size_t i = load->first; i < load->first + load->count; i++) {
         cut *each = &job->ring->work->cuts.items[i];
         if (i == job->cuts.end)
             return CKPT_OK; /* the next lap brings the rest */
-        if (i >= job->cuts.first) {
-            each->staged = room;
+        if (i >= job->cuts.first)
             route_shuffle(job->path, &job->path->stops.items[i - job->first_cut], job->window, 0,
-                          room, each->row->raw_size, TO_HUBS);
-        }
-        room += cut_staged_size(each);
+                          stage_place(job->ring, index, each), each->row->raw_size, TO_HUBS);
     }
     stage_fill(job->ring, index);
     return CKPT_OK;
@@ -196,7 +182,7 @@ int gather_move(const gather *haul, stage *ring, int status)
     unloading job = {.ring = ring, .window = run->gate.host.data};
     failure own = {0};
     failure_keep(&own, status);
-    for (size_t kind = 0; kind < ROUTE_KINDS; kind++) {
+    for (piece_class kind = 0; kind < PIECE_CLASSES; kind++) {
         job.path = route_of(haul, kind);
         VEC_EACH (turn, &job.path->laps) {
             TRY(window_move(&run->gate, job.path, turn, &haul->pieces[kind], TO_HUBS, &own));
@@ -211,7 +197,7 @@ int gather_move(const gather *haul, stage *ring, int status)
 void gather_free(gather *haul)
 {
     mem_free(haul->offered);
-    for (size_t kind = 0; kind < ROUTE_KINDS; kind++)
+    for (piece_class kind = 0; kind < PIECE_CLASSES; kind++)
         VEC_FREE(&haul->pieces[kind]);
     route_free(&haul->rest);
 }

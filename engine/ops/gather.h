@@ -6,26 +6,14 @@
 #include "engine/ops/run.h"
 #include "engine/pipeline/stage.h"
 
-/* Tensors keep their shapes from one save to the next, so the run keeps their route. Blobs and
- * files do not. */
-enum {
-    OF_TENSORS,
-    OF_THE_REST,
-    ROUTE_KINDS
-};
-
 /* Zero is empty. */
 typedef struct gather {
     ckpt_run *run;
     source *offered; /* the caller's pieces, taken from the plan */
-    view_list pieces[ROUTE_KINDS];
-    route rest;
+    size_t offered_count;
+    view_list pieces[PIECE_CLASSES];
+    route rest; /* the run keeps that of the tensors */
 } gather;
-
-/* Collective. Agrees on `*status`, and plans a route from every rank's claims. That may fail on
- * this rank alone, so its result is left in `*status` for the next collective step. */
-int gather_route(route *out, ckpt_run *run, const crew *staff, const buffer *claims, direction way,
-                 int *status);
 
 /* Collective. Agrees on `status` and the step, checks the pieces against each other, and takes them
  * out of the plan. */

@@ -3,8 +3,6 @@
  */
 #include "engine/ops/group.h"
 
-#include "base/map.h"
-
 #include <inttypes.h>
 #include <string.h>
 
@@ -19,24 +17,29 @@ int group_read_comm(ckpt_comm *out, const ckpt_comm *given)
     if (out->rank >= out->world_size)
         return fail(CKPT_EINVAL, "there is no rank %" PRIu32 " in a world of %" PRIu32, out->rank,
                     out->world_size);
+    if (!out->fan_in != !out->fan_out || (out->fan_in && !out->all_gather))
+        return fail(CKPT_EINVAL, "`fan_in` and `fan_out` need each other, and `all_gather`");
     return CKPT_OK;
 }
 
-int group_init(group *ranks, const ckpt_comm *comm)
+static int make_room(group *ranks)
 {
-    *ranks = (group){.comm = *comm};
-    if (ranks->comm.world_size == 1 || !ranks->comm.all_gather) {
-        ranks->comm.all_gather = NULL;
-        return CKPT_OK;
-    }
-    ranks->received = mem_resize(NULL, (size_t)ranks->comm.world_size * GROUP_SLICE_BYTES);
+    if (!ranks->received)
+        ranks->received = mem_resize(NULL, (size_t)ranks->comm.world_size * GROUP_SLICE_BYTES);
     return ranks->received ? CKPT_OK : CKPT_ENOMEM;
+}
+
+int group_init(group *ranks, const ckpt_comm *comm, failure *broken)
+{
+    *ranks = (group){.comm = *comm, .broken = broken};
+    if (comm->world_size == 1)
+        ranks->comm.all_gather = NULL;
+    return ranks->comm.all_gather && group_hears_all(ranks) ? make_room(ranks) : CKPT_OK;
 }
 
 void group_free(group *ranks)
 {
     mem_free(ranks->received);
-    VEC_FREE(&ranks->shares);
 }
 
 bool group_leads(const group *ranks)
@@ -49,49 +52,168 @@ bool group_is_apart(const group *ranks)
     return ranks->comm.world_size > 1 && !ranks->comm.all_gather;
 }
 
-/* Leaves every rank's bytes in `received`. */
-static int exchange(group *ranks, const void *bytes, size_t size)
+bool group_hears_all(const group *ranks)
 {
+    return ranks->comm.rank == 0 || !ranks->comm.fan_in;
+}
+
+typedef int (*comm_call)(void *arg, const void *send, void *receive, size_t size);
+
+static int talk(group *ranks, comm_call call, const void *send, void *receive, size_t size)
+{
+    int rc = failure_raise(ranks->broken);
+    if (rc != CKPT_OK)
+        return fail_within(rc, "open the run again, since earlier");
     ckpt_error_set(CKPT_EIO, "no reason was given");
-    int rc = ranks->comm.all_gather(ranks->comm.arg, bytes, ranks->received, size);
+    rc = failure_keep(ranks->broken, call(ranks->comm.arg, send, receive, size));
     return rc == CKPT_OK ? rc : fail_within(rc, "the ranks could not reach each other");
 }
 
-/* What each rank says in the exchange that starts every step. */
-typedef struct word {
-    int64_t status;
-    int64_t value;
-    uint64_t count;
-    checksum digest;
-} word;
-
-/* Exchanges words, and if any rank failed, messages. Without a failure the words are in `received`.
- */
-static int confer(group *ranks, word own)
+int group_consult(group *ranks, void *bytes, size_t size, group_answer_fn answer, void *arg)
 {
-    failure mine = {0};
-    failure_keep(&mine, (int)own.status);
-    TRY(exchange(ranks, &own, sizeof own));
-    const word *words = ranks->received;
-    uint32_t rank = 0, failed = 0;
-    for (uint32_t i = ranks->comm.world_size; i-- > 0;) {
-        if (words[i].status != CKPT_OK) {
-            rank = i;
-            failed++;
-        }
-    }
-    if (failed == 0)
+    const ckpt_comm *comm = &ranks->comm;
+    uint8_t *all = ranks->received;
+    if (!comm->fan_in) {
+        TRY(talk(ranks, comm->all_gather, bytes, all, size));
+        answer(arg, all, size, comm->world_size);
+        memcpy(bytes, all + comm->rank * size, size);
         return CKPT_OK;
-    TRY(exchange(ranks, &mine, sizeof mine));
-    const failure *first = (const failure *)ranks->received + rank;
-    if (failed == ranks->comm.world_size)
-        return failure_raise(first);
-    return fail(first->status, "rank %" PRIu32 ": %s", rank, first->message);
+    }
+    all = comm->rank == 0 ? all : NULL;
+    TRY(talk(ranks, comm->fan_in, bytes, all, size));
+    if (all)
+        answer(arg, all, size, comm->world_size);
+    return talk(ranks, comm->fan_out, all, bytes, size);
+}
+
+/* Adds what one rank said to what the lower ones did. */
+typedef void (*merge_fn)(void *so_far, const void *said, uint32_t rank);
+
+static void answer_all_alike(void *arg, void *all, size_t size, uint32_t world_size)
+{
+    merge_fn merge = *(merge_fn *)arg;
+    for (uint32_t rank = 1; merge && rank < world_size; rank++)
+        merge(all, (uint8_t *)all + rank * size, rank);
+    for (uint32_t rank = 1; rank < world_size; rank++)
+        memcpy((uint8_t *)all + rank * size, all, size);
+}
+
+/* Leaves every rank with rank 0's bytes, and the others' merged into them unless that is NULL. */
+static int reduce(group *ranks, void *bytes, size_t size, merge_fn merge)
+{
+    return ranks->comm.all_gather ? group_consult(ranks, bytes, size, answer_all_alike, &merge)
+                                  : CKPT_OK;
+}
+
+static void merge_flags(void *so_far, const void *said, uint32_t rank)
+{
+    (void)rank;
+    *(bool *)so_far |= *(const bool *)said;
+}
+
+int group_any(group *ranks, bool *flag)
+{
+    return reduce(ranks, flag, sizeof *flag, merge_flags);
+}
+
+int group_announce(group *ranks, void *bytes, size_t size)
+{
+    return reduce(ranks, bytes, size, NULL);
+}
+
+/* The failure of the lowest rank that has one, and how many have. */
+typedef struct complaint {
+    failure cause;
+    uint32_t rank, count;
+} complaint;
+
+static void merge_complaints(void *so_far, const void *said, uint32_t rank)
+{
+    complaint *all = so_far;
+    const complaint *next = said;
+    if (all->count == 0)
+        *all = (complaint){next->cause, rank, 0};
+    all->count += next->count;
+}
+
+/* Messages are long, so they travel only once it is known that some rank has failed. */
+static int hear_complaints(group *ranks, const failure *own)
+{
+    complaint first = {*own, 0, own->status != CKPT_OK};
+    TRY(reduce(ranks, &first, sizeof first, merge_complaints));
+    if (!ranks->comm.all_gather || first.count == ranks->comm.world_size)
+        return failure_raise(&first.cause);
+    return fail(first.cause.status, "rank %" PRIu32 ": %s", first.rank, first.cause.message);
 }
 
 int group_agree(group *ranks, int status)
 {
-    return ranks->comm.all_gather ? confer(ranks, (word){.status = status}) : status;
+    failure own = {0};
+    bool failed = failure_keep(&own, status) != CKPT_OK;
+    TRY(group_any(ranks, &failed));
+    return failed ? hear_complaints(ranks, &own) : CKPT_OK;
+}
+
+/* What the ranks say in a step that has a number and some flags to settle beside its status. */
+typedef struct word {
+    uint64_t most;
+    uint32_t flags;
+    uint16_t failed, numbers_differ;
+} word;
+
+static void merge_words(void *so_far, const void *said, uint32_t rank)
+{
+    (void)rank;
+    word *all = so_far;
+    const word *next = said;
+    all->numbers_differ |= all->most != next->most;
+    all->most = max_u64(all->most, next->most);
+    all->flags |= next->flags;
+    all->failed |= next->failed;
+}
+
+static int confer(group *ranks, int status, word *said)
+{
+    failure own = {0};
+    said->failed = failure_keep(&own, status) != CKPT_OK;
+    TRY(reduce(ranks, said, sizeof *said, merge_words));
+    return said->failed ? hear_complaints(ranks, &own) : CKPT_OK;
+}
+
+int group_most(group *ranks, int status, uint64_t *number)
+{
+    word said = {.most = *number};
+    TRY(confer(ranks, status, &said));
+    *number = said.most;
+    return CKPT_OK;
+}
+
+/* Rank 0's step, and the lowest rank that has another. */
+typedef struct dispute {
+    int64_t step, other_step, other_rank;
+} dispute;
+
+static void merge_disputes(void *so_far, const void *said, uint32_t rank)
+{
+    dispute *all = so_far;
+    const dispute *next = said;
+    if (all->other_rank == 0 && next->step != all->step)
+        *all = (dispute){all->step, next->step, rank};
+}
+
+int group_compare(group *ranks, int status, int64_t step, uint32_t *flags)
+{
+    word said = {.most = (uint64_t)step, .flags = *flags};
+    TRY(confer(ranks, status, &said));
+    *flags = said.flags;
+    if (!said.numbers_differ)
+        return CKPT_OK;
+    dispute found = {.step = step};
+    TRY(reduce(ranks, &found, sizeof found, merge_disputes));
+    return fail(CKPT_EINVAL,
+                "the ranks disagree on the step: rank 0 has %" PRId64 ", and rank %" PRId64
+                " has %" PRId64,
+                found.step, found.other_rank, found.other_step);
 }
 
 int group_broadcast(group *ranks, int status, buffer *bytes)
@@ -100,28 +222,19 @@ int group_broadcast(group *ranks, int status, buffer *bytes)
         status = buffer_status(bytes);
     if (!ranks->comm.all_gather)
         return status;
-    TRY(confer(ranks, (word){.status = status, .count = bytes->size}));
-    size_t size = ((const word *)ranks->received)->count;
     bool leads = group_leads(ranks);
     if (!leads)
         bytes->size = 0;
+    uint64_t size = bytes->size;
+    TRY(group_most(ranks, status, &size));
     for (size_t at = 0; at < size; at += GROUP_SLICE_BYTES) {
-        static const uint8_t nothing[GROUP_SLICE_BYTES];
-        size_t slice = min_u64(size - at, GROUP_SLICE_BYTES);
-        TRY(exchange(ranks, leads ? bytes->data + at : nothing, slice));
+        uint8_t slice[GROUP_SLICE_BYTES] = {0};
+        size_t used = min_u64(size - at, sizeof slice);
+        TRY(group_announce(ranks, leads ? bytes->data + at : slice, used));
         if (!leads)
-            buffer_put(bytes, ranks->received, slice);
+            buffer_put(bytes, slice, used);
     }
     return size > 0 ? group_agree(ranks, buffer_status(bytes)) : CKPT_OK;
-}
-
-int group_announce(group *ranks, void *bytes, size_t size)
-{
-    if (!ranks->comm.all_gather)
-        return CKPT_OK;
-    TRY(exchange(ranks, bytes, size));
-    memcpy(bytes, ranks->received, size);
-    return CKPT_OK;
 }
 
 /* `most` is the size of the longest. */
@@ -132,7 +245,7 @@ static int collect_slices(collected *all, group *ranks, ckpt_bytes own, size_t m
         size_t size = min_u64(most - at, sizeof slice);
         if (at < own.size)
             memcpy(slice, (const uint8_t *)own.data + at, min_u64(own.size - at, size));
-        TRY(exchange(ranks, slice, size));
+        TRY(talk(ranks, ranks->comm.all_gather, slice, ranks->received, size));
         for (uint32_t rank = 0; rank < ranks->comm.world_size; rank++) {
             const cursor *to = &all->by_rank[rank];
             if (at < to->left)
@@ -155,19 +268,18 @@ int group_collect(collected *all, group *ranks, int status, ckpt_bytes own)
         all->by_rank[0] = cursor_over(all->bytes.data, all->bytes.size);
         return buffer_status(&all->bytes);
     }
-    TRY(confer(ranks, (word){.status = status, .count = own.size}));
+    uint64_t size = own.size, most = size, total = 0;
+    TRY(group_most(ranks, status == CKPT_OK ? make_room(ranks) : status, &most));
     TRY(status);
-    const word *words = ranks->received;
-    size_t total = 0, most = 0;
-    for (uint32_t rank = 0; rank < world_size; rank++) {
-        total += words[rank].count;
-        most = max_u64(most, words[rank].count);
-    }
-    if (total == 0)
+    if (most == 0)
         return CKPT_OK;
+    TRY(talk(ranks, ranks->comm.all_gather, &size, ranks->received, sizeof size));
+    const uint64_t *sizes = ranks->received;
+    for (uint32_t rank = 0; rank < world_size; rank++)
+        total += sizes[rank];
     const uint8_t *room = buffer_extend(&all->bytes, total);
-    for (uint32_t rank = 0; room && rank < world_size; room += words[rank++].count)
-        all->by_rank[rank] = cursor_over(room, words[rank].count);
+    for (uint32_t rank = 0; room && rank < world_size; room += sizes[rank++])
+        all->by_rank[rank] = cursor_over(room, sizes[rank]);
     TRY(group_agree(ranks, buffer_status(&all->bytes)));
     return room ? collect_slices(all, ranks, own, most) : CKPT_ENOMEM;
 }
@@ -176,133 +288,4 @@ void collected_free(collected *all)
 {
     buffer_free(&all->bytes);
     mem_free(all->by_rank);
-}
-
-int group_any(group *ranks, bool *flag)
-{
-    if (!ranks->comm.all_gather)
-        return CKPT_OK;
-    uint8_t own = *flag;
-    TRY(exchange(ranks, &own, 1));
-    *flag = memchr(ranks->received, 1, ranks->comm.world_size) != NULL;
-    return CKPT_OK;
-}
-
-typedef struct claim {
-    uint64_t key, tie;
-} claim;
-
-static void add_holder(share *holders, uint32_t own_rank, uint32_t rank, uint64_t tie)
-{
-    if (holders->count++ == 0 || rank < holders->lowest) {
-        holders->lowest = rank;
-        holders->tie = tie;
-    }
-    holders->index += rank < own_rank;
-}
-
-/* Sends every rank's keys past every other, a slice at a time, counting the holders of our own. */
-static int count_holders(group *ranks, const plan *work, const map *own, uint64_t most)
-{
-    enum {
-        KEYS = GROUP_SLICE_BYTES / sizeof(claim)
-    };
-    for (uint64_t at = 0; at < most; at += KEYS) {
-        claim claims[KEYS] = {0};
-        for (size_t i = 0; i < KEYS && at + i < work->sources.count; i++)
-            claims[i] = (claim){work->sources.items[at + i].key, work->sources.items[at + i].tie};
-        size_t count = min_u64(most - at, KEYS);
-        TRY(exchange(ranks, claims, count * sizeof *claims));
-        const claim *all = ranks->received;
-        for (size_t i = 0; i < (size_t)ranks->comm.world_size * count; i++) {
-            share *holders = all[i].key ? map_get(own, &all[i].key, sizeof all->key) : NULL;
-            if (holders)
-                add_holder(holders, ranks->comm.rank, (uint32_t)(i / count), all[i].tie);
-        }
-    }
-    return CKPT_OK;
-}
-
-static int index_sources(group *ranks, const plan *work, map *own)
-{
-    ranks->layout = (checksum){0};
-    ranks->shares.count = 0;
-    TRY(VEC_RESERVE(&ranks->shares, work->sources.count));
-    VEC_EACH (each, &work->sources) {
-        share *holders = &ranks->shares.items[ranks->shares.count++];
-        bool repeated = map_get(own, &each->key, sizeof each->key);
-        if (repeated && each->area.size > 0)
-            return fail(CKPT_EINVAL, "%s was added twice", entry_label(&each->entry).text);
-        *holders = (share){.count = repeated};
-        if (!repeated)
-            TRY(map_put(own, &each->key, sizeof each->key, holders));
-    }
-    return CKPT_OK;
-}
-
-static int find_holders(group *ranks, const plan *work, uint64_t most)
-{
-    map own = {0};
-    int rc = group_agree(ranks, index_sources(ranks, work, &own));
-    if (rc == CKPT_OK)
-        rc = count_holders(ranks, work, &own, most);
-    map_free(&own);
-    return rc;
-}
-
-static checksum digest_keys(const plan *work)
-{
-    struct {
-        checksum so_far;
-        claim next;
-    } chain = {0};
-    VEC_EACH (each, &work->sources) {
-        chain.next = (claim){each->key, each->tie};
-        chain.so_far = checksum_of(&chain, sizeof chain);
-    }
-    return chain.so_far;
-}
-
-/* Leaves the words in `received`. */
-static int compare_words(checksum *all, group *ranks, word own)
-{
-    TRY(confer(ranks, own));
-    word *words = ranks->received;
-    for (uint32_t rank = 0; rank < ranks->comm.world_size; rank++)
-        if (words[rank].value != words[0].value)
-            return fail(CKPT_EINVAL,
-                        "the ranks disagree on the step: rank 0 has %" PRId64 ", and rank %" PRIu32
-                        " has %" PRId64,
-                        words[0].value, rank, words[rank].value);
-    for (uint32_t rank = 0; rank < ranks->comm.world_size; rank++)
-        words[rank].value = 0;
-    *all = checksum_of(words, ranks->comm.world_size * sizeof *words);
-    return CKPT_OK;
-}
-
-int group_compare(checksum *all, group *ranks, int status, int64_t step, checksum own)
-{
-    *all = own;
-    return ranks->comm.all_gather ? compare_words(all, ranks, (word){status, step, 0, own})
-                                  : status;
-}
-
-int group_share(group *ranks, int status, int64_t step, plan *work)
-{
-    if (!ranks->comm.all_gather)
-        return status;
-    if (status == CKPT_OK)
-        status = plan_name_sources(work);
-    checksum layout;
-    TRY(compare_words(&layout, ranks,
-                      (word){status, step, work->sources.count, digest_keys(work)}));
-    uint64_t most = 0;
-    for (uint32_t rank = 0; rank < ranks->comm.world_size; rank++)
-        most = max_u64(most, ((const word *)ranks->received)[rank].count);
-    if (!checksum_equal(layout, ranks->layout))
-        TRY(find_holders(ranks, work, most));
-    ranks->layout = layout;
-    for (size_t i = 0; i < work->sources.count; i++)
-        work->sources.items[i].holders = ranks->shares.items[i];
-    return CKPT_OK;
 }

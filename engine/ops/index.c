@@ -272,17 +272,67 @@ void index_follow(ckpt_store *store, index_depth depth)
                store_address(store));
 }
 
+/* For a store that index_of has given a catalog. */
+static bool has_file(const ckpt_store *store)
+{
+    return store->index_path && access(store->index_path, F_OK) == 0;
+}
+
+static indexing patiently(ckpt_store *store)
+{
+    return (indexing){store, index_of(store), PATIENT_WAIT_MS, INT64_MAX, {0}};
+}
+
 void index_restore(ckpt_store *store)
 {
     if (storage_traits(store->io)->local_folder && !(store->options.flags & CKPT_STORE_READ_ONLY) &&
-        index_of(store) && store->index_path && access(store->index_path, F_OK) != 0)
+        index_of(store) && store->index_path && !has_file(store))
         index_follow(store, INDEX_ROWS);
+}
+
+static int put_rows_in_both(void *arg, state *now)
+{
+    indexing *both = arg;
+    TRY(put_rows(&both[0], now));
+    return put_rows(&both[1], now);
+}
+
+/* One look at the log brings the two to the same record, whoever is appending to it. */
+static int compare_catalogs(indexing both[2])
+{
+    indexing *kept = &both[0], *fresh = &both[1];
+    TRY(catalog_begin(kept->db, &kept->position, kept->wait_ms));
+    int rc = catalog_begin(fresh->db, &fresh->position, 0);
+    if (rc == CKPT_OK) {
+        rc = log_look(&kept->store->log, put_rows_in_both, both, NULL);
+        rc = catalog_end(fresh->db, &fresh->position,
+                         rc == CKPT_OK ? catalog_audit(kept->db, fresh->db) : rc);
+    }
+    return catalog_end(kept->db, &kept->position, rc);
+}
+
+bool index_audit(ckpt_store *store)
+{
+    indexing kept = patiently(store), both[2] = {kept, kept};
+    if (!kept.db || !has_file(store) || catalog_new(&both[1].db, NULL) != CKPT_OK)
+        return false;
+    bool rotten = update_rows(&both[1], true) == CKPT_OK && compare_catalogs(both) == CKPT_ECORRUPT;
+    if (rotten) {
+        store_warn(
+            store,
+            "%s did not match the log, and is rebuilt: SQL may have given wrong answers, but "
+            "no checkpoint depends on it",
+            store->index_path);
+        update(&both[0], INDEX_CHUNKS, true);
+    }
+    catalog_free(both[1].db);
+    return rotten;
 }
 
 int index_complete(catalog **db, catalog **spare, ckpt_store *store, index_depth depth)
 {
     *spare = NULL;
-    indexing job = {store, index_of(store), PATIENT_WAIT_MS, INT64_MAX, {0}};
+    indexing job = patiently(store);
     if (job.db && update(&job, depth, true) == CKPT_OK) {
         store->far_behind = false;
         *db = job.db;
@@ -316,7 +366,7 @@ int ckpt_store_catalog_path(const char **path, ckpt_store *store)
     REQUIRE(path);
     *path = NULL;
     TRY(store_check(store));
-    indexing job = {store, index_of(store), PATIENT_WAIT_MS, INT64_MAX, {0}};
+    indexing job = patiently(store);
     if (!job.db || !store->index_path)
         return fail(CKPT_ENOTFOUND,
                     "the store %s has no catalog file: it is still empty, or there is "

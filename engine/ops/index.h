@@ -19,6 +19,10 @@ void index_follow(ckpt_store *store, index_depth depth);
 /* Does so only if the store's own catalog file has been deleted. */
 void index_restore(ckpt_store *store);
 
+/* Holds the store's catalog file against the log, and rebuilds it with a warning if it has rotted.
+ * Returns whether it had. One that cannot be had just now is left as it is. */
+bool index_audit(ckpt_store *store);
+
 /* Catches up with the end of the log, however long that takes. If the store's catalog cannot be
  * had, it builds a private one, which is also set in `*spare` for the caller to free. */
 int index_complete(catalog **db, catalog **spare, ckpt_store *store, index_depth depth);

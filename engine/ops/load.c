@@ -87,10 +87,11 @@ static int read_needed_parts(ckpt_load *load)
         arena_alloc(&load->memory, load->checkpoint->stored.top.part_count, sizeof *needed);
     if (!needed)
         return CKPT_ENOMEM;
-    VEC_EACH (to, &load->targets)
-        for (size_t i = 0; i < to->stored->tile_count; i++)
-            needed[to->stored->tiles[i].rank] |=
-                region_may_meet(&to->stored->entry, &to->area, &to->stored->tiles[i].area);
+    VEC_EACH (to, &load->targets) {
+        tile_range near = root_tiles_near(to->stored, &to->area);
+        for (const tile *each = near.first; each < near.end; each++)
+            needed[each->rank] |= region_may_meet(&to->stored->entry, &to->area, &each->area);
+    }
     return checkpoint_read_parts(load->checkpoint, needed, &load->progress->cancel);
 }
 
@@ -104,11 +105,8 @@ static int want_chunks(ckpt_load *load, meeting *pair)
     for (size_t i = 0; i < piece->chunk_count; local += piece->chunks[i++].raw_size) {
         const chunk *row = &piece->chunks[i];
         overlap shared = overlap_begin(&from, local, row->raw_size, &to);
-        if (!overlap_next(&shared))
-            continue;
-        uint8_t *direct =
-            shared.size == row->raw_size ? view_direct(&pair->to->memory, shared.to_local) : NULL;
-        TRY(VEC_PUSH(&load->wanted, (fetch){row, direct, pair, local}));
+        if (overlap_next(&shared))
+            TRY(VEC_PUSH(&load->wanted, (fetch){row, pair, local}));
     }
     return CKPT_OK;
 }
@@ -116,7 +114,8 @@ static int want_chunks(ckpt_load *load, meeting *pair)
 static int plan_target(ckpt_load *load, const target *to)
 {
     const root_entry *stored = to->stored;
-    for (const tile *each = stored->tiles; each < stored->tiles + stored->tile_count; each++) {
+    tile_range near = root_tiles_near(stored, &to->area);
+    for (const tile *each = near.first; each < near.end; each++) {
         if (!region_may_meet(&stored->entry, &to->area, &each->area))
             continue;
         meeting *pair = arena_alloc(&load->memory, 1, sizeof *pair);

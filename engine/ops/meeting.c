@@ -1,9 +1,9 @@
 #include "engine/ops/meeting.h"
 
+#include "engine/ops/muster.h"
 #include "engine/ops/signals.h"
 
 #include <string.h>
-#include <sys/utsname.h>
 
 typedef enum transport {
     NO_GATHER,
@@ -12,12 +12,22 @@ typedef enum transport {
     BY_OWN_NCCL
 } transport;
 
-/* What must be the same on every rank. The run's name follows it. */
+enum {
+    MOST_GREETINGS = 10
+};
+
+/* What must be the same on every rank. */
+typedef struct terms {
+    uint64_t transport, writers, window_bytes;
+} terms;
+
+/* What rank 0 tells the others. The run's name follows it. They know its store by its hello signal,
+ * or if it may not write one, by the last record of its log. */
 typedef struct greeting {
     uid token;
-    struct {
-        uint64_t transport, writers, window_bytes;
-    } terms;
+    terms gathering;
+    uint64_t has_hello, last_record;
+    checksum record_check;
 } greeting;
 
 static transport transport_of(const ckpt_run *run)
@@ -47,14 +57,12 @@ int meeting_connect(ckpt_run *run, const ckpt_run_options *options)
                          .timeout_ms = run->store->options.timeout_ms};
     run->seat = comm.rank;
     run->seat_count = comm.world_size;
-    bool only_nccl = comm.nccl && !comm.all_gather && comm.world_size > 1;
-    if (only_nccl)
+    if (comm.nccl && !comm.all_gather && comm.world_size > 1) {
         TRY(borrow_nccl(run));
-    if (only_nccl || (comm.all_gather && (options->flags & CKPT_RUN_GATHER))) {
         comm.all_gather = window_all_gather;
         comm.arg = &run->gate;
     }
-    return group_init(&run->ranks, &comm);
+    return group_init(&run->ranks, &comm, &run->gate.broken);
 }
 
 static int check_terms(const ckpt_run *run)
@@ -76,52 +84,131 @@ static int check_terms(const ckpt_run *run)
     return CKPT_OK;
 }
 
-static greeting greeting_of(const ckpt_run *run)
+static terms terms_of(const ckpt_run *run)
 {
-    return (greeting){run->token, {transport_of(run), run->options.writers, run->gate.size}};
+    return (terms){transport_of(run), run->options.writers, run->gate.size};
 }
 
-/* Takes the token from rank 0's greeting, which must be for the same run in the same store. Ranks
- * that gather can do without the store. */
-static int accept_greeting(bool *sees_store, ckpt_run *run, const buffer *bytes)
+static bool may_write(const ckpt_run *run)
 {
-    greeting said, own = greeting_of(run);
-    memcpy(&said, bytes->data, sizeof said);
-    run->token = said.token;
-    const char *name = (const char *)bytes->data + sizeof said;
+    return !(run->store->options.flags & CKPT_STORE_READ_ONLY);
+}
+
+static int look_at_last_record(void *arg, state *now)
+{
+    greeting *own = arg;
+    own->last_record = now->broken_at == 0 ? now->number : 0;
+    own->record_check = now->check;
+    return CKPT_OK;
+}
+
+static int compose_greeting(buffer *bytes, ckpt_run *run)
+{
+    greeting own = {.gathering = terms_of(run), .has_hello = may_write(run)};
+    TRY(random_fill(&run->token, sizeof run->token));
+    own.token = run->token;
+    if (own.has_hello)
+        TRY(signal_put_hello(run->store, own.token));
+    else if (run_gathers(run)) /* other read-only ranks may each load from a copy of their own */
+        TRY(log_look(&run->store->log, look_at_last_record, &own, NULL));
+    buffer_put(bytes, &own, sizeof own);
+    buffer_put(bytes, run->name, strlen(run->name) + 1);
+    return CKPT_OK;
+}
+
+static int accept_greeting(greeting *said, ckpt_run *run, const buffer *bytes)
+{
+    memcpy(said, bytes->data, sizeof *said);
+    run->token = said->token;
+    const char *name = (const char *)bytes->data + sizeof *said;
     if (strcmp(name, run->name) != 0)
         return fail(CKPT_EINVAL, "it opened the run \"%s\", and rank 0 \"%s\"", run->name, name);
-    if (memcmp(&said.terms, &own.terms, sizeof own.terms) != 0)
+    terms own = terms_of(run);
+    if (memcmp(&said->gathering, &own, sizeof own) != 0)
         return fail(CKPT_EINVAL, "its options for gathering are not those of rank 0");
-    if (run->store->options.flags & CKPT_STORE_READ_ONLY)
+    return CKPT_OK;
+}
+
+static bool has_last_record(ckpt_store *store, const greeting *said)
+{
+    record found;
+    buffer object = {0};
+    bool same = log_read(&found, &object, store->io, said->last_record, NULL) == CKPT_OK &&
+                checksum_equal(envelope_checksum(&object), said->record_check);
+    record_free(&found);
+    buffer_free(&object);
+    return same;
+}
+
+static int find_store(const ckpt_run *run, const greeting *said)
+{
+    int rc = said->has_hello ? signal_find_hello(run->store, said->token) : CKPT_OK;
+    if (rc == CKPT_ENOTFOUND || (said->last_record > 0 && !has_last_record(run->store, said)))
+        return fail(CKPT_EINVAL,
+                    "%s is not the store that rank 0 sees: give every rank the same path on a "
+                    "shared filesystem or an s3:// address, or have the run gather",
+                    store_address(run->store));
+    return rc == CKPT_OK && said->has_hello && may_write(run)
+               ? store_prepare_write(run->store, NULL)
+               : rc;
+}
+
+/* The others' failure to find the hello means nothing unless it is still there after they looked.
+ */
+static int confirm_hello(bool *lost, ckpt_run *run, const greeting *said)
+{
+    int rc = group_leads(&run->ranks) && said->has_hello
+                 ? signal_find_hello(run->store, said->token)
+                 : CKPT_OK;
+    *lost = rc == CKPT_ENOTFOUND;
+    TRY(group_agree(&run->ranks, *lost ? CKPT_OK : rc));
+    return group_any(&run->ranks, lost);
+}
+
+/* Ranks that gather can do without the store. */
+static int seek_store(bool *sees_store, bool *hello_lost, ckpt_run *run, const greeting *said)
+{
+    failure own = {0};
+    *sees_store = group_leads(&run->ranks) || failure_keep(&own, find_store(run, said)) == CKPT_OK;
+    bool missed = !*sees_store;
+    TRY(group_any(&run->ranks, &missed));
+    if (missed)
+        TRY(confirm_hello(hello_lost, run, said));
+    if (!missed || *hello_lost || run_gathers(run))
         return CKPT_OK;
-    int rc = signal_find_hello(run->store, run->token);
+    return group_agree(&run->ranks, failure_raise(&own));
+}
+
+static int greet_once(bool *sees_store, bool *hello_lost, ckpt_run *run, int status)
+{
+    bool speaks = status == CKPT_OK && group_leads(&run->ranks);
+    buffer bytes = {0};
+    greeting said;
+    int rc = group_broadcast(&run->ranks, speaks ? compose_greeting(&bytes, run) : status, &bytes);
     if (rc == CKPT_OK)
-        rc = store_prepare_write(run->store, NULL);
-    *sees_store = rc == CKPT_OK;
-    return run_gathers(run) && !group_leads(&run->ranks) ? CKPT_OK : rc;
+        rc = group_agree(&run->ranks, accept_greeting(&said, run, &bytes));
+    if (rc == CKPT_OK)
+        rc = seek_store(sees_store, hello_lost, run, &said);
+    failure result = {0};
+    failure_keep(&result, rc);
+    buffer_free(&bytes);
+    if (speaks && may_write(run))
+        signal_remove(run->store, run->token, SIGNAL_HELLO);
+    return failure_raise(&result);
 }
 
 static int greet(bool *sees_store, ckpt_run *run, int status)
 {
-    ckpt_store *store = run->store;
-    bool leads = run->ranks.comm.rank == 0;
-    buffer bytes = {0};
-    if (status == CKPT_OK && leads) {
-        greeting own = greeting_of(run);
-        buffer_put(&bytes, &own, sizeof own);
-        buffer_put(&bytes, run->name, strlen(run->name) + 1);
+    for (int attempt = 0; attempt < MOST_GREETINGS; attempt++) {
+        bool hello_lost = false;
+        TRY(greet_once(sees_store, &hello_lost, run, status));
+        if (!hello_lost)
+            return CKPT_OK;
     }
-    bool greeted = status == CKPT_OK && leads && !(store->options.flags & CKPT_STORE_READ_ONLY);
-    if (greeted)
-        status = signal_put_hello(store, run->token);
-    failure result = {0};
-    if (failure_keep(&result, group_broadcast(&run->ranks, status, &bytes)) == CKPT_OK)
-        failure_keep(&result, group_agree(&run->ranks, accept_greeting(sees_store, run, &bytes)));
-    buffer_free(&bytes);
-    if (greeted)
-        signal_remove(store, run->token, SIGNAL_HELLO);
-    return failure_raise(&result);
+    return fail(CKPT_ECONFLICT,
+                "the signal by which the ranks find rank 0's store was deleted %d times: a cleanup "
+                "does that if its clock is an hour ahead of rank 0's",
+                MOST_GREETINGS);
 }
 
 static int create_nccl(ckpt_run *run)
@@ -138,35 +225,13 @@ static int create_nccl(ckpt_run *run)
     return rc;
 }
 
-static int choose_crew(crew *out, const ckpt_run *run, const collected *all)
-{
-    /* Each rank said as much, so the bytes are one array. */
-    return crew_choose(out, (const presence *)all->bytes.data, run->ranks.comm.world_size,
-                       run->options.writers);
-}
-
-int meeting_choose_crew(crew *out, ckpt_run *run, bool sees_store, int status)
-{
-    struct utsname machine = {0};
-    uname(&machine);
-    checksum node = checksum_of(machine.nodename, strlen(machine.nodename));
-    presence own = {.sees_store = sees_store};
-    memcpy(&own.node, &node, sizeof own.node);
-    collected all;
-    int rc = group_collect(&all, &run->ranks, status, (ckpt_bytes){&own, sizeof own});
-    if (rc == CKPT_OK)
-        rc = group_agree(&run->ranks, choose_crew(out, run, &all));
-    collected_free(&all);
-    return rc;
-}
-
 static int prepare_to_gather(ckpt_run *run, bool sees_store)
 {
     transport way = run->ranks.comm.world_size > 1 ? transport_of(run) : BY_CALLBACK;
     if (way == BY_OWN_NCCL)
         TRY(create_nccl(run));
     int rc = way == BY_CALLERS_NCCL && !run->gate.net.nccl ? borrow_nccl(run) : CKPT_OK;
-    TRY(meeting_choose_crew(&run->staff, run, sees_store, rc));
+    TRY(muster_crew(&run->staff, run, sees_store, rc));
     run->seat = (uint32_t)rank_list_find(&run->staff.seats, run->ranks.comm.rank);
     run->seat_count = (uint32_t)run->staff.seats.count;
     return CKPT_OK;
@@ -175,11 +240,11 @@ static int prepare_to_gather(ckpt_run *run, bool sees_store)
 int meeting_hold(ckpt_run *run, int status)
 {
     bool confers = run->ranks.comm.all_gather, sees_store = true;
-    bool writes = !(run->store->options.flags & CKPT_STORE_READ_ONLY);
     if (status == CKPT_OK)
         status = check_terms(run);
     /* A job should learn of an unwritable store now, and not an hour later at its first save. */
-    if (status == CKPT_OK && writes && run->ranks.comm.rank == 0 && (run_is_job(run) || confers))
+    if (status == CKPT_OK && may_write(run) && run->ranks.comm.rank == 0 &&
+        (run_is_job(run) || confers))
         status = store_prepare_write(run->store, NULL);
     TRY(confers ? greet(&sees_store, run, status) : status);
     return run_gathers(run) ? prepare_to_gather(run, sees_store) : CKPT_OK;

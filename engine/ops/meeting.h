@@ -11,7 +11,4 @@ int meeting_connect(ckpt_run *run, const ckpt_run_options *options);
 /* Collective. `status` is each rank's so far. */
 int meeting_hold(ckpt_run *run, int status);
 
-/* Collective, for a run that gathers. Free the crew even if this fails. */
-int meeting_choose_crew(crew *out, ckpt_run *run, bool sees_store, int status);
-
 #endif

@@ -21,6 +21,10 @@ int mirror_start(mirror **out, ckpt_store *local, ckpt_store *remote, const char
 
 /* Asks for another round of copying, and returns at once. */
 void mirror_wake(mirror *copy);
+
+/* Has the job's generation claimed in the mirror too, and returns at once. It ignores 0. */
+void mirror_claim(mirror *copy, uint64_t generation);
+
 /* Takes in what has been read of the mirror's log by others, such as a resume. */
 void mirror_look(mirror *copy);
 

@@ -8,7 +8,8 @@
 #include <unistd.h>
 
 enum {
-    WATCH_EVERY_MS = 100
+    SHORTEST_WATCH_MS = 100,
+    LONGEST_WATCH_MS = 2000
 };
 
 /* The thread holds no reference: whoever drops the last one joins it, so that only a stuck thread
@@ -191,6 +192,15 @@ static bool is_over(ckpt_op *op)
     return op->ended || op->given_up.status != CKPT_OK;
 }
 
+/* With the lock held. A call is stuck only after the store's timeout, so there is no hurry. */
+static uint64_t watch_interval_ms(const ckpt_op *op)
+{
+    if (op->released || !op->watched)
+        return LONGEST_WATCH_MS;
+    uint64_t share_ms = (uint64_t)storage_timeout_ms(op->watched) / 16;
+    return min_u64(max_u64(share_ms, SHORTEST_WATCH_MS), LONGEST_WATCH_MS);
+}
+
 bool op_join(ckpt_op *op, int64_t timeout_ms)
 {
     int64_t now = clock_steady_ms();
@@ -199,7 +209,7 @@ bool op_join(ckpt_op *op, int64_t timeout_ms)
     bool over;
     for (; !(over = is_over(op)) && now < deadline; now = clock_steady_ms())
         cond_wait_until(&op->changed, &op->lock,
-                        now + (int64_t)min_u64((uint64_t)(deadline - now), WATCH_EVERY_MS));
+                        now + (int64_t)min_u64((uint64_t)(deadline - now), watch_interval_ms(op)));
     pthread_mutex_unlock(&op->lock);
     return over;
 }

@@ -73,8 +73,8 @@ typedef VEC(pack_ref) pack_list;
 static int list_packs(pack_list *packs, const rebuilding *job, const contents *stored)
 {
     for (size_t rank = 0; rank < stored->top.part_count; rank++)
-        for (size_t i = 0; i < stored->parts[rank].pack_count; i++)
-            TRY(VEC_PUSH(packs, stored->parts[rank].packs[i]));
+        for (size_t i = 0; stored->parts[rank] && i < stored->parts[rank]->pack_count; i++)
+            TRY(VEC_PUSH(packs, stored->parts[rank]->packs[i]));
     packs->count = packs_sort_unique(packs->items, packs->count);
     size_t named = packs->count;
     VEC_EACH (each, &job->found.objects)

@@ -1,6 +1,7 @@
 /* Repair: first the log, then each checkpoint that verification finds damaged. */
 #include "base/table.h"
 #include "engine/ops/copy.h"
+#include "engine/ops/index.h"
 #include "engine/ops/rebuild.h"
 #include "engine/ops/verify.h"
 
@@ -10,14 +11,29 @@ typedef struct repairing {
     ckpt_table *report;
     ckpt_list *list;
     VEC(const listed *) damaged;
+    bool audited;
     size_t lost;
     failure first_loss;
 } repairing;
 
+/* Good copies of chunks are found through the catalogs, so rot in one can hide them. */
+static bool rebuilds_a_catalog(repairing *job)
+{
+    if (job->audited)
+        return false;
+    job->audited = true;
+    bool rebuilt = index_audit(job->tool.from);
+    return (job->tool.donor && index_audit(job->tool.donor)) || rebuilt;
+}
+
 static int mend(repairing *job, const listed *one)
 {
     bool copied;
-    int rc = copy_checkpoint(&copied, &job->tool, one, false, job->checker.progress);
+    failure result = {0};
+    failure_keep(&result, copy_checkpoint(&copied, &job->tool, one, false, job->checker.progress));
+    if (result.status == CKPT_ECORRUPT && rebuilds_a_catalog(job))
+        return mend(job, one);
+    int rc = failure_raise(&result);
     if (rc == CKPT_ECONFLICT || rc == CKPT_ENOTFOUND)
         return CKPT_OK; /* it was removed or mended meanwhile */
     if (rc != CKPT_OK && rc != CKPT_ECORRUPT)

@@ -120,7 +120,9 @@ static void continue_from(resuming *job, const listed *one)
 static int resume(ckpt_checkpoint **resumed, resuming *job, const ckpt_resume_options *options)
 {
     ckpt_run *run = job->run;
-    int rc = options_copy(&job->options, sizeof job->options, options, "ckpt_resume_options");
+    int rc = run_join(run); /* first, since blind ranks make it collective */
+    if (rc == CKPT_OK)
+        rc = options_copy(&job->options, sizeof job->options, options, "ckpt_resume_options");
     if (rc == CKPT_OK && (unsigned)job->options.mode > CKPT_RESUME_FRESH)
         rc = fail(CKPT_EINVAL, "unknown resume mode %d", (int)job->options.mode);
     if (rc == CKPT_OK && !(job->address = run_address(run, job->options.ref)))
@@ -129,7 +131,7 @@ static int resume(ckpt_checkpoint **resumed, resuming *job, const ckpt_resume_op
         job->falls_back = refs_is_latest(job->address) &&
                           strcspn(job->address, "@") == strlen(run->name) &&
                           text_starts_with(job->address, run->name);
-    TRY(group_agree(&run->ranks, rc == CKPT_OK ? run_join(run) : rc));
+    TRY(group_agree(&run->ranks, rc));
     bool again;
     do {
         again = false;

@@ -60,6 +60,7 @@ void run_release(ckpt_run *run)
     route_free(&run->tensor_route);
     window_close(&run->gate);
     crew_free(&run->staff);
+    holders_free(&run->sharing);
     group_free(&run->ranks);
     memo_free(&run->seen);
     arena_free(&run->memory);

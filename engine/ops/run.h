@@ -3,7 +3,7 @@
 #define ENGINE_OPS_RUN_H
 
 #include "engine/model/admission.h"
-#include "engine/ops/group.h"
+#include "engine/ops/holders.h"
 #include "engine/ops/mirror.h"
 #include "engine/ops/store.h"
 #include "engine/pipeline/feeder.h"
@@ -30,9 +30,10 @@ struct ckpt_run {
 
     /* The caller's thread owns these. */
     group ranks;
+    census sharing;
     window gate;
     route tensor_route;
-    checksum tensor_layout; /* of the claims that it was planned for */
+    checksum tensor_layout; /* of this rank's pieces when it was planned */
     bool untold;            /* there are blind ranks, and they have yet to hear of `in_flight` */
     uint64_t saves;
     ckpt_op *in_flight;

@@ -1,13 +1,11 @@
-/* The caller's side of a save: checking what it says, and capturing its data. */
+/* The caller's side of a save: checking what it says, naming it, and submitting it. */
 #include "engine/ops/save.h"
+
+#include "engine/ops/capture.h"
 
 #include <inttypes.h>
 #include <string.h>
 #include <unistd.h>
-
-enum {
-    BLOCKING_RING_BYTES = 256 << 20
-};
 
 /* Whatever is wrong with the options, it leaves a save that can tell the other ranks so. */
 static int copy_options(ckpt_save *save, int64_t step, const ckpt_save_options *given)
@@ -44,7 +42,7 @@ static int copy_options(ckpt_save *save, int64_t step, const ckpt_save_options *
     return CKPT_OK;
 }
 
-static void release_save(void *arg)
+void save_release(void *arg)
 {
     ckpt_save *save = arg;
     if (--save->references > 0)
@@ -81,10 +79,22 @@ int ckpt_save_begin(ckpt_save **save, ckpt_run *run, int64_t step, const ckpt_sa
     int rc = failure_keep(&begun->refused, copy_options(begun, step, options));
     /* Among several ranks the failure waits for the submit, where all of them hear of it. */
     if (rc != CKPT_OK && run->ranks.comm.world_size == 1) {
-        release_save(begun);
+        save_release(begun);
         return rc;
     }
     *save = begun;
+    return CKPT_OK;
+}
+
+static int add_pieces(ckpt_save *save, const ckpt_piece *pieces, size_t count)
+{
+    if (count > CKPT_MAX_ENTRIES - save->work.sources.count)
+        return fail(CKPT_ELIMIT, "a save has more than the limit of %d pieces", CKPT_MAX_ENTRIES);
+    for (size_t i = 0; i < count; i++) {
+        ckpt_piece piece;
+        TRY(piece_read(&piece, pieces, i));
+        TRY(plan_add(&save->work, &piece, save->run->ranks.comm.rank));
+    }
     return CKPT_OK;
 }
 
@@ -92,20 +102,15 @@ int ckpt_save_add(ckpt_save *save, const ckpt_piece *pieces, size_t count)
 {
     REQUIRE(save);
     TRY(store_check(save->run->store));
-    for (size_t i = 0; i < count && save->refused.status == CKPT_OK; i++) {
-        ckpt_piece piece;
-        int rc = piece_read(&piece, pieces, i);
-        failure_keep(&save->refused, rc == CKPT_OK
-                                         ? plan_add(&save->work, &piece, save->run->ranks.comm.rank)
-                                         : rc);
-    }
+    if (save->refused.status == CKPT_OK)
+        failure_keep(&save->refused, add_pieces(save, pieces, count));
     return failure_raise(&save->refused);
 }
 
 void ckpt_save_discard(ckpt_save *save)
 {
     if (save && save->run->store->owner == getpid())
-        release_save(save);
+        save_release(save);
 }
 
 /* A job's saves share the end of their names, which shows when its `job` text is used again. */
@@ -179,27 +184,6 @@ static int name_save(ckpt_save *save)
     return CKPT_OK;
 }
 
-/* A blocking save reads host memory in place. What it cannot reach there passes through a ring of
- * modest size. */
-static int lay_out(ckpt_save *save)
-{
-    ckpt_run *run = save->run;
-    if (run_is_blind(run))
-        return CKPT_OK;
-    if (run_gathers(run))
-        TRY(gather_assign(&save->haul, &save->work));
-    TRY(plan_cut(&save->work));
-    size_t limit = run->space.ring_limit;
-    if (save->flags & CKPT_SAVE_BLOCKING) {
-        if (!save->work.origin.cuda && !run_gathers(run))
-            return CKPT_OK;
-        limit = min_u64(limit, max_u64(run->space.ring.size, BLOCKING_RING_BYTES));
-    }
-    save->staged = true;
-    TRY(stage_init(&save->ring, &save->work, &save->finder, &run->space, limit));
-    return feeder_prepare(&run->feed, &save->ring, run->store->options.timeout_ms);
-}
-
 /* From here on the other ranks expect this one's part, so a failure is left for the writing to
  * tell. */
 static int prepare(ckpt_save *save)
@@ -220,7 +204,7 @@ static int prepare(ckpt_save *save)
     } else {
         int64_t step = save->change.wish.said.facts.step;
         TRY(run_gathers(run) ? gather_plan(&save->haul, run, &save->work, step, rc)
-                             : group_share(&run->ranks, rc, step, &save->work));
+                             : holders_find(&run->sharing, &run->ranks, &save->work, step, rc));
     }
     TRY(name_save(save));
     /* A stuck save still has the run, so not even this one's failure can be written beside it. */
@@ -228,97 +212,23 @@ static int prepare(ckpt_save *save)
         return run->in_flight ? failure_raise(&save->refused) : CKPT_OK;
     run->requested = false;
     run->saved_at_ms = clock_steady_ms();
-    failure_keep(&save->refused, lay_out(save));
-    return CKPT_OK;
-}
-
-static int write_in_background(ckpt_op *op, void *arg)
-{
-    return save_commit(arg, op);
-}
-
-void save_stop_capture(ckpt_save *save)
-{
-    if (!save->staged)
-        return;
-    stage_stop(&save->ring);
-    feeder_join(&save->run->feed);
-}
-
-static int start_writing(ckpt_save *save)
-{
-    save->references++;
-    int rc = op_start(&save->run->in_flight, write_in_background, release_save, save);
-    if (rc != CKPT_OK)
-        save_stop_capture(save);
-    return rc;
-}
-
-/* The hubs write while the data arrives, but no rank finishes its part until all have agreed that
- * they sent what they should. They hear of a failure here, and not from the operation. */
-static int capture_by_gather(ckpt_save *save)
-{
-    ckpt_run *run = save->run;
-    stage *ring = save->staged ? &save->ring : NULL;
-    if (ring)
-        stage_hold(ring);
-    failure result = {0};
-    int rc = run_is_blind(run) ? op_stand_in(&run->in_flight) : start_writing(save);
-    rc = gather_move(&save->haul, ring, rc == CKPT_OK ? failure_raise(&save->refused) : rc);
-    if (failure_keep(&result, rc) == CKPT_OK) {
-        if (ring)
-            stage_approve(ring);
-        run->untold = run->seat_count < run->ranks.comm.world_size;
-        if (save->flags & CKPT_SAVE_BLOCKING)
-            run_join(run);
-        return CKPT_OK;
-    }
-    if (ring)
-        stage_fail(ring, rc);
-    if (run->in_flight && run_is_blind(run))
-        op_conclude(run->in_flight, rc, "");
-    if (run->in_flight) {
-        /* Rank 0 may be waiting for us in a collective, so we must not wait for its outcome. */
-        if (run->gate.broken.status != CKPT_OK && !group_leads(&run->ranks))
-            ckpt_op_cancel(run->in_flight);
-        op_mark_seen(run->in_flight);
-        op_detach(run->in_flight, run->store->io);
-    }
-    return failure_raise(&result);
-}
-
-/* A failed capture fails the operation, which is where every rank hears of it. */
-static int capture(ckpt_save *save)
-{
-    ckpt_run *run = save->run;
-    const plan *work = &save->work;
-    bool copies = save->staged && save->refused.status == CKPT_OK;
-    if (copies)
-        feeder_start(&run->feed, &save->ring);
-    TRY(start_writing(save));
-    if (copies)
-        stage_capture(&save->ring);
-    /* A fence that fails has waited for the copy itself, so the save is sound. */
-    if (!copies || (save->flags & CKPT_SAVE_BLOCKING))
-        op_join(run->in_flight, CKPT_FOREVER);
-    else if (work->prompt_batches > work->host_batches)
-        feeder_fence(&run->feed, FEED_PROMPT_QUEUED, work->origin.stream);
+    failure_keep(&save->refused, capture_lay_out(save));
     return CKPT_OK;
 }
 
 static int submit(ckpt_op **op, ckpt_save *save)
 {
-    int64_t started_us = clock_steady_us();
+    save->submitted_us = clock_steady_us();
     ckpt_run *run = save->run;
     TRY(run_check(run));
     TRY(prepare(save));
-    TRY(run_gathers(run) ? capture_by_gather(save) : capture(save));
+    TRY(capture_run(save));
     if (save->refused.status != CKPT_OK && group_is_apart(&run->ranks)) {
         op_take_unseen(run->in_flight);
         return failure_raise(&save->refused);
     }
     op_detach(run->in_flight, run->store->io);
-    op_meter(run->in_flight)->stall_us = (uint64_t)(clock_steady_us() - started_us);
+    op_meter(run->in_flight)->stall_us = (uint64_t)(clock_steady_us() - save->submitted_us);
     if (op)
         *op = op_retain(run->in_flight);
     return CKPT_OK;
@@ -331,7 +241,7 @@ int ckpt_save_submit(ckpt_op **op, ckpt_save *save)
     REQUIRE(save);
     TRY(store_check(save->run->store));
     int rc = submit(op, save);
-    release_save(save);
+    save_release(save);
     return rc;
 }
 
@@ -372,7 +282,7 @@ int save_begin_attachment(ckpt_save **save, ckpt_store *store, const char *addre
     wish->said.facts.attachment = arena_strdup(wish->memory, name);
     if (wish->owner_address && wish->said.facts.attachment)
         return CKPT_OK;
-    release_save(*save);
+    save_release(*save);
     *save = NULL;
     return CKPT_ENOMEM;
 }
@@ -383,6 +293,6 @@ int save_run_inline(ckpt_save *save, ckpt_op *op)
     failure result = {0};
     if (failure_keep(&result, prepare(save)) == CKPT_OK)
         failure_keep(&result, save_commit(save, op));
-    release_save(save);
+    save_release(save);
     return failure_raise(&result);
 }

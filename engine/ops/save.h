@@ -1,4 +1,4 @@
-/* A save: described by the caller in save.c, then written and committed in commit.c. */
+/* A save: described in save.c, captured in capture.c, then written and committed in commit.c. */
 #ifndef ENGINE_OPS_SAVE_H
 #define ENGINE_OPS_SAVE_H
 
@@ -9,6 +9,7 @@ struct ckpt_save {
     atomic_uint references; /* the capture and the writing each hold one */
     ckpt_run *run;
     uint32_t flags;
+    int64_t submitted_us;
     failure refused; /* the first piece that could not be added */
     plan work;
     gather haul;
@@ -22,8 +23,8 @@ struct ckpt_save {
  * old ones, and overwrite their objects. */
 int save_check_job_is_new(const ckpt_run *run);
 
-/* For the save's own thread: ends the capture, and waits for the device to leave the ring alone. */
-void save_stop_capture(ckpt_save *save);
+/* Drops one reference to a ckpt_save. */
+void save_release(void *arg);
 
 /* Writes this rank's share, and returns the outcome of the whole save. */
 int save_commit(ckpt_save *save, ckpt_op *op);

@@ -1,6 +1,6 @@
 /* Scatters: the hubs read whole-tensor chunks, and send each rank its parts of them. */
-#include "engine/ops/gather.h"
 #include "engine/ops/load.h"
+#include "engine/ops/muster.h"
 
 typedef struct scatter {
     ckpt_checkpoint *checkpoint;
@@ -24,7 +24,7 @@ static int sort_into_parcels(void *arg, uint64_t offset, void *bytes, size_t siz
     return CKPT_OK;
 }
 
-/* A chunk that is one parcel is decoded in place. */
+/* A chunk that is one parcel is loaded straight into the window. */
 static int want_stop(ckpt_load *load, const scatter *job, const stop *place)
 {
     const ckpt_entry *entry = &place->of->entry;
@@ -75,7 +75,7 @@ static int plan_scatter(scatter *job, const ckpt_piece *pieces, size_t count)
     ckpt_run *run = job->run;
     buffer claims = {0};
     int status = make_claims(&claims, job, pieces, count);
-    int rc = gather_route(&job->path, run, &job->checkpoint->readers, &claims, FROM_HUBS, &status);
+    int rc = muster_route(&job->path, run, &job->checkpoint->readers, &claims, FROM_HUBS, &status);
     buffer_free(&claims);
     TRY(rc);
     if (status == CKPT_OK)

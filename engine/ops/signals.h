@@ -11,14 +11,15 @@
 #define SIGNAL_OUTCOME "outcome"
 #define SIGNAL_HELLO "hello"
 
+/* Polling slows with the wait, so it adds a small share to it and costs few requests. */
+int64_t signal_poll_limit_ms(int64_t waited_ms);
+
 /* Rank 0: tells the others that they may write, or with `ended` how the save ended. */
 int signal_send(const transaction *change, const char *name, bool ended, int status);
 
-/* Rank 0: adds the other ranks' parts as they arrive. */
-int signal_collect_parts(transaction *change, assembly *whole);
-
 /* Other ranks: waits for the begin signal, and takes the ticket. If the save ended there, `*ended`
- * is set and its outcome returned. */
+ * is set and its outcome returned. After any other failure, `change->maybe_open` is set if the log
+ * shows that rank 0 has begun, and so is waiting for this rank. */
 int signal_await_begin(bool *ended, transaction *change);
 
 /* Other ranks: waits for the outcome, and returns it. `*ended` stays false if rank 0 fell silent.
@@ -26,7 +27,7 @@ int signal_await_begin(bool *ended, transaction *change);
 int signal_await_outcome(bool *ended, transaction *change);
 
 /* A probe that rank 0 leaves while a run opens, so that the others can see that they share its
- * store. */
+ * store. Without it they get CKPT_ENOTFOUND. */
 int signal_put_hello(ckpt_store *store, uid token);
 int signal_find_hello(ckpt_store *store, uid token);
 

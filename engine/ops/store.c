@@ -47,10 +47,8 @@ unsigned store_ref_flags(const ckpt_store *store, unsigned flags)
 static int read_options(ckpt_store_options *out, const ckpt_store_options *given)
 {
     TRY(options_copy(out, sizeof *out, given, "ckpt_store_options"));
-    TRY(flags_check(out->flags, CKPT_STORE_CREATE | CKPT_STORE_READ_ONLY |
+    TRY(flags_check(out->flags, CKPT_STORE_MUST_EXIST | CKPT_STORE_READ_ONLY |
                                     CKPT_STORE_NO_COMPRESSION | CKPT_STORE_FORCE));
-    if (!given)
-        out->flags = CKPT_STORE_CREATE;
     if (out->staging_bytes != 0 && out->staging_bytes < MIN_STAGING_BYTES)
         return fail(CKPT_EINVAL, "the staging budget must be at least %d MiB",
                     MIN_STAGING_BYTES >> 20);
@@ -101,10 +99,11 @@ static int find_store(ckpt_store *store)
     if (store->bad_marker)
         store_warn(store, "%s/" KEY_MARKER " is damaged; the next write replaces it",
                    store_address(store));
+    if (!(store->options.flags & CKPT_STORE_MUST_EXIST))
+        return CKPT_OK;
     bool has_records = false;
-    if (!(store->options.flags & CKPT_STORE_CREATE))
-        TRY(log_look(&store->log, look_for_records, &has_records, NULL));
-    if (has_records || store->bad_marker || (store->options.flags & CKPT_STORE_CREATE))
+    TRY(log_look(&store->log, look_for_records, &has_records, NULL));
+    if (has_records || store->bad_marker)
         return CKPT_OK;
     return fail(CKPT_ENOTFOUND, "there is no Chunkpoint store at %s", store_address(store));
 }

@@ -152,6 +152,13 @@ static int copy_current(bool *copied, syncer *job, const listed *one, bool is_ba
     return rc;
 }
 
+static void note_damaged(syncer *job, const listed *one, int status)
+{
+    job->damaged++;
+    failure_keep(&job->first_damage, status);
+    add_row(job, "damaged", one, 0);
+}
+
 /* Damage and removal at the source concern one checkpoint, so the sync goes on. */
 static int copy_one(syncer *job, const listed *one, bool is_base)
 {
@@ -159,9 +166,7 @@ static int copy_one(syncer *job, const listed *one, bool is_base)
     bool copied;
     int rc = copy_current(&copied, job, one, is_base);
     if (rc == CKPT_ECORRUPT) {
-        job->damaged++;
-        failure_keep(&job->first_damage, rc);
-        add_row(job, "damaged", one, 0);
+        note_damaged(job, one, rc);
     } else if (rc == CKPT_ENOTFOUND) {
         add_row(job, "skipped", one, 0);
     } else if (rc != CKPT_OK) {
@@ -208,6 +213,12 @@ static int sync_weights(const pairing *pair, listed *one)
         return there || one->attachments.count == 0 ? CKPT_OK : add_tombstone(pair, one);
     if (there && there->info.state == CKPT_STATE_REMOVED)
         add_row(job, "skipped", one, 0);
+    /* Whoever asked for the sync may be about to delete the source. */
+    if (there && there->info.state == CKPT_STATE_DAMAGED && job->report)
+        note_damaged(job, one,
+                     fail(CKPT_ECORRUPT,
+                          "%s is damaged in %s: mend it with `chunkpoint repair --from`",
+                          listed_label(one).text, store_address(job->tool.to)));
     if (there || (job->wants && !job->wants(job->arg, one)))
         return CKPT_OK;
     TRY(copy_with_bases(job, one, false));
@@ -253,7 +264,9 @@ static int sync_pair(pairing *pair, const char *run)
     /* Metrics and tags go first, because each commit there applies retention by them. */
     TRY(each_checkpoint(pair, update_notes));
     TRY(each_checkpoint(pair, sync_weights));
-    return each_checkpoint(pair, sync_attachments);
+    TRY(each_checkpoint(pair, sync_attachments));
+    /* What was found there already may be the last record of a copy that was killed. */
+    return log_look_synced(&job->tool.to->log, NULL, NULL, &job->progress->cancel);
 }
 
 int sync_run(syncer *job, const char *run)
@@ -295,7 +308,8 @@ int sync_read_policy(stored_policy *out, ckpt_store *store, const char *run, are
 
 typedef struct selected {
     const char *run;
-    uid only; /* zero for the whole run */
+    uid only;    /* zero for the whole run */
+    bool is_new; /* the destination had no checkpoint of the run */
 } selected;
 
 typedef struct syncing {
@@ -308,7 +322,7 @@ typedef struct syncing {
 static int select_run(syncing *all, const char *run, uid only)
 {
     const char *name = arena_strdup(&all->memory, run);
-    return name ? VEC_PUSH(&all->selection, (selected){name, only}) : CKPT_ENOMEM;
+    return name ? VEC_PUSH(&all->selection, (selected){.run = name, .only = only}) : CKPT_ENOMEM;
 }
 
 /* Every name is checked before anything is written. */
@@ -328,18 +342,42 @@ static int look_at_selection(void *arg, state *now)
     return CKPT_OK;
 }
 
-/* After the checkpoints, so that a first sync copies them all, whatever a prune would do. */
-static int carry_policy(syncing *all, const char *run)
+/* Before anything is copied, since a base may arrive ahead of its run's turn. */
+static int look_for_new_runs(void *arg, state *now)
+{
+    syncing *all = arg;
+    VEC_EACH (each, &all->selection) {
+        run_state *run;
+        TRY(state_find_run(&run, now, each->run));
+        each->is_new = !run || run->checkpoints.count == 0;
+    }
+    return CKPT_OK;
+}
+
+static bool is_last_of_its_run(const syncing *all, const selected *one)
+{
+    const selected *end = all->selection.items + all->selection.count;
+    for (const selected *later = one + 1; uid_is_set(one->only) && later < end; later++)
+        if (strcmp(later->run, one->run) == 0)
+            return false;
+    return true;
+}
+
+/* It comes after the checkpoints, so that a first sync copies them all, whatever a prune would do.
+ * A run that had checkpoints there and no rule keeps everything, as an archive does: given a
+ * policy, it would lose them at its next commit. */
+static int carry_policy(syncing *all, const selected *one)
 {
     const copier *tool = &all->job.tool;
     stored_policy here, there;
-    TRY(sync_read_policy(&here, tool->from, run, &all->memory, &all->job.progress->cancel));
-    TRY(sync_read_policy(&there, tool->to, run, &all->memory, &all->job.progress->cancel));
+    TRY(sync_read_policy(&here, tool->from, one->run, &all->memory, &all->job.progress->cancel));
+    TRY(sync_read_policy(&there, tool->to, one->run, &all->memory, &all->job.progress->cancel));
     if (policy_equal(here.rules, there.rules))
         return CKPT_OK;
-    if (there.rules.count == 0)
-        return ckpt_store_set_policy(tool->to, run, here.rules.rules, here.rules.count);
-    store_warn(tool->to, "run \"%s\" has a policy of its own in %s, which stays", run,
+    if (there.rules.count == 0 && one->is_new)
+        return ckpt_store_set_policy(tool->to, one->run, here.rules.rules, here.rules.count);
+    store_warn(tool->to, "run \"%s\" %s in %s, until `chunkpoint policy` changes that", one->run,
+               there.rules.count ? "has a policy of its own" : "keeps everything",
                store_address(tool->to));
     return CKPT_OK;
 }
@@ -354,10 +392,11 @@ static int run_sync(ckpt_op *op, void *arg)
     TRY(op_new_report(&job->report, op, columns, COUNT_OF(columns)));
     TRY(log_look(&job->tool.from->log, look_at_selection, all, &job->progress->cancel));
     TRY(store_prepare_write(job->tool.to, &job->progress->cancel));
+    TRY(log_look(&job->tool.to->log, look_for_new_runs, all, &job->progress->cancel));
     VEC_EACH (each, &all->selection) {
         job->only = uid_is_set(each->only) ? &each->only : NULL;
         TRY(sync_run(job, each->run));
-        TRY(carry_policy(all, each->run));
+        TRY(is_last_of_its_run(all, each) ? carry_policy(all, each) : CKPT_OK);
     }
     if (job->damaged <= 1)
         return failure_raise(&job->first_damage);

@@ -3,6 +3,7 @@
 #include "base/table.h"
 #include "engine/chunk/pack.h"
 #include "engine/ops/damage.h"
+#include "engine/ops/index.h"
 #include "engine/ops/rebuild.h"
 #include "engine/pipeline/contents.h"
 #include "engine/pipeline/reader.h"
@@ -136,8 +137,8 @@ static int inspect(inspection *job, const listed *one)
     TRY(reader_run(&check, &job->wanted));
     TRY(contents_each_chunk(&job->stored, find_if_bad, job));
     for (size_t rank = 0; rank < job->stored.top.part_count; rank++)
-        for (size_t i = 0; i < job->stored.parts[rank].pack_count; i++)
-            TRY(check_pack(job, job->stored.parts[rank].packs[i]));
+        for (size_t i = 0; job->stored.parts[rank] && i < job->stored.parts[rank]->pack_count; i++)
+            TRY(check_pack(job, job->stored.parts[rank]->packs[i]));
     return CKPT_OK;
 }
 
@@ -282,6 +283,8 @@ static int run_verify(ckpt_op *op, void *arg)
         TRY(list_resolve(&job->list, checker->store, job->address, NULL, 0));
     } else {
         TRY(verify_log(&bad_records, checker));
+        if (bad_records == 0)
+            index_audit(checker->store);
         TRY(rebuild_each_unlogged(checker->store, note_unlogged, job, &checker->progress->cancel));
         bad_checkpoints = job->unlogged;
         TRY(list_store(&job->list, checker->store, NULL, LIST_ATTACHMENTS,

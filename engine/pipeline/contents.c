@@ -20,7 +20,7 @@ int contents_adopt(contents *out, storage *io, uid save, const buffer *object)
     out->stored_root = object_ref_of(object);
     if (rc == CKPT_OK && !uid_equal(out->top.save, save))
         rc = fail(CKPT_ECORRUPT, "it belongs to another save");
-    if (rc == CKPT_OK && !(out->parts = mem_alloc(out->top.part_count, sizeof *out->parts)))
+    if (rc == CKPT_OK && !(out->parts = mem_alloc(out->top.part_count, sizeof(part *))))
         rc = CKPT_ENOMEM;
     if (rc != CKPT_OK) {
         root_free(&out->top);
@@ -59,8 +59,13 @@ static int read_part(void *arg, unsigned worker, size_t index)
     object_key key = key_of_part(listed->top.save, rank);
     buffer object = {0};
     int rc = get_object(&object, listed->io, key.text, &listed->top.parts[rank], job->cancel);
+    part *read = rc == CKPT_OK ? mem_alloc(1, sizeof *read) : NULL;
     if (rc == CKPT_OK)
-        rc = part_decode(&listed->parts[rank], &object);
+        rc = read ? part_decode(read, &object) : CKPT_ENOMEM;
+    if (rc == CKPT_OK)
+        listed->parts[rank] = read;
+    else
+        mem_free(read);
     buffer_free(&object);
     return rc == CKPT_OK ? rc : fail_within(rc, "manifest %s", key.text);
 }
@@ -71,7 +76,7 @@ int contents_read_parts(contents *listed, const bool *wanted, const cancel_flag 
     int rc = CKPT_OK;
     pthread_mutex_lock(&listed->lock);
     for (uint32_t rank = 0; rc == CKPT_OK && rank < listed->top.part_count; rank++)
-        if ((!wanted || wanted[rank]) && listed->parts[rank].message == NULL)
+        if ((!wanted || wanted[rank]) && !listed->parts[rank])
             rc = VEC_PUSH(&job.ranks, rank);
     if (rc == CKPT_OK)
         rc =
@@ -84,7 +89,7 @@ int contents_read_parts(contents *listed, const bool *wanted, const cancel_flag 
 int contents_piece(const stored_piece **piece, const contents *listed, const root_entry *entry,
                    const tile *where)
 {
-    *piece = part_find(&listed->parts[where->rank], &entry->entry, &where->area);
+    *piece = part_find(listed->parts[where->rank], &entry->entry, &where->area);
     if (*piece)
         return CKPT_OK;
     return fail(CKPT_ECORRUPT, "manifest %s: it lacks a piece of %s",
@@ -94,8 +99,8 @@ int contents_piece(const stored_piece **piece, const contents *listed, const roo
 int contents_each_chunk(const contents *listed, chunk_visit_fn visit, void *arg)
 {
     for (size_t rank = 0; rank < listed->top.part_count; rank++) {
-        const part *each = &listed->parts[rank];
-        for (size_t i = 0; i < each->piece_count; i++)
+        const part *each = listed->parts[rank];
+        for (size_t i = 0; each && i < each->piece_count; i++)
             for (size_t j = 0; j < each->pieces[i].chunk_count; j++)
                 TRY(visit(arg, &each->pieces[i], &each->pieces[i].chunks[j]));
     }
@@ -113,8 +118,11 @@ void contents_close(contents *listed)
 {
     if (!listed->parts)
         return;
-    for (size_t rank = 0; rank < listed->top.part_count; rank++)
-        part_free(&listed->parts[rank]);
+    for (size_t rank = 0; rank < listed->top.part_count; rank++) {
+        if (listed->parts[rank])
+            part_free(listed->parts[rank]);
+        mem_free(listed->parts[rank]);
+    }
     mem_free(listed->parts);
     root_free(&listed->top);
     pthread_mutex_destroy(&listed->lock);

@@ -11,7 +11,7 @@ typedef struct contents {
     storage *io;
     root top;
     object_ref stored_root;
-    part *parts; /* by rank; one that has not been read is zero */
+    part **parts; /* by rank; one that has not been read is NULL */
     pthread_mutex_t lock;
 } contents;
 

@@ -106,14 +106,12 @@ static int send_convoy(traffic *flow)
     size_t bytes = 0;
     do {
         const batch *group = &work->batches.items[flow->queued];
-        uint8_t *room = stage_room(ring, flow->queued++);
         for (size_t i = 0; i < group->count; i++) {
             cut *each = &work->cuts.items[group->first + i];
-            each->staged = room;
-            TRY(courier_read(&carrier, &each->from->memory, each->local, room,
-                             each->row->raw_size));
-            room += cut_staged_size(each);
+            TRY(courier_read(&carrier, &each->from->memory, each->local,
+                             stage_place(ring, flow->queued, each), each->row->raw_size));
         }
+        flow->queued++;
         bytes += group->staged_bytes;
     } while (flow->queued < end && bytes < flow->convoy_bytes &&
              stage_has_room(ring, flow->queued));

@@ -2,13 +2,15 @@
  * The chunks likeliest to be reused, frozen or small ones, therefore go in a lane of their own. */
 #include "engine/pipeline/packer.h"
 
+#include "base/copy.h"
 #include "engine/chunk/pack.h"
 
 #include <inttypes.h>
 #include <string.h>
 
 enum {
-    SMALL_CHUNK_BYTES = 64 << 10
+    SMALL_CHUNK_BYTES = 64 << 10,
+    LAST_PACK_BYTES = 8 << 20
 };
 
 typedef struct pack {
@@ -140,6 +142,17 @@ static void seal(packer *self, pack **lane)
     pthread_cond_broadcast(&self->changed);
 }
 
+/* No encoding hides the time that the last packs take to write, so packs shrink towards the end.
+ * That is worth a few more files only on a local disk. */
+static uint64_t capacity_of(const packer *self, const pack *open)
+{
+    uint64_t full = self->space->pack_bytes;
+    uint64_t total = self->progress->total_bytes, done = self->progress->done_bytes;
+    if (!storage_traits(self->io)->local_folder)
+        return full;
+    return min_u64(full, max_u64(LAST_PACK_BYTES, (total - done + open->used) / 8));
+}
+
 /* Leaves `*lane` a pack with room for another chunk of this size. */
 static int make_room(packer *self, pack **lane, size_t size)
 {
@@ -147,7 +160,7 @@ static int make_room(packer *self, pack **lane, size_t size)
         TRY(failure_raise(&self->first_failure));
         pack *open = *lane;
         if (open &&
-            open->used + size + pack_overhead(open->rows.count + 1) <= self->space->pack_bytes)
+            open->used + size + pack_overhead(open->rows.count + 1) <= capacity_of(self, open))
             return CKPT_OK;
         if (open) {
             seal(self, lane);
@@ -186,7 +199,7 @@ int packer_add(packer *self, chunk *row, const encoded *form, bool frozen)
 
     uint8_t *room = open->memory->data + row->offset;
     for (size_t i = 0; i < form->part_count; room += form->parts[i++].size)
-        memcpy(room, form->parts[i].data, form->parts[i].size);
+        copy_bulk(room, form->parts[i].data, form->parts[i].size);
 
     pthread_mutex_lock(&self->lock);
     if (--open->copying == 0 && open->phase == PACK_SEALED)

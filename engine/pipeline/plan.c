@@ -41,8 +41,6 @@ static int describe(ckpt_entry *entry, const ckpt_piece *given, uint32_t rank, a
 
 int plan_add(plan *work, const ckpt_piece *given, uint32_t rank)
 {
-    if (work->sources.count == CKPT_MAX_ENTRIES)
-        return fail(CKPT_ELIMIT, "a save has more than the limit of %d pieces", CKPT_MAX_ENTRIES);
     source added = {.flags = given->flags, .holders.count = 1};
     TRY(describe(&added.entry, given, rank, &work->memory));
     int rc = region_of_piece(&added.area, &added.entry, given, &work->memory);
@@ -111,7 +109,7 @@ static void choose_own_rows(source *each)
     each->own_count = each->row_count * (turn + 1) / count - each->own_first;
 }
 
-size_t cut_staged_size(const cut *each)
+static size_t staged_size(const cut *each)
 {
     bool hashed_in_place = !each->own && view_direct(&each->from->memory, 0);
     return hashed_in_place ? 0 : round_up(each->row->raw_size, 64);
@@ -126,7 +124,8 @@ static int add_cut(plan *work, cut added, size_t *batch_bytes)
     }
     batch *last = &work->batches.items[work->batches.count - 1];
     last->count++;
-    last->staged_bytes += cut_staged_size(&added);
+    added.staged_at = (uint32_t)last->staged_bytes;
+    last->staged_bytes += staged_size(&added);
     *batch_bytes += size;
     work->own_bytes += added.own ? added.row->raw_size : 0;
     return VEC_PUSH(&work->cuts, added);
@@ -192,12 +191,10 @@ static stored_piece own_piece(const source *each)
 
 static replica vouch_for(const source *each)
 {
-    checksum chain[2] = {0};
-    for (size_t i = 0; i < each->row_count; i++) {
-        chain[1] = each->rows[i].check;
-        chain[0] = checksum_of(chain, sizeof chain);
-    }
-    return (replica){each->key, chain[0], each->entry.name};
+    checksum sum = {0};
+    for (size_t i = 0; i < each->row_count; i++)
+        sum = checksum_chain(sum, each->rows[i].check);
+    return (replica){each->key, sum, each->entry.name};
 }
 
 int plan_list(part *listed, plan *work)

@@ -12,8 +12,7 @@ enum {
 /* Of the `count` ranks that hold a piece, this one is the `index`th. */
 typedef struct share {
     uint32_t index, count;
-    uint32_t lowest; /* the first one's rank */
-    uint64_t tie;    /* and its source's tie, which decides who writes what */
+    uint64_t tie; /* of the first one's source, which decides who writes what */
 } share;
 
 /* A piece that the caller added. */
@@ -37,6 +36,7 @@ typedef struct cut {
     chunk *row;
     bool own;            /* otherwise it is only hashed, to compare with the rank that writes it */
     bool hashed, placed; /* `row` has its checksum; its address and location */
+    uint32_t staged_at;  /* within its batch's room in the ring */
     const uint8_t *staged; /* its bytes, once captured */
     const chunk *twin;     /* an equal chunk of this save, whose location it takes */
 } cut;
@@ -67,9 +67,6 @@ int plan_name_sources(plan *work);
 
 /* Cuts the sources, once their holders are known. */
 int plan_cut(plan *work);
-
-/* The room that a cut takes in the staging ring. */
-size_t cut_staged_size(const cut *each);
 
 /* Fills in the pieces and replicas of the rank's part, once every cut is placed. They live in the
  * plan. */

@@ -51,21 +51,32 @@ static int plan_ranges(reader *self, const fetch_list *wanted)
     return CKPT_OK;
 }
 
+/* A chunk that is stored raw is left where it is. */
+static int decode(const uint8_t **raw, const chunk *row, const uint8_t *stored, scratch *own)
+{
+    *raw = stored;
+    if (row->codec == CODEC_RAW && row->stored_size == row->raw_size)
+        return CKPT_OK;
+    coder *codec;
+    TRY(scratch_coder(&codec, own));
+    TRY(pages_reserve(&own->decoded, CHUNK_BYTES));
+    *raw = own->decoded.data;
+    int rc =
+        coder_decode(codec, own->decoded.data, row->raw_size, row->codec, stored, row->stored_size);
+    return rc == CKPT_OK ? rc : fail_within(rc, "the chunk at byte %" PRIu32, row->offset);
+}
+
 /* Decodes and checks a chunk, of whose stored bytes `available` arrived. */
-static int unpack(uint8_t *raw, const chunk *row, const uint8_t *stored, uint64_t available,
+static int unpack(const uint8_t **raw, const chunk *row, const uint8_t *stored, uint64_t available,
                   bool by_address, scratch *own)
 {
     if (available < row->stored_size)
         return fail(CKPT_ECORRUPT, "the pack is cut short");
-    coder *codec;
-    TRY(scratch_coder(&codec, own));
-    int rc = coder_decode(codec, raw, row->raw_size, row->codec, stored, row->stored_size);
-    if (rc != CKPT_OK)
-        return fail_within(rc, "the chunk at byte %" PRIu32, row->offset);
-    bool good = checksum_equal(checksum_of(raw, row->raw_size), row->check);
+    TRY(decode(raw, row, stored, own));
+    bool good = checksum_equal(checksum_of(*raw, row->raw_size), row->check);
     if (good && by_address) {
         chunk_address address;
-        TRY(chunk_address_of(&address, raw, row->raw_size));
+        TRY(chunk_address_of(&address, *raw, row->raw_size));
         good = memcmp(&address, &row->address, sizeof address) == 0;
     }
     if (!good)
@@ -93,7 +104,6 @@ static int read_span(size_t *got, uint64_t *start, uint64_t end, storage *io, pa
 
 int reader_fetch_one(storage *io, const chunk *row, bool by_address, scratch *own, meter *progress)
 {
-    TRY(pages_reserve(&own->decoded, CHUNK_BYTES));
     size_t got = 0;
     uint64_t start = row->offset;
     int rc =
@@ -101,7 +111,12 @@ int reader_fetch_one(storage *io, const chunk *row, bool by_address, scratch *ow
     if (rc == CKPT_ENOTFOUND)
         return fail(CKPT_ECORRUPT, "the pack is missing");
     TRY(rc);
-    return unpack(own->decoded.data, row, own->stored.data, got, by_address, own);
+    const uint8_t *raw;
+    TRY(unpack(&raw, row, own->stored.data, got, by_address, own));
+    TRY(pages_reserve(&own->decoded, CHUNK_BYTES));
+    if (raw != own->decoded.data)
+        memcpy(own->decoded.data, raw, row->raw_size);
+    return CKPT_OK;
 }
 
 /* A chunk that was spoiled on the way is not damage, so a bad one is read once more, by itself. */
@@ -149,16 +164,13 @@ static int read_range(void *arg, unsigned worker, size_t index)
     if (rc == CKPT_ENOTFOUND)
         return report_missing(job, span);
     TRY(rc);
-    TRY(pages_reserve(&own->decoded, CHUNK_BYTES));
 
-    uint8_t *raw = NULL; /* the last chunk's, if it was good */
+    const uint8_t *raw = NULL; /* the last chunk's, if it was good */
     for (const fetch *each = span->first; each < span->first + span->count; each++) {
         uint64_t at = each->row->offset - start;
         const uint8_t *stored = own->stored.data + at;
-        if (!raw || !same_chunk(each->row, each[-1].row)) {
-            raw = each->direct ? each->direct : own->decoded.data;
-            rc = unpack(raw, each->row, stored, got > at ? got - at : 0, job->by_address, own);
-        }
+        if (!raw || !same_chunk(each->row, each[-1].row))
+            rc = unpack(&raw, each->row, stored, got > at ? got - at : 0, job->by_address, own);
         if (rc == CKPT_ECORRUPT) {
             raw = NULL;
             rc = try_again(job, each);

@@ -1,7 +1,8 @@
 /* The reader: fetches chunks in merged ranges, decodes them and checks every one.
  *
  * Each thread reads a range and then decodes it, and there are more threads than cores, so some
- * reads are always in flight. */
+ * reads are always in flight. A chunk is decoded and checked in the thread's own memory, which
+ * stays in the cache, so its destination is written once and never with bad bytes. */
 #ifndef ENGINE_PIPELINE_READER_H
 #define ENGINE_PIPELINE_READER_H
 
@@ -10,8 +11,7 @@
 
 typedef struct fetch {
     const chunk *row;
-    uint8_t *direct; /* where to decode it, if all of it has one place; else NULL */
-    void *context;   /* the rest is the caller's */
+    void *context; /* the rest is the caller's */
     uint64_t local;
 } fetch;
 

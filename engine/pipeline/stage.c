@@ -1,7 +1,8 @@
 #include "engine/pipeline/stage.h"
 
 enum {
-    STUCK_CHECK_MS = 100
+    STUCK_CHECK_MS = 100,
+    MOST_UNHASHED_BYTES = 32 << 20
 };
 
 /* Positions only grow; a position modulo the capacity is a place in the ring. */
@@ -84,9 +85,12 @@ bool stage_await_room(stage *ring, size_t index)
     return go;
 }
 
-uint8_t *stage_room(const stage *ring, size_t index)
+uint8_t *stage_place(const stage *ring, size_t index, cut *each)
 {
-    return ring->space->ring.data + ring->slots[index].position % ring->capacity;
+    uint8_t *room =
+        ring->space->ring.data + ring->slots[index].position % ring->capacity + each->staged_at;
+    each->staged = room;
+    return room;
 }
 
 void stage_fill(stage *ring, size_t index)
@@ -104,27 +108,49 @@ void stage_fail(stage *ring, int status)
     stage_stop(ring);
 }
 
-/* Hashing a chunk is cheaper than copying it, but doing both is dearer than copying alone. Tensors
- * tend to change all over or not at all, so each thread stops hashing one at its first changed
- * chunk. */
+/* Hashing a chunk is cheaper than copying it, but doing both is dearer than copying alone. Changed
+ * chunks tend to follow each other, so the longer a thread has met only those, the more it copies
+ * before it hashes one again. It copies no more in vain than it had to copy just before. */
+typedef struct streak {
+    uint64_t changed_bytes, unhashed_allowance;
+} streak;
+
 typedef struct capture {
     stage *ring;
-    const source *changing[MAX_THREADS];
+    streak streaks[MAX_THREADS];
 } capture;
 
-static int capture_cut(cut *each, uint8_t *room, dedup *finder, const source **changing)
+static bool is_worth_hashing(streak *seen, uint64_t size)
 {
+    if (size > seen->unhashed_allowance)
+        return true;
+    seen->unhashed_allowance -= size;
+    seen->changed_bytes += size;
+    return false;
+}
+
+static void note_hashed(streak *seen, uint64_t size, bool changed)
+{
+    seen->changed_bytes = changed ? seen->changed_bytes + size : 0;
+    seen->unhashed_allowance = min_u64(seen->changed_bytes, MOST_UNHASHED_BYTES);
+}
+
+static int capture_cut(stage *ring, size_t index, cut *each, streak *seen)
+{
+    dedup *finder = ring->finder;
+    size_t size = each->row->raw_size;
     const uint8_t *direct = view_direct(&each->from->memory, each->local);
-    if (direct && (!each->own || (each->from != *changing && dedup_can_recall(finder)))) {
-        each->row->check = checksum_of(direct, each->row->raw_size);
+    if (direct && (!each->own || (dedup_can_recall(finder) && is_worth_hashing(seen, size)))) {
+        each->row->check = checksum_of(direct, size);
         each->hashed = true;
-        each->placed = each->own && dedup_recall(finder, each->row);
-        if (each->placed || !each->own)
+        if (!each->own)
             return CKPT_OK;
-        *changing = each->from;
+        each->placed = dedup_recall(finder, each->row);
+        note_hashed(seen, size, !each->placed);
+        if (each->placed)
+            return CKPT_OK;
     }
-    each->staged = room;
-    return view_read(&each->from->memory, each->local, room, each->row->raw_size);
+    return view_read(&each->from->memory, each->local, stage_place(ring, index, each), size);
 }
 
 static int capture_batch(void *arg, unsigned worker, size_t index)
@@ -134,13 +160,11 @@ static int capture_batch(void *arg, unsigned worker, size_t index)
     if (!stage_await_room(ring, index))
         return CKPT_OK;
     const batch *group = &ring->work->batches.items[index];
-    uint8_t *room = stage_room(ring, index);
     for (size_t i = 0; i < group->count; i++) {
         cut *each = &ring->work->cuts.items[group->first + i];
-        int rc = capture_cut(each, room, ring->finder, &copying->changing[worker]);
+        int rc = capture_cut(ring, index, each, &copying->streaks[worker]);
         stage_fail(ring, rc);
         TRY(rc);
-        room += cut_staged_size(each);
     }
     stage_fill(ring, index);
     return CKPT_OK;

@@ -36,7 +36,8 @@ int stage_capture(stage *ring);
 /* For whatever else fills batches. There is never room once the stage has stopped. */
 bool stage_has_room(stage *ring, size_t index);
 bool stage_await_room(stage *ring, size_t index);
-uint8_t *stage_room(const stage *ring, size_t index);
+/* Where the bytes of one of the batch's cuts must be put. The encoders will look for them there. */
+uint8_t *stage_place(const stage *ring, size_t index, cut *each);
 void stage_fill(stage *ring, size_t index);
 
 /* Stops the stage with this thread's failure, if `status` is one. */

@@ -59,8 +59,9 @@ static int settle(courier *carrier)
     return lane_drain(carrier->way);
 }
 
-static int all_gather_on_device(window *gate, const void *send, void *receive, size_t size)
+int window_all_gather(void *arg, const void *send, void *receive, size_t size)
 {
+    window *gate = arg;
     size_t all = size * gate->comm.world_size;
     courier carrier = {.way = &gate->way};
     TRY(lane_drain(&gate->way));
@@ -72,18 +73,6 @@ static int all_gather_on_device(window *gate, const void *send, void *receive, s
     TRY(settle(&carrier));
     memcpy(receive, gate->host.data, all);
     return CKPT_OK;
-}
-
-int window_all_gather(void *gate, const void *send, void *receive, size_t size)
-{
-    window *self = gate;
-    const ckpt_comm *comm = &self->comm;
-    int rc = failure_raise(&self->broken);
-    if (rc != CKPT_OK)
-        return fail_within(rc, "open the run again, since earlier");
-    return failure_keep(&self->broken, comm->all_gather
-                                           ? comm->all_gather(comm->arg, send, receive, size)
-                                           : all_gather_on_device(self, send, receive, size));
 }
 
 int window_prepare(window *gate, size_t most_legs, const site *origin)
@@ -292,10 +281,9 @@ int window_fingerprint(window *gate, fingerprint *all, size_t count)
         TRY(fetch_chunks(gate, &fetched, all + count));
         for (size_t at = 0; mark.piece != fetched.piece || mark.local != fetched.local;) {
             const uint8_t *direct = view_direct(mark.piece->memory, mark.local);
-            checksum chain[2] = {
-                mark.piece->sum,
-                checksum_of(direct ? direct : gate->host.data + at, size_at(mark))};
-            mark.piece->sum = checksum_of(chain, sizeof chain);
+            mark.piece->sum =
+                checksum_chain(mark.piece->sum,
+                               checksum_of(direct ? direct : gate->host.data + at, size_at(mark)));
             at += size_at(mark);
             mark = step_on(mark);
         }

@@ -32,9 +32,8 @@ typedef struct window {
 int window_open_on_device(window *gate, size_t all_gather_bytes);
 void window_close(window *gate);
 
-/* An all_gather for a ckpt_comm: the caller's own, or else over NCCL. It refuses once the
- * communicator has failed, since the other ranks may still be in an earlier collective. */
-int window_all_gather(void *gate, const void *send, void *receive, size_t size);
+/* An all_gather over NCCL, for a ckpt_comm whose `arg` is the window. */
+int window_all_gather(void *arg, const void *send, void *receive, size_t size);
 
 /* A rank's pieces, in the order of its claims. */
 typedef VEC(const view *) view_list;

@@ -21,8 +21,7 @@ bool succeeds(const char *call, int status, unsigned refusals)
 ckpt_store *client_open(unsigned flags)
 {
     ckpt_store_options options = {.struct_size = sizeof options,
-                                  .flags = flags | CKPT_STORE_CREATE |
-                                           (one_in(8) ? 0 : CKPT_STORE_NO_COMPRESSION),
+                                  .flags = flags | (one_in(8) ? 0 : CKPT_STORE_NO_COMPRESSION),
                                   .threads = 1 + (uint32_t)random_below(2),
                                   .timeout_ms = TIMEOUT_MS};
     ckpt_store *store;
@@ -94,11 +93,26 @@ size_t rules_of(ckpt_rule rules[3], keeping wanted)
 
 /* ---- Bytes ---- */
 
+static int64_t frozen_count;
+
+void share_choose_size(void)
+{
+    frozen_count = 32 + (one_in(32) ? CHUNK_BYTES / sizeof(uint32_t) : 0);
+}
+
+static size_t frozen_bytes(void)
+{
+    return (size_t)frozen_count * sizeof(uint32_t);
+}
+
 void share_init(share *own, uint32_t rank, uint32_t world_size)
 {
-    static const int64_t weights = COUNT_OF(own->weights), frozen = COUNT_OF(own->frozen);
+    static const int64_t weights = COUNT_OF(own->weights);
+    uint32_t *frozen = mem_alloc(frozen_bytes(), 1);
+    require(frozen, "out of memory");
     int64_t count = weights / world_size;
-    *own = (share){.pieces = {{.struct_size = sizeof(ckpt_piece),
+    *own = (share){.frozen = frozen,
+                   .pieces = {{.struct_size = sizeof(ckpt_piece),
                                .flags = CKPT_PIECE_FLAT,
                                .name = "weights",
                                .dtype = CKPT_F32,
@@ -112,8 +126,8 @@ void share_init(share *own, uint32_t rank, uint32_t world_size)
                                .name = "frozen",
                                .dtype = CKPT_F32,
                                .ndim = 1,
-                               .shape = &frozen,
-                               .data = own->frozen},
+                               .shape = &frozen_count,
+                               .data = frozen},
                               {.struct_size = sizeof(ckpt_piece),
                                .flags = CKPT_PIECE_PER_RANK,
                                .name = "cursor",
@@ -123,24 +137,36 @@ void share_init(share *own, uint32_t rank, uint32_t world_size)
                                .data = own->cursor}}};
 }
 
+void share_free(share *own)
+{
+    explicit_bzero(own->frozen, frozen_bytes());
+    mem_free(own->frozen);
+    explicit_bzero(own, sizeof *own);
+}
+
+/* Its variants differ only in the last chunk. */
 void share_fill(share *own, variants bytes)
 {
     for (uint32_t i = 0; i < own->pieces[0].count; i++)
         own->weights[i] = 1u << 24 | bytes.weights << 16 | (i + (uint32_t)own->pieces[0].first);
-    for (uint32_t i = 0; i < COUNT_OF(own->frozen); i++)
-        own->frozen[i] = 2u << 24 | bytes.frozen << 16 | i;
+    for (uint32_t i = 0; i < frozen_count; i++)
+        own->frozen[i] = 2u << 24 | i;
+    own->frozen[frozen_count - 1] |= bytes.frozen << 20;
     for (uint32_t i = 0; i < COUNT_OF(own->cursor); i++)
         own->cursor[i] = 3u << 24 | bytes.cursor << 16 | own->pieces[2].rank << 8 | i;
 }
 
 void share_check(const share *loaded, size_t count, int checkpoint)
 {
-    share saved = *loaded;
+    share saved;
+    share_init(&saved, loaded->pieces[2].rank,
+               (uint32_t)(COUNT_OF(saved.weights) / (size_t)loaded->pieces[0].count));
     share_fill(&saved, model_checkpoint(checkpoint)->save->bytes);
     require(memcmp(saved.weights, loaded->weights, sizeof saved.weights) == 0 &&
-                memcmp(saved.frozen, loaded->frozen, sizeof saved.frozen) == 0 &&
+                memcmp(saved.frozen, loaded->frozen, frozen_bytes()) == 0 &&
                 (count < 3 || memcmp(saved.cursor, loaded->cursor, sizeof saved.cursor) == 0),
             "a load gave the wrong bytes");
+    share_free(&saved);
 }
 
 /* ---- Reading ---- */
@@ -174,10 +200,11 @@ static bool load_opened(ckpt_checkpoint *opened, int number)
     share loaded;
     share_init(&loaded, rank, world_size);
     int rc = ckpt_checkpoint_load(opened, loaded.pieces, count);
-    if (!succeeds("load", rc, model_checkpoint(number)->removed_at ? NOT_FOUND : 0))
-        return false;
-    share_check(&loaded, count, number);
-    return true;
+    bool loads = succeeds("load", rc, model_checkpoint(number)->removed_at ? NOT_FOUND : 0);
+    if (loads)
+        share_check(&loaded, count, number);
+    share_free(&loaded);
+    return loads;
 }
 
 bool check_load(ckpt_store *store, ref wanted)

@@ -26,14 +26,19 @@ int any_checkpoint(void); /* live or not; NONE if there has been none */
 keeping any_policy(void);
 size_t rules_of(ckpt_rule rules[3], keeping wanted);
 
+/* For the start of a seed. In a few, the tensor that all ranks hold is longer than a chunk, so they
+ * share its writing, and saves reuse a part of it. */
+void share_choose_size(void);
+
 /* One rank's share of a checkpoint: a range of the weights, a tensor that all hold, and its own
  * cursor. */
 typedef struct share {
-    uint32_t weights[96], frozen[32], cursor[4];
+    uint32_t weights[96], *frozen, cursor[4];
     ckpt_piece pieces[3];
 } share;
 
 void share_init(share *own, uint32_t rank, uint32_t world_size);
+void share_free(share *own); /* spoils its bytes first, as training would */
 void share_fill(share *own, variants bytes);
 
 /* Checks the first `count` pieces, which were loaded from this checkpoint. */

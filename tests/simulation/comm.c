@@ -54,6 +54,27 @@ static int all_gather(void *arg, const void *send, void *receive, size_t size)
     return CKPT_OK;
 }
 
+static int fan_in(void *arg, const void *own, void *all, size_t size)
+{
+    endpoint *self = arg;
+    TRY(check_connected(self));
+    post(&self->all->ranks[0].collectives[self->rank], own, size);
+    world_wake(self->all);
+    for (uint32_t rank = 0; all && rank < self->world_size; rank++)
+        TRY(take(self, &self->collectives[rank], rank, (uint8_t *)all + rank * size, size));
+    return CKPT_OK;
+}
+
+static int fan_out(void *arg, const void *all, void *own, size_t size)
+{
+    endpoint *self = arg;
+    TRY(check_connected(self));
+    for (uint32_t rank = 0; all && rank < self->world_size; rank++)
+        post(&self->all->ranks[rank].collectives[0], (const uint8_t *)all + rank * size, size);
+    world_wake(self->all);
+    return take(self, &self->collectives[0], 0, own, size);
+}
+
 static int exchange(void *arg, const ckpt_message *messages, size_t count)
 {
     endpoint *self = arg;
@@ -74,12 +95,15 @@ ckpt_comm comm_join(network *all, uint32_t rank, uint32_t world_size)
     self->all = all;
     self->rank = rank;
     self->world_size = world_size;
+    bool fans = world_size == MOST_RANKS;
     return (ckpt_comm){.struct_size = sizeof(ckpt_comm),
                        .rank = rank,
                        .world_size = world_size,
                        .all_gather = all_gather,
                        .arg = self,
-                       .exchange = exchange};
+                       .exchange = exchange,
+                       .fan_in = fans ? fan_in : NULL,
+                       .fan_out = fans ? fan_out : NULL};
 }
 
 void network_free(network *all)

@@ -91,7 +91,7 @@ static void save_once(const script *plan, ckpt_run *run, uint32_t rank, request 
         own.pieces[1] = own.pieces[--count];
     ckpt_op *op = NULL;
     int rc = submit(&op, run, asked, own.pieces, count);
-    memset(&own, 0xee, sizeof own); /* training goes on */
+    share_free(&own);
     if (rc == CKPT_OK && store_weather()->failure && one_in(16)) {
         actor_idle(20);
         store_note_trouble("a save is canceled");
@@ -133,6 +133,7 @@ static bool resume(int64_t *step, const script *plan, ckpt_run *run, uint32_t ra
     }
     *step = resumed ? ckpt_checkpoint_info(resumed)->step + 1 : 1;
     ckpt_checkpoint_close(resumed);
+    share_free(&own);
     return rc == CKPT_OK;
 }
 
@@ -149,15 +150,12 @@ static ckpt_run *open_run(script *plan, ckpt_store *store, uint32_t rank)
         .rules = rules,
         .rule_count = plan->facts.sets_policy ? rules_of(rules, plan->facts.rules) : 0};
     if (plan->style == WITHOUT_COLLECTIVES) {
-        comm.all_gather = NULL;
+        comm.all_gather = comm.fan_in = comm.fan_out = NULL;
         comm.exchange = NULL;
         options.job = plan->name;
     }
     ckpt_run *run;
-    int rc = ckpt_run_open(&run, store, run_names[plan->run], &options);
-    /* A collector whose clock is an hour ahead takes rank 0's greeting for an old one. */
-    bool may_miss_greeting = store_weather()->clock_jump && options.comm;
-    succeeds("open run", rc, may_miss_greeting ? 1u << CKPT_EINVAL : 0);
+    succeeds("open run", ckpt_run_open(&run, store, run_names[plan->run], &options), 0);
     ckpt_role role = CKPT_ROLE_INIT; /* a rank that fails to reach the store just now stays blind */
     if (run && ckpt_run_role(&role, run) == CKPT_OK)
         plan->facts.blind_ranks = role.blind_ranks;

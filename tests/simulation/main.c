@@ -5,7 +5,7 @@
  * It stops at the first seed that breaks an invariant. A seed replays exactly, and --trace shows
  * each of its steps. */
 #include "tests/simulation/actors.h"
-#include "tests/simulation/model.h"
+#include "tests/simulation/client.h"
 #include "tests/simulation/store.h"
 
 #include <getopt.h>
@@ -59,6 +59,7 @@ static void start_several(uint64_t most, const char *role, void *(*act)(void *))
 static void simulate(void)
 {
     model_begin();
+    share_choose_size();
     store_set_weather(calm);
     if (one_in(12)) {
         actor_start("founder", act_as_founder, NULL)->has_catalog = false;

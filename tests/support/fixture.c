@@ -11,7 +11,6 @@
 ckpt_store *fixture_store_with(const char *folder, ckpt_store_options options)
 {
     options.struct_size = sizeof options;
-    options.flags |= CKPT_STORE_CREATE;
     ckpt_store *store;
     expect_ok(ckpt_store_open(&store, faults_address(scratch_path(folder)), &options));
     return store;

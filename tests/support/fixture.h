@@ -17,7 +17,7 @@
 
 #include <chunkpoint/chunkpoint.h>
 
-/* These end the test on failure. They fill in `struct_size`, and stores get CKPT_STORE_CREATE. */
+/* These end the test on failure. They fill in `struct_size`. */
 ckpt_store *fixture_store(const char *folder);
 ckpt_store *fixture_store_with(const char *folder, ckpt_store_options options);
 ckpt_run *fixture_run(ckpt_store *store, const char *name);

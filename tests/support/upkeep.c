@@ -1,6 +1,7 @@
 #include "tests/support/upkeep.h"
 
 #include "base/map.h"
+#include "engine/log/snapshot.h"
 #include "engine/ops/store.h"
 
 #include <dirent.h>
@@ -15,11 +16,6 @@ void upkeep_check_text(const char *got, const char *wanted, const char *file, in
 {
     if (strcmp(got, wanted) != 0)
         cr_assert_fail("%s:%d: got \"%s\", not \"%s\"", file, line, got, wanted);
-}
-
-void use_memory_disk(void)
-{
-    setenv("TMPDIR", "/dev/shm", 1);
 }
 
 ckpt_run *open_job(ckpt_store *store, const char *name, const ckpt_rule *rules, size_t count)
@@ -210,6 +206,24 @@ int repair(const char **report, ckpt_store *store, ckpt_store *donor)
     ckpt_op *op;
     TRY(ckpt_store_repair(&op, store, donor));
     return finish_report(report, op, "action step");
+}
+
+int sync_stores(ckpt_store *from, ckpt_store *to, const char *only)
+{
+    ckpt_op *op;
+    TRY(ckpt_store_sync(&op, from, to, &only, only != NULL));
+    return fixture_finish(op);
+}
+
+static int look_and_write_snapshot(void *io, state *now)
+{
+    snapshot_write(now, io);
+    return CKPT_OK;
+}
+
+void take_snapshot(ckpt_store *store)
+{
+    expect_ok(log_look(&store->log, look_and_write_snapshot, store->io, NULL));
 }
 
 static int need(map *keys, object_key key)

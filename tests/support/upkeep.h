@@ -19,9 +19,6 @@ void upkeep_check_text(const char *got, const char *wanted, const char *file, in
 #define RULES(...) \
     (ckpt_rule[]){__VA_ARGS__}, sizeof((ckpt_rule[]){__VA_ARGS__}) / sizeof(ckpt_rule)
 
-/* Puts the scratch folder in memory, for a test that would spend its time syncing. */
-void use_memory_disk(void);
-
 ckpt_run *open_job(ckpt_store *store, const char *name, const ckpt_rule *rules, size_t count);
 
 /* Closing waits for background cleanup, and the new handle reads the store afresh. */
@@ -59,6 +56,9 @@ int finish_report(const char **report, ckpt_op *op, const char *columns);
 int collect(const char **report, ckpt_store *store, int64_t silent_ms);  /* action */
 int verify(const char **report, ckpt_store *store, const char *address); /* run, step, entry */
 int repair(const char **report, ckpt_store *store, ckpt_store *donor);   /* action, step */
+
+int sync_stores(ckpt_store *from, ckpt_store *to, const char *only); /* NULL for everything */
+void take_snapshot(ckpt_store *store);
 
 /* Fails, naming it, if the saves of the store at `path` hold what no live checkpoint uses. */
 int find_garbage(ckpt_store *store, const char *path);

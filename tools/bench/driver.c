@@ -45,7 +45,7 @@ int bench_open(ckpt_store **store, ckpt_run **run, const char *address, const ch
         {sizeof(ckpt_rule), .kind = CKPT_KEEP_EVERY, .count = 1},
     };
     ckpt_store_options store_options = CKPT_STORE_OPTIONS_INIT;
-    store_options.flags = CKPT_STORE_CREATE | (compress ? 0 : CKPT_STORE_NO_COMPRESSION);
+    store_options.flags = compress ? 0 : CKPT_STORE_NO_COMPRESSION;
     ckpt_run_options run_options = CKPT_RUN_OPTIONS_INIT;
     run_options.rules = rules;
     run_options.rule_count = ranked ? sizeof rules / sizeof *rules : 0;

@@ -8,11 +8,13 @@
 #include <chunkpoint/chunkpoint.h>
 #include <inttypes.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <time.h>
 
@@ -30,6 +32,8 @@ typedef struct member {
     uint32_t rank;
     void *files; /* the wrapped backend */
     const void *sending;
+    void *mailbox; /* for a fan, to rank 0 and back */
+    sem_t answered;
     _Atomic uint64_t counts[COUNTERS];
     double seconds[2];
 } member;
@@ -40,6 +44,8 @@ static struct {
     int64_t tensors, elements, staging_mib;
     member *members;
     pthread_barrier_t barrier;
+    atomic_uint asking;
+    sem_t all_asked;
     ckpt_backend_ops files;
     void *files_arg;
 } job = {.files.struct_size = sizeof(ckpt_backend_ops)};
@@ -114,6 +120,7 @@ static int counted_sync(void *self, const char *key, const ckpt_call *call)
 
 /* ---- The ranks ---- */
 
+/* A communicator must have this, though a run that does not gather uses only the fan. */
 static int all_gather(void *arg, const void *send, void *receive, size_t size)
 {
     member *self = arg;
@@ -126,6 +133,38 @@ static int all_gather(void *arg, const void *send, void *receive, size_t size)
     return CKPT_OK;
 }
 
+static int fan_in(void *arg, const void *own, void *all, size_t size)
+{
+    member *self = arg;
+    self->mailbox = realloc(self->mailbox, size);
+    if (!self->mailbox)
+        abort();
+    memcpy(self->mailbox, own, size);
+    if (++job.asking == job.ranks)
+        sem_post(&job.all_asked);
+    if (!all)
+        return CKPT_OK;
+    sem_wait(&job.all_asked);
+    job.asking = 0;
+    for (uint32_t rank = 0; rank < job.ranks; rank++)
+        memcpy((char *)all + rank * size, job.members[rank].mailbox, size);
+    self->counts[RECEIVED] += job.ranks * size;
+    return CKPT_OK;
+}
+
+static int fan_out(void *arg, const void *all, void *own, size_t size)
+{
+    member *self = arg;
+    for (uint32_t rank = 0; all && rank < job.ranks; rank++) {
+        memcpy(job.members[rank].mailbox, (const char *)all + rank * size, size);
+        sem_post(&job.members[rank].answered);
+    }
+    sem_wait(&self->answered);
+    memcpy(own, self->mailbox, size);
+    self->counts[RECEIVED] += size;
+    return CKPT_OK;
+}
+
 /* Floats with a few exponents and a random fraction, which compress about as weights do. */
 static uint32_t value_at(uint64_t index)
 {
@@ -134,12 +173,14 @@ static uint32_t value_at(uint64_t index)
     return ((uint32_t)(mixed >> 32) & 0x83ffffff) | 0x3c000000;
 }
 
+typedef uint32_t unaligned_u32 __attribute__((aligned(1)));
+
 /* `arg` points at the index of the shard's first value among all the job's. */
 static int make_values(void *arg, uint64_t offset, void *bytes, size_t size)
 {
     uint64_t first = *(uint64_t *)arg + offset / 4;
     for (size_t i = 0; i < size / 4; i++)
-        ((uint32_t *)bytes)[i] = value_at(first + i);
+        ((unaligned_u32 *)bytes)[i] = value_at(first + i);
     return CKPT_OK;
 }
 
@@ -148,7 +189,7 @@ static int check_values(void *arg, uint64_t offset, void *bytes, size_t size)
     uint64_t first = *(uint64_t *)arg + offset / 4;
     uint32_t wrong = 0;
     for (size_t i = 0; i < size / 4; i++)
-        wrong |= ((uint32_t *)bytes)[i] ^ value_at(first + i);
+        wrong |= ((unaligned_u32 *)bytes)[i] ^ value_at(first + i);
     return wrong ? ckpt_error_set(CKPT_EIO, "the values came back wrong") : CKPT_OK;
 }
 
@@ -217,13 +258,14 @@ static void *run_rank(void *arg)
     char address[32];
     snprintf(address, sizeof address, "counted://%" PRIu32, self->rank);
     ckpt_store_options limits = {.struct_size = sizeof limits,
-                                 .flags = CKPT_STORE_CREATE,
                                  .staging_bytes = (uint64_t)job.staging_mib << 20};
     ckpt_comm comm = {.struct_size = sizeof comm,
                       .rank = self->rank,
                       .world_size = job.ranks,
                       .all_gather = all_gather,
-                      .arg = self};
+                      .arg = self,
+                      .fan_in = fan_in,
+                      .fan_out = fan_out};
     ckpt_run_options options = {.struct_size = sizeof options, .comm = &comm};
     shard *shards = calloc((size_t)job.tensors, sizeof *shards);
     if (!shards)
@@ -241,6 +283,7 @@ static void *run_rank(void *arg)
     require(ckpt_run_close(run));
     ckpt_store_close(store);
     free(shards);
+    free(self->mailbox);
     return NULL;
 }
 
@@ -256,6 +299,23 @@ static void print_counts(const char *whose, uint32_t first, uint32_t end)
     }
 }
 
+/* Real ranks are processes, each with its own limit on files and its own table of waiting threads.
+ * Linux 6.17 and later size that table by the cores, so that each wake here would search a list as
+ * long as the world. */
+static void make_room_for_ranks(void)
+{
+    enum {
+        FUTEX_HASH = 78,
+        SET_SLOTS = 1,
+        SLOTS = 1 << 14
+    };
+    prctl(FUTEX_HASH, SET_SLOTS, SLOTS, 0, 0);
+    struct rlimit files;
+    getrlimit(RLIMIT_NOFILE, &files);
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+}
+
 int main(int argc, char **argv)
 {
     if (argc != 6)
@@ -265,10 +325,7 @@ int main(int argc, char **argv)
     job.tensors = strtoll(argv[3], NULL, 10);
     job.elements = strtoll(argv[4], NULL, 10);
     job.staging_mib = strtoll(argv[5], NULL, 10);
-    struct rlimit files;
-    getrlimit(RLIMIT_NOFILE, &files);
-    files.rlim_cur = files.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &files);
+    make_room_for_ranks();
 
     const ckpt_backend_ops counted = {.struct_size = sizeof counted,
                                       .open = counted_open,
@@ -284,8 +341,10 @@ int main(int argc, char **argv)
     job.members = job.ranks > 0 ? calloc(job.ranks, sizeof *job.members) : NULL;
     if (!job.members || pthread_barrier_init(&job.barrier, NULL, job.ranks) != 0)
         abort();
+    sem_init(&job.all_asked, 0, 0);
     for (uint32_t rank = 0; rank < job.ranks; rank++) {
         job.members[rank].rank = rank;
+        sem_init(&job.members[rank].answered, 0, 0);
         if (pthread_create(&job.members[rank].thread, NULL, run_rank, &job.members[rank]) != 0)
             abort();
     }

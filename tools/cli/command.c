@@ -31,8 +31,15 @@ int store_options(ckpt_store_options *options, const invocation *call, uint32_t 
 int open_store(ckpt_store **store, const invocation *call, const char *address, uint32_t flags)
 {
     ckpt_store_options options;
-    NEED(store_options(&options, call, flags));
+    NEED(store_options(&options, call, flags | CKPT_STORE_MUST_EXIST));
     return check(ckpt_store_open(store, address, &options));
+}
+
+int open_or_create_store(invocation *call, const char *address)
+{
+    ckpt_store_options options;
+    NEED(store_options(&options, call, 0));
+    return check(ckpt_store_open(&call->store, address, &options));
 }
 
 int pin_checkpoint(invocation *call, const char *address, unsigned flags)

@@ -39,9 +39,10 @@ extern const command ls_command, show_command, diff_command, du_command, sql_com
 extern const command metric_command, tag_command, rm_command, policy_command, prune_command;
 extern const command gc_command, verify_command, repair_command, sync_command, report_command;
 
-/* `flags` and what the command line says about stores; and a store opened with those. */
+/* `flags` and what the command line says about stores; and an existing store opened with those. */
 int store_options(ckpt_store_options *options, const invocation *call, uint32_t flags);
 int open_store(ckpt_store **store, const invocation *call, const char *address, uint32_t flags);
+int open_or_create_store(invocation *call, const char *address);
 
 /* Resolves an address into call->info, and into call->address as "RUN@ID", which goes on naming
  * that checkpoint while "latest" and "best" move. `flags` are those of ckpt_store_resolve. */

@@ -29,6 +29,7 @@ const command metric_command = {
     .operands = "STORE RUN@REF K=V...",
     .fewest = 3,
     .most = SIZE_MAX,
+    .options = TAKES(FORCE),
     .summary = "Add or replace a checkpoint's metrics",
     .details = "A value may be nan or inf, which never ranks. A removed checkpoint takes metrics\n"
                "by its step or id. A metric that --hold awaits also applies the run's policy.",
@@ -54,7 +55,7 @@ const command tag_command = {
     .operands = "STORE RUN@REF NAME",
     .fewest = 3,
     .most = 3,
-    .options = TAKES(DELETE),
+    .options = TAKES(DELETE) | TAKES(FORCE),
     .summary = "Name a checkpoint, which also keeps it",
     .details = "A tag names one checkpoint of its run, so tagging another moves it.",
     .example = "ckpts sft@best release",

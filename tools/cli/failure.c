@@ -47,12 +47,17 @@ void *allocate(size_t count, size_t size)
     return present(calloc(count ? count : 1, size));
 }
 
-char *formatted(const char *format, ...)
+char *formatted_from(const char *format, va_list arguments)
 {
     char *text = NULL;
+    return present(vasprintf(&text, format, arguments) < 0 ? NULL : text);
+}
+
+char *formatted(const char *format, ...)
+{
     va_list arguments;
     va_start(arguments, format);
-    int size = vasprintf(&text, format, arguments);
+    char *text = formatted_from(format, arguments);
     va_end(arguments);
-    return present(size < 0 ? NULL : text);
+    return text;
 }

@@ -3,6 +3,7 @@
 #ifndef TOOLS_CLI_FAILURE_H
 #define TOOLS_CLI_FAILURE_H
 
+#include <stdarg.h>
 #include <stddef.h>
 
 enum {
@@ -37,5 +38,6 @@ const char *failure_message(void);
 void *present(void *allocated) __attribute__((returns_nonnull));
 void *allocate(size_t count, size_t size) __attribute__((returns_nonnull));
 char *formatted(const char *format, ...) __attribute__((format(printf, 1, 2), returns_nonnull));
+char *formatted_from(const char *format, va_list arguments) __attribute__((format(printf, 1, 0)));
 
 #endif

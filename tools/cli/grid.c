@@ -36,12 +36,11 @@ void grid_column(grid *table, const char *heading, alignment side)
 
 void grid_cell(grid *table, const char *format, ...)
 {
-    char *text = NULL;
     va_list arguments;
     va_start(arguments, format);
-    int size = vasprintf(&text, format, arguments);
+    char *text = formatted_from(format, arguments);
     va_end(arguments);
-    push(table, present(size < 0 ? NULL : text), LEFT);
+    push(table, text, LEFT);
 }
 
 void grid_text(grid *table, const char *text)

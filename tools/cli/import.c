@@ -97,7 +97,7 @@ static int import_checkpoint(invocation *call, const ckpt_import_options *option
     char *run = call->operands[2];
     int64_t step = 0;
     NEED(parse_run_and_step(&step, run));
-    NEED(open_store(&call->store, call, call->operands[1], CKPT_STORE_CREATE));
+    NEED(open_or_create_store(call, call->operands[1]));
 
     ckpt_progress progress;
     json_t *result;
@@ -221,7 +221,7 @@ static int import_run(invocation *call, const ckpt_import_options *options)
     const char *run = call->operands[2];
     if (options->save->metric_count || options->save->tag_count)
         return misused("--metric and --tag are for one checkpoint, but '%s' is not RUN@STEP", run);
-    NEED(open_store(&call->store, call, call->operands[1], CKPT_STORE_CREATE));
+    NEED(open_or_create_store(call, call->operands[1]));
 
     ckpt_progress progress;
     json_t *result;

@@ -116,7 +116,7 @@ const command ls_command = {
     .operands = "STORE [RUN[@REF]]",
     .fewest = 1,
     .most = 2,
-    .options = TAKES(ALL),
+    .options = TAKES(ALL) | TAKES(FORCE),
     .summary = "List checkpoints",
     .details = "Each run's oldest comes first. NEW is what its save added to the store. Removed\n"
                "checkpoints are left out by default.",
@@ -255,7 +255,7 @@ const command show_command = {
     .operands = "STORE RUN@REF",
     .fewest = 2,
     .most = 2,
-    .options = TAKES(ATTACHMENT),
+    .options = TAKES(ATTACHMENT) | TAKES(FORCE),
     .summary = "Describe a checkpoint and list its tensors",
     .details = "No tensor is read. A removed checkpoint can be shown by its step or id.",
     .example = "ckpts sft@best:val_loss",

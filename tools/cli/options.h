@@ -53,7 +53,7 @@ typedef enum option_id {
 typedef uint64_t option_set;
 
 #define TAKES(name) ((option_set)1 << OPT_##name)
-#define COMMON_OPTIONS (TAKES(JSON) | TAKES(THREADS) | TAKES(TIMEOUT) | TAKES(FORCE) | TAKES(HELP))
+#define COMMON_OPTIONS (TAKES(JSON) | TAKES(THREADS) | TAKES(TIMEOUT) | TAKES(HELP))
 
 typedef struct flag {
     option_id id;

@@ -24,7 +24,7 @@ static bool read_count(int64_t *count, const char *text, char end)
 int parse_count(int64_t *count, const char *what, const char *text)
 {
     if (!read_count(count, text, '\0'))
-        return misused("%s: '%s' is not a whole number from 0 to 2^63 - 1", what, text);
+        return misused("%s: '%.200s' is not a whole number from 0 to 2^63 - 1", what, text);
     return DONE;
 }
 
@@ -74,7 +74,7 @@ int parse_size(int64_t *bytes, const char *what, const char *text)
         {NULL, 0},
     };
     if (!read_quantity(bytes, text, units, strcasecmp))
-        return misused("%s: '%s' is not a size, such as 4GB or 512MiB", what, text);
+        return misused("%s: '%.200s' is not a size, such as 4GB or 512MiB", what, text);
     return DONE;
 }
 
@@ -86,7 +86,7 @@ int parse_duration(int64_t *ms, const char *what, const char *text)
     };
     /* Case counts here: "1M" may have been meant as a month. */
     if (!read_quantity(ms, text, units, strcmp))
-        return misused("%s: '%s' is not a duration, such as 30s, 10m, 12h or 7d", what, text);
+        return misused("%s: '%.200s' is not a duration, such as 30s, 10m, 12h or 7d", what, text);
     return DONE;
 }
 
@@ -107,23 +107,23 @@ int parse_float_dtype(ckpt_dtype *dtype, const char *text)
             if (strcasecmp(text, types[i].names[n]) == 0)
                 return DONE;
     }
-    return misused("--dtype: '%s' is not f16, bf16, f32 or f64", text);
+    return misused("--dtype: '%.200s' is not f16, bf16, f32 or f64", text);
 }
 
 static int parse_metric(ckpt_metric *metric, char *text)
 {
     char *equals = strrchr(text, '=');
     if (!equals || equals == text)
-        return misused("metric '%s' is not NAME=VALUE", text);
+        return misused("metric '%.200s' is not NAME=VALUE", text);
     const char *number = equals + 1;
     char *end = NULL;
     errno = 0;
     double value = strtod(number, &end);
     /* strtod would also take leading space, hexadecimal and "nan(...)". */
     if (end == number || *end || strpbrk(number, " \t\n\v\f\rxX("))
-        return misused("metric '%s': '%s' is not a number", text, number);
+        return misused("metric '%.200s': '%.200s' is not a number", text, number);
     if (errno == ERANGE && isinf(value))
-        return misused("metric '%s': '%s' is too large for a double", text, number);
+        return misused("metric '%.200s': '%.200s' is too large for a double", text, number);
     *equals = '\0';
     *metric = (ckpt_metric){.name = text, .value = value};
     return DONE;
@@ -159,14 +159,15 @@ int parse_best_rule(ckpt_rule *rule, char *text)
             return DONE;
         }
     }
-    return misused("--keep-best: '%s' is not METRIC:min|max:K[:FROM_STEP]", text);
+    return misused("--keep-best: '%.200s' is not METRIC:min|max:K[:FROM_STEP]", text);
 }
 
 int parse_run_and_step(int64_t *step, char *text)
 {
     char *at = strchr(text, '@');
     if (!at || at == text || !read_count(step, at + 1, '\0'))
-        return misused("'%s' is not RUN@STEP with a whole number as the step", text);
+        return misused(
+            "'%.200s' is not RUN@STEP with a whole number from 0 to 2^63 - 1 as the step", text);
     *at = '\0';
     return DONE;
 }

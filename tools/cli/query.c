@@ -44,7 +44,7 @@ const command diff_command = {
     .operands = "STORE RUN@REF RUN@REF",
     .fewest = 3,
     .most = 3,
-    .options = TAKES(ALL),
+    .options = TAKES(ALL) | TAKES(FORCE),
     .summary = "Show which tensors differ between two checkpoints",
     .details = "Only manifests are read. The table leaves out unchanged entries by default; JSON\n"
                "has them all.",

@@ -78,7 +78,8 @@ static int policy_with(invocation *call, ckpt_rule *rules)
     if (change && !run)
         return misused("changing a policy needs STORE RUN");
 
-    NEED(open_store(&call->store, call, call->operands[0], count > 0 ? CKPT_STORE_CREATE : 0));
+    NEED(count > 0 ? open_or_create_store(call, call->operands[0])
+                   : open_store(&call->store, call, call->operands[0], 0));
     /* Clearing the policy of a misspelt run would leave the real one pruning. */
     if (clear)
         NEED(check(ckpt_store_list(&call->list, call->store, run, 0)));

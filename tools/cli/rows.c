@@ -3,10 +3,12 @@
 
 #include "tools/cli/failure.h"
 #include "tools/cli/grid.h"
+#include "tools/cli/json.h"
 #include "tools/cli/text.h"
 
 #include <ctype.h>
 #include <inttypes.h>
+#include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -46,26 +48,23 @@ size_t rows_matching(const ckpt_table *table, const char *column, const char *te
 
 /* ---- JSON ---- */
 
-static bool is_taken(char *const *keys, size_t count, const char *key)
-{
-    for (size_t i = 0; i < count; i++)
-        if (strcmp(keys[i], key) == 0)
-            return true;
-    return false;
-}
-
 /* A join may repeat a column's name, and a reader of JSON would keep only one of the values. */
 static char **distinct_keys(const ckpt_table *table)
 {
     char **keys = allocate(ckpt_table_columns(table), sizeof *keys);
+    json_t *repeats = present(json_object()); /* by key: how often it has been asked for */
     for (size_t i = 0; i < ckpt_table_columns(table); i++) {
         const char *name = ckpt_table_column_name(table, i);
+        json_t *count = json_object_get(repeats, name);
         keys[i] = formatted("%s", name);
-        for (size_t repeat = 1; is_taken(keys, i, keys[i]); repeat++) {
+        while (json_object_get(repeats, keys[i])) {
+            json_integer_set(count, json_integer_value(count) + 1);
             free(keys[i]);
-            keys[i] = formatted("%s:%zu", name, repeat);
+            keys[i] = formatted("%s:%lld", name, json_integer_value(count));
         }
+        json_object_set_new_nocheck(repeats, keys[i], present(json_integer(0)));
     }
+    json_decref(repeats);
     return keys;
 }
 
@@ -79,27 +78,22 @@ static void emit_value(emitter *json, const char *name, const ckpt_value *value)
         emit_text(json, name, value->text);
 }
 
-void rows_emit(emitter *json, const char *name, const ckpt_table *table)
-{
-    size_t columns = ckpt_table_columns(table);
-    char **keys = distinct_keys(table);
-    emit_open(json, name, '[');
-    for (size_t row = 0; row < ckpt_table_rows(table); row++) {
-        emit_open(json, NULL, '{');
-        for (size_t i = 0; i < columns; i++)
-            emit_value(json, keys[i], ckpt_table_get(table, row, i));
-        emit_close(json, '}');
-    }
-    emit_close(json, ']');
-    for (size_t i = 0; i < columns; i++)
-        free(keys[i]);
-    free(keys);
-}
-
 void rows_print_json(const ckpt_table *table)
 {
     emitter json = {0};
-    rows_emit(&json, NULL, table);
+    size_t columns = ckpt_table_columns(table);
+    char **keys = distinct_keys(table);
+    emit_open(&json, NULL, '[');
+    for (size_t row = 0; row < ckpt_table_rows(table); row++) {
+        emit_open(&json, NULL, '{');
+        for (size_t i = 0; i < columns; i++)
+            emit_value(&json, keys[i], ckpt_table_get(table, row, i));
+        emit_close(&json, '}');
+    }
+    emit_close(&json, ']');
+    for (size_t i = 0; i < columns; i++)
+        free(keys[i]);
+    free(keys);
 }
 
 /* ---- CSV ---- */

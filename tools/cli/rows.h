@@ -2,9 +2,8 @@
 #ifndef TOOLS_CLI_ROWS_H
 #define TOOLS_CLI_ROWS_H
 
-#include "tools/cli/json.h"
-
 #include <chunkpoint/table.h>
+#include <stdbool.h>
 
 /* NULL or 0 for a null. */
 const char *row_text(const ckpt_table *table, size_t row, const char *column);
@@ -14,8 +13,8 @@ bool row_is(const ckpt_table *table, size_t row, const char *column, const char 
 size_t rows_matching(const ckpt_table *table, const char *column, const char *text);
 
 /* An array of objects. */
-void rows_emit(emitter *json, const char *name, const ckpt_table *table);
 void rows_print_json(const ckpt_table *table);
+
 void rows_print_csv(const ckpt_table *table);
 
 /* An aligned table of the exact values, for a user's query. */

@@ -7,7 +7,7 @@ static int run_sync(invocation *call)
 {
     ckpt_progress progress;
     NEED(open_store(&call->other_store, call, call->operands[0], CKPT_STORE_READ_ONLY));
-    NEED(open_store(&call->store, call, call->operands[1], CKPT_STORE_CREATE));
+    NEED(open_or_create_store(call, call->operands[1]));
     catch_interrupts();
     NEED(check(ckpt_store_sync(&call->op, call->other_store, call->store,
                                (const char *const *)call->operands + 2, call->operand_count - 2)));
@@ -27,7 +27,7 @@ const command sync_command = {
     .operands = "SRC DST [RUN[@REF]]...",
     .fewest = 2,
     .most = SIZE_MAX,
-    .options = TAKES(MIN_FREE),
+    .options = TAKES(MIN_FREE) | TAKES(FORCE),
     .summary = "Copy checkpoints to another store",
     .details =
         "It sends only the chunks that DST lacks, checks each, and goes on where it was\n"

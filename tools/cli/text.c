@@ -147,12 +147,11 @@ void put_html(FILE *out, const char *text)
 
 void say(FILE *out, const char *format, ...)
 {
-    char *line = NULL;
     va_list arguments;
     va_start(arguments, format);
-    int size = vasprintf(&line, format, arguments);
+    char *line = formatted_from(format, arguments);
     va_end(arguments);
-    put_plain(out, present(size < 0 ? NULL : line));
+    put_plain(out, line);
     putc('\n', out);
     free(line);
 }

@@ -56,7 +56,7 @@ static int follow_export(invocation *call)
     written_file *files = allocate(count, sizeof *files);
     for (size_t i = 0; i < count; i++)
         files[i] = (written_file){row_text(report, i, "path"), row_integer(report, i, "bytes")};
-    print_export(call, files, count, (double)progress.elapsed_us / 1e6);
+    print_export(call, files, count, seconds_taken(&progress));
     free(files);
     return DONE;
 }
@@ -150,12 +150,13 @@ const command export_command = {
     .fewest = 3,
     .most = 3,
     .options = TAKES(FORMAT) | TAKES(ONLY) | TAKES(STRIP) | TAKES(DTYPE) | TAKES(MAX_SHARD_SIZE) |
-               TAKES(WITH_BASE) | TAKES(OVERWRITE) | TAKES(ATTACHMENT),
+               TAKES(WITH_BASE) | TAKES(OVERWRITE) | TAKES(ATTACHMENT) | TAKES(FORCE),
     .summary = "Write a checkpoint out as a model, safetensors, .pt or DCP",
-    .details = "A DEST that ends in .safetensors or .pt is one file. Any other is a folder, with\n"
-               "the checkpoint's files too. If --only names a transformers or PEFT model, or the\n"
-               "state had no other module, from_pretrained opens that folder. Safetensors may go\n"
-               "to s3://...; pt and dcp need the Python package and PyTorch.",
+    .details = "A DEST that ends in .safetensors, .pt, .pth, .bin, .ckpt or .pt[h].tar is one\n"
+               "file. Any other is a folder, with the checkpoint's files too. If --only names a\n"
+               "transformers or PEFT model, or the state had no other module, from_pretrained\n"
+               "opens that folder. Safetensors may go to s3://...; pt and dcp need the Python\n"
+               "package and PyTorch.",
     .example = "ckpts sft@best model/ --only model. --dtype bf16",
     .run = run_export,
 };
@@ -179,7 +180,7 @@ const command attach_command = {
     .operands = "STORE RUN@REF PATH",
     .fewest = 3,
     .most = 3,
-    .options = TAKES(NAME) | TAKES(NO_COMPRESS) | TAKES(MIN_FREE),
+    .options = TAKES(NAME) | TAKES(NO_COMPRESS) | TAKES(MIN_FREE) | TAKES(FORCE),
     .summary = "Attach results to a checkpoint",
     .details = "PATH is a file or folder. It replaces an attachment of the same name, and stays\n"
                "when the checkpoint is removed. 'export --attachment NAME' gives it back.",

@@ -3,6 +3,8 @@
 #include "tools/cli/progress.h"
 #include "tools/cli/text.h"
 
+#include <string.h>
+
 static int run_gc(invocation *call)
 {
     ckpt_gc_options options = CKPT_GC_OPTIONS_INIT;
@@ -32,13 +34,17 @@ const command gc_command = {
 
 static int run_verify(invocation *call)
 {
+    const char *address = call->operands[1];
     ckpt_progress progress;
     NEED(open_store(&call->store, call, call->operands[0], 0));
     catch_interrupts();
-    NEED(check(ckpt_store_verify(&call->op, call->store, call->operands[1])));
+    NEED(check(ckpt_store_verify(&call->op, call->store, address)));
     NEED(await_findings(&progress, call, "Verifying"));
+    /* RUN alone must not be taken for the whole run. */
     if (!call->json)
-        printf("Verified %s: no damage\n", show_size(progress.done_bytes).text);
+        say(stdout, "Verified %s of %s%s: no damage", show_size(progress.done_bytes).text,
+            address ? address : "the whole store",
+            address && !strchr(address, '@') ? "@latest" : "");
     return DONE;
 }
 
@@ -47,6 +53,7 @@ const command verify_command = {
     .operands = "STORE [RUN@REF]",
     .fewest = 1,
     .most = 2,
+    .options = TAKES(FORCE),
     .summary = "Check stored bytes against their SHA-256",
     .details = "Without a checkpoint, it checks the whole store and its log. Damage is listed by\n"
                "checkpoint and tensor, recorded in the store, and gives exit status 1.",

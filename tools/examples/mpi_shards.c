@@ -80,7 +80,7 @@ static int load(ckpt_run *run, shard *own)
 static int work(const ckpt_comm *comm, const char *address, int saves)
 {
     ckpt_store_options store_options = CKPT_STORE_OPTIONS_INIT;
-    store_options.flags = saves ? CKPT_STORE_CREATE : CKPT_STORE_READ_ONLY;
+    store_options.flags = saves ? 0 : CKPT_STORE_READ_ONLY | CKPT_STORE_MUST_EXIST;
     ckpt_store *store;
     if (ckpt_store_open(&store, address, &store_options) != CKPT_OK) {
         /* There is no run yet through which to tell the others. */

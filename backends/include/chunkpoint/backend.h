@@ -5,7 +5,11 @@
  * message with ckpt_error_set. CKPT_ETEMPORARY and CKPT_EUNKNOWN are retried with backoff for you.
  *
  * A key is a relative path: UTF-8 segments joined by '/', none of them empty, "." or "..".
- * It is at most 1024 bytes long. Keys are checked before a backend sees them. */
+ * It is at most 1024 bytes long. Keys are checked before a backend sees them. Arguments last only
+ * for the call.
+ *
+ * A later release may add optional functions, traits and flags. It never needs one of a backend
+ * that has not declared it, so ignore the flags that you do not know. */
 #ifndef CHUNKPOINT_BACKEND_H
 #define CHUNKPOINT_BACKEND_H
 
@@ -20,6 +24,8 @@ typedef struct ckpt_call ckpt_call;
 
 /* CKPT_OK, or with the message set CKPT_ECANCELED or CKPT_ETIMEDOUT. */
 CKPT_API int ckpt_call_check(const ckpt_call *call);
+
+/* The time left until the deadline, for a wait of the backend's own. */
 CKPT_API int64_t ckpt_call_remaining_ms(const ckpt_call *call);
 
 typedef struct ckpt_bytes {
@@ -63,18 +69,23 @@ typedef struct ckpt_backend_ops {
     uint32_t struct_size;
 
     /* Creates nothing: an address with nothing behind it opens, and has no objects. `address` is
-     * whole, with its scheme; `arg` is what was registered. `traits` arrives zeroed. */
+     * whole, with its scheme; `arg` is what was registered. `traits` arrives zeroed but for its
+     * `struct_size`: write no field that lies past that. */
     int (*open)(void **self, ckpt_backend_traits *traits, const char *address, void *arg,
                 const ckpt_call *call);
+
+    /* Called once no other call is running, and never in a forked child. */
     void (*close)(void *self);
 
     /* Stores the concatenated parts, replacing any object of that key. Readers see all of it or
-     * none. On CKPT_OK it survives power loss. */
+     * none. On CKPT_OK it survives power loss. Without CKPT_CAP_WRITE, this and remove may be NULL.
+     */
     int (*put)(void *self, const char *key, const ckpt_bytes *parts, size_t count, unsigned flags,
                const ckpt_call *call);
 
-    /* Reads `size` bytes at `offset`; fewer only where the object ends. CKPT_ENOTFOUND must mean
-     * that the object is absent now, never that a request failed or a cache was stale. */
+    /* Reads `size` bytes at `offset`; fewer, or none, only where the object ends. From get and
+     * stat, CKPT_ENOTFOUND must mean that the object is absent now, never that a request failed or
+     * a cache was stale. */
     int (*get)(void *self, const char *key, uint64_t offset, void *bytes, size_t size, size_t *got,
                const ckpt_call *call);
     int (*stat)(void *self, const char *key, uint64_t *size, const ckpt_call *call);
@@ -113,15 +124,17 @@ typedef struct ckpt_backend_ops {
     int (*version)(void *self, const char *key, uint64_t *version, const ckpt_call *call);
 } ckpt_backend_ops;
 
+#define CKPT_BACKEND_OPS_INIT CKPT_STRUCT_INIT(ckpt_backend_ops)
+
 /* Serves addresses that start with "SCHEME://" by `ops`, which is copied. A scheme that is taken
  * gives CKPT_EEXISTS. */
 CKPT_API int ckpt_backend_register(const char *scheme, const ckpt_backend_ops *ops, void *arg);
 
-/* Stores that are open keep their backend. */
+/* Stores that are open keep their backend, whose `arg` must outlive them. */
 CKPT_API int ckpt_backend_unregister(const char *scheme);
 
 /* The functions registered for a scheme ("file" for plain paths), for a backend that wraps another.
- * Set ops->struct_size first. */
+ * `ops` starts as CKPT_BACKEND_OPS_INIT, and `arg` may be NULL. */
 CKPT_API int ckpt_backend_find(ckpt_backend_ops *ops, void **arg, const char *scheme);
 
 #ifdef __cplusplus

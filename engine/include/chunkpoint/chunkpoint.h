@@ -3,10 +3,17 @@
  * A store holds runs, a run holds checkpoints, and a checkpoint holds tensors, blobs and files.
  *
  * Errors. Functions that return `int` return a ckpt_status, and ckpt_error_message() says why. On
- * failure an output handle is NULL. The library never exits, prints or installs a signal handler.
+ * failure an output handle is NULL. Callbacks that return `int` return one too, and set the message
+ * with ckpt_error_set. The library never exits, prints or installs a signal handler.
  *
  * Ownership. Arguments are copied unless a comment says otherwise. Each close or free function
- * accepts NULL. Handles keep alive what they were opened from, so they close in any order.
+ * accepts NULL. Handles keep alive what they were opened from, so they close in any order. A call
+ * that gives a ckpt_op has only started the work: wait for its result, then close it.
+ *
+ * Growth. Start a struct that has a `struct_size` from its CKPT_*_INIT. Zero is the default of each
+ * field, and NULL options are all defaults. In an array, every element has the first one's size. A
+ * later release may add fields at the end, and values to any enum; a flag or field that the linked
+ * release lacks gives CKPT_EUNSUPPORTED.
  *
  * Threads. Stores, checkpoints and operations may be shared by threads. A run, a save or a load is
  * used by one thread at a time. Every rank must call a "collective" function, in the same order;
@@ -116,7 +123,8 @@ enum {
 };
 
 /* Supplies (for a save) or takes (for a load) `size` bytes at `offset` of a piece's row-major
- * bytes. It is called from several threads at once, in any order. */
+ * bytes. It is called from several threads at once, in any order. `bytes` may have any alignment,
+ * and in a load it must not be changed. */
 typedef int (*ckpt_stream_fn)(void *arg, uint64_t offset, void *bytes, size_t size);
 
 /* All or part of a tensor, and the memory that holds it or is to receive it.
@@ -165,13 +173,15 @@ typedef struct ckpt_progress {
 #define CKPT_PROGRESS_INIT CKPT_STRUCT_INIT(ckpt_progress)
 #define CKPT_FOREVER (-1)
 
-/* Returns the operation's result and sets its message, or CKPT_EPENDING after `timeout_ms`. A
- * captured save whose storage is stuck in a system call gives CKPT_ETIMEDOUT, and so does every
- * later save of its run until that call returns. */
+/* Returns the operation's result and sets its message, or CKPT_EPENDING after `timeout_ms`, which
+ * may be 0 or CKPT_FOREVER. A captured save whose storage is stuck in a system call gives
+ * CKPT_ETIMEDOUT, and so does every later save of its run until that call returns. */
 CKPT_API int ckpt_op_wait(ckpt_op *op, int64_t timeout_ms);
 
 /* Asks the operation to stop, and does not wait. A save that has committed still succeeds. */
 CKPT_API void ckpt_op_cancel(ckpt_op *op);
+
+/* Fills in `progress`, which starts as CKPT_PROGRESS_INIT, during the operation or after it. */
 CKPT_API int ckpt_op_progress(ckpt_progress *progress, ckpt_op *op);
 
 /* Why it failed, or "" if it has not. The handle owns the text. */
@@ -186,8 +196,8 @@ CKPT_API void ckpt_op_close(ckpt_op *op);
 /* ---- Stores ---- */
 
 enum {
-    /* The store need not exist. It is created by the first write. */
-    CKPT_STORE_CREATE = 1 << 0,
+    /* Give CKPT_ENOTFOUND if there is no store at the address, as after a typing mistake. */
+    CKPT_STORE_MUST_EXIST = 1 << 0,
     /* Write nothing to the store, not even a note of damage. */
     CKPT_STORE_READ_ONLY = 1 << 1,
     CKPT_STORE_NO_COMPRESSION = 1 << 2,
@@ -198,7 +208,8 @@ enum {
 typedef struct ckpt_store_options {
     uint32_t struct_size;
     uint32_t flags;
-    uint32_t threads; /* for copying, hashing and coding; default: the cores, up to 8 */
+    uint32_t threads; /* for copying, hashing and coding; default: the cores, up to 8; at most 64
+                         are used */
     /* The most buffer memory that one run's saves use, at least 16 MiB. A larger state holds the
      * caller until the rest fits. Default: one copy of the state, plus buffers for writing. */
     uint64_t staging_bytes;
@@ -208,8 +219,8 @@ typedef struct ckpt_store_options {
 
 #define CKPT_STORE_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_store_options)
 
-/* `address` is a path or a URL whose scheme has a backend. With NULL options the store is opened
- * with CKPT_STORE_CREATE. */
+/* `address` is a path or a URL whose scheme has a backend. Opening writes nothing: a store that
+ * does not exist yet reads as empty, and is created by the first write. */
 CKPT_API int ckpt_store_open(ckpt_store **store, const char *address,
                              const ckpt_store_options *options);
 
@@ -267,6 +278,8 @@ CKPT_API int ckpt_store_list(ckpt_list **list, ckpt_store *store, const char *ru
 /* A list of the one checkpoint at `address`, without reading its manifest. */
 CKPT_API int ckpt_store_resolve(ckpt_list **list, ckpt_store *store, const char *address,
                                 unsigned flags);
+
+/* An item lasts until the list is freed. An index out of range gives NULL. */
 CKPT_API size_t ckpt_list_count(const ckpt_list *list);
 CKPT_API const ckpt_info *ckpt_list_get(const ckpt_list *list, size_t index);
 CKPT_API void ckpt_list_free(ckpt_list *list);
@@ -294,8 +307,7 @@ typedef struct ckpt_rule {
 
 #define CKPT_RULE_INIT CKPT_STRUCT_INIT(ckpt_rule)
 
-/* Replaces a run's policy, which takes effect at the next commit or prune. The run need not exist.
- */
+/* Replaces a run's policy, from its next commit or prune on. The run need not exist. */
 CKPT_API int ckpt_store_set_policy(ckpt_store *store, const char *run, const ckpt_rule *rules,
                                    size_t count);
 
@@ -305,7 +317,7 @@ CKPT_API int ckpt_store_policy(ckpt_table **table, ckpt_store *store, const char
 
 /* ---- Runs ---- */
 
-/* What a commit did. It is valid during the callback. */
+/* What a commit did. It is valid during the callback, and a later release may add fields. */
 typedef struct ckpt_commit_event {
     const ckpt_info *saved;
     const ckpt_info *best;   /* by the run's first best rule, or NULL */
@@ -313,6 +325,8 @@ typedef struct ckpt_commit_event {
     double best_value;
     size_t best_count; /* how many checkpoints that rule now holds */
     size_t removed_count;
+    uint64_t elapsed_us; /* since the save was submitted */
+    uint64_t stall_us;   /* how much of that the submit has held rank 0's caller */
 } ckpt_commit_event;
 
 enum {
@@ -335,7 +349,7 @@ typedef struct ckpt_run_options {
     size_t rule_count;
     int64_t every_steps, every_ms; /* for ckpt_run_due */
     /* Called on rank 0, on the save's thread, once a checkpoint is durable and before its operation
-     * ends. It may use the store, but not the run. */
+     * ends. It may use the store, and those functions of the run that say so. */
     void (*on_commit)(void *arg, const ckpt_commit_event *event);
     void *on_commit_arg;
     /* For ranks that cannot run collectives, whose `comm` has no all_gather: text that they share
@@ -364,10 +378,12 @@ typedef struct ckpt_run_options {
 CKPT_API int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
                            const ckpt_run_options *options);
 
-/* Waits for the save in flight. A background failure that no ckpt_op_wait has returned comes back
- * once from the next ckpt_run_wait, ckpt_save_submit or ckpt_run_close. */
+/* Waits for the save in flight, as ckpt_op_wait does. A background failure that no ckpt_op_wait has
+ * returned comes back once from the next ckpt_run_wait, ckpt_save_submit or ckpt_run_close. */
 CKPT_API int ckpt_run_wait(ckpt_run *run, int64_t timeout_ms);
-/* Also waits for the mirror, for up to the store's timeout if it keeps failing. */
+
+/* Waits for the save in flight, then for the mirror: for up to the store's timeout if that keeps
+ * failing. Check the result, which may be the last save's. The run is closed whatever it is. */
 CKPT_API int ckpt_run_close(ckpt_run *run);
 
 /* Starts an operation that ends once the save in flight has, and the mirror has all that it is to
@@ -503,6 +519,7 @@ CKPT_API const ckpt_entry *ckpt_checkpoint_entry(const ckpt_checkpoint *checkpoi
 CKPT_API const ckpt_entry *ckpt_checkpoint_find(const ckpt_checkpoint *checkpoint, ckpt_kind kind,
                                                 const char *name, int32_t rank);
 
+/* Does no I/O. End it with ckpt_load_submit or ckpt_load_discard. */
 CKPT_API int ckpt_load_begin(ckpt_load **load, ckpt_checkpoint *checkpoint);
 
 /* Checks names, dtypes and shapes, and changes no data. The pieces need not match how the tensor
@@ -577,9 +594,9 @@ CKPT_API int ckpt_run_fence(ckpt_run *run, void *device_stream);
  *
  * A rank that cannot see the store is "blind". If the run has any, ckpt_run_wait, ckpt_run_close
  * and ckpt_run_await_mirror are collective, and they and the next save or resume bring it the
- * outcome of a save. Until then, its ckpt_op_wait with CKPT_FOREVER gives CKPT_EUNKNOWN. After the
- * communicator has failed in a gather, the run can only be closed. A blind rank cannot list,
- * resolve, set metrics or attach. */
+ * outcome of a save. Until then, its ckpt_op_wait with CKPT_FOREVER gives CKPT_EUNKNOWN. A blind
+ * rank cannot list, resolve, set metrics or attach. In a read-only run, no rank counts as blind
+ * while the store is empty. */
 
 typedef struct ckpt_role {
     uint32_t struct_size;
@@ -593,8 +610,8 @@ CKPT_API int ckpt_run_role(ckpt_role *role, ckpt_run *run);
 
 /* Collective. The inverse of a gather, for a checkpoint that a gathering run opened or resumes:
  * each chunk is read by one rank, and sent to all whose pieces need it. Any rank may ask for any
- * pieces, or none. It is the only way for a blind rank to load, and ckpt_run_resume uses it for
- * `pieces`. */
+ * pieces, or none, while what different pieces want of one chunk fits in `window_bytes`. It is the
+ * only way for a blind rank to load, and ckpt_run_resume uses it for `pieces`. */
 CKPT_API int ckpt_checkpoint_scatter(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces,
                                      size_t count);
 
@@ -643,7 +660,8 @@ enum {
  * is called on the operation's thread, and gives whole tensors and blobs as pieces that stay valid
  * until its next call or the operation's end. Columns of `files`: root and path (together, the name
  * for messages), format ("torch.save", "dcp.metadata" or "dcp.data"), prefix (for its tensors'
- * names; files that share one belong together) and local (a path to open). */
+ * names; files that share one belong together), local (a path to open) and names (a JSON array
+ * of the tensors that an index puts in the file, or null). */
 typedef int (*ckpt_pickle_fn)(void *arg, const ckpt_table *files, const ckpt_piece **pieces,
                               size_t *count);
 
@@ -698,8 +716,9 @@ typedef struct ckpt_export_options {
     uint32_t flags;
     const char *const *only; /* prefixes of the tensors to export; none means all */
     size_t only_count;
-    const char *strip;        /* a prefix to take off the names that have it */
-    ckpt_dtype dtype;         /* cast F16, BF16, F32 and F64 tensors to one of these */
+    const char *strip; /* a prefix to take off the names that have it, with a following . or / */
+    /* Cast F16, BF16, F32 and F64 tensors to one of these, except scalars named "*.step". */
+    ckpt_dtype dtype;
     uint64_t max_shard_bytes; /* default: the files that were imported, or shards of 5 GB */
     ckpt_export_format format;
 } ckpt_export_options;
@@ -752,8 +771,7 @@ CKPT_API const char *ckpt_weights_metadata(const ckpt_weights *weights);
 CKPT_API int ckpt_weights_load(ckpt_op **op, ckpt_weights *weights, const ckpt_piece *pieces,
                                size_t count);
 
-/* Downloads what one load of these whole tensors would, for a caller that will load them in steps.
- */
+/* Downloads what one load of these whole tensors would, for a caller that loads them in steps. */
 CKPT_API int ckpt_weights_prefetch(ckpt_op **op, ckpt_weights *weights, const char *const *names,
                                    size_t count);
 
@@ -788,6 +806,8 @@ enum {
 /* Removes a checkpoint, even on a full disk; its space comes back in the background. A base in use
  * is refused. */
 CKPT_API int ckpt_store_remove(ckpt_store *store, const char *address, unsigned flags);
+
+/* Removes the attachment of this name. */
 CKPT_API int ckpt_store_detach(ckpt_store *store, const char *address, const char *name);
 
 enum {
@@ -815,8 +835,9 @@ typedef struct ckpt_gc_options {
 CKPT_API int ckpt_store_gc(ckpt_op **op, ckpt_store *store, const ckpt_gc_options *options);
 
 /* Checks every chunk of a checkpoint against its SHA-256, or with NULL the whole store and its log.
- * Damage is recorded in the store and gives CKPT_ECORRUPT.
- * Report, a row for each finding: run, step, id, entry, object, problem. */
+ * Damage is recorded in the store and gives CKPT_ECORRUPT. A check of the whole store also holds
+ * the catalog against the log, and rebuilds it with a warning if they differ. Report, a row for
+ * each finding: run, step, id, entry, object, problem. */
 CKPT_API int ckpt_store_verify(ckpt_op **op, ckpt_store *store, const char *address);
 
 /* Rebuilds a damaged log from the manifests, then mends damaged checkpoints with good copies of
@@ -825,12 +846,12 @@ CKPT_API int ckpt_store_verify(ckpt_op **op, ckpt_store *store, const char *addr
 CKPT_API int ckpt_store_repair(ckpt_op **op, ckpt_store *store, ckpt_store *donor);
 
 /* Copies checkpoints that `destination` lacks, with their ids, order, bases, metrics, tags and
- * attachments, and gives a run its policy if it has none there. Each of `selection` is a run or a
+ * attachments, and gives its policy to a run that is new there. Each of `selection` is a run or a
  * "RUN@REF"; none means everything. Only missing chunks are sent, each checked against its SHA-256,
  * and what an interrupted sync has sent is not sent again. It copies no removals, and skips what
- * the destination has itself removed. A damaged checkpoint is passed over, and gives CKPT_ECORRUPT
- * at the end. Report: action ("copied", "updated", "skipped" or "damaged"), run, step, id,
- * attachment, sent_bytes. */
+ * the destination has itself removed. A checkpoint that is damaged on either side is passed over,
+ * and gives CKPT_ECORRUPT at the end. Report: action ("copied", "updated", "skipped" or "damaged"),
+ * run, step, id, attachment, sent_bytes. */
 CKPT_API int ckpt_store_sync(ckpt_op **op, ckpt_store *source, ckpt_store *destination,
                              const char *const *selection, size_t count);
 
@@ -849,7 +870,8 @@ CKPT_API int ckpt_store_usage(ckpt_table **table, ckpt_store *store);
  * stored_bytes. */
 CKPT_API int ckpt_store_history(ckpt_table **table, ckpt_store *store);
 
-/* Runs one read-only SQL statement on the catalog, after bringing it up to date. */
+/* Runs one read-only SQL statement on the catalog, after bringing it up to date. Its views are the
+ * interface; tables whose names start with '_' may change in any release. */
 CKPT_API int ckpt_store_query(ckpt_table **table, ckpt_store *store, const char *sql);
 
 /* Brings the catalog up to date and gives its file, for other SQLite clients. The store owns the

@@ -31,7 +31,8 @@ typedef struct ckpt_comm {
     uint32_t world_size;
 
     /* Gives every rank's `size` bytes to every rank, in rank order. On failure it sets a message
-     * with ckpt_error_set, naming the missing rank if it can, and returns a ckpt_status. */
+     * with ckpt_error_set, naming the missing rank if it can, and returns a ckpt_status. The ranks
+     * may then be out of step, so the run's collective calls fail until it is opened again. */
     int (*all_gather)(void *arg, const void *send, void *receive, size_t size);
     void *arg;
 
@@ -47,6 +48,14 @@ typedef struct ckpt_comm {
      * after a timeout it is the caller's to abort. */
     void *nccl;
     uint64_t flags;
+
+    /* Optional, beside `all_gather`: both or neither, and the same on every rank. With them only
+     * rank 0 receives more in a larger world, unless the run gathers. They are MPI_Gather and
+     * MPI_Scatter with rank 0 as the root: `all` has `size` bytes for each rank, and is NULL on the
+     * others. Each `fan_in` that succeeds is followed by a `fan_out`. They fail like `all_gather`.
+     */
+    int (*fan_in)(void *arg, const void *own, void *all, size_t size);
+    int (*fan_out)(void *arg, const void *all, void *own, size_t size);
 } ckpt_comm;
 
 #define CKPT_COMM_INIT CKPT_STRUCT_INIT(ckpt_comm)

@@ -6,7 +6,7 @@ static ckpt_store *store;
 
 static void save_one_step(void)
 {
-    use_memory_disk();
+    fixture_in_memory();
     store = fixture_store("store");
     save_steps(store, "run", 1, 1);
 }

@@ -12,7 +12,7 @@ static const char *report;
 
 static void save_three_steps(void)
 {
-    use_memory_disk();
+    fixture_in_memory();
     store = fixture_store("store");
     save_steps(store, "run", 1, 3);
     reopen(&store, "store");

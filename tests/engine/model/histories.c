@@ -415,7 +415,7 @@ static void play(int number)
 
 Test(histories, retention_the_catalog_and_snapshots_agree_with_a_simple_model)
 {
-    use_memory_disk();
+    fixture_in_memory();
     for (int number = 1; number <= 4; number++)
         play(number);
 }

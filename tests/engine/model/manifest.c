@@ -119,6 +119,59 @@ Test(manifest, a_changed_part_is_refused_or_still_stays_within_its_packs)
     mutate(make_part(), check_part);
 }
 
+static int check_description(description changed)
+{
+    buffer object = {0};
+    expect_ok(root_encode(&object, &(root){.said = changed}));
+    int rc = check_root(&object);
+    buffer_free(&object);
+    return rc;
+}
+
+static const char *name_of_size(size_t size)
+{
+    return memset(fixture_alloc(size + 1), 'a', size);
+}
+
+Test(manifest, a_root_whose_labels_no_save_could_have_is_refused)
+{
+    const char *names[] = {name_of_size(CKPT_MAX_LABEL_BYTES),
+                           name_of_size(CKPT_MAX_LABEL_BYTES + 1), "\xff"};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        description changed[] = {said, said, said, said, said};
+        changed[0].run = changed[1].facts.attachment = changed[2].facts.base_run = names[i];
+        changed[2].facts.base = save;
+        changed[3].tags = (label_list){.items = &names[i], .count = 1};
+        changed[4].facts.metrics = (metric_set){&(ckpt_metric){.name = names[i]}, 1};
+        for (size_t j = 0; j < COUNT_OF(changed); j++)
+            cr_assert_eq(check_description(changed[j]), i == 0 ? CKPT_OK : CKPT_ECORRUPT);
+    }
+}
+
+static int check_names(const char *piece_name, const char *replica_name)
+{
+    stored_piece empty = {
+        .entry = {.name = piece_name, .dtype = CKPT_U8, .ndim = 1, .shape = (const int64_t[]){0}}};
+    replica copy = {.name = replica_name};
+    part listed = {.pieces = &empty, .piece_count = 1, .replicas = &copy, .replica_count = 1};
+    buffer object = {0};
+    expect_ok(part_encode(&object, &listed));
+    int rc = check_part(&object);
+    buffer_free(&object);
+    return rc;
+}
+
+Test(manifest, a_part_whose_names_no_save_could_have_is_refused)
+{
+    const char *longest = name_of_size(CKPT_MAX_NAME_BYTES);
+    const char *too_long = name_of_size(CKPT_MAX_NAME_BYTES + 1);
+    expect_ok(check_names(longest, longest));
+    expect_ok(check_names("a", "a file's may be any bytes: \xff"));
+    cr_assert_eq(check_names(too_long, "a"), CKPT_ECORRUPT);
+    cr_assert_eq(check_names("\xff", "a"), CKPT_ECORRUPT);
+    cr_assert_eq(check_names("a", too_long), CKPT_ECORRUPT);
+}
+
 Test(manifest, entries_that_are_tiled_alike_share_their_tiles)
 {
     buffer object = make_root();

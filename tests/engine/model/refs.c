@@ -1,4 +1,5 @@
 /* Addresses, the edits that they aim, and what a miss says. */
+#include "engine/model/summary.h"
 #include "tests/support/upkeep.h"
 
 #include <fcntl.h>
@@ -171,4 +172,28 @@ Test(refs, an_attachment_outlives_the_weights_until_it_is_detached)
     expect_ok(ckpt_store_detach(store, "sweep/a@9", "eval"));
     reopen(&store, "store");
     cr_assert_eq(fixture_objects("store", "/root").count, 2);
+}
+
+Test(refs, a_miss_by_a_very_long_name_still_says_why)
+{
+    char *ref = memset(fixture_alloc(100001), 'x', 100000);
+    expect_error(try_resolve(store, scratch_format("sweep/a@%s", ref)), CKPT_ENOTFOUND,
+                 "x does not exist (steps");
+    ckpt_list *list;
+    expect_error(ckpt_store_list(&list, store, ref, 0), CKPT_ENOTFOUND, "(runs: sweep/a");
+}
+
+Test(refs, tags_that_come_in_any_order_are_each_found_and_listed_by_name)
+{
+    static const char *const tags[] = {"m", "z", "a", "n", "m", "b"};
+    for (size_t i = 0; i < COUNT_OF(tags); i++)
+        expect_ok(ckpt_store_tag(store, i < 4 ? "sweep/a@9" : "sweep/a@10", tags[i]));
+    expect_error(try_resolve(store, "sweep/a@c"), CKPT_ENOTFOUND, "tags: a, b, m, n, paper, z)");
+    cr_assert(step_of(store, "sweep/a@m") == 10 && step_of(store, "sweep/a@z") == 9);
+}
+
+Test(refs, metadata_that_is_nested_too_deep_is_past_a_limit)
+{
+    char *json = memset(memset(fixture_alloc(6001), ']', 6000), '[', 3000);
+    expect_error(metadata_check(json), CKPT_ELIMIT, "nested past the limit of 2048");
 }

@@ -281,6 +281,29 @@ Test(retention, the_commit_callback_reports_the_best_and_may_use_the_store)
                       "3: loss 1 at 3 of 2, 0 removed, 2 3. 4: loss 1 at 3 of 2, 1 removed, 3 4. ");
 }
 
+static void note_times(void *arg, const ckpt_commit_event *event)
+{
+    *(ckpt_commit_event *)arg = *event;
+}
+
+Test(retention, the_commit_callback_tells_the_stall_from_the_whole_save)
+{
+    ckpt_commit_event seen = {0};
+    run = fixture_run_with(store, "run",
+                           (ckpt_run_options){.on_commit = note_times, .on_commit_arg = &seen});
+    expect_ok(save_step(run, 1));
+    cr_assert(seen.elapsed_us > 0 && seen.stall_us == seen.elapsed_us);
+
+    ckpt_op *op;
+    ckpt_piece w = step_tensor(2);
+    faults_add((fault){.ops = FAULT_PUT, .key = "/root", .hang = true});
+    expect_ok(fixture_submit(&op, run, 2, &w, 1));
+    faults_await_hung(1);
+    faults_release();
+    cr_assert_eq(fixture_progress(op).stall_us, seen.stall_us);
+    cr_assert_gt(seen.elapsed_us, seen.stall_us);
+}
+
 Test(retention, a_base_stays_for_as_long_as_anything_needs_it)
 {
     run = open_job(store, "run", RULES(LAST(1)));

@@ -59,9 +59,7 @@ static const char *states(void)
 static void copy_to_donor(const char *address)
 {
     donor = fixture_store("donor");
-    ckpt_op *op;
-    expect_ok(ckpt_store_sync(&op, store, donor, &address, 1));
-    expect_ok(fixture_finish(op));
+    expect_ok(sync_stores(store, donor, address));
 }
 
 Test(damage, a_load_names_the_tensor_and_the_running_job_does_not_inherit_it)
@@ -109,7 +107,7 @@ Test(damage, verify_names_each_checkpoint_and_tensor_and_reads_shared_chunks_onc
 
 Test(damage, verify_finds_a_change_to_any_byte_of_any_object_of_a_save)
 {
-    use_memory_disk();
+    fixture_in_memory();
     reopen(&store, "store");
     run = fixture_run(store, "run");
     ckpt_piece w = fixture_tensor("w", 16, 1);

@@ -29,7 +29,7 @@ static int list_late(void *self, const char *prefix, const char *after, ckpt_lis
 /* The store starts with run@1, in two records. */
 static void set_up(void)
 {
-    use_memory_disk();
+    fixture_in_memory();
     faults_address("");
     void *arg;
     prompt.struct_size = sizeof prompt;

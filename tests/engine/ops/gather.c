@@ -238,7 +238,10 @@ static void meet_failures(const ckpt_comm *comm, void *arg)
     expect_ok(fixture_submit(NULL, run, 2, &shard, 1));
     expect_error(ckpt_run_wait(run, CKPT_FOREVER), CKPT_ENOSPACE, "rank 2: ");
     faults_reset();
-    expect_ok(ckpt_run_save(run, 3, &shard, 1, NULL));
+    expect_ok(fixture_submit(NULL, run, 3, &shard, 1));
+    ckpt_checkpoint *resumed;
+    ckpt_resume_options options = {sizeof options, .mode = comm->rank == 2 ? 99 : 0};
+    expect_error(ckpt_run_resume(&resumed, run, &options), CKPT_EINVAL, "rank 2: unknown resume");
     expect_ok(ckpt_run_close(run));
 }
 
@@ -277,6 +280,41 @@ Test(gather, a_blind_rank_learns_the_outcome_from_a_collective_wait)
     whole = fixture_tensor("w", MIB, 1);
     ranks_as_processes(WORLD, wait_blindly, NULL);
     expect_stored("1");
+}
+
+static void only_read(const ckpt_comm *comm, void *arg)
+{
+    (void)arg;
+    ckpt_run *run = open_run(comm);
+    ckpt_role role = CKPT_ROLE_INIT;
+    expect_ok(ckpt_run_role(&role, run));
+    expect_true(role.blind_ranks == 1 && role.is_blind == (comm->rank == 1));
+    ckpt_list *list = NULL;
+    expect_error(ckpt_run_list(&list, run, 0), role.is_blind ? CKPT_EINVAL : CKPT_OK,
+                 role.is_blind ? "cannot see the store" : "");
+    ckpt_list_free(list);
+    ckpt_piece shard = ranks_shard(comm, whole), loaded = emptied(shard);
+    ckpt_resume_options options = {sizeof options, .pieces = &loaded, .piece_count = 1};
+    ckpt_checkpoint *resumed;
+    expect_ok(ckpt_run_resume(&resumed, run, &options));
+    expect_true(same_bytes(loaded, shard));
+    ckpt_checkpoint_close(resumed);
+    expect_ok(ckpt_run_close(run));
+}
+
+Test(gather, a_read_only_run_knows_a_rank_with_another_store_as_blind)
+{
+    const char *folders[] = {"elsewhere", "store"};
+    for (size_t i = 0; i < COUNT_OF(folders); i++) {
+        whole = fixture_tensor("w", KIB, i);
+        ckpt_store *store = fixture_store(folders[i]);
+        ckpt_run *run = fixture_run(store, "run");
+        expect_ok(ckpt_run_save(run, 1, &whole, 1, NULL));
+        expect_ok(ckpt_run_close(run));
+        ckpt_store_close(store);
+    }
+    given = (setting){.blind = 2, .store.flags = CKPT_STORE_READ_ONLY};
+    ranks_as_processes(WORLD, only_read, NULL);
 }
 
 static int die(void *arg, uint64_t offset, void *bytes, size_t size)

@@ -25,7 +25,7 @@ static ckpt_run *open_run(const ckpt_comm *comm, const char *folder, ckpt_run_op
     options.flags |= CKPT_RUN_GATHER;
     options.comm = comm;
     options.writers = 2;
-    options.window_bytes = 4 * MIB;
+    options.window_bytes = options.window_bytes ? options.window_bytes : 4 * MIB;
     ckpt_run *run = fixture_run_with(store, "run", options);
     ckpt_store_close(store);
     return run;
@@ -122,6 +122,46 @@ Test(gather_edges, a_resume_from_the_mirror_is_read_by_the_ranks_that_see_it)
 {
     ranks_as_processes(WORLD, save_then_resume_on_empty_disks, NULL);
     cr_assert_neq(access(scratch_path("unseen"), F_OK), 0);
+}
+
+/* Each rank asks for `count` ranges that differ from all others, and cover the second chunk. */
+static int scatter_overlaps(ckpt_run *run, uint32_t rank, size_t count)
+{
+    ckpt_piece *ranges = fixture_alloc(count * sizeof *ranges);
+    for (size_t i = 0; i < count; i++) {
+        ranges[i] = whole;
+        ranges[i].flags |= CKPT_PIECE_FLAT;
+        ranges[i].first = (int64_t)(rank * count + i);
+        ranges[i].count = 2 * MIB;
+        ranges[i].data = fixture_alloc(ranges[i].size = 2 * MIB);
+    }
+    ckpt_checkpoint *checkpoint;
+    expect_ok(ckpt_run_checkpoint(&checkpoint, run, NULL));
+    int rc = ckpt_checkpoint_scatter(checkpoint, ranges, count);
+    for (size_t i = 0; i < count && rc == CKPT_OK; i++)
+        expect_true(memcmp(ranges[i].data, (uint8_t *)whole.data + ranges[i].first, 2 * MIB) == 0);
+    ckpt_checkpoint_close(checkpoint);
+    return rc;
+}
+
+static void overfill_the_window(const ckpt_comm *comm, void *arg)
+{
+    (void)arg;
+    ckpt_run *run = open_run(comm, "store", (ckpt_run_options){0});
+    ckpt_piece shard = ranks_shard(comm, whole);
+    expect_ok(ckpt_run_save(run, 1, &shard, 1, NULL));
+    expect_error(scatter_overlaps(run, comm->rank, 2), CKPT_ELIMIT, "a larger window_bytes");
+    expect_ok(scatter_overlaps(run, comm->rank, 1));
+    expect_ok(ckpt_run_close(run));
+
+    run = open_run(comm, "store", (ckpt_run_options){.window_bytes = 6 * MIB});
+    expect_ok(scatter_overlaps(run, comm->rank, 2));
+    expect_ok(ckpt_run_close(run));
+}
+
+Test(gather_edges, every_rank_refuses_a_scatter_whose_overlaps_in_one_chunk_outgrow_the_window)
+{
+    cr_assert_eq(ranks_as_processes(WORLD, overfill_the_window, NULL), 0);
 }
 
 /* Each rank is a process, with its own copy of these. */

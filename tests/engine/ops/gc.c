@@ -165,7 +165,7 @@ static int collect_when_beating(void *arg, const fault_event *event)
 
 Test(cleanup, heartbeats_keep_a_slow_writer_alive_past_its_lease)
 {
-    use_memory_disk();
+    fixture_in_memory();
     close_all();
     cleaner = fixture_store("store");
     store = fixture_store_with("store", (ckpt_store_options){.timeout_ms = 2400});

@@ -21,11 +21,12 @@ static ckpt_piece make_store(void)
 Test(handles, reading_never_creates_a_store)
 {
     ckpt_store *store;
-    ckpt_store_options options = CKPT_STORE_OPTIONS_INIT;
+    ckpt_store_options options = {.struct_size = sizeof options, .flags = CKPT_STORE_MUST_EXIST};
     expect_error(ckpt_store_open(&store, scratch_path("store"), &options), CKPT_ENOTFOUND,
                  "no Chunkpoint store");
     cr_assert_null(store);
-    expect_ok(ckpt_store_open(&store, scratch_path("store"), NULL));
+    options.flags = 0;
+    expect_ok(ckpt_store_open(&store, scratch_path("store"), &options));
     ckpt_checkpoint *checkpoint;
     expect_error(ckpt_checkpoint_open(&checkpoint, store, "run"), CKPT_ENOTFOUND, "run");
     cr_assert_str_eq(fixture_steps(store, NULL), "");
@@ -107,7 +108,6 @@ Test(handles, structs_may_be_shorter_or_longer_than_this_release_knows)
 {
     ckpt_store *store;
     ckpt_store_options older = {.struct_size = offsetof(ckpt_store_options, threads),
-                                .flags = CKPT_STORE_CREATE,
                                 .staging_bytes = 1};
     expect_ok(ckpt_store_open(&store, scratch_path("store"), &older));
     ckpt_run *run = fixture_run(store, "run");

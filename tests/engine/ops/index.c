@@ -1,4 +1,5 @@
 /* The catalog follows the log, and nothing that happens to it costs a save or a row. */
+#include "tests/engine/sweeps/sample.h"
 #include "tests/support/upkeep.h"
 
 #include <sqlite3.h>
@@ -126,4 +127,55 @@ Test(indexing, a_rebuilt_one_finds_stored_chunks_again)
     unlink(path);
     save_steps(store, "twin", 2, 2);
     cr_assert_eq(fixture_objects("store", "/pack-").count, 1);
+}
+
+/* Changes the file as rot would, behind the back of the library. */
+static void rot(const char *sql)
+{
+    ckpt_store_close(store);
+    sqlite3_close(connect_and_run(sql));
+    sample_vouch_for_catalog(scratch_path("store"));
+    store = fixture_store("store");
+}
+
+Test(indexing, verify_finds_and_mends_a_wrong_value_and_says_nothing_of_a_sound_file)
+{
+    expect_ok(verify(NULL, store, NULL));
+    expect_text(take_warnings(store), "");
+    rot("UPDATE _metrics SET value = 0.5000000000000001");
+    const char *is_right = "SELECT value = 0.5 FROM metrics";
+    expect_text(query_text(store, is_right), "0");
+    expect_ok(verify(NULL, store, NULL));
+    cr_assert_not_null(strstr(take_warnings(store), "catalog.db did not match the log"));
+    cr_assert_eq(latest_step_in_file(), 2);
+    expect_text(query_text(store, is_right), "1");
+}
+
+Test(indexing, a_wrong_place_of_a_chunk_is_not_taken_for_damage_to_its_pack)
+{
+    rot("UPDATE _chunks SET stored_size = stored_size - 1");
+    save_steps(store, "twin", 2, 2);
+    expect_text(take_warnings(store), "");
+    expect_ok(load_step(store, "twin", 2));
+}
+
+static void expect_repair_despite(const char *rotting)
+{
+    ckpt_store *copy = fixture_store("copy");
+    save_steps(copy, "twin", 2, 2);
+    fixture_flip(file_of(copy, "copy", "twin", "pack-"), 0);
+    rot(rotting);
+    expect_ok(repair(NULL, copy, store));
+    expect_ok(load_step(copy, "twin", 2));
+    ckpt_store_close(copy);
+}
+
+Test(indexing, repair_finds_a_good_copy_of_a_chunk_whose_address_has_rotted)
+{
+    expect_repair_despite("UPDATE _chunks SET address = randomblob(32)");
+}
+
+Test(indexing, repair_finds_a_good_copy_of_a_chunk_whose_place_has_rotted)
+{
+    expect_repair_despite("UPDATE _chunks SET stored_size = stored_size - 1");
 }

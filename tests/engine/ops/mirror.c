@@ -1,7 +1,10 @@
 /* The local store is reached by its plain path here, so that faults strike the mirror alone. */
-#include "tests/support/fixture.h"
+#include "tests/engine/clock.h"
+#include "tests/support/upkeep.h"
 
 #include <stdio.h>
+
+TestSuite(mirror, .init = fixture_in_memory);
 
 typedef struct node {
     ckpt_store *local, *remote;
@@ -186,6 +189,37 @@ Test(mirror, what_its_own_policy_wants_is_held_until_copied_even_across_a_restar
     stop(&job);
 }
 
+static int refuse_all_but_the_essential(void *arg, const fault_event *event)
+{
+    (void)arg;
+    return event->op == FAULT_PUT && !(event->flags & CKPT_PUT_ESSENTIAL) ? CKPT_ENOSPACE : CKPT_OK;
+}
+
+Test(mirror, holds_that_have_filled_the_disk_are_released_once_it_is_back)
+{
+    node job = start_with("disk", (ckpt_run_options){.flags = CKPT_RUN_SET_MIRROR_POLICY,
+                                                     .rules = last_and_best,
+                                                     .rule_count = 1});
+    faults_add((fault){.status = CKPT_EACCESS});
+    expect_ok(save(&job, 1, 1));
+    expect_ok(save(&job, 2, 1));
+    expect_error(ckpt_run_close(job.run), CKPT_EACCESS, "the mirror is behind");
+    job.run = NULL;
+    stop(&job);
+
+    faults_reset();
+    faults_set_hook(refuse_all_but_the_essential, NULL);
+    job.local = fixture_store("disk");
+    expect_ok(ckpt_store_open(&job.remote, scratch_path("mirror"), NULL));
+    job.run = fixture_run_with(
+        job.local, "run",
+        (ckpt_run_options){.flags = CKPT_RUN_SET_MIRROR_POLICY, .mirror = job.remote});
+    expect_ok(await_mirror(&job));
+    cr_assert_str_eq(fixture_steps(job.remote, "run"), "1 2");
+    cr_assert_str_eq(fixture_steps(job.local, "run"), "2");
+    stop(&job);
+}
+
 Test(mirror, a_policy_set_there_by_a_person_stays)
 {
     ckpt_store *remote = fixture_store("mirror");
@@ -239,6 +273,152 @@ Test(mirror, a_preempted_job_on_another_disk_learns_of_its_successor)
     expect_ok(await_mirror(&old));
     expect_error(save(&old, 2, 1), CKPT_ECONFLICT, "a newer job");
     stop(&old);
+}
+
+static uint64_t latest_generation(ckpt_store *store)
+{
+    ckpt_list *list;
+    expect_ok(ckpt_store_resolve(&list, store, "run", 0));
+    uint64_t generation = ckpt_list_get(list, 0)->generation;
+    ckpt_list_free(list);
+    return generation;
+}
+
+Test(mirror, a_successor_fences_the_old_job_before_its_first_checkpoint_has_arrived)
+{
+    node old = start("disk1");
+    expect_ok(save(&old, 1, 1));
+    expect_ok(await_mirror(&old));
+    node successor = start("disk2");
+    cr_assert_eq(resume(&successor, NULL), 1);
+    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .hang = true});
+    expect_ok(save(&successor, 2, 1));
+    faults_await_hung(1);
+    expect_ok(await_mirror(&old));
+    expect_error(save(&old, 2, 1), CKPT_ECONFLICT, "a newer job");
+
+    node third = start("disk3");
+    cr_assert_eq(resume(&third, NULL), 1);
+    expect_ok(save(&third, 2, 1));
+    cr_assert_eq(latest_generation(third.local), 3);
+    faults_release();
+    stop(&old);
+    stop(&successor);
+    stop(&third);
+}
+
+Test(mirror, of_two_jobs_that_take_one_generation_the_later_to_save_goes_on)
+{
+    node first = start("disk1"), second = start("disk2");
+    expect_ok(await_mirror(&second));
+    expect_ok(save(&first, 10, 1));
+    expect_ok(await_mirror(&first));
+    expect_ok(save(&second, 1, 1));
+    expect_ok(await_mirror(&second));
+    expect_ok(await_mirror(&first));
+    expect_error(save(&first, 11, 1), CKPT_ECONFLICT, "a newer job");
+    for (int64_t step = 2; step <= 3; step++) {
+        expect_ok(save(&second, step, 2));
+        expect_ok(await_mirror(&second));
+        cr_assert_eq(latest_generation(second.remote), 3);
+    }
+    cr_assert_eq(resume(&first, NULL), 3);
+    stop(&first);
+    stop(&second);
+}
+
+/* Another handle reaches the mirror by its plain path, and so past the faults. */
+static node start_cut_off(ckpt_store **remote)
+{
+    node job = start("disk1");
+    expect_ok(await_mirror(&job));
+    faults_add((fault){.status = CKPT_EACCESS});
+    expect_ok(save(&job, 10, 1));
+    expect_error(await_mirror(&job), CKPT_EACCESS, "the mirror is behind");
+    expect_ok(ckpt_store_open(remote, scratch_path("mirror"), NULL));
+    return job;
+}
+
+static node start_successor(ckpt_store *remote)
+{
+    node job = {.remote = remote};
+    expect_ok(ckpt_store_open(&job.local, scratch_path("disk2"), NULL));
+    job.run = fixture_run_with(
+        job.local, "run",
+        (ckpt_run_options){.mirror = remote, .rules = last_and_best, .rule_count = 1});
+    expect_ok(save(&job, 1, 1));
+    expect_ok(await_mirror(&job));
+    return job;
+}
+
+/* The old job is further on, so under the policy its checkpoint would displace the successor's. */
+static void expect_yields(node *old, node *successor)
+{
+    expect_error(await_mirror(old), CKPT_ECONFLICT, "this job's checkpoints stay local");
+    expect_error(save(old, 11, 1), CKPT_ECONFLICT, "another job took over");
+    cr_assert_str_eq(fixture_steps(old->local, "run"), "10");
+    cr_assert_eq(lag_of(old).checkpoints, 1);
+    expect_ok(save(successor, 2, 0.5));
+    expect_ok(await_mirror(successor));
+    cr_assert_str_eq(fixture_steps(successor->remote, "run"), "2");
+    expect_error(ckpt_run_close(old->run), CKPT_ECONFLICT, "stay local");
+    old->run = NULL;
+    stop(old);
+    stop(successor);
+}
+
+Test(mirror, a_job_that_was_cut_off_from_it_yields_to_one_that_took_its_generation)
+{
+    ckpt_store *remote;
+    node old = start_cut_off(&remote), successor = start_successor(remote);
+    faults_reset();
+    expect_yields(&old, &successor);
+}
+
+Test(mirror, a_job_whose_claim_was_held_up_yields_too)
+{
+    node old = start("disk1");
+    expect_ok(await_mirror(&old));
+    faults_add((fault){.ops = FAULT_PUT, .key = "log/", .hang = true});
+    expect_ok(save(&old, 10, 1));
+    faults_await_hung(1);
+    clock_ahead_ms = 60 * 1000;
+    ckpt_store *remote;
+    expect_ok(ckpt_store_open(&remote, scratch_path("mirror"), NULL));
+    node successor = start_successor(remote);
+    faults_release();
+    expect_yields(&old, &successor);
+}
+
+Test(mirror, a_job_whose_checkpoint_a_person_synced_there_has_no_rival)
+{
+    ckpt_store *remote;
+    node job = start_cut_off(&remote);
+    expect_ok(sync_stores(job.local, remote, NULL));
+    ckpt_store_close(remote);
+    faults_reset();
+    expect_ok(await_mirror(&job));
+    expect_ok(save(&job, 11, 1));
+    cr_assert_eq(latest_generation(job.local), 1);
+    stop(&job);
+}
+
+Test(mirror, a_copy_is_owed_until_its_commit_there_is_durable)
+{
+    node job = start("disk");
+    expect_ok(save(&job, 1, 1));
+    expect_ok(await_mirror(&job));
+    faults_add((fault){.ops = FAULT_PUT, .key = "/root", .hang = true});
+    expect_ok(save(&job, 2, 1));
+    faults_await_hung(1);
+    faults_add((fault){.ops = FAULT_SYNC, .status = CKPT_EACCESS});
+    faults_add((fault){.ops = FAULT_PUT, .key = "log/", .after = true, .status = CKPT_EIO});
+    faults_release();
+    expect_error(await_mirror(&job), CKPT_EACCESS, "the mirror is behind");
+    cr_assert_str_eq(fixture_steps(job.remote, "run"), "1 2");
+    cr_assert_eq(lag_of(&job).checkpoints, 1);
+    faults_reset();
+    stop(&job);
 }
 
 Test(mirror, a_job_lists_and_resolves_both_stores_as_one)
@@ -312,8 +492,7 @@ Test(mirror, a_checkpoint_damaged_before_its_copy_is_owed_until_it_is_mended)
     ckpt_store *donor = NULL;
     ckpt_op *op;
     expect_ok(ckpt_store_open(&donor, scratch_path("donor"), NULL));
-    expect_ok(ckpt_store_sync(&op, job.local, donor, NULL, 0));
-    expect_ok(fixture_finish(op));
+    expect_ok(sync_stores(job.local, donor, NULL));
     fixture_flip(fixture_objects("disk", "/pack-").paths[0], 1000);
     faults_reset();
     expect_error(await_mirror(&job), CKPT_ECORRUPT, "run@1 is damaged");
@@ -408,6 +587,22 @@ Test(mirror, an_old_disk_does_not_bring_back_its_old_policy)
     stop(&job);
 
     job = start_with("disk1", generous);
+    expect_ok(await_mirror(&job));
+    cr_assert_str_eq(fixture_steps(job.remote, "run"), "1 2");
+    stop(&job);
+}
+
+Test(mirror, a_policy_that_is_committed_during_a_round_arrives_before_its_checkpoint)
+{
+    node job = start_with("disk", (ckpt_run_options){.rules = RULES(LAST(1))});
+    expect_ok(save(&job, 1, 1));
+    stop(&job);
+    /* The opening looks at the mirror once, and then the first round does. */
+    faults_add((fault){.ops = FAULT_SYNC, .skip = 1, .times = 1, .hang = true});
+    job = start_with("disk", (ckpt_run_options){.rules = RULES(LAST(2))});
+    faults_await_hung(1);
+    expect_ok(save(&job, 2, 1));
+    faults_release();
     expect_ok(await_mirror(&job));
     cr_assert_str_eq(fixture_steps(job.remote, "run"), "1 2");
     stop(&job);

@@ -30,7 +30,7 @@ static const char *address;
 
 static void set_up(void)
 {
-    use_memory_disk();
+    fixture_in_memory();
     address = scratch_path("store");
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     cr_assert_neq(shared, MAP_FAILED);

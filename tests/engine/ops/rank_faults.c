@@ -11,7 +11,7 @@ enum {
 };
 
 /* A flush on a busy disk can outlast the short timeout. */
-TestSuite(rank_faults, .init = use_memory_disk);
+TestSuite(rank_faults, .init = fixture_in_memory);
 
 typedef struct trouble {
     uint32_t rank;
@@ -89,6 +89,16 @@ Test(rank_faults, a_rank_that_cannot_even_leave_a_note_is_noticed)
     check((trouble){.rank = 1,
                     .rule = {.ops = FAULT_PUT, .key = "saves/", .status = CKPT_EIO},
                     .status = CKPT_EIO,
+                    .words = "rank 1: ",
+                    .recovers = true},
+          0, "2");
+}
+
+Test(rank_faults, a_rank_that_cannot_read_the_begin_signal_is_noticed)
+{
+    check((trouble){.rank = 1,
+                    .rule = {.ops = FAULT_GET, .key = ".begin", .status = CKPT_EACCESS},
+                    .status = CKPT_EACCESS,
                     .words = "rank 1: ",
                     .recovers = true},
           0, "2");

@@ -1,6 +1,9 @@
 /* Saves by many ranks: who writes what, and what the ranks must agree on. */
 #include "tests/support/ranks.h"
 
+#include <stdatomic.h>
+#include <unistd.h>
+
 static void expect_loads(const char *address, const ckpt_piece *pieces, size_t count)
 {
     ckpt_store *store = fixture_store("store");
@@ -124,6 +127,42 @@ Test(ranks, any_disagreement_fails_on_every_rank_and_the_job_goes_on)
     cr_assert_eq(fixture_objects("store", "/pack-").count, 0);
 }
 
+typedef struct flaky_comm {
+    const ckpt_comm *real;
+    bool fails;
+} flaky_comm;
+
+static int flaky_all_gather(void *arg, const void *send, void *receive, size_t size)
+{
+    const flaky_comm *self = arg;
+    return self->fails ? ckpt_error_set(CKPT_EIO, "the link is down")
+                       : self->real->all_gather(self->real->arg, send, receive, size);
+}
+
+static void save_across_an_outage(const ckpt_comm *comm, void *arg)
+{
+    (void)arg;
+    flaky_comm link = {comm, false};
+    ckpt_comm flaky = *comm;
+    flaky.all_gather = flaky_all_gather;
+    flaky.arg = &link;
+    ckpt_run *run = ranks_run(&flaky, 0);
+    link.fails = true;
+    expect_error(ckpt_run_save(run, 1, NULL, 0, NULL), CKPT_EIO, "the link is down");
+    link.fails = false;
+    expect_error(ckpt_run_save(run, 2, NULL, 0, NULL), CKPT_EIO, "open the run again");
+    expect_ok(ckpt_run_close(run));
+    run = ranks_run(&flaky, 0);
+    expect_ok(ckpt_run_save(run, 3, NULL, 0, NULL));
+    expect_ok(ckpt_run_close(run));
+}
+
+Test(ranks, a_communicator_that_has_failed_is_not_trusted_until_the_run_is_opened_again)
+{
+    ranks_as_threads(2, save_across_an_outage, NULL);
+    expect_steps("3");
+}
+
 static ckpt_piece own_entry(const char *name, uint32_t flags, uint32_t rank, size_t size)
 {
     ckpt_piece piece = fixture_tensor(name, size, 1 + rank);
@@ -198,6 +237,42 @@ Test(ranks, opening_checks_that_all_ranks_see_one_store_and_one_run)
     ranks_as_threads(3, open_differently, NULL);
     cr_assert_eq(fixture_objects("local", "").count, 0);
     expect_steps("");
+}
+
+static atomic_int hellos_to_delete;
+
+static int delete_hello(void *arg, const fault_event *event)
+{
+    (void)arg;
+    if (event->op == FAULT_PUT && event->after && strstr(event->key, ".hello") &&
+        hellos_to_delete-- > 0)
+        unlink(scratch_format("%s/%s", scratch_path("store"), event->key));
+    return CKPT_OK;
+}
+
+static void open_beside_a_cleanup(const ckpt_comm *comm, void *flags)
+{
+    ckpt_run_options options = {sizeof options, .flags = *(uint32_t *)flags, .comm = comm};
+    ckpt_store *store = fixture_store("store");
+    ckpt_run *run;
+    expect_error(ckpt_run_open(&run, store, "run", &options), CKPT_ECONFLICT,
+                 "deleted 10 times: a cleanup does that if its clock is an hour ahead");
+    expect_ok(ckpt_run_open(&run, store, "run", &options));
+    ckpt_role role = CKPT_ROLE_INIT;
+    expect_ok(ckpt_run_role(&role, run));
+    expect_true(role.blind_ranks == 0);
+    expect_ok(ckpt_run_close(run));
+    ckpt_store_close(store);
+}
+
+Test(ranks, a_hello_that_a_cleanup_deletes_is_sent_again_and_never_blamed_on_a_rank)
+{
+    faults_set_hook(delete_hello, NULL);
+    for (uint32_t flags = 0; flags <= CKPT_RUN_GATHER; flags += CKPT_RUN_GATHER) {
+        hellos_to_delete = 10 + 2;
+        ranks_as_threads(2, open_beside_a_cleanup, &flags);
+        cr_assert_eq(fixture_objects("store", "signals/").count, 0);
+    }
 }
 
 static void save_often(const ckpt_comm *comm, void *arg)

@@ -157,7 +157,7 @@ Test(save_faults, with_the_log_out_of_reach_the_outcome_is_unknown_and_nothing_i
 
 Test(save_faults, the_caller_goes_on_while_storage_hangs_and_the_save_times_out)
 {
-    use_memory_disk();
+    fixture_in_memory();
     start((ckpt_store_options){.timeout_ms = 3000});
     faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .hang = true});
     ckpt_op *op;

@@ -9,7 +9,7 @@ enum {
     TIMEOUT_MS = 2000 /* which every other call must meet, even on a busy machine */
 };
 
-TestSuite(stuck, .init = use_memory_disk);
+TestSuite(stuck, .init = fixture_in_memory);
 
 static atomic_bool dead;
 

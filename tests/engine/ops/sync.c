@@ -1,14 +1,8 @@
 #include "engine/ops/sync.h"
-#include "tests/support/fixture.h"
+#include "engine/ops/janitor.h"
+#include "tests/support/upkeep.h"
 
 #include <math.h>
-
-static int sync_stores(ckpt_store *from, ckpt_store *to, const char *only)
-{
-    ckpt_op *op;
-    TRY(ckpt_store_sync(&op, from, to, &only, only != NULL));
-    return fixture_finish(op);
-}
 
 static void save_one(ckpt_run *run, int64_t step, ckpt_save_options options)
 {
@@ -30,6 +24,7 @@ static ckpt_run *job;
 
 static void open_both(void)
 {
+    fixture_in_memory();
     source = fixture_store("source");
     destination = fixture_store("destination");
     job = fixture_run(source, "run");
@@ -222,6 +217,8 @@ Test(sync, a_checkpoint_that_is_mended_under_it_is_copied)
     fixture_flip(fixture_objects("source", "/pack-").paths[0], 1000);
     ckpt_piece w = fixture_tensor("w", 100 * KIB, 1);
     expect_error(fixture_compare(source, "run@1", &w, 1), CKPT_ECORRUPT, "damaged");
+    janitor_finish(source); /* they read roots too, and only the sync may set off the hook */
+    janitor_finish(donor);
     faults_set_hook(mend_once, donor);
     expect_ok(sync_stores(source, destination, NULL));
     faults_reset();
@@ -250,6 +247,60 @@ Test(sync, a_damaged_checkpoint_is_named_and_the_rest_are_copied)
     expect_error(sync_stores(source, destination, NULL), CKPT_ECORRUPT,
                  "run@1 is damaged: tensor \"w\"");
     cr_assert_str_eq(fixture_steps(destination, "run"), "2");
+}
+
+Test(sync, a_copy_that_is_known_to_be_damaged_there_does_not_count)
+{
+    save_one(job, 1, (ckpt_save_options){0});
+    expect_ok(sync_stores(source, destination, NULL));
+    fixture_flip(fixture_objects("destination", "/pack-").paths[0], 1000);
+    ckpt_piece w = fixture_tensor("w", 100 * KIB, 1);
+    expect_error(fixture_compare(destination, "run@1", &w, 1), CKPT_ECORRUPT, "damaged");
+    save_one(job, 2, (ckpt_save_options){0});
+    expect_error(sync_stores(source, destination, NULL), CKPT_ECORRUPT, "run@1 is damaged in");
+    cr_assert_str_eq(fixture_steps(destination, "run"), "1 2");
+}
+
+Test(sync, a_run_that_keeps_everything_there_is_given_no_policy)
+{
+    expect_ok(ckpt_store_set_policy(source, "run", RULES(LAST(1))));
+    for (int64_t step = 1; step <= 3; step++) {
+        save_one(job, step, (ckpt_save_options){0});
+        expect_ok(sync_stores(source, destination, NULL));
+        if (step == 1)
+            expect_ok(ckpt_store_set_policy(destination, "run", NULL, 0));
+    }
+    cr_assert_str_eq(fixture_steps(destination, "run"), "1 2 3");
+    cr_assert_not_null(strstr(take_warnings(destination), "keeps everything"));
+}
+
+Test(sync, a_new_run_gets_its_policy_after_all_that_was_named_and_its_bases)
+{
+    for (int64_t step = 1; step <= 3; step++)
+        save_one(job, step, (ckpt_save_options){0});
+    ckpt_run *tuned = fixture_run(source, "tuned");
+    save_one(tuned, 7, (ckpt_save_options){.base = "run@1"});
+    expect_ok(ckpt_run_close(tuned));
+    expect_ok(ckpt_store_set_policy(source, "run", RULES(LAST(1))));
+    ckpt_op *op;
+    expect_ok(
+        ckpt_store_sync(&op, source, destination, (const char *[]){"tuned", "run@2", "run@3"}, 3));
+    expect_ok(fixture_finish(op));
+    cr_assert_str_eq(fixture_steps(destination, "run"), "1 2 3");
+    expect_text(query_text(destination, "SELECT run, rule FROM policies"), "run|keep-last 1");
+}
+
+Test(sync, a_commit_that_is_visible_there_counts_only_once_it_is_durable)
+{
+    save_one(job, 1, (ckpt_save_options){0});
+    faults_add((fault){.ops = FAULT_SYNC, .status = CKPT_EIO});
+    faults_add(
+        (fault){.ops = FAULT_PUT, .key = "log/", .skip = 1, .after = true, .status = CKPT_EIO});
+    expect_error(sync_stores(source, destination, NULL), CKPT_EUNKNOWN, "outcome unknown");
+    cr_assert_str_eq(fixture_steps(destination, "run"), "1");
+    cr_assert_eq(sync_stores(source, destination, NULL), CKPT_EIO);
+    faults_reset();
+    expect_ok(sync_stores(source, destination, NULL));
 }
 
 Test(sync, a_wrong_name_or_the_same_store_is_refused_before_any_write)

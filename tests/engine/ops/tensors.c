@@ -341,6 +341,18 @@ Test(tensors, bad_pieces_are_refused_and_change_nothing)
     cr_assert_eq(fixture_objects("store", "log/").count, 0);
 }
 
+Test(tensors, too_many_pieces_are_refused_before_any_is_read)
+{
+    ckpt_piece w = fixture_tensor("w", 4, 1);
+    expect_error(ckpt_run_save(run, 1, &w, SIZE_MAX, NULL), CKPT_ELIMIT, "limit of 4000000 pieces");
+    ckpt_save *save;
+    expect_ok(ckpt_save_begin(&save, run, 1, NULL));
+    expect_ok(ckpt_save_add(save, &w, 1));
+    expect_error(ckpt_save_add(save, &w, CKPT_MAX_ENTRIES), CKPT_ELIMIT, "limit of 4000000 pieces");
+    expect_error(ckpt_save_submit(NULL, save), CKPT_ELIMIT, "limit of 4000000 pieces");
+    cr_assert_eq(fixture_objects("store", "log/").count, 0);
+}
+
 Test(tensors, input_at_the_limits_is_kept)
 {
     int64_t shape[CKPT_MAX_DIMS];

@@ -13,7 +13,7 @@ static ckpt_watch *watch;
 
 static void open_both(void)
 {
-    use_memory_disk();
+    fixture_in_memory();
     trainers = fixture_store("store");
     evaluators = fixture_store("store");
     evaluator = fixture_run(evaluators, "run");

@@ -171,3 +171,25 @@ Test(staging, frozen_tensors_do_not_keep_the_packs_of_changing_ones)
     ckpt_store_close(store);
     cr_assert_lt(fixture_objects("store", "/pack-").bytes, 2 * MIB + KIB);
 }
+
+Test(staging, what_a_capture_copies_unhashed_after_a_change_is_still_not_written_again)
+{
+    ckpt_store *store = fixture_store("store");
+    ckpt_run *run = fixture_run(store, "run");
+    ckpt_piece pieces[] = {fixture_tensor("a", 4 * MIB, 1), fixture_tensor("b", 12 * MIB, 2)};
+    expect_ok(ckpt_run_save(run, 1, pieces, 2, NULL));
+    fixture_fill(pieces[0].data, 4 * MIB, 3);
+    ckpt_op *op;
+    expect_ok(fixture_submit(&op, run, 2, pieces, 2));
+    cr_assert_eq(fixture_progress(op).reused_bytes, 12 * MIB);
+    expect_ok(fixture_compare(store, "run@2", pieces, 2));
+    expect_ok(ckpt_run_close(run));
+    ckpt_store_close(store);
+}
+
+Test(staging, packs_shrink_towards_the_end_of_a_save_to_a_local_disk)
+{
+    ckpt_piece w = fixture_tensor("w", 21 * MIB, 1);
+    stored_size("store", 0, &w);
+    cr_assert_eq(fixture_objects("store", "/pack-").count, 3);
+}

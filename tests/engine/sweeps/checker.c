@@ -1,9 +1,9 @@
 #include "tests/engine/sweeps/checker.h"
 
 #include "base/map.h"
-#include "base/system.h"
 #include "base/text.h"
 #include "engine/ops/janitor.h"
+#include "tests/engine/clock.h"
 #include "tests/support/upkeep.h"
 
 #include <dirent.h>
@@ -15,18 +15,6 @@
 enum {
     DAY_AND_HOUR_MS = 25 * 60 * 60 * 1000
 };
-
-/* Cleanup leaves young debris alone, so the linker sends the library's wall clock through here. */
-static _Atomic int64_t clock_ahead_ms;
-
-/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
-__typeof__(clock_wall_ms) __real_clock_wall_ms, __wrap_clock_wall_ms;
-
-int64_t __wrap_clock_wall_ms(void)
-{
-    return __real_clock_wall_ms() + clock_ahead_ms;
-}
-/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
 typedef struct steps {
     char digits[SAMPLE_LAST_STEP + 2];
@@ -132,7 +120,7 @@ static int save_next(steps *found, ckpt_store *store)
 static int collect_next_day(ckpt_store *store)
 {
     janitor_finish(store);
-    clock_ahead_ms = DAY_AND_HOUR_MS;
+    clock_ahead_ms = DAY_AND_HOUR_MS; /* cleanup leaves young debris alone */
     int rc = collect(NULL, store, 0);
     clock_ahead_ms = 0;
     return rc == CKPT_OK ? rc : fail_within(rc, "gc");

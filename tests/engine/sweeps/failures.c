@@ -93,7 +93,10 @@ static void sweep_one(const scenario *play, mishap kind)
 {
     chosen = kind;
     unsigned faults = 0;
-    for (long n = 0;; n += sweep_stride, faults++) {
+    /* There are many more allocations than operations. */
+    long stride =
+        scenario_stride(play) * (!kind.ops && play->stride && !sweep_is_thorough ? 5L : 1L);
+    for (long n = 0;; n += stride, faults++) {
         scenario_reset(play);
         left = n;
         if (try_one(play) != CKPT_OK)
@@ -153,6 +156,16 @@ Test(sweep, a_gc_survives_any_fault)
 Test(sweep, a_sync_survives_any_fault)
 {
     sweep(&synchronization);
+}
+
+Test(sweep, a_copy_in_stages_survives_any_fault)
+{
+    sweep(&staged_copy);
+}
+
+Test(sweep, a_mirror_gets_all_that_it_is_owed_after_any_fault)
+{
+    sweep(&mirroring);
 }
 
 Test(sweep, a_repair_survives_any_fault)

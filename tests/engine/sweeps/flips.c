@@ -1,6 +1,5 @@
 /* A wrong bit at each offset of each kind of object, and each object cut short: whoever meets it
  * gets an error or the right data. */
-#include "engine/log/snapshot.h"
 #include "engine/ops/store.h"
 #include "tests/engine/sweeps/checker.h"
 #include "tests/support/upkeep.h"
@@ -202,12 +201,6 @@ static int answers_or_suspects_the_marker(void)
     return rc == CKPT_EVERSION && strstr(ckpt_error_message(), "is damaged") ? CKPT_OK : rc;
 }
 
-static int write_snapshot(void *io, state *current)
-{
-    snapshot_write(current, io);
-    return CKPT_OK;
-}
-
 Test(flips, in_a_record_never_make_a_ref_name_another_checkpoint)
 {
     start_history();
@@ -219,7 +212,7 @@ Test(flips, in_a_snapshot_or_the_marker_change_no_answer)
 {
     start_history();
     ckpt_store *store = fixture_store("store");
-    expect_ok(log_look(&store->log, write_snapshot, store->io, NULL));
+    take_snapshot(store);
     ckpt_store_close(store);
     harm_each(KEY_SNAPSHOTS, answers);
     harm_each(KEY_MARKER, answers_or_suspects_the_marker);
@@ -316,24 +309,35 @@ Test(flips, in_a_heartbeat_do_not_get_its_save_aborted)
 /* ---- The catalog ---- */
 
 /* The new job knows none of the chunks, so it asks the catalog where they lie. */
-static int save_beside_catalog(const char *address)
+static int save_beside_catalog(ckpt_store *store)
 {
-    ckpt_store *store;
-    TRY(sample_open(&store, address, 0));
-    ckpt_run *run = fixture_run(store, "run");
+    ckpt_run *run = open_job(store, "run", RULES(LAST(1), LOWEST("loss", 1)));
     expect_ok(sample_save(run, 3));
     expect_ok(ckpt_run_close(run));
-    int rc = sample_load(store, "run", 3);
-    if (rc == CKPT_OK)
-        rc = sample_load(store, "run@2", 2);
-    ckpt_store_close(store);
-    return rc;
+    TRY(was_warned(store) ? fail(SAMPLE_WRONG, "the save gave a warning") : CKPT_OK);
+    TRY(sample_load(store, "run@latest", 3));
+    TRY(sample_load(store, "run@best", 1));
+    const char *kept = fixture_steps(store, "run");
+    return strcmp(kept, "1 3") == 0 ? CKPT_OK : fail(SAMPLE_WRONG, "steps %s are kept", kept);
+}
+
+static const char *ask_views(ckpt_store *store)
+{
+    return query_text(store, "SELECT * FROM checkpoints JOIN metrics USING (id), runs ORDER BY 1");
+}
+
+static const char *right_rows;
+
+static int verify_and_query(ckpt_store *store)
+{
+    TRY(verify(NULL, store, NULL));
+    const char *rows = ask_views(store);
+    return strcmp(rows, right_rows) == 0 ? CKPT_OK : fail(SAMPLE_WRONG, "SQL gives %s", rows);
 }
 
 /* The file is large and mostly empty, so this takes some of the bytes that are not zero. */
-Test(flips, in_the_catalog_spoil_no_save_and_no_load)
+static void harm_catalog(int (*check)(ckpt_store *store))
 {
-    start_store(2);
     const char *copy = scratch_path("copy"), *path = scratch_path("copy/catalog.db");
     sample_copy_store(folder, copy);
     int fd = open(path, O_RDONLY | O_CLOEXEC);
@@ -350,10 +354,28 @@ Test(flips, in_the_catalog_spoil_no_save_and_no_load)
         harm(fd, size, n);
         close(fd);
         sample_vouch_for_catalog(copy);
-        if (save_beside_catalog(copy) != CKPT_OK)
+        ckpt_store *store;
+        expect_ok(sample_open(&store, copy, 0));
+        if (check(store) != CKPT_OK)
             cr_assert_fail("harm %zu: %s", n, ckpt_error_message());
+        ckpt_store_close(store);
         tried++;
     }
     cr_assert_gt(tried, 0);
     cr_log_info("the catalog: %zu harms", tried);
+}
+
+Test(flips, in_the_catalog_change_nothing_that_is_saved_resolved_loaded_or_kept)
+{
+    start_store(2);
+    harm_catalog(save_beside_catalog);
+}
+
+Test(flips, in_the_catalog_change_no_answer_to_sql_after_a_verify)
+{
+    start_store(2);
+    ckpt_store *store = fixture_store("store");
+    right_rows = ask_views(store);
+    ckpt_store_close(store);
+    harm_catalog(verify_and_query);
 }

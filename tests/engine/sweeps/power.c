@@ -80,12 +80,19 @@ static int sweep(const scenario *play, const char *ignored_syncs, unsigned strid
 
 Test(power_loss, may_come_at_any_system_call)
 {
-    const scenario *const plays[] = {
-        &first_save, &rotation,   &save_by_ranks,           &hundredth_record,
-        &pruning,    &collection, &collection_after_commit, &synchronization,
-        &reparation};
+    const scenario *const plays[] = {&first_save,
+                                     &rotation,
+                                     &save_by_ranks,
+                                     &hundredth_record,
+                                     &pruning,
+                                     &collection,
+                                     &collection_after_commit,
+                                     &synchronization,
+                                     &staged_copy,
+                                     &mirroring,
+                                     &reparation};
     for (size_t i = 0; i < COUNT_OF(plays); i++)
-        expect_ok(sweep(plays[i], NULL, sweep_stride));
+        expect_ok(sweep(plays[i], NULL, scenario_stride(plays[i])));
 }
 
 #define DRAFT "/.ckpt-tmp-????????????????"

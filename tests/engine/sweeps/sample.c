@@ -146,8 +146,7 @@ int sample_resume(int64_t *step, ckpt_run *run)
 
 int sample_open(ckpt_store **store, const char *address, unsigned flags)
 {
-    ckpt_store_options options = {
-        .struct_size = sizeof options, .flags = flags | CKPT_STORE_CREATE, .threads = 1};
+    ckpt_store_options options = {.struct_size = sizeof options, .flags = flags, .threads = 1};
     return ckpt_store_open(store, address, &options);
 }
 

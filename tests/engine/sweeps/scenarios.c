@@ -1,27 +1,28 @@
 #include "tests/engine/sweeps/scenarios.h"
 
-#include "engine/log/snapshot.h"
 #include "engine/ops/janitor.h"
-#include "engine/ops/store.h"
+#include "engine/ops/run.h"
+#include "engine/ops/sync.h"
 #include "tests/support/upkeep.h"
 
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define START "start" /* the folder of the store that each trial copies */
+#define START "start"             /* the folder of the store that each trial copies */
+#define LOCAL_START "local-start" /* and of the store that it mirrors, if it does */
 
 static trial *now;
-static const char *start_folder, *other_address;
+static const char *start_folder, *other_address, *local_folder, *local_address;
 
 /* A change that is made by one record has happened if it succeeded, and has not if it failed with
  * anything but CKPT_EUNKNOWN. */
-static int settle(int status, unsigned stage)
+static int settle(int status, unsigned reached)
 {
     if (status == CKPT_OK)
-        now->owed.least = stage;
+        now->owed.least = reached;
     else if (status != CKPT_EUNKNOWN)
-        now->owed.most = stage - 1;
+        now->owed.most = reached - 1;
     return status;
 }
 
@@ -75,8 +76,8 @@ static int resume_and_save(ckpt_store *store)
     int64_t step = 0;
     failure result = {0};
     if (failure_keep(&result, sample_resume(&step, run)) == CKPT_OK) {
-        unsigned stage = ++now->owed.most;
-        failure_keep(&result, settle(sample_save(run, step + 1), stage));
+        unsigned next = ++now->owed.most;
+        failure_keep(&result, settle(sample_save(run, step + 1), next));
     }
     failure_keep(&result, ckpt_run_close(run));
     return failure_raise(&result);
@@ -86,14 +87,8 @@ const scenario first_save = {"a first save", NULL, resume_and_save, .stages = {"
 const scenario rotation = {"a save that rotates", prepare_two, resume_and_save,
                            .stages = {"12", "23"}};
 
-/* The snapshot spares each trial the reading of the records that only fill the folder. */
-static int write_snapshot(void *io, state *current)
-{
-    snapshot_write(current, io);
-    return CKPT_OK;
-}
-
-/* The next record is the first in its folder. */
+/* The next record is the first in its folder. The snapshot spares each trial the reading of the
+ * records that only fill the folder before. */
 static void prepare_full_folder(const char *folder)
 {
     prepare_two(folder);
@@ -102,7 +97,7 @@ static void prepare_full_folder(const char *folder)
         expect_ok(ckpt_store_set_policy(store, "run", RULES(LAST(count))));
         janitor_finish(store);
     }
-    expect_ok(log_look(&store->log, write_snapshot, store->io, NULL));
+    take_snapshot(store);
     ckpt_store_close(store);
     commit_without_cleanup(folder);
     cr_assert_eq(fixture_objects(folder, "log/").count, RECORDS_IN_FOLDER - 1);
@@ -225,13 +220,6 @@ const scenario collection_after_commit = {"a gc after a commit that is not yet s
 
 /* ---- Sync and repair ---- */
 
-static int sync_stores(ckpt_store *from, ckpt_store *to, const char *only)
-{
-    ckpt_op *op;
-    TRY(ckpt_store_sync(&op, from, to, &only, only != NULL));
-    return fixture_finish(op);
-}
-
 /* The other store has steps 1 and 2. This one has the first, and keeps only the last. */
 static void prepare_behind(const char *folder)
 {
@@ -267,6 +255,32 @@ static int catch_up(ckpt_store *store)
 const scenario synchronization = {"a sync", prepare_behind, catch_up, .stages = {"1", "2"},
                                   .repeats = true};
 
+static void prepare_other(const char *folder)
+{
+    (void)folder;
+    expect_ok(save_up_to("other", 1, NULL, 0));
+}
+
+/* Each of the three chunks goes in a stage of its own. */
+static int pull_in_stages(ckpt_store *store, ckpt_store *other)
+{
+    syncer staged = {.progress = &(meter){0}};
+    copier_init(&staged.tool, other, store, NULL);
+    staged.tool.stage_bytes = 1;
+    now->owed.most = 1;
+    int rc = sync_run(&staged, "run");
+    copier_free(&staged.tool);
+    return rc == CKPT_OK ? failure_raise(&staged.first_damage) : rc;
+}
+
+static int copy_in_stages(ckpt_store *store)
+{
+    return with_other(store, pull_in_stages);
+}
+
+const scenario staged_copy = {"a copy in stages",  prepare_other,   copy_in_stages,
+                              .stages = {"", "1"}, .repeats = true, .stride = 5};
+
 /* The commit of step 1 is lost, and a chunk of step 2 is rotten. */
 static void prepare_damage(const char *folder)
 {
@@ -293,7 +307,87 @@ static int mend(ckpt_store *store)
 const scenario reparation = {"a repair",      prepare_damage,     mend, .stages = {"2", "12"},
                              .repeats = true, .damaged_step = '2'};
 
+/* ---- A mirror ---- */
+
+/* The mirror keeps the last two, and the job's own store only the last. */
+static int open_mirrored(ckpt_run **run, ckpt_store *local, ckpt_store *remote)
+{
+    ckpt_run_options options = {sizeof options, .rules = RULES(LAST(1)), .mirror = remote,
+                                .mirror_rules = RULES(LAST(2))};
+    return ckpt_run_open(run, local, "run", &options);
+}
+
+/* The mirror was down for step 2, which only its hold will keep once step 3 is saved. */
+static void prepare_owing(const char *folder)
+{
+    ckpt_store *local, *remote = fixture_store(folder);
+    ckpt_run *run;
+    ckpt_op *op;
+    expect_ok(sample_open(&local, scratch_path(LOCAL_START), 0));
+    expect_ok(open_mirrored(&run, local, remote));
+    expect_ok(sample_save(run, 1));
+    expect_ok(ckpt_run_await_mirror(&op, run));
+    expect_ok(fixture_finish(op));
+    faults_add((fault){.ops = FAULT_PUT, .status = CKPT_EACCESS});
+    expect_ok(sample_save(run, 2));
+    expect_error(ckpt_run_close(run), CKPT_EACCESS, "the mirror is behind");
+    ckpt_store_close(local);
+    ckpt_store_close(remote);
+}
+
+/* The job ends at the mirror's first failure, in place of a long wait for its next attempts. */
+static int await_mirror(ckpt_run *run)
+{
+    ckpt_op *op;
+    ckpt_mirror_lag lag = CKPT_MIRROR_LAG_INIT;
+    TRY(ckpt_run_await_mirror(&op, run));
+    while (lag.status == CKPT_OK && ckpt_op_wait(op, 2) == CKPT_EPENDING)
+        if (now->struck)
+            ckpt_run_mirror_lag(&lag, run);
+    if (lag.status == CKPT_OK)
+        return fixture_finish(op);
+    ckpt_op_cancel(op);
+    ckpt_op_close(op);
+    return fail(lag.status, "%s", lag.message);
+}
+
+static int save_and_mirror(ckpt_run *run)
+{
+    int64_t step;
+    TRY(sample_resume(&step, run));
+    if (step < 2)
+        return fail(SAMPLE_WRONG, "step 2 is lost");
+    TRY(step == 2 ? sample_save(run, 3) : CKPT_OK);
+    return await_mirror(run);
+}
+
+static int run_mirrored_job(ckpt_store *remote)
+{
+    ckpt_store *local;
+    ckpt_run *run;
+    failure result = {0};
+    now->owed.most = 3;
+    TRY(sample_open(&local, local_address, 0));
+    if (failure_keep(&result, open_mirrored(&run, local, remote)) == CKPT_OK) {
+        failure_keep(&result, save_and_mirror(run));
+        mirror_stop(run->copy);
+    }
+    ckpt_run_close(run);
+    ckpt_store_close(local);
+    return failure_raise(&result);
+}
+
+/* The sweep watches the mirror, and its faults strike both stores. */
+const scenario mirroring = {"a job with a mirror", prepare_owing,
+                            run_mirrored_job,      .stages = {"1", "12", "13", "23"},
+                            .repeats = true,       .stride = 9};
+
 /* ---- Running one ---- */
+
+unsigned scenario_stride(const scenario *play)
+{
+    return sweep_stride * (play->stride && !sweep_is_thorough ? play->stride : 1);
+}
 
 trial *scenario_prepare(const scenario *play)
 {
@@ -303,12 +397,16 @@ trial *scenario_prepare(const scenario *play)
         now->folder = scratch_path("disk/store");
         now->address = faults_address(now->folder);
         start_folder = scratch_path(START);
+        local_folder = scratch_path("disk/local");
+        local_address = faults_address(local_folder);
         other_address = faults_address(scratch_path("other"));
     }
     faults_reset();
     scratch_remove(now->folder);
     scratch_remove(start_folder);
     scratch_remove(scratch_path("other"));
+    scratch_remove(scratch_path(LOCAL_START));
+    scratch_remove(local_folder);
     if (play->prepare)
         play->prepare(START);
     return now;
@@ -318,6 +416,8 @@ void scenario_reset(const scenario *play)
 {
     faults_reset();
     sample_copy_store(start_folder, now->folder);
+    if (play == &mirroring)
+        sample_copy_store(scratch_path(LOCAL_START), local_folder);
     now->owed = (promise){play->first_stage, play->first_stage, false};
     now->struck = false;
 }

@@ -11,14 +11,15 @@ typedef struct scenario {
     void (*prepare)(const char *folder); /* or NULL, to start with no store */
     int (*act)(ckpt_store *store);
     /* The steps that the run lists, as digits, before the first change and after each. */
-    const char *stages[4];
+    const char *stages[5];
     unsigned first_stage; /* 1 if the last record was not yet synced when its writer died */
     bool repeats;         /* whoever it fails for runs it again */
     char damaged_step;    /* need not load until the act has succeeded */
+    unsigned stride; /* if set, only one in so many of its faults is tried, unless thoroughly */
 } scenario;
 
 extern const scenario first_save, rotation, save_by_ranks, hundredth_record, pruning, collection,
-    collection_after_commit, synchronization, reparation;
+    collection_after_commit, synchronization, staged_copy, mirroring, reparation;
 
 /* The store must be at a stage from `least`, which was acknowledged, to `most`, which was tried. */
 typedef struct promise {
@@ -33,6 +34,9 @@ typedef struct trial {
     const char *folder; /* of the store */
     const char *address;
 } trial;
+
+/* One in how many of the scenario's faults to try. */
+unsigned scenario_stride(const scenario *play);
 
 /* Makes the scenario's starting store. Each scenario_reset then gives a fresh copy of it. */
 trial *scenario_prepare(const scenario *play);

@@ -48,8 +48,7 @@ void objects_put_sealed(const char *key, object_kind kind, ckpt_bytes body)
 
 ckpt_store *objects_open_store(unsigned flags)
 {
-    ckpt_store_options options = {
-        .struct_size = sizeof options, .flags = flags | CKPT_STORE_CREATE, .threads = 1};
+    ckpt_store_options options = {.struct_size = sizeof options, .flags = flags, .threads = 1};
     ckpt_store *store;
     require_ok(ckpt_store_open(&store, OBJECTS_ADDRESS, &options));
     return store;

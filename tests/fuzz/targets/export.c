@@ -1,7 +1,7 @@
 /* A byte of options, then what a checkpoint says of its own files and models: the layout, the notes
  * and a config. A checkpoint with those is exported, and its safetensors must be well-formed. */
+#include "engine/exchange/export_notes.h"
 #include "engine/formats/layout.h"
-#include "engine/ops/export_notes.h"
 #include "tests/fuzz/harness/objects.h"
 
 enum {

@@ -1,5 +1,6 @@
 /* The index of a sharded model, and what is read into the names of its files. */
 #include "engine/formats/index.h"
+#include "engine/formats/json.h"
 #include "engine/formats/paths.h"
 #include "tests/fuzz/harness/fuzz.h"
 
@@ -30,7 +31,7 @@ static bool rewrite(buffer *out, const char *json, size_t size)
 {
     index_rows rows = {0};
     arena memory = {0};
-    size_t mark = index_mark_size(json, size);
+    size_t mark = json_mark_size(json, size);
     bool valid = index_parse(&rows, &memory, json + mark, size - mark) == CKPT_OK;
     VEC_EACH (row, &rows)
         check_path(&memory, row->shard);

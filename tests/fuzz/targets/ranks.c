@@ -1,5 +1,6 @@
 /* What ranks tell each other. The first field is both the body of a signal and the checkpoint that
  * rank 0 chose; each of the others is one rank's claims in a gather or a scatter. */
+#include "engine/model/manifest.h"
 #include "engine/model/route.h"
 #include "engine/ops/list.h"
 #include "engine/ops/signals.h"
@@ -54,6 +55,7 @@ static bool check_signal(ckpt_bytes body)
     arena memory = {0};
     transaction change = {
         .store = objects_open_store(0), .progress = &(meter){0}, .wish.memory = &memory};
+    change.store->options.timeout_ms = 0; /* or a bad signal is followed by a wait for the log */
     bool ended = false, valid = signal_await_begin(&ended, &change) == CKPT_OK;
     require(change.pass.live_count <= MAX_WITNESSES && (!change.committed || (valid && ended)));
     VEC_FREE(&change.pass.damaged);
@@ -71,15 +73,27 @@ static bool check_choice(ckpt_bytes bytes)
     return rc == CKPT_OK;
 }
 
-/* Every rank can plan its part, within its window, and what is sent is received. */
+/* Only a scatter's pieces may overlap, and each wants at most the whole of a chunk. */
+static bool may_outgrow_window(const roster *all, direction way)
+{
+    VEC_EACH (each, &all->entries)
+        if (way == FROM_HUBS && each->stake_count > WINDOW_BYTES / CHUNK_BYTES)
+            return true;
+    return false;
+}
+
+/* Every rank can plan its part within its window, or none can, and what is sent is received. */
 static void check_routes(const cursor *claims, uint32_t world_size, direction way)
 {
     uint32_t ends[] = {0, world_size - 1};
     rank_list hubs = {ends, world_size > 1 ? 2 : 1, 0};
     uint64_t at_hub[MOST_RANKS][MOST_RANKS] = {0}, at_mover[MOST_RANKS][MOST_RANKS] = {0};
+    uint32_t refusals = 0;
     for (uint32_t rank = 0; rank < world_size; rank++) {
         route path = {0};
-        require_ok(route_plan(&path, claims, world_size, rank, way, &hubs, WINDOW_BYTES));
+        int rc = route_plan(&path, claims, world_size, rank, way, &hubs, WINDOW_BYTES);
+        require(rc == CKPT_OK || (rc == CKPT_ELIMIT && may_outgrow_window(&path.all, way)));
+        refusals += rc != CKPT_OK;
         VEC_EACH (each, &path.parcels)
             require(each->at + each->size <= WINDOW_BYTES &&
                     each->local + each->size <= each->held->area.size);
@@ -87,7 +101,8 @@ static void check_routes(const cursor *claims, uint32_t world_size, direction wa
             *(each->as_hub ? &at_hub[rank][each->peer] : &at_mover[each->peer][rank]) += each->size;
         route_free(&path);
     }
-    require(memcmp(at_hub, at_mover, sizeof at_hub) == 0);
+    require(refusals == world_size ||
+            (refusals == 0 && memcmp(at_hub, at_mover, sizeof at_hub) == 0));
 }
 
 static bool check_claims(ckpt_bytes rest, direction way)

@@ -1,0 +1,21 @@
+/* The files that an export writes beside the weights. */
+#ifndef ENGINE_EXCHANGE_EXPORT_FILES_H
+#define ENGINE_EXCHANGE_EXPORT_FILES_H
+
+#include "engine/exchange/export_select.h"
+
+/* A stored file, or else text. */
+typedef struct side_file {
+    const char *path;
+    const ckpt_entry *entry;
+    const char *text;
+    size_t size;
+} side_file;
+
+typedef VEC(side_file) side_files;
+
+/* The checkpoint's files, and a model's configs. A model's tokenizer moves to the top, and after a
+ * cast each config.json names the new dtype. */
+int export_list_files(side_files *files, const export_request *request, arena *memory);
+
+#endif

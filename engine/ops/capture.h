@@ -1,0 +1,16 @@
+/* Capturing a save's data, from the rank's own memory or by a gather, while its writing starts. */
+#ifndef ENGINE_OPS_CAPTURE_H
+#define ENGINE_OPS_CAPTURE_H
+
+#include "engine/ops/save.h"
+
+/* Cuts the pieces into chunks, and provides a ring for those that must be staged. */
+int capture_lay_out(ckpt_save *save);
+
+/* Starts the run's operation, and returns once the caller may change its data. */
+int capture_run(ckpt_save *save);
+
+/* For the save's own thread: ends the capture, and waits for the device to leave the ring alone. */
+void capture_stop(ckpt_save *save);
+
+#endif

@@ -1,0 +1,15 @@
+/* The collective steps before a gather or a scatter: choosing its crew, and planning its route. */
+#ifndef ENGINE_OPS_MUSTER_H
+#define ENGINE_OPS_MUSTER_H
+
+#include "engine/ops/run.h"
+
+/* Agrees on `status` first. Free the crew even if this fails. */
+int muster_crew(crew *out, ckpt_run *run, bool sees_store, int status);
+
+/* Agrees on `*status`, and plans a route from every rank's claims. That may fail on this rank
+ * alone, so its result is left in `*status` for the next collective step. */
+int muster_route(route *out, ckpt_run *run, const crew *staff, const buffer *claims, direction way,
+                 int *status);
+
+#endif
