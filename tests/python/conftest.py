@@ -21,6 +21,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.unsanitized)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session):
+    """The ranks' server inherits what collecting imported, and the files that capture output."""
+    if ranks := sys.modules.get("gloo_ranks"):
+        capture = session.config.pluginmanager.get_plugin("capturemanager")
+        capture.resume_global_capture()
+        ranks.start_server()
+        capture.suspend_global_capture()
+
+
 @pytest.fixture
 def store(tmp_path):
     """The path of a store that does not exist yet."""

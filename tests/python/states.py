@@ -1,4 +1,4 @@
-"""Small models, and an exact comparison of states."""
+"""Small models, an exact comparison of states, and damage to stored ones."""
 
 import struct
 from collections import deque
@@ -63,3 +63,13 @@ def assert_same_optimizer(got, want):
     mine, theirs = got.state_dict(), want.state_dict()
     assert_same(dict(sorted(mine["state"].items())), dict(sorted(theirs["state"].items())))
     assert mine["param_groups"] == theirs["param_groups"]
+
+
+def damage(store, values):
+    """Flips a bit of this array in the one file that holds it, which is not compressed."""
+    start = values.ravel()[:16].tobytes()
+    [pack] = [path for path in store.rglob("*") if path.is_file() and start in path.read_bytes()]
+    data = bytearray(pack.read_bytes())
+    data[data.index(start)] ^= 1
+    pack.chmod(0o600)
+    pack.write_bytes(data)

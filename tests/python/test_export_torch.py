@@ -17,7 +17,7 @@ from chunkpoint import _torch_state
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Validating sparse")
 
 
 def job(steps):
@@ -137,6 +137,14 @@ def test_a_part_is_selected_stripped_and_cast(run, tmp_path):
         run.export(1, tmp_path / "none.pt", only=["model.", "net."])
     with pytest.warns(chunkpoint.CheckpointWarning, match="nothing was stripped"):
         run.export(1, tmp_path / "same.pt", strip="net.")
+
+
+@pytest.mark.parametrize("strip", ["model.", "model"])
+def test_a_prefix_is_stripped_with_its_dot_in_every_format(run, tmp_path, strip):
+    run.save(1, {"model.flat": torch.ones(1), "model": {"nested": torch.ones(1)}})
+    for name, read in (("a.pt", torch.load), ("a.safetensors", load_file)):
+        run.export(1, tmp_path / name, strip=strip)
+        assert set(read(tmp_path / name)) == {"flat", "nested"}
 
 
 def test_what_a_format_cannot_hold_is_named(run, store, tmp_path):

@@ -1,9 +1,11 @@
 """The package as a guest in a process: its library, exits, forks, and life without PyTorch."""
 
 import ctypes
-import os
+import importlib
+import pickle
 import re
 import subprocess
+import traceback
 from pathlib import Path
 
 import chunkpoint
@@ -49,6 +51,22 @@ def test_a_missing_library_says_what_to_do(python):
         "import os; os.environ['CHUNKPOINT_LIBRARY'] = './no.so'; import chunkpoint", status=1
     )
     assert "no.so" in done.stderr and "set CHUNKPOINT_LIBRARY" in done.stderr
+
+
+def test_a_plug_in_is_imported_when_it_is_first_named(monkeypatch):
+    importlib.import_module("chunkpoint.dcp")
+    monkeypatch.delattr(chunkpoint, "dcp")
+    assert chunkpoint.dcp.__name__ == "chunkpoint.dcp"
+    assert not hasattr(chunkpoint, "keras")
+
+
+def test_errors_go_by_their_public_names_and_can_be_sent_to_another_process():
+    kinds = [getattr(chunkpoint, name) for name in chunkpoint.__all__ if name.endswith("Error")]
+    assert len(kinds) > 10
+    for kind in kinds:
+        copy = pickle.loads(pickle.dumps(kind("why")))
+        assert type(copy) is kind and isinstance(copy, chunkpoint.Error)
+        assert traceback.format_exception_only(copy) == [f"chunkpoint.{kind.__name__}: why\n"]
 
 
 def test_numpy_alone_is_enough(python, run, store):
@@ -150,13 +168,3 @@ def test_a_forked_child_cannot_use_or_close_the_run(python, store):
     """
     done = python(script, store)
     assert re.fullmatch(r"the run belongs to the parent.*\n1 1\n", done.stdout) and not done.stderr
-
-
-def test_the_manuals_examples_run(tmp_path, monkeypatch):
-    manual = (ROOT / "docs" / "python.md").read_text()
-    examples = re.findall(r"^```python\n(.*?)^```", manual, re.MULTILINE | re.DOTALL)
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for example in examples:
-        exec(example, names)
-    assert len(examples) > 3 and os.listdir(tmp_path) == ["ckpts"]

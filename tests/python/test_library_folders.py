@@ -107,7 +107,7 @@ class Regression(lightning.LightningModule):
         return torch.optim.Adam(self.parameters())
 
 
-@pytest.mark.filterwarnings("ignore:.*does not have many workers")
+@pytest.mark.filterwarnings("ignore:.*does not have many workers", "ignore:.*LeafSpec")
 def test_a_lightning_checkpoint(tmp_path, store, command):
     model, other = Regression(3), Regression(3)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}

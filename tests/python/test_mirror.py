@@ -1,15 +1,13 @@
 """Runs that are mirrored to real object storage."""
 
-import os
+import math
 import shutil
-import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import chunkpoint
 import numpy as np
 import pytest
+from states import damage
+from support.s3_proxy import error
 
 
 def weights(step):
@@ -61,6 +59,55 @@ def test_log_files_reach_the_mirror_as_they_were_at_each_save(tmp_path, s3_store
     assert (tmp_path / "restored" / "train.log").read_text() == "step 1\nstep 2\n"
 
 
+def test_only_what_the_mirror_lacks_is_sent(tmp_path, s3_store, s3_proxy):
+    frozen = np.random.default_rng(0).bytes(1 << 20)
+    with chunkpoint.open(tmp_path, "r", mirror=s3_store) as run:
+        sent = []
+        for step in (1, 2):
+            s3_proxy.requests.clear()
+            run.save(step, {**weights(step), "frozen": np.frombuffer(frozen, np.uint8)})
+            run.wait(mirrored=True)
+            sent.append(sum(len(request.body) for request in s3_proxy.seen("PUT ")))
+    assert sent[0] > len(frozen) and weights(2)["w"].nbytes / 2 < sent[1] < len(frozen) / 4
+
+
+def test_a_newer_checkpoint_that_is_damaged_in_the_mirror_gives_way_to_a_whole_one(tmp_path):
+    options = {"mirror": tmp_path / "mirror", "compress": False}
+    for step in (1, 2):
+        with chunkpoint.open(tmp_path / f"disk{step}", **options) as run:
+            run.resume(weights(0))
+            run.save(step, weights(step))
+    damage(tmp_path / "mirror", weights(2)["w"])
+    state = weights(0)
+    with (
+        pytest.warns(chunkpoint.CheckpointWarning, match="resumed from default@1"),
+        chunkpoint.open(tmp_path / "disk1", **options) as run,
+    ):
+        assert run.resume(state).step == 1
+    assert np.array_equal(state["w"], weights(1)["w"])
+
+
+@pytest.mark.filterwarnings("ignore:the mirror is behind")
+def test_the_lag_shows_while_the_mirror_is_down_and_then_it_catches_up(
+    tmp_path, s3_store, s3_proxy
+):
+    options = {"mirror": s3_store, "keep_last": 1, "keep_best": ("loss", "min", 1)}
+    with chunkpoint.open(tmp_path, "r", **options) as run:
+        run.save(1, weights(1), {"loss": 3})
+        run.wait(mirrored=True)
+        outage = s3_proxy.on("PUT ", error(507, "XMinioStorageFull"), times=math.inf)
+        for step, loss in ((2, 1), (3, 2), (4, 2)):
+            run.save(step, weights(step), {"loss": loss})
+        with pytest.raises(chunkpoint.StorageError, match="the mirror is behind"):
+            run.wait(mirrored=True)
+        lag = run.mirror_lag()
+        assert (lag.checkpoints, lag.mirrored_step) == (2, 1) and "XMinioStorageFull" in lag.error
+        assert lag.logical_bytes >= 2 * weights(1)["w"].nbytes and lag.seconds > 0
+        outage.times = 0
+        run.wait(mirrored=True)
+    assert steps_in(s3_store) == [2, 4]
+
+
 def test_a_mirror_that_cannot_be_reached_is_no_fresh_start(tmp_path, s3_store, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not the key")
     with pytest.raises(chunkpoint.Error, match=r"(?i)key"):
@@ -77,39 +124,3 @@ def test_mirror_options_that_make_no_sense_are_refused(tmp_path):
         pytest.raises(chunkpoint.InvalidError, match="no mirror"),
     ):
         run.wait(mirrored=True)
-
-
-PREEMPTED_JOB = """
-import os, signal, sys
-import numpy as np, torch.distributed as dist
-import chunkpoint
-
-disk, mirror, meeting, rank = sys.argv[1:]
-dist.init_process_group("gloo", init_method=f"file://{meeting}", rank=int(rank), world_size=2)
-with chunkpoint.open(disk, "r", mirror=mirror, timeout=60) as run:
-    signal.signal(signal.SIGTERM, lambda *_: run.request_save())
-    print("training", flush=True)
-    step = 1
-    while not run.due(step):
-        step += 1
-    run.save(step, {"shard": chunkpoint.FlatShard(np.full(3, int(rank)), (6,))})
-    run.wait(mirrored=True)
-    print(step, flush=True)
-    os.kill(os.getpid(), signal.SIGKILL)
-"""
-
-
-def test_a_signal_to_one_rank_ends_in_a_mirrored_save_of_all(tmp_path, s3_store):
-    package = str(Path(chunkpoint.__file__).parents[1])
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": package}
-    command = [sys.executable, "-c", PREEMPTED_JOB, tmp_path / "disk", s3_store, tmp_path / "meet"]
-    ranks = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, env=env) for rank in "01"]
-    try:
-        assert [rank.stdout.readline() for rank in ranks] == [b"training\n"] * 2
-        ranks[1].send_signal(signal.SIGTERM)
-        (step,) = {int(rank.communicate(timeout=60)[0]) for rank in ranks}
-    finally:
-        for rank in ranks:
-            rank.kill()
-    with chunkpoint.open(s3_store, "r", read_only=True) as run:
-        assert run.load(step, as_numpy=True)["shard"].tolist() == [0, 0, 0, 1, 1, 1]

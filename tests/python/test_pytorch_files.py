@@ -102,7 +102,12 @@ TWO = {"a.weight": torch.arange(6.0).reshape(2, 3), "b.weight": torch.ones(4, dt
 
 @pytest.mark.parametrize(
     ("name", "form"),
-    [("a b é.PT", "zip"), ("old.pth.tar", "legacy"), ("again.ckpt", "deflated")],
+    [
+        ("a b é.PT", "zip"),
+        ("net.pth", "zip"),
+        ("old.pth.tar", "legacy"),
+        ("again.ckpt", "deflated"),
+    ],
 )
 def test_a_file_gives_what_torch_load_would(tmp_path, store, name, form):
     state, path = everything(), tmp_path / name
@@ -252,6 +257,16 @@ def test_a_dcp_folder_gives_its_nested_state(tmp_path, store):
     assert plain(imported(tmp_path / "d", store)) == plain(state)
 
 
+def test_a_dcp_folder_from_an_early_python_3_11_loads(tmp_path, monkeypatch):
+    def by_name(member, _):
+        return getattr, (type(member), member.name)
+
+    monkeypatch.setattr(dcp.metadata._MEM_FORMAT_ENCODING, "__reduce_ex__", by_name)
+    dcp.save(dict(TWO), checkpoint_id=tmp_path)
+    assert b"getattr" in (tmp_path / ".metadata").read_bytes()
+    assert plain(chunkpoint.load(tmp_path)) == plain(TWO)
+
+
 def test_a_dcp_value_that_is_not_wanted_is_not_unpickled(tmp_path):
     dcp.save({"m": {"w": torch.ones(2)}, "x": Touches(tmp_path / "ran")}, checkpoint_id=tmp_path)
     state = {"m": {"w": torch.zeros(2)}}
@@ -341,10 +356,20 @@ def test_the_same_weights_in_another_format_take_no_more_space(tmp_path, store):
     save_file(weights, tmp_path / "m.safetensors")
     torch.save({"w": weights["w"].t().contiguous().t()}, tmp_path / "m.pt")
     chunkpoint.import_checkpoint(tmp_path / "m.safetensors", store, "run", 1)
-    options = {"metadata": {"from": "pt"}, "tags": "old"}
-    made = chunkpoint.import_checkpoint(tmp_path / "m.pt", store, "run", 2, {"loss": 2}, **options)
+    options = {"metadata": {"from": "pt"}, "tags": "old", "metrics": {"loss": 2}}
+    made = chunkpoint.import_checkpoint(tmp_path / "m.pt", store, "run", 2, **options)
     assert (made.metrics, made.tags, made.metadata) == ({"loss": 2}, ["old"], {"from": "pt"})
     assert made.new_bytes < 2000
+
+
+def test_only_the_shards_that_are_selected_are_fetched(hub, hub_cache, tmp_path):
+    state = {"a.weight": torch.ones(300_000), "b.weight": torch.zeros(300_000)}
+    hub.publish("org/m", save_shards(tmp_path / "repo", state))
+    with pytest.raises(chunkpoint.NotFoundError, match=r"'c\.'; it has .*a\.weight"):
+        chunkpoint.load("hf://org/m", only="c.")
+    assert plain(chunkpoint.load("hf://org/m", only="b.")) == plain({"b.weight": state["b.weight"]})
+    cached = [path.name for path in hub_cache.glob("*/snapshots/*/*.bin")]
+    assert cached == ["pytorch_model-00002-of-00002.bin"]
 
 
 def test_files_on_the_hub_and_in_its_cache(hub, hub_cache, tmp_path, store, monkeypatch):
@@ -362,6 +387,17 @@ def test_files_on_the_hub_and_in_its_cache(hub, hub_cache, tmp_path, store, monk
     [snapshot] = hub_cache.glob("*/snapshots/*")
     assert (snapshot / INDEX).is_symlink()
     assert plain(chunkpoint.load(snapshot)) == plain(chunkpoint.load("org/m")) == plain(TWO)
+
+
+def test_the_hubs_cache_folder_can_be_chosen(hub, hub_cache, tmp_path, monkeypatch):
+    (tmp_path / "repo").mkdir()
+    torch.save(TWO, tmp_path / "repo/net.pth")
+    hub.publish("org/m", tmp_path / "repo")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "chosen"))
+    assert plain(chunkpoint.load("org/m/net.pth")) == plain(TWO)
+    [cached] = (tmp_path / "chosen").glob("models--org--m/snapshots/*/net.pth")
+    assert plain(torch.load(cached)) == plain(TWO) and not hub_cache.exists()
 
 
 def test_objects_in_s3_leave_no_copies_behind(s3_server, s3_store, tmp_path, store, monkeypatch):

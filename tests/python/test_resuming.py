@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import functools
+import math
 import operator
 import shutil
 import signal
@@ -13,7 +14,9 @@ import pytest
 import torch
 from chunkpoint import CheckpointWarning, MismatchError, Trainable, _library
 from safetensors.torch import save_file
-from states import assert_same_weights, mlp, train
+from states import assert_same_weights, damage, mlp, train
+from support.s3_proxy import error
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 
 def numbered(step):
@@ -50,6 +53,22 @@ def test_resuming_from_another_run_forks_it(run, store):
         assert fork.checkpoint().parent == parent.id
 
 
+@pytest.mark.parametrize(("pruned", "other"), [("parent", "fork"), ("fork", "parent")])
+def test_a_fork_and_its_parent_verify_when_the_other_is_pruned(store, command, pruned, other):
+    state = numbered(1)
+    for name in ("parent", "fork"):
+        with chunkpoint.open(store, name) as run:
+            run.resume(state, "latest" if name == "parent" else "parent")
+            assert (run.save(1, state).wait().reused_bytes > 0) == (name == "fork")
+    with chunkpoint.open(store, pruned, keep_last=1) as run:
+        run.save(2, numbered(2))
+        assert [each.step for each in run.checkpoints()] == [2]
+    command("gc", store)
+    command("verify", store)
+    with chunkpoint.open(store, other) as run:
+        assert np.array_equal(run.load()["weights"], numbered(1)["weights"])
+
+
 def test_a_runs_name_alone_means_its_latest_unless_it_is_a_tag_here(store):
     with chunkpoint.open(store, "sweep/a") as parent, chunkpoint.open(store, "pre") as other:
         parent.save(7, numbered(7))
@@ -70,16 +89,6 @@ def test_a_job_that_did_not_resume_cannot_save_over_a_run(run, store):
             second.save(5, numbered(6)).wait()
         second.save(5, numbered(6), overwrite=True)
         assert second.load()["step"] == 6
-
-
-def damage(store, weights):
-    """Flips a bit of these weights, which must have been saved without compression."""
-    for path in store.rglob("*"):
-        data = bytearray(path.read_bytes() if path.is_file() else b"")
-        if (at := data.find(weights.tobytes())) >= 0:
-            data[at + 100] ^= 1
-            path.chmod(0o600)
-            path.write_bytes(data)
 
 
 def test_resume_falls_back_past_damage_and_never_starts_afresh(store):
@@ -114,6 +123,68 @@ def test_optional_parts_may_be_absent_but_weights_may_not(run, optional):
     assert state["extras"] == {"epoch": 4}
     with pytest.raises(MismatchError, match=r"lacks critic\.0\.weight"):
         run.resume({**state, "critic": mlp(2)}, optional=optional)
+
+
+class Counter:
+    def __init__(self, count):
+        self.count = count
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+def test_an_absent_scheduler_loader_or_callback_is_left_as_it_was(run):
+    run.save(1, {"model": mlp(0)})
+    model, callback = mlp(1), Counter(7)
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(model.parameters()), 1)
+    state = {"model": model, "sched": scheduler, "data": StatefulDataLoader(range(3))}
+    state["callbacks"] = [callback]
+    with pytest.raises(MismatchError, match=r"lacks sched, data, callbacks\.0"):
+        run.resume(state)
+    with pytest.warns(CheckpointWarning, match=r"lacks sched, data, callbacks\.0: not restored"):
+        assert run.resume(state, optional=True).skipped == ["sched", "data", "callbacks.0"]
+    assert_same_weights(model, mlp(0))
+    assert (callback.count, scheduler.last_epoch, len(list(state["data"]))) == (7, 0, 3)
+
+
+def test_the_epoch_the_step_the_batch_size_and_the_sampler_come_back(run, store):
+    run.save(120, {"epoch": 3, "batch_size": 16, "sampler": Counter(640)}).wait()
+    state = {"epoch": 0, "batch_size": 1, "sampler": Counter(0)}
+    with chunkpoint.open(store, "run") as restarted:
+        assert restarted.resume(state).step == 120
+    assert (state["epoch"], state["batch_size"], state["sampler"].count) == (3, 16, 640)
+
+
+def test_a_listing_that_fails_is_retried_or_raised_and_is_no_fresh_start(s3_store, s3_proxy):
+    def resume():
+        with chunkpoint.open(s3_store) as run:
+            return run.resume(numbered(0))
+
+    with chunkpoint.open(s3_store) as run:
+        run.save(1, numbered(1))
+    busy = s3_proxy.on("GET .*list-type=2", error(503, "SlowDown"), times=3)
+    assert resume().step == 1 and busy.fired == 3
+    s3_proxy.on("GET .*list-type=2", error(403, "AccessDenied"), times=math.inf)
+    with pytest.raises(chunkpoint.StorageError, match="s3:ListBucket"):
+        resume()
+
+
+def test_metadata_metrics_and_tags_are_read_without_any_tensor(store):
+    metadata = {"args": {"lr": 0.1}, "milestones": [1000, 2000]}
+    with chunkpoint.open(store) as run:
+        run.save(1, numbered(1), {"accuracy": 0.5}, metadata=metadata, tags="first")
+    for pack in store.glob("saves/*/pack-*"):
+        pack.unlink()
+    with chunkpoint.open(store, read_only=True) as run:
+        for each in (run.checkpoint(), *run.checkpoints()):
+            assert (each.metadata, each.metrics) == (metadata, {"accuracy": 0.5})
+            assert each.tags == ["first"]
+        with pytest.raises(chunkpoint.CorruptError):
+            run.load()
 
 
 def test_settings_can_be_read_before_the_trainer_is_built(run, store, tmp_path):

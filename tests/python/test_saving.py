@@ -1,10 +1,12 @@
 """When saves happen, what they report and keep, and how their failures reach the job."""
 
+import functools
 import gc
 import os
 import signal
 import threading
 import time
+from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -77,6 +79,14 @@ def test_keep_rules(store, options, kept):
         for step, loss in LOSSES.items():
             run.save(step, STATE, {"loss": loss, "gain": loss})
         assert steps(run) == kept
+
+
+def test_a_checkpoint_whose_metric_is_missing_or_infinite_never_ranks(store):
+    with chunkpoint.open(store, keep_last=1, keep_best=("gain", "max", 2)) as run:
+        for step, metrics in enumerate([{"gain": -1}, {}, {"gain": None}, {"gain": np.inf}, {}]):
+            run.save(step, STATE, metrics)
+        assert (steps(run), run.checkpoint("best").step) == ([0, 4], 0)
+        assert not run.would_be_best(None) and not run.would_be_best(np.inf)
 
 
 def test_a_stored_policy_stays_until_keep_last_zero_lifts_it(store):
@@ -196,8 +206,9 @@ def test_a_wait_can_time_out_or_be_interrupted_and_the_save_goes_on(store):
     release = threading.Event()
     with chunkpoint.open(store, on_commit=lambda _: release.wait(60)) as run:
         save = run.save(1, STATE)
-        with pytest.raises(chunkpoint.TimedOutError):
-            save.wait(timeout=0.01)
+        for timeout in (0.01, timedelta(milliseconds=10), np.float64(0.01)):
+            with pytest.raises(chunkpoint.TimedOutError, match=r"after 0\.01 s"):
+                save.wait(timeout)
         for wait in (save.wait, run.wait, lambda: run.save(2, STATE), run.close):
             with pytest.raises(KeyboardInterrupt):
                 threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -223,6 +234,21 @@ def test_a_save_whose_copy_was_interrupted_is_still_waited_for(store, monkeypatc
             job.save(1, STATE)
         job.wait()
         assert committed
+
+
+def test_a_tilde_means_the_home_folder_in_every_path(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    with chunkpoint.open("~/store", mirror=Path("~/mirror")) as run:
+        run.save(1, STATE)
+        run.export(1, "~/base")
+        run.save(2, {"files": chunkpoint.Files("~/base")}, base="~/base")
+        run.attach(2, "~/base")
+        run.resume({"files": chunkpoint.Files("~/back")})
+    assert list(chunkpoint.load("~/back")) == ["weights"]
+    assert chunkpoint.import_checkpoint("~/back", "~/other", "run", 1).step == 1
+    assert os.listdir() == ["home"]
+    assert sorted(os.listdir("home")) == ["back", "base", "mirror", "other", "store"]
 
 
 def test_a_path_that_is_none_is_refused(run):
@@ -264,6 +290,8 @@ def test_bad_options_are_refused_before_the_store_is_made(store, options):
         {"metrics": {"loss": "low"}},
         {"metrics": {"loss": torch.ones(2)}},
         {"metrics": [1.0]},
+        {"metrics": dict.fromkeys(map(str, range(10_001)), 0.0)},
+        {"metadata": functools.reduce(lambda inner, _: [inner], range(2000), [])},
         {"tags": ["latest"]},
     ],
 )

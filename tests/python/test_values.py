@@ -49,7 +49,9 @@ mixed = st.recursive(
     max_leaves=6,
 )
 steps = itertools.count()
-quick = settings(max_examples=40, deadline=None, database=None, suppress_health_check=HealthCheck)
+quick = settings(
+    max_examples=40, deadline=None, derandomize=True, suppress_health_check=HealthCheck
+)
 
 
 @quick

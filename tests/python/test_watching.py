@@ -1,7 +1,6 @@
 """An evaluator in a process of its own, and a tracker."""
 
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -12,7 +11,6 @@ import chunkpoint
 import numpy as np
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 ROOT = Path(__file__).resolve().parents[2]
 SCORES = {1: 5.0, 2: 1.0, 3: 4.0, 4: 2.0, 5: 3.0, 6: 6.0}
@@ -113,34 +111,6 @@ def test_mistakes_are_errors_and_not_passed_over(run):
     for bad in ({"until": "best"}, {"until": -1}, {"timeout": "1h"}, {"metric": 3}):
         with pytest.raises(chunkpoint.InvalidError):
             next(run.watch(**bad))
-
-
-def test_the_manual_scores_a_run_and_reports_to_tensorboard(tmp_path, monkeypatch):
-    manual = (ROOT / "docs/evaluation.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    exec("".join(re.findall(r"^```python\n(.*?)^```", manual, re.MULTILINE | re.DOTALL)), {})
-    with chunkpoint.open("ckpts", "sft") as run:
-        assert [(each.step, list(each.metrics)) for each in run.checkpoints()] == [
-            (5, ["val"]),
-            (6, ["val"]),
-        ]
-    with chunkpoint.open("ckpts", "tracked") as run:
-        saved = run.checkpoints(removed=True)
-
-    events = EventAccumulator("logs").Reload()
-
-    def curve(name):
-        points = events.Scalars(f"checkpoint/{name}")
-        assert steps(points) == [1, 2, 3]
-        return [point.value for point in points]
-
-    assert curve("best_value") == [3, 1, 1]
-    assert curve("best_step") == curve("best_count") == [1, 2, 2]
-    assert curve("removed_count") == [0, 0, 1]
-    assert curve("logical_bytes") == [each.logical_bytes for each in saved]
-    assert curve("new_bytes") == [each.new_bytes for each in saved]
-    assert min(curve("stall_seconds")) > 0
-    assert np.less_equal(curve("stall_seconds"), curve("seconds")).all()
 
 
 def test_a_commit_times_the_save_as_its_handle_does(store):

@@ -91,7 +91,7 @@ with chunkpoint.open(args.store, "video", every_steps=args.every, keep_last=2, g
             if rank == 0:
                 with tempfile.TemporaryDirectory() as results:
                     Path(results, "loss.txt").write_text(f"{loss}\n")
-                    run.attach(step, results, "results")
+                    run.attach(step, results, name="results")
     run.export(
         "latest",
         args.exported,

@@ -75,6 +75,15 @@ def install(folder):
     torch.cuda.is_current_stream_capturing = lambda: False
 
 
+def install_generators():
+    """One for each of two devices, on the host, behind PyTorch's own functions for their states."""
+    torch.cuda.default_generators = generators = (torch.Generator(), torch.Generator())
+    torch.cuda.is_available = torch.cuda.is_initialized = lambda: True
+    own = torch.cuda.random
+    own.current_device, own._lazy_init, own._lazy_call = current_device, bool, lambda call: call()
+    return generators
+
+
 def call(function, *arguments):
     assert cuda[function](*arguments) == 0, function
 

@@ -17,11 +17,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from chunkpoint import FlatShard
-from gloo_ranks import Died, damage, launch, run
+from gloo_ranks import Died, launch, run
+from states import damage
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Shard
-
-pytestmark = pytest.mark.unsanitized
 
 TIMEOUT_S = 4  # where a test waits for it; elsewhere the default would outlast the test
 
@@ -54,6 +53,28 @@ def cadence(rank, store):
 def test_a_signal_or_a_clock_on_one_rank_makes_a_save_due_on_all(tmp_path):
     assert run(3, cadence, tmp_path) == [([3, 5, 7, 10], True)] * 3
     assert steps(tmp_path) == [3, 5, 7, 10]
+
+
+def preempted(rank, disk, mirror):
+    with chunkpoint.open(disk, mirror=mirror) as checkpoints:
+        signal.signal(signal.SIGTERM, lambda *_: checkpoints.request_save())
+        if rank == 1:
+            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGTERM)).start()
+        step = 1
+        while not checkpoints.due(step):
+            step += 1
+        checkpoints.save(step, {"shard": FlatShard(np.full(3, rank), (6,))}, tags="preempted")
+        checkpoints.wait(mirrored=True)
+        with suppress(RuntimeError):  # or rank 0 could take the key-value store from the other
+            dist.barrier()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_signal_to_one_rank_ends_in_a_tagged_and_mirrored_save_of_all(tmp_path, s3_store):
+    assert launch(2, preempted, tmp_path, s3_store) == [Died(signal.SIGKILL)] * 2
+    for store in (tmp_path, s3_store):
+        with chunkpoint.open(store, read_only=True) as checkpoints:
+            assert checkpoints.load("preempted")["shard"].tolist() == [0, 0, 0, 1, 1, 1]
 
 
 def only_the_best(rank, store):
@@ -188,12 +209,14 @@ def test_a_rank_that_cannot_write_is_named_at_once_and_a_retry_works(tmp_path):
 
 
 def lose_a_rank(rank, store, victim, fate):
+    with chunkpoint.open(store) as patient:
+        patient.save(1, shards(rank, 1))
+    dist.barrier()
     with chunkpoint.open(store, timeout=TIMEOUT_S) as checkpoints:
-        checkpoints.save(1, shards(rank, 1)).wait()
         dist.barrier()
         state = {**shards(rank, 2), "log": chunkpoint.PerRank(chunkpoint.Files(__file__))}
         if rank == victim and fate == "is late":
-            time.sleep(TIMEOUT_S * 2)
+            dist.barrier()  # until the others have given up
         elif rank == victim and fate == "dies before":
             os.kill(os.getpid(), signal.SIGKILL)
         elif rank == victim:
@@ -201,6 +224,8 @@ def lose_a_rank(rank, store, victim, fate):
             Path.open = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(chunkpoint.TimedOutError, match=f"rank {victim} "):
             checkpoints.save(2, state).wait()
+        if rank != victim and fate == "is late":
+            dist.barrier()
 
 
 @pytest.mark.parametrize(

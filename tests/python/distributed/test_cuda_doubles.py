@@ -247,6 +247,26 @@ def test_one_process(tmp_path, scene):
     run(0, play, scene, tmp_path)
 
 
+def moves_its_random_state(folder):
+    rank, generators = dist.get_rank(), stand_in.install_generators()
+    old, new = generators[rank].manual_seed(10 + rank), generators[1 - rank]
+    state = {"rng": chunkpoint.RNG}
+    with chunkpoint.open(folder / "store") as checkpoints:
+        with stand_in.device(rank):
+            checkpoints.save(1, state)
+        expected, untouched = torch.rand(3, generator=old), old.get_state()
+        with stand_in.device(1 - rank):
+            resumed = checkpoints.resume(state)
+            assert torch.rand(3, generator=new).equal(expected)
+            resumed.restore_rng()
+            assert torch.rand(3, generator=new).equal(expected)
+    assert old.get_state().equal(untouched)
+
+
+def test_each_ranks_cuda_random_state_goes_to_its_current_device(tmp_path):
+    run(2, play, moves_its_random_state, tmp_path)
+
+
 def gathers(folder, way):
     rank = dist.get_rank()
     stand_in.call("cudaSetDevice", rank)

@@ -5,7 +5,6 @@ import io
 import json
 import multiprocessing
 import os
-import subprocess
 import threading
 from collections import Counter
 from pathlib import Path
@@ -18,9 +17,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from chunkpoint.dcp import Reader, Writer
-from gloo_ranks import damage, run
+from gloo_ranks import run
 from llama_job import Job, assert_same
 from safetensors.torch import load_file, save_file
+from states import damage
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.format_utils import _EmptyStateDictLoadPlanner
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -29,12 +29,7 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-pytestmark = [
-    pytest.mark.unsanitized,
-    pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
-]
-
-COMMAND = os.environ.get("CHUNKPOINT_CLI", Path(__file__).parents[3] / "build/chunkpoint")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 @pytest.fixture(autouse=True)
@@ -108,14 +103,14 @@ def test_what_async_save_staged_loads_under_another_sharding(saved_on_four, stra
         assert_same(restored, saved)
 
 
-def test_checkpoints_get_retention_the_catalog_and_export(saved_on_four, tmp_path):
+def test_checkpoints_get_retention_the_catalog_and_export(saved_on_four, tmp_path, command):
     store, saved = saved_on_four
     query = "SELECT step, value FROM best JOIN checkpoints USING (run, step)"
-    best = subprocess.check_output([COMMAND, "sql", store, query, "--json"], text=True)
+    best = command("sql", store, query, "--json")
     assert json.loads(best) == [{"step": 1, "value": 1}]
     assert steps(store) == [1, 3]
     file, only = tmp_path / "model.safetensors", ["--only=app.model.", "--strip=app.model."]
-    subprocess.run([COMMAND, "export", store, "default", file, *only], check=True)
+    command("export", store, "default", file, *only)
     weights = {name: each for name, each in saved.items() if ":" not in name and name != "lr"}
     assert_same(load_file(file), weights)
     with chunkpoint.open(store) as checkpoints:
@@ -124,7 +119,7 @@ def test_checkpoints_get_retention_the_catalog_and_export(saved_on_four, tmp_pat
     assert tree["optim"]["param_groups"][0]["betas"] == (0.9, 0.999)
 
 
-def test_the_reader_reads_what_a_run_saved_and_what_was_imported(tmp_path):
+def test_the_reader_reads_what_a_run_saved_and_what_was_imported(tmp_path, command):
     model = torch.nn.Linear(3, 2)
     with chunkpoint.open(tmp_path / "store") as checkpoints:
         state = {"model": model, "progress": {"epoch": 2, "seen": [1, 2]}, "rng": chunkpoint.RNG}
@@ -135,7 +130,7 @@ def test_the_reader_reads_what_a_run_saved_and_what_was_imported(tmp_path):
     assert state["progress"] == {"epoch": 2, "seen": [1, 2]}
 
     save_file({"a.b": torch.arange(4)}, file := tmp_path / "in.safetensors")
-    subprocess.run([COMMAND, "import", file, tmp_path / "store", "in@0"], check=True)
+    command("import", file, tmp_path / "store", "in@0")
     state = loaded(tmp_path / "store", {"a": {"b": torch.zeros(4, dtype=torch.int64)}}, "in@0")
     assert state["a"]["b"].tolist() == [0, 1, 2, 3]
 
@@ -289,7 +284,7 @@ def test_a_load_that_finds_damage_makes_the_one_before_the_latest(tmp_path):
 
 
 def test_bad_arguments_are_refused_as_the_writer_is_made(tmp_path):
-    with pytest.raises(TypeError, match="keep_lats"):
+    with pytest.raises(chunkpoint.InvalidError, match="no option keep_lats"):
         Writer(tmp_path, step=1, keep_lats=2)
     with pytest.raises(chunkpoint.InvalidError, match="loss"):
         Writer(tmp_path, step=1, metrics={"loss": "low"})

@@ -1,6 +1,5 @@
 """The programs in tools/examples do what they say, under torchrun."""
 
-import importlib
 import multiprocessing
 import os
 import shutil
@@ -22,12 +21,6 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 EXAMPLES = Path(__file__).resolve().parents[3] / "tools/examples"
 
 
-@pytest.fixture(autouse=True)
-def patience(monkeypatch):
-    """One launch here runs several jobs."""
-    monkeypatch.setattr(gloo_ranks, "PATIENCE_S", 300)
-
-
 @pytest.fixture(scope="module")
 def encoder():
     files = ["model.safetensors", "config.json", "tokenizer*.json"]
@@ -35,23 +28,17 @@ def encoder():
 
 
 def torchrun(ranks, example, *arguments):
-    """Its workers are forked, so they need not import PyTorch again."""
-    flags = [f"--nproc-per-node={ranks}", "--run-path", "--start-method=fork"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    script = [str(each) for each in (EXAMPLES / f"{example}.py", *arguments)]
-    importlib.import_module("torch.distributed.run").main([*flags, *rendezvous, *script])
+    gloo_ranks.torchrun(ranks, EXAMPLES / f"{example}.py", *arguments)
 
 
-def launcher(_, modules, jobs, *arguments):
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the ranks would each want a GPU of their own
-    for name in modules:
-        importlib.import_module(name)
+def launcher(_, jobs, *arguments):
     return jobs(*arguments)
 
 
 def launch(modules, jobs, *arguments):
     """Calls `jobs` in a process that has imported `modules`, and is safe to fork."""
-    return gloo_ranks.run(0, launcher, modules, jobs, *arguments)[0]
+    imports = ["torch.distributed.run", *modules]
+    return gloo_ranks.run(0, launcher, jobs, *arguments, imports=imports)[0]
 
 
 def load(store, run, ref="latest", **options):
@@ -180,7 +167,9 @@ def joining_speech(folder, tokenizer):
 
 
 def test_a_speech_model_resumes_and_its_parts_open_in_their_libraries(tmp_path, encoder):
-    exported = launch([], joining_speech, tmp_path, encoder)
+    exported = launch(
+        ["peft", "transformers.models.whisper.modeling_whisper"], joining_speech, tmp_path, encoder
+    )
     stores = (tmp_path / "stopped", tmp_path / "unbroken")
     resumed, unbroken = (load(store, "speech", only=["model.", "optim."]) for store in stores)
     assert_same(resumed, unbroken)

@@ -11,7 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from chunkpoint import FlatShard, PerRank, _trainers, _transfer
-from gloo_ranks import Died, damage, launch, run
+from gloo_ranks import Died, launch, run
+from states import damage
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -31,7 +32,7 @@ def values(seed, *shape):
 def shard(whole, group=None):
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     padded = nn.functional.pad(whole.flatten(), (0, -whole.numel() % size))
-    return FlatShard(padded.chunk(size)[rank].clone(), whole.shape, group)
+    return FlatShard(padded.chunk(size)[rank].clone(), whole.shape, group=group)
 
 
 def training_state(seed):

@@ -1,14 +1,11 @@
 """PyTorch's own files into shards that are cut otherwise than those that were saved."""
 
 import chunkpoint
-import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from gloo_ranks import run
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
-
-pytestmark = pytest.mark.unsanitized
 
 WHOLE = {"wide": torch.arange(701 * 499.0).reshape(701, 499), "one": torch.tensor([[2.0]])}
 

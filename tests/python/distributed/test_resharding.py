@@ -17,8 +17,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
-pytestmark = pytest.mark.unsanitized
-
 
 def arrays():
     """The last few are larger than a chunk."""

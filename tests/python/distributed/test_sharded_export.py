@@ -1,15 +1,12 @@
 """What sharded ranks saved, exported for transformers, PEFT and torch.distributed.checkpoint."""
 
 import chunkpoint
-import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from gloo_ranks import run
 from llama_job import STRATEGIES, Job, assert_same
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from transformers import LlamaForCausalLM
-
-pytestmark = pytest.mark.unsanitized
 
 SHARDINGS = ["fsdp1-original-parameters", "fsdp2"]
 

@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,13 +9,11 @@ import chunkpoint
 import pytest
 import torch
 import torch.distributed as dist
-from gloo_ranks import Died, launch, run
+from gloo_ranks import Died, launch, run, torchrun
 from llama_job import Job, assert_same
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
-
-pytestmark = pytest.mark.unsanitized
 
 
 def save_and_go_on(rank, store, strategy):
@@ -135,17 +131,12 @@ def test_a_job_killed_during_a_save_ends_like_an_unbroken_one(tmp_path):
     assert_same(resumed, unbroken)
 
 
+def restarting(_, store):
+    torchrun(2, Path(__file__).with_name("torchrun_job.py"), store, restarts=1)
+
+
 def test_torchrun_restarts_a_job_that_then_ends_like_an_unbroken_one(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    script = Path(__file__).with_name("torchrun_job.py")
-    source = str(Path(chunkpoint.__file__).parents[1])
-    subprocess.run(
-        [*torchrun, *rendezvous, "--max-restarts=1", script, tmp_path],
-        env={**os.environ, "PYTHONPATH": source, "GLOO_SOCKET_IFNAME": "lo"},
-        timeout=300,
-        check=True,
-    )
+    run(0, restarting, tmp_path, imports=["torch.distributed.run"])
     with chunkpoint.open(tmp_path, run="killed") as checkpoints:
         assert checkpoints.checkpoint().metadata["resumed"] in (2, 4)
         killed, unbroken = checkpoints.load(6), checkpoints.load("unbroken@6")

@@ -2,7 +2,7 @@
 
 import chunkpoint
 import pytest
-from gloo_ranks import damage
+from states import damage
 from trainer_checks import after, job, kept, kill, whole_and_resumed
 
 TRAIN = "trainer_job.train"

@@ -1,4 +1,4 @@
-"""Starts the trainers' jobs by name, so that only the ranks import those libraries."""
+"""Starts the trainers' jobs by name, so that only the ranks' server imports them."""
 
 import importlib
 import pickle
@@ -8,6 +8,10 @@ import chunkpoint
 import gloo_ranks
 
 
+def _module_of(name):
+    return name.split(".")[:1]
+
+
 def _call(rank, name, arguments, keywords):
     module, function = name.split(".")
     return getattr(importlib.import_module(module), function)(*arguments, **keywords)
@@ -15,11 +19,11 @@ def _call(rank, name, arguments, keywords):
 
 def job(name, *arguments, ranks=0, **keywords):
     """Rank 0's result."""
-    return gloo_ranks.run(ranks, _call, name, arguments, keywords)[0]
+    return gloo_ranks.run(ranks, _call, name, arguments, keywords, imports=_module_of(name))[0]
 
 
 def kill(name, *arguments, ranks=0, **keywords):
-    ends = gloo_ranks.launch(ranks, _call, name, arguments, keywords)
+    ends = gloo_ranks.launch(ranks, _call, name, arguments, keywords, imports=_module_of(name))
     assert set(ends) == {gloo_ranks.Died(signal.SIGKILL)}
 
 
@@ -33,7 +37,9 @@ def whole_and_resumed(name, folder, deaths, never_saving, ranks=0, **settings):
 
     The first two share their processes, whose start costs as much as the training."""
     jobs = ({**settings, **never_saving}, {**settings, "dies_at": deaths[0]})
-    ends = gloo_ranks.launch(ranks, _whole_then_doomed, name, folder, *jobs)
+    ends = gloo_ranks.launch(
+        ranks, _whole_then_doomed, name, folder, *jobs, imports=_module_of(name)
+    )
     assert set(ends) == {gloo_ranks.Died(signal.SIGKILL)}
     for death in deaths[1:]:
         kill(name, folder, "run", ranks=ranks, seed=death, dies_at=death, **settings)

@@ -1,4 +1,17 @@
-"""Chunkpoint: checkpoints for training jobs. docs/python.md is the manual."""
+"""Chunkpoint: checkpoints for training jobs. docs/python.md is the manual.
+
+Where to start reading:
+
+  a run          _opening, _run and _session; _ranks, _gathering and _wire for several ranks
+  a save         _capture walks the state, and makes _pieces and the tree that _tree describes
+  a load         _loading leads _restore, which fills a state, or _build, which makes one
+  the engine     _library declares the C API, and _engine wraps its handles
+  other formats  _foreign, _importing and _export; _command serves the command line
+  the plug-ins   dcp, lightning and transformers, with _dcp_*, _lightning_* and _trainer*
+"""
+
+import importlib as _importlib
+import typing as _typing
 
 from ._commits import Commit
 from ._engine import Checkpoint
@@ -60,3 +73,11 @@ __all__ = [
     "load",
     "open",
 ]
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """The plug-ins import their libraries, so each is imported when it is first named."""
+        if name in ("dcp", "lightning", "transformers"):
+            return _importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -16,7 +16,7 @@ from . import _files, _optimizers, _rng, _tensors, _tokenizers, _tree, _values
 from . import _library as c
 from ._deferral import Deferral
 from ._devices import Outbound
-from ._errors import Error, InvalidError, as_error, label
+from ._errors import InvalidError, as_errors, located
 from ._markers import Files, FlatShard, PerRank, Trainable, role
 from ._models import Notes
 from ._modules import Contents, Names, Span, optimized, trained
@@ -24,31 +24,6 @@ from ._pieces import Batch
 from ._ranks import Ranks
 from ._tensors import family
 from ._values import MAPPINGS, NotPlain
-
-
-def located(cause: Exception, path: str) -> Error:
-    """The error for a failure at `path`. The innermost path is the one that is named."""
-    if getattr(cause, "located", False) and isinstance(cause, Error):
-        return cause
-    error: Any
-    if isinstance(cause, RecursionError):
-        error = InvalidError(f"{label(path[:100])} holds itself, or is nested too deeply")
-    elif type(cause) is InvalidError:
-        error = InvalidError(f"{label(path)}: {cause}")
-    else:
-        error = as_error(cause, label(path))
-    error.located = True
-    return as_error(error)
-
-
-def labelled(container: Any) -> dict[str, Any]:
-    """A container's keys by the text that stands for them in names."""
-    keys = container if type(container) in MAPPINGS else range(len(container))
-    labels = {key if type(key) is str else str(key): key for key in keys}
-    if len(labels) != len(container):
-        twice = Counter(map(str, keys)).most_common(1)[0][0]
-        raise InvalidError(f'two of its keys are both written "{twice}"')
-    return labels
 
 
 class Capture:
@@ -72,7 +47,7 @@ class Capture:
         self._optimizers: list[Any] = []
         # These wait for the rest: optimizers for their parameters' names, Trainable for the
         # optimizers, and random states for any state_dict() that draws a number.
-        self._later: deque[tuple[str, Callable[[], None]]] = deque()
+        self._later: deque[tuple[str, Callable[[], Any]]] = deque()
         self._rank_trees: list[tuple[str, Any]] = []
 
     def run(self, state: Any) -> Batch:
@@ -88,11 +63,14 @@ class Capture:
 
     def _walk(self, state: Any) -> Batch:
         if type(state) in MAPPINGS:
-            root = self._guarded("", lambda: self.items("", state, c.SHARED))
+            with as_errors(""):
+                root = self.items("", state, c.SHARED)
         else:
             root = self.node("", state, c.SHARED)
         while self._later:  # emptied, or its cycles would keep the tensors from being freed
-            self._guarded(*self._later.popleft())
+            path, step = self._later.popleft()
+            with as_errors(path):
+                step()
         self._notes.finish()
         for path, node in self._rank_trees:
             self.batch.add_bytes(_tree.RANK_TREE + path, _tree.tree_blob(node)[1], self._ranks.rank)
@@ -107,16 +85,8 @@ class Capture:
         self._outbound.finish(self._ranks.device, chooser)
         return self.batch
 
-    @staticmethod
-    def _guarded(path: str, step: Callable[[], Any]) -> Any:
-        try:
-            return step()
-        except Exception as cause:
-            error = located(cause, path)
-            raise error from error.__cause__
-
     def node(self, path: str, value: Any, rank: int, flags: int = 0) -> Any:
-        try:
+        try:  # as_errors would add to the stall, once for each tensor
             sort = family(type(value))
             if sort:
                 return self._tensor(path, value, sort, rank, flags)
@@ -137,8 +107,7 @@ class Capture:
         return "array" if isinstance(local, np.ndarray) else "tensor"
 
     def _blob(self, path: str, data: bytes, rank: int) -> None:
-        if path.startswith(_tree.RESERVED):
-            raise InvalidError(f'names that start with "{_tree.RESERVED}" are reserved')
+        _tree.refuse_reserved(path)
         self._leaves.append(path)
         self.batch.add_bytes(path, data, rank)
 
@@ -172,12 +141,8 @@ class Capture:
 
     def items(self, path: str, container: Any, rank: int) -> Any:
         """A container whose members are stored one by one."""
-        node = _values.container_type(container)
-        labels = labelled(container)
-        if type(container) in MAPPINGS:
-            keys = {name: _values.encode(key) for name, key in labels.items() if name is not key}
-            if keys:
-                node["keys"] = keys
+        labels = _values.labelled(container)
+        node = _values.container_node(container, labels)
         node["items"] = items = {}
         prefix = f"{path}." if path else ""
         for name, key in labels.items():
@@ -260,16 +225,13 @@ class Capture:
         return self.node(path, part, rank)
 
     def _generator(self, path: str, generator: Any, rank: int) -> Any:
-        self._later.append((path, lambda: self._random(path, _rng.get_state(generator), rank)))
+        self._later.append((path, lambda: self._plain(path, _rng.get_state(generator), rank)))
         return "generator"
 
     def _rng(self, path: str, _: Any, rank: int) -> Any:
         own = self._ranks.rank
-        self._later.append((path, lambda: self._random(path, _rng.get_process_state(), own)))
+        self._later.append((path, lambda: self._plain(path, _rng.get_process_state(), own)))
         return "rng"
-
-    def _random(self, path: str, state: Any, rank: int) -> None:
-        self._plain(path, state, rank)
 
     def _per_rank(self, path: str, marker: PerRank, rank: int) -> Any:
         if rank != c.SHARED:
@@ -293,7 +255,7 @@ class Capture:
         return "tokenizer"
 
     def _files(self, path: str, marker: Files, rank: int) -> Any:
-        root = Path(marker.path)
+        root = Path(marker.path).expanduser()
         found = _files.listing(root)
         for relative, file in found.items():
             name = _files.entry_name(path, relative)

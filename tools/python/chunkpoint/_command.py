@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from . import _library as c
+from ._engine import take_warnings
 from ._errors import CheckpointWarning, as_error
 from ._library import create, lib
 
@@ -48,7 +49,7 @@ class Request:
         return int(self.text(name) or 0)
 
     @contextmanager
-    def store(self, address: str, flags: int = 0) -> Iterator[ctypes.c_void_p]:
+    def store(self, address: str, flags: int = c.STORE_MUST_EXIST) -> Iterator[ctypes.c_void_p]:
         """A ckpt_store, opened with the command's flags as well as these."""
         fields = ("flags", "threads", "min_free_bytes", "timeout_ms")
         options = c.StoreOptions(**{field: self.number(f"store.{field}") for field in fields})
@@ -57,9 +58,8 @@ class Request:
         try:
             yield handle
         finally:
-            message = ctypes.create_string_buffer(1024)
-            while lib.ckpt_store_next_warning(handle, message, len(message)):
-                self.reply(warning=os.fsdecode(message.value))
+            for message in take_warnings(handle):
+                self.reply(warning=message)
             lib.ckpt_store_close(handle)
 
     def progress(self, done_bytes: int, total_bytes: int) -> None:

@@ -37,11 +37,12 @@ class Commit:
         return {prefix + name: value for name, value in values.items()}
 
 
-def commit_of(event: c.CommitEvent, seconds: float, stall_seconds: float) -> Commit:
+def commit_of(event: c.CommitEvent, lead_seconds: float) -> Commit:
+    """`lead_seconds` passed between the call to save() and the submit."""
     return Commit(
         saved=describe(event.saved.contents),
-        seconds=seconds,
-        stall_seconds=stall_seconds,
+        seconds=lead_seconds + event.elapsed_us / 1e6,
+        stall_seconds=lead_seconds + event.stall_us / 1e6,
         best=describe(event.best.contents) if event.best else None,
         best_metric=event.best_metric.decode() if event.best else None,
         best_value=event.best_value if event.best else None,

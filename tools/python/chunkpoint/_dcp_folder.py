@@ -37,6 +37,7 @@ _RECORDS = {
     "torch.distributed._shard.sharded_tensor.metadata.TensorProperties",  # before PyTorch 2.3
     "torch.distributed._shard.sharded_tensor.metadata.MEM_FORMAT_ENCODING",
     "torch.serialization._get_layout",
+    "builtins.getattr",  # how early releases of Python 3.11 pickle an enum's member
     *(f"pathlib{inner}.{kind}Path" for inner in ("", "._local") for kind in ("Posix", "Windows")),
 }
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip member: the sizes of its name and its padding

@@ -130,13 +130,9 @@ class Job:
 
     def _submit(self, run: _run.Run, step: int, batch: Batch, options: c.SaveOptions) -> Save:
         options.flags |= c.SAVE_BLOCKING
-        pieces = batch.pieces()
-        save = create(lib.ckpt_save_begin, run._session.run, step, ctypes.byref(options))
-        with run._session.submitting(time.perf_counter()), batch.on_device():
-            lib.ckpt_save_add(save, pieces.ctypes.data, len(pieces))  # submitting has its failure
-            op = create(lib.ckpt_save_submit, save)
+        save = run._session.submit(step, batch, batch.pieces(), options, time.perf_counter())
         self._saves += 1
-        return Save(op, step, 0, 0)
+        return save
 
     def _tell_others(self, run: _run.Run, step: int, error: Error) -> None:
         """They are waiting for this rank's part. Data that fails to be read takes its place."""
@@ -165,7 +161,8 @@ def job_of(store: str, name: str) -> Job:
     return _jobs.setdefault((os.getpid(), address, name), Job(address, name))
 
 
-def close_all() -> None:
+def close() -> None:
+    """Ends this process's jobs and frees their buffers, as leaving the interpreter does."""
     for key in [key for key in _jobs if key[0] == os.getpid()]:
         job = _jobs.pop(key)
         if job.turn:

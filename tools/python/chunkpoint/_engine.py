@@ -10,10 +10,13 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from . import _library as c
 from ._errors import CorruptError
+from ._geometry import Geometry
 from ._library import check, create, lib
-from ._pieces import Batch
+from ._pieces import Batch, layout_of
 
 # Python runs signal handlers only between calls, so a long wait is many short ones.
 POLL_MS = 50
@@ -93,6 +96,13 @@ def take_table(handle: ctypes.c_void_p) -> list[dict[str, Any]]:
         lib.ckpt_table_free(handle)
 
 
+def take_warnings(store: Any) -> Iterator[str]:
+    """Those that a ckpt_store has collected."""
+    message = ctypes.create_string_buffer(1024)
+    while lib.ckpt_store_next_warning(store, message, len(message)):
+        yield message.value.decode("utf-8", "backslashreplace")
+
+
 def is_pending(op: ctypes.c_void_p) -> bool:
     """Waits a moment for an operation."""
     return bool(lib.ckpt_op_wait(op, POLL_MS) == c.EPENDING)
@@ -119,6 +129,18 @@ class Entry(NamedTuple):
     size: int
 
 
+def read_entries(handle: Any, count: Any, get: Any) -> dict[tuple[int, str, int], Entry]:
+    """By kind, name and rank. `count` and `get` are the engine's functions for the handle."""
+    entries = {}
+    for index in range(count(handle)):
+        raw = get(handle, index).contents
+        name, shape = raw.name.decode("utf-8", "surrogateescape"), tuple(raw.shape[: raw.ndim])
+        entries[raw.kind, name, raw.rank] = Entry(
+            name, raw.kind, raw.rank, raw.dtype, shape, raw.size
+        )
+    return entries
+
+
 class Stored:
     """An open ckpt_checkpoint, which stays its opener's to close."""
 
@@ -128,13 +150,7 @@ class Stored:
         self.handle = handle
         self.info = describe(lib.ckpt_checkpoint_info(handle).contents)
         self.label = f"{self.info.run}@{self.info.step}"
-        self.entries: dict[tuple[int, str, int], Entry] = {}
-        for index in range(lib.ckpt_checkpoint_count(handle)):
-            raw = lib.ckpt_checkpoint_entry(handle, index).contents
-            name = raw.name.decode("utf-8", "surrogateescape")
-            shape = tuple(raw.shape[: raw.ndim])
-            entry = Entry(name, raw.kind, raw.rank, raw.dtype, shape, raw.size)
-            self.entries[entry.kind, name, entry.rank] = entry
+        self.entries = read_entries(handle, lib.ckpt_checkpoint_count, lib.ckpt_checkpoint_entry)
 
     def entry(self, kind: int, name: str, rank: int = c.SHARED) -> Entry:
         """One that the checkpoint's own tree speaks of."""
@@ -159,6 +175,14 @@ class Stored:
             batch.add_bytes(entry.name, buffers[-1], entry.rank, entry.kind)
         self.fill(batch)
         return buffers
+
+    def read_raw(self, entry: Entry, geometry: Geometry, elements: int) -> Any:
+        """The stored bytes of a part of a tensor, to compare."""
+        memory = np.zeros(-(-elements * lib.ckpt_dtype_bits(entry.dtype) // 8), np.uint8)
+        batch, layout = Batch(), layout_of(geometry, entry.dtype, None, c.TENSOR)
+        batch.add(entry.name, layout, memory.ctypes.data, memory, 0, entry.rank)
+        self.fill(batch)
+        return memory
 
 
 @contextmanager

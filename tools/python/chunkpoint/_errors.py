@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 
 class Error(Exception):
@@ -71,6 +73,10 @@ class CheckpointWarning(UserWarning):
     """Something went on in a way that was not the first choice, such as a resume that fell back."""
 
 
+# Tracebacks and pickles then give the names that users import.
+for _kind in (Error, CheckpointWarning, MismatchError, NoSpaceError, *Error.__subclasses__()):
+    _kind.__module__ = "chunkpoint"
+
 _BY_STATUS: dict[int, type[Error]] = {
     1: InvalidError,
     3: NotFoundError,
@@ -106,6 +112,31 @@ def as_error(cause: BaseException, context: str = "") -> Error:
 def label(path: str) -> str:
     """A place in the state, for a message."""
     return f'"{path}"' if path else "the state"
+
+
+def located(cause: Exception, path: str) -> Error:
+    """The error for a failure at `path`. The innermost path is the one that is named."""
+    if getattr(cause, "located", False) and isinstance(cause, Error):
+        return cause
+    error: Any
+    if isinstance(cause, RecursionError):
+        error = InvalidError(f"{label(path[:100])} holds itself, or is nested too deeply")
+    elif type(cause) is InvalidError:
+        error = InvalidError(f"{label(path)}: {cause}")
+    else:
+        error = as_error(cause, label(path))
+    error.located = True
+    return as_error(error)
+
+
+@contextmanager
+def as_errors(path: str | None = None) -> Iterator[None]:
+    """The block raises only Error, which names `path` if that is given."""
+    try:
+        yield
+    except Exception as cause:
+        error = as_error(cause) if path is None else located(cause, path)
+        raise error from error.__cause__
 
 
 def some(items: Sequence[str], separator: str = ", ", most: int = 8) -> str:

@@ -65,7 +65,7 @@ def export(
         raise InvalidError(
             f'format must be "safetensors", "transformers", "peft", "pt" or "dcp", not {format!r}'
         )
-    destination = os.path.expanduser(_options.path(destination, "the destination"))
+    destination = _options.path(destination, "the destination")
     prefixes = Selection(only).only or ()
     names = [text(prefix, "a prefix") for prefix in prefixes]
     options = c.ExportOptions(

@@ -4,19 +4,20 @@ renaming, checking and casting are those of Run.load."""
 from __future__ import annotations
 
 import ctypes
+import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from . import _library as c
-from . import _loading
-from ._engine import Entry, Stored, finish, take_table
-from ._errors import InvalidError, as_error
+from . import _loading, _options
+from ._engine import Entry, Stored, finish, read_entries, take_table
+from ._errors import as_errors
 from ._importing import pickle_reader
 from ._library import create, lib
 from ._pieces import Batch
-from ._ranks import Ranks, _distributed
+from ._ranks import Ranks, distributed
 from ._tree import Only, Rename, Selection
 
 
@@ -25,13 +26,8 @@ class _Weights(Stored):
 
     def __init__(self, handle: Any, label: str) -> None:
         self.handle, self.label = handle, label
-        self.entries = {}
+        self.entries = read_entries(handle, lib.ckpt_weights_count, lib.ckpt_weights_entry)
         self._planned: set[str] = set()
-        for index in range(lib.ckpt_weights_count(handle)):
-            raw = lib.ckpt_weights_entry(handle, index).contents
-            name, shape = raw.name.decode(), tuple(raw.shape[: raw.ndim])
-            entry = Entry(name, raw.kind, raw.rank, raw.dtype, shape, raw.size)
-            self.entries[entry.kind, name, entry.rank] = entry
 
     def entry(self, kind: int, name: str, rank: int = c.SHARED) -> Entry:
         self._planned.add(name)
@@ -50,8 +46,19 @@ class _Weights(Stored):
             finish(create(lib.ckpt_weights_load, self.handle, pieces.ctypes.data, len(pieces)))
 
 
+def _rows_to_read(rows: list[dict[str, Any]], address: str, selection: Selection) -> list[int]:
+    """Leaves out the shards in which, by their index, nothing is selected."""
+    listed = [[row["prefix"] + name for name in json.loads(row["names"] or "[]")] for row in rows]
+    wanted = [i for i, names in enumerate(listed) if not names or any(map(selection.enters, names))]
+    if not wanted:
+        raise selection.finds_nothing(address, [name for names in listed for name in names])
+    return wanted
+
+
 @contextmanager
-def opened_weights(address: str, flags: int = 0, allow_pickle: bool = False) -> Iterator[Stored]:
+def opened_weights(
+    address: str, flags: int = 0, allow_pickle: bool = False, only: Only = None
+) -> Iterator[Stored]:
     options = c.WeightsOptions(flags=flags)
     handle = create(lib.ckpt_weights_open, c.text(address, "the path"), ctypes.byref(options))
 
@@ -61,7 +68,10 @@ def opened_weights(address: str, flags: int = 0, allow_pickle: bool = False) -> 
 
     try:
         if rows := take_table(create(lib.ckpt_weights_pickles, handle)):
-            yield pickle_reader(address).PickledState(rows, fetch, allow_pickle)
+            wanted = _rows_to_read(rows, address, Selection(only))
+            yield pickle_reader(address).PickledState(
+                [rows[i] for i in wanted], lambda i: fetch(wanted[i]), allow_pickle
+            )
         else:
             yield _Weights(handle, address)
     finally:
@@ -72,17 +82,8 @@ class _Alone(Ranks):
     """Talks to no other rank, though its flat shards are still cut over all of them."""
 
     def within(self, group: Any) -> tuple[int, int]:
-        dist = _distributed()
+        dist = distributed()
         return super().within(dist.group.WORLD if dist and group is None else group)
-
-
-@contextmanager
-def _as_errors() -> Iterator[None]:
-    try:
-        yield
-    except Exception as cause:
-        error = as_error(cause)
-        raise error from error.__cause__
 
 
 def load(
@@ -100,18 +101,18 @@ def load(
 
     Returns what was saved; or fills `into`, and returns the names that were missing and
     unexpected. Not collective: each rank reads what its own shards need."""
-    if not isinstance(path_or_url, (str, bytes, os.PathLike)):
-        raise InvalidError(f"load() needs a path or a URL, not {path_or_url!r}")
-    address = os.path.expanduser(os.fsdecode(path_or_url))
-    with _as_errors(), opened_weights(address, c.WEIGHTS_PICKLES, allow_pickle) as weights:
+    address = _options.path(path_or_url, "what load() reads")
+    with as_errors(), ExitStack() as stack:
         selection = Selection(only, rename)
+        opening = opened_weights(address, c.WEIGHTS_PICKLES, allow_pickle, selection.only)
+        weights = stack.enter_context(opening)
         if into is None:
             return _loading.read_whole(weights, selection, allow_pickle, as_numpy)
         return _loading.restore(
             into,
             weights,
             _Alone(),
-            _as_errors,
+            as_errors,
             selection=selection,
             strict=strict,
             allow_pickle=allow_pickle,

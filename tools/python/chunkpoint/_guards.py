@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Union
 
 import numpy as np
 
-from . import _geometry, _values
+from . import _geometry, _options, _values
 from . import _library as c
 from ._engine import Checkpoint, Stored, finish, take_list, take_table
 from ._errors import InvalidError, MismatchError, NotFoundError, some
 from ._library import create, lib
-from ._pieces import Batch, layout_of
 from ._tree import RESERVED, join
 
 CONTRACT = RESERVED + "contract"
@@ -93,15 +93,15 @@ def identify(run: Any, base: BaseLike) -> Base:
         return Base(base.address)
     if not isinstance(base, (str, os.PathLike)):
         raise InvalidError(f"a base is a checkpoint, its address or a path, not {base!r}")
+    path = os.path.abspath(_options.path(base, "the base"))
     if isinstance(base, str):
         address = c.text(base if "@" in base else f"{base}@latest", "the base")
         try:
             return Base(take_list(create(lib.ckpt_run_resolve, run, address, 0))[0].address)
         except (NotFoundError, InvalidError) as cause:
-            if not os.path.exists(base):
+            if not os.path.exists(path):
                 problem = f'the base "{base}" is neither a path nor stored: {cause}'
                 raise NotFoundError(problem) from None
-    path = os.path.abspath(base)
     return Base(path=path, sha256=digest(path))
 
 
@@ -114,11 +114,7 @@ def base_of(stored: Stored) -> Base | None:
 
 def _raw(stored: Stored, name: str) -> Any:
     entry = stored.entry(c.TENSOR, name)
-    memory, batch = np.empty(entry.size, np.uint8), Batch()
-    layout = layout_of(_geometry.whole(entry.shape), entry.dtype, None, c.TENSOR)
-    batch.add(name, layout, memory.ctypes.data, memory, 0, c.SHARED)
-    stored.fill(batch)
-    return memory
+    return stored.read_raw(entry, _geometry.whole(entry.shape), math.prod(entry.shape))
 
 
 def differing_tensor(one: Stored, other: Stored) -> str | None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Union
 
 from . import _library as c
 from . import _options
-from ._engine import Checkpoint, is_pending, read_table, take_list
+from ._engine import Checkpoint, is_pending, read_table, take_list, take_warnings
 from ._errors import CheckpointWarning, Error, InvalidError
 from ._library import create, lib, text, whole_number
 from ._options import Seconds, Size
@@ -104,19 +104,16 @@ class _Import:
 @contextmanager
 def _opened(store: Place, compress: bool, min_free: Any, timeout: Any) -> Iterator[Any]:
     options = c.StoreOptions(
-        flags=c.STORE_CREATE | (0 if compress else c.STORE_NO_COMPRESSION),
+        flags=0 if compress else c.STORE_NO_COMPRESSION,
         min_free_bytes=_options.size(min_free, "min_free"),
         timeout_ms=_options.milliseconds(timeout, "timeout"),
     )
     address = text(_options.path(store, "the store"), "the store's address")
     handle = create(lib.ckpt_store_open, address, ctypes.byref(options))
-    notes = []
     try:
         yield handle
     finally:
-        message = ctypes.create_string_buffer(1024)
-        while lib.ckpt_store_next_warning(handle, message, len(message)):
-            notes.append(message.value.decode("utf-8", "backslashreplace"))
+        notes = list(take_warnings(handle))
         lib.ckpt_store_close(handle)
     for note in notes:
         warnings.warn(note, CheckpointWarning, stacklevel=4)
@@ -127,8 +124,8 @@ def import_checkpoint(
     store: Place,
     run: str,
     step: int,
-    metrics: Mapping[str, Any] | None = None,
     *,
+    metrics: Mapping[str, Any] | None = None,
     metadata: Any = None,
     tags: str | Iterable[str] | None = None,
     overwrite: bool = False,
@@ -186,7 +183,7 @@ def _serve(request: Request, step: int | None) -> _Import:
     save = _options.save_options(request.number("flags"), metrics, request.texts("tag"), None, None)
     save.metadata = os.fsencode(request.text("metadata")) or None
     job = _Import(save, False, bool(request.number("allow_pickle")))
-    with request.store(request.text("store"), c.STORE_CREATE) as store:
+    with request.store(request.text("store"), flags=0) as store:
         return job.run(store, request.text("source"), request.text("run"), step, request.progress)
 
 

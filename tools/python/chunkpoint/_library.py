@@ -19,10 +19,11 @@ from ._errors import Error, InvalidError, as_error, from_status
 ECORRUPT, EPENDING, EUNSUPPORTED = 5, 17, 18
 EPICKLED, EINCOMPLETE = 20, 21
 SHARED = -1
+MAX_METRICS = 10000
 TENSOR, BLOB, FILE = 0, 1, 2
 PIECE_FLAT, PIECE_PER_RANK, PIECE_LOWEST_RANK, PIECE_FROZEN = 1, 2, 4, 8
 PIECE_DEVICE, PIECE_DEFERRED = 16, 32
-STORE_CREATE, STORE_READ_ONLY, STORE_NO_COMPRESSION = 1, 2, 4
+STORE_MUST_EXIST, STORE_READ_ONLY, STORE_NO_COMPRESSION = 1, 2, 4
 LIST_REMOVED, LIST_METADATA = 1, 2
 KEEP_LAST, KEEP_LOWEST, KEEP_HIGHEST, KEEP_EVERY, KEEP_YOUNGER, KEEP_UNMEASURED = 1, 2, 3, 4, 5, 6
 RUN_IMPORT = 1
@@ -150,6 +151,8 @@ class CommitEvent(ctypes.Structure):
         ("best_value", c_double),
         ("best_count", c_size_t),
         ("removed_count", c_size_t),
+        ("elapsed_us", u64),
+        ("stall_us", u64),
     )
 
 
@@ -185,6 +188,8 @@ class Comm(Sized):
         ("exchange", ExchangeFn),
         ("nccl", c_void_p),
         ("flags", u64),
+        ("fan_in", GatherFn),
+        ("fan_out", GatherFn),
     )
 
 

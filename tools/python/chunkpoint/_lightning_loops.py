@@ -12,10 +12,9 @@ from functools import partial
 from typing import Any
 
 from ._errors import InvalidError
+from ._position import Position
 from ._resuming import Resumed
-from ._trainers import Position, require, wrap
-
-Method = Callable[..., Any]
+from ._trainers import Method, require, wrap
 
 
 class Loops:

@@ -12,6 +12,8 @@ from ._tensors import by_class, derives, family
 from ._tokenizers import is_tokenizer
 from ._values import MAPPINGS, SEQUENCES
 
+Reshard = Callable[[list[Any], int, int], Any]
+
 
 class ProcessRNG:
     """The type of `RNG`."""
@@ -24,7 +26,7 @@ RNG = ProcessRNG()
 """Each rank's Python, NumPy, PyTorch and current CUDA device's random state."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, init=False)
 class PerRank:
     """State that differs by rank, such as a data cursor. It comes back in `obj`.
 
@@ -32,26 +34,35 @@ class PerRank:
     unless `reshard(values, rank, world_size)` makes this rank's value from all the old ranks'."""
 
     obj: Any
-    group: Any = None
-    reshard: Callable[[list[Any], int, int], Any] | None = None
+    group: Any
+    reshard: Reshard | None
+
+    def __init__(self, obj: Any, *, group: Any = None, reshard: Reshard | None = None) -> None:
+        self.obj, self.group, self.reshard = obj, group, reshard
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, init=False)
 class Trainable:
     """Only the parameters of `model` that are being trained, and with `buffers` its buffers too."""
 
     model: Any
-    buffers: bool = False
+    buffers: bool
+
+    def __init__(self, model: Any, *, buffers: bool = False) -> None:
+        self.model, self.buffers = model, buffers
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, init=False)
 class FlatShard:
     """This rank's share of a tensor of `shape` that is flattened, padded and split evenly over
     `group` (by default, the run's ranks)."""
 
     tensor: Any
     shape: Sequence[int]
-    group: Any = None
+    group: Any
+
+    def __init__(self, tensor: Any, shape: Sequence[int], *, group: Any = None) -> None:
+        self.tensor, self.shape, self.group = tensor, shape, group
 
 
 @dataclass(eq=False)

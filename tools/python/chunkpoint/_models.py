@@ -14,7 +14,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from . import _library as c
-from . import _peft, _transformers
+from . import _peft, _pretrained
 from ._engine import Stored
 from ._guards import read_note
 from ._modules import Contents, Member, Weight, walk
@@ -88,7 +88,7 @@ def _frozen(weights: dict[str, Weight], saved: set[str]) -> dict[str, Any]:
 
 def _describe_model(model: Any, weights: dict[str, Weight], saved: set[str] | None) -> Any:
     """A model that cannot be described is still saved, and its export gives the reason."""
-    library = _peft if _peft.has_adapters(model) else _transformers
+    library = _peft if _peft.has_adapters(model) else _pretrained
     try:
         return {"format": library.FORMAT, **library.describe(model, weights, saved)}
     except Exception as cause:

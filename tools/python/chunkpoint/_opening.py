@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from . import _library as c
 from . import _options
 from ._commits import Commit
 from ._deferral import Deferral
-from ._errors import InvalidError
+from ._errors import InvalidError, some
 from ._library import create, lib, text, whole_number
 from ._options import Best, Hold, Seconds, Size
 from ._ranks import Ranks
@@ -80,10 +81,11 @@ def open(
         run_options.flags |= c.RUN_GATHER * bool(gather)
         run_options.writers = whole_number(writers or 0, "writers")
         run_options.window_bytes = _options.size(window_bytes, "window_bytes")
+        # Of a store and its mirror either may be yet to come, and a gathering rank may be blind.
+        may_be_absent = not read_only or mirror is not None or (gather and opening.rank != 0)
         store_options = c.StoreOptions(
-            flags=(c.STORE_READ_ONLY if read_only else c.STORE_CREATE)
-            | (0 if mirror is None else c.STORE_CREATE)  # either store may be yet to come
-            | (c.STORE_CREATE if gather and opening.rank != 0 else 0)  # it may not see the store
+            flags=(c.STORE_READ_ONLY if read_only else 0)
+            | (0 if may_be_absent else c.STORE_MUST_EXIST)
             | (0 if compress else c.STORE_NO_COMPRESSION),
             threads=min(whole_number(threads or 0, "threads"), 1 << 16),
             staging_bytes=_options.size(staging_bytes, "staging_bytes"),
@@ -99,7 +101,6 @@ def open(
             run_options.mirror_rule_count = len(own)
         if mirror is not None:
             address = text(mirror, "the mirror's address")
-            store_options.flags |= c.STORE_CREATE
             session.mirror = create(lib.ckpt_store_open, address, ctypes.byref(store_options))
             run_options.mirror = session.mirror
     except Exception as cause:
@@ -117,3 +118,10 @@ def open(
     if deferred_wait and not gather:  # a gather has made its copy when save() returns
         session.deferral = Deferral(session.run, session.notes)
     return opening
+
+
+def check_options(options: Mapping[str, Any], *withheld: str) -> None:
+    """Finds a misspelt option now, for a plug-in that opens its run later."""
+    known = inspect.signature(open).parameters.keys() - {"store", "run", *withheld}
+    if unknown := [name for name in options if name not in known]:
+        raise InvalidError(f"there is no option {some(unknown)} to pass on to chunkpoint.open()")

@@ -26,6 +26,7 @@ Seconds = Union[float, timedelta]
 Size = Union[int, str]
 Best = Union[tuple[str, str], tuple[str, str, int], tuple[str, str, int, int]]
 Hold = Union[str, tuple[str, int]]
+KEEP = ("keep_last", "keep_best", "keep_every", "keep_younger", "hold")
 
 
 def milliseconds(value: Seconds | None, what: str) -> int:
@@ -33,15 +34,15 @@ def milliseconds(value: Seconds | None, what: str) -> int:
     if value is None:
         return 0
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
-    if not isinstance(seconds, (int, float)) or not seconds >= 0:
+    if not isinstance(seconds, (int, float, np.integer, np.floating)) or not seconds >= 0:
         raise InvalidError(f"{what} must be a number of seconds, not {value!r}")
-    return math.ceil(min(seconds * 1000, 1 << 62))
+    return math.ceil(min(float(seconds) * 1000, 1 << 62))
 
 
 def path(value: Any, what: str) -> str:
     if not isinstance(value, (str, bytes, os.PathLike)):
         raise InvalidError(f"{what} must be a path, not {value!r}")
-    return os.fsdecode(value)
+    return os.path.expanduser(os.fsdecode(value))
 
 
 def size(value: Size | None, what: str) -> int:
@@ -101,10 +102,9 @@ def rules(last: Any, best: Any, every: Any, younger: Seconds | None, hold: Any) 
 
 def policy(keywords: Mapping[str, Any]) -> list[c.Rule]:
     """The rules for a dict of open()'s keywords."""
-    names = ("keep_last", "keep_best", "keep_every", "keep_younger", "hold")
-    if not isinstance(keywords, Mapping) or not keywords.keys() <= set(names):
-        raise InvalidError(f"a policy is a dict with keys among {names}, not {keywords!r}")
-    return rules(*map(keywords.get, names))
+    if not isinstance(keywords, Mapping) or not keywords.keys() <= set(KEEP):
+        raise InvalidError(f"a policy is a dict with keys among {KEEP}, not {keywords!r}")
+    return rules(*map(keywords.get, KEEP))
 
 
 def array(kind: Any, items: list[Any]) -> Any:
@@ -125,6 +125,8 @@ def number(value: Any, what: str) -> float:
 def metrics(values: Mapping[str, Any] | None) -> Any:
     if values is not None and not isinstance(values, Mapping):
         raise InvalidError(f"metrics must be a dict of numbers, not {values!r}")
+    if len(values or ()) > c.MAX_METRICS:  # before each is converted, which may wait for a GPU
+        raise InvalidError(f"there are more than {c.MAX_METRICS} metrics")
     made = [
         c.Metric(text(name, "a metric's name"), number(value, f'the metric "{name}"'))
         for name, value in (values or {}).items()
@@ -133,27 +135,34 @@ def metrics(values: Mapping[str, Any] | None) -> Any:
     return array(c.Metric, made)
 
 
-def as_json(value: Any, path: str) -> Any:
+def as_json(value: Any, what: str) -> Any:
     """Settings as trainers hold them, in the types that JSON has."""
+    try:
+        return _plain(value, what)
+    except RecursionError:
+        raise InvalidError(f"{what} holds itself, or is nested too deeply") from None
+
+
+def _plain(value: Any, path: str) -> Any:
     if isinstance(value, enum.Enum):
-        return as_json(value.value, path)
+        return _plain(value.value, path)
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(float(value))
     if value is None or isinstance(value, (str, int)):
         return value
     if isinstance(value, Mapping):
-        return {str(key): as_json(item, f"{path}.{key}") for key, item in value.items()}
+        return {str(key): _plain(item, f"{path}.{key}") for key, item in value.items()}
     if isinstance(value, (argparse.Namespace, types.SimpleNamespace)):
-        return as_json(vars(value), path)
+        return _plain(vars(value), path)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return as_json({f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, path)
+        return _plain({f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, path)
     if isinstance(value, (list, tuple, range, set, frozenset)):
-        items = [as_json(item, f"{path}.{index}") for index, item in enumerate(value)]
+        items = [_plain(item, f"{path}.{index}") for index, item in enumerate(value)]
         return sorted(items, key=repr) if isinstance(value, (set, frozenset)) else items
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(value, "tolist"):
-        return as_json(value.tolist(), path)
+        return _plain(value.tolist(), path)
     if hasattr(value, "isoformat"):
         return value.isoformat()
     if isinstance(value, np.dtype) or any(

@@ -17,10 +17,9 @@ import torch
 
 from . import _dcp_folder, _dcp_values, _mapped, _pickles, _tensors, _tree, _values
 from . import _library as c
-from ._capture import labelled, located
 from ._dcp_folder import Deferred
 from ._engine import Entry, Stored
-from ._errors import CheckpointWarning, InvalidError, label
+from ._errors import CheckpointWarning, InvalidError, as_errors, label, located
 from ._library import lib
 from ._mapped import Block, File, Pages
 from ._pieces import Batch
@@ -133,9 +132,8 @@ class PickledState(Stored):
         return _mapped.Tensor(code, shape, [block], self._pages)
 
     def _node(self, path: str, value: Any, file: File) -> Any:
-        try:
-            if path.startswith(_tree.RESERVED):
-                raise InvalidError(f'names that start with "{_tree.RESERVED}" are reserved')
+        with as_errors(path):
+            _tree.refuse_reserved(path)
             if isinstance(value, _Saved):
                 value, file = value.value, value.file
             if isinstance(value, Deferred):
@@ -145,9 +143,6 @@ class PickledState(Stored):
                 self._add_tensor(path, value if is_mapped else self._whole(value, file))
                 return "array" if isinstance(value, np.ndarray) else "tensor"
             return self._other(path, value, file)
-        except Exception as cause:
-            error = located(cause, path)
-            raise error from error.__cause__
 
     def _deferred(self, path: str, value: Deferred, file: File) -> Any:
         if self._saving:
@@ -187,12 +182,8 @@ class PickledState(Stored):
         return "pickle", pickle.dumps(value, protocol=5)
 
     def _items(self, path: str, container: Any, file: File) -> Any:
-        node = _values.container_type(container)
-        labels = labelled(container)
-        if type(container) in MAPPINGS:
-            keys = {name: _values.encode(key) for name, key in labels.items() if name is not key}
-            if keys:
-                node["keys"] = keys
+        labels = _values.labelled(container)
+        node = _values.container_node(container, labels)
         node["items"] = {
             name: self._node(join(path, name), container[key], file) for name, key in labels.items()
         }
@@ -207,11 +198,8 @@ class PickledState(Stored):
         rows = batch.pieces()
         for piece in (c.Piece * len(rows)).from_buffer(rows):
             name = ctypes.string_at(piece.name).decode("utf-8", "surrogateescape")
-            try:
+            with as_errors(name):
                 _fill_piece(piece, self.tensors[name])
-            except Exception as cause:
-                error = located(cause, name)
-                raise error from error.__cause__
 
 
 def _is_dense(value: Any) -> bool:

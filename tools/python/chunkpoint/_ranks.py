@@ -28,7 +28,7 @@ _LINGER_S = 2.0
 _INTERRUPTED = "an earlier call was interrupted, so the ranks are out of step"
 
 
-def _distributed() -> Any:
+def distributed() -> Any:
     """torch.distributed, if there is a process group."""
     dist = sys.modules.get("torch.distributed")
     return dist if dist and dist.is_available() and dist.is_initialized() else None
@@ -75,9 +75,7 @@ class Ranks:
 
     def __init__(self, group: Any = False, timeout_s: float = 600) -> None:
         self.rank, self.size = 0, 1
-        self.doing = (
-            "open()"  # the collective call in progress, which must be the same on all ranks
-        )
+        self.doing = "open()"  # the collective call in progress, which all ranks must share
         self.timeout_s = timeout_s
         self.device: int | None = None  # where the run has an NCCL communicator
         self.backends = ""  # such as "cpu:gloo,cuda:nccl"
@@ -88,11 +86,11 @@ class Ranks:
         if self.peer:
             self.rank, self.size = self.peer.rank, self.peer.size
             return
-        dist = None if group is False else _distributed()
+        dist = None if group is False else distributed()
         if not dist:
             if group not in (None, False):
                 raise InvalidError("a group was given, but torch.distributed is not initialized")
-            self._members = [_distributed().get_rank() if _distributed() else 0]
+            self._members = [distributed().get_rank() if distributed() else 0]
             return
         group = dist.group.WORLD if group is None else group
         if not isinstance(group, dist.ProcessGroup):
@@ -125,7 +123,7 @@ class Ranks:
         """This process's rank in a marker's group, and that group's size."""
         if group is None:
             return self.rank, self.size
-        dist = _distributed()
+        dist = distributed()
         if not dist or not isinstance(group, dist.ProcessGroup):
             raise InvalidError(f"`group` must be a process group that has this rank, not {group!r}")
         return dist.get_rank(group), dist.get_world_size(group)
@@ -134,7 +132,7 @@ class Ranks:
         """A group's processes, by their ranks in the run."""
         self.within(group)
         own = {member: rank for rank, member in enumerate(self._members)}
-        members = _distributed().get_process_group_ranks(group)
+        members = distributed().get_process_group_ranks(group)
         if not own.keys() >= set(members):
             raise InvalidError("its group has ranks that are not in the run's")
         return [own[member] for member in members]
@@ -154,10 +152,13 @@ class Ranks:
         """Collective. Every rank's bytes. After one failure, every call fails."""
         if self.size == 1 or self.peer:
             return [data]
+        return self._step(self._exchange, data)
+
+    def _step(self, step: Callable[[Any], bytes], argument: Any) -> list[bytes]:
         if self._broken is None:
             self._broken = Error(_INTERRUPTED)
             try:
-                status, parts = _unpack(self._exchange(data))
+                status, parts = _unpack(step(argument))
             except RuntimeError as cause:
                 reason = f"the process group's store is out of reach; rank 0 may have died: {cause}"
                 status, parts = TimedOutError.status, [reason.encode()]
@@ -167,27 +168,58 @@ class Ranks:
             self._broken = from_status(status, parts[0].decode())
         raise from_status(self._broken.status, str(self._broken))
 
+    def _key(self, name: object) -> str:
+        return f"{self._round}/{name}"
+
     def _keys(self) -> list[str]:
-        return [f"{self._round}/{rank}" for rank in range(self.size)]
+        return [self._key(rank) for rank in range(self.size)]
+
+    def _settle(self, outcome: bytes) -> bytes:
+        """Rank 0 posts a round's outcome, and so does a rank whose time is up. The first counts."""
+        return bytes(self._store.compare_set(self._key("all"), b"", outcome))
 
     def _exchange(self, data: bytes) -> bytes:
-        """Each rank posts its bytes, and rank 0 the outcome. So does a rank whose time is up: the
-        first outcome to be posted counts for all."""
+        posts = self._post(data)
+        return self._conclude(_unpack(posts)[1]) if posts[0] == 0 else posts
+
+    def _post(self, data: bytes) -> bytes:
+        """The first half of a round: each rank posts its bytes, and rank 0 reads them all."""
         store = self._store
         self._round += 1
-        own, outcome = f"{self._round}/{self.rank}", f"{self._round}/all"
-        store.set(own, self.doing.encode() + b"\0" + data)
-        awaited = [self._keys(), [outcome]] if self.rank == 0 else [[outcome]]
+        store.set(self._key(self.rank), self.doing.encode() + b"\0" + data)
+        if self.rank != 0:
+            return _pack(0, [])
+        awaited = [self._keys(), [self._key("all")]]
         if not _poll(lambda: any(map(store.check, awaited)), self.timeout_s):
-            return bytes(store.compare_set(outcome, b"", _refusal(self._name_absent())))
-        if self.rank == 0 and not store.check([outcome]):
-            result = store.compare_set(outcome, b"", self._combine(store.multi_get(self._keys())))
+            return self._settle(_refusal(self._name_absent()))
+        if store.check([self._key("all")]):
+            return bytes(store.get(self._key("all")))
+        posts = self._combine(store.multi_get(self._keys()))
+        return posts if posts[0] == 0 else self._settle(posts)
+
+    def _conclude(self, parts: list[bytes]) -> bytes:
+        """The second half: every rank gets rank 0's `parts`. Without any, it gets what rank 0 has
+        left in place of its post."""
+        store, own = self._store, self._key(self.rank)
+        if self.rank == 0:
+            outcome = self._settle(_pack(0, parts))
             store.delete_key(f"{self._round - 1}/all")
+        elif _poll(lambda: store.check([self._key("all")]), self.timeout_s):
+            outcome = bytes(store.get(self._key("all")))
         else:
-            result = store.get(outcome)
-        if result[0] == 0:
+            outcome = self._settle(_refusal(self._name_absent()))
+        if outcome == _pack(0, []):
+            outcome = _pack(0, [bytes(store.get(own))])
+        if outcome[0] == 0:
             store.delete_key(own)
-        return bytes(result)
+        return outcome
+
+    def _answer(self, answers: list[bytes]) -> bytes:
+        """A second half in which rank 0 has an answer for each rank."""
+        if len(set(answers)) <= 1:
+            return self._conclude(answers[:1])
+        self._store.multi_set(self._keys(), answers)
+        return self._conclude([])
 
     def _name_absent(self) -> Error:
         absent = [
@@ -240,12 +272,36 @@ class Ranks:
     def comm(self) -> c.Comm:
         """The engine's view, which must be kept for as long as the run."""
 
+        def fan_out(send: int | None, size: int) -> list[bytes]:
+            starts = range(send, send + size * self.size, size) if send else ()
+            return self._step(self._answer, [ctypes.string_at(at, size) for at in starts])
+
+        if self.peer:
+            return c.Comm(rank=self.rank, world_size=self.size)
+        return c.Comm(
+            rank=self.rank,
+            world_size=self.size,
+            all_gather=self._for_engine(
+                lambda send, size: self.gather(ctypes.string_at(send, size)), self.size
+            ),
+            fan_in=self._for_engine(
+                lambda send, size: self._step(self._post, ctypes.string_at(send, size)),
+                self.size if self.rank == 0 else 0,
+            ),
+            fan_out=self._for_engine(fan_out, 1),
+        )
+
+    def _for_engine(self, talk: Callable[[Any, int], list[bytes]], count: int) -> Any:
+        """`talk` takes what is to be sent and a size, and brings `count` parts of that size."""
+
         @callback
-        def all_gather(_: Any, send: int, receive: int, size: int) -> int:
+        def call(_: Any, send: int | None, receive: int, size: int) -> int:
             try:
-                joined = b"".join(self.gather(ctypes.string_at(send, size)))
-                if len(joined) != size * self.size:
-                    raise InvalidError(f"the ranks are out of step in {self.doing}")
+                joined = b"".join(talk(send, size))
+                if len(joined) != size * count:
+                    error = InvalidError(f"the ranks are out of step in {self.doing}")
+                    self._settle(_refusal(error))  # after a `fan_in` the others are still waiting
+                    raise error
                 ctypes.memmove(receive, joined, len(joined))
             except BaseException as cause:
                 if not isinstance(cause, Exception):
@@ -253,8 +309,7 @@ class Ranks:
                 return c.report(cause)
             return 0
 
-        function = c.GatherFn() if self.peer else c.GatherFn(all_gather)
-        return c.Comm(rank=self.rank, world_size=self.size, all_gather=function)
+        return c.GatherFn(call)
 
     def close(self) -> None:
         """Rank 0 may be the store's host, so it stays until all have read the last outcome."""

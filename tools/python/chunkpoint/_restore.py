@@ -14,9 +14,8 @@ from typing import Any
 from . import _files, _optimizers, _peft, _rng, _tensors, _tree, _values
 from . import _library as c
 from ._build import Build, Pending
-from ._capture import labelled, located
 from ._engine import Stored
-from ._errors import InvalidError, label
+from ._errors import InvalidError, as_errors, label
 from ._markers import Files, FlatShard, PerRank, Trainable, role
 from ._modules import Contents, Member, Names, Span, optimized, trained
 from ._ranks import Ranks
@@ -81,10 +80,8 @@ class Restore(Build):
         outer = self.index
         self.index = outer if index is None else index
         try:
-            yield
-        except Exception as cause:
-            error = located(cause, path)
-            raise error from error.__cause__
+            with as_errors(path):
+                yield
         finally:
             self.index = outer
 
@@ -179,7 +176,7 @@ class Restore(Build):
         return self._items(path, container)
 
     def _items(self, path: str, container: Any) -> Pending:
-        labels = labelled(container).items()
+        labels = _values.labelled(container).items()
         items = [(key, self.fill(join(path, name), container[key])) for name, key in labels]
 
         def pending() -> Any:
@@ -285,7 +282,7 @@ class Restore(Build):
         )
 
     def _fill_files(self, path: str, marker: Files, ref: Ref | None) -> Pending:
-        root, stored = Path(marker.path), self.root.stored
+        root, stored = Path(marker.path).expanduser(), self.root.stored
         if self.root.get("flat"):  # an imported folder
             prefix = _files.entry_name(path, "")
             for entry in stored.entries.values():

@@ -33,14 +33,18 @@ from ._watching import follow, watch_options
 class Run:
     """One thread uses a run at a time. Every rank must make the collective calls, in one order."""
 
+    store: str
+    name: str
+    rank: int
+    world_size: int
+    is_blind: bool  # whether this rank cannot see the store, as with gather=True it may not
+
     def __init__(self, session: Session, store: str, name: str, allow_pickle: bool) -> None:
         self.store = store
         self.name = name
         self.rank = session.ranks.rank
         self.world_size = session.ranks.size
-        self.is_blind = (
-            False  # whether this rank cannot see the store, as with gather=True it may not
-        )
+        self.is_blind = False
         self._session = session
         self._sources = Sources(session)
         self._allow_pickle = allow_pickle
@@ -91,7 +95,9 @@ class Run:
         """Makes due() true on every rank until the next save. Safe in a signal handler."""
         lib.ckpt_run_request_save(self._session.run)
 
-    def would_be_best(self, value: Any, metric: str | None = None, step: int | None = None) -> bool:
+    def would_be_best(
+        self, value: Any, *, metric: str | None = None, step: int | None = None
+    ) -> bool:
         """Whether rank 0's value would enter the best k. Without `step`, it is taken to come after
         every other step. Collective."""
         session = self._session
@@ -143,16 +149,7 @@ class Run:
                 flags |= c.SAVE_BLOCKING * bool(blocking)
                 address = needed.address if needed else None
                 options = _options.save_options(flags, metrics, tags, metadata, address)
-            lead = time.perf_counter() - started
-            save = create(lib.ckpt_save_begin, session.run, step, ctypes.byref(options))
-            op = ctypes.c_void_p()
-            try:
-                with session.submitting(started), batch.on_device():
-                    lib.ckpt_save_add(save, pieces.ctypes.data, len(pieces))  # submitting tells
-                    check(lib.ckpt_save_submit(ctypes.byref(op), save))
-            finally:  # Ctrl-C during the copy is raised as it ends, and the save goes on
-                if op:
-                    handle = session.track(op, step, time.perf_counter() - started, lead)
+            handle = session.submit(step, batch, pieces, options, started)
             if blocking:
                 handle.wait()
             return handle
@@ -173,7 +170,7 @@ class Run:
         if self._session.deferral:
             self._session.deferral.fence()
 
-    def wait(self, mirrored: bool = False) -> None:
+    def wait(self, *, mirrored: bool = False) -> None:
         """Returns once every save is durable. Raises a failure that has not been raised before.
         With `mirrored` it also waits for the mirror. Collective then, or if a rank is blind."""
         session = self._session
@@ -192,8 +189,8 @@ class Run:
         self,
         state: Any,
         ref: Reference = "latest",
-        mode: Literal["auto", "must", "fresh"] = "auto",
         *,
+        mode: Literal["auto", "must", "fresh"] = "auto",
         optional: bool | str | Iterable[str] | None = None,
         contract: Any = None,
         base: BaseLike | None = None,
@@ -323,12 +320,12 @@ class Run:
 
         return follow(self._session, options, load)
 
-    def checkpoints(self, removed: bool = False) -> list[Checkpoint]:
+    def checkpoints(self, *, removed: bool = False) -> list[Checkpoint]:
         """The run's checkpoints, oldest first, once the save in flight has ended."""
         session = self._session
         with session.calling("checkpoints", collective=False):
             session.settle()
-            flags = c.LIST_METADATA | c.LIST_REMOVED * removed
+            flags = c.LIST_METADATA | c.LIST_REMOVED * bool(removed)
             return take_list(create(lib.ckpt_run_list, session.run, flags))
 
     def checkpoint(self, ref: Reference = "latest") -> Checkpoint:
@@ -379,7 +376,7 @@ class Run:
                 )
 
     def attach(
-        self, step: Reference, path: str | os.PathLike[str], name: str | None = None
+        self, step: Reference, path: str | os.PathLike[str], *, name: str | None = None
     ) -> None:
         """Attaches a file or folder, which outlives the weights. One rank's call is enough."""
         session = self._session

@@ -13,6 +13,7 @@ from . import _library as c
 from ._engine import POLL_MS
 from ._errors import Error, TimedOutError
 from ._library import check, lib
+from ._options import Seconds, milliseconds
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,9 @@ def mirror_lag(run: ctypes.c_void_p) -> MirrorLag:
 class Save:
     """A save whose state has been captured. It goes on whether or not this handle is kept."""
 
+    step: int
+    stall_seconds: float
+
     def __init__(self, op: ctypes.c_void_p, step: int, stall_seconds: float, lead_seconds: float):
         self.step = step
         self.stall_seconds = stall_seconds
@@ -68,11 +72,12 @@ class Save:
         """Whether it has ended, in success or not."""
         return self._await(0)
 
-    def wait(self, timeout: float | None = None) -> Saved:
+    def wait(self, timeout: Seconds | None = None) -> Saved:
         """Returns once the checkpoint is durable, or raises why it is not. After `timeout` seconds
         it raises TimedOutError, and the save goes on."""
-        if not self._await(math.inf if timeout is None else timeout):
-            raise TimedOutError(f"step {self.step} is still being saved after {timeout} s")
+        seconds = math.inf if timeout is None else milliseconds(timeout, "timeout") / 1000
+        if not self._await(seconds):
+            raise TimedOutError(f"step {self.step} is still being saved after {seconds:g} s")
         if isinstance(self._outcome, Error):
             self._reported = True
             raise self._outcome

@@ -18,10 +18,11 @@ from . import _library as c
 from ._commits import Commit, commit_of
 from ._deferral import Deferral
 from ._devices import Device
-from ._engine import Stored, finish, is_pending
+from ._engine import Stored, finish, is_pending, take_warnings
 from ._errors import CheckpointWarning, DeviceError, Error, InvalidError, as_error
 from ._gathering import Scattered, Scatters, SharedSave, role_of
 from ._library import check, create, lib
+from ._pieces import Batch
 from ._ranks import Ranks
 from ._saving import Save
 from ._signals import guarded
@@ -43,8 +44,7 @@ class Session:
         self.run: Any = None
         self.last_save: Save | None = None
         self.notes: list[str] = []  # warnings that have yet to be given
-        # When the latest save was called for, and then when it let its caller go.
-        self._save_times: list[float] = []
+        self._lead_seconds = [0.0]  # of the latest save; a list, to share it with the callback
         self.role = c.Role()
         self.deferral: Deferral | None = None
         self._scatters: Scatters | None = None
@@ -87,14 +87,12 @@ class Session:
         self.role, self._scatters = role_of(self.run), Scatters(ranks)
 
     def _commit_callback(self, on_commit: Callable[[Commit], Any]) -> Any:
-        notes, times = self.notes, self._save_times
+        notes, lead = self.notes, self._lead_seconds
 
         def call(_: Any, event: Any) -> None:
             _thread.in_callback = True
             try:
-                now = time.perf_counter()
-                started, released = [*times, now][:2]
-                on_commit(commit_of(event.contents, now - started, min(released, now) - started))
+                on_commit(commit_of(event.contents, lead[0]))
             except BaseException as cause:
                 notes.append(f"on_commit failed, though the checkpoint is saved: {cause!r}")
             finally:
@@ -102,22 +100,27 @@ class Session:
 
         return c.CommitFn(call)
 
-    @contextmanager
-    def submitting(self, started: float) -> Iterator[None]:
-        """Times a save for on_commit, which may come before the submit has returned."""
-        self._save_times[:] = [started]
-        try:
-            yield
-        finally:
-            self._save_times.append(time.perf_counter())
-
     @property
     def gathers(self) -> bool:
         return self._scatters is not None
 
-    def track(self, op: ctypes.c_void_p, step: int, stall: float, lead: float) -> Save:
-        """Takes the operation of a save that has been submitted."""
-        arguments = op, step, stall, lead
+    def submit(
+        self, step: int, batch: Batch, pieces: Any, options: c.SaveOptions, started: float
+    ) -> Save:
+        """Hands the engine a save that was called for at `started`."""
+        save = create(lib.ckpt_save_begin, self.run, step, ctypes.byref(options))
+        op = ctypes.c_void_p()
+        try:
+            with batch.on_device():
+                lib.ckpt_save_add(save, pieces.ctypes.data, len(pieces))  # the submit tells
+                self._lead_seconds[0] = lead = time.perf_counter() - started
+                check(lib.ckpt_save_submit(ctypes.byref(op), save))
+        finally:  # Ctrl-C during the copy is raised as it ends, and the save goes on
+            if op:
+                tracked = self._track(op, step, time.perf_counter() - started, lead)
+        return tracked
+
+    def _track(self, *arguments: Any) -> Save:
         if self.role.blind_ranks:
             self.last_save = SharedSave(self.run, self.ranks, self.role.is_blind, *arguments)
         else:
@@ -207,10 +210,8 @@ class Session:
             lib.ckpt_op_close(op)
 
     def warn(self, stacklevel: int) -> None:
-        text = ctypes.create_string_buffer(1024)
-        for store in (self.store, self.mirror):
-            while store and lib.ckpt_store_next_warning(store, text, len(text)):
-                self.notes.append(text.value.decode("utf-8", "backslashreplace"))
+        for store in filter(None, (self.store, self.mirror)):
+            self.notes.extend(take_warnings(store))
         while self.notes:
             warnings.warn(self.notes.pop(0), CheckpointWarning, stacklevel=stacklevel)
 

@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import _library as c
 from . import _tensors, _tree
 from ._engine import Entry, Stored
 from ._errors import label
 from ._geometry import Geometry
-from ._pieces import Batch, layout_of
 from ._tree import Ref
 
 
@@ -33,13 +31,7 @@ def _memory(local: Any) -> tuple[Any, ...]:
 
 def _read(target: Target) -> Any:
     """The stored bytes of this rank's part."""
-    entry, batch = target.entry, Batch()
-    bits = math.prod(target.local.shape) * c.lib.ckpt_dtype_bits(entry.dtype)
-    memory = np.zeros(-(-bits // 8), np.uint8)
-    layout = layout_of(target.geometry, entry.dtype, None, c.TENSOR)
-    batch.add(entry.name, layout, memory.ctypes.data, memory, 0, entry.rank)
-    target.stored.fill(batch)
-    return memory
+    return target.stored.read_raw(target.entry, target.geometry, math.prod(target.local.shape))
 
 
 class Ties:
@@ -51,9 +43,8 @@ class Ties:
     def is_first(self, target: Target) -> bool:
         """Whether its memory has yet to be filled under another name."""
         memory = _memory(target.local)
-        if (
-            not memory[0] or 0 in target.local.shape
-        ):  # it has no address, or shares that with others
+        # An empty tensor has no address, or shares it with others.
+        if not memory[0] or 0 in target.local.shape:
             return True
         first = self._first.setdefault(memory, target)
         if first is not target:

@@ -152,7 +152,14 @@ def _stripped(value: Any, path: str, prefix: str) -> Iterator[tuple[Any, Any]]:
         elif f"{path}." == prefix or path == prefix:
             yield key, item
         else:
-            yield name.removeprefix(prefix), item
+            yield _without(name, prefix), item
+
+
+def _without(name: str, prefix: str) -> str:
+    """As in the engine's exports, the separator after a prefix goes with it."""
+    rest = name.removeprefix(prefix)
+    ends_midway = rest != name and not prefix.endswith((".", "/"))
+    return rest[1:] if ends_midway and rest.startswith((".", "/")) else rest
 
 
 def _plain(value: Any) -> Any:

@@ -3,32 +3,23 @@
 from __future__ import annotations
 
 import inspect
-import json
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from . import _options, _rng
+from . import _options
 from ._engine import Checkpoint
-from ._errors import Error, ExistsError, InvalidError, some
+from ._errors import Error, ExistsError, InvalidError
 from ._export import opened_alone
 from ._markers import PerRank
-from ._opening import open as open_run
 from ._run import Run
 from ._sources import Reference
 
-KEEP_OPTIONS = ("keep_last", "keep_best", "keep_every", "keep_younger", "hold")
+Method = Callable[..., Any]
 Rule = tuple[str, str, int]
 T = TypeVar("T")
-
-
-def check_options(options: Mapping[str, Any]) -> None:
-    """Finds a misspelt option now, since the run is only opened when training starts."""
-    unknown = [name for name in options if name not in inspect.signature(open_run).parameters]
-    if unknown:
-        raise InvalidError(f"chunkpoint.open() has no option {some(unknown)}")
 
 
 def look_up(run: Run, question: Callable[..., T], *arguments: Any) -> T:
@@ -39,6 +30,15 @@ def look_up(run: Run, question: Callable[..., T], *arguments: Any) -> T:
             session.join()
             answer = pickle.dumps(question(*arguments)) if run.rank == 0 else b""
         return cast(T, pickle.loads(session.ranks.share(None, answer)))
+
+
+def address(run: str, step: int) -> str:
+    """What a trainer is given where it expects a checkpoint's path."""
+    return f"{run}@{step}"
+
+
+def best_ref(metric: str, mode: str) -> str:
+    return f"best:{metric}:{mode}"
 
 
 def imported(run: Run, ref: Reference, sign: str) -> Checkpoint | None:
@@ -56,7 +56,7 @@ def imported(run: Run, ref: Reference, sign: str) -> Checkpoint | None:
 
 def continue_from(run: Run, checkpoint: Checkpoint) -> None:
     """Collective. Makes it the parent of the next save, and restores nothing."""
-    run.resume({}, checkpoint, "must", rename=lambda name: None)
+    run.resume({}, checkpoint, mode="must", rename=lambda name: None)
 
 
 def check_device(device: Any) -> None:
@@ -79,7 +79,7 @@ def require(owner: Any, library: str, *members: str) -> None:
             raise InvalidError(f"{library} is not covered: {kind.__name__} has no {needed}")
 
 
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap(owner: Any, name: str, wrapper: Method) -> None:
     """Routes one object's method through `wrapper`, whose first argument is the method. The result
     can be pickled, as a trainer is when it spawns its ranks."""
     setattr(owner, name, partial(wrapper, partial(getattr(type(owner), name), owner)))
@@ -127,67 +127,3 @@ def numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
 def each_rank(values: dict[str, Any]) -> PerRank:
     """For what has no meaning at another number of ranks, where it comes back empty."""
     return PerRank(values, reshard=lambda old, rank, world_size: {})
-
-
-def _generators(source: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """The generators of a loader and its samplers."""
-    for name in ("generator", "synchronized_generator"):
-        if _rng.sort_of(type(generator := getattr(source, name, None))):
-            yield f"{path}.{name}", generator
-    for name in ("sampler", "batch_sampler"):
-        inner = getattr(source, name, None)
-        if inner is not None and inner is not source:
-            yield from _generators(inner, f"{path}.{name}")
-
-
-class Position:
-    """How far an epoch has come, and the random states that bring a new iterator to that place.
-
-    A loader draws its seeds when it is started, a sampler its order at the first batch, and a
-    loader that reads ahead made the next batch while it gave the last. So the marks are "start",
-    "first" and "last", and "now" is the moment of the save."""
-
-    def __init__(self) -> None:
-        self.loaders: Sequence[Any] = ()
-        self.batches = 0
-        self.marks: dict[str, Any] = {}
-
-    def _own_generators(self) -> dict[str, Any]:
-        sources = enumerate(self.loaders)
-        return dict(pair for index, each in sources for pair in _generators(each, str(index)))
-
-    def random_state(self) -> dict[str, Any]:
-        own = {path: _rng.get_state(each) for path, each in self._own_generators().items()}
-        process = _rng.get_process_state()
-        # As text, since a save would otherwise look at each of their 1,250 numbers, for each mark.
-        words = json.dumps([process.pop("python")["state"], process.pop("numpy")["state"]])
-        return {"words": words, "process": process, "loaders": own}
-
-    def begin(self, loaders: Sequence[Any]) -> None:
-        """Call it just before the loaders are started."""
-        self.loaders, self.batches = loaders, 0
-        self.marks = {"start": self.random_state()}
-
-    def count(self, before: dict[str, Any]) -> None:
-        """Counts a batch, given the random state before it was fetched."""
-        self.marks = {"first": before, **self.marks, "last": before}
-        self.batches += 1
-
-    def go_to(self, mark: str) -> None:
-        if state := self.marks.get(mark):
-            (version, words, gauss), numpy = json.loads(state["words"])
-            listed = {
-                "python": {"state": (version, tuple(words), gauss)},
-                "numpy": {"state": numpy},
-            }
-            _rng.set_process_state({**listed, **_rng.usable(state["process"])})
-            for path, generator in self._own_generators().items():
-                if path in state["loaders"]:
-                    _rng.set_state(generator, state["loaders"][path])
-
-    def replay(self, iterator: Iterator[Any], count: int) -> None:
-        """Drops the batches that were trained on, from an iterator made at the mark "start"."""
-        for index in range(count):
-            if index in (0, count - 1):
-                self.go_to("last" if index else "first")
-            next(iterator, None)

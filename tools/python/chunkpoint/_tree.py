@@ -45,6 +45,11 @@ def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
+def refuse_reserved(name: str) -> None:
+    if name.startswith(RESERVED):
+        raise InvalidError(f'names that start with "{RESERVED}" are reserved')
+
+
 def tree_blob(root: Any) -> tuple[str, bytes]:
     blob = to_blob({"version": VERSION, "root": root})
     return TREE + hashlib.sha256(blob).hexdigest()[:16], blob
@@ -211,8 +216,9 @@ class Selection:
             if known is None or leaf or (known.name == name and not known.is_leaf):
                 found[name] = ref
         if self.only is not None and not found:
-            raise NotFoundError(
-                f"nothing in {root.stored.label} starts with {some([repr(p) for p in self.only])}; "
-                f"it has {some(list(root.children()))}"
-            )
+            raise self.finds_nothing(root.stored.label, list(root.children()))
         return found
+
+    def finds_nothing(self, source: str, present: list[str]) -> NotFoundError:
+        prefixes = some([repr(each) for each in self.only or ()])
+        return NotFoundError(f"nothing in {source} starts with {prefixes}; it has {some(present)}")

@@ -70,6 +70,26 @@ def container_type(value: Any) -> dict[str, Any]:
     return made
 
 
+def labelled(container: Any) -> dict[str, Any]:
+    """A container's keys by the text that stands for them in names."""
+    keys = container if type(container) in MAPPINGS else range(len(container))
+    labels = {key if type(key) is str else str(key): key for key in keys}
+    if len(labels) != len(container):
+        twice = Counter(map(str, keys)).most_common(1)[0][0]
+        raise InvalidError(f'two of its keys are both written "{twice}"')
+    return labels
+
+
+def container_node(container: Any, labels: dict[str, Any]) -> dict[str, Any]:
+    """A node of the tree, but for its "items", for a container that is stored member by member."""
+    node = container_type(container)
+    if type(container) in MAPPINGS:
+        keys = {name: encode(key) for name, key in labels.items() if name is not key}
+        if keys:
+            node["keys"] = keys
+    return node
+
+
 def make_container(made: dict[str, Any], items: list[Any]) -> Any:
     """`items` are pairs for a mapping."""
     kind = _CONTAINERS[made["type"]]

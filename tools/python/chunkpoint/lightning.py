@@ -7,32 +7,28 @@ callbacks still say when to save and what to keep."""
 from __future__ import annotations
 
 import importlib
-import math
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
-from . import _lightning_files, _options, _trainers, _values
-from ._errors import CheckpointWarning, InvalidError, MismatchError, NotFoundError, some
+from . import _lightning_files, _options, _trainers
+from ._errors import CheckpointWarning, InvalidError, MismatchError, NotFoundError
+from ._lightning_callbacks import Callbacks, is_a
 from ._lightning_loops import Loops
+from ._lightning_state import Dumps
 from ._markers import RNG
-from ._modules import Contents
+from ._opening import check_options
 from ._opening import open as open_run
 from ._run import Run
-from ._tensors import family, torch
-from ._trainers import each_rank, look_up, numbers, require, wrap
+from ._trainers import Method, best_ref, each_rank, look_up, numbers, require, wrap
 
 __all__ = ["Checkpointer", "enable", "load_from_checkpoint"]
 
-Method = Callable[..., Any]
 Module = TypeVar("Module")
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _SHARDED = ("FSDPStrategy", "ModelParallelStrategy")
-_TRIGGERS = ("_save_topk_checkpoint", "_save_last_checkpoint")
-_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
 def enable(
@@ -43,7 +39,7 @@ def enable(
     package = _package_of(type(trainer), "Trainer")
     if "_run" in vars(trainer):
         raise InvalidError("this Trainer saves through Chunkpoint already")
-    _trainers.check_options(options)
+    check_options(options)
     _check_strategy(trainer.strategy, package)
     store = os.path.join(trainer.default_root_dir, "chunkpoint") if store is None else store
     checkpointer = Checkpointer(trainer, store, run, options)
@@ -56,6 +52,7 @@ def load_from_checkpoint(
     store: str | os.PathLike[str],
     address: str = "default",
     /,
+    *,
     strict: bool | None = None,
     allow_pickle: bool = False,
     **overrides: Any,
@@ -86,10 +83,6 @@ def _package_of(kind: type, base: str) -> str:
     raise InvalidError(f"{kind.__module__}.{kind.__qualname__} is not a Lightning {base}")
 
 
-def _is_a(value: Any, *names: str) -> bool:
-    return any(each.__name__ in names for each in type(value).__mro__)
-
-
 def _check_strategy(strategy: Any, package: str) -> None:
     """One that has its own way to save or load has state that only it knows of."""
     for method in ("save_checkpoint", "load_checkpoint", "lightning_module_state_dict"):
@@ -102,53 +95,23 @@ def _check_strategy(strategy: Any, package: str) -> None:
     _trainers.check_device(strategy.root_device)
 
 
-def _storable(value: Any) -> Any:
-    """Hyper-parameters with plain containers in place of OmegaConf's and the like."""
-    if family(type(value)) or _values.is_plain(value):
-        return value
-    if isinstance(value, Mapping):
-        return {key: _storable(item) for key, item in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, (str, bytes)):
-        return [_storable(item) for item in value]
-    raise _values.NotPlain
-
-
-def _holds_just(module: Any, weights: Mapping[str, Any]) -> bool:
-    """Whether Lightning's hooks have left the state dict as it was, and saving `module` would give
-    the same names."""
-    own = {member[0]: member[2] for member in Contents(module).members}
-    return own.keys() == weights.keys() and all(
-        family(type(value)) == family(type(own[name])) == "torch" and value.is_set_to(own[name])
-        for name, value in weights.items()
-    )
-
-
-@contextmanager
-def _without_gathering(strategy: Any) -> Iterator[None]:
-    strategy.lightning_module_state_dict = dict
-    strategy.optimizer_state = lambda optimizer: {}
-    try:
-        yield
-    finally:
-        del strategy.lightning_module_state_dict, strategy.optimizer_state
-
-
 class Checkpointer:
     """What `enable` returns. `run` is the open run during `fit()`, and otherwise None."""
+
+    run: Run | None
 
     def __init__(
         self, trainer: Any, store: str | os.PathLike[str], name: str, options: dict[str, Any]
     ) -> None:
-        self.store, self.name = store, name
-        self.run: Run | None = None
+        self._store, self._name = store, name
+        self.run = None
         self._trainer, self._options = trainer, options
         self._loops = Loops(trainer, self._is_fitting, self._between)
-        self._sharded = _is_a(trainer.strategy, *_SHARDED)
+        self._sharded = is_a(trainer.strategy, *_SHARDED)
+        self._callbacks = Callbacks(trainer, name)
+        self._dumps = Dumps(trainer, self._sharded, bool(options.get("allow_pickle")))
         self._cleanup: ExitStack | None = None
-        self._asked = False  # for a save, whatever the metrics are
-        self._candidates: list[Any] = []  # callbacks that ask for one if their metric is good
         self._needs_fresh_run = False
-        self._omitted: set[str] = set()
 
     def _install(self, library: str) -> None:
         trainer, connector = self._trainer, self._trainer._checkpoint_connector
@@ -162,45 +125,28 @@ class Checkpointer:
             "_loaded_checkpoint",
             "_ckpt_path",
         )
-        for callback in self._callbacks():
-            require(callback, library, *_TRIGGERS, "_last_global_step_saved")
+        self._callbacks.require(library)
         self._loops.install(library)
         wrap(trainer, "_run", self._run_stage)
         wrap(trainer.fit_loop, "on_run_start", self._start_training)
         wrap(connector, "_parse_ckpt_path", self._parse_ckpt_path)
         wrap(connector, "resume_start", self._resume_start)
 
-    def _callbacks(self) -> list[Any]:
-        return [each for each in self._trainer.callbacks if _is_a(each, "ModelCheckpoint")]
-
     def _is_fitting(self) -> bool:
-        return self.run is not None and bool(self._callbacks()) and not self._trainer.fast_dev_run
-
-    def _policy(self) -> Any:
-        last: int | None = None
-        best: dict[str, _trainers.Rule] = {}
-        for each in self._callbacks():
-            if each.monitor is not None and each.save_top_k:
-                count = max(each.save_top_k, best.get(each.monitor, ("", "", 1))[2])
-                best[each.monitor] = (each.monitor, each.mode, count)
-            if each.save_top_k == -1:
-                last = 0
-            elif last is None and (each.save_last or each.monitor is None):
-                last = 1
-        return _trainers.with_policy(self._options, last, list(best.values()))
+        return self.run is not None and bool(self._callbacks) and not self._trainer.fast_dev_run
 
     # Starting and resuming
 
     def _run_stage(self, run_stage: Method, *arguments: Any, **keywords: Any) -> Any:
         """Surrounds fit(), validate(), test() and predict(), in each rank's own process."""
-        self._asked, self._candidates = False, []
+        self._callbacks.asked, self._callbacks.candidates = False, []
         self._loops.resume(None, {})
         try:
             with ExitStack() as self._cleanup:
                 result = run_stage(*arguments, **keywords)
                 if self.run is not None:
                     self.run.wait()
-                    self._describe_checkpoints(self.run)
+                    self._callbacks.describe(self.run)
                 return result
         finally:
             self.run = self._cleanup = None
@@ -208,14 +154,14 @@ class Checkpointer:
     def _open_for_fit(self) -> Run:
         """Only once the strategy has made its process group."""
         if self.run is None:
-            if not self._callbacks() and not self._trainer.fast_dev_run:
+            if not self._callbacks and not self._trainer.fast_dev_run:
                 raise InvalidError(
                     "a ModelCheckpoint says when to save, and this Trainer has none: "
                     "leave enable_checkpointing on"
                 )
             assert self._cleanup is not None
             self.run = self._cleanup.enter_context(
-                open_run(self.store, self.name, **self._policy())
+                open_run(self._store, self._name, **self._callbacks.policy(self._options))
             )
         return self.run
 
@@ -231,16 +177,13 @@ class Checkpointer:
     def _ref(self, run: Run, path: Any) -> Any:
         if path != "best":
             return "latest" if path == "last" else path
-        for each in self._callbacks():
+        for each in self._callbacks:
             if each.monitor is not None:
-                return f"best:{each.monitor}:{each.mode}"
+                return best_ref(each.monitor, each.mode)
         try:
             return look_up(run, run.checkpoint, "best")
-        except (
-            NotFoundError,
-            InvalidError,
-        ):  # with nothing monitored, Lightning's best is the last
-            return "latest"
+        except (NotFoundError, InvalidError):
+            return "latest"  # with nothing monitored, Lightning's best is the last
 
     def _resume_start(self, start: Method, path: Any = None, weights_only: Any = None) -> None:
         trainer, connector = self._trainer, self._trainer._checkpoint_connector
@@ -258,9 +201,9 @@ class Checkpointer:
         if fitting:
             found, checkpoint = self._read(self._open_for_fit(), path, fitting)
         else:
-            with open_run(self.store, self.name, **{**self._options, "read_only": True}) as run:
+            with open_run(self._store, self._name, **{**self._options, "read_only": True}) as run:
                 found, checkpoint = self._read(run, path, fitting)
-        connector._ckpt_path = found and f"{found.run}@{found.step}"
+        connector._ckpt_path = found and _trainers.address(found.run, found.step)
         connector._loaded_checkpoint = checkpoint
 
     def _read(self, run: Run, path: Any, fitting: bool) -> tuple[Any, dict[str, Any]]:
@@ -302,8 +245,8 @@ class Checkpointer:
                 stacklevel=2,
             )
         self._loops.resume(resumed, own)
-        self._describe_checkpoints(run)
-        for each in self._callbacks():
+        self._callbacks.describe(run)
+        for each in self._callbacks:
             each._last_global_step_saved = resumed.step
         return resumed, self._as_checkpoint(state)
 
@@ -329,48 +272,14 @@ class Checkpointer:
         if self.run and self._cleanup and self._is_fitting():
             if self._needs_fresh_run:
                 _trainers.start_fresh(self.run, 'ckpt_path="last"')
-            for each in self._callbacks():
-                for name, ask in zip(_TRIGGERS, (self._ask_top_k, self._ask_last)):
-                    wrap(each, name, ask)
-                    self._cleanup.callback(vars(each).pop, name, None)  # for its next trainer
+            self._callbacks.listen(self._cleanup)
             for each in trainer.callbacks:
-                stopped = _is_a(each, "EarlyStopping") and each.wait_count >= max(each.patience, 1)
+                stopped = is_a(each, "EarlyStopping") and each.wait_count >= max(each.patience, 1)
                 if stopped and trainer.ckpt_path is not None:
                     trainer.should_stop = True
         start()
 
-    def _describe_checkpoints(self, run: Run) -> None:
-        """Gives each ModelCheckpoint addresses in place of its paths."""
-        live = [each for each in look_up(run, run.checkpoints) if each.state == "live"]
-        for callback in self._callbacks() if live else ():
-            callback.last_model_path = f"{self.name}@{live[-1].step}"
-            if callback.monitor is None:
-                callback.best_model_path = callback.last_model_path
-                continue
-            with suppress(NotFoundError):
-                best = look_up(run, run.checkpoint, f"best:{callback.monitor}:{callback.mode}")
-                callback.best_model_path = f"{self.name}@{best.step}"
-                callback.best_model_score = torch().tensor(best.metrics[callback.monitor])
-
     # Saving
-
-    def _ask_top_k(self, method: Any, trainer: Any, candidates: Any) -> None:
-        (callback,) = method.args
-        callback._last_global_step_saved = trainer.global_step
-        if callback.save_top_k == 0:
-            return
-        if callback.monitor is None:
-            self._asked = True
-        elif callback.monitor not in candidates and trainer.fit_loop.epoch_loop.val_loop._has_run:
-            raise InvalidError(
-                f'ModelCheckpoint monitors "{callback.monitor}", '
-                f"which is not among the logged metrics: {some(list(candidates))}"
-            )
-        elif callback not in self._candidates:
-            self._candidates.append(callback)
-
-    def _ask_last(self, method: Any, trainer: Any, candidates: Any) -> None:
-        self._asked |= bool(method.args[0].save_last)
 
     def _between(self, within_epoch: bool) -> None:
         """Collective."""
@@ -381,22 +290,22 @@ class Checkpointer:
         if not accumulating:
             # Lightning is about to count this epoch as done, so only a save now can take it up.
             cut_short = within_epoch and trainer.fit_loop.epoch_loop.done
-            regular = run.due(step) or self._asked or cut_short
+            regular = run.due(step) or self._callbacks.asked or cut_short
             regular |= trainer.world_size == 1 and trainer.received_sigterm
-            self._asked = False
-        if not regular and not self._candidates:
+            self._callbacks.asked = False
+        if not regular and not self._callbacks.candidates:
             return
         logged = self._loops.new_metrics()
         counters = {"step": step, "epoch": trainer.current_epoch - (not within_epoch)}
         ranked = False
-        for callback in list(self._candidates):
+        for callback in list(self._callbacks.candidates):
             name = callback.monitor
             if name in counters:
                 logged.setdefault(name, counters[name])
             if name in logged:  # or else it waits for the next validation
-                self._candidates.remove(callback)
+                self._callbacks.candidates.remove(callback)
                 regular |= callback.save_top_k == -1
-                ranked |= run.would_be_best(logged[name], name, step)
+                ranked |= run.would_be_best(logged[name], metric=name, step=step)
         if regular or ranked:
             self._save(run, numbers(logged), within_epoch, accumulating, best_only=not regular)
 
@@ -409,8 +318,8 @@ class Checkpointer:
         best_only: bool,
     ) -> None:
         trainer = self._trainer
-        weights_only = all(each.save_weights_only for each in self._callbacks())
-        state, checkpoint = self._dump(weights_only)
+        weights_only = all(each.save_weights_only for each in self._callbacks)
+        state, checkpoint = self._dumps.take(weights_only)
         if not weights_only:
             own = self._loops.capture(within_epoch, gradients=accumulating and not self._sharded)
             state.update(rng=RNG, position=each_rank(own))
@@ -426,63 +335,4 @@ class Checkpointer:
                 settings = checkpoint.get("hyper_parameters", {})
                 metadata["hyper_parameters"] = _options.as_json(settings, "hyper_parameters")
         run.save(trainer.global_step, state, metrics, metadata=metadata, best_only=best_only)
-        self._note_saved(metrics)
-
-    def _dump(self, weights_only: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The weights and optimizers, which all ranks write, and the rest of Lightning's dict."""
-        trainer, strategy = self._trainer, self._trainer.strategy
-        with _without_gathering(strategy) if self._sharded else ExitStack():
-            checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only)
-        weights, optimizers = checkpoint.pop("state_dict"), checkpoint.pop("optimizer_states", [])
-        if self._sharded:
-            if weights:
-                raise InvalidError(
-                    f"a hook that sets the checkpoint's state_dict is not covered "
-                    f"with {type(strategy).__name__}"
-                )
-            weights, optimizers = strategy.model, list(trainer.optimizers)
-        elif strategy.reduce_boolean_decision(_holds_just(trainer.lightning_module, weights)):
-            weights = (
-                trainer.lightning_module
-            )  # the ranks share its writing, and it can be exported
-        elif trainer.global_rank != 0:
-            weights = {}
-        for each in self._callbacks():  # the catalog knows this better
-            checkpoint.get("callbacks", {}).pop(each.state_key, None)
-        checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)  # rank 0's
-        if not self._options.get("allow_pickle"):
-            self._make_plain(checkpoint)
-        return {"model": weights, **({} if weights_only else {"optim": optimizers})}, checkpoint
-
-    def _make_plain(self, checkpoint: dict[str, Any]) -> None:
-        omitted = []
-        for key in _HYPERPARAMETERS:
-            checkpoint.pop(key.replace("hyper_parameters", "hparams_type"), None)
-            if key in checkpoint:
-                given, checkpoint[key] = checkpoint[key], {}
-                for name, value in given.items():
-                    try:
-                        checkpoint[key][name] = _storable(value)
-                    except _values.NotPlain:
-                        omitted.append(str(name))
-        if not self._omitted.issuperset(omitted):
-            self._omitted.update(omitted)
-            warnings.warn(
-                f"these hyper-parameters are not saved, since only pickle can hold them: "
-                f"{some(omitted)}. Pass them to load_from_checkpoint(), or use allow_pickle=True",
-                CheckpointWarning,
-                stacklevel=2,
-            )
-
-    def _note_saved(self, metrics: dict[str, float]) -> None:
-        """Without the catalog, since asking it would wait for the save."""
-        address = f"{self.name}@{self._trainer.global_step}"
-        for each in self._callbacks():
-            each.last_model_path = each._last_checkpoint_saved = address
-            value = metrics.get(each.monitor, math.nan)
-            sign = 1 if each.mode == "min" else -1
-            best = math.inf if each.best_model_score is None else sign * each.best_model_score
-            if each.monitor is None:
-                each.best_model_path = address
-            elif sign * value < best:
-                each.best_model_path, each.best_model_score = address, torch().tensor(value)
+        self._callbacks.note_saved(metrics)

@@ -7,70 +7,28 @@ from __future__ import annotations
 
 import json
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
 
-import transformers
-from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
-from transformers.trainer_callback import ExportableState
+from transformers import Trainer, TrainerCallback
 
-from . import _trainer_folders, _trainers
+from . import _options, _trainer_coverage, _trainer_folders, _trainer_history, _trainers
 from ._engine import Checkpoint
-from ._errors import CheckpointWarning, InvalidError, NotFoundError, some
+from ._errors import InvalidError, NotFoundError
 from ._markers import RNG, Trainable
+from ._opening import check_options
 from ._opening import open as open_run
+from ._position import Position
 from ._resuming import Resumed
 from ._run import Run
 from ._tensors import derives
 from ._tokenizers import is_tokenizer
-from ._trainers import Position, each_rank, numbers
+from ._trainers import Method, address, best_ref, each_rank, numbers
 
 __all__ = ["Checkpointer", "enable"]
 
-Method = Callable[..., Any]
-
-_WRAPPED = (
-    "train resume_from_checkpoint trial ignore_keys_for_eval",
-    "get_batch_samples epoch_iterator num_batches device",
-    "get_resumed_dataloader dataloader num_batches",
-    "_inner_training_loop batch_size args resume_from_checkpoint trial ignore_keys_for_eval",
-    "_init_training_state max_steps num_update_steps_per_epoch num_train_epochs"
-    " resume_from_checkpoint trial",
-    "_prepare_for_training max_steps train_dataloader resume_from_checkpoint",
-    "_run_epoch model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial"
-    " ignore_keys_for_eval start_time resume_from_checkpoint epochs_trained"
-    " steps_trained_in_current_epoch",
-    "_load_rng_state checkpoint",
-    "_evaluate",
-    "_save_checkpoint model trial",
-    "_finalize_training",
-)
-# These read or write a checkpoint's folder, so a subclass's own are not called.
-_BYPASSED = (
-    "_save_checkpoint",
-    "_save_optimizer_and_scheduler",
-    "_save_rng_state",
-    "_save_scaler",
-    "_load_from_checkpoint",
-    "_load_best_model",
-    "_load_optimizer_and_scheduler",
-    "_load_rng_state",
-    "_load_scaler",
-)
 _TRAINING_PARTS = ("optim", "sched", "scaler", "rng", "position")
-# What a resumed TrainerState takes from the checkpoint. The rest follows from the arguments.
-_HISTORY = (
-    "epoch",
-    "global_step",
-    "num_input_tokens_seen",
-    "total_flos",
-    "log_history",
-    "best_metric",
-    "best_global_step",
-    "best_model_checkpoint",
-)
 
 
 def enable(
@@ -90,51 +48,17 @@ def enable(
         raise InvalidError(f"enable() takes a transformers.Trainer, not {trainer!r}")
     if any(isinstance(each, Checkpointer) for each in trainer.callback_handler.callbacks):
         raise InvalidError("this Trainer saves through Chunkpoint already")
-    _trainers.check_options(options)
-    _check_covered(trainer)
-    kind = type(trainer)
-    if own := [n for n in _BYPASSED if getattr(kind, n, None) is not getattr(Trainer, n, None)]:
-        warnings.warn(
-            f"{kind.__name__}'s own {some(own)} will not be called, as there is no checkpoint "
-            "folder: pass what else needs saving in enable(state=...)",
-            CheckpointWarning,
-            stacklevel=2,
-        )
+    check_options(options)
+    _trainer_coverage.check(trainer)
+    _trainer_coverage.warn_of_bypassed(trainer)
     store = os.path.join(trainer.args.output_dir, "chunkpoint") if store is None else store
     checkpointer = Checkpointer(trainer, store, run, state, replay, options)
-    for member in _WRAPPED:
+    for member in _trainer_coverage.WRAPPED:
         name = member.split()[0]
         _trainers.wrap(trainer, name, getattr(checkpointer, "_" + name.lstrip("_")))
     # First, so that the others find the random states and the best weights restored.
     trainer.callback_handler.callbacks.insert(0, checkpointer)
     return checkpointer
-
-
-def _check_covered(trainer: Trainer) -> None:
-    library = f"transformers {transformers.__version__}"
-    _trainers.require(
-        Trainer, library, *_WRAPPED, "_load_callback_state", "_load_best_model", "store_flos"
-    )
-    _trainers.require(
-        trainer, library, "_train_batch_size", "is_distributed_loading_by_transformers"
-    )
-    args, accelerator = trainer.args, trainer.accelerator
-    strategy = accelerator.distributed_type.value
-    if trainer.is_deepspeed_enabled or args.deepspeed:
-        strategy = "DeepSpeed"
-    elif trainer.is_distributed_loading_by_transformers or accelerator.parallelism_config:
-        strategy = "tensor or context parallelism"
-    elif transformers.utils.is_sagemaker_mp_enabled():
-        strategy = "SageMaker's model parallelism"
-    if strategy not in ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP"):
-        raise InvalidError(
-            f"a Trainer with {strategy} is not covered: only one process, DDP and FSDP are"
-        )
-    _trainers.check_device(args.device)
-    if args.push_to_hub and args.hub_strategy != "end":
-        raise InvalidError(
-            'there are no checkpoint folders to push to the Hub: set hub_strategy="end"'
-        )
 
 
 class _FellBack(Exception):
@@ -157,6 +81,8 @@ class _CaughtUp:
 class Checkpointer(TrainerCallback):  # type: ignore[misc]
     """What `enable` returns. `run` is the open run during `train()`, and otherwise None."""
 
+    run: Run | None
+
     def __init__(
         self,
         trainer: Trainer,
@@ -166,8 +92,8 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
         replay: bool,
         options: dict[str, Any],
     ) -> None:
-        self.store, self.name = store, name
-        self.run: Run | None = None
+        self._store, self._name = store, name
+        self.run = None
         self._trainer, self._replay, self._options = trainer, replay, options
         self._extra = {"extra": extra} if extra else {}
         self._ref: Any = None  # where the next attempt at training resumes from
@@ -205,7 +131,7 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
         if (args.save_total_limit or 0) > 0:
             counts_best = best is not None and args.save_strategy != "best"
             last = max(args.save_total_limit - counts_best, 1)
-        elif best and not any(name in self._options for name in _trainers.KEEP_OPTIONS):
+        elif best and not any(name in self._options for name in _options.KEEP):
             last = 0
         return _trainers.with_policy(self._options, last, [best] if best else [])
 
@@ -224,13 +150,6 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
             state["scaler"] = trainer.accelerator.scaler
         return {**state, "rng": RNG, "position": each_rank(own)}
 
-    def _stateful_callbacks(self) -> dict[str, list[Any]]:
-        by_class: dict[str, list[Any]] = {}
-        for each in self._trainer.callback_handler.callbacks:
-            if isinstance(each, ExportableState):
-                by_class.setdefault(type(each).__name__, []).append(each)
-        return by_class
-
     # Starting and resuming
 
     def _train(
@@ -247,7 +166,7 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
         self._folder = None
         try:
             with ExitStack() as stack:
-                self.run = stack.enter_context(open_run(self.store, self.name, **self._policy()))
+                self.run = stack.enter_context(open_run(self._store, self._name, **self._policy()))
                 if ref is not None:
                     self._folder = _trainer_folders.to_resume(stack, self._trainer, self.run, ref)
                 self._ref = None if self._folder else "latest" if ref is True else ref
@@ -287,43 +206,22 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
             self._found = self._run.resume({"trainer": saved}, self._ref)
         if self._found is None:
             return fresh
-        for name in _HISTORY:
-            setattr(trainer.state, name, saved["state"][name])
-        self._resume_callbacks(saved["state"]["stateful_callbacks"])
+        _trainer_history.restore(trainer, saved["state"])
         step = trainer.state.global_step
         self._last_logged = saved["last_logged"]
-        if step >= max_steps or self._stopped_early():
+        if step >= max_steps or _trainer_history.stopped_early(trainer):
             return epochs, 0
         if saved["progress"].get("layout") == self._layout and not args.ignore_data_skip:
             self._progress = saved["progress"]
             return self._progress["epoch"], self._progress["batches"]
         return step // per_epoch, 0 if args.ignore_data_skip else step % per_epoch * accumulation
 
-    def _resume_callbacks(self, saved: dict[str, Any]) -> None:
-        trainer = self._trainer
-        if trainer.args.restore_callback_states_from_checkpoint:  # with their saved arguments
-            own, trainer.state.stateful_callbacks = trainer.state.stateful_callbacks, saved
-            trainer._load_callback_state()
-            trainer.state.stateful_callbacks = own
-            return
-        for name, callbacks in self._stateful_callbacks().items():
-            for callback, state in zip(callbacks, saved.get(name, ())):
-                for attribute, value in state.get("attributes", {}).items():
-                    setattr(callback, attribute, value)
-
-    def _stopped_early(self) -> bool:
-        return any(
-            each.early_stopping_patience_counter >= max(each.early_stopping_patience, 1)
-            for each in self._trainer.callback_handler.callbacks
-            if isinstance(each, EarlyStoppingCallback)
-        )
-
     def _prepare_for_training(self, prepare: Method, *arguments: Any) -> Any:
         prepared = prepare(*arguments)
         if self._found is None:
             return prepared
         state = {"model": self._weights(), **self._training_state(self._own), **self._extra}
-        self._resumed = self._run.resume(state, self._ref, "must", optional=_TRAINING_PARTS)
+        self._resumed = self._run.resume(state, self._ref, mode="must", optional=_TRAINING_PARTS)
         assert self._resumed is not None
         if self._resumed.id != self._found.id:
             self._ref = self._resumed
@@ -332,7 +230,7 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
         self._position.loaders = [prepared[1]]
         self._position.marks = {k: v for k, v in marks.items() if self._progress or k == "now"}
         self._marks = self._position.marks
-        self._saved_step = self._resumed.step if self._resumed.run == self.name else None
+        self._saved_step = self._resumed.step if self._resumed.run == self._name else None
         return prepared
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -432,7 +330,7 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
         step = trainer.state.global_step
         trainer.store_flos()
         if trainer.state.best_global_step == step:
-            trainer.state.best_model_checkpoint = f"{self.name}@{step}"
+            trainer.state.best_model_checkpoint = address(self._name, step)
         state = {"model": self._weights(), **self._extra}
         for each in (getattr(trainer.data_collator, "tokenizer", None), trainer.processing_class):
             if is_tokenizer(type(each)):
@@ -444,20 +342,14 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
             )
         metadata = None
         if run.rank == 0:  # the ranks' histories differ, in their timings at least
-            state["trainer"] = self._history()
+            state["trainer"] = {
+                "state": _trainer_history.capture(trainer),
+                "progress": self._progress,
+                "last_logged": trainer._globalstep_last_logged,
+            }
             metadata = {"args": json.loads(json.dumps(trainer.args.to_dict(), default=str))}
         run.save(step, state, self._metrics, metadata=metadata)
         self._saved_step, self._ref = step, "latest"
-
-    def _history(self) -> dict[str, Any]:
-        trainer = self._trainer
-        stateful = self._stateful_callbacks().items()
-        callbacks = {name: [each.state() for each in same] for name, same in stateful}
-        return {
-            "state": {**vars(trainer.state), "stateful_callbacks": callbacks},
-            "progress": self._progress,
-            "last_logged": trainer._globalstep_last_logged,
-        }
 
     # The end
 
@@ -476,12 +368,12 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
             return
         self._trainer.accelerator.wait_for_everyone()  # for the metrics that rank 0 adds
         try:
-            best = _trainers.look_up(self._run, self._run.checkpoint, f"best:{rule[0]}:{rule[1]}")
+            best = _trainers.look_up(self._run, self._run.checkpoint, best_ref(*rule[:2]))
         except NotFoundError:
             return
         if args.load_best_model_at_end:
             self._load_best(best)
-        state.best_model_checkpoint = f"{best.run}@{best.step}"
+        state.best_model_checkpoint = address(best.run, best.step)
 
     def _load_best(self, best: Checkpoint) -> None:
         trainer, run = self._trainer, self._run

@@ -1,0 +1,299 @@
+"""The README and docs/: their links lead somewhere, and their snippets run as they are printed.
+
+A page's snippets run in order, in one folder and one namespace. The function named after the page
+makes the files and names that its text takes for granted, yields them, and then checks the outcome.
+"""
+
+import os
+import re
+import subprocess
+import textwrap
+from pathlib import Path
+
+import chunkpoint
+import lightning
+import numpy as np
+import peft
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from gloo_ranks import run
+from safetensors.torch import save_file
+from support.hub_server import Hub
+from torch import nn
+from transformers import BertConfig, BertModel, BertTokenizer
+
+ROOT = Path(__file__).resolve().parents[3]
+BUILD = ROOT / "build"
+PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+# Shell snippets that build, install or test the project, and that other tests or CI itself run.
+FOR_THE_CHECKOUT = re.compile(r"(\w+=\S+ )?(tools/|tests/|build/|sudo )")
+
+
+def snippets(page, *languages):
+    found = FENCED.findall(PAGES[page].read_text())
+    found = [(language, textwrap.dedent(code)) for _, language, code in found]
+    return [each for each in found if each[0] in languages and not FOR_THE_CHECKOUT.match(each[1])]
+
+
+def prose(path):
+    return FENCED.sub("", path.read_text())
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose(PAGES[page])):
+        target = PAGES[page].parent / name if name else PAGES[page]
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_the_readme_lists_every_page_and_the_code_names_no_other():
+    listed = re.findall(r"^\| \[.*?\]\(docs/([\w-]+)\.md\)", prose(PAGES["README"]), re.MULTILINE)
+    assert {*listed, "README"} == PAGES.keys()
+    search = ["grep", "-rhoIP", r"docs/\K[\w-]+(?=\.md)"]
+    folders = ["backends", "base", "catalog", "engine", "tests", "tools"]
+    named = subprocess.check_output(search + folders, cwd=ROOT, text=True).split()
+    assert set(named) <= PAGES.keys()
+
+
+def steps_of(store, name):
+    with chunkpoint.open(store, name, group=False, read_only=True) as opened:
+        return [each.step for each in opened.checkpoints()]
+
+
+def training():
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.AdamW(model.parameters())
+    return {"chunkpoint": chunkpoint, "torch": torch, "model": model, "optimizer": optimizer}
+
+
+def weights_at(path):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    save_file({"h.0.weight": torch.ones(4), "h.1.weight": torch.zeros(4)}, path)
+    return Path(path).parent
+
+
+def fill(store, *steps):
+    with chunkpoint.open(store, "sft", keep_best=("val_loss", "min", 9)) as opened:
+        for step in steps:
+            opened.save(step, {"w": np.full(4, step)}, {"val_loss": 1 / step}, metadata={"lr": 0.1})
+
+
+def bert():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    return BertModel(BertConfig(vocab_size=8, num_hidden_layers=1, **sizes))
+
+
+def readme():
+    yield training() | {"steps": 2000, "train_one_step": lambda: 0.5}
+    assert steps_of("ckpts", "sft") == [1000, 1500, 2000]
+    assert Path("model/model.safetensors").exists() and Path("report.html").exists()
+
+
+def python():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    yield {}
+    assert steps_of("ckpts", "sft")[-2:] == [40, 45]
+    with chunkpoint.open("ckpts", "fit") as opened:
+        scored = [(each.step, list(each.metrics)) for each in opened.checkpoints()]
+    assert scored == [(5, ["val"]), (6, ["val"])]
+    with chunkpoint.open("ckpts", "tracked") as opened:
+        saved = opened.checkpoints(removed=True)
+    events = EventAccumulator("logs").Reload()
+
+    def curve(name):
+        points = events.Scalars(f"checkpoint/{name}")
+        assert [point.step for point in points] == [1, 2, 3]
+        return [point.value for point in points]
+
+    assert curve("best_value") == [3, 1, 1]
+    assert curve("best_step") == curve("best_count") == [1, 2, 2]
+    assert curve("removed_count") == [0, 0, 1]
+    assert curve("logical_bytes") == [each.logical_bytes for each in saved]
+    assert curve("new_bytes") == [each.new_bytes for each in saved]
+    assert min(curve("stall_seconds")) > 0
+    assert np.less_equal(curve("stall_seconds"), curve("seconds")).all()
+
+
+def distributed():
+    yield training() | {"steps": 500, "train_one_step": lambda: 0.5}
+    assert steps_of("ckpts", "sft") == steps_of("local/ckpts", "sft") == [500]
+    assert steps_of("ckpts", "dcp") == [500]
+
+
+class Shrinking(lightning.LightningModule):
+    """A model for either trainer, whose loss falls with every step."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(()))
+
+    def forward(self, labels):
+        return {"loss": (self.weight * labels).square().mean()}
+
+    def training_step(self, batch):
+        return self(**batch)["loss"]
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.training_step(batch))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def trainers():
+    data = [{"labels": torch.ones(())}] * 272  # 102 steps, by Trainer's defaults
+    loader = torch.utils.data.DataLoader(data[:2])
+    names = {"model": Shrinking(), "train": data, "held_out": data[:2]}
+    names |= {"module": Shrinking(), "train_loader": loader, "val_loader": loader}
+    yield names
+    assert steps_of("ckpts", "sft") == [100, 102]
+    assert steps_of("ckpts", "lit") == [6, 8]
+    assert names["best"].weight.item() == pytest.approx(0.8**8)
+
+
+def command_line():
+    weights_at("gpt2/model.safetensors")
+    yield {}
+    assert os.listdir("model") == ["model.safetensors"]
+
+
+def retention():
+    fill("ckpts", 500, 1000)
+    weights_at("results/scores.safetensors")
+    yield {"chunkpoint": chunkpoint, "state": {"w": np.ones(4)}, "step": 7}
+    assert steps_of("scratch", "sft") == [1000]
+    assert steps_of(os.environ["TEAM"] + "/ckpts", "rl") == [7]
+
+
+def catalog():
+    fill("ckpts", 1, 2)
+    yield (names := {})
+    assert names["curves"]["sft"].to_dict() == {1: 1, 2: 0.5}
+
+
+def backends():
+    weights_at("model.safetensors")
+    yield {}
+    assert steps_of(os.environ["TEAM"] + "/ckpts", "sft") == [100]
+    assert steps_of("ckpts", "sft") == [3]
+
+
+def gpu():
+    """On CPU tensors. test_cuda_doubles.py has the same calls on the doubles."""
+    yield training() | {"step": 1, "batch": torch.ones(4)}
+    assert steps_of("ckpts", "default") == [1]
+
+
+def migrating():
+    saved = nn.Linear(4, 4).state_dict()
+    torch.save({"state_dict": saved}, "last.ckpt")
+    dcp.save({"model": saved}, checkpoint_id="dcp/step-500", no_dist=True)
+    adapted = peft.get_peft_model(bert(), peft.LoraConfig())
+    adapted.save_pretrained("adapter")
+    weights_at("output/checkpoint-5/model.safetensors")
+    weights_at("deepspeed/shard.safetensors")
+    yield (names := training() | {"peft_model": adapted})
+    assert torch.equal(names["model"].weight, saved["weight"])
+    assert list(names["layer"]) == ["h.0.weight"]
+    assert [(each.step, each.action) for each in names["folders"]] == [(5, "present")]
+    assert steps_of("ckpts", "old") == steps_of("ckpts", "copy") == [500]
+
+
+def exporting():
+    """from_pretrained prefers a folder of that name to the Hub."""
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    bert().save_pretrained(name)
+    BertTokenizer().save_pretrained(name)
+    yield {}
+    assert {"config.json", "model.safetensors", "tokenizer.json"} <= set(os.listdir("model"))
+    assert "optim" in torch.load("state.pt") and Path("dcp/.metadata").exists()
+    assert "pooler.dense.weight" in chunkpoint.load(os.environ["TEAM"] + "/models/sft")
+
+
+def follow(rank, page, folder, environment):
+    os.chdir(folder)
+    os.environ.update(environment)
+    context = globals()[page.lower().replace("-", "_")]()
+    names = next(context)
+    for language, printed in snippets(page, "python", "sh"):
+        code = printed.replace("s3://team", environment["TEAM"])
+        if language == "python":
+            exec(compile(code, PAGES[page].name, "exec"), names)
+        else:
+            done = subprocess.run(["bash", "-exc", code], capture_output=True, check=False)
+            assert done.returncode == 0, done.stderr.decode()
+    next(context, None)
+
+
+@pytest.fixture(scope="module")
+def hub_url(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("published")
+    fill(folder / "runs/ckpts", 3)
+    with Hub() as hub, hub.cdn:
+        hub.publish("openai-community/gpt2", weights_at(folder / "gpt2/model.safetensors"))
+        hub.publish("datasets/team/runs", folder / "runs")
+        hub.publish("datasets/team/runs", folder / "runs", "v2")
+        yield hub.url
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page, "python", "sh")])
+def test_the_python_and_shell_snippets_run(page, hub_url, tmp_path, request):
+    needs_s3 = any("s3://" in code for _, code in snippets(page, "python", "sh"))
+    environment = {
+        "TEAM": request.getfixturevalue("s3_store") if needs_s3 else "",
+        "PATH": f"{BUILD}{os.pathsep}{os.environ['PATH']}",
+        "HF_ENDPOINT": hub_url,
+        "HF_HOME": str(tmp_path / "cache/huggingface"),
+        "HF_HUB_CACHE": str(tmp_path / "cache/huggingface/hub"),
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+        "XDG_CACHE_HOME": str(tmp_path / "cache"),
+    }
+    run(2 if page == "distributed" else 0, follow, page, tmp_path, environment)
+
+
+def compile_c(page, folder, *flags, after=""):
+    (folder / "app.c").write_text("".join(code for _, code in snippets(page, "c")) + after)
+    includes = [f"-I{path}" for path in ROOT.glob("*/include")]
+    link = [f"-L{BUILD}", "-lchunkpoint", f"-Wl,-rpath,{BUILD}"]
+    command = ["gcc", "-Wall", "-Wextra", "-Werror", *includes, *flags, "app.c", *link]
+    subprocess.run(command, cwd=folder, check=True)
+
+
+def test_the_c_program_saves_and_then_resumes(tmp_path):
+    compile_c("c-api", tmp_path)
+    for _ in range(2):
+        subprocess.run(["./a.out"], cwd=tmp_path, check=True)
+        assert steps_of(tmp_path / "checkpoints", "demo") == [1, 2, 3]
+
+
+def test_the_wrapping_backend_prints_what_it_writes(tmp_path):
+    main = """
+        #include <chunkpoint/chunkpoint.h>
+        int main(void)
+        {
+            ckpt_store *store;
+            return audit_register() || ckpt_store_open(&store, "audit://store", NULL) ||
+                   ckpt_store_set_policy(store, "run", NULL, 0);
+        }
+    """
+    compile_c("backends", tmp_path, after=main)
+    output = subprocess.check_output(["./a.out"], cwd=tmp_path, stderr=subprocess.STDOUT, text=True)
+    assert output == "put chunkpoint.store\nput log/00000000/00/01\n"
+    assert (tmp_path / "store/chunkpoint.store").exists()
+
+
+@pytest.mark.skipif(not (BUILD / "libchunkpoint-gpu.so").exists(), reason="no CUDA toolkit")
+def test_the_gpu_functions_compile_and_link(tmp_path):
+    commands = (BUILD / "compile_commands.json").read_text()
+    line = re.search(r".* -c .*/engine/gpu/module/.*", commands)[0]
+    includes = [f"-isystem{path}" for path in re.findall(r"-isystem (\S+)", line)]
+    compile_c("gpu", tmp_path, *includes, after="int main(void) { return 0; }")
