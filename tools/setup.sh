@@ -1,9 +1,13 @@
-# Set-up shared by tools/quickstart, tools/bench/run, tests/run and .ci/run, which source this file.
+# Set-up shared by the project's scripts, which source this file.
 # Each step does nothing if it has been done before.
 # shellcheck shell=bash
 
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${XDG_CACHE_HOME:-~/.cache}/chunkpoint-tests
+
+# The Debian packages that the tests need, beyond the library's own.
+# shellcheck disable=SC2034
+test_packages=(libcriterion-dev libmpich-dev mpich curl g++ git patchelf python3-venv sqlite3 time)
 
 heading() {
     printf '\n== %s\n' "$*"
@@ -33,7 +37,7 @@ quietly() {
 # Installs whichever are missing of the packages that the library needs, and of those given.
 install_packages() {
     local wanted=(gcc libc6-dev cmake ninja-build pkg-config libssl-dev libxxhash-dev libzstd-dev
-        libsqlite3-dev libjansson-dev libcurl4-openssl-dev libexpat1-dev uthash-dev "$@")
+        libsqlite3-dev libjansson-dev libcurl4-openssl-dev libexpat1-dev uthash-dev ca-certificates "$@")
     local missing=() sudo=() package installed
     if ! command -v apt-get >/dev/null; then
         echo "This system has no apt-get, so nothing is installed for you. If a step fails, install"
@@ -72,25 +76,49 @@ compile() {
         die "the build failed"
 }
 
+# Runs a command in the background, whose id is then $!, and ends it if the script exits first.
+start_beside() {
+    set -m # gives it a process group, so that its children end with it
+    "$@" </dev/null &
+    set +m
+    trap end_jobs EXIT
+}
+
+end_jobs() {
+    local job
+    for job in $(jobs -pr); do
+        kill -- "-$job" 2>/dev/null || true
+    done
+}
+
+# Makes $1 an environment with tests/requirements.txt, or waits for another process that is doing so.
+install_python() {
+    local venv=$1 list=$root/tests/requirements.txt index
+    mkdir -p "$cache"
+    (
+        flock 9
+        [[ -x $venv/bin/python ]] && cmp -s "$list" "$venv/requirements.txt" && exit
+        heading "Installing Python packages into $venv"
+        [[ -x $venv/bin/python && -f $venv/requirements.txt ]] || python3 -m venv --clear "$venv"
+        # uv unpacks in parallel, but does not read pip's choice of index.
+        "$venv/bin/pip" install --quiet uv
+        index=${PIP_INDEX_URL:-$("$venv/bin/pip" config get global.index-url 2>/dev/null || true)}
+        UV_HTTP_TIMEOUT=300 "$venv/bin/uv" pip install --quiet --no-cache \
+            --python "$venv/bin/python" ${index:+--default-index "$index"} -r "$list"
+        # Compiles the modules that every test worker imports, which are a fraction of them all.
+        quietly "$venv/bin/python" -c 'import lightning, pandas, peft; from transformers import Trainer'
+        cp "$list" "$venv/requirements.txt"
+    ) 9>"$cache/venv.lock"
+}
+
 # Puts a Python with tests/requirements.txt first on PATH. It is several GB, so checkouts share it.
 # CHUNKPOINT_VENV names an environment of your own to use as it is.
 activate_python() {
-    local venv=${CHUNKPOINT_VENV:-$cache/venv} list=$root/tests/requirements.txt index
+    local venv=${CHUNKPOINT_VENV:-$cache/venv}
+    unset PYTHONDONTWRITEBYTECODE # every process would compile the same modules again
     if [[ -z ${CHUNKPOINT_VENV:-} ]]; then
         install_packages python3-venv
-        mkdir -p "$cache"
-        (
-            flock 9
-            [[ -x $venv/bin/python ]] && cmp -s "$list" "$venv/requirements.txt" && exit
-            heading "Installing Python packages into $venv"
-            [[ -x $venv/bin/python && -x $venv/bin/pip ]] || python3 -m venv --clear "$venv"
-            # uv unpacks in parallel, but does not read pip's choice of index.
-            "$venv/bin/pip" install --quiet uv
-            index=${PIP_INDEX_URL:-$("$venv/bin/pip" config get global.index-url 2>/dev/null || true)}
-            UV_HTTP_TIMEOUT=300 "$venv/bin/uv" pip install --quiet --no-cache --compile-bytecode \
-                --python "$venv/bin/python" ${index:+--default-index "$index"} -r "$list"
-            cp "$list" "$venv/requirements.txt"
-        ) 9>"$cache/venv.lock"
+        install_python "$venv"
     fi
     [[ -x $venv/bin/python ]] || die "$venv is not a Python environment"
     export PATH=$venv/bin:$PATH

@@ -6,6 +6,7 @@ import subprocess
 from collections import Counter
 from pathlib import Path
 from statistics import median
+from xml.etree import ElementTree
 
 import pytest
 
@@ -18,9 +19,10 @@ BENCH = Path(__file__).parents[2] / "tools/bench/run"
 def outcome(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bench")
     command = [BENCH, "--tiny", "--rounds", "2", "--dir", ".", "--json", "report.json"]
-    text = subprocess.check_output(command, cwd=folder, text=True)
-    assert [path.name for path in folder.iterdir()] == ["report.json"]
-    return text, json.loads((folder / "report.json").read_text())["results"]
+    text = subprocess.check_output([*command, "--chart", "chart.svg"], cwd=folder, text=True)
+    assert sorted(path.name for path in folder.iterdir()) == ["chart.svg", "report.json"]
+    rows = json.loads((folder / "report.json").read_text())["results"]
+    return text, rows, ElementTree.parse(folder / "chart.svg")
 
 
 def test_every_target_is_reported(outcome):
@@ -32,10 +34,12 @@ def test_every_target_is_reported(outcome):
     assert targets == {
         ("save", 1.25, None): 2,
         ("save", 1, None): 2,
-        ("save", None, 1.1): 2,
+        ("save", None, 1): 2,
         ("save", 10, None): 2,
         ("save", None, 1.2): 2,
         ("load", 1.2, None): 2,
+        ("load", None, 2): 2,
+        ("load", None, 1.3): 2,
         ("size", None, 0.85): 1,
         ("size", None, 0.68): 1,
         ("lora", None, 0.1): 1,
@@ -45,8 +49,7 @@ def test_every_target_is_reported(outcome):
         ("python", 1.25, None): 1,
         ("python", 1, None): 1,
         ("python", 10, None): 1,
-        ("python", None, 1.1): 1,
-        ("python", None, 1): 1,
+        ("python", None, 1): 2,
         ("python", 1.2, None): 1,
         ("python", None, 20): 2,
         ("ranks", 1.3, None): 1,
@@ -83,11 +86,22 @@ def test_ratios_and_verdicts_follow_from_the_times(outcome):
 
 
 def test_the_text_says_what_the_json_says(outcome):
-    text, rows = outcome
+    text, rows, _ = outcome
     for row in rows:
         [line] = [line for line in text.splitlines() if line.startswith(f"  {row['name']}  ")]
         assert f"{row['value']:.3f}" in line
         assert line.endswith({True: " met", False: " MISSED", None: row["unit"]}[row["met"]])
+
+
+def test_the_charts_bars_are_as_long_as_the_times(outcome):
+    _, rows, chart = outcome
+    times = {}
+    for row in rows:
+        if row["name"].startswith("fp32 + AdamW: warm"):
+            times |= row["seconds"]
+    medians = [median(times[n]) for n in ("chunkpoint", "safetensors", "torch.save", "torch DCP")]
+    widths = [int(bar.get("width")) for bar in chart.findall("{*}g")[-1].findall("{*}rect")]
+    assert widths == pytest.approx([max(widths) * m / max(medians) for m in medians], abs=0.6)
 
 
 def test_an_unknown_section_is_refused_with_the_known_ones():

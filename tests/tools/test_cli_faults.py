@@ -134,7 +134,8 @@ def test_verify_finds_a_flipped_bit_and_repair_mends_it(
     first = add("r@1")
     shared_pack = largest_object(store)
     add("r@2")
-    assert cli("verify", store).stdout.endswith("no damage\n")
+    assert cli("verify", store).stdout.endswith(" of the whole store: no damage\n")
+    assert cli("verify", store, "r").stdout.endswith(" of r@latest: no damage\n")
     assert cli("repair", store).stdout == "Nothing to repair\n"
     backup = shutil.copytree(store, tmp_path / "backup")
     flip_a_bit(shared_pack)

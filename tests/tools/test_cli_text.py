@@ -50,6 +50,7 @@ def test_a_query_without_rows_still_has_its_shape(cli, store, add):
 def test_repeated_column_names_lose_no_value(cli, store, add):
     add("r@1")
     assert cli.json("sql", store, "SELECT 1 a, 2 a, 3 a") == [{"a": 1, "a:1": 2, "a:2": 3}]
+    assert cli.json("sql", store, 'SELECT 1 a, 2 "a:1", 3 a') == [{"a": 1, "a:1": 2, "a:2": 3}]
 
 
 def test_json_stays_valid_for_any_value(cli, store, add, tmp_path):

@@ -81,6 +81,8 @@ def test_version(cli):
         ("metric s run@1", "K=V"),
         ("metric s run@1 a=1 b=two", "'two'"),
         ("rm s run", "RUN@REF"),
+        ("rm s run@latest --force", "rm does not take --force"),
+        ("import f s run@1 --force", "import does not take --force"),
         ("rm s run@", "RUN@REF"),
         ("policy s run --keep-last 1.5", "'1.5'"),
         ("policy s run --keep-last -1", "'-1'"),

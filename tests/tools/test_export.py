@@ -103,6 +103,32 @@ def test_options_that_cannot_be_met(cli, store, imported, tmp_path, name, flags,
     assert not (tmp_path / name).exists()
 
 
+@pytest.mark.parametrize(
+    ("prefix", "names"),
+    [
+        ("model", {"a", "b", "_ema.c", ".d"}),
+        ("model.", {"a", "model/b", "model_ema.c", ".d"}),
+    ],
+)
+def test_a_separator_after_the_stripped_prefix_goes_with_it(
+    cli, store, imported, out, prefix, names
+):
+    stored = ["model.a", "model/b", "model_ema.c", "model..d"]
+    imported({"model.safetensors": {name: values(1) for name in stored}})
+    cli("export", store, "run", out, "--strip", prefix)
+    assert set(tensors_in(out / "model.safetensors")) == names
+
+
+def test_a_cast_leaves_the_steps_of_an_optimizer_exact(cli, store, imported, out):
+    count = np.array(70001, np.float32)
+    kept = {"optim.state.w.step": count}
+    cast = {"scale": np.array(0.5, np.float32), "time.step": values(1)}
+    imported({"model.safetensors": kept | cast})
+    cli("export", store, "run", out, "--dtype", "f16")
+    halves = {name: array.astype("f2") for name, array in cast.items()}
+    assert tensors_in(out / "model.safetensors") == frozen(kept | halves)
+
+
 def test_a_strip_that_matches_nothing_is_pointed_out(cli, store, imported, out):
     imported(sharded_model())
     assert "nothing was stripped" in cli("export", store, "run", out, "--strip", "modle.").stderr

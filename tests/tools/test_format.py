@@ -1,4 +1,4 @@
-"""A reader that follows docs/format.md and docs/codec.md, and uses none of the library."""
+"""A reader that follows docs/format.md, and uses none of the library."""
 
 import hashlib
 import io

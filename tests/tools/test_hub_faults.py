@@ -241,6 +241,19 @@ def test_names_that_climb_out_are_refused(hub, hub_cache, refused, call, change,
     assert not list(hub_cache.parent.iterdir())
 
 
+def test_a_listing_that_never_ends_is_refused_at_500000_files(hub, refused):
+    def endless(request, usual):
+        first = len(hub.seen("/tree/")) * 10_000
+        files = [{"path": str(n)} for n in range(first, first + 10_000)]
+        link = {"Link": f'<{hub.url}{request.target}>; rel="next"'}
+        return Reply(200, json.dumps(files).encode(), link)
+
+    hub.publish("org/m", SMALL)
+    hub.on("/tree/", endless, times=ALWAYS)
+    assert "files are past the limit of 500000" in refused("org/m")
+    assert len(hub.seen("/tree/")) == 51
+
+
 def test_a_cache_that_cannot_be_written_is_named(fetch, refused, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "file/cache"))

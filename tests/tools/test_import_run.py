@@ -65,6 +65,14 @@ def test_each_folder_becomes_a_step_with_its_metrics(cli, store, output, tmp_pat
     assert files_of(tmp_path / "back") == files_of(output / "checkpoint-20")
 
 
+def test_a_number_that_was_logged_as_text_is_a_metric(cli, store, tmp_path):
+    logged = {"step": "5", "loss": "2.5", "lr": "5e-05", "date": "2024-02-01", "note": ""}
+    files = {**trainer_files(5), "trainer_state.json": json.dumps({"log_history": [logged]})}
+    write_folder(tmp_path / "out/checkpoint-5", files)
+    cli("import", tmp_path / "out", store, "sft")
+    assert cli.json("show", store, "sft")["metrics"] == {"loss": 2.5, "lr": 5e-05}
+
+
 @pytest.mark.parametrize("flags", [(), ("--raw",)])
 def test_deepspeed_folders_come_back_byte_for_byte(cli, store, tmp_path, flags):
     names = ["mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_optim_states.pt"]

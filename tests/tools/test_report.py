@@ -307,7 +307,7 @@ def test_crowded_marks_shrink(job, report):
 @pytest.mark.unsanitized
 def test_many_runs_each_get_a_linked_section(job, report):
     for number in range(100):
-        job(f"sweep/{number:03}", {step: number + 1 / step for step in (1, 2, 3)})
+        job(f"sweep/{number:03}", {1: number + 1})
     page = report()
     sections = {f"#{run.attributes['id']}": run for run in page.all("section", "run")}
     assert len(page.all("a")) == 100

@@ -252,13 +252,17 @@ def test_cleanup_goes_by_the_clock_of_the_server(cli, store, add, s3_proxy, s3_s
     cli("gc", store)
     assert client.list_objects_v2(**probe)["KeyCount"] == 1
 
-    def tomorrow(request):
+    def dated(request):
         reply = s3_proxy.forward(request)
-        reply.headers["date"] = formatdate(time.time() + 86400, usegmt=True)
+        reply.headers["date"] = date
         return reply
 
-    s3_proxy.on(LIST, tomorrow, times=ALWAYS)
+    s3_proxy.on(LIST, dated, times=ALWAYS)
     s3_proxy.on("uploads=", error(403, "AccessDenied"), times=ALWAYS)
+    date = "Tue, 14 Nov 2021042023 22:13:20 GMT"  # no date, so the host's clock counts
+    cli("gc", store)
+    assert client.list_objects_v2(**probe)["KeyCount"] == 1
+    date = formatdate(time.time() + 86400, usegmt=True)
     cli("gc", store)
     assert client.list_objects_v2(**probe)["KeyCount"] == 0
     cli("verify", store)

@@ -5,7 +5,6 @@
 adds today's facts to interface.txt. It takes none out."""
 
 import argparse
-import dataclasses
 import importlib
 import inspect
 import json
@@ -132,13 +131,14 @@ def class_facts(name, kind):
             yield f"Python {name} is a {base.__name__}"
     if hasattr(kind, "_fields"):  # callers unpack these, so they cannot grow
         yield f"Python {name} unpacks as {', '.join(kind._fields)}"
-    if dataclasses.is_dataclass(kind):
-        yield from (f"Python {name}.{field.name}" for field in dataclasses.fields(kind))
     if kind.__name__ not in MADE_BY_THE_PACKAGE and not issubclass(kind, (Exception, tuple)):
         yield from signature_facts(name, kind)
-    for member in {each for base in own for each in vars(base) if not each.startswith("_")}:
+    # What a plug-in overrides is another library's interface, and must change when that does.
+    theirs = {each for base in kind.__mro__ if base not in own for each in vars(base)}
+    members = {each for base in own for each in (*vars(base), *inspect.get_annotations(base))}
+    for member in {each for each in members - theirs if not each.startswith("_")}:
         yield f"Python {name}.{member}"
-        if inspect.isfunction(getattr(kind, member)):
+        if inspect.isfunction(getattr(kind, member, None)):
             yield from signature_facts(f"{name}.{member}", getattr(kind, member))
 
 

@@ -77,6 +77,7 @@ def write(command, store):
     import gloo_ranks
     import torch
 
+    gloo_ranks.start_server()  # it forks, so it goes before any thread
     folder = store.with_name("model")
     folder.mkdir()
     save_file(base_tensors(), folder / "model.safetensors", metadata={"format": "pt"})
@@ -119,6 +120,7 @@ if __name__ == "__main__":
     parser.add_argument("archive", type=Path)
     given = parser.parse_args()
     sys.path[:0] = [str(ROOT / "tools/python"), str(ROOT / "tests/python/distributed")]
-    with tempfile.TemporaryDirectory() as scratch, tarfile.open(given.archive, "x:gz") as archive:
+    with tempfile.TemporaryDirectory() as scratch:
         write(given.command, Path(scratch, "store"))
-        archive.add(Path(scratch, "store"), "store", filter=without_owner)
+        with tarfile.open(given.archive, "x:gz") as archive:
+            archive.add(Path(scratch, "store"), "store", filter=without_owner)

@@ -2,7 +2,8 @@
 
 import json
 import re
-import tarfile
+import subprocess
+import sys
 from pathlib import Path
 
 import chunkpoint
@@ -19,8 +20,7 @@ SAMPLES = sorted(Path(__file__).with_name("stores").glob("format-*.tar.gz"))
 
 @pytest.fixture(params=SAMPLES, ids=lambda path: path.name)
 def old(request, tmp_path):
-    with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="data")
+    subprocess.run(["tar", "-xf", request.param, "-C", tmp_path], check=True)
     return tmp_path / "store"
 
 
@@ -33,6 +33,14 @@ def test_the_current_format_has_a_sample():
     header = (sample.ROOT / "engine/model/envelope.h").read_text()
     version = re.search(r"FORMAT_VERSION = (\d+)", header)[1]
     assert f"format-{version}.tar.gz" in [path.name for path in SAMPLES]
+
+
+def test_the_sample_of_a_new_version_can_be_written(cli, tmp_path):
+    archive = tmp_path / "sample.tar.gz"
+    subprocess.run([sys.executable, sample.__file__, cli.path, archive], check=True)
+    subprocess.run(["tar", "-xf", archive, "-C", tmp_path], check=True)
+    cli("verify", tmp_path / "store")
+    np.testing.assert_equal(loaded(tmp_path / "store", "sweep/é"), sample.state_at(4))
 
 
 def test_every_value_comes_back(old, cli):
