@@ -15,7 +15,7 @@ from statistics import median
 
 import torch
 
-from . import sections
+from . import chart, sections
 from .harness import Bench, Result
 
 SECTIONS = [module.name for module in pkgutil.iter_modules(sections.__path__)]
@@ -36,6 +36,7 @@ def parse_arguments() -> argparse.Namespace:
         "--dir", type=Path, help="a folder on the disk to measure, with 15 GB free (default: build)"
     )
     add("--json", type=Path, metavar="FILE", help="also write the report here, with every time")
+    add("--chart", type=Path, metavar="FILE", help="also draw the main times here, as SVG")
     add("--tiny", action="store_true", help="try the benchmark on a toy; its figures mean nothing")
     add("--build", type=Path, required=True, help=argparse.SUPPRESS)
     add("--cache", type=Path, required=True, help=argparse.SUPPRESS)
@@ -45,7 +46,9 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"no section {', '.join(sorted(unknown))}; there are {', '.join(SECTIONS)}")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
-    for folder in [options.dir, *([options.json.parent] if options.json else [])]:
+    if options.chart and not chart.SECTIONS.issubset(options.sections or DEFAULT):
+        parser.error(f"--chart needs the sections {', '.join(sorted(chart.SECTIONS))}")
+    for folder in [options.dir, *(file.parent for file in (options.json, options.chart) if file)]:
         if not folder.is_dir():
             parser.error(f"{folder} is not a folder")
     return options
@@ -69,7 +72,7 @@ def show(result: Result) -> None:
     line = f"  {result.name:<64}{result.value:>8.3f} {result.unit:<4}"
     if result.met is not None:
         bound = f">= {result.at_least:g}" if result.at_most is None else f"<= {result.at_most:g}"
-        line += f"{bound:<9}{'met' if result.met else 'MISSED'}"
+        line += f"{bound:<10} {'met' if result.met else 'MISSED'}"
     print(line.rstrip())
     if result.seconds:
         spreads = (
@@ -84,7 +87,7 @@ def main() -> None:
     machine = describe_machine()
     print(", ".join(f"{key} {value}" for key, value in machine.items()))
 
-    rows = []
+    results: dict[str, list[Result]] = {}
     with tempfile.TemporaryDirectory(prefix="bench-", dir=options.dir) as scratch:
         bench = Bench(options.build, Path(scratch), options.cache, options.rounds, options.tiny)
         for name in options.sections or DEFAULT:
@@ -92,13 +95,20 @@ def main() -> None:
             print(f"\n{name}: {section.__doc__}", flush=True)
             for result in section.measure(bench):
                 show(result)
-                rows.append({"section": name, **asdict(result), "met": result.met})
+                results.setdefault(name, []).append(result)
 
+    rows = [
+        {"section": name, **asdict(result), "met": result.met}
+        for name, measured in results.items()
+        for result in measured
+    ]
     verdicts = [row["met"] for row in rows]
     print(f"\nTargets: {verdicts.count(True)} met, {verdicts.count(False)} missed", flush=True)
     if options.json:
         report = {"machine": machine, "rounds": options.rounds, "tiny": options.tiny}
         options.json.write_text(json.dumps({**report, "results": rows}, indent=1) + "\n")
+    if options.chart:
+        options.chart.write_text(chart.draw(results))
 
 
 if __name__ == "__main__":

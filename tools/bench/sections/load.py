@@ -50,6 +50,9 @@ def measure_state(bench: Bench, label: str, state: State, root: Path) -> Iterato
             target = 1.2 if (kind, peer) == ("cold", "safetensors") else None
             yield ratio(f"{speed} {peer}", times, peer, OURS, at_least=target)
         yield ratio(f"{speed} safetensors, uncompressed", times, "safetensors", PLAIN)
+    taken = f"{label}: warm, time over safetensors'"
+    yield ratio(taken, times, OURS, "safetensors", at_most=2)
+    yield ratio(f"{taken}, uncompressed", times, PLAIN, "safetensors", at_most=1.3)
     # Well under 100% means that the cache was not emptied, as on tmpfs, and "cold" was not cold.
     yield Result(f"{label}: least that a cold load read from the disk", 100 * min(fetched), "%")
 

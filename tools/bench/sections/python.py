@@ -104,7 +104,7 @@ def measure_saves(bench: Bench, state: State, root: Path) -> Iterator[Result]:
     yield ratio("new save, speed over the faster peer", times, peer, OURS, at_least=1.25)
     yield ratio("new save, speed over the raw disk", times, RAW, OURS, at_least=1)
     yield ratio("99% unchanged, speed over the faster peer", times, peer, UNCHANGED, at_least=10)
-    yield ratio("training held, in plain copies", times, HELD, copy, at_most=1.1)
+    yield ratio("training held, in plain copies", times, HELD, copy, at_most=1)
     yield ratio("training held, over dcp.async_save", times, HELD, DCP_HELD, at_most=1)
     yield ratio("training held by dcp.Writer, over DCP's own writer", times, WRITER, DCP_HELD)
 

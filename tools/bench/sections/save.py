@@ -91,7 +91,7 @@ def measure_state(bench: Bench, label: str, state: State) -> Iterator[Result]:
         yield ratio(f"{label}: new, speed over {other}", times, other, OURS)
     yield ratio(f"{label}: new, asynchronous, speed over the fastest peer", times, peer, BACKGROUND)
     yield ratio(f"{label}: new, uncompressed, speed over the fastest peer", times, peer, PLAIN)
-    yield ratio(f"{label}: caller held, in plain copies", times, HELD, copy, at_most=1.1)
+    yield ratio(f"{label}: caller held, in plain copies", times, HELD, copy, at_most=1)
     few = f"{label}: 99% unchanged"
     yield ratio(f"{few}, speed over the fastest peer", times, peer, UNCHANGED, at_least=10)
     yield Result(f"{few}, stored", 100 * median(tuned.added) / size_of(state), "%", at_most=1.2)

@@ -58,12 +58,13 @@ def compare(bench: Bench, usual: Job, large: Job) -> Iterator[Result]:
         return median(each[0][cost] for each in rounds), median(each[1][cost] for each in rounds)
 
     name = f"{usual.label} to {large.label}"
+    growth = large.tensors * large.elements / (usual.tensors * usual.elements)
     for cost in ("save", "load"):
         times = {"large": [each[1][cost] for each in rounds]}
         times["usual"] = [each[0][cost] for each in rounds]
-        yield ratio(f"{name}: time to {cost}", times, "large", "usual", at_most=GROWTH)
+        yield ratio(f"{name}: time to {cost}", times, "large", "usual", at_most=growth)
     before, after = middle("peak")
-    yield Result(f"{name}: memory, from {before:.0f} MiB", after / before, at_most=GROWTH)
+    yield Result(f"{name}: memory, from {before:.0f} MiB", after / before, at_most=growth)
     if large.ranks == 1:
         return
     for whose, label in (("leader", "rank 0"), ("follower", "another rank")):
