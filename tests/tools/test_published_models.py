@@ -1,4 +1,4 @@
-"""Real models from the Hugging Face Hub go through import and export."""
+"""A real model from the Hugging Face Hub goes through import and export."""
 
 import filecmp
 from pathlib import Path
@@ -11,6 +11,7 @@ from transformers import AutoModel, AutoTokenizer
 
 pytestmark = pytest.mark.unsanitized
 
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 FILES = ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"]
 
 
@@ -34,15 +35,21 @@ def hidden_states(folder):
         return AutoModel.from_pretrained(folder, dtype=torch.float32)(**tokens).last_hidden_state
 
 
+def published(dtype, folder):
+    """As it was published, which is in float32, or as transformers saves it in another dtype."""
+    source = Path(snapshot_download(MODEL, allow_patterns=FILES))
+    if dtype == torch.float32:
+        return source
+    AutoModel.from_pretrained(source, dtype=dtype).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    return folder
+
+
 @pytest.mark.parametrize(
-    ("name", "dtype", "largest_share"),
-    [
-        ("sentence-transformers/all-MiniLM-L6-v2", torch.float32, 0.85),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", torch.bfloat16, 0.68),
-    ],
+    ("dtype", "largest_share"), [(torch.float32, 0.85), (torch.bfloat16, 0.68)], ids=str
 )
-def test_a_published_model_comes_back(cli, store, tmp_path, name, dtype, largest_share):
-    source = Path(snapshot_download(name, allow_patterns=FILES))
+def test_a_published_model_comes_back(cli, store, tmp_path, dtype, largest_share):
+    source = published(dtype, tmp_path / "source")
     saved = cli.json("import", source, store, "base@0")
     assert saved["new_bytes"] < largest_share * saved["logical_bytes"]
 
@@ -53,7 +60,7 @@ def test_a_published_model_comes_back(cli, store, tmp_path, name, dtype, largest
     assert set(filecmp.cmpfiles(source, same, files, shallow=False)[0]) == files
 
     sharded = tmp_path / "sharded"
-    cli("export", store, "base", sharded, "--max-shard-size", "60MB")
+    cli("export", store, "base", sharded, "--max-shard-size", "30MB")
     shards = list(sharded.glob("model-*.safetensors"))
     assert len(shards) > 1
     assert_same_tensors(source / "model.safetensors", shards, dtype)
