@@ -222,6 +222,14 @@ int catalog_begin(catalog *db, catalog_position *position, int wait_ms)
     return rc;
 }
 
+int catalog_change(catalog *db, const char *sql, const parameter *parameters)
+{
+    /* SQLite rolls back by itself on a full disk. Later changes must not then commit one by one. */
+    if (!db->writer.handle || sqlite3_get_autocommit(db->writer.handle))
+        return fail(CKPT_EIO, "the catalog has no open transaction");
+    return connection_run(&db->writer, sql, parameters);
+}
+
 static int commit(connection *link, const catalog_position *position)
 {
     if (sqlite3_get_autocommit(link->handle))

@@ -28,6 +28,9 @@ struct catalog {
 /* Takes `writing`, or gives CKPT_ECONFLICT at the steady time `deadline_ms`. */
 int catalog_hold_writer(catalog *db, int64_t deadline_ms);
 
+/* Runs one statement inside the write transaction. */
+int catalog_change(catalog *db, const char *sql, const parameter *parameters);
+
 /* A checksum that is kept with each chunk. A rotten row would lead a save to the wrong bytes of a
  * good pack, which it would then report as damaged. */
 uint32_t catalog_chunk_seal(const catalog_chunk *chunk);

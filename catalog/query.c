@@ -86,14 +86,16 @@ static int find(connection *link, search *found)
                            WITH(AS_BYTES(found->address))));
     if (!known)
         return CKPT_OK;
-    return connection_each(link,
-                           "SELECT " CHUNK_COLUMNS ","
-                           " (SELECT run FROM _uses u CROSS JOIN _checkpoints c"
-                           "  ON c.serial = u.checkpoint WHERE u.pack = k.pack"
-                           "  ORDER BY u.checkpoint DESC LIMIT 1)"
-                           " FROM _chunks k CROSS JOIN _packs p ON p.serial = k.pack"
-                           " WHERE k.address = ? ORDER BY p.created_at DESC, p.serial DESC",
-                           WITH(AS_BYTES(found->address)), read_hit, found);
+    return connection_each(
+        link,
+        "SELECT " CHUNK_COLUMNS ","
+        " (SELECT run FROM _uses u CROSS JOIN _checkpoints c"
+        "  ON c.serial = u.checkpoint WHERE u.pack = k.pack"
+        "  ORDER BY u.checkpoint DESC LIMIT 1)"
+        " FROM _chunks k CROSS JOIN _packs p ON p.serial = k.pack"
+        " WHERE k.address = ? AND EXISTS (SELECT 1 FROM _uses WHERE pack = k.pack)"
+        " ORDER BY p.created_at DESC, p.serial DESC",
+        WITH(AS_BYTES(found->address)), read_hit, found);
 }
 
 /* Asking after the file would double the cost of a lookup, and a replaced one still gives hints. */

@@ -33,23 +33,22 @@ static const char schema[] =
     "CREATE TABLE _best(run TEXT, metric TEXT, mode TEXT, rank INTEGER, id TEXT, value REAL,"
     " PRIMARY KEY(run, metric, mode, rank)) WITHOUT ROWID;\n"
 
-    /* A pack is as old as the first checkpoint that uses it, and goes with the last. */
+    /* A pack is as old as the first checkpoint that uses it. One that none uses is hidden, until
+     * chunks.c sweeps it away. */
     "CREATE TABLE _packs(serial INTEGER PRIMARY KEY, name BLOB NOT NULL UNIQUE, created_at TEXT);\n"
     "CREATE TABLE _uses(checkpoint INTEGER, pack INTEGER, PRIMARY KEY(checkpoint, pack))"
     " WITHOUT ROWID;\n"
     "CREATE INDEX _uses_by_pack ON _uses(pack);\n"
     "CREATE TABLE _chunks(address BLOB, pack INTEGER, start INTEGER, stored_size INTEGER,"
     " codec INTEGER, seal INTEGER, PRIMARY KEY(address, pack, start)) WITHOUT ROWID;\n"
-    "CREATE INDEX _chunks_by_pack ON _chunks(pack);\n"
+    /* The rows of _chunks that the last sweep kept, and those added since. */
+    "CREATE TABLE _tally(kept INTEGER NOT NULL, added INTEGER NOT NULL);\n"
+    "INSERT INTO _tally VALUES(0, 0);\n"
 
     "CREATE TRIGGER _forget_uses AFTER UPDATE OF state, save ON _checkpoints"
     " WHEN new.state = 'removed' OR new.save IS NOT old.save BEGIN"
     " DELETE FROM _uses WHERE checkpoint = old.serial;"
     " UPDATE _checkpoints SET is_indexed = 0 WHERE serial = old.serial; END;\n"
-    "CREATE TRIGGER _forget_pack AFTER DELETE ON _uses"
-    " WHEN NOT EXISTS (SELECT 1 FROM _uses WHERE pack = old.pack) BEGIN"
-    " DELETE FROM _chunks WHERE pack = old.pack;"
-    " DELETE FROM _packs WHERE serial = old.pack; END;\n"
 
     "CREATE VIEW checkpoints AS SELECT id, run, step, state, created_at, logical_bytes, new_bytes,"
     " metadata, generation, parent, base, removed_at, world_size"

@@ -215,8 +215,45 @@ Test(catalog_apply, chunks_are_forgotten_with_the_last_user_of_their_pack)
     cr_assert(copies_of(db, 2) == 0 && copies_of(db, 4) == 0);
     put_removed(live_row("b", "sft", 2));
     commit_changes(db, 2);
-    expect_rows(db, "SELECT 1 FROM _chunks UNION SELECT 2 FROM _packs UNION SELECT 3 FROM _uses",
-                "");
+    cr_assert(copies_of(db, 1) == 0 && copies_of(db, 3) == 0);
+}
+
+/* A checkpoint whose chunks, numbered from `first`, fill a pack with the number of its step. */
+static catalog_checkpoint put_with_chunks(uint8_t step, uint32_t first, uint32_t count)
+{
+    catalog_checkpoint row = live_row(scratch_format("%d", step), "sft", step);
+    catalog_chunk chunks[1000];
+    for (uint32_t i = 0; i < count; i++)
+        chunks[i] = made_up_chunk(first + i, step);
+    put(row);
+    expect_ok(catalog_add_chunks(db, row.id, chunks, count));
+    return row;
+}
+
+Test(catalog_apply, the_rows_of_a_rotating_run_level_off_and_those_in_use_stay)
+{
+    put_with_chunks(0, 0, 50);
+    catalog_checkpoint last = put_with_chunks(1, 50, 50);
+    for (uint8_t step = 2; step <= 100; step++) {
+        put_removed(last);
+        last = put_with_chunks(step, step * 50U, 50);
+    }
+    commit_changes(db, 1);
+    expect_rows(db, "SELECT count(*) <= 200 FROM _chunks", "1;");
+    expect_rows(db, "SELECT count(*) <= 4 FROM _packs", "1;");
+    for (uint32_t seed = 0; seed < 5050; seed++)
+        cr_assert_eq(copies_of(db, seed), seed < 50 || seed >= 5000, "chunk %u", seed);
+}
+
+Test(catalog_apply, a_pack_is_found_again_once_a_later_checkpoint_is_seen_to_use_it)
+{
+    put_removed(put_with_chunks(1, 0, 2));
+    put(live_row("b", "fork", 2));
+    next_transaction();
+    cr_assert_eq(copies_of(db, 0), 0);
+    add_chunk("b", 0, 1);
+    commit_changes(db, 2);
+    cr_assert(copies_of(db, 0) == 1 && copies_of(db, 1) == 1);
 }
 
 Test(catalog_apply, only_a_new_save_makes_a_live_checkpoint_unindexed_again)
@@ -283,15 +320,38 @@ static int instructions_to_save(int64_t step)
     return count;
 }
 
-Test(catalog_apply, a_save_visits_no_more_rows_in_a_larger_store)
+/* The mean of the saves from `first` to twice that, since some of them sweep. */
+static int mean_instructions_to_save(int64_t first)
 {
-    int64_t step = 0;
-    while (step < 5)
-        save_and_rotate(step++);
-    int small = instructions_to_save(step++);
-    while (step < 255)
-        save_and_rotate(step++);
-    int large = instructions_to_save(step);
+    int count = 0;
+    for (int64_t step = first; step < 2 * first; step++)
+        count += instructions_to_save(step);
+    return count / (int)first;
+}
+
+Test(catalog_apply, saves_visit_no_more_rows_in_a_larger_store)
+{
+    int small = mean_instructions_to_save(8);
+    for (int64_t step = 16; step < 128; step++)
+        save_and_rotate(step);
+    int large = mean_instructions_to_save(128);
+    cr_assert(small > 0 && large <= small, "%d instructions, then %d", small, large);
+    commit_changes(db, 1);
+}
+
+static int instructions_to_remove(catalog_checkpoint row)
+{
+    int count = 0;
+    sqlite3_progress_handler(db->writer.handle, 1, count_instruction, &count);
+    put_removed(row);
+    sqlite3_progress_handler(db->writer.handle, 0, NULL, NULL);
+    return count;
+}
+
+Test(catalog_apply, a_removal_visits_no_more_rows_for_a_checkpoint_of_more_chunks)
+{
+    int small = instructions_to_remove(put_with_chunks(1, 0, 1));
+    int large = instructions_to_remove(put_with_chunks(2, 1, 1000));
     cr_assert(small > 0 && large <= small, "%d instructions, then %d", small, large);
     commit_changes(db, 1);
 }
@@ -301,9 +361,11 @@ Test(catalog_apply, clearing_empties_every_table)
     save_and_rotate(2);
     expect_ok(catalog_clear(db));
     commit_changes(db, 0);
+    expect_rows(db, "SELECT * FROM _tally", "0|0;");
     ckpt_table *names;
-    expect_ok(catalog_query(
-        db, &names, "SELECT name FROM sqlite_master WHERE type = 'table' AND name <> '_position'"));
+    expect_ok(catalog_query(db, &names,
+                            "SELECT name FROM sqlite_master WHERE type = 'table'"
+                            " AND name NOT IN ('_position', '_tally')"));
     cr_assert_gt(ckpt_table_rows(names), 0);
     for (size_t i = 0; i < ckpt_table_rows(names); i++)
         expect_rows(db, scratch_format("SELECT 1 FROM %s", ckpt_table_get(names, i, 0)->text), "");
