@@ -318,7 +318,13 @@ int storage_list(storage *io, const char *prefix, const char *after, ckpt_list_f
     TRY(key_check_prefix(list.prefix));
     /* No key is longer than this, so cutting `after` short changes no comparison. */
     snprintf(list.last, sizeof list.last, "%s", after ? after : "");
-    TRY(run(io, attempt_list, &list, cancel));
+    char before[sizeof list.last];
+    int rc;
+    do {
+        memcpy(before, list.last, sizeof before);
+        rc = run(io, attempt_list, &list, cancel);
+    } while ((rc == CKPT_ETIMEDOUT || rc == CKPT_EIO) && strcmp(list.last, before) > 0);
+    TRY(rc);
     return failure_raise(&list.stopped);
 }
 

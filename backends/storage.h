@@ -45,7 +45,9 @@ int storage_stat(storage *io, const char *key, uint64_t *size, const cancel_flag
 /* Changes when the object does. Where the backend keeps no versions, it is the size. */
 int storage_version(storage *io, const char *key, uint64_t *version, const cancel_flag *cancel);
 
-/* A retried listing goes on after the last key given, so `found` sees each key once. */
+/* A retried listing goes on after the last key given, so `found` sees each key once. One that has
+ * given keys gets a new deadline and new retries, so a large store is not taken for a failing one.
+ */
 int storage_list(storage *io, const char *prefix, const char *after, ckpt_list_fn found, void *arg,
                  const cancel_flag *cancel);
 

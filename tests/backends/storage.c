@@ -320,3 +320,52 @@ Test(storage, a_broken_listing_goes_on_where_it_stopped)
     reopen(claiming(ops, (ckpt_backend_traits){0}), 60000);
     cr_assert_str_eq(objects_keys(io, "", ""), "a|b|c");
 }
+
+static int stumble; /* the status with which list_slowly ends */
+static unsigned stumbles_per_key;
+
+/* Gives the keys "a" to "c", one in every few calls, and then finishes only under the prefix "". */
+static int list_slowly(void *self, const char *prefix, const char *after, ckpt_list_fn found,
+                       void *arg, const ckpt_call *call)
+{
+    (void)self;
+    (void)call;
+    static unsigned calls;
+    if (*after == 'c' && !*prefix)
+        return CKPT_OK;
+    if (*after != 'c' && ++calls % stumbles_per_key == 0)
+        TRY(found(arg, *after == 'b' ? "c" : *after ? "b" : "a", 0));
+    return ckpt_error_set(stumble, "no more for now");
+}
+
+static void list_despite(int status, unsigned times)
+{
+    ckpt_backend_ops ops = memory_ops;
+    ops.list = list_slowly;
+    stumble = status;
+    stumbles_per_key = times;
+    reopen(claiming(ops, (ckpt_backend_traits){0}), 60000);
+    cr_assert_str_eq(objects_keys(io, "", ""), "a|b|c");
+}
+
+static int count_key(void *count, const char *key, uint64_t size)
+{
+    (void)key;
+    (void)size;
+    ++*(unsigned *)count;
+    return CKPT_OK;
+}
+
+Test(storage, a_listing_outlasts_its_deadline_for_as_long_as_keys_arrive)
+{
+    list_despite(CKPT_ETIMEDOUT, 1);
+    unsigned count = 0;
+    expect_error(storage_list(io, "endless", "", count_key, &count, NULL), CKPT_ETIMEDOUT,
+                 "no more for now");
+    cr_assert_eq(count, 3);
+}
+
+Test(storage, a_listing_that_makes_progress_gets_more_than_eight_attempts)
+{
+    list_despite(CKPT_ETEMPORARY, 3);
+}
