@@ -126,8 +126,7 @@ int catalog_add_chunks(catalog *db, const char *id, const catalog_chunk *chunks,
         memcpy(&start, chunks[i].address, sizeof start);
         arrivals[i] = (arrival){.order = be64toh(start), .chunk = &chunks[i]};
     }
-    /* In this order the sweep spares the packs that are taken over, and frees pages for the rest.
-     */
+    /* The sweep then spares the packs that are taken over, and frees pages for the new rows. */
     int rc = use_packs(db, arrivals, count, checkpoint);
     if (rc == CKPT_OK)
         rc = sweep_if_due(db);
