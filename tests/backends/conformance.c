@@ -2,8 +2,10 @@
  *
  * To add a backend, write a function that gives the address of a fresh, empty store, and name it
  * in CONFORMS. */
+#include "backends/call.h"
 #include "backends/posix/internal.h"
 #include "backends/posix/posix.h"
+#include "backends/registry.h"
 #include "tests/backends/memory.h"
 #include "tests/backends/objects.h"
 #include "tests/support/minio.h"
@@ -302,22 +304,27 @@ CONFORMS(a_canceled_call_stops_and_changes_nothing)
     cr_assert_str_eq(objects_text(io, tree[0]), tree[0]);
 }
 
-static int dawdle(void *arg, const char *key, uint64_t size)
+static int use_up_the_time(void *call, const char *key, uint64_t size)
 {
-    (void)arg;
     (void)key;
     (void)size;
-    usleep(1100000);
+    ((ckpt_call *)call)->started_ms -= ((ckpt_call *)call)->timeout_ms;
     return CKPT_OK;
 }
 
+/* Of the backend itself, since storage_list would go on after the key that it got. */
 CONFORMS(a_call_ends_at_its_deadline)
 {
     objects_make(io, tree);
-    storage *hasty;
-    expect_ok(storage_open(&hasty, address, 1000));
-    expect_error(storage_list(hasty, "", "", dawdle, NULL, NULL), CKPT_ETIMEDOUT, "1 s");
-    storage_close(hasty);
+    backend bare;
+    void *self;
+    ckpt_backend_traits traits = {.struct_size = sizeof traits};
+    ckpt_call call = {.started_ms = clock_steady_ms(), .timeout_ms = 60000};
+    expect_ok(registry_resolve(&bare, address));
+    expect_ok(bare.ops.open(&self, &traits, address, bare.arg, &call));
+    expect_error(bare.ops.list(self, "", "", use_up_the_time, &call, &call), CKPT_ETIMEDOUT,
+                 "60 s");
+    bare.ops.close(self);
 }
 
 enum {
