@@ -105,6 +105,16 @@ int run_each_ended_save(const run_state *run, int (*visit)(void *arg, uid save),
     return CKPT_OK;
 }
 
+static int stop_if_same(void *wanted, uid save)
+{
+    return uid_equal(*(uid *)wanted, save) ? CKPT_EEXISTS : CKPT_OK;
+}
+
+bool run_has_ended(const run_state *run, uid save)
+{
+    return run_each_ended_save(run, stop_if_same, &save) != CKPT_OK;
+}
+
 static const pack_ref *held_at(const holding *held, pack_id pack, uint64_t number)
 {
     bool live = held->since < number && (held->until == 0 || held->until > number);

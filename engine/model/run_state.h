@@ -73,6 +73,7 @@ bool run_has_committed(const run_state *run, uid save);
 
 /* Calls `visit` for each save of the run that has committed or been aborted, some of them twice. */
 int run_each_ended_save(const run_state *run, int (*visit)(void *arg, uid save), void *arg);
+bool run_has_ended(const run_state *run, uid save);
 
 /* A pack that some checkpoint of the run held when record `number` was appended, if a save that
  * began there is still open. */

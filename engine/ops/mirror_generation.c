@@ -12,13 +12,6 @@ typedef struct claiming {
     bool has_ended, begins;
 } claiming;
 
-static int note_if_own(void *arg, uid save)
-{
-    claiming *job = arg;
-    job->has_ended |= uid_equal(save, job->claim->save);
-    return CKPT_OK;
-}
-
 /* A sync from the same disk may have brought the job's generation along with its checkpoints. */
 static bool is_tie(const claiming *job, const run_state *run)
 {
@@ -42,7 +35,7 @@ static int compose_claim(void *arg, state *now, record *change)
     run_state *run, absent = {0};
     TRY(state_find_run(&run, now, claim->run));
     run = run ? run : &absent;
-    TRY(run_each_ended_save(run, note_if_own, job));
+    job->has_ended |= run_has_ended(run, claim->save);
     change->run = claim->run;
     change->save = claim->save;
     job->begins = false;

@@ -145,20 +145,14 @@ typedef struct sighting {
     bool open, ended;
 } sighting;
 
-static int note_ended(void *arg, uid save)
-{
-    sighting *seen = arg;
-    seen->ended |= uid_equal(save, seen->wish->save);
-    return CKPT_OK;
-}
-
 static int look_for_begin(void *arg, state *now)
 {
     sighting *seen = arg;
     seen->open = state_find_open(now, seen->wish->save) != NULL;
     run_state *run;
     TRY(state_find_run(&run, now, seen->wish->said.run));
-    return run ? run_each_ended_save(run, note_ended, seen) : CKPT_OK;
+    seen->ended = run && run_has_ended(run, seen->wish->save);
+    return CKPT_OK;
 }
 
 /* The wait is short, since a save that rank 0 refuses never shows in the log. */
