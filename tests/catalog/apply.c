@@ -305,28 +305,28 @@ static void save_and_rotate(int64_t step)
         put_removed(row);
 }
 
-static int count_instruction(void *count)
+static int instructions;
+
+static int count_instruction(void *arg)
 {
-    ++*(int *)count;
+    (void)arg;
+    instructions++;
     return 0;
 }
 
-static int instructions_to_save(int64_t step)
+static void count_from_zero(void)
 {
-    int count = 0;
-    sqlite3_progress_handler(db->writer.handle, 1, count_instruction, &count);
-    save_and_rotate(step);
-    sqlite3_progress_handler(db->writer.handle, 0, NULL, NULL);
-    return count;
+    instructions = 0;
+    sqlite3_progress_handler(db->writer.handle, 1, count_instruction, NULL);
 }
 
 /* The mean of the saves from `first` to twice that, since some of them sweep. */
 static int mean_instructions_to_save(int64_t first)
 {
-    int count = 0;
+    count_from_zero();
     for (int64_t step = first; step < 2 * first; step++)
-        count += instructions_to_save(step);
-    return count / (int)first;
+        save_and_rotate(step);
+    return instructions / (int)first;
 }
 
 Test(catalog_apply, saves_visit_no_more_rows_in_a_larger_store)
@@ -341,11 +341,9 @@ Test(catalog_apply, saves_visit_no_more_rows_in_a_larger_store)
 
 static int instructions_to_remove(catalog_checkpoint row)
 {
-    int count = 0;
-    sqlite3_progress_handler(db->writer.handle, 1, count_instruction, &count);
+    count_from_zero();
     put_removed(row);
-    sqlite3_progress_handler(db->writer.handle, 0, NULL, NULL);
-    return count;
+    return instructions;
 }
 
 Test(catalog_apply, a_removal_visits_no_more_rows_for_a_checkpoint_of_more_chunks)
