@@ -34,7 +34,7 @@ static int expected(const json_reader *in, const char *what)
 {
     const char *found = in->text + in->at;
     char instead[32] = "but the text ends";
-    if (in->at<in->size && * found> ' ' && *found <= '~')
+    if (in->at < in->size && *found >= '!' && *found <= '~')
         snprintf(instead, sizeof instead, "not '%c'", *found);
     else if (in->at < in->size)
         snprintf(instead, sizeof instead, "in UTF-8 text");
