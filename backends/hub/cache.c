@@ -9,6 +9,7 @@
  * Only blobs have to be written. The rest is done where it can be, so a read-only cache serves. */
 #include "backends/hub/internal.h"
 
+#include "base/file.h"
 #include "base/text.h"
 
 #include <errno.h>
@@ -58,28 +59,6 @@ int hub_cache_make_way(const char *path)
     return CKPT_OK;
 }
 
-int hub_read_fully(int fd, void *bytes, size_t size, uint64_t offset)
-{
-    for (size_t done = 0; done < size;) {
-        ssize_t got = pread(fd, (char *)bytes + done, size - done, (off_t)(offset + done));
-        if (got == 0 || (got < 0 && errno != EINTR))
-            return got == 0 ? ENODATA : errno;
-        done += got > 0 ? (size_t)got : 0;
-    }
-    return 0;
-}
-
-int hub_write_fully(int fd, const void *bytes, size_t size, uint64_t offset)
-{
-    for (size_t done = 0; done < size;) {
-        ssize_t put = pwrite(fd, (const char *)bytes + done, size - done, (off_t)(offset + done));
-        if (put < 0 && errno != EINTR)
-            return errno;
-        done += put > 0 ? (size_t)put : 0;
-    }
-    return 0;
-}
-
 int hub_read_text(char *text, size_t size, const char *path)
 {
     int fd = open(path, O_RDONLY | O_CLOEXEC);
@@ -105,7 +84,7 @@ static void place(const char *path, const char *text, bool as_link)
              text_from_bytes(digits, random, sizeof random));
     int fd = as_link ? -1 : open(temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     bool made = as_link ? symlink(text, temporary) == 0
-                        : fd >= 0 && hub_write_fully(fd, text, strlen(text), 0) == 0;
+                        : fd >= 0 && file_write_fully(fd, text, strlen(text), 0) == 0;
     if (fd >= 0 && close(fd) != 0)
         made = false;
     if (!made || rename(temporary, path) != 0)

@@ -5,6 +5,7 @@
  * the file must pass before it gets its name, covers them too. */
 #include "backends/hub/internal.h"
 
+#include "base/file.h"
 #include "base/text.h"
 
 #include <errno.h>
@@ -59,7 +60,7 @@ static int hash_arrived_parts(download *self)
         TRY(cancel_check(self->cancel));
         for (uint64_t at = start; at < end; at += HASH_BYTES) {
             size_t size = min_u64(HASH_BYTES, end - at);
-            int error = hub_read_fully(self->fd, self->scratch, size, at);
+            int error = file_read_fully(self->fd, self->scratch, size, at);
             if (error)
                 return fail_errno(error, "cannot read %s", self->path);
             EVP_DigestUpdate(self->digest, self->scratch, size);
@@ -80,11 +81,11 @@ static int take_bytes(void *arg, const void *bytes, size_t size)
     span *at = arg;
     download *self = at->job;
     uint64_t file_size = self->entry->file.size;
-    int error = hub_write_fully(self->fd, bytes, size, at->offset);
+    int error = file_write_fully(self->fd, bytes, size, at->offset);
     at->offset += size;
     while (!error && at->part < self->part_count &&
            at->offset >= (uint64_t)at->part * PART_BYTES + part_size(self, at->part)) {
-        error = hub_write_fully(self->fd, "\1", 1, file_size + at->part);
+        error = file_write_fully(self->fd, "\1", 1, file_size + at->part);
         note_part(self, at->part++);
     }
     return error ? hub_cache_failure(error, self->path) : CKPT_OK;
@@ -164,7 +165,7 @@ static int complete(download *self)
 {
     for (size_t i = 0; i < self->part_count; i++) {
         char mark = 0;
-        if (hub_read_fully(self->fd, &mark, 1, self->entry->file.size + i) == 0 && mark)
+        if (file_read_fully(self->fd, &mark, 1, self->entry->file.size + i) == 0 && mark)
             note_part(self, i);
     }
     /* The first may fail by an accident on the way, or by what a crash left. */

@@ -1,6 +1,7 @@
 /* An open repository, and reading its files. */
 #include "backends/hub/internal.h"
 
+#include "base/file.h"
 #include "base/text.h"
 
 #include <errno.h>
@@ -109,7 +110,7 @@ const char *hub_cached_path(hub_file *file)
 static int read_cached(const char *path, uint64_t offset, void *bytes, size_t size)
 {
     int fd = open(path, O_RDONLY | O_CLOEXEC);
-    int error = fd < 0 ? errno : hub_read_fully(fd, bytes, size, offset);
+    int error = fd < 0 ? errno : file_read_fully(fd, bytes, size, offset);
     if (fd >= 0)
         close(fd);
     if (!error)

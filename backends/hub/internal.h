@@ -101,8 +101,4 @@ void hub_cache_unlock(int fd);
  */
 int hub_read_text(char *text, size_t size, const char *path);
 
-/* Reads exactly `size` bytes. Returns an errno value. */
-int hub_read_fully(int fd, void *bytes, size_t size, uint64_t offset);
-int hub_write_fully(int fd, const void *bytes, size_t size, uint64_t offset);
-
 #endif

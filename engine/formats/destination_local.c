@@ -8,6 +8,7 @@
  * not followed. Close uses no memory, so it cleans up after any failure. */
 #include "engine/formats/destination.h"
 
+#include "base/file.h"
 #include "base/map.h"
 #include "base/text.h"
 #include "engine/formats/local.h"
@@ -284,7 +285,7 @@ int local_destination_write(local_destination *self, const destination_file *fil
     int fd = descriptors_take(&self->descriptors, path);
     if (fd < 0)
         return cannot(self, errno, "write", path);
-    int error = local_write(fd, offset, bytes, size);
+    int error = file_write_fully(fd, bytes, size, offset);
     if (!error)
         start_writeback(fd, offset, size);
     descriptors_give(&self->descriptors, fd);

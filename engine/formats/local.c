@@ -61,17 +61,6 @@ int local_list(path_list *names, arena *memory, int root, const char *folder)
     return rc;
 }
 
-int local_write(int fd, uint64_t offset, const void *bytes, size_t size)
-{
-    for (size_t done = 0; done < size;) {
-        ssize_t put = pwrite(fd, (const char *)bytes + done, size - done, (off_t)(offset + done));
-        if (put < 0 && errno != EINTR)
-            return errno;
-        done += put > 0 ? (size_t)put : 0;
-    }
-    return 0;
-}
-
 void descriptors_init(descriptor_cache *cache, int root, int flags)
 {
     *cache = (descriptor_cache){.root = root, .flags = flags | O_CLOEXEC};

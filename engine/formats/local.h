@@ -15,9 +15,6 @@ int local_path(char **path, arena *memory, const char *address);
  * message is the bare cause. */
 int local_list(path_list *names, arena *memory, int root, const char *folder);
 
-/* Writes all of the bytes. Returns an errno value. */
-int local_write(int fd, uint64_t offset, const void *bytes, size_t size);
-
 enum {
     DESCRIPTOR_SLOTS = 16
 };

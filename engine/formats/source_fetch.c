@@ -1,5 +1,5 @@
 /* Any file of a source at a local path, for a library that has to map it. */
-#include "engine/formats/local.h"
+#include "base/file.h"
 #include "engine/formats/source.h"
 
 #include <errno.h>
@@ -35,7 +35,7 @@ static int copy_block(void *arg, unsigned worker, size_t index)
     pages *block = &job->blocks[worker];
     TRY(pages_reserve(block, size));
     TRY(source_read(job->file, offset, block->data, size, job->progress->cancel));
-    int error = local_write(job->fd, offset, block->data, size);
+    int error = file_write_fully(job->fd, block->data, size, offset);
     if (error)
         return cannot_write(error, job->path);
     *job->progress->done_bytes += size;
