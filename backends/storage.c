@@ -342,11 +342,15 @@ int storage_remove(storage *io, const char *const *keys, size_t count, const can
     for (size_t i = 0; i < count; i++)
         TRY(key_check(keys[i]));
     TRY(storage_check_writable(io));
+    failure first = {0};
     for (size_t done = 0; done < count; done += BATCH) {
         request r = {.io = io, .keys = keys + done, .count = min_u64(count - done, BATCH)};
-        TRY(run(io, attempt_remove, &r, cancel));
+        int rc = failure_keep(&first, run(io, attempt_remove, &r, cancel));
+        /* A refusal concerns its own keys. Any other failure would only be waited for again. */
+        if (rc != CKPT_EACCESS)
+            TRY(rc);
     }
-    return CKPT_OK;
+    return failure_raise(&first);
 }
 
 static int attempt_sync(void *arg, const ckpt_call *call)

@@ -27,6 +27,7 @@ typedef struct walk {
     ckpt_list_fn found;
     void *arg;
     int64_t age_ms;
+    failure *first; /* if set, it keeps the first failure, and the walk goes on */
 } walk;
 
 /* One folder on the way down. */
@@ -136,7 +137,11 @@ static int walk_level(const walk *w, level *at)
     VEC_EACH (key, &at->keys) {
         TRY(ckpt_call_check(w->call));
         bool is_folder = (*key)[strlen(*key) - 1] == '/';
-        TRY(is_folder ? walk_folder(w, at, *key) : visit_file(w, at, *key));
+        int rc = is_folder ? walk_folder(w, at, *key) : visit_file(w, at, *key);
+        if (w->first)
+            failure_keep(w->first, rc);
+        else
+            TRY(rc);
     }
     return CKPT_OK;
 }
@@ -216,11 +221,14 @@ static int remove_if_old(const walk *w, const char *key, const struct stat *info
 
 int posix_clear_debris(void *self, const char *prefix, int64_t age_ms, const ckpt_call *call)
 {
-    return walk_from_prefix(&(walk){.store = self,
-                                    .prefix = prefix,
-                                    .after = "",
-                                    .debris = true,
-                                    .visit = remove_if_old,
-                                    .call = call,
-                                    .age_ms = age_ms});
+    failure first = {0};
+    TRY(walk_from_prefix(&(walk){.store = self,
+                                 .prefix = prefix,
+                                 .after = "",
+                                 .debris = true,
+                                 .visit = remove_if_old,
+                                 .call = call,
+                                 .age_ms = age_ms,
+                                 .first = &first}));
+    return failure_raise(&first);
 }

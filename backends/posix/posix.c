@@ -123,22 +123,29 @@ static int posix_stat(void *self, const char *key, uint64_t *size, const ckpt_ca
     return CKPT_OK;
 }
 
+static int remove_object(const posix_store *store, const char *key)
+{
+    char path[PATH_MAX];
+    TRY(path_join(path, store->root, key));
+    /* Looking first keeps a remembered absence from sparing the file. */
+    int fd = store->local ? -1 : path_open(store, path, O_PATH);
+    if (fd >= 0)
+        close(fd);
+    if (unlink(path) != 0 && !errno_is_absence(errno) && errno != EISDIR)
+        return fail_errno(errno, "cannot remove %s", path);
+    folder_prune(store, key);
+    return CKPT_OK;
+}
+
+/* One file that cannot be removed must not keep the others' space. */
 static int posix_remove(void *self, const char *const *keys, size_t count, const ckpt_call *call)
 {
-    const posix_store *store = self;
+    failure first = {0};
     for (size_t i = 0; i < count; i++) {
         TRY(ckpt_call_check(call));
-        char path[PATH_MAX];
-        TRY(path_join(path, store->root, keys[i]));
-        /* Looking first keeps a remembered absence from sparing the file. */
-        int fd = store->local ? -1 : path_open(store, path, O_PATH);
-        if (fd >= 0)
-            close(fd);
-        if (unlink(path) != 0 && !errno_is_absence(errno) && errno != EISDIR)
-            return fail_errno(errno, "cannot remove %s", path);
-        folder_prune(store, keys[i]);
+        failure_keep(&first, remove_object(self, keys[i]));
     }
-    return CKPT_OK;
+    return failure_raise(&first);
 }
 
 static int sync_name(posix_store *store, const char *key, const char *path)

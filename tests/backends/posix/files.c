@@ -144,6 +144,43 @@ Test(posix, a_lack_of_permission_is_never_taken_for_absence)
         expect_error(statuses[i], CKPT_EACCESS, "Permission denied");
 }
 
+/* Three folders each get a file of this name. Nobody may change the second. */
+static void make_stuck_folder(const char *name)
+{
+    umask(0);
+    cr_assert_eq(chmod(scratch_path(""), 0711), 0);
+    objects_make(io, (const char *[]){"saves/a/k", "saves/b/k", "saves/c/k", NULL});
+    for (const char *folder = "abc"; *folder; folder++)
+        scratch_write(scratch_path(scratch_format("store/saves/%c/%s", *folder, name)), "x", 1);
+    cr_assert_eq(chmod(scratch_path("store/saves/b"), 0555), 0);
+    obey_permissions(true);
+}
+
+static void expect_only_stuck_folder_has(const char *name, int status)
+{
+    obey_permissions(false);
+    cr_assert_eq(chmod(scratch_path("store/saves/b"), 0755), 0);
+    expect_error(status, CKPT_EACCESS, scratch_format("saves/b/%s", name));
+    for (const char *folder = "abc"; *folder; folder++)
+        cr_assert_eq(exists(scratch_format("store/saves/%c/%s", *folder, name)), *folder == 'b');
+}
+
+Test(posix, a_removal_goes_on_past_what_it_may_not_remove_and_reports_the_first)
+{
+    make_stuck_folder("pack");
+    const char *keys[2500] = {"saves/b/pack", "saves/a/pack", "saves/b/k"};
+    for (size_t i = 3; i < COUNT_OF(keys); i++)
+        keys[i] = i + 1 < COUNT_OF(keys) ? "saves/absent" : "saves/c/pack";
+    expect_only_stuck_folder_has("pack", storage_remove(io, keys, COUNT_OF(keys), NULL));
+}
+
+Test(posix, clearing_debris_goes_on_past_what_it_may_not_remove)
+{
+    const char *name = ".ckpt-tmp-0123456789abcdefk";
+    make_stuck_folder(name);
+    expect_only_stuck_folder_has(name, storage_clear_debris(io, "saves/", 0, NULL));
+}
+
 Test(posix, a_store_may_lie_below_a_folder_that_cannot_be_read)
 {
     umask(0);
