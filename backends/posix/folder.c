@@ -10,6 +10,15 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+/* The store's own folder, and those above it, are made before there is any sharing. */
+static int make_if_absent(const posix_store *store, const char *path)
+{
+    if (access(path, F_OK) == 0)
+        return 0;
+    sharing team = sharing_of(store->root);
+    return sharing_create(&team, path, S_IFDIR) == 0 || errno == EEXIST ? 0 : -1;
+}
+
 int folder_make(const posix_store *store, const char *path)
 {
     int fd = path_open(store, path, O_RDONLY | O_DIRECTORY);
@@ -21,7 +30,7 @@ int folder_make(const posix_store *store, const char *path)
         end = strchrnul(end + 1, '/');
         char next = *end;
         *end = '\0';
-        if (access(partial, F_OK) != 0 && mkdir(partial, 0777) != 0 && errno != EEXIST)
+        if (make_if_absent(store, partial) != 0)
             return -1;
         *end = next;
     }

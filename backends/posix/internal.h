@@ -2,6 +2,7 @@
 #ifndef BACKENDS_POSIX_INTERNAL_H
 #define BACKENDS_POSIX_INTERNAL_H
 
+#include "backends/posix/sharing.h"
 #include "base/memory.h"
 
 #include <chunkpoint/backend.h>
@@ -12,7 +13,7 @@
 /* Starts the name of everything in a store that is not an object. */
 #define HIDDEN_PREFIX ".ckpt-"
 
-/* A temporary file is this, random digits, and the start of its object's name. */
+/* A temporary file or folder is this, random digits, and the start of its final name. */
 #define TEMPORARY_PREFIX HIDDEN_PREFIX "tmp-"
 
 enum {
@@ -48,6 +49,9 @@ int path_join(char *path, const char *folder, const char *name);
 
 /* Copies the folder that holds an absolute path, and returns the name within it. */
 const char *path_split(char *folder, const char *path);
+
+/* A fresh name, of up to NAME_MAX bytes, for what is to be called `name` when it is ready. */
+int path_name_temporary(char *temporary, const char *name);
 
 /* As open(2), but never gives ENOENT merely because a network filesystem remembers an absence. */
 int path_open(const posix_store *store, const char *path, int flags);

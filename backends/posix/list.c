@@ -20,7 +20,7 @@
 typedef struct walk {
     const posix_store *store;
     const char *prefix, *after;
-    bool debris; /* give the temporary files instead of the objects */
+    bool debris; /* give the temporary files and folders instead of the objects */
     int (*visit)(const struct walk *walk, const char *key, const struct stat *info);
     const ckpt_call *call;
 
@@ -70,6 +70,11 @@ static bool wants_folder(const walk *w, const level *at, const char *key)
            text_starts_with(key, w->prefix) && strncmp(key, w->after, strlen(key)) >= 0;
 }
 
+static bool wants_type(const walk *w, mode_t mode)
+{
+    return S_ISREG(mode) || (w->debris && S_ISDIR(mode));
+}
+
 static int consider(const walk *w, level *at, const struct dirent *entry)
 {
     const char *name = entry->d_name;
@@ -90,7 +95,7 @@ static int consider(const walk *w, level *at, const struct dirent *entry)
     }
     if (type == DT_DIR && as_folder)
         key[size - 1] = '/';
-    else if (type != DT_REG || !as_file)
+    else if (!as_file || !wants_type(w, DTTOIF(type)))
         return CKPT_OK;
     const char *kept = arena_strdup(&at->memory, key);
     return kept ? VEC_PUSH(&at->keys, kept) : CKPT_ENOMEM;
@@ -121,7 +126,7 @@ static int visit_file(const walk *w, const level *at, const char *key)
     struct stat info;
     if (fstatat(dirfd(at->folder), key + strlen(at->key), &info, 0) != 0)
         return fail_unless_gone(w, key);
-    return S_ISREG(info.st_mode) ? w->visit(w, key, &info) : CKPT_OK;
+    return wants_type(w, info.st_mode) ? w->visit(w, key, &info) : CKPT_OK;
 }
 
 static int walk_folder(const walk *w, const level *above, const char *key);
@@ -214,7 +219,7 @@ static int remove_if_old(const walk *w, const char *key, const struct stat *info
         return CKPT_OK;
     char path[PATH_MAX];
     TRY(path_join(path, w->store->root, key));
-    if (unlink(path) == 0 || errno_is_absence(errno))
+    if ((S_ISDIR(info->st_mode) ? rmdir(path) : unlink(path)) == 0 || errno_is_absence(errno))
         return CKPT_OK;
     return fail_errno(errno, "cannot remove %s", path);
 }

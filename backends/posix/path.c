@@ -2,6 +2,7 @@
 #include "backends/posix/internal.h"
 #include "backends/posix/posix.h"
 
+#include "base/system.h"
 #include "base/text.h"
 
 #include <ctype.h>
@@ -33,6 +34,16 @@ const char *path_split(char *folder, const char *path)
     memmove(folder, path, size);
     folder[size] = '\0';
     return slash + 1;
+}
+
+int path_name_temporary(char *temporary, const char *name)
+{
+    uint8_t random[TEMPORARY_DIGITS / 2];
+    char digits[TEMPORARY_DIGITS + 1];
+    TRY(random_fill(random, sizeof random));
+    snprintf(temporary, NAME_MAX + 1, TEMPORARY_PREFIX "%s%.200s",
+             text_from_bytes(digits, random, sizeof random), name);
+    return CKPT_OK;
 }
 
 static int percent_decode(char *text, const char *url)

@@ -4,7 +4,6 @@
  * the object, so it is never taken back. */
 #include "backends/posix/internal.h"
 
-#include "base/system.h"
 #include "base/text.h"
 
 #include <errno.h>
@@ -30,16 +29,6 @@ static int fail_put(const draft *object, int error)
     return rc == CKPT_ENOTFOUND || rc == CKPT_EEXISTS ? CKPT_EIO : rc;
 }
 
-static int name_temporary(draft *object)
-{
-    uint8_t random[TEMPORARY_DIGITS / 2];
-    char digits[TEMPORARY_DIGITS + 1];
-    TRY(random_fill(random, sizeof random));
-    snprintf(object->temporary, sizeof object->temporary, TEMPORARY_PREFIX "%s%.200s",
-             text_from_bytes(digits, random, sizeof random), object->name);
-    return CKPT_OK;
-}
-
 /* A remove may prune the folder at any moment until our file is in it. */
 static int create_temporary(draft *object)
 {
@@ -48,14 +37,17 @@ static int create_temporary(draft *object)
     };
     char folder[PATH_MAX];
     object->name = path_split(folder, object->path);
-    TRY(name_temporary(object));
+    TRY(path_name_temporary(object->temporary, object->name));
     for (int lost = 0;; lost++) {
         object->folder = folder_make(object->store, folder);
         if (object->folder >= 0)
             object->file = openat(object->folder, object->temporary,
                                   O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-        if (object->file >= 0)
+        if (object->file >= 0) {
+            sharing team = sharing_of(object->store->root);
+            sharing_apply(&team, object->file);
             return CKPT_OK;
+        }
         int error = errno;
         if (object->folder >= 0)
             close(object->folder);

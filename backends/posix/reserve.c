@@ -24,11 +24,12 @@ static bool piece_path(char *path, const posix_store *store, int piece)
     return snprintf(path, PATH_MAX, "%s/" RESERVE_FOLDER "/%d", store->root, piece) < PATH_MAX;
 }
 
-static bool make_piece(const char *path)
+static bool make_piece(const sharing *team, const char *path)
 {
     int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (fd < 0)
         return errno == EEXIST;
+    sharing_apply(team, fd); /* late will do, since a piece is only ever removed */
     bool made = posix_fallocate(fd, 0, PIECE_BYTES) == 0;
     if (close(fd) == 0 && made)
         return true;
@@ -50,10 +51,13 @@ void reserve_refill(const posix_store *store)
     if (!piece_path(path, store, PIECES - 1) || access(path, F_OK) == 0 || !has_room(store))
         return;
     path_split(path, path);
-    if (mkdir(path, 0777) != 0 && errno != EEXIST)
+    int folder = folder_make(store, path);
+    if (folder < 0)
         return;
+    close(folder);
+    sharing team = sharing_of(store->root);
     for (int piece = 0; piece < PIECES; piece++)
-        if (!piece_path(path, store, piece) || !make_piece(path))
+        if (!piece_path(path, store, piece) || !make_piece(&team, path))
             return;
 }
 
