@@ -1,5 +1,5 @@
-/* Finding rot in a catalog's file. SQLite keeps no checksums, so the rows are held against those of
- * a catalog that has just been built. */
+/* Checking all of a catalog: its pages against their checksums, and its rows against those of a
+ * catalog that has just been built, which also finds what was wrong when it was written. */
 #include "catalog/handle.h"
 
 #include <string.h>
@@ -37,6 +37,11 @@ static int check_chunk(void *arg, sqlite3_stmt *row)
     return catalog_read_chunk(&chunk, row);
 }
 
+int catalog_check(catalog *db)
+{
+    return db->files.database ? pagefile_check(&db->writer_file) : CKPT_OK;
+}
+
 int catalog_audit(catalog *db, catalog *fresh)
 {
     static const char *const queries[] = {
@@ -49,7 +54,7 @@ int catalog_audit(catalog *db, catalog *fresh)
         "SELECT * FROM runs",
         "SELECT * FROM policies",
         "SELECT * FROM attachments"};
-    sqlite3_db_release_memory(db->writer.handle); /* cached pages would hide what the file has */
+    TRY(catalog_check(db));
     for (size_t i = 0; i < COUNT_OF(queries); i++)
         TRY(compare_rows(&db->writer, &fresh->writer, queries[i]));
     return connection_each(&db->writer,

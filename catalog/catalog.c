@@ -1,15 +1,13 @@
 /* The catalog's life cycle and its write transactions.
  *
- * Writers take turns through the lock file. So no checkpoint of the WAL ever runs beside a write,
- * which SQLite before 3.51.3 can get wrong, and a bad file can be replaced without a race. Readers
- * take no part in this: the WAL gives each of them a snapshot. */
+ * Writers take turns through the lock file. Nothing that a transaction does reaches the database
+ * before it commits, so rolling back is closing the connection and dropping its draft. */
+#include "catalog/descriptor.h"
 #include "catalog/handle.h"
+#include "catalog/publish.h"
 #include "catalog/schema.h"
 
 #include <unistd.h>
-
-/* How far the WAL may outgrow the database while a reader's open transaction pins it. */
-#define WAL_ALLOWANCE (64 * MIB)
 
 int catalog_new(catalog **out, const char *path)
 {
@@ -19,6 +17,7 @@ int catalog_new(catalog **out, const char *path)
         return CKPT_ENOMEM;
     db->owner = getpid();
     db->lock = -1;
+    db->writer_file = db->finder_file = PAGEFILE_CLOSED;
     pthread_mutex_init(&db->writing, NULL);
     pthread_mutex_init(&db->finding, NULL);
     int rc = path ? files_name(&db->files, path) : CKPT_OK;
@@ -29,55 +28,27 @@ int catalog_new(catalog **out, const char *path)
     return rc;
 }
 
-/* Moves the WAL into the database and empties it, unless a reader is in the way. */
-static bool empty_wal(catalog *db)
+void catalog_disconnect(catalog *db, connection *link, pagefile *file)
 {
-    sqlite3_busy_timeout(db->writer.handle, 0);
-    return sqlite3_wal_checkpoint_v2(db->writer.handle, NULL, SQLITE_CHECKPOINT_TRUNCATE, NULL,
-                                     NULL) == SQLITE_OK;
-}
-
-static bool writer_is_on_current_file(catalog *db)
-{
-    return db->writer.handle && db->writer.inode == files_stamp(db->files.database).inode;
-}
-
-static bool known_corrupt(catalog *db)
-{
-    return atomic_load(&db->corrupt_inode) == files_stamp(db->files.database).inode ||
-           (db->writer.corrupt && writer_is_on_current_file(db));
-}
-
-/* Leaves a database that is complete without its WAL, for people who copy it. One that was found
- * corrupt goes, or the next process would not know. */
-static void tidy_files(catalog *db)
-{
-    failure before = {0}; /* closing must not disturb the message of a failure being cleaned up */
-    failure_keep(&before, CKPT_EIO);
-    int lock;
-    if (writer_is_on_current_file(db) && files_lock(&db->files, &lock, 0) == CKPT_OK) {
-        if (known_corrupt(db)) {
-            files_remove(&db->files);
-        } else if (files_are_as_left(&db->files, lock) && files_stamp(db->files.wal).size > 0) {
-            empty_wal(db);
-            files_note_as_left(&db->files, lock);
-        }
-        files_unlock(lock);
-    }
-    failure_raise(&before);
+    if (file->sums.digest && (link->corrupt || file->fault.status == CKPT_ECORRUPT))
+        atomic_store(&db->corrupt_digest, file->sums.digest);
+    connection_close(link);
+    pagefile_close(file);
 }
 
 void catalog_free(catalog *db)
 {
     if (!db || db->owner != getpid())
         return;
-    if ((db->writer.handle || db->finder.handle) && connection_enter() == CKPT_OK) {
-        connection_close(&db->finder);
-        if (db->files.database)
-            tidy_files(db);
-        connection_close(&db->writer);
+    failure before = {0}; /* closing must not disturb the message of a failure being cleaned up */
+    failure_keep(&before, CKPT_EIO);
+    if (connection_enter() == CKPT_OK) {
+        catalog_disconnect(db, &db->finder, &db->finder_file);
+        catalog_disconnect(db, &db->writer, &db->writer_file);
+        descriptor_close_parked();
         connection_leave();
     }
+    failure_raise(&before);
     pthread_mutex_destroy(&db->writing);
     pthread_mutex_destroy(&db->finding);
     arena_free(&db->files.memory);
@@ -94,41 +65,6 @@ int catalog_hold_writer(catalog *db, int64_t deadline_ms)
     return CKPT_OK;
 }
 
-static void wait_until(connection *link, int64_t deadline_ms)
-{
-    int64_t left_ms = deadline_ms - clock_steady_ms();
-    sqlite3_busy_timeout(link->handle, left_ms > 0 ? (int)left_ms : 0);
-}
-
-static int prepare_writer(connection *link)
-{
-    int rc = link->path ? schema_check(link) : CKPT_ENOTFOUND;
-    if (rc != CKPT_OK && rc != CKPT_ENOTFOUND)
-        return rc;
-    TRY(connection_script(link, CACHE_PRAGMA
-                          "PRAGMA synchronous = NORMAL;"
-                          "PRAGMA journal_size_limit = 8388608; PRAGMA secure_delete = OFF"));
-    if (rc == CKPT_OK)
-        return CKPT_OK;
-    /* With no journal for the switch to WAL, a crash leaves no third kind of file to go stale. */
-    if (link->path)
-        TRY(connection_script(link, "PRAGMA journal_mode = MEMORY; PRAGMA journal_mode = WAL"));
-    return schema_create(link);
-}
-
-static int open_writer(catalog *db, int64_t deadline_ms)
-{
-    TRY(connection_open(&db->writer, db->files.database,
-                        SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE));
-    wait_until(&db->writer, deadline_ms);
-    int rc = prepare_writer(&db->writer);
-    if (rc != CKPT_OK)
-        connection_close(&db->writer);
-    else if (db->files.database)
-        db->wal_inode = files_stamp(db->files.wal).inode;
-    return rc;
-}
-
 static int read_position(void *arg, sqlite3_stmt *row)
 {
     catalog_position *position = arg;
@@ -138,67 +74,67 @@ static int read_position(void *arg, sqlite3_stmt *row)
     return CKPT_OK;
 }
 
-static void roll_back(connection *link)
+int catalog_read_position(connection *link, catalog_position *position)
 {
-    if (link->handle && !sqlite3_get_autocommit(link->handle))
-        sqlite3_exec(link->handle, "ROLLBACK", NULL, NULL, NULL);
+    return connection_each(link, "SELECT number, checksum FROM _position", NULL, read_position,
+                           position);
 }
 
-/* Leaving the files to a reader that never lets go is the only way to get the WAL's space back. */
-static bool wal_is_usable(catalog *db)
+static int open_writer(catalog *db, pagefile *file)
 {
-    file_stamp wal = files_stamp(db->files.wal);
-    if (wal.inode != db->wal_inode)
-        return false;
-    return wal.size <= WAL_ALLOWANCE + 2 * files_stamp(db->files.database).size || empty_wal(db);
+    TRY(connection_open(&db->writer, file, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE));
+    bool is_new = !file || file->sums.pages.count == 0;
+    int rc = connection_script(&db->writer, "PRAGMA secure_delete = OFF");
+    if (rc == CKPT_OK)
+        rc = is_new ? schema_create(&db->writer) : schema_check(&db->writer);
+    if (rc != CKPT_OK)
+        connection_close(&db->writer);
+    return rc;
 }
 
-static int start_transaction(catalog *db, catalog_position *position, int64_t deadline_ms)
+static int start_transaction(catalog *db, pagefile *file, catalog_position *position)
 {
     if (!db->writer.handle)
-        TRY(open_writer(db, deadline_ms));
-    wait_until(&db->writer, deadline_ms);
+        TRY(open_writer(db, file));
     TRY(connection_run(&db->writer, "BEGIN IMMEDIATE", NULL));
-    return connection_each(&db->writer, "SELECT number, checksum FROM _position", NULL,
-                           read_position, position);
+    return catalog_read_position(&db->writer, position);
 }
 
-/* Gives CKPT_ECORRUPT, with no message, if the files need replacing. */
-static int open_existing(catalog *db, int64_t deadline_ms)
+static int start_on_existing(catalog *db, catalog_position *position)
 {
-    if (!files_are_ours(&db->files, db->lock) || known_corrupt(db))
-        return CKPT_ECORRUPT;
-    if (!writer_is_on_current_file(db)) {
-        connection_close(&db->writer);
-        TRY(open_writer(db, deadline_ms));
+    pagefile *file = &db->writer_file;
+    if (!pagefile_is_current(file, db->lock)) {
+        catalog_disconnect(db, &db->writer, file);
+        TRY(pagefile_open(file, &db->files, db->lock));
     }
-    return files_are_as_left(&db->files, db->lock) && wal_is_usable(db) ? CKPT_OK : CKPT_ECORRUPT;
+    if (file->sums.digest == atomic_load(&db->corrupt_digest))
+        return fail(CKPT_ECORRUPT, "catalog %s is damaged", db->files.database);
+    return start_transaction(db, file, position);
 }
 
 static int start_on_file(catalog *db, catalog_position *position, int64_t deadline_ms)
 {
-    TRY(connection_check_files());
     TRY(files_lock(&db->files, &db->lock, deadline_ms));
-    int rc = open_existing(db, deadline_ms);
-    if (rc == CKPT_OK)
-        rc = start_transaction(db, position, deadline_ms);
-    if (rc != CKPT_ECORRUPT)
+    int rc = start_on_existing(db, position);
+    if (rc != CKPT_ECORRUPT && rc != CKPT_ENOTFOUND)
         return rc;
-    connection_close(&db->writer);
-    TRY(files_remove(&db->files));
-    atomic_store(&db->corrupt_inode, 0);
-    return start_transaction(db, position, deadline_ms);
+    catalog_disconnect(db, &db->writer, &db->writer_file);
+    pagefile_open_empty(&db->writer_file, &db->files);
+    *position = (catalog_position){0};
+    return start_transaction(db, &db->writer_file, position);
 }
 
-static void release_writer(catalog *db)
+static void release_writer(catalog *db, int status)
 {
-    roll_back(&db->writer);
-    if (db->lock >= 0) {
-        if (writer_is_on_current_file(db))
-            files_note_as_left(&db->files, db->lock);
+    if (status != CKPT_OK && db->files.database)
+        catalog_disconnect(db, &db->writer, &db->writer_file);
+    else if (status != CKPT_OK && db->writer.handle)
+        sqlite3_exec(db->writer.handle, "ROLLBACK", NULL, NULL, NULL);
+    if (db->lock >= 0)
         files_unlock(db->lock);
-        db->lock = -1;
-    }
+    db->lock = -1;
+    db->failed = false;
+    atomic_store(&db->finder_damage, 0);
     atomic_store(&db->finder_trusted_until_ms, 0);
     pthread_mutex_unlock(&db->writing);
     connection_leave();
@@ -216,35 +152,48 @@ int catalog_begin(catalog *db, catalog_position *position, int wait_ms)
         return rc;
     }
     rc = db->files.database ? start_on_file(db, position, deadline_ms)
-                            : start_transaction(db, position, deadline_ms);
+                            : start_transaction(db, NULL, position);
     if (rc != CKPT_OK)
-        release_writer(db);
+        release_writer(db, rc);
     return rc;
+}
+
+/* A statement that failed may be half done, or SQLite may have ended the transaction by itself. */
+static int check_transaction(catalog *db)
+{
+    if (db->failed || !db->writer.handle || sqlite3_get_autocommit(db->writer.handle))
+        return fail(CKPT_EIO, "the catalog has no open transaction, or an error has ended it");
+    return CKPT_OK;
 }
 
 int catalog_change(catalog *db, const char *sql, const parameter *parameters)
 {
-    /* SQLite rolls back by itself on a full disk. Later changes must not then commit one by one. */
-    if (!db->writer.handle || sqlite3_get_autocommit(db->writer.handle))
-        return fail(CKPT_EIO, "the catalog has no open transaction");
-    return connection_run(&db->writer, sql, parameters);
+    TRY(check_transaction(db));
+    int rc = connection_run(&db->writer, sql, parameters);
+    db->failed = rc != CKPT_OK;
+    return rc;
 }
 
-static int commit(connection *link, const catalog_position *position)
+static int commit(catalog *db, const catalog_position *position)
 {
-    if (sqlite3_get_autocommit(link->handle))
-        return fail(CKPT_EIO, "the catalog's transaction was rolled back by an earlier error");
-    TRY(connection_run(link,
+    TRY(catalog_change(db,
                        "UPDATE _position SET number = ?1, checksum = ?2"
                        " WHERE number <> ?1 OR checksum <> ?2",
                        WITH(AS_INTEGER(position->number), AS_BYTES(position->checksum))));
-    return connection_run(link, "COMMIT", NULL);
+    TRY(connection_run(&db->writer, "COMMIT", NULL));
+    if (!db->files.database)
+        return CKPT_OK;
+    bool is_new = db->writer_file.fd < 0;
+    TRY(publish_draft(&db->writer_file, db->lock));
+    if (is_new) /* a rebuild may give the very contents that had rotted */
+        atomic_store(&db->corrupt_digest, 0);
+    return CKPT_OK;
 }
 
 int catalog_end(catalog *db, const catalog_position *position, int status)
 {
     TRY(fork_check(db->owner));
-    int rc = status == CKPT_OK ? commit(&db->writer, position) : status;
-    release_writer(db);
+    int rc = status == CKPT_OK ? commit(db, position) : status;
+    release_writer(db, rc);
     return rc;
 }

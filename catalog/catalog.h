@@ -4,8 +4,10 @@
  * so callers treat every failure as a miss, and no function waits long for a lock. Ids are hex
  * text. All functions are thread-safe; a transaction belongs to the thread that began it.
  *
- * In a process forked while any catalog file was open, every catalog file gives CKPT_EFORKED. A
- * private catalog works there, unless the fork came in the middle of a call or a transaction. */
+ * Whatever is read from the file is what a transaction committed, or gives CKPT_ECORRUPT.
+ *
+ * A forked process needs handles of its own. They give CKPT_EFORKED if the fork came in the middle
+ * of a call or a transaction. */
 #ifndef CATALOG_CATALOG_H
 #define CATALOG_CATALOG_H
 
@@ -30,18 +32,21 @@ typedef struct catalog_position {
     uint8_t checksum[16];
 } catalog_position;
 
-/* Begins a write transaction, creating the file if needed and replacing one that is garbage or has
- * another schema. Gives CKPT_ECONFLICT if it is still locked after `wait_ms`. After a failure
+/* Begins a write transaction, on an empty catalog if the file is missing, damaged or has another
+ * schema. Gives CKPT_ECONFLICT if another writer still has it after `wait_ms`. After a failure
  * there is no transaction to end. */
 int catalog_begin(catalog *db, catalog_position *position, int wait_ms);
 
 /* Ends it: commits at `position` if `status` is CKPT_OK, else rolls back. Returns the outcome. A
- * file that any call found corrupt is replaced by the next catalog_begin. */
+ * file that any call found corrupt is replaced by the next transaction. */
 int catalog_end(catalog *db, const catalog_position *position, int status);
 
 /* ---- Inside a transaction ---- */
 
 int catalog_clear(catalog *db);
+
+/* Reads the whole file, and gives CKPT_ECORRUPT if any page fails its checksum. */
+int catalog_check(catalog *db);
 
 typedef struct catalog_metric {
     const char *name;
@@ -106,8 +111,8 @@ typedef struct catalog_hit {
     char run[257];
 } catalog_hit;
 
-/* Up to `capacity` copies of a chunk, newest first. It never waits for a writer, in this process or
- * another. After a failure, `*count` is 0. */
+/* Up to `capacity` copies of a chunk, newest first. It waits for no transaction, only for a commit
+ * to reach the file. After a failure, `*count` is 0. */
 int catalog_find_chunk(size_t *count, catalog *db, const uint8_t address[32], catalog_hit *hits,
                        size_t capacity);
 
@@ -117,7 +122,8 @@ enum {
 };
 
 /* Runs one statement that can only read the catalog. A fault in the statement gives CKPT_EINVAL,
- * one in the file CKPT_ECORRUPT, and passing a limit above CKPT_ELIMIT. Blobs come as hex text. */
-int catalog_query(catalog *db, ckpt_table **table, const char *sql);
+ * one in the file CKPT_ECORRUPT, and passing a limit above CKPT_ELIMIT. A catalog that is short of
+ * log record `least` gives CKPT_ECONFLICT. Blobs come as hex text. */
+int catalog_query(catalog *db, ckpt_table **table, const char *sql, uint64_t least);
 
 #endif

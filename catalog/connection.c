@@ -1,23 +1,20 @@
 /* SQLite connections, and what a fork does to them.
  *
- * SQLite keeps a process-wide table of open files and their locks. A child inherits the table but
- * not the locks, so a new connection there would write as if it held them. If another thread was
- * inside SQLite at the fork, the child may also have inherited one of its global mutexes, locked.
- */
+ * If another thread was inside SQLite at the fork, the child may have inherited one of its global
+ * mutexes, locked. */
 #include "catalog/connection.h"
 
 #include "base/system.h"
+#include "catalog/vfs.h"
 
 #include <string.h>
-#include <sys/stat.h>
 
-static atomic_uint threads_inside, files_open;
-static bool forked_inside, forked_with_files; /* written only while the child has one thread */
+static atomic_uint threads_inside;
+static bool forked_inside; /* written only while the child has one thread */
 
 static void note_fork(void)
 {
     forked_inside |= atomic_load(&threads_inside) > 0;
-    forked_with_files |= atomic_load(&files_open) > 0;
 }
 
 static void watch_forks(void)
@@ -25,18 +22,13 @@ static void watch_forks(void)
     pthread_atfork(NULL, NULL, note_fork);
 }
 
-static int fail_forked(void)
-{
-    return fail(CKPT_EFORKED, "the catalog is unavailable in a process that was forked while one "
-                              "was open: close stores before forking, or spawn the process");
-}
-
 int connection_enter(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
     if (forked_inside)
-        return fail_forked();
+        return fail(CKPT_EFORKED, "the catalog is unavailable in a process that was forked while "
+                                  "one was at work: close stores before forking, or spawn it");
     atomic_fetch_add(&threads_inside, 1);
     return CKPT_OK;
 }
@@ -44,11 +36,6 @@ int connection_enter(void)
 void connection_leave(void)
 {
     atomic_fetch_sub(&threads_inside, 1);
-}
-
-int connection_check_files(void)
-{
-    return forked_with_files ? fail_forked() : CKPT_OK;
 }
 
 static int status_of(int code)
@@ -80,35 +67,28 @@ static int status_of(int code)
 
 int connection_fail(connection *link, int code)
 {
+    if (link->file)
+        TRY(failure_raise(&link->file->fault));
     int status = status_of(code);
     link->corrupt |= status == CKPT_ECORRUPT;
     bool detailed = link->handle && sqlite3_errcode(link->handle) == code;
-    return fail(status, "catalog %s: %s", link->path ? link->path : "(private)",
+    return fail(status, "catalog %s: %s", link->file ? link->file->files->database : "(private)",
                 detailed ? sqlite3_errmsg(link->handle) : sqlite3_errstr(code));
 }
 
-int connection_open(connection *link, const char *path, int flags)
+int connection_open(connection *link, pagefile *file, int flags)
 {
-    *link = (connection){.path = path};
-    struct stat file;
-    if (path) {
-        TRY(connection_check_files());
-        /* Noted first: a file replaced in between then looks replaced, which is the safe error. */
-        link->inode = stat(path, &file) == 0 ? file.st_ino : 0;
-    }
-    int code = sqlite3_open_v2(path ? path : "", &link->handle, flags | SQLITE_OPEN_NOMUTEX, NULL);
-    if (path && link->handle)
-        atomic_fetch_add(&files_open, 1);
+    *link = (connection){.file = file};
+    flags |= SQLITE_OPEN_NOMUTEX | SQLITE_OPEN_PRIVATECACHE;
+    int code = file ? vfs_open(&link->handle, file, flags)
+                    : sqlite3_open_v2("", &link->handle, flags, NULL);
+    if (code == SQLITE_OK) /* 16 MiB at most, for each connection */
+        code = sqlite3_exec(link->handle, "PRAGMA cache_size = -16384", NULL, NULL, NULL);
     if (code != SQLITE_OK) {
         int rc = connection_fail(link, code);
         connection_close(link);
         return rc;
     }
-    if (path && !link->inode && stat(path, &file) == 0)
-        link->inode = file.st_ino;
-    /* The usual checkpoint on closing locks readers out, and would run outside the writers' lock.
-     */
-    sqlite3_db_config(link->handle, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1, NULL);
     sqlite3_db_config(link->handle, SQLITE_DBCONFIG_DEFENSIVE, 1, NULL);
     sqlite3_limit(link->handle, SQLITE_LIMIT_ATTACHED, 0);
     sqlite3_limit(link->handle, SQLITE_LIMIT_LENGTH, LONGEST_VALUE);
@@ -123,8 +103,6 @@ void connection_close(connection *link)
         sqlite3_finalize(kept->prepared);
     VEC_FREE(&link->statements);
     sqlite3_close(link->handle);
-    if (link->path)
-        atomic_fetch_sub(&files_open, 1);
     *link = (connection){0};
 }
 

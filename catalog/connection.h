@@ -2,10 +2,9 @@
 #ifndef CATALOG_CONNECTION_H
 #define CATALOG_CONNECTION_H
 
-#include "base/memory.h"
+#include "catalog/pagefile.h"
 
 #include <sqlite3.h>
-#include <sys/types.h>
 
 enum {
     LONGEST_VALUE = 64 << 20
@@ -19,9 +18,8 @@ typedef struct statement {
 /* Zero is closed. */
 typedef struct connection {
     sqlite3 *handle;
-    const char *path; /* the caller's; NULL for a private database */
-    ino_t inode;      /* of the file when it was opened */
-    bool corrupt;     /* a call has found the file to be so */
+    pagefile *file; /* the caller's; NULL for a private database */
+    bool corrupt;   /* a call has found the file to be so */
     VEC(statement) statements;
 } connection;
 
@@ -30,11 +28,8 @@ typedef struct connection {
 int connection_enter(void);
 void connection_leave(void);
 
-/* Gives CKPT_EFORKED in a process that was forked while a catalog file was open. */
-int connection_check_files(void);
-
-/* `flags` are SQLITE_OPEN_* flags. Closing leaves the files as they are. */
-int connection_open(connection *link, const char *path, int flags);
+/* `flags` are SQLITE_OPEN_* flags. Close the connection before `file` moves to other contents. */
+int connection_open(connection *link, pagefile *file, int flags);
 void connection_close(connection *link);
 
 /* Fails with the status and message that fit a SQLite result code. */

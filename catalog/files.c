@@ -1,6 +1,7 @@
 /* Where a catalog lives, and the lock that lets one writer at a time change or replace it. */
 #include "catalog/files.h"
 
+#include "backends/posix/sharing.h"
 #include "base/system.h"
 #include "base/text.h"
 #include "catalog/catalog.h"
@@ -43,12 +44,12 @@ int catalog_locate(char **path, const char *local_folder, const char *address)
     *path = NULL;
     if (local_folder && may_write(local_folder)) {
         *path = mem_format("%s/catalog.db", local_folder);
-        if (!*path || may_write(*path))
+        if (!*path || may_write(*path) || sharing_of(local_folder).is_shared)
             return *path ? CKPT_OK : CKPT_ENOMEM;
-        mem_free(*path); /* another user's, in a shared store */
+        mem_free(*path); /* another user's own */
         *path = NULL;
     }
-    /* Hosts may share a home folder, and a WAL works on one host only. */
+    /* Hosts may share a home folder, and locks may not reach from one to another. */
     char folder[PATH_MAX];
     TRY(cache_folder(folder));
     struct utsname host = {0};
@@ -67,20 +68,11 @@ int files_name(catalog_files *files, const char *path)
     files->database = arena_format(&files->memory, "%s%s%s", here, *here ? "/" : "", path);
     if (!files->database)
         return CKPT_ENOMEM;
-    files->wal = arena_format(&files->memory, "%s-wal", files->database);
-    files->shm = arena_format(&files->memory, "%s-shm", files->database);
+    int folder_size = (int)(strrchr(files->database, '/') - files->database);
+    files->folder = arena_format(&files->memory, "%.*s/", folder_size, files->database);
     files->lock = arena_format(&files->memory, "%s-lock", files->database);
-    return files->wal && files->shm && files->lock ? CKPT_OK : CKPT_ENOMEM;
-}
-
-file_stamp files_stamp(const char *path)
-{
-    struct stat file;
-    if (stat(path, &file) != 0)
-        return (file_stamp){0};
-    return (file_stamp){.inode = file.st_ino,
-                        .size = (uint64_t)file.st_size,
-                        .modified_ns = file.st_mtim.tv_sec * 1000000000LL + file.st_mtim.tv_nsec};
+    files->draft = arena_format(&files->memory, "%s-draft", files->database);
+    return files->folder && files->lock && files->draft ? CKPT_OK : CKPT_ENOMEM;
 }
 
 /* Only the cache folder is ours to make: a catalog must never bring a store into being. */
@@ -98,14 +90,27 @@ static void make_cache_folder_for(const char *path)
 
 static int open_lock(const catalog_files *files)
 {
-    return open(files->lock, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
+    int flags = O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, lock = open(files->lock, flags);
+    if (lock >= 0)
+        return lock;
+    int error = errno;
+    sharing team = sharing_of(files->folder);
+    /* In a shared store, one that keeps a teammate out is older than the sharing. */
+    if (error == EACCES && team.is_shared)
+        unlink(files->lock);
+    if (error == ENOENT)
+        make_cache_folder_for(files->lock);
+    if (sharing_create(&team, files->lock, S_IFREG) != 0 && errno != EEXIST)
+        return -1;
+    return open(files->lock, flags);
 }
 
 static int wait_for_lock(const catalog_files *files, int lock, int64_t deadline_ms)
 {
     for (int64_t delay_ms = 1; flock(lock, LOCK_EX | LOCK_NB) != 0;) {
+        /* Where there are no locks, writers that collide fail each other's checksums. */
         if (errno != EWOULDBLOCK)
-            return fail_errno(errno, "cannot lock %s", files->lock);
+            return CKPT_OK;
         if (clock_steady_ms() >= deadline_ms)
             return fail(CKPT_ECONFLICT, "catalog %s: another writer has it", files->database);
         TRY(backoff_sleep(&delay_ms, 8, NULL));
@@ -118,10 +123,6 @@ static int wait_for_lock(const catalog_files *files, int lock, int64_t deadline_
 int files_lock(const catalog_files *files, int *lock, int64_t deadline_ms)
 {
     *lock = open_lock(files);
-    if (*lock < 0 && errno == ENOENT) {
-        make_cache_folder_for(files->lock);
-        *lock = open_lock(files);
-    }
     if (*lock < 0)
         return fail_errno(errno, "cannot open %s", files->lock);
     int rc = wait_for_lock(files, *lock, deadline_ms);
@@ -138,54 +139,23 @@ void files_unlock(int lock)
     close(lock);
 }
 
-/* What the lock file holds. */
-typedef struct note {
-    file_stamp database;
-    uint64_t has_wal; /* with changes that may not be in the database yet */
-} note;
-
-static note observe(const catalog_files *files)
+int files_create_draft(const catalog_files *files, int *draft)
 {
-    return (note){files_stamp(files->database), files_stamp(files->wal).size > 0};
-}
-
-static note recall(int lock)
-{
-    note left;
-    return pread(lock, &left, sizeof left, 0) == sizeof left ? left : (note){0};
-}
-
-bool files_are_ours(const catalog_files *files, int lock)
-{
-    uint64_t inode = files_stamp(files->database).inode;
-    return inode && inode == recall(lock).database.inode;
-}
-
-bool files_are_as_left(const catalog_files *files, int lock)
-{
-    note now = observe(files), left = recall(lock);
-    /* Another client that is the last to close moves the WAL into the database, though it only
-     * read. */
-    if (left.has_wal && !now.has_wal)
-        return now.database.inode == left.database.inode;
-    return memcmp(&left.database, &now.database, sizeof now.database) == 0;
-}
-
-void files_note_as_left(const catalog_files *files, int lock)
-{
-    note now = observe(files), left = recall(lock);
-    if (memcmp(&left, &now, sizeof now) == 0)
-        return;
-    ssize_t written = pwrite(lock, &now, sizeof now, 0);
-    (void)written; /* a failure costs a rebuild and no more */
-}
-
-int files_remove(const catalog_files *files)
-{
-    /* The database goes first, so that nobody can open it and start a second WAL for it. */
-    const char *paths[] = {files->database, files->wal, files->shm};
-    for (size_t i = 0; i < COUNT_OF(paths); i++)
-        if (unlink(paths[i]) != 0 && errno != ENOENT)
-            return fail_errno(errno, "cannot replace %s", paths[i]);
+    unlink(files->draft);
+    *draft = open(files->draft, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (*draft < 0)
+        return fail_errno(errno, "cannot create %s", files->draft);
+    sharing team = sharing_of(files->folder);
+    sharing_apply(&team, *draft);
     return CKPT_OK;
+}
+
+void files_remove_journals(const catalog_files *files)
+{
+    static const char *const endings[] = {"-wal", "-shm", "-journal"};
+    char path[PATH_MAX];
+    for (size_t i = 0; i < COUNT_OF(endings); i++)
+        if (snprintf(path, sizeof path, "%s%s", files->database, endings[i]) < PATH_MAX &&
+            access(path, F_OK) == 0)
+            unlink(path);
 }

@@ -7,23 +7,30 @@
 #include "catalog/connection.h"
 #include "catalog/files.h"
 
-#define CACHE_PRAGMA "PRAGMA cache_size = -16384;" /* 16 MiB at most, for each connection */
-
 struct catalog {
     pid_t owner;
     catalog_files files;
-    _Atomic uint64_t corrupt_inode; /* a file that a reader found corrupt, or 0 */
+    _Atomic uint64_t corrupt_digest; /* of contents that were found corrupt, or 0 */
 
     pthread_mutex_t writing; /* held from catalog_begin to catalog_end */
     connection writer;       /* a private catalog has no other connection */
-    int lock;                /* the lock file during a transaction, else -1 */
-    uint64_t wal_inode;
+    pagefile writer_file;
+    int lock;    /* the lock file during a transaction, else -1 */
+    bool failed; /* a change in this transaction has */
 
     pthread_mutex_t finding; /* taken before `writing` where both are */
     connection finder;
+    pagefile finder_file;
+    bool finder_timed_out;          /* so it waits no more, until the file can be had again */
+    _Atomic uint64_t finder_damage; /* the stamp of a file that it need not try again, or 0 */
     /* Until then the finder is taken to be on the current file; a transaction ends that. */
     _Atomic int64_t finder_trusted_until_ms;
 };
+
+/* Closes a connection and its file. If they met damage, the next catalog_begin starts afresh. */
+void catalog_disconnect(catalog *db, connection *link, pagefile *file);
+
+int catalog_read_position(connection *link, catalog_position *position);
 
 /* Takes `writing`, or gives CKPT_ECONFLICT at the steady time `deadline_ms`. */
 int catalog_hold_writer(catalog *db, int64_t deadline_ms);

@@ -1,7 +1,7 @@
 /* Reading the catalog: finding chunks, and running a user's statement.
  *
  * Chunks are found through a connection that stays open, and each statement gets one of its own, so
- * neither waits for the other or for a writer. A private catalog lends them its only connection. */
+ * neither waits for the other or for a transaction. A private catalog lends its only connection. */
 #include "base/table.h"
 #include "base/text.h"
 #include "catalog/handle.h"
@@ -14,30 +14,17 @@
 
 enum {
     QUERY_WAIT_MS = 5000,
+    COMMIT_WAIT_MS = 1000,
     FINDER_TRUST_MS = 100,
     INSTRUCTIONS_PER_CLOCK_CHECK = 100000
 };
 
-/* Tells the next catalog_begin if this reader's file is corrupt. */
-static void close_reader(catalog *db, connection *link)
+/* Holds the file, so that no commit changes it in place, until pagefile_let_go. */
+static int open_reader(catalog *db, connection *link, pagefile *file, int wait_ms)
 {
-    if (link->corrupt)
-        atomic_store(&db->corrupt_inode, link->inode);
-    connection_close(link);
-}
-
-static int open_reader(catalog *db, connection *link, int wait_ms)
-{
-    if (!files_stamp(db->files.database).inode)
-        return fail(CKPT_ENOTFOUND, "catalog %s has not been built", db->files.database);
-    TRY(connection_open(link, db->files.database, SQLITE_OPEN_READONLY));
-    sqlite3_busy_timeout(link->handle, wait_ms);
-    int rc = schema_check(link);
-    if (rc == CKPT_OK)
-        rc = connection_script(link, CACHE_PRAGMA);
-    if (rc != CKPT_OK)
-        close_reader(db, link);
-    return rc;
+    TRY(pagefile_open_and_hold(file, &db->files, clock_steady_ms() + wait_ms));
+    TRY(connection_open(link, file, SQLITE_OPEN_READONLY));
+    return schema_check(link);
 }
 
 /* ---- Finding chunks ---- */
@@ -99,25 +86,46 @@ static int find(connection *link, search *found)
 }
 
 /* Asking after the file would double the cost of a lookup, and a replaced one still gives hints. */
-static void follow_replacement(catalog *db)
+static bool finder_is_current(catalog *db)
 {
     int64_t now_ms = clock_steady_ms();
     if (now_ms < atomic_load(&db->finder_trusted_until_ms))
-        return;
+        return true;
     atomic_store(&db->finder_trusted_until_ms, now_ms + FINDER_TRUST_MS);
-    if (db->finder.inode != files_stamp(db->files.database).inode)
-        connection_close(&db->finder);
+    return pagefile_is_untouched(&db->finder_file);
 }
 
+/* Opening costs many lookups, and a save may make a million. So damage is met only once. */
+static int open_and_find(catalog *db, search *found)
+{
+    struct stat named;
+    uint64_t stamp = lstat(db->files.database, &named) == 0 ? checksum_stamp(&named) : 0;
+    if (stamp && stamp == atomic_load(&db->finder_damage))
+        return fail(CKPT_ECORRUPT, "catalog %s is still damaged", db->files.database);
+    int rc =
+        open_reader(db, &db->finder, &db->finder_file, db->finder_timed_out ? 0 : COMMIT_WAIT_MS);
+    db->finder_timed_out = rc == CKPT_ECONFLICT;
+    if (rc == CKPT_OK)
+        rc = find(&db->finder, found);
+    if (rc == CKPT_ECORRUPT)
+        atomic_store(&db->finder_damage, stamp);
+    if (rc == CKPT_OK)
+        pagefile_let_go(&db->finder_file);
+    else
+        catalog_disconnect(db, &db->finder, &db->finder_file);
+    return rc;
+}
+
+/* The first try takes no lock. A commit since the finder was opened makes it fail a checksum, so
+ * only a failure of the second means damage. */
 static int find_in_file(catalog *db, search *found)
 {
-    follow_replacement(db);
-    if (!db->finder.handle)
-        TRY(open_reader(db, &db->finder, 0));
-    int rc = find(&db->finder, found);
-    if (rc != CKPT_OK)
-        close_reader(db, &db->finder);
-    return rc;
+    if (db->finder.handle && finder_is_current(db) && find(&db->finder, found) == CKPT_OK)
+        return CKPT_OK;
+    connection_close(&db->finder);
+    pagefile_close(&db->finder_file);
+    found->count = 0;
+    return open_and_find(db, found);
 }
 
 static int find_in_private(catalog *db, search *found)
@@ -300,12 +308,21 @@ static int query(connection *link, ckpt_table **table, const char *sql)
     return rc != CKPT_OK && refused ? fail_not_reading() : rc;
 }
 
-static int query_file(catalog *db, ckpt_table **table, const char *sql)
+static int query_file(catalog *db, ckpt_table **table, const char *sql, uint64_t least)
 {
     connection link = {0};
-    TRY(open_reader(db, &link, QUERY_WAIT_MS));
-    int rc = query(&link, table, sql);
-    close_reader(db, &link);
+    pagefile file = PAGEFILE_CLOSED;
+    catalog_position position = {0};
+    int rc = open_reader(db, &link, &file, COMMIT_WAIT_MS);
+    if (rc == CKPT_OK)
+        rc = catalog_read_position(&link, &position);
+    if (rc == CKPT_OK && position.number < least)
+        rc = fail(CKPT_ECONFLICT, "catalog %s has been put back", db->files.database);
+    if (rc == CKPT_OK)
+        rc = query(&link, table, sql);
+    if (file.fault.status != CKPT_OK) /* whatever SQLite made of it */
+        rc = failure_raise(&file.fault);
+    catalog_disconnect(db, &link, &file);
     return rc;
 }
 
@@ -318,12 +335,12 @@ static int query_private(catalog *db, ckpt_table **table, const char *sql)
     return rc;
 }
 
-int catalog_query(catalog *db, ckpt_table **table, const char *sql)
+int catalog_query(catalog *db, ckpt_table **table, const char *sql, uint64_t least)
 {
     *table = NULL;
     TRY(fork_check(db->owner));
     TRY(connection_enter());
-    int rc = db->files.database ? query_file(db, table, sql) : query_private(db, table, sql);
+    int rc = db->files.database ? query_file(db, table, sql, least) : query_private(db, table, sql);
     connection_leave();
     if (rc != CKPT_OK) {
         ckpt_table_free(*table);

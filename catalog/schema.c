@@ -88,10 +88,8 @@ int schema_check(connection *link)
 {
     int64_t version;
     TRY(connection_integer(link, &version, "PRAGMA user_version", NULL));
-    if (version == 0)
-        return fail(CKPT_ENOTFOUND, "catalog %s has not been built", link->path);
     if (version == schema_version())
         return CKPT_OK;
     link->corrupt = true;
-    return fail(CKPT_ECORRUPT, "catalog %s has another release's schema", link->path);
+    return fail(CKPT_ECORRUPT, "the catalog has another release's schema");
 }

@@ -10,7 +10,7 @@ extern const char schema_view_names[];
 /* Fills an empty database. */
 int schema_create(connection *link);
 
-/* Gives CKPT_ECORRUPT for any schema but ours, and CKPT_ENOTFOUND if there is none yet. */
+/* Gives CKPT_ECORRUPT for any schema but ours. */
 int schema_check(connection *link);
 
 #endif

@@ -37,6 +37,7 @@ typedef struct indexing {
     catalog *db;
     int wait_ms;
     int64_t deadline_ms;
+    bool checks_file; /* all of it, and not only what the update reads */
     catalog_position position;
 } indexing;
 
@@ -177,8 +178,10 @@ static int put_rows(void *arg, state *now)
 static int update_rows(indexing *job, bool to_the_end)
 {
     TRY(catalog_begin(job->db, &job->position, job->wait_ms));
+    int rc = job->checks_file ? catalog_check(job->db) : CKPT_OK;
     /* Another process may have taken the catalog past our state. */
-    int rc = log_look_from(&job->store->log, to_the_end ? UINT64_MAX : job->position.number,
+    if (rc == CKPT_OK)
+        rc = log_look_from(&job->store->log, to_the_end ? UINT64_MAX : job->position.number,
                            put_rows, job, NULL);
     return catalog_end(job->db, &job->position, rc);
 }
@@ -231,10 +234,13 @@ static int put_chunks(indexing *job, const listed *one)
 /* Indexes a few manifests in one transaction, and says whether there may be more. */
 static int update_some_chunks(bool *more, indexing *job)
 {
+    uint64_t reached = job->position.number;
     TRY(catalog_begin(job->db, &job->position, job->wait_ms));
     ckpt_table *names = NULL;
     unindexed found = {0};
-    int rc = catalog_unindexed(job->db, &names, MANIFESTS_AT_ONCE);
+    int rc = job->position.number >= reached
+                 ? catalog_unindexed(job->db, &names, MANIFESTS_AT_ONCE)
+                 : fail(CKPT_ECORRUPT, "the catalog has lost rows that it had a moment ago");
     found.names = names;
     if (rc == CKPT_OK)
         rc = list_new(&found.list);
@@ -250,21 +256,32 @@ static int update_some_chunks(bool *more, indexing *job)
     return catalog_end(job->db, &job->position, rc);
 }
 
-static int update(indexing *job, index_depth depth, bool to_the_end)
+static int try_update(indexing *job, index_depth depth, bool to_the_end)
 {
     int rc = update_rows(job, to_the_end);
-    if (rc == CKPT_ECORRUPT) /* the next transaction starts on a new file */
-        rc = update_rows(job, to_the_end);
     for (bool more = depth == INDEX_CHUNKS; rc == CKPT_OK && more;)
         rc = update_some_chunks(&more, job);
     return rc;
 }
 
+/* After damage, the next transaction starts on a new file. */
+static int update(indexing *job, index_depth depth, bool to_the_end)
+{
+    int rc = try_update(job, depth, to_the_end);
+    return rc == CKPT_ECORRUPT ? try_update(job, depth, to_the_end) : rc;
+}
+
 void index_follow(ckpt_store *store, index_depth depth)
 {
-    indexing job = {store, index_of(store), BRIEF_WAIT_MS, clock_steady_ms() + BRIEF_WORK_MS, {0}};
+    indexing job = {.store = store,
+                    .db = index_of(store),
+                    .wait_ms = BRIEF_WAIT_MS,
+                    .deadline_ms = clock_steady_ms() + BRIEF_WORK_MS};
     if (!job.db || store->far_behind || update(&job, depth, false) != CKPT_EPENDING)
         return;
+    /* An empty file is better than a damaged one, or none, which every listing would restore. */
+    if (catalog_begin(job.db, &job.position, job.wait_ms) == CKPT_OK)
+        catalog_end(job.db, &job.position, CKPT_OK);
     store->far_behind = true;
     store_warn(store,
                "the catalog of %s is too far behind to catch up beside other work; any "
@@ -280,7 +297,10 @@ static bool has_file(const ckpt_store *store)
 
 static indexing patiently(ckpt_store *store)
 {
-    return (indexing){store, index_of(store), PATIENT_WAIT_MS, INT64_MAX, {0}};
+    return (indexing){.store = store,
+                      .db = index_of(store),
+                      .wait_ms = PATIENT_WAIT_MS,
+                      .deadline_ms = INT64_MAX};
 }
 
 void index_restore(ckpt_store *store)
@@ -318,29 +338,44 @@ bool index_audit(ckpt_store *store)
         return false;
     bool rotten = update_rows(&both[1], true) == CKPT_OK && compare_catalogs(both) == CKPT_ECORRUPT;
     if (rotten) {
-        store_warn(
-            store,
-            "%s did not match the log, and is rebuilt: SQL may have given wrong answers, but "
-            "no checkpoint depends on it",
-            store->index_path);
+        store_warn(store,
+                   "%s did not match the log, and is rebuilt: other SQLite clients may have read "
+                   "wrong rows, but no checkpoint depends on it",
+                   store->index_path);
         update(&both[0], INDEX_CHUNKS, true);
     }
     catalog_free(both[1].db);
     return rotten;
 }
 
+static int complete_in_private(catalog **spare, indexing *job, index_depth depth)
+{
+    TRY(catalog_new(spare, NULL));
+    job->db = *spare;
+    return update(job, depth, true);
+}
+
+static bool complete_in_store(indexing *job, index_depth depth)
+{
+    if (!job->db || update(job, depth, true) != CKPT_OK)
+        return false;
+    job->store->far_behind = false;
+    return true;
+}
+
 int index_complete(catalog **db, catalog **spare, ckpt_store *store, index_depth depth)
 {
     *spare = NULL;
     indexing job = patiently(store);
-    if (job.db && update(&job, depth, true) == CKPT_OK) {
-        store->far_behind = false;
-        *db = job.db;
-        return CKPT_OK;
-    }
-    TRY(catalog_new(spare, NULL));
-    *db = job.db = *spare;
-    return update(&job, depth, true);
+    int rc = complete_in_store(&job, depth) ? CKPT_OK : complete_in_private(spare, &job, depth);
+    *db = job.db;
+    return rc;
+}
+
+static bool is_answer(int status)
+{
+    return status == CKPT_OK || status == CKPT_EINVAL || status == CKPT_ELIMIT ||
+           status == CKPT_ENOMEM;
 }
 
 int ckpt_store_query(ckpt_table **table, ckpt_store *store, const char *sql)
@@ -349,15 +384,18 @@ int ckpt_store_query(ckpt_table **table, ckpt_store *store, const char *sql)
     *table = NULL;
     TRY(store_check(store));
     REQUIRE(sql);
-    int rc = CKPT_ECORRUPT;
-    /* Damage that only the query meets has the catalog rebuilt for a second try. */
-    for (int attempt = 0; rc == CKPT_ECORRUPT && attempt < 2; attempt++) {
-        catalog *db, *spare;
-        rc = index_complete(&db, &spare, store, INDEX_ROWS);
-        if (rc == CKPT_OK)
-            rc = catalog_query(db, table, sql);
-        catalog_free(spare);
+    indexing job = patiently(store);
+    /* Damage that only the query meets has the file rebuilt for a second try. */
+    for (int attempt = 0; attempt < 2 && complete_in_store(&job, INDEX_ROWS); attempt++) {
+        int rc = catalog_query(job.db, table, sql, job.position.number);
+        if (is_answer(rc))
+            return rc;
     }
+    catalog *spare = NULL;
+    int rc = complete_in_private(&spare, &job, INDEX_ROWS);
+    if (rc == CKPT_OK)
+        rc = catalog_query(spare, table, sql, job.position.number);
+    catalog_free(spare);
     return rc;
 }
 
@@ -372,6 +410,7 @@ int ckpt_store_catalog_path(const char **path, ckpt_store *store)
                     "the store %s has no catalog file: it is still empty, or there is "
                     "no cache folder to put one in",
                     store_address(store));
+    job.checks_file = true; /* the client that reads it next has no checksums */
     TRY(update(&job, INDEX_ROWS, true));
     *path = store->index_path;
     return CKPT_OK;

@@ -12,8 +12,8 @@ typedef enum index_depth {
 /* The store's catalog, or NULL if there can be none. */
 catalog *index_of(ckpt_store *store);
 
-/* Catches up as far as the state that is in memory, if that takes no more than a moment. A locked,
- * broken or far-behind catalog is left as it is. */
+/* Catches up as far as the state that is in memory, if that takes no more than a moment. A catalog
+ * that is far behind, or that another writer has, is left as it is. */
 void index_follow(ckpt_store *store, index_depth depth);
 
 /* Does so only if the store's own catalog file has been deleted. */

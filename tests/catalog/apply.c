@@ -363,7 +363,8 @@ Test(catalog_apply, clearing_empties_every_table)
     ckpt_table *names;
     expect_ok(catalog_query(db, &names,
                             "SELECT name FROM sqlite_master WHERE type = 'table'"
-                            " AND name NOT IN ('_position', '_tally')"));
+                            " AND name NOT IN ('_position', '_tally')",
+                            0));
     cr_assert_gt(ckpt_table_rows(names), 0);
     for (size_t i = 0; i < ckpt_table_rows(names); i++)
         expect_rows(db, scratch_format("SELECT 1 FROM %s", ckpt_table_get(names, i, 0)->text), "");

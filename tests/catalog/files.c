@@ -2,6 +2,7 @@
 #include "base/text.h"
 #include "tests/catalog/fixture.h"
 
+#include <limits.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -37,13 +38,6 @@ static bool exists(const char *file)
     return access(file, F_OK) == 0;
 }
 
-static uint64_t position_of(catalog *of)
-{
-    uint64_t number = begin_changes(of);
-    commit_changes(of, number);
-    return number;
-}
-
 static void expect_fresh_start(void)
 {
     cr_assert_eq(position_of(db), 0);
@@ -52,15 +46,6 @@ static void expect_fresh_start(void)
     reopen();
     cr_assert_eq(position_of(db), 9);
     expect_rows(db, "SELECT step FROM checkpoints", "9;");
-}
-
-/* Somebody else's connection, as the sqlite3 shell would hold one. */
-static sqlite3 *outsider(const char *file, const char *sql)
-{
-    sqlite3 *handle;
-    cr_assert_eq(sqlite3_open(file, &handle), SQLITE_OK);
-    cr_assert_eq(sqlite3_exec(handle, sql, NULL, NULL, NULL), SQLITE_OK, "%s", sql);
-    return handle;
 }
 
 static int exit_status(pid_t child)
@@ -74,7 +59,7 @@ Test(catalog_files, reading_creates_nothing)
 {
     ckpt_table *table;
     cr_assert_eq(copies_of(db, 1), 0);
-    expect_error(catalog_query(db, &table, "SELECT 1"), CKPT_ENOTFOUND, "not been built");
+    expect_error(catalog_query(db, &table, "SELECT 1", 0), CKPT_ENOTFOUND, "not been built");
     reopen();
     cr_assert(!exists(path) && !exists(db->files.lock));
 }
@@ -87,7 +72,7 @@ Test(catalog_files, a_commit_lasts_and_a_failure_rolls_back)
     expect_error(catalog_end(db, NULL, fail(CKPT_EIO, "the cause")), CKPT_EIO, "the cause");
     reopen();
     cr_assert_str_eq(ckpt_error_message(), "the cause");
-    cr_assert_eq(files_stamp(db->files.wal).size, 0);
+    cr_assert(!exists(db->files.draft));
     cr_assert_eq(copies_of(db, 1), 1);
     cr_assert_eq(position_of(db), 1);
 }
@@ -99,7 +84,8 @@ static void delete_database(void)
 
 static void delete_everything(void)
 {
-    expect_ok(files_remove(&db->files));
+    delete_database();
+    unlink(db->files.draft);
     cr_assert_eq(unlink(db->files.lock), 0);
 }
 
@@ -127,12 +113,19 @@ static void replace_with_another_database(void)
     cr_assert_eq(rename(other, path), 0);
 }
 
-static void take_another_schema(void)
+static void empty_lock(void)
 {
-    begin_changes(db);
-    expect_ok(connection_script(&db->writer, "PRAGMA user_version = 2"));
-    commit_changes(db, 1);
-    reopen();
+    cr_assert_eq(truncate(db->files.lock, 0), 0);
+}
+
+static void replace_with_pipe(void)
+{
+    cr_assert(unlink(path) == 0 && mkfifo(path, 0666) == 0);
+}
+
+static void switch_to_wal(void)
+{
+    sqlite3_close(outsider(path, "PRAGMA journal_mode = WAL"));
 }
 
 static void drop_a_table(void)
@@ -140,11 +133,14 @@ static void drop_a_table(void)
     sqlite3_close(outsider(path, "DROP TABLE _position"));
 }
 
+static void (*const mishaps[])(void) = {
+    delete_database,   delete_everything, overwrite_with_garbage,
+    truncate_database, empty_database,    empty_lock,
+    replace_with_pipe, switch_to_wal,     replace_with_another_database,
+    drop_a_table};
+
 Test(catalog_files, a_lost_or_ruined_file_is_replaced_whether_open_or_closed)
 {
-    void (*const mishaps[])(void) = {
-        delete_database, delete_everything,   overwrite_with_garbage,        truncate_database,
-        empty_database,  take_another_schema, replace_with_another_database, drop_a_table};
     for (size_t i = 0; i < 2 * COUNT_OF(mishaps); i++) {
         path = scratch_path(scratch_format("%zu.db", i));
         reopen();
@@ -157,68 +153,51 @@ Test(catalog_files, a_lost_or_ruined_file_is_replaced_whether_open_or_closed)
     }
 }
 
-Test(catalog_files, a_reader_that_is_last_to_close_causes_no_rebuild)
+Test(catalog_files, a_file_that_is_ruined_during_a_transaction_fails_only_that)
+{
+    for (size_t i = 0; i < COUNT_OF(mishaps); i++) {
+        path = scratch_path(scratch_format("%zu.db", i));
+        reopen();
+        commit_step(db, 1);
+        catalog_position position = {.number = begin_changes(db), .checksum[15] = 1};
+        expect_ok(catalog_put_run(db, "sft", 1));
+        mishaps[i]();
+        int rc = catalog_end(db, &position, CKPT_OK);
+        cr_assert(rc == CKPT_OK || rc == CKPT_ECORRUPT, "%zu: %s", i, ckpt_error_message());
+        int kept = (int)position_of(db);
+        commit_step(db, 2);
+        cr_assert_eq(count_in_file(path), kept + 1, "%zu", i);
+    }
+}
+
+Test(catalog_files, another_schema_is_replaced)
 {
     commit_step(db, 1);
+    begin_changes(db);
+    expect_ok(connection_script(&db->writer, "PRAGMA user_version = 2"));
+    commit_changes(db, 1);
+    reopen();
+    expect_fresh_start();
+}
+
+Test(catalog_files, a_file_that_is_touched_but_sound_is_kept)
+{
+    commit_step(db, 1);
+    cr_assert_eq(chmod(path, 0600), 0);
+    cr_assert_eq(position_of(db), 1);
+}
+
+Test(catalog_files, no_file_is_mapped)
+{
+    commit_step(db, 1);
+    cr_assert_eq(copies_of(db, 1), 1);
     sqlite3 *shell = outsider(path, "BEGIN; SELECT * FROM runs");
-    commit_step(db, 2);
-    reopen();
-    cr_assert_gt(files_stamp(db->files.wal).size, 0);
+    FILE *maps = fopen("/proc/self/maps", "re");
+    cr_assert_not_null(maps);
+    for (char line[PATH_MAX]; fgets(line, sizeof line, maps);)
+        cr_assert_null(strstr(line, path), "%s", line);
+    fclose(maps);
     sqlite3_close(shell);
-    cr_assert(!exists(db->files.wal));
-    cr_assert_eq(position_of(db), 2);
-}
-
-Test(catalog_files, a_wal_deleted_under_the_writer_is_noticed)
-{
-    commit_step(db, 1);
-    cr_assert_eq(unlink(db->files.wal), 0);
-    expect_fresh_start();
-}
-
-/* Damages one table, and leaves no sign of it in the file's stamp. */
-static void rot_silently(const char *table)
-{
-    const char *sql = scratch_format("SELECT (rootpage - 1) * page_size FROM sqlite_master,"
-                                     " pragma_page_size WHERE name = '%s'",
-                                     table);
-    int64_t offset;
-    expect_ok(connection_integer(&db->writer, &offset, sql, NULL));
-    reopen();
-    FILE *file = fopen(path, "r+be");
-    cr_assert(file && fseek(file, offset, SEEK_SET) == 0 && fputs("rotten!!", file) >= 0);
-    fclose(file);
-    int lock;
-    expect_ok(files_lock(&db->files, &lock, 0));
-    files_note_as_left(&db->files, lock);
-    files_unlock(lock);
-}
-
-Test(catalog_files, rot_is_damage_to_a_query_and_the_file_is_then_replaced)
-{
-    commit_step(db, 1);
-    rot_silently("_checkpoints");
-    ckpt_table *table;
-    expect_error(catalog_query(db, &table, "SELECT * FROM checkpoints"), CKPT_ECORRUPT, path);
-    expect_fresh_start();
-}
-
-Test(catalog_files, rot_is_a_miss_to_a_lookup_and_the_file_is_then_replaced)
-{
-    commit_step(db, 1);
-    rot_silently("_chunks");
-    cr_assert_eq(copies_of(db, 1), 0);
-    expect_fresh_start();
-}
-
-Test(catalog_files, rot_that_one_handle_met_is_not_left_for_the_next)
-{
-    commit_step(db, 1);
-    rot_silently("_tags");
-    cr_assert_eq(begin_changes(db), 1);
-    expect_error(catalog_end(db, NULL, catalog_put_run(db, "sft", 1)), CKPT_ECORRUPT, path);
-    reopen();
-    expect_fresh_start();
 }
 
 Test(catalog_files, handles_on_a_replaced_file_follow_it_or_close_harmlessly)
@@ -238,15 +217,10 @@ Test(catalog_files, handles_on_a_replaced_file_follow_it_or_close_harmlessly)
     cr_assert_eq(position_of(db), 3);
 }
 
-Test(catalog_files, a_locked_catalog_is_a_conflict_and_can_still_be_read)
+Test(catalog_files, another_writer_is_a_conflict_and_the_catalog_can_still_be_read)
 {
     commit_step(db, 1);
     catalog_position position;
-    sqlite3 *shell = outsider(path, "BEGIN EXCLUSIVE");
-    expect_error(catalog_begin(db, &position, 20), CKPT_ECONFLICT, "locked");
-    cr_assert_eq(copies_of(db, 1), 1);
-    sqlite3_close(shell);
-
     catalog *other = open_catalog(path);
     cr_assert_eq(begin_changes(other), 1);
     expect_ok(catalog_clear(other));
@@ -259,31 +233,15 @@ Test(catalog_files, a_locked_catalog_is_a_conflict_and_can_still_be_read)
     cr_assert_eq(position_of(db), 2);
 }
 
-/* Rewrites a megabyte of metadata, which the database holds once and the WAL every time. */
-static int churn(unsigned round)
+static int put_megabyte(void)
 {
     static char metadata[MIB];
-    memset(metadata, 'a' + (int)(round % 26), sizeof metadata - 1);
+    memset(metadata, 'a', sizeof metadata - 1);
     catalog_checkpoint row = live_row("big", "sft", 1);
     row.metadata = metadata;
     catalog_position position;
     TRY(catalog_begin(db, &position, 1000));
     return catalog_end(db, &position, catalog_put_checkpoint(db, &row));
-}
-
-Test(catalog_files, the_wal_stays_bounded_even_beside_a_reader_that_never_lets_go)
-{
-    commit_step(db, 1);
-    for (unsigned round = 0; round < 12; round++)
-        expect_ok(churn(round));
-    cr_assert_leq(files_stamp(db->files.wal).size, 8 * MIB);
-    sqlite3 *shell = outsider(path, "BEGIN; SELECT * FROM runs");
-    for (unsigned round = 0; round < 80; round++) {
-        expect_ok(churn(round));
-        cr_assert_lt(files_stamp(db->files.wal).size, 72 * MIB);
-    }
-    cr_assert_eq(sqlite3_exec(shell, "SELECT * FROM checkpoints", NULL, NULL, NULL), SQLITE_OK);
-    sqlite3_close(shell);
 }
 
 Test(catalog_files, a_failed_write_changes_nothing_and_the_next_one_works)
@@ -293,7 +251,7 @@ Test(catalog_files, a_failed_write_changes_nothing_and_the_next_one_works)
     getrlimit(RLIMIT_FSIZE, &usual);
     signal(SIGXFSZ, SIG_IGN);
     setrlimit(RLIMIT_FSIZE, &(struct rlimit){MIB / 2, usual.rlim_max});
-    int rc = churn(0);
+    int rc = put_megabyte();
     setrlimit(RLIMIT_FSIZE, &usual);
     expect_error(rc, CKPT_EIO, path);
     commit_step(db, 2);
@@ -375,39 +333,30 @@ Test(catalog_files, a_writer_that_dies_leaves_its_commits_and_no_lock)
     expect_rows(db, "SELECT * FROM runs", "");
 }
 
-static bool child_is_kept_out(int private_status)
+/* In a child: the parent's handle is refused, and a new one gives `status`. */
+static bool needs_a_new_handle(int status)
 {
-    catalog *own, *private;
     ckpt_table *table;
     bool inherited = advance(db) == CKPT_EFORKED && copies_of(db, 1) == 0 &&
-                     catalog_query(db, &table, "SELECT 1") == CKPT_EFORKED;
+                     catalog_query(db, &table, "SELECT 1", 0) == CKPT_EFORKED;
     catalog_free(db);
-    return inherited && catalog_new(&own, path) == CKPT_OK && advance(own) == CKPT_EFORKED &&
-           copies_of(own, 1) == 0 && catalog_new(&private, NULL) == CKPT_OK &&
-           advance(private) == private_status;
+    return inherited && advance_through_new_handles(1) == status;
 }
 
-Test(catalog_files, a_child_forked_while_it_is_open_leaves_it_alone)
+Test(catalog_files, a_forked_child_can_use_the_file_unless_the_parent_was_at_work)
 {
     commit_step(db, 1);
     pid_t child = fork();
     if (child == 0)
-        _exit(!child_is_kept_out(CKPT_OK));
+        _exit(!needs_a_new_handle(CKPT_OK));
     cr_assert_eq(exit_status(child), 0);
 
-    cr_assert_eq(begin_changes(db), 1);
+    cr_assert_eq(begin_changes(db), 2);
     child = fork();
     if (child == 0)
-        _exit(!child_is_kept_out(CKPT_EFORKED));
+        _exit(!needs_a_new_handle(CKPT_EFORKED));
     cr_assert_eq(exit_status(child), 0);
     commit_changes(db, 2);
-
-    reopen();
-    child = fork();
-    if (child == 0)
-        _exit(advance_through_new_handles(1));
-    cr_assert_eq(exit_status(child), 0);
-    cr_assert_eq(position_of(db), 3);
 }
 
 /* ---- Where it lives ---- */

@@ -62,6 +62,39 @@ void commit_step(catalog *db, uint8_t step)
     commit_changes(db, step);
 }
 
+uint64_t position_of(catalog *db)
+{
+    uint64_t number = begin_changes(db);
+    commit_changes(db, number);
+    return number;
+}
+
+sqlite3 *outsider(const char *path, const char *sql)
+{
+    sqlite3 *client;
+    cr_assert_eq(sqlite3_open(path, &client), SQLITE_OK);
+    cr_assert_eq(sqlite3_exec(client, sql, NULL, NULL, NULL), SQLITE_OK, "%s", sql);
+    return client;
+}
+
+int count_through(sqlite3 *client)
+{
+    sqlite3_stmt *query = NULL;
+    sqlite3_prepare_v2(client, "SELECT count(*) FROM checkpoints", -1, &query, NULL);
+    int count = sqlite3_step(query) == SQLITE_ROW ? sqlite3_column_int(query, 0) : -1;
+    sqlite3_finalize(query);
+    return count;
+}
+
+int count_in_file(const char *path)
+{
+    sqlite3 *client;
+    sqlite3_open_v2(path, &client, SQLITE_OPEN_READONLY, NULL);
+    int count = count_through(client);
+    sqlite3_close(client);
+    return count;
+}
+
 const char *table_as_text(const ckpt_table *table)
 {
     buffer text = {0};
@@ -85,7 +118,7 @@ const char *table_as_text(const ckpt_table *table)
 const char *rows_of(catalog *db, const char *sql)
 {
     ckpt_table *table;
-    expect_ok(catalog_query(db, &table, sql));
+    expect_ok(catalog_query(db, &table, sql, 0));
     const char *text = table_as_text(table);
     ckpt_table_free(table);
     return text;

@@ -18,9 +18,18 @@ catalog_checkpoint live_row(const char *id, const char *run, int64_t step);
 catalog_chunk made_up_chunk(uint32_t seed, uint8_t pack);
 size_t copies_of(catalog *db, uint32_t seed);
 
-/* Commits checkpoint `step` of run "sft", with chunk `step` in a pack of its own, at that position.
- */
+/* Commits checkpoint `step` of run "sft" at that position, with chunk `step` in its own pack. */
 void commit_step(catalog *db, uint8_t step);
+
+/* The number of the position that a transaction finds. */
+uint64_t position_of(catalog *db);
+
+/* Somebody else's connection, as the sqlite3 shell would hold one, which has run `sql`. */
+sqlite3 *outsider(const char *path, const char *sql);
+
+/* The checkpoints that such a client counts, or -1 after an error. */
+int count_through(sqlite3 *client);
+int count_in_file(const char *path);
 
 /* A result as text: "1|a;2|null;". */
 const char *table_as_text(const ckpt_table *table);

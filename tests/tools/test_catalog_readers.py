@@ -94,7 +94,6 @@ def test_readers_see_whole_checkpoints_while_another_process_saves(store, add, r
         return len(steps)
 
     add("sft@1", loss=0.25, twice=0.5)
-    file = (store / "catalog.db").stat().st_ino
     seen = [steps_seen()]
     with ThreadPoolExecutor(1) as pool:
         writer = pool.submit(keep_saving)
@@ -105,7 +104,6 @@ def test_readers_see_whole_checkpoints_while_another_process_saves(store, add, r
             enough.set()
     assert seen == sorted(seen)
     assert steps_seen() == writer.result()
-    assert (store / "catalog.db").stat().st_ino == file
 
 
 def test_a_reader_keeps_its_snapshot_and_blocks_no_save(store, add):
@@ -116,7 +114,15 @@ def test_a_reader_keeps_its_snapshot_and_blocks_no_save(store, add):
         assert db.execute(steps).fetchall() == [(1,)]
         add("sft@2")
         assert db.execute(steps).fetchall() == [(1,)]
-        db.rollback()
+        assert read_with_shell(store / "catalog.db", steps) == [(1,), (2,)]
+
+
+def test_an_idle_connection_sees_later_saves(store, add):
+    add("sft@1")
+    steps = "SELECT step FROM checkpoints ORDER BY step"
+    with closing(sqlite3.connect(f"{store.as_uri()}/catalog.db?mode=ro", uri=True)) as db:
+        assert db.execute(steps).fetchall() == [(1,)]
+        add("sft@2")
         assert db.execute(steps).fetchall() == [(1,), (2,)]
 
 

@@ -2,8 +2,10 @@
 #include "tests/engine/sweeps/sample.h"
 #include "tests/support/upkeep.h"
 
+#include <fcntl.h>
 #include <sqlite3.h>
 #include <stdio.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static ckpt_store *store;
@@ -114,6 +116,7 @@ Test(indexing, a_locked_one_blocks_neither_a_save_nor_a_query)
     save_steps(store, "run", 3, 3);
     expect_text(query_text(store, rows_sql), three_rows);
     reopen(&store, "store");
+    cr_assert_eq(latest_step_in_file(), 3);
     expect_whole_and_clean("store");
     sqlite3_close(holder);
     const char *file;
@@ -129,13 +132,54 @@ Test(indexing, a_rebuilt_one_finds_stored_chunks_again)
     cr_assert_eq(fixture_objects("store", "/pack-").count, 1);
 }
 
-/* Changes the file as rot would, behind the back of the library. */
+/* Changes rows as rot would, which leaves the header and the times alone. */
 static void rot(const char *sql)
 {
     ckpt_store_close(store);
+    char header[100];
+    int fd = open(path, O_RDWR | O_CLOEXEC);
+    cr_assert_eq(pread(fd, header, sizeof header, 0), (ssize_t)sizeof header);
     sqlite3_close(connect_and_run(sql));
+    cr_assert_eq(pwrite(fd, header, sizeof header, 0), (ssize_t)sizeof header);
+    close(fd);
     sample_vouch_for_catalog(scratch_path("store"));
     store = fixture_store("store");
+}
+
+Test(indexing, a_query_is_answered_rightly_from_a_rotten_file_and_mends_it)
+{
+    rot("UPDATE _checkpoints SET step = 7 WHERE step = 2");
+    cr_assert_eq(latest_step_in_file(), 7);
+    expect_text(query_text(store, rows_sql), two_rows);
+    cr_assert_eq(latest_step_in_file(), 2);
+}
+
+Test(indexing, the_file_is_sound_when_its_path_is_given_out)
+{
+    rot("UPDATE _checkpoints SET step = 7 WHERE step = 2");
+    const char *file;
+    expect_ok(ckpt_store_catalog_path(&file, store));
+    cr_assert_eq(latest_step_in_file(), 2);
+}
+
+Test(indexing, an_edit_under_an_open_store_changes_no_answer)
+{
+    const char *edits[] = {"UPDATE _metrics SET value = 9", "DELETE FROM _metadata",
+                           "DROP VIEW metrics; CREATE VIEW metrics AS SELECT 1 id, 1 step, 1 value",
+                           "PRAGMA journal_mode = WAL; DELETE FROM _checkpoints"};
+    for (size_t i = 0; i < COUNT_OF(edits); i++) {
+        sqlite3 *editor = connect_and_run(edits[i]);
+        expect_text(query_text(store, rows_sql), two_rows);
+        cr_assert_eq(latest_step_in_file(), 2);
+        sqlite3_close(editor);
+    }
+}
+
+Test(indexing, a_query_is_answered_when_the_file_cannot_be_replaced)
+{
+    cr_assert(unlink(path) == 0 && mkdir(path, 0777) == 0);
+    save_steps(store, "run", 3, 3);
+    expect_text(query_text(store, rows_sql), three_rows);
 }
 
 Test(indexing, verify_finds_and_mends_a_wrong_value_and_says_nothing_of_a_sound_file)
@@ -143,12 +187,10 @@ Test(indexing, verify_finds_and_mends_a_wrong_value_and_says_nothing_of_a_sound_
     expect_ok(verify(NULL, store, NULL));
     expect_text(take_warnings(store), "");
     rot("UPDATE _metrics SET value = 0.5000000000000001");
-    const char *is_right = "SELECT value = 0.5 FROM metrics";
-    expect_text(query_text(store, is_right), "0");
     expect_ok(verify(NULL, store, NULL));
     cr_assert_not_null(strstr(take_warnings(store), "catalog.db did not match the log"));
     cr_assert_eq(latest_step_in_file(), 2);
-    expect_text(query_text(store, is_right), "1");
+    expect_text(query_text(store, "SELECT value = 0.5 FROM metrics"), "1");
 }
 
 Test(indexing, a_wrong_place_of_a_chunk_is_not_taken_for_damage_to_its_pack)

@@ -328,9 +328,8 @@ static const char *ask_views(ckpt_store *store)
 
 static const char *right_rows;
 
-static int verify_and_query(ckpt_store *store)
+static int query_views(ckpt_store *store)
 {
-    TRY(verify(NULL, store, NULL));
     const char *rows = ask_views(store);
     return strcmp(rows, right_rows) == 0 ? CKPT_OK : fail(SAMPLE_WRONG, "SQL gives %s", rows);
 }
@@ -371,11 +370,11 @@ Test(flips, in_the_catalog_change_nothing_that_is_saved_resolved_loaded_or_kept)
     harm_catalog(save_beside_catalog);
 }
 
-Test(flips, in_the_catalog_change_no_answer_to_sql_after_a_verify)
+Test(flips, in_the_catalog_change_no_answer_to_sql)
 {
     start_store(2);
     ckpt_store *store = fixture_store("store");
     right_rows = ask_views(store);
     ckpt_store_close(store);
-    harm_catalog(verify_and_query);
+    harm_catalog(query_views);
 }

@@ -1,7 +1,7 @@
 #include "tests/engine/sweeps/sample.h"
 
 #include "base/text.h"
-#include "catalog/files.h"
+#include "catalog/pagefile.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -215,10 +215,13 @@ void sample_vouch_for_catalog(const char *folder)
     if (access(path, F_OK) != 0)
         return;
     catalog_files files = {0};
+    pagefile file;
     int lock;
     expect_ok(files_name(&files, path));
     expect_ok(files_lock(&files, &lock, 0));
-    files_note_as_left(&files, lock);
+    if (pagefile_open_and_hold(&file, &files, 0) == CKPT_OK)
+        expect_ok(pagefile_seal(&file, lock));
+    pagefile_close(&file);
     files_unlock(lock);
     arena_free(&files.memory);
 }

@@ -38,8 +38,8 @@ int sample_open(ckpt_store **store, const char *address, unsigned flags);
 /* Replaces the folder `to` by a copy of `from`, or by nothing if that is absent. */
 void sample_copy_store(const char *from, const char *to);
 
-/* Has the catalog in a folder pass for untouched, as it would after rot or a power loss. Otherwise
- * it would be rebuilt unread, because its file is new. */
+/* Has the catalog in a folder pass for untouched, as it would after rot. Otherwise it would be
+ * checked whole before its first use. */
 void sample_vouch_for_catalog(const char *folder);
 
 #endif
