@@ -2,6 +2,7 @@
 #include "base/text.h"
 #include "engine/model/refs.h"
 #include "engine/ops/checkpoint.h"
+#include "engine/ops/resume_fit.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -75,6 +76,7 @@ static int choose_next(choice *chosen, resuming *job)
 static int restore(resuming *job, ckpt_checkpoint *checkpoint)
 {
     const ckpt_resume_options *options = &job->options;
+    TRY(resume_fit_check(checkpoint, options));
     return checkpoint_restore_together(checkpoint, options->pieces, options->piece_count,
                                        options->restore, options->restore_arg);
 }
@@ -123,6 +125,8 @@ static int resume(ckpt_checkpoint **resumed, resuming *job, const ckpt_resume_op
     int rc = run_join(run); /* first, since blind ranks make it collective */
     if (rc == CKPT_OK)
         rc = options_copy(&job->options, sizeof job->options, options, "ckpt_resume_options");
+    if (rc == CKPT_OK)
+        rc = flags_check(job->options.flags, RESUME_FIT_FLAGS);
     if (rc == CKPT_OK && (unsigned)job->options.mode > CKPT_RESUME_FRESH)
         rc = fail(CKPT_EINVAL, "unknown resume mode %d", (int)job->options.mode);
     if (rc == CKPT_OK && !(job->address = run_address(run, job->options.ref)))

@@ -121,8 +121,11 @@ static bool resume(int64_t *step, const script *plan, ckpt_run *run, uint32_t ra
     share own;
     share_init(&own, rank, plan->facts.world_size);
     address from = address_of(plan->resumes_from);
-    ckpt_resume_options options = {
-        .struct_size = sizeof options, .ref = from.text, .pieces = own.pieces, .piece_count = 2};
+    ckpt_resume_options options = {.struct_size = sizeof options,
+                                   .ref = from.text,
+                                   .pieces = own.pieces,
+                                   .piece_count = 2,
+                                   .flags = CKPT_RESUME_ALLOW_UNUSED};
     ckpt_checkpoint *resumed;
     int rc = ckpt_run_resume(&resumed, run, &options);
     if (succeeds("resume", rc, plan->must_succeed ? 0 : NOT_FOUND)) {

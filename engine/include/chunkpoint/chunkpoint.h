@@ -543,6 +543,13 @@ typedef enum ckpt_resume_mode {
     CKPT_RESUME_FRESH = 2 /* load nothing, and fail if the run has checkpoints */
 } ckpt_resume_mode;
 
+enum {
+    /* Load an entry that is shorter than its piece's `size`, and leave the rest of that memory. */
+    CKPT_RESUME_ALLOW_SHORTER = 1 << 0,
+    /* Pass over saved entries that no piece names. Every rank must allow it. */
+    CKPT_RESUME_ALLOW_UNUSED = 1 << 1
+};
+
 typedef struct ckpt_resume_options {
     uint32_t struct_size;
     ckpt_resume_mode mode;
@@ -553,13 +560,19 @@ typedef struct ckpt_resume_options {
      * all ranks or none. Returning CKPT_ECORRUPT on any rank tries the checkpoint before. */
     int (*restore)(void *arg, ckpt_checkpoint *checkpoint);
     void *restore_arg;
+    uint32_t flags;
 } ckpt_resume_options;
 
 #define CKPT_RESUME_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_resume_options)
 
 /* Collective. Loads a checkpoint and makes it the parent of the next save, which starts a new
  * generation. From "latest" it falls back past damaged checkpoints, with a warning; if none loads,
- * that is an error. `*resumed` is NULL after a fresh start; otherwise close it. */
+ * that is an error. `*resumed` is NULL after a fresh start; otherwise close it.
+ *
+ * Pieces that do not fit the checkpoint fail the resume before any memory changes, and with no
+ * fallback. Beyond the checks of a load, CKPT_EINVAL refuses a whole piece without a `shape` whose
+ * `size` is not the saved one, and saved entries that no rank's pieces name. Entries are left to
+ * the caller if there is a `restore`, or if no rank gives any pieces. */
 CKPT_API int ckpt_run_resume(ckpt_checkpoint **resumed, ckpt_run *run,
                              const ckpt_resume_options *options);
 

@@ -133,8 +133,10 @@ Test(damage, an_error_in_reading_is_not_damage)
     faults_add((fault){.ops = FAULT_GET, .key = "/pack-", .status = CKPT_EACCESS});
     expect_error(verify(NULL, store, NULL), CKPT_EACCESS, "");
     ckpt_checkpoint *resumed;
-    ckpt_resume_options options = {
-        .struct_size = sizeof options, .pieces = state_at(2), .piece_count = 1};
+    ckpt_resume_options options = {.struct_size = sizeof options,
+                                   .pieces = state_at(2),
+                                   .piece_count = 1,
+                                   .flags = CKPT_RESUME_ALLOW_UNUSED};
     expect_error(ckpt_run_resume(&resumed, run, &options), CKPT_EACCESS, "");
     faults_reset();
     expect_text(states(), "live; live");

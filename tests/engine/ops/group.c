@@ -177,7 +177,8 @@ static void save_and_resume(const ckpt_comm *real, void *arg)
     expect_ok(ckpt_run_save(run, 1, state, 2, NULL));
     ckpt_piece loaded = state[0];
     loaded.data = fixture_alloc(loaded.size);
-    ckpt_resume_options options = {sizeof options, .pieces = &loaded, .piece_count = 1};
+    ckpt_resume_options options = {sizeof options, .pieces = &loaded, .piece_count = 1,
+                                   .flags = CKPT_RESUME_ALLOW_UNUSED};
     ckpt_checkpoint *resumed;
     expect_ok(ckpt_run_resume(&resumed, run, &options));
     expect_true(memcmp(loaded.data, state[0].data, loaded.size) == 0);

@@ -39,8 +39,10 @@ static void resume_shards(const ckpt_comm *comm, void *arg)
     ckpt_run *run = ranks_run(comm, 0);
     faults_reset();
     ckpt_checkpoint *resumed;
-    ckpt_resume_options options = {
-        .struct_size = sizeof options, .pieces = &wanted, .piece_count = 1};
+    ckpt_resume_options options = {.struct_size = sizeof options,
+                                   .pieces = &wanted,
+                                   .piece_count = 1,
+                                   .flags = CKPT_RESUME_ALLOW_UNUSED};
     expect_ok(ckpt_run_resume(&resumed, run, &options));
     expect_true(ckpt_checkpoint_info(resumed)->world_size == 4);
     expect_true(memcmp(wanted.data, saved.data, saved.size) == 0);

@@ -134,8 +134,10 @@ int sample_resume(int64_t *step, ckpt_run *run)
 {
     landing room;
     prepare_landing(&room);
-    ckpt_resume_options options = {
-        .struct_size = sizeof options, .pieces = room.pieces, .piece_count = SAMPLE_PIECES - 1};
+    ckpt_resume_options options = {.struct_size = sizeof options,
+                                   .pieces = room.pieces,
+                                   .piece_count = SAMPLE_PIECES - 1,
+                                   .flags = CKPT_RESUME_ALLOW_UNUSED};
     ckpt_checkpoint *resumed;
     TRY(ckpt_run_resume(&resumed, run, &options));
     *step = resumed ? ckpt_checkpoint_info(resumed)->step : 0;

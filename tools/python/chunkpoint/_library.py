@@ -247,6 +247,7 @@ class ResumeOptions(Sized):
         ("piece_count", c_size_t),
         ("restore", RestoreFn),
         ("restore_arg", c_void_p),
+        ("flags", u32),
     )
 
 
