@@ -117,35 +117,133 @@ static void note_revision(hub_repo *repo)
         place(path, repo->commit, false);
 }
 
-static bool holds(const char *path, const hub_file *file)
+static file_stamp stamp_of(const struct stat *status)
 {
-    struct stat status;
-    return stat(path, &status) == 0 && S_ISREG(status.st_mode) &&
-           (uint64_t)status.st_size == file->size;
+    return (file_stamp){status->st_ino, (uint64_t)status->st_size, status->st_ctim.tv_sec,
+                        status->st_ctim.tv_nsec};
 }
 
-bool hub_is_cached(hub_repo *repo, hub_file *file)
+static bool is_stamped(const struct stat *status, const file_stamp *stamp)
 {
-    listed_file *entry = (listed_file *)file;
-    char snapshot[PATH_MAX], blob[PATH_MAX];
-    if (entry->cached)
-        return true;
-    if (hub_cache_snapshot_path(snapshot, repo, file->path) != CKPT_OK)
-        return false;
-    bool linked = holds(snapshot, file);
-    if (!linked) {
-        if (!entry->checksum || hub_cache_path(blob, repo, "blobs", entry->checksum) != CKPT_OK ||
-            !holds(blob, file))
-            return false;
+    file_stamp now = stamp_of(status);
+    return memcmp(&now, stamp, sizeof now) == 0;
+}
+
+static bool is_file(struct stat *status, const char *path)
+{
+    return stat(path, status) == 0 && S_ISREG(status->st_mode);
+}
+
+/* Where the cache may have a file. `blob` is empty if the listing has no checksum. */
+typedef struct places {
+    char blob[PATH_MAX], snapshot[PATH_MAX];
+} places;
+
+static int find_places(places *out, const hub_repo *repo, const listed_file *entry)
+{
+    *out->blob = '\0';
+    if (entry->checksum)
+        TRY(hub_cache_path(out->blob, repo, "blobs", entry->checksum));
+    return hub_cache_snapshot_path(out->snapshot, repo, entry->file.path);
+}
+
+bool hub_cache_lacks(const hub_repo *repo, const hub_file *file)
+{
+    places at;
+    struct stat status;
+    return find_places(&at, repo, (const listed_file *)file) != CKPT_OK ||
+           (!is_file(&status, at.blob) && !is_file(&status, at.snapshot));
+}
+
+/* With the entry's lock. Makes the snapshot lead to a good copy, for huggingface_hub's sake too. */
+static int accept_copy(hub_repo *repo, listed_file *entry, const char *path,
+                       const struct stat *status)
+{
+    char snapshot[PATH_MAX];
+    struct stat linked;
+    if (entry->checksum && hub_cache_snapshot_path(snapshot, repo, entry->file.path) == CKPT_OK &&
+        strcmp(snapshot, path) != 0 &&
+        !(is_file(&linked, snapshot) && linked.st_ino == status->st_ino))
         link_snapshot(snapshot, entry);
-    }
     note_revision(repo);
     pthread_mutex_lock(&repo->lock);
-    const char *path = arena_strdup(&repo->memory, linked ? snapshot : blob);
+    const char *kept = arena_strdup(&repo->memory, path);
     pthread_mutex_unlock(&repo->lock);
-    if (path)
-        entry->cached = path;
-    return path != NULL;
+    if (!kept)
+        return CKPT_ENOMEM;
+    entry->good = stamp_of(status);
+    entry->cached = kept;
+    return CKPT_OK;
+}
+
+int hub_cache_adopt(hub_repo *repo, listed_file *entry, const char *blob, int fd)
+{
+    struct stat status;
+    if (fstat(fd, &status) != 0)
+        return hub_cache_failure(errno, blob);
+    pthread_mutex_lock(&entry->lock);
+    int rc = accept_copy(repo, entry, blob, &status);
+    pthread_mutex_unlock(&entry->lock);
+    return rc;
+}
+
+/* Without a listing, the link says what the checksum is. A plain file then has none to fail. */
+static int check_copy(bool *good, const listed_file *entry, const char *path,
+                      const cancel_flag *cancel)
+{
+    char linked[BLOB_NAME_SIZE];
+    *good = !entry->checksum && !blob_name_of_path(linked, AT_FDCWD, path);
+    if (*good)
+        return CKPT_OK;
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0) {
+        fail_errno(errno, "cannot read %s", path);
+        return CKPT_EIO;
+    }
+    int rc =
+        blob_check(good, entry->checksum ? entry->checksum : linked, fd, entry->file.size, cancel);
+    close(fd);
+    return rc == CKPT_EIO ? CKPT_OK : rc; /* a bad sector is damage like any other */
+}
+
+/* With the entry's lock. Leaves `state` as it is if there is no file at `path`. */
+static int judge_copy(cache_state *state, hub_repo *repo, listed_file *entry, const char *path,
+                      const cancel_flag *cancel)
+{
+    struct stat status;
+    bool good = false;
+    if (!is_file(&status, path))
+        return CKPT_OK;
+    if ((uint64_t)status.st_size == entry->file.size && !is_stamped(&status, &entry->bad))
+        TRY(check_copy(&good, entry, path, cancel));
+    *state = good ? CACHE_GOOD : CACHE_DAMAGED;
+    if (good)
+        return accept_copy(repo, entry, path, &status);
+    entry->bad = stamp_of(&status);
+    return CKPT_OK;
+}
+
+static int find_copy(cache_state *state, hub_repo *repo, listed_file *entry,
+                     const cancel_flag *cancel)
+{
+    places at;
+    struct stat status;
+    bool known =
+        entry->cached && is_file(&status, entry->cached) && is_stamped(&status, &entry->good);
+    *state = known ? CACHE_GOOD : CACHE_ABSENT;
+    if (known || find_places(&at, repo, entry) != CKPT_OK)
+        return CKPT_OK;
+    TRY(judge_copy(state, repo, entry, at.blob, cancel));
+    return *state == CACHE_GOOD ? CKPT_OK : judge_copy(state, repo, entry, at.snapshot, cancel);
+}
+
+int hub_cache_find(cache_state *state, hub_repo *repo, listed_file *entry,
+                   const cancel_flag *cancel)
+{
+    pthread_mutex_lock(&entry->lock);
+    int rc = find_copy(state, repo, entry, cancel);
+    pthread_mutex_unlock(&entry->lock);
+    return rc;
 }
 
 /* Returns an errno value. A holder may delete the file on its way out, leaving us a dead one. */

@@ -10,14 +10,11 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <inttypes.h>
-#include <openssl/evp.h>
 #include <string.h>
 #include <unistd.h>
 
 enum {
-    PART_BYTES = 8 << 20,
-    HASH_BYTES = 1 << 20
+    PART_BYTES = 8 << 20
 };
 
 #define LARGEST_FILE (UINT64_C(1) << 44)
@@ -34,9 +31,8 @@ typedef struct download {
     atomic_bool has_any;
 
     pthread_mutex_t hashing; /* guards the rest */
-    EVP_MD_CTX *digest;
+    blob_hasher hasher;
     size_t hashed_parts;
-    uint8_t *scratch;
 } download;
 
 static uint64_t part_size(const download *self, size_t part)
@@ -54,18 +50,9 @@ static void note_part(download *self, size_t part)
 static int hash_arrived_parts(download *self)
 {
     for (; self->hashed_parts < self->part_count && self->has_part[self->hashed_parts];
-         self->hashed_parts++) {
-        uint64_t start = (uint64_t)self->hashed_parts * PART_BYTES;
-        uint64_t end = start + part_size(self, self->hashed_parts);
-        TRY(cancel_check(self->cancel));
-        for (uint64_t at = start; at < end; at += HASH_BYTES) {
-            size_t size = min_u64(HASH_BYTES, end - at);
-            int error = file_read_fully(self->fd, self->scratch, size, at);
-            if (error)
-                return fail_errno(error, "cannot read %s", self->path);
-            EVP_DigestUpdate(self->digest, self->scratch, size);
-        }
-    }
+         self->hashed_parts++)
+        TRY(blob_hasher_add(&self->hasher, self->fd, (uint64_t)self->hashed_parts * PART_BYTES,
+                            part_size(self, self->hashed_parts), self->cancel));
     return CKPT_OK;
 }
 
@@ -112,22 +99,10 @@ static int fetch_part(void *arg, unsigned worker, size_t part)
     return rc;
 }
 
-/* Git hashes a small file behind a header that gives its size. */
-static int begin_digest(download *self)
-{
-    bool large = self->entry->is_large;
-    char header[32];
-    int size = snprintf(header, sizeof header, "blob %" PRIu64, self->entry->file.size) + 1;
-    self->hashed_parts = 0;
-    if (EVP_DigestInit_ex(self->digest, large ? EVP_sha256() : EVP_sha1(), NULL) != 1)
-        return fail(CKPT_EUNSUPPORTED, "OpenSSL refuses to compute the file's checksum");
-    EVP_DigestUpdate(self->digest, header, large ? 0 : (size_t)size);
-    return CKPT_OK;
-}
-
 static int fetch_and_check(bool *good, download *self)
 {
-    TRY(begin_digest(self));
+    self->hashed_parts = 0;
+    TRY(blob_hasher_begin(&self->hasher, self->entry->checksum, self->entry->file.size));
     TRY(parallel_for(self->part_count, HUB_CONNECTIONS, fetch_part, self));
     TRY(hash_arrived_parts(self));
     /* A server that ignores ranges would send the start of the file again for every part. */
@@ -135,11 +110,7 @@ static int fetch_and_check(bool *good, download *self)
     if (missing < self->part_count)
         TRY(fetch_span(self, missing, self->entry->file.size - (uint64_t)missing * PART_BYTES));
     TRY(hash_arrived_parts(self));
-    uint8_t sum[EVP_MAX_MD_SIZE];
-    char digits[2 * sizeof sum + 1];
-    unsigned size = 0;
-    EVP_DigestFinal_ex(self->digest, sum, &size);
-    *good = strcmp(text_from_bytes(digits, sum, size), self->entry->checksum) == 0;
+    *good = blob_hasher_matches(&self->hasher);
     return CKPT_OK;
 }
 
@@ -158,7 +129,7 @@ static int publish(download *self)
     if (ftruncate(self->fd, (off_t)self->entry->file.size) != 0 || fsync(self->fd) != 0 ||
         rename(self->path, self->blob) != 0)
         return hub_cache_failure(errno, self->blob);
-    return CKPT_OK;
+    return hub_cache_adopt(self->repo, self->entry, self->blob, self->fd);
 }
 
 static int complete(download *self)
@@ -179,7 +150,7 @@ static int complete(download *self)
     return fail(CKPT_EIO,
                 "the download does not match its %s checksum, twice over, and was discarded: check "
                 "HF_ENDPOINT and any proxy",
-                self->entry->is_large ? "SHA-256" : "Git");
+                strlen(self->entry->checksum) == BLOB_LARGE_DIGITS ? "SHA-256" : "Git");
 }
 
 /* Without a lock, the file must be one that no other process can be writing. */
@@ -203,18 +174,13 @@ static int fetch_blob(download *self, bool locked)
     TRY(open_incomplete(self, locked));
     self->part_count = round_up(self->entry->file.size, PART_BYTES) / PART_BYTES;
     self->has_part = mem_alloc(self->part_count + 1, sizeof *self->has_part);
-    self->scratch = mem_resize(NULL, min_u64(HASH_BYTES, self->entry->file.size + 1));
-    self->digest = EVP_MD_CTX_new();
     pthread_mutex_init(&self->hashing, NULL);
-    int rc = self->has_part && self->scratch && self->digest
-                 ? complete(self)
-                 : fail(CKPT_ENOMEM, "out of memory for a download");
+    int rc = self->has_part ? complete(self) : CKPT_ENOMEM;
     if (rc != CKPT_OK && (!locked || !self->has_any || rc == CKPT_ENOSPACE))
         unlink(self->path);
     close(self->fd);
     pthread_mutex_destroy(&self->hashing);
-    EVP_MD_CTX_free(self->digest);
-    mem_free(self->scratch);
+    blob_hasher_close(&self->hasher);
     mem_free(self->has_part);
     return rc;
 }
@@ -232,23 +198,35 @@ static int refuse(download *self)
     return fail(CKPT_EIO, "the Hub's listing gives it no well-formed checksum: check HF_ENDPOINT");
 }
 
+static int refuse_damaged(const download *self)
+{
+    const hub_repo *repo = self->repo;
+    return fail(CKPT_EIO,
+                "its copy in the cache at %s/%s is damaged: it does not match its checksum; unset "
+                "HF_HUB_OFFLINE to download it again",
+                repo->settings.cache, repo->folder);
+}
+
 static int bring_to_cache(download *self)
 {
-    hub_file *file = &self->entry->file;
+    listed_file *entry = self->entry;
     int lock = -1, rc = CKPT_OK;
-    if (!hub_is_cached(self->repo, file)) {
-        if (!self->entry->checksum || self->repo->settings.offline)
+    cache_state state;
+    TRY(hub_cache_find(&state, self->repo, entry, self->cancel));
+    if (state == CACHE_DAMAGED && self->repo->settings.offline)
+        return refuse_damaged(self);
+    if (state != CACHE_GOOD) {
+        if (!entry->checksum || self->repo->settings.offline)
             return refuse(self);
-        if (file->size > LARGEST_FILE)
+        if (entry->file.size > LARGEST_FILE)
             return fail(CKPT_ELIMIT, "its size is past the limit of 16 TiB");
-        TRY(hub_cache_lock(&lock, self->repo, self->entry, self->cancel));
+        TRY(hub_cache_lock(&lock, self->repo, entry, self->cancel));
+        rc = hub_cache_find(&state, self->repo, entry, self->cancel);
     }
-    if (!hub_is_cached(self->repo, file))
+    if (rc == CKPT_OK && state != CACHE_GOOD)
         rc = fetch_blob(self, lock >= 0);
-    else if (self->arrived)
-        *self->arrived += file->size;
-    if (rc == CKPT_OK && !hub_is_cached(self->repo, file))
-        rc = fail(CKPT_EIO, "it vanished from the cache at %s", self->repo->settings.cache);
+    else if (rc == CKPT_OK && self->arrived)
+        *self->arrived += entry->file.size;
     hub_cache_unlock(lock);
     return rc;
 }

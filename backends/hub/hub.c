@@ -132,11 +132,14 @@ int hub_read(hub_repo *repo, hub_file *file, uint64_t offset, void *bytes, size_
     listed_file *entry = (listed_file *)file;
     if (size == 0)
         return CKPT_OK;
-    if (file->size <= SMALL_FILE_BYTES || repo->ignores_ranges)
+    cache_state state;
+    int rc = hub_cache_find(&state, repo, entry, cancel);
+    bool whole = state != CACHE_ABSENT || file->size <= SMALL_FILE_BYTES || repo->ignores_ranges;
+    if (rc == CKPT_OK && whole && state != CACHE_GOOD)
         TRY(hub_download(repo, file, NULL, cancel));
     uint8_t *to = bytes;
-    int rc = hub_is_cached(repo, file)
-                 ? read_cached(entry->cached, offset, bytes, size)
-                 : hub_stream(repo, entry, offset, size, copy_out, &to, cancel);
+    if (rc == CKPT_OK)
+        rc = whole ? read_cached(entry->cached, offset, bytes, size)
+                   : hub_stream(repo, entry, offset, size, copy_out, &to, cancel);
     return rc == CKPT_OK ? rc : fail_within(rc, "%s/%s", repo->address.name, file->path);
 }

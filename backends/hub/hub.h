@@ -38,12 +38,15 @@ const char *hub_name(const hub_repo *repo);
 hub_file *hub_find(const hub_repo *repo, const char *path); /* NULL if absent */
 int hub_list(const hub_repo *repo, const char *prefix, ckpt_list_fn found, void *arg);
 
-/* Whether HF_HUB_OFFLINE is set, and whether the cache has a file. */
+/* Whether HF_HUB_OFFLINE is set, and whether the cache has no copy of a file, good or bad. */
 bool hub_is_offline(const hub_repo *repo);
-bool hub_is_cached(hub_repo *repo, hub_file *file);
+bool hub_cache_lacks(const hub_repo *repo, const hub_file *file);
 
-/* Where the cache has it, once that is known. */
+/* Where the cache has it, after hub_download. */
 const char *hub_cached_path(hub_file *file);
+
+/* These two use a cached file only once all of it has passed its checksum. One that fails is
+ * downloaded again, or offline gives CKPT_EIO. */
 
 /* Reads a range that lies inside the file: from the cache if the file is there, else by itself. */
 int hub_read(hub_repo *repo, hub_file *file, uint64_t offset, void *bytes, size_t size,

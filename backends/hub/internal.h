@@ -4,6 +4,7 @@
 
 #include "backends/call.h"
 #include "backends/http/http.h"
+#include "backends/hub/blob.h"
 #include "backends/hub/hub.h"
 
 #include <jansson.h>
@@ -30,16 +31,22 @@ typedef struct hub_settings {
     bool offline;
 } hub_settings;
 
+/* Tells a file on disk from its replacement, so that a verdict is not kept past a change. */
+typedef struct file_stamp {
+    uint64_t inode, size;
+    int64_t seconds, nanoseconds;
+} file_stamp;
+
 typedef struct listed_file {
     hub_file file;
     /* SHA-256 for a large file, else the Git blob id; the file's name in the cache. NULL if the
      * Hub gave none that is well-formed, as for a gated repository. */
     const char *checksum;
-    bool is_large;
-    _Atomic(const char *) cached; /* its place in the cache, once it has been seen there */
+    _Atomic(const char *) cached; /* its place in the cache, once it has been found good there */
 
-    pthread_mutex_t lock; /* held while the file is resolved */
+    pthread_mutex_t lock; /* held while the file is resolved or checked, and guards the rest */
     char *location;       /* where its bytes are served, often by a URL that expires */
+    file_stamp good, bad; /* the copies in the cache that last passed and failed */
 } listed_file;
 
 struct hub_repo {
@@ -87,6 +94,19 @@ int hub_pin_and_list(hub_repo *repo, const cancel_flag *cancel);
 
 int hub_cache_path(char *path, const hub_repo *repo, const char *part, const char *name);
 int hub_cache_snapshot_path(char *path, const hub_repo *repo, const char *name);
+
+typedef enum cache_state {
+    CACHE_ABSENT,
+    CACHE_DAMAGED,
+    CACHE_GOOD /* and `cached` is set */
+} cache_state;
+
+/* Looks for a copy of the file that passes its checksum. Each copy is hashed once. */
+int hub_cache_find(cache_state *state, hub_repo *repo, listed_file *entry,
+                   const cancel_flag *cancel);
+
+/* Takes note of a blob that a download has just checked, and still has open. */
+int hub_cache_adopt(hub_repo *repo, listed_file *entry, const char *blob, int fd);
 
 /* Makes the folders above `path`. */
 int hub_cache_make_way(const char *path);

@@ -186,10 +186,9 @@ static int take_file(hub_repo *repo, const char *path, const json_t *facts)
         return fail(CKPT_EIO, "the listing gives no size for %s", path);
     listed_file *entry = &repo->files[repo->file_count];
     entry->file = (hub_file){arena_strdup(&repo->memory, path), (uint64_t)json_integer_value(size)};
-    entry->is_large = json_is_string(large);
-    const char *checksum =
-        json_string_value(entry->is_large ? large : json_object_get(facts, "blob_id"));
-    bool valid = hub_is_hex(checksum, entry->is_large ? 64 : 40);
+    bool is_large = json_is_string(large);
+    const char *checksum = json_string_value(is_large ? large : json_object_get(facts, "blob_id"));
+    bool valid = hub_is_hex(checksum, is_large ? BLOB_LARGE_DIGITS : BLOB_GIT_DIGITS);
     entry->checksum = valid ? arena_strdup(&repo->memory, checksum) : NULL;
     if (!entry->file.path || (valid && !entry->checksum))
         return CKPT_ENOMEM;

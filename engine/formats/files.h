@@ -16,8 +16,9 @@ typedef struct source_file {
     const char *path;
     uint64_t size;
     bool executable;
-    bool unavailable; /* the Hub's cache lacks it, and we are offline */
-    uint64_t version; /* of a local file: changes when the file does */
+    bool unavailable;         /* the Hub's cache lacks it, and we are offline */
+    uint64_t version;         /* of a local file: changes when the file does */
+    struct linked_blob *blob; /* of a local file that leads into the Hub's cache */
     struct remote_file *remote;
 } source_file;
 
@@ -50,8 +51,9 @@ typedef bool (*source_filter)(const void *arg, const source_file *file);
 /* Takes the files that match out of the listing, and appends their paths to `dropped`. */
 int source_drop(path_list *dropped, file_source *self, source_filter matches, const void *arg);
 
-/* Fails if the file is no longer as it was listed. Of an object, only the read that completes what
- * was expected can tell for sure; after other reads, call source_confirm. */
+/* Fails if the file is no longer as it was listed, or is a blob of the Hub's cache that does not
+ * match its name. Of an object, only the read that completes what was expected can tell for sure;
+ * after other reads, call source_confirm. */
 int source_read(const source_file *file, uint64_t offset, void *bytes, size_t size,
                 const cancel_flag *cancel);
 int source_confirm(const source_file *file, const cancel_flag *cancel);

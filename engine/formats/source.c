@@ -65,7 +65,7 @@ int source_read(const source_file *file, uint64_t offset, void *bytes, size_t si
 {
     TRY(cancel_check(cancel));
     return file->remote ? remote_source_read(file, offset, bytes, size, cancel)
-                        : local_source_read(file, offset, bytes, size);
+                        : local_source_read(file, offset, bytes, size, cancel);
 }
 
 void source_close(file_source *self)

@@ -18,7 +18,9 @@ struct file_source {
 
 int local_source_open(file_source *self, const char *address);
 int local_source_find(const source_file **file, file_source *self, const char *path);
-int local_source_read(const source_file *file, uint64_t offset, void *bytes, size_t size);
+int local_source_read(const source_file *file, uint64_t offset, void *bytes, size_t size,
+                      const cancel_flag *cancel);
+int local_source_check(const source_file *file, const cancel_flag *cancel); /* as a read would */
 void local_source_close(struct local_source *self);
 
 int remote_source_open(file_source *self, const char *address);

@@ -78,6 +78,7 @@ int source_fetch(const char **local, const source_file *file, const source_meter
     }
     if (self->listing.is_remote)
         return copy_object(local, file, progress);
+    TRY(local_source_check(file, progress->cancel));
     *local = arena_format(&self->memory, "%s%s", self->listing.root, file->path);
     return *local ? CKPT_OK : CKPT_ENOMEM;
 }

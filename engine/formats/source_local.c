@@ -1,5 +1,6 @@
 /* A source on a local filesystem. It is listed once, and every read proves that its file is still
  * the one listed, so an import never holds a mix of old and new bytes. */
+#include "backends/hub/blob.h"
 #include "engine/formats/local.h"
 #include "engine/formats/source.h"
 
@@ -17,6 +18,13 @@ struct local_source {
     int root;
     descriptor_cache descriptors;
 };
+
+/* A path may lead into the Hub's cache. Each such file is checked at its first use. */
+typedef struct linked_blob {
+    char name[BLOB_NAME_SIZE];
+    pthread_mutex_t lock; /* held while it is checked */
+    bool checked, good;
+} linked_blob;
 
 typedef struct folder {
     const char *path; /* "" or with a final slash */
@@ -68,6 +76,12 @@ static int add_file(file_source *self, const char *path, const struct stat *stat
                         .size = (uint64_t)status->st_size,
                         .executable = (status->st_mode & S_IXUSR) != 0,
                         .version = version_of(status)};
+    linked_blob blob = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    if (blob_name_of_path(blob.name, self->local->root, path) &&
+        !(file.blob = arena_copy(&self->memory, &blob, sizeof blob)))
+        return CKPT_ENOMEM;
+    if (file.size == 0) /* nothing will read it */
+        TRY(local_source_check(&file, self->options.cancel));
     return VEC_PUSH(&self->listing.files, file);
 }
 
@@ -223,13 +237,40 @@ static int read_unchanged(const source_file *file, int fd, uint64_t offset, uint
     return CKPT_OK;
 }
 
-int local_source_read(const source_file *file, uint64_t offset, void *bytes, size_t size)
+static int check_blob(const source_file *file, int fd, const cancel_flag *cancel)
+{
+    linked_blob *blob = file->blob;
+    const char *root = file->owner->listing.root;
+    pthread_mutex_lock(&blob->lock);
+    int rc = blob->checked ? CKPT_OK : blob_check(&blob->good, blob->name, fd, file->size, cancel);
+    blob->checked = rc == CKPT_OK;
+    bool good = blob->good;
+    pthread_mutex_unlock(&blob->lock);
+    if (rc != CKPT_OK)
+        return fail_within(rc, "%s%s", root, file->path);
+    return good ? CKPT_OK
+                : fail(CKPT_EINVAL,
+                       "%s%s is damaged: it is a blob of the Hub's cache that does not match "
+                       "its checksum; download it again, or if you edited it, put a copy in the "
+                       "link's place",
+                       root, file->path);
+}
+
+int local_source_check(const source_file *file, const cancel_flag *cancel)
+{
+    return file->blob ? local_source_read(file, 0, NULL, 0, cancel) : CKPT_OK;
+}
+
+int local_source_read(const source_file *file, uint64_t offset, void *bytes, size_t size,
+                      const cancel_flag *cancel)
 {
     file_source *self = file->owner;
     int fd = descriptors_take(&self->local->descriptors, file->path);
     if (fd < 0)
         return fail_errno(errno, "cannot read %s%s", self->listing.root, file->path);
-    int rc = read_unchanged(file, fd, offset, bytes, size);
+    int rc = file->blob ? check_blob(file, fd, cancel) : CKPT_OK;
+    if (rc == CKPT_OK)
+        rc = read_unchanged(file, fd, offset, bytes, size);
     descriptors_give(&self->local->descriptors, fd);
     return rc;
 }

@@ -66,7 +66,7 @@ static int add_file(void *arg, const char *key, uint64_t size)
                         .path = detail->key + strlen(remote->prefix),
                         .size = size,
                         .unavailable = remote->hub && hub_is_offline(remote->hub) &&
-                                       !hub_is_cached(remote->hub, detail->on_hub),
+                                       hub_cache_lacks(remote->hub, detail->on_hub),
                         .remote = detail};
     TRY(VEC_PUSH(&remote->files, detail));
     return VEC_PUSH(&listing->files, file);

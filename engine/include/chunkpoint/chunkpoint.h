@@ -780,7 +780,8 @@ CKPT_API const char *ckpt_weights_metadata(const ckpt_weights *weights);
 
 /* Checks the pieces as ckpt_load_add does, and starts filling them. Their memory must stay valid
  * until the operation ends. A Hub file of which they need three quarters is downloaded to the cache
- * and checked; of any other file, only their ranges are read, which no checksum covers. */
+ * and checked, as is one that the cache has already; of any other file, only their ranges are read,
+ * which no checksum covers. */
 CKPT_API int ckpt_weights_load(ckpt_op **op, ckpt_weights *weights, const ckpt_piece *pieces,
                                size_t count);
 

@@ -73,7 +73,8 @@ static bool run(ckpt_bytes input)
     for (size_t i = 0; i < repo->file_count; i++) {
         listed_file *each = &repo->files[i];
         require(key_is_valid(each->file.path) && hub_find(repo, each->file.path) == &each->file);
-        require(!each->checksum || hub_is_hex(each->checksum, each->is_large ? 64 : 40));
+        require(!each->checksum || hub_is_hex(each->checksum, BLOB_LARGE_DIGITS) ||
+                hub_is_hex(each->checksum, BLOB_GIT_DIGITS));
     }
     bool valid = repo->file_count > 0 && read_range(repo, repo->files, cancel) == CKPT_OK;
     hub_close(repo);
