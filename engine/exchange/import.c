@@ -1,6 +1,7 @@
 /* Import and attach: a save whose pieces are streamed from the files of a source. */
 #include "engine/exchange/import.h"
 
+#include "engine/exchange/comparison.h"
 #include "engine/exchange/import_pickles.h"
 #include "engine/ops/store.h"
 
@@ -8,7 +9,8 @@
 
 typedef struct import_job {
     ckpt_store *store;
-    ckpt_save *save; /* an attachment's is begun once the source's name is known */
+    ckpt_save *save;      /* an attachment's is begun once the source's name is known */
+    comparison *compared; /* takes the pieces in place of a save */
     const char *source_address;
     const char *checkpoint_address, *attachment_name;
     bool raw;
@@ -33,6 +35,18 @@ static int read_piece(void *arg, uint64_t offset, void *bytes, size_t size)
     return source_read(&from->file, from->offset + offset, bytes, size, from->cancel);
 }
 
+static int take_pieces(import_job *job, const ckpt_piece *pieces, size_t count)
+{
+    return job->compared ? comparison_add(job->compared, pieces, count)
+                         : ckpt_save_add(job->save, pieces, count);
+}
+
+/* A comparison reads in the store's order, which nobody can announce. */
+static int expect_file(const import_job *job, const source_file *file, uint64_t offset)
+{
+    return job->compared ? CKPT_OK : source_expect(file, offset);
+}
+
 static int add_piece(import_job *job, ckpt_piece piece, const source_file *file, uint64_t offset)
 {
     piece.struct_size = sizeof piece;
@@ -41,7 +55,7 @@ static int add_piece(import_job *job, ckpt_piece piece, const source_file *file,
         arena_copy(&job->memory, &(origin){*file, offset, &job->progress->cancel}, sizeof(origin));
     if (!piece.stream_arg)
         return CKPT_ENOMEM;
-    int rc = ckpt_save_add(job->save, &piece, 1);
+    int rc = take_pieces(job, &piece, 1);
     return rc == CKPT_OK ? rc : fail_within(rc, "%s%s", source_list(job->source)->root, file->path);
 }
 
@@ -61,7 +75,7 @@ static int add_shard(import_job *job, const import_scan *scan, const char *prefi
 {
     const source_file *file = import_scan_parsed(scan, shard->path);
     uint64_t data_start = SAFETENSORS_LENGTH_BYTES + shard->json_size;
-    TRY(source_expect(file, data_start));
+    TRY(expect_file(job, file, data_start));
     VEC_EACH (tensor, &shard->header.tensors) {
         char *name = mem_format("%s%s", prefix, tensor->name);
         if (!name)
@@ -94,7 +108,7 @@ static int add_files(import_job *job, const import_scan *scan)
         ckpt_piece piece = {.name = file->path, .kind = CKPT_FILE, .size = file->size};
         if (import_scan_parsed(scan, file->path))
             continue;
-        TRY(source_expect(file, 0));
+        TRY(expect_file(job, file, 0));
         TRY(add_piece(job, piece, file, 0));
     }
     return CKPT_OK;
@@ -116,7 +130,7 @@ static int add_pickles(import_job *job, import_scan *scan)
     int rc = job->read_pickles(job->read_pickles_arg, files, &pieces, &count);
     ckpt_table_free(files);
     TRY(rc);
-    rc = ckpt_save_add(job->save, pieces, count);
+    rc = take_pieces(job, pieces, count);
     return rc == CKPT_OK ? import_pickles_lay_out(scan, pieces, count)
                          : fail_within(rc, "%s", job->source_address);
 }
@@ -153,27 +167,37 @@ static int add_everything(import_job *job, import_scan *scan)
     piece.kind = CKPT_BLOB;
     piece.data = job->layout_bytes.data;
     piece.size = job->layout_bytes.size;
-    return ckpt_save_add(job->save, &piece, 1);
+    return take_pieces(job, &piece, 1);
+}
+
+static int open_source(import_job *job, ckpt_op *op)
+{
+    job->progress = op_meter(op);
+    source_options options = {store_address(job->store), !job->raw, &job->progress->cancel,
+                              job->store->options.timeout_ms};
+    return source_open(&job->source, job->source_address, &options);
+}
+
+static int scan_and_add(import_job *job)
+{
+    import_scan scan = {
+        .store = job->store, .source = job->source, .cancel = &job->progress->cancel};
+    int rc = add_everything(job, &scan);
+    import_scan_free(&scan);
+    return rc;
 }
 
 static int run_import(ckpt_op *op, void *arg)
 {
     import_job *job = arg;
-    job->progress = op_meter(op);
-    const cancel_flag *cancel = &job->progress->cancel;
-    source_options options = {store_address(job->store), !job->raw, cancel,
-                              job->store->options.timeout_ms};
     TRY(storage_check_writable(job->store->io)); /* before a long download */
-    TRY(source_open(&job->source, job->source_address, &options));
+    TRY(open_source(job, op));
     if (!job->save) {
         const char *name = job->attachment_name;
         TRY(save_begin_attachment(&job->save, job->store, job->checkpoint_address,
                                   name ? name : source_list(job->source)->name));
     }
-    import_scan scan = {.store = job->store, .source = job->source, .cancel = cancel};
-    int rc = add_everything(job, &scan);
-    import_scan_free(&scan);
-    TRY(rc);
+    TRY(scan_and_add(job));
     ckpt_save *save = job->save;
     job->save = NULL;
     return save_run_inline(save, op);
@@ -243,16 +267,56 @@ int ckpt_store_import(ckpt_op **op, ckpt_store *store, const char *source, const
 }
 
 int import_inline(ckpt_op *op, ckpt_store *store, const char *source, const char *run, int64_t step,
-                  const ckpt_import_options *options, const ckpt_piece *note)
+                  const ckpt_import_options *options)
 {
     import_job *job;
     ckpt_op *unused;
     TRY(new_job(&job, &unused, store, source));
     job->source_address = source;
     failure result = {0};
-    if (failure_keep(&result, describe_import(job, run, step, options)) == CKPT_OK &&
-        failure_keep(&result, ckpt_save_add(job->save, note, 1)) == CKPT_OK)
+    if (failure_keep(&result, describe_import(job, run, step, options)) == CKPT_OK)
         failure_keep(&result, run_import(op, job));
+    free_job(job);
+    return failure_raise(&result);
+}
+
+static bool holds_as_files(const ckpt_checkpoint *stored, const source_listing *listing)
+{
+    VEC_EACH (file, &listing->files)
+        if (!ckpt_checkpoint_find(stored, CKPT_FILE, file->path, CKPT_SHARED))
+            return false;
+    return true;
+}
+
+/* The source is read in the way that it was then, whatever is asked for now. */
+static int run_comparison(import_job *job, ckpt_op *op)
+{
+    bool wants_files = job->raw;
+    TRY(open_source(job, op));
+    job->raw = holds_as_files(job->compared->stored, source_list(job->source));
+    if (wants_files)
+        job->read_pickles = NULL;
+    int rc = scan_and_add(job);
+    if (rc == CKPT_EPICKLED && wants_files)
+        return fail(CKPT_EEXISTS, "it does not hold PyTorch's files as they are");
+    return rc == CKPT_OK ? comparison_finish(job->compared, op) : rc;
+}
+
+int import_compare(ckpt_op *op, ckpt_checkpoint *stored, const char *source,
+                   const ckpt_import_options *options)
+{
+    import_job *job;
+    ckpt_op *unused;
+    comparison compared = {.stored = stored};
+    TRY(new_job(&job, &unused, checkpoint_store(stored), source));
+    job->source_address = source;
+    job->compared = &compared;
+    job->raw = options->flags & CKPT_IMPORT_RAW;
+    job->read_pickles = options->read_pickles;
+    job->read_pickles_arg = options->read_pickles_arg;
+    failure result = {0};
+    failure_keep(&result, run_comparison(job, op));
+    comparison_free(&compared);
     free_job(job);
     return failure_raise(&result);
 }

@@ -9,12 +9,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-#include <xxhash.h>
 
 #define DRAFT "tmp-"
 
 enum {
-    SAMPLE_BYTES = 4096,
     MOST_DIGITS = 18
 };
 
@@ -134,20 +132,4 @@ int import_folder_check(file_source *folder, const file_source *before, const ca
     TRY(check_safetensors(folder, cancel));
     TRY(check_files(source_list(folder), cancel));
     return before ? compare_with(folder, before) : CKPT_OK;
-}
-
-int import_folder_fingerprint(uint64_t *fingerprint, const file_source *folder,
-                              const cancel_flag *cancel)
-{
-    uint64_t hash = 0;
-    VEC_EACH (file, &source_list(folder)->files) {
-        uint8_t sample[SAMPLE_BYTES];
-        size_t size = min_u64(file->size, sizeof sample);
-        if (size > 0)
-            TRY(source_read(file, (file->size - size) / 2, sample, size, cancel));
-        hash = XXH3_64bits_withSeed(file->path, strlen(file->path), hash);
-        hash = XXH3_64bits_withSeed(sample, size, hash ^ file->size);
-    }
-    *fingerprint = hash;
-    return CKPT_OK;
 }

@@ -14,8 +14,4 @@ bool import_folder_is_draft(const char *name);
  * the folder of the step before it. */
 int import_folder_check(file_source *folder, const file_source *before, const cancel_flag *cancel);
 
-/* Of the files' paths and sizes, and a sample of each one's bytes. */
-int import_folder_fingerprint(uint64_t *fingerprint, const file_source *folder,
-                              const cancel_flag *cancel);
-
 #endif

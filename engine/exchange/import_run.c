@@ -12,9 +12,6 @@
 #include <string.h>
 #include <sys/stat.h>
 
-/* The folder's fingerprint, by which a second import knows that the step is from the same one. */
-#define ORIGIN_BLOB "chunkpoint/origin"
-
 enum {
     MOST_STATE_BYTES = 256000000
 };
@@ -153,39 +150,27 @@ static int resolve_step(ckpt_list **found, run_job *job, int64_t step)
                    : CKPT_ENOMEM;
 }
 
-static ckpt_piece origin_piece(uint64_t *fingerprint)
+static int compare_with_step(run_job *job, const ckpt_info *info, const char *folder)
 {
-    ckpt_piece piece = CKPT_PIECE_INIT;
-    piece.name = ORIGIN_BLOB;
-    piece.kind = CKPT_BLOB;
-    piece.data = fingerprint;
-    piece.size = sizeof *fingerprint;
-    return piece;
-}
-
-/* Whoever is told that a folder is in the store may delete it. A step that has been removed since,
- * or that was imported by itself, is taken on trust. */
-static int confirm_origin(run_job *job, const ckpt_info *info, uint64_t fingerprint)
-{
-    if (info->state == CKPT_STATE_REMOVED)
-        return CKPT_OK;
-    if (info->state == CKPT_STATE_DAMAGED)
-        return fail(CKPT_EEXISTS, "%s@%" PRId64 " is damaged: overwrite it", info->run, info->step);
     const char *address = arena_format(&job->memory, "%s@%s", info->run, info->id);
     ckpt_checkpoint *stored;
     TRY(address ? ckpt_checkpoint_open(&stored, job->store, address) : CKPT_ENOMEM);
-    uint64_t origin = fingerprint;
-    ckpt_piece piece = origin_piece(&origin);
-    bool imported = ckpt_checkpoint_find(stored, CKPT_BLOB, LAYOUT_BLOB, CKPT_SHARED) != NULL;
-    int rc = ckpt_checkpoint_find(stored, CKPT_BLOB, ORIGIN_BLOB, CKPT_SHARED)
-                 ? ckpt_checkpoint_load(stored, &piece, 1)
-                 : CKPT_OK;
+    int rc = import_compare(job->op, stored, folder, &job->options);
     ckpt_checkpoint_close(stored);
-    if (rc != CKPT_OK || (imported && origin == fingerprint))
-        return rc;
-    return fail(CKPT_EEXISTS,
-                "%s@%" PRId64 " holds other files: overwrite it, or choose another run", info->run,
-                info->step);
+    return rc;
+}
+
+/* Whoever is told that a folder is in the store may delete it, so every byte is compared. */
+static int confirm_present(run_job *job, const ckpt_info *info, const char *folder)
+{
+    int rc =
+        info->state == CKPT_STATE_DAMAGED ? CKPT_ECORRUPT : compare_with_step(job, info, folder);
+    if (rc == CKPT_ECORRUPT)
+        return fail(CKPT_EEXISTS, "%s@%" PRId64 " is damaged: overwrite it", info->run, info->step);
+    if (rc == CKPT_EEXISTS)
+        error_prefix("%s@%" PRId64 " holds other files: overwrite it, or choose another run",
+                     info->run, info->step);
+    return rc;
 }
 
 static int open_whole(const char **address, run_job *job, const step_folder *folder)
@@ -202,25 +187,29 @@ static int open_whole(const char **address, run_job *job, const step_folder *fol
 }
 
 /* `stored` gets the step's checkpoint, whether it is new or not. */
-static int import_folder(ckpt_list **stored, bool *is_new, run_job *job, const step_folder *folder)
+static int import_folder(ckpt_list **stored, const char **action, run_job *job,
+                         const step_folder *folder)
 {
     const char *address;
-    uint64_t fingerprint;
     TRY(open_whole(&address, job, folder));
-    TRY(import_folder_fingerprint(&fingerprint, job->current, job->opening.cancel));
     source_close(job->previous);
     job->previous = job->current;
     job->current = NULL;
 
     int rc = job->save.flags & CKPT_SAVE_OVERWRITE ? CKPT_ENOTFOUND
                                                    : resolve_step(stored, job, folder->step);
+    if (rc == CKPT_OK) {
+        const ckpt_info *info = ckpt_list_get(*stored, 0);
+        bool removed = info->state == CKPT_STATE_REMOVED;
+        *action = removed ? "removed" : "present";
+        return removed ? CKPT_OK : confirm_present(job, info, address);
+    }
     if (rc != CKPT_ENOTFOUND)
-        return rc == CKPT_OK ? confirm_origin(job, ckpt_list_get(*stored, 0), fingerprint) : rc;
+        return rc;
     job->save.metrics = job->metrics.items;
     job->save.metric_count = job->metrics.count;
-    ckpt_piece note = origin_piece(&fingerprint);
-    TRY(import_inline(job->op, job->store, address, job->run, folder->step, &job->options, &note));
-    *is_new = true;
+    TRY(import_inline(job->op, job->store, address, job->run, folder->step, &job->options));
+    *action = "imported";
     return resolve_step(stored, job, folder->step);
 }
 
@@ -251,16 +240,19 @@ static int add_row(run_job *job, const step_folder *folder, const char *action,
 static int visit_folder(run_job *job, const step_folder *folder)
 {
     ckpt_list *stored = NULL;
-    bool is_new = false;
+    const char *action = NULL;
     source_close(job->current);
     job->current = NULL;
-    int rc = import_folder(&stored, &is_new, job, folder);
+    int rc = import_folder(&stored, &action, job, folder);
     const ckpt_info *info = rc == CKPT_OK ? ckpt_list_get(stored, 0) : NULL;
     if (info && info->state == CKPT_STATE_REMOVED)
-        store_warn(job->store, "%s@%" PRId64 " has been removed, by the run's rules or by hand",
-                   info->run, info->step);
+        store_warn(
+            job->store,
+            "%s@%" PRId64
+            " has been removed, by the run's rules or by hand, so the store does not hold %s",
+            info->run, info->step, folder->name);
     if (info || is_folders_fault(rc))
-        rc = add_row(job, folder, !info ? "skipped" : is_new ? "imported" : "present", info);
+        rc = add_row(job, folder, info ? action : "skipped", info);
     ckpt_list_free(stored);
     return rc;
 }

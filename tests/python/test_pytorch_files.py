@@ -418,3 +418,21 @@ def test_objects_in_s3_leave_no_copies_behind(s3_server, s3_store, tmp_path, sto
     with chunkpoint.open(store, "r") as run:
         assert plain(run.load(1)) == plain(run.load(2)) == plain(state)
     assert not list((tmp_path / "copies").iterdir())
+
+
+def test_a_second_import_compares_the_tensors_of_pytorch_files(store, tmp_path):
+    def actions(**options):
+        return [
+            each.action for each in chunkpoint.import_run(tmp_path / "out", store, "r", **options)
+        ]
+
+    (folder := tmp_path / "out/checkpoint-1").mkdir(parents=True)
+    state = {"w": torch.zeros(1 << 19), "epoch": 1}
+    torch.save(state, folder / "pytorch_model.bin")
+    assert actions() + actions() == ["imported", "present"]
+    with pytest.warns(chunkpoint.CheckpointWarning, match="as they are"):
+        assert actions(raw=True) == ["skipped"]
+    for change in ({"epoch": 2}, {"w": torch.zeros(1 << 19).index_fill(0, torch.tensor(9), 1)}):
+        torch.save(state | change, folder / "pytorch_model.bin")
+        with pytest.warns(chunkpoint.CheckpointWarning, match="holds other files"):
+            assert actions() == ["skipped"]

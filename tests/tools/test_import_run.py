@@ -2,8 +2,10 @@
 
 import io
 import json
+import os
 import shutil
 import zipfile
+from pathlib import Path
 
 import pytest
 from model_files import files_of, index_of, values, write, write_folder
@@ -135,7 +137,7 @@ def test_a_second_import_goes_on_where_the_first_stopped(cli, store, output):
     write_folder(output / "checkpoint-100", trainer_files(100))
     cli("rm", store, "sft@5")
     second = cli.json("import", output, store, "sft")
-    assert actions(second) == [(5, "present"), (20, "present"), (100, "imported")]
+    assert actions(second) == [(5, "removed"), (20, "present"), (100, "imported")]
     assert second["folders"][1]["id"] == first["folders"][1]["id"]
     assert [row["step"] for row in cli.json("ls", store)] == [20, 100]
 
@@ -150,6 +152,77 @@ def test_another_jobs_folder_is_not_taken_for_imported(cli, store, output):
     shutil.rmtree(output / "global_step5")
     again = cli.json("import", output, store, "sft", "--overwrite")
     assert actions(again) == [(5, "imported"), (20, "imported"), (100, "imported")]
+
+
+def flip(name, offset):
+    """Changes one bit, and neither the file's size nor its time."""
+
+    def change(folder):
+        before, data = (folder / name).stat(), bytearray((folder / name).read_bytes())
+        data[offset] ^= 1
+        (folder / name).write_bytes(data)
+        os.utime(folder / name, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    return change
+
+
+def edit_header(folder):
+    file = folder / "model.safetensors"
+    file.write_bytes(file.read_bytes().replace(b'"pt"', b'"np"', 1))
+
+
+CHANGES = {
+    "bytes differ": flip("model.safetensors", -1),
+    "its bytes": flip("optimizer.pt", 60),
+    "differ": edit_header,
+    "the store lacks": lambda folder: write(folder / "notes", ""),
+    'file "config.json" has another size': lambda folder: write(folder / "config.json", "{ }"),
+    "the folder lacks": lambda folder: (folder / "config.json").unlink(),
+}
+
+
+@pytest.mark.parametrize("first", [(), ("--raw",)])
+def test_a_folder_is_present_only_if_every_byte_is(cli, store, tmp_path, first):
+    folders = [tmp_path / f"out/step_{n}" for n in range(len(CHANGES) + 1)]
+    for folder in folders:
+        write_folder(folder, trainer_files(5))
+    cli("import", tmp_path / "out", store, "sft", *first)
+    for folder, change in zip(folders[:-1], CHANGES.values(), strict=True):
+        change(folder)
+    for flags in ((), ("--raw",)):
+        *changed, same = cli.json("import", tmp_path / "out", store, "sft", *flags, status=1)[
+            "folders"
+        ]
+        assert same["action"] == "present"
+        for words, row in zip(CHANGES, changed, strict=True):
+            assert row["action"] == "skipped" and words in row["problem"]
+
+
+def test_a_step_that_was_imported_by_itself_is_compared_too(cli, store, output):
+    cli("import", output / "checkpoint-5", store, "sft@5")
+    cli("import", output / "checkpoint-5", store, "sft@20")
+    found = cli.json("import", output, store, "sft", status=1)
+    assert actions(found) == [(5, "present"), (20, "skipped"), (100, "imported")]
+
+
+def test_a_folder_whose_stored_copy_has_rotted_is_not_present(cli, store, output):
+    cli("import", output, store, "sft")
+    pack = max(store.rglob("pack-*"), key=lambda path: path.stat().st_size)
+    pack.chmod(0o644)
+    flip(pack.name, pack.stat().st_size // 2)(pack.parent)
+    folders = cli.json("import", output, store, "sft", status=1)["folders"]
+    assert ["is damaged: overwrite it" in row["problem"] for row in folders] == [True] * 3
+
+
+def test_an_import_by_the_first_release_is_known_by_its_contents(cli, tmp_path):
+    """The archive has a folder, and the store that release 0.1.0 made of it."""
+    shutil.unpack_archive(
+        Path(__file__).parent / "compatibility/imported-run.tar.gz", tmp_path, filter="data"
+    )
+    command = ("import", tmp_path / "output", tmp_path / "store", "sft")
+    assert actions(cli.json(*command)) == [(1, "present")]
+    flip("model.safetensors", -1)(tmp_path / "output/checkpoint-1")
+    assert actions(cli.json(*command, status=1)) == [(1, "skipped")]
 
 
 def test_the_state_as_python_and_editors_write_it(cli, store, output):

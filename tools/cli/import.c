@@ -176,7 +176,7 @@ static void print_outcomes(const invocation *call, const json_t *result, size_t 
                            double seconds)
 {
     emitter json = {0};
-    uint64_t logical_bytes = 0, new_bytes = 0, imported = 0, present = 0;
+    uint64_t logical_bytes = 0, new_bytes = 0, imported = 0, present = 0, removed = 0;
     if (call->json) {
         emit_open(&json, NULL, '{');
         emit_text(&json, "run", call->operands[2]);
@@ -188,6 +188,7 @@ static void print_outcomes(const invocation *call, const json_t *result, size_t 
         new_bytes += each.new_bytes;
         imported += strcmp(each.action, "imported") == 0;
         present += strcmp(each.action, "present") == 0;
+        removed += strcmp(each.action, "removed") == 0;
         if (each.problem)
             say(stderr, "chunkpoint: warning: skipped %s: %s", each.folder, each.problem);
         if (call->json)
@@ -206,6 +207,9 @@ static void print_outcomes(const invocation *call, const json_t *result, size_t 
         call->operands[2], seconds);
     if (present)
         printf("%s had been imported before\n", show_count(present, "checkpoint").text);
+    if (removed)
+        printf("%s had been removed from the run; --overwrite imports again\n",
+               show_count(removed, "step").text);
     print_saving(logical_bytes, new_bytes);
 }
 

@@ -694,11 +694,12 @@ CKPT_API int ckpt_store_import(ckpt_op **op, ckpt_store *store, const char *sour
                                int64_t step, const ckpt_import_options *options);
 
 /* Imports each folder in `source` that is named for a step, such as checkpoint-500 or
- * global_step500, with the metrics that its trainer_state.json has for that step. Steps that were
- * imported before are passed over, unless the save's flags say to overwrite. A folder that is
- * half-written or refused is skipped, and gives CKPT_EINCOMPLETE at the end. The save's options may
- * hold no metrics or tags. Report: folder, step, action ("imported", "present" or "skipped"), id,
- * logical_bytes, new_bytes, problem. */
+ * global_step500, with the metrics that its trainer_state.json has for that step. Unless the save's
+ * flags say to overwrite, a step that the run has is compared with its folder byte for byte, and
+ * one that has been removed stays so. A folder that differs, is half-written or is refused is
+ * skipped, and gives CKPT_EINCOMPLETE at the end. The save's options may hold no metrics or tags.
+ * Report: folder, step, action ("imported", "present", "removed" or "skipped"), id, logical_bytes,
+ * new_bytes, problem. */
 CKPT_API int ckpt_store_import_run(ckpt_op **op, ckpt_store *store, const char *source,
                                    const char *run, const ckpt_import_options *options);
 

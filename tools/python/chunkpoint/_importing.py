@@ -31,7 +31,7 @@ class ImportedFolder:
 
     folder: str
     step: int
-    action: str  # "imported", "present" or "skipped"
+    action: str  # "imported", "present", "removed" or "skipped"
     id: str | None
     logical_bytes: int
     new_bytes: int
