@@ -2,6 +2,7 @@
 #include "base/table.h"
 #include "engine/exchange/export_plan.h"
 #include "engine/formats/cast.h"
+#include "engine/formats/endings.h"
 #include "engine/formats/pickles.h"
 #include "engine/ops/store.h"
 
@@ -223,7 +224,7 @@ static void free_job(void *arg)
 static int check_options(const ckpt_export_options *options)
 {
     TRY(flags_check(options->flags, CKPT_EXPORT_OVERWRITE | CKPT_EXPORT_WITH_BASE));
-    if ((unsigned)options->format > CKPT_FORMAT_PEFT)
+    if ((unsigned)options->format > CKPT_FORMAT_DCP)
         return fail(CKPT_EINVAL, "%u is not a format to export to", (unsigned)options->format);
     if (options->dtype && !cast_supports(options->dtype)) {
         const char *name = ckpt_dtype_name(options->dtype);
@@ -275,6 +276,19 @@ static bool asks_for_torch_file(const ckpt_checkpoint *checkpoint, const char *d
     return !has_files;
 }
 
+static int leave_to_python(const export_job *job, const ckpt_checkpoint *checkpoint)
+{
+    const char *destination = job->request.destination;
+    ckpt_export_format format = job->options.format;
+    if (format == CKPT_FORMAT_AUTO && asks_for_torch_file(checkpoint, destination))
+        format = CKPT_FORMAT_PT;
+    if (format != CKPT_FORMAT_PT && format != CKPT_FORMAT_DCP)
+        return CKPT_OK;
+    TRY(endings_check(destination, format));
+    return fail(CKPT_EPICKLED, "%s names a %s, which only the Python package writes", destination,
+                format == CKPT_FORMAT_PT ? "torch.save file" : "DCP folder");
+}
+
 int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint, const char *destination,
                            const ckpt_export_options *options)
 {
@@ -287,10 +301,8 @@ int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint, const char
     if (!job)
         return CKPT_ENOMEM;
     int rc = keep_arguments(job, destination, options);
-    if (rc == CKPT_OK && job->options.format == CKPT_FORMAT_AUTO &&
-        asks_for_torch_file(checkpoint, destination))
-        rc = fail(CKPT_EPICKLED, "%s names a torch.save file, which only the Python package writes",
-                  destination);
+    if (rc == CKPT_OK)
+        rc = leave_to_python(job, checkpoint);
     if (rc != CKPT_OK) {
         free_job(job);
         return rc;

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "engine/exchange/export_files.h"
+#include "engine/formats/endings.h"
 #include "engine/formats/index.h"
 #include "engine/ops/inline.h"
 
@@ -388,6 +389,7 @@ static int add_side_file(export_plan *plan, const side_file *file)
 
 static int plan_folder(export_plan *plan, span tensors)
 {
+    TRY(endings_check(plan->request->destination, CKPT_FORMAT_SAFETENSORS));
     side_files others = {0};
     int rc = export_list_files(&others, plan->request, &plan->memory);
     for (size_t i = 0; i < others.count && rc == CKPT_OK; i++)

@@ -1,7 +1,7 @@
 /* A destination on a local filesystem.
  *
  * All work is done below the root, the deepest folder on the way to the destination that exists
- * already. Files are written to a tree in a hidden folder there. A commit then moves each topmost
+ * already. Files are written to a tree in a draft there. A commit then moves each topmost
  * thing that the root lacks into place, so a new folder appears whole, by one rename.
  *
  * Nothing is created through a symbolic link below the root, and one in a file's place is replaced,
@@ -10,7 +10,7 @@
 
 #include "base/file.h"
 #include "base/map.h"
-#include "base/text.h"
+#include "engine/formats/draft.h"
 #include "engine/formats/local.h"
 
 #include <errno.h>
@@ -38,7 +38,7 @@ struct local_destination {
     const char *shown_root; /* "" or with a final slash */
     const char *base;       /* from the root to the destination */
     int root, tree;
-    char tree_name[48];
+    draft_folder hidden;
     VEC(node) nodes;
     const char **paths; /* of the options' files, from the root */
     map kinds;          /* of the nodes, by path */
@@ -84,15 +84,9 @@ static int open_root(local_destination *self, const char *address)
     char *root = arena_format(&self->memory, "%s%s", path, whole ? "/" : "");
     if (!root)
         return CKPT_ENOMEM;
-    for (;;) {
-        root[path_folder_size(root)] = '\0';
-        self->root = open(*root ? root : ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-        if (self->root >= 0)
-            break;
-        if (!*root || (errno != ENOENT && errno != ENOTDIR))
-            return fail_errno(errno, "cannot write to %s", address);
-        root[strlen(root) - 1] = '\0';
-    }
+    self->root = local_open_deepest(root);
+    if (self->root < 0)
+        return fail_errno(errno, "cannot write to %s", address);
     self->shown_root = root;
     self->base = tidy(path + min_u64(strlen(root), strlen(path)));
     if (*self->base && !path_is_contained(self->base))
@@ -226,16 +220,13 @@ static int make_file(local_destination *self, const node *made)
 
 static int make_tree(local_destination *self)
 {
-    uint8_t random[8];
-    char digits[2 * sizeof random + 1];
-    TRY(random_fill(random, sizeof random));
-    snprintf(self->tree_name, sizeof self->tree_name, ".chunkpoint-export-%s",
-             text_from_bytes(digits, random, sizeof random));
-    if (mkdirat(self->root, self->tree_name, 0777) != 0)
-        return cannot(self, errno, "write to", *self->base || *self->shown_root ? self->base : ".");
-    self->tree = openat(self->root, self->tree_name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (self->tree < 0)
-        return cannot(self, errno, "open", self->tree_name);
+    int error = draft_open(&self->hidden, self->root);
+    if (!error && (mkdirat(self->hidden.folder, DRAFT_NEW, 0777) != 0 ||
+                   (self->tree = openat(self->hidden.folder, DRAFT_NEW,
+                                        O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0))
+        error = errno;
+    if (error)
+        return cannot(self, error, "write to", *self->base || *self->shown_root ? self->base : ".");
     descriptors_init(&self->descriptors, self->tree, O_WRONLY);
     while (self->made < self->nodes.count) {
         const node *next = &self->nodes.items[self->made++];
@@ -257,8 +248,10 @@ int local_destination_open(local_destination **out, const char *address,
         return CKPT_ENOMEM;
     *self = (local_destination){.options = *options, .root = -1, .tree = -1};
     int rc = open_root(self, address);
-    if (rc == CKPT_OK)
+    if (rc == CKPT_OK) {
+        draft_sweep(self->shown_root);
         rc = check_way(self);
+    }
     if (rc == CKPT_OK)
         rc = make_tree(self);
     if (rc == CKPT_OK)
@@ -296,13 +289,8 @@ int local_destination_write(local_destination *self, const destination_file *fil
 
 static int sync_path(const local_destination *self, int parent, const char *path, bool folder)
 {
-    int fd = openat(parent, path, (folder ? O_RDONLY : O_WRONLY) | O_CLOEXEC);
-    if (fd < 0)
-        return cannot(self, errno, "sync", path);
-    int error = fsync(fd) != 0 ? errno : 0;
-    close(fd);
-    /* Some network and FUSE filesystems have no sync for folders. */
-    return error && !(folder && error == EINVAL) ? cannot(self, error, "sync", path) : CKPT_OK;
+    int error = local_sync(parent, path, folder);
+    return error ? cannot(self, error, "sync", path) : CKPT_OK;
 }
 
 static int sync_node(void *arg, unsigned worker, size_t index)
@@ -315,14 +303,14 @@ static int sync_node(void *arg, unsigned worker, size_t index)
 }
 
 typedef struct aside_name {
-    char text[80];
+    char text[32];
 } aside_name;
 
-/* Where a doomed file waits, in the tree. The random part keeps it apart from the new files. */
-static aside_name aside(const local_destination *self, size_t index)
+/* Where a doomed file waits, in the draft. */
+static aside_name aside(size_t index)
 {
     aside_name name;
-    snprintf(name.text, sizeof name.text, "%s-%zu", self->tree_name, index);
+    snprintf(name.text, sizeof name.text, DRAFT_OLD "/%zu", index);
     return name;
 }
 
@@ -330,9 +318,11 @@ static aside_name aside(const local_destination *self, size_t index)
  * incomplete, never one that loads with shards of two checkpoints. */
 static int set_aside(local_destination *self)
 {
+    if (self->doomed.count > 0 && mkdirat(self->hidden.folder, DRAFT_OLD, 0777) != 0)
+        return cannot(self, errno, "replace", self->doomed.items[0]);
     for (; self->set_aside < self->doomed.count; self->set_aside++) {
         const char *path = self->doomed.items[self->set_aside];
-        if (renameat(self->root, path, self->tree, aside(self, self->set_aside).text) != 0)
+        if (renameat(self->root, path, self->hidden.folder, aside(self->set_aside).text) != 0)
             return cannot(self, errno, "replace", path);
     }
     return CKPT_OK;
@@ -378,21 +368,24 @@ static void roll_back(local_destination *self)
         if (last->moves)
             renameat(self->root, last->path, self->tree, last->path);
     }
-    /* An old file that cannot go back stays in the tree, which then is not removed. */
+    /* An old file that cannot go back stays in the draft, which then is kept. */
     while (self->set_aside > 0) {
         size_t last = --self->set_aside;
-        renameat(self->tree, aside(self, last).text, self->root, self->doomed.items[last]);
+        renameat(self->hidden.folder, aside(last).text, self->root, self->doomed.items[last]);
     }
 }
 
+/* By its nodes, which reaches any depth and needs no descriptor. */
 static void remove_tree(local_destination *self)
 {
-    while (self->set_aside > 0)
-        unlinkat(self->tree, aside(self, --self->set_aside).text, 0);
     while (self->made > 0) {
         const node *last = &self->nodes.items[--self->made];
         unlinkat(self->tree, last->path, last->file ? 0 : AT_REMOVEDIR);
     }
+    if (self->committed)
+        unlinkat(self->hidden.folder, DRAFT_NEW, AT_REMOVEDIR);
+    while (self->set_aside > 0)
+        unlinkat(self->hidden.folder, aside(--self->set_aside).text, 0);
 }
 
 void local_destination_close(local_destination *self)
@@ -406,11 +399,9 @@ void local_destination_close(local_destination *self)
         remove_tree(self);
         close(self->tree);
     }
-    if (self->root >= 0) {
-        if (*self->tree_name)
-            unlinkat(self->root, self->tree_name, AT_REMOVEDIR);
+    draft_close(&self->hidden);
+    if (self->root >= 0)
         close(self->root);
-    }
     VEC_FREE(&self->nodes);
     VEC_FREE(&self->doomed);
     map_free(&self->kinds);

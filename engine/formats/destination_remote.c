@@ -6,6 +6,7 @@
 #include "backends/key.h"
 #include "base/map.h"
 #include "engine/formats/destination.h"
+#include "engine/formats/draft.h"
 #include "engine/formats/objects.h"
 #include "engine/formats/uploader.h"
 
@@ -94,6 +95,17 @@ static int check_way(remote_destination *self)
     return exists ? inspect(self, self->prefix, 0) : CKPT_OK;
 }
 
+/* Nothing shows whether an unfinished upload is still being written, so only its age can tell. */
+static int clear_uploads(void *arg, unsigned worker, size_t index)
+{
+    (void)worker;
+    const remote_destination *self = arg;
+    const output *next = &self->outputs[index];
+    if (next->object && uploader_is_multipart(next->object))
+        storage_clear_debris(self->io, next->key, DRAFT_ABANDONED_MS, self->options.cancel);
+    return CKPT_OK;
+}
+
 int remote_destination_open(remote_destination **out, const char *address,
                             const destination_options *options)
 {
@@ -111,7 +123,8 @@ int remote_destination_open(remote_destination **out, const char *address,
     TRY(uploader_new(&self->uploads, self->io, options->cancel));
     for (size_t i = 0; i < options->count; i++)
         TRY(add_output(self, i));
-    return check_way(self);
+    TRY(check_way(self));
+    return parallel_for(options->count, storage_traits(self->io)->concurrency, clear_uploads, self);
 }
 
 int remote_destination_write(remote_destination *self, const destination_file *file,

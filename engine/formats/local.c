@@ -26,6 +26,28 @@ int local_path(char **path, arena *memory, const char *address)
     return *path ? CKPT_OK : CKPT_ENOMEM;
 }
 
+int local_open_deepest(char *path)
+{
+    for (;;) {
+        path[path_folder_size(path)] = '\0';
+        int fd = open(*path ? path : ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+        if (fd >= 0 || !*path || (errno != ENOENT && errno != ENOTDIR))
+            return fd;
+        path[strlen(path) - 1] = '\0';
+    }
+}
+
+int local_sync(int root, const char *path, bool folder)
+{
+    int fd = openat(root, path, (folder ? O_RDONLY : O_WRONLY) | O_CLOEXEC);
+    if (fd < 0)
+        return errno;
+    int error = fsync(fd) != 0 ? errno : 0;
+    close(fd);
+    /* Some network and FUSE filesystems have no sync for folders. */
+    return folder && error == EINVAL ? 0 : error;
+}
+
 static int compare_names(const void *a, const void *b)
 {
     return strcmp(*(const char *const *)a, *(const char *const *)b);

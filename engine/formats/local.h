@@ -11,6 +11,13 @@ bool local_is_address(const char *address);
 /* The path that such an address spells. */
 int local_path(char **path, arena *memory, const char *address);
 
+/* Cuts `path` down to the deepest folder on its way that exists, "" or with a final slash, and
+ * opens that. Gives -1 with errno set on failure. */
+int local_open_deepest(char *path);
+
+/* Makes a file or folder below `root` durable. Returns an errno value. */
+int local_sync(int root, const char *path, bool folder);
+
 /* Appends the names in a folder below `root` ("" for `root` itself), sorted. On failure the
  * message is the bare cause. */
 int local_list(path_list *names, arena *memory, int root, const char *folder);

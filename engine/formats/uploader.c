@@ -86,6 +86,11 @@ int uploader_add(pending_object **out, uploader *self, const char *key, uint64_t
     return VEC_PUSH(&self->objects, object);
 }
 
+bool uploader_is_multipart(const pending_object *object)
+{
+    return !object->held;
+}
+
 static int send_part(uploader *self, const part *full)
 {
     pending_object *object = full->object;

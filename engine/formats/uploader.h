@@ -17,6 +17,7 @@ void uploader_free(uploader *self);
 
 /* Does no I/O. All are added before the first write. `key` is borrowed. */
 int uploader_add(pending_object **out, uploader *self, const char *key, uint64_t size);
+bool uploader_is_multipart(const pending_object *object);
 
 /* Each byte is written once. */
 int uploader_write(uploader *self, pending_object *object, uint64_t offset, const void *bytes,

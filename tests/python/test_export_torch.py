@@ -3,7 +3,9 @@
 import argparse
 import collections
 import json
+import os
 import random
+import signal
 import weakref
 import zipfile
 from pathlib import Path
@@ -13,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from chunkpoint import _torch_state
+from chunkpoint import _torch_export, _torch_state
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
@@ -216,6 +218,44 @@ def test_the_destination_changes_only_when_the_export_is_whole(format, run, stor
     with pytest.raises(chunkpoint.CorruptError, match='"w"'):
         run.export(1, place / "out", format=format, overwrite=True)
     assert files() == before and [path.name for path in place.iterdir()] == ["out"]
+
+
+@pytest.mark.parametrize("format", ["pt", "dcp"])
+def test_an_export_clears_a_killed_one_and_spares_a_running_one(
+    format, run, python, tmp_path, monkeypatch
+):
+    def drafts():
+        return set(place.glob(".chunkpoint-export-*"))
+
+    (place := tmp_path / "place").mkdir()
+    run.save(1, {"w": torch.ones(2)})
+    killed = """
+        import os, signal, sys
+        from chunkpoint._library import create, lib
+        draft = create(lib.ckpt_draft_open, os.fsencode(sys.argv[1]))
+        os.makedirs(lib.ckpt_draft_path(draft) + b"/half/written")
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    python(killed, place / "out", status=-signal.SIGKILL)
+    (dead,) = drafts()
+    write = _torch_export.WRITERS[format]
+
+    def write_beside_another_export(path, *rest):
+        write(path, *rest)
+        assert drafts() == {path.parent} != {dead}
+        run.export(1, place / "other")
+
+    monkeypatch.setitem(_torch_export.WRITERS, format, write_beside_another_export)
+    run.export(1, place / "out", format=format)
+    assert sorted(os.listdir(place)) == ["other", "out"]
+
+
+@pytest.mark.parametrize("format", [None, "pt", "dcp"])
+def test_the_ending_of_another_format_is_refused(format, run, tmp_path):
+    run.save(1, {"w": torch.ones(2)})
+    with pytest.raises(chunkpoint.InvalidError, match=r"not the format \.npz"):
+        run.export(1, tmp_path / "new/w.npz", format=format)
+    assert not (tmp_path / "new").exists()
 
 
 def test_the_ending_asks_for_a_pt_file_even_of_plain_values(run, tmp_path):

@@ -195,6 +195,32 @@ def test_a_lone_file_comes_back_as_a_file_or_inside_a_folder(cli, store, tmp_pat
     assert "has no tensors" in cli.fails("export", store, "run", tmp_path / "x.safetensors")
 
 
+def test_a_name_that_promises_another_format_is_refused(cli, store, imported, out):
+    imported({"model.safetensors": {"w": values(1)}})
+    cases = [(f"m.{e}",) for e in ("gguf", "NPZ", "Onnx", "h5", "tar", "tar.gz", "zip", "dcp")]
+    cases += [("m.gguf", f"--format={name}") for name in ("safetensors", "pt", "dcp")]
+    cases += [("m.pt", "--format=safetensors"), ("m.pt", "--format=dcp")]
+    cases += [("m.safetensors", "--format=pt"), ("m.safetensors", "--format=dcp")]
+    for name, *flags in cases:
+        line = cli.fails("export", store, "run", out / name, *flags)
+        assert f"not the format .{name.rpartition('.')[2]}" in line
+    assert not out.exists()
+
+
+def test_a_folder_may_have_dots_in_its_name(cli, store, imported, out):
+    imported({"model.safetensors": {"w": values(1)}})
+    for name in ("model-v1.5", "llama-3.1", "Qwen2.5-0.5B", "sft.best", "a.zip/b", "asked.onnx/"):
+        cli("export", store, "run", f"{out}/{name}")
+        assert (out / name / "model.safetensors").is_file()
+
+
+def test_a_lone_file_does_not_take_another_formats_ending(cli, store, tmp_path):
+    cli("import", write(tmp_path / "a.gguf", "weights" * 10), store, "run@1")
+    assert "not the format .onnx" in cli.fails("export", store, "run", tmp_path / "b.onnx")
+    cli("export", store, "run", tmp_path / "b.gguf")
+    assert (tmp_path / "b.gguf").read_text() == "weights" * 10
+
+
 def test_a_file_is_replaced_only_when_asked(cli, store, imported, tmp_path):
     source = imported({"model.safetensors": {"w": values(1)}})
     path = write(tmp_path / "out" / "x.safetensors", "precious")

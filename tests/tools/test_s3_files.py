@@ -1,6 +1,7 @@
 """Import, attach and export with plain objects on a real S3 server."""
 
 import math
+import re
 import threading
 
 import numpy as np
@@ -180,3 +181,31 @@ def test_an_object_that_appears_meanwhile_is_not_replaced(cli, store, place, mod
     s3_proxy.on("PUT .*partNumber", get_there_first)
     assert "config.json" in cli.fails("export", store, "m", place.address)
     assert place.files() == {"config.json": b"theirs"}
+
+
+def test_an_export_aborts_only_the_old_uploads_of_its_files(cli, store, place, s3_proxy, tmp_path):
+    def backdate(request):
+        reply = s3_proxy.forward(request)
+        reply.body = re.sub(rb"<Initiated>\d{4}", b"<Initiated>2001", reply.body)
+        return reply
+
+    cli("import", write(tmp_path / "m.safetensors", {"w": values(1, 1 << 19)}), store, "run@1")
+    keys = [place.prefix + name for name in ("another", "model.safetensors")]
+    for key in keys:
+        place.client.create_multipart_upload(Bucket=place.bucket, Key=key)
+    cli("export", store, "run", place.address)
+    assert sorted(place.open_uploads()) == keys
+    s3_proxy.on("^GET .*uploads", backdate, times=ALWAYS)
+    cli("export", store, "run", place.address, "--overwrite")
+    assert place.open_uploads() == keys[:1]
+
+
+def test_a_second_import_of_a_run_compares_the_objects(cli, store, place, tmp_path):
+    def action(**options):
+        return cli.json("import", place.address, store, "run", **options)["folders"][0]["action"]
+
+    data = write(tmp_path / "m.safetensors", {"w": values(1, 3 << 20)}).read_bytes()
+    place.put({"step_1/model.safetensors": data})
+    assert [action(), action()] == ["imported", "present"]
+    place.put({"step_1/model.safetensors": data[:-4] + bytes(4)})
+    assert action(status=1) == "skipped"

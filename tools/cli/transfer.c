@@ -94,18 +94,17 @@ static int export_by_python(invocation *call, const ckpt_export_options *options
     return DONE;
 }
 
-/* The formats that the engine does not write leave `format` as it is. */
 static int parse_format(ckpt_export_format *format, const char *name)
 {
-    if (strcmp(name, "safetensors") == 0)
-        *format = CKPT_FORMAT_SAFETENSORS;
-    else if (strcmp(name, "transformers") == 0)
-        *format = CKPT_FORMAT_TRANSFORMERS;
-    else if (strcmp(name, "peft") == 0)
-        *format = CKPT_FORMAT_PEFT;
-    else if (strcmp(name, "pt") != 0 && strcmp(name, "dcp") != 0)
-        return misused("--format: '%s' is not transformers, peft, safetensors, pt or dcp", name);
-    return DONE;
+    static const char *const names[] = {[CKPT_FORMAT_SAFETENSORS] = "safetensors",
+                                        [CKPT_FORMAT_TRANSFORMERS] = "transformers",
+                                        [CKPT_FORMAT_PEFT] = "peft",
+                                        [CKPT_FORMAT_PT] = "pt",
+                                        [CKPT_FORMAT_DCP] = "dcp"};
+    for (*format = CKPT_FORMAT_SAFETENSORS; *format <= CKPT_FORMAT_DCP; (*format)++)
+        if (strcmp(name, names[*format]) == 0)
+            return DONE;
+    return misused("--format: '%s' is not transformers, peft, safetensors, pt or dcp", name);
 }
 
 static int export_with(invocation *call, const ckpt_export_options *options, const char *format)
@@ -114,12 +113,10 @@ static int export_with(invocation *call, const ckpt_export_options *options, con
     NEED(open_store(&call->store, call, call->operands[0], 0));
     NEED(pin_checkpoint(call, call->operands[1], attachment ? CKPT_LIST_REMOVED : 0));
     NEED(open_pinned(call, attachment));
-    if (format && options->format == CKPT_FORMAT_AUTO)
-        return export_by_python(call, options, format);
     catch_interrupts();
     int rc = ckpt_checkpoint_export(&call->op, call->checkpoint, call->operands[2], options);
     if (rc == CKPT_EPICKLED)
-        return export_by_python(call, options, "pt");
+        return export_by_python(call, options, format ? format : "pt");
     NEED(check(rc));
     return follow_export(call);
 }
@@ -153,10 +150,10 @@ const command export_command = {
                TAKES(WITH_BASE) | TAKES(OVERWRITE) | TAKES(ATTACHMENT) | TAKES(FORCE),
     .summary = "Write a checkpoint out as a model, safetensors, .pt or DCP",
     .details = "A DEST that ends in .safetensors, .pt, .pth, .bin, .ckpt or .pt[h].tar is one\n"
-               "file. Any other is a folder, with the checkpoint's files too. If --only names a\n"
-               "transformers or PEFT model, or the state had no other module, from_pretrained\n"
-               "opens that folder. Safetensors may go to s3://...; pt and dcp need the Python\n"
-               "package and PyTorch.",
+               "file, and other formats' endings, such as .gguf, are refused. Any other DEST is\n"
+               "a folder, with the checkpoint's files too. If --only names a transformers or\n"
+               "PEFT model, or the state had no other module, from_pretrained opens that folder.\n"
+               "Safetensors may go to s3://...; pt and dcp need the Python package and PyTorch.",
     .example = "ckpts sft@best model/ --only model. --dtype bf16",
     .run = run_export,
 };

@@ -62,6 +62,7 @@ typedef struct ckpt_list ckpt_list;
 typedef struct ckpt_op ckpt_op;
 typedef struct ckpt_watch ckpt_watch;
 typedef struct ckpt_weights ckpt_weights;
+typedef struct ckpt_draft ckpt_draft;
 
 /* ---- Tensors ---- */
 
@@ -722,7 +723,10 @@ typedef enum ckpt_export_format {
     CKPT_FORMAT_AUTO = 0,
     CKPT_FORMAT_SAFETENSORS = 1, /* the tensors under their stored names */
     CKPT_FORMAT_TRANSFORMERS = 2,
-    CKPT_FORMAT_PEFT = 3
+    CKPT_FORMAT_PEFT = 3,
+    /* A torch.save file, and a torch.distributed.checkpoint folder. These give CKPT_EPICKLED. */
+    CKPT_FORMAT_PT = 4,
+    CKPT_FORMAT_DCP = 5
 } ckpt_export_format;
 
 typedef struct ckpt_export_options {
@@ -742,9 +746,26 @@ typedef struct ckpt_export_options {
 /* Writes one file if `destination` ends in ".safetensors", else a folder with the checkpoint's
  * files too. It is a path or an s3:// address. Nothing appears under its final name until it is
  * whole. With CKPT_FORMAT_AUTO, a name such as "X.pt" asks for a torch.save file, which only the
- * Python package writes: the call gives CKPT_EPICKLED. Report: path, bytes. */
+ * Python package writes: the call gives CKPT_EPICKLED. A name with the ending of any other format
+ * than the one to be written, such as "X.gguf", gives CKPT_EINVAL. Report: path, bytes. */
 CKPT_API int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint,
                                     const char *destination, const ckpt_export_options *options);
+
+/* For a program that writes a format itself, as the Python package does after CKPT_EPICKLED. Makes
+ * a hidden place in which to write the file or folder that is to be at the path `destination`. Like
+ * an export, it first clears what killed exports left on that path, and never one that is running.
+ */
+CKPT_API int ckpt_draft_open(ckpt_draft **draft, const char *destination);
+
+/* Where to create it. The handle owns the text. */
+CKPT_API const char *ckpt_draft_path(const ckpt_draft *draft);
+
+/* Syncs it and puts it in the place of whatever is at the destination, whose parent must exist by
+ * now. Files within a folder must have been synced. */
+CKPT_API int ckpt_draft_commit(ckpt_draft *draft);
+
+/* Removes the hidden place, and what it still holds. */
+CKPT_API void ckpt_draft_close(ckpt_draft *draft);
 
 /* ---- Safetensors without a store ---- */
 

@@ -18,7 +18,7 @@ from ._tensors import CODES
 from ._tree import Only, Selection
 
 Format = Literal["safetensors", "transformers", "peft", "pt", "dcp"]
-_ENGINE_FORMATS = {None: 0, "safetensors": 1, "transformers": 2, "peft": 3}
+_FORMATS = {None: 0, "safetensors": 1, "transformers": 2, "peft": 3, "pt": 4, "dcp": 5}
 _SHORT_DTYPES = {"bf16": "bfloat16"} | {
     f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)
 }
@@ -61,7 +61,7 @@ def export(
     with_base: bool,
     overwrite: bool,
 ) -> None:
-    if format not in (*_ENGINE_FORMATS, *_torch_export.WRITERS):
+    if format not in tuple(_FORMATS):
         raise InvalidError(
             f'format must be "safetensors", "transformers", "peft", "pt" or "dcp", not {format!r}'
         )
@@ -75,22 +75,21 @@ def export(
         strip=None if strip is None else text(strip, "strip"),
         dtype=float_code(dtype),
         max_shard_bytes=_options.size(max_shard_size, "max_shard_size"),
+        format=_FORMATS[format],
     )
     with opened_alone(session, ref) as (stored, store):
-        if format in _ENGINE_FORMATS:
-            options.format = _ENGINE_FORMATS[format]
-            op, address = ctypes.c_void_p(), text(destination, "the destination")
-            status = lib.ckpt_checkpoint_export(
-                ctypes.byref(op), stored.handle, address, ctypes.byref(options)
-            )
-            if status != c.EPICKLED:
-                check(status)
-                finish(op)
-                return
-            format = "pt"
+        op, address = ctypes.c_void_p(), text(destination, "the destination")
+        status = lib.ckpt_checkpoint_export(
+            ctypes.byref(op), stored.handle, address, ctypes.byref(options)
+        )
+        if status != c.EPICKLED:
+            check(status)
+            finish(op)
+            return
+        format = format or "pt"
         if options.max_shard_bytes:
             raise InvalidError(f"the format {format} has no shards: leave out the shard size")
         job = _torch_export.Job(
-            str(format), destination, prefixes, strip or "", options.dtype, with_base, overwrite
+            format, destination, prefixes, strip or "", options.dtype, with_base, overwrite
         )
         _torch_export.write(stored, store, job, session.notes.append)

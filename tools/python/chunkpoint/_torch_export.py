@@ -7,8 +7,6 @@ from __future__ import annotations
 import importlib
 import os
 import pickle
-import secrets
-import shutil
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +19,7 @@ from . import _library as c
 from ._engine import Stored, opened
 from ._errors import ExistsError, InvalidError, MismatchError, NotFoundError, as_error, some
 from ._foreign import opened_weights
-from ._library import create, lib
+from ._library import check, create, lib
 from ._restore import finder
 from ._tensors import torch
 from ._torch_state import State, storage_key
@@ -106,14 +104,6 @@ def _filled(value: Any, origins: Any, read: Read) -> Any:
 WRITERS = {"pt": _write_pt, "dcp": _write_dcp}
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def _check_way(final: Path, job: Job) -> None:
     if job.format == "dcp" and final.is_dir():
         names = sorted(os.listdir(final))
@@ -137,22 +127,15 @@ def _drafting(job: Job) -> Iterator[Path]:
             f"the format {job.format} is written to a path, not to {job.destination}"
         )
     final = Path(os.path.realpath(job.destination))
-    _check_way(final, job)
-    hidden = final.parent / f".chunkpoint-export-{secrets.token_hex(8)}"
-    hidden.mkdir(parents=True)
-    draft, old = hidden / "new", hidden / "old"
+    draft = create(lib.ckpt_draft_open, os.fsencode(final))
     try:
-        yield draft
-        _sync(draft)
         _check_way(final, job)
-        if final.is_dir():
-            final.rename(old)
-        draft.replace(final)
-        _sync(final.parent)
+        yield Path(os.fsdecode(lib.ckpt_draft_path(draft)))
+        _check_way(final, job)
+        final.parent.mkdir(parents=True, exist_ok=True)
+        check(lib.ckpt_draft_commit(draft))
     finally:
-        if old.exists() and not final.exists():
-            old.rename(final)
-        shutil.rmtree(hidden, ignore_errors=True)
+        lib.ckpt_draft_close(draft)
 
 
 def _bases(stack: ExitStack, stored: Stored, store: Any) -> Iterator[Stored]:
