@@ -323,33 +323,36 @@ static int add_model(export_plan *plan, span tensors)
 
 /* ---- The whole export ---- */
 
-static bool is_shared_file(const ckpt_entry *entry)
+typedef bool (*entry_filter)(const export_request *request, const ckpt_entry *entry);
+
+static bool is_shared_file(const export_request *request, const ckpt_entry *entry)
 {
+    (void)request;
     return entry->kind == CKPT_FILE && entry->rank == CKPT_SHARED;
 }
 
 /* Blobs named like the layout are the library's own notes, which nobody would miss. */
-static bool has_no_format(const ckpt_entry *entry)
+static bool has_no_format(const export_request *request, const ckpt_entry *entry)
 {
     if (entry->kind == CKPT_BLOB && text_starts_with(entry->name, "chunkpoint/"))
         return false;
-    return entry->kind == CKPT_BLOB || entry->rank != CKPT_SHARED;
+    return (entry->kind == CKPT_BLOB || entry->rank != CKPT_SHARED) &&
+           export_is_wanted(request->options, entry->name) &&
+           (!request->view.node || text_starts_with(entry->name, request->view.prefix));
 }
 
-static size_t find_entries(const ckpt_entry **first, const export_plan *plan,
-                           bool (*matches)(const ckpt_entry *))
+static size_t find_entries(const ckpt_entry **first, const export_plan *plan, entry_filter matches)
 {
     size_t count = 0;
     for (size_t i = 0; i < ckpt_checkpoint_count(plan->request->checkpoint); i++) {
         const ckpt_entry *entry = ckpt_checkpoint_entry(plan->request->checkpoint, i);
-        if (matches(entry) && count++ == 0)
+        if (matches(plan->request, entry) && count++ == 0)
             *first = entry;
     }
     return count;
 }
 
-static void warn_left_out(const export_plan *plan, bool (*matches)(const ckpt_entry *),
-                          const char *why)
+static void warn_left_out(const export_plan *plan, entry_filter matches, const char *why)
 {
     const ckpt_entry *first = NULL;
     size_t count = find_entries(&first, plan, matches);
@@ -459,7 +462,7 @@ int export_plan_make(export_plan *plan)
     if (rc == CKPT_OK)
         rc = plan_files(plan, (span){chosen.items, chosen.count}, request->merged);
     VEC_FREE(&chosen);
-    if (rc == CKPT_OK && request->options->only_count == 0 && !request->view.node)
+    if (rc == CKPT_OK)
         warn_left_out(plan, has_no_format, "blobs and per-rank entries are not exported");
     return rc;
 }

@@ -72,7 +72,7 @@ static int check_prefix(const export_request *request, const char *prefix)
     return CKPT_ENOTFOUND;
 }
 
-static bool is_wanted(const ckpt_export_options *options, const char *name)
+bool export_is_wanted(const ckpt_export_options *options, const char *name)
 {
     for (size_t i = 0; i < options->only_count; i++)
         if (text_starts_with(name, options->only[i]))
@@ -119,7 +119,7 @@ static int consider(selector *state, chosen_tensor tensor)
 {
     const ckpt_export_options *options = state->options;
     const ckpt_entry *entry = tensor.entry;
-    if (!is_wanted(options, entry->name))
+    if (!export_is_wanted(options, entry->name))
         return CKPT_OK;
     size_t cut = tensor.set && !state->request->merged ? strlen(tensor.set->prefix) : 0;
     if (is_stripped(options, entry->name))
@@ -200,7 +200,7 @@ static int choose_member(selector *state, const char *stem, const char *name, co
     const char *stored = arena_format(state->memory, "%s%s", request->view.prefix, member);
     if (!stored)
         return CKPT_ENOMEM;
-    if (!is_wanted(state->options, stored))
+    if (!export_is_wanted(state->options, stored))
         return CKPT_OK;
     chosen_tensor tensor = {.stem = stem, .frozen = notes_find_frozen(&request->notes, stored)};
     tensor.entry = tensor.frozen

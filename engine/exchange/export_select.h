@@ -37,4 +37,7 @@ typedef VEC(chosen_tensor) tensor_choice;
 
 int export_select(tensor_choice *chosen, const export_request *request, arena *memory);
 
+/* Whether `only` takes this stored name. */
+bool export_is_wanted(const ckpt_export_options *options, const char *name);
+
 #endif

@@ -98,7 +98,7 @@ def test_tied_weights_are_written_once(run, tmp_path):
     assert saved["0.weight"].data_ptr() == saved["1.weight"].data_ptr()
 
 
-def test_values_become_what_the_safe_loader_takes(store, tmp_path):
+def test_values_become_what_the_safe_loader_takes(run, tmp_path):
     generator = torch.Generator().manual_seed(3)
     state = {
         "args": argparse.Namespace(out=Path("a/b"), rate=np.float32(0.5), big=1 << 70),
@@ -111,18 +111,37 @@ def test_values_become_what_the_safe_loader_takes(store, tmp_path):
         "python": random.Random(1),
         "rng": chunkpoint.RNG,
         "cursor": chunkpoint.PerRank(7),
-        "object": Exception(),
     }
-    with chunkpoint.open(store, allow_pickle=True) as run:
-        run.save(1, state)
-        with pytest.warns(chunkpoint.CheckpointWarning, match="None for object"):
-            run.export(1, tmp_path / "state.pt")
+    run.save(1, state)
+    run.export(1, tmp_path / "state.pt")
     saved = torch.load(tmp_path / "state.pt", weights_only=True)
     assert saved["args"] == {"out": "a/b", "rate": 0.5, "big": 1 << 70}
     assert (saved["recent"], saved["cursor"], saved["counts"]) == ([1, 2], [7], {3: b"x", 4: b""})
     assert saved["python"] == random.Random(1).getstate()
     assert_same(saved["empty"], state["empty"])
     assert_same([saved["array"], saved["generator"]], [torch.arange(3), generator.get_state()])
+
+
+class Loud:
+    def __reduce__(self):
+        return print, ("unpickled",)
+
+
+def test_a_pickled_object_is_carried_over_without_being_run(store, tmp_path, capsys):
+    with chunkpoint.open(store, allow_pickle=True) as run:
+        run.save(1, {"w": torch.ones(1), "objects": [KeyError("k"), Loud()]})
+    with chunkpoint.open(store) as run:
+        with pytest.warns(chunkpoint.CheckpointWarning, match="weights_only=False .* objects.0"):
+            run.export(1, tmp_path / "all.pt")
+        run.export(1, tmp_path / "dcp", format="dcp")
+        run.export(1, tmp_path / "w.pt", only="w")
+    assert "unpickled" not in capsys.readouterr().out
+    assert list(torch.load(tmp_path / "w.pt", weights_only=True)) == ["w"]
+    from_dcp = {"objects": None}
+    dcp.load(from_dcp, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    for saved in (torch.load(tmp_path / "all.pt", weights_only=False), from_dcp):
+        assert repr(saved["objects"][0]) == "KeyError('k')"
+    assert capsys.readouterr().out == "unpickled\n" * 2
 
 
 def test_a_part_is_selected_stripped_and_cast(run, tmp_path):

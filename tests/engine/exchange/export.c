@@ -40,12 +40,10 @@ static void save(const ckpt_piece *pieces, size_t count)
     expect_ok(ckpt_run_close(run));
 }
 
-static int export_to(const char *name, uint64_t max_shard_bytes)
+static int export_with(const char *name, ckpt_export_options options)
 {
     ckpt_checkpoint *checkpoint;
     ckpt_op *op;
-    ckpt_export_options options = CKPT_EXPORT_OPTIONS_INIT;
-    options.max_shard_bytes = max_shard_bytes;
     expect_ok(ckpt_checkpoint_open(&checkpoint, store, "run@1"));
     expect_ok(ckpt_checkpoint_export(&op, checkpoint, scratch_path(name), &options));
     ckpt_checkpoint_close(checkpoint);
@@ -53,6 +51,13 @@ static int export_to(const char *name, uint64_t max_shard_bytes)
     failure_keep(&kept, ckpt_op_wait(op, CKPT_FOREVER));
     ckpt_op_close(op);
     return failure_raise(&kept);
+}
+
+static int export_to(const char *name, uint64_t max_shard_bytes)
+{
+    ckpt_export_options options = CKPT_EXPORT_OPTIONS_INIT;
+    options.max_shard_bytes = max_shard_bytes;
+    return export_with(name, options);
 }
 
 static void expect_file(const char *name, const char *json, const void *data, size_t size)
@@ -98,6 +103,17 @@ Test(export, gives_an_aligned_model_with_its_files_and_names_what_is_left_out)
     expect_ok(export_to("one.safetensors", 0));
     expect_file("one.safetensors", json, "\0\0\x80\x3f\7", 5);
     expect_warning("'in/c.json': export to a folder");
+}
+
+Test(export, names_what_is_left_out_of_the_chosen_part_alone)
+{
+    ckpt_piece pieces[] = {scalar("a.w", CKPT_U8, "\7"), scalar("a.own", CKPT_U8, "\1"),
+                           bytes(CKPT_BLOB, "cursor", "17")};
+    pieces[1].flags = CKPT_PIECE_PER_RANK;
+    save(pieces, COUNT_OF(pieces));
+    ckpt_export_options options = {sizeof options, .only = (const char *[]){"a."}, .only_count = 1};
+    expect_ok(export_with("out", options));
+    expect_warning("left out 'a.own': blobs and per-rank entries");
 }
 
 Test(export, shards_follow_the_order_of_the_layers)

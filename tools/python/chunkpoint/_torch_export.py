@@ -219,8 +219,8 @@ def write(
     except Exception as cause:
         error = as_error(cause)
         raise error from error.__cause__
-    if state.left_out:
-        warn(f"wrote None for {some(state.left_out)}: pickled objects are not exported")
+    if state.pickled and job.format == "pt":
+        warn(f"torch.load needs weights_only=False for the pickled {some(state.pickled)}")
     files = [entry.name for entry in stored.entries.values() if entry.kind == c.FILE]
     if files and root.get("flat") and state.origins:
         warn(f"left out the files {some(files)}: export to a folder for those")

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import argparse
 import io
+import pickle
 import random
 import types
 from collections import Counter, OrderedDict, deque
@@ -31,6 +32,16 @@ class Origin(NamedTuple):
     entry: Entry
 
 
+class _Pickled:
+    """Is written as a call that unpickles its bytes, so the export runs none of their code."""
+
+    def __init__(self, blob: bytearray) -> None:
+        self._blob = bytes(blob)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._blob,)
+
+
 class State(Build):
     """Its tensors are address space that is never touched, and so take no memory. `read` gives
     their values. With `by_name`, optimizers are keyed as torch.distributed.checkpoint's
@@ -40,7 +51,7 @@ class State(Build):
         super().__init__(selection, allow_pickle=False)
         self.origins: dict[int, tuple[Any, Origin]] = {}
         self.was_stripped = False
-        self.left_out: list[str] = []
+        self.pickled: list[str] = []
         self.frozen: dict[str, dict[str, tuple[Ref, int]]] = {}  # by module, with their dtypes
         self._dtype, self._by_name = dtype, by_name
         self._modules: list[str] = []
@@ -69,9 +80,10 @@ class State(Build):
         return stripped
 
     def build(self, path: str, ref: Ref, like: Any = None, device: Any = None) -> Pending:
-        if ref.unwrapped().type == "pickle":
-            self.left_out.append(path)
-            return lambda: None
+        if (inner := ref.unwrapped()).type == "pickle":
+            self.pickled.append(path)
+            entry = inner.stored.entry(c.BLOB, inner.name, inner.rank)
+            return self.transfer.value(inner.stored, entry, _Pickled)
         pending = super().build(path, ref)
         if ref.type == "optimizer":
             return lambda: self._optimizer(pending())
@@ -167,7 +179,7 @@ def _plain(value: Any) -> Any:
     kind = type(value)
     if kind is bytes and not value:  # pickled as a call of bytes(), which the loader refuses
         return bytearray()
-    if value is None or kind in (bool, int, float, complex, str, bytes, bytearray):
+    if value is None or kind in (bool, int, float, complex, str, bytes, bytearray, _Pickled):
         return value
     if isinstance(value, (torch().Tensor, torch().dtype, torch().device, torch().Size)):
         return value
