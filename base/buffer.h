@@ -34,7 +34,8 @@ void buffer_free(buffer *out);
 typedef struct cursor {
     const uint8_t *at;
     size_t left;
-    int status; /* CKPT_ECORRUPT or CKPT_ENOMEM after a failure */
+    int status;       /* CKPT_ECORRUPT or CKPT_ENOMEM after a failure */
+    unsigned version; /* of the encoding, or 0 for bytes that this process encoded */
 } cursor;
 
 static inline cursor cursor_over(const void *bytes, size_t size)

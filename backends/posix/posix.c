@@ -65,6 +65,8 @@ static int posix_open(void **self, ckpt_backend_traits *traits, const char *addr
     traits->concurrency = store->local ? 4 : 8;
     traits->address = store->root;
     traits->local_folder = store->local ? store->root : NULL;
+    /* Sites purge their shared scratch filesystems, some after as little as three weeks. */
+    traits->reuse_ms = store->local ? 0 : INT64_C(14) * 24 * 60 * 60 * 1000;
     *self = store;
     return CKPT_OK;
 }

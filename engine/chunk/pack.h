@@ -10,7 +10,7 @@
 /* What a pack of this many chunks holds beside them. */
 static inline size_t pack_overhead(size_t chunks)
 {
-    return ENVELOPE_BYTES + sizeof(pack_id) + chunks * CHUNK_ROW_BYTES + 2 * sizeof(uint32_t);
+    return PACK_FRAME_BYTES + chunks * CHUNK_ROW_BYTES;
 }
 
 /* Replaces `out` with those pack_overhead(count) bytes. */

@@ -101,7 +101,7 @@ int log_scan(storage *io, uint64_t first, uint64_t last, log_visit_fn visit, voi
 static void forget(store_log *log)
 {
     state_free(&log->now);
-    log->loaded = false;
+    log->loaded = log->pretends = false;
 }
 
 static int apply(store_log *log, const record *change, const buffer *object)
@@ -132,6 +132,9 @@ static int follow(void *arg, uint64_t number, const record *change, const buffer
             return CKPT_ECONFLICT;
         change = NULL;
     }
+    reading->replaced = reading->log->pretends;
+    if (reading->replaced)
+        return CKPT_ECONFLICT;
     if (now->broken_at == 0 && (!change || !checksum_equal(change->previous, now->check))) {
         now->broken_at = number;
         reading->log->unreadable = !readable;
@@ -153,21 +156,29 @@ static int note_last(void *arg, const char *key, uint64_t size)
     return CKPT_OK;
 }
 
-static int stop_at_root(void *arg, const char *key, uint64_t size)
+static int stop_at_any_save(void *arg, const char *key, uint64_t size)
 {
     (void)size;
-    *(bool *)arg = key_parse_save_object(key).kind == SAVE_ROOT;
+    *(bool *)arg = key_parse_save_object(key).kind != SAVE_FOREIGN;
     return *(bool *)arg ? CKPT_EEXISTS : CKPT_OK;
 }
 
-/* A manifest proves that there was a first record. Without this, a store that has lost its whole
- * log would pass for a new one, and jobs would start afresh. */
+int log_find_any_save(bool *found, storage *io, const cancel_flag *cancel)
+{
+    *found = false;
+    int rc = storage_list(io, KEY_SAVES, "", stop_at_any_save, found, cancel);
+    return *found ? CKPT_OK : rc;
+}
+
+/* Any object of a save proves that there was a first record. Without this, a store that has lost
+ * its whole log, or is still being copied, would pass for a new one, and jobs would start afresh.
+ */
 static int look_for_lost_log(uint64_t *last, storage *io, const cancel_flag *cancel)
 {
-    bool found = false;
-    int rc = storage_list(io, KEY_SAVES, "", stop_at_root, &found, cancel);
+    bool found;
+    TRY(log_find_any_save(&found, io, cancel));
     *last = found;
-    return found ? CKPT_OK : rc;
+    return CKPT_OK;
 }
 
 /* Listing, and not probing for the next number, is what reveals a gap. `known` is a record that is
@@ -296,7 +307,8 @@ static int put_record(store_log *log, const record *change, const buffer *object
     if (change->number % RECORDS_IN_FOLDER == 0)
         TRY(sync_last(log, cancel));
     bool frees_space = change->kind == RECORD_REMOVE || change->kind == RECORD_ABORT ||
-                       change->kind == RECORD_POLICY || change->kind == RECORD_RELEASE;
+                       change->kind == RECORD_POLICY || change->kind == RECORD_RELEASE ||
+                       change->kind == RECORD_HOLD;
     object_key key = key_of_record(change->number);
     int rc = storage_put(log->io, key.text, &(ckpt_bytes){object->data, object->size}, 1,
                          CKPT_PUT_IF_ABSENT | (frees_space ? CKPT_PUT_ESSENTIAL : 0), cancel);
@@ -306,7 +318,8 @@ static int put_record(store_log *log, const record *change, const buffer *object
 /* The record is durable by now, so nothing here may fail the append. */
 static void absorb(store_log *log, const record *change, const buffer *object)
 {
-    bool due = change->number % SNAPSHOT_EVERY == 0 || change->kind == RECORD_RESET;
+    bool due = (change->number % SNAPSHOT_EVERY == 0 || change->kind == RECORD_RESET) &&
+               !record_fits_first_format(change);
     if (apply(log, change, object) == CKPT_OK && due && log->now.broken_at == 0)
         snapshot_write(&log->now, log->io);
 }
@@ -350,6 +363,8 @@ static int try_append(bool *lost, store_log *log, log_compose_fn compose, void *
 int log_append(store_log *log, log_compose_fn compose, void *arg, const cancel_flag *cancel)
 {
     pthread_mutex_lock(&log->lock);
+    if (log->pretends)
+        forget(log);
     int64_t delay_ms = 1;
     int rc = refresh(log, 0, cancel);
     /* Each lost race is another writer's progress, so the loop needs no bound of its own. */
@@ -362,6 +377,23 @@ int log_append(store_log *log, log_compose_fn compose, void *arg, const cancel_f
         if (rc == CKPT_OK)
             rc = refresh(log, log->now.number + 1, cancel);
     }
+    pthread_mutex_unlock(&log->lock);
+    return rc;
+}
+
+int log_pretend(store_log *log, log_compose_fn compose, void *arg, const cancel_flag *cancel)
+{
+    pthread_mutex_lock(&log->lock);
+    int rc = refresh(log, 0, cancel);
+    record change = {.number = log->now.number, .time_ms = clock_wall_ms()};
+    if (rc == CKPT_OK)
+        rc = compose(arg, &log->now, &change);
+    if (rc == CKPT_OK && change.kind != RECORD_NONE) {
+        log->pretends = true;
+        if ((rc = state_pretend(&log->now, &change)) != CKPT_OK)
+            forget(log);
+    }
+    record_free(&change);
     pthread_mutex_unlock(&log->lock);
     return rc;
 }

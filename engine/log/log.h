@@ -15,6 +15,7 @@ typedef struct store_log {
     bool loaded;        /* `now` is in step with the log as it was last read */
     bool has_been_read; /* ever, even if `now` has been dropped since */
     bool unreadable;    /* the record at `now.broken_at` was missing or bad, not just out of line */
+    bool pretends;      /* `now` has had a record that the log lacks */
 } store_log;
 
 void log_init(store_log *log, storage *io);
@@ -43,6 +44,12 @@ typedef int (*log_compose_fn)(void *arg, state *now, record *change);
 /* On success the record is durable, and so is everything that `compose` saw. CKPT_EUNKNOWN means
  * that it may have been appended, or may yet be. */
 int log_append(store_log *log, log_compose_fn compose, void *arg, const cancel_flag *cancel);
+
+/* Applies such a record to this state alone, until the log next grows or this handle appends. */
+int log_pretend(store_log *log, log_compose_fn compose, void *arg, const cancel_flag *cancel);
+
+/* Whether the store has any object of any save. */
+int log_find_any_save(bool *found, storage *io, const cancel_flag *cancel);
 
 /* Reads one record, without the lock. One that is missing or bad gives CKPT_ECORRUPT. `object` gets
  * its bytes, and is the caller's to free. */

@@ -46,60 +46,75 @@ static const checkpoint_state *find_same_step(const intent *wish, const run_stat
     if (job->has_saved && wish->said.facts.step > job->last_step)
         return NULL;
     const checkpoint_state *latest = run_last(run, false);
+    const checkpoint_state *found = NULL;
     VEC_EACH (saved, &run->checkpoints) {
-        bool own = job->has_saved ? saved->facts.generation == job->generation
-                                  : saved == latest && uid_equal(saved->facts.id, job->last);
+        bool is_last = saved == latest && uid_equal(saved->facts.id, job->last);
+        bool own = is_last || (job->has_saved && saved->facts.generation == job->generation);
         if (own && saved->facts.step == wish->said.facts.step && saved->state == CKPT_STATE_LIVE)
-            return saved;
+            found = saved;
     }
-    return NULL;
+    return found;
 }
 
-static int merge_into(intent *wish, const checkpoint_state *first, record *change)
+static int fail_behind(const intent *wish, const run_state *run, int64_t latest_step)
 {
-    wish->stands_for = first->facts.id;
-    change->promotes = first->facts.best_only && !wish->said.facts.best_only;
-    if (wish->said.facts.metrics.count == 0 && wish->said.tags.count == 0 && !change->promotes)
-        return CKPT_OK;
-    change->kind = RECORD_UPDATE;
-    change->metrics = wish->said.facts.metrics;
-    change->tags = wish->said.tags;
-    return record_add_id(change, first->facts.id);
+    const job_history *job = &wish->job;
+    if (job->has_resumed && !job->has_saved)
+        return fail(
+            CKPT_EEXISTS,
+            "run \"%s\" was resumed from step %" PRId64 ", so step %" PRId64
+            " was not saved: count on from the resumed step, use a new run, or ask to overwrite",
+            run->name, job->last_step, wish->said.facts.step);
+    return fail(CKPT_EEXISTS,
+                "run \"%s\" is at step %" PRId64 " already, so step %" PRId64
+                " was not saved: resume first, use a new run, or ask to overwrite",
+                run->name, job->has_saved ? job->last_step : latest_step, wish->said.facts.step);
 }
 
-static int admit_job(intent *wish, const state *now, const run_state *run, record *change)
+static int admit_job(intent *wish, const run_state *run, record *change)
 {
     const job_history *job = &wish->job;
     summary *facts = &wish->said.facts;
     if (is_superseded(wish, run))
         return fail_superseded(wish, run);
     const checkpoint_state *first = wish->overwrite ? NULL : find_same_step(wish, run);
-    if (first)
-        return merge_into(wish, first, change);
+    wish->same_step = first ? first->facts.id : (uid){0};
 
     const checkpoint_state *latest = run_last(run, false);
     int64_t latest_step = latest ? latest->facts.step : -1;
     if (wish->mirrored.has_checkpoints && wish->mirrored.latest_step > latest_step)
         latest_step = wish->mirrored.latest_step;
-    bool behind_itself = job->has_saved && facts->step < job->last_step;
-    bool behind_run = !job->has_saved && !job->may_go_back && facts->step <= latest_step;
-    if ((behind_itself || behind_run) && !wish->overwrite)
-        return fail(CKPT_EEXISTS,
-                    "run \"%s\" is at step %" PRId64 " already, so step %" PRId64
-                    " was not saved: resume first, use a new run, or ask to overwrite",
-                    run->name, behind_run ? latest_step : job->last_step, facts->step);
+    bool continues = job->has_saved || job->has_resumed;
+    bool behind = !first && (continues ? facts->step < job->last_step : facts->step <= latest_step);
+    if (behind && !wish->overwrite)
+        return fail_behind(wish, run, latest_step);
 
     facts->parent = job->last;
-    facts->generation = change->generation = job->generation;
-    if (job->generation != 0 && !behind_itself && wish->mirrored.outbid != job->generation)
-        return CKPT_OK;
-    facts->generation = change->generation = newest_generation(wish, run) + 1;
-    /* In a damaged log a save that seems open may be one whose commit was lost, and aborting it
-     * would hide it from repair. The new generation fences its writer all the same. */
-    VEC_EACH (open, &now->open)
-        if (now->broken_at == 0 && open->generation != 0 && strcmp(open->run, run->name) == 0)
-            TRY(record_add_id(change, open->save));
+    facts->generation = job->generation;
+    if (job->generation == 0 || behind || wish->mirrored.outbid == job->generation)
+        facts->generation = newest_generation(wish, run) + 1;
+    change->generation = facts->generation;
     return CKPT_OK;
+}
+
+/* For a new checkpoint whose generation and step are set. */
+static void place_in_history(intent *wish, const run_state *run)
+{
+    summary *facts = &wish->said.facts;
+    facts->lineage = uid_is_set(wish->job.lineage) ? wish->job.lineage : run_lineage(run);
+    if (!uid_is_set(facts->lineage))
+        facts->lineage = facts->id;
+    facts->revision = 0;
+    VEC_EACH (saved, &run->checkpoints)
+        if (saved->facts.generation == facts->generation && saved->facts.step == facts->step)
+            facts->revision = saved->facts.revision + 1;
+}
+
+/* Whether a copy would add nothing. */
+static bool is_there(const intent *wish, const run_state *run)
+{
+    const checkpoint_state *saved = run_find(run, wish->said.facts.id);
+    return saved && !uid_equal(saved->held.save, wish->replaced_save);
 }
 
 static int check_step_is_free(const intent *wish, const run_state *run)
@@ -146,7 +161,6 @@ static int check_still_held(const intent *wish, const run_state *run)
 
 int admit_begin(intent *wish, state *now, record *change)
 {
-    wish->stands_for = (uid){0};
     if (wish->purpose == SAVE_FOR_ATTACHMENT)
         TRY(resolve_owner(wish, now));
     if (wish->base_address)
@@ -157,16 +171,17 @@ int admit_begin(intent *wish, state *now, record *change)
     change->run = wish->said.run;
 
     if (wish->purpose == SAVE_FOR_JOB) {
-        TRY(admit_job(wish, now, run, change));
+        TRY(admit_job(wish, run, change));
+        place_in_history(wish, run);
     } else if (wish->purpose == SAVE_FOR_IMPORT) {
         TRY(check_step_is_free(wish, run));
         wish->said.facts.generation = run->generation;
+        place_in_history(wish, run);
     } else if (wish->purpose == SAVE_FOR_REPAIR) {
         TRY(check_still_held(wish, run));
-    } else if (wish->purpose == SAVE_FOR_COPY && run_find(run, wish->said.facts.id)) {
-        wish->stands_for = wish->said.facts.id;
     }
-    if (uid_is_set(wish->stands_for))
+    wish->is_needless = wish->purpose == SAVE_FOR_COPY && is_there(wish, run);
+    if (wish->is_needless)
         return CKPT_OK;
     change->kind = RECORD_BEGIN;
     change->save = wish->save;
@@ -229,14 +244,47 @@ static int fail_not_open(const intent *wish, const run_state *run)
                 "took its writer for dead; or the store was replaced");
 }
 
-/* A repair that found the save's root has committed it, without the policy that it carries. */
+static bool repeats_last_job(const policy_request *keeping, const run_state *run)
+{
+    return run->job_policy == JOB_POLICY_KNOWN
+               ? policy_equal(run->job_rules, keeping->given)
+               : run->job_policy == JOB_POLICY_UNRECORDED && keeping->was_given_before;
+}
+
+void admit_policy(const policy_request *keeping, const run_state *run, record *change)
+{
+    run = run ? run : &(const run_state){0};
+    change->job_rules = change->rules = keeping->given;
+    if (keeping->is_given && !keeping->has_committed) {
+        bool repeats = repeats_last_job(keeping, run);
+        change->sets_policy = !repeats;
+        change->notes_job_policy = !repeats || run->job_policy != JOB_POLICY_KNOWN;
+    } else if (keeping->was_seen && !run->has_policy) { /* the store has been wiped */
+        change->sets_policy = true;
+        change->rules = keeping->seen;
+        change->notes_job_policy = keeping->is_given;
+    }
+}
+
+int supersede_held_saves(const run_state *run, record *change)
+{
+    uid *saves = arena_alloc(&change->memory, run->held_saves.count, sizeof *saves);
+    if (!saves)
+        return CKPT_ENOMEM;
+    change->superseded = saves;
+    VEC_EACH (each, &run->held_saves)
+        if (!uid_equal(each->held.save, change->save) &&
+            summary_supersedes(&change->said.facts, &each->facts))
+            saves[change->superseded_count++] = each->held.save;
+    return CKPT_OK;
+}
+
+/* A repair or a resume that found the save's root has committed it, without its policy. */
 static int store_policy_alone(const intent *wish, const run_state *run, record *change)
 {
-    if (wish->sets_policy && !policy_equal(wish->rules, run->rules)) {
-        change->kind = RECORD_POLICY;
-        change->run = wish->said.run;
-        change->rules = wish->rules;
-    }
+    admit_policy(&wish->keeping, run, change);
+    change->kind = change->sets_policy ? RECORD_POLICY : RECORD_NONE;
+    change->run = wish->said.run;
     return CKPT_OK;
 }
 
@@ -245,7 +293,7 @@ int admit_commit(intent *wish, state *now, record *change)
     const summary *facts = &change->said.facts;
     run_state *run;
     TRY(state_find_run(&run, now, wish->said.run));
-    if (!run || !state_find_open(now, wish->save))
+    if (!run || !(state_find_open(now, wish->save) || run_find_held(run, wish->save)))
         return run && run_has_committed(run, wish->save) ? store_policy_alone(wish, run, change)
                                                          : fail_not_open(wish, run);
     if (is_superseded(wish, run))
@@ -254,31 +302,34 @@ int admit_commit(intent *wish, state *now, record *change)
         TRY(check_step_is_free(wish, run));
     if (wish->purpose == SAVE_FOR_REPAIR)
         TRY(check_still_held(wish, run));
-    if (wish->purpose == SAVE_FOR_COPY && run_find(run, facts->id))
+    if (wish->purpose == SAVE_FOR_COPY && is_there(wish, run))
         return fail(CKPT_EEXISTS, "another process copied it meanwhile");
 
     change->kind = RECORD_COMMIT;
     change->run = wish->said.run;
     change->save = wish->save;
-    change->replaces = wish->purpose == SAVE_FOR_REPAIR;
-    change->sets_policy = wish->sets_policy && !policy_equal(wish->rules, run->rules);
-    change->rules = wish->rules;
+    change->replaces = run_find(run, facts->id) != NULL;
+    change->merges = change->replaces && wish->purpose != SAVE_FOR_REPAIR;
+    admit_policy(&wish->keeping, run, change);
     wish->removed_itself = false;
     wish->warning = NULL;
-    if (change->replaces)
+    if (wish->purpose == SAVE_FOR_REPAIR)
         return CKPT_OK;
+    TRY(supersede_held_saves(run, change));
     if (wish->purpose == SAVE_FOR_COPY)
         TRY(remove_unfinished_copies(run, facts->id, 0, change));
     if (*facts->attachment) {
         const checkpoint_state *earlier =
             run_find_attachment(run, facts->parent, facts->attachment);
-        return earlier ? record_add_id(change, earlier->facts.id) : CKPT_OK;
+        return earlier && !uid_equal(earlier->facts.id, facts->id)
+                   ? record_add_id(change, earlier->facts.id)
+                   : CKPT_OK;
     }
     change->awaits_mirror = wish->awaits_mirror;
     /* A damaged log may be hiding a tag or a base, so nothing is removed until it is repaired. */
     if (now->broken_at == 0 && wish->overwrite)
         TRY(remove_overwritten(now, run, change));
-    if (now->broken_at == 0 && !wish->is_base)
+    if (now->broken_at == 0 && wish->prunes && !change->replaces)
         TRY(apply_retention(wish, now, run, change));
     wish->removed_count = change->id_count;
     return CKPT_OK;

@@ -16,11 +16,22 @@ typedef enum save_purpose {
 typedef struct job_history {
     uint64_t generation; /* 0 until a save claims one */
 
-    bool may_go_back; /* it resumed from this run, or has asked to overwrite */
+    bool has_resumed; /* from this run */
     bool has_saved;   /* since it started or resumed */
     int64_t last_step;
-    uid last; /* what it saved or resumed last */
+    uid last;    /* what it saved or resumed last */
+    uid lineage; /* of that, if it was this run's */
 } job_history;
+
+/* What a writer wants of its run's policy. */
+typedef struct policy_request {
+    bool is_given;
+    policy given;
+    bool was_given_before; /* by the last job of format 1 that gave any */
+    bool has_committed;
+    bool was_seen; /* the run had this policy at the writer's last look */
+    policy seen;
+} policy_request;
 
 /* The run as its mirror was last seen to have it. */
 typedef struct mirrored_run {
@@ -40,18 +51,18 @@ typedef struct intent {
     bool overwrite;
     const char *base_address;  /* or NULL */
     const char *owner_address; /* for an attachment */
-    uid replaced_save;         /* for a repair */
-    bool sets_policy;
-    policy rules;
+    uid replaced_save; /* for a repair, or for a copy of a checkpoint that is removed or lost */
+    policy_request keeping;
     job_history job;
     mirrored_run mirrored;
     bool awaits_mirror;
-    bool is_base; /* a copy made for another checkpoint's sake, which retention must not undo */
+    bool prunes; /* the commit applies the policy */
     int64_t lease_ms;
     arena *memory; /* for what admit_begin adds */
 
-    /* Set if there is nothing to write, because this checkpoint stands for the save. */
-    uid stands_for;
+    /* What admit_begin found. */
+    bool is_needless; /* a copy of what the store has */
+    uid same_step;    /* a checkpoint that the job already has at this step */
 
     /* What admit_commit found. */
     size_t removed_count;
@@ -59,12 +70,21 @@ typedef struct intent {
     const char *warning; /* or NULL */
 } intent;
 
-/* Composes a begin record; or, having set `stands_for`, an update or nothing. */
+/* Composes a begin record, unless it sets `is_needless`. */
 int admit_begin(intent *wish, state *now, record *change);
 
 /* Completes a commit record whose description, root and packs are set, with what it removes. If the
- * save has committed already, it leaves at most the policy to append. */
+ * save has committed already, it leaves at most the policy to append. A job's save whose id is
+ * `same_step` gives that checkpoint its manifest, metrics and tags. */
 int admit_commit(intent *wish, state *now, record *change);
+
+/* Sets the policies that a writer's next commit carries. A job's rules replace the run's only if
+ * they differ from the last job's, so that a restart leaves a person's change alone. `run` may be
+ * NULL. */
+void admit_policy(const policy_request *keeping, const run_state *run, record *change);
+
+/* Sets the held saves that a commit leaves no reason to hold. */
+int supersede_held_saves(const run_state *run, record *change);
 
 /* Adds to a record's removals what interrupted copies left: that of the checkpoint `finished`, and
  * any that has not been taken up again for `life_ms`, or with 0 for a day. */

@@ -91,7 +91,7 @@ static int add_part(assembly *whole, uint32_t rank, const part *listed)
         TRY(add_piece(whole, &listed->pieces[i], rank));
     for (size_t i = 0; i < listed->pack_count; i++)
         TRY(VEC_PUSH(&whole->packs, listed->packs[i]));
-    return CKPT_OK;
+    return part_add_digest(&whole->digest, listed);
 }
 
 int assembly_add(assembly *whole, uint32_t rank, const buffer *object)

@@ -8,7 +8,8 @@
 /* Takes the parts one at a time, in any order, and keeps no chunk rows. Zero is empty. */
 typedef struct assembly {
     root top;
-    VEC(pack_ref) packs; /* that the checkpoint uses */
+    pack_list packs; /* that the checkpoint uses */
+    checksum digest; /* of its parts */
     VEC(struct joined_entry *) entries;
     map by_name, replicas;
     const uint32_t *writers; /* each part's rank, if some ranks write none; else NULL */

@@ -177,3 +177,8 @@ phrase shape_label(uint32_t ndim, const int64_t *shape)
     label.text[size] = ']';
     return label;
 }
+
+bool entry_is_description(const ckpt_entry *entry)
+{
+    return entry->kind == CKPT_BLOB && text_starts_with(entry->name, DESCRIPTION_PREFIX);
+}

@@ -32,4 +32,9 @@ const char *kind_name(ckpt_kind kind);
 phrase entry_label(const ckpt_entry *entry);             /* tensor "a.b" */
 phrase shape_label(uint32_t ndim, const int64_t *shape); /* [2, 3] */
 
+/* Blobs whose names start so describe the checkpoint, and are no part of the user's state. */
+#define DESCRIPTION_PREFIX "chunkpoint/"
+
+bool entry_is_description(const ckpt_entry *entry);
+
 #endif

@@ -2,11 +2,28 @@
 
 #include <string.h>
 
-void envelope_begin(buffer *out, object_kind kind)
+unsigned envelope_version(object_kind kind)
 {
-    const uint8_t header[8] = {'C', 'K', 'P', 'T', (uint8_t)kind, 0, FORMAT_VERSION, 0};
+    bool changed = kind == OBJECT_RECORD || kind == OBJECT_SNAPSHOT || kind == OBJECT_ROOT ||
+                   kind == OBJECT_PART;
+    return changed ? 2 : 1;
+}
+
+void envelope_begin_as(buffer *out, object_kind kind, unsigned version, uint8_t flags)
+{
+    const uint8_t header[8] = {'C', 'K', 'P', 'T', (uint8_t)kind, flags, (uint8_t)version, 0};
     out->size = 0;
     buffer_put(out, header, sizeof header);
+}
+
+void envelope_begin(buffer *out, object_kind kind)
+{
+    envelope_begin_as(out, kind, envelope_version(kind), 0);
+}
+
+uint8_t envelope_flags(const buffer *object)
+{
+    return object->data[5];
 }
 
 int envelope_seal(buffer *out)
@@ -40,11 +57,12 @@ int envelope_open(cursor *body, const buffer *object, object_kind kind)
     if (memcmp(bytes, "CKPT", 4) != 0 || bytes[4] != kind)
         return fail(CKPT_ECORRUPT, "it is another kind of object");
     unsigned version = bytes[6] | (unsigned)bytes[7] << 8;
-    if (version > FORMAT_VERSION)
+    if (version > envelope_version(kind))
         return fail(
             CKPT_EVERSION,
-            "it has the newer format %u, and this release reads up to %d: upgrade Chunkpoint",
-            version, FORMAT_VERSION);
+            "it has the newer format %u, and this release reads up to %u: upgrade Chunkpoint",
+            version, envelope_version(kind));
     *body = cursor_over(bytes + 8, object->size - ENVELOPE_BYTES);
+    body->version = version;
     return CKPT_OK;
 }

@@ -41,6 +41,11 @@ checksum checksum_of(const void *bytes, size_t size)
     return sum;
 }
 
+uint8_t run_first_byte(const char *run)
+{
+    return checksum_of(run, strlen(run)).bytes[0];
+}
+
 checksum checksum_chain(checksum so_far, checksum next)
 {
     checksum both[] = {so_far, next};
@@ -79,6 +84,8 @@ void packs_encode(buffer *out, const pack_ref *packs, size_t count)
         buffer_put_varint(out, packs[i].id.rank);
         buffer_put_varint(out, packs[i].id.number);
         buffer_put_varint(out, packs[i].size);
+        buffer_put_varint(out, packs[i].used);
+        buffer_put_varint(out, packs[i].written_s);
     }
 }
 
@@ -91,7 +98,11 @@ pack_ref *packs_decode(cursor *in, size_t *count, arena *memory)
             cursor_get(in, &id.save, sizeof id.save);
         id.rank = (uint32_t)cursor_varint(in, UINT32_MAX);
         id.number = (uint32_t)cursor_varint(in, UINT32_MAX);
-        packs[i] = (pack_ref){id, (uint32_t)cursor_varint(in, UINT32_MAX)};
+        packs[i] = (pack_ref){.id = id, .size = (uint32_t)cursor_varint(in, UINT32_MAX)};
+        if (in->version != 1) {
+            packs[i].used = (uint32_t)cursor_varint(in, UINT32_MAX);
+            packs[i].written_s = (uint32_t)cursor_varint(in, UINT32_MAX);
+        }
         cursor_require(in, i == 0 || pack_id_compare(&packs[i - 1], &packs[i]) < 0);
     }
     return packs;
@@ -106,9 +117,13 @@ size_t packs_sort_unique(pack_ref *packs, size_t count)
 {
     sort_items(packs, count, sizeof *packs, pack_id_compare);
     size_t kept = 0;
-    for (size_t i = 0; i < count; i++)
-        if (kept == 0 || pack_id_compare(&packs[kept - 1], &packs[i]) != 0)
+    for (size_t i = 0; i < count; i++) {
+        pack_ref *last = kept > 0 ? &packs[kept - 1] : NULL;
+        if (last && pack_id_compare(last, &packs[i]) == 0)
+            last->used = (uint32_t)min_u64((uint64_t)last->used + packs[i].used, last->size);
+        else
             packs[kept++] = packs[i];
+    }
     return kept;
 }
 
@@ -169,6 +184,21 @@ object_key key_of_signal(uid save, const char *name)
     return key;
 }
 
+object_key key_of_run_saves(const char *run)
+{
+    object_key key;
+    snprintf(key.text, sizeof key.text, KEY_SAVES "%02x", run_first_byte(run));
+    return key;
+}
+
+object_key key_of_lease(uid save, uid reader, int64_t until_ms)
+{
+    object_key key;
+    snprintf(key.text, sizeof key.text, KEY_LEASES "%s.%.16s-%" PRId64, uid_hex(save).text,
+             uid_hex(reader).text, until_ms);
+    return key;
+}
+
 /* The parsers read numbers loosely, then accept only a key that they would have written. */
 static uint64_t number_after(const char *text, char separator, bool last)
 {
@@ -214,4 +244,15 @@ save_object key_parse_save_object(const char *key)
     else if (is_key(key, key_of_heartbeat(*save, object.wall_ms)))
         object.kind = SAVE_HEARTBEAT;
     return object;
+}
+
+bool key_parse_lease(uid *save, int64_t *until_ms, const char *key)
+{
+    uid reader = {0};
+    const char *dot = strchr(key, '.');
+    *until_ms = (int64_t)number_after(key, '-', true);
+    return text_starts_with(key, KEY_LEASES) &&
+           text_to_bytes(save, sizeof *save, key + strlen(KEY_LEASES)) && dot &&
+           text_to_bytes(&reader, sizeof reader / 2, dot + 1) &&
+           is_key(key, key_of_lease(*save, reader, *until_ms));
 }

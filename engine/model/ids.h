@@ -21,6 +21,10 @@ bool uid_is_set(uid id);
 /* These return their text in a struct, so `uid_hex(id).text` lasts for the enclosing expression. */
 uid_text uid_hex(uid id);
 
+/* The ids of a run's saves start with one byte that follows from its name, so that they can be
+ * listed without most of the other runs'. */
+uint8_t run_first_byte(const char *run);
+
 /* XXH3-128, in its canonical (big-endian) bytes. */
 typedef struct checksum {
     uint8_t bytes[16];
@@ -44,10 +48,19 @@ typedef struct pack_id {
     uint32_t rank, number;
 } pack_id;
 
+/* Format 1 has neither of the last two, which are then 0. */
 typedef struct pack_ref {
     pack_id id;
     uint32_t size;
+    uint32_t used;      /* in a list: how many of its bytes the list's owner needs */
+    uint32_t written_s; /* since 1970 */
 } pack_ref;
+
+/* Whether so much of a pack is in use that the rest is at most half of that. */
+static inline bool pack_is_well_used(const pack_ref *pack)
+{
+    return (uint64_t)pack->used * 3 >= (uint64_t)pack->size * 2;
+}
 
 /* Also orders anything that starts with a pack_id. */
 int pack_id_compare(const void *a, const void *b);
@@ -56,7 +69,7 @@ int pack_id_compare(const void *a, const void *b);
 void packs_encode(buffer *out, const pack_ref *packs, size_t count);
 pack_ref *packs_decode(cursor *in, size_t *count, arena *memory);
 const pack_ref *packs_find(const pack_ref *packs, size_t count, pack_id id);
-size_t packs_sort_unique(pack_ref *packs, size_t count);
+size_t packs_sort_unique(pack_ref *packs, size_t count); /* adds up what is used */
 
 /* Where a chunk starts, or with WHOLE_PACK every chunk of a pack. */
 typedef struct location {
@@ -75,6 +88,7 @@ typedef struct object_key {
 #define KEY_SNAPSHOTS "snapshots/"
 #define KEY_SAVES "saves/"
 #define KEY_SIGNALS "signals/"
+#define KEY_LEASES "leases/"
 
 enum {
     RECORDS_IN_FOLDER = 100
@@ -88,6 +102,12 @@ object_key key_of_part(uid save, uint32_t rank);
 object_key key_of_pack(pack_id pack);
 object_key key_of_heartbeat(uid save, int64_t wall_ms);
 object_key key_of_signal(uid save, const char *name);
+
+object_key key_of_run_saves(const char *run); /* the prefix that they share with a few others */
+object_key key_of_lease(uid save, uid reader, int64_t until_ms);
+
+/* False for a key that is not a lease's. */
+bool key_parse_lease(uid *save, int64_t *until_ms, const char *key);
 
 /* These give 0 for a key that is not of their kind. */
 uint64_t key_record_number(const char *key);

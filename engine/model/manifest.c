@@ -31,6 +31,32 @@ void chunk_decode(cursor *in, chunk *row)
                            row->raw_size <= CHUNK_BYTES);
 }
 
+static int compare_places(const void *a, const void *b)
+{
+    const chunk *x = *(const chunk *const *)a, *y = *(const chunk *const *)b;
+    int order = pack_id_compare(&x->pack.id, &y->pack.id);
+    return order != 0 ? order : COMPARE(x->offset, y->offset);
+}
+
+int chunks_list_packs(pack_list *packs, chunk_list *rows)
+{
+    VEC_SORT(rows, compare_places);
+    for (size_t i = 0; i < rows->count; i++) {
+        const chunk *row = rows->items[i];
+        if (i == 0 || pack_id_compare(&rows->items[i - 1]->pack.id, &row->pack.id) != 0) {
+            TRY(VEC_PUSH(packs, row->pack));
+            packs->items[packs->count - 1].used = 0;
+        } else if (rows->items[i - 1]->offset == row->offset) {
+            continue;
+        }
+        pack_ref *pack = &packs->items[packs->count - 1];
+        pack->used += row->stored_size + CHUNK_ROW_BYTES;
+    }
+    VEC_EACH (pack, packs)
+        pack->used += PACK_FRAME_BYTES;
+    return CKPT_OK;
+}
+
 static int compare_pieces(const void *a, const void *b)
 {
     const stored_piece *x = a, *y = b;
@@ -57,12 +83,15 @@ static void encode_piece(buffer *out, const stored_piece *piece, const pack_ref 
 int part_encode(buffer *out, part *listed)
 {
     sort_items(listed->pieces, listed->piece_count, sizeof *listed->pieces, compare_pieces);
-    VEC(pack_ref) packs = {0};
+    chunk_list rows = {0};
+    pack_list packs = {0};
     int rc = CKPT_OK;
     for (size_t i = 0; i < listed->piece_count; i++)
         for (size_t j = 0; rc == CKPT_OK && j < listed->pieces[i].chunk_count; j++)
-            rc = VEC_PUSH(&packs, listed->pieces[i].chunks[j].pack);
-    packs.count = packs_sort_unique(packs.items, packs.count);
+            rc = VEC_PUSH(&rows, &listed->pieces[i].chunks[j]);
+    if (rc == CKPT_OK)
+        rc = chunks_list_packs(&packs, &rows);
+    VEC_FREE(&rows);
 
     envelope_begin(out, OBJECT_PART);
     buffer_put(out, &listed->save, sizeof listed->save);
@@ -153,6 +182,26 @@ const stored_piece *part_find(const part *listed, const ckpt_entry *entry, const
     bool same =
         found && entry_same_type(&found->entry, entry) && region_equal(entry, &found->area, area);
     return same ? found : NULL;
+}
+
+int part_add_digest(checksum *digest, const part *listed)
+{
+    buffer text = {0};
+    for (size_t i = 0; i < listed->piece_count; i++) {
+        const stored_piece *piece = &listed->pieces[i];
+        text.size = 0;
+        buffer_put_varint(&text, listed->rank);
+        entry_encode(&text, &piece->entry);
+        region_encode(&text, &piece->entry, &piece->area);
+        for (size_t j = 0; j < piece->chunk_count; j++)
+            buffer_put(&text, &piece->chunks[j].address, sizeof(chunk_address));
+        checksum sum = checksum_of(text.data, text.size);
+        for (size_t j = 0; j < sizeof sum.bytes; j++)
+            digest->bytes[j] += sum.bytes[j];
+    }
+    int rc = buffer_status(&text);
+    buffer_free(&text);
+    return rc;
 }
 
 /* The first entry with a tiling spells it out, and later ones name that entry. */

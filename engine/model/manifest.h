@@ -28,11 +28,19 @@ static inline location chunk_location(const chunk *row)
 
 /* A row of a chunk table, without its pack, which parts and pack indexes give differently. */
 enum {
-    CHUNK_ROW_BYTES = 32 + 16 + 3 * 4 + 1
+    CHUNK_ROW_BYTES = 32 + 16 + 3 * 4 + 1,
+    /* What a pack holds beside its chunks and their rows. */
+    PACK_FRAME_BYTES = ENVELOPE_BYTES + sizeof(pack_id) + 2 * sizeof(uint32_t)
 };
 
 void chunk_encode(buffer *out, const chunk *row);
 void chunk_decode(cursor *in, chunk *row);
+
+typedef VEC(const chunk *) chunk_list;
+typedef VEC(pack_ref) pack_list;
+
+/* Adds the packs that the rows lie in, with how much of each they use. It reorders the rows. */
+int chunks_list_packs(pack_list *packs, chunk_list *rows);
 
 /* A region of an entry; its chunks, joined in order, are the region's row-major bytes. */
 typedef struct stored_piece {
@@ -69,6 +77,10 @@ int part_encode(buffer *out, part *listed);
 int part_decode(part *out, const buffer *object);
 void part_free(part *listed);
 const stored_piece *part_find(const part *listed, const ckpt_entry *entry, const region *area);
+
+/* Adds a part to the digest of a manifest, which starts as zero. Manifests that are cut alike and
+ * hold the same bytes have the same digest, in whatever order their parts are added. */
+int part_add_digest(checksum *digest, const part *listed);
 
 typedef struct object_ref {
     uint64_t size;

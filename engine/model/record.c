@@ -2,6 +2,10 @@
 
 #include <string.h>
 
+enum {
+    MAY_BE_SKIPPED = 1 << 0 /* a flag of the envelope, for releases that lack the record's kind */
+};
+
 int record_add_id(record *change, uid id)
 {
     /* The array doubles at each power of two. */
@@ -18,6 +22,22 @@ int record_add_id(record *change, uid id)
     return CKPT_OK;
 }
 
+static void encode_manifest(buffer *out, const record *change)
+{
+    buffer_put(out, &change->save, sizeof change->save);
+    description_encode(out, &change->said);
+    buffer_put_varint(out, change->root.size);
+    buffer_put(out, &change->root.check, sizeof change->root.check);
+    packs_encode(out, change->packs, change->pack_count);
+}
+
+static void encode_optional_policy(buffer *out, bool present, policy rules)
+{
+    buffer_put_varint(out, present);
+    if (present)
+        policy_encode(out, rules);
+}
+
 static void encode_body(buffer *out, const record *change)
 {
     switch (change->kind) {
@@ -28,16 +48,16 @@ static void encode_body(buffer *out, const record *change)
         buffer_put(out, &change->base, sizeof change->base);
         break;
     case RECORD_COMMIT:
-        buffer_put(out, &change->save, sizeof change->save);
-        description_encode(out, &change->said);
-        buffer_put_varint(out, change->root.size);
-        buffer_put(out, &change->root.check, sizeof change->root.check);
-        packs_encode(out, change->packs, change->pack_count);
-        buffer_put_varint(out, change->replaces);
+        encode_manifest(out, change);
+        buffer_put_varint(out, (uint64_t)change->replaces + (change->replaces && change->merges));
         buffer_put_varint(out, change->awaits_mirror);
-        buffer_put_varint(out, change->sets_policy);
-        if (change->sets_policy)
-            policy_encode(out, change->rules);
+        encode_optional_policy(out, change->sets_policy, change->rules);
+        encode_optional_policy(out, change->notes_job_policy, change->job_rules);
+        buffer_put_varint(out, change->superseded_count);
+        buffer_put(out, change->superseded, change->superseded_count * sizeof(uid));
+        break;
+    case RECORD_HOLD:
+        encode_manifest(out, change);
         break;
     case RECORD_ABORT:
         buffer_put(out, &change->save, sizeof change->save);
@@ -52,8 +72,10 @@ static void encode_body(buffer *out, const record *change)
         break;
     case RECORD_POLICY:
         policy_encode(out, change->rules);
+        encode_optional_policy(out, change->notes_job_policy, change->job_rules);
         break;
     case RECORD_DAMAGE:
+    case RECORD_CLEAR:
         buffer_put_varint(out, change->damaged_count);
         buffer_put(out, change->damaged, change->damaged_count * sizeof(location));
         break;
@@ -66,13 +88,15 @@ static void encode_body(buffer *out, const record *change)
     case RECORD_REMOVE:
     case RECORD_RELEASE:
     case RECORD_NONE:
+    case RECORD_SKIPPED:
         break;
     }
 }
 
 int record_encode(buffer *out, const record *change)
 {
-    envelope_begin(out, OBJECT_RECORD);
+    envelope_begin_as(out, OBJECT_RECORD,
+                      record_fits_first_format(change) ? 1 : envelope_version(OBJECT_RECORD), 0);
     buffer_put_varint(out, change->number);
     buffer_put(out, &change->previous, sizeof change->previous);
     buffer_put(out, &change->nonce, sizeof change->nonce);
@@ -85,18 +109,46 @@ int record_encode(buffer *out, const record *change)
     return envelope_seal(out);
 }
 
-static void decode_commit(cursor *in, record *out)
+static uid *decode_ids(cursor *in, size_t *count, arena *memory)
+{
+    uid *ids = cursor_array(in, count, sizeof(uid), memory, sizeof(uid));
+    for (size_t i = 0; i < *count; i++)
+        cursor_get(in, &ids[i], sizeof(uid));
+    return ids;
+}
+
+static bool decode_optional_policy(cursor *in, policy *rules, arena *memory)
+{
+    bool present = cursor_varint(in, 1);
+    if (present)
+        *rules = policy_decode(in, memory);
+    return present;
+}
+
+static void decode_manifest(cursor *in, record *out)
 {
     cursor_get(in, &out->save, sizeof out->save);
     description_decode(in, &out->said, &out->memory);
     out->root.size = cursor_varint(in, OBJECT_MAX_BYTES);
     cursor_get(in, &out->root.check, sizeof out->root.check);
     out->packs = packs_decode(in, &out->pack_count, &out->memory);
-    out->replaces = cursor_varint(in, 1);
+}
+
+static void decode_commit(cursor *in, record *out)
+{
+    decode_manifest(in, out);
+    uint64_t replaces = cursor_varint(in, 2);
+    out->replaces = replaces > 0;
+    out->merges = replaces > 1;
     out->awaits_mirror = cursor_varint(in, 1);
-    out->sets_policy = cursor_varint(in, 1);
-    if (out->sets_policy)
-        out->rules = policy_decode(in, &out->memory);
+    out->sets_policy = decode_optional_policy(in, &out->rules, &out->memory);
+    if (in->version == 1) {
+        out->notes_job_policy = out->sets_policy;
+        out->job_rules = out->rules;
+        return;
+    }
+    out->notes_job_policy = decode_optional_policy(in, &out->job_rules, &out->memory);
+    out->superseded = decode_ids(in, &out->superseded_count, &out->memory);
 }
 
 static void decode_body(cursor *in, record *out)
@@ -110,6 +162,14 @@ static void decode_body(cursor *in, record *out)
         break;
     case RECORD_COMMIT:
         decode_commit(in, out);
+        break;
+    case RECORD_HOLD:
+        decode_manifest(in, out);
+        break;
+    case RECORD_SKIPPED:
+        out->run = "";
+        out->id_count = 0;
+        cursor_skip(in, in->left);
         break;
     case RECORD_ABORT:
         cursor_get(in, &out->save, sizeof out->save);
@@ -125,8 +185,11 @@ static void decode_body(cursor *in, record *out)
     case RECORD_POLICY:
         out->sets_policy = true;
         out->rules = policy_decode(in, &out->memory);
+        if (in->version != 1)
+            out->notes_job_policy = decode_optional_policy(in, &out->job_rules, &out->memory);
         break;
     case RECORD_DAMAGE:
+    case RECORD_CLEAR:
         out->damaged =
             cursor_array(in, &out->damaged_count, sizeof(location), &out->memory, sizeof(location));
         for (size_t i = 0; i < out->damaged_count; i++)
@@ -136,6 +199,7 @@ static void decode_body(cursor *in, record *out)
         out->swept = cursor_varint(in, out->number);
         break;
     case RECORD_RESET:
+        out->state_version = in->version;
         out->state_size = in->left;
         out->state = arena_copy(&out->memory, in->at, in->left);
         cursor_skip(in, in->left);
@@ -160,13 +224,11 @@ int record_decode(record *out, const buffer *object)
     cursor_get(&in, &out->nonce, sizeof out->nonce);
     out->time_ms = (int64_t)cursor_varint(&in, INT64_MAX);
     uint64_t kind = cursor_varint(&in, UINT64_MAX);
-    if (kind > RECORD_RELEASE)
+    if (kind >= RECORD_SKIPPED && !(envelope_flags(object) & MAY_BE_SKIPPED))
         return fail(CKPT_EVERSION, "it is of a kind from a newer format: upgrade Chunkpoint");
-    out->kind = (record_kind)kind;
+    out->kind = (record_kind)min_u64(kind, RECORD_SKIPPED);
     out->run = cursor_text(&in, &out->memory);
-    out->ids = cursor_array(&in, &out->id_count, sizeof(uid), &out->memory, sizeof(uid));
-    for (size_t i = 0; i < out->id_count; i++)
-        cursor_get(&in, &out->ids[i], sizeof(uid));
+    out->ids = decode_ids(&in, &out->id_count, &out->memory);
     decode_body(&in, out);
     int rc = cursor_finish(&in);
     if (rc != CKPT_OK)

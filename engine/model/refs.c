@@ -192,13 +192,33 @@ static int find_latest(checkpoint_state **out, const run_state *run)
     return fail(CKPT_ENOTFOUND, "run \"%s\" has no checkpoints", run->name);
 }
 
-/* Of several at one step, the newest that exists, or failing that the newest. */
-static checkpoint_state *find_step(const run_state *run, const char *ref)
+/* -1 unless the ref is a step. */
+static int64_t parse_step(const char *ref)
 {
     errno = 0;
     int64_t step = strtoll(ref, NULL, 10);
-    if (!*ref || ref[strspn(ref, "0123456789")] != '\0' || errno != 0)
-        return NULL;
+    return !*ref || ref[strspn(ref, "0123456789")] != '\0' || errno != 0 ? -1 : step;
+}
+
+static bool is_short_for(const char *ref, uid id)
+{
+    return strlen(ref) >= SHORTEST_ID && text_starts_with(uid_hex(id).text, ref);
+}
+
+const checkpoint_state *refs_find_held(const run_state *run, const char *address)
+{
+    const char *at = strchr(address, '@'), *ref = at ? at + 1 : "";
+    VEC_EACH (each, &run->held_saves)
+        if (each->facts.step == parse_step(ref) || is_short_for(ref, each->facts.id) ||
+            is_short_for(ref, each->held.save))
+            return each;
+    return NULL;
+}
+
+/* Of several at one step, the newest that exists, or failing that the newest. */
+static checkpoint_state *find_step(const run_state *run, const char *ref)
+{
+    int64_t step = parse_step(ref);
     checkpoint_state *found = NULL;
     VEC_EACH (saved, &run->checkpoints)
         if (saved->facts.step == step &&
@@ -211,10 +231,10 @@ static int find_named(checkpoint_state **out, const run_state *run, const char *
 {
     const run_tag *tagged = run_find_tag(run, ref);
     *out = tagged ? run_find(run, tagged->id) : find_step(run, ref);
-    if (*out || strlen(ref) < SHORTEST_ID)
+    if (*out)
         return CKPT_OK;
     VEC_EACH (saved, &run->checkpoints) {
-        if (!text_starts_with(uid_hex(saved->facts.id).text, ref))
+        if (!is_short_for(ref, saved->facts.id))
             continue;
         if (*out)
             return fail(CKPT_EINVAL, "several ids start with %s: give more digits", ref);

@@ -2,6 +2,8 @@
  * takes no slot: "keep the last 3" always leaves 3 that load. */
 #include "engine/model/retention.h"
 
+#include "engine/model/fallback.h"
+
 #include <math.h>
 
 static bool rank_one(ranked *out, const summary *facts, const ckpt_rule *rule)
@@ -77,14 +79,22 @@ static void keep(verdict *each, size_t rule_index)
     each->rules[rule_index / 64] |= (uint64_t)1 << rule_index % 64;
 }
 
+/* Checkpoints of one step share a slot. */
 static void keep_last(const court *at, size_t index, int64_t slots)
 {
-    for (size_t i = at->result->verdicts.count; i-- > 0 && slots > 0;) {
+    int64_t counted_step = -1;
+    for (size_t i = at->result->verdicts.count; i-- > 0;) {
         verdict *each = &at->result->verdicts.items[i];
+        bool has_slot = each->facts->step == counted_step;
         if (each->facts->best_only)
             continue;
+        if (!has_slot && slots == 0)
+            break;
         keep(each, index);
-        slots -= !each->damaged;
+        if (!has_slot && !each->damaged) {
+            counted_step = each->facts->step;
+            slots--;
+        }
     }
 }
 
@@ -160,22 +170,39 @@ static bool is_removed_by(const record *commit, uid id)
     return false;
 }
 
-static int list_candidates(const court *at)
+static int list_newcomer(const court *at, run_history *history)
 {
-    const summary *arriving = at->commit ? &at->commit->said.facts : NULL;
-    verdict newcomer = {.facts = arriving, .awaits_mirror = arriving && at->commit->awaits_mirror};
+    const summary *facts = &at->commit->said.facts;
+    TRY(VEC_PUSH(history, (past_checkpoint){facts, UINT64_MAX, 0}));
+    return VEC_PUSH(&at->result->verdicts,
+                    (verdict){.facts = facts, .awaits_mirror = at->commit->awaits_mirror});
+}
+
+static int list_candidates(const court *at, run_history *history)
+{
+    bool arriving = at->commit != NULL;
     VEC_EACH (saved, &at->run->checkpoints) {
-        if (arriving && summary_is_after(&saved->facts, arriving)) {
-            TRY(VEC_PUSH(&at->result->verdicts, newcomer));
-            arriving = NULL;
+        if (arriving && summary_is_after(&saved->facts, &at->commit->said.facts)) {
+            TRY(list_newcomer(at, history));
+            arriving = false;
         }
-        if (checkpoint_exists(saved) && !is_removed_by(at->commit, saved->facts.id))
+        bool leaves = checkpoint_exists(saved) && is_removed_by(at->commit, saved->facts.id);
+        TRY(VEC_PUSH(history, (past_checkpoint){&saved->facts, saved->held.since,
+                                                leaves ? UINT64_MAX : saved->held.until}));
+        if (checkpoint_exists(saved) && !leaves)
             TRY(VEC_PUSH(&at->result->verdicts,
                          (verdict){.facts = &saved->facts,
                                    .damaged = saved->state == CKPT_STATE_DAMAGED,
                                    .awaits_mirror = saved->awaits_mirror}));
     }
-    return arriving ? VEC_PUSH(&at->result->verdicts, newcomer) : CKPT_OK;
+    return arriving ? list_newcomer(at, history) : CKPT_OK;
+}
+
+static unsigned fallback_reasons(const fallbacks *found, uid id)
+{
+    return (uid_equal(id, found->before_rollback) ? KEPT_BEFORE_ROLLBACK : 0) |
+           (uid_equal(id, found->before_fewer_parts) ? KEPT_BEFORE_FEWER_PARTS : 0) |
+           (uid_equal(id, found->before_non_finite) ? KEPT_BEFORE_NON_FINITE : 0);
 }
 
 int retention_judge(judgement *out, const state *now, const run_state *run, const record *commit,
@@ -183,7 +210,14 @@ int retention_judge(judgement *out, const state *now, const run_state *run, cons
 {
     *out = (judgement){.rules = commit && commit->sets_policy ? commit->rules : run->rules};
     court at = {out, run, commit, now_ms};
-    TRY(list_candidates(&at));
+    run_history history = {0};
+    fallbacks found = {0};
+    int rc = list_candidates(&at, &history);
+    if (rc == CKPT_OK && out->rules.count > 0)
+        rc = fallbacks_find(&found, &history);
+    VEC_FREE(&history);
+    TRY(rc);
+    out->non_finite_metric = found.metric;
     bool latest_found = false;
     for (size_t i = out->verdicts.count; i-- > 0;) {
         verdict *each = &out->verdicts.items[i];
@@ -191,7 +225,8 @@ int retention_judge(judgement *out, const state *now, const run_state *run, cons
                         (latest_found ? 0 : KEPT_AS_LATEST) |
                         (each->awaits_mirror ? KEPT_FOR_MIRROR : 0) |
                         (is_tagged(&at, each->facts) ? KEPT_AS_TAGGED : 0) |
-                        (state_is_base(now, each->facts->id) ? KEPT_AS_BASE : 0);
+                        (state_is_base(now, each->facts->id) ? KEPT_AS_BASE : 0) |
+                        fallback_reasons(&found, each->facts->id);
         latest_found |= !each->damaged;
     }
     for (size_t i = 0; i < out->rules.count; i++)
@@ -199,10 +234,27 @@ int retention_judge(judgement *out, const state *now, const run_state *run, cons
     return CKPT_OK;
 }
 
+bool retention_is_lasting(const state *now, const run_state *run, const summary *facts)
+{
+    for (size_t i = 0; i < run->rules.count; i++) {
+        const ckpt_rule *rule = &run->rules.rules[i];
+        if (rule->count == 0 ? rule->kind != CKPT_KEEP_UNMEASURED
+                             : rule->kind == CKPT_KEEP_EVERY && facts->step % rule->count == 0)
+            return true;
+    }
+    return run->rules.count == 0 || run_stays_tagged(run, facts->id, (label_list){0}) ||
+           state_is_base(now, facts->id);
+}
+
 void verdict_explain(buffer *out, const judgement *result, const verdict *each)
 {
-    static const char *const reasons[] = {"no policy", "latest", "tagged", "base",
-                                          "not yet mirrored"};
+    static const char *const reasons[] = {"no policy",
+                                          "latest",
+                                          "tagged",
+                                          "base",
+                                          "not yet mirrored",
+                                          "fallback: last before a rollback",
+                                          "fallback: has parts that later saves lack"};
     const char *separator = "";
     for (size_t i = 0; i < result->rules.count; i++) {
         if (each->rules[i / 64] >> i % 64 & 1) {
@@ -216,4 +268,7 @@ void verdict_explain(buffer *out, const judgement *result, const verdict *each)
             separator = ", ";
         }
     }
+    if (each->reasons & KEPT_BEFORE_NON_FINITE)
+        buffer_printf(out, "%sfallback: last before %s turned non-finite", separator,
+                      result->non_finite_metric);
 }

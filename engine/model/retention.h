@@ -26,7 +26,10 @@ typedef enum keep_reason {
     KEPT_AS_TAGGED = 1 << 2,
     KEPT_AS_BASE = 1 << 3,
     KEPT_FOR_MIRROR = 1 << 4,
-    KEPT_BY_RULE = 1 << 5
+    KEPT_BEFORE_ROLLBACK = 1 << 5,
+    KEPT_BEFORE_FEWER_PARTS = 1 << 6,
+    KEPT_BEFORE_NON_FINITE = 1 << 7,
+    KEPT_BY_RULE = 1 << 8
 } keep_reason;
 
 typedef struct verdict {
@@ -43,12 +46,16 @@ typedef struct judgement {
      * mistake, so that rule keeps all that it might have ranked. One that a hold rule awaits is
      * merely late, and is not reported. */
     const char *unknown_metric;
+    const char *non_finite_metric; /* for KEPT_BEFORE_NON_FINITE */
 } judgement;
 
 /* Judges the run as it is, or as it would be after `commit` if that is not NULL. The result points
  * into both. Free `verdicts`, even after a failure. */
 int retention_judge(judgement *out, const state *now, const run_state *run, const record *commit,
                     int64_t now_ms);
+
+/* Whether no number of later saves would make the policy remove a checkpoint. */
+bool retention_is_lasting(const state *now, const run_state *run, const summary *facts);
 
 /* Appends what keeps a checkpoint: "latest, keep-last 3". */
 void verdict_explain(buffer *out, const judgement *result, const verdict *each);

@@ -26,6 +26,14 @@ checkpoint_state *run_find_attachment(const run_state *run, uid owner, const cha
     return NULL;
 }
 
+checkpoint_state *run_find_held(const run_state *run, uid save)
+{
+    VEC_EACH (each, &run->held_saves)
+        if (uid_equal(each->held.save, save))
+            return each;
+    return NULL;
+}
+
 /* The index at which a tag is, or would be. */
 static size_t tag_index(const run_state *run, const char *name)
 {
@@ -75,7 +83,24 @@ bool run_has_metric(const run_state *run, const char *metric)
 
 bool summary_is_after(const summary *a, const summary *b)
 {
-    return a->generation != b->generation ? a->generation > b->generation : a->step > b->step;
+    if (a->generation != b->generation)
+        return a->generation > b->generation;
+    return a->step != b->step ? a->step > b->step : a->revision > b->revision;
+}
+
+bool summary_supersedes(const summary *later, const summary *held)
+{
+    return uid_equal(later->id, held->id) ||
+           (!*later->attachment && later->generation >= held->generation &&
+            later->step > held->step);
+}
+
+uid run_lineage(const run_state *run)
+{
+    if (run->checkpoints.count == 0)
+        return (uid){0};
+    const summary *last = &run->checkpoints.items[run->checkpoints.count - 1].facts;
+    return uid_is_set(last->lineage) ? last->lineage : run->checkpoints.items[0].facts.id;
 }
 
 bool run_has_committed(const run_state *run, uid save)
@@ -200,9 +225,42 @@ static int insert(checkpoint_state **out, run_state *run, const summary *facts)
     return CKPT_OK;
 }
 
+static int apply_hold(run_state *run, const record *change)
+{
+    checkpoint_state added = {
+        .changed_at = change->number, .root = change->root, .held.save = change->save};
+    TRY(summary_copy(&added.facts, &change->said.facts, &run->memory));
+    TRY(VEC_PUSH(&run->held_saves, added));
+    return copy_packs(&run->held_saves.items[run->held_saves.count - 1].held, change->packs,
+                      change->pack_count);
+}
+
+/* Takes a save off the list of those that are held, if it is there, and gives its holding. */
+static holding take_held(run_state *run, uid save)
+{
+    checkpoint_state *found = run_find_held(run, save);
+    if (!found)
+        return (holding){.save = save};
+    holding taken = found->held;
+    size_t later = --run->held_saves.count - (size_t)(found - run->held_saves.items);
+    memmove(found, found + 1, later * sizeof *found);
+    return taken;
+}
+
+static int apply_abort(run_state *run, uid save, uint64_t number)
+{
+    holding ended = take_held(run, save);
+    int rc = retire(run, &ended, number);
+    mem_free(ended.packs);
+    return rc;
+}
+
 static int apply_commit(run_state *run, const record *change)
 {
     const summary *facts = &change->said.facts;
+    mem_free(take_held(run, change->save).packs);
+    for (size_t i = 0; i < change->superseded_count; i++)
+        TRY(apply_abort(run, change->superseded[i], change->number));
     checkpoint_state *saved = run_find(run, facts->id);
     if (saved && !change->replaces)
         return CKPT_OK; /* an id must name one checkpoint, or a removal could strike another */
@@ -211,6 +269,11 @@ static int apply_commit(run_state *run, const record *change)
         TRY(set_tags(run, change->said.tags, facts->id));
     } else if (checkpoint_exists(saved)) {
         TRY(retire(run, &saved->held, change->number));
+    }
+    if (change->merges) {
+        saved->facts.best_only &= facts->best_only;
+        TRY(metrics_merge(&saved->facts.metrics, facts->metrics, &run->memory));
+        TRY(set_tags(run, change->said.tags, facts->id));
     }
     saved->state = CKPT_STATE_LIVE;
     saved->awaits_mirror |= change->awaits_mirror;
@@ -239,8 +302,8 @@ static int apply_to_checkpoint(run_state *run, checkpoint_state *saved, const re
         saved->awaits_mirror = false;
         return CKPT_OK;
     }
-    if (change->kind == RECORD_DAMAGE) {
-        saved->state = CKPT_STATE_DAMAGED;
+    if (change->kind == RECORD_DAMAGE || change->kind == RECORD_CLEAR) {
+        saved->state = change->kind == RECORD_DAMAGE ? CKPT_STATE_DAMAGED : CKPT_STATE_LIVE;
         return CKPT_OK;
     }
     saved->state = CKPT_STATE_REMOVED;
@@ -249,12 +312,26 @@ static int apply_to_checkpoint(run_state *run, checkpoint_state *saved, const re
     return retire(run, &saved->held, change->number);
 }
 
+static int apply_policies(run_state *run, const record *change)
+{
+    if (change->sets_policy) {
+        run->has_policy = true;
+        TRY(policy_copy(&run->rules, change->rules.rules, change->rules.count, &run->memory));
+    }
+    if (!change->notes_job_policy)
+        return CKPT_OK;
+    run->job_policy = JOB_POLICY_KNOWN;
+    return policy_copy(&run->job_rules, change->job_rules.rules, change->job_rules.count,
+                       &run->memory);
+}
+
 int run_apply(run_state *run, const record *change)
 {
-    if (change->sets_policy)
-        TRY(policy_copy(&run->rules, change->rules.rules, change->rules.count, &run->memory));
+    TRY(apply_policies(run, change));
     if (change->kind == RECORD_ABORT)
-        return retire(run, &(holding){.save = change->save}, change->number);
+        return apply_abort(run, change->save, change->number);
+    if (change->kind == RECORD_HOLD)
+        return apply_hold(run, change);
     if (change->kind == RECORD_BEGIN) {
         run->generation = max_u64(run->generation, change->generation);
         for (size_t i = 0; i < change->id_count; i++)
@@ -327,6 +404,12 @@ void run_encode(buffer *out, const run_state *run)
         encode_holding(out, held);
     buffer_put_varint(out, run->swept.count);
     buffer_put(out, run->swept.items, run->swept.count * sizeof(uid));
+    buffer_put_varint(out, run->has_policy);
+    buffer_put_varint(out, run->job_policy);
+    policy_encode(out, run->job_rules);
+    buffer_put_varint(out, run->held_saves.count);
+    VEC_EACH (each, &run->held_saves)
+        encode_checkpoint(out, each);
 }
 
 static int decode_holding(cursor *in, holding *held)
@@ -343,20 +426,25 @@ static int decode_holding(cursor *in, holding *held)
     return rc;
 }
 
-static int decode_checkpoint(cursor *in, run_state *run, map *ids)
+static int decode_checkpoint(cursor *in, checkpoint_state *saved, arena *memory)
+{
+    summary_decode(in, &saved->facts, memory);
+    saved->state = (ckpt_state)cursor_varint(in, CKPT_STATE_REMOVED);
+    saved->awaits_mirror = cursor_varint(in, 1);
+    saved->removed_ms = (int64_t)cursor_varint(in, INT64_MAX);
+    saved->metadata_at = cursor_varint(in, INT64_MAX);
+    saved->changed_at = cursor_varint(in, INT64_MAX);
+    saved->root.size = cursor_varint(in, OBJECT_MAX_BYTES);
+    cursor_get(in, &saved->root.check, sizeof saved->root.check);
+    return decode_holding(in, &saved->held);
+}
+
+static int decode_committed(cursor *in, run_state *run, map *ids)
 {
     TRY(VEC_RESERVE(&run->checkpoints, 1));
     TRY(VEC_RESERVE(&run->attachments, 1));
     checkpoint_state saved;
-    summary_decode(in, &saved.facts, &run->memory);
-    saved.state = (ckpt_state)cursor_varint(in, CKPT_STATE_REMOVED);
-    saved.awaits_mirror = cursor_varint(in, 1);
-    saved.removed_ms = (int64_t)cursor_varint(in, INT64_MAX);
-    saved.metadata_at = cursor_varint(in, INT64_MAX);
-    saved.changed_at = cursor_varint(in, INT64_MAX);
-    saved.root.size = cursor_varint(in, OBJECT_MAX_BYTES);
-    cursor_get(in, &saved.root.check, sizeof saved.root.check);
-    TRY(decode_holding(in, &saved.held));
+    TRY(decode_checkpoint(in, &saved, &run->memory));
     if (*saved.facts.attachment)
         run->attachments.items[run->attachments.count++] = saved;
     else
@@ -371,9 +459,21 @@ static int decode_checkpoints(cursor *in, run_state *run)
     size_t left = cursor_varint(in, in->left);
     int rc = CKPT_OK;
     for (; left > 0 && rc == CKPT_OK && in->status == CKPT_OK; left--)
-        rc = decode_checkpoint(in, run, &ids);
+        rc = decode_committed(in, run, &ids);
     map_free(&ids);
     return rc;
+}
+
+static int decode_second_version(cursor *in, run_state *run)
+{
+    run->has_policy = cursor_varint(in, 1);
+    run->job_policy = (job_policy_state)cursor_varint(in, JOB_POLICY_UNRECORDED);
+    run->job_rules = policy_decode(in, &run->memory);
+    for (size_t left = cursor_varint(in, in->left); left > 0 && in->status == CKPT_OK; left--) {
+        TRY(VEC_RESERVE(&run->held_saves, 1));
+        TRY(decode_checkpoint(in, &run->held_saves.items[run->held_saves.count++], &run->memory));
+    }
+    return CKPT_OK;
 }
 
 int run_decode(run_state *run, cursor in)
@@ -395,6 +495,12 @@ int run_decode(run_state *run, cursor in)
         cursor_get(&in, &save, sizeof save);
         TRY(VEC_PUSH(&run->swept, save));
     }
+    if (in.version == 1) {
+        run->has_policy = run->rules.count > 0;
+        run->job_policy = JOB_POLICY_UNRECORDED;
+    } else {
+        TRY(decode_second_version(&in, run));
+    }
     return cursor_finish(&in);
 }
 
@@ -406,6 +512,9 @@ void run_free(run_state *run)
         mem_free(attached->held.packs);
     VEC_EACH (held, &run->retiring)
         mem_free(held->packs);
+    VEC_EACH (each, &run->held_saves)
+        mem_free(each->held.packs);
+    VEC_FREE(&run->held_saves);
     VEC_FREE(&run->checkpoints);
     VEC_FREE(&run->attachments);
     VEC_FREE(&run->tags);

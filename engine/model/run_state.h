@@ -7,13 +7,13 @@
 /* What one ended save keeps in storage: its manifest, and the packs that the manifest uses. */
 typedef struct holding {
     uid save;
-    uint64_t since;  /* the record that committed it; 0 if it was aborted */
+    uint64_t since;  /* the record that committed it; 0 if it is held or was aborted */
     uint64_t until;  /* the record that retired it; 0 while it is live */
     pack_ref *packs; /* owned; dropped once cleanup has passed `until` */
     size_t pack_count;
 } holding;
 
-/* A checkpoint or an attachment. A removed one stays, without its packs. */
+/* A checkpoint, an attachment or a held save. A removed checkpoint stays, without its packs. */
 typedef struct checkpoint_state {
     summary facts;
     ckpt_state state;
@@ -30,16 +30,26 @@ typedef struct run_tag {
     uid id;
 } run_tag;
 
+typedef enum job_policy_state {
+    JOB_POLICY_NONE,
+    JOB_POLICY_KNOWN,
+    JOB_POLICY_UNRECORDED /* a snapshot of format 1 does not say */
+} job_policy_state;
+
 typedef struct run_state {
     arena memory;
     const char *name;
     uint64_t generation;
+    bool has_policy; /* one has been set, if only an empty one */
     policy rules;
-    VEC(checkpoint_state) checkpoints; /* by generation, step and commit */
+    job_policy_state job_policy;
+    policy job_rules;                  /* the last that a job asked for */
+    VEC(checkpoint_state) checkpoints; /* by generation, step, revision and commit */
     VEC(checkpoint_state) attachments;
-    VEC(run_tag) tags;     /* by name */
-    VEC(holding) retiring; /* removed, replaced or aborted, and not yet swept */
-    VEC(uid) swept;        /* the saves that went before those */
+    VEC(checkpoint_state) held_saves; /* each has a root, and no outcome from its writer */
+    VEC(run_tag) tags;                /* by name */
+    VEC(holding) retiring;            /* removed, replaced or aborted, and not yet swept */
+    VEC(uid) swept;                   /* the saves that went before those */
 } run_state;
 
 /* The name of the attachment that holds what an interrupted copy of its parent has sent so far. No
@@ -54,6 +64,7 @@ static inline bool checkpoint_exists(const checkpoint_state *saved)
 /* Finds a checkpoint or an attachment, removed or not. */
 checkpoint_state *run_find(const run_state *run, uid id);
 checkpoint_state *run_find_attachment(const run_state *run, uid owner, const char *name);
+checkpoint_state *run_find_held(const run_state *run, uid save);
 const run_tag *run_find_tag(const run_state *run, const char *name);
 
 /* Whether a checkpoint has a tag apart from those that are `moving` to another. */
@@ -65,8 +76,14 @@ const checkpoint_state *run_last(const run_state *run, bool whole);
 /* Whether any checkpoint, removed or not, has a value for it. */
 bool run_has_metric(const run_state *run, const char *metric);
 
-/* Whether `a` sorts after `b` by generation and step. */
+/* Whether `a` sorts after `b` by generation, step and revision. */
 bool summary_is_after(const summary *a, const summary *b);
+
+/* Whether committing `later` leaves no reason to hold a save. */
+bool summary_supersedes(const summary *later, const summary *held);
+
+/* The id that the run's history goes by in every store that has some of it; none for a new run. */
+uid run_lineage(const run_state *run);
 
 /* Whether a save has committed in this run, whatever became of the checkpoint. */
 bool run_has_committed(const run_state *run, uid save);

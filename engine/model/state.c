@@ -150,17 +150,35 @@ static void release_base(state *now, uid user)
             now->bases.items[i] = now->bases.items[--now->bases.count];
 }
 
+static int apply_to_places(state *now, const record *change)
+{
+    for (const location *place = change->damaged;
+         place && place < change->damaged + change->damaged_count; place++) {
+        if (change->kind == RECORD_DAMAGE)
+            TRY(VEC_PUSH(&now->damaged, *place));
+        for (size_t i = now->damaged.count; change->kind == RECORD_CLEAR && i-- > 0;)
+            if (memcmp(&now->damaged.items[i], place, sizeof *place) == 0)
+                now->damaged.items[i] = now->damaged.items[--now->damaged.count];
+    }
+    return CKPT_OK;
+}
+
 static int apply_to_store(state *now, const record *change, const char *run)
 {
     const summary *facts = &change->said.facts;
-    bool ends_things = change->kind == RECORD_BEGIN || change->kind == RECORD_COMMIT ||
-                       change->kind == RECORD_REMOVE;
-    if (change->kind == RECORD_ABORT || change->replaces || (ends_things && change->id_count > 0))
+    bool commits = change->kind == RECORD_COMMIT, holds = change->kind == RECORD_HOLD;
+    bool ends_things = change->kind == RECORD_BEGIN || commits || change->kind == RECORD_REMOVE;
+    if (change->kind == RECORD_ABORT || change->replaces || change->superseded_count > 0 ||
+        (ends_things && change->id_count > 0))
         now->retired_at = change->number;
-    if (change->kind == RECORD_COMMIT || change->kind == RECORD_ABORT)
+    if (commits || holds || change->kind == RECORD_ABORT) {
         close_save(now, change->save);
-    if (change->kind == RECORD_COMMIT && uid_is_set(facts->base))
-        TRY(VEC_PUSH(&now->bases, (base_use){facts->id, facts->base}));
+        release_base(now, change->save);
+    }
+    for (size_t i = 0; i < change->superseded_count; i++)
+        release_base(now, change->superseded[i]);
+    if ((commits || holds) && uid_is_set(facts->base))
+        TRY(VEC_PUSH(&now->bases, (base_use){holds ? change->save : facts->id, facts->base}));
     for (size_t i = 0; ends_things && i < change->id_count; i++) {
         if (change->kind == RECORD_BEGIN)
             close_save(now, change->ids[i]);
@@ -170,16 +188,14 @@ static int apply_to_store(state *now, const record *change, const char *run)
     if (change->kind == RECORD_BEGIN)
         TRY(VEC_PUSH(&now->open, (open_save){change->save, run, change->number, change->generation,
                                              change->time_ms, change->lease_ms, change->base}));
-    for (size_t i = 0; i < change->damaged_count; i++)
-        TRY(VEC_PUSH(&now->damaged, change->damaged[i]));
     now->swept = max_u64(now->swept, change->swept);
-    return CKPT_OK;
+    return apply_to_places(now, change);
 }
 
 static int apply_to_run(state *now, run_slot *slot, const record *change, const buffer *object)
 {
     slot->changed_at = change->number;
-    if (slot->encoded.at && slot->waiting.count < MAX_WAITING) {
+    if (object && slot->encoded.at && slot->waiting.count < MAX_WAITING) {
         TRY(VEC_PUSH(&slot->waiting, (buffer){0}));
         buffer *copy = &slot->waiting.items[slot->waiting.count - 1];
         buffer_put(copy, object->data, object->size);
@@ -196,12 +212,14 @@ static int apply_reset(state *now, const record *change)
     buffer_put(&source, change->state, change->state_size);
     TRY(buffer_status(&source));
     state_free(now);
-    TRY(state_decode(now, &source, cursor_over(source.data, source.size)));
+    cursor body = cursor_over(source.data, source.size);
+    body.version = change->state_version;
+    TRY(state_decode(now, &source, body));
     now->reset_at = change->number;
     return CKPT_OK;
 }
 
-int state_apply(state *now, const record *change, const buffer *object)
+static int apply_effects(state *now, const record *change, const buffer *object)
 {
     run_slot *slot = NULL;
     if (change->kind == RECORD_RESET)
@@ -209,8 +227,17 @@ int state_apply(state *now, const record *change, const buffer *object)
     else if (change->run && *change->run)
         TRY(find_or_add_slot(&slot, now, change->run));
     TRY(apply_to_store(now, change, slot ? slot->run.name : ""));
-    if (slot)
-        TRY(apply_to_run(now, slot, change, object));
+    return slot ? apply_to_run(now, slot, change, object) : CKPT_OK;
+}
+
+int state_pretend(state *now, const record *change)
+{
+    return apply_effects(now, change, NULL);
+}
+
+int state_apply(state *now, const record *change, const buffer *object)
+{
+    TRY(apply_effects(now, change, object));
     now->number = change->number;
     now->check = envelope_checksum(object);
     return CKPT_OK;
@@ -219,7 +246,7 @@ int state_apply(state *now, const record *change, const buffer *object)
 static int encode_slot(buffer *out, state *now, run_slot *slot, buffer *scratch)
 {
     cursor section = slot->encoded;
-    if (!section.at || slot->waiting.count > 0) {
+    if (!section.at || section.version == 1 || slot->waiting.count > 0) {
         run_state *run;
         TRY(state_open_run(&run, now, slot));
         scratch->size = 0;
@@ -293,6 +320,7 @@ static int decode_lists(state *out, cursor *in)
         slot->changed_at = cursor_varint(in, INT64_MAX);
         size_t size = cursor_varint(in, in->left);
         slot->encoded = cursor_over(cursor_skip(in, size), size);
+        slot->encoded.version = in->version;
     }
     return cursor_finish(in);
 }

@@ -45,6 +45,9 @@ typedef struct state {
 /* Applies a record, which `object` encodes. A failure leaves the state fit only to be freed. */
 int state_apply(state *now, const record *change, const buffer *object);
 
+/* Applies a record that is not in the log, and leaves the state at the one that it was. */
+int state_pretend(state *now, const record *change);
+
 /* Sets `*run` to NULL if the store has no such run. It lasts until the state next changes. */
 int state_find_run(run_state **run, state *now, const char *name);
 int state_open_run(run_state **run, const state *now, run_slot *slot);
@@ -54,7 +57,7 @@ int state_open_all(state *now);
 
 const open_save *state_find_open(const state *now, uid save);
 
-/* Whether a checkpoint or an open save names this checkpoint as its base. */
+/* Whether a checkpoint, or an open or held save, names this checkpoint as its base. */
 bool state_is_base(const state *now, uid id);
 
 /* Whether an open save may be reusing the packs of a retired holding. */

@@ -189,14 +189,19 @@ int summary_copy(summary *out, const summary *facts, arena *memory)
 enum {
     HAS_PARENT = 1 << 0,
     HAS_BASE = 1 << 1,
-    IS_BEST_ONLY = 1 << 2
+    IS_BEST_ONLY = 1 << 2,
+    HAS_LINEAGE = 1 << 3,
+    HAS_FULLER = 1 << 4,
+    HAS_REVISION = 1 << 5,
+    ALL_FLAGS = (1 << 6) - 1
 };
 
 void summary_encode(buffer *out, const summary *facts)
 {
-    unsigned flags = (uid_is_set(facts->parent) ? HAS_PARENT : 0) |
-                     (uid_is_set(facts->base) ? HAS_BASE : 0) |
-                     (facts->best_only ? IS_BEST_ONLY : 0);
+    unsigned flags =
+        (uid_is_set(facts->parent) ? HAS_PARENT : 0) | (uid_is_set(facts->base) ? HAS_BASE : 0) |
+        (facts->best_only ? IS_BEST_ONLY : 0) | (uid_is_set(facts->lineage) ? HAS_LINEAGE : 0) |
+        (uid_is_set(facts->fuller) ? HAS_FULLER : 0) | (facts->revision ? HAS_REVISION : 0);
     buffer_put(out, &facts->id, sizeof facts->id);
     buffer_put_varint(out, flags);
     if (flags & HAS_PARENT)
@@ -205,6 +210,12 @@ void summary_encode(buffer *out, const summary *facts)
         buffer_put(out, &facts->base, sizeof facts->base);
         buffer_put_text(out, facts->base_run);
     }
+    if (flags & HAS_LINEAGE)
+        buffer_put(out, &facts->lineage, sizeof facts->lineage);
+    if (flags & HAS_FULLER)
+        buffer_put(out, &facts->fuller, sizeof facts->fuller);
+    if (flags & HAS_REVISION)
+        buffer_put_varint(out, facts->revision);
     buffer_put_text(out, facts->attachment);
     buffer_put_varint(out, (uint64_t)facts->step);
     buffer_put_varint(out, facts->generation);
@@ -219,7 +230,7 @@ void summary_decode(cursor *in, summary *facts, arena *memory)
 {
     *facts = (summary){.base_run = ""};
     cursor_get(in, &facts->id, sizeof facts->id);
-    uint64_t flags = cursor_varint(in, HAS_PARENT | HAS_BASE | IS_BEST_ONLY);
+    uint64_t flags = cursor_varint(in, ALL_FLAGS);
     facts->best_only = flags & IS_BEST_ONLY;
     if (flags & HAS_PARENT)
         cursor_get(in, &facts->parent, sizeof facts->parent);
@@ -227,6 +238,12 @@ void summary_decode(cursor *in, summary *facts, arena *memory)
         cursor_get(in, &facts->base, sizeof facts->base);
         facts->base_run = cursor_text(in, memory);
     }
+    if (flags & HAS_LINEAGE)
+        cursor_get(in, &facts->lineage, sizeof facts->lineage);
+    if (flags & HAS_FULLER)
+        cursor_get(in, &facts->fuller, sizeof facts->fuller);
+    if (flags & HAS_REVISION)
+        facts->revision = (uint32_t)cursor_varint(in, INT32_MAX);
     facts->attachment = cursor_text(in, memory);
     facts->step = (int64_t)cursor_varint(in, INT64_MAX);
     facts->generation = cursor_varint(in, INT64_MAX);

@@ -19,10 +19,14 @@ typedef struct summary {
     uid id;
     uid parent; /* for an attachment, the checkpoint that it belongs to */
     uid base;
+    uid lineage; /* the first checkpoint of its run's history, wherever that was; none in format 1
+                  */
+    uid fuller;  /* an earlier checkpoint that has top-level parts which this one lacks */
     const char *base_run;
     const char *attachment; /* its name, if this is one */
     int64_t step;
     uint64_t generation;
+    uint32_t revision; /* how many checkpoints of this generation and step came before it */
     uint32_t world_size;
     bool best_only;
     int64_t created_ms;

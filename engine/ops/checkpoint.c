@@ -1,7 +1,9 @@
 #include "engine/ops/checkpoint.h"
 
 #include "engine/ops/damage.h"
+#include "engine/ops/lease.h"
 #include "engine/ops/muster.h"
+#include "engine/ops/recheck.h"
 
 #include <string.h>
 #include <unistd.h>
@@ -27,6 +29,7 @@ void ckpt_checkpoint_close(ckpt_checkpoint *checkpoint)
 {
     if (!checkpoint || checkpoint->store->owner != getpid() || --checkpoint->references > 0)
         return;
+    heartbeat_stop(&checkpoint->lease);
     contents_close(&checkpoint->stored);
     crew_free(&checkpoint->readers);
     ckpt_list_free(checkpoint->list);
@@ -43,7 +46,8 @@ static int report_if_damaged(ckpt_checkpoint *checkpoint, int status)
 }
 
 /* Takes the list, even on failure. The root is read from the store if it is NULL. */
-static int open_listed(ckpt_checkpoint **out, ckpt_store *store, ckpt_list *list, const buffer *top)
+static int open_listed(ckpt_checkpoint **out, ckpt_store *store, ckpt_list *list, const buffer *top,
+                       bool leads)
 {
     ckpt_checkpoint *opened = mem_alloc(1, sizeof *opened);
     if (!opened) {
@@ -54,7 +58,9 @@ static int open_listed(ckpt_checkpoint **out, ckpt_store *store, ckpt_list *list
     opened->store = store_retain(store);
     opened->list = list;
     listed *one = opened->one = list->checkpoints.items;
-    int rc = top ? contents_adopt(&opened->stored, store->io, one->save, top)
+    int rc = leads ? lease_take(&opened->lease, store, one) : CKPT_OK;
+    if (rc == CKPT_OK)
+        rc = top ? contents_adopt(&opened->stored, store->io, one->save, top)
                  : report_if_damaged(opened, contents_open(&opened->stored, store->io, one->save,
                                                            &one->root, NULL));
     if (rc != CKPT_OK) {
@@ -72,13 +78,14 @@ static int open_address(ckpt_checkpoint **checkpoint, ckpt_store *store, const c
 {
     TRY(store_check(store));
     REQUIRE(address);
+    TRY(recheck_for(store, address));
     /* Retention may remove the checkpoint between resolving and reading, and "latest" has moved on.
      */
     int rc = CKPT_ENOTFOUND;
     for (int attempt = 0; rc == CKPT_ENOTFOUND && attempt < 4; attempt++) {
         ckpt_list *list;
         TRY(list_resolve(&list, store, address, attachment, 0));
-        rc = open_listed(checkpoint, store, list, NULL);
+        rc = open_listed(checkpoint, store, list, NULL, true);
     }
     return rc;
 }
@@ -100,13 +107,13 @@ int ckpt_checkpoint_open_attachment(ckpt_checkpoint **checkpoint, ckpt_store *st
 }
 
 static int open_from_store(ckpt_checkpoint **out, ckpt_store *store, const buffer *chosen,
-                           const buffer *top)
+                           const buffer *top, bool leads)
 {
     if (!store)
         return fail(CKPT_EINVAL, "the checkpoint is in the mirror, which this rank was not given");
     ckpt_list *list;
     TRY(list_decode(&list, chosen));
-    return open_listed(out, store, list, top);
+    return open_listed(out, store, list, top, leads);
 }
 
 static bool can_see(const ckpt_run *run, const ckpt_store *store, uid save)
@@ -122,12 +129,12 @@ static int open_from_leader(ckpt_checkpoint **out, ckpt_run *run, ckpt_store *st
 {
     bool leads = group_leads(&run->ranks);
     buffer top = {0};
-    int rc = leads ? open_from_store(out, store, chosen, NULL) : CKPT_OK;
+    int rc = leads ? open_from_store(out, store, chosen, NULL, true) : CKPT_OK;
     if (*out)
         rc = root_encode(&top, &(*out)->stored.top);
     int told = group_broadcast(&run->ranks, rc, &top);
     if (told == CKPT_OK && !leads)
-        rc = open_from_store(out, store ? store : run->store, chosen, &top);
+        rc = open_from_store(out, store ? store : run->store, chosen, &top, false);
     buffer_free(&top);
     TRY(told);
     crew unused = {0};
@@ -150,7 +157,8 @@ int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, choice *chose
     if (rc == CKPT_OK && bytes.size > 0) {
         ckpt_store *store = bytes.data[--bytes.size] ? run->remote : run->store;
         rc = run_gathers(run) ? open_from_leader(out, run, store, &bytes)
-                              : group_agree(&run->ranks, open_from_store(out, store, &bytes, NULL));
+                              : group_agree(&run->ranks, open_from_store(out, store, &bytes, NULL,
+                                                                         group_leads(&run->ranks)));
     }
     buffer_free(&bytes);
     if (rc != CKPT_OK) {

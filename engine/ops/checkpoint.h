@@ -3,6 +3,7 @@
 #define ENGINE_OPS_CHECKPOINT_H
 
 #include "engine/ops/choice.h"
+#include "engine/ops/heartbeat.h"
 #include "engine/pipeline/contents.h"
 
 struct ckpt_checkpoint {
@@ -12,6 +13,7 @@ struct ckpt_checkpoint {
     ckpt_list *list;
     listed *one; /* the list's only item */
     contents stored;
+    heartbeat lease; /* on the rank that leads */
     /* If the run gathers, who can read it, which a mirror may make more than can write. */
     crew readers;
     bool out_of_sight;

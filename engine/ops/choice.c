@@ -1,5 +1,7 @@
 #include "engine/ops/choice.h"
 
+#include "engine/ops/recheck.h"
+
 #include <string.h>
 
 char *run_address(const ckpt_run *run, const char *ref)
@@ -118,6 +120,10 @@ static int choose(choice *out, choosing *job, log_look_fn look)
 
 int choose_address(choice *out, ckpt_run *run, const char *address)
 {
+    TRY(recheck_for(run->store, address));
+    int rc = run->remote ? recheck_for(run->remote, address) : CKPT_OK;
+    if (rc != CKPT_OK)
+        return fail_within(rc, "the mirror cannot be read");
     return choose(out, &(choosing){.run = run, .address = address}, look_at_address);
 }
 

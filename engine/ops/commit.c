@@ -1,11 +1,13 @@
 /* The background side of a save: each rank writes its packs and its part, and rank 0 commits. */
 #include "engine/model/retention.h"
+#include "engine/ops/adoption.h"
 #include "engine/ops/arrivals.h"
 #include "engine/ops/capture.h"
 #include "engine/ops/choice.h"
 #include "engine/ops/damage.h"
 #include "engine/ops/gc.h"
 #include "engine/ops/index.h"
+#include "engine/ops/mending.h"
 #include "engine/ops/signals.h"
 #include "engine/pipeline/encoder.h"
 
@@ -29,14 +31,17 @@ static int write_packs(ckpt_save *save)
         .space = &run->space,
         .progress = save->change.progress,
         .compress = !(store->options.flags & CKPT_STORE_NO_COMPRESSION),
+        .run = save->change.wish.said.run,
     };
     pack_id first = {save->change.wish.save, run->seat, 0};
     TRY(packer_new(&job.packs, store->io, &run->space, first, store->options.min_free_bytes,
                    job.progress));
-    TRY(packer_finish(job.packs, encoder_run(&job)));
-    damage_bar(store, first.save, save->finder.found_damaged.items,
-               save->finder.found_damaged.count);
-    return CKPT_OK;
+    failure result = {0};
+    if (failure_keep(&result, encoder_run(&job)) == CKPT_ECORRUPT)
+        memo_clear(&run->seen); /* so that the next save copies and compares everything */
+    const reuse *rule = &save->finder.rule;
+    damage_bar(store, first.save, rule->found_damaged.items, rule->found_damaged.count);
+    return failure_raise(&result);
 }
 
 /* Makes this rank's chunks and then its part durable. `object` gets the part's bytes. */
@@ -76,6 +81,24 @@ static void remove_earlier_signals(ckpt_run *run)
     run->signalled.count = 0;
 }
 
+static int commit_assembly(ckpt_save *save, assembly *whole)
+{
+    ckpt_run *run = save->run;
+    transaction *change = &save->change;
+    intent *wish = &change->wish;
+    const cancel_flag *cancel = &change->progress->cancel;
+    TRY(assembly_finish(whole));
+    if (wish->purpose == SAVE_FOR_ATTACHMENT)
+        return transaction_commit(change, whole);
+    adopter terms = {.store = run->store, .run = run->name, .awaits_mirror = wish->awaits_mirror};
+    if (uid_is_set(run->last_save))
+        TRY(adoption_of_own(&terms, run->last_save, cancel));
+    TRY(succession_place(&run->outlines, run->store, wish, whole, cancel));
+    wish->keeping = run->keeping.request;
+    TRY(job_policy_look_back(&wish->keeping, run->store, run->name, cancel));
+    return transaction_commit(change, whole);
+}
+
 static int write_and_commit(ckpt_save *save)
 {
     transaction *change = &save->change;
@@ -94,9 +117,26 @@ static int write_and_commit(ckpt_save *save)
     if (rc == CKPT_OK && part_count > 1 && (rc = arrivals_collect(change, &whole)) == CKPT_OK)
         remove_earlier_signals(save->run);
     if (rc == CKPT_OK)
-        rc = transaction_commit(change, &whole);
+        rc = commit_assembly(save, &whole);
     assembly_free(&whole);
     return rc;
+}
+
+/* One rank knows all the names before the save begins, and so before it fences the run's job. */
+static int check_takeover_early(ckpt_save *save)
+{
+    ckpt_run *run = save->run;
+    const intent *wish = &save->change.wish;
+    if (!succession_may_take_over(wish) || run->ranks.comm.world_size > 1)
+        return CKPT_OK;
+    known_outline *own = &run->outlines.own;
+    outline_free(&own->shape);
+    own->id = (uid){0};
+    VEC_EACH (each, &save->work.sources)
+        TRY(outline_add(&own->shape, &each->entry));
+    outline_finish(&own->shape);
+    return succession_check_takeover(&run->outlines, run->store, wish,
+                                     &save->change.progress->cancel);
 }
 
 static int lead(ckpt_save *save)
@@ -104,6 +144,8 @@ static int lead(ckpt_save *save)
     transaction *change = &save->change;
     bool followed = save->run->seat_count > 1;
     int rc = failure_raise(&save->refused);
+    if (rc == CKPT_OK)
+        rc = check_takeover_early(save);
     if (rc == CKPT_OK) {
         choose_mirrored_base(save->run, &change->wish);
         rc = transaction_begin(change, save->finder.seen);
@@ -216,7 +258,7 @@ static void announce(const ckpt_save *save, uid id)
     announcing news = {.wish = wish, .id = id, .event.removed_count = wish->removed_count};
     if (list_new(&news.list) == CKPT_OK &&
         log_look_from(&run->store->log, 0, look_at_commit, &news, NULL) == CKPT_OK) {
-        if (save->change.committed && *wish->said.metadata)
+        if (*wish->said.metadata)
             news.list->checkpoints.items[0].info.metadata = wish->said.metadata;
         news.event.saved = ckpt_list_get(news.list, 0);
         news.event.best = ckpt_list_get(news.list, 1);
@@ -234,14 +276,22 @@ static void remember(const ckpt_save *save)
 {
     ckpt_run *run = save->run;
     const intent *wish = &save->change.wish;
-    run->policy_stored = true;
+    const summary *facts = &wish->said.facts;
+    if (run->ranks.comm.rank == 0)
+        job_policy_observe(&run->keeping, run->store, run->name, true);
     if (!run_is_job(run))
         return;
+    /* Saving an earlier step again does not take the job back to it. */
+    if (!uid_is_set(wish->same_step) || facts->step >= run->job.last_step) {
+        run->job.last_step = facts->step;
+        run->job.last = facts->id;
+    }
     run->job.has_saved = true;
-    run->job.last_step = wish->said.facts.step;
-    run->job.last = wish->save;
+    run->job.lineage = facts->lineage;
+    run->last_save = wish->save;
+    run->seen.turn++;
     memo_clear(&run->seen);
-    memo_add_witness(&run->seen, run->name, wish->save, wish->save);
+    memo_add_witness(&run->seen, run->name, facts->id, wish->save);
     VEC_EACH (each, &save->work.cuts)
         if (each->own)
             memo_add_chunk(&run->seen, wish->save, each->row);
@@ -252,7 +302,7 @@ int save_commit(ckpt_save *save, ckpt_op *op)
     ckpt_run *run = save->run;
     const intent *wish = &save->change.wish;
     bool leads = run->ranks.comm.rank == 0;
-    save->change.progress = save->finder.progress = op_meter(op);
+    save->change.progress = save->finder.rule.progress = op_meter(op);
     op_meter(op)->total_bytes += save->work.own_bytes;
     int rc = leads ? lead(save) : follow(save);
     capture_stop(save);
@@ -260,12 +310,13 @@ int save_commit(ckpt_save *save, ckpt_op *op)
     if (rc != CKPT_OK && wish->purpose == SAVE_FOR_JOB)
         return fail_within(rc, "saving %s@%" PRId64, run->name, wish->said.facts.step);
     TRY(rc);
-    uid id = save->change.committed ? wish->save : wish->stands_for;
+    uid id = wish->said.facts.id;
     op_set_id(op, uid_hex(id).text);
-    if (save->change.committed)
-        remember(save);
+    remember(save);
     mirror_wake(run->copy);
     if (leads && run->options.on_commit)
         announce(save, id);
+    if (leads && run_is_job(run))
+        mending_after_commit(run->store, wish->save, &run->mended, op_meter(op));
     return CKPT_OK;
 }

@@ -23,6 +23,7 @@ typedef struct move {
     const chunk *twin;
     const stored_piece *piece;
     bool settled, put_off;
+    bool is_steady; /* it was in an older checkpoint too */
 } move;
 
 typedef struct copying {
@@ -35,6 +36,7 @@ typedef struct copying {
     dedup finder;
     packer *packs;
     VEC(move) moves;
+    chunk_list reused;
     fetch_list wanted;
     bool unfinished;      /* some chunks were put off to the next stage */
     pthread_mutex_t lock; /* of `lost`, while the reader runs */
@@ -141,7 +143,11 @@ static int add_move(void *arg, const stored_piece *piece, chunk *row)
 {
     copying *job = arg;
     job->change.progress->total_bytes += row->raw_size;
-    return VEC_PUSH(&job->moves, (move){.row = row, .source = *row, .piece = piece});
+    return VEC_PUSH(&job->moves,
+                    (move){.row = row,
+                           .source = *row,
+                           .piece = piece,
+                           .is_steady = !uid_equal(row->pack.id.save, job->stored.top.save)});
 }
 
 static int settle_if_stored(void *arg, unsigned worker, size_t index)
@@ -152,15 +158,17 @@ static int settle_if_stored(void *arg, unsigned worker, size_t index)
     TRY(cancel_check(&progress->cancel));
     /* A mending keeps what is good where it is, since its begin record pins the old manifest's
      * packs. */
-    each->settled = job->holder == job->tool->to && !dedup_is_barred(&job->finder, each->row);
+    const ckpt_entry *entry = &each->piece->entry;
+    each->settled = job->holder == job->tool->to && !reuse_is_barred(&job->finder.rule, each->row);
     chunk known = *each->row;
-    if (!each->settled && dedup_recall(&job->finder, &known) &&
+    if (!each->settled && reuse_suits(entry, &known) &&
+        dedup_recall(&job->finder, &known) != NOT_RECALLED &&
         memcmp(&known.address, &each->row->address, sizeof known.address) == 0) {
         *each->row = known;
         each->settled = true;
     }
     if (!each->settled)
-        TRY(dedup_find(&each->twin, &job->finder, each->row, NULL,
+        TRY(dedup_find(&each->twin, &job->finder, entry, each->row, NULL,
                        &job->tool->space.scratches[worker]));
     each->settled |= each->twin != NULL;
     progress->done_bytes += each->settled ? each->row->raw_size : 0;
@@ -170,9 +178,10 @@ static int settle_if_stored(void *arg, unsigned worker, size_t index)
 
 static int pack_stored(copying *job, move *each, const chunk *form, const uint8_t *stored)
 {
-    encoded bytes = {(codec_id)form->codec, form->stored_size, 1, {{stored, form->stored_size}}};
     job->change.progress->done_bytes += form->raw_size;
-    return packer_add(job->packs, each->row, &bytes, false);
+    pack_lane lane = each->is_steady ? LANE_STEADY : LANE_CHANGING;
+    return packer_add_stored(job->packs, each->row, form, stored,
+                             reuse_suits(&each->piece->entry, form) ? lane : LANE_SINGLE_USE);
 }
 
 static int take_chunk(void *arg, const fetch *wanted, const uint8_t *stored, const uint8_t *raw)
@@ -209,6 +218,60 @@ static int recover(copying *job, move *each)
     return damage_report(tool->from, job->one, &place, job->holder == tool->from, true);
 }
 
+static bool lies_in_old_pack(const move *each)
+{
+    return each->settled && (!each->twin || each->twin == each->row);
+}
+
+static int list_reused(copying *job)
+{
+    job->reused.count = 0;
+    VEC_EACH (each, &job->moves)
+        if (lies_in_old_pack(each))
+            TRY(VEC_PUSH(&job->reused, each->row));
+    return CKPT_OK;
+}
+
+/* Chunks in packs that would be mostly dead are sent after all. */
+static int leave_sparse_packs(copying *job)
+{
+    meter *progress = job->change.progress;
+    TRY(list_reused(job));
+    TRY(reuse_drop_sparse_packs(&job->finder.rule, &job->reused, job->change.wish.said.run));
+    VEC_EACH (each, &job->moves) {
+        if (!lies_in_old_pack(each) || reuse_allows(&job->finder.rule, each->row))
+            continue;
+        TRY(dedup_find_twin(&each->twin, &job->finder, each->row));
+        each->settled = each->twin != NULL;
+        each->is_steady = true;
+        progress->done_bytes -= each->settled ? 0 : each->row->raw_size;
+        progress->reused_bytes -= each->settled ? 0 : each->row->raw_size;
+    }
+    return CKPT_OK;
+}
+
+/* What a later stage could not reuse waits for the last. */
+static int plan_stage(copying *job)
+{
+    const copier *tool = job->tool;
+    uint64_t sending = 0;
+    VEC_EACH (each, &job->moves) {
+        if (each->settled || !reuse_suits(&each->piece->entry, each->row))
+            continue;
+        each->put_off = tool->from != tool->to && sending >= tool->stage_bytes;
+        job->unfinished |= each->put_off;
+        sending += each->source.stored_size;
+    }
+    VEC_EACH (each, &job->moves) {
+        if (each->settled)
+            continue;
+        each->put_off |= job->unfinished && !reuse_suits(&each->piece->entry, each->row);
+        if (!each->put_off)
+            TRY(VEC_PUSH(&job->wanted, (fetch){.row = &each->source, .context = each}));
+    }
+    return CKPT_OK;
+}
+
 static int move_chunks(copying *job)
 {
     copier *tool = job->tool;
@@ -216,17 +279,11 @@ static int move_chunks(copying *job)
     unsigned workers =
         (unsigned)min_u64(tool->space.threads + storage_traits(tool->to->io)->concurrency,
                           tool->to->options.staging_bytes ? tool->space.threads : MAX_THREADS);
+    TRY(dedup_sample(&job->finder, tool->space.threads));
     TRY(parallel_for(job->moves.count, workers, settle_if_stored, job));
-    uint64_t sending = 0;
-    VEC_EACH (each, &job->moves) {
-        if (each->settled)
-            continue;
-        each->put_off = tool->from != tool->to && sending >= tool->stage_bytes;
-        job->unfinished |= each->put_off;
-        sending += each->source.stored_size;
-        if (!each->put_off)
-            TRY(VEC_PUSH(&job->wanted, (fetch){.row = &each->source, .context = each}));
-    }
+    if (tool->from != tool->to)
+        TRY(leave_sparse_packs(job));
+    TRY(plan_stage(job));
     reading fetching = {.io = job->holder->io,
                         .progress = job->change.progress,
                         .threads = tool->space.threads,
@@ -248,7 +305,7 @@ static int commit_parts(transaction *change, part *const *parts, size_t count)
     for (uint32_t rank = 0; rc == CKPT_OK && rank < count; rank++)
         if ((rc = transaction_put_part(change, parts[rank], &object)) == CKPT_OK)
             rc = assembly_add(&whole, rank, &object);
-    if (rc == CKPT_OK)
+    if (rc == CKPT_OK && (rc = assembly_finish(&whole)) == CKPT_OK)
         rc = transaction_commit(change, &whole);
     buffer_free(&object);
     assembly_free(&whole);
@@ -300,6 +357,15 @@ static int commit_whole(copying *job)
     return commit_parts(&job->change, job->stored.parts, job->stored.top.part_count);
 }
 
+/* Callers take damage for news of the source, so a pack that has gone from the destination is a
+ * failure of another kind, and the next attempt sends its chunks. */
+static int confirm_reused(copying *job)
+{
+    TRY(list_reused(job));
+    int rc = reuse_confirm(&job->finder.rule, &job->reused);
+    return rc == CKPT_ECORRUPT && job->tool->from != job->tool->to ? CKPT_EIO : rc;
+}
+
 static int write_copy(copying *job)
 {
     copier *tool = job->tool;
@@ -311,11 +377,15 @@ static int write_copy(copying *job)
     job->finder.index = index_of(tool->to);
     TRY(packer_new(&job->packs, tool->to->io, &tool->space, (pack_id){.save = change->wish.save},
                    tool->to->options.min_free_bytes, change->progress));
-    TRY(packer_finish(job->packs, move_chunks(job)));
-    damage_bar(tool->to, change->wish.save, job->finder.found_damaged.items,
-               job->finder.found_damaged.count);
+    failure result = {0};
+    if (failure_keep(&result, packer_finish(job->packs, move_chunks(job))) == CKPT_OK)
+        failure_keep(&result, confirm_reused(job));
+    const reuse *rule = &job->finder.rule;
+    damage_bar(tool->to, change->wish.save, rule->found_damaged.items, rule->found_damaged.count);
+    TRY(failure_raise(&result));
     TRY(job->unfinished ? commit_stage(job) : commit_whole(job));
     const intent *wish = &change->wish;
+    tool->seen.turn++;
     memo_clear(&tool->seen);
     memo_add_witness(&tool->seen, wish->said.run, wish->said.facts.id, wish->save);
     VEC_EACH (each, &job->moves)
@@ -324,21 +394,29 @@ static int write_copy(copying *job)
     return CKPT_OK;
 }
 
-static int copy_stage(bool *copied, bool *unfinished, copier *tool, const listed *one, bool is_base,
-                      meter *progress)
+static int describe_copy(intent *wish, const listed *one, const copy_terms *terms)
+{
+    wish->purpose = terms ? SAVE_FOR_COPY : SAVE_FOR_REPAIR;
+    wish->said = one->said;
+    wish->replaced_save = terms ? terms->replaced_save : one->save;
+    if (terms) {
+        summary *facts = &wish->said.facts;
+        wish->said.run = terms->run;
+        facts->base_run = terms->base_run;
+        facts->lineage = uid_is_set(facts->lineage) ? facts->lineage : terms->lineage;
+        wish->prunes = terms->prunes;
+    }
+    TRY(random_fill(&wish->save, sizeof wish->save));
+    wish->save.bytes[0] = run_first_byte(wish->said.run);
+    return CKPT_OK;
+}
+
+static int copy_stage(bool *copied, bool *unfinished, copier *tool, const listed *one,
+                      const copy_terms *terms, meter *progress)
 {
     copying job = {.tool = tool, .one = one};
-    job.change = (transaction){
-        .store = tool->to,
-        .progress = progress,
-        .wish = {.purpose = tool->from == tool->to ? SAVE_FOR_REPAIR : SAVE_FOR_COPY,
-                 .said = one->said,
-                 .replaced_save = one->save,
-                 .is_base = is_base,
-                 .memory = &job.memory},
-    };
-
-    TRY(random_fill(&job.change.wish.save, sizeof(uid)));
+    job.change = (transaction){.store = tool->to, .progress = progress, .wish.memory = &job.memory};
+    TRY(describe_copy(&job.change.wish, one, terms));
     dedup_init(&job.finder, &tool->to->log, &tool->seen, progress);
     pthread_mutex_init(&job.lock, NULL);
     int rc = transaction_begin(&job.change, &tool->seen);
@@ -349,6 +427,7 @@ static int copy_stage(bool *copied, bool *unfinished, copier *tool, const listed
     *copied = job.change.committed && !job.unfinished;
     pthread_mutex_destroy(&job.lock);
     VEC_FREE(&job.moves);
+    VEC_FREE(&job.reused);
     VEC_FREE(&job.wanted);
     VEC_FREE(&job.lost);
     dedup_free(&job.finder);
@@ -358,7 +437,8 @@ static int copy_stage(bool *copied, bool *unfinished, copier *tool, const listed
     return rc;
 }
 
-int copy_checkpoint(bool *copied, copier *tool, const listed *one, bool is_base, meter *progress)
+int copy_checkpoint(bool *copied, copier *tool, const listed *one, const copy_terms *terms,
+                    meter *progress)
 {
     uint64_t total = progress->total_bytes, done = progress->done_bytes,
              reused = progress->reused_bytes;
@@ -367,7 +447,7 @@ int copy_checkpoint(bool *copied, copier *tool, const listed *one, bool is_base,
     for (;;) {
         int64_t started = clock_steady_ms();
         bool unfinished = false;
-        int rc = copy_stage(copied, &unfinished, tool, one, is_base, progress);
+        int rc = copy_stage(copied, &unfinished, tool, one, terms, progress);
         bool found_again = progress->reused_bytes - reused >= sent_before;
         progress->reused_bytes -= min_u64(sent_before, progress->reused_bytes - reused);
         if (!unfinished)

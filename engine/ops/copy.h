@@ -26,8 +26,18 @@ typedef struct copier {
 void copier_init(copier *tool, ckpt_store *from, ckpt_store *to, ckpt_store *donor);
 void copier_free(copier *tool);
 
-/* `one` is from a list of `from`. `*copied` stays false if the destination knew the id already. */
-int copy_checkpoint(bool *copied, copier *tool, const listed *one, bool is_base, meter *progress);
+/* How a checkpoint enters another store. */
+typedef struct copy_terms {
+    const char *run, *base_run; /* the names that they have there */
+    uid lineage;                /* for a checkpoint of format 1, which has none */
+    uid replaced_save;          /* the destination's own copy, if that is removed or lost */
+    bool prunes;
+} copy_terms;
+
+/* `one` is from a list of `from`, and `terms` is NULL to mend. `*copied` stays false if the
+ * destination had it already. */
+int copy_checkpoint(bool *copied, copier *tool, const listed *one, const copy_terms *terms,
+                    meter *progress);
 
 /* CKPT_EINVAL if the two are the same store. */
 int copy_check_apart(const ckpt_store *from, const ckpt_store *to);

@@ -1,6 +1,5 @@
 #include "engine/ops/damage.h"
 
-#include "base/map.h"
 #include "engine/ops/index.h"
 
 typedef struct finding {
@@ -12,10 +11,21 @@ typedef struct finding {
     bool judged, gone;
 } finding;
 
-static int add_new_places(record *change, const finding *found, const state *now, map *known)
+static int look_at_places(void *places, state *now)
 {
     VEC_EACH (place, &now->damaged)
-        TRY(map_mark(known, place, sizeof *place));
+        TRY(map_mark(places, place, sizeof *place));
+    return CKPT_OK;
+}
+
+int damage_list(map *places, ckpt_store *store)
+{
+    return log_look_from(&store->log, 0, look_at_places, places, NULL);
+}
+
+static int add_new_places(record *change, const finding *found, state *now, map *known)
+{
+    TRY(look_at_places(known, now));
     change->damaged = arena_alloc(&change->memory, found->count, sizeof(location));
     if (!change->damaged)
         return CKPT_ENOMEM;
@@ -32,12 +42,10 @@ static int compose_damage(void *arg, state *now, record *change)
     finding *found = arg;
     const listed *one = found->one;
     if (one) {
-        run_state *run;
-        TRY(state_find_run(&run, now, one->said.run));
-        const checkpoint_state *saved = run ? run_find(run, one->said.facts.id) : NULL;
+        const checkpoint_state *saved;
+        TRY(listed_find(&saved, now, one));
         found->judged = true;
-        found->gone =
-            !saved || !checkpoint_exists(saved) || !uid_equal(saved->held.save, one->save);
+        found->gone = !saved;
         if (found->gone)
             return CKPT_OK;
         change->run = one->said.run;
@@ -71,8 +79,7 @@ int damage_record(failure *unrecorded, ckpt_store *store, const listed *one, con
     if (rc == CKPT_OK && !found.gone)
         index_follow(store, INDEX_ROWS);
     if (found.gone)
-        return fail(CKPT_ENOTFOUND, "%s was removed or replaced while it was being read",
-                    listed_label(one).text);
+        return listed_fail_gone(one);
     return fail(CKPT_ECORRUPT, "%s is damaged: %s", listed_label(one).text, cause.message);
 }
 
@@ -92,7 +99,59 @@ void damage_bar(ckpt_store *store, uid save, const location *places, size_t coun
     if (found.gone)
         return;
     store_warn(store,
-               "%zu stored chunks were found damaged, the first in %s, and were written afresh: "
-               "`chunkpoint repair` mends the checkpoints that use them",
-               count, key_of_pack(places->pack).text);
+               "stored chunks were found lost or damaged, the first in %s, and are written afresh: "
+               "`chunkpoint verify` shows what they cost",
+               key_of_pack(places->pack).text);
+}
+
+typedef struct clearing {
+    const listed *one;
+    map barred, good;
+    bool any;
+} clearing;
+
+static int note_good(void *arg, const stored_piece *piece, chunk *row)
+{
+    (void)piece;
+    clearing *job = arg;
+    const location places[] = {chunk_location(row), {row->pack.id, WHOLE_PACK}};
+    for (size_t i = 0; i < COUNT_OF(places); i++) {
+        if (!map_get(&job->barred, &places[i], sizeof(location)))
+            continue;
+        job->any = true;
+        TRY(map_mark(&job->good, &places[i], sizeof(location)));
+    }
+    return CKPT_OK;
+}
+
+static int compose_clear(void *arg, state *now, record *change)
+{
+    const clearing *job = arg;
+    const checkpoint_state *saved;
+    TRY(listed_find(&saved, now, job->one));
+    if (saved && saved->state == CKPT_STATE_DAMAGED)
+        TRY(record_add_id(change, saved->facts.id));
+    change->damaged = arena_alloc(&change->memory, now->damaged.count, sizeof(location));
+    if (!change->damaged)
+        return CKPT_ENOMEM;
+    VEC_EACH (place, &now->damaged)
+        if (map_get(&job->good, place, sizeof *place))
+            change->damaged[change->damaged_count++] = *place;
+    change->run = job->one->said.run;
+    if (change->id_count > 0 || change->damaged_count > 0)
+        change->kind = RECORD_CLEAR;
+    return CKPT_OK;
+}
+
+int damage_clear(ckpt_store *store, const listed *one, const contents *stored)
+{
+    clearing job = {.one = one, .any = one->info.state == CKPT_STATE_DAMAGED};
+    int rc = damage_list(&job.barred, store);
+    if (rc == CKPT_OK && job.barred.nodes)
+        rc = contents_each_chunk(stored, note_good, &job);
+    if (rc == CKPT_OK && job.any)
+        rc = store_amend(store, store->format == FORMAT_VERSION, compose_clear, &job, NULL);
+    map_free(&job.barred);
+    map_free(&job.good);
+    return rc;
 }

@@ -1,8 +1,10 @@
-/* Recording damage in the log, so that no later save builds on it. */
+/* Recording damage in the log, so that no later save builds on it, and clearing the record. */
 #ifndef ENGINE_OPS_DAMAGE_H
 #define ENGINE_OPS_DAMAGE_H
 
+#include "base/map.h"
 #include "engine/ops/list.h"
+#include "engine/pipeline/contents.h"
 
 /* Deals with damage met while reading a checkpoint, which the thread's message describes. Objects
  * also vanish when a checkpoint is removed or mended under its reader, and that gives
@@ -19,5 +21,12 @@ int damage_record(failure *unrecorded, ckpt_store *store, const listed *one, con
 /* Records bad chunks that a save came across, without knowing whose they are. If the save has been
  * aborted, cleanup may rightly have taken them, and nothing is recorded. */
 void damage_bar(ckpt_store *store, uid save, const location *places, size_t count);
+
+/* Marks the locations that the log has as damaged. */
+int damage_list(map *places, ckpt_store *store);
+
+/* For a checkpoint whose every pack and chunk has been found good: clears its mark, and those of
+ * the places that it uses. A store of format 1 stays so, and only this handle learns of it. */
+int damage_clear(ckpt_store *store, const listed *one, const contents *stored);
 
 #endif

@@ -108,9 +108,20 @@ int ckpt_store_untag(ckpt_store *store, const char *address, const char *tag)
 static int compose_remove(void *arg, state *now, record *change)
 {
     const edit *job = arg;
-    resolved found;
+    resolved found = {0};
     TRY(state_require_whole(now, "removing checkpoints"));
-    TRY(aim(&found, job, now, change, RECORD_REMOVE, 0));
+    int rc = aim(&found, job, now, change, RECORD_REMOVE, 0);
+    const checkpoint_state *held =
+        rc == CKPT_ENOTFOUND && found.run ? refs_find_held(found.run, job->address) : NULL;
+    if (held) {
+        change->kind = RECORD_ABORT;
+        change->run = found.run->name;
+        change->save = held->held.save;
+        change->status = CKPT_ECANCELED;
+        change->message = "it was removed while it was held";
+        return CKPT_OK;
+    }
+    TRY(rc);
     const summary *facts = &found.saved->facts;
     if (state_is_base(now, facts->id))
         return fail(CKPT_ECONFLICT,

@@ -2,11 +2,13 @@
 
 #include "base/map.h"
 #include "base/table.h"
-#include "engine/ops/heartbeat.h"
+#include "engine/ops/hold.h"
+#include "engine/ops/lease.h"
 #include "engine/ops/signals.h"
 
 enum {
-    DELETE_BATCH = 256,
+    FENCED = -1, /* in place of when a writer was last heard */
+    MOST_FAILURES_IN_A_ROW = 4,
     DEBRIS_AGE_MS = 24 * 60 * 60 * 1000
 };
 
@@ -16,6 +18,7 @@ typedef struct folder {
     enum {
         FOLDER_UNKNOWN,
         FOLDER_OPEN,
+        FOLDER_HELD,
         FOLDER_ENDED
     } phase;
     bool manifest_needed;
@@ -32,25 +35,11 @@ typedef struct sweep {
     arena memory;
     VEC(open_save) open;
     VEC(folder *) folders;
-    map by_save, needed_packs;
+    map by_save, needed_packs, leased;
     uint64_t sweepable; /* 0 unless a sweep record is due */
+    failure first_failure;
+    size_t failures, failures_in_a_row;
 } sweep;
-
-static int note_object(void *arg, const char *key, uint64_t size)
-{
-    object_list *found = arg;
-    save_object name = key_parse_save_object(key);
-    if (name.kind != SAVE_FOREIGN)
-        return VEC_PUSH(&found->objects, (stored_object){name, size});
-    found->foreign_count++;
-    found->foreign_bytes += size;
-    return CKPT_OK;
-}
-
-int object_list_read(object_list *found, storage *io, const char *prefix, const cancel_flag *cancel)
-{
-    return storage_list(io, prefix, "", note_object, found, cancel);
-}
 
 static void add_row(const sweep *job, const char *action, const uid *save, uint64_t objects,
                     uint64_t bytes)
@@ -67,53 +56,41 @@ static void add_row(const sweep *job, const char *action, const uid *save, uint6
 
 static bool is_overdue(const sweep *job, const open_save *open, int64_t heard_ms)
 {
-    return clock_wall_ms() - heard_ms >= (job->silent_ms ? job->silent_ms : open->lease_ms);
+    return heard_ms == FENCED ||
+           clock_wall_ms() - heard_ms >= (job->silent_ms ? job->silent_ms : open->lease_ms);
 }
 
+/* A fenced save can never commit, so it gets no more time. */
 static int look_for_overdue(void *arg, state *now)
 {
     sweep *job = arg;
     TRY(state_require_whole(now, "cleanup"));
-    VEC_EACH (open, &now->open)
-        if (is_overdue(job, open, open->began_ms))
-            TRY(VEC_PUSH(&job->open, *open));
+    VEC_EACH (each, &now->open) {
+        run_state *run;
+        TRY(state_find_run(&run, now, each->run));
+        open_save open = *each;
+        bool fenced = run && open.generation != 0 && open.generation < run->generation;
+        open.began_ms = fenced ? FENCED : open.began_ms;
+        if (is_overdue(job, &open, open.began_ms))
+            TRY(VEC_PUSH(&job->open, open));
+    }
     return CKPT_OK;
 }
 
-typedef struct giving_up {
-    uid save;
-    bool was_open;
-} giving_up;
-
-static int compose_give_up(void *arg, state *now, record *change)
-{
-    giving_up *job = arg;
-    TRY(state_require_whole(now, "cleanup"));
-    const open_save *open = state_find_open(now, job->save);
-    job->was_open = open != NULL;
-    if (!open)
-        return CKPT_OK;
-    change->kind = RECORD_ABORT;
-    change->run = open->run;
-    change->save = open->save;
-    change->status = CKPT_ETIMEDOUT;
-    change->message = "its writer fell silent";
-    return CKPT_OK;
-}
-
-static int abort_silent(sweep *job)
+static int give_up_on_silent(sweep *job)
 {
     const cancel_flag *cancel = &job->progress->cancel;
     TRY(log_look_from(&job->store->log, job->everything ? UINT64_MAX : 0, look_for_overdue, job,
                       cancel));
     VEC_EACH (open, &job->open) {
         int64_t heard_ms = open->began_ms;
-        TRY(heartbeat_latest(&heard_ms, job->store->io, open->save, cancel));
+        if (heard_ms != FENCED)
+            TRY(heartbeat_latest(&heard_ms, job->store->io, open->save, cancel));
         if (!is_overdue(job, open, heard_ms))
             continue;
-        giving_up attempt = {.save = open->save};
-        TRY(store_append(job->store, compose_give_up, &attempt, cancel));
-        if (attempt.was_open)
+        record_kind outcome;
+        TRY(hold_or_abort(&outcome, job->store, open->save, cancel));
+        if (outcome == RECORD_ABORT)
             add_row(job, "aborted", &open->save, 0, 0);
     }
     return CKPT_OK;
@@ -153,12 +130,28 @@ static int add_folder(sweep *job, uid save)
     return map_put(&job->by_save, &save, sizeof save, added);
 }
 
+static bool is_leased(const sweep *job, const holding *held)
+{
+    return map_get(&job->leased, &held->save, sizeof held->save) != NULL;
+}
+
+/* The last record up to which all that was retired can go, or 0 if there is none of that. */
+static uint64_t find_sweepable(const sweep *job, const state *now)
+{
+    uint64_t limit = state_sweepable(now), earliest = UINT64_MAX;
+    VEC_EACH (slot, &now->runs) {
+        VEC_EACH (held, &(*slot)->run.retiring) {
+            earliest = min_u64(earliest, held->until);
+            limit = is_leased(job, held) ? min_u64(limit, held->until - 1) : limit;
+        }
+    }
+    return earliest <= limit ? limit : 0;
+}
+
 static int add_retired_folders(sweep *job, const state *now, const run_state *run)
 {
     VEC_EACH (held, &run->retiring) {
-        if (held->until <= state_sweepable(now))
-            job->sweepable = state_sweepable(now);
-        if (state_is_pinned(now, held))
+        if (state_is_pinned(now, held) || is_leased(job, held))
             continue;
         TRY(add_folder(job, held->save));
         for (size_t i = 0; i < held->pack_count; i++)
@@ -195,9 +188,13 @@ static int mark_run(sweep *job, const state *now, const run_state *run)
     VEC_EACH (attached, &run->attachments)
         TRY(mark_holding(job, &attached->held, checkpoint_exists(attached)));
     VEC_EACH (held, &run->retiring)
-        TRY(mark_holding(job, held, state_is_pinned(now, held)));
+        TRY(mark_holding(job, held, state_is_pinned(now, held) || is_leased(job, held)));
     VEC_EACH (save, &run->swept)
         mark_folder(job, *save, FOLDER_ENDED);
+    VEC_EACH (each, &run->held_saves) {
+        TRY(mark_holding(job, &each->held, true));
+        mark_folder(job, each->held.save, FOLDER_HELD);
+    }
     return CKPT_OK;
 }
 
@@ -208,6 +205,8 @@ static int survey(void *arg, state *now, record *change)
     sweep *job = arg;
     TRY(state_require_whole(now, "cleanup"));
     TRY(state_open_all(now));
+    TRY(lease_list(&job->leased, job->store->io, &job->progress->cancel));
+    job->sweepable = find_sweepable(job, now);
     VEC_EACH (slot, &now->runs)
         TRY(add_retired_folders(job, now, &(*slot)->run));
     VEC_EACH (slot, &now->runs)
@@ -228,36 +227,8 @@ static bool is_dead(const sweep *job, const folder *place, const save_object *na
     return name->kind == SAVE_HEARTBEAT || !place->manifest_needed;
 }
 
-static object_key key_of_object(const save_object *name)
-{
-    if (name->kind == SAVE_PACK)
-        return key_of_pack(name->pack);
-    if (name->kind == SAVE_PART)
-        return key_of_part(name->pack.save, name->pack.rank);
-    return name->kind == SAVE_ROOT ? key_of_root(name->pack.save)
-                                   : key_of_heartbeat(name->pack.save, name->wall_ms);
-}
-
-/* Backwards, so that the root goes first: a repair adopts any save that still has one. */
-static int delete_objects(storage *io, const stored_object *objects, size_t count,
-                          const cancel_flag *cancel)
-{
-    while (count > 0) {
-        object_key names[DELETE_BATCH];
-        const char *keys[DELETE_BATCH];
-        size_t batch_size =
-            objects[count - 1].name.kind == SAVE_ROOT ? 1 : min_u64(count, DELETE_BATCH);
-        for (size_t i = 0; i < batch_size; i++) {
-            names[i] = key_of_object(&objects[--count].name);
-            keys[i] = names[i].text;
-        }
-        TRY(storage_remove(io, keys, batch_size, cancel));
-    }
-    return CKPT_OK;
-}
-
 /* Moves the dead objects to the front of the array as it goes. */
-static int sweep_folder(sweep *job, folder *place, stored_object *objects, size_t count)
+static int delete_dead(sweep *job, folder *place, stored_object *objects, size_t count)
 {
     const cancel_flag *cancel = &job->progress->cancel;
     size_t dead = 0;
@@ -271,23 +242,45 @@ static int sweep_folder(sweep *job, folder *place, stored_object *objects, size_
         }
     }
     if (place->phase != FOLDER_ENDED) {
+        static const char *const actions[] = {
+            [FOLDER_UNKNOWN] = "unknown", [FOLDER_OPEN] = "open", [FOLDER_HELD] = "held"};
         if (count > 0)
-            add_row(job, place->phase == FOLDER_OPEN ? "open" : "unknown", &place->save, count,
-                    bytes);
+            add_row(job, actions[place->phase], &place->save, count, bytes);
         return CKPT_OK;
     }
     if (!place->manifest_needed)
         TRY(storage_clear_debris(job->store->io, key_in_save(place->save, "").text, 0, cancel));
     /* Removing a key, even an absent one, takes away a folder that held nothing but debris. */
     if (!place->manifest_needed && count == 0)
-        TRY(delete_objects(job->store->io,
+        TRY(objects_delete(job->store->io,
                            &(stored_object){.name = {.kind = SAVE_ROOT, .pack.save = place->save}},
                            1, cancel));
-    TRY(delete_objects(job->store->io, objects, dead, cancel));
+    TRY(objects_delete(job->store->io, objects, dead, cancel));
     job->progress->freed_bytes += dead_bytes;
     if (dead > 0)
         add_row(job, "deleted", &place->save, dead, dead_bytes);
     return CKPT_OK;
+}
+
+/* A folder that cannot be cleaned stops no other, unless storage as a whole seems to be failing.
+ * One that is another user's is left to a full cleanup, so that it is not tried after every save.
+ */
+static int go_on_past(sweep *job, folder *place, int status)
+{
+    job->failures_in_a_row = status == CKPT_EIO ? job->failures_in_a_row + 1 : 0;
+    if ((status != CKPT_EACCESS && status != CKPT_EIO) ||
+        job->failures_in_a_row == MOST_FAILURES_IN_A_ROW)
+        return status;
+    failure_keep(&job->first_failure, status);
+    job->failures++;
+    job->sweepable = status == CKPT_EIO ? 0 : job->sweepable;
+    add_row(job, "failed", &place->save, 0, 0);
+    return CKPT_OK;
+}
+
+static int sweep_folder(sweep *job, folder *place, stored_object *objects, size_t count)
+{
+    return go_on_past(job, place, delete_dead(job, place, objects, count));
 }
 
 static int sweep_listed(sweep *job, object_list *found)
@@ -311,9 +304,10 @@ static int sweep_unlisted(sweep *job, object_list *found)
         if ((*place)->swept)
             continue;
         found->objects.count = 0;
-        TRY(object_list_read(found, job->store->io, key_in_save((*place)->save, "").text,
-                             &job->progress->cancel));
-        TRY(sweep_folder(job, *place, found->objects.items, found->objects.count));
+        int rc = object_list_read(found, job->store->io, key_in_save((*place)->save, "").text,
+                                  &job->progress->cancel);
+        TRY(rc == CKPT_OK ? sweep_folder(job, *place, found->objects.items, found->objects.count)
+                          : go_on_past(job, *place, rc));
     }
     return CKPT_OK;
 }
@@ -329,11 +323,14 @@ static int compose_sweep(void *arg, state *now, record *change)
 }
 
 /* A sweep record only spares later sweeps some work, so a full disk may refuse it. */
-static int note_sweep(sweep *job)
+static int finish_sweep(sweep *job)
 {
     int rc = job->sweepable ? store_append(job->store, compose_sweep, job, &job->progress->cancel)
                             : CKPT_OK;
-    return rc == CKPT_ENOSPACE ? CKPT_OK : rc;
+    TRY(rc == CKPT_ENOSPACE ? CKPT_OK : rc);
+    rc = failure_raise(&job->first_failure);
+    return job->failures > 1 ? fail_within(rc, "%zu folders were not cleaned; first", job->failures)
+                             : rc;
 }
 
 static void free_sweep(sweep *job)
@@ -342,38 +339,79 @@ static void free_sweep(sweep *job)
     VEC_FREE(&job->folders);
     map_free(&job->by_save);
     map_free(&job->needed_packs);
+    map_free(&job->leased);
     arena_free(&job->memory);
 }
 
+typedef struct work {
+    sweep *job;
+    bool retired;
+    VEC(const char *) unsearched; /* runs */
+} work;
+
 static int look_for_work(void *arg, state *now)
 {
-    *(bool *)arg = now->retired_at > now->swept;
+    work *found = arg;
+    found->retired = now->retired_at > now->swept;
+    TRY(found->retired ? state_open_all(now) : CKPT_OK);
+    for (size_t i = 0; found->retired && i < now->runs.count; i++) {
+        const run_state *run = &now->runs.items[i]->run;
+        if (run->retiring.count == 0 || found->job->store->searched[run_first_byte(run->name)])
+            continue;
+        const char *name = arena_strdup(&found->job->memory, run->name);
+        TRY(name ? VEC_PUSH(&found->unsearched, name) : CKPT_ENOMEM);
+    }
+    return CKPT_OK;
+}
+
+/* In a copy of a store, a save that the log lacks may need what the log has retired. */
+static int search_run(ckpt_store *store, const char *run, object_list *found)
+{
+    found->objects.count = 0;
+    TRY(unlogged_list_run(found, store, run, NULL));
+    TRY(hold_unknown(store, found, NULL));
+    store->searched[run_first_byte(run)] = true;
     return CKPT_OK;
 }
 
 static int sweep_retired(sweep *job, object_list *found)
 {
     ckpt_store *store = job->store;
-    bool retired = false;
-    TRY(abort_silent(job));
-    TRY(log_look_from(&store->log, 0, look_for_work, &retired, NULL));
-    if (!retired)
-        return CKPT_OK;
+    TRY(give_up_on_silent(job));
+    work due = {.job = job};
+    int rc = log_look_from(&store->log, 0, look_for_work, &due, NULL);
+    for (size_t i = 0; rc == CKPT_OK && i < due.unsearched.count; i++)
+        rc = search_run(store, due.unsearched.items[i], found);
+    VEC_FREE(&due.unsearched);
+    if (rc != CKPT_OK || (!due.retired && job->folders.count == 0))
+        return rc;
     TRY(store_prepare_write(store, NULL));
     TRY(store_append(store, survey, job, NULL));
     TRY(sweep_unlisted(job, found));
-    return note_sweep(job);
+    return finish_sweep(job);
 }
 
-int gc_retired(ckpt_store *store)
+static int sweep_retired_and(ckpt_store *store, const uid *save)
 {
     meter unwatched = {0};
     sweep job = {.store = store, .progress = &unwatched};
     object_list found = {0};
-    int rc = sweep_retired(&job, &found);
+    int rc = save ? add_folder(&job, *save) : CKPT_OK;
+    if (rc == CKPT_OK)
+        rc = sweep_retired(&job, &found);
     VEC_FREE(&found.objects);
     free_sweep(&job);
     return rc;
+}
+
+int gc_retired(ckpt_store *store)
+{
+    return sweep_retired_and(store, NULL);
+}
+
+void gc_ended(ckpt_store *store, uid save)
+{
+    sweep_retired_and(store, &save);
 }
 
 void gc_aborted(ckpt_store *store, uid save, uint32_t rank)
@@ -385,7 +423,7 @@ void gc_aborted(ckpt_store *store, uid save, uint32_t rank)
             if (rank == ALL_RANKS ||
                 (each->name.kind != SAVE_HEARTBEAT && each->name.pack.rank == rank))
                 found.objects.items[own++] = *each;
-        delete_objects(store->io, found.objects.items, own, NULL);
+        objects_delete(store->io, found.objects.items, own, NULL);
     }
     VEC_FREE(&found.objects);
 }
@@ -397,12 +435,16 @@ static int look_at_number(void *arg, state *now)
 }
 
 /* Only under our own keys: a store may share its folder or bucket with other things. */
-static int clear_old_debris(storage *io, const cancel_flag *cancel)
+static int clear_old_debris(sweep *job)
 {
-    static const char *const prefixes[] = {KEY_SAVES, KEY_LOG, KEY_SNAPSHOTS, KEY_SIGNALS,
-                                           KEY_MARKER};
-    for (size_t i = 0; i < COUNT_OF(prefixes); i++)
-        TRY(storage_clear_debris(io, prefixes[i], DEBRIS_AGE_MS, cancel));
+    static const char *const prefixes[] = {KEY_SAVES,   KEY_LOG,    KEY_SNAPSHOTS,
+                                           KEY_SIGNALS, KEY_LEASES, KEY_MARKER};
+    for (size_t i = 0; i < COUNT_OF(prefixes); i++) {
+        int rc = storage_clear_debris(job->store->io, prefixes[i], DEBRIS_AGE_MS,
+                                      &job->progress->cancel);
+        TRY(rc == CKPT_EACCESS ? CKPT_OK : rc);
+        failure_keep(&job->first_failure, rc);
+    }
     return CKPT_OK;
 }
 
@@ -412,11 +454,12 @@ static int sweep_everything(sweep *job, object_list *found)
     ckpt_store *store = job->store;
     const cancel_flag *cancel = &job->progress->cancel;
     TRY(store_prepare_write(store, cancel));
-    TRY(abort_silent(job));
+    TRY(give_up_on_silent(job));
     TRY(abandon_copies(job));
     uint64_t listed_at = 0;
     TRY(log_look_from(&store->log, 0, look_at_number, &listed_at, cancel));
     TRY(object_list_read(found, store->io, KEY_SAVES, cancel));
+    TRY(hold_unknown(store, found, cancel));
     VEC_EACH (each, &found->objects)
         TRY(add_folder(job, each->name.pack.save));
     TRY(store_append(store, survey, job, cancel));
@@ -427,8 +470,8 @@ static int sweep_everything(sweep *job, object_list *found)
         add_row(job, "unknown", NULL, found->foreign_count, found->foreign_bytes);
     TRY(sweep_unlisted(job, found));
     TRY(signal_remove_old(store, cancel));
-    TRY(clear_old_debris(store->io, cancel));
-    return note_sweep(job);
+    TRY(clear_old_debris(job));
+    return finish_sweep(job);
 }
 
 static int run_gc(ckpt_op *op, void *arg)

@@ -1,10 +1,11 @@
-/* Cleanup: deleting the objects of ended saves that are neither live nor pinned.
+/* Cleanup: deleting the objects of ended saves that are not live, pinned or leased.
  *
  * A dead object never comes back to life, since a save reuses only what was live at its begin
  * record. So whatever one state shows to be dead stays dead, and cleanup needs no lock. */
 #ifndef ENGINE_OPS_GC_H
 #define ENGINE_OPS_GC_H
 
+#include "engine/ops/objects.h"
 #include "engine/ops/store.h"
 
 #define ALL_RANKS UINT32_MAX
@@ -17,19 +18,7 @@ int gc_retired(ckpt_store *store);
  * aborted. */
 void gc_aborted(ckpt_store *store, uid save, uint32_t rank);
 
-/* A file in the store's folder of saves. */
-typedef struct stored_object {
-    save_object name;
-    uint64_t size;
-} stored_object;
-
-typedef struct object_list {
-    VEC(stored_object) objects; /* in key order, so each save's are together */
-    uint64_t foreign_count, foreign_bytes;
-} object_list;
-
-/* Adds to the list what lies under a prefix. */
-int object_list_read(object_list *found, storage *io, const char *prefix,
-                     const cancel_flag *cancel);
+/* The same for a save that has ended in some other way, so that others may be using its packs. */
+void gc_ended(ckpt_store *store, uid save);
 
 #endif

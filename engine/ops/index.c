@@ -19,9 +19,9 @@ enum {
 catalog *index_of(ckpt_store *store)
 {
     const ckpt_backend_traits *traits = storage_traits(store->io);
-    bool inside = !(store->options.flags & CKPT_STORE_READ_ONLY) && !store->newer;
+    bool inside = !(store->options.flags & CKPT_STORE_READ_ONLY) && store->format <= FORMAT_VERSION;
     pthread_mutex_lock(&store->lock);
-    if (!store->index && store->marked) {
+    if (!store->index && store->format != 0) {
         if (!store->index_path)
             catalog_locate(&store->index_path, inside ? traits->local_folder : NULL,
                            traits->address);

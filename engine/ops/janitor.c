@@ -12,7 +12,7 @@ static void *run_janitor(void *arg)
         store->janitor_wanted = false;
         pthread_mutex_unlock(&store->lock);
         if (!(store->options.flags & CKPT_STORE_READ_ONLY) && gc_retired(store) != CKPT_OK)
-            store_warn(store, "cleanup stopped, and is tried again after the next change: %s",
+            store_warn(store, "cleanup left something for later, or for `chunkpoint gc`: %s",
                        ckpt_error_message());
         index_follow(store, INDEX_CHUNKS);
         pthread_mutex_lock(&store->lock);

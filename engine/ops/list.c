@@ -285,6 +285,22 @@ int list_decode(ckpt_list **out, const buffer *bytes)
     return rc;
 }
 
+int listed_find(const checkpoint_state **saved, state *now, const listed *one)
+{
+    run_state *run;
+    TRY(state_find_run(&run, now, one->said.run));
+    const checkpoint_state *found = run ? run_find(run, one->said.facts.id) : NULL;
+    bool is_same = found && checkpoint_exists(found) && uid_equal(found->held.save, one->save);
+    *saved = is_same ? found : NULL;
+    return CKPT_OK;
+}
+
+int listed_fail_gone(const listed *one)
+{
+    return fail(CKPT_ENOTFOUND, "%s was removed or replaced while it was being read",
+                listed_label(one).text);
+}
+
 phrase listed_label(const listed *one)
 {
     phrase label;

@@ -56,6 +56,10 @@ int metadata_read(const char **json, storage *io, uint64_t record_number, uid id
 void listed_encode(buffer *out, const listed *one);
 int list_decode(ckpt_list **out, const buffer *bytes);
 
+/* Sets `*saved` to NULL if the checkpoint has been removed since, or given another manifest. */
+int listed_find(const checkpoint_state **saved, state *now, const listed *one);
+int listed_fail_gone(const listed *one);
+
 /* "run@step", and for an attachment its name. */
 phrase listed_label(const listed *one);
 

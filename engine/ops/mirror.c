@@ -199,7 +199,7 @@ int mirror_start(mirror **out, ckpt_store *local, ckpt_store *remote, const char
     copy->claim = (mirror_generation){.local = local, .remote = remote, .run = copy->run};
     copy->asked = 1;
     copy->job = (syncer){.progress = &copy->progress,
-                         .newest_first = true,
+                         .is_mirror = true,
                          .wants = wants_copied,
                          .tried = after_copy,
                          .arg = copy};

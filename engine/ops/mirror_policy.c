@@ -1,6 +1,6 @@
 #include "engine/ops/mirror_policy.h"
 
-#include "engine/ops/sync.h"
+#include "engine/ops/stored_policy.h"
 
 /* Until its first commit, a run on an empty disk has only the job's policy to follow. */
 static policy followed_rules(const mirror_policy *own, const stored_policy *here)
@@ -14,12 +14,17 @@ int mirror_policy_choose(mirror_policy *own, const policy *given, policy job_rul
 {
     stored_policy here, there;
     TRY(policy_copy(&own->job_rules, job_rules.rules, job_rules.count, &own->memory));
-    TRY(sync_read_policy(&there, own->remote, own->run, &own->memory, NULL));
-    TRY(sync_read_policy(&here, own->local, own->run, &own->memory, NULL));
+    TRY(stored_policy_read(&there, own->remote, own->run, &own->memory, NULL));
+    TRY(stored_policy_read(&here, own->local, own->run, &own->memory, NULL));
     own->rules = own->stored = there.rules;
     if (given) {
-        own->source = POLICY_GIVEN;
-        return policy_copy(&own->rules, given->rules, given->count, &own->memory);
+        own->is_given = true;
+        TRY(policy_copy(&own->given, given->rules, given->count, &own->memory));
+        /* The same script, restarted, leaves a person's change alone. */
+        bool repeats = there.has_job_rules && policy_equal(there.job_rules, *given);
+        own->source = repeats ? POLICY_STAYS : POLICY_GIVEN;
+        own->rules = repeats ? there.rules : own->given;
+        return CKPT_OK;
     }
     bool follows = (there.rules.count == 0 && !there.has_checkpoints) ||
                    policy_equal(there.rules, followed_rules(own, &here));
@@ -43,12 +48,12 @@ static int reconcile(mirror_policy *own, const stored_policy *here, const stored
 {
     bool follows = own->source == POLICY_FOLLOWS;
     policy wanted = follows ? followed_rules(own, here) : own->rules;
-    if (policy_equal(there->rules, wanted))
+    if (own->source != POLICY_GIVEN && policy_equal(there->rules, wanted))
         return note_stored(own, wanted, !follows);
     if (there->run_exists && own->source != POLICY_GIVEN &&
         !policy_equal(there->rules, own->stored))
         return note_stored(own, there->rules, true);
-    TRY(ckpt_store_set_policy(own->remote, own->run, wanted.rules, wanted.count));
+    TRY(stored_policy_write(own->remote, own->run, wanted, own->is_given ? &own->given : NULL));
     return note_stored(own, wanted, !follows);
 }
 
@@ -56,9 +61,9 @@ int mirror_policy_update(mirror_policy *own, const cancel_flag *cancel)
 {
     arena memory = {0};
     stored_policy here, there;
-    int rc = sync_read_policy(&there, own->remote, own->run, &memory, cancel);
+    int rc = stored_policy_read(&there, own->remote, own->run, &memory, cancel);
     if (rc == CKPT_OK)
-        rc = sync_read_policy(&here, own->local, own->run, &memory, cancel);
+        rc = stored_policy_read(&here, own->local, own->run, &memory, cancel);
     if (rc == CKPT_OK)
         rc = reconcile(own, &here, &there);
     arena_free(&memory);

@@ -16,6 +16,8 @@ typedef struct mirror_policy {
     policy rules;  /* what the mirror is to have, unless it follows */
     policy stored; /* what it was last seen to have */
     policy job_rules;
+    policy given; /* for the mirror, by the job */
+    bool is_given;
     arena memory; /* holds every policy that it has had, so other threads may keep one */
 } mirror_policy;
 

@@ -1,52 +1,8 @@
-/* Setting and showing a run's policy, and applying it on request. */
+/* Showing a run's policy, and applying it on request. */
 #include "base/table.h"
 #include "engine/model/refs.h"
 #include "engine/model/retention.h"
-#include "engine/ops/store.h"
-
-static void warn_of_unknown_metric(ckpt_store *store, const run_state *run, const char *metric)
-{
-    buffer text = {0};
-    refs_explain_unknown_metric(&text, run, metric, (metric_set){0});
-    store_warn(store, "%s", buffer_text(&text));
-    buffer_free(&text);
-}
-
-typedef struct new_policy {
-    ckpt_store *store;
-    const char *run;
-    policy rules;
-} new_policy;
-
-static int compose_policy(void *arg, state *now, record *change)
-{
-    const new_policy *job = arg;
-    run_state *run;
-    TRY(state_find_run(&run, now, job->run));
-    for (size_t i = 0; run && run->checkpoints.count > 0 && i < job->rules.count; i++) {
-        const ckpt_rule *rule = &job->rules.rules[i];
-        if (rule_ranks(rule) && !run_has_metric(run, rule->metric) &&
-            !policy_holds_for(job->rules, rule->metric))
-            warn_of_unknown_metric(job->store, run, rule->metric);
-    }
-    change->kind = run && policy_equal(run->rules, job->rules) ? RECORD_NONE : RECORD_POLICY;
-    change->run = job->run;
-    change->rules = job->rules;
-    return CKPT_OK;
-}
-
-int ckpt_store_set_policy(ckpt_store *store, const char *run, const ckpt_rule *rules, size_t count)
-{
-    TRY(store_check(store));
-    TRY(run_name_check(run));
-    arena memory = {0};
-    new_policy job = {.store = store, .run = run};
-    int rc = policy_copy(&job.rules, rules, count, &memory);
-    if (rc == CKPT_OK)
-        rc = store_change(store, compose_policy, &job, NULL);
-    arena_free(&memory);
-    return rc;
-}
+#include "engine/ops/stored_policy.h"
 
 /* A table about one run, or about all. */
 typedef struct tabulation {
@@ -148,7 +104,7 @@ static int compose_prune(void *arg, state *now, record *change)
     for (size_t i = 0; rc == CKPT_OK && i < result.verdicts.count; i++)
         rc = add_verdict(job, &result, &result.verdicts.items[i], change);
     if (result.unknown_metric)
-        warn_of_unknown_metric(job->store, run, result.unknown_metric);
+        stored_policy_warn_of_metric(job->store, run, result.unknown_metric);
     VEC_FREE(&result.verdicts);
     change->kind = change->id_count > 0 ? RECORD_REMOVE : RECORD_NONE;
     change->run = run->name;

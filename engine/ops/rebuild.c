@@ -1,12 +1,9 @@
-/* A root is written only once its checkpoint is whole, and is the first thing that cleanup deletes.
- * So a root whose save the log does not show as ended is a checkpoint in doubt, and doubt means
- * keep. */
+/* Every save that has a root and no outcome is adopted, whether or not it verifies. */
 #include "engine/ops/rebuild.h"
 
 #include "base/map.h"
 #include "base/table.h"
-#include "engine/ops/gc.h"
-#include "engine/pipeline/contents.h"
+#include "engine/ops/unlogged.h"
 
 typedef struct rebuilding {
     ckpt_store *store;
@@ -54,33 +51,15 @@ static int copy_state(state *out, state *now)
     return rc;
 }
 
-static int mark_save(void *saves, uid save)
-{
-    return map_mark(saves, &save, sizeof save);
-}
-
-static int mark_ended(map *ended, state *now)
-{
-    TRY(state_open_all(now));
-    VEC_EACH (slot, &now->runs)
-        TRY(run_each_ended_save(&(*slot)->run, mark_save, ended));
-    return CKPT_OK;
-}
-
-typedef VEC(pack_ref) pack_list;
-
 /* The packs that its readable parts name, and all that lie in its own folder. */
 static int list_packs(pack_list *packs, const rebuilding *job, const contents *stored)
 {
-    for (size_t rank = 0; rank < stored->top.part_count; rank++)
-        for (size_t i = 0; stored->parts[rank] && i < stored->parts[rank]->pack_count; i++)
-            TRY(VEC_PUSH(packs, stored->parts[rank]->packs[i]));
-    packs->count = packs_sort_unique(packs->items, packs->count);
+    TRY(contents_list_packs(packs, stored));
     size_t named = packs->count;
     VEC_EACH (each, &job->found.objects)
         if (each->name.kind == SAVE_PACK && uid_equal(each->name.pack.save, stored->top.save) &&
             !packs_find(packs->items, named, each->name.pack))
-            TRY(VEC_PUSH(packs, (pack_ref){each->name.pack, (uint32_t)each->size}));
+            TRY(VEC_PUSH(packs, (pack_ref){.id = each->name.pack, .size = (uint32_t)each->size}));
     packs->count = packs_sort_unique(packs->items, packs->count);
     return CKPT_OK;
 }
@@ -100,24 +79,18 @@ static int adopt(rebuilding *job, const contents *stored)
     const checkpoint_state *known = run ? run_find(run, said->facts.id) : NULL;
     if (known && !needs_a_manifest(job, known))
         return CKPT_OK; /* a second manifest, from a copy or a mending that was cut short */
-    record change = {.kind = RECORD_COMMIT,
-                     .run = said->run,
-                     .save = stored->top.save,
-                     .said = *said,
-                     .root = stored->stored_root,
-                     .replaces = known != NULL};
+    record change = {.kind = RECORD_COMMIT, .replaces = known != NULL, .merges = known != NULL};
+    pack_list packs = {0};
+    int rc = list_packs(&packs, job, stored);
+    unlogged_describe(&change, stored, &packs);
     /* A tag in use may have been moved since, and it keeps something where it stands now. */
     const char **tags = arena_alloc(&change.memory, said->tags.count, sizeof *tags);
     change.said.tags = (label_list){tags, 0};
     for (size_t i = 0; tags && i < said->tags.count; i++)
         if (!run || !run_find_tag(run, said->tags.items[i]))
             tags[change.said.tags.count++] = said->tags.items[i];
-    pack_list packs = {0};
-    int rc = tags ? list_packs(&packs, job, stored) : CKPT_ENOMEM;
-    change.packs = packs.items;
-    change.pack_count = packs.count;
     if (rc == CKPT_OK)
-        rc = pretend(job, &change);
+        rc = tags ? pretend(job, &change) : CKPT_ENOMEM;
     VEC_FREE(&packs);
     record_free(&change);
     add_row(job, "recovered", said->run, &said->facts, "its manifest was found without its commit");
@@ -142,7 +115,7 @@ static int replay_labels(void *arg, uint64_t number, const record *change, const
     (void)number;
     (void)object;
     rebuilding *job = arg;
-    bool commits = change && change->kind == RECORD_COMMIT && !change->replaces;
+    bool commits = change && change->kind == RECORD_COMMIT && (!change->replaces || change->merges);
     if (!commits && !(change && change->kind == RECORD_UPDATE && change->id_count == 1))
         return CKPT_OK;
     uid id = commits ? change->said.facts.id : change->ids[0];
@@ -155,7 +128,7 @@ static int replay_labels(void *arg, uint64_t number, const record *change, const
                     .run = change->run,
                     .ids = &id,
                     .id_count = 1,
-                    .metrics = change->metrics,
+                    .metrics = change->merges ? change->said.facts.metrics : change->metrics,
                     .tags = commits ? change->said.tags : change->tags,
                     .untags = change->untags,
                     .promotes = change->promotes};
@@ -200,7 +173,7 @@ static int close_loose_ends(rebuilding *job)
 static int mend_state(rebuilding *job, state *now)
 {
     TRY(copy_state(&job->mended, now));
-    TRY(mark_ended(&job->ended, &job->mended));
+    TRY(unlogged_mark_ended(&job->ended, &job->mended));
     TRY(object_list_read(&job->found, job->store->io, KEY_SAVES, job->cancel));
     VEC_EACH (each, &job->found.objects) {
         const uid *save = &each->name.pack.save;
@@ -261,69 +234,4 @@ int rebuild_log(ckpt_store *store, size_t bad_records, ckpt_table *report,
     rebuilding job = {
         .store = store, .cancel = cancel, .report = report, .bad_records = bad_records};
     return store_append(store, compose_reset, &job, cancel);
-}
-
-typedef struct search {
-    ckpt_store *store;
-    map ended;
-    const root *top;
-    bool known, open;
-} search;
-
-static int look_at_ended(void *arg, state *now)
-{
-    return mark_ended(&((search *)arg)->ended, now);
-}
-
-static int look_for_root(void *arg, state *now)
-{
-    search *job = arg;
-    run_state *run;
-    TRY(state_find_run(&run, now, job->top->said.run));
-    job->known = run && run_find(run, job->top->said.facts.id);
-    job->open = state_find_open(now, job->top->save) != NULL;
-    if (!run || job->known || job->open)
-        return CKPT_OK;
-    /* It may have been aborted since the first look. */
-    TRY(run_each_ended_save(run, mark_save, &job->ended));
-    job->known = map_get(&job->ended, &job->top->save, sizeof(uid)) != NULL;
-    return CKPT_OK;
-}
-
-static int visit_if_unlogged(search *job, uid save, unlogged_fn visit, void *arg,
-                             const cancel_flag *cancel)
-{
-    contents stored;
-    int rc = contents_open(&stored, job->store->io, save, NULL, cancel);
-    if (rc != CKPT_OK)
-        return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
-    job->top = &stored.top;
-    rc = log_confirm_end(&job->store->log, cancel);
-    if (rc == CKPT_OK)
-        rc = log_look_from(&job->store->log, 0, look_for_root, job, cancel);
-    if (rc == CKPT_OK && !job->known)
-        rc = visit(arg, &stored.top, job->open);
-    job->top = NULL;
-    contents_close(&stored);
-    return rc;
-}
-
-/* The listing comes first, so a whole log has the begin record of every save listed. */
-int rebuild_each_unlogged(ckpt_store *store, unlogged_fn visit, void *arg,
-                          const cancel_flag *cancel)
-{
-    search job = {.store = store};
-    object_list found = {0};
-    int rc = object_list_read(&found, store->io, KEY_SAVES, cancel);
-    if (rc == CKPT_OK)
-        rc = log_look(&store->log, look_at_ended, &job, cancel);
-    VEC_EACH (each, &found.objects) {
-        uid save = each->name.pack.save;
-        if (rc == CKPT_OK && each->name.kind == SAVE_ROOT &&
-            !map_get(&job.ended, &save, sizeof save))
-            rc = visit_if_unlogged(&job, save, visit, arg, cancel);
-    }
-    VEC_FREE(&found.objects);
-    map_free(&job.ended);
-    return rc;
 }

@@ -10,10 +10,4 @@
 int rebuild_log(ckpt_store *store, size_t bad_records, ckpt_table *report,
                 const cancel_flag *cancel);
 
-/* Gives the root of each checkpoint that rebuild_log would recover, and whether the log shows its
- * save as open. It changes nothing. */
-typedef int (*unlogged_fn)(void *arg, const root *top, bool open);
-int rebuild_each_unlogged(ckpt_store *store, unlogged_fn visit, void *arg,
-                          const cancel_flag *cancel);
-
 #endif

@@ -2,6 +2,7 @@
 #include "base/table.h"
 #include "engine/ops/copy.h"
 #include "engine/ops/index.h"
+#include "engine/ops/marker.h"
 #include "engine/ops/rebuild.h"
 #include "engine/ops/verify.h"
 
@@ -30,7 +31,7 @@ static int mend(repairing *job, const listed *one)
 {
     bool copied;
     failure result = {0};
-    failure_keep(&result, copy_checkpoint(&copied, &job->tool, one, false, job->checker.progress));
+    failure_keep(&result, copy_checkpoint(&copied, &job->tool, one, NULL, job->checker.progress));
     if (result.status == CKPT_ECORRUPT && rebuilds_a_catalog(job))
         return mend(job, one);
     int rc = failure_raise(&result);
@@ -42,6 +43,38 @@ static int mend(repairing *job, const listed *one)
     table_add_text(job->report, rc == CKPT_OK ? "mended" : "damaged");
     listed_add_cells(job->report, one);
     table_add_text(job->report, rc == CKPT_OK ? NULL : ckpt_error_message());
+    return CKPT_OK;
+}
+
+static int look_for_commits(void *arg, state *now)
+{
+    TRY(state_open_all(now));
+    VEC_EACH (slot, &now->runs)
+        *(bool *)arg |= (*slot)->run.checkpoints.count > 0;
+    return CKPT_OK;
+}
+
+/* If nothing was found, then the store is empty, and jobs may start afresh in it. */
+static int mend_marker(ckpt_store *store, const cancel_flag *cancel)
+{
+    bool has_commits = false;
+    TRY(log_look_from(&store->log, 0, look_for_commits, &has_commits, cancel));
+    return has_commits ? CKPT_OK : marker_note_commits(store, false, cancel);
+}
+
+static int check(repairing *job, const listed *one)
+{
+    bool damaged, was_marked = one->info.state == CKPT_STATE_DAMAGED;
+    if (was_marked)
+        TRY(marker_raise(job->checker.store, &job->checker.progress->cancel));
+    TRY(verify_checkpoint(&damaged, &job->checker, one));
+    if (damaged)
+        return VEC_PUSH(&job->damaged, one);
+    if (was_marked) {
+        table_add_text(job->report, "mended");
+        listed_add_cells(job->report, one);
+        table_add_text(job->report, "its bytes are back");
+    }
     return CKPT_OK;
 }
 
@@ -57,15 +90,12 @@ static int run_repair(ckpt_op *op, void *arg)
     size_t bad_records;
     TRY(verify_log(&bad_records, &job->checker));
     TRY(rebuild_log(store, bad_records, job->report, cancel));
+    TRY(mend_marker(store, cancel));
 
     /* All damage is recorded before anything is mended, so that no mending reuses a bad chunk. */
     TRY(list_store(&job->list, store, NULL, LIST_ATTACHMENTS, cancel));
-    VEC_EACH (one, &job->list->checkpoints) {
-        bool damaged;
-        TRY(verify_checkpoint(&damaged, &job->checker, one));
-        if (damaged || one->info.state == CKPT_STATE_DAMAGED)
-            TRY(VEC_PUSH(&job->damaged, one));
-    }
+    VEC_EACH (one, &job->list->checkpoints)
+        TRY(check(job, one));
     int rc = failure_raise(&job->checker.unrecorded);
     if (rc != CKPT_OK)
         return fail_within(rc, "nothing was mended, because the damage could not be recorded");

@@ -1,7 +1,9 @@
 /* Resuming: choosing a checkpoint, loading it on every rank, and falling back if it is damaged. */
 #include "base/text.h"
 #include "engine/model/refs.h"
+#include "engine/ops/adoption.h"
 #include "engine/ops/checkpoint.h"
+#include "engine/ops/recheck.h"
 #include "engine/ops/resume_fit.h"
 
 #include <inttypes.h>
@@ -21,6 +23,7 @@ typedef struct resuming {
     uid last_save;  /* the leader's last choice */
     failure last_failure;
     unsigned vanished;
+    bool has_recovered;
 } resuming;
 
 /* Those marked as damaged come last, but they do come: only part of a checkpoint may be needed, and
@@ -42,11 +45,41 @@ static int choose_untried(choice *chosen, resuming *job)
     return CKPT_OK;
 }
 
+/* Brings the log up to what the store really has of the run. */
+static int recover_in(ckpt_store *store, resuming *job)
+{
+    ckpt_run *run = job->run;
+    TRY(recheck_for(store, run->name));
+    adopter terms = {.store = store,
+                     .run = run->name,
+                     .generation = mirror_last_seen(run->copy).generation,
+                     .awaits_mirror = run->copy && store == run->store};
+    TRY(adoption_before_resume(&terms));
+    failure_keep(&job->damage, failure_raise(&terms.unsound));
+    return CKPT_OK;
+}
+
+static int in_both_stores(resuming *job, int (*step)(ckpt_store *store, resuming *job))
+{
+    TRY(step(job->run->store, job));
+    int rc = job->run->remote ? step(job->run->remote, job) : CKPT_OK;
+    return rc == CKPT_OK ? rc : fail_within(rc, "the mirror cannot be read");
+}
+
+static int check_fresh_start(ckpt_store *store, resuming *job)
+{
+    (void)job;
+    return store->options.flags & CKPT_STORE_FORCE ? CKPT_OK : adoption_check_fresh_start(store);
+}
+
 static int choose_next(choice *chosen, resuming *job)
 {
     const char *name = job->run->name;
     if (!job->falls_back && job->options.mode != CKPT_RESUME_FRESH)
         return choose_address(chosen, job->run, job->address);
+    if (!job->has_recovered)
+        TRY(in_both_stores(job, recover_in));
+    job->has_recovered = true;
     if (job->last_failure.status == CKPT_ECORRUPT)
         TRY(map_mark(&job->tried, &job->last_save, sizeof job->last_save));
     TRY(choose_untried(chosen, job));
@@ -66,8 +99,11 @@ static int choose_next(choice *chosen, resuming *job)
         return CKPT_OK;
     }
     if (job->damage.status != CKPT_OK)
-        return fail(CKPT_ECORRUPT, "run \"%s\" has checkpoints, but none of them loads: %s", name,
-                    job->damage.message);
+        return fail(CKPT_ECORRUPT,
+                    "run \"%s\" has checkpoints, but none of them loads (`chunkpoint repair` may "
+                    "mend or find one): %s",
+                    name, job->damage.message);
+    TRY(in_both_stores(job, check_fresh_start));
     if (job->options.mode == CKPT_RESUME_MUST)
         return fail(CKPT_ENOTFOUND, "run \"%s\" has no checkpoint to resume from", name);
     return CKPT_OK;
@@ -111,8 +147,16 @@ static int try_next(ckpt_checkpoint **resumed, bool *again, resuming *job)
 static void continue_from(resuming *job, const listed *one)
 {
     ckpt_run *run = job->run;
-    run->job = (job_history){.may_go_back = strcmp(one->said.run, run->name) == 0,
-                             .last = one->said.facts.id};
+    const summary *facts = &one->said.facts;
+    run->job = (job_history){.last = facts->id};
+    run->last_save = (uid){0};
+    if (strcmp(one->said.run, run->name) == 0) {
+        run->job.has_resumed = true;
+        run->job.last_step = facts->step;
+        run->job.lineage = facts->lineage;
+    }
+    if (group_leads(&run->ranks))
+        job_policy_observe(&run->keeping, run->store, run->name, false);
     run->saved_at_ms = clock_steady_ms();
     if (job->damage.status != CKPT_OK)
         store_warn(run->store, "resumed from %s, because %s", listed_label(one).text,

@@ -55,6 +55,9 @@ void run_release(ckpt_run *run)
     mirror_free(run->copy);
     ckpt_store_close(run->remote);
     VEC_FREE(&run->signalled);
+    map_free(&run->mended);
+    succession_free(&run->outlines);
+    arena_free(&run->keeping.seen_memory);
     feeder_free(&run->feed);
     workspace_free(&run->space);
     route_free(&run->tensor_route);
@@ -75,8 +78,9 @@ static int configure(ckpt_run *run, const char *name, const ckpt_run_options *op
     TRY(run_name_check(name));
     if (options->every_steps < 0 || options->every_ms < 0)
         return fail(CKPT_EINVAL, "the interval between saves cannot be negative");
-    TRY(policy_copy(&run->rules, options->rules, options->rule_count, &run->memory));
-    run->sets_policy = options->rule_count > 0 || (options->flags & CKPT_RUN_SET_POLICY);
+    policy_request *keeping = &run->keeping.request;
+    TRY(policy_copy(&keeping->given, options->rules, options->rule_count, &run->memory));
+    keeping->is_given = options->rule_count > 0 || (options->flags & CKPT_RUN_SET_POLICY);
     run->options = *options;
     run->options.comm = NULL;
     run->options.rules = NULL;
@@ -125,8 +129,9 @@ static int open_mirror(ckpt_run *run, const ckpt_run_options *options)
     run->remote = store_retain(options->mirror);
     if (run->ranks.comm.rank != 0 || (run->store->options.flags & CKPT_STORE_READ_ONLY))
         return CKPT_OK;
-    return mirror_start(&run->copy, run->store, run->remote, run->name, has_rules ? &rules : NULL,
-                        run->rules);
+    TRY(mirror_start(&run->copy, run->store, run->remote, run->name, has_rules ? &rules : NULL,
+                     run->keeping.request.given));
+    return succession_read_mirror(&run->outlines, run->store, run->remote, run->name);
 }
 
 int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
@@ -245,8 +250,9 @@ static int look_at_ranking(void *arg, state *now)
     contender *asked = arg;
     run_state *stored;
     TRY(state_find_run(&stored, now, asked->run->name));
-    bool pending = asked->run->sets_policy && !asked->run->policy_stored;
-    policy rules = pending || !stored ? asked->run->rules : stored->rules;
+    record next = {0};
+    admit_policy(&asked->run->keeping.request, stored, &next);
+    policy rules = next.sets_policy || !stored ? next.rules : stored->rules;
     const ckpt_rule *rule;
     TRY(refs_best_rule(&rule, stored, rules, asked->metric));
     snprintf(asked->ranked_by, sizeof asked->ranked_by, "%s", rule->metric);

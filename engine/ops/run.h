@@ -4,8 +4,10 @@
 
 #include "engine/model/admission.h"
 #include "engine/ops/holders.h"
+#include "engine/ops/job_policy.h"
 #include "engine/ops/mirror.h"
 #include "engine/ops/store.h"
+#include "engine/ops/succession.h"
 #include "engine/pipeline/feeder.h"
 #include "engine/pipeline/memo.h"
 #include "engine/pipeline/window.h"
@@ -18,15 +20,13 @@ struct ckpt_run {
     arena memory;
     const char *name;
     ckpt_run_options options; /* without its pointers to the caller's data */
-    policy rules;
-    bool sets_policy;
+    job_policy keeping;
     uid token;  /* shared by the ranks; with a count, it names each save */
     crew staff; /* of a run that gathers */
     /* Each rank that sees the store writes a part, numbered by its place among those. */
     uint32_t seat, seat_count;
     memo seen;
     atomic_bool requested;
-    atomic_bool policy_stored; /* later commits leave the policy to whoever changes it */
 
     /* The caller's thread owns these. */
     group ranks;
@@ -44,6 +44,9 @@ struct ckpt_run {
     workspace space;
     feeder feed; /* which the caller may fence at any time */
     job_history job;
+    uid last_save; /* that was acknowledged, since it started or resumed */
+    succession outlines;
+    map mended;               /* the damaged locations that it has dealt with */
     ckpt_list *mirrored_base; /* remembered, so that saves need not wait for the mirror */
     const char *mirrored_base_address;
     VEC(uid) signalled; /* earlier saves whose signals are still in the store */

@@ -174,38 +174,55 @@ static int name_save(ckpt_save *save)
     TRY(chunk_address_of(&digest, &seed, sizeof seed));
     wish->save = run->token;
     memcpy(&wish->save, &digest, group_is_apart(&run->ranks) ? JOB_MARK_AT : sizeof wish->save);
+    wish->save.bytes[0] = run_first_byte(run->name);
     wish->said.facts.id = wish->save;
     wish->said.facts.created_ms = clock_wall_ms();
     wish->job = run->job;
     wish->mirrored = mirror_last_seen(run->copy);
     wish->awaits_mirror = run->copy != NULL;
-    wish->sets_policy = run->sets_policy && !run->policy_stored;
-    wish->rules = run->rules;
+    wish->prunes = true;
     return CKPT_OK;
 }
 
+static int confer(ckpt_save *save, int status)
+{
+    ckpt_run *run = save->run;
+    int64_t step = save->change.wish.said.facts.step;
+    return run_gathers(run) ? gather_plan(&save->haul, run, &save->work, step, status)
+                            : holders_find(&run->sharing, &run->ranks, &save->work, step, status);
+}
+
+/* The ranks hear of the previous save's failure in the collective that every save has. Only then do
+ * they need a second one, for this save to go on. */
+static int confer_past_previous(ckpt_save *save, failure *previous, int status)
+{
+    bool failed_before = previous->status != CKPT_OK;
+    failure first = {0};
+    if (failure_keep(&first, confer(save, failed_before ? failure_raise(previous) : status)) ==
+            CKPT_OK ||
+        group_any(&save->run->ranks, &failed_before) != CKPT_OK || !failed_before)
+        return failure_raise(&first);
+    *previous = first;
+    return confer(save, failure_raise(&save->refused));
+}
+
 /* From here on the other ranks expect this one's part, so a failure is left for the writing to
- * tell. */
-static int prepare(ckpt_save *save)
+ * tell. `previous` gets the failure of the save before, which does not stop this one. */
+static int prepare(ckpt_save *save, failure *previous)
 {
     ckpt_run *run = save->run;
     int rc = ckpt_run_wait(run, CKPT_FOREVER);
-    if (rc != CKPT_OK)
+    if (rc != CKPT_OK) {
         error_prefix("the previous save failed");
-    else
-        rc = failure_raise(&save->refused);
-    /* Only rank 0 appends to the log, which is where this is otherwise checked. */
-    if (rc == CKPT_OK && (run->store->options.flags & CKPT_STORE_READ_ONLY))
-        rc = store_prepare_write(run->store, NULL);
-    /* Ranks that cannot confer must all count this save, or their names would never agree again. */
-    if (group_is_apart(&run->ranks)) {
-        save->refused = (failure){0};
-        failure_keep(&save->refused, rc);
-    } else {
-        int64_t step = save->change.wish.said.facts.step;
-        TRY(run_gathers(run) ? gather_plan(&save->haul, run, &save->work, step, rc)
-                             : holders_find(&run->sharing, &run->ranks, &save->work, step, rc));
+        failure_keep(run->in_flight ? &save->refused : previous, rc);
     }
+    /* Only rank 0 appends to the log, which is where this is otherwise checked. */
+    if (run->store->options.flags & CKPT_STORE_READ_ONLY)
+        failure_keep(&save->refused, store_check_writable(run->store));
+    rc = failure_raise(&save->refused);
+    /* Ranks that cannot confer must all count this save, or their names would never agree again. */
+    if (!group_is_apart(&run->ranks))
+        TRY(confer_past_previous(save, previous, rc));
     TRY(name_save(save));
     /* A stuck save still has the run, so not even this one's failure can be written beside it. */
     if (rc != CKPT_OK)
@@ -216,12 +233,12 @@ static int prepare(ckpt_save *save)
     return CKPT_OK;
 }
 
-static int submit(ckpt_op **op, ckpt_save *save)
+static int submit(ckpt_save *save, failure *previous)
 {
     save->submitted_us = clock_steady_us();
     ckpt_run *run = save->run;
     TRY(run_check(run));
-    TRY(prepare(save));
+    TRY(prepare(save, previous));
     TRY(capture_run(save));
     if (save->refused.status != CKPT_OK && group_is_apart(&run->ranks)) {
         op_take_unseen(run->in_flight);
@@ -229,9 +246,17 @@ static int submit(ckpt_op **op, ckpt_save *save)
     }
     op_detach(run->in_flight, run->store->io);
     op_meter(run->in_flight)->stall_us = (uint64_t)(clock_steady_us() - save->submitted_us);
-    if (op)
-        *op = op_retain(run->in_flight);
     return CKPT_OK;
+}
+
+static int report_submit(const failure *previous, int status)
+{
+    if (previous->status == CKPT_OK)
+        return status;
+    if (status == CKPT_OK)
+        return fail(previous->status, "%s; this save has been submitted all the same",
+                    previous->message);
+    return fail_within(previous->status, "%s; and this save failed too", previous->message);
 }
 
 int ckpt_save_submit(ckpt_op **op, ckpt_save *save)
@@ -240,7 +265,10 @@ int ckpt_save_submit(ckpt_op **op, ckpt_save *save)
         *op = NULL;
     REQUIRE(save);
     TRY(store_check(save->run->store));
-    int rc = submit(op, save);
+    failure previous = {0};
+    int rc = report_submit(&previous, submit(save, &previous));
+    if (rc == CKPT_OK && op)
+        *op = op_retain(save->run->in_flight);
     save_release(save);
     return rc;
 }
@@ -291,7 +319,7 @@ int save_run_inline(ckpt_save *save, ckpt_op *op)
 {
     save->flags |= CKPT_SAVE_BLOCKING;
     failure result = {0};
-    if (failure_keep(&result, prepare(save)) == CKPT_OK)
+    if (failure_keep(&result, prepare(save, &(failure){0})) == CKPT_OK)
         failure_keep(&result, save_commit(save, op));
     save_release(save);
     return failure_raise(&result);

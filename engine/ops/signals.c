@@ -45,7 +45,7 @@ int signal_send(const transaction *change, const char *name, bool ended, int sta
     buffer_put_varint(&object, ended);
     buffer_put_varint(&object, (uint64_t)status);
     buffer_put_text(&object, message);
-    buffer_put(&object, &change->wish.stands_for, sizeof(uid));
+    buffer_put(&object, &change->wish.said.facts.id, sizeof(uid));
     buffer_put_varint(&object, pass->began_at);
     buffer_put_varint(&object, pass->may_reuse);
     buffer_put_varint(&object, pass->live_count);
@@ -78,13 +78,13 @@ static int decode_signal(bool *ended, transaction *change, const buffer *object)
     bool is_end = cursor_varint(&in, 1);
     int status = (int)cursor_varint(&in, INT32_MAX);
     const char *message = cursor_text(&in, change->wish.memory);
-    cursor_get(&in, &change->wish.stands_for, sizeof(uid));
+    cursor_get(&in, &change->wish.said.facts.id, sizeof(uid));
     if (!is_end)
         return decode_ticket(&change->pass, &in);
     if (in.status != CKPT_OK)
         return cursor_finish(&in);
     *ended = true;
-    change->committed = status == CKPT_OK && !uid_is_set(change->wish.stands_for);
+    change->committed = status == CKPT_OK;
     return status == CKPT_OK ? CKPT_OK : fail(status, "%s", message);
 }
 

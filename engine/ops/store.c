@@ -5,6 +5,7 @@
 #include "engine/model/refs.h"
 #include "engine/ops/index.h"
 #include "engine/ops/janitor.h"
+#include "engine/ops/marker.h"
 #include "engine/pipeline/workspace.h"
 
 #include <stdarg.h>
@@ -61,28 +62,6 @@ static int read_options(ckpt_store_options *out, const ckpt_store_options *given
     return CKPT_OK;
 }
 
-/* The marker's own version is what a reader needs; its body gives what a writer needs. */
-static int read_marker(ckpt_store *store, const cancel_flag *cancel)
-{
-    buffer object = {0};
-    cursor in;
-    int rc = storage_get_all(store->io, KEY_MARKER, 64, 64 * KIB, &object, cancel);
-    if (rc == CKPT_OK)
-        rc = envelope_open(&in, &object, OBJECT_MARKER);
-    if (rc == CKPT_OK)
-        store->newer = cursor_varint(&in, UINT64_MAX) > FORMAT_VERSION;
-    bool maybe_newer = object.size >= 8 && memcmp(object.data, "CKPTM", 5) == 0 &&
-                       (object.data[6] > FORMAT_VERSION || object.data[7] != 0);
-    buffer_free(&object);
-    store->marked = rc == CKPT_OK;
-    if (rc == CKPT_ECORRUPT && maybe_newer)
-        return fail(CKPT_EVERSION,
-                    "the store %s has a newer format than this release reads, or its " KEY_MARKER
-                    " is damaged: upgrade Chunkpoint, or delete that file",
-                    store_address(store));
-    return rc == CKPT_EVERSION ? fail_within(rc, "the store %s", store_address(store)) : rc;
-}
-
 static int look_for_records(void *arg, state *now)
 {
     *(bool *)arg = now->number > 0;
@@ -92,18 +71,17 @@ static int look_for_records(void *arg, state *now)
 /* Every object states its own format, so a store that has lost its marker is still safe to use. */
 static int find_store(ckpt_store *store)
 {
-    int rc = read_marker(store, NULL);
-    if (rc != CKPT_ENOTFOUND && rc != CKPT_ECORRUPT && rc != CKPT_ELIMIT)
+    int rc = marker_read(store, NULL);
+    if (rc != CKPT_ENOTFOUND && rc != CKPT_ECORRUPT)
         return rc;
-    store->bad_marker = rc != CKPT_ENOTFOUND;
-    if (store->bad_marker)
+    if (rc == CKPT_ECORRUPT)
         store_warn(store, "%s/" KEY_MARKER " is damaged; the next write replaces it",
                    store_address(store));
     if (!(store->options.flags & CKPT_STORE_MUST_EXIST))
         return CKPT_OK;
     bool has_records = false;
     TRY(log_look(&store->log, look_for_records, &has_records, NULL));
-    if (has_records || store->bad_marker)
+    if (has_records || rc == CKPT_ECORRUPT)
         return CKPT_OK;
     return fail(CKPT_ENOTFOUND, "there is no Chunkpoint store at %s", store_address(store));
 }
@@ -158,34 +136,22 @@ void ckpt_store_close(ckpt_store *store)
     mem_free(store);
 }
 
-static int write_marker(ckpt_store *store, const cancel_flag *cancel)
-{
-    buffer object = {0};
-    envelope_begin(&object, OBJECT_MARKER);
-    buffer_put_varint(&object, FORMAT_VERSION);
-    int rc = envelope_seal(&object);
-    if (rc == CKPT_OK)
-        rc = storage_put(store->io, KEY_MARKER, &(ckpt_bytes){object.data, object.size}, 1,
-                         store->bad_marker ? 0 : CKPT_PUT_IF_ABSENT, cancel);
-    buffer_free(&object);
-    if (rc == CKPT_EEXISTS)
-        return read_marker(store, cancel);
-    store->marked = rc == CKPT_OK;
-    return rc == CKPT_OK ? rc : fail_within(rc, "cannot create the store");
-}
-
-int store_prepare_write(ckpt_store *store, const cancel_flag *cancel)
+int store_check_writable(const ckpt_store *store)
 {
     if (store->options.flags & CKPT_STORE_READ_ONLY)
         return fail(CKPT_EACCESS, "the store %s was opened read-only", store_address(store));
-    if (!store->marked)
-        TRY(write_marker(store, cancel));
-    if (store->newer)
+    if (store->format > FORMAT_VERSION)
         return fail(CKPT_EVERSION,
                     "the store %s has a newer format, which this release can read but not change: "
                     "upgrade Chunkpoint",
                     store_address(store));
     return CKPT_OK;
+}
+
+int store_prepare_write(ckpt_store *store, const cancel_flag *cancel)
+{
+    TRY(store_check_writable(store));
+    return marker_create(store, cancel);
 }
 
 typedef struct appending {
@@ -201,15 +167,29 @@ static int compose_and_prepare(void *arg, state *now, record *change)
     TRY(job->compose(job->arg, now, change));
     if (change->kind == RECORD_NONE)
         return CKPT_OK;
+    TRY(store_check_writable(job->store));
     if (change->number == 1)
-        job->store->marked = false; /* the store may have been deleted since it was opened */
-    return store_prepare_write(job->store, job->cancel);
+        job->store->format = 0; /* the store may have been deleted since it was opened */
+    return record_fits_first_format(change) ? CKPT_OK : marker_raise(job->store, job->cancel);
 }
 
 int store_append(ckpt_store *store, log_compose_fn compose, void *arg, const cancel_flag *cancel)
 {
     return log_append(&store->log, compose_and_prepare, &(appending){store, compose, arg, cancel},
                       cancel);
+}
+
+int store_amend(ckpt_store *store, bool appends, log_compose_fn compose, void *arg,
+                const cancel_flag *cancel)
+{
+    int rc = appends && store_check_writable(store) == CKPT_OK
+                 ? store_append(store, compose, arg, cancel)
+                 : CKPT_EACCESS;
+    if (rc == CKPT_OK)
+        index_follow(store, INDEX_ROWS);
+    return rc == CKPT_EACCESS || rc == CKPT_ENOSPACE
+               ? log_pretend(&store->log, compose, arg, cancel)
+               : rc;
 }
 
 void store_settle(ckpt_store *store)

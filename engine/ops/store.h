@@ -19,9 +19,9 @@ struct ckpt_store {
     storage *io;
     store_log log;
     uplink_shelf shelf;
-    atomic_bool marked;     /* the marker has been seen or written */
-    atomic_bool bad_marker; /* it is damaged, and the next write replaces it */
-    atomic_bool newer;      /* only a newer release may write here */
+    atomic_uint format;      /* as the marker last said; 0 if it is missing or damaged */
+    atomic_bool has_commits; /* likewise */
+    atomic_bool searched[UINT8_MAX + 1]; /* for roots that the log lacks, by their first byte */
     atomic_bool far_behind; /* the catalog could not catch up in the time that a save allows */
 
     pthread_mutex_t lock; /* guards the rest */
@@ -47,11 +47,19 @@ const char *store_address(const ckpt_store *store);
 /* Flags for refs_resolve, with the store's own added. */
 unsigned store_ref_flags(const ckpt_store *store, unsigned flags);
 
-/* Checks that the store may be written to, and creates it if need be. */
+/* Refuses a store that was opened read-only, or that is a newer release's. It does no I/O. */
+int store_check_writable(const ckpt_store *store);
+
+/* The same, and creates the store if need be. */
 int store_prepare_write(ckpt_store *store, const cancel_flag *cancel);
 
 /* log_append, which creates the store only if there turns out to be something to append. */
 int store_append(ckpt_store *store, log_compose_fn compose, void *arg, const cancel_flag *cancel);
+
+/* For a record that only says what storage shows. If the store may not be written to, or without
+ * `appends`, it is applied to this handle's state alone. */
+int store_amend(ckpt_store *store, bool appends, log_compose_fn compose, void *arg,
+                const cancel_flag *cancel);
 
 /* store_append, then store_settle. */
 int store_change(ckpt_store *store, log_compose_fn compose, void *arg, const cancel_flag *cancel);

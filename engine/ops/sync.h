@@ -9,7 +9,11 @@ typedef struct syncer {
     meter *progress;
     ckpt_table *report; /* takes the rows of ckpt_store_sync, or is NULL */
     const uid *only;    /* the one checkpoint of the run to deal with, or NULL for all */
-    bool newest_first;
+    const char *as;     /* the run's name in the destination, or NULL for its own */
+    /* A mirror goes newest first, and applies its policy with each copy. A sync removes nothing,
+     * looks for what the destination has lost, and brings back a removed checkpoint if that is
+     * `only`. */
+    bool is_mirror;
 
     /* Either may be NULL. `wants` is asked just before each checkpoint would be copied, and
      * `tried` is called after that copy, whatever became of it. */
@@ -23,14 +27,5 @@ typedef struct syncer {
 } syncer;
 
 int sync_run(syncer *job, const char *run);
-
-/* Zero if the store lacks the run. */
-typedef struct stored_policy {
-    policy rules;
-    bool run_exists, has_checkpoints;
-} stored_policy;
-
-int sync_read_policy(stored_policy *out, ckpt_store *store, const char *run, arena *memory,
-                     const cancel_flag *cancel);
 
 #endif

@@ -1,6 +1,7 @@
 #include "engine/ops/transaction.h"
 
 #include "engine/ops/gc.h"
+#include "engine/ops/marker.h"
 #include "engine/pipeline/packer.h"
 
 #include <inttypes.h>
@@ -34,15 +35,14 @@ int transaction_begin(transaction *change, memo *seen)
     wish->lease_ms = (int64_t)min_u64((uint64_t)store->options.timeout_ms, LONGEST_LEASE_MS);
     TRY(check_free_space(store->io, store->options.min_free_bytes, 0, cancel));
     int rc = store_append(store, compose_begin, &(beginning){change, seen}, cancel);
-    change->maybe_open = (rc == CKPT_OK || rc == CKPT_EUNKNOWN) && !uid_is_set(wish->stands_for);
-    /* With no begin record for certain there will be no commit, so the outcome is not in doubt. It
-     * is for a second save at one step, whose only record may have arrived. */
-    TRY(rc == CKPT_EUNKNOWN && change->maybe_open ? CKPT_EIO : rc);
+    change->maybe_open = (rc == CKPT_OK || rc == CKPT_EUNKNOWN) && !wish->is_needless;
+    /* With no begin record for certain there will be no commit, so the outcome is not in doubt. */
+    TRY(rc == CKPT_EUNKNOWN ? CKPT_EIO : rc);
     if (!change->maybe_open)
         return CKPT_OK;
     if (wish->purpose == SAVE_FOR_JOB)
         wish->job.generation = wish->said.facts.generation;
-    return heartbeat_start(&change->beat, store->io, wish->save, wish->lease_ms);
+    return heartbeat_start(&change->beat, store->io, wish->save, (uid){0}, wish->lease_ms);
 }
 
 static int put_object(transaction *change, object_key key, const buffer *object)
@@ -91,19 +91,20 @@ static void warn_about_retention(const transaction *change)
  * crash leaves garbage and never a promise of bytes that did not arrive. */
 int transaction_commit(transaction *change, assembly *whole)
 {
-    TRY(assembly_finish(whole));
     buffer object = {0};
     int rc = root_encode(&object, &whole->top);
+    change->maybe_committed = rc == CKPT_OK;
     if (rc == CKPT_OK)
         rc = put_object(change, key_of_root(change->wish.save), &object);
     committing job = {change, whole, object_ref_of(&object)};
     buffer_free(&object);
     TRY(rc);
-    change->maybe_committed = true;
     TRY(store_append(change->store, compose_commit, &job, &change->progress->cancel));
     change->maybe_open = false;
     change->committed = true;
     warn_about_retention(change);
+    if (!*change->wish.said.facts.attachment) /* the next commit tries again if this fails */
+        marker_note_commits(change->store, true, &change->progress->cancel);
     return CKPT_OK;
 }
 
@@ -116,11 +117,14 @@ typedef struct aborting {
 static int compose_abort(void *arg, state *now, record *out)
 {
     aborting *job = arg;
-    const intent *wish = &job->change->wish;
+    intent *wish = &job->change->wish;
     run_state *run;
     TRY(state_find_run(&run, now, wish->said.run));
     job->change->committed = run && run_has_committed(run, wish->save);
-    job->was_open = state_find_open(now, wish->save) != NULL;
+    for (size_t i = 0; run && i < run->checkpoints.count; i++)
+        if (uid_equal(run->checkpoints.items[i].held.save, wish->save))
+            wish->said.facts.id = run->checkpoints.items[i].facts.id;
+    job->was_open = state_find_open(now, wish->save) || (run && run_find_held(run, wish->save));
     if (!job->was_open)
         return job->change->committed ? CKPT_OK : state_require_whole(now, "the save's outcome");
     out->kind = RECORD_ABORT;
@@ -154,11 +158,12 @@ static void abort_save(transaction *change, failure *cause)
     }
     if (cause->status == CKPT_EUNKNOWN)
         cause->status = CKPT_EIO;
-    /* A copy or a mending that committed and has since been replaced looks like one that another
-     * process aborted, yet its packs may be in use. Cleanup can tell, so they are left to it. */
-    if (job.was_open || !change->maybe_committed ||
-        uid_equal(change->wish.said.facts.id, change->wish.save))
+    /* A save that committed and has since been replaced looks like one that another process
+     * aborted, yet its packs may be in use. */
+    if (job.was_open || !change->maybe_committed)
         gc_aborted(change->store, change->wish.save, ALL_RANKS);
+    else
+        gc_ended(change->store, change->wish.save);
 }
 
 int transaction_end(transaction *change, int status)

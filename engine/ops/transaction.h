@@ -15,18 +15,18 @@ typedef struct transaction {
     ticket pass;
     heartbeat beat;
     bool maybe_open;      /* its begin record may be in the log, and no end is known */
-    bool maybe_committed; /* a commit was attempted */
+    bool maybe_committed; /* it may have a root, which anyone may commit */
     bool committed;
 } transaction;
 
-/* Appends the begin record and issues the ticket, unless `wish.stands_for` comes back set. `seen`
+/* Appends the begin record and issues the ticket, unless `wish.is_needless` comes back set. `seen`
  * may be NULL. Whatever it returns, finish with transaction_end. */
 int transaction_begin(transaction *change, memo *seen);
 
 /* Encodes a part into `object` and makes it durable. */
 int transaction_put_part(transaction *change, part *listed, buffer *object);
 
-/* Checks the assembled parts, writes the root and appends the commit record. */
+/* Writes the root of a finished assembly, and appends the commit record. */
 int transaction_commit(transaction *change, assembly *whole);
 
 /* Given the save's status so far, returns its outcome. A save that is still open is aborted and its

@@ -4,8 +4,7 @@
 #include "engine/chunk/pack.h"
 #include "engine/ops/damage.h"
 #include "engine/ops/index.h"
-#include "engine/ops/rebuild.h"
-#include "engine/pipeline/contents.h"
+#include "engine/ops/unlogged.h"
 #include "engine/pipeline/reader.h"
 
 #include <inttypes.h>
@@ -182,6 +181,8 @@ int verify_checkpoint(bool *damaged, verifier *checker, const listed *one)
     *damaged = false;
     if (rc == CKPT_OK && job.findings.count > 0)
         rc = report_findings(damaged, &job, one);
+    else if (rc == CKPT_OK)
+        failure_keep(&checker->unrecorded, damage_clear(checker->store, one, &job.stored));
     pthread_mutex_destroy(&job.lock);
     VEC_FREE(&job.wanted);
     VEC_FREE(&job.places);
@@ -244,20 +245,24 @@ typedef struct verification {
     verifier checker;
     char *address;
     ckpt_list *list;
+    object_list found;
     size_t unlogged;
 } verification;
 
-/* A save that is still open may be about to commit, or have died just before it. Any other can only
- * be a checkpoint whose records were lost from the end of the log. */
-static int note_unlogged(void *arg, const root *top, bool open)
+/* A save that is open or held may be about to commit, or have died just before it. Any other can
+ * only be a checkpoint whose records were lost from the end of the log. */
+static int note_unlogged(void *arg, contents *stored, standing how, bool known)
 {
     verification *job = arg;
+    const root *top = &stored->top;
     const description *said = &top->said;
-    if (open) {
+    if (known)
+        return CKPT_OK;
+    if (how != STANDING_UNKNOWN) {
         store_warn(job->checker.store,
-                   "%s@%" PRId64 " is written but not committed: if its job has ended, "
-                   "`chunkpoint repair` keeps it, and otherwise cleanup deletes it",
-                   said->run, said->facts.step);
+                   "%s@%" PRId64 " (%.8s) is written but not committed, and is held until its run "
+                   "passes it: `chunkpoint repair` commits it",
+                   said->run, said->facts.step, uid_hex(said->facts.id).text);
         return CKPT_OK;
     }
     job->unlogged++;
@@ -285,7 +290,10 @@ static int run_verify(ckpt_op *op, void *arg)
         TRY(verify_log(&bad_records, checker));
         if (bad_records == 0)
             index_audit(checker->store);
-        TRY(rebuild_each_unlogged(checker->store, note_unlogged, job, &checker->progress->cancel));
+        TRY(object_list_read(&job->found, checker->store->io, KEY_SAVES,
+                             &checker->progress->cancel));
+        TRY(unlogged_each(checker->store, &job->found, note_unlogged, job,
+                          &checker->progress->cancel));
         bad_checkpoints = job->unlogged;
         TRY(list_store(&job->list, checker->store, NULL, LIST_ATTACHMENTS,
                        &checker->progress->cancel));
@@ -295,12 +303,11 @@ static int run_verify(ckpt_op *op, void *arg)
         TRY(verify_checkpoint(&damaged, checker, one));
         bad_checkpoints += damaged;
         if (!damaged && one->info.state == CKPT_STATE_DAMAGED)
-            store_warn(checker->store, "%s is whole again, and `chunkpoint repair` clears its mark",
-                       listed_label(one).text);
+            store_warn(checker->store, "%s is whole again", listed_label(one).text);
     }
     if (checker->unrecorded.status != CKPT_OK &&
         !(checker->store->options.flags & CKPT_STORE_READ_ONLY))
-        store_warn(checker->store, "the damage could not be recorded in the store: %s",
+        store_warn(checker->store, "the findings could not be recorded in the store: %s",
                    checker->unrecorded.message);
     if (bad_records + bad_checkpoints <= 1)
         return failure_raise(&checker->first);
@@ -314,6 +321,7 @@ static void release_verification(void *arg)
     verifier_free(&job->checker);
     ckpt_store_close(job->checker.store);
     ckpt_list_free(job->list);
+    VEC_FREE(&job->found.objects);
     mem_free(job->address);
     mem_free(job);
 }

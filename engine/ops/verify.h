@@ -16,8 +16,8 @@ typedef struct verifier {
     failure unrecorded; /* why the log lacks one of the findings */
 } verifier;
 
-/* Sets `*damaged`, having recorded the damage. A checkpoint that has gone meanwhile is not damaged.
- */
+/* Sets `*damaged`, having recorded the damage or cleared it. A checkpoint that has gone meanwhile
+ * is not damaged. */
 int verify_checkpoint(bool *damaged, verifier *checker, const listed *one);
 
 /* Reads the whole log since the last repair, and counts the records that are missing or bad. */

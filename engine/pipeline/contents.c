@@ -107,6 +107,15 @@ int contents_each_chunk(const contents *listed, chunk_visit_fn visit, void *arg)
     return CKPT_OK;
 }
 
+int contents_list_packs(pack_list *packs, const contents *listed)
+{
+    for (size_t rank = 0; rank < listed->top.part_count; rank++)
+        for (size_t i = 0; listed->parts[rank] && i < listed->parts[rank]->pack_count; i++)
+            TRY(VEC_PUSH(packs, listed->parts[rank]->packs[i]));
+    packs->count = packs_sort_unique(packs->items, packs->count);
+    return CKPT_OK;
+}
+
 int contents_open_whole(contents *out, storage *io, uid save, const object_ref *expected,
                         const cancel_flag *cancel)
 {

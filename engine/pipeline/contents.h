@@ -33,6 +33,9 @@ int contents_piece(const stored_piece **piece, const contents *listed, const roo
 typedef int (*chunk_visit_fn)(void *arg, const stored_piece *piece, chunk *row);
 int contents_each_chunk(const contents *listed, chunk_visit_fn visit, void *arg);
 
+/* Adds the packs that those parts use, and sorts the list. */
+int contents_list_packs(pack_list *packs, const contents *listed);
+
 /* Opens a manifest with all its parts. Close it even if this fails. */
 int contents_open_whole(contents *out, storage *io, uid save, const object_ref *expected,
                         const cancel_flag *cancel);

@@ -4,77 +4,77 @@
 
 #include <string.h>
 
-int ticket_issue(ticket *pass, state *now, uint64_t began_at, memo *seen)
-{
-    pass->began_at = began_at;
-    pass->may_reuse = now->broken_at == 0;
-    pass->live_count = pass->damaged.count = 0;
-    witness witnesses[MAX_WITNESSES];
-    size_t count = seen ? memo_witnesses(seen, witnesses) : 0;
-    for (size_t i = 0; i < count; i++) {
-        run_state *run;
-        TRY(state_find_run(&run, now, witnesses[i].run));
-        const checkpoint_state *saved = run ? run_find(run, witnesses[i].id) : NULL;
-        if (saved && saved->state == CKPT_STATE_LIVE &&
-            uid_equal(saved->held.save, witnesses[i].save))
-            pass->live[pass->live_count++] = witnesses[i].save;
-    }
-    VEC_EACH (place, &now->damaged)
-        TRY(VEC_PUSH(&pass->damaged, *place));
-    return CKPT_OK;
-}
-
 void dedup_init(dedup *finder, store_log *log, memo *seen, meter *progress)
 {
-    *finder = (dedup){.log = log, .seen = seen, .progress = progress};
+    *finder = (dedup){.seen = seen};
+    reuse_init(&finder->rule, log, progress);
     pthread_mutex_init(&finder->lock, NULL);
+}
+
+static bool is_due(const dedup *finder, const remembered *each)
+{
+    return !uid_equal(each->row.pack.id.save, each->save) &&
+           reuse_is_due(&each->row, finder->seen->turn);
+}
+
+static int check_known(dedup *finder, chunk_list *rows)
+{
+    TRY(memo_copy_chunks(finder->seen, &finder->known));
+    VEC_EACH (each, &finder->known) {
+        if (each->row.raw_size < SMALLEST_REUSED_BYTES ||
+            !ticket_shows_live(finder->rule.pass, each->save))
+            continue;
+        TRY(VEC_PUSH(rows, &each->row));
+        if (is_due(finder, each))
+            TRY(VEC_PUSH(&finder->due, &each->row));
+    }
+    return reuse_check_packs(&finder->rule, rows);
 }
 
 int dedup_admit(dedup *finder, const ticket *pass)
 {
-    finder->pass = pass;
-    VEC_EACH (place, &pass->damaged)
-        TRY(map_mark(&finder->barred, place, sizeof *place));
-    atomic_store(&finder->ready, true);
-    return CKPT_OK;
+    TRY(reuse_admit(&finder->rule, pass));
+    chunk_list rows = {0};
+    int rc = finder->seen ? check_known(finder, &rows) : CKPT_OK;
+    VEC_FREE(&rows);
+    atomic_store(&finder->ready, rc == CKPT_OK);
+    return rc;
 }
 
 void dedup_free(dedup *finder)
 {
-    map_free(&finder->barred);
+    reuse_free(&finder->rule);
+    VEC_FREE(&finder->known);
+    VEC_FREE(&finder->due);
     map_free(&finder->first_rows);
     map_free(&finder->packs);
-    VEC_FREE(&finder->found_damaged);
     pthread_mutex_destroy(&finder->lock);
 }
 
-bool dedup_is_barred(const dedup *finder, const chunk *row)
+int dedup_sample(dedup *finder, unsigned threads)
 {
-    location place = chunk_location(row), pack = {row->pack.id, WHOLE_PACK};
-    return map_get(&finder->barred, &place, sizeof place) ||
-           map_get(&finder->barred, &pack, sizeof pack);
+    TRY(reuse_read_back(&finder->rule, &finder->due, threads));
+    atomic_store(&finder->sampled, true);
+    return CKPT_OK;
 }
 
 bool dedup_can_recall(dedup *finder)
 {
-    return atomic_load(&finder->ready) && finder->seen && finder->pass->may_reuse &&
-           finder->pass->live_count > 0;
+    return atomic_load(&finder->ready) && finder->seen && finder->rule.pass->may_reuse &&
+           finder->rule.pass->live_count > 0;
 }
 
-bool dedup_recall(dedup *finder, chunk *row)
+recall dedup_recall(dedup *finder, chunk *row)
 {
-    chunk known;
-    uid save;
-    if (!dedup_can_recall(finder) || !memo_find(finder->seen, row, &known, &save) ||
-        dedup_is_barred(finder, &known))
-        return false;
-    for (size_t i = 0; i < finder->pass->live_count; i++) {
-        if (uid_equal(finder->pass->live[i], save)) {
-            *row = known;
-            return true;
-        }
-    }
-    return false;
+    remembered found;
+    bool sampled =
+        atomic_load(&finder->sampled); /* before the verdict that the sample may change */
+    if (!dedup_can_recall(finder) || !memo_find(finder->seen, row, &found) ||
+        !ticket_shows_live(finder->rule.pass, found.save) ||
+        !reuse_allows(&finder->rule, &found.row))
+        return NOT_RECALLED;
+    *row = found.row;
+    return !sampled && is_due(finder, &found) ? RECALLED_UNREAD : RECALLED;
 }
 
 catalog_chunk chunk_for_catalog(const chunk *row)
@@ -109,26 +109,26 @@ static int look_for_pack(void *arg, state *now)
     const pack_ref *held = run ? run_pack_held_at(run, asked->pack.id, asked->began_at) : NULL;
     /* A listing that lags leaves the state short of the begin, and of any removal just before. */
     bool is_current = now->number >= asked->began_at && now->broken_at == 0;
-    asked->pack.size = held && is_current ? held->size : 0;
+    asked->pack = held && is_current ? *held : (pack_ref){.id = asked->pack.id};
     return CKPT_OK;
 }
 
-/* Sets the pack's size if it was live at the begin record, else to 0. */
-static int size_if_live(dedup *finder, pack_ref *pack, const char *run)
+/* Completes the pack if it was live at the begin record, and else sets its size to 0. */
+static int complete_if_live(dedup *finder, pack_ref *pack, const char *run)
 {
     pthread_mutex_lock(&finder->lock);
-    const uint32_t *known = map_get(&finder->packs, &pack->id, sizeof pack->id);
+    const pack_ref *known = map_get(&finder->packs, &pack->id, sizeof pack->id);
     pthread_mutex_unlock(&finder->lock);
     if (known) {
-        pack->size = *known;
+        *pack = *known;
         return CKPT_OK;
     }
-    pack_question asked = {run, finder->pass->began_at, *pack};
-    TRY(log_look_from(finder->log, asked.began_at, look_for_pack, &asked,
-                      &finder->progress->cancel));
+    reuse *rule = &finder->rule;
+    pack_question asked = {run, rule->pass->began_at, *pack};
+    TRY(log_look_from(rule->log, asked.began_at, look_for_pack, &asked, &rule->progress->cancel));
     *pack = asked.pack;
     pthread_mutex_lock(&finder->lock);
-    known = arena_copy(&finder->packs.memory, &pack->size, sizeof pack->size);
+    known = arena_copy(&finder->packs.memory, pack, sizeof *pack);
     int rc = known ? map_put(&finder->packs, &pack->id, sizeof pack->id, known) : CKPT_ENOMEM;
     pthread_mutex_unlock(&finder->lock);
     return rc;
@@ -138,16 +138,17 @@ static int size_if_live(dedup *finder, pack_ref *pack, const char *run)
 static int check_candidate(bool *good, dedup *finder, const chunk *candidate, const void *raw,
                            scratch *own)
 {
-    int rc = reader_fetch_one(finder->log->io, candidate, !raw, own, finder->progress);
+    reuse *rule = &finder->rule;
+    TRY(reuse_check_pack(rule, candidate->pack));
+    if (!reuse_allows(rule, candidate))
+        return CKPT_OK;
+    int rc = reader_fetch_one(rule->log->io, candidate, !raw, own, rule->progress);
     *good = rc == CKPT_OK && (!raw || memcmp(raw, own->decoded.data, candidate->raw_size) == 0);
     if (rc == CKPT_ENOMEM || rc == CKPT_ECANCELED)
         return rc;
     if (rc != CKPT_ECORRUPT)
         return CKPT_OK; /* whatever else went wrong, writing the chunk again is safe */
-    pthread_mutex_lock(&finder->lock);
-    rc = VEC_PUSH(&finder->found_damaged, chunk_location(candidate));
-    pthread_mutex_unlock(&finder->lock);
-    return rc;
+    return reuse_note_damage(rule, chunk_location(candidate));
 }
 
 static int find_in_store(bool *found, dedup *finder, chunk *row, const void *raw, scratch *own)
@@ -157,9 +158,9 @@ static int find_in_store(bool *found, dedup *finder, chunk *row, const void *raw
     catalog_find_chunk(&count, finder->index, row->address.bytes, hits, COUNT_OF(hits));
     for (size_t i = 0; i < count && !*found; i++) {
         chunk candidate = *row;
-        if (!chunk_place_at(&candidate, &hits[i].chunk) || dedup_is_barred(finder, &candidate))
+        if (!chunk_place_at(&candidate, &hits[i].chunk))
             continue;
-        TRY(size_if_live(finder, &candidate.pack, hits[i].run));
+        TRY(complete_if_live(finder, &candidate.pack, hits[i].run));
         if ((uint64_t)candidate.offset + candidate.stored_size > candidate.pack.size)
             continue;
         TRY(check_candidate(found, finder, &candidate, raw, own));
@@ -169,15 +170,23 @@ static int find_in_store(bool *found, dedup *finder, chunk *row, const void *raw
     return CKPT_OK;
 }
 
-int dedup_find(const chunk **twin, dedup *finder, chunk *row, const void *raw, scratch *own)
+int dedup_find_twin(const chunk **twin, dedup *finder, const chunk *row)
 {
     pthread_mutex_lock(&finder->lock);
-    *twin = map_get(&finder->first_rows, &row->address, sizeof row->address);
+    const chunk *first = map_get(&finder->first_rows, &row->address, sizeof row->address);
     int rc =
-        *twin ? CKPT_OK : map_put(&finder->first_rows, &row->address, sizeof row->address, row);
+        first ? CKPT_OK : map_put(&finder->first_rows, &row->address, sizeof row->address, row);
     pthread_mutex_unlock(&finder->lock);
-    if (rc != CKPT_OK || *twin || !finder->index || !finder->pass->may_reuse)
-        return rc;
+    *twin = first == row ? NULL : first;
+    return rc;
+}
+
+int dedup_find(const chunk **twin, dedup *finder, const ckpt_entry *entry, chunk *row,
+               const void *raw, scratch *own)
+{
+    TRY(dedup_find_twin(twin, finder, row));
+    if (*twin || !finder->index || !finder->rule.pass->may_reuse || !reuse_suits(entry, row))
+        return CKPT_OK;
     bool found = false;
     TRY(find_in_store(&found, finder, row, raw, own));
     *twin = found ? row : NULL;

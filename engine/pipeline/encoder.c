@@ -1,5 +1,7 @@
 #include "engine/pipeline/encoder.h"
 
+#include "engine/pipeline/reader.h"
+
 static int raw_bytes(const uint8_t **raw, const cut *each, scratch *own)
 {
     *raw = each->staged ? each->staged : view_direct(&each->from->memory, each->local);
@@ -21,7 +23,9 @@ static int pack_cut(encoding *job, const cut *each, const uint8_t *raw, scratch 
         TRY(coder_encode(codec, &form, entry->kind == CKPT_TENSOR ? entry->dtype : CKPT_DTYPE_NONE,
                          raw, size));
     }
-    return packer_add(job->packs, each->row, &form, each->from->flags & CKPT_PIECE_FROZEN);
+    pack_lane lane = each->from->flags & CKPT_PIECE_FROZEN ? LANE_STEADY : LANE_CHANGING;
+    return packer_add(job->packs, each->row, &form,
+                      reuse_suits(entry, each->row) ? lane : LANE_SINGLE_USE);
 }
 
 static int encode_cut(encoding *job, cut *each, scratch *own)
@@ -33,11 +37,13 @@ static int encode_cut(encoding *job, cut *each, scratch *own)
     TRY(raw_bytes(&raw, each, own));
     if (!each->hashed)
         row->check = checksum_of(raw, row->raw_size);
-    each->placed = each->own && dedup_recall(job->finder, row);
+    const ckpt_entry *entry = &each->from->entry;
+    each->placed =
+        each->own && reuse_suits(entry, row) && dedup_recall(job->finder, row) != NOT_RECALLED;
     if (each->placed || !each->own)
         return CKPT_OK;
     TRY(chunk_address_of(&row->address, raw, row->raw_size));
-    TRY(dedup_find(&each->twin, job->finder, row, raw, own));
+    TRY(dedup_find(&each->twin, job->finder, entry, row, raw, own));
     return each->twin ? CKPT_OK : pack_cut(job, each, raw, own);
 }
 
@@ -78,8 +84,107 @@ static int encode_or_stop(void *arg, unsigned worker, size_t index)
     return rc;
 }
 
-int encoder_run(encoding *job)
+static int sample_or_encode(void *arg, unsigned worker, size_t index)
 {
+    (void)worker;
+    encoding *job = arg;
+    if (index == 0)
+        return dedup_sample(job->finder, 1);
     guarded all = {.job = job};
     return parallel_for(job->work->batches.count, job->space->threads, encode_or_stop, &all);
+}
+
+/* ---- Leaving old packs ---- */
+
+static bool lies_in_old_pack(const cut *each)
+{
+    return each->placed || each->twin == each->row;
+}
+
+static int list_reused(chunk_list *rows, const plan *work)
+{
+    rows->count = 0;
+    VEC_EACH (each, &work->cuts)
+        if (lies_in_old_pack(each))
+            TRY(VEC_PUSH(rows, each->row));
+    return CKPT_OK;
+}
+
+static int take_moved(void *arg, const fetch *wanted, const uint8_t *stored, const uint8_t *raw)
+{
+    (void)raw;
+    const cut *each = wanted->context;
+    return packer_add_stored(((encoding *)arg)->packs, each->row, wanted->row, stored, LANE_STEADY);
+}
+
+/* Without a ring the caller is still waiting, so its memory has the good bytes. */
+static int replace_damaged(void *arg, const fetch *wanted, location place)
+{
+    encoding *job = arg;
+    const cut *each = wanted->context;
+    TRY(reuse_note_damage(&job->finder->rule, place));
+    if (job->ring)
+        return fail_within(CKPT_ECORRUPT, "%s: %s", entry_label(&each->from->entry).text,
+                           key_of_pack(place.pack).text);
+    scratch own = {0};
+    const uint8_t *raw;
+    int rc = raw_bytes(&raw, each, &own);
+    if (rc == CKPT_OK)
+        rc = pack_cut(job, each, raw, &own);
+    scratch_free(&own);
+    return rc;
+}
+
+static int plan_moves(fetch_list *wanted, encoding *job)
+{
+    VEC_EACH (each, &job->work->cuts) {
+        if (!lies_in_old_pack(each) || reuse_allows(&job->finder->rule, each->row))
+            continue;
+        each->placed = false;
+        TRY(dedup_find_twin(&each->twin, job->finder, each->row));
+        if (each->twin)
+            continue;
+        job->progress->reused_bytes -= each->row->raw_size;
+        const chunk *old = arena_copy(&job->work->memory, each->row, sizeof *old);
+        TRY(old ? VEC_PUSH(wanted, (fetch){.row = old, .context = each}) : CKPT_ENOMEM);
+    }
+    return CKPT_OK;
+}
+
+/* That a pack is sparse or suspect shows only after the capture has skipped its chunks, so they are
+ * copied from it, and checked on the way. */
+static int leave_refused_packs(encoding *job, chunk_list *reused)
+{
+    TRY(list_reused(reused, job->work));
+    TRY(reuse_drop_sparse_packs(&job->finder->rule, reused, job->run));
+    fetch_list wanted = {0};
+    reading moving = {.io = job->finder->rule.log->io,
+                      .progress = job->progress,
+                      .threads = job->space->threads,
+                      .take = take_moved,
+                      .damaged = replace_damaged,
+                      .arg = job};
+    int rc = plan_moves(&wanted, job);
+    if (rc == CKPT_OK && wanted.count > 0)
+        rc = reader_run(&moving, &wanted);
+    VEC_FREE(&wanted);
+    return rc == CKPT_OK ? list_reused(reused, job->work) : rc;
+}
+
+/* With a ring the sample is read first, beside the capture, which keeps the bytes of its chunks.
+ * Without one it is read beside the encoders. */
+int encoder_run(encoding *job)
+{
+    chunk_list reused = {0};
+    int rc =
+        parallel_for(2, job->ring || job->finder->due.count == 0 ? 1 : 2, sample_or_encode, job);
+    if (rc == CKPT_OK)
+        rc = leave_refused_packs(job, &reused);
+    rc = packer_finish(job->packs, rc);
+    if (rc == CKPT_OK)
+        rc = reuse_confirm(&job->finder->rule, &reused);
+    VEC_FREE(&reused);
+    return rc == CKPT_ECORRUPT ? fail_within(rc, "stored bytes that it would have reused are lost, "
+                                                 "and the next save writes them afresh")
+                               : rc;
 }

@@ -13,9 +13,11 @@ typedef struct encoding {
     workspace *space;
     meter *progress;
     bool compress;
+    const char *run;
 } encoding;
 
-/* Deals with every cut of the plan, on the workspace's threads. */
+/* Deals with every cut of the plan, on the workspace's threads, and finishes the packer. Afterwards
+ * every chunk is in one of this save's packs, or in an older one that may be reused. */
 int encoder_run(encoding *job);
 
 #endif

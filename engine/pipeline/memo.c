@@ -3,11 +3,6 @@
 #include <stdio.h>
 #include <string.h>
 
-typedef struct remembered {
-    chunk row;
-    uid save;
-} remembered;
-
 void memo_init(memo *seen)
 {
     *seen = (memo){0};
@@ -17,6 +12,7 @@ void memo_init(memo *seen)
 static void clear(memo *seen)
 {
     map_free(&seen->chunks);
+    VEC_FREE(&seen->all);
     seen->witness_count = 0;
 }
 
@@ -56,7 +52,7 @@ void memo_add_chunk(memo *seen, uid save, const chunk *row)
     remembered *entry = known ? known : arena_alloc(&seen->chunks.memory, 1, sizeof *entry);
     if (entry)
         *entry = (remembered){*row, save};
-    if (entry && !known)
+    if (entry && !known && VEC_PUSH(&seen->all, entry) == CKPT_OK)
         map_put(&seen->chunks, &row->check, sizeof row->check, entry);
     pthread_mutex_unlock(&seen->lock);
 }
@@ -70,15 +66,23 @@ size_t memo_witnesses(memo *seen, witness out[MAX_WITNESSES])
     return count;
 }
 
-bool memo_find(memo *seen, const chunk *wanted, chunk *row, uid *save)
+int memo_copy_chunks(memo *seen, remembered_list *out)
+{
+    pthread_mutex_lock(&seen->lock);
+    int rc = VEC_RESERVE(out, seen->all.count);
+    for (size_t i = 0; rc == CKPT_OK && i < seen->all.count; i++)
+        out->items[out->count++] = *seen->all.items[i];
+    pthread_mutex_unlock(&seen->lock);
+    return rc;
+}
+
+bool memo_find(memo *seen, const chunk *wanted, remembered *found)
 {
     pthread_mutex_lock(&seen->lock);
     const remembered *entry = map_get(&seen->chunks, &wanted->check, sizeof wanted->check);
-    bool found = entry && entry->row.raw_size == wanted->raw_size;
-    if (found) {
-        *row = entry->row;
-        *save = entry->save;
-    }
+    bool has = entry && entry->row.raw_size == wanted->raw_size;
+    if (has)
+        *found = *entry;
     pthread_mutex_unlock(&seen->lock);
-    return found;
+    return has;
 }

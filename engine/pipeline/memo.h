@@ -1,5 +1,5 @@
 /* What a job has itself written or loaded, by checksum. A chunk found here needs no SHA-256, no
- * copy and no check in storage. All functions are thread-safe. */
+ * copy and no read but its turn in the sample. All functions are thread-safe. */
 #ifndef ENGINE_PIPELINE_MEMO_H
 #define ENGINE_PIPELINE_MEMO_H
 
@@ -17,9 +17,18 @@ typedef struct witness {
     char run[CKPT_MAX_LABEL_BYTES + 1];
 } witness;
 
+typedef struct remembered {
+    chunk row;
+    uid save; /* of its witness */
+} remembered;
+
+typedef VEC(remembered) remembered_list;
+
 typedef struct memo {
+    uint64_t turn; /* counts the owner's commits, and is its own */
     pthread_mutex_t lock;
     map chunks;
+    VEC(remembered *) all;
     witness witnesses[MAX_WITNESSES];
     size_t witness_count;
 } memo;
@@ -34,7 +43,10 @@ void memo_add_chunk(memo *seen, uid save, const chunk *row);
 
 size_t memo_witnesses(memo *seen, witness out[MAX_WITNESSES]);
 
-/* Finds a chunk with the checksum and raw size of `wanted`, and the save that it was seen in. */
-bool memo_find(memo *seen, const chunk *wanted, chunk *row, uid *save);
+/* Adds a copy of everything that it has. */
+int memo_copy_chunks(memo *seen, remembered_list *out);
+
+/* Finds a chunk with the checksum and raw size of `wanted`. */
+bool memo_find(memo *seen, const chunk *wanted, remembered *found);
 
 #endif

@@ -1,5 +1,3 @@
-/* Space is reclaimed a pack at a time, so one chunk that later saves reuse keeps its whole pack.
- * The chunks likeliest to be reused, frozen or small ones, therefore go in a lane of their own. */
 #include "engine/pipeline/packer.h"
 
 #include "base/copy.h"
@@ -9,7 +7,6 @@
 #include <string.h>
 
 enum {
-    SMALL_CHUNK_BYTES = 64 << 10,
     LAST_PACK_BYTES = 8 << 20
 };
 
@@ -32,12 +29,13 @@ struct packer {
     workspace *space;
     meter *progress;
     uint64_t min_free_bytes;
+    uint32_t started_s;
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
     pack_id next;
     pack packs[MAX_PACK_BUFFERS];
-    pack *lanes[2];
+    pack *lanes[LANE_COUNT];
     pthread_t writers[MAX_PACK_BUFFERS];
     unsigned writer_count;
     bool finishing;
@@ -54,6 +52,7 @@ int packer_new(packer **out, storage *io, workspace *space, pack_id first, uint6
     self->space = space;
     self->progress = progress;
     self->min_free_bytes = min_free_bytes;
+    self->started_s = (uint32_t)(clock_wall_ms() / 1000);
     self->next = first;
     pthread_mutex_init(&self->lock, NULL);
     cond_init(&self->changed);
@@ -177,9 +176,9 @@ static int make_room(packer *self, pack **lane, size_t size)
     }
 }
 
-int packer_add(packer *self, chunk *row, const encoded *form, bool frozen)
+int packer_add(packer *self, chunk *row, const encoded *form, pack_lane which)
 {
-    pack **lane = &self->lanes[frozen || row->raw_size < SMALL_CHUNK_BYTES];
+    pack **lane = &self->lanes[which];
     pthread_mutex_lock(&self->lock);
     int rc = make_room(self, lane, form->size);
     pack *open = *lane;
@@ -189,7 +188,7 @@ int packer_add(packer *self, chunk *row, const encoded *form, bool frozen)
         pthread_mutex_unlock(&self->lock);
         return rc;
     }
-    row->pack.id = open->id;
+    row->pack = (pack_ref){.id = open->id, .written_s = self->started_s};
     row->offset = (uint32_t)open->used;
     row->stored_size = (uint32_t)form->size;
     row->codec = form->codec;
@@ -206,6 +205,14 @@ int packer_add(packer *self, chunk *row, const encoded *form, bool frozen)
         pthread_cond_broadcast(&self->changed);
     pthread_mutex_unlock(&self->lock);
     return CKPT_OK;
+}
+
+int packer_add_stored(packer *self, chunk *row, const chunk *source, const uint8_t *stored,
+                      pack_lane which)
+{
+    encoded form = {
+        (codec_id)source->codec, source->stored_size, 1, {{stored, source->stored_size}}};
+    return packer_add(self, row, &form, which);
 }
 
 int packer_finish(packer *self, int status)

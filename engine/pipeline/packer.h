@@ -15,10 +15,23 @@ typedef struct packer packer;
 int packer_new(packer **out, storage *io, workspace *space, pack_id first, uint64_t min_free_bytes,
                meter *progress);
 
+/* Space is reclaimed a pack at a time, so chunks that are likely to live equally long go together.
+ */
+typedef enum pack_lane {
+    LANE_CHANGING,
+    LANE_STEADY,     /* frozen, or unchanged since an earlier save */
+    LANE_SINGLE_USE, /* never reused */
+    LANE_COUNT
+} pack_lane;
+
 /* Thread-safe. Sets the row's codec and location, of which the pack's size follows by
  * packer_finish. The row's address, checksum and raw size are set already, and it must stay where
  * it is. */
-int packer_add(packer *self, chunk *row, const encoded *form, bool frozen);
+int packer_add(packer *self, chunk *row, const encoded *form, pack_lane which);
+
+/* The same, for the stored bytes of a chunk that `source` describes. */
+int packer_add_stored(packer *self, chunk *row, const chunk *source, const uint8_t *stored,
+                      pack_lane which);
 
 /* If `status` is CKPT_OK, makes every chunk durable; else stops soon. Either way it frees the
  * packer, and returns the first failure. */

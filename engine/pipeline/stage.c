@@ -75,7 +75,7 @@ bool stage_await_room(stage *ring, size_t index)
             pthread_cond_broadcast(&ring->changed);
         }
         if (!cond_wait_until(&ring->changed, &ring->lock, clock_steady_ms() + STUCK_CHECK_MS) &&
-            failure_keep(&ring->capture_failure, storage_check_stuck(ring->finder->log->io))) {
+            failure_keep(&ring->capture_failure, storage_check_stuck(ring->finder->rule.log->io))) {
             ring->stopped = true;
             pthread_cond_broadcast(&ring->changed);
         }
@@ -140,13 +140,15 @@ static int capture_cut(stage *ring, size_t index, cut *each, streak *seen)
     dedup *finder = ring->finder;
     size_t size = each->row->raw_size;
     const uint8_t *direct = view_direct(&each->from->memory, each->local);
-    if (direct && (!each->own || (dedup_can_recall(finder) && is_worth_hashing(seen, size)))) {
+    bool may_skip = dedup_can_recall(finder) && reuse_suits(&each->from->entry, each->row);
+    if (direct && (!each->own || (may_skip && is_worth_hashing(seen, size)))) {
         each->row->check = checksum_of(direct, size);
         each->hashed = true;
         if (!each->own)
             return CKPT_OK;
-        each->placed = dedup_recall(finder, each->row);
-        note_hashed(seen, size, !each->placed);
+        recall found = dedup_recall(finder, each->row);
+        each->placed = found == RECALLED;
+        note_hashed(seen, size, found == NOT_RECALLED);
         if (each->placed)
             return CKPT_OK;
     }

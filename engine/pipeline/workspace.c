@@ -4,8 +4,8 @@ enum {
     PACK_BYTES = 32 << 20,
     BOOKKEEPING_BYTES = 32 << 20,
     SCRATCH_BYTES = 6 << 20, /* what one thread's scratch comes to at most, with its coder */
-    /* One is filled for each of the packer's two lanes, while another is written. */
-    FEWEST_PACK_BUFFERS = 3
+    /* One is filled for each of the packer's three lanes, while another is written. */
+    FEWEST_PACK_BUFFERS = 4
 };
 
 int scratch_coder(coder **codec, scratch *own)
@@ -30,7 +30,7 @@ void workspace_init(workspace *space, uint64_t budget, unsigned threads,
 {
     *space = (workspace){
         .threads = threads,
-        .pack_buffers = (unsigned)min_u64(traits->concurrency + 2, MAX_PACK_BUFFERS),
+        .pack_buffers = (unsigned)min_u64(traits->concurrency + 3, MAX_PACK_BUFFERS),
         .pack_bytes = PACK_BYTES,
         .ring_limit = SIZE_MAX,
     };

@@ -42,6 +42,8 @@ static const option options[OPTION_COUNT] = {
     OPTION(ATTACHMENT, "--attachment", "NAME", "act on this attachment of the checkpoint"),
     OPTION(NAME, "--name", "NAME", "what to call it (default: the last part of PATH)"),
     OPTION(NO_COMPRESS, "--no-compress", NULL, "store new chunks as they are"),
+    OPTION(AS, "--as", "RUN", "give the run this name in DST"),
+    OPTION(PRUNE, "--prune", NULL, "afterwards, apply the policy that DST has"),
     OPTION(MIN_FREE, "--min-free", "SIZE", "refuse to leave less free space than this", parse_size),
     OPTION(ALL, "--all", NULL, "also list what is left out by default"),
     OPTION(DELETE, "--delete", NULL, "take the tag off"),

@@ -24,6 +24,8 @@ typedef enum option_id {
     OPT_ATTACHMENT,
     OPT_NAME,
     OPT_NO_COMPRESS,
+    OPT_AS,
+    OPT_PRUNE,
     OPT_MIN_FREE,
     OPT_ALL,
     OPT_DELETE,

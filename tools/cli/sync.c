@@ -9,8 +9,12 @@ static int run_sync(invocation *call)
     NEED(open_store(&call->other_store, call, call->operands[0], CKPT_STORE_READ_ONLY));
     NEED(open_or_create_store(call, call->operands[1]));
     catch_interrupts();
-    NEED(check(ckpt_store_sync(&call->op, call->other_store, call->store,
-                               (const char *const *)call->operands + 2, call->operand_count - 2)));
+    ckpt_sync_options options = CKPT_SYNC_OPTIONS_INIT;
+    options.flags = flag_given(call->line, OPT_PRUNE) ? CKPT_SYNC_PRUNE : 0;
+    options.as = flag_text(call->line, OPT_AS);
+    NEED(check(ckpt_store_sync_with(&call->op, call->other_store, call->store,
+                                    (const char *const *)call->operands + 2,
+                                    call->operand_count - 2, &options)));
     NEED(await_findings(&progress, call, "Syncing"));
     if (call->json)
         return DONE;
@@ -27,12 +31,13 @@ const command sync_command = {
     .operands = "SRC DST [RUN[@REF]]...",
     .fewest = 2,
     .most = SIZE_MAX,
-    .options = TAKES(MIN_FREE) | TAKES(FORCE),
+    .options = TAKES(AS) | TAKES(PRUNE) | TAKES(MIN_FREE) | TAKES(FORCE),
     .summary = "Copy checkpoints to another store",
     .details =
         "It sends only the chunks that DST lacks, checks each, and goes on where it was\n"
-        "interrupted. Metrics, tags, attachments, bases and the policy come along; removals\n"
-        "do not. Without a run it copies them all, and RUN alone means the whole run.",
+        "interrupted. Metrics, tags, attachments and bases come along, and with a whole run\n"
+        "that is new in DST, its policy. Nothing is removed without --prune. Without a run it\n"
+        "copies them all. RUN@REF also brings back a checkpoint that DST has removed.",
     .example = "ckpts s3://team/ckpts sft@best",
     .run = run_sync,
 };

@@ -52,6 +52,9 @@ typedef struct ckpt_backend_traits {
     /* How long to keep retrying a passing error, within the call's deadline. The default, eight
      * attempts over about two seconds, suits a disk; a network needs longer to come back. */
     int64_t retry_ms;
+    /* If the site may delete objects for their age, as on a scratch filesystem: the age past which
+     * a new checkpoint must not depend on one. Default: no limit. */
+    int64_t reuse_ms;
 } ckpt_backend_traits;
 
 enum {

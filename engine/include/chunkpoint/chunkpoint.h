@@ -297,7 +297,9 @@ typedef enum ckpt_rule_kind {
 } ckpt_rule_kind;
 
 /* A policy is a union of rules. No rules, or a count of 0, keeps everything. The latest checkpoint,
- * tagged ones and bases in use are always kept. The first lowest or highest rule defines "best". */
+ * tagged ones and bases in use are always kept. So is a fallback while newer checkpoints look
+ * worse: the last before a metric turned non-finite, before a rollback, or before saves with fewer
+ * parts. The first lowest or highest rule defines "best". */
 typedef struct ckpt_rule {
     uint32_t struct_size;
     ckpt_rule_kind kind;
@@ -345,7 +347,8 @@ typedef struct ckpt_run_options {
     uint32_t struct_size;
     uint32_t flags;
     const ckpt_comm *comm; /* NULL for one process; its `arg` must outlive the run */
-    /* The run's policy from this job's first commit on. Without rules the stored one stays. */
+    /* The run's policy from this job's first commit on. The stored one stays if there are no rules,
+     * or if they are the same as the last job's, so a restart leaves a person's change alone. */
     const ckpt_rule *rules;
     size_t rule_count;
     int64_t every_steps, every_ms; /* for ckpt_run_due */
@@ -380,7 +383,8 @@ CKPT_API int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
                            const ckpt_run_options *options);
 
 /* Waits for the save in flight, as ckpt_op_wait does. A background failure that no ckpt_op_wait has
- * returned comes back once from the next ckpt_run_wait, ckpt_save_submit or ckpt_run_close. */
+ * returned comes back once from the next ckpt_run_wait, ckpt_save_submit or ckpt_run_close. That
+ * submit still starts its own save, whose result the next wait gives. */
 CKPT_API int ckpt_run_wait(ckpt_run *run, int64_t timeout_ms);
 
 /* Waits for the save in flight, then for the mirror: for up to the store's timeout if that keeps
@@ -440,8 +444,8 @@ CKPT_API int ckpt_run_agree(ckpt_run *run, int status);
 /* ---- Saving ---- */
 
 enum {
-    /* Allow a step at or below the run's latest, and replace a checkpoint of the same step unless
-     * it is tagged or a base. */
+    /* Allow a step at or below the run's latest, or other tensors than it has, and replace a
+     * checkpoint of the same step unless it is tagged or a base. */
     CKPT_SAVE_OVERWRITE = 1 << 0,
     /* Make no copy: submitting returns when the save has ended. */
     CKPT_SAVE_BLOCKING = 1 << 1,
@@ -463,8 +467,9 @@ typedef struct ckpt_save_options {
 
 #define CKPT_SAVE_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_save_options)
 
-/* Does no I/O. Steps are 0 or more. A job's second save at one step keeps the first, and adds its
- * metrics and tags to it. With several ranks, bad options fail ckpt_save_submit instead. */
+/* Does no I/O. Steps are 0 or more. A job's second save at one step is a checkpoint of its own,
+ * which the step then names; if its contents are the same, it adds its metrics and tags to the
+ * first. With several ranks, bad options fail ckpt_save_submit instead. */
 CKPT_API int ckpt_save_begin(ckpt_save **save, ckpt_run *run, int64_t step,
                              const ckpt_save_options *options);
 
@@ -499,7 +504,8 @@ typedef struct ckpt_entry {
 
 #define CKPT_SHARED (-1)
 
-/* Resolves the address once and reads the list of entries. */
+/* Resolves the address once and reads the list of entries. Until it is closed, a lease keeps its
+ * bytes although it is removed, if the store can be written to and has format 2. */
 CKPT_API int ckpt_checkpoint_open(ckpt_checkpoint **checkpoint, ckpt_store *store,
                                   const char *address);
 
@@ -567,8 +573,9 @@ typedef struct ckpt_resume_options {
 #define CKPT_RESUME_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_resume_options)
 
 /* Collective. Loads a checkpoint and makes it the parent of the next save, which starts a new
- * generation. From "latest" it falls back past damaged checkpoints, with a warning; if none loads,
- * that is an error. `*resumed` is NULL after a fresh start; otherwise close it.
+ * generation. From "latest" it first commits a newer save that is whole and lacks only its commit.
+ * It falls back past damaged checkpoints, with a warning; if none loads, or the store is half
+ * copied, that is an error. `*resumed` is NULL after a fresh start; otherwise close it.
  *
  * Pieces that do not fit the checkpoint fail the resume before any memory changes, and with no
  * fallback. Beyond the checks of a load, CKPT_EINVAL refuses a whole piece without a `shape` whose
@@ -840,7 +847,7 @@ enum {
 };
 
 /* Removes a checkpoint, even on a full disk; its space comes back in the background. A base in use
- * is refused. */
+ * is refused. A step or an id may also name a held save. */
 CKPT_API int ckpt_store_remove(ckpt_store *store, const char *address, unsigned flags);
 
 /* Removes the attachment of this name. */
@@ -859,21 +866,24 @@ CKPT_API int ckpt_store_prune(ckpt_table **table, ckpt_store *store, const char 
 
 typedef struct ckpt_gc_options {
     uint32_t struct_size;
-    /* Give up on a save that has been silent for this long; default: the time that it asked for. A
-     * writer that is still alive then fails cleanly. */
+    /* Give up on a save that has been silent for this long; default: the time that it asked for.
+     * One that is written whole is held, and otherwise a writer that is still alive fails cleanly.
+     */
     int64_t silent_ms;
 } ckpt_gc_options;
 
 #define CKPT_GC_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_gc_options)
 
-/* Deletes what no checkpoint or open save needs. It is safe beside any other use of the store.
- * Report: action ("deleted", "aborted", "open" or "unknown"), save, objects, bytes. */
+/* Deletes what no checkpoint, reader, or open or held save needs. It is safe beside any other use
+ * of the store. A folder that cannot be cleaned is passed over, and gives its error at the end.
+ * Report: action ("deleted", "aborted", "open", "held", "unknown" or "failed"), save, objects,
+ * bytes. */
 CKPT_API int ckpt_store_gc(ckpt_op **op, ckpt_store *store, const ckpt_gc_options *options);
 
 /* Checks every chunk of a checkpoint against its SHA-256, or with NULL the whole store and its log.
- * Damage is recorded in the store and gives CKPT_ECORRUPT. A check of the whole store also holds
- * the catalog against the log, and rebuilds it with a warning if they differ. Report, a row for
- * each finding: run, step, id, entry, object, problem. */
+ * Damage is recorded in the store and gives CKPT_ECORRUPT; a mark is cleared if the bytes are back.
+ * A check of the whole store also holds the catalog against the log, and rebuilds it with a warning
+ * if they differ. Report, a row for each finding: run, step, id, entry, object, problem. */
 CKPT_API int ckpt_store_verify(ckpt_op **op, ckpt_store *store, const char *address);
 
 /* Rebuilds a damaged log from the manifests, then mends damaged checkpoints with good copies of
@@ -881,15 +891,33 @@ CKPT_API int ckpt_store_verify(ckpt_op **op, ckpt_store *store, const char *addr
  * CKPT_ECORRUPT. Report: action, run, step, id, detail. */
 CKPT_API int ckpt_store_repair(ckpt_op **op, ckpt_store *store, ckpt_store *donor);
 
-/* Copies checkpoints that `destination` lacks, with their ids, order, bases, metrics, tags and
- * attachments, and gives its policy to a run that is new there. Each of `selection` is a run or a
- * "RUN@REF"; none means everything. Only missing chunks are sent, each checked against its SHA-256,
- * and what an interrupted sync has sent is not sent again. It copies no removals, and skips what
- * the destination has itself removed. A checkpoint that is damaged on either side is passed over,
- * and gives CKPT_ECORRUPT at the end. Report: action ("copied", "updated", "skipped" or "damaged"),
- * run, step, id, attachment, sent_bytes. */
+enum {
+    CKPT_SYNC_PRUNE = 1 << 0 /* afterwards, apply the destination's policy to the selected runs */
+};
+
+typedef struct ckpt_sync_options {
+    uint32_t struct_size;
+    uint32_t flags;
+    const char *as; /* the name that the one selected run has in the destination */
+} ckpt_sync_options;
+
+#define CKPT_SYNC_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_sync_options)
+
+/* Copies checkpoints that `destination` lacks or has lost, with their ids, order, bases, metrics,
+ * tags and attachments. Each of `selection` is a run or a "RUN@REF"; none means everything. A whole
+ * run that is new there gets its policy too. Only missing chunks are sent, each checked against its
+ * SHA-256, and what an interrupted sync has sent is not sent again.
+ *
+ * It removes nothing, and skips what the destination has itself removed unless that is named or is
+ * a base. A run there of the same name and another history gives CKPT_ECONFLICT. A damaged
+ * checkpoint is passed over, and gives CKPT_ECORRUPT at the end. Report: action ("copied",
+ * "restored", "updated", "skipped", "damaged" or "removed"), run, step, id, attachment, sent_bytes.
+ */
 CKPT_API int ckpt_store_sync(ckpt_op **op, ckpt_store *source, ckpt_store *destination,
                              const char *const *selection, size_t count);
+CKPT_API int ckpt_store_sync_with(ckpt_op **op, ckpt_store *source, ckpt_store *destination,
+                                  const char *const *selection, size_t count,
+                                  const ckpt_sync_options *options);
 
 /* ---- Questions ---- */
 

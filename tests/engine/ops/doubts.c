@@ -86,7 +86,7 @@ static bool reuses_step_1(ckpt_store *store, uint64_t began_at)
     finder.index = index_of(store);
     const chunk *twin;
     expect_ok(dedup_admit(&finder, &pass));
-    expect_ok(dedup_find(&twin, &finder, &row, w.data, &own));
+    expect_ok(dedup_find(&twin, &finder, &(ckpt_entry){.name = "w"}, &row, w.data, &own));
     dedup_free(&finder);
     scratch_free(&own);
     return twin != NULL;

@@ -216,7 +216,7 @@ Test(cleanup, a_failed_sweep_warns_and_the_next_one_finishes_it)
     save_steps(store, "run", 1, 3);
     faults_add((fault){.ops = FAULT_REMOVE, .key = "/pack-", .status = CKPT_EACCESS});
     expect_ok(ckpt_store_remove(store, "run@1", 0));
-    while (!strstr(take_warnings(store), "cleanup stopped"))
+    while (!strstr(take_warnings(store), "cleanup left something"))
         usleep(1000);
     reopen(&store, "store");
     faults_reset();

@@ -22,6 +22,7 @@ from ._guards import Allow, Base, BaseLike
 from ._library import check, create, lib, text, whole_number
 from ._loading import Loaded
 from ._options import Seconds
+from ._pieces import Batch
 from ._resuming import MODES, Resumed, resume_with
 from ._saving import MirrorLag, Save, mirror_lag
 from ._session import Session
@@ -127,31 +128,41 @@ class Run:
         """Waits for the save before, captures `state` and returns; writing goes on behind. With
         `blocking` it makes no copy, and returns once the checkpoint is durable. Collective.
 
-        `contract` and `base` carry over from the last save or resume that had one."""
+        `contract` and `base` carry over from the last save or resume that had one. If the save
+        before failed unnoticed, this one goes ahead and then raises that failure."""
         started = time.perf_counter()
         session = self._session
+
+        def prepare() -> tuple[int, Batch, Any, c.SaveOptions]:
+            at = whole_number(step, "the step")
+            if contract is not None:
+                self._contract = _options.as_json(contract, "contract")
+            deferral = None if blocking else session.deferral
+            capture = Capture(session.ranks, self._allow_pickle, deferral)
+            batch = capture.run(state)
+            needed = self._base or (self._resumed_base if capture.is_partial else None)
+            for name, note in self._notes(needed).items():
+                batch.add_bytes(name, _values.to_blob(note))
+            pieces = batch.pieces()
+            flags = c.SAVE_OVERWRITE * bool(overwrite) | c.SAVE_BEST_ONLY * bool(best_only)
+            flags |= c.SAVE_BLOCKING * bool(blocking)
+            address = needed.address if needed else None
+            return at, batch, pieces, _options.save_options(flags, metrics, tags, metadata, address)
+
         with session.calling("save"):
             if base is not None:
                 self._base = self._sources.identify(base)
-            with session.together():
-                session.finish_save()
-                step = whole_number(step, "the step")
-                if contract is not None:
-                    self._contract = _options.as_json(contract, "contract")
-                deferral = None if blocking else session.deferral
-                capture = Capture(session.ranks, self._allow_pickle, deferral)
-                batch = capture.run(state)
-                needed = self._base or (self._resumed_base if capture.is_partial else None)
-                for name, note in self._notes(needed).items():
-                    batch.add_bytes(name, _values.to_blob(note))
-                pieces = batch.pieces()
-                flags = c.SAVE_OVERWRITE * bool(overwrite) | c.SAVE_BEST_ONLY * bool(best_only)
-                flags |= c.SAVE_BLOCKING * bool(blocking)
-                address = needed.address if needed else None
-                options = _options.save_options(flags, metrics, tags, metadata, address)
-            handle = session.submit(step, batch, pieces, options, started)
-            if blocking:
-                handle.wait()
+            prepared, earlier = session.past_failure(prepare)
+            try:
+                handle = session.submit(*prepared, started)
+                if blocking:
+                    handle.wait()
+            except Error as own:
+                if earlier:
+                    raise earlier from own
+                raise
+            if earlier:
+                raise earlier
             return handle
 
     def _notes(self, base: Base | None) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from . import _library as c
 from ._commits import Commit, commit_of
@@ -28,6 +28,7 @@ from ._saving import Save
 from ._signals import guarded
 from ._wire import Wire, nccl_device
 
+T = TypeVar("T")
 _thread = threading.local()
 
 
@@ -193,6 +194,29 @@ class Session:
         """Waits for the save in flight, and raises its failure unless that has been raised."""
         if self.last_save:
             self.last_save._raise_unreported()
+
+    def past_failure(self, prepare: Callable[[], T]) -> tuple[T, Error | None]:
+        """Collective. Waits for the save in flight and calls `prepare`, as within `together`. If
+        that save failed, every rank gets its error beside the result, to raise when it suits."""
+        failed = False
+        try:
+            with self.together():
+                self.join()
+                failed = True
+                self.finish_save()
+                failed = False
+                return prepare(), None
+        except Error as first:
+            with suppress(Error):
+                failed = any(map(any, self.ranks.gather(bytes([failed]))))
+            if not failed:
+                raise
+            earlier = first
+        try:
+            with self.together():
+                return prepare(), earlier
+        except Error as second:
+            raise earlier from second
 
     def await_mirror(self) -> None:
         """Collective. The ranks keep in touch, since a copy may take longer than their timeout."""

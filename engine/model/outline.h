@@ -1,0 +1,25 @@
+/* A checkpoint's outline: the names of its tensors and of its top-level parts, as sets of hashes.
+ */
+#ifndef ENGINE_MODEL_OUTLINE_H
+#define ENGINE_MODEL_OUTLINE_H
+
+#include "engine/model/manifest.h"
+
+typedef VEC(uint64_t) name_set;
+
+/* Zero is empty. */
+typedef struct outline {
+    name_set tensors, parts;
+} outline;
+
+/* Call outline_finish after the last. */
+int outline_add(outline *shape, const ckpt_entry *entry);
+void outline_finish(outline *shape);
+
+/* Replaces `shape`. */
+int outline_of_root(outline *shape, const root *top);
+void outline_free(outline *shape);
+
+bool names_include(const name_set *all, const name_set *some);
+
+#endif

@@ -1,0 +1,80 @@
+#include "engine/ops/hold.h"
+
+typedef struct giving_up {
+    uid save;
+    contents stored; /* closed if there is no root to read */
+    pack_list packs;
+    record_kind outcome;
+} giving_up;
+
+bool hold_is_superseded(const state *now, const run_state *run, const root *top)
+{
+    const open_save *open = state_find_open(now, top->save);
+    for (size_t i = 0; run && i < run->checkpoints.count; i++) {
+        const checkpoint_state *saved = &run->checkpoints.items[i];
+        /* Without a begin record, another manifest of the same checkpoint may be the older one. */
+        bool is_later = open ? saved->held.since > open->began_at
+                             : !uid_equal(saved->facts.id, top->said.facts.id);
+        if (is_later && summary_supersedes(&saved->facts, &top->said.facts))
+            return true;
+    }
+    return false;
+}
+
+static int compose_give_up(void *arg, state *now, record *change)
+{
+    giving_up *job = arg;
+    TRY(state_require_whole(now, "cleanup"));
+    const root *top = job->stored.parts ? &job->stored.top : NULL;
+    const open_save *open = state_find_open(now, job->save);
+    run_state *run = NULL;
+    if (top)
+        TRY(state_find_run(&run, now, top->said.run));
+    standing how = unlogged_standing(now, run, job->save);
+    if (top && (open || how == STANDING_UNKNOWN) && !hold_is_superseded(now, run, top)) {
+        change->kind = RECORD_HOLD;
+        unlogged_describe(change, &job->stored, &job->packs);
+        change->said.metadata = "";
+    } else if (open) {
+        change->kind = RECORD_ABORT;
+        change->run = open->run;
+        change->save = open->save;
+        change->status = CKPT_ETIMEDOUT;
+        change->message = "its writer fell silent, or a newer job took over its run";
+    }
+    job->outcome = change->kind;
+    return CKPT_OK;
+}
+
+int hold_or_abort(record_kind *outcome, ckpt_store *store, uid save, const cancel_flag *cancel)
+{
+    giving_up job = {.save = save};
+    int rc = contents_open_whole(&job.stored, store->io, save, NULL, cancel);
+    if (rc == CKPT_OK || rc == CKPT_ECORRUPT)
+        rc = contents_list_packs(&job.packs, &job.stored);
+    if (rc == CKPT_OK)
+        rc = store_append(store, compose_give_up, &job, cancel);
+    *outcome = job.outcome;
+    VEC_FREE(&job.packs);
+    contents_close(&job.stored);
+    return rc;
+}
+
+typedef struct search {
+    ckpt_store *store;
+    const cancel_flag *cancel;
+} search;
+
+static int hold_if_unknown(void *arg, contents *stored, standing how, bool known)
+{
+    (void)known;
+    const search *job = arg;
+    return how == STANDING_UNKNOWN
+               ? hold_or_abort(&(record_kind){0}, job->store, stored->top.save, job->cancel)
+               : CKPT_OK;
+}
+
+int hold_unknown(ckpt_store *store, const object_list *found, const cancel_flag *cancel)
+{
+    return unlogged_each(store, found, hold_if_unknown, &(search){store, cancel}, cancel);
+}

@@ -1,0 +1,18 @@
+/* Giving up on a save's writer. A save that has a root is then held, with every pack that it names,
+ * until its run commits a higher step or a person removes it. Any other is aborted. */
+#ifndef ENGINE_OPS_HOLD_H
+#define ENGINE_OPS_HOLD_H
+
+#include "engine/ops/unlogged.h"
+
+/* For a save that is open, or that the log has never heard of. `*outcome` is the record appended.
+ */
+int hold_or_abort(record_kind *outcome, ckpt_store *store, uid save, const cancel_flag *cancel);
+
+/* Holds the saves among these objects that the log has never heard of. */
+int hold_unknown(ckpt_store *store, const object_list *found, const cancel_flag *cancel);
+
+/* Whether a checkpoint that was committed since the save began leaves no reason to hold it. */
+bool hold_is_superseded(const state *now, const run_state *run, const root *top);
+
+#endif

@@ -1,0 +1,18 @@
+/* Whether runs in two stores are one run. A name does not say: many experiments share a default. */
+#ifndef ENGINE_OPS_KINSHIP_H
+#define ENGINE_OPS_KINSHIP_H
+
+#include "engine/ops/list.h"
+
+/* CKPT_ECONFLICT if the run `as` in `to` has checkpoints of another history than `run` in `from`,
+ * or if `to` has checkpoints of `run` under another name. */
+int kinship_check(ckpt_store *from, const char *run, ckpt_store *to, const char *as,
+                  const cancel_flag *cancel);
+
+int kinship_lineage(uid *lineage, ckpt_store *store, const char *run);
+
+/* A list of the checkpoint with this id, removed or not, in whichever run has it; or an empty one.
+ */
+int kinship_find(ckpt_list **out, ckpt_store *store, uid id, const cancel_flag *cancel);
+
+#endif

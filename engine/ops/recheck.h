@@ -1,0 +1,11 @@
+/* Looking again at checkpoints that are marked as damaged, since their bytes may be back. */
+#ifndef ENGINE_OPS_RECHECK_H
+#define ENGINE_OPS_RECHECK_H
+
+#include "engine/ops/store.h"
+
+/* Clears the marks that would wrongly keep "latest" or "best" from naming a checkpoint. For any
+ * other address it does nothing. */
+int recheck_for(ckpt_store *store, const char *address);
+
+#endif
