@@ -36,12 +36,13 @@ int catalog_put_checkpoint(catalog *db, const catalog_checkpoint *row)
     // clang-format off
     static const char upsert[] =
         "INSERT INTO _checkpoints(id, run, step, generation, state, created_at, removed_at,"
-        " logical_bytes, new_bytes, world_size, parent, base, attachment, save)"
+        " logical_bytes, new_bytes, world_size, parent, base, attachment, save, revision)"
         " VALUES(?1, ?2, ?3, ?4, ?5, " ISO_TIME("?6") ", " ISO_TIME("nullif(?7, 0)") ","
-        " ?8, ?9, ?10, ?11, ?12, ?13, ?14)"
+        " ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)"
         " ON CONFLICT(id) DO UPDATE SET run = ?2, step = ?3, generation = ?4, state = ?5,"
         " created_at = excluded.created_at, removed_at = excluded.removed_at, logical_bytes = ?8,"
-        " new_bytes = ?9, world_size = ?10, parent = ?11, base = ?12, attachment = ?13, save = ?14";
+        " new_bytes = ?9, world_size = ?10, parent = ?11, base = ?12, attachment = ?13, save = ?14,"
+        " revision = ?15";
     // clang-format on
     TRY(catalog_change(db, upsert,
                        WITH(AS_TEXT(row->id), AS_TEXT(row->run), AS_INTEGER(row->step),
@@ -49,7 +50,8 @@ int catalog_put_checkpoint(catalog *db, const catalog_checkpoint *row)
                             AS_INTEGER(row->created_ms), AS_INTEGER(row->removed_ms),
                             AS_INTEGER(row->logical_bytes), AS_INTEGER(row->new_bytes),
                             AS_INTEGER(row->world_size), AS_TEXT(row->parent), AS_TEXT(row->base),
-                            AS_TEXT(row->attachment), AS_TEXT(row->save))));
+                            AS_TEXT(row->attachment), AS_TEXT(row->save),
+                            AS_INTEGER(row->revision))));
     int64_t serial;
     TRY(connection_integer(&db->writer, &serial, "SELECT serial FROM _checkpoints WHERE id = ?",
                            WITH(AS_TEXT(row->id))));

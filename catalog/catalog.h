@@ -58,6 +58,7 @@ typedef struct catalog_checkpoint {
     const char *id, *run;
     int64_t step;
     uint64_t generation;
+    uint32_t revision;
     const char *state;              /* "live", "damaged" or "removed" */
     int64_t created_ms, removed_ms; /* removed_ms is 0 unless removed */
     uint64_t logical_bytes, new_bytes;

@@ -69,6 +69,7 @@ static int put_checkpoint(indexing *job, const run_state *run, const checkpoint_
         .run = run->name,
         .step = facts->step,
         .generation = facts->generation,
+        .revision = facts->revision,
         .state = states[saved->state],
         .created_ms = facts->created_ms,
         .removed_ms = saved->removed_ms,
@@ -125,9 +126,12 @@ static int put_run(indexing *job, const run_state *run)
 }
 
 /* A damaged log hides records. Marking the position with the damage has the catalog rebuilt by a
- * reader that sees them, from a snapshot or once they are put back. */
-static checksum mark_position(checksum record_check, const state *now)
+ * reader that sees them, from a snapshot or once they are put back. The same goes for a state that
+ * has had a record which the log lacks. */
+static checksum mark_position(checksum record_check, const store_log *log)
 {
+    const state *now = &log->now;
+    record_check.bytes[sizeof now->broken_at] ^= log->pretends;
     for (size_t i = 0; i < sizeof now->broken_at; i++)
         record_check.bytes[i] ^= (uint8_t)(now->broken_at >> 8 * i);
     return record_check;
@@ -148,7 +152,7 @@ static int is_on_log(bool *on, const indexing *job, const state *now)
         buffer_free(&object);
         TRY(rc == CKPT_ECORRUPT ? CKPT_OK : rc);
     }
-    found = mark_position(found, now);
+    found = mark_position(found, &job->store->log);
     *on &= number == 0 || memcmp(&found, job->position.checksum, sizeof found) == 0;
     return CKPT_OK;
 }
@@ -170,7 +174,7 @@ static int put_rows(void *arg, state *now)
         TRY(put_run(job, run));
     }
     job->position.number = now->number;
-    checksum mark = mark_position(now->check, now);
+    checksum mark = mark_position(now->check, &job->store->log);
     memcpy(job->position.checksum, &mark, sizeof mark);
     return CKPT_OK;
 }

@@ -260,8 +260,8 @@ static int note_unlogged(void *arg, contents *stored, standing how, bool known)
         return CKPT_OK;
     if (how != STANDING_UNKNOWN) {
         store_warn(job->checker.store,
-                   "%s@%" PRId64 " (%.8s) is written but not committed, and is held until its run "
-                   "passes it: `chunkpoint repair` commits it",
+                   "%s@%" PRId64 " is written but not committed, and is held as %.8s until its run "
+                   "passes it: a resume or `chunkpoint repair` commits it",
                    said->run, said->facts.step, uid_hex(said->facts.id).text);
         return CKPT_OK;
     }

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 
 enum {
-    STEP_BYTES = 1000
+    STEP_BYTES = 64 << 10 /* the least that is reused */
 };
 
 void upkeep_check_text(const char *got, const char *wanted, const char *file, int line)
@@ -215,6 +215,15 @@ int sync_stores(ckpt_store *from, ckpt_store *to, const char *only)
     return fixture_finish(op);
 }
 
+int sync_with(const char **report, ckpt_store *from, ckpt_store *to, const char *only,
+              ckpt_sync_options options)
+{
+    ckpt_op *op;
+    options.struct_size = sizeof options;
+    TRY(ckpt_store_sync_with(&op, from, to, &only, only != NULL, &options));
+    return finish_report(report, op, "action step");
+}
+
 static int look_and_write_snapshot(void *io, state *now)
 {
     snapshot_write(now, io);
@@ -251,6 +260,8 @@ static int look_for_needed(void *keys, state *now)
             TRY(need_objects_of(keys, saved));
         VEC_EACH (attached, &(*slot)->run.attachments)
             TRY(need_objects_of(keys, attached));
+        VEC_EACH (held, &(*slot)->run.held_saves)
+            TRY(need_objects_of(keys, held));
     }
     return CKPT_OK;
 }

@@ -58,9 +58,11 @@ int verify(const char **report, ckpt_store *store, const char *address); /* run,
 int repair(const char **report, ckpt_store *store, ckpt_store *donor);   /* action, step */
 
 int sync_stores(ckpt_store *from, ckpt_store *to, const char *only); /* NULL for everything */
+int sync_with(const char **report, ckpt_store *from, ckpt_store *to, const char *only,
+              ckpt_sync_options options); /* action, step */
 void take_snapshot(ckpt_store *store);
 
-/* Fails, naming it, if the saves of the store at `path` hold what no live checkpoint uses. */
+/* Fails, naming it, if the saves of the store at `path` hold what no live or held one uses. */
 int find_garbage(ckpt_store *store, const char *path);
 
 /* The store verifies, and has no such garbage. */

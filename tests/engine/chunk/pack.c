@@ -16,7 +16,8 @@ Test(pack, any_change_to_the_index_or_the_size_is_damage)
     fixture_files packs = fixture_objects("store", "/pack-");
     cr_assert_eq(packs.bytes, 150 + pack_overhead(2));
     const char *path = packs.paths[0];
-    pack_ref pack = {key_parse_save_object(strstr(path, KEY_SAVES)).pack, (uint32_t)packs.bytes};
+    pack_ref pack = {.id = key_parse_save_object(strstr(path, KEY_SAVES)).pack,
+                     .size = (uint32_t)packs.bytes};
     storage *io;
     expect_ok(storage_open(&io, scratch_path("store"), 0));
     for (int64_t at = 150; at < pack.size; at++) {

@@ -48,6 +48,6 @@ Test(extremes, history_is_right_again_once_sizes_that_overflow_are_removed)
     expect_ok(ckpt_store_remove(store, "run@2", 0));
     ckpt_table *table;
     expect_ok(ckpt_store_history(&table, store));
-    cr_assert_eq(ckpt_table_get(table, 2, 1)->integer, 1000);
+    cr_assert_eq(ckpt_table_get(table, 2, 1)->integer, step_tensor(1).size);
     ckpt_table_free(table);
 }

@@ -61,10 +61,9 @@ static void expect_only_loads_and_saves_go_on(void)
     run = open_job(store, "run", RULES(LAST(1)));
     int64_t step;
     expect_error(resume_step(&step, run, NULL, CKPT_RESUME_AUTO), CKPT_ECORRUPT, words);
-    ckpt_piece pieces[] = {step_tensor(4), step_tensor(1)};
-    pieces[1].name = "stored already";
+    ckpt_piece stored_already = step_tensor(1);
     ckpt_op *op;
-    expect_ok(fixture_submit(&op, run, 4, pieces, 2));
+    expect_ok(fixture_submit(&op, run, 4, &stored_already, 1));
     cr_assert_eq(fixture_progress(op).reused_bytes, 0);
     cr_assert_not_null(strstr(take_warnings(store), words));
     close_all();
@@ -97,7 +96,8 @@ Test(log, a_gap_stops_what_could_lose_data_until_repair_recovers_the_checkpoint)
     expect_error(try_resolve(store, "run@2"), CKPT_ENOTFOUND, "`chunkpoint repair` may find it");
     expect_only_loads_and_saves_go_on();
     expect_repair("recovered|2; rebuilt|-", "1 2 3 4");
-    save_steps(store, "run", 5, 5);
+    run = fixture_run(store, "run");
+    expect_ok(save_step(run, 5));
     expect_text(fixture_steps(store, "run"), "5");
 }
 
@@ -197,7 +197,7 @@ Test(log, a_save_that_was_lost_whole_from_the_end_fails_verify_and_is_kept)
     expect_error(verify(&report, store, NULL), CKPT_ECORRUPT, "lost its record of run@3");
     expect_text(report, "run|3|-");
     expect_ok(collect(&report, store, 1));
-    expect_text(report, "unknown");
+    expect_text(report, "held");
     expect_repair("recovered|3", "1 2 3");
 }
 

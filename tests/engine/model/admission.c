@@ -43,7 +43,9 @@ Test(generations, saves_after_a_rollback_are_kept_and_become_the_latest)
                 "500");
     expect_ok(save_step(run, 700));
     expect_ok(save_step(run, 800));
-    expect_text(fixture_steps(store, "run"), "600 700 800");
+    expect_text(fixture_steps(store, "run"), "1000 600 700 800");
+    expect_ok(save_step(run, 1001));
+    expect_text(fixture_steps(store, "run"), "700 800 1001");
 }
 
 Test(generations, a_job_that_is_still_alive_fails_once_its_successor_has_saved)
@@ -60,7 +62,7 @@ Test(generations, a_job_that_is_still_alive_fails_once_its_successor_has_saved)
     expect_text(fixture_steps(store, "run"), "1 2 2 3");
 }
 
-Test(generations, a_successor_aborts_the_save_that_is_in_flight)
+Test(generations, a_successor_fences_the_save_that_is_in_flight)
 {
     other = fixture_run(store, "run");
     expect_ok(save_step(other, 1));
@@ -74,6 +76,7 @@ Test(generations, a_successor_aborts_the_save_that_is_in_flight)
     other = NULL;
     reopen(&store, "store");
     expect_text(fixture_steps(store, "run"), "1 2");
+    cr_assert_eq(fixture_objects("store", "/root").count, 2);
     expect_whole_and_clean("store");
 }
 
@@ -92,6 +95,7 @@ Test(generations, a_resume_moves_on_when_its_predecessor_rotates_the_checkpoint_
     other = open_job(store, "run", RULES(LAST(1)));
     expect_ok(save_step(other, 1));
     run = fixture_run(store, "run");
+    faults_add((fault){.ops = FAULT_PUT, .key = "leases/", .status = CKPT_EACCESS});
     faults_set_hook(rotate_under_the_load, NULL);
     cr_assert_eq(must_resume(run, NULL), 2);
 
@@ -139,24 +143,19 @@ Test(generations, overwriting_spares_a_tagged_checkpoint)
     expect_text(query_text(store, "SELECT latest_id FROM runs"), id_of(store, "run"));
 }
 
-Test(generations, a_second_save_at_one_step_keeps_the_first_and_adds_to_it)
+Test(generations, a_first_save_below_the_resumed_step_needs_overwriting)
 {
+    save_steps(store, "run", 9, 10);
     run = fixture_run(store, "run");
-    expect_ok(save_loss(run, 1, 2));
-    ckpt_piece changed = step_tensor(2);
-    ckpt_save_options options = {.struct_size = sizeof options,
-                                 .metrics = &(ckpt_metric){"accuracy", 0.5},
-                                 .metric_count = 1,
-                                 .tags = &(const char *){"final"},
-                                 .tag_count = 1};
-    expect_ok(ckpt_run_save(run, 1, &changed, 1, &options));
-    other = fixture_run(store, "run");
-    must_resume(other, NULL);
-    expect_ok(save_step(other, 1));
-    expect_text(fixture_steps(store, "run"), "1");
-    expect_ok(load_step(store, "run@final", 1));
-    expect_text(query_text(store, "SELECT name, value FROM metrics ORDER BY 1"),
-                "accuracy|0.5; loss|2");
+    must_resume(run, NULL);
+    expect_error(save_step(run, 1), CKPT_EEXISTS, "was resumed from step 10");
+    expect_error(save_step(run, 9), CKPT_EEXISTS, "count on from the resumed step");
+    expect_ok(save_with(run, 1, overwrite));
+    expect_text(fixture_steps(store, "run"), "9 10 1");
+
+    other = fixture_run(store, "fork");
+    must_resume(other, "run@10");
+    expect_ok(save_step(other, 0));
 }
 
 Test(generations, imports_come_in_any_order_and_fence_nobody)

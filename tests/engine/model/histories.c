@@ -30,6 +30,7 @@ typedef struct model {
     modelled saved[ACTIONS]; /* in the run's order, since each job's steps rise */
     int count;
     const modelled *tags[TAGS];
+    const modelled *before_rollback;
     ckpt_rule rules[5];
     size_t rule_count;
     ckpt_run *job;
@@ -96,8 +97,14 @@ static bool rule_keeps(model *run, const modelled *one, const ckpt_rule *rule)
         return one->step % rule->count == 0;
     if (rule->kind == CKPT_KEEP_LAST) {
         int newer = 0;
+        int64_t step = one->step;
         EACH_KEPT(rival, run)
-        newer += rival > one && !rival->best_only;
+        {
+            if (rival > one && !rival->best_only && rival->step != step) {
+                newer++;
+                step = rival->step;
+            }
+        }
         return !one->best_only && newer < rule->count;
     }
     for (int i = 0; i < run->count; i++)
@@ -119,13 +126,37 @@ static bool is_tagged(const model *run, const modelled *one)
     return run->tags[0] == one || run->tags[1] == one;
 }
 
+/* Whether it is kept, the metric was last finite at it or before, and then turned after it. */
+static bool precedes_turn(const model *run, const modelled *one, int metric)
+{
+    const modelled *last = one;
+    while (last > run->saved && !last->measured[metric])
+        last--;
+    bool turns = false;
+    for (const modelled *later = one + 1; later < run->saved + run->count; later++) {
+        if (later->measured[metric] && isfinite(later->values[metric]))
+            return false;
+        turns |= later->measured[metric];
+    }
+    return turns && last->measured[metric] && isfinite(last->values[metric]);
+}
+
+static const modelled *before_non_finite(model *run)
+{
+    EACH_KEPT(one, run)
+    if (precedes_turn(run, one, 0) || precedes_turn(run, one, 1))
+        return one;
+    return NULL;
+}
+
 static void apply_policy(model *run)
 {
     bool kept[ACTIONS] = {0};
     EACH_KEPT(one, run)
     {
         bool *keep = &kept[one - run->saved];
-        *keep = run->rule_count == 0 || one == latest_of(run) || is_tagged(run, one);
+        *keep = run->rule_count == 0 || one == latest_of(run) || is_tagged(run, one) ||
+                one == run->before_rollback || one == before_non_finite(run);
         for (size_t i = 0; i < run->rule_count; i++)
             *keep |= rule_keeps(run, one, &run->rules[i]);
     }
@@ -151,9 +182,15 @@ static modelled *pick_kept(model *run)
 
 static void save(model *run)
 {
+    run->step += 1 + below(3);
+    const modelled *latest = latest_of(run), *fallback = run->before_rollback;
+    if (fallback && run->step > fallback->step)
+        run->before_rollback = fallback = NULL;
+    if (!run->claimed && latest && latest->step > run->step &&
+        (!fallback || fallback->removed || latest->step >= fallback->step))
+        run->before_rollback = latest;
     run->generation += !run->claimed;
     run->claimed = true;
-    run->step += 1 + below(3);
     modelled *one = &run->saved[run->count++];
     *one = (modelled){.step = run->step, .generation = run->generation, .best_only = !below(6)};
     ckpt_metric metrics[METRICS];

@@ -28,7 +28,7 @@ static buffer make_part(void)
     expect_ok(plan_cut(&work));
     VEC_EACH (each, &work.cuts) {
         each->row->stored_size = each->row->raw_size;
-        each->row->pack = (pack_ref){{.save = save}, 1000};
+        each->row->pack = (pack_ref){.id.save = save, .size = 1000};
     }
     part listed = {.save = save, .step = 3, .world_size = 1};
     buffer object = {0};

@@ -83,7 +83,7 @@ Test(damage, a_new_job_checks_what_it_reuses_although_nobody_has_noticed)
     open_store();
     run = fixture_run(store, "other");
     expect_ok(ckpt_run_save(run, 3, state_at(3), 2, NULL));
-    cr_assert_not_null(strstr(take_warnings(store), "were written afresh"));
+    cr_assert_not_null(strstr(take_warnings(store), "are written afresh"));
     expect_ok(verify(NULL, store, "other"));
 }
 
@@ -202,7 +202,10 @@ Test(damage, repair_uses_a_second_copy_of_the_chunk_in_the_same_store)
     save_two_steps();
     fixture_flip(frozen_pack(), 100);
     expect_error(verify(NULL, store, "run@1"), CKPT_ECORRUPT, "frozen");
-    expect_ok(ckpt_run_save(run, 3, state_at(3), 2, NULL));
+    ckpt_run *import =
+        fixture_run_with(store, "other", (ckpt_run_options){.flags = CKPT_RUN_IMPORT});
+    expect_ok(ckpt_run_save(import, 3, state_at(3), 2, NULL));
+    expect_ok(ckpt_run_close(import));
     close_all();
     unlink(scratch_path("store/catalog.db"));
     open_store();
@@ -233,7 +236,7 @@ Test(damage, repair_takes_a_manifest_from_a_copy_of_the_checkpoint)
     expect_whole_and_clean("store");
 }
 
-Test(damage, repair_clears_the_mark_once_the_bytes_are_back_and_rewrites_a_bad_index)
+Test(damage, verify_clears_the_mark_once_the_bytes_are_back_and_repair_rewrites_a_bad_index)
 {
     save_steps(store, "run", 1, 2);
     spoil("run@1", "pack-");
@@ -241,10 +244,10 @@ Test(damage, repair_clears_the_mark_once_the_bytes_are_back_and_rewrites_a_bad_i
     spoil("run@1", "pack-");
     fixture_flip(file_of(store, "store", "run@2", "pack-"), -10);
     expect_error(verify(&report, store, NULL), CKPT_ECORRUPT, "the pack's index");
-    expect_text(take_warnings(store),
-                "run@1 is whole again, and `chunkpoint repair` clears its mark\n");
-    expect_text(states(), "damaged; live");
+    expect_text(take_warnings(store), "run@1 is whole again\n");
+    expect_text(states(), "live; live");
     expect_ok(repair(&report, store, NULL));
+    expect_text(report, "mended|2");
     expect_text(states(), "live; live");
     close_all();
     expect_whole_and_clean("store");

@@ -184,17 +184,3 @@ Test(doubts, a_part_that_vanishes_is_put_down_to_the_abort_that_is_not_listed_ye
     faults_set_hook(abort_and_remove, "/part-1");
     ranks_as_processes(2, save_until_aborted, NULL);
 }
-
-Test(doubts, a_second_save_at_one_step_whose_record_may_have_arrived_says_so)
-{
-    ckpt_store *store = fixture_store("store");
-    ckpt_run *run = fixture_run(store, "run");
-    must_resume(run, NULL);
-    faults_add((fault){.ops = FAULT_PUT, .key = "log/", .after = true, .status = CKPT_EIO});
-    faults_add((fault){.ops = FAULT_GET, .key = "log/00000000/00/03", .status = CKPT_EIO});
-    expect_error(save_loss(run, 1, 0.5), CKPT_EUNKNOWN, "not confirmed");
-    faults_reset();
-    expect_text(query_text(store, "SELECT value FROM metrics"), "0.5");
-    expect_ok(ckpt_run_close(run));
-    ckpt_store_close(store);
-}

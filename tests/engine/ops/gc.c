@@ -228,6 +228,30 @@ Test(cleanup, a_failed_sweep_warns_and_the_next_one_finishes_it)
     expect_whole_and_clean("store");
 }
 
+Test(cleanup, goes_on_past_a_folder_that_it_may_not_touch)
+{
+    save_steps(store, "run", 1, 4);
+    reopen(&store, "store");
+    faults_add((fault){.ops = FAULT_REMOVE, .status = CKPT_EIO});
+    for (int step = 1; step <= 3; step++)
+        expect_ok(ckpt_store_remove(store, scratch_format("run@%d", step), 0));
+    reopen(&store, "store");
+    faults_reset();
+    /* The first in the order of names, which is the order of a cleanup. */
+    const char *theirs = id_of(store, "run@1");
+    for (int step = 2; step <= 3; step++) {
+        const char *id = id_of(store, scratch_format("run@%d", step));
+        theirs = strcmp(id, theirs) < 0 ? id : theirs;
+    }
+    faults_add((fault){.ops = FAULT_REMOVE, .key = theirs, .status = CKPT_EACCESS});
+    expect_error(collect(&report, cleaner, 0), CKPT_EACCESS, theirs);
+    expect_text(report, "failed; deleted; deleted");
+    faults_reset();
+    expect_ok(collect(&report, cleaner, 0));
+    expect_text(report, "deleted");
+    expect_whole_and_clean("store");
+}
+
 Test(cleanup, nothing_is_deleted_until_the_removal_is_known_to_be_durable)
 {
     save_steps(store, "run", 1, 2);
@@ -239,10 +263,11 @@ Test(cleanup, nothing_is_deleted_until_the_removal_is_known_to_be_durable)
     cr_assert_eq(count_objects("/root"), 2);
 }
 
-Test(cleanup, a_reader_whose_checkpoint_goes_is_told_so_and_records_no_damage)
+Test(cleanup, a_reader_without_a_lease_whose_checkpoint_goes_is_told_so_and_records_no_damage)
 {
     save_steps(store, "run", 1, 2);
     ckpt_checkpoint *opened;
+    faults_add((fault){.ops = FAULT_PUT, .key = "leases/", .status = CKPT_EACCESS});
     expect_ok(ckpt_checkpoint_open(&opened, store, "run@1"));
     expect_ok(ckpt_store_remove(cleaner, "run@1", 0));
     reopen(&cleaner, "store");

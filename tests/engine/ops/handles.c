@@ -65,10 +65,10 @@ static void write_marker(uint8_t to_read, uint8_t to_write)
 Test(handles, a_newer_format_is_refused_for_reading_or_only_for_writing)
 {
     ckpt_piece w = make_store();
-    write_marker(FORMAT_VERSION + 1, FORMAT_VERSION + 1);
+    write_marker(2, FORMAT_VERSION + 1);
     ckpt_store *store;
     expect_error(ckpt_store_open(&store, scratch_path("store"), NULL), CKPT_EVERSION, "upgrade");
-    write_marker(FORMAT_VERSION, FORMAT_VERSION + 1);
+    write_marker(1, FORMAT_VERSION + 1);
     faults_reset();
     store = fixture_store("store");
     expect_ok(fixture_compare(store, "run", &w, 1));

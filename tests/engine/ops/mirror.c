@@ -532,16 +532,17 @@ Test(mirror, latest_is_its_copy_when_every_local_checkpoint_is_damaged)
     stop(&job);
 }
 
-Test(mirror, a_copy_that_is_damaged_there_does_not_count)
+Test(mirror, a_copy_that_is_damaged_there_is_sent_again)
 {
     node job = start("disk");
     expect_ok(save(&job, 1, 1));
     expect_ok(await_mirror(&job));
     damage_first_checkpoint(job.remote, "mirror");
     expect_whole_latest(&job);
-    expect_error(await_mirror(&job), CKPT_ECORRUPT, "run@1 is damaged");
-    expect_ok(save(&job, 2, 1));
+    expect_ok(await_mirror(&job));
+    expect_text(query_text(job.remote, "SELECT step, state FROM checkpoints"), "1|live");
     stop(&job);
+    expect_whole_and_clean("mirror");
 }
 
 Test(mirror, one_that_keeps_everything_goes_on_doing_so_for_a_job_that_does_not_say)

@@ -2,6 +2,7 @@
  *
  * Children are forked while no store is open, and report through shared memory and their status. */
 #include "engine/ops/store.h"
+#include "tests/engine/clock.h"
 #include "tests/support/minio.h"
 #include "tests/support/ranks.h"
 #include "tests/support/upkeep.h"
@@ -148,11 +149,18 @@ static int read_until_done(ckpt_store *store)
     return CKPT_OK;
 }
 
+/* By then, the leases of readers that were killed have expired. */
+static void collect_an_hour_later(ckpt_store *store)
+{
+    clock_ahead_ms = 60 * 60 * 1000;
+    expect_ok(collect(NULL, store, 0));
+    clock_ahead_ms = 0;
+}
+
 static void collect_and_check(void)
 {
-    usleep(2000);
     ckpt_store *store = open_store();
-    expect_ok(collect(NULL, store, 1));
+    collect_an_hour_later(store);
     if (shared->acknowledged > 0)
         expect_ok(load_latest(store));
     expect_text(query_text(store, "SELECT count(*) FROM checkpoints WHERE state = 'damaged'"), "0");
@@ -324,7 +332,7 @@ static void expect_nothing_left_after_removing_all(void)
     /* A server may finish a put long after its sender was killed. */
     int rc = CKPT_EEXISTS;
     for (int attempt = 0; rc == CKPT_EEXISTS && attempt < 10; attempt++) {
-        expect_ok(collect(NULL, store, 1));
+        collect_an_hour_later(store);
         rc = storage_list(store->io, KEY_SAVES, "", refuse_any, NULL, NULL);
     }
     expect_ok(rc);

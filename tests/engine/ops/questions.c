@@ -124,7 +124,7 @@ Test(questions, history_follows_saves_and_removals_and_counts_shared_packs_once)
     reopen(&store, "store");
 
     expect_ok(ckpt_store_history(&table, store));
-    expect_text(table_text(table, "logical_bytes"), "1000; 2000; 3000; 2000; 1000");
+    expect_text(table_text(table, "logical_bytes"), "65536; 131072; 196608; 131072; 65536");
     static const uint64_t packs[] = {1, 2, 2, 2, 1};
     for (size_t row = 0; row < COUNT_OF(packs); row++) {
         cr_assert_eq(cell(table, row, 2), packs[row] * pack);

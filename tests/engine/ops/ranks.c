@@ -281,14 +281,12 @@ static void save_often(const ckpt_comm *comm, void *arg)
 {
     ckpt_piece shard = ranks_shard(comm, *(ckpt_piece *)arg);
     ckpt_run *run = ranks_run(comm, 0);
-    for (int64_t step = 1; step <= 5; step++) {
-        ((uint8_t *)shard.data)[0]++;
+    for (int64_t step = 1; step <= 5; step++)
         expect_ok(fixture_submit(NULL, run, step, &shard, 1));
-    }
     expect_ok(ckpt_run_save(run, 5, &shard, 1, NULL));
     expect_ok(ckpt_run_close(run));
     expect_true((faults_count(FAULT_ANY, "log/") > 0) == (comm->rank == 0));
-    expect_true(faults_bytes(FAULT_PUT, "/pack-") < shard.size + 4 * MIB + 8 * KIB);
+    expect_true(faults_bytes(FAULT_PUT, "/pack-") < shard.size + 8 * KIB);
 }
 
 Test(ranks, only_rank_0_deals_with_the_log_and_signals_do_not_pile_up)
@@ -297,8 +295,6 @@ Test(ranks, only_rank_0_deals_with_the_log_and_signals_do_not_pile_up)
     cr_assert_eq(ranks_as_processes(3, save_often, &w), 0);
     expect_steps("1 2 3 4 5");
     cr_assert_leq(fixture_objects("store", "signals/").count, 3);
-    for (size_t at = 0; at < w.size; at += 2 * MIB)
-        ((uint8_t *)w.data)[at] += 5;
     expect_loads("run", &w, 1);
 }
 

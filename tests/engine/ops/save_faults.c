@@ -223,6 +223,34 @@ Test(save_faults, a_load_can_be_canceled_and_a_read_error_is_not_damage)
     finish("1");
 }
 
+static void save_past_a_failure(const ckpt_comm *comm, void *arg)
+{
+    (void)arg;
+    ckpt_run *own = ranks_run(comm, 0);
+    ckpt_piece shard = ranks_shard(comm, fixture_tensor("w", MIB, 1));
+    ckpt_op *op;
+    expect_ok(fixture_submit(&op, own, 1, &shard, 1));
+    if (comm->rank == 1) /* so that it has nothing of its own to report */
+        expect_error(ckpt_op_wait(op, CKPT_FOREVER), CKPT_EACCESS, "saving run@1");
+    ckpt_op_close(op);
+    expect_error(fixture_submit(NULL, own, 2, &shard, 1), CKPT_EACCESS, "submitted all the same");
+    expect_ok(ckpt_run_close(own));
+}
+
+Test(save_faults, a_background_failure_does_not_cost_the_next_save)
+{
+    for (uint32_t world_size = 1; world_size <= 3; world_size++) {
+        faults_add((fault){.ops = FAULT_PUT, .key = "/part-0", .times = 1, .status = CKPT_EACCESS});
+        ranks_as_threads(world_size, save_past_a_failure, NULL);
+        ckpt_store *saved = fixture_store("store");
+        cr_assert_str_eq(fixture_steps(saved, "run"), "2");
+        ckpt_piece w = fixture_tensor("w", MIB, 1);
+        expect_ok(fixture_compare(saved, "run@2", &w, 1));
+        ckpt_store_close(saved);
+        scratch_remove(scratch_path("store"));
+    }
+}
+
 Test(save_faults, a_background_failure_comes_back_exactly_once)
 {
     start((ckpt_store_options){0});
@@ -230,6 +258,8 @@ Test(save_faults, a_background_failure_comes_back_exactly_once)
     expect_ok(fixture_submit(NULL, run, 2, &next, 1));
     expect_error(fixture_submit(NULL, run, 3, &next, 1), CKPT_EIO,
                  "previous save failed: saving run@2");
+
+    expect_error(ckpt_run_wait(run, CKPT_FOREVER), CKPT_EIO, "saving run@3");
 
     ckpt_op *op;
     expect_ok(fixture_submit(&op, run, 4, &next, 1));

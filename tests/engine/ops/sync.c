@@ -177,16 +177,15 @@ Test(sync, a_checkpoint_brings_its_base)
     expect_error(ckpt_store_remove(destination, "run@1", 0), CKPT_ECONFLICT, "base");
 }
 
-Test(sync, a_base_that_the_destination_has_removed_is_warned_of)
+Test(sync, a_base_that_the_destination_has_removed_comes_back)
 {
     save_one(job, 1, (ckpt_save_options){0});
     expect_ok(sync_stores(source, destination, NULL));
     expect_ok(ckpt_store_remove(destination, "run@1", 0));
     save_one(job, 2, (ckpt_save_options){.base = "run@1"});
     expect_ok(sync_stores(source, destination, NULL));
-    char warning[1024];
-    cr_assert(ckpt_store_next_warning(destination, warning, sizeof warning));
-    cr_assert_not_null(strstr(warning, "removed run@1, the base of run@2"), "%s", warning);
+    cr_assert_str_eq(fixture_steps(destination, "run"), "1 2");
+    expect_ok(verify(NULL, destination, NULL));
 }
 
 Test(sync, an_object_that_the_destination_loses_is_no_skipped_checkpoint)
@@ -249,7 +248,7 @@ Test(sync, a_damaged_checkpoint_is_named_and_the_rest_are_copied)
     cr_assert_str_eq(fixture_steps(destination, "run"), "2");
 }
 
-Test(sync, a_copy_that_is_known_to_be_damaged_there_does_not_count)
+Test(sync, a_copy_that_is_known_to_be_damaged_there_is_sent_again)
 {
     save_one(job, 1, (ckpt_save_options){0});
     expect_ok(sync_stores(source, destination, NULL));
@@ -257,8 +256,9 @@ Test(sync, a_copy_that_is_known_to_be_damaged_there_does_not_count)
     ckpt_piece w = fixture_tensor("w", 100 * KIB, 1);
     expect_error(fixture_compare(destination, "run@1", &w, 1), CKPT_ECORRUPT, "damaged");
     save_one(job, 2, (ckpt_save_options){0});
-    expect_error(sync_stores(source, destination, NULL), CKPT_ECORRUPT, "run@1 is damaged in");
+    expect_ok(sync_stores(source, destination, NULL));
     cr_assert_str_eq(fixture_steps(destination, "run"), "1 2");
+    expect_ok(fixture_compare(destination, "run@1", &w, 1));
 }
 
 Test(sync, a_run_that_keeps_everything_there_is_given_no_policy)
@@ -274,7 +274,7 @@ Test(sync, a_run_that_keeps_everything_there_is_given_no_policy)
     cr_assert_not_null(strstr(take_warnings(destination), "keeps everything"));
 }
 
-Test(sync, a_new_run_gets_its_policy_after_all_that_was_named_and_its_bases)
+Test(sync, a_run_gets_no_policy_with_named_checkpoints_or_as_a_base)
 {
     for (int64_t step = 1; step <= 3; step++)
         save_one(job, step, (ckpt_save_options){0});
@@ -287,7 +287,7 @@ Test(sync, a_new_run_gets_its_policy_after_all_that_was_named_and_its_bases)
         ckpt_store_sync(&op, source, destination, (const char *[]){"tuned", "run@2", "run@3"}, 3));
     expect_ok(fixture_finish(op));
     cr_assert_str_eq(fixture_steps(destination, "run"), "1 2 3");
-    expect_text(query_text(destination, "SELECT run, rule FROM policies"), "run|keep-last 1");
+    expect_text(query_text(destination, "SELECT run, rule FROM policies"), "");
 }
 
 Test(sync, a_commit_that_is_visible_there_counts_only_once_it_is_durable)

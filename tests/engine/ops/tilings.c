@@ -207,6 +207,21 @@ static void scatter_own_tiles(const ckpt_comm *comm, void *arg)
     expect_ok(ckpt_run_close(run));
 }
 
+static void expect_same_chunks(ckpt_store *store, const char *run)
+{
+    ckpt_checkpoint *first, *other;
+    ckpt_table *changes;
+    expect_ok(ckpt_checkpoint_open(&first, store, "of-1"));
+    expect_ok(ckpt_checkpoint_open(&other, store, run));
+    expect_ok(ckpt_checkpoint_diff(&changes, first, other));
+    cr_assert_eq(ckpt_table_rows(changes), TENSORS);
+    for (size_t row = 0; row < TENSORS; row++)
+        cr_assert_str_eq(ckpt_table_get(changes, row, 3)->text, "same");
+    ckpt_table_free(changes);
+    ckpt_checkpoint_close(first);
+    ckpt_checkpoint_close(other);
+}
+
 Test(tilings, any_that_is_gathered_gives_the_same_chunks_and_scatters_under_another)
 {
     uint64_t seed = 4;
@@ -214,11 +229,9 @@ Test(tilings, any_that_is_gathered_gives_the_same_chunks_and_scatters_under_anot
     for (unsigned i = 0; i < TENSORS; i++)
         all[i] = random_tensor(i, &seed);
     ckpt_store *store = fixture_store("store");
-    uint64_t stored_bytes = 0;
     for (uint32_t world_size = 1; world_size <= 4; world_size++) {
         ranks_as_threads(world_size, gather_own_tiles, all);
-        stored_bytes = world_size == 1 ? fixture_objects("store", "/pack-").bytes : stored_bytes;
-        cr_assert_eq(fixture_objects("store", "/pack-").bytes, stored_bytes);
+        expect_same_chunks(store, scratch_format("of-%u", world_size));
         for (unsigned i = 0; i < TENSORS; i++) {
             expect_ok(
                 fixture_compare(store, scratch_format("of-%u", world_size), &all[i]->whole, 1));

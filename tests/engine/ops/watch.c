@@ -162,14 +162,14 @@ static int load_own_step(void *removes, ckpt_checkpoint *checkpoint)
     return ckpt_checkpoint_load(checkpoint, &w, 1);
 }
 
-Test(watch, removals_before_or_under_the_load_are_passed_over)
+Test(watch, a_removal_is_passed_over_unless_the_load_has_begun)
 {
     train(0, 3);
     expect_ok(ckpt_store_remove(trainers, "run@0", 0));
     start_watch((ckpt_watch_options){.restore = load_own_step, .restore_arg = ""});
-    expect_text(drain(), "3 end");
+    expect_text(drain(), "1 3 end");
     const char *warnings = take_warnings(evaluators);
-    cr_assert(strstr(warnings, "run@1 was removed") && strstr(warnings, "run@2 was removed"));
+    cr_assert(!strstr(warnings, "run@1") && strstr(warnings, "run@2 was removed"));
     cr_assert_null(strstr(warnings, "run@0"));
 }
 

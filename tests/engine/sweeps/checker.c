@@ -13,7 +13,8 @@
 #include <xxhash.h>
 
 enum {
-    DAY_AND_HOUR_MS = 25 * 60 * 60 * 1000
+    HOUR_MS = 60 * 60 * 1000,
+    DAY_AND_HOUR_MS = 25 * HOUR_MS
 };
 
 typedef struct steps {
@@ -99,14 +100,22 @@ static int repeat(steps *found, ckpt_store *store, const scenario *play)
 }
 
 /* The job drops the policy, so that whatever goes missing from here on is a fault. */
-static int save_next(steps *found, ckpt_store *store)
+static int save_next(steps *found, ckpt_store *store, const scenario *play, promise owed)
 {
     ckpt_run *run;
     TRY(ckpt_run_open(&run, store, "run",
                       &(ckpt_run_options){sizeof(ckpt_run_options), .flags = CKPT_RUN_SET_POLICY}));
     size_t count = strlen(found->digits);
     int64_t step;
+    clock_ahead_ms = HOUR_MS; /* or it would wait for the last writer */
     int rc = sample_resume(&step, run);
+    clock_ahead_ms = 0;
+    /* It adopts a save whose outcome nobody was told, if that had got as far as its root. */
+    if (play->held_step)
+        found->digits[count++] = play->held_step;
+    for (unsigned stage = owed.least + 1; rc == CKPT_OK && stage <= owed.most; stage++)
+        if (strchr(play->stages[stage], '0' + (int)step) && !strchr(found->digits, '0' + (int)step))
+            found->digits[count++] = (char)('0' + step);
     if (rc == CKPT_OK && step != (count ? found->digits[count - 1] - '0' : 0))
         rc = fail(SAMPLE_WRONG, "it resumed from step %d of \"%s\"", (int)step, found->digits);
     failure result = {0};
@@ -160,7 +169,7 @@ static int check_writing(steps *found, ckpt_store *store, const scenario *play, 
 {
     if (play->repeats && !owed.finished)
         TRY(repeat(found, store, play));
-    TRY(save_next(found, store));
+    TRY(save_next(found, store, play, owed));
     TRY(collect_next_day(store));
     TRY(require_steps(store, found->digits));
     TRY(load_each(store, found->digits, 0));

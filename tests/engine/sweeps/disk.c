@@ -23,7 +23,7 @@ enum {
 };
 
 typedef struct name {
-    char text[80];
+    char text[128];
     struct node *target;
 } name;
 

@@ -15,8 +15,8 @@
 #include <unistd.h>
 
 enum {
-    WEIGHT_BYTES = 40,
-    FROZEN_BYTES = 1024,
+    TENSOR_BYTES = 64 << 10, /* the least that is reused */
+    SEEDED_BYTES = 20,
     BLOB_BYTES = 20
 };
 
@@ -25,6 +25,14 @@ unsigned sweep_stride = 1;
 
 static ckpt_piece pieces[SAMPLE_LAST_STEP + 1][SAMPLE_PIECES];
 static const char *metadata[SAMPLE_LAST_STEP + 1];
+
+/* It is zero between its ends, so that it is stored in few bytes. */
+static ckpt_piece sparse_tensor(const char *name, uint64_t seed)
+{
+    ckpt_piece made = fixture_tensor(name, TENSOR_BYTES, seed);
+    memset((uint8_t *)made.data + SEEDED_BYTES, 0, TENSOR_BYTES - 2 * SEEDED_BYTES);
+    return made;
+}
 
 void sample_init(void)
 {
@@ -37,14 +45,12 @@ void sample_init(void)
     /* Clearing a huge page for each buffer would cost more than all the rest. */
     prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
 
-    ckpt_piece frozen = fixture_tensor("frozen", FROZEN_BYTES, 100);
+    ckpt_piece frozen = sparse_tensor("frozen", 100);
     frozen.flags = CKPT_PIECE_FROZEN;
-    for (size_t i = 0; i < FROZEN_BYTES; i++)
-        ((uint8_t *)frozen.data)[i] &= 1; /* so that it is stored compressed */
     ckpt_piece blob = fixture_tensor("notes", BLOB_BYTES, 101);
     blob.kind = CKPT_BLOB;
     for (int step = 0; step <= SAMPLE_LAST_STEP; step++) {
-        pieces[step][0] = fixture_tensor("w", WEIGHT_BYTES, (uint64_t)step);
+        pieces[step][0] = sparse_tensor("w", (uint64_t)step);
         pieces[step][1] = frozen;
         pieces[step][2] = blob;
         metadata[step] = scratch_format("[%d]", step);
@@ -92,7 +98,7 @@ int sample_check_info(const ckpt_info *info)
 
 typedef struct landing {
     ckpt_piece pieces[SAMPLE_PIECES];
-    uint8_t bytes[SAMPLE_PIECES][FROZEN_BYTES];
+    uint8_t bytes[SAMPLE_PIECES][TENSOR_BYTES];
 } landing;
 
 static void prepare_landing(landing *room)

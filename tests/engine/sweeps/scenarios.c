@@ -199,10 +199,14 @@ static int prune(ckpt_store *store)
 const scenario pruning = {"a prune", prepare_excess, prune, .stages = {"123", "3"},
                           .repeats = true};
 
-/* A retired checkpoint, and a save that was written whole but whose writer died at the commit. */
+/* A retired checkpoint, a save whose writer died before its root, and one that died at the commit.
+ */
 static void prepare_garbage(const char *folder)
 {
     prepare_unswept(folder);
+    faults_add((fault){.ops = FAULT_PUT, .key = "/part-", .status = CKPT_EIO});
+    faults_add((fault){.ops = FAULT_PUT, .key = "log/", .skip = 1, .status = CKPT_EIO});
+    cr_assert_eq(save_up_to(folder, 4, NULL, 0), CKPT_EIO);
     faults_add((fault){.ops = FAULT_PUT, .key = "log/", .skip = 1, .status = CKPT_EIO});
     cr_assert_eq(save_up_to(folder, 4, NULL, 0), CKPT_EUNKNOWN);
     usleep(2000); /* for it to have been silent for a millisecond */
@@ -213,7 +217,8 @@ static int collect_all(ckpt_store *store)
     return collect(NULL, store, 1);
 }
 
-const scenario collection = {"a gc", prepare_garbage, collect_all, .stages = {"23"}};
+const scenario collection = {"a gc", prepare_garbage, collect_all, .stages = {"23"},
+                             .held_step = '4'};
 const scenario collection_after_commit = {"a gc after a commit that is not yet synced",
                                           prepare_unswept, collect_all, .stages = {"12", "23"},
                                           .first_stage = 1};
@@ -243,8 +248,8 @@ static int with_other(ckpt_store *store, int (*use)(ckpt_store *store, ckpt_stor
 
 static int pull(ckpt_store *store, ckpt_store *other)
 {
-    now->owed.most = 1;
-    return sync_stores(other, store, NULL);
+    now->owed.most = 2;
+    return sync_with(NULL, other, store, NULL, (ckpt_sync_options){.flags = CKPT_SYNC_PRUNE});
 }
 
 static int catch_up(ckpt_store *store)
@@ -252,7 +257,7 @@ static int catch_up(ckpt_store *store)
     return with_other(store, pull);
 }
 
-const scenario synchronization = {"a sync", prepare_behind, catch_up, .stages = {"1", "2"},
+const scenario synchronization = {"a sync", prepare_behind, catch_up, .stages = {"1", "12", "2"},
                                   .repeats = true};
 
 static void prepare_other(const char *folder)
@@ -261,7 +266,7 @@ static void prepare_other(const char *folder)
     expect_ok(save_up_to("other", 1, NULL, 0));
 }
 
-/* Each of the three chunks goes in a stage of its own. */
+/* Each of the two tensors goes in a stage of its own. */
 static int pull_in_stages(ckpt_store *store, ckpt_store *other)
 {
     syncer staged = {.progress = &(meter){0}};
