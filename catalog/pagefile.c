@@ -6,6 +6,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <string.h>
 #include <unistd.h>
 
 void pagefile_open_empty(pagefile *file, const catalog_files *files)
@@ -52,6 +53,7 @@ static int hold(pagefile *file, const catalog_files *files, int64_t deadline_ms)
     TRY(open_database(file, files));
     if (!descriptor_lock_to_read(file->fd, deadline_ms))
         return fail(CKPT_ECONFLICT, "catalog %s: a commit has it", files->database);
+    file->has_header = file_read_fully(file->fd, file->header, sizeof file->header, 0) == 0;
     int lock = open(files->lock, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
     int rc = checksums_read(&file->sums, lock);
     if (lock >= 0)
@@ -114,8 +116,10 @@ int pagefile_read(pagefile *file, size_t number, void *page)
 {
     TRY(failure_raise(&file->fault));
     int fd = file->draft >= 0 && file->is_drafted.items[number] ? file->draft : file->fd;
-    if (file_read_fully(fd, page, PAGE_BYTES, number * PAGE_BYTES) == 0 &&
-        checksum_of_page(page) == file->sums.pages.items[number])
+    bool is_read = file_read_fully(fd, page, PAGE_BYTES, number * PAGE_BYTES) == 0;
+    if (number == 0 && file->has_header)
+        memcpy(page, file->header, sizeof file->header);
+    if (is_read && checksum_of_page(page) == file->sums.pages.items[number])
         return CKPT_OK;
     return failure_keep(&file->fault, fail(CKPT_ECORRUPT, "catalog %s: page %zu is damaged",
                                            file->files->database, number + 1));

@@ -9,6 +9,10 @@
 #include "catalog/checksums.h"
 #include "catalog/files.h"
 
+enum {
+    HEADER_BYTES = 28 /* to the end of the change counter, which clients with a cache go by */
+};
+
 typedef struct pagefile {
     const catalog_files *files;
     int fd;               /* the database, or -1 */
@@ -16,6 +20,9 @@ typedef struct pagefile {
     checksums sums;       /* of the pages with the draft's; the digest is still the commit's */
     VEC(bool) is_drafted; /* for each page, once there is a draft */
     failure fault;        /* the first; after it the pages are of no more use */
+    /* A reader's copy, since a commit that replaces the file erases the old one's. */
+    uint8_t header[HEADER_BYTES];
+    bool has_header;
 } pagefile;
 
 #define PAGEFILE_CLOSED ((pagefile){.fd = -1, .draft = -1})

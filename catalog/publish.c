@@ -16,8 +16,7 @@
 #include <unistd.h>
 
 enum {
-    CLIENT_WAIT_MS = 100,
-    HEADER_BYTES = 28 /* to the end of the change counter, which clients with a cache go by */
+    CLIENT_WAIT_MS = 100
 };
 
 static int fail_writing(const pagefile *file, int error)
@@ -45,13 +44,19 @@ static int make_room(pagefile *file)
     return had < size ? fail_writing(file, posix_fallocate(file->fd, had, size - had)) : CKPT_OK;
 }
 
-/* Without its header, a file that a kill left half written is an error to clients, not wrong rows.
- * SQLite rewrites the first page in every commit. */
-static int write_in_place(pagefile *file, int lock)
+/* Without its header, a file that is half written or out of date is an error to clients, not wrong
+ * rows. A transaction that is under way has read it already. */
+static int erase_header(pagefile *file)
 {
     static const uint8_t no_header[HEADER_BYTES];
+    return fail_writing(file, file_write_fully(file->fd, no_header, sizeof no_header, 0));
+}
+
+/* SQLite rewrites the first page in every commit. */
+static int write_in_place(pagefile *file, int lock)
+{
     TRY(make_room(file));
-    TRY(fail_writing(file, file_write_fully(file->fd, no_header, sizeof no_header, 0)));
+    TRY(erase_header(file));
     TRY(copy_pages(file, true, file->fd));
     TRY(pagefile_seal(file, lock));
     descriptor_unlock(file->fd);
@@ -66,10 +71,13 @@ static int replace(pagefile *file, int lock)
 {
     if (file->fd >= 0)
         descriptor_unlock(file->fd);
+    bool was_ours = file->fd >= 0 && pagefile_is_untouched(file);
     TRY(copy_pages(file, false, file->draft));
     descriptor_lock_to_write(file->draft, 0);
     if (rename(file->files->draft, file->files->database) != 0)
         return fail_writing(file, errno);
+    if (was_ours)
+        erase_header(file);
     if (file->fd >= 0)
         descriptor_park(file->fd, file->files->database);
     file->fd = file->draft;

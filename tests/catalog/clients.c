@@ -52,6 +52,15 @@ Test(catalog_clients, an_open_transaction_keeps_its_snapshot_and_the_catalog_goe
     }
 }
 
+Test(catalog_clients, a_connection_that_is_left_on_the_old_file_gets_an_error_and_not_old_rows)
+{
+    sqlite3 *shell = outsider(path, "BEGIN; SELECT * FROM runs");
+    commit_step(db, 2);
+    cr_assert_eq(sqlite3_exec(shell, "COMMIT", NULL, NULL, NULL), SQLITE_OK);
+    cr_assert_eq(sqlite3_exec(shell, "SELECT * FROM checkpoints", NULL, NULL, NULL), SQLITE_NOTADB);
+    sqlite3_close(shell);
+}
+
 static int count_descriptors(void)
 {
     DIR *folder = opendir("/proc/self/fd");

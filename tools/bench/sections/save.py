@@ -15,6 +15,7 @@ from ..states import State, change, clone, size_of
 
 OURS, PLAIN, BACKGROUND = "chunkpoint", "chunkpoint, uncompressed", "chunkpoint, asynchronous"
 HELD, UNCHANGED = "chunkpoint, held", "chunkpoint, 1% changed"
+UNREAD = "chunkpoint, 1% changed, with nothing to read back"
 
 
 def save_with(bench: Bench, save: Callable[[Path], None]) -> float:
@@ -51,6 +52,11 @@ class Job:
         self.added.append(disk.size(self.store) - before)
         return held + rest
 
+    def save_few_after_all(self) -> float:
+        """A job does not read back what its last save wrote."""
+        self.save(1, blocking=True)
+        return self.save(0.01, blocking=True)
+
 
 def measure_state(bench: Bench, label: str, state: State) -> Iterator[Result]:
     raw, spare = peers.RawDisk(state), clone(state)
@@ -67,10 +73,12 @@ def measure_state(bench: Bench, label: str, state: State) -> Iterator[Result]:
         bench.folder() as folder,
         bench.engine.open(folder / "all") as all_run,
         bench.engine.open(folder / "few") as few_run,
+        bench.engine.open(folder / "both") as both_run,
     ):
         trained, tuned = Job(all_run, folder / "all", state), Job(few_run, folder / "few", state)
         all_run.save(trained.tensors, blocking=False)
         few_run.save(tuned.tensors)
+        tuned.save(0.01, blocking=True)
         all_run.wait()
         times = bench.race(
             {
@@ -78,6 +86,7 @@ def measure_state(bench: Bench, label: str, state: State) -> Iterator[Result]:
                 PLAIN: partial(save_new, bench, state, compress=False),
                 BACKGROUND: partial(trained.save, 1, blocking=False),
                 UNCHANGED: partial(tuned.save, 0.01, blocking=True),
+                UNREAD: Job(both_run, folder / "both", state).save_few_after_all,
                 **copies,
                 **{name: partial(save_with, bench, w) for name, w in (writers | disks).items()},
             }
@@ -94,6 +103,7 @@ def measure_state(bench: Bench, label: str, state: State) -> Iterator[Result]:
     yield ratio(f"{label}: caller held, in plain copies", times, HELD, copy, at_most=1)
     few = f"{label}: 99% unchanged"
     yield ratio(f"{few}, speed over the fastest peer", times, peer, UNCHANGED, at_least=10)
+    yield ratio(f"{few}, time over one with no read-back", times, UNCHANGED, UNREAD, at_most=1.2)
     yield Result(f"{few}, stored", 100 * median(tuned.added) / size_of(state), "%", at_most=1.2)
 
 
