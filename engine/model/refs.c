@@ -205,12 +205,17 @@ static bool is_short_for(const char *ref, uid id)
     return strlen(ref) >= SHORTEST_ID && text_starts_with(uid_hex(id).text, ref);
 }
 
-const checkpoint_state *refs_find_held(const run_state *run, const char *address)
+bool refs_names_save(const char *address, const summary *facts, uid save)
 {
     const char *at = strchr(address, '@'), *ref = at ? at + 1 : "";
+    return facts->step == parse_step(ref) || is_short_for(ref, facts->id) ||
+           is_short_for(ref, save);
+}
+
+const checkpoint_state *refs_find_held(const run_state *run, const char *address)
+{
     VEC_EACH (each, &run->held_saves)
-        if (each->facts.step == parse_step(ref) || is_short_for(ref, each->facts.id) ||
-            is_short_for(ref, each->held.save))
+        if (refs_names_save(address, &each->facts, each->held.save))
             return each;
     return NULL;
 }

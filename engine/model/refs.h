@@ -23,6 +23,7 @@ int refs_resolve(resolved *out, state *now, const char *address, unsigned flags)
 
 /* The run's held save that an address names by its step or id, or NULL. */
 const checkpoint_state *refs_find_held(const run_state *run, const char *address);
+bool refs_names_save(const char *address, const summary *facts, uid save);
 
 /* Replaces the checkpoint that was resolved by its attachment of this name. */
 int refs_find_attachment(resolved *found, const char *name);

@@ -1,6 +1,6 @@
 /* Changes that take one record each: metrics, tags and removals. */
 #include "engine/model/refs.h"
-#include "engine/ops/store.h"
+#include "engine/ops/hold.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -137,7 +137,13 @@ static int compose_remove(void *arg, state *now, record *change)
 int ckpt_store_remove(ckpt_store *store, const char *address, unsigned flags)
 {
     TRY(flags_check(flags, CKPT_REMOVE_TAGGED));
-    return make_edit(&(edit){.store = store, .address = address, .flags = flags}, compose_remove);
+    edit job = {.store = store, .address = address, .flags = flags};
+    int rc = make_edit(&job, compose_remove);
+    if (rc != CKPT_ENOTFOUND)
+        return rc;
+    /* It may be a held save that no cleanup has recorded as one yet. */
+    TRY(hold_named(store, address));
+    return make_edit(&job, compose_remove);
 }
 
 static int compose_detach(void *arg, state *now, record *change)

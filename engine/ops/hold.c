@@ -1,5 +1,10 @@
 #include "engine/ops/hold.h"
 
+#include "engine/model/refs.h"
+
+#include <stdio.h>
+#include <string.h>
+
 typedef struct giving_up {
     uid save;
     contents stored; /* closed if there is no root to read */
@@ -77,4 +82,64 @@ static int hold_if_unknown(void *arg, contents *stored, standing how, bool known
 int hold_unknown(ckpt_store *store, const object_list *found, const cancel_flag *cancel)
 {
     return unlogged_each(store, found, hold_if_unknown, &(search){store, cancel}, cancel);
+}
+
+typedef struct sieve {
+    ckpt_store *store;
+    unlogged_fn visit;
+    void *arg;
+    const root *top;
+    bool superseded;
+} sieve;
+
+static int look_for_successor(void *arg, state *now)
+{
+    sieve *job = arg;
+    run_state *run;
+    TRY(state_find_run(&run, now, job->top->said.run));
+    job->superseded = hold_is_superseded(now, run, job->top);
+    return CKPT_OK;
+}
+
+static int visit_if_unrecorded(void *arg, contents *stored, standing how, bool known)
+{
+    sieve *job = arg;
+    job->top = &stored->top;
+    TRY(log_look_from(&job->store->log, 0, look_for_successor, job, NULL));
+    return how == STANDING_HELD || job->superseded ? CKPT_OK
+                                                   : job->visit(job->arg, stored, how, known);
+}
+
+int hold_each_unrecorded(ckpt_store *store, const object_list *found, unlogged_fn visit, void *arg)
+{
+    sieve job = {.store = store, .visit = visit, .arg = arg};
+    return unlogged_each(store, found, visit_if_unrecorded, &job, NULL);
+}
+
+typedef struct request {
+    ckpt_store *store;
+    const char *address;
+    char run[CKPT_MAX_LABEL_BYTES + 1];
+} request;
+
+static int hold_if_named(void *arg, contents *stored, standing how, bool known)
+{
+    (void)how, (void)known;
+    const request *job = arg;
+    const root *top = &stored->top;
+    bool named = strcmp(top->said.run, job->run) == 0 &&
+                 refs_names_save(job->address, &top->said.facts, top->save);
+    return named ? hold_or_abort(&(record_kind){0}, job->store, top->save, NULL) : CKPT_OK;
+}
+
+int hold_named(ckpt_store *store, const char *address)
+{
+    request job = {.store = store, .address = address};
+    snprintf(job.run, sizeof job.run, "%.*s", (int)strcspn(address, "@"), address);
+    object_list found = {0};
+    int rc = object_list_read(&found, store->io, KEY_SAVES, NULL);
+    if (rc == CKPT_OK)
+        rc = hold_each_unrecorded(store, &found, hold_if_named, &job);
+    VEC_FREE(&found.objects);
+    return rc;
 }

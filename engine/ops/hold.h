@@ -12,6 +12,12 @@ int hold_or_abort(record_kind *outcome, ckpt_store *store, uid save, const cance
 /* Holds the saves among these objects that the log has never heard of. */
 int hold_unknown(ckpt_store *store, const object_list *found, const cancel_flag *cancel);
 
+/* As unlogged_each, for the open and unknown saves that cleanup would hold. */
+int hold_each_unrecorded(ckpt_store *store, const object_list *found, unlogged_fn visit, void *arg);
+
+/* Holds those of them that an address names by step or id. */
+int hold_named(ckpt_store *store, const char *address);
+
 /* Whether a checkpoint that was committed since the save began leaves no reason to hold it. */
 bool hold_is_superseded(const state *now, const run_state *run, const root *top);
 

@@ -62,6 +62,21 @@ const command tag_command = {
     .run = run_tag,
 };
 
+/* A held save is no checkpoint, so there is none to pin or to describe. */
+static int remove_held(invocation *call, const char *address)
+{
+    NEED(check(ckpt_store_remove(call->store, address, 0)));
+    if (!call->json) {
+        say(stdout, "Removed the held save %s", address);
+        return DONE;
+    }
+    emitter json = {0};
+    emit_open(&json, NULL, '{');
+    emit_text(&json, "held_save", address);
+    emit_close(&json, '}');
+    return DONE;
+}
+
 static int run_rm(invocation *call)
 {
     const char *address = call->operands[1];
@@ -71,6 +86,8 @@ static int run_rm(invocation *call)
     if (!at || !at[1])
         return misused("'%s' does not say which checkpoint: rm needs RUN@REF", address);
     NEED(open_store(&call->store, call, call->operands[0], 0));
+    if (!attachment && ckpt_store_resolve(&call->list, call->store, address, 0) == CKPT_ENOTFOUND)
+        return remove_held(call, address);
     NEED(pin_checkpoint(call, address, attachment ? CKPT_LIST_REMOVED : 0));
     if (attachment) {
         NEED(check(ckpt_store_detach(call->store, call->address, attachment)));
@@ -90,7 +107,8 @@ const command rm_command = {
     .most = 2,
     .options = TAKES(TAGGED) | TAKES(ATTACHMENT),
     .summary = "Remove a checkpoint or an attachment",
-    .details = "The @REF is required. A removed checkpoint's metrics and attachments stay.",
+    .details = "The @REF is required. A removed checkpoint's metrics and attachments stay.\n"
+               "A step or an id may also name a held save, which 'chunkpoint du' lists.",
     .example = "ckpts sft@100",
     .run = run_rm,
 };
