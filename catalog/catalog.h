@@ -21,6 +21,9 @@ typedef struct catalog catalog;
 int catalog_new(catalog **out, const char *path);
 void catalog_free(catalog *db);
 
+/* In a store's own folder. The names of the files that go with it start the same. */
+#define CATALOG_FILE "catalog.db"
+
 /* The catalog's file for a store, from mem_alloc: in `local_folder` if that is given and writable,
  * else in the user's cache folder under a name made from this host and `address`. A folder that
  * does not exist yet counts as writable. Creates nothing; catalog_begin makes the cache folder. */

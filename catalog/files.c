@@ -43,7 +43,7 @@ int catalog_locate(char **path, const char *local_folder, const char *address)
 {
     *path = NULL;
     if (local_folder && may_write(local_folder)) {
-        *path = mem_format("%s/catalog.db", local_folder);
+        *path = mem_format("%s/" CATALOG_FILE, local_folder);
         if (!*path || may_write(*path) || sharing_of(local_folder).is_shared)
             return *path ? CKPT_OK : CKPT_ENOMEM;
         mem_free(*path); /* another user's own */

@@ -188,6 +188,28 @@ def test_du_gives_each_run_and_the_whole_store(cli, store, add):
     assert 0 < b["shared_bytes"] < b["stored_bytes"] < whole["stored_bytes"] < 2 * MODEL_BYTES
     total = cli("du", store).stdout.splitlines()[-1].split()
     assert total[:5] == ["(whole", "store)", "3", f"{whole['logical_bytes'] / 1000:.0f}", "kB"]
+    files = [path for path in store.rglob("*") if path.is_file() and ".ckpt-" not in str(path)]
+    assert whole["disk_bytes"] == sum(path.stat().st_size for path in files)
+    assert total[-2:] == [f"{whole['disk_bytes'] / 1000:.0f}", "kB"]
+
+
+@pytest.mark.parametrize("lost", ["06", "0[56]"], ids=["open", "unknown"])
+def test_du_names_a_held_save_as_rm_takes_it(cli, store, add, lost):
+    add("b@1")
+    add("b@2")
+    held = add("a@7")
+    for record in store.glob(f"log/*/*/{lost}"):
+        record.unlink()
+    a, b, whole = cli.json("du", store)
+    assert (a["run"], a["held_saves"], b["held_saves"]) == ("a", f"7:{held['id']}", None)
+    assert 0 < a["held_bytes"] == a["disk_bytes"] == whole["held_bytes"]
+
+    line = cli("du", store).stdout.splitlines()[-1]
+    assert line.startswith("Held: step 7 of a")
+    assert cli("rm", store, line.split()[-1]).stdout.startswith("Removed the held save")
+    assert not list(store.glob(f"saves/{held['id']}/*"))
+    assert "Held" not in cli("du", store).stdout
+    cli("verify", store)
 
 
 def test_metric_adds_and_replaces(cli, store, add):

@@ -7,6 +7,7 @@ import re
 import resource
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
 
 
@@ -141,6 +142,33 @@ def test_storage_rises_and_falls(cli, store, add, report):
     (one, two, three), now = heights("logical")
     assert (two / one, three / one) == pytest.approx((2, 3), rel=0.01) and now == two
     assert 0 < heights("stored")[1] < now
+
+
+def test_the_headline_gives_what_is_on_disk(cli, store, make_safetensors, report):
+    def save(step, **seeds):
+        tensors = {
+            name: np.random.default_rng(seed).integers(0, 256, 10**6, np.uint8)
+            for name, seed in seeds.items()
+        }
+        cli("import", make_safetensors(tensors), store, f"r@{step}")
+
+    def totals():
+        page = report()
+        return dict(zip(page.texts("dt"), page.texts("dd"), strict=True)), page.texts("p", "sizes")
+
+    save(1, a=1, b=2, c=3, d=4)
+    save(2, a=1, b=2, c=3, d=5)
+    disk = cli.json("du", store)[-1]["disk_bytes"]
+    saving = math.floor(100 - 100 * disk / 8e6)
+    assert totals()[0]["On disk"] == f"{disk / 1e6:.2f} MB {saving}% saved"
+
+    cli("rm", store, "r@1")
+    save(3, a=1, b=2, c=3, d=6)
+    max(store.glob("log/*/*/*")).unlink()
+    shown, (run,) = totals()
+    assert (shown["Logical size"], shown["Dead"], shown["Held"]) == ("4.00 MB", *["1.00 MB"] * 2)
+    assert re.fullmatch(r"6\.\d\d MB", shown["On disk"])
+    assert run == "4.00 MB logical, 6.00 MB on disk, 1.00 MB dead, 1.00 MB held"
 
 
 def test_the_page_is_self_contained_and_names_stay_text(cli, store, add, report):

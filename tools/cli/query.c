@@ -5,6 +5,8 @@
 #include "tools/cli/text.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
 
 static bool differs(const ckpt_table *table, size_t row)
 {
@@ -54,10 +56,9 @@ const command diff_command = {
 
 static void print_usage(const ckpt_table *table)
 {
-    static const char *const sizes[][2] = {{"LOGICAL", "logical_bytes"},
-                                           {"STORED", "stored_bytes"},
-                                           {"SHARED", "shared_bytes"},
-                                           {"DEAD", "dead_bytes"}};
+    static const char *const sizes[][2] = {{"LOGICAL", "logical_bytes"}, {"STORED", "stored_bytes"},
+                                           {"SHARED", "shared_bytes"},   {"DEAD", "dead_bytes"},
+                                           {"HELD", "held_bytes"},       {"ON DISK", "disk_bytes"}};
     const size_t size_count = sizeof sizes / sizeof *sizes;
     grid out = {0};
     grid_column(&out, "RUN", LEFT);
@@ -74,14 +75,29 @@ static void print_usage(const ckpt_table *table)
     grid_finish(&out);
 }
 
+static void print_held_saves(const ckpt_table *table)
+{
+    for (size_t row = 0; row < ckpt_table_rows(table); row++) {
+        const char *run = row_text(table, row, "run"), *next = row_text(table, row, "held_saves");
+        for (; next; next = strchr(next + 1, ' ')) {
+            char *end;
+            long long step = strtoll(next, &end, 10);
+            say(stdout, "Held: step %lld of %s, which 'chunkpoint rm' takes as %s@" SHORT_ID, step,
+                run, run, end + 1);
+        }
+    }
+}
+
 static int run_du(invocation *call)
 {
     NEED(open_store(&call->store, call, call->operands[0], 0));
     NEED(check(ckpt_store_usage(&call->table, call->store)));
-    if (call->json)
+    if (call->json) {
         rows_print_json(call->table);
-    else
-        print_usage(call->table);
+        return DONE;
+    }
+    print_usage(call->table);
+    print_held_saves(call->table);
     return DONE;
 }
 
@@ -91,8 +107,11 @@ const command du_command = {
     .fewest = 1,
     .most = 1,
     .summary = "Show the space that each run takes",
-    .details = "LOGICAL is the size of the checkpoints as plain files, and STORED what they take\n"
-               "here. Other runs also use the SHARED part. No checkpoint needs DEAD bytes.",
+    .details =
+        "LOGICAL is the size of the checkpoints as plain files, and STORED what they need\n"
+        "here. Other runs also use the SHARED part. Nothing needs DEAD bytes. HELD bytes are\n"
+        "of saves that were written whole but not committed, which a resume may adopt.\n"
+        "ON DISK adds saves under way, and for the whole store its log and catalog.",
     .example = "ckpts",
     .run = run_du,
 };

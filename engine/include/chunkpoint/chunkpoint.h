@@ -926,12 +926,24 @@ CKPT_API int ckpt_store_sync_with(ckpt_op **op, ckpt_store *source, ckpt_store *
  * "resharded" (cut differently, so some bytes cannot be compared; they count as changed). */
 CKPT_API int ckpt_checkpoint_diff(ckpt_table **table, ckpt_checkpoint *from, ckpt_checkpoint *to);
 
-/* Space by run, and in a last row whose run is null for the whole store.
- * Columns: run, checkpoints, logical_bytes, stored_bytes, shared_bytes, dead_bytes. */
+/* Space by run, and in a last row whose run is null for the whole store. It counts only bytes that
+ * are present. Columns:
+ *
+ *     run, checkpoints
+ *     logical_bytes  the checkpoints as plain files
+ *     stored_bytes   what they need here
+ *     shared_bytes   the part of that which other runs need too
+ *     dead_bytes     what ended saves left, and nothing needs
+ *     held_bytes     what only held saves need; such a save is written whole, and has no outcome
+ *     disk_bytes     stored, dead and held bytes, and those of saves under way. The last row adds
+ *                    unknown saves, the log, its snapshots, and the catalog if it lies in the
+ * store. A backend's hidden files, such as half-written objects, are not counted. held_saves
+ * "STEP:ID" for each of a run's, with spaces between, or null
+ */
 CKPT_API int ckpt_store_usage(ckpt_table **table, ckpt_store *store);
 
-/* The size of the live checkpoints after each change. Columns: time_ms, logical_bytes,
- * stored_bytes. */
+/* The size of the live checkpoints after each change, as the log has it. Columns: time_ms,
+ * logical_bytes, stored_bytes, which counts their packs whole, dead bytes included. */
 CKPT_API int ckpt_store_history(ckpt_table **table, ckpt_store *store);
 
 /* Runs one read-only SQL statement on the catalog, after bringing it up to date. Its views are the

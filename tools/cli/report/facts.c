@@ -131,18 +131,17 @@ static void gather_runs(store_facts *facts, ckpt_store *store)
 static void take_usage(store_facts *facts, const ckpt_table *usage, size_t row)
 {
     const char *name = row_text(usage, row, "run");
-    uint64_t logical = (uint64_t)row_integer(usage, row, "logical_bytes");
-    uint64_t stored = (uint64_t)row_integer(usage, row, "stored_bytes");
-    if (!name) {
-        facts->logical_bytes = logical;
-        facts->stored_bytes = stored;
-    }
-    for (size_t i = 0; name && i < facts->run_count; i++) {
-        if (strcmp(facts->runs[i].name, name) == 0) {
-            facts->runs[i].logical_bytes = logical;
-            facts->runs[i].stored_bytes = stored;
-        }
-    }
+    space sizes = {
+        .logical_bytes = (uint64_t)row_integer(usage, row, "logical_bytes"),
+        .disk_bytes = (uint64_t)row_integer(usage, row, "disk_bytes"),
+        .dead_bytes = (uint64_t)row_integer(usage, row, "dead_bytes"),
+        .held_bytes = (uint64_t)row_integer(usage, row, "held_bytes"),
+    };
+    if (!name)
+        facts->sizes = sizes;
+    for (size_t i = 0; name && i < facts->run_count; i++)
+        if (strcmp(facts->runs[i].name, name) == 0)
+            facts->runs[i].sizes = sizes;
 }
 
 int facts_gather(store_facts *facts, ckpt_store *store)

@@ -21,6 +21,10 @@ typedef struct winner {
     double value;
 } winner;
 
+typedef struct space {
+    uint64_t logical_bytes, disk_bytes, dead_bytes, held_bytes;
+} space;
+
 typedef struct run_facts {
     const char *name;
     point *points; /* oldest first, removed ones too */
@@ -31,14 +35,14 @@ typedef struct run_facts {
     size_t winner_count;
     const char **metrics; /* those with a winner, then the rest by name */
     size_t metric_count;
-    uint64_t logical_bytes, stored_bytes;
+    space sizes;
 } run_facts;
 
 typedef struct store_facts {
     run_facts *runs; /* by name */
     size_t run_count;
     size_t checkpoint_count, removed_count, damaged_count;
-    uint64_t logical_bytes, stored_bytes;
+    space sizes;
     ckpt_table *history;
     /* These own the texts above. */
     ckpt_list *list;

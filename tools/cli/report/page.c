@@ -51,18 +51,23 @@ static void write_totals(FILE *out, const store_facts *facts)
             facts->run_count, kept, facts->checkpoint_count);
     if (facts->damaged_count > 0)
         fprintf(out, "<div class='alarm'><dt>Damaged</dt><dd>%zu</dd></div>", facts->damaged_count);
-    fprintf(out, "<div><dt>Logical size</dt><dd>%s</dd></div><div><dt>Stored</dt><dd>%s",
-            show_size(facts->logical_bytes).text, show_size(facts->stored_bytes).text);
-    if (facts->stored_bytes < facts->logical_bytes)
+    const space *sizes = &facts->sizes;
+    fprintf(out, "<div><dt>Logical size</dt><dd>%s</dd></div><div><dt>On disk</dt><dd>%s",
+            show_size(sizes->logical_bytes).text, show_size(sizes->disk_bytes).text);
+    if (sizes->disk_bytes < sizes->logical_bytes)
         fprintf(out, " <small>%.0f%% saved</small>",
-                floor(100 - 100 * (double)facts->stored_bytes / (double)facts->logical_bytes));
-    fputs("</dd></div></dl>\n", out);
+                floor(100 - 100 * (double)sizes->disk_bytes / (double)sizes->logical_bytes));
+    fprintf(out,
+            "</dd></div><div title='On disk, though nothing needs them'><dt>Dead</dt><dd>%s</dd>"
+            "</div><div title='Saves that were written whole but not committed: see chunkpoint du'>"
+            "<dt>Held</dt><dd>%s</dd></div></dl>\n",
+            show_size(sizes->dead_bytes).text, show_size(sizes->held_bytes).text);
 }
 
 static void write_storage(FILE *out, const ckpt_table *history)
 {
     fputs("<section id='storage'><div class='title'><h2>Storage over time</h2><p class='legend'>"
-          "<span><i class='logical'></i>logical</span><span><i class='stored'></i>stored</span>"
+          "<span><i class='logical'></i>logical</span><span><i class='stored'></i>in packs</span>"
           "</p></div>\n",
           out);
     if (ckpt_table_rows(history) > 0)
@@ -82,13 +87,13 @@ static void write_index_row(FILE *out, const run_facts *run, size_t number)
     }
     fprintf(out, "</td><td class='n'>%zu of %zu</td><td class='n'>%s</td></tr>\n",
             run->point_count - run->removed_count, run->point_count,
-            show_size(run->stored_bytes).text);
+            show_size(run->sizes.disk_bytes).text);
 }
 
 static void write_index(FILE *out, const store_facts *facts)
 {
     fputs("<section id='runs'><div class='title'><h2>Runs</h2></div><div class='scroll index'>"
-          "<table><tr><th>Run</th><th>Best</th><th class='n'>Kept</th><th class='n'>Stored</th>"
+          "<table><tr><th>Run</th><th>Best</th><th class='n'>Kept</th><th class='n'>On disk</th>"
           "</tr>\n",
           out);
     for (size_t i = 0; i < facts->run_count; i++)
@@ -195,6 +200,17 @@ static void write_policy(FILE *out, const run_facts *run)
     fputs("</p>", out);
 }
 
+static void write_sizes(FILE *out, const space *sizes)
+{
+    fprintf(out, "<p class='sizes'>%s logical, %s on disk", show_size(sizes->logical_bytes).text,
+            show_size(sizes->disk_bytes).text);
+    if (sizes->dead_bytes > 0)
+        fprintf(out, ", %s dead", show_size(sizes->dead_bytes).text);
+    if (sizes->held_bytes > 0)
+        fprintf(out, ", %s held", show_size(sizes->held_bytes).text);
+    fputs("</p>", out);
+}
+
 static void write_chart(FILE *out, const run_facts *run, const char *metric)
 {
     put_between(out, "<figure><figcaption>", metric ? metric : "Bytes added", "</figcaption>");
@@ -207,8 +223,8 @@ static void write_run(FILE *out, const run_facts *run, size_t number)
     fprintf(out, "<section class='run' id='run-%zu'><div class='title'>", number);
     put_between(out, "<h2>", run->name, "</h2>");
     write_policy(out, run);
-    fprintf(out, "<p class='sizes'>%s logical, %s stored</p></div>\n<div class='charts'>",
-            show_size(run->logical_bytes).text, show_size(run->stored_bytes).text);
+    write_sizes(out, &run->sizes);
+    fputs("</div>\n<div class='charts'>", out);
     for (size_t i = 0; i < run->metric_count && i < MOST_CHARTS; i++)
         write_chart(out, run, run->metrics[i]);
     if (run->metric_count == 0)
