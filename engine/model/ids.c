@@ -75,6 +75,11 @@ int pack_id_compare(const void *a, const void *b)
 
 void packs_encode(buffer *out, const pack_ref *packs, size_t count)
 {
+    packs_encode_as(out, packs, count, false);
+}
+
+void packs_encode_as(buffer *out, const pack_ref *packs, size_t count, bool first_version)
+{
     buffer_put_varint(out, count);
     for (size_t i = 0; i < count; i++) {
         bool new_save = i == 0 || !uid_equal(packs[i].id.save, packs[i - 1].id.save);
@@ -84,6 +89,8 @@ void packs_encode(buffer *out, const pack_ref *packs, size_t count)
         buffer_put_varint(out, packs[i].id.rank);
         buffer_put_varint(out, packs[i].id.number);
         buffer_put_varint(out, packs[i].size);
+        if (first_version)
+            continue;
         buffer_put_varint(out, packs[i].used);
         buffer_put_varint(out, packs[i].written_s);
     }

@@ -67,6 +67,7 @@ int pack_id_compare(const void *a, const void *b);
 
 /* Lists of packs are sorted and unique. */
 void packs_encode(buffer *out, const pack_ref *packs, size_t count);
+void packs_encode_as(buffer *out, const pack_ref *packs, size_t count, bool first_version);
 pack_ref *packs_decode(cursor *in, size_t *count, arena *memory);
 const pack_ref *packs_find(const pack_ref *packs, size_t count, pack_id id);
 size_t packs_sort_unique(pack_ref *packs, size_t count); /* adds up what is used */

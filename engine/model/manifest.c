@@ -292,6 +292,7 @@ int root_decode(root *out, const buffer *object)
     *out = (root){0};
     cursor in;
     TRY(envelope_open(&in, object, OBJECT_ROOT));
+    out->version = in.version;
     cursor_get(&in, &out->save, sizeof out->save);
     description_decode(&in, &out->said, &out->memory);
     cursor_require(&in, has_sound_labels(&out->said));

@@ -115,6 +115,7 @@ typedef struct root {
     size_t part_count;
     root_entry *entries; /* sorted */
     size_t entry_count;
+    unsigned version; /* of the object that it was decoded from */
 } root;
 
 int root_encode(buffer *out, const root *top);

@@ -28,7 +28,7 @@ static void encode_manifest(buffer *out, const record *change)
     description_encode(out, &change->said);
     buffer_put_varint(out, change->root.size);
     buffer_put(out, &change->root.check, sizeof change->root.check);
-    packs_encode(out, change->packs, change->pack_count);
+    packs_encode_as(out, change->packs, change->pack_count, change->first_version);
 }
 
 static void encode_optional_policy(buffer *out, bool present, policy rules)
@@ -52,6 +52,8 @@ static void encode_body(buffer *out, const record *change)
         buffer_put_varint(out, (uint64_t)change->replaces + (change->replaces && change->merges));
         buffer_put_varint(out, change->awaits_mirror);
         encode_optional_policy(out, change->sets_policy, change->rules);
+        if (change->first_version)
+            break;
         encode_optional_policy(out, change->notes_job_policy, change->job_rules);
         buffer_put_varint(out, change->superseded_count);
         buffer_put(out, change->superseded, change->superseded_count * sizeof(uid));

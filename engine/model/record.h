@@ -53,6 +53,7 @@ typedef struct record {
     const uid *superseded; /* held saves, which are aborted */
     size_t superseded_count;
     bool awaits_mirror; /* retention keeps it until a release record names it */
+    bool first_version; /* it is of a save of the first release, and uses nothing newer */
 
     /* COMMIT and POLICY */
     bool sets_policy;
@@ -83,11 +84,11 @@ typedef struct record {
 } record;
 
 int record_add_id(record *change, uid id);
-/* Whether a record can be added to a store of format 1 and leave it so. Only a note of damage can,
- * because readers write those. */
+/* Whether a record can be added to a store of format 1 and leave it so. Those that readers
+ * write can: a note of damage, and the adoption of a save of that format. */
 static inline bool record_fits_first_format(const record *change)
 {
-    return change->kind == RECORD_DAMAGE;
+    return change->kind == RECORD_DAMAGE || change->first_version;
 }
 
 int record_encode(buffer *out, const record *change);

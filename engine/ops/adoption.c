@@ -76,9 +76,12 @@ static int compose_adoption(void *arg, state *now, record *change)
     TRY(state_find_run(&run, now, job->terms->run));
     change->kind = RECORD_COMMIT;
     unlogged_describe(change, &job->stored, &job->packs);
-    change->replaces = change->merges = uid_is_set(job->holder);
+    /* A resume only reads, so it must not shut the first release out of its store. */
+    change->first_version = job->terms->store->format == 1 && job->stored.top.version == 1;
+    change->replaces = uid_is_set(job->holder);
+    change->merges = change->replaces && !change->first_version;
     change->awaits_mirror = job->terms->awaits_mirror;
-    return run ? supersede_held_saves(run, change) : CKPT_OK;
+    return run && !change->first_version ? supersede_held_saves(run, change) : CKPT_OK;
 }
 
 static int judge(adopting *job)
