@@ -1,279 +1,51 @@
-"""A reader that follows docs/format.md, and uses none of the library."""
+"""docs/format.md is enough to read what the library writes."""
 
-import hashlib
-import io
+import ctypes as c
 import json
-import math
 import struct
-from types import SimpleNamespace as Fields
+import subprocess
+import time
+from pathlib import Path
 
+import chunkpoint
 import numpy as np
 import pytest
 import xxhash
-import zstandard
+from format_reader import (
+    DAMAGED,
+    FILE,
+    MAY_BE_SKIPPED,
+    TENSOR,
+    NewerFormatError,
+    held_saves,
+    live,
+    open_envelope,
+    read_checkpoint,
+    read_leases,
+    read_marker,
+    record_key,
+    replay,
+)
 
 pytestmark = pytest.mark.unsanitized
 
-BITS = [None, 8, 8, 8, 16, 16, 32, 32, 64, 64, 16, 16, 32, 64, 64, 128, 8, 8, 8, 8, 8, 4, 6, 6]
-TENSOR, BLOB, FILE = range(3)
-LIVE, DAMAGED, REMOVED = range(3)
+
+def noise(seed):
+    return np.random.default_rng(seed).integers(0, 256, 100_000, np.uint8)
 
 
-class Body:
-    def __init__(self, data):
-        self.stream = io.BytesIO(data)
-
-    def take(self, size):
-        data = self.stream.read(size)
-        assert len(data) == size
-        return data
-
-    def end(self):
-        assert self.stream.read() == b""
-
-    def fixed(self, code):
-        return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))
-
-    def number(self):
-        (byte,) = self.take(1)
-        return byte if byte < 128 else byte - 128 + 128 * self.number()
-
-    def numbers(self, count):
-        return tuple(self.number() for _ in range(count))
-
-    def text(self):
-        return self.take(self.number()).decode(errors="surrogateescape")
-
-    def id(self):
-        return self.take(16).hex()
-
-    def each(self, read):
-        return [read() for _ in range(self.number())]
-
-    def ref(self):
-        return self.number(), self.take(16)
-
-    def location(self):
-        return self.id(), *self.fixed("III")
-
-    def row(self):
-        return self.fixed("32s16sIIIB")
-
-    def metrics(self):
-        return dict(self.each(lambda: (self.text(), *self.fixed("d"))))
-
-    def policy(self):
-        return self.each(lambda: (*self.numbers(2), self.text(), self.number()))
-
-    def summary(self):
-        facts, flags = Fields(id=self.id()), self.number()
-        facts.parent = self.id() if flags & 1 else None
-        facts.base = (self.id(), self.text()) if flags & 2 else None
-        facts.attachment = self.text()
-        facts.step, facts.generation, facts.world_size, _, facts.logical_bytes, _ = self.numbers(6)
-        facts.metrics = self.metrics()
-        return facts
-
-    def description(self):
-        return self.text(), self.summary(), self.each(self.text), self.text()
-
-    def packs(self):
-        packs, save = [], None
-        for _ in range(self.number()):
-            save = self.id() if self.number() else save
-            packs.append((save, *self.numbers(3)))
-        return packs
-
-    def holding(self):
-        return self.id(), *self.numbers(2), self.packs()
-
-    def entry(self):
-        return self.number(), self.text(), *self.numbers(2), tuple(self.each(self.number))
-
-    def region(self, entry):
-        is_box = self.number()
-        return is_box, self.numbers(2 * len(entry[4]) if is_box else 2)
+def records(store):
+    return sorted(store.glob("log/*/*/*"))
 
 
-def open_envelope(data, kind, ref=None):
-    assert xxhash.xxh3_128_digest(data[:-16]) == data[-16:]
-    assert data[:8] == b"CKPT" + kind + struct.pack("<BH", 0, 1)
-    assert ref in (None, (len(data), data[-16:]))
-    return Body(data[8:-16])
-
-
-def read_state(body):
-    """Returns the last record's number and checksum, and the runs."""
-    number, checksum, _ = body.number(), body.take(16), body.numbers(3)
-    body.each(lambda: (body.id(), body.text(), body.numbers(4), body.id()))
-    body.each(lambda: (body.id(), body.id()))
-    body.each(body.location)
-    runs = body.each(lambda: (body.text(), body.number(), Body(body.take(body.number()))))
-    return number, checksum, {name: read_run(run) for name, _, run in runs}
-
-
-def read_run(body):
-    body.number()
-    run = Fields(policy=body.policy(), checkpoints={})
-    for _ in range(body.number()):
-        saved = body.summary()
-        saved.status, saved.root, saved.save = body.numbers(5)[0], body.ref(), body.holding()[0]
-        run.checkpoints[saved.id] = saved
-    run.tags = dict(body.each(lambda: (body.text(), body.id())))
-    body.each(body.holding)
-    body.each(body.id)
-    body.end()
-    return run
-
-
-def apply_commit(body, run):
-    save, (_, saved, tags, _), root, _ = body.id(), body.description(), body.ref(), body.packs()
-    replaces, _, sets_policy = body.numbers(3)
-    if sets_policy:
-        run.policy = body.policy()
-    if not replaces:
-        run.tags.update(dict.fromkeys(tags, saved.id))
-    saved = run.checkpoints.setdefault(saved.id, saved)
-    saved.status, saved.root, saved.save = LIVE, root, save
-
-
-def apply_record(body, kind, run, ids):
-    if kind == 1:
-        body.id(), body.numbers(2), body.id()
-    elif kind == 2:
-        apply_commit(body, run)
-    elif kind == 3:
-        body.id(), body.number(), body.text()
-    elif kind == 4:
-        run.checkpoints[ids[0]].metrics.update(body.metrics())
-        tags, untags, _ = body.each(body.text), body.each(body.text), body.number()
-        run.tags = {tag: owner for tag, owner in run.tags.items() if tag not in untags}
-        run.tags.update(dict.fromkeys(tags, ids[0]))
-    elif kind == 5:
-        run.policy = body.policy()
-    elif kind == 7:
-        body.each(body.location)
-    elif kind == 8:
-        body.number()
-    for name in ids if kind in (2, 6, 7) else ():
-        run.checkpoints[name].status = DAMAGED if kind == 7 else REMOVED
-    if kind in (2, 6):
-        run.tags = {tag: owner for tag, owner in run.tags.items() if owner not in ids}
-
-
-def record_key(number):
-    digits = f"{number:012}"
-    return f"log/{digits[:8]}/{digits[8:10]}/{digits[10:]}"
-
-
-def replay(store, snapshot=None):
-    marker = open_envelope((store / "chunkpoint.store").read_bytes(), b"M")
-    assert marker.number() == 1
-    number, checksum, runs = 0, bytes(16), {}
-    if snapshot:
-        body = open_envelope(snapshot.read_bytes(), b"S")
-        number, checksum, runs = read_state(body)
-        body.end()
-    while (path := store / record_key(number + 1)).exists():
-        data = path.read_bytes()
-        body = open_envelope(data, b"L")
-        assert (body.number(), body.take(16)) == (number + 1, checksum)
-        number, checksum = number + 1, data[-16:]
-        _, _, kind, name, ids = body.id(), *body.numbers(2), body.text(), body.each(body.id)
-        if kind == 9:
-            runs = read_state(body)[2]
-        elif name:
-            runs.setdefault(name, Fields(policy=[], checkpoints={}, tags={}))
-        apply_record(body, kind, runs.get(name), ids)
-        body.end()
+def replay_with_and_without_a_new_snapshot(store, name, step):
+    before = set(store.glob("snapshots/*"))
+    with chunkpoint.open(store, name) as run:
+        while not (added := set(store.glob("snapshots/*")) - before):
+            run.log_metrics(step, {"filler": len(records(store))})
+    runs = replay(store)
+    assert runs[name] == replay(store, added.pop())[name]
     return runs
-
-
-def inflate(frame, size):
-    return zstandard.ZstdDecompressor().decompress(frame, max_output_size=size)
-
-
-def merge_planes(body, raw_size):
-    width, rotate = body.fixed("BB")
-    count = raw_size // width
-    elements = np.empty((count, width), np.uint8)
-    for plane, size in enumerate(body.fixed("I" * width)):
-        data = body.take(size)
-        data = data if size in (1, count) else inflate(data, count)
-        elements[:, plane] = np.frombuffer(data, np.uint8)
-    if rotate:
-        top = elements.view("<u2")[:, -1]
-        top[:] = top >> 1 | top << 15
-    raw = elements.tobytes() + body.take(raw_size % width)
-    body.end()
-    return raw
-
-
-def read_chunk(store, pack, row):
-    save, rank, number, size = pack
-    data = (store / f"saves/{save}/pack-{rank}-{number}").read_bytes()
-    assert len(data) == size
-    index = open_envelope(data[-4 - int.from_bytes(data[-4:], "little") : -4], b"I")
-    assert (index.id(), *index.fixed("II")) == pack[:3]
-    assert row in [index.row() for _ in range(*index.fixed("I"))]
-    index.end()
-
-    sha256, checksum, raw_size, offset, stored_size, codec = row
-    raw = data[offset : offset + stored_size]
-    if codec != 0:
-        raw = inflate(raw, raw_size) if codec == 1 else merge_planes(Body(raw), raw_size)
-    assert (hashlib.sha256(raw).digest(), xxhash.xxh3_128_digest(raw)) == (sha256, checksum)
-    return raw
-
-
-def read_part(store, save, rank, ref):
-    body = open_envelope((store / f"saves/{save}/part-{rank}").read_bytes(), b"P", ref)
-    _, (_, own_rank, _, status), _, packs = body.id(), body.numbers(4), body.text(), body.packs()
-    assert (own_rank, status) == (rank, 0)
-    pieces = {}
-    for _ in range(body.number()):
-        entry = body.entry()
-        region = body.region(entry)
-        pieces[entry, region] = body.each(lambda: (packs[body.fixed("I")[0]], body.row()))
-    body.each(lambda: (body.take(24), body.text()))
-    body.end()
-    return pieces
-
-
-def place(whole, shape, region, data):
-    is_box, bounds = region
-    spans = tuple(slice(at, at + size) for at, size in zip(bounds[::2], bounds[1::2], strict=True))
-    target = (whole.reshape(*shape[:-1], -1) if is_box else whole)[spans]
-    target[...] = np.frombuffer(data, np.uint8).reshape(target.shape)
-
-
-def read_checkpoint(store, saved):
-    """Returns the metadata, and the shape and bytes of each entry by its kind and name."""
-    body = open_envelope((store / f"saves/{saved.save}/root").read_bytes(), b"R", saved.root)
-    assert body.id() == saved.save
-    metadata = body.description()[3]
-    parts = [read_part(store, saved.save, *each) for each in enumerate(body.each(body.ref))]
-    entries, tilings = {}, []
-    for _ in range(body.number()):
-        entry, like = body.entry(), body.number()
-        tilings.append(
-            tilings[like - 1]
-            if like
-            else body.each(lambda e=entry: (body.number(), body.region(e)))
-        )
-        kind, name, _, dtype, shape = entry
-        whole = np.zeros(math.prod(shape) * BITS[dtype] // 8, np.uint8)
-        for rank, region in tilings[-1]:
-            chunks = parts[rank][entry, region]
-            place(whole, shape, region, b"".join(read_chunk(store, *each) for each in chunks))
-        entries[kind, name] = shape, whole.tobytes()
-    body.end()
-    return metadata, entries
-
-
-def live(run):
-    found = [each for each in run.checkpoints.values() if each.status == LIVE]
-    return sorted(found, key=lambda each: (each.generation, each.step))
 
 
 def test_imported_tensors_and_files_read_back(cli, store, make_safetensors):
@@ -296,7 +68,8 @@ def test_imported_tensors_and_files_read_back(cli, store, make_safetensors):
     (saved,) = live(replay(store)["second"])
     metadata, entries = read_checkpoint(store, saved)
     assert (saved.step, json.loads(metadata)) == (7, {"lr": "high"})
-    assert not list(store.glob(f"saves/{saved.save}/pack-*"))
+    (small_chunks,) = store.glob(f"saves/{saved.save}/pack-*")
+    assert small_chunks.stat().st_size < 100_000
     assert entries[FILE, "config.json"][1] == (folder / "config.json").read_bytes()
     assert {name: value for (kind, name), value in entries.items() if kind == TENSOR} == {
         name: (array.shape, array.tobytes()) for name, array in tensors.items()
@@ -312,7 +85,7 @@ def test_boxes_from_several_ranks_read_back(mpi_shards, store):
 
     (outcome,) = store.glob("signals/*.outcome")
     body = open_envelope(outcome.read_bytes(), b"G")
-    assert (body.numbers(3)[1:], body.text(), body.id()) == ((1, 0), "", "0" * 32)
+    assert (body.numbers(3)[1:], body.text(), body.id()) == ((1, 0), "", saved.id)
     body.numbers(2), body.each(body.id), body.each(body.location), body.end()
 
 
@@ -334,3 +107,117 @@ def test_the_log_and_its_snapshot_give_the_same_state(cli, store, add):
     assert runs["run"].tags == {"first": first.id, "good": last.id}
     assert runs["run"].policy == [(1, 2, "", 0)]
     assert read_checkpoint(store, last)[1][TENSOR, "head.bias"][0] == (64,)
+
+
+def test_the_marker_names_the_store_and_says_whether_it_has_commits(cli, store, add, tmp_path):
+    cli("policy", store, "run", "--keep-last", 2)
+    empty = read_marker(store)
+    saved = add("run@1")
+    used = read_marker(store)
+    assert (empty.format, empty.has_commits, used.format, used.has_commits) == (2, 0, 2, 1)
+    cli("sync", store, tmp_path / "copy")
+    assert empty.store == used.store != read_marker(tmp_path / "copy").store
+    assert saved["id"][:2] == xxhash.xxh3_128_hexdigest(b"run")[:2]
+
+
+def test_repeated_steps_and_missing_parts_read_back(cli, store):
+    with chunkpoint.open(store, "run", keep_last=9) as run:
+        run.save(1, {"a": noise(1), "b": noise(2)}, {"loss": 1})
+        run.save(1, {"a": noise(1), "b": noise(2)}, {"accuracy": 2}, tags=["again"])
+        run.save(2, {"a": noise(3)})
+        run.save(2, {"a": noise(4)})
+    cli("policy", store, "run", "--keep-last", 5)
+
+    run = replay(store)["run"]
+    first, older, newer = live(run)
+    assert (first.metrics, run.tags) == ({"loss": 1, "accuracy": 2}, {"again": first.id})
+    assert (older.revision, newer.revision) == (0, 1)
+    assert newer.lineage == newer.fuller == first.id != first.save
+    assert (run.policy, run.job_rules) == ([(1, 5, "", 0)], [(1, 9, "", 0)])
+    for saved, seed in [(first, 1), (older, 3), (newer, 4)]:
+        assert read_checkpoint(store, saved)[1][TENSOR, "a"][1] == noise(seed).tobytes()
+    replay_with_and_without_a_new_snapshot(store, "run", 1)
+
+
+@pytest.mark.parametrize("lost", [1, 2], ids=["open", "unknown"])
+def test_a_held_save_reads_back_until_a_higher_step_commits(cli, store, add, lost):
+    add("run@1")
+    made = add("run@2")
+    for record in records(store)[-lost:]:
+        record.unlink()
+    (held,) = held_saves(store, replay(store))
+    assert (held.id, replay(store)["run"].held) == (made["id"], {})
+    assert read_checkpoint(store, held)[1][TENSOR, "head.bias"][0] == (64,)
+
+    cli("gc", store, "--silent-for", "1ms")
+    runs = replay_with_and_without_a_new_snapshot(store, "run", 1)
+    assert runs["run"].held == {held.save: held}
+    assert [each.step for each in live(runs["run"])] == [1]
+    add("run@3")
+    runs = replay(store)
+    assert (runs["run"].held, held_saves(store, runs)) == ({}, [])
+
+
+def test_a_mark_of_damage_comes_and_goes(cli, store, add):
+    saved = add("run@1")
+    pack = next(store.glob("saves/*/pack-*"))
+    good = pack.read_bytes()
+    pack.write_bytes(bytes(len(good)))
+    cli("verify", store, status=1)
+    assert replay(store)["run"].checkpoints[saved["id"]].status == DAMAGED
+    pack.write_bytes(good)
+    cli("verify", store)
+    assert [each.id for each in live(replay(store)["run"])] == [saved["id"]]
+
+
+def test_a_lease_names_the_save_that_is_being_read(cli, store, add):
+    saved = add("run@1")
+    library = c.CDLL(str(cli.path.with_name("libchunkpoint.so")))
+    opened, checkpoint, started = c.c_void_p(), c.c_void_p(), time.time() * 1000
+    assert library.ckpt_store_open(c.byref(opened), bytes(store), None) == 0
+    assert library.ckpt_checkpoint_open(c.byref(checkpoint), opened, b"run@1") == 0
+    ((save, until),) = read_leases(store)
+    library.ckpt_checkpoint_close(checkpoint)
+    library.ckpt_store_close(opened)
+    assert save == saved["id"] and until > started
+    assert read_leases(store) == []
+
+
+def append_record_of_a_later_kind(store, flags):
+    known = records(store)
+    number, kind = len(known) + 1, 99
+    data = b"CKPTL" + struct.pack("<BHB", flags, 2, number) + known[-1].read_bytes()[-16:]
+    data += bytes(range(16)) + bytes([0, kind, 0, 0]) + b"a body of some new form"
+    (store / record_key(number)).write_bytes(data + xxhash.xxh3_128_digest(data))
+
+
+def test_a_later_kind_of_record_is_skipped_only_if_it_says_so(cli, store, add):
+    add("run@1")
+    append_record_of_a_later_kind(store, MAY_BE_SKIPPED)
+    add("run@2")
+    assert [each.step for each in live(replay(store)["run"])] == [1, 2]
+    assert [row["step"] for row in cli.json("ls", store)] == [1, 2]
+
+    append_record_of_a_later_kind(store, 0)
+    with pytest.raises(NewerFormatError):
+        replay(store)
+    assert "upgrade Chunkpoint" in cli.fails("ls", store)
+
+
+def test_objects_of_both_versions_read_back_from_one_store(cli, store):
+    archive = Path(__file__).with_name("compatibility") / "stores/format-1.tar.gz"
+    subprocess.run(["tar", "-xf", archive, "-C", store.parent], check=True)
+    assert read_marker(store).format == 1
+    with chunkpoint.open(store, "sweep/é") as run:
+        state = run.load("latest", as_numpy=True)
+        run.save(5, state, {"loss": 9})
+    assert read_marker(store).format == 2
+
+    for runs in (replay(store), replay(store, store / "snapshots/000000000128")):
+        first, best, *_, new = live(runs["sweep/é"])
+        assert (first.step, best.step, new.step) == (1, 2, 5)
+        for saved in (first, best, new):
+            assert (
+                read_checkpoint(store, saved)[1][TENSOR, "frozen"][1] == state["frozen"].tobytes()
+            )
+    replay_with_and_without_a_new_snapshot(store, "uncompressed", 1)
