@@ -90,6 +90,27 @@ ckpt_bytes fuzz_body(const buffer *object)
     return (ckpt_bytes){body.at, body.left};
 }
 
+unsigned fuzz_version(object_kind kind, uint8_t choice)
+{
+    return 1 + choice % 16 % envelope_version(kind);
+}
+
+void fuzz_seal_versioned(buffer *out, object_kind kind, ckpt_bytes input)
+{
+    uint8_t choice = fuzz_byte(&input);
+    envelope_begin_as(out, kind, fuzz_version(kind, choice), choice / 16);
+    buffer_put(out, input.data, input.size);
+    require_ok(envelope_seal(out));
+}
+
+void seed_put_versioned(buffer *seed, const buffer *object)
+{
+    cursor body;
+    require_ok(envelope_open(&body, object, object->data[4]));
+    buffer_put(seed, &(uint8_t){(uint8_t)(body.version - 1 + 16 * envelope_flags(object))}, 1);
+    buffer_put(seed, body.at, body.left);
+}
+
 bool fuzz_same(const buffer *a, const buffer *b)
 {
     return a->size == b->size && (a->size == 0 || memcmp(a->data, b->data, a->size) == 0);

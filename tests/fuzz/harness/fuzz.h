@@ -45,6 +45,12 @@ char *fuzz_text(ckpt_bytes bytes);
 void fuzz_seal(buffer *out, object_kind kind, ckpt_bytes body);
 ckpt_bytes fuzz_body(const buffer *object);
 
+/* The same for a kind that has several versions. Its input is a byte that chooses the envelope's
+ * version and flags, and then the body. */
+void fuzz_seal_versioned(buffer *out, object_kind kind, ckpt_bytes input);
+unsigned fuzz_version(object_kind kind, uint8_t choice);
+void seed_put_versioned(buffer *seed, const buffer *object);
+
 bool fuzz_same(const buffer *a, const buffer *b);
 
 /* An empty seed, to be filled before the next is added. */

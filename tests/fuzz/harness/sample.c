@@ -1,5 +1,7 @@
 #include "tests/fuzz/harness/sample.h"
 
+#include "base/text.h"
+#include "catalog/catalog.h"
 #include "engine/log/snapshot.h"
 #include "engine/ops/store.h"
 
@@ -14,7 +16,7 @@
         rows, columns, 2                                                     \
     }
 
-static sample_objects sample;
+static sample_objects sample, first_sample;
 
 /* Each save gets a store handle of its own, whose cleanup has ended before the next begins. */
 static void save(const char *name, int64_t step, ckpt_piece *pieces, size_t count,
@@ -38,6 +40,9 @@ static void save(const char *name, int64_t step, ckpt_piece *pieces, size_t coun
     ckpt_store *store = objects_open_store(0);
     ckpt_run *run;
     require_ok(ckpt_run_open(&run, store, name, &run_options));
+    ckpt_checkpoint *resumed;
+    require_ok(ckpt_run_resume(&resumed, run, NULL));
+    ckpt_checkpoint_close(resumed);
     require_ok(ckpt_run_save(run, step, pieces, count, &options));
     require_ok(ckpt_run_close(run));
     ckpt_store_close(store);
@@ -74,6 +79,7 @@ static void save_checkpoints(void)
                              .metadata = "{\"a\": 1}"});
     save("run", 2, ranges, 2, (ckpt_save_options){0});
     save("run", 3, kinds, COUNT_OF(kinds), (ckpt_save_options){0});
+    save("run", 3, kinds, COUNT_OF(kinds), (ckpt_save_options){0});
     save("fork", 1, ranges, 2, (ckpt_save_options){.base = "run@1"});
 }
 
@@ -85,10 +91,13 @@ static int compose_rare(void *arg, state *now, record *change)
     TRY(state_find_run(&run, now, "fork"));
     change->kind = *(const record_kind *)arg;
     change->run = "fork";
-    change->save = (uid){{1}};
+    change->save = (uid){{change->kind == RECORD_HOLD ? 2 : 1}};
     change->damaged = &place;
     change->damaged_count = 1;
-    bool names_one = change->kind == RECORD_DAMAGE || change->kind == RECORD_RELEASE;
+    change->said = (description){"fork", run->checkpoints.items->facts, .metadata = ""};
+    change->said.facts.id = change->save;
+    bool names_one = change->kind == RECORD_DAMAGE || change->kind == RECORD_CLEAR ||
+                     change->kind == RECORD_RELEASE;
     return names_one ? record_add_id(change, run->checkpoints.items->facts.id) : CKPT_OK;
 }
 
@@ -118,8 +127,8 @@ static void change_checkpoints(void)
     ckpt_store_close(store);
 
     store = objects_open_store(0);
-    record_kind rare[] = {RECORD_BEGIN,  RECORD_ABORT,  RECORD_RELEASE,
-                          RECORD_DAMAGE, RECORD_POLICY, RECORD_BEGIN};
+    record_kind rare[] = {RECORD_BEGIN,  RECORD_ABORT,  RECORD_RELEASE, RECORD_DAMAGE, RECORD_CLEAR,
+                          RECORD_DAMAGE, RECORD_POLICY, RECORD_BEGIN,   RECORD_HOLD};
     for (size_t i = 0; i < COUNT_OF(rare); i++)
         require_ok(log_append(&store->log, compose_rare, &rare[i], NULL));
     require_ok(log_look(&store->log, write_snapshot, store->io, NULL));
@@ -134,11 +143,24 @@ static void change_checkpoints(void)
     ckpt_store_close(store);
 }
 
+typedef struct reading {
+    storage *io;
+    sample_objects *into;
+} reading;
+
 static int keep_object(void *arg, const char *key, uint64_t size)
 {
+    const reading *job = arg;
+    if (text_starts_with(key, CATALOG_FILE))
+        return CKPT_OK;
     sample_object object = {.key = mem_strdup(key)};
-    TRY(storage_get_all(arg, key, size, size, &object.bytes, NULL));
-    return VEC_PUSH(&sample, object);
+    TRY(storage_get_all(job->io, key, size, size, &object.bytes, NULL));
+    return VEC_PUSH(job->into, object);
+}
+
+static void read_store(sample_objects *into, storage *io)
+{
+    require_ok(storage_list(io, "", "", keep_object, &(reading){io, into}, NULL));
 }
 
 const sample_objects *sample_store(void)
@@ -148,8 +170,20 @@ const sample_objects *sample_store(void)
     objects_clear();
     save_checkpoints();
     change_checkpoints();
-    require_ok(storage_list(objects_storage(), "", "", keep_object, objects_storage(), NULL));
+    read_store(&sample, objects_storage());
     return &sample;
+}
+
+const sample_objects *sample_first_store(void)
+{
+    if (first_sample.count > 0)
+        return &first_sample;
+    storage *io;
+    require_ok(storage_open(&io, FIRST_STORE, 0));
+    read_store(&first_sample, io);
+    storage_close(io);
+    require(first_sample.count > 0);
+    return &first_sample;
 }
 
 bool sample_is(const sample_object *object, object_kind kind)
@@ -160,36 +194,57 @@ bool sample_is(const sample_object *object, object_kind kind)
 
 void sample_restore(const char *words)
 {
-    const sample_objects *all = sample_store();
+    const sample_objects *both[] = {sample_first_store(), sample_store()};
     objects_clear();
-    VEC_EACH (object, all)
-        if (strstr(object->key, words))
-            objects_put(object->key, &object->bytes);
+    for (size_t i = 0; i < COUNT_OF(both); i++)
+        VEC_EACH (object, both[i])
+            if (strstr(object->key, words))
+                objects_put(object->key, &object->bytes);
 }
 
-static void put_records(buffer *seed, uint64_t first, uint64_t last)
+static void put_records(buffer *seed, const sample_objects *from, uint64_t first, uint64_t last)
 {
-    VEC_EACH (object, &sample) {
+    VEC_EACH (object, from) {
         uint64_t number = key_record_number(object->key);
         if (number >= first && number <= last) {
             seed_break(seed);
-            seed_put(seed, fuzz_body(&object->bytes));
+            seed_put_versioned(seed, &object->bytes);
         }
     }
 }
 
-void sample_seed_logs(buffer_list *seeds)
+static void seed_log(buffer_list *seeds, const sample_objects *from)
 {
-    sample_store();
-    for (uint64_t last = 2; last <= 32; last *= 2)
-        put_records(seeds_add(seeds), 1, last);
-    VEC_EACH (object, &sample) {
+    for (uint64_t last = 2; last <= 32; last *= 4)
+        put_records(seeds_add(seeds), from, 1, last);
+    VEC_EACH (object, from) {
         uint64_t number = key_snapshot_number(object->key);
         if (number == 0)
             continue;
-        seed_put(seeds_add(seeds), fuzz_body(&object->bytes));
+        seed_put_versioned(seeds_add(seeds), &object->bytes);
         buffer *seed = seeds_add(seeds);
-        seed_put(seed, fuzz_body(&object->bytes));
-        put_records(seed, number + 1, UINT64_MAX);
+        seed_put_versioned(seed, &object->bytes);
+        put_records(seed, from, number + 1, UINT64_MAX);
     }
+}
+
+/* Two records of version 1, then one from a later release, which says that it may be skipped. */
+static void seed_mixed_log(buffer *seed)
+{
+    buffer object = {0};
+    require_ok(record_encode(&object, &(record){.kind = RECORD_SKIPPED, .number = 3}));
+    object.data[5] = 1;
+    object.size -= sizeof(checksum);
+    require_ok(envelope_seal(&object));
+    put_records(seed, sample_first_store(), 1, 2);
+    seed_break(seed);
+    seed_put_versioned(seed, &object);
+    buffer_free(&object);
+}
+
+void sample_seed_logs(buffer_list *seeds)
+{
+    seed_log(seeds, sample_store());
+    seed_log(seeds, sample_first_store());
+    seed_mixed_log(seeds_add(seeds));
 }

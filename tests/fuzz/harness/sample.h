@@ -15,13 +15,16 @@ typedef VEC(sample_object) sample_objects;
 /* Sorted by key. */
 const sample_objects *sample_store(void);
 
+/* The same of the store that the first release wrote, whose objects all have version 1. */
+const sample_objects *sample_first_store(void);
+
 /* Whether an object is an envelope of this kind. */
 bool sample_is(const sample_object *object, object_kind kind);
 
-/* Empties the targets' store, then puts the objects whose keys contain `words`. */
+/* Empties the targets' store, then puts the objects of both samples whose keys contain `words`. */
 void sample_restore(const char *words);
 
-/* Seeds of a snapshot's body, which may be empty, and then the bodies of the records after it. */
+/* Seeds of both versions: a snapshot, which may be empty, and then the records after it. */
 void sample_seed_logs(buffer_list *seeds);
 
 #endif

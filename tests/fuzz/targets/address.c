@@ -30,6 +30,7 @@ static void seed(buffer_list *seeds)
     seeds_add_text(seeds, key_of_pack((pack_id){save, 1, 2}).text);
     seeds_add_text(seeds, key_of_part(save, 3).text);
     seeds_add_text(seeds, key_of_heartbeat(save, 4).text);
+    seeds_add_text(seeds, key_of_lease(save, save, 5).text);
     seeds_add_text(seeds, key_of_record(12345).text);
     seeds_add_text(seeds, key_of_snapshot(128).text);
 }
@@ -95,7 +96,11 @@ static bool check_ref(const char *text)
 {
     static state now;
     if (now.number == 0) {
-        sample_restore(KEY_SNAPSHOTS);
+        const sample_objects *sample = sample_store();
+        objects_clear();
+        VEC_EACH (object, sample)
+            if (key_snapshot_number(object->key))
+                objects_put(object->key, &object->bytes);
         require_ok(snapshot_read(&now, objects_storage(), NULL));
     }
     resolved found;
@@ -111,6 +116,7 @@ static bool run(ckpt_bytes input)
     arena memory = {0};
     bool valid = key_parse_save_object(text).kind != SAVE_FOREIGN;
     valid |= key_record_number(text) || key_snapshot_number(text);
+    valid |= key_parse_lease(&(uid){0}, &(int64_t){0}, text);
     valid |= check_store(&memory, text);
     valid |= check_url(&memory, text);
     valid |= check_ref(text);

@@ -1,13 +1,15 @@
-/* The body of a snapshot, which may be empty, and those of records, applied to a state. A snapshot
+/* A snapshot, which may be empty, and records, of either version, applied to a state. A snapshot
  * is only a short cut: taking one before any record must lead to the same state. */
 #include "engine/model/refs.h"
 #include "engine/model/retention.h"
 #include "tests/fuzz/harness/sample.h"
 
-static int decode_state(state *out, ckpt_bytes body)
+static int decode_state(state *out, ckpt_bytes body, unsigned version)
 {
     buffer source = {.data = fuzz_copy(body), .size = body.size};
-    return state_decode(out, &source, cursor_over(source.data, source.size));
+    cursor in = cursor_over(source.data, source.size);
+    in.version = version;
+    return state_decode(out, &source, in);
 }
 
 static int reload(state *now)
@@ -16,7 +18,8 @@ static int reload(state *now)
     int rc = state_encode(&body, now);
     state_free(now);
     if (rc == CKPT_OK)
-        require_ok(decode_state(now, (ckpt_bytes){body.data, body.size}));
+        require_ok(decode_state(now, (ckpt_bytes){body.data, body.size},
+                                envelope_version(OBJECT_SNAPSHOT)));
     buffer_free(&body);
     return rc;
 }
@@ -38,10 +41,11 @@ static int apply(state *now, ckpt_bytes body)
 {
     buffer object = {0};
     record change;
-    fuzz_seal(&object, OBJECT_RECORD, body);
+    fuzz_seal_versioned(&object, OBJECT_RECORD, body);
     int rc = record_decode(&change, &object);
     if (rc == CKPT_OK) {
-        check_rewriting(&change);
+        if (change.kind != RECORD_SKIPPED)
+            check_rewriting(&change);
         /* The log takes a record only under its own number. */
         bool follows = change.number == now->number + 1;
         rc = follows ? state_apply(now, &change, &object) : CKPT_ECORRUPT;
@@ -74,8 +78,9 @@ static void judge(state *now, const run_state *run)
 static int replay(state *now, ckpt_bytes rest, bool with_snapshots)
 {
     ckpt_bytes snapshot = fuzz_field(&rest);
+    unsigned version = fuzz_version(OBJECT_SNAPSHOT, fuzz_byte(&snapshot));
     if (snapshot.size > 0)
-        TRY(decode_state(now, snapshot));
+        TRY(decode_state(now, snapshot, version));
     while (rest.data) {
         if (with_snapshots)
             TRY(reload(now));

@@ -1,15 +1,31 @@
-/* The body of a manifest's part, whose rows point into the sample's packs. One that a commit would
- * take is loaded, and gives what its rows give when they are read one at a time. */
+/* A manifest's part, of either version, whose rows point into the samples' packs. One that a commit
+ * would take is loaded, and gives what its rows give when they are read one at a time. */
 #include "engine/model/assemble.h"
 #include "engine/pipeline/reader.h"
 #include "tests/fuzz/harness/loading.h"
 #include "tests/fuzz/harness/sample.h"
 
+/* The part of one rank among several makes no checkpoint by itself. */
+static bool stands_alone(const buffer *object)
+{
+    part listed;
+    require_ok(part_decode(&listed, object));
+    bool alone = listed.world_size == 1;
+    part_free(&listed);
+    return alone;
+}
+
+static void seed_from(buffer_list *seeds, const sample_objects *objects)
+{
+    VEC_EACH (object, objects)
+        if (sample_is(object, OBJECT_PART) && stands_alone(&object->bytes))
+            seed_put_versioned(seeds_add(seeds), &object->bytes);
+}
+
 static void seed(buffer_list *seeds)
 {
-    VEC_EACH (object, sample_store())
-        if (sample_is(object, OBJECT_PART))
-            seed_put(seeds_add(seeds), fuzz_body(&object->bytes));
+    seed_from(seeds, sample_store());
+    seed_from(seeds, sample_first_store());
 }
 
 static bool read_piece(uint8_t *bytes, const stored_piece *piece)
@@ -55,7 +71,7 @@ static bool run(ckpt_bytes input)
 {
     buffer object = {0}, twice = {0};
     part listed, again;
-    fuzz_seal(&object, OBJECT_PART, input);
+    fuzz_seal_versioned(&object, OBJECT_PART, input);
     bool loads = false;
     if (part_decode(&listed, &object) == CKPT_OK) {
         loads = commit_and_load(&listed, &object);

@@ -1,5 +1,5 @@
-/* The body of a manifest's root. One that decodes gets the parts and packs that its tiles call for,
- * and must then load, whatever its geometry. */
+/* A manifest's root, of either version. One that decodes gets the parts and packs that its tiles
+ * call for, and must then load, whatever its geometry. */
 #include "tests/fuzz/harness/loading.h"
 #include "tests/fuzz/harness/sample.h"
 
@@ -13,7 +13,10 @@ static void seed(buffer_list *seeds)
 {
     VEC_EACH (object, sample_store())
         if (sample_is(object, OBJECT_ROOT))
-            seed_put(seeds_add(seeds), fuzz_body(&object->bytes));
+            seed_put_versioned(seeds_add(seeds), &object->bytes);
+    VEC_EACH (object, sample_first_store())
+        if (sample_is(object, OBJECT_ROOT))
+            seed_put_versioned(seeds_add(seeds), &object->bytes);
 }
 
 static uint8_t byte_at(uint64_t position)
@@ -43,7 +46,7 @@ static stored_piece pack_tile(buffer *pack, arena *memory, pack_id id, const ckp
                                                     .raw_size = size,
                                                     .offset = offset,
                                                     .stored_size = size,
-                                                    .pack = {id, UINT32_MAX}};
+                                                    .pack = {.id = id, .size = UINT32_MAX}};
     }
     return piece;
 }
@@ -88,7 +91,7 @@ static bool run(ckpt_bytes input)
 {
     buffer object = {0};
     root top;
-    fuzz_seal(&object, OBJECT_ROOT, input);
+    fuzz_seal_versioned(&object, OBJECT_ROOT, input);
     int rc = root_decode(&top, &object);
     buffer_free(&object);
     if (rc != CKPT_OK)

@@ -1,5 +1,5 @@
-/* A byte that chooses an operation on the sample store, then its log, as the log's target takes it.
- * Records that decode are numbered and chained; others lie there as damage. */
+/* A byte that chooses an operation on the samples' saves, the body of a marker, and then a log, as
+ * the log's target takes it. Records are numbered and chained, whether or not they decode. */
 #include "engine/log/log.h"
 #include "tests/fuzz/harness/sample.h"
 
@@ -8,47 +8,48 @@ enum {
     LAST_SNAPSHOT = 1000
 };
 
-static void put_record(buffer *object, uint64_t number, checksum previous, ckpt_bytes body)
+/* Records and snapshots both start with a number and a checksum, which this replaces. */
+static void put_chained(buffer *object, object_kind kind, uint64_t number, ckpt_bytes input)
 {
-    record change;
-    fuzz_seal(object, OBJECT_RECORD, body);
-    if (record_decode(&change, object) == CKPT_OK) {
-        change.number = number;
-        change.previous = previous;
-        require_ok(record_encode(object, &change));
-    }
-    record_free(&change);
-    objects_put(key_of_record(number).text, object);
+    checksum previous = envelope_checksum(object);
+    buffer chained = {0};
+    buffer_put(&chained, &(uint8_t){fuzz_byte(&input)}, 1);
+    buffer_put_varint(&chained, number);
+    buffer_put(&chained, &previous, sizeof previous);
+    cursor in = cursor_over(input.data, input.size);
+    cursor_varint(&in, UINT64_MAX);
+    if (cursor_skip(&in, sizeof previous))
+        buffer_put(&chained, in.at, in.left);
+    fuzz_seal_versioned(object, kind, (ckpt_bytes){chained.data, chained.size});
+    objects_put((kind == OBJECT_RECORD ? key_of_record : key_of_snapshot)(number).text, object);
+    buffer_free(&chained);
 }
 
 /* Returns the number of the last record, after chaining the snapshot to a record of its own. */
-static uint64_t put_snapshot(buffer *last, ckpt_bytes body)
+static uint64_t put_snapshot(buffer *last, ckpt_bytes input)
 {
-    cursor in = cursor_over(body.data, body.size);
+    cursor in = cursor_over(input.data, input.size);
+    cursor_skip(&in, 1);
     uint64_t number = cursor_varint(&in, LAST_SNAPSHOT);
     if (!cursor_skip(&in, sizeof(checksum)) || number == 0)
         return 0;
     require_ok(record_encode(last, &(record){.kind = RECORD_SWEEP, .number = number}));
     objects_put(key_of_record(number).text, last);
-    checksum check = envelope_checksum(last);
-    buffer chained = {0};
-    buffer_put_varint(&chained, number);
-    buffer_put(&chained, &check, sizeof check);
-    buffer_put(&chained, in.at, in.left);
-    objects_put_sealed(key_of_snapshot(number).text, OBJECT_SNAPSHOT,
-                       (ckpt_bytes){chained.data, chained.size});
-    buffer_free(&chained);
+    buffer snapshot = {0};
+    buffer_put(&snapshot, last->data, last->size);
+    put_chained(&snapshot, OBJECT_SNAPSHOT, number, input);
+    buffer_free(&snapshot);
     return number;
 }
 
 static void put_log(ckpt_bytes rest)
 {
     sample_restore(KEY_SAVES);
-    objects_put_sealed(KEY_MARKER, OBJECT_MARKER, (ckpt_bytes){&(uint8_t){FORMAT_VERSION}, 1});
+    objects_put_sealed(KEY_MARKER, OBJECT_MARKER, fuzz_field(&rest));
     buffer last = {0};
     uint64_t number = put_snapshot(&last, fuzz_field(&rest));
     for (unsigned count = 0; rest.data && count < MOST_RECORDS; count++)
-        put_record(&last, ++number, envelope_checksum(&last), fuzz_field(&rest));
+        put_chained(&last, OBJECT_RECORD, ++number, fuzz_field(&rest));
     buffer_free(&last);
 }
 
@@ -104,8 +105,11 @@ static void save(ckpt_store *store)
                                  .tags = &(const char *){"saved by the test"},
                                  .tag_count = 1};
     ckpt_run *job;
-    require_ok(ckpt_run_open(&job, store, "run", NULL));
-    int rc = ckpt_run_save(job, 100, &piece, 1, &options);
+    int rc = ckpt_run_open(&job, store, "run", NULL);
+    if (rc == CKPT_EVERSION)
+        return;
+    require_ok(rc);
+    rc = ckpt_run_save(job, 100, &piece, 1, &options);
     ckpt_run_close(job);
     if (rc != CKPT_OK)
         return;
@@ -127,6 +131,11 @@ static void seed(buffer_list *seeds)
         for (size_t chosen = 0; chosen < COUNT_OF(operations); chosen++) {
             buffer *added = seeds_add(seeds);
             buffer_put_varint(added, chosen);
+            /* The marker is the first of a store's keys. */
+            const sample_objects *marked =
+                seeds->count % 5 < 2 ? sample_first_store() : sample_store();
+            seed_put(added, fuzz_body(&marked->items->bytes));
+            seed_break(added);
             buffer_put(added, log->data, log->size);
         }
     }
