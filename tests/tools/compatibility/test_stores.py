@@ -29,10 +29,10 @@ def loaded(store, name, ref="latest"):
         return run.load(ref, as_numpy=True)
 
 
-def test_the_current_format_has_a_sample():
+def test_every_earlier_format_has_a_sample():
     header = (sample.ROOT / "engine/model/envelope.h").read_text()
-    version = re.search(r"FORMAT_VERSION = (\d+)", header)[1]
-    assert f"format-{version}.tar.gz" in [path.name for path in SAMPLES]
+    version = int(re.search(r"FORMAT_VERSION =\s+(\d+)", header)[1])
+    assert {f"format-{each}.tar.gz" for each in range(1, version)} <= {p.name for p in SAMPLES}
 
 
 def test_the_sample_of_a_new_version_can_be_written(cli, tmp_path):
