@@ -122,12 +122,12 @@ static int write_and_commit(ckpt_save *save)
     return rc;
 }
 
-/* One rank knows all the names before the save begins, and so before it fences the run's job. */
+/* Before the save begins, and so before it fences the run's job. */
 static int check_takeover_early(ckpt_save *save)
 {
     ckpt_run *run = save->run;
-    const intent *wish = &save->change.wish;
-    if (!succession_may_take_over(wish) || run->ranks.comm.world_size > 1)
+    intent *wish = &save->change.wish;
+    if (!succession_may_take_over(wish))
         return CKPT_OK;
     known_outline *own = &run->outlines.own;
     outline_free(&own->shape);
@@ -136,6 +136,7 @@ static int check_takeover_early(ckpt_save *save)
         TRY(outline_add(&own->shape, &each->entry));
     outline_finish(&own->shape);
     return succession_check_takeover(&run->outlines, run->store, wish,
+                                     run->ranks.comm.world_size == 1,
                                      &save->change.progress->cancel);
 }
 
@@ -163,6 +164,10 @@ static int lead(ckpt_save *save)
 
     failure result = {0};
     failure_keep(&result, transaction_end(change, rc));
+    if (change->wish.claims_at_commit && change->committed) {
+        change->wish.job.generation = change->wish.said.facts.generation;
+        mirror_claim(save->run->copy, change->wish.job.generation);
+    }
     if (followed) {
         /* If this is lost, the others learn the outcome from the log when their wait runs out. */
         signal_send(change, announced ? SIGNAL_OUTCOME : SIGNAL_BEGIN, true,

@@ -85,9 +85,14 @@ bool succession_may_take_over(const intent *wish)
            !wish->job.has_saved;
 }
 
+static const known_outline *latest_anywhere(const succession *known)
+{
+    return uid_is_set(known->latest.id) ? &known->latest : &known->mirrored;
+}
+
 static int check_same_model(const succession *known, const intent *wish)
 {
-    const known_outline *latest = uid_is_set(known->latest.id) ? &known->latest : &known->mirrored;
+    const known_outline *latest = latest_anywhere(known);
     const name_set *old = &latest->shape.tensors, *own = &known->own.shape.tensors;
     if (!succession_may_take_over(wish) || names_include(old, own) || names_include(own, old))
         return CKPT_OK;
@@ -97,13 +102,18 @@ static int check_same_model(const succession *known, const intent *wish)
                 wish->said.run, latest->step, wish->said.facts.step);
 }
 
-int succession_check_takeover(succession *known, ckpt_store *store, const intent *wish,
+int succession_check_takeover(succession *known, ckpt_store *store, intent *wish, bool is_whole,
                               const cancel_flag *cancel)
 {
     predecessors found = {.run = wish->said.run};
     TRY(log_look(&store->log, look_at_predecessors, &found, cancel));
     TRY(read_outline(&known->latest, store, &found.latest, cancel));
-    return check_same_model(known, wish);
+    if (is_whole)
+        return check_same_model(known, wish);
+    wish->claims_at_commit =
+        wish->job.generation == 0 &&
+        !names_include(&known->own.shape.tensors, &latest_anywhere(known)->shape.tensors);
+    return CKPT_OK;
 }
 
 static int compare_contents(bool *same, assembly *whole, const contents *first, arena *memory)

@@ -40,7 +40,7 @@ int transaction_begin(transaction *change, memo *seen)
     TRY(rc == CKPT_EUNKNOWN ? CKPT_EIO : rc);
     if (!change->maybe_open)
         return CKPT_OK;
-    if (wish->purpose == SAVE_FOR_JOB)
+    if (wish->purpose == SAVE_FOR_JOB && !wish->claims_at_commit)
         wish->job.generation = wish->said.facts.generation;
     return heartbeat_start(&change->beat, store->io, wish->save, (uid){0}, wish->lease_ms);
 }
