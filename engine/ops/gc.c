@@ -315,7 +315,9 @@ static int sweep_unlisted(sweep *job, object_list *found)
 static int compose_sweep(void *arg, state *now, record *change)
 {
     const sweep *job = arg;
-    if (job->sweepable > now->swept && job->sweepable >= now->reset_at && now->broken_at == 0) {
+    bool was_wiped = job->sweepable > now->number;
+    if (job->sweepable > now->swept && job->sweepable >= now->reset_at && now->broken_at == 0 &&
+        !was_wiped) {
         change->kind = RECORD_SWEEP;
         change->swept = job->sweepable;
     }
