@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -10,7 +11,11 @@ def files(folder: Path) -> list[Path]:
 
 
 def size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in files(folder))
+    total = 0
+    for path in files(folder):
+        with suppress(FileNotFoundError):  # a draft of the catalog, which is written meanwhile
+            total += path.stat().st_size
+    return total
 
 
 def make_durable(folder: Path) -> None:
