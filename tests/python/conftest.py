@@ -37,6 +37,12 @@ def store(tmp_path):
     return tmp_path / "store"
 
 
+@pytest.fixture(params=["store", "s3_store"], ids=["disk", "s3"])
+def any_store(request):
+    """The same in a folder, and then in object storage."""
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture
 def run(store):
     """An open run of that store, with no options."""

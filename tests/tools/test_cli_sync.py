@@ -1,9 +1,11 @@
 """`chunkpoint sync` between folders and real object storage."""
 
+import math
 import signal
 import time
 
 import numpy as np
+from support.s3_proxy import error
 
 
 def essentials(cli, store):
@@ -68,3 +70,75 @@ def test_a_killed_sync_shows_nothing_partial_and_goes_on(cli, store, make_safete
     assert 1 in arrived
     assert arrived + [row["step"] for row in cli.json("sync", store, copy)] == [1, 2, 3, 4, 5, 6]
     cli("verify", copy)
+
+
+def steps(cli, store, run="r"):
+    return [row["step"] for row in cli.json("ls", store, run)]
+
+
+def test_named_checkpoints_are_archived_without_their_policy(cli, store, add, tmp_path):
+    archive = tmp_path / "archive"
+    add("r@1")
+    cli("policy", store, "r", "--keep-last=1")
+    for step in (2, 3):
+        add(f"r@{step}")
+        cli("sync", store, archive, f"r@{step}")
+    assert (steps(cli, store), steps(cli, archive)) == ([3], [2, 3])
+    assert cli.json("policy", archive) == []
+
+
+def test_the_destinations_policy_applies_only_with_prune(cli, store, add, tmp_path):
+    copy = tmp_path / "copy"
+    add("r@1")
+    cli("policy", store, "r", "--keep-last=1")
+    for step in (2, 3):
+        add(f"r@{step}")
+        cli("sync", store, copy)
+    assert steps(cli, copy) == [2, 3]
+    rows = cli.json("sync", store, copy, "--prune")
+    assert [(row["action"], row["step"]) for row in rows] == [("removed", 2)]
+    assert steps(cli, copy) == [3]
+
+
+def test_a_removed_checkpoint_comes_back_only_when_it_is_named(cli, store, add, tmp_path):
+    archive = tmp_path / "archive"
+    add("r@1", loss=0.5)
+    add("r@2")
+    cli("sync", store, archive)
+    cli("rm", store, "r@1")
+    assert [row["action"] for row in cli.json("sync", archive, store)] == ["skipped"]
+    assert [row["action"] for row in cli.json("sync", archive, store, "r@1")] == ["restored"]
+    assert essentials(cli, store) == essentials(cli, archive)
+    cli("verify", store)
+
+
+def test_an_unrelated_run_of_the_same_name_needs_another(
+    cli, store, add, make_safetensors, tmp_path
+):
+    laptop = tmp_path / "laptop"
+    add("r@1000")
+    cli("import", make_safetensors(seed=1), laptop, "r@1")
+    assert "--as" in cli.fails("sync", laptop, store)
+    assert [row["run"] for row in cli.json("ls", store)] == ["r"]
+    cli("sync", laptop, store, "r", "--as", "trial")
+    cli("import", make_safetensors(seed=2), laptop, "r@2")
+    cli("sync", laptop, store, "r", "--as", "trial")
+    assert (steps(cli, store), steps(cli, store, "trial")) == ([1000], [1, 2])
+    cli("export", store, "trial@2", tmp_path / "out.safetensors")
+    original = (tmp_path / "model-2.safetensors").read_bytes()
+    assert (tmp_path / "out.safetensors").read_bytes() == original
+
+
+def test_a_first_sync_that_was_cut_short_still_brings_the_policy(
+    cli, store, add, s3_store, s3_proxy
+):
+    add("r@1")
+    add("r@2")
+    cli("policy", store, "r", "--keep-last=2")
+    outage = s3_proxy.on("PUT .*/root", error(403, "AccessDenied"), times=math.inf, skip=1)
+    cli.fails("sync", store, s3_store)
+    assert steps(cli, s3_store) == [1]
+    outage.times = 0
+    cli("sync", store, s3_store)
+    assert steps(cli, s3_store) == [1, 2]
+    assert cli.json("policy", s3_store) == cli.json("policy", store)

@@ -33,7 +33,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 @pytest.fixture(autouse=True)
-def end_jobs():
+def end_jobs(tmp_path):
+    """Before their folder is deleted."""
     yield
     chunkpoint.dcp.close()
 
@@ -257,6 +258,27 @@ def test_a_job_goes_back_only_after_a_load_and_a_successor_fences_it(tmp_path):
     for step in (21, 22):
         with pytest.raises(CheckpointException, match="newer job"):
             save(step)
+
+
+def test_a_second_save_of_a_step_is_stored_if_it_differs(tmp_path):
+    for value, tag in ((1, "last"), (1, "same"), (2, "averaged")):
+        writer = Writer(tmp_path, step=5, tags=tag, keep_last=1)
+        dcp.async_save({"w": torch.full((2,), value)}, storage_writer=writer).result()
+    assert [each.tags for each in listed(tmp_path)] == [["last", "same"], ["averaged"]]
+    assert loaded(tmp_path, {"w": torch.zeros(2)}, 5)["w"].tolist() == [2, 2]
+
+
+def test_a_counter_that_starts_again_after_a_load_is_refused(tmp_path):
+    state = {"model": torch.ones(2), "optim": torch.ones(2)}
+    dcp.save(state, storage_writer=Writer(tmp_path, step=100, keep_last=1))
+    chunkpoint.dcp.close()
+    loaded(tmp_path, state)
+    for step in (1, 2):
+        with pytest.raises(CheckpointException, match="resumed from step 100"):
+            dcp.save(state, storage_writer=Writer(tmp_path, step=step))
+    for step in (101, 102):
+        dcp.save({"model": state["model"]}, storage_writer=Writer(tmp_path, step=step))
+    assert steps(tmp_path) == [100, 102]  # the last with an optimizer stays
 
 
 def test_a_new_disk_resumes_from_the_mirror(tmp_path):
