@@ -20,7 +20,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 
 def numbered(step):
-    return {"weights": np.random.default_rng(step).random(5000), "step": step}
+    return {"weights": np.random.default_rng(step).random(10_000), "step": step}
 
 
 def test_modes(store):

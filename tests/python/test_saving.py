@@ -23,12 +23,12 @@ def steps(run):
     return [each.step for each in run.checkpoints()]
 
 
-def test_every_n_steps_and_a_second_request_for_a_step_is_harmless(store):
+def test_every_n_steps_and_a_second_request_for_a_step_adds_to_it(store):
     with chunkpoint.open(store, every_steps=3) as run:
         for step in range(1, 7):
             if run.due(step):
                 first = run.save(step, {"step": step}, {"loss": torch.tensor(0.5), "none": None})
-        again = run.save(6, {"step": "other"}, {"accuracy": np.float32(1)}, tags="final")
+        again = run.save(6, {"step": 6}, {"accuracy": np.float32(1)}, tags="final")
         assert again.wait().id == first.wait().id
         assert steps(run) == [3, 6]
         last = run.checkpoint("final")
@@ -146,7 +146,7 @@ def test_a_save_reports_its_times_and_bytes(run):
     assert 0 < first.stall_seconds <= first.seconds
     assert first.total_bytes == pytest.approx(4 << 20, abs=1000)
     assert first.written_bytes >= 4 << 20
-    assert second.wait().reused_bytes == first.total_bytes
+    assert second.wait().reused_bytes == state["weights"].nbytes
     assert second.wait().written_bytes < 10000
 
 
@@ -180,16 +180,45 @@ def test_a_thousand_saves_leave_memory_threads_and_descriptors_level():
         assert (usage() - early < [16 << 20, 6, 10, 200]).all()
 
 
-@pytest.mark.parametrize("call", ["save", "wait", "close"])
+@pytest.mark.parametrize("call", ["wait", "close"])
 def test_a_background_failure_is_raised_once_by_the_next_call(store, call):
     run = chunkpoint.open(store, min_free="1000000TB")
     run.save(1, STATE)
     assert steps(run) == []
     with pytest.raises(chunkpoint.NoSpaceError, match="default@1"):
-        getattr(run, call)(*((2, STATE) if call == "save" else ()))
+        getattr(run, call)()
     run.close()
     with pytest.raises(chunkpoint.InvalidError, match="closed"):
         run.save(3, STATE)
+
+
+def test_a_save_raises_the_failure_before_it_and_is_stored_all_the_same(store, python):
+    script = """
+        import resource, sys, chunkpoint, pytest, numpy as np
+        state = {"w": np.random.default_rng(0).random(50_000)}
+        with chunkpoint.open(sys.argv[1]) as run:
+            for step, blocking in ((1, False), (3, True)):
+                resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, resource.RLIM_INFINITY))
+                run.save(step, {"w": state["w"] + step})
+                run.checkpoints()  # waits, and raises nothing
+                resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+                with pytest.raises(chunkpoint.StorageError, match=f"default@{step}.*too large"):
+                    run.save(step + 1, state, blocking=blocking)
+                run.wait()
+    """
+    python(script, store)
+    with chunkpoint.open(store) as run:
+        assert steps(run) == [2, 4]
+
+
+def test_two_failures_in_a_row_are_each_raised_once(store):
+    with chunkpoint.open(store, min_free="1000000TB") as run:
+        run.save(1, STATE)
+        with pytest.raises(chunkpoint.NoSpaceError, match="default@1"):
+            run.save(2, STATE)
+        with pytest.raises(chunkpoint.NoSpaceError, match="default@2") as raised:
+            run.save(3, {"lock": threading.Lock()})
+        assert isinstance(raised.value.__cause__, chunkpoint.InvalidError)
 
 
 def test_a_failure_at_close_does_not_hide_the_jobs_own(store):

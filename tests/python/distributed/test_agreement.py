@@ -197,8 +197,10 @@ def cannot_write(rank, store):
         if rank == 1:
             limit_files()
         checkpoints.save(1, shards(rank, 1))
-        with pytest.raises(chunkpoint.StorageError, match=r"rank 1: .*too large"):
+        with pytest.raises(chunkpoint.StorageError, match=r"default@1: rank 1: .*too large"):
             checkpoints.save(2, shards(rank, 2))
+        with pytest.raises(chunkpoint.StorageError, match=r"default@2: rank 1: .*too large"):
+            checkpoints.wait()
         resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         checkpoints.save(3, shards(rank, 3))
 

@@ -69,7 +69,8 @@ def pass_on(rank, store):
 
 def test_any_number_of_ranks_gives_the_same_chunks(store, command):
     new_bytes = [run(size, pass_on, store)[0] for size in (1, 2, 3, 4)]
-    assert new_bytes[0] > 10_000_000 and new_bytes[1:] == [0, 0, 0]
+    # Only what is too small to reuse is new, and that is less than one chunk that is reused.
+    assert new_bytes[0] > 10_000_000 and max(new_bytes[1:]) < 64 << 10
     for size in (2, 3, 4):
         rows = json.loads(command("diff", store, "of1@1", f"of{size}@1", "--all", "--json"))
         assert len(rows) > 20 and {row["change"] for row in rows} == {"same"}
