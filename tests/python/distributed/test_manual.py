@@ -185,6 +185,7 @@ def backends():
     yield {}
     assert steps_of(os.environ["TEAM"] + "/ckpts", "sft") == [100]
     assert steps_of("ckpts", "sft") == [3]
+    assert os.stat("data/ckpts").st_mode & 0o7777 == 0o2770
 
 
 def gpu():
@@ -226,6 +227,7 @@ def follow(rank, page, folder, environment):
     names = next(context)
     for language, printed in snippets(page, "python", "sh"):
         code = printed.replace("s3://team", environment["TEAM"])
+        code = code.replace("-g team", f"-g {os.getgid()}").replace(" /data/", " data/")
         if language == "python":
             exec(compile(code, PAGES[page].name, "exec"), names)
         else:
