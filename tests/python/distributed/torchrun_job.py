@@ -33,6 +33,7 @@ def train(run_name, dies_at=None):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # remakes the pool after the fork, before threads can race to do so
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     keys, rank, size = next(dist.rendezvous("env://"))
     dist.init_process_group(
