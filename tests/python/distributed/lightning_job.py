@@ -256,6 +256,28 @@ def terminated(folder):
         trainer.fit(Language(), _loader(None), DataLoader(TEXTS[:4], 4))
 
 
+def rescaled_as_it_stops(folder):
+    def rescale(trainer, module):
+        module.net.lm_head.weight.data.mul_(2)
+
+    hook = pl.callbacks.LambdaCallback(on_train_epoch_end=rescale)
+    trainer, module = make(folder, [hook], max_steps=4, limit_val_batches=0), Language()
+    enable(trainer, folder / "store", "run")
+    trainer.fit(module, _loader(None))
+    assert digest(load_from_checkpoint(Language, folder / "store", "run")) == digest(module)
+
+
+def in_two_stages(folder):
+    """Each trains other layers, so neither checkpoint has all of the other's moments."""
+    trainer, module = make(folder), Language()
+    enable(trainer, folder / "store", "run")
+    for epochs, layers in enumerate(["mlp", "self_attn"], 1):
+        for name, parameter in module.named_parameters():
+            parameter.requires_grad = layers in name
+        trainer.fit_loop.max_epochs = epochs
+        trainer.fit(module, _loader(None), DataLoader(TEXTS[:4], 4))
+
+
 def overlaps(folder):
     overlap = Overlap()
     saving = ModelCheckpoint(every_n_train_steps=4, save_top_k=-1)

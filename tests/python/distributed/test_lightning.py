@@ -2,6 +2,7 @@
 
 import chunkpoint
 import pytest
+from stores import steps_in
 from trainer_checks import after, job, kept, kill, whole_and_resumed
 
 FIT = "lightning_job.fit"
@@ -67,6 +68,39 @@ def test_a_job_that_stops_within_an_epoch_is_taken_up_there(tmp_path):
     assert list(job(FIT, tmp_path, "run", saving=[{}], max_steps=4)["losses"]) == [3, 4]
     longer = job(FIT, tmp_path, "run", saving=[{}], seed=1, max_steps=7)
     assert longer["losses"] == after(4, whole["losses"])
+    assert steps_in(tmp_path / "store", "run") == [7]
+
+
+@pytest.mark.parametrize("settings", [{}, {"ranks": 2, "strategy": "parallel"}], ids=["one", "two"])
+def test_the_save_at_a_stop_and_the_one_at_its_epochs_end_are_one(tmp_path, settings):
+    job(FIT, tmp_path, "run", saving=[{}], max_steps=2, **settings)
+    assert steps_in(tmp_path / "store", "run") == [2]
+
+
+def test_weights_that_a_hook_changes_after_a_stop_are_saved_with_the_place_in_the_epoch(tmp_path):
+    job("lightning_job.rescaled_as_it_stops", tmp_path)
+    assert steps_in(tmp_path / "store", "run") == [4, 4]
+    assert list(job(FIT, tmp_path, "run", max_epochs=1)["losses"]) == [5, 6]
+
+
+def test_a_second_fit_may_train_other_layers(tmp_path):
+    job("lightning_job.in_two_stages", tmp_path)
+    assert steps_in(tmp_path / "store", "run") == [12]
+
+
+def test_the_last_full_checkpoint_outlasts_those_of_weights_alone(tmp_path):
+    job(FIT, tmp_path, "run", saving=[{}], max_epochs=1)
+    job(FIT, tmp_path, "run", saving=[{"save_weights_only": True}], max_epochs=3)
+    assert steps_in(tmp_path / "store", "run") == [6, 18]
+
+
+def test_after_a_rollback_the_best_path_names_the_best_and_not_its_steps_successor(tmp_path):
+    settings = {**RANKED, "saving": [{**BEST, "save_top_k": -1}], "max_epochs": 1}
+    first = job(FIT, tmp_path, "run", **settings)
+    best = kept(tmp_path / "store", "run")[6]
+    again = job(FIT, tmp_path, "run", resume=3, **{**settings, "scores": {6: 0.5}})
+    assert steps_in(tmp_path / "store", "run") == [3, 6, 6]
+    assert (first["best"], again["best"]) == (("run@6", 0.75), (best.address, 0.75))
 
 
 def test_the_top_k_and_the_last_are_kept_and_the_best_is_tested(tmp_path):

@@ -3,6 +3,7 @@
 import chunkpoint
 import pytest
 from states import damage
+from stores import steps_in
 from trainer_checks import after, job, kept, kill, whole_and_resumed
 
 TRAIN = "trainer_job.train"
@@ -83,6 +84,29 @@ def test_best_k_and_a_mirror_are_passed_on(tmp_path):
     assert list(kept(tmp_path / "store", "run")) == [4, 8, 14]
     with chunkpoint.open(tmp_path / "far", "run") as run:
         assert not {"optim", "sched", "rng"} & run.load(14).keys()
+
+
+def test_a_step_that_is_saved_before_and_after_its_evaluation_ranks_once(tmp_path):
+    options = {"every_steps": 6, "keep_last": 1, "keep_best": ("eval_score", "max", 2)}
+    epochs = {"save_strategy": "epoch", "eval_strategy": "epoch", "max_steps": 18}
+    settings = {**RANKED, **epochs, "scores": {6: 0.9, 12: 0.5, 18: 0.1}}
+    # The first save has no score, which is warned of.
+    done = job(TRAIN, tmp_path, "run", options=options, warns="ignore", **settings)
+    assert (steps_in(tmp_path / "store", "run"), done["best"]) == ([6, 12, 18, 18], "run@6")
+
+
+def test_the_last_full_checkpoint_outlasts_those_of_the_model_alone(tmp_path):
+    job(TRAIN, tmp_path, "run", max_steps=2, save_total_limit=1)
+    job(TRAIN, tmp_path, "run", max_steps=6, save_total_limit=1, save_only_model=True)
+    assert steps_in(tmp_path / "store", "run") == [2, 6]
+
+
+def test_a_resume_from_an_older_step_keeps_the_end_of_the_old_line(tmp_path):
+    settings = {**RANKED, "save_total_limit": 2, "load_best_model_at_end": True}
+    job(TRAIN, tmp_path, "run", options={"keep_every": 2}, **{**settings, "max_steps": 8})
+    best = kept(tmp_path / "store", "run")[4]
+    again = job(TRAIN, tmp_path, "run", resume=2, max_steps=4, **{**settings, "scores": {4: 0.5}})
+    assert (steps_in(tmp_path / "store", "run"), again["best"]) == ([4, 8, 4], best.address)
 
 
 def test_only_improvements_are_saved_when_asked(tmp_path):

@@ -11,7 +11,7 @@ from typing import Any
 from ._errors import InvalidError, NotFoundError, some
 from ._run import Run
 from ._tensors import torch
-from ._trainers import Rule, address, best_ref, look_up, require, with_policy, wrap
+from ._trainers import Rule, address, address_of, best_ref, look_up, require, with_policy, wrap
 
 _TRIGGERS = ("_save_topk_checkpoint", "_save_last_checkpoint")
 
@@ -91,7 +91,7 @@ class Callbacks:
                 continue
             with suppress(NotFoundError):
                 best = look_up(run, run.checkpoint, best_ref(callback.monitor, callback.mode))
-                callback.best_model_path = address(self._name, best.step)
+                callback.best_model_path = address_of(run, best)
                 callback.best_model_score = torch().tensor(best.metrics[callback.monitor])
 
     def note_saved(self, metrics: dict[str, float]) -> None:

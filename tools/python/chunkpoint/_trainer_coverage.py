@@ -23,6 +23,7 @@ WRAPPED = (
     " ignore_keys_for_eval start_time resume_from_checkpoint epochs_trained"
     " steps_trained_in_current_epoch",
     "_load_rng_state checkpoint",
+    "_maybe_log_save_evaluate",
     "_evaluate",
     "_save_checkpoint model trial",
     "_finalize_training",

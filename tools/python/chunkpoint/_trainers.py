@@ -37,6 +37,13 @@ def address(run: str, step: int) -> str:
     return f"{run}@{step}"
 
 
+def address_of(run: Run, checkpoint: Checkpoint) -> str:
+    """Collective. By its step, unless that names a newer checkpoint."""
+    by_step = address(checkpoint.run, checkpoint.step)
+    is_newest = look_up(run, run.checkpoint, by_step).id == checkpoint.id
+    return by_step if is_newest else checkpoint.address
+
+
 def best_ref(metric: str, mode: str) -> str:
     return f"best:{metric}:{mode}"
 
@@ -54,9 +61,9 @@ def imported(run: Run, ref: Reference, sign: str) -> Checkpoint | None:
     return look_up(run, find_imported)
 
 
-def continue_from(run: Run, checkpoint: Checkpoint) -> None:
+def continue_from(run: Run, ref: Reference) -> None:
     """Collective. Makes it the parent of the next save, and restores nothing."""
-    run.resume({}, checkpoint, mode="must", rename=lambda name: None)
+    run.resume({}, ref, mode="must", rename=lambda name: None)
 
 
 def check_device(device: Any) -> None:

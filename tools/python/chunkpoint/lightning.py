@@ -10,7 +10,7 @@ import importlib
 import os
 import warnings
 from contextlib import ExitStack, suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from . import _lightning_files, _options, _trainers
 from ._errors import CheckpointWarning, InvalidError, MismatchError, NotFoundError
@@ -95,6 +95,14 @@ def _check_strategy(strategy: Any, package: str) -> None:
     _trainers.check_device(strategy.root_device)
 
 
+class _Moment(NamedTuple):
+    """What a checkpoint has beside its weights and optimizers."""
+
+    parts: dict[str, Any]
+    metadata: dict[str, Any]
+    metrics: dict[str, float]
+
+
 class Checkpointer:
     """What `enable` returns. `run` is the open run during `fit()`, and otherwise None."""
 
@@ -112,6 +120,8 @@ class Checkpointer:
         self._dumps = Dumps(trainer, self._sharded, bool(options.get("allow_pickle")))
         self._cleanup: ExitStack | None = None
         self._needs_fresh_run = False
+        self._saved_step: int | None = None
+        self._stopped_at: _Moment | None = None  # if this fit() has stopped within an epoch
 
     def _install(self, library: str) -> None:
         trainer, connector = self._trainer, self._trainer._checkpoint_connector
@@ -141,6 +151,7 @@ class Checkpointer:
         """Surrounds fit(), validate(), test() and predict(), in each rank's own process."""
         self._callbacks.asked, self._callbacks.candidates = False, []
         self._loops.resume(None, {})
+        self._stopped_at = None
         try:
             with ExitStack() as self._cleanup:
                 result = run_stage(*arguments, **keywords)
@@ -191,6 +202,9 @@ class Checkpointer:
         if fitting and self.run is None:
             self._needs_fresh_run = path is None and trainer.global_step == 0
             run = self._open_for_fit()
+            if path is None and self._saved_step is not None:  # fit() again, perhaps other layers
+                with suppress(NotFoundError):
+                    _trainers.continue_from(run, self._saved_step)
             # A job that has just moved over from Lightning's files must not start anew.
             last = look_up(run, str, _lightning_files.last(trainer)) if path == "last" else ""
             if last and _trainers.is_new(run):
@@ -286,7 +300,7 @@ class Checkpointer:
         trainer, run, step = self._trainer, self.run, self._trainer.global_step
         assert run is not None
         accumulating = within_epoch and self._loops.is_accumulating()
-        regular = False
+        regular = cut_short = False
         if not accumulating:
             # Lightning is about to count this epoch as done, so only a save now can take it up.
             cut_short = within_epoch and trainer.fit_loop.epoch_loop.done
@@ -307,7 +321,9 @@ class Checkpointer:
                 regular |= callback.save_top_k == -1
                 ranked |= run.would_be_best(logged[name], metric=name, step=step)
         if regular or ranked:
-            self._save(run, numbers(logged), within_epoch, accumulating, best_only=not regular)
+            saved = self._save(run, numbers(logged), within_epoch, accumulating, not regular)
+            if cut_short:
+                self._stopped_at = saved
 
     def _save(
         self,
@@ -316,23 +332,39 @@ class Checkpointer:
         within_epoch: bool,
         accumulating: bool,
         best_only: bool,
-    ) -> None:
-        trainer = self._trainer
+    ) -> _Moment:
+        step = self._trainer.global_step
         weights_only = all(each.save_weights_only for each in self._callbacks)
         state, checkpoint = self._dumps.take(weights_only)
+        if self._stopped_at:
+            # Only hooks have run since. They may have changed the weights, but the epoch is still
+            # to be taken up where it stopped.
+            parts, metadata, earlier = self._stopped_at
+            metrics = dict(metrics.items() - earlier.items())
+        else:
+            parts, metadata = self._describe(checkpoint, weights_only, within_epoch, accumulating)
+        run.save(step, {**state, **parts}, metrics, metadata=metadata, best_only=best_only)
+        self._saved_step = step
+        self._callbacks.note_saved(metrics)
+        return _Moment(parts, metadata, metrics)
+
+    def _describe(
+        self, checkpoint: dict[str, Any], weights_only: bool, within_epoch: bool, accumulating: bool
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        parts: dict[str, Any] = {}
         if not weights_only:
             own = self._loops.capture(within_epoch, gradients=accumulating and not self._sharded)
-            state.update(rng=RNG, position=each_rank(own))
+            parts.update(rng=RNG, position=each_rank(own))
         metadata = {
-            "epoch": trainer.current_epoch,
+            "epoch": self._trainer.current_epoch,
             "sharded": self._sharded,
             "weights_only": weights_only,
             "accumulating": accumulating,
         }
-        if run.rank == 0:  # as with Lightning, rank 0's callbacks and loops stand for all
-            state["lightning"] = checkpoint
+        assert self.run is not None
+        if self.run.rank == 0:  # as with Lightning, rank 0's callbacks and loops stand for all
+            parts["lightning"] = checkpoint
             with suppress(InvalidError):
                 settings = checkpoint.get("hyper_parameters", {})
                 metadata["hyper_parameters"] = _options.as_json(settings, "hyper_parameters")
-        run.save(trainer.global_step, state, metrics, metadata=metadata, best_only=best_only)
-        self._callbacks.note_saved(metrics)
+        return parts, metadata

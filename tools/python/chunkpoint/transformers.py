@@ -107,6 +107,7 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
         self._layout: list[int] = []
         self._epoch = self._epoch_length = self._last_logged = 0
         self._metrics: dict[str, float] = {}
+        self._has_unsaved_scores = False
         self._saved_step: int | None = None
 
     @property
@@ -316,13 +317,20 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         self._metrics.update(numbers(logs or {}))
 
+    def _maybe_log_save_evaluate(self, proceed: Method, *arguments: Any, **keywords: Any) -> None:
+        """An evaluation goes to its step's checkpoint, unless a new one follows it. Were both to
+        have it, the same weights would take two places among the best."""
+        self._has_unsaved_scores = False
+        proceed(*arguments, **keywords)
+        step = self._trainer.state.global_step
+        if self._has_unsaved_scores and self._saved_step == step and self._run.rank == 0:
+            with suppress(NotFoundError):  # the save failed, which the next one raises
+                self._run.log_metrics(step, self._metrics)
+
     def _evaluate(self, evaluate: Method, *arguments: Any, **keywords: Any) -> Any:
         metrics = evaluate(*arguments, **keywords)
         self._metrics.update(numbers(metrics))
-        state = self._trainer.state
-        if self._saved_step == state.global_step and self._run.rank == 0:
-            with suppress(NotFoundError):  # the save failed, which the next one raises
-                self._run.log_metrics(state.global_step, self._metrics)
+        self._has_unsaved_scores = True
         return metrics
 
     def _save_checkpoint(self, _: Method, model: Any, trial: Any) -> None:
@@ -349,7 +357,7 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
             }
             metadata = {"args": json.loads(json.dumps(trainer.args.to_dict(), default=str))}
         run.save(step, state, self._metrics, metadata=metadata)
-        self._saved_step, self._ref = step, "latest"
+        self._saved_step, self._ref, self._has_unsaved_scores = step, "latest", False
 
     # The end
 
@@ -373,7 +381,7 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
             return
         if args.load_best_model_at_end:
             self._load_best(best)
-        state.best_model_checkpoint = address(best.run, best.step)
+        state.best_model_checkpoint = _trainers.address_of(self._run, best)
 
     def _load_best(self, best: Checkpoint) -> None:
         trainer, run = self._trainer, self._run
