@@ -120,6 +120,12 @@ def test_gc_holds_the_save_that_a_copy_of_a_live_store_has_no_record_of(live_cop
         assert resumed_step(live_copy) == 2
 
 
+def test_a_person_can_remove_a_held_save(live_copy, command):
+    command("gc", live_copy)
+    command("rm", live_copy, "default@2")
+    assert objects(live_copy, "saves/") == []
+
+
 def test_checkpoints_that_a_resume_found_missing_come_back_with_their_files(store, tmp_path):
     _, *late = save(store, 1, 2, 3)
     copy = tmp_path / "copy"
