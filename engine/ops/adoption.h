@@ -15,11 +15,11 @@ typedef struct adopter {
 
 /* For a resume: adopts each save with a root and no outcome that verifies, is newer than "latest",
  * and whose writer is silent and was not fenced. */
-int adoption_before_resume(adopter *job);
+int adoption_before_resume(adopter *terms);
 
 /* For a job whose acknowledged save the log no longer has, as when two writers were both told that
  * they had appended one record. It does no I/O if the log has it. */
-int adoption_of_own(adopter *job, uid save, const cancel_flag *cancel);
+int adoption_of_own(adopter *terms, uid save, const cancel_flag *cancel);
 
 /* CKPT_ECORRUPT if the store shows that it has had checkpoints which are yet to be copied in. */
 int adoption_check_fresh_start(ckpt_store *store);

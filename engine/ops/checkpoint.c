@@ -3,7 +3,6 @@
 #include "engine/ops/damage.h"
 #include "engine/ops/lease.h"
 #include "engine/ops/muster.h"
-#include "engine/ops/recheck.h"
 
 #include <string.h>
 #include <unistd.h>
@@ -78,7 +77,6 @@ static int open_address(ckpt_checkpoint **checkpoint, ckpt_store *store, const c
 {
     TRY(store_check(store));
     REQUIRE(address);
-    TRY(recheck_for(store, address));
     /* Retention may remove the checkpoint between resolving and reading, and "latest" has moved on.
      */
     int rc = CKPT_ENOTFOUND;

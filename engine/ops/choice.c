@@ -83,10 +83,18 @@ static bool is_preferred(const choosing *job)
                                                  : remote->info.step < local->info.step;
 }
 
+static int consult(ckpt_store *store, choosing *job, log_look_fn look)
+{
+    if (!job->address)
+        return log_look(&store->log, look, job, NULL);
+    TRY(recheck_for(store, job->address));
+    return log_look_from(&store->log, 0, look, job, NULL);
+}
+
 static int consult_mirror(choosing *job, log_look_fn look)
 {
     job->all_damaged = false;
-    int rc = log_look(&job->run->remote->log, look, job, NULL);
+    int rc = consult(job->run->remote, job, look);
     if (job->all_damaged)
         return job->best.list ? CKPT_OK : fail_within(rc, "the mirror");
     if (rc != CKPT_OK && rc != CKPT_ENOTFOUND)
@@ -103,7 +111,7 @@ static int consult_mirror(choosing *job, log_look_fn look)
 static int choose(choice *out, choosing *job, log_look_fn look)
 {
     failure local = {0};
-    int rc = failure_keep(&local, log_look(&job->run->store->log, look, job, NULL));
+    int rc = failure_keep(&local, consult(job->run->store, job, look));
     job->best = job->offered;
     job->offered = (choice){0};
     if (job->run->remote && (rc == CKPT_OK || rc == CKPT_ENOTFOUND || job->all_damaged)) {
@@ -120,10 +128,6 @@ static int choose(choice *out, choosing *job, log_look_fn look)
 
 int choose_address(choice *out, ckpt_run *run, const char *address)
 {
-    TRY(recheck_for(run->store, address));
-    int rc = run->remote ? recheck_for(run->remote, address) : CKPT_OK;
-    if (rc != CKPT_OK)
-        return fail_within(rc, "the mirror cannot be read");
     return choose(out, &(choosing){.run = run, .address = address}, look_at_address);
 }
 

@@ -3,6 +3,7 @@
 #include "base/table.h"
 #include "engine/model/refs.h"
 #include "engine/ops/index.h"
+#include "engine/ops/recheck.h"
 #include "engine/pipeline/contents.h"
 
 #include <inttypes.h>
@@ -110,6 +111,7 @@ typedef struct listing {
     const char *name; /* of a run, or an address */
     const char *attachment;
     unsigned flags;
+    bool is_current; /* the log has just been read */
 } listing;
 
 static int add_run(listing *job, const run_state *run)
@@ -180,7 +182,7 @@ int list_read_metadata(ckpt_list *list, ckpt_store *store, unsigned flags)
 static int make_list(ckpt_list **out, listing *job, log_look_fn look, const cancel_flag *cancel)
 {
     TRY(list_new(&job->list));
-    int rc = log_look(&job->store->log, look, job, cancel);
+    int rc = log_look_from(&job->store->log, job->is_current ? 0 : UINT64_MAX, look, job, cancel);
     if (rc == CKPT_OK)
         rc = list_read_metadata(job->list, job->store, job->flags);
     if (rc == CKPT_OK)
@@ -207,7 +209,12 @@ int list_run(ckpt_list **out, ckpt_store *store, const char *run, unsigned flags
 int list_resolve(ckpt_list **out, ckpt_store *store, const char *address, const char *attachment,
                  unsigned flags)
 {
-    listing job = {.store = store, .name = address, .attachment = attachment, .flags = flags};
+    listing job = {.store = store,
+                   .name = address,
+                   .attachment = attachment,
+                   .flags = flags,
+                   .is_current = true};
+    TRY(recheck_for(store, address));
     return make_list(out, &job, look_at_address, NULL);
 }
 

@@ -9,7 +9,7 @@
 typedef struct rechecking {
     ckpt_store *store;
     char run[CKPT_MAX_LABEL_BYTES + 2];
-    bool for_latest;
+    bool for_latest, for_best;
     ckpt_list *marked; /* newest first */
     map suspects;
 } rechecking;
@@ -17,8 +17,9 @@ typedef struct rechecking {
 static int look_for_marks(void *arg, state *now)
 {
     rechecking *job = arg;
-    run_state *run;
-    TRY(state_find_run(&run, now, job->run));
+    run_state *run = NULL;
+    if (job->for_latest || job->for_best)
+        TRY(state_find_run(&run, now, job->run));
     for (size_t i = run ? run->checkpoints.count : 0; i-- > 0;) {
         const checkpoint_state *saved = &run->checkpoints.items[i];
         if (saved->state == CKPT_STATE_LIVE && job->for_latest)
@@ -58,9 +59,8 @@ static int recheck(rechecking *job)
 
 int recheck_for(ckpt_store *store, const char *address)
 {
-    rechecking job = {.store = store, .for_latest = refs_is_latest(address)};
-    if (!job.for_latest && !refs_is_best(address))
-        return CKPT_OK;
+    rechecking job = {
+        .store = store, .for_latest = refs_is_latest(address), .for_best = refs_is_best(address)};
     snprintf(job.run, sizeof job.run, "%.*s", (int)min_u64(strcspn(address, "@"), sizeof job.run),
              address);
     int rc = recheck(&job);

@@ -248,6 +248,7 @@ Test(held, marks_of_damage_clear_when_the_copy_is_complete)
 
     ckpt_store *reader =
         fixture_store_with("store", (ckpt_store_options){.flags = CKPT_STORE_READ_ONLY});
+    cr_assert_eq(step_of(reader, "run"), 3);
     expect_ok(load_step(reader, "run", 3));
     ckpt_store_close(reader);
     const char *states = "SELECT state FROM checkpoints ORDER BY step";

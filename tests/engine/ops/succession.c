@@ -163,9 +163,38 @@ Test(succession, another_model_is_refused_on_every_rank)
 {
     expect_ok(save_step(run, 1));
     ranks_as_threads(2, save_another_model, NULL);
-    expect_text(fixture_steps(store, "run"), "1");
+    expect_ok(save_step(run, 2));
+    expect_text(fixture_steps(store, "run"), "1 2");
     close_all();
     expect_whole_and_clean("store");
+}
+
+static int start_rival_before_the_commit(void *arg, const fault_event *event)
+{
+    (void)arg;
+    if (event->op != FAULT_PUT || !strstr(event->key, "/root"))
+        return CKPT_OK;
+    faults_set_hook(NULL, NULL);
+    return save_step(other, 3);
+}
+
+static void save_more_tensors(const ckpt_comm *comm, void *arg)
+{
+    (void)arg;
+    ckpt_run *own = ranks_run(comm, 0);
+    ckpt_piece piece = comm->rank ? step_tensor(5) : fixture_tensor("extra", 9, 1);
+    expect_error(ckpt_run_save(own, 5, &piece, 1, NULL), CKPT_ECONFLICT, "took over run");
+    expect_ok(ckpt_run_close(own));
+}
+
+Test(succession, a_job_whose_model_shows_only_at_its_commit_loses_to_one_that_claims_first)
+{
+    expect_ok(save_step(run, 1));
+    other = fixture_run(store, "run");
+    faults_set_hook(start_rival_before_the_commit, NULL);
+    ranks_as_threads(2, save_more_tensors, NULL);
+    expect_ok(save_step(other, 4));
+    expect_text(fixture_steps(store, "run"), "3 4");
 }
 
 Test(succession, another_model_is_refused_if_only_the_mirror_has_the_run)

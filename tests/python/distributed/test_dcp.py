@@ -21,6 +21,7 @@ from gloo_ranks import run
 from llama_job import Job, assert_same
 from safetensors.torch import load_file, save_file
 from states import damage
+from stores import delete, lose_last_record, objects
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.format_utils import _EmptyStateDictLoadPlanner
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -376,3 +377,23 @@ def save_in_another_process(rank, store):
 def test_async_save_works_in_another_process(tmp_path):
     run(1, save_in_another_process, tmp_path)
     assert [loaded(tmp_path, {"w": torch.ones(3)}, step)["w"][0] for step in (1, 2)] == [0, 1]
+
+
+@pytest.mark.filterwarnings("ignore:.*its commit was missing")
+@pytest.mark.parametrize("read_only", [False, True])
+def test_the_latest_includes_a_save_whose_commit_is_lost(tmp_path, read_only):
+    for step in (1, 2):
+        dcp.save({"w": torch.full([4], step)}, storage_writer=Writer(tmp_path, step=step))
+    chunkpoint.dcp.close()
+    lose_last_record(tmp_path)
+    state, reader = {"w": torch.zeros(4, dtype=torch.int64)}, Reader(tmp_path, read_only=read_only)
+    dcp.load(state, storage_reader=reader)
+    assert (reader.loaded.step, state["w"].tolist()) == (2, [2] * 4)
+
+
+def test_a_half_copied_store_is_not_taken_for_a_new_run(tmp_path):
+    dcp.save({"w": torch.ones(4)}, storage_writer=Writer(tmp_path, step=1))
+    chunkpoint.dcp.close()
+    delete(tmp_path, *objects(tmp_path, "log/"), *objects(tmp_path, "saves/"))
+    with pytest.raises(chunkpoint.CorruptError, match="lacks its log"):
+        Reader(tmp_path).find()

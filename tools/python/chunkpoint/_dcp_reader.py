@@ -80,6 +80,10 @@ class Reader(StorageReader):
         # A load records the damage that it finds, if it can. It must not start copying to a mirror.
         options = {"read_only": "mirror" in self._options, **self._options}
         with _opening.open(self._store, self._run, group=Peer(), **options) as run:
+            # Only a resume finds a save that lacks its commit, or tells a half-copied store from a
+            # new one. A read-only store forgets what it found when it is closed.
+            if self._ref == "latest" and (ref == "latest" or options["read_only"]):
+                lib.ckpt_checkpoint_close(create(lib.ckpt_run_resume, run._session.run, None))
             handle = create(lib.ckpt_run_checkpoint, run._session.run, run._sources.find(ref))
             with opened(handle) as stored:
                 yield stored
