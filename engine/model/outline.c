@@ -6,9 +6,8 @@
 
 #define PER_RANK_PREFIX DESCRIPTION_PREFIX "rank/"
 
-static int add_name(name_set *names, const char *name, size_t size)
+static int add_hash(name_set *names, checksum sum)
 {
-    checksum sum = checksum_of(name, size);
     uint64_t hash;
     memcpy(&hash, &sum, sizeof hash);
     bool repeats = names->count > 0 && names->items[names->count - 1] == hash;
@@ -19,13 +18,18 @@ static int add_name(name_set *names, const char *name, size_t size)
 int outline_add(outline *shape, const ckpt_entry *entry)
 {
     const char *name = entry->name;
-    if (entry->kind == CKPT_TENSOR)
-        TRY(add_name(&shape->tensors, name, strlen(name)));
+    if (entry->kind == CKPT_TENSOR) {
+        checksum sum = checksum_of(name, strlen(name));
+        if (entry->ndim > 1)
+            sum = checksum_chain(
+                sum, checksum_of(entry->shape + 1, (entry->ndim - 1) * sizeof(int64_t)));
+        TRY(add_hash(&shape->tensors, sum));
+    }
     if (text_starts_with(name, PER_RANK_PREFIX))
         name += strlen(PER_RANK_PREFIX);
     else if (entry_is_description(entry))
         return CKPT_OK;
-    return add_name(&shape->parts, name, strcspn(name, "./"));
+    return add_hash(&shape->parts, checksum_of(name, strcspn(name, "./")));
 }
 
 static int compare_hashes(const void *a, const void *b)

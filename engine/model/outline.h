@@ -1,4 +1,7 @@
-/* A checkpoint's outline: the names of its tensors and of its top-level parts, as sets of hashes.
+/* A checkpoint's outline: its tensors and its top-level parts, as sets of hashes.
+ *
+ * A tensor counts by its name and all but its first dimension, in which buffers and vocabularies
+ * grow while the model stays the same.
  */
 #ifndef ENGINE_MODEL_OUTLINE_H
 #define ENGINE_MODEL_OUTLINE_H

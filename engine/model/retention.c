@@ -79,22 +79,26 @@ static void keep(verdict *each, size_t rule_index)
     each->rules[rule_index / 64] |= (uint64_t)1 << rule_index % 64;
 }
 
-/* Checkpoints of one step share a slot. */
+/* Checkpoints of one step share a slot. It has room for as many as there are slots, and at least
+ * two, so a job that never counts on does not fill the disk. */
 static void keep_last(const court *at, size_t index, int64_t slots)
 {
-    int64_t counted_step = -1;
+    const int64_t slot_size = slots > 2 ? slots : 2;
+    int64_t counted_step = -1, room = 0;
     for (size_t i = at->result->verdicts.count; i-- > 0;) {
         verdict *each = &at->result->verdicts.items[i];
         bool has_slot = each->facts->step == counted_step;
-        if (each->facts->best_only)
+        if (each->facts->best_only || (has_slot && room == 0))
             continue;
         if (!has_slot && slots == 0)
             break;
         keep(each, index);
         if (!has_slot && !each->damaged) {
             counted_step = each->facts->step;
+            room = slot_size;
             slots--;
         }
+        room -= !each->damaged;
     }
 }
 

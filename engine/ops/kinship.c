@@ -2,9 +2,12 @@
 
 #include "base/map.h"
 
+#define OTHER_MIRROR "use another mirror, or resume into a run of another name"
+
 typedef struct comparison {
     const char *run, *as;
     ckpt_store *to;
+    bool is_mirror, awaits_mirror;
     map ids, lineages, parents; /* of the source's run */
 } comparison;
 
@@ -25,6 +28,7 @@ static int look_at_source(void *arg, state *now)
     TRY(state_find_run(&run, now, job->run));
     for (size_t i = 0; run && i < run->checkpoints.count; i++) {
         const summary *facts = &run->checkpoints.items[i].facts;
+        job->awaits_mirror |= run->checkpoints.items[i].awaits_mirror;
         TRY(mark_id(&job->ids, facts->id));
         TRY(mark_id(&job->lineages, facts->lineage));
         TRY(mark_id(&job->parents, facts->parent));
@@ -45,23 +49,20 @@ static int check_namesake(const comparison *job, const run_state *run)
     VEC_EACH (saved, &run->checkpoints)
         if (is_related(job, &saved->facts))
             return CKPT_OK;
-    if (!run_last(run, false) || !job->ids.nodes)
+    if (!run_last(run, false) || !job->ids.nodes || (job->is_mirror && job->awaits_mirror))
         return CKPT_OK;
-    return fail(
-        CKPT_ECONFLICT,
-        "%s has a run \"%s\" that shares no history with \"%s\": sync that run under another "
-        "name, with --as",
-        store_address(job->to), run->name, job->run);
+    return fail(CKPT_ECONFLICT, "%s has a run \"%s\" that shares no history with \"%s\": %s",
+                store_address(job->to), run->name, job->run,
+                job->is_mirror ? OTHER_MIRROR : "sync that run under another name, with --as");
 }
 
 static int check_other(const comparison *job, const run_state *run)
 {
     VEC_EACH (saved, &run->checkpoints)
         if (has_id(&job->ids, saved->facts.id))
-            return fail(
-                CKPT_ECONFLICT,
-                "%s has run \"%s\" under the name \"%s\": sync it under that name, with --as",
-                store_address(job->to), job->run, run->name);
+            return fail(CKPT_ECONFLICT, "%s has run \"%s\" under the name \"%s\": %s",
+                        store_address(job->to), job->run, run->name,
+                        job->is_mirror ? OTHER_MIRROR : "sync it under that name, with --as");
     return CKPT_OK;
 }
 
@@ -77,10 +78,10 @@ static int look_at_destination(void *arg, state *now)
     return namesake ? check_namesake(job, namesake) : CKPT_OK;
 }
 
-int kinship_check(ckpt_store *from, const char *run, ckpt_store *to, const char *as,
+int kinship_check(ckpt_store *from, const char *run, ckpt_store *to, const char *as, bool is_mirror,
                   const cancel_flag *cancel)
 {
-    comparison job = {.run = run, .as = as, .to = to};
+    comparison job = {.run = run, .as = as, .to = to, .is_mirror = is_mirror};
     int rc = log_look_from(&from->log, 0, look_at_source, &job, cancel);
     if (rc == CKPT_OK)
         rc = log_look(&to->log, look_at_destination, &job, cancel);

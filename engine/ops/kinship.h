@@ -5,8 +5,9 @@
 #include "engine/ops/list.h"
 
 /* CKPT_ECONFLICT if the run `as` in `to` has checkpoints of another history than `run` in `from`,
- * or if `to` has checkpoints of `run` under another name. */
-int kinship_check(ckpt_store *from, const char *run, ckpt_store *to, const char *as,
+ * or if `to` has checkpoints of `run` under another name. A run that was saved for a mirror passes
+ * there even so: it began while the mirror was as empty, and generations decide between the two. */
+int kinship_check(ckpt_store *from, const char *run, ckpt_store *to, const char *as, bool is_mirror,
                   const cancel_flag *cancel);
 
 int kinship_lineage(uid *lineage, ckpt_store *store, const char *run);

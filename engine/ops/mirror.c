@@ -1,6 +1,8 @@
 #include "engine/ops/mirror.h"
 
 #include "engine/ops/blind.h"
+#include "engine/ops/kinship.h"
+#include "engine/ops/mirror_audit.h"
 #include "engine/ops/mirror_generation.h"
 #include "engine/ops/mirror_policy.h"
 #include "engine/ops/mirror_stock.h"
@@ -27,6 +29,7 @@ struct mirror {
     syncer job;
     meter progress;
     mirror_policy keeping;
+    bool audited; /* it has looked for the files of every copy */
 
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t changed;
@@ -88,6 +91,8 @@ static int run_round(mirror *copy)
 {
     mirror_stock_release_holds(&copy->stock); /* even if the mirror is down */
     TRY(update_policy(copy));
+    TRY(mirror_audit(copy->local, copy->remote, copy->run, !copy->audited, &copy->progress.cancel));
+    copy->audited = true;
     TRY(take_stock(copy));
     struct newest owed = copy->stock.newest;
     /* It may have been committed since the first look, and brought a policy that keeps more. */
@@ -177,6 +182,7 @@ static int begin_mirroring(mirror *copy, const policy *rules, policy job_rules)
     TRY(copy->run ? store_prepare_write(copy->remote, NULL) : CKPT_ENOMEM);
     copy->keeping = (mirror_policy){.local = copy->local, .remote = copy->remote, .run = copy->run};
     TRY(mirror_policy_choose(&copy->keeping, rules, job_rules));
+    TRY(kinship_check(copy->local, copy->run, copy->remote, copy->run, true, NULL));
     publish_policy(copy);
     TRY(mirror_stock_look(&copy->stock, NULL));
     pthread_mutex_lock(&copy->lock);

@@ -55,11 +55,18 @@ static int look_for_commits(void *arg, state *now)
 }
 
 /* If nothing was found, then the store is empty, and jobs may start afresh in it. */
-static int mend_marker(ckpt_store *store, const cancel_flag *cancel)
+static int mend_marker(repairing *job, const cancel_flag *cancel)
 {
+    ckpt_store *store = job->checker.store;
     bool has_commits = false;
     TRY(log_look_from(&store->log, 0, look_for_commits, &has_commits, cancel));
-    return has_commits ? CKPT_OK : marker_note_commits(store, false, cancel);
+    if (has_commits || !store->has_commits)
+        return CKPT_OK;
+    table_add_text(job->report, "rebuilt");
+    for (int i = 0; i < 3; i++)
+        table_add_null(job->report);
+    table_add_text(job->report, "as an empty store: none of its checkpoints was found");
+    return marker_note_commits(store, false, cancel);
 }
 
 static int check(repairing *job, const listed *one)
@@ -90,7 +97,7 @@ static int run_repair(ckpt_op *op, void *arg)
     size_t bad_records;
     TRY(verify_log(&bad_records, &job->checker));
     TRY(rebuild_log(store, bad_records, job->report, cancel));
-    TRY(mend_marker(store, cancel));
+    TRY(mend_marker(job, cancel));
 
     /* All damage is recorded before anything is mended, so that no mending reuses a bad chunk. */
     TRY(list_store(&job->list, store, NULL, LIST_ATTACHMENTS, cancel));

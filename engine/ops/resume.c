@@ -100,8 +100,8 @@ static int choose_next(choice *chosen, resuming *job)
     }
     if (job->damage.status != CKPT_OK)
         return fail(CKPT_ECORRUPT,
-                    "run \"%s\" has checkpoints, but none of them loads (`chunkpoint repair` may "
-                    "mend or find one): %s",
+                    "run \"%s\" has checkpoints, but none of them loads (finish copying the store, "
+                    "or try `chunkpoint repair`, with --from if there is a copy): %s",
                     name, job->damage.message);
     TRY(in_both_stores(job, check_fresh_start));
     if (job->options.mode == CKPT_RESUME_MUST)

@@ -142,13 +142,17 @@ static int repeats(bool *same, ckpt_store *store, intent *wish, assembly *whole,
     return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
 }
 
-/* The fullest stays the fallback for as long as the run's saves lack any of its parts. */
-static uid find_fuller(const succession *known)
+/* A fallback stays for as long as the run's saves lack any of its parts. If they shrink again, the
+ * one before the larger drop is kept, since that is likelier to be the optimizer's state. */
+static uid find_fuller(const succession *known, const predecessors *found, uint64_t bytes)
 {
     const name_set *own = &known->own.shape.parts;
-    if (!names_include(own, &known->fuller.shape.parts))
-        return known->fuller.id;
-    return names_include(own, &known->latest.shape.parts) ? (uid){0} : known->latest.id;
+    bool lacks_older = !names_include(own, &known->fuller.shape.parts);
+    if (names_include(own, &known->latest.shape.parts))
+        return lacks_older ? known->fuller.id : (uid){0};
+    bool drops_more =
+        2 * found->latest.facts.logical_bytes > found->fuller.facts.logical_bytes + bytes;
+    return lacks_older && !drops_more ? known->fuller.id : known->latest.id;
 }
 
 static int read_predecessors(succession *known, ckpt_store *store, predecessors *found,
@@ -173,7 +177,7 @@ int succession_place(succession *known, ckpt_store *store, intent *wish, assembl
     TRY(outline_of_root(&known->own.shape, &whole->top));
     TRY(check_same_model(known, wish));
     if (summary_is_after(facts, &found.latest.facts))
-        facts->fuller = find_fuller(known);
+        facts->fuller = find_fuller(known, &found, facts->logical_bytes);
     bool same = false;
     if (uid_is_set(found.same_step.save))
         TRY(repeats(&same, store, wish, whole, &found.same_step, cancel));

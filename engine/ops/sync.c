@@ -219,7 +219,7 @@ static int bring_base(const pairing *pair, const listed *here, const listed *the
         return CKPT_OK;
     }
     if (!there && !job->is_mirror)
-        TRY(kinship_check(job->tool.from, here->said.run, job->tool.to, base_run,
+        TRY(kinship_check(job->tool.from, here->said.run, job->tool.to, base_run, false,
                           &job->progress->cancel));
     return copy_with_bases(pair, here, terms_for(base_run, there, false));
 }
@@ -263,6 +263,20 @@ static int needs_sending(bool *needs, pairing *pair, const listed *there)
     return CKPT_OK;
 }
 
+/* No policy removes a run's latest, so a person did, and may be trying to get it back. */
+static void note_removed_there(const pairing *pair, const listed *one)
+{
+    const syncer *job = pair->job;
+    add_row(job, "skipped", one, 0);
+    VEC_EACH (other, &pair->there->checkpoints)
+        if (other->info.state != CKPT_STATE_REMOVED && !*other->said.facts.attachment &&
+            summary_is_after(&other->said.facts, &one->said.facts))
+            return;
+    if (!job->is_mirror)
+        store_warn(job->tool.to, "%s has removed %s: name it to bring it back",
+                   store_address(job->tool.to), listed_label(one).text);
+}
+
 static int sync_weights(pairing *pair, listed *one)
 {
     syncer *job = pair->job;
@@ -272,7 +286,7 @@ static int sync_weights(pairing *pair, listed *one)
     bool needs;
     TRY(needs_sending(&needs, pair, there));
     if (!needs && there->info.state == CKPT_STATE_REMOVED)
-        add_row(job, "skipped", one, 0);
+        note_removed_there(pair, one);
     if (!needs || (job->wants && !job->wants(job->arg, one)))
         return CKPT_OK;
     TRY(copy_with_bases(pair, one, terms_for(pair->as, there, job->is_mirror)));

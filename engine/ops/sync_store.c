@@ -100,7 +100,7 @@ static int prepare(syncing *all)
     const cancel_flag *cancel = &all->job.progress->cancel;
     TRY(log_look(&tool->from->log, look_at_selection, all, cancel));
     VEC_EACH (each, &all->selection)
-        TRY(kinship_check(tool->from, each->run, tool->to, name_there(all, each), cancel));
+        TRY(kinship_check(tool->from, each->run, tool->to, name_there(all, each), false, cancel));
     TRY(store_prepare_write(tool->to, cancel));
     VEC_EACH (each, &all->selection)
         TRY(uid_is_set(each->only) ? CKPT_OK : carry_policy(all, each));

@@ -101,7 +101,7 @@ static void save_parts(int64_t step, const char *names)
 Test(fallback, the_last_with_all_its_parts_stays_while_later_saves_lack_some)
 {
     save_parts(1, "model.a model.b optimizer/m");
-    save_parts(2, "model.a optimizer/m");
+    save_parts(2, "model.a optimizer/m optimizer/v");
     expect_text(fixture_steps(store, "run"), "2");
     save_parts(3, "model.a ema.a");
     expect_ok(ckpt_run_close(run));
@@ -115,4 +115,12 @@ Test(fallback, the_last_with_all_its_parts_stays_while_later_saves_lack_some)
     expect_ok(ckpt_store_remove(store, "run@5", 0));
     save_parts(7, "model.a");
     expect_text(fixture_steps(store, "run"), "7");
+}
+
+Test(fallback, of_two_drops_the_one_before_the_larger_stays)
+{
+    save_parts(1, "model.a optimizer.m optimizer.v ema.a");
+    save_parts(2, "model.a optimizer.m optimizer.v");
+    save_parts(3, "model.a");
+    expect_text(fixture_steps(store, "run"), "2 3");
 }

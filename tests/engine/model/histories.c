@@ -96,16 +96,17 @@ static bool rule_keeps(model *run, const modelled *one, const ckpt_rule *rule)
     if (rule->kind == CKPT_KEEP_EVERY)
         return one->step % rule->count == 0;
     if (rule->kind == CKPT_KEEP_LAST) {
-        int newer = 0;
+        int newer = 0, same = 0;
         int64_t step = one->step;
         EACH_KEPT(rival, run)
         {
+            same += rival > one && !rival->best_only && newer == 0 && rival->step == step;
             if (rival > one && !rival->best_only && rival->step != step) {
                 newer++;
                 step = rival->step;
             }
         }
-        return !one->best_only && newer < rule->count;
+        return !one->best_only && newer < rule->count && (same < 2 || same < rule->count);
     }
     for (int i = 0; i < run->count; i++)
         if (run->saved[i].measured[metric_of(rule)])

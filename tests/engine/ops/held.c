@@ -231,7 +231,8 @@ Test(held, after_a_repair_a_store_that_has_lost_everything_starts_afresh)
     scratch_remove(scratch_path("store/log"));
     scratch_remove(scratch_path("store/saves"));
     store = fixture_store("store");
-    expect_ok(repair(NULL, store, NULL));
+    expect_ok(repair(&report, store, NULL));
+    expect_text(report, "rebuilt|-");
     cr_assert_eq(resume_anew(), -1);
 }
 

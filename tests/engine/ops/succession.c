@@ -82,6 +82,17 @@ Test(succession, a_second_save_with_the_same_contents_adds_to_the_first)
     expect_whole_and_clean("store");
 }
 
+Test(succession, a_job_that_never_counts_on_takes_bounded_space)
+{
+    expect_ok(save_step(run, 1));
+    for (int i = 0; i < 6; i++) {
+        ckpt_piece changed = step_tensor(i);
+        expect_ok(ckpt_run_save(run, 2, &changed, 1, NULL));
+    }
+    expect_text(fixture_steps(store, "run"), "1 2 2");
+    expect_ok(load_step(store, "run@2", 5));
+}
+
 Test(succession, other_metadata_makes_a_checkpoint_of_its_own)
 {
     expect_ok(save_with(run, 1, (ckpt_save_options){.metadata = "[1]"}));
@@ -148,6 +159,18 @@ Test(succession, another_model_is_refused_before_it_fences_the_job)
     expect_ok(save_as_new_job(plain, 4, all, 1, 0));
     expect_ok(save_as_new_job(plain, 5, all + 1, 1, CKPT_SAVE_OVERWRITE));
     expect_ok(save_as_new_job((ckpt_run_options){.flags = CKPT_RUN_IMPORT}, 6, all + 2, 1, 0));
+}
+
+Test(succession, a_wider_model_is_another_and_a_longer_buffer_is_not)
+{
+    const int64_t shapes[][2] = {{2, 6}, {3, 6}, {3, 4}};
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        ckpt_piece w = fixture_tensor("w", (size_t)(shapes[i][0] * shapes[i][1]), i);
+        w.ndim = 2;
+        w.shape = shapes[i];
+        expect_error(save_as_new_job((ckpt_run_options){0}, (int64_t)i, &w, 1, 0),
+                     i < 2 ? CKPT_OK : CKPT_EEXISTS, "");
+    }
 }
 
 static void save_another_model(const ckpt_comm *comm, void *arg)

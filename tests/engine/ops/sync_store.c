@@ -42,6 +42,7 @@ Test(sync_store, brings_back_a_removed_checkpoint_only_if_it_is_named)
     reopen(&destination, "destination");
     expect_ok(sync_with(&report, source, destination, "run", plain));
     expect_text(report, "skipped|2");
+    expect_text(take_warnings(destination), "");
     expect_ok(sync_with(&report, source, destination, "run@2", plain));
     expect_text(report, "restored|2");
     expect_ok(load_step(destination, "run@paper", 2));
@@ -49,6 +50,47 @@ Test(sync_store, brings_back_a_removed_checkpoint_only_if_it_is_named)
                 "live|-");
     reopen(&destination, "destination");
     expect_whole_and_clean("destination");
+}
+
+Test(sync_store, says_how_to_bring_back_a_latest_that_was_removed)
+{
+    expect_ok(sync_stores(source, destination, NULL));
+    expect_ok(ckpt_store_remove(destination, "run@3", 0));
+    expect_ok(sync_stores(source, destination, NULL));
+    cr_assert_not_null(strstr(take_warnings(destination), "removed run@3: name it"));
+}
+
+Test(sync_store, a_mirror_too_refuses_an_unrelated_run)
+{
+    save_steps(destination, "run", 7, 8);
+    ckpt_run *job;
+    ckpt_run_options options = {sizeof options, .mirror = destination};
+    expect_error(ckpt_run_open(&job, source, "run", &options), CKPT_ECONFLICT, "another mirror");
+    expect_text(fixture_steps(destination, "run"), "7 8");
+}
+
+static void await_mirror(ckpt_run *job)
+{
+    ckpt_op *op;
+    expect_ok(ckpt_run_await_mirror(&op, job));
+    expect_ok(fixture_finish(op));
+}
+
+Test(sync_store, a_mirror_too_gets_again_what_it_has_lost)
+{
+    expect_ok(sync_stores(source, destination, NULL));
+    fixture_files packs = fixture_objects("destination", "/pack-");
+    cr_assert_eq(unlink(packs.paths[0]), 0);
+    ckpt_run *job = fixture_run_with(source, "run", (ckpt_run_options){.mirror = destination});
+    await_mirror(job);
+    expect_ok(verify(NULL, destination, NULL));
+
+    packs = fixture_objects("destination", "/pack-");
+    for (size_t i = 0; i < packs.count; i++)
+        unlink(packs.paths[i]);
+    await_mirror(job);
+    expect_ok(verify(NULL, destination, NULL));
+    expect_ok(ckpt_run_close(job));
 }
 
 Test(sync_store, sends_again_what_the_destination_has_lost)
