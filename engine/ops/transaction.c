@@ -158,6 +158,11 @@ static void abort_save(transaction *change, failure *cause)
     }
     if (cause->status == CKPT_EUNKNOWN)
         cause->status = CKPT_EIO;
+    if (cause->status == CKPT_ECORRUPT && !job.was_open) { /* nothing kept what it reused */
+        *cause = (failure){0};
+        failure_keep(cause, fail(CKPT_ECONFLICT, "the save was aborted by a cleanup, which took "
+                                                 "its writer for dead or fenced"));
+    }
     /* A save that committed and has since been replaced looks like one that another process
      * aborted, yet its packs may be in use. */
     if (job.was_open || !change->maybe_committed)
