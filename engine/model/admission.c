@@ -279,9 +279,10 @@ int supersede_held_saves(const run_state *run, record *change)
     return CKPT_OK;
 }
 
-/* A repair or a resume that found the save's root has committed it, without its policy. */
-static int store_policy_alone(const intent *wish, const run_state *run, record *change)
+int admit_policy_alone(const intent *wish, const run_state *run, record *change)
 {
+    if (is_superseded(wish, run))
+        return CKPT_OK;
     admit_policy(&wish->keeping, run, change);
     change->kind = change->sets_policy ? RECORD_POLICY : RECORD_NONE;
     change->run = wish->said.run;
@@ -294,7 +295,7 @@ int admit_commit(intent *wish, state *now, record *change)
     run_state *run;
     TRY(state_find_run(&run, now, wish->said.run));
     if (!run || !(state_find_open(now, wish->save) || run_find_held(run, wish->save)))
-        return run && run_has_committed(run, wish->save) ? store_policy_alone(wish, run, change)
+        return run && run_has_committed(run, wish->save) ? admit_policy_alone(wish, run, change)
                                                          : fail_not_open(wish, run);
     if (is_superseded(wish, run))
         return fail_superseded(wish, run);

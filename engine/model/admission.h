@@ -84,6 +84,10 @@ int admit_commit(intent *wish, state *now, record *change);
  * NULL. */
 void admit_policy(const policy_request *keeping, const run_state *run, record *change);
 
+/* For a save that has committed: a repair or a resume may have done that, without its policy.
+ * Composes a record if the policy is still to be stored, and its job has not been fenced. */
+int admit_policy_alone(const intent *wish, const run_state *run, record *change);
+
 /* Sets the held saves that a commit leaves no reason to hold. */
 int supersede_held_saves(const run_state *run, record *change);
 

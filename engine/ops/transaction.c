@@ -126,7 +126,8 @@ static int compose_abort(void *arg, state *now, record *out)
             wish->said.facts.id = run->checkpoints.items[i].facts.id;
     job->was_open = state_find_open(now, wish->save) || (run && run_find_held(run, wish->save));
     if (!job->was_open)
-        return job->change->committed ? CKPT_OK : state_require_whole(now, "the save's outcome");
+        return job->change->committed ? admit_policy_alone(wish, run, out)
+                                      : state_require_whole(now, "the save's outcome");
     out->kind = RECORD_ABORT;
     out->run = wish->said.run;
     out->save = wish->save;

@@ -3,7 +3,7 @@
 #include "tests/support/upkeep.h"
 
 static ckpt_store *store;
-static ckpt_run *slow;
+static ckpt_run *slow, *heir;
 
 static void start_job(void)
 {
@@ -18,6 +18,7 @@ static void close_all(void)
 {
     faults_release();
     ckpt_run_close(slow);
+    ckpt_run_close(heir);
     ckpt_store_close(store);
 }
 
@@ -43,4 +44,32 @@ Test(overtaken, an_aborted_save_takes_no_cleanup_for_damage)
     ckpt_store_close(other);
     faults_release();
     expect_error(ckpt_run_wait(slow, CKPT_FOREVER), CKPT_ECONFLICT, "aborted by a cleanup");
+}
+
+static void let_heir_adopt(int status)
+{
+    ckpt_piece w = step_tensor(2);
+    stall_after("/root", status, &w, 1);
+    heir = open_job(store, "run", RULES(LAST(9)));
+    cr_assert_eq(must_resume(heir, NULL), 2);
+}
+
+static const char *rules_after_waking(void)
+{
+    faults_release();
+    expect_ok(ckpt_run_wait(slow, CKPT_FOREVER));
+    return query_text(store, "SELECT rule FROM policies");
+}
+
+Test(overtaken, an_adopted_save_stores_its_policy_although_its_own_commit_failed)
+{
+    let_heir_adopt(CKPT_EIO);
+    expect_text(rules_after_waking(), "keep-last 7");
+}
+
+Test(overtaken, an_adopted_save_leaves_the_policy_of_a_newer_job_alone)
+{
+    let_heir_adopt(CKPT_OK);
+    expect_ok(save_step(heir, 3));
+    expect_text(rules_after_waking(), "keep-last 9");
 }
