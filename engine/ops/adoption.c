@@ -239,18 +239,35 @@ int adoption_of_own(adopter *terms, uid save, const cancel_flag *cancel)
 }
 
 typedef struct evidence {
-    bool has_commits, has_live;
+    bool has_commits;
+    uid live; /* the save of any checkpoint that is */
 } evidence;
 
 static int look_for_commits(void *arg, state *now)
 {
     evidence *found = arg;
-    for (size_t i = 0; !found->has_live && i < now->runs.count; i++) {
+    for (size_t i = 0; !uid_is_set(found->live) && i < now->runs.count; i++) {
         run_state *run;
         TRY(state_open_run(&run, now, now->runs.items[i]));
         found->has_commits |= run->checkpoints.count > 0;
-        found->has_live |= run_last(run, true) != NULL;
+        const checkpoint_state *live = run_last(run, true);
+        found->live = live ? live->held.save : (uid){0};
     }
+    return CKPT_OK;
+}
+
+/* A listing may lag, so it is believed only if a checkpoint lacks its root and is live even so. */
+static int look_for_saves(bool *found, ckpt_store *store, uid live)
+{
+    TRY(log_find_any_save(found, store->io, NULL));
+    int rc = *found ? CKPT_OK : storage_stat(store->io, key_of_root(live).text, NULL, NULL);
+    *found = rc == CKPT_OK;
+    if (rc != CKPT_ENOTFOUND)
+        return rc;
+    evidence later = {0};
+    TRY(log_confirm_end(&store->log, NULL));
+    TRY(log_look_from(&store->log, 0, look_for_commits, &later, NULL));
+    *found = !uid_equal(later.live, live);
     return CKPT_OK;
 }
 
@@ -267,8 +284,8 @@ int adoption_check_fresh_start(ckpt_store *store)
         TRY(log_confirm_end(&store->log, NULL));
         TRY(log_look_from(&store->log, 0, look_for_commits, &found, NULL));
     }
-    if (found.has_live)
-        TRY(log_find_any_save(&has_saves, store->io, NULL));
+    if (uid_is_set(found.live))
+        TRY(look_for_saves(&has_saves, store, found.live));
     if (has_saves && (found.has_commits || !had_commits))
         return CKPT_OK;
     return fail(CKPT_ECORRUPT,
