@@ -11,6 +11,7 @@
 
 enum {
     MOST_COPIES = 8, /* of a chunk, that are tried in place of a damaged one */
+    LOOKUP_PATIENCE_MS = 10 * 1000,
     FIRST_STAGE_BYTES = 512 << 20,
     SHORT_STAGE_MS =
         30 * 1000 /* each stage drains the pipeline, so they grow until they take this long */
@@ -66,17 +67,29 @@ int copy_check_apart(const ckpt_store *from, const ckpt_store *to)
     return fail(CKPT_EINVAL, "%s cannot be copied to itself", store_address(from));
 }
 
+/* A catalog in memory has one connection, which the janitor or another lookup may be using. */
+static int await_lookup(size_t *count, catalog_hit *hits, const chunk *row, catalog *index)
+{
+    int64_t due = clock_steady_ms() + LOOKUP_PATIENCE_MS, delay_ms = 1;
+    for (;;) {
+        int rc = catalog_find_chunk(count, index, row->address.bytes, hits, MOST_COPIES);
+        if (rc != CKPT_ECONFLICT || clock_steady_ms() >= due)
+            return rc;
+        TRY(backoff_sleep(&delay_ms, 64, NULL));
+    }
+}
+
 /* A lookup that meets rot has marked the catalog, which is then rebuilt for a second try. */
 static int look_up(size_t *count, catalog_hit *hits, const chunk *row, ckpt_store *store,
                    catalog *index)
 {
-    int rc = catalog_find_chunk(count, index, row->address.bytes, hits, MOST_COPIES);
+    int rc = await_lookup(count, hits, row, index);
     if (rc != CKPT_ECORRUPT)
         return rc;
     catalog *spare;
     rc = index_complete(&index, &spare, store, INDEX_CHUNKS);
     if (rc == CKPT_OK)
-        rc = catalog_find_chunk(count, index, row->address.bytes, hits, MOST_COPIES);
+        rc = await_lookup(count, hits, row, index);
     catalog_free(spare);
     return rc;
 }
