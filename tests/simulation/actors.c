@@ -1,6 +1,7 @@
 #include "tests/simulation/actors.h"
 
 #include "tests/simulation/client.h"
+#include "tests/simulation/harm.h"
 #include "tests/simulation/store.h"
 
 #include <string.h>
@@ -26,7 +27,7 @@ void actor_idle(uint64_t calls)
 static void *take_turns(unsigned flags, uint64_t most, void (*turn)(ckpt_store *store))
 {
     actor_idle(100);
-    ckpt_store *store = client_open(flags);
+    ckpt_store *store = client_open(HOME, flags);
     for (uint64_t left = 1 + random_below(most); store && left > 0 && !process_self()->dead;
          left--) {
         actor_idle(100);
@@ -39,8 +40,10 @@ static void *take_turns(unsigned flags, uint64_t most, void (*turn)(ckpt_store *
 static bool verify(ckpt_store *store, const char *name)
 {
     ckpt_op *op;
-    int rc = ckpt_store_verify(&op, store, name);
-    return succeeds("verify", rc == CKPT_OK ? client_finish(op) : rc, name ? NOT_FOUND : 0);
+    horizon since = client_horizon();
+    int rc = client_finish(ckpt_store_verify(&op, store, name), &op);
+    return succeeds("verify", rc,
+                    (name ? NOT_FOUND : 0) | damage_in_run(0, since) | damage_in_run(1, since));
 }
 
 static void read_something(ckpt_store *store)
@@ -60,9 +63,8 @@ void *act_as_reader(void *arg)
     return take_turns(one_in(2) ? CKPT_STORE_READ_ONLY : 0, 6, read_something);
 }
 
-static int ask(ckpt_store *store, const request *asked)
+static int ask(ckpt_store *store, const request *asked, address name)
 {
-    address name = address_of(asked->target);
     const char *run = run_names[asked->target.run];
     ckpt_rule rules[3];
     ckpt_table *verdicts;
@@ -84,13 +86,16 @@ static int ask(ckpt_store *store, const request *asked)
     }
 }
 
-static void make_change(ckpt_store *store, request *asked)
+static void make_change(ckpt_store *store, request *asked, address name)
 {
     static const char *const names[] = {"",       "tag",   "untag",     "set metrics",
                                         "remove", "prune", "set policy"};
     process_self()->asking = asked;
-    int rc = ask(store, asked);
-    succeeds(names[asked->kind], rc, NOT_FOUND | (asked->kind == ASK_REMOVE ? CONFLICT : 0));
+    int rc = ask(store, asked, name);
+    succeeds(
+        names[asked->kind], rc,
+        NOT_FOUND | (asked->kind == ASK_REMOVE ? CONFLICT : 0) |
+            (asked->target.kind == BY_LATEST ? damage_in_run(asked->target.run, (horizon){0}) : 0));
     if (!process_self()->dead)
         model_see_answer(asked, rc);
 }
@@ -108,7 +113,16 @@ static void edit_something(ckpt_store *store)
         asked->target = (ref){BY_TAG, asked->target.run, asked->tag};
     if (asked->kind == ASK_METRIC && asked->target.kind != BY_ID)
         asked->kind = ASK_PRUNE;
-    make_change(store, asked);
+    if (asked->kind == ASK_METRIC)
+        asked->checkpoint = model_checkpoint((int)asked->target.value)->id;
+    address name = address_of(asked->target);
+    const manifest *held = model_any_held();
+    if (asked->kind == ASK_REMOVE && held) {
+        asked->target = held->first->asked->target;
+        asked->checkpoint = held->id;
+        name = address_by_id(held);
+    }
+    make_change(store, asked, name);
 }
 
 void *act_as_editor(void *arg)
@@ -120,8 +134,8 @@ void *act_as_editor(void *arg)
 static bool collect(ckpt_store *store, int64_t silent_ms)
 {
     ckpt_op *op;
-    int rc = ckpt_store_gc(&op, store, &(ckpt_gc_options){sizeof(ckpt_gc_options), silent_ms});
-    return succeeds("gc", rc == CKPT_OK ? client_finish(op) : rc, 0);
+    ckpt_gc_options options = {sizeof options, silent_ms};
+    return succeeds("gc", client_finish(ckpt_store_gc(&op, store, &options), &op), 0);
 }
 
 static void collect_garbage(ckpt_store *store)
@@ -138,17 +152,51 @@ void *act_as_collector(void *arg)
     return take_turns(0, 4, collect_garbage);
 }
 
+static harm *harm_a_pack(int number)
+{
+    const file *pack = site_any(HOME, "/pack-");
+    if (number && !one_in(4)) {
+        const manifest *stored = model_checkpoint(number)->stored;
+        pack_id used = stored->chunks[random_below(stored->chunk_count)].start.pack;
+        pack = site_find(HOME, key_of_pack(used).text);
+    }
+    if (!pack)
+        return NULL;
+    pack_id id = key_parse_save_object(pack->key.text).pack;
+    return one_in(2) ? harm_delete(id)
+                     : harm_rot((location){id, (uint32_t)random_below(pack->bytes.size)});
+}
+
+static void harm_something(ckpt_store *store)
+{
+    actor_idle(200);
+    harm *done = harm_a_pack(any_checkpoint());
+    if (done && one_in(2))
+        verify(store, NULL);
+    if (done && one_in(2)) {
+        actor_idle(100);
+        harm_undo(done);
+        read_something(store);
+    }
+}
+
+void *act_as_vandal(void *arg)
+{
+    (void)arg;
+    return take_turns(0, 4, harm_something);
+}
+
 void *act_as_founder(void *arg)
 {
     (void)arg;
-    ckpt_store *store = client_open(0);
+    ckpt_store *store = client_open(HOME, 0);
     uint64_t left = (one_in(2) ? 99 : 127) - (one_in(3) ? 0 : random_below(20));
     for (; left > 0; left--) {
         process_self()->doomed = left == 1;
         request *asked = request_new();
         asked->kind = ASK_POLICY;
         asked->rules.last = 1 + (int64_t)left % 2;
-        make_change(store, asked);
+        make_change(store, asked, (address){""});
     }
     ckpt_store_close(store);
     return NULL;
@@ -158,14 +206,19 @@ static void check_catalog(ckpt_store *store, const moment *now)
 {
     ckpt_table *rows;
     succeeds("query",
-             ckpt_store_query(&rows, store, "SELECT id FROM checkpoints WHERE state = 'live'"), 0);
+             ckpt_store_query(&rows, store, "SELECT id FROM checkpoints WHERE state != 'removed'"),
+             0);
     size_t live = 0;
     for (int number = 1; number <= model_checkpoint_count(); number++)
         live += now->live[number];
     require(ckpt_table_rows(rows) == live, "the catalog has the wrong number of checkpoints");
-    for (size_t row = 0; row < live; row++)
-        require(now->live[model_find(ckpt_table_get(rows, row, 0)->text)],
-                "the catalog has a removed checkpoint");
+    for (int number = 1; number <= model_checkpoint_count(); number++) {
+        bool is_there = false;
+        for (size_t row = 0; row < live; row++)
+            is_there |= strcmp(ckpt_table_get(rows, row, 0)->text,
+                               uid_hex(model_checkpoint(number)->id).text) == 0;
+        require(is_there == now->live[number], "the catalog has a removed checkpoint");
+    }
     ckpt_table_free(rows);
 }
 
@@ -173,11 +226,12 @@ void *act_as_auditor(void *arg)
 {
     (void)arg;
     process_self()->wall_offset = 1000 * HOUR; /* past every lease, whoever's clock set it */
-    ckpt_store *store = client_open(0);
+    ckpt_store *store = client_open(HOME, 0);
     collect(store, 0);
-    for (size_t i = 0; store_key(i); i++) {
-        const char *key = store_key(i);
-        require(model_user_of(key) || key_record_number(key) || key_snapshot_number(key) ||
+    for (const file *each = site_after(HOME, ""); each; each = site_after(HOME, each->key.text)) {
+        const char *key = each->key.text;
+        require(model_needs(key) || model_holds(key_parse_save_object(key).pack.save) ||
+                    key_record_number(key) || key_snapshot_number(key) ||
                     strcmp(key, KEY_MARKER) == 0,
                 "cleanup left %s", key);
     }
@@ -186,8 +240,9 @@ void *act_as_auditor(void *arg)
         check_list(store, run);
     for (int number = 1; number <= model_checkpoint_count(); number++) {
         ref saved = {BY_ID, model_checkpoint(number)->save->target.run, number};
-        require(!now->live[number] || check_load(store, saved), "%s is lost",
-                address_of(saved).text);
+        require(!now->live[number] || check_load(store, saved) ||
+                    harm_touches(model_checkpoint(number)->stored, world_now()),
+                "%s is lost", address_of(saved).text);
     }
     if (one_in(4))
         verify(store, NULL);

@@ -2,7 +2,7 @@
 #ifndef TESTS_SIMULATION_ACTORS_H
 #define TESTS_SIMULATION_ACTORS_H
 
-#include "tests/simulation/world.h"
+#include "tests/simulation/request.h"
 
 /* Starts a process whose clock may be off, and whose catalog may work. */
 process *actor_start(const char *role, void *(*act)(void *), void *arg);
@@ -11,15 +11,13 @@ process *actor_start(const char *role, void *(*act)(void *), void *arg);
 void actor_idle(uint64_t calls);
 
 /* A training job or an importer, of one or more ranks. Jobs of one run overlap, so the later one
- * preempts the earlier. */
-void job_start(int run);
-
-/* A job that resumes and saves once, and may not fail. */
-void job_start_last(int run);
+ * preempts the earlier. Half are restarts of the run's script, and have its policy. */
+void job_start(int run, keeping script_rules);
 
 void *act_as_reader(void *arg);
 void *act_as_editor(void *arg); /* tags, scores, removes, prunes and changes policies */
 void *act_as_collector(void *arg);
+void *act_as_vandal(void *arg); /* deletes packs, rots them, and puts some back */
 
 /* Brings the log near the end of its first folder, or its first snapshot, and dies. */
 void *act_as_founder(void *arg);

@@ -1,8 +1,12 @@
 #include "tests/simulation/client.h"
 
+#include "tests/simulation/harm.h"
+#include "tests/simulation/share.h"
 #include "tests/simulation/store.h"
+#include "tests/simulation/tally.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -18,22 +22,24 @@ bool succeeds(const char *call, int status, unsigned refusals)
     return status == CKPT_OK;
 }
 
-ckpt_store *client_open(unsigned flags)
+ckpt_store *client_open(site where, unsigned flags)
 {
     ckpt_store_options options = {.struct_size = sizeof options,
                                   .flags = flags | (one_in(8) ? 0 : CKPT_STORE_NO_COMPRESSION),
                                   .threads = 1 + (uint32_t)random_below(2),
                                   .timeout_ms = TIMEOUT_MS};
+    process_self()->read_only = flags & CKPT_STORE_READ_ONLY;
     ckpt_store *store;
-    succeeds("open", ckpt_store_open(&store, STORE_ADDRESS, &options), 0);
+    succeeds("open", ckpt_store_open(&store, store_addresses[where], &options), 0);
     return store;
 }
 
-int client_finish(ckpt_op *op)
+int client_finish(int status, ckpt_op **op)
 {
+    TRY(status);
     failure result = {0};
-    failure_keep(&result, ckpt_op_wait(op, CKPT_FOREVER));
-    ckpt_op_close(op);
+    failure_keep(&result, ckpt_op_wait(*op, CKPT_FOREVER));
+    ckpt_op_close(*op);
     return failure_raise(&result);
 }
 
@@ -50,6 +56,14 @@ address address_of(ref wanted)
              : wanted.kind == BY_STEP ? step
              : wanted.kind == BY_TAG  ? tag_names[wanted.value]
                                       : uid_hex(model_checkpoint((int)wanted.value)->id).text);
+    return made;
+}
+
+address address_by_id(const manifest *stored)
+{
+    address made;
+    snprintf(made.text, sizeof made.text, "%s@%s", run_names[stored->first->asked->target.run],
+             uid_hex(stored->id).text);
     return made;
 }
 
@@ -71,159 +85,148 @@ ref any_ref(int run)
                        : (ref){BY_TAG, run, (int64_t)random_below(TAGS)};
 }
 
-keeping any_policy(void)
-{
-    keeping chosen = {.last = (int64_t)random_below(3)};
-    chosen.lowest = one_in(3);
-    chosen.every = one_in(6) ? 3 : 0;
-    return chosen;
-}
-
-size_t rules_of(ckpt_rule rules[3], keeping wanted)
-{
-    size_t count = 0;
-    if (wanted.last)
-        rules[count++] = (ckpt_rule){sizeof *rules, CKPT_KEEP_LAST, wanted.last, NULL, 0};
-    if (wanted.lowest)
-        rules[count++] = (ckpt_rule){sizeof *rules, CKPT_KEEP_LOWEST, wanted.lowest, "loss", 0};
-    if (wanted.every)
-        rules[count++] = (ckpt_rule){sizeof *rules, CKPT_KEEP_EVERY, wanted.every, NULL, 0};
-    return count;
-}
-
-/* ---- Bytes ---- */
-
-static int64_t frozen_count;
-
-void share_choose_size(void)
-{
-    frozen_count = 32 + (one_in(32) ? CHUNK_BYTES / sizeof(uint32_t) : 0);
-}
-
-static size_t frozen_bytes(void)
-{
-    return (size_t)frozen_count * sizeof(uint32_t);
-}
-
-void share_init(share *own, uint32_t rank, uint32_t world_size)
-{
-    static const int64_t weights = COUNT_OF(own->weights);
-    uint32_t *frozen = mem_alloc(frozen_bytes(), 1);
-    require(frozen, "out of memory");
-    int64_t count = weights / world_size;
-    *own = (share){.frozen = frozen,
-                   .pieces = {{.struct_size = sizeof(ckpt_piece),
-                               .flags = CKPT_PIECE_FLAT,
-                               .name = "weights",
-                               .dtype = CKPT_F32,
-                               .ndim = 1,
-                               .shape = &weights,
-                               .first = rank * count,
-                               .count = count,
-                               .data = own->weights},
-                              {.struct_size = sizeof(ckpt_piece),
-                               .flags = CKPT_PIECE_FROZEN,
-                               .name = "frozen",
-                               .dtype = CKPT_F32,
-                               .ndim = 1,
-                               .shape = &frozen_count,
-                               .data = frozen},
-                              {.struct_size = sizeof(ckpt_piece),
-                               .flags = CKPT_PIECE_PER_RANK,
-                               .name = "cursor",
-                               .kind = CKPT_BLOB,
-                               .rank = rank,
-                               .size = sizeof own->cursor,
-                               .data = own->cursor}}};
-}
-
-void share_free(share *own)
-{
-    explicit_bzero(own->frozen, frozen_bytes());
-    mem_free(own->frozen);
-    explicit_bzero(own, sizeof *own);
-}
-
-/* Its variants differ only in the last chunk. */
-void share_fill(share *own, variants bytes)
-{
-    for (uint32_t i = 0; i < own->pieces[0].count; i++)
-        own->weights[i] = 1u << 24 | bytes.weights << 16 | (i + (uint32_t)own->pieces[0].first);
-    for (uint32_t i = 0; i < frozen_count; i++)
-        own->frozen[i] = 2u << 24 | i;
-    own->frozen[frozen_count - 1] |= bytes.frozen << 20;
-    for (uint32_t i = 0; i < COUNT_OF(own->cursor); i++)
-        own->cursor[i] = 3u << 24 | bytes.cursor << 16 | own->pieces[2].rank << 8 | i;
-}
-
-void share_check(const share *loaded, size_t count, int checkpoint)
-{
-    share saved;
-    share_init(&saved, loaded->pieces[2].rank,
-               (uint32_t)(COUNT_OF(saved.weights) / (size_t)loaded->pieces[0].count));
-    share_fill(&saved, model_checkpoint(checkpoint)->save->bytes);
-    require(memcmp(saved.weights, loaded->weights, sizeof saved.weights) == 0 &&
-                memcmp(saved.frozen, loaded->frozen, frozen_bytes()) == 0 &&
-                (count < 3 || memcmp(saved.cursor, loaded->cursor, sizeof saved.cursor) == 0),
-            "a load gave the wrong bytes");
-    share_free(&saved);
-}
-
 /* ---- Reading ---- */
 
 /* Only a listing tells a reader of new records. */
-uint64_t client_horizon(void)
+horizon client_horizon(void)
 {
-    return store_weather()->listing_lag ? 0 : model_last_record();
+    return store_weather()->listing_lag ? (horizon){0}
+                                        : (horizon){model_last_record(), world_now()};
 }
 
-void check_resolved(ref wanted, int checkpoint, uint64_t since)
+/* A handle that cannot append clears a mark for itself alone, and only until the log grows. */
+static bool cannot_append(void)
 {
-    for (uint64_t at = since; at <= model_last_record(); at++)
-        if (model_resolve(model_at(at), wanted) == checkpoint)
+    const process *self = process_self();
+    return self->read_only || (self->job ? self->job->met_full_disk : self->met_full_disk);
+}
+
+/* Whether the checkpoint may have seemed damaged to a call. */
+static bool is_suspect(int checkpoint, horizon since)
+{
+    const checkpoint_facts *facts = model_checkpoint(checkpoint);
+    bool suspect = facts->marked_at > since.record ||
+                   (facts->marked_at && cannot_append() && model_last_record() > since.record);
+    const manifest *each;
+    for (size_t i = 0; (each = ledger_at(i)); i++) {
+        bool had_it = each == facts->stored || facts->stored->committed_at > since.record;
+        suspect |= had_it && uid_equal(each->id, facts->id) && harm_touches(each, since.time);
+    }
+    return suspect;
+}
+
+unsigned damage_in_run(int run, horizon since)
+{
+    int all[MOST_CHECKPOINTS];
+    for (int i = harm_was_done() ? model_list(all, NULL, run) : 0; i-- > 0;)
+        if (is_suspect(all[i], since))
+            return DAMAGED;
+    return 0;
+}
+
+/* A mark counts for nothing, since it clears once the bytes are back. */
+static bool may_mean(moment then, ref wanted, int checkpoint, horizon since)
+{
+    memset(then.damaged, 0, sizeof then.damaged);
+    if (model_resolve(&then, wanted) == checkpoint)
+        return true;
+    for (int number = 1; harm_was_done() && number <= model_checkpoint_count(); number++)
+        then.damaged[number] = number != checkpoint && is_suspect(number, since);
+    bool falls_back =
+        (checkpoint || wanted.kind == BY_BEST) && model_resolve(&then, wanted) == checkpoint;
+    tally(FALLS_BACK, falls_back);
+    return falls_back;
+}
+
+void check_resolved(ref wanted, int checkpoint, horizon since)
+{
+    for (uint64_t at = since.record; at <= model_last_record(); at++)
+        if (may_mean(*model_at(at), wanted, checkpoint, since))
             return;
     violation("%s gave checkpoint %d, which it did not mean", address_of(wanted).text, checkpoint);
 }
 
 /* An open gives up if the checkpoint that it has found is removed under it time after time. */
-static void check_not_found(ref wanted, uint64_t since)
+static void check_not_found(ref wanted, horizon since)
 {
-    int first = model_resolve(model_at(since), wanted);
-    if (!model_checkpoint(first)->removed_at)
+    int first = model_resolve(model_at(since.record), wanted);
+    if (!model_checkpoint(first)->has_lost_manifest)
         check_resolved(wanted, NONE, since);
 }
 
-static bool load_opened(ckpt_checkpoint *opened, int number)
+/* Loads the share of any rank of any world, and checks what it gets. */
+static int load_any_share(ckpt_checkpoint *opened, const manifest *first)
 {
+    variants bytes = first->asked->bytes;
     uint32_t world_size = 1 + (uint32_t)random_below(3), rank = (uint32_t)random_below(world_size);
-    size_t count = rank < model_checkpoint(number)->world_size ? 3 : 2;
+    unsigned parts = share_parts_of(bytes) & ~(rank < first->world_size ? 0u : CURSOR);
+    require(ckpt_checkpoint_count(opened) == 2 + !!bytes.optimizer + first->world_size,
+            "a checkpoint has other entries than it was given");
     share loaded;
-    share_init(&loaded, rank, world_size);
-    int rc = ckpt_checkpoint_load(opened, loaded.pieces, count);
-    bool loads = succeeds("load", rc, model_checkpoint(number)->removed_at ? NOT_FOUND : 0);
-    if (loads)
-        share_check(&loaded, count, number);
+    share_init(&loaded, parts, rank, world_size);
+    int rc = ckpt_checkpoint_load(opened, loaded.pieces, loaded.count);
+    if (rc == CKPT_OK && !process_self()->dead)
+        share_check(&loaded, bytes);
     share_free(&loaded);
-    return loads;
+    return rc;
+}
+
+/* A reader that cannot put its lease, or whose lease cleanup cannot see, loads without one. */
+bool check_opened(ckpt_checkpoint *opened, horizon since)
+{
+    const manifest *first = ledger_identify(ckpt_checkpoint_info(opened));
+    int rc = load_any_share(opened, first), number = model_find(first->id);
+    const checkpoint_facts *facts = model_checkpoint(number);
+    bool has_lease =
+        !process_self()->read_only && !store_is_troubled() && !store_weather()->listing_lag;
+    tally(LEASE, has_lease && rc == CKPT_OK && facts->removed_at);
+    bool suspect = is_suspect(number, since);
+    return succeeds("load", rc,
+                    (facts->has_lost_manifest && (!has_lease || suspect) ? NOT_FOUND : 0) |
+                        (suspect ? DAMAGED : 0));
 }
 
 bool check_load(ckpt_store *store, ref wanted)
 {
-    uint64_t since = client_horizon();
+    horizon since = client_horizon();
     ckpt_checkpoint *opened;
     int rc = ckpt_checkpoint_open(&opened, store, address_of(wanted).text);
-    bool loads = succeeds(address_of(wanted).text, rc, NOT_FOUND);
+    bool loads =
+        succeeds(address_of(wanted).text, rc,
+                 NOT_FOUND | (wanted.kind == BY_LATEST ? damage_in_run(wanted.run, since) : 0));
     if (loads) {
-        int number = model_find(ckpt_checkpoint_info(opened)->id);
-        check_resolved(wanted, number, since);
-        if (one_in(3))
-            world_sleep((int64_t)random_below(100 * (uint64_t)store_weather()->latency));
-        loads = load_opened(opened, number);
+        const manifest *first = ledger_identify(ckpt_checkpoint_info(opened));
+        require(model_find(first->id), "a checkpoint was opened that was never committed");
+        check_resolved(wanted, model_find(first->id), since);
+        if (one_in(2))
+            world_sleep((int64_t)random_below(200 * (uint64_t)store_weather()->latency));
+        loads = check_opened(opened, since);
     } else if (rc == CKPT_ENOTFOUND && !process_self()->dead) {
         check_not_found(wanted, since);
     }
     ckpt_checkpoint_close(opened);
     return loads;
+}
+
+void check_loads_as(ckpt_store *store, address name, const manifest *expected)
+{
+    ckpt_checkpoint *opened;
+    if (succeeds(name.text, ckpt_checkpoint_open(&opened, store, name.text), 0)) {
+        require(ledger_identify(ckpt_checkpoint_info(opened)) == expected->first,
+                "%s gave another checkpoint", name.text);
+        succeeds("load", load_any_share(opened, expected->first), 0);
+    }
+    ckpt_checkpoint_close(opened);
+}
+
+static bool has_state(const ckpt_info *info, const moment *then, int number)
+{
+    if (info->state == CKPT_STATE_DAMAGED)
+        return then->damaged[number];
+    const checkpoint_facts *saved = model_checkpoint(number);
+    return info->state == CKPT_STATE_LIVE &&
+           (!then->damaged[number] ||
+            (cannot_append() && !harm_breaks(saved->stored, saved->first_marked)));
 }
 
 static bool describes(const ckpt_info *info, const moment *then, int number)
@@ -235,9 +238,10 @@ static bool describes(const ckpt_info *info, const moment *then, int number)
             (tags == info->tag_count || strcmp(info->tags[tags++], tag_names[tag]) != 0))
             return false;
     return strcmp(info->id, uid_hex(saved->id).text) == 0 && tags == info->tag_count &&
-           info->step == saved->save->target.value && info->generation == saved->generation &&
-           info->state == CKPT_STATE_LIVE && info->world_size == saved->world_size &&
-           info->metric_count == 1 && info->metrics[0].value == then->loss[number];
+           info->step == saved->save->target.value && info->generation == saved->order.generation &&
+           has_state(info, then, number) && info->world_size == saved->stored->world_size &&
+           info->metric_count == 2 && info->metrics[0].value == then->loss[number] &&
+           !isnan(info->metrics[1].value) == !then->diverged[number];
 }
 
 static bool lists(const ckpt_list *list, const moment *then, int run)
@@ -251,7 +255,7 @@ static bool lists(const ckpt_list *list, const moment *then, int run)
 
 bool check_list(ckpt_store *store, int run)
 {
-    uint64_t at = client_horizon();
+    uint64_t at = client_horizon().record;
     ckpt_list *list;
     int rc = ckpt_store_list(&list, store, run_names[run], 0);
     bool answered = succeeds("list", rc == CKPT_ENOTFOUND ? CKPT_OK : rc, 0);

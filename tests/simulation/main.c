@@ -1,12 +1,17 @@
 /* A seeded simulation of many processes that use one store through the real engine.
  *
- *     chunkpoint_simulation [--trace] [--defect NAME] FIRST_SEED [COUNT]
+ *     chunkpoint_simulation [--trace] [--tally] [--defect NAME] FIRST_SEED [COUNT]
  *
  * It stops at the first seed that breaks an invariant. A seed replays exactly, and --trace shows
- * each of its steps. */
+ * each of its steps. With --tally it also fails if the seeds leave something untried. */
 #include "tests/simulation/actors.h"
-#include "tests/simulation/client.h"
+#include "tests/simulation/archive.h"
+#include "tests/simulation/harm.h"
+#include "tests/simulation/model.h"
+#include "tests/simulation/operator.h"
+#include "tests/simulation/share.h"
 #include "tests/simulation/store.h"
+#include "tests/simulation/tally.h"
 
 #include <getopt.h>
 #include <inttypes.h>
@@ -56,48 +61,76 @@ static void start_several(uint64_t most, const char *role, void *(*act)(void *))
         actor_start(role, act, NULL);
 }
 
+static void act_alone(const char *role, void *(*act)(void *))
+{
+    actor_start(role, act, NULL);
+    world_run();
+}
+
+/* Everybody at once, in any weather. */
+static void storm(bool copies)
+{
+    store_set_weather(any_weather());
+    keeping script_rules = any_policy();
+    for (uint64_t left = 2 + random_below(3); left > 0; left--)
+        job_start(one_in(4), script_rules);
+    start_several(2, "reader", act_as_reader);
+    start_several(2, "editor", act_as_editor);
+    start_several(2, "collector", act_as_collector);
+    if (one_in(3))
+        actor_start("vandal", act_as_vandal, NULL);
+    if (one_in(4))
+        actor_start("archivist", act_as_archivist, NULL);
+    if (copies)
+        actor_start("copier", act_as_copier, NULL);
+    world_run();
+    store_set_weather(calm);
+}
+
 static void simulate(void)
 {
+    requests_begin();
+    ledger_begin();
     model_begin();
-    share_choose_size();
+    share_choose_sizes();
     store_set_weather(calm);
     if (one_in(12)) {
         actor_start("founder", act_as_founder, NULL)->has_catalog = false;
         world_run();
     }
-
-    store_set_weather(any_weather());
-    for (uint64_t left = 2 + random_below(3); left > 0; left--)
-        job_start(one_in(4));
-    start_several(2, "reader", act_as_reader);
-    start_several(2, "editor", act_as_editor);
-    start_several(2, "collector", act_as_collector);
-    world_run();
-
-    store_set_weather(calm);
-    if (one_in(2)) {
-        job_start_last(one_in(4));
-        world_run();
-    }
-    actor_start("auditor", act_as_auditor, NULL);
-    world_run();
-    store_clear();
+    bool copies = one_in(3);
+    storm(copies);
+    if (copies)
+        act_alone("heir", act_as_heir);
+    if (one_in(2))
+        act_alone("job", act_as_last_job);
+    act_alone("auditor", act_as_auditor);
+    if (one_in(3))
+        act_alone("purger", act_as_purger);
+    harms_clear();
+    for (site each = HOME; each < SITES; each++)
+        site_clear(each);
 }
 
 static int usage(void)
 {
-    fprintf(stderr, "usage: chunkpoint_simulation [--trace] [--defect NAME] FIRST_SEED [COUNT]\n");
+    fprintf(
+        stderr,
+        "usage: chunkpoint_simulation [--trace] [--tally] [--defect NAME] FIRST_SEED [COUNT]\n");
     return 2;
 }
 
 int main(int argc, char **argv)
 {
-    static const struct option options[] = {
-        {"trace", no_argument, NULL, 't'}, {"defect", required_argument, NULL, 'd'}, {0}};
-    bool prints_trace = false;
+    static const struct option options[] = {{"trace", no_argument, NULL, 't'},
+                                            {"tally", no_argument, NULL, 'c'},
+                                            {"defect", required_argument, NULL, 'd'},
+                                            {0}};
+    bool prints_trace = false, tallies = false;
     size_t planted = NO_DEFECT;
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
         prints_trace |= option == 't';
+        tallies |= option == 'c';
         while (option == 'd' && planted < COUNT_OF(defects) &&
                strcmp(optarg, defects[planted]) != 0)
             planted++;
@@ -120,5 +153,8 @@ int main(int argc, char **argv)
                "\n",
                seed, model_last_record(), model_checkpoint_count(), world_hash());
     }
-    return 0;
+    if (!tallies || tally_report())
+        return 0;
+    printf("something that is counted above never happened\n");
+    return 1;
 }

@@ -1,6 +1,7 @@
 #include "tests/simulation/store.h"
 
 #include "base/text.h"
+#include "tests/simulation/archive.h"
 #include "tests/simulation/model.h"
 
 #include <chunkpoint/backend.h>
@@ -8,14 +9,9 @@
 #include <string.h>
 #include <xxhash.h>
 
-typedef struct object {
-    object_key key;
-    buffer bytes;
-    const process *writer;
-    int64_t put_at;
-} object;
+const char *const store_addresses[SITES] = {"simulated://home", "simulated://copy",
+                                            "simulated://archive"};
 
-static VEC(object *) objects; /* by key */
 static weather today;
 static defect planted;
 static bool troubled;
@@ -42,53 +38,11 @@ void store_note_trouble(const char *what)
     troubled = true;
 }
 
-/* ---- Objects ---- */
-
-static size_t first_from(const char *key)
-{
-    size_t low = 0, high = objects.count;
-    while (low < high) {
-        size_t middle = (low + high) / 2;
-        if (strcmp(objects.items[middle]->key.text, key) < 0)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
-}
-
-const char *store_key(size_t index)
-{
-    return index < objects.count ? objects.items[index]->key.text : NULL;
-}
-
-static object *find(const char *key)
-{
-    size_t at = first_from(key);
-    return at < objects.count && strcmp(store_key(at), key) == 0 ? objects.items[at] : NULL;
-}
-
-bool store_has(const char *key)
-{
-    return find(key) != NULL;
-}
-
-static void drop(size_t at)
-{
-    buffer_free(&objects.items[at]->bytes);
-    mem_free(objects.items[at]);
-    memmove(objects.items + at, objects.items + at + 1, (--objects.count - at) * sizeof(object *));
-}
-
-void store_clear(void)
-{
-    while (objects.count > 0)
-        drop(objects.count - 1);
-    VEC_FREE(&objects);
-}
+/* ---- Arrivals ---- */
 
 /* A put or a removal on its way to the store. */
 typedef struct change {
+    site where;
     object_key key;
     bool removes, if_absent;
     buffer bytes;
@@ -99,44 +53,62 @@ typedef struct change {
 static int apply_removal(const change *sent)
 {
     const char *key = sent->key.text;
-    if (!find(key) || (planted == DEFECT_KEEPS_PACKS && strstr(key, "/pack-")))
+    if (!site_find(sent->where, key) || (planted == DEFECT_KEEPS_PACKS && strstr(key, "/pack-")))
         return CKPT_OK;
-    world_trace("remove", key, 0);
-    model_see_removal(key, sent->sender);
-    drop(first_from(key));
+    world_trace("remove", key, sent->where);
+    require(!key_record_number(key) && strcmp(key, KEY_MARKER) != 0, "%s was deleted", key);
+    if (model_follows(sent->where))
+        model_see_removal(key, sent->sender);
+    if (sent->where == ARCHIVE)
+        archive_see_removal(key);
+    site_drop(sent->where, key);
     return CKPT_OK;
+}
+
+static void show_record(const change *sent)
+{
+    static const char *const kinds[] = {"",        "begin",  "commit", "abort", "update",
+                                        "policy",  "remove", "damage", "sweep", "reset",
+                                        "release", "hold",   "clear"};
+    record news;
+    require(record_decode(&news, &sent->bytes) == CKPT_OK, "%s", ckpt_error_message());
+    world_trace(kinds[news.kind], uid_is_set(news.save) ? uid_hex(news.save).text : "",
+                news.id_count);
+    if (model_follows(sent->where))
+        model_see_record(&news, sent->sender, sent->asked);
+    if (sent->where == ARCHIVE)
+        archive_see_record(&news, sent->asked);
+    ledger_see_record(sent->where, &news);
+    record_free(&news);
+}
+
+static bool same_bytes(const buffer *a, const buffer *b)
+{
+    return a->size == b->size && memcmp(a->data, b->data, a->size) == 0;
 }
 
 static int apply_put(change *sent)
 {
     const char *key = sent->key.text;
-    size_t at = first_from(key);
-    bool exists = find(key), is_pack = strstr(key, "/pack-");
-    if (exists && sent->if_absent && planted != DEFECT_OVERWRITES) {
+    const file *before = site_find(sent->where, key);
+    save_object_kind kind = key_parse_save_object(key).kind;
+    if (before && sent->if_absent && planted != DEFECT_OVERWRITES) {
         world_trace("refuse", key, 0);
         return fail(CKPT_EEXISTS, "%s exists already", key);
     }
-    if (planted == DEFECT_DROPS_PUTS && is_pack && one_in(20))
+    if (planted == DEFECT_DROPS_PUTS && kind == SAVE_PACK && one_in(20))
         return CKPT_OK;
-    if (planted == DEFECT_FLIPS_BITS && is_pack && one_in(20))
+    if (planted == DEFECT_FLIPS_BITS && kind == SAVE_PACK && one_in(20))
         sent->bytes.data[0] ^= 1;
     world_trace("put", key, XXH3_64bits(sent->bytes.data, sent->bytes.size));
     if (key_record_number(key))
-        model_see_record(&sent->bytes, sent->sender, sent->asked);
-    if (exists) {
-        const buffer *before = &objects.items[at]->bytes;
-        require(!model_user_of(key) ||
-                    checksum_equal(checksum_of(before->data, before->size),
-                                   checksum_of(sent->bytes.data, sent->bytes.size)),
-                "%s was replaced, and a checkpoint needs it", key);
-        drop(at);
-    }
-    object *made = mem_alloc(1, sizeof *made);
-    require(made && VEC_RESERVE(&objects, 1) == CKPT_OK, "out of memory");
-    *made = (object){sent->key, sent->bytes, sent->sender, world_now()};
-    sent->bytes = (buffer){0};
-    memmove(objects.items + at + 1, objects.items + at, (objects.count++ - at) * sizeof(object *));
-    objects.items[at] = made;
+        show_record(sent);
+    if (kind == SAVE_ROOT)
+        ledger_see_root(sent->where, &sent->bytes, sent->sender);
+    require(!before || before->rotten || !model_follows(sent->where) || !model_needs(key) ||
+                same_bytes(&before->bytes, &sent->bytes),
+            "%s was replaced, and a checkpoint needs it", key);
+    site_put(sent->where, key, &sent->bytes, sent->sender);
     return CKPT_OK;
 }
 
@@ -215,8 +187,11 @@ static int deliver(change *sent, const ckpt_call *call)
 {
     uint64_t number = sent->removes ? 0 : key_record_number(sent->key.text);
     TRY(reach_store(number, call));
-    if (!sent->removes && strikes(8 * today.failure, number, "the disk is full"))
+    if (!sent->removes && strikes(8 * today.failure, number, "the disk is full")) {
+        *(sent->sender->job ? &sent->sender->job->met_full_disk : &sent->sender->met_full_disk) =
+            true;
         return fail(CKPT_ENOSPACE, "the disk is full");
+    }
     if (strikes(today.late_arrival, number, "a request is delayed")) {
         change *copy = mem_alloc(1, sizeof *copy);
         require(copy, "out of memory");
@@ -232,14 +207,14 @@ static int deliver(change *sent, const ckpt_call *call)
     if (travel(number) != CKPT_OK || strikes(today.lost_reply, number, "a reply is lost"))
         return planted == DEFECT_DENIES_PUTS && number ? fail(CKPT_ENOSPACE, "the disk is full")
                                                        : fail(CKPT_EUNKNOWN, "there was no reply");
-    if (rc == CKPT_OK && number)
+    if (rc == CKPT_OK && number && model_follows(sent->where))
         model_see_sync(number);
     return rc;
 }
 
-static change change_of(const char *key)
+static change change_of(const site *where, const char *key)
 {
-    change made = {.sender = process_self(), .asked = process_self()->asking};
+    change made = {.where = *where, .sender = process_self(), .asked = process_self()->asking};
     snprintf(made.key.text, sizeof made.key.text, "%s", key);
     return made;
 }
@@ -249,8 +224,11 @@ static change change_of(const char *key)
 static int simulated_open(void **self, ckpt_backend_traits *traits, const char *address, void *arg,
                           const ckpt_call *call)
 {
-    (void)address;
-    *self = arg;
+    static site sites[] = {HOME, COPY, ARCHIVE};
+    (void)arg;
+    for (size_t i = 0; i < SITES; i++)
+        if (strcmp(address, store_addresses[i]) == 0)
+            *self = &sites[i];
     traits->caps = CKPT_CAP_WRITE;
     traits->concurrency = 1 + (uint32_t)random_below(2);
     traits->retry_ms = one_in(2) ? 0 : 1 + (int64_t)random_below(100);
@@ -265,8 +243,7 @@ static void simulated_close(void *self)
 static int simulated_put(void *self, const char *key, const ckpt_bytes *parts, size_t count,
                          unsigned flags, const ckpt_call *call)
 {
-    (void)self;
-    change sent = change_of(key);
+    change sent = change_of(self, key);
     sent.if_absent = flags & CKPT_PUT_IF_ABSENT;
     for (size_t i = 0; i < count; i++)
         buffer_put(&sent.bytes, parts[i].data, parts[i].size);
@@ -278,20 +255,19 @@ static int simulated_put(void *self, const char *key, const ckpt_bytes *parts, s
 static int simulated_remove(void *self, const char *const *keys, size_t count,
                             const ckpt_call *call)
 {
-    (void)self;
     for (size_t i = 0; i < count; i++) {
-        change sent = change_of(keys[i]);
+        change sent = change_of(self, keys[i]);
         sent.removes = true;
         TRY(deliver(&sent, call));
     }
     return CKPT_OK;
 }
 
-static int look_up(const object **found, const char *key, const ckpt_call *call)
+static int look_up(const file **found, const site *where, const char *key, const ckpt_call *call)
 {
     TRY(reach_store(false, call));
     process *self = process_self();
-    *found = find(key);
+    *found = site_find(*where, key);
     if (self->denied_record && self->denied_record == key_record_number(key)) {
         self->denied_record = 0;
         *found = NULL;
@@ -299,6 +275,8 @@ static int look_up(const object **found, const char *key, const ckpt_call *call)
     world_trace("get", key, *found != NULL);
     if (*found)
         return CKPT_OK;
+    if (model_follows(*where))
+        model_see_miss(key);
     TRY(reply(CKPT_OK));
     return fail(CKPT_ENOTFOUND, "there is no %s", key);
 }
@@ -306,9 +284,8 @@ static int look_up(const object **found, const char *key, const ckpt_call *call)
 static int simulated_get(void *self, const char *key, uint64_t offset, void *bytes, size_t size,
                          size_t *got, const ckpt_call *call)
 {
-    (void)self;
-    const object *found;
-    TRY(look_up(&found, key, call));
+    const file *found;
+    TRY(look_up(&found, self, key, call));
     *got = offset < found->bytes.size ? min_u64(size, found->bytes.size - offset) : 0;
     if (*got)
         memcpy(bytes, found->bytes.data + offset, *got);
@@ -317,9 +294,8 @@ static int simulated_get(void *self, const char *key, uint64_t offset, void *byt
 
 static int simulated_stat(void *self, const char *key, uint64_t *size, const ckpt_call *call)
 {
-    (void)self;
-    const object *found;
-    TRY(look_up(&found, key, call));
+    const file *found;
+    TRY(look_up(&found, self, key, call));
     *size = found->bytes.size;
     return reply(CKPT_OK);
 }
@@ -328,17 +304,15 @@ static int simulated_stat(void *self, const char *key, uint64_t *size, const ckp
 static int simulated_list(void *self, const char *prefix, const char *after, ckpt_list_fn found,
                           void *arg, const ckpt_call *call)
 {
-    (void)self;
     TRY(reach_store(false, call));
     int64_t seen_until = world_now() - any_time_up_to(today.listing_lag);
     world_trace("list", prefix, 0);
     object_key last;
     snprintf(last.text, sizeof last.text, "%s", strcmp(after, prefix) > 0 ? after : prefix);
     for (;;) {
-        size_t at = first_from(last.text) + store_has(last.text);
-        if (at == objects.count || !text_starts_with(store_key(at), prefix))
+        const file *next = site_after(*(site *)self, last.text);
+        if (!next || !text_starts_with(next->key.text, prefix))
             return reply(CKPT_OK);
-        const object *next = objects.items[at];
         last = next->key;
         if (next->put_at <= seen_until || next->writer == process_self() || one_in(4))
             TRY(found(arg, last.text, next->bytes.size));
@@ -349,10 +323,9 @@ static int simulated_list(void *self, const char *prefix, const char *after, ckp
 
 static int simulated_sync(void *self, const char *key, const ckpt_call *call)
 {
-    (void)self;
     TRY(reach_store(false, call));
     world_trace("sync", key, 0);
-    if (key_record_number(key) && planted != DEFECT_SKIPS_SYNCS)
+    if (key_record_number(key) && model_follows(*(site *)self) && planted != DEFECT_SKIPS_SYNCS)
         model_see_sync(key_record_number(key));
     return reply(CKPT_OK);
 }

@@ -1,10 +1,10 @@
-/* The simulated store: a backend in memory, and everything that goes wrong on the way to it. */
+/* The backend of the simulated stores, and everything that goes wrong on the way to them. */
 #ifndef TESTS_SIMULATION_STORE_H
 #define TESTS_SIMULATION_STORE_H
 
-#include "tests/simulation/world.h"
+#include "tests/simulation/site.h"
 
-#define STORE_ADDRESS "simulated://store"
+extern const char *const store_addresses[SITES];
 
 enum {
     TIMEOUT_MS = 2000
@@ -43,9 +43,5 @@ const weather *store_weather(void);
 /* Whether anything has gone wrong since the weather was set, which excuses a failure. */
 bool store_is_troubled(void);
 void store_note_trouble(const char *what);
-
-bool store_has(const char *key);
-const char *store_key(size_t index); /* in order; NULL past the last */
-void store_clear(void);
 
 #endif

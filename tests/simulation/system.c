@@ -141,8 +141,10 @@ int __real_catalog_begin(catalog *db, catalog_position *position, int wait_ms);
 
 WRAP(int, catalog_begin, catalog *db, catalog_position *position, int wait_ms)
 {
-    /* A writer that finds it locked is left with stale hints. */
-    bool is_free = process_self()->has_catalog && !(process_self()->job && one_in(2));
+    /* A writer that finds it locked is left with stale hints. Whoever cannot do without it waits
+     * longer, and gets it. */
+    bool is_free =
+        wait_ms >= 1000 || (process_self()->has_catalog && !(process_self()->job && one_in(2)));
     return is_free ? __real_catalog_begin(db, position, wait_ms)
                    : fail(CKPT_ECONFLICT, "the catalog is locked");
 }

@@ -17,6 +17,8 @@ typedef struct process {
     struct job *job;        /* that it is a rank of, or NULL */
     struct request *asking; /* the change that it has asked for last */
     bool has_catalog;       /* otherwise its catalog is always locked */
+    bool read_only;         /* as it has opened its store */
+    bool met_full_disk;     /* the ranks of a job share one such flag */
 
     /* Nothing that a dead process does reaches the store or another process. It runs on only to
      * free its memory. */

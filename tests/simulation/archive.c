@@ -1,0 +1,158 @@
+#include "tests/simulation/archive.h"
+
+#include "tests/simulation/actors.h"
+#include "tests/simulation/client.h"
+#include "tests/simulation/store.h"
+#include "tests/simulation/tally.h"
+
+#include <string.h>
+
+static bool is_sync(const request *asked)
+{
+    return asked->kind == ASK_SYNC || asked->kind == ASK_SYNC_WHOLE;
+}
+
+static bool has_checkpoints(int run)
+{
+    const manifest *each;
+    for (size_t i = 0; (each = ledger_at(i)); i++)
+        if (each->where == ARCHIVE && each->live && each->first->asked->target.run == run)
+            return true;
+    return false;
+}
+
+void archive_see_record(const record *change, const request *asked)
+{
+    if ((change->kind == RECORD_COMMIT || change->kind == RECORD_REMOVE) && change->id_count > 0) {
+        require(!is_sync(asked) || asked->force,
+                "a sync removed a checkpoint, and was not to prune");
+        tally(SYNC_PRUNES, is_sync(asked));
+    }
+    if (change->sets_policy && is_sync(asked))
+        require(asked->kind == ASK_SYNC_WHOLE && !has_checkpoints(run_number(change->run)),
+                "a sync gave a policy to checkpoints that had none");
+    tally(SYNC_RESTORES, change->replaces);
+}
+
+void archive_see_removal(const char *key)
+{
+    const manifest *each;
+    for (size_t i = 0; (each = ledger_at(i)); i++)
+        require(each->where != ARCHIVE || !each->live || !manifest_needs(each, key),
+                "%s was deleted, and the archive needs it", key);
+}
+
+static bool was_live_throughout(int number, horizon since)
+{
+    bool live = true;
+    for (uint64_t at = since.record; at <= model_last_record(); at++)
+        live &= model_at(at)->live[number];
+    return live;
+}
+
+static bool has_tag(const ckpt_info *info, int tag)
+{
+    for (size_t i = 0; i < info->tag_count; i++)
+        if (tag_number(info->tags[i]) == tag)
+            return true;
+    return false;
+}
+
+/* The copy has a loss that the source has had since, and each tag that it has had throughout. */
+static void check_labels(const ckpt_info *info, int number, horizon since)
+{
+    int run = run_number(info->run);
+    bool has_loss = false, kept_tag[TAGS] = {true, true};
+    for (uint64_t at = since.record; at <= model_last_record(); at++) {
+        has_loss |= model_at(at)->loss[number] == info->metrics[0].value;
+        for (int tag = 0; tag < TAGS; tag++)
+            kept_tag[tag] &= model_at(at)->tagged[run][tag] == number;
+    }
+    require(has_loss, "a sync left an old metric");
+    for (int tag = 0; tag < TAGS; tag++)
+        require(!kept_tag[tag] || has_tag(info, tag), "a sync dropped a tag");
+}
+
+/* What the archive has itself removed comes back only if it is named. */
+static void check_delivered(ckpt_store *archive, const request *asked, int number, horizon since)
+{
+    const checkpoint_facts *source = model_checkpoint(number);
+    const manifest *copy = ledger_live(ARCHIVE, source->id);
+    address name = address_by_id(source->stored);
+    if (!copy) {
+        require(source->stored->first->was_removed[ARCHIVE] &&
+                    (asked->kind == ASK_SYNC_WHOLE || asked->force || store_is_troubled()),
+                "a sync succeeded without %s", name.text);
+        return;
+    }
+    require(manifest_is_whole(copy, ARCHIVE), "a sync succeeded, and %s lacks bytes", name.text);
+    tally(asked->kind == ASK_SYNC ? NAMED_SYNC : WHOLE_SYNC, true);
+    ckpt_list *list;
+    if (succeeds("resolve", ckpt_store_resolve(&list, archive, name.text, 0), 0))
+        check_labels(ckpt_list_get(list, 0), number, since);
+    ckpt_list_free(list);
+    check_loads_as(archive, name, copy);
+}
+
+static void sync_something(ckpt_store *home, ckpt_store *archive, request *asked)
+{
+    int named = one_in(3) ? any_checkpoint() : NONE;
+    int run = named ? model_checkpoint(named)->save->target.run : one_in(4);
+    bool everything = !named && one_in(2);
+    asked->kind = named ? ASK_SYNC : ASK_SYNC_WHOLE;
+    asked->force = one_in(3);
+    address name = address_of((ref){named ? BY_ID : BY_LATEST, run, named});
+    const char *selection = named ? name.text : run_names[run];
+    ckpt_sync_options options = {sizeof options, asked->force ? CKPT_SYNC_PRUNE : 0, NULL};
+    horizon since = client_horizon();
+    ckpt_op *op;
+    int rc = client_finish(
+        ckpt_store_sync_with(&op, home, archive, &selection, !everything, &options), &op);
+    if (!succeeds("sync", rc,
+                  (everything ? 0 : NOT_FOUND) | (store_is_troubled() ? CONFLICT : 0) |
+                      damage_in_run(0, since) | damage_in_run(1, since)))
+        return;
+    for (int number = 1; number <= model_checkpoint_count(); number++) {
+        bool selected = named ? number == named
+                              : everything || model_checkpoint(number)->save->target.run == run;
+        if (selected && was_live_throughout(number, since) && !process_self()->dead)
+            check_delivered(archive, asked, number, since);
+    }
+}
+
+static void meddle(ckpt_store *archive, request *asked)
+{
+    const file *pack = site_any(ARCHIVE, "/pack-");
+    ckpt_rule rules[3];
+    int number = any_checkpoint();
+    if (pack && one_in(2)) {
+        world_trace("! deleted", pack->key.text, 0);
+        site_drop(ARCHIVE, pack->key.text);
+    } else if (number && one_in(2)) {
+        asked->kind = ASK_REMOVE;
+        address name = address_by_id(model_checkpoint(number)->stored);
+        succeeds("remove", ckpt_store_remove(archive, name.text, 0), NOT_FOUND | CONFLICT);
+    } else {
+        asked->kind = ASK_POLICY;
+        size_t count = rules_of(rules, any_policy());
+        succeeds("set policy", ckpt_store_set_policy(archive, run_names[0], rules, count), 0);
+    }
+}
+
+void *act_as_archivist(void *arg)
+{
+    (void)arg;
+    actor_idle(500);
+    ckpt_store *home = client_open(HOME, one_in(2) ? CKPT_STORE_READ_ONLY : 0);
+    ckpt_store *archive = home ? client_open(ARCHIVE, 0) : NULL;
+    for (uint64_t left = 2 + random_below(3); archive && left > 0 && !process_self()->dead;
+         left--) {
+        actor_idle(200);
+        sync_something(home, archive, process_self()->asking = request_new());
+        if (!one_in(4))
+            meddle(archive, process_self()->asking = request_new());
+    }
+    ckpt_store_close(archive);
+    ckpt_store_close(home);
+    return NULL;
+}

@@ -1,0 +1,53 @@
+/* Counts of what the seeds have brought about. A check of something that never happens is none. */
+#ifndef TESTS_SIMULATION_TALLY_H
+#define TESTS_SIMULATION_TALLY_H
+
+#include <stdbool.h>
+
+#define EVENTS(X)                                                      \
+    X(REUSE, "a save reuses a chunk")                                  \
+    X(REPEAT, "a step is saved again with the same contents")          \
+    X(REVISION, "a step is saved again with other contents")           \
+    X(HOLD, "a save is held")                                          \
+    X(HOLD_ENDS, "a higher step ends a hold")                          \
+    X(HOLD_REMOVED, "a person removes a held save")                    \
+    X(ADOPTION, "a resume adopts a save")                              \
+    X(LEASE, "a load outlasts its checkpoint's removal")               \
+    X(KEPT_BEFORE_NAN, "a fallback is kept for a metric")              \
+    X(KEPT_FOR_ROLLBACK, "a fallback is kept for a rollback")          \
+    X(KEPT_FOR_PARTS, "a fallback is kept for its parts")              \
+    X(POLICY_CHANGED, "a person changes a policy")                     \
+    X(POLICY_SURVIVES, "that policy survives a restart of the script") \
+    X(PACK_DELETED, "a pack is deleted")                               \
+    X(PACK_ROTS, "a pack rots")                                        \
+    X(PACK_PUT_BACK, "a pack is put back")                             \
+    X(LOSS_FOUND, "a save finds a pack lost or rotten")                \
+    X(ROT_OUTLIVED, "a long job gets past rot in what it reuses")      \
+    X(MARK, "a checkpoint is marked as damaged")                       \
+    X(MARK_CLEARS, "a mark clears")                                    \
+    X(MENDING, "a job mends an older checkpoint")                      \
+    X(FALLS_BACK, "a damaged checkpoint is passed over")               \
+    X(LIVE_COPY, "a store changes while it is copied")                 \
+    X(COPY_ADOPTS, "a resume in the copy finds what its log lacks")    \
+    X(HALF_COPY, "a resume refuses a half-copied store")               \
+    X(PURGE, "a store is purged by age")                               \
+    X(PURGE_UNDER_JOB, "a job saves on after a purge")                 \
+    X(WIPE, "a store that is wiped under a job gets its policy again") \
+    X(REPAIR, "a repair finds a checkpoint that a resume could not")   \
+    X(WHOLE_SYNC, "a sync of whole runs delivers a checkpoint")        \
+    X(NAMED_SYNC, "a sync of one checkpoint delivers it")              \
+    X(SYNC_PRUNES, "a sync prunes")                                    \
+    X(SYNC_RESTORES, "a sync restores what the archive had removed or lost")
+
+typedef enum event {
+#define X(name, text) name,
+    EVENTS(X)
+#undef X
+} event;
+
+void tally(event seen, bool happens);
+
+/* Prints the counts to stderr, and gives whether each is above 0. */
+bool tally_report(void);
+
+#endif

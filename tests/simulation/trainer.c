@@ -1,0 +1,155 @@
+#include "tests/simulation/trainer.h"
+
+#include "tests/simulation/actors.h"
+#include "tests/simulation/harm.h"
+#include "tests/simulation/share.h"
+#include "tests/simulation/store.h"
+#include "tests/simulation/tally.h"
+
+#include <math.h>
+#include <string.h>
+
+/* On a full disk, a resume adopts a save for itself alone. */
+static void check_resumed(const manifest *first, ref wanted, horizon since)
+{
+    int number = first ? model_find(first->id) : NONE;
+    if (first && !number)
+        require(process_self()->job->met_full_disk && wanted.kind == BY_LATEST,
+                "a resume gave a save that was never committed");
+    else
+        check_resolved(wanted, number, since);
+}
+
+/* A save without a commit that does not verify is no reason to start afresh either. */
+static unsigned damage_in_saves(int run, horizon since)
+{
+    const manifest *each;
+    for (size_t i = 0; (each = ledger_at(i)); i++)
+        if (each->first->asked->target.run == run && harm_touches(each, since.time))
+            return DAMAGED;
+    return damage_in_run(run, since);
+}
+
+int trainer_resume(const manifest **resumed, const trainer *self, ref wanted, horizon since,
+                   unsigned refusals)
+{
+    share own;
+    share_init(&own, share_common_parts(), self->rank, process_self()->job->world_size);
+    address from = address_of(wanted);
+    ckpt_resume_options options = {.struct_size = sizeof options,
+                                   .ref = from.text,
+                                   .pieces = own.pieces,
+                                   .piece_count = own.count,
+                                   .flags = CKPT_RESUME_ALLOW_UNUSED};
+    ckpt_checkpoint *opened;
+    failure result = {0};
+    int rc = failure_keep(&result, ckpt_run_resume(&opened, self->run, &options));
+    bool is_modelled = model_follows(self->where);
+    *resumed = opened ? ledger_identify(ckpt_checkpoint_info(opened)) : NULL;
+    if (succeeds("resume", rc, refusals | (is_modelled ? damage_in_saves(wanted.run, since) : 0))) {
+        if (is_modelled)
+            check_resumed(*resumed, wanted, since);
+        if (*resumed)
+            share_check(&own, (*resumed)->asked->bytes);
+    }
+    ckpt_checkpoint_close(opened);
+    share_free(&own);
+    return failure_raise(&result);
+}
+
+static int submit(ckpt_op **op, ckpt_run *run, const request *asked, const share *own)
+{
+    address base = {""};
+    if (asked->base)
+        base = address_by_id(model_checkpoint(asked->base)->stored);
+    ckpt_metric metrics[] = {{"loss", asked->loss}, {"norm", asked->diverged ? NAN : 1}};
+    ckpt_save_options options = {.struct_size = sizeof options,
+                                 .flags = (asked->force ? CKPT_SAVE_OVERWRITE : 0) |
+                                          (one_in(4) ? CKPT_SAVE_BLOCKING : 0),
+                                 .metrics = metrics,
+                                 .metric_count = COUNT_OF(metrics),
+                                 .tags = asked->tag >= 0 ? &tag_names[asked->tag] : NULL,
+                                 .tag_count = asked->tag >= 0,
+                                 .metadata = asked->loss % 4 ? NULL : "{}",
+                                 .base = asked->base ? base.text : NULL};
+    ckpt_save *save;
+    TRY(ckpt_save_begin(&save, run, asked->target.value, &options));
+    ckpt_save_add(save, own->pieces, own->count);
+    return ckpt_save_submit(op, save);
+}
+
+static void check_saved(const trainer *self, const request *asked, ckpt_op *op)
+{
+    ckpt_progress progress = CKPT_PROGRESS_INIT;
+    ckpt_op_progress(&progress, op);
+    const manifest *stored = ledger_of_request(asked);
+    require(stored && strcmp(progress.id, uid_hex(stored->id).text) == 0,
+            "a save gave another checkpoint's id");
+    if (self->rank == 0 && model_follows(self->where))
+        harm_check_save(stored);
+    tally(REUSE, self->rank == 0 && stored->reuses);
+}
+
+bool trainer_save(const trainer *self, request *asked, unsigned refusals)
+{
+    const job *facts = process_self()->job;
+    share own;
+    share_init(&own, self->leaves_copies ? WEIGHTS | CURSOR : share_parts_of(asked->bytes),
+               self->rank, facts->world_size);
+    share_fill(&own, asked->bytes);
+    asked->made_at = (int64_t)min_u64((uint64_t)asked->made_at, (uint64_t)world_now());
+    ckpt_op *op = NULL;
+    int rc = submit(&op, self->run, asked, &own);
+    share_free(&own);
+    if (rc == CKPT_OK && store_weather()->failure && one_in(16)) {
+        actor_idle(20);
+        store_note_trouble("a save is canceled");
+        ckpt_op_cancel(op);
+    }
+    if (rc == CKPT_OK)
+        rc = facts->blind_ranks ? ckpt_run_wait(self->run, CKPT_FOREVER)
+                                : ckpt_op_wait(op, CKPT_FOREVER);
+
+    /* A loss that shows only after the capture fails the save. */
+    bool is_modelled = model_follows(self->where);
+    bool saved = succeeds("save", rc,
+                          refusals | (store_is_troubled() ? CANCELED : 0) |
+                              (is_modelled && harm_was_done() ? DAMAGED : 0));
+    /* A save that was given up on as stuck says that it may count all the same. */
+    bool in_doubt = rc != CKPT_OK && strstr(ckpt_error_message(), "counts only if");
+    if (is_modelled && !process_self()->dead)
+        model_see_answer(asked, in_doubt ? CKPT_EUNKNOWN : rc);
+    if (saved)
+        check_saved(self, asked, op);
+    ckpt_op_close(op);
+    return saved;
+}
+
+trainer trainer_open(ckpt_store *store, site where, int run, const keeping *rules)
+{
+    static job jobs[16]; /* more than one seed has */
+    static size_t used;
+    job *facts = process_self()->job = &jobs[used++ % COUNT_OF(jobs)];
+    *facts = (job){.world_size = 1, .sets_policy = rules, .rules = rules ? *rules : (keeping){0}};
+    ckpt_rule given[3];
+    ckpt_run_options options = {.struct_size = sizeof options,
+                                .flags = rules ? CKPT_RUN_SET_POLICY : 0,
+                                .rules = given,
+                                .rule_count = rules_of(given, facts->rules)};
+    trainer made = {.where = where};
+    succeeds("open run", ckpt_run_open(&made.run, store, run_names[run], &options), 0);
+    return made;
+}
+
+void trainer_close(trainer *self)
+{
+    succeeds("close run", ckpt_run_close(self->run), 0);
+}
+
+request *request_to_save(int run, const request *before)
+{
+    request *asked = request_new();
+    asked->target = (ref){BY_STEP, run, before ? before->target.value + 1 : 1};
+    asked->bytes = any_variants();
+    return asked;
+}
