@@ -33,8 +33,8 @@ static int compose_give_up(void *arg, state *now, record *change)
     const root *top = job->stored.parts ? &job->stored.top : NULL;
     const open_save *open = state_find_open(now, job->save);
     run_state *run = NULL;
-    if (top)
-        TRY(state_find_run(&run, now, top->said.run));
+    if (top || open)
+        TRY(state_find_run(&run, now, top ? top->said.run : open->run));
     standing how = unlogged_standing(now, run, job->save);
     if (top && (open || how == STANDING_UNKNOWN) && !hold_is_superseded(now, run, top)) {
         change->kind = RECORD_HOLD;
@@ -44,8 +44,9 @@ static int compose_give_up(void *arg, state *now, record *change)
         change->kind = RECORD_ABORT;
         change->run = open->run;
         change->save = open->save;
-        change->status = CKPT_ETIMEDOUT;
-        change->message = "its writer fell silent, or a newer job took over its run";
+        bool fenced = run && open->generation != 0 && open->generation < run->generation;
+        change->status = fenced ? CKPT_ECONFLICT : CKPT_ETIMEDOUT;
+        change->message = fenced ? "a newer job has taken over its run" : "its writer fell silent";
     }
     job->outcome = change->kind;
     return CKPT_OK;

@@ -1,4 +1,5 @@
 /* Writers that wake up to find that others have ended their saves for them. */
+#include "engine/ops/store.h"
 #include "tests/engine/clock.h"
 #include "tests/support/upkeep.h"
 
@@ -72,4 +73,21 @@ Test(overtaken, an_adopted_save_leaves_the_policy_of_a_newer_job_alone)
     let_heir_adopt(CKPT_OK);
     expect_ok(save_step(heir, 3));
     expect_text(rules_after_waking(), "keep-last 9");
+}
+
+/* Ranks that wait for one another learn of the end from this record. */
+Test(overtaken, the_abort_of_a_fenced_save_says_that_it_was_fenced)
+{
+    ckpt_piece w = step_tensor(9);
+    stall_after("/pack-", CKPT_OK, &w, 1);
+    ckpt_store *other = fixture_store("store");
+    clock_ahead_ms = 0;
+    save_steps(other, "run", 2, 2);
+    ckpt_store_close(other);
+    record end;
+    buffer object = {0};
+    expect_ok(log_read(&end, &object, store->io, 6, NULL));
+    cr_assert(end.kind == RECORD_ABORT && end.status == CKPT_ECONFLICT, "%s", end.message);
+    record_free(&end);
+    buffer_free(&object);
 }
