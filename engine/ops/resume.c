@@ -77,7 +77,8 @@ static int choose_next(choice *chosen, resuming *job)
     const char *name = job->run->name;
     if (!job->falls_back && job->options.mode != CKPT_RESUME_FRESH)
         return choose_address(chosen, job->run, job->address);
-    if (!job->has_recovered)
+    /* With one more checkpoint marked, an older mark or a second manifest may matter. */
+    if (!job->has_recovered || job->last_failure.status == CKPT_ECORRUPT)
         TRY(in_both_stores(job, recover_in));
     job->has_recovered = true;
     if (job->last_failure.status == CKPT_ECORRUPT)
