@@ -191,7 +191,7 @@ static int list_candidates(const court *at, run_history *history)
             arriving = false;
         }
         bool leaves = checkpoint_exists(saved) && is_removed_by(at->commit, saved->facts.id);
-        TRY(VEC_PUSH(history, (past_checkpoint){&saved->facts, saved->held.since,
+        TRY(VEC_PUSH(history, (past_checkpoint){&saved->facts, saved->added_at,
                                                 leaves ? UINT64_MAX : saved->held.until}));
         if (checkpoint_exists(saved) && !leaves)
             TRY(VEC_PUSH(&at->result->verdicts,

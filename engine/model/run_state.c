@@ -266,6 +266,7 @@ static int apply_commit(run_state *run, const record *change)
         return CKPT_OK; /* an id must name one checkpoint, or a removal could strike another */
     if (!saved) {
         TRY(insert(&saved, run, facts));
+        saved->added_at = change->number;
         TRY(set_tags(run, change->said.tags, facts->id));
     } else if (checkpoint_exists(saved)) {
         TRY(retire(run, &saved->held, change->number));
@@ -383,6 +384,7 @@ static void encode_checkpoint(buffer *out, const checkpoint_state *saved)
     buffer_put_varint(out, saved->root.size);
     buffer_put(out, &saved->root.check, sizeof saved->root.check);
     encode_holding(out, &saved->held);
+    buffer_put_varint(out, saved->added_at);
 }
 
 void run_encode(buffer *out, const run_state *run)
@@ -436,7 +438,9 @@ static int decode_checkpoint(cursor *in, checkpoint_state *saved, arena *memory)
     saved->changed_at = cursor_varint(in, INT64_MAX);
     saved->root.size = cursor_varint(in, OBJECT_MAX_BYTES);
     cursor_get(in, &saved->root.check, sizeof saved->root.check);
-    return decode_holding(in, &saved->held);
+    TRY(decode_holding(in, &saved->held));
+    saved->added_at = in->version == 1 ? saved->held.since : cursor_varint(in, INT64_MAX);
+    return CKPT_OK;
 }
 
 static int decode_committed(cursor *in, run_state *run, map *ids)

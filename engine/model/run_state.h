@@ -20,6 +20,7 @@ typedef struct checkpoint_state {
     bool awaits_mirror;
     int64_t removed_ms;
     uint64_t metadata_at; /* the record that holds its metadata, or 0 if it has none */
+    uint64_t added_at;    /* its first commit, which `held` forgets with a new manifest */
     uint64_t changed_at;
     object_ref root;
     holding held;
