@@ -1,6 +1,7 @@
 #include "engine/ops/damage.h"
 
 #include "engine/ops/index.h"
+#include "engine/ops/marker.h"
 
 typedef struct finding {
     const listed *one; /* or NULL */
@@ -149,6 +150,8 @@ int damage_clear(ckpt_store *store, const listed *one, const contents *stored)
     int rc = damage_list(&job.barred, store);
     if (rc == CKPT_OK && job.barred.nodes)
         rc = contents_each_chunk(stored, note_good, &job);
+    if (rc == CKPT_OK && job.any && store->format < FORMAT_VERSION)
+        marker_read(store, NULL); /* another process may have raised it */
     if (rc == CKPT_OK && job.any)
         rc = store_amend(store, store->format == FORMAT_VERSION, compose_clear, &job, NULL);
     map_free(&job.barred);
