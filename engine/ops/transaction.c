@@ -112,7 +112,21 @@ typedef struct aborting {
     transaction *change;
     const failure *cause;
     bool was_open;
+    bool is_forgotten;
 } aborting;
+
+/* A repeat of a step leaves its own id nowhere once it has been replaced and swept, so the log no
+ * longer says whether it committed. */
+static bool may_be_forgotten(const intent *wish, const run_state *run)
+{
+    bool is_swept = false, was_replaced = false;
+    VEC_EACH (save, &run->swept)
+        is_swept |= uid_equal(*save, wish->save);
+    VEC_EACH (saved, &run->checkpoints)
+        was_replaced |= saved->facts.step == wish->said.facts.step &&
+                        !uid_equal(saved->held.save, saved->facts.id);
+    return is_swept && was_replaced;
+}
 
 static int compose_abort(void *arg, state *now, record *out)
 {
@@ -124,6 +138,7 @@ static int compose_abort(void *arg, state *now, record *out)
     for (size_t i = 0; run && i < run->checkpoints.count; i++)
         if (uid_equal(run->checkpoints.items[i].held.save, wish->save))
             wish->said.facts.id = run->checkpoints.items[i].facts.id;
+    job->is_forgotten = run && may_be_forgotten(wish, run);
     job->was_open = state_find_open(now, wish->save) || (run && run_find_held(run, wish->save));
     if (!job->was_open)
         return job->change->committed ? admit_policy_alone(wish, run, out)
@@ -136,6 +151,13 @@ static int compose_abort(void *arg, state *now, record *out)
     return CKPT_OK;
 }
 
+static void cast_doubt(failure *cause)
+{
+    ckpt_error_set(CKPT_EUNKNOWN, "outcome unknown: %s", cause->message);
+    *cause = (failure){0};
+    failure_keep(cause, CKPT_EUNKNOWN);
+}
+
 /* An abort competes with a commit that may still be on its way, and the log takes only one. */
 static void abort_save(transaction *change, failure *cause)
 {
@@ -145,11 +167,10 @@ static void abort_save(transaction *change, failure *cause)
     if ((change->maybe_committed && log_confirm_end(&change->store->log, NULL) != CKPT_OK) ||
         store_append(change->store, compose_abort, &job, NULL) != CKPT_OK) {
         change->committed = false;
-        if (change->maybe_committed) {
-            ckpt_error_set(CKPT_EUNKNOWN, "outcome unknown: %s", cause->message);
-            *cause = (failure){0};
-            failure_keep(cause, CKPT_EUNKNOWN);
-        }
+        if (change->maybe_committed)
+            cast_doubt(cause);
+        else if (cause->status == CKPT_ECORRUPT) /* or it was aborted, and cleanup came by */
+            cause->status = CKPT_EIO;
         return;
     }
     change->maybe_open = false;
@@ -157,7 +178,9 @@ static void abort_save(transaction *change, failure *cause)
         *cause = (failure){0};
         return;
     }
-    if (cause->status == CKPT_EUNKNOWN)
+    if (job.is_forgotten && change->maybe_committed && cause->status != CKPT_ECONFLICT)
+        cast_doubt(cause);
+    else if (cause->status == CKPT_EUNKNOWN)
         cause->status = CKPT_EIO;
     if (cause->status == CKPT_ECORRUPT && !job.was_open) { /* nothing kept what it reused */
         *cause = (failure){0};

@@ -3,6 +3,8 @@
 #include "tests/engine/clock.h"
 #include "tests/support/upkeep.h"
 
+#include <unistd.h>
+
 static ckpt_store *store;
 static ckpt_run *slow, *heir;
 
@@ -90,4 +92,35 @@ Test(overtaken, the_abort_of_a_fenced_save_says_that_it_was_fenced)
     cr_assert(end.kind == RECORD_ABORT && end.status == CKPT_ECONFLICT, "%s", end.message);
     record_free(&end);
     buffer_free(&object);
+}
+
+Test(overtaken, a_repeat_that_was_replaced_and_swept_is_not_reported_as_failed)
+{
+    faults_add((fault){.ops = FAULT_PUT,
+                       .key = "log/",
+                       .skip = 1,
+                       .times = 1,
+                       .after = true,
+                       .hang = true,
+                       .status = CKPT_EIO});
+    ckpt_piece w = step_tensor(1);
+    expect_ok(fixture_submit(NULL, slow, 1, &w, 1));
+    faults_await_hung(1);
+    ckpt_store *other = fixture_store("store");
+    save_steps(other, "run", 1, 1);
+    ckpt_store_close(other);
+    faults_add((fault){.ops = FAULT_GET, .key = "log/", .times = 1, .status = CKPT_EIO});
+    faults_release();
+    expect_error(ckpt_run_wait(slow, CKPT_FOREVER), CKPT_EUNKNOWN, "outcome unknown");
+}
+
+Test(overtaken, a_save_that_cannot_read_the_log_takes_no_missing_pack_for_damage)
+{
+    const char *reused = file_of(store, "store", "run@1", "pack-");
+    ckpt_piece pieces[] = {step_tensor(1), fixture_tensor("new", KIB, 2)};
+    stall_after("/pack-", CKPT_OK, pieces, 2);
+    cr_assert_eq(unlink(reused), 0);
+    faults_add((fault){.ops = FAULT_LIST, .key = "log/", .status = CKPT_EIO});
+    faults_release();
+    expect_error(ckpt_run_wait(slow, CKPT_FOREVER), CKPT_EIO, "is missing");
 }
