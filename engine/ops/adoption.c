@@ -142,6 +142,7 @@ static int note_unsound(adopting *job, const candidate *each)
     adopter *terms = job->terms;
     failure cause = {0};
     failure_keep(&cause, CKPT_ECORRUPT);
+    TRY(log_confirm_end(&terms->store->log, NULL)); /* an abort explains what is missing */
     TRY(log_look(&terms->store->log, look_at_candidate, job, NULL));
     if (!job->eligible)
         return CKPT_OK;
