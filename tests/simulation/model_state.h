@@ -13,6 +13,7 @@ typedef struct save_facts {
     uid id;
     int run, base;
     job *by;
+    bool claims_late;   /* a job's, whose begin record names no generation */
     bool mends;         /* it gives an older checkpoint a new manifest */
     bool seen_rootless; /* somebody has looked for its root in vain */
     uint64_t generation;

@@ -9,8 +9,7 @@ void see_begin(const moment *now, const record *change, job *by)
     int run = run_number(change->run);
     require(by && !find_save(change->save), "nobody asked for this save");
     require(model.saves.count < MOST_SAVES, "there are too many saves");
-    bool mends = !by->imports && change->generation == 0, fences = !by->imports && !mends;
-    require(!mends || harm_was_done(), "a mending began, and nothing is damaged");
+    bool fences = !by->imports && change->generation != 0;
     if (fences && change->generation != model.runs[run].generation) {
         require(!by->has_committed || model.runs[run].holder == by, "a fenced job began a save");
         require(change->generation == ++model.runs[run].generation, "a generation was skipped");
@@ -23,7 +22,7 @@ void see_begin(const moment *now, const record *change, job *by)
                                                           .run = run,
                                                           .base = base,
                                                           .by = by,
-                                                          .mends = mends,
+                                                          .claims_late = !by->imports && !fences,
                                                           .generation = model.runs[run].generation,
                                                           .began_at = model.last};
 }
@@ -45,6 +44,8 @@ static void take_manifest(save_facts *save, const record *change)
 {
     require_object(key_of_root(save->id));
     const manifest *stored = save->stored = ledger_of_save(save->id);
+    save->mends = stored->asked->kind != ASK_SAVE || ledger_of_request(stored->asked) != stored;
+    require(!save->mends || harm_was_done(), "a checkpoint was mended, and nothing is damaged");
     require(save->mends || (stored->world_size == save->by->world_size &&
                             stored->part_count == stored->world_size - save->by->blind_ranks),
             "a manifest lacks a rank");
@@ -231,6 +232,15 @@ static void overwrite(moment *now, const save_facts *save, int number)
     }
 }
 
+/* Ranks that did not resume may be refused for their tensors, and then must have fenced nobody. */
+static void claim_at_commit(save_facts *save)
+{
+    require(save->generation == model.runs[save->run].generation,
+            "a job that was outrun committed");
+    save->generation = ++model.runs[save->run].generation;
+    model.runs[save->run].holder = save->by;
+}
+
 /* Only a writer's own commit of a new checkpoint removes anything. */
 void see_commit(moment *now, const record *change, const job *sender)
 {
@@ -239,6 +249,8 @@ void see_commit(moment *now, const record *change, const job *sender)
     job *by = save->by;
     bool adopted = sender != by;
     int known = model_find(save->stored->id);
+    if (save->claims_late && !save->mends)
+        claim_at_commit(save);
     if (adopted)
         check_adoption(now, save, known);
     else if (save->mends)
