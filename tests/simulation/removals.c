@@ -89,16 +89,21 @@ static bool is_fallback(const moment *then, int number, int newest)
 }
 
 /* A damaged checkpoint takes no place, and checkpoints of one step that follow one another take one
- * between them. */
+ * between them, which has room for only so many. */
 static bool a_rule_keeps(const moment *then, keeping rules, const int *order, int count, int at)
 {
-    int64_t places = 0, place_step = -1, better = 0;
+    int64_t places = 0, place_step = -1, better = 0, sharers = 0;
     bool is_among_last = true;
     for (int i = count - 1; i >= 0; i--) {
         int each = order[i];
         better += !then->damaged[each] && then->loss[each] < then->loss[order[at]];
+        if (i >= at && step_of(each) == place_step) {
+            is_among_last &= i > at || sharers < 2 || sharers < rules.last;
+            sharers += !then->damaged[each];
+        }
         if (i < at || step_of(each) == place_step)
             continue;
+        sharers = then->damaged[each] ? sharers : 1;
         is_among_last &= places < rules.last;
         places += !then->damaged[each];
         place_step = then->damaged[each] ? place_step : step_of(each);

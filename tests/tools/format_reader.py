@@ -110,6 +110,7 @@ class Body:
     def checkpoint(self):
         saved = self.summary()
         saved.status, saved.root, saved.save = self.numbers(5)[0], self.ref(), self.holding()[0]
+        self.numbers(self.version > 1)  # added_at
         return saved
 
     def entry(self):
