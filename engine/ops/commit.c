@@ -49,6 +49,8 @@ static int write_share(ckpt_save *save, buffer *object)
 {
     ckpt_store *store = save->run->store;
     TRY(failure_raise(&save->refused));
+    TRY(sample_finish(&save->run->read_back, &save->finder.rule, &save->change.pass,
+                      &save->run->seen));
     TRY(dedup_admit(&save->finder, &save->change.pass));
     if (save->run->ranks.comm.rank == 0)
         index_follow(store, INDEX_CHUNKS);
@@ -300,6 +302,7 @@ static void remember(const ckpt_save *save)
     VEC_EACH (each, &save->work.cuts)
         if (each->own)
             memo_add_chunk(&run->seen, wish->save, each->row);
+    sample_start(&run->read_back, run->store, &run->seen);
 }
 
 int save_commit(ckpt_save *save, ckpt_op *op)

@@ -54,6 +54,7 @@ void copier_init(copier *tool, ckpt_store *from, ckpt_store *to, ckpt_store *don
 
 void copier_free(copier *tool)
 {
+    sample_cancel(&tool->read_back);
     catalog_free(tool->spares[0]);
     catalog_free(tool->spares[1]);
     workspace_free(&tool->space);
@@ -174,8 +175,7 @@ static int settle_if_stored(void *arg, unsigned worker, size_t index)
     const ckpt_entry *entry = &each->piece->entry;
     each->settled = job->holder == job->tool->to && !reuse_is_barred(&job->finder.rule, each->row);
     chunk known = *each->row;
-    if (!each->settled && reuse_suits(entry, &known) &&
-        dedup_recall(&job->finder, &known) != NOT_RECALLED &&
+    if (!each->settled && reuse_suits(entry, &known) && dedup_recall(&job->finder, &known) &&
         memcmp(&known.address, &each->row->address, sizeof known.address) == 0) {
         *each->row = known;
         each->settled = true;
@@ -292,7 +292,6 @@ static int move_chunks(copying *job)
     unsigned workers =
         (unsigned)min_u64(tool->space.threads + storage_traits(tool->to->io)->concurrency,
                           tool->to->options.staging_bytes ? tool->space.threads : MAX_THREADS);
-    TRY(dedup_sample(&job->finder, tool->space.threads));
     TRY(parallel_for(job->moves.count, workers, settle_if_stored, job));
     if (tool->from != tool->to)
         TRY(leave_sparse_packs(job));
@@ -385,6 +384,7 @@ static int write_copy(copying *job)
     transaction *change = &job->change;
     TRY(open_manifest(job));
     TRY(contents_each_chunk(&job->stored, add_move, job));
+    TRY(sample_finish(&tool->read_back, &job->finder.rule, &change->pass, &tool->seen));
     TRY(dedup_admit(&job->finder, &change->pass));
     index_follow(tool->to, INDEX_CHUNKS);
     job->finder.index = index_of(tool->to);
@@ -404,6 +404,8 @@ static int write_copy(copying *job)
     VEC_EACH (each, &job->moves)
         if (has_arrived(each))
             memo_add_chunk(&tool->seen, wish->save, each->row);
+    if (tool->samples)
+        sample_start(&tool->read_back, tool->to, &tool->seen);
     return CKPT_OK;
 }
 

@@ -10,6 +10,7 @@
 #define ENGINE_OPS_COPY_H
 
 #include "engine/ops/list.h"
+#include "engine/ops/sample.h"
 #include "engine/pipeline/memo.h"
 #include "engine/pipeline/workspace.h"
 
@@ -18,7 +19,9 @@ typedef struct copier {
     ckpt_store *donor;     /* where else to look for what is damaged in `from`, or NULL */
     uint64_t stage_bytes;  /* how much to send before committing what has arrived */
     workspace space;
-    memo seen;                       /* what it last wrote to `to` */
+    memo seen;    /* what it last wrote to `to` */
+    bool samples; /* it lives long enough for what it reuses to rot */
+    sample *read_back;
     catalog *indexes[2], *spares[2]; /* of `from` and the donor, once damage calls for them */
 } copier;
 

@@ -210,6 +210,7 @@ int mirror_start(mirror **out, ckpt_store *local, ckpt_store *remote, const char
                          .tried = after_copy,
                          .arg = copy};
     copier_init(&copy->job.tool, local, remote, NULL);
+    copy->job.tool.samples = true;
     pthread_mutex_init(&copy->lock, NULL);
     cond_init(&copy->changed);
     int rc = begin_mirroring(copy, rules, job_rules);

@@ -51,6 +51,7 @@ void run_release(ckpt_run *run)
 {
     if (!run || --run->references > 0)
         return;
+    sample_cancel(&run->read_back);
     ckpt_list_free(run->mirrored_base);
     mirror_free(run->copy);
     ckpt_store_close(run->remote);
@@ -198,6 +199,7 @@ int ckpt_run_close(ckpt_run *run)
     if (run->in_flight) {
         op_release(run->in_flight);
     } else { /* a checkpoint that is still open should not keep these */
+        sample_cancel(&run->read_back);
         feeder_close(&run->feed);
         workspace_free(&run->space);
     }

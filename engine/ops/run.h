@@ -6,6 +6,7 @@
 #include "engine/ops/holders.h"
 #include "engine/ops/job_policy.h"
 #include "engine/ops/mirror.h"
+#include "engine/ops/sample.h"
 #include "engine/ops/store.h"
 #include "engine/ops/succession.h"
 #include "engine/pipeline/feeder.h"
@@ -45,6 +46,7 @@ struct ckpt_run {
     feeder feed; /* which the caller may fence at any time */
     job_history job;
     uid last_save; /* that was acknowledged, since it started or resumed */
+    sample *read_back;
     succession outlines;
     map mended;               /* the damaged locations that it has dealt with */
     ckpt_list *mirrored_base; /* remembered, so that saves need not wait for the mirror */

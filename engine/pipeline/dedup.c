@@ -11,32 +11,24 @@ void dedup_init(dedup *finder, store_log *log, memo *seen, meter *progress)
     pthread_mutex_init(&finder->lock, NULL);
 }
 
-static bool is_due(const dedup *finder, const remembered *each)
+static int check_known(dedup *finder, remembered_list *known, chunk_list *rows)
 {
-    return !uid_equal(each->row.pack.id.save, each->save) &&
-           reuse_is_due(&each->row, finder->seen->turn);
-}
-
-static int check_known(dedup *finder, chunk_list *rows)
-{
-    TRY(memo_copy_chunks(finder->seen, &finder->known));
-    VEC_EACH (each, &finder->known) {
-        if (each->row.raw_size < SMALLEST_REUSED_BYTES ||
-            !ticket_shows_live(finder->rule.pass, each->save))
-            continue;
-        TRY(VEC_PUSH(rows, &each->row));
-        if (is_due(finder, each))
-            TRY(VEC_PUSH(&finder->due, &each->row));
-    }
+    TRY(memo_copy_chunks(finder->seen, known));
+    VEC_EACH (each, known)
+        if (each->row.raw_size >= SMALLEST_REUSED_BYTES &&
+            ticket_shows_live(finder->rule.pass, each->save))
+            TRY(VEC_PUSH(rows, &each->row));
     return reuse_check_packs(&finder->rule, rows);
 }
 
 int dedup_admit(dedup *finder, const ticket *pass)
 {
     TRY(reuse_admit(&finder->rule, pass));
+    remembered_list known = {0};
     chunk_list rows = {0};
-    int rc = finder->seen ? check_known(finder, &rows) : CKPT_OK;
+    int rc = finder->seen ? check_known(finder, &known, &rows) : CKPT_OK;
     VEC_FREE(&rows);
+    VEC_FREE(&known);
     atomic_store(&finder->ready, rc == CKPT_OK);
     return rc;
 }
@@ -44,18 +36,9 @@ int dedup_admit(dedup *finder, const ticket *pass)
 void dedup_free(dedup *finder)
 {
     reuse_free(&finder->rule);
-    VEC_FREE(&finder->known);
-    VEC_FREE(&finder->due);
     map_free(&finder->first_rows);
     map_free(&finder->packs);
     pthread_mutex_destroy(&finder->lock);
-}
-
-int dedup_sample(dedup *finder, unsigned threads)
-{
-    TRY(reuse_read_back(&finder->rule, &finder->due, threads));
-    atomic_store(&finder->sampled, true);
-    return CKPT_OK;
 }
 
 bool dedup_can_recall(dedup *finder)
@@ -64,17 +47,15 @@ bool dedup_can_recall(dedup *finder)
            finder->rule.pass->live_count > 0;
 }
 
-recall dedup_recall(dedup *finder, chunk *row)
+bool dedup_recall(dedup *finder, chunk *row)
 {
     remembered found;
-    bool sampled =
-        atomic_load(&finder->sampled); /* before the verdict that the sample may change */
     if (!dedup_can_recall(finder) || !memo_find(finder->seen, row, &found) ||
         !ticket_shows_live(finder->rule.pass, found.save) ||
         !reuse_allows(&finder->rule, &found.row))
-        return NOT_RECALLED;
+        return false;
     *row = found.row;
-    return !sampled && is_due(finder, &found) ? RECALLED_UNREAD : RECALLED;
+    return true;
 }
 
 catalog_chunk chunk_for_catalog(const chunk *row)

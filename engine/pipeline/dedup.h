@@ -17,9 +17,6 @@ typedef struct dedup {
     memo *seen;        /* or NULL */
     catalog *index;    /* or NULL; may be set until dedup_find is first called */
     atomic_bool ready; /* the rule has its ticket, and has checked the memo's packs */
-    atomic_bool sampled;
-    remembered_list known; /* the memo as it was then */
-    chunk_list due;        /* those of it whose turn it is to be read back */
 
     pthread_mutex_t lock;
     map first_rows; /* by address */
@@ -30,21 +27,11 @@ void dedup_init(dedup *finder, store_log *log, memo *seen, meter *progress);
 int dedup_admit(dedup *finder, const ticket *pass);
 void dedup_free(dedup *finder);
 
-/* Reads back this save's turn of the chunks that the job has been reusing. What the job wrote last
- * is left out, since most of that is about to change. */
-int dedup_sample(dedup *finder, unsigned threads);
-
 /* Whether dedup_recall could find anything yet. */
 bool dedup_can_recall(dedup *finder);
 
-typedef enum recall {
-    NOT_RECALLED,
-    RECALLED,
-    RECALLED_UNREAD /* the sample has yet to come to it, so its bytes may be needed after all */
-} recall;
-
 /* Given its checksum and size, completes a row from the memo. */
-recall dedup_recall(dedup *finder, chunk *row);
+bool dedup_recall(dedup *finder, chunk *row);
 
 /* Given its address too, sets `*twin` to an earlier row of this save with that address, or NULL. */
 int dedup_find_twin(const chunk **twin, dedup *finder, const chunk *row);

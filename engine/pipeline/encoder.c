@@ -38,8 +38,7 @@ static int encode_cut(encoding *job, cut *each, scratch *own)
     if (!each->hashed)
         row->check = checksum_of(raw, row->raw_size);
     const ckpt_entry *entry = &each->from->entry;
-    each->placed =
-        each->own && reuse_suits(entry, row) && dedup_recall(job->finder, row) != NOT_RECALLED;
+    each->placed = each->own && reuse_suits(entry, row) && dedup_recall(job->finder, row);
     if (each->placed || !each->own)
         return CKPT_OK;
     TRY(chunk_address_of(&row->address, raw, row->raw_size));
@@ -82,16 +81,6 @@ static int encode_or_stop(void *arg, unsigned worker, size_t index)
     if (all->job->ring)
         stage_stop(all->job->ring);
     return rc;
-}
-
-static int sample_or_encode(void *arg, unsigned worker, size_t index)
-{
-    (void)worker;
-    encoding *job = arg;
-    if (index == 0)
-        return dedup_sample(job->finder, 1);
-    guarded all = {.job = job};
-    return parallel_for(job->work->batches.count, job->space->threads, encode_or_stop, &all);
 }
 
 /* ---- Leaving old packs ---- */
@@ -151,7 +140,7 @@ static int plan_moves(fetch_list *wanted, encoding *job)
     return CKPT_OK;
 }
 
-/* That a pack is sparse or suspect shows only after the capture has skipped its chunks, so they are
+/* That a pack is sparse shows only after the capture has skipped its chunks, so they are
  * copied from it, and checked on the way. */
 static int leave_refused_packs(encoding *job, chunk_list *reused)
 {
@@ -171,13 +160,11 @@ static int leave_refused_packs(encoding *job, chunk_list *reused)
     return rc == CKPT_OK ? list_reused(reused, job->work) : rc;
 }
 
-/* With a ring the sample is read first, beside the capture, which keeps the bytes of its chunks.
- * Without one it is read beside the encoders. */
 int encoder_run(encoding *job)
 {
     chunk_list reused = {0};
-    int rc =
-        parallel_for(2, job->ring || job->finder->due.count == 0 ? 1 : 2, sample_or_encode, job);
+    guarded all = {.job = job};
+    int rc = parallel_for(job->work->batches.count, job->space->threads, encode_or_stop, &all);
     if (rc == CKPT_OK)
         rc = leave_refused_packs(job, &reused);
     rc = packer_finish(job->packs, rc);

@@ -180,7 +180,7 @@ int reuse_confirm(reuse *rule, chunk_list *rows)
 
 /* ---- Chunks that have rotted ---- */
 
-bool reuse_is_due(const chunk *row, uint64_t turn)
+static bool is_due(const chunk *row, uint64_t turn)
 {
     uint32_t first;
     memcpy(&first, row->pack.id.save.bytes + 4, sizeof first);
@@ -190,27 +190,53 @@ bool reuse_is_due(const chunk *row, uint64_t turn)
     return (place + turn) % READ_BACK_TURNS == 0;
 }
 
-static int note_bad_chunk(void *arg, const fetch *wanted, location place)
+int reuse_list_due(remembered_list *due, memo *seen)
 {
-    TRY(reuse_note_damage(arg, place));
-    return pass_verdict(arg, wanted->row->pack.id, false);
+    TRY(memo_copy_chunks(seen, due));
+    size_t kept = 0;
+    VEC_EACH (each, due)
+        if (each->row.raw_size >= SMALLEST_REUSED_BYTES &&
+            !uid_equal(each->row.pack.id.save, each->save) && is_due(&each->row, seen->turn))
+            due->items[kept++] = *each;
+    due->count = kept;
+    return CKPT_OK;
 }
 
-int reuse_read_back(reuse *rule, const chunk_list *rows, unsigned threads)
+typedef struct findings {
+    pthread_mutex_t lock;
+    location_list *bad;
+} findings;
+
+static int note_bad_chunk(void *arg, const fetch *wanted, location place)
+{
+    (void)wanted;
+    findings *found = arg;
+    pthread_mutex_lock(&found->lock);
+    int rc = VEC_PUSH(found->bad, place);
+    pthread_mutex_unlock(&found->lock);
+    return rc;
+}
+
+int reuse_read_back(location_list *bad, storage *io, const remembered_list *due, meter *progress)
 {
     fetch_list wanted = {0};
-    TRY(VEC_RESERVE(&wanted, rows->count));
-    VEC_EACH (row, rows)
-        if (reuse_allows(rule, *row))
-            wanted.items[wanted.count++] = (fetch){.row = *row};
-    reading job = {.io = rule->log->io,
-                   .progress = rule->progress,
-                   .threads = threads,
-                   .damaged = note_bad_chunk,
-                   .arg = rule};
+    TRY(VEC_RESERVE(&wanted, due->count));
+    VEC_EACH (each, due)
+        wanted.items[wanted.count++] = (fetch){.row = &each->row};
+    findings found = {.lock = PTHREAD_MUTEX_INITIALIZER, .bad = bad};
+    reading job = {.io = io, .progress = progress, .damaged = note_bad_chunk, .arg = &found};
     int rc = wanted.count > 0 ? reader_run(&job, &wanted) : CKPT_OK;
     VEC_FREE(&wanted);
     return rc;
+}
+
+int reuse_distrust(reuse *rule, const location_list *bad)
+{
+    VEC_EACH (place, bad) {
+        TRY(reuse_note_damage(rule, *place));
+        TRY(pass_verdict(rule, place->pack, false));
+    }
+    return CKPT_OK;
 }
 
 /* ---- Packs that are mostly dead ---- */

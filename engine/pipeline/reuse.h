@@ -58,11 +58,17 @@ bool reuse_allows(reuse *rule, const chunk *row);
 int reuse_check_pack(reuse *rule, pack_ref pack);
 int reuse_check_packs(reuse *rule, chunk_list *rows);
 
-/* Whether it is a chunk's turn to be read back. Neighbours share a turn, and so a read. */
-bool reuse_is_due(const chunk *row, uint64_t turn);
+typedef VEC(location) location_list;
 
-/* Reads chunks back. One that is bad makes its whole pack suspect, which is then not allowed. */
-int reuse_read_back(reuse *rule, const chunk_list *rows, unsigned threads);
+/* Lists the chunks whose turn it is to be read back. Neighbours share a turn, and so a read. What
+ * was written last is left out, since most of that is about to change. */
+int reuse_list_due(remembered_list *due, memo *seen);
+
+/* Reads them back, and adds those that are bad. */
+int reuse_read_back(location_list *bad, storage *io, const remembered_list *due, meter *progress);
+
+/* One bad chunk makes its whole pack suspect, which is then not allowed. */
+int reuse_distrust(reuse *rule, const location_list *bad);
 
 int reuse_note_damage(reuse *rule, location place);
 

@@ -146,9 +146,8 @@ static int capture_cut(stage *ring, size_t index, cut *each, streak *seen)
         each->hashed = true;
         if (!each->own)
             return CKPT_OK;
-        recall found = dedup_recall(finder, each->row);
-        each->placed = found == RECALLED;
-        note_hashed(seen, size, found == NOT_RECALLED);
+        each->placed = dedup_recall(finder, each->row);
+        note_hashed(seen, size, !each->placed);
         if (each->placed)
             return CKPT_OK;
     }

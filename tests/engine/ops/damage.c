@@ -91,6 +91,8 @@ Test(damage, verify_names_each_checkpoint_and_tensor_and_reads_shared_chunks_onc
 {
     save_two_steps();
     expect_ok(ckpt_run_save(run, 3, state_at(3), 2, NULL));
+    close_all(); /* or the job would be reading too */
+    open_store();
     uint64_t before = faults_bytes(FAULT_GET, "/pack-");
     expect_ok(verify(&report, store, NULL));
     expect_text(report, "");

@@ -35,7 +35,7 @@ Test(dedup, tied_weights_are_stored_once)
     expect_stored(3 * MIB);
 }
 
-Test(dedup, a_job_writes_only_what_changed_and_reads_nothing_back)
+Test(dedup, a_job_writes_only_what_changed_and_reads_back_only_a_sample)
 {
     ckpt_store *store = fixture_store("store");
     ckpt_run *run = fixture_run(store, "run");
@@ -45,7 +45,8 @@ Test(dedup, a_job_writes_only_what_changed_and_reads_nothing_back)
     for (int64_t step = 2; step <= 3; step++)
         expect_ok(fixture_submit(NULL, run, step, &w, 1));
     expect_ok(ckpt_run_wait(run, CKPT_FOREVER));
-    cr_assert_eq(faults_count(FAULT_PUT | FAULT_GET, "/pack-"), 0);
+    cr_assert_eq(faults_count(FAULT_PUT, "/pack-"), 0);
+    cr_assert_leq(faults_bytes(FAULT_GET, "/pack-"), w.size + 16 * KIB);
 
     ((uint8_t *)w.data)[2 * MIB + 5] ^= 1;
     ckpt_op *op;

@@ -1,6 +1,7 @@
 """Durable saves, the time that the caller is held, and saves of a state that has hardly changed"""
 
 import ctypes
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -55,6 +56,7 @@ class Job:
     def save_few_after_all(self) -> float:
         """A job does not read back what its last save wrote."""
         self.save(1, blocking=True)
+        os.sync()
         return self.save(0.01, blocking=True)
 
 
