@@ -93,7 +93,7 @@ static int admit_job(intent *wish, const run_state *run, record *change)
     facts->generation = job->generation;
     if (job->generation == 0 || behind || wish->mirrored.outbid == job->generation)
         facts->generation = newest_generation(wish, run) + 1;
-    change->generation = wish->claims_at_commit ? 0 : facts->generation;
+    change->generation = wish->said.facts.claims ? 0 : facts->generation;
     return CKPT_OK;
 }
 
@@ -299,7 +299,7 @@ int admit_commit(intent *wish, state *now, record *change)
                                                          : fail_not_open(wish, run);
     if (is_superseded(wish, run))
         return fail_superseded(wish, run);
-    if (wish->claims_at_commit && run->generation >= facts->generation)
+    if (wish->said.facts.claims && run->generation >= facts->generation)
         return fail(CKPT_ECONFLICT, "another job took over run \"%s\" meanwhile", run->name);
     if (wish->purpose == SAVE_FOR_IMPORT)
         TRY(check_step_is_free(wish, run));

@@ -49,7 +49,6 @@ typedef struct intent {
     uid save;
     description said; /* admit_begin completes it */
     bool overwrite;
-    bool claims_at_commit;     /* it may yet be refused, so its beginning fences nobody */
     const char *base_address;  /* or NULL */
     const char *owner_address; /* for an attachment */
     uid replaced_save; /* for a repair, or for a copy of a checkpoint that is removed or lost */

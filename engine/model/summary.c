@@ -193,7 +193,8 @@ enum {
     HAS_LINEAGE = 1 << 3,
     HAS_FULLER = 1 << 4,
     HAS_REVISION = 1 << 5,
-    ALL_FLAGS = (1 << 6) - 1
+    CLAIMS = 1 << 6,
+    ALL_FLAGS = (1 << 7) - 1
 };
 
 void summary_encode(buffer *out, const summary *facts)
@@ -201,7 +202,8 @@ void summary_encode(buffer *out, const summary *facts)
     unsigned flags =
         (uid_is_set(facts->parent) ? HAS_PARENT : 0) | (uid_is_set(facts->base) ? HAS_BASE : 0) |
         (facts->best_only ? IS_BEST_ONLY : 0) | (uid_is_set(facts->lineage) ? HAS_LINEAGE : 0) |
-        (uid_is_set(facts->fuller) ? HAS_FULLER : 0) | (facts->revision ? HAS_REVISION : 0);
+        (uid_is_set(facts->fuller) ? HAS_FULLER : 0) | (facts->revision ? HAS_REVISION : 0) |
+        (facts->claims ? CLAIMS : 0);
     buffer_put(out, &facts->id, sizeof facts->id);
     buffer_put_varint(out, flags);
     if (flags & HAS_PARENT)
@@ -232,6 +234,7 @@ void summary_decode(cursor *in, summary *facts, arena *memory)
     cursor_get(in, &facts->id, sizeof facts->id);
     uint64_t flags = cursor_varint(in, ALL_FLAGS);
     facts->best_only = flags & IS_BEST_ONLY;
+    facts->claims = flags & CLAIMS;
     if (flags & HAS_PARENT)
         cursor_get(in, &facts->parent, sizeof facts->parent);
     if (flags & HAS_BASE) {

@@ -42,13 +42,14 @@ static bool is_eligible(const adopting *job, const state *now, const run_state *
     if (now->broken_at != 0 || unlogged_standing(now, run, top->save) == STANDING_ENDED)
         return false;
     const checkpoint_state *known = run ? run_find(run, facts->id) : NULL;
-    if (known)
-        return checkpoint_exists(known) && (job->is_own || known->state == CKPT_STATE_DAMAGED ||
-                                            uid_equal(known->held.save, job->lost_save));
+    if (known && checkpoint_exists(known))
+        return job->is_own || known->state == CKPT_STATE_DAMAGED ||
+               uid_equal(known->held.save, job->lost_save);
     if (job->is_own)
-        return true;
+        return !known;
     const checkpoint_state *latest = run ? run_last(run, false) : NULL;
-    return facts->generation >= max_u64(job->terms->generation, run ? run->generation : 0) &&
+    uint64_t claimed = max_u64(job->terms->generation, run ? run->generation : 0);
+    return facts->generation >= claimed + facts->claims &&
            (!latest || summary_is_after(facts, &latest->facts));
 }
 

@@ -166,7 +166,7 @@ static int lead(ckpt_save *save)
 
     failure result = {0};
     failure_keep(&result, transaction_end(change, rc));
-    if (change->wish.claims_at_commit && change->committed) {
+    if (change->wish.said.facts.claims && change->committed) {
         change->wish.job.generation = change->wish.said.facts.generation;
         mirror_claim(save->run->copy, change->wish.job.generation);
     }

@@ -413,6 +413,7 @@ static int describe_copy(intent *wish, const listed *one, const copy_terms *term
 {
     wish->purpose = terms ? SAVE_FOR_COPY : SAVE_FOR_REPAIR;
     wish->said = one->said;
+    wish->said.facts.claims = false;
     wish->replaced_save = terms ? terms->replaced_save : one->save;
     if (terms) {
         summary *facts = &wish->said.facts;

@@ -110,7 +110,7 @@ int succession_check_takeover(succession *known, ckpt_store *store, intent *wish
     TRY(read_outline(&known->latest, store, &found.latest, cancel));
     if (is_whole)
         return check_same_model(known, wish);
-    wish->claims_at_commit =
+    wish->said.facts.claims =
         wish->job.generation == 0 &&
         !names_include(&known->own.shape.tensors, &latest_anywhere(known)->shape.tensors);
     return CKPT_OK;

@@ -25,7 +25,7 @@ int succession_read_mirror(succession *known, ckpt_store *local, ckpt_store *rem
 
 /* Refuses the first save of a job that did not resume, if its tensors neither include nor are
  * included in those of the run's latest checkpoint. `own` has the outline of rank 0's share. If
- * that is not the whole save, and leaves the answer open, it sets `claims_at_commit`. */
+ * that is not the whole save, and leaves the answer open, it sets `claims`. */
 int succession_check_takeover(succession *known, ckpt_store *store, intent *wish, bool is_whole,
                               const cancel_flag *cancel);
 bool succession_may_take_over(const intent *wish);

@@ -40,7 +40,7 @@ int transaction_begin(transaction *change, memo *seen)
     TRY(rc == CKPT_EUNKNOWN ? CKPT_EIO : rc);
     if (!change->maybe_open)
         return CKPT_OK;
-    if (wish->purpose == SAVE_FOR_JOB && !wish->claims_at_commit)
+    if (wish->purpose == SAVE_FOR_JOB && !wish->said.facts.claims)
         wish->job.generation = wish->said.facts.generation;
     return heartbeat_start(&change->beat, store->io, wish->save, (uid){0}, wish->lease_ms);
 }
@@ -128,6 +128,22 @@ static bool may_be_forgotten(const intent *wish, const run_state *run)
     return is_swept && was_replaced;
 }
 
+/* A repeat of a step commits under the first one's id, and may have been replaced in its turn. */
+static uid find_committed_id(const intent *wish, const run_state *run)
+{
+    uid found = wish->said.facts.id;
+    if (run_find(run, found))
+        return found;
+    VEC_EACH (saved, &run->checkpoints) {
+        if (uid_equal(saved->held.save, wish->save))
+            return saved->facts.id;
+        if (saved->facts.step == wish->said.facts.step &&
+            !uid_equal(saved->held.save, saved->facts.id))
+            found = saved->facts.id;
+    }
+    return found;
+}
+
 static int compose_abort(void *arg, state *now, record *out)
 {
     aborting *job = arg;
@@ -135,9 +151,8 @@ static int compose_abort(void *arg, state *now, record *out)
     run_state *run;
     TRY(state_find_run(&run, now, wish->said.run));
     job->change->committed = run && run_has_committed(run, wish->save);
-    for (size_t i = 0; run && i < run->checkpoints.count; i++)
-        if (uid_equal(run->checkpoints.items[i].held.save, wish->save))
-            wish->said.facts.id = run->checkpoints.items[i].facts.id;
+    if (job->change->committed)
+        wish->said.facts.id = find_committed_id(wish, run);
     job->is_forgotten = run && may_be_forgotten(wish, run);
     job->was_open = state_find_open(now, wish->save) || (run && run_find_held(run, wish->save));
     if (!job->was_open)

@@ -89,6 +89,8 @@ static bool is_named(const request *asked, const manifest *held)
 {
     return asked && asked->kind == ASK_REMOVE &&
            (uid_equal(asked->checkpoint, held->id) ||
+            (asked->target.kind == BY_ID &&
+             uid_equal(model_checkpoint((int)asked->target.value)->id, held->id)) ||
             (asked->target.kind == BY_STEP && asked->target.value == held->order.step));
 }
 

@@ -71,8 +71,10 @@ Test(dedup, a_resumed_job_reuses_what_it_loaded_without_reading_it_again)
     expect_ok(ckpt_run_resume(&resumed, run, &options));
     ckpt_checkpoint_close(resumed);
     faults_reset();
-    expect_ok(ckpt_run_save(run, 2, &w, 1, NULL));
-    cr_assert_eq(faults_count(FAULT_PUT | FAULT_GET, "/pack-"), 0);
+    ckpt_op *op;
+    expect_ok(fixture_submit(&op, run, 2, &w, 1));
+    cr_assert_eq(fixture_progress(op).read_bytes, 0);
+    cr_assert_eq(faults_count(FAULT_PUT, "/pack-"), 0);
     expect_ok(ckpt_run_close(run));
     ckpt_store_close(store);
 }
