@@ -79,11 +79,16 @@ static void keep(verdict *each, size_t rule_index)
     each->rules[rule_index / 64] |= (uint64_t)1 << rule_index % 64;
 }
 
-/* Checkpoints of one step share a slot. It has room for as many as there are slots, and at least
- * two, so a job that never counts on does not fill the disk. */
+enum {
+    SMALLEST_SLOT =
+        4 /* training may end with its usual save, then an average and the best weights */
+};
+
+/* Checkpoints of one step share a slot. It has room for as many as there are slots, so a job that
+ * never counts on does not fill the disk. */
 static void keep_last(const court *at, size_t index, int64_t slots)
 {
-    const int64_t slot_size = slots > 2 ? slots : 2;
+    const int64_t slot_size = slots > SMALLEST_SLOT ? slots : SMALLEST_SLOT;
     int64_t counted_step = -1, room = 0;
     for (size_t i = at->result->verdicts.count; i-- > 0;) {
         verdict *each = &at->result->verdicts.items[i];

@@ -98,7 +98,7 @@ static bool a_rule_keeps(const moment *then, keeping rules, const int *order, in
         int each = order[i];
         better += !then->damaged[each] && then->loss[each] < then->loss[order[at]];
         if (i >= at && step_of(each) == place_step) {
-            is_among_last &= i > at || sharers < 2 || sharers < rules.last;
+            is_among_last &= i > at || sharers < 4 || sharers < rules.last;
             sharers += !then->damaged[each];
         }
         if (i < at || step_of(each) == place_step)

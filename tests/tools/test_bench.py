@@ -36,7 +36,7 @@ def test_every_target_is_reported(outcome):
         ("save", 1, None): 2,
         ("save", None, 1): 2,
         ("save", 10, None): 2,
-        ("save", None, 1.2): 2,
+        ("save", None, 1.2): 4,
         ("load", 1.2, None): 2,
         ("load", None, 2): 2,
         ("load", None, 1.3): 2,

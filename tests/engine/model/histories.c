@@ -106,7 +106,7 @@ static bool rule_keeps(model *run, const modelled *one, const ckpt_rule *rule)
                 step = rival->step;
             }
         }
-        return !one->best_only && newer < rule->count && (same < 2 || same < rule->count);
+        return !one->best_only && newer < rule->count && (same < 4 || same < rule->count);
     }
     for (int i = 0; i < run->count; i++)
         if (run->saved[i].measured[metric_of(rule)])
