@@ -34,7 +34,8 @@ typedef struct adopting {
     bool eligible;
 } adopting;
 
-/* A second manifest for a checkpoint counts only if the first has been cleaned away. */
+/* A second manifest for a checkpoint counts only if the first is damaged or has been cleaned away.
+ * It never undoes a removal, since it has the very contents that were removed. */
 static bool is_eligible(const adopting *job, const state *now, const run_state *run)
 {
     const root *top = &job->stored.top;
@@ -42,11 +43,11 @@ static bool is_eligible(const adopting *job, const state *now, const run_state *
     if (now->broken_at != 0 || unlogged_standing(now, run, top->save) == STANDING_ENDED)
         return false;
     const checkpoint_state *known = run ? run_find(run, facts->id) : NULL;
-    if (known && checkpoint_exists(known))
-        return job->is_own || known->state == CKPT_STATE_DAMAGED ||
-               uid_equal(known->held.save, job->lost_save);
+    if (known)
+        return checkpoint_exists(known) && (job->is_own || known->state == CKPT_STATE_DAMAGED ||
+                                            uid_equal(known->held.save, job->lost_save));
     if (job->is_own)
-        return !known;
+        return true;
     const checkpoint_state *latest = run ? run_last(run, false) : NULL;
     uint64_t claimed = max_u64(job->terms->generation, run ? run->generation : 0);
     return facts->generation >= claimed + facts->claims &&

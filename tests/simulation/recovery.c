@@ -24,6 +24,16 @@ static bool is_logged(const debts *owed, const manifest *stored)
     return stored->committed_at <= owed->logged_to;
 }
 
+/* A repeat that the log lacks does not undo the removal of those same contents, which it has. */
+static bool was_removed(const debts *owed, const manifest *stored)
+{
+    for (int number = 1; !is_logged(owed, stored) && number <= model_checkpoint_count(); number++)
+        if (uid_equal(model_checkpoint(number)->id, stored->id))
+            return model_checkpoint(number)->committed_at <= owed->logged_to &&
+                   !model_at(owed->logged_to)->live[number];
+    return false;
+}
+
 /* An import claims no generation, so one without a commit may look fenced. */
 static const manifest *newest_owed(const debts *owed, int run)
 {
@@ -31,6 +41,7 @@ static const manifest *newest_owed(const debts *owed, int run)
     for (size_t i = 0; i < owed->count; i++) {
         const manifest *each = owed->whole[i];
         if (each->first->asked->target.run == run && (is_logged(owed, each) || !each->is_import) &&
+            !was_removed(owed, each) &&
             (!newest || order_is_after(&each->first->order, &newest->first->order)))
             newest = each;
     }

@@ -151,14 +151,14 @@ Test(held, one_whose_writer_was_fenced_is_not_adopted)
     cr_assert_eq(fixture_objects("store", "/root").count, 4);
 }
 
-Test(held, a_repeat_is_adopted_although_the_first_was_removed_under_it)
+Test(held, a_repeat_does_not_bring_back_what_a_person_has_removed)
 {
     run = fixture_run(store, "run");
     must_resume(run, NULL);
     expect_ok(save_step(run, 3));
     lose_records_from(8);
     expect_ok(ckpt_store_remove(store, "run@3", 0));
-    cr_assert_eq(resume_anew(), 3);
+    cr_assert_eq(resume_anew(), 2);
 }
 
 Test(held, a_writer_that_was_taken_for_dead_still_commits)
