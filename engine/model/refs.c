@@ -260,21 +260,27 @@ bool refs_is_best(const char *address)
     return at && (strcmp(at, "@best") == 0 || text_starts_with(at, "@best:"));
 }
 
+/* Up to the first '@', because metric names such as "pass@1" hold one. */
+run_name refs_run_name(const char *address)
+{
+    run_name name;
+    snprintf(name.text, sizeof name.text, "%.*s",
+             (int)min_u64(strcspn(address, "@"), sizeof name.text - 1), address);
+    return name;
+}
+
 int refs_resolve(resolved *out, state *now, const char *address, unsigned flags)
 {
     *out = (resolved){0};
-    /* The first '@', because metric names such as "pass@1" hold one. */
-    size_t size = strcspn(address, "@");
-    const char *ref = address[size] ? address + size + 1 : "latest";
-    char name[CKPT_MAX_LABEL_BYTES + 2];
-    snprintf(name, sizeof name, "%.*s", (int)min_u64(size, sizeof name - 1), address);
-    TRY(run_name_check(name));
+    const char *at = strchr(address, '@'), *ref = at ? at + 1 : "latest";
+    const run_name name = refs_run_name(address);
+    TRY(run_name_check(name.text));
 
     bool best = refs_is_best(address);
     if ((best || refs_is_latest(address)) && !(flags & REF_FORCE))
         TRY(state_require_whole(now,
                                 best ? "\"best\", unless forced," : "\"latest\", unless forced,"));
-    int rc = refs_find_run(&out->run, now, name);
+    int rc = refs_find_run(&out->run, now, name.text);
     if (rc == CKPT_OK && best)
         return find_best(out, ref + strlen("best"));
     if (rc == CKPT_OK && refs_is_latest(address))

@@ -17,6 +17,13 @@ typedef struct resolved {
     bool in_doubt; /* for a step: the log is damaged, and may hide a later save of it */
 } resolved;
 
+/* The run that an address names. One that is too long is cut short, and is then still too long. */
+typedef struct run_name {
+    char text[CKPT_MAX_LABEL_BYTES + 2];
+} run_name;
+
+run_name refs_run_name(const char *address);
+
 /* CKPT_ENOTFOUND if there is no such run. */
 int refs_find_run(run_state **run, state *now, const char *name);
 int refs_resolve(resolved *out, state *now, const char *address, unsigned flags);

@@ -57,6 +57,12 @@ int state_open_all(state *now);
 
 const open_save *state_find_open(const state *now, uid save);
 
+/* Whether a newer job has claimed its run, which may be NULL, so that it can never commit. */
+static inline bool open_save_is_fenced(const open_save *open, const run_state *run)
+{
+    return run && open->generation != 0 && open->generation < run->generation;
+}
+
 /* Whether a checkpoint, or an open or held save, names this checkpoint as its base. */
 bool state_is_base(const state *now, uid id);
 

@@ -69,8 +69,7 @@ static int look_for_overdue(void *arg, state *now)
         run_state *run;
         TRY(state_find_run(&run, now, each->run));
         open_save open = *each;
-        bool fenced = run && open.generation != 0 && open.generation < run->generation;
-        open.began_ms = fenced ? FENCED : open.began_ms;
+        open.began_ms = open_save_is_fenced(each, run) ? FENCED : open.began_ms;
         if (is_overdue(job, &open, open.began_ms))
             TRY(VEC_PUSH(&job->open, open));
     }

@@ -2,7 +2,6 @@
 
 #include "engine/model/refs.h"
 
-#include <stdio.h>
 #include <string.h>
 
 typedef struct giving_up {
@@ -12,7 +11,8 @@ typedef struct giving_up {
     record_kind outcome;
 } giving_up;
 
-bool hold_is_superseded(const state *now, const run_state *run, const root *top)
+/* Whether a checkpoint that was committed since the save began leaves no reason to hold it. */
+static bool is_superseded(const state *now, const run_state *run, const root *top)
 {
     const open_save *open = state_find_open(now, top->save);
     for (size_t i = 0; run && i < run->checkpoints.count; i++) {
@@ -36,7 +36,7 @@ static int compose_give_up(void *arg, state *now, record *change)
     if (top || open)
         TRY(state_find_run(&run, now, top ? top->said.run : open->run));
     standing how = unlogged_standing(now, run, job->save);
-    if (top && (open || how == STANDING_UNKNOWN) && !hold_is_superseded(now, run, top)) {
+    if (top && (open || how == STANDING_UNKNOWN) && !is_superseded(now, run, top)) {
         change->kind = RECORD_HOLD;
         unlogged_describe(change, &job->stored, &job->packs);
         change->said.metadata = "";
@@ -44,7 +44,7 @@ static int compose_give_up(void *arg, state *now, record *change)
         change->kind = RECORD_ABORT;
         change->run = open->run;
         change->save = open->save;
-        bool fenced = run && open->generation != 0 && open->generation < run->generation;
+        bool fenced = open_save_is_fenced(open, run);
         change->status = fenced ? CKPT_ECONFLICT : CKPT_ETIMEDOUT;
         change->message = fenced ? "a newer job has taken over its run" : "its writer fell silent";
     }
@@ -98,7 +98,7 @@ static int look_for_successor(void *arg, state *now)
     sieve *job = arg;
     run_state *run;
     TRY(state_find_run(&run, now, job->top->said.run));
-    job->superseded = hold_is_superseded(now, run, job->top);
+    job->superseded = is_superseded(now, run, job->top);
     return CKPT_OK;
 }
 
@@ -120,7 +120,7 @@ int hold_each_unrecorded(ckpt_store *store, const object_list *found, unlogged_f
 typedef struct request {
     ckpt_store *store;
     const char *address;
-    char run[CKPT_MAX_LABEL_BYTES + 1];
+    run_name run;
 } request;
 
 static int hold_if_named(void *arg, contents *stored, standing how, bool known)
@@ -128,15 +128,14 @@ static int hold_if_named(void *arg, contents *stored, standing how, bool known)
     (void)how, (void)known;
     const request *job = arg;
     const root *top = &stored->top;
-    bool named = strcmp(top->said.run, job->run) == 0 &&
+    bool named = strcmp(top->said.run, job->run.text) == 0 &&
                  refs_names_save(job->address, &top->said.facts, top->save);
     return named ? hold_or_abort(&(record_kind){0}, job->store, top->save, NULL) : CKPT_OK;
 }
 
 int hold_named(ckpt_store *store, const char *address)
 {
-    request job = {.store = store, .address = address};
-    snprintf(job.run, sizeof job.run, "%.*s", (int)strcspn(address, "@"), address);
+    request job = {.store = store, .address = address, .run = refs_run_name(address)};
     object_list found = {0};
     int rc = object_list_read(&found, store->io, KEY_SAVES, NULL);
     if (rc == CKPT_OK)

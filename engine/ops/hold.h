@@ -18,7 +18,4 @@ int hold_each_unrecorded(ckpt_store *store, const object_list *found, unlogged_f
 /* Holds those of them that an address names by step or id. */
 int hold_named(ckpt_store *store, const char *address);
 
-/* Whether a checkpoint that was committed since the save began leaves no reason to hold it. */
-bool hold_is_superseded(const state *now, const run_state *run, const root *top);
-
 #endif

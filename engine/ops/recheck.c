@@ -3,12 +3,9 @@
 #include "engine/ops/damage.h"
 #include "engine/pipeline/soundness.h"
 
-#include <stdio.h>
-#include <string.h>
-
 typedef struct rechecking {
     ckpt_store *store;
-    char run[CKPT_MAX_LABEL_BYTES + 2];
+    run_name run;
     bool for_latest, for_best;
     ckpt_list *marked; /* newest first */
     map suspects;
@@ -19,7 +16,7 @@ static int look_for_marks(void *arg, state *now)
     rechecking *job = arg;
     run_state *run = NULL;
     if (job->for_latest || job->for_best)
-        TRY(state_find_run(&run, now, job->run));
+        TRY(state_find_run(&run, now, job->run.text));
     for (size_t i = run ? run->checkpoints.count : 0; i-- > 0;) {
         const checkpoint_state *saved = &run->checkpoints.items[i];
         if (saved->state == CKPT_STATE_LIVE && job->for_latest)
@@ -59,10 +56,10 @@ static int recheck(rechecking *job)
 
 int recheck_for(ckpt_store *store, const char *address)
 {
-    rechecking job = {
-        .store = store, .for_latest = refs_is_latest(address), .for_best = refs_is_best(address)};
-    snprintf(job.run, sizeof job.run, "%.*s", (int)min_u64(strcspn(address, "@"), sizeof job.run),
-             address);
+    rechecking job = {.store = store,
+                      .run = refs_run_name(address),
+                      .for_latest = refs_is_latest(address),
+                      .for_best = refs_is_best(address)};
     int rc = recheck(&job);
     ckpt_list_free(job.marked);
     map_free(&job.suspects);
