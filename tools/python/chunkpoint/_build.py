@@ -15,10 +15,11 @@ from . import _files, _optimizers, _rng, _tensors, _tree, _values
 from . import _library as c
 from ._errors import InvalidError, label
 from ._markers import role
+from ._selection import Selection
 from ._tensors import family
 from ._ties import Target
 from ._transfer import Transfer
-from ._tree import Ref, Selection, join
+from ._tree import Ref, join
 
 Pending = Callable[[], Any]
 

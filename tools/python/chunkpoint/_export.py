@@ -13,9 +13,9 @@ from . import _options, _torch_export
 from ._engine import Stored, finish, opened, take_list
 from ._errors import InvalidError, NotFoundError
 from ._library import check, create, lib, text
+from ._selection import Only, Selection
 from ._session import Session
 from ._tensors import CODES
-from ._tree import Only, Selection
 
 Format = Literal["safetensors", "transformers", "peft", "pt", "dcp"]
 _FORMATS = {None: 0, "safetensors": 1, "transformers": 2, "peft": 3, "pt": 4, "dcp": 5}

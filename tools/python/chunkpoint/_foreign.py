@@ -18,7 +18,7 @@ from ._importing import pickle_reader
 from ._library import create, lib
 from ._pieces import Batch
 from ._ranks import Ranks, distributed
-from ._tree import Only, Rename, Selection
+from ._selection import Only, Rename, Selection
 
 
 class _Weights(Stored):

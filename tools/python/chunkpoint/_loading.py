@@ -15,7 +15,7 @@ from ._engine import Stored
 from ._errors import MismatchError, some
 from ._ranks import Ranks
 from ._restore import Restore
-from ._tree import Selection
+from ._selection import Selection
 
 # A block whose failure on any rank is raised on all of them.
 Together = Callable[[], AbstractContextManager[None]]

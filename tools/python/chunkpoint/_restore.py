@@ -19,9 +19,10 @@ from ._errors import InvalidError, as_errors, label
 from ._markers import Files, FlatShard, PerRank, Trainable, role
 from ._modules import Contents, Member, Names, Span, optimized, trained
 from ._ranks import Ranks
+from ._selection import Selection
 from ._tensors import family
 from ._ties import Target, Ties
-from ._tree import Ref, Selection, join
+from ._tree import Ref, join
 
 _WEIGHTS = ("module", "trainable", "tensor", "flat_shard")
 # What an object's own state_dict() holds is made anew if it is one of these, and else filled.

@@ -25,9 +25,9 @@ from ._options import Seconds
 from ._pieces import Batch
 from ._resuming import MODES, Resumed, resume_with
 from ._saving import MirrorLag, Save, mirror_lag
+from ._selection import Only, Rename, Selection
 from ._session import Session
 from ._sources import Reference, Sources, ref_text
-from ._tree import Only, Rename, Selection
 from ._watching import follow, watch_options
 
 

@@ -21,9 +21,10 @@ from ._errors import ExistsError, InvalidError, MismatchError, NotFoundError, as
 from ._foreign import opened_weights
 from ._library import check, create, lib
 from ._restore import finder
+from ._selection import Selection
 from ._tensors import torch
 from ._torch_state import State, storage_key
-from ._tree import Ref, Selection
+from ._tree import Ref
 
 if TYPE_CHECKING:
     from ._command import Request

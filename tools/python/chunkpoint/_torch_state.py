@@ -19,9 +19,10 @@ from . import _library as c
 from ._build import Build, Pending
 from ._engine import Entry, Stored
 from ._errors import InvalidError
+from ._selection import Selection
 from ._tensors import CODES, torch
 from ._transfer import Transfer
-from ._tree import Ref, Selection, join
+from ._tree import Ref, join
 
 WAVE_BYTES = 64 << 20  # small tensors are read together, up to this much
 _FLOATS = {CODES[name] for name in ("float16", "bfloat16", "float32", "float64")}

@@ -22,13 +22,12 @@ ranks may hold different parts of a state, and the engine compares whatever they
 from __future__ import annotations
 
 import hashlib
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Union
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from . import _library as c
 from ._engine import Stored
-from ._errors import InvalidError, MismatchError, NotFoundError, label, some
+from ._errors import InvalidError, label
 from ._values import from_blob, to_blob
 
 VERSION = 1
@@ -36,9 +35,6 @@ RESERVED = "chunkpoint/"  # as for the engine's own blobs, which export passes o
 TREE = RESERVED + "tree/"
 RANK_TREE = RESERVED + "rank/"
 TENSORS = ("tensor", "array")
-
-Only = Union[str, Iterable[str], None]
-Rename = Union[Callable[[str], "str | None"], Mapping[Any, str], Iterable[tuple[Any, str]], None]
 
 
 def join(path: str, name: str) -> str:
@@ -162,63 +158,3 @@ def read_rank_roots(ref: Ref, ranks: list[int]) -> list[Ref]:
     blobs = ref.stored.read(ref.stored.entry(c.BLOB, RANK_TREE + ref.name, rank) for rank in ranks)
     nodes = [from_blob(blob, ref.name, _checked) for blob in blobs]
     return [Ref(node, ref.name, ref.stored, rank) for node, rank in zip(nodes, ranks)]
-
-
-class Selection:
-    """A load's `only` and `rename`. Both work on stored names, and `only` comes first."""
-
-    def __init__(self, only: Only = None, rename: Rename = None) -> None:
-        self.only = None if only is None else (only,) if isinstance(only, str) else tuple(only)
-        self.renames = rename is not None
-        self._function = rename if callable(rename) else None
-        self._rules: list[tuple[Any, str]] = []
-        if rename is not None and not callable(rename):
-            self._rules = list(rename.items() if isinstance(rename, Mapping) else rename)
-
-    def takes(self, name: str) -> bool:
-        return self.only is None or f"{name}.".startswith(self.only)
-
-    def enters(self, name: str) -> bool:
-        """Whether it takes anything at or under `name`."""
-        return self.takes(name) or any(each.startswith(f"{name}.") for each in self.only or ())
-
-    def renamed(self, name: str) -> str | None:
-        if self._function:
-            return self._function(name)
-        for old, new in self._rules:
-            if isinstance(old, re.Pattern):
-                if old.search(name):
-                    return str(old.sub(new, name))
-            elif name.startswith(old):
-                return new + name[len(old) :]
-            elif f"{name}." == old:
-                return new.removesuffix(".")
-        return name
-
-    def index(self, root: Ref) -> dict[str, Ref]:
-        """The nodes that are taken, by their new names."""
-        found: dict[str, Ref] = {}
-        for ref in root.walk():
-            if not self.takes(ref.name):
-                continue
-            leaf = ref.is_leaf
-            # A function is written with tensors' names in mind, so it is spared mere containers.
-            spared = self._function and not leaf and ref.type not in ("object", "optimizer")
-            name = ref.name if spared else self.renamed(ref.name)
-            if name is None:
-                continue
-            known = found.get(name)
-            if known and known.is_leaf and leaf:
-                raise MismatchError(
-                    f'`rename` gives "{known.name}" and "{ref.name}" the one name "{name}": '
-                    "leave one out with `only`"
-                )
-            if known is None or leaf or (known.name == name and not known.is_leaf):
-                found[name] = ref
-        if self.only is not None and not found:
-            raise self.finds_nothing(root.stored.label, list(root.children()))
-        return found
-
-    def finds_nothing(self, source: str, present: list[str]) -> NotFoundError:
-        prefixes = some([repr(each) for each in self.only or ()])
-        return NotFoundError(f"nothing in {source} starts with {prefixes}; it has {some(present)}")
