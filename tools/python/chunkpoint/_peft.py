@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import json
 import warnings
@@ -58,15 +59,23 @@ def _tensors(model: Any, adapter: str, weights: dict[str, Weight]) -> dict[str, 
         raise ValueError(_COMPUTED)
     stand_ins = {name: torch().empty(w.shape, device="meta") for name, w in weights.items()}
     names = {id(tensor): name for name, tensor in stand_ins.items()}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        chosen = importlib.import_module("peft").get_peft_model_state_dict(
-            model,
-            dict(stand_ins),
-            adapter,
-            save_embedding_layers=_has_new_vocabulary(model, config),
-        )
-    if not all(id(tensor) in names for tensor in chosen.values()):
+    # PEFT edits the config of an adapter that it prunes, which would break the rest of training.
+    model.peft_config[adapter] = lent = copy.copy(config)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            chosen = importlib.import_module("peft").get_peft_model_state_dict(
+                model,
+                dict(stand_ins),
+                adapter,
+                save_embedding_layers=_has_new_vocabulary(model, config),
+            )
+    except Exception as cause:  # it has asked a stand-in for values
+        raise ValueError(_COMPUTED) from cause
+    finally:
+        model.peft_config[adapter] = config
+    is_edited = any(value is not vars(config).get(key) for key, value in vars(lent).items())
+    if is_edited or not all(id(tensor) in names for tensor in chosen.values()):
         raise ValueError(_COMPUTED)
     return {written: names[id(tensor)] for written, tensor in chosen.items()}
 
