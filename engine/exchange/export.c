@@ -63,27 +63,14 @@ static int cast_and_write_piece(void *arg, uint64_t offset, void *bytes, size_t 
     return rc;
 }
 
-static int read_layout(export_job *job)
-{
-    export_request *request = &job->request;
-    const ckpt_entry *entry =
-        ckpt_checkpoint_find(request->checkpoint, CKPT_BLOB, LAYOUT_BLOB, CKPT_SHARED);
-    if (!entry)
-        return CKPT_OK;
-    char *bytes;
-    TRY(export_read(&bytes, &job->memory, request->checkpoint, entry, LAYOUT_MAX_BYTES,
-                    request->op));
-    int rc = layout_decode(&request->layout, bytes, entry->size);
-    return rc == CKPT_OK ? rc : fail_within(rc, "blob '" LAYOUT_BLOB "'");
-}
-
 static int study_checkpoint(export_job *job)
 {
     export_request *request = &job->request;
     const ckpt_export_options *options = &job->options;
     request->merged = path_has_ending(request->destination, ".safetensors");
-    TRY(read_layout(job));
-    if (options->format != CKPT_FORMAT_SAFETENSORS || (options->flags & CKPT_EXPORT_WITH_BASE))
+    TRY(export_read_layout(&request->layout, &job->memory, request->checkpoint, request->op));
+    if (options->format != CKPT_FORMAT_SAFETENSORS || options->dtype ||
+        (options->flags & CKPT_EXPORT_WITH_BASE))
         TRY(notes_read(&request->notes, request->checkpoint, request->op));
     return notes_choose(&request->view, &request->notes, checkpoint_store(request->checkpoint),
                         options, !request->merged);
@@ -226,11 +213,8 @@ static int check_options(const ckpt_export_options *options)
     TRY(flags_check(options->flags, CKPT_EXPORT_OVERWRITE | CKPT_EXPORT_WITH_BASE));
     if ((unsigned)options->format > CKPT_FORMAT_DCP)
         return fail(CKPT_EINVAL, "%u is not a format to export to", (unsigned)options->format);
-    if (options->dtype && !cast_supports(options->dtype)) {
-        const char *name = ckpt_dtype_name(options->dtype);
-        return fail(CKPT_EINVAL, "cannot cast to %s: choose F16, BF16, F32 or F64",
-                    name ? name : "an unknown dtype");
-    }
+    if (options->dtype)
+        TRY(cast_check(options->dtype));
     for (size_t i = 0; i < options->only_count; i++)
         if (!options->only || !options->only[i])
             return fail(CKPT_EINVAL, "a prefix in `only` is NULL");

@@ -2,51 +2,94 @@
 #include "engine/exchange/export_files.h"
 
 #include "base/text.h"
+#include "engine/formats/model_config.h"
 #include "engine/ops/inline.h"
 
 #include <string.h>
 
-enum {
-    CONFIG_MAX_BYTES = 64000000
-};
-
 /* ---- The dtype in a config ---- */
 
-static const char *const quoted_dtypes[] = {[CKPT_F16] = "\"float16\"",
-                                            [CKPT_BF16] = "\"bfloat16\"",
-                                            [CKPT_F32] = "\"float32\"",
-                                            [CKPT_F64] = "\"float64\""};
+/* Of the weights in its folder, a config describes those with the best claim. */
+typedef enum claim {
+    NO_CLAIM,
+    OTHER_WEIGHTS, /* a variant, or an extra file */
+    MAIN_WEIGHTS   /* those that from_pretrained opens */
+} claim;
 
-/* The size of the key and colon at `at`, if they come before a dtype that casts apply to. */
-static size_t match_dtype(size_t *value_size, const char *at)
+static bool is_beside(const char *path, const char *config)
 {
-    if (!text_starts_with(at, "\"dtype\"") && !text_starts_with(at, "\"torch_dtype\""))
-        return 0;
-    const char *value = strchr(at + 1, '"') + 1;
-    value += strspn(value, " \t\r\n");
-    if (*value++ != ':')
-        return 0;
-    value += strspn(value, " \t\r\n");
-    for (size_t i = CKPT_F16; i < COUNT_OF(quoted_dtypes); i++) {
-        *value_size = strlen(quoted_dtypes[i]);
-        if (text_starts_with(value, quoted_dtypes[i]))
-            return (size_t)(value - at);
-    }
-    return 0;
+    int size = path_folder_size(config);
+    return path_folder_size(path) == size && strncmp(path, config, (size_t)size) == 0;
 }
 
-/* Edits the text, since configs hold numbers such as Infinity that a JSON parser refuses. */
-static int set_dtype(side_file *config, ckpt_dtype dtype, arena *memory)
+static int claim_of(claim *found, const char *weights, const char *config, arena *memory)
 {
-    buffer edited = {0};
-    for (const char *at = config->text; at < config->text + config->size;) {
-        size_t value_size = 0, key_size = match_dtype(&value_size, at);
-        buffer_put(&edited, at, key_size ? key_size : 1);
-        if (key_size)
-            buffer_put(&edited, quoted_dtypes[dtype], strlen(quoted_dtypes[dtype]));
-        at += key_size ? key_size + value_size : 1;
+    *found = NO_CLAIM;
+    if (!is_beside(weights, config) || path_is_adapter(weights))
+        return CKPT_OK;
+    const char *stem = path_stem(memory, weights);
+    if (!stem)
+        return CKPT_ENOMEM;
+    *found = path_stem_is_standard(stem) ? MAIN_WEIGHTS : OTHER_WEIGHTS;
+    return CKPT_OK;
+}
+
+static const char *weights_path(const chosen_tensor *tensor)
+{
+    return tensor->stem ? tensor->stem : tensor->set ? weight_set_path(tensor->set) : DEFAULT_STEM;
+}
+
+/* What the export works on while it edits configs. */
+typedef struct config_edit {
+    const side_files *files;
+    const export_request *request;
+    const chosen_tensor *tensors;
+    size_t count;
+    arena *memory;
+} config_edit;
+
+static int best_cast_claim(claim *best, const config_edit *edit, const char *config)
+{
+    const char *last = NULL;
+    *best = NO_CLAIM;
+    for (size_t i = 0; i < edit->count; i++) {
+        const chosen_tensor *tensor = &edit->tensors[i];
+        if (tensor->written.dtype != edit->request->options->dtype || weights_path(tensor) == last)
+            continue;
+        claim found;
+        TRY(claim_of(&found, last = weights_path(tensor), config, edit->memory));
+        *best = found > *best ? found : *best;
     }
-    int rc = buffer_status(&edited);
+    return CKPT_OK;
+}
+
+static int describes_cast_weights(bool *does, const config_edit *edit, const char *config)
+{
+    claim cast, rival;
+    TRY(best_cast_claim(&cast, edit, config));
+    *does = cast != NO_CLAIM;
+    if (cast != OTHER_WEIGHTS)
+        return CKPT_OK;
+    VEC_EACH (set, &edit->request->layout.sets) {
+        TRY(claim_of(&rival, weight_set_path(set), config, edit->memory));
+        *does &= rival != MAIN_WEIGHTS;
+    }
+    VEC_EACH (file, edit->files) /* weights that stay a file, and so as they were */
+        *does &= !(is_beside(file->path, config) && path_is_other_weights(file->path) &&
+                   path_name_matches(file->path, "*model*") && !path_is_adapter(file->path));
+    return CKPT_OK;
+}
+
+static int set_dtype(side_file *config, const export_request *request, arena *memory)
+{
+    if (config->entry) {
+        char *text;
+        TRY(export_read(&text, memory, request->checkpoint, config->entry, MODEL_CONFIG_MAX_BYTES,
+                        request->op));
+        config->text = text;
+    }
+    buffer edited = {0};
+    int rc = model_config_set_dtype(&edited, config->text, config->size, request->options->dtype);
     if (rc == CKPT_OK)
         *config = (side_file){config->path, NULL, arena_copy(memory, edited.data, edited.size),
                               edited.size};
@@ -54,18 +97,14 @@ static int set_dtype(side_file *config, ckpt_dtype dtype, arena *memory)
     return rc == CKPT_OK && !config->text ? CKPT_ENOMEM : rc;
 }
 
-static int edit_configs(side_files *files, const export_request *request, arena *memory)
+static int edit_configs(const config_edit *edit)
 {
-    VEC_EACH (file, files) {
-        if (strcmp(path_name(file->path), "config.json") != 0 || file->size == 0)
-            continue;
-        if (file->entry) {
-            char *text;
-            TRY(export_read(&text, memory, request->checkpoint, file->entry, CONFIG_MAX_BYTES,
-                            request->op));
-            file->text = text;
-        }
-        TRY(set_dtype(file, request->options->dtype, memory));
+    VEC_EACH (file, edit->files) {
+        bool is_due = strcmp(path_name(file->path), MODEL_CONFIG_NAME) == 0 && file->size > 0;
+        if (is_due)
+            TRY(describes_cast_weights(&is_due, edit, file->path));
+        if (is_due)
+            TRY(set_dtype(file, edit->request, edit->memory));
     }
     return CKPT_OK;
 }
@@ -111,7 +150,8 @@ static void lift_folder(side_files *files, const export_request *request, const 
             file->path += size;
 }
 
-int export_list_files(side_files *files, const export_request *request, arena *memory)
+int export_list_files(side_files *files, const export_request *request,
+                      const chosen_tensor *tensors, size_t count, arena *memory)
 {
     for (size_t i = 0; i < ckpt_checkpoint_count(request->checkpoint); i++) {
         const ckpt_entry *entry = ckpt_checkpoint_entry(request->checkpoint, i);
@@ -126,5 +166,6 @@ int export_list_files(side_files *files, const export_request *request, arena *m
             return fail_notes("folder");
         lift_folder(files, request, folder);
     }
-    return request->options->dtype ? edit_configs(files, request, memory) : CKPT_OK;
+    config_edit edit = {files, request, tensors, count, memory};
+    return request->options->dtype ? edit_configs(&edit) : CKPT_OK;
 }

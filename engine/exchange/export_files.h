@@ -14,8 +14,9 @@ typedef struct side_file {
 
 typedef VEC(side_file) side_files;
 
-/* The checkpoint's files, and a model's configs. A model's tokenizer moves to the top, and after a
- * cast each config.json names the new dtype. */
-int export_list_files(side_files *files, const export_request *request, arena *memory);
+/* The checkpoint's files, and a model's configs. A model's tokenizer moves to the top, and a
+ * config.json names the new dtype if the weights that it describes are among the cast `tensors`. */
+int export_list_files(side_files *files, const export_request *request,
+                      const chosen_tensor *tensors, size_t count, arena *memory);
 
 #endif

@@ -11,7 +11,6 @@
 #include <string.h>
 
 #define DEFAULT_SHARD_BYTES UINT64_C(5000000000)
-#define DEFAULT_STEM "model"
 
 /* Neighbours in a tensor_choice. */
 typedef struct span {
@@ -394,7 +393,7 @@ static int plan_folder(export_plan *plan, span tensors)
 {
     TRY(endings_check(plan->request->destination, CKPT_FORMAT_SAFETENSORS));
     side_files others = {0};
-    int rc = export_list_files(&others, plan->request, &plan->memory);
+    int rc = export_list_files(&others, plan->request, tensors.items, tensors.count, &plan->memory);
     for (size_t i = 0; i < others.count && rc == CKPT_OK; i++)
         rc = add_side_file(plan, &others.items[i]);
     VEC_FREE(&others);

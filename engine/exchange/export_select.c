@@ -2,11 +2,12 @@
 #include "engine/exchange/export_select.h"
 
 #include "base/map.h"
-#include "base/text.h"
+#include "engine/exchange/export_casts.h"
 #include "engine/formats/cast.h"
 #include "engine/model/entry.h"
 #include "engine/ops/inline.h"
 
+#include <chunkpoint/bindings.h>
 #include <string.h>
 
 typedef struct selector {
@@ -16,6 +17,7 @@ typedef struct selector {
     const export_request *request;
     arena *memory;
     map seen; /* the addresses of the entries that the layout has placed */
+    cast_rules casts;
 } selector;
 
 static bool is_shared_tensor(const ckpt_entry *entry)
@@ -52,15 +54,20 @@ static bool takes_base(const export_request *request)
     return request->view.node || (request->options->flags & CKPT_EXPORT_WITH_BASE);
 }
 
+static bool takes(const char *prefix, const char *name)
+{
+    return ckpt_name_match(name, &prefix, 1) == CKPT_MATCH_WHOLE;
+}
+
 static int check_prefix(const export_request *request, const char *prefix)
 {
     ckpt_checkpoint *checkpoint = request->checkpoint;
     VEC_EACH (tensor, &request->notes.frozen)
-        if (takes_base(request) && text_starts_with(tensor->entry.name, prefix))
+        if (takes_base(request) && takes(prefix, tensor->entry.name))
             return CKPT_OK;
     for (size_t i = 0; i < ckpt_checkpoint_count(checkpoint); i++) {
         const ckpt_entry *entry = ckpt_checkpoint_entry(checkpoint, i);
-        if (is_shared_tensor(entry) && text_starts_with(entry->name, prefix))
+        if (is_shared_tensor(entry) && takes(prefix, entry->name))
             return CKPT_OK;
     }
     buffer known = {0};
@@ -74,40 +81,19 @@ static int check_prefix(const export_request *request, const char *prefix)
 
 bool export_is_wanted(const ckpt_export_options *options, const char *name)
 {
-    for (size_t i = 0; i < options->only_count; i++)
-        if (text_starts_with(name, options->only[i]))
-            return true;
-    return options->only_count == 0;
-}
-
-static bool is_stripped(const ckpt_export_options *options, const char *name)
-{
-    return options->strip && text_starts_with(name, options->strip);
-}
-
-/* The dot or slash after the prefix goes with it, so that "model" does what "model." does. */
-static size_t stripped_size(const char *strip, const char *name)
-{
-    size_t size = strlen(strip);
-    bool ends_midway = size > 0 && !strchr("./", strip[size - 1]);
-    return size + (ends_midway && (name[size] == '.' || name[size] == '/'));
-}
-
-/* An optimizer's `step` is a count that happens to be a float, and bfloat16 counts only to 256. */
-static bool takes_cast(const ckpt_entry *entry)
-{
-    const char *last = strrchr(entry->name, '.');
-    return cast_supports(entry->dtype) && !(entry->ndim == 0 && last && strcmp(last, ".step") == 0);
+    return options->only_count == 0 ||
+           ckpt_name_match(name, options->only, options->only_count) == CKPT_MATCH_WHOLE;
 }
 
 static int add_tensor(selector *state, chosen_tensor tensor, const char *name,
                       const ckpt_entry *like)
 {
-    ckpt_dtype cast = state->options->dtype;
+    ckpt_dtype cast;
+    TRY(cast_rules_choose(&cast, &state->casts, like));
     header_tensor *written = &tensor.written;
     *written =
         (header_tensor){name, like->dtype, like->ndim, like->shape, written->offset, like->size};
-    if (cast && takes_cast(like)) {
+    if (cast != like->dtype) {
         written->dtype = cast;
         written->size =
             like->size / (ckpt_dtype_bits(like->dtype) / 8) * (ckpt_dtype_bits(cast) / 8);
@@ -122,9 +108,9 @@ static int consider(selector *state, chosen_tensor tensor)
     if (!export_is_wanted(options, entry->name))
         return CKPT_OK;
     size_t cut = tensor.set && !state->request->merged ? strlen(tensor.set->prefix) : 0;
-    if (is_stripped(options, entry->name))
-        cut = max_u64(cut, stripped_size(options->strip, entry->name));
-    if (is_stripped(options, entry->name) && !entry->name[cut] && *options->strip)
+    const char *rest = ckpt_name_strip(entry->name, options->strip);
+    cut = max_u64(cut, (size_t)(rest - entry->name));
+    if (rest != entry->name && !entry->name[cut])
         return fail(CKPT_EINVAL, "stripping '%s' leaves tensor '%s' without a name", options->strip,
                     entry->name);
     return add_tensor(state, tensor, entry->name + cut, entry);
@@ -251,17 +237,21 @@ static int check_collisions(const selector *state, map *owners)
 static void warn_of_idle_options(const selector *state)
 {
     const ckpt_export_options *options = state->options;
-    bool stripped = false, castable = false;
+    bool stripped = false, castable = false, cast = false;
     VEC_EACH (tensor, state->chosen) {
-        stripped |= is_stripped(options, tensor->entry->name);
-        castable |= takes_cast(tensor->entry);
+        stripped |= ckpt_name_strip(tensor->entry->name, options->strip) != tensor->entry->name;
+        castable |= cast_supports(tensor->entry->dtype);
+        cast |= tensor->written.dtype == options->dtype;
     }
     ckpt_store *store = checkpoint_store(state->checkpoint);
-    if (options->strip && !stripped)
+    if (options->strip && *options->strip && !stripped)
         store_warn(store, "nothing was stripped: no exported tensor's name starts with '%s'",
                    options->strip);
     if (options->dtype && !castable)
         store_warn(store, "nothing was cast: no exported tensor is F16, BF16, F32 or F64");
+    else if (options->dtype && !cast)
+        store_warn(store, "nothing was cast to %s: the exported tensors need their precision",
+                   ckpt_dtype_name(options->dtype));
 }
 
 int export_select(tensor_choice *chosen, const export_request *request, arena *memory)
@@ -269,8 +259,13 @@ int export_select(tensor_choice *chosen, const export_request *request, arena *m
     const ckpt_export_options *options = request->options;
     for (size_t i = 0; i < options->only_count; i++)
         TRY(check_prefix(request, options->only[i]));
-    selector state = {chosen, request->checkpoint, options, request, memory, {0}};
-    int rc = request->view.node ? choose_model(&state) : choose_all(&state, &request->layout);
+    selector state = {chosen, request->checkpoint, options, request, memory, {0}, {0}};
+    cast_evidence evidence = {request->checkpoint, &request->layout, &request->notes,
+                              request->view.prefix, request->op};
+    int rc = cast_rules_make(&state.casts, &evidence, options->dtype);
+    if (rc == CKPT_OK)
+        rc = request->view.node ? choose_model(&state) : choose_all(&state, &request->layout);
+    cast_rules_free(&state.casts);
     map_free(&state.seen);
     map owners = {0};
     if (rc == CKPT_OK && options->strip && !request->view.node)

@@ -6,6 +6,9 @@
 #include "engine/exchange/export_source.h"
 #include "engine/formats/layout.h"
 
+/* Of the file for tensors that came from none. */
+#define DEFAULT_STEM "model"
+
 /* What is asked for, and what the checkpoint says of itself. */
 typedef struct export_request {
     ckpt_checkpoint *checkpoint;

@@ -78,3 +78,14 @@ int export_read(char **text, arena *memory, ckpt_checkpoint *checkpoint, const c
         return CKPT_ENOMEM;
     return export_source_load(&(export_source){.checkpoint = checkpoint}, &piece, 1, op);
 }
+
+int export_read_layout(layout *imported, arena *memory, ckpt_checkpoint *checkpoint, ckpt_op *op)
+{
+    const ckpt_entry *entry = ckpt_checkpoint_find(checkpoint, CKPT_BLOB, LAYOUT_BLOB, CKPT_SHARED);
+    if (!entry)
+        return CKPT_OK;
+    char *bytes;
+    TRY(export_read(&bytes, memory, checkpoint, entry, LAYOUT_MAX_BYTES, op));
+    int rc = layout_decode(imported, bytes, entry->size);
+    return rc == CKPT_OK ? rc : fail_within(rc, "blob '" LAYOUT_BLOB "'");
+}

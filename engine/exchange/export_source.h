@@ -3,6 +3,7 @@
 #ifndef ENGINE_EXCHANGE_EXPORT_SOURCE_H
 #define ENGINE_EXCHANGE_EXPORT_SOURCE_H
 
+#include "engine/formats/layout.h"
 #include "engine/ops/op.h"
 
 /* One of the two is set. */
@@ -27,5 +28,8 @@ int export_source_load(const export_source *self, const ckpt_piece *pieces, size
 /* Reads a blob or file into `memory`, with a terminator after it. */
 int export_read(char **text, arena *memory, ckpt_checkpoint *checkpoint, const ckpt_entry *entry,
                 uint64_t most_bytes, ckpt_op *op);
+
+/* Leaves it empty unless the checkpoint was imported. It points into `memory`. */
+int export_read_layout(layout *imported, arena *memory, ckpt_checkpoint *checkpoint, ckpt_op *op);
 
 #endif

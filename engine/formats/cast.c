@@ -4,9 +4,11 @@
 
 #include "base/memory.h"
 
+#include <chunkpoint/bindings.h>
 #include <fenv.h>
 #include <math.h>
 #include <string.h>
+#include <strings.h>
 
 enum {
     BLOCK = 512
@@ -31,6 +33,42 @@ typedef union word {
 bool cast_supports(ckpt_dtype dtype)
 {
     return dtype == CKPT_F16 || dtype == CKPT_BF16 || dtype == CKPT_F32 || dtype == CKPT_F64;
+}
+
+int cast_check(ckpt_dtype dtype)
+{
+    if (cast_supports(dtype))
+        return CKPT_OK;
+    const char *name = ckpt_dtype_name(dtype);
+    return fail(CKPT_EINVAL, "cannot cast to %s: choose F16, BF16, F32 or F64",
+                name ? name : "an unknown dtype");
+}
+
+/* The first is PyTorch's. */
+static const char *const names[][3] = {[CKPT_F16] = {"float16", "f16", "fp16"},
+                                       [CKPT_BF16] = {"bfloat16", "bf16"},
+                                       [CKPT_F32] = {"float32", "f32", "fp32"},
+                                       [CKPT_F64] = {"float64", "f64", "fp64"}};
+
+const char *cast_torch_name(ckpt_dtype dtype)
+{
+    return names[dtype][0];
+}
+
+int ckpt_cast_parse(ckpt_dtype *dtype, const char *text)
+{
+    if (!dtype || !text)
+        return fail(CKPT_EINVAL, "a dtype needs its text and a place for the result");
+    const char *name = strncasecmp(text, "torch.", 6) == 0 ? text + 6 : text;
+    for (ckpt_dtype each = CKPT_F16; each <= CKPT_F64; each++) {
+        for (size_t i = 0; i < COUNT_OF(*names) && names[each][i]; i++) {
+            if (strcasecmp(name, names[each][i]) == 0) {
+                *dtype = each;
+                return CKPT_OK;
+            }
+        }
+    }
+    return fail(CKPT_EINVAL, "'%.200s' is not f16, bf16, f32 or f64", text);
 }
 
 static inline uint32_t choose(bool first, uint32_t a, uint32_t b)
@@ -131,4 +169,14 @@ void cast_elements(void *out, ckpt_dtype to, const void *in, ckpt_dtype from, si
         memcpy((uint8_t *)out + done * out_size, &edge, now * out_size);
     }
     fesetenv(&host);
+}
+
+int ckpt_cast(void *out, ckpt_dtype to, const void *in, ckpt_dtype from, size_t count)
+{
+    if (!cast_supports(to) || !cast_supports(from) || to == from)
+        return fail(CKPT_EINVAL, "a cast is between two of F16, BF16, F32 and F64");
+    if (count > 0 && (!out || !in))
+        return fail(CKPT_EINVAL, "a cast needs both of its buffers");
+    cast_elements(out, to, in, from, count);
+    return CKPT_OK;
 }

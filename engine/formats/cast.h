@@ -10,6 +10,12 @@
 
 bool cast_supports(ckpt_dtype dtype);
 
+/* Fails for any other dtype. */
+int cast_check(ckpt_dtype dtype);
+
+/* Such as "bfloat16", for a dtype that is supported. */
+const char *cast_torch_name(ckpt_dtype dtype);
+
 /* The dtypes differ. The buffers need no alignment, and do not overlap. */
 void cast_elements(void *out, ckpt_dtype to, const void *in, ckpt_dtype from, size_t count);
 

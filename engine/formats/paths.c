@@ -77,6 +77,11 @@ bool path_is_safetensors_or_index(const char *path)
     return path_is_safetensors(path) || path_is_index(path);
 }
 
+bool path_is_adapter(const char *path)
+{
+    return path_name_matches(path, "adapter_model*");
+}
+
 bool path_is_other_weights(const char *path)
 {
     static const char *const endings[] = {".bin",  ".pt",   ".pth", ".ckpt",    ".distcp",

@@ -32,6 +32,9 @@ bool path_is_index(const char *path);
 
 bool path_is_safetensors_or_index(const char *path);
 
+/* A PEFT adapter's weights, or their stem. */
+bool path_is_adapter(const char *path);
+
 /* The endings of weights in any format but safetensors. */
 bool path_is_other_weights(const char *path);
 

@@ -32,7 +32,7 @@ def test_structs_and_constants_match_the_headers(tmp_path):
     assert len(checks) > 200
     source = tmp_path / "layout.c"
     lines = [f'_Static_assert({check}, "{check}");\n' for check in checks]
-    source.write_text("#include <chunkpoint/chunkpoint.h>\n" + "".join(lines))
+    source.write_text("#include <chunkpoint/bindings.h>\n" + "".join(lines))
     includes = [f"-I{ROOT / folder / 'include'}" for folder in ("base", "engine")]
     subprocess.run(["cc", "-std=c11", "-fsyntax-only", *includes, source], check=True)
 

@@ -288,6 +288,52 @@ def test_a_cast_changes_only_the_dtypes_in_a_config(cli, store, imported, out):
     assert (out / "config.json").read_bytes().decode() == config % ("bfloat16", "bfloat16")
 
 
+def test_a_config_changes_only_with_the_weights_that_it_describes(cli, store, imported, out):
+    weights = {"w": values(1)}
+    folders = {
+        "cast": {"model.safetensors": weights},
+        "variant": {"model.ema.safetensors": weights},
+        "unchosen": {"model.safetensors": weights},
+        "integers": {"model.safetensors": {"w": np.arange(3)}},
+        "pickled": {"pytorch_model.bin": "kept as a file", "head.safetensors": weights},
+        "adapted": {"adapter_model.safetensors": {"w": values(1).astype("f8")}},
+        "empty": {},
+    }
+    config = {"config.json": '{"dtype": "float32"}'}
+    files = {f"{n}/{path}": data for n in folders for path, data in (folders[n] | config).items()}
+    imported({**files, **config, "model.safetensors": weights})
+    chosen = [f"--only={name}/" for name in folders.keys() - {"unchosen", "empty"}]
+    cli("export", store, "run", out, "--dtype", "f16", *chosen)
+    changed = {path.parent for path in out.rglob("config.json") if "float16" in path.read_text()}
+    assert changed == {out / "cast", out / "variant"}
+
+
+def test_a_cast_reaches_the_parts_of_a_config_and_no_other_setting(cli, store, imported, out):
+    config = {
+        "model_type": "pair",
+        "note": '"dtype": "float32" }',
+        "cache": {"dtype": "float32"},
+        "text_config": {"model_type": "left", "torch_dtype": None},
+        "vision_config": {"model_type": "right", "sizes": [{"dtype": "float32"}]},
+        "quantization_config": None,
+    }
+    imported({"model.safetensors": {"w": values(1)}, "config.json": json.dumps(config, indent=2)})
+    cli("export", store, "run", out, "--dtype", "f16")
+    config["dtype"] = config["vision_config"]["dtype"] = "float16"
+    config["text_config"]["torch_dtype"] = "float16"
+    assert json.loads((out / "config.json").read_text()) == config
+
+
+def test_only_the_quantized_folder_of_a_pipeline_refuses_a_cast(cli, store, imported, out):
+    config = '{"text_config": {"quantization_config": {"quant_method": "awq"}}}'
+    weights = {f"{part}/model.safetensors": {"w": values(1)} for part in ("text", "vae")}
+    imported({**weights, "text/config.json": config})
+    refusal = cli.fails("export", store, "run", out, "--dtype", "f16")
+    assert "'text/w', which belongs to a quantized model" in refusal and not out.exists()
+    cli("export", store, "run", out, "--dtype", "f16", "--only", "vae/")
+    assert (out / "text/config.json").read_text() == config
+
+
 def test_a_format_that_does_not_fit_is_refused(cli, store, imported, out):
     def refusal(destination, *flags, status=1):
         return cli.fails("export", store, "run", destination, *flags, status=status)

@@ -3,12 +3,12 @@
 
 #include "tools/cli/failure.h"
 
+#include <chunkpoint/bindings.h>
 #include <errno.h>
 #include <math.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 static const char digits[] = "0123456789";
 
@@ -28,86 +28,24 @@ int parse_count(int64_t *count, const char *what, const char *text)
     return DONE;
 }
 
-typedef struct unit {
-    const char *name;
-    int64_t factor;
-} unit;
-
-/* Reads a decimal and one of `units`, which end at a NULL name. */
-static bool read_quantity(int64_t *out, const char *text, const unit *units,
-                          int (*compare)(const char *, const char *))
+static int as_usage(int ckpt_result, const char *what)
 {
-    const char *name = text + strspn(text, digits);
-    if (name == text)
-        return false;
-    if (name[0] == '.' && strspn(name + 1, digits) > 0)
-        name += 1 + strspn(name + 1, digits);
-    if (name[0] == ' ' && name[1])
-        name++;
-    for (; units->name; units++) {
-        if (compare(name, units->name) != 0)
-            continue;
-        long double value = strtold(text, NULL) * (long double)units->factor;
-        if (value > 0x1p62L || (units->factor == 1 && value != floorl(value)))
-            return false;
-        *out = llroundl(value);
-        return *out > 0 || value == 0;
-    }
-    return false;
+    return ckpt_result == CKPT_OK ? DONE : misused("%s: %s", what, ckpt_error_message());
 }
 
 int parse_size(int64_t *bytes, const char *what, const char *text)
 {
-    static const unit units[] = {
-        {"", 1},
-        {"B", 1},
-        {"kB", 1000},
-        {"MB", 1000000},
-        {"GB", 1000000000},
-        {"TB", 1000000000000},
-        {"PB", 1000000000000000},
-        {"KiB", 1LL << 10},
-        {"MiB", 1LL << 20},
-        {"GiB", 1LL << 30},
-        {"TiB", 1LL << 40},
-        {"PiB", 1LL << 50},
-        {NULL, 0},
-    };
-    if (!read_quantity(bytes, text, units, strcasecmp))
-        return misused("%s: '%.200s' is not a size, such as 4GB or 512MiB", what, text);
-    return DONE;
+    return as_usage(ckpt_size_parse(bytes, text), what);
 }
 
 int parse_duration(int64_t *ms, const char *what, const char *text)
 {
-    static const unit units[] = {
-        {"ms", 1},      {"s", 1000},     {"m", 60000},     {"min", 60000},
-        {"h", 3600000}, {"d", 86400000}, {"w", 604800000}, {NULL, 0},
-    };
-    /* Case counts here: "1M" may have been meant as a month. */
-    if (!read_quantity(ms, text, units, strcmp))
-        return misused("%s: '%.200s' is not a duration, such as 30s, 10m, 12h or 7d", what, text);
-    return DONE;
+    return as_usage(ckpt_duration_parse(ms, text), what);
 }
 
 int parse_float_dtype(ckpt_dtype *dtype, const char *text)
 {
-    static const struct {
-        ckpt_dtype dtype;
-        const char *names[3];
-    } types[] = {
-        {CKPT_F16, {"f16", "fp16", "float16"}},
-        {CKPT_BF16, {"bf16", "bfloat16"}},
-        {CKPT_F32, {"f32", "fp32", "float32"}},
-        {CKPT_F64, {"f64", "fp64", "float64"}},
-    };
-    for (size_t i = 0; i < sizeof types / sizeof *types; i++) {
-        *dtype = types[i].dtype;
-        for (size_t n = 0; n < 3 && types[i].names[n]; n++)
-            if (strcasecmp(text, types[i].names[n]) == 0)
-                return DONE;
-    }
-    return misused("--dtype: '%.200s' is not f16, bf16, f32 or f64", text);
+    return as_usage(ckpt_cast_parse(dtype, text), "--dtype");
 }
 
 static int parse_metric(ckpt_metric *metric, char *text)

@@ -3,6 +3,7 @@
 #include "engine/formats/layout.h"
 #include "tests/support/scratch.h"
 
+#include <chunkpoint/bindings.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -246,4 +247,66 @@ Test(export, a_frozen_tensor_comes_from_the_base)
                 "\"w\":{\"dtype\":\"F32\",\"shape\":[],\"data_offsets\":[0,4]},"
                 "\"x\":{\"dtype\":\"F32\",\"shape\":[],\"data_offsets\":[4,8]}}",
                 (const float[]){4, -2}, 8);
+}
+
+static int export_as_bf16(const char *name, const char *only)
+{
+    ckpt_export_options options = CKPT_EXPORT_OPTIONS_INIT;
+    options.dtype = CKPT_BF16;
+    options.only = &only;
+    options.only_count = only != NULL;
+    return export_with(name, options);
+}
+
+Test(export, what_the_notes_call_quantized_is_not_cast)
+{
+    ckpt_piece pieces[] = {scalar("m.fc.weight.factor", CKPT_F32, weights),
+                           scalar("m.fc2.w", CKPT_F32, weights),
+                           bytes(CKPT_BLOB, NOTES_PREFIX "0", "{\"quantized\":{\"m.fc.\":true}}")};
+    save(pieces, COUNT_OF(pieces));
+    expect_error(export_as_bf16("all", NULL), CKPT_EINVAL,
+                 "'m.fc.weight.factor', which belongs to a quantized model");
+    expect_error(export_as_bf16("all.safetensors", NULL), CKPT_EINVAL, "quantized model");
+    expect_ok(export_to("as_it_is", 0));
+    expect_ok(export_as_bf16("rest.safetensors", "m.fc2."));
+    expect_file("rest.safetensors",
+                "{\"__metadata__\":{\"format\":\"pt\"},"
+                "\"m.fc2.w\":{\"dtype\":\"BF16\",\"shape\":[],\"data_offsets\":[0,2]}}",
+                (const uint16_t[]){0x3f80}, 2);
+}
+
+static ckpt_dtype chosen_for(const char *name, ckpt_dtype stored, ckpt_dtype asked)
+{
+    ckpt_checkpoint *checkpoint;
+    ckpt_casts *casts;
+    ckpt_dtype written;
+    expect_ok(ckpt_checkpoint_open(&checkpoint, store, "run@1"));
+    expect_ok(ckpt_casts_open(&casts, checkpoint, asked));
+    expect_ok(ckpt_casts_choose(&written, casts, name, stored, 0));
+    ckpt_casts_close(casts);
+    ckpt_checkpoint_close(checkpoint);
+    return written;
+}
+
+#define T5_FILES "\"files\":{\"config.json\":\"{\\\"model_type\\\": \\\"t5\\\"}\"}"
+
+Test(export, the_notes_say_what_a_cast_leaves_alone)
+{
+    ckpt_piece pieces[] = {scalar("m.wi", CKPT_F32, weights), scalar("m.wo", CKPT_F32, weights),
+                           bytes(CKPT_BLOB, NOTES_PREFIX "0",
+                                 MODEL(T5_FILES ",\"dtypes\":{\"F16\":{\"wi\":\"F32\"}}"))};
+    save(pieces, COUNT_OF(pieces));
+    cr_assert_eq(chosen_for("m.wi", CKPT_F32, CKPT_F16), CKPT_F32);
+    cr_assert_eq(chosen_for("m.wi", CKPT_F32, CKPT_BF16), CKPT_BF16);
+    cr_assert_eq(chosen_for("m.wo", CKPT_F32, CKPT_F16), CKPT_F16);
+}
+
+Test(export, notes_without_dtypes_leave_a_cast_to_the_config)
+{
+    ckpt_piece pieces[] = {scalar("m.wi", CKPT_F32, weights), scalar("m.wo", CKPT_F32, weights),
+                           bytes(CKPT_BLOB, NOTES_PREFIX "0", MODEL(T5_FILES))};
+    save(pieces, COUNT_OF(pieces));
+    cr_assert_eq(chosen_for("m.wi", CKPT_F32, CKPT_F16), CKPT_F16);
+    cr_assert_eq(chosen_for("m.wo", CKPT_F32, CKPT_F16), CKPT_F32);
+    cr_assert_eq(chosen_for("m.wo", CKPT_F32, CKPT_BF16), CKPT_BF16);
 }

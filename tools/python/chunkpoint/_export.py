@@ -15,22 +15,9 @@ from ._errors import InvalidError, NotFoundError
 from ._library import check, create, lib, text
 from ._selection import Only, Selection
 from ._session import Session
-from ._tensors import CODES
 
 Format = Literal["safetensors", "transformers", "peft", "pt", "dcp"]
 _FORMATS = {None: 0, "safetensors": 1, "transformers": 2, "peft": 3, "pt": 4, "dcp": 5}
-_SHORT_DTYPES = {"bf16": "bfloat16"} | {
-    f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)
-}
-
-
-def float_code(dtype: Any) -> int:
-    """0 for None."""
-    name = str(getattr(dtype, "__name__", dtype)).lower().removeprefix("torch.")
-    name = _SHORT_DTYPES.get(name, name)
-    if dtype is not None and name not in _SHORT_DTYPES.values():
-        raise InvalidError(f"dtype must be float16, bfloat16, float32 or float64, not {dtype!r}")
-    return CODES.get(name, 0)
 
 
 @contextmanager
@@ -73,7 +60,7 @@ def export(
         only=_options.array(ctypes.c_char_p, names),
         only_count=len(names),
         strip=None if strip is None else text(strip, "strip"),
-        dtype=float_code(dtype),
+        dtype=_options.cast(dtype),
         max_shard_bytes=_options.size(max_shard_size, "max_shard_size"),
         format=_FORMATS[format],
     )

@@ -1,4 +1,4 @@
-"""The C API as ctypes sees it. ctypes releases the GIL for every call."""
+"""The C API as ctypes sees it. ctypes releases the GIL for every call that may wait."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ PIECE_DEVICE, PIECE_DEFERRED = 16, 32
 STORE_MUST_EXIST, STORE_READ_ONLY, STORE_NO_COMPRESSION = 1, 2, 4
 LIST_REMOVED, LIST_METADATA = 1, 2
 KEEP_LAST, KEEP_LOWEST, KEEP_HIGHEST, KEEP_EVERY, KEEP_YOUNGER, KEEP_UNMEASURED = 1, 2, 3, 4, 5, 6
+MATCH_NONE, MATCH_INSIDE, MATCH_WHOLE = 0, 1, 2
 RUN_IMPORT = 1
 SAVE_OVERWRITE, SAVE_BLOCKING, SAVE_BEST_ONLY = 1, 2, 4
 RUN_SET_MIRROR_POLICY = 4
@@ -374,7 +375,17 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_weights_digest": (c_int, _P, _TEXT),
     "ckpt_weights_fetch": (c_int, _P, _P, c_size_t),
     "ckpt_weights_load": (c_int, _P, _P, _P, c_size_t),
+    "ckpt_size_parse": (c_int, _P, _TEXT),
+    "ckpt_cast_parse": (c_int, _P, _TEXT),
+    "ckpt_name_match": (c_uint, _TEXT, _P, c_size_t),
+    "ckpt_name_strip": (_TEXT, _TEXT, _TEXT),
+    "ckpt_casts_open": (c_int, _P, _P, c_uint),
+    "ckpt_casts_choose": (c_int, _P, _P, _TEXT, c_uint, u32),
+    "ckpt_casts_close": (None, _P),
+    "ckpt_cast": (c_int, _P, c_uint, _P, c_uint, c_size_t),
 }
+# These are quick, and called for each name. Beside a busy thread, getting the GIL back takes 5 ms.
+_KEEP_THE_GIL = ("ckpt_name_match", "ckpt_name_strip", "ckpt_casts_choose")
 
 
 def _find() -> Path:
@@ -399,6 +410,8 @@ def _load() -> ctypes.CDLL:
             f"cannot load the Chunkpoint library ({cause}): build it, or set CHUNKPOINT_LIBRARY"
         ) from cause
     for name, (result, *arguments) in PROTOTYPES.items():
+        if name in _KEEP_THE_GIL:
+            setattr(library, name, ctypes.PYFUNCTYPE(result)((name, library)))
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
     return library

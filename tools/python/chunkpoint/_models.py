@@ -14,7 +14,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from . import _library as c
-from . import _peft, _pretrained
+from . import _peft, _precision, _pretrained
 from ._engine import Stored
 from ._guards import read_note
 from ._modules import Contents, Member, Weight, walk
@@ -107,6 +107,7 @@ def _describe(
             continue
         own = saved and {name[len(inner) :] for name in saved if name.startswith(inner)}
         models[prefix + inner] = node = _describe_model(model, _weights(members, inner), own)
+        node.update(_precision.describe(model, _weights(members, inner)))
         if node["format"] == _peft.FORMAT:
             adapted += (inner,)
             tensors = node.get("weights", {}).values()

@@ -9,7 +9,6 @@ import enum
 import json
 import math
 import os
-import re
 import types
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
@@ -49,11 +48,21 @@ def size(value: Size | None, what: str) -> int:
     """Bytes, or text such as "4GB" or "512MiB"."""
     if not isinstance(value, str):
         return whole_number(value or 0, what)
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", value.lower())
-    if not match:
-        raise InvalidError(f'{what} must be a size such as "4GB" or "512MiB", not {value!r}')
-    unit = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
-    return whole_number(int(float(match[1]) * unit), what)
+    return _parsed(c.lib.ckpt_size_parse, ctypes.c_int64(), value, what)
+
+
+def cast(dtype: Any) -> int:
+    """The code of a dtype to cast to, given by name or as PyTorch or NumPy has it. 0 for None."""
+    if dtype is None:
+        return 0
+    name = str(getattr(dtype, "__name__", dtype))
+    return _parsed(c.lib.ckpt_cast_parse, ctypes.c_uint(), name, "dtype")
+
+
+def _parsed(parse: Any, result: Any, value: str, what: str) -> int:
+    if status := parse(ctypes.byref(result), text(value, what)):
+        raise InvalidError(f"{what}: {c.failure(status)}")
+    return int(result.value)
 
 
 def one_or_several(value: Any, second: type) -> list[Any]:

@@ -13,6 +13,11 @@ from ._modules import Weight
 from ._tensors import torch
 
 FORMAT = "transformers"
+_ADVICE = "load the checkpoint into the model, and call save_pretrained"
+
+
+class _RearrangedError(ValueError):
+    """Its text gives the advice already."""
 
 
 def _config_files(model: Any, weights: dict[str, Weight]) -> dict[str, str]:
@@ -90,15 +95,21 @@ def _check_loads_as_it_is(loading: Any, model: Any, weights: dict[str, Weight]) 
     for name in weights:
         renamed, converted = loading.rename_source_key(name, renamings, converters)
         if renamed in weights and (converted or renamed != name):
-            raise ValueError(
-                f"transformers rearranges {name} on its way to disk: "
-                "load the checkpoint into the model, and call save_pretrained"
-            )
+            raise _RearrangedError(f"transformers rearranges {name} on its way to disk: {_ADVICE}")
 
 
 def describe(model: Any, weights: dict[str, Weight], _: set[str] | None) -> dict[str, Any]:
     if any("peft_config" in vars(part) for part in model.modules()):
         raise ValueError("a part of it has PEFT adapters, which must be merged first")
+    try:
+        return _describe(model, weights)
+    except _RearrangedError:
+        raise
+    except Exception as cause:
+        raise ValueError(f"the save could not describe it ({cause!r}): {_ADVICE}") from cause
+
+
+def _describe(model: Any, weights: dict[str, Weight]) -> dict[str, Any]:
     weights = _kept(model, weights)
     node: dict[str, Any] = {"files": _config_files(model, weights)}
     if model.base_model_prefix:

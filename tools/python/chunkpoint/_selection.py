@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Union
 
+from . import _library as c
 from ._errors import MismatchError, NotFoundError, some
 from ._tree import Ref
 
@@ -13,23 +15,39 @@ Only = Union[str, Iterable[str], None]
 Rename = Union[Callable[[str], "str | None"], Mapping[Any, str], Iterable[tuple[Any, str]], None]
 
 
+def _encoded(name: str) -> bytes:
+    return name.encode("utf-8", "surrogateescape")
+
+
+def stripped(name: str, prefix: str) -> str:
+    """What an export's `strip` leaves of a name."""
+    whole = _encoded(name)  # the result is read from it
+    rest: bytes = c.lib.ckpt_name_strip(whole, c.text(prefix, "strip"))
+    return rest.decode("utf-8", "surrogateescape")
+
+
 class Selection:
     """A load's `only` and `rename`. Both work on stored names, and `only` comes first."""
 
     def __init__(self, only: Only = None, rename: Rename = None) -> None:
         self.only = None if only is None else (only,) if isinstance(only, str) else tuple(only)
+        prefixes = [c.text(prefix, "a prefix") for prefix in self.only or ()]
+        self._prefixes = (ctypes.c_char_p * len(prefixes))(*prefixes)
         self.renames = rename is not None
         self._function = rename if callable(rename) else None
         self._rules: list[tuple[Any, str]] = []
         if rename is not None and not callable(rename):
             self._rules = list(rename.items() if isinstance(rename, Mapping) else rename)
 
+    def _match(self, name: str) -> int:
+        return int(c.lib.ckpt_name_match(_encoded(name), self._prefixes, len(self._prefixes)))
+
     def takes(self, name: str) -> bool:
-        return self.only is None or f"{name}.".startswith(self.only)
+        return self.only is None or self._match(name) == c.MATCH_WHOLE
 
     def enters(self, name: str) -> bool:
         """Whether it takes anything at or under `name`."""
-        return self.takes(name) or any(each.startswith(f"{name}.") for each in self.only or ())
+        return self.only is None or self._match(name) != c.MATCH_NONE
 
     def renamed(self, name: str) -> str | None:
         if self._function:

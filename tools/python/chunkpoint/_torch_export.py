@@ -197,7 +197,6 @@ def write(
     warn: Callable[[str], Any],
     progress: Callable[[int, int], Any] = lambda *_: None,
 ) -> None:
-    state = State(Selection(job.only or None), job.dtype, by_name=job.format == "dcp")
     done = total = 0
 
     def read(keys: Sequence[int]) -> Iterator[Any]:
@@ -209,6 +208,9 @@ def write(
 
     try:
         with ExitStack() as stack, _drafting(job) as draft:
+            casts = create(lib.ckpt_casts_open, stored.handle, job.dtype) if job.dtype else None
+            stack.callback(lib.ckpt_casts_close, casts)
+            state = State(Selection(job.only or None), casts, by_name=job.format == "dcp")
             if job.with_base:
                 _find_frozen(state, stored, _bases(stack, stored, store))
             root = _tree.read_root(stored)

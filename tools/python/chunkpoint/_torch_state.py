@@ -4,6 +4,7 @@ weights_only loader takes, and tensors whose data is read only as it is written.
 from __future__ import annotations
 
 import argparse
+import ctypes
 import io
 import pickle
 import random
@@ -19,18 +20,20 @@ from . import _library as c
 from ._build import Build, Pending
 from ._engine import Entry, Stored
 from ._errors import InvalidError
-from ._selection import Selection
-from ._tensors import CODES, torch
+from ._library import check, lib
+from ._selection import Selection, stripped
+from ._tensors import torch
 from ._transfer import Transfer
 from ._tree import Ref, join
 
 WAVE_BYTES = 64 << 20  # small tensors are read together, up to this much
-_FLOATS = {CODES[name] for name in ("float16", "bfloat16", "float32", "float64")}
+_CONTAINERS = (dict, list, tuple)
 
 
 class Origin(NamedTuple):
     stored: Stored
     entry: Entry
+    dtype: int  # in the state that was saved, which a base's may differ from
 
 
 class _Pickled:
@@ -46,15 +49,15 @@ class _Pickled:
 class State(Build):
     """Its tensors are address space that is never touched, and so take no memory. `read` gives
     their values. With `by_name`, optimizers are keyed as torch.distributed.checkpoint's
-    get_state_dict keys them, and else by position."""
+    get_state_dict keys them, and else by position. `casts` is a ckpt_casts, or None."""
 
-    def __init__(self, selection: Selection, dtype: int, by_name: bool) -> None:
+    def __init__(self, selection: Selection, casts: Any, by_name: bool) -> None:
         super().__init__(selection, allow_pickle=False)
         self.origins: dict[int, tuple[Any, Origin]] = {}
         self.was_stripped = False
         self.pickled: list[str] = []
         self.frozen: dict[str, dict[str, tuple[Ref, int]]] = {}  # by module, with their dtypes
-        self._dtype, self._by_name = dtype, by_name
+        self._casts, self._by_name = casts, by_name
         self._modules: list[str] = []
         self._ties: dict[str, str] = {}
         self._made: dict[tuple[str, int], Any] = {}
@@ -67,18 +70,29 @@ class State(Build):
         for prefix in map(Selection, self.selection.only or ()):
             if not any(map(prefix.takes, names)):
                 prefix.index(root)  # fails, and says what there is
-        taken = filter(self.selection.takes, names)
-        self.was_stripped = any(f"{name}.".startswith(strip) for name in taken)
         pending = self.build("", root)
         self.transfer.read_values()
         state = _plain(pending())
         if not strip:
             return state
-        pairs = list(_stripped(state, "", strip))
-        stripped = dict(pairs)
-        if len(stripped) != len(pairs):
+        pairs = list(self._stripped(state, "", strip))
+        if len(dict(pairs)) != len(pairs):
             raise InvalidError(f"stripping {strip!r} gives two parts of the state one name")
-        return stripped
+        return dict(pairs)
+
+    def _stripped(self, value: Any, path: str, prefix: str) -> Iterator[tuple[Any, Any]]:
+        """What is under the prefix comes to the top. The rest keeps its whole name."""
+        if not isinstance(value, _CONTAINERS):
+            raise InvalidError(f"stripping {prefix!r} leaves {path!r} without a name")
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            name = join(path, str(key))
+            rest = stripped(name, prefix)
+            self.was_stripped |= rest != name
+            is_on_the_way = isinstance(item, _CONTAINERS) and prefix.startswith(f"{name}.")
+            if is_on_the_way or (name and not rest):
+                yield from self._stripped(item, name, prefix)
+            else:
+                yield key if path and rest == str(key) else rest, item
 
     def build(self, path: str, ref: Ref, like: Any = None, device: Any = None) -> Pending:
         if (inner := ref.unwrapped()).type == "pickle":
@@ -91,7 +105,7 @@ class State(Build):
         if ref.type != "module" or ref.name not in self.frozen:
             return pending
         frozen = {
-            name: self._stand_in(found, dtype)
+            name: self._stand_in(join(ref.name, name), found, dtype)
             for name, (found, dtype) in self.frozen[ref.name].items()
             if self.selection.takes(join(ref.name, name))
         }
@@ -101,16 +115,17 @@ class State(Build):
         key = (self._ties.get(ref.name, ref.name), ref.rank)
         if key not in self._made:
             dtype = ref.stored.entry(c.TENSOR, ref.name, ref.rank).dtype
-            self._made[key] = self._stand_in(ref, dtype)
+            self._made[key] = self._stand_in(ref.name, ref, dtype)
         return lambda: self._made[key]
 
-    def _stand_in(self, ref: Ref, dtype: int) -> Any:
+    def _stand_in(self, name: str, ref: Ref, dtype: int) -> Any:
         entry = ref.stored.entry(c.TENSOR, ref.name, ref.rank)
-        is_count = not entry.shape and ref.name.endswith(".step")  # bfloat16 counts only to 256
-        if self._dtype and dtype in _FLOATS and not is_count:
-            dtype = self._dtype
-        tensor = torch().empty(entry.shape, dtype=_tensors.torch_dtype(dtype), device="cpu")
-        self.origins[storage_key(tensor)] = (tensor, Origin(ref.stored, entry))
+        written = ctypes.c_uint(dtype)
+        if self._casts:
+            tensor_facts = c.text(name, "a name"), dtype, len(entry.shape)
+            check(lib.ckpt_casts_choose(ctypes.byref(written), self._casts, *tensor_facts))
+        tensor = _empty(entry.shape, written.value)
+        self.origins[storage_key(tensor)] = (tensor, Origin(ref.stored, entry, dtype))
         return tensor
 
     def _optimizer(self, built: dict[str, Any]) -> dict[str, Any]:
@@ -139,40 +154,33 @@ class State(Build):
         """The tensors of these storage keys, a wave at a time."""
         transfer, wave, size = Transfer(), deque[Any](), 0
         for index, key in enumerate(keys, 1):
-            like, origin = self.origins[key]
-            wave.append(torch().empty_like(like))
-            transfer.tensor(*origin, wave[-1], _geometry.whole(origin.entry.shape))
-            size += origin.entry.size
+            like, (stored, entry, dtype) = self.origins[key]
+            wave.append((_empty(entry.shape, dtype), like.dtype))
+            transfer.tensor(stored, entry, wave[-1][0], _geometry.whole(entry.shape))
+            size += entry.size
             if size >= WAVE_BYTES or index == len(keys):
                 transfer.read_data()
                 transfer, size = Transfer(), 0
                 while wave:
-                    yield wave.popleft()
+                    yield _cast(*wave.popleft())
+
+
+def _empty(shape: Sequence[int], dtype: int) -> Any:
+    return torch().empty(shape, dtype=_tensors.torch_dtype(dtype), device="cpu")
+
+
+def _cast(tensor: Any, dtype: Any) -> Any:
+    """By the engine, since PyTorch may round a float64 twice."""
+    if tensor.dtype == dtype:
+        return tensor
+    cast = torch().empty_like(tensor, dtype=dtype)
+    to, stored = _tensors.dtype_code(dtype), _tensors.dtype_code(tensor.dtype)
+    check(lib.ckpt_cast(cast.data_ptr(), to, tensor.data_ptr(), stored, tensor.numel()))
+    return cast
 
 
 def storage_key(tensor: Any) -> int:
     return int(tensor.untyped_storage()._cdata)
-
-
-def _stripped(value: Any, path: str, prefix: str) -> Iterator[tuple[Any, Any]]:
-    """What is under the prefix comes to the top. The rest keeps its whole name."""
-    if not isinstance(value, (dict, list, tuple)):
-        raise InvalidError(f"stripping {prefix!r} leaves {path!r} without a name")
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        name = join(path, str(key))
-        if prefix.startswith(f"{name}.") or prefix == name:
-            yield from _stripped(item, name, prefix)
-        elif f"{path}." == prefix or path == prefix:
-            yield key, item
-        else:
-            yield _without(name, prefix), item
-
-
-def _without(name: str, prefix: str) -> str:
-    """As in the engine's exports, the separator after a prefix goes with it."""
-    rest = name.removeprefix(prefix)
-    ends_midway = rest != name and not prefix.endswith((".", "/"))
-    return rest[1:] if ends_midway and rest.startswith((".", "/")) else rest
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,31 @@
+/* What a model's config.json says of its weights. No I/O.
+ *
+ * Configs hold numbers such as Infinity that a JSON parser refuses, so this works on the text,
+ * which must have a terminator. It reads as far as the text makes sense. */
+#ifndef ENGINE_FORMATS_MODEL_CONFIG_H
+#define ENGINE_FORMATS_MODEL_CONFIG_H
+
+#include "base/buffer.h"
+
+#include <chunkpoint/chunkpoint.h>
+
+#define MODEL_CONFIG_NAME "config.json"
+
+enum {
+    MODEL_CONFIG_MAX_BYTES = 64000000
+};
+
+/* Zero is what a missing config says. */
+typedef struct model_config {
+    ckpt_dtype dtype;
+    bool is_quantized;
+    VEC(const char *) model_types; /* its own, and those of its parts */
+} model_config;
+
+/* The types are put in `memory`. Free the vector after a failure too. */
+int model_config_read(model_config *config, arena *memory, const char *text);
+
+/* Appends the text with the dtype that transformers would give the model and its parts. */
+int model_config_set_dtype(buffer *out, const char *text, size_t size, ckpt_dtype dtype);
+
+#endif
