@@ -51,16 +51,31 @@ static int write_piece(void *arg, uint64_t offset, void *bytes, size_t size)
 static int cast_and_write_piece(void *arg, uint64_t offset, void *bytes, size_t size)
 {
     const target *to = arg;
-    ckpt_dtype stored = to->part->entry->dtype, written = to->part->dtype;
-    size_t in_size = ckpt_dtype_bits(stored) / 8, out_size = ckpt_dtype_bits(written) / 8;
-    size_t count = size / in_size;
-    void *cast = mem_resize(NULL, count * out_size);
-    if (!cast)
-        return CKPT_ENOMEM;
-    cast_elements(cast, written, bytes, stored, count);
-    int rc = write_at(to, offset / in_size * out_size, cast, count * out_size);
+    const ckpt_dtype steps[] = {to->part->via, to->part->held, to->part->dtype};
+    ckpt_dtype dtype = to->part->entry->dtype;
+    size_t in_size = ckpt_dtype_bits(dtype) / 8, count = size / in_size;
+    void *cast = NULL;
+    for (size_t i = 0; i < COUNT_OF(steps); i++) {
+        if (!steps[i] || steps[i] == dtype)
+            continue;
+        void *next = mem_resize(NULL, count * ckpt_dtype_bits(steps[i]) / 8);
+        if (next)
+            cast_elements(next, steps[i], bytes, dtype, count);
+        mem_free(cast);
+        if (!(bytes = cast = next))
+            return CKPT_ENOMEM;
+        dtype = steps[i];
+    }
+    size_t out_size = ckpt_dtype_bits(dtype) / 8;
+    int rc = write_at(to, offset / in_size * out_size, bytes, count * out_size);
     mem_free(cast);
     return rc;
+}
+
+static bool is_cast(const export_part *each)
+{
+    ckpt_dtype stored = each->entry->dtype;
+    return each->dtype != stored || each->via || (each->held && each->held != stored);
 }
 
 static int study_checkpoint(export_job *job)
@@ -98,7 +113,7 @@ static int add_elements(export_job *job, window *load, const export_part *next, 
     piece.flags = CKPT_PIECE_FLAT;
     piece.first = (int64_t)(next->first + first);
     piece.count = (int64_t)count;
-    piece.stream = next->dtype == next->entry->dtype ? write_piece : cast_and_write_piece;
+    piece.stream = is_cast(next) ? cast_and_write_piece : write_piece;
     piece.stream_arg = arena_copy(&job->memory, &(target){job, next, first}, sizeof(target));
     load->stored_bytes += count * ckpt_dtype_bits(next->entry->dtype) / 8;
     return piece.stream_arg ? VEC_PUSH(&load->pieces, piece) : CKPT_ENOMEM;
@@ -285,6 +300,8 @@ int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint, const char
     if (!job)
         return CKPT_ENOMEM;
     int rc = keep_arguments(job, destination, options);
+    if (rc == CKPT_OK && (job->options.flags & CKPT_EXPORT_WITH_BASE))
+        rc = export_bases_check(checkpoint);
     if (rc == CKPT_OK)
         rc = leave_to_python(job, checkpoint);
     if (rc != CKPT_OK) {

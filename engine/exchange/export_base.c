@@ -1,9 +1,7 @@
-/* A base may hold a module under any prefix, and under its names in memory or those on disk. The
- * spelling and prefix that account for the most tensors count for all of them. */
+/* Opening the chain of bases below a checkpoint, until each has given what it has. */
 #include "engine/exchange/export_base.h"
 
 #include "base/text.h"
-#include "engine/formats/cast.h"
 #include "engine/formats/digest.h"
 #include "engine/model/entry.h"
 #include "engine/ops/inline.h"
@@ -11,7 +9,6 @@
 #include <string.h>
 
 #define FILE_BASE_BLOB "chunkpoint/base"
-#define TREE_PREFIX "chunkpoint/tree/"
 
 enum {
     FILE_BASE_MAX_BYTES = 1000000,
@@ -75,223 +72,101 @@ void export_bases_close(export_bases *bases)
     arena_free(&bases->memory);
 }
 
-/* ---- Matching ---- */
+/* ---- Finding ---- */
 
-typedef enum spelling {
-    IN_MODULE,     /* as in the module that was saved */
-    IN_MODEL,      /* as in the model being exported, which may be a part of that */
-    ON_DISK,       /* as it is being written */
-    WITHOUT_TRUNK, /* likewise, by the model without its head */
-    SPELLINGS
-} spelling;
+static bool names_base(const ckpt_checkpoint *checkpoint)
+{
+    return ckpt_checkpoint_info(checkpoint)->base ||
+           ckpt_checkpoint_find(checkpoint, CKPT_BLOB, FILE_BASE_BLOB, CKPT_SHARED);
+}
 
-typedef struct guess {
-    spelling how;
-    const char *prefix;
-    size_t votes;
-} guess;
+int export_bases_check(const ckpt_checkpoint *checkpoint)
+{
+    bool is_partial = names_base(checkpoint);
+    for (size_t i = 0; i < ckpt_checkpoint_count(checkpoint); i++) {
+        const ckpt_entry *entry = ckpt_checkpoint_entry(checkpoint, i);
+        if (text_starts_with(entry->name, NOTES_PREFIX))
+            return CKPT_OK;
+        is_partial |= strcmp(path_name(entry->name), "adapter_config.json") == 0 ||
+                      text_starts_with(entry->name, "base_model.model.");
+    }
+    return is_partial ? fail(CKPT_EINVAL,
+                             "the checkpoint does not say which tensors it leaves to a base, as "
+                             "one that was saved from Trainable(model) does: export it without the "
+                             "base, or load both into the model and save that")
+                      : CKPT_OK;
+}
 
-/* One module's search in one base. */
-typedef struct search {
+typedef struct finding {
     tensor_choice *chosen;
-    const model_view *view;
-    const frozen_tensor *sample; /* any tensor of the module */
-    const export_source *base;
-    VEC(guess *) guesses;
-    arena memory;
-} search;
+    const model_notes *notes;
+    base_match *matches; /* these two have an item for each frozen tensor */
+    bool *wanted;
+    arena *memory;
+} finding;
 
-static bool is_lacking(const chosen_tensor *tensor)
-{
-    return tensor->frozen && !tensor->source;
-}
-
-static bool same_module(const frozen_tensor *a, const frozen_tensor *b)
-{
-    return a->module_size == b->module_size &&
-           memcmp(a->entry.name, b->entry.name, a->module_size) == 0;
-}
-
-static bool is_sought(const search *state, const chosen_tensor *tensor)
-{
-    return is_lacking(tensor) && same_module(tensor->frozen, state->sample);
-}
-
-static const char *spell(const search *state, const chosen_tensor *tensor, spelling how)
-{
-    const char *stored = tensor->frozen->entry.name, *written = tensor->written.name;
-    if (how == IN_MODULE || !state->view->node)
-        return stored + tensor->frozen->module_size;
-    if (how == IN_MODEL)
-        return stored + strlen(state->view->prefix);
-    const char *trunk = json_string_value(json_object_get(state->view->node, "trunk"));
-    bool cut = how == WITHOUT_TRUNK && trunk && text_starts_with(written, trunk);
-    return cut ? written + strlen(trunk) : written;
-}
-
-static int vote(search *state, map *tally, spelling how, const char *name, size_t prefix_size)
-{
-    guess *found = map_get(tally, name, prefix_size);
-    if (!found) {
-        guess added = {how, arena_format(&state->memory, "%.*s", (int)prefix_size, name), 0};
-        found = arena_copy(&state->memory, &added, sizeof added);
-        TRY(found && added.prefix ? map_put(tally, name, prefix_size, found) : CKPT_ENOMEM);
-        TRY(VEC_PUSH(&state->guesses, found));
-    }
-    found->votes++;
-    return CKPT_OK;
-}
-
-static int count_votes(search *state, spelling how, map *sought, map *tally)
-{
-    VEC_EACH (tensor, state->chosen) {
-        const char *name = is_sought(state, tensor) ? spell(state, tensor, how) : NULL;
-        if (name)
-            TRY(map_mark(sought, name, strlen(name)));
-    }
-    for (size_t i = 0; i < export_source_count(state->base); i++) {
-        const ckpt_entry *entry = export_source_entry(state->base, i);
-        if (entry->kind != CKPT_TENSOR || entry->rank != CKPT_SHARED)
-            continue;
-        for (const char *at = entry->name; *at; at++)
-            if ((at == entry->name || at[-1] == '.' || at[-1] == '/') &&
-                map_get(sought, at, strlen(at)))
-                TRY(vote(state, tally, how, entry->name, (size_t)(at - entry->name)));
-    }
-    return CKPT_OK;
-}
-
-static bool was_saved_from_memory(const export_source *base)
-{
-    for (size_t i = 0; base->checkpoint && i < export_source_count(base); i++)
-        if (text_starts_with(export_source_entry(base, i)->name, TREE_PREFIX))
-            return true;
-    return false;
-}
-
-/* Among equals, the module's own prefix comes first, and then none. */
-static size_t score(const search *state, const guess *each)
-{
-    size_t size = strlen(each->prefix);
-    bool own = size == state->sample->module_size &&
-               text_starts_with(state->sample->entry.name, each->prefix);
-    return each->votes * 3 + (own ? 2 : size == 0);
-}
-
-static int best_guess(const guess **best, search *state)
-{
-    spelling first = was_saved_from_memory(state->base) ? IN_MODULE : ON_DISK;
-    for (unsigned i = 0; i < SPELLINGS; i++) {
-        map sought = {0}, tally = {0};
-        int rc = count_votes(state, (first + i) % SPELLINGS, &sought, &tally);
-        map_free(&sought);
-        map_free(&tally);
-        TRY(rc);
-    }
-    const guess *rival = *best = NULL;
-    VEC_EACH (each, &state->guesses) {
-        if (!*best || score(state, *each) > score(state, *best)) {
-            *best = *each;
-            rival = NULL;
-        } else if (score(state, *each) == score(state, *best) && (*each)->how == (*best)->how) {
-            rival = *each;
-        }
-    }
-    if (rival)
-        return fail(CKPT_EINVAL, "the base could hold '%s' under '%s' or under '%s'",
-                    state->sample->entry.name, (*best)->prefix, rival->prefix);
-    return CKPT_OK;
-}
-
-static const ckpt_entry *look_up(const search *state, const char *prefix, const char *name)
-{
-    char whole[CKPT_MAX_NAME_BYTES + 1];
-    bool fits = name && (size_t)snprintf(whole, sizeof whole, "%s%s", prefix, name) < sizeof whole;
-    return fits ? export_source_find(state->base, whole) : NULL;
-}
-
-static int take(const search *state, chosen_tensor *tensor, const guess *chosen)
-{
-    const ckpt_entry *found = look_up(state, chosen->prefix, spell(state, tensor, chosen->how));
-    const json_t *tied = tensor->frozen->tied;
-    for (size_t i = 0; !found && i < json_array_size(tied); i++)
-        found = look_up(state, chosen->prefix, json_string_value(json_array_get(tied, i)));
-    if (!found)
-        return CKPT_OK;
-    const ckpt_entry *saved = &tensor->frozen->entry;
-    const header_tensor *written = &tensor->written;
-    if (!entry_same_shape(found, saved->ndim, saved->shape)) {
-        /* What is cut from one tensor in memory is several on disk. */
-        if (chosen->how < ON_DISK || !entry_same_shape(found, written->ndim, written->shape))
-            return fail(CKPT_EINVAL, "'%s' has the shape %s, but %s in the base", saved->name,
-                        shape_label(saved->ndim, saved->shape).text,
-                        shape_label(found->ndim, found->shape).text);
-        tensor->first = 0;
-    }
-    if (found->dtype != written->dtype &&
-        !(cast_supports(found->dtype) && cast_supports(written->dtype)))
-        return fail(CKPT_EINVAL, "'%s' is %s, but %s in the base", saved->name,
-                    ckpt_dtype_name(saved->dtype), ckpt_dtype_name(found->dtype));
-    tensor->entry = found;
-    tensor->source = state->base;
-    return CKPT_OK;
-}
-
-static int search_module(search *state)
-{
-    const guess *best;
-    TRY(best_guess(&best, state));
-    VEC_EACH (tensor, state->chosen)
-        if (best && is_sought(state, tensor))
-            TRY(take(state, tensor, best));
-    return CKPT_OK;
-}
-
-static int search_base(tensor_choice *chosen, const model_view *view, const export_source *base)
-{
-    map searched = {0};
-    int rc = CKPT_OK;
-    for (size_t i = 0; i < chosen->count && rc == CKPT_OK; i++) {
-        const frozen_tensor *sample = chosen->items[i].frozen;
-        if (!is_lacking(&chosen->items[i]) ||
-            map_get(&searched, sample->entry.name, sample->module_size))
-            continue;
-        search state = {.chosen = chosen, .view = view, .sample = sample, .base = base};
-        rc = map_mark(&searched, sample->entry.name, sample->module_size);
-        if (rc == CKPT_OK)
-            rc = search_module(&state);
-        VEC_FREE(&state.guesses);
-        arena_free(&state.memory);
-    }
-    map_free(&searched);
-    return rc;
-}
-
-static size_t count_lacking(const char **first, const tensor_choice *chosen)
+static size_t count_lacking(const frozen_tensor **first, const finding *state)
 {
     size_t count = 0;
-    VEC_EACH (tensor, chosen)
-        if (is_lacking(tensor) && count++ == 0)
-            *first = tensor->frozen->entry.name;
+    VEC_EACH (tensor, state->chosen)
+        if (tensor->frozen && !tensor->match && count++ == 0)
+            *first = tensor->frozen;
     return count;
 }
 
-int export_bases_fill(export_bases *bases, tensor_choice *chosen, ckpt_checkpoint *checkpoint,
-                      const model_view *view, ckpt_op *op)
+static int search_base(const finding *state, const export_source *base, unsigned depth)
 {
-    const char *first = NULL;
+    size_t count = export_source_count(base);
+    const ckpt_entry **entries = arena_alloc(state->memory, count, sizeof *entries);
+    if (!entries)
+        return CKPT_ENOMEM;
+    for (size_t i = 0; i < count; i++)
+        entries[i] = export_source_entry(base, i);
+    TRY(base_match_all(state->matches, state->notes, state->wanted,
+                       &(base_contents){entries, count, depth}, state->memory));
+    VEC_EACH (tensor, state->chosen) {
+        if (!tensor->frozen || tensor->match)
+            continue;
+        const base_match *match = &state->matches[tensor->frozen - state->notes->frozen.items];
+        if (match->misfit)
+            return fail(CKPT_EINVAL, "%s", match->misfit);
+        tensor->match = match->count ? match : NULL;
+        tensor->source = base;
+    }
+    return CKPT_OK;
+}
+
+static int fail_lacking(const frozen_tensor *first, size_t count, bool has_base)
+{
+    const char *why = has_base ? "its base lacks" : "names no base to supply";
+    if (has_base && json_is_false(first->base))
+        why = "the job quantized or read its base by its own means, so only the job can make";
+    return fail(CKPT_ENOTFOUND,
+                "the checkpoint holds only what was trained, and %s '%s' (%zu lacking in all). The "
+                "format safetensors, without the base, gives what it holds",
+                why, first->entry.name, count);
+}
+
+int export_bases_fill(export_bases *bases, tensor_choice *chosen, ckpt_checkpoint *checkpoint,
+                      const model_notes *notes, ckpt_op *op)
+{
+    finding state = {
+        chosen, notes, arena_alloc(&bases->memory, notes->frozen.count, sizeof *state.matches),
+        arena_alloc(&bases->memory, notes->frozen.count, sizeof *state.wanted), &bases->memory};
+    if (!state.matches || !state.wanted)
+        return CKPT_ENOMEM;
+    VEC_EACH (tensor, chosen)
+        if (tensor->frozen)
+            state.wanted[tensor->frozen - notes->frozen.items] = true;
+    const frozen_tensor *first = NULL;
     size_t count;
-    for (ckpt_checkpoint *user = checkpoint; (count = count_lacking(&first, chosen)) > 0;) {
+    for (ckpt_checkpoint *user = checkpoint; (count = count_lacking(&first, &state)) > 0;) {
         export_source *base = NULL;
-        if (user)
+        if (user && !json_is_false(first->base))
             TRY(open_base(&base, bases, user, op));
         if (!base)
-            return fail(CKPT_ENOTFOUND,
-                        "the checkpoint holds only what was trained, and %s '%s' (%zu lacking in "
-                        "all). The format safetensors gives what it holds",
-                        bases->opened.count ? "its base lacks" : "names no base to supply", first,
-                        count);
-        TRY(search_base(chosen, view, base));
+            return fail_lacking(first, count, names_base(checkpoint));
+        TRY(search_base(&state, base, (unsigned)bases->opened.count - 1));
         user = base->checkpoint;
     }
     return CKPT_OK;

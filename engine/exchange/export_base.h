@@ -2,6 +2,7 @@
 #ifndef ENGINE_EXCHANGE_EXPORT_BASE_H
 #define ENGINE_EXCHANGE_EXPORT_BASE_H
 
+#include "engine/exchange/base_match.h"
 #include "engine/exchange/export_select.h"
 
 /* Nearest first. Zero is empty. */
@@ -10,10 +11,12 @@ typedef struct export_bases {
     arena memory;
 } export_bases;
 
-/* Gives each frozen tensor among `chosen` its entry in the base, or in that one's base, or fails.
- */
+/* Fails for a checkpoint that needs a base and does not say what for. */
+int export_bases_check(const ckpt_checkpoint *checkpoint);
+
+/* Finds each frozen tensor among `chosen` in the base, or in that one's base, or fails. */
 int export_bases_fill(export_bases *bases, tensor_choice *chosen, ckpt_checkpoint *checkpoint,
-                      const model_view *view, ckpt_op *op);
+                      const model_notes *notes, ckpt_op *op);
 void export_bases_close(export_bases *bases);
 
 #endif

@@ -119,11 +119,11 @@ static side_file *find_path(const side_files *files, const char *path)
     return NULL;
 }
 
-static int add_configs(side_files *files, const model_view *view)
+static int add_configs(side_files *files, const json_t *model)
 {
     const char *path;
     json_t *text;
-    json_object_foreach (json_object_get(view->node, "files"), path, text) {
+    json_object_foreach (json_object_get(model, "files"), path, text) {
         if (!path_is_contained(path) || !json_is_string(text))
             return fail_notes("file");
         TRY(VEC_PUSH(files,
@@ -158,7 +158,8 @@ int export_list_files(side_files *files, const export_request *request,
         if (entry->kind == CKPT_FILE && entry->rank == CKPT_SHARED)
             TRY(VEC_PUSH(files, (side_file){entry->name, entry, NULL, entry->size}));
     }
-    TRY(add_configs(files, &request->view));
+    TRY(add_configs(files, request->view.node));
+    TRY(add_configs(files, request->view.base));
     const json_t *folders = json_object_get(request->view.node, "companions");
     for (size_t i = 0; i < json_array_size(folders); i++) {
         const char *folder = json_string_value(json_array_get(folders, i));

@@ -53,10 +53,12 @@ static int add_frozen(model_notes *notes, ckpt_checkpoint *checkpoint, const cha
                                      .dtype = dtype ? ckpt_dtype_parse(dtype) : CKPT_DTYPE_NONE,
                                      .rank = CKPT_SHARED},
                            .module_size = strlen(module),
-                           .tied = json_object_get(node, "tied")};
+                           .tied = json_object_get(node, "tied"),
+                           .base = json_object_get(node, "base"),
+                           .has_checksum = json_object_get(node, "checksum") != NULL};
     if (!added.entry.name)
         return CKPT_ENOMEM;
-    if (ckpt_checkpoint_find(checkpoint, CKPT_TENSOR, added.entry.name, CKPT_SHARED))
+    if (checkpoint && ckpt_checkpoint_find(checkpoint, CKPT_TENSOR, added.entry.name, CKPT_SHARED))
         return CKPT_OK; /* another rank was training it */
     TRY(notes_read_shape(&added.entry, &notes->memory, json_object_get(node, "shape")));
     return VEC_PUSH(&notes->frozen, added);
@@ -92,6 +94,12 @@ int notes_read(model_notes *notes, ckpt_checkpoint *checkpoint, ckpt_op *op)
     return list_frozen(notes, checkpoint);
 }
 
+int notes_parse(model_notes *notes, const char *text)
+{
+    TRY(merge_blob(notes, text, strlen(text)));
+    return list_frozen(notes, NULL);
+}
+
 const frozen_tensor *notes_find_frozen(const model_notes *notes, const char *name)
 {
     return map_get(&notes->frozen_by_name, name, strlen(name));
@@ -123,7 +131,7 @@ static bool fits(const json_t *node, ckpt_export_format wanted)
 
 static model_view view_of(const char *prefix, json_t *node)
 {
-    return (model_view){prefix, node, format_of(node) == CKPT_FORMAT_PEFT};
+    return (model_view){prefix, node, format_of(node) == CKPT_FORMAT_PEFT, NULL};
 }
 
 /* The prefix may lack its dot. */
@@ -203,6 +211,18 @@ static int choose_unnamed(model_view *view, json_t *models, ckpt_store *store,
     return rc;
 }
 
+static int choose_base(model_view *view)
+{
+    view->base = json_object_get(view->node, "base");
+    const char *error = json_string_value(json_object_get(view->base, "error"));
+    if (view->base && !error)
+        return CKPT_OK;
+    return fail(CKPT_EUNSUPPORTED,
+                "cannot export '%s' with its base as a model: %s. The format safetensors gives the "
+                "tensors of both",
+                view->prefix, error ? error : "the checkpoint does not describe the base");
+}
+
 int notes_choose(model_view *view, const model_notes *notes, ckpt_store *store,
                  const ckpt_export_options *options, bool is_folder)
 {
@@ -230,6 +250,8 @@ int notes_choose(model_view *view, const model_notes *notes, ckpt_store *store,
                     view->prefix, error);
     if (warning)
         store_warn(store, "%s", warning);
+    if (view->is_adapter && (options->flags & CKPT_EXPORT_WITH_BASE))
+        return choose_base(view);
     if (view->is_adapter && options->max_shard_bytes)
         return fail(CKPT_EINVAL, "PEFT reads no shards: leave out the shard size");
     return CKPT_OK;

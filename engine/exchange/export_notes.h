@@ -15,6 +15,10 @@ typedef struct frozen_tensor {
     ckpt_entry entry;   /* as it would have been saved */
     size_t module_size; /* of the module's prefix, in its name */
     json_t *tied;       /* its other names in the module, or NULL */
+    /* Where the save found it, or JSON's false if only the job can make it. NULL if it is not
+     * known, as in format 1. */
+    json_t *base;
+    bool has_checksum;
 } frozen_tensor;
 
 /* Zero is empty. */
@@ -30,10 +34,13 @@ typedef struct model_view {
     const char *prefix;
     json_t *node;
     bool is_adapter;
+    json_t *base; /* the model that the adapters are on, if that is exported with them */
 } model_view;
 
 /* Merges the ranks' notes. Free them after a failure too. */
 int notes_read(model_notes *notes, ckpt_checkpoint *checkpoint, ckpt_op *op);
+/* The same from JSON text, with every frozen tensor that it lists. */
+int notes_parse(model_notes *notes, const char *text);
 const frozen_tensor *notes_find_frozen(const model_notes *notes, const char *name);
 
 /* Reads a JSON array into the entry's shape, and checks the entry. */

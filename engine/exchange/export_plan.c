@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "engine/exchange/export_files.h"
+#include "engine/formats/cast.h"
 #include "engine/formats/endings.h"
 #include "engine/formats/index.h"
 #include "engine/ops/inline.h"
@@ -148,6 +149,33 @@ static uint64_t data_size(span tensors)
     return size;
 }
 
+/* `whole` is in terms of the tensor that was left out, which the base may hold in several parts. */
+static int add_from_base(export_plan *plan, const chosen_tensor *tensor, export_part whole)
+{
+    const char *via = json_string_value(json_object_get(tensor->frozen->base, "via"));
+    uint64_t start = 0, end = whole.first + whole.count;
+    for (size_t i = 0; i < tensor->match->count; i++) {
+        const ckpt_entry *entry = tensor->match->entries[i];
+        uint64_t count = entry->size * 8 / ckpt_dtype_bits(entry->dtype);
+        uint64_t low = max_u64(start, whole.first), high = min_u64(start + count, end);
+        export_part own = {.entry = entry,
+                           .source = tensor->source,
+                           .first = low - start,
+                           .count = high - low,
+                           .dtype = whole.dtype,
+                           .via = ckpt_dtype_parse(via),
+                           .held = whole.entry->dtype,
+                           .offset = whole.offset +
+                                     (low - whole.first) * ckpt_dtype_bits(whole.dtype) / 8};
+        if (via && !(cast_supports(own.via) && cast_supports(entry->dtype)))
+            return fail_notes("dtype");
+        if (low < high)
+            TRY(add_part(plan, own));
+        start += count;
+    }
+    return CKPT_OK;
+}
+
 static int add_safetensors(export_plan *plan, const output *file)
 {
     if (is_unchanged(file))
@@ -158,13 +186,12 @@ static int add_safetensors(export_plan *plan, const output *file)
     for (size_t i = 0; i < file->tensors.count; i++) {
         const chosen_tensor *tensor = &file->tensors.items[i];
         const header_tensor *written = &tensor->written;
-        TRY(add_part(plan,
-                     (export_part){.entry = tensor->entry,
-                                   .source = tensor->source,
-                                   .first = tensor->first,
-                                   .count = written->size * 8 / ckpt_dtype_bits(written->dtype),
-                                   .dtype = written->dtype,
-                                   .offset = start + written->offset}));
+        export_part own = {.entry = tensor->entry,
+                           .first = tensor->first,
+                           .count = written->size * 8 / ckpt_dtype_bits(written->dtype),
+                           .dtype = written->dtype,
+                           .offset = start + written->offset};
+        TRY(tensor->match ? add_from_base(plan, tensor, own) : add_part(plan, own));
     }
     return add_file(plan, file->path, start + data_size(file->tensors));
 }
@@ -279,7 +306,8 @@ static int add_new_shards(export_plan *plan, const char *stem, span tensors, out
     uint64_t limit = plan->request->options->max_shard_bytes;
     if (!stem)
         return CKPT_ENOMEM;
-    if (plan->request->view.is_adapter) /* PEFT reads no shards */
+    if (plan->request->view.is_adapter &&
+        strcmp(stem, DEFAULT_STEM) != 0) /* PEFT reads no shards */
         TRY(VEC_PUSH(shards, (output){.tensors = tensors}));
     else
         TRY(cut_by_size(shards, tensors, limit ? limit : DEFAULT_SHARD_BYTES));
@@ -456,7 +484,7 @@ int export_plan_make(export_plan *plan)
     tensor_choice chosen = {0};
     int rc = export_select(&chosen, request, &plan->memory);
     if (rc == CKPT_OK)
-        rc = export_bases_fill(&plan->bases, &chosen, request->checkpoint, &request->view,
+        rc = export_bases_fill(&plan->bases, &chosen, request->checkpoint, &request->notes,
                                request->op);
     if (rc == CKPT_OK)
         rc = plan_files(plan, (span){chosen.items, chosen.count}, request->merged);

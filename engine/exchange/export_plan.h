@@ -12,6 +12,8 @@ typedef struct export_part {
     const export_source *source; /* NULL for the checkpoint itself */
     uint64_t first, count;
     ckpt_dtype dtype; /* as written */
+    /* For a base's entry, the dtypes that the saving job had put it through first, or 0. */
+    ckpt_dtype via, held;
     size_t file;
     uint64_t offset;
 } export_part;

@@ -200,16 +200,23 @@ static int choose_member(selector *state, const char *stem, const char *name, co
     return add_tensor(state, tensor, name, &like);
 }
 
-static int choose_model(selector *state)
+static int choose_weights(selector *state, const json_t *model)
 {
     const char *stem, *name;
     json_t *tensors, *from;
-    json_object_foreach (json_object_get(state->request->view.node, "weights"), stem, tensors) {
+    json_object_foreach (json_object_get(model, "weights"), stem, tensors) {
         if (!path_is_contained(stem))
             return fail_notes("file");
         json_object_foreach (tensors, name, from)
             TRY(choose_member(state, stem, name, from));
     }
+    return CKPT_OK;
+}
+
+static int choose_model(selector *state)
+{
+    TRY(choose_weights(state, state->request->view.node));
+    TRY(choose_weights(state, state->request->view.base));
     if (state->chosen->count == 0)
         return fail(CKPT_EINVAL, "no weight of the model '%s' is chosen",
                     state->request->view.prefix);

@@ -29,9 +29,10 @@ typedef struct chosen_tensor {
     const weight_set *set;
     const layout_shard *shard;
     const char *stem; /* of its file, for a tensor of a model */
-    /* Both are NULL if the checkpoint holds it. */
+    /* All are NULL if the checkpoint holds it. The last two say where a base does, once known. */
     const frozen_tensor *frozen;
-    const export_source *source; /* the base that `entry` is from, once that is found */
+    const export_source *source;
+    const struct base_match *match;
 } chosen_tensor;
 
 /* Imported tensors come first, by set, shard and offset. The rest follow by stem and name, with

@@ -56,6 +56,15 @@ static const checkpoint_state *find_same_step(const intent *wish, const run_stat
     return found;
 }
 
+const char *job_advice(const job_history *job)
+{
+    bool has_forked = uid_is_set(job->last) && !job->has_resumed && !job->has_saved;
+    return has_forked ? "this job has forked from another run. To go on from this run's latest "
+                        "checkpoint once it has one, resume with start_from; to start it over "
+                        "from the other, ask to overwrite"
+                      : "resume first, use a new run, or ask to overwrite";
+}
+
 static int fail_behind(const intent *wish, const run_state *run, int64_t latest_step)
 {
     const job_history *job = &wish->job;
@@ -66,9 +75,9 @@ static int fail_behind(const intent *wish, const run_state *run, int64_t latest_
             " was not saved: count on from the resumed step, use a new run, or ask to overwrite",
             run->name, job->last_step, wish->said.facts.step);
     return fail(CKPT_EEXISTS,
-                "run \"%s\" is at step %" PRId64 " already, so step %" PRId64
-                " was not saved: resume first, use a new run, or ask to overwrite",
-                run->name, job->has_saved ? job->last_step : latest_step, wish->said.facts.step);
+                "run \"%s\" is at step %" PRId64 " already, so step %" PRId64 " was not saved: %s",
+                run->name, job->has_saved ? job->last_step : latest_step, wish->said.facts.step,
+                job_advice(job));
 }
 
 static int admit_job(intent *wish, const run_state *run, record *change)

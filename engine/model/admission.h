@@ -23,6 +23,9 @@ typedef struct job_history {
     uid lineage; /* of that, if it was this run's */
 } job_history;
 
+/* What to tell a job whose first save is refused because its run has checkpoints. */
+const char *job_advice(const job_history *job);
+
 /* What a writer wants of its run's policy. */
 typedef struct policy_request {
     bool is_given;

@@ -17,6 +17,8 @@ typedef struct resuming {
     ckpt_run *run;
     ckpt_resume_options options;
     char *address;
+    char *start_from;
+    bool has_forked; /* the leader has chosen `start_from` */
     bool falls_back;
     map tried;      /* the leader's set of the saves that did not load */
     failure damage; /* why the newest did not */
@@ -75,6 +77,8 @@ static int check_fresh_start(ckpt_store *store, resuming *job)
 static int choose_next(choice *chosen, resuming *job)
 {
     const char *name = job->run->name;
+    if (job->has_forked)
+        return failure_raise(&job->last_failure);
     if (!job->falls_back && job->options.mode != CKPT_RESUME_FRESH)
         return choose_address(chosen, job->run, job->address);
     /* With one more checkpoint marked, an older mark or a second manifest may matter. */
@@ -105,6 +109,11 @@ static int choose_next(choice *chosen, resuming *job)
                     "or try `chunkpoint repair`, with --from if there is a copy): %s",
                     name, job->damage.message);
     TRY(in_both_stores(job, check_fresh_start));
+    if (job->start_from) {
+        job->has_forked = true;
+        choice_free(chosen);
+        return choose_address(chosen, job->run, job->start_from);
+    }
     if (job->options.mode == CKPT_RESUME_MUST)
         return fail(CKPT_ENOTFOUND, "run \"%s\" has no checkpoint to resume from", name);
     return CKPT_OK;
@@ -164,6 +173,16 @@ static void continue_from(resuming *job, const listed *one)
                    job->damage.message);
 }
 
+static int take_start(resuming *job)
+{
+    if (!job->falls_back)
+        return fail(CKPT_EINVAL,
+                    "start_from is for a resume from the run's own latest checkpoint, not from %s",
+                    job->address);
+    job->start_from = run_address(job->run, job->options.start_from);
+    return job->start_from ? CKPT_OK : CKPT_ENOMEM;
+}
+
 static int resume(ckpt_checkpoint **resumed, resuming *job, const ckpt_resume_options *options)
 {
     ckpt_run *run = job->run;
@@ -180,6 +199,8 @@ static int resume(ckpt_checkpoint **resumed, resuming *job, const ckpt_resume_op
         job->falls_back = refs_is_latest(job->address) &&
                           strcspn(job->address, "@") == strlen(run->name) &&
                           text_starts_with(job->address, run->name);
+    if (rc == CKPT_OK && job->options.start_from)
+        rc = take_start(job);
     TRY(group_agree(&run->ranks, rc));
     bool again;
     do {
@@ -201,6 +222,7 @@ int ckpt_run_resume(ckpt_checkpoint **resumed, ckpt_run *run, const ckpt_resume_
     resuming job = {.run = run};
     int rc = resume(resumed, &job, options);
     mem_free(job.address);
+    mem_free(job.start_from);
     map_free(&job.tried);
     return rc;
 }

@@ -7,6 +7,7 @@
 #include "engine/ops/meeting.h"
 #include "engine/ops/save.h"
 
+#include <chunkpoint/bindings.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -217,6 +218,16 @@ int ckpt_run_agree(ckpt_run *run, int status)
 {
     TRY(run_check(run));
     return group_agree(&run->ranks, status);
+}
+
+int ckpt_run_vote(unsigned *wanted, ckpt_run *run, int status)
+{
+    REQUIRE(wanted);
+    TRY(run_check(run));
+    uint64_t any = *wanted != 0;
+    TRY(group_most(&run->ranks, status, &any));
+    *wanted = (unsigned)any;
+    return CKPT_OK;
 }
 
 void ckpt_run_request_save(ckpt_run *run)

@@ -98,8 +98,8 @@ static int check_same_model(const succession *known, const intent *wish)
         return CKPT_OK;
     return fail(CKPT_EEXISTS,
                 "run \"%s\" has other tensors at step %" PRId64 ", so step %" PRId64
-                " was not saved: use a new run, resume first, or ask to overwrite",
-                wish->said.run, latest->step, wish->said.facts.step);
+                " was not saved: %s",
+                wish->said.run, latest->step, wish->said.facts.step, job_advice(&wish->job));
 }
 
 int succession_check_takeover(succession *known, ckpt_store *store, intent *wish, bool is_whole,

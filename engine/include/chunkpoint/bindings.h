@@ -1,6 +1,7 @@
 /* The library's own rules, for a command line or a binding that must apply the same ones.
  *
- * Other programs have no need of this header. Every function here may be called from any thread. */
+ * Other programs have no need of this header. Its functions may be called from any thread, except
+ * that one thread uses a run at a time. */
 #ifndef CHUNKPOINT_BINDINGS_H
 #define CHUNKPOINT_BINDINGS_H
 
@@ -51,6 +52,31 @@ CKPT_API void ckpt_casts_close(ckpt_casts *casts);
 /* Converts `count` elements between two of F16, BF16, F32 and F64, and rounds each once. The
  * buffers must not overlap. */
 CKPT_API int ckpt_cast(void *out, ckpt_dtype to, const void *in, ckpt_dtype from, size_t count);
+
+/* ---- Frozen tensors ---- */
+
+/* The share of these pieces, all of one tensor, in its checksum. The shares of pieces that tile the
+ * tensor add up, modulo 2^64, to the same sum however it is cut. Their rows must be contiguous, and
+ * in host memory. */
+CKPT_API int ckpt_pieces_sum(uint64_t *sum, const ckpt_piece *pieces, size_t count);
+
+/* Finds the frozen tensors of `notes`, which is JSON as a save writes it (docs/format.md), among
+ * the entries that a base holds. `depth` is 0 for a checkpoint's own base, 1 for that one's, and so
+ * on.
+ *
+ * The table has a row for each `entry` that holds all or part of the tensor `name`, with the parts
+ * in their order. `misfit` says why it cannot be that tensor after all. A base that could hold a
+ * module in two places gives CKPT_EINVAL. */
+CKPT_API int ckpt_base_find(ckpt_table **found, const char *notes, const ckpt_entry *held,
+                            size_t count, unsigned depth);
+
+/* Takes out of a tensor's name, in place, what PEFT's wrappers add to it. */
+CKPT_API void ckpt_name_unwrap(char *name);
+
+/* ---- Ranks ---- */
+
+/* Collective. As ckpt_run_agree, and on success `*wanted` is 1 if it was set on any rank. */
+CKPT_API int ckpt_run_vote(unsigned *wanted, ckpt_run *run, int status);
 
 #ifdef __cplusplus
 }

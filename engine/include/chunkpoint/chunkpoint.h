@@ -568,6 +568,9 @@ typedef struct ckpt_resume_options {
     int (*restore)(void *arg, ckpt_checkpoint *checkpoint);
     void *restore_arg;
     uint32_t flags;
+    /* "RUN@REF": what to fork from while this run has no checkpoint of its own, in any mode. With
+     * it, `ref` must be "latest". A job that is started again then goes on from its own latest. */
+    const char *start_from;
 } ckpt_resume_options;
 
 #define CKPT_RESUME_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_resume_options)

@@ -56,8 +56,9 @@ def _follows_default(blueprint: Any, name: str, tensor: Any) -> bool:
 def _unnoticed() -> Iterator[None]:
     """A constructor may draw random numbers, which training would then miss."""
     python, numpy = random.getstate(), np.random.get_state()
+    devices = [torch().cuda.current_device()] if torch().cuda.is_initialized() else []
     try:
-        with torch().random.fork_rng(devices=[]), warnings.catch_warnings():
+        with torch().random.fork_rng(devices=devices), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:

@@ -11,9 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from . import _files, _optimizers, _rng, _tensors, _tree, _values
+from . import (
+    _composites,
+    _containers,
+    _files,
+    _optimizers,
+    _recut,
+    _rng,
+    _tensors,
+    _tree,
+    _values,
+    _versions,
+)
 from . import _library as c
-from ._errors import InvalidError, label
+from ._errors import InvalidError, as_errors, label
+from ._geometry import Shape
 from ._markers import role
 from ._selection import Selection
 from ._tensors import family
@@ -32,27 +44,46 @@ class Build:
         self.used: set[str] = set()
         self._allow_pickle = allow_pickle
         self._as_numpy = as_numpy
-        self._locator = _tensors.Locator()
+        self.locator = _tensors.Locator()
+        self._shared: dict[str, str] = {}  # the first name of each tensor that has several
+        self._built: dict[tuple[str, int], Pending] = {}
+
+    def note_ties(self, root: Ref) -> None:
+        """What was one tensor is made once, except for a module's weights: a state dict whose
+        tensors share memory is one that safetensors refuses."""
+        ties = root.get("ties", {})
+        modules = [ref for ref in root.walk() if ref.type == "module"] if ties else []
+        weights = {each.name for module in modules for each in module.children().values()}
+        self._shared = {
+            name: first
+            for pair in ties.items()
+            for name, first in (pair, (pair[1], pair[1]))
+            if name not in weights
+        }
 
     def whole(self, root: Ref) -> Pending:
         """The tree that was saved, or with `rename` a flat dict of its leaves."""
         index = self.selection.index(root)
+        self.note_ties(root)
         if not self.selection.renames:
             return self.build("", root)
         leaves = {name: self.build(name, ref) for name, ref in index.items() if ref.is_leaf}
-        return lambda: {name: pending() for name, pending in leaves.items()}
+        names = ((index[name].name, name) for name in leaves)
+        metadata = _versions.renamed(_versions.stored(root.walk()), names)
+        made = {"type": "OrderedDict", "metadata": metadata} if metadata else {"type": "dict"}
+        return lambda: _values.make_container(made, {n: item() for n, item in leaves.items()})
 
     def mark_used(self, ref: Ref) -> None:
         self.used.add(ref.name)
 
-    def load_into(self, path: str, tensor: Any, ref: Ref) -> None:
-        """Fills a tensor of any sort, or notes why it does not fit."""
+    def load_dense(self, path: str, tensor: Any, ref: Ref) -> None:
+        """Fills a tensor or its shards, or notes why it does not fit."""
         self.mark_used(ref)
         if ref.type not in _tree.TENSORS:
             self.problems.append(f"{label(path)} is a tensor, but was not saved as one")
             return
         entry = ref.stored.entry(c.TENSOR, ref.name, ref.rank)
-        for local, geometry in self._locator.parts(tensor, family(type(tensor))):
+        for local, geometry in self.locator.parts(tensor, family(type(tensor))):
             if geometry.shape != entry.shape:
                 self.problems.append(
                     f"{label(path)} was saved with the shape {list(entry.shape)}, "
@@ -78,7 +109,15 @@ class Build:
             return self._container(path, ref, like, device)
         self.mark_used(ref)
         if kind in _tree.TENSORS:
-            return self._tensor(path, ref, like.device if _is_torch(like) else device)
+            device = like.device if _is_torch(like) and not like.is_meta else device
+            if ref.name not in self._shared:
+                return self._tensor(path, ref, device)
+            key = (self._shared[ref.name], ref.rank)
+            if key not in self._built:
+                self._built[key] = self._tensor(path, ref, device)
+            return self._built[key]
+        if kind == "composite":
+            return self.composite(path, ref, like.device if _is_torch(like) else device)
         if kind == "value":
             return self.value(ref)
         if kind == "generator":
@@ -128,16 +167,55 @@ class Build:
                 tensor = _tensors.torch().empty(entry.shape, dtype=dtype, device=device or "cpu")
         except InvalidError as cause:
             raise InvalidError(f"{label(path)}: {cause}") from None
-        self.load_into(path, tensor, ref)
+        self.load_dense(path, tensor, ref)
         return lambda: tensor
 
+    def composite(
+        self, path: str, ref: Ref, device: Any, box: tuple[Shape, Shape] | None = None
+    ) -> Pending:
+        """A new tensor of any sort, or with `box` the part of one at an offset and of an extent."""
+        if self._as_numpy or not _tensors.has_torch():
+            raise InvalidError(f"{label(path)} is a tensor of a sort that NumPy does not have")
+        self.mark_used(ref)
+        offset, extent = box or ((0,) * len(ref.shape or ()), ref.shape or ())
+        shards = {(0,) * len(offset): ref}
+        if ref.get("shards"):
+            shards = {_tree.shard_offset(name): each for name, each in ref.parts().items()}
+        pieces = [
+            (at, self._joined(each, device))
+            for at, each in shards.items()
+            if len(shards) == 1 or _overlap(at, each.shape or (), offset, extent)
+        ]
+
+        def make() -> Any:
+            with as_errors(path):
+                if box is None and len(pieces) == 1:
+                    return pieces[0][1]()
+                if not pieces:
+                    dtype = _values.decode({"torch.dtype": ref.node["form"]["dtype"]})
+                    return _tensors.torch().empty(extent, dtype=dtype, device=device)
+                return _recut.cut([(at, piece()) for at, piece in pieces], offset, extent)
+
+        return self.transfer.once_read(make)
+
+    def _part(self, ref: Ref, device: Any) -> Pending:
+        with self.transfer.early():
+            return self._tensor(ref.name, ref, device)
+
+    def _joined(self, ref: Ref, device: Any) -> Pending:
+        if ref.type != "composite":
+            return self._part(ref, device)
+        parts = {name: self._joined(each, device) for name, each in ref.parts().items()}
+        return lambda: _composites.join(ref.node["form"], {n: part() for n, part in parts.items()})
+
     def _container(self, path: str, ref: Ref, like: Any, device: Any) -> Pending:
-        made = {"type": "dict"} if ref.type in ("module", "optimizer") else ref.node
-        is_mapping = made["type"] in _values.MAPPINGS.values()
+        made = ref.node
+        if ref.type in ("module", "optimizer"):
+            made = {**made, "type": "OrderedDict" if "metadata" in made else "dict"}
+        is_mapping = _values.has_keys(made)
         present: dict[str, Any] = {}
         if role(type(like)) == "container":
-            pairs = like.items() if type(like) in _values.MAPPINGS else enumerate(like)
-            present = {str(key): value for key, value in pairs}
+            present = {str(key): value for key, value in _containers.members(like).items()}
         items = []
         for name, child in ref.children().items():
             # Where the ranks saved different parts, each takes the part that it has now.
@@ -149,18 +227,23 @@ class Build:
         also: Pending = self.value(ref) if ref.get("also") and is_mapping and not present else dict
 
         def finished() -> Any:
-            members = [(key, item()) if is_mapping else item() for key, item in items]
             plain = also()  # what the ranks that had no tensors here saved in its place
-            if isinstance(plain, dict):
-                members = [*plain.items(), *members]
-            built = _values.make_container(made, members)
+            members = {**(plain if isinstance(plain, dict) else {})}
+            members.update((key, item()) for key, item in items)
+            with as_errors(path):
+                built = _values.make_container(made, members)
             return _optimizers.as_dict(ref, built) if ref.type == "optimizer" else built
 
         return finished
 
 
+def _overlap(offset: Shape, extent: Shape, other: Shape, other_extent: Shape) -> bool:
+    spans = zip(offset, extent, other, other_extent)
+    return all(max(a, b) < min(a + length, b + size) for a, length, b, size in spans)
+
+
 def _is_torch(value: Any) -> bool:
-    return family(type(value)) == "torch"
+    return family(type(value)) in ("torch", "composite")
 
 
 def _listed(items: list[Pending]) -> Pending:

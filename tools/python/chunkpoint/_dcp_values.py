@@ -14,8 +14,9 @@ import numpy as np
 import torch
 
 from . import _values
+from ._containers import base_of
 from ._errors import InvalidError, label
-from ._values import MAPPINGS, SEQUENCES, TORCH_SAVE, NotPlain
+from ._values import TORCH_SAVE, NotPlain
 
 
 def pickled(value: Any) -> bytes:
@@ -42,11 +43,8 @@ def _encode(value: Any) -> Any:
     except NotPlain:
         pass
     kind = type(value)
-    if kind in MAPPINGS:
-        pairs = [[_encode(key), _encode(item)] for key, item in value.items()]
-        return {"container": {"items": pairs, **_values.container_type(value)}}
-    if kind in SEQUENCES:
-        return {"container": {"items": list(map(_encode, value)), **_values.container_type(value)}}
+    if base_of(kind) and not _values.is_stateful(kind):
+        return _values.encode_container(value, _encode)
     if kind is np.ndarray:
         return _values.encode_array(value)
     try:

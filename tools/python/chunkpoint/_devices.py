@@ -15,7 +15,7 @@ from . import _library as c
 from . import _tensors
 from ._errors import CheckpointWarning
 from ._geometry import Geometry
-from ._pieces import Batch
+from ._pieces import PACKED, Batch
 from ._tensors import torch
 
 COMPACT_BYTES = 256 << 20  # of device memory, for one save's contiguous copies of strided tensors
@@ -50,6 +50,8 @@ def engine_has_cuda() -> bool:
 def is_cuda(local: Any) -> bool:
     """Whether the engine might use its memory. ROCm's tensors also call themselves CUDA."""
     if not getattr(local, "is_cuda", False) or torch().version.hip:
+        return False
+    if _tensors.dtype_code(local.dtype) == PACKED and not local.is_contiguous():
         return False
     return local.numel() > 0 and not (local.is_neg() or local.is_conj())
 

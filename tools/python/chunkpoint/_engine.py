@@ -16,7 +16,8 @@ from . import _library as c
 from ._errors import CorruptError
 from ._geometry import Geometry
 from ._library import check, create, lib
-from ._pieces import Batch, layout_of
+from ._pieces import PACKED, Batch, layout_of
+from ._tensors import item_size
 
 # Python runs signal handlers only between calls, so a long wait is many short ones.
 POLL_MS = 50
@@ -135,6 +136,8 @@ def read_entries(handle: Any, count: Any, get: Any) -> dict[tuple[int, str, int]
     for index in range(count(handle)):
         raw = get(handle, index).contents
         name, shape = raw.name.decode("utf-8", "surrogateescape"), tuple(raw.shape[: raw.ndim])
+        if raw.dtype == PACKED and shape[-1] % 2 == 0:
+            shape = (*shape[:-1], shape[-1] // 2)
         entries[raw.kind, name, raw.rank] = Entry(
             name, raw.kind, raw.rank, raw.dtype, shape, raw.size
         )
@@ -178,7 +181,7 @@ class Stored:
 
     def read_raw(self, entry: Entry, geometry: Geometry, elements: int) -> Any:
         """The stored bytes of a part of a tensor, to compare."""
-        memory = np.zeros(-(-elements * lib.ckpt_dtype_bits(entry.dtype) // 8), np.uint8)
+        memory = np.zeros(elements * item_size(entry.dtype), np.uint8)
         batch, layout = Batch(), layout_of(geometry, entry.dtype, None, c.TENSOR)
         batch.add(entry.name, layout, memory.ctypes.data, memory, 0, entry.rank)
         self.fill(batch)

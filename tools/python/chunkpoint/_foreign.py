@@ -17,7 +17,8 @@ from ._errors import as_errors
 from ._importing import pickle_reader
 from ._library import create, lib
 from ._pieces import Batch
-from ._ranks import Ranks, distributed
+from ._ranks import Ranks, Vote, distributed
+from ._restore import Terms
 from ._selection import Only, Rename, Selection
 
 
@@ -86,6 +87,12 @@ class _Alone(Ranks):
         return super().within(dist.group.WORLD if dist and group is None else group)
 
 
+@contextmanager
+def _alone() -> Iterator[Vote]:
+    with as_errors():
+        yield Vote()
+
+
 def load(
     path_or_url: str | os.PathLike[str],
     into: Any = None,
@@ -108,12 +115,5 @@ def load(
         weights = stack.enter_context(opening)
         if into is None:
             return _loading.read_whole(weights, selection, allow_pickle, as_numpy)
-        return _loading.restore(
-            into,
-            weights,
-            _Alone(),
-            as_errors,
-            selection=selection,
-            strict=strict,
-            allow_pickle=allow_pickle,
-        ).loaded
+        terms = Terms(selection, allow_pickle, strict)
+        return _loading.restore(into, weights, _Alone(), _alone, terms).loaded

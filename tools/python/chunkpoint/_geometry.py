@@ -30,6 +30,14 @@ class Geometry:
         self.boxes = boxes
         self.flat = flat
 
+    def as_box(self) -> tuple[Shape, Shape] | None:
+        """The offset and extent of a shard, or None if it is empty."""
+        if self.flat == (0, 0):
+            return None
+        if self.flat or len(self.boxes) > 1:
+            raise InvalidError("each rank's shard of a tensor subclass must be one box")
+        return self.boxes[0][:2] if self.boxes else ((0,) * len(self.shape), self.shape)
+
 
 @lru_cache(CACHED)
 def whole(shape: Shape) -> Geometry:

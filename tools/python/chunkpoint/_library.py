@@ -249,6 +249,7 @@ class ResumeOptions(Sized):
         ("restore", RestoreFn),
         ("restore_arg", c_void_p),
         ("flags", u32),
+        ("start_from", c_char_p),
     )
 
 
@@ -338,7 +339,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_run_due": (c_int, _P, _P, i64),
     "ckpt_run_request_save": (None, _P),
     "ckpt_run_would_be_best": (c_int, _P, _P, _TEXT, c_double, i64),
-    "ckpt_run_agree": (c_int, _P, c_int),
+    "ckpt_run_vote": (c_int, _P, _P, c_int),
     "ckpt_run_checkpoint": (c_int, _P, _P, _TEXT),
     "ckpt_run_resume": (c_int, _P, _P, _P),
     "ckpt_run_wait": (c_int, _P, i64),
@@ -382,6 +383,9 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_casts_open": (c_int, _P, _P, c_uint),
     "ckpt_casts_choose": (c_int, _P, _P, _TEXT, c_uint, u32),
     "ckpt_casts_close": (None, _P),
+    "ckpt_pieces_sum": (c_int, _P, _P, c_size_t),
+    "ckpt_base_find": (c_int, _P, _TEXT, _P, c_size_t, c_uint),
+    "ckpt_name_unwrap": (None, _P),
     "ckpt_cast": (c_int, _P, c_uint, _P, c_uint, c_size_t),
 }
 # These are quick, and called for each name. Beside a busy thread, getting the GIL back takes 5 ms.

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from . import _values
+from . import _containers, _values
 from ._errors import CheckpointWarning, InvalidError, some
 from ._lightning_callbacks import model_checkpoints
+from ._markers import role
 from ._modules import Contents
 from ._tensors import family
 
@@ -17,9 +18,15 @@ _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
 def _storable(value: Any) -> Any:
-    """Hyper-parameters with plain containers in place of OmegaConf's and the like."""
+    """A hyper-parameter as it is, if that takes no pickle, or else in plain containers."""
     if family(type(value)) or _values.is_plain(value):
         return value
+    if role(type(value)) == "container":
+        _values.container_type(value)
+        members = _containers.members(value)
+        items = {_storable(key): _storable(item) for key, item in members.items()}
+        if all(items.get(key) is item for key, item in members.items()):
+            return value
     if isinstance(value, Mapping):
         return {key: _storable(item) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, (str, bytes)):
@@ -81,7 +88,7 @@ class Dumps:
         omitted = []
         for key in _HYPERPARAMETERS:
             checkpoint.pop(key.replace("hyper_parameters", "hparams_type"), None)
-            if key in checkpoint:
+            if key in checkpoint and not _values.is_plain(checkpoint[key]):
                 given, checkpoint[key] = checkpoint[key], {}
                 for name, value in given.items():
                     try:

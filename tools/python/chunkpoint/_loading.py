@@ -3,22 +3,18 @@ stage the ranks agree on whether to go on."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import _tree
+from . import _left_out, _tree
 from ._build import Build
 from ._engine import Stored
 from ._errors import MismatchError, some
-from ._ranks import Ranks
-from ._restore import Restore
+from ._ranks import Ranks, Together
+from ._restore import Restore, Terms
 from ._selection import Selection
-
-# A block whose failure on any rank is raised on all of them.
-Together = Callable[[], AbstractContextManager[None]]
 
 
 class Loaded(NamedTuple):
@@ -32,6 +28,9 @@ class Restored(NamedTuple):
     loaded: Loaded
     skipped: list[str]
     random_states: list[Callable[[], Any]]
+    warnings: list[str]
+    held: set[str]  # the members of modules that the checkpoint has
+    left_out: dict[str, Any]  # and its notes on those that it leaves out
 
 
 def read_whole(stored: Stored, selection: Selection, allow_pickle: bool, as_numpy: bool) -> Any:
@@ -58,9 +57,9 @@ def _unexpected(walk: Restore, ranks: Ranks) -> list[str]:
     return [name for name, ref in walk.index.items() if ref.is_leaf and ref.name in unused]
 
 
-def _check(walk: Restore, ranks: Ranks, unexpected: list[str], strict: bool) -> None:
+def _check(walk: Restore, ranks: Ranks, unexpected: list[str]) -> None:
     """Collective. Every rank raises MismatchError, so that they all take the same except clause."""
-    problems = list(walk.problems)
+    problems, strict = list(walk.problems), walk.terms.strict
     if strict and walk.missing:
         problems.append(f"it lacks {some(walk.missing)}")
         if not walk.used:
@@ -76,33 +75,47 @@ def _check(walk: Restore, ranks: Ranks, unexpected: list[str], strict: bool) -> 
         raise MismatchError(f"{walk.root.stored.label} does not fit: {(own or found[0]).decode()}")
 
 
-def restore(
-    state: Any,
-    stored: Stored,
-    ranks: Ranks,
-    together: Together,
-    *,
-    selection: Selection,
-    strict: bool = True,
-    allow_pickle: bool = False,
-    optional: bool | frozenset[str] = False,
-    bases: Sequence[Stored] = (),
-    any_optimizer: bool = False,
-) -> Restored:
+def _run_all(steps: list[Callable[[], Any]]) -> None:
+    while steps:  # emptied, or its cycles would keep the tensors from being freed
+        steps.pop(0)()
+
+
+def restore(state: Any, stored: Stored, ranks: Ranks, together: Together, terms: Terms) -> Restored:
     """Collective."""
+    undo: list[Callable[[], None]] = []
+    try:
+        with together() as vote:
+            walk = Restore(_tree.read_root(stored), ranks, terms)
+            undo = walk.undo
+            hand_over = walk.plan(state)
+            vote.wanted = bool(walk.left_out)
+        checksums = _left_out.checksums(walk, ranks, together) if vote.wanted else {}
+        with together():
+            walk.transfer.read_values()
+            _run_all(walk.trials)
+            left_out = _left_out.settle(walk, checksums)
+            walk.plan_deferred()
+            walk.transfer.read_values()
+            _run_all(walk.checks)
+            walk.problems += walk.ties.problems()
+        unexpected = _unexpected(walk, ranks) + walk.refused
+        _check(walk, ranks, unexpected)
+        with together():
+            walk.transfer.read_data()
+    except BaseException:
+        while undo:
+            undo.pop()()
+        raise
+    undo.clear()
     with together():
-        walk = Restore(_tree.read_root(stored), ranks, selection, allow_pickle, optional, bases)
-        hand_over = walk.plan(state)
-        walk.transfer.read_values()
-        while walk.checks:
-            walk.checks.pop()()
-        walk.problems += walk.ties.problems() + ([] if any_optimizer else walk.other_optimizers)
-    unexpected = _unexpected(walk, ranks)
-    _check(walk, ranks, unexpected, strict)
-    with together():
-        walk.transfer.read_data()
-    with together():
+        _run_all(walk.copies)
         hand_over()
+        walk.materialized.give_back(walk.unfilled)
+        _run_all(walk.finishing)
         for set_state in walk.random_states:
             set_state()
-    return Restored(Loaded(walk.missing, unexpected), walk.skipped, walk.random_states)
+    warnings = [f"{stored.label} lacks {some(walk.skipped)}: not restored"] if walk.skipped else []
+    if asides := [str(each) for each in walk.transfer.set_aside]:
+        warnings.append(f"files had other contents than the saved ones, now in {some(asides)}")
+    loaded = Loaded(walk.missing, unexpected)
+    return Restored(loaded, walk.skipped, walk.random_states, warnings, walk.held, left_out)

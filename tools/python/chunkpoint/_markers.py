@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from . import _rng
+from ._containers import base_of, members
+from ._errors import InvalidError
 from ._tensors import by_class, derives, family
 from ._tokenizers import is_tokenizer
-from ._values import MAPPINGS, SEQUENCES
 
 Reshard = Callable[[list[Any], int, int], Any]
 
@@ -23,7 +24,7 @@ class ProcessRNG:
 
 
 RNG = ProcessRNG()
-"""Each rank's Python, NumPy, PyTorch and current CUDA device's random state."""
+"""Each rank's random state: Python's, NumPy's, PyTorch's, and that of each device in use."""
 
 
 @dataclass(eq=False, init=False)
@@ -43,13 +44,27 @@ class PerRank:
 
 @dataclass(eq=False, init=False)
 class Trainable:
-    """Only the parameters of `model` that are being trained, and with `buffers` its buffers too."""
+    """`model` without the frozen parameters that can be had back. Without `buffers`, a buffer that
+    is known not to have changed is left out as well."""
 
     model: Any
     buffers: bool
 
-    def __init__(self, model: Any, *, buffers: bool = False) -> None:
+    def __init__(self, model: Any, *, buffers: bool = True) -> None:
         self.model, self.buffers = model, buffers
+        parameters = model.parameters() if role(type(model)) == "module" else ()
+        self._versions = {id(each): _version(each) for each in parameters}
+
+    def _was_written(self, parameter: Any) -> bool:
+        """Whether PyTorch knows of a change to it since this marker was made, or has trained it."""
+        now = _version(parameter)
+        was_trained = not parameter.requires_grad and parameter.grad is not None
+        return was_trained or self._versions.get(id(parameter), now) != now
+
+
+def _version(tensor: Any) -> int:
+    is_lazy = derives(type(tensor), "torch.nn.parameter", "UninitializedTensorMixin")
+    return 0 if is_lazy or tensor.is_inference() else int(tensor._version)
 
 
 @dataclass(eq=False, init=False)
@@ -65,11 +80,20 @@ class FlatShard:
         self.tensor, self.shape, self.group = tensor, shape, group
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, init=False)
 class Files:
-    """A file or a folder, kept byte for byte and written back to `path`."""
+    """A file or a folder, kept byte for byte. A resume writes it back to `path` and sets other
+    contents aside, or with restore="missing" writes only the files that are absent or empty."""
 
     path: str | os.PathLike[str]
+    restore: Literal["all", "missing"]
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, restore: Literal["all", "missing"] = "all"
+    ) -> None:
+        if restore not in ("all", "missing"):
+            raise InvalidError(f'restore must be "all" or "missing", not {restore!r}')
+        self.path, self.restore = path, restore
 
 
 _MARKERS: dict[type, str] = {
@@ -86,8 +110,6 @@ def role(kind: type) -> str:
     """How objects of a class are saved and restored."""
     if family(kind):
         return "tensor"
-    if kind in MAPPINGS or kind in SEQUENCES:
-        return "container"
     if kind in _MARKERS:
         return _MARKERS[kind]
     if derives(kind, "torch.nn", "Module"):
@@ -100,4 +122,19 @@ def role(kind: type) -> str:
         return "tokenizer"
     if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
         return "loader" if derives(kind, "torch.utils.data", "DataLoader") else "object"
-    return "value"
+    return "container" if base_of(kind) else "value"
+
+
+def parts(state: Any) -> Iterator[tuple[str, Any, bool]]:
+    """What the containers of a state lead to, with its path and whether it is inside PerRank."""
+    pending, seen = [("", state, False)], set()
+    for path, value, per_rank in pending:
+        kind = role(type(value))
+        if kind == "per_rank":
+            pending.append((path, value.obj, True))
+        elif kind != "container":
+            yield path, value, per_rank
+        elif id(value) not in seen:
+            seen.add(id(value))
+            prefix = f"{path}." if path else ""
+            pending += [(f"{prefix}{key}", each, per_rank) for key, each in members(value).items()]

@@ -9,7 +9,9 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ._errors import InvalidError, some
+from . import _elsewhere
+from ._composites import is_composite, is_lazy
+from ._errors import InvalidError
 from ._geometry import Shape
 from ._tensors import Part, by_class, derives, flat_part, torch
 
@@ -49,14 +51,17 @@ class Weight(NamedTuple):
     identity: int  # the same for tied members
     is_parameter: bool
     is_trained: bool
+    is_dense: bool
 
     @staticmethod
     def of(member: Member) -> Weight:
         _, _, value, owner, span = member
-        shape, dtype = (span.shape, value.local.dtype) if span else (value.shape, value.dtype)
+        whole = () if is_lazy(value) else span.shape if span else value.shape
+        shape, dtype = whole, value.local.dtype if span else value.dtype
         known = owner is not None
         identity = id(owner if known and not span else value)
-        return Weight(tuple(shape), dtype, identity, known, known and owner.requires_grad)
+        is_trained = known and owner.requires_grad
+        return Weight(tuple(shape), dtype, identity, known, is_trained, not is_composite(value))
 
 
 @by_class
@@ -81,7 +86,7 @@ def walk(root: Any) -> Iterator[tuple[Any, str, str]]:
                 pending.append((child, f"{raw}{name}.", clean if hidden else f"{clean}{name}."))
 
 
-def _submodules(root: Any) -> list[Any]:
+def submodules(root: Any) -> list[Any]:
     """A quicker walk than walk, for the many models that have no wrappers."""
     modules = [root]
     for module in modules:
@@ -92,59 +97,77 @@ def _submodules(root: Any) -> list[Any]:
 
 @by_class
 def _is_customized(kind: type) -> bool:
-    """Whether a class has its own way to save or load, and is not one of torch.nn's layers."""
-    methods = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict")
+    """Whether a class has its own way to save, and is not one of torch.nn's layers."""
+    methods = ("state_dict", "_save_to_state_dict")
     homes = (str(getattr(getattr(kind, name), "__module__", "")) for name in methods)
     return not all(home.startswith("torch.nn.modules.") for home in homes)
 
 
-def _cleaner(root: Any) -> Callable[[str], str]:
-    prefixes = {}
-    for _, raw, clean in walk(root):
-        # Activation checkpointing takes its own prefix off the keys.
-        prefixes[raw] = prefixes[raw.replace("_checkpoint_wrapped_module.", "")] = clean
+def key_prefix(raw: str) -> str:
+    """Activation checkpointing takes its own prefix off the keys."""
+    return raw.replace("_checkpoint_wrapped_module.", "")
 
-    def clean_name(key: str) -> str:
+
+def translator(prefixes: dict[str, str]) -> Callable[[str], str]:
+    """Replaces the longest of `prefixes`, which must have the empty one, that starts a name."""
+
+    def translate(key: str) -> str:
         end = len(key)
         while end > 0 and key[:end] not in prefixes:
             end = key.rfind(".", 0, end - 1) + 1
         return prefixes[key[:end]] + key[end:]
 
-    return clean_name
+    return translate
+
+
+def _cleaner(root: Any) -> Callable[[str], str]:
+    prefixes = {}
+    for _, raw, clean in walk(root):
+        prefixes[raw] = prefixes[key_prefix(raw)] = clean
+    return translator(prefixes)
 
 
 class Contents:
-    """`members` of a module. With `loading`, its parameters are made ready to be written."""
+    """`members` of a module, and the `state` dict that they are from, unless FSDP1 holds them.
+    `prepare` is for a load, and is given the modules before their tensors are looked at."""
 
-    def __init__(self, module: Any, loading: bool = False) -> None:
+    def __init__(self, module: Any, prepare: Callable[[list[Any]], None] | None = None) -> None:
         self._module = module
-        self._state: Any = None
-        self._extra: dict[str, Any] = {}
-        self.modules = modules = _submodules(module)
+        self.state: Any = None
+        self.metadata: dict[str, Any] | None = None  # by the modules' clean names
+        self.extra: dict[str, Any] = {}  # under FSDP1, the modules that have extra state, by key
+        self.modules = modules = submodules(module)
         self.kinds = kinds = set(map(type, modules))
+        loading = prepare is not None
+        _elsewhere.check_classes(kinds)
+        _elsewhere.check_modules(modules, loading)
+        if prepare:
+            prepare(modules)
         wrappers = set(map(_wrapper, kinds)) - {None}
         self.members: list[Member]
         if "fsdp1" in wrappers:
             self.members = list(self._flat_members(loading))
+            self.metadata = {name[:-1]: {"version": m._version} for m, _, name in walk(module)}
             return
         wrapped = wrappers or any(not _WRAPPED.isdisjoint(m._modules.keys()) for m in modules)
         clean = _cleaner(module) if wrapped else str
         # An ordinary state dict holds the parameters themselves; any other may hold copies.
-        self._ordinary = not any(map(_is_customized, kinds)) and not any(
-            each._state_dict_hooks for each in modules
-        )
-        if self._ordinary:
-            self._state = module.state_dict(keep_vars=True)
+        if not any(map(_is_customized, kinds)) and not any(m._state_dict_hooks for m in modules):
+            self.state = state = module.state_dict(keep_vars=True)
             held = {id(value) for each in modules for value in each._parameters.values()}
-            owners = {key: value for key, value in self._state.items() if id(value) in held}
+            owners = {key: value for key, value in state.items() if id(value) in held}
         else:
-            self._state = module.state_dict()
+            self.state = state = module.state_dict()
             pairs = module.named_parameters(remove_duplicate=False)
             named = {clean(key): parameter for key, parameter in pairs}
-            owners = {key: named.get(clean(key)) for key in self._state}
+            owners = {key: named.get(clean(key)) for key in state}
         self.members = [
-            (clean(key), key, value, owners.get(key), None) for key, value in self._state.items()
+            (clean(key), key, value, owners.get(key), None) for key, value in state.items()
         ]
+        self.metadata = getattr(state, "_metadata", None)
+        if wrapped and self.metadata:  # a wrapper's entry gives way to that of the module inside
+            pairs = self.metadata.items()
+            self.metadata = {clean(name and f"{name}.")[:-1]: own for name, own in pairs}
 
     def _flat_members(self, loading: bool) -> Iterator[Member]:
         modules = list(walk(self._module))
@@ -170,34 +193,8 @@ class Contents:
                     yield clean + name, "", value, None, None
             if type(module).get_extra_state is not base.get_extra_state:
                 key = clean + "_extra_state"
-                self._extra[key] = module
+                self.extra[key] = module
                 yield key, key, module.get_extra_state(), None, None
-
-    def finish_loading(self, values: dict[str, Any]) -> None:
-        """Tensors were filled in place. This hands over other `values` by key, and lets a module
-        that has hooks or copies of its own do the rest."""
-        if self._state is None:
-            for key in self._extra.keys() & values.keys():
-                self._extra[key].set_extra_state(values[key])
-            return
-        # FSDP2's hooks only deal with parameters that were replaced.
-        hooked = any(
-            not str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp.")
-            for each in self.modules
-            for hooks in (each._load_state_dict_pre_hooks, each._load_state_dict_post_hooks)
-            for hook in hooks.values()
-        )
-        if values or hooked or not self._ordinary:
-            self._state.update(values)
-            _hand_back(self._module, self._state)
-
-
-def _hand_back(module: Any, state: Any) -> None:
-    """A module's own state_dict() may leave things out, such as a frozen backbone."""
-    if type(module).load_state_dict is not torch().nn.Module.load_state_dict:
-        module.load_state_dict(state)
-    elif refused := module.load_state_dict(state, strict=False).unexpected_keys:
-        raise InvalidError(f"its load_state_dict() does not take its own {some(refused)}")
 
 
 def _drop_gathered(wrapper: Any) -> None:

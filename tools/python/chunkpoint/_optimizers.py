@@ -6,9 +6,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from . import _library as c
+from . import _meta, _settings, _tensor_plan, _values
+from ._composites import is_composite, is_lazy
 from ._errors import label
 from ._modules import Names, Span
 from ._tensors import family, torch, torch_dtype
@@ -18,7 +21,6 @@ if TYPE_CHECKING:
     from ._capture import Capture
     from ._restore import Restore
 
-_NOT_SETTINGS = ("params", "param_names")
 _UNNAMED = "#"
 Named = list[tuple[str, Any]]  # names with their spans; see Names.of
 
@@ -36,14 +38,9 @@ def _name_groups(optimizer: Any, names: Names) -> list[list[tuple[Any, Named]]]:
 
 
 def _kinds(optimizer: Any) -> list[str]:
-    """The names of its class and of those above it, up to Optimizer. Accelerate and Lightning wrap
-    the real one."""
-    base = torch().optim.Optimizer
-    while isinstance(
-        inner := vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer")), base
-    ):
-        optimizer = inner
-    return [each.__name__ for each in type(optimizer).__mro__ if base in each.__mro__[1:]]
+    """The names of its class and of those above it, up to Optimizer."""
+    base, kind = torch().optim.Optimizer, type(_settings.unwrapped(optimizer))
+    return [each.__name__ for each in kind.__mro__ if base in each.__mro__[1:]]
 
 
 def _follows(key: str, value: Any, span: Span) -> bool:
@@ -59,8 +56,10 @@ def capture(walk: Capture, path: str, optimizer: Any, rank: int) -> Any:
         return {"type": "object", "state": walk.node(path, packed, rank)}
     states: dict[str, Any] = {}
     settings: dict[str, Any] = {}
-    node: dict[str, Any] = {"type": "optimizer", "groups": {}, "shapes": {}}
+    node: dict[str, Any] = {"type": "optimizer", "groups": {}, "shapes": {}, "built": {}}
     node["kinds"] = _kinds(optimizer)
+    is_scheduled = any(_settings.drives(each, optimizer) for each in walk.schedulers)
+    built = _settings.built(optimizer, False, is_scheduled)
     rest = dict(packed["state"])
     prefix = join(path, "state.")
     for index, members in enumerate(_name_groups(optimizer, walk.names)):
@@ -68,7 +67,7 @@ def capture(walk: Capture, path: str, optimizer: Any, rank: int) -> Any:
         for position, (parameter, named) in zip(group["params"], members):
             state = rest.pop(position, None)
             for name, span in named:
-                if name.startswith(_UNNAMED):
+                if name.startswith(_UNNAMED) and not is_lazy(parameter):
                     node["shapes"][name] = list(parameter.shape)
                 # FSDP1 does not step a parameter on the ranks that hold none of it.
                 if state and (span is None or span.length > 0):
@@ -77,7 +76,11 @@ def capture(walk: Capture, path: str, optimizer: Any, rank: int) -> Any:
         names = [name for _, named in members for name, _ in named]
         title = min(names, default=f"empty{index}")
         node["groups"][title] = names
-        own = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
+        node["built"][title] = _values.encode(built[index])
+        if given := group.get("param_names"):
+            pairs = ((name, own) for (_, named), own in zip(members, given) for name, _ in named)
+            node.setdefault("param_names", {}).update(pairs)
+        own = {key: value for key, value in group.items() if key not in _settings.NOT_SETTINGS}
         settings[title] = walk.node(join(path, f"param_groups.{title}"), own, rank)
     node["items"] = {
         "state": {"type": "dict", "items": states},
@@ -101,13 +104,33 @@ def as_dict(ref: Ref, built: dict[str, Any]) -> dict[str, Any]:
     """What a whole load returns: a state dict with names in place of positions."""
     if "param_groups" in built:
         groups = built["param_groups"].items()
-        built["param_groups"] = [{**own, "params": ref.node["groups"][t]} for t, own in groups]
+        built["param_groups"] = [
+            {**own, "params": ref.node["groups"][title], **_given(ref, ref.node["groups"][title])}
+            for title, own in groups
+        ]
     return built
+
+
+def _given(ref: Ref, names: list[str]) -> dict[str, Any]:
+    """The "param_names" of a group, if the optimizer was given any."""
+    given = ref.get("param_names", {})
+    has_all = given and all(name in given for name in names)
+    return {"param_names": [given[name] for name in names]} if has_all else {}
+
+
+def _dense_like(parameter: Any) -> Any:
+    if family(type(parameter)) != "dtensor":
+        shape = () if is_lazy(parameter) else parameter.shape
+        return torch().empty(shape, device=parameter.device)
+    layout = {"device_mesh": parameter.device_mesh, "placements": parameter.placements}
+    return torch().distributed.tensor.empty(parameter.shape, **layout)
 
 
 def _allocate(parameter: Any, shape: tuple[int, ...], dtype: Any, key: str) -> Any:
     if key == "step":
         return torch().empty(shape, dtype=dtype, device="cpu")
+    if is_composite(parameter):  # its state is dense
+        parameter = _dense_like(parameter)
     if shape == tuple(parameter.shape):
         return torch().empty_like(parameter.detach(), dtype=dtype)
     factored = len(shape) == parameter.ndim and all(
@@ -144,6 +167,7 @@ class Plan:
             for title, names in ref.node["groups"].items()
             for name in names
         }
+        self._stored_names: list[str] = []  # of its parameters, in their order
         position = 0
         for index, members in enumerate(_name_groups(optimizer, walk.names)):
             titles = set()
@@ -154,30 +178,46 @@ class Plan:
                 titles = {f"empty{index}"} & self._saved_settings.keys()
             group = optimizer.param_groups[index]
             self._settings.append({t: self._plan_settings(t, group) for t in sorted(titles)})
-        walk.checks.append(self._check_groups)
+        self._schedulers = [(p, s) for p, s in walk.schedulers if _settings.drives(s, optimizer)]
+        walk.checks += [self._check_groups, self._choose_settings]
         self._check_order()
         self._check_kind()
+
+    def _choose_settings(self) -> None:
+        walk, schedulers = self._walk, [each for _, each in self._schedulers]
+        titles = [next(iter(sources), "") for sources in self._settings]
+        if "built" in self._ref.node:
+            saved = [_values.decode(self._ref.node["built"].get(t, [])) or {} for t in titles]
+        else:
+            groups: list[Any] = [
+                sources[t]() if t else {} for sources, t in zip(self._settings, titles)
+            ]
+            saved = _settings.infer(groups, {}, False, bool(schedulers))
+        choice = _settings.Choice(self._optimizer, saved, schedulers)
+        if walk.terms.settings == "same" and (refusal := choice.refusal(label(self._path))):
+            walk.problems.append(refusal)
+        walk.finishing.append(partial(choice.apply, walk.terms.settings))
 
     def _check_kind(self) -> None:
         """Another kind would take the state, and fail on it only once the weights have changed."""
         saved, own = self._ref.get("kinds"), _kinds(self._optimizer)
-        if saved and own and saved[0] not in own and own[0] not in saved:
-            self._walk.other_optimizers.append(
+        differs = saved and own and saved[0] not in own and own[0] not in saved
+        if differs and not self._walk.terms.any_optimizer:
+            self._walk.problems.append(
                 f"{label(self._path)} was saved from {saved[0]}, and is {own[0]}: leave it out of "
                 'the state, or if the two keep the same state, pass allow="optimizer"'
             )
 
     def _check_order(self) -> None:
         """A scheduler lists its rates by the groups' positions, and would swap them."""
-        scheduler = self._walk.scheduled.get(id(self._optimizer))
-        if scheduler is None or self._ref.get("uneven"):  # the ranks' groups have no one order
+        if not self._schedulers or self._ref.get("uneven"):  # the ranks' groups have no one order
             return
         saved = [[title] for title in self._ref.node["groups"]]
         own = [list(sources) for sources in self._settings]
         if own != saved and sorted(own) == sorted(saved):
             self._walk.problems.append(
                 f"the groups of {label(self._path)} are in another order than when saved, "
-                f"and the scheduler {label(scheduler)} goes by their order"
+                f"and the scheduler {label(self._schedulers[0][0])} goes by their order"
             )
 
     def _plan_settings(self, title: str, group: Any) -> Callable[[], Any]:
@@ -196,8 +236,9 @@ class Plan:
                 continue
             name, title = found
             titles.add(title)
+            self._stored_names.append(name)
             shape = self._ref.node["shapes"].get(name)
-            if shape is not None and shape != list(parameter.shape):
+            if shape is not None and not is_lazy(parameter) and shape != list(parameter.shape):
                 self._walk.problems.append(
                     f"parameter {name} of {label(self._path)} was saved with the shape {shape}, "
                     f"not {list(parameter.shape)}"
@@ -218,6 +259,9 @@ class Plan:
         self, state: dict[str, Any], key: str, ref: Ref, parameter: Any, span: Span | None
     ) -> None:
         walk = self._walk
+        if ref.type == "composite":
+            state[key] = _tensor_plan.like(walk, ref.name, ref, parameter, parameter.device)
+            return
         if ref.type not in TENSORS or ref.type == "array":
             state[key] = walk.build(ref.name, ref, device=parameter.device)
             return
@@ -234,7 +278,8 @@ class Plan:
             walk.mark_used(ref)
             return
         tensor = self._optimizer.state.get(parameter, {}).get(key)
-        if not family(type(tensor)) or (tensor.dtype, tuple(tensor.shape)) != (dtype, entry.shape):
+        is_dense = family(type(tensor)) and not is_composite(tensor) and not _meta.is_meta(tensor)
+        if not is_dense or (tensor.dtype, tuple(tensor.shape)) != (dtype, entry.shape):
             tensor = _allocate(parameter, entry.shape, dtype, key)
         walk.load_into(ref.name, tensor, ref)
         state[key] = lambda: tensor
@@ -259,7 +304,9 @@ class Plan:
         for group, sources in zip(optimizer.param_groups, self._settings):
             positions = list(range(len(parameters), len(parameters) + len(group["params"])))
             saved: dict[str, Any] = next((settings() for settings in sources.values()), {})
-            groups.append({**group, **saved, "params": positions})
+            stored = self._stored_names[len(parameters) : len(parameters) + len(positions)]
+            given = _given(self._ref, stored) if len(stored) == len(positions) else {}
+            groups.append({**given, **group, **saved, "params": positions})
             parameters += group["params"]
         extra = self._extra()
         packed = {**extra, "state": {**extra.get("state", {}), **states}, "param_groups": groups}
@@ -270,5 +317,6 @@ class Plan:
         for position, state in states.items():
             held = optimizer.state.get(parameters[position], {})
             for key in (state.keys() & held.keys()) - {"step"}:
-                if not family(type(held[key])) or held[key].dtype != state[key].dtype:
+                is_dense = family(type(held[key])) and not is_composite(held[key])
+                if not is_dense or held[key].dtype != state[key].dtype:
                     held[key] = state[key]

@@ -10,7 +10,7 @@ import json
 import math
 import os
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Union
 
@@ -165,7 +165,7 @@ def _plain(value: Any, path: str) -> Any:
         return _plain(vars(value), path)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return _plain({f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, path)
-    if isinstance(value, (list, tuple, range, set, frozenset)):
+    if isinstance(value, (Sequence, set, frozenset)) and not isinstance(value, (bytes, bytearray)):
         items = [_plain(item, f"{path}.{index}") for index, item in enumerate(value)]
         return sorted(items, key=repr) if isinstance(value, (set, frozenset)) else items
     if isinstance(value, os.PathLike):

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import importlib
 import json
 import warnings
+from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any
 
-from ._modules import Weight
+from . import _pretrained
+from ._library import lib
+from ._modules import Weight, walk
 from ._tensors import derives, torch
 
 FORMAT = "peft"
 _TRUNK = "base_model.model."
+_STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
 _COMPUTED = (
     "PEFT computes its saved form: load the checkpoint into the model, and call save_pretrained"
 )
@@ -25,6 +31,22 @@ def _is_wrapper(model: Any) -> bool:
 def has_adapters(model: Any) -> bool:
     """transformers' own add_adapter leaves a model of its old class."""
     return _is_wrapper(model) or bool(vars(model).get("peft_config"))
+
+
+def adapter_members(modules: list[Any], names: Iterable[str]) -> set[str]:
+    """Which of a module's members belong to an adapter, be it active or not."""
+    configs = (vars(each).get(key) for each in modules for key in ("peft_config", "_peft_config"))
+    adapters = {name for each in configs if isinstance(each, dict) for name in each}
+    if not adapters:
+        return set()
+    # PEFT keeps each adapter's layers and parameters in dicts, under the adapter's name.
+    homes = {
+        prefix + name
+        for each, _, prefix in walk(modules[0])
+        if isinstance(each, (torch().nn.ModuleDict, torch().nn.ParameterDict))
+        for name in adapters.intersection(each.keys())
+    }
+    return {n for n in names if not homes.isdisjoint(accumulate(n.split("."), "{}.{}".format))}
 
 
 def _prompt_tensors(adapter: str, weights: dict[str, Weight]) -> dict[str, str]:
@@ -95,29 +117,55 @@ def _config_text(model: Any, adapter: str) -> str:
 
 
 def describe(model: Any, weights: dict[str, Weight], saved: set[str] | None) -> dict[str, Any]:
-    """With `saved`, only the adapters that are being trained."""
-    trained = {n for n, w in weights.items() if w.is_trained} if saved is None else saved
+    """`saved` names the members that a partial checkpoint holds."""
+    trained = {name for name, weight in weights.items() if weight.is_trained}
     own = {name: _tensors(model, name, weights) for name in model.peft_config}
     active = [name for name, tensors in own.items() if not trained.isdisjoint(tensors.values())]
-    # Parameters that were unfrozen by hand: PEFT would not save them, but it loads them.
+    # PEFT would not save these, but it loads them: parameters that were unfrozen by hand, and the
+    # statistics that normalization layers keep even when they are frozen.
     claimed = {weights[name].identity for tensors in own.values() for name in tensors.values()}
+    changed = trained if saved is None else saved
     others = {
         name: name
         for name, weight in weights.items()
-        if name in trained and weight.is_parameter and weight.identity not in claimed
+        if (name in changed if weight.is_parameter else name.endswith(_STATISTICS))
+        and weight.identity not in claimed
     }
-    adapters = list(own) if saved is None else active
-    if not adapters:
-        raise ValueError("none of its adapters was being trained")
     node: dict[str, Any] = {"files": {}, "weights": {}}
-    for name in adapters:
-        folder = "" if name == "default" or len(adapters) == 1 else f"{name}/"
-        tensors = {**(others if name in active else {}), **own[name]}
+    for name in own:
+        folder = "" if name == "default" or len(own) == 1 else f"{name}/"
+        tensors = {**(others if name in (active or own) else {}), **own[name]}
         if not _is_wrapper(model):
             tensors = {_TRUNK + written: member for written, member in tensors.items()}
         node["files"][folder + "adapter_config.json"] = _config_text(model, name)
         node["weights"][folder + "adapter_model"] = tensors
     return node
+
+
+def describe_base(model: Any, weights: dict[str, Weight]) -> dict[str, Any]:
+    """The model that the adapters are on, as it would be saved without them."""
+    base = model.get_base_model() if _is_wrapper(model) else model
+    prefix = next(clean for each, _, clean in walk(model) if each is base)
+    adapters = adapter_members(list(model.modules()), weights)
+    members = {
+        _plain_name(name[len(prefix) :]): name
+        for name in weights
+        if name.startswith(prefix) and name not in adapters
+    }
+    if not derives(type(base), "transformers.modeling_utils", "PreTrainedModel"):
+        return {"files": {}, "weights": {"model": members}}
+    node = _pretrained.describe_weights(base, {own: weights[n] for own, n in members.items()})
+    tensors = {
+        written: members[source] if isinstance(source, str) else [members[source[0]], *source[1:]]
+        for written, source in node["weights"]["model"].items()
+    }
+    return {**node, "weights": {"model": tensors}}
+
+
+def _plain_name(name: str) -> str:
+    text = ctypes.create_string_buffer(name.encode())
+    lib.ckpt_name_unwrap(text)
+    return text.value.decode()
 
 
 def names_on_disk(model: Any, tensors: dict[str, Any]) -> dict[str, str]:

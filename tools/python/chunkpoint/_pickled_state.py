@@ -15,23 +15,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import _dcp_folder, _dcp_values, _mapped, _pickles, _tensors, _tree, _values
+from . import _containers, _dcp_folder, _dcp_values, _mapped, _pickles, _tensors, _tree, _values
 from . import _library as c
 from ._dcp_folder import Deferred
 from ._engine import Entry, Stored
 from ._errors import CheckpointWarning, InvalidError, as_errors, label, located
-from ._library import lib
 from ._mapped import Block, File, Pages
 from ._pieces import Batch
 from ._tensors import dtype_code, family
 from ._tree import join
-from ._values import MAPPINGS, SEQUENCES, NotPlain
+from ._values import NotPlain
 
 Rows = list[dict[str, Any]]  # of ckpt_weights_pickles
 
 
 def _item_size(dtype: int) -> int:
-    return int(lib.ckpt_dtype_bits(dtype)) // 8
+    return _tensors.item_size(dtype)
 
 
 class _Saved:
@@ -158,12 +157,16 @@ class PickledState(Stored):
             raise InvalidError(f"{file.label} holds only one rank's shard of it")
         if isinstance(value, torch.nn.Module):
             value = _weights_of(value, label(path))
-        if isinstance(value, Mapping) and type(value) not in MAPPINGS:
+        if (
+            isinstance(value, Mapping)
+            and not _containers.base_of(type(value))
+            and not _values.is_plain(value)
+        ):
             value = dict(value)
         try:
             kind, blob = "value", _values.to_blob(_values.encode(value))
         except NotPlain:
-            if type(value) in MAPPINGS or type(value) in SEQUENCES:
+            if _containers.base_of(type(value)):
                 try:
                     return self._items(path, value, file)
                 except NotPlain:  # in its keys, or its default factory
@@ -182,10 +185,11 @@ class PickledState(Stored):
         return "pickle", pickle.dumps(value, protocol=5)
 
     def _items(self, path: str, container: Any, file: File) -> Any:
-        labels = _values.labelled(container)
+        members = _containers.members(container)
+        labels = _containers.labelled(members)
         node = _values.container_node(container, labels)
         node["items"] = {
-            name: self._node(join(path, name), container[key], file) for name, key in labels.items()
+            name: self._node(join(path, name), members[key], file) for name, key in labels.items()
         }
         return node
 

@@ -6,20 +6,35 @@ from __future__ import annotations
 
 import ctypes
 from contextlib import nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from . import _library as c
 from ._errors import InvalidError
-from ._geometry import CACHED, Geometry, Shape, whole
+from ._geometry import CACHED, Box, Geometry, Shape, whole
 
 if TYPE_CHECKING:
     from ._devices import Device
 
 _ROW = np.dtype(c.Piece)
 _U8 = c.lib.ckpt_dtype_parse(b"U8")
+# The engine counts FP4 values, as safetensors does. This package counts pairs, as PyTorch does.
+PACKED = c.lib.ckpt_dtype_parse(b"F4")
+
+
+def engine_shape(dtype: int, sizes: Shape) -> Shape:
+    return (*sizes[:-1], 2 * sizes[-1]) if dtype == PACKED and sizes else tuple(sizes)
+
+
+def _unpacked(geometry: Geometry) -> Geometry:
+    doubled = partial(engine_shape, PACKED)
+    if len(geometry.boxes) > 1:
+        raise InvalidError("a strided shard of FP4 is not supported")
+    boxes = [Box(doubled(box.offset), doubled(box.extent), box.start) for box in geometry.boxes]
+    flat = geometry.flat and (2 * geometry.flat[0], 2 * geometry.flat[1])
+    return Geometry(doubled(geometry.shape), tuple(boxes), flat)
 
 
 class Layout:
@@ -27,6 +42,8 @@ class Layout:
 
     def __init__(self, geometry: Geometry, dtype: int, strides: Shape | None, kind: int) -> None:
         self._numbers: list[Any] = []
+        if dtype == PACKED:
+            geometry, strides = _unpacked(geometry), None
         row = c.Piece(kind=kind, dtype=dtype, ndim=len(geometry.shape))
         row.shape = self._address(geometry.shape)
         row.strides = self._address(strides) if strides else None

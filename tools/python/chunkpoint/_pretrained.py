@@ -101,6 +101,12 @@ def _check_loads_as_it_is(loading: Any, model: Any, weights: dict[str, Weight]) 
 def describe(model: Any, weights: dict[str, Weight], _: set[str] | None) -> dict[str, Any]:
     if any("peft_config" in vars(part) for part in model.modules()):
         raise ValueError("a part of it has PEFT adapters, which must be merged first")
+    return describe_weights(model, weights)
+
+
+def describe_weights(model: Any, weights: dict[str, Weight]) -> dict[str, Any]:
+    if not all(weight.is_dense for weight in weights.values()):
+        raise ValueError(f"only its library can write its quantized or sparse weights: {_ADVICE}")
     try:
         return _describe(model, weights)
     except _RearrangedError:

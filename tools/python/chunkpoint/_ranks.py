@@ -14,7 +14,8 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from . import _library as c
@@ -26,6 +27,17 @@ from ._tensors import Part, family, flat_part
 _opened: Counter[str] = Counter()  # how many runs each process group has had
 _LINGER_S = 2.0
 _INTERRUPTED = "an earlier call was interrupted, so the ranks are out of step"
+
+
+@dataclass
+class Vote:
+    """Set it within a block. After the block, it is true if it was on any rank."""
+
+    wanted: bool = False
+
+
+# A block whose failure on any rank is raised on all of them.
+Together = Callable[[], AbstractContextManager[Vote]]
 
 
 def distributed() -> Any:
@@ -153,6 +165,17 @@ class Ranks:
         if self.size == 1 or self.peer:
             return [data]
         return self._step(self._exchange, data)
+
+    def reduce(self, data: bytes, combine: Callable[[list[bytes]], bytes]) -> bytes:
+        """Collective. What `combine` makes of every rank's bytes, which only rank 0 reads."""
+        if self.size == 1 or self.peer:
+            return combine([data])
+
+        def exchange(own: bytes) -> bytes:
+            status, parts = _unpack(posts := self._post(own))
+            return posts if status else self._conclude([combine(parts)] if parts else [])
+
+        return self._step(exchange, data)[0]
 
     def _step(self, step: Callable[[Any], bytes], argument: Any) -> list[bytes]:
         if self._broken is None:

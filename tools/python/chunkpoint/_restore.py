@@ -8,75 +8,140 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from . import _files, _optimizers, _peft, _rng, _tensors, _tree, _values
+from . import (
+    _containers,
+    _elsewhere,
+    _files,
+    _optimizers,
+    _rng,
+    _settings,
+    _tensor_plan,
+    _tensors,
+    _tree,
+    _values,
+    _versions,
+)
 from . import _library as c
+from ._assignment import assign, is_fillable
 from ._build import Build, Pending
-from ._engine import Stored
+from ._engine import Entry, Stored
 from ._errors import InvalidError, as_errors, label
 from ._markers import Files, FlatShard, PerRank, Trainable, role
-from ._modules import Contents, Member, Names, Span, optimized, trained
+from ._meta import Materialized
+from ._module_plan import ModulePlan
+from ._modules import Names, Span
 from ._ranks import Ranks
 from ._selection import Selection
 from ._tensors import family
 from ._ties import Target, Ties
 from ._tree import Ref, join
 
+if TYPE_CHECKING:
+    from ._left_out import LeftOut
+
 _WEIGHTS = ("module", "trainable", "tensor", "flat_shard")
 # What an object's own state_dict() holds is made anew if it is one of these, and else filled.
 _REPLACEABLE = ("tensor", "container", "value")
 
 
-class Restore(Build):
-    """`optional` lists the paths that may be absent, or is True for all but weights. `bases` are
-    the checkpoints under a partial one, nearest first."""
+@dataclass(frozen=True)
+class Terms:
+    """What a load accepts, and what it may draw on."""
 
-    def __init__(
-        self,
-        root: Ref,
-        ranks: Ranks,
-        selection: Selection,
-        allow_pickle: bool,
-        optional: bool | frozenset[str] = False,
-        bases: Sequence[Stored] = (),
-    ) -> None:
-        super().__init__(selection, allow_pickle)
-        self.root = root
-        self.index = selection.index(root)
+    selection: Selection
+    allow_pickle: bool = False
+    strict: bool = True
+    optional: bool | frozenset[str] = False  # paths that may be absent, or True for all but weights
+    any_optimizer: bool = False
+    bases: Sequence[Stored] = ()  # the checkpoints under a partial one, nearest first
+    any_base: bool = False  # whether frozen weights may differ from those of the saving job
+    settings: str = "saved"  # whose optimizer settings count; "same" refuses a difference
+
+
+class Restore(Build):
+    def __init__(self, root: Ref, ranks: Ranks, terms: Terms) -> None:
+        super().__init__(terms.selection, terms.allow_pickle)
+        self.root, self.terms = root, terms
+        self.index = terms.selection.index(root)
         self.names = Names()
         self.ties = Ties(root)
-        self.other_optimizers: list[str] = []  # problems that the caller may accept
+        self.note_ties(root)
+        self.materialized = Materialized()
         self.missing: list[str] = []
+        self.refused: list[str] = []  # what modules' hooks were given and did not take
         self.skipped: list[str] = []
+        self.held: set[str] = set()  # the members of modules that the checkpoint has
+        self.unfilled: list[Any] = []  # and the tensors of those that it lacks
+        self.left_out: list[LeftOut] = []
         self.hints: set[str] = set()
-        self.scheduled: dict[int, str] = {}  # schedulers' paths, by the id of their optimizer
-        self.checks: list[Callable[[], None]] = []  # run once the values are read
-        self.random_states: list[Callable[[], Any]] = []  # set after everything else
+        self.optimizers: list[Any] = []
+        self.schedulers: list[tuple[str, Any]] = []  # with their paths
+        # In the order in which they run:
+        self.trials: list[Callable[[], None]] = []  # loads that `undo` takes back
+        self.undo: list[Callable[[], None]] = [self.materialized.give_back]
+        self.deferred: list[tuple[str, dict[str, Ref], Callable[[], None]]] = []  # plans
+        self.checks: list[Callable[[], None]] = []
+        self.copies: list[Callable[[], None]] = []  # of what is not read in place
+        self.finishing: list[Callable[[], None]] = []  # once all objects have their state
+        self.random_states: list[Callable[[], Any]] = []
         self._ranks = ranks
-        self._optional = optional
-        self._bases = bases
-        self._optimizers: list[Any] = []
         self._filled: dict[int, Any] = {}
-        self._later: list[tuple[str, dict[str, Ref], Callable[[], None]]] = []
+        self._metadata: dict[int, tuple[Any, dict[str, Any]]] = {}
 
     def plan(self, state: Any) -> Pending:
-        if type(state) in _values.MAPPINGS:
-            with self._at(""):
-                pending = self._items("", state)
-        elif role(type(state)) == "value" and not _values.is_fillable(state):
+        kind = role(type(state))
+        if kind == "value" and not is_fillable(state):
             raise InvalidError(_cannot_fill("", state))
-        else:
-            pending = self.fill("", state)
-        while self._later:  # emptied, or its cycles would keep the tensors from being freed
-            path, index, step = self._later.pop(0)
-            with self._at(path, index):
+        if kind != "container":
+            return self.fill("", state)
+        with self.at(""):
+            _check_can_hold(state)
+            return self._items("", state)
+
+    def later(self, path: str, step: Callable[[], None]) -> None:
+        """For planning that needs the whole state to have been seen, and modules to have grown."""
+        self.deferred.append((path, self.index, step))
+
+    def plan_deferred(self) -> None:
+        while self.deferred:  # emptied, or its cycles would keep the tensors from being freed
+            path, index, step = self.deferred.pop(0)
+            with self.at(path, index):
                 step()
-        return pending
+
+    def metadata(self) -> dict[str, Any] | None:
+        """What the saved state dicts say of their modules, by the names that those have here. None
+        for a checkpoint from before that was kept."""
+        if self.root.get("version") == 1:
+            return None
+        if id(self.index) not in self._metadata:
+            found = _versions.stored([*self.root.walk(), *self.index.values()])
+            names = [(ref.name, name) for name, ref in self.index.items() if ref.is_leaf]
+            if any(old != new for old, new in names):
+                found = _versions.renamed(found, names)
+            self._metadata[id(self.index)] = (self.index, found)
+        return self._metadata[id(self.index)][1]
+
+    def entries(self, path: str) -> Iterator[tuple[str, Ref]]:
+        """What is saved below a path as the entries of a state dict, by their keys in it."""
+        prefix, own = f"{path}." if path else "", self.index.get(path)
+        if own and not self.selection.renames and _is_state_dict(own):
+            yield from (pair for pair in own.children().items() if prefix + pair[0] in self.index)
+            return
+        dicts = filter(_is_state_dict, self.root.walk())
+        whole = {each.name for ref in dicts for each in ref.children().values()}
+        inside = "\0"
+        for name, ref in self.index.items():
+            is_entry = ref.is_leaf or ref.name in whole or name.endswith("_extra_state")
+            if is_entry and name.startswith(prefix) and not ref.name.startswith(inside):
+                inside = f"{ref.name}."
+                yield name[len(prefix) :], ref
 
     @contextmanager
-    def _at(self, path: str, index: dict[str, Ref] | None = None) -> Iterator[None]:
+    def at(self, path: str, index: dict[str, Ref] | None = None) -> Iterator[None]:
         """Names `path` in errors, and looks names up in `index` meanwhile."""
         outer = self.index
         self.index = outer if index is None else index
@@ -88,7 +153,7 @@ class Restore(Build):
 
     def _then(self, path: str, finish: Callable[[], Any], result: Any) -> Pending:
         def pending() -> Any:
-            with self._at(path):
+            with self.at(path):
                 finish()
             return result
 
@@ -96,7 +161,8 @@ class Restore(Build):
 
     def fill(self, path: str, target: Any) -> Pending:
         kind = role(type(target))
-        with self._at(path):
+        with self.at(path):
+            _elsewhere.check_classes([type(target)])
             if kind in ("container", "tensor") and _values.is_plain(target):
                 kind = "value"
             ref = self.index.get(path)
@@ -105,7 +171,7 @@ class Restore(Build):
                     self.mark_used(ref)
                 return lambda: target
             if ref is None and not self._has_parts(path, kind):
-                self._absent(path, kind)
+                self.absent(path, kind)
                 return lambda: target
             if ref and ref.type == "per_rank" and kind not in ("per_rank", "loader"):
                 return self._each_rank(path, PerRank(target), ref)
@@ -113,7 +179,7 @@ class Restore(Build):
             return pending
 
     def _is_named_optional(self, path: str) -> bool:
-        names = self._optional
+        names = self.terms.optional
         return not isinstance(names, bool) and any(f"{path}.".startswith(f"{n}.") for n in names)
 
     def _has_parts(self, path: str, kind: str) -> bool:
@@ -123,10 +189,11 @@ class Restore(Build):
         prefix = f"{path}."
         return not self._is_named_optional(path) or any(n.startswith(prefix) for n in self.index)
 
-    def _absent(self, path: str, kind: str) -> None:
+    def absent(self, path: str, kind: str) -> None:
         if not self.selection.renames and not self.selection.takes(path):
             return
-        optional = kind not in _WEIGHTS if self._optional is True else self._is_named_optional(path)
+        everything = self.terms.optional is True
+        optional = kind not in _WEIGHTS if everything else self._is_named_optional(path)
         (self.skipped if optional else self.missing).append(path)
 
     def _expect(self, path: str, ref: Ref, kind: str) -> bool:
@@ -138,13 +205,16 @@ class Restore(Build):
         kind = role(type(like))
         if kind not in _REPLACEABLE:
             return self.fill(path, like)
-        if kind == "tensor" and ref.type in _tree.TENSORS:
-            sharded = family(type(like)) in ("dtensor", "sharded")
+        if kind == "tensor" and ref.type in (*_tree.TENSORS, "composite"):
+            sharded = family(type(like)) in ("dtensor", "sharded", "jax")
             if sharded or getattr(like, "requires_grad", False):
                 return self._fill_tensor(path, like, ref)
         if ref.type == "per_rank":
             return self._each_rank(path, PerRank(like), ref)
         return super().build(path, ref, like, device)
+
+    def load_into(self, path: str, tensor: Any, ref: Ref) -> None:
+        _tensor_plan.fill(self, path, tensor, ref)
 
     def _read_part(self, part: Target) -> None:
         if self.ties.is_first(part):
@@ -155,11 +225,15 @@ class Restore(Build):
         replaces = ref.type == "pickle" or (ref.type == "value" and self._allow_pickle)
         if not replaces and not _values.is_plain(old):
             self.problems.append(_cannot_fill(path, old))
-        new = self.value(ref) if ref.get("also") and old else self.build(path, ref)
-        return lambda: _values.assign(old, new(), self._filled)
+        is_own = ref.get("also") and role(type(old)) == "container" and _containers.members(old)
+        new = self.value(ref) if is_own else self.build(path, ref)
+        return lambda: assign(old, new(), self._filled)
 
     def _fill_tensor(self, path: str, tensor: Any, ref: Ref) -> Pending:
+        if family(type(tensor)) == "jax":
+            return _tensor_plan.jax_array(self, path, tensor, ref)
         self.names.note(tensor, path)
+        self.materialized.add(tensor)
         self.load_into(path, tensor, ref)
         return lambda: tensor
 
@@ -177,21 +251,22 @@ class Restore(Build):
         return self._items(path, container)
 
     def _items(self, path: str, container: Any) -> Pending:
-        labels = _values.labelled(container).items()
-        items = [(key, self.fill(join(path, name), container[key])) for name, key in labels]
+        members = _containers.members(container)
+        labels = _containers.labelled(members).items()
+        items = [(key, self.fill(join(path, name), members[key])) for name, key in labels]
+        versions = None
+        if _values.METADATA in _containers.attributes(container):  # it is for load_state_dict
+            versions = _versions.below(self.metadata(), path)
 
         def pending() -> Any:
-            if type(container) is tuple:
-                return tuple(item() for _, item in items)
-            for key, item in items:
-                container[key] = item()
-            return container
+            if versions is not None:
+                setattr(container, _values.METADATA, _values.decode_metadata(versions))
+            return _containers.with_members(container, {key: item() for key, item in items})
 
         return pending
 
     def _fill_object(self, path: str, stateful: Any, ref: Ref) -> Pending:
-        if _tensors.derives(type(stateful), "torch.optim.lr_scheduler", "LRScheduler"):
-            self.scheduled[id(getattr(stateful, "optimizer", None))] = path
+        self.schedulers += [(path, each) for each in _settings.schedulers_in(stateful)]
         # Asking a loader for its state would start its workers.
         asks = role(type(stateful)) != "loader" and ref.unwrapped().type != "value"
         state = self.build(path, ref.unwrapped(), stateful.state_dict() if asks else None)
@@ -203,7 +278,7 @@ class Restore(Build):
         return self._fill_object(path, loader, ref)
 
     def _fill_optimizer(self, path: str, optimizer: Any, ref: Ref) -> Pending:
-        self._optimizers.append(optimizer)
+        self.optimizers.append(optimizer)
         if ref.type != "optimizer":
             return self._fill_object(path, optimizer, ref)
         plans: list[_optimizers.Plan] = []
@@ -214,7 +289,7 @@ class Restore(Build):
         def apply() -> None:
             plans[0].apply()
 
-        self._later.append((path, self.index, plan))
+        self.later(path, plan)
         return self._then(path, apply, optimizer)
 
     def _fill_trainable(self, path: str, marker: Trainable, ref: Ref | None) -> Pending:
@@ -225,65 +300,15 @@ class Restore(Build):
     def _fill_module(
         self, path: str, module: Any, ref: Ref | None, marker: Trainable | None = None
     ) -> Pending:
-        contents = Contents(module, loading=True)
-        values: dict[str, Pending] = {}
-        filled: set[int] = set()
-        for name, _, _, owner, span in contents.members:
-            if owner is not None:
-                self.names.note(owner, join(path, name), span)
-
-        def take(members: list[Member], find: Callable[[str], Ref | None]) -> list[Member]:
-            """Returns those that are still absent. Tied tensors are filled once, by any name."""
-            absent = []
-            for member in members:
-                name, key, value, _, _ = member
-                found = find(name)
-                if found is None:
-                    absent.append(member)
-                elif not family(type(value)) or key.endswith("_extra_state"):
-                    values[key] = self.build(join(path, name), found, value)
-                else:
-                    with self._at(join(path, name)):
-                        self.load_into(join(path, name), value, found)
-                    filled.add(id(value))
-            return [member for member in absent if id(member[2]) not in filled]
-
-        absent = take(contents.members, lambda name: self.index.get(join(path, name)))
-        if absent and self.root.get("flat") and _peft.has_adapters(module):
-            tensors = {each[0]: each[2] for each in contents.members if family(type(each[2]))}
-            written = _peft.names_on_disk(module, tensors)
-            absent = take(absent, lambda name: self.index.get(join(path, written.get(name, name))))
-        lacking = absent
-        bases = self._bases if ref and ref.get("partial") and absent else ()
-        if ref and bases:
-            used, self.used = self.used, set()
-            for base in bases:
-                names = [member[0] for member in lacking]
-                lacking = take(lacking, finder(_tree.read_root(base), ref.name, names))
-            self.used = used
-            lacking = [member for member in lacking if member[3] is not None]
-
-        def report_missing() -> None:
-            needed = {member[0] for member in lacking}
-            if marker:
-                trainable, by_optimizer = trained(contents.members, optimized(self._optimizers))
-                # Without its optimizers, a model cannot tell what was being trained.
-                knows = by_optimizer or not (ref and ref.get("optimized"))
-                trainable &= {member[0] for member in absent} if knows else set()
-                # A base may name its weights otherwise, as it does under a LoRA wrapper.
-                self.skipped += [join(path, name) for name in sorted(needed - trainable) if bases]
-                needed = trainable
-            for name in (join(path, member[0]) for member in absent if member[0] in needed):
-                if self.selection.renames or self.selection.takes(name):
-                    self.missing.append(name)
-
-        self._later.append((path, self.index, report_missing))
-        return self._then(
-            path, lambda: contents.finish_loading({k: v() for k, v in values.items()}), module
-        )
+        return self._then(path, ModulePlan(self, path, module, ref, marker).finish, module)
 
     def _fill_files(self, path: str, marker: Files, ref: Ref | None) -> Pending:
         root, stored = Path(marker.path).expanduser(), self.root.stored
+
+        def write(entry: Entry, file: Path) -> None:
+            if marker.restore == "all" or _files.is_missing(file):
+                self.transfer.file(stored, entry, file)
+
         if self.root.get("flat"):  # an imported folder
             prefix = _files.entry_name(path, "")
             for entry in stored.entries.values():
@@ -292,18 +317,18 @@ class Restore(Build):
                     and entry.rank == c.SHARED
                     and entry.name.startswith(prefix)
                 ):
-                    self.transfer.file(stored, entry, root / entry.name[len(prefix) :])
+                    write(entry, root / entry.name[len(prefix) :])
                     ref = self.root
             if ref is not self.root:
-                self._absent(path, "files")
+                self.absent(path, "files")
         elif ref is None:
-            self._absent(path, "files")
+            self.absent(path, "files")
         elif self._expect(path, ref, "files"):
             self.mark_used(ref)
             # The engine has checked that an entry's name is a relative path without "..".
             for name in ref.get("names"):
                 entry = stored.entry(c.FILE, _files.entry_name(ref.name, name), ref.rank)
-                self.transfer.file(stored, entry, root / name if ref.get("folder") else root)
+                write(entry, root / name if ref.get("folder") else root)
             if ref.get("folder"):
                 return self._then(path, lambda: root.mkdir(parents=True, exist_ok=True), marker)
         return lambda: marker
@@ -327,8 +352,10 @@ class Restore(Build):
             holders = [each for each in world if (c.BLOB, ref.name, each) in ref.stored.entries]
             saved = self.value(ref, rank if rank in holders else holders[rank % len(holders)])
 
+            devices = self.transfer.devices
+
             def restore() -> None:
-                states = _rng.usable(saved())
+                states = _rng.usable(saved(), devices)
                 if rank not in holders:
                     states = {name: _rng.derive(state, rank) for name, state in states.items()}
                 _rng.set_process_state(states)
@@ -356,11 +383,11 @@ class Restore(Build):
         old = [member for member in members if member in holders]
         if len(members) == size:
             if members[rank] not in holders:
-                self._absent(path, "per_rank")
+                self.absent(path, "per_rank")
                 return lambda: target
             (root,) = _tree.read_rank_roots(ref, [members[rank]])
             index = {path + each.name[len(ref.name) :]: each for each in root.walk()}
-            with self._at(path, index):
+            with self.at(path, index):
                 return self.fill(path, target)
         if marker.reshard is not None:
             reshard = marker.reshard
@@ -384,13 +411,23 @@ def _cannot_fill(path: str, target: Any) -> str:
     )
 
 
-def finder(base: Ref, path: str, names: list[str]) -> Callable[[str], Ref | None]:
-    """Looks up a module's names in a base, which may hold it under any path or under none."""
-    refs = list(base.walk())
-    leaves = {ref.name: ref for ref in refs if ref.is_leaf}
-    prefixes = [path, "", *(ref.name for ref in refs if ref.type == "module")]
-    prefix = max(prefixes, key=lambda each: sum(join(each, name) in leaves for name in names))
-    return lambda name: leaves.get(join(prefix, name))
+def _is_state_dict(ref: Ref) -> bool:
+    return ref.type == "module" or ref.unwrapped().get("metadata") is not None
+
+
+def _check_can_hold(state: Any) -> None:
+    """A state that cannot be changed has nowhere to put a number, which is replaced."""
+    if _containers.is_mutable(type(state)):
+        return
+    for key, member in _containers.members(state).items():
+        kind = role(type(member))
+        if kind == "container":
+            _check_can_hold(member)
+        elif (kind == "value" and not is_fillable(member)) or family(type(member)) == "jax":
+            raise InvalidError(
+                f'a {type(state).__qualname__} cannot be changed, so its "{key}" cannot be '
+                "restored: put it in a dict"
+            )
 
 
 def _put(target: Any, value: Any) -> Any:
@@ -402,9 +439,9 @@ def _put(target: Any, value: Any) -> Any:
         _rng.set_state(target, _rng.get_state(value))
     elif kind == "tensor" and tuple(getattr(value, "shape", ())) == tuple(target.shape):
         _tensors.copy_into(target, value)
-    elif type(target) in _values.MAPPINGS and not _values.is_plain(target):
+    elif kind == "container" and isinstance(target, dict) and not _values.is_plain(target):
         for key, item in value.items():
             target[key] = _put(target.get(key), item)
     else:
-        return _values.assign(target, value, {})
+        return assign(target, value, {})
     return target

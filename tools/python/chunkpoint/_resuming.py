@@ -75,11 +75,15 @@ class Restorer(Generic[T]):
 
 
 def resume_with(
-    session: Session, restore: Callable[[Stored], Resumed], ref: bytes, mode: int
+    session: Session,
+    restore: Callable[[Stored], Resumed],
+    ref: bytes,
+    start_from: bytes | None,
+    mode: int,
 ) -> Resumed | None:
     """The engine chooses each checkpoint to try, and calls back."""
     restorer = Restorer(session, restore)
-    options = c.ResumeOptions(mode=mode, ref=ref, restore=restorer.function)
+    options = c.ResumeOptions(mode=mode, ref=ref, restore=restorer.function, start_from=start_from)
     with restorer.raising():
         handle = create(lib.ckpt_run_resume, session.run, ctypes.byref(options))
         lib.ckpt_checkpoint_close(handle)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import random
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -97,7 +98,20 @@ def derive(saved: dict[str, Any], rank: int) -> dict[str, Any]:
     return get_state(_seeded(saved, int.from_bytes(digest[:8], "little") >> 1))
 
 
-def get_process_state() -> dict[str, dict[str, Any]]:
+def _library(kind: str) -> Any:
+    """The module for a type of device, if this process has such devices and they have
+    generators."""
+    module: Any = getattr(torch(), kind, None)
+    return module if hasattr(module, "get_rng_state") and module.is_available() else None
+
+
+def _device_state(kind: str, *index: Any) -> dict[str, Any]:
+    state = _tensor_bytes(getattr(torch(), kind).get_rng_state(*index))
+    return {"sort": "torch", "state": state, "device": kind}
+
+
+def get_process_state(devices: Iterable[Any] = ()) -> dict[str, dict[str, Any]]:
+    """With the generators of `devices`, by their names, and that of the current CUDA device."""
     states: dict[str, dict[str, Any]] = {
         "python": {"sort": "python", "state": random.getstate()},
         "numpy": {"sort": "numpy.legacy", "state": _listed(np.random.get_state(legacy=False))},
@@ -105,23 +119,46 @@ def get_process_state() -> dict[str, dict[str, Any]]:
     if sys.modules.get("torch"):
         states["torch"] = get_state(torch().default_generator)
         if torch().cuda.is_initialized():
-            state = _tensor_bytes(torch().cuda.get_rng_state())
-            states["cuda"] = {"sort": "torch", "state": state, "device": "cuda"}
+            states["cuda"] = _device_state("cuda")
+        for kind, index in _places(devices):
+            if _library(kind):
+                states[f"{kind}:{index}"] = _device_state(kind, index)
     return states
 
 
-def usable(states: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """Leaves out the generators that this process lacks."""
-    with_torch = "torch" in states and has_torch()
-    present = {"torch": with_torch, "cuda": with_torch and torch().cuda.is_available()}
-    return {name: saved for name, saved in states.items() if present.get(name, True)}
+def _places(devices: Iterable[Any]) -> list[tuple[str, int]]:
+    return sorted({(each.type, each.index or 0) for each in devices if each.type != "cpu"})
+
+
+def usable(
+    states: dict[str, dict[str, Any]], devices: Iterable[Any] = ()
+) -> dict[str, dict[str, Any]]:
+    """Leaves out the generators that this process lacks. Those of the devices that the state was on
+    go, in order, to `devices`, which need not have the indices that they had in the saving job."""
+    found = {name: state for name, state in states.items() if name in ("python", "numpy")}
+    if "torch" not in states or not has_torch():
+        return found
+    found["torch"] = states["torch"]
+    if "cuda" in states and torch().cuda.is_available():
+        found["cuda"] = states["cuda"]
+    for kind in filter(_library, {name.partition(":")[0] for name in states if ":" in name}):
+        saved = [name for name in states if name.startswith(f"{kind}:")]
+        own = [f"{kind}:{index}" for each, index in _places(devices) if each == kind]
+        if not own:  # a trainer that moves its model after the load
+            saved = [name for name in saved if states[name] != states.get(kind)]
+            count = getattr(torch(), kind).device_count()
+            own = [name for name in saved if int(name.partition(":")[2]) < count]
+        found.update(zip(own, map(states.__getitem__, saved)))
+    return found
 
 
 def set_process_state(states: dict[str, dict[str, Any]]) -> None:
     random.setstate(states["python"]["state"])
     np.random.set_state(states["numpy"]["state"])
-    if "torch" in states:
-        set_state(torch().default_generator, states["torch"])
-    if "cuda" in states:
-        # The current device, which need not have the index that it had in the saving job.
-        torch().cuda.set_rng_state(_byte_tensor(states["cuda"]["state"]))
+    for name, saved in states.items():
+        if name == "torch":
+            set_state(torch().default_generator, saved)
+        elif saved.get("sort") == "torch":
+            kind, _, index = name.partition(":")
+            place = [int(index)] if index else []  # without one, it is the current device
+            getattr(torch(), kind).set_rng_state(_byte_tensor(saved["state"]), *place)

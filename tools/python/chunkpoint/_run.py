@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import json
 import multiprocessing.util
 import os
 import time
@@ -12,17 +13,21 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, Literal
 
-from . import _export, _guards, _loading, _options, _values
+from . import _export, _guards, _loading, _options, _settings, _values
 from . import _library as c
 from ._capture import Capture
 from ._engine import Checkpoint, Stored, finish, take_list
-from ._errors import CheckpointWarning, Error, InvalidError, some
+from ._errors import CheckpointWarning, Error, InvalidError
 from ._exiting import close_unattended
+from ._frozen import Frozen
 from ._guards import Allow, Base, BaseLike
 from ._library import check, create, lib, text, whole_number
 from ._loading import Loaded
+from ._markers import parts, role
 from ._options import Seconds
 from ._pieces import Batch
+from ._ranks import Vote
+from ._restore import Terms
 from ._resuming import MODES, Resumed, resume_with
 from ._saving import MirrorLag, Save, mirror_lag
 from ._selection import Only, Rename, Selection
@@ -52,6 +57,8 @@ class Run:
         self._contract: Any = None
         self._base: Base | None = None  # as the caller gave it
         self._resumed_base: Base | None = None
+        self._frozen = Frozen(session.ranks)
+        self._by_shard: set[str] = set()  # see Capture
         # Unlike atexit, this also runs in multiprocessing's children, which leave by os._exit.
         self._finalize = multiprocessing.util.Finalize(
             self, close_unattended, [session.close_at_exit], exitpriority=0
@@ -133,13 +140,17 @@ class Run:
         started = time.perf_counter()
         session = self._session
 
-        def prepare() -> tuple[int, Batch, Any, c.SaveOptions]:
+        def prepare(vote: Vote) -> tuple[Vote, tuple[int, Batch, Any, c.SaveOptions]]:
             at = whole_number(step, "the step")
             if contract is not None:
                 self._contract = _options.as_json(contract, "contract")
             deferral = None if blocking else session.deferral
-            capture = Capture(session.ranks, self._allow_pickle, deferral)
+            frozen, by_shard = self._frozen, self._by_shard
+            frozen.begin(self._base or self._resumed_base)
+            known = len(by_shard)
+            capture = Capture(session.ranks, self._allow_pickle, deferral, frozen, by_shard)
             batch = capture.run(state)
+            vote.wanted = frozen.is_unsettled or (len(by_shard) > known and self.world_size > 1)
             needed = self._base or (self._resumed_base if capture.is_partial else None)
             for name, note in self._notes(needed).items():
                 batch.add_bytes(name, _values.to_blob(note))
@@ -147,13 +158,18 @@ class Run:
             flags = c.SAVE_OVERWRITE * bool(overwrite) | c.SAVE_BEST_ONLY * bool(best_only)
             flags |= c.SAVE_BLOCKING * bool(blocking)
             address = needed.address if needed else None
-            return at, batch, pieces, _options.save_options(flags, metrics, tags, metadata, address)
+            options = _options.save_options(flags, metrics, tags, metadata, address)
+            return vote, (at, batch, pieces, options)
 
         with session.calling("save"):
             if base is not None:
                 self._base = self._sources.identify(base)
-            prepared, earlier = session.past_failure(prepare)
+            (vote, prepared), earlier = session.past_failure(prepare)
             try:
+                if vote.wanted:
+                    self._confer()
+                    with session.together() as vote:
+                        prepared = prepare(vote)[1]
                 handle = session.submit(*prepared, started)
                 if blocking:
                     handle.wait()
@@ -161,9 +177,33 @@ class Run:
                 if earlier:
                     raise earlier from own
                 raise
+            finally:
+                self._frozen.end()
             if earlier:
                 raise earlier
             return handle
+
+    def _confer(self) -> None:
+        """Collective. Settles what no rank can by itself about how to save the state."""
+        session = self._session
+
+        def unite(posts: list[bytes]) -> bytes:
+            return json.dumps(sorted(set().union(*map(json.loads, posts)))).encode()
+
+        own = json.dumps(sorted(self._by_shard)).encode()
+        self._by_shard.update(json.loads(session.ranks.reduce(own, unite)))
+        with ExitStack() as stack:
+            self._frozen.settle(
+                session.together,
+                lambda base: self._sources.open_base(stack, base, True),
+                session.notes.append,
+            )
+
+    def _see(self, state: Any) -> None:
+        """Collective. Notes how the state is before it is trained."""
+        with self._session.calling("resume"):
+            _see_optimizers(state)
+            self._frozen.see(state, self._session.together)
 
     def _notes(self, base: Base | None) -> dict[str, Any]:
         """What is saved beside the state. As with metadata, rank 0's counts."""
@@ -207,10 +247,14 @@ class Run:
         base: BaseLike | None = None,
         allow: Allow = None,
         rename: Rename = None,
+        start_from: Reference | None = None,
+        settings: Literal["saved", "mine"] | None = None,
     ) -> Resumed | None:
         """Restores `state` in place, or returns None for a fresh start. Collective.
 
-        From "latest" it falls back past damaged checkpoints, with a warning."""
+        From "latest" it falls back past damaged checkpoints, with a warning. A run that has no
+        checkpoint yet forks from `start_from`. `settings` says whose optimizer settings count, and
+        a fork needs it if they differ."""
         session = self._session
         with session.calling("resume"):
             given = None if base is None else self._sources.identify(base)
@@ -218,15 +262,20 @@ class Run:
                 session.join()
                 if mode not in MODES:
                     raise InvalidError(f'mode must be "auto", "must" or "fresh", not {mode!r}')
+                if settings not in (None, "saved", "mine"):
+                    raise InvalidError(f'settings must be "saved" or "mine", not {settings!r}')
+                _see_optimizers(state)
                 found = self._sources.find(ref)
+                parent = b"" if start_from is None else self._sources.find_other(start_from)
                 terms = None if contract is None else _options.as_json(contract, "contract")
                 waived, selection = _guards.allowed(allow), Selection(None, rename)
                 absent = optional if isinstance(optional, bool) else frozenset(_names(optional))
 
             if session.gathers:  # a blind rank cannot tell a tag from a run's name
-                found = session.ranks.share(None, found)
+                found, parent = (session.ranks.share(None, each) for each in (found, parent))
 
             def restore(stored: Stored) -> Resumed:
+                is_fork = stored.info.run != self.name
                 with session.together():
                     _guards.check_contract(stored, terms, waived)
                     saved_base = _guards.base_of(stored)
@@ -234,20 +283,19 @@ class Run:
                     if "base" not in waived:
                         self._sources.check_base(stack, stored, saved_base, given)
                     self._resumed_base = below = given or saved_base
-                    restored = _loading.restore(
-                        state,
-                        stored,
-                        session.ranks,
-                        session.together,
-                        selection=selection,
-                        allow_pickle=self._allow_pickle,
+                    accepted = Terms(
+                        selection,
+                        self._allow_pickle,
                         optional=absent,
                         any_optimizer="optimizer" in waived,
-                        bases=self._sources.open_base(stack, below),
+                        bases=self._sources.open_base(stack, below, True),
+                        any_base="base" in waived,
+                        settings=settings or ("same" if is_fork else "saved"),
                     )
-                if restored.skipped:
-                    note = f"{stored.label} lacks {some(restored.skipped)}: not restored"
-                    session.notes.append(note)
+                    ranks, together = session.ranks, session.together
+                    restored = _loading.restore(state, stored, ranks, together, accepted)
+                self._frozen.resumed(below, restored.held, restored.left_out)
+                session.notes += restored.warnings
                 return Resumed(
                     **vars(stored.info),
                     skipped=restored.skipped,
@@ -255,7 +303,9 @@ class Run:
                 )
 
             self._contract, self._base = terms, given
-            return resume_with(session, restore, found, MODES[mode])
+            resumed = resume_with(session, restore, found, parent or None, MODES[mode])
+            self._frozen.see(state, session.together)
+            return resumed
 
     def load(
         self,
@@ -289,18 +339,15 @@ class Run:
 
     def _fill(self, into: Any, stored: Stored, selection: Selection, strict: bool) -> Loaded:
         """Collective."""
+        session = self._session
         with ExitStack() as stack:
-            return _loading.restore(
-                into,
-                stored,
-                self._session.ranks,
-                self._session.together,
-                selection=selection,
-                strict=strict,
-                any_optimizer=not strict,
-                allow_pickle=self._allow_pickle,
-                bases=self._sources.open_chain(stack, stored.info.base),
-            ).loaded
+            with session.together():
+                base = _guards.base_of(stored)
+            bases = self._sources.open_base(stack, base, False)
+            terms = Terms(selection, self._allow_pickle, strict, False, not strict, bases)
+            restored = _loading.restore(into, stored, session.ranks, session.together, terms)
+        session.notes += restored.warnings
+        return restored.loaded
 
     def watch(
         self,
@@ -396,6 +443,12 @@ class Run:
             source = text(_options.path(path, "the attachment"), "the path")
             title = None if name is None else text(name, "the attachment's name")
             finish(create(lib.ckpt_run_attach, session.run, ref_text(step), source, title))
+
+
+def _see_optimizers(state: Any) -> None:
+    for _, each, _ in parts(state):
+        if role(type(each)) == "optimizer":
+            _settings.built(each, is_new=True)
 
 
 def _names(names: str | Iterable[str] | None) -> Iterable[str]:

@@ -23,7 +23,7 @@ from ._errors import CheckpointWarning, DeviceError, Error, InvalidError, as_err
 from ._gathering import Scattered, Scatters, SharedSave, role_of
 from ._library import check, create, lib
 from ._pieces import Batch
-from ._ranks import Ranks
+from ._ranks import Ranks, Vote
 from ._saving import Save
 from ._signals import guarded
 from ._wire import Wire, nccl_device
@@ -151,20 +151,25 @@ class Session:
                 self.warn(stacklevel=5)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self) -> Iterator[Vote]:
         """Collective. If the block fails on any rank, it fails on all."""
+        vote = Vote()
         try:
-            yield
+            yield vote
         except Exception as cause:
-            self._agree(cause)
+            self._agree(cause, vote)
             error = as_error(cause)
             raise error from error.__cause__
-        check(self._agree(None))
+        check(self._agree(None, vote))
 
-    def _agree(self, cause: Exception | None) -> int:
+    def _agree(self, cause: Exception | None, vote: Vote) -> int:
         if self._scatters:
             self._scatters.drain()
-        return int(lib.ckpt_run_agree(self.run, 0 if cause is None else c.report(cause)))
+        wanted = ctypes.c_uint(vote.wanted)
+        own = 0 if cause is None else c.report(cause)
+        status = lib.ckpt_run_vote(ctypes.byref(wanted), self.run, own)
+        vote.wanted = bool(wanted.value)
+        return int(status)
 
     @contextmanager
     def reading(self, handle: Any) -> Iterator[Stored]:
@@ -195,17 +200,17 @@ class Session:
         if self.last_save:
             self.last_save._raise_unreported()
 
-    def past_failure(self, prepare: Callable[[], T]) -> tuple[T, Error | None]:
+    def past_failure(self, prepare: Callable[[Vote], T]) -> tuple[T, Error | None]:
         """Collective. Waits for the save in flight and calls `prepare`, as within `together`. If
         that save failed, every rank gets its error beside the result, to raise when it suits."""
         failed = False
         try:
-            with self.together():
+            with self.together() as vote:
                 self.join()
                 failed = True
                 self.finish_save()
                 failed = False
-                return prepare(), None
+                return prepare(vote), None
         except Error as first:
             with suppress(Error):
                 failed = any(map(any, self.ranks.gather(bytes([failed]))))
@@ -213,8 +218,8 @@ class Session:
                 raise
             earlier = first
         try:
-            with self.together():
-                return prepare(), earlier
+            with self.together() as vote:
+                return prepare(vote), earlier
         except Error as second:
             raise earlier from second
 

@@ -46,6 +46,11 @@ class Sources:
                 return each
         return own
 
+    def find_other(self, ref: Reference) -> bytes:
+        """For a run that may have nothing yet, so that a bare word is another run."""
+        is_bare = isinstance(ref, str) and not _NEVER_A_RUN.fullmatch(ref)
+        return ref_text(f"{ref}@latest" if is_bare else ref)
+
     def identify(self, base: BaseLike) -> Base:
         """Collective. Once for each base, since the job goes on with what it loaded at first."""
         session = self._session
@@ -95,22 +100,27 @@ class Sources:
         stack.callback(lib.ckpt_checkpoint_close, handle)
         return stack.enter_context(self._session.reading(handle))
 
-    def open_base(self, stack: ExitStack, base: Base | None) -> list[Stored]:
-        """Collective."""
-        if not base or not base.path:
-            return self.open_chain(stack, base.address if base else None)
+    def open_base(self, stack: ExitStack, base: Base | None, is_checked: bool) -> list[Stored]:
+        """Collective. A base, its own base, and so on. Files are left out once they have changed,
+        unless the first `is_checked` already."""
+        chain: list[Stored] = []
+        while base and base.address:
+            chain.append(self.open(stack, base.address))
+            with self._session.together():
+                base, is_checked = _guards.base_of(chain[-1]), False
+        if not base or not base.path or not (is_checked or self._is_unchanged(base)):
+            return chain
         with self._session.together():
             try:
-                return [stack.enter_context(opened_weights(base.path))]
-            except Error as cause:
-                if cause.status not in (c.EUNSUPPORTED, c.EPICKLED):
+                chain.append(stack.enter_context(opened_weights(base.path, c.WEIGHTS_PICKLES)))
+            except Error as cause:  # unless it is in a format that the job reads by its own means
+                if cause.status not in (c.EUNSUPPORTED, c.EPICKLED, InvalidError.status):
                     raise
-                return []  # not safetensors: the job has loaded it by its own means
-
-    def open_chain(self, stack: ExitStack, address: str | None) -> list[Stored]:
-        """Collective. A base, its own base, and so on."""
-        chain = []
-        while address:
-            chain.append(self.open(stack, address))
-            address = chain[-1].info.base
         return chain
+
+    def _is_unchanged(self, base: Base) -> bool:
+        """Collective."""
+        try:
+            return self.identify(Path(base.path or "")).sha256 == base.sha256
+        except (InvalidError, NotFoundError):
+            return False

@@ -16,7 +16,7 @@ from . import _geometry
 from . import _library as c
 from ._errors import InvalidError
 from ._geometry import Geometry, Shape
-from ._pieces import Batch, layout_of
+from ._pieces import PACKED, Batch, layout_of
 
 # The engine's names by those that NumPy, ml_dtypes and PyTorch agree on.
 _DTYPES = {
@@ -32,10 +32,15 @@ _DTYPES = {
     "float8_e8m0fnu": "F8_E8M0",
     "float8_e4m3fnuz": "F8_E4M3FNUZ",
     "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float4_e2m1fn_x2": "F4",
 }
 CODES = {name: int(c.lib.ckpt_dtype_parse(own.encode())) for name, own in _DTYPES.items()}
 _NAMES = {code: name for name, code in CODES.items()}
 T = TypeVar("T")
+
+
+class NotDense(InvalidError):
+    """The tensor is one for _composites.py."""
 
 
 class Part(NamedTuple):
@@ -72,15 +77,18 @@ def family(kind: type) -> str | None:
     if kind is Part:
         return "part"
     if not derives(kind, "torch", "Tensor"):
-        return None
+        return "jax" if derives(kind, "jax", "Array") else None
     if derives(kind, "torch.distributed.tensor", "DTensor"):
         return "dtensor"
     if derives(kind, "torch.distributed._shard.sharded_tensor", "ShardedTensor"):
         return "sharded"
     # A subclass that dispatches for itself need not keep its values where data_ptr() points.
     dispatch = getattr(kind, "__torch_dispatch__", None)
-    lazy = derives(kind, "torch.nn.parameter", "UninitializedTensorMixin")
-    return "torch" if dispatch is torch().Tensor.__torch_dispatch__ and not lazy else None
+    if derives(kind, "torch.nn.parameter", "UninitializedTensorMixin"):
+        return "composite"
+    if dispatch is torch().Tensor.__torch_dispatch__:
+        return "torch"
+    return "composite" if hasattr(kind, "__tensor_flatten__") else None
 
 
 @cache
@@ -89,6 +97,11 @@ def dtype_code(dtype: Any) -> int:
     if isinstance(dtype, np.dtype):
         return CODES.get(dtype.name, 0) if dtype.isnative else 0
     return CODES.get(str(dtype).removeprefix("torch."), 0)
+
+
+def item_size(code: int) -> int:
+    """In bytes. Here an element of FP4 is a pair, as in PyTorch."""
+    return max(int(c.lib.ckpt_dtype_bits(code)) // 8, 1)
 
 
 def torch_dtype(code: int) -> Any:
@@ -132,14 +145,21 @@ class Locator:
     def parts(self, tensor: Any, sort: str | None) -> list[tuple[Any, Geometry]]:
         """At least one, which may be empty."""
         if sort == "dtensor":
-            return [self._dtensor_part(tensor)]
+            local, geometry = self.dtensor_part(tensor)
+            if family(type(local)) != "torch":
+                raise NotDense(f"a DTensor over a {type(local).__name__} is not supported")
+            return [(local, geometry)]
+        if sort == "composite":
+            raise NotDense(f"a {type(tensor).__name__} is not one block of memory")
+        if sort == "jax":
+            return [(np.asarray(tensor), _geometry.whole(tensor.shape))]
         if sort == "part":
             return [tensor]
         if sort == "sharded":
             return _sharded_parts(tensor)
         return [(tensor, _geometry.whole(tensor.shape))]
 
-    def _dtensor_part(self, tensor: Any) -> tuple[Any, Geometry]:
+    def dtensor_part(self, tensor: Any) -> tuple[Any, Geometry]:
         spec, local = tensor._spec, tensor._local_tensor
         mesh = spec.mesh
         known = self._meshes.get(id(mesh))
@@ -147,9 +167,7 @@ class Locator:
             place = mesh.get_coordinate()
             known = (tuple(mesh.shape), None if place is None else tuple(place), mesh)
             self._meshes[id(mesh)] = known
-        if family(type(local)) != "torch":
-            if not hasattr(local, "trigger_wait"):
-                raise InvalidError(f"a DTensor over a {type(local).__name__} is not supported")
+        if family(type(local)) != "torch" and hasattr(local, "trigger_wait"):
             local = local.trigger_wait()  # the result of a collective that may still be running
         shape = spec.tensor_meta.shape
         return local, _geometry.placed(shape, local.shape, spec.placements, known[0], known[1])
@@ -168,8 +186,13 @@ def is_direct(local: Any) -> bool:
     """Whether it is host memory that the engine can use as it is. Raises if it is no memory."""
     if isinstance(local, np.ndarray):
         return not any(stride % local.itemsize for stride in local.strides)
-    if local.layout is not torch().strided or local.is_nested:
-        raise InvalidError("sparse and nested tensors are not supported")
+    code = dtype_code(local.dtype)
+    if local.layout is not torch().strided or local.is_nested or not code:
+        raise NotDense(f"this {local.layout} tensor of {local.dtype} is not one block of memory")
+    if code == PACKED and not local.ndim:
+        raise NotDense("a pair of FP4 values has no dimension to lie along")
+    if code == PACKED and not local.is_contiguous():
+        return False
     if local.is_cpu:
         return not (local.is_neg() or local.is_conj())
     if local.is_meta:
@@ -180,6 +203,8 @@ def is_direct(local: Any) -> bool:
 def host_copy(local: Any) -> Any:
     if isinstance(local, np.ndarray):
         return local.copy()
+    if dtype_code(local.dtype) == PACKED:
+        return local.detach().view(torch().uint8).contiguous().cpu().view(local.dtype)
     return local.detach().resolve_conj().resolve_neg().cpu()
 
 
@@ -246,4 +271,7 @@ def copy_into(local: Any, values: Any) -> None:
         np.copyto(local, values, casting="unsafe")
     else:
         with torch().inference_mode(local.is_inference()):
-            local.detach().copy_(torch().as_tensor(values))
+            local, values = local.detach(), torch().as_tensor(values)
+            if local.dtype == values.dtype and dtype_code(local.dtype) == PACKED:
+                local, values = local.view(torch().uint8), values.view(torch().uint8)
+            local.copy_(values)

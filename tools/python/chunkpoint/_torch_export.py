@@ -4,27 +4,29 @@ PyTorch does the encoding, and is handed each tensor only when it is about to wr
 
 from __future__ import annotations
 
+import copy
 import importlib
 import os
 import pickle
 import time
 import warnings
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _guards, _lightning_files, _models, _tree
+from . import _guards, _lightning_files, _torch_values, _tree
 from . import _library as c
+from ._composites import is_composite
+from ._containers import members, with_members
 from ._engine import Stored, opened
-from ._errors import ExistsError, InvalidError, MismatchError, NotFoundError, as_error, some
+from ._errors import ExistsError, InvalidError, MismatchError, as_error, some
 from ._foreign import opened_weights
 from ._library import check, create, lib
-from ._restore import finder
 from ._selection import Selection
-from ._tensors import torch
+from ._tensors import family, torch
 from ._torch_state import State, storage_key
-from ._tree import Ref
 
 if TYPE_CHECKING:
     from ._command import Request
@@ -75,7 +77,7 @@ def _write_dcp(path: Path, state: Any, origins: Any, read: Read) -> None:
             lent.pop().untyped_storage().resize_(0)
         if isinstance(value, torch().Tensor) and value.layout != torch().strided:
             raise InvalidError(f'"{item.index.fqn}" is sparse, which a DCP folder cannot hold')
-        if isinstance(value, torch().Tensor) and storage_key(value) in origins:
+        if _is_stand_in(value, origins):
             lent.extend(read([storage_key(value)]))
             return lent[0]
         return dcp.DefaultSavePlanner.transform_object(planner, item, _filled(value, origins, read))
@@ -91,15 +93,19 @@ def _write_dcp(path: Path, state: Any, origins: Any, read: Read) -> None:
         raise next(iter(wrapped.failures.values()))[0] from None
 
 
+def _is_stand_in(value: Any, origins: Any) -> bool:
+    is_dense = family(type(value)) == "torch" and not is_composite(value)
+    return is_dense and storage_key(value) in origins
+
+
 def _filled(value: Any, origins: Any, read: Read) -> Any:
     """DCP pickles a tuple whole, with any tensors in it."""
-    if isinstance(value, torch().Tensor):
-        return next(read([storage_key(value)])) if storage_key(value) in origins else value
-    if type(value) in (tuple, list):
-        return type(value)(_filled(item, origins, read) for item in value)
-    if isinstance(value, dict):
-        return type(value)({key: _filled(item, origins, read) for key, item in value.items()})
-    return value
+    if _is_stand_in(value, origins):
+        return next(read([storage_key(value)]))
+    if type(value) not in (tuple, list, dict, OrderedDict, Counter):
+        return value
+    items = {key: _filled(item, origins, read) for key, item in members(value).items()}
+    return with_members(copy.copy(value), items)
 
 
 WRITERS = {"pt": _write_pt, "dcp": _write_dcp}
@@ -145,42 +151,24 @@ def _bases(stack: ExitStack, stored: Stored, store: Any) -> Iterator[Stored]:
         if base.path:
             if _guards.digest(base.path) != base.sha256:
                 raise MismatchError(f"the base {base.path} has changed since {stored.label}")
-            yield stack.enter_context(opened_weights(base.path))
+            yield stack.enter_context(opened_weights(base.path, c.WEIGHTS_PICKLES))
             return
         handle = create(lib.ckpt_checkpoint_open, store, str(base.address).encode())
         stored = stack.enter_context(opened(handle))
         yield stored
 
 
-def _find_frozen(state: State, stored: Stored, bases: Iterator[Stored]) -> None:
-    """Looks in the bases as a resume does."""
-    lacking = {
-        module.removesuffix("."): {
-            name: note for name, note in notes.items() if state.selection.takes(module + name)
-        }
-        for module, notes in _models.frozen_of(stored).items()
-    }
-    while any(lacking.values()):
-        base = next(bases, None)
-        if base is None:
-            names = [_tree.join(module, name) for module in lacking for name in lacking[module]]
-            raise NotFoundError(f"no base of {stored.label} has {some(names)}")
-        root = _tree.read_root(base)
-        for module, notes in lacking.items():
-            find = finder(root, module, list(notes))
-            for name, note in list(notes.items()):
-                found: Ref | None = next(
-                    filter(None, map(find, [name, *note.get("tied", ())])), None
-                )
-                if found is None:
-                    continue
-                shape = list(base.entry(c.TENSOR, found.name).shape)
-                if shape != note["shape"]:
-                    raise MismatchError(
-                        f"{name} has the shape {note['shape']}, but {shape} in the base"
-                    )
-                dtype = lib.ckpt_dtype_parse(notes.pop(name)["dtype"].encode())
-                state.frozen.setdefault(module, {})[name] = (found, dtype)
+class _Bases:
+    """Opens each base when it is first needed."""
+
+    def __init__(self, chain: Iterator[Stored]) -> None:
+        self._chain, self._opened = chain, list[Stored]()
+
+    def __iter__(self) -> Iterator[Stored]:
+        yield from list(self._opened)
+        for base in self._chain:
+            self._opened.append(base)
+            yield base
 
 
 def _is_for_lightning(stored: Stored, job: Job) -> bool:
@@ -202,7 +190,7 @@ def write(
     def read(keys: Sequence[int]) -> Iterator[Any]:
         nonlocal done
         for key, tensor in zip(keys, state.read(keys)):
-            done += state.origins[key][1].entry.size
+            done += state.origins[key][1].size
             progress(done, total)
             yield tensor
 
@@ -210,20 +198,19 @@ def write(
         with ExitStack() as stack, _drafting(job) as draft:
             casts = create(lib.ckpt_casts_open, stored.handle, job.dtype) if job.dtype else None
             stack.callback(lib.ckpt_casts_close, casts)
-            state = State(Selection(job.only or None), casts, by_name=job.format == "dcp")
-            if job.with_base:
-                _find_frozen(state, stored, _bases(stack, stored, store))
+            bases = _Bases(_bases(stack, stored, store)) if job.with_base else None
+            state = State(Selection(job.only or None), casts, job.format == "dcp", bases)
             root = _tree.read_root(stored)
-            tree = state.make(root, job.strip)
+            tree = state.make(root, job.strip, is_exact=_is_for_lightning(stored, job))
             if _is_for_lightning(stored, job):
                 tree = _lightning_files.as_file(tree)
-            total = sum(origin.entry.size for _, origin in state.origins.values())
+            total = sum(origin.size for _, origin in state.origins.values())
             WRITERS[job.format](draft, tree, state.origins, read)
     except Exception as cause:
         error = as_error(cause)
         raise error from error.__cause__
-    if state.pickled and job.format == "pt":
-        warn(f"torch.load needs weights_only=False for the pickled {some(state.pickled)}")
+    if job.format == "pt" and (names := list(_torch_values.untrusted(tree))):
+        warn(f"torch.load needs weights_only=False for the pickled {some(names)}")
     files = [entry.name for entry in stored.entries.values() if entry.kind == c.FILE]
     if files and root.get("flat") and state.origins:
         warn(f"left out the files {some(files)}: export to a folder for those")

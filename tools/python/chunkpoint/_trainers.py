@@ -7,19 +7,34 @@ import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from . import _options
 from ._engine import Checkpoint
 from ._errors import Error, ExistsError, InvalidError
 from ._export import opened_alone
+from ._guards import Allow
 from ._markers import PerRank
+from ._resuming import Resumed
 from ._run import Run
 from ._sources import Reference
 
 Method = Callable[..., Any]
 Rule = tuple[str, str, int]
 T = TypeVar("T")
+
+
+class Resuming(NamedTuple):
+    """The arguments of Run.resume that a plug-in takes."""
+
+    start_from: Reference | None = None
+    settings: Any = None
+    allow: Allow = None
+
+    def resume(self, run: Run, state: Any, ref: Reference, **more: Any) -> Resumed | None:
+        start_from = self.start_from if ref == "latest" else None
+        terms = {"start_from": start_from, "settings": self.settings, "allow": self.allow}
+        return run.resume(state, ref, **{**terms, **more})
 
 
 def look_up(run: Run, question: Callable[..., T], *arguments: Any) -> T:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,27 @@ class Transfer:
         self._cuda: dict[Stored, list[tuple[Entry, Any, Geometry, _tensors.Detour]]]
         self._cuda = defaultdict(list)
         self._files: list[tuple[Stored, Entry, Path]] = []
+        self._early: Transfer | None = None
+        self._is_early = False
+        self._steps: list[Callable[[], Any]] = []
+        self.devices: set[Any] = set()  # of the tensors that it fills
+        self.set_aside: list[Path] = []
+
+    @contextmanager
+    def early(self) -> Iterator[None]:
+        """For new tensors that the checks need, which are then read with the values."""
+        self._early = self._early or Transfer()
+        outer, self._is_early = self._is_early, True
+        try:
+            yield
+        finally:
+            self._is_early = outer
+
+    def once_read(self, make: Callable[[], Any]) -> Callable[[], Any]:
+        """Calls `make` at the end of read_values. Returns a function that gives its result."""
+        result: list[Any] = []
+        self._steps.append(lambda: result.append(make()))
+        return lambda: result[0]
 
     def value(self, stored: Stored, entry: Entry, decode: Decode) -> Callable[[], Any]:
         """Returns a function that gives the value, once read_values has run."""
@@ -33,8 +55,13 @@ class Transfer:
         return lambda: result[0]
 
     def tensor(self, stored: Stored, entry: Entry, local: Any, geometry: Geometry) -> None:
+        if self._is_early and self._early:
+            self._early.tensor(stored, entry, local, geometry)
+            return
         direct = _tensors.is_direct(local)
         _tensors.check_writable(local)
+        if not direct and hasattr(local, "is_cpu"):
+            self.devices.add(local.device)
         if direct and _tensors.dtype_code(local.dtype) == entry.dtype:
             _tensors.add(self._direct[stored], entry.name, local, geometry, 0, entry.rank)
             return
@@ -61,10 +88,18 @@ class Transfer:
         self._files.append((stored, entry, path))
 
     def read_values(self) -> None:
-        for stored, wanted in self._values.items():
+        """Those that have been planned since it was last called."""
+        values, self._values = self._values, defaultdict(list)
+        for stored, wanted in values.items():
             blobs = stored.read(entry for entry, _, _ in wanted)
             for (_, decode, result), blob in zip(wanted, blobs):
                 result.append(decode(blob))
+        early, self._early = self._early, None
+        if early:
+            early.read_data()
+            self.devices |= early.devices
+        while self._steps:
+            self._steps.pop(0)()
 
     def read_data(self) -> None:
         drafts: list[tuple[Path, Path]] = []
@@ -79,8 +114,7 @@ class Transfer:
                 stored.fill(batch)
             for stored, detours in self._detours.items():
                 _read_in_waves(stored, detours, self._direct[stored].device)
-            for draft, path in drafts:
-                draft.replace(path)
+            self.set_aside += filter(None, [_files.put_back(*each) for each in drafts])
         finally:
             for draft, _ in drafts:
                 draft.unlink(missing_ok=True)

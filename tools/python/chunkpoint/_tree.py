@@ -4,6 +4,7 @@ A node is a JSON object with a "type", or just the type if there is no more to s
 path joined with dots, and what it stands for is stored under that name:
 
   tensor, array                  a tensor, from PyTorch or from NumPy
+  composite                      any other tensor: its "form" and "parts", or its "shards"
   value, generator, pickle       a blob
   rng                            a blob for each rank
   per_rank                       each rank's own tree, in a blob RANK_TREE + name
@@ -14,7 +15,7 @@ path joined with dots, and what it stands for is stored under that name:
   optimizer                      "items" has "state", by parameter, and "param_groups";
                                  "groups" lists each group's parameters, and "kinds" its classes
 
-The root's "ties" gives, for a parameter with several names, the first name by each of the others.
+The root's "ties" gives, for a tensor with several names, the first name by each of the others.
 
 Each distinct tree among the ranks is one blob, named by its digest, and a load merges them. So
 ranks may hold different parts of a state, and the engine compares whatever they both hold."""
@@ -30,15 +31,34 @@ from ._engine import Stored
 from ._errors import InvalidError, label
 from ._values import from_blob, to_blob
 
-VERSION = 1
+VERSION = 2  # 1 has no state dict's metadata
 RESERVED = "chunkpoint/"  # as for the engine's own blobs, which export passes over in silence
 TREE = RESERVED + "tree/"
 RANK_TREE = RESERVED + "rank/"
 TENSORS = ("tensor", "array")
+_MERGED = (
+    "keys",
+    "groups",
+    "shapes",
+    "names",
+    "ties",
+    "metadata",
+    "shards",
+    "built",
+    "param_names",
+)
 
 
 def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def shard_label(offset: tuple[int, ...]) -> str:
+    return "@" + ",".join(map(str, offset))
+
+
+def shard_offset(name: str) -> tuple[int, ...]:
+    return tuple(int(each) for each in name[1:].split(",") if each)
 
 
 def refuse_reserved(name: str) -> None:
@@ -77,6 +97,27 @@ class Ref(NamedTuple):
             for name, node in items.items()
         }
 
+    def parts(self) -> dict[str, Ref]:
+        """Of a composite tensor."""
+        items = self.node.get("parts", self.node.get("shards"))
+        return {
+            name: self._replace(node=node, name=join(self.name, name))
+            for name, node in items.items()
+        }
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """Of a tensor that has one."""
+        if self.type in TENSORS:
+            return self.stored.entry(c.TENSOR, self.name, self.rank).shape
+        shape = self.get("form", {}).get("shape")
+        return None if shape is None else tuple(shape)
+
+    @property
+    def dtype(self) -> int:
+        """Of a dense tensor."""
+        return self.stored.entry(c.TENSOR, self.name, self.rank).dtype
+
     @property
     def is_leaf(self) -> bool:
         return isinstance(self.node, str) or self.unwrapped().get("items") is None
@@ -106,7 +147,7 @@ def _merge(one: Any, other: Any, path: str) -> Any:
         merged["items"] = items = dict(one["items"])
         for name, node in other["items"].items():
             items[name] = _merge(items.get(name, node), node, join(path, name))
-    for field in ("keys", "groups", "shapes", "names", "ties"):
+    for field in _MERGED:
         if field in one and field in other:
             merged[field] = {**other[field], **one[field]}
     for name in one.get("groups", {}).keys() & other.get("groups", {}).keys():
@@ -117,7 +158,8 @@ def _merge(one: Any, other: Any, path: str) -> Any:
 def _checked(tree: Any) -> Any:
     if tree["version"] > VERSION:
         raise InvalidError("the checkpoint was saved by a newer release of Chunkpoint")
-    return tree["root"]
+    root = tree["root"]
+    return {**root, "version": tree["version"]} if isinstance(root, dict) else root
 
 
 def _flat_root(stored: Stored) -> Any:

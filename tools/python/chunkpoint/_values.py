@@ -1,8 +1,8 @@
 """Plain values as JSON that remembers their types.
 
 None, booleans, text, lists and ordinary numbers stand for themselves. Anything else is an object
-with one key, the name of its type. Decoding makes only the types listed here, and imports nothing
-that the data names."""
+with one key, the name of its type. Decoding makes only the types listed here, and enums and
+containers of the classes that _classes.py finds."""
 
 from __future__ import annotations
 
@@ -11,39 +11,36 @@ import ast
 import base64
 import datetime
 import decimal
+import enum
 import fractions
 import io
 import json
 import math
+import operator
 import pathlib
 import pickle
 import struct
 import types
 import uuid
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from ._errors import CorruptError, Error, InvalidError, label
-from ._tensors import derives, dtype_code, torch
+from . import _classes, _containers, _omegaconf
+from ._containers import BASES, MAPPINGS, base_of
+from ._errors import CorruptError, Error, InvalidError, label, located
+from ._tensors import by_class, derives, dtype_code, torch
 
-MAPPINGS: dict[type, str] = {
-    dict: "dict",
-    OrderedDict: "OrderedDict",
-    Counter: "Counter",
-    defaultdict: "defaultdict",
-}
-SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple", deque: "deque"}
-_CONTAINERS = {name: kind for kind, name in {**MAPPINGS, **SEQUENCES}.items()}
-_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
-_FILLABLE = {*MAPPINGS, *_NAMESPACES, list, deque, set, bytearray, np.ndarray}
+_CONTAINERS = {name: kind for kind, name in BASES.items()}
 _FACTORIES: dict[str, Any] = {
     "": None,
-    **{kind.__name__: kind for kind in (int, float, str, bool, set, *MAPPINGS, *SEQUENCES)},
+    **{kind.__name__: kind for kind in (int, float, str, bool, set, *BASES) if kind is not object},
 }
+METADATA = "_metadata"  # a state dict's attribute: each module's version, by the module's name
 
 # What torch.distributed.checkpoint was given, where nothing else here can hold it.
 TORCH_SAVE = "torch.save"
@@ -57,47 +54,118 @@ class NotPlain(Exception):
     """The value is, or holds, something that this module does not encode."""
 
 
+def encode_metadata(metadata: Any) -> dict[str, Any]:
+    """A number stands for the usual entry, which has only a version."""
+    return {
+        name: own["version"] if len(own) == 1 and type(own.get("version")) is int else encode(own)
+        for name, own in metadata.items()
+    }
+
+
+def decode_metadata(stored: dict[str, Any]) -> Any:
+    return OrderedDict(
+        (name, {"version": own} if type(own) is int else decode(own))
+        for name, own in stored.items()
+    )
+
+
+def _is_metadata(value: Any) -> bool:
+    return type(value) is OrderedDict and all(
+        type(name) is str and type(own) is dict for name, own in value.items()
+    )
+
+
 def container_type(value: Any) -> dict[str, Any]:
-    """What it takes to make a mapping or sequence like this one."""
+    """What it takes, beside its members, to make a container like this one."""
     kind = type(value)
-    made: dict[str, Any] = {"type": MAPPINGS.get(kind) or SEQUENCES[kind]}
-    if kind is deque:
+    base = base_of(kind)
+    made: dict[str, Any] = {"type": BASES[base]}
+    if kind in (dict, list, tuple):
+        return made
+    if kind is not base:
+        made["class"] = _classes.name_of(kind)
+    if base is deque:
         made["maxlen"] = value.maxlen
-    elif kind is defaultdict:
+    elif base is defaultdict:
         made["factory"] = getattr(value.default_factory, "__name__", "")
         if _FACTORIES.get(made["factory"]) is not value.default_factory:
             raise NotPlain
+    if _containers.is_own_dict(value):
+        made["own_dict"] = True
+    if extra := _containers.attributes(value):
+        if _is_metadata(extra.get(METADATA)):
+            made["metadata"] = encode_metadata(extra.pop(METADATA))
+        items = _containers.members(value)
+        if mirrors := [name for name in extra if name in items and items[name] is extra[name]]:
+            made["mirrors"] = mirrors
+        if others := {name: encode(own) for name, own in extra.items() if name not in mirrors}:
+            made["attributes"] = others
     return made
-
-
-def labelled(container: Any) -> dict[str, Any]:
-    """A container's keys by the text that stands for them in names."""
-    keys = container if type(container) in MAPPINGS else range(len(container))
-    labels = {key if type(key) is str else str(key): key for key in keys}
-    if len(labels) != len(container):
-        twice = Counter(map(str, keys)).most_common(1)[0][0]
-        raise InvalidError(f'two of its keys are both written "{twice}"')
-    return labels
 
 
 def container_node(container: Any, labels: dict[str, Any]) -> dict[str, Any]:
     """A node of the tree, but for its "items", for a container that is stored member by member."""
     node = container_type(container)
-    if type(container) in MAPPINGS:
+    if isinstance(container, dict):
         keys = {name: encode(key) for name, key in labels.items() if name is not key}
         if keys:
             node["keys"] = keys
     return node
 
 
-def make_container(made: dict[str, Any], items: list[Any]) -> Any:
-    """`items` are pairs for a mapping."""
-    kind = _CONTAINERS[made["type"]]
-    if kind is deque:
-        return deque(items, made["maxlen"])
-    if kind is defaultdict:
-        return defaultdict(_FACTORIES[made["factory"]], items)
-    return kind(dict(items) if kind in MAPPINGS else items)
+def has_keys(made: dict[str, Any]) -> bool:
+    """Whether a container of this type holds its members by key, and not by position."""
+    return _CONTAINERS[made["type"]] in (*MAPPINGS, object)
+
+
+def make_container(made: dict[str, Any], items: dict[Any, Any]) -> Any:
+    base = _CONTAINERS[made["type"]]
+    kind = _classes.find(made["class"], lambda k: base_of(k) is base) if "class" in made else base
+    extra = {name: decode(own) for name, own in made.get("attributes", {}).items()}
+    extra.update((name, items[name]) for name in made.get("mirrors", ()) if name in items)
+    if "metadata" in made:
+        extra[METADATA] = decode_metadata(made["metadata"])
+    setting = _FACTORIES[made["factory"]] if base is defaultdict else made.get("maxlen")
+    container = _containers.make(kind, base, items, setting, extra)
+    if made.get("own_dict") and isinstance(container, dict):
+        object.__setattr__(container, "__dict__", container)
+    return container
+
+
+def encode_container(container: Any, encode_item: Callable[[Any], Any]) -> Any:
+    members = _containers.members(container)
+    if base_of(type(container)) in (list, tuple, deque):
+        items = [encode_item(item) for item in members.values()]
+    else:
+        items = [[encode_item(key), encode_item(item)] for key, item in members.items()]
+    return {"container": {"items": items, **container_type(container)}}
+
+
+def _container(made: dict[str, Any]) -> Any:
+    items = _decode_all(made["items"])
+    return make_container(made, dict(items if has_keys(made) else enumerate(items)))
+
+
+def _enum_fields(member: Any) -> list[Any]:
+    """By its name, since numbers move when members are added. A mix of flags has only a value."""
+    kind = type(member)
+    is_named = kind.__members__.get(member.name) is member
+    return [
+        _classes.name_of(kind),
+        *([member.name, None] if is_named else [None, encode(member.value)]),
+    ]
+
+
+def _enum(fields: list[Any]) -> Any:
+    name, member, flags = decode(fields)
+    kind = _classes.find(name, lambda found: issubclass(found, enum.Enum))
+    if isinstance(kind, _classes.Call):
+        if member is None:
+            return _classes.Call(enum.EnumMeta.__call__, (kind, flags))
+        return _classes.Call(operator.getitem, (kind, member))
+    if member is not None and member not in kind.__members__:
+        raise InvalidError(f"it holds {kind.__qualname__}.{member}, which that enum has no more")
+    return kind(flags) if member is None else kind[member]
 
 
 def _base64(data: bytes) -> str:
@@ -108,10 +176,6 @@ def _bytes_file(text: str, position: int) -> io.BytesIO:
     file = io.BytesIO(base64.b64decode(text))
     file.seek(position)
     return file
-
-
-def _pairs(mapping: Any) -> list[Any]:
-    return [[encode(key), encode(value)] for key, value in mapping.items()]
 
 
 def _members(members: Any) -> list[Any]:
@@ -159,11 +223,14 @@ def _moment(value: Any) -> str:
     return str(value.isoformat())
 
 
-def _torch_dtype(name: str) -> Any:
-    dtype = vars(torch()).get(name)
-    if not isinstance(dtype, torch().dtype):
-        raise InvalidError(f"this PyTorch has no dtype {name!r}")
-    return dtype
+def _torch_constant(sort: str) -> Callable[[str], Any]:
+    def read(name: str) -> Any:
+        found = vars(torch()).get(name)
+        if not isinstance(found, getattr(torch(), sort)):
+            raise InvalidError(f"this PyTorch has no {sort} {name!r}")
+        return found
+
+    return read
 
 
 def _decode_all(items: list[Any]) -> list[Any]:
@@ -211,28 +278,27 @@ _TYPES: dict[Any, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
         lambda span: [span.days, span.seconds, span.microseconds],
         lambda fields: datetime.timedelta(*fields),
     ),
-    argparse.Namespace: ("Namespace", lambda n: _pairs(vars(n)), _namespace(argparse.Namespace)),
-    types.SimpleNamespace: (
-        "SimpleNamespace",
-        lambda names: _pairs(vars(names)),
-        _namespace(types.SimpleNamespace),
-    ),
 }
+_TORCH_CONSTANTS = ("dtype", "layout", "memory_format", "qscheme")
 _READERS: dict[str, Callable[[Any], Any]] = {
     **{name: read for name, _, read in _TYPES.values()},
-    "container": lambda made: make_container(made, _decode_all(made["items"])),
+    "container": _container,
+    "enum": _enum,
+    "OmegaConf": lambda parts: _omegaconf.join(decode(parts)),
+    "Namespace": _namespace(argparse.Namespace),  # these two are as format 1 has them
+    "SimpleNamespace": _namespace(types.SimpleNamespace),
     TORCH_SAVE: load_weights_only,
     "numpy.array": _array,
     "numpy.scalar": lambda fields: _array(fields)[()],
     "numpy.dtype": _dtype,
-    "torch.dtype": _torch_dtype,
+    **{f"torch.{sort}": _torch_constant(sort) for sort in _TORCH_CONSTANTS},
     "torch.device": lambda name: torch().device(name),
     "torch.Size": lambda sizes: torch().Size(sizes),
 }
 
 
 def encode(value: Any) -> Any:
-    """Raises NotPlain. Subclasses are not plain, since they would not come back as they were."""
+    """Raises NotPlain for what would not come back as it was."""
     kind = type(value)
     if value is None or kind is str or kind is bool:
         return value
@@ -240,13 +306,15 @@ def encode(value: Any) -> Any:
         return value
     if kind is list:
         return [encode(item) for item in value]
-    if kind in MAPPINGS:
-        return {"container": {"items": _pairs(value), **container_type(value)}}
-    if kind in SEQUENCES:
-        return {"container": {"items": [encode(item) for item in value], **container_type(value)}}
     if kind in _TYPES:
         name, write, _ = _TYPES[kind]
         return {name: write(value)}
+    if isinstance(value, enum.Enum):
+        return {"enum": _enum_fields(value)}
+    if base_of(kind) and not is_stateful(kind):
+        return encode_container(value, encode)
+    if _omegaconf.is_config(kind):
+        return {"OmegaConf": encode(_omegaconf.split(value))}
     return _encode_numeric(value)
 
 
@@ -258,8 +326,9 @@ def _encode_numeric(value: Any) -> Any:
         return {"numpy.scalar": _array_fields(np.asarray(value))}
     if isinstance(value, np.dtype):
         return {"numpy.dtype": _dtype_text(value)}
-    if derives(kind, "torch", "dtype"):
-        return {"torch.dtype": str(value).removeprefix("torch.")}
+    for sort in _TORCH_CONSTANTS:
+        if derives(kind, "torch", sort):
+            return {f"torch.{sort}": str(value).removeprefix("torch.")}
     if derives(kind, "torch", "device"):
         return {"torch.device": str(value)}
     if derives(kind, "torch", "Size"):
@@ -267,10 +336,17 @@ def _encode_numeric(value: Any) -> Any:
     raise NotPlain
 
 
+@by_class
+def is_stateful(kind: type) -> bool:
+    """Whether it saves and restores itself, or is a marker, whatever container it may also be."""
+    is_marker = kind.__module__ == f"{__package__}._markers"
+    return is_marker or (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"))
+
+
 def is_plain(value: Any) -> bool:
     try:
         encode(value)
-    except NotPlain:
+    except (NotPlain, RecursionError):
         return False
     return True
 
@@ -296,6 +372,8 @@ def to_blob(data: Any) -> bytes:
 def from_blob(blob: bytes | bytearray, path: str, read: Callable[[Any], Any] = decode) -> Any:
     try:
         return read(json.loads(blob.decode("utf-8", "surrogatepass")))
+    except InvalidError as cause:
+        raise located(cause, path) from None
     except Error:
         raise
     except ImportError as cause:
@@ -304,53 +382,25 @@ def from_blob(blob: bytes | bytearray, path: str, read: Callable[[Any], Any] = d
         raise CorruptError(f"{label(path)} is not a stored value: {cause!r}") from cause
 
 
+def pickled(value: Any) -> bytes:
+    """A pickle that is known to load."""
+    blob = pickle.dumps(value, protocol=5)
+    try:
+        pickle.loads(blob)
+    except Exception as cause:
+        try:  # plain pickle garbles tensors of the newer dtypes
+            file = io.BytesIO()
+            torch().save(value, file)
+            load = partial(torch().load, weights_only=False)
+            blob = pickle.dumps(_classes.Call(load, (io.BytesIO(file.getvalue()),)), protocol=5)
+            pickle.loads(blob)
+        except Exception:
+            raise InvalidError(f"it can be pickled, but not unpickled: {cause!r}") from cause
+    return blob
+
+
 def unpickle(blob: bytes | bytearray, path: str) -> Any:
     try:
         return pickle.loads(blob)
     except Exception as cause:
         raise InvalidError(f"{label(path)} cannot be unpickled: {cause!r}") from cause
-
-
-def is_fillable(value: Any) -> bool:
-    """Whether `assign` can change it, and need not replace it."""
-    return type(value) in _FILLABLE
-
-
-def assign(old: Any, new: Any, filled: dict[int, Any]) -> Any:
-    """Returns `new`, in the containers of `old` where it can, since others may refer to them.
-
-    `filled` has the containers that this load has used, by id. One that stands in two places, as
-    after `best = last = {}`, serves the second only if both were saved with the same value."""
-    kind = type(old)
-    if kind is not type(new):
-        return new
-    if kind is tuple and len(old) == len(new):
-        return tuple(assign(was, value, filled) for was, value in zip(old, new))
-    if not is_fillable(old):
-        return new
-    if id(old) in filled:
-        return old if is_plain(old) and is_plain(new) and encode(old) == encode(new) else new
-    filled[id(old)] = old
-    if kind in MAPPINGS:
-        items = {key: assign(old.get(key), value, filled) for key, value in new.items()}
-        old.clear()
-        for key, value in items.items():
-            old[key] = value
-    elif kind in (list, deque):
-        members = [assign(was, value, filled) for was, value in zip(old, new)]
-        members += list(new)[len(old) :]
-        old.clear()
-        old.extend(members)
-    elif kind is set:
-        old.clear()
-        old.update(new)
-    elif kind is bytearray:
-        old[:] = new
-    elif kind is np.ndarray:
-        fits = old.shape == new.shape and np.can_cast(new.dtype, old.dtype, "equiv")
-        if not fits or not old.flags.writeable:
-            return new
-        old[...] = new
-    else:
-        assign(vars(old), vars(new), filled)
-    return old

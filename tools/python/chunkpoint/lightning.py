@@ -9,18 +9,21 @@ from __future__ import annotations
 import importlib
 import os
 import warnings
+from collections import OrderedDict
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from . import _lightning_files, _options, _trainers
+from . import _lightning_files, _lightning_optimizers, _options, _trainers
 from ._errors import CheckpointWarning, InvalidError, MismatchError, NotFoundError
 from ._lightning_callbacks import Callbacks, is_a
+from ._lightning_files import BUILT
 from ._lightning_loops import Loops
 from ._lightning_state import Dumps
 from ._markers import RNG
 from ._opening import check_options
 from ._opening import open as open_run
 from ._run import Run
+from ._sources import Reference
 from ._trainers import Method, best_ref, each_rank, look_up, numbers, require, wrap
 
 __all__ = ["Checkpointer", "enable", "load_from_checkpoint"]
@@ -32,17 +35,25 @@ _SHARDED = ("FSDPStrategy", "ModelParallelStrategy")
 
 
 def enable(
-    trainer: Any, store: str | os.PathLike[str] | None = None, run: str = "default", **options: Any
+    trainer: Any,
+    store: str | os.PathLike[str] | None = None,
+    run: str = "default",
+    *,
+    start_from: Reference | None = None,
+    settings: Literal["saved", "mine"] | None = None,
+    **options: Any,
 ) -> Checkpointer:
     """Makes `trainer` save to a run of `store`, by default `chunkpoint` in `default_root_dir`, and
-    read `ckpt_path` as a ref in it. `options` are `chunkpoint.open`'s."""
+    read `ckpt_path` as a ref in it. `start_from` and `settings` are `Run.resume`'s, and `options`
+    are `chunkpoint.open`'s."""
     package = _package_of(type(trainer), "Trainer")
     if "_run" in vars(trainer):
         raise InvalidError("this Trainer saves through Chunkpoint already")
     check_options(options)
     _check_strategy(trainer.strategy, package)
     store = os.path.join(trainer.default_root_dir, "chunkpoint") if store is None else store
-    checkpointer = Checkpointer(trainer, store, run, options)
+    terms = _trainers.Resuming(start_from, settings)
+    checkpointer = Checkpointer(trainer, store, run, terms, options)
     checkpointer._install(f"Lightning {importlib.import_module(package).__version__}")
     return checkpointer
 
@@ -109,9 +120,15 @@ class Checkpointer:
     run: Run | None
 
     def __init__(
-        self, trainer: Any, store: str | os.PathLike[str], name: str, options: dict[str, Any]
+        self,
+        trainer: Any,
+        store: str | os.PathLike[str],
+        name: str,
+        terms: _trainers.Resuming,
+        options: dict[str, Any],
     ) -> None:
-        self._store, self._name = store, name
+        self._store, self._name, self._terms = store, name, terms
+        self._choice: tuple[Any, str] | None = None  # the saved settings, and whose count
         self.run = None
         self._trainer, self._options = trainer, options
         self._loops = Loops(trainer, self._is_fitting, self._between)
@@ -132,6 +149,7 @@ class Checkpointer:
             "_parse_ckpt_path state_fn ckpt_path model_provided model_connected",
             "resume_start checkpoint_path weights_only",
             "dump_checkpoint weights_only",
+            "restore_optimizers_and_schedulers",
             "_loaded_checkpoint",
             "_ckpt_path",
         )
@@ -141,6 +159,7 @@ class Checkpointer:
         wrap(trainer.fit_loop, "on_run_start", self._start_training)
         wrap(connector, "_parse_ckpt_path", self._parse_ckpt_path)
         wrap(connector, "resume_start", self._resume_start)
+        wrap(connector, "restore_optimizers_and_schedulers", self._restore_optimizers)
 
     def _is_fitting(self) -> bool:
         return self.run is not None and bool(self._callbacks) and not self._trainer.fast_dev_run
@@ -179,6 +198,8 @@ class Checkpointer:
     def _parse_ckpt_path(
         self, parse: Method, stage: Any, path: Any, model_provided: bool, model_connected: bool
     ) -> Any:
+        if path is None and stage == "fit" and self._terms.start_from is not None:
+            return "latest" if self._saved_step is None else None
         if path is None and not model_provided:
             return "best"
         if path is not None and not _lightning_files.is_file(path):
@@ -236,7 +257,10 @@ class Checkpointer:
 
     def _load(self, run: Run, ref: Any) -> tuple[Any, dict[str, Any]]:
         found = look_up(run, run.checkpoint, ref)
-        state = {"model": self._trainer.strategy.model if self._sharded else {}, "lightning": {}}
+        state = {
+            "model": self._trainer.strategy.model if self._sharded else OrderedDict(),
+            "lightning": {},
+        }
         run.load(found, into=state, only=["model.", "lightning."])
         return found, self._as_checkpoint(state)
 
@@ -245,12 +269,17 @@ class Checkpointer:
         with suppress(NotFoundError):
             self._check_resumable(look_up(run, run.checkpoint, ref))
         own: dict[str, Any] = {}
-        state = {"model": {}, "optim": [], "lightning": {}, "rng": RNG, "position": each_rank(own)}
+        state: dict[str, Any] = {"model": OrderedDict(), "optim": [], "lightning": {}, "rng": RNG}
+        state["position"] = each_rank(own)
         if self._sharded:
             state.update(model=trainer.strategy.model, optim=list(trainer.optimizers))
-        resumed = run.resume(state, ref)
+        with _lightning_optimizers.unchanged(trainer):
+            resumed = self._terms.resume(run, state, ref, settings="saved")
         if resumed is None:
             return None, {}
+        is_fork = resumed.run != self._name
+        settings = self._terms.settings or ("same" if is_fork else "saved")
+        self._choice = (state["lightning"].pop(BUILT, []), settings)
         if resumed.metadata["accumulating"] and "gradients" not in own:
             warnings.warn(
                 f"step {resumed.step} was saved while gradients were being accumulated, and they "
@@ -263,6 +292,11 @@ class Checkpointer:
         for each in self._callbacks:
             each._last_global_step_saved = resumed.step
         return resumed, self._as_checkpoint(state)
+
+    def _restore_optimizers(self, restore: Method) -> None:
+        choice, self._choice = self._choice, None
+        with _lightning_optimizers.choosing(self._trainer, *choice) if choice else ExitStack():
+            restore()
 
     def _check_resumable(self, found: Any) -> None:
         facts = found.metadata if isinstance(found.metadata, dict) else {}
@@ -287,6 +321,7 @@ class Checkpointer:
             if self._needs_fresh_run:
                 _trainers.start_fresh(self.run, 'ckpt_path="last"')
             self._callbacks.listen(self._cleanup)
+            _lightning_optimizers.built(trainer)
             for each in trainer.callbacks:
                 stopped = is_a(each, "EarlyStopping") and each.wait_count >= max(each.patience, 1)
                 if stopped and trainer.ckpt_path is not None:
@@ -363,7 +398,7 @@ class Checkpointer:
         }
         assert self.run is not None
         if self.run.rank == 0:  # as with Lightning, rank 0's callbacks and loops stand for all
-            parts["lightning"] = checkpoint
+            parts["lightning"] = {**checkpoint, BUILT: _lightning_optimizers.built(self._trainer)}
             with suppress(InvalidError):
                 settings = checkpoint.get("hyper_parameters", {})
                 metadata["hyper_parameters"] = _options.as_json(settings, "hyper_parameters")

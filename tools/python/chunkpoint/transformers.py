@@ -9,19 +9,21 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, Literal
 
 from transformers import Trainer, TrainerCallback
 
 from . import _options, _trainer_coverage, _trainer_folders, _trainer_history, _trainers
 from ._engine import Checkpoint
 from ._errors import InvalidError, NotFoundError
+from ._guards import Allow
 from ._markers import RNG, Trainable
 from ._opening import check_options
 from ._opening import open as open_run
 from ._position import Position
 from ._resuming import Resumed
 from ._run import Run
+from ._sources import Reference
 from ._tensors import derives
 from ._tokenizers import is_tokenizer
 from ._trainers import Method, address, best_ref, each_rank, numbers
@@ -38,12 +40,16 @@ def enable(
     *,
     state: dict[str, Any] | None = None,
     replay: bool = False,
+    start_from: Reference | None = None,
+    settings: Literal["saved", "mine"] | None = None,
+    allow: Allow = None,
     **options: Any,
 ) -> Checkpointer:
     """Makes `trainer.train()` save to a run of `store`, by default `chunkpoint` in `output_dir`.
 
     `state` holds further things to save and resume. With `replay`, a resume loads again the
-    epoch's earlier batches, where Trainer would skip them. `options` are `chunkpoint.open`'s."""
+    epoch's earlier batches, where Trainer would skip them. `start_from`, `settings` and `allow` are
+    `Run.resume`'s, and `options` are `chunkpoint.open`'s."""
     if not isinstance(trainer, Trainer):
         raise InvalidError(f"enable() takes a transformers.Trainer, not {trainer!r}")
     if any(isinstance(each, Checkpointer) for each in trainer.callback_handler.callbacks):
@@ -52,7 +58,8 @@ def enable(
     _trainer_coverage.check(trainer)
     _trainer_coverage.warn_of_bypassed(trainer)
     store = os.path.join(trainer.args.output_dir, "chunkpoint") if store is None else store
-    checkpointer = Checkpointer(trainer, store, run, state, replay, options)
+    terms = _trainers.Resuming(start_from, settings, allow)
+    checkpointer = Checkpointer(trainer, store, run, state, replay, terms, options)
     for member in _trainer_coverage.WRAPPED:
         name = member.split()[0]
         _trainers.wrap(trainer, name, getattr(checkpointer, "_" + name.lstrip("_")))
@@ -90,9 +97,10 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
         name: str,
         extra: dict[str, Any] | None,
         replay: bool,
+        terms: _trainers.Resuming,
         options: dict[str, Any],
     ) -> None:
-        self._store, self._name = store, name
+        self._store, self._name, self._terms = store, name, terms
         self.run = None
         self._trainer, self._replay, self._options = trainer, replay, options
         self._extra = {"extra": extra} if extra else {}
@@ -137,7 +145,7 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
         return _trainers.with_policy(self._options, last, [best] if best else [])
 
     def _weights(self) -> Any:
-        """An adapter is saved without its frozen base, as Trainer saves it."""
+        """Adapters are saved without their frozen base, whose quantized weights may be buffers."""
         model = self._trainer.model
         inner = self._trainer.accelerator.unwrap_model(model, keep_torch_compile=False)
         if derives(type(inner), "peft", "PeftModel"):
@@ -164,6 +172,8 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
         if trial is not None:
             raise InvalidError("hyperparameter_search() is not covered")
         ref = None if resume_from_checkpoint is False else resume_from_checkpoint
+        if ref is None and self._terms.start_from is not None:
+            ref = True
         self._folder = None
         try:
             with ExitStack() as stack:
@@ -181,7 +191,7 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
 
     def _resume_batch_size(self) -> None:
         saved: dict[str, Any] = {}
-        if self._run.resume({"trainer": saved}, self._ref):
+        if self._terms.resume(self._run, {"trainer": saved}, self._ref):
             self._trainer._train_batch_size = saved["state"]["train_batch_size"]
 
     def _inner_training_loop(self, loop: Method, batch_size: int, **arguments: Any) -> Any:
@@ -204,7 +214,7 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
         self._layout = [trainer._train_batch_size, accumulation, args.world_size]
         saved: dict[str, Any] = {}
         if self._ref is not None:
-            self._found = self._run.resume({"trainer": saved}, self._ref)
+            self._found = self._terms.resume(self._run, {"trainer": saved}, self._ref)
         if self._found is None:
             return fresh
         _trainer_history.restore(trainer, saved["state"])
@@ -219,10 +229,13 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
 
     def _prepare_for_training(self, prepare: Method, *arguments: Any) -> Any:
         prepared = prepare(*arguments)
-        if self._found is None:
-            return prepared
         state = {"model": self._weights(), **self._training_state(self._own), **self._extra}
-        self._resumed = self._run.resume(state, self._ref, mode="must", optional=_TRAINING_PARTS)
+        if self._found is None:
+            self._run._see(state)
+            return prepared
+        self._resumed = self._terms.resume(
+            self._run, state, self._ref, mode="must", optional=_TRAINING_PARTS
+        )
         assert self._resumed is not None
         if self._resumed.id != self._found.id:
             self._ref = self._resumed

@@ -1,0 +1,46 @@
+"""A state dict's _metadata, which tells each module by which of its versions it was saved."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from ._tree import Ref, join
+
+
+def stored(refs: Iterable[Ref]) -> dict[str, Any]:
+    """What these nodes hold, still encoded, by each module's whole name."""
+    found = {}
+    for ref in refs:
+        for name, own in ref.unwrapped().get("metadata", {}).items():
+            found[join(ref.name, name) if name else ref.name] = own
+    return found
+
+
+def renamed(metadata: dict[str, Any], names: Iterable[tuple[str, str]]) -> dict[str, Any]:
+    """The same after tensors have gone from old to new `names`. A module moves with its tensors,
+    and takes along those inside it that have none."""
+    moves: dict[str, str] = {}
+    for pair in names if metadata else ():
+        old, new = (each.rpartition(".")[0] for each in pair)
+        while old not in moves:
+            moves[old] = new
+            (old, _, last), (new, _, new_last) = old.rpartition("."), new.rpartition(".")
+            if last != new_last:
+                break
+    found: dict[str, Any] = {}
+    for name, own in metadata.items():
+        parent, _, last = name.rpartition(".")
+        if name not in moves and name and parent in moves:
+            found.setdefault(join(moves[parent], last), own)
+        elif name in moves:
+            found[moves[name]] = own
+    return found
+
+
+def below(metadata: dict[str, Any] | None, path: str) -> dict[str, Any] | None:
+    """That of the state dict at `path`."""
+    if metadata is None or not path:
+        return metadata
+    inside = (name for name in metadata if f"{name}.".startswith(f"{path}."))
+    return {name[len(path) + 1 :]: metadata[name] for name in inside}
