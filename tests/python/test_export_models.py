@@ -251,7 +251,7 @@ def test_a_delta_is_exported_with_its_base(make, kind, run, store, command, out,
     opens_as(model, out)
 
 
-def test_a_base_that_is_absent_changed_or_too_small_is_refused(run, out, tmp_path):
+def test_a_base_that_is_absent_or_changed_is_refused(run, out, tmp_path):
     model, base = llama(), tmp_path / "base"
     model.save_pretrained(base)
     run.save(1, tuned(model))
@@ -261,8 +261,8 @@ def test_a_base_that_is_absent_changed_or_too_small_is_refused(run, out, tmp_pat
     run.save(2, tuned(model), base=base)
     model.resize_token_embeddings(40, mean_resizing=False)
     run.save(3, tuned(model))
-    with pytest.raises(chunkpoint.InvalidError, match=r"\[40, 16\], but \[32, 16\] in the base"):
-        run.export(3, out)
+    run.export(3, tmp_path / "grown")
+    assert torch.equal(output(type(model).from_pretrained(tmp_path / "grown")), output(model))
 
     llama().save_pretrained(base)
     with pytest.raises(chunkpoint.InvalidError, match="weights have changed"):
@@ -310,6 +310,7 @@ def test_several_adapters_get_a_folder_each(run, out, tmp_path):
     run.export(2, tmp_path / "trained", format="peft")
     loaded = peft.PeftModel.from_pretrained(base, tmp_path / "trained")
     assert torch.equal(output(loaded), output(model))
+    assert (tmp_path / "trained" / "default" / "adapter_model.safetensors").exists()
     with pytest.raises(chunkpoint.InvalidError, match="PEFT reads no shards"):
         run.export(2, tmp_path / "cut", max_shard_size="1KB")
 

@@ -1,6 +1,5 @@
 """Exports to PyTorch's own formats, read back with PyTorch alone."""
 
-import argparse
 import collections
 import json
 import os
@@ -101,7 +100,7 @@ def test_tied_weights_are_written_once(run, tmp_path):
 def test_values_become_what_the_safe_loader_takes(run, tmp_path):
     generator = torch.Generator().manual_seed(3)
     state = {
-        "args": argparse.Namespace(out=Path("a/b"), rate=np.float32(0.5), big=1 << 70),
+        "args": {"out": Path("a/b"), "rate": np.float32(0.5), "big": 1 << 70},
         "recent": collections.deque([1, 2], 2),
         "counts": collections.defaultdict(int, {3: b"x", 4: b""}),
         "sets": [{1}, frozenset([2])],
@@ -188,7 +187,10 @@ def test_a_delta_takes_the_rest_from_a_chain_of_bases(run, tmp_path):
         run.save(step, {"model": chunkpoint.Trainable(model)}, base=f"run@{step - 1}")
     for name, read in (("a.pt", torch.load), ("a.safetensors", load_file)):
         run.export(2, tmp_path / name, strip="model.")
-        assert set(read(tmp_path / name)) == {"2.weight", "2.bias"}
+        assert set(read(tmp_path / name)) - set(dict(model.named_buffers())) == {
+            "2.weight",
+            "2.bias",
+        }
         run.export(2, tmp_path / name, strip="model.", with_base=True, overwrite=True)
         assert_same(read(tmp_path / name), model.state_dict())
         run.export(

@@ -310,14 +310,16 @@ def test_a_base_in_files_is_compared_by_content_and_not_by_path(store, tmp_path)
         resume()
 
 
-def test_a_base_that_cannot_be_loaded_by_name_is_still_checked(run, tmp_path):
+def test_a_base_in_any_format_is_checked_and_what_it_lacks_is_saved(run, tmp_path):
     torch.save(mlp(0).state_dict(), tmp_path / "base.pt")
     save_file({"other.name": torch.ones(1)}, tmp_path / "base.safetensors")
     run.save(1, tuning(0)[1], base=tmp_path / "base.pt")
     run.save(2, tuning(0)[1], base=tmp_path / "base.safetensors")
-    assert run.resume(tuning(0)[1], 1).skipped == []
-    with pytest.warns(CheckpointWarning, match=r"lacks model\.0\.bias, model\.0\.weight"):
-        run.resume(tuning(0)[1], 2)
+    assert [len(run.load(step)["model"]) for step in (1, 2)] == [2, 4]
+    for step in (1, 2):
+        model, state = tuning(5)
+        assert run.resume(state, step).skipped == []
+        assert_same_weights(model[0], mlp(0)[0])
     with pytest.raises(MismatchError, match=r"trained on the base .*base\.pt"):
         run.resume(tuning(0)[1], 1, base=tmp_path / "base.safetensors")
 

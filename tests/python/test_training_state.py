@@ -340,7 +340,7 @@ def test_trainable_saves_what_the_optimizers_own(run):
     run.save(1, {"model": Trainable(model), "optim": optim.Adam(model[2].parameters())})
     assert list(run.load()["model"]) == ["2.weight", "2.bias"]
     other = mlp(1)
-    run.resume({"model": Trainable(other)})
+    run.resume({"model": Trainable(other)}, allow="base")
     assert_same_weights(other[2], model[2])
     assert_same_weights(other[0], mlp(1)[0])
     with pytest.raises(MismatchError, match=r"lacks model\.0\.weight"):
@@ -351,10 +351,9 @@ def test_trainable_saves_what_the_optimizers_own(run):
 
 def test_trainable_leaves_out_frozen_parameters_and_must_select_something(run):
     model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.BatchNorm1d(4))
-    run.save(1, {"a": Trainable(model), "b": Trainable(model, buffers=True)})
+    run.save(1, {"a": Trainable(model)})
     run.save(2, {"a": Trainable(model), "optim": optim.Adam(model.parameters())})
-    assert list(run.load(1)["a"]) == list(run.load(2)["a"]) == ["1.weight", "1.bias"]
-    assert "1.running_mean" in run.load(1)["b"]
+    assert list(run.load(1)["a"]) == list(run.load(2)["a"]) == list(model.state_dict())[2:]
     with pytest.raises(chunkpoint.InvalidError, match='"a": Trainable selects nothing'):
         run.save(3, {"a": Trainable(model.requires_grad_(False))})
 

@@ -4,12 +4,12 @@ import argparse
 import dataclasses
 import datetime
 import decimal
-import enum
 import fractions
 import itertools
 import random
+import time
 import uuid
-from collections import Counter, OrderedDict, UserDict, defaultdict, deque, namedtuple
+from collections import Counter, OrderedDict, UserDict, defaultdict, deque
 from pathlib import Path
 
 import chunkpoint
@@ -150,7 +150,7 @@ def test_a_container_in_two_places_stays_one_only_if_it_was_saved_alike(run):
 
 
 def test_what_cannot_be_filled_is_refused_and_not_passed_over(run):
-    class Attributes(dict):
+    class Attributes(UserDict):
         pass
 
     run.save(1, {"model": {"w": torch.ones(2)}, "progress": {"epoch": 3}})
@@ -198,8 +198,6 @@ class Settings:
     rate: float = 0.5
 
 
-Pair = namedtuple("Pair", "a b")
-Colour = enum.Enum("Colour", "RED")
 cycle = [np.ones(1)]
 cycle.append(cycle)
 
@@ -208,16 +206,13 @@ cycle.append(cycle)
     ("value", "reason"),
     [
         (object(), "builtins.object cannot be saved"),
-        (Settings(), "Settings cannot be saved"),
-        (Pair(1, 2), "Pair cannot be saved"),
-        (Colour.RED, "Colour cannot be saved"),
+        (Settings(len), "builtin_function_or_method cannot be saved"),
+        (time.gmtime(0), "struct_time cannot be saved"),
         (len, "cannot be saved"),
         (np.array([None]), "ndarray cannot be saved"),
         (np.ma.masked_array([1], [True]), "MaskedArray cannot be saved"),
         (defaultdict(lambda: 1), "defaultdict cannot be saved"),
-        (torch.eye(2).to_sparse(), "sparse"),
         (torch.empty(2, device="meta"), "meta device"),
-        (torch.nn.LazyLinear(2), "UninitializedParameter"),
         ({1: np.ones(1), "1": np.ones(1)}, 'both written "1"'),
         ({"a.b": np.ones(1), "a": {"b": np.ones(1)}}, "two parts"),
         ({"a\0b": np.ones(1)}, "NUL"),

@@ -171,10 +171,12 @@ def resumes_over_a_base(rank, folder):
         return nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4))
 
     base, tuned, resumed = model(0), model(1), model(2)
+    tuned[0].load_state_dict(base[0].state_dict())
     with open_blind(rank, folder, "base") as checkpoints:
         checkpoints.save(1, {"model": base})
     with open_blind(rank, folder, "tuned") as checkpoints:
         checkpoints.save(1, {"model": chunkpoint.Trainable(tuned)}, base="base")
+        assert list(checkpoints.load()["model"]) == ["1.weight", "1.bias"]
         checkpoints.resume({"model": chunkpoint.Trainable(resumed)})
     assert_same([resumed[0].weight, resumed[1].weight], [base[0].weight, tuned[1].weight])
 

@@ -70,7 +70,8 @@ class Build:
         leaves = {name: self.build(name, ref) for name, ref in index.items() if ref.is_leaf}
         names = ((index[name].name, name) for name in leaves)
         metadata = _versions.renamed(_versions.stored(root.walk()), names)
-        made = {"type": "OrderedDict", "metadata": metadata} if metadata else {"type": "dict"}
+        has_versions = any(own != 1 for own in metadata.values())
+        made = {"type": "OrderedDict", "metadata": metadata} if has_versions else {"type": "dict"}
         return lambda: _values.make_container(made, {n: item() for n, item in leaves.items()})
 
     def mark_used(self, ref: Ref) -> None:

@@ -212,6 +212,7 @@ class Frozen:
         keys = {name: (join(path, name), rank) for name in members}
         keys = {name: key for name, key in keys.items() if key not in self._verdicts}
         attached = hosts(contents.members)
+        needed = _models.in_adapter_files(marker.model, contents) if keys else set()
         in_base: dict[str, _bases.Origin] = {}
         if bases and keys:
             sought = {name: {"checksum": checksums[key]} for name, key in keys.items()}
@@ -235,7 +236,7 @@ class Frozen:
                 is_changed = name not in attached
             else:
                 is_changed = marker._was_written(member[3])
-            is_held = key[0] in self._held or path in self._whole
+            is_held = key[0] in self._held or path in self._whole or name in needed
             found[key] |= _CHANGED * (is_changed or is_held) | _NOT_THE_JOBS * (not is_own)
 
     def _keep_together(self, asked: _Asked) -> None:

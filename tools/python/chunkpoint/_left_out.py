@@ -21,7 +21,7 @@ class LeftOut(NamedTuple):
     path: str
     module: Any
     contents: Contents
-    ref: Ref
+    ref: Ref  # the module's if it was saved as partial, and otherwise the root's
     is_marked: bool  # as Trainable, which says that the job has the rest
     members: list[Member]
     notes: dict[str, Any]  # by name; a checkpoint of format 1 has no checksums in them
@@ -32,16 +32,17 @@ def plan(
     path: str,
     module: Any,
     contents: Contents,
-    ref: Ref,
+    ref: Ref | None,
     is_marked: bool,
     absent: list[Member],
 ) -> list[Member]:
     """Takes on those of `absent` that were left out on purpose, and returns the others."""
-    saved = _models.left_out(ref)
+    ref = ref if ref and ref.get("partial") else walk.root
+    saved = _models.left_out(ref) if ref.get("partial") else {}
     rename = walk.selection.renamed
     by_name = {rename(join(ref.name, name)): note for name, note in saved.items()}
     notes = {each[0]: by_name.get(join(path, each[0])) for each in absent}
-    if walk.root.get("version") == 1:
+    if walk.root.get("version") == 1 or not ref.get("partial"):  # as is an adapter's own file
         notes = {name: note or {} for name, note in notes.items()}
     members = [each for each in absent if notes[each[0]] is not None]
     wanted = [
@@ -82,6 +83,7 @@ def settle(walk: Restore, own: dict[Any, str | None]) -> dict[str, Any]:
 
 def _settle(walk: Restore, module: LeftOut, own: dict[Any, str | None]) -> None:
     path, terms, notes = module.path, walk.terms, module.notes
+    bases = terms.bases if module.ref.get("partial") else ()
     right = {
         name
         for name, *_ in module.members
@@ -96,7 +98,7 @@ def _settle(walk: Restore, module: LeftOut, own: dict[Any, str | None]) -> None:
     if terms.any_base:
         sought = {name: {k: v for k, v in n.items() if k != "base"} for name, n in sought.items()}
     try:
-        origins = _models.find_in_bases(terms.bases, module.module, module.contents, sought, path)
+        origins = _models.find_in_bases(bases, module.module, module.contents, sought, path)
     except InvalidError as cause:
         walk.problems.append(str(cause))
         return
@@ -121,14 +123,14 @@ def _settle(walk: Restore, module: LeftOut, own: dict[Any, str | None]) -> None:
                 origin,
                 None if terms.any_base else _bases.via_dtype(notes[name]),
             )
-        elif not module.is_marked and not (terms.bases and (name in right or owner is None)):
+        elif not module.is_marked and not (bases and (name in right or owner is None)):
             walk.missing.append(whole)
             walk.unfilled.append(tensor)
         elif name not in right:
             walk.unfilled.append(tensor)
             if ("checksum" in notes[name] or tensor in walk.materialized) and not terms.any_base:
                 (wrong if terms.strict else walk.missing).append(whole)
-            elif terms.bases and owner is not None:
+            elif bases and owner is not None:
                 walk.skipped.append(whole)
     if wrong:
         walk.problems.append(

@@ -124,6 +124,16 @@ def _describe(
     return note
 
 
+def in_adapter_files(module: Any, contents: Contents) -> set[str]:
+    """The members that an export of a module's adapters needs."""
+    return {
+        inner + name
+        for model, _, inner in walk(module)
+        if _is_model(type(model)) and _peft.has_adapters(model)
+        for name in _peft.file_members(model, _weights(contents.members, inner))
+    }
+
+
 def find_in_bases(
     bases: Sequence[Stored], module: Any, contents: Contents, sought: dict[str, Any], path: str
 ) -> dict[str, _bases.Origin]:

@@ -55,7 +55,7 @@ class ModulePlan:
             for each in contents.members
             if each[0] not in self._found and not (_is_tensor(each) and id(each[2]) in filled)
         ]
-        if ref and ref.get("partial"):
+        if marker or (ref and ref.get("partial")):
             absent = _left_out.plan(walk, path, module, contents, ref, marker is not None, absent)
         self._absent = {each[0] for each in absent}
 

@@ -49,6 +49,19 @@ def adapter_members(modules: list[Any], names: Iterable[str]) -> set[str]:
     return {n for n in names if not homes.isdisjoint(accumulate(n.split("."), "{}.{}".format))}
 
 
+def _active(model: Any) -> list[str]:
+    active = model.active_adapters
+    return list(active() if callable(active) else active)
+
+
+def file_members(model: Any, weights: dict[str, Weight]) -> set[str]:
+    """What PEFT writes to its adapters' files, such as embeddings that have grown."""
+    try:
+        return {n for each in model.peft_config for n in _tensors(model, each, weights).values()}
+    except ValueError:
+        return set()
+
+
 def _prompt_tensors(adapter: str, weights: dict[str, Weight]) -> dict[str, str]:
     prefix = f"prompt_encoder.{adapter}."
     if [name for name in weights if name.startswith(prefix)] != [prefix + "embedding.weight"]:
@@ -131,9 +144,11 @@ def describe(model: Any, weights: dict[str, Weight], saved: set[str] | None) -> 
         if (name in changed if weight.is_parameter else name.endswith(_STATISTICS))
         and weight.identity not in claimed
     }
+    in_use = list(own) if saved is None else sorted({*active, *_active(model)})
+    top = in_use[0] if len(in_use) == 1 else "default"
     node: dict[str, Any] = {"files": {}, "weights": {}}
     for name in own:
-        folder = "" if name == "default" or len(own) == 1 else f"{name}/"
+        folder = "" if name == top else f"{name}/"
         tensors = {**(others if name in (active or own) else {}), **own[name]}
         if not _is_wrapper(model):
             tensors = {_TRUNK + written: member for written, member in tensors.items()}
@@ -170,9 +185,8 @@ def _plain_name(name: str) -> str:
 
 def names_on_disk(model: Any, tensors: dict[str, Any]) -> dict[str, str]:
     """What an adapter's file calls those of `tensors` that belong to the active adapter."""
-    active = model.active_adapters
     try:
-        (adapter,) = active() if callable(active) else active
+        (adapter,) = _active(model)
         own = _tensors(model, adapter, tensors)
     except ValueError:  # several are active, or PEFT computes the file
         return {}

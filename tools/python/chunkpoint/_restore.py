@@ -233,7 +233,8 @@ class Restore(Build):
         if family(type(tensor)) == "jax":
             return _tensor_plan.jax_array(self, path, tensor, ref)
         self.names.note(tensor, path)
-        self.materialized.add(tensor)
+        if _tensors.derives(type(tensor), "torch.nn", "Parameter"):  # any other may be a copy
+            self.materialized.add(tensor)
         self.load_into(path, tensor, ref)
         return lambda: tensor
 

@@ -382,21 +382,20 @@ def from_blob(blob: bytes | bytearray, path: str, read: Callable[[Any], Any] = d
         raise CorruptError(f"{label(path)} is not a stored value: {cause!r}") from cause
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Pickle by itself writes tensors of the newer dtypes in a form that it cannot read."""
+        if not derives(type(value), "torch", "Tensor"):
+            return NotImplemented
+        file = io.BytesIO()
+        torch().save(value, file)
+        return partial(torch().load, weights_only=False), (io.BytesIO(file.getvalue()),)
+
+
 def pickled(value: Any) -> bytes:
-    """A pickle that is known to load."""
-    blob = pickle.dumps(value, protocol=5)
-    try:
-        pickle.loads(blob)
-    except Exception as cause:
-        try:  # plain pickle garbles tensors of the newer dtypes
-            file = io.BytesIO()
-            torch().save(value, file)
-            load = partial(torch().load, weights_only=False)
-            blob = pickle.dumps(_classes.Call(load, (io.BytesIO(file.getvalue()),)), protocol=5)
-            pickle.loads(blob)
-        except Exception:
-            raise InvalidError(f"it can be pickled, but not unpickled: {cause!r}") from cause
-    return blob
+    file = io.BytesIO()
+    _Pickler(file, protocol=5).dump(value)
+    return file.getvalue()
 
 
 def unpickle(blob: bytes | bytearray, path: str) -> Any:
