@@ -7,12 +7,14 @@
 
 #include <chunkpoint/bindings.h>
 #include <pthread.h>
-#include <string.h>
 
 enum {
     BLOCK_WORDS = 1024,
     LONGEST_WORD = 4
 };
+
+typedef uint16_t half_word __attribute__((aligned(1), may_alias));
+typedef uint32_t full_word __attribute__((aligned(1), may_alias));
 
 static uint32_t factors[BLOCK_WORDS];
 static pthread_once_t factors_once = PTHREAD_ONCE_INIT;
@@ -32,16 +34,17 @@ static void make_factors(void)
         factors[i] = (uint32_t)scatter(i);
 }
 
-/* Inlined for each width, so that the loop is vectorized. */
+/* Inlined for each width and for a whole block, so that the loop is vectorized. */
 static inline __attribute__((always_inline)) uint64_t weigh(const uint8_t *words, size_t width,
                                                             const uint32_t *factor, size_t count)
 {
     uint64_t sum = 0;
     for (size_t i = 0; i < count; i++) {
-        uint16_t half = 0;
-        uint32_t word = 0;
-        memcpy(width == 2 ? (void *)&half : (void *)&word, words + i * width, width);
-        sum += (uint64_t)(width == 1 ? words[i] : word | half) * factor[i];
+        const uint8_t *at = words + i * width;
+        uint32_t word = width == 1   ? *at
+                        : width == 2 ? *(const half_word *)at
+                                     : *(const full_word *)at;
+        sum += (uint64_t)word * factor[i];
     }
     return sum;
 }
@@ -53,9 +56,10 @@ static uint64_t sum_range(const uint8_t *bytes, size_t width, uint64_t start, ui
     for (uint64_t at = start / width, end = at + size / width; at < end;) {
         const uint32_t *factor = factors + at % BLOCK_WORDS;
         size_t count = min_u64(end - at, BLOCK_WORDS - at % BLOCK_WORDS);
-        uint64_t block = width == 1   ? weigh(bytes, 1, factor, count)
-                         : width == 2 ? weigh(bytes, 2, factor, count)
-                                      : weigh(bytes, LONGEST_WORD, factor, count);
+        uint64_t block = count < BLOCK_WORDS ? weigh(bytes, width, factor, count)
+                         : width == 1        ? weigh(bytes, 1, factors, BLOCK_WORDS)
+                         : width == 2        ? weigh(bytes, 2, factors, BLOCK_WORDS)
+                                             : weigh(bytes, LONGEST_WORD, factors, BLOCK_WORDS);
         sum += block * scatter(BLOCK_WORDS + at / BLOCK_WORDS);
         bytes += count * width;
         at += count;

@@ -61,7 +61,7 @@ with chunkpoint.open(
     optimizer = torch.optim.AdamW(model.parameters())
     state: dict[str, Any] = {"model": model, "optim": optimizer, "rng": chunkpoint.RNG}
     if run.rank == 0:
-        state["logs"] = chunkpoint.Files(logs)
+        state["logs"] = chunkpoint.Files(logs, restore="missing")
 
     resumed = run.resume(state)  # the newest whole checkpoint, on the disk or in the mirror
     for step in range(resumed.step + 1 if resumed else 1, args.steps + 1):

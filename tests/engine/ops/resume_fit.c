@@ -169,3 +169,26 @@ Test(resume_fit, a_rank_without_collectives_answers_for_its_own_entries)
 {
     ranks_as_threads(2, resume_apart, NULL);
 }
+
+Test(resume_fit, start_from_forks_only_while_the_run_is_empty)
+{
+    ckpt_store *store = fixture_store("store");
+    ckpt_run *parent = fixture_run(store, "parent");
+    ckpt_piece saved = fixture_tensor("a", 8, 1), own = fixture_tensor("a", 8, 2);
+    expect_ok(ckpt_run_save(parent, 10, &saved, 1, NULL));
+    ckpt_resume_options options = {sizeof options, .pieces = &own, .piece_count = 1,
+                                   .start_from = "parent@10"};
+    for (int64_t step = 10; step <= 11; step++) {
+        ckpt_run *run = fixture_run(store, "fork");
+        ckpt_checkpoint *resumed;
+        expect_ok(ckpt_run_resume(&resumed, run, &options));
+        cr_assert_eq(ckpt_checkpoint_info(resumed)->step, step);
+        cr_assert_str_eq(ckpt_checkpoint_info(resumed)->run, step == 10 ? "parent" : "fork");
+        cr_assert_arr_eq(own.data, saved.data, 8);
+        expect_ok(ckpt_run_save(run, step + 1, &own, 1, NULL));
+        ckpt_checkpoint_close(resumed);
+        expect_ok(ckpt_run_close(run));
+    }
+    expect_ok(ckpt_run_close(parent));
+    ckpt_store_close(store);
+}

@@ -8,7 +8,8 @@ enum {
     CAST = 1 << 0,
     SHARD = 1 << 1,
     STRIP = 1 << 2,
-    ONE_FILE = 1 << 3
+    ONE_FILE = 1 << 3,
+    WITH_BASE = 1 << 4
 };
 
 static const int64_t shape[] = {2, 4};
@@ -34,25 +35,42 @@ static void seed_layout(buffer *seed)
 
 static void seed(buffer_list *seeds)
 {
-    static const uint8_t choices[] = {0, CAST | SHARD, STRIP, ONE_FILE};
+    static const uint8_t choices[] = {0, CAST | SHARD, STRIP, ONE_FILE,
+                                      ONE_FILE | WITH_BASE | CAST};
     for (size_t i = 0; i < 2 * COUNT_OF(choices); i++) {
         buffer *added = seeds_add(seeds);
         buffer_put(added, &choices[i / 2], 1);
         if (i % 2)
             seed_layout(added);
-        buffer_printf(added, FIELD_BREAK "%s" FIELD_BREAK "{\"dtype\": \"float32\"}",
-                      i % 2 ? ""
-                            : "{\"version\":1,\"sole\":\"m.\",\"models\":{\"m.\":{\"format\":"
-                              "\"transformers\",\"files\":{\"c.json\":\"{}\"},\"companions\":"
-                              "[\"t/\"],\"trunk\":\"t.\",\"weights\":{\"model\":{\"x\":\"a\","
-                              "\"y\":[\"b\",2,[2,2]]}}}},\"frozen\":{\"m.\":{\"f\":{\"dtype\":"
-                              "\"F32\",\"shape\":[2],\"tied\":[\"g\"]}}}}");
+        buffer_printf(
+            added, FIELD_BREAK "%s" FIELD_BREAK "{\"dtype\": \"float32\"}",
+            i % 2
+                ? ""
+                : "{\"version\":1,\"sole\":\"m.\",\"models\":{\"m.\":{\"format\":"
+                  "\"transformers\",\"files\":{\"c.json\":\"{}\"},\"companions\":"
+                  "[\"t/\"],\"trunk\":\"t.\",\"weights\":{\"model\":{\"x\":\"a\","
+                  "\"y\":[\"b\",2,[2,2]]}}}},\"frozen\":{\"m.\":{\"f\":{\"dtype\":"
+                  "\"F32\",\"shape\":[2],\"tied\":[\"g\"]},\"h\":{\"dtype\":\"F64\",\"shape\":[4],"
+                  "\"base\":{\"depth\":0,\"names\":[\"n.f\",\"n.h\"],\"via\":\"F16\"}}}}}");
     }
 }
 
-static void save(ckpt_store *store, ckpt_bytes rest)
+static float values[8];
+
+static void save_base(ckpt_store *store)
 {
-    static float values[8];
+    ckpt_piece pieces[2] = {{sizeof *pieces, .name = "n.f", .dtype = CKPT_F32, .ndim = 1,
+                             .shape = shape, .data = values}};
+    pieces[1] = pieces[0];
+    pieces[1].name = "n.h";
+    ckpt_run *writer;
+    require_ok(ckpt_run_open(&writer, store, "base", NULL));
+    require_ok(ckpt_run_save(writer, 1, pieces, COUNT_OF(pieces), NULL));
+    require_ok(ckpt_run_close(writer));
+}
+
+static void save(ckpt_store *store, ckpt_bytes rest, bool has_base)
+{
     ckpt_piece pieces[5] = {{.name = "m.a", .dtype = CKPT_F32, .ndim = 2, .shape = shape},
                             {.name = "m.b", .dtype = CKPT_F32, .ndim = 2, .shape = shape}};
     pieces[0].data = pieces[1].data = values;
@@ -70,7 +88,8 @@ static void save(ckpt_store *store, ckpt_bytes rest)
         pieces[i].struct_size = sizeof *pieces;
     ckpt_run *writer;
     require_ok(ckpt_run_open(&writer, store, "run", NULL));
-    require_ok(ckpt_run_save(writer, 1, pieces, count, NULL));
+    ckpt_save_options options = {sizeof options, .base = has_base ? "base@1" : NULL};
+    require_ok(ckpt_run_save(writer, 1, pieces, count, &options));
     require_ok(ckpt_run_close(writer));
 }
 
@@ -99,6 +118,7 @@ static bool run(ckpt_bytes input)
 {
     unsigned chosen = fuzz_byte(&input);
     ckpt_export_options options = {.struct_size = sizeof options,
+                                   .flags = chosen & WITH_BASE ? CKPT_EXPORT_WITH_BASE : 0,
                                    .dtype = chosen & CAST ? CKPT_BF16 : CKPT_DTYPE_NONE,
                                    .max_shard_bytes = chosen & SHARD ? 16 : 0,
                                    .strip = chosen & STRIP ? "m." : NULL};
@@ -106,7 +126,9 @@ static bool run(ckpt_bytes input)
         chosen & ONE_FILE ? OBJECTS_ADDRESS "/out.safetensors" : OBJECTS_ADDRESS "/out/";
     objects_clear();
     ckpt_store *store = objects_open_store(0);
-    save(store, input);
+    if (chosen & WITH_BASE)
+        save_base(store);
+    save(store, input, chosen & WITH_BASE);
     ckpt_checkpoint *checkpoint;
     ckpt_op *op;
     require_ok(ckpt_checkpoint_open(&checkpoint, store, "run"));

@@ -143,6 +143,10 @@ class OnCard(torch.Tensor):
     def get_device(self):
         return devices[self.untyped_storage().data_ptr()]
 
+    @property
+    def device(self):
+        return torch.device("cuda", self.get_device())
+
     def record_stream(self, stream):
         recorded.append((self.data_ptr(), stream.cuda_stream))
 

@@ -267,6 +267,29 @@ def test_each_ranks_cuda_random_state_goes_to_its_current_device(tmp_path):
     run(2, play, moves_its_random_state, tmp_path)
 
 
+def keeps_every_devices_random_state(folder):
+    generators = stand_in.install_generators()
+
+    def state_on(*indices):
+        layers = [on_card(torch.ones(4), index) for index in indices]
+        return {"rng": chunkpoint.RNG, "layers": layers}
+
+    def draws(*indices):
+        return [torch.rand(3, generator=generators[index]).tolist() for index in indices]
+
+    with chunkpoint.open(folder / "store") as checkpoints:
+        for step, (saved, resumed) in enumerate([((0, 1), (0, 1)), ((1, 1), (0, 0))]):
+            generators[0].manual_seed(1), generators[1].manual_seed(2)
+            checkpoints.save(step, state_on(*saved))
+            expected = draws(*saved)
+            checkpoints.resume(state_on(*resumed))
+            assert draws(*resumed) == expected
+
+
+def test_the_random_state_has_the_generator_of_every_device_that_the_state_is_on(tmp_path):
+    run(0, play, keeps_every_devices_random_state, tmp_path)
+
+
 def gathers(folder, way):
     rank = dist.get_rank()
     stand_in.call("cudaSetDevice", rank)

@@ -1,5 +1,6 @@
 """The first release, built from git, beside today's on one store."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -63,14 +64,18 @@ def first(cli, release):
     return type(cli)(release / "chunkpoint", cli.cache)
 
 
+def environment(release):
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join([str(release / "python-package"), str(HERE)]),
+        "CHUNKPOINT_LIBRARY": str(release / "libchunkpoint.so"),
+    }
+
+
 @pytest.fixture
 def first_job(release, store):
     """Gives an order to one job of the first release, and returns its error or None."""
-    env = {
-        **os.environ,
-        "PYTHONPATH": str(release / "python-package"),
-        "CHUNKPOINT_LIBRARY": str(release / "libchunkpoint.so"),
-    }
+    env = environment(release)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", JOB, store], env=env, **pipes) as job:
 
@@ -234,3 +239,9 @@ def test_its_operator_s_policy_survives_a_restart_under_today(
     assert [row["step"] for row in cli.json("ls", store)] == [1, 2, 3, 4]
     train(store, [5], keep_last=3)
     assert [row["step"] for row in cli.json("ls", store)] == [3, 4, 5]
+
+
+def test_the_training_states_of_the_first_release_resume_and_export(release, tmp_path):
+    script = [sys.executable, HERE / "first_states.py", tmp_path]
+    subprocess.run(script, env=environment(release), check=True, timeout=600)
+    importlib.import_module("first_states").check(tmp_path)

@@ -96,7 +96,7 @@ class Capture:
             path, step = queue.popleft()
             with as_errors(path):
                 step()
-        self._notes.finish(self._frozen.base is not None)
+        self._notes.finish(self._frozen.base is not None, self.is_partial)
         for path, node in self._rank_trees:
             self.batch.add_bytes(_tree.RANK_TREE + path, _tree.tree_blob(node)[1], self._ranks.rank)
         if self._ties and isinstance(root, dict):

@@ -79,6 +79,9 @@ def _optional(marker: Trainable, contents: Contents, trained: set[str]) -> list[
     attached = hosts(contents.members)
     kept = trained | _peft.adapter_members(contents.modules, (m[0] for m in contents.members))
 
+    # As transformers marks a model whose weights may be in buffers, as GPTQ's are.
+    has_weight_buffers = any(vars(each).get("is_quantized") for each in contents.modules)
+
     def is_optional(member: Member) -> bool:
         name, _, value, owner, _ = member
         if not _is_tensor(value) or attached.get(name, name) in kept:
@@ -86,7 +89,7 @@ def _optional(marker: Trainable, contents: Contents, trained: set[str]) -> list[
         if owner is not None or name in attached:
             return True
         is_large = value.numel() * value.element_size() >= _SMALL_BUFFER_BYTES
-        return bool(is_large) and not marker.buffers and not name.endswith("_extra_state")
+        return bool(is_large) and has_weight_buffers and not marker.buffers
 
     return list(filter(is_optional, contents.members))
 
@@ -118,8 +121,8 @@ class Frozen:
                 if role(type(marker)) == "trainable" and role(type(marker.model)) == "module":
                     rank = self._ranks.rank if per_rank else c.SHARED
                     for member in _optional(marker, Contents(marker.model), set()):
-                        name = join(path, member[0])
-                        sums[name, rank] = self._summer.of(name, member[2])
+                        if self._seen.get((name := join(path, member[0]), rank)) is None:
+                            sums[name, rank] = self._summer.of(name, member[2])
             vote.wanted = bool(sums)
         if vote.wanted:
             self._seen.update(_checksums.totals(self._ranks, sums))
@@ -180,7 +183,7 @@ class Frozen:
                 else:
                     vote.wanted = True
                     if old and old.note and old.note.get("checksum") != checksum:
-                        self._seen[key] = None
+                        self._held.add(key[0])
         if not vote.wanted:
             return
         bases = open_bases(self.base)
@@ -230,7 +233,7 @@ class Frozen:
                 is_own = quantized and _tensors.torch_dtype(origin.entries[0].dtype).itemsize > 1
             else:
                 found[key], is_own = _DIFFERS, quantized or not bases
-            if key in self._seen:
+            if self._seen.get(key) is not None:
                 is_changed = self._seen[key] != checksums[key]
             elif member[3] is None:
                 is_changed = name not in attached

@@ -44,13 +44,13 @@ class PerRank:
 
 @dataclass(eq=False, init=False)
 class Trainable:
-    """`model` without the frozen parameters that can be had back. Without `buffers`, a buffer that
-    is known not to have changed is left out as well."""
+    """`model` without the frozen parameters that can be had back. Its buffers are saved, except
+    those in which a quantized model keeps frozen weights; with `buffers`, those are saved too."""
 
     model: Any
     buffers: bool
 
-    def __init__(self, model: Any, *, buffers: bool = True) -> None:
+    def __init__(self, model: Any, *, buffers: bool = False) -> None:
         self.model, self.buffers = model, buffers
         parameters = model.parameters() if role(type(model)) == "module" else ()
         self._versions = {id(each): _version(each) for each in parameters}

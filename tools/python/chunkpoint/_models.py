@@ -187,8 +187,8 @@ class Notes:
         self._batch.add_bytes(*known[path].blob)
         self._models += known[path].prefixes
 
-    def finish(self, has_base: bool) -> None:
-        """With a base, even an empty note tells an export that the modules are whole."""
+    def finish(self, has_base: bool, is_partial: bool) -> None:
+        """With a base, even an empty note tells an export that the save knew what it left out."""
         note: dict[str, Any] = {}
         if len(self._modules) == 1 and self._modules[0] in self._models:
             note["sole"] = self._modules[0]
@@ -196,7 +196,7 @@ class Notes:
             note["models"] = {each: {"companions": self._nearest(each)} for each in self._models}
         if self.quantized:
             note["quantized"] = dict.fromkeys(self.quantized, True)
-        if note or (has_base and self._modules):
+        if note or (has_base and (self._modules or is_partial)):
             self._batch.add_bytes(*_blob(note))
 
     def _nearest(self, model: str) -> list[str]:

@@ -99,14 +99,24 @@ def built(optimizer: Any, is_new: bool, is_scheduled: bool = False) -> list[Know
     return known
 
 
-def _difference(mine: dict[str, Any], theirs: dict[str, Any]) -> tuple[Any, Any] | None:
+def _is_default(known: dict[str, Any]) -> bool:
+    return "default" in known and _equal(known.get("value", known["default"]), known["default"])
+
+
+def _has_moved(mine: dict[str, Any], theirs: dict[str, Any]) -> bool:
+    """Whether a training loop has changed it, as shows in a group that is built with the
+    default."""
+    return "last" in theirs and "default" in theirs and _is_default(mine)
+
+
+def _difference(
+    mine: dict[str, Any], theirs: dict[str, Any], has_moved: bool
+) -> tuple[Any, Any] | None:
     if "value" in mine and "value" in theirs:
         pair = (theirs["value"], mine["value"])
-    elif "default" in mine.keys() & theirs.keys() and _equal(
-        mine.get("value", mine["default"]), mine["default"]
-    ):
+    elif "default" in theirs and _is_default(mine):
         pair = (theirs["default"], mine["default"])
-    elif "value" in mine and "last" in theirs and not _equal(mine["value"], theirs.get("default")):
+    elif "value" in mine and "last" in theirs and not has_moved:
         pair = (theirs["last"], mine["value"])
     else:
         return None
@@ -121,13 +131,14 @@ class Choice:
         self._optimizer, self._saved = optimizer, saved
         self._schedulers = [each for each in schedulers if drives(each, optimizer)]
         self._mine = built(optimizer, True)
-        self._differences = [
-            {
-                key: pair
-                for key in mine
-                if key in theirs and (pair := _difference(mine[key], theirs[key]))
-            }
+        pairs = [
+            {key: (mine[key], theirs[key]) for key in mine if key in theirs}
             for mine, theirs in zip(self._mine, saved)
+        ]
+        moved = {key for group in pairs for key, pair in group.items() if _has_moved(*pair)}
+        self._differences = [
+            {k: found for k, pair in group.items() if (found := _difference(*pair, k in moved))}
+            for group in pairs
         ]
         self._groups = [dict(group) for group in optimizer.param_groups]
         self._peaks = [list(vars(each).get("max_lrs", ())) for each in self._schedulers]

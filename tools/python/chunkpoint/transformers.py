@@ -145,12 +145,10 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
         return _trainers.with_policy(self._options, last, [best] if best else [])
 
     def _weights(self) -> Any:
-        """Adapters are saved without their frozen base, whose quantized weights may be buffers."""
+        """Adapters are saved without their frozen base, as Trainer saves them."""
         model = self._trainer.model
         inner = self._trainer.accelerator.unwrap_model(model, keep_torch_compile=False)
-        if derives(type(inner), "peft", "PeftModel"):
-            return Trainable(model, buffers=not getattr(inner, "is_quantized", False))
-        return model
+        return Trainable(model) if derives(type(inner), "peft", "PeftModel") else model
 
     def _training_state(self, own: dict[str, Any]) -> dict[str, Any]:
         trainer = self._trainer
