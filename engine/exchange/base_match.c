@@ -105,7 +105,9 @@ static bool is_model_prefix(search *state, const char *cut)
 static int spell_from_memory(search *state, size_t index, const char *name)
 {
     bool is_compared = state->notes->frozen.items[index].has_checksum;
-    for (const char *at = name; at; at = strchr(at, '.'), at += at != NULL) {
+    for (const char *at = name; *at; at++) {
+        if (at != name && at[-1] != '.')
+            continue;
         const char *cut = arena_format(&state->scratch, "%.*s", (int)(at - name), name);
         char *plain = arena_strdup(&state->scratch, at);
         if (!cut || !plain)
