@@ -86,10 +86,17 @@ static int read_object(model_config *config, arena *memory, const char *object, 
             config->dtype = float_named(&each);
         if (is_string(each.key, "quantization_config"))
             config->is_quantized |= next_member(&(member){0}, each.value);
-        if (is_string(each.key, "model_type") && *each.value == '"' && each.end > each.value + 2) {
+        bool is_type = is_string(each.key, "model_type");
+        bool is_weights = depth == 0 && is_string(each.key, "transformers_weights");
+        if ((is_type || is_weights) && *each.value == '"' && each.end > each.value + 2) {
             int size = (int)(each.end - each.value) - 2;
-            const char *type = arena_format(memory, "%.*s", size, each.value + 1);
-            TRY(type ? VEC_PUSH(&config->model_types, type) : CKPT_ENOMEM);
+            const char *text = arena_format(memory, "%.*s", size, each.value + 1);
+            if (!text)
+                return CKPT_ENOMEM;
+            if (is_type)
+                TRY(VEC_PUSH(&config->model_types, text));
+            else
+                config->weights = text;
         }
         TRY(read_object(config, memory, each.value, depth + 1));
     }

@@ -19,10 +19,11 @@ enum {
 typedef struct model_config {
     ckpt_dtype dtype;
     bool is_quantized;
+    const char *weights;           /* the file that from_pretrained is to open, or NULL */
     VEC(const char *) model_types; /* its own, and those of its parts */
 } model_config;
 
-/* The types are put in `memory`. Free the vector after a failure too. */
+/* Its texts are put in `memory`. Free the vector after a failure too. */
 int model_config_read(model_config *config, arena *memory, const char *text);
 
 /* Appends the text with the dtype that transformers would give the model and its parts. */
