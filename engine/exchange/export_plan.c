@@ -409,8 +409,28 @@ static int mark_executables(export_plan *plan)
     return rc;
 }
 
+/* An index that an import kept as a file has lost its shards. It must not stand for new ones. */
+static int is_outdated_index(bool *is_outdated, export_plan *plan, const char *path)
+{
+    *is_outdated = false;
+    if (!plan->request->options->max_shard_bytes || !path_is_index(path))
+        return CKPT_OK;
+    const char *stem = path_stem(&plan->memory, path);
+    VEC_EACH (set, &plan->request->layout.sets) {
+        const char *other = path_stem(&plan->memory, weight_set_path(set));
+        if (!stem || !other)
+            return CKPT_ENOMEM;
+        *is_outdated |= strcmp(stem, other) == 0;
+    }
+    return CKPT_OK;
+}
+
 static int add_side_file(export_plan *plan, const side_file *file)
 {
+    bool is_outdated;
+    TRY(is_outdated_index(&is_outdated, plan, file->path));
+    if (is_outdated)
+        return CKPT_OK;
     if (file->entry)
         return add_stored_file(plan, file->entry, file->path);
     TRY(add_text(plan, file->text, file->size, false));
