@@ -1,8 +1,10 @@
 /* Tensors keep their names. Where that could put two under one name, a whole weight set gets a
  * prefix: its folder, if the weights lie in several, and its file's name, if it shares a tensor
- * name with another set there and is not the one that from_pretrained would open. */
+ * name with another set there and is not the one that from_pretrained would open. So does a set
+ * that is superseded, whose names would otherwise pass for the model's. */
 #include "engine/exchange/import_names.h"
 
+#include "engine/exchange/import_usual.h"
 #include "engine/ops/inline.h"
 
 #include <string.h>
@@ -19,21 +21,9 @@ static int compare_folders(const weight_set *a, const weight_set *b)
                             : memcmp(weight_set_path(a), weight_set_path(b), (size_t)a_size);
 }
 
-size_t import_names_precedence(const char *path)
-{
-    static const char *const names[] = {"model.safetensors", "model.safetensors.index.json",
-                                        "diffusion_pytorch_model.safetensors.index.json",
-                                        "diffusion_pytorch_model.safetensors",
-                                        "adapter_model.safetensors"};
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        if (strcasecmp(path_name(path), names[i]) == 0)
-            return i;
-    return SIZE_MAX;
-}
-
 static size_t precedence(const weight_set *set)
 {
-    return import_names_precedence(weight_set_path(set));
+    return import_usual_precedence(NULL, weight_set_path(set));
 }
 
 static int compare_sets(const void *a, const void *b)
@@ -82,9 +72,14 @@ static int prefix_folder(import_scan *scan, weight_set *sets, size_t count, int 
         rc = find_clashes(&owners, &sets[i], &clashes[i]);
     map_free(&owners);
     TRY(rc);
-    clashes[0] &= precedence(&sets[0]) == SIZE_MAX;
+    const source_file *opened = import_usual_beside(scan, weight_set_path(sets));
     for (size_t i = 0; i < count; i++) {
         const char *path = weight_set_path(&sets[i]), *below = path + common_size;
+        if (scan->named && strcmp(path, scan->named) == 0)
+            continue;
+        clashes[i] &= !opened || strcmp(path, opened->path) != 0;
+        clashes[i] |=
+            import_usual_is_superseded(scan, path) || (scan->named && path_folder_size(below) == 0);
         sets[i].prefix =
             clashes[i] ? arena_format(&scan->layout.memory, "%s/", below)
                        : arena_format(&scan->layout.memory, "%.*s", path_folder_size(below), below);

@@ -4,9 +4,6 @@
 
 #include "engine/exchange/import_scan.h"
 
-/* A file's place in the order in which from_pretrained looks, or SIZE_MAX. */
-size_t import_names_precedence(const char *path);
-
 /* Sorts the layout's sets, and sets their prefixes. */
 int import_names_assign(import_scan *scan);
 

@@ -4,6 +4,7 @@
 
 #include "base/table.h"
 #include "base/text.h"
+#include "engine/exchange/import_usual.h"
 #include "engine/formats/json.h"
 #include "engine/formats/pickles.h"
 #include "engine/ops/inline.h"
@@ -171,14 +172,26 @@ static int assign_prefixes(import_scan *scan)
     return CKPT_OK;
 }
 
+/* A model's own .bin gives way only to the safetensors that from_pretrained prefers to it. */
+static bool yields_to_safetensors(const import_scan *scan, const source_file *top)
+{
+    if (import_usual_beside(scan, ""))
+        return true;
+    if (top && path_name_matches(top->path, "*pytorch_model.bin*"))
+        return false;
+    VEC_EACH (file, &source_list(scan->source)->files)
+        if (path_is_safetensors_or_index(file->path) && (!top || path_folder_size(file->path) == 0))
+            return true;
+    return false;
+}
+
 static int search_folder(import_scan *scan, map *best, bool model_only)
 {
     const source_listing *listing = source_list(scan->source);
     TRY(find_usual(best, listing));
     const source_file *top = map_get(best, "", 0);
-    VEC_EACH (file, &listing->files)
-        if (path_is_safetensors_or_index(file->path) && (!top || path_folder_size(file->path) == 0))
-            return CKPT_OK;
+    if (yields_to_safetensors(scan, top))
+        return CKPT_OK;
     if (top && model_only)
         return add_set(scan, top);
     VEC_EACH (file, &listing->files)

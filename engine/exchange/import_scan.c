@@ -3,6 +3,7 @@
 
 #include "engine/exchange/import_names.h"
 #include "engine/exchange/import_pickles.h"
+#include "engine/exchange/import_usual.h"
 #include "engine/formats/copies.h"
 #include "engine/formats/json.h"
 #include "engine/formats/pickles.h"
@@ -206,6 +207,44 @@ static int add_sharded(import_scan *scan, const source_file *file)
     return rc;
 }
 
+static int find_lost_shard(bool *is_lost, import_scan *scan, const source_file *file, arena *memory)
+{
+    index_rows rows = {0};
+    char *text = arena_alloc(memory, file->size, 1);
+    TRY(text ? source_read_start(file, 0, text, file->size) : CKPT_ENOMEM);
+    size_t mark_size = json_mark_size(text, file->size);
+    int rc = index_parse(&rows, memory, text + mark_size, file->size - mark_size);
+    *is_lost = rc == CKPT_EINVAL;
+    for (size_t i = 0; i < rows.count && rc == CKPT_OK && !*is_lost; i++) {
+        const source_file *shard = NULL;
+        const char *path = arena_format(memory, "%.*s%s", path_folder_size(file->path), file->path,
+                                        rows.items[i].shard);
+        rc = path ? source_find(&shard, scan->source, path) : CKPT_ENOMEM;
+        *is_lost = rc == CKPT_OK && !shard;
+    }
+    VEC_FREE(&rows);
+    return *is_lost ? CKPT_OK : rc;
+}
+
+/* transformers removes the shards of an earlier save and leaves their index. An index that has lost
+ * its shards stays a file, if from_pretrained opens other weights. */
+static int check_stale(bool *is_stale, import_scan *scan, const source_file *file)
+{
+    *is_stale = false;
+    const source_file *opened = import_usual_beside(scan, file->path);
+    if (!source_list(scan->source)->is_folder || !opened || opened == file ||
+        path_is_adapter(opened->path) || file->size == 0 ||
+        file->size > SAFETENSORS_MAX_HEADER_BYTES)
+        return CKPT_OK;
+    arena memory = {0};
+    int rc = find_lost_shard(is_stale, scan, file, &memory);
+    arena_free(&memory);
+    if (*is_stale && scan->store)
+        store_warn(scan->store, "%s%s has lost its shards, and stays a file: the weights are in %s",
+                   root_of(scan), file->path, opened->path);
+    return rc;
+}
+
 /* ---- The whole source ---- */
 
 static bool may_be_stand_in(const source_file *file)
@@ -249,7 +288,11 @@ int import_scan_safetensors(import_scan *scan)
     const source_listing *listing = source_list(scan->source);
     for (size_t i = 0, count = listing->files.count; i < count; i++) {
         const source_file *file = &listing->files.items[i];
-        if (path_is_index(file->path) && !import_scan_parsed(scan, file->path))
+        if (!path_is_index(file->path) || import_scan_parsed(scan, file->path))
+            continue;
+        bool is_stale;
+        TRY(check_stale(&is_stale, scan, file));
+        if (!is_stale)
             TRY(add_sharded(scan, file));
     }
     VEC_EACH (file, &listing->files)
@@ -292,6 +335,7 @@ static int thin_out_repository(import_scan *scan)
 static int find_weights(import_scan *scan)
 {
     const source_listing *listing = source_list(scan->source);
+    TRY(import_usual_read_config(scan));
     TRY(import_pickles_find(scan, false));
     if (listing->is_hub && listing->is_folder)
         TRY(thin_out_repository(scan));
@@ -328,30 +372,6 @@ int import_scan_source(import_scan *scan, bool raw)
 
 /* ---- The model alone ---- */
 
-/* The weights at the top of a folder that from_pretrained would open, or NULL. */
-static const source_file *find_usual_weights(const source_listing *listing)
-{
-    const source_file *best = NULL;
-    size_t best_rank = SIZE_MAX;
-    VEC_EACH (file, &listing->files) {
-        size_t rank = path_folder_size(file->path) ? SIZE_MAX : import_names_precedence(file->path);
-        if (rank < best_rank) {
-            best = file;
-            best_rank = rank;
-        }
-    }
-    return best;
-}
-
-/* Shards as transformers names them. Others are read all the same, only not ahead of time. */
-static bool is_file_or_its_shard(const void *path, const source_file *file)
-{
-    size_t stem_size = strcspn(path, ".");
-    return strcmp(file->path, path) == 0 ||
-           (path_is_index(path) && path_is_safetensors(file->path) &&
-            strncmp(file->path, path, stem_size) == 0 && file->path[stem_size] == '-');
-}
-
 static int refuse_without_weights(const import_scan *scan)
 {
     const source_listing *listing = source_list(scan->source);
@@ -382,17 +402,19 @@ static int find_all_sets(import_scan *scan)
 
 int import_scan_model(import_scan *scan)
 {
+    TRY(import_usual_read_config(scan));
     TRY(import_pickles_find(scan, true));
     if (scan->pickles.count > 0)
         return CKPT_OK;
     const source_listing *listing = source_list(scan->source);
     const source_file *file =
-        listing->is_folder ? find_usual_weights(listing) : listing->files.items;
+        listing->is_folder ? import_usual_beside(scan, "") : listing->files.items;
     if (!file)
         return find_all_sets(scan);
     if (path_is_other_weights(file->path))
         return refuse_without_weights(scan);
-    TRY(source_peek(scan->source, is_file_or_its_shard, file->path));
+    /* Shards of other names are read all the same, only not ahead of time. */
+    TRY(source_peek(scan->source, import_usual_is_part, file->path));
     return path_is_index(file->path) ? add_sharded(scan, file) : add_unsharded(scan, file);
 }
 

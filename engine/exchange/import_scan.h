@@ -21,6 +21,7 @@ typedef struct import_scan {
     ckpt_store *store; /* for warnings; import_scan_model does without */
     file_source *source;
     const cancel_flag *cancel;
+    const char *named; /* the file or index that the folder's config says to open, or NULL */
     layout layout;
     VEC(pickled_file) pickles; /* if there are any, no safetensors are parsed */
     map parsed; /* path to source_file, for the files that are not saved as they are */
