@@ -148,6 +148,7 @@ class Stored:
     """An open ckpt_checkpoint, which stays its opener's to close."""
 
     device: int | None = None  # the one CUDA device that it can fill, if it is tied to one
+    is_host_only = False  # whether it fills no device's memory
 
     def __init__(self, handle: Any) -> None:
         self.handle = handle

@@ -74,7 +74,8 @@ class Transfer:
     def _place_cuda(self, stored: Stored) -> None:
         """Now that all are known: straight to the device, by way of it, or by way of the host."""
         wanted, batch = self._cuda.pop(stored), self._direct[stored]
-        batch.device = device = _devices.choose((each[1] for each in wanted), stored.device)
+        tensors = () if stored.is_host_only else (each[1] for each in wanted)
+        batch.device = device = _devices.choose(tensors, stored.device)
         for entry, local, geometry, detour in wanted:
             near = device is not None and local.get_device() == device.index
             same = _tensors.dtype_code(local.dtype) == entry.dtype
