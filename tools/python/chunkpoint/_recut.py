@@ -5,7 +5,10 @@ also proves each joining of shards: cut apart again, the result must give them b
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, Optional
 
 from . import _composites
 from ._errors import InvalidError
@@ -13,6 +16,8 @@ from ._geometry import Shape
 from ._tensors import torch
 
 Shard = tuple[Shape, Any]  # an offset, and the tensor that lies there
+Axes = Sequence[Optional[int]]
+_MOST_WAYS = 32
 
 
 def _with_shape(context: Any, old: Shape, new: Shape) -> Any:
@@ -25,16 +30,25 @@ def _with_shape(context: Any, old: Shape, new: Shape) -> Any:
     return context
 
 
-def _by_parts(tensors: list[Any], dim: int) -> Any:
-    """For a subclass without torch.cat. An empty slice shows which parts go along with `dim`."""
-    first = tensors[0]
+def _ways(first: Any, dim: int) -> Iterable[Axes]:
+    """The axis of each part that may go along with `dim`. An empty slice shows it, if the subclass
+    can make one."""
+    names = first.__tensor_flatten__()[0]
+    try:
+        empty = first.narrow(dim, 0, 0)
+    except Exception:
+        return itertools.islice(itertools.product((dim, None), repeat=len(names)), _MOST_WAYS)
+    pairs = (zip(getattr(first, name).shape, getattr(empty, name).shape) for name in names)
+    return [[next((i for i, (a, b) in enumerate(sizes) if a != b), None) for sizes in pairs]]
+
+
+def _by_parts(axes: Axes, tensors: list[Any], dim: int) -> Any:
+    """For a subclass without torch.cat."""
+    first, parts = tensors[0], {}
     names, context = first.__tensor_flatten__()
-    empty, parts = first.narrow(dim, 0, 0), {}
-    for name in names:
+    for name, axis in zip(names, axes):
         inner = [getattr(each, name) for each in tensors]
-        sizes = zip(inner[0].shape, getattr(empty, name).shape)
-        along = [axis for axis, (size, left) in enumerate(sizes) if size != left]
-        parts[name] = torch().cat(inner, along[0]) if along else inner[0]
+        parts[name] = inner[0] if axis is None else torch().cat(inner, axis)
     shape = list(first.shape)
     shape[dim] = sum(each.shape[dim] for each in tensors)
     whole = torch().empty(shape, device="meta")
@@ -61,7 +75,8 @@ def _concatenated(tensors: list[Any], dim: int) -> Any:
     if len(set(map(type, tensors))) > 1:  # torchao quantizes only the shards of some sizes
         plain = [each.dequantize() if _composites.is_composite(each) else each for each in tensors]
         return torch().cat([each.to(tensors[0].dtype) for each in plain], dim)
-    for join in (_by_parts, torch().cat):
+    ways = _ways(tensors[0], dim) if hasattr(tensors[0], "__tensor_flatten__") else ()
+    for join in (*(partial(_by_parts, axes) for axes in ways), torch().cat):
         try:
             whole = join(tensors, dim)
             if _holds(whole, tensors, dim):
