@@ -17,22 +17,29 @@ def stored(refs: Iterable[Ref]) -> dict[str, Any]:
     return found
 
 
+def _split(name: str) -> tuple[str, str]:
+    """A name's module and its last part. An import calls a folder's model by that folder."""
+    at = max(name.rfind("."), name.rfind("/", 0, -1))
+    return name[: at + 1].removesuffix("."), name[at + 1 :]
+
+
 def renamed(metadata: dict[str, Any], names: Iterable[tuple[str, str]]) -> dict[str, Any]:
     """The same after tensors have gone from old to new `names`. A module moves with its tensors,
     and takes along those inside it that have none."""
     moves: dict[str, str] = {}
     for pair in names if metadata else ():
-        old, new = (each.rpartition(".")[0] for each in pair)
+        old, new = (_split(each)[0] for each in pair)
         while old not in moves:
             moves[old] = new
-            (old, _, last), (new, _, new_last) = old.rpartition("."), new.rpartition(".")
+            (old, last), (new, new_last) = _split(old), _split(new)
             if last != new_last:
                 break
     found: dict[str, Any] = {}
     for name, own in metadata.items():
-        parent, _, last = name.rpartition(".")
+        parent, last = _split(name)
         if name not in moves and name and parent in moves:
-            found.setdefault(join(moves[parent], last), own)
+            home = moves[parent]
+            found.setdefault(home + last if home.endswith("/") else join(home, last), own)
         elif name in moves:
             found[moves[name]] = own
     return found
