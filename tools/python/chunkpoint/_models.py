@@ -48,6 +48,11 @@ def _is_quantized(kind: type) -> bool:
     return kind.__module__.startswith("torch.ao.nn.quantized.")
 
 
+def quantized_blob(names: list[str]) -> tuple[str, bytes]:
+    """The note that keeps an export from casting the parts of these tensors."""
+    return _blob({"quantized": {f"{name}.": True for name in names}})
+
+
 def _blob(note: dict[str, Any]) -> tuple[str, bytes]:
     """Named by its digest, as a tree is: the ranks may hold different parts of a model."""
     blob = to_blob({"version": VERSION, **note})

@@ -35,6 +35,7 @@ VERSION = 2  # 1 has no state dict's metadata
 RESERVED = "chunkpoint/"  # as for the engine's own blobs, which export passes over in silence
 TREE = RESERVED + "tree/"
 RANK_TREE = RESERVED + "rank/"
+COMPOSITES = RESERVED + "composites/"
 TENSORS = ("tensor", "array")
 _MERGED = (
     "keys",
@@ -176,6 +177,27 @@ def _flat_root(stored: Stored) -> Any:
     return {"type": "dict", "items": items, "flat": True}
 
 
+def composites_blob(nodes: dict[str, Any]) -> tuple[str, bytes]:
+    """By name, one rank's nodes for what the tree has as mere tensors. Under
+    torch.distributed.checkpoint, the rank that writes the tree cannot know them."""
+    blob = to_blob(nodes)
+    return COMPOSITES + hashlib.sha256(blob).hexdigest()[:16], blob
+
+
+def _put_composites(root: Ref) -> Ref:
+    stored = root.stored
+    entries = [e for e in stored.entries.values() if e.name.startswith(COMPOSITES)]
+    nodes: dict[str, Any] = {}
+    for blob in stored.read(entries):
+        for name, node in from_blob(blob, COMPOSITES, dict).items():
+            nodes[name] = _merge(nodes.get(name, node), node, name)
+    for ref in list(root.walk()) if nodes else ():
+        for key, child in ref.children().items():
+            if child.type == "tensor" and child.name in nodes:
+                ref.node["items"][key] = nodes[child.name]
+    return root
+
+
 def read_root(stored: Stored) -> Ref:
     entries = [e for e in stored.entries.values() if e.kind == c.BLOB and e.name.startswith(TREE)]
     if not entries:
@@ -183,7 +205,7 @@ def read_root(stored: Stored) -> Ref:
     root, *others = [from_blob(blob, TREE, _checked) for blob in stored.read(entries)]
     for other in others:
         root = _merge(root, other, "")
-    return Ref(root, "", stored)
+    return _put_composites(Ref(root, "", stored))
 
 
 def holders(ref: Ref) -> list[int]:
