@@ -15,6 +15,7 @@ from . import (
     _composites,
     _containers,
     _files,
+    _labels,
     _optimizers,
     _recut,
     _rng,
@@ -216,7 +217,8 @@ class Build:
         is_mapping = _values.has_keys(made)
         present: dict[str, Any] = {}
         if role(type(like)) == "container":
-            present = {str(key): value for key, value in _containers.members(like).items()}
+            held = _containers.members(like)
+            present = {name: held[key] for name, key in _labels.to_load(held, ref).items()}
         items = []
         for name, child in ref.children().items():
             # Where the ranks saved different parts, each takes the part that it has now.

@@ -16,6 +16,7 @@ from . import (
     _containers,
     _elsewhere,
     _files,
+    _labels,
     _optimizers,
     _rng,
     _settings,
@@ -90,6 +91,7 @@ class Restore(Build):
         self.random_states: list[Callable[[], Any]] = []
         self._ranks = ranks
         self._filled: dict[int, Any] = {}
+        self._marked = _labels.marked(root, terms.selection)
         self._metadata: dict[int, tuple[Any, dict[str, Any]]] = {}
 
     def plan(self, state: Any) -> Pending:
@@ -253,7 +255,7 @@ class Restore(Build):
 
     def _items(self, path: str, container: Any) -> Pending:
         members = _containers.members(container)
-        labels = _containers.labelled(members).items()
+        labels = _labels.to_load(members, self._marked.get(path)).items()
         items = [(key, self.fill(join(path, name), members[key])) for name, key in labels]
         versions = None
         if _values.METADATA in _containers.attributes(container):  # it is for load_state_dict
