@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _composites, _hooks, _left_out, _peft, _tensor_plan, _values
 from ._errors import InvalidError, label, some
+from ._from_pretrained import Match
 from ._hooks import Part
 from ._markers import Trainable
 from ._modules import Contents, Member, key_prefix, translator
@@ -43,6 +44,8 @@ class ModulePlan:
         for name, _, _, owner, span in contents.members:
             if owner is not None:
                 walk.names.note(owner, join(path, name), span)
+        self._spent: set[str] = set()  # stored names that need no place of their own
+        self._excused: set[str] = set()  # members that need not have been saved
         self._found = self._find()
         walk.held.update(join(path, name) for name in self._found)
         self._values: dict[str, Pending] = {}  # by key, for what is not filled in place
@@ -53,7 +56,9 @@ class ModulePlan:
         absent = [
             each
             for each in contents.members
-            if each[0] not in self._found and not (_is_tensor(each) and id(each[2]) in filled)
+            if each[0] not in self._found
+            and each[0] not in self._excused
+            and not (_is_tensor(each) and id(each[2]) in filled)
         ]
         if marker or (ref and ref.get("partial")):
             absent = _left_out.plan(walk, path, module, contents, ref, marker is not None, absent)
@@ -69,7 +74,12 @@ class ModulePlan:
     def _find(self) -> dict[str, Ref]:
         walk, members = self._walk, self._contents.members
         found = {each[0]: walk.index.get(join(self._path, each[0])) for each in members}
-        if not all(found.values()) and walk.root.get("flat") and _peft.has_adapters(self._module):
+        if walk.root.get("flat") and not _peft.has_adapters(self._module):
+            match = Match(walk, self._path, self._module, members)
+            self._spent, self._excused = match.spent, match.excused
+            walk.used |= match.spent
+            found.update(match.found)
+        elif walk.root.get("flat") and not all(found.values()):
             tensors = {each[0]: each[2] for each in members if family(type(each[2]))}
             for name, written in _peft.names_on_disk(self._module, tensors).items():
                 found[name] = found[name] or walk.index.get(join(self._path, written))
@@ -89,7 +99,7 @@ class ModulePlan:
 
     def _extra(self, ref: Ref | None) -> dict[str, Ref]:
         """The saved entries that no member has the name of."""
-        taken = {each.name for each in self._found.values()}
+        taken = {each.name for each in self._found.values()} | self._spent
         extra = {n: each for n, each in self._walk.entries(self._path) if each.name not in taken}
         if ref and ref.get("uneven"):  # the rest may be another rank's layers
             homes = {clean[:-1] for _, _, clean in walk_modules(self._module)}
