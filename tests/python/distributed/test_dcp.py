@@ -168,8 +168,8 @@ class Intruder:
 
 def test_nothing_is_pickled_or_unpickled_without_leave(tmp_path):
     store, mark = tmp_path / "store", tmp_path / "mark"
-    with pytest.raises(CheckpointException, match=r'"a.phase".*Phase.*allow_pickle=True'):
-        dcp.save({"a": {"phase": Phase.WARM_UP}}, storage_writer=Writer(store, step=1))
+    with pytest.raises(CheckpointException, match=r'"a.b".*Intruder.*allow_pickle=True'):
+        dcp.save({"a": {"b": Intruder(str(mark) + "2")}}, storage_writer=Writer(store, step=1))
     state = {"phase": Phase.WARM_UP, "intruder": Intruder(str(mark)), "w": torch.ones(1)}
     dcp.save(state, storage_writer=Writer(store, step=1, allow_pickle=True))
     with chunkpoint.open(store, allow_pickle=True) as checkpoints:
@@ -179,7 +179,7 @@ def test_nothing_is_pickled_or_unpickled_without_leave(tmp_path):
         with pytest.raises(CheckpointException, match=r'"intruder".*allow_pickle=True'):
             loaded(store, state, step)
         assert not mark.exists() and state["w"] == 0
-        assert loaded(store, {"phase": None}, step, allow_pickle=True) == {"phase": Phase.WARM_UP}
+        assert loaded(store, {"phase": None}, step) == {"phase": Phase.WARM_UP}
 
 
 class Halving(dcp.DefaultSavePlanner):

@@ -6,11 +6,13 @@ torch.save archive: of one shard of a tensor, or of another value."""
 from __future__ import annotations
 
 import io
+import math
+import re
 import struct
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pkgutil import resolve_name
 from typing import IO, Any, NamedTuple, cast
 
@@ -19,6 +21,7 @@ import torch
 
 from . import _mapped, _pickles
 from ._errors import InvalidError
+from ._geometry import Shape
 from ._mapped import Block, File, Pages
 from ._pickles import Record, reading
 from ._tensors import dtype_code
@@ -42,12 +45,32 @@ _RECORDS = {
 }
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip member: the sizes of its name and its padding
 _TOUCHED_BYTES = 1 << 20  # what looking into an archive may bring in, with the kernel's read-ahead
+# An archive starts with its pickle, which starts with the function that makes the tensor.
+_NOT_DENSE = re.compile(rb"_rebuild_(wrapper_subclass|sparse|qtensor|nested)")
+_START_BYTES = 256
+_MOST_OVERHEAD_BYTES = 2048  # of an archive of one dense tensor
+_OWN_FIELDS = ("state_dict_metadata", "storage_data", "storage_meta", "version")
 
 
-class Deferred(NamedTuple):
+class Deferred:
     """A value that is unpickled only if it is wanted."""
 
-    get: Callable[[], Any]
+    def __init__(self, get: Callable[[], Any]) -> None:
+        self.get = cache(get)
+
+
+class Shards:
+    """A tensor whose shards, by their offsets, are not all dense."""
+
+    def __init__(self, shape: Shape, shards: dict[Shape, Any]) -> None:
+        self.shape, self.shards = shape, shards
+
+
+class Item:
+    """One of those, or a _mapped.Tensor, with its key and the number of its folder."""
+
+    def __init__(self, key: str, folder: int, value: Any) -> None:
+        self.key, self.folder, self.value = key, folder, value
 
 
 def _stand_in(allow_pickle: bool, module: str, name: str) -> Any:
@@ -123,6 +146,9 @@ class _Folder:
         label = f'"{name}" in {file.label}'
         return _pickles.load(_window(self._bytes(file, place)), label, self._allow_pickle)
 
+    def is_dense(self, file: File, place: Any) -> bool:
+        return not _NOT_DENSE.search(self._bytes(file, place)[:_START_BYTES].tobytes())
+
     def shard(self, name: str, file: File, place: Any, dtype: Any, extent: Any) -> Any:
         """PyTorch maps only whole files, so it is asked for the strides alone."""
         label, memory = f'"{name}" in {file.label}', self._bytes(file, place)
@@ -154,7 +180,8 @@ class _Item(NamedTuple):
     extents: dict[Any, Any]
 
 
-def _read_metadata(items: dict[str, _Item], folder: _Folder, file: File, allow: bool) -> None:
+def _read_metadata(items: dict[str, _Item], folder: _Folder, file: File, allow: bool) -> Any:
+    """Returns what it says besides where the items are."""
     with open(file.path, "rb") as opened, reading(file.label):
         metadata = _pickles.Restricted(opened, file.label, partial(_stand_in, allow)).load().state
         paths = metadata.get("planner_data")
@@ -167,15 +194,32 @@ def _read_metadata(items: dict[str, _Item], folder: _Folder, file: File, allow: 
         for index, place in metadata["storage_data"].items():
             found = (folder.file_of(place.state, file), place.state)
             items[index.state["fqn"]].places.setdefault(index.state.get("offset"), found)
+    return {name: each for name, each in metadata.items() if name not in _OWN_FIELDS}
 
 
-def _leaf(name: str, item: _Item, folder: _Folder, pages: Pages) -> Any:
+def _are_dense(item: _Item, folder: _Folder, dtype: Any, is_remote: bool) -> bool:
+    """The .metadata describes a subclass as it does any tensor, so the shards must tell. A remote
+    file is fetched for that only if a shard's length is not that of a dense one."""
+    sizes = {at: math.prod(extent) * dtype.itemsize for at, extent in item.extents.items()}
+    held = [(item.places[at], size) for at, size in sizes.items() if size]
+    odd = [at for at, size in held if not 0 <= at[1]["length"] - size <= _MOST_OVERHEAD_BYTES]
+    first = [] if is_remote else [at for at, _ in held[:1]]
+    return bool(dtype_code(dtype)) and all(folder.is_dense(*at) for at in (*first, *odd))
+
+
+def _leaf(name: str, item: _Item, folder: _Folder, pages: Pages, is_remote: bool) -> Any:
     if item.described is None:
         return Deferred(partial(folder.value, name, *next(iter(item.places.values()))))
     properties = item.described["properties"].state
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-    if not dtype_code(dtype):
-        raise InvalidError(f'"{name}": the dtype {dtype} is not supported')
+    try:
+        is_dense = _are_dense(item, folder, dtype, is_remote)
+    except InvalidError:  # the damage shows again if the tensor is wanted
+        is_dense = bool(dtype_code(dtype))
+    if not is_dense:
+        held = (at for at, extent in item.extents.items() if 0 not in extent)
+        shards = {at: Deferred(partial(folder.value, name, *item.places[at])) for at in held}
+        return Shards(item.described["size"], shards)
     blocks = []
     for offset, extent in item.extents.items():
         if 0 not in extent:
@@ -200,17 +244,32 @@ def _rebuilt(node: Any) -> Any:
     return node
 
 
-def read(metadata: list[File], files: dict[str, File], pages: Pages, allow_pickle: bool) -> Any:
-    """A tree over _mapped.Tensor and Deferred. `files` are the .distcp files by name."""
+def read(
+    metadata: list[File],
+    files: dict[str, File],
+    pages: Pages,
+    allow_pickle: bool,
+    number: int,
+    is_remote: bool,
+) -> tuple[Any, dict[str, Any]]:
+    """A tree of Items, and the other attributes of its Metadata. `files` are the .distcp files by
+    name."""
     folder = _Folder(files, pages, allow_pickle)
     items: dict[str, _Item] = {}
+    facts: dict[str, Any] = {}
     for file in metadata:
-        _read_metadata(items, folder, file, allow_pickle)
+        for name, each in _read_metadata(items, folder, file, allow_pickle).items():
+            joins = type(each) is dict and type(facts.get(name)) is dict
+            facts[name] = {**facts[name], **each} if joins else each
+    paths = [item.path for item in items.values()]
     root: dict[Any, Any] = {}
     with reading(metadata[0].label):
+        # A planner of one's own may give paths that make no tree.
+        parents = {path[:size] for path in paths for size in range(len(path))}
+        is_tree = len(set(paths)) == len(paths) and parents.isdisjoint(paths)
         for name, item in items.items():
-            node = root
-            for key in item.path[:-1]:
+            node, path = root, item.path if is_tree else (name,)
+            for key in path[:-1]:
                 node = node.setdefault(key, {})
-            node[item.path[-1]] = _leaf(name, item, folder, pages)
-        return _rebuilt(root)
+            node[path[-1]] = Item(name, number, _leaf(name, item, folder, pages, is_remote))
+        return _rebuilt(root), facts

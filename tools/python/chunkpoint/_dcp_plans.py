@@ -15,9 +15,8 @@ from torch.distributed.checkpoint.planner import (
 from torch.futures import Future
 
 from . import _geometry
+from ._dcp_items import Path, encode_facts
 from ._errors import InvalidError, label
-
-Path = tuple[Any, ...]  # text for a dict's key, and a number for a list's index
 
 
 def done(result: Any) -> Future[Any]:
@@ -49,6 +48,12 @@ def _nest(members: dict[Any, Any]) -> Any:
     return {"type": "list" if is_list else "dict", "items": items}
 
 
+def _is_regular(members: dict[Any, Any]) -> bool:
+    """DCP leaves an empty dict out, and with it a position of its list."""
+    has_gaps = any(type(key) is int for key in members) and set(members) != set(range(len(members)))
+    return not has_gaps and all(_is_regular(v) for v in members.values() if isinstance(v, dict))
+
+
 def _describe(kinds: dict[str, str], paths: Mapping[str, Path]) -> Any:
     """The tree that DCP flattened, so that run.load gives it back. If a planner has made up names
     of its own, there is only a flat dict."""
@@ -62,7 +67,10 @@ def _describe(kinds: dict[str, str], paths: Mapping[str, Path]) -> Any:
             if not isinstance(container, dict):
                 raise InvalidError(f"{label(name)} is inside what another rank saves as one value")
         container[last] = kind
-    return {**_nest(root), "dcp": True}
+    node = {**_nest(root), "dcp": True}
+    if not nested or not _is_regular(root):  # the tree does not tell what the planner's paths were
+        node["dcp_facts"] = encode_facts({"planner_data": dict(paths) or None})
+    return node
 
 
 def describe_plans(plans: list[SavePlan]) -> Any:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from torch.distributed._shard._utils import narrow_tensor_by_index
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import (
@@ -28,24 +30,21 @@ from torch.distributed.checkpoint.planner import (
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from . import _dcp_jobs, _dcp_values, _opening, _options, _tensors, _tree, _values
+from . import _dcp_items, _dcp_jobs, _dcp_values, _opening, _options, _tensors, _tree, _values
 from . import _library as c
-from ._dcp_plans import Path, done, geometry_of, inherits
+from ._build import Build
+from ._composites import is_composite
+from ._dcp_items import Path
+from ._dcp_plans import done, geometry_of, inherits
 from ._engine import Checkpoint, Stored, opened
 from ._errors import InvalidError, MismatchError, NotFoundError, as_errors, label
+from ._geometry import Shape
 from ._library import create, lib
 from ._ranks import Peer
+from ._selection import Selection
 from ._sources import Reference
 from ._transfer import Transfer
-
-
-def _leaves(ref: _tree.Ref, path: Path = ()) -> Iterator[tuple[Path, _tree.Ref]]:
-    ref = ref.unwrapped()
-    if ref.is_leaf:
-        yield path, ref
-        return
-    for key, child in ref.children().items():
-        yield from _leaves(child, (*path, int(key) if ref.type in ("list", "tuple") else key))
+from ._tree import Ref
 
 
 class Reader(StorageReader):
@@ -71,6 +70,7 @@ class Reader(StorageReader):
         self._options = options
         self._address = ""
         self._parts: dict[str, Any] = {}  # of values that DCP knows only piece by piece
+        self._items: dict[str, tuple[Any, str]] = {}  # the node and the name of each other key
 
     @contextmanager
     def _open(self, ref: Reference) -> Iterator[Stored]:
@@ -106,30 +106,28 @@ class Reader(StorageReader):
         return False
 
     def read_metadata(self) -> Metadata:
-        """Each tensor shows as one chunk, since the engine reads any box of it."""
-        metadata = Metadata({}, planner_data={})
-        self._parts = {}
+        metadata = Metadata({})
+        self._parts, self._items = {}, {}
         with self._open(self._ref) as stored:
             self._address = stored.info.address
             root = _tree.read_root(stored)
+            items, facts = _dcp_items.flattened(root)
+            vars(metadata).update(facts)
             values = []
-            for path, ref in _leaves(root):
-                if ref.type in _tree.TENSORS:
-                    entry = stored.entry(c.TENSOR, ref.name)
-                    size, origin = torch.Size(entry.shape), torch.Size([0] * len(entry.shape))
-                    properties = TensorProperties(_tensors.torch_dtype(entry.dtype))
-                    tensor = TensorStorageMetadata(
-                        properties, size, [ChunkStorageMetadata(origin, size)]
-                    )
-                    metadata.state_dict_metadata[ref.name] = tensor
-                    metadata.planner_data[ref.name] = path
+            for key, item in items.items():
+                ref = item.ref
+                if item.is_tensor and ref.shape is not None:
+                    metadata.state_dict_metadata[key] = _describe_tensor(ref)
                 elif ref.type == "value" and not root.get("dcp"):
-                    values.append((path, stored.entry(c.BLOB, ref.name)))
-                elif ref.type in ("value", "pickle"):
-                    metadata.state_dict_metadata[ref.name] = BytesStorageMetadata()
-                    metadata.planner_data[ref.name] = path
-                    if ref.type == "pickle":
-                        self._parts[ref.name] = _Pickled
+                    values.append((item.path, stored.entry(c.BLOB, ref.name)))
+                elif (
+                    ref.type in ("value", "pickle", *_tree.TENSORS, "composite") or not ref.is_leaf
+                ):
+                    metadata.state_dict_metadata[key] = BytesStorageMetadata()
+                if key in metadata.state_dict_metadata:
+                    self._items[key] = (ref.node, ref.name)
+                elif not root.get("dcp"):
+                    del metadata.planner_data[key]
             for (path, entry), blob in zip(values, stored.read(entry for _, entry in values)):
                 self._add_parts(metadata, path, entry.name, _values.from_blob(blob, entry.name))
         return metadata
@@ -137,6 +135,9 @@ class Reader(StorageReader):
     def _add_parts(self, metadata: Metadata, path: Path, name: str, value: Any) -> None:
         """run.save keeps a dict of plain values whole, where DCP asks for each member."""
         parts, paths = flatten_state_dict({name: value})
+        for path_within, config in _configs(value, (name,)):
+            key = ".".join(map(str, path_within))
+            parts[key], paths[key] = config, path_within
         self._parts |= parts
         for part in parts:
             metadata.state_dict_metadata[part] = BytesStorageMetadata()
@@ -164,47 +165,101 @@ class Reader(StorageReader):
                 planner, DefaultLoadPlanner, "resolve_tensor", "commit_tensor"
             )
             for items in [tensors] if batched else [[item] for item in tensors]:
-                _read_tensors(stored, items, planner)
+                _read_tensors([(self._ref_of(stored, each), each) for each in items], planner)
             for item, pickle in zip(values, pickles):
                 planner.load_bytes(item, io.BytesIO(pickle))
         self.loaded = stored.info
         _dcp_jobs.job_of(self._store, self._run).loaded = stored.info.address
         return done(None)
 
+    def _ref_of(self, stored: Stored, item: ReadItem) -> Ref:
+        return Ref(*self._items[item.storage_index.fqn], stored)
+
     def _read_values(self, stored: Stored, items: list[ReadItem]) -> list[bytes]:
-        names = [item.storage_index.fqn for item in items]
-        unread = [name for name in names if self._parts.get(name, _Pickled) is _Pickled]
-        blobs = dict(zip(unread, stored.read(stored.entry(c.BLOB, name) for name in unread)))
+        build = Build(Selection(), self._allow_pickle)
 
-        def pickle_of(name: str) -> bytes:
-            if name not in blobs:
-                return _dcp_values.pickled(self._parts[name])
-            if name not in self._parts:
-                return _dcp_values.to_pickle(name, blobs[name], self._allow_pickle)
-            if not self._allow_pickle:
-                raise InvalidError(f"{label(name)}: {_values.NEEDS_PICKLE}")
-            return _dcp_values.pickled(_values.unpickle(blobs[name], name))
+        def plan(item: ReadItem) -> Callable[[], bytes]:
+            if (key := item.storage_index.fqn) in self._parts:
+                return partial(_dcp_values.pickled, self._parts[key])
+            ref = self._ref_of(stored, item)
+            if ref.type == "value":
+                decode = partial(_dcp_values.to_pickle, ref.name, allow_pickle=self._allow_pickle)
+                return build.transfer.value(stored, stored.entry(c.BLOB, ref.name), decode)
+            if not self._allow_pickle and any(each.type == "pickle" for each in ref.walk()):
+                raise InvalidError(f"{label(key)}: {_values.NEEDS_PICKLE}")
+            value = build.build(ref.name, ref)
+            return lambda: _dcp_values.pickled(value())
 
-        return list(map(pickle_of, names))
+        pickles = list(map(plan, items))
+        build.transfer.read_values()
+        build.transfer.read_data()
+        return [each() for each in pickles]
 
 
-class _Pickled:
-    """Stands for what run.save pickled."""
+def _configs(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    """DCP saves a mapping that is no dict member by member, and asks for it whole."""
+    if isinstance(value, (dict, list)):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _configs(each, (*path, str(key) if isinstance(value, dict) else key))
+    elif isinstance(value, Mapping):
+        yield path, value
 
 
-def _read_tensors(stored: Stored, items: list[ReadItem], planner: LoadPlanner) -> None:
+def _shards(ref: Ref) -> dict[Shape, Ref]:
+    """A dense tensor shows as one, since the engine reads any box of it."""
+    if ref.get("shards"):
+        return {_tree.shard_offset(name): each for name, each in ref.parts().items()}
+    return {(0,) * len(ref.shape or ()): ref}
+
+
+def _describe_tensor(ref: Ref) -> TensorStorageMetadata:
+    if ref.type == "composite":
+        dtype = _values.decode({"torch.dtype": ref.node["form"]["dtype"]})
+    else:
+        dtype = _tensors.torch_dtype(ref.dtype)
+    chunks = [
+        ChunkStorageMetadata(torch.Size(offset), torch.Size(each.shape or ()))
+        for offset, each in _shards(ref).items()
+    ]
+    return TensorStorageMetadata(TensorProperties(dtype), torch.Size(ref.shape or ()), chunks)
+
+
+def _copy(ref: Ref, item: ReadItem, target: Any) -> None:
+    """By the tensors' own slicing and copy_, as DCP's own reader does it."""
+    build = Build(Selection(), allow_pickle=False)
+    if ref.type == "composite":
+        shard = build.composite(
+            ref.name, _shards(ref)[tuple(item.storage_index.offset or ())], None
+        )
+        build.transfer.read_values()
+        source = narrow_tensor_by_index(shard(), item.storage_offsets, item.lengths)
+    else:
+        entry = ref.stored.entry(c.TENSOR, ref.name)
+        source = torch.empty(item.lengths, dtype=_tensors.torch_dtype(entry.dtype), device="cpu")
+        geometry = geometry_of(entry.shape, item.storage_offsets, item.lengths)
+        build.transfer.tensor(ref.stored, entry, source, geometry)
+        build.transfer.read_data()
+    with torch.no_grad():
+        target.copy_(source)
+
+
+def _read_tensors(items: list[tuple[Ref, ReadItem]], planner: LoadPlanner) -> None:
     transfer, targets = Transfer(), []
-    for item in items:
-        entry = stored.entry(c.TENSOR, item.storage_index.fqn)
+    for ref, item in items:
         targets.append(target := planner.resolve_tensor(item))
-        with as_errors(entry.name):
-            if _tensors.family(type(target)) != "torch" or target.shape != item.lengths:
+        with as_errors(ref.name):
+            if not isinstance(target, torch.Tensor) or target.shape != item.lengths:
                 raise MismatchError(
-                    f"{label(entry.name)} needs a plain tensor of {list(item.lengths)}, "
+                    f"{label(ref.name)} needs a plain tensor of {list(item.lengths)}, "
                     f"not a {type(target).__name__} of {list(target.shape)}"
                 )
+            is_dense = _tensors.family(type(target)) == "torch" and not is_composite(target)
+            if ref.type == "composite" or not is_dense:
+                _copy(ref, item, target)
+                continue
+            entry = ref.stored.entry(c.TENSOR, ref.name)
             geometry = geometry_of(entry.shape, item.storage_offsets, item.lengths)
-            transfer.tensor(stored, entry, target.detach(), geometry)
+            transfer.tensor(ref.stored, entry, target.detach(), geometry)
     transfer.read_data()
-    for item, target in zip(items, targets):
+    for (_, item), target in zip(items, targets):
         planner.commit_tensor(item, target)

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint._state_dict_stager import StateDictStager
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import (
     Metadata,
@@ -24,12 +23,15 @@ from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from . import _dcp_jobs, _dcp_values, _opening, _options, _tensors, _tree
+from . import _composites, _dcp_jobs, _dcp_values, _opening, _options, _tensors, _tree
 from . import _library as c
+from ._composite_nodes import Composites
 from ._dcp_jobs import Job, Ticket, Turn
 from ._dcp_plans import describe_metadata, describe_plans, done, geometry_of, inherits
+from ._dcp_stager import Stager
 from ._devices import Outbound
 from ._errors import InvalidError, as_errors
+from ._geometry import whole
 from ._pieces import Batch
 from ._saving import Saved
 
@@ -81,10 +83,7 @@ class Writer(StorageWriter, AsyncStager):
         The engine's own capture cannot do this, since DCP has yet to say which planner and which
         ranks the save has. Instead the engine writes from this copy, and makes no other."""
         job = self._job
-        if job.turn and job.turn.wait() and job.turn.stager:
-            stager = job.turn.stager
-        else:  # not DefaultStager, which wraps it and in PyTorch 2.11 works only once
-            stager = StateDictStager()
+        stager = (job.turn and job.turn.wait() and job.turn.stager) or Stager()
         staged = stager.stage(state_dict)
         job.turn = self._turn = Turn(stager)
         return staged
@@ -147,12 +146,16 @@ class Writer(StorageWriter, AsyncStager):
         def collect() -> tuple[Batch, c.SaveOptions]:
             batch = Batch()
             outbound = Outbound(batch)
-            sizes.extend(self._add(batch, outbound, item, planner) for item in plan.items)
+            composites = Composites()
+            for item in plan.items:
+                sizes.append(self._add(batch, outbound, composites, item, planner))
+            for name, blob in composites.blobs():
+                batch.add_bytes(name, blob)
             outbound.finish()
             if self._plans:
-                whole = all(each.usable for each in self._plans)
+                is_fresh = all(each.usable for each in self._plans)
                 cached: Any = getattr(planner, "metadata", None)
-                tree = describe_plans(self._plans) if whole else describe_metadata(cached)
+                tree = describe_plans(self._plans) if is_fresh else describe_metadata(cached)
                 batch.add_bytes(*_tree.tree_blob(tree))
             details = self._metrics, self._tags, self._metadata
             return batch, _options.save_options(self._flags, *details, None)
@@ -167,7 +170,14 @@ class Writer(StorageWriter, AsyncStager):
                 turn.ended.set()
         return done([WriteResult(each.index, size, None) for each, size in zip(plan.items, sizes)])
 
-    def _add(self, batch: Batch, outbound: Outbound, item: WriteItem, planner: Any) -> int:
+    def _add(
+        self,
+        batch: Batch,
+        outbound: Outbound,
+        composites: Composites,
+        item: WriteItem,
+        planner: Any,
+    ) -> int:
         name, data = item.index.fqn, item.tensor_data
         if data is None:
             blob = self._blob(item, planner)
@@ -175,19 +185,25 @@ class Writer(StorageWriter, AsyncStager):
             return len(blob)
         with as_errors(name):
             tensor = planner.resolve_data(item)
-            if _tensors.family(type(tensor)) != "torch" or tensor.shape != data.chunk.sizes:
+            sort = _tensors.family(type(tensor))
+            if sort not in ("torch", "composite") or tensor.shape != data.chunk.sizes:
                 raise InvalidError(
                     f"a plain tensor of {list(data.chunk.sizes)} was planned, "
                     f"and this is a {type(tensor).__name__} of {list(tensor.shape)}"
                 )
-            geometry = geometry_of(data.size, data.chunk.offsets, data.chunk.sizes)
-            if _tensors.is_direct(tensor):
-                _tensors.add(batch, name, tensor, geometry, 0, c.SHARED)
-            elif inherits(planner, DefaultSavePlanner, "resolve_data", "transform_object"):
-                outbound.add(name, tensor, geometry, 0, c.SHARED)
-            else:  # it may be making a new tensor each time, and they would fill the device
-                _tensors.add(batch, name, _tensors.host_copy(tensor), geometry, 0, c.SHARED)
-        return int(tensor.nbytes)
+            if _composites.is_composite(tensor):
+                dense = composites.add(name, tuple(data.size), tuple(data.chunk.offsets), tensor)
+                parts = [(n, part, whole(tuple(part.shape))) for n, part in dense.items()]
+            else:
+                parts = [(name, tensor, geometry_of(data.size, data.chunk.offsets, tensor.shape))]
+            for name, part, geometry in parts:
+                if _tensors.is_direct(part):
+                    _tensors.add(batch, name, part, geometry, 0, c.SHARED)
+                elif inherits(planner, DefaultSavePlanner, "resolve_data", "transform_object"):
+                    outbound.add(name, part, geometry, 0, c.SHARED)
+                else:  # it may be making a new tensor each time, and they would fill the device
+                    _tensors.add(batch, name, _tensors.host_copy(part), geometry, 0, c.SHARED)
+        return sum(int(part.nbytes) for _, part, _ in parts)
 
     def _blob(self, item: WriteItem, planner: Any) -> bytes:
         name = item.index.fqn

@@ -28,6 +28,7 @@ class _Weights(Stored):
     def __init__(self, handle: Any, label: str) -> None:
         self.handle, self.label = handle, label
         self.entries = read_entries(handle, lib.ckpt_weights_count, lib.ckpt_weights_entry)
+        self.is_model = not label.lower().endswith(".safetensors")
         self._planned: set[str] = set()
 
     def entry(self, kind: int, name: str, rank: int = c.SHARED) -> Entry:
@@ -71,7 +72,10 @@ def opened_weights(
         if rows := take_table(create(lib.ckpt_weights_pickles, handle)):
             wanted = _rows_to_read(rows, address, Selection(only))
             yield pickle_reader(address).PickledState(
-                [rows[i] for i in wanted], lambda i: fetch(wanted[i]), allow_pickle
+                [rows[i] for i in wanted],
+                lambda i: fetch(wanted[i]),
+                allow_pickle,
+                selection=Selection(only),
             )
         else:
             yield _Weights(handle, address)

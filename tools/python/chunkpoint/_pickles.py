@@ -3,8 +3,10 @@ Python's own unpickler with stand-ins for a list of classes."""
 
 from __future__ import annotations
 
+import importlib
 import pickle
 import re
+import sys
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -98,6 +100,17 @@ def _explain(file: IO[bytes], label: str, message: str) -> Refused:
     return Refused(f"{label} is a pickle that PyTorch cannot load safely{why}: {_OPT_IN}")
 
 
+def _register(message: str) -> bool:
+    """torchao tells PyTorch that its tensors are safe once their modules are imported, which a
+    program that uses them has done, and the command has not. Returns whether it imported one."""
+    named = re.search(r"GLOBAL (torchao(?:\.[a-z]\w*)*)\.\w+ ", message)
+    if not named or named[1] in sys.modules:
+        return False
+    with suppress(ImportError):
+        importlib.import_module(named[1])
+    return named[1] in sys.modules
+
+
 def load(file: IO[bytes], label: str, allow_pickle: bool, path: str = "", **options: Any) -> Any:
     """torch.load of `file`; or with `path`, which names the same file, a memory-mapped one."""
     if not allow_pickle and torch.__version__ < _SOUND_RELEASE:
@@ -110,7 +123,9 @@ def load(file: IO[bytes], label: str, allow_pickle: bool, path: str = "", **opti
         except pickle.UnpicklingError as cause:
             if allow_pickle:
                 raise
-            raise _explain(file, label, str(cause)) from None
+            if not _register(str(cause)):
+                raise _explain(file, label, str(cause)) from None
+    return load(file, label, allow_pickle, path, **options)
 
 
 def load_file(path: str, label: str, allow_pickle: bool) -> Any:

@@ -4,34 +4,27 @@ PyTorch does the encoding, and is handed each tensor only when it is about to wr
 
 from __future__ import annotations
 
-import copy
-import importlib
 import os
 import pickle
 import time
-import warnings
-from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _guards, _lightning_files, _torch_values, _tree
+from . import _dcp_export, _guards, _lightning_files, _torch_values, _tree
 from . import _library as c
-from ._composites import is_composite
-from ._containers import members, with_members
+from ._dcp_export import Read
 from ._engine import Stored, opened
 from ._errors import ExistsError, InvalidError, MismatchError, as_error, some
 from ._foreign import opened_weights
 from ._library import check, create, lib
 from ._selection import Selection
-from ._tensors import family, torch
-from ._torch_state import State, storage_key
+from ._tensors import torch
+from ._torch_state import State
 
 if TYPE_CHECKING:
     from ._command import Request
-
-Read = Callable[[Sequence[int]], Iterator[Any]]
 
 
 class Job(NamedTuple):
@@ -65,56 +58,16 @@ def _write_pt(path: Path, state: Any, origins: Any, read: Read) -> None:
             )
 
 
-def _write_dcp(path: Path, state: Any, origins: Any, read: Read) -> None:
-    if not isinstance(state, dict):
-        raise InvalidError("a DCP folder holds a dict, and the saved state is not one")
-    dcp = importlib.import_module("torch.distributed.checkpoint")
-    lent: list[Any] = []
-
-    def transform_object(_: Any, item: Any, value: Any) -> Any:
-        # The writer keeps every tensor until its file ends, so the last one is emptied here.
-        while lent:
-            lent.pop().untyped_storage().resize_(0)
-        if isinstance(value, torch().Tensor) and value.layout != torch().strided:
-            raise InvalidError(f'"{item.index.fqn}" is sparse, which a DCP folder cannot hold')
-        if _is_stand_in(value, origins):
-            lent.extend(read([storage_key(value)]))
-            return lent[0]
-        return dcp.DefaultSavePlanner.transform_object(planner, item, _filled(value, origins, read))
-
-    kind = type("Planner", (dcp.DefaultSavePlanner,), {"transform_object": transform_object})
-    planner = kind()
-    writer = dcp.FileSystemWriter(path, thread_count=1, per_thread_copy_ahead=0)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")
-            dcp.save(state, storage_writer=writer, planner=planner, no_dist=True)
-    except dcp.CheckpointException as wrapped:
-        raise next(iter(wrapped.failures.values()))[0] from None
+WRITERS = {"pt": _write_pt, "dcp": _dcp_export.write}
 
 
-def _is_stand_in(value: Any, origins: Any) -> bool:
-    is_dense = family(type(value)) == "torch" and not is_composite(value)
-    return is_dense and storage_key(value) in origins
-
-
-def _filled(value: Any, origins: Any, read: Read) -> Any:
-    """DCP pickles a tuple whole, with any tensors in it."""
-    if _is_stand_in(value, origins):
-        return next(read([storage_key(value)]))
-    if type(value) not in (tuple, list, dict, OrderedDict, Counter):
-        return value
-    items = {key: _filled(item, origins, read) for key, item in members(value).items()}
-    return with_members(copy.copy(value), items)
-
-
-WRITERS = {"pt": _write_pt, "dcp": _write_dcp}
-
-
-def _check_way(final: Path, job: Job) -> None:
+def _check_way(final: Path, job: Job, own: set[str]) -> None:
+    """`own` names what the export writes into a DCP folder, besides DCP's files."""
     if job.format == "dcp" and final.is_dir():
         names = sorted(os.listdir(final))
-        if others := [n for n in names if n != ".metadata" and not n.endswith(".distcp")]:
+        if others := [
+            n for n in names if n not in {".metadata", *own} and not n.endswith(".distcp")
+        ]:
             raise ExistsError(f"{final} is not a DCP folder: it holds {some(others)}")
         if not names:
             return
@@ -127,7 +80,7 @@ def _check_way(final: Path, job: Job) -> None:
 
 
 @contextmanager
-def _drafting(job: Job) -> Iterator[Path]:
+def _drafting(job: Job, own: set[str]) -> Iterator[Path]:
     """A path to write to, which takes the destination's place once it is whole and durable."""
     if "://" in job.destination:
         raise InvalidError(
@@ -136,9 +89,9 @@ def _drafting(job: Job) -> Iterator[Path]:
     final = Path(os.path.realpath(job.destination))
     draft = create(lib.ckpt_draft_open, os.fsencode(final))
     try:
-        _check_way(final, job)
+        _check_way(final, job, own)
         yield Path(os.fsdecode(lib.ckpt_draft_path(draft)))
-        _check_way(final, job)
+        _check_way(final, job, own)
         final.parent.mkdir(parents=True, exist_ok=True)
         check(lib.ckpt_draft_commit(draft))
     finally:
@@ -195,24 +148,27 @@ def write(
             yield tensor
 
     try:
-        with ExitStack() as stack, _drafting(job) as draft:
+        root = _tree.read_root(stored)
+        keeps_keys = job.format == "dcp" and root.get("dcp") and not job.strip
+        saved = _dcp_export.Saved(root, not job.only) if keeps_keys else None
+        with ExitStack() as stack, _drafting(job, saved.names if saved else set()) as draft:
             casts = create(lib.ckpt_casts_open, stored.handle, job.dtype) if job.dtype else None
             stack.callback(lib.ckpt_casts_close, casts)
             bases = _Bases(_bases(stack, stored, store)) if job.with_base else None
             state = State(Selection(job.only or None), casts, job.format == "dcp", bases)
-            root = _tree.read_root(stored)
-            tree = state.make(root, job.strip, is_exact=_is_for_lightning(stored, job))
+            is_exact = saved is not None or _is_for_lightning(stored, job)
+            tree = state.make(saved.root if saved else root, job.strip, is_exact)
             if _is_for_lightning(stored, job):
                 tree = _lightning_files.as_file(tree)
             total = sum(origin.size for _, origin in state.origins.values())
-            WRITERS[job.format](draft, tree, state.origins, read)
+            (saved.write if saved else WRITERS[job.format])(draft, tree, state.origins, read)
     except Exception as cause:
         error = as_error(cause)
         raise error from error.__cause__
     if job.format == "pt" and (names := list(_torch_values.untrusted(tree))):
         warn(f"torch.load needs weights_only=False for the pickled {some(names)}")
     files = [entry.name for entry in stored.entries.values() if entry.kind == c.FILE]
-    if files and root.get("flat") and state.origins:
+    if files and root.get("flat") and state.origins and not (saved and saved.files):
         warn(f"left out the files {some(files)}: export to a folder for those")
     if job.strip and not state.was_stripped:
         warn(f"nothing was stripped: no exported name starts with {job.strip!r}")
@@ -234,6 +190,6 @@ def run_for_command(request: Request) -> dict[str, Any]:
         with opened(handle) as stored:
             write(stored, store, job, lambda text: request.reply(warning=text), request.progress)
     root = Path(job.destination)
-    paths = sorted(root.iterdir()) if root.is_dir() else [root]
+    paths = sorted(filter(Path.is_file, root.rglob("*"))) if root.is_dir() else [root]
     files = [{"path": str(path), "bytes": path.stat().st_size} for path in paths]
     return {"files": files, "seconds": time.perf_counter() - started}
