@@ -190,6 +190,16 @@ def test_modules_hear_their_versions_across_shards_and_folders(tmp_path, folders
     assert (model.saved_by, model.inner.saved_by) == (3, 3)
 
 
+def test_modules_take_what_dcp_saved_for_their_own_version(tmp_path):
+    state = {"model": Versioned(2, 2).state_dict()}
+    dcp.save(state, checkpoint_id=tmp_path / "source")
+    dcp.save(state, storage_writer=Writer(tmp_path / "store", step=0))
+    chunkpoint.load(tmp_path / "source", into={"model": (direct := Versioned(2, 2))})
+    with chunkpoint.open(tmp_path / "store") as run:
+        run.resume({"model": (resumed := Versioned(2, 2))})
+    assert (direct.saved_by, resumed.saved_by) == (3, 3)
+
+
 def colliding(start):
     values = iter(torch.arange(start, start + 9.0).split(1))
     return {

@@ -116,8 +116,8 @@ class Restore(Build):
 
     def metadata(self) -> dict[str, Any] | None:
         """What the saved state dicts say of their modules, by the names that those have here. None
-        for a checkpoint from before that was kept."""
-        if self.root.get("version") == 1:
+        for a checkpoint from before that was kept, or of DCP: the modules' own counts then."""
+        if self.root.get("version") == 1 or self.root.get("dcp"):
             return None
         if id(self.index) not in self._metadata:
             found = _versions.stored([*self.root.walk(), *self.index.values()])
