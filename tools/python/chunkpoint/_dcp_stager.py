@@ -14,11 +14,13 @@ class Stager(StateDictStager):
     """Not a DefaultStager, which wraps this class and in PyTorch 2.11 works only once."""
 
     def _offload_tensor(self, x: Any, memo: Any, *args: Any, **kwargs: Any) -> Any:
+        base: Any = StateDictStager
+
         def offload(tensor: Any) -> Any:
-            return self.deepcopy_with_tensor_offload(tensor, memo)
+            return base.deepcopy_with_tensor_offload(self, tensor, memo)
 
         if not _composites.is_composite(x):
-            return StateDictStager._offload_tensor(self, x, memo, *args, **kwargs)
+            return base._offload_tensor(self, x, memo, *args, **kwargs)
         if family(type(x)) == "dtensor":
             return type(x)(offload(x._local_tensor), x._spec, requires_grad=False)
         form, parts = _composites.split(x)

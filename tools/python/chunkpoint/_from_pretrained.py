@@ -40,7 +40,8 @@ def _models(root: Any) -> Iterator[tuple[str, Any]]:
         if holder is None and not _is_model(module):
             continue
         kind = next(each for each in type(module).__mro__ if not each.__name__.startswith("FSDP"))
-        twin = twins[clean] = object.__new__(kind)
+        twin: Any = object.__new__(kind)
+        twins[clean] = twin
         vars(twin).update(vars(module), _modules={})
         if holder is None:
             found.append((clean, twin))

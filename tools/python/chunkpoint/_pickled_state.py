@@ -118,7 +118,7 @@ class PickledState(Stored):
                     return self._node("", value, file)
                 parts.append((prefix, _as_dict(value, file), file))
         root = None
-        if len(parts) == 1:
+        if len(parts) == 1 and _containers.base_of(type(parts[0][1])):
             with suppress(NotPlain), as_errors(""):  # of a dict that only pickle can hold
                 root = self._items("", *parts[0][1:])
         # As after any import, the checkpoint's files have no place in the tree.

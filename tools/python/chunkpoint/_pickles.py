@@ -22,6 +22,7 @@ _LEGACY_PICKLES = 4  # in a file from before PyTorch 1.6, three come before the 
 _USUAL = re.compile(
     r"torch(\._utils|\.storage)?\.\w+|torch\.serialization\._get_layout|_codecs\.encode"
 )
+_TORCHAO = ("torchao.quantization", "torchao.optim")
 _SOUND_RELEASE = "2.6"  # before it, a file could get past weights_only
 
 
@@ -103,12 +104,11 @@ def _explain(file: IO[bytes], label: str, message: str) -> Refused:
 def _register(message: str) -> bool:
     """torchao tells PyTorch that its tensors are safe once their modules are imported, which a
     program that uses them has done, and the command has not. Returns whether it imported one."""
-    named = re.search(r"GLOBAL (torchao(?:\.[a-z]\w*)*)\.\w+ ", message)
-    if not named or named[1] in sys.modules:
-        return False
-    with suppress(ImportError):
-        importlib.import_module(named[1])
-    return named[1] in sys.modules
+    new = [name for name in _TORCHAO if "GLOBAL torchao." in message and name not in sys.modules]
+    for name in new:
+        with suppress(ImportError):
+            importlib.import_module(name)
+    return any(name in sys.modules for name in new)
 
 
 def load(file: IO[bytes], label: str, allow_pickle: bool, path: str = "", **options: Any) -> Any:
