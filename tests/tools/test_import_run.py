@@ -96,6 +96,11 @@ def keep_only(*names):
     return lambda folder: [file.unlink() for file in folder.iterdir() if file.name not in names]
 
 
+def lose_shard(folder):
+    (folder / "model.safetensors").rename(folder / "other.safetensors")
+    write(folder / "model.safetensors.index.json", index_of({"w": "gone.safetensors"}))
+
+
 HALF_WRITTEN = {
     "holds no files": keep_only(),
     "it has no weights": keep_only("config.json"),
@@ -108,9 +113,7 @@ HALF_WRITTEN = {
     "but no index": lambda folder: (folder / "model.safetensors").rename(
         folder / "model-00001-of-00002.safetensors"
     ),
-    "which is missing": lambda folder: write(
-        folder / "model.safetensors.index.json", index_of({"w": "gone.safetensors"})
-    ),
+    "which is missing": lose_shard,
     "dangling": lambda folder: (folder / "link").symlink_to("gone"),
     "did not finish": lambda folder: folder.rename(folder.with_name(f"tmp-{folder.name}")),
 }
