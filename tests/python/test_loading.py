@@ -45,7 +45,7 @@ def test_rename_by_rules_or_by_a_function(run, rename):
     part = mlp(9)
     run.load(into=part, only="model.llm.", rename=rename)
     assert_same_weights(part, mlp(1))
-    assert_same(run.load(only="model.llm.", rename=rename), mlp(1).state_dict())
+    assert_same(run.load(only="model.llm.", rename=rename), dict(mlp(1).state_dict()))
 
 
 def test_renaming_can_drop_a_name_but_not_join_two(run):
