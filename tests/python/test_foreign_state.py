@@ -224,6 +224,17 @@ def test_keys_that_join_to_one_name_are_kept_apart(tmp_path):
     assert (part["loss.avg"], part["by_key"][1]) == (state["loss.avg"], state["by_key"][1])
 
 
+def test_a_run_keeps_such_keys_apart_too(run):
+    run.save(1, colliding(1))
+    run.resume(into := colliding(20))
+    assert exact(into) == exact(run.load(1)) == exact(colliding(1))
+
+
+def test_a_module_and_a_key_of_one_name_are_refused(run):
+    with pytest.raises(chunkpoint.InvalidError, match="two parts"):
+        run.save(1, {"model": nn.Linear(1, 1), "model.bias": torch.ones(1)})
+
+
 def described(reader):
     metadata = reader.read_metadata()
     items = metadata.state_dict_metadata.items()

@@ -213,8 +213,6 @@ cycle.append(cycle)
         (np.ma.masked_array([1], [True]), "MaskedArray cannot be saved"),
         (defaultdict(lambda: 1), "defaultdict cannot be saved"),
         (torch.empty(2, device="meta"), "meta device"),
-        ({1: np.ones(1), "1": np.ones(1)}, 'both written "1"'),
-        ({"a.b": np.ones(1), "a": {"b": np.ones(1)}}, "two parts"),
         ({"a\0b": np.ones(1)}, "NUL"),
         (cycle, "holds itself"),
     ],

@@ -16,6 +16,7 @@ from . import (
     _containers,
     _elsewhere,
     _files,
+    _labels,
     _optimizers,
     _rng,
     _settings,
@@ -224,7 +225,7 @@ class Capture:
     def items(self, path: str, container: Any, rank: int) -> Any:
         """A container whose members are stored one by one."""
         members = _containers.members(container)
-        labels = _containers.labelled(members)
+        labels = _labels.to_save(members)
         node = _values.container_node(container, labels)
         node["items"] = items = {}
         prefix = f"{path}." if path else ""

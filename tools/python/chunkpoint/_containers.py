@@ -16,7 +16,6 @@ from contextlib import suppress
 from typing import Any
 
 from ._classes import Call
-from ._errors import InvalidError
 from ._tensors import by_class, derives
 
 MAPPINGS: dict[type, str] = {
@@ -110,15 +109,6 @@ def attributes(container: Any) -> dict[str, Any]:
     return (
         {} if base_of(type(container)) is object or is_own_dict(container) else _fields(container)
     )
-
-
-def labelled(items: dict[Any, Any]) -> dict[str, Any]:
-    """The keys of `members` by the text that stands for them in names."""
-    labels = {key if type(key) is str else str(key): key for key in items}
-    if len(labels) != len(items):
-        twice = Counter(map(str, items)).most_common(1)[0][0]
-        raise InvalidError(f'two of its keys are both written "{twice}"')
-    return labels
 
 
 def is_mutable(kind: type) -> bool:
