@@ -39,7 +39,8 @@ static void seed(buffer_list *seeds)
                                       ONE_FILE | WITH_BASE | CAST};
     for (size_t i = 0; i < 2 * COUNT_OF(choices); i++) {
         buffer *added = seeds_add(seeds);
-        buffer_put(added, &choices[i / 2], 1);
+        uint8_t chosen = i % 2 ? choices[i / 2] & ~WITH_BASE : choices[i / 2];
+        buffer_put(added, &chosen, 1);
         if (i % 2)
             seed_layout(added);
         buffer_printf(
