@@ -400,11 +400,6 @@ struct storage_upload {
     char key[KEY_LONGEST + 1];
 };
 
-uint64_t storage_upload_part_size(uint64_t object_size)
-{
-    return max_u64(16 * MIB, round_up(object_size / STORAGE_UPLOAD_MOST_PARTS + 1, MIB));
-}
-
 static int attempt_upload_begin(void *arg, const ckpt_call *call)
 {
     storage_upload *upload = arg;

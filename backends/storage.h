@@ -6,6 +6,7 @@
 #ifndef BACKENDS_STORAGE_H
 #define BACKENDS_STORAGE_H
 
+#include "backends/part_size.h"
 #include "base/buffer.h"
 #include "base/system.h"
 
@@ -63,13 +64,6 @@ int storage_clear_debris(storage *io, const char *prefix, int64_t age_ms,
 /* One object written in pieces, for those too large to hold in memory. Nothing shows until it is
  * finished. A backend without uploads gives CKPT_EUNSUPPORTED. */
 typedef struct storage_upload storage_upload;
-
-enum {
-    STORAGE_UPLOAD_MOST_PARTS = 10000
-};
-
-/* The size to give every part but the last, for an object of at most `object_size` bytes. */
-uint64_t storage_upload_part_size(uint64_t object_size);
 
 int storage_upload_begin(storage_upload **out, storage *io, const char *key,
                          const cancel_flag *cancel);

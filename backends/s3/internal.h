@@ -60,6 +60,11 @@ int s3_doubt(const s3_exchange *x, int status);
 /* Asks for an object's first byte. Unlike HEAD, that gets an error that says what is wrong. */
 int s3_peek(s3_store *store, s3_exchange *x, const char *key, const ckpt_call *call);
 
+int s3_stat(void *self, const char *key, uint64_t *size, const ckpt_call *call);
+int s3_version(void *self, const char *key, uint64_t *version, const ckpt_call *call);
+int s3_get(void *self, const char *key, uint64_t offset, void *bytes, size_t size, size_t *got,
+           const ckpt_call *call);
+
 /* Fails unless the server is seen to refuse a conditional write. It is tried once per store. */
 int s3_check_conditions(s3_store *store, const ckpt_call *call);
 

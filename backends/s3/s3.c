@@ -7,7 +7,6 @@
 
 #include <string.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #define BUCKET_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789.-_"
 
@@ -96,62 +95,6 @@ static int s3_open(void **self, ckpt_backend_traits *traits, const char *address
     traits->address = store->address;
     *self = store;
     return CKPT_OK;
-}
-
-/* A range that starts at or past the end is no error: there is just nothing in it. */
-static int read_range(s3_store *store, s3_exchange *x, const ckpt_call *call)
-{
-    x->verb = "read";
-    x->http.method = "GET";
-    int rc = s3_send(store, x, call);
-    if (rc != CKPT_EIO || x->reply.status != 416)
-        return rc;
-    x->reply.object_size = 0;
-    return CKPT_OK;
-}
-
-int s3_peek(s3_store *store, s3_exchange *x, const char *key, const ckpt_call *call)
-{
-    *x = (s3_exchange){.key = key, .http.range_size = 1};
-    return read_range(store, x, call);
-}
-
-static int s3_stat(void *self, const char *key, uint64_t *size, const ckpt_call *call)
-{
-    s3_store *store = self;
-    s3_exchange x;
-    int rc = s3_peek(store, &x, key, call);
-    *size = x.reply.object_size;
-    s3_exchange_free(&x);
-    if (rc == CKPT_OK && *size == UINT64_MAX)
-        return fail(CKPT_EIO, "the server does not give the size of %s/%s", store->address, key);
-    return rc;
-}
-
-static int s3_version(void *self, const char *key, uint64_t *version, const ckpt_call *call)
-{
-    s3_exchange x;
-    int rc = s3_peek(self, &x, key, call);
-    const char *etag = x.reply.object_size ? http_header(&x.reply, "ETag") : NULL;
-    *version = XXH3_64bits_withSeed(etag, etag ? strlen(etag) : 0, x.reply.object_size);
-    s3_exchange_free(&x);
-    return rc;
-}
-
-static int s3_get(void *self, const char *key, uint64_t offset, void *bytes, size_t size,
-                  size_t *got, const ckpt_call *call)
-{
-    uint64_t whole;
-    *got = 0;
-    if (size == 0 || offset >= INT64_MAX)
-        return s3_stat(self, key, &whole, call);
-    s3_exchange x = {.key = key,
-                     .http = {.range_offset = offset, .range_size = size, .memory = bytes}};
-    int rc = read_range(self, &x, call);
-    if (rc == CKPT_OK)
-        *got = x.reply.delivered;
-    s3_exchange_free(&x);
-    return rc;
 }
 
 const ckpt_backend_ops s3_ops = {

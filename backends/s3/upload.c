@@ -1,8 +1,8 @@
 /* Multipart uploads. Each is marked with a token of its own, by which it knows its object again
  * when the reply to finishing it was lost. */
 #include "backends/call.h"
+#include "backends/part_size.h"
 #include "backends/s3/internal.h"
-#include "backends/storage.h"
 #include "base/text.h"
 
 #include <stdio.h>

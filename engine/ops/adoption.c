@@ -1,6 +1,7 @@
 #include "engine/ops/adoption.h"
 
 #include "engine/model/admission.h"
+#include "engine/ops/change.h"
 #include "engine/ops/heartbeat.h"
 #include "engine/ops/hold.h"
 #include "engine/ops/marker.h"

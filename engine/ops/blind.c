@@ -53,18 +53,3 @@ bool blind_tell_outcome(ckpt_run *run, int64_t timeout_ms)
     }
     return true;
 }
-
-int ckpt_run_role(ckpt_role *role, ckpt_run *run)
-{
-    REQUIRE(role);
-    TRY(run_check(run));
-    const ckpt_comm *comm = &run->ranks.comm;
-    const rank_list *hubs = &run->staff.hubs;
-    ckpt_role own = {
-        .writers = run_gathers(run) ? (uint32_t)hubs->count : comm->world_size,
-        .blind_ranks = comm->world_size - run->seat_count,
-        .writes = !run_gathers(run) || rank_list_find(hubs, comm->rank) < hubs->count,
-        .is_blind = run_is_blind(run),
-    };
-    return options_fill(role, &own, sizeof own, "ckpt_role");
-}

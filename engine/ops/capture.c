@@ -30,14 +30,6 @@ static int write_in_background(ckpt_op *op, void *arg)
     return save_commit(arg, op);
 }
 
-void capture_stop(ckpt_save *save)
-{
-    if (!save->staged)
-        return;
-    stage_stop(&save->ring);
-    feeder_join(&save->run->feed);
-}
-
 static int start_writing(ckpt_save *save)
 {
     save->references++;

@@ -10,7 +10,4 @@ int capture_lay_out(ckpt_save *save);
 /* Starts the run's operation, and returns once the caller may change its data. */
 int capture_run(ckpt_save *save);
 
-/* For the save's own thread: ends the capture, and waits for the device to leave the ring alone. */
-void capture_stop(ckpt_save *save);
-
 #endif

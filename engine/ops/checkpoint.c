@@ -2,6 +2,7 @@
 
 #include "engine/ops/damage.h"
 #include "engine/ops/lease.h"
+#include "engine/ops/lookup.h"
 #include "engine/ops/muster.h"
 
 #include <string.h>
@@ -168,19 +169,6 @@ int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, choice *chose
         memo_add_witness(&run->seen, one->said.run, one->said.facts.id, one->save);
     }
     return rc;
-}
-
-int checkpoint_restore_together(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces, size_t count,
-                                int (*restore)(void *, ckpt_checkpoint *), void *arg)
-{
-    group *ranks = &checkpoint->run->ranks;
-    TRY(run_gathers(checkpoint->run)
-            ? ckpt_checkpoint_scatter(checkpoint, pieces, count)
-            : group_agree(ranks, ckpt_checkpoint_load(checkpoint, pieces, count)));
-    if (!restore)
-        return CKPT_OK;
-    ckpt_error_set(CKPT_EINVAL, "the restore function failed");
-    return group_agree(ranks, restore(arg, checkpoint));
 }
 
 int ckpt_run_checkpoint(ckpt_checkpoint **checkpoint, ckpt_run *run, const char *ref)

@@ -25,10 +25,6 @@ int checkpoint_check(const ckpt_checkpoint *checkpoint);
  * `status` is each rank's so far. If the leader chose nothing, it gives NULL. */
 int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, choice *chosen, int status);
 
-/* Collective. Loads the pieces, and then calls `restore` if it is set, on all ranks or none. */
-int checkpoint_restore_together(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces, size_t count,
-                                int (*restore)(void *, ckpt_checkpoint *), void *arg);
-
 /* Reads the marked parts, or with NULL all, and reports any damage. */
 int checkpoint_read_parts(ckpt_checkpoint *checkpoint, const bool *wanted,
                           const cancel_flag *cancel);

@@ -1,5 +1,6 @@
 #include "engine/ops/choice.h"
 
+#include "engine/ops/lookup.h"
 #include "engine/ops/recheck.h"
 
 #include <string.h>
@@ -253,5 +254,16 @@ int ckpt_run_list(ckpt_list **list, ckpt_run *run, unsigned flags)
         ckpt_list_free(*list);
         *list = NULL;
     }
+    return rc;
+}
+
+int ckpt_run_set_metrics(ckpt_run *run, const char *ref, const ckpt_metric *metrics, size_t count)
+{
+    TRY(run_check_sees(run));
+    char *address = run_address(run, ref);
+    int rc = address ? ckpt_store_set_metrics(run->store, address, metrics, count) : CKPT_ENOMEM;
+    mem_free(address);
+    if (rc == CKPT_OK)
+        mirror_wake(run->copy);
     return rc;
 }

@@ -2,16 +2,24 @@
 #include "engine/model/retention.h"
 #include "engine/ops/adoption.h"
 #include "engine/ops/arrivals.h"
-#include "engine/ops/capture.h"
 #include "engine/ops/choice.h"
 #include "engine/ops/damage.h"
 #include "engine/ops/gc.h"
 #include "engine/ops/index.h"
 #include "engine/ops/mending.h"
+#include "engine/ops/save.h"
 #include "engine/ops/signals.h"
 #include "engine/pipeline/encoder.h"
 
 #include <inttypes.h>
+
+void capture_stop(ckpt_save *save)
+{
+    if (!save->staged)
+        return;
+    stage_stop(&save->ring);
+    feeder_join(&save->run->feed);
+}
 
 static part new_part(const ckpt_save *save)
 {

@@ -2,6 +2,7 @@
 
 #include "engine/ops/damage.h"
 #include "engine/ops/index.h"
+#include "engine/ops/lookup.h"
 #include "engine/ops/transaction.h"
 #include "engine/pipeline/contents.h"
 #include "engine/pipeline/packer.h"

@@ -1,5 +1,6 @@
 #include "engine/ops/damage.h"
 
+#include "engine/ops/change.h"
 #include "engine/ops/index.h"
 #include "engine/ops/marker.h"
 

@@ -1,5 +1,6 @@
 /* Changes that take one record each: metrics, tags and removals. */
 #include "engine/model/refs.h"
+#include "engine/ops/change.h"
 #include "engine/ops/hold.h"
 
 #include <inttypes.h>

@@ -2,9 +2,11 @@
 
 #include "base/map.h"
 #include "base/table.h"
+#include "engine/model/admission.h"
+#include "engine/ops/heartbeat.h"
 #include "engine/ops/hold.h"
 #include "engine/ops/lease.h"
-#include "engine/ops/signals.h"
+#include "engine/ops/signal_expiry.h"
 
 enum {
     FENCED = -1, /* in place of when a writer was last heard */

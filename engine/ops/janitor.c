@@ -22,13 +22,6 @@ static void *run_janitor(void *arg)
     return NULL;
 }
 
-void janitor_finish(ckpt_store *store)
-{
-    if (store->janitor_started)
-        pthread_join(store->janitor, NULL);
-    store->janitor_started = false;
-}
-
 void janitor_wake(ckpt_store *store)
 {
     pthread_mutex_lock(&store->lock);

@@ -7,7 +7,4 @@
 /* Asks for another round, and returns at once. */
 void janitor_wake(ckpt_store *store);
 
-/* Waits for the rounds that were asked for. Nothing else may be using the store. */
-void janitor_finish(ckpt_store *store);
-
 #endif

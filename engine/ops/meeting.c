@@ -1,5 +1,7 @@
 #include "engine/ops/meeting.h"
 
+#include "engine/model/refs.h"
+#include "engine/ops/copy.h"
 #include "engine/ops/muster.h"
 #include "engine/ops/signals.h"
 
@@ -47,7 +49,8 @@ static int borrow_nccl(ckpt_run *run)
     return fabric_borrow(&gate->net, &gate->comm);
 }
 
-int meeting_connect(ckpt_run *run, const ckpt_run_options *options)
+/* Makes the run's group. It does no collective step, so a failure here reaches no other rank. */
+static int meeting_connect(ckpt_run *run, const ckpt_run_options *options)
 {
     ckpt_comm comm;
     TRY(group_read_comm(&comm, options->comm));
@@ -237,7 +240,8 @@ static int prepare_to_gather(ckpt_run *run, bool sees_store)
     return CKPT_OK;
 }
 
-int meeting_hold(ckpt_run *run, int status)
+/* Collective. `status` is each rank's so far. */
+static int meeting_hold(ckpt_run *run, int status)
 {
     bool confers = run->ranks.comm.all_gather, sees_store = true;
     if (status == CKPT_OK)
@@ -248,4 +252,149 @@ int meeting_hold(ckpt_run *run, int status)
         status = store_prepare_write(run->store, NULL);
     TRY(confers ? greet(&sees_store, run, status) : status);
     return run_gathers(run) ? prepare_to_gather(run, sees_store) : CKPT_OK;
+}
+
+static int run_new(ckpt_run **out, ckpt_store *store)
+{
+    ckpt_run *run = *out = mem_alloc(1, sizeof *run);
+    if (!run)
+        return CKPT_ENOMEM;
+    run->references = 1;
+    run->store = store_retain(store);
+    run->saved_at_ms = clock_steady_ms();
+    memo_init(&run->seen);
+    feeder_init(&run->feed);
+    workspace_init(&run->space, store->options.staging_bytes, store->options.threads,
+                   storage_traits(store->io));
+    return CKPT_OK;
+}
+
+typedef struct job_search {
+    const ckpt_run *run;
+    bool found;
+} job_search;
+
+static int note_save(void *arg, uid save)
+{
+    job_search *search = arg;
+    search->found |= memcmp(save.bytes + JOB_MARK_AT, search->run->token.bytes + JOB_MARK_AT,
+                            sizeof save - JOB_MARK_AT) == 0;
+    return CKPT_OK;
+}
+
+/* Rank 0 may have begun a save by the time that another rank looks, but cannot have committed it.
+ */
+static int look_for_job(void *arg, state *now)
+{
+    job_search *search = arg;
+    run_state *run;
+    TRY(state_find_run(&run, now, search->run->name));
+    if (!run)
+        return CKPT_OK;
+    VEC_EACH (saved, &run->checkpoints)
+        note_save(search, saved->facts.id);
+    if (search->run->ranks.comm.rank != 0)
+        return CKPT_OK;
+    VEC_EACH (open, &now->open)
+        note_save(search, open->save);
+    return run_each_ended_save(run, note_save, search);
+}
+
+/* For ranks that are apart. A `job` text that was used before would give new saves the names of
+ * old ones, and overwrite their objects. */
+static int save_check_job_is_new(const ckpt_run *run)
+{
+    job_search search = {run, false};
+    TRY(log_look(&run->store->log, look_for_job, &search, NULL));
+    if (!search.found)
+        return CKPT_OK;
+    return fail(CKPT_EEXISTS,
+                "run \"%s\" has been saved to under this `job` text before: give each start of a "
+                "job a new one",
+                run->name);
+}
+
+static int configure(ckpt_run *run, const char *name, const ckpt_run_options *options)
+{
+    TRY(flags_check(options->flags, CKPT_RUN_IMPORT | CKPT_RUN_SET_POLICY |
+                                        CKPT_RUN_SET_MIRROR_POLICY | CKPT_RUN_GATHER));
+    TRY(run_name_check(name));
+    if (options->every_steps < 0 || options->every_ms < 0)
+        return fail(CKPT_EINVAL, "the interval between saves cannot be negative");
+    policy_request *keeping = &run->keeping.request;
+    TRY(policy_copy(&keeping->given, options->rules, options->rule_count, &run->memory));
+    keeping->is_given = options->rule_count > 0 || (options->flags & CKPT_RUN_SET_POLICY);
+    run->options = *options;
+    run->options.comm = NULL;
+    run->options.rules = NULL;
+    run->options.job = NULL;
+    run->options.mirror_rules = NULL;
+    run->name = arena_strdup(&run->memory, name);
+    if (!run->name)
+        return CKPT_ENOMEM;
+    if (!group_is_apart(&run->ranks))
+        return random_fill(&run->token, sizeof run->token);
+    if (!options->job || !*options->job)
+        return fail(CKPT_EINVAL, "ranks need either an all_gather function or a shared `job` text");
+    const char *both = arena_format(&run->memory, "%s@%s", name, options->job);
+    if (!both)
+        return CKPT_ENOMEM;
+    checksum sum = checksum_of(both, strlen(both));
+    memcpy(&run->token, &sum, sizeof run->token);
+    return run->store->options.flags & CKPT_STORE_READ_ONLY ? CKPT_OK : save_check_job_is_new(run);
+}
+
+int run_new_private(ckpt_run **out, ckpt_store *store, const char *name)
+{
+    TRY(run_new(out, store));
+    const ckpt_run_options options = {.flags = CKPT_RUN_IMPORT};
+    int rc = meeting_connect(*out, &options);
+    if (rc == CKPT_OK)
+        rc = configure(*out, name, &options);
+    if (rc != CKPT_OK) {
+        run_release(*out);
+        *out = NULL;
+    }
+    return rc;
+}
+
+static int open_mirror(ckpt_run *run, const ckpt_run_options *options)
+{
+    bool has_rules =
+        options->mirror_rule_count > 0 || (options->flags & CKPT_RUN_SET_MIRROR_POLICY);
+    if (!options->mirror)
+        return has_rules ? fail(CKPT_EINVAL, "a mirror's policy was given without a mirror")
+                         : CKPT_OK;
+    TRY(store_check(options->mirror));
+    TRY(copy_check_apart(run->store, options->mirror));
+    policy rules;
+    TRY(policy_copy(&rules, options->mirror_rules, options->mirror_rule_count, &run->memory));
+    run->remote = store_retain(options->mirror);
+    if (run->ranks.comm.rank != 0 || (run->store->options.flags & CKPT_STORE_READ_ONLY))
+        return CKPT_OK;
+    TRY(mirror_start(&run->copy, run->store, run->remote, run->name, has_rules ? &rules : NULL,
+                     run->keeping.request.given));
+    return succession_read_mirror(&run->outlines, run->store, run->remote, run->name);
+}
+
+int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
+                  const ckpt_run_options *options)
+{
+    REQUIRE(run);
+    *run = NULL;
+    TRY(store_check(store));
+    ckpt_run_options settings;
+    TRY(options_copy(&settings, sizeof settings, options, "ckpt_run_options"));
+    ckpt_run *opened;
+    TRY(run_new(&opened, store));
+    int rc = meeting_connect(opened, &settings);
+    if (rc == CKPT_OK)
+        rc = meeting_hold(opened, configure(opened, name, &settings));
+    if (rc == CKPT_OK)
+        rc = group_agree(&opened->ranks, open_mirror(opened, &settings));
+    if (rc == CKPT_OK)
+        *run = opened;
+    else
+        run_release(opened);
+    return rc;
 }

@@ -1,12 +1,10 @@
 #include "engine/ops/mirror.h"
 
-#include "engine/ops/blind.h"
 #include "engine/ops/kinship.h"
 #include "engine/ops/mirror_audit.h"
 #include "engine/ops/mirror_generation.h"
 #include "engine/ops/mirror_policy.h"
 #include "engine/ops/mirror_stock.h"
-#include "engine/ops/run.h"
 #include "engine/ops/sync.h"
 
 #include <inttypes.h>
@@ -14,8 +12,7 @@
 
 enum {
     FIRST_RETRY_MS = 250,
-    LONGEST_RETRY_MS = 30 * 1000,
-    CANCEL_CHECK_MS = 50
+    LONGEST_RETRY_MS = 30 * 1000
 };
 
 struct mirror {
@@ -334,60 +331,12 @@ void mirror_free(mirror *copy)
 
 /* ---- The public calls ---- */
 
-static int check_mirrored(const ckpt_run *run)
+int mirror_lag(ckpt_mirror_lag *lag, mirror *copy)
 {
-    TRY(run_check(run));
-    return run->remote ? CKPT_OK : fail(CKPT_EINVAL, "the run \"%s\" has no mirror", run->name);
-}
-
-typedef struct awaiting {
-    ckpt_run *run;
-    ckpt_op *save; /* that was in flight, or NULL */
-} awaiting;
-
-static int await_mirror(ckpt_op *op, void *arg)
-{
-    const awaiting *job = arg;
-    const cancel_flag *cancel = &op_meter(op)->cancel;
-    while (job->save && !op_join(job->save, CANCEL_CHECK_MS))
-        TRY(cancel_check(cancel));
-    TRY(job->save ? op_take_unseen(job->save) : CKPT_OK);
-    return mirror_await(job->run->copy, cancel);
-}
-
-static void release_awaiting(void *arg)
-{
-    awaiting *job = arg;
-    op_release(job->save);
-    run_release(job->run);
-    mem_free(job);
-}
-
-int ckpt_run_await_mirror(ckpt_op **op, ckpt_run *run)
-{
-    REQUIRE(op);
-    *op = NULL;
-    TRY(check_mirrored(run));
-    blind_tell_outcome(run, CKPT_FOREVER);
-    awaiting *job = mem_alloc(1, sizeof *job);
-    if (!job)
-        return CKPT_ENOMEM;
-    *job = (awaiting){run_retain(run), run->in_flight ? op_retain(run->in_flight) : NULL};
-    return op_start(op, await_mirror, release_awaiting, job);
-}
-
-int ckpt_run_mirror_lag(ckpt_mirror_lag *lag, ckpt_run *run)
-{
-    REQUIRE(lag);
-    TRY(check_mirrored(run));
-    mirror *copy = run->copy;
-    if (!copy)
-        return fail(CKPT_EINVAL, "only rank 0 of a run that can write knows the mirror's lag");
-    ckpt_mirror_lag found = {0};
-    TRY(mirror_stock_count_lag(&found, &copy->stock));
+    TRY(mirror_stock_count_lag(lag, &copy->stock));
     pthread_mutex_lock(&copy->lock);
-    found.status = copy->last_failure.status;
-    snprintf(found.message, sizeof found.message, "%s", copy->last_failure.message);
+    lag->status = copy->last_failure.status;
+    snprintf(lag->message, sizeof lag->message, "%s", copy->last_failure.message);
     pthread_mutex_unlock(&copy->lock);
-    return options_fill(lag, &found, sizeof found, "ckpt_mirror_lag");
+    return CKPT_OK;
 }

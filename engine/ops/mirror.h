@@ -10,6 +10,10 @@
 #include "engine/model/admission.h"
 #include "engine/ops/store.h"
 
+enum {
+    CANCEL_CHECK_MS = 50
+};
+
 typedef struct mirror mirror;
 
 /* Reads the run's state in both stores, and starts copying what the mirror lacks. `rules` is the
@@ -17,7 +21,8 @@ typedef struct mirror mirror;
 int mirror_start(mirror **out, ckpt_store *local, ckpt_store *remote, const char *run,
                  const policy *rules, policy job_rules);
 
-/* The rest but mirror_would_rank accept NULL, for a run or a rank that copies nothing. */
+/* The rest but mirror_would_rank and mirror_lag accept NULL, for a run or a rank that copies
+ * nothing. */
 
 /* Asks for another round of copying, and returns at once. */
 void mirror_wake(mirror *copy);
@@ -31,6 +36,9 @@ void mirror_look(mirror *copy);
 /* These answer from what was last seen of the mirror, so they do not wait for it. */
 mirrored_run mirror_last_seen(mirror *copy);
 bool mirror_would_rank(mirror *copy, const char *metric, double value, int64_t step);
+
+/* Fills a zeroed `lag` with what is still to be copied, and the last failure. */
+int mirror_lag(ckpt_mirror_lag *lag, mirror *copy);
 
 /* Waits until a round that begins after this call succeeds. */
 int mirror_await(mirror *copy, const cancel_flag *cancel);

@@ -1,6 +1,7 @@
 #include "engine/ops/mirror_generation.h"
 
 #include "engine/ops/list.h"
+#include "engine/ops/lookup.h"
 
 enum {
     PROMPT_MS = 10 * 1000

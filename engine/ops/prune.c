@@ -2,6 +2,7 @@
 #include "base/table.h"
 #include "engine/model/refs.h"
 #include "engine/model/retention.h"
+#include "engine/ops/change.h"
 #include "engine/ops/stored_policy.h"
 
 /* A table about one run, or about all. */

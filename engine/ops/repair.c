@@ -1,7 +1,9 @@
 /* Repair: first the log, then each checkpoint that verification finds damaged. */
 #include "base/table.h"
+#include "engine/ops/change.h"
 #include "engine/ops/copy.h"
 #include "engine/ops/index.h"
+#include "engine/ops/lookup.h"
 #include "engine/ops/marker.h"
 #include "engine/ops/rebuild.h"
 #include "engine/ops/verify.h"

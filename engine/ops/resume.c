@@ -4,6 +4,7 @@
 #include "engine/ops/adoption.h"
 #include "engine/ops/checkpoint.h"
 #include "engine/ops/recheck.h"
+#include "engine/ops/restore.h"
 #include "engine/ops/resume_fit.h"
 
 #include <inttypes.h>

@@ -3,9 +3,7 @@
 #include "engine/model/refs.h"
 #include "engine/model/retention.h"
 #include "engine/ops/blind.h"
-#include "engine/ops/copy.h"
-#include "engine/ops/meeting.h"
-#include "engine/ops/save.h"
+#include "engine/ops/list.h"
 
 #include <chunkpoint/bindings.h>
 #include <stdio.h>
@@ -25,21 +23,6 @@ int run_check_sees(const ckpt_run *run)
     return run_is_blind(run)
                ? fail(CKPT_EINVAL, "this rank cannot see the store: leave that call to rank 0")
                : CKPT_OK;
-}
-
-static int run_new(ckpt_run **out, ckpt_store *store)
-{
-    ckpt_run *run = *out = mem_alloc(1, sizeof *run);
-    if (!run)
-        return CKPT_ENOMEM;
-    run->references = 1;
-    run->store = store_retain(store);
-    run->saved_at_ms = clock_steady_ms();
-    memo_init(&run->seen);
-    feeder_init(&run->feed);
-    workspace_init(&run->space, store->options.staging_bytes, store->options.threads,
-                   storage_traits(store->io));
-    return CKPT_OK;
 }
 
 ckpt_run *run_retain(ckpt_run *run)
@@ -71,91 +54,6 @@ void run_release(ckpt_run *run)
     arena_free(&run->memory);
     ckpt_store_close(run->store);
     mem_free(run);
-}
-
-static int configure(ckpt_run *run, const char *name, const ckpt_run_options *options)
-{
-    TRY(flags_check(options->flags, CKPT_RUN_IMPORT | CKPT_RUN_SET_POLICY |
-                                        CKPT_RUN_SET_MIRROR_POLICY | CKPT_RUN_GATHER));
-    TRY(run_name_check(name));
-    if (options->every_steps < 0 || options->every_ms < 0)
-        return fail(CKPT_EINVAL, "the interval between saves cannot be negative");
-    policy_request *keeping = &run->keeping.request;
-    TRY(policy_copy(&keeping->given, options->rules, options->rule_count, &run->memory));
-    keeping->is_given = options->rule_count > 0 || (options->flags & CKPT_RUN_SET_POLICY);
-    run->options = *options;
-    run->options.comm = NULL;
-    run->options.rules = NULL;
-    run->options.job = NULL;
-    run->options.mirror_rules = NULL;
-    run->name = arena_strdup(&run->memory, name);
-    if (!run->name)
-        return CKPT_ENOMEM;
-    if (!group_is_apart(&run->ranks))
-        return random_fill(&run->token, sizeof run->token);
-    if (!options->job || !*options->job)
-        return fail(CKPT_EINVAL, "ranks need either an all_gather function or a shared `job` text");
-    const char *both = arena_format(&run->memory, "%s@%s", name, options->job);
-    if (!both)
-        return CKPT_ENOMEM;
-    checksum sum = checksum_of(both, strlen(both));
-    memcpy(&run->token, &sum, sizeof run->token);
-    return run->store->options.flags & CKPT_STORE_READ_ONLY ? CKPT_OK : save_check_job_is_new(run);
-}
-
-int run_new_private(ckpt_run **out, ckpt_store *store, const char *name)
-{
-    TRY(run_new(out, store));
-    const ckpt_run_options options = {.flags = CKPT_RUN_IMPORT};
-    int rc = meeting_connect(*out, &options);
-    if (rc == CKPT_OK)
-        rc = configure(*out, name, &options);
-    if (rc != CKPT_OK) {
-        run_release(*out);
-        *out = NULL;
-    }
-    return rc;
-}
-
-static int open_mirror(ckpt_run *run, const ckpt_run_options *options)
-{
-    bool has_rules =
-        options->mirror_rule_count > 0 || (options->flags & CKPT_RUN_SET_MIRROR_POLICY);
-    if (!options->mirror)
-        return has_rules ? fail(CKPT_EINVAL, "a mirror's policy was given without a mirror")
-                         : CKPT_OK;
-    TRY(store_check(options->mirror));
-    TRY(copy_check_apart(run->store, options->mirror));
-    policy rules;
-    TRY(policy_copy(&rules, options->mirror_rules, options->mirror_rule_count, &run->memory));
-    run->remote = store_retain(options->mirror);
-    if (run->ranks.comm.rank != 0 || (run->store->options.flags & CKPT_STORE_READ_ONLY))
-        return CKPT_OK;
-    TRY(mirror_start(&run->copy, run->store, run->remote, run->name, has_rules ? &rules : NULL,
-                     run->keeping.request.given));
-    return succession_read_mirror(&run->outlines, run->store, run->remote, run->name);
-}
-
-int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
-                  const ckpt_run_options *options)
-{
-    REQUIRE(run);
-    *run = NULL;
-    TRY(store_check(store));
-    ckpt_run_options settings;
-    TRY(options_copy(&settings, sizeof settings, options, "ckpt_run_options"));
-    ckpt_run *opened;
-    TRY(run_new(&opened, store));
-    int rc = meeting_connect(opened, &settings);
-    if (rc == CKPT_OK)
-        rc = meeting_hold(opened, configure(opened, name, &settings));
-    if (rc == CKPT_OK)
-        rc = group_agree(&opened->ranks, open_mirror(opened, &settings));
-    if (rc == CKPT_OK)
-        *run = opened;
-    else
-        run_release(opened);
-    return rc;
 }
 
 int run_join(ckpt_run *run)
@@ -206,6 +104,21 @@ int ckpt_run_close(ckpt_run *run)
     }
     run_release(run);
     return failure_raise(&result);
+}
+
+int ckpt_run_role(ckpt_role *role, ckpt_run *run)
+{
+    REQUIRE(role);
+    TRY(run_check(run));
+    const ckpt_comm *comm = &run->ranks.comm;
+    const rank_list *hubs = &run->staff.hubs;
+    ckpt_role own = {
+        .writers = run_gathers(run) ? (uint32_t)hubs->count : comm->world_size,
+        .blind_ranks = comm->world_size - run->seat_count,
+        .writes = !run_gathers(run) || rank_list_find(hubs, comm->rank) < hubs->count,
+        .is_blind = run_is_blind(run),
+    };
+    return options_fill(role, &own, sizeof own, "ckpt_role");
 }
 
 int ckpt_run_fence(ckpt_run *run, void *device_stream)

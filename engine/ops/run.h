@@ -13,6 +13,11 @@
 #include "engine/pipeline/memo.h"
 #include "engine/pipeline/window.h"
 
+/* A job's saves share the end of their names, which shows when its `job` text is used again. */
+enum {
+    JOB_MARK_AT = 8
+};
+
 struct ckpt_run {
     atomic_uint references;
     ckpt_store *store;
@@ -56,8 +61,6 @@ struct ckpt_run {
 
 int run_check(const ckpt_run *run);
 
-/* A run for one import or attachment. It does no I/O. */
-int run_new_private(ckpt_run **out, ckpt_store *store, const char *name);
 ckpt_run *run_retain(ckpt_run *run);
 void run_release(ckpt_run *run);
 

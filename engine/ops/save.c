@@ -2,6 +2,7 @@
 #include "engine/ops/save.h"
 
 #include "engine/ops/capture.h"
+#include "engine/ops/meeting.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -111,54 +112,6 @@ void ckpt_save_discard(ckpt_save *save)
 {
     if (save && save->run->store->owner == getpid())
         save_release(save);
-}
-
-/* A job's saves share the end of their names, which shows when its `job` text is used again. */
-enum {
-    JOB_MARK_AT = 8
-};
-
-typedef struct job_search {
-    const ckpt_run *run;
-    bool found;
-} job_search;
-
-static int note_save(void *arg, uid save)
-{
-    job_search *search = arg;
-    search->found |= memcmp(save.bytes + JOB_MARK_AT, search->run->token.bytes + JOB_MARK_AT,
-                            sizeof save - JOB_MARK_AT) == 0;
-    return CKPT_OK;
-}
-
-/* Rank 0 may have begun a save by the time that another rank looks, but cannot have committed it.
- */
-static int look_for_job(void *arg, state *now)
-{
-    job_search *search = arg;
-    run_state *run;
-    TRY(state_find_run(&run, now, search->run->name));
-    if (!run)
-        return CKPT_OK;
-    VEC_EACH (saved, &run->checkpoints)
-        note_save(search, saved->facts.id);
-    if (search->run->ranks.comm.rank != 0)
-        return CKPT_OK;
-    VEC_EACH (open, &now->open)
-        note_save(search, open->save);
-    return run_each_ended_save(run, note_save, search);
-}
-
-int save_check_job_is_new(const ckpt_run *run)
-{
-    job_search search = {run, false};
-    TRY(log_look(&run->store->log, look_for_job, &search, NULL));
-    if (!search.found)
-        return CKPT_OK;
-    return fail(CKPT_EEXISTS,
-                "run \"%s\" has been saved to under this `job` text before: give each start of a "
-                "job a new one",
-                run->name);
 }
 
 /* Every rank derives the same name without a word between them. */

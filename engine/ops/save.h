@@ -19,14 +19,13 @@ struct ckpt_save {
     bool staged;
 };
 
-/* For ranks that are apart. A `job` text that was used before would give new saves the names of
- * old ones, and overwrite their objects. */
-int save_check_job_is_new(const ckpt_run *run);
-
 /* Drops one reference to a ckpt_save. */
 void save_release(void *arg);
 
 /* Writes this rank's share, and returns the outcome of the whole save. */
 int save_commit(ckpt_save *save, ckpt_op *op);
+
+/* For the save's own thread: ends the capture, and waits for the device to leave the ring alone. */
+void capture_stop(ckpt_save *save);
 
 #endif

@@ -5,11 +5,8 @@
 #ifndef ENGINE_OPS_SIGNALS_H
 #define ENGINE_OPS_SIGNALS_H
 
+#include "engine/ops/signal_expiry.h"
 #include "engine/ops/transaction.h"
-
-#define SIGNAL_BEGIN "begin"
-#define SIGNAL_OUTCOME "outcome"
-#define SIGNAL_HELLO "hello"
 
 /* Polling slows with the wait, so it adds a small share to it and costs few requests. */
 int64_t signal_poll_limit_ms(int64_t waited_ms);
@@ -32,8 +29,5 @@ int signal_put_hello(ckpt_store *store, uid token);
 int signal_find_hello(ckpt_store *store, uid token);
 
 void signal_remove(ckpt_store *store, uid save, const char *name);
-
-/* Removes signals that are too old for any rank to be waiting on. */
-int signal_remove_old(ckpt_store *store, const cancel_flag *cancel);
 
 #endif

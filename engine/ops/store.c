@@ -3,8 +3,6 @@
 
 #include "base/text.h"
 #include "engine/model/refs.h"
-#include "engine/ops/index.h"
-#include "engine/ops/janitor.h"
 #include "engine/ops/marker.h"
 #include "engine/pipeline/workspace.h"
 
@@ -120,6 +118,13 @@ ckpt_store *store_retain(ckpt_store *store)
     return store;
 }
 
+void janitor_finish(ckpt_store *store)
+{
+    if (store->janitor_started)
+        pthread_join(store->janitor, NULL);
+    store->janitor_started = false;
+}
+
 void ckpt_store_close(ckpt_store *store)
 {
     if (!store || store->owner != getpid() || --store->references > 0)
@@ -177,32 +182,6 @@ int store_append(ckpt_store *store, log_compose_fn compose, void *arg, const can
 {
     return log_append(&store->log, compose_and_prepare, &(appending){store, compose, arg, cancel},
                       cancel);
-}
-
-int store_amend(ckpt_store *store, bool appends, log_compose_fn compose, void *arg,
-                const cancel_flag *cancel)
-{
-    int rc = appends && store_check_writable(store) == CKPT_OK
-                 ? store_append(store, compose, arg, cancel)
-                 : CKPT_EACCESS;
-    if (rc == CKPT_OK)
-        index_follow(store, INDEX_ROWS);
-    return rc == CKPT_EACCESS || rc == CKPT_ENOSPACE
-               ? log_pretend(&store->log, compose, arg, cancel)
-               : rc;
-}
-
-void store_settle(ckpt_store *store)
-{
-    index_follow(store, INDEX_ROWS);
-    janitor_wake(store);
-}
-
-int store_change(ckpt_store *store, log_compose_fn compose, void *arg, const cancel_flag *cancel)
-{
-    TRY(store_append(store, compose, arg, cancel));
-    store_settle(store);
-    return CKPT_OK;
 }
 
 static char *take_oldest_warning(ckpt_store *store)

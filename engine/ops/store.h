@@ -56,15 +56,7 @@ int store_prepare_write(ckpt_store *store, const cancel_flag *cancel);
 /* log_append, which creates the store only if there turns out to be something to append. */
 int store_append(ckpt_store *store, log_compose_fn compose, void *arg, const cancel_flag *cancel);
 
-/* For a record that only says what storage shows. If the store may not be written to, or without
- * `appends`, it is applied to this handle's state alone. */
-int store_amend(ckpt_store *store, bool appends, log_compose_fn compose, void *arg,
-                const cancel_flag *cancel);
-
-/* store_append, then store_settle. */
-int store_change(ckpt_store *store, log_compose_fn compose, void *arg, const cancel_flag *cancel);
-
-/* What follows a change: brings the catalog up to date if it can, and wakes the janitor. */
-void store_settle(ckpt_store *store);
+/* Waits for the janitor's rounds that were asked for. Nothing else may be using the store. */
+void janitor_finish(ckpt_store *store);
 
 #endif

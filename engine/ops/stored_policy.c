@@ -1,6 +1,7 @@
 #include "engine/ops/stored_policy.h"
 
 #include "engine/model/refs.h"
+#include "engine/ops/change.h"
 
 typedef struct policy_reading {
     stored_policy *out;

@@ -1,7 +1,9 @@
 #include "engine/ops/sync.h"
 
 #include "base/table.h"
+#include "engine/ops/change.h"
 #include "engine/ops/kinship.h"
+#include "engine/ops/lookup.h"
 #include "engine/ops/presence.h"
 
 #include <math.h>

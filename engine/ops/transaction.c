@@ -1,5 +1,6 @@
 #include "engine/ops/transaction.h"
 
+#include "engine/ops/change.h"
 #include "engine/ops/gc.h"
 #include "engine/ops/marker.h"
 #include "engine/pipeline/packer.h"

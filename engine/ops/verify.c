@@ -4,6 +4,7 @@
 #include "engine/chunk/pack.h"
 #include "engine/ops/damage.h"
 #include "engine/ops/index.h"
+#include "engine/ops/lookup.h"
 #include "engine/ops/unlogged.h"
 #include "engine/pipeline/reader.h"
 

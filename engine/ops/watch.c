@@ -3,6 +3,7 @@
  * even while storage is slow. */
 #include "engine/ops/checkpoint.h"
 #include "engine/ops/op.h"
+#include "engine/ops/restore.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -1,5 +1,5 @@
 /* Whose policy a run has: its job's, or a person's. */
-#include "engine/ops/janitor.h"
+#include "engine/ops/store.h"
 #include "tests/support/upkeep.h"
 
 static ckpt_store *store, *remote;

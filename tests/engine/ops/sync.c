@@ -1,5 +1,5 @@
 #include "engine/ops/sync.h"
-#include "engine/ops/janitor.h"
+#include "engine/ops/store.h"
 #include "tests/support/upkeep.h"
 
 #include <math.h>

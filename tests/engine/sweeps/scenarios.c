@@ -1,7 +1,7 @@
 #include "tests/engine/sweeps/scenarios.h"
 
-#include "engine/ops/janitor.h"
 #include "engine/ops/run.h"
+#include "engine/ops/store.h"
 #include "engine/ops/sync.h"
 #include "tests/support/upkeep.h"
 
