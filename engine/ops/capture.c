@@ -64,7 +64,7 @@ static int capture_by_gather(ckpt_save *save)
         op_conclude(run->in_flight, rc, "");
     if (run->in_flight) {
         /* Rank 0 may be waiting for us in a collective, so we must not wait for its outcome. */
-        if (run->gate.broken.status != CKPT_OK && !group_leads(&run->ranks))
+        if (run->gather.gate.broken.status != CKPT_OK && !group_leads(&run->ranks))
             ckpt_op_cancel(run->in_flight);
         op_mark_seen(run->in_flight);
         op_detach(run->in_flight, run->store->io);

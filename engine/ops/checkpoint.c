@@ -138,9 +138,10 @@ static int open_from_leader(ckpt_checkpoint **out, ckpt_run *run, ckpt_store *st
     TRY(told);
     crew unused = {0};
     if (!*out)
-        return muster_crew(&unused, run, false, rc);
+        return muster_crew(&unused, &run->ranks, run->options.writers, false, rc);
     (*out)->out_of_sight = !leads && !can_see(run, store, (*out)->one->save);
-    return muster_crew(&(*out)->readers, run, !(*out)->out_of_sight, CKPT_OK);
+    return muster_crew(&(*out)->readers, &run->ranks, run->options.writers, !(*out)->out_of_sight,
+                       CKPT_OK);
 }
 
 int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, choice *chosen, int status)

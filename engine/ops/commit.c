@@ -116,7 +116,7 @@ static int write_and_commit(ckpt_save *save)
     buffer object = {0};
     assembly whole;
     int rc = assembly_begin(&whole, change->wish.save, &change->wish.said, part_count);
-    whole.writers = save->run->staff.seats.items;
+    whole.writers = save->run->gather.staff.seats.items;
     if (rc == CKPT_OK)
         rc = write_share(save, &object);
     if (rc != CKPT_OK && save->run->ranks.comm.world_size > 1)

@@ -4,7 +4,7 @@
 
 static const route *route_of(const gather *haul, piece_class kind)
 {
-    return kind == OF_TENSORS ? &haul->run->tensor_route : &haul->rest;
+    return kind == OF_TENSORS ? &haul->state->tensor_route : &haul->rest;
 }
 
 /* `layout` gets the digest of the tensors among them. */
@@ -31,7 +31,8 @@ static int plan_route(route *out, const gather *haul, piece_class kind, int *sta
     }
     if (*status == CKPT_OK)
         *status = buffer_status(&claims);
-    int rc = muster_route(out, haul->run, &haul->run->staff, &claims, TO_HUBS, status);
+    int rc =
+        muster_route(out, haul->state, haul->ranks, &haul->state->staff, &claims, TO_HUBS, status);
     buffer_free(&claims);
     return rc;
 }
@@ -58,7 +59,7 @@ static int vouch(buffer *sums, gather *haul)
     for (piece_class kind = 0; kind < PIECE_CLASSES && rc == CKPT_OK; kind++)
         rc = list_replicas(&prints, route_of(haul, kind), &haul->pieces[kind]);
     if (rc == CKPT_OK)
-        rc = window_fingerprint(&haul->run->gate, prints.items, prints.count);
+        rc = window_fingerprint(&haul->state->gate, prints.items, prints.count);
     VEC_EACH (each, &prints)
         buffer_put(sums, &each->sum, sizeof each->sum);
     VEC_FREE(&prints);
@@ -87,7 +88,7 @@ static int check_replicas(gather *haul, int status)
     buffer own = {0};
     collected all;
     status = status == CKPT_OK ? vouch(&own, haul) : status;
-    status = group_collect(&all, &haul->run->ranks, status, (ckpt_bytes){own.data, own.size});
+    status = group_collect(&all, haul->ranks, status, (ckpt_bytes){own.data, own.size});
     for (piece_class kind = 0; kind < PIECE_CLASSES && status == CKPT_OK; kind++)
         status = compare_replicas(route_of(haul, kind), all.by_rank);
     collected_free(&all);
@@ -95,32 +96,34 @@ static int check_replicas(gather *haul, int status)
     return status;
 }
 
-int gather_plan(gather *haul, ckpt_run *run, plan *work, int64_t step, int status)
+int gather_plan(gather *haul, gather_state *gathers, group *ranks, plan *work, int64_t step,
+                int status)
 {
-    haul->run = run;
+    haul->state = gathers;
+    haul->ranks = ranks;
     checksum layout = {0};
     if (status == CKPT_OK)
         status = take_pieces(&layout, haul, work);
-    uint32_t changed = !checksum_equal(layout, run->tensor_layout);
-    TRY(group_compare(&run->ranks, status, step, &changed));
-    run->tensor_layout = (checksum){0};
+    uint32_t changed = !checksum_equal(layout, gathers->tensor_layout);
+    TRY(group_compare(ranks, status, step, &changed));
+    gathers->tensor_layout = (checksum){0};
     if (changed) {
-        route_free(&run->tensor_route);
-        TRY(plan_route(&run->tensor_route, haul, OF_TENSORS, &status));
+        route_free(&gathers->tensor_route);
+        TRY(plan_route(&gathers->tensor_route, haul, OF_TENSORS, &status));
     }
     TRY(plan_route(&haul->rest, haul, OF_THE_REST, &status));
-    size_t most_legs = max_u64(run->tensor_route.most_legs, haul->rest.most_legs);
+    size_t most_legs = max_u64(gathers->tensor_route.most_legs, haul->rest.most_legs);
     if (status == CKPT_OK)
-        status = window_prepare(&run->gate, most_legs, &work->origin);
+        status = window_prepare(&gathers->gate, most_legs, &work->origin);
     TRY(check_replicas(haul, status));
-    run->tensor_layout = layout;
+    gathers->tensor_layout = layout;
     return CKPT_OK;
 }
 
 int gather_assign(const gather *haul, plan *work)
 {
-    const rank_list *hubs = &haul->run->staff.hubs;
-    size_t hub = rank_list_find(hubs, haul->run->ranks.comm.rank);
+    const rank_list *hubs = &haul->state->staff.hubs;
+    size_t hub = rank_list_find(hubs, haul->ranks->comm.rank);
     for (piece_class kind = 0; kind < PIECE_CLASSES && hub < hubs->count; kind++)
         VEC_EACH (each, &route_of(haul, kind)->all.entries) {
             source added = {.entry = each->entry,
@@ -178,20 +181,20 @@ static void unload(unloading *job, const lap *turn)
 
 int gather_move(const gather *haul, stage *ring, int status)
 {
-    ckpt_run *run = haul->run;
-    unloading job = {.ring = ring, .window = run->gate.host.data};
+    unloading job = {.ring = ring, .window = haul->state->gate.host.data};
     failure own = {0};
     failure_keep(&own, status);
     for (piece_class kind = 0; kind < PIECE_CLASSES; kind++) {
         job.path = route_of(haul, kind);
         VEC_EACH (turn, &job.path->laps) {
-            TRY(window_move(&run->gate, job.path, turn, &haul->pieces[kind], TO_HUBS, &own));
+            TRY(window_move(&haul->state->gate, job.path, turn, &haul->pieces[kind], TO_HUBS,
+                            &own));
             if (own.status == CKPT_OK && turn->stops.end > turn->stops.first)
                 unload(&job, turn);
         }
         job.first_cut += job.path->stops.count;
     }
-    return group_agree(&run->ranks, failure_raise(&own));
+    return group_agree(haul->ranks, failure_raise(&own));
 }
 
 void gather_free(gather *haul)

@@ -3,12 +3,14 @@
 #ifndef ENGINE_OPS_GATHER_H
 #define ENGINE_OPS_GATHER_H
 
-#include "engine/ops/run.h"
+#include "engine/ops/gather_state.h"
+#include "engine/ops/holders.h"
 #include "engine/pipeline/stage.h"
 
 /* Zero is empty. */
 typedef struct gather {
-    ckpt_run *run;
+    gather_state *state;
+    group *ranks;
     source *offered; /* the caller's pieces, taken from the plan */
     size_t offered_count;
     view_list pieces[PIECE_CLASSES];
@@ -17,7 +19,8 @@ typedef struct gather {
 
 /* Collective. Agrees on `status` and the step, checks the pieces against each other, and takes them
  * out of the plan. */
-int gather_plan(gather *haul, ckpt_run *run, plan *work, int64_t step, int status);
+int gather_plan(gather *haul, gather_state *gathers, group *ranks, plan *work, int64_t step,
+                int status);
 
 /* Gives the plan what this rank is to write. */
 int gather_assign(const gather *haul, plan *work);

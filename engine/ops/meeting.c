@@ -34,7 +34,7 @@ typedef struct greeting {
 
 static transport transport_of(const ckpt_run *run)
 {
-    const ckpt_comm *comm = &run->gate.comm;
+    const ckpt_comm *comm = &run->gather.gate.comm;
     if (!run_gathers(run))
         return NO_GATHER;
     if (comm->nccl)
@@ -44,7 +44,7 @@ static transport transport_of(const ckpt_run *run)
 
 static int borrow_nccl(ckpt_run *run)
 {
-    window *gate = &run->gate;
+    window *gate = &run->gather.gate;
     TRY(window_open_on_device(gate, ((size_t)gate->comm.world_size + 1) * GROUP_SLICE_BYTES));
     return fabric_borrow(&gate->net, &gate->comm);
 }
@@ -55,29 +55,29 @@ static int meeting_connect(ckpt_run *run, const ckpt_run_options *options)
     ckpt_comm comm;
     TRY(group_read_comm(&comm, options->comm));
     uint64_t size = options->window_bytes ? options->window_bytes : DEFAULT_WINDOW_BYTES;
-    run->gate = (window){.comm = comm,
-                         .size = options->flags & CKPT_RUN_GATHER ? size : 0,
-                         .timeout_ms = run->store->options.timeout_ms};
+    run->gather.gate = (window){.comm = comm,
+                                .size = options->flags & CKPT_RUN_GATHER ? size : 0,
+                                .timeout_ms = run->store->options.timeout_ms};
     run->seat = comm.rank;
     run->seat_count = comm.world_size;
     if (comm.nccl && !comm.all_gather && comm.world_size > 1) {
         TRY(borrow_nccl(run));
         comm.all_gather = window_all_gather;
-        comm.arg = &run->gate;
+        comm.arg = &run->gather.gate;
     }
-    return group_init(&run->ranks, &comm, &run->gate.broken);
+    return group_init(&run->ranks, &comm, &run->gather.gate.broken);
 }
 
 static int check_terms(const ckpt_run *run)
 {
-    const ckpt_comm *comm = &run->gate.comm;
+    const ckpt_comm *comm = &run->gather.gate.comm;
     if (comm->flags & ~(uint64_t)CKPT_COMM_CREATE_NCCL)
         return fail(CKPT_EUNSUPPORTED, "the communicator has a flag that this release lacks");
     if (!run_gathers(run))
         return run->options.writers || run->options.window_bytes
                    ? fail(CKPT_EINVAL, "writers and a window are for a run that gathers")
                    : CKPT_OK;
-    if (run->gate.size < MIN_WINDOW_BYTES)
+    if (run->gather.gate.size < MIN_WINDOW_BYTES)
         return fail(CKPT_EINVAL, "a gather's window must be at least %d MiB",
                     MIN_WINDOW_BYTES >> 20);
     if (group_is_apart(&run->ranks))
@@ -89,7 +89,7 @@ static int check_terms(const ckpt_run *run)
 
 static terms terms_of(const ckpt_run *run)
 {
-    return (terms){transport_of(run), run->options.writers, run->gate.size};
+    return (terms){transport_of(run), run->options.writers, run->gather.gate.size};
 }
 
 static bool may_write(const ckpt_run *run)
@@ -216,7 +216,7 @@ static int greet(bool *sees_store, ckpt_run *run, int status)
 
 static int create_nccl(ckpt_run *run)
 {
-    window *gate = &run->gate;
+    window *gate = &run->gather.gate;
     buffer id = {0};
     int rc = window_open_on_device(gate, 0);
     if (rc == CKPT_OK && group_leads(&run->ranks) && buffer_extend(&id, NCCL_ID_BYTES))
@@ -233,10 +233,10 @@ static int prepare_to_gather(ckpt_run *run, bool sees_store)
     transport way = run->ranks.comm.world_size > 1 ? transport_of(run) : BY_CALLBACK;
     if (way == BY_OWN_NCCL)
         TRY(create_nccl(run));
-    int rc = way == BY_CALLERS_NCCL && !run->gate.net.nccl ? borrow_nccl(run) : CKPT_OK;
-    TRY(muster_crew(&run->staff, run, sees_store, rc));
-    run->seat = (uint32_t)rank_list_find(&run->staff.seats, run->ranks.comm.rank);
-    run->seat_count = (uint32_t)run->staff.seats.count;
+    int rc = way == BY_CALLERS_NCCL && !run->gather.gate.net.nccl ? borrow_nccl(run) : CKPT_OK;
+    TRY(muster_crew(&run->gather.staff, &run->ranks, run->options.writers, sees_store, rc));
+    run->seat = (uint32_t)rank_list_find(&run->gather.staff.seats, run->ranks.comm.rank);
+    run->seat_count = (uint32_t)run->gather.staff.seats.count;
     return CKPT_OK;
 }
 

@@ -2,14 +2,15 @@
 #ifndef ENGINE_OPS_MUSTER_H
 #define ENGINE_OPS_MUSTER_H
 
-#include "engine/ops/run.h"
+#include "engine/ops/gather_state.h"
+#include "engine/ops/group.h"
 
 /* Agrees on `status` first. Free the crew even if this fails. */
-int muster_crew(crew *out, ckpt_run *run, bool sees_store, int status);
+int muster_crew(crew *out, group *ranks, uint64_t hub_count, bool sees_store, int status);
 
 /* Agrees on `*status`, and plans a route from every rank's claims. That may fail on this rank
  * alone, so its result is left in `*status` for the next collective step. */
-int muster_route(route *out, ckpt_run *run, const crew *staff, const buffer *claims, direction way,
-                 int *status);
+int muster_route(route *out, const gather_state *gathers, group *ranks, const crew *staff,
+                 const buffer *claims, direction way, int *status);
 
 #endif

@@ -45,9 +45,7 @@ void run_release(ckpt_run *run)
     arena_free(&run->keeping.seen_memory);
     feeder_free(&run->feed);
     workspace_free(&run->space);
-    route_free(&run->tensor_route);
-    window_close(&run->gate);
-    crew_free(&run->staff);
+    gather_state_free(&run->gather);
     holders_free(&run->sharing);
     group_free(&run->ranks);
     memo_free(&run->seen);
@@ -91,7 +89,7 @@ int ckpt_run_close(ckpt_run *run)
     failure result = {0};
     failure_keep(&result, ckpt_run_wait(run, CKPT_FOREVER));
     /* A node's ranks close an NCCL communicator together, and only rank 0 waits for the mirror. */
-    window_close(&run->gate);
+    window_close(&run->gather.gate);
     failure_keep(&result, mirror_await(run->copy, NULL));
     mirror_stop(run->copy);
     run->closed = true;
@@ -111,7 +109,7 @@ int ckpt_run_role(ckpt_role *role, ckpt_run *run)
     REQUIRE(role);
     TRY(run_check(run));
     const ckpt_comm *comm = &run->ranks.comm;
-    const rank_list *hubs = &run->staff.hubs;
+    const rank_list *hubs = &run->gather.staff.hubs;
     ckpt_role own = {
         .writers = run_gathers(run) ? (uint32_t)hubs->count : comm->world_size,
         .blind_ranks = comm->world_size - run->seat_count,

@@ -3,6 +3,7 @@
 #define ENGINE_OPS_RUN_H
 
 #include "engine/model/admission.h"
+#include "engine/ops/gather_state.h"
 #include "engine/ops/holders.h"
 #include "engine/ops/job_policy.h"
 #include "engine/ops/mirror.h"
@@ -11,7 +12,6 @@
 #include "engine/ops/succession.h"
 #include "engine/pipeline/feeder.h"
 #include "engine/pipeline/memo.h"
-#include "engine/pipeline/window.h"
 
 /* A job's saves share the end of their names, which shows when its `job` text is used again. */
 enum {
@@ -27,8 +27,8 @@ struct ckpt_run {
     const char *name;
     ckpt_run_options options; /* without its pointers to the caller's data */
     job_policy keeping;
-    uid token;  /* shared by the ranks; with a count, it names each save */
-    crew staff; /* of a run that gathers */
+    uid token; /* shared by the ranks; with a count, it names each save */
+    gather_state gather;
     /* Each rank that sees the store writes a part, numbered by its place among those. */
     uint32_t seat, seat_count;
     memo seen;
@@ -37,10 +37,7 @@ struct ckpt_run {
     /* The caller's thread owns these. */
     group ranks;
     census sharing;
-    window gate;
-    route tensor_route;
-    checksum tensor_layout; /* of this rank's pieces when it was planned */
-    bool untold;            /* there are blind ranks, and they have yet to hear of `in_flight` */
+    bool untold; /* there are blind ranks, and they have yet to hear of `in_flight` */
     uint64_t saves;
     ckpt_op *in_flight;
     int64_t saved_at_ms;

@@ -141,8 +141,9 @@ static int confer(ckpt_save *save, int status)
 {
     ckpt_run *run = save->run;
     int64_t step = save->change.wish.said.facts.step;
-    return run_gathers(run) ? gather_plan(&save->haul, run, &save->work, step, status)
-                            : holders_find(&run->sharing, &run->ranks, &save->work, step, status);
+    return run_gathers(run)
+               ? gather_plan(&save->haul, &run->gather, &run->ranks, &save->work, step, status)
+               : holders_find(&run->sharing, &run->ranks, &save->work, step, status);
 }
 
 /* The ranks hear of the previous save's failure in the collective that every save has. Only then do

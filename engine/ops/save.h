@@ -3,6 +3,7 @@
 #define ENGINE_OPS_SAVE_H
 
 #include "engine/ops/gather.h"
+#include "engine/ops/run.h"
 #include "engine/ops/transaction.h"
 
 struct ckpt_save {

@@ -19,8 +19,8 @@ typedef struct sorter {
 static int sort_into_parcels(void *arg, uint64_t offset, void *bytes, size_t size)
 {
     const sorter *to = arg;
-    route_shuffle(&to->job->path, to->place, to->job->run->gate.host.data, offset, bytes, size,
-                  FROM_HUBS);
+    route_shuffle(&to->job->path, to->place, to->job->run->gather.gate.host.data, offset, bytes,
+                  size, FROM_HUBS);
     return CKPT_OK;
 }
 
@@ -31,7 +31,7 @@ static int want_stop(ckpt_load *load, const scatter *job, const stop *place)
     const parcel *first = &job->path.parcels.items[place->first];
     target added = {root_find(&job->checkpoint->stored.top, entry->kind, entry->name, entry->rank),
                     place->area,
-                    {.data = job->run->gate.host.data + first->at}};
+                    {.data = job->run->gather.gate.host.data + first->at}};
     if (!added.stored || !entry_same_type(&added.stored->entry, entry))
         return fail(CKPT_EINVAL, "the ranks are loading different checkpoints");
     if (place->count > 1 || first->size < place->area.size) {
@@ -75,11 +75,12 @@ static int plan_scatter(scatter *job, const ckpt_piece *pieces, size_t count)
     ckpt_run *run = job->run;
     buffer claims = {0};
     int status = make_claims(&claims, job, pieces, count);
-    int rc = muster_route(&job->path, run, &job->checkpoint->readers, &claims, FROM_HUBS, &status);
+    int rc = muster_route(&job->path, &run->gather, &run->ranks, &job->checkpoint->readers, &claims,
+                          FROM_HUBS, &status);
     buffer_free(&claims);
     TRY(rc);
     if (status == CKPT_OK)
-        status = window_prepare(&run->gate, job->path.most_legs, &job->asked->origin);
+        status = window_prepare(&run->gather.gate, job->path.most_legs, &job->asked->origin);
     return group_agree(&run->ranks, status);
 }
 
@@ -89,7 +90,7 @@ static int move(scatter *job)
     VEC_EACH (turn, &job->path.laps) {
         if (own.status == CKPT_OK && turn->stops.end > turn->stops.first)
             failure_keep(&own, read_stops(job, turn->stops));
-        TRY(window_move(&job->run->gate, &job->path, turn, &job->pieces, FROM_HUBS, &own));
+        TRY(window_move(&job->run->gather.gate, &job->path, turn, &job->pieces, FROM_HUBS, &own));
     }
     return group_agree(&job->run->ranks, failure_raise(&own));
 }

@@ -81,7 +81,7 @@ Test(blind, a_success_always_comes_with_its_id)
     for (uint32_t rank = 0; rank < 2; rank++) {
         ckpt_comm comm = {
             .rank = rank, .world_size = 2, .all_gather = replay, .arg = rank ? NULL : both};
-        expect_ok(group_init(&both[rank].ranks, &comm, &both[rank].gate.broken));
+        expect_ok(group_init(&both[rank].ranks, &comm, &both[rank].gather.gate.broken));
         both[rank].store = store;
         both[rank].seat = rank;
         both[rank].seat_count = 1;
