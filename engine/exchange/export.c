@@ -4,6 +4,7 @@
 #include "engine/formats/cast.h"
 #include "engine/formats/endings.h"
 #include "engine/formats/pickles.h"
+#include "engine/ops/checkpoint.h"
 #include "engine/ops/store.h"
 
 #include <string.h>

@@ -4,7 +4,8 @@
 #include "base/text.h"
 #include "engine/formats/digest.h"
 #include "engine/model/entry.h"
-#include "engine/ops/inline.h"
+#include "engine/ops/checkpoint.h"
+#include "engine/ops/op.h"
 
 #include <string.h>
 

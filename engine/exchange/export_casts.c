@@ -8,7 +8,8 @@
 #include "engine/formats/architectures.h"
 #include "engine/formats/cast.h"
 #include "engine/formats/model_config.h"
-#include "engine/ops/inline.h"
+#include "engine/ops/checkpoint.h"
+#include "engine/ops/op.h"
 #include "engine/ops/store.h"
 
 #include <chunkpoint/bindings.h>

@@ -3,7 +3,8 @@
 
 #include "base/text.h"
 #include "engine/formats/model_config.h"
-#include "engine/ops/inline.h"
+#include "engine/ops/checkpoint.h"
+#include "engine/ops/warnings.h"
 
 #include <string.h>
 

@@ -4,7 +4,7 @@
 #include "base/text.h"
 #include "engine/exchange/export_source.h"
 #include "engine/model/entry.h"
-#include "engine/ops/inline.h"
+#include "engine/ops/warnings.h"
 
 #include <string.h>
 

@@ -7,7 +7,8 @@
 #include "engine/formats/cast.h"
 #include "engine/formats/endings.h"
 #include "engine/formats/index.h"
-#include "engine/ops/inline.h"
+#include "engine/ops/checkpoint.h"
+#include "engine/ops/warnings.h"
 
 #include <string.h>
 

@@ -5,7 +5,8 @@
 #include "engine/exchange/export_casts.h"
 #include "engine/formats/cast.h"
 #include "engine/model/entry.h"
-#include "engine/ops/inline.h"
+#include "engine/ops/checkpoint.h"
+#include "engine/ops/warnings.h"
 
 #include <chunkpoint/bindings.h>
 #include <string.h>

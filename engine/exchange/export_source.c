@@ -2,7 +2,8 @@
 #include "engine/exchange/export_source.h"
 
 #include "engine/model/entry.h"
-#include "engine/ops/inline.h"
+#include "engine/ops/load.h"
+#include "engine/ops/op.h"
 
 #include <inttypes.h>
 

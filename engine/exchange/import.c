@@ -3,6 +3,8 @@
 
 #include "engine/exchange/comparison.h"
 #include "engine/exchange/import_pickles.h"
+#include "engine/ops/checkpoint.h"
+#include "engine/ops/save.h"
 #include "engine/ops/store.h"
 
 #include <string.h>

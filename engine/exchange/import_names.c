@@ -5,7 +5,7 @@
 #include "engine/exchange/import_names.h"
 
 #include "engine/exchange/import_usual.h"
-#include "engine/ops/inline.h"
+#include "engine/ops/warnings.h"
 
 #include <string.h>
 

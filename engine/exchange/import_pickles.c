@@ -7,7 +7,6 @@
 #include "engine/exchange/import_usual.h"
 #include "engine/formats/json.h"
 #include "engine/formats/pickles.h"
-#include "engine/ops/inline.h"
 #include "engine/pipeline/plan.h"
 
 #include <string.h>

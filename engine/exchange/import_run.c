@@ -5,6 +5,7 @@
 #include "engine/exchange/import_scan.h"
 #include "engine/formats/local.h"
 #include "engine/formats/trainer_state.h"
+#include "engine/ops/save.h"
 #include "engine/ops/store.h"
 
 #include <fcntl.h>

@@ -7,7 +7,7 @@
 #include "engine/formats/copies.h"
 #include "engine/formats/json.h"
 #include "engine/formats/pickles.h"
-#include "engine/ops/inline.h"
+#include "engine/ops/warnings.h"
 
 #include <inttypes.h>
 #include <string.h>

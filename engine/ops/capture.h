@@ -2,7 +2,7 @@
 #ifndef ENGINE_OPS_CAPTURE_H
 #define ENGINE_OPS_CAPTURE_H
 
-#include "engine/ops/save.h"
+#include "engine/ops/save_internal.h"
 
 /* Cuts the pieces into chunks, and provides a ring for those that must be staged. */
 int capture_lay_out(ckpt_save *save);

@@ -1,4 +1,4 @@
-#include "engine/ops/checkpoint.h"
+#include "engine/ops/load_internal.h"
 
 #include "engine/ops/damage.h"
 #include "engine/ops/lease.h"

@@ -7,7 +7,7 @@
 #include "engine/ops/gc.h"
 #include "engine/ops/index.h"
 #include "engine/ops/mending.h"
-#include "engine/ops/save.h"
+#include "engine/ops/save_internal.h"
 #include "engine/ops/signals.h"
 #include "engine/pipeline/encoder.h"
 

@@ -2,7 +2,7 @@
 #include "base/map.h"
 #include "base/table.h"
 #include "engine/formats/layout.h"
-#include "engine/ops/checkpoint.h"
+#include "engine/ops/load_internal.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 /* Loads: each destination piece is met with the stored pieces of its tensor, chunk by chunk. Only
  * the parts and chunks that hold some of its bytes are read. */
-#include "engine/ops/load.h"
+#include "engine/ops/load_internal.h"
 
 #include "engine/ops/copy.h"
 #include "engine/ops/damage.h"

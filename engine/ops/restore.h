@@ -2,7 +2,7 @@
 #ifndef ENGINE_OPS_RESTORE_H
 #define ENGINE_OPS_RESTORE_H
 
-#include "engine/ops/checkpoint.h"
+#include "engine/ops/load_internal.h"
 
 /* Collective. Loads the pieces, and then calls `restore` if it is set, on all ranks or none. */
 int checkpoint_restore_together(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces, size_t count,

@@ -2,7 +2,7 @@
 #include "base/text.h"
 #include "engine/model/refs.h"
 #include "engine/ops/adoption.h"
-#include "engine/ops/checkpoint.h"
+#include "engine/ops/load_internal.h"
 #include "engine/ops/recheck.h"
 #include "engine/ops/restore.h"
 #include "engine/ops/resume_fit.h"

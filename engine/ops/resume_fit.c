@@ -3,7 +3,7 @@
 #include "engine/ops/resume_fit.h"
 
 #include "base/text.h"
-#include "engine/ops/checkpoint.h"
+#include "engine/ops/load_internal.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,5 +1,5 @@
 /* The caller's side of a save: checking what it says, naming it, and submitting it. */
-#include "engine/ops/save.h"
+#include "engine/ops/save_internal.h"
 
 #include "engine/ops/capture.h"
 #include "engine/ops/meeting.h"

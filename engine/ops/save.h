@@ -1,32 +1,22 @@
-/* A save: described in save.c, captured in capture.c, then written and committed in commit.c. */
+/* Saves done as one stage of a larger operation, such as an import.
+ *
+ * They run on the calling thread, count towards the operation's progress and obey its cancel flag.
+ */
 #ifndef ENGINE_OPS_SAVE_H
 #define ENGINE_OPS_SAVE_H
 
-#include "engine/ops/gather.h"
-#include "engine/ops/run.h"
-#include "engine/ops/transaction.h"
+#include "engine/ops/op.h"
 
-struct ckpt_save {
-    atomic_uint references; /* the capture and the writing each hold one */
-    ckpt_run *run;
-    uint32_t flags;
-    int64_t submitted_us;
-    failure refused; /* the first piece that could not be added */
-    plan work;
-    gather haul;
-    transaction change;
-    dedup finder;
-    stage ring;
-    bool staged;
-};
+/* ckpt_save_begin on a private run opened with CKPT_RUN_IMPORT. It checks and copies its arguments,
+ * and does no I/O. */
+int save_begin_import(ckpt_save **save, ckpt_store *store, const char *run, int64_t step,
+                      const ckpt_save_options *options);
 
-/* Drops one reference to a ckpt_save. */
-void save_release(void *arg);
+/* Likewise, for files to be attached to the checkpoint at `address`. */
+int save_begin_attachment(ckpt_save **save, ckpt_store *store, const char *address,
+                          const char *name);
 
-/* Writes this rank's share, and returns the outcome of the whole save. */
-int save_commit(ckpt_save *save, ckpt_op *op);
-
-/* For the save's own thread: ends the capture, and waits for the device to leave the ring alone. */
-void capture_stop(ckpt_save *save);
+/* Writes and commits such a save, sets the operation's id, and frees the save. */
+int save_run_inline(ckpt_save *save, ckpt_op *op);
 
 #endif

@@ -1,5 +1,5 @@
 /* Scatters: the hubs read whole-tensor chunks, and send each rank its parts of them. */
-#include "engine/ops/load.h"
+#include "engine/ops/load_internal.h"
 #include "engine/ops/muster.h"
 
 typedef struct scatter {

@@ -4,7 +4,8 @@
 
 #include "catalog/catalog.h"
 #include "engine/log/log.h"
-#include "engine/ops/inline.h"
+#include "engine/ops/op.h"
+#include "engine/ops/warnings.h"
 #include "engine/pipeline/uplink.h"
 
 enum {
@@ -41,6 +42,9 @@ int store_check(const ckpt_store *store);
 
 /* Refuses flags that this release does not know. */
 int flags_check(unsigned flags, unsigned known);
+
+/* Another reference to the handle, dropped by ckpt_store_close. */
+ckpt_store *store_retain(ckpt_store *store);
 
 const char *store_address(const ckpt_store *store);
 

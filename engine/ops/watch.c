@@ -1,7 +1,7 @@
 /* Following a run from another process, as an evaluator does. A watch only reads the log, so the
  * training job never learns of it. The leader waits on a thread, which a caller can walk away from
  * even while storage is slow. */
-#include "engine/ops/checkpoint.h"
+#include "engine/ops/load_internal.h"
 #include "engine/ops/op.h"
 #include "engine/ops/restore.h"
 
