@@ -5,7 +5,7 @@
 #define ENGINE_CHUNK_PACK_H
 
 #include "backends/storage.h"
-#include "engine/model/manifest.h"
+#include "engine/manifest/manifest.h"
 
 /* What a pack of this many chunks holds beside them. */
 static inline size_t pack_overhead(size_t chunks)

@@ -3,7 +3,7 @@
 #define ENGINE_GPU_GPU_H
 
 #include "engine/gpu/module.h"
-#include "engine/model/view.h"
+#include "engine/tensor/view.h"
 
 /* What these give lasts as long as the process. */
 int gpu_cuda(const cuda_calls **cuda);

@@ -6,7 +6,7 @@
 #define ENGINE_LOG_LOG_H
 
 #include "backends/storage.h"
-#include "engine/model/state.h"
+#include "engine/state/state.h"
 
 typedef struct store_log {
     storage *io;

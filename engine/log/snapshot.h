@@ -5,7 +5,7 @@
 #define ENGINE_LOG_SNAPSHOT_H
 
 #include "backends/storage.h"
-#include "engine/model/state.h"
+#include "engine/state/state.h"
 
 /* Fills an empty state from the newest good snapshot, if there is one. */
 int snapshot_read(state *out, storage *io, const cancel_flag *cancel);

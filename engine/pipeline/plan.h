@@ -3,7 +3,7 @@
 #define ENGINE_PIPELINE_PLAN_H
 
 #include "engine/gpu/gpu.h"
-#include "engine/model/manifest.h"
+#include "engine/manifest/manifest.h"
 
 enum {
     BATCH_BYTES = 2 << 20

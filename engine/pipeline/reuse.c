@@ -1,8 +1,8 @@
 #include "engine/pipeline/reuse.h"
 
 #include "base/text.h"
-#include "engine/model/retention.h"
 #include "engine/pipeline/reader.h"
+#include "engine/state/retention.h"
 
 #include <inttypes.h>
 #include <string.h>

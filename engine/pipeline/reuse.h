@@ -8,7 +8,7 @@
 
 #include "base/map.h"
 #include "engine/log/log.h"
-#include "engine/pipeline/memo.h"
+#include "engine/pipeline/chunk_cache.h"
 #include "engine/pipeline/meter.h"
 
 enum {

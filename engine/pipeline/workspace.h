@@ -4,7 +4,7 @@
 
 #include "backends/storage.h"
 #include "engine/chunk/codec.h"
-#include "engine/model/manifest.h"
+#include "engine/manifest/manifest.h"
 
 enum {
     MAX_THREADS = 64,

@@ -3,7 +3,7 @@
 #ifndef TESTS_SIMULATION_LEDGER_H
 #define TESTS_SIMULATION_LEDGER_H
 
-#include "engine/model/record.h"
+#include "engine/state/record.h"
 #include "tests/simulation/request.h"
 #include "tests/simulation/site.h"
 

@@ -2,7 +2,7 @@
 #ifndef TESTS_SIMULATION_REQUEST_H
 #define TESTS_SIMULATION_REQUEST_H
 
-#include "engine/model/policy.h"
+#include "engine/state/policy.h"
 #include "tests/simulation/world.h"
 
 enum {

@@ -2,7 +2,7 @@
 #ifndef TESTS_SIMULATION_SITE_H
 #define TESTS_SIMULATION_SITE_H
 
-#include "engine/model/ids.h"
+#include "engine/object/ids.h"
 #include "tests/simulation/world.h"
 
 typedef enum site {

@@ -2,7 +2,7 @@
 
 #include "base/map.h"
 #include "engine/log/snapshot.h"
-#include "engine/ops/store.h"
+#include "engine/store/store.h"
 
 #include <dirent.h>
 #include <inttypes.h>

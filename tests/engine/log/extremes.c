@@ -1,5 +1,5 @@
 /* Records whose checksums are right, and whose numbers are as large as the format allows. */
-#include "engine/ops/store.h"
+#include "engine/store/store.h"
 #include "tests/support/upkeep.h"
 
 static ckpt_store *store;

@@ -2,7 +2,7 @@
 
 #include "base/map.h"
 #include "base/text.h"
-#include "engine/ops/store.h"
+#include "engine/store/store.h"
 #include "tests/engine/clock.h"
 #include "tests/support/upkeep.h"
 

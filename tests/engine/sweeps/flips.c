@@ -1,6 +1,6 @@
 /* A wrong bit at each offset of each kind of object, and each object cut short: whoever meets it
  * gets an error or the right data. */
-#include "engine/ops/store.h"
+#include "engine/store/store.h"
 #include "tests/engine/sweeps/checker.h"
 #include "tests/support/upkeep.h"
 

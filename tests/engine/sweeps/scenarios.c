@@ -1,8 +1,8 @@
 #include "tests/engine/sweeps/scenarios.h"
 
-#include "engine/ops/run.h"
-#include "engine/ops/store.h"
-#include "engine/ops/sync.h"
+#include "engine/run/run.h"
+#include "engine/store/store.h"
+#include "engine/sync/sync.h"
 #include "tests/support/upkeep.h"
 
 #include <sys/mman.h>

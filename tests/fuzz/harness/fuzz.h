@@ -2,7 +2,7 @@
 #ifndef TESTS_FUZZ_HARNESS_FUZZ_H
 #define TESTS_FUZZ_HARNESS_FUZZ_H
 
-#include "engine/model/envelope.h"
+#include "engine/object/envelope.h"
 
 #include <chunkpoint/backend.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 #include "tests/fuzz/harness/loading.h"
 
-#include "engine/ops/load_internal.h"
+#include "engine/load/internal.h"
 
 uint64_t loading_position(const ckpt_entry *entry, const region *area, uint64_t local)
 {

@@ -2,7 +2,7 @@
 #ifndef TESTS_FUZZ_HARNESS_LOADING_H
 #define TESTS_FUZZ_HARNESS_LOADING_H
 
-#include "engine/model/manifest.h"
+#include "engine/manifest/manifest.h"
 #include "tests/fuzz/harness/objects.h"
 
 enum {

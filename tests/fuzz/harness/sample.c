@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "catalog/catalog.h"
 #include "engine/log/snapshot.h"
-#include "engine/ops/store.h"
+#include "engine/store/store.h"
 
 #define SHAPE(...)                                                           \
     .ndim = COUNT_OF(((int64_t[]){__VA_ARGS__})), .shape = (const int64_t[]) \

@@ -7,7 +7,7 @@
 #include "backends/s3/s3.h"
 #include "base/text.h"
 #include "engine/log/snapshot.h"
-#include "engine/model/refs.h"
+#include "engine/state/refs.h"
 #include "tests/fuzz/harness/sample.h"
 
 static void seed(buffer_list *seeds)

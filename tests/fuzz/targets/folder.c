@@ -2,8 +2,8 @@
  * a text that is a safetensors header gets its length and its data. The last field is decoded as
  * the layout that an import leaves for export. */
 #include "backends/key.h"
-#include "engine/exchange/import_scan.h"
-#include "engine/formats/index.h"
+#include "engine/formats/shard_index.h"
+#include "engine/weights/scan.h"
 #include "tests/fuzz/harness/objects.h"
 
 enum {

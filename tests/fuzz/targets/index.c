@@ -1,7 +1,7 @@
 /* The index of a sharded model, and what is read into the names of its files. */
-#include "engine/formats/index.h"
 #include "engine/formats/json.h"
 #include "engine/formats/paths.h"
+#include "engine/formats/shard_index.h"
 #include "tests/fuzz/harness/fuzz.h"
 
 static void seed(buffer_list *seeds)

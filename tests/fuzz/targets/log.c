@@ -1,7 +1,7 @@
 /* A snapshot, which may be empty, and records, of either version, applied to a state. A snapshot
  * is only a short cut: taking one before any record must lead to the same state. */
-#include "engine/model/refs.h"
-#include "engine/model/retention.h"
+#include "engine/state/refs.h"
+#include "engine/state/retention.h"
 #include "tests/fuzz/harness/sample.h"
 
 static int decode_state(state *out, ckpt_bytes body, unsigned version)

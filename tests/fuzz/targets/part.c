@@ -1,6 +1,6 @@
 /* A manifest's part, of either version, whose rows point into the samples' packs. One that a commit
  * would take is loaded, and gives what its rows give when they are read one at a time. */
-#include "engine/model/assemble.h"
+#include "engine/manifest/assemble.h"
 #include "engine/pipeline/reader.h"
 #include "tests/fuzz/harness/loading.h"
 #include "tests/fuzz/harness/sample.h"

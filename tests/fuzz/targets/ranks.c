@@ -1,9 +1,9 @@
 /* What ranks tell each other. The first field is both the body of a signal and the checkpoint that
  * rank 0 chose; each of the others is one rank's claims in a gather or a scatter. */
-#include "engine/model/manifest.h"
-#include "engine/model/route.h"
-#include "engine/ops/list.h"
-#include "engine/ops/signals.h"
+#include "engine/gather/schedule.h"
+#include "engine/manifest/manifest.h"
+#include "engine/ranks/signals.h"
+#include "engine/store/list.h"
 #include "tests/fuzz/harness/objects.h"
 
 enum {

@@ -30,7 +30,7 @@ def loaded(store, name, ref="latest"):
 
 
 def test_every_earlier_format_has_a_sample():
-    header = (sample.ROOT / "engine/model/envelope.h").read_text()
+    header = (sample.ROOT / "engine/object/envelope.h").read_text()
     version = int(re.search(r"FORMAT_VERSION =\s+(\d+)", header)[1])
     assert {f"format-{each}.tar.gz" for each in range(1, version)} <= {p.name for p in SAMPLES}
 

@@ -1,0 +1,23 @@
+/* Reading and writing a run's policy as a store has it. */
+#ifndef ENGINE_ADMIN_STORED_POLICY_H
+#define ENGINE_ADMIN_STORED_POLICY_H
+
+#include "engine/store/store.h"
+
+/* Zero if the store lacks the run. */
+typedef struct stored_policy {
+    policy rules;
+    policy job_rules; /* the last that a job asked for */
+    bool run_exists, has_checkpoints, has_policy, has_job_rules;
+} stored_policy;
+
+int stored_policy_read(stored_policy *out, ckpt_store *store, const char *run, arena *memory,
+                       const cancel_flag *cancel);
+
+/* `job_rules` is NULL for a person's change. */
+int stored_policy_write(ckpt_store *store, const char *run, policy rules, const policy *job_rules);
+
+/* Warns of a best rule whose metric no checkpoint of the run has. */
+void stored_policy_warn_of_metric(ckpt_store *store, const run_state *run, const char *metric);
+
+#endif

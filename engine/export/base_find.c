@@ -1,0 +1,51 @@
+/* The rule of base_match.h, for a binding that reads a base by itself. */
+#include "base/table.h"
+#include "engine/export/base_match.h"
+#include "engine/store/store.h"
+#include "engine/tensor/entry.h"
+
+#include <chunkpoint/bindings.h>
+
+static int find(ckpt_table *found, const model_notes *notes, const ckpt_entry *held, size_t count,
+                unsigned depth, arena *memory)
+{
+    const ckpt_entry **entries = arena_alloc(memory, count, sizeof *entries);
+    ckpt_entry *checked = arena_alloc(memory, count, sizeof *checked);
+    base_match *matches = arena_alloc(memory, notes->frozen.count, sizeof *matches);
+    if (!entries || !checked || !matches)
+        return CKPT_ENOMEM;
+    for (size_t i = 0; i < count; i++) {
+        checked[i] = held[i];
+        entries[i] = &checked[i];
+        REQUIRE(checked[i].name);
+        if (checked[i].kind == CKPT_TENSOR)
+            TRY(entry_validate(&checked[i]));
+    }
+    TRY(base_match_all(matches, notes, NULL, &(base_contents){entries, count, depth}, memory));
+    for (size_t i = 0; i < notes->frozen.count; i++) {
+        for (size_t j = 0; j < matches[i].count; j++) {
+            table_add_text(found, notes->frozen.items[i].entry.name);
+            table_add_text(found, matches[i].entries[j]->name);
+            table_add_text(found, matches[i].misfit);
+        }
+    }
+    return CKPT_OK;
+}
+
+int ckpt_base_find(ckpt_table **found, const char *notes, const ckpt_entry *held, size_t count,
+                   unsigned depth)
+{
+    static const char *const columns[] = {"name", "entry", "misfit"};
+    REQUIRE(found);
+    *found = NULL;
+    REQUIRE(notes);
+    if (count > 0)
+        REQUIRE(held);
+    TRY(table_new(found, columns, COUNT_OF(columns)));
+    model_notes parsed = {0};
+    int rc = notes_parse(&parsed, notes);
+    if (rc == CKPT_OK)
+        rc = find(*found, &parsed, held, count, depth, &parsed.memory);
+    notes_free(&parsed);
+    return table_finish(found, rc);
+}

@@ -1,0 +1,395 @@
+/* A save that has compared a tensor with its base's notes where that is. Any other is searched for.
+ *
+ * A base may hold a module under any prefix, or only a part of the module, and under its names in
+ * memory, those without PEFT's wrappers, or those that transformers gives it on disk. Each tensor
+ * votes for every reading under which the base has its name, and the winner counts for all. */
+#include "engine/export/base_match.h"
+
+#include "base/text.h"
+#include "engine/formats/cast.h"
+#include "engine/tensor/entry.h"
+
+#include <chunkpoint/bindings.h>
+#include <string.h>
+
+#define TREE_PREFIX DESCRIPTION_PREFIX "tree/"
+
+/* ---- Spellings ---- */
+
+/* In the order in which they win among equals, for a base that was saved from memory. */
+typedef enum spelling_kind {
+    IN_MEMORY,
+    UNWRAPPED,
+    ON_DISK,
+    WITHOUT_TRUNK, /* on disk, by the model without its head */
+    SPELLING_KINDS
+} spelling_kind;
+
+/* One way in which a base may call a tensor, or a part of it. */
+typedef struct spelling {
+    size_t tensor;
+    spelling_kind kind;
+    const char *cut; /* what it leaves off the start of the tensor's name in the module */
+    const char *name;
+    uint64_t first;        /* the element that the part starts at */
+    bool may_follow;       /* whether the base may put a prefix before it */
+    struct spelling *next; /* of the same name */
+} spelling;
+
+typedef struct reading {
+    spelling_kind kind;
+    const char *cut, *prefix;
+    size_t votes;
+} reading;
+
+/* One module's search in one base. */
+typedef struct search {
+    const model_notes *notes;
+    const frozen_tensor *sample; /* any tensor of the module */
+    base_match *matches;
+    const map *held; /* the base's tensors by name */
+    VEC(spelling *) spellings;
+    map by_name;
+    VEC(reading *) readings;
+    map tally;
+    arena scratch, *memory;
+} search;
+
+static void remove_part(char *name, const char *wrapper)
+{
+    size_t size = strlen(wrapper);
+    for (char *at = name; (at = strstr(at, wrapper));)
+        if (at == name || at[-1] == '.')
+            memmove(at, at + size, strlen(at + size) + 1);
+        else
+            at++;
+}
+
+void ckpt_name_unwrap(char *name)
+{
+    static const char *const wrappers[] = {"base_model.model.", "base_layer.", "original_module.",
+                                           "token_adapter."};
+    for (size_t i = 0; name && i < COUNT_OF(wrappers); i++)
+        remove_part(name, wrappers[i]);
+}
+
+static bool same_module(const frozen_tensor *a, const frozen_tensor *b)
+{
+    return a->module_size == b->module_size &&
+           memcmp(a->entry.name, b->entry.name, a->module_size) == 0;
+}
+
+static bool is_sought(const search *state, const frozen_tensor *tensor)
+{
+    return tensor && !tensor->base && same_module(tensor, state->sample) &&
+           !state->matches[tensor - state->notes->frozen.items].count;
+}
+
+static int add_spelling(search *state, spelling given)
+{
+    given.next = map_get(&state->by_name, given.name, strlen(given.name));
+    spelling *added = arena_copy(&state->scratch, &given, sizeof given);
+    TRY(added && given.cut ? VEC_PUSH(&state->spellings, added) : CKPT_ENOMEM);
+    return map_put(&state->by_name, given.name, strlen(given.name), added);
+}
+
+static bool is_model_prefix(search *state, const char *cut)
+{
+    const char *prefix = arena_format(&state->scratch, "%.*s%s", (int)state->sample->module_size,
+                                      state->sample->entry.name, cut);
+    return prefix && json_object_get(json_object_get(state->notes->root, "models"), prefix);
+}
+
+/* A base may be only a part of the module. Unless that part is a model, the name alone is too weak
+ * a sign, and it counts only where a checksum shows that the values are compared. */
+static int spell_from_memory(search *state, size_t index, const char *name)
+{
+    bool is_compared = state->notes->frozen.items[index].has_checksum;
+    for (const char *at = name; *at; at++) {
+        if (at != name && at[-1] != '.')
+            continue;
+        const char *cut = arena_format(&state->scratch, "%.*s", (int)(at - name), name);
+        char *plain = arena_strdup(&state->scratch, at);
+        if (!cut || !plain)
+            return CKPT_ENOMEM;
+        bool is_whole = at == name || is_model_prefix(state, cut);
+        if (!is_whole && !is_compared)
+            continue;
+        ckpt_name_unwrap(plain);
+        TRY(add_spelling(state, (spelling){index, IN_MEMORY, cut, at, 0, is_whole, NULL}));
+        TRY(add_spelling(state, (spelling){index, UNWRAPPED, cut, plain, 0, is_whole, NULL}));
+    }
+    return CKPT_OK;
+}
+
+static int spell_from_disk(search *state, const char *prefix, const json_t *node)
+{
+    const char *trunk = json_string_value(json_object_get(node, "trunk")), *written;
+    const json_t *from;
+    json_t *weights = json_object_get(json_object_get(node, "weights"), "model");
+    json_object_foreach (weights, written, from) {
+        const char *member =
+            json_string_value(json_is_array(from) ? json_array_get(from, 0) : from);
+        const char *name = arena_format(&state->scratch, "%s%s", prefix, member ? member : "");
+        if (!name)
+            return CKPT_ENOMEM;
+        const frozen_tensor *tensor = notes_find_frozen(state->notes, name);
+        if (!is_sought(state, tensor) || strlen(prefix) < tensor->module_size)
+            continue;
+        spelling own = {.tensor = (size_t)(tensor - state->notes->frozen.items),
+                        .kind = ON_DISK,
+                        .cut = prefix + tensor->module_size,
+                        .name = written,
+                        .may_follow = true,
+                        .first = (uint64_t)json_integer_value(json_array_get(from, 1))};
+        TRY(add_spelling(state, own));
+        own.kind = WITHOUT_TRUNK;
+        own.name += trunk && text_starts_with(written, trunk) ? strlen(trunk) : 0;
+        TRY(add_spelling(state, own));
+    }
+    return CKPT_OK;
+}
+
+static int spell_all(search *state)
+{
+    VEC_EACH (tensor, &state->notes->frozen)
+        if (is_sought(state, tensor))
+            TRY(spell_from_memory(state, (size_t)(tensor - state->notes->frozen.items),
+                                  tensor->entry.name + tensor->module_size));
+    const char *prefix;
+    json_t *node;
+    json_object_foreach (json_object_get(state->notes->root, "models"), prefix, node) {
+        const json_t *adapted = json_object_get(node, "base");
+        TRY(spell_from_disk(state, prefix, adapted ? adapted : node));
+    }
+    return CKPT_OK;
+}
+
+/* ---- Voting ---- */
+
+static int vote(search *state, const spelling *own, const char *name, size_t prefix_size)
+{
+    char key[2 * CKPT_MAX_NAME_BYTES + 8];
+    int size = snprintf(key, sizeof key, "%d%s%c%.*s", (int)own->kind, own->cut, '\0',
+                        (int)prefix_size, name);
+    if (size < 0 || (size_t)size >= sizeof key)
+        return CKPT_OK;
+    reading *found = map_get(&state->tally, key, (size_t)size);
+    if (!found) {
+        reading added = {own->kind, own->cut,
+                         arena_format(&state->scratch, "%.*s", (int)prefix_size, name), 0};
+        found = arena_copy(&state->scratch, &added, sizeof added);
+        TRY(found && added.prefix ? map_put(&state->tally, key, (size_t)size, found) : CKPT_ENOMEM);
+        TRY(VEC_PUSH(&state->readings, found));
+    }
+    found->votes++;
+    return CKPT_OK;
+}
+
+/* Names are not cut on both sides, except at a model's own prefix: every layer has a "weight". */
+static int count_votes(search *state, const ckpt_entry *entry)
+{
+    for (const char *at = entry->name; *at; at++) {
+        if (at != entry->name && at[-1] != '.' && at[-1] != '/')
+            continue;
+        for (spelling *own = map_get(&state->by_name, at, strlen(at)); own; own = own->next)
+            if (own->first == 0 && (at == entry->name || own->may_follow))
+                TRY(vote(state, own, entry->name, (size_t)(at - entry->name)));
+    }
+    return CKPT_OK;
+}
+
+/* Among equals, whole names come first; then the module's own prefix, and then none. */
+static size_t score(const search *state, const reading *each, spelling_kind first)
+{
+    size_t size = strlen(each->prefix);
+    bool is_own = size == state->sample->module_size &&
+                  text_starts_with(state->sample->entry.name, each->prefix);
+    size_t place = (each->votes * 2 + !*each->cut) * 3 + (is_own ? 2 : size == 0);
+    return place * SPELLING_KINDS + (first + SPELLING_KINDS - 1 - each->kind) % SPELLING_KINDS;
+}
+
+static int choose_reading(const reading **best, search *state, const base_contents *base)
+{
+    spelling_kind first = ON_DISK;
+    for (size_t i = 0; i < base->count; i++) {
+        const ckpt_entry *entry = base->entries[i];
+        if (text_starts_with(entry->name, TREE_PREFIX))
+            first = IN_MEMORY;
+        if (entry->kind == CKPT_TENSOR && entry->rank == CKPT_SHARED)
+            TRY(count_votes(state, entry));
+    }
+    const reading *rival = *best = NULL;
+    VEC_EACH (each, &state->readings) {
+        if (!*best || score(state, *each, first) > score(state, *best, first)) {
+            *best = *each;
+            rival = NULL;
+        } else if (score(state, *each, first) == score(state, *best, first)) {
+            rival = *each;
+        }
+    }
+    if (rival && strcmp(rival->prefix, (*best)->prefix) == 0)
+        return fail(CKPT_EINVAL, "the base could be '%.*s%s' or '%.*s%s'",
+                    (int)state->sample->module_size, state->sample->entry.name, (*best)->cut,
+                    (int)state->sample->module_size, state->sample->entry.name, rival->cut);
+    if (rival)
+        return fail(CKPT_EINVAL, "the base could hold '%s' under '%s' or under '%s'",
+                    state->sample->entry.name, (*best)->prefix, rival->prefix);
+    return CKPT_OK;
+}
+
+/* ---- Taking ---- */
+
+static const ckpt_entry *look_up(const map *held, const char *prefix, const char *name)
+{
+    char whole[CKPT_MAX_NAME_BYTES + 1];
+    bool fits = name && (size_t)snprintf(whole, sizeof whole, "%s%s", prefix, name) < sizeof whole;
+    return fits ? map_get(held, whole, strlen(whole)) : NULL;
+}
+
+static int check_fit(base_match *match, const ckpt_entry *sought, arena *memory)
+{
+    const ckpt_entry *found = match->entries[0];
+    uint64_t bytes = 0;
+    bool is_alike = true;
+    for (size_t i = 0; i < match->count; i++) {
+        bytes += match->entries[i]->size;
+        is_alike &= match->entries[i]->dtype == found->dtype;
+    }
+    bool is_as_large = bytes * 8 / ckpt_dtype_bits(found->dtype) ==
+                       sought->size * 8 / ckpt_dtype_bits(sought->dtype);
+    if (match->count == 1 ? !entry_same_shape(found, sought->ndim, sought->shape) : !is_as_large)
+        match->misfit = arena_format(memory, "'%s' has the shape %s, but %s%s in the base",
+                                     sought->name, shape_label(sought->ndim, sought->shape).text,
+                                     match->count > 1 ? "parts of " : "",
+                                     shape_label(found->ndim, found->shape).text);
+    else if (!is_alike || (found->dtype != sought->dtype &&
+                           !(cast_supports(found->dtype) && cast_supports(sought->dtype))))
+        match->misfit = arena_format(memory, "'%s' is %s, but %s in the base", sought->name,
+                                     ckpt_dtype_name(sought->dtype), ckpt_dtype_name(found->dtype));
+    else
+        return CKPT_OK;
+    return match->misfit ? CKPT_OK : CKPT_ENOMEM;
+}
+
+static int compare_spellings(const void *a, const void *b)
+{
+    const spelling *x = *(spelling *const *)a, *y = *(spelling *const *)b;
+    return x->tensor != y->tensor ? COMPARE(x->tensor, y->tensor) : COMPARE(x->first, y->first);
+}
+
+static int take_parts(search *state, spelling *const *parts, size_t count, const char *prefix)
+{
+    const ckpt_entry **entries = arena_alloc(state->memory, count, sizeof *entries);
+    if (!entries)
+        return CKPT_ENOMEM;
+    size_t taken = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (taken > 0 && parts[i]->first == parts[i - 1]->first)
+            continue; /* the same elements under a second name */
+        entries[taken] = look_up(state->held, prefix, parts[i]->name);
+        if (!entries[taken++])
+            return CKPT_OK;
+    }
+    state->matches[parts[0]->tensor] = (base_match){entries, taken, NULL};
+    return CKPT_OK;
+}
+
+/* A file has tied tensors under only one of their names. */
+static int take_tied(search *state, const frozen_tensor *tensor)
+{
+    const frozen_tensor *all = state->notes->frozen.items;
+    for (size_t i = 0; is_sought(state, tensor) && i < json_array_size(tensor->tied); i++) {
+        const char *other = json_string_value(json_array_get(tensor->tied, i));
+        const char *name = arena_format(&state->scratch, "%.*s%s", (int)tensor->module_size,
+                                        tensor->entry.name, other ? other : "");
+        if (!name)
+            return CKPT_ENOMEM;
+        const frozen_tensor *twin = notes_find_frozen(state->notes, name);
+        if (twin)
+            state->matches[tensor - all] = state->matches[twin - all];
+    }
+    return CKPT_OK;
+}
+
+static int search_module(search *state, const base_contents *base)
+{
+    const reading *best;
+    TRY(spell_all(state));
+    TRY(choose_reading(&best, state, base));
+    size_t count = 0;
+    spelling **chosen = state->spellings.items;
+    VEC_EACH (each, &state->spellings)
+        if (best && (*each)->kind == best->kind && strcmp((*each)->cut, best->cut) == 0)
+            chosen[count++] = *each;
+    sort_items(chosen, count, sizeof *chosen, compare_spellings);
+    for (size_t i = 0, end = 0; i < count; i = end) {
+        while (end < count && chosen[end]->tensor == chosen[i]->tensor)
+            end++;
+        TRY(take_parts(state, chosen + i, end - i, best->prefix));
+    }
+    VEC_EACH (tensor, &state->notes->frozen)
+        TRY(take_tied(state, tensor));
+    return CKPT_OK;
+}
+
+static int take_noted(base_match *match, const json_t *note, const map *held, arena *memory)
+{
+    const json_t *names = json_object_get(note, "names");
+    size_t count = json_array_size(names);
+    const ckpt_entry **entries = arena_alloc(memory, count, sizeof *entries);
+    if (!entries)
+        return CKPT_ENOMEM;
+    for (size_t i = 0; i < count; i++)
+        if (!(entries[i] = look_up(held, "", json_string_value(json_array_get(names, i)))))
+            return CKPT_OK;
+    *match = (base_match){entries, count, NULL};
+    return CKPT_OK;
+}
+
+static int match_each(search *common, const bool *wanted, const base_contents *base, map *searched)
+{
+    const model_notes *notes = common->notes;
+    for (size_t i = 0; i < notes->frozen.count; i++) {
+        const frozen_tensor *tensor = &notes->frozen.items[i];
+        const json_t *depth = json_object_get(tensor->base, "depth");
+        if (common->matches[i].count || (wanted && !wanted[i]))
+            continue;
+        if (depth && json_integer_value(depth) == base->depth)
+            TRY(take_noted(&common->matches[i], tensor->base, common->held, common->memory));
+        if (tensor->base || map_get(searched, tensor->entry.name, tensor->module_size))
+            continue;
+        TRY(map_mark(searched, tensor->entry.name, tensor->module_size));
+        search state = *common;
+        state.sample = tensor;
+        int rc = search_module(&state, base);
+        VEC_FREE(&state.spellings);
+        VEC_FREE(&state.readings);
+        map_free(&state.by_name);
+        map_free(&state.tally);
+        arena_free(&state.scratch);
+        TRY(rc);
+    }
+    for (size_t i = 0; i < notes->frozen.count; i++)
+        if (common->matches[i].count)
+            TRY(check_fit(&common->matches[i], &notes->frozen.items[i].entry, common->memory));
+    return CKPT_OK;
+}
+
+int base_match_all(base_match *matches, const model_notes *notes, const bool *wanted,
+                   const base_contents *base, arena *memory)
+{
+    map held = {0}, searched = {0};
+    int rc = CKPT_OK;
+    for (size_t i = 0; i < base->count && rc == CKPT_OK; i++) {
+        const ckpt_entry *entry = base->entries[i];
+        if (entry->kind == CKPT_TENSOR && entry->rank == CKPT_SHARED)
+            rc = map_put(&held, entry->name, strlen(entry->name), entry);
+    }
+    search common = {.notes = notes, .matches = matches, .held = &held, .memory = memory};
+    if (rc == CKPT_OK)
+        rc = match_each(&common, wanted, base, &searched);
+    map_free(&held);
+    map_free(&searched);
+    return rc;
+}

@@ -1,0 +1,398 @@
+/* A save's notes say exactly what the model's library would leave uncast. Weights without them are
+ * judged by their config and by the dtypes that they have, and in doubt are not rounded: a library
+ * casts what it needs to as it loads, but cannot bring lost bits back. */
+#include "engine/export/casts.h"
+
+#include "base/text.h"
+#include "engine/formats/architectures.h"
+#include "engine/formats/cast.h"
+#include "engine/formats/model_config.h"
+#include "engine/load/checkpoint.h"
+#include "engine/store/op.h"
+#include "engine/store/store.h"
+#include "engine/weights/tensor_source.h"
+
+#include <chunkpoint/bindings.h>
+#include <string.h>
+
+typedef VEC(const ckpt_entry *) entry_list;
+
+/* The tensors of one model. */
+typedef struct weight_group {
+    entry_list tensors;
+    size_t prefix_size;
+    const char *config;  /* its text, or NULL */
+    bool is_adapter;     /* PEFT holds those in F32, whatever their base is */
+    bool has_own_dtypes; /* from the notes */
+} weight_group;
+
+static bool is_half(ckpt_dtype dtype)
+{
+    return dtype == CKPT_F16 || dtype == CKPT_BF16;
+}
+
+static int keep(cast_rules *rules, const char *name, ckpt_dtype dtype)
+{
+    const ckpt_dtype *kept = arena_copy(&rules->memory, &dtype, sizeof dtype);
+    return kept ? map_put(&rules->kept, name, strlen(name), kept) : CKPT_ENOMEM;
+}
+
+static int mark_quantized(cast_rules *rules, const ckpt_entry *tensor, const char *why)
+{
+    return why ? map_put(&rules->quantized, tensor->name, strlen(tensor->name), why) : CKPT_ENOMEM;
+}
+
+/* ---- One model ---- */
+
+/* Whether the weights have been cast already, so that those still in F32 were left on purpose. */
+static bool is_mixed(const weight_group *group, const model_config *config)
+{
+    uint64_t halves = 0, wider = 0;
+    VEC_EACH (each, &group->tensors) {
+        if (cast_supports((*each)->dtype))
+            *(is_half((*each)->dtype) ? &halves : &wider) +=
+                (*each)->size / (ckpt_dtype_bits((*each)->dtype) / 8);
+    }
+    return halves > 0 && (halves >= wider || is_half(config->dtype));
+}
+
+static int judge_tensors(cast_rules *rules, const weight_group *group, const model_config *config)
+{
+    bool keeps_f32 = is_half(rules->dtype) && (group->is_adapter || is_mixed(group, config));
+    float32_parts parts = {0};
+    int rc = CKPT_OK;
+    for (size_t i = 0; i < config->model_types.count && rc == CKPT_OK; i++)
+        rc = architecture_add_parts(&parts, config->model_types.items[i], rules->dtype);
+    for (size_t i = 0; i < group->tensors.count && rc == CKPT_OK; i++) {
+        const ckpt_entry *tensor = group->tensors.items[i];
+        if (config->is_quantized)
+            rc = mark_quantized(rules, tensor, "its config has a quantization_config");
+        else if (!group->has_own_dtypes &&
+                 ((keeps_f32 && tensor->dtype == CKPT_F32) ||
+                  architecture_has_part(&parts, tensor->name + group->prefix_size)))
+            rc = keep(rules, tensor->name, CKPT_F32);
+    }
+    VEC_FREE(&parts);
+    return rc;
+}
+
+static int judge_group(cast_rules *rules, const weight_group *group)
+{
+    model_config config = {0};
+    int rc = group->config ? model_config_read(&config, &rules->memory, group->config) : CKPT_OK;
+    if (rc == CKPT_OK)
+        rc = judge_tensors(rules, group, &config);
+    VEC_FREE(&config.model_types);
+    return rc;
+}
+
+/* ---- Models that a save has described ---- */
+
+static int keep_as_noted(cast_rules *rules, const char *prefix, json_t *dtypes)
+{
+    const char *member;
+    json_t *value;
+    json_object_foreach (json_object_get(dtypes, ckpt_dtype_name(rules->dtype)), member, value) {
+        ckpt_dtype dtype = ckpt_dtype_parse(json_string_value(value));
+        if (!cast_supports(dtype))
+            return fail_notes("dtype");
+        const char *name = arena_format(&rules->memory, "%s%s", prefix, member);
+        TRY(name ? keep(rules, name, dtype) : CKPT_ENOMEM);
+    }
+    return CKPT_OK;
+}
+
+static int judge_model(cast_rules *rules, const entry_list *all, const char *prefix, json_t *node)
+{
+    json_t *dtypes = json_object_get(node, "dtypes");
+    const char *format = json_string_value(json_object_get(node, "format"));
+    const json_t *config = json_object_get(json_object_get(node, "files"), MODEL_CONFIG_NAME);
+    weight_group group = {.prefix_size = strlen(prefix),
+                          .config = json_string_value(config),
+                          .is_adapter = format && strcmp(format, "peft") == 0,
+                          .has_own_dtypes = dtypes != NULL};
+    int rc = keep_as_noted(rules, prefix, dtypes);
+    VEC_EACH (each, all)
+        if (rc == CKPT_OK && text_starts_with((*each)->name, prefix))
+            rc = VEC_PUSH(&group.tensors, *each);
+    if (rc == CKPT_OK)
+        rc = judge_group(rules, &group);
+    VEC_FREE(&group.tensors);
+    return rc;
+}
+
+/* A part that is exported by itself is loaded without the model around it. */
+static int judge_models(cast_rules *rules, const cast_evidence *evidence, const entry_list *all)
+{
+    const char *prefix;
+    json_t *node;
+    json_object_foreach (json_object_get(evidence->notes->root, "models"), prefix, node)
+        if (!evidence->model || text_starts_with(prefix, evidence->model))
+            TRY(judge_model(rules, all, prefix, node));
+    return CKPT_OK;
+}
+
+/* ---- Weights that were imported ---- */
+
+static int read_config(const char **text, arena *memory, const cast_evidence *evidence,
+                       const char *beside)
+{
+    const char *path =
+        arena_format(memory, "%.*s" MODEL_CONFIG_NAME, path_folder_size(beside), beside);
+    if (!path)
+        return CKPT_ENOMEM;
+    const ckpt_entry *entry =
+        ckpt_checkpoint_find(evidence->checkpoint, CKPT_FILE, path, CKPT_SHARED);
+    char *read = NULL;
+    if (entry)
+        TRY(export_read(&read, memory, evidence->checkpoint, entry, MODEL_CONFIG_MAX_BYTES,
+                        evidence->op));
+    *text = read;
+    return CKPT_OK;
+}
+
+static int list_set(entry_list *tensors, arena *memory, ckpt_checkpoint *checkpoint,
+                    const weight_set *set)
+{
+    for (size_t i = 0; i < set->shard_count; i++) {
+        VEC_EACH (tensor, &set->shards[i].header.tensors) {
+            const char *name = arena_format(memory, "%s%s", set->prefix, tensor->name);
+            if (!name)
+                return CKPT_ENOMEM;
+            const ckpt_entry *entry =
+                ckpt_checkpoint_find(checkpoint, CKPT_TENSOR, name, CKPT_SHARED);
+            if (entry)
+                TRY(VEC_PUSH(tensors, entry));
+        }
+    }
+    return CKPT_OK;
+}
+
+static int judge_set(cast_rules *rules, const cast_evidence *evidence, const weight_set *set)
+{
+    const char *path = weight_set_path(set);
+    weight_group group = {.prefix_size = strlen(set->prefix), .is_adapter = path_is_adapter(path)};
+    arena scratch = {0};
+    int rc = list_set(&group.tensors, &scratch, evidence->checkpoint, set);
+    if (rc == CKPT_OK && !group.is_adapter) /* a config beside an adapter is its base's */
+        rc = read_config(&group.config, &scratch, evidence, path);
+    if (rc == CKPT_OK)
+        rc = judge_group(rules, &group);
+    VEC_FREE(&group.tensors);
+    arena_free(&scratch);
+    return rc;
+}
+
+static int judge_imports(cast_rules *rules, const cast_evidence *evidence, const entry_list *all)
+{
+    VEC_EACH (set, &evidence->imported->sets)
+        TRY(judge_set(rules, evidence, set));
+    if (evidence->imported->sets.count > 0 || evidence->notes->root)
+        return CKPT_OK;
+    /* Tensors from any other file are a model's if there is a config to say so. */
+    weight_group group = {.tensors = *all};
+    TRY(read_config(&group.config, &rules->memory, evidence, ""));
+    return group.config ? judge_group(rules, &group) : CKPT_OK;
+}
+
+/* ---- Codes with their scales ---- */
+
+static const char *last_part(const char *name)
+{
+    const char *dot = strrchr(name, '.');
+    return dot ? dot + 1 : name;
+}
+
+/* Masks, counts and a generator's state are integers too, but neither matrices nor weights. */
+static bool holds_codes(const ckpt_entry *tensor)
+{
+    ckpt_dtype dtype = tensor->dtype;
+    if (tensor->ndim == 0)
+        return false;
+    if (dtype >= CKPT_F8_E4M3 || dtype == CKPT_I8 ||
+        (dtype == CKPT_U8 && (tensor->ndim == 2 || tensor->ndim == 3)))
+        return true;
+    return dtype >= CKPT_U8 && dtype <= CKPT_I32 && strstr(last_part(tensor->name), "weight");
+}
+
+static bool holds_scales(const ckpt_entry *tensor)
+{
+    const char *last = last_part(tensor->name);
+    return cast_supports(tensor->dtype) &&
+           (strstr(last, "scale") || strstr(last, "absmax") || strcmp(last, "SCB") == 0);
+}
+
+/* Scales lie beside their codes, as "fc.weight_scale", or under them, as "fc.weight.absmax".
+ * Codes of the second sort may be packed into any dtype. */
+static int find_scaled_codes(cast_rules *rules, const entry_list *all, map *codes)
+{
+    VEC_EACH (each, all) {
+        const char *name = (*each)->name;
+        const char *under = arena_format(&rules->memory, "%s.", name);
+        TRY(under ? map_put(codes, under, strlen(under), *each) : CKPT_ENOMEM);
+        if (holds_codes(*each))
+            TRY(map_put(codes, name, (size_t)(last_part(name) - name), *each));
+    }
+    VEC_EACH (each, all) {
+        const char *name = (*each)->name;
+        const ckpt_entry *code = map_get(codes, name, (size_t)(last_part(name) - name));
+        if (!code || !holds_scales(*each))
+            continue;
+        const char *why = arena_format(&rules->memory, "'%.200s' is %s, with the scales '%.200s'",
+                                       code->name, ckpt_dtype_name(code->dtype), name);
+        TRY(mark_quantized(rules, code, why));
+        TRY(mark_quantized(rules, *each, why));
+    }
+    return CKPT_OK;
+}
+
+/* ---- The rules ---- */
+
+static int list_tensors(entry_list *all, const cast_evidence *evidence)
+{
+    for (size_t i = 0; i < ckpt_checkpoint_count(evidence->checkpoint); i++) {
+        const ckpt_entry *entry = ckpt_checkpoint_entry(evidence->checkpoint, i);
+        if (entry->kind == CKPT_TENSOR)
+            TRY(VEC_PUSH(all, entry));
+    }
+    VEC_EACH (tensor, &evidence->notes->frozen)
+        TRY(VEC_PUSH(all, &tensor->entry));
+    return CKPT_OK;
+}
+
+int cast_rules_make(cast_rules *rules, const cast_evidence *evidence, ckpt_dtype dtype)
+{
+    *rules = (cast_rules){.dtype = dtype};
+    if (!dtype)
+        return CKPT_OK;
+    const char *prefix;
+    json_t *value;
+    json_object_foreach (json_object_get(evidence->notes->root, "quantized"), prefix, value)
+        if (json_is_true(value))
+            TRY(map_mark(&rules->quantized_prefixes, prefix, strlen(prefix)));
+    entry_list all = {0};
+    map codes = {0};
+    int rc = list_tensors(&all, evidence);
+    if (rc == CKPT_OK)
+        rc = find_scaled_codes(rules, &all, &codes);
+    if (rc == CKPT_OK)
+        rc = judge_models(rules, evidence, &all);
+    if (rc == CKPT_OK)
+        rc = judge_imports(rules, evidence, &all);
+    map_free(&codes);
+    VEC_FREE(&all);
+    return rc;
+}
+
+static bool is_noted_as_quantized(const cast_rules *rules, const char *name)
+{
+    for (size_t size = 0; name[size]; size++)
+        if ((size == 0 || name[size - 1] == '.') && map_get(&rules->quantized_prefixes, name, size))
+            return true;
+    return false;
+}
+
+int cast_rules_choose(ckpt_dtype *written, const cast_rules *rules, const ckpt_entry *tensor)
+{
+    const char *name = tensor->name;
+    *written = tensor->dtype;
+    if (!rules->dtype)
+        return CKPT_OK;
+    const char *why = map_get(&rules->quantized, name, strlen(name));
+    if (why || is_noted_as_quantized(rules, name))
+        return fail(CKPT_EINVAL,
+                    "cannot cast '%.200s', which belongs to a quantized model: %s. Leave out the "
+                    "dtype, or dequantize the model first",
+                    name, why ? why : "it was saved from quantized data");
+    /* An optimizer's `step` is a count that happens to be a float, and BF16 counts only to 256. */
+    bool is_count =
+        tensor->ndim == 0 && last_part(name) != name && !strcmp(last_part(name), "step");
+    const ckpt_dtype *kept = map_get(&rules->kept, name, strlen(name));
+    if (cast_supports(tensor->dtype) && !is_count)
+        *written = kept ? *kept : rules->dtype;
+    return CKPT_OK;
+}
+
+void cast_rules_free(cast_rules *rules)
+{
+    map_free(&rules->kept);
+    map_free(&rules->quantized);
+    map_free(&rules->quantized_prefixes);
+    arena_free(&rules->memory);
+}
+
+/* ---- For a program that writes a format itself ---- */
+
+struct ckpt_casts {
+    ckpt_checkpoint *checkpoint;
+    cast_rules rules;
+};
+
+static int study(ckpt_op *op, void *arg)
+{
+    ckpt_casts *casts = arg;
+    layout imported = {0};
+    model_notes notes = {0};
+    arena memory = {0};
+    cast_evidence evidence = {casts->checkpoint, &imported, &notes, NULL, op};
+    int rc = export_read_layout(&imported, &memory, casts->checkpoint, op);
+    if (rc == CKPT_OK)
+        rc = notes_read(&notes, casts->checkpoint, op);
+    if (rc == CKPT_OK)
+        rc = cast_rules_make(&casts->rules, &evidence, casts->rules.dtype);
+    notes_free(&notes);
+    layout_free(&imported);
+    arena_free(&memory);
+    return rc;
+}
+
+static void release_nothing(void *arg)
+{
+    (void)arg;
+}
+
+static int study_and_wait(ckpt_casts *casts)
+{
+    ckpt_op *op;
+    failure kept = {0};
+    TRY(op_start(&op, study, release_nothing, casts));
+    failure_keep(&kept, ckpt_op_wait(op, CKPT_FOREVER));
+    ckpt_op_close(op);
+    return failure_raise(&kept);
+}
+
+int ckpt_casts_open(ckpt_casts **casts, ckpt_checkpoint *checkpoint, ckpt_dtype dtype)
+{
+    REQUIRE(casts);
+    *casts = NULL;
+    REQUIRE(checkpoint);
+    TRY(cast_check(dtype));
+    TRY(store_check(checkpoint_store(checkpoint)));
+    ckpt_casts *made = mem_alloc(1, sizeof *made);
+    if (!made)
+        return CKPT_ENOMEM;
+    *made = (ckpt_casts){checkpoint, {.dtype = dtype}};
+    int rc = study_and_wait(made);
+    if (rc == CKPT_OK)
+        *casts = made;
+    else
+        ckpt_casts_close(made);
+    return rc;
+}
+
+int ckpt_casts_choose(ckpt_dtype *written, const ckpt_casts *casts, const char *name,
+                      ckpt_dtype stored, uint32_t ndim)
+{
+    REQUIRE(written);
+    REQUIRE(casts);
+    REQUIRE(name);
+    return cast_rules_choose(written, &casts->rules,
+                             &(ckpt_entry){.name = name, .dtype = stored, .ndim = ndim});
+}
+
+void ckpt_casts_close(ckpt_casts *casts)
+{
+    if (casts)
+        cast_rules_free(&casts->rules);
+    mem_free(casts);
+}

@@ -1,0 +1,33 @@
+/* Which dtype each tensor gets when an export is asked for one. */
+#ifndef ENGINE_EXPORT_CASTS_H
+#define ENGINE_EXPORT_CASTS_H
+
+#include "engine/export/models.h"
+#include "engine/formats/layout.h"
+
+/* What a checkpoint knows of its tensors' needs. */
+typedef struct cast_evidence {
+    ckpt_checkpoint *checkpoint;
+    const layout *imported;
+    const model_notes *notes;
+    const char *model; /* the prefix of one that is exported by itself, or NULL */
+    ckpt_op *op;
+} cast_evidence;
+
+/* Zero casts nothing. */
+typedef struct cast_rules {
+    ckpt_dtype dtype;
+    map kept;      /* the dtype that a tensor gets instead, by its stored name */
+    map quantized; /* why a tensor is known to be, by its stored name */
+    map quantized_prefixes;
+    arena memory;
+} cast_rules;
+
+/* Free the rules after a failure too. */
+int cast_rules_make(cast_rules *rules, const cast_evidence *evidence, ckpt_dtype dtype);
+
+/* Goes by the entry's name, dtype and number of dimensions. Fails if it is quantized. */
+int cast_rules_choose(ckpt_dtype *written, const cast_rules *rules, const ckpt_entry *tensor);
+void cast_rules_free(cast_rules *rules);
+
+#endif

@@ -1,0 +1,316 @@
+/* Export: a load whose pieces are streamed into the files of a destination. */
+#include "base/table.h"
+#include "engine/export/file_endings.h"
+#include "engine/export/plan.h"
+#include "engine/formats/cast.h"
+#include "engine/load/checkpoint.h"
+#include "engine/store/store.h"
+#include "engine/weights/pytorch_files.h"
+
+#include <string.h>
+#include <sys/stat.h>
+
+typedef struct export_job {
+    ckpt_export_options options;
+    export_request request;
+    export_plan plan;
+    file_destination *destination;
+    arena memory;
+} export_job;
+
+typedef struct target {
+    export_job *job;
+    const export_part *part;
+    uint64_t first; /* the element of the part that the piece starts at */
+} target;
+
+/* How far the parts have been written. */
+typedef struct position {
+    size_t part, text;
+    uint64_t element;
+} position;
+
+/* The pieces that one load fills. */
+typedef struct window {
+    VEC(ckpt_piece) pieces;
+    const export_source *source;
+    uint64_t stored_bytes;
+} window;
+
+static int write_at(const target *to, uint64_t offset, const void *bytes, size_t size)
+{
+    const destination_file *file = &to->job->plan.files.items[to->part->file];
+    offset += to->part->offset + to->first * ckpt_dtype_bits(to->part->dtype) / 8;
+    return destination_write(to->job->destination, file, offset, bytes, size);
+}
+
+static int write_piece(void *arg, uint64_t offset, void *bytes, size_t size)
+{
+    return write_at(arg, offset, bytes, size);
+}
+
+static int cast_and_write_piece(void *arg, uint64_t offset, void *bytes, size_t size)
+{
+    const target *to = arg;
+    const ckpt_dtype steps[] = {to->part->via, to->part->held, to->part->dtype};
+    ckpt_dtype dtype = to->part->entry->dtype;
+    size_t in_size = ckpt_dtype_bits(dtype) / 8, count = size / in_size;
+    void *cast = NULL;
+    for (size_t i = 0; i < COUNT_OF(steps); i++) {
+        if (!steps[i] || steps[i] == dtype)
+            continue;
+        void *next = mem_resize(NULL, count * ckpt_dtype_bits(steps[i]) / 8);
+        if (next)
+            cast_elements(next, steps[i], bytes, dtype, count);
+        mem_free(cast);
+        if (!(bytes = cast = next))
+            return CKPT_ENOMEM;
+        dtype = steps[i];
+    }
+    size_t out_size = ckpt_dtype_bits(dtype) / 8;
+    int rc = write_at(to, offset / in_size * out_size, bytes, count * out_size);
+    mem_free(cast);
+    return rc;
+}
+
+static bool is_cast(const export_part *each)
+{
+    ckpt_dtype stored = each->entry->dtype;
+    return each->dtype != stored || each->via || (each->held && each->held != stored);
+}
+
+static int study_checkpoint(export_job *job)
+{
+    export_request *request = &job->request;
+    const ckpt_export_options *options = &job->options;
+    request->merged = path_has_ending(request->destination, ".safetensors");
+    TRY(export_read_layout(&request->layout, &job->memory, request->checkpoint, request->op));
+    if (options->format != CKPT_FORMAT_SAFETENSORS || options->dtype ||
+        (options->flags & CKPT_EXPORT_WITH_BASE))
+        TRY(notes_read(&request->notes, request->checkpoint, request->op));
+    return notes_choose(&request->view, &request->notes, checkpoint_store(request->checkpoint),
+                        options, !request->merged);
+}
+
+static int write_texts(export_job *job, position *at, size_t last_file)
+{
+    for (; at->text < job->plan.texts.count; at->text++) {
+        const export_text *text = &job->plan.texts.items[at->text];
+        if (text->file > last_file)
+            break;
+        const destination_file *file = &job->plan.files.items[text->file];
+        uint64_t length = text->size;
+        size_t start = text->is_header ? sizeof length : 0;
+        TRY(destination_write(job->destination, file, 0, &length, start));
+        TRY(destination_write(job->destination, file, start, text->text, text->size));
+    }
+    return CKPT_OK;
+}
+
+static int add_elements(export_job *job, window *load, const export_part *next, uint64_t first,
+                        uint64_t count)
+{
+    ckpt_piece piece = export_piece(next->entry);
+    piece.flags = CKPT_PIECE_FLAT;
+    piece.first = (int64_t)(next->first + first);
+    piece.count = (int64_t)count;
+    piece.stream = is_cast(next) ? cast_and_write_piece : write_piece;
+    piece.stream_arg = arena_copy(&job->memory, &(target){job, next, first}, sizeof(target));
+    load->stored_bytes += count * ckpt_dtype_bits(next->entry->dtype) / 8;
+    return piece.stream_arg ? VEC_PUSH(&load->pieces, piece) : CKPT_ENOMEM;
+}
+
+/* A part that does not fit is split at a multiple of eight elements, which fills whole bytes. */
+static int add_window(export_job *job, window *load, position *at)
+{
+    uint64_t room = min_u64(destination_window_bytes(job->destination), UINT64_MAX / 8);
+    for (; at->part < job->plan.parts.count; at->part++, at->element = 0) {
+        const export_part *next = &job->plan.parts.items[at->part];
+        if (next->source != load->source)
+            break;
+        uint64_t bits = ckpt_dtype_bits(next->dtype);
+        uint64_t left = next->count - at->element;
+        uint64_t count = min_u64(left, room / bits * 8);
+        TRY(write_texts(job, at, next->file));
+        TRY(add_elements(job, load, next, at->element, count));
+        at->element += count;
+        room -= count * bits / 8;
+        if (count < left)
+            break;
+    }
+    return CKPT_OK;
+}
+
+static int write_window(export_job *job, ckpt_op *op, position *at)
+{
+    export_source own = {.checkpoint = job->request.checkpoint};
+    window load = {.source = job->plan.parts.items[at->part].source};
+    int rc = add_window(job, &load, at);
+    op_meter(op)->total_bytes -= load.stored_bytes; /* the load counts them again */
+    if (rc == CKPT_OK)
+        rc = export_source_load(load.source ? load.source : &own, load.pieces.items,
+                                load.pieces.count, op);
+    VEC_FREE(&load.pieces);
+    return rc;
+}
+
+static int compare_places(const void *a, const void *b)
+{
+    const export_part *x = a, *y = b;
+    return x->file != y->file ? COMPARE(x->file, y->file) : COMPARE(x->offset, y->offset);
+}
+
+static int write_files(export_job *job, ckpt_op *op)
+{
+    position at = {0};
+    VEC_SORT(&job->plan.parts, compare_places);
+    VEC_EACH (each, &job->plan.parts)
+        op_meter(op)->total_bytes += each->count * ckpt_dtype_bits(each->entry->dtype) / 8;
+    while (at.part < job->plan.parts.count)
+        TRY(write_window(job, op, &at));
+    return write_texts(job, &at, SIZE_MAX);
+}
+
+static int fill_report(ckpt_table *report, const export_plan *plan)
+{
+    const char *slash = *path_name(plan->request->destination) ? "/" : "";
+    VEC_EACH (file, &plan->files) {
+        if (file->is_folder)
+            continue;
+        char *path =
+            mem_format("%s%s%s", plan->request->destination, *file->path ? slash : "", file->path);
+        if (!path)
+            return CKPT_ENOMEM;
+        table_add_text(report, path);
+        table_add_integer(report, (int64_t)file->size);
+        mem_free(path);
+    }
+    return table_status(report);
+}
+
+static int run_export(ckpt_op *op, void *arg)
+{
+    static const char *const columns[] = {"path", "bytes"};
+    export_job *job = arg;
+    export_plan *plan = &job->plan;
+    ckpt_table *report;
+    TRY(op_new_report(&report, op, columns, COUNT_OF(columns)));
+    job->request.op = op;
+    TRY(study_checkpoint(job));
+    TRY(export_plan_make(plan));
+    destination_options options = {
+        .files = plan->files.items,
+        .count = plan->files.count,
+        .overwrite = job->options.flags & CKPT_EXPORT_OVERWRITE,
+        .is_stale = export_plan_is_stale,
+        .is_stale_arg = plan,
+        .cancel = &op_meter(op)->cancel,
+        .timeout_ms = checkpoint_store(job->request.checkpoint)->options.timeout_ms};
+    TRY(destination_open(&job->destination, plan->request->destination, &options));
+    TRY(write_files(job, op));
+    TRY(destination_commit(job->destination));
+    return fill_report(report, plan);
+}
+
+static void free_job(void *arg)
+{
+    export_job *job = arg;
+    destination_close(job->destination);
+    export_plan_free(&job->plan);
+    layout_free(&job->request.layout);
+    notes_free(&job->request.notes);
+    ckpt_checkpoint_close(job->request.checkpoint);
+    arena_free(&job->memory);
+    mem_free(job);
+}
+
+static int check_options(const ckpt_export_options *options)
+{
+    TRY(flags_check(options->flags, CKPT_EXPORT_OVERWRITE | CKPT_EXPORT_WITH_BASE));
+    if ((unsigned)options->format > CKPT_FORMAT_DCP)
+        return fail(CKPT_EINVAL, "%u is not a format to export to", (unsigned)options->format);
+    if (options->dtype)
+        TRY(cast_check(options->dtype));
+    for (size_t i = 0; i < options->only_count; i++)
+        if (!options->only || !options->only[i])
+            return fail(CKPT_EINVAL, "a prefix in `only` is NULL");
+    return CKPT_OK;
+}
+
+static int keep_arguments(export_job *job, const char *destination,
+                          const ckpt_export_options *given)
+{
+    ckpt_export_options *options = &job->options;
+    TRY(options_copy(options, sizeof *options, given, "ckpt_export_options"));
+    TRY(check_options(options));
+    const char **only = arena_alloc(&job->memory, options->only_count, sizeof *only);
+    job->request.destination = arena_strdup(&job->memory, destination);
+    if (!only || !job->request.destination)
+        return CKPT_ENOMEM;
+    for (size_t i = 0; i < options->only_count; i++) {
+        only[i] = arena_strdup(&job->memory, options->only[i]);
+        if (!only[i])
+            return CKPT_ENOMEM;
+    }
+    options->only = only;
+    if (!options->strip)
+        return CKPT_OK;
+    options->strip = arena_strdup(&job->memory, options->strip);
+    return options->strip ? CKPT_OK : CKPT_ENOMEM;
+}
+
+/* A checkpoint of files alone, such as a .pt file that was imported raw, comes back as it is. */
+static bool asks_for_torch_file(const ckpt_checkpoint *checkpoint, const char *destination)
+{
+    struct stat status;
+    if (!pickle_has_ending(destination) ||
+        (stat(destination, &status) == 0 && S_ISDIR(status.st_mode)))
+        return false;
+    bool has_files = false;
+    for (size_t i = 0; i < ckpt_checkpoint_count(checkpoint); i++) {
+        ckpt_kind kind = ckpt_checkpoint_entry(checkpoint, i)->kind;
+        if (kind == CKPT_TENSOR)
+            return true;
+        has_files |= kind == CKPT_FILE;
+    }
+    return !has_files;
+}
+
+static int leave_to_python(const export_job *job, const ckpt_checkpoint *checkpoint)
+{
+    const char *destination = job->request.destination;
+    ckpt_export_format format = job->options.format;
+    if (format == CKPT_FORMAT_AUTO && asks_for_torch_file(checkpoint, destination))
+        format = CKPT_FORMAT_PT;
+    if (format != CKPT_FORMAT_PT && format != CKPT_FORMAT_DCP)
+        return CKPT_OK;
+    TRY(endings_check(destination, format));
+    return fail(CKPT_EPICKLED, "%s names a %s, which only the Python package writes", destination,
+                format == CKPT_FORMAT_PT ? "torch.save file" : "DCP folder");
+}
+
+int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint, const char *destination,
+                           const ckpt_export_options *options)
+{
+    REQUIRE(op);
+    *op = NULL;
+    if (!checkpoint || !destination || !*destination)
+        return fail(CKPT_EINVAL, "an export needs a checkpoint and a destination");
+    TRY(store_check(checkpoint_store(checkpoint)));
+    export_job *job = mem_alloc(1, sizeof *job);
+    if (!job)
+        return CKPT_ENOMEM;
+    int rc = keep_arguments(job, destination, options);
+    if (rc == CKPT_OK && (job->options.flags & CKPT_EXPORT_WITH_BASE))
+        rc = export_bases_check(checkpoint);
+    if (rc == CKPT_OK)
+        rc = leave_to_python(job, checkpoint);
+    if (rc != CKPT_OK) {
+        free_job(job);
+        return rc;
+    }
+    job->request.checkpoint = checkpoint_retain(checkpoint);
+    job->request.options = &job->options;
+    job->plan.request = &job->request;
+    return op_start(op, run_export, free_job, job);
+}

@@ -1,0 +1,539 @@
+/* The files of an export. A file whose tensors all come back unchanged gets its imported header,
+ * and so its imported bytes; any other gets a new one. Each index is placed after its shards. */
+#include "engine/export/plan.h"
+
+#include "base/text.h"
+#include "engine/export/file_endings.h"
+#include "engine/export/side_files.h"
+#include "engine/formats/cast.h"
+#include "engine/formats/shard_index.h"
+#include "engine/load/checkpoint.h"
+#include "engine/store/warnings.h"
+
+#include <string.h>
+
+#define DEFAULT_SHARD_BYTES UINT64_C(5000000000)
+
+/* Neighbours in a tensor_choice. */
+typedef struct span {
+    chosen_tensor *items;
+    size_t count;
+} span;
+
+/* One safetensors file to be written. */
+typedef struct output {
+    const char *path;
+    span tensors;
+    const layout_shard *original; /* the imported file that it may turn out to equal */
+} output;
+
+typedef VEC(output) output_list;
+
+static ckpt_store *store_of(const export_plan *plan)
+{
+    return checkpoint_store(plan->request->checkpoint);
+}
+
+static int add_file(export_plan *plan, const char *path, uint64_t size)
+{
+    if (!path)
+        return CKPT_ENOMEM;
+    if (path_is_safetensors_or_index(path)) {
+        const char *stem = path_stem(&plan->memory, path);
+        TRY(stem ? map_mark(&plan->stems, stem, strlen(stem)) : CKPT_ENOMEM);
+    }
+    return VEC_PUSH(&plan->files, (destination_file){.path = path, .size = size});
+}
+
+/* These two add to the file that comes next. */
+static int add_text(export_plan *plan, const char *text, size_t size, bool is_header)
+{
+    export_text added = {plan->files.count, text, size, is_header};
+    return text ? VEC_PUSH(&plan->texts, added) : CKPT_ENOMEM;
+}
+
+static int add_part(export_plan *plan, export_part part)
+{
+    part.file = plan->files.count;
+    return VEC_PUSH(&plan->parts, part);
+}
+
+/* ---- One safetensors file ---- */
+
+static bool is_unchanged(const output *file)
+{
+    if (!file->original || file->tensors.count != file->original->header.tensors.count)
+        return false;
+    for (size_t i = 0; i < file->tensors.count; i++) {
+        const header_tensor *now = &file->tensors.items[i].written;
+        const header_tensor *then = &file->original->header.tensors.items[i];
+        if (file->tensors.items[i].shard != file->original || strcmp(now->name, then->name) != 0 ||
+            now->dtype != then->dtype || now->ndim != then->ndim ||
+            (now->ndim && memcmp(now->shape, then->shape, now->ndim * sizeof *now->shape) != 0))
+            return false;
+    }
+    return true;
+}
+
+static int merge_notes(safetensors_header *header, map *known, const export_plan *plan,
+                       const layout_shard *shard)
+{
+    VEC_EACH (note, &shard->header.notes) {
+        const header_note *first = map_get(known, note->key, strlen(note->key));
+        if (!first) {
+            TRY(map_put(known, note->key, strlen(note->key), note));
+            TRY(VEC_PUSH(&header->notes, *note));
+        } else if (first->quoted_size != note->quoted_size ||
+                   memcmp(first->quoted, note->quoted, note->quoted_size) != 0) {
+            store_warn(store_of(plan),
+                       "left out the metadata '%s' of %s: an earlier file's differs", note->key,
+                       shard->path);
+        }
+    }
+    return CKPT_OK;
+}
+
+static int gather_notes(safetensors_header *header, const export_plan *plan, span tensors)
+{
+    map known = {0};
+    const layout_shard *last = NULL;
+    int rc = CKPT_OK;
+    for (size_t i = 0; i < tensors.count && rc == CKPT_OK; i++) {
+        const layout_shard *shard = tensors.items[i].shard;
+        if (shard && shard != last)
+            rc = merge_notes(header, &known, plan, last = shard);
+    }
+    map_free(&known);
+    /* Many releases of transformers refuse a file without this. */
+    if (rc == CKPT_OK && !last)
+        rc = VEC_PUSH(&header->notes, (header_note){"format", "\"pt\"", strlen("\"pt\"")});
+    return rc;
+}
+
+/* Wider dtypes go first, so that every tensor is aligned for a reader that maps the file. */
+static int place_tensors(safetensors_header *header, span tensors)
+{
+    for (unsigned width = 16; width > 0; width /= 2) {
+        for (size_t i = 0; i < tensors.count; i++) {
+            header_tensor *tensor = &tensors.items[i].written;
+            if (round_up(ckpt_dtype_bits(tensor->dtype), 8) / 8 != width)
+                continue;
+            tensor->offset = header->data_size;
+            header->data_size += tensor->size;
+            TRY(VEC_PUSH(&header->tensors, *tensor));
+        }
+    }
+    return CKPT_OK;
+}
+
+static int add_new_header(export_plan *plan, span tensors)
+{
+    safetensors_header header = {0};
+    buffer json = {0};
+    int rc = gather_notes(&header, plan, tensors);
+    if (rc == CKPT_OK)
+        rc = place_tensors(&header, tensors);
+    if (rc == CKPT_OK)
+        rc = safetensors_encode(&json, &header);
+    if (rc == CKPT_OK)
+        rc = add_text(plan, arena_copy(&plan->memory, json.data, json.size), json.size, true);
+    buffer_free(&json);
+    safetensors_header_free(&header);
+    return rc;
+}
+
+static uint64_t data_size(span tensors)
+{
+    uint64_t size = 0;
+    for (size_t i = 0; i < tensors.count; i++)
+        size += tensors.items[i].written.size;
+    return size;
+}
+
+/* `whole` is in terms of the tensor that was left out, which the base may hold in several parts. */
+static int add_from_base(export_plan *plan, const chosen_tensor *tensor, export_part whole)
+{
+    const char *via = json_string_value(json_object_get(tensor->frozen->base, "via"));
+    uint64_t start = 0, end = whole.first + whole.count;
+    for (size_t i = 0; i < tensor->match->count; i++) {
+        const ckpt_entry *entry = tensor->match->entries[i];
+        uint64_t count = entry->size * 8 / ckpt_dtype_bits(entry->dtype);
+        uint64_t low = max_u64(start, whole.first), high = min_u64(start + count, end);
+        export_part own = {.entry = entry,
+                           .source = tensor->source,
+                           .first = low - start,
+                           .count = high - low,
+                           .dtype = whole.dtype,
+                           .via = ckpt_dtype_parse(via),
+                           .held = whole.entry->dtype,
+                           .offset = whole.offset +
+                                     (low - whole.first) * ckpt_dtype_bits(whole.dtype) / 8};
+        if (via && !(cast_supports(own.via) && cast_supports(entry->dtype)))
+            return fail_notes("dtype");
+        if (low < high)
+            TRY(add_part(plan, own));
+        start += count;
+    }
+    return CKPT_OK;
+}
+
+static int add_safetensors(export_plan *plan, const output *file)
+{
+    if (is_unchanged(file))
+        TRY(add_text(plan, file->original->json, file->original->json_size, true));
+    else
+        TRY(add_new_header(plan, file->tensors));
+    uint64_t start = SAFETENSORS_LENGTH_BYTES + plan->texts.items[plan->texts.count - 1].size;
+    for (size_t i = 0; i < file->tensors.count; i++) {
+        const chosen_tensor *tensor = &file->tensors.items[i];
+        const header_tensor *written = &tensor->written;
+        export_part own = {.entry = tensor->entry,
+                           .first = tensor->first,
+                           .count = written->size * 8 / ckpt_dtype_bits(written->dtype),
+                           .dtype = written->dtype,
+                           .offset = start + written->offset};
+        TRY(tensor->match ? add_from_base(plan, tensor, own) : add_part(plan, own));
+    }
+    return add_file(plan, file->path, start + data_size(file->tensors));
+}
+
+/* ---- One weight set ---- */
+
+static int encode_index(buffer *json, index_rows *rows, const char *path, const output_list *shards)
+{
+    uint64_t total = 0;
+    VEC_EACH (shard, shards) {
+        const char *name = shard->path + path_folder_size(path);
+        if (!text_is_utf8(name))
+            return fail(CKPT_EINVAL, "an index cannot name '%s', which is not UTF-8", name);
+        total += data_size(shard->tensors);
+        for (size_t i = 0; i < shard->tensors.count; i++)
+            TRY(VEC_PUSH(rows, (index_row){shard->tensors.items[i].written.name, name}));
+    }
+    return index_encode(json, rows, total);
+}
+
+static int add_new_index(export_plan *plan, const char *path, const output_list *shards)
+{
+    index_rows rows = {0};
+    buffer json = {0};
+    int rc = path ? encode_index(&json, &rows, path, shards) : CKPT_ENOMEM;
+    if (rc == CKPT_OK)
+        rc = add_text(plan, arena_copy(&plan->memory, json.data, json.size), json.size, false);
+    if (rc == CKPT_OK)
+        rc = add_file(plan, path, json.size);
+    buffer_free(&json);
+    VEC_FREE(&rows);
+    return rc;
+}
+
+/* A lone file's name says nothing about a folder, unless it is one that libraries look for. */
+static const char *stem_of(export_plan *plan, const weight_set *set)
+{
+    const char *stem = set ? path_stem(&plan->memory, weight_set_path(set)) : DEFAULT_STEM;
+    return stem && plan->request->layout.lone_file && !path_stem_is_standard(stem) ? DEFAULT_STEM
+                                                                                   : stem;
+}
+
+/* Takes the leading tensors that came from `set` and, unless it is NULL, from `shard`. */
+static span take_leading(span *rest, const weight_set *set, const layout_shard *shard)
+{
+    span taken = {rest->items, 0};
+    while (taken.count < rest->count && rest->items[taken.count].set == set &&
+           (!shard || rest->items[taken.count].shard == shard))
+        taken.count++;
+    if (taken.count > 0)
+        *rest = (span){rest->items + taken.count, rest->count - taken.count};
+    return taken;
+}
+
+/* Leaves the list empty if a shard would be: its siblings' numbers would then mislead. */
+static int cut_as_imported(output_list *shards, const weight_set *set, span tensors)
+{
+    for (size_t i = 0; i < set->shard_count; i++) {
+        const layout_shard *shard = &set->shards[i];
+        output file = {shard->path, take_leading(&tensors, set, shard), shard};
+        if (file.tensors.count == 0 && shard->header.tensors.count > 0) {
+            shards->count = 0;
+            break;
+        }
+        TRY(VEC_PUSH(shards, file));
+    }
+    return CKPT_OK;
+}
+
+static int add_imported_shards(export_plan *plan, const weight_set *set, output_list *shards)
+{
+    bool unchanged = true;
+    VEC_EACH (shard, shards) {
+        unchanged &= is_unchanged(shard);
+        if (plan->request->layout.lone_file) {
+            const char *stem = stem_of(plan, set);
+            shard->path = stem ? path_of_shard(&plan->memory, stem, 1, 1) : NULL;
+        }
+        TRY(add_safetensors(plan, shard));
+    }
+    if (!*set->index_path)
+        return CKPT_OK;
+    if (!unchanged)
+        return add_new_index(plan, set->index_path, shards);
+    TRY(add_text(plan, set->index, set->index_size, false));
+    return add_file(plan, set->index_path, set->index_size);
+}
+
+/* A tensor above the limit gets a shard of its own. A shard also ends when its header is full. */
+static int cut_by_size(output_list *shards, span tensors, uint64_t limit)
+{
+    uint64_t filled = 0;
+    header_tally listed = {0};
+    for (size_t i = 0; i < tensors.count; i++) {
+        chosen_tensor *next = &tensors.items[i];
+        uint64_t size = next->written.size;
+        if (i == 0 || !header_tally_add(&listed, &next->written) ||
+            (filled > 0 && size > 0 && filled + size > limit)) {
+            TRY(VEC_PUSH(shards, (output){.tensors = {next, 0}, .original = next->shard}));
+            filled = 0;
+            listed = (header_tally){0};
+            header_tally_add(&listed, &next->written);
+        }
+        shards->items[shards->count - 1].tensors.count++;
+        filled += size;
+    }
+    return CKPT_OK;
+}
+
+static int add_new_shards(export_plan *plan, const char *stem, span tensors, output_list *shards)
+{
+    uint64_t limit = plan->request->options->max_shard_bytes;
+    if (!stem)
+        return CKPT_ENOMEM;
+    if (plan->request->view.is_adapter &&
+        strcmp(stem, DEFAULT_STEM) != 0) /* PEFT reads no shards */
+        TRY(VEC_PUSH(shards, (output){.tensors = tensors}));
+    else
+        TRY(cut_by_size(shards, tensors, limit ? limit : DEFAULT_SHARD_BYTES));
+    for (size_t i = 0; i < shards->count; i++) {
+        shards->items[i].path = path_of_shard(&plan->memory, stem, i + 1, shards->count);
+        TRY(add_safetensors(plan, &shards->items[i]));
+    }
+    return shards->count > 1 ? add_new_index(plan, path_of_index(&plan->memory, stem), shards)
+                             : CKPT_OK;
+}
+
+static int add_set(export_plan *plan, const weight_set *set, span tensors)
+{
+    output_list shards = {0};
+    int rc = CKPT_OK;
+    if (tensors.count == 0 && plan->request->options->only_count > 0)
+        return CKPT_OK;
+    if (set && (!plan->request->options->max_shard_bytes || tensors.count == 0))
+        rc = cut_as_imported(&shards, set, tensors);
+    if (rc == CKPT_OK)
+        rc = shards.count > 0 ? add_imported_shards(plan, set, &shards)
+                              : add_new_shards(plan, stem_of(plan, set), tensors, &shards);
+    VEC_FREE(&shards);
+    return rc;
+}
+
+static int add_model(export_plan *plan, span tensors)
+{
+    for (size_t first = 0, end = 0; first < tensors.count; first = end) {
+        const char *stem = tensors.items[first].stem;
+        while (end < tensors.count && tensors.items[end].stem == stem)
+            end++;
+        output_list shards = {0};
+        int rc = add_new_shards(plan, stem, (span){tensors.items + first, end - first}, &shards);
+        VEC_FREE(&shards);
+        TRY(rc);
+    }
+    return CKPT_OK;
+}
+
+/* ---- The whole export ---- */
+
+typedef bool (*entry_filter)(const export_request *request, const ckpt_entry *entry);
+
+static bool is_shared_file(const export_request *request, const ckpt_entry *entry)
+{
+    (void)request;
+    return entry->kind == CKPT_FILE && entry->rank == CKPT_SHARED;
+}
+
+/* Blobs named like the layout are the library's own notes, which nobody would miss. */
+static bool has_no_format(const export_request *request, const ckpt_entry *entry)
+{
+    if (entry->kind == CKPT_BLOB && text_starts_with(entry->name, "chunkpoint/"))
+        return false;
+    return (entry->kind == CKPT_BLOB || entry->rank != CKPT_SHARED) &&
+           export_is_wanted(request->options, entry->name) &&
+           (!request->view.node || text_starts_with(entry->name, request->view.prefix));
+}
+
+static size_t find_entries(const ckpt_entry **first, const export_plan *plan, entry_filter matches)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < ckpt_checkpoint_count(plan->request->checkpoint); i++) {
+        const ckpt_entry *entry = ckpt_checkpoint_entry(plan->request->checkpoint, i);
+        if (matches(plan->request, entry) && count++ == 0)
+            *first = entry;
+    }
+    return count;
+}
+
+static void warn_left_out(const export_plan *plan, entry_filter matches, const char *why)
+{
+    const ckpt_entry *first = NULL;
+    size_t count = find_entries(&first, plan, matches);
+    if (count == 1)
+        store_warn(store_of(plan), "left out '%s': %s", first->name, why);
+    else if (count > 1)
+        store_warn(store_of(plan), "left out '%s' and %zu more: %s", first->name, count - 1, why);
+}
+
+static int add_stored_file(export_plan *plan, const ckpt_entry *entry, const char *path)
+{
+    TRY(add_part(plan, (export_part){.entry = entry, .count = entry->size, .dtype = entry->dtype}));
+    return add_file(plan, path, entry->size);
+}
+
+static int mark_executables(export_plan *plan)
+{
+    map paths = {0};
+    int rc = CKPT_OK;
+    for (size_t i = 0; i < plan->request->layout.executables.count && rc == CKPT_OK; i++) {
+        const char *path = plan->request->layout.executables.items[i];
+        rc = map_mark(&paths, path, strlen(path));
+    }
+    VEC_EACH (file, &plan->files)
+        file->executable = map_get(&paths, file->path, strlen(file->path)) != NULL;
+    map_free(&paths);
+    return rc;
+}
+
+/* An index that an import kept as a file has lost its shards. It must not stand for new ones. */
+static int is_outdated_index(bool *is_outdated, export_plan *plan, const char *path)
+{
+    *is_outdated = false;
+    if (!plan->request->options->max_shard_bytes || !path_is_index(path))
+        return CKPT_OK;
+    const char *stem = path_stem(&plan->memory, path);
+    VEC_EACH (set, &plan->request->layout.sets) {
+        const char *other = path_stem(&plan->memory, weight_set_path(set));
+        if (!stem || !other)
+            return CKPT_ENOMEM;
+        *is_outdated |= strcmp(stem, other) == 0;
+    }
+    return CKPT_OK;
+}
+
+static int add_side_file(export_plan *plan, const side_file *file)
+{
+    bool is_outdated;
+    TRY(is_outdated_index(&is_outdated, plan, file->path));
+    if (is_outdated)
+        return CKPT_OK;
+    if (file->entry)
+        return add_stored_file(plan, file->entry, file->path);
+    TRY(add_text(plan, file->text, file->size, false));
+    return add_file(plan, file->path, file->size);
+}
+
+static int plan_folder(export_plan *plan, span tensors)
+{
+    TRY(endings_check(plan->request->destination, CKPT_FORMAT_SAFETENSORS));
+    side_files others = {0};
+    int rc = export_list_files(&others, plan->request, tensors.items, tensors.count, &plan->memory);
+    for (size_t i = 0; i < others.count && rc == CKPT_OK; i++)
+        rc = add_side_file(plan, &others.items[i]);
+    VEC_FREE(&others);
+    TRY(rc);
+    if (plan->request->view.node)
+        return add_model(plan, tensors);
+    VEC_EACH (set, &plan->request->layout.sets)
+        TRY(add_set(plan, set, take_leading(&tensors, set, NULL)));
+    TRY(add_set(plan, NULL, tensors));
+    if (plan->files.count == 0)
+        return fail(CKPT_EINVAL,
+                    "nothing to export: the checkpoint has no shared tensors or files");
+    VEC_EACH (path, &plan->request->layout.empty_folders)
+        TRY(VEC_PUSH(&plan->files, (destination_file){.path = *path, .is_folder = true}));
+    return mark_executables(plan);
+}
+
+static int plan_one_safetensors(export_plan *plan, span tensors)
+{
+    const layout *imported = &plan->request->layout;
+    if (plan->request->options->max_shard_bytes)
+        return fail(CKPT_EINVAL, "%s is one file: export to a folder to get shards",
+                    plan->request->destination);
+    if (tensors.count == 0 && imported->sets.count == 0)
+        return fail(CKPT_EINVAL, "the checkpoint has no tensors for %s: export it to a folder",
+                    plan->request->destination);
+    const layout_shard *original =
+        tensors.count > 0 ? tensors.items[0].shard : imported->sets.items[0].shards;
+    TRY(add_safetensors(plan, &(output){"", tensors, original}));
+    warn_left_out(plan, is_shared_file, "export to a folder to get the checkpoint's files");
+    return CKPT_OK;
+}
+
+/* The one unparsed file that was imported, if the destination is named like it. */
+static const ckpt_entry *find_lone_file(const export_plan *plan)
+{
+    const ckpt_entry *file = NULL;
+    if (!plan->request->layout.lone_file || find_entries(&file, plan, is_shared_file) != 1 ||
+        destination_is_folder(plan->request->destination))
+        return NULL;
+    const char *ending = path_ending(file->name);
+    bool alike = *ending ? path_has_ending(plan->request->destination, ending)
+                         : strcmp(path_name(plan->request->destination), file->name) == 0;
+    return alike ? file : NULL;
+}
+
+static int plan_files(export_plan *plan, span tensors, bool merged)
+{
+    const ckpt_entry *lone = tensors.count == 0 ? find_lone_file(plan) : NULL;
+    if (!lone)
+        return merged ? plan_one_safetensors(plan, tensors) : plan_folder(plan, tensors);
+    TRY(add_stored_file(plan, lone, ""));
+    plan->files.items[0].executable = plan->request->layout.executables.count > 0;
+    return CKPT_OK;
+}
+
+int export_plan_make(export_plan *plan)
+{
+    const export_request *request = plan->request;
+    tensor_choice chosen = {0};
+    int rc = export_select(&chosen, request, &plan->memory);
+    if (rc == CKPT_OK)
+        rc = export_bases_fill(&plan->bases, &chosen, request->checkpoint, &request->notes,
+                               request->op);
+    if (rc == CKPT_OK)
+        rc = plan_files(plan, (span){chosen.items, chosen.count}, request->merged);
+    VEC_FREE(&chosen);
+    if (rc == CKPT_OK)
+        warn_left_out(plan, has_no_format, "blobs and per-rank entries are not exported");
+    return rc;
+}
+
+int export_plan_is_stale(bool *stale, void *arg, const char *path)
+{
+    export_plan *plan = arg;
+    *stale = false;
+    if (!path_is_safetensors_or_index(path))
+        return CKPT_OK;
+    const char *stem = path_stem(&plan->memory, path);
+    if (!stem)
+        return CKPT_ENOMEM;
+    *stale = map_get(&plan->stems, stem, strlen(stem)) != NULL;
+    return CKPT_OK;
+}
+
+void export_plan_free(export_plan *plan)
+{
+    export_bases_close(&plan->bases);
+    VEC_FREE(&plan->files);
+    VEC_FREE(&plan->parts);
+    VEC_FREE(&plan->texts);
+    map_free(&plan->stems);
+    arena_free(&plan->memory);
+}

@@ -1,0 +1,285 @@
+/* Applying an export's `only`, `strip` and `dtype` to the tensors of a checkpoint. */
+#include "engine/export/select.h"
+
+#include "base/map.h"
+#include "engine/export/casts.h"
+#include "engine/formats/cast.h"
+#include "engine/load/checkpoint.h"
+#include "engine/store/warnings.h"
+#include "engine/tensor/entry.h"
+
+#include <chunkpoint/bindings.h>
+#include <string.h>
+
+typedef struct selector {
+    tensor_choice *chosen;
+    ckpt_checkpoint *checkpoint;
+    const ckpt_export_options *options;
+    const export_request *request;
+    arena *memory;
+    map seen; /* the addresses of the entries that the layout has placed */
+    cast_rules casts;
+} selector;
+
+static bool is_shared_tensor(const ckpt_entry *entry)
+{
+    return entry->kind == CKPT_TENSOR && entry->rank == CKPT_SHARED;
+}
+
+/* Entries are sorted, so equal prefixes are neighbours. */
+static void list_prefixes(buffer *out, ckpt_checkpoint *checkpoint)
+{
+    enum {
+        MOST_SHOWN = 16
+    };
+    const char *last = NULL;
+    size_t last_size = 0, shown = 0;
+    for (size_t i = 0; i < ckpt_checkpoint_count(checkpoint) && shown <= MOST_SHOWN; i++) {
+        const ckpt_entry *entry = ckpt_checkpoint_entry(checkpoint, i);
+        size_t size = strcspn(entry->name, "./");
+        size += entry->name[size] != '\0';
+        if (!is_shared_tensor(entry) ||
+            (last && size == last_size && !memcmp(last, entry->name, size)))
+            continue;
+        if (shown++ < MOST_SHOWN)
+            buffer_printf(out, "%s'%.*s'", last ? ", " : "", (int)min_u64(size, 40), entry->name);
+        else
+            buffer_printf(out, " and more");
+        last = entry->name;
+        last_size = size;
+    }
+}
+
+static bool takes_base(const export_request *request)
+{
+    return request->view.node || (request->options->flags & CKPT_EXPORT_WITH_BASE);
+}
+
+static bool takes(const char *prefix, const char *name)
+{
+    return ckpt_name_match(name, &prefix, 1) == CKPT_MATCH_WHOLE;
+}
+
+static int check_prefix(const export_request *request, const char *prefix)
+{
+    ckpt_checkpoint *checkpoint = request->checkpoint;
+    VEC_EACH (tensor, &request->notes.frozen)
+        if (takes_base(request) && takes(prefix, tensor->entry.name))
+            return CKPT_OK;
+    for (size_t i = 0; i < ckpt_checkpoint_count(checkpoint); i++) {
+        const ckpt_entry *entry = ckpt_checkpoint_entry(checkpoint, i);
+        if (is_shared_tensor(entry) && takes(prefix, entry->name))
+            return CKPT_OK;
+    }
+    buffer known = {0};
+    list_prefixes(&known, checkpoint);
+    ckpt_error_set(CKPT_ENOTFOUND, "no tensor's name starts with '%.200s'; %s%s", prefix,
+                   known.size ? "the top-level prefixes are " : "the checkpoint has no tensors",
+                   buffer_text(&known));
+    buffer_free(&known);
+    return CKPT_ENOTFOUND;
+}
+
+bool export_is_wanted(const ckpt_export_options *options, const char *name)
+{
+    return options->only_count == 0 ||
+           ckpt_name_match(name, options->only, options->only_count) == CKPT_MATCH_WHOLE;
+}
+
+static int add_tensor(selector *state, chosen_tensor tensor, const char *name,
+                      const ckpt_entry *like)
+{
+    ckpt_dtype cast;
+    TRY(cast_rules_choose(&cast, &state->casts, like));
+    header_tensor *written = &tensor.written;
+    *written =
+        (header_tensor){name, like->dtype, like->ndim, like->shape, written->offset, like->size};
+    if (cast != like->dtype) {
+        written->dtype = cast;
+        written->size =
+            like->size / (ckpt_dtype_bits(like->dtype) / 8) * (ckpt_dtype_bits(cast) / 8);
+    }
+    return VEC_PUSH(state->chosen, tensor);
+}
+
+static int consider(selector *state, chosen_tensor tensor)
+{
+    const ckpt_export_options *options = state->options;
+    const ckpt_entry *entry = tensor.entry;
+    if (!export_is_wanted(options, entry->name))
+        return CKPT_OK;
+    size_t cut = tensor.set && !state->request->merged ? strlen(tensor.set->prefix) : 0;
+    const char *rest = ckpt_name_strip(entry->name, options->strip);
+    cut = max_u64(cut, (size_t)(rest - entry->name));
+    if (rest != entry->name && !entry->name[cut])
+        return fail(CKPT_EINVAL, "stripping '%s' leaves tensor '%s' without a name", options->strip,
+                    entry->name);
+    return add_tensor(state, tensor, entry->name + cut, entry);
+}
+
+/* A program may have saved the layout again beside other tensors, so it is only a guide. */
+static int choose_from_shard(selector *state, const weight_set *set, const layout_shard *shard)
+{
+    VEC_EACH (tensor, &shard->header.tensors) {
+        char *name = mem_format("%s%s", set->prefix, tensor->name);
+        if (!name)
+            return CKPT_ENOMEM;
+        const ckpt_entry *entry =
+            ckpt_checkpoint_find(state->checkpoint, CKPT_TENSOR, name, CKPT_SHARED);
+        mem_free(name);
+        uintptr_t key = (uintptr_t)entry;
+        if (!entry || map_get(&state->seen, &key, sizeof key))
+            continue;
+        TRY(map_mark(&state->seen, &key, sizeof key));
+        TRY(consider(state, (chosen_tensor){
+                                .entry = entry, .written = *tensor, .set = set, .shard = shard}));
+    }
+    return CKPT_OK;
+}
+
+static int compare_naturally(const void *a, const void *b)
+{
+    const chosen_tensor *x = a, *y = b;
+    if (x->stem != y->stem)
+        return strcmp(x->stem, y->stem);
+    return x->stem ? strverscmp(x->written.name, y->written.name)
+                   : strverscmp(x->entry->name, y->entry->name);
+}
+
+static int choose_all(selector *state, const layout *imported)
+{
+    VEC_EACH (set, &imported->sets)
+        for (size_t i = 0; i < set->shard_count; i++)
+            TRY(choose_from_shard(state, set, &set->shards[i]));
+    tensor_choice *chosen = state->chosen;
+    size_t placed = chosen->count;
+    for (size_t i = 0; i < ckpt_checkpoint_count(state->checkpoint); i++) {
+        const ckpt_entry *entry = ckpt_checkpoint_entry(state->checkpoint, i);
+        uintptr_t key = (uintptr_t)entry;
+        if (is_shared_tensor(entry) && !map_get(&state->seen, &key, sizeof key))
+            TRY(consider(state, (chosen_tensor){.entry = entry}));
+    }
+    VEC_EACH (tensor, &state->request->notes.frozen)
+        if (takes_base(state->request))
+            TRY(consider(state, (chosen_tensor){.entry = &tensor->entry, .frozen = tensor}));
+    if (chosen->count > placed)
+        sort_items(chosen->items + placed, chosen->count - placed, sizeof *chosen->items,
+                   compare_naturally);
+    return CKPT_OK;
+}
+
+/* `part` is [name, first element, shape]. */
+static int cut_part(chosen_tensor *tensor, ckpt_entry *like, arena *memory, const json_t *part)
+{
+    uint64_t bytes = ckpt_dtype_bits(like->dtype) / 8, whole = like->size;
+    tensor->first = (uint64_t)json_integer_value(json_array_get(part, 1));
+    TRY(notes_read_shape(like, memory, json_array_get(part, 2)));
+    bool inside = bytes > 0 && like->size <= whole && tensor->first <= (whole - like->size) / bytes;
+    return inside ? CKPT_OK : fail_notes("part of a tensor");
+}
+
+static int choose_member(selector *state, const char *stem, const char *name, const json_t *from)
+{
+    const export_request *request = state->request;
+    const char *member = json_string_value(json_is_array(from) ? json_array_get(from, 0) : from);
+    if (!member)
+        return fail_notes("tensor");
+    const char *stored = arena_format(state->memory, "%s%s", request->view.prefix, member);
+    if (!stored)
+        return CKPT_ENOMEM;
+    if (!export_is_wanted(state->options, stored))
+        return CKPT_OK;
+    chosen_tensor tensor = {.stem = stem, .frozen = notes_find_frozen(&request->notes, stored)};
+    tensor.entry = tensor.frozen
+                       ? &tensor.frozen->entry
+                       : ckpt_checkpoint_find(state->checkpoint, CKPT_TENSOR, stored, CKPT_SHARED);
+    if (!tensor.entry)
+        return fail(CKPT_ECORRUPT, "the checkpoint describes '%s', but does not hold it", stored);
+    ckpt_entry like = *tensor.entry;
+    if (json_is_array(from))
+        TRY(cut_part(&tensor, &like, state->memory, from));
+    return add_tensor(state, tensor, name, &like);
+}
+
+static int choose_weights(selector *state, const json_t *model)
+{
+    const char *stem, *name;
+    json_t *tensors, *from;
+    json_object_foreach (json_object_get(model, "weights"), stem, tensors) {
+        if (!path_is_contained(stem))
+            return fail_notes("file");
+        json_object_foreach (tensors, name, from)
+            TRY(choose_member(state, stem, name, from));
+    }
+    return CKPT_OK;
+}
+
+static int choose_model(selector *state)
+{
+    TRY(choose_weights(state, state->request->view.node));
+    TRY(choose_weights(state, state->request->view.base));
+    if (state->chosen->count == 0)
+        return fail(CKPT_EINVAL, "no weight of the model '%s' is chosen",
+                    state->request->view.prefix);
+    VEC_SORT(state->chosen, compare_naturally);
+    return CKPT_OK;
+}
+
+/* Names must differ within each set, or among all that are merged. */
+static int check_collisions(const selector *state, map *owners)
+{
+    VEC_EACH (tensor, state->chosen) {
+        if (!state->request->merged && tensor != state->chosen->items &&
+            tensor->set != tensor[-1].set)
+            map_free(owners);
+        const char *name = tensor->written.name;
+        const ckpt_entry *other = map_get(owners, name, strlen(name));
+        if (other)
+            return fail(CKPT_EINVAL, "stripping '%s' makes tensors '%s' and '%s' collide as '%s'",
+                        state->options->strip, other->name, tensor->entry->name, name);
+        TRY(map_put(owners, name, strlen(name), tensor->entry));
+    }
+    return CKPT_OK;
+}
+
+static void warn_of_idle_options(const selector *state)
+{
+    const ckpt_export_options *options = state->options;
+    bool stripped = false, castable = false, cast = false;
+    VEC_EACH (tensor, state->chosen) {
+        stripped |= ckpt_name_strip(tensor->entry->name, options->strip) != tensor->entry->name;
+        castable |= cast_supports(tensor->entry->dtype);
+        cast |= tensor->written.dtype == options->dtype;
+    }
+    ckpt_store *store = checkpoint_store(state->checkpoint);
+    if (options->strip && *options->strip && !stripped)
+        store_warn(store, "nothing was stripped: no exported tensor's name starts with '%s'",
+                   options->strip);
+    if (options->dtype && !castable)
+        store_warn(store, "nothing was cast: no exported tensor is F16, BF16, F32 or F64");
+    else if (options->dtype && !cast)
+        store_warn(store, "nothing was cast to %s: the exported tensors need their precision",
+                   ckpt_dtype_name(options->dtype));
+}
+
+int export_select(tensor_choice *chosen, const export_request *request, arena *memory)
+{
+    const ckpt_export_options *options = request->options;
+    for (size_t i = 0; i < options->only_count; i++)
+        TRY(check_prefix(request, options->only[i]));
+    selector state = {chosen, request->checkpoint, options, request, memory, {0}, {0}};
+    cast_evidence evidence = {request->checkpoint, &request->layout, &request->notes,
+                              request->view.prefix, request->op};
+    int rc = cast_rules_make(&state.casts, &evidence, options->dtype);
+    if (rc == CKPT_OK)
+        rc = request->view.node ? choose_model(&state) : choose_all(&state, &request->layout);
+    cast_rules_free(&state.casts);
+    map_free(&state.seen);
+    map owners = {0};
+    if (rc == CKPT_OK && options->strip && !request->view.node)
+        rc = check_collisions(&state, &owners);
+    map_free(&owners);
+    if (rc == CKPT_OK)
+        warn_of_idle_options(&state);
+    return rc;
+}

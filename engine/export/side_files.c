@@ -1,0 +1,173 @@
+/* Choosing, placing and editing the files beside the weights. */
+#include "engine/export/side_files.h"
+
+#include "base/text.h"
+#include "engine/formats/model_config.h"
+#include "engine/load/checkpoint.h"
+#include "engine/store/warnings.h"
+
+#include <string.h>
+
+/* ---- The dtype in a config ---- */
+
+/* Of the weights in its folder, a config describes those with the best claim. */
+typedef enum claim {
+    NO_CLAIM,
+    OTHER_WEIGHTS, /* a variant, or an extra file */
+    MAIN_WEIGHTS   /* those that from_pretrained opens */
+} claim;
+
+static bool is_beside(const char *path, const char *config)
+{
+    int size = path_folder_size(config);
+    return path_folder_size(path) == size && strncmp(path, config, (size_t)size) == 0;
+}
+
+static int claim_of(claim *found, const char *weights, const char *config, arena *memory)
+{
+    *found = NO_CLAIM;
+    if (!is_beside(weights, config) || path_is_adapter(weights))
+        return CKPT_OK;
+    const char *stem = path_stem(memory, weights);
+    if (!stem)
+        return CKPT_ENOMEM;
+    *found = path_stem_is_standard(stem) ? MAIN_WEIGHTS : OTHER_WEIGHTS;
+    return CKPT_OK;
+}
+
+static const char *weights_path(const chosen_tensor *tensor)
+{
+    return tensor->stem ? tensor->stem : tensor->set ? weight_set_path(tensor->set) : DEFAULT_STEM;
+}
+
+/* What the export works on while it edits configs. */
+typedef struct config_edit {
+    const side_files *files;
+    const export_request *request;
+    const chosen_tensor *tensors;
+    size_t count;
+    arena *memory;
+} config_edit;
+
+static int best_cast_claim(claim *best, const config_edit *edit, const char *config)
+{
+    const char *last = NULL;
+    *best = NO_CLAIM;
+    for (size_t i = 0; i < edit->count; i++) {
+        const chosen_tensor *tensor = &edit->tensors[i];
+        if (tensor->written.dtype != edit->request->options->dtype || weights_path(tensor) == last)
+            continue;
+        claim found;
+        TRY(claim_of(&found, last = weights_path(tensor), config, edit->memory));
+        *best = found > *best ? found : *best;
+    }
+    return CKPT_OK;
+}
+
+static int describes_cast_weights(bool *does, const config_edit *edit, const char *config)
+{
+    claim cast, rival;
+    TRY(best_cast_claim(&cast, edit, config));
+    *does = cast != NO_CLAIM;
+    if (cast != OTHER_WEIGHTS)
+        return CKPT_OK;
+    VEC_EACH (set, &edit->request->layout.sets) {
+        TRY(claim_of(&rival, weight_set_path(set), config, edit->memory));
+        *does &= rival != MAIN_WEIGHTS;
+    }
+    VEC_EACH (file, edit->files) /* weights that stay a file, and so as they were */
+        *does &= !(is_beside(file->path, config) && path_is_other_weights(file->path) &&
+                   path_name_matches(file->path, "*model*") && !path_is_adapter(file->path));
+    return CKPT_OK;
+}
+
+static int set_dtype(side_file *config, const export_request *request, arena *memory)
+{
+    if (config->entry) {
+        char *text;
+        TRY(export_read(&text, memory, request->checkpoint, config->entry, MODEL_CONFIG_MAX_BYTES,
+                        request->op));
+        config->text = text;
+    }
+    buffer edited = {0};
+    int rc = model_config_set_dtype(&edited, config->text, config->size, request->options->dtype);
+    if (rc == CKPT_OK)
+        *config = (side_file){config->path, NULL, arena_copy(memory, edited.data, edited.size),
+                              edited.size};
+    buffer_free(&edited);
+    return rc == CKPT_OK && !config->text ? CKPT_ENOMEM : rc;
+}
+
+static int edit_configs(const config_edit *edit)
+{
+    VEC_EACH (file, edit->files) {
+        bool is_due = strcmp(path_name(file->path), MODEL_CONFIG_NAME) == 0 && file->size > 0;
+        if (is_due)
+            TRY(describes_cast_weights(&is_due, edit, file->path));
+        if (is_due)
+            TRY(set_dtype(file, edit->request, edit->memory));
+    }
+    return CKPT_OK;
+}
+
+/* ---- A model's own files ---- */
+
+static side_file *find_path(const side_files *files, const char *path)
+{
+    VEC_EACH (file, files)
+        if (strcmp(file->path, path) == 0)
+            return file;
+    return NULL;
+}
+
+static int add_configs(side_files *files, const json_t *model)
+{
+    const char *path;
+    json_t *text;
+    json_object_foreach (json_object_get(model, "files"), path, text) {
+        if (!path_is_contained(path) || !json_is_string(text))
+            return fail_notes("file");
+        TRY(VEC_PUSH(files,
+                     (side_file){path, NULL, json_string_value(text), json_string_length(text)}));
+    }
+    return CKPT_OK;
+}
+
+/* All of a folder's files move, or none. A processor repeats the files of its tokenizer. */
+static void lift_folder(side_files *files, const export_request *request, const char *folder)
+{
+    size_t size = strlen(folder);
+    VEC_EACH (file, files) {
+        if (file->entry && text_starts_with(file->path, folder) &&
+            find_path(files, file->path + size)) {
+            store_warn(checkpoint_store(request->checkpoint),
+                       "'%s' stays a folder of its own: another '%s' is beside the model", folder,
+                       file->path + size);
+            return;
+        }
+    }
+    VEC_EACH (file, files)
+        if (file->entry && text_starts_with(file->path, folder))
+            file->path += size;
+}
+
+int export_list_files(side_files *files, const export_request *request,
+                      const chosen_tensor *tensors, size_t count, arena *memory)
+{
+    for (size_t i = 0; i < ckpt_checkpoint_count(request->checkpoint); i++) {
+        const ckpt_entry *entry = ckpt_checkpoint_entry(request->checkpoint, i);
+        if (entry->kind == CKPT_FILE && entry->rank == CKPT_SHARED)
+            TRY(VEC_PUSH(files, (side_file){entry->name, entry, NULL, entry->size}));
+    }
+    TRY(add_configs(files, request->view.node));
+    TRY(add_configs(files, request->view.base));
+    const json_t *folders = json_object_get(request->view.node, "companions");
+    for (size_t i = 0; i < json_array_size(folders); i++) {
+        const char *folder = json_string_value(json_array_get(folders, i));
+        if (!folder || !*folder || folder[strlen(folder) - 1] != '/')
+            return fail_notes("folder");
+        lift_folder(files, request, folder);
+    }
+    config_edit edit = {files, request, tensors, count, memory};
+    return request->options->dtype ? edit_configs(&edit) : CKPT_OK;
+}

@@ -1,0 +1,78 @@
+/* A destination for files, local or remote by its address. */
+#include "engine/files/destination.h"
+
+#include "backends/hub/hub.h"
+#include "engine/files/local.h"
+
+#include <sys/stat.h>
+
+/* One of the two is set. */
+struct file_destination {
+    local_destination *local;
+    remote_destination *remote;
+};
+
+bool destination_is_folder(const char *address)
+{
+    arena memory = {0};
+    char *path;
+    struct stat status;
+    bool folder = !*path_name(address) ||
+                  (local_is_address(address) && local_path(&path, &memory, address) == CKPT_OK &&
+                   stat(path, &status) == 0 && S_ISDIR(status.st_mode));
+    arena_free(&memory);
+    return folder;
+}
+
+int destination_open(file_destination **out, const char *address,
+                     const destination_options *options)
+{
+    *out = NULL;
+    if (hub_is_address(address))
+        return fail(
+            CKPT_EACCESS,
+            "cannot write to %s: hf:// is read-only; export to a folder, and send that with "
+            "`hf upload`",
+            address);
+    for (size_t i = 0; i < options->count && !destination_is_lone_file(options); i++)
+        if (!path_is_contained(options->files[i].path))
+            return fail(CKPT_EINVAL, "the file name '%s' leads outside the destination",
+                        options->files[i].path);
+    file_destination *self = mem_alloc(1, sizeof *self);
+    if (!self)
+        return CKPT_ENOMEM;
+    int rc = local_is_address(address) ? local_destination_open(&self->local, address, options)
+                                       : remote_destination_open(&self->remote, address, options);
+    if (rc == CKPT_OK)
+        *out = self;
+    else
+        destination_close(self);
+    return rc;
+}
+
+uint64_t destination_window_bytes(const file_destination *self)
+{
+    return self->local ? UINT64_MAX : REMOTE_WINDOW_BYTES;
+}
+
+int destination_write(file_destination *self, const destination_file *file, uint64_t offset,
+                      const void *bytes, size_t size)
+{
+    return self->local ? local_destination_write(self->local, file, offset, bytes, size)
+                       : remote_destination_write(self->remote, file, offset, bytes, size);
+}
+
+int destination_commit(file_destination *self)
+{
+    return self->local ? local_destination_commit(self->local)
+                       : remote_destination_commit(self->remote);
+}
+
+void destination_close(file_destination *self)
+{
+    if (!self)
+        return;
+    local_destination_close(self->local);
+    remote_destination_close(self->remote);
+    mem_free(self);
+}

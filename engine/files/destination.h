@@ -1,0 +1,35 @@
+/* The kinds of destination. Each keeps the contracts of files.h. Only they include this. */
+#ifndef ENGINE_FILES_DESTINATION_H
+#define ENGINE_FILES_DESTINATION_H
+
+#include "engine/files/files.h"
+
+static inline bool destination_is_lone_file(const destination_options *options)
+{
+    return options->count == 1 && !*options->files[0].path;
+}
+
+typedef struct local_destination local_destination;
+
+int local_destination_open(local_destination **out, const char *address,
+                           const destination_options *options);
+int local_destination_write(local_destination *self, const destination_file *file, uint64_t offset,
+                            const void *bytes, size_t size);
+int local_destination_commit(local_destination *self);
+void local_destination_close(local_destination *self);
+
+typedef struct remote_destination remote_destination;
+
+enum {
+    REMOTE_WINDOW_BYTES = 128 << 20
+};
+
+/* Close it after a failure too. */
+int remote_destination_open(remote_destination **out, const char *address,
+                            const destination_options *options);
+int remote_destination_write(remote_destination *self, const destination_file *file,
+                             uint64_t offset, const void *bytes, size_t size);
+int remote_destination_commit(remote_destination *self);
+void remote_destination_close(remote_destination *self);
+
+#endif

@@ -1,0 +1,410 @@
+/* A destination on a local filesystem.
+ *
+ * All work is done below the root, the deepest folder on the way to the destination that exists
+ * already. Files are written to a tree in a draft there. A commit then moves each topmost
+ * thing that the root lacks into place, so a new folder appears whole, by one rename.
+ *
+ * Nothing is created through a symbolic link below the root, and one in a file's place is replaced,
+ * not followed. Close uses no memory, so it cleans up after any failure. */
+#include "engine/files/destination.h"
+
+#include "base/file.h"
+#include "base/map.h"
+#include "engine/files/draft.h"
+#include "engine/files/local.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum {
+    SYNC_THREADS = 16, /* they wait, and the disk serves their flushes together */
+    WRITEBACK_ALIGNMENT = 64 * 1024
+};
+
+/* A file or folder that the export needs, by its path from the root. Parents come first. */
+typedef struct node {
+    const char *path;
+    const destination_file *file; /* NULL for a folder */
+    bool exists;                  /* a folder that the root has already */
+    bool moves;                   /* it is renamed into place; otherwise a folder above it is */
+} node;
+
+struct local_destination {
+    destination_options options;
+    const char *shown_root; /* "" or with a final slash */
+    const char *base;       /* from the root to the destination */
+    int root, tree;
+    draft_folder hidden;
+    VEC(node) nodes;
+    const char **paths; /* of the options' files, from the root */
+    map kinds;          /* of the nodes, by path */
+    path_list doomed;   /* files that are in the way */
+    size_t made, set_aside,
+        placed; /* how many nodes, doomed files and nodes have been dealt with */
+    bool committed;
+    descriptor_cache descriptors;
+    arena memory;
+};
+
+static const char a_file, a_new_folder, an_old_folder;
+
+static int cannot(const local_destination *self, int error, const char *verb, const char *path)
+{
+    return fail_errno(error, "cannot %s %s%s", verb, self->shown_root, path);
+}
+
+/* ---- Checking the way ---- */
+
+/* Drops the empty and "." parts of a relative path, in place. */
+static char *tidy(char *path)
+{
+    char *out = path;
+    for (const char *at = path; *at; at += strspn(at, "/")) {
+        size_t size = strcspn(at, "/");
+        if (size > 1 || (size == 1 && *at != '.')) {
+            if (out > path)
+                *out++ = '/';
+            out = (char *)memmove(out, at, size) + size;
+        }
+        at += size;
+    }
+    *out = '\0';
+    return path;
+}
+
+static int open_root(local_destination *self, const char *address)
+{
+    char *path;
+    TRY(local_path(&path, &self->memory, address));
+    bool whole = !destination_is_lone_file(&self->options) && *path_name(path);
+    char *root = arena_format(&self->memory, "%s%s", path, whole ? "/" : "");
+    if (!root)
+        return CKPT_ENOMEM;
+    self->root = local_open_deepest(root);
+    if (self->root < 0)
+        return fail_errno(errno, "cannot write to %s", address);
+    self->shown_root = root;
+    self->base = tidy(path + min_u64(strlen(root), strlen(path)));
+    if (*self->base && !path_is_contained(self->base))
+        return fail(CKPT_ENOTFOUND, "cannot write to %s: no such folder", address);
+    return CKPT_OK;
+}
+
+static int doom(local_destination *self, const char *path, const char *why)
+{
+    if (!self->options.overwrite)
+        return fail(CKPT_EEXISTS, "%s%s already exists%s; use overwrite to replace it",
+                    self->shown_root, path, why);
+    return VEC_PUSH(&self->doomed, path);
+}
+
+/* For a node whose parent exists. */
+static int inspect(local_destination *self, node *wanted)
+{
+    struct stat status;
+    if (fstatat(self->root, wanted->path, &status, AT_SYMLINK_NOFOLLOW) != 0) {
+        wanted->moves = true;
+        return errno == ENOENT ? CKPT_OK : cannot(self, errno, "write", wanted->path);
+    }
+    bool folder = S_ISDIR(status.st_mode), link = S_ISLNK(status.st_mode);
+    if (!wanted->file && !folder)
+        return fail(CKPT_EEXISTS, "%s%s is a %s, where a folder is needed", self->shown_root,
+                    wanted->path, link ? "symbolic link" : "file");
+    if (wanted->file && !link && !S_ISREG(status.st_mode))
+        return fail(CKPT_EEXISTS, "%s%s is a %s, where a file is needed", self->shown_root,
+                    wanted->path, folder ? "folder" : "pipe, socket or device");
+    wanted->exists = folder;
+    wanted->moves = !folder;
+    return folder ? CKPT_OK : doom(self, wanted->path, "");
+}
+
+/* Adds the first `size` bytes of `path`. `kind` arrives as its parent's and leaves as its own. */
+static int add_node(local_destination *self, const char **kind, const char *path, size_t size,
+                    const destination_file *file)
+{
+    const char *known = map_get(&self->kinds, path, size);
+    if (known && (file || known == &a_file))
+        return fail(CKPT_EINVAL, "%s%.*s would be written twice: two things have that name",
+                    self->shown_root, (int)size, path);
+    if (known) {
+        *kind = known;
+        return CKPT_OK;
+    }
+    node added = {file ? path : arena_format(&self->memory, "%.*s", (int)size, path), file, false,
+                  false};
+    if (!added.path)
+        return CKPT_ENOMEM;
+    if (*kind == &an_old_folder)
+        TRY(inspect(self, &added));
+    *kind = file ? &a_file : added.exists ? &an_old_folder : &a_new_folder;
+    TRY(map_put(&self->kinds, path, size, *kind));
+    return VEC_PUSH(&self->nodes, added);
+}
+
+static int add_file(local_destination *self, size_t index)
+{
+    const destination_file *file = &self->options.files[index];
+    const char *slash = *self->base && *file->path ? "/" : "";
+    const char *path = arena_format(&self->memory, "%s%s%s", self->base, slash, file->path);
+    if (!path)
+        return CKPT_ENOMEM;
+    self->paths[index] = path;
+    const char *kind = &an_old_folder;
+    for (const char *end = path; (end = strchr(end, '/')); end++)
+        TRY(add_node(self, &kind, path, (size_t)(end - path), NULL));
+    return add_node(self, &kind, path, strlen(path), file->is_folder ? NULL : file);
+}
+
+static int doom_if_stale(local_destination *self, const char *folder, const char *name)
+{
+    const char *path = arena_format(&self->memory, "%s%s%s", folder, *folder ? "/" : "", name);
+    if (!path)
+        return CKPT_ENOMEM;
+    bool stale = false;
+    if (!map_get(&self->kinds, path, strlen(path)))
+        TRY(self->options.is_stale(&stale, self->options.is_stale_arg, path));
+    struct stat status;
+    if (!stale || fstatat(self->root, path, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
+        S_ISDIR(status.st_mode))
+        return CKPT_OK;
+    return doom(self, path, ", and would be taken for the exported weights");
+}
+
+static int doom_stale_files(local_destination *self, const char *folder)
+{
+    path_list names = {0};
+    int rc = local_list(&names, &self->memory, self->root, folder);
+    if (rc != CKPT_OK)
+        error_prefix("%s%s", self->shown_root, folder);
+    for (size_t i = 0; i < names.count && rc == CKPT_OK; i++)
+        rc = doom_if_stale(self, folder, names.items[i]);
+    VEC_FREE(&names);
+    return rc;
+}
+
+static int check_way(local_destination *self)
+{
+    self->paths = arena_alloc(&self->memory, self->options.count, sizeof *self->paths);
+    if (!self->paths)
+        return CKPT_ENOMEM;
+    for (size_t i = 0; i < self->options.count; i++)
+        TRY(add_file(self, i));
+    if (*self->base || !self->options.is_stale)
+        return CKPT_OK;
+    TRY(doom_stale_files(self, ""));
+    VEC_EACH (folder, &self->nodes)
+        if (folder->exists)
+            TRY(doom_stale_files(self, folder->path));
+    return CKPT_OK;
+}
+
+/* ---- Writing ---- */
+
+static int make_file(local_destination *self, const node *made)
+{
+    int flags = O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC;
+    int fd = openat(self->tree, made->path, flags, made->file->executable ? 0777 : 0666);
+    if (fd < 0)
+        return cannot(self, errno, "create", made->path);
+    /* A full disk shows at once, and the writes allocate nothing. Not every filesystem can. */
+    off_t size = (off_t)made->file->size;
+    int error = size >= (off_t)MIB && fallocate(fd, 0, 0, size) != 0 ? errno : 0;
+    close(fd);
+    bool no_room = error == ENOSPC || error == EDQUOT || error == EFBIG;
+    return no_room ? cannot(self, error, "write", made->path) : CKPT_OK;
+}
+
+static int make_tree(local_destination *self)
+{
+    int error = draft_open(&self->hidden, self->root);
+    if (!error && (mkdirat(self->hidden.folder, DRAFT_NEW, 0777) != 0 ||
+                   (self->tree = openat(self->hidden.folder, DRAFT_NEW,
+                                        O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0))
+        error = errno;
+    if (error)
+        return cannot(self, error, "write to", *self->base || *self->shown_root ? self->base : ".");
+    descriptors_init(&self->descriptors, self->tree, O_WRONLY);
+    while (self->made < self->nodes.count) {
+        const node *next = &self->nodes.items[self->made++];
+        TRY(cancel_check(self->options.cancel));
+        if (next->file)
+            TRY(make_file(self, next));
+        else if (mkdirat(self->tree, next->path, 0777) != 0)
+            return cannot(self, errno, "create", next->path);
+    }
+    return CKPT_OK;
+}
+
+int local_destination_open(local_destination **out, const char *address,
+                           const destination_options *options)
+{
+    *out = NULL;
+    local_destination *self = mem_alloc(1, sizeof *self);
+    if (!self)
+        return CKPT_ENOMEM;
+    *self = (local_destination){.options = *options, .root = -1, .tree = -1};
+    int rc = open_root(self, address);
+    if (rc == CKPT_OK) {
+        draft_sweep(self->shown_root);
+        rc = check_way(self);
+    }
+    if (rc == CKPT_OK)
+        rc = make_tree(self);
+    if (rc == CKPT_OK)
+        *out = self;
+    else
+        local_destination_close(self);
+    return rc;
+}
+
+/* The disk works while the next chunks are decoded. The edges wait for their neighbours, or they
+ * would be written twice. */
+static void start_writeback(int fd, uint64_t offset, size_t size)
+{
+    uint64_t first = round_up(offset, WRITEBACK_ALIGNMENT);
+    uint64_t end = (offset + size) / WRITEBACK_ALIGNMENT * WRITEBACK_ALIGNMENT;
+    if (first < end)
+        sync_file_range(fd, (off_t)first, (off_t)(end - first), SYNC_FILE_RANGE_WRITE);
+}
+
+int local_destination_write(local_destination *self, const destination_file *file, uint64_t offset,
+                            const void *bytes, size_t size)
+{
+    const char *path = self->paths[file - self->options.files];
+    int fd = descriptors_take(&self->descriptors, path);
+    if (fd < 0)
+        return cannot(self, errno, "write", path);
+    int error = file_write_fully(fd, bytes, size, offset);
+    if (!error)
+        start_writeback(fd, offset, size);
+    descriptors_give(&self->descriptors, fd);
+    return error ? cannot(self, error, "write", path) : CKPT_OK;
+}
+
+/* ---- Committing ---- */
+
+static int sync_path(const local_destination *self, int parent, const char *path, bool folder)
+{
+    int error = local_sync(parent, path, folder);
+    return error ? cannot(self, error, "sync", path) : CKPT_OK;
+}
+
+static int sync_node(void *arg, unsigned worker, size_t index)
+{
+    (void)worker;
+    const local_destination *self = arg;
+    const node *made = &self->nodes.items[index];
+    TRY(cancel_check(self->options.cancel));
+    return made->exists ? CKPT_OK : sync_path(self, self->tree, made->path, !made->file);
+}
+
+typedef struct aside_name {
+    char text[32];
+} aside_name;
+
+/* Where a doomed file waits, in the draft. */
+static aside_name aside(size_t index)
+{
+    aside_name name;
+    snprintf(name.text, sizeof name.text, DRAFT_OLD "/%zu", index);
+    return name;
+}
+
+/* Every old file goes before any new one comes. A crash in between leaves a model that is plainly
+ * incomplete, never one that loads with shards of two checkpoints. */
+static int set_aside(local_destination *self)
+{
+    if (self->doomed.count > 0 && mkdirat(self->hidden.folder, DRAFT_OLD, 0777) != 0)
+        return cannot(self, errno, "replace", self->doomed.items[0]);
+    for (; self->set_aside < self->doomed.count; self->set_aside++) {
+        const char *path = self->doomed.items[self->set_aside];
+        if (renameat(self->root, path, self->hidden.folder, aside(self->set_aside).text) != 0)
+            return cannot(self, errno, "replace", path);
+    }
+    return CKPT_OK;
+}
+
+static int place(const local_destination *self, const char *path)
+{
+    /* Something may have taken the name since the check. NFS cannot tell, and says EINVAL. */
+    unsigned flags = self->options.overwrite ? 0 : RENAME_NOREPLACE;
+    if (renameat2(self->tree, path, self->root, path, flags) == 0 ||
+        (errno == EINVAL && renameat(self->tree, path, self->root, path) == 0))
+        return CKPT_OK;
+    return cannot(self, errno, "create", path);
+}
+
+int local_destination_commit(local_destination *self)
+{
+    int error = descriptors_flush(&self->descriptors);
+    if (error)
+        return cannot(self, error, "write", self->base);
+    TRY(parallel_for(self->nodes.count, SYNC_THREADS, sync_node, self));
+    TRY(cancel_check(self->options.cancel));
+    /* One file replaces another in a single step, which cannot be undone. */
+    bool one_step = destination_is_lone_file(&self->options) && self->doomed.count == 1;
+    if (!one_step)
+        TRY(set_aside(self));
+    for (; self->placed < self->nodes.count; self->placed++)
+        if (self->nodes.items[self->placed].moves)
+            TRY(place(self, self->nodes.items[self->placed].path));
+    self->committed = one_step;
+    VEC_EACH (folder, &self->nodes)
+        if (folder->exists)
+            TRY(sync_path(self, self->root, folder->path, true));
+    TRY(sync_path(self, self->root, ".", true));
+    self->committed = true;
+    return CKPT_OK;
+}
+
+static void roll_back(local_destination *self)
+{
+    while (self->placed > 0) {
+        const node *last = &self->nodes.items[--self->placed];
+        if (last->moves)
+            renameat(self->root, last->path, self->tree, last->path);
+    }
+    /* An old file that cannot go back stays in the draft, which then is kept. */
+    while (self->set_aside > 0) {
+        size_t last = --self->set_aside;
+        renameat(self->hidden.folder, aside(last).text, self->root, self->doomed.items[last]);
+    }
+}
+
+/* By its nodes, which reaches any depth and needs no descriptor. */
+static void remove_tree(local_destination *self)
+{
+    while (self->made > 0) {
+        const node *last = &self->nodes.items[--self->made];
+        unlinkat(self->tree, last->path, last->file ? 0 : AT_REMOVEDIR);
+    }
+    if (self->committed)
+        unlinkat(self->hidden.folder, DRAFT_NEW, AT_REMOVEDIR);
+    while (self->set_aside > 0)
+        unlinkat(self->hidden.folder, aside(--self->set_aside).text, 0);
+}
+
+void local_destination_close(local_destination *self)
+{
+    if (!self)
+        return;
+    if (self->tree >= 0) {
+        descriptors_free(&self->descriptors);
+        if (!self->committed)
+            roll_back(self);
+        remove_tree(self);
+        close(self->tree);
+    }
+    draft_close(&self->hidden);
+    if (self->root >= 0)
+        close(self->root);
+    VEC_FREE(&self->nodes);
+    VEC_FREE(&self->doomed);
+    map_free(&self->kinds);
+    arena_free(&self->memory);
+    mem_free(self);
+}

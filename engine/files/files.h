@@ -1,0 +1,126 @@
+/* The files that an import reads and an export writes. Nothing else in either knows where they
+ * live: on a disk, in a backend's objects or on the Hub. Paths are relative, and messages name the
+ * file as the user would.
+ *
+ * Reads and writes may come from many threads, and keep few descriptors open. */
+#ifndef ENGINE_FILES_FILES_H
+#define ENGINE_FILES_FILES_H
+
+#include "base/system.h"
+#include "engine/formats/paths.h"
+
+typedef struct file_source file_source;
+
+typedef struct source_file {
+    file_source *owner;
+    const char *path;
+    uint64_t size;
+    bool executable;
+    bool unavailable;         /* the Hub's cache lacks it, and we are offline */
+    uint64_t version;         /* of a local file: changes when the file does */
+    struct linked_blob *blob; /* of a local file that leads into the Hub's cache */
+    struct remote_file *remote;
+} source_file;
+
+typedef struct source_listing {
+    const char *root; /* what goes before a path to show it: "" or "models/gpt2/" */
+    const char *name; /* of the file or folder that was opened */
+    bool is_folder;   /* otherwise the first file is the one that was opened */
+    bool is_remote, is_hub;
+    VEC(source_file) files; /* a folder's are sorted by path */
+    path_list empty_folders, skipped;
+} source_listing;
+
+typedef struct source_options {
+    const char *store; /* the address of a store: its folder is skipped */
+    bool skip_git;
+    const cancel_flag *cancel; /* for all that takes no flag of its own */
+    int64_t timeout_ms;
+} source_options;
+
+/* Lists a file, or a folder with all below it, following links. */
+int source_open(file_source **out, const char *address, const source_options *options);
+const source_listing *source_list(const file_source *self);
+
+/* Gives NULL if the file is absent. If the source is one file, this lists a neighbour of it too,
+ * and earlier pointers to files become invalid. */
+int source_find(const source_file **file, file_source *self, const char *path);
+
+typedef bool (*source_filter)(const void *arg, const source_file *file);
+
+/* Takes the files that match out of the listing, and appends their paths to `dropped`. */
+int source_drop(path_list *dropped, file_source *self, source_filter matches, const void *arg);
+
+/* Fails if the file is no longer as it was listed, or is a blob of the Hub's cache that does not
+ * match its name. Of an object, only the read that completes what was expected can tell for sure;
+ * after other reads, call source_confirm. */
+int source_read(const source_file *file, uint64_t offset, void *bytes, size_t size,
+                const cancel_flag *cancel);
+int source_confirm(const source_file *file, const cancel_flag *cancel);
+void source_close(file_source *self);
+
+/* The rest hides the latency of a network, and costs a local source nothing. */
+
+/* Reads part of a header, on one thread at a time. A remote file's start is kept. */
+int source_read_start(const source_file *file, uint64_t offset, void *bytes, size_t size);
+
+/* Fetches in parallel the starts of the files that match. */
+int source_peek(file_source *self, source_filter matches, const void *arg);
+
+/* Where progress is counted. */
+typedef struct source_meter {
+    _Atomic uint64_t *done_bytes, *total_bytes;
+    const cancel_flag *cancel;
+} source_meter;
+
+/* Downloads Hub files into the cache and checks them, and the starts that were read before. */
+int source_download(const source_file *const *files, size_t count, const source_meter *progress);
+
+/* Gives a local path that lasts as long as the source: the file's own, its place in the Hub's
+ * cache, or a copy under TMPDIR. For one thread at a time. */
+int source_fetch(const char **local, const source_file *file, const source_meter *progress);
+
+/* Announces that a file will be read once from `offset` to its end, after those announced before.
+ * Objects are then fetched ahead of the reads, from the first read on. */
+int source_expect(const source_file *file, uint64_t offset);
+
+typedef struct file_destination file_destination;
+
+typedef struct destination_file {
+    const char *path; /* "" for the destination itself, which is then the only file */
+    uint64_t size;
+    bool executable;
+    bool is_folder; /* an empty one */
+} destination_file;
+
+typedef struct destination_options {
+    const destination_file *files; /* must outlive the destination; they appear in this order */
+    size_t count;
+    bool overwrite;
+    /* Whether a file that is there already, in a folder that gets a new one, has to go as well. */
+    int (*is_stale)(bool *stale, void *arg, const char *path);
+    void *is_stale_arg;
+    const cancel_flag *cancel;
+    int64_t timeout_ms;
+} destination_options;
+
+/* Whether the address is a folder already, or is spelled as one. */
+bool destination_is_folder(const char *address);
+
+/* Checks that the way is clear, and makes room for the files under temporary names. */
+int destination_open(file_destination **out, const char *address,
+                     const destination_options *options);
+int destination_write(file_destination *self, const destination_file *file, uint64_t offset,
+                      const void *bytes, size_t size);
+
+/* Each byte is written once. Writes may come in any order within a window of this many bytes, and
+ * the windows go through the files in order. UINT64_MAX if the order is free. */
+uint64_t destination_window_bytes(const file_destination *self);
+
+/* Makes the files durable, then gives them their names. */
+int destination_commit(file_destination *self);
+
+/* Without a commit, this removes all that was made. */
+void destination_close(file_destination *self);
+
+#endif

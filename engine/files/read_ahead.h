@@ -1,0 +1,27 @@
+/* Reading objects ahead of a reader that takes them in order, a chunk at a time.
+ *
+ * Small reads are merged into blocks, and several blocks are in flight, so the reader does not wait
+ * for a round trip each time. A block is freed once each of its bytes has been read. */
+#ifndef ENGINE_FILES_READ_AHEAD_H
+#define ENGINE_FILES_READ_AHEAD_H
+
+#include "engine/files/objects.h"
+
+enum {
+    AHEAD_BLOCK_BYTES = 8 << 20
+};
+
+typedef struct read_ahead read_ahead;
+typedef struct ahead_span ahead_span;
+
+int ahead_new(read_ahead **out, storage *io);
+void ahead_free(read_ahead *self);
+
+/* Queues an object from `offset` on. All must be added before the first read. `key` is borrowed. */
+int ahead_add(ahead_span **out, read_ahead *self, const char *key, uint64_t size, uint64_t offset);
+
+/* From any thread. Bytes that were not queued, or were read before, are fetched on the spot. */
+int ahead_read(read_ahead *self, const ahead_span *span, uint64_t offset, void *bytes, size_t size,
+               const cancel_flag *cancel);
+
+#endif

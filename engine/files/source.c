@@ -1,0 +1,85 @@
+/* A source of files, local or remote by its address. */
+#include "engine/files/source.h"
+
+#include "engine/files/local.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static int compare_files(const void *a, const void *b)
+{
+    return strcmp(((const source_file *)a)->path, ((const source_file *)b)->path);
+}
+
+int source_open(file_source **out, const char *address, const source_options *options)
+{
+    *out = NULL;
+    file_source *self = mem_alloc(1, sizeof *self);
+    if (!self)
+        return CKPT_ENOMEM;
+    self->options = *options;
+    int rc = local_is_address(address) ? local_source_open(self, address)
+                                       : remote_source_open(self, address);
+    VEC_SORT(&self->listing.files, compare_files);
+    if (rc == CKPT_OK)
+        *out = self;
+    else
+        source_close(self);
+    return rc;
+}
+
+const source_listing *source_list(const file_source *self)
+{
+    return &self->listing;
+}
+
+int source_find(const source_file **file, file_source *self, const char *path)
+{
+    const source_listing *listing = &self->listing;
+    *file = NULL;
+    if (!listing->is_folder)
+        return self->local ? local_source_find(file, self, path)
+                           : remote_source_find(file, self, path);
+    source_file key = {.path = path};
+    *file = bsearch(&key, listing->files.items, listing->files.count, sizeof key, compare_files);
+    return CKPT_OK;
+}
+
+int source_drop(path_list *dropped, file_source *self, source_filter matches, const void *arg)
+{
+    TRY(VEC_RESERVE(dropped, self->listing.files.count));
+    size_t kept = 0;
+    VEC_EACH (file, &self->listing.files) {
+        if (matches(arg, file))
+            dropped->items[dropped->count++] = file->path;
+        else
+            self->listing.files.items[kept++] = *file;
+    }
+    self->listing.files.count = kept;
+    return CKPT_OK;
+}
+
+int source_read(const source_file *file, uint64_t offset, void *bytes, size_t size,
+                const cancel_flag *cancel)
+{
+    TRY(cancel_check(cancel));
+    return file->remote ? remote_source_read(file, offset, bytes, size, cancel)
+                        : local_source_read(file, offset, bytes, size, cancel);
+}
+
+void source_close(file_source *self)
+{
+    if (!self)
+        return;
+    local_source_close(self->local);
+    remote_source_close(self->remote);
+    VEC_EACH (path, &self->copies)
+        unlink(*path);
+    VEC_FREE(&self->copies);
+    VEC_FREE(&self->listing.files);
+    VEC_FREE(&self->listing.empty_folders);
+    VEC_FREE(&self->listing.skipped);
+    arena_free(&self->memory);
+    mem_free(self);
+}

@@ -1,0 +1,84 @@
+/* Any file of a source at a local path, for a library that has to map it. */
+#include "base/file.h"
+#include "engine/files/source.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum {
+    BLOCK_BYTES = 8 << 20,
+    COPIERS = 12
+};
+
+typedef struct copying {
+    const source_file *file;
+    const source_meter *progress;
+    const char *path;
+    int fd;
+    pages blocks[COPIERS];
+} copying;
+
+static int cannot_write(int error, const char *path)
+{
+    int status = fail_errno(error, "cannot write %s", path);
+    return fail(status == CKPT_ENOSPACE ? status : CKPT_EIO, "%s; TMPDIR chooses another folder",
+                ckpt_error_message());
+}
+
+static int copy_block(void *arg, unsigned worker, size_t index)
+{
+    copying *job = arg;
+    uint64_t offset = (uint64_t)index * BLOCK_BYTES;
+    size_t size = min_u64(BLOCK_BYTES, job->file->size - offset);
+    pages *block = &job->blocks[worker];
+    TRY(pages_reserve(block, size));
+    TRY(source_read(job->file, offset, block->data, size, job->progress->cancel));
+    int error = file_write_fully(job->fd, block->data, size, offset);
+    if (error)
+        return cannot_write(error, job->path);
+    *job->progress->done_bytes += size;
+    return CKPT_OK;
+}
+
+static int copy_object(const char **local, const source_file *file, const source_meter *progress)
+{
+    file_source *self = file->owner;
+    const char *folder = getenv("TMPDIR");
+    char *path =
+        arena_format(&self->memory, "%s/chunkpoint-XXXXXX", folder && *folder ? folder : "/tmp");
+    TRY(path ? VEC_RESERVE(&self->copies, 1) : CKPT_ENOMEM);
+    TRY(remote_source_note_version(file));
+    copying job = {.file = file, .progress = progress, .path = path};
+    job.fd = mkostemp(path, O_CLOEXEC);
+    if (job.fd < 0)
+        return cannot_write(errno, path);
+    self->copies.items[self->copies.count++] = path;
+    *progress->total_bytes += file->size;
+    int rc =
+        parallel_for(round_up(file->size, BLOCK_BYTES) / BLOCK_BYTES, COPIERS, copy_block, &job);
+    if (close(job.fd) != 0 && rc == CKPT_OK)
+        rc = cannot_write(errno, path);
+    for (size_t i = 0; i < COUNT_OF(job.blocks); i++)
+        pages_free(&job.blocks[i]);
+    TRY(rc);
+    TRY(source_confirm(file, progress->cancel));
+    *local = path;
+    return CKPT_OK;
+}
+
+int source_fetch(const char **local, const source_file *file, const source_meter *progress)
+{
+    file_source *self = file->owner;
+    if (self->listing.is_hub) {
+        TRY(source_download(&file, 1, progress));
+        *local = remote_source_cached(file);
+        return CKPT_OK;
+    }
+    if (self->listing.is_remote)
+        return copy_object(local, file, progress);
+    TRY(local_source_check(file, progress->cancel));
+    *local = arena_format(&self->memory, "%s%s", self->listing.root, file->path);
+    return *local ? CKPT_OK : CKPT_ENOMEM;
+}

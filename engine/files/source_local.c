@@ -1,0 +1,284 @@
+/* A source on a local filesystem. It is listed once, and every read proves that its file is still
+ * the one listed, so an import never holds a mix of old and new bytes. */
+#include "backends/hub/blob.h"
+#include "engine/files/local.h"
+#include "engine/files/source.h"
+
+#include <chunkpoint/chunkpoint.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+struct local_source {
+    int root;
+    descriptor_cache descriptors;
+};
+
+/* A path may lead into the Hub's cache. Each such file is checked at its first use. */
+typedef struct linked_blob {
+    char name[BLOB_NAME_SIZE];
+    pthread_mutex_t lock; /* held while it is checked */
+    bool checked, good;
+} linked_blob;
+
+typedef struct folder {
+    const char *path; /* "" or with a final slash */
+    dev_t device;
+    ino_t inode;
+    size_t parent; /* in the walk's folders; the root is its own */
+} folder;
+
+typedef struct walk {
+    file_source *source;
+    const source_options *options;
+    bool has_store;
+    struct stat store;
+    VEC(folder) folders;
+} walk;
+
+/* The inode is left out: FUSE and SMB mounts may number a file anew at any time. */
+static uint64_t version_of(const struct stat *status)
+{
+    int64_t facts[] = {status->st_size, status->st_mtim.tv_sec, status->st_mtim.tv_nsec};
+    return XXH3_64bits(facts, sizeof facts);
+}
+
+static int look_at(struct stat *status, int root, const char *shown_root, const char *path)
+{
+    if (strlen(path) >= CKPT_MAX_NAME_BYTES)
+        return fail(CKPT_ELIMIT, "%s%s: the path is past the limit of %d bytes", shown_root, path,
+                    CKPT_MAX_NAME_BYTES - 1);
+    if (fstatat(root, path, status, 0) != 0) {
+        int error = errno;
+        if (error == ELOOP)
+            return fail(CKPT_EINVAL, "%s%s is a loop of symbolic links", shown_root, path);
+        if (error == ENOENT && fstatat(root, path, status, AT_SYMLINK_NOFOLLOW) == 0)
+            return fail(CKPT_EINVAL, "%s%s is a dangling symbolic link", shown_root, path);
+        return fail_errno(error, "cannot read %s%s", shown_root, path);
+    }
+    if (!S_ISREG(status->st_mode) && !S_ISDIR(status->st_mode))
+        return fail(CKPT_EINVAL, "%s%s is a pipe, socket or device, not a regular file", shown_root,
+                    path);
+    return CKPT_OK;
+}
+
+static int add_file(file_source *self, const char *path, const struct stat *status)
+{
+    if (faccessat(self->local->root, path, R_OK, AT_EACCESS) != 0)
+        return fail_errno(errno, "cannot read %s%s", self->listing.root, path);
+    source_file file = {.owner = self,
+                        .path = path,
+                        .size = (uint64_t)status->st_size,
+                        .executable = (status->st_mode & S_IXUSR) != 0,
+                        .version = version_of(status)};
+    linked_blob blob = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    if (blob_name_of_path(blob.name, self->local->root, path) &&
+        !(file.blob = arena_copy(&self->memory, &blob, sizeof blob)))
+        return CKPT_ENOMEM;
+    if (file.size == 0) /* nothing will read it */
+        TRY(local_source_check(&file, self->options.cancel));
+    return VEC_PUSH(&self->listing.files, file);
+}
+
+static bool is_store(const walk *state, const struct stat *status)
+{
+    return state->has_store && status->st_dev == state->store.st_dev &&
+           status->st_ino == state->store.st_ino;
+}
+
+static int add_folder(walk *state, size_t parent, const char *path, const struct stat *status)
+{
+    file_source *self = state->source;
+    for (size_t at = parent;; at = state->folders.items[at].parent) {
+        const folder *above = &state->folders.items[at];
+        if (above->device == status->st_dev && above->inode == status->st_ino)
+            return fail(CKPT_EINVAL, "%s%s makes a loop: it links to a folder that holds it",
+                        self->listing.root, path);
+        if (at == 0)
+            break;
+    }
+    folder found = {arena_format(&self->memory, "%s/", path), status->st_dev, status->st_ino,
+                    parent};
+    return found.path ? VEC_PUSH(&state->folders, found) : CKPT_ENOMEM;
+}
+
+static int visit(walk *state, size_t parent, const char *name)
+{
+    file_source *self = state->source;
+    source_listing *listing = &self->listing;
+    TRY(cancel_check(state->options->cancel));
+    if (listing->files.count + state->folders.count >= CKPT_MAX_ENTRIES)
+        return fail(CKPT_ELIMIT, "%s: its files and folders are past the limit of %d",
+                    listing->root, CKPT_MAX_ENTRIES);
+    const char *path = arena_format(&self->memory, "%s%s", state->folders.items[parent].path, name);
+    if (!path)
+        return CKPT_ENOMEM;
+    if (state->options->skip_git && strcmp(name, ".git") == 0)
+        return VEC_PUSH(&listing->skipped, path);
+    struct stat status;
+    TRY(look_at(&status, self->local->root, listing->root, path));
+    if (is_store(state, &status))
+        return VEC_PUSH(&listing->skipped, path);
+    return S_ISDIR(status.st_mode) ? add_folder(state, parent, path, &status)
+                                   : add_file(self, path, &status);
+}
+
+static int visit_folder(walk *state, size_t index)
+{
+    file_source *self = state->source;
+    const char *path = state->folders.items[index].path;
+    path_list names = {0};
+    arena memory = {0};
+    int rc = local_list(&names, &memory, self->local->root, path);
+    if (rc != CKPT_OK)
+        error_prefix("%s%s", self->listing.root, path);
+    for (size_t i = 0; i < names.count && rc == CKPT_OK; i++)
+        rc = visit(state, index, names.items[i]);
+    if (rc == CKPT_OK && names.count == 0 && index > 0) {
+        const char *bare = arena_format(&self->memory, "%.*s", (int)strlen(path) - 1, path);
+        rc = bare ? VEC_PUSH(&self->listing.empty_folders, bare) : CKPT_ENOMEM;
+    }
+    VEC_FREE(&names);
+    arena_free(&memory);
+    return rc;
+}
+
+static int list_folder(file_source *self, const struct stat *status, const source_options *options)
+{
+    walk state = {.source = self, .options = options};
+    state.has_store = options->store && stat(options->store, &state.store) == 0;
+    if (is_store(&state, status))
+        return fail(CKPT_EINVAL, "%s is the store itself", self->listing.root);
+    int rc = VEC_PUSH(&state.folders, (folder){"", status->st_dev, status->st_ino, 0});
+    for (size_t i = 0; i < state.folders.count && rc == CKPT_OK; i++)
+        rc = visit_folder(&state, i);
+    VEC_FREE(&state.folders);
+    if (rc == CKPT_OK && self->listing.files.count == 0)
+        return fail(CKPT_EINVAL, "%s is an empty folder: it holds no files", self->listing.root);
+    return rc;
+}
+
+/* Sets the root and the name. A folder given as "." or ".." goes by its real name. */
+static int name_source(file_source *self, char *path)
+{
+    source_listing *listing = &self->listing;
+    size_t size = strlen(path);
+    while (size > 0 && path[size - 1] == '/')
+        path[--size] = '\0';
+    listing->root = listing->is_folder
+                        ? arena_format(&self->memory, "%s/", path)
+                        : arena_format(&self->memory, "%.*s", path_folder_size(path), path);
+    char real[PATH_MAX];
+    bool nameless = !path_is_contained(path_name(path)) && realpath(path, real);
+    listing->name = arena_strdup(&self->memory, path_name(nameless ? real : path));
+    return listing->root && listing->name ? CKPT_OK : CKPT_ENOMEM;
+}
+
+int local_source_open(file_source *self, const char *address)
+{
+    self->local =
+        arena_copy(&self->memory, &(struct local_source){.root = -1}, sizeof *self->local);
+    if (!self->local)
+        return CKPT_ENOMEM;
+    source_listing *listing = &self->listing;
+    char *path;
+    struct stat status;
+    TRY(local_path(&path, &self->memory, address));
+    TRY(look_at(&status, AT_FDCWD, "", path));
+    listing->is_folder = S_ISDIR(status.st_mode);
+    TRY(name_source(self, path));
+    self->local->root =
+        open(*listing->root ? listing->root : ".", O_PATH | O_DIRECTORY | O_CLOEXEC);
+    if (self->local->root < 0)
+        return fail_errno(errno, "cannot read %s", address);
+    /* Without O_NONBLOCK, a file that has since become a pipe would hang the open. */
+    descriptors_init(&self->local->descriptors, self->local->root, O_RDONLY | O_NONBLOCK);
+    return listing->is_folder ? list_folder(self, &status, &self->options)
+                              : add_file(self, listing->name, &status);
+}
+
+int local_source_find(const source_file **file, file_source *self, const char *path)
+{
+    source_listing *listing = &self->listing;
+    struct stat status;
+    int rc = look_at(&status, self->local->root, listing->root, path);
+    if (rc != CKPT_OK || S_ISDIR(status.st_mode))
+        return rc == CKPT_ENOTFOUND ? CKPT_OK : rc;
+    const char *copy = arena_strdup(&self->memory, path);
+    TRY(copy ? add_file(self, copy, &status) : CKPT_ENOMEM);
+    *file = &listing->files.items[listing->files.count - 1];
+    return CKPT_OK;
+}
+
+static int read_unchanged(const source_file *file, int fd, uint64_t offset, uint8_t *bytes,
+                          size_t size)
+{
+    const char *root = file->owner->listing.root;
+    size_t done = 0;
+    for (ssize_t got = 1; done < size && got != 0;) {
+        got = pread(fd, bytes + done, size - done, (off_t)(offset + done));
+        if (got < 0 && errno != EINTR)
+            return fail_errno(errno, "cannot read %s%s", root, file->path);
+        done += got > 0 ? (size_t)got : 0;
+    }
+    /* After the read: a writer stamps the file before its bytes can be seen. */
+    struct stat status;
+    if (fstat(fd, &status) != 0)
+        return fail_errno(errno, "cannot read %s%s", root, file->path);
+    if (done < size || version_of(&status) != file->version)
+        return fail(CKPT_ECONFLICT,
+                    "%s%s changed while it was being read: try again once it is whole", root,
+                    file->path);
+    return CKPT_OK;
+}
+
+static int check_blob(const source_file *file, int fd, const cancel_flag *cancel)
+{
+    linked_blob *blob = file->blob;
+    const char *root = file->owner->listing.root;
+    pthread_mutex_lock(&blob->lock);
+    int rc = blob->checked ? CKPT_OK : blob_check(&blob->good, blob->name, fd, file->size, cancel);
+    blob->checked = rc == CKPT_OK;
+    bool good = blob->good;
+    pthread_mutex_unlock(&blob->lock);
+    if (rc != CKPT_OK)
+        return fail_within(rc, "%s%s", root, file->path);
+    return good ? CKPT_OK
+                : fail(CKPT_EINVAL,
+                       "%s%s is damaged: it is a blob of the Hub's cache that does not match "
+                       "its checksum; download it again, or if you edited it, put a copy in the "
+                       "link's place",
+                       root, file->path);
+}
+
+int local_source_check(const source_file *file, const cancel_flag *cancel)
+{
+    return file->blob ? local_source_read(file, 0, NULL, 0, cancel) : CKPT_OK;
+}
+
+int local_source_read(const source_file *file, uint64_t offset, void *bytes, size_t size,
+                      const cancel_flag *cancel)
+{
+    file_source *self = file->owner;
+    int fd = descriptors_take(&self->local->descriptors, file->path);
+    if (fd < 0)
+        return fail_errno(errno, "cannot read %s%s", self->listing.root, file->path);
+    int rc = file->blob ? check_blob(file, fd, cancel) : CKPT_OK;
+    if (rc == CKPT_OK)
+        rc = read_unchanged(file, fd, offset, bytes, size);
+    descriptors_give(&self->local->descriptors, fd);
+    return rc;
+}
+
+void local_source_close(struct local_source *self)
+{
+    if (!self || self->root < 0)
+        return;
+    descriptors_free(&self->descriptors);
+    close(self->root);
+}

@@ -1,0 +1,309 @@
+/* A source across a network: a file or folder on the Hub, or an object or prefix in any other
+ * backend. Hub files that are wanted whole go through its cache; objects are read ahead. */
+#include "backends/hub/hub.h"
+#include "base/text.h"
+#include "engine/files/objects.h"
+#include "engine/files/read_ahead.h"
+#include "engine/files/source.h"
+
+#include <chunkpoint/chunkpoint.h>
+#include <string.h>
+
+enum {
+    PEEK_BYTES = 128 << 10, /* holds the header of a thousand tensors */
+    ALL_PEEKS_BYTES = 64 << 20,
+    PEEKERS = 12,
+    DOWNLOADERS = 3 /* files at once; each has several connections */
+};
+
+typedef struct remote_file {
+    const char *key;
+    hub_file *on_hub;
+    buffer start;
+    ahead_span *expected;
+    _Atomic uint64_t unread; /* of what is expected */
+    bool has_version;        /* an object that takes several requests could change between them */
+    uint64_t version;
+} remote_file;
+
+/* One of `hub` and `io` is set. */
+struct remote_source {
+    hub_repo *hub;
+    storage *io;
+    const char *prefix; /* of the keys of the listed files */
+    read_ahead *ahead;
+    VEC(remote_file *) files;
+};
+
+/* ---- Listing ---- */
+
+static bool is_in_store(const file_source *self, const char *path)
+{
+    const char *store = self->options.store;
+    size_t size = strlen(self->listing.root);
+    if (!store || !self->listing.is_folder || strncmp(store, self->listing.root, size) != 0)
+        return false;
+    return text_starts_with(path, store + size) && path[strlen(store + size)] == '/';
+}
+
+static int add_file(void *arg, const char *key, uint64_t size)
+{
+    file_source *self = arg;
+    struct remote_source *remote = self->remote;
+    source_listing *listing = &self->listing;
+    if (listing->files.count >= CKPT_MAX_ENTRIES)
+        return fail(CKPT_ELIMIT, "%s: its files are past the limit of %d", listing->root,
+                    CKPT_MAX_ENTRIES);
+    if (is_in_store(self, key + strlen(remote->prefix)))
+        return listing->skipped.count
+                   ? CKPT_OK
+                   : VEC_PUSH(&listing->skipped, self->options.store + strlen(listing->root));
+    remote_file *detail = arena_alloc(&self->memory, 1, sizeof *detail);
+    if (!detail || !(detail->key = arena_strdup(&self->memory, key)))
+        return CKPT_ENOMEM;
+    detail->on_hub = remote->hub ? hub_find(remote->hub, key) : NULL;
+    source_file file = {.owner = self,
+                        .path = detail->key + strlen(remote->prefix),
+                        .size = size,
+                        .unavailable = remote->hub && hub_is_offline(remote->hub) &&
+                                       hub_cache_lacks(remote->hub, detail->on_hub),
+                        .remote = detail};
+    TRY(VEC_PUSH(&remote->files, detail));
+    return VEC_PUSH(&listing->files, file);
+}
+
+static int add_if_present(bool *present, file_source *self, const char *key)
+{
+    const struct remote_source *remote = self->remote;
+    const hub_file *on_hub = remote->hub ? hub_find(remote->hub, key) : NULL;
+    uint64_t size = on_hub ? on_hub->size : 0;
+    *present = on_hub != NULL;
+    if (remote->io)
+        TRY(objects_exists(present, &size, remote->io, key, self->options.cancel));
+    return *present ? add_file(self, key, size) : CKPT_OK;
+}
+
+static int set_prefix(file_source *self, const char *base, const char *path, int size, bool slash)
+{
+    self->remote->prefix = arena_format(&self->memory, "%.*s%s", size, path, slash ? "/" : "");
+    self->listing.root = self->remote->prefix
+                             ? arena_format(&self->memory, "%s/%s", base, self->remote->prefix)
+                             : NULL;
+    return self->listing.root ? CKPT_OK : CKPT_ENOMEM;
+}
+
+/* An address that ends in a slash is a folder even if a file has the same name. */
+static int list(file_source *self, const char *base, const char *path, bool spelled_as_folder)
+{
+    struct remote_source *remote = self->remote;
+    source_listing *listing = &self->listing;
+    bool is_file = false;
+    TRY(set_prefix(self, base, path, path_folder_size(path), false));
+    if (*path && !spelled_as_folder)
+        TRY(add_if_present(&is_file, self, path));
+    if (is_file)
+        return CKPT_OK;
+    listing->is_folder = true;
+    TRY(set_prefix(self, base, path, (int)strlen(path), *path));
+    const char *store = self->options.store;
+    if (store && strlen(store) + 1 == strlen(listing->root) &&
+        text_starts_with(listing->root, store))
+        return fail(CKPT_EINVAL, "%s is the store itself", listing->root);
+    TRY(remote->hub
+            ? hub_list(remote->hub, remote->prefix, add_file, self)
+            : storage_list(remote->io, remote->prefix, "", add_file, self, self->options.cancel));
+    if (listing->files.count > 0)
+        return CKPT_OK;
+    return fail(CKPT_ENOTFOUND, "%s has no file%s%s%s", base, *path ? " or folder " : "s", path,
+                remote->hub && hub_is_offline(remote->hub)
+                    ? " in the cache, and HF_HUB_OFFLINE is set"
+                    : "");
+}
+
+int remote_source_open(file_source *self, const char *address)
+{
+    struct remote_source *remote = self->remote = arena_alloc(&self->memory, 1, sizeof *remote);
+    source_listing *listing = &self->listing;
+    const source_options *options = &self->options;
+    if (!remote)
+        return CKPT_ENOMEM;
+    listing->is_remote = true;
+    listing->is_hub = hub_is_address(address);
+    const char *path = "";
+    TRY(listing->is_hub
+            ? hub_open(&remote->hub, address, options->timeout_ms, options->cancel)
+            : objects_open_parent(&remote->io, &path, &self->memory, address, options->timeout_ms));
+    const char *base = remote->hub ? hub_name(remote->hub) : storage_traits(remote->io)->address;
+    path = remote->hub ? hub_path(remote->hub) : path;
+    const char *top = arena_format(&self->memory, "%.*s", (int)strcspn(base, "@"), base);
+    if (!top)
+        return CKPT_ENOMEM;
+    listing->name = path_name(*path ? path : top);
+    return list(self, base, path, !*path_name(address));
+}
+
+int remote_source_find(const source_file **file, file_source *self, const char *path)
+{
+    const char *key = arena_format(&self->memory, "%s%s", self->remote->prefix, path);
+    bool present = false;
+    TRY(key ? add_if_present(&present, self, key) : CKPT_ENOMEM);
+    *file = present ? &self->listing.files.items[self->listing.files.count - 1] : NULL;
+    return CKPT_OK;
+}
+
+void remote_source_close(struct remote_source *self)
+{
+    if (!self)
+        return;
+    ahead_free(self->ahead);
+    for (size_t i = 0; i < self->files.count; i++)
+        buffer_free(&self->files.items[i]->start);
+    VEC_FREE(&self->files);
+    hub_close(self->hub);
+    storage_close(self->io);
+}
+
+/* ---- Reading ---- */
+
+int remote_source_note_version(const source_file *file)
+{
+    storage *io = file->owner->remote->io;
+    remote_file *detail = file->remote;
+    if (!io || detail->has_version)
+        return CKPT_OK;
+    TRY(storage_version(io, detail->key, &detail->version, file->owner->options.cancel));
+    detail->has_version = true;
+    return CKPT_OK;
+}
+
+int source_confirm(const source_file *file, const cancel_flag *cancel)
+{
+    if (!file->remote || !file->remote->has_version)
+        return CKPT_OK;
+    storage *io = file->owner->remote->io;
+    uint64_t version = 0;
+    int rc = storage_version(io, file->remote->key, &version, cancel);
+    bool changed = rc == CKPT_ENOTFOUND || (rc == CKPT_OK && version != file->remote->version);
+    return changed ? objects_changed(io, file->remote->key) : rc;
+}
+
+int remote_source_read(const source_file *file, uint64_t offset, void *bytes, size_t size,
+                       const cancel_flag *cancel)
+{
+    const struct remote_source *remote = file->owner->remote;
+    remote_file *detail = file->remote;
+    if (remote->hub)
+        return hub_read(remote->hub, detail->on_hub, offset, bytes, size, cancel);
+    if (!detail->expected)
+        return objects_read(remote->io, detail->key, offset, bytes, size, false, cancel);
+    TRY(ahead_read(remote->ahead, detail->expected, offset, bytes, size, cancel));
+    bool last = atomic_fetch_sub(&detail->unread, size) == size;
+    return last ? source_confirm(file, cancel) : CKPT_OK;
+}
+
+int source_expect(const source_file *file, uint64_t offset)
+{
+    struct remote_source *remote = file->owner->remote;
+    if (!remote || !remote->io)
+        return CKPT_OK;
+    if (file->size > AHEAD_BLOCK_BYTES)
+        TRY(remote_source_note_version(file));
+    file->remote->unread = file->size - offset;
+    if (!remote->ahead)
+        TRY(ahead_new(&remote->ahead, remote->io));
+    return ahead_add(&file->remote->expected, remote->ahead, file->remote->key, file->size, offset);
+}
+
+static int extend_start(const source_file *file, uint64_t end)
+{
+    buffer *start = &file->remote->start;
+    size_t have = start->size;
+    if (end <= have)
+        return CKPT_OK;
+    TRY(remote_source_note_version(file));
+    uint8_t *room = buffer_extend(start, end - have);
+    int rc = room ? source_read(file, have, room, end - have, file->owner->options.cancel)
+                  : buffer_status(start);
+    if (rc != CKPT_OK)
+        start->size = have;
+    return rc;
+}
+
+int source_read_start(const source_file *file, uint64_t offset, void *bytes, size_t size)
+{
+    if (!file->remote || size == 0)
+        return source_read(file, offset, bytes, size, file->owner->options.cancel);
+    TRY(extend_start(file, offset + size));
+    memcpy(bytes, file->remote->start.data + offset, size);
+    return CKPT_OK;
+}
+
+typedef struct peeking {
+    VEC(const source_file *) files;
+    uint64_t size;
+} peeking;
+
+static int peek_at(void *arg, unsigned worker, size_t index)
+{
+    (void)worker;
+    const peeking *job = arg;
+    const source_file *file = job->files.items[index];
+    return extend_start(file, min_u64(file->size, job->size));
+}
+
+int source_peek(file_source *self, source_filter matches, const void *arg)
+{
+    peeking job = {0};
+    if (!self->remote)
+        return CKPT_OK;
+    TRY(VEC_RESERVE(&job.files, self->listing.files.count));
+    VEC_EACH (file, &self->listing.files)
+        if (matches(arg, file))
+            job.files.items[job.files.count++] = file;
+    job.size = min_u64(PEEK_BYTES, ALL_PEEKS_BYTES / (job.files.count + 1));
+    int rc = parallel_for(job.files.count, PEEKERS, peek_at, &job);
+    VEC_FREE(&job.files);
+    return rc;
+}
+
+/* No checksum covers a range, so a header that came as one is trusted only now. */
+static int confirm_start(const source_file *file, const cancel_flag *cancel)
+{
+    const buffer *start = &file->remote->start;
+    uint8_t *checked = mem_resize(NULL, start->size + 1);
+    int rc = checked ? source_read(file, 0, checked, start->size, cancel) : CKPT_ENOMEM;
+    if (rc == CKPT_OK && start->size > 0 && memcmp(checked, start->data, start->size) != 0)
+        rc = fail(CKPT_EIO, "%s%s: its header was damaged on the way: try again",
+                  file->owner->listing.root, file->path);
+    mem_free(checked);
+    return rc;
+}
+
+typedef struct downloading {
+    const source_file *const *files;
+    const source_meter *progress;
+} downloading;
+
+static int download(void *arg, unsigned worker, size_t index)
+{
+    (void)worker;
+    const downloading *job = arg;
+    const source_file *file = job->files[index];
+    TRY(hub_download(file->owner->remote->hub, file->remote->on_hub, job->progress->done_bytes,
+                     job->progress->cancel));
+    return confirm_start(file, job->progress->cancel);
+}
+
+int source_download(const source_file *const *files, size_t count, const source_meter *progress)
+{
+    if (count == 0 || !files[0]->owner->listing.is_hub)
+        return CKPT_OK;
+    for (size_t i = 0; i < count; i++)
+        *progress->total_bytes += files[i]->size;
+    return parallel_for(count, DOWNLOADERS, download, &(downloading){files, progress});
+}
+
+const char *remote_source_cached(const source_file *file)
+{
+    return hub_cached_path(file->remote->on_hub);
+}

@@ -1,0 +1,20 @@
+/* The index of a sharded model: JSON whose "weight_map" gives the file of each tensor. No I/O. */
+#ifndef ENGINE_FORMATS_SHARD_INDEX_H
+#define ENGINE_FORMATS_SHARD_INDEX_H
+
+#include "base/buffer.h"
+
+typedef struct index_row {
+    const char *tensor;
+    const char *shard; /* relative to the index, and never outside its folder */
+} index_row;
+
+typedef VEC(index_row) index_rows;
+
+/* Appends the rows, whose names are put in `memory`. */
+int index_parse(index_rows *rows, arena *memory, const char *json, size_t size);
+
+/* Writes an index as transformers does, after sorting the rows by tensor. */
+int index_encode(buffer *json, index_rows *rows, uint64_t total_size);
+
+#endif

@@ -1,0 +1,33 @@
+/* The capture of a run that gathers: pieces travel to the hubs, whose plans hold ranges of whole
+ * tensors in their place. From there on it is a save like any other. */
+#ifndef ENGINE_GATHER_GATHER_H
+#define ENGINE_GATHER_GATHER_H
+
+#include "engine/gather/state.h"
+#include "engine/pipeline/stage.h"
+#include "engine/ranks/replicas.h"
+
+/* Zero is empty. */
+typedef struct gather {
+    gather_state *state;
+    group *ranks;
+    source *offered; /* the caller's pieces, taken from the plan */
+    size_t offered_count;
+    view_list pieces[PIECE_CLASSES];
+    route rest; /* the run keeps that of the tensors */
+} gather;
+
+/* Collective. Agrees on `status` and the step, checks the pieces against each other, and takes them
+ * out of the plan. */
+int gather_plan(gather *haul, gather_state *gathers, group *ranks, plan *work, int64_t step,
+                int status);
+
+/* Gives the plan what this rank is to write. */
+int gather_assign(const gather *haul, plan *work);
+
+/* Collective. Moves the data into the hubs' stages, and agrees on the result. `ring` is NULL on a
+ * rank without one, and `status` is each rank's so far. */
+int gather_move(const gather *haul, stage *ring, int status);
+void gather_free(gather *haul);
+
+#endif

@@ -1,0 +1,67 @@
+/* The route of a gather or a scatter: this rank's part in moving a roster through fixed windows.
+ *
+ * Each entry's chunks, on the whole tensor's grid, are shared out among the hubs. They travel in
+ * laps, each as full as the fullest window allows. Every rank works out the same laps, so both ends
+ * of a message agree on its lap, its size and its order without a word between them. */
+#ifndef ENGINE_GATHER_SCHEDULE_H
+#define ENGINE_GATHER_SCHEDULE_H
+
+#include "engine/gather/shard_map.h"
+#include "engine/gather/writers.h"
+
+/* The bytes that one stake has in one chunk. They follow on in the stake's own order. */
+typedef struct parcel {
+    const stake *held;
+    uint64_t local; /* in the stake */
+    uint64_t at;    /* in this rank's window */
+    uint32_t size;
+    uint32_t hub; /* its rank */
+} parcel;
+
+/* A chunk of which this rank is the hub, and its parcels. */
+typedef struct stop {
+    const roster_entry *of;
+    region area;
+    size_t first, count;
+} stop;
+
+/* A message between a hub and a mover. A rank's parcels for itself stay where they are. */
+typedef struct leg {
+    uint32_t peer;
+    bool as_hub;
+    uint64_t at, size;
+} leg;
+
+typedef struct stretch {
+    size_t first, end;
+} stretch;
+
+/* Of the route's lists. A lap in which this rank has no part is left out. */
+typedef struct lap {
+    stretch parcels, stops, legs;
+} lap;
+
+/* Zero is empty. */
+typedef struct route {
+    roster all;
+    uint32_t rank;
+    VEC(parcel) parcels;
+    VEC(stop) stops;
+    VEC(leg) legs;
+    VEC(lap) laps;
+    size_t most_legs; /* in one lap */
+} route;
+
+/* Takes what roster_build does. Free the route even if this fails. */
+int route_plan(route *out, const cursor *claims, uint32_t world_size, uint32_t rank, direction way,
+               const rank_list *hubs, uint64_t window_bytes);
+void route_free(route *path);
+
+/* The range of an entry that falls to the `hub`th of `hub_count`. It may be empty. */
+region route_share(const roster_entry *of, size_t hub, size_t hub_count);
+
+/* Copies `size` of a chunk's bytes, from `offset` in it, out of its parcels or into them. */
+void route_shuffle(const route *path, const stop *place, uint8_t *window, uint64_t offset,
+                   uint8_t *bytes, size_t size, direction way);
+
+#endif

@@ -1,0 +1,16 @@
+/* The collective steps before a gather or a scatter: choosing its crew, and planning its route. */
+#ifndef ENGINE_GATHER_SETUP_H
+#define ENGINE_GATHER_SETUP_H
+
+#include "engine/gather/state.h"
+#include "engine/ranks/group.h"
+
+/* Agrees on `status` first. Free the crew even if this fails. */
+int muster_crew(crew *out, group *ranks, uint64_t hub_count, bool sees_store, int status);
+
+/* Agrees on `*status`, and plans a route from every rank's claims. That may fail on this rank
+ * alone, so its result is left in `*status` for the next collective step. */
+int muster_route(route *out, const gather_state *gathers, group *ranks, const crew *staff,
+                 const buffer *claims, direction way, int *status);
+
+#endif

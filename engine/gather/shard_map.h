@@ -1,0 +1,56 @@
+/* The roster of a gather or a scatter: which ranks hold, or want, which regions of each entry.
+ * Every rank builds the same one, from every rank's claims. */
+#ifndef ENGINE_GATHER_SHARD_MAP_H
+#define ENGINE_GATHER_SHARD_MAP_H
+
+#include "engine/tensor/region.h"
+
+#define NOT_OURS SIZE_MAX
+
+/* A set of ranks. Equal sets are one team, which has the same number on every rank. */
+typedef struct team {
+    size_t number, count;
+    const uint32_t *ranks;
+} team;
+
+/* A region that is not empty, and those who claim it. */
+typedef struct stake {
+    region area;
+    uint64_t end;
+    const team *holders;
+    const team *movers; /* in a scatter all the holders receive; in a gather one sends */
+    size_t own;         /* which of this rank's claims it is, or NOT_OURS */
+    bool own_moves;     /* this rank is among the movers */
+    bool compared;      /* the holders' copies must be equal */
+} stake;
+
+typedef struct roster_entry {
+    ckpt_entry entry;
+    uint32_t flags;      /* of its first piece */
+    uint64_t tie;        /* equal for tied tensors */
+    const stake *stakes; /* by where they start */
+    size_t stake_count;
+} roster_entry;
+
+/* Zero is empty. */
+typedef struct roster {
+    arena memory;
+    VEC(roster_entry) entries; /* sorted */
+} roster;
+
+typedef enum direction {
+    TO_HUBS,  /* a gather */
+    FROM_HUBS /* a scatter */
+} direction;
+
+/* Adds to a rank's claims. `flags` are a piece's. */
+void roster_claim(buffer *claims, const ckpt_entry *entry, const region *area, uint32_t flags,
+                  uint64_t tie);
+
+/* `claims` has each rank's. For a gather they must tile every entry. Free the roster even if this
+ * fails. */
+int roster_build(roster *out, const cursor *claims, uint32_t world_size, uint32_t rank,
+                 direction way);
+void roster_free(roster *all);
+
+#endif

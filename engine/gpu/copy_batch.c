@@ -1,0 +1,77 @@
+#include "engine/gpu/copy_batch.h"
+
+int courier_flush(courier *self)
+{
+    copy_rows what = self->pending;
+    self->pending = (copy_rows){0};
+    if (what.count == 0)
+        return CKPT_OK;
+    self->way->busy = true;
+    return self->way->cuda->copy(&what, self->way->stream);
+}
+
+static int64_t distance(const uint8_t *from, const uint8_t *to)
+{
+    return (int64_t)((uintptr_t)to - (uintptr_t)from);
+}
+
+static bool is_pitch(int64_t step, size_t width)
+{
+    return step >= (int64_t)width && step <= INT32_MAX;
+}
+
+static bool join(copy_rows *last, const uint8_t *to, const uint8_t *from, size_t size)
+{
+    int64_t to_step = distance(last->to, to), from_step = distance(last->from, from);
+    if (last->count == 1 && to_step == (int64_t)last->width && from_step == to_step) {
+        last->width += size;
+        return true;
+    }
+    if (size != last->width)
+        return false;
+    if (last->count == 1 && is_pitch(to_step, size) && is_pitch(from_step, size)) {
+        last->to_pitch = to_step;
+        last->from_pitch = from_step;
+    } else if (last->count == 1 || to_step != (int64_t)last->count * last->to_pitch ||
+               from_step != (int64_t)last->count * last->from_pitch) {
+        return false;
+    }
+    last->count++;
+    return true;
+}
+
+static int add(courier *self, const void *owner, copy_rows one)
+{
+    if (self->pending.count > 0 && owner == self->owner &&
+        join(&self->pending, one.to, one.from, one.width))
+        return CKPT_OK;
+    TRY(courier_flush(self));
+    self->owner = owner;
+    self->pending = one;
+    self->pending.count = 1;
+    return CKPT_OK;
+}
+
+int courier_read(courier *self, const view *memory, uint64_t local, uint8_t *to, size_t size)
+{
+    for (size_t done = 0, run; done < size; done += run) {
+        const uint8_t *from = view_run(&run, memory, local + done, size - done);
+        TRY(add(self, memory, (copy_rows){.to = to + done, .from = from, .width = run}));
+    }
+    return CKPT_OK;
+}
+
+int courier_write(courier *self, const view *memory, uint64_t local, const uint8_t *from,
+                  size_t size)
+{
+    for (size_t done = 0, run; done < size; done += run) {
+        uint8_t *to = view_run(&run, memory, local + done, size - done);
+        TRY(add(self, memory, (copy_rows){.to = to, .from = from + done, .width = run}));
+    }
+    return CKPT_OK;
+}
+
+int courier_copy(courier *self, uint8_t *to, const uint8_t *from, size_t size)
+{
+    return add(self, NULL, (copy_rows){.to = to, .from = from, .width = size});
+}

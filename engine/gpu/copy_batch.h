@@ -1,0 +1,27 @@
+/* A courier puts copies on a lane, joined into as few as it can: bytes that follow on become one
+ * copy, and equal runs at even steps become the rows of one. Each call costs microseconds, and
+ * small copies leave the bus idle. */
+#ifndef ENGINE_GPU_COPY_BATCH_H
+#define ENGINE_GPU_COPY_BATCH_H
+
+#include "engine/gpu/stream.h"
+
+/* Set `way`, and leave the rest zero. It is for one thread. */
+typedef struct courier {
+    lane *way;
+    const void *owner; /* one copy cannot span two allocations, even adjacent ones */
+    copy_rows pending;
+} courier;
+
+/* Between a device view and pinned or device memory, which must be one block until a flush. */
+int courier_read(courier *self, const view *memory, uint64_t local, uint8_t *to, size_t size);
+int courier_write(courier *self, const view *memory, uint64_t local, const uint8_t *from,
+                  size_t size);
+
+/* Between two blocks of the lane's own. */
+int courier_copy(courier *self, uint8_t *to, const uint8_t *from, size_t size);
+
+/* Nothing is certain to be on the lane until this. */
+int courier_flush(courier *self);
+
+#endif

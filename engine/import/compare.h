@@ -1,0 +1,21 @@
+/* Comparing a stored checkpoint, byte for byte, with the pieces that an import would save. */
+#ifndef ENGINE_IMPORT_COMPARE_H
+#define ENGINE_IMPORT_COMPARE_H
+
+#include "base/map.h"
+#include "engine/store/op.h"
+
+/* Zero it, then set `stored`. Any difference gives CKPT_EEXISTS, and a message that names it. */
+typedef struct comparison {
+    ckpt_checkpoint *stored;
+    VEC(ckpt_piece) loads;
+    map matched; /* the set of stored entries that have a piece */
+    arena memory;
+} comparison;
+
+/* Takes whole pieces, as ckpt_save_add does. Their data is read by comparison_finish. */
+int comparison_add(comparison *self, const ckpt_piece *pieces, size_t count);
+int comparison_finish(comparison *self, ckpt_op *op);
+void comparison_free(comparison *self);
+
+#endif

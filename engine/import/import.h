@@ -1,0 +1,16 @@
+/* One import as a stage of a larger operation. */
+#ifndef ENGINE_IMPORT_IMPORT_H
+#define ENGINE_IMPORT_IMPORT_H
+
+#include "engine/store/op.h"
+
+/* ckpt_store_import on the calling thread. */
+int import_inline(ckpt_op *op, ckpt_store *store, const char *source, const char *run, int64_t step,
+                  const ckpt_import_options *options);
+
+/* Saves nothing, and gives CKPT_EEXISTS unless `stored` holds, byte for byte, what an import of the
+ * source would save, raw or not. Damage in `stored` gives CKPT_ECORRUPT. */
+int import_compare(ckpt_op *op, ckpt_checkpoint *stored, const char *source,
+                   const ckpt_import_options *options);
+
+#endif

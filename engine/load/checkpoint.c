@@ -1,0 +1,221 @@
+#include "engine/load/internal.h"
+
+#include "engine/gather/setup.h"
+#include "engine/store/damage.h"
+#include "engine/store/lease.h"
+#include "engine/store/lookup.h"
+
+#include <string.h>
+#include <unistd.h>
+
+int checkpoint_check(const ckpt_checkpoint *checkpoint)
+{
+    REQUIRE(checkpoint);
+    return store_check(checkpoint->store);
+}
+
+ckpt_checkpoint *checkpoint_retain(ckpt_checkpoint *checkpoint)
+{
+    checkpoint->references++;
+    return checkpoint;
+}
+
+ckpt_store *checkpoint_store(ckpt_checkpoint *checkpoint)
+{
+    return checkpoint->store;
+}
+
+void ckpt_checkpoint_close(ckpt_checkpoint *checkpoint)
+{
+    if (!checkpoint || checkpoint->store->owner != getpid() || --checkpoint->references > 0)
+        return;
+    heartbeat_stop(&checkpoint->lease);
+    contents_close(&checkpoint->stored);
+    crew_free(&checkpoint->readers);
+    ckpt_list_free(checkpoint->list);
+    run_release(checkpoint->run);
+    ckpt_store_close(checkpoint->store);
+    mem_free(checkpoint);
+}
+
+static int report_if_damaged(ckpt_checkpoint *checkpoint, int status)
+{
+    return status == CKPT_ECORRUPT
+               ? damage_report(checkpoint->store, checkpoint->one, NULL, 0, true)
+               : status;
+}
+
+/* Takes the list, even on failure. The root is read from the store if it is NULL. */
+static int open_listed(ckpt_checkpoint **out, ckpt_store *store, ckpt_list *list, const buffer *top,
+                       bool leads)
+{
+    ckpt_checkpoint *opened = mem_alloc(1, sizeof *opened);
+    if (!opened) {
+        ckpt_list_free(list);
+        return CKPT_ENOMEM;
+    }
+    opened->references = 1;
+    opened->store = store_retain(store);
+    opened->list = list;
+    listed *one = opened->one = list->checkpoints.items;
+    int rc = leads ? lease_take(&opened->lease, store, one) : CKPT_OK;
+    if (rc == CKPT_OK)
+        rc = top ? contents_adopt(&opened->stored, store->io, one->save, top)
+                 : report_if_damaged(opened, contents_open(&opened->stored, store->io, one->save,
+                                                           &one->root, NULL));
+    if (rc != CKPT_OK) {
+        ckpt_checkpoint_close(opened);
+        return rc;
+    }
+    one->said.metadata = opened->stored.top.said.metadata;
+    one->info.metadata = *one->said.metadata ? one->said.metadata : NULL;
+    *out = opened;
+    return CKPT_OK;
+}
+
+static int open_address(ckpt_checkpoint **checkpoint, ckpt_store *store, const char *address,
+                        const char *attachment)
+{
+    TRY(store_check(store));
+    REQUIRE(address);
+    /* Retention may remove the checkpoint between resolving and reading, and "latest" has moved on.
+     */
+    int rc = CKPT_ENOTFOUND;
+    for (int attempt = 0; rc == CKPT_ENOTFOUND && attempt < 4; attempt++) {
+        ckpt_list *list;
+        TRY(list_resolve(&list, store, address, attachment, 0));
+        rc = open_listed(checkpoint, store, list, NULL, true);
+    }
+    return rc;
+}
+
+int ckpt_checkpoint_open(ckpt_checkpoint **checkpoint, ckpt_store *store, const char *address)
+{
+    REQUIRE(checkpoint);
+    *checkpoint = NULL;
+    return open_address(checkpoint, store, address, NULL);
+}
+
+int ckpt_checkpoint_open_attachment(ckpt_checkpoint **checkpoint, ckpt_store *store,
+                                    const char *address, const char *name)
+{
+    REQUIRE(checkpoint);
+    *checkpoint = NULL;
+    REQUIRE(name);
+    return open_address(checkpoint, store, address, name);
+}
+
+static int open_from_store(ckpt_checkpoint **out, ckpt_store *store, const buffer *chosen,
+                           const buffer *top, bool leads)
+{
+    if (!store)
+        return fail(CKPT_EINVAL, "the checkpoint is in the mirror, which this rank was not given");
+    ckpt_list *list;
+    TRY(list_decode(&list, chosen));
+    return open_listed(out, store, list, top, leads);
+}
+
+static bool can_see(const ckpt_run *run, const ckpt_store *store, uid save)
+{
+    uint64_t size;
+    return store && !(store == run->store && run_is_blind(run)) &&
+           storage_stat(store->io, key_of_root(save).text, &size, NULL) == CKPT_OK;
+}
+
+/* Rank 0 reads the root for all, since the others may not be able to. */
+static int open_from_leader(ckpt_checkpoint **out, ckpt_run *run, ckpt_store *store,
+                            const buffer *chosen)
+{
+    bool leads = group_leads(&run->ranks);
+    buffer top = {0};
+    int rc = leads ? open_from_store(out, store, chosen, NULL, true) : CKPT_OK;
+    if (*out)
+        rc = root_encode(&top, &(*out)->stored.top);
+    int told = group_broadcast(&run->ranks, rc, &top);
+    if (told == CKPT_OK && !leads)
+        rc = open_from_store(out, store ? store : run->store, chosen, &top, false);
+    buffer_free(&top);
+    TRY(told);
+    crew unused = {0};
+    if (!*out)
+        return muster_crew(&unused, &run->ranks, run->options.writers, false, rc);
+    (*out)->out_of_sight = !leads && !can_see(run, store, (*out)->one->save);
+    return muster_crew(&(*out)->readers, &run->ranks, run->options.writers, !(*out)->out_of_sight,
+                       CKPT_OK);
+}
+
+int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, choice *chosen, int status)
+{
+    *out = NULL;
+    buffer bytes = {0};
+    if (status == CKPT_OK && chosen->list) {
+        listed_encode(&bytes, chosen_item(chosen));
+        buffer_put(&bytes, &chosen->in_mirror, 1);
+    }
+    choice_free(chosen);
+    int rc = group_broadcast(&run->ranks, status, &bytes);
+    if (rc == CKPT_OK && bytes.size > 0) {
+        ckpt_store *store = bytes.data[--bytes.size] ? run->remote : run->store;
+        rc = run_gathers(run) ? open_from_leader(out, run, store, &bytes)
+                              : group_agree(&run->ranks, open_from_store(out, store, &bytes, NULL,
+                                                                         group_leads(&run->ranks)));
+    }
+    buffer_free(&bytes);
+    if (rc != CKPT_OK) {
+        ckpt_checkpoint_close(*out);
+        *out = NULL;
+    } else if (*out) {
+        const listed *one = (*out)->one;
+        (*out)->run = run_retain(run);
+        memo_add_witness(&run->seen, one->said.run, one->said.facts.id, one->save);
+    }
+    return rc;
+}
+
+int ckpt_run_checkpoint(ckpt_checkpoint **checkpoint, ckpt_run *run, const char *ref)
+{
+    REQUIRE(checkpoint);
+    *checkpoint = NULL;
+    TRY(run_check(run));
+    choice chosen = {0};
+    int rc = run_join(run);
+    if (rc == CKPT_OK && group_leads(&run->ranks)) {
+        char *address = run_address(run, ref);
+        rc = address ? choose_address(&chosen, run, address) : CKPT_ENOMEM;
+        mem_free(address);
+    }
+    return checkpoint_open_together(checkpoint, run, &chosen, rc);
+}
+
+int checkpoint_read_parts(ckpt_checkpoint *checkpoint, const bool *wanted,
+                          const cancel_flag *cancel)
+{
+    if (checkpoint->out_of_sight)
+        return fail(CKPT_EINVAL,
+                    "this rank cannot see the store, so it can load only by a scatter");
+    return report_if_damaged(checkpoint, contents_read_parts(&checkpoint->stored, wanted, cancel));
+}
+
+const ckpt_info *ckpt_checkpoint_info(const ckpt_checkpoint *checkpoint)
+{
+    return checkpoint ? &checkpoint->one->info : NULL;
+}
+
+size_t ckpt_checkpoint_count(const ckpt_checkpoint *checkpoint)
+{
+    return checkpoint ? checkpoint->stored.top.entry_count : 0;
+}
+
+const ckpt_entry *ckpt_checkpoint_entry(const ckpt_checkpoint *checkpoint, size_t index)
+{
+    return index < ckpt_checkpoint_count(checkpoint) ? &checkpoint->stored.top.entries[index].entry
+                                                     : NULL;
+}
+
+const ckpt_entry *ckpt_checkpoint_find(const ckpt_checkpoint *checkpoint, ckpt_kind kind,
+                                       const char *name, int32_t rank)
+{
+    const root_entry *found =
+        checkpoint && name ? root_find(&checkpoint->stored.top, kind, name, rank) : NULL;
+    return found ? &found->entry : NULL;
+}

@@ -1,0 +1,127 @@
+/* Comparing two checkpoints by the addresses of their chunks, without reading any. */
+#include "base/map.h"
+#include "base/table.h"
+#include "engine/formats/layout.h"
+#include "engine/load/internal.h"
+
+#include <string.h>
+
+typedef struct comparison {
+    map before; /* from the bytes that a chunk covers to the chunk */
+    buffer key;
+    uint64_t changed, incomparable;
+} comparison;
+
+/* Chunks of ranges are comparable whenever they cover the same bytes; chunks of boxes, within one
+ * box. */
+static int name_bytes(buffer *key, const stored_piece *piece, uint64_t local, uint32_t size)
+{
+    key->size = 0;
+    if (!piece->area.extent) {
+        region_encode(key, &piece->entry,
+                      &(region){.start = piece->area.start + local, .size = size});
+    } else {
+        region_encode(key, &piece->entry, &piece->area);
+        buffer_put_varint(key, local);
+        buffer_put_varint(key, size);
+    }
+    return buffer_status(key);
+}
+
+static int remember(comparison *job, const chunk *row)
+{
+    return map_put(&job->before, job->key.data, job->key.size, row);
+}
+
+static int compare(comparison *job, const chunk *row)
+{
+    const chunk *before = map_get(&job->before, job->key.data, job->key.size);
+    if (!before)
+        job->incomparable += row->raw_size;
+    else if (memcmp(&before->address, &row->address, sizeof row->address) != 0)
+        job->changed += row->raw_size;
+    return CKPT_OK;
+}
+
+static int each_chunk(comparison *job, const contents *stored, const root_entry *entry,
+                      int (*visit)(comparison *job, const chunk *row))
+{
+    for (size_t i = 0; i < entry->tile_count; i++) {
+        const stored_piece *piece;
+        TRY(contents_piece(&piece, stored, entry, &entry->tiles[i]));
+        uint64_t local = 0;
+        for (size_t j = 0; j < piece->chunk_count; local += piece->chunks[j++].raw_size) {
+            TRY(name_bytes(&job->key, piece, local, piece->chunks[j].raw_size));
+            TRY(visit(job, &piece->chunks[j]));
+        }
+    }
+    return CKPT_OK;
+}
+
+static void add_row(ckpt_table *table, const ckpt_entry *entry, const char *change,
+                    uint64_t changed)
+{
+    /* How an import's files were named and split is no part of what they held. */
+    if (entry->kind == CKPT_BLOB && strcmp(entry->name, LAYOUT_BLOB) == 0)
+        return;
+    table_add_text(table, entry->name);
+    table_add_text(table, kind_name(entry->kind));
+    if (entry->rank == CKPT_SHARED)
+        table_add_null(table);
+    else
+        table_add_integer(table, entry->rank);
+    table_add_text(table, change);
+    table_add_integer(table, (int64_t)entry->size);
+    table_add_integer(table, (int64_t)changed);
+}
+
+static int add_common(ckpt_table *table, const contents *from, const root_entry *before,
+                      const contents *to, const root_entry *after)
+{
+    if (!entry_same_type(&before->entry, &after->entry)) {
+        add_row(table, &after->entry, "reshaped", after->entry.size);
+        return CKPT_OK;
+    }
+    comparison job = {0};
+    int rc = each_chunk(&job, from, before, remember);
+    if (rc == CKPT_OK)
+        rc = each_chunk(&job, to, after, compare);
+    const char *change = job.changed ? "changed" : job.incomparable ? "resharded" : "same";
+    add_row(table, &after->entry, change, job.changed + job.incomparable);
+    map_free(&job.before);
+    buffer_free(&job.key);
+    return rc;
+}
+
+static int add_rows(ckpt_table *table, const contents *from, const contents *to)
+{
+    for (size_t i = 0, j = 0; i < from->top.entry_count || j < to->top.entry_count;) {
+        int order = i == from->top.entry_count ? 1
+                    : j == to->top.entry_count
+                        ? -1
+                        : entry_compare(&from->top.entries[i], &to->top.entries[j]);
+        if (order < 0)
+            add_row(table, &from->top.entries[i].entry, "removed", from->top.entries[i].entry.size);
+        else if (order > 0)
+            add_row(table, &to->top.entries[j].entry, "added", to->top.entries[j].entry.size);
+        else
+            TRY(add_common(table, from, &from->top.entries[i], to, &to->top.entries[j]));
+        i += order <= 0;
+        j += order >= 0;
+    }
+    return CKPT_OK;
+}
+
+int ckpt_checkpoint_diff(ckpt_table **table, ckpt_checkpoint *from, ckpt_checkpoint *to)
+{
+    static const char *const columns[] = {"name",   "kind",  "rank",
+                                          "change", "bytes", "changed_bytes"};
+    REQUIRE(table);
+    *table = NULL;
+    TRY(checkpoint_check(from));
+    TRY(checkpoint_check(to));
+    TRY(checkpoint_read_parts(from, NULL, NULL));
+    TRY(checkpoint_read_parts(to, NULL, NULL));
+    TRY(table_new(table, columns, COUNT_OF(columns)));
+    return table_finish(table, add_rows(*table, &from->stored, &to->stored));
+}

@@ -1,0 +1,283 @@
+/* Loads: each destination piece is met with the stored pieces of its tensor, chunk by chunk. Only
+ * the parts and chunks that hold some of its bytes are read. */
+#include "engine/load/internal.h"
+
+#include "engine/store/catalog_sync.h"
+#include "engine/store/damage.h"
+#include "engine/sync/copy.h"
+
+#include <inttypes.h>
+#include <unistd.h>
+
+/* A target, and one stored piece that has bytes for it. */
+typedef struct meeting {
+    const target *to;
+    const stored_piece *from;
+} meeting;
+
+int ckpt_load_begin(ckpt_load **load, ckpt_checkpoint *checkpoint)
+{
+    REQUIRE(load);
+    *load = NULL;
+    TRY(checkpoint_check(checkpoint));
+    *load = mem_alloc(1, sizeof **load);
+    if (!*load)
+        return CKPT_ENOMEM;
+    (*load)->checkpoint = checkpoint_retain(checkpoint);
+    pthread_mutex_init(&(*load)->lock, NULL);
+    return CKPT_OK;
+}
+
+static void free_load(void *arg)
+{
+    ckpt_load *load = arg;
+    pthread_mutex_destroy(&load->lock);
+    VEC_FREE(&load->damaged);
+    VEC_FREE(&load->lost);
+    VEC_FREE(&load->wanted);
+    VEC_FREE(&load->targets);
+    arena_free(&load->memory);
+    uplink_shelve(load->link, &load->checkpoint->store->shelf);
+    ckpt_checkpoint_close(load->checkpoint);
+    mem_free(load);
+}
+
+void ckpt_load_discard(ckpt_load *load)
+{
+    if (load && load->checkpoint->store->owner == getpid())
+        free_load(load);
+}
+
+static int add_target(ckpt_load *load, const ckpt_piece *given)
+{
+    ckpt_entry key = {.name = given->name,
+                      .kind = given->kind,
+                      .rank = given->flags & CKPT_PIECE_PER_RANK
+                                  ? (int32_t)min_u64(given->rank, INT32_MAX)
+                                  : CKPT_SHARED};
+    target added = {.stored =
+                        root_find(&load->checkpoint->stored.top, key.kind, key.name, key.rank)};
+    if (!added.stored)
+        return fail(CKPT_ENOTFOUND, "%s has no %s", listed_label(load->checkpoint->one).text,
+                    entry_label(&key).text);
+    int rc =
+        view_of_destination(&added.memory, &added.area, &added.stored->entry, given, &load->memory);
+    if (rc == CKPT_OK)
+        rc = site_admit(&load->origin, &added.memory, given->device_stream);
+    if (rc != CKPT_OK)
+        return fail_within(rc, "%s", entry_label(&key).text);
+    return added.area.size > 0 ? VEC_PUSH(&load->targets, added) : CKPT_OK;
+}
+
+int ckpt_load_add(ckpt_load *load, const ckpt_piece *pieces, size_t count)
+{
+    REQUIRE(load);
+    TRY(checkpoint_check(load->checkpoint));
+    for (size_t i = 0; i < count && load->refused.status == CKPT_OK; i++) {
+        ckpt_piece piece;
+        int rc = piece_read(&piece, pieces, i);
+        failure_keep(&load->refused, rc == CKPT_OK ? add_target(load, &piece) : rc);
+    }
+    return failure_raise(&load->refused);
+}
+
+static int read_needed_parts(ckpt_load *load)
+{
+    bool *needed =
+        arena_alloc(&load->memory, load->checkpoint->stored.top.part_count, sizeof *needed);
+    if (!needed)
+        return CKPT_ENOMEM;
+    VEC_EACH (to, &load->targets) {
+        tile_range near = root_tiles_near(to->stored, &to->area);
+        for (const tile *each = near.first; each < near.end; each++)
+            needed[each->rank] |= region_may_meet(&to->stored->entry, &to->area, &each->area);
+    }
+    return checkpoint_read_parts(load->checkpoint, needed, &load->progress->cancel);
+}
+
+static int want_chunks(ckpt_load *load, meeting *pair)
+{
+    const stored_piece *piece = pair->from;
+    walker from, to;
+    walker_init(&from, &piece->entry, &piece->area);
+    walker_init(&to, &piece->entry, &pair->to->area);
+    uint64_t local = 0;
+    for (size_t i = 0; i < piece->chunk_count; local += piece->chunks[i++].raw_size) {
+        const chunk *row = &piece->chunks[i];
+        overlap shared = overlap_begin(&from, local, row->raw_size, &to);
+        if (overlap_next(&shared))
+            TRY(VEC_PUSH(&load->wanted, (fetch){row, pair, local}));
+    }
+    return CKPT_OK;
+}
+
+static int plan_target(ckpt_load *load, const target *to)
+{
+    const root_entry *stored = to->stored;
+    tile_range near = root_tiles_near(stored, &to->area);
+    for (const tile *each = near.first; each < near.end; each++) {
+        if (!region_may_meet(&stored->entry, &to->area, &each->area))
+            continue;
+        meeting *pair = arena_alloc(&load->memory, 1, sizeof *pair);
+        if (!pair)
+            return CKPT_ENOMEM;
+        pair->to = to;
+        TRY(contents_piece(&pair->from, &load->checkpoint->stored, stored, each));
+        TRY(want_chunks(load, pair));
+    }
+    load->progress->total_bytes += to->area.size;
+    return CKPT_OK;
+}
+
+static int take_chunk(void *arg, const fetch *wanted, const uint8_t *stored, const uint8_t *raw)
+{
+    (void)stored;
+    ckpt_load *load = arg;
+    const meeting *pair = wanted->context;
+    walker from, to;
+    walker_init(&from, &pair->from->entry, &pair->from->area);
+    walker_init(&to, &pair->from->entry, &pair->to->area);
+    overlap shared = overlap_begin(&from, wanted->local, wanted->row->raw_size, &to);
+    return uplink_deliver(load->link, &pair->to->memory, &shared, raw, wanted->local,
+                          load->progress);
+}
+
+static int fail_at(const fetch *wanted)
+{
+    const meeting *pair = wanted->context;
+    return fail_within(CKPT_ECORRUPT, "%s: %s", entry_label(&pair->from->entry).text,
+                       key_of_pack(wanted->row->pack.id).text);
+}
+
+/* The other store that may have a checkpoint's chunks. */
+static ckpt_store *mirror_of(const ckpt_checkpoint *checkpoint)
+{
+    ckpt_store *remote = checkpoint->run ? checkpoint->run->remote : NULL;
+    return remote == checkpoint->store ? NULL : remote;
+}
+
+static int note_damage(void *arg, const fetch *wanted, location place)
+{
+    ckpt_load *load = arg;
+    pthread_mutex_lock(&load->lock);
+    int rc = VEC_PUSH(&load->damaged, place);
+    if (rc == CKPT_OK)
+        rc = mirror_of(load->checkpoint) ? VEC_PUSH(&load->lost, *wanted) : fail_at(wanted);
+    pthread_mutex_unlock(&load->lock);
+    return rc;
+}
+
+typedef struct rescue {
+    ckpt_load *load;
+    ckpt_store *remote;
+    catalog *index;
+    scratch scratches[MAX_THREADS];
+} rescue;
+
+static int rescue_chunk(void *arg, unsigned worker, size_t index)
+{
+    rescue *job = arg;
+    const fetch *wanted = &job->load->lost.items[index];
+    scratch *own = &job->scratches[worker];
+    chunk row = *wanted->row;
+    int rc = copy_find_chunk(&row, job->remote, job->index, own, job->load->progress);
+    if (rc == CKPT_OK)
+        return take_chunk(job->load, wanted, NULL, own->decoded.data);
+    if (rc != CKPT_ECORRUPT)
+        return fail_within(rc, "a chunk is damaged, and the mirror cannot be read");
+    ckpt_error_set(CKPT_ECORRUPT, "a chunk is damaged, and the mirror has no good copy");
+    return fail_at(wanted);
+}
+
+static int rescue_from_mirror(ckpt_load *load)
+{
+    ckpt_checkpoint *checkpoint = load->checkpoint;
+    rescue job = {.load = load, .remote = mirror_of(checkpoint)};
+    catalog *spare;
+    int rc = index_complete(&job.index, &spare, job.remote, INDEX_CHUNKS);
+    if (rc == CKPT_OK)
+        rc = parallel_for(
+            load->lost.count,
+            (unsigned)min_u64(storage_traits(job.remote->io)->concurrency, MAX_THREADS),
+            rescue_chunk, &job);
+    for (size_t i = 0; i < COUNT_OF(job.scratches); i++)
+        scratch_free(&job.scratches[i]);
+    catalog_free(spare);
+    TRY(rc);
+    /* The checkpoint stays unmarked, since it loads; the places are barred from reuse. */
+    damage_report(checkpoint->store, checkpoint->one, load->damaged.items, load->damaged.count,
+                  false);
+    store_warn(checkpoint->store,
+               "%zu damaged chunks of %s were read from the mirror: `chunkpoint repair --from` "
+               "mends the store",
+               load->lost.count, listed_label(checkpoint->one).text);
+    return CKPT_OK;
+}
+
+int load_fill(ckpt_load *load, meter *progress)
+{
+    ckpt_checkpoint *checkpoint = load->checkpoint;
+    ckpt_store *store = checkpoint->store;
+    load->progress = progress;
+    TRY(failure_raise(&load->refused));
+    TRY(read_needed_parts(load));
+    VEC_EACH (to, &load->targets)
+        TRY(plan_target(load, to));
+    reading job = {.io = store->io,
+                   .progress = load->progress,
+                   .threads = store->options.threads,
+                   .take = take_chunk,
+                   .damaged = note_damage,
+                   .arg = load};
+    int rc = reader_run(&job, &load->wanted);
+    if (rc == CKPT_OK && load->lost.count > 0)
+        rc = rescue_from_mirror(load);
+    rc = uplink_finish(load->link, rc);
+    if (rc == CKPT_ECORRUPT && load->damaged.count > 0)
+        return damage_report(store, checkpoint->one, load->damaged.items, load->damaged.count,
+                             true);
+    if (rc == CKPT_OK && checkpoint->run && load->damaged.count == 0)
+        VEC_EACH (each, &load->wanted)
+            memo_add_chunk(&checkpoint->run->seen, checkpoint->one->save, each->row);
+    return rc;
+}
+
+static int fill_targets(ckpt_op *op, void *arg)
+{
+    return load_fill(arg, op_meter(op));
+}
+
+int ckpt_load_submit(ckpt_op **op, ckpt_load *load)
+{
+    if (op)
+        *op = NULL;
+    REQUIRE(load);
+    TRY(checkpoint_check(load->checkpoint));
+    int rc = op ? failure_raise(&load->refused) : fail(CKPT_EINVAL, "`op` is NULL");
+    ckpt_store *store = load->checkpoint->store;
+    if (rc == CKPT_OK)
+        rc = uplink_begin(&load->link, &store->shelf, &load->origin, store->options.timeout_ms);
+    if (rc == CKPT_OK)
+        return op_start(op, fill_targets, free_load, load);
+    free_load(load);
+    return rc;
+}
+
+int ckpt_checkpoint_load(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces, size_t count)
+{
+    ckpt_load *load;
+    TRY(ckpt_load_begin(&load, checkpoint));
+    ckpt_load_add(load, pieces, count); /* submitting returns its failure */
+    ckpt_op *op;
+    TRY(ckpt_load_submit(&op, load));
+    int rc = ckpt_op_wait(op, CKPT_FOREVER);
+    ckpt_op_close(op);
+    return rc;
+}
+
+int load_run_inline(ckpt_load *load, ckpt_op *op)
+{
+    int rc = fill_targets(op, load);
+    free_load(load);
+    return rc;
+}

@@ -1,0 +1,14 @@
+#include "engine/load/restore.h"
+
+int checkpoint_restore_together(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces, size_t count,
+                                int (*restore)(void *, ckpt_checkpoint *), void *arg)
+{
+    group *ranks = &checkpoint->run->ranks;
+    TRY(run_gathers(checkpoint->run)
+            ? ckpt_checkpoint_scatter(checkpoint, pieces, count)
+            : group_agree(ranks, ckpt_checkpoint_load(checkpoint, pieces, count)));
+    if (!restore)
+        return CKPT_OK;
+    ckpt_error_set(CKPT_EINVAL, "the restore function failed");
+    return group_agree(ranks, restore(arg, checkpoint));
+}

@@ -1,0 +1,274 @@
+#include "engine/manifest/summary.h"
+
+#include "base/text.h"
+
+#include <jansson.h>
+#include <stdlib.h>
+#include <string.h>
+
+int label_check(const char *label, const char *what)
+{
+    if (!label || !*label)
+        return fail(CKPT_EINVAL, "%s needs a name", what);
+    if (strlen(label) > CKPT_MAX_LABEL_BYTES)
+        return fail(CKPT_ELIMIT,
+                    "the name of %s, \"%.40s...\", is longer than the limit of %d bytes", what,
+                    label, CKPT_MAX_LABEL_BYTES);
+    if (!text_is_utf8(label) || text_has_control(label))
+        return fail(CKPT_EINVAL, "the name of %s, \"%s\", must be UTF-8 without control characters",
+                    what, label);
+    return CKPT_OK;
+}
+
+int run_name_check(const char *name)
+{
+    TRY(label_check(name, "a run"));
+    if (strchr(name, '@'))
+        return fail(CKPT_EINVAL, "the run name \"%s\" may not hold '@', which starts a ref", name);
+    return CKPT_OK;
+}
+
+int tag_check(const char *tag)
+{
+    TRY(label_check(tag, "a tag"));
+    if (strpbrk(tag, ":@") || tag[strspn(tag, "0123456789")] == '\0' ||
+        strcmp(tag, "latest") == 0 || strcmp(tag, "best") == 0)
+        return fail(
+            CKPT_EINVAL,
+            "\"%s\" cannot be a tag: a tag is not a number, \"latest\" or \"best\", and has "
+            "no ':' or '@'",
+            tag);
+    return CKPT_OK;
+}
+
+int metadata_check(const char *json)
+{
+    if (strlen(json) > CKPT_MAX_METADATA_BYTES)
+        return fail(CKPT_ELIMIT,
+                    "the metadata is larger than the limit of %d MiB: save it as a blob",
+                    CKPT_MAX_METADATA_BYTES >> 20);
+    /* Only the syntax matters, since the text is kept as it is: let integers be of any size. */
+    json_error_t error;
+    json_t *parsed =
+        json_loads(json, JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error);
+    if (!parsed && json_error_code(&error) == json_error_stack_overflow)
+        return fail(CKPT_ELIMIT, "the metadata is nested past the limit of %d levels",
+                    JSON_PARSER_MAX_DEPTH);
+    if (!parsed)
+        return fail(CKPT_EINVAL, "the metadata is not JSON: %s (line %d, column %d)", error.text,
+                    error.line, error.column);
+    json_decref(parsed);
+    return CKPT_OK;
+}
+
+static int compare_metrics(const void *a, const void *b)
+{
+    return strcmp(((const ckpt_metric *)a)->name, ((const ckpt_metric *)b)->name);
+}
+
+static int check_count(const void *given, size_t count, const char *what)
+{
+    if (count > CKPT_MAX_METRICS)
+        return fail(CKPT_ELIMIT, "%zu %s are past the limit of %d", count, what, CKPT_MAX_METRICS);
+    return count > 0 && !given ? fail(CKPT_EINVAL, "the %s are NULL", what) : CKPT_OK;
+}
+
+int metrics_copy(metric_set *out, const ckpt_metric *given, size_t count, arena *memory)
+{
+    *out = (metric_set){0};
+    TRY(check_count(given, count, "metrics"));
+    for (size_t i = 0; i < count; i++)
+        TRY(label_check(given[i].name, "a metric"));
+    return metrics_merge(out, (metric_set){given, count}, memory);
+}
+
+int tags_copy(label_list *out, const char *const *given, size_t count, arena *memory)
+{
+    TRY(check_count(given, count, "tags"));
+    *out = (label_list){.items = arena_alloc(memory, count, sizeof *out->items)};
+    if (!out->items)
+        return CKPT_ENOMEM;
+    for (; out->count < count; out->count++) {
+        TRY(tag_check(given[out->count]));
+        out->items[out->count] = arena_strdup(memory, given[out->count]);
+        if (!out->items[out->count])
+            return CKPT_ENOMEM;
+    }
+    return CKPT_OK;
+}
+
+int metrics_merge(metric_set *into, metric_set more, arena *memory)
+{
+    if (more.count == 0)
+        return CKPT_OK;
+    ckpt_metric *merged = arena_alloc(memory, into->count + more.count, sizeof *merged);
+    if (!merged)
+        return CKPT_ENOMEM;
+    size_t count = into->count;
+    if (count > 0)
+        memcpy(merged, into->items, count * sizeof *merged);
+    for (size_t i = 0; i < more.count; i++) {
+        size_t at = count;
+        while (at > 0 && compare_metrics(&merged[at - 1], &more.items[i]) >= 0)
+            at--;
+        if (at == count || compare_metrics(&merged[at], &more.items[i]) != 0) {
+            memmove(merged + at + 1, merged + at, (count++ - at) * sizeof *merged);
+            merged[at].name = arena_strdup(memory, more.items[i].name);
+            if (!merged[at].name)
+                return CKPT_ENOMEM;
+        }
+        merged[at].value = more.items[i].value;
+    }
+    *into = (metric_set){merged, count};
+    return CKPT_OK;
+}
+
+const ckpt_metric *metrics_find(metric_set metrics, const char *name)
+{
+    ckpt_metric key = {.name = name};
+    return metrics.count ? bsearch(&key, metrics.items, metrics.count, sizeof key, compare_metrics)
+                         : NULL;
+}
+
+bool labels_contain(label_list labels, const char *label)
+{
+    for (size_t i = 0; i < labels.count; i++)
+        if (strcmp(labels.items[i], label) == 0)
+            return true;
+    return false;
+}
+
+void metrics_encode(buffer *out, metric_set metrics)
+{
+    buffer_put_varint(out, metrics.count);
+    for (size_t i = 0; i < metrics.count; i++) {
+        buffer_put_text(out, metrics.items[i].name);
+        buffer_put_double(out, metrics.items[i].value);
+    }
+}
+
+metric_set metrics_decode(cursor *in, arena *memory)
+{
+    size_t count;
+    ckpt_metric *items = cursor_array(in, &count, 9, memory, sizeof *items);
+    for (size_t i = 0; i < count; i++) {
+        items[i].name = cursor_text(in, memory);
+        items[i].value = cursor_double(in);
+        cursor_require(in, i == 0 || compare_metrics(&items[i - 1], &items[i]) < 0);
+    }
+    return (metric_set){items, count};
+}
+
+void labels_encode(buffer *out, label_list labels)
+{
+    buffer_put_varint(out, labels.count);
+    for (size_t i = 0; i < labels.count; i++)
+        buffer_put_text(out, labels.items[i]);
+}
+
+label_list labels_decode(cursor *in, arena *memory)
+{
+    label_list labels;
+    labels.items = cursor_array(in, &labels.count, 1, memory, sizeof *labels.items);
+    for (size_t i = 0; i < labels.count; i++)
+        labels.items[i] = cursor_text(in, memory);
+    return labels;
+}
+
+int summary_copy(summary *out, const summary *facts, arena *memory)
+{
+    *out = *facts;
+    out->metrics = (metric_set){0};
+    out->base_run = *facts->base_run ? arena_strdup(memory, facts->base_run) : "";
+    out->attachment = *facts->attachment ? arena_strdup(memory, facts->attachment) : "";
+    if (!out->base_run || !out->attachment)
+        return CKPT_ENOMEM;
+    return metrics_merge(&out->metrics, facts->metrics, memory);
+}
+
+enum {
+    HAS_PARENT = 1 << 0,
+    HAS_BASE = 1 << 1,
+    IS_BEST_ONLY = 1 << 2,
+    HAS_LINEAGE = 1 << 3,
+    HAS_FULLER = 1 << 4,
+    HAS_REVISION = 1 << 5,
+    CLAIMS = 1 << 6,
+    ALL_FLAGS = (1 << 7) - 1
+};
+
+void summary_encode(buffer *out, const summary *facts)
+{
+    unsigned flags =
+        (uid_is_set(facts->parent) ? HAS_PARENT : 0) | (uid_is_set(facts->base) ? HAS_BASE : 0) |
+        (facts->best_only ? IS_BEST_ONLY : 0) | (uid_is_set(facts->lineage) ? HAS_LINEAGE : 0) |
+        (uid_is_set(facts->fuller) ? HAS_FULLER : 0) | (facts->revision ? HAS_REVISION : 0) |
+        (facts->claims ? CLAIMS : 0);
+    buffer_put(out, &facts->id, sizeof facts->id);
+    buffer_put_varint(out, flags);
+    if (flags & HAS_PARENT)
+        buffer_put(out, &facts->parent, sizeof facts->parent);
+    if (flags & HAS_BASE) {
+        buffer_put(out, &facts->base, sizeof facts->base);
+        buffer_put_text(out, facts->base_run);
+    }
+    if (flags & HAS_LINEAGE)
+        buffer_put(out, &facts->lineage, sizeof facts->lineage);
+    if (flags & HAS_FULLER)
+        buffer_put(out, &facts->fuller, sizeof facts->fuller);
+    if (flags & HAS_REVISION)
+        buffer_put_varint(out, facts->revision);
+    buffer_put_text(out, facts->attachment);
+    buffer_put_varint(out, (uint64_t)facts->step);
+    buffer_put_varint(out, facts->generation);
+    buffer_put_varint(out, facts->world_size);
+    buffer_put_varint(out, (uint64_t)facts->created_ms);
+    buffer_put_varint(out, facts->logical_bytes);
+    buffer_put_varint(out, facts->new_bytes);
+    metrics_encode(out, facts->metrics);
+}
+
+void summary_decode(cursor *in, summary *facts, arena *memory)
+{
+    *facts = (summary){.base_run = ""};
+    cursor_get(in, &facts->id, sizeof facts->id);
+    uint64_t flags = cursor_varint(in, ALL_FLAGS);
+    facts->best_only = flags & IS_BEST_ONLY;
+    facts->claims = flags & CLAIMS;
+    if (flags & HAS_PARENT)
+        cursor_get(in, &facts->parent, sizeof facts->parent);
+    if (flags & HAS_BASE) {
+        cursor_get(in, &facts->base, sizeof facts->base);
+        facts->base_run = cursor_text(in, memory);
+    }
+    if (flags & HAS_LINEAGE)
+        cursor_get(in, &facts->lineage, sizeof facts->lineage);
+    if (flags & HAS_FULLER)
+        cursor_get(in, &facts->fuller, sizeof facts->fuller);
+    if (flags & HAS_REVISION)
+        facts->revision = (uint32_t)cursor_varint(in, INT32_MAX);
+    facts->attachment = cursor_text(in, memory);
+    facts->step = (int64_t)cursor_varint(in, INT64_MAX);
+    facts->generation = cursor_varint(in, INT64_MAX);
+    facts->world_size = (uint32_t)cursor_varint(in, CKPT_MAX_RANKS);
+    facts->created_ms = (int64_t)cursor_varint(in, INT64_MAX);
+    facts->logical_bytes = cursor_varint(in, INT64_MAX);
+    facts->new_bytes = cursor_varint(in, INT64_MAX);
+    facts->metrics = metrics_decode(in, memory);
+}
+
+void description_encode(buffer *out, const description *said)
+{
+    buffer_put_text(out, said->run);
+    summary_encode(out, &said->facts);
+    labels_encode(out, said->tags);
+    buffer_put_text(out, said->metadata);
+}
+
+void description_decode(cursor *in, description *said, arena *memory)
+{
+    said->run = cursor_text(in, memory);
+    summary_decode(in, &said->facts, memory);
+    said->tags = labels_decode(in, memory);
+    said->metadata = cursor_text(in, memory);
+}

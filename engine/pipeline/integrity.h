@@ -1,0 +1,14 @@
+/* Whether everything that a manifest names is there and right. */
+#ifndef ENGINE_PIPELINE_INTEGRITY_H
+#define ENGINE_PIPELINE_INTEGRITY_H
+
+#include "base/map.h"
+#include "engine/pipeline/manifest_reader.h"
+#include "engine/pipeline/meter.h"
+
+/* CKPT_ECORRUPT for the first pack or chunk that is bad. Packs come first, and then the chunks
+ * whose locations are in `suspects`, so that known damage costs little. All parts must have been
+ * read. */
+int soundness_check(const contents *stored, const map *suspects, unsigned threads, meter *progress);
+
+#endif

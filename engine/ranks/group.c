@@ -1,0 +1,291 @@
+/* A rank that returned early would leave the others waiting in the next collective. So whatever can
+ * fail on one rank alone, allocation included, comes before an exchange and is reported through it.
+ */
+#include "engine/ranks/group.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+int group_read_comm(ckpt_comm *out, const ckpt_comm *given)
+{
+    TRY(options_copy(out, sizeof *out, given, "ckpt_comm"));
+    if (!given)
+        out->world_size = 1;
+    if (out->world_size > CKPT_MAX_RANKS)
+        return fail(CKPT_ELIMIT, "%" PRIu32 " ranks are past the limit of %d", out->world_size,
+                    CKPT_MAX_RANKS);
+    if (out->rank >= out->world_size)
+        return fail(CKPT_EINVAL, "there is no rank %" PRIu32 " in a world of %" PRIu32, out->rank,
+                    out->world_size);
+    if (!out->fan_in != !out->fan_out || (out->fan_in && !out->all_gather))
+        return fail(CKPT_EINVAL, "`fan_in` and `fan_out` need each other, and `all_gather`");
+    return CKPT_OK;
+}
+
+static int make_room(group *ranks)
+{
+    if (!ranks->received)
+        ranks->received = mem_resize(NULL, (size_t)ranks->comm.world_size * GROUP_SLICE_BYTES);
+    return ranks->received ? CKPT_OK : CKPT_ENOMEM;
+}
+
+int group_init(group *ranks, const ckpt_comm *comm, failure *broken)
+{
+    *ranks = (group){.comm = *comm, .broken = broken};
+    if (comm->world_size == 1)
+        ranks->comm.all_gather = NULL;
+    return ranks->comm.all_gather && group_hears_all(ranks) ? make_room(ranks) : CKPT_OK;
+}
+
+void group_free(group *ranks)
+{
+    mem_free(ranks->received);
+}
+
+bool group_leads(const group *ranks)
+{
+    return ranks->comm.rank == 0 || !ranks->comm.all_gather;
+}
+
+bool group_is_apart(const group *ranks)
+{
+    return ranks->comm.world_size > 1 && !ranks->comm.all_gather;
+}
+
+bool group_hears_all(const group *ranks)
+{
+    return ranks->comm.rank == 0 || !ranks->comm.fan_in;
+}
+
+typedef int (*comm_call)(void *arg, const void *send, void *receive, size_t size);
+
+static int talk(group *ranks, comm_call call, const void *send, void *receive, size_t size)
+{
+    int rc = failure_raise(ranks->broken);
+    if (rc != CKPT_OK)
+        return fail_within(rc, "open the run again, since earlier");
+    ckpt_error_set(CKPT_EIO, "no reason was given");
+    rc = failure_keep(ranks->broken, call(ranks->comm.arg, send, receive, size));
+    return rc == CKPT_OK ? rc : fail_within(rc, "the ranks could not reach each other");
+}
+
+int group_consult(group *ranks, void *bytes, size_t size, group_answer_fn answer, void *arg)
+{
+    const ckpt_comm *comm = &ranks->comm;
+    uint8_t *all = ranks->received;
+    if (!comm->fan_in) {
+        TRY(talk(ranks, comm->all_gather, bytes, all, size));
+        answer(arg, all, size, comm->world_size);
+        memcpy(bytes, all + comm->rank * size, size);
+        return CKPT_OK;
+    }
+    all = comm->rank == 0 ? all : NULL;
+    TRY(talk(ranks, comm->fan_in, bytes, all, size));
+    if (all)
+        answer(arg, all, size, comm->world_size);
+    return talk(ranks, comm->fan_out, all, bytes, size);
+}
+
+/* Adds what one rank said to what the lower ones did. */
+typedef void (*merge_fn)(void *so_far, const void *said, uint32_t rank);
+
+static void answer_all_alike(void *arg, void *all, size_t size, uint32_t world_size)
+{
+    merge_fn merge = *(merge_fn *)arg;
+    for (uint32_t rank = 1; merge && rank < world_size; rank++)
+        merge(all, (uint8_t *)all + rank * size, rank);
+    for (uint32_t rank = 1; rank < world_size; rank++)
+        memcpy((uint8_t *)all + rank * size, all, size);
+}
+
+/* Leaves every rank with rank 0's bytes, and the others' merged into them unless that is NULL. */
+static int reduce(group *ranks, void *bytes, size_t size, merge_fn merge)
+{
+    return ranks->comm.all_gather ? group_consult(ranks, bytes, size, answer_all_alike, &merge)
+                                  : CKPT_OK;
+}
+
+static void merge_flags(void *so_far, const void *said, uint32_t rank)
+{
+    (void)rank;
+    *(bool *)so_far |= *(const bool *)said;
+}
+
+int group_any(group *ranks, bool *flag)
+{
+    return reduce(ranks, flag, sizeof *flag, merge_flags);
+}
+
+int group_announce(group *ranks, void *bytes, size_t size)
+{
+    return reduce(ranks, bytes, size, NULL);
+}
+
+/* The failure of the lowest rank that has one, and how many have. */
+typedef struct complaint {
+    failure cause;
+    uint32_t rank, count;
+} complaint;
+
+static void merge_complaints(void *so_far, const void *said, uint32_t rank)
+{
+    complaint *all = so_far;
+    const complaint *next = said;
+    if (all->count == 0)
+        *all = (complaint){next->cause, rank, 0};
+    all->count += next->count;
+}
+
+/* Messages are long, so they travel only once it is known that some rank has failed. */
+static int hear_complaints(group *ranks, const failure *own)
+{
+    complaint first = {*own, 0, own->status != CKPT_OK};
+    TRY(reduce(ranks, &first, sizeof first, merge_complaints));
+    if (!ranks->comm.all_gather || first.count == ranks->comm.world_size)
+        return failure_raise(&first.cause);
+    return fail(first.cause.status, "rank %" PRIu32 ": %s", first.rank, first.cause.message);
+}
+
+int group_agree(group *ranks, int status)
+{
+    failure own = {0};
+    bool failed = failure_keep(&own, status) != CKPT_OK;
+    TRY(group_any(ranks, &failed));
+    return failed ? hear_complaints(ranks, &own) : CKPT_OK;
+}
+
+/* What the ranks say in a step that has a number and some flags to settle beside its status. */
+typedef struct word {
+    uint64_t most;
+    uint32_t flags;
+    uint16_t failed, numbers_differ;
+} word;
+
+static void merge_words(void *so_far, const void *said, uint32_t rank)
+{
+    (void)rank;
+    word *all = so_far;
+    const word *next = said;
+    all->numbers_differ |= all->most != next->most;
+    all->most = max_u64(all->most, next->most);
+    all->flags |= next->flags;
+    all->failed |= next->failed;
+}
+
+static int confer(group *ranks, int status, word *said)
+{
+    failure own = {0};
+    said->failed = failure_keep(&own, status) != CKPT_OK;
+    TRY(reduce(ranks, said, sizeof *said, merge_words));
+    return said->failed ? hear_complaints(ranks, &own) : CKPT_OK;
+}
+
+int group_most(group *ranks, int status, uint64_t *number)
+{
+    word said = {.most = *number};
+    TRY(confer(ranks, status, &said));
+    *number = said.most;
+    return CKPT_OK;
+}
+
+/* Rank 0's step, and the lowest rank that has another. */
+typedef struct dispute {
+    int64_t step, other_step, other_rank;
+} dispute;
+
+static void merge_disputes(void *so_far, const void *said, uint32_t rank)
+{
+    dispute *all = so_far;
+    const dispute *next = said;
+    if (all->other_rank == 0 && next->step != all->step)
+        *all = (dispute){all->step, next->step, rank};
+}
+
+int group_compare(group *ranks, int status, int64_t step, uint32_t *flags)
+{
+    word said = {.most = (uint64_t)step, .flags = *flags};
+    TRY(confer(ranks, status, &said));
+    *flags = said.flags;
+    if (!said.numbers_differ)
+        return CKPT_OK;
+    dispute found = {.step = step};
+    TRY(reduce(ranks, &found, sizeof found, merge_disputes));
+    return fail(CKPT_EINVAL,
+                "the ranks disagree on the step: rank 0 has %" PRId64 ", and rank %" PRId64
+                " has %" PRId64,
+                found.step, found.other_rank, found.other_step);
+}
+
+int group_broadcast(group *ranks, int status, buffer *bytes)
+{
+    if (status == CKPT_OK)
+        status = buffer_status(bytes);
+    if (!ranks->comm.all_gather)
+        return status;
+    bool leads = group_leads(ranks);
+    if (!leads)
+        bytes->size = 0;
+    uint64_t size = bytes->size;
+    TRY(group_most(ranks, status, &size));
+    for (size_t at = 0; at < size; at += GROUP_SLICE_BYTES) {
+        uint8_t slice[GROUP_SLICE_BYTES] = {0};
+        size_t used = min_u64(size - at, sizeof slice);
+        TRY(group_announce(ranks, leads ? bytes->data + at : slice, used));
+        if (!leads)
+            buffer_put(bytes, slice, used);
+    }
+    return size > 0 ? group_agree(ranks, buffer_status(bytes)) : CKPT_OK;
+}
+
+/* `most` is the size of the longest. */
+static int collect_slices(collected *all, group *ranks, ckpt_bytes own, size_t most)
+{
+    for (size_t at = 0; at < most; at += GROUP_SLICE_BYTES) {
+        uint8_t slice[GROUP_SLICE_BYTES] = {0};
+        size_t size = min_u64(most - at, sizeof slice);
+        if (at < own.size)
+            memcpy(slice, (const uint8_t *)own.data + at, min_u64(own.size - at, size));
+        TRY(talk(ranks, ranks->comm.all_gather, slice, ranks->received, size));
+        for (uint32_t rank = 0; rank < ranks->comm.world_size; rank++) {
+            const cursor *to = &all->by_rank[rank];
+            if (at < to->left)
+                memcpy((uint8_t *)to->at + at, (const uint8_t *)ranks->received + rank * size,
+                       min_u64(to->left - at, size));
+        }
+    }
+    return CKPT_OK;
+}
+
+int group_collect(collected *all, group *ranks, int status, ckpt_bytes own)
+{
+    uint32_t world_size = ranks->comm.world_size;
+    *all = (collected){0};
+    if (status == CKPT_OK && !(all->by_rank = mem_alloc(world_size, sizeof *all->by_rank)))
+        status = CKPT_ENOMEM;
+    if (!ranks->comm.all_gather) {
+        TRY(status);
+        buffer_put(&all->bytes, own.data, own.size);
+        all->by_rank[0] = cursor_over(all->bytes.data, all->bytes.size);
+        return buffer_status(&all->bytes);
+    }
+    uint64_t size = own.size, most = size, total = 0;
+    TRY(group_most(ranks, status == CKPT_OK ? make_room(ranks) : status, &most));
+    TRY(status);
+    if (most == 0)
+        return CKPT_OK;
+    TRY(talk(ranks, ranks->comm.all_gather, &size, ranks->received, sizeof size));
+    const uint64_t *sizes = ranks->received;
+    for (uint32_t rank = 0; rank < world_size; rank++)
+        total += sizes[rank];
+    const uint8_t *room = buffer_extend(&all->bytes, total);
+    for (uint32_t rank = 0; room && rank < world_size; room += sizes[rank++])
+        all->by_rank[rank] = cursor_over(room, sizes[rank]);
+    TRY(group_agree(ranks, buffer_status(&all->bytes)));
+    return room ? collect_slices(all, ranks, own, most) : CKPT_ENOMEM;
+}
+
+void collected_free(collected *all)
+{
+    buffer_free(&all->bytes);
+    mem_free(all->by_rank);
+}

@@ -1,0 +1,172 @@
+/* Each rank sorts its pieces by key, and asks about a slice of them at a time. A round settles the
+ * keys up to the lowest at which any rank's slice was cut off. Keys are hashes, so that is most of
+ * every slice. */
+#include "engine/ranks/replicas.h"
+
+/* A rank's slice is a head, and then claims. Those that are settled come back as shares. */
+typedef union slot {
+    struct {
+        uint64_t through; /* no key up to this one is missing */
+        uint64_t count;
+    } head;
+    struct {
+        uint64_t key, tie;
+    } claim;
+    share found;
+} slot;
+
+enum {
+    MOST_CLAIMS = GROUP_SLICE_BYTES / sizeof(slot) - 1
+};
+
+typedef struct question {
+    const source *about;
+    share *answer;
+} question;
+
+typedef struct inquiry {
+    VEC(question) questions; /* by key */
+    slot **order;            /* room for a round's claims, on a rank that hears them all */
+} inquiry;
+
+checksum class_digest(const plan *work, piece_class kind)
+{
+    struct {
+        checksum so_far;
+        uint64_t key, tie, flags;
+    } chain = {0};
+    VEC_EACH (each, &work->sources) {
+        if (class_of(each) != kind)
+            continue;
+        chain.so_far = checksum_of(&chain, sizeof chain);
+        chain.key = each->key;
+        chain.tie = each->tie;
+        chain.flags = each->flags;
+    }
+    return checksum_of(&chain, sizeof chain);
+}
+
+/* By key, and then by rank. */
+static int compare_claims(const void *a, const void *b)
+{
+    const slot *x = *(slot *const *)a, *y = *(slot *const *)b;
+    return x->claim.key != y->claim.key ? COMPARE(x->claim.key, y->claim.key) : COMPARE(x, y);
+}
+
+static void answer_claims(void *arg, void *all, size_t size, uint32_t world_size)
+{
+    slot **order = arg, *slices = all;
+    size_t stride = size / sizeof(slot), count = 0;
+    uint64_t through = UINT64_MAX;
+    for (uint32_t rank = 0; rank < world_size; rank++)
+        through = min_u64(through, slices[rank * stride].head.through);
+    for (slot *slice = slices; slice < slices + world_size * stride; slice += stride) {
+        size_t settled = 0, said = min_u64(slice->head.count, stride - 1);
+        while (settled < said && slice[1 + settled].claim.key <= through)
+            order[count++] = &slice[++settled];
+        *slice = (slot){.head = {through, settled}};
+    }
+    sort_items(order, count, sizeof(slot *), compare_claims);
+    for (size_t first = 0, end = 0; first < count; first = end) {
+        slot lowest = *order[first];
+        while (end < count && order[end]->claim.key == lowest.claim.key)
+            end++;
+        for (size_t i = first; i < end; i++)
+            order[i]->found =
+                (share){(uint32_t)(i - first), (uint32_t)(end - first), lowest.claim.tie};
+    }
+}
+
+/* `width` is the number of claims that a slice has room for. */
+static int ask(const inquiry *job, group *ranks, size_t width)
+{
+    const question *next = job->questions.items;
+    for (size_t left = job->questions.count;;) {
+        size_t count = min_u64(left, width);
+        slot slice[1 + MOST_CLAIMS] = {
+            {.head = {count < left ? next[count - 1].about->key : UINT64_MAX, count}}};
+        for (size_t i = 0; i < count; i++)
+            slice[1 + i] = (slot){.claim = {next[i].about->key, next[i].about->tie}};
+        TRY(group_consult(ranks, slice, (1 + width) * sizeof(slot), answer_claims, job->order));
+        for (size_t i = 0; i < count && i < slice->head.count; i++, left--)
+            *next++->answer = slice[1 + i].found;
+        if (slice->head.through == UINT64_MAX)
+            return CKPT_OK;
+    }
+}
+
+static int compare_questions(const void *a, const void *b)
+{
+    return COMPARE(((const question *)a)->about->key, ((const question *)b)->about->key);
+}
+
+/* An empty piece has nothing to share, and may be added any number of times. */
+static int list_questions(inquiry *job, class_shares *out, const plan *work, piece_class kind)
+{
+    size_t count = 0;
+    VEC_EACH (each, &work->sources)
+        count += class_of(each) == kind;
+    out->shares.count = 0;
+    TRY(VEC_RESERVE(&out->shares, count));
+    VEC_EACH (each, &work->sources) {
+        if (class_of(each) != kind)
+            continue;
+        share *answer = &out->shares.items[out->shares.count++];
+        *answer = (share){.count = 1};
+        if (each->area.size > 0)
+            TRY(VEC_PUSH(&job->questions, (question){each, answer}));
+    }
+    VEC_SORT(&job->questions, compare_questions);
+    VEC_EACH (each, &job->questions)
+        if (each > job->questions.items && compare_questions(each - 1, each) == 0)
+            return fail(CKPT_EINVAL, "%s was added twice", entry_label(&each->about->entry).text);
+    return CKPT_OK;
+}
+
+static int find_shares(class_shares *out, group *ranks, const plan *work, piece_class kind)
+{
+    inquiry job = {0};
+    int rc = list_questions(&job, out, work, kind);
+    size_t room = (size_t)ranks->comm.world_size * MOST_CLAIMS * sizeof(slot *);
+    if (rc == CKPT_OK && group_hears_all(ranks) && !(job.order = mem_resize(NULL, room)))
+        rc = CKPT_ENOMEM;
+    uint64_t most = job.questions.count;
+    rc = group_most(ranks, rc, &most);
+    if (rc == CKPT_OK && most > 0)
+        rc = ask(&job, ranks, min_u64(most, MOST_CLAIMS));
+    mem_free(job.order);
+    VEC_FREE(&job.questions);
+    return rc;
+}
+
+int holders_find(census *known, group *ranks, plan *work, int64_t step, int status)
+{
+    if (!ranks->comm.all_gather)
+        return status;
+    if (status == CKPT_OK)
+        status = plan_name_sources(work);
+    checksum digests[PIECE_CLASSES];
+    uint32_t changed = 0;
+    for (piece_class kind = 0; kind < PIECE_CLASSES; kind++) {
+        digests[kind] = class_digest(work, kind);
+        changed |= (uint32_t)!checksum_equal(digests[kind], known->of[kind].digest) << kind;
+    }
+    TRY(group_compare(ranks, status, step, &changed));
+    for (piece_class kind = 0; kind < PIECE_CLASSES; kind++) {
+        if (!(changed >> kind & 1))
+            continue;
+        known->of[kind].digest = (checksum){0};
+        TRY(find_shares(&known->of[kind], ranks, work, kind));
+        known->of[kind].digest = digests[kind];
+    }
+    size_t taken[PIECE_CLASSES] = {0};
+    VEC_EACH (each, &work->sources)
+        each->holders = known->of[class_of(each)].shares.items[taken[class_of(each)]++];
+    return CKPT_OK;
+}
+
+void holders_free(census *known)
+{
+    for (piece_class kind = 0; kind < PIECE_CLASSES; kind++)
+        VEC_FREE(&known->of[kind].shares);
+}

@@ -1,0 +1,33 @@
+/* How the ranks of a save coordinate through the store, where background threads can reach.
+ *
+ * Rank 0 alone deals with the log. It tells the others of the save's begin and outcome in two small
+ * objects that they poll; they answer with their parts. Nothing's safety rests on a signal. */
+#ifndef ENGINE_RANKS_SIGNALS_H
+#define ENGINE_RANKS_SIGNALS_H
+
+#include "engine/store/signal_expiry.h"
+#include "engine/store/transaction.h"
+
+/* Polling slows with the wait, so it adds a small share to it and costs few requests. */
+int64_t signal_poll_limit_ms(int64_t waited_ms);
+
+/* Rank 0: tells the others that they may write, or with `ended` how the save ended. */
+int signal_send(const transaction *change, const char *name, bool ended, int status);
+
+/* Other ranks: waits for the begin signal, and takes the ticket. If the save ended there, `*ended`
+ * is set and its outcome returned. After any other failure, `change->maybe_open` is set if the log
+ * shows that rank 0 has begun, and so is waiting for this rank. */
+int signal_await_begin(bool *ended, transaction *change);
+
+/* Other ranks: waits for the outcome, and returns it. `*ended` stays false if rank 0 fell silent.
+ */
+int signal_await_outcome(bool *ended, transaction *change);
+
+/* A probe that rank 0 leaves while a run opens, so that the others can see that they share its
+ * store. Without it they get CKPT_ENOTFOUND. */
+int signal_put_hello(ckpt_store *store, uid token);
+int signal_find_hello(ckpt_store *store, uid token);
+
+void signal_remove(ckpt_store *store, uid save, const char *name);
+
+#endif

@@ -1,0 +1,55 @@
+#include "engine/run/blind.h"
+
+#include <string.h>
+
+enum {
+    LONGEST_SILENCE_MS = 1000
+};
+
+typedef enum verdict {
+    STILL_WAITING,
+    OUT_OF_TIME,
+    ENDED
+} verdict;
+
+typedef struct news {
+    verdict state;
+    char id[CKPT_ID_SIZE];
+    failure outcome;
+} news;
+
+/* Rank 0 speaks up now and then, or the others would take a long save for its death. */
+static void await_news(news *latest, ckpt_run *run, int64_t started_ms, uint64_t timeout_ms)
+{
+    uint64_t waited_ms = min_u64((uint64_t)(clock_steady_ms() - started_ms), timeout_ms);
+    uint64_t silence_ms = min_u64(LONGEST_SILENCE_MS, (uint64_t)run->store->options.timeout_ms / 4);
+    if (!op_join(run->in_flight, (int64_t)min_u64(timeout_ms - waited_ms, silence_ms))) {
+        latest->state = timeout_ms - waited_ms <= silence_ms ? OUT_OF_TIME : STILL_WAITING;
+        return;
+    }
+    ckpt_progress progress = CKPT_PROGRESS_INIT;
+    /* The result comes first: a save that was stuck may succeed at any moment, and gain its id. */
+    if (failure_keep(&latest->outcome, op_result(run->in_flight)) == CKPT_OK)
+        ckpt_op_progress(&progress, run->in_flight);
+    memcpy(latest->id, progress.id, sizeof latest->id);
+    latest->state = ENDED;
+}
+
+bool blind_tell_outcome(ckpt_run *run, int64_t timeout_ms)
+{
+    news latest = {0};
+    for (int64_t started_ms = clock_steady_ms(); run->untold;) {
+        if (group_leads(&run->ranks))
+            await_news(&latest, run, started_ms, (uint64_t)timeout_ms);
+        if (group_announce(&run->ranks, &latest, sizeof latest) != CKPT_OK) {
+            latest = (news){.state = ENDED};
+            failure_keep(&latest.outcome, fail_within(CKPT_EUNKNOWN, "outcome unknown"));
+        }
+        if (latest.state == OUT_OF_TIME)
+            return false;
+        run->untold = latest.state != ENDED;
+        if (!run->untold && run_is_blind(run))
+            op_conclude(run->in_flight, failure_raise(&latest.outcome), latest.id);
+    }
+    return true;
+}

@@ -1,0 +1,22 @@
+/* What a writer wants of its run's policy, and what it has seen of it.
+ *
+ * It is changed only by the save in flight or between saves, and with the log locked. */
+#ifndef ENGINE_RUN_JOB_POLICY_H
+#define ENGINE_RUN_JOB_POLICY_H
+
+#include "engine/state/admission.h"
+#include "engine/store/store.h"
+
+typedef struct job_policy {
+    policy_request request;
+    arena seen_memory;
+} job_policy;
+
+/* Sets `was_given_before` where the state cannot tell, from the records of format 1. */
+int job_policy_look_back(policy_request *request, ckpt_store *store, const char *run,
+                         const cancel_flag *cancel);
+
+/* Remembers the run's policy as the log was last read, in case the store is wiped. */
+void job_policy_observe(job_policy *own, ckpt_store *store, const char *run, bool has_committed);
+
+#endif

@@ -1,0 +1,56 @@
+/* What a job asks about its run's mirror: how far behind it is, and when it has caught up. */
+#include "engine/run/blind.h"
+#include "engine/run/run.h"
+
+static int check_mirrored(const ckpt_run *run)
+{
+    TRY(run_check(run));
+    return run->remote ? CKPT_OK : fail(CKPT_EINVAL, "the run \"%s\" has no mirror", run->name);
+}
+
+typedef struct awaiting {
+    ckpt_run *run;
+    ckpt_op *save; /* that was in flight, or NULL */
+} awaiting;
+
+static int await_mirror(ckpt_op *op, void *arg)
+{
+    const awaiting *job = arg;
+    const cancel_flag *cancel = &op_meter(op)->cancel;
+    while (job->save && !op_join(job->save, CANCEL_CHECK_MS))
+        TRY(cancel_check(cancel));
+    TRY(job->save ? op_take_unseen(job->save) : CKPT_OK);
+    return mirror_await(job->run->copy, cancel);
+}
+
+static void release_awaiting(void *arg)
+{
+    awaiting *job = arg;
+    op_release(job->save);
+    run_release(job->run);
+    mem_free(job);
+}
+
+int ckpt_run_await_mirror(ckpt_op **op, ckpt_run *run)
+{
+    REQUIRE(op);
+    *op = NULL;
+    TRY(check_mirrored(run));
+    blind_tell_outcome(run, CKPT_FOREVER);
+    awaiting *job = mem_alloc(1, sizeof *job);
+    if (!job)
+        return CKPT_ENOMEM;
+    *job = (awaiting){run_retain(run), run->in_flight ? op_retain(run->in_flight) : NULL};
+    return op_start(op, await_mirror, release_awaiting, job);
+}
+
+int ckpt_run_mirror_lag(ckpt_mirror_lag *lag, ckpt_run *run)
+{
+    REQUIRE(lag);
+    TRY(check_mirrored(run));
+    if (!run->copy)
+        return fail(CKPT_EINVAL, "only rank 0 of a run that can write knows the mirror's lag");
+    ckpt_mirror_lag found = {0};
+    TRY(mirror_lag(&found, run->copy));
+    return options_fill(lag, &found, sizeof found, "ckpt_mirror_lag");
+}

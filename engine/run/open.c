@@ -1,0 +1,400 @@
+#include "engine/run/open.h"
+
+#include "engine/gather/setup.h"
+#include "engine/ranks/signals.h"
+#include "engine/state/refs.h"
+#include "engine/sync/copy.h"
+
+#include <string.h>
+
+typedef enum transport {
+    NO_GATHER,
+    BY_CALLBACK,
+    BY_CALLERS_NCCL,
+    BY_OWN_NCCL
+} transport;
+
+enum {
+    MOST_GREETINGS = 10
+};
+
+/* What must be the same on every rank. */
+typedef struct terms {
+    uint64_t transport, writers, window_bytes;
+} terms;
+
+/* What rank 0 tells the others. The run's name follows it. They know its store by its hello signal,
+ * or if it may not write one, by the last record of its log. */
+typedef struct greeting {
+    uid token;
+    terms gathering;
+    uint64_t has_hello, last_record;
+    checksum record_check;
+} greeting;
+
+static transport transport_of(const ckpt_run *run)
+{
+    const ckpt_comm *comm = &run->gather.gate.comm;
+    if (!run_gathers(run))
+        return NO_GATHER;
+    if (comm->nccl)
+        return BY_CALLERS_NCCL;
+    return comm->flags & CKPT_COMM_CREATE_NCCL ? BY_OWN_NCCL : BY_CALLBACK;
+}
+
+static int borrow_nccl(ckpt_run *run)
+{
+    window *gate = &run->gather.gate;
+    TRY(window_open_on_device(gate, ((size_t)gate->comm.world_size + 1) * GROUP_SLICE_BYTES));
+    return fabric_borrow(&gate->net, &gate->comm);
+}
+
+/* Makes the run's group. It does no collective step, so a failure here reaches no other rank. */
+static int meeting_connect(ckpt_run *run, const ckpt_run_options *options)
+{
+    ckpt_comm comm;
+    TRY(group_read_comm(&comm, options->comm));
+    uint64_t size = options->window_bytes ? options->window_bytes : DEFAULT_WINDOW_BYTES;
+    run->gather.gate = (window){.comm = comm,
+                                .size = options->flags & CKPT_RUN_GATHER ? size : 0,
+                                .timeout_ms = run->store->options.timeout_ms};
+    run->seat = comm.rank;
+    run->seat_count = comm.world_size;
+    if (comm.nccl && !comm.all_gather && comm.world_size > 1) {
+        TRY(borrow_nccl(run));
+        comm.all_gather = window_all_gather;
+        comm.arg = &run->gather.gate;
+    }
+    return group_init(&run->ranks, &comm, &run->gather.gate.broken);
+}
+
+static int check_terms(const ckpt_run *run)
+{
+    const ckpt_comm *comm = &run->gather.gate.comm;
+    if (comm->flags & ~(uint64_t)CKPT_COMM_CREATE_NCCL)
+        return fail(CKPT_EUNSUPPORTED, "the communicator has a flag that this release lacks");
+    if (!run_gathers(run))
+        return run->options.writers || run->options.window_bytes
+                   ? fail(CKPT_EINVAL, "writers and a window are for a run that gathers")
+                   : CKPT_OK;
+    if (run->gather.gate.size < MIN_WINDOW_BYTES)
+        return fail(CKPT_EINVAL, "a gather's window must be at least %d MiB",
+                    MIN_WINDOW_BYTES >> 20);
+    if (group_is_apart(&run->ranks))
+        return fail(CKPT_EINVAL, "a gather needs an all_gather function or an NCCL communicator");
+    if (comm->world_size > 1 && transport_of(run) == BY_CALLBACK && !comm->exchange)
+        return fail(CKPT_EINVAL, "a gather needs an exchange function or NCCL");
+    return CKPT_OK;
+}
+
+static terms terms_of(const ckpt_run *run)
+{
+    return (terms){transport_of(run), run->options.writers, run->gather.gate.size};
+}
+
+static bool may_write(const ckpt_run *run)
+{
+    return !(run->store->options.flags & CKPT_STORE_READ_ONLY);
+}
+
+static int look_at_last_record(void *arg, state *now)
+{
+    greeting *own = arg;
+    own->last_record = now->broken_at == 0 ? now->number : 0;
+    own->record_check = now->check;
+    return CKPT_OK;
+}
+
+static int compose_greeting(buffer *bytes, ckpt_run *run)
+{
+    greeting own = {.gathering = terms_of(run), .has_hello = may_write(run)};
+    TRY(random_fill(&run->token, sizeof run->token));
+    own.token = run->token;
+    if (own.has_hello)
+        TRY(signal_put_hello(run->store, own.token));
+    else if (run_gathers(run)) /* other read-only ranks may each load from a copy of their own */
+        TRY(log_look(&run->store->log, look_at_last_record, &own, NULL));
+    buffer_put(bytes, &own, sizeof own);
+    buffer_put(bytes, run->name, strlen(run->name) + 1);
+    return CKPT_OK;
+}
+
+static int accept_greeting(greeting *said, ckpt_run *run, const buffer *bytes)
+{
+    memcpy(said, bytes->data, sizeof *said);
+    run->token = said->token;
+    const char *name = (const char *)bytes->data + sizeof *said;
+    if (strcmp(name, run->name) != 0)
+        return fail(CKPT_EINVAL, "it opened the run \"%s\", and rank 0 \"%s\"", run->name, name);
+    terms own = terms_of(run);
+    if (memcmp(&said->gathering, &own, sizeof own) != 0)
+        return fail(CKPT_EINVAL, "its options for gathering are not those of rank 0");
+    return CKPT_OK;
+}
+
+static bool has_last_record(ckpt_store *store, const greeting *said)
+{
+    record found;
+    buffer object = {0};
+    bool same = log_read(&found, &object, store->io, said->last_record, NULL) == CKPT_OK &&
+                checksum_equal(envelope_checksum(&object), said->record_check);
+    record_free(&found);
+    buffer_free(&object);
+    return same;
+}
+
+static int find_store(const ckpt_run *run, const greeting *said)
+{
+    int rc = said->has_hello ? signal_find_hello(run->store, said->token) : CKPT_OK;
+    if (rc == CKPT_ENOTFOUND || (said->last_record > 0 && !has_last_record(run->store, said)))
+        return fail(CKPT_EINVAL,
+                    "%s is not the store that rank 0 sees: give every rank the same path on a "
+                    "shared filesystem or an s3:// address, or have the run gather",
+                    store_address(run->store));
+    return rc == CKPT_OK && said->has_hello && may_write(run)
+               ? store_prepare_write(run->store, NULL)
+               : rc;
+}
+
+/* The others' failure to find the hello means nothing unless it is still there after they looked.
+ */
+static int confirm_hello(bool *lost, ckpt_run *run, const greeting *said)
+{
+    int rc = group_leads(&run->ranks) && said->has_hello
+                 ? signal_find_hello(run->store, said->token)
+                 : CKPT_OK;
+    *lost = rc == CKPT_ENOTFOUND;
+    TRY(group_agree(&run->ranks, *lost ? CKPT_OK : rc));
+    return group_any(&run->ranks, lost);
+}
+
+/* Ranks that gather can do without the store. */
+static int seek_store(bool *sees_store, bool *hello_lost, ckpt_run *run, const greeting *said)
+{
+    failure own = {0};
+    *sees_store = group_leads(&run->ranks) || failure_keep(&own, find_store(run, said)) == CKPT_OK;
+    bool missed = !*sees_store;
+    TRY(group_any(&run->ranks, &missed));
+    if (missed)
+        TRY(confirm_hello(hello_lost, run, said));
+    if (!missed || *hello_lost || run_gathers(run))
+        return CKPT_OK;
+    return group_agree(&run->ranks, failure_raise(&own));
+}
+
+static int greet_once(bool *sees_store, bool *hello_lost, ckpt_run *run, int status)
+{
+    bool speaks = status == CKPT_OK && group_leads(&run->ranks);
+    buffer bytes = {0};
+    greeting said;
+    int rc = group_broadcast(&run->ranks, speaks ? compose_greeting(&bytes, run) : status, &bytes);
+    if (rc == CKPT_OK)
+        rc = group_agree(&run->ranks, accept_greeting(&said, run, &bytes));
+    if (rc == CKPT_OK)
+        rc = seek_store(sees_store, hello_lost, run, &said);
+    failure result = {0};
+    failure_keep(&result, rc);
+    buffer_free(&bytes);
+    if (speaks && may_write(run))
+        signal_remove(run->store, run->token, SIGNAL_HELLO);
+    return failure_raise(&result);
+}
+
+static int greet(bool *sees_store, ckpt_run *run, int status)
+{
+    for (int attempt = 0; attempt < MOST_GREETINGS; attempt++) {
+        bool hello_lost = false;
+        TRY(greet_once(sees_store, &hello_lost, run, status));
+        if (!hello_lost)
+            return CKPT_OK;
+    }
+    return fail(CKPT_ECONFLICT,
+                "the signal by which the ranks find rank 0's store was deleted %d times: a cleanup "
+                "does that if its clock is an hour ahead of rank 0's",
+                MOST_GREETINGS);
+}
+
+static int create_nccl(ckpt_run *run)
+{
+    window *gate = &run->gather.gate;
+    buffer id = {0};
+    int rc = window_open_on_device(gate, 0);
+    if (rc == CKPT_OK && group_leads(&run->ranks) && buffer_extend(&id, NCCL_ID_BYTES))
+        rc = gate->net.nccl->new_id(id.data);
+    rc = group_broadcast(&run->ranks, rc, &id);
+    if (rc == CKPT_OK)
+        rc = group_agree(&run->ranks, fabric_join(&gate->net, id.data, &gate->comm));
+    buffer_free(&id);
+    return rc;
+}
+
+static int prepare_to_gather(ckpt_run *run, bool sees_store)
+{
+    transport way = run->ranks.comm.world_size > 1 ? transport_of(run) : BY_CALLBACK;
+    if (way == BY_OWN_NCCL)
+        TRY(create_nccl(run));
+    int rc = way == BY_CALLERS_NCCL && !run->gather.gate.net.nccl ? borrow_nccl(run) : CKPT_OK;
+    TRY(muster_crew(&run->gather.staff, &run->ranks, run->options.writers, sees_store, rc));
+    run->seat = (uint32_t)rank_list_find(&run->gather.staff.seats, run->ranks.comm.rank);
+    run->seat_count = (uint32_t)run->gather.staff.seats.count;
+    return CKPT_OK;
+}
+
+/* Collective. `status` is each rank's so far. */
+static int meeting_hold(ckpt_run *run, int status)
+{
+    bool confers = run->ranks.comm.all_gather, sees_store = true;
+    if (status == CKPT_OK)
+        status = check_terms(run);
+    /* A job should learn of an unwritable store now, and not an hour later at its first save. */
+    if (status == CKPT_OK && may_write(run) && run->ranks.comm.rank == 0 &&
+        (run_is_job(run) || confers))
+        status = store_prepare_write(run->store, NULL);
+    TRY(confers ? greet(&sees_store, run, status) : status);
+    return run_gathers(run) ? prepare_to_gather(run, sees_store) : CKPT_OK;
+}
+
+static int run_new(ckpt_run **out, ckpt_store *store)
+{
+    ckpt_run *run = *out = mem_alloc(1, sizeof *run);
+    if (!run)
+        return CKPT_ENOMEM;
+    run->references = 1;
+    run->store = store_retain(store);
+    run->saved_at_ms = clock_steady_ms();
+    memo_init(&run->seen);
+    feeder_init(&run->feed);
+    workspace_init(&run->space, store->options.staging_bytes, store->options.threads,
+                   storage_traits(store->io));
+    return CKPT_OK;
+}
+
+typedef struct job_search {
+    const ckpt_run *run;
+    bool found;
+} job_search;
+
+static int note_save(void *arg, uid save)
+{
+    job_search *search = arg;
+    search->found |= memcmp(save.bytes + JOB_MARK_AT, search->run->token.bytes + JOB_MARK_AT,
+                            sizeof save - JOB_MARK_AT) == 0;
+    return CKPT_OK;
+}
+
+/* Rank 0 may have begun a save by the time that another rank looks, but cannot have committed it.
+ */
+static int look_for_job(void *arg, state *now)
+{
+    job_search *search = arg;
+    run_state *run;
+    TRY(state_find_run(&run, now, search->run->name));
+    if (!run)
+        return CKPT_OK;
+    VEC_EACH (saved, &run->checkpoints)
+        note_save(search, saved->facts.id);
+    if (search->run->ranks.comm.rank != 0)
+        return CKPT_OK;
+    VEC_EACH (open, &now->open)
+        note_save(search, open->save);
+    return run_each_ended_save(run, note_save, search);
+}
+
+/* For ranks that are apart. A `job` text that was used before would give new saves the names of
+ * old ones, and overwrite their objects. */
+static int save_check_job_is_new(const ckpt_run *run)
+{
+    job_search search = {run, false};
+    TRY(log_look(&run->store->log, look_for_job, &search, NULL));
+    if (!search.found)
+        return CKPT_OK;
+    return fail(CKPT_EEXISTS,
+                "run \"%s\" has been saved to under this `job` text before: give each start of a "
+                "job a new one",
+                run->name);
+}
+
+static int configure(ckpt_run *run, const char *name, const ckpt_run_options *options)
+{
+    TRY(flags_check(options->flags, CKPT_RUN_IMPORT | CKPT_RUN_SET_POLICY |
+                                        CKPT_RUN_SET_MIRROR_POLICY | CKPT_RUN_GATHER));
+    TRY(run_name_check(name));
+    if (options->every_steps < 0 || options->every_ms < 0)
+        return fail(CKPT_EINVAL, "the interval between saves cannot be negative");
+    policy_request *keeping = &run->keeping.request;
+    TRY(policy_copy(&keeping->given, options->rules, options->rule_count, &run->memory));
+    keeping->is_given = options->rule_count > 0 || (options->flags & CKPT_RUN_SET_POLICY);
+    run->options = *options;
+    run->options.comm = NULL;
+    run->options.rules = NULL;
+    run->options.job = NULL;
+    run->options.mirror_rules = NULL;
+    run->name = arena_strdup(&run->memory, name);
+    if (!run->name)
+        return CKPT_ENOMEM;
+    if (!group_is_apart(&run->ranks))
+        return random_fill(&run->token, sizeof run->token);
+    if (!options->job || !*options->job)
+        return fail(CKPT_EINVAL, "ranks need either an all_gather function or a shared `job` text");
+    const char *both = arena_format(&run->memory, "%s@%s", name, options->job);
+    if (!both)
+        return CKPT_ENOMEM;
+    checksum sum = checksum_of(both, strlen(both));
+    memcpy(&run->token, &sum, sizeof run->token);
+    return run->store->options.flags & CKPT_STORE_READ_ONLY ? CKPT_OK : save_check_job_is_new(run);
+}
+
+int run_new_private(ckpt_run **out, ckpt_store *store, const char *name)
+{
+    TRY(run_new(out, store));
+    const ckpt_run_options options = {.flags = CKPT_RUN_IMPORT};
+    int rc = meeting_connect(*out, &options);
+    if (rc == CKPT_OK)
+        rc = configure(*out, name, &options);
+    if (rc != CKPT_OK) {
+        run_release(*out);
+        *out = NULL;
+    }
+    return rc;
+}
+
+static int open_mirror(ckpt_run *run, const ckpt_run_options *options)
+{
+    bool has_rules =
+        options->mirror_rule_count > 0 || (options->flags & CKPT_RUN_SET_MIRROR_POLICY);
+    if (!options->mirror)
+        return has_rules ? fail(CKPT_EINVAL, "a mirror's policy was given without a mirror")
+                         : CKPT_OK;
+    TRY(store_check(options->mirror));
+    TRY(copy_check_apart(run->store, options->mirror));
+    policy rules;
+    TRY(policy_copy(&rules, options->mirror_rules, options->mirror_rule_count, &run->memory));
+    run->remote = store_retain(options->mirror);
+    if (run->ranks.comm.rank != 0 || (run->store->options.flags & CKPT_STORE_READ_ONLY))
+        return CKPT_OK;
+    TRY(mirror_start(&run->copy, run->store, run->remote, run->name, has_rules ? &rules : NULL,
+                     run->keeping.request.given));
+    return succession_read_mirror(&run->outlines, run->store, run->remote, run->name);
+}
+
+int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
+                  const ckpt_run_options *options)
+{
+    REQUIRE(run);
+    *run = NULL;
+    TRY(store_check(store));
+    ckpt_run_options settings;
+    TRY(options_copy(&settings, sizeof settings, options, "ckpt_run_options"));
+    ckpt_run *opened;
+    TRY(run_new(&opened, store));
+    int rc = meeting_connect(opened, &settings);
+    if (rc == CKPT_OK)
+        rc = meeting_hold(opened, configure(opened, name, &settings));
+    if (rc == CKPT_OK)
+        rc = group_agree(&opened->ranks, open_mirror(opened, &settings));
+    if (rc == CKPT_OK)
+        *run = opened;
+    else
+        run_release(opened);
+    return rc;
+}

@@ -1,0 +1,36 @@
+/* Choosing the checkpoint that a run loads, from its store and its mirror together.
+ *
+ * A mirror that cannot be read is an error: it may hold something newer or better. */
+#ifndef ENGINE_RUN_RESOLVE_H
+#define ENGINE_RUN_RESOLVE_H
+
+#include "engine/run/run.h"
+#include "engine/store/list.h"
+
+/* Zero is none. */
+typedef struct choice {
+    ckpt_list *list; /* of the one checkpoint */
+    bool in_mirror;
+    double score; /* for "best" */
+} choice;
+
+/* The address for a ref that is given to a run, from mem_alloc. */
+char *run_address(const ckpt_run *run, const char *ref);
+
+int choose_address(choice *out, ckpt_run *run, const char *address);
+
+/* The run's newest checkpoint in a given state whose save is not in `passed`, if there is one. */
+int choose_newest(choice *out, ckpt_run *run, ckpt_state wanted, const map *passed);
+
+/* Sets a save's base if the mirror alone has it, as after a resume on an empty disk; there the
+ * save's copy keeps it alive. Any other base is left for the begin record to resolve and pin. */
+void choose_mirrored_base(ckpt_run *run, intent *wish);
+
+static inline const listed *chosen_item(const choice *chosen)
+{
+    return chosen->list ? chosen->list->checkpoints.items : NULL;
+}
+
+void choice_free(choice *chosen);
+
+#endif

@@ -1,0 +1,207 @@
+#include "engine/run/run.h"
+
+#include "engine/run/blind.h"
+#include "engine/state/refs.h"
+#include "engine/state/retention.h"
+#include "engine/store/list.h"
+
+#include <chunkpoint/bindings.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+int run_check(const ckpt_run *run)
+{
+    REQUIRE(run);
+    TRY(store_check(run->store));
+    return run->closed ? fail(CKPT_EINVAL, "the run \"%s\" has been closed", run->name) : CKPT_OK;
+}
+
+int run_check_sees(const ckpt_run *run)
+{
+    TRY(run_check(run));
+    return run_is_blind(run)
+               ? fail(CKPT_EINVAL, "this rank cannot see the store: leave that call to rank 0")
+               : CKPT_OK;
+}
+
+ckpt_run *run_retain(ckpt_run *run)
+{
+    run->references++;
+    return run;
+}
+
+void run_release(ckpt_run *run)
+{
+    if (!run || --run->references > 0)
+        return;
+    sample_cancel(&run->read_back);
+    ckpt_list_free(run->mirrored_base);
+    mirror_free(run->copy);
+    ckpt_store_close(run->remote);
+    VEC_FREE(&run->signalled);
+    map_free(&run->mended);
+    succession_free(&run->outlines);
+    arena_free(&run->keeping.seen_memory);
+    feeder_free(&run->feed);
+    workspace_free(&run->space);
+    gather_state_free(&run->gather);
+    holders_free(&run->sharing);
+    group_free(&run->ranks);
+    memo_free(&run->seen);
+    arena_free(&run->memory);
+    ckpt_store_close(run->store);
+    mem_free(run);
+}
+
+int run_join(ckpt_run *run)
+{
+    blind_tell_outcome(run, CKPT_FOREVER);
+    if (!run->in_flight || !op_join(run->in_flight, CKPT_FOREVER) || !op_is_stuck(run->in_flight))
+        return CKPT_OK;
+    return op_take_unseen(run->in_flight);
+}
+
+int ckpt_run_wait(ckpt_run *run, int64_t timeout_ms)
+{
+    TRY(run_check(run));
+    if (!run->in_flight)
+        return CKPT_OK;
+    /* Once rank 0's save has ended, the others' are about to. */
+    if (!(run->untold ? blind_tell_outcome(run, timeout_ms) && op_join(run->in_flight, CKPT_FOREVER)
+                      : op_join(run->in_flight, timeout_ms)))
+        return fail(CKPT_EPENDING, "the save is still running");
+    /* A stuck save still has the workspace, so it stays in flight and keeps the next from starting.
+     */
+    bool stuck = op_is_stuck(run->in_flight);
+    int rc = op_take_unseen(run->in_flight);
+    if (stuck)
+        return rc == CKPT_OK ? ckpt_run_wait(run, timeout_ms) : rc;
+    op_release(run->in_flight);
+    run->in_flight = NULL;
+    return rc;
+}
+
+int ckpt_run_close(ckpt_run *run)
+{
+    if (!run || run->store->owner != getpid())
+        return CKPT_OK;
+    failure result = {0};
+    failure_keep(&result, ckpt_run_wait(run, CKPT_FOREVER));
+    /* A node's ranks close an NCCL communicator together, and only rank 0 waits for the mirror. */
+    window_close(&run->gather.gate);
+    failure_keep(&result, mirror_await(run->copy, NULL));
+    mirror_stop(run->copy);
+    run->closed = true;
+    if (run->in_flight) {
+        op_release(run->in_flight);
+    } else { /* a checkpoint that is still open should not keep these */
+        sample_cancel(&run->read_back);
+        feeder_close(&run->feed);
+        workspace_free(&run->space);
+    }
+    run_release(run);
+    return failure_raise(&result);
+}
+
+int ckpt_run_role(ckpt_role *role, ckpt_run *run)
+{
+    REQUIRE(role);
+    TRY(run_check(run));
+    const ckpt_comm *comm = &run->ranks.comm;
+    const rank_list *hubs = &run->gather.staff.hubs;
+    ckpt_role own = {
+        .writers = run_gathers(run) ? (uint32_t)hubs->count : comm->world_size,
+        .blind_ranks = comm->world_size - run->seat_count,
+        .writes = !run_gathers(run) || rank_list_find(hubs, comm->rank) < hubs->count,
+        .is_blind = run_is_blind(run),
+    };
+    return options_fill(role, &own, sizeof own, "ckpt_role");
+}
+
+int ckpt_run_fence(ckpt_run *run, void *device_stream)
+{
+    TRY(run_check(run));
+    return feeder_fence(&run->feed, FEED_ALL_QUEUED, device_stream);
+}
+
+int ckpt_run_agree(ckpt_run *run, int status)
+{
+    TRY(run_check(run));
+    return group_agree(&run->ranks, status);
+}
+
+int ckpt_run_vote(unsigned *wanted, ckpt_run *run, int status)
+{
+    REQUIRE(wanted);
+    TRY(run_check(run));
+    uint64_t any = *wanted != 0;
+    TRY(group_most(&run->ranks, status, &any));
+    *wanted = (unsigned)any;
+    return CKPT_OK;
+}
+
+void ckpt_run_request_save(ckpt_run *run)
+{
+    if (run)
+        run->requested = true;
+}
+
+int ckpt_run_due(unsigned *due, ckpt_run *run, int64_t step)
+{
+    REQUIRE(due);
+    TRY(run_check(run));
+    const ckpt_run_options *cadence = &run->options;
+    bool wanted =
+        run->requested || (cadence->every_steps > 0 && step % cadence->every_steps == 0) ||
+        (cadence->every_ms > 0 && clock_steady_ms() - run->saved_at_ms >= cadence->every_ms);
+    TRY(group_any(&run->ranks, &wanted));
+    *due = wanted;
+    return CKPT_OK;
+}
+
+typedef struct contender {
+    const ckpt_run *run;
+    const char *metric;
+    double value;
+    int64_t step;
+    bool ranks;
+    char ranked_by[CKPT_MAX_LABEL_BYTES + 1];
+} contender;
+
+static int look_at_ranking(void *arg, state *now)
+{
+    contender *asked = arg;
+    run_state *stored;
+    TRY(state_find_run(&stored, now, asked->run->name));
+    record next = {0};
+    admit_policy(&asked->run->keeping.request, stored, &next);
+    policy rules = next.sets_policy || !stored ? next.rules : stored->rules;
+    const ckpt_rule *rule;
+    TRY(refs_best_rule(&rule, stored, rules, asked->metric));
+    snprintf(asked->ranked_by, sizeof asked->ranked_by, "%s", rule->metric);
+    return retention_would_rank(&asked->ranks, stored, rule, asked->value, asked->step);
+}
+
+int ckpt_run_would_be_best(unsigned *best, ckpt_run *run, const char *metric, double value,
+                           int64_t step)
+{
+    REQUIRE(best);
+    TRY(run_check(run));
+    contender asked = {.run = run, .metric = metric, .value = value, .step = step};
+    int rc = CKPT_OK;
+    /* A save in flight can only make the best harder to enter, so only a yes has to wait for it. */
+    for (int pass = 0; rc == CKPT_OK && group_leads(&run->ranks) && pass < 2; pass++) {
+        bool settled = !run->in_flight || op_join(run->in_flight, pass == 0 ? 0 : CKPT_FOREVER);
+        rc = log_look(&run->store->log, look_at_ranking, &asked, NULL);
+        if (settled || !asked.ranks)
+            break;
+    }
+    /* After a resume on an empty disk, the best so far are in the mirror alone. */
+    if (rc == CKPT_OK && asked.ranks && run->copy)
+        asked.ranks = mirror_would_rank(run->copy, asked.ranked_by, value, step);
+    TRY(group_agree(&run->ranks, rc));
+    TRY(group_any(&run->ranks, &asked.ranks));
+    *best = asked.ranks;
+    return CKPT_OK;
+}

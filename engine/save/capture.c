@@ -1,0 +1,97 @@
+#include "engine/save/capture.h"
+
+enum {
+    BLOCKING_RING_BYTES = 256 << 20
+};
+
+/* A blocking save reads host memory in place. What it cannot reach there passes through a ring of
+ * modest size. */
+int capture_lay_out(ckpt_save *save)
+{
+    ckpt_run *run = save->run;
+    if (run_is_blind(run))
+        return CKPT_OK;
+    if (run_gathers(run))
+        TRY(gather_assign(&save->haul, &save->work));
+    TRY(plan_cut(&save->work));
+    size_t limit = run->space.ring_limit;
+    if (save->flags & CKPT_SAVE_BLOCKING) {
+        if (!save->work.origin.cuda && !run_gathers(run))
+            return CKPT_OK;
+        limit = min_u64(limit, max_u64(run->space.ring.size, BLOCKING_RING_BYTES));
+    }
+    save->staged = true;
+    TRY(stage_init(&save->ring, &save->work, &save->finder, &run->space, limit));
+    return feeder_prepare(&run->feed, &save->ring, run->store->options.timeout_ms);
+}
+
+static int write_in_background(ckpt_op *op, void *arg)
+{
+    return save_commit(arg, op);
+}
+
+static int start_writing(ckpt_save *save)
+{
+    save->references++;
+    int rc = op_start(&save->run->in_flight, write_in_background, save_release, save);
+    if (rc != CKPT_OK)
+        capture_stop(save);
+    return rc;
+}
+
+/* The hubs write while the data arrives, but no rank finishes its part until all have agreed that
+ * they sent what they should. They hear of a failure here, and not from the operation. */
+static int capture_by_gather(ckpt_save *save)
+{
+    ckpt_run *run = save->run;
+    stage *ring = save->staged ? &save->ring : NULL;
+    if (ring)
+        stage_hold(ring);
+    failure result = {0};
+    int rc = run_is_blind(run) ? op_stand_in(&run->in_flight) : start_writing(save);
+    rc = gather_move(&save->haul, ring, rc == CKPT_OK ? failure_raise(&save->refused) : rc);
+    if (failure_keep(&result, rc) == CKPT_OK) {
+        if (ring)
+            stage_approve(ring);
+        run->untold = run->seat_count < run->ranks.comm.world_size;
+        if (save->flags & CKPT_SAVE_BLOCKING)
+            run_join(run);
+        return CKPT_OK;
+    }
+    if (ring)
+        stage_fail(ring, rc);
+    if (run->in_flight && run_is_blind(run))
+        op_conclude(run->in_flight, rc, "");
+    if (run->in_flight) {
+        /* Rank 0 may be waiting for us in a collective, so we must not wait for its outcome. */
+        if (run->gather.gate.broken.status != CKPT_OK && !group_leads(&run->ranks))
+            ckpt_op_cancel(run->in_flight);
+        op_mark_seen(run->in_flight);
+        op_detach(run->in_flight, run->store->io);
+    }
+    return failure_raise(&result);
+}
+
+/* A failed capture fails the operation, which is where every rank hears of it. */
+static int capture_directly(ckpt_save *save)
+{
+    ckpt_run *run = save->run;
+    const plan *work = &save->work;
+    bool copies = save->staged && save->refused.status == CKPT_OK;
+    if (copies)
+        feeder_start(&run->feed, &save->ring);
+    TRY(start_writing(save));
+    if (copies)
+        stage_capture(&save->ring);
+    /* A fence that fails has waited for the copy itself, so the save is sound. */
+    if (!copies || (save->flags & CKPT_SAVE_BLOCKING))
+        op_join(run->in_flight, CKPT_FOREVER);
+    else if (work->prompt_batches > work->host_batches)
+        feeder_fence(&run->feed, FEED_PROMPT_QUEUED, work->origin.stream);
+    return CKPT_OK;
+}
+
+int capture_run(ckpt_save *save)
+{
+    return run_gathers(save->run) ? capture_by_gather(save) : capture_directly(save);
+}

@@ -1,0 +1,280 @@
+/* The caller's side of a save: checking what it says, naming it, and submitting it. */
+#include "engine/save/internal.h"
+
+#include "engine/run/open.h"
+#include "engine/save/capture.h"
+
+#include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
+
+/* Whatever is wrong with the options, it leaves a save that can tell the other ranks so. */
+static int copy_options(ckpt_save *save, int64_t step, const ckpt_save_options *given)
+{
+    const ckpt_run *run = save->run;
+    arena *memory = &save->work.memory;
+    intent *wish = &save->change.wish;
+    *wish = (intent){
+        .purpose = run_is_job(run) ? SAVE_FOR_JOB : SAVE_FOR_IMPORT,
+        .said = {.run = run->name,
+                 .metadata = "",
+                 .facts = {.base_run = "",
+                           .attachment = "",
+                           .world_size = run->ranks.comm.world_size}},
+        .memory = memory,
+    };
+    if (step < 0)
+        return fail(CKPT_EINVAL, "the step %" PRId64 " is negative", step);
+    wish->said.facts.step = step;
+    ckpt_save_options options;
+    TRY(options_copy(&options, sizeof options, given, "ckpt_save_options"));
+    TRY(flags_check(options.flags, CKPT_SAVE_OVERWRITE | CKPT_SAVE_BLOCKING | CKPT_SAVE_BEST_ONLY));
+    save->flags = options.flags;
+    wish->said.facts.best_only = options.flags & CKPT_SAVE_BEST_ONLY;
+    wish->overwrite = options.flags & CKPT_SAVE_OVERWRITE;
+    TRY(metrics_copy(&wish->said.facts.metrics, options.metrics, options.metric_count, memory));
+    TRY(tags_copy(&wish->said.tags, options.tags, options.tag_count, memory));
+    if (options.metadata)
+        TRY(metadata_check(options.metadata));
+    if (options.metadata && !(wish->said.metadata = arena_strdup(memory, options.metadata)))
+        return CKPT_ENOMEM;
+    if (options.base && !(wish->base_address = arena_strdup(memory, options.base)))
+        return CKPT_ENOMEM;
+    return CKPT_OK;
+}
+
+void save_release(void *arg)
+{
+    ckpt_save *save = arg;
+    if (--save->references > 0)
+        return;
+    if (save->staged)
+        stage_free(&save->ring);
+    dedup_free(&save->finder);
+    transaction_free(&save->change);
+    gather_free(&save->haul);
+    plan_free(&save->work);
+    run_release(save->run);
+    mem_free(save);
+}
+
+static int save_new(ckpt_save **out, ckpt_run *run)
+{
+    ckpt_save *save = *out = mem_alloc(1, sizeof *save);
+    if (!save)
+        return CKPT_ENOMEM;
+    save->references = 1;
+    save->run = run_retain(run);
+    save->change.store = run->store;
+    dedup_init(&save->finder, &run->store->log, run_is_job(run) ? &run->seen : NULL, NULL);
+    return CKPT_OK;
+}
+
+int ckpt_save_begin(ckpt_save **save, ckpt_run *run, int64_t step, const ckpt_save_options *options)
+{
+    REQUIRE(save);
+    *save = NULL;
+    TRY(run_check(run));
+    ckpt_save *begun;
+    TRY(save_new(&begun, run));
+    int rc = failure_keep(&begun->refused, copy_options(begun, step, options));
+    /* Among several ranks the failure waits for the submit, where all of them hear of it. */
+    if (rc != CKPT_OK && run->ranks.comm.world_size == 1) {
+        save_release(begun);
+        return rc;
+    }
+    *save = begun;
+    return CKPT_OK;
+}
+
+static int add_pieces(ckpt_save *save, const ckpt_piece *pieces, size_t count)
+{
+    if (count > CKPT_MAX_ENTRIES - save->work.sources.count)
+        return fail(CKPT_ELIMIT, "a save has more than the limit of %d pieces", CKPT_MAX_ENTRIES);
+    for (size_t i = 0; i < count; i++) {
+        ckpt_piece piece;
+        TRY(piece_read(&piece, pieces, i));
+        TRY(plan_add(&save->work, &piece, save->run->ranks.comm.rank));
+    }
+    return CKPT_OK;
+}
+
+int ckpt_save_add(ckpt_save *save, const ckpt_piece *pieces, size_t count)
+{
+    REQUIRE(save);
+    TRY(store_check(save->run->store));
+    if (save->refused.status == CKPT_OK)
+        failure_keep(&save->refused, add_pieces(save, pieces, count));
+    return failure_raise(&save->refused);
+}
+
+void ckpt_save_discard(ckpt_save *save)
+{
+    if (save && save->run->store->owner == getpid())
+        save_release(save);
+}
+
+/* Every rank derives the same name without a word between them. */
+static int name_save(ckpt_save *save)
+{
+    ckpt_run *run = save->run;
+    intent *wish = &save->change.wish;
+    struct {
+        uid token;
+        uint64_t count;
+    } seed = {run->token, run->saves++};
+    chunk_address digest;
+    TRY(chunk_address_of(&digest, &seed, sizeof seed));
+    wish->save = run->token;
+    memcpy(&wish->save, &digest, group_is_apart(&run->ranks) ? JOB_MARK_AT : sizeof wish->save);
+    wish->save.bytes[0] = run_first_byte(run->name);
+    wish->said.facts.id = wish->save;
+    wish->said.facts.created_ms = clock_wall_ms();
+    wish->job = run->job;
+    wish->mirrored = mirror_last_seen(run->copy);
+    wish->awaits_mirror = run->copy != NULL;
+    wish->prunes = true;
+    return CKPT_OK;
+}
+
+static int confer(ckpt_save *save, int status)
+{
+    ckpt_run *run = save->run;
+    int64_t step = save->change.wish.said.facts.step;
+    return run_gathers(run)
+               ? gather_plan(&save->haul, &run->gather, &run->ranks, &save->work, step, status)
+               : holders_find(&run->sharing, &run->ranks, &save->work, step, status);
+}
+
+/* The ranks hear of the previous save's failure in the collective that every save has. Only then do
+ * they need a second one, for this save to go on. */
+static int confer_past_previous(ckpt_save *save, failure *previous, int status)
+{
+    bool failed_before = previous->status != CKPT_OK;
+    failure first = {0};
+    if (failure_keep(&first, confer(save, failed_before ? failure_raise(previous) : status)) ==
+            CKPT_OK ||
+        group_any(&save->run->ranks, &failed_before) != CKPT_OK || !failed_before)
+        return failure_raise(&first);
+    *previous = first;
+    return confer(save, failure_raise(&save->refused));
+}
+
+/* From here on the other ranks expect this one's part, so a failure is left for the writing to
+ * tell. `previous` gets the failure of the save before, which does not stop this one. */
+static int prepare(ckpt_save *save, failure *previous)
+{
+    ckpt_run *run = save->run;
+    int rc = ckpt_run_wait(run, CKPT_FOREVER);
+    if (rc != CKPT_OK) {
+        error_prefix("the previous save failed");
+        failure_keep(run->in_flight ? &save->refused : previous, rc);
+    }
+    /* Only rank 0 appends to the log, which is where this is otherwise checked. */
+    if (run->store->options.flags & CKPT_STORE_READ_ONLY)
+        failure_keep(&save->refused, store_check_writable(run->store));
+    rc = failure_raise(&save->refused);
+    /* Ranks that cannot confer must all count this save, or their names would never agree again. */
+    if (!group_is_apart(&run->ranks))
+        TRY(confer_past_previous(save, previous, rc));
+    TRY(name_save(save));
+    /* A stuck save still has the run, so not even this one's failure can be written beside it. */
+    if (rc != CKPT_OK)
+        return run->in_flight ? failure_raise(&save->refused) : CKPT_OK;
+    run->requested = false;
+    run->saved_at_ms = clock_steady_ms();
+    failure_keep(&save->refused, capture_lay_out(save));
+    return CKPT_OK;
+}
+
+static int submit(ckpt_save *save, failure *previous)
+{
+    save->submitted_us = clock_steady_us();
+    ckpt_run *run = save->run;
+    TRY(run_check(run));
+    TRY(prepare(save, previous));
+    TRY(capture_run(save));
+    if (save->refused.status != CKPT_OK && group_is_apart(&run->ranks)) {
+        op_take_unseen(run->in_flight);
+        return failure_raise(&save->refused);
+    }
+    op_detach(run->in_flight, run->store->io);
+    op_meter(run->in_flight)->stall_us = (uint64_t)(clock_steady_us() - save->submitted_us);
+    return CKPT_OK;
+}
+
+static int report_submit(const failure *previous, int status)
+{
+    if (previous->status == CKPT_OK)
+        return status;
+    if (status == CKPT_OK)
+        return fail(previous->status, "%s; this save has been submitted all the same",
+                    previous->message);
+    return fail_within(previous->status, "%s; and this save failed too", previous->message);
+}
+
+int ckpt_save_submit(ckpt_op **op, ckpt_save *save)
+{
+    if (op)
+        *op = NULL;
+    REQUIRE(save);
+    TRY(store_check(save->run->store));
+    failure previous = {0};
+    int rc = report_submit(&previous, submit(save, &previous));
+    if (rc == CKPT_OK && op)
+        *op = op_retain(save->run->in_flight);
+    save_release(save);
+    return rc;
+}
+
+int ckpt_run_save(ckpt_run *run, int64_t step, const ckpt_piece *pieces, size_t count,
+                  const ckpt_save_options *options)
+{
+    ckpt_save *save;
+    TRY(ckpt_save_begin(&save, run, step, options));
+    save->flags |= CKPT_SAVE_BLOCKING;
+    ckpt_save_add(save, pieces, count); /* submitting returns its failure */
+    TRY(ckpt_save_submit(NULL, save));
+    return ckpt_run_wait(run, CKPT_FOREVER);
+}
+
+int save_begin_import(ckpt_save **save, ckpt_store *store, const char *run, int64_t step,
+                      const ckpt_save_options *options)
+{
+    *save = NULL;
+    TRY(store_check(store));
+    ckpt_run *own;
+    TRY(run_new_private(&own, store, run));
+    int rc = ckpt_save_begin(save, own, step, options);
+    run_release(own);
+    return rc;
+}
+
+int save_begin_attachment(ckpt_save **save, ckpt_store *store, const char *address,
+                          const char *name)
+{
+    *save = NULL;
+    REQUIRE(address);
+    TRY(label_check(name, "an attachment"));
+    /* The run's real name, like the step, comes from the checkpoint when the save begins. */
+    TRY(save_begin_import(save, store, "attachment", 0, NULL));
+    intent *wish = &(*save)->change.wish;
+    wish->purpose = SAVE_FOR_ATTACHMENT;
+    wish->owner_address = arena_strdup(wish->memory, address);
+    wish->said.facts.attachment = arena_strdup(wish->memory, name);
+    if (wish->owner_address && wish->said.facts.attachment)
+        return CKPT_OK;
+    save_release(*save);
+    *save = NULL;
+    return CKPT_ENOMEM;
+}
+
+int save_run_inline(ckpt_save *save, ckpt_op *op)
+{
+    save->flags |= CKPT_SAVE_BLOCKING;
+    failure result = {0};
+    if (failure_keep(&result, prepare(save, &(failure){0})) == CKPT_OK)
+        failure_keep(&result, save_commit(save, op));
+    save_release(save);
+    return failure_raise(&result);
+}

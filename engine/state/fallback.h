@@ -1,0 +1,29 @@
+/* Fallbacks: checkpoints that every policy keeps while newer ones look worse.
+ *
+ * They are found in the run's whole history, removed checkpoints included. So one that a person
+ * removes is still the one that is found, and no older checkpoint takes its place. */
+#ifndef ENGINE_STATE_FALLBACK_H
+#define ENGINE_STATE_FALLBACK_H
+
+#include "engine/manifest/summary.h"
+
+/* A checkpoint of the history, with the numbers of the records that added and removed it. */
+typedef struct past_checkpoint {
+    const summary *facts;
+    uint64_t since, until; /* `until` is 0 while it exists */
+} past_checkpoint;
+
+/* In the run's order. */
+typedef VEC(past_checkpoint) run_history;
+
+/* An id for each cause, or none. */
+typedef struct fallbacks {
+    uid before_non_finite; /* a metric has turned NaN or infinite, and has stayed so */
+    uid before_rollback;   /* the run went back, and has yet to pass this step */
+    uid before_fewer_parts;
+    const char *metric; /* the one that is not finite */
+} fallbacks;
+
+int fallbacks_find(fallbacks *out, const run_history *history);
+
+#endif

@@ -1,0 +1,245 @@
+#include "engine/state/record.h"
+
+#include <string.h>
+
+enum {
+    MAY_BE_SKIPPED = 1 << 0 /* a flag of the envelope, for releases that lack the record's kind */
+};
+
+int record_add_id(record *change, uid id)
+{
+    /* The array doubles at each power of two. */
+    size_t count = change->id_count;
+    if ((count & (count - 1)) == 0) {
+        uid *grown = arena_alloc(&change->memory, count ? 2 * count : 1, sizeof *grown);
+        if (!grown)
+            return CKPT_ENOMEM;
+        if (count > 0)
+            memcpy(grown, change->ids, count * sizeof *grown);
+        change->ids = grown;
+    }
+    change->ids[change->id_count++] = id;
+    return CKPT_OK;
+}
+
+static void encode_manifest(buffer *out, const record *change)
+{
+    buffer_put(out, &change->save, sizeof change->save);
+    description_encode(out, &change->said);
+    buffer_put_varint(out, change->root.size);
+    buffer_put(out, &change->root.check, sizeof change->root.check);
+    packs_encode_as(out, change->packs, change->pack_count, change->first_version);
+}
+
+static void encode_optional_policy(buffer *out, bool present, policy rules)
+{
+    buffer_put_varint(out, present);
+    if (present)
+        policy_encode(out, rules);
+}
+
+static void encode_body(buffer *out, const record *change)
+{
+    switch (change->kind) {
+    case RECORD_BEGIN:
+        buffer_put(out, &change->save, sizeof change->save);
+        buffer_put_varint(out, change->generation);
+        buffer_put_varint(out, (uint64_t)change->lease_ms);
+        buffer_put(out, &change->base, sizeof change->base);
+        break;
+    case RECORD_COMMIT:
+        encode_manifest(out, change);
+        buffer_put_varint(out, (uint64_t)change->replaces + (change->replaces && change->merges));
+        buffer_put_varint(out, change->awaits_mirror);
+        encode_optional_policy(out, change->sets_policy, change->rules);
+        if (change->first_version)
+            break;
+        encode_optional_policy(out, change->notes_job_policy, change->job_rules);
+        buffer_put_varint(out, change->superseded_count);
+        buffer_put(out, change->superseded, change->superseded_count * sizeof(uid));
+        break;
+    case RECORD_HOLD:
+        encode_manifest(out, change);
+        break;
+    case RECORD_ABORT:
+        buffer_put(out, &change->save, sizeof change->save);
+        buffer_put_varint(out, (uint64_t)change->status);
+        buffer_put_text(out, change->message);
+        break;
+    case RECORD_UPDATE:
+        metrics_encode(out, change->metrics);
+        labels_encode(out, change->tags);
+        labels_encode(out, change->untags);
+        buffer_put_varint(out, change->promotes);
+        break;
+    case RECORD_POLICY:
+        policy_encode(out, change->rules);
+        encode_optional_policy(out, change->notes_job_policy, change->job_rules);
+        break;
+    case RECORD_DAMAGE:
+    case RECORD_CLEAR:
+        buffer_put_varint(out, change->damaged_count);
+        buffer_put(out, change->damaged, change->damaged_count * sizeof(location));
+        break;
+    case RECORD_SWEEP:
+        buffer_put_varint(out, change->swept);
+        break;
+    case RECORD_RESET:
+        buffer_put(out, change->state, change->state_size);
+        break;
+    case RECORD_REMOVE:
+    case RECORD_RELEASE:
+    case RECORD_NONE:
+    case RECORD_SKIPPED:
+        break;
+    }
+}
+
+int record_encode(buffer *out, const record *change)
+{
+    envelope_begin_as(out, OBJECT_RECORD,
+                      record_fits_first_format(change) ? 1 : envelope_version(OBJECT_RECORD), 0);
+    buffer_put_varint(out, change->number);
+    buffer_put(out, &change->previous, sizeof change->previous);
+    buffer_put(out, &change->nonce, sizeof change->nonce);
+    buffer_put_varint(out, (uint64_t)change->time_ms);
+    buffer_put_varint(out, change->kind);
+    buffer_put_text(out, change->run);
+    buffer_put_varint(out, change->id_count);
+    buffer_put(out, change->ids, change->id_count * sizeof(uid));
+    encode_body(out, change);
+    return envelope_seal(out);
+}
+
+static uid *decode_ids(cursor *in, size_t *count, arena *memory)
+{
+    uid *ids = cursor_array(in, count, sizeof(uid), memory, sizeof(uid));
+    for (size_t i = 0; i < *count; i++)
+        cursor_get(in, &ids[i], sizeof(uid));
+    return ids;
+}
+
+static bool decode_optional_policy(cursor *in, policy *rules, arena *memory)
+{
+    bool present = cursor_varint(in, 1);
+    if (present)
+        *rules = policy_decode(in, memory);
+    return present;
+}
+
+static void decode_manifest(cursor *in, record *out)
+{
+    cursor_get(in, &out->save, sizeof out->save);
+    description_decode(in, &out->said, &out->memory);
+    out->root.size = cursor_varint(in, OBJECT_MAX_BYTES);
+    cursor_get(in, &out->root.check, sizeof out->root.check);
+    out->packs = packs_decode(in, &out->pack_count, &out->memory);
+}
+
+static void decode_commit(cursor *in, record *out)
+{
+    decode_manifest(in, out);
+    uint64_t replaces = cursor_varint(in, 2);
+    out->replaces = replaces > 0;
+    out->merges = replaces > 1;
+    out->awaits_mirror = cursor_varint(in, 1);
+    out->sets_policy = decode_optional_policy(in, &out->rules, &out->memory);
+    if (in->version == 1) {
+        out->notes_job_policy = out->sets_policy;
+        out->job_rules = out->rules;
+        return;
+    }
+    out->notes_job_policy = decode_optional_policy(in, &out->job_rules, &out->memory);
+    out->superseded = decode_ids(in, &out->superseded_count, &out->memory);
+}
+
+static void decode_body(cursor *in, record *out)
+{
+    switch (out->kind) {
+    case RECORD_BEGIN:
+        cursor_get(in, &out->save, sizeof out->save);
+        out->generation = cursor_varint(in, INT64_MAX);
+        out->lease_ms = (int64_t)cursor_varint(in, INT32_MAX);
+        cursor_get(in, &out->base, sizeof out->base);
+        break;
+    case RECORD_COMMIT:
+        decode_commit(in, out);
+        break;
+    case RECORD_HOLD:
+        decode_manifest(in, out);
+        break;
+    case RECORD_SKIPPED:
+        out->run = "";
+        out->id_count = 0;
+        cursor_skip(in, in->left);
+        break;
+    case RECORD_ABORT:
+        cursor_get(in, &out->save, sizeof out->save);
+        out->status = (int)cursor_varint(in, INT32_MAX);
+        out->message = cursor_text(in, &out->memory);
+        break;
+    case RECORD_UPDATE:
+        out->metrics = metrics_decode(in, &out->memory);
+        out->tags = labels_decode(in, &out->memory);
+        out->untags = labels_decode(in, &out->memory);
+        out->promotes = cursor_varint(in, 1);
+        break;
+    case RECORD_POLICY:
+        out->sets_policy = true;
+        out->rules = policy_decode(in, &out->memory);
+        if (in->version != 1)
+            out->notes_job_policy = decode_optional_policy(in, &out->job_rules, &out->memory);
+        break;
+    case RECORD_DAMAGE:
+    case RECORD_CLEAR:
+        out->damaged =
+            cursor_array(in, &out->damaged_count, sizeof(location), &out->memory, sizeof(location));
+        for (size_t i = 0; i < out->damaged_count; i++)
+            cursor_get(in, &out->damaged[i], sizeof(location));
+        break;
+    case RECORD_SWEEP:
+        out->swept = cursor_varint(in, out->number);
+        break;
+    case RECORD_RESET:
+        out->state_version = in->version;
+        out->state_size = in->left;
+        out->state = arena_copy(&out->memory, in->at, in->left);
+        cursor_skip(in, in->left);
+        if (!out->state)
+            in->status = CKPT_ENOMEM;
+        break;
+    case RECORD_REMOVE:
+    case RECORD_RELEASE:
+        break;
+    case RECORD_NONE:
+        cursor_require(in, false);
+    }
+}
+
+int record_decode(record *out, const buffer *object)
+{
+    *out = (record){0};
+    cursor in;
+    TRY(envelope_open(&in, object, OBJECT_RECORD));
+    out->number = cursor_varint(&in, INT64_MAX);
+    cursor_get(&in, &out->previous, sizeof out->previous);
+    cursor_get(&in, &out->nonce, sizeof out->nonce);
+    out->time_ms = (int64_t)cursor_varint(&in, INT64_MAX);
+    uint64_t kind = cursor_varint(&in, UINT64_MAX);
+    if (kind >= RECORD_SKIPPED && !(envelope_flags(object) & MAY_BE_SKIPPED))
+        return fail(CKPT_EVERSION, "it is of a kind from a newer format: upgrade Chunkpoint");
+    out->kind = (record_kind)min_u64(kind, RECORD_SKIPPED);
+    out->run = cursor_text(&in, &out->memory);
+    out->ids = decode_ids(&in, &out->id_count, &out->memory);
+    decode_body(&in, out);
+    int rc = cursor_finish(&in);
+    if (rc != CKPT_OK)
+        record_free(out);
+    return rc;
+}
+
+void record_free(record *change)
+{
+    arena_free(&change->memory);
+    *change = (record){0};
+}

@@ -1,0 +1,324 @@
+#include "engine/state/refs.h"
+
+#include "base/map.h"
+#include "base/text.h"
+#include "engine/state/retention.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    LISTED_BYTES = 300, /* of choices in one message */
+    SHORTEST_ID = 8
+};
+
+/* A comma-separated list that ends in a count once it is long enough. */
+typedef struct choices {
+    buffer *out;
+    size_t start, listed, more;
+} choices;
+
+static choices choices_begin(buffer *out)
+{
+    return (choices){.out = out, .start = out->size};
+}
+
+static void choices_add(choices *list, const char *choice)
+{
+    if (list->out->size - list->start > LISTED_BYTES)
+        list->more++;
+    else
+        buffer_printf(list->out, "%s%s", list->listed++ ? ", " : "", choice);
+}
+
+static void choices_end(const choices *list)
+{
+    if (list->listed == 0)
+        buffer_printf(list->out, "none");
+    if (list->more > 0)
+        buffer_printf(list->out, " and %zu more", list->more);
+}
+
+/* Fails with the text in `message`, and frees it. */
+static int fail_with(int status, buffer *message)
+{
+    ckpt_error_set(status, "%s", message->failed ? ckpt_status_name(status) : buffer_text(message));
+    buffer_free(message);
+    return status;
+}
+
+int refs_find_run(run_state **run, state *now, const char *name)
+{
+    TRY(state_find_run(run, now, name));
+    if (*run)
+        return CKPT_OK;
+    buffer message = {0};
+    buffer_printf(&message, "there is no run \"%.300s\" (runs: ", name);
+    choices runs = choices_begin(&message);
+    VEC_EACH (slot, &now->runs)
+        choices_add(&runs, (*slot)->run.name);
+    choices_end(&runs);
+    buffer_printf(&message, ")");
+    fail_with(CKPT_ENOTFOUND, &message);
+    return CKPT_ENOTFOUND;
+}
+
+static void add_metrics(choices *names, map *seen, metric_set metrics)
+{
+    for (size_t i = 0; i < metrics.count; i++) {
+        const char *name = metrics.items[i].name;
+        if (!map_get(seen, name, strlen(name)) && map_mark(seen, name, strlen(name)) == CKPT_OK)
+            choices_add(names, name);
+    }
+}
+
+static void list_metrics(buffer *out, const run_state *run, metric_set arriving)
+{
+    map seen = {0};
+    buffer_printf(out, " (metrics: ");
+    choices names = choices_begin(out);
+    add_metrics(&names, &seen, arriving);
+    for (size_t i = run ? run->checkpoints.count : 0; i-- > 0;)
+        add_metrics(&names, &seen, run->checkpoints.items[i].facts.metrics);
+    choices_end(&names);
+    buffer_printf(out, ")");
+    map_free(&seen);
+}
+
+void refs_explain_unknown_metric(buffer *out, const run_state *run, const char *metric,
+                                 metric_set arriving)
+{
+    buffer_printf(out,
+                  "no checkpoint of run \"%s\" has the metric \"%s\", so its keep-best rule keeps "
+                  "everything until one does",
+                  run->name, metric);
+    list_metrics(out, run, arriving);
+}
+
+int refs_fail_unknown(const run_state *run, const char *ref, const char *problem)
+{
+    buffer message = {0};
+    buffer_printf(&message, "%s@%.300s %s (steps, newest first: ", run->name, ref, problem);
+    choices steps = choices_begin(&message);
+    for (size_t i = run->checkpoints.count; i-- > 0;) {
+        char step[24];
+        snprintf(step, sizeof step, "%" PRId64, run->checkpoints.items[i].facts.step);
+        if (checkpoint_exists(&run->checkpoints.items[i]))
+            choices_add(&steps, step);
+    }
+    choices_end(&steps);
+    buffer_printf(&message, "; tags: ");
+    choices tags = choices_begin(&message);
+    VEC_EACH (each, &run->tags)
+        choices_add(&tags, each->name);
+    choices_end(&tags);
+    buffer_printf(&message, ")");
+    return fail_with(CKPT_ENOTFOUND, &message);
+}
+
+static int fail_about_metrics(buffer *message, const run_state *run)
+{
+    list_metrics(message, run, (metric_set){0});
+    return fail_with(CKPT_ENOTFOUND, message);
+}
+
+int refs_best_rule(const ckpt_rule **rule, const run_state *run, policy rules, const char *metric)
+{
+    *rule = policy_best_rule(rules, metric);
+    if (*rule)
+        return CKPT_OK;
+    buffer message = {0};
+    const char *name = metric ? metric : "METRIC";
+    buffer_printf(&message,
+                  "the run has no keep-best rule%s%s to say what is best: set one, or use the ref "
+                  "best:%s:min or best:%s:max",
+                  metric ? " for " : "", metric ? metric : "", name, name);
+    fail_about_metrics(&message, run);
+    return CKPT_ENOTFOUND;
+}
+
+/* `wanted` is what follows "best": nothing, ":METRIC", ":METRIC:min" or ":METRIC:max". */
+static int rule_for_ref(ckpt_rule *out, char metric[CKPT_MAX_LABEL_BYTES + 8], const run_state *run,
+                        const char *wanted)
+{
+    snprintf(metric, CKPT_MAX_LABEL_BYTES + 8, "%s", *wanted ? wanted + 1 : "");
+    char *mode = strrchr(metric, ':');
+    if (mode && !policy_best_rule(run->rules, metric) &&
+        (strcmp(mode, ":min") == 0 || strcmp(mode, ":max") == 0)) {
+        *out = (ckpt_rule){.kind = mode[2] == 'i' ? CKPT_KEEP_LOWEST : CKPT_KEEP_HIGHEST,
+                           .metric = metric};
+        *mode = '\0';
+        return CKPT_OK;
+    }
+    const ckpt_rule *rule;
+    TRY(refs_best_rule(&rule, run, run->rules, *wanted ? metric : NULL));
+    *out = *rule;
+    return CKPT_OK;
+}
+
+static int find_best(resolved *out, const char *wanted)
+{
+    const run_state *run = out->run;
+    char metric[CKPT_MAX_LABEL_BYTES + 8];
+    ckpt_rule rule;
+    TRY(rule_for_ref(&rule, metric, run, wanted));
+    ranking best = {0};
+    int rc = retention_rank(&best, run, &rule);
+    if (rc == CKPT_OK && best.count > 0) {
+        out->saved = run_find(run, best.items[0].facts->id);
+        out->score = best.items[0].score;
+    } else if (rc == CKPT_OK) {
+        buffer message = {0};
+        buffer_printf(&message, "no checkpoint of run \"%s\" can be ranked by \"%s\"", run->name,
+                      rule.metric);
+        rc = fail_about_metrics(&message, run);
+    }
+    VEC_FREE(&best);
+    return rc;
+}
+
+static int find_latest(checkpoint_state **out, const run_state *run)
+{
+    *out = (checkpoint_state *)run_last(run, true);
+    if (*out)
+        return CKPT_OK;
+    if (run_last(run, false))
+        return fail(CKPT_ECORRUPT,
+                    "every checkpoint of run \"%s\" is damaged: see `chunkpoint verify`",
+                    run->name);
+    return fail(CKPT_ENOTFOUND, "run \"%s\" has no checkpoints", run->name);
+}
+
+/* -1 unless the ref is a step. */
+static int64_t parse_step(const char *ref)
+{
+    errno = 0;
+    int64_t step = strtoll(ref, NULL, 10);
+    return !*ref || ref[strspn(ref, "0123456789")] != '\0' || errno != 0 ? -1 : step;
+}
+
+static bool is_short_for(const char *ref, uid id)
+{
+    return strlen(ref) >= SHORTEST_ID && text_starts_with(uid_hex(id).text, ref);
+}
+
+bool refs_names_save(const char *address, const summary *facts, uid save)
+{
+    const char *at = strchr(address, '@'), *ref = at ? at + 1 : "";
+    return facts->step == parse_step(ref) || is_short_for(ref, facts->id) ||
+           is_short_for(ref, save);
+}
+
+const checkpoint_state *refs_find_held(const run_state *run, const char *address)
+{
+    VEC_EACH (each, &run->held_saves)
+        if (refs_names_save(address, &each->facts, each->held.save))
+            return each;
+    return NULL;
+}
+
+/* Of several at one step, the newest that exists, or failing that the newest. */
+static checkpoint_state *find_step(const run_state *run, const char *ref)
+{
+    int64_t step = parse_step(ref);
+    checkpoint_state *found = NULL;
+    VEC_EACH (saved, &run->checkpoints)
+        if (saved->facts.step == step &&
+            (!found || checkpoint_exists(saved) || !checkpoint_exists(found)))
+            found = saved;
+    return found;
+}
+
+static int find_named(checkpoint_state **out, const run_state *run, const char *ref)
+{
+    const run_tag *tagged = run_find_tag(run, ref);
+    *out = tagged ? run_find(run, tagged->id) : find_step(run, ref);
+    if (*out)
+        return CKPT_OK;
+    VEC_EACH (saved, &run->checkpoints) {
+        if (!is_short_for(ref, saved->facts.id))
+            continue;
+        if (*out)
+            return fail(CKPT_EINVAL, "several ids start with %s: give more digits", ref);
+        *out = saved;
+    }
+    return CKPT_OK;
+}
+
+bool refs_is_latest(const char *address)
+{
+    const char *at = strchr(address, '@');
+    return !at || strcmp(at, "@latest") == 0;
+}
+
+bool refs_is_best(const char *address)
+{
+    const char *at = strchr(address, '@');
+    return at && (strcmp(at, "@best") == 0 || text_starts_with(at, "@best:"));
+}
+
+/* Up to the first '@', because metric names such as "pass@1" hold one. */
+run_name refs_run_name(const char *address)
+{
+    run_name name;
+    snprintf(name.text, sizeof name.text, "%.*s",
+             (int)min_u64(strcspn(address, "@"), sizeof name.text - 1), address);
+    return name;
+}
+
+int refs_resolve(resolved *out, state *now, const char *address, unsigned flags)
+{
+    *out = (resolved){0};
+    const char *at = strchr(address, '@'), *ref = at ? at + 1 : "latest";
+    const run_name name = refs_run_name(address);
+    TRY(run_name_check(name.text));
+
+    bool best = refs_is_best(address);
+    if ((best || refs_is_latest(address)) && !(flags & REF_FORCE))
+        TRY(state_require_whole(now,
+                                best ? "\"best\", unless forced," : "\"latest\", unless forced,"));
+    int rc = refs_find_run(&out->run, now, name.text);
+    if (rc == CKPT_OK && best)
+        return find_best(out, ref + strlen("best"));
+    if (rc == CKPT_OK && refs_is_latest(address))
+        return find_latest(&out->saved, out->run);
+    /* A lost record may have moved the tag. */
+    if (rc == CKPT_OK && run_find_tag(out->run, ref) && !(flags & REF_FORCE))
+        TRY(state_require_whole(now, "a tag, unless forced,"));
+    if (rc == CKPT_OK) {
+        rc = find_named(&out->saved, out->run, ref);
+        out->in_doubt = now->broken_at != 0 && find_step(out->run, ref);
+    }
+    if (rc == CKPT_OK && !out->saved)
+        rc = refs_fail_unknown(out->run, ref, "does not exist");
+    else if (rc == CKPT_OK && !checkpoint_exists(out->saved) && !(flags & REF_REMOVED_TOO))
+        rc = refs_fail_unknown(out->run, ref, "has been removed");
+    if (rc == CKPT_ENOTFOUND && now->broken_at != 0)
+        return fail(rc, "%s; the store's log is damaged, and `chunkpoint repair` may find it",
+                    ckpt_error_message());
+    return rc;
+}
+
+int refs_find_attachment(resolved *found, const char *name)
+{
+    const summary *owner = &found->saved->facts;
+    checkpoint_state *attached = run_find_attachment(found->run, owner->id, name);
+    if (attached) {
+        found->saved = attached;
+        return CKPT_OK;
+    }
+    buffer message = {0};
+    buffer_printf(&message,
+                  "%s@%" PRId64 " has no attachment \"%s\" (attachments: ", found->run->name,
+                  owner->step, name);
+    choices names = choices_begin(&message);
+    VEC_EACH (each, &found->run->attachments)
+        if (checkpoint_exists(each) && uid_equal(each->facts.parent, owner->id))
+            choices_add(&names, each->facts.attachment);
+    choices_end(&names);
+    buffer_printf(&message, ")");
+    return fail_with(CKPT_ENOTFOUND, &message);
+}

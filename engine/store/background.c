@@ -1,0 +1,35 @@
+/* The thread ends whenever it has nothing to do, so an idle store has no threads. */
+#include "engine/store/background.h"
+
+#include "engine/store/catalog_sync.h"
+#include "engine/store/gc.h"
+
+static void *run_janitor(void *arg)
+{
+    ckpt_store *store = arg;
+    pthread_mutex_lock(&store->lock);
+    while (store->janitor_wanted) {
+        store->janitor_wanted = false;
+        pthread_mutex_unlock(&store->lock);
+        if (!(store->options.flags & CKPT_STORE_READ_ONLY) && gc_retired(store) != CKPT_OK)
+            store_warn(store, "cleanup left something for later, or for `chunkpoint gc`: %s",
+                       ckpt_error_message());
+        index_follow(store, INDEX_CHUNKS);
+        pthread_mutex_lock(&store->lock);
+    }
+    store->janitor_busy = false;
+    pthread_mutex_unlock(&store->lock);
+    return NULL;
+}
+
+void janitor_wake(ckpt_store *store)
+{
+    pthread_mutex_lock(&store->lock);
+    store->janitor_wanted = true;
+    if (!store->janitor_busy) {
+        janitor_finish(store);
+        store->janitor_started = thread_start(&store->janitor, run_janitor, store) == CKPT_OK;
+        store->janitor_busy = store->janitor_started;
+    }
+    pthread_mutex_unlock(&store->lock);
+}

@@ -1,0 +1,11 @@
+/* Looking again at checkpoints that are marked as damaged, since their bytes may be back. */
+#ifndef ENGINE_STORE_DAMAGE_RECHECK_H
+#define ENGINE_STORE_DAMAGE_RECHECK_H
+
+#include "engine/store/store.h"
+
+/* Reads to the log's end, and clears the marks that would wrongly keep "latest" or "best" from
+ * naming a checkpoint. For any other address it only reads. */
+int recheck_for(ckpt_store *store, const char *address);
+
+#endif

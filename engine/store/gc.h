@@ -1,0 +1,24 @@
+/* Cleanup: deleting the objects of ended saves that are not live, pinned or leased.
+ *
+ * A dead object never comes back to life, since a save reuses only what was live at its begin
+ * record. So whatever one state shows to be dead stays dead, and cleanup needs no lock. */
+#ifndef ENGINE_STORE_GC_H
+#define ENGINE_STORE_GC_H
+
+#include "engine/store/objects.h"
+#include "engine/store/store.h"
+
+#define ALL_RANKS UINT32_MAX
+
+/* Gives up on silent saves, and deletes what has been retired since the last sweep. It lists only
+ * the folders concerned, and does no I/O if there are none. */
+int gc_retired(ckpt_store *store);
+
+/* Deletes what it can of one rank's objects, or all, once the log shows that their save was
+ * aborted. */
+void gc_aborted(ckpt_store *store, uid save, uint32_t rank);
+
+/* The same for a save that has ended in some other way, so that others may be using its packs. */
+void gc_ended(ckpt_store *store, uid save);
+
+#endif

@@ -1,0 +1,77 @@
+#include "engine/store/lease.h"
+
+#include "engine/store/marker.h"
+
+#include <stdio.h>
+
+enum {
+    LONGEST_LEASE_MS = 10 * 60 * 1000,
+    PATIENCE_MS = 2000 /* after which the load goes ahead, and the lease follows */
+};
+
+/* The first release would pay a lease no heed, and reading must not raise the format. */
+static bool takes_leases(ckpt_store *store)
+{
+    if (store->options.flags & CKPT_STORE_READ_ONLY)
+        return false;
+    if (store->format < FORMAT_VERSION)
+        marker_read(store, NULL);
+    return store->format == FORMAT_VERSION;
+}
+
+typedef struct sighting {
+    const listed *one;
+    bool gone;
+} sighting;
+
+static int look_for_checkpoint(void *arg, state *now)
+{
+    sighting *seen = arg;
+    const checkpoint_state *saved;
+    TRY(listed_find(&saved, now, seen->one));
+    seen->gone = !saved;
+    return CKPT_OK;
+}
+
+int lease_take(heartbeat *lease, ckpt_store *store, const listed *one)
+{
+    uid reader;
+    int64_t lease_ms = (int64_t)min_u64((uint64_t)store->options.timeout_ms, LONGEST_LEASE_MS);
+    sighting seen = {.one = one};
+    if (takes_leases(store) && random_fill(&reader, sizeof reader) == CKPT_OK &&
+        heartbeat_start(lease, store->io, one->save, reader, lease_ms) == CKPT_OK &&
+        heartbeat_await_first(lease, PATIENCE_MS))
+        log_look(&store->log, look_for_checkpoint, &seen, NULL);
+    return seen.gone ? listed_fail_gone(one) : CKPT_OK;
+}
+
+typedef struct leases {
+    map *saves;
+    VEC(object_key) expired;
+} leases;
+
+static int note_lease(void *arg, const char *key, uint64_t size)
+{
+    (void)size;
+    leases *found = arg;
+    uid save;
+    int64_t until_ms;
+    if (!key_parse_lease(&save, &until_ms, key))
+        return CKPT_OK;
+    if (until_ms > clock_wall_ms())
+        return map_mark(found->saves, &save, sizeof save);
+    object_key copy;
+    snprintf(copy.text, sizeof copy.text, "%s", key);
+    return VEC_PUSH(&found->expired, copy);
+}
+
+int lease_list(map *saves, storage *io, const cancel_flag *cancel)
+{
+    leases found = {.saves = saves};
+    int rc = storage_list(io, KEY_LEASES, "", note_lease, &found, cancel);
+    /* One that cannot be deleted holds nothing either. */
+    for (size_t i = 0; rc == CKPT_OK && i < found.expired.count; i++)
+        storage_remove(io, &(const char *){found.expired.items[i].text}, 1, cancel);
+    VEC_FREE(&found.expired);
+    return rc;
+}

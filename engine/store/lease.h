@@ -1,0 +1,19 @@
+/* Leases: a reader's hold on a checkpoint's objects, which outlasts the checkpoint's removal.
+ *
+ * A reader puts its lease and then reads the log; cleanup reads the log and then lists the leases.
+ * So either the reader sees the removal, or cleanup sees the lease. */
+#ifndef ENGINE_STORE_LEASE_H
+#define ENGINE_STORE_LEASE_H
+
+#include "base/map.h"
+#include "engine/store/heartbeat.h"
+#include "engine/store/list.h"
+
+/* Holds a checkpoint until heartbeat_stop, if the store allows that. The only failure is
+ * CKPT_ENOTFOUND, for one that was removed first. */
+int lease_take(heartbeat *lease, ckpt_store *store, const listed *one);
+
+/* Marks the saves that readers hold, and deletes the leases that have expired. */
+int lease_list(map *saves, storage *io, const cancel_flag *cancel);
+
+#endif

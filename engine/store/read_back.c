@@ -1,0 +1,85 @@
+#include "engine/store/read_back.h"
+
+#include "engine/store/op.h"
+
+/* Its thread may be stuck in storage for longer than its writer lives, so each has a reference. */
+struct sample {
+    atomic_uint references;
+    ckpt_store *store;
+    ckpt_op *op;
+    remembered_list due;
+    location_list bad;
+};
+
+static void release(sample *taken)
+{
+    if (--taken->references > 0)
+        return;
+    VEC_FREE(&taken->due);
+    VEC_FREE(&taken->bad);
+    mem_free(taken);
+}
+
+static int read_back(ckpt_op *op, void *arg)
+{
+    sample *taken = arg;
+    return reuse_read_back(&taken->bad, taken->store->io, &taken->due, op_meter(op));
+}
+
+static void end_reading(void *arg)
+{
+    sample *taken = arg;
+    ckpt_store_close(taken->store);
+    release(taken);
+}
+
+static int start(sample *taken, ckpt_store *store, memo *seen)
+{
+    TRY(reuse_list_due(&taken->due, seen));
+    if (taken->due.count == 0)
+        return CKPT_OK;
+    taken->references++;
+    taken->store = store_retain(store);
+    TRY(op_start(&taken->op, read_back, end_reading, taken));
+    op_detach(taken->op, store->io);
+    return CKPT_OK;
+}
+
+void sample_start(sample **out, ckpt_store *store, memo *seen)
+{
+    sample *taken = mem_alloc(1, sizeof *taken);
+    if (taken)
+        taken->references = 1;
+    if (!taken || start(taken, store, seen) != CKPT_OK)
+        memo_clear(seen);
+    *out = taken && taken->op ? taken : NULL;
+    if (taken && !*out)
+        release(taken);
+}
+
+int sample_finish(sample **taken, reuse *rule, const ticket *pass, memo *seen)
+{
+    const sample *last = *taken;
+    if (!last)
+        return CKPT_OK;
+    op_join(last->op, CKPT_FOREVER);
+    int rc = CKPT_OK;
+    /* Once its checkpoint has been removed, what the sample missed may rightly be gone. */
+    if (op_result(last->op) != CKPT_OK)
+        memo_clear(seen);
+    else if (ticket_shows_live(pass, last->due.items->save))
+        rc = reuse_distrust(rule, &last->bad);
+    sample_cancel(taken);
+    return rc;
+}
+
+void sample_cancel(sample **taken)
+{
+    if (!*taken)
+        return;
+    ckpt_op_cancel((*taken)->op);
+    op_join((*taken)->op, CKPT_FOREVER);
+    op_release((*taken)->op);
+    release(*taken);
+    *taken = NULL;
+}

@@ -1,0 +1,27 @@
+/* Committing a save on behalf of its writer, from its manifest. If the writer turns out to be
+ * alive, it finds its save committed. */
+#ifndef ENGINE_STORE_RECOVERY_H
+#define ENGINE_STORE_RECOVERY_H
+
+#include "engine/store/store.h"
+
+typedef struct adopter {
+    ckpt_store *store;
+    const char *run;
+    uint64_t generation; /* the newest that any other store has seen of the run */
+    bool awaits_mirror;
+    failure unsound; /* why the newest save that it came across could not be adopted */
+} adopter;
+
+/* For a resume: adopts each save with a root and no outcome that verifies, is newer than "latest",
+ * and whose writer is silent and was not fenced. */
+int adoption_before_resume(adopter *terms);
+
+/* For a job whose acknowledged save the log no longer has, as when two writers were both told that
+ * they had appended one record. It does no I/O if the log has it. */
+int adoption_of_own(adopter *terms, uid save, const cancel_flag *cancel);
+
+/* CKPT_ECORRUPT if the store shows that it has had checkpoints which are yet to be copied in. */
+int adoption_check_fresh_start(ckpt_store *store);
+
+#endif

@@ -1,0 +1,64 @@
+#include "engine/store/signal_expiry.h"
+
+#include "base/text.h"
+
+#include <string.h>
+
+enum {
+    SIGNAL_LIFE_MS = 60 * 60 * 1000
+};
+
+typedef struct expiry {
+    arena memory;
+    VEC(const char *) keys;
+} expiry;
+
+static int note_signal(void *arg, const char *key, uint64_t size)
+{
+    (void)size;
+    expiry *found = arg;
+    const char *copy = arena_strdup(&found->memory, key);
+    return copy ? VEC_PUSH(&found->keys, copy) : CKPT_ENOMEM;
+}
+
+static bool is_signal_key(const char *key)
+{
+    static const char *const names[] = {SIGNAL_HELLO, SIGNAL_BEGIN, SIGNAL_OUTCOME};
+    uid save;
+    if (!text_to_bytes(&save, sizeof save, key + strlen(KEY_SIGNALS)))
+        return false;
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (strcmp(key, key_of_signal(save, names[i]).text) == 0)
+            return true;
+    return false;
+}
+
+/* A damaged signal has no age, and is of no use to anyone. Whatever else lies in the folder is not
+ * ours to delete. */
+static bool has_expired(ckpt_store *store, const char *key, const cancel_flag *cancel)
+{
+    if (!is_signal_key(key))
+        return false;
+    buffer object = {0};
+    cursor in;
+    int rc = storage_get_all(store->io, key, SIGNAL_SIZE_HINT, 16 * MIB, &object, cancel);
+    if (rc == CKPT_OK)
+        rc = envelope_open(&in, &object, OBJECT_SIGNAL);
+    bool expired = rc == CKPT_OK
+                       ? clock_wall_ms() - (int64_t)cursor_varint(&in, INT64_MAX) > SIGNAL_LIFE_MS
+                       : rc == CKPT_ECORRUPT;
+    buffer_free(&object);
+    return expired;
+}
+
+int signal_remove_old(ckpt_store *store, const cancel_flag *cancel)
+{
+    expiry found = {0};
+    int rc = storage_list(store->io, KEY_SIGNALS, "", note_signal, &found, cancel);
+    VEC_EACH (key, &found.keys)
+        if (rc == CKPT_OK && has_expired(store, *key, cancel))
+            rc = storage_remove(store->io, key, 1, cancel);
+    VEC_FREE(&found.keys);
+    arena_free(&found.memory);
+    return rc;
+}

@@ -1,0 +1,181 @@
+/* Opening, creating and closing a store, and appending to its log. */
+#include "engine/store/store.h"
+
+#include "engine/pipeline/workspace.h"
+#include "engine/state/refs.h"
+#include "engine/store/marker.h"
+
+#include <unistd.h>
+
+enum {
+    DEFAULT_MOST_THREADS = 8
+};
+
+const char *ckpt_version(void)
+{
+    return CKPT_VERSION;
+}
+
+int store_check(const ckpt_store *store)
+{
+    REQUIRE(store);
+    return fork_check(store->owner);
+}
+
+int flags_check(unsigned flags, unsigned known)
+{
+    if (flags & ~known)
+        return fail(CKPT_EUNSUPPORTED, "this release lacks the flags 0x%x", flags & ~known);
+    return CKPT_OK;
+}
+
+const char *store_address(const ckpt_store *store)
+{
+    return storage_traits(store->io)->address;
+}
+
+unsigned store_ref_flags(const ckpt_store *store, unsigned flags)
+{
+    return flags | (store->options.flags & CKPT_STORE_FORCE ? REF_FORCE : 0);
+}
+
+static int read_options(ckpt_store_options *out, const ckpt_store_options *given)
+{
+    TRY(options_copy(out, sizeof *out, given, "ckpt_store_options"));
+    TRY(flags_check(out->flags, CKPT_STORE_MUST_EXIST | CKPT_STORE_READ_ONLY |
+                                    CKPT_STORE_NO_COMPRESSION | CKPT_STORE_FORCE));
+    if (out->staging_bytes != 0 && out->staging_bytes < MIN_STAGING_BYTES)
+        return fail(CKPT_EINVAL, "the staging budget must be at least %d MiB",
+                    MIN_STAGING_BYTES >> 20);
+    if (out->timeout_ms < 0)
+        return fail(CKPT_EINVAL, "the timeout cannot be negative");
+    out->timeout_ms = out->timeout_ms ? (int64_t)min_u64((uint64_t)out->timeout_ms, INT32_MAX)
+                                      : DEFAULT_TIMEOUT_MS;
+    out->threads = (uint32_t)(out->threads ? min_u64(out->threads, MAX_THREADS)
+                                           : min_u64(cpu_count(), DEFAULT_MOST_THREADS));
+    return CKPT_OK;
+}
+
+static int look_for_records(void *arg, state *now)
+{
+    *(bool *)arg = now->number > 0;
+    return CKPT_OK;
+}
+
+/* Every object states its own format, so a store that has lost its marker is still safe to use. */
+static int find_store(ckpt_store *store)
+{
+    int rc = marker_read(store, NULL);
+    if (rc != CKPT_ENOTFOUND && rc != CKPT_ECORRUPT)
+        return rc;
+    if (rc == CKPT_ECORRUPT)
+        store_warn(store, "%s/" KEY_MARKER " is damaged; the next write replaces it",
+                   store_address(store));
+    if (!(store->options.flags & CKPT_STORE_MUST_EXIST))
+        return CKPT_OK;
+    bool has_records = false;
+    TRY(log_look(&store->log, look_for_records, &has_records, NULL));
+    if (has_records || rc == CKPT_ECORRUPT)
+        return CKPT_OK;
+    return fail(CKPT_ENOTFOUND, "there is no Chunkpoint store at %s", store_address(store));
+}
+
+int ckpt_store_open(ckpt_store **store, const char *address, const ckpt_store_options *options)
+{
+    REQUIRE(store);
+    *store = NULL;
+    REQUIRE(address);
+    ckpt_store_options settings;
+    TRY(read_options(&settings, options));
+    storage *io;
+    TRY(storage_open(&io, address, settings.timeout_ms));
+    ckpt_store *opened = mem_alloc(1, sizeof *opened);
+    if (!opened) {
+        storage_close(io);
+        return CKPT_ENOMEM;
+    }
+    opened->references = 1;
+    opened->owner = getpid();
+    opened->options = settings;
+    opened->io = io;
+    log_init(&opened->log, io);
+    pthread_mutex_init(&opened->lock, NULL);
+    int rc = find_store(opened);
+    if (rc == CKPT_OK)
+        *store = opened;
+    else
+        ckpt_store_close(opened);
+    return rc;
+}
+
+ckpt_store *store_retain(ckpt_store *store)
+{
+    store->references++;
+    return store;
+}
+
+void janitor_finish(ckpt_store *store)
+{
+    if (store->janitor_started)
+        pthread_join(store->janitor, NULL);
+    store->janitor_started = false;
+}
+
+void ckpt_store_close(ckpt_store *store)
+{
+    if (!store || store->owner != getpid() || --store->references > 0)
+        return;
+    janitor_finish(store);
+    uplink_free(store->shelf);
+    catalog_free(store->index);
+    mem_free(store->index_path);
+    for (size_t i = 0; i < store->warning_count; i++)
+        mem_free(store->warnings[i]);
+    log_free(&store->log);
+    storage_close(store->io);
+    pthread_mutex_destroy(&store->lock);
+    mem_free(store);
+}
+
+int store_check_writable(const ckpt_store *store)
+{
+    if (store->options.flags & CKPT_STORE_READ_ONLY)
+        return fail(CKPT_EACCESS, "the store %s was opened read-only", store_address(store));
+    if (store->format > FORMAT_VERSION)
+        return fail(CKPT_EVERSION,
+                    "the store %s has a newer format, which this release can read but not change: "
+                    "upgrade Chunkpoint",
+                    store_address(store));
+    return CKPT_OK;
+}
+
+int store_prepare_write(ckpt_store *store, const cancel_flag *cancel)
+{
+    TRY(store_check_writable(store));
+    return marker_create(store, cancel);
+}
+
+typedef struct appending {
+    ckpt_store *store;
+    log_compose_fn compose;
+    void *arg;
+    const cancel_flag *cancel;
+} appending;
+
+static int compose_and_prepare(void *arg, state *now, record *change)
+{
+    appending *job = arg;
+    TRY(job->compose(job->arg, now, change));
+    if (change->kind == RECORD_NONE)
+        return CKPT_OK;
+    TRY(store_check_writable(job->store));
+    if (change->number == 1)
+        job->store->format = 0; /* the store may have been deleted since it was opened */
+    return record_fits_first_format(change) ? CKPT_OK : marker_raise(job->store, job->cancel);
+}
+
+int store_append(ckpt_store *store, log_compose_fn compose, void *arg, const cancel_flag *cancel)
+{
+    return log_append(&store->log, compose_and_prepare, &(appending){store, compose, arg, cancel},
+                      cancel);
+}

@@ -1,0 +1,230 @@
+#include "engine/store/transaction.h"
+
+#include "engine/pipeline/packer.h"
+#include "engine/store/change.h"
+#include "engine/store/gc.h"
+#include "engine/store/marker.h"
+
+#include <inttypes.h>
+
+enum {
+    LONGEST_LEASE_MS = 2 * 60 * 1000
+};
+
+typedef struct beginning {
+    transaction *change;
+    memo *seen;
+} beginning;
+
+static int compose_begin(void *arg, state *now, record *out)
+{
+    beginning *job = arg;
+    transaction *change = job->change;
+    TRY(admit_begin(&change->wish, now, out));
+    if (out->kind != RECORD_BEGIN)
+        return CKPT_OK;
+    if (state_require_whole(now, "deduplication, retention and cleanup") != CKPT_OK)
+        store_warn(change->store, "%s", ckpt_error_message());
+    return ticket_issue(&change->pass, now, out->number, job->seen);
+}
+
+int transaction_begin(transaction *change, memo *seen)
+{
+    ckpt_store *store = change->store;
+    const cancel_flag *cancel = &change->progress->cancel;
+    intent *wish = &change->wish;
+    wish->lease_ms = (int64_t)min_u64((uint64_t)store->options.timeout_ms, LONGEST_LEASE_MS);
+    TRY(check_free_space(store->io, store->options.min_free_bytes, 0, cancel));
+    int rc = store_append(store, compose_begin, &(beginning){change, seen}, cancel);
+    change->maybe_open = (rc == CKPT_OK || rc == CKPT_EUNKNOWN) && !wish->is_needless;
+    /* With no begin record for certain there will be no commit, so the outcome is not in doubt. */
+    TRY(rc == CKPT_EUNKNOWN ? CKPT_EIO : rc);
+    if (!change->maybe_open)
+        return CKPT_OK;
+    if (wish->purpose == SAVE_FOR_JOB && !wish->said.facts.claims)
+        wish->job.generation = wish->said.facts.generation;
+    return heartbeat_start(&change->beat, store->io, wish->save, (uid){0}, wish->lease_ms);
+}
+
+static int put_object(transaction *change, object_key key, const buffer *object)
+{
+    TRY(storage_put(change->store->io, key.text, &(ckpt_bytes){object->data, object->size}, 1, 0,
+                    &change->progress->cancel));
+    change->progress->written_bytes += object->size;
+    return CKPT_OK;
+}
+
+int transaction_put_part(transaction *change, part *listed, buffer *object)
+{
+    listed->save = change->wish.save;
+    TRY(part_encode(object, listed));
+    return put_object(change, key_of_part(listed->save, listed->rank), object);
+}
+
+typedef struct committing {
+    transaction *change;
+    const assembly *whole;
+    object_ref root;
+} committing;
+
+static int compose_commit(void *arg, state *now, record *out)
+{
+    committing *job = arg;
+    out->said = job->whole->top.said;
+    out->root = job->root;
+    out->packs = job->whole->packs.items;
+    out->pack_count = job->whole->packs.count;
+    return admit_commit(&job->change->wish, now, out);
+}
+
+static void warn_about_retention(const transaction *change)
+{
+    const intent *wish = &change->wish;
+    if (wish->warning)
+        store_warn(change->store, "%s", wish->warning);
+    if (wish->removed_itself && wish->purpose != SAVE_FOR_COPY)
+        store_warn(change->store,
+                   "no rule of the policy keeps %s@%" PRId64 ", so it was removed at once",
+                   wish->said.run, wish->said.facts.step);
+}
+
+/* Packs, then parts, then the root, then the record: each is durable before anything names it, so a
+ * crash leaves garbage and never a promise of bytes that did not arrive. */
+int transaction_commit(transaction *change, assembly *whole)
+{
+    buffer object = {0};
+    int rc = root_encode(&object, &whole->top);
+    change->maybe_committed = rc == CKPT_OK;
+    if (rc == CKPT_OK)
+        rc = put_object(change, key_of_root(change->wish.save), &object);
+    committing job = {change, whole, object_ref_of(&object)};
+    buffer_free(&object);
+    TRY(rc);
+    TRY(store_append(change->store, compose_commit, &job, &change->progress->cancel));
+    change->maybe_open = false;
+    change->committed = true;
+    warn_about_retention(change);
+    if (!*change->wish.said.facts.attachment) /* the next commit tries again if this fails */
+        marker_note_commits(change->store, true, &change->progress->cancel);
+    return CKPT_OK;
+}
+
+typedef struct aborting {
+    transaction *change;
+    const failure *cause;
+    bool was_open;
+    bool is_forgotten;
+} aborting;
+
+/* A repeat of a step leaves its own id nowhere once it has been replaced and swept, so the log no
+ * longer says whether it committed. */
+static bool may_be_forgotten(const intent *wish, const run_state *run)
+{
+    bool is_swept = false, was_replaced = false;
+    VEC_EACH (save, &run->swept)
+        is_swept |= uid_equal(*save, wish->save);
+    VEC_EACH (saved, &run->checkpoints)
+        was_replaced |= saved->facts.step == wish->said.facts.step &&
+                        !uid_equal(saved->held.save, saved->facts.id);
+    return is_swept && was_replaced;
+}
+
+/* A repeat of a step commits under the first one's id, and may have been replaced in its turn. */
+static uid find_committed_id(const intent *wish, const run_state *run)
+{
+    uid found = wish->said.facts.id;
+    if (run_find(run, found))
+        return found;
+    VEC_EACH (saved, &run->checkpoints) {
+        if (uid_equal(saved->held.save, wish->save))
+            return saved->facts.id;
+        if (saved->facts.step == wish->said.facts.step &&
+            !uid_equal(saved->held.save, saved->facts.id))
+            found = saved->facts.id;
+    }
+    return found;
+}
+
+static int compose_abort(void *arg, state *now, record *out)
+{
+    aborting *job = arg;
+    intent *wish = &job->change->wish;
+    run_state *run;
+    TRY(state_find_run(&run, now, wish->said.run));
+    job->change->committed = run && run_has_committed(run, wish->save);
+    if (job->change->committed)
+        wish->said.facts.id = find_committed_id(wish, run);
+    job->is_forgotten = run && may_be_forgotten(wish, run);
+    job->was_open = state_find_open(now, wish->save) || (run && run_find_held(run, wish->save));
+    if (!job->was_open)
+        return job->change->committed ? admit_policy_alone(wish, run, out)
+                                      : state_require_whole(now, "the save's outcome");
+    out->kind = RECORD_ABORT;
+    out->run = wish->said.run;
+    out->save = wish->save;
+    out->status = job->cause->status;
+    out->message = job->cause->message;
+    return CKPT_OK;
+}
+
+static void cast_doubt(failure *cause)
+{
+    ckpt_error_set(CKPT_EUNKNOWN, "outcome unknown: %s", cause->message);
+    *cause = (failure){0};
+    failure_keep(cause, CKPT_EUNKNOWN);
+}
+
+/* An abort competes with a commit that may still be on its way, and the log takes only one. */
+static void abort_save(transaction *change, failure *cause)
+{
+    aborting job = {.change = change, .cause = cause};
+    /* To a rank that has yet to read the begin record, an open save would look like an ended one.
+     */
+    if ((change->maybe_committed && log_confirm_end(&change->store->log, NULL) != CKPT_OK) ||
+        store_append(change->store, compose_abort, &job, NULL) != CKPT_OK) {
+        change->committed = false;
+        if (change->maybe_committed)
+            cast_doubt(cause);
+        else if (cause->status == CKPT_ECORRUPT) /* or it was aborted, and cleanup came by */
+            cause->status = CKPT_EIO;
+        return;
+    }
+    change->maybe_open = false;
+    if (change->committed) {
+        *cause = (failure){0};
+        return;
+    }
+    if (job.is_forgotten && change->maybe_committed && cause->status != CKPT_ECONFLICT)
+        cast_doubt(cause);
+    else if (cause->status == CKPT_EUNKNOWN)
+        cause->status = CKPT_EIO;
+    if (cause->status == CKPT_ECORRUPT && !job.was_open) { /* nothing kept what it reused */
+        *cause = (failure){0};
+        failure_keep(cause, fail(CKPT_ECONFLICT, "the save was aborted by a cleanup, which took "
+                                                 "its writer for dead or fenced"));
+    }
+    /* A save that committed and has since been replaced looks like one that another process
+     * aborted, yet its packs may be in use. */
+    if (job.was_open || !change->maybe_committed)
+        gc_aborted(change->store, change->wish.save, ALL_RANKS);
+    else
+        gc_ended(change->store, change->wish.save);
+}
+
+int transaction_end(transaction *change, int status)
+{
+    failure cause = {0};
+    failure_keep(&cause, status);
+    heartbeat_stop(&change->beat);
+    bool changed = change->maybe_open || status == CKPT_OK;
+    if (change->maybe_open)
+        abort_save(change, &cause);
+    if (changed && !change->maybe_open)
+        store_settle(change->store);
+    return failure_raise(&cause);
+}
+
+void transaction_free(transaction *change)
+{
+    VEC_FREE(&change->pass.damaged);
+}

@@ -1,0 +1,119 @@
+#include "engine/store/uncommitted.h"
+
+#include <string.h>
+
+standing unlogged_standing(const state *now, const run_state *run, uid save)
+{
+    if (state_find_open(now, save))
+        return STANDING_OPEN;
+    if (run && run_find_held(run, save))
+        return STANDING_HELD;
+    return run && run_has_ended(run, save) ? STANDING_ENDED : STANDING_UNKNOWN;
+}
+
+static int mark_save(void *saves, uid save)
+{
+    return map_mark(saves, &save, sizeof save);
+}
+
+int unlogged_mark_ended(map *ended, state *now)
+{
+    TRY(state_open_all(now));
+    VEC_EACH (slot, &now->runs)
+        TRY(run_each_ended_save(&(*slot)->run, mark_save, ended));
+    return CKPT_OK;
+}
+
+static int look_at_ended(void *ended, state *now)
+{
+    return unlogged_mark_ended(ended, now);
+}
+
+typedef struct sighting {
+    const root *top;
+    standing how;
+    bool known;
+} sighting;
+
+static int look_for_root(void *arg, state *now)
+{
+    sighting *seen = arg;
+    run_state *run;
+    TRY(state_find_run(&run, now, seen->top->said.run));
+    seen->how = unlogged_standing(now, run, seen->top->save);
+    seen->known = run && run_find(run, seen->top->said.facts.id);
+    return CKPT_OK;
+}
+
+/* The root was read first, so a whole log has the begin record of its save. */
+static int visit_if_unlogged(ckpt_store *store, uid save, unlogged_fn visit, void *arg,
+                             const cancel_flag *cancel)
+{
+    contents stored;
+    int rc = contents_open(&stored, store->io, save, NULL, cancel);
+    if (rc != CKPT_OK)
+        return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
+    sighting seen = {.top = &stored.top};
+    rc = log_confirm_end(&store->log, cancel);
+    if (rc == CKPT_OK)
+        rc = log_look_from(&store->log, 0, look_for_root, &seen, cancel);
+    if (rc == CKPT_OK && seen.how != STANDING_ENDED)
+        rc = visit(arg, &stored, seen.how, seen.known);
+    contents_close(&stored);
+    return rc;
+}
+
+int unlogged_each(ckpt_store *store, const object_list *found, unlogged_fn visit, void *arg,
+                  const cancel_flag *cancel)
+{
+    map ended = {0};
+    int rc = found->objects.count > 0 ? log_look_from(&store->log, 0, look_at_ended, &ended, cancel)
+                                      : CKPT_OK;
+    VEC_EACH (each, &found->objects) {
+        uid save = each->name.pack.save;
+        if (rc == CKPT_OK && each->name.kind == SAVE_ROOT && !map_get(&ended, &save, sizeof save))
+            rc = visit_if_unlogged(store, save, visit, arg, cancel);
+    }
+    map_free(&ended);
+    return rc;
+}
+
+typedef struct naming {
+    const char *run;
+    bool by_run;
+} naming;
+
+/* The first release gave its saves any first byte. */
+static int look_at_naming(void *arg, state *now)
+{
+    naming *asked = arg;
+    run_state *run;
+    TRY(state_find_run(&run, now, asked->run));
+    const checkpoint_state *latest = run ? run_last(run, false) : NULL;
+    asked->by_run &= !latest || latest->held.save.bytes[0] == run_first_byte(asked->run);
+    VEC_EACH (open, &now->open)
+        if (strcmp(open->run, asked->run) == 0)
+            asked->by_run &= open->save.bytes[0] == run_first_byte(asked->run);
+    for (size_t i = 0; run && i < run->held_saves.count; i++)
+        asked->by_run &= run->held_saves.items[i].held.save.bytes[0] == run_first_byte(asked->run);
+    return CKPT_OK;
+}
+
+int unlogged_list_run(object_list *found, ckpt_store *store, const char *run,
+                      const cancel_flag *cancel)
+{
+    naming asked = {run, store->format >= FORMAT_VERSION};
+    TRY(log_look_from(&store->log, 0, look_at_naming, &asked, cancel));
+    return object_list_read(found, store->io, asked.by_run ? key_of_run_saves(run).text : KEY_SAVES,
+                            cancel);
+}
+
+void unlogged_describe(record *change, const contents *stored, const pack_list *packs)
+{
+    change->run = stored->top.said.run;
+    change->save = stored->top.save;
+    change->said = stored->top.said;
+    change->root = stored->stored_root;
+    change->packs = packs->items;
+    change->pack_count = packs->count;
+}

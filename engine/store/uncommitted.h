@@ -1,0 +1,40 @@
+/* Saves that have a root, and no outcome in the log.
+ *
+ * A root is written only once its checkpoint is whole, and is the first thing that cleanup deletes.
+ * So such a save may have been acknowledged, by a commit record that is lost or was not copied. It
+ * is a checkpoint in doubt, and doubt means keep. */
+#ifndef ENGINE_STORE_UNCOMMITTED_H
+#define ENGINE_STORE_UNCOMMITTED_H
+
+#include "base/map.h"
+#include "engine/pipeline/manifest_reader.h"
+#include "engine/store/objects.h"
+#include "engine/store/store.h"
+
+typedef enum standing {
+    STANDING_UNKNOWN, /* the log has never heard of it */
+    STANDING_OPEN,
+    STANDING_HELD,
+    STANDING_ENDED
+} standing;
+
+/* `run` may be NULL. */
+standing unlogged_standing(const state *now, const run_state *run, uid save);
+
+/* Marks every save that has committed or been aborted. */
+int unlogged_mark_ended(map *ended, state *now);
+
+/* Gives each such save among the objects, which were listed before this call, with its root alone
+ * read. `known` says that its run has a checkpoint of its id. */
+typedef int (*unlogged_fn)(void *arg, contents *stored, standing how, bool known);
+int unlogged_each(ckpt_store *store, const object_list *found, unlogged_fn visit, void *arg,
+                  const cancel_flag *cancel);
+
+/* Adds the objects among which a run's saves are. */
+int unlogged_list_run(object_list *found, ckpt_store *store, const char *run,
+                      const cancel_flag *cancel);
+
+/* Fills in what a commit or a hold says of a stored manifest. `packs` must outlive the record. */
+void unlogged_describe(record *change, const contents *stored, const pack_list *packs);
+
+#endif

@@ -1,0 +1,53 @@
+/* Writing a stored checkpoint anew under its own id: into another store, or to mend it in place.
+ *
+ * Chunks that the destination has are reused. The rest travel in their stored form, each checked
+ * against its SHA-256, through the same packer and transaction as a save.
+ *
+ * A large checkpoint goes in stages. Each commits the chunks so far as a hidden attachment, so a
+ * copy that is interrupted and started again finds them stored. The last stage replaces that with
+ * the checkpoint. */
+#ifndef ENGINE_SYNC_COPY_H
+#define ENGINE_SYNC_COPY_H
+
+#include "engine/pipeline/chunk_cache.h"
+#include "engine/pipeline/workspace.h"
+#include "engine/store/list.h"
+#include "engine/store/read_back.h"
+
+typedef struct copier {
+    ckpt_store *from, *to; /* the same store, to mend */
+    ckpt_store *donor;     /* where else to look for what is damaged in `from`, or NULL */
+    uint64_t stage_bytes;  /* how much to send before committing what has arrived */
+    workspace space;
+    memo seen;    /* what it last wrote to `to` */
+    bool samples; /* it lives long enough for what it reuses to rot */
+    sample *read_back;
+    catalog *indexes[2], *spares[2]; /* of `from` and the donor, once damage calls for them */
+} copier;
+
+/* The stores must outlive it. */
+void copier_init(copier *tool, ckpt_store *from, ckpt_store *to, ckpt_store *donor);
+void copier_free(copier *tool);
+
+/* How a checkpoint enters another store. */
+typedef struct copy_terms {
+    const char *run, *base_run; /* the names that they have there */
+    uid lineage;                /* for a checkpoint of format 1, which has none */
+    uid replaced_save;          /* the destination's own copy, if that is removed or lost */
+    bool prunes;
+} copy_terms;
+
+/* `one` is from a list of `from`, and `terms` is NULL to mend. `*copied` stays false if the
+ * destination had it already. */
+int copy_checkpoint(bool *copied, copier *tool, const listed *one, const copy_terms *terms,
+                    meter *progress);
+
+/* CKPT_EINVAL if the two are the same store. */
+int copy_check_apart(const ckpt_store *from, const ckpt_store *to);
+
+/* Finds a good copy of a chunk in a store by its address, wherever it lies there, and leaves it in
+ * `own` as reader_fetch_one does. `row` is then that copy's. Gives CKPT_ECORRUPT if there is none.
+ */
+int copy_find_chunk(chunk *row, ckpt_store *store, catalog *index, scratch *own, meter *progress);
+
+#endif

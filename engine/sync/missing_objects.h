@@ -1,0 +1,19 @@
+/* Whether a store still has a checkpoint's objects, from one listing of each folder that it needs.
+ */
+#ifndef ENGINE_SYNC_MISSING_OBJECTS_H
+#define ENGINE_SYNC_MISSING_OBJECTS_H
+
+#include "base/map.h"
+#include "engine/store/list.h"
+
+/* What has been listed of one store. Zero is nothing. */
+typedef struct presence {
+    map folders, sizes;
+} presence;
+
+/* Sets `*present` unless its root, a part or a pack is missing, or has the wrong size. */
+int presence_check(bool *present, presence *seen, ckpt_store *store, const listed *one,
+                   const cancel_flag *cancel);
+void presence_free(presence *seen);
+
+#endif

@@ -1,0 +1,31 @@
+/* Bringing one store up to date with another, a run at a time. A sync and a mirror both do this. */
+#ifndef ENGINE_SYNC_SYNC_H
+#define ENGINE_SYNC_SYNC_H
+
+#include "engine/sync/copy.h"
+
+typedef struct syncer {
+    copier tool;
+    meter *progress;
+    ckpt_table *report; /* takes the rows of ckpt_store_sync, or is NULL */
+    const uid *only;    /* the one checkpoint of the run to deal with, or NULL for all */
+    const char *as;     /* the run's name in the destination, or NULL for its own */
+    /* A mirror goes newest first, and applies its policy with each copy. A sync removes nothing,
+     * looks for what the destination has lost, and brings back a removed checkpoint if that is
+     * `only`. */
+    bool is_mirror;
+
+    /* Either may be NULL. `wants` is asked just before each checkpoint would be copied, and
+     * `tried` is called after that copy, whatever became of it. */
+    bool (*wants)(void *arg, const listed *one);
+    int (*tried)(void *arg);
+    void *arg;
+
+    /* Checkpoints that were passed over as damaged. */
+    size_t damaged;
+    failure first_damage;
+} syncer;
+
+int sync_run(syncer *job, const char *run);
+
+#endif

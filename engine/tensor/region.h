@@ -1,0 +1,60 @@
+/* Regions: which bytes of a tensor a piece holds, and where two pieces meet.
+ *
+ * All geometry is in bytes, so it is the same for every dtype. A "position" counts into the whole
+ * tensor's row-major bytes; a "local" offset counts into the region's own. */
+#ifndef ENGINE_TENSOR_REGION_H
+#define ENGINE_TENSOR_REGION_H
+
+#include "engine/tensor/entry.h"
+
+/* A range of the tensor's bytes, or a box whose last dimension counts bytes. A box that is
+ * contiguous in the tensor is always held as a range, so equal sets of bytes have equal regions. */
+typedef struct region {
+    uint64_t start, size;           /* `start` is the position of the first byte */
+    const int64_t *offset, *extent; /* NULL for a range */
+} region;
+
+/* The region that a caller's piece describes, checked against the entry. */
+int region_of_piece(region *out, const ckpt_entry *entry, const ckpt_piece *given, arena *memory);
+
+/* Moves a box's offset and extent into `memory`. */
+int region_keep(region *area, const ckpt_entry *entry, arena *memory);
+
+/* Sets `shape` to the entry's with its last dimension in bytes. */
+void region_byte_shape(int64_t *shape, const ckpt_entry *entry);
+
+bool region_equal(const ckpt_entry *entry, const region *a, const region *b);
+
+/* One past the position of the region's last byte. */
+uint64_t region_end(const ckpt_entry *entry, const region *area);
+
+/* False only if the two share no byte. For two ranges or two boxes the answer is exact. */
+bool region_may_meet(const ckpt_entry *entry, const region *a, const region *b);
+
+void region_encode(buffer *out, const ckpt_entry *entry, const region *area);
+void region_decode(cursor *in, region *area, const ckpt_entry *entry, arena *memory);
+
+/* A region prepared for stepping through its contiguous runs. */
+typedef struct walker {
+    uint32_t ndim;
+    uint64_t stride[CKPT_MAX_DIMS], offset[CKPT_MAX_DIMS], extent[CKPT_MAX_DIMS];
+} walker;
+
+void walker_init(walker *walk, const ckpt_entry *entry, const region *area);
+
+/* How many of the region's bytes lie before a position. */
+uint64_t walker_count_before(const walker *walk, uint64_t position);
+
+/* Steps through the bytes that part of one region shares with another. */
+typedef struct overlap {
+    const walker *from, *to;
+    uint64_t position, end;
+    /* The current run: its local offset in each region, and its size. */
+    uint64_t from_local, to_local, size;
+} overlap;
+
+/* Covers `size` (at least 1) bytes of `from`, starting at its local offset `local`. */
+overlap overlap_begin(const walker *from, uint64_t local, uint64_t size, const walker *to);
+bool overlap_next(overlap *shared);
+
+#endif

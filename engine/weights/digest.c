@@ -1,0 +1,88 @@
+/* Hashing the weights in a folder. */
+#include "engine/weights/digest.h"
+
+#include "base/text.h"
+#include "engine/weights/pytorch_files.h"
+
+#include <openssl/evp.h>
+#include <string.h>
+
+typedef struct sum {
+    uint8_t bytes[32];
+} sum;
+
+typedef struct hasher {
+    file_source *source;
+    EVP_MD_CTX *context;
+    uint8_t *block;
+    VEC(sum) sums;
+    const cancel_flag *cancel;
+} hasher;
+
+static bool is_hidden(const char *path)
+{
+    return *path == '.' || strstr(path, "/.");
+}
+
+static bool is_weights(const char *path)
+{
+    return !is_hidden(path) &&
+           (path_is_safetensors(path) || pickle_has_ending(path) || pickle_is_dcp_data(path) ||
+            path_has_ending(path, ".npz") || path_has_ending(path, ".gguf"));
+}
+
+static int checked(int succeeded)
+{
+    return succeeded ? CKPT_OK : fail(CKPT_ENOMEM, "OpenSSL cannot compute a SHA-256");
+}
+
+static int add_file(hasher *self, const source_file *file)
+{
+    TRY(checked(EVP_DigestInit_ex(self->context, EVP_sha256(), NULL)));
+    for (uint64_t at = 0; at < file->size; at += MIB) {
+        size_t size = min_u64(MIB, file->size - at);
+        TRY(source_read(file, at, self->block, size, self->cancel));
+        TRY(checked(EVP_DigestUpdate(self->context, self->block, size)));
+    }
+    sum result;
+    TRY(checked(EVP_DigestFinal_ex(self->context, result.bytes, NULL)));
+    return VEC_PUSH(&self->sums, result);
+}
+
+static int compare_sums(const void *a, const void *b)
+{
+    return memcmp(a, b, sizeof(sum));
+}
+
+static int hash_all(char *text, hasher *self, const char *path)
+{
+    TRY(checked(self->context && self->block));
+    TRY(source_open(&self->source, path,
+                    &(source_options){.skip_git = true, .cancel = self->cancel}));
+    const source_listing *listing = source_list(self->source);
+    bool has_weights = false;
+    VEC_EACH (file, &listing->files)
+        has_weights |= is_weights(file->path);
+    VEC_EACH (file, &listing->files)
+        if (!listing->is_folder || (has_weights ? is_weights(file->path) : !is_hidden(file->path)))
+            TRY(add_file(self, file));
+    if (self->sums.count == 0)
+        return fail(CKPT_EINVAL, "%s has no files", path);
+    VEC_SORT(&self->sums, compare_sums);
+    sum all;
+    TRY(checked(EVP_Digest(self->sums.items, self->sums.count * sizeof(sum), all.bytes, NULL,
+                           EVP_sha256(), NULL)));
+    text_from_bytes(text, all.bytes, sizeof all.bytes);
+    return CKPT_OK;
+}
+
+int digest_weights(char text[DIGEST_TEXT_SIZE], const char *path, const cancel_flag *cancel)
+{
+    hasher self = {.context = EVP_MD_CTX_new(), .block = mem_resize(NULL, MIB), .cancel = cancel};
+    int rc = hash_all(text, &self, path);
+    source_close(self.source);
+    EVP_MD_CTX_free(self.context);
+    mem_free(self.block);
+    VEC_FREE(&self.sums);
+    return rc;
+}

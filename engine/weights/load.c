@@ -1,0 +1,269 @@
+/* Loading from safetensors in place. Each piece is cut into slices of its file, neighbouring slices
+ * are merged into reads, and the reads run in parallel, straight into the piece where they can. */
+#include "engine/pipeline/plan.h"
+#include "engine/store/store.h"
+#include "engine/tensor/view.h"
+#include "engine/weights/weights.h"
+
+#include <string.h>
+
+enum {
+    SLICE_BYTES = 8 << 20,
+    LARGEST_GAP = 64 << 10,         /* between slices that one read covers */
+    LOCAL_MERGED_BYTES = 256 << 10, /* beyond this, a second read costs less than a copy */
+    READERS = 12
+};
+
+typedef struct target {
+    const placed_tensor *stored;
+    region area;
+    view memory;
+} target;
+
+/* Bytes of a tensor, of which a target wants the first, the last and maybe not all between. */
+typedef struct slice {
+    const target *to;
+    uint64_t position, size;
+} slice;
+
+/* Slices that one read serves. */
+typedef struct range {
+    const slice *first;
+    size_t count;
+    uint64_t start, end;
+} range;
+
+typedef struct weights_job {
+    ckpt_weights *weights;
+    uint64_t *needed; /* how many bytes of each shard */
+    VEC(target) targets;
+    VEC(slice) slices;
+    VEC(range) ranges;
+    pages scratch[READERS];
+    site origin;
+    uplink *link;
+    meter *progress;
+    arena memory;
+} weights_job;
+
+static uint64_t offset_of(const slice *from)
+{
+    return from->to->stored->offset + from->position;
+}
+
+/* `walkers` must last as long as the result. */
+static overlap meet(walker walkers[2], const target *to, uint64_t position, uint64_t size)
+{
+    const ckpt_entry *entry = &to->stored->entry;
+    walker_init(&walkers[0], entry, &(region){.size = entry->size});
+    walker_init(&walkers[1], entry, &to->area);
+    return overlap_begin(&walkers[0], position, size, &walkers[1]);
+}
+
+static int cut_target(weights_job *job, const target *to)
+{
+    uint64_t end = to->area.extent ? to->stored->entry.size : to->area.start + to->area.size;
+    for (uint64_t position = to->area.start; position < end; position += SLICE_BYTES) {
+        walker walkers[2];
+        overlap shared = meet(walkers, to, position, min_u64(SLICE_BYTES, end - position));
+        if (!overlap_next(&shared))
+            continue;
+        slice added = {to, shared.from_local, shared.size};
+        while (overlap_next(&shared))
+            added.size = shared.from_local + shared.size - added.position;
+        TRY(VEC_PUSH(&job->slices, added));
+    }
+    return CKPT_OK;
+}
+
+static int compare_slices(const void *a, const void *b)
+{
+    size_t x = ((const slice *)a)->to->stored->shard, y = ((const slice *)b)->to->stored->shard;
+    return x != y ? COMPARE(x, y) : COMPARE(offset_of(a), offset_of(b));
+}
+
+static int plan_ranges(weights_job *job)
+{
+    bool remote = source_list(job->weights->scan.source)->is_remote;
+    uint64_t most = remote ? SLICE_BYTES : LOCAL_MERGED_BYTES;
+    VEC_EACH (to, &job->targets)
+        TRY(cut_target(job, to));
+    VEC_SORT(&job->slices, compare_slices);
+    range *last = NULL;
+    VEC_EACH (each, &job->slices) {
+        uint64_t start = offset_of(each), end = start + each->size;
+        if (!last || last->first->to->stored->shard != each->to->stored->shard ||
+            start > last->end + LARGEST_GAP || end - last->start > most) {
+            TRY(VEC_PUSH(&job->ranges, (range){.first = each, .start = start}));
+            last = &job->ranges.items[job->ranges.count - 1];
+        }
+        last->count++;
+        last->end = max_u64(last->end, end);
+    }
+    VEC_EACH (each, &job->ranges)
+        job->needed[each->first->to->stored->shard] += each->end - each->start;
+    return CKPT_OK;
+}
+
+/* The rest of such a file costs little, and buys a checksum and a copy for next time. */
+static int download_most_needed(ckpt_op *op, void *arg)
+{
+    weights_job *job = arg;
+    const ckpt_weights *weights = job->weights;
+    meter *progress = op_meter(op);
+    const source_file **files = arena_alloc(&job->memory, weights->shards.count, sizeof(void *));
+    size_t count = 0;
+    if (!files)
+        return CKPT_ENOMEM;
+    for (size_t i = 0; i < weights->shards.count; i++)
+        if (job->needed[i] >= weights->shards.items[i]->size / 4 * 3)
+            files[count++] = weights->shards.items[i];
+    return source_download(
+        files, count,
+        &(source_meter){&progress->done_bytes, &progress->total_bytes, &progress->cancel});
+}
+
+static int scatter(weights_job *job, const slice *from, const uint8_t *bytes)
+{
+    walker walkers[2];
+    overlap shared = meet(walkers, from->to, from->position, from->size);
+    return uplink_deliver(job->link, &from->to->memory, &shared, bytes, from->position,
+                          job->progress);
+}
+
+static int read_range(void *arg, unsigned worker, size_t index)
+{
+    weights_job *job = arg;
+    const range *span = &job->ranges.items[index];
+    const target *to = span->first->to;
+    size_t size = span->end - span->start;
+    uint8_t *direct = span->count == 1 && !to->area.extent
+                          ? view_direct(&to->memory, span->first->position - to->area.start)
+                          : NULL;
+    if (!direct)
+        TRY(pages_reserve(&job->scratch[worker], size));
+    uint8_t *bytes = direct ? direct : job->scratch[worker].data;
+    TRY(source_read(job->weights->shards.items[to->stored->shard], span->start, bytes, size,
+                    &job->progress->cancel));
+    job->progress->read_bytes += size;
+    job->progress->done_bytes += direct ? size : 0;
+    for (const slice *each = span->first; !direct && each < span->first + span->count; each++)
+        TRY(scatter(job, each, bytes + (offset_of(each) - span->start)));
+    return CKPT_OK;
+}
+
+static int confirm_shard(void *arg, unsigned worker, size_t index)
+{
+    (void)worker;
+    const weights_job *job = arg;
+    const source_file *file = job->weights->shards.items[index];
+    return job->needed[index] ? source_confirm(file, &job->progress->cancel) : CKPT_OK;
+}
+
+static int fill_targets(ckpt_op *op, void *arg)
+{
+    weights_job *job = arg;
+    job->progress = op_meter(op);
+    VEC_EACH (to, &job->targets)
+        job->progress->total_bytes += to->area.size;
+    TRY(plan_ranges(job));
+    TRY(download_most_needed(op, job));
+    TRY(uplink_finish(job->link, parallel_for(job->ranges.count, READERS, read_range, job)));
+    return parallel_for(job->weights->shards.count, READERS, confirm_shard, job);
+}
+
+static void free_job(void *arg)
+{
+    weights_job *job = arg;
+    for (size_t i = 0; i < COUNT_OF(job->scratch); i++)
+        pages_free(&job->scratch[i]);
+    VEC_FREE(&job->targets);
+    VEC_FREE(&job->slices);
+    VEC_FREE(&job->ranges);
+    arena_free(&job->memory);
+    uplink_shelve(job->link, &job->weights->shelf);
+    ckpt_weights_close(job->weights);
+    mem_free(job);
+}
+
+static int new_job(weights_job **out, ckpt_op **op, ckpt_weights *weights)
+{
+    REQUIRE(op);
+    *op = NULL;
+    REQUIRE(weights);
+    TRY(fork_check(weights->owner));
+    weights_job *job = *out = mem_alloc(1, sizeof *job);
+    if (!job)
+        return CKPT_ENOMEM;
+    weights->references++;
+    job->weights = weights;
+    job->needed = arena_alloc(&job->memory, weights->shards.count, sizeof *job->needed);
+    if (job->needed)
+        return CKPT_OK;
+    free_job(job);
+    return CKPT_ENOMEM;
+}
+
+static int start_job(ckpt_op **op, weights_job *job, int (*work)(ckpt_op *, void *), int rc)
+{
+    if (rc == CKPT_OK)
+        return op_start(op, work, free_job, job);
+    free_job(job);
+    return rc;
+}
+
+static int find_tensor(const placed_tensor **found, const ckpt_weights *weights, const char *name)
+{
+    *found = (const placed_tensor *)ckpt_weights_find(weights, name);
+    return *found ? CKPT_OK
+                  : fail(CKPT_ENOTFOUND, "%s has no tensor \"%s\"", weights->address,
+                         name ? name : "");
+}
+
+static int add_targets(weights_job *job, const ckpt_piece *pieces, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        ckpt_piece piece;
+        target added;
+        TRY(piece_read(&piece, pieces, i));
+        if (piece.kind != CKPT_TENSOR || (piece.flags & CKPT_PIECE_PER_RANK))
+            return fail(CKPT_ENOTFOUND,
+                        "\"%s\": safetensors hold no blobs, files or per-rank entries", piece.name);
+        TRY(find_tensor(&added.stored, job->weights, piece.name));
+        int rc = view_of_destination(&added.memory, &added.area, &added.stored->entry, &piece,
+                                     &job->memory);
+        if (rc == CKPT_OK)
+            rc = site_admit(&job->origin, &added.memory, piece.device_stream);
+        if (rc != CKPT_OK)
+            return fail_within(rc, "%s", entry_label(&added.stored->entry).text);
+        if (added.area.size > 0)
+            TRY(VEC_PUSH(&job->targets, added));
+    }
+    return uplink_begin(&job->link, &job->weights->shelf, &job->origin, DEFAULT_TIMEOUT_MS);
+}
+
+int ckpt_weights_load(ckpt_op **op, ckpt_weights *weights, const ckpt_piece *pieces, size_t count)
+{
+    weights_job *job;
+    TRY(new_job(&job, op, weights));
+    return start_job(op, job, fill_targets, add_targets(job, pieces, count));
+}
+
+static int add_names(weights_job *job, const char *const *names, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        const placed_tensor *tensor;
+        REQUIRE(names);
+        TRY(find_tensor(&tensor, job->weights, names[i]));
+        job->needed[tensor->shard] += tensor->entry.size;
+    }
+    return CKPT_OK;
+}
+
+int ckpt_weights_prefetch(ckpt_op **op, ckpt_weights *weights, const char *const *names,
+                          size_t count)
+{
+    weights_job *job;
+    TRY(new_job(&job, op, weights));
+    return start_job(op, job, download_most_needed, add_names(job, names, count));
+}

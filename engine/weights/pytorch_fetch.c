@@ -1,0 +1,56 @@
+/* Listing and fetching the PyTorch files of weights that are read in place. */
+#include "engine/store/store.h"
+#include "engine/weights/pytorch_scan.h"
+#include "engine/weights/weights.h"
+
+typedef struct fetch_job {
+    ckpt_weights *weights;
+    pickled_file *file;
+} fetch_job;
+
+int ckpt_weights_pickles(ckpt_table **table, ckpt_weights *weights)
+{
+    REQUIRE(table);
+    *table = NULL;
+    REQUIRE(weights);
+    TRY(fork_check(weights->owner));
+    pthread_mutex_lock(&weights->fetching);
+    int rc = import_pickles_table(table, &weights->scan);
+    pthread_mutex_unlock(&weights->fetching);
+    return rc;
+}
+
+static int fetch(ckpt_op *op, void *arg)
+{
+    fetch_job *job = arg;
+    meter *progress = op_meter(op);
+    pthread_mutex_lock(&job->weights->fetching);
+    int rc =
+        import_pickles_fetch(job->file, &(source_meter){&progress->done_bytes,
+                                                        &progress->total_bytes, &progress->cancel});
+    pthread_mutex_unlock(&job->weights->fetching);
+    return rc;
+}
+
+static void free_job(void *arg)
+{
+    fetch_job *job = arg;
+    ckpt_weights_close(job->weights);
+    mem_free(job);
+}
+
+int ckpt_weights_fetch(ckpt_op **op, ckpt_weights *weights, size_t row)
+{
+    REQUIRE(op);
+    *op = NULL;
+    REQUIRE(weights);
+    TRY(fork_check(weights->owner));
+    if (row >= weights->scan.pickles.count)
+        return fail(CKPT_EINVAL, "%s has no PyTorch file number %zu", weights->address, row);
+    fetch_job *job = mem_alloc(1, sizeof *job);
+    if (!job)
+        return CKPT_ENOMEM;
+    weights->references++;
+    *job = (fetch_job){weights, &weights->scan.pickles.items[row]};
+    return op_start(op, fetch, free_job, job);
+}

@@ -1,0 +1,25 @@
+/* Telling PyTorch's own files by their names and their first and last bytes. The engine reads no
+ * further into them: that is for PyTorch, through a ckpt_pickle_fn. */
+#ifndef ENGINE_WEIGHTS_PYTORCH_FILES_H
+#define ENGINE_WEIGHTS_PYTORCH_FILES_H
+
+#include "engine/files/files.h"
+
+/* "X.pt", "X.pth", "X.bin", "X.ckpt", and the first two with ".tar". */
+bool pickle_has_ending(const char *path);
+
+/* "pytorch_model.bin.index.json", or a variant's. */
+bool pickle_is_index(const char *path);
+
+/* The data files of torch.distributed.checkpoint, and the files that describe them. */
+bool pickle_is_dcp_data(const char *path);
+bool pickle_is_dcp_metadata(const char *path);
+
+/* Whether it is named like what a trainer keeps beside the weights: optimizer.pt and the like. */
+bool pickle_is_trainer_state(const char *path);
+
+/* Whether the file is a zip archive or a pickle, as torch.save writes them. One that is empty, or
+ * an archive without its end, is an error. */
+int pickle_sniff(bool *is_pickle, const source_file *file, const cancel_flag *cancel);
+
+#endif

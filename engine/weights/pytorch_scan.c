@@ -1,0 +1,337 @@
+/* Which of a source's PyTorch files are its weights. They are stored as tensors and come back as
+ * safetensors, so the choice is narrow: a folder gives at most one set, and the rest stay files. */
+#include "engine/weights/pytorch_scan.h"
+
+#include "base/table.h"
+#include "base/text.h"
+#include "engine/formats/json.h"
+#include "engine/pipeline/plan.h"
+#include "engine/weights/precedence.h"
+#include "engine/weights/pytorch_files.h"
+
+#include <string.h>
+
+/* In the order in which from_pretrained looks, with the stem of the safetensors that it prefers. */
+static const struct usual_weights {
+    const char *name, *stem;
+} usual[] = {{"pytorch_model.bin", "model"},
+             {"pytorch_model.bin.index.json", "model"},
+             {"diffusion_pytorch_model.bin.index.json", "diffusion_pytorch_model"},
+             {"diffusion_pytorch_model.bin", "diffusion_pytorch_model"},
+             {"adapter_model.bin", "adapter_model"},
+             {"*.distcp", NULL}};
+
+static size_t precedence(const char *path)
+{
+    size_t rank = 0;
+    while (rank < COUNT_OF(usual) && !path_name_matches(path, usual[rank].name))
+        rank++;
+    return rank;
+}
+
+static const char *root_of(const import_scan *scan)
+{
+    return source_list(scan->source)->root;
+}
+
+static bool share_folder(const char *a, const char *b)
+{
+    int size = path_folder_size(a);
+    return size == path_folder_size(b) && memcmp(a, b, (size_t)size) == 0;
+}
+
+/* ---- One set, named by the path `set` ---- */
+
+static int add_file(import_scan *scan, const char *set, const source_file *file, const char *names)
+{
+    TRY(import_scan_claim(&file, scan, file));
+    return VEC_PUSH(&scan->pickles,
+                    (pickled_file){.file = file, .set = set, .prefix = "", .names = names});
+}
+
+/* Other programs use these endings too, so a file that is no pickle is left as it is. */
+static int add_unsharded(import_scan *scan, const source_file *file)
+{
+    bool is_pickle = false;
+    TRY(pickle_sniff(&is_pickle, file, scan->cancel));
+    return is_pickle ? add_file(scan, file->path, file, NULL) : CKPT_OK;
+}
+
+static const char *list_names(arena *memory, const index_row *rows, size_t count)
+{
+    buffer json = {0};
+    for (size_t i = 0; i < count; i++) {
+        buffer_printf(&json, i ? "," : "[");
+        json_put_quoted(&json, rows[i].tensor);
+    }
+    buffer_printf(&json, "]");
+    const char *kept =
+        buffer_status(&json) == CKPT_OK ? arena_strdup(memory, buffer_text(&json)) : NULL;
+    buffer_free(&json);
+    return kept;
+}
+
+/* `rows` are all those of one shard. */
+static int add_shard(import_scan *scan, const char *index, const index_row *rows, size_t count)
+{
+    const source_file *file;
+    bool is_pickle = false;
+    TRY(import_scan_find_shard(&file, scan, index, rows->shard));
+    TRY(pickle_sniff(&is_pickle, file, scan->cancel));
+    if (!is_pickle)
+        return import_scan_refuse(scan, file);
+    const char *names = list_names(&scan->layout.memory, rows, count);
+    return names ? add_file(scan, index, file, names) : CKPT_ENOMEM;
+}
+
+static int add_sharded(import_scan *scan, const source_file *file)
+{
+    weight_set index = {.index_path = file->path};
+    index_rows rows = {0};
+    arena names = {0};
+    int rc = import_scan_index(&rows, &names, &index, scan, file);
+    for (size_t first = 0, end = 0; first < rows.count && rc == CKPT_OK; first = end) {
+        while (end < rows.count && strcmp(rows.items[first].shard, rows.items[end].shard) == 0)
+            end++;
+        rc = add_shard(scan, index.index_path, rows.items + first, end - first);
+    }
+    arena_free(&names);
+    VEC_FREE(&rows);
+    return rc;
+}
+
+static int add_dcp(import_scan *scan, const char *set)
+{
+    bool described = false;
+    VEC_EACH (file, &source_list(scan->source)->files) {
+        bool is_metadata = pickle_is_dcp_metadata(file->path);
+        if (!share_folder(file->path, set) || !(is_metadata || pickle_is_dcp_data(file->path)))
+            continue;
+        described |= is_metadata;
+        TRY(add_file(scan, set, file, NULL));
+    }
+    return described ? CKPT_OK
+                     : fail(CKPT_EINVAL,
+                            "%s%.*s has .distcp files but no .metadata: its save did not finish, "
+                            "or a copy left out hidden files",
+                            root_of(scan), path_folder_size(set), set);
+}
+
+static int add_set(import_scan *scan, const source_file *file)
+{
+    if (pickle_is_dcp_data(file->path))
+        return add_dcp(scan, file->path);
+    return pickle_is_index(file->path) ? add_sharded(scan, file) : add_unsharded(scan, file);
+}
+
+/* ---- A folder ---- */
+
+/* Maps each folder to its usual weights. */
+static int find_usual(map *best, const source_listing *listing)
+{
+    VEC_EACH (file, &listing->files) {
+        size_t rank = precedence(file->path), size = (size_t)path_folder_size(file->path);
+        const source_file *other = rank < COUNT_OF(usual) ? map_get(best, file->path, size) : NULL;
+        if (rank < (other ? precedence(other->path) : COUNT_OF(usual)))
+            TRY(map_put(best, file->path, size, file));
+    }
+    return CKPT_OK;
+}
+
+/* A training loop of one's own names its file as it likes. Of several, none is preferred. */
+static int add_only_candidate(import_scan *scan)
+{
+    const source_file *only = NULL;
+    size_t count = 0;
+    VEC_EACH (file, &source_list(scan->source)->files) {
+        if (path_folder_size(file->path) == 0 && pickle_has_ending(file->path) &&
+            !pickle_is_trainer_state(file->path) && file->size > 0) {
+            only = file;
+            count++;
+        }
+    }
+    return count == 1 ? add_unsharded(scan, only) : CKPT_OK;
+}
+
+/* As for safetensors: each set's folder, less what all of them share. */
+static int assign_prefixes(import_scan *scan)
+{
+    if (scan->pickles.count == 0)
+        return CKPT_OK;
+    const char *first = scan->pickles.items[0].set;
+    int common = path_folder_size(first);
+    VEC_EACH (each, &scan->pickles)
+        common = path_shared_folder_size(first, common, each->set);
+    VEC_EACH (each, &scan->pickles) {
+        const char *below = each->set + common;
+        each->prefix = arena_format(&scan->layout.memory, "%.*s", path_folder_size(below), below);
+        if (!each->prefix)
+            return CKPT_ENOMEM;
+    }
+    return CKPT_OK;
+}
+
+/* A model's own .bin gives way only to the safetensors that from_pretrained prefers to it. */
+static bool yields_to_safetensors(const import_scan *scan, const source_file *top)
+{
+    if (import_usual_beside(scan, ""))
+        return true;
+    if (top && path_name_matches(top->path, "*pytorch_model.bin*"))
+        return false;
+    VEC_EACH (file, &source_list(scan->source)->files)
+        if (path_is_safetensors_or_index(file->path) && (!top || path_folder_size(file->path) == 0))
+            return true;
+    return false;
+}
+
+static int search_folder(import_scan *scan, map *best, bool model_only)
+{
+    const source_listing *listing = source_list(scan->source);
+    TRY(find_usual(best, listing));
+    const source_file *top = map_get(best, "", 0);
+    if (yields_to_safetensors(scan, top))
+        return CKPT_OK;
+    if (top && model_only)
+        return add_set(scan, top);
+    VEC_EACH (file, &listing->files)
+        if (map_get(best, file->path, (size_t)path_folder_size(file->path)) == file)
+            TRY(add_set(scan, file));
+    return top || scan->pickles.count > 0 ? assign_prefixes(scan) : add_only_candidate(scan);
+}
+
+int import_pickles_find(import_scan *scan, bool model_only)
+{
+    const source_listing *listing = source_list(scan->source);
+    if (listing->is_folder) {
+        map best = {0};
+        int rc = search_folder(scan, &best, model_only);
+        map_free(&best);
+        return rc;
+    }
+    const source_file *file = listing->files.items;
+    const char *path = file->path;
+    if (model_only && (pickle_is_dcp_data(path) || pickle_is_dcp_metadata(path)))
+        return fail(CKPT_EINVAL,
+                    "%s%s is part of a torch.distributed.checkpoint folder: name the folder",
+                    listing->root, path);
+    bool may_be =
+        pickle_has_ending(path) || pickle_is_index(path) ||
+        (model_only && !path_is_safetensors_or_index(path) && !path_is_other_weights(path));
+    return may_be ? add_set(scan, file) : CKPT_OK;
+}
+
+/* ---- To and from the reader ---- */
+
+int import_pickles_fetch(pickled_file *file, const source_meter *progress)
+{
+    return file->local ? CKPT_OK : source_fetch(&file->local, file->file, progress);
+}
+
+int import_pickles_table(ckpt_table **table, const import_scan *scan)
+{
+    static const char *const columns[] = {"root", "path", "format", "prefix", "local", "names"};
+    TRY(table_new(table, columns, COUNT_OF(columns)));
+    VEC_EACH (each, &scan->pickles) {
+        const char *path = each->file->path;
+        table_add_text(*table, root_of(scan));
+        table_add_text(*table, path);
+        table_add_text(*table, !pickle_is_dcp_data(each->set) ? "torch.save"
+                               : pickle_is_dcp_data(path)     ? "dcp.data"
+                                                              : "dcp.metadata");
+        table_add_text(*table, each->prefix);
+        table_add_text(*table, each->local);
+        table_add_text(*table, each->names);
+    }
+    return table_finish(table, CKPT_OK);
+}
+
+/* The longest prefix wins, since one set's folder may lie in another's. */
+static const char *set_of_tensor(const map *sets, const char *name)
+{
+    for (size_t size = strlen(name); size > 0; size--) {
+        const char *set = name[size - 1] == '/' ? map_get(sets, name, size) : NULL;
+        if (set)
+            return set;
+    }
+    return map_get(sets, "", 0);
+}
+
+typedef struct laying_out {
+    import_scan *scan;
+    const ckpt_piece *pieces;
+    size_t count;
+    map sets; /* by prefix */
+} laying_out;
+
+static int describe_tensors(safetensors_header *header, const laying_out *job,
+                            const pickled_file *first)
+{
+    TRY(VEC_PUSH(&header->notes, (header_note){"format", "\"pt\"", strlen("\"pt\"")}));
+    for (size_t i = 0; i < job->count; i++) {
+        ckpt_piece piece;
+        TRY(piece_read(&piece, job->pieces, i));
+        if (piece.kind != CKPT_TENSOR || piece.dtype == CKPT_C128 ||
+            set_of_tensor(&job->sets, piece.name) != first->set)
+            continue;
+        uint64_t bits = ckpt_dtype_bits(piece.dtype);
+        for (uint32_t axis = 0; axis < piece.ndim; axis++)
+            bits *= (uint64_t)piece.shape[axis];
+        const char *name = piece.name + strlen(first->prefix);
+        TRY(VEC_PUSH(&header->tensors, (header_tensor){name, piece.dtype, piece.ndim, piece.shape,
+                                                       header->data_size, bits / 8}));
+        header->data_size += bits / 8;
+    }
+    return CKPT_OK;
+}
+
+static int add_layout_set(const laying_out *job, const pickled_file *first, const char *path)
+{
+    layout *out = &job->scan->layout;
+    safetensors_header header = {0};
+    buffer json = {0};
+    int rc = describe_tensors(&header, job, first);
+    if (rc == CKPT_OK)
+        rc = safetensors_encode(&json, &header);
+    if (rc == CKPT_OK) {
+        layout_shard shard = {.path = path,
+                              .json = arena_copy(&out->memory, json.data, json.size),
+                              .json_size = json.size};
+        weight_set set = {.prefix = first->prefix,
+                          .index_path = "",
+                          .shards = arena_copy(&out->memory, &shard, sizeof shard),
+                          .shard_count = 1};
+        rc = shard.json && set.shards ? VEC_PUSH(&out->sets, set) : CKPT_ENOMEM;
+    }
+    buffer_free(&json);
+    safetensors_header_free(&header);
+    return rc;
+}
+
+static int lay_out_sets(laying_out *job)
+{
+    import_scan *scan = job->scan;
+    VEC_EACH (each, &scan->pickles)
+        TRY(map_put(&job->sets, each->prefix, strlen(each->prefix), each->set));
+    VEC_EACH (each, &scan->pickles) {
+        size_t rank = precedence(each->set);
+        if (rank == COUNT_OF(usual) || !usual[rank].stem ||
+            (each != scan->pickles.items && each[-1].set == each->set))
+            continue;
+        const char *path = arena_format(&scan->layout.memory, "%.*s%s.safetensors",
+                                        path_folder_size(each->set), each->set, usual[rank].stem);
+        if (!path)
+            return CKPT_ENOMEM;
+        /* Tensors without a set go there anyway, and are cut into shards if they are many. */
+        if (strcmp(path, "model.safetensors") != 0)
+            TRY(add_layout_set(job, each, path));
+    }
+    return CKPT_OK;
+}
+
+int import_pickles_lay_out(import_scan *scan, const ckpt_piece *pieces, size_t count)
+{
+    laying_out job = {scan, pieces, count, {0}};
+    int rc = lay_out_sets(&job);
+    map_free(&job.sets);
+    return rc;
+}

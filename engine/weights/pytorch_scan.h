@@ -1,0 +1,21 @@
+/* The weights of a source that has them in PyTorch's own formats, and what their reader is told. */
+#ifndef ENGINE_WEIGHTS_PYTORCH_SCAN_H
+#define ENGINE_WEIGHTS_PYTORCH_SCAN_H
+
+#include "engine/weights/scan.h"
+
+/* Fills scan->pickles and claims their files, or leaves it empty. With `model_only`, weights at the
+ * top of a folder hide those below, and a single file may have any name. */
+int import_pickles_find(import_scan *scan, bool model_only);
+
+/* Brings a file to a local path, and notes that. */
+int import_pickles_fetch(pickled_file *file, const source_meter *progress);
+
+/* The table that a ckpt_pickle_fn is given. */
+int import_pickles_table(ckpt_table **table, const import_scan *scan);
+
+/* Adds weight sets to the layout, so that export puts the tensors that a reader made of
+ * unet/diffusion_pytorch_model.bin in unet/diffusion_pytorch_model.safetensors. */
+int import_pickles_lay_out(import_scan *scan, const ckpt_piece *pieces, size_t count);
+
+#endif

@@ -1,0 +1,92 @@
+/* Reading a checkpoint or safetensors in one way. */
+#include "engine/weights/tensor_source.h"
+
+#include "engine/load/load.h"
+#include "engine/store/op.h"
+#include "engine/tensor/entry.h"
+
+#include <inttypes.h>
+
+enum {
+    CANCEL_POLL_MS = 50
+};
+
+size_t export_source_count(const export_source *self)
+{
+    return self->weights ? ckpt_weights_count(self->weights)
+                         : ckpt_checkpoint_count(self->checkpoint);
+}
+
+const ckpt_entry *export_source_entry(const export_source *self, size_t index)
+{
+    return self->weights ? ckpt_weights_entry(self->weights, index)
+                         : ckpt_checkpoint_entry(self->checkpoint, index);
+}
+
+const ckpt_entry *export_source_find(const export_source *self, const char *name)
+{
+    return self->weights ? ckpt_weights_find(self->weights, name)
+                         : ckpt_checkpoint_find(self->checkpoint, CKPT_TENSOR, name, CKPT_SHARED);
+}
+
+ckpt_piece export_piece(const ckpt_entry *entry)
+{
+    ckpt_piece piece = CKPT_PIECE_INIT;
+    piece.name = entry->name;
+    piece.kind = entry->kind;
+    piece.ndim = entry->ndim;
+    piece.shape = entry->shape;
+    return piece;
+}
+
+static int load_weights(ckpt_weights *weights, const ckpt_piece *pieces, size_t count, ckpt_op *op)
+{
+    ckpt_op *inner;
+    TRY(ckpt_weights_load(&inner, weights, pieces, count));
+    int rc;
+    while ((rc = ckpt_op_wait(inner, CANCEL_POLL_MS)) == CKPT_EPENDING)
+        if (op_meter(op)->cancel)
+            ckpt_op_cancel(inner);
+    op_meter(op)->total_bytes += op_meter(inner)->total_bytes;
+    op_meter(op)->done_bytes += op_meter(inner)->done_bytes;
+    ckpt_op_close(inner);
+    return rc;
+}
+
+int export_source_load(const export_source *self, const ckpt_piece *pieces, size_t count,
+                       ckpt_op *op)
+{
+    if (self->weights)
+        return load_weights(self->weights, pieces, count, op);
+    ckpt_load *load;
+    TRY(ckpt_load_begin(&load, self->checkpoint));
+    int rc = ckpt_load_add(load, pieces, count);
+    if (rc == CKPT_OK)
+        return load_run_inline(load, op);
+    ckpt_load_discard(load);
+    return rc;
+}
+
+int export_read(char **text, arena *memory, ckpt_checkpoint *checkpoint, const ckpt_entry *entry,
+                uint64_t most_bytes, ckpt_op *op)
+{
+    if (entry->size > most_bytes)
+        return fail(CKPT_ELIMIT, "%s is past the limit of %" PRIu64 " MB", entry_label(entry).text,
+                    most_bytes / 1000000);
+    ckpt_piece piece = export_piece(entry);
+    piece.data = *text = arena_alloc(memory, entry->size + 1, 1);
+    if (!piece.data)
+        return CKPT_ENOMEM;
+    return export_source_load(&(export_source){.checkpoint = checkpoint}, &piece, 1, op);
+}
+
+int export_read_layout(layout *imported, arena *memory, ckpt_checkpoint *checkpoint, ckpt_op *op)
+{
+    const ckpt_entry *entry = ckpt_checkpoint_find(checkpoint, CKPT_BLOB, LAYOUT_BLOB, CKPT_SHARED);
+    if (!entry)
+        return CKPT_OK;
+    char *bytes;
+    TRY(export_read(&bytes, memory, checkpoint, entry, LAYOUT_MAX_BYTES, op));
+    int rc = layout_decode(imported, bytes, entry->size);
+    return rc == CKPT_OK ? rc : fail_within(rc, "blob '" LAYOUT_BLOB "'");
+}

@@ -1,0 +1,107 @@
+/* The rules err towards keeping: optimizer.pt is no copy, and neither is the pytorch_model.bin of a
+ * module that has no safetensors. */
+#include "engine/weights/variants.h"
+
+#include "base/map.h"
+
+#include <fnmatch.h>
+#include <string.h>
+
+#define MATCHES(text, patterns) matches_any(text, patterns, COUNT_OF(patterns))
+
+/* Copies wherever they are, unless their folder holds safetensors of its own. */
+static const char *const export_folders[] = {"onnx/*", "openvino/*", "coreml/*", "original/*"};
+static const char *const export_names[] = {
+    "*.onnx",         "*.onnx_data", "*.onnx.data",     "*.gguf",        "*.tflite",
+    "*.h5",           "*.msgpack",   "*.h5.index.json", "rust_model.ot", "*.msgpack.index.json",
+    "openvino_model*"};
+
+/* Copies if their folder holds safetensors. */
+static const char *const pickle_names[] = {"pytorch_model*.bin", "diffusion_pytorch_model*.bin",
+                                           "adapter_model*.bin", "*.bin.index*.json",
+                                           "consolidated*.pth"};
+static const char *const pickle_endings[] = {"*.bin", "*.pt", "*.pth", "*.ckpt"};
+static const char *const precisions[] = {"*.fp16", "*.bf16", "*.fp32"};
+
+/* Where the safetensors are. */
+typedef struct survey {
+    map folders, stems;
+    map copies;
+    arena memory;
+} survey;
+
+static bool matches_any(const char *text, const char *const *patterns, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (fnmatch(patterns[i], text, FNM_CASEFOLD) == 0)
+            return true;
+    return false;
+}
+
+static bool has_stem_before_ending(const survey *found, const char *path)
+{
+    return map_get(&found->stems, path, strlen(path) - strlen(path_ending(path))) != NULL;
+}
+
+static int judge_weights(bool *copy, survey *found, const char *path)
+{
+    const char *stem = path_stem(&found->memory, path);
+    const char *usual = arena_format(&found->memory, "%.*smodel", path_folder_size(path), path);
+    if (!stem || !usual)
+        return CKPT_ENOMEM;
+    *copy = (MATCHES(stem, precisions) && has_stem_before_ending(found, stem)) ||
+            (strcmp(path_name(stem), "consolidated") == 0 &&
+             map_get(&found->stems, usual, strlen(usual)));
+    return CKPT_OK;
+}
+
+static bool is_other_format(const survey *found, const char *path)
+{
+    const char *name = path_name(path);
+    if (MATCHES(name, export_names))
+        return true;
+    if (!map_get(&found->folders, path, (size_t)path_folder_size(path)))
+        return MATCHES(path, export_folders);
+    return MATCHES(name, pickle_names) ||
+           (MATCHES(name, pickle_endings) && has_stem_before_ending(found, path));
+}
+
+static int find_copies(survey *found, const source_listing *listing, bool has_pickles)
+{
+    bool any = false;
+    VEC_EACH (file, &listing->files) {
+        if (!path_is_safetensors_or_index(file->path))
+            continue;
+        const char *stem = path_stem(&found->memory, file->path);
+        TRY(stem ? map_mark(&found->stems, stem, strlen(stem)) : CKPT_ENOMEM);
+        TRY(map_mark(&found->folders, file->path, (size_t)path_folder_size(file->path)));
+        any = true;
+    }
+    VEC_EACH (file, &listing->files) {
+        bool copy = has_pickles ? MATCHES(path_name(file->path), export_names)
+                                : any && is_other_format(found, file->path);
+        if (path_is_safetensors_or_index(file->path))
+            TRY(judge_weights(&copy, found, file->path));
+        if (copy)
+            TRY(map_mark(&found->copies, file->path, strlen(file->path)));
+    }
+    return CKPT_OK;
+}
+
+static bool is_copy(const void *arg, const source_file *file)
+{
+    return map_get(arg, file->path, strlen(file->path)) != NULL;
+}
+
+int copies_drop(path_list *dropped, file_source *source, bool has_pickles)
+{
+    survey found = {0};
+    int rc = find_copies(&found, source_list(source), has_pickles);
+    if (rc == CKPT_OK)
+        rc = source_drop(dropped, source, is_copy, &found.copies);
+    map_free(&found.folders);
+    map_free(&found.stems);
+    map_free(&found.copies);
+    arena_free(&found.memory);
+    return rc;
+}

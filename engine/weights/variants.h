@@ -1,0 +1,12 @@
+/* Published models often hold the same weights several times, for other frameworks and in other
+ * precisions. This tells the copies from the safetensors by their names. No I/O. */
+#ifndef ENGINE_WEIGHTS_VARIANTS_H
+#define ENGINE_WEIGHTS_VARIANTS_H
+
+#include "engine/files/files.h"
+
+/* Takes the copies out of a folder's listing, and appends their paths to `dropped`. A folder
+ * without safetensors loses nothing, unless its weights are pickles: then other frameworks' go. */
+int copies_drop(path_list *dropped, file_source *source, bool has_pickles);
+
+#endif

@@ -1,0 +1,163 @@
+/* Opening safetensors in place, and listing what they hold. */
+#include "engine/weights/weights.h"
+
+#include "backends/hub/hub.h"
+#include "engine/files/local.h"
+#include "engine/formats/json.h"
+#include "engine/store/store.h"
+#include "engine/tensor/entry.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* A slip further down a path that starts well must not fetch a stranger's weights. */
+static bool means_hub(const char *address)
+{
+    char first[128];
+    struct stat status;
+    if (!local_is_address(address) || !hub_is_bare_address(address))
+        return false;
+    snprintf(first, sizeof first, "%.*s", (int)strcspn(address, "/"), address);
+    return lstat(first, &status) != 0 && errno == ENOENT;
+}
+
+static int open_source(ckpt_weights *self, const char *address, int64_t timeout_ms)
+{
+    bool bare = means_hub(address);
+    self->address = arena_format(&self->memory, "%s%s", bare ? "hf://" : "", address);
+    if (!self->address)
+        return CKPT_ENOMEM;
+    source_options options = {.skip_git = true, .timeout_ms = timeout_ms};
+    int rc = source_open(&self->scan.source, self->address, &options);
+    return rc != CKPT_OK && bare ? fail_within(rc, "%s is no local path, so tried the Hub", address)
+                                 : rc;
+}
+
+static int add_tensors(ckpt_weights *self, const char *prefix, const layout_shard *shard)
+{
+    VEC_EACH (tensor, &shard->header.tensors) {
+        placed_tensor added = {
+            .entry = {.name = *prefix ? arena_format(&self->memory, "%s%s", prefix, tensor->name)
+                                      : tensor->name,
+                      .dtype = tensor->dtype,
+                      .ndim = tensor->ndim,
+                      .rank = CKPT_SHARED,
+                      .shape = tensor->shape,
+                      .size = tensor->size},
+            .shard = self->shards.count,
+            .offset = SAFETENSORS_LENGTH_BYTES + shard->json_size + tensor->offset};
+        TRY(added.entry.name ? VEC_PUSH(&self->tensors, added) : CKPT_ENOMEM);
+    }
+    return VEC_PUSH(&self->shards, import_scan_parsed(&self->scan, shard->path));
+}
+
+static int add_notes(buffer *json, map *known, const layout_shard *shard)
+{
+    VEC_EACH (note, &shard->header.notes) {
+        if (map_get(known, note->key, strlen(note->key)))
+            continue;
+        TRY(map_mark(known, note->key, strlen(note->key)));
+        buffer_printf(json, "%s", json->size > 1 ? "," : "");
+        json_put_quoted(json, note->key);
+        buffer_printf(json, ":%.*s", (int)note->quoted_size, note->quoted);
+    }
+    return CKPT_OK;
+}
+
+static int list_contents(ckpt_weights *self, map *known_notes)
+{
+    buffer_printf(&self->metadata, "{");
+    VEC_EACH (set, &self->scan.layout.sets) {
+        for (size_t i = 0; i < set->shard_count; i++) {
+            TRY(add_tensors(self, set->prefix, &set->shards[i]));
+            TRY(add_notes(&self->metadata, known_notes, &set->shards[i]));
+        }
+    }
+    buffer_printf(&self->metadata, "}");
+    VEC_SORT(&self->tensors, entry_compare);
+    for (size_t i = 1; i < self->tensors.count; i++)
+        if (entry_compare(&self->tensors.items[i - 1], &self->tensors.items[i]) == 0)
+            return fail(CKPT_EINVAL, "%s: two files give tensor '%s': open one of them",
+                        self->address, self->tensors.items[i].entry.name);
+    return buffer_status(&self->metadata);
+}
+
+static int open_weights(ckpt_weights *self, const char *address, const ckpt_weights_options *given)
+{
+    ckpt_weights_options options;
+    TRY(options_copy(&options, sizeof options, given, "ckpt_weights_options"));
+    TRY(flags_check(options.flags, CKPT_WEIGHTS_PICKLES));
+    if (options.timeout_ms < 0)
+        return fail(CKPT_EINVAL, "the timeout cannot be negative");
+    TRY(open_source(self, address, options.timeout_ms ? options.timeout_ms : DEFAULT_TIMEOUT_MS));
+    TRY(import_scan_model(&self->scan));
+    if (self->scan.pickles.count > 0 && !(options.flags & CKPT_WEIGHTS_PICKLES))
+        return fail(CKPT_EPICKLED, "%s is in a format that only PyTorch reads", self->address);
+    map known_notes = {0};
+    int rc = list_contents(self, &known_notes);
+    map_free(&known_notes);
+    return rc;
+}
+
+int ckpt_weights_open(ckpt_weights **weights, const char *address,
+                      const ckpt_weights_options *options)
+{
+    REQUIRE(weights);
+    *weights = NULL;
+    if (!address || !*address)
+        return fail(CKPT_EINVAL, "no file or folder was named");
+    ckpt_weights *self = mem_alloc(1, sizeof *self);
+    if (!self)
+        return CKPT_ENOMEM;
+    self->references = 1;
+    self->owner = getpid();
+    pthread_mutex_init(&self->fetching, NULL);
+    int rc = open_weights(self, address, options);
+    if (rc == CKPT_OK)
+        *weights = self;
+    else
+        ckpt_weights_close(self);
+    return rc;
+}
+
+void ckpt_weights_close(ckpt_weights *weights)
+{
+    if (!weights || weights->owner != getpid() || --weights->references > 0)
+        return;
+    uplink_free(weights->shelf);
+    import_scan_free(&weights->scan);
+    source_close(weights->scan.source);
+    VEC_FREE(&weights->shards);
+    VEC_FREE(&weights->tensors);
+    buffer_free(&weights->metadata);
+    arena_free(&weights->memory);
+    pthread_mutex_destroy(&weights->fetching);
+    mem_free(weights);
+}
+
+size_t ckpt_weights_count(const ckpt_weights *weights)
+{
+    return weights ? weights->tensors.count : 0;
+}
+
+const ckpt_entry *ckpt_weights_entry(const ckpt_weights *weights, size_t index)
+{
+    return index < ckpt_weights_count(weights) ? &weights->tensors.items[index].entry : NULL;
+}
+
+const ckpt_entry *ckpt_weights_find(const ckpt_weights *weights, const char *name)
+{
+    ckpt_entry key = {.name = name, .rank = CKPT_SHARED};
+    if (!name || ckpt_weights_count(weights) == 0)
+        return NULL;
+    return bsearch(&key, weights->tensors.items, weights->tensors.count, sizeof(placed_tensor),
+                   entry_compare);
+}
+
+const char *ckpt_weights_metadata(const ckpt_weights *weights)
+{
+    return weights ? buffer_text(&weights->metadata) : NULL;
+}

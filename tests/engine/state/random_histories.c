@@ -1,0 +1,459 @@
+/* Seeded random histories of two runs, checked against a model that shares no code with the engine.
+ *
+ * The model judges each checkpoint by counting those ahead of it, where the engine sorts. */
+#include "engine/store/store.h"
+#include "tests/support/upkeep.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+
+enum {
+    ACTIONS = 260,
+    METRICS = 2,
+    TAGS = 2,
+    RUNS = 2
+};
+
+static const char *const metric_names[METRICS] = {"accuracy", "loss"};
+static const char *const tag_names[TAGS] = {"final", "paper"};
+
+typedef struct modelled {
+    const char *id;
+    int64_t step, generation;
+    bool removed, best_only, measured[METRICS];
+    double values[METRICS];
+} modelled;
+
+typedef struct model {
+    const char *name;
+    modelled saved[ACTIONS]; /* in the run's order, since each job's steps rise */
+    int count;
+    const modelled *tags[TAGS];
+    const modelled *before_rollback;
+    ckpt_rule rules[5];
+    size_t rule_count;
+    ckpt_run *job;
+    int64_t step, generation;
+    bool claimed;
+} model;
+
+static ckpt_store *store;
+static uint64_t seed;
+static const char *moment; /* which seed and action, for messages */
+
+#define EACH_KEPT(one, run)                                                             \
+    for (modelled * (one) = (run)->saved; (one) < (run)->saved + (run)->count; (one)++) \
+        if (!(one)->removed)
+
+static int below(int limit)
+{
+    return (int)(fixture_random(&seed) % (uint64_t)limit);
+}
+
+static double random_value(void)
+{
+    return below(8) ? (double)below(6) : below(2) ? NAN : -INFINITY;
+}
+
+static int metric_of(const ckpt_rule *rule)
+{
+    return strcmp(rule->metric, metric_names[0]) != 0;
+}
+
+static bool is_best_rule(const ckpt_rule *rule)
+{
+    return rule->kind == CKPT_KEEP_LOWEST || rule->kind == CKPT_KEEP_HIGHEST;
+}
+
+static bool can_rank(const modelled *one, const ckpt_rule *rule)
+{
+    int metric = metric_of(rule);
+    return one->measured[metric] && isfinite(one->values[metric]) && one->step >= rule->from_step;
+}
+
+/* From 1, or 0 if it has none. */
+static int rank_of(model *run, const modelled *one, const ckpt_rule *rule)
+{
+    int rank = 1, metric = metric_of(rule);
+    EACH_KEPT(rival, run)
+    {
+        double ours = one->values[metric], theirs = rival->values[metric];
+        bool earlier = rival->step < one->step ||
+                       (rival->step == one->step && rival->generation < one->generation);
+        bool better = rule->kind == CKPT_KEEP_LOWEST ? theirs < ours : theirs > ours;
+        rank += can_rank(rival, rule) && (better || (theirs == ours && earlier));
+    }
+    return can_rank(one, rule) && (rule->count == 0 || rank <= rule->count) ? rank : 0;
+}
+
+static bool rule_keeps(model *run, const modelled *one, const ckpt_rule *rule)
+{
+    if (rule->kind == CKPT_KEEP_UNMEASURED)
+        return one->step >= rule->from_step && !one->measured[metric_of(rule)];
+    if (rule->count == 0)
+        return true;
+    if (rule->kind == CKPT_KEEP_EVERY)
+        return one->step % rule->count == 0;
+    if (rule->kind == CKPT_KEEP_LAST) {
+        int newer = 0, same = 0;
+        int64_t step = one->step;
+        EACH_KEPT(rival, run)
+        {
+            same += rival > one && !rival->best_only && newer == 0 && rival->step == step;
+            if (rival > one && !rival->best_only && rival->step != step) {
+                newer++;
+                step = rival->step;
+            }
+        }
+        return !one->best_only && newer < rule->count && (same < 4 || same < rule->count);
+    }
+    for (int i = 0; i < run->count; i++)
+        if (run->saved[i].measured[metric_of(rule)])
+            return rank_of(run, one, rule) != 0;
+    return one->step >= rule->from_step;
+}
+
+static modelled *latest_of(model *run)
+{
+    modelled *latest = NULL;
+    EACH_KEPT(one, run)
+    latest = one;
+    return latest;
+}
+
+static bool is_tagged(const model *run, const modelled *one)
+{
+    return run->tags[0] == one || run->tags[1] == one;
+}
+
+/* Whether it is kept, the metric was last finite at it or before, and then turned after it. */
+static bool precedes_turn(const model *run, const modelled *one, int metric)
+{
+    const modelled *last = one;
+    while (last > run->saved && !last->measured[metric])
+        last--;
+    bool turns = false;
+    for (const modelled *later = one + 1; later < run->saved + run->count; later++) {
+        if (later->measured[metric] && isfinite(later->values[metric]))
+            return false;
+        turns |= later->measured[metric];
+    }
+    return turns && last->measured[metric] && isfinite(last->values[metric]);
+}
+
+static const modelled *before_non_finite(model *run)
+{
+    EACH_KEPT(one, run)
+    if (precedes_turn(run, one, 0) || precedes_turn(run, one, 1))
+        return one;
+    return NULL;
+}
+
+static void apply_policy(model *run)
+{
+    bool kept[ACTIONS] = {0};
+    EACH_KEPT(one, run)
+    {
+        bool *keep = &kept[one - run->saved];
+        *keep = run->rule_count == 0 || one == latest_of(run) || is_tagged(run, one) ||
+                one == run->before_rollback || one == before_non_finite(run);
+        for (size_t i = 0; i < run->rule_count; i++)
+            *keep |= rule_keeps(run, one, &run->rules[i]);
+    }
+    for (int i = 0; i < run->count; i++)
+        run->saved[i].removed = !kept[i];
+}
+
+/* ---- Actions, each done to the store and to the model ---- */
+
+static const char *address_of(const model *run, const modelled *one)
+{
+    return scratch_format("%s@%s", run->name, one->id);
+}
+
+static modelled *pick_kept(model *run)
+{
+    modelled *picked = NULL;
+    int seen = 0;
+    EACH_KEPT(one, run)
+    picked = below(++seen) == 0 ? one : picked;
+    return picked;
+}
+
+static void save(model *run)
+{
+    run->step += 1 + below(3);
+    const modelled *latest = latest_of(run), *fallback = run->before_rollback;
+    if (fallback && run->step > fallback->step)
+        run->before_rollback = fallback = NULL;
+    if (!run->claimed && latest && latest->step > run->step &&
+        (!fallback || fallback->removed || latest->step >= fallback->step))
+        run->before_rollback = latest;
+    run->generation += !run->claimed;
+    run->claimed = true;
+    modelled *one = &run->saved[run->count++];
+    *one = (modelled){.step = run->step, .generation = run->generation, .best_only = !below(6)};
+    ckpt_metric metrics[METRICS];
+    int tag = below(16);
+    ckpt_save_options options = {.flags = one->best_only ? CKPT_SAVE_BEST_ONLY : 0,
+                                 .metrics = metrics,
+                                 .tags = &tag_names[tag % TAGS],
+                                 .tag_count = tag < TAGS,
+                                 .metadata = below(2) ? "[1]" : NULL};
+    for (int i = 0; i < METRICS; i++) {
+        one->measured[i] = below(4) != 0;
+        one->values[i] = random_value();
+        if (one->measured[i])
+            metrics[options.metric_count++] = (ckpt_metric){metric_names[i], one->values[i]};
+    }
+    expect_ok(save_with(run->job, one->step, options));
+    one->id = id_of(store, run->name);
+    if (tag < TAGS)
+        run->tags[tag] = one;
+    apply_policy(run);
+}
+
+static void measure_late(model *run)
+{
+    modelled *one = below(4) ? pick_kept(run) : &run->saved[below(run->count)];
+    int metric = below(METRICS);
+    one->measured[metric] = true;
+    one->values[metric] = random_value();
+    expect_ok(ckpt_store_set_metrics(store, address_of(run, one),
+                                     &(ckpt_metric){metric_names[metric], one->values[metric]}, 1));
+    for (size_t i = 0; i < run->rule_count; i++)
+        if (run->rules[i].kind == CKPT_KEEP_UNMEASURED && metric_of(&run->rules[i]) == metric)
+            apply_policy(run);
+}
+
+static void change_tag(model *run)
+{
+    int tag = below(TAGS);
+    const modelled *before = run->tags[tag];
+    run->tags[tag] = before && below(2) ? NULL : pick_kept(run);
+    if (run->tags[tag])
+        expect_ok(ckpt_store_tag(store, address_of(run, run->tags[tag]), tag_names[tag]));
+    else if (before)
+        expect_ok(ckpt_store_untag(store, address_of(run, before), tag_names[tag]));
+}
+
+static void change_policy(model *run)
+{
+    int64_t from = below(3) ? 0 : below((int)run->step + 1);
+    const ckpt_rule choices[] = {
+        LAST(below(4)),
+        RULE(CKPT_KEEP_LOWEST, below(4), "loss", from),
+        HIGHEST("accuracy", 1 + below(3)),
+        RULE(CKPT_KEEP_EVERY, 4 + below(8), NULL, 0),
+        RULE(CKPT_KEEP_UNMEASURED, 0, "loss", from),
+    };
+    run->rule_count = 0;
+    for (size_t i = 0; i < COUNT_OF(choices); i++)
+        if (below(2))
+            run->rules[run->rule_count++] = choices[i];
+    expect_ok(ckpt_store_set_policy(store, run->name, run->rules, run->rule_count));
+}
+
+static void remove_one(model *run)
+{
+    modelled *one = pick_kept(run);
+    one->removed = !is_tagged(run, one);
+    expect_error(ckpt_store_remove(store, address_of(run, one), 0),
+                 one->removed ? CKPT_OK : CKPT_ECONFLICT, "");
+}
+
+static void prune(model *run)
+{
+    ckpt_table *table;
+    expect_ok(ckpt_store_prune(&table, store, run->name, 0));
+    ckpt_table_free(table);
+    apply_policy(run);
+}
+
+static void resume(model *run, const modelled *from)
+{
+    run->claimed = false;
+    run->step = must_resume(run->job, from ? from->id : NULL);
+    from = from ? from : latest_of(run);
+    cr_assert_eq(run->step, from ? from->step : -1, "%s", moment);
+}
+
+static void roll_back(model *run)
+{
+    resume(run, pick_kept(run));
+}
+
+static void restart(model *runs, const char *folder)
+{
+    for (int i = 0; i < RUNS; i++)
+        expect_ok(ckpt_run_close(runs[i].job));
+    reopen(&store, folder);
+    for (int i = 0; i < RUNS; i++) {
+        runs[i].job = fixture_run(store, runs[i].name);
+        resume(&runs[i], NULL);
+    }
+}
+
+/* ---- Comparisons ---- */
+
+static void expect_same(const char *what, const char *got, buffer *wanted)
+{
+    if (strcmp(got, buffer_text(wanted)) != 0)
+        cr_assert_fail("%s, %s: got \"%s\", not \"%s\"", moment, what, got, buffer_text(wanted));
+    buffer_free(wanted);
+}
+
+static void compare_steps(model *run)
+{
+    buffer steps = {0};
+    EACH_KEPT(one, run)
+    buffer_printf(&steps, "%s%" PRId64, steps.size ? " " : "", one->step);
+    expect_same("steps", fixture_steps(store, run->name), &steps);
+}
+
+static void compare_view(const model *run, const char *sql, buffer *wanted)
+{
+    const char *selection = scratch_format(
+        "WITH ours AS (SELECT * FROM checkpoints WHERE run = '%s') %s", run->name, sql);
+    expect_same(sql, query_text(store, selection), wanted);
+}
+
+static void compare_best(model *run, const ckpt_rule *rule)
+{
+    buffer ids = {0};
+    for (int rank = 1; rank <= run->count; rank++) {
+        EACH_KEPT(one, run)
+        {
+            if (rank_of(run, one, rule) != rank)
+                continue;
+            buffer_printf(&ids, "%s%s", ids.size ? "; " : "", one->id);
+            if (rank == 1)
+                expect_text(id_of(store, scratch_format("%s@best:%s", run->name, rule->metric)),
+                            one->id);
+        }
+        if (rank == rule->count)
+            break;
+    }
+    compare_view(run,
+                 scratch_format("SELECT id FROM best JOIN ours USING (id) WHERE metric = '%s' "
+                                "ORDER BY rank",
+                                rule->metric),
+                 &ids);
+
+    modelled next = {.step = run->step + 1, .generation = INT64_MAX, .measured = {true, true}};
+    next.values[metric_of(rule)] = random_value();
+    unsigned best = 0;
+    expect_ok(ckpt_run_would_be_best(&best, run->job, rule->metric, next.values[metric_of(rule)],
+                                     next.step));
+    cr_assert_eq(best, rank_of(run, &next, rule) != 0, "%s", moment);
+}
+
+static void compare_catalog(model *run)
+{
+    buffer rows = {0}, metrics = {0}, tags = {0};
+    for (const modelled *one = run->saved; one < run->saved + run->count; one++) {
+        buffer_printf(&rows, "%s%s|%" PRId64 "|%" PRId64 "|%s", rows.size ? "; " : "", one->id,
+                      one->generation, one->step, one->removed ? "removed" : "live");
+        for (int i = 0; i < METRICS; i++)
+            if (one->measured[i])
+                buffer_printf(&metrics, isnan(one->values[i]) ? "%s%s|-" : "%s%s|%g",
+                              metrics.size ? "; " : "", metric_names[i], one->values[i]);
+    }
+    for (int i = 0; i < TAGS; i++)
+        if (run->tags[i])
+            buffer_printf(&tags, "%s%s|%s", tags.size ? "; " : "", tag_names[i], run->tags[i]->id);
+    compare_view(run, "SELECT id, generation, step, state FROM ours ORDER BY 2, 3", &rows);
+    compare_view(run,
+                 "SELECT name, value FROM metrics JOIN ours USING (id, step) "
+                 "ORDER BY generation, step, name",
+                 &metrics);
+    compare_view(run, "SELECT name, id FROM tags JOIN ours USING (id) ORDER BY 1", &tags);
+    for (size_t i = 0; i < run->rule_count; i++)
+        if (is_best_rule(&run->rules[i]))
+            compare_best(run, &run->rules[i]);
+}
+
+static const char *whole_catalog(void)
+{
+    static const char *const views[] = {"checkpoints", "metrics", "best",
+                                        "tags",        "runs",    "policies"};
+    const char *text = "";
+    for (size_t i = 0; i < COUNT_OF(views); i++)
+        text = scratch_format(
+            "%s\n%s", text,
+            query_text(store, scratch_format("SELECT * FROM %s ORDER BY 1, 2%s", views[i],
+                                             i == 1   ? ", 3, 5"
+                                             : i == 2 ? ", 3"
+                                                      : "")));
+    return text;
+}
+
+static int encode_state(void *bytes, state *now)
+{
+    TRY(state_open_all(now));
+    return state_encode(bytes, now);
+}
+
+/* Reads the store from its snapshot, then with neither snapshots nor catalog. */
+static void compare_with_replay(const char *folder)
+{
+    buffer states[2] = {{0}};
+    const char *catalogs[2];
+    cr_assert_gt(fixture_objects(folder, "snapshots/").count, 0);
+    for (int i = 0; i < 2; i++) {
+        store = fixture_store(folder);
+        expect_ok(log_look(&store->log, encode_state, &states[i], NULL));
+        catalogs[i] = whole_catalog();
+        ckpt_store_close(store);
+        scratch_remove(scratch_path(scratch_format("%s/snapshots", folder)));
+        cr_assert_eq(remove(scratch_path(scratch_format("%s/catalog.db", folder))), 0);
+    }
+    store = NULL;
+    expect_text(catalogs[1], catalogs[0]);
+    cr_assert(states[0].size == states[1].size &&
+                  memcmp(states[0].data, states[1].data, states[0].size) == 0,
+              "%s: the snapshot gives another state than the log", moment);
+    buffer_free(&states[0]);
+    buffer_free(&states[1]);
+}
+
+static void play(int number)
+{
+    static void (*const actions[])(model *) = {
+        save,         save,         save,       save,          save,       save,  save,     save,
+        measure_late, measure_late, change_tag, change_policy, remove_one, prune, roll_back};
+    const char *folder = scratch_format("store-%d", number);
+    model *runs = fixture_alloc(RUNS * sizeof *runs);
+    runs[0].name = "a";
+    runs[1].name = "b";
+    seed = (uint64_t)number;
+    moment = folder;
+    restart(runs, folder);
+    for (int i = 0; i < ACTIONS; i++) {
+        moment = scratch_format("seed %d, action %d", number, i);
+        model *run = &runs[below(RUNS)];
+        (latest_of(run) ? actions[below(COUNT_OF(actions))] : save)(run);
+        compare_steps(run);
+        if (i % 16 == 15)
+            compare_catalog(run);
+        if (below(30) == 0)
+            restart(runs, folder);
+    }
+    for (int i = 0; i < RUNS; i++) {
+        compare_catalog(&runs[i]);
+        EACH_KEPT(one, &runs[i])
+        expect_ok(load_step(store, address_of(&runs[i], one), one->step));
+        expect_ok(ckpt_run_close(runs[i].job));
+    }
+    ckpt_store_close(store);
+    expect_whole_and_clean(folder);
+    compare_with_replay(folder);
+}
+
+Test(histories, retention_the_catalog_and_snapshots_agree_with_a_simple_model)
+{
+    fixture_in_memory();
+    for (int number = 1; number <= 4; number++)
+        play(number);
+}

@@ -1,0 +1,51 @@
+/* A run's state under records and snapshots that no writer should make. */
+#include "engine/state/run_state.h"
+#include "tests/support/fixture.h"
+
+static record commit_of(uint8_t id, int64_t step)
+{
+    record change = {
+        .kind = RECORD_COMMIT,
+        .number = (uint64_t)step,
+        .said = {.metadata = "",
+                 .facts = {.step = step, .world_size = 1, .base_run = "", .attachment = ""}}};
+    memset(&change.said.facts.id, id, sizeof(uid));
+    return change;
+}
+
+static void apply(run_state *run, record change)
+{
+    expect_ok(run_apply(run, &change));
+}
+
+static int reload(const run_state *run)
+{
+    buffer bytes = {0};
+    run_state decoded = {0};
+    run_encode(&bytes, run);
+    int rc = run_decode(&decoded, cursor_over(bytes.data, bytes.size));
+    run_free(&decoded);
+    buffer_free(&bytes);
+    return rc;
+}
+
+Test(run_state, a_second_commit_of_an_id_adds_no_checkpoint)
+{
+    run_state run = {0};
+    apply(&run, commit_of(1, 10));
+    apply(&run, commit_of(1, 20));
+    cr_assert_eq(run.checkpoints.count, 1);
+    cr_assert_eq(run_last(&run, true)->facts.step, 10);
+    run_free(&run);
+}
+
+Test(run_state, a_snapshot_that_has_an_id_twice_is_damaged)
+{
+    run_state run = {0};
+    apply(&run, commit_of(1, 10));
+    apply(&run, commit_of(2, 20));
+    expect_ok(reload(&run));
+    run.checkpoints.items[1].facts.id = run.checkpoints.items[0].facts.id;
+    cr_assert_eq(reload(&run), CKPT_ECORRUPT);
+    run_free(&run);
+}
