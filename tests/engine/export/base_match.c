@@ -2,6 +2,7 @@
 #include "tests/support/fixture.h"
 
 #include <chunkpoint/bindings.h>
+#include <stdio.h>
 
 #define PAIR "'dtype': 'F32', 'shape': [2]"
 
