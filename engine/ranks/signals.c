@@ -66,7 +66,7 @@ static int decode_ticket(ticket *pass, cursor *in)
     return cursor_finish(in);
 }
 
-static int decode_signal(bool *ended, transaction *change, const buffer *object)
+static int decode_signal(transaction *change, const buffer *object)
 {
     cursor in;
     TRY(envelope_open(&in, object, OBJECT_SIGNAL));
@@ -79,8 +79,7 @@ static int decode_signal(bool *ended, transaction *change, const buffer *object)
         return decode_ticket(&change->pass, &in);
     if (in.status != CKPT_OK)
         return cursor_finish(&in);
-    *ended = true;
-    change->committed = status == CKPT_OK;
+    transaction_learn_outcome(change, status);
     return status == CKPT_OK ? CKPT_OK : fail(status, "%s", message);
 }
 
@@ -113,7 +112,7 @@ static int64_t shortest_poll_ms(const transaction *change)
 }
 
 /* Polls for as long as rank 0 is alive. A cancel counts only after `grace_ms`. */
-static int await_signal(bool *ended, transaction *change, const char *name, int64_t grace_ms)
+static int await_signal(transaction *change, const char *name, int64_t grace_ms)
 {
     object_key key = key_of_signal(change->wish.save, name);
     int64_t started = clock_steady_ms(), shortest_ms = shortest_poll_ms(change);
@@ -131,7 +130,7 @@ static int await_signal(bool *ended, transaction *change, const char *name, int6
             rc = backoff_sleep(&delay_ms, limit_ms > shortest_ms ? limit_ms : shortest_ms, cancel);
     }
     if (rc == CKPT_OK)
-        rc = decode_signal(ended, change, &object);
+        rc = decode_signal(change, &object);
     buffer_free(&object);
     return rc;
 }
@@ -168,20 +167,19 @@ static bool opens_in_log(const transaction *change, int64_t started_ms)
 
 /* A rank may write nothing before the begin, not even a note that it was canceled. So it waits a
  * little, to spare rank 0 a whole timeout. */
-int signal_await_begin(bool *ended, transaction *change)
+int signal_await_begin(transaction *change)
 {
     int64_t started_ms = clock_steady_ms();
     failure result = {0};
-    if (failure_keep(&result, await_signal(ended, change, SIGNAL_BEGIN, CANCEL_GRACE_MS)) !=
-            CKPT_OK &&
-        !*ended)
-        change->maybe_open = opens_in_log(change, started_ms);
+    int rc = failure_keep(&result, await_signal(change, SIGNAL_BEGIN, CANCEL_GRACE_MS));
+    if (!transaction_has_ended(change) && (rc == CKPT_OK || opens_in_log(change, started_ms)))
+        transaction_learn_begin(change);
     return failure_raise(&result);
 }
 
-int signal_await_outcome(bool *ended, transaction *change)
+int signal_await_outcome(transaction *change)
 {
-    return await_signal(ended, change, SIGNAL_OUTCOME, 0);
+    return await_signal(change, SIGNAL_OUTCOME, 0);
 }
 
 int signal_put_hello(ckpt_store *store, uid token)

@@ -14,14 +14,14 @@ int64_t signal_poll_limit_ms(int64_t waited_ms);
 /* Rank 0: tells the others that they may write, or with `ended` how the save ended. */
 int signal_send(const transaction *change, const char *name, bool ended, int status);
 
-/* Other ranks: waits for the begin signal, and takes the ticket. If the save ended there, `*ended`
- * is set and its outcome returned. After any other failure, `change->maybe_open` is set if the log
- * shows that rank 0 has begun, and so is waiting for this rank. */
-int signal_await_begin(bool *ended, transaction *change);
+/* Other ranks: waits for the begin signal, takes the ticket, and opens the transaction. If the save
+ * ended there, it ends the transaction and returns the outcome. After any other failure it opens it
+ * only if the log shows that rank 0 has begun, and so is waiting for this rank. */
+int signal_await_begin(transaction *change);
 
-/* Other ranks: waits for the outcome, and returns it. `*ended` stays false if rank 0 fell silent.
- */
-int signal_await_outcome(bool *ended, transaction *change);
+/* Other ranks: waits for the outcome, ends the transaction, and returns the outcome. The
+ * transaction stays as it was if rank 0 fell silent. */
+int signal_await_outcome(transaction *change);
 
 /* A probe that rank 0 leaves while a run opens, so that the others can see that they share its
  * store. Without it they get CKPT_ENOTFOUND. */

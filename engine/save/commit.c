@@ -164,7 +164,7 @@ static int lead(ckpt_save *save)
     } else if (followed) {
         error_prefix("rank 0");
     }
-    bool begun = rc == CKPT_OK && change->maybe_open;
+    bool begun = rc == CKPT_OK && change->state == TRANSACTION_OPEN;
     if (begun && followed)
         rc = signal_send(change, SIGNAL_BEGIN, false, CKPT_OK);
     bool announced = begun && rc == CKPT_OK;
@@ -174,7 +174,7 @@ static int lead(ckpt_save *save)
 
     failure result = {0};
     failure_keep(&result, transaction_end(change, rc));
-    if (change->wish.said.facts.claims && change->committed) {
+    if (change->wish.said.facts.claims && change->state == TRANSACTION_COMMITTED) {
         change->wish.job.generation = change->wish.said.facts.generation;
         mirror_claim(save->run->copy, change->wish.job.generation);
     }
@@ -206,14 +206,14 @@ static int follow(ckpt_save *save)
 {
     transaction *change = &save->change;
     uint32_t rank = save->run->ranks.comm.rank;
-    bool ended = false;
-    int rc = signal_await_begin(&ended, change);
-    if (ended)
+    int rc = signal_await_begin(change);
+    if (transaction_has_ended(change))
         return rc;
     /* Rank 0 looks at the log while it waits for parts, so an abort there tells it the cause. */
     if (rc != CKPT_OK)
         return transaction_end(change, fail_within(rc, "rank %" PRIu32, rank));
 
+    transaction_prepare(change);
     buffer object = {0};
     failure own = {0};
     failure_keep(&own, write_share(save, &object));
@@ -221,16 +221,16 @@ static int follow(ckpt_save *save)
     bool answered = own.status == CKPT_OK || leave_note(save, &own, &object) == CKPT_OK;
     buffer_free(&object);
     if (answered)
-        rc = signal_await_outcome(&ended, change);
-    if (!ended) {
+        rc = signal_await_outcome(change);
+    if (!transaction_has_ended(change)) {
         /* Rank 0 cannot be heard, or cannot hear us. An abort in the log settles it for both. */
         if (own.status != CKPT_OK)
             rc = fail(own.status, "rank %" PRIu32 ": %s", rank, own.message);
-        change->maybe_open = change->maybe_committed = true;
         return transaction_end(change, rc);
     }
     failure result = {0};
-    if (failure_keep(&result, rc) != CKPT_OK && rc != CKPT_EUNKNOWN)
+    failure_keep(&result, rc);
+    if (change->state == TRANSACTION_ABORTED)
         gc_aborted(change->store, change->wish.save, save->run->seat);
     return failure_raise(&result);
 }

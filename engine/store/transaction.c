@@ -1,3 +1,7 @@
+/* Moves a transaction through the states that transaction.h draws.
+ *
+ * The state runs ahead of storage: a write that fails may have arrived all the same, so it counts
+ * as made. Objects are deleted only once the log shows that the save has ended without a commit. */
 #include "engine/store/transaction.h"
 
 #include "engine/pipeline/packer.h"
@@ -5,11 +9,28 @@
 #include "engine/store/gc.h"
 #include "engine/store/marker.h"
 
+#include <assert.h>
 #include <inttypes.h>
 
 enum {
     LONGEST_LEASE_MS = 2 * 60 * 1000
 };
+
+bool transaction_has_ended(const transaction *change)
+{
+    return change->state == TRANSACTION_COMMITTED || change->state == TRANSACTION_ABORTED ||
+           change->state == TRANSACTION_UNRESOLVED;
+}
+
+static void move_to(transaction *change, transaction_state next)
+{
+    assert(!transaction_has_ended(change) && next != TRANSACTION_NEW);
+    assert(next != TRANSACTION_OPEN || change->state == TRANSACTION_NEW);
+    assert(next != TRANSACTION_PREPARED || change->state == TRANSACTION_OPEN);
+    change->state = next;
+}
+
+/* ---- Beginning ---- */
 
 typedef struct beginning {
     transaction *change;
@@ -36,18 +57,27 @@ int transaction_begin(transaction *change, memo *seen)
     wish->lease_ms = (int64_t)min_u64((uint64_t)store->options.timeout_ms, LONGEST_LEASE_MS);
     TRY(check_free_space(store->io, store->options.min_free_bytes, 0, cancel));
     int rc = store_append(store, compose_begin, &(beginning){change, seen}, cancel);
-    change->maybe_open = (rc == CKPT_OK || rc == CKPT_EUNKNOWN) && !wish->is_needless;
+    if ((rc == CKPT_OK || rc == CKPT_EUNKNOWN) && !wish->is_needless)
+        move_to(change, TRANSACTION_OPEN);
     /* With no begin record for certain there will be no commit, so the outcome is not in doubt. */
     TRY(rc == CKPT_EUNKNOWN ? CKPT_EIO : rc);
-    if (!change->maybe_open)
+    if (change->state == TRANSACTION_NEW)
         return CKPT_OK;
     if (wish->purpose == SAVE_FOR_JOB && !wish->said.facts.claims)
         wish->job.generation = wish->said.facts.generation;
     return heartbeat_start(&change->beat, store->io, wish->save, (uid){0}, wish->lease_ms);
 }
 
+void transaction_learn_begin(transaction *change)
+{
+    move_to(change, TRANSACTION_OPEN);
+}
+
+/* ---- Writing and committing ---- */
+
 static int put_object(transaction *change, object_key key, const buffer *object)
 {
+    assert(change->state == TRANSACTION_OPEN || change->state == TRANSACTION_PREPARED);
     TRY(storage_put(change->store->io, key.text, &(ckpt_bytes){object->data, object->size}, 1, 0,
                     &change->progress->cancel));
     change->progress->written_bytes += object->size;
@@ -59,6 +89,11 @@ int transaction_put_part(transaction *change, part *listed, buffer *object)
     listed->save = change->wish.save;
     TRY(part_encode(object, listed));
     return put_object(change, key_of_part(listed->save, listed->rank), object);
+}
+
+void transaction_prepare(transaction *change)
+{
+    move_to(change, TRANSACTION_PREPARED);
 }
 
 typedef struct committing {
@@ -94,26 +129,27 @@ int transaction_commit(transaction *change, assembly *whole)
 {
     buffer object = {0};
     int rc = root_encode(&object, &whole->top);
-    change->maybe_committed = rc == CKPT_OK;
-    if (rc == CKPT_OK)
+    if (rc == CKPT_OK) {
+        transaction_prepare(change);
         rc = put_object(change, key_of_root(change->wish.save), &object);
+    }
     committing job = {change, whole, object_ref_of(&object)};
     buffer_free(&object);
     TRY(rc);
     TRY(store_append(change->store, compose_commit, &job, &change->progress->cancel));
-    change->maybe_open = false;
-    change->committed = true;
+    move_to(change, TRANSACTION_COMMITTED);
     warn_about_retention(change);
     if (!*change->wish.said.facts.attachment) /* the next commit tries again if this fails */
         marker_note_commits(change->store, true, &change->progress->cancel);
     return CKPT_OK;
 }
 
+/* ---- Ending ---- */
+
 typedef struct aborting {
     transaction *change;
     const failure *cause;
-    bool was_open;
-    bool is_forgotten;
+    bool was_open, has_committed, is_forgotten; /* by the log */
 } aborting;
 
 /* A repeat of a step leaves its own id nowhere once it has been replaced and swept, so the log no
@@ -151,14 +187,14 @@ static int compose_abort(void *arg, state *now, record *out)
     intent *wish = &job->change->wish;
     run_state *run;
     TRY(state_find_run(&run, now, wish->said.run));
-    job->change->committed = run && run_has_committed(run, wish->save);
-    if (job->change->committed)
+    job->has_committed = run && run_has_committed(run, wish->save);
+    if (job->has_committed)
         wish->said.facts.id = find_committed_id(wish, run);
     job->is_forgotten = run && may_be_forgotten(wish, run);
     job->was_open = state_find_open(now, wish->save) || (run && run_find_held(run, wish->save));
     if (!job->was_open)
-        return job->change->committed ? admit_policy_alone(wish, run, out)
-                                      : state_require_whole(now, "the save's outcome");
+        return job->has_committed ? admit_policy_alone(wish, run, out)
+                                  : state_require_whole(now, "the save's outcome");
     out->kind = RECORD_ABORT;
     out->run = wish->said.run;
     out->save = wish->save;
@@ -178,23 +214,25 @@ static void cast_doubt(failure *cause)
 static void abort_save(transaction *change, failure *cause)
 {
     aborting job = {.change = change, .cause = cause};
+    bool may_have_root = change->state == TRANSACTION_PREPARED;
     /* To a rank that has yet to read the begin record, an open save would look like an ended one.
      */
-    if ((change->maybe_committed && log_confirm_end(&change->store->log, NULL) != CKPT_OK) ||
+    if ((may_have_root && log_confirm_end(&change->store->log, NULL) != CKPT_OK) ||
         store_append(change->store, compose_abort, &job, NULL) != CKPT_OK) {
-        change->committed = false;
-        if (change->maybe_committed)
+        move_to(change, TRANSACTION_UNRESOLVED);
+        if (may_have_root)
             cast_doubt(cause);
         else if (cause->status == CKPT_ECORRUPT) /* or it was aborted, and cleanup came by */
             cause->status = CKPT_EIO;
         return;
     }
-    change->maybe_open = false;
-    if (change->committed) {
+    if (job.has_committed) {
+        move_to(change, TRANSACTION_COMMITTED);
         *cause = (failure){0};
         return;
     }
-    if (job.is_forgotten && change->maybe_committed && cause->status != CKPT_ECONFLICT)
+    move_to(change, TRANSACTION_ABORTED);
+    if (job.is_forgotten && may_have_root && cause->status != CKPT_ECONFLICT)
         cast_doubt(cause);
     else if (cause->status == CKPT_EUNKNOWN)
         cause->status = CKPT_EIO;
@@ -205,7 +243,7 @@ static void abort_save(transaction *change, failure *cause)
     }
     /* A save that committed and has since been replaced looks like one that another process
      * aborted, yet its packs may be in use. */
-    if (job.was_open || !change->maybe_committed)
+    if (job.was_open || !may_have_root)
         gc_aborted(change->store, change->wish.save, ALL_RANKS);
     else
         gc_ended(change->store, change->wish.save);
@@ -216,12 +254,22 @@ int transaction_end(transaction *change, int status)
     failure cause = {0};
     failure_keep(&cause, status);
     heartbeat_stop(&change->beat);
-    bool changed = change->maybe_open || status == CKPT_OK;
-    if (change->maybe_open)
+    if (change->state == TRANSACTION_OPEN || change->state == TRANSACTION_PREPARED) {
         abort_save(change, &cause);
-    if (changed && !change->maybe_open)
+        if (change->state != TRANSACTION_UNRESOLVED)
+            store_settle(change->store);
+    } else if (status == CKPT_OK) {
         store_settle(change->store);
+    }
     return failure_raise(&cause);
+}
+
+void transaction_learn_outcome(transaction *change, int status)
+{
+    if (status == CKPT_OK)
+        move_to(change, TRANSACTION_COMMITTED);
+    else
+        move_to(change, status == CKPT_EUNKNOWN ? TRANSACTION_UNRESOLVED : TRANSACTION_ABORTED);
 }
 
 void transaction_free(transaction *change)

@@ -8,20 +8,58 @@
 #include "engine/store/heartbeat.h"
 #include "engine/store/store.h"
 
+/* What this process knows of the save's place in the log. One thread at a time uses it.
+ *
+ *   NEW ---1---> OPEN ---2---> PREPARED ---3---> COMMITTED
+ *                 |               |
+ *                 +-------+-------+
+ *                         4
+ *                         v
+ *          COMMITTED, ABORTED or UNRESOLVED
+ *
+ *      Rank 0, or a copy     The other ranks
+ *   1  transaction_begin     signal_await_begin
+ *   2  transaction_commit    transaction_prepare
+ *   3  transaction_commit    signal_await_outcome
+ *   4  transaction_end       signal_await_outcome, or transaction_end if no signal comes
+ *
+ * signal_await_begin also goes from NEW straight to an end, if rank 0's first signal is its last.
+ *
+ * NEW         No begin record is known, and this process has written nothing. One that is refused,
+ *             or turns out to be needless, stays so.
+ * OPEN        The begin record may be in the log. Packs and parts become durable, but there is no
+ *             root, so a crash leaves only garbage.
+ * PREPARED    The root may be durable, and then so is all that it names. Anyone may commit it, so
+ *             from here on only the log can say that the save failed.
+ * COMMITTED   The commit record is durable.
+ * ABORTED     It can no longer commit, and the log shows no commit of it. Where the log may have
+ *             forgotten one, transaction_end says so by CKPT_EUNKNOWN.
+ * UNRESOLVED  The log could not be told or asked. Nothing is deleted, and cleanup ends the save. */
+typedef enum transaction_state {
+    TRANSACTION_NEW,
+    TRANSACTION_OPEN,
+    TRANSACTION_PREPARED,
+    TRANSACTION_COMMITTED,
+    TRANSACTION_ABORTED,
+    TRANSACTION_UNRESOLVED
+} transaction_state;
+
 typedef struct transaction {
+    transaction_state state;
     ckpt_store *store;
     meter *progress;
     intent wish;
     ticket pass;
     heartbeat beat;
-    bool maybe_open;      /* its begin record may be in the log, and no end is known */
-    bool maybe_committed; /* it may have a root, which anyone may commit */
-    bool committed;
 } transaction;
 
 /* Appends the begin record and issues the ticket, unless `wish.is_needless` comes back set. `seen`
  * may be NULL. Whatever it returns, finish with transaction_end. */
 int transaction_begin(transaction *change, memo *seen);
+
+/* Call it before any write that could lead to a root: the root itself, or on another rank the part
+ * that rank 0 is waiting for. */
+void transaction_prepare(transaction *change);
 
 /* Encodes a part into `object` and makes it durable. */
 int transaction_put_part(transaction *change, part *listed, buffer *object);
@@ -33,5 +71,11 @@ int transaction_commit(transaction *change, assembly *whole);
  * objects deleted, unless the log shows that it committed after all. */
 int transaction_end(transaction *change, int status);
 void transaction_free(transaction *change);
+
+/* For the other ranks, which learn of the begin and the outcome from rank 0. */
+void transaction_learn_begin(transaction *change);
+void transaction_learn_outcome(transaction *change, int status);
+
+bool transaction_has_ended(const transaction *change);
 
 #endif

@@ -437,11 +437,11 @@ static int copy_stage(bool *copied, bool *unfinished, copier *tool, const listed
     dedup_init(&job.finder, &tool->to->log, &tool->seen, progress);
     pthread_mutex_init(&job.lock, NULL);
     int rc = transaction_begin(&job.change, &tool->seen);
-    if (rc == CKPT_OK && job.change.maybe_open)
+    if (rc == CKPT_OK && job.change.state == TRANSACTION_OPEN)
         rc = write_copy(&job);
     rc = transaction_end(&job.change, rc);
     *unfinished = rc == CKPT_OK && job.unfinished;
-    *copied = job.change.committed && !job.unfinished;
+    *copied = job.change.state == TRANSACTION_COMMITTED && !job.unfinished;
     pthread_mutex_destroy(&job.lock);
     VEC_FREE(&job.moves);
     VEC_FREE(&job.reused);

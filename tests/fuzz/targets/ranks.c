@@ -56,8 +56,9 @@ static bool check_signal(ckpt_bytes body)
     transaction change = {
         .store = objects_open_store(0), .progress = &(meter){0}, .wish.memory = &memory};
     change.store->options.timeout_ms = 0; /* or a bad signal is followed by a wait for the log */
-    bool ended = false, valid = signal_await_begin(&ended, &change) == CKPT_OK;
-    require(change.pass.live_count <= MAX_WITNESSES && (!change.committed || (valid && ended)));
+    bool valid = signal_await_begin(&change) == CKPT_OK;
+    require(change.pass.live_count <= MAX_WITNESSES);
+    require(valid == (change.state == TRANSACTION_OPEN || change.state == TRANSACTION_COMMITTED));
     VEC_FREE(&change.pass.damaged);
     arena_free(&memory);
     ckpt_store_close(change.store);
