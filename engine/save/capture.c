@@ -1,28 +1,51 @@
+/* The part of a save that training waits for: laying out its data, starting its thread, and copying
+ * the data into the ring.
+ *
+ * The thread starts before the copy, since a ring that is smaller than the state has room only as
+ * the encoders drain it. A refused save starts its thread too, which tells the other ranks. */
 #include "engine/save/capture.h"
+
+#include <assert.h>
 
 enum {
     BLOCKING_RING_BYTES = 256 << 20
 };
 
+static int provide_ring(ckpt_save *save, size_t limit)
+{
+    ckpt_run *run = save->run;
+    int rc = stage_init(&save->ring, &save->work, &save->finder, &run->space, limit);
+    if (rc == CKPT_OK)
+        rc = feeder_prepare(&run->feed, &save->ring, run->store->options.timeout_ms);
+    if (rc != CKPT_OK)
+        stage_free(&save->ring);
+    return rc;
+}
+
 /* A blocking save reads host memory in place. What it cannot reach there passes through a ring of
  * modest size. */
 int capture_lay_out(ckpt_save *save)
 {
+    assert(save->state == SAVE_DESCRIBING);
     ckpt_run *run = save->run;
-    if (run_is_blind(run))
+    if (run_is_blind(run)) {
+        save->state = SAVE_IN_PLACE;
         return CKPT_OK;
+    }
     if (run_gathers(run))
         TRY(gather_assign(&save->haul, &save->work));
     TRY(plan_cut(&save->work));
     size_t limit = run->space.ring_limit;
     if (save->flags & CKPT_SAVE_BLOCKING) {
-        if (!save->work.origin.cuda && !run_gathers(run))
+        if (!save->work.origin.cuda && !run_gathers(run)) {
+            save->state = SAVE_IN_PLACE;
             return CKPT_OK;
+        }
         limit = min_u64(limit, max_u64(run->space.ring.size, BLOCKING_RING_BYTES));
     }
-    save->staged = true;
-    TRY(stage_init(&save->ring, &save->work, &save->finder, &run->space, limit));
-    return feeder_prepare(&run->feed, &save->ring, run->store->options.timeout_ms);
+    TRY(provide_ring(save, limit));
+    save->state = SAVE_STAGED;
+    return CKPT_OK;
 }
 
 static int write_in_background(ckpt_op *op, void *arg)
@@ -39,17 +62,36 @@ static int start_writing(ckpt_save *save)
     return rc;
 }
 
+/* A failed capture fails the operation, which is where every rank hears of it. */
+static int capture_directly(ckpt_save *save)
+{
+    ckpt_run *run = save->run;
+    const plan *work = &save->work;
+    bool copies = save->state == SAVE_STAGED;
+    if (copies)
+        feeder_start(&run->feed, &save->ring);
+    TRY(start_writing(save));
+    if (copies)
+        stage_capture(&save->ring);
+    /* A fence that fails has waited for the copy itself, so the save is sound. */
+    if (!copies || (save->flags & CKPT_SAVE_BLOCKING))
+        op_join(run->in_flight, CKPT_FOREVER);
+    else if (work->prompt_batches > work->host_batches)
+        feeder_fence(&run->feed, FEED_PROMPT_QUEUED, work->origin.stream);
+    return CKPT_OK;
+}
+
 /* The hubs write while the data arrives, but no rank finishes its part until all have agreed that
  * they sent what they should. They hear of a failure here, and not from the operation. */
 static int capture_by_gather(ckpt_save *save)
 {
     ckpt_run *run = save->run;
-    stage *ring = save->staged ? &save->ring : NULL;
+    stage *ring = save_ring(save);
     if (ring)
         stage_hold(ring);
     failure result = {0};
     int rc = run_is_blind(run) ? op_stand_in(&run->in_flight) : start_writing(save);
-    rc = gather_move(&save->haul, ring, rc == CKPT_OK ? failure_raise(&save->refused) : rc);
+    rc = gather_move(&save->haul, ring, rc == CKPT_OK ? save_check(save) : rc);
     if (failure_keep(&result, rc) == CKPT_OK) {
         if (ring)
             stage_approve(ring);
@@ -72,26 +114,8 @@ static int capture_by_gather(ckpt_save *save)
     return failure_raise(&result);
 }
 
-/* A failed capture fails the operation, which is where every rank hears of it. */
-static int capture_directly(ckpt_save *save)
-{
-    ckpt_run *run = save->run;
-    const plan *work = &save->work;
-    bool copies = save->staged && save->refused.status == CKPT_OK;
-    if (copies)
-        feeder_start(&run->feed, &save->ring);
-    TRY(start_writing(save));
-    if (copies)
-        stage_capture(&save->ring);
-    /* A fence that fails has waited for the copy itself, so the save is sound. */
-    if (!copies || (save->flags & CKPT_SAVE_BLOCKING))
-        op_join(run->in_flight, CKPT_FOREVER);
-    else if (work->prompt_batches > work->host_batches)
-        feeder_fence(&run->feed, FEED_PROMPT_QUEUED, work->origin.stream);
-    return CKPT_OK;
-}
-
 int capture_run(ckpt_save *save)
 {
+    assert(save->state != SAVE_DESCRIBING);
     return run_gathers(save->run) ? capture_by_gather(save) : capture_directly(save);
 }

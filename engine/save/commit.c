@@ -1,4 +1,9 @@
-/* The background side of a save: each rank writes its packs and its part, and rank 0 commits. */
+/* The background side of a save: each rank writes its packs and its part, and rank 0 commits.
+ * save_commit, at the end, leads on rank 0 and follows on the others.
+ *
+ * No rank writes before the begin record, and each object is durable before anything names it. This
+ * thread runs no collectives: the ranks hear from each other through the store. However the save
+ * ends, the capture is stopped, or the caller would wait for room in the ring for ever. */
 #include "engine/pipeline/encoder.h"
 #include "engine/ranks/collect_parts.h"
 #include "engine/ranks/signals.h"
@@ -11,15 +16,18 @@
 #include "engine/store/gc.h"
 #include "engine/store/recovery.h"
 
+#include <assert.h>
 #include <inttypes.h>
 
 void capture_stop(ckpt_save *save)
 {
-    if (!save->staged)
+    if (save->state != SAVE_STAGED)
         return;
     stage_stop(&save->ring);
     feeder_join(&save->run->feed);
 }
+
+/* ---- Every rank: its packs, then its part ---- */
 
 static part new_part(const ckpt_save *save)
 {
@@ -34,7 +42,7 @@ static int write_packs(ckpt_save *save)
     ckpt_store *store = run->store;
     encoding job = {
         .work = &save->work,
-        .ring = save->staged ? &save->ring : NULL,
+        .ring = save_ring(save),
         .finder = &save->finder,
         .space = &run->space,
         .progress = save->change.progress,
@@ -56,7 +64,7 @@ static int write_packs(ckpt_save *save)
 static int write_share(ckpt_save *save, buffer *object)
 {
     ckpt_store *store = save->run->store;
-    TRY(failure_raise(&save->refused));
+    TRY(save_check(save));
     TRY(sample_finish(&save->run->read_back, &save->finder.rule, &save->change.pass,
                       &save->run->seen));
     TRY(dedup_admit(&save->finder, &save->change.pass));
@@ -65,10 +73,10 @@ static int write_share(ckpt_save *save, buffer *object)
     save->finder.index = index_of(store);
     TRY(write_packs(save));
     /* No save follows an import, so it makes room for the assembly, where memory peaks. */
-    bool is_last_use = !run_is_job(save->run) && !save->staged;
+    bool is_last_use = !run_is_job(save->run) && save->state == SAVE_IN_PLACE;
     if (is_last_use)
         workspace_free(&save->run->space);
-    if (save->staged)
+    if (save->state == SAVE_STAGED)
         TRY(stage_await_approval(&save->ring));
     part own = new_part(save);
     TRY(plan_list(&own, &save->work));
@@ -79,6 +87,26 @@ static int write_share(ckpt_save *save, buffer *object)
         VEC_FREE(&save->work.cuts);
     }
     return CKPT_OK;
+}
+
+/* ---- Rank 0: begin, write, collect the parts, commit ---- */
+
+/* Before the save begins, and so before it fences the run's job. */
+static int check_takeover_early(ckpt_save *save)
+{
+    ckpt_run *run = save->run;
+    intent *wish = &save->change.wish;
+    if (!succession_may_take_over(wish))
+        return CKPT_OK;
+    known_outline *own = &run->outlines.own;
+    outline_free(&own->shape);
+    own->id = (uid){0};
+    VEC_EACH (each, &save->work.sources)
+        TRY(outline_add(&own->shape, &each->entry));
+    outline_finish(&own->shape);
+    return succession_check_takeover(&run->outlines, run->store, wish,
+                                     run->ranks.comm.world_size == 1,
+                                     &save->change.progress->cancel);
 }
 
 /* Every rank has written a part for this save, so none is still waiting on an earlier one. */
@@ -132,29 +160,11 @@ static int write_and_commit(ckpt_save *save)
     return rc;
 }
 
-/* Before the save begins, and so before it fences the run's job. */
-static int check_takeover_early(ckpt_save *save)
-{
-    ckpt_run *run = save->run;
-    intent *wish = &save->change.wish;
-    if (!succession_may_take_over(wish))
-        return CKPT_OK;
-    known_outline *own = &run->outlines.own;
-    outline_free(&own->shape);
-    own->id = (uid){0};
-    VEC_EACH (each, &save->work.sources)
-        TRY(outline_add(&own->shape, &each->entry));
-    outline_finish(&own->shape);
-    return succession_check_takeover(&run->outlines, run->store, wish,
-                                     run->ranks.comm.world_size == 1,
-                                     &save->change.progress->cancel);
-}
-
 static int lead(ckpt_save *save)
 {
     transaction *change = &save->change;
     bool followed = save->run->seat_count > 1;
-    int rc = failure_raise(&save->refused);
+    int rc = save_check(save);
     if (rc == CKPT_OK)
         rc = check_takeover_early(save);
     if (rc == CKPT_OK) {
@@ -186,6 +196,8 @@ static int lead(ckpt_save *save)
     }
     return failure_raise(&result);
 }
+
+/* ---- The other ranks: await the begin, write, await the outcome ---- */
 
 /* A note in place of the part lets rank 0 fail the save at once. It must not replace a part that
  * arrived although its put failed, since rank 0 may have committed that. */
@@ -233,6 +245,34 @@ static int follow(ckpt_save *save)
     if (change->state == TRANSACTION_ABORTED)
         gc_aborted(change->store, change->wish.save, save->run->seat);
     return failure_raise(&result);
+}
+
+/* ---- After the commit ---- */
+
+static void remember(const ckpt_save *save)
+{
+    ckpt_run *run = save->run;
+    const intent *wish = &save->change.wish;
+    const summary *facts = &wish->said.facts;
+    if (run->ranks.comm.rank == 0)
+        job_policy_observe(&run->keeping, run->store, run->name, true);
+    if (!run_is_job(run))
+        return;
+    /* Saving an earlier step again does not take the job back to it. */
+    if (!uid_is_set(wish->same_step) || facts->step >= run->job.last_step) {
+        run->job.last_step = facts->step;
+        run->job.last = facts->id;
+    }
+    run->job.has_saved = true;
+    run->job.lineage = facts->lineage;
+    run->last_save = wish->save;
+    run->seen.turn++;
+    memo_clear(&run->seen);
+    memo_add_witness(&run->seen, run->name, facts->id, wish->save);
+    VEC_EACH (each, &save->work.cuts)
+        if (each->own)
+            memo_add_chunk(&run->seen, wish->save, each->row);
+    sample_start(&run->read_back, run->store, &run->seen);
 }
 
 typedef struct announcing {
@@ -287,34 +327,11 @@ static void announce(const ckpt_save *save, uid id)
     ckpt_list_free(news.list);
 }
 
-static void remember(const ckpt_save *save)
-{
-    ckpt_run *run = save->run;
-    const intent *wish = &save->change.wish;
-    const summary *facts = &wish->said.facts;
-    if (run->ranks.comm.rank == 0)
-        job_policy_observe(&run->keeping, run->store, run->name, true);
-    if (!run_is_job(run))
-        return;
-    /* Saving an earlier step again does not take the job back to it. */
-    if (!uid_is_set(wish->same_step) || facts->step >= run->job.last_step) {
-        run->job.last_step = facts->step;
-        run->job.last = facts->id;
-    }
-    run->job.has_saved = true;
-    run->job.lineage = facts->lineage;
-    run->last_save = wish->save;
-    run->seen.turn++;
-    memo_clear(&run->seen);
-    memo_add_witness(&run->seen, run->name, facts->id, wish->save);
-    VEC_EACH (each, &save->work.cuts)
-        if (each->own)
-            memo_add_chunk(&run->seen, wish->save, each->row);
-    sample_start(&run->read_back, run->store, &run->seen);
-}
+/* ---- The whole of it ---- */
 
 int save_commit(ckpt_save *save, ckpt_op *op)
 {
+    assert(save->state != SAVE_DESCRIBING);
     ckpt_run *run = save->run;
     const intent *wish = &save->change.wish;
     bool leads = run->ranks.comm.rank == 0;

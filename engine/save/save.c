@@ -1,12 +1,56 @@
-/* The caller's side of a save: checking what it says, naming it, and submitting it. */
+/* The caller's side of a save: checking what it says, naming it, and submitting it. internal.h has
+ * the whole path and the states.
+ *
+ * One save of a run is in flight at a time. Every rank must make the same collective calls and
+ * count the same saves, so a rank's own failure does not end its save early: the save is refused,
+ * and goes on until the others have heard. */
 #include "engine/save/internal.h"
 
 #include "engine/run/open.h"
 #include "engine/save/capture.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <string.h>
 #include <unistd.h>
+
+static int save_new(ckpt_save **out, ckpt_run *run)
+{
+    ckpt_save *save = *out = mem_alloc(1, sizeof *save);
+    if (!save)
+        return CKPT_ENOMEM;
+    save->references = 1;
+    save->run = run_retain(run);
+    save->change.store = run->store;
+    dedup_init(&save->finder, &run->store->log, run_is_job(run) ? &run->seen : NULL, NULL);
+    return CKPT_OK;
+}
+
+void save_release(void *arg)
+{
+    ckpt_save *save = arg;
+    if (--save->references > 0)
+        return;
+    if (save->state == SAVE_STAGED)
+        stage_free(&save->ring);
+    dedup_free(&save->finder);
+    transaction_free(&save->change);
+    gather_free(&save->haul);
+    plan_free(&save->work);
+    run_release(save->run);
+    mem_free(save);
+}
+
+/* Refuses the save if `status` is a failure, and returns `status`. The first cause is kept. */
+static int save_refuse(ckpt_save *save, int status)
+{
+    assert(status == CKPT_OK || save->state == SAVE_DESCRIBING || save->state == SAVE_REFUSED);
+    if (failure_keep(&save->refusal, status) != CKPT_OK)
+        save->state = SAVE_REFUSED;
+    return status;
+}
+
+/* ---- Describing ---- */
 
 /* Whatever is wrong with the options, it leaves a save that can tell the other ranks so. */
 static int copy_options(ckpt_save *save, int64_t step, const ckpt_save_options *given)
@@ -43,33 +87,6 @@ static int copy_options(ckpt_save *save, int64_t step, const ckpt_save_options *
     return CKPT_OK;
 }
 
-void save_release(void *arg)
-{
-    ckpt_save *save = arg;
-    if (--save->references > 0)
-        return;
-    if (save->staged)
-        stage_free(&save->ring);
-    dedup_free(&save->finder);
-    transaction_free(&save->change);
-    gather_free(&save->haul);
-    plan_free(&save->work);
-    run_release(save->run);
-    mem_free(save);
-}
-
-static int save_new(ckpt_save **out, ckpt_run *run)
-{
-    ckpt_save *save = *out = mem_alloc(1, sizeof *save);
-    if (!save)
-        return CKPT_ENOMEM;
-    save->references = 1;
-    save->run = run_retain(run);
-    save->change.store = run->store;
-    dedup_init(&save->finder, &run->store->log, run_is_job(run) ? &run->seen : NULL, NULL);
-    return CKPT_OK;
-}
-
 int ckpt_save_begin(ckpt_save **save, ckpt_run *run, int64_t step, const ckpt_save_options *options)
 {
     REQUIRE(save);
@@ -77,7 +94,7 @@ int ckpt_save_begin(ckpt_save **save, ckpt_run *run, int64_t step, const ckpt_sa
     TRY(run_check(run));
     ckpt_save *begun;
     TRY(save_new(&begun, run));
-    int rc = failure_keep(&begun->refused, copy_options(begun, step, options));
+    int rc = save_refuse(begun, copy_options(begun, step, options));
     /* Among several ranks the failure waits for the submit, where all of them hear of it. */
     if (rc != CKPT_OK && run->ranks.comm.world_size == 1) {
         save_release(begun);
@@ -103,9 +120,9 @@ int ckpt_save_add(ckpt_save *save, const ckpt_piece *pieces, size_t count)
 {
     REQUIRE(save);
     TRY(store_check(save->run->store));
-    if (save->refused.status == CKPT_OK)
-        failure_keep(&save->refused, add_pieces(save, pieces, count));
-    return failure_raise(&save->refused);
+    if (save->state == SAVE_DESCRIBING)
+        save_refuse(save, add_pieces(save, pieces, count));
+    return save_check(save);
 }
 
 void ckpt_save_discard(ckpt_save *save)
@@ -113,6 +130,8 @@ void ckpt_save_discard(ckpt_save *save)
     if (save && save->run->store->owner == getpid())
         save_release(save);
 }
+
+/* ---- Submitting ---- */
 
 /* Every rank derives the same name without a word between them. */
 static int name_save(ckpt_save *save)
@@ -157,7 +176,7 @@ static int confer_past_previous(ckpt_save *save, failure *previous, int status)
         group_any(&save->run->ranks, &failed_before) != CKPT_OK || !failed_before)
         return failure_raise(&first);
     *previous = first;
-    return confer(save, failure_raise(&save->refused));
+    return confer(save, save_check(save));
 }
 
 /* From here on the other ranks expect this one's part, so a failure is left for the writing to
@@ -168,22 +187,24 @@ static int prepare(ckpt_save *save, failure *previous)
     int rc = ckpt_run_wait(run, CKPT_FOREVER);
     if (rc != CKPT_OK) {
         error_prefix("the previous save failed");
-        failure_keep(run->in_flight ? &save->refused : previous, rc);
+        if (run->in_flight)
+            save_refuse(save, rc);
+        else
+            failure_keep(previous, rc);
     }
     /* Only rank 0 appends to the log, which is where this is otherwise checked. */
     if (run->store->options.flags & CKPT_STORE_READ_ONLY)
-        failure_keep(&save->refused, store_check_writable(run->store));
-    rc = failure_raise(&save->refused);
+        save_refuse(save, store_check_writable(run->store));
     /* Ranks that cannot confer must all count this save, or their names would never agree again. */
     if (!group_is_apart(&run->ranks))
-        TRY(confer_past_previous(save, previous, rc));
+        TRY(confer_past_previous(save, previous, save_check(save)));
     TRY(name_save(save));
     /* A stuck save still has the run, so not even this one's failure can be written beside it. */
-    if (rc != CKPT_OK)
-        return run->in_flight ? failure_raise(&save->refused) : CKPT_OK;
+    if (save->state == SAVE_REFUSED)
+        return run->in_flight ? save_check(save) : CKPT_OK;
     run->requested = false;
     run->saved_at_ms = clock_steady_ms();
-    failure_keep(&save->refused, capture_lay_out(save));
+    save_refuse(save, capture_lay_out(save));
     return CKPT_OK;
 }
 
@@ -194,9 +215,9 @@ static int submit(ckpt_save *save, failure *previous)
     TRY(run_check(run));
     TRY(prepare(save, previous));
     TRY(capture_run(save));
-    if (save->refused.status != CKPT_OK && group_is_apart(&run->ranks)) {
+    if (save->state == SAVE_REFUSED && group_is_apart(&run->ranks)) {
         op_take_unseen(run->in_flight);
-        return failure_raise(&save->refused);
+        return save_check(save);
     }
     op_detach(run->in_flight, run->store->io);
     op_meter(run->in_flight)->stall_us = (uint64_t)(clock_steady_us() - save->submitted_us);
@@ -237,6 +258,8 @@ int ckpt_run_save(ckpt_run *run, int64_t step, const ckpt_piece *pieces, size_t 
     TRY(ckpt_save_submit(NULL, save));
     return ckpt_run_wait(run, CKPT_FOREVER);
 }
+
+/* ---- Saves within a larger operation ---- */
 
 int save_begin_import(ckpt_save **save, ckpt_store *store, const char *run, int64_t step,
                       const ckpt_save_options *options)
