@@ -1,3 +1,8 @@
+/* The mirror's thread, which copies in rounds, and the calls that ask for a round or wait for one.
+ *
+ * No lock of the mirror's is held across a round, so a save never waits for the other store. A
+ * round works out what to copy from the two logs, so one that fails or is cut short loses nothing.
+ */
 #include "engine/sync/mirror.h"
 
 #include "engine/sync/mirror_audit.h"
@@ -7,6 +12,7 @@
 #include "engine/sync/run_identity.h"
 #include "engine/sync/sync.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -14,6 +20,44 @@ enum {
     FIRST_RETRY_MS = 250,
     LONGEST_RETRY_MS = 30 * 1000
 };
+
+/*   NEW --1--> DUE --2--> COPYING --3--> IDLE or BACKING_OFF
+ *               ^            |                    |
+ *               +-----3------+                    |
+ *               +----------------4----------------+
+ *
+ *   DUE, COPYING, IDLE or BACKING_OFF --5--> STOPPING --6--> STOPPED
+ *                                                +------7--> ORPHANED
+ *
+ *   1  begin_mirroring
+ *   2  copy_once
+ *   3  copy_once, to DUE if another round was asked for meanwhile
+ *   4  ask_for_round, or run_mirror once the delay is over
+ *   5  mirror_stop
+ *   6  run_mirror
+ *   7  mirror_free
+ *
+ * NEW          There is no thread. A mirror that fails to start stays so.
+ * DUE          A round is to begin at once.
+ * COPYING      The thread is in a round, without the lock.
+ * IDLE         The last round did all that trying can do, and no other has been asked for.
+ * BACKING_OFF  The last round failed, and is tried again after a delay.
+ * STOPPING     The round, if any, is canceled, and no other will begin.
+ * STOPPED      The thread is done, and mirror_free joins it.
+ * ORPHANED     The thread is stuck in storage and has no owner. It frees the mirror if it returns.
+ *
+ * None of this is stored. What is durable in every state is in the logs: the local one holds each
+ * checkpoint until it needs no copy, and each copy is a transaction in the mirror's. */
+typedef enum mirror_state {
+    MIRROR_NEW,
+    MIRROR_DUE,
+    MIRROR_COPYING,
+    MIRROR_IDLE,
+    MIRROR_BACKING_OFF,
+    MIRROR_STOPPING,
+    MIRROR_STOPPED,
+    MIRROR_ORPHANED
+} mirror_state;
 
 struct mirror {
     ckpt_store *local, *remote;
@@ -26,15 +70,41 @@ struct mirror {
     syncer job;
     meter progress;
     mirror_policy keeping;
-    bool audited; /* it has looked for the files of every copy */
+    bool has_audited_all; /* it has looked for the files of every copy */
 
-    pthread_mutex_t lock; /* guards the rest */
-    pthread_cond_t changed;
-    bool started, running, orphaned;
-    uint64_t asked, answered, tried; /* rounds: requested, succeeded, and ended either way */
-    failure last_failure;
-    bool given_up; /* a wait has run out since the last success, so the next gets one attempt */
+    struct {
+        pthread_mutex_t lock;
+        pthread_cond_t changed;
+        mirror_state state;
+        /* Round numbers, by which a waiter knows its own: the last that was requested, that needs
+         * no retry, and that ended either way. */
+        uint64_t asked, answered, tried;
+        failure last_failure;
+        bool waiter_gave_up; /* since the last success, so the next wait gets one attempt */
+    } locked;
 };
+
+static bool is_running(mirror_state now)
+{
+    return now == MIRROR_DUE || now == MIRROR_COPYING || now == MIRROR_IDLE ||
+           now == MIRROR_BACKING_OFF;
+}
+
+/* With the lock held. */
+static void move_to(mirror *copy, mirror_state next)
+{
+    assert(next != MIRROR_NEW);
+    assert(next != MIRROR_DUE || copy->locked.state == MIRROR_NEW ||
+           is_running(copy->locked.state));
+    assert(next != MIRROR_COPYING || copy->locked.state == MIRROR_DUE);
+    assert((next != MIRROR_IDLE && next != MIRROR_BACKING_OFF) ||
+           copy->locked.state == MIRROR_COPYING);
+    assert(next != MIRROR_STOPPING || is_running(copy->locked.state));
+    assert((next != MIRROR_STOPPED && next != MIRROR_ORPHANED) ||
+           copy->locked.state == MIRROR_STOPPING);
+    copy->locked.state = next;
+    pthread_cond_broadcast(&copy->locked.changed);
+}
 
 /* ---- A round ---- */
 
@@ -88,8 +158,9 @@ static int run_round(mirror *copy)
 {
     mirror_stock_release_holds(&copy->stock); /* even if the mirror is down */
     TRY(update_policy(copy));
-    TRY(mirror_audit(copy->local, copy->remote, copy->run, !copy->audited, &copy->progress.cancel));
-    copy->audited = true;
+    TRY(mirror_audit(copy->local, copy->remote, copy->run, !copy->has_audited_all,
+                     &copy->progress.cancel));
+    copy->has_audited_all = true;
     TRY(take_stock(copy));
     struct newest owed = copy->stock.newest;
     /* It may have been committed since the first look, and brought a policy that keeps more. */
@@ -122,8 +193,8 @@ static void destroy(mirror *copy)
     mem_free(copy->run);
     ckpt_store_close(copy->local);
     ckpt_store_close(copy->remote);
-    pthread_cond_destroy(&copy->changed);
-    pthread_mutex_destroy(&copy->lock);
+    pthread_cond_destroy(&copy->locked.changed);
+    pthread_mutex_destroy(&copy->locked.lock);
     mem_free(copy);
 }
 
@@ -135,44 +206,61 @@ static bool ends_round(const mirror *copy, int status)
            (status == CKPT_ECONFLICT && copy->claim.yielded);
 }
 
+/* With the lock held, which it lets go of for the round. `delay_ms` becomes the wait for a retry.
+ */
+static void copy_once(mirror *copy, int64_t *delay_ms)
+{
+    uint64_t round = copy->locked.asked;
+    move_to(copy, MIRROR_COPYING);
+    pthread_mutex_unlock(&copy->locked.lock);
+    failure result = {0};
+    if (failure_keep(&result, run_round(copy)) != CKPT_OK && !copy->progress.cancel)
+        store_warn(copy->local, "the mirror is behind: %s", result.message);
+    bool ended = ends_round(copy, result.status);
+    if (!ended)
+        copy->claim.late = copy->claim.wanted;
+    *delay_ms =
+        ended ? FIRST_RETRY_MS : (int64_t)min_u64(2 * (uint64_t)*delay_ms, LONGEST_RETRY_MS);
+    pthread_mutex_lock(&copy->locked.lock);
+    copy->locked.last_failure = result;
+    copy->locked.waiter_gave_up &= result.status != CKPT_OK;
+    copy->locked.tried = round;
+    if (ended)
+        copy->locked.answered = round;
+    if (copy->locked.state != MIRROR_COPYING) /* it is being stopped */
+        pthread_cond_broadcast(&copy->locked.changed);
+    else if (copy->locked.asked > round)
+        move_to(copy, MIRROR_DUE);
+    else
+        move_to(copy, ended ? MIRROR_IDLE : MIRROR_BACKING_OFF);
+}
+
 static void *run_mirror(void *arg)
 {
     mirror *copy = arg;
     int64_t delay_ms = FIRST_RETRY_MS, retry_at = 0;
-    pthread_mutex_lock(&copy->lock);
-    while (!copy->progress.cancel) {
-        if (copy->answered == copy->asked) {
-            pthread_cond_wait(&copy->changed, &copy->lock);
-            continue;
+    pthread_mutex_lock(&copy->locked.lock);
+    while (is_running(copy->locked.state)) {
+        if (copy->locked.state == MIRROR_DUE) {
+            copy_once(copy, &delay_ms);
+            retry_at = clock_steady_ms() + delay_ms;
+        } else if (copy->locked.state == MIRROR_IDLE) {
+            pthread_cond_wait(&copy->locked.changed, &copy->locked.lock);
+        } else if (!cond_wait_until(&copy->locked.changed, &copy->locked.lock, retry_at) &&
+                   copy->locked.state == MIRROR_BACKING_OFF) {
+            move_to(copy, MIRROR_DUE);
         }
-        if (copy->tried == copy->asked && cond_wait_until(&copy->changed, &copy->lock, retry_at))
-            continue;
-        uint64_t round = copy->asked;
-        pthread_mutex_unlock(&copy->lock);
-        failure result = {0};
-        if (failure_keep(&result, run_round(copy)) != CKPT_OK && !copy->progress.cancel)
-            store_warn(copy->local, "the mirror is behind: %s", result.message);
-        bool ended = ends_round(copy, result.status);
-        if (!ended)
-            copy->claim.late = copy->claim.wanted;
-        delay_ms =
-            ended ? FIRST_RETRY_MS : (int64_t)min_u64(2 * (uint64_t)delay_ms, LONGEST_RETRY_MS);
-        retry_at = clock_steady_ms() + delay_ms;
-        pthread_mutex_lock(&copy->lock);
-        copy->last_failure = result;
-        copy->given_up &= result.status != CKPT_OK;
-        copy->tried = round;
-        copy->answered = ended ? round : copy->answered;
-        pthread_cond_broadcast(&copy->changed);
     }
-    copy->running = false;
-    bool orphaned = copy->orphaned;
-    pthread_cond_broadcast(&copy->changed);
-    pthread_mutex_unlock(&copy->lock);
+    bool orphaned = copy->locked.state == MIRROR_ORPHANED;
+    if (!orphaned)
+        move_to(copy, MIRROR_STOPPED);
+    pthread_mutex_unlock(&copy->locked.lock);
     if (orphaned)
         destroy(copy);
     return NULL;
 }
+
+/* ---- Starting, asking and stopping ---- */
 
 static int begin_mirroring(mirror *copy, const policy *rules, policy job_rules)
 {
@@ -182,10 +270,11 @@ static int begin_mirroring(mirror *copy, const policy *rules, policy job_rules)
     TRY(kinship_check(copy->local, copy->run, copy->remote, copy->run, true, NULL));
     publish_policy(copy);
     TRY(mirror_stock_look(&copy->stock, NULL));
-    pthread_mutex_lock(&copy->lock);
+    pthread_mutex_lock(&copy->locked.lock);
     int rc = thread_start(&copy->thread, run_mirror, copy);
-    copy->started = copy->running = rc == CKPT_OK;
-    pthread_mutex_unlock(&copy->lock);
+    if (rc == CKPT_OK)
+        move_to(copy, MIRROR_DUE);
+    pthread_mutex_unlock(&copy->locked.lock);
     return rc;
 }
 
@@ -200,7 +289,7 @@ int mirror_start(mirror **out, ckpt_store *local, ckpt_store *remote, const char
     copy->run = mem_strdup(run);
     mirror_stock_init(&copy->stock, local, remote, copy->run);
     copy->claim = (mirror_generation){.local = local, .remote = remote, .run = copy->run};
-    copy->asked = 1;
+    copy->locked.asked = 1;
     copy->job = (syncer){.progress = &copy->progress,
                          .is_mirror = true,
                          .wants = wants_copied,
@@ -208,25 +297,27 @@ int mirror_start(mirror **out, ckpt_store *local, ckpt_store *remote, const char
                          .arg = copy};
     copier_init(&copy->job.tool, local, remote, NULL);
     copy->job.tool.samples = true;
-    pthread_mutex_init(&copy->lock, NULL);
-    cond_init(&copy->changed);
+    pthread_mutex_init(&copy->locked.lock, NULL);
+    cond_init(&copy->locked.changed);
     int rc = begin_mirroring(copy, rules, job_rules);
     return rc == CKPT_OK ? rc : fail_within(rc, "the mirror");
 }
 
+/* With the lock held. Returns the round's number. */
 static uint64_t ask_for_round(mirror *copy)
 {
-    pthread_cond_broadcast(&copy->changed);
-    return ++copy->asked;
+    if (copy->locked.state == MIRROR_IDLE || copy->locked.state == MIRROR_BACKING_OFF)
+        move_to(copy, MIRROR_DUE);
+    return ++copy->locked.asked;
 }
 
 void mirror_wake(mirror *copy)
 {
     if (!copy)
         return;
-    pthread_mutex_lock(&copy->lock);
+    pthread_mutex_lock(&copy->locked.lock);
     ask_for_round(copy);
-    pthread_mutex_unlock(&copy->lock);
+    pthread_mutex_unlock(&copy->locked.lock);
 }
 
 void mirror_claim(mirror *copy, uint64_t generation)
@@ -258,6 +349,16 @@ bool mirror_would_rank(mirror *copy, const char *metric, double value, int64_t s
     return mirror_stock_would_rank(&copy->stock, metric, value, step);
 }
 
+int mirror_lag(ckpt_mirror_lag *lag, mirror *copy)
+{
+    TRY(mirror_stock_count_lag(lag, &copy->stock));
+    pthread_mutex_lock(&copy->locked.lock);
+    lag->status = copy->locked.last_failure.status;
+    snprintf(lag->message, sizeof lag->message, "%s", copy->locked.last_failure.message);
+    pthread_mutex_unlock(&copy->locked.lock);
+    return CKPT_OK;
+}
+
 static bool may_pass(int status)
 {
     return status == CKPT_EIO || status == CKPT_ETIMEDOUT || status == CKPT_EUNKNOWN ||
@@ -276,26 +377,28 @@ int mirror_await(mirror *copy, const cancel_flag *cancel)
         return CKPT_OK;
     int64_t deadline = clock_steady_ms() + copy->local->options.timeout_ms;
     int rc = CKPT_OK;
-    pthread_mutex_lock(&copy->lock);
+    pthread_mutex_lock(&copy->locked.lock);
     uint64_t round = ask_for_round(copy);
-    while (copy->answered < round && rc == CKPT_OK) {
-        if (copy->tried >= round && (!may_pass(copy->last_failure.status) || copy->given_up ||
-                                     clock_steady_ms() >= deadline)) {
-            copy->given_up = true;
+    while (copy->locked.answered < round && rc == CKPT_OK) {
+        if (copy->locked.tried >= round &&
+            (!may_pass(copy->locked.last_failure.status) || copy->locked.waiter_gave_up ||
+             clock_steady_ms() >= deadline)) {
+            copy->locked.waiter_gave_up = true;
             break;
         }
-        cond_wait_until(&copy->changed, &copy->lock, clock_steady_ms() + CANCEL_CHECK_MS);
-        if (copy->answered >= round)
+        cond_wait_until(&copy->locked.changed, &copy->locked.lock,
+                        clock_steady_ms() + CANCEL_CHECK_MS);
+        if (copy->locked.answered >= round)
             break;
         rc = cancel_check(copy->progress.cancel ? &copy->progress.cancel : cancel);
         if (rc == CKPT_OK)
             rc = check_not_stuck(copy);
     }
     if (rc == CKPT_OK)
-        rc = failure_raise(&copy->last_failure);
+        rc = failure_raise(&copy->locked.last_failure);
     if (rc != CKPT_OK)
         error_prefix("the mirror is behind");
-    pthread_mutex_unlock(&copy->lock);
+    pthread_mutex_unlock(&copy->locked.lock);
     return rc;
 }
 
@@ -303,12 +406,14 @@ void mirror_stop(mirror *copy)
 {
     if (!copy)
         return;
-    pthread_mutex_lock(&copy->lock);
+    pthread_mutex_lock(&copy->locked.lock);
     copy->progress.cancel = true;
-    pthread_cond_broadcast(&copy->changed);
-    while (copy->running && check_not_stuck(copy) == CKPT_OK)
-        cond_wait_until(&copy->changed, &copy->lock, clock_steady_ms() + CANCEL_CHECK_MS);
-    pthread_mutex_unlock(&copy->lock);
+    if (is_running(copy->locked.state))
+        move_to(copy, MIRROR_STOPPING);
+    while (copy->locked.state == MIRROR_STOPPING && check_not_stuck(copy) == CKPT_OK)
+        cond_wait_until(&copy->locked.changed, &copy->locked.lock,
+                        clock_steady_ms() + CANCEL_CHECK_MS);
+    pthread_mutex_unlock(&copy->locked.lock);
 }
 
 void mirror_free(mirror *copy)
@@ -317,26 +422,16 @@ void mirror_free(mirror *copy)
         return;
     mirror_stop(copy);
     pthread_t thread = copy->thread;
-    pthread_mutex_lock(&copy->lock);
-    bool orphaned = copy->orphaned = copy->running;
-    pthread_mutex_unlock(&copy->lock);
-    if (orphaned) {
+    pthread_mutex_lock(&copy->locked.lock);
+    if (copy->locked.state == MIRROR_STOPPING)
+        move_to(copy, MIRROR_ORPHANED);
+    mirror_state last = copy->locked.state;
+    pthread_mutex_unlock(&copy->locked.lock);
+    if (last == MIRROR_ORPHANED) {
         pthread_detach(thread);
         return;
     }
-    if (copy->started)
+    if (last == MIRROR_STOPPED)
         pthread_join(thread, NULL);
     destroy(copy);
-}
-
-/* ---- The public calls ---- */
-
-int mirror_lag(ckpt_mirror_lag *lag, mirror *copy)
-{
-    TRY(mirror_stock_count_lag(lag, &copy->stock));
-    pthread_mutex_lock(&copy->lock);
-    lag->status = copy->last_failure.status;
-    snprintf(lag->message, sizeof lag->message, "%s", copy->last_failure.message);
-    pthread_mutex_unlock(&copy->lock);
-    return CKPT_OK;
 }

@@ -5,23 +5,23 @@
 void mirror_stock_init(mirror_stock *stock, ckpt_store *local, ckpt_store *remote, const char *run)
 {
     *stock = (mirror_stock){.local = local, .remote = remote, .run = run};
-    pthread_mutex_init(&stock->lock, NULL);
+    pthread_mutex_init(&stock->locked.lock, NULL);
 }
 
 void mirror_stock_free(mirror_stock *stock)
 {
     map_free(&stock->owed);
-    map_free(&stock->settled);
-    run_free(&stock->remote_run);
-    pthread_mutex_destroy(&stock->lock);
+    map_free(&stock->locked.settled);
+    run_free(&stock->locked.remote_run);
+    pthread_mutex_destroy(&stock->locked.lock);
 }
 
 void mirror_stock_set_policy(mirror_stock *stock, bool follows, policy rules)
 {
-    pthread_mutex_lock(&stock->lock);
-    stock->follows = follows;
-    stock->rules = rules;
-    pthread_mutex_unlock(&stock->lock);
+    pthread_mutex_lock(&stock->locked.lock);
+    stock->locked.follows = follows;
+    stock->locked.rules = rules;
+    pthread_mutex_unlock(&stock->locked.lock);
 }
 
 /* ---- What the mirror has ---- */
@@ -49,17 +49,17 @@ static int look_at_remote(void *arg, state *now)
     run = run ? run : &absent;
     const checkpoint_state *latest = run_last(run, false);
     int rc = CKPT_OK;
-    pthread_mutex_lock(&stock->lock);
-    stock->seen = (mirrored_run){.generation = run->generation,
-                                 .has_checkpoints = latest != NULL,
-                                 .latest_step = latest ? latest->facts.step : -1};
-    map_free(&stock->settled);
+    pthread_mutex_lock(&stock->locked.lock);
+    stock->locked.seen = (mirrored_run){.generation = run->generation,
+                                        .has_checkpoints = latest != NULL,
+                                        .latest_step = latest ? latest->facts.step : -1};
+    map_free(&stock->locked.settled);
     VEC_EACH (saved, &run->checkpoints)
         if (rc == CKPT_OK && saved->state != CKPT_STATE_DAMAGED)
-            rc = map_mark(&stock->settled, &saved->facts.id, sizeof(uid));
+            rc = map_mark(&stock->locked.settled, &saved->facts.id, sizeof(uid));
     if (rc == CKPT_OK)
-        rc = copy_live(&stock->remote_run, run);
-    pthread_mutex_unlock(&stock->lock);
+        rc = copy_live(&stock->locked.remote_run, run);
+    pthread_mutex_unlock(&stock->locked.lock);
     return rc;
 }
 
@@ -70,20 +70,21 @@ int mirror_stock_look(mirror_stock *stock, const cancel_flag *cancel)
 
 mirrored_run mirror_stock_seen(mirror_stock *stock)
 {
-    pthread_mutex_lock(&stock->lock);
-    mirrored_run seen = stock->seen;
-    pthread_mutex_unlock(&stock->lock);
+    pthread_mutex_lock(&stock->locked.lock);
+    mirrored_run seen = stock->locked.seen;
+    pthread_mutex_unlock(&stock->locked.lock);
     return seen;
 }
 
 bool mirror_stock_would_rank(mirror_stock *stock, const char *metric, double value, int64_t step)
 {
     bool would = true;
-    pthread_mutex_lock(&stock->lock);
-    const ckpt_rule *rule = policy_best_rule(stock->remote_run.rules, metric);
-    if (rule && retention_would_rank(&would, &stock->remote_run, rule, value, step) != CKPT_OK)
+    pthread_mutex_lock(&stock->locked.lock);
+    const ckpt_rule *rule = policy_best_rule(stock->locked.remote_run.rules, metric);
+    if (rule &&
+        retention_would_rank(&would, &stock->locked.remote_run, rule, value, step) != CKPT_OK)
         would = true;
-    pthread_mutex_unlock(&stock->lock);
+    pthread_mutex_unlock(&stock->locked.lock);
     return would;
 }
 
@@ -104,19 +105,19 @@ static int judge_local(void *arg, state *now)
     TRY(state_find_run(&run, now, stock->run));
     if (!run)
         return CKPT_OK;
-    pthread_mutex_lock(&stock->lock);
+    pthread_mutex_lock(&stock->locked.lock);
     run_state as_mirrored = *run;
-    if (!stock->follows)
-        as_mirrored.rules = stock->rules;
+    if (!stock->locked.follows)
+        as_mirrored.rules = stock->locked.rules;
     judgement result;
     int rc = retention_judge(&result, now, &as_mirrored, NULL, clock_wall_ms());
     for (size_t i = 0; rc == CKPT_OK && i < result.verdicts.count; i++) {
         const verdict *each = &result.verdicts.items[i];
         rc = job->visit(job->arg, each,
                         (each->reasons & ~(unsigned)KEPT_FOR_MIRROR) &&
-                            !map_get(&stock->settled, &each->facts->id, sizeof(uid)));
+                            !map_get(&stock->locked.settled, &each->facts->id, sizeof(uid)));
     }
-    pthread_mutex_unlock(&stock->lock);
+    pthread_mutex_unlock(&stock->locked.lock);
     VEC_FREE(&result.verdicts);
     return rc;
 }

@@ -18,12 +18,14 @@ typedef struct mirror_stock {
         int64_t step;
     } newest; /* the last local checkpoint */
 
-    pthread_mutex_t lock; /* guards the rest; either log's lock comes first */
-    bool follows;         /* the run's policy, or else has `rules` */
-    policy rules;
-    map settled; /* ids that its log shows as whole, or as removed there */
-    mirrored_run seen;
-    run_state remote_run; /* its policy and whole checkpoints */
+    struct {
+        pthread_mutex_t lock; /* either log's lock comes first */
+        bool follows;         /* the run's policy, or else has `rules` */
+        policy rules;
+        map settled; /* ids that its log shows as whole, or as removed there */
+        mirrored_run seen;
+        run_state remote_run; /* its policy and whole checkpoints */
+    } locked;
 } mirror_stock;
 
 /* The stores and the name must outlive it. */
