@@ -1,7 +1,7 @@
 /* Moves a transaction through the states that transaction.h draws.
  *
  * The state runs ahead of storage: a write that fails may have arrived all the same, so it counts
- * as made. Objects are deleted only once the log shows that the save has ended without a commit. */
+ * as made. Objects are deleted only once the log shows that the save has ended. */
 #include "engine/store/transaction.h"
 
 #include "engine/pipeline/packer.h"

@@ -1,8 +1,7 @@
 /* The mirror's thread, which copies in rounds, and the calls that ask for a round or wait for one.
  *
  * No lock of the mirror's is held across a round, so a save never waits for the other store. A
- * round works out what to copy from the two logs, so one that fails or is cut short loses nothing.
- */
+ * round finds its work in the two logs, so one that fails or is cut short loses nothing. */
 #include "engine/sync/mirror.h"
 
 #include "engine/sync/mirror_audit.h"
@@ -206,8 +205,7 @@ static bool ends_round(const mirror *copy, int status)
            (status == CKPT_ECONFLICT && copy->claim.yielded);
 }
 
-/* With the lock held, which it lets go of for the round. `delay_ms` becomes the wait for a retry.
- */
+/* With the lock held, which it lets go of for the round. Sets the delay before a retry. */
 static void copy_once(mirror *copy, int64_t *delay_ms)
 {
     uint64_t round = copy->locked.asked;
