@@ -1,7 +1,8 @@
 """Checks the layout of the C files named on the command line.
 
-Includes and calls point down, no more than two files form a cycle of calls, and no folder is too
-large. Calls are read from the library's object files, so those through the public API count too.
+Includes and calls point down and never into a single backend, no more than two files form a cycle
+of calls, and no folder is too large. Calls are read from the library's object files, so those
+through the public API count too.
 """
 
 import argparse
@@ -42,6 +43,7 @@ LAYERS = [
     "base/",
 ]
 GPU_MODULE = "engine/gpu/module/"  # a library of its own, reached through a table of functions
+ONE_BACKEND = re.compile(r"backends/(?!include/)[^/]+/")
 MOST_FOLDER_LINES = 5000
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])(.+?)[>"]')
 
@@ -64,6 +66,8 @@ def layer_objection(source: str, target: str) -> str | None:
     upper, lower = layer(source), layer(target)
     if upper is None or lower is None:
         return f"{source if upper is None else target} belongs to no layer"
+    if ONE_BACKEND.match(target) and not source.startswith("backends/"):
+        return "a backend is reached through backends/storage.h alone"
     return None if upper <= lower else f"{LAYERS[lower]} is above {LAYERS[upper]}"
 
 

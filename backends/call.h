@@ -9,6 +9,7 @@
 struct ckpt_call {
     int64_t started_ms, timeout_ms;
     const cancel_flag *cancel;
+    _Atomic uint64_t *arrived; /* where a fetch counts its bytes, or NULL */
 };
 
 typedef int (*call_attempt)(void *arg, const ckpt_call *call);

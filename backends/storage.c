@@ -24,7 +24,8 @@ struct storage {
     backend backend;
     void *self;
     ckpt_backend_traits traits;
-    char *address; /* as given */
+    char *address;    /* as given */
+    const char **key; /* while it opens around that */
     int64_t timeout_ms;
 
     pthread_mutex_t lock;
@@ -90,6 +91,9 @@ static int attempt_open(void *arg, const ckpt_call *call)
 {
     storage *io = arg;
     io->traits = (ckpt_backend_traits)CKPT_STRUCT_INIT(ckpt_backend_traits);
+    if (io->key)
+        return io->backend.ops.open_around(&io->self, &io->traits, io->key, io->address,
+                                           io->backend.arg, call);
     return io->backend.ops.open(&io->self, &io->traits, io->address, io->backend.arg, call);
 }
 
@@ -112,16 +116,20 @@ static int complete_traits(storage *io)
     if ((traits->caps & CKPT_CAP_WRITE) && (!io->backend.ops.put || !io->backend.ops.remove))
         return fail(CKPT_EINVAL, "%s: the backend claims CKPT_CAP_WRITE but lacks put or remove",
                     traits->address);
+    if ((traits->caps & CKPT_CAP_CACHE) && (!io->backend.ops.fetch || !io->backend.ops.is_cached))
+        return fail(CKPT_EINVAL,
+                    "%s: the backend claims CKPT_CAP_CACHE but lacks fetch or is_cached",
+                    traits->address);
     return CKPT_OK;
 }
 
-static int open_backend(storage *io, const char *address)
+static int open_backend(storage *io, const char *address, const cancel_flag *cancel)
 {
     TRY(registry_resolve(&io->backend, address));
     io->address = mem_strdup(address);
     if (!io->address)
         return CKPT_ENOMEM;
-    TRY(run(io, attempt_open, io, NULL));
+    TRY(run(io, attempt_open, io, cancel));
     int rc = complete_traits(io);
     if (rc != CKPT_OK)
         io->backend.ops.close(io->self);
@@ -135,7 +143,8 @@ static void free_storage(storage *io)
     mem_free(io);
 }
 
-int storage_open(storage **out, const char *address, int64_t timeout_ms)
+static int open_storage(storage **out, const char **key, const char *address, int64_t timeout_ms,
+                        const cancel_flag *cancel)
 {
     *out = NULL;
     storage *io = mem_alloc(1, sizeof *io);
@@ -143,12 +152,38 @@ int storage_open(storage **out, const char *address, int64_t timeout_ms)
         return CKPT_ENOMEM;
     io->timeout_ms = timeout_ms;
     pthread_mutex_init(&io->lock, NULL);
-    int rc = open_backend(io, address);
+    io->key = key;
+    int rc = open_backend(io, address, cancel);
+    io->key = NULL;
     if (rc == CKPT_OK)
         *out = io;
     else
         free_storage(io);
     return rc;
+}
+
+int storage_open(storage **out, const char *address, int64_t timeout_ms)
+{
+    return open_storage(out, NULL, address, timeout_ms, NULL);
+}
+
+bool storage_opens_around(const char *address)
+{
+    backend found;
+    return registry_resolve(&found, address) == CKPT_OK && found.ops.open_around;
+}
+
+int storage_open_around(storage **out, const char **key, const char *address, int64_t timeout_ms,
+                        const cancel_flag *cancel)
+{
+    return open_storage(out, key, address, timeout_ms, cancel);
+}
+
+bool storage_accepts(const char *address)
+{
+    backend found;
+    return registry_resolve(&found, address) == CKPT_OK &&
+           (!found.ops.accepts || found.ops.accepts(address, found.arg));
 }
 
 void storage_close(storage *io)
@@ -280,6 +315,33 @@ int storage_version(storage *io, const char *key, uint64_t *version, const cance
     TRY(run(io, io->backend.ops.version ? attempt_version : attempt_stat, &r, cancel));
     *version = r.size;
     return CKPT_OK;
+}
+
+typedef struct fetching {
+    storage *io;
+    const char *key, **path;
+    _Atomic uint64_t *arrived;
+} fetching;
+
+static int attempt_fetch(void *arg, const ckpt_call *call)
+{
+    const fetching *job = arg;
+    ckpt_call counted = *call;
+    counted.arrived = job->arrived;
+    return job->io->backend.ops.fetch(job->io->self, job->key, job->path, &counted);
+}
+
+int storage_fetch(storage *io, const char *key, const char **path, _Atomic uint64_t *arrived,
+                  const cancel_flag *cancel)
+{
+    TRY(key_check(key));
+    return run(io, attempt_fetch, &(fetching){io, key, path, arrived}, cancel);
+}
+
+bool storage_is_out_of_reach(storage *io, const char *key)
+{
+    unsigned both = CKPT_CAP_CACHE | CKPT_CAP_OFFLINE;
+    return (io->traits.caps & both) == both && !io->backend.ops.is_cached(io->self, key);
 }
 
 typedef struct listing {

@@ -18,6 +18,14 @@ int storage_open(storage **out, const char *address, int64_t timeout_ms);
 int64_t storage_timeout_ms(const storage *io);
 void storage_close(storage *io);
 
+/* For reading a plain file or folder, where the backend has open_around. */
+bool storage_opens_around(const char *address);
+int storage_open_around(storage **out, const char **key, const char *address, int64_t timeout_ms,
+                        const cancel_flag *cancel);
+
+/* Whether a backend serves the address and finds it well-formed. It does no I/O. */
+bool storage_accepts(const char *address);
+
 /* With the defaults filled in; `address` is never NULL. */
 const ckpt_backend_traits *storage_traits(const storage *io);
 
@@ -45,6 +53,13 @@ int storage_stat(storage *io, const char *key, uint64_t *size, const cancel_flag
 
 /* Changes when the object does. Where the backend keeps no versions, it is the size. */
 int storage_version(storage *io, const char *key, uint64_t *version, const cancel_flag *cancel);
+
+/* Needs CKPT_CAP_CACHE. `arrived`, which may be NULL, grows as the backend counts bytes. */
+int storage_fetch(storage *io, const char *key, const char **path, _Atomic uint64_t *arrived,
+                  const cancel_flag *cancel);
+
+/* Whether the backend is offline, and its cache lacks the object. */
+bool storage_is_out_of_reach(storage *io, const char *key);
 
 /* A retried listing goes on after the last key given, so `found` sees each key once. One that has
  * given keys gets a new deadline and new retries, so a large store is not taken for a failing one.

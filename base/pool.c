@@ -6,13 +6,13 @@ enum {
     POLL_MS = 50
 };
 
-void workers_init(workers *self)
+void workers_init(worker_pool *self)
 {
     pthread_mutex_init(&self->lock, NULL);
     cond_init(&self->changed);
 }
 
-void workers_end(workers *self)
+void workers_end(worker_pool *self)
 {
     pthread_mutex_lock(&self->lock);
     self->stop = true;
@@ -24,27 +24,72 @@ void workers_end(workers *self)
     pthread_mutex_destroy(&self->lock);
 }
 
-int workers_add(workers *self, uint64_t wanted, void *(*run)(void *), void *arg)
+static int start_worker(worker_pool *self, void *(*run)(void *), void *arg)
+{
+    TRY(thread_start(&self->threads[self->count], run, arg));
+    self->count++;
+    return CKPT_OK;
+}
+
+int workers_add(worker_pool *self, uint64_t wanted, void *(*run)(void *), void *arg)
 {
     if (self->count >= min_u64(wanted, MOST_WORKERS))
         return CKPT_OK;
-    int rc = thread_start(&self->threads[self->count], run, arg);
-    self->count += rc == CKPT_OK;
+    int rc = start_worker(self, run, arg);
     return self->count > 0 ? CKPT_OK : rc;
 }
 
-bool workers_are_needed(const workers *self)
+bool workers_are_needed(const worker_pool *self)
 {
     return !self->stop && self->first_failure.status == CKPT_OK;
 }
 
-int workers_check(const workers *self, const cancel_flag *cancel)
+int workers_check(const worker_pool *self, const cancel_flag *cancel)
 {
     TRY(failure_raise(&self->first_failure));
     return cancel_check(cancel);
 }
 
-void workers_wait(workers *self)
+void workers_wait(worker_pool *self)
 {
     cond_wait_until(&self->changed, &self->lock, clock_steady_ms() + POLL_MS);
+}
+
+typedef struct loop {
+    parallel_task task;
+    void *arg;
+    size_t count;
+    atomic_size_t next;
+    atomic_uint workers;
+    atomic_bool failed;
+    failure first; /* written by the one thread that set `failed` */
+} loop;
+
+static void *run_loop(void *arg)
+{
+    loop *work = arg;
+    unsigned worker = atomic_fetch_add(&work->workers, 1);
+    while (!atomic_load(&work->failed)) {
+        size_t index = atomic_fetch_add(&work->next, 1);
+        if (index >= work->count)
+            break;
+        int rc = work->task(work->arg, worker, index);
+        if (rc != CKPT_OK && !atomic_exchange(&work->failed, true))
+            failure_keep(&work->first, rc);
+    }
+    return NULL;
+}
+
+int parallel_for(size_t count, unsigned most, parallel_task task, void *arg)
+{
+    loop work = {.task = task, .arg = arg, .count = count};
+    worker_pool helpers = {0};
+    workers_init(&helpers);
+    /* A thread that cannot start costs only speed: the others take its share. */
+    size_t wanted = min_u64(min_u64(count, most), MOST_WORKERS);
+    while (helpers.count + 1 < wanted && start_worker(&helpers, run_loop, &work) == CKPT_OK)
+        continue;
+    run_loop(&work);
+    workers_end(&helpers);
+    return failure_raise(&work.first);
 }

@@ -1,40 +1,49 @@
-/* The threads that serve one queue of transfers, and the lock that they share with its user. */
+/* Every set of worker threads: for a loop of known length, or for a queue that its user feeds. */
 #ifndef BASE_POOL_H
 #define BASE_POOL_H
 
 #include "base/system.h"
 
 enum {
-    MOST_WORKERS = 16
+    MOST_WORKERS = 256,
+    MOST_TRANSFERS = 16 /* for a queue whose threads each hold a block of a file */
 };
 
-typedef struct workers {
+/* Calls task(arg, worker, index) for each index below `count`, in rising order of start, on up to
+ * `most` threads of which the caller is one. The first failure stops the rest and is returned
+ * with its message. `worker` is below `most`, for indexing scratch space. */
+typedef int (*parallel_task)(void *arg, unsigned worker, size_t index);
+int parallel_for(size_t count, unsigned most, parallel_task task, void *arg);
+
+/* The threads that serve one queue, and the lock that they share with its user. */
+typedef struct worker_pool {
     cancel_flag stop;
     pthread_mutex_t lock; /* guards the rest, and the queue */
     pthread_cond_t changed;
     pthread_t threads[MOST_WORKERS];
     unsigned count;
     failure first_failure;
-} workers;
+} worker_pool;
 
-void workers_init(workers *self);
+void workers_init(worker_pool *self);
 
-/* Stops the threads and waits for them. Only `count` may be used afterwards. */
-void workers_end(workers *self);
+/* Sets `stop` and waits for the threads. Only `count` and `first_failure` may be used afterwards.
+ */
+void workers_end(worker_pool *self);
 
 /* The rest is called with the lock. */
 
 /* Starts one more thread, unless `wanted` or MOST_WORKERS are there. It fails only if that leaves
  * none, since having fewer costs only speed. */
-int workers_add(workers *self, uint64_t wanted, void *(*run)(void *), void *arg);
+int workers_add(worker_pool *self, uint64_t wanted, void *(*run)(void *), void *arg);
 
 /* Whether a thread should go on. */
-bool workers_are_needed(const workers *self);
+bool workers_are_needed(const worker_pool *self);
 
 /* Gives a thread's failure, or the user's cancel. */
-int workers_check(const workers *self, const cancel_flag *cancel);
+int workers_check(const worker_pool *self, const cancel_flag *cancel);
 
 /* Waits for a change, but so briefly that a cancel is noticed. */
-void workers_wait(workers *self);
+void workers_wait(worker_pool *self);
 
 #endif

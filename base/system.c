@@ -91,46 +91,6 @@ bool cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *lock, int64_t steady
     return pthread_cond_timedwait(cond, lock, &until) == 0;
 }
 
-typedef struct loop {
-    parallel_task task;
-    void *arg;
-    size_t count;
-    atomic_size_t next;
-    atomic_uint workers;
-    atomic_bool failed;
-    failure first; /* written by the one thread that set `failed` */
-} loop;
-
-static void *run_loop(void *arg)
-{
-    loop *work = arg;
-    unsigned worker = atomic_fetch_add(&work->workers, 1);
-    while (!atomic_load(&work->failed)) {
-        size_t index = atomic_fetch_add(&work->next, 1);
-        if (index >= work->count)
-            break;
-        int rc = work->task(work->arg, worker, index);
-        if (rc != CKPT_OK && !atomic_exchange(&work->failed, true))
-            failure_keep(&work->first, rc);
-    }
-    return NULL;
-}
-
-int parallel_for(size_t count, unsigned workers, parallel_task task, void *arg)
-{
-    loop work = {.task = task, .arg = arg, .count = count};
-    pthread_t threads[256];
-    size_t wanted = min_u64(min_u64(count, workers), COUNT_OF(threads));
-    size_t started = 0;
-    /* A thread that cannot start costs only speed: the others take its share. */
-    while (started + 1 < wanted && thread_start(&threads[started], run_loop, &work) == CKPT_OK)
-        started++;
-    run_loop(&work);
-    while (started > 0)
-        pthread_join(threads[--started], NULL);
-    return failure_raise(&work.first);
-}
-
 int fork_check(pid_t owner)
 {
     if (owner == getpid())

@@ -34,12 +34,6 @@ void cond_init(pthread_cond_t *cond);
 bool cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *lock,
                      int64_t steady_ms); /* false: late */
 
-/* Calls task(arg, worker, index) for each index below `count`, in rising order of start, on up to
- * `workers` threads of which the caller is one. The first failure stops the rest and is returned
- * with its message. `worker` is below `workers`, for indexing scratch space. */
-typedef int (*parallel_task)(void *arg, unsigned worker, size_t index);
-int parallel_for(size_t count, unsigned workers, parallel_task task, void *arg);
-
 /* Handles remember the process that made them. A child has none of their threads or buffers. */
 int fork_check(pid_t owner);
 

@@ -80,3 +80,8 @@ bool text_to_bytes(void *bytes, size_t size, const char *text)
                            (strchr(digits, text[2 * i + 1]) - digits));
     return true;
 }
+
+bool text_is_hex(const char *text, size_t count)
+{
+    return text && strspn(text, "0123456789abcdef") == count && !text[count];
+}

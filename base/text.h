@@ -18,4 +18,7 @@ char *text_from_bytes(char *out, const void *bytes, size_t size);
 /* Reads 2 * size lower-case hex digits from the start of `text`; false if they are not there. */
 bool text_to_bytes(void *bytes, size_t size, const char *text);
 
+/* Whether it is exactly so many lower-case hex digits. NULL is not. */
+bool text_is_hex(const char *text, size_t count);
+
 #endif

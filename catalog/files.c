@@ -1,7 +1,7 @@
 /* Where a catalog lives, and the lock that lets one writer at a time change or replace it. */
 #include "catalog/files.h"
 
-#include "backends/posix/sharing.h"
+#include "backends/sharing.h"
 #include "base/system.h"
 #include "base/text.h"
 #include "catalog/catalog.h"

@@ -5,20 +5,9 @@
 #include "base/text.h"
 
 #include <string.h>
-#include <strings.h>
 
 #define SCHEME "hf://"
 #define WORD "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
-
-bool hub_is_address(const char *address)
-{
-    return strncasecmp(address, SCHEME, strlen(SCHEME)) == 0;
-}
-
-bool hub_is_hex(const char *text, size_t digits)
-{
-    return text && strspn(text, "0123456789abcdef") == digits && !text[digits];
-}
 
 /* The size of the owner's or the repository's name that starts `text`, or 0. "--" joins the two in
  * the cache, so neither may hold it. */

@@ -1,5 +1,5 @@
-/* A folder of a repository as a read-only backend. Only gets use the network: the listing that was
- * made at open answers the rest. */
+/* A folder of a repository as a read-only backend. Only gets and fetches use the network: the
+ * listing that was made at open answers the rest. */
 #include "backends/hub/internal.h"
 
 #include "backends/key.h"
@@ -13,27 +13,46 @@ typedef struct full_key {
 static full_key path_of_key(const hub_repo *repo, const char *key)
 {
     full_key path;
-    snprintf(path.text, sizeof path.text, "%s%s%s", hub_path(repo), *hub_path(repo) ? "/" : "",
-             key);
+    snprintf(path.text, sizeof path.text, "%s%s%s", repo->top, *repo->top ? "/" : "", key);
     return path;
+}
+
+static int open_around(void **self, ckpt_backend_traits *traits, const char **key,
+                       const char *address, void *arg, const ckpt_call *call)
+{
+    (void)arg;
+    hub_repo *repo;
+    TRY(hub_open(&repo, address, call ? call->timeout_ms : 0, call ? call->cancel : NULL));
+    repo->top = "";
+    traits->caps = CKPT_CAP_CACHE | (hub_is_offline(repo) ? CKPT_CAP_OFFLINE : 0);
+    traits->concurrency = HUB_CONNECTIONS;
+    traits->read_bytes = 8 * MIB;
+    traits->address = hub_name(repo);
+    *key = hub_path(repo);
+    *self = repo;
+    return CKPT_OK;
 }
 
 static int open_store(void **self, ckpt_backend_traits *traits, const char *address, void *arg,
                       const ckpt_call *call)
 {
+    const char *path;
+    TRY(open_around(self, traits, &path, address, arg, call));
+    hub_repo *repo = *self;
+    repo->top = path;
+    traits->caps = 0; /* a store is read in ranges */
+    traits->address = arena_format(&repo->memory, "%s%s%s", hub_name(repo), *path ? "/" : "", path);
+    if (traits->address)
+        return CKPT_OK;
+    hub_close(repo);
+    return CKPT_ENOMEM;
+}
+
+static unsigned accepts(const char *address, void *arg)
+{
     (void)arg;
-    hub_repo *repo;
-    TRY(hub_open(&repo, address, call ? call->timeout_ms : 0, call ? call->cancel : NULL));
-    traits->concurrency = HUB_CONNECTIONS;
-    traits->read_bytes = 8 * MIB;
-    traits->address = arena_format(&repo->memory, "%s%s%s", hub_name(repo),
-                                   *hub_path(repo) ? "/" : "", hub_path(repo));
-    if (!traits->address) {
-        hub_close(repo);
-        return CKPT_ENOMEM;
-    }
-    *self = repo;
-    return CKPT_OK;
+    const char *mark = strstr(address, "://");
+    return mark && hub_is_bare_address(mark + strlen("://"));
 }
 
 static void close_store(void *self)
@@ -66,6 +85,21 @@ static int stat_object(void *self, const char *key, uint64_t *size, const ckpt_c
     return CKPT_OK;
 }
 
+static int fetch_object(void *self, const char *key, const char **path, const ckpt_call *call)
+{
+    hub_file *file;
+    TRY(find_object(&file, self, key));
+    TRY(hub_download(self, file, call ? call->arrived : NULL, call ? call->cancel : NULL));
+    *path = hub_cached_path(file);
+    return CKPT_OK;
+}
+
+static unsigned is_cached(void *self, const char *key)
+{
+    const hub_file *file = hub_find(self, path_of_key(self, key).text);
+    return file && !hub_cache_lacks(self, file);
+}
+
 typedef struct listing {
     size_t folder_size;
     const char *after;
@@ -95,4 +129,8 @@ const ckpt_backend_ops hub_ops = {
     .get = get_object,
     .stat = stat_object,
     .list = list_objects,
+    .open_around = open_around,
+    .accepts = accepts,
+    .fetch = fetch_object,
+    .is_cached = is_cached,
 };

@@ -6,6 +6,7 @@
 #include "backends/hub/internal.h"
 
 #include "base/file.h"
+#include "base/pool.h"
 #include "base/text.h"
 
 #include <errno.h>

@@ -10,7 +10,7 @@
 
 #include <chunkpoint/backend.h>
 
-/* Serves a store that was uploaded to a repository. */
+/* Serves a repository's files, and a store that was uploaded to one. */
 extern const ckpt_backend_ops hub_ops;
 
 typedef struct hub_repo hub_repo;
@@ -19,8 +19,6 @@ typedef struct hub_file {
     const char *path; /* from the top of the repository */
     uint64_t size;
 } hub_file;
-
-bool hub_is_address(const char *address);
 
 /* Whether "hf://" before this text would give a well-formed address. */
 bool hub_is_bare_address(const char *text);

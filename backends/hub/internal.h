@@ -2,9 +2,9 @@
 #ifndef BACKENDS_HUB_INTERNAL_H
 #define BACKENDS_HUB_INTERNAL_H
 
+#include "backends/blob.h"
 #include "backends/call.h"
 #include "backends/http/http.h"
-#include "backends/hub/blob.h"
 #include "backends/hub/hub.h"
 
 #include <jansson.h>
@@ -52,6 +52,7 @@ typedef struct listed_file {
 struct hub_repo {
     hub_address address;
     hub_settings settings;
+    const char *top; /* the folder that the backend's keys start from, or "" */
     int64_t timeout_ms;
     http_pool *pool;
     const char *folder; /* the repository's, in the cache */
@@ -72,7 +73,6 @@ struct hub_repo {
 
 int hub_address_parse(hub_address *out, arena *memory, const char *text);
 int hub_settings_read(hub_settings *out, arena *memory);
-bool hub_is_hex(const char *text, size_t digits);
 
 /* client.c */
 

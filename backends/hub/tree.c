@@ -5,6 +5,7 @@
 #include "backends/hub/internal.h"
 
 #include "backends/key.h"
+#include "base/text.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -37,7 +38,7 @@ static int ask_for_commit(hub_repo *repo, const cancel_flag *cancel)
     buffer_free(&url);
     TRY(rc);
     const char *commit = json_string_value(json_object_get(reply, "sha"));
-    if (hub_is_hex(commit, COMMIT_DIGITS))
+    if (text_is_hex(commit, COMMIT_DIGITS))
         memcpy(repo->commit, commit, sizeof repo->commit);
     else
         rc = fail(CKPT_EIO, "the Hub named the commit '%.100s', which is no commit id",
@@ -50,11 +51,11 @@ static int pin(hub_repo *repo, const cancel_flag *cancel)
 {
     char path[PATH_MAX], text[2 * COMMIT_DIGITS];
     const char *commit = repo->address.revision;
-    if (repo->settings.offline && !hub_is_hex(commit, COMMIT_DIGITS)) {
+    if (repo->settings.offline && !text_is_hex(commit, COMMIT_DIGITS)) {
         TRY(hub_cache_path(path, repo, "refs", repo->address.revision));
         commit = hub_read_text(text, sizeof text, path) == 0 ? text : "";
     }
-    if (!hub_is_hex(commit, COMMIT_DIGITS))
+    if (!text_is_hex(commit, COMMIT_DIGITS))
         return ask_for_commit(repo, cancel);
     memcpy(repo->commit, commit, sizeof repo->commit);
     return CKPT_OK;
@@ -188,7 +189,7 @@ static int take_file(hub_repo *repo, const char *path, const json_t *facts)
     entry->file = (hub_file){arena_strdup(&repo->memory, path), (uint64_t)json_integer_value(size)};
     bool is_large = json_is_string(large);
     const char *checksum = json_string_value(is_large ? large : json_object_get(facts, "blob_id"));
-    bool valid = hub_is_hex(checksum, is_large ? BLOB_LARGE_DIGITS : BLOB_GIT_DIGITS);
+    bool valid = text_is_hex(checksum, is_large ? BLOB_LARGE_DIGITS : BLOB_GIT_DIGITS);
     entry->checksum = valid ? arena_strdup(&repo->memory, checksum) : NULL;
     if (!entry->file.path || (valid && !entry->checksum))
         return CKPT_ENOMEM;

@@ -37,11 +37,6 @@ int folder_make(const posix_store *store, const char *path)
     return path_open(store, path, O_RDONLY | O_DIRECTORY);
 }
 
-int sync_descriptor(int fd)
-{
-    return fsync(fd) == 0 || errno == EINVAL || errno == ENOTSUP ? 0 : -1;
-}
-
 static durable_folder *find_durable(posix_store *store, const struct stat *info)
 {
     for (durable_folder *slot = store->durable; slot < store->durable + DURABLE_FOLDERS; slot++)

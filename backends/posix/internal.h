@@ -2,7 +2,8 @@
 #ifndef BACKENDS_POSIX_INTERNAL_H
 #define BACKENDS_POSIX_INTERNAL_H
 
-#include "backends/posix/sharing.h"
+#include "backends/path.h"
+#include "backends/sharing.h"
 #include "base/memory.h"
 
 #include <chunkpoint/backend.h>
@@ -10,14 +11,7 @@
 #include <pthread.h>
 #include <sys/types.h>
 
-/* Starts the name of everything in a store that is not an object. */
-#define HIDDEN_PREFIX ".ckpt-"
-
-/* A temporary file or folder is this, random digits, and the start of its final name. */
-#define TEMPORARY_PREFIX HIDDEN_PREFIX "tmp-"
-
 enum {
-    TEMPORARY_DIGITS = 16,
     DIRECT_ALIGNMENT = 4096,
     DIRECT_SMALLEST = 256 * KIB, /* below this, the page cache costs little */
     SLICE_BYTES = 32 * MIB,      /* moved between two looks at the deadline */
@@ -45,13 +39,6 @@ typedef struct posix_store {
 /* path.c. Every `path` that is written to holds PATH_MAX bytes. */
 
 int path_of_address(char *path, const char *address);
-int path_join(char *path, const char *folder, const char *name);
-
-/* Copies the folder that holds an absolute path, and returns the name within it. */
-const char *path_split(char *folder, const char *path);
-
-/* A fresh name, of up to NAME_MAX bytes, for what is to be called `name` when it is ready. */
-int path_name_temporary(char *temporary, const char *name);
 
 /* As open(2), but never gives ENOENT merely because a network filesystem remembers an absence. */
 int path_open(const posix_store *store, const char *path, int flags);
@@ -62,9 +49,6 @@ bool errno_is_absence(int error);
 
 /* Opens a folder, making it and its parents if need be. As open(2). */
 int folder_make(const posix_store *store, const char *path);
-
-/* As fsync(2), but content with a filesystem that has nothing to sync. */
-int sync_descriptor(int fd);
 
 /* Makes durable the name of `fd`, the folder that holds `key`, and of each folder above it. */
 int folder_sync_parents(posix_store *store, int fd, const char *key);

@@ -6,7 +6,4 @@
 
 extern const ckpt_backend_ops posix_ops;
 
-/* The path in an address that is one, or is a file:// URL. `path` holds PATH_MAX bytes. */
-int path_as_spelled(char *path, const char *address);
-
 #endif

@@ -3,6 +3,7 @@
 #include "backends/call.h"
 #include "backends/part_size.h"
 #include "backends/s3/internal.h"
+#include "base/pool.h"
 #include "base/text.h"
 
 #include <stdio.h>

@@ -3,6 +3,7 @@
 #include "engine/files/local.h"
 #include "engine/store/store.h"
 
+#include <chunkpoint/bindings.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>

@@ -7,6 +7,7 @@
 #include "engine/store/store.h"
 #include "engine/weights/pytorch_files.h"
 
+#include <chunkpoint/bindings.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -242,7 +243,6 @@ static int keep_arguments(export_job *job, const char *destination,
 {
     ckpt_export_options *options = &job->options;
     TRY(options_copy(options, sizeof *options, given, "ckpt_export_options"));
-    TRY(check_options(options));
     const char **only = arena_alloc(&job->memory, options->only_count, sizeof *only);
     job->request.destination = arena_strdup(&job->memory, destination);
     if (!only || !job->request.destination)
@@ -276,17 +276,27 @@ static bool asks_for_torch_file(const ckpt_checkpoint *checkpoint, const char *d
     return !has_files;
 }
 
-static int leave_to_python(const export_job *job, const ckpt_checkpoint *checkpoint)
+static bool is_pytorchs(ckpt_export_format format)
 {
-    const char *destination = job->request.destination;
-    ckpt_export_format format = job->options.format;
-    if (format == CKPT_FORMAT_AUTO && asks_for_torch_file(checkpoint, destination))
-        format = CKPT_FORMAT_PT;
-    if (format != CKPT_FORMAT_PT && format != CKPT_FORMAT_DCP)
-        return CKPT_OK;
-    TRY(endings_check(destination, format));
-    return fail(CKPT_EPICKLED, "%s names a %s, which only the Python package writes", destination,
-                format == CKPT_FORMAT_PT ? "torch.save file" : "DCP folder");
+    return format == CKPT_FORMAT_PT || format == CKPT_FORMAT_DCP;
+}
+
+int ckpt_export_choose(ckpt_export_format *format, ckpt_checkpoint *checkpoint,
+                       const char *destination, const ckpt_export_options *options)
+{
+    REQUIRE(format);
+    if (!checkpoint || !destination || !*destination)
+        return fail(CKPT_EINVAL, "an export needs a checkpoint and a destination");
+    TRY(store_check(checkpoint_store(checkpoint)));
+    ckpt_export_options asked;
+    TRY(options_copy(&asked, sizeof asked, options, "ckpt_export_options"));
+    TRY(check_options(&asked));
+    if (asked.flags & CKPT_EXPORT_WITH_BASE)
+        TRY(export_bases_check(checkpoint));
+    *format = asked.format;
+    if (*format == CKPT_FORMAT_AUTO && asks_for_torch_file(checkpoint, destination))
+        *format = CKPT_FORMAT_PT;
+    return is_pytorchs(*format) ? endings_check(destination, *format) : CKPT_OK;
 }
 
 int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint, const char *destination,
@@ -294,17 +304,15 @@ int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint, const char
 {
     REQUIRE(op);
     *op = NULL;
-    if (!checkpoint || !destination || !*destination)
-        return fail(CKPT_EINVAL, "an export needs a checkpoint and a destination");
-    TRY(store_check(checkpoint_store(checkpoint)));
+    ckpt_export_format format;
+    TRY(ckpt_export_choose(&format, checkpoint, destination, options));
+    if (is_pytorchs(format))
+        return fail(CKPT_EPICKLED, "%s names a %s, which only the Python package writes",
+                    destination, format == CKPT_FORMAT_PT ? "torch.save file" : "DCP folder");
     export_job *job = mem_alloc(1, sizeof *job);
     if (!job)
         return CKPT_ENOMEM;
     int rc = keep_arguments(job, destination, options);
-    if (rc == CKPT_OK && (job->options.flags & CKPT_EXPORT_WITH_BASE))
-        rc = export_bases_check(checkpoint);
-    if (rc == CKPT_OK)
-        rc = leave_to_python(job, checkpoint);
     if (rc != CKPT_OK) {
         free_job(job);
         return rc;

@@ -1,7 +1,6 @@
 /* A destination for files, local or remote by its address. */
 #include "engine/files/destination.h"
 
-#include "backends/hub/hub.h"
 #include "engine/files/local.h"
 
 #include <sys/stat.h>
@@ -28,7 +27,7 @@ int destination_open(file_destination **out, const char *address,
                      const destination_options *options)
 {
     *out = NULL;
-    if (hub_is_address(address))
+    if (address_is_hub(address))
         return fail(
             CKPT_EACCESS,
             "cannot write to %s: hf:// is read-only; export to a folder, and send that with "

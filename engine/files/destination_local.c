@@ -10,6 +10,7 @@
 
 #include "base/file.h"
 #include "base/map.h"
+#include "base/pool.h"
 #include "engine/files/draft.h"
 #include "engine/files/local.h"
 

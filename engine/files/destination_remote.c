@@ -5,6 +5,7 @@
  * A crash in between leaves a model that is plainly incomplete, never a mix of two. */
 #include "backends/key.h"
 #include "base/map.h"
+#include "base/pool.h"
 #include "engine/files/destination.h"
 #include "engine/files/draft.h"
 #include "engine/files/objects.h"

@@ -9,6 +9,10 @@
 #include "base/system.h"
 #include "engine/formats/paths.h"
 
+#define HUB_SCHEME "hf://"
+
+bool address_is_hub(const char *address);
+
 typedef struct file_source file_source;
 
 typedef struct source_file {
@@ -27,6 +31,7 @@ typedef struct source_listing {
     const char *name; /* of the file or folder that was opened */
     bool is_folder;   /* otherwise the first file is the one that was opened */
     bool is_remote, is_hub;
+    bool has_cache;         /* its backend keeps whole files on this host */
     VEC(source_file) files; /* a folder's are sorted by path */
     path_list empty_folders, skipped;
 } source_listing;
@@ -41,6 +46,13 @@ typedef struct source_options {
 /* Lists a file, or a folder with all below it, following links. */
 int source_open(file_source **out, const char *address, const source_options *options);
 const source_listing *source_list(const file_source *self);
+
+/* The names in one folder of an open source, whose path ends in a slash. It does no I/O. Its files
+ * cannot be read, and it is closed before `whole`. */
+int source_open_names(file_source **out, const file_source *whole, const char *folder);
+
+/* For a source that outlives the operation that opened it. */
+void source_set_cancel(file_source *self, const cancel_flag *cancel);
 
 /* Gives NULL if the file is absent. If the source is one file, this lists a neighbour of it too,
  * and earlier pointers to files become invalid. */

@@ -1,7 +1,7 @@
 /* Addresses, folder listings and a bounded cache of descriptors. */
 #include "engine/files/local.h"
 
-#include "backends/posix/posix.h"
+#include "backends/path.h"
 #include "base/text.h"
 
 #include <dirent.h>

@@ -33,7 +33,7 @@ struct read_ahead {
     storage *io;
     arena memory;
 
-    workers fetchers; /* whose lock guards the rest */
+    worker_pool fetchers; /* whose lock guards the rest */
     VEC(block) blocks;
     size_t next;
     uint64_t held_bytes;
@@ -105,7 +105,7 @@ static void start_fetchers(read_ahead *self)
     uint64_t wanted = min_u64(storage_traits(self->io)->concurrency, self->blocks.count);
     self->started = true;
     for (uint64_t i = 0; i < wanted; i++)
-        workers_add(&self->fetchers, wanted, run_fetcher, self);
+        workers_add(&self->fetchers, min_u64(wanted, MOST_TRANSFERS), run_fetcher, self);
 }
 
 /* Sets `*held` if the block has its bytes, and must then be given back. */

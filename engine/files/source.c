@@ -1,11 +1,18 @@
 /* A source of files, local or remote by its address. */
 #include "engine/files/source.h"
 
+#include "base/text.h"
 #include "engine/files/local.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
+
+bool address_is_hub(const char *address)
+{
+    return strncasecmp(address, HUB_SCHEME, strlen(HUB_SCHEME)) == 0;
+}
 
 static int compare_files(const void *a, const void *b)
 {
@@ -27,6 +34,35 @@ int source_open(file_source **out, const char *address, const source_options *op
     else
         source_close(self);
     return rc;
+}
+
+static int copy_names(file_source *self, const file_source *whole, const char *folder)
+{
+    self->listing = (source_listing){.root = folder, .name = folder, .is_folder = true};
+    VEC_EACH (file, &whole->listing.files) {
+        if (!text_starts_with(file->path, folder))
+            continue;
+        source_file name = {.path = file->path + strlen(folder), .size = file->size};
+        TRY(VEC_PUSH(&self->listing.files, name));
+    }
+    return CKPT_OK;
+}
+
+int source_open_names(file_source **out, const file_source *whole, const char *folder)
+{
+    *out = NULL;
+    file_source *self = mem_alloc(1, sizeof *self);
+    int rc = self ? copy_names(self, whole, folder) : CKPT_ENOMEM;
+    if (rc == CKPT_OK)
+        *out = self;
+    else
+        source_close(self);
+    return rc;
+}
+
+void source_set_cancel(file_source *self, const cancel_flag *cancel)
+{
+    self->options.cancel = cancel;
 }
 
 const source_listing *source_list(const file_source *self)

@@ -1,5 +1,6 @@
 /* Any file of a source at a local path, for a library that has to map it. */
 #include "base/file.h"
+#include "base/pool.h"
 #include "engine/files/source.h"
 
 #include <errno.h>
@@ -71,7 +72,7 @@ static int copy_object(const char **local, const source_file *file, const source
 int source_fetch(const char **local, const source_file *file, const source_meter *progress)
 {
     file_source *self = file->owner;
-    if (self->listing.is_hub) {
+    if (self->listing.has_cache) {
         TRY(source_download(&file, 1, progress));
         *local = remote_source_cached(file);
         return CKPT_OK;

@@ -1,6 +1,6 @@
 /* A source on a local filesystem. It is listed once, and every read proves that its file is still
  * the one listed, so an import never holds a mix of old and new bytes. */
-#include "backends/hub/blob.h"
+#include "backends/blob.h"
 #include "engine/files/local.h"
 #include "engine/files/source.h"
 

@@ -1,6 +1,6 @@
-/* A source across a network: a file or folder on the Hub, or an object or prefix in any other
- * backend. Hub files that are wanted whole go through its cache; objects are read ahead. */
-#include "backends/hub/hub.h"
+/* A source across a network: an object or prefix in any backend. Files that are wanted whole go
+ * through the backend's cache if it has one, as the Hub does, and are otherwise read ahead. */
+#include "base/pool.h"
 #include "base/text.h"
 #include "engine/files/objects.h"
 #include "engine/files/read_ahead.h"
@@ -18,7 +18,7 @@ enum {
 
 typedef struct remote_file {
     const char *key;
-    hub_file *on_hub;
+    const char *cached; /* once it has been downloaded */
     buffer start;
     ahead_span *expected;
     _Atomic uint64_t unread; /* of what is expected */
@@ -26,9 +26,7 @@ typedef struct remote_file {
     uint64_t version;
 } remote_file;
 
-/* One of `hub` and `io` is set. */
 struct remote_source {
-    hub_repo *hub;
     storage *io;
     const char *prefix; /* of the keys of the listed files */
     read_ahead *ahead;
@@ -61,12 +59,10 @@ static int add_file(void *arg, const char *key, uint64_t size)
     remote_file *detail = arena_alloc(&self->memory, 1, sizeof *detail);
     if (!detail || !(detail->key = arena_strdup(&self->memory, key)))
         return CKPT_ENOMEM;
-    detail->on_hub = remote->hub ? hub_find(remote->hub, key) : NULL;
     source_file file = {.owner = self,
                         .path = detail->key + strlen(remote->prefix),
                         .size = size,
-                        .unavailable = remote->hub && hub_is_offline(remote->hub) &&
-                                       hub_cache_lacks(remote->hub, detail->on_hub),
+                        .unavailable = storage_is_out_of_reach(remote->io, key),
                         .remote = detail};
     TRY(VEC_PUSH(&remote->files, detail));
     return VEC_PUSH(&listing->files, file);
@@ -75,11 +71,8 @@ static int add_file(void *arg, const char *key, uint64_t size)
 static int add_if_present(bool *present, file_source *self, const char *key)
 {
     const struct remote_source *remote = self->remote;
-    const hub_file *on_hub = remote->hub ? hub_find(remote->hub, key) : NULL;
-    uint64_t size = on_hub ? on_hub->size : 0;
-    *present = on_hub != NULL;
-    if (remote->io)
-        TRY(objects_exists(present, &size, remote->io, key, self->options.cancel));
+    uint64_t size = 0;
+    TRY(objects_exists(present, &size, remote->io, key, self->options.cancel));
     return *present ? add_file(self, key, size) : CKPT_OK;
 }
 
@@ -109,13 +102,11 @@ static int list(file_source *self, const char *base, const char *path, bool spel
     if (store && strlen(store) + 1 == strlen(listing->root) &&
         text_starts_with(listing->root, store))
         return fail(CKPT_EINVAL, "%s is the store itself", listing->root);
-    TRY(remote->hub
-            ? hub_list(remote->hub, remote->prefix, add_file, self)
-            : storage_list(remote->io, remote->prefix, "", add_file, self, self->options.cancel));
+    TRY(storage_list(remote->io, remote->prefix, "", add_file, self, self->options.cancel));
     if (listing->files.count > 0)
         return CKPT_OK;
     return fail(CKPT_ENOTFOUND, "%s has no file%s%s%s", base, *path ? " or folder " : "s", path,
-                remote->hub && hub_is_offline(remote->hub)
+                storage_traits(remote->io)->caps & CKPT_CAP_OFFLINE
                     ? " in the cache, and HF_HUB_OFFLINE is set"
                     : "");
 }
@@ -128,13 +119,13 @@ int remote_source_open(file_source *self, const char *address)
     if (!remote)
         return CKPT_ENOMEM;
     listing->is_remote = true;
-    listing->is_hub = hub_is_address(address);
+    listing->is_hub = address_is_hub(address);
     const char *path = "";
-    TRY(listing->is_hub
-            ? hub_open(&remote->hub, address, options->timeout_ms, options->cancel)
+    TRY(storage_opens_around(address)
+            ? storage_open_around(&remote->io, &path, address, options->timeout_ms, options->cancel)
             : objects_open_parent(&remote->io, &path, &self->memory, address, options->timeout_ms));
-    const char *base = remote->hub ? hub_name(remote->hub) : storage_traits(remote->io)->address;
-    path = remote->hub ? hub_path(remote->hub) : path;
+    listing->has_cache = storage_traits(remote->io)->caps & CKPT_CAP_CACHE;
+    const char *base = storage_traits(remote->io)->address;
     const char *top = arena_format(&self->memory, "%.*s", (int)strcspn(base, "@"), base);
     if (!top)
         return CKPT_ENOMEM;
@@ -159,7 +150,6 @@ void remote_source_close(struct remote_source *self)
     for (size_t i = 0; i < self->files.count; i++)
         buffer_free(&self->files.items[i]->start);
     VEC_FREE(&self->files);
-    hub_close(self->hub);
     storage_close(self->io);
 }
 
@@ -169,7 +159,7 @@ int remote_source_note_version(const source_file *file)
 {
     storage *io = file->owner->remote->io;
     remote_file *detail = file->remote;
-    if (!io || detail->has_version)
+    if (file->owner->listing.has_cache || detail->has_version)
         return CKPT_OK;
     TRY(storage_version(io, detail->key, &detail->version, file->owner->options.cancel));
     detail->has_version = true;
@@ -192,8 +182,12 @@ int remote_source_read(const source_file *file, uint64_t offset, void *bytes, si
 {
     const struct remote_source *remote = file->owner->remote;
     remote_file *detail = file->remote;
-    if (remote->hub)
-        return hub_read(remote->hub, detail->on_hub, offset, bytes, size, cancel);
+    if (file->owner->listing.has_cache) {
+        /* Here CKPT_ENOTFOUND is no sign of a change: the cache may lack the file. */
+        size_t got;
+        TRY(storage_get(remote->io, detail->key, offset, bytes, size, &got, cancel));
+        return got == size ? CKPT_OK : objects_changed(remote->io, detail->key);
+    }
     if (!detail->expected)
         return objects_read(remote->io, detail->key, offset, bytes, size, false, cancel);
     TRY(ahead_read(remote->ahead, detail->expected, offset, bytes, size, cancel));
@@ -204,7 +198,7 @@ int remote_source_read(const source_file *file, uint64_t offset, void *bytes, si
 int source_expect(const source_file *file, uint64_t offset)
 {
     struct remote_source *remote = file->owner->remote;
-    if (!remote || !remote->io)
+    if (!remote || file->owner->listing.has_cache)
         return CKPT_OK;
     if (file->size > AHEAD_BLOCK_BYTES)
         TRY(remote_source_note_version(file));
@@ -289,14 +283,14 @@ static int download(void *arg, unsigned worker, size_t index)
     (void)worker;
     const downloading *job = arg;
     const source_file *file = job->files[index];
-    TRY(hub_download(file->owner->remote->hub, file->remote->on_hub, job->progress->done_bytes,
-                     job->progress->cancel));
+    TRY(storage_fetch(file->owner->remote->io, file->remote->key, &file->remote->cached,
+                      job->progress->done_bytes, job->progress->cancel));
     return confirm_start(file, job->progress->cancel);
 }
 
 int source_download(const source_file *const *files, size_t count, const source_meter *progress)
 {
-    if (count == 0 || !files[0]->owner->listing.is_hub)
+    if (count == 0 || !files[0]->owner->listing.has_cache)
         return CKPT_OK;
     for (size_t i = 0; i < count; i++)
         *progress->total_bytes += files[i]->size;
@@ -305,5 +299,5 @@ int source_download(const source_file *const *files, size_t count, const source_
 
 const char *remote_source_cached(const source_file *file)
 {
-    return hub_cached_path(file->remote->on_hub);
+    return file->remote->cached;
 }

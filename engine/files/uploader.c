@@ -40,7 +40,7 @@ struct uploader {
     size_t upload_count;
     arena memory;
 
-    workers senders; /* whose lock guards the rest, and the parts */
+    worker_pool senders; /* whose lock guards the rest, and the parts */
     part *first, *last;
     uint64_t unsent_bytes;
 };
@@ -143,7 +143,8 @@ static int await_unsent(uploader *self, uint64_t most_bytes)
 static int enqueue(uploader *self, part *full)
 {
     TRY(await_unsent(self, QUEUE_BYTES - full->size));
-    TRY(workers_add(&self->senders, storage_traits(self->io)->concurrency, run_sender, self));
+    uint64_t wanted = min_u64(storage_traits(self->io)->concurrency, MOST_TRANSFERS);
+    TRY(workers_add(&self->senders, wanted, run_sender, self));
     *(self->first ? &self->last->next : &self->first) = full;
     self->last = full;
     self->unsent_bytes += full->size;

@@ -1,5 +1,6 @@
 #include "engine/gather/gather.h"
 
+#include "base/pool.h"
 #include "engine/gather/setup.h"
 
 static const route *route_of(const gather *haul, piece_class kind)

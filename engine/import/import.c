@@ -10,6 +10,7 @@
 #include <string.h>
 
 typedef struct import_job {
+    ckpt_import handle;
     ckpt_store *store;
     ckpt_save *save;      /* an attachment's is begun once the source's name is known */
     comparison *compared; /* takes the pieces in place of a save */
@@ -19,6 +20,7 @@ typedef struct import_job {
     ckpt_pickle_fn read_pickles;
     void *read_pickles_arg;
     file_source *source;
+    import_scan scan;
     meter *progress;
     buffer layout_bytes;
     arena memory;
@@ -155,9 +157,9 @@ static int download_files(import_job *job)
     return CKPT_OK;
 }
 
-static int add_everything(import_job *job, import_scan *scan)
+static int add_everything(import_job *job)
 {
-    TRY(import_scan_source(scan, job->raw));
+    import_scan *scan = &job->scan;
     TRY(scan->pickles.count > 0 ? add_pickles(job, scan) : add_tensors(job, scan));
     int rc = layout_encode(&job->layout_bytes, &scan->layout);
     if (rc != CKPT_OK)
@@ -180,16 +182,14 @@ static int open_source(import_job *job, ckpt_op *op)
     return source_open(&job->source, job->source_address, &options);
 }
 
-static int scan_and_add(import_job *job)
+static int scan_source(import_job *job)
 {
-    import_scan scan = {
-        .store = job->store, .source = job->source, .cancel = &job->progress->cancel};
-    int rc = add_everything(job, &scan);
-    import_scan_free(&scan);
-    return rc;
+    job->scan =
+        (import_scan){.store = job->store, .source = job->source, .cancel = &job->progress->cancel};
+    return import_scan_source(&job->scan, job->raw);
 }
 
-static int run_import(ckpt_op *op, void *arg)
+static int look(ckpt_op *op, void *arg)
 {
     import_job *job = arg;
     TRY(storage_check_writable(job->store->io)); /* before a long download */
@@ -199,7 +199,21 @@ static int run_import(ckpt_op *op, void *arg)
         TRY(save_begin_attachment(&job->save, job->store, job->checkpoint_address,
                                   name ? name : source_list(job->source)->name));
     }
-    TRY(scan_and_add(job));
+    TRY(scan_source(job));
+    job->handle.has_pickles = job->scan.pickles.count > 0;
+    return CKPT_OK;
+}
+
+static int run_import(ckpt_op *op, void *arg)
+{
+    import_job *job = arg;
+    if (!job->handle.has_looked)
+        TRY(look(op, job));
+    /* The look may have been another operation, which has ended. */
+    job->progress = op_meter(op);
+    job->scan.cancel = &job->progress->cancel;
+    source_set_cancel(job->source, &job->progress->cancel);
+    TRY(add_everything(job));
     ckpt_save *save = job->save;
     job->save = NULL;
     return save_run_inline(save, op);
@@ -209,6 +223,7 @@ static void free_job(void *arg)
 {
     import_job *job = arg;
     ckpt_save_discard(job->save);
+    import_scan_free(&job->scan);
     source_close(job->source);
     ckpt_store_close(job->store);
     buffer_free(&job->layout_bytes);
@@ -222,30 +237,24 @@ static int keep_text(const char **kept, import_job *job, const char *text)
     return text && !*kept ? CKPT_ENOMEM : CKPT_OK;
 }
 
-static int new_job(import_job **job, ckpt_op **op, ckpt_store *store, const char *address)
+static int new_job(import_job **job, ckpt_store *store, const char *address)
 {
-    REQUIRE(op);
-    *op = NULL;
     TRY(store_check(store));
     if (!address || !*address)
         return fail(CKPT_EINVAL, "no file or folder was named");
     *job = mem_alloc(1, sizeof **job);
     if (!*job)
         return CKPT_ENOMEM;
+    (*job)->handle = (ckpt_import){.look = look, .run = run_import, .free = free_job};
     (*job)->store = store_retain(store);
     return CKPT_OK;
 }
 
-static int start_job(ckpt_op **op, import_job *job, const char *address, int rc)
+static int hand_over(ckpt_import **import, import_job *job, const char *address, int rc)
 {
     if (rc == CKPT_OK)
         rc = keep_text(&job->source_address, job, address);
-    if (rc == CKPT_OK)
-        return op_start(op, run_import, free_job, job);
-    failure kept = {0};
-    failure_keep(&kept, rc);
-    free_job(job);
-    return failure_raise(&kept);
+    return import_hand_over(import, &job->handle, rc);
 }
 
 static int describe_import(import_job *job, const char *run, int64_t step,
@@ -260,20 +269,31 @@ static int describe_import(import_job *job, const char *run, int64_t step,
     return save_begin_import(&job->save, job->store, run, step, options.save);
 }
 
+int ckpt_import_begin(ckpt_import **import, ckpt_store *store, const char *source, const char *run,
+                      int64_t step, const ckpt_import_options *options)
+{
+    REQUIRE(import);
+    *import = NULL;
+    import_job *job;
+    TRY(new_job(&job, store, source));
+    return hand_over(import, job, source, describe_import(job, run, step, options));
+}
+
 int ckpt_store_import(ckpt_op **op, ckpt_store *store, const char *source, const char *run,
                       int64_t step, const ckpt_import_options *options)
 {
-    import_job *job;
-    TRY(new_job(&job, op, store, source));
-    return start_job(op, job, source, describe_import(job, run, step, options));
+    REQUIRE(op);
+    *op = NULL;
+    ckpt_import *import;
+    TRY(ckpt_import_begin(&import, store, source, run, step, options));
+    return ckpt_import_submit(op, import);
 }
 
 int import_inline(ckpt_op *op, ckpt_store *store, const char *source, const char *run, int64_t step,
                   const ckpt_import_options *options)
 {
     import_job *job;
-    ckpt_op *unused;
-    TRY(new_job(&job, &unused, store, source));
+    TRY(new_job(&job, store, source));
     job->source_address = source;
     failure result = {0};
     if (failure_keep(&result, describe_import(job, run, step, options)) == CKPT_OK)
@@ -298,7 +318,8 @@ static int run_comparison(import_job *job, ckpt_op *op)
     job->raw = holds_as_files(job->compared->stored, source_list(job->source));
     if (wants_files)
         job->read_pickles = NULL;
-    int rc = scan_and_add(job);
+    TRY(scan_source(job));
+    int rc = add_everything(job);
     if (rc == CKPT_EPICKLED && wants_files)
         return fail(CKPT_EEXISTS, "it does not hold PyTorch's files as they are");
     return rc == CKPT_OK ? comparison_finish(job->compared, op) : rc;
@@ -308,9 +329,8 @@ int import_compare(ckpt_op *op, ckpt_checkpoint *stored, const char *source,
                    const ckpt_import_options *options)
 {
     import_job *job;
-    ckpt_op *unused;
     comparison compared = {.stored = stored};
-    TRY(new_job(&job, &unused, checkpoint_store(stored), source));
+    TRY(new_job(&job, checkpoint_store(stored), source));
     job->source_address = source;
     job->compared = &compared;
     job->raw = options->flags & CKPT_IMPORT_RAW;
@@ -334,7 +354,11 @@ static int describe_attachment(import_job *job, const char *address, const char 
 int ckpt_store_attach(ckpt_op **op, ckpt_store *store, const char *address, const char *source,
                       const char *name)
 {
+    REQUIRE(op);
+    *op = NULL;
     import_job *job;
-    TRY(new_job(&job, op, store, source));
-    return start_job(op, job, source, describe_attachment(job, address, name));
+    ckpt_import *import;
+    TRY(new_job(&job, store, source));
+    TRY(hand_over(&import, job, source, describe_attachment(job, address, name)));
+    return ckpt_import_submit(op, import);
 }

@@ -6,7 +6,7 @@
 #include "engine/import/import.h"
 #include "engine/save/save.h"
 #include "engine/store/store.h"
-#include "engine/weights/scan.h"
+#include "engine/weights/pytorch_scan.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -23,6 +23,7 @@ typedef struct step_folder {
 } step_folder;
 
 typedef struct run_job {
+    ckpt_import handle;
     ckpt_store *store;
     const char *source, *run; /* `source` has no final slash */
     ckpt_import_options options;
@@ -258,17 +259,54 @@ static int visit_folder(run_job *job, const step_folder *folder)
     return rc;
 }
 
+static void work_for(run_job *job, ckpt_op *op)
+{
+    job->op = op;
+    job->opening = (source_options){store_address(job->store), true, &op_meter(op)->cancel,
+                                    job->store->options.timeout_ms};
+}
+
+/* A remote source has been listed whole by now. A folder's own fault waits for its turn. */
+static int look_into(run_job *job, const step_folder *folder)
+{
+    const char *address = arena_format(&job->memory, "%s/%s/", job->source, folder->name);
+    if (!address)
+        return CKPT_ENOMEM;
+    file_source *names;
+    int rc = job->current
+                 ? source_open_names(&names, job->current, address + strlen(job->source) + 1)
+                 : source_open(&names, address, &job->opening);
+    if (rc != CKPT_OK)
+        return rc == CKPT_ENOMEM || rc == CKPT_ECANCELED ? rc : CKPT_OK;
+    rc = import_pickles_expect(&job->handle.has_pickles, names);
+    source_close(names);
+    return rc;
+}
+
+static int look(ckpt_op *op, void *arg)
+{
+    run_job *job = arg;
+    work_for(job, op);
+    TRY(storage_check_writable(job->store->io));
+    TRY(find_folders(job));
+    if (job->options.flags & CKPT_IMPORT_RAW)
+        return CKPT_OK;
+    VEC_EACH (folder, &job->folders)
+        if (!job->handle.has_pickles && !import_folder_is_draft(folder->name))
+            TRY(look_into(job, folder));
+    return CKPT_OK;
+}
+
 static int import_all(ckpt_op *op, void *arg)
 {
     static const char *const columns[] = {"folder",        "step",      "action", "id",
                                           "logical_bytes", "new_bytes", "problem"};
     run_job *job = arg;
-    job->op = op;
-    job->opening = (source_options){store_address(job->store), true, &op_meter(op)->cancel,
-                                    job->store->options.timeout_ms};
+    work_for(job, op);
     TRY(op_new_report(&job->report, op, columns, COUNT_OF(columns)));
     TRY(storage_check_writable(job->store->io));
-    TRY(find_folders(job));
+    if (!job->handle.has_looked)
+        TRY(find_folders(job));
     VEC_EACH (folder, &job->folders) {
         TRY(cancel_check(job->opening.cancel));
         TRY(visit_folder(job, folder));
@@ -318,11 +356,11 @@ static int describe(run_job *job, const char *source, const char *run,
     return job->source ? CKPT_OK : CKPT_ENOMEM;
 }
 
-int ckpt_store_import_run(ckpt_op **op, ckpt_store *store, const char *source, const char *run,
-                          const ckpt_import_options *options)
+int ckpt_import_begin_run(ckpt_import **import, ckpt_store *store, const char *source,
+                          const char *run, const ckpt_import_options *options)
 {
-    REQUIRE(op);
-    *op = NULL;
+    REQUIRE(import);
+    *import = NULL;
     TRY(store_check(store));
     if (!source || !*source)
         return fail(CKPT_EINVAL, "no folder was named");
@@ -330,9 +368,16 @@ int ckpt_store_import_run(ckpt_op **op, ckpt_store *store, const char *source, c
     if (!job)
         return CKPT_ENOMEM;
     job->store = store_retain(store);
-    failure result = {0};
-    if (failure_keep(&result, describe(job, source, run, options)) == CKPT_OK)
-        return op_start(op, import_all, free_job, job);
-    free_job(job);
-    return failure_raise(&result);
+    job->handle = (ckpt_import){.look = look, .run = import_all, .free = free_job};
+    return import_hand_over(import, &job->handle, describe(job, source, run, options));
+}
+
+int ckpt_store_import_run(ckpt_op **op, ckpt_store *store, const char *source, const char *run,
+                          const ckpt_import_options *options)
+{
+    REQUIRE(op);
+    *op = NULL;
+    ckpt_import *import;
+    TRY(ckpt_import_begin_run(&import, store, source, run, options));
+    return ckpt_import_submit(op, import);
 }

@@ -2,6 +2,7 @@
  * the parts and chunks that hold some of its bytes are read. */
 #include "engine/load/internal.h"
 
+#include "base/pool.h"
 #include "engine/store/catalog_sync.h"
 #include "engine/store/damage.h"
 #include "engine/sync/copy.h"

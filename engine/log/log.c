@@ -1,5 +1,6 @@
 #include "engine/log/log.h"
 
+#include "base/pool.h"
 #include "engine/log/snapshot.h"
 
 #include <inttypes.h>

@@ -1,5 +1,6 @@
 #include "engine/pipeline/encoder.h"
 
+#include "base/pool.h"
 #include "engine/pipeline/reader.h"
 
 static int raw_bytes(const uint8_t **raw, const cut *each, scratch *own)

@@ -1,5 +1,6 @@
 #include "engine/pipeline/integrity.h"
 
+#include "base/pool.h"
 #include "engine/chunk/pack.h"
 #include "engine/pipeline/reader.h"
 

@@ -1,5 +1,7 @@
 #include "engine/pipeline/manifest_reader.h"
 
+#include "base/pool.h"
+
 static int get_object(buffer *object, storage *io, const char *key, const object_ref *expected,
                       const cancel_flag *cancel)
 {

@@ -1,6 +1,7 @@
 #include "engine/pipeline/packer.h"
 
 #include "base/copy.h"
+#include "base/pool.h"
 #include "engine/chunk/pack.h"
 
 #include <inttypes.h>
@@ -31,15 +32,10 @@ struct packer {
     uint64_t min_free_bytes;
     uint32_t started_s;
 
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
+    worker_pool writers; /* its lock guards the rest */
     pack_id next;
     pack packs[MAX_PACK_BUFFERS];
     pack *lanes[LANE_COUNT];
-    pthread_t writers[MAX_PACK_BUFFERS];
-    unsigned writer_count;
-    bool finishing;
-    failure first_failure;
 };
 
 int packer_new(packer **out, storage *io, workspace *space, pack_id first, uint64_t min_free_bytes,
@@ -54,8 +50,7 @@ int packer_new(packer **out, storage *io, workspace *space, pack_id first, uint6
     self->min_free_bytes = min_free_bytes;
     self->started_s = (uint32_t)(clock_wall_ms() / 1000);
     self->next = first;
-    pthread_mutex_init(&self->lock, NULL);
-    cond_init(&self->changed);
+    workers_init(&self->writers);
     for (size_t i = 0; i < COUNT_OF(self->packs); i++)
         self->packs[i].memory = &space->packs[i];
     return CKPT_OK;
@@ -104,24 +99,24 @@ static pack *find_pack(packer *self, unsigned phase)
 static void *run_writer(void *arg)
 {
     packer *self = arg;
-    pthread_mutex_lock(&self->lock);
-    while (self->first_failure.status == CKPT_OK) {
+    pthread_mutex_lock(&self->writers.lock);
+    while (self->writers.first_failure.status == CKPT_OK) {
         pack *full = find_pack(self, PACK_SEALED);
-        if (!full && self->finishing)
+        if (!full && self->writers.stop)
             break;
         if (!full) {
-            pthread_cond_wait(&self->changed, &self->lock);
+            pthread_cond_wait(&self->writers.changed, &self->writers.lock);
             continue;
         }
         full->phase = PACK_WRITING;
-        pthread_mutex_unlock(&self->lock);
+        pthread_mutex_unlock(&self->writers.lock);
         int rc = write_pack(self, full);
-        pthread_mutex_lock(&self->lock);
-        failure_keep(&self->first_failure, rc);
+        pthread_mutex_lock(&self->writers.lock);
+        failure_keep(&self->writers.first_failure, rc);
         full->phase = PACK_FREE;
-        pthread_cond_broadcast(&self->changed);
+        pthread_cond_broadcast(&self->writers.changed);
     }
-    pthread_mutex_unlock(&self->lock);
+    pthread_mutex_unlock(&self->writers.lock);
     return NULL;
 }
 
@@ -131,14 +126,8 @@ static void seal(packer *self, pack **lane)
     *lane = NULL;
     unsigned most =
         (unsigned)min_u64(storage_traits(self->io)->concurrency, self->space->pack_buffers);
-    if (self->writer_count < most) {
-        int rc = thread_start(&self->writers[self->writer_count], run_writer, self);
-        if (rc == CKPT_OK)
-            self->writer_count++;
-        else if (self->writer_count == 0)
-            failure_keep(&self->first_failure, rc);
-    }
-    pthread_cond_broadcast(&self->changed);
+    failure_keep(&self->writers.first_failure, workers_add(&self->writers, most, run_writer, self));
+    pthread_cond_broadcast(&self->writers.changed);
 }
 
 /* No encoding hides the time that the last packs take to write, so packs shrink towards the end.
@@ -156,7 +145,7 @@ static uint64_t capacity_of(const packer *self, const pack *open)
 static int make_room(packer *self, pack **lane, size_t size)
 {
     for (;;) {
-        TRY(failure_raise(&self->first_failure));
+        TRY(failure_raise(&self->writers.first_failure));
         pack *open = *lane;
         if (open &&
             open->used + size + pack_overhead(open->rows.count + 1) <= capacity_of(self, open))
@@ -171,7 +160,7 @@ static int make_room(packer *self, pack **lane, size_t size)
             self->next.number++;
             *lane = open;
         } else {
-            pthread_cond_wait(&self->changed, &self->lock);
+            pthread_cond_wait(&self->writers.changed, &self->writers.lock);
         }
     }
 }
@@ -179,13 +168,13 @@ static int make_room(packer *self, pack **lane, size_t size)
 int packer_add(packer *self, chunk *row, const encoded *form, pack_lane which)
 {
     pack **lane = &self->lanes[which];
-    pthread_mutex_lock(&self->lock);
+    pthread_mutex_lock(&self->writers.lock);
     int rc = make_room(self, lane, form->size);
     pack *open = *lane;
     if (rc == CKPT_OK)
         rc = VEC_PUSH(&open->rows, row);
     if (rc != CKPT_OK) {
-        pthread_mutex_unlock(&self->lock);
+        pthread_mutex_unlock(&self->writers.lock);
         return rc;
     }
     row->pack = (pack_ref){.id = open->id, .written_s = self->started_s};
@@ -194,16 +183,16 @@ int packer_add(packer *self, chunk *row, const encoded *form, pack_lane which)
     row->codec = form->codec;
     open->used += form->size;
     open->copying++;
-    pthread_mutex_unlock(&self->lock);
+    pthread_mutex_unlock(&self->writers.lock);
 
     uint8_t *room = open->memory->data + row->offset;
     for (size_t i = 0; i < form->part_count; room += form->parts[i++].size)
         copy_bulk(room, form->parts[i].data, form->parts[i].size);
 
-    pthread_mutex_lock(&self->lock);
+    pthread_mutex_lock(&self->writers.lock);
     if (--open->copying == 0 && open->phase == PACK_SEALED)
-        pthread_cond_broadcast(&self->changed);
-    pthread_mutex_unlock(&self->lock);
+        pthread_cond_broadcast(&self->writers.changed);
+    pthread_mutex_unlock(&self->writers.lock);
     return CKPT_OK;
 }
 
@@ -217,22 +206,17 @@ int packer_add_stored(packer *self, chunk *row, const chunk *source, const uint8
 
 int packer_finish(packer *self, int status)
 {
-    pthread_mutex_lock(&self->lock);
-    failure_keep(&self->first_failure, status);
+    pthread_mutex_lock(&self->writers.lock);
+    failure_keep(&self->writers.first_failure, status);
     for (size_t i = 0; status == CKPT_OK && i < COUNT_OF(self->lanes); i++)
         if (self->lanes[i])
             seal(self, &self->lanes[i]);
-    self->finishing = true;
-    pthread_cond_broadcast(&self->changed);
-    pthread_mutex_unlock(&self->lock);
-    for (unsigned i = 0; i < self->writer_count; i++)
-        pthread_join(self->writers[i], NULL);
+    pthread_mutex_unlock(&self->writers.lock);
+    workers_end(&self->writers); /* they write what is sealed before they heed the stop */
 
-    int rc = failure_raise(&self->first_failure);
+    int rc = failure_raise(&self->writers.first_failure);
     for (size_t i = 0; i < COUNT_OF(self->packs); i++)
         VEC_FREE(&self->packs[i].rows);
-    pthread_cond_destroy(&self->changed);
-    pthread_mutex_destroy(&self->lock);
     mem_free(self);
     return rc;
 }

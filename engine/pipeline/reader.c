@@ -1,5 +1,7 @@
 #include "engine/pipeline/reader.h"
 
+#include "base/pool.h"
+
 #include <inttypes.h>
 #include <string.h>
 

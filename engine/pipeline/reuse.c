@@ -1,5 +1,6 @@
 #include "engine/pipeline/reuse.h"
 
+#include "base/pool.h"
 #include "base/text.h"
 #include "engine/pipeline/reader.h"
 #include "engine/state/retention.h"

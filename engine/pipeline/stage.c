@@ -1,5 +1,7 @@
 #include "engine/pipeline/stage.h"
 
+#include "base/pool.h"
+
 enum {
     STUCK_CHECK_MS = 100,
     MOST_UNHASHED_BYTES = 32 << 20

@@ -1,5 +1,6 @@
 #include "engine/ranks/collect_parts.h"
 
+#include "base/pool.h"
 #include "engine/ranks/signals.h"
 
 #include <inttypes.h>

@@ -1,5 +1,6 @@
 #include "engine/sync/copy.h"
 
+#include "base/pool.h"
 #include "engine/pipeline/manifest_reader.h"
 #include "engine/pipeline/packer.h"
 #include "engine/pipeline/reader.h"

@@ -1,10 +1,12 @@
 /* Loading from safetensors in place. Each piece is cut into slices of its file, neighbouring slices
  * are merged into reads, and the reads run in parallel, straight into the piece where they can. */
+#include "base/pool.h"
 #include "engine/pipeline/plan.h"
 #include "engine/store/store.h"
 #include "engine/tensor/view.h"
 #include "engine/weights/weights.h"
 
+#include <chunkpoint/bindings.h>
 #include <string.h>
 
 enum {

@@ -3,6 +3,8 @@
 #include "engine/weights/pytorch_scan.h"
 #include "engine/weights/weights.h"
 
+#include <chunkpoint/bindings.h>
+
 typedef struct fetch_job {
     ckpt_weights *weights;
     pickled_file *file;

@@ -139,7 +139,7 @@ static int find_usual(map *best, const source_listing *listing)
 }
 
 /* A training loop of one's own names its file as it likes. Of several, none is preferred. */
-static int add_only_candidate(import_scan *scan)
+static const source_file *only_candidate(const import_scan *scan)
 {
     const source_file *only = NULL;
     size_t count = 0;
@@ -150,7 +150,7 @@ static int add_only_candidate(import_scan *scan)
             count++;
         }
     }
-    return count == 1 ? add_unsharded(scan, only) : CKPT_OK;
+    return count == 1 ? only : NULL;
 }
 
 /* As for safetensors: each set's folder, less what all of them share. */
@@ -196,7 +196,25 @@ static int search_folder(import_scan *scan, map *best, bool model_only)
     VEC_EACH (file, &listing->files)
         if (map_get(best, file->path, (size_t)path_folder_size(file->path)) == file)
             TRY(add_set(scan, file));
-    return top || scan->pickles.count > 0 ? assign_prefixes(scan) : add_only_candidate(scan);
+    if (top || scan->pickles.count > 0)
+        return assign_prefixes(scan);
+    const source_file *only = only_candidate(scan);
+    return only ? add_unsharded(scan, only) : CKPT_OK;
+}
+
+/* A config can only name more safetensors to yield to, so leaving it unread misses nothing. */
+int import_pickles_expect(bool *expected, file_source *folder)
+{
+    import_scan scan = {.source = folder};
+    map best = {0};
+    int rc = find_usual(&best, source_list(folder));
+    bool has_candidate = only_candidate(&scan) != NULL;
+    VEC_EACH (file, &source_list(folder)->files)
+        has_candidate |= precedence(file->path) < COUNT_OF(usual);
+    *expected =
+        rc == CKPT_OK && has_candidate && !yields_to_safetensors(&scan, map_get(&best, "", 0));
+    map_free(&best);
+    return rc;
 }
 
 int import_pickles_find(import_scan *scan, bool model_only)

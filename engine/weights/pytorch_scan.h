@@ -8,6 +8,9 @@
  * top of a folder hide those below, and a single file may have any name. */
 int import_pickles_find(import_scan *scan, bool model_only);
 
+/* Whether that could find any in a folder, by the names of its files. It reads nothing. */
+int import_pickles_expect(bool *expected, file_source *folder);
+
 /* Brings a file to a local path, and notes that. */
 int import_pickles_fetch(pickled_file *file, const source_meter *progress);
 

@@ -1,12 +1,13 @@
 /* Opening safetensors in place, and listing what they hold. */
 #include "engine/weights/weights.h"
 
-#include "backends/hub/hub.h"
+#include "backends/storage.h"
 #include "engine/files/local.h"
 #include "engine/formats/json.h"
 #include "engine/store/store.h"
 #include "engine/tensor/entry.h"
 
+#include <chunkpoint/bindings.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,11 +15,11 @@
 #include <unistd.h>
 
 /* A slip further down a path that starts well must not fetch a stranger's weights. */
-static bool means_hub(const char *address)
+static bool means_hub(const char *address, const char *on_hub)
 {
     char first[128];
     struct stat status;
-    if (!local_is_address(address) || !hub_is_bare_address(address))
+    if (!local_is_address(address) || !storage_accepts(on_hub))
         return false;
     snprintf(first, sizeof first, "%.*s", (int)strcspn(address, "/"), address);
     return lstat(first, &status) != 0 && errno == ENOENT;
@@ -26,10 +27,11 @@ static bool means_hub(const char *address)
 
 static int open_source(ckpt_weights *self, const char *address, int64_t timeout_ms)
 {
-    bool bare = means_hub(address);
-    self->address = arena_format(&self->memory, "%s%s", bare ? "hf://" : "", address);
-    if (!self->address)
+    const char *on_hub = arena_format(&self->memory, HUB_SCHEME "%s", address);
+    if (!on_hub)
         return CKPT_ENOMEM;
+    bool bare = means_hub(address, on_hub);
+    self->address = bare ? on_hub : on_hub + strlen(HUB_SCHEME);
     source_options options = {.skip_git = true, .timeout_ms = timeout_ms};
     int rc = source_open(&self->scan.source, self->address, &options);
     return rc != CKPT_OK && bare ? fail_within(rc, "%s is no local path, so tried the Hub", address)

@@ -6,6 +6,7 @@
 #include "backends/posix/internal.h"
 #include "backends/posix/posix.h"
 #include "backends/registry.h"
+#include "base/pool.h"
 #include "tests/backends/memory.h"
 #include "tests/backends/objects.h"
 #include "tests/support/minio.h"

@@ -143,10 +143,10 @@ static int cancel_now(void *arg, const void *bytes, size_t size)
 SERVING(a_wait_ends_at_a_cancel_or_the_deadline, OK(9) "abc", OK(9) "abc")
 {
     cancel_flag cancel = false;
-    ckpt_call call = {clock_steady_ms(), 600000, &cancel};
+    ckpt_call call = {.started_ms = clock_steady_ms(), .timeout_ms = 600000, .cancel = &cancel};
     expect_error(ask((http_request){.sink = cancel_now, .sink_arg = &cancel}, &call),
                  CKPT_ECANCELED, "canceled");
-    call = (ckpt_call){clock_steady_ms(), 200, NULL};
+    call = (ckpt_call){.started_ms = clock_steady_ms(), .timeout_ms = 200, .cancel = NULL};
     expect_error(ask((http_request){.stall_ms = 600000}, &call), CKPT_ETIMEDOUT, "0.2 s");
 }
 

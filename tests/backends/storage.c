@@ -1,5 +1,6 @@
 /* What the wrapper adds to every backend: checks on keys, retries and deadlines. */
 #include "backends/key.h"
+#include "base/pool.h"
 #include "tests/backends/memory.h"
 #include "tests/backends/objects.h"
 #include "tests/support/faults.h"

@@ -1,5 +1,6 @@
 /* Threads, waiting and fork. */
 #include "base/system.h"
+#include "base/pool.h"
 #include "tests/support/scratch.h"
 
 #include <signal.h>

@@ -1,4 +1,5 @@
 /* The catalog comes back from whatever happens to its files, and shares them safely. */
+#include "base/pool.h"
 #include "base/text.h"
 #include "tests/catalog/fixture.h"
 

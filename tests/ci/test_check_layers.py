@@ -10,6 +10,8 @@ pytestmark = pytest.mark.unsanitized
 
 CHECK = Path(__file__).parents[2] / ".ci/check_layers.py"
 HEADERS = [
+    "backends/hub/hub.h",
+    "backends/storage.h",
     "base/map.h",
     "engine/include/chunkpoint/chunkpoint.h",
     "engine/log/log.h",
@@ -47,6 +49,10 @@ def check_calls(folder, calls):
         ("engine/chunk/a.c", '"engine/log/log.h"', "engine/log/ is above engine/chunk/"),
         ("engine/chunk/a.c", '"../log/log.h"', "engine/log/ is above engine/chunk/"),
         ("catalog/a.c", "<chunkpoint/chunkpoint.h>", "engine/include/ is above catalog/"),
+        ("engine/files/a.c", '"backends/storage.h"', None),
+        ("backends/a.c", '"backends/hub/hub.h"', None),
+        ("engine/files/a.c", '"backends/hub/hub.h"', "through backends/storage.h alone"),
+        ("catalog/a.c", '"backends/hub/hub.h"', "through backends/storage.h alone"),
         ("tools/cli/a.c", "<base/map.h>", "only the public API"),
         ("tools/bench/a.c", '"tools/cli/cli.h"', "only the public API"),
         ("engine/include/chunkpoint/a.h", '"base/map.h"', "only public headers"),

@@ -240,6 +240,15 @@ def test_the_state_as_python_and_editors_write_it(cli, store, output):
     assert cli.json("ls", store)[0]["metrics"] == expected
 
 
+def test_without_python_it_imports_the_folders_before_pytorchs(cli, store, tmp_path):
+    write(tmp_path / "out/checkpoint-1/numbers.bin", b"no pickle, whatever its name")
+    assert actions(cli.json("import", tmp_path / "out", store, "a")) == [(1, "imported")]
+    write(tmp_path / "out/checkpoint-2/pytorch_model.bin", archive("weights"))
+    done = cli("import", tmp_path / "out", store, "b", "--json", status=1)
+    assert actions(json.loads(done.stdout)) == [(1, "imported")]
+    assert "needs Chunkpoint's Python package" in done.stderr
+
+
 def test_a_forgotten_step_is_wrong_usage(cli, store, output):
     for source in (output / "checkpoint-5", output / "checkpoint-5/model.safetensors"):
         assert "'sft' is not RUN@STEP" in cli.fails("import", source, store, "sft", status=2)

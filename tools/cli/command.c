@@ -144,6 +144,7 @@ static void close_store(ckpt_store *store)
 void invocation_end(invocation *call)
 {
     ckpt_op_close(call->op);
+    ckpt_import_discard(call->import);
     ckpt_table_free(call->table);
     ckpt_list_free(call->list);
     ckpt_checkpoint_close(call->checkpoint);

@@ -6,7 +6,7 @@
 #include "tools/cli/json.h"
 #include "tools/cli/options.h"
 
-#include <chunkpoint/chunkpoint.h>
+#include <chunkpoint/bindings.h>
 
 /* One run of a command. It owns the handles, which main releases, so commands may return early. */
 typedef struct invocation {
@@ -17,6 +17,7 @@ typedef struct invocation {
 
     ckpt_store *store, *other_store;
     ckpt_checkpoint *checkpoint, *other_checkpoint;
+    ckpt_import *import;
     ckpt_op *op;
     ckpt_table *table;
     ckpt_list *list;

@@ -1,5 +1,5 @@
-/* The import command. It tries the library alone first, so that only PyTorch's own formats need
- * Python. */
+/* The import command. It looks at the source first, so that only PyTorch's own formats need Python.
+ */
 #include "tools/cli/command.h"
 #include "tools/cli/parse.h"
 #include "tools/cli/progress.h"
@@ -7,6 +7,7 @@
 #include "tools/cli/rows.h"
 #include "tools/cli/text.h"
 
+#include <chunkpoint/bindings.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -26,20 +27,10 @@ static void print_saving(uint64_t logical_bytes, uint64_t new_bytes)
         puts("no saving");
 }
 
-/* Waits for call->op. If that has met pickles, it does the work again as `job`, and gives Python's
- * result. `save` is checked by now. */
-static int await_import(json_t **result, ckpt_progress *progress, invocation *call,
-                        const ckpt_save_options *save, python_job *job, int64_t step)
+/* `save` is checked by now. */
+static int import_by_python(json_t **result, invocation *call, const ckpt_save_options *save,
+                            python_job *job, int64_t step)
 {
-    *result = NULL;
-    int outcome = follow_operation(progress, call->op, "Importing");
-    if (outcome != CKPT_EPICKLED || interrupting_signal())
-        return check_outcome(outcome == CKPT_EPICKLED ? CKPT_ECANCELED : outcome);
-    /* Python will come upon the same things. */
-    char warning[1024];
-    while (ckpt_store_next_warning(call->store, warning, sizeof warning))
-        continue;
-
     char *purpose = formatted("importing %s without --raw", call->operands[0]);
     job->doing = "Importing";
     job->purpose = purpose;
@@ -56,9 +47,38 @@ static int await_import(json_t **result, ckpt_progress *progress, invocation *ca
         python_text(job, "value", show_real(save->metrics[i].value).text);
     }
     int status = python_run(result, call, job);
-    progress->elapsed_us += job->elapsed_us;
     free(purpose);
     return status;
+}
+
+/* Python makes its own of those that the look has left. */
+static void drop_warnings(const invocation *call)
+{
+    char warning[1024];
+    while (ckpt_store_next_warning(call->store, warning, sizeof warning))
+        continue;
+}
+
+static int look_at_source(ckpt_progress *progress, invocation *call)
+{
+    catch_interrupts();
+    NEED(check(ckpt_import_look(&call->op, call->import)));
+    NEED(await_operation(progress, call->op, "Importing"));
+    ckpt_op_close(call->op);
+    call->op = NULL;
+    return interrupting_signal() ? failed("interrupted") : DONE;
+}
+
+/* Returns the library's result. The time adds to what `progress` has. */
+static int import_here(ckpt_progress *progress, invocation *call)
+{
+    uint64_t before_us = progress->elapsed_us;
+    int rc = ckpt_import_submit(&call->op, call->import);
+    call->import = NULL;
+    if (rc == CKPT_OK)
+        rc = follow_operation(progress, call->op, "Importing");
+    progress->elapsed_us += before_us;
+    return rc;
 }
 
 /* ---- One checkpoint ---- */
@@ -100,18 +120,23 @@ static int import_checkpoint(invocation *call, const ckpt_import_options *option
     NEED(open_or_create_store(call, call->operands[1]));
 
     ckpt_progress progress;
-    json_t *result;
-    catch_interrupts();
-    NEED(check(ckpt_store_import(&call->op, call->store, call->operands[0], run, step, options)));
-    python_job job = {.name = "import"};
-    NEED(await_import(&result, &progress, call, options->save, &job, step));
-    snprintf(call->address, sizeof call->address, "%s@%s", run,
-             result ? text_of(result, "id") : progress.id);
-    if (result) {
+    NEED(check(
+        ckpt_import_begin(&call->import, call->store, call->operands[0], run, step, options)));
+    NEED(look_at_source(&progress, call));
+    if (ckpt_import_has_pickles(call->import)) {
+        json_t *result;
+        python_job job = {.name = "import"};
+        drop_warnings(call);
+        NEED(import_by_python(&result, call, options->save, &job, step));
+        snprintf(progress.id, sizeof progress.id, "%s", text_of(result, "id"));
         progress.written_bytes = count_of(result, "written_bytes");
         progress.reused_bytes = count_of(result, "reused_bytes");
+        progress.elapsed_us += job.elapsed_us;
         json_decref(result);
+    } else {
+        NEED(check_outcome(import_here(&progress, call)));
     }
+    snprintf(call->address, sizeof call->address, "%s@%s", run, progress.id);
 
     NEED(refresh_checkpoint(call));
     print_import(call, &progress);
@@ -142,21 +167,12 @@ static outcome outcome_in_report(const ckpt_table *report, size_t row)
                      (uint64_t)row_integer(report, row, "new_bytes")};
 }
 
-/* Python's pass starts over, and finds there what the first pass has just imported. */
-static outcome outcome_at(const ckpt_table *report, const json_t *result, size_t row)
+static outcome outcome_from_python(const json_t *row)
 {
-    const json_t *again = json_array_get(json_object_get(result, "rows"), row);
-    if (!again)
-        return outcome_in_report(report, row);
-    outcome found = {text_of(again, "folder"),
-                     text_of(again, "action"),
-                     text_of(again, "id"),
-                     text_of(again, "problem"),
-                     (int64_t)count_of(again, "step"),
-                     count_of(again, "logical_bytes"),
-                     count_of(again, "new_bytes")};
-    bool same = found.id && row < ckpt_table_rows(report) && row_is(report, row, "id", found.id);
-    return same ? outcome_in_report(report, row) : found;
+    return (outcome){
+        text_of(row, "folder"),    text_of(row, "action"),         text_of(row, "id"),
+        text_of(row, "problem"),   (int64_t)count_of(row, "step"), count_of(row, "logical_bytes"),
+        count_of(row, "new_bytes")};
 }
 
 static void emit_outcome(emitter *json, const outcome *each)
@@ -172,9 +188,13 @@ static void emit_outcome(emitter *json, const outcome *each)
     emit_close(json, '}');
 }
 
-static void print_outcomes(const invocation *call, const json_t *result, size_t count,
-                           double seconds)
+/* From Python's `rows`, or with NULL from the report of call->op. */
+static void print_outcomes(const invocation *call, const json_t *rows, double seconds)
 {
+    const ckpt_table *report = rows ? NULL : ckpt_op_report(call->op);
+    size_t count = rows ? json_array_size(rows) : ckpt_table_rows(report);
+    if (count == 0)
+        return;
     emitter json = {0};
     uint64_t logical_bytes = 0, new_bytes = 0, imported = 0, present = 0, removed = 0;
     if (call->json) {
@@ -183,7 +203,8 @@ static void print_outcomes(const invocation *call, const json_t *result, size_t 
         emit_open(&json, "folders", '[');
     }
     for (size_t row = 0; row < count; row++) {
-        outcome each = outcome_at(ckpt_op_report(call->op), result, row);
+        outcome each =
+            rows ? outcome_from_python(json_array_get(rows, row)) : outcome_in_report(report, row);
         logical_bytes += each.logical_bytes;
         new_bytes += each.new_bytes;
         imported += strcmp(each.action, "imported") == 0;
@@ -216,8 +237,24 @@ static void print_outcomes(const invocation *call, const json_t *result, size_t 
 /* Whether the source is no output folder at all, so that the step was probably forgotten. */
 static bool found_no_steps(const invocation *call)
 {
-    int result = ckpt_op_wait(call->op, 0);
+    int result = call->op ? ckpt_op_wait(call->op, 0) : CKPT_OK;
     return result == CKPT_EINVAL || result == CKPT_ENOTFOUND;
+}
+
+static int import_run_by_python(ckpt_progress *progress, invocation *call,
+                                const ckpt_save_options *save, python_job *job)
+{
+    json_t *result;
+    int status = import_by_python(&result, call, save, job, 0);
+    progress->elapsed_us += job->elapsed_us;
+    if (!job->is_unavailable)
+        drop_warnings(call);
+    NEED(status);
+    print_outcomes(call, json_object_get(result, "rows"), seconds_taken(progress));
+    if (text_of(result, "error"))
+        status = failed("%s", text_of(result, "error"));
+    json_decref(result);
+    return status;
 }
 
 static int import_run(invocation *call, const ckpt_import_options *options)
@@ -228,22 +265,26 @@ static int import_run(invocation *call, const ckpt_import_options *options)
     NEED(open_or_create_store(call, call->operands[1]));
 
     ckpt_progress progress;
-    json_t *result;
-    catch_interrupts();
-    NEED(check(ckpt_store_import_run(&call->op, call->store, call->operands[0], run, options)));
-    python_job job = {.name = "import_run"};
-    int status = await_import(&result, &progress, call, options->save, &job, 0);
+    NEED(check(ckpt_import_begin_run(&call->import, call->store, call->operands[0], run, options)));
+    int status = look_at_source(&progress, call);
     if (found_no_steps(call)) {
         forget_failure();
         return misused("%s, and '%s' is not RUN@STEP", ckpt_op_error(call->op), run);
     }
-    size_t count = result ? json_array_size(json_object_get(result, "rows"))
-                          : ckpt_table_rows(ckpt_op_report(call->op));
-    if (count > 0)
-        print_outcomes(call, result, count, seconds_taken(&progress));
-    if (text_of(result, "error"))
-        status = failed("%s", text_of(result, "error"));
-    json_decref(result);
+    NEED(status);
+    python_job job = {.name = "import_run"};
+    if (ckpt_import_has_pickles(call->import)) {
+        status = import_run_by_python(&progress, call, options->save, &job);
+        if (!job.is_unavailable)
+            return status;
+    }
+    /* Without Python it gets as far as it can. That Python is missing matters only if it stops. */
+    int rc = import_here(&progress, call);
+    if (rc != CKPT_EPICKLED || !job.is_unavailable) {
+        forget_failure();
+        status = check_outcome(rc);
+    }
+    print_outcomes(call, NULL, seconds_taken(&progress));
     return status;
 }
 

@@ -235,6 +235,15 @@ static int judge_outcome(json_t **result, const child *python, int ended)
                   WEXITSTATUS(ended));
 }
 
+static bool is_unavailable(const child *python, int ended)
+{
+    if (interrupting_signal())
+        return false;
+    if (python->outcome)
+        return text_member(python->outcome, "missing") != NULL;
+    return !WIFSIGNALED(ended) && python->progress.total_bytes == 0;
+}
+
 int python_run(json_t **result, const invocation *call, python_job *job)
 {
     *result = NULL;
@@ -249,9 +258,11 @@ int python_run(json_t **result, const invocation *call, python_job *job)
     catch_interrupts();
     if (status == DONE)
         status = start_child(&python);
+    int ended = status == DONE ? follow_child(&python) : 0;
     if (status == DONE)
-        status = judge_outcome(result, &python, follow_child(&python));
+        status = judge_outcome(result, &python, ended);
 
+    job->is_unavailable = is_unavailable(&python, ended);
     job->elapsed_us = python.progress.elapsed_us;
     if (python.replies >= 0)
         close(python.replies);

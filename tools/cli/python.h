@@ -16,6 +16,7 @@ typedef struct python_job {
     char **arguments;
     size_t count;
     uint64_t elapsed_us; /* once it has run, with the interpreter's start */
+    bool is_unavailable; /* it failed for want of a Python that can do it */
 } python_job;
 
 /* Each adds one named argument, and a name may repeat. A NULL text adds nothing. */

@@ -10,6 +10,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+static const char *const format_names[] = {[CKPT_FORMAT_SAFETENSORS] = "safetensors",
+                                           [CKPT_FORMAT_TRANSFORMERS] = "transformers",
+                                           [CKPT_FORMAT_PEFT] = "peft",
+                                           [CKPT_FORMAT_PT] = "pt",
+                                           [CKPT_FORMAT_DCP] = "dcp"};
+
 typedef struct written_file {
     const char *path;
     int64_t bytes;
@@ -96,28 +102,25 @@ static int export_by_python(invocation *call, const ckpt_export_options *options
 
 static int parse_format(ckpt_export_format *format, const char *name)
 {
-    static const char *const names[] = {[CKPT_FORMAT_SAFETENSORS] = "safetensors",
-                                        [CKPT_FORMAT_TRANSFORMERS] = "transformers",
-                                        [CKPT_FORMAT_PEFT] = "peft",
-                                        [CKPT_FORMAT_PT] = "pt",
-                                        [CKPT_FORMAT_DCP] = "dcp"};
     for (*format = CKPT_FORMAT_SAFETENSORS; *format <= CKPT_FORMAT_DCP; (*format)++)
-        if (strcmp(name, names[*format]) == 0)
+        if (strcmp(name, format_names[*format]) == 0)
             return DONE;
     return misused("--format: '%s' is not transformers, peft, safetensors, pt or dcp", name);
 }
 
-static int export_with(invocation *call, const ckpt_export_options *options, const char *format)
+static int export_with(invocation *call, const ckpt_export_options *options)
 {
     const char *attachment = flag_text(call->line, OPT_ATTACHMENT);
     NEED(open_store(&call->store, call, call->operands[0], 0));
     NEED(pin_checkpoint(call, call->operands[1], attachment ? CKPT_LIST_REMOVED : 0));
     NEED(open_pinned(call, attachment));
+    const char *destination = call->operands[2];
+    ckpt_export_format format;
+    NEED(check(ckpt_export_choose(&format, call->checkpoint, destination, options)));
+    if (format == CKPT_FORMAT_PT || format == CKPT_FORMAT_DCP)
+        return export_by_python(call, options, format_names[format]);
     catch_interrupts();
-    int rc = ckpt_checkpoint_export(&call->op, call->checkpoint, call->operands[2], options);
-    if (rc == CKPT_EPICKLED)
-        return export_by_python(call, options, format ? format : "pt");
-    NEED(check(rc));
+    NEED(check(ckpt_checkpoint_export(&call->op, call->checkpoint, destination, options)));
     return follow_export(call);
 }
 
@@ -136,7 +139,7 @@ static int run_export(invocation *call)
     options.only = (const char *const *)only;
     options.strip = flag_text(call->line, OPT_STRIP);
     options.max_shard_bytes = (uint64_t)flag_number(call->line, OPT_MAX_SHARD_SIZE);
-    int status = export_with(call, &options, format);
+    int status = export_with(call, &options);
     free(only);
     return status;
 }

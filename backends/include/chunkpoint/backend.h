@@ -34,7 +34,9 @@ typedef struct ckpt_bytes {
 } ckpt_bytes;
 
 enum {
-    CKPT_CAP_WRITE = 1 << 0 /* put, with CKPT_PUT_IF_ABSENT atomic among all writers, and remove */
+    CKPT_CAP_WRITE = 1 << 0, /* put, with CKPT_PUT_IF_ABSENT atomic among all writers, and remove */
+    CKPT_CAP_CACHE = 1 << 1, /* fetch and is_cached; objects do not change while it is open */
+    CKPT_CAP_OFFLINE = 1 << 2 /* only what is in that cache can be read */
 };
 
 /* What one opened backend can do and prefers. Zero means the default. */
@@ -125,6 +127,22 @@ typedef struct ckpt_backend_ops {
     /* Gives a number that changes when the object is replaced by other bytes. A store's objects
      * never are, but a plain one may be while it is imported. */
     int (*version)(void *self, const char *key, uint64_t *version, const ckpt_call *call);
+
+    /* As open, for the address of a plain file or folder that is to be read. It opens a place that
+     * holds it and its neighbours, and gives its key there, or "" for that place itself. The key
+     * lasts until close. Without this, open is given the address less its last segment. */
+    int (*open_around)(void **self, ckpt_backend_traits *traits, const char **key,
+                       const char *address, void *arg, const ckpt_call *call);
+
+    /* Nonzero if the address is well-formed. It does no I/O. */
+    unsigned (*accepts)(const char *address, void *arg);
+
+    /* Brings a whole object into the backend's cache on this host, checks it, and gives its file.
+     * The text lasts until close. */
+    int (*fetch)(void *self, const char *key, const char **path, const ckpt_call *call);
+
+    /* Nonzero if the cache has a copy, good or bad. */
+    unsigned (*is_cached)(void *self, const char *key);
 } ckpt_backend_ops;
 
 #define CKPT_BACKEND_OPS_INIT CKPT_STRUCT_INIT(ckpt_backend_ops)

@@ -1,7 +1,7 @@
-/* The library's own rules, for a command line or a binding that must apply the same ones.
+/* What only the command line and the Python package need. It promises nothing: any release may
+ * change or remove any of it.
  *
- * Other programs have no need of this header. Its functions may be called from any thread, except
- * that one thread uses a run at a time. */
+ * Its functions may be called from any thread, except that one thread uses a run at a time. */
 #ifndef CHUNKPOINT_BINDINGS_H
 #define CHUNKPOINT_BINDINGS_H
 
@@ -34,6 +34,76 @@ CKPT_API ckpt_match ckpt_name_match(const char *name, const char *const *prefixe
 /* What is left of the name without the prefix and a dot or slash after that. It points into `name`,
  * and is all of it if the name does not start with the prefix. */
 CKPT_API const char *ckpt_name_strip(const char *name, const char *prefix);
+
+/* ---- Choosing who does the work ---- */
+
+/* ckpt_store_import and ckpt_store_import_run in steps, for a caller that has to start another
+ * program for PyTorch's formats. One thread uses an import at a time. */
+typedef struct ckpt_import ckpt_import;
+
+/* These check the arguments, and do no I/O. End with ckpt_import_submit or ckpt_import_discard. */
+CKPT_API int ckpt_import_begin(ckpt_import **import, ckpt_store *store, const char *source,
+                               const char *run, int64_t step, const ckpt_import_options *options);
+CKPT_API int ckpt_import_begin_run(ckpt_import **import, ckpt_store *store, const char *source,
+                                   const char *run, const ckpt_import_options *options);
+
+/* Looks at the source, once at most, and stores nothing. The import goes on from what was listed
+ * and read. Close the operation before any other use of the import, and if it failed, discard. */
+CKPT_API int ckpt_import_look(ckpt_op **op, ckpt_import *import);
+
+/* 1 if the look found weights in PyTorch's formats, else 0. A run's folders are judged by the names
+ * of their files, so its import may yet do without a reader. */
+CKPT_API unsigned ckpt_import_has_pickles(const ckpt_import *import);
+
+/* Frees `import`, even on failure. */
+CKPT_API int ckpt_import_submit(ckpt_op **op, ckpt_import *import);
+CKPT_API void ckpt_import_discard(ckpt_import *import);
+
+/* Checks what ckpt_checkpoint_export checks before it starts, and gives the format that it goes by.
+ * CKPT_FORMAT_PT and CKPT_FORMAT_DCP are the caller's to write. CKPT_FORMAT_AUTO may remain, and is
+ * then one of the others. */
+CKPT_API int ckpt_export_choose(ckpt_export_format *format, ckpt_checkpoint *checkpoint,
+                                const char *destination, const ckpt_export_options *options);
+
+/* ---- Writing other formats ---- */
+
+typedef struct ckpt_draft ckpt_draft;
+
+/* For a program that writes a format itself, as the Python package does PyTorch's. Makes
+ * a hidden place in which to write the file or folder that is to be at the path `destination`. Like
+ * an export, it first clears what killed exports left on that path, and never one that is running.
+ */
+CKPT_API int ckpt_draft_open(ckpt_draft **draft, const char *destination);
+
+/* Where to create it. The handle owns the text. */
+CKPT_API const char *ckpt_draft_path(const ckpt_draft *draft);
+
+/* Syncs it and puts it in the place of whatever is at the destination, whose parent must exist by
+ * now. Files within a folder must have been synced. */
+CKPT_API int ckpt_draft_commit(ckpt_draft *draft);
+
+/* Removes the hidden place, and what it still holds. */
+CKPT_API void ckpt_draft_close(ckpt_draft *draft);
+
+/* ---- Reading weights in steps, and in PyTorch's formats ---- */
+
+/* For the `flags` of ckpt_weights_options. */
+enum {
+    /* Open weights in PyTorch's own formats too. They have no entries: see ckpt_weights_pickles. */
+    CKPT_WEIGHTS_PICKLES = 1 << 0
+};
+
+/* Downloads what one load of these whole tensors would, for a caller that loads them in steps. */
+CKPT_API int ckpt_weights_prefetch(ckpt_op **op, ckpt_weights *weights, const char *const *names,
+                                   size_t count);
+
+/* The table that a ckpt_pickle_fn would be given, with no rows for safetensors. `local` is null
+ * until the file has been fetched. */
+CKPT_API int ckpt_weights_pickles(ckpt_table **table, ckpt_weights *weights);
+
+/* Brings the file of that row to a local path, which lasts until the handle is closed: a Hub file
+ * to the cache, and an object to TMPDIR. */
+CKPT_API int ckpt_weights_fetch(ckpt_op **op, ckpt_weights *weights, size_t row);
 
 /* ---- An export's `dtype` ---- */
 

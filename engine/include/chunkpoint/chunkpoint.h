@@ -62,7 +62,6 @@ typedef struct ckpt_list ckpt_list;
 typedef struct ckpt_op ckpt_op;
 typedef struct ckpt_watch ckpt_watch;
 typedef struct ckpt_weights ckpt_weights;
-typedef struct ckpt_draft ckpt_draft;
 
 /* ---- Tensors ---- */
 
@@ -761,32 +760,11 @@ typedef struct ckpt_export_options {
 CKPT_API int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint,
                                     const char *destination, const ckpt_export_options *options);
 
-/* For a program that writes a format itself, as the Python package does after CKPT_EPICKLED. Makes
- * a hidden place in which to write the file or folder that is to be at the path `destination`. Like
- * an export, it first clears what killed exports left on that path, and never one that is running.
- */
-CKPT_API int ckpt_draft_open(ckpt_draft **draft, const char *destination);
-
-/* Where to create it. The handle owns the text. */
-CKPT_API const char *ckpt_draft_path(const ckpt_draft *draft);
-
-/* Syncs it and puts it in the place of whatever is at the destination, whose parent must exist by
- * now. Files within a folder must have been synced. */
-CKPT_API int ckpt_draft_commit(ckpt_draft *draft);
-
-/* Removes the hidden place, and what it still holds. */
-CKPT_API void ckpt_draft_close(ckpt_draft *draft);
-
 /* ---- Safetensors without a store ---- */
-
-enum {
-    /* Open weights in PyTorch's own formats too. They have no entries: see ckpt_weights_pickles. */
-    CKPT_WEIGHTS_PICKLES = 1 << 0
-};
 
 typedef struct ckpt_weights_options {
     uint32_t struct_size;
-    uint32_t flags;
+    uint32_t flags;     /* 0 */
     int64_t timeout_ms; /* for one storage call; default 10 minutes */
 } ckpt_weights_options;
 
@@ -816,18 +794,6 @@ CKPT_API const char *ckpt_weights_metadata(const ckpt_weights *weights);
  * which no checksum covers. */
 CKPT_API int ckpt_weights_load(ckpt_op **op, ckpt_weights *weights, const ckpt_piece *pieces,
                                size_t count);
-
-/* Downloads what one load of these whole tensors would, for a caller that loads them in steps. */
-CKPT_API int ckpt_weights_prefetch(ckpt_op **op, ckpt_weights *weights, const char *const *names,
-                                   size_t count);
-
-/* The table that a ckpt_pickle_fn would be given, with no rows for safetensors. `local` is null
- * until the file has been fetched. */
-CKPT_API int ckpt_weights_pickles(ckpt_table **table, ckpt_weights *weights);
-
-/* Brings the file of that row to a local path, which lasts until the handle is closed: a Hub file
- * to the cache, and an object to TMPDIR. */
-CKPT_API int ckpt_weights_fetch(ckpt_op **op, ckpt_weights *weights, size_t row);
 
 /* Identifies the weights in a file or folder by their bytes alone, so that neither a move nor a new
  * README changes it. A checkpoint knows a base at a path by this. Report: sha256. */

@@ -2,6 +2,7 @@
 #include "engine/files/files.h"
 #include "tests/support/scratch.h"
 
+#include <chunkpoint/bindings.h>
 #include <chunkpoint/chunkpoint.h>
 #include <glob.h>
 #include <signal.h>

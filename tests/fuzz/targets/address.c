@@ -1,6 +1,7 @@
 /* One text, as every kind of address: a store's, a checkpoint's, an endpoint's and an object's. */
 #include "backends/hub/internal.h"
 #include "backends/key.h"
+#include "backends/path.h"
 #include "backends/posix/posix.h"
 #include "backends/registry.h"
 #include "backends/s3/internal.h"

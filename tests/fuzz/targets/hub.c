@@ -1,6 +1,7 @@
 /* The Hub's replies while a repository is pinned and listed, and a range of a file is read. */
 #include "backends/hub/internal.h"
 #include "backends/key.h"
+#include "base/text.h"
 #include "tests/fuzz/harness/server.h"
 
 #include <curl/curl.h>
@@ -69,12 +70,12 @@ static bool run(ckpt_bytes input)
     if (hub_open(&repo, "hf://org/repo/d", 0, cancel) != CKPT_OK)
         return false;
     /* These name files in the cache. */
-    require(hub_is_hex(repo->commit, COMMIT_DIGITS));
+    require(text_is_hex(repo->commit, COMMIT_DIGITS));
     for (size_t i = 0; i < repo->file_count; i++) {
         listed_file *each = &repo->files[i];
         require(key_is_valid(each->file.path) && hub_find(repo, each->file.path) == &each->file);
-        require(!each->checksum || hub_is_hex(each->checksum, BLOB_LARGE_DIGITS) ||
-                hub_is_hex(each->checksum, BLOB_GIT_DIGITS));
+        require(!each->checksum || text_is_hex(each->checksum, BLOB_LARGE_DIGITS) ||
+                text_is_hex(each->checksum, BLOB_GIT_DIGITS));
     }
     bool valid = repo->file_count > 0 && read_range(repo, repo->files, cancel) == CKPT_OK;
     hub_close(repo);

@@ -126,7 +126,9 @@ static bool run(ckpt_bytes input)
     static int (*const operations[])(s3_store *, const ckpt_call *) = {
         list, get, remove_two, upload, clear_debris, put_if_absent, assume_role};
     size_t chosen = (uint8_t)(fuzz_byte(&input) - '0') % COUNT_OF(operations);
-    ckpt_call call = {clock_steady_ms(), INT32_MAX, server_script(input, watch)};
+    ckpt_call call = {.started_ms = clock_steady_ms(),
+                      .timeout_ms = INT32_MAX,
+                      .cancel = server_script(input, watch)};
     void *store;
     require_ok(s3_ops.open(&store, &(ckpt_backend_traits){0}, "s3://bucket/p", NULL, &call));
     int rc = operations[chosen](store, &call);

@@ -2,7 +2,8 @@
 
     python tests/tools/compatibility/interface.py build/chunkpoint
 
-adds today's facts to interface.txt. It takes none out."""
+adds to interface.txt those of today's facts that docs/guarantees.md promises. It takes none out,
+so a name stays promised although the docs stop showing it."""
 
 import argparse
 import importlib
@@ -90,9 +91,11 @@ def declared_facts(die):
 
 
 def c_facts(library, scratch):
-    """From the debug information of a file that takes the address of every exported symbol."""
-    headers = sorted(ROOT.glob("*/include/chunkpoint/*.h"))
-    symbols = output("nm", "-D", "--defined-only", "--format=just-symbols", library).split()
+    """From the debug information of a file that takes the address of every public function."""
+    headers = sorted(h for h in ROOT.glob("*/include/chunkpoint/*.h") if h.name != "bindings.h")
+    declared = re.findall(r"CKPT_API[^;(]*\b(ckpt_\w+)\(", "".join(map(Path.read_text, headers)))
+    exported = output("nm", "-D", "--defined-only", "--format=just-symbols", library).split()
+    symbols = sorted({*declared} & {*exported})
     source = scratch / "all.c"
     lines = [f"#include <chunkpoint/{header.name}>" for header in headers]
     lines += [f"__typeof__({symbol}) *of_{symbol};" for symbol in symbols]
@@ -183,6 +186,30 @@ def facts(command):
         }
 
 
+def shown_words(root=ROOT):
+    """The names and flags in the examples, and in the code of the README and the docs."""
+    code = [path.read_text() for path in (root / "tools" / "examples").glob("*.py")]
+    for page in [root / "README.md", *(root / "docs").rglob("*.md")]:
+        code += re.findall(r"```.*?```|`[^`]+`", page.read_text(), re.DOTALL)
+    return {*re.findall(r"--[\w-]+", "\n".join(code)), *re.findall(r"\w+", "\n".join(code))}
+
+
+def is_promised(fact, shown):
+    kind, name, *rest = fact.split()
+    if kind == "Python":
+        # The docs show members, as in `resumed.step`, without the name of their class.
+        if rest[:1] == ["unpacks"]:
+            return {field.rstrip(",") for field in rest[2:]} <= shown
+        argument = rest[1:2] if rest[:1] == ["takes"] else []
+        return {name.rpartition(".")[2], *argument} <= shown
+    return kind != "Command" or {name, *rest[:1]} <= shown
+
+
+def promised(today):
+    shown = shown_words()
+    return {fact for fact in today if is_promised(fact, shown)}
+
+
 def recorded():
     return set(RECORD.read_text().splitlines())
 
@@ -192,4 +219,5 @@ if __name__ == "__main__":
     parser.add_argument("command", type=Path)
     sys.path.insert(0, str(PACKAGE.parent))
     RECORD.touch()
-    RECORD.write_text("\n".join(sorted(recorded() | facts(parser.parse_args().command))) + "\n")
+    added = promised(facts(parser.parse_args().command))
+    RECORD.write_text("\n".join(sorted(recorded() | added)) + "\n")

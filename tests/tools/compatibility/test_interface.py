@@ -31,7 +31,7 @@ def test_nothing_that_was_promised_has_changed(today):
 
 
 def test_every_addition_is_recorded(today):
-    assert today - interface.recorded() == set(), (
+    assert interface.promised(today) - interface.recorded() == set(), (
         "add them: see tests/tools/compatibility/interface.py"
     )
 
@@ -42,3 +42,14 @@ def test_a_struct_may_grow_only_past_its_padding():
     assert broken(before, {"C field s.a at 0: int32_t", past_it, "C struct s had 16 bytes"}) == []
     assert broken(before, {*before, in_padding}) == [in_padding]
     assert "C field s.a at 0: int32_t" in broken(before, {"C field s.a at 0: int64_t"})
+
+
+def test_only_what_is_shown_is_promised(today):
+    assert any("ckpt_store_open" in fact for fact in today)
+    assert not any("ckpt_draft" in fact for fact in today)
+    shown = {"chunkpoint", "open", "keep", "ls", "--json"}
+    for fact in ("Python chunkpoint.open takes keep by name = None", "Command ls --json"):
+        assert interface.is_promised(fact, shown)
+    assert interface.is_promised("Python chunkpoint.Unnamed.keep", shown)
+    for fact in ("Python chunkpoint.open takes x at 2", "Python chunkpoint.x", "Command ls --x"):
+        assert not interface.is_promised(fact, shown)

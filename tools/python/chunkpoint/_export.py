@@ -6,7 +6,7 @@ import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from . import _library as c
 from . import _options, _torch_export
@@ -17,7 +17,7 @@ from ._selection import Only, Selection
 from ._session import Session
 
 Format = Literal["safetensors", "transformers", "peft", "pt", "dcp"]
-_FORMATS = {None: 0, "safetensors": 1, "transformers": 2, "peft": 3, "pt": 4, "dcp": 5}
+_FORMATS = (None, *get_args(Format))  # in the order of ckpt_export_format
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def export(
     with_base: bool,
     overwrite: bool,
 ) -> None:
-    if format not in tuple(_FORMATS):
+    if format not in _FORMATS:
         raise InvalidError(
             f'format must be "safetensors", "transformers", "peft", "pt" or "dcp", not {format!r}'
         )
@@ -62,18 +62,16 @@ def export(
         strip=None if strip is None else text(strip, "strip"),
         dtype=_options.cast(dtype),
         max_shard_bytes=_options.size(max_shard_size, "max_shard_size"),
-        format=_FORMATS[format],
+        format=_FORMATS.index(format),
     )
     with opened_alone(session, ref) as (stored, store):
-        op, address = ctypes.c_void_p(), text(destination, "the destination")
-        status = lib.ckpt_checkpoint_export(
-            ctypes.byref(op), stored.handle, address, ctypes.byref(options)
-        )
-        if status != c.EPICKLED:
-            check(status)
-            finish(op)
+        request = stored.handle, text(destination, "the destination"), ctypes.byref(options)
+        chosen = ctypes.c_uint()
+        check(lib.ckpt_export_choose(ctypes.byref(chosen), *request))
+        format = _FORMATS[chosen.value]
+        if format is None or format not in _torch_export.WRITERS:
+            finish(create(lib.ckpt_checkpoint_export, *request))
             return
-        format = format or "pt"
         if options.max_shard_bytes:
             raise InvalidError(f"the format {format} has no shards: leave out the shard size")
         job = _torch_export.Job(

@@ -355,6 +355,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_checkpoint_count": (c_size_t, _P),
     "ckpt_checkpoint_entry": (POINTER(Entry), _P, c_size_t),
     "ckpt_checkpoint_diff": (c_int, _P, _P, _P),
+    "ckpt_export_choose": (c_int, _P, _P, _TEXT, _P),
     "ckpt_checkpoint_export": (c_int, _P, _P, _TEXT, _P),
     "ckpt_checkpoint_scatter": (c_int, _P, _P, c_size_t),
     "ckpt_draft_open": (c_int, _P, _TEXT),

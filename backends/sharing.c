@@ -1,8 +1,9 @@
 /* The umask belongs to the whole process, so bits are set after the fact, under a temporary name.
  * A teammate therefore never meets a name that lacks them, even if its maker was killed. */
-#include "backends/posix/sharing.h"
+#include "backends/sharing.h"
 
-#include "backends/posix/internal.h"
+#include "backends/path.h"
+#include "base/error.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,13 +1,15 @@
 /* Holding a blob's bytes against its name. */
-#include "backends/hub/blob.h"
+#include "backends/blob.h"
 
-#include "backends/hub/internal.h"
 #include "base/file.h"
+#include "base/memory.h"
 #include "base/text.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <openssl/evp.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -20,7 +22,7 @@ enum {
 static bool is_blob(int root, const char *path, const char *name)
 {
     char probe[PATH_MAX + sizeof "../snapshots/../blobs/"];
-    if (!hub_is_hex(name, BLOB_LARGE_DIGITS) && !hub_is_hex(name, BLOB_GIT_DIGITS))
+    if (!text_is_hex(name, BLOB_LARGE_DIGITS) && !text_is_hex(name, BLOB_GIT_DIGITS))
         return false;
     snprintf(probe, sizeof probe, "%.*s../snapshots/../blobs/%s", (int)(name - path), path, name);
     return faccessat(root, probe, F_OK, 0) == 0;

@@ -2,8 +2,8 @@
  *
  * A store is shared if its folder is setgid and group-writable. New files and folders then take
  * that folder's group and group bits, before they get their names. All else follows the umask. */
-#ifndef BACKENDS_POSIX_SHARING_H
-#define BACKENDS_POSIX_SHARING_H
+#ifndef BACKENDS_SHARING_H
+#define BACKENDS_SHARING_H
 
 #include <stdbool.h>
 #include <sys/types.h>

@@ -1,7 +1,8 @@
 /* A blob in the Hub's cache is named by its checksum, in hex: a large file's SHA-256, or the SHA-1
- * that Git gives any other. */
-#ifndef BACKENDS_HUB_BLOB_H
-#define BACKENDS_HUB_BLOB_H
+ * that Git gives any other. A local path may lead to one too, so this is outside the Hub's backend.
+ */
+#ifndef BACKENDS_BLOB_H
+#define BACKENDS_BLOB_H
 
 #include "base/system.h"
 
