@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from . import _packed
 from ._classes import Call
 from ._tensors import by_class, derives
 
@@ -40,6 +41,8 @@ def _is_record(kind: type) -> bool:
         or issubclass(kind, _NAMESPACES)
         or hasattr(kind, "__attrs_attrs__")
         or derives(kind, "pydantic", "BaseModel")
+        or derives(kind, "transformers.configuration_utils", "PretrainedConfig")
+        or derives(kind, "transformers.generation.configuration_utils", "GenerationConfig")
     )
 
 
@@ -52,6 +55,8 @@ def _new(kind: Any, base: Any) -> Any:
 @by_class
 def base_of(kind: type) -> Any:
     """Which of BASES a class's instances are made as, if any."""
+    if _packed.is_packed(kind):
+        return object
     base = next(each for each in kind.__mro__ if each in BASES)
     if base is object and not _is_record(kind):
         return None
@@ -62,7 +67,7 @@ def base_of(kind: type) -> Any:
 
 
 @by_class
-def _slots(kind: type) -> list[str]:
+def slots(kind: type) -> list[str]:
     return [
         name
         for each in kind.__mro__
@@ -87,7 +92,7 @@ def is_own_dict(container: Any) -> bool:
 
 def _fields(value: Any) -> dict[str, Any]:
     found = dict(_own_dict(value))
-    for name in _slots(type(value)):
+    for name in slots(type(value)):
         with suppress(AttributeError):
             found[name] = object.__getattribute__(value, name)
     return found
@@ -100,7 +105,7 @@ def members(container: Any) -> dict[Any, Any]:
         return container  # type: ignore[no-any-return]
     base = base_of(kind)
     if base is object:
-        return _fields(container)
+        return _packed.fields(container) if _packed.is_packed(kind) else _fields(container)
     return dict(base.items(container) if base in MAPPINGS else enumerate(base.__iter__(container)))
 
 
@@ -115,13 +120,15 @@ def is_mutable(kind: type) -> bool:
     frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
     by_value: Any = kind.__hash__  # the sign of a frozen record in attrs and pydantic
     is_hashed = base_of(kind) is object and by_value not in (None, object.__hash__)
-    return base_of(kind) not in (None, tuple) and not frozen and not is_hashed
+    return base_of(kind) not in (None, tuple) and not (
+        frozen or is_hashed or _packed.is_packed(kind)
+    )
 
 
 def set_fields(value: Any, fields: Iterable[tuple[str, Any]]) -> None:
-    slots = _slots(type(value))
+    own = slots(type(value))
     for name, field in fields:
-        if name in slots:
+        if name in own:
             object.__setattr__(value, name, field)
         else:
             object.__getattribute__(value, "__dict__")[name] = field
@@ -157,6 +164,8 @@ def make(kind: Any, base: Any, items: dict[Any, Any], setting: Any, extra: dict[
     """`setting` is a deque's greatest length or a defaultdict's factory. `extra` has attributes."""
     if isinstance(kind, Call):
         return _to_pickle(kind, base, items, setting, extra)
+    if _packed.is_packed(kind):
+        return _packed.make(kind, items)
     made = tuple.__new__(kind, items.values()) if base is tuple else _new(kind, base)
     if base is deque:
         deque.__init__(made, (), setting)
