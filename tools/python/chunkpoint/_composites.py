@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from . import _classes, _values
+from . import _classes, _containers, _values
 from ._errors import InvalidError
 from ._tensors import derives, dtype_code, family, torch
 
@@ -91,7 +91,9 @@ def _split(tensor: Any) -> tuple[Form, dict[str, Any]]:
         return {"sort": layout}, {n: getattr(tensor, n)() for n in (*_INDICES[layout], "values")}
     if layout != "strided":
         raise InvalidError(f"the layout {layout} is not supported: save its to_dense()")
-    return {"sort": "bits"}, {"bits": tensor.view(getattr(torch(), f"uint{8 * tensor.itemsize}"))}
+    memory = tensor.conj() if tensor.is_conj() else tensor
+    bits = memory.view(getattr(torch(), f"uint{8 * tensor.itemsize}"))
+    return {"sort": "bits", "conjugate": tensor.is_conj()}, {"bits": bits}
 
 
 def split(tensor: Any) -> tuple[Form, dict[str, Any]]:
@@ -148,7 +150,7 @@ def _join(form: Form, parts: dict[str, Any], dtype: Any) -> Any:
     if sort == "nested":
         return library.nested.nested_tensor(list(parts.values()), dtype=dtype)
     if sort == "bits":
-        return parts["bits"].view(dtype)
+        return parts["bits"].view(dtype).conj() if form["conjugate"] else parts["bits"].view(dtype)
     # The checks keep bad indices from reaching memory that is not the tensor's.
     if sort == "sparse_coo":
         return library.sparse_coo_tensor(
@@ -177,8 +179,25 @@ def replace(tensor: Any, new: Any) -> Any:
         new = new.detach().requires_grad_(has_gradient)
     if family(type(tensor)) != "composite":  # a subclass's attributes are its parts
         vars(new).update({**vars(tensor), **vars(new)})
-    torch().utils.swap_tensors(tensor, new)
+    if family(type(tensor)) == family(type(new)) == "torch":
+        new.__class__ = type(tensor)
+    swap(tensor, new)
     return new
+
+
+def swap(one: Any, other: Any) -> None:
+    """torch.utils.swap_tensors refuses a tensor that has views or weak references, as the weights
+    of an RNN and of weight_norm do. Here those are meant to stay with the object."""
+    slots = {*_containers.slots(type(one)), *_containers.slots(type(other))}
+    held = [{n: getattr(each, n) for n in slots if hasattr(each, n)} for each in (other, one)]
+    torch()._C._swap_tensor_impl(one, other)
+    one.__class__, other.__class__ = type(other), type(one)
+    one.__dict__, other.__dict__ = vars(other), vars(one)
+    for tensor, fields in zip((one, other), held):
+        _containers.set_fields(tensor, fields.items())
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(one, name):  # setting them tells autograd of them again
+            setattr(one, name, hooks)
 
 
 def local(tensor: Any) -> Any:
@@ -187,7 +206,7 @@ def local(tensor: Any) -> Any:
 
 def clone(tensor: Any) -> Any:
     """Not every subclass has a clone() of its own."""
-    if not is_composite(tensor):
+    if not is_composite(tensor) or family(type(tensor)) == "dtensor":
         return tensor.detach().clone()
     form, parts = split(tensor)
     return join(form, {name: clone(part) for name, part in parts.items()})

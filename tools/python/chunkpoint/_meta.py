@@ -71,7 +71,7 @@ class Materialized:
         """Those that the load does not fill go back to the meta device; by default, all."""
         for key in list(self._shells) if tensors is None else map(id, tensors):
             if key in self._shells:
-                torch().utils.swap_tensors(*self._shells.pop(key))
+                _composites.swap(*self._shells.pop(key))
 
 
 def _blank(buffer: Any) -> Any:

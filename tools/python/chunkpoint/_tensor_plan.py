@@ -140,11 +140,14 @@ def like(walk: Restore, path: str, ref: Ref, model: Any, device: Any = None) -> 
     local, geometry = walk.locator.dtensor_part(model)
     box = geometry.as_box() or ((0,) * model.ndim, tuple(local.shape))
     piece = walk.composite(path, ref, local.device, box)
-    make = importlib.import_module("torch.distributed.tensor").DTensor.from_local
-    layout = {"shape": model.shape, "stride": model.stride(), "run_check": False}
-    return walk.transfer.once_read(
-        lambda: make(piece(), model.device_mesh, model.placements, **layout)
-    )
+    return walk.transfer.once_read(lambda: _sharded_as(model, piece()))
+
+
+def _sharded_as(model: Any, local: Any) -> Any:
+    """DTensor.from_local takes a view, which not every subclass has."""
+    spec = model._spec
+    meta = spec.tensor_meta._replace(dtype=local.dtype)
+    return type(model)(local, spec.shallow_copy_with_tensor_meta(meta), requires_grad=False)
 
 
 def jax_array(walk: Restore, path: str, array: Any, ref: Ref) -> Pending:

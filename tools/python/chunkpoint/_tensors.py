@@ -149,7 +149,7 @@ class Locator:
             if family(type(local)) != "torch":
                 raise NotDense(f"a DTensor over a {type(local).__name__} is not supported")
             return [(local, geometry)]
-        if sort == "composite":
+        if sort == "composite" or (sort == "torch" and tensor.is_nested):
             raise NotDense(f"a {type(tensor).__name__} is not one block of memory")
         if sort == "jax":
             return [(np.asarray(tensor), _geometry.whole(tensor.shape))]
