@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from . import _containers, _values
+from ._composites import is_composite
 from ._errors import CheckpointWarning, InvalidError, some
 from ._lightning_callbacks import model_checkpoints
 from ._markers import role
@@ -34,12 +35,16 @@ def _storable(value: Any) -> Any:
     raise _values.NotPlain
 
 
+def _is_dense(value: Any) -> bool:
+    return family(type(value)) == "torch" and not is_composite(value)
+
+
 def _holds_just(module: Any, weights: Mapping[str, Any]) -> bool:
     """Whether Lightning's hooks have left the state dict as it was, and saving `module` would give
     the same names."""
     own = {member[0]: member[2] for member in Contents(module).members}
     return own.keys() == weights.keys() and all(
-        family(type(value)) == family(type(own[name])) == "torch" and value.is_set_to(own[name])
+        _is_dense(value) and _is_dense(own[name]) and value.is_set_to(own[name])
         for name, value in weights.items()
     )
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from . import _elsewhere
-from ._composites import is_composite, is_lazy
+from ._composites import is_composite, is_lazy, same
 from ._errors import InvalidError
 from ._geometry import Shape
-from ._tensors import Part, by_class, derives, flat_part, torch
+from ._tensors import Part, by_class, derives, family, flat_part, torch
 
 _WRAPPED = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
@@ -127,6 +127,17 @@ def _cleaner(root: Any) -> Callable[[str], str]:
     return translator(prefixes)
 
 
+def _is_alias(value: Any, own: Any) -> bool:
+    if not {family(type(value)), family(type(own))} <= {"torch", "composite"}:
+        return False
+    if is_composite(value) or is_composite(own):
+        return same(value, own)
+    is_plain = type(own) in (torch().Tensor, torch().nn.Parameter)
+    return (
+        is_plain and (value.dtype, value.device) == (own.dtype, own.device) and value.is_set_to(own)
+    )
+
+
 class Contents:
     """`members` of a module, and the `state` dict that they are from, unless FSDP1 holds them.
     `prepare` is for a load, and is given the modules before their tensors are looked at."""
@@ -161,6 +172,11 @@ class Contents:
             pairs = module.named_parameters(remove_duplicate=False)
             named = {clean(key): parameter for key, parameter in pairs}
             owners = {key: named.get(clean(key)) for key in state}
+            if loading:  # a sparse tensor, for one, is not filled through a detached alias
+                named.update((clean(k), b) for k, b in module.named_buffers(remove_duplicate=False))
+                for key, value in state.items():
+                    if _is_alias(value, own := named.get(clean(key))):
+                        state[key] = own
         self.members = [
             (clean(key), key, value, owners.get(key), None) for key, value in state.items()
         ]
