@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from . import _composites
@@ -38,6 +39,20 @@ def _has_say(module: Any) -> bool:
 def _loads_itself(root: Any) -> bool:
     own = getattr(root.load_state_dict, "__func__", None)
     return own is not torch().nn.Module.load_state_dict
+
+
+def _is_torchs(function: Any) -> bool:
+    function = getattr(function, "hook", function)  # PyTorch wraps a pre-hook
+    return str(getattr(getattr(function, "func", function), "__module__", "")).startswith("torch.")
+
+
+def is_foreign(root: Any) -> bool:
+    """Whether code from outside PyTorch sees its state dict before that is copied in."""
+    return not _is_torchs(root.load_state_dict) or not all(
+        _is_torchs(each)
+        for module in submodules(root)
+        for each in (module._load_from_state_dict, *module._load_state_dict_pre_hooks.values())
+    )
 
 
 class Part(NamedTuple):
@@ -92,6 +107,30 @@ def hand_over(
     return list(getattr(result, "missing_keys", ())), list(getattr(result, "unexpected_keys", ()))
 
 
+def _memory(value: Any) -> set[int]:
+    return {each.untyped_storage().data_ptr() for each in _dense(value)} - {0}
+
+
+@contextmanager
+def copying_moved(parts: list[Part], own: dict[str, Any]) -> Iterator[None]:
+    """For handing the parts their `own` tensors. One that a hook moves to another key is copied,
+    or of two that change places, the first would overwrite the second."""
+    modules = {
+        id(m): m for part in parts if is_foreign(part.module) for m in submodules(part.module)
+    }
+    memory = set().union(*map(_memory, own.values())) if modules else set()
+
+    def copy_moved(state: dict[str, Any], *_: Any) -> None:
+        for key, value in state.items():
+            if value is not own.get(key) and not memory.isdisjoint(_memory(value)):
+                state[key] = _composites.clone(value)
+
+    with ExitStack() as stack:
+        for module in modules.values():
+            stack.enter_context(module._register_load_state_dict_pre_hook(copy_moved))
+        yield
+
+
 def _dense(tensor: Any) -> Iterator[Any]:
     """Those whose memory a copy into `tensor` changes."""
     if family(type(tensor)) in ("torch", "dtensor", "composite"):
@@ -105,10 +144,10 @@ def backup(parts: list[Part], others: list[Any]) -> Callable[[], None]:
     modules = [module for part in parts for module in submodules(part.module)]
     attributes = [dict(vars(module)) for module in modules]
     tables = [
-        (table, dict(table))
+        (table, table.copy())
         for module in modules
         for table in vars(module).values()
-        if type(table) in (dict, OrderedDict)
+        if type(table) in (dict, OrderedDict, list, set)
     ]
     held = [each for m in modules for each in (*m._parameters.values(), *m._buffers.values())]
     tensors = list({id(each): each for each in (*held, *others) if each is not None}.values())
@@ -125,7 +164,7 @@ def backup(parts: list[Part], others: list[Any]) -> Callable[[], None]:
             vars(module).update(old)
         for table, old in tables:
             table.clear()
-            table.update(old)
+            table.extend(old) if type(table) is list else table.update(old)
         for tensor, kind, data in lazy:
             tensor.data, tensor.__class__ = data, kind
         for tensor, device, copy in copies:

@@ -2,12 +2,16 @@
 
 A member that the checkpoint has under its name and in its shape is filled in place. Where names,
 shapes or versions differ inside a part that has load hooks, the hooks get the saved state dict and
-decide. That happens while the load may still be refused, so it is kept ready to be undone."""
+decide. That happens while the load may still be refused, so it is kept ready to be undone.
+
+Hooks from outside PyTorch may also refuse an entry that fits, or keep the module's own. So they
+are tried in the same way, unless their part is too large to be held three times."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from . import _composites, _hooks, _left_out, _peft, _tensor_plan, _values
@@ -17,17 +21,22 @@ from ._hooks import Part
 from ._markers import Trainable
 from ._modules import Contents, Member, key_prefix, translator
 from ._modules import walk as walk_modules
-from ._tensors import copy_into, family
+from ._tensors import copy_into, family, torch
 from ._tree import TENSORS, Ref, join
 
 if TYPE_CHECKING:
     from ._restore import Restore
 
 Pending = Callable[[], Any]
+TRIAL_BYTES = 128 << 20  # the most that one module tries although everything fits
 
 
 def _is_tensor(member: Member) -> bool:
     return bool(family(type(member[2]))) and not member[0].endswith("_extra_state")
+
+
+def _bytes(tensor: Any) -> int:
+    return int(tensor.numel() * tensor.itemsize if hasattr(tensor, "numel") else tensor.nbytes)
 
 
 def _version(own: Any) -> Any:
@@ -138,9 +147,21 @@ class ModulePlan:
         home = _finder(parts)
         differing = (*self._absent, *extra, *outdated, *(each[0] for each in misfits))
         tried = set(map(home, differing))
+        tried.update(self._affordable([p for p in parts if _hooks.is_foreign(p.module)], home))
         self._tried = [part for part in parts if part.clean in tried]
         self._parts = [part for part in parts if part.clean not in tried]
         return {name: each for name, each in extra.items() if home(name) is not None}
+
+    def _affordable(self, parts: list[Part], home: Callable[[str], str | None]) -> list[str]:
+        """By the sizes of whole tensors, so that all ranks choose alike."""
+        sizes = dict.fromkeys((part.clean for part in parts), 0)
+        for member in self._contents.members if parts else ():
+            name, _, value, _, _ = member
+            if (prefix := home(name)) in sizes and _is_tensor(member):
+                sizes[prefix] += 0 if _composites.is_lazy(value) else _bytes(value)
+        order = sorted(sizes, key=sizes.__getitem__)
+        totals = accumulate(sizes[prefix] for prefix in order)
+        return [prefix for prefix, total in zip(order, totals) if total <= TRIAL_BYTES]
 
     def _plan_members(self, extra: dict[str, Ref]) -> None:
         walk, home = self._walk, _finder(self._tried)
@@ -163,6 +184,7 @@ class ModulePlan:
         if extra:
             key_of = translator({c: key_prefix(raw) for _, raw, c in walk_modules(self._module)})
             for name, ref in extra.items():
+                walk.migrated.add(join(self._path, name))
                 saved[key_of(name)] = self._as_saved(join(self._path, name), ref, None)
         if self._tried:
             walk.trials.append(lambda: self._try(members, saved))
@@ -234,7 +256,8 @@ class ModulePlan:
                 for name, key, value, _, _ in contents.members
                 if home(name) is not None
             )
-            _, refused = _hooks.hand_over(self._parts, state, self._metadata, strict=True)
+            with _hooks.copying_moved(self._parts, state), torch().no_grad():
+                _, refused = _hooks.hand_over(self._parts, state, self._metadata, strict=True)
             self._check_kept({key: state.get(key) for key in refused})
 
 

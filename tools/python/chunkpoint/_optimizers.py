@@ -103,6 +103,8 @@ def _capture_state(walk: Capture, prefix: str, state: Any, span: Span | None, ra
 def as_dict(ref: Ref, built: dict[str, Any]) -> dict[str, Any]:
     """What a whole load returns: a state dict with names in place of positions."""
     if "param_groups" in built:
+        extra = built.pop("extra", {})
+        built = {**extra, **built, "state": {**extra.get("state", {}), **built.get("state", {})}}
         groups = built["param_groups"].items()
         built["param_groups"] = [
             {**own, "params": ref.node["groups"][title], **_given(ref, ref.node["groups"][title])}
@@ -167,6 +169,12 @@ class Plan:
             for title, names in ref.node["groups"].items()
             for name in names
         }
+        # A name says nothing if the parameter had none, or if hooks have since given it another.
+        self._by_position = {
+            int(name[1:]) if name.startswith(_UNNAMED) else position: found
+            for position, (name, found) in enumerate(self._saved.items())
+            if name.startswith(_UNNAMED) or (name in walk.migrated and not ref.get("uneven"))
+        }
         self._stored_names: list[str] = []  # of its parameters, in their order
         position = 0
         for index, members in enumerate(_name_groups(optimizer, walk.names)):
@@ -229,8 +237,7 @@ class Plan:
         titles = set()
         state = self._states[position] = {}
         for own_name, span in named:
-            # The saving job may have had the parameter outside its state.
-            found = self._saved.get(own_name) or self._saved.get(f"{_UNNAMED}{position}")
+            found = self._saved.get(own_name) or self._by_position.get(position)
             if found is None:
                 self._lacks(own_name)
                 continue
@@ -306,7 +313,7 @@ class Plan:
             saved: dict[str, Any] = next((settings() for settings in sources.values()), {})
             stored = self._stored_names[len(parameters) : len(parameters) + len(positions)]
             given = _given(self._ref, stored) if len(stored) == len(positions) else {}
-            groups.append({**given, **group, **saved, "params": positions})
+            groups.append({**group, **given, **saved, "params": positions})
             parameters += group["params"]
         extra = self._extra()
         packed = {**extra, "state": {**extra.get("state", {}), **states}, "param_groups": groups}

@@ -29,6 +29,7 @@ from . import (
 from . import _library as c
 from ._assignment import assign, is_fillable
 from ._build import Build, Pending
+from ._containers import base_of
 from ._engine import Entry, Stored
 from ._errors import InvalidError, as_errors, label
 from ._markers import Files, FlatShard, PerRank, Trainable, role
@@ -74,6 +75,7 @@ class Restore(Build):
         self.materialized = Materialized()
         self.missing: list[str] = []
         self.refused: list[str] = []  # what modules' hooks were given and did not take
+        self.migrated: set[str] = set()  # what they were given under a name that no member has
         self.skipped: list[str] = []
         self.held: set[str] = set()  # the members of modules that the checkpoint has
         self.unfilled: list[Any] = []  # and the tensors of those that it lacks
@@ -260,8 +262,15 @@ class Restore(Build):
         versions = None
         if _values.METADATA in _containers.attributes(container):  # it is for load_state_dict
             versions = _versions.below(self.metadata(), path)
+        ref = self.index.get(path)
+        takes_them = (
+            ref and base_of(type(container)) is not object and hasattr(container, "__dict__")
+        )
+        saved = ref.get("attributes", {}) if ref and takes_them else {}
+        attributes = [(name, _values.decode(own)) for name, own in saved.items()]
 
         def pending() -> Any:
+            _containers.set_fields(container, attributes)
             if versions is not None:
                 setattr(container, _values.METADATA, _values.decode_metadata(versions))
             return _containers.with_members(container, {key: item() for key, item in items})

@@ -108,6 +108,7 @@ class State(Build):
         self._is_exact |= is_typed or ref.type in ("object", "module", "optimizer")
         # DCP's writer does not reach the tensors inside such a container.
         self._is_opaque |= self._for_dcp and self._is_exact and not _is_traversed(inner)
+        self._is_opaque |= inner.get("class") == "torch:ScriptObject"  # packing reads the values
         try:
             pending = self._node(path, ref)
         finally:
@@ -206,11 +207,9 @@ class State(Build):
             homes = [f"{m}." for m in self._modules if all(n.startswith(f"{m}.") for n in firsts)]
             home = max(homes, key=len, default="")
             keys = {name: first.removeprefix(home) for name, first in zip(names, firsts)}
-        extra = built.get("extra", {})
-        states = {keys[name]: state for name, state in built.get("state", {}).items()}
         return {
-            **extra,
-            "state": {**extra.get("state", {}), **states},
+            **built,
+            "state": {keys.get(name, name): own for name, own in built.get("state", {}).items()},
             "param_groups": [
                 {**group, "params": [keys[name] for name in group["params"]]}
                 for group in built["param_groups"]
