@@ -17,6 +17,7 @@ from typing import Any, Union
 import numpy as np
 
 from . import _library as c
+from . import _omegaconf
 from ._errors import InvalidError
 from ._library import text, whole_number
 from ._tensors import derives
@@ -159,6 +160,8 @@ def _plain(value: Any, path: str) -> Any:
         return float(value) if math.isfinite(value) else str(float(value))
     if value is None or isinstance(value, (str, int)):
         return value
+    if _omegaconf.is_config(type(value)):
+        return _plain(_omegaconf.resolved(value), path)
     if isinstance(value, Mapping):
         return {str(key): _plain(item, f"{path}.{key}") for key, item in value.items()}
     if isinstance(value, (argparse.Namespace, types.SimpleNamespace)):

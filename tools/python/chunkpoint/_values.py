@@ -163,9 +163,13 @@ def _enum(fields: list[Any]) -> Any:
         if member is None:
             return _classes.Call(enum.EnumMeta.__call__, (kind, flags))
         return _classes.Call(operator.getitem, (kind, member))
-    if member is not None and member not in kind.__members__:
-        raise InvalidError(f"it holds {kind.__qualname__}.{member}, which that enum has no more")
-    return kind(flags) if member is None else kind[member]
+    try:
+        return kind(flags) if member is None else kind[member]
+    except (KeyError, ValueError):  # the program has changed, and the store is not damaged
+        held = f"({flags})" if member is None else f".{member}"
+        raise InvalidError(
+            f"it holds {kind.__qualname__}{held}, which that enum has no more"
+        ) from None
 
 
 def _base64(data: bytes) -> str:
