@@ -91,10 +91,8 @@ class Job:
         with torch.device("meta") if on_meta else nullcontext():
             first, last = Block(linear()), Block(linear())
         outer, inner = self.recipe.wrappers
-        self._copied = nn.Sequential(
-            first,
-            *(b for b, n in zip(blocks, self.recipe.modules, strict=True) if MODULES[n].copies),
-        )
+        pairs = zip(self.recipe.modules, blocks, strict=True)
+        self._copied = nn.Sequential(first, *(each for n, each in pairs if MODULES[n].copies))
         # Checkpointing runs a forward pass twice, which only a module without state allows.
         tail = (
             nn.Sequential(last) if inner == "checkpointing" else nn.Sequential(blocks.pop(), last)

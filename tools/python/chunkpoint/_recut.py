@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Optional
 
@@ -108,6 +109,10 @@ def cut(shards: list[Shard], offset: Shape, extent: Shape) -> Any:
         # A slice would keep all of its tensor's memory.
         return tensor if tensor is whole else _composites.clone(tensor)
     except Exception as cause:
+        # torchao does not quantize a shard that would split its blocks.
+        with suppress(Exception):
+            if _composites.is_composite(whole):
+                return cut([(corner, whole.dequantize().to(whole.dtype))], offset, extent)
         raise InvalidError(
             f"it is a {type(whole).__qualname__}, which cannot be cut into these shards ({cause}): "
             "load it with the sharding that it was saved with"
