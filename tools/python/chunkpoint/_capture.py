@@ -248,10 +248,7 @@ class Capture:
     def _contents(self, path: str, module: Any) -> Contents:
         contents = Contents(module)
         self._models.append(module)
-        prefix = f"{path}." if path else ""
-        for name, _, _, owner, span in contents.members:
-            if owner is not None:
-                self.names.note(owner, prefix + name, span)
+        contents.name_parameters(self.names, path)
         return contents
 
     def _members(self, path: str, members: list[Any], rank: int) -> dict[str, Any]:

@@ -50,9 +50,23 @@ class ModulePlan:
     ) -> None:
         self._walk, self._path, self._module = walk, path, module
         self._contents = contents = Contents(module, walk.materialized.add_module)
-        for name, _, _, owner, span in contents.members:
-            if owner is not None:
-                walk.names.note(owner, join(path, name), span)
+        contents.name_parameters(walk.names, path)
+        with walk.at(path, self._index()):
+            self._plan(ref, marker)
+
+    def _index(self) -> dict[str, Ref] | None:
+        """What is saved by clean names, if it is a state dict that has the wrappers' prefixes."""
+        index, prefix, contents = self._walk.index, join(self._path, ""), self._contents
+        wrapped = [(name, key) for name, key, *_ in contents.members if key and key != name]
+        if sum((prefix + key in index) - (prefix + name in index) for name, key in wrapped) <= 0:
+            return None
+        return {
+            prefix + contents.clean(name[len(prefix) :]) if name.startswith(prefix) else name: ref
+            for name, ref in index.items()
+        }
+
+    def _plan(self, ref: Ref | None, marker: Trainable | None) -> None:
+        walk, path, module, contents = self._walk, self._path, self._module, self._contents
         self._spent: set[str] = set()  # stored names that need no place of their own
         self._excused: set[str] = set()  # members that need not have been saved
         self._found = self._find()

@@ -147,6 +147,8 @@ class Contents:
         self.state: Any = None
         self.metadata: dict[str, Any] | None = None  # by the modules' clean names
         self.extra: dict[str, Any] = {}  # under FSDP1, the modules that have extra state, by key
+        self.hidden: dict[str, Any] = {}  # the parameters that its state dict has no key for
+        self.clean: Callable[[str], str] = str  # gives the name of a key
         self.modules = modules = submodules(module)
         self.kinds = kinds = set(map(type, modules))
         loading = prepare is not None
@@ -161,7 +163,7 @@ class Contents:
             self.metadata = {name[:-1]: {"version": m._version} for m, _, name in walk(module)}
             return
         wrapped = wrappers or any(not _WRAPPED.isdisjoint(m._modules.keys()) for m in modules)
-        clean = _cleaner(module) if wrapped else str
+        self.clean = clean = _cleaner(module) if wrapped else str
         # An ordinary state dict holds the parameters themselves; any other may hold copies.
         if not any(map(_is_customized, kinds)) and not any(m._state_dict_hooks for m in modules):
             self.state = state = module.state_dict(keep_vars=True)
@@ -172,6 +174,8 @@ class Contents:
             pairs = module.named_parameters(remove_duplicate=False)
             named = {clean(key): parameter for key, parameter in pairs}
             owners = {key: named.get(clean(key)) for key in state}
+            keyed = set(map(id, owners.values()))
+            self.hidden = {name: each for name, each in named.items() if id(each) not in keyed}
             if loading:  # a sparse tensor, for one, is not filled through a detached alias
                 named.update((clean(k), b) for k, b in module.named_buffers(remove_duplicate=False))
                 for key, value in state.items():
@@ -184,6 +188,14 @@ class Contents:
         if wrapped and self.metadata:  # a wrapper's entry gives way to that of the module inside
             pairs = self.metadata.items()
             self.metadata = {clean(name and f"{name}.")[:-1]: own for name, own in pairs}
+
+    def name_parameters(self, names: Names, path: str) -> None:
+        prefix = f"{path}." if path else ""
+        for name, _, _, owner, span in self.members:
+            if owner is not None:
+                names.note(owner, prefix + name, span)
+        for name, parameter in self.hidden.items():
+            names.note_hidden(parameter, prefix + name)
 
     def _flat_members(self, loading: bool) -> Iterator[Member]:
         modules = list(walk(self._module))
@@ -271,6 +283,7 @@ class Names:
 
     def __init__(self) -> None:
         self._whole: dict[int, str] = {}
+        self._hidden: dict[int, str] = {}
         self._flat: dict[int, dict[int, tuple[str, Span]]] = {}
 
     def note(self, owner: Any, name: str, span: Span | None = None) -> None:
@@ -283,9 +296,13 @@ class Names:
         if name < spans.setdefault(id(span), (name, span))[0]:
             spans[id(span)] = (name, span)
 
+    def note_hidden(self, parameter: Any, name: str) -> None:
+        """Any name under which it is stored goes before this one."""
+        self._hidden[id(parameter)] = min(name, self._hidden.get(id(parameter), name))
+
     def of(self, parameter: Any) -> list[tuple[str, Any]]:
         """Pairs of a name and a span or None. A flat parameter has several, an unknown one none."""
         if id(parameter) in self._flat:
             return list(self._flat[id(parameter)].values())
-        name = self._whole.get(id(parameter))
+        name = self._whole.get(id(parameter), self._hidden.get(id(parameter)))
         return [] if name is None else [(name, None)]

@@ -133,7 +133,12 @@ class Restore(Build):
         """What is saved below a path as the entries of a state dict, by their keys in it."""
         prefix, own = f"{path}." if path else "", self.index.get(path)
         if own and not self.selection.renames and _is_state_dict(own):
-            yield from (pair for pair in own.children().items() if prefix + pair[0] in self.index)
+            keys = {ref.name: key for key, ref in own.children().items()}
+            yield from (
+                (keys[ref.name] if name == ref.name else name[len(prefix) :], ref)
+                for name, ref in self.index.items()
+                if ref.name in keys
+            )
             return
         dicts = filter(_is_state_dict, self.root.walk())
         whole = {each.name for ref in dicts for each in ref.children().values()}
