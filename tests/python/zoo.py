@@ -76,7 +76,7 @@ class Job:
         self.scheduler = SCHEDULERS[recipe.scheduler](self.optimizers[0])
         self.state = {"model": self.model, "sched": self.scheduler}
         self.state.update((f"optim{i}", each) for i, each in enumerate(self.optimizers))
-        number = 3 if self._is_saving else 0
+        number = 3 if self._is_saving else variant - 1
         self.state.update((f"config{i}", CONFIGS[n](number)) for i, n in enumerate(recipe.configs))
         self._add_extras(variant)
         self._batches = None

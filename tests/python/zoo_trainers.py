@@ -55,6 +55,11 @@ class TorchSaveTrainer(JobTrainer):
         self.state.save_to_json(folder / "trainer_state.json")
 
     def _load_from_checkpoint(self, folder, model=None):
+        """The weights come with the optimizers, once Accelerate has prepared those."""
+
+    def _load_optimizer_and_scheduler(self, folder):
+        if folder is None:
+            return
         self.job.load_state_dicts(torch.load(Path(folder, "job.pt"), weights_only=False), False)
 
 
@@ -78,7 +83,7 @@ def check_trainer(recipe, folder):
         chunkpoint.transformers.enable(trainer, folder / "store", state=others)
         trainer.train(resume_from_checkpoint=True)
         job.state.update(others)
-    assert_same(job.future(), expected, f"from torch.save in {recipe}")
+    assert_same(job.future(), expected)
 
 
 class JobModule(lightning.LightningModule):
@@ -148,12 +153,12 @@ def check_lightning(recipe, folder):
 
     expected = _fit(JobModule(seed), folder, ckpt_path=own).future()
     found = _fit(JobModule(seed), folder, store, "last").future()
-    assert_same(found, expected, f"after a resume of {recipe}")
+    assert_same(found, expected, "after a resume")
     found = _fit(JobModule(seed), folder, ckpt_path=exported).future()
-    assert_same(found, expected, f"after an export of {recipe}")
+    assert_same(found, expected, "after an export")
 
     expected = JobModule.load_from_checkpoint(own, "cpu", weights_only=False).job.future()
     found = chunkpoint.lightning.load_from_checkpoint(JobModule, store).job.future()
-    assert_same(found, expected, f"after load_from_checkpoint of {recipe}")
+    assert_same(found, expected, "after load_from_checkpoint")
     found = JobModule.load_from_checkpoint(exported, "cpu", weights_only=False).job.future()
-    assert_same(found, expected, f"after load_from_checkpoint of an export of {recipe}")
+    assert_same(found, expected, "after load_from_checkpoint of an export")
