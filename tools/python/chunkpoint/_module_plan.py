@@ -9,7 +9,8 @@ are tried in the same way, unless their part is too large to be held three times
 
 from __future__ import annotations
 
-from collections import OrderedDict
+import math
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
@@ -33,10 +34,6 @@ TRIAL_BYTES = 128 << 20  # the most that one module tries although everything fi
 
 def _is_tensor(member: Member) -> bool:
     return bool(family(type(member[2]))) and not member[0].endswith("_extra_state")
-
-
-def _bytes(tensor: Any) -> int:
-    return int(tensor.numel() * tensor.itemsize if hasattr(tensor, "numel") else tensor.nbytes)
 
 
 def _version(own: Any) -> Any:
@@ -161,18 +158,26 @@ class ModulePlan:
         home = _finder(parts)
         differing = (*self._absent, *extra, *outdated, *(each[0] for each in misfits))
         tried = set(map(home, differing))
-        tried.update(self._affordable([p for p in parts if _hooks.is_foreign(p.module)], home))
+        foreign = [p for p in parts if p.clean not in tried and _hooks.is_foreign(p.module)]
+        tried.update(self._affordable(foreign, home))
         self._tried = [part for part in parts if part.clean in tried]
         self._parts = [part for part in parts if part.clean not in tried]
         return {name: each for name, each in extra.items() if home(name) is not None}
 
     def _affordable(self, parts: list[Part], home: Callable[[str], str | None]) -> list[str]:
         """By the sizes of whole tensors, so that all ranks choose alike."""
-        sizes = dict.fromkeys((part.clean for part in parts), 0)
-        for member in self._contents.members if parts else ():
-            name, _, value, _, _ = member
-            if (prefix := home(name)) in sizes and _is_tensor(member):
-                sizes[prefix] += 0 if _composites.is_lazy(value) else _bytes(value)
+        sizes: dict[Any, float] = dict.fromkeys((part.clean for part in parts), 0)
+        tensors = [each for each in self._contents.members if parts and _is_tensor(each)]
+        ties, origins = self._walk.root.get("ties", {}), defaultdict(set)
+        for name, _, value, _, _ in tensors:
+            if ref := self._found.get(name):
+                origins[id(value)].add(ties.get(ref.name, ref.name))
+        for name, _, value, _, _ in tensors:
+            if (prefix := home(name)) in sizes:
+                # A base's weights come after the trials, and new ties are checked only in place.
+                ref = self._found.get(name) if len(origins[id(value)]) == 1 else None
+                can_try = ref is not None and _tensor_plan.is_copyable(value, ref)
+                sizes[prefix] += value.numel() * value.itemsize if can_try else math.inf
         order = sorted(sizes, key=sizes.__getitem__)
         totals = accumulate(sizes[prefix] for prefix in order)
         return [prefix for prefix, total in zip(order, totals) if total <= TRIAL_BYTES]

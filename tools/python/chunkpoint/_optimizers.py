@@ -164,17 +164,17 @@ class Plan:
         if "extra" in parts:
             self._extra = walk.build(join(path, "extra"), parts["extra"])
         # By the name in this state: the stored name, and the title of its group.
-        self._saved = {
-            name if name.startswith(_UNNAMED) else walk.selection.renamed(name): (name, title)
-            for title, names in ref.node["groups"].items()
-            for name in names
-        }
+        listed = [(name, title) for title, names in ref.node["groups"].items() for name in names]
+        self._saved: dict[str | None, tuple[str, str]] = {}
         # A name says nothing if the parameter had none, or if hooks have since given it another.
-        self._by_position = {
-            int(name[1:]) if name.startswith(_UNNAMED) else position: found
-            for position, (name, found) in enumerate(self._saved.items())
-            if name.startswith(_UNNAMED) or (name in walk.migrated and not ref.get("uneven"))
-        }
+        self._by_position: dict[int, tuple[str, str]] = {}
+        for position, (name, title) in enumerate(listed):
+            if name.startswith(_UNNAMED):
+                self._by_position[int(name[1:])] = (name, title)
+                continue
+            self._saved[own := walk.selection.renamed(name)] = (name, title)
+            if own in walk.migrated and not ref.get("uneven"):
+                self._by_position[position] = (name, title)
         self._stored_names: list[str] = []  # of its parameters, in their order
         position = 0
         for index, members in enumerate(_name_groups(optimizer, walk.names)):

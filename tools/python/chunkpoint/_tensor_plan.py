@@ -73,6 +73,17 @@ def fits(walk: Restore, tensor: Any, ref: Ref) -> bool:
     return _is_alike(*_own_shard(walk, tensor, ref)) or _takes_place(walk, tensor, ref)
 
 
+def is_copyable(tensor: Any, ref: Ref) -> bool:
+    """Whether its own copy_ does with what `like` makes all that `fill` would do."""
+    if not is_composite(tensor):
+        return family(type(tensor)) in ("torch", "dtensor") and ref.type == "tensor"
+    return (
+        family(type(tensor)) == "composite"
+        and not _composites.is_lazy(tensor)
+        and _is_alike(tensor, ref)
+    )
+
+
 def fill(walk: Restore, path: str, tensor: Any, ref: Ref) -> None:
     if _is_dense(tensor, ref):
         walk.load_dense(path, tensor, ref)
