@@ -94,6 +94,28 @@ def test_a_hook_that_refuses_entries_that_fit_leaves_everything_unchanged(run):
     assert_same(shown(nn.ModuleDict(state)), before)
 
 
+def test_a_new_tie_of_other_values_is_refused_under_a_hook_too(run):
+    run.save(1, {"model": pair()})
+    model = pair(lambda *_: None)
+    model[1].weight = model[0].weight
+    with pytest.raises(chunkpoint.MismatchError, match="share one tensor"):
+        run.resume({"model": model})
+
+
+def test_frozen_weights_from_a_base_pass_through_the_hooks(store):
+    def make(seed):
+        frozen = built("renaming hooks", seed).requires_grad_(False)
+        return nn.Sequential(frozen, nn.Linear(WIDTH, 2))
+
+    saved, model, x = make(0), make(1), torch.randn(4, WIDTH)
+    with chunkpoint.open(store, "base") as run:
+        run.save(1, {"model": saved})
+    with chunkpoint.open(store, "tuned") as run:
+        run.save(1, {"model": chunkpoint.Trainable(saved)}, base="base@1")
+        run.resume({"model": chunkpoint.Trainable(model)}, base="base@1")
+    assert torch.equal(model(x), saved(x))
+
+
 @pytest.mark.parametrize("name", ["recurrent", "old weight norm", "tied", "Llama"])
 def test_a_refused_resume_leaves_a_model_on_the_meta_device(run, name):
     run.save(1, {"model": built(name, 0), "head": torch.ones(2)})
