@@ -1,5 +1,6 @@
 """Modules that have a say in how they are loaded, and models on the meta device."""
 
+import bitsandbytes as bnb
 import chunkpoint
 import pytest
 import torch
@@ -92,6 +93,30 @@ def test_a_hook_that_refuses_entries_that_fit_leaves_everything_unchanged(run):
     with pytest.raises(chunkpoint.MismatchError, match="another vocabulary"):
         run.resume(state)
     assert_same(shown(nn.ModuleDict(state)), before)
+
+
+def test_hooks_whose_entries_fit_do_not_run_for_a_resume_that_is_refused(run):
+    calls = []
+    run.save(1, {"model": pair(), "head": torch.ones(2)})
+    model = pair(lambda *_: calls.append("hook"))
+    with pytest.raises(chunkpoint.MismatchError, match="head"):
+        run.resume({"model": model, "head": torch.ones(3)})
+    assert not calls
+    run.resume({"model": model, "head": torch.ones(2)})
+    assert calls == ["hook"]
+
+
+def test_a_layer_that_does_not_load_all_that_it_saves_is_refused_unchanged(run):
+    def layer(seed):
+        torch.manual_seed(seed)
+        return bnb.nn.Linear4bit(WIDTH, WIDTH, quant_type="nf4").to("cpu")
+
+    run.save(1, {"model": layer(0)})
+    model = layer(1)
+    before = shown(model)
+    with pytest.raises(chunkpoint.MismatchError, match="does not take its own"):
+        run.resume({"model": model})
+    assert_same(shown(model), before)
 
 
 def test_a_new_tie_of_other_values_is_refused_under_a_hook_too(run):

@@ -47,11 +47,14 @@ def _is_torchs(function: Any) -> bool:
 
 
 def is_foreign(root: Any) -> bool:
-    """Whether code from outside PyTorch sees its state dict before that is copied in."""
+    """Whether code from outside PyTorch makes its state dict, or sees it before it is copied in."""
     return not _is_torchs(root.load_state_dict) or not all(
         _is_torchs(each)
         for module in submodules(root)
-        for each in (module._load_from_state_dict, *module._load_state_dict_pre_hooks.values())
+        for each in (
+            *(getattr(module, name) for name in _METHODS),
+            *module._load_state_dict_pre_hooks.values(),
+        )
     )
 
 

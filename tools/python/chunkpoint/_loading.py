@@ -90,7 +90,8 @@ def restore(state: Any, stored: Stored, ranks: Ranks, together: Together, terms:
             hand_over = walk.plan(state)
             vote.wanted = bool(walk.left_out)
         checksums = _left_out.checksums(walk, ranks, together) if vote.wanted else {}
-        with together():
+        with together() as vote:
+            vote.wanted = bool(walk.last_trials)
             walk.transfer.read_values()
             _run_all(walk.trials)
             left_out = _left_out.settle(walk, checksums)
@@ -98,8 +99,12 @@ def restore(state: Any, stored: Stored, ranks: Ranks, together: Together, terms:
             walk.transfer.read_values()
             _run_all(walk.checks)
             walk.problems += walk.ties.problems()
-        unexpected = _unexpected(walk, ranks) + walk.refused
-        _check(walk, ranks, unexpected)
+        unexpected = _unexpected(walk, ranks)
+        _check(walk, ranks, unexpected + walk.refused)
+        if vote.wanted:
+            with together():
+                _run_all(walk.last_trials)
+            _check(walk, ranks, unexpected + walk.refused)
         with together():
             walk.transfer.read_data()
     except BaseException:
@@ -117,5 +122,5 @@ def restore(state: Any, stored: Stored, ranks: Ranks, together: Together, terms:
     warnings = [f"{stored.label} lacks {some(walk.skipped)}: not restored"] if walk.skipped else []
     if asides := [str(each) for each in walk.transfer.set_aside]:
         warnings.append(f"files had other contents than the saved ones, now in {some(asides)}")
-    loaded = Loaded(walk.missing, unexpected)
+    loaded = Loaded(walk.missing, unexpected + walk.refused)
     return Restored(loaded, walk.skipped, walk.random_states, warnings, walk.held, left_out)

@@ -4,8 +4,8 @@ A member that the checkpoint has under its name and in its shape is filled in pl
 shapes or versions differ inside a part that has load hooks, the hooks get the saved state dict and
 decide. That happens while the load may still be refused, so it is kept ready to be undone.
 
-Hooks from outside PyTorch may also refuse an entry that fits, or keep the module's own. So they
-are tried in the same way, unless their part is too large to be held three times."""
+Code from outside PyTorch may also refuse an entry that fits, or keep the module's own. So it is
+tried in the same way, after all other checks, unless its part is too large to hold three times."""
 
 from __future__ import annotations
 
@@ -86,6 +86,7 @@ class ModulePlan:
 
         self._parts: list[Part] = []  # handed their own tensors, once those are filled
         self._tried: list[Part] = []  # handed the saved ones
+        self._tried_last: list[Part] = []  # the same, once nothing else stands in the load's way
         self._metadata = self._saved_metadata()
         extra = self._choose_parts(ref) if contents.state is not None else {}
         self._plan_members(extra)
@@ -159,9 +160,10 @@ class ModulePlan:
         differing = (*self._absent, *extra, *outdated, *(each[0] for each in misfits))
         tried = set(map(home, differing))
         foreign = [p for p in parts if p.clean not in tried and _hooks.is_foreign(p.module)]
-        tried.update(self._affordable(foreign, home))
+        last = set(self._affordable(foreign, home))
+        self._tried_last = [part for part in parts if part.clean in last]
         self._tried = [part for part in parts if part.clean in tried]
-        self._parts = [part for part in parts if part.clean not in tried]
+        self._parts = [part for part in parts if part.clean not in tried | last]
         return {name: each for name, each in extra.items() if home(name) is not None}
 
     def _affordable(self, parts: list[Part], home: Callable[[str], str | None]) -> list[str]:
@@ -183,15 +185,15 @@ class ModulePlan:
         return [prefix for prefix, total in zip(order, totals) if total <= TRIAL_BYTES]
 
     def _plan_members(self, extra: dict[str, Ref]) -> None:
-        walk, home = self._walk, _finder(self._tried)
+        walk, home, last = self._walk, _finder(self._tried), _finder(self._tried_last)
         saved: dict[str, Pending] = {}
-        members = []
+        members, last_members = [], []
         for member in self._contents.members:
             name, key, value, _, _ = member
             path, ref = join(self._path, name), self._found.get(name)
             with walk.at(path):
-                if home(name) is not None:
-                    members.append(member)
+                if home(name) is not None or last(name) is not None:
+                    (last_members if home(name) is None else members).append(member)
                     if ref is not None:
                         saved[key] = self._as_saved(path, ref, value)
                 elif name in self._absent:
@@ -206,7 +208,12 @@ class ModulePlan:
                 walk.migrated.add(join(self._path, name))
                 saved[key_of(name)] = self._as_saved(join(self._path, name), ref, None)
         if self._tried:
-            walk.trials.append(lambda: self._try(members, saved))
+            late = {key for _, key, *_ in last_members}
+            first = {key: each for key, each in saved.items() if key not in late}
+            walk.trials.append(lambda: self._try(self._tried, members, first))
+        if self._tried_last:
+            rest = {key: saved[key] for _, key, *_ in last_members if key in saved}
+            walk.last_trials.append(lambda: self._try(self._tried_last, last_members, rest))
 
     def _as_saved(self, path: str, ref: Ref, own: Any) -> Pending:
         if ref.type in (*TENSORS, "composite") and ref.type != "array":
@@ -214,21 +221,17 @@ class ModulePlan:
         with self._walk.transfer.early():
             return self._walk.build(path, ref)
 
-    def _try(self, members: list[Member], saved: dict[str, Pending]) -> None:
+    def _try(self, parts: list[Part], members: list[Member], saved: dict[str, Pending]) -> None:
         walk = self._walk
         values = {key: pending() for key, pending in saved.items()}
         tied = {id(each[2]): values[each[1]] for each in members if each[1] in values}
         for name, key, value, _, _ in members:
             if key not in values and name not in self._absent:  # tied, or left to the base
                 values[key] = tied.get(id(value), value)
-        walk.undo.append(
-            _hooks.backup(self._tried, [each[2] for each in members if _is_tensor(each)])
-        )
+        walk.undo.append(_hooks.backup(parts, [each[2] for each in members if _is_tensor(each)]))
         own = {each[1]: each for each in members}
         try:
-            missing, refused = _hooks.hand_over(
-                self._tried, values, self._metadata, walk.terms.strict
-            )
+            missing, refused = _hooks.hand_over(parts, values, self._metadata, walk.terms.strict)
             for key in own.keys() & set(refused):
                 if _is_tensor(own[key]) and own[key][2].shape == values[key].shape:
                     copy_into(own[key][2], values[key])

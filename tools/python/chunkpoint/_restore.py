@@ -88,6 +88,7 @@ class Restore(Build):
         self.undo: list[Callable[[], None]] = [self.materialized.give_back]
         self.deferred: list[tuple[str, dict[str, Ref], Callable[[], None]]] = []  # plans
         self.checks: list[Callable[[], None]] = []
+        self.last_trials: list[Callable[[], None]] = []  # if all else fits
         self.copies: list[Callable[[], None]] = []  # of what is not read in place
         self.finishing: list[Callable[[], None]] = []  # once all objects have their state
         self.random_states: list[Callable[[], Any]] = []
