@@ -148,7 +148,6 @@ CONFIGS = {
     "Namespace": lambda n: argparse.Namespace(n=n, mode=_mode(n), dtype=torch.bfloat16),
     "SimpleNamespace": lambda n: types.SimpleNamespace(n=n, scale=_scale(n), array=np.ones(2) * n),
     "dict subclasses": lambda n: [AttributeDict(n=n, scale=_scale(n)), _registry(n)],
-    "UserDict": lambda n: collections.UserDict(n=n, sizes=collections.UserList([_scale(n)])),
     "OmegaConf": _interpolated,
     "part of an OmegaConf": lambda n: _interpolated(n).net,
     "structured OmegaConf": lambda n: OmegaConf.structured(Schema(n, _mode(n), [n, n])),

@@ -152,7 +152,7 @@ def for_dcp(job):
     state.pop("loader", None)  # an export has it by rank
     for index, name in enumerate(job.recipe.configs):
         # DCP keeps only a mapping's resolved items, and makes text of their keys.
-        if "OmegaConf" in name or name in ("enums", "dict subclasses", "UserDict"):
+        if "OmegaConf" in name or name in ("enums", "dict subclasses"):
             del state[f"config{index}"]
     state["model"] = zoo.without_wrappers(state["model"], job.model)
     parameters = dict(job.model.named_parameters())

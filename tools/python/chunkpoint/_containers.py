@@ -10,7 +10,7 @@ import copyreg
 import dataclasses
 import operator
 import types
-from collections import Counter, OrderedDict, UserDict, UserList, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -38,7 +38,7 @@ _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 def _is_record(kind: type) -> bool:
     return (
         dataclasses.is_dataclass(kind)
-        or issubclass(kind, (*_NAMESPACES, UserDict, UserList))
+        or issubclass(kind, _NAMESPACES)
         or hasattr(kind, "__attrs_attrs__")
         or derives(kind, "pydantic", "BaseModel")
         or derives(kind, "transformers.configuration_utils", "PretrainedConfig")

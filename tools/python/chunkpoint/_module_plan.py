@@ -187,7 +187,8 @@ class ModulePlan:
     def _plan_members(self, extra: dict[str, Ref]) -> None:
         walk, home, last = self._walk, _finder(self._tried), _finder(self._tried_last)
         saved: dict[str, Pending] = {}
-        members, last_members = [], []
+        members: list[Member] = []
+        last_members: list[Member] = []
         for member in self._contents.members:
             name, key, value, _, _ = member
             path, ref = join(self._path, name), self._found.get(name)
