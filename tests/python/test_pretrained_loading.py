@@ -8,6 +8,7 @@ import chunkpoint
 import pytest
 import torch
 import transformers
+import transformers.conversion_mapping
 from chunkpoint import CheckpointWarning, MismatchError
 from safetensors.torch import load_file, save_file
 
