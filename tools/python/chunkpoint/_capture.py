@@ -17,7 +17,7 @@ from . import (
     _elsewhere,
     _files,
     _labels,
-    _optimizers,
+    _optimizer_capture,
     _rng,
     _settings,
     _tensors,
@@ -299,12 +299,12 @@ class Capture:
         _elsewhere.check_classes([type(optimizer)])
         self._optimizers.append(optimizer)
         self._later.append(
-            (path, lambda: node.update(_optimizers.capture(self, path, optimizer, rank)))
+            (path, lambda: node.update(_optimizer_capture.capture(self, path, optimizer, rank)))
         )
         return node
 
     def _flat_shard(self, path: str, marker: FlatShard, rank: int) -> Any:
-        part = self._ranks.flat_shard(marker)
+        part = marker._part(self._ranks)
         self.names.note(marker.tensor, path, Span.within(part, marker.tensor))
         return self.node(path, part, rank)
 

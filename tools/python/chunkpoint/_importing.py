@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Union
+from typing import Any, Union
 
 from . import _library as c
 from . import _options
@@ -17,10 +17,8 @@ from ._engine import Checkpoint, is_pending, read_table, take_list, take_warning
 from ._errors import CheckpointWarning, Error, InvalidError
 from ._library import create, lib, text, whole_number
 from ._options import Seconds, Size
+from ._request import Request
 from ._tensors import has_torch
-
-if TYPE_CHECKING:
-    from ._command import Request
 
 Place = Union[str, "os.PathLike[str]"]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _bases, _checksums, _composites, _frozen, _models, _tensors
+from . import _bases, _checksums, _composites, _models, _quantized, _tensors
 from . import _library as c
 from ._errors import InvalidError, some
 from ._modules import Contents, Member, optimized, trained
@@ -103,13 +103,13 @@ def _settle(walk: Restore, module: LeftOut, own: dict[Any, str | None]) -> None:
         walk.problems.append(str(cause))
         return
     needed = _needed(walk, module)
-    attached = _frozen.hosts(module.contents.members)
+    attached = _quantized.hosts(module.contents.members)
     wrong: list[str] = []
     for member in module.members:
         name, _, value, owner, _ = member
         whole, origin = join(path, name), origins.get(name)
         tensor = value if owner is None else owner
-        if origin and _frozen.is_quantized(member, attached) and not notes[name].get("base"):
+        if origin and _quantized.is_quantized(member, attached) and not notes[name].get("base"):
             origin = None if origin.misfit or _composites.is_composite(value) else origin
         if name in needed:
             walk.missing.append(whole)

@@ -1,4 +1,4 @@
-"""Lightning's own checkpoint files: finding them, reading imported ones, and writing one."""
+"""Lightning's own checkpoint files: finding them, and reading imported ones."""
 
 from __future__ import annotations
 
@@ -7,14 +7,9 @@ import os
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from . import _omegaconf
-
 if TYPE_CHECKING:
     from ._engine import Checkpoint
     from ._run import Run
-
-VERSION = "pytorch-lightning_version"  # a key that each of them has
-BUILT = "chunkpoint_optimizer_settings"  # and one that only the plug-in's checkpoints have
 
 
 def is_file(path: Any) -> bool:
@@ -38,16 +33,3 @@ def read(run: Run, imported: Checkpoint, package: str) -> dict[str, Any]:
     """Collective. An older Lightning may have written it."""
     migration = importlib.import_module(package + ".utilities.migration")
     return dict(migration.migrate_checkpoint(run.load(imported))[0])
-
-
-def as_file(state: dict[str, Any]) -> dict[str, Any]:
-    """Lightning's own dict, from a state that the plug-in saved."""
-    checkpoint = {**state["lightning"], "state_dict": state["model"]}
-    checkpoint.pop(BUILT, None)
-    for owner in ("", "datamodule_"):  # Lightning makes a config anew from its class
-        kind = type(checkpoint.get(f"{owner}hyper_parameters"))
-        if _omegaconf.is_config(kind):
-            checkpoint.setdefault(f"{owner}hparams_type", kind)
-    if "optim" in state:
-        checkpoint["optimizer_states"] = state["optim"]
-    return checkpoint

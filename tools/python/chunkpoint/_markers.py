@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,9 @@ from typing import Any, Literal
 from . import _rng
 from ._containers import base_of, members
 from ._errors import InvalidError
-from ._tensors import by_class, derives, family
+from ._library import whole_number
+from ._ranks import Ranks
+from ._tensors import Part, by_class, derives, family, flat_part
 from ._tokenizers import is_tokenizer
 
 Reshard = Callable[[list[Any], int, int], Any]
@@ -78,6 +81,17 @@ class FlatShard:
 
     def __init__(self, tensor: Any, shape: Sequence[int], *, group: Any = None) -> None:
         self.tensor, self.shape, self.group = tensor, shape, group
+
+    def _part(self, ranks: Ranks) -> Part:
+        if family(type(self.tensor)) not in ("numpy", "torch"):
+            raise InvalidError("a FlatShard needs a plain tensor or array")
+        rank, size = ranks.within(self.group)
+        shape = tuple(whole_number(each, "a dimension") for each in self.shape)
+        total, length = math.prod(shape), math.prod(self.tensor.shape)
+        if length * size < total:
+            raise InvalidError(f"{size} shards of {length} elements cannot hold {list(shape)}")
+        first = min(rank * length, total)
+        return flat_part(self.tensor, shape, first, min(length, total - first))
 
 
 @dataclass(eq=False, init=False)

@@ -7,7 +7,6 @@ own collectives, can be interrupted, and shows which rank is missing when the ti
 from __future__ import annotations
 
 import ctypes
-import math
 import os
 import struct
 import sys
@@ -20,9 +19,7 @@ from typing import Any, NamedTuple
 
 from . import _library as c
 from ._errors import Error, InvalidError, TimedOutError, as_error, from_status, some
-from ._markers import FlatShard
 from ._signals import callback
-from ._tensors import Part, family, flat_part
 
 _opened: Counter[str] = Counter()  # how many runs each process group has had
 _LINGER_S = 2.0
@@ -148,17 +145,6 @@ class Ranks:
         if not own.keys() >= set(members):
             raise InvalidError("its group has ranks that are not in the run's")
         return [own[member] for member in members]
-
-    def flat_shard(self, marker: FlatShard) -> Part:
-        if family(type(marker.tensor)) not in ("numpy", "torch"):
-            raise InvalidError("a FlatShard needs a plain tensor or array")
-        rank, size = self.within(marker.group)
-        shape = tuple(c.whole_number(each, "a dimension") for each in marker.shape)
-        total, length = math.prod(shape), math.prod(marker.tensor.shape)
-        if length * size < total:
-            raise InvalidError(f"{size} shards of {length} elements cannot hold {list(shape)}")
-        first = min(rank * length, total)
-        return flat_part(marker.tensor, shape, first, min(length, total - first))
 
     def gather(self, data: bytes) -> list[bytes]:
         """Collective. Every rank's bytes. After one failure, every call fails."""

@@ -17,7 +17,6 @@ from . import (
     _elsewhere,
     _files,
     _labels,
-    _optimizers,
     _rng,
     _settings,
     _tensor_plan,
@@ -36,6 +35,7 @@ from ._markers import Files, FlatShard, PerRank, Trainable, role
 from ._meta import Materialized
 from ._module_plan import ModulePlan
 from ._modules import Names, Span
+from ._optimizer_plan import OptimizerPlan
 from ._ranks import Ranks
 from ._selection import Selection
 from ._tensors import family
@@ -249,7 +249,7 @@ class Restore(Build):
         return lambda: tensor
 
     def _fill_flat_shard(self, path: str, marker: FlatShard, ref: Ref) -> Pending:
-        part = self._ranks.flat_shard(marker)
+        part = marker._part(self._ranks)
         span = Span.within(part, marker.tensor)
         self.names.note(marker.tensor, path, span)
         self.load_into(path, part, ref)
@@ -299,10 +299,10 @@ class Restore(Build):
         self.optimizers.append(optimizer)
         if ref.type != "optimizer":
             return self._fill_object(path, optimizer, ref)
-        plans: list[_optimizers.Plan] = []
+        plans: list[OptimizerPlan] = []
 
         def plan() -> None:
-            plans.append(_optimizers.Plan(self, path, optimizer, ref))
+            plans.append(OptimizerPlan(self, path, optimizer, ref))
 
         def apply() -> None:
             plans[0].apply()

@@ -10,21 +10,19 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from . import _dcp_export, _guards, _lightning_files, _torch_values, _tree
+from . import _dcp_export, _guards, _lightning_ckpt, _torch_values, _tree
 from . import _library as c
 from ._dcp_export import Read
 from ._engine import Stored, opened
 from ._errors import ExistsError, InvalidError, MismatchError, as_error, some
 from ._foreign import opened_weights
 from ._library import check, create, lib
+from ._request import Request
 from ._selection import Selection
 from ._tensors import torch
 from ._torch_state import State
-
-if TYPE_CHECKING:
-    from ._command import Request
 
 
 class Job(NamedTuple):
@@ -159,7 +157,7 @@ def write(
             is_exact = saved is not None or _is_for_lightning(stored, job)
             tree = state.make(saved.root if saved else root, job.strip, is_exact)
             if _is_for_lightning(stored, job):
-                tree = _lightning_files.as_file(tree)
+                tree = _lightning_ckpt.as_file(tree)
             total = sum(origin.size for _, origin in state.origins.values())
             (saved.write if saved else WRITERS[job.format])(draft, tree, state.origins, read)
     except Exception as cause:

@@ -13,10 +13,10 @@ from collections import OrderedDict
 from contextlib import ExitStack, suppress
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from . import _lightning_files, _lightning_optimizers, _options, _trainers
+from . import _lightning_ckpt, _lightning_files, _lightning_optimizers, _options, _trainers
 from ._errors import CheckpointWarning, InvalidError, MismatchError, NotFoundError
 from ._lightning_callbacks import Callbacks, is_a
-from ._lightning_files import BUILT
+from ._lightning_ckpt import BUILT
 from ._lightning_loops import Loops
 from ._lightning_state import Dumps
 from ._markers import RNG
@@ -74,10 +74,10 @@ def load_from_checkpoint(
     saving = importlib.import_module(package + ".core.saving")
     name, _, ref = address.partition("@")
     with open_run(store, name, group=False, read_only=True, allow_pickle=allow_pickle) as run:
-        if found := _trainers.imported(run, ref or "latest", _lightning_files.VERSION):
+        if found := _trainers.imported(run, ref or "latest", _lightning_ckpt.VERSION):
             checkpoint = _lightning_files.read(run, found, package)
         else:
-            checkpoint = _lightning_files.as_file(
+            checkpoint = _lightning_ckpt.as_file(
                 run.load(ref or "latest", only=["model.", "lightning."])
             )
     checkpoint.setdefault("hyper_parameters", {}).update(overrides)
@@ -243,7 +243,7 @@ class Checkpointer:
 
     def _read(self, run: Run, path: Any, fitting: bool) -> tuple[Any, dict[str, Any]]:
         ref = self._ref(run, path)
-        found = _trainers.imported(run, ref, _lightning_files.VERSION)
+        found = _trainers.imported(run, ref, _lightning_ckpt.VERSION)
         if found is None:
             return self._resume(run, ref) if fitting else self._load(run, ref)
         if self._sharded:
@@ -313,7 +313,7 @@ class Checkpointer:
 
     def _as_checkpoint(self, state: dict[str, Any]) -> dict[str, Any]:
         """Sharded tensors have been filled in place. Lightning loads others, after its hooks."""
-        return dict(state["lightning"]) if self._sharded else _lightning_files.as_file(state)
+        return dict(state["lightning"]) if self._sharded else _lightning_ckpt.as_file(state)
 
     def _start_training(self, start: Method) -> None:
         trainer = self._trainer
