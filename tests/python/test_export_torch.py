@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from chunkpoint import _torch_export, _torch_state
+from chunkpoint._formats import _torch_state, _torch_write
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
@@ -252,21 +252,21 @@ def test_an_export_clears_a_killed_one_and_spares_a_running_one(
     run.save(1, {"w": torch.ones(2)})
     killed = """
         import os, signal, sys
-        from chunkpoint._library import create, lib
+        from chunkpoint._engine._library import create, lib
         draft = create(lib.ckpt_draft_open, os.fsencode(sys.argv[1]))
         os.makedirs(lib.ckpt_draft_path(draft) + b"/half/written")
         os.kill(os.getpid(), signal.SIGKILL)
     """
     python(killed, place / "out", status=-signal.SIGKILL)
     (dead,) = drafts()
-    write = _torch_export.WRITERS[format]
+    write = _torch_write.WRITERS[format]
 
     def write_beside_another_export(path, *rest):
         write(path, *rest)
         assert drafts() == {path.parent} != {dead}
         run.export(1, place / "other")
 
-    monkeypatch.setitem(_torch_export.WRITERS, format, write_beside_another_export)
+    monkeypatch.setitem(_torch_write.WRITERS, format, write_beside_another_export)
     run.export(1, place / "out", format=format)
     assert sorted(os.listdir(place)) == ["other", "out"]
 

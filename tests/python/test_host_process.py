@@ -12,7 +12,7 @@ import chunkpoint
 import numpy as np
 import pytest
 import torch
-from chunkpoint import _library
+from chunkpoint._engine import _library
 
 ROOT = Path(__file__).resolve().parents[2]
 

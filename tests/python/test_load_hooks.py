@@ -5,7 +5,7 @@ import chunkpoint
 import pytest
 import torch
 import zoo_modules
-from chunkpoint import _module_plan
+from chunkpoint._load import _module_plan
 from torch import nn
 from zoo import assert_same, facts
 from zoo_modules import MODULES, WIDTH

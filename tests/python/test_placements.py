@@ -5,7 +5,7 @@ import itertools
 import chunkpoint
 import pytest
 import torch
-from chunkpoint._geometry import placed
+from chunkpoint._engine._geometry import placed
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from chunkpoint import CheckpointWarning, ConflictError, InvalidError, _mapped
+from chunkpoint import CheckpointWarning, ConflictError, InvalidError
+from chunkpoint._load import _mapped
 from safetensors.torch import load_file, save_file
 
 pytestmark = pytest.mark.filterwarnings(

@@ -12,7 +12,8 @@ import chunkpoint
 import numpy as np
 import pytest
 import torch
-from chunkpoint import CheckpointWarning, MismatchError, Trainable, _library
+from chunkpoint import CheckpointWarning, MismatchError, Trainable
+from chunkpoint._engine import _library
 from safetensors.torch import save_file
 from states import assert_same_weights, damage, mlp, train
 from support.s3_proxy import error

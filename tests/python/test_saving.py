@@ -248,7 +248,7 @@ def test_a_wait_can_time_out_or_be_interrupted_and_the_save_goes_on(store):
 
 
 def test_a_save_whose_copy_was_interrupted_is_still_waited_for(store, monkeypatch):
-    lib = chunkpoint._library.lib
+    lib = chunkpoint._engine._library.lib
     submit = lib.ckpt_save_submit
 
     def interrupted(*arguments):

@@ -8,7 +8,7 @@ import sys
 import chunkpoint
 import pytest
 import torch
-from chunkpoint import _values
+from chunkpoint._state import _values
 from omegaconf import OmegaConf, ValidationError
 from zoo_configs import CONFIGS, Mode, Schema
 

@@ -8,7 +8,8 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from chunkpoint import MismatchError, Trainable, _checksums
+from chunkpoint import MismatchError, Trainable
+from chunkpoint._models import _checksums
 from safetensors.torch import load_file, save_file
 from states import assert_same, assert_same_weights, train
 from test_export_models import TEXT, bert, gpt2, llama, llava, mixtral, output, vit

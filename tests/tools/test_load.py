@@ -101,7 +101,7 @@ def test_a_subset_costs_only_its_ranges(hub, hub_cache, layers):
 
 
 def test_a_whole_model_is_cached_even_if_it_is_cast_in_waves(hub, layers, monkeypatch):
-    monkeypatch.setattr("chunkpoint._transfer.DETOUR_BYTES", 1)
+    monkeypatch.setattr("chunkpoint._engine._transfer.DETOUR_BYTES", 1)
     state = {name: np.zeros((512, 512), np.float64) for name in LAYERS}
     chunkpoint.load("hf://org/m", into=state)
     assert all(np.array_equal(state[name], LAYERS[name]) for name in LAYERS)

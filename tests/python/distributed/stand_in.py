@@ -8,7 +8,7 @@ import types
 from pathlib import Path
 
 import torch
-from chunkpoint import _library
+from chunkpoint._engine import _library
 
 BUILD = Path(_library.lib._name).parent
 DOUBLES = BUILD / "gpu-doubles"

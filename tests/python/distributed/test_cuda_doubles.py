@@ -11,7 +11,7 @@ import stand_in
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from chunkpoint import _devices, _library, _pieces
+from chunkpoint._engine import _devices, _library, _pieces
 from gloo_ranks import run
 from safetensors.torch import save_file
 from stand_in import on_card

@@ -2,9 +2,9 @@
 choice goes by addresses alone, so real FSDP on CPUs can show it."""
 
 import torch
-from chunkpoint import _tensors
-from chunkpoint._deferral import Deferral
-from chunkpoint._modules import Contents
+from chunkpoint._engine import _tensors
+from chunkpoint._engine._deferral import Deferral
+from chunkpoint._models._modules import Contents
 from gloo_ranks import run
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
-from chunkpoint import _conversions
+from chunkpoint._load import _conversions
 from chunkpoint.dcp import Reader, Writer
 from gloo_ranks import run
 from torch.distributed.device_mesh import init_device_mesh

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from chunkpoint import FlatShard, PerRank, _trainers, _transfer
+from chunkpoint import FlatShard, PerRank
+from chunkpoint._adapters import _common
+from chunkpoint._engine import _transfer
 from gloo_ranks import Died, launch, run
 from states import damage
 from torch import nn
@@ -114,9 +116,9 @@ def saves_and_resumes(rank, folder):
         if rank > 0:
             with pytest.raises(chunkpoint.Error, match="cannot see the store"):
                 checkpoints.checkpoints()
-        assert _trainers.look_up(checkpoints, checkpoints.checkpoint, 2).metrics == {"loss": 0.5}
+        assert _common.look_up(checkpoints, checkpoints.checkpoint, 2).metrics == {"loss": 0.5}
         with pytest.raises(chunkpoint.NotFoundError):
-            _trainers.look_up(checkpoints, checkpoints.checkpoint, 9)
+            _common.look_up(checkpoints, checkpoints.checkpoint, 9)
     with open_blind(rank, folder, read_only=True) as checkpoints:
         assert_same(checkpoints.load(1)["ema"], values(10))
 

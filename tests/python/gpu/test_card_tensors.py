@@ -9,7 +9,7 @@ import chunkpoint
 import pytest
 import torch
 from card import DEVICE, IS_CUDA, MIB, assert_same, busy, large, noise
-from chunkpoint import _devices
+from chunkpoint._engine import _devices
 from safetensors.torch import save_file
 
 pytestmark = card.no_fallback

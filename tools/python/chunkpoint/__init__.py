@@ -1,20 +1,23 @@
 """Chunkpoint: checkpoints for training jobs. docs/python.md is the manual.
 
-Where to start reading:
+Each package imports only those below it:
 
-  a run          _opening, _run and _session; _ranks, _gathering and _wire for several ranks
-  a save         _capture walks the state, and makes _pieces and the tree that _tree describes
-  a load         _loading leads _restore, which fills a state, or _build, which makes one
-  the engine     _library declares the C API, and _engine wraps its handles
-  other formats  _foreign, _importing and _export; _command serves the command line
-  the plug-ins   dcp, lightning and transformers, with _dcp_*, _lightning_* and _trainer*
+  dcp, lightning, transformers   the plug-ins; _command serves the command line
+  _adapters                      what the plug-ins are made of
+  _run                           the Run that users hold: start reading at Run.save and Run.resume
+  _formats                       PyTorch's own files
+  _save, _load                   from a state to pieces, and from a checkpoint to a state
+  _models                        modules, optimizers, transformers and PEFT
+  _state                         what a state may hold, and the tree that describes it
+  _ranks                         how ranks talk
+  _engine                        the C library, and tensors as memory
 """
 
 import importlib as _importlib
 import typing as _typing
 
-from ._commits import Commit
-from ._engine import Checkpoint
+from ._engine._handles import Checkpoint
+from ._engine._library import lib as _lib
 from ._errors import (
     CheckpointWarning,
     ConflictError,
@@ -29,15 +32,15 @@ from ._errors import (
     StorageError,
     TimedOutError,
 )
-from ._foreign import load
-from ._importing import ImportedFolder, import_checkpoint, import_run
-from ._library import lib as _lib
-from ._loading import Loaded
-from ._markers import RNG, Files, FlatShard, PerRank, Trainable
-from ._opening import open
-from ._resuming import Resumed
-from ._run import Run
-from ._saving import MirrorLag, Save, Saved
+from ._formats._imports import ImportedFolder, import_checkpoint, import_run
+from ._formats._weights import load
+from ._load._loading import Loaded
+from ._run._commits import Commit
+from ._run._open import open
+from ._run._resume import Resumed
+from ._run._run import Run
+from ._run._save import MirrorLag, Save, Saved
+from ._state._markers import RNG, Files, FlatShard, PerRank, Trainable
 
 __version__: str = _lib.ckpt_version().decode()
 

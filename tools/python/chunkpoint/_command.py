@@ -9,15 +9,15 @@ import signal
 import warnings
 from typing import Any
 
+from ._engine._library import lib
 from ._errors import CheckpointWarning, as_error
-from ._library import lib
-from ._request import REPLY_FD, Request
+from ._formats._request import REPLY_FD, Request
 
 # The module and function of each job. The function takes a Request, and returns what JSON can hold.
 JOBS: dict[str, tuple[str, str]] = {
-    "import": ("._importing", "checkpoint_for_command"),
-    "import_run": ("._importing", "run_for_command"),
-    "export": ("._torch_export", "run_for_command"),
+    "import": ("._formats._imports", "checkpoint_for_command"),
+    "import_run": ("._formats._imports", "run_for_command"),
+    "export": ("._formats._torch_write", "run_for_command"),
 }
 
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -5,8 +5,8 @@
 
 docs/distributed.md is the manual."""
 
-from ._dcp_jobs import close
-from ._dcp_reader import Reader
-from ._dcp_writer import Writer
+from ._adapters._dcp_jobs import close
+from ._adapters._dcp_reader import Reader
+from ._adapters._dcp_writer import Writer
 
 __all__ = ["Reader", "Writer", "close"]

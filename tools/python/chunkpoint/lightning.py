@@ -13,18 +13,20 @@ from collections import OrderedDict
 from contextlib import ExitStack, suppress
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from . import _lightning_ckpt, _lightning_files, _lightning_optimizers, _options, _trainers
+from ._adapters import _common, _lightning_files, _lightning_optimizers
+from ._adapters._common import Method, best_ref, each_rank, look_up, numbers, require, wrap
+from ._adapters._lightning_callbacks import Callbacks, is_a
+from ._adapters._lightning_loops import Loops
+from ._adapters._lightning_state import Dumps
 from ._errors import CheckpointWarning, InvalidError, MismatchError, NotFoundError
-from ._lightning_callbacks import Callbacks, is_a
-from ._lightning_ckpt import BUILT
-from ._lightning_loops import Loops
-from ._lightning_state import Dumps
-from ._markers import RNG
-from ._opening import check_options
-from ._opening import open as open_run
-from ._run import Run
-from ._sources import Reference
-from ._trainers import Method, best_ref, each_rank, look_up, numbers, require, wrap
+from ._formats import _lightning_ckpt
+from ._formats._lightning_ckpt import BUILT
+from ._run._open import check_options
+from ._run._open import open as open_run
+from ._run._refs import Reference
+from ._run._run import Run
+from ._state import _options
+from ._state._markers import RNG
 
 __all__ = ["Checkpointer", "enable", "load_from_checkpoint"]
 
@@ -52,7 +54,7 @@ def enable(
     check_options(options)
     _check_strategy(trainer.strategy, package)
     store = os.path.join(trainer.default_root_dir, "chunkpoint") if store is None else store
-    terms = _trainers.Resuming(start_from, settings)
+    terms = _common.Resuming(start_from, settings)
     checkpointer = Checkpointer(trainer, store, run, terms, options)
     checkpointer._install(f"Lightning {importlib.import_module(package).__version__}")
     return checkpointer
@@ -74,7 +76,7 @@ def load_from_checkpoint(
     saving = importlib.import_module(package + ".core.saving")
     name, _, ref = address.partition("@")
     with open_run(store, name, group=False, read_only=True, allow_pickle=allow_pickle) as run:
-        if found := _trainers.imported(run, ref or "latest", _lightning_ckpt.VERSION):
+        if found := _common.imported(run, ref or "latest", _lightning_ckpt.VERSION):
             checkpoint = _lightning_files.read(run, found, package)
         else:
             checkpoint = _lightning_ckpt.as_file(
@@ -103,7 +105,7 @@ def _check_strategy(strategy: Any, package: str) -> None:
                 f"{type(strategy).__name__} is not covered, as it has its own {method}(): "
                 "only one device, DDP, FSDPStrategy and ModelParallelStrategy are"
             )
-    _trainers.check_device(strategy.root_device)
+    _common.check_device(strategy.root_device)
 
 
 class _Moment(NamedTuple):
@@ -124,7 +126,7 @@ class Checkpointer:
         trainer: Any,
         store: str | os.PathLike[str],
         name: str,
-        terms: _trainers.Resuming,
+        terms: _common.Resuming,
         options: dict[str, Any],
     ) -> None:
         self._store, self._name, self._terms = store, name, terms
@@ -225,10 +227,10 @@ class Checkpointer:
             run = self._open_for_fit()
             if path is None and self._saved_step is not None:  # fit() again, perhaps other layers
                 with suppress(NotFoundError):
-                    _trainers.continue_from(run, self._saved_step)
+                    _common.continue_from(run, self._saved_step)
             # A job that has just moved over from Lightning's files must not start anew.
             last = look_up(run, str, _lightning_files.last(trainer)) if path == "last" else ""
-            if last and _trainers.is_new(run):
+            if last and _common.is_new(run):
                 path = last
         if path is None or _lightning_files.is_file(path):
             start(path, weights_only=weights_only)
@@ -238,12 +240,12 @@ class Checkpointer:
         else:
             with open_run(self._store, self._name, **{**self._options, "read_only": True}) as run:
                 found, checkpoint = self._read(run, path, fitting)
-        connector._ckpt_path = found and _trainers.address(found.run, found.step)
+        connector._ckpt_path = found and _common.address(found.run, found.step)
         connector._loaded_checkpoint = checkpoint
 
     def _read(self, run: Run, path: Any, fitting: bool) -> tuple[Any, dict[str, Any]]:
         ref = self._ref(run, path)
-        found = _trainers.imported(run, ref, _lightning_ckpt.VERSION)
+        found = _common.imported(run, ref, _lightning_ckpt.VERSION)
         if found is None:
             return self._resume(run, ref) if fitting else self._load(run, ref)
         if self._sharded:
@@ -252,7 +254,7 @@ class Checkpointer:
                 "export it, and pass that path"
             )
         if fitting:
-            _trainers.continue_from(run, found)
+            _common.continue_from(run, found)
         return found, _lightning_files.read(run, found, _package_of(type(self._trainer), "Trainer"))
 
     def _load(self, run: Run, ref: Any) -> tuple[Any, dict[str, Any]]:
@@ -319,7 +321,7 @@ class Checkpointer:
         trainer = self._trainer
         if self.run and self._cleanup and self._is_fitting():
             if self._needs_fresh_run:
-                _trainers.start_fresh(self.run, 'ckpt_path="last"')
+                _common.start_fresh(self.run, 'ckpt_path="last"')
             self._callbacks.listen(self._cleanup)
             _lightning_optimizers.built(trainer)
             for each in trainer.callbacks:

@@ -13,20 +13,21 @@ from typing import Any, Literal
 
 from transformers import Trainer, TrainerCallback
 
-from . import _options, _trainer_coverage, _trainer_folders, _trainer_history, _trainers
-from ._engine import Checkpoint
+from ._adapters import _common, _hf_checks, _hf_folders, _hf_state
+from ._adapters._common import Method, address, best_ref, each_rank, numbers
+from ._adapters._data_position import Position
+from ._engine._handles import Checkpoint
+from ._engine._tensors import derives
 from ._errors import InvalidError, NotFoundError
-from ._guards import Allow
-from ._markers import RNG, Trainable
-from ._opening import check_options
-from ._opening import open as open_run
-from ._position import Position
-from ._resuming import Resumed
-from ._run import Run
-from ._sources import Reference
-from ._tensors import derives
-from ._tokenizers import is_tokenizer
-from ._trainers import Method, address, best_ref, each_rank, numbers
+from ._run._open import check_options
+from ._run._open import open as open_run
+from ._run._refs import Reference
+from ._run._resume import Resumed
+from ._run._run import Run
+from ._state import _options
+from ._state._checks import Allow
+from ._state._markers import RNG, Trainable
+from ._state._tokenizers import is_tokenizer
 
 __all__ = ["Checkpointer", "enable"]
 
@@ -55,14 +56,14 @@ def enable(
     if any(isinstance(each, Checkpointer) for each in trainer.callback_handler.callbacks):
         raise InvalidError("this Trainer saves through Chunkpoint already")
     check_options(options)
-    _trainer_coverage.check(trainer)
-    _trainer_coverage.warn_of_bypassed(trainer)
+    _hf_checks.check(trainer)
+    _hf_checks.warn_of_bypassed(trainer)
     store = os.path.join(trainer.args.output_dir, "chunkpoint") if store is None else store
-    terms = _trainers.Resuming(start_from, settings, allow)
+    terms = _common.Resuming(start_from, settings, allow)
     checkpointer = Checkpointer(trainer, store, run, state, replay, terms, options)
-    for member in _trainer_coverage.WRAPPED:
+    for member in _hf_checks.WRAPPED:
         name = member.split()[0]
-        _trainers.wrap(trainer, name, getattr(checkpointer, "_" + name.lstrip("_")))
+        _common.wrap(trainer, name, getattr(checkpointer, "_" + name.lstrip("_")))
     # First, so that the others find the random states and the best weights restored.
     trainer.callback_handler.callbacks.insert(0, checkpointer)
     return checkpointer
@@ -97,7 +98,7 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
         name: str,
         extra: dict[str, Any] | None,
         replay: bool,
-        terms: _trainers.Resuming,
+        terms: _common.Resuming,
         options: dict[str, Any],
     ) -> None:
         self._store, self._name, self._terms = store, name, terms
@@ -124,7 +125,7 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
             raise InvalidError("a Trainer saves through Chunkpoint only during train()")
         return self.run
 
-    def _best_rule(self) -> _trainers.Rule | None:
+    def _best_rule(self) -> _common.Rule | None:
         args = self._trainer.args
         # A rule for a metric that no checkpoint gets would keep them all.
         measured = args.eval_strategy != "no" and args.save_strategy in ("best", args.eval_strategy)
@@ -142,7 +143,7 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
             last = max(args.save_total_limit - counts_best, 1)
         elif best and not any(name in self._options for name in _options.KEEP):
             last = 0
-        return _trainers.with_policy(self._options, last, [best] if best else [])
+        return _common.with_policy(self._options, last, [best] if best else [])
 
     def _weights(self) -> Any:
         """Adapters are saved without their frozen base, as Trainer saves them."""
@@ -177,10 +178,10 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
             with ExitStack() as stack:
                 self.run = stack.enter_context(open_run(self._store, self._name, **self._policy()))
                 if ref is not None:
-                    self._folder = _trainer_folders.to_resume(stack, self._trainer, self.run, ref)
+                    self._folder = _hf_folders.to_resume(stack, self._trainer, self.run, ref)
                 self._ref = None if self._folder else "latest" if ref is True else ref
                 if self._ref is None and self._folder is None:
-                    _trainers.start_fresh(self._run, "resume_from_checkpoint=True")
+                    _common.start_fresh(self._run, "resume_from_checkpoint=True")
                 elif self._ref is not None and self._trainer.args.auto_find_batch_size:
                     self._resume_batch_size()
                 return train(self._folder, trial, *rest, **kw)
@@ -215,10 +216,10 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
             self._found = self._terms.resume(self._run, {"trainer": saved}, self._ref)
         if self._found is None:
             return fresh
-        _trainer_history.restore(trainer, saved["state"])
+        _hf_state.restore(trainer, saved["state"])
         step = trainer.state.global_step
         self._last_logged = saved["last_logged"]
-        if step >= max_steps or _trainer_history.stopped_early(trainer):
+        if step >= max_steps or _hf_state.stopped_early(trainer):
             return epochs, 0
         if saved["progress"].get("layout") == self._layout and not args.ignore_data_skip:
             self._progress = saved["progress"]
@@ -362,7 +363,7 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
         metadata = None
         if run.rank == 0:  # the ranks' histories differ, in their timings at least
             state["trainer"] = {
-                "state": _trainer_history.capture(trainer),
+                "state": _hf_state.capture(trainer),
                 "progress": self._progress,
                 "last_logged": trainer._globalstep_last_logged,
             }
@@ -387,17 +388,17 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
             return
         self._trainer.accelerator.wait_for_everyone()  # for the metrics that rank 0 adds
         try:
-            best = _trainers.look_up(self._run, self._run.checkpoint, best_ref(*rule[:2]))
+            best = _common.look_up(self._run, self._run.checkpoint, best_ref(*rule[:2]))
         except NotFoundError:
             return
         if args.load_best_model_at_end:
             self._load_best(best)
-        state.best_model_checkpoint = _trainers.address_of(self._run, best)
+        state.best_model_checkpoint = _common.address_of(self._run, best)
 
     def _load_best(self, best: Checkpoint) -> None:
         trainer, run = self._trainer, self._run
-        if not _trainers.imported(run, best, _trainer_folders.STATE):
+        if not _common.imported(run, best, _hf_folders.STATE):
             run.load(best, into={"model": self._weights()}, only="model.")
             return
-        with _trainer_folders.unpacked(trainer, run, best) as trainer.state.best_model_checkpoint:
+        with _hf_folders.unpacked(trainer, run, best) as trainer.state.best_model_checkpoint:
             trainer._load_best_model()

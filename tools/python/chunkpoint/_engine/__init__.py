@@ -1,0 +1,1 @@
+"""The C library, and the memory that it reads and fills."""

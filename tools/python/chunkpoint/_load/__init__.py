@@ -1,0 +1,1 @@
+"""From a checkpoint to a state, be it filled in place or made anew."""

@@ -1,0 +1,456 @@
+"""Restores a state in place.
+
+The walk only plans: it matches the state with the checkpoint by name and collects what does not
+fit. Each method returns a function that, once the data is read, hands over what was loaded and
+gives the object that belongs at that place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .._engine import _files, _tensors
+from .._engine import _library as c
+from .._engine._handles import Entry, Stored
+from .._engine._tensors import family
+from .._errors import InvalidError, as_errors, label
+from .._models import _elsewhere, _settings
+from .._models._meta import Materialized
+from .._models._modules import Names, Span
+from .._ranks._group import Ranks
+from .._state import _containers, _labels, _rng, _tree, _values, _versions
+from .._state._containers import base_of
+from .._state._markers import Files, FlatShard, PerRank, Trainable, role
+from .._state._selection import Selection
+from .._state._tree import Ref, join
+from . import _tensor_plan
+from ._assignment import assign, is_fillable
+from ._build import Build, Pending
+from ._module_plan import ModulePlan
+from ._optimizer_plan import OptimizerPlan
+from ._ties import Target, Ties
+
+if TYPE_CHECKING:
+    from ._left_out import LeftOut
+
+_WEIGHTS = ("module", "trainable", "tensor", "flat_shard")
+# What an object's own state_dict() holds is made anew if it is one of these, and else filled.
+_REPLACEABLE = ("tensor", "container", "value")
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a load accepts, and what it may draw on."""
+
+    selection: Selection
+    allow_pickle: bool = False
+    strict: bool = True
+    optional: bool | frozenset[str] = False  # paths that may be absent, or True for all but weights
+    any_optimizer: bool = False
+    bases: Sequence[Stored] = ()  # the checkpoints under a partial one, nearest first
+    any_base: bool = False  # whether frozen weights may differ from those of the saving job
+    settings: str = "saved"  # whose optimizer settings count; "same" refuses a difference
+
+
+class Restore(Build):
+    def __init__(self, root: Ref, ranks: Ranks, terms: Terms) -> None:
+        super().__init__(terms.selection, terms.allow_pickle)
+        self.root, self.terms = root, terms
+        self.index = terms.selection.index(root)
+        self.names = Names()
+        self.ties = Ties(root)
+        self.note_ties(root)
+        self.materialized = Materialized()
+        self.missing: list[str] = []
+        self.refused: list[str] = []  # what modules' hooks were given and did not take
+        self.migrated: set[str] = set()  # what they were given under a name that no member has
+        self.skipped: list[str] = []
+        self.held: set[str] = set()  # the members of modules that the checkpoint has
+        self.unfilled: list[Any] = []  # and the tensors of those that it lacks
+        self.left_out: list[LeftOut] = []
+        self.hints: set[str] = set()
+        self.optimizers: list[Any] = []
+        self.schedulers: list[tuple[str, Any]] = []  # with their paths
+        # In the order in which they run:
+        self.trials: list[Callable[[], None]] = []  # loads that `undo` takes back
+        self.undo: list[Callable[[], None]] = [self.materialized.give_back]
+        self.deferred: list[tuple[str, dict[str, Ref], Callable[[], None]]] = []  # plans
+        self.checks: list[Callable[[], None]] = []
+        self.last_trials: list[Callable[[], None]] = []  # if all else fits
+        self.copies: list[Callable[[], None]] = []  # of what is not read in place
+        self.finishing: list[Callable[[], None]] = []  # once all objects have their state
+        self.random_states: list[Callable[[], Any]] = []
+        self._ranks = ranks
+        self._filled: dict[int, Any] = {}
+        self._marked = _labels.marked(root, terms.selection)
+        self._metadata: dict[int, tuple[Any, dict[str, Any]]] = {}
+
+    def plan(self, state: Any) -> Pending:
+        kind = role(type(state))
+        if kind == "value" and not is_fillable(state):
+            raise InvalidError(_cannot_fill("", state))
+        if kind != "container":
+            return self.fill("", state)
+        with self.at(""):
+            _check_can_hold(state)
+            return self._items("", state)
+
+    def later(self, path: str, step: Callable[[], None]) -> None:
+        """For planning that needs the whole state to have been seen, and modules to have grown."""
+        self.deferred.append((path, self.index, step))
+
+    def plan_deferred(self) -> None:
+        while self.deferred:  # emptied, or its cycles would keep the tensors from being freed
+            path, index, step = self.deferred.pop(0)
+            with self.at(path, index):
+                step()
+
+    def metadata(self) -> dict[str, Any] | None:
+        """What the saved state dicts say of their modules, by the names that those have here. None
+        for a checkpoint from before that was kept, or of DCP: the modules' own counts then."""
+        if self.root.get("version") == 1 or self.root.get("dcp"):
+            return None
+        if id(self.index) not in self._metadata:
+            found = _versions.stored([*self.root.walk(), *self.index.values()])
+            names = [(ref.name, name) for name, ref in self.index.items() if ref.is_leaf]
+            if any(old != new for old, new in names):
+                found = _versions.renamed(found, names)
+            self._metadata[id(self.index)] = (self.index, found)
+        return self._metadata[id(self.index)][1]
+
+    def entries(self, path: str) -> Iterator[tuple[str, Ref]]:
+        """What is saved below a path as the entries of a state dict, by their keys in it."""
+        prefix, own = f"{path}." if path else "", self.index.get(path)
+        if own and not self.selection.renames and _is_state_dict(own):
+            keys = {ref.name: key for key, ref in own.children().items()}
+            yield from (
+                (keys[ref.name] if name == ref.name else name[len(prefix) :], ref)
+                for name, ref in self.index.items()
+                if ref.name in keys
+            )
+            return
+        dicts = filter(_is_state_dict, self.root.walk())
+        whole = {each.name for ref in dicts for each in ref.children().values()}
+        inside = "\0"
+        for name, ref in self.index.items():
+            is_entry = ref.is_leaf or ref.name in whole or name.endswith("_extra_state")
+            if is_entry and name.startswith(prefix) and not ref.name.startswith(inside):
+                inside = f"{ref.name}."
+                yield name[len(prefix) :], ref
+
+    @contextmanager
+    def at(self, path: str, index: dict[str, Ref] | None = None) -> Iterator[None]:
+        """Names `path` in errors, and looks names up in `index` meanwhile."""
+        outer = self.index
+        self.index = outer if index is None else index
+        try:
+            with as_errors(path):
+                yield
+        finally:
+            self.index = outer
+
+    def _then(self, path: str, finish: Callable[[], Any], result: Any) -> Pending:
+        def pending() -> Any:
+            with self.at(path):
+                finish()
+            return result
+
+        return pending
+
+    def fill(self, path: str, target: Any) -> Pending:
+        kind = role(type(target))
+        with self.at(path):
+            _elsewhere.check_classes([type(target)])
+            if kind in ("container", "tensor") and _values.is_plain(target):
+                kind = "value"
+            ref = self.index.get(path)
+            if kind == "tokenizer":  # it is saved for export, and the job has made its own
+                if ref:
+                    self.mark_used(ref)
+                return lambda: target
+            if ref is None and not self._has_parts(path, kind):
+                self.absent(path, kind)
+                return lambda: target
+            if ref and ref.type == "per_rank" and kind not in ("per_rank", "loader"):
+                return self._each_rank(path, PerRank(target), ref)
+            pending: Pending = getattr(self, "_fill_" + kind)(path, target, ref)
+            return pending
+
+    def _is_named_optional(self, path: str) -> bool:
+        names = self.terms.optional
+        return not isinstance(names, bool) and any(f"{path}.".startswith(f"{n}.") for n in names)
+
+    def _has_parts(self, path: str, kind: str) -> bool:
+        """Whether to look for the parts of something that has no node of its own."""
+        if kind not in ("container", "module", "trainable", "files"):
+            return False
+        prefix = f"{path}."
+        return not self._is_named_optional(path) or any(n.startswith(prefix) for n in self.index)
+
+    def absent(self, path: str, kind: str) -> None:
+        if not self.selection.renames and not self.selection.takes(path):
+            return
+        everything = self.terms.optional is True
+        optional = kind not in _WEIGHTS if everything else self._is_named_optional(path)
+        (self.skipped if optional else self.missing).append(path)
+
+    def _expect(self, path: str, ref: Ref, kind: str) -> bool:
+        if ref.type != kind:
+            self.problems.append(f"{label(path)} was saved as {ref.type}, not as {kind}")
+        return ref.type == kind
+
+    def build(self, path: str, ref: Ref, like: Any = None, device: Any = None) -> Pending:
+        kind = role(type(like))
+        if kind not in _REPLACEABLE:
+            return self.fill(path, like)
+        if kind == "tensor" and ref.type in (*_tree.TENSORS, "composite"):
+            sharded = family(type(like)) in ("dtensor", "sharded", "jax")
+            if sharded or getattr(like, "requires_grad", False):
+                return self._fill_tensor(path, like, ref)
+        if ref.type == "per_rank":
+            return self._each_rank(path, PerRank(like), ref)
+        return super().build(path, ref, like, device)
+
+    def load_into(self, path: str, tensor: Any, ref: Ref) -> None:
+        _tensor_plan.fill(self, path, tensor, ref)
+
+    def _read_part(self, part: Target) -> None:
+        if self.ties.is_first(part):
+            super()._read_part(part)
+
+    def _fill_value(self, path: str, old: Any, ref: Ref) -> Pending:
+        # What was None at the save may be something to pickle by now.
+        replaces = ref.type == "pickle" or (ref.type == "value" and self._allow_pickle)
+        if not replaces and not _values.is_plain(old):
+            self.problems.append(_cannot_fill(path, old))
+        is_own = ref.get("also") and role(type(old)) == "container" and _containers.members(old)
+        new = self.value(ref) if is_own else self.build(path, ref)
+        return lambda: assign(old, new(), self._filled)
+
+    def _fill_tensor(self, path: str, tensor: Any, ref: Ref) -> Pending:
+        if family(type(tensor)) == "jax":
+            return _tensor_plan.jax_array(self, path, tensor, ref)
+        self.names.note(tensor, path)
+        if _tensors.derives(type(tensor), "torch.nn", "Parameter"):  # any other may be a copy
+            self.materialized.add(tensor)
+        self.load_into(path, tensor, ref)
+        return lambda: tensor
+
+    def _fill_flat_shard(self, path: str, marker: FlatShard, ref: Ref) -> Pending:
+        part = marker._part(self._ranks)
+        span = Span.within(part, marker.tensor)
+        self.names.note(marker.tensor, path, span)
+        self.load_into(path, part, ref)
+        padding = span._replace(size=span.length - span.size, start=span.size).of(marker.tensor)
+        return self._then(path, lambda: _tensors.copy_into(padding.local, 0), marker)
+
+    def _fill_container(self, path: str, container: Any, ref: Ref | None) -> Pending:
+        if ref and ref.type == "pickle":
+            return self._fill_value(path, container, ref)
+        return self._items(path, container)
+
+    def _items(self, path: str, container: Any) -> Pending:
+        members = _containers.members(container)
+        labels = _labels.to_load(members, self._marked.get(path)).items()
+        items = [(key, self.fill(join(path, name), members[key])) for name, key in labels]
+        versions = None
+        if _values.METADATA in _containers.attributes(container):  # it is for load_state_dict
+            versions = _versions.below(self.metadata(), path)
+        ref = self.index.get(path)
+        takes_them = (
+            ref and base_of(type(container)) is not object and hasattr(container, "__dict__")
+        )
+        saved = ref.get("attributes", {}) if ref and takes_them else {}
+        attributes = [(name, _values.decode(own)) for name, own in saved.items()]
+
+        def pending() -> Any:
+            _containers.set_fields(container, attributes)
+            if versions is not None:
+                setattr(container, _values.METADATA, _values.decode_metadata(versions))
+            return _containers.with_members(container, {key: item() for key, item in items})
+
+        return pending
+
+    def _fill_object(self, path: str, stateful: Any, ref: Ref) -> Pending:
+        self.schedulers += [(path, each) for each in _settings.schedulers_in(stateful)]
+        # Asking a loader for its state would start its workers.
+        asks = role(type(stateful)) != "loader" and ref.unwrapped().type != "value"
+        state = self.build(path, ref.unwrapped(), stateful.state_dict() if asks else None)
+        return self._then(path, lambda: stateful.load_state_dict(state()), stateful)
+
+    def _fill_loader(self, path: str, loader: Any, ref: Ref) -> Pending:
+        if ref.type == "per_rank":
+            return self._each_rank(path, PerRank(loader), ref)
+        return self._fill_object(path, loader, ref)
+
+    def _fill_optimizer(self, path: str, optimizer: Any, ref: Ref) -> Pending:
+        self.optimizers.append(optimizer)
+        if ref.type != "optimizer":
+            return self._fill_object(path, optimizer, ref)
+        plans: list[OptimizerPlan] = []
+
+        def plan() -> None:
+            plans.append(OptimizerPlan(self, path, optimizer, ref))
+
+        def apply() -> None:
+            plans[0].apply()
+
+        self.later(path, plan)
+        return self._then(path, apply, optimizer)
+
+    def _fill_trainable(self, path: str, marker: Trainable, ref: Ref | None) -> Pending:
+        if role(type(marker.model)) != "module":
+            raise InvalidError("Trainable needs a torch.nn.Module")
+        return self._then(path, self._fill_module(path, marker.model, ref, marker), marker)
+
+    def _fill_module(
+        self, path: str, module: Any, ref: Ref | None, marker: Trainable | None = None
+    ) -> Pending:
+        return self._then(path, ModulePlan(self, path, module, ref, marker).finish, module)
+
+    def _fill_files(self, path: str, marker: Files, ref: Ref | None) -> Pending:
+        root, stored = Path(marker.path).expanduser(), self.root.stored
+
+        def write(entry: Entry, file: Path) -> None:
+            if marker.restore == "all" or _files.is_missing(file):
+                self.transfer.file(stored, entry, file)
+
+        if self.root.get("flat"):  # an imported folder
+            prefix = _files.entry_name(path, "")
+            for entry in stored.entries.values():
+                if (
+                    entry.kind == c.FILE
+                    and entry.rank == c.SHARED
+                    and entry.name.startswith(prefix)
+                ):
+                    write(entry, root / entry.name[len(prefix) :])
+                    ref = self.root
+            if ref is not self.root:
+                self.absent(path, "files")
+        elif ref is None:
+            self.absent(path, "files")
+        elif self._expect(path, ref, "files"):
+            self.mark_used(ref)
+            # The engine has checked that an entry's name is a relative path without "..".
+            for name in ref.get("names"):
+                entry = stored.entry(c.FILE, _files.entry_name(ref.name, name), ref.rank)
+                write(entry, root / name if ref.get("folder") else root)
+            if ref.get("folder"):
+                return self._then(path, lambda: root.mkdir(parents=True, exist_ok=True), marker)
+        return lambda: marker
+
+    def _fill_generator(
+        self, path: str, generator: Any, ref: Ref, new_rank: int | None = None
+    ) -> Pending:
+        if self._expect(path, ref, "generator"):
+            saved = self.value(ref)
+            self.checks.append(lambda: _rng.check_fits(generator, saved(), label(path)))
+            self.random_states.append(
+                lambda: _rng.set_state(
+                    generator, saved() if new_rank is None else _rng.derive(saved(), new_rank)
+                )
+            )
+        return lambda: generator
+
+    def _fill_rng(self, path: str, marker: Any, ref: Ref) -> Pending:
+        if self._expect(path, ref, "rng"):
+            rank, world = self._ranks.rank, range(ref.stored.info.world_size)
+            holders = [each for each in world if (c.BLOB, ref.name, each) in ref.stored.entries]
+            saved = self.value(ref, rank if rank in holders else holders[rank % len(holders)])
+
+            devices = self.transfer.devices
+
+            def restore() -> None:
+                states = _rng.usable(saved(), devices)
+                if rank not in holders:
+                    states = {name: _rng.derive(state, rank) for name, state in states.items()}
+                _rng.set_process_state(states)
+
+            self.random_states.append(restore)
+        return lambda: marker
+
+    def _fill_per_rank(self, path: str, marker: PerRank, ref: Ref) -> Pending:
+        if ref.type == "per_rank":
+            value = self._each_rank(path, marker, ref)
+        else:
+            value = self.fill(path, marker.obj)
+        return self._then(path, lambda: setattr(marker, "obj", value()), marker)
+
+    def _each_rank(self, path: str, marker: PerRank, ref: Ref) -> Pending:
+        """Restores `marker.obj` from a per_rank node."""
+        self.mark_used(ref)
+        own, target = self._ranks.rank, marker.obj
+        rank, size = self._ranks.within(marker.group)
+        groups = list(ref.get("groups", {}).values()) or [list(range(ref.stored.info.world_size))]
+        if marker.group is None and ref.stored.info.world_size == size:
+            groups = [list(range(size))]
+        members = next((each for each in groups if each[rank : rank + 1] == [own]), groups[0])
+        holders = set(_tree.holders(ref))
+        old = [member for member in members if member in holders]
+        if len(members) == size:
+            if members[rank] not in holders:
+                self.absent(path, "per_rank")
+                return lambda: target
+            (root,) = _tree.read_rank_roots(ref, [members[rank]])
+            index = {path + each.name[len(ref.name) :]: each for each in root.walk()}
+            with self.at(path, index):
+                return self.fill(path, target)
+        if marker.reshard is not None:
+            reshard = marker.reshard
+            values = [self.build(path, root) for root in _tree.read_rank_roots(ref, old)]
+            return lambda: _put(target, reshard([value() for value in values], rank, size))
+        if role(type(target)) == "generator":
+            (root,) = _tree.read_rank_roots(ref, [old[rank % len(old)]])
+            return self._fill_generator(path, target, root, None if rank < len(old) else rank)
+        self.problems.append(
+            f"{label(path)} was saved for each of {len(members)} ranks, and now there are {size}: "
+            "wrap it in PerRank(..., reshard=function), or leave it out"
+        )
+        return lambda: target
+
+
+def _cannot_fill(path: str, target: Any) -> str:
+    kind = type(target)
+    return (
+        f"{label(path)} is a {kind.__module__}.{kind.__qualname__}, which cannot be filled: "
+        "use a plain dict, or give it state_dict() and load_state_dict()"
+    )
+
+
+def _is_state_dict(ref: Ref) -> bool:
+    return ref.type == "module" or ref.unwrapped().get("metadata") is not None
+
+
+def _check_can_hold(state: Any) -> None:
+    """A state that cannot be changed has nowhere to put a number, which is replaced."""
+    if _containers.is_mutable(type(state)):
+        return
+    for key, member in _containers.members(state).items():
+        kind = role(type(member))
+        if kind == "container":
+            _check_can_hold(member)
+        elif (kind == "value" and not is_fillable(member)) or family(type(member)) == "jax":
+            raise InvalidError(
+                f'a {type(state).__qualname__} cannot be changed, so its "{key}" cannot be '
+                "restored: put it in a dict"
+            )
+
+
+def _put(target: Any, value: Any) -> Any:
+    """Gives a resharded value to the object that it is for."""
+    kind = role(type(target))
+    if kind in ("object", "loader", "module", "optimizer"):
+        target.load_state_dict(value)
+    elif kind == "generator":
+        _rng.set_state(target, _rng.get_state(value))
+    elif kind == "tensor" and tuple(getattr(value, "shape", ())) == tuple(target.shape):
+        _tensors.copy_into(target, value)
+    elif kind == "container" and isinstance(target, dict) and not _values.is_plain(target):
+        for key, item in value.items():
+            target[key] = _put(target.get(key), item)
+    else:
+        return assign(target, value, {})
+    return target

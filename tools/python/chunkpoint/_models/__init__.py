@@ -1,0 +1,1 @@
+"""What is known of modules and optimizers, and of transformers and PEFT."""

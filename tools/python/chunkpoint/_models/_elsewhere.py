@@ -1,0 +1,62 @@
+"""Objects whose real weights are not the ones that they show. Saved or filled like any other, they
+would lose the training without a word."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from .._engine._tensors import by_class
+from .._errors import InvalidError
+
+# By the start of a class's module, and the end of its name or of that of a class above it.
+_CLASSES = (
+    ("deepspeed.runtime.", ("Engine", "ZeROOptimizer", "DeepSpeedOptimizer"), "DeepSpeed"),
+    ("fairscale.nn.", ("FullyShardedDataParallel", "FlattenParamsWrapper"), "FairScale"),
+    ("colossalai.", ("GeminiDDP", "LowLevelZeroModel", "OptimizerWrapper"), "Colossal-AI"),
+    ("megatron.core.", ("MegatronFSDP", "DistributedOptimizer"), "Megatron"),
+)
+# What libraries attach to a parameter that is only a shell, or only a rounded copy of their own.
+_SHELLS = {"ds_id": "DeepSpeed's ZeRO-3"}
+_COPIES = {"_hp_mapping": "DeepSpeed", "main_param": "Megatron"}
+
+
+def _refusal(what: str, library: str) -> InvalidError:
+    return InvalidError(
+        f"{library} keeps the real weights of {what} elsewhere, so it is not covered: "
+        "use that library's own checkpoints, which `chunkpoint import` can store"
+    )
+
+
+@by_class
+def _keeper(kind: type) -> str | None:
+    for each in kind.__mro__:
+        for home, endings, library in _CLASSES:
+            if each.__module__.startswith(home) and each.__name__.endswith(endings):
+                return library
+    return None
+
+
+def check_classes(kinds: Iterable[type]) -> None:
+    for kind in kinds:
+        if library := _keeper(kind):
+            raise _refusal(f"a {kind.__name__}", library)
+
+
+def check_modules(modules: list[Any], loading: bool) -> None:
+    """A rounded copy is worth saving, but the next step would undo a load into it."""
+    signs = {**_SHELLS, **_COPIES} if loading else _SHELLS
+    for module in modules:
+        for parameter in module._parameters.values():
+            if attached := getattr(parameter, "__dict__", None):
+                for sign in signs.keys() & attached.keys():
+                    raise _refusal("this module", signs[sign])
+        if (hook := module.__dict__.get("_hf_hook")) and _offloads(hook):
+            raise InvalidError(
+                "Accelerate has offloaded this module's weights, so it holds none: "
+                'use a device map without "disk", and without "cpu" beside a GPU'
+            )
+
+
+def _offloads(hook: Any) -> bool:
+    return any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook]))

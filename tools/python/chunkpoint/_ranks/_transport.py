@@ -1,0 +1,96 @@
+"""How a gather's data travels between ranks: over NCCL, or else over gloo."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections import Counter
+from datetime import timedelta
+from typing import Any
+
+from .._engine import _library as c
+from .._engine._devices import engine_has_cuda
+from .._engine._signals import callback
+from .._engine._tensors import torch
+from .._errors import Error, TimedOutError
+from ._group import Ranks
+
+_LONGEST_S = 1e8  # gloo's clock overflows
+
+
+def nccl_device(ranks: Ranks) -> int | None:
+    """Collective. This rank's device, if every rank can use NCCL."""
+    cuda, index, failure = torch().cuda, None, None
+    try:
+        wanted = "nccl" in ranks.backends and cuda.is_initialized() and not torch().version.hip
+        index = cuda.current_device() if wanted and engine_has_cuda() else None
+    except Exception as cause:
+        failure = cause
+    ranks.share(failure)
+    return index if all(ranks.gather(b"" if index is None else b"1")) else None
+
+
+class Wire:
+    """Gloo connections of the run's own. Messages on the training's would have to share its tags,
+    and one timeout there would close them for the training too."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        """Collective."""
+        self._ranks = ranks
+        self._timeout_s = min(ranks.timeout_s, _LONGEST_S)
+        self._counts: Counter[tuple[int, int]] = Counter()  # messages, by peer and direction
+        self._gloo: Any = None
+        self._works: list[Any] = []
+        failure = None
+        try:
+            self._gloo = torch().distributed.ProcessGroupGloo(
+                ranks.keys("gloo"), ranks.rank, ranks.size, timedelta(seconds=self._timeout_s)
+            )
+        except Exception as cause:
+            failure = Error(f"the ranks cannot connect over gloo for gathers: {cause}")
+        ranks.share(failure)
+
+    def function(self) -> Any:
+        """The engine's `exchange`."""
+
+        @callback
+        def exchange(_: Any, messages: Any, count: int) -> int:
+            try:
+                self._exchange(messages[:count])
+            except BaseException as cause:
+                # Say why first: the peers fail as soon as the connections close.
+                left = Error(f"rank {self._ranks.rank} left a gather after {cause!r}")
+                first = self._ranks.give_up(cause if isinstance(cause, Error) else left)
+                self.close()
+                return c.report(first)
+            return 0
+
+        return c.ExchangeFn(exchange)
+
+    @callback  # so that Ctrl-C waits for the end of the save's copy, as it does without a gather
+    def _exchange(self, messages: list[Any]) -> None:
+        if self._gloo is None:
+            raise Error("an earlier gather failed, so the run can only be closed")
+        deadline, peer = time.monotonic() + self._timeout_s, 0
+        try:
+            for message in messages:
+                peer = message.peer
+                memory = (ctypes.c_char * message.size).from_address(message.data)
+                tensor = torch().frombuffer(memory, dtype=torch().uint8)
+                tag = self._counts[peer, message.sends] % (1 << 31)
+                self._counts[peer, message.sends] += 1
+                start = self._gloo.send if message.sends else self._gloo.recv
+                self._works.append(start([tensor], peer, tag))
+            for index, message in enumerate(messages):
+                peer = message.peer
+                self._works[index].wait(timedelta(seconds=max(deadline - time.monotonic(), 0.01)))
+        except RuntimeError as cause:
+            late = f"did not answer within {self._timeout_s:g} s"
+            what = late if time.monotonic() >= deadline - 0.01 else "was lost"
+            raise TimedOutError(f"rank {peer} {what} during {self._ranks.doing}: {cause}") from None
+        self._works.clear()
+
+    def close(self) -> None:
+        """Once the works are gone, gloo no longer touches the engine's memory."""
+        self._works.clear()
+        self._gloo = None

@@ -1,0 +1,1 @@
+"""The Run that users hold, and the engine's handles behind it."""

@@ -1,0 +1,1 @@
+"""From a state to the pieces that the engine saves."""

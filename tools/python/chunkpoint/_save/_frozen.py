@@ -1,0 +1,265 @@
+"""Which members of a Trainable a save leaves out: only those that can be had back.
+
+That is one that equals its base's. Where no base can supply it, because there is none or the job
+has quantized it, it is one that the job has never changed, and so will make again when it restarts.
+Its checksum lets a resume tell whether it has.
+
+Each save sums the members that it leaves out. Only when a sum is new do the ranks confer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .._engine import _library as c
+from .._engine import _tensors
+from .._engine._handles import Stored
+from .._engine._tensors import family, torch
+from .._errors import InvalidError
+from .._models import _bases, _checksums, _notes, _peft
+from .._models._checksums import Summer, Sums
+from .._models._modules import Contents, Member
+from .._models._quantized import hosts, is_quantized
+from .._ranks._group import Ranks, Together
+from .._state import _composites
+from .._state._checks import Base
+from .._state._markers import Trainable, parts, role
+from .._state._tree import join
+
+Key = tuple[str, int]  # a member's name in the state, and the rank whose own it is or SHARED
+_SMALL_BUFFER_BYTES = 64 << 10
+_VIAS = (None, "BF16", "F16")
+# What a rank has found. The lowest bits say that it differs from the base's, by each of _VIAS.
+_DIFFERS, _NOT_THE_JOBS, _CHANGED = 7, 8, 16
+
+
+class _Asked(NamedTuple):
+    """One module's members that may be left out, with this rank's sums of them."""
+
+    path: str
+    marker: Trainable
+    contents: Contents
+    rank: int
+    members: dict[str, tuple[Member, Sums]]
+
+
+@dataclass
+class _Verdict:
+    base: Base | None
+    note: dict[str, Any] | None  # None if it is saved
+    sums: Sums | None = None  # unknown while it is only what a resumed checkpoint says
+
+
+def _is_tensor(value: Any) -> bool:
+    return family(type(value)) not in (None, "numpy", "jax") and not _composites.is_lazy(value)
+
+
+def _optional(marker: Trainable, contents: Contents, trained: set[str]) -> list[Member]:
+    """The members that need not be saved if they can be had back."""
+    attached = hosts(contents.members)
+    kept = trained | _peft.adapter_members(contents.modules, (m[0] for m in contents.members))
+
+    # As transformers marks a model whose weights may be in buffers, as GPTQ's are.
+    has_weight_buffers = any(vars(each).get("is_quantized") for each in contents.modules)
+
+    def is_optional(member: Member) -> bool:
+        name, _, value, owner, _ = member
+        if not _is_tensor(value) or attached.get(name, name) in kept:
+            return False
+        if owner is not None or name in attached:
+            return True
+        is_large = value.numel() * value.element_size() >= _SMALL_BUFFER_BYTES
+        return bool(is_large) and has_weight_buffers and not marker.buffers
+
+    return list(filter(is_optional, contents.members))
+
+
+class Frozen:
+    """What one run knows of its state's frozen members."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.base: Base | None = None
+        self.is_unsettled = False
+        self._ranks = ranks
+        self._summer = Summer()
+        self._seen: dict[Key, str | None] = {}  # checksums, as the job had them when it resumed
+        self._held: set[str] = set()  # members that a checkpoint of this history has
+        self._whole: set[str] = set()  # and modules that one has all of
+        self._verdicts: dict[Key, _Verdict] = {}
+        self._asked: list[_Asked] = []
+
+    def resumed(self, base: Base | None, held: set[str], left_out: dict[str, Any]) -> None:
+        self._held |= held
+        self._verdicts = {(name, c.SHARED): _Verdict(base, note) for name, note in left_out.items()}
+
+    def see(self, state: Any, together: Together) -> None:
+        """Collective. Notes the weights that a restarted job has too: any change from here on is
+        the training's."""
+        sums = {}
+        with together() as vote:
+            for path, marker, per_rank in parts(state):
+                if role(type(marker)) == "trainable" and role(type(marker.model)) == "module":
+                    rank = self._ranks.rank if per_rank else c.SHARED
+                    for member in _optional(marker, Contents(marker.model), set()):
+                        if self._seen.get((name := join(path, member[0]), rank)) is None:
+                            sums[name, rank] = self._summer.of(name, member[2])
+            vote.wanted = bool(sums)
+        if vote.wanted:
+            self._seen.update(_checksums.totals(self._ranks, sums))
+
+    def begin(self, base: Base | None) -> None:
+        """Before each walk of the state."""
+        self.base, self._asked, self.is_unsettled = base, [], False
+
+    def end(self) -> None:
+        self._asked = []
+
+    def note_whole(self, path: str) -> None:
+        self._whole.add(path)
+
+    def choose(
+        self, path: str, marker: Trainable, contents: Contents, trained: set[str], per_rank: bool
+    ) -> dict[str, Any]:
+        """The notes on the members to leave out. They hold only if nothing `is_unsettled`."""
+        asked = _Asked(path, marker, contents, self._ranks.rank if per_rank else c.SHARED, {})
+        self._asked.append(asked)
+        self._held.update(join(path, name) for name in trained)
+        notes = {}
+        for member in _optional(marker, contents, trained):
+            name = join(path, member[0])
+            verdict = self._verdicts.get((name, asked.rank))
+            is_current = verdict is not None and verdict.base == self.base
+            if verdict and is_current and verdict.note is None:
+                continue
+            sums = self._summer.of(name, member[2])
+            asked.members[member[0]] = (member, sums)
+            if verdict and is_current and verdict.sums == sums:
+                notes[member[0]] = verdict.note
+            else:
+                self.is_unsettled = True
+        for name in trained:  # it may be frozen again later, and is then judged anew
+            self._verdicts.pop((join(path, name), asked.rank), None)
+        return notes
+
+    def settle(
+        self, together: Together, open_bases: Callable[[Base | None], Sequence[Stored]], warn: Any
+    ) -> None:
+        """Collective. Judges the members of the last walk."""
+        sums = {
+            (join(each.path, name), each.rank): own
+            for each in self._asked
+            for name, (_, own) in each.members.items()
+        }
+        checksums = _checksums.totals(self._ranks, sums)
+        with together() as vote:
+            for key, checksum in checksums.items():
+                old = self._verdicts.pop(key, None)
+                if (
+                    old
+                    and old.base == self.base
+                    and (old.note or {}).get("checksum", "") == checksum
+                ):
+                    self._verdicts[key] = _Verdict(old.base, old.note, sums[key])
+                else:
+                    vote.wanted = True
+                    if old and old.note and old.note.get("checksum") != checksum:
+                        self._held.add(key[0])
+        if not vote.wanted:
+            return
+        bases = open_bases(self.base)
+        found: dict[Key, int] = {}
+        origins: dict[Key, _bases.Origin] = {}
+        with together():
+            for each in self._asked:
+                self._compare(each, bases, checksums, found, origins, warn)
+        for key, bits in _checksums.unite(self._ranks, found).items():
+            self._verdicts[key] = _Verdict(self.base, None, sums[key])
+            if (
+                checksums[key] is not None
+                and (source := _source(bits, origins.get(key))) is not None
+            ):
+                self._verdicts[key].note = {"checksum": checksums[key], "base": source}
+        for each in self._asked:
+            self._keep_together(each)
+
+    def _compare(
+        self,
+        asked: _Asked,
+        bases: Sequence[Stored],
+        checksums: dict[Key, str | None],
+        found: dict[Key, int],
+        origins: dict[Key, _bases.Origin],
+        warn: Any,
+    ) -> None:
+        path, marker, contents, rank, members = asked
+        keys = {name: (join(path, name), rank) for name in members}
+        keys = {name: key for name, key in keys.items() if key not in self._verdicts}
+        attached = hosts(contents.members)
+        needed = _notes.in_adapter_files(marker.model, contents) if keys else set()
+        in_base: dict[str, _bases.Origin] = {}
+        if bases and keys:
+            sought = {name: {"checksum": checksums[key]} for name, key in keys.items()}
+            try:
+                in_base = _notes.find_in_bases(bases, marker.model, contents, sought, path)
+            except InvalidError as cause:
+                warn(f"the frozen weights are saved, since {cause}")
+        for name, key in keys.items():
+            member, origin = members[name][0], in_base.get(name)
+            quantized = is_quantized(member, attached)
+            if origin and not origin.misfit and not _composites.is_composite(member[2]):
+                origins[key] = origin
+                found[key] = _differences(origin, member[2])
+                # Floats that were cast to 8 bits have scales too, and the job makes both.
+                is_own = quantized and _tensors.torch_dtype(origin.entries[0].dtype).itemsize > 1
+            else:
+                found[key], is_own = _DIFFERS, quantized or not bases
+            if self._seen.get(key) is not None:
+                is_changed = self._seen[key] != checksums[key]
+            elif member[3] is None:
+                is_changed = name not in attached
+            else:
+                is_changed = marker._was_written(member[3])
+            is_held = key[0] in self._held or path in self._whole or name in needed
+            found[key] |= _CHANGED * (is_changed or is_held) | _NOT_THE_JOBS * (not is_own)
+
+    def _keep_together(self, asked: _Asked) -> None:
+        """A parameter that is saved takes its attachments along, and the other way round."""
+        pairs = [
+            [self._verdicts.get((join(asked.path, name), asked.rank)) for name in pair]
+            for pair in hosts(asked.contents.members).items()
+        ]
+        for pair in pairs * 2:
+            if any(each and each.note is None for each in pair):
+                for each in filter(None, pair):
+                    each.note = None
+
+
+def _differences(origin: _bases.Origin, tensor: Any) -> int:
+    """The bit of each of _VIAS by which the base's is not this rank's part."""
+    bits = 0
+    for local, geometry in _tensors.Locator().parts(tensor, family(type(tensor))):
+        if local.is_meta or 0 in local.shape:
+            continue
+        stored = _tensors.torch_dtype(origin.entries[0].dtype)
+        values = origin.read(geometry, torch().empty(local.shape, dtype=stored, device="meta"))
+        own = _tensors.host_copy(local)
+        for index, via in enumerate(_VIAS):
+            dtype = _bases.via_dtype({"base": {"via": via}})
+            is_possible = via is None or (own.is_floating_point() and own.itemsize > 2)
+            cast = is_possible and (values.to(dtype) if via else values).to(own.dtype)
+            if not is_possible or not _composites.same(cast, own):
+                bits |= 1 << index
+            elif via is None and not geometry.boxes and not geometry.flat:  # it is the only part
+                return 0
+    return bits
+
+
+def _source(bits: int, origin: _bases.Origin | None) -> Any:
+    """What the note on a member says of its base: False if the job supplies it. None if it is to be
+    saved."""
+    for index, via in enumerate(_VIAS):
+        if origin and not bits & 1 << index:
+            names = [entry.name for entry in origin.entries]
+            return {"depth": origin.depth, "names": names, **({"via": via} if via else {})}
+    return None if bits & (_CHANGED | _NOT_THE_JOBS) else False

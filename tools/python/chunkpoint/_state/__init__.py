@@ -1,0 +1,1 @@
+"""What a state may hold, and how a checkpoint describes it."""
