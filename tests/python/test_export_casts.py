@@ -11,7 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers as hf
 from safetensors.torch import load_file, save_file
-from test_export_models import SMALL, TEXT, VISION, contents, llama, llava, mixtral, t5
+from tiny_models import SMALL, TEXT, VISION, contents, llama, llava, mixtral, t5
 from torch import nn
 
 HALVES = [torch.float16, torch.bfloat16]

@@ -12,7 +12,7 @@ from chunkpoint import MismatchError, Trainable
 from chunkpoint._models import _checksums
 from safetensors.torch import load_file, save_file
 from states import assert_same, assert_same_weights, train
-from test_export_models import TEXT, bert, gpt2, llama, llava, mixtral, output, vit
+from tiny_models import TEXT, bert, gpt2, llama, llava, mixtral, output, vit
 from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("error::chunkpoint.CheckpointWarning")
