@@ -14,7 +14,7 @@ import pytest
 import torch
 from chunkpoint._engine import _library
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 
 
 def test_structs_and_constants_match_the_headers(tmp_path):
