@@ -131,7 +131,7 @@ def test_the_refusal_names_the_group_that_differs(run, fork):
             fork.resume(Job(None, head=head).state, start_from="run")
 
 
-@pytest.mark.parametrize("name", SCHEDULES.keys() - {"by hand"})
+@pytest.mark.parametrize("name", [name for name in SCHEDULES if name != "by hand"])
 @pytest.mark.parametrize("as_rate", [float, torch.tensor], ids=["float", "tensor"])
 def test_settings_say_whose_count_and_a_schedule_goes_on_with_them(run, fork, name, as_rate):
     def job(lr, **settings):
