@@ -50,13 +50,13 @@ bool blob_name_of_path(char name[BLOB_NAME_SIZE], int root, const char *path)
 }
 
 /* Git hashes a file behind a header that gives its size. */
-int blob_hasher_begin(blob_hasher *self, const char *name, uint64_t size)
+int blob_hasher_begin(struct blob_hasher *self, const char *name, uint64_t size)
 {
     bool large = strlen(name) == BLOB_LARGE_DIGITS;
     char header[32];
     int header_size = snprintf(header, sizeof header, "blob %" PRIu64, size) + 1;
     blob_hasher_close(self);
-    *self = (blob_hasher){name, EVP_MD_CTX_new(), mem_resize(NULL, SCRATCH_BYTES)};
+    *self = (struct blob_hasher){name, EVP_MD_CTX_new(), mem_resize(NULL, SCRATCH_BYTES)};
     if (!self->digest || !self->scratch)
         return fail(CKPT_ENOMEM, "out of memory for a checksum");
     if (EVP_DigestInit_ex(self->digest, large ? EVP_sha256() : EVP_sha1(), NULL) != 1)
@@ -65,7 +65,7 @@ int blob_hasher_begin(blob_hasher *self, const char *name, uint64_t size)
     return CKPT_OK;
 }
 
-int blob_hasher_add(blob_hasher *self, int fd, uint64_t offset, uint64_t size,
+int blob_hasher_add(struct blob_hasher *self, int fd, uint64_t offset, uint64_t size,
                     const cancel_flag *cancel)
 {
     for (uint64_t done = 0; done < size; done += SCRATCH_BYTES) {
@@ -81,7 +81,7 @@ int blob_hasher_add(blob_hasher *self, int fd, uint64_t offset, uint64_t size,
     return CKPT_OK;
 }
 
-bool blob_hasher_matches(blob_hasher *self)
+bool blob_hasher_matches(struct blob_hasher *self)
 {
     uint8_t sum[EVP_MAX_MD_SIZE];
     char digits[2 * sizeof sum + 1];
@@ -90,16 +90,16 @@ bool blob_hasher_matches(blob_hasher *self)
     return strcmp(text_from_bytes(digits, sum, size), self->name) == 0;
 }
 
-void blob_hasher_close(blob_hasher *self)
+void blob_hasher_close(struct blob_hasher *self)
 {
     EVP_MD_CTX_free(self->digest);
     mem_free(self->scratch);
-    *self = (blob_hasher){0};
+    *self = (struct blob_hasher){0};
 }
 
 int blob_check(bool *good, const char *name, int fd, uint64_t size, const cancel_flag *cancel)
 {
-    blob_hasher hasher = {0};
+    struct blob_hasher hasher = {0};
     int rc = blob_hasher_begin(&hasher, name, size);
     if (rc == CKPT_OK)
         rc = blob_hasher_add(&hasher, fd, 0, size, cancel);

@@ -20,17 +20,17 @@ int blob_check(bool *good, const char *name, int fd, uint64_t size, const cancel
 
 /* The same in steps, for a file that is still arriving. Zero is closed; close it after a failure
  * too. `name` must outlive it. */
-typedef struct blob_hasher {
+struct blob_hasher {
     const char *name;
     struct evp_md_ctx_st *digest;
     uint8_t *scratch;
-} blob_hasher;
+};
 
 /* Starts, or starts again, on a file of this size. */
-int blob_hasher_begin(blob_hasher *self, const char *name, uint64_t size);
-int blob_hasher_add(blob_hasher *self, int fd, uint64_t offset, uint64_t size,
+int blob_hasher_begin(struct blob_hasher *self, const char *name, uint64_t size);
+int blob_hasher_add(struct blob_hasher *self, int fd, uint64_t offset, uint64_t size,
                     const cancel_flag *cancel);
-bool blob_hasher_matches(blob_hasher *self);
-void blob_hasher_close(blob_hasher *self);
+bool blob_hasher_matches(struct blob_hasher *self);
+void blob_hasher_close(struct blob_hasher *self);
 
 #endif

@@ -48,7 +48,7 @@ int call_with_retries(call_attempt attempt, void *arg, int64_t timeout_ms, int64
                       .timeout_ms = timeout_ms > 0 ? timeout_ms : INT64_MAX,
                       .cancel = cancel};
     int64_t delay_ms = FIRST_DELAY_MS;
-    failure earlier = {0};
+    struct failure earlier = {0};
     for (unsigned attempts = 1;; attempts++) {
         int rc = attempt(arg, &call);
         /* The deadline may cut a late attempt short, which must not hide why the others failed. */

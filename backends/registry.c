@@ -28,13 +28,13 @@ static const struct {
     {"hf", &hub_ops},
 };
 
-typedef struct registration {
+struct registration {
     char scheme[SCHEME_LONGEST + 1];
-    backend backend;
-} registration;
+    struct backend backend;
+};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static VEC(registration) registered;
+static VEC(struct registration) registered;
 
 static void take_lock(void)
 {
@@ -70,7 +70,7 @@ static bool scheme_is(const char *known, const char *scheme, size_t size)
     return strlen(known) == size && strncasecmp(known, scheme, size) == 0;
 }
 
-static registration *find_registered(const char *scheme, size_t size)
+static struct registration *find_registered(const char *scheme, size_t size)
 {
     VEC_EACH (entry, &registered)
         if (scheme_is(entry->scheme, scheme, size))
@@ -78,15 +78,15 @@ static registration *find_registered(const char *scheme, size_t size)
     return NULL;
 }
 
-static bool find(backend *out, const char *scheme, size_t size)
+static bool find(struct backend *out, const char *scheme, size_t size)
 {
     for (size_t i = 0; i < COUNT_OF(built_in); i++) {
         if (scheme_is(built_in[i].scheme, scheme, size)) {
-            *out = (backend){.ops = *built_in[i].ops};
+            *out = (struct backend){.ops = *built_in[i].ops};
             return true;
         }
     }
-    const registration *entry = find_registered(scheme, size);
+    const struct registration *entry = find_registered(scheme, size);
     if (entry)
         *out = entry->backend;
     return entry != NULL;
@@ -94,7 +94,7 @@ static bool find(backend *out, const char *scheme, size_t size)
 
 static void explain_unknown(const char *scheme, size_t size)
 {
-    buffer known = {0};
+    struct buffer known = {0};
     for (size_t i = 0; i < COUNT_OF(built_in); i++)
         buffer_printf(&known, ", %s://", built_in[i].scheme);
     VEC_EACH (entry, &registered)
@@ -104,7 +104,7 @@ static void explain_unknown(const char *scheme, size_t size)
     buffer_free(&known);
 }
 
-static bool look_up(backend *out, const char *scheme, size_t size)
+static bool look_up(struct backend *out, const char *scheme, size_t size)
 {
     enter();
     bool found = find(out, scheme, size);
@@ -114,7 +114,7 @@ static bool look_up(backend *out, const char *scheme, size_t size)
     return found;
 }
 
-int registry_resolve(backend *out, const char *address)
+int registry_resolve(struct backend *out, const char *address)
 {
     if (!address || !*address)
         return fail(CKPT_EINVAL, "the store's address is empty");
@@ -126,7 +126,7 @@ int registry_resolve(backend *out, const char *address)
         return fail(CKPT_EINVAL,
                     "%s looks like a URL that lost a slash: write %.*s://, or ./ before a folder",
                     address, (int)size, address);
-    *out = (backend){.ops = posix_ops};
+    *out = (struct backend){.ops = posix_ops};
     return CKPT_OK;
 }
 
@@ -142,7 +142,7 @@ static int check_scheme(const char *scheme)
 int ckpt_backend_register(const char *scheme, const ckpt_backend_ops *ops, void *arg)
 {
     TRY(check_scheme(scheme));
-    registration entry = {.backend.arg = arg};
+    struct registration entry = {.backend.arg = arg};
     ckpt_backend_ops *ours = &entry.backend.ops;
     TRY(options_copy(ours, sizeof *ours, ops, "ckpt_backend_ops"));
     if (!ours->open || !ours->close || !ours->get || !ours->stat || !ours->list)
@@ -150,7 +150,7 @@ int ckpt_backend_register(const char *scheme, const ckpt_backend_ops *ops, void 
     memcpy(entry.scheme, scheme, strlen(scheme) + 1);
 
     enter();
-    backend taken;
+    struct backend taken;
     int rc = find(&taken, scheme, strlen(scheme))
                  ? fail(CKPT_EEXISTS, "%s:// has a backend already", scheme)
                  : VEC_PUSH(&registered, entry);
@@ -162,7 +162,7 @@ int ckpt_backend_unregister(const char *scheme)
 {
     TRY(check_scheme(scheme));
     enter();
-    registration *entry = find_registered(scheme, strlen(scheme));
+    struct registration *entry = find_registered(scheme, strlen(scheme));
     int rc = entry ? CKPT_OK : fail(CKPT_ENOTFOUND, "%s:// was not registered", scheme);
     if (entry)
         *entry = registered.items[--registered.count];
@@ -177,7 +177,7 @@ int ckpt_backend_find(ckpt_backend_ops *ops, void **arg, const char *scheme)
     TRY(check_scheme(scheme));
     if (!ops)
         return fail(CKPT_EINVAL, "ckpt_backend_find needs a ckpt_backend_ops to fill");
-    backend found;
+    struct backend found;
     if (!look_up(&found, scheme, strlen(scheme)))
         return CKPT_ENOTFOUND;
     if (arg)

@@ -4,12 +4,12 @@
 
 #include <chunkpoint/backend.h>
 
-typedef struct backend {
+struct backend {
     ckpt_backend_ops ops;
     void *arg;
-} backend;
+};
 
 /* Copies out the backend for an address, so it outlasts being unregistered. */
-int registry_resolve(backend *out, const char *address);
+int registry_resolve(struct backend *out, const char *address);
 
 #endif

@@ -11,15 +11,15 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-sharing sharing_of(const char *store_folder)
+struct sharing sharing_of(const char *store_folder)
 {
     struct stat info;
     if (stat(store_folder, &info) != 0 || !(info.st_mode & S_ISGID) || !(info.st_mode & S_IWGRP))
-        return (sharing){0};
-    return (sharing){true, info.st_gid, info.st_mode & S_IRWXG};
+        return (struct sharing){0};
+    return (struct sharing){true, info.st_gid, info.st_mode & S_IRWXG};
 }
 
-void sharing_apply(const sharing *team, int fd)
+void sharing_apply(const struct sharing *team, int fd)
 {
     struct stat info;
     if (!team->is_shared || fstat(fd, &info) != 0)
@@ -43,7 +43,7 @@ static int make_empty(const char *path, mode_t type)
 }
 
 /* The bits must also reach the disk before the name does. */
-static int share(const sharing *team, const char *path)
+static int share(const struct sharing *team, const char *path)
 {
     int fd = open(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
     if (fd < 0)
@@ -64,7 +64,7 @@ static int give_name(const char *temporary, const char *path, mode_t type)
     return rc;
 }
 
-int sharing_create(const sharing *team, const char *path, mode_t type)
+int sharing_create(const struct sharing *team, const char *path, mode_t type)
 {
     if (!team->is_shared)
         return make_empty(path, type);

@@ -8,18 +8,18 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
-typedef struct sharing {
+struct sharing {
     bool is_shared;
     gid_t group;
     mode_t group_bits;
-} sharing;
+};
 
-sharing sharing_of(const char *store_folder);
+struct sharing sharing_of(const char *store_folder);
 
 /* For a file or folder that the caller has just made. A filesystem may keep its own bits. */
-void sharing_apply(const sharing *team, int fd);
+void sharing_apply(const struct sharing *team, int fd);
 
 /* Makes an empty S_IFREG or S_IFDIR at an absolute path, unless something is there. As mkdir(2). */
-int sharing_create(const sharing *team, const char *path, mode_t type);
+int sharing_create(const struct sharing *team, const char *path, mode_t type);
 
 #endif

@@ -15,13 +15,13 @@ enum {
 };
 
 /* A call in flight, on its thread's stack. */
-typedef struct flight {
+struct flight {
     struct flight *next;
     int64_t started_ms;
-} flight;
+};
 
 struct storage {
-    backend backend;
+    struct backend backend;
     void *self;
     ckpt_backend_traits traits;
     char *address;    /* as given */
@@ -29,12 +29,12 @@ struct storage {
     int64_t timeout_ms;
 
     pthread_mutex_t lock;
-    flight *flights; /* newest first */
+    struct flight *flights; /* newest first */
 };
 
 /* The arguments and results of one operation, kept across its attempts. */
-typedef struct request {
-    storage *io;
+struct request {
+    struct storage *io;
     const char *key; /* or prefix */
     const char *const *keys;
     const ckpt_bytes *parts;
@@ -49,19 +49,19 @@ typedef struct request {
     size_t got;
     uint64_t size;
     bool maybe_made;
-} request;
+};
 
-static int run(storage *io, call_attempt attempt, void *arg, const cancel_flag *cancel)
+static int run(struct storage *io, call_attempt attempt, void *arg, const cancel_flag *cancel)
 {
     pthread_mutex_lock(&io->lock);
-    flight own = {io->flights, clock_steady_ms()};
+    struct flight own = {io->flights, clock_steady_ms()};
     io->flights = &own;
     pthread_mutex_unlock(&io->lock);
 
     int rc = call_with_retries(attempt, arg, io->timeout_ms, io->traits.retry_ms, cancel);
 
     pthread_mutex_lock(&io->lock);
-    flight **link = &io->flights;
+    struct flight **link = &io->flights;
     while (*link != &own)
         link = &(*link)->next;
     *link = own.next;
@@ -69,16 +69,16 @@ static int run(storage *io, call_attempt attempt, void *arg, const cancel_flag *
     return rc;
 }
 
-int64_t storage_timeout_ms(const storage *io)
+int64_t storage_timeout_ms(const struct storage *io)
 {
     return io->timeout_ms;
 }
 
-int storage_check_stuck(storage *io)
+int storage_check_stuck(struct storage *io)
 {
     int64_t now = clock_steady_ms(), longest_ms = 0;
     pthread_mutex_lock(&io->lock);
-    for (const flight *each = io->flights; each; each = each->next)
+    for (const struct flight *each = io->flights; each; each = each->next)
         longest_ms = now - each->started_ms;
     pthread_mutex_unlock(&io->lock);
     if (longest_ms - STUCK_GRACE_MS <= io->timeout_ms)
@@ -89,7 +89,7 @@ int storage_check_stuck(storage *io)
 
 static int attempt_open(void *arg, const ckpt_call *call)
 {
-    storage *io = arg;
+    struct storage *io = arg;
     io->traits = (ckpt_backend_traits)CKPT_STRUCT_INIT(ckpt_backend_traits);
     if (io->key)
         return io->backend.ops.open_around(&io->self, &io->traits, io->key, io->address,
@@ -97,7 +97,7 @@ static int attempt_open(void *arg, const ckpt_call *call)
     return io->backend.ops.open(&io->self, &io->traits, io->address, io->backend.arg, call);
 }
 
-static int complete_traits(storage *io)
+static int complete_traits(struct storage *io)
 {
     ckpt_backend_traits *traits = &io->traits;
     traits->struct_size = sizeof *traits;
@@ -123,7 +123,7 @@ static int complete_traits(storage *io)
     return CKPT_OK;
 }
 
-static int open_backend(storage *io, const char *address, const cancel_flag *cancel)
+static int open_backend(struct storage *io, const char *address, const cancel_flag *cancel)
 {
     TRY(registry_resolve(&io->backend, address));
     io->address = mem_strdup(address);
@@ -136,18 +136,18 @@ static int open_backend(storage *io, const char *address, const cancel_flag *can
     return rc;
 }
 
-static void free_storage(storage *io)
+static void free_storage(struct storage *io)
 {
     pthread_mutex_destroy(&io->lock);
     mem_free(io->address);
     mem_free(io);
 }
 
-static int open_storage(storage **out, const char **key, const char *address, int64_t timeout_ms,
-                        const cancel_flag *cancel)
+static int open_storage(struct storage **out, const char **key, const char *address,
+                        int64_t timeout_ms, const cancel_flag *cancel)
 {
     *out = NULL;
-    storage *io = mem_alloc(1, sizeof *io);
+    struct storage *io = mem_alloc(1, sizeof *io);
     if (!io)
         return CKPT_ENOMEM;
     io->timeout_ms = timeout_ms;
@@ -162,31 +162,31 @@ static int open_storage(storage **out, const char **key, const char *address, in
     return rc;
 }
 
-int storage_open(storage **out, const char *address, int64_t timeout_ms)
+int storage_open(struct storage **out, const char *address, int64_t timeout_ms)
 {
     return open_storage(out, NULL, address, timeout_ms, NULL);
 }
 
 bool storage_opens_around(const char *address)
 {
-    backend found;
+    struct backend found;
     return registry_resolve(&found, address) == CKPT_OK && found.ops.open_around;
 }
 
-int storage_open_around(storage **out, const char **key, const char *address, int64_t timeout_ms,
-                        const cancel_flag *cancel)
+int storage_open_around(struct storage **out, const char **key, const char *address,
+                        int64_t timeout_ms, const cancel_flag *cancel)
 {
     return open_storage(out, key, address, timeout_ms, cancel);
 }
 
 bool storage_accepts(const char *address)
 {
-    backend found;
+    struct backend found;
     return registry_resolve(&found, address) == CKPT_OK &&
            (!found.ops.accepts || found.ops.accepts(address, found.arg));
 }
 
-void storage_close(storage *io)
+void storage_close(struct storage *io)
 {
     if (!io)
         return;
@@ -194,12 +194,12 @@ void storage_close(storage *io)
     free_storage(io);
 }
 
-const ckpt_backend_traits *storage_traits(const storage *io)
+const ckpt_backend_traits *storage_traits(const struct storage *io)
 {
     return &io->traits;
 }
 
-int storage_check_writable(const storage *io)
+int storage_check_writable(const struct storage *io)
 {
     if (io->traits.caps & CKPT_CAP_WRITE)
         return CKPT_OK;
@@ -209,50 +209,50 @@ int storage_check_writable(const storage *io)
 
 static int attempt_put(void *arg, const ckpt_call *call)
 {
-    request *r = arg;
+    struct request *r = arg;
     int rc = r->io->backend.ops.put(r->io->self, r->key, r->parts, r->count, r->flags, call);
     r->maybe_made |= rc == CKPT_EUNKNOWN;
     return rc;
 }
 
 /* However the later attempts ended, a doubtful one may yet take effect. */
-static int outcome_of_put(const request *r, int rc)
+static int outcome_of_put(const struct request *r, int rc)
 {
     if (r->maybe_made && (r->flags & CKPT_PUT_IF_ABSENT) && rc != CKPT_OK && rc != CKPT_EEXISTS)
         return fail_within(CKPT_EUNKNOWN, "%s may or may not have been written", r->key);
     return rc;
 }
 
-int storage_put(storage *io, const char *key, const ckpt_bytes *parts, size_t count, unsigned flags,
-                const cancel_flag *cancel)
+int storage_put(struct storage *io, const char *key, const ckpt_bytes *parts, size_t count,
+                unsigned flags, const cancel_flag *cancel)
 {
     TRY(key_check(key));
     TRY(storage_check_writable(io));
-    request r = {.io = io, .key = key, .parts = parts, .count = count, .flags = flags};
+    struct request r = {.io = io, .key = key, .parts = parts, .count = count, .flags = flags};
     return outcome_of_put(&r, run(io, attempt_put, &r, cancel));
 }
 
 static int attempt_get(void *arg, const ckpt_call *call)
 {
-    request *r = arg;
+    struct request *r = arg;
     r->got = 0;
     return r->io->backend.ops.get(r->io->self, r->key, r->offset, r->bytes, r->count, &r->got,
                                   call);
 }
 
-int storage_get(storage *io, const char *key, uint64_t offset, void *bytes, size_t size,
+int storage_get(struct storage *io, const char *key, uint64_t offset, void *bytes, size_t size,
                 size_t *got, const cancel_flag *cancel)
 {
     *got = 0;
     TRY(key_check(key));
-    request r = {.io = io, .key = key, .offset = offset, .bytes = bytes, .count = size};
+    struct request r = {.io = io, .key = key, .offset = offset, .bytes = bytes, .count = size};
     TRY(run(io, attempt_get, &r, cancel));
     *got = r.got;
     return CKPT_OK;
 }
 
 /* Asks for one byte more than `size`, which tells whether the object ends there. */
-static int get_start(storage *io, const char *key, size_t size, buffer *out,
+static int get_start(struct storage *io, const char *key, size_t size, struct buffer *out,
                      const cancel_flag *cancel)
 {
     out->size = 0;
@@ -264,8 +264,8 @@ static int get_start(storage *io, const char *key, size_t size, buffer *out,
     return rc;
 }
 
-int storage_get_all(storage *io, const char *key, uint64_t size_hint, uint64_t limit, buffer *out,
-                    const cancel_flag *cancel)
+int storage_get_all(struct storage *io, const char *key, uint64_t size_hint, uint64_t limit,
+                    struct buffer *out, const cancel_flag *cancel)
 {
     limit = min_u64(limit, PTRDIFF_MAX);
     /* A hint may come from another stored object, so no large buffer is made on its word. */
@@ -288,14 +288,14 @@ int storage_get_all(storage *io, const char *key, uint64_t size_hint, uint64_t l
 
 static int attempt_stat(void *arg, const ckpt_call *call)
 {
-    request *r = arg;
+    struct request *r = arg;
     return r->io->backend.ops.stat(r->io->self, r->key, &r->size, call);
 }
 
-int storage_stat(storage *io, const char *key, uint64_t *size, const cancel_flag *cancel)
+int storage_stat(struct storage *io, const char *key, uint64_t *size, const cancel_flag *cancel)
 {
     TRY(key_check(key));
-    request r = {.io = io, .key = key};
+    struct request r = {.io = io, .key = key};
     TRY(run(io, attempt_stat, &r, cancel));
     if (size)
         *size = r.size;
@@ -304,58 +304,59 @@ int storage_stat(storage *io, const char *key, uint64_t *size, const cancel_flag
 
 static int attempt_version(void *arg, const ckpt_call *call)
 {
-    request *r = arg;
+    struct request *r = arg;
     return r->io->backend.ops.version(r->io->self, r->key, &r->size, call);
 }
 
-int storage_version(storage *io, const char *key, uint64_t *version, const cancel_flag *cancel)
+int storage_version(struct storage *io, const char *key, uint64_t *version,
+                    const cancel_flag *cancel)
 {
     TRY(key_check(key));
-    request r = {.io = io, .key = key};
+    struct request r = {.io = io, .key = key};
     TRY(run(io, io->backend.ops.version ? attempt_version : attempt_stat, &r, cancel));
     *version = r.size;
     return CKPT_OK;
 }
 
-typedef struct fetching {
-    storage *io;
+struct fetching {
+    struct storage *io;
     const char *key, **path;
     _Atomic uint64_t *arrived;
-} fetching;
+};
 
 static int attempt_fetch(void *arg, const ckpt_call *call)
 {
-    const fetching *job = arg;
+    const struct fetching *job = arg;
     ckpt_call counted = *call;
     counted.arrived = job->arrived;
     return job->io->backend.ops.fetch(job->io->self, job->key, job->path, &counted);
 }
 
-int storage_fetch(storage *io, const char *key, const char **path, _Atomic uint64_t *arrived,
+int storage_fetch(struct storage *io, const char *key, const char **path, _Atomic uint64_t *arrived,
                   const cancel_flag *cancel)
 {
     TRY(key_check(key));
-    return run(io, attempt_fetch, &(fetching){io, key, path, arrived}, cancel);
+    return run(io, attempt_fetch, &(struct fetching){io, key, path, arrived}, cancel);
 }
 
-bool storage_is_out_of_reach(storage *io, const char *key)
+bool storage_is_out_of_reach(struct storage *io, const char *key)
 {
     unsigned both = CKPT_CAP_CACHE | CKPT_CAP_OFFLINE;
     return (io->traits.caps & both) == both && !io->backend.ops.is_cached(io->self, key);
 }
 
-typedef struct listing {
-    storage *io;
+struct listing {
+    struct storage *io;
     const char *prefix;
     ckpt_list_fn found;
     void *arg;
     char last[KEY_LONGEST + 1];
-    failure stopped; /* by `found` */
-} listing;
+    struct failure stopped; /* by `found` */
+};
 
 static int pass_on(void *arg, const char *key, uint64_t size)
 {
-    listing *list = arg;
+    struct listing *list = arg;
     /* Other software may leave names in a store that are no keys, such as "folder/" markers. */
     if (!key_is_valid(key))
         return CKPT_OK;
@@ -365,7 +366,7 @@ static int pass_on(void *arg, const char *key, uint64_t size)
 
 static int attempt_list(void *arg, const ckpt_call *call)
 {
-    listing *list = arg;
+    struct listing *list = arg;
     char after[sizeof list->last];
     memcpy(after, list->last, sizeof after);
     int rc = list->io->backend.ops.list(list->io->self, list->prefix, after, pass_on, list, call);
@@ -373,10 +374,10 @@ static int attempt_list(void *arg, const ckpt_call *call)
     return list->stopped.status == CKPT_OK ? rc : CKPT_OK;
 }
 
-int storage_list(storage *io, const char *prefix, const char *after, ckpt_list_fn found, void *arg,
-                 const cancel_flag *cancel)
+int storage_list(struct storage *io, const char *prefix, const char *after, ckpt_list_fn found,
+                 void *arg, const cancel_flag *cancel)
 {
-    listing list = {.io = io, .prefix = prefix ? prefix : "", .found = found, .arg = arg};
+    struct listing list = {.io = io, .prefix = prefix ? prefix : "", .found = found, .arg = arg};
     TRY(key_check_prefix(list.prefix));
     /* No key is longer than this, so cutting `after` short changes no comparison. */
     snprintf(list.last, sizeof list.last, "%s", after ? after : "");
@@ -392,11 +393,12 @@ int storage_list(storage *io, const char *prefix, const char *after, ckpt_list_f
 
 static int attempt_remove(void *arg, const ckpt_call *call)
 {
-    request *r = arg;
+    struct request *r = arg;
     return r->io->backend.ops.remove(r->io->self, r->keys, r->count, call);
 }
 
-int storage_remove(storage *io, const char *const *keys, size_t count, const cancel_flag *cancel)
+int storage_remove(struct storage *io, const char *const *keys, size_t count,
+                   const cancel_flag *cancel)
 {
     enum {
         BATCH = 1000 /* each has its own deadline, so a large cleanup is not taken for a hang */
@@ -404,9 +406,9 @@ int storage_remove(storage *io, const char *const *keys, size_t count, const can
     for (size_t i = 0; i < count; i++)
         TRY(key_check(keys[i]));
     TRY(storage_check_writable(io));
-    failure first = {0};
+    struct failure first = {0};
     for (size_t done = 0; done < count; done += BATCH) {
-        request r = {.io = io, .keys = keys + done, .count = min_u64(count - done, BATCH)};
+        struct request r = {.io = io, .keys = keys + done, .count = min_u64(count - done, BATCH)};
         int rc = failure_keep(&first, run(io, attempt_remove, &r, cancel));
         /* A refusal concerns its own keys. Any other failure would only be waited for again. */
         if (rc != CKPT_EACCESS)
@@ -417,26 +419,26 @@ int storage_remove(storage *io, const char *const *keys, size_t count, const can
 
 static int attempt_sync(void *arg, const ckpt_call *call)
 {
-    request *r = arg;
+    struct request *r = arg;
     return r->io->backend.ops.sync(r->io->self, r->key, call);
 }
 
-int storage_sync(storage *io, const char *key, const cancel_flag *cancel)
+int storage_sync(struct storage *io, const char *key, const cancel_flag *cancel)
 {
     TRY(key_check(key));
-    request r = {.io = io, .key = key};
+    struct request r = {.io = io, .key = key};
     return io->backend.ops.sync ? run(io, attempt_sync, &r, cancel) : CKPT_OK;
 }
 
 static int attempt_free_space(void *arg, const ckpt_call *call)
 {
-    request *r = arg;
+    struct request *r = arg;
     return r->io->backend.ops.free_space(r->io->self, &r->size, call);
 }
 
-int storage_free_space(storage *io, uint64_t *bytes, const cancel_flag *cancel)
+int storage_free_space(struct storage *io, uint64_t *bytes, const cancel_flag *cancel)
 {
-    request r = {.io = io, .size = UINT64_MAX};
+    struct request r = {.io = io, .size = UINT64_MAX};
     int rc = io->backend.ops.free_space ? run(io, attempt_free_space, &r, cancel) : CKPT_OK;
     *bytes = r.size;
     return rc;
@@ -444,31 +446,32 @@ int storage_free_space(storage *io, uint64_t *bytes, const cancel_flag *cancel)
 
 static int attempt_clear_debris(void *arg, const ckpt_call *call)
 {
-    request *r = arg;
+    struct request *r = arg;
     return r->io->backend.ops.clear_debris(r->io->self, r->key, r->age_ms, call);
 }
 
-int storage_clear_debris(storage *io, const char *prefix, int64_t age_ms, const cancel_flag *cancel)
+int storage_clear_debris(struct storage *io, const char *prefix, int64_t age_ms,
+                         const cancel_flag *cancel)
 {
     TRY(key_check_prefix(prefix));
     TRY(storage_check_writable(io));
-    request r = {.io = io, .key = prefix, .age_ms = age_ms};
+    struct request r = {.io = io, .key = prefix, .age_ms = age_ms};
     return io->backend.ops.clear_debris ? run(io, attempt_clear_debris, &r, cancel) : CKPT_OK;
 }
 
 struct storage_upload {
-    storage *io;
+    struct storage *io;
     void *self;
     char key[KEY_LONGEST + 1];
 };
 
 static int attempt_upload_begin(void *arg, const ckpt_call *call)
 {
-    storage_upload *upload = arg;
+    struct storage_upload *upload = arg;
     return upload->io->backend.ops.upload_begin(upload->io->self, &upload->self, upload->key, call);
 }
 
-int storage_upload_begin(storage_upload **out, storage *io, const char *key,
+int storage_upload_begin(struct storage_upload **out, struct storage *io, const char *key,
                          const cancel_flag *cancel)
 {
     const ckpt_backend_ops *ops = &io->backend.ops;
@@ -477,7 +480,7 @@ int storage_upload_begin(storage_upload **out, storage *io, const char *key,
     TRY(storage_check_writable(io));
     if (!ops->upload_begin || !ops->upload_part || !ops->upload_finish || !ops->upload_end)
         return fail(CKPT_EUNSUPPORTED, "%s cannot take an object in pieces", io->traits.address);
-    storage_upload *upload = mem_alloc(1, sizeof *upload);
+    struct storage_upload *upload = mem_alloc(1, sizeof *upload);
     if (!upload)
         return CKPT_ENOMEM;
     upload->io = io;
@@ -492,51 +495,51 @@ int storage_upload_begin(storage_upload **out, storage *io, const char *key,
 
 static int attempt_upload_part(void *arg, const ckpt_call *call)
 {
-    request *r = arg;
+    struct request *r = arg;
     return r->io->backend.ops.upload_part(r->io->self, r->upload, r->number, r->parts, r->count,
                                           call);
 }
 
-int storage_upload_part(storage_upload *upload, uint32_t number, const ckpt_bytes *parts,
+int storage_upload_part(struct storage_upload *upload, uint32_t number, const ckpt_bytes *parts,
                         size_t count, const cancel_flag *cancel)
 {
     if (number >= STORAGE_UPLOAD_MOST_PARTS)
         return fail(CKPT_ELIMIT, "%s has more than %d parts", upload->key,
                     STORAGE_UPLOAD_MOST_PARTS);
-    request r = {
+    struct request r = {
         .io = upload->io, .upload = upload->self, .number = number, .parts = parts, .count = count};
     return run(r.io, attempt_upload_part, &r, cancel);
 }
 
 static int attempt_upload_finish(void *arg, const ckpt_call *call)
 {
-    request *r = arg;
+    struct request *r = arg;
     int rc = r->io->backend.ops.upload_finish(r->io->self, r->upload, r->number, r->flags, call);
     r->maybe_made |= rc == CKPT_EUNKNOWN;
     return rc;
 }
 
-int storage_upload_finish(storage_upload *upload, uint32_t count, unsigned flags,
+int storage_upload_finish(struct storage_upload *upload, uint32_t count, unsigned flags,
                           const cancel_flag *cancel)
 {
     if (count == 0 || count > STORAGE_UPLOAD_MOST_PARTS)
         return fail(CKPT_EINVAL, "%s cannot be made of %u parts", upload->key, count);
-    request r = {.io = upload->io,
-                 .key = upload->key,
-                 .upload = upload->self,
-                 .number = count,
-                 .flags = flags};
+    struct request r = {.io = upload->io,
+                        .key = upload->key,
+                        .upload = upload->self,
+                        .number = count,
+                        .flags = flags};
     return outcome_of_put(&r, run(r.io, attempt_upload_finish, &r, cancel));
 }
 
-void storage_upload_close(storage_upload *upload)
+void storage_upload_close(struct storage_upload *upload)
 {
     enum {
         ABORT_MS = 10000 /* what is not aborted by then is left to clear_debris */
     };
     if (!upload)
         return;
-    failure before = {0};
+    struct failure before = {0};
     failure_keep(&before, CKPT_EIO);
     ckpt_call call = {.started_ms = clock_steady_ms(), .timeout_ms = ABORT_MS};
     upload->io->backend.ops.upload_end(upload->io->self, upload->self, &call);

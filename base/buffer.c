@@ -7,7 +7,7 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
                "tensors are stored as they lie in memory");
 
-uint8_t *buffer_extend(buffer *out, size_t size)
+uint8_t *buffer_extend(struct buffer *out, size_t size)
 {
     size_t needed = out->size + min_u64(size, PTRDIFF_MAX) + 1; /* cannot wrap around */
     if (out->failed || vec_grow(&out->data, &out->capacity, needed, 1) != CKPT_OK) {
@@ -19,19 +19,19 @@ uint8_t *buffer_extend(buffer *out, size_t size)
     return out->data + out->size - size;
 }
 
-void buffer_put(buffer *out, const void *bytes, size_t size)
+void buffer_put(struct buffer *out, const void *bytes, size_t size)
 {
     uint8_t *room = buffer_extend(out, size);
     if (room && size)
         memcpy(room, bytes, size);
 }
 
-void buffer_put_u32(buffer *out, uint32_t value)
+void buffer_put_u32(struct buffer *out, uint32_t value)
 {
     buffer_put(out, &value, sizeof value);
 }
 
-void buffer_put_varint(buffer *out, uint64_t value)
+void buffer_put_varint(struct buffer *out, uint64_t value)
 {
     uint8_t bytes[10];
     size_t size = 0;
@@ -41,19 +41,19 @@ void buffer_put_varint(buffer *out, uint64_t value)
     buffer_put(out, bytes, size);
 }
 
-void buffer_put_double(buffer *out, double value)
+void buffer_put_double(struct buffer *out, double value)
 {
     buffer_put(out, &value, sizeof value);
 }
 
-void buffer_put_text(buffer *out, const char *text)
+void buffer_put_text(struct buffer *out, const char *text)
 {
     size_t size = text ? strlen(text) : 0;
     buffer_put_varint(out, size);
     buffer_put(out, text, size);
 }
 
-void buffer_printf(buffer *out, const char *format, ...)
+void buffer_printf(struct buffer *out, const char *format, ...)
 {
     va_list args;
     va_start(args, format);
@@ -67,30 +67,30 @@ void buffer_printf(buffer *out, const char *format, ...)
     va_end(args);
 }
 
-const char *buffer_text(const buffer *out)
+const char *buffer_text(const struct buffer *out)
 {
     return out->size ? (const char *)out->data : "";
 }
 
-int buffer_status(const buffer *out)
+int buffer_status(const struct buffer *out)
 {
     return out->failed ? fail(CKPT_ENOMEM, "out of memory") : CKPT_OK;
 }
 
-void buffer_free(buffer *out)
+void buffer_free(struct buffer *out)
 {
     mem_free(out->data);
-    *out = (buffer){0};
+    *out = (struct buffer){0};
 }
 
-bool cursor_require(cursor *in, bool valid)
+bool cursor_require(struct cursor *in, bool valid)
 {
     if (!valid && in->status == CKPT_OK)
         in->status = CKPT_ECORRUPT;
     return in->status == CKPT_OK;
 }
 
-const uint8_t *cursor_skip(cursor *in, size_t size)
+const uint8_t *cursor_skip(struct cursor *in, size_t size)
 {
     if (!cursor_require(in, size <= in->left) || !in->at)
         return NULL;
@@ -99,7 +99,7 @@ const uint8_t *cursor_skip(cursor *in, size_t size)
     return in->at - size;
 }
 
-void cursor_get(cursor *in, void *bytes, size_t size)
+void cursor_get(struct cursor *in, void *bytes, size_t size)
 {
     const uint8_t *from = cursor_skip(in, size);
     if (from)
@@ -108,14 +108,14 @@ void cursor_get(cursor *in, void *bytes, size_t size)
         memset(bytes, 0, size);
 }
 
-uint32_t cursor_u32(cursor *in)
+uint32_t cursor_u32(struct cursor *in)
 {
     uint32_t value;
     cursor_get(in, &value, sizeof value);
     return value;
 }
 
-uint64_t cursor_varint(cursor *in, uint64_t largest)
+uint64_t cursor_varint(struct cursor *in, uint64_t largest)
 {
     uint64_t value = 0;
     for (unsigned shift = 0; shift < 64; shift += 7) {
@@ -130,14 +130,14 @@ uint64_t cursor_varint(cursor *in, uint64_t largest)
     return 0;
 }
 
-double cursor_double(cursor *in)
+double cursor_double(struct cursor *in)
 {
     double value;
     cursor_get(in, &value, sizeof value);
     return value;
 }
 
-const char *cursor_text(cursor *in, arena *memory)
+const char *cursor_text(struct cursor *in, struct arena *memory)
 {
     size_t size = cursor_varint(in, in->left);
     const uint8_t *bytes = cursor_skip(in, size);
@@ -151,7 +151,8 @@ const char *cursor_text(cursor *in, arena *memory)
     return memcpy(text, bytes, size);
 }
 
-void *cursor_array(cursor *in, size_t *count, size_t encoded_size, arena *memory, size_t item_size)
+void *cursor_array(struct cursor *in, size_t *count, size_t encoded_size, struct arena *memory,
+                   size_t item_size)
 {
     *count = cursor_varint(in, in->left / encoded_size);
     if (*count == 0)
@@ -164,7 +165,7 @@ void *cursor_array(cursor *in, size_t *count, size_t encoded_size, arena *memory
     return items;
 }
 
-int cursor_finish(cursor *in)
+int cursor_finish(struct cursor *in)
 {
     if (cursor_require(in, in->left == 0))
         return CKPT_OK;

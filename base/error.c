@@ -123,7 +123,7 @@ int fail_errno(int error, const char *format, ...)
     return status_of_errno(error);
 }
 
-int failure_keep(failure *kept, int status)
+int failure_keep(struct failure *kept, int status)
 {
     if (status != CKPT_OK && kept->status == CKPT_OK) {
         kept->status = status;
@@ -132,7 +132,7 @@ int failure_keep(failure *kept, int status)
     return status;
 }
 
-int failure_raise(const failure *kept)
+int failure_raise(const struct failure *kept)
 {
     return kept->status == CKPT_OK ? CKPT_OK : fail(kept->status, "%s", kept->message);
 }

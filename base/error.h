@@ -30,15 +30,15 @@ void error_prefix(const char *format, ...) __attribute__((format(printf, 1, 2)))
 int fail_errno(int error, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 /* A status with its message, detached from the thread that met it. */
-typedef struct failure {
+struct failure {
     int status;
     char message[ERROR_MESSAGE_SIZE];
-} failure;
+};
 
 /* Keeps `status` and this thread's message, unless a failure is kept already. Returns `status`. */
-int failure_keep(failure *kept, int status);
+int failure_keep(struct failure *kept, int status);
 
 /* Makes the kept failure this thread's, and returns its status (CKPT_OK if there is none). */
-int failure_raise(const failure *kept);
+int failure_raise(const struct failure *kept);
 
 #endif

@@ -14,20 +14,20 @@ struct map_node {
     uint8_t key[];
 };
 
-static struct map_node *find(const map *table, const void *key, size_t key_size)
+static struct map_node *find(const struct map *table, const void *key, size_t key_size)
 {
     struct map_node *node;
     HASH_FIND(hh, table->nodes, key, key_size, node);
     return node;
 }
 
-void *map_get(const map *table, const void *key, size_t key_size)
+void *map_get(const struct map *table, const void *key, size_t key_size)
 {
     struct map_node *node = find(table, key, key_size);
     return node ? (void *)node->value : NULL;
 }
 
-int map_put(map *table, const void *key, size_t key_size, const void *value)
+int map_put(struct map *table, const void *key, size_t key_size, const void *value)
 {
     struct map_node *node = find(table, key, key_size);
     if (!node) {
@@ -43,12 +43,12 @@ int map_put(map *table, const void *key, size_t key_size, const void *value)
     return CKPT_OK;
 }
 
-int map_mark(map *table, const void *key, size_t key_size)
+int map_mark(struct map *table, const void *key, size_t key_size)
 {
     return map_put(table, key, key_size, "");
 }
 
-void map_free(map *table)
+void map_free(struct map *table)
 {
     HASH_CLEAR(hh, table->nodes);
     arena_free(&table->memory);

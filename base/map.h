@@ -4,20 +4,20 @@
 
 #include "base/memory.h"
 
-typedef struct map {
+struct map {
     struct map_node *nodes;
-    arena memory;
-} map;
+    struct arena memory;
+};
 
 /* NULL if the key is absent, so values should not be NULL. */
-void *map_get(const map *table, const void *key, size_t key_size);
+void *map_get(const struct map *table, const void *key, size_t key_size);
 
 /* Adds or replaces. */
-int map_put(map *table, const void *key, size_t key_size, const void *value);
+int map_put(struct map *table, const void *key, size_t key_size, const void *value);
 
 /* For a map used as a set. */
-int map_mark(map *table, const void *key, size_t key_size);
+int map_mark(struct map *table, const void *key, size_t key_size);
 
-void map_free(map *table);
+void map_free(struct map *table);
 
 #endif

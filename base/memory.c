@@ -45,7 +45,7 @@ void mem_free(void *memory)
 }
 
 /* Formats into the arena, or without one into the heap. */
-static char *format_into(arena *pool, const char *format, va_list args)
+static char *format_into(struct arena *pool, const char *format, va_list args)
 {
     va_list again;
     va_copy(again, args);
@@ -71,7 +71,7 @@ char *mem_strdup(const char *text)
     return mem_format("%s", text);
 }
 
-int pages_reserve(pages *block, size_t size)
+int pages_reserve(struct pages *block, size_t size)
 {
     if (size <= block->size)
         return CKPT_OK;
@@ -81,15 +81,15 @@ int pages_reserve(pages *block, size_t size)
         return fail(CKPT_ENOMEM, "out of memory (%zu bytes of buffers wanted)", size);
     madvise(data, size, MADV_HUGEPAGE);
     madvise(data, size, MADV_DONTFORK);
-    *block = (pages){data, size};
+    *block = (struct pages){data, size};
     return CKPT_OK;
 }
 
-void pages_free(pages *block)
+void pages_free(struct pages *block)
 {
     if (block->data)
         munmap(block->data, block->size);
-    *block = (pages){0};
+    *block = (struct pages){0};
 }
 
 struct arena_block {
@@ -98,7 +98,7 @@ struct arena_block {
     alignas(16) uint8_t data[];
 };
 
-void *arena_alloc(arena *pool, size_t count, size_t size)
+void *arena_alloc(struct arena *pool, size_t count, size_t size)
 {
     size_t total = round_up(product(count, size), 16);
     struct arena_block *block = pool->blocks;
@@ -114,18 +114,18 @@ void *arena_alloc(arena *pool, size_t count, size_t size)
     return memset(block->data + block->used - total, 0, total);
 }
 
-void *arena_copy(arena *pool, const void *bytes, size_t size)
+void *arena_copy(struct arena *pool, const void *bytes, size_t size)
 {
     void *copy = arena_alloc(pool, size, 1);
     return copy && size ? memcpy(copy, bytes, size) : copy;
 }
 
-char *arena_strdup(arena *pool, const char *text)
+char *arena_strdup(struct arena *pool, const char *text)
 {
     return arena_copy(pool, text, strlen(text) + 1);
 }
 
-char *arena_format(arena *pool, const char *format, ...)
+char *arena_format(struct arena *pool, const char *format, ...)
 {
     va_list args;
     va_start(args, format);
@@ -134,7 +134,7 @@ char *arena_format(arena *pool, const char *format, ...)
     return text;
 }
 
-void arena_free(arena *pool)
+void arena_free(struct arena *pool)
 {
     while (pool->blocks) {
         struct arena_block *next = pool->blocks->next;

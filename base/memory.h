@@ -39,33 +39,38 @@ char *mem_format(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* Page-aligned memory for staging and direct I/O, on huge pages where the kernel has them. A child
  * process does not inherit it: copy-on-write would slow the next fill tenfold, and would corrupt
  * direct I/O in flight. */
-typedef struct pages {
+struct pages {
     uint8_t *data;
     size_t size;
-} pages;
+};
 
 /* Makes `block` at least `size` bytes. Its contents are lost if it has to grow. */
-int pages_reserve(pages *block, size_t size);
-void pages_free(pages *block);
+int pages_reserve(struct pages *block, size_t size);
+void pages_free(struct pages *block);
 
 /* Many allocations that are freed together. Zero is an empty arena. */
-typedef struct arena {
+struct arena {
     struct arena_block *blocks;
-} arena;
+};
 
-void *arena_alloc(arena *pool, size_t count, size_t size); /* zeroed */
-void *arena_copy(arena *pool, const void *bytes, size_t size);
-char *arena_strdup(arena *pool, const char *text);
-char *arena_format(arena *pool, const char *format, ...) __attribute__((format(printf, 2, 3)));
-void arena_free(arena *pool);
+void *arena_alloc(struct arena *pool, size_t count, size_t size); /* zeroed */
+void *arena_copy(struct arena *pool, const void *bytes, size_t size);
+char *arena_strdup(struct arena *pool, const char *text);
+char *arena_format(struct arena *pool, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+void arena_free(struct arena *pool);
 
 /* A growable array. Zero is empty. Pushing may move the items. */
-#define VEC(type)        \
-    struct {             \
-        type *items;     \
-        size_t count;    \
-        size_t capacity; \
+#define VEC(type)          \
+    struct {               \
+        VEC_MEMBERS(type); \
     }
+
+/* The members of such an array, for one whose struct has a name. */
+#define VEC_MEMBERS(type) \
+    type *items;          \
+    size_t count;         \
+    size_t capacity
 
 /* Room for `extra` more items; yields a status. */
 #define VEC_RESERVE(vec, extra)                                       \

@@ -6,13 +6,13 @@ enum {
     POLL_MS = 50
 };
 
-void workers_init(worker_pool *self)
+void workers_init(struct worker_pool *self)
 {
     pthread_mutex_init(&self->lock, NULL);
     cond_init(&self->changed);
 }
 
-void workers_end(worker_pool *self)
+void workers_end(struct worker_pool *self)
 {
     pthread_mutex_lock(&self->lock);
     self->stop = true;
@@ -24,14 +24,14 @@ void workers_end(worker_pool *self)
     pthread_mutex_destroy(&self->lock);
 }
 
-static int start_worker(worker_pool *self, void *(*run)(void *), void *arg)
+static int start_worker(struct worker_pool *self, void *(*run)(void *), void *arg)
 {
     TRY(thread_start(&self->threads[self->count], run, arg));
     self->count++;
     return CKPT_OK;
 }
 
-int workers_add(worker_pool *self, uint64_t wanted, void *(*run)(void *), void *arg)
+int workers_add(struct worker_pool *self, uint64_t wanted, void *(*run)(void *), void *arg)
 {
     if (self->count >= min_u64(wanted, MOST_WORKERS))
         return CKPT_OK;
@@ -39,35 +39,35 @@ int workers_add(worker_pool *self, uint64_t wanted, void *(*run)(void *), void *
     return self->count > 0 ? CKPT_OK : rc;
 }
 
-bool workers_are_needed(const worker_pool *self)
+bool workers_are_needed(const struct worker_pool *self)
 {
     return !self->stop && self->first_failure.status == CKPT_OK;
 }
 
-int workers_check(const worker_pool *self, const cancel_flag *cancel)
+int workers_check(const struct worker_pool *self, const cancel_flag *cancel)
 {
     TRY(failure_raise(&self->first_failure));
     return cancel_check(cancel);
 }
 
-void workers_wait(worker_pool *self)
+void workers_wait(struct worker_pool *self)
 {
     cond_wait_until(&self->changed, &self->lock, clock_steady_ms() + POLL_MS);
 }
 
-typedef struct loop {
+struct loop {
     parallel_task task;
     void *arg;
     size_t count;
     atomic_size_t next;
     atomic_uint workers;
     atomic_bool failed;
-    failure first; /* written by the one thread that set `failed` */
-} loop;
+    struct failure first; /* written by the one thread that set `failed` */
+};
 
 static void *run_loop(void *arg)
 {
-    loop *work = arg;
+    struct loop *work = arg;
     unsigned worker = atomic_fetch_add(&work->workers, 1);
     while (!atomic_load(&work->failed)) {
         size_t index = atomic_fetch_add(&work->next, 1);
@@ -82,8 +82,8 @@ static void *run_loop(void *arg)
 
 int parallel_for(size_t count, unsigned most, parallel_task task, void *arg)
 {
-    loop work = {.task = task, .arg = arg, .count = count};
-    worker_pool helpers = {0};
+    struct loop work = {.task = task, .arg = arg, .count = count};
+    struct worker_pool helpers = {0};
     workers_init(&helpers);
     /* A thread that cannot start costs only speed: the others take its share. */
     size_t wanted = min_u64(min_u64(count, most), MOST_WORKERS);

@@ -16,34 +16,34 @@ typedef int (*parallel_task)(void *arg, unsigned worker, size_t index);
 int parallel_for(size_t count, unsigned most, parallel_task task, void *arg);
 
 /* The threads that serve one queue, and the lock that they share with its user. */
-typedef struct worker_pool {
+struct worker_pool {
     cancel_flag stop;
     pthread_mutex_t lock; /* guards the rest, and the queue */
     pthread_cond_t changed;
     pthread_t threads[MOST_WORKERS];
     unsigned count;
-    failure first_failure;
-} worker_pool;
+    struct failure first_failure;
+};
 
-void workers_init(worker_pool *self);
+void workers_init(struct worker_pool *self);
 
 /* Sets `stop` and waits for the threads. Only `count` and `first_failure` may be used afterwards.
  */
-void workers_end(worker_pool *self);
+void workers_end(struct worker_pool *self);
 
 /* The rest is called with the lock. */
 
 /* Starts one more thread, unless `wanted` or MOST_WORKERS are there. It fails only if that leaves
  * none, since having fewer costs only speed. */
-int workers_add(worker_pool *self, uint64_t wanted, void *(*run)(void *), void *arg);
+int workers_add(struct worker_pool *self, uint64_t wanted, void *(*run)(void *), void *arg);
 
 /* Whether a thread should go on. */
-bool workers_are_needed(const worker_pool *self);
+bool workers_are_needed(const struct worker_pool *self);
 
 /* Gives a thread's failure, or the user's cancel. */
-int workers_check(const worker_pool *self, const cancel_flag *cancel);
+int workers_check(const struct worker_pool *self, const cancel_flag *cancel);
 
 /* Waits for a change, but so briefly that a cancel is noticed. */
-void workers_wait(worker_pool *self);
+void workers_wait(struct worker_pool *self);
 
 #endif

@@ -3,7 +3,7 @@
 #include "base/memory.h"
 
 struct ckpt_table {
-    arena memory;
+    struct arena memory;
     const char **names;
     size_t columns;
     VEC(ckpt_value) cells;

@@ -6,7 +6,7 @@
 /* Milliseconds since 1970 as ISO 8601 text, which also sorts by time. */
 #define ISO_TIME(ms) "strftime('%Y-%m-%dT%H:%M:%fZ', " ms " / 1000.0, 'unixepoch')"
 
-int catalog_clear(catalog *db)
+int catalog_clear(struct catalog *db)
 {
     static const char *const deletions[] = {"DELETE FROM _chunks",   "DELETE FROM _packs",
                                             "DELETE FROM _uses",     "DELETE FROM _metrics",
@@ -18,7 +18,8 @@ int catalog_clear(catalog *db)
     return catalog_change(db, "UPDATE _tally SET kept = 0, added = 0", NULL);
 }
 
-static int put_metrics(catalog *db, int64_t serial, const catalog_metric *metrics, size_t count)
+static int put_metrics(struct catalog *db, int64_t serial, const struct catalog_metric *metrics,
+                       size_t count)
 {
     TRY(catalog_change(db, "DELETE FROM _metrics WHERE checkpoint = ?", WITH(AS_INTEGER(serial))));
     for (size_t i = 0; i < count; i++) {
@@ -31,7 +32,7 @@ static int put_metrics(catalog *db, int64_t serial, const catalog_metric *metric
     return CKPT_OK;
 }
 
-int catalog_put_checkpoint(catalog *db, const catalog_checkpoint *row)
+int catalog_put_checkpoint(struct catalog *db, const struct catalog_checkpoint *row)
 {
     // clang-format off
     static const char upsert[] =
@@ -61,7 +62,7 @@ int catalog_put_checkpoint(catalog *db, const catalog_checkpoint *row)
     return put_metrics(db, serial, row->metrics, row->metric_count);
 }
 
-int catalog_put_run(catalog *db, const char *run, uint64_t generation)
+int catalog_put_run(struct catalog *db, const char *run, uint64_t generation)
 {
     TRY(catalog_change(db, "DELETE FROM _tags WHERE run = ?", WITH(AS_TEXT(run))));
     TRY(catalog_change(db, "DELETE FROM _rules WHERE run = ?", WITH(AS_TEXT(run))));
@@ -70,18 +71,18 @@ int catalog_put_run(catalog *db, const char *run, uint64_t generation)
                           WITH(AS_TEXT(run), AS_INTEGER(generation)));
 }
 
-int catalog_add_tag(catalog *db, const char *run, const char *tag, const char *id)
+int catalog_add_tag(struct catalog *db, const char *run, const char *tag, const char *id)
 {
     return catalog_change(db, "INSERT OR REPLACE INTO _tags VALUES(?, ?, ?)",
                           WITH(AS_TEXT(run), AS_TEXT(tag), AS_TEXT(id)));
 }
 
-int catalog_add_rule(catalog *db, const char *run, const char *rule)
+int catalog_add_rule(struct catalog *db, const char *run, const char *rule)
 {
     return catalog_change(db, "INSERT INTO _rules VALUES(?, ?)", WITH(AS_TEXT(run), AS_TEXT(rule)));
 }
 
-int catalog_add_best(catalog *db, const char *run, const char *metric, const char *mode,
+int catalog_add_best(struct catalog *db, const char *run, const char *metric, const char *mode,
                      uint64_t rank, const char *id, double value)
 {
     /* Of two rules on one metric and mode, the first is the one that defines "best". */

@@ -21,7 +21,7 @@ static int add_row(void *digest, sqlite3_stmt *row)
     return CKPT_OK;
 }
 
-static int compare_rows(connection *kept, connection *fresh, const char *sql)
+static int compare_rows(struct connection *kept, struct connection *fresh, const char *sql)
 {
     uint64_t found = 0, wanted = 0;
     TRY(connection_each(kept, sql, NULL, add_row, &found));
@@ -33,16 +33,16 @@ static int compare_rows(connection *kept, connection *fresh, const char *sql)
 static int check_chunk(void *arg, sqlite3_stmt *row)
 {
     (void)arg;
-    catalog_chunk chunk;
+    struct catalog_chunk chunk;
     return catalog_read_chunk(&chunk, row);
 }
 
-int catalog_check(catalog *db)
+int catalog_check(struct catalog *db)
 {
     return db->files.database ? pagefile_check(&db->writer_file) : CKPT_OK;
 }
 
-int catalog_audit(catalog *db, catalog *fresh)
+int catalog_audit(struct catalog *db, struct catalog *fresh)
 {
     static const char *const queries[] = {
         "SELECT type, name, tbl_name, sql FROM sqlite_master",

@@ -9,10 +9,10 @@
 
 #include <unistd.h>
 
-int catalog_new(catalog **out, const char *path)
+int catalog_new(struct catalog **out, const char *path)
 {
     *out = NULL;
-    catalog *db = mem_alloc(1, sizeof *db);
+    struct catalog *db = mem_alloc(1, sizeof *db);
     if (!db)
         return CKPT_ENOMEM;
     db->owner = getpid();
@@ -28,7 +28,7 @@ int catalog_new(catalog **out, const char *path)
     return rc;
 }
 
-void catalog_disconnect(catalog *db, connection *link, pagefile *file)
+void catalog_disconnect(struct catalog *db, struct connection *link, struct pagefile *file)
 {
     if (file->sums.digest && (link->corrupt || file->fault.status == CKPT_ECORRUPT))
         atomic_store(&db->corrupt_digest, file->sums.digest);
@@ -36,11 +36,12 @@ void catalog_disconnect(catalog *db, connection *link, pagefile *file)
     pagefile_close(file);
 }
 
-void catalog_free(catalog *db)
+void catalog_free(struct catalog *db)
 {
     if (!db || db->owner != getpid())
         return;
-    failure before = {0}; /* closing must not disturb the message of a failure being cleaned up */
+    struct failure before = {
+        0}; /* closing must not disturb the message of a failure being cleaned up */
     failure_keep(&before, CKPT_EIO);
     if (connection_enter() == CKPT_OK) {
         catalog_disconnect(db, &db->finder, &db->finder_file);
@@ -55,7 +56,7 @@ void catalog_free(catalog *db)
     mem_free(db);
 }
 
-int catalog_hold_writer(catalog *db, int64_t deadline_ms)
+int catalog_hold_writer(struct catalog *db, int64_t deadline_ms)
 {
     for (int64_t delay_ms = 1; pthread_mutex_trylock(&db->writing) != 0;) {
         if (clock_steady_ms() >= deadline_ms)
@@ -67,20 +68,20 @@ int catalog_hold_writer(catalog *db, int64_t deadline_ms)
 
 static int read_position(void *arg, sqlite3_stmt *row)
 {
-    catalog_position *position = arg;
+    struct catalog_position *position = arg;
     position->number = (uint64_t)sqlite3_column_int64(row, 0);
     if (!row_bytes(position->checksum, sizeof position->checksum, row, 1))
         return fail(CKPT_ECORRUPT, "the catalog's position in the log is malformed");
     return CKPT_OK;
 }
 
-int catalog_read_position(connection *link, catalog_position *position)
+int catalog_read_position(struct connection *link, struct catalog_position *position)
 {
     return connection_each(link, "SELECT number, checksum FROM _position", NULL, read_position,
                            position);
 }
 
-static int open_writer(catalog *db, pagefile *file)
+static int open_writer(struct catalog *db, struct pagefile *file)
 {
     TRY(connection_open(&db->writer, file, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE));
     bool is_new = !file || file->sums.pages.count == 0;
@@ -92,7 +93,8 @@ static int open_writer(catalog *db, pagefile *file)
     return rc;
 }
 
-static int start_transaction(catalog *db, pagefile *file, catalog_position *position)
+static int start_transaction(struct catalog *db, struct pagefile *file,
+                             struct catalog_position *position)
 {
     if (!db->writer.handle)
         TRY(open_writer(db, file));
@@ -100,9 +102,9 @@ static int start_transaction(catalog *db, pagefile *file, catalog_position *posi
     return catalog_read_position(&db->writer, position);
 }
 
-static int start_on_existing(catalog *db, catalog_position *position)
+static int start_on_existing(struct catalog *db, struct catalog_position *position)
 {
-    pagefile *file = &db->writer_file;
+    struct pagefile *file = &db->writer_file;
     if (!pagefile_is_current(file, db->lock)) {
         catalog_disconnect(db, &db->writer, file);
         TRY(pagefile_open(file, &db->files, db->lock));
@@ -112,7 +114,7 @@ static int start_on_existing(catalog *db, catalog_position *position)
     return start_transaction(db, file, position);
 }
 
-static int start_on_file(catalog *db, catalog_position *position, int64_t deadline_ms)
+static int start_on_file(struct catalog *db, struct catalog_position *position, int64_t deadline_ms)
 {
     TRY(files_lock(&db->files, &db->lock, deadline_ms));
     int rc = start_on_existing(db, position);
@@ -120,11 +122,11 @@ static int start_on_file(catalog *db, catalog_position *position, int64_t deadli
         return rc;
     catalog_disconnect(db, &db->writer, &db->writer_file);
     pagefile_open_empty(&db->writer_file, &db->files);
-    *position = (catalog_position){0};
+    *position = (struct catalog_position){0};
     return start_transaction(db, &db->writer_file, position);
 }
 
-static void release_writer(catalog *db, int status)
+static void release_writer(struct catalog *db, int status)
 {
     if (status != CKPT_OK && db->files.database)
         catalog_disconnect(db, &db->writer, &db->writer_file);
@@ -140,9 +142,9 @@ static void release_writer(catalog *db, int status)
     connection_leave();
 }
 
-int catalog_begin(catalog *db, catalog_position *position, int wait_ms)
+int catalog_begin(struct catalog *db, struct catalog_position *position, int wait_ms)
 {
-    *position = (catalog_position){0};
+    *position = (struct catalog_position){0};
     int64_t deadline_ms = clock_steady_ms() + wait_ms;
     TRY(fork_check(db->owner));
     TRY(connection_enter());
@@ -159,14 +161,14 @@ int catalog_begin(catalog *db, catalog_position *position, int wait_ms)
 }
 
 /* A statement that failed may be half done, or SQLite may have ended the transaction by itself. */
-static int check_transaction(catalog *db)
+static int check_transaction(struct catalog *db)
 {
     if (db->failed || !db->writer.handle || sqlite3_get_autocommit(db->writer.handle))
         return fail(CKPT_EIO, "the catalog has no open transaction, or an error has ended it");
     return CKPT_OK;
 }
 
-int catalog_change(catalog *db, const char *sql, const parameter *parameters)
+int catalog_change(struct catalog *db, const char *sql, const struct parameter *parameters)
 {
     TRY(check_transaction(db));
     int rc = connection_run(&db->writer, sql, parameters);
@@ -174,7 +176,7 @@ int catalog_change(catalog *db, const char *sql, const parameter *parameters)
     return rc;
 }
 
-static int commit(catalog *db, const catalog_position *position)
+static int commit(struct catalog *db, const struct catalog_position *position)
 {
     TRY(catalog_change(db,
                        "UPDATE _position SET number = ?1, checksum = ?2"
@@ -190,7 +192,7 @@ static int commit(catalog *db, const catalog_position *position)
     return CKPT_OK;
 }
 
-int catalog_end(catalog *db, const catalog_position *position, int status)
+int catalog_end(struct catalog *db, const struct catalog_position *position, int status)
 {
     TRY(fork_check(db->owner));
     int rc = status == CKPT_OK ? commit(db, position) : status;

@@ -9,9 +9,9 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-typedef struct header {
+struct header {
     uint64_t digest, stamp;
-} header;
+};
 
 enum {
     MOST_PAGES = 1 << 25 /* 128 GiB */
@@ -44,12 +44,12 @@ uint64_t checksum_stamp(const struct stat *file)
     return XXH3_64bits(facts, sizeof facts);
 }
 
-static size_t size_of(const checksums *sums)
+static size_t size_of(const struct checksums *sums)
 {
     return sums->pages.count * sizeof *sums->pages.items;
 }
 
-static uint64_t digest_of(const checksums *sums)
+static uint64_t digest_of(const struct checksums *sums)
 {
     return XXH3_64bits(sums->pages.items, size_of(sums)) | 1;
 }
@@ -59,11 +59,11 @@ static int fail_damaged(void)
     return fail(CKPT_ECORRUPT, "the catalog's checksums are missing or damaged");
 }
 
-int checksums_read(checksums *sums, int lock)
+int checksums_read(struct checksums *sums, int lock)
 {
-    *sums = (checksums){0};
+    *sums = (struct checksums){0};
     struct stat file;
-    header found;
+    struct header found;
     if (fstat(lock, &file) != 0 || file_read_fully(lock, &found, sizeof found, 0) != 0)
         return fail_damaged();
     size_t count = ((size_t)file.st_size - sizeof found) / sizeof *sums->pages.items;
@@ -79,10 +79,10 @@ int checksums_read(checksums *sums, int lock)
     return CKPT_OK;
 }
 
-int checksums_write(checksums *sums, int lock)
+int checksums_write(struct checksums *sums, int lock)
 {
     sums->digest = digest_of(sums);
-    header made = {sums->digest, sums->stamp};
+    struct header made = {sums->digest, sums->stamp};
     int error = file_write_fully(lock, sums->pages.items, size_of(sums), sizeof made);
     if (!error)
         error = file_write_fully(lock, &made, sizeof made, 0);

@@ -14,11 +14,11 @@ enum {
 };
 
 /* Zero is empty. */
-typedef struct checksums {
+struct checksums {
     uint64_t digest; /* names the database's contents */
     uint64_t stamp;  /* of the database when it was last known to match */
     VEC(uint64_t) pages;
-} checksums;
+};
 
 uint64_t checksum_of_page(const void *page);
 
@@ -26,9 +26,9 @@ uint64_t checksum_of_page(const void *page);
 uint64_t checksum_stamp(const struct stat *file);
 
 /* Gives CKPT_ECORRUPT unless the file holds a whole set. Free `sums->pages` in any case. */
-int checksums_read(checksums *sums, int lock);
+int checksums_read(struct checksums *sums, int lock);
 
 /* Sets the digest too. */
-int checksums_write(checksums *sums, int lock);
+int checksums_write(struct checksums *sums, int lock);
 
 #endif

@@ -21,7 +21,7 @@ static int read_unindexed(void *table, sqlite3_stmt *row)
     return table_status(table);
 }
 
-int catalog_unindexed(catalog *db, ckpt_table **table, size_t limit)
+int catalog_unindexed(struct catalog *db, ckpt_table **table, size_t limit)
 {
     static const char *const columns[] = {"run", "id"};
     TRY(table_new(table, columns, COUNT_OF(columns)));
@@ -38,19 +38,19 @@ int catalog_unindexed(catalog *db, ckpt_table **table, size_t limit)
 }
 
 /* A chunk on its way into the table. */
-typedef struct arrival {
+struct arrival {
     uint64_t order; /* the start of its address */
     int64_t pack;   /* a serial number */
-    const catalog_chunk *chunk;
-} arrival;
+    const struct catalog_chunk *chunk;
+};
 
 static int compare_arrivals(const void *a, const void *b)
 {
-    return COMPARE(((const arrival *)a)->order, ((const arrival *)b)->order);
+    return COMPARE(((const struct arrival *)a)->order, ((const struct arrival *)b)->order);
 }
 
 /* Notes that a checkpoint uses the pack of a chunk, and fills in the pack's serial number. */
-static int use_pack(catalog *db, arrival *one, int64_t checkpoint)
+static int use_pack(struct catalog *db, struct arrival *one, int64_t checkpoint)
 {
     TRY(catalog_change(db,
                        "INSERT INTO _packs(name, created_at)"
@@ -64,13 +64,13 @@ static int use_pack(catalog *db, arrival *one, int64_t checkpoint)
                           WITH(AS_INTEGER(checkpoint), AS_INTEGER(one->pack)));
 }
 
-static int use_packs(catalog *db, arrival *arrivals, size_t count, int64_t checkpoint)
+static int use_packs(struct catalog *db, struct arrival *arrivals, size_t count, int64_t checkpoint)
 {
-    map first_in_pack = {0};
+    struct map first_in_pack = {0};
     int rc = CKPT_OK;
     for (size_t i = 0; i < count && rc == CKPT_OK; i++) {
-        const catalog_chunk *chunk = arrivals[i].chunk;
-        const arrival *first = map_get(&first_in_pack, chunk->pack, sizeof chunk->pack);
+        const struct catalog_chunk *chunk = arrivals[i].chunk;
+        const struct arrival *first = map_get(&first_in_pack, chunk->pack, sizeof chunk->pack);
         if (first)
             arrivals[i].pack = first->pack;
         else if ((rc = use_pack(db, &arrivals[i], checkpoint)) == CKPT_OK)
@@ -81,7 +81,7 @@ static int use_packs(catalog *db, arrival *arrivals, size_t count, int64_t check
 }
 
 /* A sweep reads every row, so it waits until the table has grown by half. */
-static int sweep_if_due(catalog *db)
+static int sweep_if_due(struct catalog *db)
 {
     int64_t due;
     TRY(connection_integer(&db->writer, &due, "SELECT added > kept / 2 FROM _tally", NULL));
@@ -94,12 +94,12 @@ static int sweep_if_due(catalog *db)
                           NULL);
 }
 
-static int insert_chunks(catalog *db, arrival *arrivals, size_t count)
+static int insert_chunks(struct catalog *db, struct arrival *arrivals, size_t count)
 {
     sort_items(arrivals, count, sizeof *arrivals, compare_arrivals);
     int64_t added = 0;
     for (size_t i = 0; i < count; i++) {
-        const catalog_chunk *chunk = arrivals[i].chunk;
+        const struct catalog_chunk *chunk = arrivals[i].chunk;
         TRY(catalog_change(db, "INSERT OR IGNORE INTO _chunks VALUES(?, ?, ?, ?, ?, ?)",
                            WITH(AS_BYTES(chunk->address), AS_INTEGER(arrivals[i].pack),
                                 AS_INTEGER(chunk->offset), AS_INTEGER(chunk->stored_size),
@@ -109,7 +109,8 @@ static int insert_chunks(catalog *db, arrival *arrivals, size_t count)
     return catalog_change(db, "UPDATE _tally SET added = added + ?", WITH(AS_INTEGER(added)));
 }
 
-int catalog_add_chunks(catalog *db, const char *id, const catalog_chunk *chunks, size_t count)
+int catalog_add_chunks(struct catalog *db, const char *id, const struct catalog_chunk *chunks,
+                       size_t count)
 {
     int64_t checkpoint;
     TRY(connection_integer(&db->writer, &checkpoint,
@@ -118,13 +119,13 @@ int catalog_add_chunks(catalog *db, const char *id, const catalog_chunk *chunks,
     /* Nothing would ever forget the chunks of a checkpoint that is gone already. */
     if (!checkpoint || count == 0)
         return CKPT_OK;
-    arrival *arrivals = mem_alloc(count, sizeof *arrivals);
+    struct arrival *arrivals = mem_alloc(count, sizeof *arrivals);
     if (!arrivals)
         return CKPT_ENOMEM;
     for (size_t i = 0; i < count; i++) {
         uint64_t start;
         memcpy(&start, chunks[i].address, sizeof start);
-        arrivals[i] = (arrival){.order = be64toh(start), .chunk = &chunks[i]};
+        arrivals[i] = (struct arrival){.order = be64toh(start), .chunk = &chunks[i]};
     }
     /* The sweep then spares the packs that are taken over, and frees pages for the new rows. */
     int rc = use_packs(db, arrivals, count, checkpoint);
@@ -136,7 +137,7 @@ int catalog_add_chunks(catalog *db, const char *id, const catalog_chunk *chunks,
     return rc;
 }
 
-int catalog_mark_indexed(catalog *db, const char *id)
+int catalog_mark_indexed(struct catalog *db, const char *id)
 {
     return catalog_change(
         db, "UPDATE _checkpoints SET is_indexed = 1 WHERE id = ? AND state <> 'removed'",

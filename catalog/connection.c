@@ -65,7 +65,7 @@ static int status_of(int code)
     }
 }
 
-int connection_fail(connection *link, int code)
+int connection_fail(struct connection *link, int code)
 {
     if (link->file)
         TRY(failure_raise(&link->file->fault));
@@ -76,9 +76,9 @@ int connection_fail(connection *link, int code)
                 detailed ? sqlite3_errmsg(link->handle) : sqlite3_errstr(code));
 }
 
-int connection_open(connection *link, pagefile *file, int flags)
+int connection_open(struct connection *link, struct pagefile *file, int flags)
 {
-    *link = (connection){.file = file};
+    *link = (struct connection){.file = file};
     flags |= SQLITE_OPEN_NOMUTEX | SQLITE_OPEN_PRIVATECACHE;
     int code = file ? vfs_open(&link->handle, file, flags)
                     : sqlite3_open_v2("", &link->handle, flags, NULL);
@@ -95,7 +95,7 @@ int connection_open(connection *link, pagefile *file, int flags)
     return CKPT_OK;
 }
 
-void connection_close(connection *link)
+void connection_close(struct connection *link)
 {
     if (!link->handle)
         return;
@@ -103,10 +103,10 @@ void connection_close(connection *link)
         sqlite3_finalize(kept->prepared);
     VEC_FREE(&link->statements);
     sqlite3_close(link->handle);
-    *link = (connection){0};
+    *link = (struct connection){0};
 }
 
-static int prepare(connection *link, sqlite3_stmt **prepared, const char *sql)
+static int prepare(struct connection *link, sqlite3_stmt **prepared, const char *sql)
 {
     VEC_EACH (kept, &link->statements) {
         if (kept->sql == sql) {
@@ -118,10 +118,10 @@ static int prepare(connection *link, sqlite3_stmt **prepared, const char *sql)
     int code = sqlite3_prepare_v3(link->handle, sql, -1, SQLITE_PREPARE_PERSISTENT, prepared, NULL);
     if (code != SQLITE_OK)
         return connection_fail(link, code);
-    return VEC_PUSH(&link->statements, (statement){sql, *prepared});
+    return VEC_PUSH(&link->statements, (struct statement){sql, *prepared});
 }
 
-static int bind_parameter(sqlite3_stmt *prepared, int index, const parameter *value)
+static int bind_parameter(sqlite3_stmt *prepared, int index, const struct parameter *value)
 {
     switch (value->type) {
     case SQLITE_INTEGER:
@@ -135,8 +135,8 @@ static int bind_parameter(sqlite3_stmt *prepared, int index, const parameter *va
     }
 }
 
-int connection_each(connection *link, const char *sql, const parameter *parameters, row_reader read,
-                    void *arg)
+int connection_each(struct connection *link, const char *sql, const struct parameter *parameters,
+                    row_reader read, void *arg)
 {
     sqlite3_stmt *prepared = NULL;
     TRY(prepare(link, &prepared, sql));
@@ -154,7 +154,7 @@ int connection_each(connection *link, const char *sql, const parameter *paramete
     return rc;
 }
 
-int connection_run(connection *link, const char *sql, const parameter *parameters)
+int connection_run(struct connection *link, const char *sql, const struct parameter *parameters)
 {
     return connection_each(link, sql, parameters, NULL, NULL);
 }
@@ -165,14 +165,14 @@ static int read_integer(void *value, sqlite3_stmt *row)
     return CKPT_OK;
 }
 
-int connection_integer(connection *link, int64_t *value, const char *sql,
-                       const parameter *parameters)
+int connection_integer(struct connection *link, int64_t *value, const char *sql,
+                       const struct parameter *parameters)
 {
     *value = 0;
     return connection_each(link, sql, parameters, read_integer, value);
 }
 
-int connection_script(connection *link, const char *sql)
+int connection_script(struct connection *link, const char *sql)
 {
     int code = sqlite3_exec(link->handle, sql, NULL, NULL, NULL);
     return code == SQLITE_OK ? CKPT_OK : connection_fail(link, code);

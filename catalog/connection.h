@@ -10,18 +10,18 @@ enum {
     LONGEST_VALUE = 64 << 20
 };
 
-typedef struct statement {
+struct statement {
     const char *sql;
     sqlite3_stmt *prepared;
-} statement;
+};
 
 /* Zero is closed. */
-typedef struct connection {
+struct connection {
     sqlite3 *handle;
-    pagefile *file; /* the caller's; NULL for a private database */
-    bool corrupt;   /* a call has found the file to be so */
-    VEC(statement) statements;
-} connection;
+    struct pagefile *file; /* the caller's; NULL for a private database */
+    bool corrupt;          /* a call has found the file to be so */
+    VEC(struct statement) statements;
+};
 
 /* Every use of a connection, closing included, lies between these two, so that a forked child can
  * tell whether SQLite is safe for it. Entering gives CKPT_EFORKED where it is not. */
@@ -29,41 +29,41 @@ int connection_enter(void);
 void connection_leave(void);
 
 /* `flags` are SQLITE_OPEN_* flags. Close the connection before `file` moves to other contents. */
-int connection_open(connection *link, pagefile *file, int flags);
-void connection_close(connection *link);
+int connection_open(struct connection *link, struct pagefile *file, int flags);
+void connection_close(struct connection *link);
 
 /* Fails with the status and message that fit a SQLite result code. */
-int connection_fail(connection *link, int code);
+int connection_fail(struct connection *link, int code);
 
 /* A value to bind. Text and bytes are borrowed; a NULL pointer binds a null. */
-typedef struct parameter {
+struct parameter {
     int type; /* SQLITE_INTEGER and so on; 0 ends a list */
     int64_t integer;
     double real;
     const void *data;
-} parameter;
+};
 
-#define AS_INTEGER(value) ((parameter){.type = SQLITE_INTEGER, .integer = (int64_t)(value)})
-#define AS_REAL(value) ((parameter){.type = SQLITE_FLOAT, .real = (value)})
-#define AS_TEXT(text) ((parameter){.type = SQLITE_TEXT, .data = (text)})
+#define AS_INTEGER(value) ((struct parameter){.type = SQLITE_INTEGER, .integer = (int64_t)(value)})
+#define AS_REAL(value) ((struct parameter){.type = SQLITE_FLOAT, .real = (value)})
+#define AS_TEXT(text) ((struct parameter){.type = SQLITE_TEXT, .data = (text)})
 #define AS_BYTES(array) \
-    ((parameter){.type = SQLITE_BLOB, .integer = sizeof(array), .data = (array)})
-#define WITH(...) ((const parameter[]){__VA_ARGS__, {0}})
+    ((struct parameter){.type = SQLITE_BLOB, .integer = sizeof(array), .data = (array)})
+#define WITH(...) ((const struct parameter[]){__VA_ARGS__, {0}})
 
 typedef int (*row_reader)(void *arg, sqlite3_stmt *row);
 
 /* Runs one statement and hands each row to `read`. The statement stays prepared under the address
  * of `sql`, which must therefore be a constant. `parameters` and `read` may be NULL. */
-int connection_each(connection *link, const char *sql, const parameter *parameters, row_reader read,
-                    void *arg);
-int connection_run(connection *link, const char *sql, const parameter *parameters);
+int connection_each(struct connection *link, const char *sql, const struct parameter *parameters,
+                    row_reader read, void *arg);
+int connection_run(struct connection *link, const char *sql, const struct parameter *parameters);
 
 /* The first column of the last row, or 0 if there is none. */
-int connection_integer(connection *link, int64_t *value, const char *sql,
-                       const parameter *parameters);
+int connection_integer(struct connection *link, int64_t *value, const char *sql,
+                       const struct parameter *parameters);
 
 /* Runs several statements, once. */
-int connection_script(connection *link, const char *sql);
+int connection_script(struct connection *link, const char *sql);
 
 /* Copies a blob column; false unless it has exactly that size. */
 bool row_bytes(void *bytes, size_t size, sqlite3_stmt *row, int column);

@@ -60,7 +60,7 @@ int catalog_locate(char **path, const char *local_folder, const char *address)
     return *path ? CKPT_OK : CKPT_ENOMEM;
 }
 
-int files_name(catalog_files *files, const char *path)
+int files_name(struct catalog_files *files, const char *path)
 {
     char here[PATH_MAX] = "";
     if (!is_absolute(path) && !getcwd(here, sizeof here))
@@ -88,13 +88,13 @@ static void make_cache_folder_for(const char *path)
     }
 }
 
-static int open_lock(const catalog_files *files)
+static int open_lock(const struct catalog_files *files)
 {
     int flags = O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, lock = open(files->lock, flags);
     if (lock >= 0)
         return lock;
     int error = errno;
-    sharing team = sharing_of(files->folder);
+    struct sharing team = sharing_of(files->folder);
     /* In a shared store, one that keeps a teammate out is older than the sharing. */
     if (error == EACCES && team.is_shared)
         unlink(files->lock);
@@ -105,7 +105,7 @@ static int open_lock(const catalog_files *files)
     return open(files->lock, flags);
 }
 
-static int wait_for_lock(const catalog_files *files, int lock, int64_t deadline_ms)
+static int wait_for_lock(const struct catalog_files *files, int lock, int64_t deadline_ms)
 {
     for (int64_t delay_ms = 1; flock(lock, LOCK_EX | LOCK_NB) != 0;) {
         /* Where there are no locks, writers that collide fail each other's checksums. */
@@ -120,7 +120,7 @@ static int wait_for_lock(const catalog_files *files, int lock, int64_t deadline_
 
 /* The file is opened for each turn. A descriptor kept open would be shared with forked workers,
  * which would then keep the lock of a parent that was killed. */
-int files_lock(const catalog_files *files, int *lock, int64_t deadline_ms)
+int files_lock(const struct catalog_files *files, int *lock, int64_t deadline_ms)
 {
     *lock = open_lock(files);
     if (*lock < 0)
@@ -139,18 +139,18 @@ void files_unlock(int lock)
     close(lock);
 }
 
-int files_create_draft(const catalog_files *files, int *draft)
+int files_create_draft(const struct catalog_files *files, int *draft)
 {
     unlink(files->draft);
     *draft = open(files->draft, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (*draft < 0)
         return fail_errno(errno, "cannot create %s", files->draft);
-    sharing team = sharing_of(files->folder);
+    struct sharing team = sharing_of(files->folder);
     sharing_apply(&team, *draft);
     return CKPT_OK;
 }
 
-void files_remove_journals(const catalog_files *files)
+void files_remove_journals(const struct catalog_files *files)
 {
     static const char *const endings[] = {"-wal", "-shm", "-journal"};
     char path[PATH_MAX];

@@ -4,21 +4,21 @@
 
 #include "base/memory.h"
 
-typedef struct catalog_files {
+struct catalog_files {
     const char *folder, *database, *lock, *draft; /* absolute; all NULL for a private catalog */
-    arena memory;
-} catalog_files;
+    struct arena memory;
+};
 
-int files_name(catalog_files *files, const char *path);
+int files_name(struct catalog_files *files, const char *path);
 
 /* Takes the writers' lock, or gives CKPT_ECONFLICT at the steady time `deadline_ms`. */
-int files_lock(const catalog_files *files, int *lock, int64_t deadline_ms);
+int files_lock(const struct catalog_files *files, int *lock, int64_t deadline_ms);
 void files_unlock(int lock);
 
 /* Under the lock. It takes the place of any that a killed writer left. */
-int files_create_draft(const catalog_files *files, int *draft);
+int files_create_draft(const struct catalog_files *files, int *draft);
 
 /* Under the lock. Removes the journal or WAL of any other SQLite, which its readers would apply. */
-void files_remove_journals(const catalog_files *files);
+void files_remove_journals(const struct catalog_files *files);
 
 #endif

@@ -9,18 +9,18 @@
 
 struct catalog {
     pid_t owner;
-    catalog_files files;
+    struct catalog_files files;
     _Atomic uint64_t corrupt_digest; /* of contents that were found corrupt, or 0 */
 
-    pthread_mutex_t writing; /* held from catalog_begin to catalog_end */
-    connection writer;       /* a private catalog has no other connection */
-    pagefile writer_file;
+    pthread_mutex_t writing;  /* held from catalog_begin to catalog_end */
+    struct connection writer; /* a private catalog has no other connection */
+    struct pagefile writer_file;
     int lock;    /* the lock file during a transaction, else -1 */
     bool failed; /* a change in this transaction has */
 
     pthread_mutex_t finding; /* taken before `writing` where both are */
-    connection finder;
-    pagefile finder_file;
+    struct connection finder;
+    struct pagefile finder_file;
     bool finder_timed_out;          /* so it waits no more, until the file can be had again */
     _Atomic uint64_t finder_damage; /* the stamp of a file that it need not try again, or 0 */
     /* Until then the finder is taken to be on the current file; a transaction ends that. */
@@ -28,22 +28,22 @@ struct catalog {
 };
 
 /* Closes a connection and its file. If they met damage, the next catalog_begin starts afresh. */
-void catalog_disconnect(catalog *db, connection *link, pagefile *file);
+void catalog_disconnect(struct catalog *db, struct connection *link, struct pagefile *file);
 
-int catalog_read_position(connection *link, catalog_position *position);
+int catalog_read_position(struct connection *link, struct catalog_position *position);
 
 /* Takes `writing`, or gives CKPT_ECONFLICT at the steady time `deadline_ms`. */
-int catalog_hold_writer(catalog *db, int64_t deadline_ms);
+int catalog_hold_writer(struct catalog *db, int64_t deadline_ms);
 
 /* Runs one statement inside the write transaction. */
-int catalog_change(catalog *db, const char *sql, const parameter *parameters);
+int catalog_change(struct catalog *db, const char *sql, const struct parameter *parameters);
 
 /* A checksum that is kept with each chunk. A rotten row would lead a save to the wrong bytes of a
  * good pack, which it would then report as damaged. */
-uint32_t catalog_chunk_seal(const catalog_chunk *chunk);
+uint32_t catalog_chunk_seal(const struct catalog_chunk *chunk);
 
 /* Reads a row that starts with these columns of `_chunks k` and `_packs p`, and checks its seal. */
 #define CHUNK_COLUMNS "k.address, p.name, k.start, k.stored_size, k.codec, k.seal"
-int catalog_read_chunk(catalog_chunk *chunk, sqlite3_stmt *row);
+int catalog_read_chunk(struct catalog_chunk *chunk, sqlite3_stmt *row);
 
 #endif

@@ -9,13 +9,13 @@
 #include <string.h>
 #include <unistd.h>
 
-void pagefile_open_empty(pagefile *file, const catalog_files *files)
+void pagefile_open_empty(struct pagefile *file, const struct catalog_files *files)
 {
     *file = PAGEFILE_CLOSED;
     file->files = files;
 }
 
-static int open_database(pagefile *file, const catalog_files *files)
+static int open_database(struct pagefile *file, const struct catalog_files *files)
 {
     pagefile_open_empty(file, files);
     file->fd = descriptor_open(files->database);
@@ -28,7 +28,7 @@ static int open_database(pagefile *file, const catalog_files *files)
     return is_foreign ? CKPT_ECORRUPT : rc;
 }
 
-int pagefile_seal(pagefile *file, int lock)
+int pagefile_seal(struct pagefile *file, int lock)
 {
     struct stat info;
     if (fstat(file->fd, &info) != 0)
@@ -37,7 +37,7 @@ int pagefile_seal(pagefile *file, int lock)
     return checksums_write(&file->sums, lock);
 }
 
-int pagefile_open(pagefile *file, const catalog_files *files, int lock)
+int pagefile_open(struct pagefile *file, const struct catalog_files *files, int lock)
 {
     TRY(open_database(file, files));
     TRY(checksums_read(&file->sums, lock));
@@ -48,7 +48,7 @@ int pagefile_open(pagefile *file, const catalog_files *files, int lock)
     return pagefile_seal(file, lock);
 }
 
-static int hold(pagefile *file, const catalog_files *files, int64_t deadline_ms)
+static int hold(struct pagefile *file, const struct catalog_files *files, int64_t deadline_ms)
 {
     TRY(open_database(file, files));
     if (!descriptor_lock_to_read(file->fd, deadline_ms))
@@ -63,7 +63,8 @@ static int hold(pagefile *file, const catalog_files *files, int64_t deadline_ms)
 
 /* A new file gets the name before its checksums are stored. So if ours still has the name after
  * they were read, they are its own. */
-int pagefile_open_and_hold(pagefile *file, const catalog_files *files, int64_t deadline_ms)
+int pagefile_open_and_hold(struct pagefile *file, const struct catalog_files *files,
+                           int64_t deadline_ms)
 {
     enum {
         MOST_LOST_RACES = 8
@@ -78,12 +79,12 @@ int pagefile_open_and_hold(pagefile *file, const catalog_files *files, int64_t d
     return fail(CKPT_ECONFLICT, "catalog %s keeps being replaced", files->database);
 }
 
-void pagefile_let_go(pagefile *file)
+void pagefile_let_go(struct pagefile *file)
 {
     descriptor_unlock(file->fd);
 }
 
-void pagefile_close(pagefile *file)
+void pagefile_close(struct pagefile *file)
 {
     if (file->fd >= 0)
         descriptor_park(file->fd, file->files->database);
@@ -96,23 +97,23 @@ void pagefile_close(pagefile *file)
     *file = PAGEFILE_CLOSED;
 }
 
-bool pagefile_is_untouched(const pagefile *file)
+bool pagefile_is_untouched(const struct pagefile *file)
 {
     struct stat named;
     return file->fd >= 0 && descriptor_is_at(file->fd, file->files->database, &named) &&
            checksum_stamp(&named) == file->sums.stamp;
 }
 
-bool pagefile_is_current(const pagefile *file, int lock)
+bool pagefile_is_current(const struct pagefile *file, int lock)
 {
-    checksums stored = {0};
+    struct checksums stored = {0};
     bool is_current = pagefile_is_untouched(file) && checksums_read(&stored, lock) == CKPT_OK &&
                       stored.digest == file->sums.digest;
     VEC_FREE(&stored.pages);
     return is_current;
 }
 
-int pagefile_read(pagefile *file, size_t number, void *page)
+int pagefile_read(struct pagefile *file, size_t number, void *page)
 {
     TRY(failure_raise(&file->fault));
     int fd = file->draft >= 0 && file->is_drafted.items[number] ? file->draft : file->fd;
@@ -125,7 +126,7 @@ int pagefile_read(pagefile *file, size_t number, void *page)
                                            file->files->database, number + 1));
 }
 
-static int start_draft(pagefile *file)
+static int start_draft(struct pagefile *file)
 {
     file->is_drafted.count = 0;
     while (file->is_drafted.count < file->sums.pages.count)
@@ -133,7 +134,7 @@ static int start_draft(pagefile *file)
     return files_create_draft(file->files, &file->draft);
 }
 
-static int write_to_draft(pagefile *file, size_t number, const void *page)
+static int write_to_draft(struct pagefile *file, size_t number, const void *page)
 {
     static const uint8_t zeros[PAGE_BYTES];
     if (file->draft < 0)
@@ -150,13 +151,13 @@ static int write_to_draft(pagefile *file, size_t number, const void *page)
     return CKPT_OK;
 }
 
-int pagefile_write(pagefile *file, size_t number, const void *page)
+int pagefile_write(struct pagefile *file, size_t number, const void *page)
 {
     TRY(failure_raise(&file->fault));
     return failure_keep(&file->fault, write_to_draft(file, number, page));
 }
 
-int pagefile_check(pagefile *file)
+int pagefile_check(struct pagefile *file)
 {
     uint8_t page[PAGE_BYTES];
     for (size_t number = 0; number < file->sums.pages.count; number++)

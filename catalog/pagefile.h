@@ -13,47 +13,48 @@ enum {
     HEADER_BYTES = 28 /* to the end of the change counter, which clients with a cache go by */
 };
 
-typedef struct pagefile {
-    const catalog_files *files;
-    int fd;               /* the database, or -1 */
-    int draft;            /* or -1 */
-    checksums sums;       /* of the pages with the draft's; the digest is still the commit's */
-    VEC(bool) is_drafted; /* for each page, once there is a draft */
-    failure fault;        /* the first; after it the pages are of no more use */
+struct pagefile {
+    const struct catalog_files *files;
+    int fd;                /* the database, or -1 */
+    int draft;             /* or -1 */
+    struct checksums sums; /* of the pages with the draft's; the digest is still the commit's */
+    VEC(bool) is_drafted;  /* for each page, once there is a draft */
+    struct failure fault;  /* the first; after it the pages are of no more use */
     /* A reader's copy, since a commit that replaces the file erases the old one's. */
     uint8_t header[HEADER_BYTES];
     bool has_header;
-} pagefile;
+};
 
-#define PAGEFILE_CLOSED ((pagefile){.fd = -1, .draft = -1})
+#define PAGEFILE_CLOSED ((struct pagefile){.fd = -1, .draft = -1})
 
 /* For a writer, which has the `lock`. A file that anybody else has touched is checked whole. Gives
  * CKPT_ENOTFOUND or CKPT_ECORRUPT if it needs building. Close it after a failure too. */
-int pagefile_open(pagefile *file, const catalog_files *files, int lock);
-void pagefile_open_empty(pagefile *file, const catalog_files *files);
+int pagefile_open(struct pagefile *file, const struct catalog_files *files, int lock);
+void pagefile_open_empty(struct pagefile *file, const struct catalog_files *files);
 
 /* For a reader. Commits leave this file alone until it is let go or closed. Gives CKPT_ECONFLICT if
  * one is still under way at the steady time `deadline_ms`. */
-int pagefile_open_and_hold(pagefile *file, const catalog_files *files, int64_t deadline_ms);
-void pagefile_let_go(pagefile *file);
+int pagefile_open_and_hold(struct pagefile *file, const struct catalog_files *files,
+                           int64_t deadline_ms);
+void pagefile_let_go(struct pagefile *file);
 
 /* Drops the draft. */
-void pagefile_close(pagefile *file);
+void pagefile_close(struct pagefile *file);
 
 /* Whether the database's name still leads to this file, with the stamp that its checksums have. */
-bool pagefile_is_untouched(const pagefile *file);
+bool pagefile_is_untouched(const struct pagefile *file);
 
 /* Whether that is so, and the checksums in the `lock` are still these. */
-bool pagefile_is_current(const pagefile *file, int lock);
+bool pagefile_is_current(const struct pagefile *file, int lock);
 
 /* Notes the file's stamp as it is now, and stores the checksums. */
-int pagefile_seal(pagefile *file, int lock);
+int pagefile_seal(struct pagefile *file, int lock);
 
 /* Pages count from 0. Writing past the end adds pages of zeros before the new one. */
-int pagefile_read(pagefile *file, size_t number, void *page);
-int pagefile_write(pagefile *file, size_t number, const void *page);
+int pagefile_read(struct pagefile *file, size_t number, void *page);
+int pagefile_write(struct pagefile *file, size_t number, const void *page);
 
 /* Reads every page. */
-int pagefile_check(pagefile *file);
+int pagefile_check(struct pagefile *file);
 
 #endif

@@ -19,13 +19,13 @@ enum {
     CLIENT_WAIT_MS = 100
 };
 
-static int fail_writing(const pagefile *file, int error)
+static int fail_writing(const struct pagefile *file, int error)
 {
     return error ? fail_errno(error, "cannot write %s", file->files->database) : CKPT_OK;
 }
 
 /* Copies the pages that are in the draft, or those that are not. The header's goes last. */
-static int copy_pages(pagefile *file, bool drafted, int to)
+static int copy_pages(struct pagefile *file, bool drafted, int to)
 {
     uint8_t page[PAGE_BYTES];
     for (size_t number = file->sums.pages.count; number-- > 0;) {
@@ -38,7 +38,7 @@ static int copy_pages(pagefile *file, bool drafted, int to)
 }
 
 /* A full disk then fails the commit before it has changed anything. */
-static int make_room(pagefile *file)
+static int make_room(struct pagefile *file)
 {
     off_t had = lseek(file->fd, 0, SEEK_END), size = (off_t)(file->sums.pages.count * PAGE_BYTES);
     return had < size ? fail_writing(file, posix_fallocate(file->fd, had, size - had)) : CKPT_OK;
@@ -46,14 +46,14 @@ static int make_room(pagefile *file)
 
 /* Without its header, a file that is half written or out of date is an error to clients, not wrong
  * rows. A transaction that is under way has read it already. */
-static int erase_header(pagefile *file)
+static int erase_header(struct pagefile *file)
 {
     static const uint8_t no_header[HEADER_BYTES];
     return fail_writing(file, file_write_fully(file->fd, no_header, sizeof no_header, 0));
 }
 
 /* SQLite rewrites the first page in every commit. */
-static int write_in_place(pagefile *file, int lock)
+static int write_in_place(struct pagefile *file, int lock)
 {
     TRY(make_room(file));
     TRY(erase_header(file));
@@ -67,7 +67,7 @@ static int write_in_place(pagefile *file, int lock)
 }
 
 /* The new file stays locked until it has its checksums and the old one's journals are gone. */
-static int replace(pagefile *file, int lock)
+static int replace(struct pagefile *file, int lock)
 {
     if (file->fd >= 0)
         descriptor_unlock(file->fd);
@@ -88,7 +88,7 @@ static int replace(pagefile *file, int lock)
     return CKPT_OK;
 }
 
-int publish_draft(pagefile *file, int lock)
+int publish_draft(struct pagefile *file, int lock)
 {
     TRY(failure_raise(&file->fault));
     files_remove_journals(file->files);

@@ -20,7 +20,8 @@ enum {
 };
 
 /* Holds the file, so that no commit changes it in place, until pagefile_let_go. */
-static int open_reader(catalog *db, connection *link, pagefile *file, int wait_ms)
+static int open_reader(struct catalog *db, struct connection *link, struct pagefile *file,
+                       int wait_ms)
 {
     TRY(pagefile_open_and_hold(file, &db->files, clock_steady_ms() + wait_ms));
     TRY(connection_open(link, file, SQLITE_OPEN_READONLY));
@@ -29,18 +30,18 @@ static int open_reader(catalog *db, connection *link, pagefile *file, int wait_m
 
 /* ---- Finding chunks ---- */
 
-typedef struct search {
+struct search {
     uint8_t address[32];
-    catalog_hit *hits;
+    struct catalog_hit *hits;
     size_t count, capacity;
-} search;
+};
 
-uint32_t catalog_chunk_seal(const catalog_chunk *chunk)
+uint32_t catalog_chunk_seal(const struct catalog_chunk *chunk)
 {
-    return XXH32(chunk, offsetof(catalog_chunk, codec) + sizeof chunk->codec, 0);
+    return XXH32(chunk, offsetof(struct catalog_chunk, codec) + sizeof chunk->codec, 0);
 }
 
-int catalog_read_chunk(catalog_chunk *chunk, sqlite3_stmt *row)
+int catalog_read_chunk(struct catalog_chunk *chunk, sqlite3_stmt *row)
 {
     chunk->offset = (uint32_t)sqlite3_column_int64(row, 2);
     chunk->stored_size = (uint32_t)sqlite3_column_int64(row, 3);
@@ -54,10 +55,10 @@ int catalog_read_chunk(catalog_chunk *chunk, sqlite3_stmt *row)
 
 static int read_hit(void *arg, sqlite3_stmt *row)
 {
-    search *found = arg;
+    struct search *found = arg;
     if (found->count == found->capacity)
         return CKPT_OK;
-    catalog_hit *hit = &found->hits[found->count++];
+    struct catalog_hit *hit = &found->hits[found->count++];
     const unsigned char *run = sqlite3_column_text(row, 6);
     if (!run)
         return fail(CKPT_ECORRUPT, "the catalog has a chunk that no run uses");
@@ -65,7 +66,7 @@ static int read_hit(void *arg, sqlite3_stmt *row)
     return catalog_read_chunk(&hit->chunk, row);
 }
 
-static int find(connection *link, search *found)
+static int find(struct connection *link, struct search *found)
 {
     /* Most lookups miss, and need not pay for setting up a sort. */
     int64_t known;
@@ -86,7 +87,7 @@ static int find(connection *link, search *found)
 }
 
 /* Asking after the file would double the cost of a lookup, and a replaced one still gives hints. */
-static bool finder_is_current(catalog *db)
+static bool finder_is_current(struct catalog *db)
 {
     int64_t now_ms = clock_steady_ms();
     if (now_ms < atomic_load(&db->finder_trusted_until_ms))
@@ -96,7 +97,7 @@ static bool finder_is_current(catalog *db)
 }
 
 /* Opening costs many lookups, and a save may make a million. So damage is met only once. */
-static int open_and_find(catalog *db, search *found)
+static int open_and_find(struct catalog *db, struct search *found)
 {
     struct stat named;
     uint64_t stamp = lstat(db->files.database, &named) == 0 ? checksum_stamp(&named) : 0;
@@ -118,7 +119,7 @@ static int open_and_find(catalog *db, search *found)
 
 /* The first try takes no lock. A commit since the finder was opened makes it fail a checksum, so
  * only a failure of the second means damage. */
-static int find_in_file(catalog *db, search *found)
+static int find_in_file(struct catalog *db, struct search *found)
 {
     if (db->finder.handle && finder_is_current(db) && find(&db->finder, found) == CKPT_OK)
         return CKPT_OK;
@@ -128,7 +129,7 @@ static int find_in_file(catalog *db, search *found)
     return open_and_find(db, found);
 }
 
-static int find_in_private(catalog *db, search *found)
+static int find_in_private(struct catalog *db, struct search *found)
 {
     TRY(catalog_hold_writer(db, 0));
     int rc = db->writer.handle ? find(&db->writer, found) : CKPT_OK;
@@ -136,13 +137,13 @@ static int find_in_private(catalog *db, search *found)
     return rc;
 }
 
-int catalog_find_chunk(size_t *count, catalog *db, const uint8_t address[32], catalog_hit *hits,
-                       size_t capacity)
+int catalog_find_chunk(size_t *count, struct catalog *db, const uint8_t address[32],
+                       struct catalog_hit *hits, size_t capacity)
 {
     *count = 0;
     TRY(fork_check(db->owner));
     TRY(connection_enter());
-    search found = {.hits = hits, .capacity = capacity};
+    struct search found = {.hits = hits, .capacity = capacity};
     memcpy(found.address, address, sizeof found.address);
     pthread_mutex_lock(&db->finding);
     int rc = db->files.database ? find_in_file(db, &found) : find_in_private(db, &found);
@@ -187,7 +188,7 @@ static int fail_not_reading(void)
 }
 
 /* Tells a fault in the statement from one in the file. */
-static int fail_statement(connection *link, int code)
+static int fail_statement(struct connection *link, int code)
 {
     const char *cause = sqlite3_errmsg(link->handle);
     if (code == SQLITE_INTERRUPT)
@@ -203,7 +204,7 @@ static int fail_statement(connection *link, int code)
     return fail(CKPT_EINVAL, "SQL: %s", cause);
 }
 
-static int prepare_one(connection *link, sqlite3_stmt **prepared, const char *sql)
+static int prepare_one(struct connection *link, sqlite3_stmt **prepared, const char *sql)
 {
     const char *rest = NULL;
     int code = sqlite3_prepare_v2(link->handle, sql, -1, prepared, &rest);
@@ -282,7 +283,7 @@ static int add_row(ckpt_table *table, size_t *used, sqlite3_stmt *row)
     return table_status(table);
 }
 
-static int collect(connection *link, ckpt_table **table, sqlite3_stmt *prepared)
+static int collect(struct connection *link, ckpt_table **table, sqlite3_stmt *prepared)
 {
     TRY(new_result(table, prepared));
     size_t used = 0;
@@ -292,7 +293,7 @@ static int collect(connection *link, ckpt_table **table, sqlite3_stmt *prepared)
     return code == SQLITE_DONE ? CKPT_OK : fail_statement(link, code);
 }
 
-static int query(connection *link, ckpt_table **table, const char *sql)
+static int query(struct connection *link, ckpt_table **table, const char *sql)
 {
     bool refused = false;
     int64_t deadline_ms = clock_steady_ms() + CATALOG_QUERY_SECONDS * INT64_C(1000);
@@ -308,11 +309,11 @@ static int query(connection *link, ckpt_table **table, const char *sql)
     return rc != CKPT_OK && refused ? fail_not_reading() : rc;
 }
 
-static int query_file(catalog *db, ckpt_table **table, const char *sql, uint64_t least)
+static int query_file(struct catalog *db, ckpt_table **table, const char *sql, uint64_t least)
 {
-    connection link = {0};
-    pagefile file = PAGEFILE_CLOSED;
-    catalog_position position = {0};
+    struct connection link = {0};
+    struct pagefile file = PAGEFILE_CLOSED;
+    struct catalog_position position = {0};
     int rc = open_reader(db, &link, &file, COMMIT_WAIT_MS);
     if (rc == CKPT_OK)
         rc = catalog_read_position(&link, &position);
@@ -326,7 +327,7 @@ static int query_file(catalog *db, ckpt_table **table, const char *sql, uint64_t
     return rc;
 }
 
-static int query_private(catalog *db, ckpt_table **table, const char *sql)
+static int query_private(struct catalog *db, ckpt_table **table, const char *sql)
 {
     TRY(catalog_hold_writer(db, clock_steady_ms() + QUERY_WAIT_MS));
     int rc = db->writer.handle ? query(&db->writer, table, sql)
@@ -335,7 +336,7 @@ static int query_private(catalog *db, ckpt_table **table, const char *sql)
     return rc;
 }
 
-int catalog_query(catalog *db, ckpt_table **table, const char *sql, uint64_t least)
+int catalog_query(struct catalog *db, ckpt_table **table, const char *sql, uint64_t least)
 {
     *table = NULL;
     TRY(fork_check(db->owner));

@@ -76,7 +76,7 @@ static int schema_version(void)
     return (int)(XXH32(schema, sizeof schema, 0) >> 1) | 1;
 }
 
-int schema_create(connection *link)
+int schema_create(struct connection *link)
 {
     char finish[64]; /* a pragma takes no parameters */
     snprintf(finish, sizeof finish, "PRAGMA user_version = %d; COMMIT", schema_version());
@@ -85,7 +85,7 @@ int schema_create(connection *link)
     return connection_script(link, finish);
 }
 
-int schema_check(connection *link)
+int schema_check(struct connection *link)
 {
     int64_t version;
     TRY(connection_integer(link, &version, "PRAGMA user_version", NULL));

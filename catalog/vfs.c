@@ -6,21 +6,21 @@
 #include <stdio.h>
 #include <string.h>
 
-typedef struct database {
+struct database {
     sqlite3_file base;
-    pagefile *file; /* NULL until the connection is open, and empty until then */
-} database;
+    struct pagefile *file; /* NULL until the connection is open, and empty until then */
+};
 
 static sqlite3_vfs vfs, *usual;
 
-static sqlite3_int64 size_of(const pagefile *file)
+static sqlite3_int64 size_of(const struct pagefile *file)
 {
     return file ? (sqlite3_int64)file->sums.pages.count * PAGE_BYTES : 0;
 }
 
 static int read_bytes(sqlite3_file *base, void *bytes, int size, sqlite3_int64 offset)
 {
-    pagefile *file = ((database *)base)->file;
+    struct pagefile *file = ((struct database *)base)->file;
     if (offset >= size_of(file)) {
         memset(bytes, 0, (size_t)size);
         return SQLITE_IOERR_SHORT_READ;
@@ -36,7 +36,7 @@ static int read_bytes(sqlite3_file *base, void *bytes, int size, sqlite3_int64 o
 
 static int write_page(sqlite3_file *base, const void *page, int size, sqlite3_int64 offset)
 {
-    pagefile *file = ((database *)base)->file;
+    struct pagefile *file = ((struct database *)base)->file;
     if (size != PAGE_BYTES || offset % PAGE_BYTES != 0 ||
         pagefile_write(file, (size_t)(offset / PAGE_BYTES), page) != CKPT_OK)
         return SQLITE_IOERR_WRITE;
@@ -52,7 +52,7 @@ static int refuse_truncation(sqlite3_file *base, sqlite3_int64 size)
 
 static int get_size(sqlite3_file *base, sqlite3_int64 *size)
 {
-    *size = size_of(((database *)base)->file);
+    *size = size_of(((struct database *)base)->file);
     return SQLITE_OK;
 }
 
@@ -101,7 +101,7 @@ static int open_file(sqlite3_vfs *self, const char *name, sqlite3_file *base, in
     if (!name)
         return usual->xOpen(usual, name, base, flags, out_flags);
     bool is_database = flags & SQLITE_OPEN_MAIN_DB;
-    *(database *)base = (database){.base.pMethods = is_database ? &methods : NULL};
+    *(struct database *)base = (struct database){.base.pMethods = is_database ? &methods : NULL};
     if (out_flags)
         *out_flags = flags;
     return is_database ? SQLITE_OK : SQLITE_CANTOPEN;
@@ -136,7 +136,7 @@ static void describe_vfs(void)
         return;
     vfs = *usual;
     vfs.zName = name;
-    vfs.szOsFile = (int)max_u64(sizeof(database), (uint64_t)usual->szOsFile);
+    vfs.szOsFile = (int)max_u64(sizeof(struct database), (uint64_t)usual->szOsFile);
     vfs.xOpen = open_file;
     vfs.xDelete = delete_nothing;
     vfs.xAccess = find_no_file;
@@ -160,9 +160,9 @@ static int open_connection(sqlite3 **handle, int flags)
     return code;
 }
 
-int vfs_open(sqlite3 **handle, pagefile *file, int flags)
+int vfs_open(sqlite3 **handle, struct pagefile *file, int flags)
 {
-    database *opened = NULL;
+    struct database *opened = NULL;
     int code = open_connection(handle, flags);
     if (code == SQLITE_OK)
         code = sqlite3_file_control(*handle, "main", SQLITE_FCNTL_FILE_POINTER, (void *)&opened);

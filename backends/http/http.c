@@ -21,25 +21,25 @@ enum {
     ERROR_BODY_LIMIT = 64 * 1024
 };
 
-typedef struct exchange {
-    const http_request *request;
-    http_response *response;
+struct exchange {
+    const struct http_request *request;
+    struct http_response *response;
     struct curl_slist *headers;
     size_t part, part_offset; /* how far the body has been sent */
     uint64_t skip;            /* what precedes the range, from a server that ignored it */
     uint64_t promised;        /* the size of the range that a 206 announced */
     bool has_enough;          /* we hung up on the rest of the body */
     int64_t active_ms;        /* when a byte last moved */
-    failure stopped;          /* by one of our callbacks */
+    struct failure stopped;   /* by one of our callbacks */
     char detail[CURL_ERROR_SIZE];
-} exchange;
+};
 
-static bool succeeded(const http_response *response)
+static bool succeeded(const struct http_response *response)
 {
     return response->status / 100 == 2;
 }
 
-const char *http_header(const http_response *response, const char *name)
+const char *http_header(const struct http_response *response, const char *name)
 {
     const char *at = (const char *)response->headers.data;
     for (size_t done = 0; done < response->headers.size;) {
@@ -62,9 +62,9 @@ static const char *read_number(const char *text, uint64_t *number, char after)
 }
 
 /* A range is shorter than what was asked for only where the object ends. */
-static int check_content_range(exchange *x)
+static int check_content_range(struct exchange *x)
 {
-    const http_request *request = x->request;
+    const struct http_request *request = x->request;
     const char *text = http_header(x->response, "Content-Range");
     uint64_t first = 0, last = 0, total = UINT64_MAX;
     text = text && text_starts_with(text, "bytes ") ? text + 6 : NULL;
@@ -78,7 +78,7 @@ static int check_content_range(exchange *x)
     return fail(CKPT_ETEMPORARY, "the server sent another range than the one asked for");
 }
 
-static int begin_body(exchange *x)
+static int begin_body(struct exchange *x)
 {
     if (!succeeded(x->response))
         return CKPT_OK;
@@ -91,9 +91,9 @@ static int begin_body(exchange *x)
     return CKPT_OK;
 }
 
-static int take_header(exchange *x, const char *line, size_t size)
+static int take_header(struct exchange *x, const char *line, size_t size)
 {
-    buffer *headers = &x->response->headers;
+    struct buffer *headers = &x->response->headers;
     while (size > 0 && strchr(" \t\r\n", line[size - 1]))
         size--;
     if (size == 0)
@@ -121,22 +121,22 @@ static int take_header(exchange *x, const char *line, size_t size)
 static size_t on_header(char *line, size_t one, size_t size, void *arg)
 {
     (void)one;
-    exchange *x = arg;
+    struct exchange *x = arg;
     x->active_ms = clock_steady_ms();
     return failure_keep(&x->stopped, take_header(x, line, size)) == CKPT_OK ? size : 0;
 }
 
-static int keep_body(buffer *body, const char *bytes, size_t size)
+static int keep_body(struct buffer *body, const char *bytes, size_t size)
 {
     buffer_put(body, bytes, size);
     buffer_printf(body, "%s", ""); /* for the terminator */
     return buffer_status(body);
 }
 
-static int deliver(exchange *x, const char *bytes, size_t size)
+static int deliver(struct exchange *x, const char *bytes, size_t size)
 {
-    const http_request *request = x->request;
-    http_response *response = x->response;
+    const struct http_request *request = x->request;
+    struct http_response *response = x->response;
     size_t limit = request->body_limit ? request->body_limit : 16 * MIB;
     if (request->memory)
         memcpy((char *)request->memory + response->delivered, bytes, size);
@@ -150,9 +150,9 @@ static int deliver(exchange *x, const char *bytes, size_t size)
     return CKPT_OK;
 }
 
-static int take_body(exchange *x, const char *bytes, size_t size)
+static int take_body(struct exchange *x, const char *bytes, size_t size)
 {
-    http_response *response = x->response;
+    struct http_response *response = x->response;
     if (!succeeded(response)) {
         size_t room = ERROR_BODY_LIMIT - response->body.size;
         x->has_enough = size > room;
@@ -172,7 +172,7 @@ static int take_body(exchange *x, const char *bytes, size_t size)
 static size_t on_body(char *bytes, size_t one, size_t size, void *arg)
 {
     (void)one;
-    exchange *x = arg;
+    struct exchange *x = arg;
     int rc = failure_keep(&x->stopped, take_body(x, bytes, size));
     x->active_ms = clock_steady_ms();
     return rc == CKPT_OK && !x->has_enough ? size : 0;
@@ -181,7 +181,7 @@ static size_t on_body(char *bytes, size_t one, size_t size, void *arg)
 static size_t on_send(char *out, size_t one, size_t room, void *arg)
 {
     (void)one;
-    exchange *x = arg;
+    struct exchange *x = arg;
     size_t done = 0;
     x->active_ms = clock_steady_ms();
     while (done < room && x->part < x->request->part_count) {
@@ -200,7 +200,7 @@ static size_t on_send(char *out, size_t one, size_t room, void *arg)
 /* libcurl starts again by itself when a kept connection turns out to be dead. */
 static int on_rewind(void *arg, curl_off_t offset, int origin)
 {
-    exchange *x = arg;
+    struct exchange *x = arg;
     x->part = x->part_offset = 0;
     return offset == 0 && origin == SEEK_SET ? CURL_SEEKFUNC_OK : CURL_SEEKFUNC_FAIL;
 }
@@ -208,13 +208,13 @@ static int on_rewind(void *arg, curl_off_t offset, int origin)
 static int on_connected(void *arg, char *remote, char *local, int remote_port, int local_port)
 {
     (void)remote, (void)local, (void)remote_port, (void)local_port;
-    exchange *x = arg;
+    struct exchange *x = arg;
     x->response->connected = true;
     x->active_ms = clock_steady_ms();
     return CURL_PREREQFUNC_OK;
 }
 
-static int add_header(exchange *x, const char *header)
+static int add_header(struct exchange *x, const char *header)
 {
     if (strpbrk(header, "\r\n"))
         return fail(CKPT_EINVAL, "the value of the header %.*s holds a line break",
@@ -226,9 +226,9 @@ static int add_header(exchange *x, const char *header)
     return CKPT_OK;
 }
 
-static int build_headers(exchange *x)
+static int build_headers(struct exchange *x)
 {
-    const http_request *request = x->request;
+    const struct http_request *request = x->request;
     for (size_t i = 0; i < request->header_count; i++)
         TRY(add_header(x, request->headers[i]));
     if (request->range_size) {
@@ -244,9 +244,9 @@ static int build_headers(exchange *x)
     return add_header(x, "Expect:"); /* waiting for "100 Continue" would cost a round trip */
 }
 
-static int prepare(exchange *x, CURL *easy, const char *method)
+static int prepare(struct exchange *x, CURL *easy, const char *method)
 {
-    const http_request *request = x->request;
+    const struct http_request *request = x->request;
     if (strncasecmp(request->url, "http://", 7) != 0 &&
         strncasecmp(request->url, "https://", 8) != 0)
         return fail(CKPT_EINVAL, "the URL must start with http:// or https://");
@@ -280,7 +280,7 @@ static int prepare(exchange *x, CURL *easy, const char *method)
     return CKPT_OK;
 }
 
-static int explain(const exchange *x, CURLcode code)
+static int explain(const struct exchange *x, CURLcode code)
 {
     const char *cause = *x->detail ? x->detail : curl_easy_strerror(code);
     switch (code) {
@@ -297,7 +297,7 @@ static int explain(const exchange *x, CURLcode code)
     }
 }
 
-static int conclude(const exchange *x, CURLcode code)
+static int conclude(const struct exchange *x, CURLcode code)
 {
     TRY(failure_raise(&x->stopped));
     if (code != CURLE_OK && !x->has_enough)
@@ -309,14 +309,14 @@ static int conclude(const exchange *x, CURLcode code)
 }
 
 /* A stall must be noticed while there is still time to try again. */
-static int64_t longest_silence_ms(const http_request *request, const ckpt_call *call)
+static int64_t longest_silence_ms(const struct http_request *request, const ckpt_call *call)
 {
     if (request->stall_ms > 0)
         return request->stall_ms;
     return call && call->timeout_ms / 4 < STALL_MS ? call->timeout_ms / 4 : STALL_MS;
 }
 
-static int drive(exchange *x, CURLM *multi, const ckpt_call *call)
+static int drive(struct exchange *x, CURLM *multi, const ckpt_call *call)
 {
     int64_t stall_ms = longest_silence_ms(x->request, call);
     x->active_ms = clock_steady_ms();
@@ -336,11 +336,11 @@ static int drive(exchange *x, CURLM *multi, const ckpt_call *call)
     }
 }
 
-static int perform(exchange *x, const http_line *line, const ckpt_call *call)
+static int perform(struct exchange *x, const struct http_line *line, const ckpt_call *call)
 {
     if (curl_multi_add_handle(line->multi, line->easy) != CURLM_OK)
         return fail(CKPT_ENOMEM, "libcurl is out of memory");
-    pipe_guard guard;
+    struct pipe_guard guard;
     pipe_guard_enter(&guard);
     int rc = drive(x, line->multi, call);
     curl_multi_remove_handle(line->multi, line->easy);
@@ -348,17 +348,17 @@ static int perform(exchange *x, const http_line *line, const ckpt_call *call)
     return rc;
 }
 
-int http_send(http_pool *pool, const http_request *request, http_response *response,
-              const ckpt_call *call)
+int http_send(struct http_pool *pool, const struct http_request *request,
+              struct http_response *response, const ckpt_call *call)
 {
     http_response_free(response);
     response->object_size = UINT64_MAX;
     TRY(ckpt_call_check(call));
-    http_line *line;
+    struct http_line *line;
     TRY(http_line_take(&line, pool));
 
     const char *method = request->method ? request->method : "GET";
-    exchange x = {.request = request, .response = response};
+    struct exchange x = {.request = request, .response = response};
     int rc = prepare(&x, line->easy, method);
     if (rc == CKPT_OK)
         rc = perform(&x, line, call);
@@ -375,7 +375,7 @@ bool http_status_is_temporary(int status)
     return status == 408 || status == 429 || status == 500 || (status >= 502 && status <= 504);
 }
 
-int http_wait_as_asked(const http_response *response, const ckpt_call *call)
+int http_wait_as_asked(const struct http_response *response, const ckpt_call *call)
 {
     const char *text = http_header(response, "Retry-After");
     if (!text)
@@ -394,9 +394,9 @@ int http_wait_as_asked(const http_response *response, const ckpt_call *call)
     return CKPT_OK;
 }
 
-void http_response_free(http_response *response)
+void http_response_free(struct http_response *response)
 {
     buffer_free(&response->body);
     buffer_free(&response->headers);
-    *response = (http_response){0};
+    *response = (struct http_response){0};
 }

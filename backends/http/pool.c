@@ -12,7 +12,7 @@ struct http_pool {
     pid_t owner;
     char *ca_bundle;
     pthread_mutex_t lock;
-    http_line *idle;
+    struct http_line *idle;
 };
 
 static sigset_t only_sigpipe(void)
@@ -23,14 +23,14 @@ static sigset_t only_sigpipe(void)
     return set;
 }
 
-void pipe_guard_enter(pipe_guard *guard)
+void pipe_guard_enter(struct pipe_guard *guard)
 {
     sigset_t set = only_sigpipe(), pending;
     pthread_sigmask(SIG_BLOCK, &set, &guard->before);
     guard->was_pending = sigpending(&pending) == 0 && sigismember(&pending, SIGPIPE);
 }
 
-void pipe_guard_leave(const pipe_guard *guard)
+void pipe_guard_leave(const struct pipe_guard *guard)
 {
     sigset_t set = only_sigpipe();
     if (!guard->was_pending)
@@ -45,7 +45,7 @@ static void start_libcurl(void)
     started = curl_global_init(CURL_GLOBAL_DEFAULT);
 }
 
-int http_pool_open(http_pool **out, const char *ca_bundle)
+int http_pool_open(struct http_pool **out, const char *ca_bundle)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     *out = NULL;
@@ -56,7 +56,7 @@ int http_pool_open(http_pool **out, const char *ca_bundle)
         fail_errno(errno, "cannot read the CA bundle %s", ca_bundle);
         return CKPT_EINVAL;
     }
-    http_pool *pool = mem_alloc(1, sizeof *pool);
+    struct http_pool *pool = mem_alloc(1, sizeof *pool);
     if (!pool || (ca_bundle && !(pool->ca_bundle = mem_strdup(ca_bundle)))) {
         mem_free(pool);
         return CKPT_ENOMEM;
@@ -67,21 +67,21 @@ int http_pool_open(http_pool **out, const char *ca_bundle)
     return CKPT_OK;
 }
 
-static void line_free(http_line *line)
+static void line_free(struct http_line *line)
 {
     curl_easy_cleanup(line->easy);
     curl_multi_cleanup(line->multi);
     mem_free(line);
 }
 
-void http_pool_close(http_pool *pool)
+void http_pool_close(struct http_pool *pool)
 {
     /* Closing a TLS connection writes to it, which from a child would end the parent's session. */
     if (!pool || pool->owner != getpid())
         return;
-    pipe_guard guard;
+    struct pipe_guard guard;
     pipe_guard_enter(&guard);
-    for (http_line *line = pool->idle, *next; line; line = next) {
+    for (struct http_line *line = pool->idle, *next; line; line = next) {
         next = line->next;
         line_free(line);
     }
@@ -115,11 +115,11 @@ static bool configure(CURL *easy, const char *ca_bundle)
     return curl_easy_setopt(easy, CURLOPT_CAINFO, ca_bundle) == CURLE_OK;
 }
 
-int http_line_take(http_line **out, http_pool *pool)
+int http_line_take(struct http_line **out, struct http_pool *pool)
 {
     TRY(fork_check(pool->owner));
     pthread_mutex_lock(&pool->lock);
-    http_line *line = pool->idle;
+    struct http_line *line = pool->idle;
     if (line)
         pool->idle = line->next;
     pthread_mutex_unlock(&pool->lock);
@@ -139,7 +139,7 @@ int http_line_take(http_line **out, http_pool *pool)
     return CKPT_OK;
 }
 
-void http_line_return(http_pool *pool, http_line *line)
+void http_line_return(struct http_pool *pool, struct http_line *line)
 {
     pthread_mutex_lock(&pool->lock);
     line->next = pool->idle;

@@ -7,23 +7,23 @@
 #include <curl/curl.h>
 #include <signal.h>
 
-typedef struct http_line {
+struct http_line {
     CURL *easy;   /* lent with the pool's settings and no others */
     CURLM *multi; /* keeps the connections */
     struct http_line *next;
-} http_line;
+};
 
-int http_line_take(http_line **out, http_pool *pool);
-void http_line_return(http_pool *pool, http_line *line);
+int http_line_take(struct http_line **out, struct http_pool *pool);
+void http_line_return(struct http_pool *pool, struct http_line *line);
 
 /* TLS writes to a closed socket raise SIGPIPE, and the host's handlers are not ours to change. So
  * the signal is blocked in this thread for a while, and one that we caused is discarded. */
-typedef struct pipe_guard {
+struct pipe_guard {
     sigset_t before;
     bool was_pending;
-} pipe_guard;
+};
 
-void pipe_guard_enter(pipe_guard *guard);
-void pipe_guard_leave(const pipe_guard *guard);
+void pipe_guard_enter(struct pipe_guard *guard);
+void pipe_guard_leave(const struct pipe_guard *guard);
 
 #endif

@@ -8,7 +8,7 @@
 
 #define UNRESERVED "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._~"
 
-static void encode(buffer *out, const char *text, const char *kept)
+static void encode(struct buffer *out, const char *text, const char *kept)
 {
     for (;;) {
         size_t plain = strspn(text, kept);
@@ -20,12 +20,12 @@ static void encode(buffer *out, const char *text, const char *kept)
     }
 }
 
-void url_encode(buffer *out, const char *text)
+void url_encode(struct buffer *out, const char *text)
 {
     encode(out, text, UNRESERVED);
 }
 
-void url_encode_path(buffer *out, const char *path)
+void url_encode_path(struct buffer *out, const char *path)
 {
     encode(out, path, UNRESERVED "/");
 }

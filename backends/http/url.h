@@ -9,10 +9,10 @@ enum {
 };
 
 /* Appends `text` with all but letters, digits and "-._~" encoded, keeping a terminator. */
-void url_encode(buffer *out, const char *text);
+void url_encode(struct buffer *out, const char *text);
 
 /* The same, but slashes stay. */
-void url_encode_path(buffer *out, const char *path);
+void url_encode_path(struct buffer *out, const char *path);
 
 /* Decodes in place. False if an escape is malformed or stands for a zero byte. */
 bool url_decode(char *text, bool plus_is_space);

@@ -19,7 +19,7 @@ static size_t name_size(const char *text)
     return valid ? size : 0;
 }
 
-static const char *take_type(hub_address *out, const char *text)
+static const char *take_type(struct hub_address *out, const char *text)
 {
     static const char *const types[] = {"model", "dataset", "space"};
     out->type = types[0];
@@ -41,7 +41,7 @@ static size_t revision_size(const char *text)
     return fixed + strcspn(text + fixed, "/");
 }
 
-static int take_revision_and_path(hub_address *out, arena *memory, const char *rest)
+static int take_revision_and_path(struct hub_address *out, struct arena *memory, const char *rest)
 {
     int size = *rest == '@' ? 1 + (int)revision_size(rest + 1) : 0;
     char *revision =
@@ -60,7 +60,7 @@ static int take_revision_and_path(hub_address *out, arena *memory, const char *r
     return *path ? key_check(path) : CKPT_OK;
 }
 
-static int parse(hub_address *out, arena *memory, const char *text)
+static int parse(struct hub_address *out, struct arena *memory, const char *text)
 {
     if (text_starts_with(text, "buckets/"))
         return fail(CKPT_EUNSUPPORTED, "buckets cannot be read, only repositories");
@@ -77,7 +77,7 @@ static int parse(hub_address *out, arena *memory, const char *text)
     return out->web_path ? take_revision_and_path(out, memory, rest) : CKPT_ENOMEM;
 }
 
-int hub_address_parse(hub_address *out, arena *memory, const char *text)
+int hub_address_parse(struct hub_address *out, struct arena *memory, const char *text)
 {
     const char *mark = strstr(text, "://");
     int rc = parse(out, memory, mark ? mark + 3 : text);
@@ -86,8 +86,8 @@ int hub_address_parse(hub_address *out, arena *memory, const char *text)
 
 bool hub_is_bare_address(const char *text)
 {
-    hub_address parsed;
-    arena memory = {0};
+    struct hub_address parsed;
+    struct arena memory = {0};
     int rc = parse(&parsed, &memory, text);
     arena_free(&memory);
     return rc == CKPT_OK;

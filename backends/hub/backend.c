@@ -6,13 +6,13 @@
 
 #include <string.h>
 
-typedef struct full_key {
+struct full_key {
     char text[2 * KEY_LONGEST + 2];
-} full_key;
+};
 
-static full_key path_of_key(const hub_repo *repo, const char *key)
+static struct full_key path_of_key(const struct hub_repo *repo, const char *key)
 {
-    full_key path;
+    struct full_key path;
     snprintf(path.text, sizeof path.text, "%s%s%s", repo->top, *repo->top ? "/" : "", key);
     return path;
 }
@@ -21,7 +21,7 @@ static int open_around(void **self, ckpt_backend_traits *traits, const char **ke
                        const char *address, void *arg, const ckpt_call *call)
 {
     (void)arg;
-    hub_repo *repo;
+    struct hub_repo *repo;
     TRY(hub_open(&repo, address, call ? call->timeout_ms : 0, call ? call->cancel : NULL));
     repo->top = "";
     traits->caps = CKPT_CAP_CACHE | (hub_is_offline(repo) ? CKPT_CAP_OFFLINE : 0);
@@ -38,7 +38,7 @@ static int open_store(void **self, ckpt_backend_traits *traits, const char *addr
 {
     const char *path;
     TRY(open_around(self, traits, &path, address, arg, call));
-    hub_repo *repo = *self;
+    struct hub_repo *repo = *self;
     repo->top = path;
     traits->caps = 0; /* a store is read in ranges */
     traits->address = arena_format(&repo->memory, "%s%s%s", hub_name(repo), *path ? "/" : "", path);
@@ -60,9 +60,9 @@ static void close_store(void *self)
     hub_close(self);
 }
 
-static int find_object(hub_file **file, const hub_repo *repo, const char *key)
+static int find_object(struct hub_file **file, const struct hub_repo *repo, const char *key)
 {
-    full_key path = path_of_key(repo, key);
+    struct full_key path = path_of_key(repo, key);
     *file = hub_find(repo, path.text);
     return *file ? CKPT_OK : fail(CKPT_ENOTFOUND, "%s has no file %s", hub_name(repo), path.text);
 }
@@ -70,7 +70,7 @@ static int find_object(hub_file **file, const hub_repo *repo, const char *key)
 static int get_object(void *self, const char *key, uint64_t offset, void *bytes, size_t size,
                       size_t *got, const ckpt_call *call)
 {
-    hub_file *file;
+    struct hub_file *file;
     TRY(find_object(&file, self, key));
     *got = offset < file->size ? min_u64(size, file->size - offset) : 0;
     return hub_read(self, file, offset, bytes, *got, call ? call->cancel : NULL);
@@ -79,7 +79,7 @@ static int get_object(void *self, const char *key, uint64_t offset, void *bytes,
 static int stat_object(void *self, const char *key, uint64_t *size, const ckpt_call *call)
 {
     (void)call;
-    hub_file *file;
+    struct hub_file *file;
     TRY(find_object(&file, self, key));
     *size = file->size;
     return CKPT_OK;
@@ -87,7 +87,7 @@ static int stat_object(void *self, const char *key, uint64_t *size, const ckpt_c
 
 static int fetch_object(void *self, const char *key, const char **path, const ckpt_call *call)
 {
-    hub_file *file;
+    struct hub_file *file;
     TRY(find_object(&file, self, key));
     TRY(hub_download(self, file, call ? call->arrived : NULL, call ? call->cancel : NULL));
     *path = hub_cached_path(file);
@@ -96,20 +96,20 @@ static int fetch_object(void *self, const char *key, const char **path, const ck
 
 static unsigned is_cached(void *self, const char *key)
 {
-    const hub_file *file = hub_find(self, path_of_key(self, key).text);
+    const struct hub_file *file = hub_find(self, path_of_key(self, key).text);
     return file && !hub_cache_lacks(self, file);
 }
 
-typedef struct listing {
+struct listing {
     size_t folder_size;
     const char *after;
     ckpt_list_fn found;
     void *arg;
-} listing;
+};
 
 static int pass_on(void *arg, const char *path, uint64_t size)
 {
-    const listing *list = arg;
+    const struct listing *list = arg;
     const char *key = path + list->folder_size;
     return strcmp(key, list->after) > 0 ? list->found(list->arg, key, size) : CKPT_OK;
 }
@@ -118,7 +118,7 @@ static int list_objects(void *self, const char *prefix, const char *after, ckpt_
                         void *arg, const ckpt_call *call)
 {
     (void)call;
-    listing list = {strlen(path_of_key(self, "").text), after, found, arg};
+    struct listing list = {strlen(path_of_key(self, "").text), after, found, arg};
     return hub_list(self, path_of_key(self, prefix).text, pass_on, &list);
 }
 

@@ -19,21 +19,21 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static int check_length(int size, const hub_repo *repo)
+static int check_length(int size, const struct hub_repo *repo)
 {
     if (size < PATH_MAX)
         return CKPT_OK;
     return fail(CKPT_ELIMIT, "a path in the cache at %.200s is too long", repo->settings.cache);
 }
 
-int hub_cache_path(char *path, const hub_repo *repo, const char *part, const char *name)
+int hub_cache_path(char *path, const struct hub_repo *repo, const char *part, const char *name)
 {
     return check_length(
         snprintf(path, PATH_MAX, "%s/%s/%s/%s", repo->settings.cache, repo->folder, part, name),
         repo);
 }
 
-int hub_cache_snapshot_path(char *path, const hub_repo *repo, const char *name)
+int hub_cache_snapshot_path(char *path, const struct hub_repo *repo, const char *name)
 {
     char part[sizeof "snapshots/" + COMMIT_DIGITS];
     snprintf(part, sizeof part, "snapshots/%s", repo->commit);
@@ -91,9 +91,9 @@ static void place(const char *path, const char *text, bool as_link)
         unlink(temporary);
 }
 
-static void link_snapshot(const char *path, const listed_file *entry)
+static void link_snapshot(const char *path, const struct listed_file *entry)
 {
-    buffer target = {0};
+    struct buffer target = {0};
     for (const char *slash = entry->file.path; (slash = strchr(slash, '/')); slash++)
         buffer_printf(&target, "../");
     buffer_printf(&target, "../../blobs/%s", entry->checksum);
@@ -103,7 +103,7 @@ static void link_snapshot(const char *path, const listed_file *entry)
 }
 
 /* Done once the commit has a snapshot: huggingface_hub takes a ref without one for damage. */
-static void note_revision(hub_repo *repo)
+static void note_revision(struct hub_repo *repo)
 {
     char path[PATH_MAX], text[2 * COMMIT_DIGITS];
     if (repo->settings.offline || atomic_exchange(&repo->noted, true))
@@ -117,15 +117,15 @@ static void note_revision(hub_repo *repo)
         place(path, repo->commit, false);
 }
 
-static file_stamp stamp_of(const struct stat *status)
+static struct file_stamp stamp_of(const struct stat *status)
 {
-    return (file_stamp){status->st_ino, (uint64_t)status->st_size, status->st_ctim.tv_sec,
-                        status->st_ctim.tv_nsec};
+    return (struct file_stamp){status->st_ino, (uint64_t)status->st_size, status->st_ctim.tv_sec,
+                               status->st_ctim.tv_nsec};
 }
 
-static bool is_stamped(const struct stat *status, const file_stamp *stamp)
+static bool is_stamped(const struct stat *status, const struct file_stamp *stamp)
 {
-    file_stamp now = stamp_of(status);
+    struct file_stamp now = stamp_of(status);
     return memcmp(&now, stamp, sizeof now) == 0;
 }
 
@@ -135,11 +135,12 @@ static bool is_file(struct stat *status, const char *path)
 }
 
 /* Where the cache may have a file. `blob` is empty if the listing has no checksum. */
-typedef struct places {
+struct places {
     char blob[PATH_MAX], snapshot[PATH_MAX];
-} places;
+};
 
-static int find_places(places *out, const hub_repo *repo, const listed_file *entry)
+static int find_places(struct places *out, const struct hub_repo *repo,
+                       const struct listed_file *entry)
 {
     *out->blob = '\0';
     if (entry->checksum)
@@ -147,16 +148,16 @@ static int find_places(places *out, const hub_repo *repo, const listed_file *ent
     return hub_cache_snapshot_path(out->snapshot, repo, entry->file.path);
 }
 
-bool hub_cache_lacks(const hub_repo *repo, const hub_file *file)
+bool hub_cache_lacks(const struct hub_repo *repo, const struct hub_file *file)
 {
-    places at;
+    struct places at;
     struct stat status;
-    return find_places(&at, repo, (const listed_file *)file) != CKPT_OK ||
+    return find_places(&at, repo, (const struct listed_file *)file) != CKPT_OK ||
            (!is_file(&status, at.blob) && !is_file(&status, at.snapshot));
 }
 
 /* With the entry's lock. Makes the snapshot lead to a good copy, for huggingface_hub's sake too. */
-static int accept_copy(hub_repo *repo, listed_file *entry, const char *path,
+static int accept_copy(struct hub_repo *repo, struct listed_file *entry, const char *path,
                        const struct stat *status)
 {
     char snapshot[PATH_MAX];
@@ -176,7 +177,7 @@ static int accept_copy(hub_repo *repo, listed_file *entry, const char *path,
     return CKPT_OK;
 }
 
-int hub_cache_adopt(hub_repo *repo, listed_file *entry, const char *blob, int fd)
+int hub_cache_adopt(struct hub_repo *repo, struct listed_file *entry, const char *blob, int fd)
 {
     struct stat status;
     if (fstat(fd, &status) != 0)
@@ -188,7 +189,7 @@ int hub_cache_adopt(hub_repo *repo, listed_file *entry, const char *blob, int fd
 }
 
 /* Without a listing, the link says what the checksum is. A plain file then has none to fail. */
-static int check_copy(bool *good, const listed_file *entry, const char *path,
+static int check_copy(bool *good, const struct listed_file *entry, const char *path,
                       const cancel_flag *cancel)
 {
     char linked[BLOB_NAME_SIZE];
@@ -207,8 +208,8 @@ static int check_copy(bool *good, const listed_file *entry, const char *path,
 }
 
 /* With the entry's lock. Leaves `state` as it is if there is no file at `path`. */
-static int judge_copy(cache_state *state, hub_repo *repo, listed_file *entry, const char *path,
-                      const cancel_flag *cancel)
+static int judge_copy(enum cache_state *state, struct hub_repo *repo, struct listed_file *entry,
+                      const char *path, const cancel_flag *cancel)
 {
     struct stat status;
     bool good = false;
@@ -223,10 +224,10 @@ static int judge_copy(cache_state *state, hub_repo *repo, listed_file *entry, co
     return CKPT_OK;
 }
 
-static int find_copy(cache_state *state, hub_repo *repo, listed_file *entry,
+static int find_copy(enum cache_state *state, struct hub_repo *repo, struct listed_file *entry,
                      const cancel_flag *cancel)
 {
-    places at;
+    struct places at;
     struct stat status;
     bool known =
         entry->cached && is_file(&status, entry->cached) && is_stamped(&status, &entry->good);
@@ -237,7 +238,7 @@ static int find_copy(cache_state *state, hub_repo *repo, listed_file *entry,
     return *state == CACHE_GOOD ? CKPT_OK : judge_copy(state, repo, entry, at.snapshot, cancel);
 }
 
-int hub_cache_find(cache_state *state, hub_repo *repo, listed_file *entry,
+int hub_cache_find(enum cache_state *state, struct hub_repo *repo, struct listed_file *entry,
                    const cancel_flag *cancel)
 {
     pthread_mutex_lock(&entry->lock);
@@ -263,7 +264,7 @@ static int try_lock(int *fd, const char *path)
     return error;
 }
 
-int hub_cache_lock(int *fd, const hub_repo *repo, const listed_file *entry,
+int hub_cache_lock(int *fd, const struct hub_repo *repo, const struct listed_file *entry,
                    const cancel_flag *cancel)
 {
     char path[PATH_MAX];

@@ -21,23 +21,23 @@ enum {
 };
 
 /* One request, with the redirects that it leads to. */
-typedef struct visit {
-    hub_repo *repo;
-    const char *path; /* of the file that is wanted, or NULL */
-    buffer url;       /* moves with each redirect */
-    bool at_hub;      /* whether `url` is the endpoint's */
-    bool stay_at_hub; /* a redirect elsewhere is the answer */
-    http_request request;
-    http_response response;
-} visit;
+struct visit {
+    struct hub_repo *repo;
+    const char *path;  /* of the file that is wanted, or NULL */
+    struct buffer url; /* moves with each redirect */
+    bool at_hub;       /* whether `url` is the endpoint's */
+    bool stay_at_hub;  /* a redirect elsewhere is the answer */
+    struct http_request request;
+    struct http_response response;
+};
 
-static void visit_free(visit *v)
+static void visit_free(struct visit *v)
 {
     buffer_free(&v->url);
     http_response_free(&v->response);
 }
 
-static int set_text(buffer *out, const char *text)
+static int set_text(struct buffer *out, const char *text)
 {
     out->size = 0;
     buffer_printf(out, "%s", text);
@@ -68,7 +68,7 @@ static bool same_origin(const char *first, const char *second)
 }
 
 /* Moves `url` to a target that may be relative to it. */
-static int follow(buffer *url, const char *target)
+static int follow(struct buffer *url, const char *target)
 {
     bool secure = strncasecmp(buffer_text(url), "https:", 6) == 0;
     CURLU *parsed = curl_url();
@@ -85,22 +85,22 @@ static int follow(buffer *url, const char *target)
     return rc;
 }
 
-static int64_t longest_silence_ms(const hub_repo *repo)
+static int64_t longest_silence_ms(const struct hub_repo *repo)
 {
     int64_t wanted = repo->settings.stall_ms ? repo->settings.stall_ms : STALL_MS;
     return (int64_t)min_u64((uint64_t)wanted, (uint64_t)repo->timeout_ms / 4 + 1);
 }
 
-static int send_once(visit *v, const ckpt_call *call)
+static int send_once(struct visit *v, const ckpt_call *call)
 {
-    hub_repo *repo = v->repo;
+    struct hub_repo *repo = v->repo;
     bool with_token = v->at_hub && repo->settings.token;
     char *authorization =
         with_token ? mem_format("Authorization: Bearer %s", repo->settings.token) : NULL;
     if (with_token && !authorization)
         return CKPT_ENOMEM;
     const char *headers[] = {"Accept-Encoding: identity", authorization};
-    http_request request = v->request;
+    struct http_request request = v->request;
     request.url = buffer_text(&v->url);
     request.headers = headers;
     request.header_count = with_token ? 2 : 1;
@@ -120,14 +120,14 @@ static int send_once(visit *v, const ckpt_call *call)
 }
 
 /* The seconds in `RateLimit: "resolvers";r=0;t=55`, if the quota is used up; else 0. */
-static uint64_t seconds_until_quota(const http_response *response)
+static uint64_t seconds_until_quota(const struct http_response *response)
 {
     const char *text = response->status == 429 ? http_header(response, "RateLimit") : NULL;
     const char *left = text ? strstr(text, "r=") : NULL, *wait = left ? strstr(left, "t=") : NULL;
     return wait && strtoull(left + 2, NULL, 10) == 0 ? strtoull(wait + 2, NULL, 10) : 0;
 }
 
-static int wait_for_quota(const visit *v, uint64_t seconds, const ckpt_call *call)
+static int wait_for_quota(const struct visit *v, uint64_t seconds, const ckpt_call *call)
 {
     if (seconds >= (uint64_t)v->repo->timeout_ms / 1000)
         return fail(CKPT_EIO, "the Hub's rate limit is used up: try again in %" PRIu64 " s%s",
@@ -139,7 +139,7 @@ static int wait_for_quota(const visit *v, uint64_t seconds, const ckpt_call *cal
     return CKPT_OK;
 }
 
-static int explain_status(const visit *v, int status)
+static int explain_status(const struct visit *v, int status)
 {
     const char *said = http_header(&v->response, "X-Error-Message");
     const char *token = v->repo->settings.token;
@@ -150,16 +150,16 @@ static int explain_status(const visit *v, int status)
                 quote ? said : "");
 }
 
-static bool header_has(const visit *v, const char *name, const char *words)
+static bool header_has(const struct visit *v, const char *name, const char *words)
 {
     const char *value = http_header(&v->response, name);
     return value && strstr(value, words);
 }
 
-static int explain_refusal(const visit *v)
+static int explain_refusal(const struct visit *v)
 {
-    const hub_settings *settings = &v->repo->settings;
-    const hub_address *address = &v->repo->address;
+    const struct hub_settings *settings = &v->repo->settings;
+    const struct hub_address *address = &v->repo->address;
     int status = v->response.status;
     char shown[URL_SHOWN_SIZE];
     if (header_has(v, "X-Error-Code", "GatedRepo"))
@@ -185,7 +185,7 @@ static int explain_refusal(const visit *v)
     return explain_status(v, status == 403 ? CKPT_EACCESS : CKPT_EIO);
 }
 
-static int conclude(const visit *v, const ckpt_call *call)
+static int conclude(const struct visit *v, const ckpt_call *call)
 {
     if (v->response.status / 100 == 2)
         return CKPT_OK;
@@ -197,7 +197,7 @@ static int conclude(const visit *v, const ckpt_call *call)
 }
 
 /* CKPT_OK means a 2xx reply, or with `stay_at_hub` that `url` has left the Hub. */
-static int make_visit(visit *v, const ckpt_call *call)
+static int make_visit(struct visit *v, const ckpt_call *call)
 {
     for (unsigned hops = 0; hops < MOST_HOPS; hops++) {
         v->at_hub = same_origin(buffer_text(&v->url), v->repo->settings.endpoint);
@@ -218,7 +218,8 @@ static int make_visit(visit *v, const ckpt_call *call)
 }
 
 /* There is no deadline, since a download takes as long as it needs. Silence is what times out. */
-int hub_retry(const hub_repo *repo, call_attempt attempt, void *arg, const cancel_flag *cancel)
+int hub_retry(const struct hub_repo *repo, call_attempt attempt, void *arg,
+              const cancel_flag *cancel)
 {
     if (repo->settings.offline)
         return fail(CKPT_EIO, "not in the cache at %s, and HF_HUB_OFFLINE is set: unset it",
@@ -230,20 +231,20 @@ int hub_retry(const hub_repo *repo, call_attempt attempt, void *arg, const cance
 
 /* ---- The API ---- */
 
-typedef struct query {
-    visit trip;
-    const buffer *url;
-} query;
+struct query {
+    struct visit trip;
+    const struct buffer *url;
+};
 
 static int attempt_query(void *arg, const ckpt_call *call)
 {
-    query *q = arg;
+    struct query *q = arg;
     TRY(set_text(&q->trip.url, buffer_text(q->url)));
     return make_visit(&q->trip, call);
 }
 
 /* From `Link: <URL>; rel="next"`, which may list other links too. */
-static int find_next_page(buffer *url, const visit *v)
+static int find_next_page(struct buffer *url, const struct visit *v)
 {
     const char *links = http_header(&v->response, "Link");
     const char *relation = links ? strstr(links, "rel=\"next\"") : NULL;
@@ -257,16 +258,16 @@ static int find_next_page(buffer *url, const visit *v)
     return rc;
 }
 
-int hub_get_json(json_t **out, hub_repo *repo, buffer *url, const cancel_flag *cancel)
+int hub_get_json(json_t **out, struct hub_repo *repo, struct buffer *url, const cancel_flag *cancel)
 {
     *out = NULL;
     TRY(buffer_status(url));
-    query q = {{.repo = repo, .request.body_limit = JSON_LIMIT}, url};
+    struct query q = {{.repo = repo, .request.body_limit = JSON_LIMIT}, url};
     int rc = hub_retry(repo, attempt_query, &q, cancel);
     if (rc == CKPT_OK)
         rc = find_next_page(url, &q.trip);
     char shown[URL_SHOWN_SIZE];
-    const buffer *body = &q.trip.response.body;
+    const struct buffer *body = &q.trip.response.body;
     if (rc == CKPT_OK && !(*out = json_loadb(buffer_text(body), body->size, 0, NULL)))
         rc = fail(CKPT_EIO, "%s did not answer with JSON: check HF_ENDPOINT and any proxy",
                   url_shown(shown, buffer_text(&q.trip.url)));
@@ -276,26 +277,26 @@ int hub_get_json(json_t **out, hub_repo *repo, buffer *url, const cancel_flag *c
 
 /* ---- Files ---- */
 
-typedef struct stream {
-    hub_repo *repo;
-    listed_file *entry;
+struct stream {
+    struct hub_repo *repo;
+    struct listed_file *entry;
     uint64_t offset, end;
     http_sink sink;
     void *arg;
-} stream;
+};
 
-static int aim_at_hub(visit *v)
+static int aim_at_hub(struct visit *v)
 {
-    const hub_repo *repo = v->repo;
+    const struct hub_repo *repo = v->repo;
     buffer_printf(&v->url, "%s/%s/resolve/%s/", repo->settings.endpoint, repo->address.web_path,
                   repo->commit);
     url_encode_path(&v->url, v->path);
     return buffer_status(&v->url);
 }
 
-static int resolve(listed_file *entry, hub_repo *repo, const ckpt_call *call)
+static int resolve(struct listed_file *entry, struct hub_repo *repo, const ckpt_call *call)
 {
-    visit v = {
+    struct visit v = {
         .repo = repo, .path = entry->file.path, .stay_at_hub = true, .request.method = "HEAD"};
     int rc = aim_at_hub(&v);
     if (rc == CKPT_OK)
@@ -307,7 +308,8 @@ static int resolve(listed_file *entry, hub_repo *repo, const ckpt_call *call)
 }
 
 /* The Hub counts each resolve against a quota, so all ranges of a file share one. */
-static int aim_at_location(visit *v, bool *reused, listed_file *entry, const ckpt_call *call)
+static int aim_at_location(struct visit *v, bool *reused, struct listed_file *entry,
+                           const ckpt_call *call)
 {
     pthread_mutex_lock(&entry->lock);
     *reused = entry->location != NULL;
@@ -318,7 +320,7 @@ static int aim_at_location(visit *v, bool *reused, listed_file *entry, const ckp
     return rc;
 }
 
-static void forget_location(listed_file *entry, const char *expired)
+static void forget_location(struct listed_file *entry, const char *expired)
 {
     pthread_mutex_lock(&entry->lock);
     if (entry->location && strcmp(entry->location, expired) == 0) {
@@ -328,7 +330,7 @@ static void forget_location(listed_file *entry, const char *expired)
     pthread_mutex_unlock(&entry->lock);
 }
 
-static int visit_location(visit *v, listed_file *entry, const ckpt_call *call)
+static int visit_location(struct visit *v, struct listed_file *entry, const ckpt_call *call)
 {
     bool reused;
     TRY(aim_at_location(v, &reused, entry, call));
@@ -344,7 +346,7 @@ static int visit_location(visit *v, listed_file *entry, const ckpt_call *call)
     return rc;
 }
 
-static int check_reply(stream *s, const http_response *response, uint64_t wanted)
+static int check_reply(struct stream *s, const struct http_response *response, uint64_t wanted)
 {
     uint64_t size = s->entry->file.size;
     if (response->status / 100 != 2)
@@ -361,9 +363,9 @@ static int check_reply(stream *s, const http_response *response, uint64_t wanted
 /* An attempt that brought any bytes counts as a success, so patience runs from the last byte. */
 static int attempt_stream(void *arg, const ckpt_call *call)
 {
-    stream *s = arg;
+    struct stream *s = arg;
     uint64_t wanted = s->end - s->offset;
-    visit v = {
+    struct visit v = {
         .repo = s->repo,
         .path = s->entry->file.path,
         .request = {
@@ -385,10 +387,10 @@ static int attempt_stream(void *arg, const ckpt_call *call)
     return rc == CKPT_ENOTFOUND ? CKPT_EIO : rc;
 }
 
-int hub_stream(hub_repo *repo, listed_file *entry, uint64_t offset, uint64_t size, http_sink sink,
-               void *arg, const cancel_flag *cancel)
+int hub_stream(struct hub_repo *repo, struct listed_file *entry, uint64_t offset, uint64_t size,
+               http_sink sink, void *arg, const cancel_flag *cancel)
 {
-    stream s = {repo, entry, offset, offset + size, sink, arg};
+    struct stream s = {repo, entry, offset, offset + size, sink, arg};
     while (s.offset < s.end)
         TRY(hub_retry(repo, attempt_stream, &s, cancel));
     return CKPT_OK;

@@ -20,9 +20,9 @@ enum {
 
 #define LARGEST_FILE (UINT64_C(1) << 44)
 
-typedef struct download {
-    hub_repo *repo;
-    listed_file *entry;
+struct download {
+    struct hub_repo *repo;
+    struct listed_file *entry;
     _Atomic uint64_t *arrived;
     const cancel_flag *cancel;
     char blob[PATH_MAX], path[PATH_MAX + 64];
@@ -32,23 +32,23 @@ typedef struct download {
     atomic_bool has_any;
 
     pthread_mutex_t hashing; /* guards the rest */
-    blob_hasher hasher;
+    struct blob_hasher hasher;
     size_t hashed_parts;
-} download;
+};
 
-static uint64_t part_size(const download *self, size_t part)
+static uint64_t part_size(const struct download *self, size_t part)
 {
     return min_u64(PART_BYTES, self->entry->file.size - (uint64_t)part * PART_BYTES);
 }
 
-static void note_part(download *self, size_t part)
+static void note_part(struct download *self, size_t part)
 {
     if (!atomic_exchange(&self->has_part[part], true) && self->arrived)
         *self->arrived += part_size(self, part);
     self->has_any = true;
 }
 
-static int hash_arrived_parts(download *self)
+static int hash_arrived_parts(struct download *self)
 {
     for (; self->hashed_parts < self->part_count && self->has_part[self->hashed_parts];
          self->hashed_parts++)
@@ -58,16 +58,16 @@ static int hash_arrived_parts(download *self)
 }
 
 /* Whole parts that one request brings. */
-typedef struct span {
-    download *job;
+struct span {
+    struct download *job;
     uint64_t offset;
     size_t part; /* the one that is arriving */
-} span;
+};
 
 static int take_bytes(void *arg, const void *bytes, size_t size)
 {
-    span *at = arg;
-    download *self = at->job;
+    struct span *at = arg;
+    struct download *self = at->job;
     uint64_t file_size = self->entry->file.size;
     int error = file_write_fully(self->fd, bytes, size, at->offset);
     at->offset += size;
@@ -79,16 +79,16 @@ static int take_bytes(void *arg, const void *bytes, size_t size)
     return error ? hub_cache_failure(error, self->path) : CKPT_OK;
 }
 
-static int fetch_span(download *self, size_t part, uint64_t size)
+static int fetch_span(struct download *self, size_t part, uint64_t size)
 {
-    span at = {self, (uint64_t)part * PART_BYTES, part};
+    struct span at = {self, (uint64_t)part * PART_BYTES, part};
     return hub_stream(self->repo, self->entry, at.offset, size, take_bytes, &at, self->cancel);
 }
 
 static int fetch_part(void *arg, unsigned worker, size_t part)
 {
     (void)worker;
-    download *self = arg;
+    struct download *self = arg;
     if (self->has_part[part] || self->repo->ignores_ranges)
         return CKPT_OK;
     TRY(fetch_span(self, part, part_size(self, part)));
@@ -100,7 +100,7 @@ static int fetch_part(void *arg, unsigned worker, size_t part)
     return rc;
 }
 
-static int fetch_and_check(bool *good, download *self)
+static int fetch_and_check(bool *good, struct download *self)
 {
     self->hashed_parts = 0;
     TRY(blob_hasher_begin(&self->hasher, self->entry->checksum, self->entry->file.size));
@@ -115,7 +115,7 @@ static int fetch_and_check(bool *good, download *self)
     return CKPT_OK;
 }
 
-static int forget_parts(download *self)
+static int forget_parts(struct download *self)
 {
     for (size_t i = 0; i < self->part_count; i++)
         self->has_part[i] = false;
@@ -125,7 +125,7 @@ static int forget_parts(download *self)
     return ftruncate(self->fd, 0) == 0 ? CKPT_OK : hub_cache_failure(errno, self->path);
 }
 
-static int publish(download *self)
+static int publish(struct download *self)
 {
     if (ftruncate(self->fd, (off_t)self->entry->file.size) != 0 || fsync(self->fd) != 0 ||
         rename(self->path, self->blob) != 0)
@@ -133,7 +133,7 @@ static int publish(download *self)
     return hub_cache_adopt(self->repo, self->entry, self->blob, self->fd);
 }
 
-static int complete(download *self)
+static int complete(struct download *self)
 {
     for (size_t i = 0; i < self->part_count; i++) {
         char mark = 0;
@@ -155,7 +155,7 @@ static int complete(download *self)
 }
 
 /* Without a lock, the file must be one that no other process can be writing. */
-static int open_incomplete(download *self, bool locked)
+static int open_incomplete(struct download *self, bool locked)
 {
     uint8_t random[8];
     char digits[2 * sizeof random + 1], snapshots[PATH_MAX];
@@ -170,7 +170,7 @@ static int open_incomplete(download *self, bool locked)
     return self->fd < 0 ? hub_cache_failure(errno, self->path) : CKPT_OK;
 }
 
-static int fetch_blob(download *self, bool locked)
+static int fetch_blob(struct download *self, bool locked)
 {
     TRY(open_incomplete(self, locked));
     self->part_count = round_up(self->entry->file.size, PART_BYTES) / PART_BYTES;
@@ -193,26 +193,26 @@ static int drop_bytes(void *arg, const void *bytes, size_t size)
 }
 
 /* Offline, and for a gated file, whose checksum is withheld, asking for a byte gives the reason. */
-static int refuse(download *self)
+static int refuse(struct download *self)
 {
     TRY(hub_stream(self->repo, self->entry, 0, 1, drop_bytes, NULL, self->cancel));
     return fail(CKPT_EIO, "the Hub's listing gives it no well-formed checksum: check HF_ENDPOINT");
 }
 
-static int refuse_damaged(const download *self)
+static int refuse_damaged(const struct download *self)
 {
-    const hub_repo *repo = self->repo;
+    const struct hub_repo *repo = self->repo;
     return fail(CKPT_EIO,
                 "its copy in the cache at %s/%s is damaged: it does not match its checksum; unset "
                 "HF_HUB_OFFLINE to download it again",
                 repo->settings.cache, repo->folder);
 }
 
-static int bring_to_cache(download *self)
+static int bring_to_cache(struct download *self)
 {
-    listed_file *entry = self->entry;
+    struct listed_file *entry = self->entry;
     int lock = -1, rc = CKPT_OK;
-    cache_state state;
+    enum cache_state state;
     TRY(hub_cache_find(&state, self->repo, entry, self->cancel));
     if (state == CACHE_DAMAGED && self->repo->settings.offline)
         return refuse_damaged(self);
@@ -232,11 +232,11 @@ static int bring_to_cache(download *self)
     return rc;
 }
 
-int hub_download(hub_repo *repo, hub_file *file, _Atomic uint64_t *arrived,
+int hub_download(struct hub_repo *repo, struct hub_file *file, _Atomic uint64_t *arrived,
                  const cancel_flag *cancel)
 {
-    download job = {
-        .repo = repo, .entry = (listed_file *)file, .arrived = arrived, .cancel = cancel};
+    struct download job = {
+        .repo = repo, .entry = (struct listed_file *)file, .arrived = arrived, .cancel = cancel};
     int rc = bring_to_cache(&job);
     return rc == CKPT_OK ? rc : fail_within(rc, "%s/%s", repo->address.name, file->path);
 }

@@ -13,9 +13,9 @@ enum {
     DEFAULT_TIMEOUT_MS = 10 * 60 * 1000
 };
 
-static int open_repo(hub_repo *repo, const char *text, const cancel_flag *cancel)
+static int open_repo(struct hub_repo *repo, const char *text, const cancel_flag *cancel)
 {
-    hub_address *address = &repo->address;
+    struct hub_address *address = &repo->address;
     TRY(hub_address_parse(address, &repo->memory, text));
     const char *slash = strchr(address->id, '/');
     repo->folder = arena_format(&repo->memory, "%ss--%.*s--%s", address->type,
@@ -28,10 +28,11 @@ static int open_repo(hub_repo *repo, const char *text, const cancel_flag *cancel
     return rc == CKPT_OK ? rc : fail_within(rc, "%s", address->name);
 }
 
-int hub_open(hub_repo **out, const char *address, int64_t timeout_ms, const cancel_flag *cancel)
+int hub_open(struct hub_repo **out, const char *address, int64_t timeout_ms,
+             const cancel_flag *cancel)
 {
     *out = NULL;
-    hub_repo *repo = mem_alloc(1, sizeof *repo);
+    struct hub_repo *repo = mem_alloc(1, sizeof *repo);
     if (!repo)
         return CKPT_ENOMEM;
     repo->timeout_ms = timeout_ms > 0 && timeout_ms <= INT32_MAX ? timeout_ms : DEFAULT_TIMEOUT_MS;
@@ -44,7 +45,7 @@ int hub_open(hub_repo **out, const char *address, int64_t timeout_ms, const canc
     return rc;
 }
 
-void hub_close(hub_repo *repo)
+void hub_close(struct hub_repo *repo)
 {
     if (!repo)
         return;
@@ -58,23 +59,23 @@ void hub_close(hub_repo *repo)
     mem_free(repo);
 }
 
-const char *hub_path(const hub_repo *repo)
+const char *hub_path(const struct hub_repo *repo)
 {
     return repo->address.path;
 }
 
-const char *hub_name(const hub_repo *repo)
+const char *hub_name(const struct hub_repo *repo)
 {
     return repo->address.name;
 }
 
-bool hub_is_offline(const hub_repo *repo)
+bool hub_is_offline(const struct hub_repo *repo)
 {
     return repo->settings.offline;
 }
 
 /* The index of the first file whose path does not sort below `path`. */
-static size_t first_from(const hub_repo *repo, const char *path)
+static size_t first_from(const struct hub_repo *repo, const char *path)
 {
     size_t low = 0, high = repo->file_count;
     while (low < high) {
@@ -87,14 +88,14 @@ static size_t first_from(const hub_repo *repo, const char *path)
     return low;
 }
 
-hub_file *hub_find(const hub_repo *repo, const char *path)
+struct hub_file *hub_find(const struct hub_repo *repo, const char *path)
 {
     size_t at = first_from(repo, path);
     bool found = at < repo->file_count && strcmp(repo->files[at].file.path, path) == 0;
     return found ? &repo->files[at].file : NULL;
 }
 
-int hub_list(const hub_repo *repo, const char *prefix, ckpt_list_fn found, void *arg)
+int hub_list(const struct hub_repo *repo, const char *prefix, ckpt_list_fn found, void *arg)
 {
     for (size_t i = first_from(repo, prefix);
          i < repo->file_count && text_starts_with(repo->files[i].file.path, prefix); i++)
@@ -102,9 +103,9 @@ int hub_list(const hub_repo *repo, const char *prefix, ckpt_list_fn found, void 
     return CKPT_OK;
 }
 
-const char *hub_cached_path(hub_file *file)
+const char *hub_cached_path(struct hub_file *file)
 {
-    return ((listed_file *)file)->cached;
+    return ((struct listed_file *)file)->cached;
 }
 
 static int read_cached(const char *path, uint64_t offset, void *bytes, size_t size)
@@ -126,13 +127,13 @@ static int copy_out(void *arg, const void *bytes, size_t size)
     return CKPT_OK;
 }
 
-int hub_read(hub_repo *repo, hub_file *file, uint64_t offset, void *bytes, size_t size,
-             const cancel_flag *cancel)
+int hub_read(struct hub_repo *repo, struct hub_file *file, uint64_t offset, void *bytes,
+             size_t size, const cancel_flag *cancel)
 {
-    listed_file *entry = (listed_file *)file;
+    struct listed_file *entry = (struct listed_file *)file;
     if (size == 0)
         return CKPT_OK;
-    cache_state state;
+    enum cache_state state;
     int rc = hub_cache_find(&state, repo, entry, cancel);
     bool whole = state != CACHE_ABSENT || file->size <= SMALL_FILE_BYTES || repo->ignores_ranges;
     if (rc == CKPT_OK && whole && state != CACHE_GOOD)

@@ -16,29 +16,29 @@ enum {
     HUB_CONNECTIONS = 8
 };
 
-typedef struct hub_address {
+struct hub_address {
     const char *type;     /* "model", "dataset" or "space" */
     const char *id;       /* "ORG/REPO" */
     const char *web_path; /* "ORG/REPO" or "datasets/ORG/REPO" */
     const char *revision, *path;
     const char *name; /* the address without its path */
-} hub_address;
+};
 
-typedef struct hub_settings {
+struct hub_settings {
     const char *endpoint, *cache, *ca_bundle;
     const char *token, *token_source; /* NULL without a token */
     int64_t stall_ms;                 /* 0 if it is not set */
     bool offline;
-} hub_settings;
+};
 
 /* Tells a file on disk from its replacement, so that a verdict is not kept past a change. */
-typedef struct file_stamp {
+struct file_stamp {
     uint64_t inode, size;
     int64_t seconds, nanoseconds;
-} file_stamp;
+};
 
-typedef struct listed_file {
-    hub_file file;
+struct listed_file {
+    struct hub_file file;
     /* SHA-256 for a large file, else the Git blob id; the file's name in the cache. NULL if the
      * Hub gave none that is well-formed, as for a gated repository. */
     const char *checksum;
@@ -46,18 +46,18 @@ typedef struct listed_file {
 
     pthread_mutex_t lock; /* held while the file is resolved or checked, and guards the rest */
     char *location;       /* where its bytes are served, often by a URL that expires */
-    file_stamp good, bad; /* the copies in the cache that last passed and failed */
-} listed_file;
+    struct file_stamp good, bad; /* the copies in the cache that last passed and failed */
+};
 
 struct hub_repo {
-    hub_address address;
-    hub_settings settings;
+    struct hub_address address;
+    struct hub_settings settings;
     const char *top; /* the folder that the backend's keys start from, or "" */
     int64_t timeout_ms;
-    http_pool *pool;
+    struct http_pool *pool;
     const char *folder; /* the repository's, in the cache */
     char commit[COMMIT_DIGITS + 1];
-    listed_file *files; /* sorted by path */
+    struct listed_file *files; /* sorted by path */
     size_t file_count;
     char *tree_text; /* a whole listing that the cache lacks, or NULL */
 
@@ -66,54 +66,56 @@ struct hub_repo {
     atomic_bool noted;          /* the cache has the revision and the listing */
 
     pthread_mutex_t lock; /* guards `memory` once the repository is open */
-    arena memory;
+    struct arena memory;
 };
 
 /* address.c and settings.c */
 
-int hub_address_parse(hub_address *out, arena *memory, const char *text);
-int hub_settings_read(hub_settings *out, arena *memory);
+int hub_address_parse(struct hub_address *out, struct arena *memory, const char *text);
+int hub_settings_read(struct hub_settings *out, struct arena *memory);
 
 /* client.c */
 
 /* Repeats an attempt through passing errors. */
-int hub_retry(const hub_repo *repo, call_attempt attempt, void *arg, const cancel_flag *cancel);
+int hub_retry(const struct hub_repo *repo, call_attempt attempt, void *arg,
+              const cancel_flag *cancel);
 
 /* Gets a JSON reply, with retries. If there is another page, `url` becomes its URL; else empty. */
-int hub_get_json(json_t **out, hub_repo *repo, buffer *url, const cancel_flag *cancel);
+int hub_get_json(json_t **out, struct hub_repo *repo, struct buffer *url,
+                 const cancel_flag *cancel);
 
 /* Gives `sink` the bytes of a range, in order and once each, going on where a reply was cut. */
-int hub_stream(hub_repo *repo, listed_file *entry, uint64_t offset, uint64_t size, http_sink sink,
-               void *arg, const cancel_flag *cancel);
+int hub_stream(struct hub_repo *repo, struct listed_file *entry, uint64_t offset, uint64_t size,
+               http_sink sink, void *arg, const cancel_flag *cancel);
 
 /* tree.c */
 
-int hub_pin_and_list(hub_repo *repo, const cancel_flag *cancel);
+int hub_pin_and_list(struct hub_repo *repo, const cancel_flag *cancel);
 
 /* cache.c. Every `path` that is written to holds PATH_MAX bytes. */
 
-int hub_cache_path(char *path, const hub_repo *repo, const char *part, const char *name);
-int hub_cache_snapshot_path(char *path, const hub_repo *repo, const char *name);
+int hub_cache_path(char *path, const struct hub_repo *repo, const char *part, const char *name);
+int hub_cache_snapshot_path(char *path, const struct hub_repo *repo, const char *name);
 
-typedef enum cache_state {
+enum cache_state {
     CACHE_ABSENT,
     CACHE_DAMAGED,
     CACHE_GOOD /* and `cached` is set */
-} cache_state;
+};
 
 /* Looks for a copy of the file that passes its checksum. Each copy is hashed once. */
-int hub_cache_find(cache_state *state, hub_repo *repo, listed_file *entry,
+int hub_cache_find(enum cache_state *state, struct hub_repo *repo, struct listed_file *entry,
                    const cancel_flag *cancel);
 
 /* Takes note of a blob that a download has just checked, and still has open. */
-int hub_cache_adopt(hub_repo *repo, listed_file *entry, const char *blob, int fd);
+int hub_cache_adopt(struct hub_repo *repo, struct listed_file *entry, const char *blob, int fd);
 
 /* Makes the folders above `path`. */
 int hub_cache_make_way(const char *path);
 int hub_cache_failure(int error, const char *path);
 
 /* Takes the lock that huggingface_hub takes for a blob. `*fd` is -1 where there are no locks. */
-int hub_cache_lock(int *fd, const hub_repo *repo, const listed_file *entry,
+int hub_cache_lock(int *fd, const struct hub_repo *repo, const struct listed_file *entry,
                    const cancel_flag *cancel);
 void hub_cache_unlock(int fd);
 

@@ -35,7 +35,7 @@ static bool is_true(const char *value)
 }
 
 /* `given`, or else `name` in `folder`, with a leading ~ expanded. NULL stands for no memory. */
-static const char *choose_path(arena *memory, const char *given, const char *folder,
+static const char *choose_path(struct arena *memory, const char *given, const char *folder,
                                const char *name)
 {
     if (!given)
@@ -44,7 +44,8 @@ static const char *choose_path(arena *memory, const char *given, const char *fol
     return arena_format(memory, "%s%s", at_home ? variable("HOME") : "", given + at_home);
 }
 
-static int keep_token(hub_settings *out, arena *memory, const char *text, const char *source)
+static int keep_token(struct hub_settings *out, struct arena *memory, const char *text,
+                      const char *source)
 {
     text += text_starts_with(text, "\xef\xbb\xbf") ? 3 : 0;
     text += strspn(text, " \t\r\n");
@@ -62,7 +63,7 @@ static int keep_token(hub_settings *out, arena *memory, const char *text, const 
     return CKPT_OK;
 }
 
-static int read_token(hub_settings *out, arena *memory, const char *home)
+static int read_token(struct hub_settings *out, struct arena *memory, const char *home)
 {
     if (is_true(variable("HF_HUB_DISABLE_IMPLICIT_TOKEN")))
         return CKPT_OK;
@@ -81,7 +82,7 @@ static int read_token(hub_settings *out, arena *memory, const char *home)
                  : keep_token(out, memory, text, path);
 }
 
-static int read_endpoint(hub_settings *out, arena *memory)
+static int read_endpoint(struct hub_settings *out, struct arena *memory)
 {
     const char *given = variable("HF_ENDPOINT");
     char *endpoint = arena_strdup(memory, given ? given : "https://huggingface.co");
@@ -95,7 +96,7 @@ static int read_endpoint(hub_settings *out, arena *memory)
     return CKPT_OK;
 }
 
-int hub_settings_read(hub_settings *out, arena *memory)
+int hub_settings_read(struct hub_settings *out, struct arena *memory)
 {
     const char *cache = either("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE");
     if (!cache && !variable("HF_HOME") && !either("XDG_CACHE_HOME", "HOME"))

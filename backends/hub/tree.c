@@ -20,16 +20,16 @@ enum {
     MOST_PAGES = 20000
 };
 
-static void begin_api_url(buffer *url, const hub_repo *repo, const char *call)
+static void begin_api_url(struct buffer *url, const struct hub_repo *repo, const char *call)
 {
     url->size = 0;
     buffer_printf(url, "%s/api/%ss/%s/%s/", repo->settings.endpoint, repo->address.type,
                   repo->address.id, call);
 }
 
-static int ask_for_commit(hub_repo *repo, const cancel_flag *cancel)
+static int ask_for_commit(struct hub_repo *repo, const cancel_flag *cancel)
 {
-    buffer url = {0};
+    struct buffer url = {0};
     begin_api_url(&url, repo, "revision");
     url_encode(&url, repo->address.revision);
     buffer_printf(&url, "?expand=sha");
@@ -47,7 +47,7 @@ static int ask_for_commit(hub_repo *repo, const cancel_flag *cancel)
     return rc;
 }
 
-static int pin(hub_repo *repo, const cancel_flag *cancel)
+static int pin(struct hub_repo *repo, const cancel_flag *cancel)
 {
     char path[PATH_MAX], text[2 * COMMIT_DIGITS];
     const char *commit = repo->address.revision;
@@ -92,13 +92,13 @@ static int add_page(json_t *files, const json_t *page)
 }
 
 /* Lists below the first `size` bytes of the address's path. `*cut` tells if pages were left. */
-static int ask_for_tree(json_t *files, bool *cut, hub_repo *repo, size_t size, unsigned most_pages,
-                        const cancel_flag *cancel)
+static int ask_for_tree(json_t *files, bool *cut, struct hub_repo *repo, size_t size,
+                        unsigned most_pages, const cancel_flag *cancel)
 {
     const char *folder = arena_format(&repo->memory, "%.*s", (int)size, repo->address.path);
     if (!folder)
         return CKPT_ENOMEM;
-    buffer url = {0};
+    struct buffer url = {0};
     begin_api_url(&url, repo, "tree");
     buffer_printf(&url, "%s%s", repo->commit, size ? "/" : "");
     url_encode(&url, folder);
@@ -118,7 +118,8 @@ static int ask_for_tree(json_t *files, bool *cut, hub_repo *repo, size_t size, u
 
 /* Each page counts against a quota, so of a large repository only the folder in question is listed.
  */
-static int ask_for_files(json_t *files, bool *whole, hub_repo *repo, const cancel_flag *cancel)
+static int ask_for_files(json_t *files, bool *whole, struct hub_repo *repo,
+                         const cancel_flag *cancel)
 {
     const char *path = repo->address.path, *slash = strrchr(path, '/');
     bool cut;
@@ -139,7 +140,7 @@ static int ask_for_files(json_t *files, bool *whole, hub_repo *repo, const cance
 /* ---- From the cache ---- */
 
 /* NULL if the cache has no listing that this release can read. */
-static json_t *read_cached_tree(const hub_repo *repo)
+static json_t *read_cached_tree(const struct hub_repo *repo)
 {
     char path[PATH_MAX], name[COMMIT_DIGITS + sizeof ".json"];
     snprintf(name, sizeof name, "%s.json", repo->commit);
@@ -155,7 +156,7 @@ static json_t *read_cached_tree(const hub_repo *repo)
 }
 
 /* Files that were fetched one by one leave no listing. */
-static int walk_snapshot(json_t *files, const hub_repo *repo)
+static int walk_snapshot(json_t *files, const struct hub_repo *repo)
 {
     char root[PATH_MAX];
     TRY(hub_cache_path(root, repo, "snapshots", repo->commit));
@@ -176,7 +177,7 @@ static int walk_snapshot(json_t *files, const hub_repo *repo)
 
 /* ---- Checking ---- */
 
-static int take_file(hub_repo *repo, const char *path, const json_t *facts)
+static int take_file(struct hub_repo *repo, const char *path, const json_t *facts)
 {
     const json_t *size = json_object_get(facts, "size"),
                  *large = json_object_get(facts, "lfs_sha256");
@@ -185,8 +186,9 @@ static int take_file(hub_repo *repo, const char *path, const json_t *facts)
                     path);
     if (!json_is_integer(size) || json_integer_value(size) < 0)
         return fail(CKPT_EIO, "the listing gives no size for %s", path);
-    listed_file *entry = &repo->files[repo->file_count];
-    entry->file = (hub_file){arena_strdup(&repo->memory, path), (uint64_t)json_integer_value(size)};
+    struct listed_file *entry = &repo->files[repo->file_count];
+    entry->file =
+        (struct hub_file){arena_strdup(&repo->memory, path), (uint64_t)json_integer_value(size)};
     bool is_large = json_is_string(large);
     const char *checksum = json_string_value(is_large ? large : json_object_get(facts, "blob_id"));
     bool valid = text_is_hex(checksum, is_large ? BLOB_LARGE_DIGITS : BLOB_GIT_DIGITS);
@@ -199,10 +201,10 @@ static int take_file(hub_repo *repo, const char *path, const json_t *facts)
 
 static int compare_files(const void *a, const void *b)
 {
-    return strcmp(((const hub_file *)a)->path, ((const hub_file *)b)->path);
+    return strcmp(((const struct hub_file *)a)->path, ((const struct hub_file *)b)->path);
 }
 
-static int take_files(hub_repo *repo, json_t *files)
+static int take_files(struct hub_repo *repo, json_t *files)
 {
     repo->files = arena_alloc(&repo->memory, json_object_size(files), sizeof *repo->files);
     if (!repo->files)
@@ -218,7 +220,7 @@ static int take_files(hub_repo *repo, json_t *files)
 }
 
 /* A listing whose checksums were withheld must not outlive the refusal. */
-static void keep_for_cache(hub_repo *repo, json_t *files)
+static void keep_for_cache(struct hub_repo *repo, json_t *files)
 {
     for (size_t i = 0; i < repo->file_count; i++)
         if (!repo->files[i].checksum)
@@ -231,7 +233,7 @@ static void keep_for_cache(hub_repo *repo, json_t *files)
     json_decref(tree);
 }
 
-int hub_pin_and_list(hub_repo *repo, const cancel_flag *cancel)
+int hub_pin_and_list(struct hub_repo *repo, const cancel_flag *cancel)
 {
     TRY(pin(repo, cancel));
     json_t *files = read_cached_tree(repo);

@@ -11,15 +11,15 @@
 #include <unistd.h>
 
 /* The store's own folder, and those above it, are made before there is any sharing. */
-static int make_if_absent(const posix_store *store, const char *path)
+static int make_if_absent(const struct posix_store *store, const char *path)
 {
     if (access(path, F_OK) == 0)
         return 0;
-    sharing team = sharing_of(store->root);
+    struct sharing team = sharing_of(store->root);
     return sharing_create(&team, path, S_IFDIR) == 0 || errno == EEXIST ? 0 : -1;
 }
 
-int folder_make(const posix_store *store, const char *path)
+int folder_make(const struct posix_store *store, const char *path)
 {
     int fd = path_open(store, path, O_RDONLY | O_DIRECTORY);
     if (fd >= 0 || errno != ENOENT)
@@ -37,54 +37,55 @@ int folder_make(const posix_store *store, const char *path)
     return path_open(store, path, O_RDONLY | O_DIRECTORY);
 }
 
-static durable_folder *find_durable(posix_store *store, const struct stat *info)
+static struct durable_folder *find_durable(struct posix_store *store, const struct stat *info)
 {
-    for (durable_folder *slot = store->durable; slot < store->durable + DURABLE_FOLDERS; slot++)
+    for (struct durable_folder *slot = store->durable; slot < store->durable + DURABLE_FOLDERS;
+         slot++)
         if (slot->last_use && slot->device == info->st_dev && slot->inode == info->st_ino)
             return slot;
     return NULL;
 }
 
-static bool is_durable(posix_store *store, const struct stat *info)
+static bool is_durable(struct posix_store *store, const struct stat *info)
 {
     pthread_mutex_lock(&store->lock);
-    durable_folder *slot = find_durable(store, info);
+    struct durable_folder *slot = find_durable(store, info);
     if (slot)
         slot->last_use = ++store->uses;
     pthread_mutex_unlock(&store->lock);
     return slot != NULL;
 }
 
-static void forget(durable_folder *slot)
+static void forget(struct durable_folder *slot)
 {
     if (slot->last_use)
         close(slot->fd);
     slot->last_use = 0;
 }
 
-static void remember(posix_store *store, int fd, const struct stat *info)
+static void remember(struct posix_store *store, int fd, const struct stat *info)
 {
     pthread_mutex_lock(&store->lock);
     int held = find_durable(store, info) ? -1 : fcntl(fd, F_DUPFD_CLOEXEC, 0);
     if (held >= 0) {
-        durable_folder *oldest = store->durable;
+        struct durable_folder *oldest = store->durable;
         for (size_t i = 1; i < DURABLE_FOLDERS; i++)
             if (store->durable[i].last_use < oldest->last_use)
                 oldest = &store->durable[i];
         forget(oldest);
-        *oldest = (durable_folder){held, info->st_dev, info->st_ino, ++store->uses};
+        *oldest = (struct durable_folder){held, info->st_dev, info->st_ino, ++store->uses};
     }
     pthread_mutex_unlock(&store->lock);
 }
 
-void folder_forget_all(posix_store *store)
+void folder_forget_all(struct posix_store *store)
 {
     for (size_t i = 0; i < DURABLE_FOLDERS; i++)
         forget(&store->durable[i]);
 }
 
 /* `depth` counts from the store's root, and is negative above it. Returns an errno value. */
-static int sync_upwards(posix_store *store, int fd, const struct stat *info, int depth)
+static int sync_upwards(struct posix_store *store, int fd, const struct stat *info, int depth)
 {
     if (is_durable(store, info))
         return 0;
@@ -105,7 +106,7 @@ static int sync_upwards(posix_store *store, int fd, const struct stat *info, int
     return error;
 }
 
-int folder_sync_parents(posix_store *store, int fd, const char *key)
+int folder_sync_parents(struct posix_store *store, int fd, const char *key)
 {
     int depth = 0;
     for (const char *c = key; *c; c++)
@@ -117,7 +118,7 @@ int folder_sync_parents(posix_store *store, int fd, const char *key)
     return fail_errno(error, "cannot sync the folders above %s/%s", store->root, key);
 }
 
-void folder_prune(const posix_store *store, const char *key)
+void folder_prune(const struct posix_store *store, const char *key)
 {
     char path[PATH_MAX];
     if (path_join(path, store->root, key) != CKPT_OK)

@@ -20,42 +20,42 @@ enum {
 
 /* A folder whose own name, and its parents' names, are known to be on disk. It is held open so
  * that a folder made later cannot take its inode number and be mistaken for it. */
-typedef struct durable_folder {
+struct durable_folder {
     int fd;
     dev_t device;
     ino_t inode;
     uint64_t last_use; /* 0 in a free slot */
-} durable_folder;
+};
 
-typedef struct posix_store {
+struct posix_store {
     char root[PATH_MAX]; /* absolute, with no symbolic links */
     bool local;
 
     pthread_mutex_t lock; /* guards the rest */
-    durable_folder durable[DURABLE_FOLDERS];
+    struct durable_folder durable[DURABLE_FOLDERS];
     uint64_t uses;
-} posix_store;
+};
 
 /* path.c. Every `path` that is written to holds PATH_MAX bytes. */
 
 int path_of_address(char *path, const char *address);
 
 /* As open(2), but never gives ENOENT merely because a network filesystem remembers an absence. */
-int path_open(const posix_store *store, const char *path, int flags);
+int path_open(const struct posix_store *store, const char *path, int flags);
 
 bool errno_is_absence(int error);
 
 /* folder.c */
 
 /* Opens a folder, making it and its parents if need be. As open(2). */
-int folder_make(const posix_store *store, const char *path);
+int folder_make(const struct posix_store *store, const char *path);
 
 /* Makes durable the name of `fd`, the folder that holds `key`, and of each folder above it. */
-int folder_sync_parents(posix_store *store, int fd, const char *key);
-void folder_forget_all(posix_store *store);
+int folder_sync_parents(struct posix_store *store, int fd, const char *key);
+void folder_forget_all(struct posix_store *store);
 
 /* Removes the folders on the way to `key` that are empty, apart from the top-level one. */
-void folder_prune(const posix_store *store, const char *key);
+void folder_prune(const struct posix_store *store, const char *key);
 
 /* transfer.c */
 
@@ -66,8 +66,8 @@ int transfer_read(int fd, const char *path, uint64_t file_size, uint64_t offset,
 
 /* reserve.c */
 
-void reserve_refill(const posix_store *store);
-bool reserve_spend(const posix_store *store); /* false once nothing is left */
+void reserve_refill(const struct posix_store *store);
+bool reserve_spend(const struct posix_store *store); /* false once nothing is left */
 
 /* put.c and list.c */
 

@@ -17,8 +17,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-typedef struct walk {
-    const posix_store *store;
+struct walk {
+    const struct posix_store *store;
     const char *prefix, *after;
     bool debris; /* give the temporary files and folders instead of the objects */
     int (*visit)(const struct walk *walk, const char *key, const struct stat *info);
@@ -27,28 +27,28 @@ typedef struct walk {
     ckpt_list_fn found;
     void *arg;
     int64_t age_ms;
-    failure *first; /* if set, it keeps the first failure, and the walk goes on */
-} walk;
+    struct failure *first; /* if set, it keeps the first failure, and the walk goes on */
+};
 
 /* One folder on the way down. */
-typedef struct level {
+struct level {
     const struct level *above;
     const char *key; /* empty, or ending in a slash */
     DIR *folder;
     struct stat info;
-    arena memory;
+    struct arena memory;
     VEC(const char *) keys; /* those of folders end in a slash */
-} level;
+};
 
 /* A loop of symbolic links leads to no object, just as a dangling one does. */
-static int fail_unless_gone(const walk *w, const char *key)
+static int fail_unless_gone(const struct walk *w, const char *key)
 {
     if (errno_is_absence(errno) || errno == ELOOP)
         return CKPT_OK;
     return fail_errno(errno, "cannot list %s/%s", w->store->root, key);
 }
 
-static bool wants_file(const walk *w, const level *at, const char *key)
+static bool wants_file(const struct walk *w, const struct level *at, const char *key)
 {
     const char *name = key + strlen(at->key);
     if (!w->debris) {
@@ -64,18 +64,18 @@ static bool wants_file(const walk *w, const level *at, const char *key)
 }
 
 /* The walk starts in the prefix's own folder, so the prefix never reaches below `key`. */
-static bool wants_folder(const walk *w, const level *at, const char *key)
+static bool wants_folder(const struct walk *w, const struct level *at, const char *key)
 {
     return !text_starts_with(key + strlen(at->key), HIDDEN_PREFIX) &&
            text_starts_with(key, w->prefix) && strncmp(key, w->after, strlen(key)) >= 0;
 }
 
-static bool wants_type(const walk *w, mode_t mode)
+static bool wants_type(const struct walk *w, mode_t mode)
 {
     return S_ISREG(mode) || (w->debris && S_ISDIR(mode));
 }
 
-static int consider(const walk *w, level *at, const struct dirent *entry)
+static int consider(const struct walk *w, struct level *at, const struct dirent *entry)
 {
     const char *name = entry->d_name;
     char key[KEY_LONGEST + NAME_MAX + 2];
@@ -106,7 +106,7 @@ static int compare_keys(const void *a, const void *b)
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-static int read_keys(const walk *w, level *at)
+static int read_keys(const struct walk *w, struct level *at)
 {
     for (;;) {
         errno = 0;
@@ -121,7 +121,7 @@ static int read_keys(const walk *w, level *at)
     return CKPT_OK;
 }
 
-static int visit_file(const walk *w, const level *at, const char *key)
+static int visit_file(const struct walk *w, const struct level *at, const char *key)
 {
     struct stat info;
     if (fstatat(dirfd(at->folder), key + strlen(at->key), &info, 0) != 0)
@@ -129,13 +129,13 @@ static int visit_file(const walk *w, const level *at, const char *key)
     return wants_type(w, info.st_mode) ? w->visit(w, key, &info) : CKPT_OK;
 }
 
-static int walk_folder(const walk *w, const level *above, const char *key);
+static int walk_folder(const struct walk *w, const struct level *above, const char *key);
 
-static int walk_level(const walk *w, level *at)
+static int walk_level(const struct walk *w, struct level *at)
 {
     if (fstat(dirfd(at->folder), &at->info) != 0)
         return fail_unless_gone(w, at->key);
-    for (const level *up = at->above; up; up = up->above)
+    for (const struct level *up = at->above; up; up = up->above)
         if (up->info.st_dev == at->info.st_dev && up->info.st_ino == at->info.st_ino)
             return CKPT_OK; /* a symbolic link led back up */
     TRY(read_keys(w, at));
@@ -152,7 +152,7 @@ static int walk_level(const walk *w, level *at)
 }
 
 /* Leaves `at->folder` NULL if there is nothing to read. */
-static int open_level(const walk *w, level *at)
+static int open_level(const struct walk *w, struct level *at)
 {
     char path[PATH_MAX];
     TRY(path_join(path, w->store->root, at->key));
@@ -171,9 +171,9 @@ static int open_level(const walk *w, level *at)
     return rc;
 }
 
-static int walk_folder(const walk *w, const level *above, const char *key)
+static int walk_folder(const struct walk *w, const struct level *above, const char *key)
 {
-    level at = {.above = above, .key = key};
+    struct level at = {.above = above, .key = key};
     TRY(open_level(w, &at));
     if (!at.folder)
         return CKPT_OK;
@@ -186,7 +186,7 @@ static int walk_folder(const walk *w, const level *above, const char *key)
     return rc;
 }
 
-static int walk_from_prefix(const walk *w)
+static int walk_from_prefix(const struct walk *w)
 {
     const char *slash = strrchr(w->prefix, '/');
     char key[KEY_LONGEST + 1];
@@ -194,7 +194,7 @@ static int walk_from_prefix(const walk *w)
     return walk_folder(w, NULL, key);
 }
 
-static int report(const walk *w, const char *key, const struct stat *info)
+static int report(const struct walk *w, const char *key, const struct stat *info)
 {
     return w->found(w->arg, key, (uint64_t)info->st_size);
 }
@@ -202,16 +202,16 @@ static int report(const walk *w, const char *key, const struct stat *info)
 int posix_list(void *self, const char *prefix, const char *after, ckpt_list_fn found, void *arg,
                const ckpt_call *call)
 {
-    return walk_from_prefix(&(walk){.store = self,
-                                    .prefix = prefix,
-                                    .after = after,
-                                    .visit = report,
-                                    .call = call,
-                                    .found = found,
-                                    .arg = arg});
+    return walk_from_prefix(&(struct walk){.store = self,
+                                           .prefix = prefix,
+                                           .after = after,
+                                           .visit = report,
+                                           .call = call,
+                                           .found = found,
+                                           .arg = arg});
 }
 
-static int remove_if_old(const walk *w, const char *key, const struct stat *info)
+static int remove_if_old(const struct walk *w, const char *key, const struct stat *info)
 {
     double written_ms = (double)info->st_mtim.tv_sec * 1e3 + (double)info->st_mtim.tv_nsec / 1e6;
     /* Any age will do for 0, even where the file server's clock runs ahead of ours. */
@@ -226,14 +226,14 @@ static int remove_if_old(const walk *w, const char *key, const struct stat *info
 
 int posix_clear_debris(void *self, const char *prefix, int64_t age_ms, const ckpt_call *call)
 {
-    failure first = {0};
-    TRY(walk_from_prefix(&(walk){.store = self,
-                                 .prefix = prefix,
-                                 .after = "",
-                                 .debris = true,
-                                 .visit = remove_if_old,
-                                 .call = call,
-                                 .age_ms = age_ms,
-                                 .first = &first}));
+    struct failure first = {0};
+    TRY(walk_from_prefix(&(struct walk){.store = self,
+                                        .prefix = prefix,
+                                        .after = "",
+                                        .debris = true,
+                                        .visit = remove_if_old,
+                                        .call = call,
+                                        .age_ms = age_ms,
+                                        .first = &first}));
     return failure_raise(&first);
 }

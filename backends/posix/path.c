@@ -58,7 +58,7 @@ int path_of_address(char *path, const char *address)
 
 /* A client forgets the names that it found missing once it sees that their folder has changed, so
  * ask the server about the folder. The folder may be wrongly missing too. */
-int path_open(const posix_store *store, const char *path, int flags)
+int path_open(const struct posix_store *store, const char *path, int flags)
 {
     int fd = open(path, flags | O_CLOEXEC);
     if (fd >= 0 || errno != ENOENT || store->local || !path[1])

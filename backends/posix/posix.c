@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 /* The filesystem that holds the store, or will once it is made. */
-static int describe_filesystem(const posix_store *store, struct statfs *info)
+static int describe_filesystem(const struct posix_store *store, struct statfs *info)
 {
     char path[PATH_MAX];
     memcpy(path, store->root, sizeof path);
@@ -47,7 +47,7 @@ static int posix_open(void **self, ckpt_backend_traits *traits, const char *addr
 {
     (void)arg;
     (void)call;
-    posix_store *store = mem_alloc(1, sizeof *store);
+    struct posix_store *store = mem_alloc(1, sizeof *store);
     if (!store)
         return CKPT_ENOMEM;
     struct statfs filesystem;
@@ -73,20 +73,20 @@ static int posix_open(void **self, ckpt_backend_traits *traits, const char *addr
 
 static void posix_close(void *self)
 {
-    posix_store *store = self;
+    struct posix_store *store = self;
     folder_forget_all(store);
     pthread_mutex_destroy(&store->lock);
     mem_free(store);
 }
 
-typedef struct object_file {
+struct object_file {
     char path[PATH_MAX];
     int fd;
     uint64_t size;
-} object_file;
+};
 
 /* Only regular files are objects. O_NONBLOCK keeps a stray pipe from hanging us. */
-static int open_object(object_file *file, const posix_store *store, const char *key)
+static int open_object(struct object_file *file, const struct posix_store *store, const char *key)
 {
     TRY(path_join(file->path, store->root, key));
     file->fd = path_open(store, file->path, O_RDONLY | O_NONBLOCK);
@@ -108,7 +108,7 @@ static int open_object(object_file *file, const posix_store *store, const char *
 static int posix_get(void *self, const char *key, uint64_t offset, void *bytes, size_t size,
                      size_t *got, const ckpt_call *call)
 {
-    object_file file = {0};
+    struct object_file file = {0};
     TRY(open_object(&file, self, key));
     int rc = transfer_read(file.fd, file.path, file.size, offset, bytes, size, got, call);
     close(file.fd);
@@ -118,14 +118,14 @@ static int posix_get(void *self, const char *key, uint64_t offset, void *bytes, 
 static int posix_stat(void *self, const char *key, uint64_t *size, const ckpt_call *call)
 {
     (void)call;
-    object_file file = {0};
+    struct object_file file = {0};
     TRY(open_object(&file, self, key));
     close(file.fd);
     *size = file.size;
     return CKPT_OK;
 }
 
-static int remove_object(const posix_store *store, const char *key)
+static int remove_object(const struct posix_store *store, const char *key)
 {
     char path[PATH_MAX];
     TRY(path_join(path, store->root, key));
@@ -142,7 +142,7 @@ static int remove_object(const posix_store *store, const char *key)
 /* One file that cannot be removed must not keep the others' space. */
 static int posix_remove(void *self, const char *const *keys, size_t count, const ckpt_call *call)
 {
-    failure first = {0};
+    struct failure first = {0};
     for (size_t i = 0; i < count; i++) {
         TRY(ckpt_call_check(call));
         failure_keep(&first, remove_object(self, keys[i]));
@@ -150,7 +150,7 @@ static int posix_remove(void *self, const char *const *keys, size_t count, const
     return failure_raise(&first);
 }
 
-static int sync_name(posix_store *store, const char *key, const char *path)
+static int sync_name(struct posix_store *store, const char *key, const char *path)
 {
     char folder[PATH_MAX];
     path_split(folder, path);
@@ -166,7 +166,7 @@ static int sync_name(posix_store *store, const char *key, const char *path)
 static int posix_sync(void *self, const char *key, const ckpt_call *call)
 {
     (void)call;
-    object_file file = {0};
+    struct object_file file = {0};
     TRY(open_object(&file, self, key));
     int rc = sync_descriptor(file.fd) == 0 ? sync_name(self, key, file.path)
                                            : fail_errno(errno, "cannot sync %s", file.path);

@@ -13,24 +13,24 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-typedef struct draft {
-    posix_store *store;
+struct draft {
+    struct posix_store *store;
     const char *key;
     char path[PATH_MAX];
     const char *name; /* the end of `path` */
     char temporary[NAME_MAX + 1];
     int folder, file;
-} draft;
+};
 
 /* From a put, "not found" or "exists" would be taken as an answer about the key. */
-static int fail_put(const draft *object, int error)
+static int fail_put(const struct draft *object, int error)
 {
     int rc = fail_errno(error, "cannot write %s", object->path);
     return rc == CKPT_ENOTFOUND || rc == CKPT_EEXISTS ? CKPT_EIO : rc;
 }
 
 /* A remove may prune the folder at any moment until our file is in it. */
-static int create_temporary(draft *object)
+static int create_temporary(struct draft *object)
 {
     enum {
         MOST_LOST_RACES = 1000 /* a link to nowhere looks the same, for ever */
@@ -44,7 +44,7 @@ static int create_temporary(draft *object)
             object->file = openat(object->folder, object->temporary,
                                   O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
         if (object->file >= 0) {
-            sharing team = sharing_of(object->store->root);
+            struct sharing team = sharing_of(object->store->root);
             sharing_apply(&team, object->file);
             return CKPT_OK;
         }
@@ -57,7 +57,7 @@ static int create_temporary(draft *object)
 }
 
 /* Closes the file. A network filesystem may report a failed write as late as that. */
-static int fill(draft *object, const ckpt_bytes *parts, size_t count, const ckpt_call *call)
+static int fill(struct draft *object, const ckpt_bytes *parts, size_t count, const ckpt_call *call)
 {
     int rc = transfer_write(object->file, object->path, parts, count, call);
     if (rc == CKPT_OK && fsync(object->file) != 0)
@@ -68,14 +68,14 @@ static int fill(draft *object, const ckpt_bytes *parts, size_t count, const ckpt
 }
 
 /* Over NFS, a link whose reply was lost is sent again, and then fails on its own work. */
-static bool was_linked(const draft *object)
+static bool was_linked(const struct draft *object)
 {
     struct statx info;
     return statx(object->folder, object->temporary, AT_STATX_FORCE_SYNC, STATX_NLINK, &info) == 0 &&
            info.stx_nlink == 2;
 }
 
-static int name_if_absent(const draft *object)
+static int name_if_absent(const struct draft *object)
 {
     int folder = object->folder;
     if (linkat(folder, object->temporary, folder, object->name, 0) == 0)
@@ -99,7 +99,7 @@ static int name_if_absent(const draft *object)
     return rc == CKPT_ETEMPORARY || rc == CKPT_EIO ? CKPT_EUNKNOWN : rc;
 }
 
-static int name_replacing(const draft *object)
+static int name_replacing(const struct draft *object)
 {
     if (renameat(object->folder, object->temporary, object->folder, object->name) == 0)
         return CKPT_OK;
@@ -109,7 +109,7 @@ static int name_replacing(const draft *object)
     return vanished ? CKPT_ETEMPORARY : rc;
 }
 
-static int publish(draft *object, const ckpt_bytes *parts, size_t count, bool if_absent,
+static int publish(struct draft *object, const ckpt_bytes *parts, size_t count, bool if_absent,
                    const ckpt_call *call)
 {
     TRY(fill(object, parts, count, call));
@@ -118,10 +118,10 @@ static int publish(draft *object, const ckpt_bytes *parts, size_t count, bool if
     return if_absent ? name_if_absent(object) : name_replacing(object);
 }
 
-static int put_once(posix_store *store, const char *key, const ckpt_bytes *parts, size_t count,
-                    bool if_absent, const ckpt_call *call)
+static int put_once(struct posix_store *store, const char *key, const ckpt_bytes *parts,
+                    size_t count, bool if_absent, const ckpt_call *call)
 {
-    draft object = {.store = store, .key = key, .file = -1};
+    struct draft object = {.store = store, .key = key, .file = -1};
     TRY(path_join(object.path, store->root, key));
     TRY(create_temporary(&object));
     int rc = publish(&object, parts, count, if_absent, call);
@@ -138,7 +138,7 @@ static int put_once(posix_store *store, const char *key, const ckpt_bytes *parts
 int posix_put(void *self, const char *key, const ckpt_bytes *parts, size_t count, unsigned flags,
               const ckpt_call *call)
 {
-    posix_store *store = self;
+    struct posix_store *store = self;
     if (text_starts_with(key, HIDDEN_PREFIX) || strstr(key, "/" HIDDEN_PREFIX))
         return fail(CKPT_EINVAL, "cannot write %s: names that start with %s are reserved", key,
                     HIDDEN_PREFIX);

@@ -19,12 +19,12 @@ enum {
     PIECE_BYTES = 16 * KIB
 };
 
-static bool piece_path(char *path, const posix_store *store, int piece)
+static bool piece_path(char *path, const struct posix_store *store, int piece)
 {
     return snprintf(path, PATH_MAX, "%s/" RESERVE_FOLDER "/%d", store->root, piece) < PATH_MAX;
 }
 
-static bool make_piece(const sharing *team, const char *path)
+static bool make_piece(const struct sharing *team, const char *path)
 {
     int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (fd < 0)
@@ -38,14 +38,14 @@ static bool make_piece(const sharing *team, const char *path)
 }
 
 /* Leaves as much again to the objects. A filesystem that reports no size has room. */
-static bool has_room(const posix_store *store)
+static bool has_room(const struct posix_store *store)
 {
     struct statvfs space;
     return statvfs(store->root, &space) == 0 &&
            (space.f_blocks == 0 || space.f_bavail * space.f_frsize >= 2ULL * PIECES * PIECE_BYTES);
 }
 
-void reserve_refill(const posix_store *store)
+void reserve_refill(const struct posix_store *store)
 {
     char path[PATH_MAX];
     if (!piece_path(path, store, PIECES - 1) || access(path, F_OK) == 0 || !has_room(store))
@@ -55,13 +55,13 @@ void reserve_refill(const posix_store *store)
     if (folder < 0)
         return;
     close(folder);
-    sharing team = sharing_of(store->root);
+    struct sharing team = sharing_of(store->root);
     for (int piece = 0; piece < PIECES; piece++)
         if (!piece_path(path, store, piece) || !make_piece(&team, path))
             return;
 }
 
-bool reserve_spend(const posix_store *store)
+bool reserve_spend(const struct posix_store *store)
 {
     char path[PATH_MAX];
     for (int piece = PIECES - 1; piece >= 0; piece--)

@@ -14,15 +14,15 @@
 #define SYS_cachestat 451 /* Linux 6.5 */
 #endif
 
-typedef struct transfer {
+struct transfer {
     int fd;
     const char *path;
     const ckpt_call *call;
     bool writing, direct;
     uint64_t offset;
-} transfer;
+};
 
-static void set_direct(transfer *file, bool direct)
+static void set_direct(struct transfer *file, bool direct)
 {
     if (direct != file->direct && fcntl(file->fd, F_SETFL, direct ? O_DIRECT : 0) == 0)
         file->direct = direct;
@@ -34,7 +34,7 @@ static bool suits_direct(const void *bytes, uint64_t offset, size_t size)
 }
 
 /* Moves at least `needed` bytes, or up to the end of the file, in requests within `room`. */
-static int move(transfer *file, uint8_t *bytes, size_t needed, size_t room)
+static int move(struct transfer *file, uint8_t *bytes, size_t needed, size_t room)
 {
     for (size_t done = 0; done < needed;) {
         TRY(ckpt_call_check(file->call));
@@ -55,7 +55,7 @@ static int move(transfer *file, uint8_t *bytes, size_t needed, size_t room)
     return CKPT_OK;
 }
 
-static int write_part(transfer *file, uint8_t *bytes, size_t size)
+static int write_part(struct transfer *file, uint8_t *bytes, size_t size)
 {
     if (suits_direct(bytes, file->offset, size)) {
         size_t whole_blocks = size - size % DIRECT_ALIGNMENT;
@@ -71,7 +71,7 @@ static int write_part(transfer *file, uint8_t *bytes, size_t size)
 int transfer_write(int fd, const char *path, const ckpt_bytes *parts, size_t count,
                    const ckpt_call *call)
 {
-    transfer file = {.fd = fd, .path = path, .call = call, .writing = true};
+    struct transfer file = {.fd = fd, .path = path, .call = call, .writing = true};
     for (size_t i = 0; i < count; i++)
         TRY(write_part(&file, (uint8_t *)parts[i].data, parts[i].size));
     return CKPT_OK;
@@ -93,7 +93,7 @@ static bool is_cached(int fd, uint64_t offset, uint64_t size)
 int transfer_read(int fd, const char *path, uint64_t file_size, uint64_t offset, void *bytes,
                   size_t size, size_t *got, const ckpt_call *call)
 {
-    transfer file = {.fd = fd, .path = path, .call = call, .offset = offset};
+    struct transfer file = {.fd = fd, .path = path, .call = call, .offset = offset};
     size_t needed = offset < file_size ? min_u64(size, file_size - offset) : 0;
     size_t whole_blocks = round_up(needed, DIRECT_ALIGNMENT);
     set_direct(&file, suits_direct(bytes, offset, needed) && whole_blocks <= size &&

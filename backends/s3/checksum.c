@@ -21,7 +21,7 @@ __attribute__((target("sse4.2"))) static uint32_t extend(uint32_t start, ckpt_by
     return (uint32_t)crc;
 }
 
-bool checksum_compute(checksum *out, const ckpt_bytes *parts, size_t count)
+bool checksum_compute(struct checksum *out, const ckpt_bytes *parts, size_t count)
 {
     if (!__builtin_cpu_supports("sse4.2"))
         return false;
@@ -33,7 +33,7 @@ bool checksum_compute(checksum *out, const ckpt_bytes *parts, size_t count)
     return true;
 }
 #else
-bool checksum_compute(checksum *out, const ckpt_bytes *parts, size_t count)
+bool checksum_compute(struct checksum *out, const ckpt_bytes *parts, size_t count)
 {
     (void)out, (void)parts, (void)count;
     return false;

@@ -7,11 +7,11 @@
 
 #define CHECKSUM_HEADER "x-amz-checksum-crc32c"
 
-typedef struct checksum {
+struct checksum {
     char base64[9];
-} checksum;
+};
 
 /* False if this processor has no instruction for it, and so it would be no faster. */
-bool checksum_compute(checksum *out, const ckpt_bytes *parts, size_t count);
+bool checksum_compute(struct checksum *out, const ckpt_bytes *parts, size_t count);
 
 #endif

@@ -16,12 +16,13 @@ enum {
     POLL_MS = 5
 };
 
-static const char *profile_value(const aws_search *search, const char *profile, const char *name)
+static const char *profile_value(const struct aws_search *search, const char *profile,
+                                 const char *name)
 {
     return aws_lookup(&search->settings, "profile", profile, name);
 }
 
-static int from_environment(aws_keys *out, const aws_settings *settings)
+static int from_environment(struct aws_keys *out, const struct aws_settings *settings)
 {
     const char *id = aws_env(settings, "AWS_ACCESS_KEY_ID");
     if (!id)
@@ -32,7 +33,8 @@ static int from_environment(aws_keys *out, const aws_settings *settings)
     return rc == CKPT_OK ? rc : fail_within(rc, "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY");
 }
 
-static int from_stored_keys(aws_keys *out, const aws_search *search, const char *profile)
+static int from_stored_keys(struct aws_keys *out, const struct aws_search *search,
+                            const char *profile)
 {
     const char *id = profile_value(search, profile, "aws_access_key_id");
     if (!id)
@@ -50,7 +52,7 @@ static int refuse_sign_in(const char *profile, const char *method)
                 profile, method, profile);
 }
 
-static int from_named_source(aws_keys *out, aws_search *search, const char *source)
+static int from_named_source(struct aws_keys *out, struct aws_search *search, const char *source)
 {
     if (strcasecmp(source, "Environment") == 0)
         return from_environment(out, &search->settings);
@@ -63,10 +65,12 @@ static int from_named_source(aws_keys *out, aws_search *search, const char *sour
                 source);
 }
 
-static int from_profile(aws_keys *out, aws_search *search, const char *profile, unsigned depth);
+static int from_profile(struct aws_keys *out, struct aws_search *search, const char *profile,
+                        unsigned depth);
 
 /* Leaves in `out` the keys that may ask for the profile's role. */
-static int find_role_source(aws_keys *out, aws_search *search, const char *profile, unsigned depth)
+static int find_role_source(struct aws_keys *out, struct aws_search *search, const char *profile,
+                            unsigned depth)
 {
     const char *parent = profile_value(search, profile, "source_profile");
     const char *source = profile_value(search, profile, "credential_source");
@@ -89,9 +93,10 @@ static int find_role_source(aws_keys *out, aws_search *search, const char *profi
                : rc;
 }
 
-static int from_profile(aws_keys *out, aws_search *search, const char *profile, unsigned depth)
+static int from_profile(struct aws_keys *out, struct aws_search *search, const char *profile,
+                        unsigned depth)
 {
-    aws_role role = {
+    struct aws_role role = {
         .arn = profile_value(search, profile, "role_arn"),
         .session_name = profile_value(search, profile, "role_session_name"),
         .external_id = profile_value(search, profile, "external_id"),
@@ -100,11 +105,11 @@ static int from_profile(aws_keys *out, aws_search *search, const char *profile, 
     };
     if (role.arn && !role.token_file) {
         TRY(find_role_source(out, search, profile, depth));
-        aws_keys source = *out;
+        struct aws_keys source = *out;
         role.source = &source;
         return aws_keys_from_role(out, search, &role);
     }
-    const aws_settings *settings = &search->settings;
+    const struct aws_settings *settings = &search->settings;
     if (depth == 0) {
         role.arn = aws_setting(settings, "AWS_ROLE_ARN", "role_arn");
         role.session_name = aws_setting(settings, "AWS_ROLE_SESSION_NAME", "role_session_name");
@@ -127,7 +132,7 @@ static int from_profile(aws_keys *out, aws_search *search, const char *profile, 
     return rc;
 }
 
-static int from_anywhere(aws_keys *out, aws_search *search)
+static int from_anywhere(struct aws_keys *out, struct aws_search *search)
 {
     if (aws_is_true(aws_env(&search->settings, "AWS_NO_SIGN_REQUEST")))
         return CKPT_OK;
@@ -142,10 +147,11 @@ static int from_anywhere(aws_keys *out, aws_search *search)
 }
 
 /* The files are read again, since other tools renew the tokens in them. */
-static int find_keys(aws_keys *out, const aws_credentials *self, const ckpt_call *call)
+static int find_keys(struct aws_keys *out, const struct aws_credentials *self,
+                     const ckpt_call *call)
 {
-    aws_search search = {.pool = self->pool, .call = call};
-    *out = (aws_keys){0};
+    struct aws_search search = {.pool = self->pool, .call = call};
+    *out = (struct aws_keys){0};
     int rc = aws_settings_load(&search.settings, self->settings);
     if (rc == CKPT_OK)
         rc = from_anywhere(out, &search);
@@ -153,19 +159,20 @@ static int find_keys(aws_keys *out, const aws_credentials *self, const ckpt_call
     return rc;
 }
 
-void aws_credentials_init(aws_credentials *self, const aws_settings *settings, http_pool *pool)
+void aws_credentials_init(struct aws_credentials *self, const struct aws_settings *settings,
+                          struct http_pool *pool)
 {
-    *self = (aws_credentials){.settings = settings, .pool = pool};
+    *self = (struct aws_credentials){.settings = settings, .pool = pool};
     pthread_mutex_init(&self->lock, NULL);
 }
 
-void aws_credentials_free(aws_credentials *self)
+void aws_credentials_free(struct aws_credentials *self)
 {
     pthread_mutex_destroy(&self->lock);
     explicit_bzero(&self->keys, sizeof self->keys);
 }
 
-static int64_t time_to_renew(const aws_keys *keys)
+static int64_t time_to_renew(const struct aws_keys *keys)
 {
     if (!keys->expires_ms)
         return INT64_MAX;
@@ -174,13 +181,13 @@ static int64_t time_to_renew(const aws_keys *keys)
     return now + (use > SHORTEST_USE_MS ? use : SHORTEST_USE_MS);
 }
 
-static bool still_good(const aws_credentials *self)
+static bool still_good(const struct aws_credentials *self)
 {
     return self->renew_ms != 0 && self->keys.expires_ms > clock_wall_ms();
 }
 
 /* Called and left with the lock held. Keys that have not yet expired outlast a failed renewal. */
-static int renew(aws_keys *found, aws_credentials *self, const ckpt_call *call)
+static int renew(struct aws_keys *found, struct aws_credentials *self, const ckpt_call *call)
 {
     self->renewing = true;
     pthread_mutex_unlock(&self->lock);
@@ -197,7 +204,7 @@ static int renew(aws_keys *found, aws_credentials *self, const ckpt_call *call)
     return CKPT_OK;
 }
 
-int aws_credentials_get(aws_keys *out, aws_credentials *self, const ckpt_call *call)
+int aws_credentials_get(struct aws_keys *out, struct aws_credentials *self, const ckpt_call *call)
 {
     pthread_mutex_lock(&self->lock);
     while (self->renewing && !still_good(self)) {
@@ -213,7 +220,7 @@ int aws_credentials_get(aws_keys *out, aws_credentials *self, const ckpt_call *c
     return rc;
 }
 
-void aws_credentials_reject(aws_credentials *self, const aws_keys *keys)
+void aws_credentials_reject(struct aws_credentials *self, const struct aws_keys *keys)
 {
     pthread_mutex_lock(&self->lock);
     if (aws_keys_equal(&self->keys, keys))
@@ -221,7 +228,7 @@ void aws_credentials_reject(aws_credentials *self, const aws_keys *keys)
     pthread_mutex_unlock(&self->lock);
 }
 
-bool aws_keys_equal(const aws_keys *a, const aws_keys *b)
+bool aws_keys_equal(const struct aws_keys *a, const struct aws_keys *b)
 {
     return strcmp(a->id, b->id) == 0 && strcmp(a->secret, b->secret) == 0 &&
            strcmp(a->token, b->token) == 0;

@@ -10,7 +10,7 @@
 
 #define HOST_LETTERS "abcdefghijklmnopqrstuvwxyz0123456789-"
 
-bool aws_region_parse(aws_region *out, const char *name)
+bool aws_region_parse(struct aws_region *out, const char *name)
 {
     if (!name || !*name || strlen(name) >= sizeof out->name ||
         name[strspn(name, HOST_LETTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZ_")])
@@ -19,7 +19,7 @@ bool aws_region_parse(aws_region *out, const char *name)
     return true;
 }
 
-int aws_region_choose(aws_region *out, const aws_settings *settings)
+int aws_region_choose(struct aws_region *out, const struct aws_settings *settings)
 {
     const char *name = aws_env(settings, "AWS_REGION");
     name = name ? name : aws_setting(settings, "AWS_DEFAULT_REGION", "region");
@@ -29,7 +29,7 @@ int aws_region_choose(aws_region *out, const aws_settings *settings)
                 name);
 }
 
-static char *url_part(arena *memory, CURLU *url, CURLUPart which, unsigned flags)
+static char *url_part(struct arena *memory, CURLU *url, CURLUPart which, unsigned flags)
 {
     char *part = NULL;
     curl_url_get(url, which, &part, flags);
@@ -38,7 +38,7 @@ static char *url_part(arena *memory, CURLU *url, CURLUPart which, unsigned flags
     return copy;
 }
 
-static int split_url(aws_endpoint *out, arena *memory, CURLU *url)
+static int split_url(struct aws_endpoint *out, struct arena *memory, CURLU *url)
 {
     const char *user = url_part(memory, url, CURLUPART_USER, 0);
     const char *query = url_part(memory, url, CURLUPART_QUERY, 0);
@@ -57,9 +57,10 @@ static int split_url(aws_endpoint *out, arena *memory, CURLU *url)
     return out->host ? CKPT_OK : CKPT_ENOMEM;
 }
 
-int aws_endpoint_parse(aws_endpoint *out, arena *memory, const char *url, const char *setting)
+int aws_endpoint_parse(struct aws_endpoint *out, struct arena *memory, const char *url,
+                       const char *setting)
 {
-    *out = (aws_endpoint){.is_overridden = true};
+    *out = (struct aws_endpoint){.is_overridden = true};
     CURLU *parsed = curl_url();
     if (!parsed)
         return fail(CKPT_ENOMEM, "libcurl is out of memory");
@@ -72,7 +73,7 @@ int aws_endpoint_parse(aws_endpoint *out, arena *memory, const char *url, const 
                 setting);
 }
 
-static const char *find_override(const aws_settings *settings, const char *service)
+static const char *find_override(const struct aws_settings *settings, const char *service)
 {
     if (aws_is_true(aws_setting(settings, "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS",
                                 "ignore_configured_endpoint_urls")))
@@ -95,8 +96,9 @@ static const char *find_override(const aws_settings *settings, const char *servi
     return NULL;
 }
 
-int aws_endpoint_choose(aws_endpoint *out, arena *memory, const aws_settings *settings,
-                        const char *service, const aws_region *region)
+int aws_endpoint_choose(struct aws_endpoint *out, struct arena *memory,
+                        const struct aws_settings *settings, const char *service,
+                        const struct aws_region *region)
 {
     const char *url = find_override(settings, service);
     if (url)
@@ -109,12 +111,13 @@ int aws_endpoint_choose(aws_endpoint *out, arena *memory, const aws_settings *se
     const char *host = arena_format(memory, "%s%s%s.%s.amazonaws.com%s", service,
                                     fips ? "-fips" : "", dual ? ".dualstack" : "", region->name,
                                     text_starts_with(region->name, "cn-") ? ".cn" : "");
-    *out = (aws_endpoint){.scheme = "https", .name = host, .host = host, .path = ""};
+    *out = (struct aws_endpoint){.scheme = "https", .name = host, .host = host, .path = ""};
     return host ? CKPT_OK : CKPT_ENOMEM;
 }
 
-int aws_endpoint_of_bucket(aws_endpoint *out, arena *memory, const aws_settings *settings,
-                           const char *bucket, const aws_region *region)
+int aws_endpoint_of_bucket(struct aws_endpoint *out, struct arena *memory,
+                           const struct aws_settings *settings, const char *bucket,
+                           const struct aws_region *region)
 {
     TRY(aws_endpoint_choose(out, memory, settings, "s3", region));
     const char *style = aws_setting(settings, "AWS_S3_ADDRESSING_STYLE", "s3.addressing_style");

@@ -13,52 +13,53 @@ enum {
     S3_RETRY_MS = 120000
 };
 
-typedef struct s3_store {
+struct s3_store {
     pid_t owner;
-    aws_settings settings; /* its memory holds the strings here */
+    struct aws_settings settings; /* its memory holds the strings here */
     const char *address, *bucket;
     const char *root; /* what precedes every key: empty, or ending in a slash */
-    http_pool *pool;
-    aws_credentials credentials;
+    struct http_pool *pool;
+    struct aws_credentials credentials;
     atomic_bool has_answered, probing, keeps_conditions, probes_cleared;
     atomic_bool checksums_probed, keeps_checksums;
 
     pthread_mutex_t lock;
-    aws_region region;
-} s3_store;
+    struct aws_region region;
+};
 
 /* One request and its reply. Set what is asked, leave the rest zero, and free it after sending. */
-typedef struct s3_exchange {
+struct s3_exchange {
     const char *verb; /* for messages: "cannot VERB s3://..." */
     const char *key;  /* below the root; NULL addresses the bucket */
-    aws_pair query[AWS_MOST_PAIRS], headers[AWS_MOST_PAIRS];
-    http_request http;   /* the method, the body, and the range to read */
-    const char *expects; /* the root element of a good reply, if that is XML */
-    bool has_checksum;   /* among its headers */
-    bool puts_object;    /* whole, so that it can be sent again */
+    struct aws_pair query[AWS_MOST_PAIRS], headers[AWS_MOST_PAIRS];
+    struct http_request http; /* the method, the body, and the range to read */
+    const char *expects;      /* the root element of a good reply, if that is XML */
+    bool has_checksum;        /* among its headers */
+    bool puts_object;         /* whole, so that it can be sent again */
 
-    http_response reply;
-    const xml_node *xml;
+    struct http_response reply;
+    const struct xml_node *xml;
     const char *code; /* of the server's error, or "" */
-    arena memory;
-} s3_exchange;
+    struct arena memory;
+};
 
 /* Signs and sends, following the bucket to its region and renewing expired credentials. An error
  * from the server, even one inside a 200, becomes a status with a message. */
-int s3_send(s3_store *store, s3_exchange *x, const ckpt_call *call);
-void s3_exchange_free(s3_exchange *x);
+int s3_send(struct s3_store *store, struct s3_exchange *x, const ckpt_call *call);
+void s3_exchange_free(struct s3_exchange *x);
 
 /* Sends, then frees the exchange. */
-int s3_do(s3_store *store, s3_exchange *x, const ckpt_call *call);
+int s3_do(struct s3_store *store, struct s3_exchange *x, const ckpt_call *call);
 
 /* The status and message for one of S3's errors. `keys` are those that signed, or NULL. */
-int s3_explain(const s3_store *store, int http_status, const xml_node *error, const aws_keys *keys);
+int s3_explain(const struct s3_store *store, int http_status, const struct xml_node *error,
+               const struct aws_keys *keys);
 
 /* A write that failed for a passing reason after it reached the server may have been applied. */
-int s3_doubt(const s3_exchange *x, int status);
+int s3_doubt(const struct s3_exchange *x, int status);
 
 /* Asks for an object's first byte. Unlike HEAD, that gets an error that says what is wrong. */
-int s3_peek(s3_store *store, s3_exchange *x, const char *key, const ckpt_call *call);
+int s3_peek(struct s3_store *store, struct s3_exchange *x, const char *key, const ckpt_call *call);
 
 int s3_stat(void *self, const char *key, uint64_t *size, const ckpt_call *call);
 int s3_version(void *self, const char *key, uint64_t *version, const ckpt_call *call);
@@ -66,7 +67,7 @@ int s3_get(void *self, const char *key, uint64_t offset, void *bytes, size_t siz
            const ckpt_call *call);
 
 /* Fails unless the server is seen to refuse a conditional write. It is tried once per store. */
-int s3_check_conditions(s3_store *store, const ckpt_call *call);
+int s3_check_conditions(struct s3_store *store, const ckpt_call *call);
 
 int s3_put(void *self, const char *key, const ckpt_bytes *parts, size_t count, unsigned flags,
            const ckpt_call *call);
@@ -81,10 +82,10 @@ int s3_upload_part(void *self, void *handle, uint32_t number, const ckpt_bytes *
 int s3_upload_finish(void *self, void *handle, uint32_t count, unsigned flags,
                      const ckpt_call *call);
 void s3_upload_end(void *self, void *handle, const ckpt_call *call);
-int s3_upload_abort(s3_store *store, const char *key, const char *id, const ckpt_call *call);
+int s3_upload_abort(struct s3_store *store, const char *key, const char *id, const ckpt_call *call);
 
 /* Puts `size` bytes as an upload of several parts. */
-int s3_put_in_parts(s3_store *store, const char *key, const ckpt_bytes *parts, size_t count,
+int s3_put_in_parts(struct s3_store *store, const char *key, const ckpt_bytes *parts, size_t count,
                     uint64_t size, unsigned flags, const ckpt_call *call);
 
 #endif

@@ -31,7 +31,7 @@ static const char *take_word(char **out, const char *in)
     return quote ? NULL : in + strspn(in, " \t");
 }
 
-static int split_words(char ***words, arena *memory, const char *command)
+static int split_words(char ***words, struct arena *memory, const char *command)
 {
     char *text = arena_alloc(memory, strlen(command) + 1, 1);
     char **word = *words = arena_alloc(memory, strlen(command) + 1, sizeof *word);
@@ -70,7 +70,7 @@ static int spawn(pid_t *child, char *const *words, int output)
     return CKPT_EACCESS;
 }
 
-static int drain(buffer *out, int input)
+static int drain(struct buffer *out, int input)
 {
     char piece[4096];
     for (ssize_t got; (got = read(input, piece, sizeof piece)) > 0;) {
@@ -84,7 +84,7 @@ static int drain(buffer *out, int input)
 
 /* Waits for the exit, not for the pipe's end, which an agent that it started may hold open. If the
  * host reaps children itself the status is lost, and the output alone decides. */
-static int collect(buffer *out, int input, pid_t child, const ckpt_call *call)
+static int collect(struct buffer *out, int input, pid_t child, const ckpt_call *call)
 {
     int status = 0;
     while (waitpid(child, &status, WNOHANG) == 0) {
@@ -104,7 +104,7 @@ static int collect(buffer *out, int input, pid_t child, const ckpt_call *call)
                 WIFEXITED(status) ? WEXITSTATUS(status) : WTERMSIG(status));
 }
 
-static int run(buffer *out, aws_search *search, const char *command)
+static int run(struct buffer *out, struct aws_search *search, const char *command)
 {
     char **words;
     int ends[2];
@@ -121,9 +121,9 @@ static int run(buffer *out, aws_search *search, const char *command)
     return rc;
 }
 
-int aws_keys_from_process(aws_keys *out, aws_search *search, const char *command)
+int aws_keys_from_process(struct aws_keys *out, struct aws_search *search, const char *command)
 {
-    buffer output = {0};
+    struct buffer output = {0};
     int rc = run(&output, search, command);
     if (rc == CKPT_OK)
         rc = aws_keys_from_json(out, &output, true);

@@ -24,7 +24,7 @@ static bool copy_word(char *out, size_t room, const char *word)
     return true;
 }
 
-int aws_keys_set(aws_keys *out, const char *id, const char *secret, const char *token,
+int aws_keys_set(struct aws_keys *out, const char *id, const char *secret, const char *token,
                  const char *expiration)
 {
     if (!id || !*id || !secret || !*secret)
@@ -46,7 +46,7 @@ static const char *json_text(const json_t *object, const char *name)
 }
 
 /* Jansson's own message is not passed on, as it quotes the text near the fault. */
-int aws_keys_from_json(aws_keys *out, const buffer *json, bool is_process)
+int aws_keys_from_json(struct aws_keys *out, const struct buffer *json, bool is_process)
 {
     json_t *root = json_loadb(buffer_text(json), json->size, 0, NULL);
     int rc = CKPT_OK;
@@ -63,7 +63,7 @@ int aws_keys_from_json(aws_keys *out, const buffer *json, bool is_process)
 }
 
 /* A token file that is missing must not pass for a missing object, or a missing provider. */
-static int read_token(char **token, aws_search *search, const char *path)
+static int read_token(char **token, struct aws_search *search, const char *path)
 {
     int rc = aws_read_file(token, &search->settings.memory, path);
     if (rc == CKPT_OK)
@@ -71,19 +71,20 @@ static int read_token(char **token, aws_search *search, const char *path)
     return rc == CKPT_ENOTFOUND ? CKPT_EACCESS : rc;
 }
 
-static int read_role_reply(aws_keys *out, arena *memory, const http_response *reply,
-                           const aws_keys *sent, const char *identity)
+static int read_role_reply(struct aws_keys *out, struct arena *memory,
+                           const struct http_response *reply, const struct aws_keys *sent,
+                           const char *identity)
 {
-    const xml_node *root;
+    const struct xml_node *root;
     TRY(xml_parse(&root, memory, &reply->body));
-    for (const xml_node *result = root ? root->first : NULL; result; result = result->next) {
-        const xml_node *keys = xml_child(result, "Credentials");
+    for (const struct xml_node *result = root ? root->first : NULL; result; result = result->next) {
+        const struct xml_node *keys = xml_child(result, "Credentials");
         if (keys && reply->status == 200)
             return aws_keys_set(out, xml_text(keys, "AccessKeyId"),
                                 xml_text(keys, "SecretAccessKey"), xml_text(keys, "SessionToken"),
                                 xml_text(keys, "Expiration"));
     }
-    const xml_node *error = xml_child(root, "Error");
+    const struct xml_node *error = xml_child(root, "Error");
     const char *code = aws_without_secrets(xml_text(error, "Code"), sent);
     const char *words = aws_without_secrets(xml_text(error, "Message"), sent);
     bool passing = http_status_is_temporary(reply->status) || strcmp(code, "Throttling") == 0 ||
@@ -92,14 +93,15 @@ static int read_role_reply(aws_keys *out, arena *memory, const http_response *re
                 code, identity && strstr(words, identity) ? "" : words);
 }
 
-static int ask_for_role(aws_keys *out, aws_search *search, const aws_role *role, buffer *form,
-                        http_response *reply)
+static int ask_for_role(struct aws_keys *out, struct aws_search *search,
+                        const struct aws_role *role, struct buffer *form,
+                        struct http_response *reply)
 {
-    static const aws_keys nobody;
-    arena *memory = &search->settings.memory;
+    static const struct aws_keys nobody;
+    struct arena *memory = &search->settings.memory;
     char *identity = NULL;
-    aws_region region;
-    aws_endpoint endpoint;
+    struct aws_region region;
+    struct aws_endpoint endpoint;
     if (role->token_file)
         TRY(read_token(&identity, search, role->token_file));
     TRY(aws_region_choose(&region, &search->settings));
@@ -107,7 +109,7 @@ static int ask_for_role(aws_keys *out, aws_search *search, const aws_role *role,
     const char *session = arena_format(memory, "chunkpoint-%" PRId64, clock_wall_ms() / 1000);
     if (!session)
         return CKPT_ENOMEM;
-    const aws_pair fields[] = {
+    const struct aws_pair fields[] = {
         {"Action", identity ? "AssumeRoleWithWebIdentity" : "AssumeRole"},
         {"Version", "2011-06-15"},
         {"RoleArn", role->arn},
@@ -119,24 +121,24 @@ static int ask_for_role(aws_keys *out, aws_search *search, const aws_role *role,
     aws_encode_query(form, fields, COUNT_OF(fields));
     TRY(buffer_status(form));
 
-    const aws_keys *keys = role->source ? role->source : &nobody;
-    const aws_pair headers[AWS_MOST_PAIRS] = {
+    const struct aws_keys *keys = role->source ? role->source : &nobody;
+    const struct aws_pair headers[AWS_MOST_PAIRS] = {
         {"content-type", "application/x-www-form-urlencoded"}};
-    aws_request request = {
+    struct aws_request request = {
         .service = "sts", .endpoint = &endpoint, .region = &region, .headers = headers};
-    http_request http = {.method = "POST",
-                         .parts = &(ckpt_bytes){form->data, form->size},
-                         .part_count = 1,
-                         .body_limit = REPLY_LIMIT};
+    struct http_request http = {.method = "POST",
+                                .parts = &(ckpt_bytes){form->data, form->size},
+                                .part_count = 1,
+                                .body_limit = REPLY_LIMIT};
     TRY(aws_sign(&http, memory, &request, keys));
     TRY(http_send(search->pool, &http, reply, search->call));
     return read_role_reply(out, memory, reply, keys, identity);
 }
 
-int aws_keys_from_role(aws_keys *out, aws_search *search, const aws_role *role)
+int aws_keys_from_role(struct aws_keys *out, struct aws_search *search, const struct aws_role *role)
 {
-    buffer form = {0};
-    http_response reply = {0};
+    struct buffer form = {0};
+    struct http_response reply = {0};
     int rc = ask_for_role(out, search, role, &form, &reply);
     buffer_free(&form);
     http_response_free(&reply);
@@ -144,18 +146,18 @@ int aws_keys_from_role(aws_keys *out, aws_search *search, const aws_role *role)
 }
 
 /* The agents are on this host or its link, so a proxy must not see what they say. */
-static int ask_agent(http_response *reply, aws_search *search, const char *method, const char *url,
-                     const char *header, int64_t stall_ms)
+static int ask_agent(struct http_response *reply, struct aws_search *search, const char *method,
+                     const char *url, const char *header, int64_t stall_ms)
 {
     if (!url)
         return CKPT_ENOMEM;
-    http_request request = {.method = method,
-                            .url = url,
-                            .headers = &header,
-                            .header_count = header != NULL,
-                            .body_limit = REPLY_LIMIT,
-                            .stall_ms = stall_ms,
-                            .no_proxy = true};
+    struct http_request request = {.method = method,
+                                   .url = url,
+                                   .headers = &header,
+                                   .header_count = header != NULL,
+                                   .body_limit = REPLY_LIMIT,
+                                   .stall_ms = stall_ms,
+                                   .no_proxy = true};
     TRY(http_send(search->pool, &request, reply, search->call));
     if (reply->status == 200)
         return CKPT_OK;
@@ -174,9 +176,9 @@ static bool is_agent_host(const char *name)
     return inet_pton(AF_INET, name, address) == 1 && address[0] == 127;
 }
 
-static int check_container_url(arena *memory, const char *url)
+static int check_container_url(struct arena *memory, const char *url)
 {
-    aws_endpoint agent;
+    struct aws_endpoint agent;
     const char *origin = arena_format(memory, "%.*s", (int)strcspn(url, "?"), url);
     if (!origin)
         return CKPT_ENOMEM;
@@ -187,9 +189,10 @@ static int check_container_url(arena *memory, const char *url)
                 agent.name);
 }
 
-static int ask_container(aws_keys *out, aws_search *search, const char *url, http_response *reply)
+static int ask_container(struct aws_keys *out, struct aws_search *search, const char *url,
+                         struct http_response *reply)
 {
-    arena *memory = &search->settings.memory;
+    struct arena *memory = &search->settings.memory;
     const char *file = aws_env(&search->settings, "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE");
     const char *token = aws_env(&search->settings, "AWS_CONTAINER_AUTHORIZATION_TOKEN");
     char *stored = NULL, *header = NULL;
@@ -203,7 +206,7 @@ static int ask_container(aws_keys *out, aws_search *search, const char *url, htt
     return aws_keys_from_json(out, &reply->body, false);
 }
 
-int aws_keys_from_container(aws_keys *out, aws_search *search)
+int aws_keys_from_container(struct aws_keys *out, struct aws_search *search)
 {
     const char *relative = aws_env(&search->settings, "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI");
     const char *url = aws_env(&search->settings, "AWS_CONTAINER_CREDENTIALS_FULL_URI");
@@ -212,13 +215,13 @@ int aws_keys_from_container(aws_keys *out, aws_search *search)
     if (relative &&
         !(url = arena_format(&search->settings.memory, "http://169.254.170.2%s", relative)))
         return CKPT_ENOMEM;
-    http_response reply = {0};
+    struct http_response reply = {0};
     int rc = ask_container(out, search, url, &reply);
     http_response_free(&reply);
     return rc == CKPT_OK ? rc : fail_within(rc, "cannot get the container's credentials");
 }
 
-static int choose_metadata_root(const char **root, aws_settings *settings)
+static int choose_metadata_root(const char **root, struct aws_settings *settings)
 {
     const char *url =
         aws_setting(settings, "AWS_EC2_METADATA_SERVICE_ENDPOINT", "ec2_metadata_service_endpoint");
@@ -227,14 +230,14 @@ static int choose_metadata_root(const char **root, aws_settings *settings)
     if (!url)
         url = mode && strcasecmp(mode, "ipv6") == 0 ? "http://[fd00:ec2::254]"
                                                     : "http://169.254.169.254";
-    aws_endpoint agent;
+    struct aws_endpoint agent;
     TRY(aws_endpoint_parse(&agent, &settings->memory, url, "AWS_EC2_METADATA_SERVICE_ENDPOINT"));
     *root =
         arena_format(&settings->memory, "%s://%s%s/latest", agent.scheme, agent.host, agent.path);
     return *root ? CKPT_OK : CKPT_ENOMEM;
 }
 
-static int64_t metadata_patience_ms(const aws_settings *settings)
+static int64_t metadata_patience_ms(const struct aws_settings *settings)
 {
     const char *text =
         aws_setting(settings, "AWS_METADATA_SERVICE_TIMEOUT", "metadata_service_timeout");
@@ -242,9 +245,10 @@ static int64_t metadata_patience_ms(const aws_settings *settings)
     return seconds > 0 && seconds <= 3600 ? seconds * 1000 : 1000;
 }
 
-static int ask_instance(aws_keys *out, aws_search *search, http_response *reply)
+static int ask_instance(struct aws_keys *out, struct aws_search *search,
+                        struct http_response *reply)
 {
-    arena *memory = &search->settings.memory;
+    struct arena *memory = &search->settings.memory;
     int64_t stall_ms = metadata_patience_ms(&search->settings);
     const char *root;
     TRY(choose_metadata_root(&root, &search->settings));
@@ -267,11 +271,11 @@ static int ask_instance(aws_keys *out, aws_search *search, http_response *reply)
     return aws_keys_from_json(out, &reply->body, false);
 }
 
-int aws_keys_from_instance(aws_keys *out, aws_search *search)
+int aws_keys_from_instance(struct aws_keys *out, struct aws_search *search)
 {
     if (aws_is_true(aws_env(&search->settings, "AWS_EC2_METADATA_DISABLED")))
         return fail(CKPT_ENOTFOUND, "AWS_EC2_METADATA_DISABLED is set");
-    http_response reply = {0};
+    struct http_response reply = {0};
     int rc = ask_instance(out, search, &reply);
     http_response_free(&reply);
     return rc == CKPT_OK ? rc : fail_within(rc, "cannot get the instance's credentials");

@@ -5,7 +5,7 @@
 #include <xxhash.h>
 
 /* A range that starts at or past the end is no error: there is just nothing in it. */
-static int read_range(s3_store *store, s3_exchange *x, const ckpt_call *call)
+static int read_range(struct s3_store *store, struct s3_exchange *x, const ckpt_call *call)
 {
     x->verb = "read";
     x->http.method = "GET";
@@ -16,16 +16,16 @@ static int read_range(s3_store *store, s3_exchange *x, const ckpt_call *call)
     return CKPT_OK;
 }
 
-int s3_peek(s3_store *store, s3_exchange *x, const char *key, const ckpt_call *call)
+int s3_peek(struct s3_store *store, struct s3_exchange *x, const char *key, const ckpt_call *call)
 {
-    *x = (s3_exchange){.key = key, .http.range_size = 1};
+    *x = (struct s3_exchange){.key = key, .http.range_size = 1};
     return read_range(store, x, call);
 }
 
 int s3_stat(void *self, const char *key, uint64_t *size, const ckpt_call *call)
 {
-    s3_store *store = self;
-    s3_exchange x;
+    struct s3_store *store = self;
+    struct s3_exchange x;
     int rc = s3_peek(store, &x, key, call);
     *size = x.reply.object_size;
     s3_exchange_free(&x);
@@ -36,7 +36,7 @@ int s3_stat(void *self, const char *key, uint64_t *size, const ckpt_call *call)
 
 int s3_version(void *self, const char *key, uint64_t *version, const ckpt_call *call)
 {
-    s3_exchange x;
+    struct s3_exchange x;
     int rc = s3_peek(self, &x, key, call);
     const char *etag = x.reply.object_size ? http_header(&x.reply, "ETag") : NULL;
     *version = XXH3_64bits_withSeed(etag, etag ? strlen(etag) : 0, x.reply.object_size);
@@ -51,8 +51,8 @@ int s3_get(void *self, const char *key, uint64_t offset, void *bytes, size_t siz
     *got = 0;
     if (size == 0 || offset >= INT64_MAX)
         return s3_stat(self, key, &whole, call);
-    s3_exchange x = {.key = key,
-                     .http = {.range_offset = offset, .range_size = size, .memory = bytes}};
+    struct s3_exchange x = {.key = key,
+                            .http = {.range_offset = offset, .range_size = size, .memory = bytes}};
     int rc = read_range(self, &x, call);
     if (rc == CKPT_OK)
         *got = x.reply.delivered;

@@ -33,9 +33,9 @@ static int check_bucket(const char *bucket)
 }
 
 /* As in the AWS tools, the prefix is taken literally: "%20" is three characters. */
-static int parse_address(s3_store *store, const char *address)
+static int parse_address(struct s3_store *store, const char *address)
 {
-    arena *memory = &store->settings.memory;
+    struct arena *memory = &store->settings.memory;
     char *rest = arena_strdup(memory, strstr(address, "://") + 3);
     if (!rest)
         return CKPT_ENOMEM;
@@ -51,10 +51,10 @@ static int parse_address(s3_store *store, const char *address)
     return rc == CKPT_OK ? rc : fail_within(rc, "%s", store->address);
 }
 
-static int set_up(s3_store *store, const char *address)
+static int set_up(struct s3_store *store, const char *address)
 {
-    aws_settings *settings = &store->settings;
-    aws_endpoint endpoint;
+    struct aws_settings *settings = &store->settings;
+    struct aws_endpoint endpoint;
     TRY(aws_settings_load(settings, NULL));
     TRY(parse_address(store, address));
     TRY(aws_region_choose(&store->region, settings));
@@ -65,7 +65,7 @@ static int set_up(s3_store *store, const char *address)
 
 static void s3_close(void *self)
 {
-    s3_store *store = self;
+    struct s3_store *store = self;
     http_pool_close(store->pool);
     aws_credentials_free(&store->credentials);
     aws_settings_free(&store->settings);
@@ -77,7 +77,7 @@ static int s3_open(void **self, ckpt_backend_traits *traits, const char *address
                    const ckpt_call *call)
 {
     (void)arg, (void)call;
-    s3_store *store = mem_alloc(1, sizeof *store);
+    struct s3_store *store = mem_alloc(1, sizeof *store);
     if (!store)
         return CKPT_ENOMEM;
     store->owner = getpid();

@@ -80,9 +80,10 @@ static int status_of_http(int status)
     return status == 507 ? CKPT_ENOSPACE : CKPT_EIO;
 }
 
-int s3_explain(const s3_store *store, int http_status, const xml_node *error, const aws_keys *keys)
+int s3_explain(const struct s3_store *store, int http_status, const struct xml_node *error,
+               const struct aws_keys *keys)
 {
-    static const aws_keys unknown = {.id = "?"};
+    static const struct aws_keys unknown = {.id = "?"};
     keys = keys ? keys : &unknown;
     const char *code = aws_without_secrets(xml_text(error, "Code"), keys);
     const char *words = aws_without_secrets(xml_text(error, "Message"), keys);
@@ -104,7 +105,8 @@ int s3_explain(const s3_store *store, int http_status, const xml_node *error, co
 }
 
 /* Until the server has answered once, a failure to reach it or its credentials ends promptly. */
-static int lose_patience(const s3_store *store, int status, const char *fix, const ckpt_call *call)
+static int lose_patience(const struct s3_store *store, int status, const char *fix,
+                         const ckpt_call *call)
 {
     if (status != CKPT_ETEMPORARY || store->has_answered ||
         (call && clock_steady_ms() - call->started_ms < FIRST_CONTACT_MS))
@@ -112,17 +114,17 @@ static int lose_patience(const s3_store *store, int status, const char *fix, con
     return fail(CKPT_EIO, "%s; %s", ckpt_error_message(), fix);
 }
 
-static int transmit(s3_store *store, s3_exchange *x, const aws_region *region, const aws_keys *keys,
-                    const ckpt_call *call)
+static int transmit(struct s3_store *store, struct s3_exchange *x, const struct aws_region *region,
+                    const struct aws_keys *keys, const ckpt_call *call)
 {
-    aws_endpoint endpoint;
+    struct aws_endpoint endpoint;
     TRY(aws_endpoint_of_bucket(&endpoint, &x->memory, &store->settings, store->bucket, region));
-    aws_request request = {.service = "s3",
-                           .endpoint = &endpoint,
-                           .region = region,
-                           .query = x->query,
-                           .headers = x->headers,
-                           .has_checksum = x->has_checksum};
+    struct aws_request request = {.service = "s3",
+                                  .endpoint = &endpoint,
+                                  .region = region,
+                                  .query = x->query,
+                                  .headers = x->headers,
+                                  .has_checksum = x->has_checksum};
     if (x->key && !(request.path = arena_format(&x->memory, "%s%s", store->root, x->key)))
         return CKPT_ENOMEM;
     TRY(aws_sign(&x->http, &x->memory, &request, keys));
@@ -143,7 +145,7 @@ static int transmit(s3_store *store, s3_exchange *x, const aws_region *region, c
 
 /* A 200 for a range is the whole object only if it has an ETag. An error page that passed for the
  * object's bytes would be recorded as damage. */
-static bool went_well(const s3_exchange *x)
+static bool went_well(const struct s3_exchange *x)
 {
     if (x->http.range_size && x->reply.status == 200)
         return http_header(&x->reply, "ETag") != NULL;
@@ -152,10 +154,11 @@ static bool went_well(const s3_exchange *x)
 }
 
 /* Only the region's name is taken from a redirect, so a signed request goes to no other host. */
-static bool follow_region(s3_store *store, const s3_exchange *x, aws_region *region)
+static bool follow_region(struct s3_store *store, const struct s3_exchange *x,
+                          struct aws_region *region)
 {
     const char *name = http_header(&x->reply, "x-amz-bucket-region");
-    aws_region right;
+    struct aws_region right;
     if ((x->reply.status / 100 != 3 && x->reply.status != 400) ||
         !aws_region_parse(&right, name ? name : xml_text(x->xml, "Region")) ||
         strcmp(right.name, region->name) == 0)
@@ -167,13 +170,13 @@ static bool follow_region(s3_store *store, const s3_exchange *x, aws_region *reg
 }
 
 /* Sets `*changed` if the server refused the keys and there are now others. */
-static int change_keys(bool *changed, s3_store *store, const s3_exchange *x, aws_keys *keys,
-                       const ckpt_call *call)
+static int change_keys(bool *changed, struct s3_store *store, const struct s3_exchange *x,
+                       struct aws_keys *keys, const ckpt_call *call)
 {
     const struct known_error *known = find_error(x->code);
     if (!(known && known->new_keys_may_help) && (*keys->id || x->reply.status != 403))
         return CKPT_OK;
-    aws_keys refused = *keys;
+    struct aws_keys refused = *keys;
     aws_credentials_reject(&store->credentials, &refused);
     TRY(aws_credentials_get(keys, &store->credentials, call));
     *changed = !aws_keys_equal(keys, &refused);
@@ -182,14 +185,15 @@ static int change_keys(bool *changed, s3_store *store, const s3_exchange *x, aws
 
 /* MinIO keeps a prefix as a folder, and removes the folder with its last object. An object that is
  * being made there at that moment is refused, in words that cannot be told from a true denial. */
-static bool may_have_lost_its_folder(const s3_exchange *x)
+static bool may_have_lost_its_folder(const struct s3_exchange *x)
 {
     return x->puts_object &&
            (strcmp(x->code, "AccessDenied") == 0 || strcmp(x->code, "NoSuchKey") == 0);
 }
 
-static int transmit_past_removals(s3_store *store, s3_exchange *x, const aws_region *region,
-                                  const aws_keys *keys, const ckpt_call *call)
+static int transmit_past_removals(struct s3_store *store, struct s3_exchange *x,
+                                  const struct aws_region *region, const struct aws_keys *keys,
+                                  const ckpt_call *call)
 {
     int64_t delay_ms = FOLDER_FIRST_DELAY_MS;
     for (unsigned retries = 0;; retries++) {
@@ -201,14 +205,14 @@ static int transmit_past_removals(s3_store *store, s3_exchange *x, const aws_reg
     }
 }
 
-static int converse(s3_store *store, s3_exchange *x, const ckpt_call *call)
+static int converse(struct s3_store *store, struct s3_exchange *x, const ckpt_call *call)
 {
-    aws_keys keys;
+    struct aws_keys keys;
     TRY(fork_check(store->owner));
     TRY(lose_patience(store, aws_credentials_get(&keys, &store->credentials, call),
                       "check the source of the credentials", call));
     pthread_mutex_lock(&store->lock);
-    aws_region region = store->region;
+    struct aws_region region = store->region;
     pthread_mutex_unlock(&store->lock);
 
     for (bool moved = false, changed = false;;) {
@@ -236,7 +240,7 @@ static int converse(s3_store *store, s3_exchange *x, const ckpt_call *call)
     return rc;
 }
 
-int s3_send(s3_store *store, s3_exchange *x, const ckpt_call *call)
+int s3_send(struct s3_store *store, struct s3_exchange *x, const ckpt_call *call)
 {
     x->code = "";
     int rc = converse(store, x, call);
@@ -246,20 +250,20 @@ int s3_send(s3_store *store, s3_exchange *x, const ckpt_call *call)
                        x->key ? x->key : "");
 }
 
-void s3_exchange_free(s3_exchange *x)
+void s3_exchange_free(struct s3_exchange *x)
 {
     http_response_free(&x->reply);
     arena_free(&x->memory);
 }
 
-int s3_do(s3_store *store, s3_exchange *x, const ckpt_call *call)
+int s3_do(struct s3_store *store, struct s3_exchange *x, const ckpt_call *call)
 {
     int rc = s3_send(store, x, call);
     s3_exchange_free(x);
     return rc;
 }
 
-int s3_doubt(const s3_exchange *x, int status)
+int s3_doubt(const struct s3_exchange *x, int status)
 {
     bool cut_short =
         status == CKPT_ETEMPORARY || status == CKPT_ETIMEDOUT || status == CKPT_ECANCELED;

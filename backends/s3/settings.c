@@ -25,7 +25,7 @@ static char *trim(char *text)
     return text + strspn(text, SPACE);
 }
 
-static int read_bytes(buffer *out, const char *path)
+static int read_bytes(struct buffer *out, const char *path)
 {
     FILE *file = fopen(path, "re");
     if (!file)
@@ -45,9 +45,9 @@ static int read_bytes(buffer *out, const char *path)
     return CKPT_OK;
 }
 
-int aws_read_file(char **text, arena *memory, const char *path)
+int aws_read_file(char **text, struct arena *memory, const char *path)
 {
-    buffer bytes = {0};
+    struct buffer bytes = {0};
     int rc = read_bytes(&bytes, path);
     const char *start = buffer_text(&bytes);
     if (rc == CKPT_OK && text_starts_with(start, "\xef\xbb\xbf"))
@@ -61,13 +61,13 @@ int aws_read_file(char **text, arena *memory, const char *path)
     return CKPT_OK;
 }
 
-typedef struct parser {
-    aws_settings *settings;
+struct parser {
+    struct aws_settings *settings;
     bool is_config; /* where sections are "[profile NAME]" rather than "[NAME]" */
     const char *kind, *section;
     const char *parent; /* the latest setting, if it had no value and so may have nested ones */
     size_t parent_indent;
-} parser;
+};
 
 static char *unquote(char *name)
 {
@@ -78,7 +78,7 @@ static char *unquote(char *name)
     return name + 1;
 }
 
-static int parse_heading(parser *p, char *line)
+static int parse_heading(struct parser *p, char *line)
 {
     char *end = strchr(line, ']');
     if (!end)
@@ -93,7 +93,7 @@ static int parse_heading(parser *p, char *line)
         p->kind = name;
         *gap = 0;
     }
-    return VEC_PUSH(&p->settings->entries, (aws_entry){p->kind, p->section, "", ""});
+    return VEC_PUSH(&p->settings->entries, (struct aws_entry){p->kind, p->section, "", ""});
 }
 
 /* A comment after a value needs white space before it. A command keeps all of its line. */
@@ -106,7 +106,7 @@ static void cut_comment(const char *name, char *value)
             at[1] = 0;
 }
 
-static int parse_line(parser *p, char *line)
+static int parse_line(struct parser *p, char *line)
 {
     size_t indent = strspn(line, SPACE);
     line = trim(line);
@@ -131,11 +131,11 @@ static int parse_line(parser *p, char *line)
     }
     if (!name)
         return CKPT_ENOMEM;
-    return VEC_PUSH(&p->settings->entries, (aws_entry){p->kind, p->section, name, value});
+    return VEC_PUSH(&p->settings->entries, (struct aws_entry){p->kind, p->section, name, value});
 }
 
 /* A message gives the number of a line, never its text, which may be a key. */
-static int parse_file(aws_settings *settings, const char *path, bool is_config)
+static int parse_file(struct aws_settings *settings, const char *path, bool is_config)
 {
     /* In a container, HOME is often a folder that the user may not even enter. */
     if (access(path, F_OK) != 0)
@@ -144,7 +144,7 @@ static int parse_file(aws_settings *settings, const char *path, bool is_config)
     int rc = aws_read_file(&text, &settings->memory, path);
     if (rc != CKPT_OK)
         return rc == CKPT_ENOTFOUND ? CKPT_OK : rc;
-    parser p = {.settings = settings, .is_config = is_config};
+    struct parser p = {.settings = settings, .is_config = is_config};
     for (unsigned number = 1; *text; number++) {
         char *line = text, *end = text + strcspn(text, "\r\n");
         text = end + (*end != 0) + text_starts_with(end, "\r\n");
@@ -155,7 +155,7 @@ static int parse_file(aws_settings *settings, const char *path, bool is_config)
     return CKPT_OK;
 }
 
-static int load_file(aws_settings *settings, const char *variable, const char *usual,
+static int load_file(struct aws_settings *settings, const char *variable, const char *usual,
                      bool is_config)
 {
     const char *path = aws_env(settings, variable), *home = aws_env(settings, "HOME");
@@ -165,7 +165,7 @@ static int load_file(aws_settings *settings, const char *variable, const char *u
     return path ? parse_file(settings, path, is_config) : CKPT_ENOMEM;
 }
 
-static int copy_environment(aws_settings *out)
+static int copy_environment(struct aws_settings *out)
 {
     for (char **pair = environ; pair && *pair; pair++) {
         if (!text_starts_with(*pair, "AWS_") && !text_starts_with(*pair, "HOME="))
@@ -174,14 +174,14 @@ static int copy_environment(aws_settings *out)
         if (!value)
             return CKPT_ENOMEM;
         const char *name = strsep(&value, "=");
-        TRY(VEC_PUSH(&out->entries, (aws_entry){"env", "", name, value ? trim(value) : ""}));
+        TRY(VEC_PUSH(&out->entries, (struct aws_entry){"env", "", name, value ? trim(value) : ""}));
     }
     return CKPT_OK;
 }
 
-int aws_settings_load(aws_settings *out, const aws_settings *earlier)
+int aws_settings_load(struct aws_settings *out, const struct aws_settings *earlier)
 {
-    *out = (aws_settings){0};
+    *out = (struct aws_settings){0};
     if (!earlier)
         TRY(copy_environment(out));
     for (size_t i = 0; earlier && i < earlier->entries.count; i++)
@@ -201,17 +201,17 @@ int aws_settings_load(aws_settings *out, const aws_settings *earlier)
     return CKPT_OK;
 }
 
-void aws_settings_free(aws_settings *settings)
+void aws_settings_free(struct aws_settings *settings)
 {
     VEC_FREE(&settings->entries);
     arena_free(&settings->memory);
 }
 
-static const aws_entry *find(const aws_settings *settings, const char *kind, const char *section,
-                             const char *name)
+static const struct aws_entry *find(const struct aws_settings *settings, const char *kind,
+                                    const char *section, const char *name)
 {
     for (size_t i = settings->entries.count; i-- > 0;) {
-        const aws_entry *entry = &settings->entries.items[i];
+        const struct aws_entry *entry = &settings->entries.items[i];
         if (strcmp(entry->kind, kind) == 0 && strcmp(entry->section, section) == 0 &&
             strcasecmp(entry->name, name) == 0)
             return entry;
@@ -219,25 +219,25 @@ static const aws_entry *find(const aws_settings *settings, const char *kind, con
     return NULL;
 }
 
-const char *aws_lookup(const aws_settings *settings, const char *kind, const char *section,
+const char *aws_lookup(const struct aws_settings *settings, const char *kind, const char *section,
                        const char *name)
 {
-    const aws_entry *entry = find(settings, kind, section, name);
+    const struct aws_entry *entry = find(settings, kind, section, name);
     return entry && *entry->value ? entry->value : NULL;
 }
 
-const char *aws_env(const aws_settings *settings, const char *variable)
+const char *aws_env(const struct aws_settings *settings, const char *variable)
 {
     return aws_lookup(settings, "env", "", variable);
 }
 
-const char *aws_setting(const aws_settings *settings, const char *variable, const char *name)
+const char *aws_setting(const struct aws_settings *settings, const char *variable, const char *name)
 {
     const char *value = aws_env(settings, variable);
     return value ? value : aws_lookup(settings, "profile", settings->profile, name);
 }
 
-bool aws_has_profile(const aws_settings *settings, const char *profile)
+bool aws_has_profile(const struct aws_settings *settings, const char *profile)
 {
     return find(settings, "profile", profile, "") != NULL;
 }

@@ -16,14 +16,14 @@ enum {
     MOST_HEADERS = AWS_MOST_PAIRS + 5
 };
 
-typedef struct signer {
-    const aws_request *request;
-    const aws_keys *keys;
+struct signer {
+    const struct aws_request *request;
+    const struct aws_keys *keys;
     char time[20], day[10], body_hash[HEX_SIZE];
-    aws_pair headers[MOST_HEADERS];
+    struct aws_pair headers[MOST_HEADERS];
     size_t header_count;
-    buffer path, query, names, text, authorization;
-} signer;
+    struct buffer path, query, names, text, authorization;
+};
 
 static int sha256_hex(char out[HEX_SIZE], const ckpt_bytes *parts, size_t count)
 {
@@ -43,10 +43,10 @@ static int sha256_hex(char out[HEX_SIZE], const ckpt_bytes *parts, size_t count)
 /* Our names are distinct and need no encoding, so this is also their order once encoded. */
 static int by_name(const void *a, const void *b)
 {
-    return strcmp(((const aws_pair *)a)->name, ((const aws_pair *)b)->name);
+    return strcmp(((const struct aws_pair *)a)->name, ((const struct aws_pair *)b)->name);
 }
 
-static size_t gather(aws_pair *out, const aws_pair *pairs, size_t count)
+static size_t gather(struct aws_pair *out, const struct aws_pair *pairs, size_t count)
 {
     size_t kept = 0;
     for (size_t i = 0; pairs && i < count; i++)
@@ -55,9 +55,9 @@ static size_t gather(aws_pair *out, const aws_pair *pairs, size_t count)
     return kept;
 }
 
-void aws_encode_query(buffer *out, const aws_pair *pairs, size_t count)
+void aws_encode_query(struct buffer *out, const struct aws_pair *pairs, size_t count)
 {
-    aws_pair sorted[MOST_HEADERS];
+    struct aws_pair sorted[MOST_HEADERS];
     count = gather(sorted, pairs, min_u64(count, COUNT_OF(sorted)));
     sort_items(sorted, count, sizeof *sorted, by_name);
     for (size_t i = 0; i < count; i++) {
@@ -66,9 +66,9 @@ void aws_encode_query(buffer *out, const aws_pair *pairs, size_t count)
     }
 }
 
-static void choose_headers(signer *s)
+static void choose_headers(struct signer *s)
 {
-    const aws_pair always[] = {
+    const struct aws_pair always[] = {
         {"host", s->request->endpoint->host},
         {"x-amz-content-sha256", s->body_hash},
         {"x-amz-date", s->time},
@@ -79,7 +79,7 @@ static void choose_headers(signer *s)
     sort_items(s->headers, s->header_count, sizeof *s->headers, by_name);
 }
 
-static int hash_canonical_request(char out[HEX_SIZE], signer *s, const char *method)
+static int hash_canonical_request(char out[HEX_SIZE], struct signer *s, const char *method)
 {
     buffer_printf(&s->text, "%s\n%s\n%s\n", method, buffer_text(&s->path), buffer_text(&s->query));
     for (size_t i = 0; i < s->header_count; i++) {
@@ -92,7 +92,7 @@ static int hash_canonical_request(char out[HEX_SIZE], signer *s, const char *met
     return sha256_hex(out, &(ckpt_bytes){s->text.data, s->text.size}, 1);
 }
 
-static int authorize(signer *s, const char *method)
+static int authorize(struct signer *s, const char *method)
 {
     const char *region = s->request->region->name, *service = s->request->service;
     char hash[HEX_SIZE], scope[128], statement[256];
@@ -112,13 +112,14 @@ static int authorize(signer *s, const char *method)
     buffer_printf(&s->authorization,
                   "AWS4-HMAC-SHA256 Credential=%s/%s, SignedHeaders=%s, Signature=%s", s->keys->id,
                   scope, buffer_text(&s->names), text_from_bytes(hash, key, DIGEST_SIZE));
-    s->headers[s->header_count++] = (aws_pair){"authorization", buffer_text(&s->authorization)};
+    s->headers[s->header_count++] =
+        (struct aws_pair){"authorization", buffer_text(&s->authorization)};
     return buffer_status(&s->authorization);
 }
 
-static int build_target(signer *s)
+static int build_target(struct signer *s)
 {
-    const aws_request *request = s->request;
+    const struct aws_request *request = s->request;
     buffer_printf(&s->path, "%s", request->endpoint->path);
     if (request->path || s->path.size == 0)
         buffer_printf(&s->path, "/");
@@ -128,7 +129,7 @@ static int build_target(signer *s)
     return buffer_status(&s->query);
 }
 
-static int sign(signer *s, http_request *http, arena *memory)
+static int sign(struct signer *s, struct http_request *http, struct arena *memory)
 {
     struct tm now;
     gmtime_r(&(time_t){time(NULL)}, &now);
@@ -143,7 +144,7 @@ static int sign(signer *s, http_request *http, arena *memory)
     if (*s->keys->id)
         TRY(authorize(s, http->method));
 
-    const aws_endpoint *endpoint = s->request->endpoint;
+    const struct aws_endpoint *endpoint = s->request->endpoint;
     const char **lines = arena_alloc(memory, s->header_count, sizeof *lines);
     http->url =
         arena_format(memory, "%s://%s%s%s%s", endpoint->scheme, endpoint->host,
@@ -158,17 +159,18 @@ static int sign(signer *s, http_request *http, arena *memory)
     return CKPT_OK;
 }
 
-int aws_sign(http_request *http, arena *memory, const aws_request *request, const aws_keys *keys)
+int aws_sign(struct http_request *http, struct arena *memory, const struct aws_request *request,
+             const struct aws_keys *keys)
 {
-    signer s = {.request = request, .keys = keys};
+    struct signer s = {.request = request, .keys = keys};
     int rc = sign(&s, http, memory);
-    buffer *const used[] = {&s.path, &s.query, &s.names, &s.text, &s.authorization};
+    struct buffer *const used[] = {&s.path, &s.query, &s.names, &s.text, &s.authorization};
     for (size_t i = 0; i < COUNT_OF(used); i++)
         buffer_free(used[i]);
     return rc;
 }
 
-const char *aws_without_secrets(const char *text, const aws_keys *keys)
+const char *aws_without_secrets(const char *text, const struct aws_keys *keys)
 {
     bool tells = text && ((*keys->secret && strstr(text, keys->secret)) ||
                           (*keys->token && strstr(text, keys->token)));

@@ -5,40 +5,41 @@
 #include "backends/http/http.h"
 #include "backends/s3/endpoint.h"
 
-typedef struct aws_keys {
+struct aws_keys {
     char id[256]; /* empty for anonymous requests */
     char secret[256];
     char token[8192];
     int64_t expires_ms; /* since 1970; 0 for never */
-} aws_keys;
+};
 
 /* One whose name or value is NULL is left out. */
-typedef struct aws_pair {
+struct aws_pair {
     const char *name, *value;
-} aws_pair;
+};
 
 enum {
     AWS_MOST_PAIRS = 6
 };
 
-typedef struct aws_request {
+struct aws_request {
     const char *service;
-    const aws_endpoint *endpoint;
-    const aws_region *region;
-    const char *path;        /* not encoded; follows the endpoint's path and a slash; may be NULL */
-    const aws_pair *query;   /* AWS_MOST_PAIRS of them, not encoded; or NULL */
-    const aws_pair *headers; /* likewise, with lower-case names */
-    bool has_checksum;       /* a header guards the body, so the signature need not */
-} aws_request;
+    const struct aws_endpoint *endpoint;
+    const struct aws_region *region;
+    const char *path; /* not encoded; follows the endpoint's path and a slash; may be NULL */
+    const struct aws_pair *query;   /* AWS_MOST_PAIRS of them, not encoded; or NULL */
+    const struct aws_pair *headers; /* likewise, with lower-case names */
+    bool has_checksum;              /* a header guards the body, so the signature need not */
+};
 
 /* Sets the URL and headers of `http`, whose method and body are set already. Unless there is
  * a checksum, the signature covers the body, so a server refuses one that was damaged. */
-int aws_sign(http_request *http, arena *memory, const aws_request *request, const aws_keys *keys);
+int aws_sign(struct http_request *http, struct arena *memory, const struct aws_request *request,
+             const struct aws_keys *keys);
 
 /* Appends the pairs encoded and sorted, joined by '&'. */
-void aws_encode_query(buffer *out, const aws_pair *pairs, size_t count);
+void aws_encode_query(struct buffer *out, const struct aws_pair *pairs, size_t count);
 
 /* A server's words, unless they quote the secret or the token. */
-const char *aws_without_secrets(const char *text, const aws_keys *keys);
+const char *aws_without_secrets(const char *text, const struct aws_keys *keys);
 
 #endif

@@ -17,14 +17,14 @@ enum {
     ABORT_MS = 10000
 };
 
-typedef struct upload {
+struct upload {
     char *key, *id;
     char token[2 * TOKEN_BYTES + 1];
     bool finished;
     char *etags[STORAGE_UPLOAD_MOST_PARTS];
-} upload;
+};
 
-static void upload_free(upload *u)
+static void upload_free(struct upload *u)
 {
     for (size_t i = 0; i < COUNT_OF(u->etags); i++)
         mem_free(u->etags[i]);
@@ -33,7 +33,7 @@ static void upload_free(upload *u)
     mem_free(u);
 }
 
-static int keep_text(char **out, const char *text, const char *name, const upload *u)
+static int keep_text(char **out, const char *text, const char *name, const struct upload *u)
 {
     if (!text || !*text || text_has_control(text))
         return fail(CKPT_EIO, "the server gave no %s for %s", name, u->key);
@@ -42,16 +42,17 @@ static int keep_text(char **out, const char *text, const char *name, const uploa
     return *out ? CKPT_OK : CKPT_ENOMEM;
 }
 
-static int create(s3_store *store, upload *u, const ckpt_call *call)
+static int create(struct s3_store *store, struct upload *u, const ckpt_call *call)
 {
     uint8_t noise[TOKEN_BYTES];
     TRY(random_fill(noise, sizeof noise));
-    s3_exchange x = {.verb = "start writing",
-                     .key = u->key,
-                     .query = {{"uploads", ""}},
-                     .headers = {{TOKEN_HEADER, text_from_bytes(u->token, noise, sizeof noise)}},
-                     .http.method = "POST",
-                     .expects = "InitiateMultipartUploadResult"};
+    struct s3_exchange x = {
+        .verb = "start writing",
+        .key = u->key,
+        .query = {{"uploads", ""}},
+        .headers = {{TOKEN_HEADER, text_from_bytes(u->token, noise, sizeof noise)}},
+        .http.method = "POST",
+        .expects = "InitiateMultipartUploadResult"};
     int rc = s3_send(store, &x, call);
     if (rc == CKPT_OK)
         rc = keep_text(&u->id, xml_text(x.xml, "UploadId"), "upload ID", u);
@@ -61,7 +62,7 @@ static int create(s3_store *store, upload *u, const ckpt_call *call)
 
 int s3_upload_begin(void *self, void **out, const char *key, const ckpt_call *call)
 {
-    upload *u = mem_alloc(1, sizeof *u);
+    struct upload *u = mem_alloc(1, sizeof *u);
     if (!u)
         return CKPT_ENOMEM;
     u->key = mem_strdup(key);
@@ -76,15 +77,15 @@ int s3_upload_begin(void *self, void **out, const char *key, const ckpt_call *ca
 int s3_upload_part(void *self, void *handle, uint32_t number, const ckpt_bytes *parts, size_t count,
                    const ckpt_call *call)
 {
-    upload *u = handle;
+    struct upload *u = handle;
     char ordinal[16];
     if (number >= COUNT_OF(u->etags))
         return fail(CKPT_ELIMIT, "%s has more than %zu parts", u->key, COUNT_OF(u->etags));
     snprintf(ordinal, sizeof ordinal, "%u", number + 1);
-    s3_exchange x = {.verb = "write part of",
-                     .key = u->key,
-                     .query = {{"partNumber", ordinal}, {"uploadId", u->id}},
-                     .http = {.method = "PUT", .parts = parts, .part_count = count}};
+    struct s3_exchange x = {.verb = "write part of",
+                            .key = u->key,
+                            .query = {{"partNumber", ordinal}, {"uploadId", u->id}},
+                            .http = {.method = "PUT", .parts = parts, .part_count = count}};
     int rc = s3_send(self, &x, call);
     if (rc == CKPT_OK)
         rc = keep_text(&u->etags[number], http_header(&x.reply, "ETag"), "ETag", u);
@@ -92,7 +93,7 @@ int s3_upload_part(void *self, void *handle, uint32_t number, const ckpt_bytes *
     return rc;
 }
 
-static int list_parts(buffer *out, const upload *u, uint32_t count)
+static int list_parts(struct buffer *out, const struct upload *u, uint32_t count)
 {
     buffer_printf(out, "<CompleteMultipartUpload>");
     for (uint32_t i = 0; i < count; i++) {
@@ -107,11 +108,12 @@ static int list_parts(buffer *out, const upload *u, uint32_t count)
 }
 
 /* The upload is gone or its key is taken, which an earlier attempt of ours may have done. */
-static int recognize(s3_store *store, const upload *u, int status, const ckpt_call *call)
+static int recognize(struct s3_store *store, const struct upload *u, int status,
+                     const ckpt_call *call)
 {
-    failure refusal = {0};
+    struct failure refusal = {0};
     failure_keep(&refusal, status);
-    s3_exchange x;
+    struct s3_exchange x;
     int rc = s3_peek(store, &x, u->key, call);
     const char *token = http_header(&x.reply, TOKEN_HEADER);
     bool ours = rc == CKPT_OK && token && strcmp(token, u->token) == 0;
@@ -119,10 +121,10 @@ static int recognize(s3_store *store, const upload *u, int status, const ckpt_ca
     return ours || rc == CKPT_ETEMPORARY ? rc : failure_raise(&refusal);
 }
 
-static int complete(s3_store *store, const upload *u, const buffer *list, bool if_absent,
-                    const ckpt_call *call)
+static int complete(struct s3_store *store, const struct upload *u, const struct buffer *list,
+                    bool if_absent, const ckpt_call *call)
 {
-    s3_exchange x = {
+    struct s3_exchange x = {
         .verb = "finish writing",
         .key = u->key,
         .query = {{"uploadId", u->id}},
@@ -144,10 +146,10 @@ static int complete(s3_store *store, const upload *u, const buffer *list, bool i
 int s3_upload_finish(void *self, void *handle, uint32_t count, unsigned flags,
                      const ckpt_call *call)
 {
-    upload *u = handle;
+    struct upload *u = handle;
     if (flags & CKPT_PUT_IF_ABSENT)
         TRY(s3_check_conditions(self, call));
-    buffer list = {0};
+    struct buffer list = {0};
     int rc = list_parts(&list, u, count);
     if (rc == CKPT_OK)
         rc = complete(self, u, &list, flags & CKPT_PUT_IF_ABSENT, call);
@@ -156,12 +158,12 @@ int s3_upload_finish(void *self, void *handle, uint32_t count, unsigned flags,
     return rc;
 }
 
-int s3_upload_abort(s3_store *store, const char *key, const char *id, const ckpt_call *call)
+int s3_upload_abort(struct s3_store *store, const char *key, const char *id, const ckpt_call *call)
 {
-    s3_exchange x = {.verb = "abort the upload of",
-                     .key = key,
-                     .query = {{"uploadId", id}},
-                     .http.method = "DELETE"};
+    struct s3_exchange x = {.verb = "abort the upload of",
+                            .key = key,
+                            .query = {{"uploadId", id}},
+                            .http.method = "DELETE"};
     int rc = s3_send(store, &x, call);
     rc = strcmp(x.code, "NoSuchUpload") == 0 ? CKPT_OK : rc;
     s3_exchange_free(&x);
@@ -170,31 +172,31 @@ int s3_upload_abort(s3_store *store, const char *key, const char *id, const ckpt
 
 void s3_upload_end(void *self, void *handle, const ckpt_call *call)
 {
-    upload *u = handle;
+    struct upload *u = handle;
     if (!u->finished)
         s3_upload_abort(self, u->key, u->id, call);
     upload_free(u);
 }
 
 /* A large put. Each step is retried by itself, so that one failure does not send it all again. */
-typedef struct large_put {
-    s3_store *store;
+struct large_put {
+    struct s3_store *store;
     void *upload;
     const ckpt_bytes *parts;
     size_t count;
     uint64_t part_size;
     unsigned flags;
     const ckpt_call *call;
-} large_put;
+};
 
-typedef struct step {
-    const large_put *put;
+struct step {
+    const struct large_put *put;
     uint32_t number;
     VEC(ckpt_bytes) slices;
     bool in_doubt;
-} step;
+};
 
-static int retry(call_attempt attempt, step *s)
+static int retry(call_attempt attempt, struct step *s)
 {
     const ckpt_call *call = s->put->call;
     TRY(ckpt_call_check(call));
@@ -204,14 +206,14 @@ static int retry(call_attempt attempt, step *s)
 
 static int attempt_part(void *arg, const ckpt_call *call)
 {
-    const step *s = arg;
+    const struct step *s = arg;
     return s3_upload_part(s->put->store, s->put->upload, s->number, s->slices.items,
                           s->slices.count, call);
 }
 
 static int attempt_finish(void *arg, const ckpt_call *call)
 {
-    step *s = arg;
+    struct step *s = arg;
     int rc = s3_upload_finish(s->put->store, s->put->upload, s->number, s->put->flags, call);
     s->in_doubt |= rc == CKPT_EUNKNOWN;
     return rc;
@@ -220,8 +222,8 @@ static int attempt_finish(void *arg, const ckpt_call *call)
 static int put_part(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    const large_put *put = arg;
-    step s = {.put = put, .number = (uint32_t)index};
+    const struct large_put *put = arg;
+    struct step s = {.put = put, .number = (uint32_t)index};
     uint64_t start = index * put->part_size, end = start + put->part_size, at = 0;
     int rc = CKPT_OK;
     for (size_t i = 0; i < put->count && rc == CKPT_OK; at += put->parts[i++].size) {
@@ -236,16 +238,16 @@ static int put_part(void *arg, unsigned worker, size_t index)
     return rc;
 }
 
-int s3_put_in_parts(s3_store *store, const char *key, const ckpt_bytes *parts, size_t count,
+int s3_put_in_parts(struct s3_store *store, const char *key, const ckpt_bytes *parts, size_t count,
                     uint64_t size, unsigned flags, const ckpt_call *call)
 {
-    large_put put = {store, NULL, parts, count, storage_upload_part_size(size), flags, call};
-    step last = {.put = &put, .number = (uint32_t)((size - 1) / put.part_size + 1)};
+    struct large_put put = {store, NULL, parts, count, storage_upload_part_size(size), flags, call};
+    struct step last = {.put = &put, .number = (uint32_t)((size - 1) / put.part_size + 1)};
     TRY(s3_upload_begin(store, &put.upload, key, call));
     int rc = parallel_for(last.number, PARTS_IN_FLIGHT, put_part, &put);
     if (rc == CKPT_OK)
         rc = retry(attempt_finish, &last);
-    failure outcome = {0};
+    struct failure outcome = {0};
     failure_keep(&outcome,
                  last.in_doubt && rc != CKPT_OK && rc != CKPT_EEXISTS ? CKPT_EUNKNOWN : rc);
     s3_upload_end(store, put.upload,

@@ -14,50 +14,50 @@ enum {
     MOST_KEYS_PER_REMOVAL = 1000
 };
 
-typedef struct probe_key {
+struct probe_key {
     char text[sizeof S3_PROBE + 2 * PROBE_BYTES];
-} probe_key;
+};
 
-static int name_probe(probe_key *out)
+static int name_probe(struct probe_key *out)
 {
     uint8_t noise[PROBE_BYTES];
     TRY(random_fill(noise, sizeof noise));
-    *out = (probe_key){S3_PROBE};
+    *out = (struct probe_key){S3_PROBE};
     text_from_bytes(out->text + strlen(S3_PROBE), noise, sizeof noise);
     return CKPT_OK;
 }
 
-static int put_whole(s3_store *store, const char *key, const ckpt_bytes *parts, size_t count,
-                     bool if_absent, const checksum *crc, const ckpt_call *call)
+static int put_whole(struct s3_store *store, const char *key, const ckpt_bytes *parts, size_t count,
+                     bool if_absent, const struct checksum *crc, const ckpt_call *call)
 {
-    s3_exchange x = {.verb = "write",
-                     .key = key,
-                     .headers = {{"if-none-match", if_absent ? "*" : NULL},
-                                 {CHECKSUM_HEADER, crc ? crc->base64 : NULL}},
-                     .has_checksum = crc != NULL,
-                     .puts_object = true,
-                     .http = {.method = "PUT", .parts = parts, .part_count = count}};
+    struct s3_exchange x = {.verb = "write",
+                            .key = key,
+                            .headers = {{"if-none-match", if_absent ? "*" : NULL},
+                                        {CHECKSUM_HEADER, crc ? crc->base64 : NULL}},
+                            .has_checksum = crc != NULL,
+                            .puts_object = true,
+                            .http = {.method = "PUT", .parts = parts, .part_count = count}};
     int rc = s3_send(store, &x, call);
     rc = if_absent ? s3_doubt(&x, rc) : rc;
     s3_exchange_free(&x);
     return rc;
 }
 
-static int remove_one(s3_store *store, const char *key, const ckpt_call *call)
+static int remove_one(struct s3_store *store, const char *key, const ckpt_call *call)
 {
-    int rc =
-        s3_do(store, &(s3_exchange){.verb = "remove", .key = key, .http.method = "DELETE"}, call);
+    int rc = s3_do(
+        store, &(struct s3_exchange){.verb = "remove", .key = key, .http.method = "DELETE"}, call);
     return rc == CKPT_ENOTFOUND ? CKPT_OK : rc;
 }
 
 /* Some servers accept If-None-Match and ignore it. Two writers could then both commit the same log
  * record, and one checkpoint would vanish. So overwrite a scratch object, and expect a refusal. */
-static int probe_conditions(s3_store *store, const ckpt_call *call)
+static int probe_conditions(struct s3_store *store, const ckpt_call *call)
 {
-    probe_key key;
+    struct probe_key key;
     TRY(name_probe(&key));
     TRY(put_whole(store, key.text, NULL, 0, false, NULL, call));
-    failure outcome = {0};
+    struct failure outcome = {0};
     int rc = failure_keep(&outcome, put_whole(store, key.text, NULL, 0, true, NULL, call));
     remove_one(store, key.text, call); /* if this fails, cleanup has another go */
 
@@ -76,7 +76,7 @@ static int probe_conditions(s3_store *store, const ckpt_call *call)
 
 /* One thread probes while the others wait. Removing a second probe could empty the prefix, and so
  * make MinIO remove its folder, just as the first thread finishes an upload into it. */
-int s3_check_conditions(s3_store *store, const ckpt_call *call)
+int s3_check_conditions(struct s3_store *store, const ckpt_call *call)
 {
     for (int64_t delay_ms = 2; !store->keeps_conditions;) {
         TRY(fork_check(store->owner));
@@ -93,16 +93,17 @@ int s3_check_conditions(s3_store *store, const ckpt_call *call)
 
 /* A checksum guards nothing unless the server looks at it, so send it a wrong one. Until it has
  * refused that, and on any server that does not, bodies are signed instead. */
-static bool keeps_checksums(s3_store *store, const ckpt_call *call)
+static bool keeps_checksums(struct s3_store *store, const ckpt_call *call)
 {
-    probe_key key;
+    struct probe_key key;
     if (atomic_exchange(&store->checksums_probed, true) || name_probe(&key) != CKPT_OK)
         return store->keeps_checksums;
-    s3_exchange x = {.verb = "write",
-                     .key = key.text,
-                     .headers = {{CHECKSUM_HEADER, "AQIDBA=="}},
-                     .has_checksum = true,
-                     .http = {.method = "PUT", .parts = &(ckpt_bytes){"?", 1}, .part_count = 1}};
+    struct s3_exchange x = {
+        .verb = "write",
+        .key = key.text,
+        .headers = {{CHECKSUM_HEADER, "AQIDBA=="}},
+        .has_checksum = true,
+        .http = {.method = "PUT", .parts = &(ckpt_bytes){"?", 1}, .part_count = 1}};
     if (s3_send(store, &x, call) == CKPT_OK)
         remove_one(store, key.text, call);
     store->keeps_checksums =
@@ -121,7 +122,7 @@ int s3_put(void *self, const char *key, const ckpt_bytes *parts, size_t count, u
         return s3_put_in_parts(self, key, parts, count, size, flags, call);
     if (flags & CKPT_PUT_IF_ABSENT)
         TRY(s3_check_conditions(self, call));
-    checksum crc;
+    struct checksum crc;
     bool summed = size > LARGEST_SIGNED_PUT && keeps_checksums(self, call) &&
                   checksum_compute(&crc, parts, count);
     return put_whole(self, key, parts, count, flags & CKPT_PUT_IF_ABSENT, summed ? &crc : NULL,
@@ -129,9 +130,10 @@ int s3_put(void *self, const char *key, const ckpt_bytes *parts, size_t count, u
 }
 
 /* The reply is a 200 that lists the keys which could not be removed. */
-static int check_removals(const s3_store *store, const xml_node *result)
+static int check_removals(const struct s3_store *store, const struct xml_node *result)
 {
-    for (const xml_node *error = xml_child(result, "Error"); error; error = xml_next(error)) {
+    for (const struct xml_node *error = xml_child(result, "Error"); error;
+         error = xml_next(error)) {
         int rc = s3_explain(store, 200, error, NULL);
         const char *key = xml_text(error, "Key");
         if (rc != CKPT_ENOTFOUND)
@@ -140,14 +142,14 @@ static int check_removals(const s3_store *store, const xml_node *result)
     return CKPT_OK;
 }
 
-static int send_removals(s3_store *store, const buffer *list, const ckpt_call *call)
+static int send_removals(struct s3_store *store, const struct buffer *list, const ckpt_call *call)
 {
     uint8_t md5[16], base64[25];
     TRY(buffer_status(list));
     if (!EVP_Digest(list->data, list->size, md5, NULL, EVP_md5(), NULL))
         return fail(CKPT_EUNSUPPORTED, "OpenSSL could not compute the MD5 that S3 asks for");
     EVP_EncodeBlock(base64, md5, sizeof md5);
-    s3_exchange x = {
+    struct s3_exchange x = {
         .verb = "remove objects from",
         .query = {{"delete", ""}},
         .headers = {{"content-md5", (char *)base64}, {"content-type", "application/xml"}},
@@ -160,10 +162,10 @@ static int send_removals(s3_store *store, const buffer *list, const ckpt_call *c
     return rc;
 }
 
-static int remove_batch(s3_store *store, const char *const *keys, size_t count,
+static int remove_batch(struct s3_store *store, const char *const *keys, size_t count,
                         const ckpt_call *call)
 {
-    buffer list = {0}, name = {0};
+    struct buffer list = {0}, name = {0};
     size_t listed = 0;
     int rc = CKPT_OK;
     buffer_printf(&list, "<Delete><Quiet>true</Quiet>");

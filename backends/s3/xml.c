@@ -5,19 +5,19 @@
 #include <string.h>
 #include <time.h>
 
-typedef struct builder {
+struct builder {
     XML_Parser parser;
-    arena *memory;
-    xml_node *open;
-    buffer text;
+    struct arena *memory;
+    struct xml_node *open;
+    struct buffer text;
     bool out_of_memory;
-} builder;
+};
 
 static void on_start(void *arg, const char *name, const char **attributes)
 {
     (void)attributes;
-    builder *b = arg;
-    xml_node *node = b->out_of_memory ? NULL : arena_alloc(b->memory, 1, sizeof *node);
+    struct builder *b = arg;
+    struct xml_node *node = b->out_of_memory ? NULL : arena_alloc(b->memory, 1, sizeof *node);
     if (!node || !(node->name = arena_strdup(b->memory, name))) {
         b->out_of_memory = true;
         return;
@@ -31,13 +31,13 @@ static void on_start(void *arg, const char *name, const char **attributes)
 
 static void on_text(void *arg, const char *text, int size)
 {
-    buffer_printf(&((builder *)arg)->text, "%.*s", size, text);
+    buffer_printf(&((struct builder *)arg)->text, "%.*s", size, text);
 }
 
 static void on_end(void *arg, const char *name)
 {
     (void)name;
-    builder *b = arg;
+    struct builder *b = arg;
     if (b->out_of_memory)
         return;
     b->open->text = arena_strdup(b->memory, b->open->first ? "" : buffer_text(&b->text));
@@ -48,14 +48,14 @@ static void on_end(void *arg, const char *name)
 static void on_doctype(void *arg, const char *name, const char *system, const char *id, int subset)
 {
     (void)name, (void)system, (void)id, (void)subset;
-    XML_StopParser(((builder *)arg)->parser, XML_FALSE);
+    XML_StopParser(((struct builder *)arg)->parser, XML_FALSE);
 }
 
-int xml_parse(const xml_node **root, arena *memory, const buffer *bytes)
+int xml_parse(const struct xml_node **root, struct arena *memory, const struct buffer *bytes)
 {
     *root = NULL;
-    xml_node *document = arena_alloc(memory, 1, sizeof *document);
-    builder b = {.parser = XML_ParserCreate(NULL), .memory = memory, .open = document};
+    struct xml_node *document = arena_alloc(memory, 1, sizeof *document);
+    struct builder b = {.parser = XML_ParserCreate(NULL), .memory = memory, .open = document};
     b.out_of_memory = !document || !b.parser;
     if (!b.out_of_memory) {
         XML_SetUserData(b.parser, &b);
@@ -73,35 +73,35 @@ int xml_parse(const xml_node **root, arena *memory, const buffer *bytes)
     return b.out_of_memory ? fail(CKPT_ENOMEM, "out of memory") : CKPT_OK;
 }
 
-bool xml_is(const xml_node *node, const char *name)
+bool xml_is(const struct xml_node *node, const char *name)
 {
     return node && strcmp(node->name, name) == 0;
 }
 
-static const xml_node *first_named(const xml_node *node, const char *name)
+static const struct xml_node *first_named(const struct xml_node *node, const char *name)
 {
     while (node && !xml_is(node, name))
         node = node->next;
     return node;
 }
 
-const xml_node *xml_child(const xml_node *node, const char *name)
+const struct xml_node *xml_child(const struct xml_node *node, const char *name)
 {
     return node ? first_named(node->first, name) : NULL;
 }
 
-const xml_node *xml_next(const xml_node *node)
+const struct xml_node *xml_next(const struct xml_node *node)
 {
     return node ? first_named(node->next, node->name) : NULL;
 }
 
-char *xml_text(const xml_node *node, const char *child)
+char *xml_text(const struct xml_node *node, const char *child)
 {
     node = xml_child(node, child);
     return node ? node->text : NULL;
 }
 
-void xml_put(buffer *out, const char *name, const char *text)
+void xml_put(struct buffer *out, const char *name, const char *text)
 {
     buffer_printf(out, "<%s>", name);
     for (; *text; text++)

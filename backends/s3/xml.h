@@ -4,23 +4,24 @@
 
 #include "base/buffer.h"
 
-typedef struct xml_node {
+struct xml_node {
     const char *name;
     char *text; /* "" unless the node is a leaf */
     struct xml_node *parent, *first, *last, *next;
-} xml_node;
+};
 
 /* `*root` is NULL if the bytes are not a whole document. Only running out of memory fails. */
-int xml_parse(const xml_node **root, arena *memory, const buffer *bytes);
+int xml_parse(const struct xml_node **root, struct arena *memory, const struct buffer *bytes);
 
 /* These take NULL for a node, and give NULL for one that is not there. */
-bool xml_is(const xml_node *node, const char *name);
-const xml_node *xml_child(const xml_node *node, const char *name);
-const xml_node *xml_next(const xml_node *node); /* its next sibling of the same name */
-char *xml_text(const xml_node *node, const char *child);
+bool xml_is(const struct xml_node *node, const char *name);
+const struct xml_node *xml_child(const struct xml_node *node, const char *name);
+const struct xml_node *
+xml_next(const struct xml_node *node); /* its next sibling of the same name */
+char *xml_text(const struct xml_node *node, const char *child);
 
 /* Appends <name>text</name>. The text must have no control characters. */
-void xml_put(buffer *out, const char *name, const char *text);
+void xml_put(struct buffer *out, const char *name, const char *text);
 
 /* Milliseconds since 1970 of an ISO 8601 time, or 0 if it is not one. */
 int64_t aws_parse_time(const char *text);

@@ -6,18 +6,18 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-typedef struct edit {
+struct edit {
     ckpt_store *store;
     const char *address;
     const char *name; /* of a tag or an attachment */
     unsigned flags;
-    metric_set metrics;
+    struct metric_set metrics;
     char run_to_prune[CKPT_MAX_LABEL_BYTES + 1];
-} edit;
+};
 
 /* Resolves the address, and aims the record at that checkpoint. */
-static int aim(resolved *found, const edit *job, state *now, record *change, record_kind kind,
-               unsigned flags)
+static int aim(struct resolved *found, const struct edit *job, struct state *now,
+               struct record *change, enum record_kind kind, unsigned flags)
 {
     TRY(refs_resolve(found, now, job->address, store_ref_flags(job->store, flags)));
     change->kind = kind;
@@ -25,7 +25,7 @@ static int aim(resolved *found, const edit *job, state *now, record *change, rec
     return record_add_id(change, found->saved->facts.id);
 }
 
-static int make_edit(edit *job, log_compose_fn compose)
+static int make_edit(struct edit *job, log_compose_fn compose)
 {
     const char *address = job->address;
     TRY(store_check(job->store));
@@ -33,10 +33,10 @@ static int make_edit(edit *job, log_compose_fn compose)
     return store_change(job->store, compose, job, NULL);
 }
 
-static int compose_metrics(void *arg, state *now, record *change)
+static int compose_metrics(void *arg, struct state *now, struct record *change)
 {
-    edit *job = arg;
-    resolved found;
+    struct edit *job = arg;
+    struct resolved found;
     change->metrics = job->metrics;
     TRY(aim(&found, job, now, change, RECORD_UPDATE, REF_REMOVED_TOO));
     bool ends_hold = false;
@@ -60,8 +60,8 @@ static void prune_after_hold(ckpt_store *store, const char *run)
 int ckpt_store_set_metrics(ckpt_store *store, const char *address, const ckpt_metric *metrics,
                            size_t count)
 {
-    arena memory = {0};
-    edit job = {.store = store, .address = address};
+    struct arena memory = {0};
+    struct edit job = {.store = store, .address = address};
     int rc = metrics_copy(&job.metrics, metrics, count, &memory);
     if (rc == CKPT_OK)
         rc = make_edit(&job, compose_metrics);
@@ -71,27 +71,27 @@ int ckpt_store_set_metrics(ckpt_store *store, const char *address, const ckpt_me
     return rc;
 }
 
-static int compose_tag(void *arg, state *now, record *change)
+static int compose_tag(void *arg, struct state *now, struct record *change)
 {
-    edit *job = arg;
-    resolved found;
-    change->tags = (label_list){&job->name, 1};
+    struct edit *job = arg;
+    struct resolved found;
+    change->tags = (struct label_list){&job->name, 1};
     return aim(&found, job, now, change, RECORD_UPDATE, 0);
 }
 
 int ckpt_store_tag(ckpt_store *store, const char *address, const char *tag)
 {
     TRY(tag_check(tag));
-    return make_edit(&(edit){.store = store, .address = address, .name = tag}, compose_tag);
+    return make_edit(&(struct edit){.store = store, .address = address, .name = tag}, compose_tag);
 }
 
-static int compose_untag(void *arg, state *now, record *change)
+static int compose_untag(void *arg, struct state *now, struct record *change)
 {
-    edit *job = arg;
-    resolved found;
+    struct edit *job = arg;
+    struct resolved found;
     TRY(aim(&found, job, now, change, RECORD_UPDATE, 0));
-    change->untags = (label_list){&job->name, 1};
-    const run_tag *known = run_find_tag(found.run, job->name);
+    change->untags = (struct label_list){&job->name, 1};
+    const struct run_tag *known = run_find_tag(found.run, job->name);
     if (!known)
         return refs_fail_unknown(found.run, job->name, "is not a tag");
     if (!uid_equal(known->id, found.saved->facts.id))
@@ -103,16 +103,17 @@ static int compose_untag(void *arg, state *now, record *change)
 int ckpt_store_untag(ckpt_store *store, const char *address, const char *tag)
 {
     TRY(tag_check(tag));
-    return make_edit(&(edit){.store = store, .address = address, .name = tag}, compose_untag);
+    return make_edit(&(struct edit){.store = store, .address = address, .name = tag},
+                     compose_untag);
 }
 
-static int compose_remove(void *arg, state *now, record *change)
+static int compose_remove(void *arg, struct state *now, struct record *change)
 {
-    const edit *job = arg;
-    resolved found = {0};
+    const struct edit *job = arg;
+    struct resolved found = {0};
     TRY(state_require_whole(now, "removing checkpoints"));
     int rc = aim(&found, job, now, change, RECORD_REMOVE, 0);
-    const checkpoint_state *held =
+    const struct checkpoint_state *held =
         rc == CKPT_ENOTFOUND && found.run ? refs_find_held(found.run, job->address) : NULL;
     if (held) {
         change->kind = RECORD_ABORT;
@@ -123,7 +124,7 @@ static int compose_remove(void *arg, state *now, record *change)
         return CKPT_OK;
     }
     TRY(rc);
-    const summary *facts = &found.saved->facts;
+    const struct summary *facts = &found.saved->facts;
     if (state_is_base(now, facts->id))
         return fail(CKPT_ECONFLICT,
                     "%s@%" PRId64 " is the base of other checkpoints: remove those first",
@@ -138,7 +139,7 @@ static int compose_remove(void *arg, state *now, record *change)
 int ckpt_store_remove(ckpt_store *store, const char *address, unsigned flags)
 {
     TRY(flags_check(flags, CKPT_REMOVE_TAGGED));
-    edit job = {.store = store, .address = address, .flags = flags};
+    struct edit job = {.store = store, .address = address, .flags = flags};
     int rc = make_edit(&job, compose_remove);
     if (rc != CKPT_ENOTFOUND)
         return rc;
@@ -147,10 +148,10 @@ int ckpt_store_remove(ckpt_store *store, const char *address, unsigned flags)
     return make_edit(&job, compose_remove);
 }
 
-static int compose_detach(void *arg, state *now, record *change)
+static int compose_detach(void *arg, struct state *now, struct record *change)
 {
-    const edit *job = arg;
-    resolved found;
+    const struct edit *job = arg;
+    struct resolved found;
     TRY(state_require_whole(now, "removing attachments"));
     TRY(aim(&found, job, now, change, RECORD_REMOVE, REF_REMOVED_TOO));
     TRY(refs_find_attachment(&found, job->name));
@@ -161,5 +162,6 @@ static int compose_detach(void *arg, state *now, record *change)
 int ckpt_store_detach(ckpt_store *store, const char *address, const char *name)
 {
     REQUIRE(name);
-    return make_edit(&(edit){.store = store, .address = address, .name = name}, compose_detach);
+    return make_edit(&(struct edit){.store = store, .address = address, .name = name},
+                     compose_detach);
 }

@@ -6,20 +6,20 @@
 #include "engine/store/change.h"
 
 /* A table about one run, or about all. */
-typedef struct tabulation {
+struct tabulation {
     ckpt_store *store;
     const char *run;
     ckpt_table *table;
-    arena memory;
+    struct arena memory;
     VEC(const char *) names;
     bool dry_run;
     size_t rows_before; /* those of the runs that are done */
-} tabulation;
+};
 
-static int look_for_runs(void *arg, state *now)
+static int look_for_runs(void *arg, struct state *now)
 {
-    tabulation *job = arg;
-    run_state *run;
+    struct tabulation *job = arg;
+    struct run_state *run;
     if (job->run) {
         TRY(refs_find_run(&run, now, job->run));
         return VEC_PUSH(&job->names, job->run);
@@ -31,8 +31,8 @@ static int look_for_runs(void *arg, state *now)
     return CKPT_OK;
 }
 
-static int tabulate(ckpt_table **table, tabulation *job, const char *const *columns, size_t count,
-                    int (*add_run)(tabulation *job))
+static int tabulate(ckpt_table **table, struct tabulation *job, const char *const *columns,
+                    size_t count, int (*add_run)(struct tabulation *job))
 {
     TRY(store_check(job->store));
     TRY(table_new(&job->table, columns, count));
@@ -47,10 +47,10 @@ static int tabulate(ckpt_table **table, tabulation *job, const char *const *colu
     return table_finish(table, rc);
 }
 
-static int look_at_policy(void *arg, state *now)
+static int look_at_policy(void *arg, struct state *now)
 {
-    tabulation *job = arg;
-    run_state *run;
+    struct tabulation *job = arg;
+    struct run_state *run;
     TRY(refs_find_run(&run, now, job->run));
     for (const ckpt_rule *rule = run->rules.rules;
          rule && rule < run->rules.rules + run->rules.count; rule++) {
@@ -64,7 +64,7 @@ static int look_at_policy(void *arg, state *now)
     return CKPT_OK;
 }
 
-static int add_policy(tabulation *job)
+static int add_policy(struct tabulation *job)
 {
     return log_look_from(&job->store->log, 0, look_at_policy, job, NULL);
 }
@@ -74,14 +74,14 @@ int ckpt_store_policy(ckpt_table **table, ckpt_store *store, const char *run)
     static const char *const columns[] = {"run", "rule", "kind", "count", "metric", "from_step"};
     REQUIRE(table);
     *table = NULL;
-    return tabulate(table, &(tabulation){.store = store, .run = run}, columns, COUNT_OF(columns),
-                    add_policy);
+    return tabulate(table, &(struct tabulation){.store = store, .run = run}, columns,
+                    COUNT_OF(columns), add_policy);
 }
 
-static int add_verdict(tabulation *job, const judgement *result, const verdict *each,
-                       record *change)
+static int add_verdict(struct tabulation *job, const struct judgement *result,
+                       const struct verdict *each, struct record *change)
 {
-    buffer reasons = {0};
+    struct buffer reasons = {0};
     verdict_explain(&reasons, result, each);
     table_add_text(job->table, job->run);
     table_add_integer(job->table, each->facts->step);
@@ -93,14 +93,14 @@ static int add_verdict(tabulation *job, const judgement *result, const verdict *
     return rc == CKPT_OK && !each->reasons ? record_add_id(change, each->facts->id) : rc;
 }
 
-static int compose_prune(void *arg, state *now, record *change)
+static int compose_prune(void *arg, struct state *now, struct record *change)
 {
-    tabulation *job = arg;
-    run_state *run;
+    struct tabulation *job = arg;
+    struct run_state *run;
     TRY(state_require_whole(now, "pruning"));
     TRY(refs_find_run(&run, now, job->run));
     table_truncate(job->table, job->rows_before); /* a lost race judges the run anew */
-    judgement result;
+    struct judgement result;
     int rc = retention_judge(&result, now, run, NULL, change->time_ms);
     for (size_t i = 0; rc == CKPT_OK && i < result.verdicts.count; i++)
         rc = add_verdict(job, &result, &result.verdicts.items[i], change);
@@ -112,15 +112,15 @@ static int compose_prune(void *arg, state *now, record *change)
     return rc;
 }
 
-static int look_at_prune(void *arg, state *now)
+static int look_at_prune(void *arg, struct state *now)
 {
-    record unused = {.time_ms = clock_wall_ms()};
+    struct record unused = {.time_ms = clock_wall_ms()};
     int rc = compose_prune(arg, now, &unused);
     record_free(&unused);
     return rc;
 }
 
-static int prune_run(tabulation *job)
+static int prune_run(struct tabulation *job)
 {
     job->rows_before = ckpt_table_rows(job->table);
     if (job->dry_run)
@@ -134,6 +134,6 @@ int ckpt_store_prune(ckpt_table **table, ckpt_store *store, const char *run, uns
     REQUIRE(table);
     *table = NULL;
     TRY(flags_check(flags, CKPT_PRUNE_DRY_RUN));
-    tabulation job = {.store = store, .run = run, .dry_run = flags & CKPT_PRUNE_DRY_RUN};
+    struct tabulation job = {.store = store, .run = run, .dry_run = flags & CKPT_PRUNE_DRY_RUN};
     return tabulate(table, &job, columns, COUNT_OF(columns), prune_run);
 }

@@ -3,61 +3,63 @@
 #include "engine/state/refs.h"
 #include "engine/store/change.h"
 
-typedef struct policy_reading {
-    stored_policy *out;
+struct policy_reading {
+    struct stored_policy *out;
     const char *run;
-    arena *memory;
-} policy_reading;
+    struct arena *memory;
+};
 
-static int look_at_policy(void *arg, state *now)
+static int look_at_policy(void *arg, struct state *now)
 {
-    const policy_reading *job = arg;
-    run_state *run;
+    const struct policy_reading *job = arg;
+    struct run_state *run;
     TRY(state_find_run(&run, now, job->run));
     if (!run)
         return CKPT_OK;
-    stored_policy *out = job->out;
-    *out = (stored_policy){.run_exists = true,
-                           .has_checkpoints = run->checkpoints.count > 0,
-                           .has_policy = run->has_policy,
-                           .has_job_rules = run->job_policy == JOB_POLICY_KNOWN};
+    struct stored_policy *out = job->out;
+    *out = (struct stored_policy){.run_exists = true,
+                                  .has_checkpoints = run->checkpoints.count > 0,
+                                  .has_policy = run->has_policy,
+                                  .has_job_rules = run->job_policy == JOB_POLICY_KNOWN};
     TRY(policy_copy(&out->job_rules, run->job_rules.rules, run->job_rules.count, job->memory));
     return policy_copy(&out->rules, run->rules.rules, run->rules.count, job->memory);
 }
 
-int stored_policy_read(stored_policy *out, ckpt_store *store, const char *run, arena *memory,
-                       const cancel_flag *cancel)
+int stored_policy_read(struct stored_policy *out, ckpt_store *store, const char *run,
+                       struct arena *memory, const cancel_flag *cancel)
 {
-    *out = (stored_policy){0};
-    return log_look(&store->log, look_at_policy, &(policy_reading){out, run, memory}, cancel);
+    *out = (struct stored_policy){0};
+    return log_look(&store->log, look_at_policy, &(struct policy_reading){out, run, memory},
+                    cancel);
 }
 
-void stored_policy_warn_of_metric(ckpt_store *store, const run_state *run, const char *metric)
+void stored_policy_warn_of_metric(ckpt_store *store, const struct run_state *run,
+                                  const char *metric)
 {
-    buffer text = {0};
-    refs_explain_unknown_metric(&text, run, metric, (metric_set){0});
+    struct buffer text = {0};
+    refs_explain_unknown_metric(&text, run, metric, (struct metric_set){0});
     store_warn(store, "%s", buffer_text(&text));
     buffer_free(&text);
 }
 
-typedef struct new_policy {
+struct new_policy {
     ckpt_store *store;
     const char *run;
-    policy rules;
-    const policy *job_rules;
-} new_policy;
+    struct policy rules;
+    const struct policy *job_rules;
+};
 
-static bool is_stored(const new_policy *job, const run_state *run)
+static bool is_stored(const struct new_policy *job, const struct run_state *run)
 {
     return run && policy_equal(run->rules, job->rules) &&
            (!job->job_rules ||
             (run->job_policy == JOB_POLICY_KNOWN && policy_equal(run->job_rules, *job->job_rules)));
 }
 
-static int compose_policy(void *arg, state *now, record *change)
+static int compose_policy(void *arg, struct state *now, struct record *change)
 {
-    const new_policy *job = arg;
-    run_state *run;
+    const struct new_policy *job = arg;
+    struct run_state *run;
     TRY(state_find_run(&run, now, job->run));
     for (size_t i = 0; run && run->checkpoints.count > 0 && i < job->rules.count; i++) {
         const ckpt_rule *rule = &job->rules.rules[i];
@@ -69,21 +71,23 @@ static int compose_policy(void *arg, state *now, record *change)
     change->run = job->run;
     change->rules = job->rules;
     change->notes_job_policy = job->job_rules != NULL;
-    change->job_rules = job->job_rules ? *job->job_rules : (policy){0};
+    change->job_rules = job->job_rules ? *job->job_rules : (struct policy){0};
     return CKPT_OK;
 }
 
-int stored_policy_write(ckpt_store *store, const char *run, policy rules, const policy *job_rules)
+int stored_policy_write(ckpt_store *store, const char *run, struct policy rules,
+                        const struct policy *job_rules)
 {
-    return store_change(store, compose_policy, &(new_policy){store, run, rules, job_rules}, NULL);
+    return store_change(store, compose_policy, &(struct new_policy){store, run, rules, job_rules},
+                        NULL);
 }
 
 int ckpt_store_set_policy(ckpt_store *store, const char *run, const ckpt_rule *rules, size_t count)
 {
     TRY(store_check(store));
     TRY(run_name_check(run));
-    arena memory = {0};
-    policy checked;
+    struct arena memory = {0};
+    struct policy checked;
     int rc = policy_copy(&checked, rules, count, &memory);
     if (rc == CKPT_OK)
         rc = stored_policy_write(store, run, checked, NULL);

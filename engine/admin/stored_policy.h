@@ -5,19 +5,21 @@
 #include "engine/store/store.h"
 
 /* Zero if the store lacks the run. */
-typedef struct stored_policy {
-    policy rules;
-    policy job_rules; /* the last that a job asked for */
+struct stored_policy {
+    struct policy rules;
+    struct policy job_rules; /* the last that a job asked for */
     bool run_exists, has_checkpoints, has_policy, has_job_rules;
-} stored_policy;
+};
 
-int stored_policy_read(stored_policy *out, ckpt_store *store, const char *run, arena *memory,
-                       const cancel_flag *cancel);
+int stored_policy_read(struct stored_policy *out, ckpt_store *store, const char *run,
+                       struct arena *memory, const cancel_flag *cancel);
 
 /* `job_rules` is NULL for a person's change. */
-int stored_policy_write(ckpt_store *store, const char *run, policy rules, const policy *job_rules);
+int stored_policy_write(ckpt_store *store, const char *run, struct policy rules,
+                        const struct policy *job_rules);
 
 /* Warns of a best rule whose metric no checkpoint of the run has. */
-void stored_policy_warn_of_metric(ckpt_store *store, const run_state *run, const char *metric);
+void stored_policy_warn_of_metric(ckpt_store *store, const struct run_state *run,
+                                  const char *metric);
 
 #endif

@@ -11,71 +11,73 @@
 #include <inttypes.h>
 #include <string.h>
 
-typedef struct tally {
+struct tally {
     const char *run;
     uint64_t checkpoints, logical, stored, shared, dead, held, other;
-    buffer held_saves;
-} tally;
+    struct buffer held_saves;
+};
 
 /* Something that checkpoints use: a chunk, the fixed part of a pack, or a manifest. */
-typedef struct asset {
+struct asset {
     uint64_t size;
-    tally *first_user, *last_user;
+    struct tally *first_user, *last_user;
     bool shared;
-} asset;
+};
 
 /* What is known of one save's folder. */
-typedef struct folder {
-    tally *run; /* that wrote it */
-    standing how;
-} folder;
+struct folder {
+    struct tally *run; /* that wrote it */
+    enum standing how;
+};
 
-typedef struct census {
+struct census {
     ckpt_store *store;
-    arena memory;
-    VEC(tally *) runs;
-    tally total;
-    tally *current;
+    struct arena memory;
+    VEC(struct tally *) runs;
+    struct tally total;
+    struct tally *current;
     ckpt_list *checkpoints, *held_saves;
-    map by_name, assets, folders;
-    map unclaimed; /* the bytes of each stock */
-    object_list found;
-} census;
+    struct map by_name, assets, folders;
+    struct map unclaimed; /* the bytes of each stock */
+    struct object_list found;
+};
 
 /* A stock is a pack, or all else in a save's folder, which is mostly its manifest. */
-static pack_id manifest_stock(uid save)
+static struct pack_id manifest_stock(struct uid save)
 {
-    return (pack_id){save, UINT32_MAX, 0};
+    return (struct pack_id){save, UINT32_MAX, 0};
 }
 
-static pack_id stock_of(const save_object *name)
+static struct pack_id stock_of(const struct save_object *name)
 {
     return name->kind == SAVE_PACK ? name->pack : manifest_stock(name->pack.save);
 }
 
-static int turn_to_run(census *count, const char *name)
+static int turn_to_run(struct census *count, const char *name)
 {
     if ((count->current = map_get(&count->by_name, name, strlen(name) + 1)))
         return CKPT_OK;
-    tally *row = count->current = arena_alloc(&count->memory, 1, sizeof *row);
+    struct tally *row = count->current = arena_alloc(&count->memory, 1, sizeof *row);
     if (!row || !(row->run = arena_strdup(&count->memory, name)))
         return CKPT_ENOMEM;
     TRY(VEC_PUSH(&count->runs, row));
     return map_put(&count->by_name, name, strlen(name) + 1, row);
 }
 
-static int note_folder(census *count, uid save, standing how)
+static int note_folder(struct census *count, struct uid save, enum standing how)
 {
-    folder *place = arena_copy(&count->memory, &(folder){count->current, how}, sizeof *place);
+    struct folder *place =
+        arena_copy(&count->memory, &(struct folder){count->current, how}, sizeof *place);
     return place ? map_put(&count->folders, &save, sizeof save, place) : CKPT_ENOMEM;
 }
 
-static int note_ended(void *count, uid save)
+static int note_ended(void *count, struct uid save)
 {
     return note_folder(count, save, STANDING_ENDED);
 }
 
-static int note_checkpoint(census *count, const run_state *run, const checkpoint_state *saved)
+static int note_checkpoint(struct census *count, const struct run_state *run,
+                           const struct checkpoint_state *saved)
 {
     if (!checkpoint_exists(saved))
         return CKPT_OK;
@@ -84,12 +86,12 @@ static int note_checkpoint(census *count, const run_state *run, const checkpoint
     return list_add(count->checkpoints, run, saved);
 }
 
-static int look_at_store(void *arg, state *now)
+static int look_at_store(void *arg, struct state *now)
 {
-    census *count = arg;
+    struct census *count = arg;
     TRY(state_open_all(now));
     VEC_EACH (slot, &now->runs) {
-        const run_state *run = &(*slot)->run;
+        const struct run_state *run = &(*slot)->run;
         TRY(turn_to_run(count, run->name));
         VEC_EACH (saved, &run->checkpoints)
             TRY(note_checkpoint(count, run, saved));
@@ -116,17 +118,17 @@ static int add_size(void *sum, const char *key, uint64_t size)
 }
 
 /* Only under our own keys: a store may share its folder or bucket with other things. */
-static int take_stock(census *count)
+static int take_stock(struct census *count)
 {
     static const char *const prefixes[] = {KEY_MARKER,  KEY_LOG,    KEY_SNAPSHOTS,
                                            KEY_SIGNALS, KEY_LEASES, CATALOG_FILE};
-    storage *io = count->store->io;
+    struct storage *io = count->store->io;
     for (size_t i = 0; i < COUNT_OF(prefixes); i++)
         TRY(storage_list(io, prefixes[i], "", add_size, &count->total.other, NULL));
     TRY(object_list_read(&count->found, io, KEY_SAVES, NULL));
     count->total.other += count->found.foreign_bytes;
     VEC_EACH (each, &count->found.objects) {
-        pack_id stock = stock_of(&each->name);
+        struct pack_id stock = stock_of(&each->name);
         uint64_t *left = map_get(&count->unclaimed, &stock, sizeof stock);
         if (!left) {
             left = arena_alloc(&count->memory, 1, sizeof *left);
@@ -138,7 +140,7 @@ static int take_stock(census *count)
 }
 
 /* Returns how many of those bytes the stock had left. */
-static uint64_t claim(census *count, pack_id stock, uint64_t size)
+static uint64_t claim(struct census *count, struct pack_id stock, uint64_t size)
 {
     uint64_t *left = map_get(&count->unclaimed, &stock, sizeof stock);
     if (!left)
@@ -150,18 +152,18 @@ static uint64_t claim(census *count, pack_id stock, uint64_t size)
 
 /* ---- Who needs it ---- */
 
-static int add_asset(asset **out, census *count, location place, uint64_t size)
+static int add_asset(struct asset **out, struct census *count, struct location place, uint64_t size)
 {
-    asset added = {.size = claim(count, place.pack, size), .first_user = count->current};
+    struct asset added = {.size = claim(count, place.pack, size), .first_user = count->current};
     *out = arena_copy(&count->memory, &added, sizeof added);
     return *out ? map_put(&count->assets, &place, sizeof place, *out) : CKPT_ENOMEM;
 }
 
 /* Runs are counted one after another, so an asset's last user tells whether this run has met it. */
-static int use(census *count, location place, uint64_t size)
+static int use(struct census *count, struct location place, uint64_t size)
 {
-    tally *run = count->current;
-    asset *known = map_get(&count->assets, &place, sizeof place);
+    struct tally *run = count->current;
+    struct asset *known = map_get(&count->assets, &place, sizeof place);
     if (!known) {
         TRY(add_asset(&known, count, place, size));
         count->total.stored += known->size;
@@ -179,9 +181,9 @@ static int use(census *count, location place, uint64_t size)
     return CKPT_OK;
 }
 
-static int hold(census *count, location place, uint64_t size)
+static int hold(struct census *count, struct location place, uint64_t size)
 {
-    asset *added;
+    struct asset *added;
     if (map_get(&count->assets, &place, sizeof place))
         return CKPT_OK;
     TRY(add_asset(&added, count, place, size));
@@ -189,24 +191,24 @@ static int hold(census *count, location place, uint64_t size)
     return CKPT_OK;
 }
 
-typedef struct claimant {
-    census *count;
-    int (*need)(census *count, location place, uint64_t size);
-} claimant;
+struct claimant {
+    struct census *count;
+    int (*need)(struct census *count, struct location place, uint64_t size);
+};
 
-static int need_chunk(void *arg, const stored_piece *piece, chunk *row)
+static int need_chunk(void *arg, const struct stored_piece *piece, struct chunk *row)
 {
     (void)piece;
-    const claimant *who = arg;
-    TRY(who->need(who->count, (location){row->pack.id, WHOLE_PACK}, pack_overhead(0)));
+    const struct claimant *who = arg;
+    TRY(who->need(who->count, (struct location){row->pack.id, WHOLE_PACK}, pack_overhead(0)));
     return who->need(who->count, chunk_location(row), row->stored_size + CHUNK_ROW_BYTES);
 }
 
-static int count_manifest(claimant who, const listed *one)
+static int count_manifest(struct claimant who, const struct listed *one)
 {
     ckpt_store *store = who.count->store;
     TRY(turn_to_run(who.count, one->said.run));
-    contents stored;
+    struct contents stored;
     int rc = contents_open_whole(&stored, store->io, one->save, &one->root, NULL);
     if (rc == CKPT_ECORRUPT)
         store_warn(store, "%s is counted as dead in part: %s", listed_label(one).text,
@@ -215,35 +217,36 @@ static int count_manifest(claimant who, const listed *one)
     for (size_t rank = 0; rank < stored.top.part_count; rank++)
         size += stored.top.parts[rank].size;
     if (rc == CKPT_OK || rc == CKPT_ECORRUPT)
-        rc = who.need(who.count, (location){manifest_stock(one->save), 0}, size);
+        rc = who.need(who.count, (struct location){manifest_stock(one->save), 0}, size);
     if (rc == CKPT_OK)
         rc = contents_each_chunk(&stored, need_chunk, &who);
     contents_close(&stored);
     return rc;
 }
 
-static int count_held(census *count, const listed *one)
+static int count_held(struct census *count, const struct listed *one)
 {
-    TRY(count_manifest((claimant){count, hold}, one));
-    buffer *names = &count->current->held_saves;
+    TRY(count_manifest((struct claimant){count, hold}, one));
+    struct buffer *names = &count->current->held_saves;
     buffer_printf(names, "%s%" PRId64 ":%s", names->size > 0 ? " " : "", one->said.facts.step,
                   uid_hex(one->save).text);
     TRY(buffer_status(names));
     return note_folder(count, one->save, STANDING_HELD);
 }
 
-static int count_unrecorded(void *count, contents *stored, standing how, bool known)
+static int count_unrecorded(void *count, struct contents *stored, enum standing how, bool known)
 {
     (void)how, (void)known;
-    return count_held(
-        count,
-        &(listed){.said = stored->top.said, .save = stored->top.save, .root = stored->stored_root});
+    return count_held(count, &(struct listed){.said = stored->top.said,
+                                              .save = stored->top.save,
+                                              .root = stored->stored_root});
 }
 
-static void count_leftovers(census *count)
+static void count_leftovers(struct census *count)
 {
     VEC_EACH (each, &count->found.objects) {
-        const folder *place = map_get(&count->folders, &each->name.pack.save, sizeof(uid));
+        const struct folder *place =
+            map_get(&count->folders, &each->name.pack.save, sizeof(struct uid));
         uint64_t left = claim(count, stock_of(&each->name), UINT64_MAX);
         if (!place)
             count->total.other += left;
@@ -256,14 +259,14 @@ static void count_leftovers(census *count)
     }
 }
 
-static int take_census(census *count)
+static int take_census(struct census *count)
 {
     TRY(list_new(&count->checkpoints));
     TRY(list_new(&count->held_saves));
     TRY(log_look(&count->store->log, look_at_store, count, NULL));
     TRY(take_stock(count));
     VEC_EACH (one, &count->checkpoints->checkpoints)
-        TRY(count_manifest((claimant){count, use}, one));
+        TRY(count_manifest((struct claimant){count, use}, one));
     VEC_EACH (one, &count->held_saves->checkpoints)
         TRY(count_held(count, one));
     TRY(hold_each_unrecorded(count->store, &count->found, count_unrecorded, count));
@@ -273,7 +276,7 @@ static int take_census(census *count)
 
 /* ---- The table ---- */
 
-static void add_tally(ckpt_table *table, const tally *row)
+static void add_tally(ckpt_table *table, const struct tally *row)
 {
     uint64_t disk = row->stored + row->dead + row->held + row->other;
     const uint64_t cells[] = {row->checkpoints, row->logical, row->stored, row->shared,
@@ -286,12 +289,12 @@ static void add_tally(ckpt_table *table, const tally *row)
 
 static int compare_runs(const void *a, const void *b)
 {
-    return strcmp((*(tally *const *)a)->run, (*(tally *const *)b)->run);
+    return strcmp((*(struct tally *const *)a)->run, (*(struct tally *const *)b)->run);
 }
 
-static void add_tallies(ckpt_table *table, census *count)
+static void add_tallies(ckpt_table *table, struct census *count)
 {
-    tally *total = &count->total;
+    struct tally *total = &count->total;
     VEC_SORT(&count->runs, compare_runs);
     VEC_EACH (row, &count->runs) {
         add_tally(table, *row);
@@ -304,7 +307,7 @@ static void add_tallies(ckpt_table *table, census *count)
     add_tally(table, total);
 }
 
-static void free_census(census *count)
+static void free_census(struct census *count)
 {
     VEC_EACH (row, &count->runs)
         buffer_free(&(*row)->held_saves);
@@ -328,7 +331,7 @@ int ckpt_store_usage(ckpt_table **table, ckpt_store *store)
     *table = NULL;
     TRY(store_check(store));
     TRY(table_new(table, columns, COUNT_OF(columns)));
-    census count = {.store = store};
+    struct census count = {.store = store};
     int rc = take_census(&count);
     if (rc == CKPT_OK)
         add_tallies(*table, &count);

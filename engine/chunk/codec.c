@@ -35,29 +35,29 @@ static const float PLANE_NOISE_BITS = 6.8F;
 static const float BYTE_NOISE_BITS = 7.7F;
 static const float FEW_RUNS = 0.04F;
 
-typedef enum method {
+enum method {
     METHOD_HUFFMAN, /* entropy coding alone */
     METHOD_RUNS,    /* with a sparse search that finds long runs */
     METHOD_GENERAL, /* zstd as it comes */
     METHOD_COUNT
-} method;
+};
 
 /* Contexts and buffers are made on first use: a loader never needs the encoder's. */
 struct coder {
     ZSTD_CCtx *encoders[METHOD_COUNT];
     ZSTD_DCtx *decoder;
-    pages planes, frames;
+    struct pages planes, frames;
     size_t frames_used;
     uint8_t header[HEADER_FIXED + PLANES_MAX * PLANE_SIZE_BYTES];
 };
 
-int coder_new(coder **out)
+int coder_new(struct coder **out)
 {
     *out = mem_alloc(1, sizeof **out);
     return *out ? CKPT_OK : CKPT_ENOMEM;
 }
 
-void coder_free(coder *self)
+void coder_free(struct coder *self)
 {
     if (!self)
         return;
@@ -69,17 +69,17 @@ void coder_free(coder *self)
     mem_free(self);
 }
 
-static uint8_t *plane_room(coder *self, unsigned plane, size_t count)
+static uint8_t *plane_room(struct coder *self, unsigned plane, size_t count)
 {
     return self->planes.data + plane * (round_up(count, 64) + PLANE_SKEW);
 }
 
 /* ---- Sampling ---- */
 
-typedef struct sample {
+struct sample {
     float bits; /* of entropy in a byte */
     float runs; /* the share of windows that hold one repeated byte */
-} sample;
+};
 
 static bool is_constant(const uint8_t *bytes, size_t size)
 {
@@ -97,7 +97,7 @@ static float entropy_bits(const uint16_t counts[256], size_t total)
 
 /* Looks at one window in each of several equal stretches. Its place in the stretch varies, or every
  * window could fall on the same columns of a matrix. */
-static sample sample_bytes(const uint8_t *bytes, size_t size)
+static struct sample sample_bytes(const uint8_t *bytes, size_t size)
 {
     size_t windows = min_u64(SAMPLE_WINDOWS, size / WINDOW_BYTES), stretch = size / windows;
     uint16_t counts[256] = {0};
@@ -109,13 +109,13 @@ static sample sample_bytes(const uint8_t *bytes, size_t size)
         for (size_t i = 0; i < WINDOW_BYTES; i++)
             counts[window[i]]++;
     }
-    return (sample){.bits = entropy_bits(counts, windows * WINDOW_BYTES),
-                    .runs = (float)constant / (float)windows};
+    return (struct sample){.bits = entropy_bits(counts, windows * WINDOW_BYTES),
+                           .runs = (float)constant / (float)windows};
 }
 
 /* ---- Encoding ---- */
 
-static ZSTD_CCtx *new_encoder(method how)
+static ZSTD_CCtx *new_encoder(enum method how)
 {
     ZSTD_CCtx *encoder = ZSTD_createCCtx();
     if (!encoder)
@@ -135,7 +135,7 @@ static ZSTD_CCtx *new_encoder(method how)
 }
 
 /* Replaces `part` by a zstd frame of it, if that saves enough to be worth decoding. */
-static int compress(coder *self, ckpt_bytes *part, method how)
+static int compress(struct coder *self, ckpt_bytes *part, enum method how)
 {
     TRY(pages_reserve(&self->frames, FRAMES_BYTES));
     if (!self->encoders[how])
@@ -154,7 +154,7 @@ static int compress(coder *self, ckpt_bytes *part, method how)
     return CKPT_OK;
 }
 
-static int encode_plane(coder *self, ckpt_bytes *plane, float noise_bits)
+static int encode_plane(struct coder *self, ckpt_bytes *plane, float noise_bits)
 {
     if (is_constant(plane->data, plane->size)) {
         plane->size = 1;
@@ -162,20 +162,20 @@ static int encode_plane(coder *self, ckpt_bytes *plane, float noise_bits)
     }
     if (plane->size < SMALLEST_CODED)
         return CKPT_OK;
-    sample seen = sample_bytes(plane->data, plane->size);
+    struct sample seen = sample_bytes(plane->data, plane->size);
     if (seen.runs > FEW_RUNS)
         return compress(self, plane, METHOD_RUNS);
     return seen.bits < noise_bits ? compress(self, plane, METHOD_HUFFMAN) : CKPT_OK;
 }
 
-static void add_part(encoded *out, ckpt_bytes part)
+static void add_part(struct encoded *out, ckpt_bytes part)
 {
     out->parts[out->part_count++] = part;
     out->size += part.size;
 }
 
-static int encode_planes(coder *self, encoded *out, planes_layout layout, const uint8_t *raw,
-                         size_t raw_size)
+static int encode_planes(struct coder *self, struct encoded *out, struct planes_layout layout,
+                         const uint8_t *raw, size_t raw_size)
 {
     size_t count = raw_size / layout.width, tail = raw_size % layout.width;
     uint8_t *planes[PLANES_MAX] = {0};
@@ -188,7 +188,7 @@ static int encode_planes(coder *self, encoded *out, planes_layout layout, const 
     self->header[0] = (uint8_t)layout.width;
     self->header[1] = layout.rotate ? FLAG_ROTATE : 0;
     uint8_t *sizes = self->header + HEADER_FIXED;
-    *out = (encoded){.codec = CODEC_PLANES};
+    *out = (struct encoded){.codec = CODEC_PLANES};
     add_part(out, (ckpt_bytes){self->header, HEADER_FIXED + layout.width * PLANE_SIZE_BYTES});
     for (unsigned p = 0; p < layout.width; p++) {
         ckpt_bytes plane = {layout.width > 1 ? planes[p] : raw, count};
@@ -202,19 +202,19 @@ static int encode_planes(coder *self, encoded *out, planes_layout layout, const 
     return CKPT_OK;
 }
 
-static int encode_blob(coder *self, encoded *out, const uint8_t *raw, size_t raw_size)
+static int encode_blob(struct coder *self, struct encoded *out, const uint8_t *raw, size_t raw_size)
 {
     ckpt_bytes whole = {raw, raw_size};
     if (sample_bytes(raw, raw_size).bits < BYTE_NOISE_BITS)
         TRY(compress(self, &whole, METHOD_GENERAL));
-    *out = (encoded){.codec = CODEC_ZSTD};
+    *out = (struct encoded){.codec = CODEC_ZSTD};
     add_part(out, whole);
     return CKPT_OK;
 }
 
 /* A width of 0 means bytes whose structure is unknown. The exponents of f16 and f64 do not fill a
  * byte however they are turned, and code best with the sign beside them. */
-static planes_layout layout_of(ckpt_dtype dtype)
+static struct planes_layout layout_of(ckpt_dtype dtype)
 {
     switch (dtype) {
     case CKPT_I8:
@@ -223,52 +223,53 @@ static planes_layout layout_of(ckpt_dtype dtype)
     case CKPT_F8_E8M0:
     case CKPT_F8_E4M3FNUZ:
     case CKPT_F8_E5M2FNUZ:
-        return (planes_layout){.width = 1};
+        return (struct planes_layout){.width = 1};
     case CKPT_BF16:
-        return (planes_layout){.width = 2, .rotate = true};
+        return (struct planes_layout){.width = 2, .rotate = true};
     case CKPT_F16:
     case CKPT_U16:
     case CKPT_I16:
-        return (planes_layout){.width = 2};
+        return (struct planes_layout){.width = 2};
     case CKPT_F32:
     case CKPT_C64:
-        return (planes_layout){.width = 4, .rotate = true};
+        return (struct planes_layout){.width = 4, .rotate = true};
     case CKPT_U32:
     case CKPT_I32:
-        return (planes_layout){.width = 4};
+        return (struct planes_layout){.width = 4};
     case CKPT_F64:
     case CKPT_C128:
     case CKPT_U64:
     case CKPT_I64:
-        return (planes_layout){.width = 8};
+        return (struct planes_layout){.width = 8};
     default:
-        return (planes_layout){0};
+        return (struct planes_layout){0};
     }
 }
 
-int coder_encode(coder *self, encoded *out, ckpt_dtype dtype, const void *raw, size_t raw_size)
+int coder_encode(struct coder *self, struct encoded *out, ckpt_dtype dtype, const void *raw,
+                 size_t raw_size)
 {
     if (raw_size > CODEC_MAX_RAW_BYTES)
         return fail(CKPT_ELIMIT, "a chunk of %zu bytes is too large to encode", raw_size);
     if (raw_size >= SMALLEST_CODED) {
-        planes_layout layout = layout_of(dtype);
+        struct planes_layout layout = layout_of(dtype);
         self->frames_used = 0;
         TRY(layout.width ? encode_planes(self, out, layout, raw, raw_size)
                          : encode_blob(self, out, raw, raw_size));
         if (out->size < raw_size)
             return CKPT_OK;
     }
-    *out = (encoded){.codec = CODEC_RAW};
+    *out = (struct encoded){.codec = CODEC_RAW};
     add_part(out, (ckpt_bytes){raw, raw_size});
     return CKPT_OK;
 }
 
 /* ---- Decoding ---- */
 
-static int decompress(coder *self, uint8_t *raw, size_t raw_size, ckpt_bytes frame)
+static int decompress(struct coder *self, uint8_t *raw, size_t raw_size, ckpt_bytes frame)
 {
     /* zstd would also take several frames, or hand old formats to less tested decoders. */
-    cursor magic = cursor_over(frame.data, frame.size);
+    struct cursor magic = cursor_over(frame.data, frame.size);
     if (cursor_u32(&magic) != ZSTD_MAGICNUMBER ||
         ZSTD_findFrameCompressedSize(frame.data, frame.size) != frame.size)
         return fail(CKPT_ECORRUPT, "a chunk's compressed bytes are not one zstd frame");
@@ -284,7 +285,7 @@ static int decompress(coder *self, uint8_t *raw, size_t raw_size, ckpt_bytes fra
     return CKPT_OK;
 }
 
-static int decode_plane(coder *self, uint8_t *plane, size_t count, ckpt_bytes stored)
+static int decode_plane(struct coder *self, uint8_t *plane, size_t count, ckpt_bytes stored)
 {
     if (stored.size != 1)
         return decompress(self, plane, count, stored);
@@ -292,13 +293,13 @@ static int decode_plane(coder *self, uint8_t *plane, size_t count, ckpt_bytes st
     return CKPT_OK;
 }
 
-typedef struct stored_planes {
-    planes_layout layout;
+struct stored_planes {
+    struct planes_layout layout;
     size_t count; /* of elements */
     ckpt_bytes planes[PLANES_MAX], tail;
-} stored_planes;
+};
 
-static bool parse_planes(stored_planes *form, size_t raw_size, cursor in)
+static bool parse_planes(struct stored_planes *form, size_t raw_size, struct cursor in)
 {
     uint8_t fixed[HEADER_FIXED] = {0};
     cursor_get(&in, fixed, sizeof fixed);
@@ -306,7 +307,7 @@ static bool parse_planes(stored_planes *form, size_t raw_size, cursor in)
     if ((width != 1 && width != 2 && width != 4 && width != 8) ||
         flags > (width > 1 ? FLAG_ROTATE : 0))
         return false;
-    form->layout = (planes_layout){.width = width, .rotate = flags == FLAG_ROTATE};
+    form->layout = (struct planes_layout){.width = width, .rotate = flags == FLAG_ROTATE};
     form->count = raw_size / width;
     for (unsigned p = 0; p < width; p++) {
         form->planes[p].size = cursor_u32(&in);
@@ -318,9 +319,9 @@ static bool parse_planes(stored_planes *form, size_t raw_size, cursor in)
     return cursor_require(&in, in.left == raw_size % width);
 }
 
-static int decode_planes(coder *self, uint8_t *raw, size_t raw_size, ckpt_bytes stored)
+static int decode_planes(struct coder *self, uint8_t *raw, size_t raw_size, ckpt_bytes stored)
 {
-    stored_planes form = {0};
+    struct stored_planes form = {0};
     if (!parse_planes(&form, raw_size, cursor_over(stored.data, stored.size)))
         return fail(CKPT_ECORRUPT, "a chunk's table of byte planes is malformed");
     if (form.layout.width == 1 && form.planes[0].size < form.count)
@@ -340,7 +341,7 @@ static int decode_planes(coder *self, uint8_t *raw, size_t raw_size, ckpt_bytes 
     return CKPT_OK;
 }
 
-int coder_decode(coder *self, void *raw, size_t raw_size, unsigned codec, const void *stored,
+int coder_decode(struct coder *self, void *raw, size_t raw_size, unsigned codec, const void *stored,
                  size_t stored_size)
 {
     if (codec > CODEC_PLANES)

@@ -8,11 +8,11 @@
 #include <chunkpoint/backend.h>
 #include <chunkpoint/chunkpoint.h>
 
-typedef enum codec_id {
+enum codec_id {
     CODEC_RAW = 0,
     CODEC_ZSTD = 1,  /* one zstd frame */
     CODEC_PLANES = 2 /* byte planes, each raw, one repeated byte or a zstd frame */
-} codec_id;
+};
 
 enum {
     CODEC_MAX_RAW_BYTES = 1 << 20,
@@ -20,27 +20,28 @@ enum {
 };
 
 /* One thread's contexts and scratch space, reused from chunk to chunk. */
-typedef struct coder coder;
+struct coder;
 
-int coder_new(coder **out);
-void coder_free(coder *self);
+int coder_new(struct coder **out);
+void coder_free(struct coder *self);
 
 /* The stored form is the concatenation of `parts`, which point into the coder or the raw bytes and
  * last until the coder's next use. */
-typedef struct encoded {
-    codec_id codec;
+struct encoded {
+    enum codec_id codec;
     size_t size;
     size_t part_count;
     ckpt_bytes parts[CODEC_MAX_PARTS];
-} encoded;
+};
 
 /* `dtype` says how the bytes are likely to be structured; CKPT_DTYPE_NONE is a blob or a file. The
  * bytes may have any alignment and any size from 1 to CODEC_MAX_RAW_BYTES. */
-int coder_encode(coder *self, encoded *out, ckpt_dtype dtype, const void *raw, size_t raw_size);
+int coder_encode(struct coder *self, struct encoded *out, ckpt_dtype dtype, const void *raw,
+                 size_t raw_size);
 
 /* Fills exactly `raw_size` bytes. `stored` is untrusted: anything malformed gives CKPT_ECORRUPT,
  * and an unknown codec CKPT_EVERSION. The caller checks the result against the chunk's checksum. */
-int coder_decode(coder *self, void *raw, size_t raw_size, unsigned codec, const void *stored,
+int coder_decode(struct coder *self, void *raw, size_t raw_size, unsigned codec, const void *stored,
                  size_t stored_size);
 
 #endif

@@ -2,7 +2,8 @@
 
 #include <inttypes.h>
 
-int pack_encode_index(buffer *out, pack_id id, chunk *const *rows, size_t count)
+int pack_encode_index(struct buffer *out, struct pack_id id, struct chunk *const *rows,
+                      size_t count)
 {
     envelope_begin(out, OBJECT_PACK_INDEX);
     buffer_put(out, &id, sizeof id);
@@ -14,16 +15,16 @@ int pack_encode_index(buffer *out, pack_id id, chunk *const *rows, size_t count)
     return buffer_status(out);
 }
 
-static int check_rows(const buffer *index, pack_ref pack)
+static int check_rows(const struct buffer *index, struct pack_ref pack)
 {
-    cursor in;
+    struct cursor in;
     TRY(envelope_open(&in, index, OBJECT_PACK_INDEX));
-    pack_id id;
+    struct pack_id id;
     cursor_get(&in, &id, sizeof id);
     uint32_t count = cursor_u32(&in);
     uint64_t end = 0;
     for (uint32_t i = 0; i < count && in.status == CKPT_OK; i++) {
-        chunk row;
+        struct chunk row;
         chunk_decode(&in, &row);
         cursor_require(&in, row.offset == end);
         end += row.stored_size;
@@ -33,9 +34,9 @@ static int check_rows(const buffer *index, pack_ref pack)
     return cursor_finish(&in);
 }
 
-int pack_check_index(storage *io, pack_ref pack, const cancel_flag *cancel)
+int pack_check_index(struct storage *io, struct pack_ref pack, const cancel_flag *cancel)
 {
-    object_key key = key_of_pack(pack.id);
+    struct object_key key = key_of_pack(pack.id);
     uint32_t tail[2] = {0};
     size_t got = 0;
     /* Asking for more than should be there shows a pack that has grown, too. */
@@ -47,7 +48,7 @@ int pack_check_index(storage *io, pack_ref pack, const cancel_flag *cancel)
         return fail(CKPT_ECORRUPT, "the pack is not %" PRIu32 " bytes long", pack.size);
     if (tail[0] > pack.size - sizeof *tail)
         return fail(CKPT_ECORRUPT, "the pack's index has an impossible size");
-    buffer index = {0};
+    struct buffer index = {0};
     rc = buffer_extend(&index, tail[0]) ? CKPT_OK : CKPT_ENOMEM;
     if (rc == CKPT_OK)
         rc = storage_get(io, key.text, pack.size - sizeof *tail - tail[0], index.data, index.size,

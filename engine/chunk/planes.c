@@ -39,7 +39,7 @@ KERNEL void merge(uint8_t *restrict elements, const uint8_t *const *planes, size
 }
 
 void planes_split_portable(uint8_t *const *planes, const uint8_t *elements, size_t first,
-                           size_t count, planes_layout layout)
+                           size_t count, struct planes_layout layout)
 {
     if (layout.width == 1)
         memcpy(planes[0] + first, elements + first, count - first);
@@ -52,7 +52,7 @@ void planes_split_portable(uint8_t *const *planes, const uint8_t *elements, size
 }
 
 void planes_merge_portable(uint8_t *elements, const uint8_t *const *planes, size_t first,
-                           size_t count, planes_layout layout)
+                           size_t count, struct planes_layout layout)
 {
     if (layout.width == 1)
         memcpy(elements + first, planes[0] + first, count - first);
@@ -65,14 +65,14 @@ void planes_merge_portable(uint8_t *elements, const uint8_t *const *planes, size
 }
 
 void planes_split(uint8_t *const *planes, const uint8_t *elements, size_t count,
-                  planes_layout layout)
+                  struct planes_layout layout)
 {
     size_t done = planes_split_avx2(planes, elements, count, layout);
     planes_split_portable(planes, elements, done, count, layout);
 }
 
 void planes_merge(uint8_t *elements, const uint8_t *const *planes, size_t count,
-                  planes_layout layout)
+                  struct planes_layout layout)
 {
     size_t done = planes_merge_avx2(elements, planes, count, layout);
     planes_merge_portable(elements, planes, done, count, layout);

@@ -122,7 +122,7 @@ KERNEL size_t merge(uint8_t *restrict elements, const uint8_t *const *planes, si
 }
 
 static AVX2 size_t split_any(uint8_t *const *planes, const uint8_t *elements, size_t count,
-                             planes_layout layout)
+                             struct planes_layout layout)
 {
     if (layout.width == 2)
         return split(planes, elements, count, 2, layout.rotate);
@@ -132,7 +132,7 @@ static AVX2 size_t split_any(uint8_t *const *planes, const uint8_t *elements, si
 }
 
 static AVX2 size_t merge_any(uint8_t *elements, const uint8_t *const *planes, size_t count,
-                             planes_layout layout)
+                             struct planes_layout layout)
 {
     if (layout.width == 2)
         return merge(elements, planes, count, 2, layout.rotate);
@@ -142,13 +142,13 @@ static AVX2 size_t merge_any(uint8_t *elements, const uint8_t *const *planes, si
 }
 
 size_t planes_split_avx2(uint8_t *const *planes, const uint8_t *elements, size_t count,
-                         planes_layout layout)
+                         struct planes_layout layout)
 {
     return __builtin_cpu_supports("avx2") ? split_any(planes, elements, count, layout) : 0;
 }
 
 size_t planes_merge_avx2(uint8_t *elements, const uint8_t *const *planes, size_t count,
-                         planes_layout layout)
+                         struct planes_layout layout)
 {
     return __builtin_cpu_supports("avx2") ? merge_any(elements, planes, count, layout) : 0;
 }
@@ -156,14 +156,14 @@ size_t planes_merge_avx2(uint8_t *elements, const uint8_t *const *planes, size_t
 #else
 
 size_t planes_split_avx2(uint8_t *const *planes, const uint8_t *elements, size_t count,
-                         planes_layout layout)
+                         struct planes_layout layout)
 {
     (void)planes, (void)elements, (void)count, (void)layout;
     return 0;
 }
 
 size_t planes_merge_avx2(uint8_t *elements, const uint8_t *const *planes, size_t count,
-                         planes_layout layout)
+                         struct planes_layout layout)
 {
     (void)elements, (void)planes, (void)count, (void)layout;
     return 0;

@@ -27,7 +27,7 @@ static int check_digest(const char *path, const char *saved, ckpt_op *op)
                : fail(CKPT_EINVAL, "its weights have changed since the checkpoint was saved");
 }
 
-static int open_files(export_source *base, arena *memory, ckpt_checkpoint *user,
+static int open_files(struct export_source *base, struct arena *memory, ckpt_checkpoint *user,
                       const ckpt_entry *blob, ckpt_op *op)
 {
     char *text;
@@ -48,14 +48,15 @@ static int open_files(export_source *base, arena *memory, ckpt_checkpoint *user,
 }
 
 /* Gives NULL if `user` has no base. */
-static int open_base(export_source **out, export_bases *bases, ckpt_checkpoint *user, ckpt_op *op)
+static int open_base(struct export_source **out, struct export_bases *bases, ckpt_checkpoint *user,
+                     ckpt_op *op)
 {
     const char *address = ckpt_checkpoint_info(user)->base;
     const ckpt_entry *blob = ckpt_checkpoint_find(user, CKPT_BLOB, FILE_BASE_BLOB, CKPT_SHARED);
     *out = NULL;
     if ((!address && !blob) || bases->opened.count == LONGEST_CHAIN)
         return CKPT_OK;
-    export_source *base = *out = arena_alloc(&bases->memory, 1, sizeof *base);
+    struct export_source *base = *out = arena_alloc(&bases->memory, 1, sizeof *base);
     TRY(base ? VEC_PUSH(&bases->opened, base) : CKPT_ENOMEM);
     if (blob)
         return open_files(base, &bases->memory, user, blob, op);
@@ -63,7 +64,7 @@ static int open_base(export_source **out, export_bases *bases, ckpt_checkpoint *
     return rc == CKPT_OK ? rc : fail_within(rc, "the base %s", address);
 }
 
-void export_bases_close(export_bases *bases)
+void export_bases_close(struct export_bases *bases)
 {
     VEC_EACH (base, &bases->opened) {
         ckpt_checkpoint_close((*base)->checkpoint);
@@ -98,15 +99,15 @@ int export_bases_check(const ckpt_checkpoint *checkpoint)
                       : CKPT_OK;
 }
 
-typedef struct finding {
-    tensor_choice *chosen;
-    const model_notes *notes;
-    base_match *matches; /* these two have an item for each frozen tensor */
+struct finding {
+    struct tensor_choice *chosen;
+    const struct model_notes *notes;
+    struct base_match *matches; /* these two have an item for each frozen tensor */
     bool *wanted;
-    arena *memory;
-} finding;
+    struct arena *memory;
+};
 
-static size_t count_lacking(const frozen_tensor **first, const finding *state)
+static size_t count_lacking(const struct frozen_tensor **first, const struct finding *state)
 {
     size_t count = 0;
     VEC_EACH (tensor, state->chosen)
@@ -115,7 +116,8 @@ static size_t count_lacking(const frozen_tensor **first, const finding *state)
     return count;
 }
 
-static int search_base(const finding *state, const export_source *base, unsigned depth)
+static int search_base(const struct finding *state, const struct export_source *base,
+                       unsigned depth)
 {
     size_t count = export_source_count(base);
     const ckpt_entry **entries = arena_alloc(state->memory, count, sizeof *entries);
@@ -124,11 +126,12 @@ static int search_base(const finding *state, const export_source *base, unsigned
     for (size_t i = 0; i < count; i++)
         entries[i] = export_source_entry(base, i);
     TRY(base_match_all(state->matches, state->notes, state->wanted,
-                       &(base_contents){entries, count, depth}, state->memory));
+                       &(struct base_contents){entries, count, depth}, state->memory));
     VEC_EACH (tensor, state->chosen) {
         if (!tensor->frozen || tensor->match)
             continue;
-        const base_match *match = &state->matches[tensor->frozen - state->notes->frozen.items];
+        const struct base_match *match =
+            &state->matches[tensor->frozen - state->notes->frozen.items];
         if (match->misfit)
             return fail(CKPT_EINVAL, "%s", match->misfit);
         tensor->match = match->count ? match : NULL;
@@ -137,7 +140,7 @@ static int search_base(const finding *state, const export_source *base, unsigned
     return CKPT_OK;
 }
 
-static int fail_lacking(const frozen_tensor *first, size_t count, bool has_base)
+static int fail_lacking(const struct frozen_tensor *first, size_t count, bool has_base)
 {
     const char *why = has_base ? "its base lacks" : "names no base to supply";
     if (has_base && json_is_false(first->base))
@@ -148,10 +151,10 @@ static int fail_lacking(const frozen_tensor *first, size_t count, bool has_base)
                 why, first->entry.name, count);
 }
 
-int export_bases_fill(export_bases *bases, tensor_choice *chosen, ckpt_checkpoint *checkpoint,
-                      const model_notes *notes, ckpt_op *op)
+int export_bases_fill(struct export_bases *bases, struct tensor_choice *chosen,
+                      ckpt_checkpoint *checkpoint, const struct model_notes *notes, ckpt_op *op)
 {
-    finding state = {
+    struct finding state = {
         chosen, notes, arena_alloc(&bases->memory, notes->frozen.count, sizeof *state.matches),
         arena_alloc(&bases->memory, notes->frozen.count, sizeof *state.wanted), &bases->memory};
     if (!state.matches || !state.wanted)
@@ -159,10 +162,10 @@ int export_bases_fill(export_bases *bases, tensor_choice *chosen, ckpt_checkpoin
     VEC_EACH (tensor, chosen)
         if (tensor->frozen)
             state.wanted[tensor->frozen - notes->frozen.items] = true;
-    const frozen_tensor *first = NULL;
+    const struct frozen_tensor *first = NULL;
     size_t count;
     for (ckpt_checkpoint *user = checkpoint; (count = count_lacking(&first, &state)) > 0;) {
-        export_source *base = NULL;
+        struct export_source *base = NULL;
         if (user && !json_is_false(first->base))
             TRY(open_base(&base, bases, user, op));
         if (!base)

@@ -6,12 +6,12 @@
 
 #include <chunkpoint/bindings.h>
 
-static int find(ckpt_table *found, const model_notes *notes, const ckpt_entry *held, size_t count,
-                unsigned depth, arena *memory)
+static int find(ckpt_table *found, const struct model_notes *notes, const ckpt_entry *held,
+                size_t count, unsigned depth, struct arena *memory)
 {
     const ckpt_entry **entries = arena_alloc(memory, count, sizeof *entries);
     ckpt_entry *checked = arena_alloc(memory, count, sizeof *checked);
-    base_match *matches = arena_alloc(memory, notes->frozen.count, sizeof *matches);
+    struct base_match *matches = arena_alloc(memory, notes->frozen.count, sizeof *matches);
     if (!entries || !checked || !matches)
         return CKPT_ENOMEM;
     for (size_t i = 0; i < count; i++) {
@@ -21,7 +21,8 @@ static int find(ckpt_table *found, const model_notes *notes, const ckpt_entry *h
         if (checked[i].kind == CKPT_TENSOR)
             TRY(entry_validate(&checked[i]));
     }
-    TRY(base_match_all(matches, notes, NULL, &(base_contents){entries, count, depth}, memory));
+    TRY(base_match_all(matches, notes, NULL, &(struct base_contents){entries, count, depth},
+                       memory));
     for (size_t i = 0; i < notes->frozen.count; i++) {
         for (size_t j = 0; j < matches[i].count; j++) {
             table_add_text(found, notes->frozen.items[i].entry.name);
@@ -42,7 +43,7 @@ int ckpt_base_find(ckpt_table **found, const char *notes, const ckpt_entry *held
     if (count > 0)
         REQUIRE(held);
     TRY(table_new(found, columns, COUNT_OF(columns)));
-    model_notes parsed = {0};
+    struct model_notes parsed = {0};
     int rc = notes_parse(&parsed, notes);
     if (rc == CKPT_OK)
         rc = find(*found, &parsed, held, count, depth, &parsed.memory);

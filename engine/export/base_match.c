@@ -17,43 +17,43 @@
 /* ---- Spellings ---- */
 
 /* In the order in which they win among equals, for a base that was saved from memory. */
-typedef enum spelling_kind {
+enum spelling_kind {
     IN_MEMORY,
     UNWRAPPED,
     ON_DISK,
     WITHOUT_TRUNK, /* on disk, by the model without its head */
     SPELLING_KINDS
-} spelling_kind;
+};
 
 /* One way in which a base may call a tensor, or a part of it. */
-typedef struct spelling {
+struct spelling {
     size_t tensor;
-    spelling_kind kind;
+    enum spelling_kind kind;
     const char *cut; /* what it leaves off the start of the tensor's name in the module */
     const char *name;
     uint64_t first;        /* the element that the part starts at */
     bool may_follow;       /* whether the base may put a prefix before it */
     struct spelling *next; /* of the same name */
-} spelling;
+};
 
-typedef struct reading {
-    spelling_kind kind;
+struct reading {
+    enum spelling_kind kind;
     const char *cut, *prefix;
     size_t votes;
-} reading;
+};
 
 /* One module's search in one base. */
-typedef struct search {
-    const model_notes *notes;
-    const frozen_tensor *sample; /* any tensor of the module */
-    base_match *matches;
-    const map *held; /* the base's tensors by name */
-    VEC(spelling *) spellings;
-    map by_name;
-    VEC(reading *) readings;
-    map tally;
-    arena scratch, *memory;
-} search;
+struct search {
+    const struct model_notes *notes;
+    const struct frozen_tensor *sample; /* any tensor of the module */
+    struct base_match *matches;
+    const struct map *held; /* the base's tensors by name */
+    VEC(struct spelling *) spellings;
+    struct map by_name;
+    VEC(struct reading *) readings;
+    struct map tally;
+    struct arena scratch, *memory;
+};
 
 static void remove_part(char *name, const char *wrapper)
 {
@@ -73,27 +73,27 @@ void ckpt_name_unwrap(char *name)
         remove_part(name, wrappers[i]);
 }
 
-static bool same_module(const frozen_tensor *a, const frozen_tensor *b)
+static bool same_module(const struct frozen_tensor *a, const struct frozen_tensor *b)
 {
     return a->module_size == b->module_size &&
            memcmp(a->entry.name, b->entry.name, a->module_size) == 0;
 }
 
-static bool is_sought(const search *state, const frozen_tensor *tensor)
+static bool is_sought(const struct search *state, const struct frozen_tensor *tensor)
 {
     return tensor && !tensor->base && same_module(tensor, state->sample) &&
            !state->matches[tensor - state->notes->frozen.items].count;
 }
 
-static int add_spelling(search *state, spelling given)
+static int add_spelling(struct search *state, struct spelling given)
 {
     given.next = map_get(&state->by_name, given.name, strlen(given.name));
-    spelling *added = arena_copy(&state->scratch, &given, sizeof given);
+    struct spelling *added = arena_copy(&state->scratch, &given, sizeof given);
     TRY(added && given.cut ? VEC_PUSH(&state->spellings, added) : CKPT_ENOMEM);
     return map_put(&state->by_name, given.name, strlen(given.name), added);
 }
 
-static bool is_model_prefix(search *state, const char *cut)
+static bool is_model_prefix(struct search *state, const char *cut)
 {
     const char *prefix = arena_format(&state->scratch, "%.*s%s", (int)state->sample->module_size,
                                       state->sample->entry.name, cut);
@@ -102,7 +102,7 @@ static bool is_model_prefix(search *state, const char *cut)
 
 /* A base may be only a part of the module. Unless that part is a model, the name alone is too weak
  * a sign, and it counts only where a checksum shows that the values are compared. */
-static int spell_from_memory(search *state, size_t index, const char *name)
+static int spell_from_memory(struct search *state, size_t index, const char *name)
 {
     bool is_compared = state->notes->frozen.items[index].has_checksum;
     for (const char *at = name; *at; at++) {
@@ -116,13 +116,14 @@ static int spell_from_memory(search *state, size_t index, const char *name)
         if (!is_whole && !is_compared)
             continue;
         ckpt_name_unwrap(plain);
-        TRY(add_spelling(state, (spelling){index, IN_MEMORY, cut, at, 0, is_whole, NULL}));
-        TRY(add_spelling(state, (spelling){index, UNWRAPPED, cut, plain, 0, is_whole, NULL}));
+        TRY(add_spelling(state, (struct spelling){index, IN_MEMORY, cut, at, 0, is_whole, NULL}));
+        TRY(add_spelling(state,
+                         (struct spelling){index, UNWRAPPED, cut, plain, 0, is_whole, NULL}));
     }
     return CKPT_OK;
 }
 
-static int spell_from_disk(search *state, const char *prefix, const json_t *node)
+static int spell_from_disk(struct search *state, const char *prefix, const json_t *node)
 {
     const char *trunk = json_string_value(json_object_get(node, "trunk")), *written;
     const json_t *from;
@@ -133,15 +134,15 @@ static int spell_from_disk(search *state, const char *prefix, const json_t *node
         const char *name = arena_format(&state->scratch, "%s%s", prefix, member ? member : "");
         if (!name)
             return CKPT_ENOMEM;
-        const frozen_tensor *tensor = notes_find_frozen(state->notes, name);
+        const struct frozen_tensor *tensor = notes_find_frozen(state->notes, name);
         if (!is_sought(state, tensor) || strlen(prefix) < tensor->module_size)
             continue;
-        spelling own = {.tensor = (size_t)(tensor - state->notes->frozen.items),
-                        .kind = ON_DISK,
-                        .cut = prefix + tensor->module_size,
-                        .name = written,
-                        .may_follow = true,
-                        .first = (uint64_t)json_integer_value(json_array_get(from, 1))};
+        struct spelling own = {.tensor = (size_t)(tensor - state->notes->frozen.items),
+                               .kind = ON_DISK,
+                               .cut = prefix + tensor->module_size,
+                               .name = written,
+                               .may_follow = true,
+                               .first = (uint64_t)json_integer_value(json_array_get(from, 1))};
         TRY(add_spelling(state, own));
         own.kind = WITHOUT_TRUNK;
         own.name += trunk && text_starts_with(written, trunk) ? strlen(trunk) : 0;
@@ -150,7 +151,7 @@ static int spell_from_disk(search *state, const char *prefix, const json_t *node
     return CKPT_OK;
 }
 
-static int spell_all(search *state)
+static int spell_all(struct search *state)
 {
     VEC_EACH (tensor, &state->notes->frozen)
         if (is_sought(state, tensor))
@@ -167,17 +168,18 @@ static int spell_all(search *state)
 
 /* ---- Voting ---- */
 
-static int vote(search *state, const spelling *own, const char *name, size_t prefix_size)
+static int vote(struct search *state, const struct spelling *own, const char *name,
+                size_t prefix_size)
 {
     char key[2 * CKPT_MAX_NAME_BYTES + 8];
     int size = snprintf(key, sizeof key, "%d%s%c%.*s", (int)own->kind, own->cut, '\0',
                         (int)prefix_size, name);
     if (size < 0 || (size_t)size >= sizeof key)
         return CKPT_OK;
-    reading *found = map_get(&state->tally, key, (size_t)size);
+    struct reading *found = map_get(&state->tally, key, (size_t)size);
     if (!found) {
-        reading added = {own->kind, own->cut,
-                         arena_format(&state->scratch, "%.*s", (int)prefix_size, name), 0};
+        struct reading added = {own->kind, own->cut,
+                                arena_format(&state->scratch, "%.*s", (int)prefix_size, name), 0};
         found = arena_copy(&state->scratch, &added, sizeof added);
         TRY(found && added.prefix ? map_put(&state->tally, key, (size_t)size, found) : CKPT_ENOMEM);
         TRY(VEC_PUSH(&state->readings, found));
@@ -187,12 +189,12 @@ static int vote(search *state, const spelling *own, const char *name, size_t pre
 }
 
 /* Names are not cut on both sides, except at a model's own prefix: every layer has a "weight". */
-static int count_votes(search *state, const ckpt_entry *entry)
+static int count_votes(struct search *state, const ckpt_entry *entry)
 {
     for (const char *at = entry->name; *at; at++) {
         if (at != entry->name && at[-1] != '.' && at[-1] != '/')
             continue;
-        for (spelling *own = map_get(&state->by_name, at, strlen(at)); own; own = own->next)
+        for (struct spelling *own = map_get(&state->by_name, at, strlen(at)); own; own = own->next)
             if (own->first == 0 && (at == entry->name || own->may_follow))
                 TRY(vote(state, own, entry->name, (size_t)(at - entry->name)));
     }
@@ -200,7 +202,8 @@ static int count_votes(search *state, const ckpt_entry *entry)
 }
 
 /* Among equals, whole names come first; then the module's own prefix, and then none. */
-static size_t score(const search *state, const reading *each, spelling_kind first)
+static size_t score(const struct search *state, const struct reading *each,
+                    enum spelling_kind first)
 {
     size_t size = strlen(each->prefix);
     bool is_own = size == state->sample->module_size &&
@@ -209,9 +212,10 @@ static size_t score(const search *state, const reading *each, spelling_kind firs
     return place * SPELLING_KINDS + (first + SPELLING_KINDS - 1 - each->kind) % SPELLING_KINDS;
 }
 
-static int choose_reading(const reading **best, search *state, const base_contents *base)
+static int choose_reading(const struct reading **best, struct search *state,
+                          const struct base_contents *base)
 {
-    spelling_kind first = ON_DISK;
+    enum spelling_kind first = ON_DISK;
     for (size_t i = 0; i < base->count; i++) {
         const ckpt_entry *entry = base->entries[i];
         if (text_starts_with(entry->name, TREE_PREFIX))
@@ -219,7 +223,7 @@ static int choose_reading(const reading **best, search *state, const base_conten
         if (entry->kind == CKPT_TENSOR && entry->rank == CKPT_SHARED)
             TRY(count_votes(state, entry));
     }
-    const reading *rival = *best = NULL;
+    const struct reading *rival = *best = NULL;
     VEC_EACH (each, &state->readings) {
         if (!*best || score(state, *each, first) > score(state, *best, first)) {
             *best = *each;
@@ -240,14 +244,14 @@ static int choose_reading(const reading **best, search *state, const base_conten
 
 /* ---- Taking ---- */
 
-static const ckpt_entry *look_up(const map *held, const char *prefix, const char *name)
+static const ckpt_entry *look_up(const struct map *held, const char *prefix, const char *name)
 {
     char whole[CKPT_MAX_NAME_BYTES + 1];
     bool fits = name && (size_t)snprintf(whole, sizeof whole, "%s%s", prefix, name) < sizeof whole;
     return fits ? map_get(held, whole, strlen(whole)) : NULL;
 }
 
-static int check_fit(base_match *match, const ckpt_entry *sought, arena *memory)
+static int check_fit(struct base_match *match, const ckpt_entry *sought, struct arena *memory)
 {
     const ckpt_entry *found = match->entries[0];
     uint64_t bytes = 0;
@@ -274,11 +278,12 @@ static int check_fit(base_match *match, const ckpt_entry *sought, arena *memory)
 
 static int compare_spellings(const void *a, const void *b)
 {
-    const spelling *x = *(spelling *const *)a, *y = *(spelling *const *)b;
+    const struct spelling *x = *(struct spelling *const *)a, *y = *(struct spelling *const *)b;
     return x->tensor != y->tensor ? COMPARE(x->tensor, y->tensor) : COMPARE(x->first, y->first);
 }
 
-static int take_parts(search *state, spelling *const *parts, size_t count, const char *prefix)
+static int take_parts(struct search *state, struct spelling *const *parts, size_t count,
+                      const char *prefix)
 {
     const ckpt_entry **entries = arena_alloc(state->memory, count, sizeof *entries);
     if (!entries)
@@ -291,34 +296,34 @@ static int take_parts(search *state, spelling *const *parts, size_t count, const
         if (!entries[taken++])
             return CKPT_OK;
     }
-    state->matches[parts[0]->tensor] = (base_match){entries, taken, NULL};
+    state->matches[parts[0]->tensor] = (struct base_match){entries, taken, NULL};
     return CKPT_OK;
 }
 
 /* A file has tied tensors under only one of their names. */
-static int take_tied(search *state, const frozen_tensor *tensor)
+static int take_tied(struct search *state, const struct frozen_tensor *tensor)
 {
-    const frozen_tensor *all = state->notes->frozen.items;
+    const struct frozen_tensor *all = state->notes->frozen.items;
     for (size_t i = 0; is_sought(state, tensor) && i < json_array_size(tensor->tied); i++) {
         const char *other = json_string_value(json_array_get(tensor->tied, i));
         const char *name = arena_format(&state->scratch, "%.*s%s", (int)tensor->module_size,
                                         tensor->entry.name, other ? other : "");
         if (!name)
             return CKPT_ENOMEM;
-        const frozen_tensor *twin = notes_find_frozen(state->notes, name);
+        const struct frozen_tensor *twin = notes_find_frozen(state->notes, name);
         if (twin)
             state->matches[tensor - all] = state->matches[twin - all];
     }
     return CKPT_OK;
 }
 
-static int search_module(search *state, const base_contents *base)
+static int search_module(struct search *state, const struct base_contents *base)
 {
-    const reading *best;
+    const struct reading *best;
     TRY(spell_all(state));
     TRY(choose_reading(&best, state, base));
     size_t count = 0;
-    spelling **chosen = state->spellings.items;
+    struct spelling **chosen = state->spellings.items;
     VEC_EACH (each, &state->spellings)
         if (best && (*each)->kind == best->kind && strcmp((*each)->cut, best->cut) == 0)
             chosen[count++] = *each;
@@ -333,7 +338,8 @@ static int search_module(search *state, const base_contents *base)
     return CKPT_OK;
 }
 
-static int take_noted(base_match *match, const json_t *note, const map *held, arena *memory)
+static int take_noted(struct base_match *match, const json_t *note, const struct map *held,
+                      struct arena *memory)
 {
     const json_t *names = json_object_get(note, "names");
     size_t count = json_array_size(names);
@@ -343,15 +349,16 @@ static int take_noted(base_match *match, const json_t *note, const map *held, ar
     for (size_t i = 0; i < count; i++)
         if (!(entries[i] = look_up(held, "", json_string_value(json_array_get(names, i)))))
             return CKPT_OK;
-    *match = (base_match){entries, count, NULL};
+    *match = (struct base_match){entries, count, NULL};
     return CKPT_OK;
 }
 
-static int match_each(search *common, const bool *wanted, const base_contents *base, map *searched)
+static int match_each(struct search *common, const bool *wanted, const struct base_contents *base,
+                      struct map *searched)
 {
-    const model_notes *notes = common->notes;
+    const struct model_notes *notes = common->notes;
     for (size_t i = 0; i < notes->frozen.count; i++) {
-        const frozen_tensor *tensor = &notes->frozen.items[i];
+        const struct frozen_tensor *tensor = &notes->frozen.items[i];
         const json_t *depth = json_object_get(tensor->base, "depth");
         if (common->matches[i].count || (wanted && !wanted[i]))
             continue;
@@ -360,7 +367,7 @@ static int match_each(search *common, const bool *wanted, const base_contents *b
         if (tensor->base || map_get(searched, tensor->entry.name, tensor->module_size))
             continue;
         TRY(map_mark(searched, tensor->entry.name, tensor->module_size));
-        search state = *common;
+        struct search state = *common;
         state.sample = tensor;
         int rc = search_module(&state, base);
         VEC_FREE(&state.spellings);
@@ -376,17 +383,17 @@ static int match_each(search *common, const bool *wanted, const base_contents *b
     return CKPT_OK;
 }
 
-int base_match_all(base_match *matches, const model_notes *notes, const bool *wanted,
-                   const base_contents *base, arena *memory)
+int base_match_all(struct base_match *matches, const struct model_notes *notes, const bool *wanted,
+                   const struct base_contents *base, struct arena *memory)
 {
-    map held = {0}, searched = {0};
+    struct map held = {0}, searched = {0};
     int rc = CKPT_OK;
     for (size_t i = 0; i < base->count && rc == CKPT_OK; i++) {
         const ckpt_entry *entry = base->entries[i];
         if (entry->kind == CKPT_TENSOR && entry->rank == CKPT_SHARED)
             rc = map_put(&held, entry->name, strlen(entry->name), entry);
     }
-    search common = {.notes = notes, .matches = matches, .held = &held, .memory = memory};
+    struct search common = {.notes = notes, .matches = matches, .held = &held, .memory = memory};
     if (rc == CKPT_OK)
         rc = match_each(&common, wanted, base, &searched);
     map_free(&held);

@@ -15,29 +15,31 @@
 #include <chunkpoint/bindings.h>
 #include <string.h>
 
-typedef VEC(const ckpt_entry *) entry_list;
+struct entry_list {
+    VEC_MEMBERS(const ckpt_entry *);
+};
 
 /* The tensors of one model. */
-typedef struct weight_group {
-    entry_list tensors;
+struct weight_group {
+    struct entry_list tensors;
     size_t prefix_size;
     const char *config;  /* its text, or NULL */
     bool is_adapter;     /* PEFT holds those in F32, whatever their base is */
     bool has_own_dtypes; /* from the notes */
-} weight_group;
+};
 
 static bool is_half(ckpt_dtype dtype)
 {
     return dtype == CKPT_F16 || dtype == CKPT_BF16;
 }
 
-static int keep(cast_rules *rules, const char *name, ckpt_dtype dtype)
+static int keep(struct cast_rules *rules, const char *name, ckpt_dtype dtype)
 {
     const ckpt_dtype *kept = arena_copy(&rules->memory, &dtype, sizeof dtype);
     return kept ? map_put(&rules->kept, name, strlen(name), kept) : CKPT_ENOMEM;
 }
 
-static int mark_quantized(cast_rules *rules, const ckpt_entry *tensor, const char *why)
+static int mark_quantized(struct cast_rules *rules, const ckpt_entry *tensor, const char *why)
 {
     return why ? map_put(&rules->quantized, tensor->name, strlen(tensor->name), why) : CKPT_ENOMEM;
 }
@@ -45,7 +47,7 @@ static int mark_quantized(cast_rules *rules, const ckpt_entry *tensor, const cha
 /* ---- One model ---- */
 
 /* Whether the weights have been cast already, so that those still in F32 were left on purpose. */
-static bool is_mixed(const weight_group *group, const model_config *config)
+static bool is_mixed(const struct weight_group *group, const struct model_config *config)
 {
     uint64_t halves = 0, wider = 0;
     VEC_EACH (each, &group->tensors) {
@@ -56,10 +58,11 @@ static bool is_mixed(const weight_group *group, const model_config *config)
     return halves > 0 && (halves >= wider || is_half(config->dtype));
 }
 
-static int judge_tensors(cast_rules *rules, const weight_group *group, const model_config *config)
+static int judge_tensors(struct cast_rules *rules, const struct weight_group *group,
+                         const struct model_config *config)
 {
     bool keeps_f32 = is_half(rules->dtype) && (group->is_adapter || is_mixed(group, config));
-    float32_parts parts = {0};
+    struct float32_parts parts = {0};
     int rc = CKPT_OK;
     for (size_t i = 0; i < config->model_types.count && rc == CKPT_OK; i++)
         rc = architecture_add_parts(&parts, config->model_types.items[i], rules->dtype);
@@ -76,9 +79,9 @@ static int judge_tensors(cast_rules *rules, const weight_group *group, const mod
     return rc;
 }
 
-static int judge_group(cast_rules *rules, const weight_group *group)
+static int judge_group(struct cast_rules *rules, const struct weight_group *group)
 {
-    model_config config = {0};
+    struct model_config config = {0};
     int rc = group->config ? model_config_read(&config, &rules->memory, group->config) : CKPT_OK;
     if (rc == CKPT_OK)
         rc = judge_tensors(rules, group, &config);
@@ -88,7 +91,7 @@ static int judge_group(cast_rules *rules, const weight_group *group)
 
 /* ---- Models that a save has described ---- */
 
-static int keep_as_noted(cast_rules *rules, const char *prefix, json_t *dtypes)
+static int keep_as_noted(struct cast_rules *rules, const char *prefix, json_t *dtypes)
 {
     const char *member;
     json_t *value;
@@ -102,15 +105,16 @@ static int keep_as_noted(cast_rules *rules, const char *prefix, json_t *dtypes)
     return CKPT_OK;
 }
 
-static int judge_model(cast_rules *rules, const entry_list *all, const char *prefix, json_t *node)
+static int judge_model(struct cast_rules *rules, const struct entry_list *all, const char *prefix,
+                       json_t *node)
 {
     json_t *dtypes = json_object_get(node, "dtypes");
     const char *format = json_string_value(json_object_get(node, "format"));
     const json_t *config = json_object_get(json_object_get(node, "files"), MODEL_CONFIG_NAME);
-    weight_group group = {.prefix_size = strlen(prefix),
-                          .config = json_string_value(config),
-                          .is_adapter = format && strcmp(format, "peft") == 0,
-                          .has_own_dtypes = dtypes != NULL};
+    struct weight_group group = {.prefix_size = strlen(prefix),
+                                 .config = json_string_value(config),
+                                 .is_adapter = format && strcmp(format, "peft") == 0,
+                                 .has_own_dtypes = dtypes != NULL};
     int rc = keep_as_noted(rules, prefix, dtypes);
     VEC_EACH (each, all)
         if (rc == CKPT_OK && text_starts_with((*each)->name, prefix))
@@ -122,7 +126,8 @@ static int judge_model(cast_rules *rules, const entry_list *all, const char *pre
 }
 
 /* A part that is exported by itself is loaded without the model around it. */
-static int judge_models(cast_rules *rules, const cast_evidence *evidence, const entry_list *all)
+static int judge_models(struct cast_rules *rules, const struct cast_evidence *evidence,
+                        const struct entry_list *all)
 {
     const char *prefix;
     json_t *node;
@@ -134,8 +139,8 @@ static int judge_models(cast_rules *rules, const cast_evidence *evidence, const 
 
 /* ---- Weights that were imported ---- */
 
-static int read_config(const char **text, arena *memory, const cast_evidence *evidence,
-                       const char *beside)
+static int read_config(const char **text, struct arena *memory,
+                       const struct cast_evidence *evidence, const char *beside)
 {
     const char *path =
         arena_format(memory, "%.*s" MODEL_CONFIG_NAME, path_folder_size(beside), beside);
@@ -151,8 +156,8 @@ static int read_config(const char **text, arena *memory, const cast_evidence *ev
     return CKPT_OK;
 }
 
-static int list_set(entry_list *tensors, arena *memory, ckpt_checkpoint *checkpoint,
-                    const weight_set *set)
+static int list_set(struct entry_list *tensors, struct arena *memory, ckpt_checkpoint *checkpoint,
+                    const struct weight_set *set)
 {
     for (size_t i = 0; i < set->shard_count; i++) {
         VEC_EACH (tensor, &set->shards[i].header.tensors) {
@@ -168,11 +173,13 @@ static int list_set(entry_list *tensors, arena *memory, ckpt_checkpoint *checkpo
     return CKPT_OK;
 }
 
-static int judge_set(cast_rules *rules, const cast_evidence *evidence, const weight_set *set)
+static int judge_set(struct cast_rules *rules, const struct cast_evidence *evidence,
+                     const struct weight_set *set)
 {
     const char *path = weight_set_path(set);
-    weight_group group = {.prefix_size = strlen(set->prefix), .is_adapter = path_is_adapter(path)};
-    arena scratch = {0};
+    struct weight_group group = {.prefix_size = strlen(set->prefix),
+                                 .is_adapter = path_is_adapter(path)};
+    struct arena scratch = {0};
     int rc = list_set(&group.tensors, &scratch, evidence->checkpoint, set);
     if (rc == CKPT_OK && !group.is_adapter) /* a config beside an adapter is its base's */
         rc = read_config(&group.config, &scratch, evidence, path);
@@ -183,14 +190,15 @@ static int judge_set(cast_rules *rules, const cast_evidence *evidence, const wei
     return rc;
 }
 
-static int judge_imports(cast_rules *rules, const cast_evidence *evidence, const entry_list *all)
+static int judge_imports(struct cast_rules *rules, const struct cast_evidence *evidence,
+                         const struct entry_list *all)
 {
     VEC_EACH (set, &evidence->imported->sets)
         TRY(judge_set(rules, evidence, set));
     if (evidence->imported->sets.count > 0 || evidence->notes->root)
         return CKPT_OK;
     /* Tensors from any other file are a model's if there is a config to say so. */
-    weight_group group = {.tensors = *all};
+    struct weight_group group = {.tensors = *all};
     TRY(read_config(&group.config, &rules->memory, evidence, ""));
     return group.config ? judge_group(rules, &group) : CKPT_OK;
 }
@@ -224,7 +232,8 @@ static bool holds_scales(const ckpt_entry *tensor)
 
 /* Scales lie beside their codes, as "fc.weight_scale", or under them, as "fc.weight.absmax".
  * Codes of the second sort may be packed into any dtype. */
-static int find_scaled_codes(cast_rules *rules, const entry_list *all, map *codes)
+static int find_scaled_codes(struct cast_rules *rules, const struct entry_list *all,
+                             struct map *codes)
 {
     VEC_EACH (each, all) {
         const char *name = (*each)->name;
@@ -248,7 +257,7 @@ static int find_scaled_codes(cast_rules *rules, const entry_list *all, map *code
 
 /* ---- The rules ---- */
 
-static int list_tensors(entry_list *all, const cast_evidence *evidence)
+static int list_tensors(struct entry_list *all, const struct cast_evidence *evidence)
 {
     for (size_t i = 0; i < ckpt_checkpoint_count(evidence->checkpoint); i++) {
         const ckpt_entry *entry = ckpt_checkpoint_entry(evidence->checkpoint, i);
@@ -260,9 +269,10 @@ static int list_tensors(entry_list *all, const cast_evidence *evidence)
     return CKPT_OK;
 }
 
-int cast_rules_make(cast_rules *rules, const cast_evidence *evidence, ckpt_dtype dtype)
+int cast_rules_make(struct cast_rules *rules, const struct cast_evidence *evidence,
+                    ckpt_dtype dtype)
 {
-    *rules = (cast_rules){.dtype = dtype};
+    *rules = (struct cast_rules){.dtype = dtype};
     if (!dtype)
         return CKPT_OK;
     const char *prefix;
@@ -270,8 +280,8 @@ int cast_rules_make(cast_rules *rules, const cast_evidence *evidence, ckpt_dtype
     json_object_foreach (json_object_get(evidence->notes->root, "quantized"), prefix, value)
         if (json_is_true(value))
             TRY(map_mark(&rules->quantized_prefixes, prefix, strlen(prefix)));
-    entry_list all = {0};
-    map codes = {0};
+    struct entry_list all = {0};
+    struct map codes = {0};
     int rc = list_tensors(&all, evidence);
     if (rc == CKPT_OK)
         rc = find_scaled_codes(rules, &all, &codes);
@@ -284,7 +294,7 @@ int cast_rules_make(cast_rules *rules, const cast_evidence *evidence, ckpt_dtype
     return rc;
 }
 
-static bool is_noted_as_quantized(const cast_rules *rules, const char *name)
+static bool is_noted_as_quantized(const struct cast_rules *rules, const char *name)
 {
     for (size_t size = 0; name[size]; size++)
         if ((size == 0 || name[size - 1] == '.') && map_get(&rules->quantized_prefixes, name, size))
@@ -292,7 +302,7 @@ static bool is_noted_as_quantized(const cast_rules *rules, const char *name)
     return false;
 }
 
-int cast_rules_choose(ckpt_dtype *written, const cast_rules *rules, const ckpt_entry *tensor)
+int cast_rules_choose(ckpt_dtype *written, const struct cast_rules *rules, const ckpt_entry *tensor)
 {
     const char *name = tensor->name;
     *written = tensor->dtype;
@@ -313,7 +323,7 @@ int cast_rules_choose(ckpt_dtype *written, const cast_rules *rules, const ckpt_e
     return CKPT_OK;
 }
 
-void cast_rules_free(cast_rules *rules)
+void cast_rules_free(struct cast_rules *rules)
 {
     map_free(&rules->kept);
     map_free(&rules->quantized);
@@ -325,16 +335,16 @@ void cast_rules_free(cast_rules *rules)
 
 struct ckpt_casts {
     ckpt_checkpoint *checkpoint;
-    cast_rules rules;
+    struct cast_rules rules;
 };
 
 static int study(ckpt_op *op, void *arg)
 {
     ckpt_casts *casts = arg;
-    layout imported = {0};
-    model_notes notes = {0};
-    arena memory = {0};
-    cast_evidence evidence = {casts->checkpoint, &imported, &notes, NULL, op};
+    struct layout imported = {0};
+    struct model_notes notes = {0};
+    struct arena memory = {0};
+    struct cast_evidence evidence = {casts->checkpoint, &imported, &notes, NULL, op};
     int rc = export_read_layout(&imported, &memory, casts->checkpoint, op);
     if (rc == CKPT_OK)
         rc = notes_read(&notes, casts->checkpoint, op);
@@ -354,7 +364,7 @@ static void release_nothing(void *arg)
 static int study_and_wait(ckpt_casts *casts)
 {
     ckpt_op *op;
-    failure kept = {0};
+    struct failure kept = {0};
     TRY(op_start(&op, study, release_nothing, casts));
     failure_keep(&kept, ckpt_op_wait(op, CKPT_FOREVER));
     ckpt_op_close(op);

@@ -6,28 +6,30 @@
 #include "engine/formats/layout.h"
 
 /* What a checkpoint knows of its tensors' needs. */
-typedef struct cast_evidence {
+struct cast_evidence {
     ckpt_checkpoint *checkpoint;
-    const layout *imported;
-    const model_notes *notes;
+    const struct layout *imported;
+    const struct model_notes *notes;
     const char *model; /* the prefix of one that is exported by itself, or NULL */
     ckpt_op *op;
-} cast_evidence;
+};
 
 /* Zero casts nothing. */
-typedef struct cast_rules {
+struct cast_rules {
     ckpt_dtype dtype;
-    map kept;      /* the dtype that a tensor gets instead, by its stored name */
-    map quantized; /* why a tensor is known to be, by its stored name */
-    map quantized_prefixes;
-    arena memory;
-} cast_rules;
+    struct map kept;      /* the dtype that a tensor gets instead, by its stored name */
+    struct map quantized; /* why a tensor is known to be, by its stored name */
+    struct map quantized_prefixes;
+    struct arena memory;
+};
 
 /* Free the rules after a failure too. */
-int cast_rules_make(cast_rules *rules, const cast_evidence *evidence, ckpt_dtype dtype);
+int cast_rules_make(struct cast_rules *rules, const struct cast_evidence *evidence,
+                    ckpt_dtype dtype);
 
 /* Goes by the entry's name, dtype and number of dimensions. Fails if it is quantized. */
-int cast_rules_choose(ckpt_dtype *written, const cast_rules *rules, const ckpt_entry *tensor);
-void cast_rules_free(cast_rules *rules);
+int cast_rules_choose(ckpt_dtype *written, const struct cast_rules *rules,
+                      const ckpt_entry *tensor);
+void cast_rules_free(struct cast_rules *rules);
 
 #endif

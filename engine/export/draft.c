@@ -16,8 +16,8 @@ struct ckpt_draft {
     char *destination; /* without a final slash */
     const char *parent, *path;
     int root;
-    draft_folder hidden;
-    arena memory;
+    struct draft_folder hidden;
+    struct arena memory;
 };
 
 static int open_draft(ckpt_draft *self, const char *address)

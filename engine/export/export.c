@@ -11,36 +11,36 @@
 #include <string.h>
 #include <sys/stat.h>
 
-typedef struct export_job {
+struct export_job {
     ckpt_export_options options;
-    export_request request;
-    export_plan plan;
-    file_destination *destination;
-    arena memory;
-} export_job;
+    struct export_request request;
+    struct export_plan plan;
+    struct file_destination *destination;
+    struct arena memory;
+};
 
-typedef struct target {
-    export_job *job;
-    const export_part *part;
+struct target {
+    struct export_job *job;
+    const struct export_part *part;
     uint64_t first; /* the element of the part that the piece starts at */
-} target;
+};
 
 /* How far the parts have been written. */
-typedef struct position {
+struct position {
     size_t part, text;
     uint64_t element;
-} position;
+};
 
 /* The pieces that one load fills. */
-typedef struct window {
+struct window {
     VEC(ckpt_piece) pieces;
-    const export_source *source;
+    const struct export_source *source;
     uint64_t stored_bytes;
-} window;
+};
 
-static int write_at(const target *to, uint64_t offset, const void *bytes, size_t size)
+static int write_at(const struct target *to, uint64_t offset, const void *bytes, size_t size)
 {
-    const destination_file *file = &to->job->plan.files.items[to->part->file];
+    const struct destination_file *file = &to->job->plan.files.items[to->part->file];
     offset += to->part->offset + to->first * ckpt_dtype_bits(to->part->dtype) / 8;
     return destination_write(to->job->destination, file, offset, bytes, size);
 }
@@ -52,7 +52,7 @@ static int write_piece(void *arg, uint64_t offset, void *bytes, size_t size)
 
 static int cast_and_write_piece(void *arg, uint64_t offset, void *bytes, size_t size)
 {
-    const target *to = arg;
+    const struct target *to = arg;
     const ckpt_dtype steps[] = {to->part->via, to->part->held, to->part->dtype};
     ckpt_dtype dtype = to->part->entry->dtype;
     size_t in_size = ckpt_dtype_bits(dtype) / 8, count = size / in_size;
@@ -74,15 +74,15 @@ static int cast_and_write_piece(void *arg, uint64_t offset, void *bytes, size_t 
     return rc;
 }
 
-static bool is_cast(const export_part *each)
+static bool is_cast(const struct export_part *each)
 {
     ckpt_dtype stored = each->entry->dtype;
     return each->dtype != stored || each->via || (each->held && each->held != stored);
 }
 
-static int study_checkpoint(export_job *job)
+static int study_checkpoint(struct export_job *job)
 {
-    export_request *request = &job->request;
+    struct export_request *request = &job->request;
     const ckpt_export_options *options = &job->options;
     request->merged = path_has_ending(request->destination, ".safetensors");
     TRY(export_read_layout(&request->layout, &job->memory, request->checkpoint, request->op));
@@ -93,13 +93,13 @@ static int study_checkpoint(export_job *job)
                         options, !request->merged);
 }
 
-static int write_texts(export_job *job, position *at, size_t last_file)
+static int write_texts(struct export_job *job, struct position *at, size_t last_file)
 {
     for (; at->text < job->plan.texts.count; at->text++) {
-        const export_text *text = &job->plan.texts.items[at->text];
+        const struct export_text *text = &job->plan.texts.items[at->text];
         if (text->file > last_file)
             break;
-        const destination_file *file = &job->plan.files.items[text->file];
+        const struct destination_file *file = &job->plan.files.items[text->file];
         uint64_t length = text->size;
         size_t start = text->is_header ? sizeof length : 0;
         TRY(destination_write(job->destination, file, 0, &length, start));
@@ -108,25 +108,26 @@ static int write_texts(export_job *job, position *at, size_t last_file)
     return CKPT_OK;
 }
 
-static int add_elements(export_job *job, window *load, const export_part *next, uint64_t first,
-                        uint64_t count)
+static int add_elements(struct export_job *job, struct window *load, const struct export_part *next,
+                        uint64_t first, uint64_t count)
 {
     ckpt_piece piece = export_piece(next->entry);
     piece.flags = CKPT_PIECE_FLAT;
     piece.first = (int64_t)(next->first + first);
     piece.count = (int64_t)count;
     piece.stream = is_cast(next) ? cast_and_write_piece : write_piece;
-    piece.stream_arg = arena_copy(&job->memory, &(target){job, next, first}, sizeof(target));
+    piece.stream_arg =
+        arena_copy(&job->memory, &(struct target){job, next, first}, sizeof(struct target));
     load->stored_bytes += count * ckpt_dtype_bits(next->entry->dtype) / 8;
     return piece.stream_arg ? VEC_PUSH(&load->pieces, piece) : CKPT_ENOMEM;
 }
 
 /* A part that does not fit is split at a multiple of eight elements, which fills whole bytes. */
-static int add_window(export_job *job, window *load, position *at)
+static int add_window(struct export_job *job, struct window *load, struct position *at)
 {
     uint64_t room = min_u64(destination_window_bytes(job->destination), UINT64_MAX / 8);
     for (; at->part < job->plan.parts.count; at->part++, at->element = 0) {
-        const export_part *next = &job->plan.parts.items[at->part];
+        const struct export_part *next = &job->plan.parts.items[at->part];
         if (next->source != load->source)
             break;
         uint64_t bits = ckpt_dtype_bits(next->dtype);
@@ -142,10 +143,10 @@ static int add_window(export_job *job, window *load, position *at)
     return CKPT_OK;
 }
 
-static int write_window(export_job *job, ckpt_op *op, position *at)
+static int write_window(struct export_job *job, ckpt_op *op, struct position *at)
 {
-    export_source own = {.checkpoint = job->request.checkpoint};
-    window load = {.source = job->plan.parts.items[at->part].source};
+    struct export_source own = {.checkpoint = job->request.checkpoint};
+    struct window load = {.source = job->plan.parts.items[at->part].source};
     int rc = add_window(job, &load, at);
     op_meter(op)->total_bytes -= load.stored_bytes; /* the load counts them again */
     if (rc == CKPT_OK)
@@ -157,13 +158,13 @@ static int write_window(export_job *job, ckpt_op *op, position *at)
 
 static int compare_places(const void *a, const void *b)
 {
-    const export_part *x = a, *y = b;
+    const struct export_part *x = a, *y = b;
     return x->file != y->file ? COMPARE(x->file, y->file) : COMPARE(x->offset, y->offset);
 }
 
-static int write_files(export_job *job, ckpt_op *op)
+static int write_files(struct export_job *job, ckpt_op *op)
 {
-    position at = {0};
+    struct position at = {0};
     VEC_SORT(&job->plan.parts, compare_places);
     VEC_EACH (each, &job->plan.parts)
         op_meter(op)->total_bytes += each->count * ckpt_dtype_bits(each->entry->dtype) / 8;
@@ -172,7 +173,7 @@ static int write_files(export_job *job, ckpt_op *op)
     return write_texts(job, &at, SIZE_MAX);
 }
 
-static int fill_report(ckpt_table *report, const export_plan *plan)
+static int fill_report(ckpt_table *report, const struct export_plan *plan)
 {
     const char *slash = *path_name(plan->request->destination) ? "/" : "";
     VEC_EACH (file, &plan->files) {
@@ -192,14 +193,14 @@ static int fill_report(ckpt_table *report, const export_plan *plan)
 static int run_export(ckpt_op *op, void *arg)
 {
     static const char *const columns[] = {"path", "bytes"};
-    export_job *job = arg;
-    export_plan *plan = &job->plan;
+    struct export_job *job = arg;
+    struct export_plan *plan = &job->plan;
     ckpt_table *report;
     TRY(op_new_report(&report, op, columns, COUNT_OF(columns)));
     job->request.op = op;
     TRY(study_checkpoint(job));
     TRY(export_plan_make(plan));
-    destination_options options = {
+    struct destination_options options = {
         .files = plan->files.items,
         .count = plan->files.count,
         .overwrite = job->options.flags & CKPT_EXPORT_OVERWRITE,
@@ -215,7 +216,7 @@ static int run_export(ckpt_op *op, void *arg)
 
 static void free_job(void *arg)
 {
-    export_job *job = arg;
+    struct export_job *job = arg;
     destination_close(job->destination);
     export_plan_free(&job->plan);
     layout_free(&job->request.layout);
@@ -238,7 +239,7 @@ static int check_options(const ckpt_export_options *options)
     return CKPT_OK;
 }
 
-static int keep_arguments(export_job *job, const char *destination,
+static int keep_arguments(struct export_job *job, const char *destination,
                           const ckpt_export_options *given)
 {
     ckpt_export_options *options = &job->options;
@@ -309,7 +310,7 @@ int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint, const char
     if (is_pytorchs(format))
         return fail(CKPT_EPICKLED, "%s names a %s, which only the Python package writes",
                     destination, format == CKPT_FORMAT_PT ? "torch.save file" : "DCP folder");
-    export_job *job = mem_alloc(1, sizeof *job);
+    struct export_job *job = mem_alloc(1, sizeof *job);
     if (!job)
         return CKPT_ENOMEM;
     int rc = keep_arguments(job, destination, options);

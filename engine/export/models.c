@@ -13,7 +13,7 @@ enum {
     NOTES_MAX_BYTES = 64000000
 };
 
-static int merge_blob(model_notes *notes, const char *text, size_t size)
+static int merge_blob(struct model_notes *notes, const char *text, size_t size)
 {
     json_error_t error;
     json_t *own = json_loadb(text, size, 0, &error);
@@ -30,7 +30,7 @@ static int merge_blob(model_notes *notes, const char *text, size_t size)
     return rc;
 }
 
-int notes_read_shape(ckpt_entry *entry, arena *memory, const json_t *shape)
+int notes_read_shape(ckpt_entry *entry, struct arena *memory, const json_t *shape)
 {
     size_t ndim = json_array_size(shape);
     if (!json_is_array(shape) || ndim > CKPT_MAX_DIMS)
@@ -45,17 +45,18 @@ int notes_read_shape(ckpt_entry *entry, arena *memory, const json_t *shape)
     return entry_validate(entry);
 }
 
-static int add_frozen(model_notes *notes, ckpt_checkpoint *checkpoint, const char *module,
+static int add_frozen(struct model_notes *notes, ckpt_checkpoint *checkpoint, const char *module,
                       const char *name, const json_t *node)
 {
     const char *dtype = json_string_value(json_object_get(node, "dtype"));
-    frozen_tensor added = {.entry = {.name = arena_format(&notes->memory, "%s%s", module, name),
-                                     .dtype = dtype ? ckpt_dtype_parse(dtype) : CKPT_DTYPE_NONE,
-                                     .rank = CKPT_SHARED},
-                           .module_size = strlen(module),
-                           .tied = json_object_get(node, "tied"),
-                           .base = json_object_get(node, "base"),
-                           .has_checksum = json_object_get(node, "checksum") != NULL};
+    struct frozen_tensor added = {
+        .entry = {.name = arena_format(&notes->memory, "%s%s", module, name),
+                  .dtype = dtype ? ckpt_dtype_parse(dtype) : CKPT_DTYPE_NONE,
+                  .rank = CKPT_SHARED},
+        .module_size = strlen(module),
+        .tied = json_object_get(node, "tied"),
+        .base = json_object_get(node, "base"),
+        .has_checksum = json_object_get(node, "checksum") != NULL};
     if (!added.entry.name)
         return CKPT_ENOMEM;
     if (checkpoint && ckpt_checkpoint_find(checkpoint, CKPT_TENSOR, added.entry.name, CKPT_SHARED))
@@ -64,7 +65,7 @@ static int add_frozen(model_notes *notes, ckpt_checkpoint *checkpoint, const cha
     return VEC_PUSH(&notes->frozen, added);
 }
 
-static int list_frozen(model_notes *notes, ckpt_checkpoint *checkpoint)
+static int list_frozen(struct model_notes *notes, ckpt_checkpoint *checkpoint)
 {
     const char *module, *name;
     json_t *tensors, *tensor;
@@ -76,14 +77,14 @@ static int list_frozen(model_notes *notes, ckpt_checkpoint *checkpoint)
     return CKPT_OK;
 }
 
-int notes_read(model_notes *notes, ckpt_checkpoint *checkpoint, ckpt_op *op)
+int notes_read(struct model_notes *notes, ckpt_checkpoint *checkpoint, ckpt_op *op)
 {
     for (size_t i = 0; i < ckpt_checkpoint_count(checkpoint); i++) {
         const ckpt_entry *entry = ckpt_checkpoint_entry(checkpoint, i);
         if (entry->kind != CKPT_BLOB || entry->rank != CKPT_SHARED ||
             !text_starts_with(entry->name, NOTES_PREFIX))
             continue;
-        arena scratch = {0};
+        struct arena scratch = {0};
         char *text;
         int rc = export_read(&text, &scratch, checkpoint, entry, NOTES_MAX_BYTES, op);
         if (rc == CKPT_OK)
@@ -94,18 +95,18 @@ int notes_read(model_notes *notes, ckpt_checkpoint *checkpoint, ckpt_op *op)
     return list_frozen(notes, checkpoint);
 }
 
-int notes_parse(model_notes *notes, const char *text)
+int notes_parse(struct model_notes *notes, const char *text)
 {
     TRY(merge_blob(notes, text, strlen(text)));
     return list_frozen(notes, NULL);
 }
 
-const frozen_tensor *notes_find_frozen(const model_notes *notes, const char *name)
+const struct frozen_tensor *notes_find_frozen(const struct model_notes *notes, const char *name)
 {
     return map_get(&notes->frozen_by_name, name, strlen(name));
 }
 
-void notes_free(model_notes *notes)
+void notes_free(struct model_notes *notes)
 {
     json_decref(notes->root);
     VEC_FREE(&notes->frozen);
@@ -129,9 +130,9 @@ static bool fits(const json_t *node, ckpt_export_format wanted)
     return own != CKPT_FORMAT_SAFETENSORS && (wanted == CKPT_FORMAT_AUTO || own == wanted);
 }
 
-static model_view view_of(const char *prefix, json_t *node)
+static struct model_view view_of(const char *prefix, json_t *node)
 {
-    return (model_view){prefix, node, format_of(node) == CKPT_FORMAT_PEFT, NULL};
+    return (struct model_view){prefix, node, format_of(node) == CKPT_FORMAT_PEFT, NULL};
 }
 
 /* The prefix may lack its dot. */
@@ -141,7 +142,7 @@ static bool names_model(const char *given, const char *prefix)
     return text_starts_with(prefix, given) && (!prefix[size] || strcmp(prefix + size, ".") == 0);
 }
 
-static bool is_asked_for(const model_notes *notes, const ckpt_export_options *options,
+static bool is_asked_for(const struct model_notes *notes, const ckpt_export_options *options,
                          const char *prefix)
 {
     if (!options->strip && options->only_count == 0) {
@@ -167,7 +168,8 @@ static bool is_nested(json_t *models, const char *prefix, ckpt_export_format wan
 }
 
 /* Those of the format that are no part of another. */
-static size_t list_models(buffer *out, model_view *last, json_t *models, ckpt_export_format wanted)
+static size_t list_models(struct buffer *out, struct model_view *last, json_t *models,
+                          ckpt_export_format wanted)
 {
     size_t count = 0;
     const char *prefix;
@@ -183,12 +185,12 @@ static size_t list_models(buffer *out, model_view *last, json_t *models, ckpt_ex
 }
 
 /* For options that name no model. */
-static int choose_unnamed(model_view *view, json_t *models, ckpt_store *store,
+static int choose_unnamed(struct model_view *view, json_t *models, ckpt_store *store,
                           const ckpt_export_options *options)
 {
     bool narrowed = options->strip || options->only_count > 0;
-    buffer fitting = {0}, all = {0};
-    model_view found, other;
+    struct buffer fitting = {0}, all = {0};
+    struct model_view found, other;
     size_t count = list_models(&fitting, &found, models, options->format);
     int rc = CKPT_OK;
     if (options->format == CKPT_FORMAT_AUTO) {
@@ -211,7 +213,7 @@ static int choose_unnamed(model_view *view, json_t *models, ckpt_store *store,
     return rc;
 }
 
-static int choose_base(model_view *view)
+static int choose_base(struct model_view *view)
 {
     view->base = json_object_get(view->node, "base");
     const char *error = json_string_value(json_object_get(view->base, "error"));
@@ -223,10 +225,10 @@ static int choose_base(model_view *view)
                 view->prefix, error ? error : "the checkpoint does not describe the base");
 }
 
-int notes_choose(model_view *view, const model_notes *notes, ckpt_store *store,
+int notes_choose(struct model_view *view, const struct model_notes *notes, ckpt_store *store,
                  const ckpt_export_options *options, bool is_folder)
 {
-    *view = (model_view){0};
+    *view = (struct model_view){0};
     if (options->format == CKPT_FORMAT_SAFETENSORS)
         return CKPT_OK;
     if (!is_folder)

@@ -11,7 +11,7 @@
 #define NOTES_PREFIX "chunkpoint/models/"
 
 /* A tensor of a module that the checkpoint does not hold. */
-typedef struct frozen_tensor {
+struct frozen_tensor {
     ckpt_entry entry;   /* as it would have been saved */
     size_t module_size; /* of the module's prefix, in its name */
     json_t *tied;       /* its other names in the module, or NULL */
@@ -19,37 +19,37 @@ typedef struct frozen_tensor {
      * known, as in format 1. */
     json_t *base;
     bool has_checksum;
-} frozen_tensor;
+};
 
 /* Zero is empty. */
-typedef struct model_notes {
+struct model_notes {
     json_t *root;
-    VEC(frozen_tensor) frozen;
-    map frozen_by_name;
-    arena memory;
-} model_notes;
+    VEC(struct frozen_tensor) frozen;
+    struct map frozen_by_name;
+    struct arena memory;
+};
 
 /* The model that an export is of. Without a `node`, it is of the tensors as they are stored. */
-typedef struct model_view {
+struct model_view {
     const char *prefix;
     json_t *node;
     bool is_adapter;
     json_t *base; /* the model that the adapters are on, if that is exported with them */
-} model_view;
+};
 
 /* Merges the ranks' notes. Free them after a failure too. */
-int notes_read(model_notes *notes, ckpt_checkpoint *checkpoint, ckpt_op *op);
+int notes_read(struct model_notes *notes, ckpt_checkpoint *checkpoint, ckpt_op *op);
 /* The same from JSON text, with every frozen tensor that it lists. */
-int notes_parse(model_notes *notes, const char *text);
-const frozen_tensor *notes_find_frozen(const model_notes *notes, const char *name);
+int notes_parse(struct model_notes *notes, const char *text);
+const struct frozen_tensor *notes_find_frozen(const struct model_notes *notes, const char *name);
 
 /* Reads a JSON array into the entry's shape, and checks the entry. */
-int notes_read_shape(ckpt_entry *entry, arena *memory, const json_t *shape);
+int notes_read_shape(ckpt_entry *entry, struct arena *memory, const json_t *shape);
 
 /* Finds the model that the options ask for, if any. */
-int notes_choose(model_view *view, const model_notes *notes, ckpt_store *store,
+int notes_choose(struct model_view *view, const struct model_notes *notes, ckpt_store *store,
                  const ckpt_export_options *options, bool is_folder);
-void notes_free(model_notes *notes);
+void notes_free(struct model_notes *notes);
 
 /* The failure for notes that are not as a save writes them. */
 #define fail_notes(what) fail(CKPT_ECORRUPT, "the description of its models has a bad %s", what)

@@ -15,26 +15,28 @@
 #define DEFAULT_SHARD_BYTES UINT64_C(5000000000)
 
 /* Neighbours in a tensor_choice. */
-typedef struct span {
-    chosen_tensor *items;
+struct span {
+    struct chosen_tensor *items;
     size_t count;
-} span;
+};
 
 /* One safetensors file to be written. */
-typedef struct output {
+struct output {
     const char *path;
-    span tensors;
-    const layout_shard *original; /* the imported file that it may turn out to equal */
-} output;
+    struct span tensors;
+    const struct layout_shard *original; /* the imported file that it may turn out to equal */
+};
 
-typedef VEC(output) output_list;
+struct output_list {
+    VEC_MEMBERS(struct output);
+};
 
-static ckpt_store *store_of(const export_plan *plan)
+static ckpt_store *store_of(const struct export_plan *plan)
 {
     return checkpoint_store(plan->request->checkpoint);
 }
 
-static int add_file(export_plan *plan, const char *path, uint64_t size)
+static int add_file(struct export_plan *plan, const char *path, uint64_t size)
 {
     if (!path)
         return CKPT_ENOMEM;
@@ -42,17 +44,17 @@ static int add_file(export_plan *plan, const char *path, uint64_t size)
         const char *stem = path_stem(&plan->memory, path);
         TRY(stem ? map_mark(&plan->stems, stem, strlen(stem)) : CKPT_ENOMEM);
     }
-    return VEC_PUSH(&plan->files, (destination_file){.path = path, .size = size});
+    return VEC_PUSH(&plan->files, (struct destination_file){.path = path, .size = size});
 }
 
 /* These two add to the file that comes next. */
-static int add_text(export_plan *plan, const char *text, size_t size, bool is_header)
+static int add_text(struct export_plan *plan, const char *text, size_t size, bool is_header)
 {
-    export_text added = {plan->files.count, text, size, is_header};
+    struct export_text added = {plan->files.count, text, size, is_header};
     return text ? VEC_PUSH(&plan->texts, added) : CKPT_ENOMEM;
 }
 
-static int add_part(export_plan *plan, export_part part)
+static int add_part(struct export_plan *plan, struct export_part part)
 {
     part.file = plan->files.count;
     return VEC_PUSH(&plan->parts, part);
@@ -60,13 +62,13 @@ static int add_part(export_plan *plan, export_part part)
 
 /* ---- One safetensors file ---- */
 
-static bool is_unchanged(const output *file)
+static bool is_unchanged(const struct output *file)
 {
     if (!file->original || file->tensors.count != file->original->header.tensors.count)
         return false;
     for (size_t i = 0; i < file->tensors.count; i++) {
-        const header_tensor *now = &file->tensors.items[i].written;
-        const header_tensor *then = &file->original->header.tensors.items[i];
+        const struct header_tensor *now = &file->tensors.items[i].written;
+        const struct header_tensor *then = &file->original->header.tensors.items[i];
         if (file->tensors.items[i].shard != file->original || strcmp(now->name, then->name) != 0 ||
             now->dtype != then->dtype || now->ndim != then->ndim ||
             (now->ndim && memcmp(now->shape, then->shape, now->ndim * sizeof *now->shape) != 0))
@@ -75,11 +77,11 @@ static bool is_unchanged(const output *file)
     return true;
 }
 
-static int merge_notes(safetensors_header *header, map *known, const export_plan *plan,
-                       const layout_shard *shard)
+static int merge_notes(struct safetensors_header *header, struct map *known,
+                       const struct export_plan *plan, const struct layout_shard *shard)
 {
     VEC_EACH (note, &shard->header.notes) {
-        const header_note *first = map_get(known, note->key, strlen(note->key));
+        const struct header_note *first = map_get(known, note->key, strlen(note->key));
         if (!first) {
             TRY(map_put(known, note->key, strlen(note->key), note));
             TRY(VEC_PUSH(&header->notes, *note));
@@ -93,29 +95,30 @@ static int merge_notes(safetensors_header *header, map *known, const export_plan
     return CKPT_OK;
 }
 
-static int gather_notes(safetensors_header *header, const export_plan *plan, span tensors)
+static int gather_notes(struct safetensors_header *header, const struct export_plan *plan,
+                        struct span tensors)
 {
-    map known = {0};
-    const layout_shard *last = NULL;
+    struct map known = {0};
+    const struct layout_shard *last = NULL;
     int rc = CKPT_OK;
     for (size_t i = 0; i < tensors.count && rc == CKPT_OK; i++) {
-        const layout_shard *shard = tensors.items[i].shard;
+        const struct layout_shard *shard = tensors.items[i].shard;
         if (shard && shard != last)
             rc = merge_notes(header, &known, plan, last = shard);
     }
     map_free(&known);
     /* Many releases of transformers refuse a file without this. */
     if (rc == CKPT_OK && !last)
-        rc = VEC_PUSH(&header->notes, (header_note){"format", "\"pt\"", strlen("\"pt\"")});
+        rc = VEC_PUSH(&header->notes, (struct header_note){"format", "\"pt\"", strlen("\"pt\"")});
     return rc;
 }
 
 /* Wider dtypes go first, so that every tensor is aligned for a reader that maps the file. */
-static int place_tensors(safetensors_header *header, span tensors)
+static int place_tensors(struct safetensors_header *header, struct span tensors)
 {
     for (unsigned width = 16; width > 0; width /= 2) {
         for (size_t i = 0; i < tensors.count; i++) {
-            header_tensor *tensor = &tensors.items[i].written;
+            struct header_tensor *tensor = &tensors.items[i].written;
             if (round_up(ckpt_dtype_bits(tensor->dtype), 8) / 8 != width)
                 continue;
             tensor->offset = header->data_size;
@@ -126,10 +129,10 @@ static int place_tensors(safetensors_header *header, span tensors)
     return CKPT_OK;
 }
 
-static int add_new_header(export_plan *plan, span tensors)
+static int add_new_header(struct export_plan *plan, struct span tensors)
 {
-    safetensors_header header = {0};
-    buffer json = {0};
+    struct safetensors_header header = {0};
+    struct buffer json = {0};
     int rc = gather_notes(&header, plan, tensors);
     if (rc == CKPT_OK)
         rc = place_tensors(&header, tensors);
@@ -142,7 +145,7 @@ static int add_new_header(export_plan *plan, span tensors)
     return rc;
 }
 
-static uint64_t data_size(span tensors)
+static uint64_t data_size(struct span tensors)
 {
     uint64_t size = 0;
     for (size_t i = 0; i < tensors.count; i++)
@@ -151,7 +154,8 @@ static uint64_t data_size(span tensors)
 }
 
 /* `whole` is in terms of the tensor that was left out, which the base may hold in several parts. */
-static int add_from_base(export_plan *plan, const chosen_tensor *tensor, export_part whole)
+static int add_from_base(struct export_plan *plan, const struct chosen_tensor *tensor,
+                         struct export_part whole)
 {
     const char *via = json_string_value(json_object_get(tensor->frozen->base, "via"));
     uint64_t start = 0, end = whole.first + whole.count;
@@ -159,15 +163,15 @@ static int add_from_base(export_plan *plan, const chosen_tensor *tensor, export_
         const ckpt_entry *entry = tensor->match->entries[i];
         uint64_t count = entry->size * 8 / ckpt_dtype_bits(entry->dtype);
         uint64_t low = max_u64(start, whole.first), high = min_u64(start + count, end);
-        export_part own = {.entry = entry,
-                           .source = tensor->source,
-                           .first = low - start,
-                           .count = high - low,
-                           .dtype = whole.dtype,
-                           .via = ckpt_dtype_parse(via),
-                           .held = whole.entry->dtype,
-                           .offset = whole.offset +
-                                     (low - whole.first) * ckpt_dtype_bits(whole.dtype) / 8};
+        struct export_part own = {.entry = entry,
+                                  .source = tensor->source,
+                                  .first = low - start,
+                                  .count = high - low,
+                                  .dtype = whole.dtype,
+                                  .via = ckpt_dtype_parse(via),
+                                  .held = whole.entry->dtype,
+                                  .offset = whole.offset +
+                                            (low - whole.first) * ckpt_dtype_bits(whole.dtype) / 8};
         if (via && !(cast_supports(own.via) && cast_supports(entry->dtype)))
             return fail_notes("dtype");
         if (low < high)
@@ -177,7 +181,7 @@ static int add_from_base(export_plan *plan, const chosen_tensor *tensor, export_
     return CKPT_OK;
 }
 
-static int add_safetensors(export_plan *plan, const output *file)
+static int add_safetensors(struct export_plan *plan, const struct output *file)
 {
     if (is_unchanged(file))
         TRY(add_text(plan, file->original->json, file->original->json_size, true));
@@ -185,13 +189,13 @@ static int add_safetensors(export_plan *plan, const output *file)
         TRY(add_new_header(plan, file->tensors));
     uint64_t start = SAFETENSORS_LENGTH_BYTES + plan->texts.items[plan->texts.count - 1].size;
     for (size_t i = 0; i < file->tensors.count; i++) {
-        const chosen_tensor *tensor = &file->tensors.items[i];
-        const header_tensor *written = &tensor->written;
-        export_part own = {.entry = tensor->entry,
-                           .first = tensor->first,
-                           .count = written->size * 8 / ckpt_dtype_bits(written->dtype),
-                           .dtype = written->dtype,
-                           .offset = start + written->offset};
+        const struct chosen_tensor *tensor = &file->tensors.items[i];
+        const struct header_tensor *written = &tensor->written;
+        struct export_part own = {.entry = tensor->entry,
+                                  .first = tensor->first,
+                                  .count = written->size * 8 / ckpt_dtype_bits(written->dtype),
+                                  .dtype = written->dtype,
+                                  .offset = start + written->offset};
         TRY(tensor->match ? add_from_base(plan, tensor, own) : add_part(plan, own));
     }
     return add_file(plan, file->path, start + data_size(file->tensors));
@@ -199,7 +203,8 @@ static int add_safetensors(export_plan *plan, const output *file)
 
 /* ---- One weight set ---- */
 
-static int encode_index(buffer *json, index_rows *rows, const char *path, const output_list *shards)
+static int encode_index(struct buffer *json, struct index_rows *rows, const char *path,
+                        const struct output_list *shards)
 {
     uint64_t total = 0;
     VEC_EACH (shard, shards) {
@@ -208,15 +213,16 @@ static int encode_index(buffer *json, index_rows *rows, const char *path, const 
             return fail(CKPT_EINVAL, "an index cannot name '%s', which is not UTF-8", name);
         total += data_size(shard->tensors);
         for (size_t i = 0; i < shard->tensors.count; i++)
-            TRY(VEC_PUSH(rows, (index_row){shard->tensors.items[i].written.name, name}));
+            TRY(VEC_PUSH(rows, (struct index_row){shard->tensors.items[i].written.name, name}));
     }
     return index_encode(json, rows, total);
 }
 
-static int add_new_index(export_plan *plan, const char *path, const output_list *shards)
+static int add_new_index(struct export_plan *plan, const char *path,
+                         const struct output_list *shards)
 {
-    index_rows rows = {0};
-    buffer json = {0};
+    struct index_rows rows = {0};
+    struct buffer json = {0};
     int rc = path ? encode_index(&json, &rows, path, shards) : CKPT_ENOMEM;
     if (rc == CKPT_OK)
         rc = add_text(plan, arena_copy(&plan->memory, json.data, json.size), json.size, false);
@@ -228,7 +234,7 @@ static int add_new_index(export_plan *plan, const char *path, const output_list 
 }
 
 /* A lone file's name says nothing about a folder, unless it is one that libraries look for. */
-static const char *stem_of(export_plan *plan, const weight_set *set)
+static const char *stem_of(struct export_plan *plan, const struct weight_set *set)
 {
     const char *stem = set ? path_stem(&plan->memory, weight_set_path(set)) : DEFAULT_STEM;
     return stem && plan->request->layout.lone_file && !path_stem_is_standard(stem) ? DEFAULT_STEM
@@ -236,23 +242,25 @@ static const char *stem_of(export_plan *plan, const weight_set *set)
 }
 
 /* Takes the leading tensors that came from `set` and, unless it is NULL, from `shard`. */
-static span take_leading(span *rest, const weight_set *set, const layout_shard *shard)
+static struct span take_leading(struct span *rest, const struct weight_set *set,
+                                const struct layout_shard *shard)
 {
-    span taken = {rest->items, 0};
+    struct span taken = {rest->items, 0};
     while (taken.count < rest->count && rest->items[taken.count].set == set &&
            (!shard || rest->items[taken.count].shard == shard))
         taken.count++;
     if (taken.count > 0)
-        *rest = (span){rest->items + taken.count, rest->count - taken.count};
+        *rest = (struct span){rest->items + taken.count, rest->count - taken.count};
     return taken;
 }
 
 /* Leaves the list empty if a shard would be: its siblings' numbers would then mislead. */
-static int cut_as_imported(output_list *shards, const weight_set *set, span tensors)
+static int cut_as_imported(struct output_list *shards, const struct weight_set *set,
+                           struct span tensors)
 {
     for (size_t i = 0; i < set->shard_count; i++) {
-        const layout_shard *shard = &set->shards[i];
-        output file = {shard->path, take_leading(&tensors, set, shard), shard};
+        const struct layout_shard *shard = &set->shards[i];
+        struct output file = {shard->path, take_leading(&tensors, set, shard), shard};
         if (file.tensors.count == 0 && shard->header.tensors.count > 0) {
             shards->count = 0;
             break;
@@ -262,7 +270,8 @@ static int cut_as_imported(output_list *shards, const weight_set *set, span tens
     return CKPT_OK;
 }
 
-static int add_imported_shards(export_plan *plan, const weight_set *set, output_list *shards)
+static int add_imported_shards(struct export_plan *plan, const struct weight_set *set,
+                               struct output_list *shards)
 {
     bool unchanged = true;
     VEC_EACH (shard, shards) {
@@ -282,18 +291,18 @@ static int add_imported_shards(export_plan *plan, const weight_set *set, output_
 }
 
 /* A tensor above the limit gets a shard of its own. A shard also ends when its header is full. */
-static int cut_by_size(output_list *shards, span tensors, uint64_t limit)
+static int cut_by_size(struct output_list *shards, struct span tensors, uint64_t limit)
 {
     uint64_t filled = 0;
-    header_tally listed = {0};
+    struct header_tally listed = {0};
     for (size_t i = 0; i < tensors.count; i++) {
-        chosen_tensor *next = &tensors.items[i];
+        struct chosen_tensor *next = &tensors.items[i];
         uint64_t size = next->written.size;
         if (i == 0 || !header_tally_add(&listed, &next->written) ||
             (filled > 0 && size > 0 && filled + size > limit)) {
-            TRY(VEC_PUSH(shards, (output){.tensors = {next, 0}, .original = next->shard}));
+            TRY(VEC_PUSH(shards, (struct output){.tensors = {next, 0}, .original = next->shard}));
             filled = 0;
-            listed = (header_tally){0};
+            listed = (struct header_tally){0};
             header_tally_add(&listed, &next->written);
         }
         shards->items[shards->count - 1].tensors.count++;
@@ -302,14 +311,15 @@ static int cut_by_size(output_list *shards, span tensors, uint64_t limit)
     return CKPT_OK;
 }
 
-static int add_new_shards(export_plan *plan, const char *stem, span tensors, output_list *shards)
+static int add_new_shards(struct export_plan *plan, const char *stem, struct span tensors,
+                          struct output_list *shards)
 {
     uint64_t limit = plan->request->options->max_shard_bytes;
     if (!stem)
         return CKPT_ENOMEM;
     if (plan->request->view.is_adapter &&
         strcmp(stem, DEFAULT_STEM) != 0) /* PEFT reads no shards */
-        TRY(VEC_PUSH(shards, (output){.tensors = tensors}));
+        TRY(VEC_PUSH(shards, (struct output){.tensors = tensors}));
     else
         TRY(cut_by_size(shards, tensors, limit ? limit : DEFAULT_SHARD_BYTES));
     for (size_t i = 0; i < shards->count; i++) {
@@ -320,9 +330,9 @@ static int add_new_shards(export_plan *plan, const char *stem, span tensors, out
                              : CKPT_OK;
 }
 
-static int add_set(export_plan *plan, const weight_set *set, span tensors)
+static int add_set(struct export_plan *plan, const struct weight_set *set, struct span tensors)
 {
-    output_list shards = {0};
+    struct output_list shards = {0};
     int rc = CKPT_OK;
     if (tensors.count == 0 && plan->request->options->only_count > 0)
         return CKPT_OK;
@@ -335,14 +345,15 @@ static int add_set(export_plan *plan, const weight_set *set, span tensors)
     return rc;
 }
 
-static int add_model(export_plan *plan, span tensors)
+static int add_model(struct export_plan *plan, struct span tensors)
 {
     for (size_t first = 0, end = 0; first < tensors.count; first = end) {
         const char *stem = tensors.items[first].stem;
         while (end < tensors.count && tensors.items[end].stem == stem)
             end++;
-        output_list shards = {0};
-        int rc = add_new_shards(plan, stem, (span){tensors.items + first, end - first}, &shards);
+        struct output_list shards = {0};
+        int rc =
+            add_new_shards(plan, stem, (struct span){tensors.items + first, end - first}, &shards);
         VEC_FREE(&shards);
         TRY(rc);
     }
@@ -351,16 +362,16 @@ static int add_model(export_plan *plan, span tensors)
 
 /* ---- The whole export ---- */
 
-typedef bool (*entry_filter)(const export_request *request, const ckpt_entry *entry);
+typedef bool (*entry_filter)(const struct export_request *request, const ckpt_entry *entry);
 
-static bool is_shared_file(const export_request *request, const ckpt_entry *entry)
+static bool is_shared_file(const struct export_request *request, const ckpt_entry *entry)
 {
     (void)request;
     return entry->kind == CKPT_FILE && entry->rank == CKPT_SHARED;
 }
 
 /* Blobs named like the layout are the library's own notes, which nobody would miss. */
-static bool has_no_format(const export_request *request, const ckpt_entry *entry)
+static bool has_no_format(const struct export_request *request, const ckpt_entry *entry)
 {
     if (entry->kind == CKPT_BLOB && text_starts_with(entry->name, "chunkpoint/"))
         return false;
@@ -369,7 +380,8 @@ static bool has_no_format(const export_request *request, const ckpt_entry *entry
            (!request->view.node || text_starts_with(entry->name, request->view.prefix));
 }
 
-static size_t find_entries(const ckpt_entry **first, const export_plan *plan, entry_filter matches)
+static size_t find_entries(const ckpt_entry **first, const struct export_plan *plan,
+                           entry_filter matches)
 {
     size_t count = 0;
     for (size_t i = 0; i < ckpt_checkpoint_count(plan->request->checkpoint); i++) {
@@ -380,7 +392,7 @@ static size_t find_entries(const ckpt_entry **first, const export_plan *plan, en
     return count;
 }
 
-static void warn_left_out(const export_plan *plan, entry_filter matches, const char *why)
+static void warn_left_out(const struct export_plan *plan, entry_filter matches, const char *why)
 {
     const ckpt_entry *first = NULL;
     size_t count = find_entries(&first, plan, matches);
@@ -390,15 +402,16 @@ static void warn_left_out(const export_plan *plan, entry_filter matches, const c
         store_warn(store_of(plan), "left out '%s' and %zu more: %s", first->name, count - 1, why);
 }
 
-static int add_stored_file(export_plan *plan, const ckpt_entry *entry, const char *path)
+static int add_stored_file(struct export_plan *plan, const ckpt_entry *entry, const char *path)
 {
-    TRY(add_part(plan, (export_part){.entry = entry, .count = entry->size, .dtype = entry->dtype}));
+    TRY(add_part(
+        plan, (struct export_part){.entry = entry, .count = entry->size, .dtype = entry->dtype}));
     return add_file(plan, path, entry->size);
 }
 
-static int mark_executables(export_plan *plan)
+static int mark_executables(struct export_plan *plan)
 {
-    map paths = {0};
+    struct map paths = {0};
     int rc = CKPT_OK;
     for (size_t i = 0; i < plan->request->layout.executables.count && rc == CKPT_OK; i++) {
         const char *path = plan->request->layout.executables.items[i];
@@ -411,7 +424,7 @@ static int mark_executables(export_plan *plan)
 }
 
 /* An index that an import kept as a file has lost its shards. It must not stand for new ones. */
-static int is_outdated_index(bool *is_outdated, export_plan *plan, const char *path)
+static int is_outdated_index(bool *is_outdated, struct export_plan *plan, const char *path)
 {
     *is_outdated = false;
     if (!plan->request->options->max_shard_bytes || !path_is_index(path))
@@ -426,7 +439,7 @@ static int is_outdated_index(bool *is_outdated, export_plan *plan, const char *p
     return CKPT_OK;
 }
 
-static int add_side_file(export_plan *plan, const side_file *file)
+static int add_side_file(struct export_plan *plan, const struct side_file *file)
 {
     bool is_outdated;
     TRY(is_outdated_index(&is_outdated, plan, file->path));
@@ -438,10 +451,10 @@ static int add_side_file(export_plan *plan, const side_file *file)
     return add_file(plan, file->path, file->size);
 }
 
-static int plan_folder(export_plan *plan, span tensors)
+static int plan_folder(struct export_plan *plan, struct span tensors)
 {
     TRY(endings_check(plan->request->destination, CKPT_FORMAT_SAFETENSORS));
-    side_files others = {0};
+    struct side_files others = {0};
     int rc = export_list_files(&others, plan->request, tensors.items, tensors.count, &plan->memory);
     for (size_t i = 0; i < others.count && rc == CKPT_OK; i++)
         rc = add_side_file(plan, &others.items[i]);
@@ -456,28 +469,28 @@ static int plan_folder(export_plan *plan, span tensors)
         return fail(CKPT_EINVAL,
                     "nothing to export: the checkpoint has no shared tensors or files");
     VEC_EACH (path, &plan->request->layout.empty_folders)
-        TRY(VEC_PUSH(&plan->files, (destination_file){.path = *path, .is_folder = true}));
+        TRY(VEC_PUSH(&plan->files, (struct destination_file){.path = *path, .is_folder = true}));
     return mark_executables(plan);
 }
 
-static int plan_one_safetensors(export_plan *plan, span tensors)
+static int plan_one_safetensors(struct export_plan *plan, struct span tensors)
 {
-    const layout *imported = &plan->request->layout;
+    const struct layout *imported = &plan->request->layout;
     if (plan->request->options->max_shard_bytes)
         return fail(CKPT_EINVAL, "%s is one file: export to a folder to get shards",
                     plan->request->destination);
     if (tensors.count == 0 && imported->sets.count == 0)
         return fail(CKPT_EINVAL, "the checkpoint has no tensors for %s: export it to a folder",
                     plan->request->destination);
-    const layout_shard *original =
+    const struct layout_shard *original =
         tensors.count > 0 ? tensors.items[0].shard : imported->sets.items[0].shards;
-    TRY(add_safetensors(plan, &(output){"", tensors, original}));
+    TRY(add_safetensors(plan, &(struct output){"", tensors, original}));
     warn_left_out(plan, is_shared_file, "export to a folder to get the checkpoint's files");
     return CKPT_OK;
 }
 
 /* The one unparsed file that was imported, if the destination is named like it. */
-static const ckpt_entry *find_lone_file(const export_plan *plan)
+static const ckpt_entry *find_lone_file(const struct export_plan *plan)
 {
     const ckpt_entry *file = NULL;
     if (!plan->request->layout.lone_file || find_entries(&file, plan, is_shared_file) != 1 ||
@@ -489,7 +502,7 @@ static const ckpt_entry *find_lone_file(const export_plan *plan)
     return alike ? file : NULL;
 }
 
-static int plan_files(export_plan *plan, span tensors, bool merged)
+static int plan_files(struct export_plan *plan, struct span tensors, bool merged)
 {
     const ckpt_entry *lone = tensors.count == 0 ? find_lone_file(plan) : NULL;
     if (!lone)
@@ -499,16 +512,16 @@ static int plan_files(export_plan *plan, span tensors, bool merged)
     return CKPT_OK;
 }
 
-int export_plan_make(export_plan *plan)
+int export_plan_make(struct export_plan *plan)
 {
-    const export_request *request = plan->request;
-    tensor_choice chosen = {0};
+    const struct export_request *request = plan->request;
+    struct tensor_choice chosen = {0};
     int rc = export_select(&chosen, request, &plan->memory);
     if (rc == CKPT_OK)
         rc = export_bases_fill(&plan->bases, &chosen, request->checkpoint, &request->notes,
                                request->op);
     if (rc == CKPT_OK)
-        rc = plan_files(plan, (span){chosen.items, chosen.count}, request->merged);
+        rc = plan_files(plan, (struct span){chosen.items, chosen.count}, request->merged);
     VEC_FREE(&chosen);
     if (rc == CKPT_OK)
         warn_left_out(plan, has_no_format, "blobs and per-rank entries are not exported");
@@ -517,7 +530,7 @@ int export_plan_make(export_plan *plan)
 
 int export_plan_is_stale(bool *stale, void *arg, const char *path)
 {
-    export_plan *plan = arg;
+    struct export_plan *plan = arg;
     *stale = false;
     if (!path_is_safetensors_or_index(path))
         return CKPT_OK;
@@ -528,7 +541,7 @@ int export_plan_is_stale(bool *stale, void *arg, const char *path)
     return CKPT_OK;
 }
 
-void export_plan_free(export_plan *plan)
+void export_plan_free(struct export_plan *plan)
 {
     export_bases_close(&plan->bases);
     VEC_FREE(&plan->files);

@@ -7,40 +7,40 @@
 #include "engine/files/files.h"
 
 /* The place in a file of an entry, or of a range of its elements. */
-typedef struct export_part {
+struct export_part {
     const ckpt_entry *entry;
-    const export_source *source; /* NULL for the checkpoint itself */
+    const struct export_source *source; /* NULL for the checkpoint itself */
     uint64_t first, count;
     ckpt_dtype dtype; /* as written */
     /* For a base's entry, the dtypes that the saving job had put it through first, or 0. */
     ckpt_dtype via, held;
     size_t file;
     uint64_t offset;
-} export_part;
+};
 
 /* Text that starts a file: a header, which follows its length, or all of an index or config. */
-typedef struct export_text {
+struct export_text {
     size_t file;
     const char *text;
     size_t size;
     bool is_header;
-} export_text;
+};
 
 /* Zero it, then set the request. */
-typedef struct export_plan {
-    const export_request *request;
-    export_bases bases;
-    VEC(destination_file) files;
-    VEC(export_part) parts;
-    VEC(export_text) texts;
-    map stems; /* of the weights among the files */
-    arena memory;
-} export_plan;
+struct export_plan {
+    const struct export_request *request;
+    struct export_bases bases;
+    VEC(struct destination_file) files;
+    VEC(struct export_part) parts;
+    VEC(struct export_text) texts;
+    struct map stems; /* of the weights among the files */
+    struct arena memory;
+};
 
-int export_plan_make(export_plan *plan);
+int export_plan_make(struct export_plan *plan);
 
 /* For destination_options, with the plan as `arg`: other forms of the weights that it writes. */
 int export_plan_is_stale(bool *stale, void *arg, const char *path);
-void export_plan_free(export_plan *plan);
+void export_plan_free(struct export_plan *plan);
 
 #endif

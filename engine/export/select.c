@@ -11,15 +11,15 @@
 #include <chunkpoint/bindings.h>
 #include <string.h>
 
-typedef struct selector {
-    tensor_choice *chosen;
+struct selector {
+    struct tensor_choice *chosen;
     ckpt_checkpoint *checkpoint;
     const ckpt_export_options *options;
-    const export_request *request;
-    arena *memory;
-    map seen; /* the addresses of the entries that the layout has placed */
-    cast_rules casts;
-} selector;
+    const struct export_request *request;
+    struct arena *memory;
+    struct map seen; /* the addresses of the entries that the layout has placed */
+    struct cast_rules casts;
+};
 
 static bool is_shared_tensor(const ckpt_entry *entry)
 {
@@ -27,7 +27,7 @@ static bool is_shared_tensor(const ckpt_entry *entry)
 }
 
 /* Entries are sorted, so equal prefixes are neighbours. */
-static void list_prefixes(buffer *out, ckpt_checkpoint *checkpoint)
+static void list_prefixes(struct buffer *out, ckpt_checkpoint *checkpoint)
 {
     enum {
         MOST_SHOWN = 16
@@ -50,7 +50,7 @@ static void list_prefixes(buffer *out, ckpt_checkpoint *checkpoint)
     }
 }
 
-static bool takes_base(const export_request *request)
+static bool takes_base(const struct export_request *request)
 {
     return request->view.node || (request->options->flags & CKPT_EXPORT_WITH_BASE);
 }
@@ -60,7 +60,7 @@ static bool takes(const char *prefix, const char *name)
     return ckpt_name_match(name, &prefix, 1) == CKPT_MATCH_WHOLE;
 }
 
-static int check_prefix(const export_request *request, const char *prefix)
+static int check_prefix(const struct export_request *request, const char *prefix)
 {
     ckpt_checkpoint *checkpoint = request->checkpoint;
     VEC_EACH (tensor, &request->notes.frozen)
@@ -71,7 +71,7 @@ static int check_prefix(const export_request *request, const char *prefix)
         if (is_shared_tensor(entry) && takes(prefix, entry->name))
             return CKPT_OK;
     }
-    buffer known = {0};
+    struct buffer known = {0};
     list_prefixes(&known, checkpoint);
     ckpt_error_set(CKPT_ENOTFOUND, "no tensor's name starts with '%.200s'; %s%s", prefix,
                    known.size ? "the top-level prefixes are " : "the checkpoint has no tensors",
@@ -86,14 +86,14 @@ bool export_is_wanted(const ckpt_export_options *options, const char *name)
            ckpt_name_match(name, options->only, options->only_count) == CKPT_MATCH_WHOLE;
 }
 
-static int add_tensor(selector *state, chosen_tensor tensor, const char *name,
+static int add_tensor(struct selector *state, struct chosen_tensor tensor, const char *name,
                       const ckpt_entry *like)
 {
     ckpt_dtype cast;
     TRY(cast_rules_choose(&cast, &state->casts, like));
-    header_tensor *written = &tensor.written;
-    *written =
-        (header_tensor){name, like->dtype, like->ndim, like->shape, written->offset, like->size};
+    struct header_tensor *written = &tensor.written;
+    *written = (struct header_tensor){name,        like->dtype,     like->ndim,
+                                      like->shape, written->offset, like->size};
     if (cast != like->dtype) {
         written->dtype = cast;
         written->size =
@@ -102,7 +102,7 @@ static int add_tensor(selector *state, chosen_tensor tensor, const char *name,
     return VEC_PUSH(state->chosen, tensor);
 }
 
-static int consider(selector *state, chosen_tensor tensor)
+static int consider(struct selector *state, struct chosen_tensor tensor)
 {
     const ckpt_export_options *options = state->options;
     const ckpt_entry *entry = tensor.entry;
@@ -118,7 +118,8 @@ static int consider(selector *state, chosen_tensor tensor)
 }
 
 /* A program may have saved the layout again beside other tensors, so it is only a guide. */
-static int choose_from_shard(selector *state, const weight_set *set, const layout_shard *shard)
+static int choose_from_shard(struct selector *state, const struct weight_set *set,
+                             const struct layout_shard *shard)
 {
     VEC_EACH (tensor, &shard->header.tensors) {
         char *name = mem_format("%s%s", set->prefix, tensor->name);
@@ -131,7 +132,7 @@ static int choose_from_shard(selector *state, const weight_set *set, const layou
         if (!entry || map_get(&state->seen, &key, sizeof key))
             continue;
         TRY(map_mark(&state->seen, &key, sizeof key));
-        TRY(consider(state, (chosen_tensor){
+        TRY(consider(state, (struct chosen_tensor){
                                 .entry = entry, .written = *tensor, .set = set, .shard = shard}));
     }
     return CKPT_OK;
@@ -139,29 +140,29 @@ static int choose_from_shard(selector *state, const weight_set *set, const layou
 
 static int compare_naturally(const void *a, const void *b)
 {
-    const chosen_tensor *x = a, *y = b;
+    const struct chosen_tensor *x = a, *y = b;
     if (x->stem != y->stem)
         return strcmp(x->stem, y->stem);
     return x->stem ? strverscmp(x->written.name, y->written.name)
                    : strverscmp(x->entry->name, y->entry->name);
 }
 
-static int choose_all(selector *state, const layout *imported)
+static int choose_all(struct selector *state, const struct layout *imported)
 {
     VEC_EACH (set, &imported->sets)
         for (size_t i = 0; i < set->shard_count; i++)
             TRY(choose_from_shard(state, set, &set->shards[i]));
-    tensor_choice *chosen = state->chosen;
+    struct tensor_choice *chosen = state->chosen;
     size_t placed = chosen->count;
     for (size_t i = 0; i < ckpt_checkpoint_count(state->checkpoint); i++) {
         const ckpt_entry *entry = ckpt_checkpoint_entry(state->checkpoint, i);
         uintptr_t key = (uintptr_t)entry;
         if (is_shared_tensor(entry) && !map_get(&state->seen, &key, sizeof key))
-            TRY(consider(state, (chosen_tensor){.entry = entry}));
+            TRY(consider(state, (struct chosen_tensor){.entry = entry}));
     }
     VEC_EACH (tensor, &state->request->notes.frozen)
         if (takes_base(state->request))
-            TRY(consider(state, (chosen_tensor){.entry = &tensor->entry, .frozen = tensor}));
+            TRY(consider(state, (struct chosen_tensor){.entry = &tensor->entry, .frozen = tensor}));
     if (chosen->count > placed)
         sort_items(chosen->items + placed, chosen->count - placed, sizeof *chosen->items,
                    compare_naturally);
@@ -169,7 +170,8 @@ static int choose_all(selector *state, const layout *imported)
 }
 
 /* `part` is [name, first element, shape]. */
-static int cut_part(chosen_tensor *tensor, ckpt_entry *like, arena *memory, const json_t *part)
+static int cut_part(struct chosen_tensor *tensor, ckpt_entry *like, struct arena *memory,
+                    const json_t *part)
 {
     uint64_t bytes = ckpt_dtype_bits(like->dtype) / 8, whole = like->size;
     tensor->first = (uint64_t)json_integer_value(json_array_get(part, 1));
@@ -178,9 +180,10 @@ static int cut_part(chosen_tensor *tensor, ckpt_entry *like, arena *memory, cons
     return inside ? CKPT_OK : fail_notes("part of a tensor");
 }
 
-static int choose_member(selector *state, const char *stem, const char *name, const json_t *from)
+static int choose_member(struct selector *state, const char *stem, const char *name,
+                         const json_t *from)
 {
-    const export_request *request = state->request;
+    const struct export_request *request = state->request;
     const char *member = json_string_value(json_is_array(from) ? json_array_get(from, 0) : from);
     if (!member)
         return fail_notes("tensor");
@@ -189,7 +192,8 @@ static int choose_member(selector *state, const char *stem, const char *name, co
         return CKPT_ENOMEM;
     if (!export_is_wanted(state->options, stored))
         return CKPT_OK;
-    chosen_tensor tensor = {.stem = stem, .frozen = notes_find_frozen(&request->notes, stored)};
+    struct chosen_tensor tensor = {.stem = stem,
+                                   .frozen = notes_find_frozen(&request->notes, stored)};
     tensor.entry = tensor.frozen
                        ? &tensor.frozen->entry
                        : ckpt_checkpoint_find(state->checkpoint, CKPT_TENSOR, stored, CKPT_SHARED);
@@ -201,7 +205,7 @@ static int choose_member(selector *state, const char *stem, const char *name, co
     return add_tensor(state, tensor, name, &like);
 }
 
-static int choose_weights(selector *state, const json_t *model)
+static int choose_weights(struct selector *state, const json_t *model)
 {
     const char *stem, *name;
     json_t *tensors, *from;
@@ -214,7 +218,7 @@ static int choose_weights(selector *state, const json_t *model)
     return CKPT_OK;
 }
 
-static int choose_model(selector *state)
+static int choose_model(struct selector *state)
 {
     TRY(choose_weights(state, state->request->view.node));
     TRY(choose_weights(state, state->request->view.base));
@@ -226,7 +230,7 @@ static int choose_model(selector *state)
 }
 
 /* Names must differ within each set, or among all that are merged. */
-static int check_collisions(const selector *state, map *owners)
+static int check_collisions(const struct selector *state, struct map *owners)
 {
     VEC_EACH (tensor, state->chosen) {
         if (!state->request->merged && tensor != state->chosen->items &&
@@ -242,7 +246,7 @@ static int check_collisions(const selector *state, map *owners)
     return CKPT_OK;
 }
 
-static void warn_of_idle_options(const selector *state)
+static void warn_of_idle_options(const struct selector *state)
 {
     const ckpt_export_options *options = state->options;
     bool stripped = false, castable = false, cast = false;
@@ -262,20 +266,21 @@ static void warn_of_idle_options(const selector *state)
                    ckpt_dtype_name(options->dtype));
 }
 
-int export_select(tensor_choice *chosen, const export_request *request, arena *memory)
+int export_select(struct tensor_choice *chosen, const struct export_request *request,
+                  struct arena *memory)
 {
     const ckpt_export_options *options = request->options;
     for (size_t i = 0; i < options->only_count; i++)
         TRY(check_prefix(request, options->only[i]));
-    selector state = {chosen, request->checkpoint, options, request, memory, {0}, {0}};
-    cast_evidence evidence = {request->checkpoint, &request->layout, &request->notes,
-                              request->view.prefix, request->op};
+    struct selector state = {chosen, request->checkpoint, options, request, memory, {0}, {0}};
+    struct cast_evidence evidence = {request->checkpoint, &request->layout, &request->notes,
+                                     request->view.prefix, request->op};
     int rc = cast_rules_make(&state.casts, &evidence, options->dtype);
     if (rc == CKPT_OK)
         rc = request->view.node ? choose_model(&state) : choose_all(&state, &request->layout);
     cast_rules_free(&state.casts);
     map_free(&state.seen);
-    map owners = {0};
+    struct map owners = {0};
     if (rc == CKPT_OK && options->strip && !request->view.node)
         rc = check_collisions(&state, &owners);
     map_free(&owners);

@@ -10,36 +10,39 @@
 #define DEFAULT_STEM "model"
 
 /* What is asked for, and what the checkpoint says of itself. */
-typedef struct export_request {
+struct export_request {
     ckpt_checkpoint *checkpoint;
     const ckpt_export_options *options;
     const char *destination;
-    bool merged;   /* all go in one file, so the names keep the prefixes of their sets */
-    layout layout; /* empty unless the checkpoint was imported */
-    model_notes notes;
-    model_view view;
+    bool merged;          /* all go in one file, so the names keep the prefixes of their sets */
+    struct layout layout; /* empty unless the checkpoint was imported */
+    struct model_notes notes;
+    struct model_view view;
     ckpt_op *op;
-} export_request;
+};
 
-typedef struct chosen_tensor {
+struct chosen_tensor {
     const ckpt_entry *entry;
-    uint64_t first;        /* the element of the entry that it starts at */
-    header_tensor written; /* its offset is that in the imported file, if any */
+    uint64_t first;               /* the element of the entry that it starts at */
+    struct header_tensor written; /* its offset is that in the imported file, if any */
     /* Where it was imported from; both are NULL if it was not. */
-    const weight_set *set;
-    const layout_shard *shard;
+    const struct weight_set *set;
+    const struct layout_shard *shard;
     const char *stem; /* of its file, for a tensor of a model */
     /* All are NULL if the checkpoint holds it. The last two say where a base does, once known. */
-    const frozen_tensor *frozen;
-    const export_source *source;
+    const struct frozen_tensor *frozen;
+    const struct export_source *source;
     const struct base_match *match;
-} chosen_tensor;
+};
 
 /* Imported tensors come first, by set, shard and offset. The rest follow by stem and name, with
  * layer 2 before layer 10. */
-typedef VEC(chosen_tensor) tensor_choice;
+struct tensor_choice {
+    VEC_MEMBERS(struct chosen_tensor);
+};
 
-int export_select(tensor_choice *chosen, const export_request *request, arena *memory);
+int export_select(struct tensor_choice *chosen, const struct export_request *request,
+                  struct arena *memory);
 
 /* Whether `only` takes this stored name. */
 bool export_is_wanted(const ckpt_export_options *options, const char *name);

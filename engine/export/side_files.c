@@ -11,11 +11,11 @@
 /* ---- The dtype in a config ---- */
 
 /* Of the weights in its folder, a config describes those with the best claim. */
-typedef enum claim {
+enum claim {
     NO_CLAIM,
     OTHER_WEIGHTS, /* a variant, or an extra file */
     MAIN_WEIGHTS   /* those that from_pretrained opens */
-} claim;
+};
 
 static bool is_beside(const char *path, const char *config)
 {
@@ -23,7 +23,8 @@ static bool is_beside(const char *path, const char *config)
     return path_folder_size(path) == size && strncmp(path, config, (size_t)size) == 0;
 }
 
-static int claim_of(claim *found, const char *weights, const char *config, arena *memory)
+static int claim_of(enum claim *found, const char *weights, const char *config,
+                    struct arena *memory)
 {
     *found = NO_CLAIM;
     if (!is_beside(weights, config) || path_is_adapter(weights))
@@ -35,38 +36,38 @@ static int claim_of(claim *found, const char *weights, const char *config, arena
     return CKPT_OK;
 }
 
-static const char *weights_path(const chosen_tensor *tensor)
+static const char *weights_path(const struct chosen_tensor *tensor)
 {
     return tensor->stem ? tensor->stem : tensor->set ? weight_set_path(tensor->set) : DEFAULT_STEM;
 }
 
 /* What the export works on while it edits configs. */
-typedef struct config_edit {
-    const side_files *files;
-    const export_request *request;
-    const chosen_tensor *tensors;
+struct config_edit {
+    const struct side_files *files;
+    const struct export_request *request;
+    const struct chosen_tensor *tensors;
     size_t count;
-    arena *memory;
-} config_edit;
+    struct arena *memory;
+};
 
-static int best_cast_claim(claim *best, const config_edit *edit, const char *config)
+static int best_cast_claim(enum claim *best, const struct config_edit *edit, const char *config)
 {
     const char *last = NULL;
     *best = NO_CLAIM;
     for (size_t i = 0; i < edit->count; i++) {
-        const chosen_tensor *tensor = &edit->tensors[i];
+        const struct chosen_tensor *tensor = &edit->tensors[i];
         if (tensor->written.dtype != edit->request->options->dtype || weights_path(tensor) == last)
             continue;
-        claim found;
+        enum claim found;
         TRY(claim_of(&found, last = weights_path(tensor), config, edit->memory));
         *best = found > *best ? found : *best;
     }
     return CKPT_OK;
 }
 
-static int describes_cast_weights(bool *does, const config_edit *edit, const char *config)
+static int describes_cast_weights(bool *does, const struct config_edit *edit, const char *config)
 {
-    claim cast, rival;
+    enum claim cast, rival;
     TRY(best_cast_claim(&cast, edit, config));
     *does = cast != NO_CLAIM;
     if (cast != OTHER_WEIGHTS)
@@ -81,7 +82,8 @@ static int describes_cast_weights(bool *does, const config_edit *edit, const cha
     return CKPT_OK;
 }
 
-static int set_dtype(side_file *config, const export_request *request, arena *memory)
+static int set_dtype(struct side_file *config, const struct export_request *request,
+                     struct arena *memory)
 {
     if (config->entry) {
         char *text;
@@ -89,16 +91,16 @@ static int set_dtype(side_file *config, const export_request *request, arena *me
                         request->op));
         config->text = text;
     }
-    buffer edited = {0};
+    struct buffer edited = {0};
     int rc = model_config_set_dtype(&edited, config->text, config->size, request->options->dtype);
     if (rc == CKPT_OK)
-        *config = (side_file){config->path, NULL, arena_copy(memory, edited.data, edited.size),
-                              edited.size};
+        *config = (struct side_file){config->path, NULL,
+                                     arena_copy(memory, edited.data, edited.size), edited.size};
     buffer_free(&edited);
     return rc == CKPT_OK && !config->text ? CKPT_ENOMEM : rc;
 }
 
-static int edit_configs(const config_edit *edit)
+static int edit_configs(const struct config_edit *edit)
 {
     VEC_EACH (file, edit->files) {
         bool is_due = strcmp(path_name(file->path), MODEL_CONFIG_NAME) == 0 && file->size > 0;
@@ -112,7 +114,7 @@ static int edit_configs(const config_edit *edit)
 
 /* ---- A model's own files ---- */
 
-static side_file *find_path(const side_files *files, const char *path)
+static struct side_file *find_path(const struct side_files *files, const char *path)
 {
     VEC_EACH (file, files)
         if (strcmp(file->path, path) == 0)
@@ -120,21 +122,22 @@ static side_file *find_path(const side_files *files, const char *path)
     return NULL;
 }
 
-static int add_configs(side_files *files, const json_t *model)
+static int add_configs(struct side_files *files, const json_t *model)
 {
     const char *path;
     json_t *text;
     json_object_foreach (json_object_get(model, "files"), path, text) {
         if (!path_is_contained(path) || !json_is_string(text))
             return fail_notes("file");
-        TRY(VEC_PUSH(files,
-                     (side_file){path, NULL, json_string_value(text), json_string_length(text)}));
+        TRY(VEC_PUSH(files, (struct side_file){path, NULL, json_string_value(text),
+                                               json_string_length(text)}));
     }
     return CKPT_OK;
 }
 
 /* All of a folder's files move, or none. A processor repeats the files of its tokenizer. */
-static void lift_folder(side_files *files, const export_request *request, const char *folder)
+static void lift_folder(struct side_files *files, const struct export_request *request,
+                        const char *folder)
 {
     size_t size = strlen(folder);
     VEC_EACH (file, files) {
@@ -151,13 +154,13 @@ static void lift_folder(side_files *files, const export_request *request, const 
             file->path += size;
 }
 
-int export_list_files(side_files *files, const export_request *request,
-                      const chosen_tensor *tensors, size_t count, arena *memory)
+int export_list_files(struct side_files *files, const struct export_request *request,
+                      const struct chosen_tensor *tensors, size_t count, struct arena *memory)
 {
     for (size_t i = 0; i < ckpt_checkpoint_count(request->checkpoint); i++) {
         const ckpt_entry *entry = ckpt_checkpoint_entry(request->checkpoint, i);
         if (entry->kind == CKPT_FILE && entry->rank == CKPT_SHARED)
-            TRY(VEC_PUSH(files, (side_file){entry->name, entry, NULL, entry->size}));
+            TRY(VEC_PUSH(files, (struct side_file){entry->name, entry, NULL, entry->size}));
     }
     TRY(add_configs(files, request->view.node));
     TRY(add_configs(files, request->view.base));
@@ -168,6 +171,6 @@ int export_list_files(side_files *files, const export_request *request,
             return fail_notes("folder");
         lift_folder(files, request, folder);
     }
-    config_edit edit = {files, request, tensors, count, memory};
+    struct config_edit edit = {files, request, tensors, count, memory};
     return request->options->dtype ? edit_configs(&edit) : CKPT_OK;
 }

@@ -7,13 +7,13 @@
 
 /* One of the two is set. */
 struct file_destination {
-    local_destination *local;
-    remote_destination *remote;
+    struct local_destination *local;
+    struct remote_destination *remote;
 };
 
 bool destination_is_folder(const char *address)
 {
-    arena memory = {0};
+    struct arena memory = {0};
     char *path;
     struct stat status;
     bool folder = !*path_name(address) ||
@@ -23,8 +23,8 @@ bool destination_is_folder(const char *address)
     return folder;
 }
 
-int destination_open(file_destination **out, const char *address,
-                     const destination_options *options)
+int destination_open(struct file_destination **out, const char *address,
+                     const struct destination_options *options)
 {
     *out = NULL;
     if (address_is_hub(address))
@@ -37,7 +37,7 @@ int destination_open(file_destination **out, const char *address,
         if (!path_is_contained(options->files[i].path))
             return fail(CKPT_EINVAL, "the file name '%s' leads outside the destination",
                         options->files[i].path);
-    file_destination *self = mem_alloc(1, sizeof *self);
+    struct file_destination *self = mem_alloc(1, sizeof *self);
     if (!self)
         return CKPT_ENOMEM;
     int rc = local_is_address(address) ? local_destination_open(&self->local, address, options)
@@ -49,25 +49,25 @@ int destination_open(file_destination **out, const char *address,
     return rc;
 }
 
-uint64_t destination_window_bytes(const file_destination *self)
+uint64_t destination_window_bytes(const struct file_destination *self)
 {
     return self->local ? UINT64_MAX : REMOTE_WINDOW_BYTES;
 }
 
-int destination_write(file_destination *self, const destination_file *file, uint64_t offset,
-                      const void *bytes, size_t size)
+int destination_write(struct file_destination *self, const struct destination_file *file,
+                      uint64_t offset, const void *bytes, size_t size)
 {
     return self->local ? local_destination_write(self->local, file, offset, bytes, size)
                        : remote_destination_write(self->remote, file, offset, bytes, size);
 }
 
-int destination_commit(file_destination *self)
+int destination_commit(struct file_destination *self)
 {
     return self->local ? local_destination_commit(self->local)
                        : remote_destination_commit(self->remote);
 }
 
-void destination_close(file_destination *self)
+void destination_close(struct file_destination *self)
 {
     if (!self)
         return;

@@ -4,32 +4,32 @@
 
 #include "engine/files/files.h"
 
-static inline bool destination_is_lone_file(const destination_options *options)
+static inline bool destination_is_lone_file(const struct destination_options *options)
 {
     return options->count == 1 && !*options->files[0].path;
 }
 
-typedef struct local_destination local_destination;
+struct local_destination;
 
-int local_destination_open(local_destination **out, const char *address,
-                           const destination_options *options);
-int local_destination_write(local_destination *self, const destination_file *file, uint64_t offset,
-                            const void *bytes, size_t size);
-int local_destination_commit(local_destination *self);
-void local_destination_close(local_destination *self);
+int local_destination_open(struct local_destination **out, const char *address,
+                           const struct destination_options *options);
+int local_destination_write(struct local_destination *self, const struct destination_file *file,
+                            uint64_t offset, const void *bytes, size_t size);
+int local_destination_commit(struct local_destination *self);
+void local_destination_close(struct local_destination *self);
 
-typedef struct remote_destination remote_destination;
+struct remote_destination;
 
 enum {
     REMOTE_WINDOW_BYTES = 128 << 20
 };
 
 /* Close it after a failure too. */
-int remote_destination_open(remote_destination **out, const char *address,
-                            const destination_options *options);
-int remote_destination_write(remote_destination *self, const destination_file *file,
+int remote_destination_open(struct remote_destination **out, const char *address,
+                            const struct destination_options *options);
+int remote_destination_write(struct remote_destination *self, const struct destination_file *file,
                              uint64_t offset, const void *bytes, size_t size);
-int remote_destination_commit(remote_destination *self);
-void remote_destination_close(remote_destination *self);
+int remote_destination_commit(struct remote_destination *self);
+void remote_destination_close(struct remote_destination *self);
 
 #endif

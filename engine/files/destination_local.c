@@ -27,33 +27,34 @@ enum {
 };
 
 /* A file or folder that the export needs, by its path from the root. Parents come first. */
-typedef struct node {
+struct node {
     const char *path;
-    const destination_file *file; /* NULL for a folder */
-    bool exists;                  /* a folder that the root has already */
-    bool moves;                   /* it is renamed into place; otherwise a folder above it is */
-} node;
+    const struct destination_file *file; /* NULL for a folder */
+    bool exists;                         /* a folder that the root has already */
+    bool moves; /* it is renamed into place; otherwise a folder above it is */
+};
 
 struct local_destination {
-    destination_options options;
+    struct destination_options options;
     const char *shown_root; /* "" or with a final slash */
     const char *base;       /* from the root to the destination */
     int root, tree;
-    draft_folder hidden;
-    VEC(node) nodes;
-    const char **paths; /* of the options' files, from the root */
-    map kinds;          /* of the nodes, by path */
-    path_list doomed;   /* files that are in the way */
+    struct draft_folder hidden;
+    VEC(struct node) nodes;
+    const char **paths;      /* of the options' files, from the root */
+    struct map kinds;        /* of the nodes, by path */
+    struct path_list doomed; /* files that are in the way */
     size_t made, set_aside,
         placed; /* how many nodes, doomed files and nodes have been dealt with */
     bool committed;
-    descriptor_cache descriptors;
-    arena memory;
+    struct descriptor_cache descriptors;
+    struct arena memory;
 };
 
 static const char a_file, a_new_folder, an_old_folder;
 
-static int cannot(const local_destination *self, int error, const char *verb, const char *path)
+static int cannot(const struct local_destination *self, int error, const char *verb,
+                  const char *path)
 {
     return fail_errno(error, "cannot %s %s%s", verb, self->shown_root, path);
 }
@@ -77,7 +78,7 @@ static char *tidy(char *path)
     return path;
 }
 
-static int open_root(local_destination *self, const char *address)
+static int open_root(struct local_destination *self, const char *address)
 {
     char *path;
     TRY(local_path(&path, &self->memory, address));
@@ -95,7 +96,7 @@ static int open_root(local_destination *self, const char *address)
     return CKPT_OK;
 }
 
-static int doom(local_destination *self, const char *path, const char *why)
+static int doom(struct local_destination *self, const char *path, const char *why)
 {
     if (!self->options.overwrite)
         return fail(CKPT_EEXISTS, "%s%s already exists%s; use overwrite to replace it",
@@ -104,7 +105,7 @@ static int doom(local_destination *self, const char *path, const char *why)
 }
 
 /* For a node whose parent exists. */
-static int inspect(local_destination *self, node *wanted)
+static int inspect(struct local_destination *self, struct node *wanted)
 {
     struct stat status;
     if (fstatat(self->root, wanted->path, &status, AT_SYMLINK_NOFOLLOW) != 0) {
@@ -124,8 +125,8 @@ static int inspect(local_destination *self, node *wanted)
 }
 
 /* Adds the first `size` bytes of `path`. `kind` arrives as its parent's and leaves as its own. */
-static int add_node(local_destination *self, const char **kind, const char *path, size_t size,
-                    const destination_file *file)
+static int add_node(struct local_destination *self, const char **kind, const char *path,
+                    size_t size, const struct destination_file *file)
 {
     const char *known = map_get(&self->kinds, path, size);
     if (known && (file || known == &a_file))
@@ -135,8 +136,8 @@ static int add_node(local_destination *self, const char **kind, const char *path
         *kind = known;
         return CKPT_OK;
     }
-    node added = {file ? path : arena_format(&self->memory, "%.*s", (int)size, path), file, false,
-                  false};
+    struct node added = {file ? path : arena_format(&self->memory, "%.*s", (int)size, path), file,
+                         false, false};
     if (!added.path)
         return CKPT_ENOMEM;
     if (*kind == &an_old_folder)
@@ -146,9 +147,9 @@ static int add_node(local_destination *self, const char **kind, const char *path
     return VEC_PUSH(&self->nodes, added);
 }
 
-static int add_file(local_destination *self, size_t index)
+static int add_file(struct local_destination *self, size_t index)
 {
-    const destination_file *file = &self->options.files[index];
+    const struct destination_file *file = &self->options.files[index];
     const char *slash = *self->base && *file->path ? "/" : "";
     const char *path = arena_format(&self->memory, "%s%s%s", self->base, slash, file->path);
     if (!path)
@@ -160,7 +161,7 @@ static int add_file(local_destination *self, size_t index)
     return add_node(self, &kind, path, strlen(path), file->is_folder ? NULL : file);
 }
 
-static int doom_if_stale(local_destination *self, const char *folder, const char *name)
+static int doom_if_stale(struct local_destination *self, const char *folder, const char *name)
 {
     const char *path = arena_format(&self->memory, "%s%s%s", folder, *folder ? "/" : "", name);
     if (!path)
@@ -175,9 +176,9 @@ static int doom_if_stale(local_destination *self, const char *folder, const char
     return doom(self, path, ", and would be taken for the exported weights");
 }
 
-static int doom_stale_files(local_destination *self, const char *folder)
+static int doom_stale_files(struct local_destination *self, const char *folder)
 {
-    path_list names = {0};
+    struct path_list names = {0};
     int rc = local_list(&names, &self->memory, self->root, folder);
     if (rc != CKPT_OK)
         error_prefix("%s%s", self->shown_root, folder);
@@ -187,7 +188,7 @@ static int doom_stale_files(local_destination *self, const char *folder)
     return rc;
 }
 
-static int check_way(local_destination *self)
+static int check_way(struct local_destination *self)
 {
     self->paths = arena_alloc(&self->memory, self->options.count, sizeof *self->paths);
     if (!self->paths)
@@ -205,7 +206,7 @@ static int check_way(local_destination *self)
 
 /* ---- Writing ---- */
 
-static int make_file(local_destination *self, const node *made)
+static int make_file(struct local_destination *self, const struct node *made)
 {
     int flags = O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC;
     int fd = openat(self->tree, made->path, flags, made->file->executable ? 0777 : 0666);
@@ -219,7 +220,7 @@ static int make_file(local_destination *self, const node *made)
     return no_room ? cannot(self, error, "write", made->path) : CKPT_OK;
 }
 
-static int make_tree(local_destination *self)
+static int make_tree(struct local_destination *self)
 {
     int error = draft_open(&self->hidden, self->root);
     if (!error && (mkdirat(self->hidden.folder, DRAFT_NEW, 0777) != 0 ||
@@ -230,7 +231,7 @@ static int make_tree(local_destination *self)
         return cannot(self, error, "write to", *self->base || *self->shown_root ? self->base : ".");
     descriptors_init(&self->descriptors, self->tree, O_WRONLY);
     while (self->made < self->nodes.count) {
-        const node *next = &self->nodes.items[self->made++];
+        const struct node *next = &self->nodes.items[self->made++];
         TRY(cancel_check(self->options.cancel));
         if (next->file)
             TRY(make_file(self, next));
@@ -240,14 +241,14 @@ static int make_tree(local_destination *self)
     return CKPT_OK;
 }
 
-int local_destination_open(local_destination **out, const char *address,
-                           const destination_options *options)
+int local_destination_open(struct local_destination **out, const char *address,
+                           const struct destination_options *options)
 {
     *out = NULL;
-    local_destination *self = mem_alloc(1, sizeof *self);
+    struct local_destination *self = mem_alloc(1, sizeof *self);
     if (!self)
         return CKPT_ENOMEM;
-    *self = (local_destination){.options = *options, .root = -1, .tree = -1};
+    *self = (struct local_destination){.options = *options, .root = -1, .tree = -1};
     int rc = open_root(self, address);
     if (rc == CKPT_OK) {
         draft_sweep(self->shown_root);
@@ -272,8 +273,8 @@ static void start_writeback(int fd, uint64_t offset, size_t size)
         sync_file_range(fd, (off_t)first, (off_t)(end - first), SYNC_FILE_RANGE_WRITE);
 }
 
-int local_destination_write(local_destination *self, const destination_file *file, uint64_t offset,
-                            const void *bytes, size_t size)
+int local_destination_write(struct local_destination *self, const struct destination_file *file,
+                            uint64_t offset, const void *bytes, size_t size)
 {
     const char *path = self->paths[file - self->options.files];
     int fd = descriptors_take(&self->descriptors, path);
@@ -288,7 +289,8 @@ int local_destination_write(local_destination *self, const destination_file *fil
 
 /* ---- Committing ---- */
 
-static int sync_path(const local_destination *self, int parent, const char *path, bool folder)
+static int sync_path(const struct local_destination *self, int parent, const char *path,
+                     bool folder)
 {
     int error = local_sync(parent, path, folder);
     return error ? cannot(self, error, "sync", path) : CKPT_OK;
@@ -297,27 +299,27 @@ static int sync_path(const local_destination *self, int parent, const char *path
 static int sync_node(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    const local_destination *self = arg;
-    const node *made = &self->nodes.items[index];
+    const struct local_destination *self = arg;
+    const struct node *made = &self->nodes.items[index];
     TRY(cancel_check(self->options.cancel));
     return made->exists ? CKPT_OK : sync_path(self, self->tree, made->path, !made->file);
 }
 
-typedef struct aside_name {
+struct aside_name {
     char text[32];
-} aside_name;
+};
 
 /* Where a doomed file waits, in the draft. */
-static aside_name aside(size_t index)
+static struct aside_name aside(size_t index)
 {
-    aside_name name;
+    struct aside_name name;
     snprintf(name.text, sizeof name.text, DRAFT_OLD "/%zu", index);
     return name;
 }
 
 /* Every old file goes before any new one comes. A crash in between leaves a model that is plainly
  * incomplete, never one that loads with shards of two checkpoints. */
-static int set_aside(local_destination *self)
+static int set_aside(struct local_destination *self)
 {
     if (self->doomed.count > 0 && mkdirat(self->hidden.folder, DRAFT_OLD, 0777) != 0)
         return cannot(self, errno, "replace", self->doomed.items[0]);
@@ -329,7 +331,7 @@ static int set_aside(local_destination *self)
     return CKPT_OK;
 }
 
-static int place(const local_destination *self, const char *path)
+static int place(const struct local_destination *self, const char *path)
 {
     /* Something may have taken the name since the check. NFS cannot tell, and says EINVAL. */
     unsigned flags = self->options.overwrite ? 0 : RENAME_NOREPLACE;
@@ -339,7 +341,7 @@ static int place(const local_destination *self, const char *path)
     return cannot(self, errno, "create", path);
 }
 
-int local_destination_commit(local_destination *self)
+int local_destination_commit(struct local_destination *self)
 {
     int error = descriptors_flush(&self->descriptors);
     if (error)
@@ -362,10 +364,10 @@ int local_destination_commit(local_destination *self)
     return CKPT_OK;
 }
 
-static void roll_back(local_destination *self)
+static void roll_back(struct local_destination *self)
 {
     while (self->placed > 0) {
-        const node *last = &self->nodes.items[--self->placed];
+        const struct node *last = &self->nodes.items[--self->placed];
         if (last->moves)
             renameat(self->root, last->path, self->tree, last->path);
     }
@@ -377,10 +379,10 @@ static void roll_back(local_destination *self)
 }
 
 /* By its nodes, which reaches any depth and needs no descriptor. */
-static void remove_tree(local_destination *self)
+static void remove_tree(struct local_destination *self)
 {
     while (self->made > 0) {
-        const node *last = &self->nodes.items[--self->made];
+        const struct node *last = &self->nodes.items[--self->made];
         unlinkat(self->tree, last->path, last->file ? 0 : AT_REMOVEDIR);
     }
     if (self->committed)
@@ -389,7 +391,7 @@ static void remove_tree(local_destination *self)
         unlinkat(self->hidden.folder, aside(--self->set_aside).text, 0);
 }
 
-void local_destination_close(local_destination *self)
+void local_destination_close(struct local_destination *self)
 {
     if (!self)
         return;

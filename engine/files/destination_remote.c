@@ -13,44 +13,44 @@
 
 #include <string.h>
 
-typedef enum turn {
+enum turn {
     TURN_OTHER_FILES,
     TURN_WEIGHTS,
     TURN_INDEXES,
     TURNS
-} turn;
-
-typedef struct output {
-    const char *key;
-    pending_object *object; /* NULL for an empty folder, which objects cannot stand for */
-    bool replaces;          /* an object that stays until then */
-    bool made;
-} output;
-
-struct remote_destination {
-    destination_options options;
-    storage *io;
-    uploader *uploads;
-    const char *prefix; /* of the keys */
-    output *outputs;    /* one for each file */
-    map by_key, folders;
-    path_list doomed;
-    turn now;
-    bool committed;
-    arena memory;
 };
 
-static turn turn_of(const char *key)
+struct output {
+    const char *key;
+    struct pending_object *object; /* NULL for an empty folder, which objects cannot stand for */
+    bool replaces;                 /* an object that stays until then */
+    bool made;
+};
+
+struct remote_destination {
+    struct destination_options options;
+    struct storage *io;
+    struct uploader *uploads;
+    const char *prefix;     /* of the keys */
+    struct output *outputs; /* one for each file */
+    struct map by_key, folders;
+    struct path_list doomed;
+    enum turn now;
+    bool committed;
+    struct arena memory;
+};
+
+static enum turn turn_of(const char *key)
 {
     return path_is_index(key)         ? TURN_INDEXES
            : path_is_safetensors(key) ? TURN_WEIGHTS
                                       : TURN_OTHER_FILES;
 }
 
-static int add_output(remote_destination *self, size_t index)
+static int add_output(struct remote_destination *self, size_t index)
 {
-    const destination_file *file = &self->options.files[index];
-    output *added = &self->outputs[index];
+    const struct destination_file *file = &self->options.files[index];
+    struct output *added = &self->outputs[index];
     const char *key = added->key = arena_format(&self->memory, "%s%s", self->prefix, file->path);
     if (!key || file->is_folder)
         return key ? CKPT_OK : CKPT_ENOMEM;
@@ -66,9 +66,9 @@ static int add_output(remote_destination *self, size_t index)
 static int inspect(void *arg, const char *key, uint64_t size)
 {
     (void)size;
-    remote_destination *self = arg;
-    const destination_options *options = &self->options;
-    output *same = map_get(&self->by_key, key, strlen(key));
+    struct remote_destination *self = arg;
+    const struct destination_options *options = &self->options;
+    struct output *same = map_get(&self->by_key, key, strlen(key));
     bool stale = false;
     if (!same && options->is_stale && map_get(&self->folders, key, (size_t)path_folder_size(key)))
         TRY(options->is_stale(&stale, options->is_stale_arg, key + strlen(self->prefix)));
@@ -86,7 +86,7 @@ static int inspect(void *arg, const char *key, uint64_t size)
     return copy ? VEC_PUSH(&self->doomed, copy) : CKPT_ENOMEM;
 }
 
-static int check_way(remote_destination *self)
+static int check_way(struct remote_destination *self)
 {
     const cancel_flag *cancel = self->options.cancel;
     if (!destination_is_lone_file(&self->options))
@@ -100,17 +100,17 @@ static int check_way(remote_destination *self)
 static int clear_uploads(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    const remote_destination *self = arg;
-    const output *next = &self->outputs[index];
+    const struct remote_destination *self = arg;
+    const struct output *next = &self->outputs[index];
     if (next->object && uploader_is_multipart(next->object))
         storage_clear_debris(self->io, next->key, DRAFT_ABANDONED_MS, self->options.cancel);
     return CKPT_OK;
 }
 
-int remote_destination_open(remote_destination **out, const char *address,
-                            const destination_options *options)
+int remote_destination_open(struct remote_destination **out, const char *address,
+                            const struct destination_options *options)
 {
-    remote_destination *self = *out = mem_alloc(1, sizeof *self);
+    struct remote_destination *self = *out = mem_alloc(1, sizeof *self);
     if (!self)
         return CKPT_ENOMEM;
     self->options = *options;
@@ -128,18 +128,18 @@ int remote_destination_open(remote_destination **out, const char *address,
     return parallel_for(options->count, storage_traits(self->io)->concurrency, clear_uploads, self);
 }
 
-int remote_destination_write(remote_destination *self, const destination_file *file,
+int remote_destination_write(struct remote_destination *self, const struct destination_file *file,
                              uint64_t offset, const void *bytes, size_t size)
 {
-    const output *to = &self->outputs[file - self->options.files];
+    const struct output *to = &self->outputs[file - self->options.files];
     return uploader_write(self->uploads, to->object, offset, bytes, size);
 }
 
 static int finish(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    remote_destination *self = arg;
-    output *next = &self->outputs[index];
+    struct remote_destination *self = arg;
+    struct output *next = &self->outputs[index];
     if (!next->object || turn_of(next->key) != self->now)
         return CKPT_OK;
     /* Something may have taken the name since the check. */
@@ -149,7 +149,7 @@ static int finish(void *arg, unsigned worker, size_t index)
     return CKPT_OK;
 }
 
-int remote_destination_commit(remote_destination *self)
+int remote_destination_commit(struct remote_destination *self)
 {
     TRY(uploader_drain(self->uploads));
     if (self->doomed.count > 0)
@@ -160,11 +160,11 @@ int remote_destination_commit(remote_destination *self)
     return CKPT_OK;
 }
 
-static void roll_back(remote_destination *self)
+static void roll_back(struct remote_destination *self)
 {
-    failure cause = {0};
+    struct failure cause = {0};
     failure_keep(&cause, CKPT_EIO);
-    path_list made = {0};
+    struct path_list made = {0};
     for (size_t i = 0; self->outputs && i < self->options.count; i++)
         if (self->outputs[i].made && !self->outputs[i].replaces &&
             VEC_PUSH(&made, self->outputs[i].key) != CKPT_OK)
@@ -175,7 +175,7 @@ static void roll_back(remote_destination *self)
     failure_raise(&cause);
 }
 
-void remote_destination_close(remote_destination *self)
+void remote_destination_close(struct remote_destination *self)
 {
     if (!self)
         return;

@@ -63,7 +63,7 @@ static void empty_folder(int parent, const char *name, unsigned depth)
 }
 
 /* Closing alone would leave the lock with any child that was forked meanwhile. */
-static void let_go(draft_folder *self)
+static void let_go(struct draft_folder *self)
 {
     if (self->lock >= 0) {
         flock(self->lock, LOCK_UN);
@@ -75,7 +75,7 @@ static void let_go(draft_folder *self)
 
 /* Returns an errno value: EWOULDBLOCK or ENOENT if another has the draft, or has removed it. Where
  * there is no lock to be had, it succeeds without `*locked`. */
-static int take(draft_folder *self, bool *locked, int create)
+static int take(struct draft_folder *self, bool *locked, int create)
 {
     *locked = false;
     self->lock = -1;
@@ -96,7 +96,7 @@ static int take(draft_folder *self, bool *locked, int create)
     return error;
 }
 
-static bool holds(const draft_folder *self, const char *name)
+static bool holds(const struct draft_folder *self, const char *name)
 {
     struct stat status;
     return fstatat(self->folder, name, &status, AT_SYMLINK_NOFOLLOW) == 0;
@@ -104,7 +104,7 @@ static bool holds(const draft_folder *self, const char *name)
 
 /* The lock file goes last, so that what a kill leaves of the draft still has it. NFS removes it
  * only once it is closed. */
-static void remove_draft(draft_folder *self)
+static void remove_draft(struct draft_folder *self)
 {
     char kept[sizeof KEPT_PREFIX + sizeof self->name];
     snprintf(kept, sizeof kept, KEPT_PREFIX "%s", self->name + strlen(PREFIX));
@@ -128,7 +128,7 @@ static bool read_boot_id(char id[BOOT_ID_BYTES])
     return known;
 }
 
-static int make_draft(draft_folder *self)
+static int make_draft(struct draft_folder *self)
 {
     uint8_t random[RANDOM_BYTES];
     char digits[2 * sizeof random + 1], boot_id[BOOT_ID_BYTES];
@@ -147,22 +147,22 @@ static int make_draft(draft_folder *self)
     return error;
 }
 
-int draft_open(draft_folder *out, int parent)
+int draft_open(struct draft_folder *out, int parent)
 {
-    draft_folder made = {.parent = parent};
+    struct draft_folder made = {.parent = parent};
     int error = ENOENT;
     for (unsigned tries = 0; tries < MOST_TRIES && (error == ENOENT || error == EWOULDBLOCK);
          tries++)
         error = make_draft(&made);
-    *out = error ? (draft_folder){0} : made;
+    *out = error ? (struct draft_folder){0} : made;
     return error;
 }
 
-void draft_close(draft_folder *self)
+void draft_close(struct draft_folder *self)
 {
     if (*self->name)
         remove_draft(self);
-    *self = (draft_folder){0};
+    *self = (struct draft_folder){0};
 }
 
 /* ---- Sweeping ---- */
@@ -174,7 +174,7 @@ static bool is_draft_name(const char *name)
            text_to_bytes(random, sizeof random, name + strlen(PREFIX));
 }
 
-static bool is_from_this_kernel(const draft_folder *found)
+static bool is_from_this_kernel(const struct draft_folder *found)
 {
     char ours[BOOT_ID_BYTES], theirs[BOOT_ID_BYTES];
     return read_boot_id(ours) && file_read_fully(found->lock, theirs, sizeof theirs, 0) == 0 &&
@@ -183,7 +183,7 @@ static bool is_from_this_kernel(const draft_folder *found)
 
 static bool is_on_this_host_alone(const char *folder)
 {
-    storage *io;
+    struct storage *io;
     if (storage_open(&io, folder, OPEN_TIMEOUT_MS) != CKPT_OK)
         return false;
     bool alone = storage_traits(io)->local_folder != NULL;
@@ -191,7 +191,7 @@ static bool is_on_this_host_alone(const char *folder)
     return alone;
 }
 
-static bool is_old(const draft_folder *found)
+static bool is_old(const struct draft_folder *found)
 {
     struct stat status;
     return fstat(found->folder, &status) == 0 &&
@@ -206,7 +206,7 @@ static void sweep_folder(const char *folder)
     for (const struct dirent *each; (each = readdir(listing));) {
         if (!is_draft_name(each->d_name))
             continue;
-        draft_folder found = {.parent = dirfd(listing)};
+        struct draft_folder found = {.parent = dirfd(listing)};
         bool locked;
         memcpy(found.name, each->d_name, strlen(each->d_name));
         if (take(&found, &locked, 0) != 0)

@@ -23,15 +23,15 @@ enum {
 };
 
 /* Zero is closed. */
-typedef struct draft_folder {
+struct draft_folder {
     char name[40];
     int parent, folder, lock;
-} draft_folder;
+};
 
 /* Makes one in the open folder `parent`, which must outlive it. Returns an errno value. */
-int draft_open(draft_folder *out, int parent);
+int draft_open(struct draft_folder *out, int parent);
 
-void draft_close(draft_folder *self);
+void draft_close(struct draft_folder *self);
 
 /* Removes the drafts of dead exports from each folder that `path` spells before a slash, and for a
  * relative path from the current one. What cannot be removed stays. */

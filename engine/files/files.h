@@ -13,10 +13,10 @@
 
 bool address_is_hub(const char *address);
 
-typedef struct file_source file_source;
+struct file_source;
 
-typedef struct source_file {
-    file_source *owner;
+struct source_file {
+    struct file_source *owner;
     const char *path;
     uint64_t size;
     bool executable;
@@ -24,89 +24,95 @@ typedef struct source_file {
     uint64_t version;         /* of a local file: changes when the file does */
     struct linked_blob *blob; /* of a local file that leads into the Hub's cache */
     struct remote_file *remote;
-} source_file;
+};
 
-typedef struct source_listing {
+struct source_listing {
     const char *root; /* what goes before a path to show it: "" or "models/gpt2/" */
     const char *name; /* of the file or folder that was opened */
     bool is_folder;   /* otherwise the first file is the one that was opened */
     bool is_remote, is_hub;
-    bool has_cache;         /* its backend keeps whole files on this host */
-    VEC(source_file) files; /* a folder's are sorted by path */
-    path_list empty_folders, skipped;
-} source_listing;
+    bool has_cache;                /* its backend keeps whole files on this host */
+    VEC(struct source_file) files; /* a folder's are sorted by path */
+    struct path_list empty_folders, skipped;
+};
 
-typedef struct source_options {
+struct source_options {
     const char *store; /* the address of a store: its folder is skipped */
     bool skip_git;
     const cancel_flag *cancel; /* for all that takes no flag of its own */
     int64_t timeout_ms;
-} source_options;
+};
 
 /* Lists a file, or a folder with all below it, following links. */
-int source_open(file_source **out, const char *address, const source_options *options);
-const source_listing *source_list(const file_source *self);
+int source_open(struct file_source **out, const char *address,
+                const struct source_options *options);
+const struct source_listing *source_list(const struct file_source *self);
 
 /* The names in one folder of an open source, whose path ends in a slash. It does no I/O. Its files
  * cannot be read, and it is closed before `whole`. */
-int source_open_names(file_source **out, const file_source *whole, const char *folder);
+int source_open_names(struct file_source **out, const struct file_source *whole,
+                      const char *folder);
 
 /* For a source that outlives the operation that opened it. */
-void source_set_cancel(file_source *self, const cancel_flag *cancel);
+void source_set_cancel(struct file_source *self, const cancel_flag *cancel);
 
 /* Gives NULL if the file is absent. If the source is one file, this lists a neighbour of it too,
  * and earlier pointers to files become invalid. */
-int source_find(const source_file **file, file_source *self, const char *path);
+int source_find(const struct source_file **file, struct file_source *self, const char *path);
 
-typedef bool (*source_filter)(const void *arg, const source_file *file);
+typedef bool (*source_filter)(const void *arg, const struct source_file *file);
 
 /* Takes the files that match out of the listing, and appends their paths to `dropped`. */
-int source_drop(path_list *dropped, file_source *self, source_filter matches, const void *arg);
+int source_drop(struct path_list *dropped, struct file_source *self, source_filter matches,
+                const void *arg);
 
 /* Fails if the file is no longer as it was listed, or is a blob of the Hub's cache that does not
  * match its name. Of an object, only the read that completes what was expected can tell for sure;
  * after other reads, call source_confirm. */
-int source_read(const source_file *file, uint64_t offset, void *bytes, size_t size,
+int source_read(const struct source_file *file, uint64_t offset, void *bytes, size_t size,
                 const cancel_flag *cancel);
-int source_confirm(const source_file *file, const cancel_flag *cancel);
-void source_close(file_source *self);
+int source_confirm(const struct source_file *file, const cancel_flag *cancel);
+void source_close(struct file_source *self);
 
 /* The rest hides the latency of a network, and costs a local source nothing. */
 
 /* Reads part of a header, on one thread at a time. A remote file's start is kept. */
-int source_read_start(const source_file *file, uint64_t offset, void *bytes, size_t size);
+int source_read_start(const struct source_file *file, uint64_t offset, void *bytes, size_t size);
 
 /* Fetches in parallel the starts of the files that match. */
-int source_peek(file_source *self, source_filter matches, const void *arg);
+int source_peek(struct file_source *self, source_filter matches, const void *arg);
 
 /* Where progress is counted. */
-typedef struct source_meter {
+struct source_meter {
     _Atomic uint64_t *done_bytes, *total_bytes;
     const cancel_flag *cancel;
-} source_meter;
+};
 
 /* Downloads Hub files into the cache and checks them, and the starts that were read before. */
-int source_download(const source_file *const *files, size_t count, const source_meter *progress);
+int source_download(const struct source_file *const *files, size_t count,
+                    const struct source_meter *progress);
 
 /* Gives a local path that lasts as long as the source: the file's own, its place in the Hub's
  * cache, or a copy under TMPDIR. For one thread at a time. */
-int source_fetch(const char **local, const source_file *file, const source_meter *progress);
+int source_fetch(const char **local, const struct source_file *file,
+                 const struct source_meter *progress);
 
 /* Announces that a file will be read once from `offset` to its end, after those announced before.
  * Objects are then fetched ahead of the reads, from the first read on. */
-int source_expect(const source_file *file, uint64_t offset);
+int source_expect(const struct source_file *file, uint64_t offset);
 
-typedef struct file_destination file_destination;
+struct file_destination;
 
-typedef struct destination_file {
+struct destination_file {
     const char *path; /* "" for the destination itself, which is then the only file */
     uint64_t size;
     bool executable;
     bool is_folder; /* an empty one */
-} destination_file;
+};
 
-typedef struct destination_options {
-    const destination_file *files; /* must outlive the destination; they appear in this order */
+struct destination_options {
+    const struct destination_file
+        *files; /* must outlive the destination; they appear in this order */
     size_t count;
     bool overwrite;
     /* Whether a file that is there already, in a folder that gets a new one, has to go as well. */
@@ -114,25 +120,25 @@ typedef struct destination_options {
     void *is_stale_arg;
     const cancel_flag *cancel;
     int64_t timeout_ms;
-} destination_options;
+};
 
 /* Whether the address is a folder already, or is spelled as one. */
 bool destination_is_folder(const char *address);
 
 /* Checks that the way is clear, and makes room for the files under temporary names. */
-int destination_open(file_destination **out, const char *address,
-                     const destination_options *options);
-int destination_write(file_destination *self, const destination_file *file, uint64_t offset,
-                      const void *bytes, size_t size);
+int destination_open(struct file_destination **out, const char *address,
+                     const struct destination_options *options);
+int destination_write(struct file_destination *self, const struct destination_file *file,
+                      uint64_t offset, const void *bytes, size_t size);
 
 /* Each byte is written once. Writes may come in any order within a window of this many bytes, and
  * the windows go through the files in order. UINT64_MAX if the order is free. */
-uint64_t destination_window_bytes(const file_destination *self);
+uint64_t destination_window_bytes(const struct file_destination *self);
 
 /* Makes the files durable, then gives them their names. */
-int destination_commit(file_destination *self);
+int destination_commit(struct file_destination *self);
 
 /* Without a commit, this removes all that was made. */
-void destination_close(file_destination *self);
+void destination_close(struct file_destination *self);
 
 #endif

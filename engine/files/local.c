@@ -18,7 +18,7 @@ bool local_is_address(const char *address)
            strncasecmp(address, "file://", strlen("file://")) == 0;
 }
 
-int local_path(char **path, arena *memory, const char *address)
+int local_path(char **path, struct arena *memory, const char *address)
 {
     char spelled[PATH_MAX];
     TRY(path_as_spelled(spelled, address));
@@ -53,7 +53,7 @@ static int compare_names(const void *a, const void *b)
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-static int read_names(path_list *names, arena *memory, DIR *folder)
+static int read_names(struct path_list *names, struct arena *memory, DIR *folder)
 {
     for (;;) {
         errno = 0;
@@ -67,7 +67,7 @@ static int read_names(path_list *names, arena *memory, DIR *folder)
     }
 }
 
-int local_list(path_list *names, arena *memory, int root, const char *folder)
+int local_list(struct path_list *names, struct arena *memory, int root, const char *folder)
 {
     int fd = openat(root, *folder ? folder : ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     DIR *stream = fd < 0 ? NULL : fdopendir(fd);
@@ -83,19 +83,19 @@ int local_list(path_list *names, arena *memory, int root, const char *folder)
     return rc;
 }
 
-void descriptors_init(descriptor_cache *cache, int root, int flags)
+void descriptors_init(struct descriptor_cache *cache, int root, int flags)
 {
-    *cache = (descriptor_cache){.root = root, .flags = flags | O_CLOEXEC};
+    *cache = (struct descriptor_cache){.root = root, .flags = flags | O_CLOEXEC};
     pthread_mutex_init(&cache->lock, NULL);
 }
 
-static void close_file(descriptor_cache *cache, int fd)
+static void close_file(struct descriptor_cache *cache, int fd)
 {
     if (close(fd) != 0 && !cache->close_error)
         cache->close_error = errno;
 }
 
-static void empty_slot(descriptor_cache *cache, struct descriptor_slot *slot)
+static void empty_slot(struct descriptor_cache *cache, struct descriptor_slot *slot)
 {
     if (slot->path)
         close_file(cache, slot->fd);
@@ -103,7 +103,7 @@ static void empty_slot(descriptor_cache *cache, struct descriptor_slot *slot)
 }
 
 /* The slot that holds the file, or else the one idle for longest, or else NULL. */
-static struct descriptor_slot *pick_slot(descriptor_cache *cache, const char *path)
+static struct descriptor_slot *pick_slot(struct descriptor_cache *cache, const char *path)
 {
     struct descriptor_slot *idle = NULL;
     for (struct descriptor_slot *at = cache->slots; at < cache->slots + DESCRIPTOR_SLOTS; at++) {
@@ -115,7 +115,7 @@ static struct descriptor_slot *pick_slot(descriptor_cache *cache, const char *pa
     return idle;
 }
 
-int descriptors_take(descriptor_cache *cache, const char *path)
+int descriptors_take(struct descriptor_cache *cache, const char *path)
 {
     pthread_mutex_lock(&cache->lock);
     struct descriptor_slot *slot = pick_slot(cache, path);
@@ -131,7 +131,7 @@ int descriptors_take(descriptor_cache *cache, const char *path)
     return fd;
 }
 
-void descriptors_give(descriptor_cache *cache, int fd)
+void descriptors_give(struct descriptor_cache *cache, int fd)
 {
     pthread_mutex_lock(&cache->lock);
     size_t i = 0;
@@ -144,14 +144,14 @@ void descriptors_give(descriptor_cache *cache, int fd)
     pthread_mutex_unlock(&cache->lock);
 }
 
-int descriptors_flush(descriptor_cache *cache)
+int descriptors_flush(struct descriptor_cache *cache)
 {
     for (size_t i = 0; i < DESCRIPTOR_SLOTS; i++)
         empty_slot(cache, &cache->slots[i]);
     return cache->close_error;
 }
 
-void descriptors_free(descriptor_cache *cache)
+void descriptors_free(struct descriptor_cache *cache)
 {
     descriptors_flush(cache);
     pthread_mutex_destroy(&cache->lock);

@@ -9,7 +9,7 @@
 bool local_is_address(const char *address);
 
 /* The path that such an address spells. */
-int local_path(char **path, arena *memory, const char *address);
+int local_path(char **path, struct arena *memory, const char *address);
 
 /* Cuts `path` down to the deepest folder on its way that exists, "" or with a final slash, and
  * opens that. Gives -1 with errno set on failure. */
@@ -20,14 +20,14 @@ int local_sync(int root, const char *path, bool folder);
 
 /* Appends the names in a folder below `root` ("" for `root` itself), sorted. On failure the
  * message is the bare cause. */
-int local_list(path_list *names, arena *memory, int root, const char *folder);
+int local_list(struct path_list *names, struct arena *memory, int root, const char *folder);
 
 enum {
     DESCRIPTOR_SLOTS = 16
 };
 
 /* The most recently used files below one folder stay open, which keeps the kernel's read-ahead. */
-typedef struct descriptor_cache {
+struct descriptor_cache {
     int root, flags;
     pthread_mutex_t lock;
     struct descriptor_slot {
@@ -38,17 +38,17 @@ typedef struct descriptor_cache {
     } slots[DESCRIPTOR_SLOTS];
     uint64_t clock;
     int close_error; /* the first; NFS reports failed writes only then */
-} descriptor_cache;
+};
 
 /* `root` stays the caller's. */
-void descriptors_init(descriptor_cache *cache, int root, int flags);
+void descriptors_init(struct descriptor_cache *cache, int root, int flags);
 
 /* A descriptor to give back, or -1 with errno set. `path` must outlive the cache. */
-int descriptors_take(descriptor_cache *cache, const char *path);
-void descriptors_give(descriptor_cache *cache, int fd);
+int descriptors_take(struct descriptor_cache *cache, const char *path);
+void descriptors_give(struct descriptor_cache *cache, int fd);
 
 /* Closes the files, and returns the errno value of the first close that ever failed. */
-int descriptors_flush(descriptor_cache *cache);
-void descriptors_free(descriptor_cache *cache);
+int descriptors_flush(struct descriptor_cache *cache);
+void descriptors_free(struct descriptor_cache *cache);
 
 #endif

@@ -3,8 +3,8 @@
 
 #include <string.h>
 
-int objects_open_parent(storage **io, const char **name, arena *memory, const char *address,
-                        int64_t timeout_ms)
+int objects_open_parent(struct storage **io, const char **name, struct arena *memory,
+                        const char *address, int64_t timeout_ms)
 {
     char *parent = arena_strdup(memory, address);
     if (!parent)
@@ -19,7 +19,7 @@ int objects_open_parent(storage **io, const char **name, arena *memory, const ch
     return storage_open(io, parent, timeout_ms);
 }
 
-int objects_exists(bool *exists, uint64_t *size, storage *io, const char *key,
+int objects_exists(bool *exists, uint64_t *size, struct storage *io, const char *key,
                    const cancel_flag *cancel)
 {
     int rc = storage_stat(io, key, size, cancel);
@@ -27,13 +27,13 @@ int objects_exists(bool *exists, uint64_t *size, storage *io, const char *key,
     return rc == CKPT_ENOTFOUND ? CKPT_OK : rc;
 }
 
-int objects_changed(const storage *io, const char *key)
+int objects_changed(const struct storage *io, const char *key)
 {
     return fail(CKPT_ECONFLICT, "%s/%s changed while it was being read: try again once it is whole",
                 storage_traits(io)->address, key);
 }
 
-int objects_read(storage *io, const char *key, uint64_t offset, void *bytes, size_t size,
+int objects_read(struct storage *io, const char *key, uint64_t offset, void *bytes, size_t size,
                  bool must_end, const cancel_flag *cancel)
 {
     size_t got = 0;

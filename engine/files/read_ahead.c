@@ -16,8 +16,8 @@ struct ahead_span {
     size_t first_block;
 };
 
-typedef struct block {
-    const ahead_span *span;
+struct block {
+    const struct ahead_span *span;
     uint64_t offset;
     uint32_t size, unread, readers;
     enum {
@@ -27,22 +27,22 @@ typedef struct block {
         BLOCK_SPENT
     } phase;
     uint8_t *bytes;
-} block;
+};
 
 struct read_ahead {
-    storage *io;
-    arena memory;
+    struct storage *io;
+    struct arena memory;
 
-    worker_pool fetchers; /* whose lock guards the rest */
-    VEC(block) blocks;
+    struct worker_pool fetchers; /* whose lock guards the rest */
+    VEC(struct block) blocks;
     size_t next;
     uint64_t held_bytes;
     bool started;
 };
 
-int ahead_new(read_ahead **out, storage *io)
+int ahead_new(struct read_ahead **out, struct storage *io)
 {
-    read_ahead *self = *out = mem_alloc(1, sizeof *self);
+    struct read_ahead *self = *out = mem_alloc(1, sizeof *self);
     if (!self)
         return CKPT_ENOMEM;
     self->io = io;
@@ -50,23 +50,25 @@ int ahead_new(read_ahead **out, storage *io)
     return CKPT_OK;
 }
 
-int ahead_add(ahead_span **out, read_ahead *self, const char *key, uint64_t size, uint64_t offset)
+int ahead_add(struct ahead_span **out, struct read_ahead *self, const char *key, uint64_t size,
+              uint64_t offset)
 {
-    ahead_span *span = arena_copy(
-        &self->memory, &(ahead_span){key, offset, size, self->blocks.count}, sizeof *span);
+    struct ahead_span *span = arena_copy(
+        &self->memory, &(struct ahead_span){key, offset, size, self->blocks.count}, sizeof *span);
     if (!span)
         return CKPT_ENOMEM;
     for (; offset < size; offset += AHEAD_BLOCK_BYTES) {
         uint32_t length = (uint32_t)min_u64(AHEAD_BLOCK_BYTES, size - offset);
-        TRY(VEC_PUSH(&self->blocks,
-                     (block){.span = span, .offset = offset, .size = length, .unread = length}));
+        TRY(VEC_PUSH(
+            &self->blocks,
+            (struct block){.span = span, .offset = offset, .size = length, .unread = length}));
     }
     *out = span;
     return CKPT_OK;
 }
 
 /* Called with the lock, which it lets go meanwhile. */
-static void fetch(read_ahead *self, block *wanted, const cancel_flag *cancel)
+static void fetch(struct read_ahead *self, struct block *wanted, const cancel_flag *cancel)
 {
     wanted->phase = BLOCK_FETCHING;
     self->held_bytes += wanted->size;
@@ -85,7 +87,7 @@ static void fetch(read_ahead *self, block *wanted, const cancel_flag *cancel)
 
 static void *run_fetcher(void *arg)
 {
-    read_ahead *self = arg;
+    struct read_ahead *self = arg;
     pthread_mutex_lock(&self->fetchers.lock);
     while (workers_are_needed(&self->fetchers) && self->next < self->blocks.count) {
         if (self->blocks.items[self->next].phase != BLOCK_WAITING)
@@ -100,7 +102,7 @@ static void *run_fetcher(void *arg)
 }
 
 /* If none can start, the readers fetch for themselves. */
-static void start_fetchers(read_ahead *self)
+static void start_fetchers(struct read_ahead *self)
 {
     uint64_t wanted = min_u64(storage_traits(self->io)->concurrency, self->blocks.count);
     self->started = true;
@@ -109,7 +111,8 @@ static void start_fetchers(read_ahead *self)
 }
 
 /* Sets `*held` if the block has its bytes, and must then be given back. */
-static int take(bool *held, read_ahead *self, block *wanted, const cancel_flag *cancel)
+static int take(bool *held, struct read_ahead *self, struct block *wanted,
+                const cancel_flag *cancel)
 {
     pthread_mutex_lock(&self->fetchers.lock);
     if (!self->started)
@@ -126,7 +129,7 @@ static int take(bool *held, read_ahead *self, block *wanted, const cancel_flag *
     return rc;
 }
 
-static void give_back(read_ahead *self, block *held, size_t bytes_read)
+static void give_back(struct read_ahead *self, struct block *held, size_t bytes_read)
 {
     pthread_mutex_lock(&self->fetchers.lock);
     held->unread -= (uint32_t)min_u64(held->unread, bytes_read);
@@ -140,12 +143,12 @@ static void give_back(read_ahead *self, block *held, size_t bytes_read)
     pthread_mutex_unlock(&self->fetchers.lock);
 }
 
-int ahead_read(read_ahead *self, const ahead_span *span, uint64_t offset, void *bytes, size_t size,
-               const cancel_flag *cancel)
+int ahead_read(struct read_ahead *self, const struct ahead_span *span, uint64_t offset, void *bytes,
+               size_t size, const cancel_flag *cancel)
 {
     uint8_t *to = bytes;
     while (size > 0 && offset >= span->offset) {
-        block *from =
+        struct block *from =
             &self->blocks.items[span->first_block + (offset - span->offset) / AHEAD_BLOCK_BYTES];
         bool held;
         TRY(take(&held, self, from, cancel));
@@ -161,7 +164,7 @@ int ahead_read(read_ahead *self, const ahead_span *span, uint64_t offset, void *
     return objects_read(self->io, span->key, offset, to, size, false, cancel);
 }
 
-void ahead_free(read_ahead *self)
+void ahead_free(struct read_ahead *self)
 {
     if (!self)
         return;

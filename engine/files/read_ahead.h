@@ -11,17 +11,18 @@ enum {
     AHEAD_BLOCK_BYTES = 8 << 20
 };
 
-typedef struct read_ahead read_ahead;
-typedef struct ahead_span ahead_span;
+struct read_ahead;
+struct ahead_span;
 
-int ahead_new(read_ahead **out, storage *io);
-void ahead_free(read_ahead *self);
+int ahead_new(struct read_ahead **out, struct storage *io);
+void ahead_free(struct read_ahead *self);
 
 /* Queues an object from `offset` on. All must be added before the first read. `key` is borrowed. */
-int ahead_add(ahead_span **out, read_ahead *self, const char *key, uint64_t size, uint64_t offset);
+int ahead_add(struct ahead_span **out, struct read_ahead *self, const char *key, uint64_t size,
+              uint64_t offset);
 
 /* From any thread. Bytes that were not queued, or were read before, are fetched on the spot. */
-int ahead_read(read_ahead *self, const ahead_span *span, uint64_t offset, void *bytes, size_t size,
-               const cancel_flag *cancel);
+int ahead_read(struct read_ahead *self, const struct ahead_span *span, uint64_t offset, void *bytes,
+               size_t size, const cancel_flag *cancel);
 
 #endif

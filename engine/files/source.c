@@ -16,13 +16,13 @@ bool address_is_hub(const char *address)
 
 static int compare_files(const void *a, const void *b)
 {
-    return strcmp(((const source_file *)a)->path, ((const source_file *)b)->path);
+    return strcmp(((const struct source_file *)a)->path, ((const struct source_file *)b)->path);
 }
 
-int source_open(file_source **out, const char *address, const source_options *options)
+int source_open(struct file_source **out, const char *address, const struct source_options *options)
 {
     *out = NULL;
-    file_source *self = mem_alloc(1, sizeof *self);
+    struct file_source *self = mem_alloc(1, sizeof *self);
     if (!self)
         return CKPT_ENOMEM;
     self->options = *options;
@@ -36,22 +36,22 @@ int source_open(file_source **out, const char *address, const source_options *op
     return rc;
 }
 
-static int copy_names(file_source *self, const file_source *whole, const char *folder)
+static int copy_names(struct file_source *self, const struct file_source *whole, const char *folder)
 {
-    self->listing = (source_listing){.root = folder, .name = folder, .is_folder = true};
+    self->listing = (struct source_listing){.root = folder, .name = folder, .is_folder = true};
     VEC_EACH (file, &whole->listing.files) {
         if (!text_starts_with(file->path, folder))
             continue;
-        source_file name = {.path = file->path + strlen(folder), .size = file->size};
+        struct source_file name = {.path = file->path + strlen(folder), .size = file->size};
         TRY(VEC_PUSH(&self->listing.files, name));
     }
     return CKPT_OK;
 }
 
-int source_open_names(file_source **out, const file_source *whole, const char *folder)
+int source_open_names(struct file_source **out, const struct file_source *whole, const char *folder)
 {
     *out = NULL;
-    file_source *self = mem_alloc(1, sizeof *self);
+    struct file_source *self = mem_alloc(1, sizeof *self);
     int rc = self ? copy_names(self, whole, folder) : CKPT_ENOMEM;
     if (rc == CKPT_OK)
         *out = self;
@@ -60,29 +60,30 @@ int source_open_names(file_source **out, const file_source *whole, const char *f
     return rc;
 }
 
-void source_set_cancel(file_source *self, const cancel_flag *cancel)
+void source_set_cancel(struct file_source *self, const cancel_flag *cancel)
 {
     self->options.cancel = cancel;
 }
 
-const source_listing *source_list(const file_source *self)
+const struct source_listing *source_list(const struct file_source *self)
 {
     return &self->listing;
 }
 
-int source_find(const source_file **file, file_source *self, const char *path)
+int source_find(const struct source_file **file, struct file_source *self, const char *path)
 {
-    const source_listing *listing = &self->listing;
+    const struct source_listing *listing = &self->listing;
     *file = NULL;
     if (!listing->is_folder)
         return self->local ? local_source_find(file, self, path)
                            : remote_source_find(file, self, path);
-    source_file key = {.path = path};
+    struct source_file key = {.path = path};
     *file = bsearch(&key, listing->files.items, listing->files.count, sizeof key, compare_files);
     return CKPT_OK;
 }
 
-int source_drop(path_list *dropped, file_source *self, source_filter matches, const void *arg)
+int source_drop(struct path_list *dropped, struct file_source *self, source_filter matches,
+                const void *arg)
 {
     TRY(VEC_RESERVE(dropped, self->listing.files.count));
     size_t kept = 0;
@@ -96,7 +97,7 @@ int source_drop(path_list *dropped, file_source *self, source_filter matches, co
     return CKPT_OK;
 }
 
-int source_read(const source_file *file, uint64_t offset, void *bytes, size_t size,
+int source_read(const struct source_file *file, uint64_t offset, void *bytes, size_t size,
                 const cancel_flag *cancel)
 {
     TRY(cancel_check(cancel));
@@ -104,7 +105,7 @@ int source_read(const source_file *file, uint64_t offset, void *bytes, size_t si
                         : local_source_read(file, offset, bytes, size, cancel);
 }
 
-void source_close(file_source *self)
+void source_close(struct file_source *self)
 {
     if (!self)
         return;

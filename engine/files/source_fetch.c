@@ -13,13 +13,13 @@ enum {
     COPIERS = 12
 };
 
-typedef struct copying {
-    const source_file *file;
-    const source_meter *progress;
+struct copying {
+    const struct source_file *file;
+    const struct source_meter *progress;
     const char *path;
     int fd;
-    pages blocks[COPIERS];
-} copying;
+    struct pages blocks[COPIERS];
+};
 
 static int cannot_write(int error, const char *path)
 {
@@ -30,10 +30,10 @@ static int cannot_write(int error, const char *path)
 
 static int copy_block(void *arg, unsigned worker, size_t index)
 {
-    copying *job = arg;
+    struct copying *job = arg;
     uint64_t offset = (uint64_t)index * BLOCK_BYTES;
     size_t size = min_u64(BLOCK_BYTES, job->file->size - offset);
-    pages *block = &job->blocks[worker];
+    struct pages *block = &job->blocks[worker];
     TRY(pages_reserve(block, size));
     TRY(source_read(job->file, offset, block->data, size, job->progress->cancel));
     int error = file_write_fully(job->fd, block->data, size, offset);
@@ -43,15 +43,16 @@ static int copy_block(void *arg, unsigned worker, size_t index)
     return CKPT_OK;
 }
 
-static int copy_object(const char **local, const source_file *file, const source_meter *progress)
+static int copy_object(const char **local, const struct source_file *file,
+                       const struct source_meter *progress)
 {
-    file_source *self = file->owner;
+    struct file_source *self = file->owner;
     const char *folder = getenv("TMPDIR");
     char *path =
         arena_format(&self->memory, "%s/chunkpoint-XXXXXX", folder && *folder ? folder : "/tmp");
     TRY(path ? VEC_RESERVE(&self->copies, 1) : CKPT_ENOMEM);
     TRY(remote_source_note_version(file));
-    copying job = {.file = file, .progress = progress, .path = path};
+    struct copying job = {.file = file, .progress = progress, .path = path};
     job.fd = mkostemp(path, O_CLOEXEC);
     if (job.fd < 0)
         return cannot_write(errno, path);
@@ -69,9 +70,10 @@ static int copy_object(const char **local, const source_file *file, const source
     return CKPT_OK;
 }
 
-int source_fetch(const char **local, const source_file *file, const source_meter *progress)
+int source_fetch(const char **local, const struct source_file *file,
+                 const struct source_meter *progress)
 {
-    file_source *self = file->owner;
+    struct file_source *self = file->owner;
     if (self->listing.has_cache) {
         TRY(source_download(&file, 1, progress));
         *local = remote_source_cached(file);

@@ -16,30 +16,30 @@
 
 struct local_source {
     int root;
-    descriptor_cache descriptors;
+    struct descriptor_cache descriptors;
 };
 
 /* A path may lead into the Hub's cache. Each such file is checked at its first use. */
-typedef struct linked_blob {
+struct linked_blob {
     char name[BLOB_NAME_SIZE];
     pthread_mutex_t lock; /* held while it is checked */
     bool checked, good;
-} linked_blob;
+};
 
-typedef struct folder {
+struct folder {
     const char *path; /* "" or with a final slash */
     dev_t device;
     ino_t inode;
     size_t parent; /* in the walk's folders; the root is its own */
-} folder;
+};
 
-typedef struct walk {
-    file_source *source;
-    const source_options *options;
+struct walk {
+    struct file_source *source;
+    const struct source_options *options;
     bool has_store;
     struct stat store;
-    VEC(folder) folders;
-} walk;
+    VEC(struct folder) folders;
+};
 
 /* The inode is left out: FUSE and SMB mounts may number a file anew at any time. */
 static uint64_t version_of(const struct stat *status)
@@ -67,16 +67,16 @@ static int look_at(struct stat *status, int root, const char *shown_root, const 
     return CKPT_OK;
 }
 
-static int add_file(file_source *self, const char *path, const struct stat *status)
+static int add_file(struct file_source *self, const char *path, const struct stat *status)
 {
     if (faccessat(self->local->root, path, R_OK, AT_EACCESS) != 0)
         return fail_errno(errno, "cannot read %s%s", self->listing.root, path);
-    source_file file = {.owner = self,
-                        .path = path,
-                        .size = (uint64_t)status->st_size,
-                        .executable = (status->st_mode & S_IXUSR) != 0,
-                        .version = version_of(status)};
-    linked_blob blob = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    struct source_file file = {.owner = self,
+                               .path = path,
+                               .size = (uint64_t)status->st_size,
+                               .executable = (status->st_mode & S_IXUSR) != 0,
+                               .version = version_of(status)};
+    struct linked_blob blob = {.lock = PTHREAD_MUTEX_INITIALIZER};
     if (blob_name_of_path(blob.name, self->local->root, path) &&
         !(file.blob = arena_copy(&self->memory, &blob, sizeof blob)))
         return CKPT_ENOMEM;
@@ -85,32 +85,33 @@ static int add_file(file_source *self, const char *path, const struct stat *stat
     return VEC_PUSH(&self->listing.files, file);
 }
 
-static bool is_store(const walk *state, const struct stat *status)
+static bool is_store(const struct walk *state, const struct stat *status)
 {
     return state->has_store && status->st_dev == state->store.st_dev &&
            status->st_ino == state->store.st_ino;
 }
 
-static int add_folder(walk *state, size_t parent, const char *path, const struct stat *status)
+static int add_folder(struct walk *state, size_t parent, const char *path,
+                      const struct stat *status)
 {
-    file_source *self = state->source;
+    struct file_source *self = state->source;
     for (size_t at = parent;; at = state->folders.items[at].parent) {
-        const folder *above = &state->folders.items[at];
+        const struct folder *above = &state->folders.items[at];
         if (above->device == status->st_dev && above->inode == status->st_ino)
             return fail(CKPT_EINVAL, "%s%s makes a loop: it links to a folder that holds it",
                         self->listing.root, path);
         if (at == 0)
             break;
     }
-    folder found = {arena_format(&self->memory, "%s/", path), status->st_dev, status->st_ino,
-                    parent};
+    struct folder found = {arena_format(&self->memory, "%s/", path), status->st_dev, status->st_ino,
+                           parent};
     return found.path ? VEC_PUSH(&state->folders, found) : CKPT_ENOMEM;
 }
 
-static int visit(walk *state, size_t parent, const char *name)
+static int visit(struct walk *state, size_t parent, const char *name)
 {
-    file_source *self = state->source;
-    source_listing *listing = &self->listing;
+    struct file_source *self = state->source;
+    struct source_listing *listing = &self->listing;
     TRY(cancel_check(state->options->cancel));
     if (listing->files.count + state->folders.count >= CKPT_MAX_ENTRIES)
         return fail(CKPT_ELIMIT, "%s: its files and folders are past the limit of %d",
@@ -128,12 +129,12 @@ static int visit(walk *state, size_t parent, const char *name)
                                    : add_file(self, path, &status);
 }
 
-static int visit_folder(walk *state, size_t index)
+static int visit_folder(struct walk *state, size_t index)
 {
-    file_source *self = state->source;
+    struct file_source *self = state->source;
     const char *path = state->folders.items[index].path;
-    path_list names = {0};
-    arena memory = {0};
+    struct path_list names = {0};
+    struct arena memory = {0};
     int rc = local_list(&names, &memory, self->local->root, path);
     if (rc != CKPT_OK)
         error_prefix("%s%s", self->listing.root, path);
@@ -148,13 +149,14 @@ static int visit_folder(walk *state, size_t index)
     return rc;
 }
 
-static int list_folder(file_source *self, const struct stat *status, const source_options *options)
+static int list_folder(struct file_source *self, const struct stat *status,
+                       const struct source_options *options)
 {
-    walk state = {.source = self, .options = options};
+    struct walk state = {.source = self, .options = options};
     state.has_store = options->store && stat(options->store, &state.store) == 0;
     if (is_store(&state, status))
         return fail(CKPT_EINVAL, "%s is the store itself", self->listing.root);
-    int rc = VEC_PUSH(&state.folders, (folder){"", status->st_dev, status->st_ino, 0});
+    int rc = VEC_PUSH(&state.folders, (struct folder){"", status->st_dev, status->st_ino, 0});
     for (size_t i = 0; i < state.folders.count && rc == CKPT_OK; i++)
         rc = visit_folder(&state, i);
     VEC_FREE(&state.folders);
@@ -164,9 +166,9 @@ static int list_folder(file_source *self, const struct stat *status, const sourc
 }
 
 /* Sets the root and the name. A folder given as "." or ".." goes by its real name. */
-static int name_source(file_source *self, char *path)
+static int name_source(struct file_source *self, char *path)
 {
-    source_listing *listing = &self->listing;
+    struct source_listing *listing = &self->listing;
     size_t size = strlen(path);
     while (size > 0 && path[size - 1] == '/')
         path[--size] = '\0';
@@ -179,13 +181,13 @@ static int name_source(file_source *self, char *path)
     return listing->root && listing->name ? CKPT_OK : CKPT_ENOMEM;
 }
 
-int local_source_open(file_source *self, const char *address)
+int local_source_open(struct file_source *self, const char *address)
 {
     self->local =
         arena_copy(&self->memory, &(struct local_source){.root = -1}, sizeof *self->local);
     if (!self->local)
         return CKPT_ENOMEM;
-    source_listing *listing = &self->listing;
+    struct source_listing *listing = &self->listing;
     char *path;
     struct stat status;
     TRY(local_path(&path, &self->memory, address));
@@ -202,9 +204,9 @@ int local_source_open(file_source *self, const char *address)
                               : add_file(self, listing->name, &status);
 }
 
-int local_source_find(const source_file **file, file_source *self, const char *path)
+int local_source_find(const struct source_file **file, struct file_source *self, const char *path)
 {
-    source_listing *listing = &self->listing;
+    struct source_listing *listing = &self->listing;
     struct stat status;
     int rc = look_at(&status, self->local->root, listing->root, path);
     if (rc != CKPT_OK || S_ISDIR(status.st_mode))
@@ -215,7 +217,7 @@ int local_source_find(const source_file **file, file_source *self, const char *p
     return CKPT_OK;
 }
 
-static int read_unchanged(const source_file *file, int fd, uint64_t offset, uint8_t *bytes,
+static int read_unchanged(const struct source_file *file, int fd, uint64_t offset, uint8_t *bytes,
                           size_t size)
 {
     const char *root = file->owner->listing.root;
@@ -237,9 +239,9 @@ static int read_unchanged(const source_file *file, int fd, uint64_t offset, uint
     return CKPT_OK;
 }
 
-static int check_blob(const source_file *file, int fd, const cancel_flag *cancel)
+static int check_blob(const struct source_file *file, int fd, const cancel_flag *cancel)
 {
-    linked_blob *blob = file->blob;
+    struct linked_blob *blob = file->blob;
     const char *root = file->owner->listing.root;
     pthread_mutex_lock(&blob->lock);
     int rc = blob->checked ? CKPT_OK : blob_check(&blob->good, blob->name, fd, file->size, cancel);
@@ -256,15 +258,15 @@ static int check_blob(const source_file *file, int fd, const cancel_flag *cancel
                        root, file->path);
 }
 
-int local_source_check(const source_file *file, const cancel_flag *cancel)
+int local_source_check(const struct source_file *file, const cancel_flag *cancel)
 {
     return file->blob ? local_source_read(file, 0, NULL, 0, cancel) : CKPT_OK;
 }
 
-int local_source_read(const source_file *file, uint64_t offset, void *bytes, size_t size,
+int local_source_read(const struct source_file *file, uint64_t offset, void *bytes, size_t size,
                       const cancel_flag *cancel)
 {
-    file_source *self = file->owner;
+    struct file_source *self = file->owner;
     int fd = descriptors_take(&self->local->descriptors, file->path);
     if (fd < 0)
         return fail_errno(errno, "cannot read %s%s", self->listing.root, file->path);

@@ -16,26 +16,26 @@ enum {
     DOWNLOADERS = 3 /* files at once; each has several connections */
 };
 
-typedef struct remote_file {
+struct remote_file {
     const char *key;
     const char *cached; /* once it has been downloaded */
-    buffer start;
-    ahead_span *expected;
+    struct buffer start;
+    struct ahead_span *expected;
     _Atomic uint64_t unread; /* of what is expected */
     bool has_version;        /* an object that takes several requests could change between them */
     uint64_t version;
-} remote_file;
+};
 
 struct remote_source {
-    storage *io;
+    struct storage *io;
     const char *prefix; /* of the keys of the listed files */
-    read_ahead *ahead;
-    VEC(remote_file *) files;
+    struct read_ahead *ahead;
+    VEC(struct remote_file *) files;
 };
 
 /* ---- Listing ---- */
 
-static bool is_in_store(const file_source *self, const char *path)
+static bool is_in_store(const struct file_source *self, const char *path)
 {
     const char *store = self->options.store;
     size_t size = strlen(self->listing.root);
@@ -46,9 +46,9 @@ static bool is_in_store(const file_source *self, const char *path)
 
 static int add_file(void *arg, const char *key, uint64_t size)
 {
-    file_source *self = arg;
+    struct file_source *self = arg;
     struct remote_source *remote = self->remote;
-    source_listing *listing = &self->listing;
+    struct source_listing *listing = &self->listing;
     if (listing->files.count >= CKPT_MAX_ENTRIES)
         return fail(CKPT_ELIMIT, "%s: its files are past the limit of %d", listing->root,
                     CKPT_MAX_ENTRIES);
@@ -56,19 +56,19 @@ static int add_file(void *arg, const char *key, uint64_t size)
         return listing->skipped.count
                    ? CKPT_OK
                    : VEC_PUSH(&listing->skipped, self->options.store + strlen(listing->root));
-    remote_file *detail = arena_alloc(&self->memory, 1, sizeof *detail);
+    struct remote_file *detail = arena_alloc(&self->memory, 1, sizeof *detail);
     if (!detail || !(detail->key = arena_strdup(&self->memory, key)))
         return CKPT_ENOMEM;
-    source_file file = {.owner = self,
-                        .path = detail->key + strlen(remote->prefix),
-                        .size = size,
-                        .unavailable = storage_is_out_of_reach(remote->io, key),
-                        .remote = detail};
+    struct source_file file = {.owner = self,
+                               .path = detail->key + strlen(remote->prefix),
+                               .size = size,
+                               .unavailable = storage_is_out_of_reach(remote->io, key),
+                               .remote = detail};
     TRY(VEC_PUSH(&remote->files, detail));
     return VEC_PUSH(&listing->files, file);
 }
 
-static int add_if_present(bool *present, file_source *self, const char *key)
+static int add_if_present(bool *present, struct file_source *self, const char *key)
 {
     const struct remote_source *remote = self->remote;
     uint64_t size = 0;
@@ -76,7 +76,8 @@ static int add_if_present(bool *present, file_source *self, const char *key)
     return *present ? add_file(self, key, size) : CKPT_OK;
 }
 
-static int set_prefix(file_source *self, const char *base, const char *path, int size, bool slash)
+static int set_prefix(struct file_source *self, const char *base, const char *path, int size,
+                      bool slash)
 {
     self->remote->prefix = arena_format(&self->memory, "%.*s%s", size, path, slash ? "/" : "");
     self->listing.root = self->remote->prefix
@@ -86,10 +87,11 @@ static int set_prefix(file_source *self, const char *base, const char *path, int
 }
 
 /* An address that ends in a slash is a folder even if a file has the same name. */
-static int list(file_source *self, const char *base, const char *path, bool spelled_as_folder)
+static int list(struct file_source *self, const char *base, const char *path,
+                bool spelled_as_folder)
 {
     struct remote_source *remote = self->remote;
-    source_listing *listing = &self->listing;
+    struct source_listing *listing = &self->listing;
     bool is_file = false;
     TRY(set_prefix(self, base, path, path_folder_size(path), false));
     if (*path && !spelled_as_folder)
@@ -111,11 +113,11 @@ static int list(file_source *self, const char *base, const char *path, bool spel
                     : "");
 }
 
-int remote_source_open(file_source *self, const char *address)
+int remote_source_open(struct file_source *self, const char *address)
 {
     struct remote_source *remote = self->remote = arena_alloc(&self->memory, 1, sizeof *remote);
-    source_listing *listing = &self->listing;
-    const source_options *options = &self->options;
+    struct source_listing *listing = &self->listing;
+    const struct source_options *options = &self->options;
     if (!remote)
         return CKPT_ENOMEM;
     listing->is_remote = true;
@@ -133,7 +135,7 @@ int remote_source_open(file_source *self, const char *address)
     return list(self, base, path, !*path_name(address));
 }
 
-int remote_source_find(const source_file **file, file_source *self, const char *path)
+int remote_source_find(const struct source_file **file, struct file_source *self, const char *path)
 {
     const char *key = arena_format(&self->memory, "%s%s", self->remote->prefix, path);
     bool present = false;
@@ -155,10 +157,10 @@ void remote_source_close(struct remote_source *self)
 
 /* ---- Reading ---- */
 
-int remote_source_note_version(const source_file *file)
+int remote_source_note_version(const struct source_file *file)
 {
-    storage *io = file->owner->remote->io;
-    remote_file *detail = file->remote;
+    struct storage *io = file->owner->remote->io;
+    struct remote_file *detail = file->remote;
     if (file->owner->listing.has_cache || detail->has_version)
         return CKPT_OK;
     TRY(storage_version(io, detail->key, &detail->version, file->owner->options.cancel));
@@ -166,22 +168,22 @@ int remote_source_note_version(const source_file *file)
     return CKPT_OK;
 }
 
-int source_confirm(const source_file *file, const cancel_flag *cancel)
+int source_confirm(const struct source_file *file, const cancel_flag *cancel)
 {
     if (!file->remote || !file->remote->has_version)
         return CKPT_OK;
-    storage *io = file->owner->remote->io;
+    struct storage *io = file->owner->remote->io;
     uint64_t version = 0;
     int rc = storage_version(io, file->remote->key, &version, cancel);
     bool changed = rc == CKPT_ENOTFOUND || (rc == CKPT_OK && version != file->remote->version);
     return changed ? objects_changed(io, file->remote->key) : rc;
 }
 
-int remote_source_read(const source_file *file, uint64_t offset, void *bytes, size_t size,
+int remote_source_read(const struct source_file *file, uint64_t offset, void *bytes, size_t size,
                        const cancel_flag *cancel)
 {
     const struct remote_source *remote = file->owner->remote;
-    remote_file *detail = file->remote;
+    struct remote_file *detail = file->remote;
     if (file->owner->listing.has_cache) {
         /* Here CKPT_ENOTFOUND is no sign of a change: the cache may lack the file. */
         size_t got;
@@ -195,7 +197,7 @@ int remote_source_read(const source_file *file, uint64_t offset, void *bytes, si
     return last ? source_confirm(file, cancel) : CKPT_OK;
 }
 
-int source_expect(const source_file *file, uint64_t offset)
+int source_expect(const struct source_file *file, uint64_t offset)
 {
     struct remote_source *remote = file->owner->remote;
     if (!remote || file->owner->listing.has_cache)
@@ -208,9 +210,9 @@ int source_expect(const source_file *file, uint64_t offset)
     return ahead_add(&file->remote->expected, remote->ahead, file->remote->key, file->size, offset);
 }
 
-static int extend_start(const source_file *file, uint64_t end)
+static int extend_start(const struct source_file *file, uint64_t end)
 {
-    buffer *start = &file->remote->start;
+    struct buffer *start = &file->remote->start;
     size_t have = start->size;
     if (end <= have)
         return CKPT_OK;
@@ -223,7 +225,7 @@ static int extend_start(const source_file *file, uint64_t end)
     return rc;
 }
 
-int source_read_start(const source_file *file, uint64_t offset, void *bytes, size_t size)
+int source_read_start(const struct source_file *file, uint64_t offset, void *bytes, size_t size)
 {
     if (!file->remote || size == 0)
         return source_read(file, offset, bytes, size, file->owner->options.cancel);
@@ -232,22 +234,22 @@ int source_read_start(const source_file *file, uint64_t offset, void *bytes, siz
     return CKPT_OK;
 }
 
-typedef struct peeking {
-    VEC(const source_file *) files;
+struct peeking {
+    VEC(const struct source_file *) files;
     uint64_t size;
-} peeking;
+};
 
 static int peek_at(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    const peeking *job = arg;
-    const source_file *file = job->files.items[index];
+    const struct peeking *job = arg;
+    const struct source_file *file = job->files.items[index];
     return extend_start(file, min_u64(file->size, job->size));
 }
 
-int source_peek(file_source *self, source_filter matches, const void *arg)
+int source_peek(struct file_source *self, source_filter matches, const void *arg)
 {
-    peeking job = {0};
+    struct peeking job = {0};
     if (!self->remote)
         return CKPT_OK;
     TRY(VEC_RESERVE(&job.files, self->listing.files.count));
@@ -261,9 +263,9 @@ int source_peek(file_source *self, source_filter matches, const void *arg)
 }
 
 /* No checksum covers a range, so a header that came as one is trusted only now. */
-static int confirm_start(const source_file *file, const cancel_flag *cancel)
+static int confirm_start(const struct source_file *file, const cancel_flag *cancel)
 {
-    const buffer *start = &file->remote->start;
+    const struct buffer *start = &file->remote->start;
     uint8_t *checked = mem_resize(NULL, start->size + 1);
     int rc = checked ? source_read(file, 0, checked, start->size, cancel) : CKPT_ENOMEM;
     if (rc == CKPT_OK && start->size > 0 && memcmp(checked, start->data, start->size) != 0)
@@ -273,31 +275,32 @@ static int confirm_start(const source_file *file, const cancel_flag *cancel)
     return rc;
 }
 
-typedef struct downloading {
-    const source_file *const *files;
-    const source_meter *progress;
-} downloading;
+struct downloading {
+    const struct source_file *const *files;
+    const struct source_meter *progress;
+};
 
 static int download(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    const downloading *job = arg;
-    const source_file *file = job->files[index];
+    const struct downloading *job = arg;
+    const struct source_file *file = job->files[index];
     TRY(storage_fetch(file->owner->remote->io, file->remote->key, &file->remote->cached,
                       job->progress->done_bytes, job->progress->cancel));
     return confirm_start(file, job->progress->cancel);
 }
 
-int source_download(const source_file *const *files, size_t count, const source_meter *progress)
+int source_download(const struct source_file *const *files, size_t count,
+                    const struct source_meter *progress)
 {
     if (count == 0 || !files[0]->owner->listing.has_cache)
         return CKPT_OK;
     for (size_t i = 0; i < count; i++)
         *progress->total_bytes += files[i]->size;
-    return parallel_for(count, DOWNLOADERS, download, &(downloading){files, progress});
+    return parallel_for(count, DOWNLOADERS, download, &(struct downloading){files, progress});
 }
 
-const char *remote_source_cached(const source_file *file)
+const char *remote_source_cached(const struct source_file *file)
 {
     return file->remote->cached;
 }

@@ -15,39 +15,39 @@ enum {
     MOST_UPLOADS = 2000
 };
 
-typedef struct part {
-    pending_object *object;
+struct part {
+    struct pending_object *object;
     uint8_t *bytes;
     uint64_t size, filled;
     struct part *next; /* in the queue */
-} part;
+};
 
 struct pending_object {
     const char *key;
     uint64_t size, part_size;
-    part *parts;
+    struct part *parts;
     uint32_t part_count;
     bool held;                 /* in memory until it is finished */
     pthread_mutex_t beginning; /* guards `upload` while parts are sent */
-    storage_upload *upload;
+    struct storage_upload *upload;
 };
 
 struct uploader {
-    storage *io;
+    struct storage *io;
     const cancel_flag *cancel;
-    VEC(pending_object *) objects;
+    VEC(struct pending_object *) objects;
     uint64_t held_bytes;
     size_t upload_count;
-    arena memory;
+    struct arena memory;
 
-    worker_pool senders; /* whose lock guards the rest, and the parts */
-    part *first, *last;
+    struct worker_pool senders; /* whose lock guards the rest, and the parts */
+    struct part *first, *last;
     uint64_t unsent_bytes;
 };
 
-int uploader_new(uploader **out, storage *io, const cancel_flag *cancel)
+int uploader_new(struct uploader **out, struct storage *io, const cancel_flag *cancel)
 {
-    uploader *self = *out = mem_alloc(1, sizeof *self);
+    struct uploader *self = *out = mem_alloc(1, sizeof *self);
     if (!self)
         return CKPT_ENOMEM;
     self->io = io;
@@ -56,17 +56,17 @@ int uploader_new(uploader **out, storage *io, const cancel_flag *cancel)
     return CKPT_OK;
 }
 
-int uploader_add(pending_object **out, uploader *self, const char *key, uint64_t size)
+int uploader_add(struct pending_object **out, struct uploader *self, const char *key, uint64_t size)
 {
     const char *address = storage_traits(self->io)->address;
-    pending_object *object = *out = arena_alloc(&self->memory, 1, sizeof *object);
+    struct pending_object *object = *out = arena_alloc(&self->memory, 1, sizeof *object);
     if (!object)
         return CKPT_ENOMEM;
-    *object = (pending_object){.key = key,
-                               .size = size,
-                               .part_size = storage_upload_part_size(size),
-                               .held = size <= SMALL_OBJECT_BYTES &&
-                                       self->held_bytes + size <= ALL_SMALL_BYTES};
+    *object = (struct pending_object){.key = key,
+                                      .size = size,
+                                      .part_size = storage_upload_part_size(size),
+                                      .held = size <= SMALL_OBJECT_BYTES &&
+                                              self->held_bytes + size <= ALL_SMALL_BYTES};
     if (object->part_size > LARGEST_PART_BYTES)
         return fail(CKPT_ELIMIT, "%s/%s is past the limit of 1.3 TB for one object: export shards",
                     address, key);
@@ -80,20 +80,20 @@ int uploader_add(pending_object **out, uploader *self, const char *key, uint64_t
     if (!object->parts)
         return CKPT_ENOMEM;
     for (uint32_t i = 0; i < object->part_count; i++)
-        object->parts[i] = (part){.object = object,
-                                  .size = min_u64(object->part_size, size - i * object->part_size)};
+        object->parts[i] = (struct part){
+            .object = object, .size = min_u64(object->part_size, size - i * object->part_size)};
     pthread_mutex_init(&object->beginning, NULL);
     return VEC_PUSH(&self->objects, object);
 }
 
-bool uploader_is_multipart(const pending_object *object)
+bool uploader_is_multipart(const struct pending_object *object)
 {
     return !object->held;
 }
 
-static int send_part(uploader *self, const part *full)
+static int send_part(struct uploader *self, const struct part *full)
 {
-    pending_object *object = full->object;
+    struct pending_object *object = full->object;
     pthread_mutex_lock(&object->beginning);
     int rc = object->upload ? CKPT_OK
                             : storage_upload_begin(&object->upload, self->io, object->key,
@@ -106,10 +106,10 @@ static int send_part(uploader *self, const part *full)
 
 static void *run_sender(void *arg)
 {
-    uploader *self = arg;
+    struct uploader *self = arg;
     pthread_mutex_lock(&self->senders.lock);
     while (workers_are_needed(&self->senders)) {
-        part *full = self->first;
+        struct part *full = self->first;
         if (!full) {
             pthread_cond_wait(&self->senders.changed, &self->senders.lock);
             continue;
@@ -129,7 +129,7 @@ static void *run_sender(void *arg)
 }
 
 /* With the lock. */
-static int await_unsent(uploader *self, uint64_t most_bytes)
+static int await_unsent(struct uploader *self, uint64_t most_bytes)
 {
     for (;;) {
         TRY(workers_check(&self->senders, self->cancel));
@@ -140,7 +140,7 @@ static int await_unsent(uploader *self, uint64_t most_bytes)
 }
 
 /* With the lock. */
-static int enqueue(uploader *self, part *full)
+static int enqueue(struct uploader *self, struct part *full)
 {
     TRY(await_unsent(self, QUEUE_BYTES - full->size));
     uint64_t wanted = min_u64(storage_traits(self->io)->concurrency, MOST_TRANSFERS);
@@ -152,7 +152,8 @@ static int enqueue(uploader *self, part *full)
     return CKPT_OK;
 }
 
-static int fill(uploader *self, part *to, uint64_t offset, const void *bytes, size_t size)
+static int fill(struct uploader *self, struct part *to, uint64_t offset, const void *bytes,
+                size_t size)
 {
     pthread_mutex_lock(&self->senders.lock);
     if (!to->bytes)
@@ -169,11 +170,11 @@ static int fill(uploader *self, part *to, uint64_t offset, const void *bytes, si
     return rc;
 }
 
-int uploader_write(uploader *self, pending_object *object, uint64_t offset, const void *bytes,
-                   size_t size)
+int uploader_write(struct uploader *self, struct pending_object *object, uint64_t offset,
+                   const void *bytes, size_t size)
 {
     for (size_t done = 0, step; done < size; done += step) {
-        part *to = &object->parts[(offset + done) / object->part_size];
+        struct part *to = &object->parts[(offset + done) / object->part_size];
         uint64_t within = (offset + done) % object->part_size;
         step = min_u64(size - done, to->size - within);
         TRY(fill(self, to, within, (const uint8_t *)bytes + done, step));
@@ -181,7 +182,7 @@ int uploader_write(uploader *self, pending_object *object, uint64_t offset, cons
     return CKPT_OK;
 }
 
-int uploader_drain(uploader *self)
+int uploader_drain(struct uploader *self)
 {
     pthread_mutex_lock(&self->senders.lock);
     int rc = await_unsent(self, 0);
@@ -190,7 +191,7 @@ int uploader_drain(uploader *self)
 }
 
 /* Not cancelled: a request that was cut off could make an object that nobody would remove. */
-int uploader_finish(uploader *self, pending_object *object, unsigned flags)
+int uploader_finish(struct uploader *self, struct pending_object *object, unsigned flags)
 {
     for (uint32_t i = 0; i < object->part_count; i++)
         if (object->parts[i].filled != object->parts[i].size)
@@ -204,7 +205,7 @@ int uploader_finish(uploader *self, pending_object *object, unsigned flags)
 static int free_object(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    pending_object *object = ((uploader *)arg)->objects.items[index];
+    struct pending_object *object = ((struct uploader *)arg)->objects.items[index];
     storage_upload_close(object->upload);
     for (uint32_t i = 0; i < object->part_count; i++)
         mem_free(object->parts[i].bytes);
@@ -212,7 +213,7 @@ static int free_object(void *arg, unsigned worker, size_t index)
     return CKPT_OK;
 }
 
-void uploader_free(uploader *self)
+void uploader_free(struct uploader *self)
 {
     if (!self)
         return;

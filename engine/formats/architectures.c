@@ -4,12 +4,12 @@
 #include <string.h>
 
 /* Both are words with spaces between them. */
-typedef struct architecture {
+struct architecture {
     const char *model_types, *parts;
-} architecture;
+};
 
 /* Their _keep_in_fp32_modules. */
-static const architecture unfit_for_f16[] = {
+static const struct architecture unfit_for_f16[] = {
     {"afmoe gpt_oss", "norm"},
     {"axk2 deepseek_v32 glm_moe_dsa mistral_large4 mistral_large4_text", "indexer.weights_proj"},
     {"blip-2", "qformer query_tokens"},
@@ -27,7 +27,7 @@ static const architecture unfit_for_f16[] = {
 };
 
 /* Their _keep_in_fp32_modules_strict, and what their constructors make as float32. */
-static const architecture unfit_for_halves[] = {
+static const struct architecture unfit_for_halves[] = {
     {"afmoe", "expert_bias"},
     {"apertus1p5", "audio_tokenizer vision_tokenizer"},
     {"axk1 axk2 deepseek_v3 deepseek_v32 dots1 dots3_note dots3_note_text "
@@ -86,7 +86,7 @@ static const architecture unfit_for_halves[] = {
 };
 
 /* What save_pretrained calls some of those. */
-static const architecture renamed_on_disk[] = {
+static const struct architecture renamed_on_disk[] = {
     {"bailing_hybrid hy_v3 kolibri1 kolibri1_1", "expert_bias"},
     {"deepseek_v4", ".ape attn_sink gate.bias hc_attn_ hc_ffn_"},
     {"ergo", "_residual.scale gate_kernel router_bias tok_embeddings"},
@@ -112,7 +112,8 @@ static bool has_word(const char *words, const char *text, bool whole)
     return false;
 }
 
-static int add_from(float32_parts *parts, const architecture *list, size_t count, const char *type)
+static int add_from(struct float32_parts *parts, const struct architecture *list, size_t count,
+                    const char *type)
 {
     for (size_t i = 0; i < count; i++)
         if (has_word(list[i].model_types, type, true))
@@ -120,7 +121,7 @@ static int add_from(float32_parts *parts, const architecture *list, size_t count
     return CKPT_OK;
 }
 
-int architecture_add_parts(float32_parts *parts, const char *model_type, ckpt_dtype dtype)
+int architecture_add_parts(struct float32_parts *parts, const char *model_type, ckpt_dtype dtype)
 {
     if (dtype == CKPT_F16)
         TRY(add_from(parts, unfit_for_f16, COUNT_OF(unfit_for_f16), model_type));
@@ -130,7 +131,7 @@ int architecture_add_parts(float32_parts *parts, const char *model_type, ckpt_dt
     return add_from(parts, renamed_on_disk, COUNT_OF(renamed_on_disk), model_type);
 }
 
-bool architecture_has_part(const float32_parts *parts, const char *name)
+bool architecture_has_part(const struct float32_parts *parts, const char *name)
 {
     VEC_EACH (each, parts)
         if (has_word(*each, name, false))

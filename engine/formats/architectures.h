@@ -8,12 +8,14 @@
 #include <chunkpoint/chunkpoint.h>
 
 /* Each item is a list of parts of names, with spaces between them. Zero is empty. */
-typedef VEC(const char *) float32_parts;
+struct float32_parts {
+    VEC_MEMBERS(const char *);
+};
 
 /* Adds those that stay F32 in a model of this type and dtype. */
-int architecture_add_parts(float32_parts *parts, const char *model_type, ckpt_dtype dtype);
+int architecture_add_parts(struct float32_parts *parts, const char *model_type, ckpt_dtype dtype);
 
 /* As in transformers, a part may be anywhere in the name. */
-bool architecture_has_part(const float32_parts *parts, const char *name);
+bool architecture_has_part(const struct float32_parts *parts, const char *name);
 
 #endif

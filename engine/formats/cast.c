@@ -14,17 +14,17 @@ enum {
     BLOCK = 512
 };
 
-typedef union block {
+union block {
     uint16_t halves[BLOCK];
     uint32_t bits[BLOCK];
     float floats[BLOCK];
     double doubles[BLOCK];
-} block;
+};
 
-typedef union word {
+union word {
     uint32_t bits;
     float value;
-} word;
+};
 
 #define F32_INFINITY 0x7f800000
 #define F16_INFINITY 0x7c00
@@ -87,16 +87,16 @@ static inline uint32_t widen_f16(uint32_t half)
 {
     int32_t size = (int32_t)(half & 0x7fff);
     uint32_t normal = ((uint32_t)size << 13) + F16_REBIAS;
-    word subnormal = {.value = (float)size * 0x1p-24F};
+    union word subnormal = {.value = (float)size * 0x1p-24F};
     uint32_t bits = choose(size < 0x400, subnormal.bits, normal);
     return (half & 0x8000) << 16 | choose(size >= F16_INFINITY, bits | F32_INFINITY, bits);
 }
 
 static inline uint16_t narrow_to_f16(uint32_t bits)
 {
-    word size = {.bits = bits & 0x7fffffff}, half = {.value = 0.5F};
+    union word size = {.bits = bits & 0x7fffffff}, half = {.value = 0.5F};
     /* Floats just above 0.5 are 2^-24 apart, as F16's subnormals are, so adding it rounds. */
-    word sum = {.value = size.value + half.value};
+    union word sum = {.value = size.value + half.value};
     int32_t order = (int32_t)size.bits;
     uint32_t result = round_off(size.bits - F16_REBIAS, 13);
     result = choose(order < (127 - 14) << 23, sum.bits - half.bits, result);
@@ -115,12 +115,13 @@ static inline uint16_t narrow_to_bf16(uint32_t bits)
  * then gives what one rounding from F64 would. */
 static inline uint32_t narrow_to_odd_f32(double value)
 {
-    word near = {.value = (float)value};
+    union word near = {.value = (float)value};
     double exact = fabs(value), got = fabsf(near.value);
     return (near.bits - (got > exact)) | (got > exact) | (got < exact);
 }
 
-static void to_f32(block *restrict out, const block *restrict in, ckpt_dtype from, ckpt_dtype to)
+static void to_f32(union block *restrict out, const union block *restrict in, ckpt_dtype from,
+                   ckpt_dtype to)
 {
     if (from == CKPT_F16)
         for (size_t i = 0; i < BLOCK; i++)
@@ -138,7 +139,7 @@ static void to_f32(block *restrict out, const block *restrict in, ckpt_dtype fro
         memcpy(out->bits, in->bits, sizeof out->bits);
 }
 
-static void from_f32(block *restrict out, const block *restrict in, ckpt_dtype to)
+static void from_f32(union block *restrict out, const union block *restrict in, ckpt_dtype to)
 {
     if (to == CKPT_F16)
         for (size_t i = 0; i < BLOCK; i++)
@@ -160,7 +161,7 @@ void cast_elements(void *out, ckpt_dtype to, const void *in, ckpt_dtype from, si
     fegetenv(&host);
     fesetenv(FE_DFL_ENV);
     size_t in_size = ckpt_dtype_bits(from) / 8, out_size = ckpt_dtype_bits(to) / 8;
-    block edge = {.doubles = {0}}, middle;
+    union block edge = {.doubles = {0}}, middle;
     for (size_t done = 0; done < count; done += BLOCK) {
         size_t now = min_u64(BLOCK, count - done);
         memcpy(&edge, (const uint8_t *)in + done * in_size, now * in_size);

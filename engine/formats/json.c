@@ -13,7 +13,7 @@ size_t json_mark_size(const char *text, size_t size)
     return size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
 }
 
-char json_peek(json_reader *in)
+char json_peek(struct json_reader *in)
 {
     for (; in->at < in->size; in->at++) {
         char next = in->text[in->at];
@@ -23,14 +23,14 @@ char json_peek(json_reader *in)
     return 0;
 }
 
-static bool take(json_reader *in, char wanted)
+static bool take(struct json_reader *in, char wanted)
 {
     bool found = json_peek(in) == wanted;
     in->at += found;
     return found;
 }
 
-static int expected(const json_reader *in, const char *what)
+static int expected(const struct json_reader *in, const char *what)
 {
     const char *found = in->text + in->at;
     char instead[32] = "but the text ends";
@@ -41,7 +41,7 @@ static int expected(const json_reader *in, const char *what)
     return fail(CKPT_EINVAL, "malformed JSON at byte %zu: %s expected, %s", in->at, what, instead);
 }
 
-int json_read_value(json_t **value, json_reader *in)
+int json_read_value(json_t **value, struct json_reader *in)
 {
     bool string = json_peek(in) == '"';
     size_t left = in->size - in->at;
@@ -65,7 +65,7 @@ int json_read_value(json_t **value, json_reader *in)
     return fail(CKPT_EINVAL, "malformed JSON at byte %zu: %s", in->at + used, error.text);
 }
 
-static int check_key(const json_t *key, map *seen)
+static int check_key(const json_t *key, struct map *seen)
 {
     const char *text = json_string_value(key);
     size_t size = json_string_length(key);
@@ -76,7 +76,7 @@ static int check_key(const json_t *key, map *seen)
     return map_mark(seen, text, size);
 }
 
-static int read_member(json_reader *in, map *seen, json_member_fn member, void *arg)
+static int read_member(struct json_reader *in, struct map *seen, json_member_fn member, void *arg)
 {
     if (json_peek(in) != '"')
         return expected(in, "a key");
@@ -89,13 +89,13 @@ static int read_member(json_reader *in, map *seen, json_member_fn member, void *
     return rc;
 }
 
-int json_read_members(json_reader *in, json_member_fn member, void *arg)
+int json_read_members(struct json_reader *in, json_member_fn member, void *arg)
 {
     if (!take(in, '{'))
         return expected(in, "an object");
     if (take(in, '}'))
         return CKPT_OK;
-    map seen = {0};
+    struct map seen = {0};
     int rc;
     do
         rc = read_member(in, &seen, member, arg);
@@ -105,7 +105,7 @@ int json_read_members(json_reader *in, json_member_fn member, void *arg)
     return take(in, '}') ? CKPT_OK : expected(in, "',' or '}'");
 }
 
-int json_read_items(json_reader *in, json_member_fn item, void *arg)
+int json_read_items(struct json_reader *in, json_member_fn item, void *arg)
 {
     if (!take(in, '['))
         return expected(in, "an array");
@@ -117,7 +117,7 @@ int json_read_items(json_reader *in, json_member_fn item, void *arg)
     return take(in, ']') ? CKPT_OK : expected(in, "',' or ']'");
 }
 
-int json_read_end(json_reader *in)
+int json_read_end(struct json_reader *in)
 {
     json_peek(in);
     return in->at == in->size ? CKPT_OK : expected(in, "the end");
@@ -129,7 +129,7 @@ static int append(const char *bytes, size_t size, void *out)
     return 0;
 }
 
-void json_put_quoted(buffer *out, const char *text)
+void json_put_quoted(struct buffer *out, const char *text)
 {
     json_t *string = json_string(text);
     if (!string || json_dump_callback(string, append, out, JSON_ENCODE_ANY) != 0)

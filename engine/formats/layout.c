@@ -7,25 +7,25 @@ enum {
     LAYOUT_VERSION = 1
 };
 
-const char *weight_set_path(const weight_set *set)
+const char *weight_set_path(const struct weight_set *set)
 {
     return *set->index_path ? set->index_path : set->shards[0].path;
 }
 
-static void put_bytes(buffer *out, const char *bytes, size_t size)
+static void put_bytes(struct buffer *out, const char *bytes, size_t size)
 {
     buffer_put_varint(out, size);
     buffer_put(out, bytes, size);
 }
 
-static void put_paths(buffer *out, const path_list *paths)
+static void put_paths(struct buffer *out, const struct path_list *paths)
 {
     buffer_put_varint(out, paths->count);
     VEC_EACH (path, paths)
         buffer_put_text(out, *path);
 }
 
-static void put_set(buffer *out, const weight_set *set)
+static void put_set(struct buffer *out, const struct weight_set *set)
 {
     buffer_put_text(out, set->prefix);
     buffer_put_text(out, set->index_path);
@@ -37,7 +37,7 @@ static void put_set(buffer *out, const weight_set *set)
     }
 }
 
-int layout_encode(buffer *out, const layout *from)
+int layout_encode(struct buffer *out, const struct layout *from)
 {
     buffer_put_varint(out, LAYOUT_VERSION);
     buffer_put_varint(out, from->lone_file);
@@ -51,20 +51,20 @@ int layout_encode(buffer *out, const layout *from)
     return buffer_status(out);
 }
 
-static const char *get_bytes(cursor *in, size_t *size)
+static const char *get_bytes(struct cursor *in, size_t *size)
 {
     *size = cursor_varint(in, in->left);
     return (const char *)cursor_skip(in, *size);
 }
 
-static int get_paths(path_list *paths, cursor *in, arena *memory)
+static int get_paths(struct path_list *paths, struct cursor *in, struct arena *memory)
 {
     for (size_t left = cursor_varint(in, CKPT_MAX_ENTRIES); left > 0 && !in->status; left--)
         TRY(VEC_PUSH(paths, cursor_text(in, memory)));
     return CKPT_OK;
 }
 
-static void get_set(weight_set *set, cursor *in, arena *memory)
+static void get_set(struct weight_set *set, struct cursor *in, struct arena *memory)
 {
     set->prefix = cursor_text(in, memory);
     set->index_path = cursor_text(in, memory);
@@ -73,18 +73,18 @@ static void get_set(weight_set *set, cursor *in, arena *memory)
     cursor_require(in, set->shard_count == 1 || (set->shard_count > 1 && *set->index_path));
     size_t folder_size = (size_t)path_folder_size(set->index_path);
     for (size_t i = 0; i < set->shard_count; i++) {
-        layout_shard *shard = &set->shards[i];
+        struct layout_shard *shard = &set->shards[i];
         shard->path = cursor_text(in, memory);
         shard->json = get_bytes(in, &shard->json_size);
         cursor_require(in, strncmp(shard->path, set->index_path, folder_size) == 0);
     }
 }
 
-static int parse_headers(layout *self)
+static int parse_headers(struct layout *self)
 {
     VEC_EACH (set, &self->sets) {
         for (size_t i = 0; i < set->shard_count; i++) {
-            layout_shard *shard = &set->shards[i];
+            struct layout_shard *shard = &set->shards[i];
             int rc =
                 safetensors_parse(&shard->header, &self->memory, shard->json, shard->json_size);
             if (rc != CKPT_OK)
@@ -94,9 +94,9 @@ static int parse_headers(layout *self)
     return CKPT_OK;
 }
 
-int layout_decode(layout *out, const void *bytes, size_t size)
+int layout_decode(struct layout *out, const void *bytes, size_t size)
 {
-    cursor in = cursor_over(bytes, size);
+    struct cursor in = cursor_over(bytes, size);
     uint64_t version = cursor_varint(&in, UINT64_MAX);
     if (version > LAYOUT_VERSION)
         return fail(CKPT_EVERSION, "written by a newer release of Chunkpoint");
@@ -105,7 +105,7 @@ int layout_decode(layout *out, const void *bytes, size_t size)
     TRY(get_paths(&out->executables, &in, &out->memory));
     TRY(get_paths(&out->empty_folders, &in, &out->memory));
     for (size_t left = cursor_varint(&in, CKPT_MAX_ENTRIES); left > 0 && !in.status; left--) {
-        weight_set set = {0};
+        struct weight_set set = {0};
         get_set(&set, &in, &out->memory);
         TRY(VEC_PUSH(&out->sets, set));
     }
@@ -113,7 +113,7 @@ int layout_decode(layout *out, const void *bytes, size_t size)
     return parse_headers(out);
 }
 
-void layout_free(layout *self)
+void layout_free(struct layout *self)
 {
     VEC_EACH (set, &self->sets)
         for (size_t i = 0; i < set->shard_count; i++)

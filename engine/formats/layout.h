@@ -12,39 +12,39 @@ enum {
     LAYOUT_MAX_BYTES = 128000000
 };
 
-typedef struct layout_shard {
+struct layout_shard {
     const char *path;
     const char *json; /* the file's header as it was, without a terminator */
     size_t json_size;
-    safetensors_header header; /* parsed from `json` */
-} layout_shard;
+    struct safetensors_header header; /* parsed from `json` */
+};
 
 /* One safetensors file, or the shards of one index. */
-typedef struct weight_set {
+struct weight_set {
     const char *prefix;     /* that the checkpoint puts before the names in the headers */
     const char *index_path; /* "" if it has none */
     const char *index;
     size_t index_size;
-    layout_shard *shards;
+    struct layout_shard *shards;
     size_t shard_count; /* at least one */
-} weight_set;
+};
 
 /* Zero is empty. */
-typedef struct layout {
+struct layout {
     bool lone_file; /* the source was one file, not a folder or an index */
-    VEC(weight_set) sets;
-    path_list executables, empty_folders;
-    arena memory;
-} layout;
+    VEC(struct weight_set) sets;
+    struct path_list executables, empty_folders;
+    struct arena memory;
+};
 
 /* The file that stands for a set in messages: its index, or else its only shard. */
-const char *weight_set_path(const weight_set *set);
+const char *weight_set_path(const struct weight_set *set);
 
-int layout_encode(buffer *out, const layout *from);
+int layout_encode(struct buffer *out, const struct layout *from);
 
 /* Parses the headers too. The layout points into `bytes`; free it after a failure as well. */
-int layout_decode(layout *out, const void *bytes, size_t size);
+int layout_decode(struct layout *out, const void *bytes, size_t size);
 
-void layout_free(layout *self);
+void layout_free(struct layout *self);
 
 #endif

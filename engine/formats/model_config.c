@@ -14,9 +14,9 @@ enum {
 };
 
 /* It runs from `start`, which is just after a brace or a comma, to `end`. */
-typedef struct member {
+struct member {
     const char *start, *key, *key_end, *value, *end;
-} member;
+};
 
 static const char *skip_string(const char *at)
 {
@@ -37,7 +37,7 @@ static const char *skip_value(const char *at)
 }
 
 /* Start with a zeroed member. A value that is not an object has no members. */
-static bool next_member(member *each, const char *object)
+static bool next_member(struct member *each, const char *object)
 {
     const char *at = each->end ? each->end + strspn(each->end, SPACE) : object;
     if (*at != (each->end ? ',' : '{'))
@@ -60,12 +60,12 @@ static bool is_string(const char *at, const char *text)
     return *at == '"' && text_starts_with(at + 1, text) && at[1 + strlen(text)] == '"';
 }
 
-static bool names_dtype(const member *each)
+static bool names_dtype(const struct member *each)
 {
     return is_string(each->key, "dtype") || is_string(each->key, "torch_dtype");
 }
 
-static ckpt_dtype float_named(const member *each)
+static ckpt_dtype float_named(const struct member *each)
 {
     for (ckpt_dtype dtype = CKPT_F16; dtype <= CKPT_F64; dtype++)
         if (is_string(each->value, cast_torch_name(dtype)))
@@ -79,13 +79,14 @@ static const char *find_root(const char *text)
     return text + strspn(text, SPACE);
 }
 
-static int read_object(model_config *config, arena *memory, const char *object, unsigned depth)
+static int read_object(struct model_config *config, struct arena *memory, const char *object,
+                       unsigned depth)
 {
-    for (member each = {0}; depth <= DEEPEST_PART && next_member(&each, object);) {
+    for (struct member each = {0}; depth <= DEEPEST_PART && next_member(&each, object);) {
         if (depth == 0 && names_dtype(&each))
             config->dtype = float_named(&each);
         if (is_string(each.key, "quantization_config"))
-            config->is_quantized |= next_member(&(member){0}, each.value);
+            config->is_quantized |= next_member(&(struct member){0}, each.value);
         bool is_type = is_string(each.key, "model_type");
         bool is_weights = depth == 0 && is_string(each.key, "transformers_weights");
         if ((is_type || is_weights) && *each.value == '"' && each.end > each.value + 2) {
@@ -103,21 +104,21 @@ static int read_object(model_config *config, arena *memory, const char *object, 
     return CKPT_OK;
 }
 
-int model_config_read(model_config *config, arena *memory, const char *text)
+int model_config_read(struct model_config *config, struct arena *memory, const char *text)
 {
     return read_object(config, memory, find_root(text), 0);
 }
 
 /* ---- Editing ---- */
 
-typedef struct editor {
-    buffer *out;
+struct editor {
+    struct buffer *out;
     const char *copied; /* the text before this has been written */
     const char *dtype;
     bool is_transformers;
-} editor;
+};
 
-static void copy_until(editor *edit, const char *end)
+static void copy_until(struct editor *edit, const char *end)
 {
     buffer_put(edit->out, edit->copied, (size_t)(end - edit->copied));
     edit->copied = end;
@@ -125,14 +126,14 @@ static void copy_until(editor *edit, const char *end)
 
 static bool has_key(const char *object, const char *key)
 {
-    for (member each = {0}; next_member(&each, object);)
+    for (struct member each = {0}; next_member(&each, object);)
         if (is_string(each.key, key))
             return true;
     return false;
 }
 
 /* In a config of transformers, any other object is a setting that only the model understands. */
-static bool is_part(const editor *edit, const member *each)
+static bool is_part(const struct editor *edit, const struct member *each)
 {
     size_t size = strlen("_config\"");
     return !edit->is_transformers || has_key(each->value, "model_type") ||
@@ -140,12 +141,12 @@ static bool is_part(const editor *edit, const member *each)
             text_starts_with(each->key_end - size, "_config\""));
 }
 
-static void edit_object(editor *edit, const char *object, unsigned depth)
+static void edit_object(struct editor *edit, const char *object, unsigned depth)
 {
     /* transformers gives a dtype to the model and its direct parts, whether or not they had one. */
     bool needs_one = edit->is_transformers && depth <= 1 && has_key(object, "model_type");
     bool lacks_one = needs_one && !has_key(object, "dtype") && !has_key(object, "torch_dtype");
-    for (member each = {0}; depth <= DEEPEST_PART && next_member(&each, object);) {
+    for (struct member each = {0}; depth <= DEEPEST_PART && next_member(&each, object);) {
         if (lacks_one) {
             copy_until(edit, each.key);
             buffer_printf(edit->out, "\"dtype\": \"%s\",", edit->dtype);
@@ -163,10 +164,10 @@ static void edit_object(editor *edit, const char *object, unsigned depth)
     }
 }
 
-int model_config_set_dtype(buffer *out, const char *text, size_t size, ckpt_dtype dtype)
+int model_config_set_dtype(struct buffer *out, const char *text, size_t size, ckpt_dtype dtype)
 {
     const char *root = find_root(text);
-    editor edit = {out, text, cast_torch_name(dtype), has_key(root, "model_type")};
+    struct editor edit = {out, text, cast_torch_name(dtype), has_key(root, "model_type")};
     edit_object(&edit, root, 0);
     copy_until(&edit, text + size);
     return buffer_status(out);

@@ -16,17 +16,17 @@ enum {
 };
 
 /* Zero is what a missing config says. */
-typedef struct model_config {
+struct model_config {
     ckpt_dtype dtype;
     bool is_quantized;
     const char *weights;           /* the file that from_pretrained is to open, or NULL */
     VEC(const char *) model_types; /* its own, and those of its parts */
-} model_config;
+};
 
 /* Its texts are put in `memory`. Free the vector after a failure too. */
-int model_config_read(model_config *config, arena *memory, const char *text);
+int model_config_read(struct model_config *config, struct arena *memory, const char *text);
 
 /* Appends the text with the dtype that transformers would give the model and its parts. */
-int model_config_set_dtype(buffer *out, const char *text, size_t size, ckpt_dtype dtype);
+int model_config_set_dtype(struct buffer *out, const char *text, size_t size, ckpt_dtype dtype);
 
 #endif

@@ -92,7 +92,7 @@ bool path_is_other_weights(const char *path)
     return false;
 }
 
-static char *stem_of_index(arena *memory, const char *path)
+static char *stem_of_index(struct arena *memory, const char *path)
 {
     const char *ending = strcasestr(path_name(path), ENDING ".");
     const char *rest = ending + strlen(ENDING);
@@ -102,7 +102,7 @@ static char *stem_of_index(arena *memory, const char *path)
     return arena_format(memory, "%.*s%.*s", (int)(ending - path), path, variant_size, variant);
 }
 
-char *path_stem(arena *memory, const char *path)
+char *path_stem(struct arena *memory, const char *path)
 {
     if (path_is_index(path))
         return stem_of_index(memory, path);
@@ -117,7 +117,7 @@ char *path_stem(arena *memory, const char *path)
     return arena_format(memory, "%.*s", (int)size, path);
 }
 
-char *path_of_shard(arena *memory, const char *stem, size_t number, size_t count)
+char *path_of_shard(struct arena *memory, const char *stem, size_t number, size_t count)
 {
     if (count == 1)
         return arena_format(memory, "%s" ENDING, stem);
@@ -135,7 +135,7 @@ static const char *variant_of(const char *stem)
     return NULL;
 }
 
-char *path_of_index(arena *memory, const char *stem)
+char *path_of_index(struct arena *memory, const char *stem)
 {
     const char *variant = variant_of(stem);
     if (!variant)

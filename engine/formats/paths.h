@@ -4,7 +4,9 @@
 
 #include "base/memory.h"
 
-typedef VEC(const char *) path_list;
+struct path_list {
+    VEC_MEMBERS(const char *);
+};
 
 /* The last part, and the size of what precedes it, slash included. */
 const char *path_name(const char *path);
@@ -40,11 +42,11 @@ bool path_is_other_weights(const char *path);
 
 /* What a whole file, its numbered shards and their index have in common: "unet/model.fp16" for
  * "unet/model.fp16-00001-of-00002.safetensors". Any other path is its own stem. */
-char *path_stem(arena *memory, const char *path);
+char *path_stem(struct arena *memory, const char *path);
 
 /* The reverse. Shards count from 1, and the only one is the whole file. */
-char *path_of_shard(arena *memory, const char *stem, size_t number, size_t count);
-char *path_of_index(arena *memory, const char *stem);
+char *path_of_shard(struct arena *memory, const char *stem, size_t number, size_t count);
+char *path_of_index(struct arena *memory, const char *stem);
 
 /* Whether from_pretrained looks for weights of this stem when it is given no variant. */
 bool path_stem_is_standard(const char *stem);

@@ -6,10 +6,10 @@
 #include <string.h>
 #include <strings.h>
 
-typedef struct unit {
+struct unit {
     const char *name;
     int64_t factor;
-} unit;
+};
 
 static bool is_digit(char c)
 {
@@ -33,7 +33,7 @@ static const char *read_decimal(long double *value, const char *text)
 }
 
 /* Reads a decimal and one of `units`, which end at a NULL name. */
-static bool read_quantity(int64_t *out, const char *text, const unit *units,
+static bool read_quantity(int64_t *out, const char *text, const struct unit *units,
                           int (*compare)(const char *, const char *))
 {
     if (!is_digit(*text))
@@ -54,7 +54,7 @@ static bool read_quantity(int64_t *out, const char *text, const unit *units,
 int ckpt_size_parse(int64_t *bytes, const char *text)
 {
     /* A bare "G" is a power of 1024 to most programs, and of 1000 to others. */
-    static const unit units[] = {
+    static const struct unit units[] = {
         {"", 1},
         {"B", 1},
         {"kB", 1000},
@@ -78,7 +78,7 @@ int ckpt_size_parse(int64_t *bytes, const char *text)
 
 int ckpt_duration_parse(int64_t *ms, const char *text)
 {
-    static const unit units[] = {
+    static const struct unit units[] = {
         {"ms", 1},      {"s", 1000},     {"m", 60000},     {"min", 60000},
         {"h", 3600000}, {"d", 86400000}, {"w", 604800000}, {NULL, 0},
     };

@@ -54,7 +54,7 @@ int safetensors_header_size(size_t *json_size, const void *start, uint64_t file_
     return CKPT_OK;
 }
 
-bool header_tally_add(header_tally *tally, const header_tensor *tensor)
+bool header_tally_add(struct header_tally *tally, const struct header_tensor *tensor)
 {
     tally->tensors++;
     tally->listed_bytes += strlen(tensor->name) + tensor->ndim * sizeof *tensor->shape;
@@ -62,7 +62,8 @@ bool header_tally_add(header_tally *tally, const header_tensor *tensor)
            tally->listed_bytes <= SAFETENSORS_MAX_LISTED_BYTES;
 }
 
-static int count_tensor(header_tally *tally, const header_tensor *tensor, const char *remedy)
+static int count_tensor(struct header_tally *tally, const struct header_tensor *tensor,
+                        const char *remedy)
 {
     if (header_tally_add(tally, tensor))
         return CKPT_OK;
@@ -73,18 +74,18 @@ static int count_tensor(header_tally *tally, const header_tensor *tensor, const 
                 remedy);
 }
 
-typedef struct parser {
-    safetensors_header *header;
-    header_tally tally;
-    arena *memory;
-} parser;
+struct parser {
+    struct safetensors_header *header;
+    struct header_tally tally;
+    struct arena *memory;
+};
 
 static bool is_count(const json_t *value)
 {
     return json_is_integer(value) && json_integer_value(value) >= 0;
 }
 
-static int read_dtype(header_tensor *tensor, const json_t *value)
+static int read_dtype(struct header_tensor *tensor, const json_t *value)
 {
     if (!json_is_string(value))
         return fail(CKPT_EINVAL, "\"dtype\" is missing or not a string");
@@ -96,7 +97,7 @@ static int read_dtype(header_tensor *tensor, const json_t *value)
     return CKPT_OK;
 }
 
-static int read_shape(header_tensor *tensor, arena *memory, const json_t *value)
+static int read_shape(struct header_tensor *tensor, struct arena *memory, const json_t *value)
 {
     size_t ndim = json_array_size(value);
     if (!json_is_array(value))
@@ -116,7 +117,7 @@ static int read_shape(header_tensor *tensor, arena *memory, const json_t *value)
     return CKPT_OK;
 }
 
-static int read_range(header_tensor *tensor, const json_t *value)
+static int read_range(struct header_tensor *tensor, const json_t *value)
 {
     const json_t *begin = json_array_get(value, 0), *end = json_array_get(value, 1);
     if (json_array_size(value) != 2 || !is_count(begin) || !is_count(end) ||
@@ -127,7 +128,7 @@ static int read_range(header_tensor *tensor, const json_t *value)
     return CKPT_OK;
 }
 
-static int check_shape_fills_range(const header_tensor *tensor)
+static int check_shape_fills_range(const struct header_tensor *tensor)
 {
     int64_t bits = ckpt_dtype_bits(tensor->dtype);
     bool empty = false;
@@ -147,7 +148,7 @@ static int check_shape_fills_range(const header_tensor *tensor)
     return CKPT_OK;
 }
 
-static int describe(header_tensor *tensor, arena *memory, const json_t *value)
+static int describe(struct header_tensor *tensor, struct arena *memory, const json_t *value)
 {
     if (!json_is_object(value))
         return fail(CKPT_EINVAL, "its description is not a JSON object");
@@ -157,11 +158,11 @@ static int describe(header_tensor *tensor, arena *memory, const json_t *value)
     return check_shape_fills_range(tensor);
 }
 
-static int read_tensor(parser *state, json_reader *in, const char *name)
+static int read_tensor(struct parser *state, struct json_reader *in, const char *name)
 {
     if (strlen(name) > CKPT_MAX_NAME_BYTES)
         return fail(CKPT_ELIMIT, "its name is past the limit of %d bytes", CKPT_MAX_NAME_BYTES);
-    header_tensor tensor = {.name = arena_strdup(state->memory, name)};
+    struct header_tensor tensor = {.name = arena_strdup(state->memory, name)};
     if (!tensor.name)
         return CKPT_ENOMEM;
     json_t *value;
@@ -172,7 +173,7 @@ static int read_tensor(parser *state, json_reader *in, const char *name)
     return VEC_PUSH(&state->header->tensors, tensor);
 }
 
-static int skip_value(json_reader *in)
+static int skip_value(struct json_reader *in)
 {
     json_t *value;
     TRY(json_read_value(&value, in));
@@ -180,23 +181,23 @@ static int skip_value(json_reader *in)
     return CKPT_OK;
 }
 
-static int read_note(void *arg, json_reader *in, const char *key)
+static int read_note(void *arg, struct json_reader *in, const char *key)
 {
-    parser *state = arg;
+    struct parser *state = arg;
     if (state->header->notes.count == MAX_NOTES)
         return fail(CKPT_ELIMIT, "its keys are past the limit of %d", MAX_NOTES);
     if (json_peek(in) != '"')
         return fail(CKPT_EINVAL, "the value of '%.200s' is not a string", key);
     size_t start = in->at;
     TRY(skip_value(in));
-    header_note note = {arena_strdup(state->memory, key), in->text + start, in->at - start};
+    struct header_note note = {arena_strdup(state->memory, key), in->text + start, in->at - start};
     return note.key ? VEC_PUSH(&state->header->notes, note) : CKPT_ENOMEM;
 }
 
-static int read_member(void *arg, json_reader *in, const char *key)
+static int read_member(void *arg, struct json_reader *in, const char *key)
 {
-    parser *state = arg;
-    const safetensors_header *header = state->header;
+    struct parser *state = arg;
+    const struct safetensors_header *header = state->header;
     if (strcmp(key, SAFETENSORS_METADATA_KEY) == 0) {
         int rc = json_peek(in) == 'n' ? skip_value(in) : json_read_members(in, read_note, arg);
         return rc == CKPT_OK ? rc : fail_within(rc, SAFETENSORS_METADATA_KEY);
@@ -211,13 +212,13 @@ static int read_member(void *arg, json_reader *in, const char *key)
 /* Empty tensors share their offset with the next one, and come before it. */
 static int compare_ranges(const void *left, const void *right)
 {
-    const header_tensor *a = left, *b = right;
+    const struct header_tensor *a = left, *b = right;
     if (a->offset != b->offset)
         return COMPARE(a->offset, b->offset);
     return a->size != b->size ? COMPARE(a->size, b->size) : strcmp(a->name, b->name);
 }
 
-static int check_tiling(safetensors_header *header)
+static int check_tiling(struct safetensors_header *header)
 {
     VEC_SORT(&header->tensors, compare_ranges);
     uint64_t end = 0;
@@ -234,10 +235,11 @@ static int check_tiling(safetensors_header *header)
     return CKPT_OK;
 }
 
-int safetensors_parse(safetensors_header *header, arena *memory, const char *json, size_t size)
+int safetensors_parse(struct safetensors_header *header, struct arena *memory, const char *json,
+                      size_t size)
 {
-    parser state = {.header = header, .memory = memory};
-    json_reader in = {.text = json, .size = size};
+    struct parser state = {.header = header, .memory = memory};
+    struct json_reader in = {.text = json, .size = size};
     if (json_peek(&in) != '{')
         return fail(CKPT_EINVAL, "not a safetensors file: its header is not a JSON object");
     TRY(json_read_members(&in, read_member, &state));
@@ -245,7 +247,8 @@ int safetensors_parse(safetensors_header *header, arena *memory, const char *jso
     return check_tiling(header);
 }
 
-int safetensors_check_size(const safetensors_header *header, size_t json_size, uint64_t file_size)
+int safetensors_check_size(const struct safetensors_header *header, size_t json_size,
+                           uint64_t file_size)
 {
     uint64_t needed = SAFETENSORS_LENGTH_BYTES + json_size + header->data_size;
     if (file_size < needed)
@@ -258,7 +261,7 @@ int safetensors_check_size(const safetensors_header *header, size_t json_size, u
     return CKPT_OK;
 }
 
-static void encode_notes(buffer *json, const safetensors_header *header)
+static void encode_notes(struct buffer *json, const struct safetensors_header *header)
 {
     buffer_printf(json, "\"" SAFETENSORS_METADATA_KEY "\":{");
     VEC_EACH (note, &header->notes) {
@@ -271,7 +274,7 @@ static void encode_notes(buffer *json, const safetensors_header *header)
     buffer_printf(json, "}");
 }
 
-static int encode_tensor(buffer *json, const header_tensor *tensor)
+static int encode_tensor(struct buffer *json, const struct header_tensor *tensor)
 {
     if (tensor->dtype == CKPT_C128)
         return fail(CKPT_EUNSUPPORTED, "tensor '%s' is complex128, which safetensors cannot hold",
@@ -287,9 +290,9 @@ static int encode_tensor(buffer *json, const header_tensor *tensor)
     return CKPT_OK;
 }
 
-int safetensors_encode(buffer *json, const safetensors_header *header)
+int safetensors_encode(struct buffer *json, const struct safetensors_header *header)
 {
-    header_tally tally = {0};
+    struct header_tally tally = {0};
     VEC_EACH (tensor, &header->tensors)
         TRY(count_tensor(&tally, tensor, "export fewer, or as shards in a folder"));
     buffer_printf(json, "{");
@@ -306,7 +309,7 @@ int safetensors_encode(buffer *json, const safetensors_header *header)
     return buffer_status(json);
 }
 
-void safetensors_header_free(safetensors_header *header)
+void safetensors_header_free(struct safetensors_header *header)
 {
     VEC_FREE(&header->tensors);
     VEC_FREE(&header->notes);

@@ -19,34 +19,34 @@ enum {
 
 #define SAFETENSORS_METADATA_KEY "__metadata__"
 
-typedef struct header_tensor {
+struct header_tensor {
     const char *name;
     ckpt_dtype dtype;
     uint32_t ndim;
     const int64_t *shape;
     uint64_t offset, size; /* in bytes, from the start of the data */
-} header_tensor;
+};
 
-typedef struct header_note {
+struct header_note {
     const char *key;
     const char *quoted; /* the value as JSON, without a terminator */
     size_t quoted_size;
-} header_note;
+};
 
 /* Zero is empty. */
-typedef struct safetensors_header {
-    VEC(header_tensor) tensors; /* in the order of their data */
-    VEC(header_note) notes;     /* the members of __metadata__ */
+struct safetensors_header {
+    VEC(struct header_tensor) tensors; /* in the order of their data */
+    VEC(struct header_note) notes;     /* the members of __metadata__ */
     uint64_t data_size;
-} safetensors_header;
+};
 
 /* The tensors of one file so far, as its limits count them. Zero is empty. */
-typedef struct header_tally {
+struct header_tally {
     size_t tensors, listed_bytes; /* of names, and 8 for each dimension */
-} header_tally;
+};
 
 /* Counts one more tensor, and says whether the file is still within its limits. */
-bool header_tally_add(header_tally *tally, const header_tensor *tensor);
+bool header_tally_add(struct header_tally *tally, const struct header_tensor *tensor);
 
 /* Whether a file that starts with these bytes is a Git LFS pointer. */
 bool safetensors_is_pointer(const void *start, size_t size);
@@ -60,14 +60,16 @@ int safetensors_header_size(size_t *json_size, const void *start, uint64_t file_
 
 /* Checks everything, and that the ranges tile the data. Names and shapes are put in `memory`, and
  * the notes point into `json`. Free the header after a failure too. */
-int safetensors_parse(safetensors_header *header, arena *memory, const char *json, size_t size);
+int safetensors_parse(struct safetensors_header *header, struct arena *memory, const char *json,
+                      size_t size);
 
 /* Checks the size of a file against its parsed header. */
-int safetensors_check_size(const safetensors_header *header, size_t json_size, uint64_t file_size);
+int safetensors_check_size(const struct safetensors_header *header, size_t json_size,
+                           uint64_t file_size);
 
 /* Writes the JSON for tensors that have their offsets, padded so that the data is aligned. */
-int safetensors_encode(buffer *json, const safetensors_header *header);
+int safetensors_encode(struct buffer *json, const struct safetensors_header *header);
 
-void safetensors_header_free(safetensors_header *header);
+void safetensors_header_free(struct safetensors_header *header);
 
 #endif

@@ -9,12 +9,12 @@
 #include <inttypes.h>
 #include <string.h>
 
-typedef struct parser {
-    index_rows *rows;
-    arena *memory;
-} parser;
+struct parser {
+    struct index_rows *rows;
+    struct arena *memory;
+};
 
-static int add_row(parser *state, const char *tensor, const json_t *value)
+static int add_row(struct parser *state, const char *tensor, const json_t *value)
 {
     const char *shard = json_string_value(value);
     if (!shard || strlen(shard) != json_string_length(value))
@@ -26,11 +26,12 @@ static int add_row(parser *state, const char *tensor, const json_t *value)
                     json_string_value(value));
     if (state->rows->count == CKPT_MAX_ENTRIES)
         return fail(CKPT_ELIMIT, "its tensors are past the limit of %d", CKPT_MAX_ENTRIES);
-    index_row row = {arena_strdup(state->memory, tensor), arena_strdup(state->memory, shard)};
+    struct index_row row = {arena_strdup(state->memory, tensor),
+                            arena_strdup(state->memory, shard)};
     return row.tensor && row.shard ? VEC_PUSH(state->rows, row) : CKPT_ENOMEM;
 }
 
-static int read_row(void *arg, json_reader *in, const char *tensor)
+static int read_row(void *arg, struct json_reader *in, const char *tensor)
 {
     json_t *value;
     TRY(json_read_value(&value, in));
@@ -39,7 +40,7 @@ static int read_row(void *arg, json_reader *in, const char *tensor)
     return rc;
 }
 
-static int read_member(void *arg, json_reader *in, const char *key)
+static int read_member(void *arg, struct json_reader *in, const char *key)
 {
     if (strcmp(key, "weight_map") == 0) {
         int rc = json_read_members(in, read_row, arg);
@@ -51,10 +52,10 @@ static int read_member(void *arg, json_reader *in, const char *key)
     return CKPT_OK;
 }
 
-int index_parse(index_rows *rows, arena *memory, const char *json, size_t size)
+int index_parse(struct index_rows *rows, struct arena *memory, const char *json, size_t size)
 {
-    parser state = {rows, memory};
-    json_reader in = {.text = json, .size = size};
+    struct parser state = {rows, memory};
+    struct json_reader in = {.text = json, .size = size};
     if (memchr(json, 0, size))
         return fail(CKPT_EINVAL, "not UTF-8 text, which an index must be");
     TRY(json_read_members(&in, read_member, &state));
@@ -66,10 +67,10 @@ int index_parse(index_rows *rows, arena *memory, const char *json, size_t size)
 
 static int compare_tensors(const void *a, const void *b)
 {
-    return strcmp(((const index_row *)a)->tensor, ((const index_row *)b)->tensor);
+    return strcmp(((const struct index_row *)a)->tensor, ((const struct index_row *)b)->tensor);
 }
 
-int index_encode(buffer *json, index_rows *rows, uint64_t total_size)
+int index_encode(struct buffer *json, struct index_rows *rows, uint64_t total_size)
 {
     VEC_SORT(rows, compare_tensors);
     buffer_printf(json, "{\n  \"metadata\": {\n    \"total_size\": %" PRIu64 "\n  },\n",

@@ -4,17 +4,19 @@
 
 #include "base/buffer.h"
 
-typedef struct index_row {
+struct index_row {
     const char *tensor;
     const char *shard; /* relative to the index, and never outside its folder */
-} index_row;
+};
 
-typedef VEC(index_row) index_rows;
+struct index_rows {
+    VEC_MEMBERS(struct index_row);
+};
 
 /* Appends the rows, whose names are put in `memory`. */
-int index_parse(index_rows *rows, arena *memory, const char *json, size_t size);
+int index_parse(struct index_rows *rows, struct arena *memory, const char *json, size_t size);
 
 /* Writes an index as transformers does, after sorting the rows by tensor. */
-int index_encode(buffer *json, index_rows *rows, uint64_t total_size);
+int index_encode(struct buffer *json, struct index_rows *rows, uint64_t total_size);
 
 #endif

@@ -10,13 +10,13 @@ enum {
     DEEPEST = 64
 };
 
-typedef struct parser {
-    metric_list *metrics;
-    arena *memory;
+struct parser {
+    struct metric_list *metrics;
+    struct arena *memory;
     int64_t step;
     json_t *entry; /* its numbers so far */
     json_t *found;
-} parser;
+};
 
 /* Python writes these, which are not JSON, for a loss or a gradient that has overflowed. */
 static const struct special {
@@ -24,7 +24,7 @@ static const struct special {
     double value;
 } specials[] = {{"NaN", NAN}, {"Infinity", INFINITY}, {"-Infinity", -INFINITY}};
 
-static const struct special *take_special(json_reader *in)
+static const struct special *take_special(struct json_reader *in)
 {
     json_peek(in);
     for (size_t i = 0; i < COUNT_OF(specials); i++) {
@@ -37,14 +37,14 @@ static const struct special *take_special(json_reader *in)
     return NULL;
 }
 
-static bool at_number(json_reader *in)
+static bool at_number(struct json_reader *in)
 {
     char next = json_peek(in);
     return next == '-' || (next >= '0' && next <= '9');
 }
 
 /* Jansson would refuse a whole number past 2^63, which a count of operations may be. */
-static int read_number(json_t **value, json_reader *in)
+static int read_number(json_t **value, struct json_reader *in)
 {
     json_error_t error;
     size_t flags = JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_DECODE_INT_AS_REAL;
@@ -55,7 +55,7 @@ static int read_number(json_t **value, json_reader *in)
 }
 
 /* Jansson cannot be given a container, which may hold a special. */
-static int skip_value(void *depth, json_reader *in, const char *key)
+static int skip_value(void *depth, struct json_reader *in, const char *key)
 {
     (void)key;
     unsigned deeper = depth ? *(unsigned *)depth + 1 : 1;
@@ -73,11 +73,11 @@ static int skip_value(void *depth, json_reader *in, const char *key)
 }
 
 /* A callback may log "2.5". Any other text gives NULL. */
-static int read_quoted_number(json_t **value, json_reader *in)
+static int read_quoted_number(json_t **value, struct json_reader *in)
 {
     json_t *text;
     TRY(json_read_value(&text, in));
-    json_reader inner = {.text = json_string_value(text), .size = json_string_length(text)};
+    struct json_reader inner = {.text = json_string_value(text), .size = json_string_length(text)};
     if (at_number(&inner))
         *value =
             json_loadb(inner.text, inner.size, JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL, NULL);
@@ -86,9 +86,9 @@ static int read_quoted_number(json_t **value, json_reader *in)
 }
 
 /* A special is noted as its word, and nothing else as text. */
-static int read_logged(void *arg, json_reader *in, const char *name)
+static int read_logged(void *arg, struct json_reader *in, const char *name)
 {
-    parser *state = arg;
+    struct parser *state = arg;
     const struct special *special = take_special(in);
     json_t *value = NULL;
     if (special)
@@ -103,10 +103,10 @@ static int read_logged(void *arg, json_reader *in, const char *name)
                                                                : fail(CKPT_ENOMEM, "out of memory");
 }
 
-static int read_entry(void *arg, json_reader *in, const char *key)
+static int read_entry(void *arg, struct json_reader *in, const char *key)
 {
     (void)key;
-    parser *state = arg;
+    struct parser *state = arg;
     json_object_clear(state->entry);
     TRY(json_read_members(in, read_logged, state));
     const json_t *step = json_object_get(state->entry, "step");
@@ -117,13 +117,13 @@ static int read_entry(void *arg, json_reader *in, const char *key)
                                                                : fail(CKPT_ENOMEM, "out of memory");
 }
 
-static int read_member(void *arg, json_reader *in, const char *key)
+static int read_member(void *arg, struct json_reader *in, const char *key)
 {
     bool is_history = strcmp(key, "log_history") == 0 && json_peek(in) == '[';
     return is_history ? json_read_items(in, read_entry, arg) : skip_value(NULL, in, NULL);
 }
 
-static int collect(parser *state, json_reader *in)
+static int collect(struct parser *state, struct json_reader *in)
 {
     TRY(json_read_members(in, read_member, state));
     TRY(json_read_end(in));
@@ -139,11 +139,11 @@ static int collect(parser *state, json_reader *in)
     return CKPT_OK;
 }
 
-int trainer_state_metrics(metric_list *metrics, arena *memory, const char *json, size_t size,
-                          int64_t step)
+int trainer_state_metrics(struct metric_list *metrics, struct arena *memory, const char *json,
+                          size_t size, int64_t step)
 {
-    parser state = {metrics, memory, step, json_object(), json_object()};
-    json_reader in = {.text = json, .size = size, .at = json_mark_size(json, size)};
+    struct parser state = {metrics, memory, step, json_object(), json_object()};
+    struct json_reader in = {.text = json, .size = size, .at = json_mark_size(json, size)};
     int rc = state.entry && state.found ? collect(&state, &in) : fail(CKPT_ENOMEM, "out of memory");
     json_decref(state.entry);
     json_decref(state.found);

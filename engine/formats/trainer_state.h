@@ -8,11 +8,13 @@
 
 #define TRAINER_STATE_FILE "trainer_state.json"
 
-typedef VEC(ckpt_metric) metric_list;
+struct metric_list {
+    VEC_MEMBERS(ckpt_metric);
+};
 
 /* Appends the numbers, quoted or not, that were logged at `step`, with their names in `memory`. Of
  * a name that was logged twice, the later value counts. */
-int trainer_state_metrics(metric_list *metrics, arena *memory, const char *json, size_t size,
-                          int64_t step);
+int trainer_state_metrics(struct metric_list *metrics, struct arena *memory, const char *json,
+                          size_t size, int64_t step);
 
 #endif

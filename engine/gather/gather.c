@@ -3,13 +3,13 @@
 #include "base/pool.h"
 #include "engine/gather/setup.h"
 
-static const route *route_of(const gather *haul, piece_class kind)
+static const struct route *route_of(const struct gather *haul, enum piece_class kind)
 {
     return kind == OF_TENSORS ? &haul->state->tensor_route : &haul->rest;
 }
 
 /* `layout` gets the digest of the tensors among them. */
-static int take_pieces(checksum *layout, gather *haul, plan *work)
+static int take_pieces(struct checksum *layout, struct gather *haul, struct plan *work)
 {
     TRY(plan_name_sources(work));
     *layout = class_digest(work, OF_TENSORS);
@@ -22,11 +22,12 @@ static int take_pieces(checksum *layout, gather *haul, plan *work)
 }
 
 /* Treats `status` as muster_route does. */
-static int plan_route(route *out, const gather *haul, piece_class kind, int *status)
+static int plan_route(struct route *out, const struct gather *haul, enum piece_class kind,
+                      int *status)
 {
-    buffer claims = {0};
+    struct buffer claims = {0};
     for (size_t i = 0; i < haul->offered_count; i++) {
-        const source *each = &haul->offered[i];
+        const struct source *each = &haul->offered[i];
         if (class_of(each) == kind)
             roster_claim(&claims, &each->entry, &each->area, each->flags, each->tie);
     }
@@ -38,26 +39,29 @@ static int plan_route(route *out, const gather *haul, piece_class kind, int *sta
     return rc;
 }
 
-typedef VEC(fingerprint) fingerprint_list;
+struct fingerprint_list {
+    VEC_MEMBERS(struct fingerprint);
+};
 
-static int list_replicas(fingerprint_list *prints, const route *path, const view_list *pieces)
+static int list_replicas(struct fingerprint_list *prints, const struct route *path,
+                         const struct view_list *pieces)
 {
     VEC_EACH (each, &path->all.entries)
         for (size_t i = 0; i < each->stake_count; i++) {
-            const stake *held = &each->stakes[i];
+            const struct stake *held = &each->stakes[i];
             if (held->compared && held->own != NOT_OURS)
-                TRY(VEC_PUSH(prints, (fingerprint){.memory = pieces->items[held->own],
-                                                   .size = held->area.size}));
+                TRY(VEC_PUSH(prints, (struct fingerprint){.memory = pieces->items[held->own],
+                                                          .size = held->area.size}));
         }
     return CKPT_OK;
 }
 
 /* Only one copy of a replica travels, so each holder vouches for its own. */
-static int vouch(buffer *sums, gather *haul)
+static int vouch(struct buffer *sums, struct gather *haul)
 {
-    fingerprint_list prints = {0};
+    struct fingerprint_list prints = {0};
     int rc = CKPT_OK;
-    for (piece_class kind = 0; kind < PIECE_CLASSES && rc == CKPT_OK; kind++)
+    for (enum piece_class kind = 0; kind < PIECE_CLASSES && rc == CKPT_OK; kind++)
         rc = list_replicas(&prints, route_of(haul, kind), &haul->pieces[kind]);
     if (rc == CKPT_OK)
         rc = window_fingerprint(&haul->state->gate, prints.items, prints.count);
@@ -68,12 +72,12 @@ static int vouch(buffer *sums, gather *haul)
 }
 
 /* `sums` has each rank's, in the order of the rosters. */
-static int compare_replicas(const route *path, cursor *sums)
+static int compare_replicas(const struct route *path, struct cursor *sums)
 {
     VEC_EACH (each, &path->all.entries)
         for (size_t i = 0; i < each->stake_count; i++) {
-            const team *holders = each->stakes[i].holders;
-            checksum first, other;
+            const struct team *holders = each->stakes[i].holders;
+            struct checksum first, other;
             for (size_t j = 0; j < holders->count && each->stakes[i].compared; j++) {
                 cursor_get(&sums[holders->ranks[j]], j == 0 ? &first : &other, sizeof first);
                 if (j > 0 && !checksum_equal(first, other))
@@ -84,30 +88,30 @@ static int compare_replicas(const route *path, cursor *sums)
     return CKPT_OK;
 }
 
-static int check_replicas(gather *haul, int status)
+static int check_replicas(struct gather *haul, int status)
 {
-    buffer own = {0};
-    collected all;
+    struct buffer own = {0};
+    struct collected all;
     status = status == CKPT_OK ? vouch(&own, haul) : status;
     status = group_collect(&all, haul->ranks, status, (ckpt_bytes){own.data, own.size});
-    for (piece_class kind = 0; kind < PIECE_CLASSES && status == CKPT_OK; kind++)
+    for (enum piece_class kind = 0; kind < PIECE_CLASSES && status == CKPT_OK; kind++)
         status = compare_replicas(route_of(haul, kind), all.by_rank);
     collected_free(&all);
     buffer_free(&own);
     return status;
 }
 
-int gather_plan(gather *haul, gather_state *gathers, group *ranks, plan *work, int64_t step,
-                int status)
+int gather_plan(struct gather *haul, struct gather_state *gathers, struct group *ranks,
+                struct plan *work, int64_t step, int status)
 {
     haul->state = gathers;
     haul->ranks = ranks;
-    checksum layout = {0};
+    struct checksum layout = {0};
     if (status == CKPT_OK)
         status = take_pieces(&layout, haul, work);
     uint32_t changed = !checksum_equal(layout, gathers->tensor_layout);
     TRY(group_compare(ranks, status, step, &changed));
-    gathers->tensor_layout = (checksum){0};
+    gathers->tensor_layout = (struct checksum){0};
     if (changed) {
         route_free(&gathers->tensor_route);
         TRY(plan_route(&gathers->tensor_route, haul, OF_TENSORS, &status));
@@ -121,16 +125,16 @@ int gather_plan(gather *haul, gather_state *gathers, group *ranks, plan *work, i
     return CKPT_OK;
 }
 
-int gather_assign(const gather *haul, plan *work)
+int gather_assign(const struct gather *haul, struct plan *work)
 {
-    const rank_list *hubs = &haul->state->staff.hubs;
+    const struct rank_list *hubs = &haul->state->staff.hubs;
     size_t hub = rank_list_find(hubs, haul->ranks->comm.rank);
-    for (piece_class kind = 0; kind < PIECE_CLASSES && hub < hubs->count; kind++)
+    for (enum piece_class kind = 0; kind < PIECE_CLASSES && hub < hubs->count; kind++)
         VEC_EACH (each, &route_of(haul, kind)->all.entries) {
-            source added = {.entry = each->entry,
-                            .area = route_share(each, hub, hubs->count),
-                            .flags = each->flags & CKPT_PIECE_FROZEN,
-                            .holders.count = 1};
+            struct source added = {.entry = each->entry,
+                                   .area = route_share(each, hub, hubs->count),
+                                   .flags = each->flags & CKPT_PIECE_FROZEN,
+                                   .holders.count = 1};
             if (added.area.size > 0 || (hub == 0 && each->entry.size == 0))
                 TRY(VEC_PUSH(&work->sources, added));
         }
@@ -138,25 +142,25 @@ int gather_assign(const gather *haul, plan *work)
 }
 
 /* A hub's stops, over both routes, are its plan's cuts. */
-typedef struct unloading {
-    stage *ring;
-    const route *path;
+struct unloading {
+    struct stage *ring;
+    const struct route *path;
     uint8_t *window;
-    size_t first_cut; /* of this route */
-    stretch cuts;     /* of this lap */
+    size_t first_cut;    /* of this route */
+    struct stretch cuts; /* of this lap */
     size_t first_batch;
-} unloading;
+};
 
 static int unload_batch(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    const unloading *job = arg;
+    const struct unloading *job = arg;
     index += job->first_batch;
     if (!stage_await_room(job->ring, index))
         return CKPT_OK;
-    const batch *load = &job->ring->work->batches.items[index];
+    const struct batch *load = &job->ring->work->batches.items[index];
     for (size_t i = load->first; i < load->first + load->count; i++) {
-        cut *each = &job->ring->work->cuts.items[i];
+        struct cut *each = &job->ring->work->cuts.items[i];
         if (i == job->cuts.end)
             return CKPT_OK; /* the next lap brings the rest */
         if (i >= job->cuts.first)
@@ -167,11 +171,12 @@ static int unload_batch(void *arg, unsigned worker, size_t index)
     return CKPT_OK;
 }
 
-static void unload(unloading *job, const lap *turn)
+static void unload(struct unloading *job, const struct lap *turn)
 {
-    const plan *work = job->ring->work;
-    const batch *batches = work->batches.items;
-    job->cuts = (stretch){job->first_cut + turn->stops.first, job->first_cut + turn->stops.end};
+    const struct plan *work = job->ring->work;
+    const struct batch *batches = work->batches.items;
+    job->cuts =
+        (struct stretch){job->first_cut + turn->stops.first, job->first_cut + turn->stops.end};
     while (batches[job->first_batch].first + batches[job->first_batch].count <= job->cuts.first)
         job->first_batch++;
     size_t end = job->first_batch;
@@ -180,12 +185,12 @@ static void unload(unloading *job, const lap *turn)
     parallel_for(end - job->first_batch, job->ring->space->threads, unload_batch, job);
 }
 
-int gather_move(const gather *haul, stage *ring, int status)
+int gather_move(const struct gather *haul, struct stage *ring, int status)
 {
-    unloading job = {.ring = ring, .window = haul->state->gate.host.data};
-    failure own = {0};
+    struct unloading job = {.ring = ring, .window = haul->state->gate.host.data};
+    struct failure own = {0};
     failure_keep(&own, status);
-    for (piece_class kind = 0; kind < PIECE_CLASSES; kind++) {
+    for (enum piece_class kind = 0; kind < PIECE_CLASSES; kind++) {
         job.path = route_of(haul, kind);
         VEC_EACH (turn, &job.path->laps) {
             TRY(window_move(&haul->state->gate, job.path, turn, &haul->pieces[kind], TO_HUBS,
@@ -198,10 +203,10 @@ int gather_move(const gather *haul, stage *ring, int status)
     return group_agree(haul->ranks, failure_raise(&own));
 }
 
-void gather_free(gather *haul)
+void gather_free(struct gather *haul)
 {
     mem_free(haul->offered);
-    for (piece_class kind = 0; kind < PIECE_CLASSES; kind++)
+    for (enum piece_class kind = 0; kind < PIECE_CLASSES; kind++)
         VEC_FREE(&haul->pieces[kind]);
     route_free(&haul->rest);
 }

@@ -8,26 +8,26 @@
 #include "engine/ranks/replicas.h"
 
 /* Zero is empty. */
-typedef struct gather {
-    gather_state *state;
-    group *ranks;
-    source *offered; /* the caller's pieces, taken from the plan */
+struct gather {
+    struct gather_state *state;
+    struct group *ranks;
+    struct source *offered; /* the caller's pieces, taken from the plan */
     size_t offered_count;
-    view_list pieces[PIECE_CLASSES];
-    route rest; /* the run keeps that of the tensors */
-} gather;
+    struct view_list pieces[PIECE_CLASSES];
+    struct route rest; /* the run keeps that of the tensors */
+};
 
 /* Collective. Agrees on `status` and the step, checks the pieces against each other, and takes them
  * out of the plan. */
-int gather_plan(gather *haul, gather_state *gathers, group *ranks, plan *work, int64_t step,
-                int status);
+int gather_plan(struct gather *haul, struct gather_state *gathers, struct group *ranks,
+                struct plan *work, int64_t step, int status);
 
 /* Gives the plan what this rank is to write. */
-int gather_assign(const gather *haul, plan *work);
+int gather_assign(const struct gather *haul, struct plan *work);
 
 /* Collective. Moves the data into the hubs' stages, and agrees on the result. `ring` is NULL on a
  * rank without one, and `status` is each rank's so far. */
-int gather_move(const gather *haul, stage *ring, int status);
-void gather_free(gather *haul);
+int gather_move(const struct gather *haul, struct stage *ring, int status);
+void gather_free(struct gather *haul);
 
 #endif

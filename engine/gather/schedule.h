@@ -10,58 +10,58 @@
 #include "engine/gather/writers.h"
 
 /* The bytes that one stake has in one chunk. They follow on in the stake's own order. */
-typedef struct parcel {
-    const stake *held;
+struct parcel {
+    const struct stake *held;
     uint64_t local; /* in the stake */
     uint64_t at;    /* in this rank's window */
     uint32_t size;
     uint32_t hub; /* its rank */
-} parcel;
+};
 
 /* A chunk of which this rank is the hub, and its parcels. */
-typedef struct stop {
-    const roster_entry *of;
-    region area;
+struct stop {
+    const struct roster_entry *of;
+    struct region area;
     size_t first, count;
-} stop;
+};
 
 /* A message between a hub and a mover. A rank's parcels for itself stay where they are. */
-typedef struct leg {
+struct leg {
     uint32_t peer;
     bool as_hub;
     uint64_t at, size;
-} leg;
+};
 
-typedef struct stretch {
+struct stretch {
     size_t first, end;
-} stretch;
+};
 
 /* Of the route's lists. A lap in which this rank has no part is left out. */
-typedef struct lap {
-    stretch parcels, stops, legs;
-} lap;
+struct lap {
+    struct stretch parcels, stops, legs;
+};
 
 /* Zero is empty. */
-typedef struct route {
-    roster all;
+struct route {
+    struct roster all;
     uint32_t rank;
-    VEC(parcel) parcels;
-    VEC(stop) stops;
-    VEC(leg) legs;
-    VEC(lap) laps;
+    VEC(struct parcel) parcels;
+    VEC(struct stop) stops;
+    VEC(struct leg) legs;
+    VEC(struct lap) laps;
     size_t most_legs; /* in one lap */
-} route;
+};
 
 /* Takes what roster_build does. Free the route even if this fails. */
-int route_plan(route *out, const cursor *claims, uint32_t world_size, uint32_t rank, direction way,
-               const rank_list *hubs, uint64_t window_bytes);
-void route_free(route *path);
+int route_plan(struct route *out, const struct cursor *claims, uint32_t world_size, uint32_t rank,
+               enum direction way, const struct rank_list *hubs, uint64_t window_bytes);
+void route_free(struct route *path);
 
 /* The range of an entry that falls to the `hub`th of `hub_count`. It may be empty. */
-region route_share(const roster_entry *of, size_t hub, size_t hub_count);
+struct region route_share(const struct roster_entry *of, size_t hub, size_t hub_count);
 
 /* Copies `size` of a chunk's bytes, from `offset` in it, out of its parcels or into them. */
-void route_shuffle(const route *path, const stop *place, uint8_t *window, uint64_t offset,
-                   uint8_t *bytes, size_t size, direction way);
+void route_shuffle(const struct route *path, const struct stop *place, uint8_t *window,
+                   uint64_t offset, uint8_t *bytes, size_t size, enum direction way);
 
 #endif

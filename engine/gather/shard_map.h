@@ -8,49 +8,49 @@
 #define NOT_OURS SIZE_MAX
 
 /* A set of ranks. Equal sets are one team, which has the same number on every rank. */
-typedef struct team {
+struct team {
     size_t number, count;
     const uint32_t *ranks;
-} team;
+};
 
 /* A region that is not empty, and those who claim it. */
-typedef struct stake {
-    region area;
+struct stake {
+    struct region area;
     uint64_t end;
-    const team *holders;
-    const team *movers; /* in a scatter all the holders receive; in a gather one sends */
-    size_t own;         /* which of this rank's claims it is, or NOT_OURS */
-    bool own_moves;     /* this rank is among the movers */
-    bool compared;      /* the holders' copies must be equal */
-} stake;
+    const struct team *holders;
+    const struct team *movers; /* in a scatter all the holders receive; in a gather one sends */
+    size_t own;                /* which of this rank's claims it is, or NOT_OURS */
+    bool own_moves;            /* this rank is among the movers */
+    bool compared;             /* the holders' copies must be equal */
+};
 
-typedef struct roster_entry {
+struct roster_entry {
     ckpt_entry entry;
-    uint32_t flags;      /* of its first piece */
-    uint64_t tie;        /* equal for tied tensors */
-    const stake *stakes; /* by where they start */
+    uint32_t flags;             /* of its first piece */
+    uint64_t tie;               /* equal for tied tensors */
+    const struct stake *stakes; /* by where they start */
     size_t stake_count;
-} roster_entry;
+};
 
 /* Zero is empty. */
-typedef struct roster {
-    arena memory;
-    VEC(roster_entry) entries; /* sorted */
-} roster;
+struct roster {
+    struct arena memory;
+    VEC(struct roster_entry) entries; /* sorted */
+};
 
-typedef enum direction {
+enum direction {
     TO_HUBS,  /* a gather */
     FROM_HUBS /* a scatter */
-} direction;
+};
 
 /* Adds to a rank's claims. `flags` are a piece's. */
-void roster_claim(buffer *claims, const ckpt_entry *entry, const region *area, uint32_t flags,
-                  uint64_t tie);
+void roster_claim(struct buffer *claims, const ckpt_entry *entry, const struct region *area,
+                  uint32_t flags, uint64_t tie);
 
 /* `claims` has each rank's. For a gather they must tile every entry. Free the roster even if this
  * fails. */
-int roster_build(roster *out, const cursor *claims, uint32_t world_size, uint32_t rank,
-                 direction way);
-void roster_free(roster *all);
+int roster_build(struct roster *out, const struct cursor *claims, uint32_t world_size,
+                 uint32_t rank, enum direction way);
+void roster_free(struct roster *all);
 
 #endif

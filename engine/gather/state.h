@@ -5,13 +5,13 @@
 #include "engine/gather/window.h"
 
 /* The caller's thread owns it, but `staff` does not change once the run is open. */
-typedef struct gather_state {
-    crew staff; /* of a run that gathers */
-    window gate;
-    route tensor_route;
-    checksum tensor_layout; /* of this rank's pieces when it was planned */
-} gather_state;
+struct gather_state {
+    struct crew staff; /* of a run that gathers */
+    struct window gate;
+    struct route tensor_route;
+    struct checksum tensor_layout; /* of this rank's pieces when it was planned */
+};
 
-void gather_state_free(gather_state *gathers);
+void gather_state_free(struct gather_state *gathers);
 
 #endif

@@ -6,21 +6,21 @@
 #include <inttypes.h>
 #include <string.h>
 
-static bool uses_nccl(const window *gate)
+static bool uses_nccl(const struct window *gate)
 {
     return gate->net.nccl != NULL;
 }
 
-static int open_lane(window *gate, const site *origin)
+static int open_lane(struct window *gate, const struct site *origin)
 {
     TRY(lane_open(&gate->way, origin, LANE_FIRST_EVENT, gate->timeout_ms));
     TRY(pages_reserve(&gate->host, gate->size));
     return lane_pin(&gate->way, &gate->host);
 }
 
-int window_open_on_device(window *gate, size_t all_gather_bytes)
+int window_open_on_device(struct window *gate, size_t all_gather_bytes)
 {
-    site here = {0};
+    struct site here = {0};
     size_t size = max_u64(gate->size, all_gather_bytes);
     TRY(gpu_cuda(&here.cuda));
     TRY(here.cuda->current_device(&here.device));
@@ -35,7 +35,7 @@ int window_open_on_device(window *gate, size_t all_gather_bytes)
     return CKPT_OK;
 }
 
-void window_close(window *gate)
+void window_close(struct window *gate)
 {
     fabric_close(&gate->net);
     lane_close(&gate->way);
@@ -43,17 +43,17 @@ void window_close(window *gate)
     VEC_FREE(&gate->messages);
 }
 
-static int upload(window *gate, courier *carrier, uint64_t at, size_t size)
+static int upload(struct window *gate, struct courier *carrier, uint64_t at, size_t size)
 {
     return courier_copy(carrier, gate->way.memory + at, gate->host.data + at, size);
 }
 
-static int download(window *gate, courier *carrier, uint64_t at, size_t size)
+static int download(struct window *gate, struct courier *carrier, uint64_t at, size_t size)
 {
     return courier_copy(carrier, gate->host.data + at, gate->way.memory + at, size);
 }
 
-static int settle(courier *carrier)
+static int settle(struct courier *carrier)
 {
     TRY(courier_flush(carrier));
     return lane_drain(carrier->way);
@@ -61,9 +61,9 @@ static int settle(courier *carrier)
 
 int window_all_gather(void *arg, const void *send, void *receive, size_t size)
 {
-    window *gate = arg;
+    struct window *gate = arg;
     size_t all = size * gate->comm.world_size;
-    courier carrier = {.way = &gate->way};
+    struct courier carrier = {.way = &gate->way};
     TRY(lane_drain(&gate->way));
     memcpy(gate->host.data + all, send, size);
     TRY(upload(gate, &carrier, all, size));
@@ -75,7 +75,7 @@ int window_all_gather(void *arg, const void *send, void *receive, size_t size)
     return CKPT_OK;
 }
 
-int window_prepare(window *gate, size_t most_legs, const site *origin)
+int window_prepare(struct window *gate, size_t most_legs, const struct site *origin)
 {
     TRY(VEC_RESERVE(&gate->messages, most_legs));
     if (uses_nccl(gate) && origin->cuda && origin->device != gate->way.device)
@@ -89,32 +89,33 @@ int window_prepare(window *gate, size_t most_legs, const site *origin)
 }
 
 /* One lap on its way. */
-typedef struct passage {
-    window *gate;
-    const route *path;
-    const lap *turn;
-    const view_list *pieces;
-    courier carrier;
-} passage;
+struct passage {
+    struct window *gate;
+    const struct route *path;
+    const struct lap *turn;
+    const struct view_list *pieces;
+    struct courier carrier;
+};
 
 /* Whether the parcel goes to or comes from another rank by way of the device. */
-static bool crosses_device(const passage *job, const parcel *one)
+static bool crosses_device(const struct passage *job, const struct parcel *one)
 {
     return uses_nccl(job->gate) && one->hub != job->path->rank;
 }
 
 /* Where a device piece finds its parcel, or leaves it. */
-static uint8_t *nearest(const passage *job, const parcel *one)
+static uint8_t *nearest(const struct passage *job, const struct parcel *one)
 {
     return (crosses_device(job, one) ? job->gate->way.memory : job->gate->host.data) + one->at;
 }
 
-typedef int (*parcel_step)(passage *job, const parcel *one, const view *memory);
+typedef int (*parcel_step)(struct passage *job, const struct parcel *one,
+                           const struct view *memory);
 
-static int step_through(passage *job, parcel_step step, bool crossing)
+static int step_through(struct passage *job, parcel_step step, bool crossing)
 {
     for (size_t i = job->turn->parcels.first; i < job->turn->parcels.end; i++) {
-        const parcel *each = &job->path->parcels.items[i];
+        const struct parcel *each = &job->path->parcels.items[i];
         if (each->held->own_moves && crosses_device(job, each) == crossing)
             TRY(step(job, each, job->pieces->items[each->held->own]));
     }
@@ -122,14 +123,14 @@ static int step_through(passage *job, parcel_step step, bool crossing)
 }
 
 /* The window and its twin take turns, or the courier could make one copy of a row in each. */
-static int each_own_parcel(passage *job, parcel_step step)
+static int each_own_parcel(struct passage *job, parcel_step step)
 {
     TRY(step_through(job, step, true));
     TRY(step_through(job, step, false));
     return lane_drain(&job->gate->way);
 }
 
-static int pack(passage *job, const parcel *one, const view *memory)
+static int pack(struct passage *job, const struct parcel *one, const struct view *memory)
 {
     if (memory->on_device)
         return courier_read(&job->carrier, memory, one->local, nearest(job, one), one->size);
@@ -138,7 +139,8 @@ static int pack(passage *job, const parcel *one, const view *memory)
                                     : CKPT_OK;
 }
 
-static int unpack_on_device(passage *job, const parcel *one, const view *memory)
+static int unpack_on_device(struct passage *job, const struct parcel *one,
+                            const struct view *memory)
 {
     if (memory->on_device)
         return courier_write(&job->carrier, memory, one->local, nearest(job, one), one->size);
@@ -146,7 +148,7 @@ static int unpack_on_device(passage *job, const parcel *one, const view *memory)
                                     : CKPT_OK;
 }
 
-static int unpack_on_host(passage *job, const parcel *one, const view *memory)
+static int unpack_on_host(struct passage *job, const struct parcel *one, const struct view *memory)
 {
     return memory->on_device
                ? CKPT_OK
@@ -154,11 +156,12 @@ static int unpack_on_host(passage *job, const parcel *one, const view *memory)
 }
 
 /* Under NCCL, copies what a hub sends or has received. The messages to one team are one block. */
-static int copy_hub_legs(passage *job, int (*copy)(window *, courier *, uint64_t, size_t))
+static int copy_hub_legs(struct passage *job,
+                         int (*copy)(struct window *, struct courier *, uint64_t, size_t))
 {
-    const leg *last = NULL;
+    const struct leg *last = NULL;
     for (size_t i = job->turn->legs.first; i < job->turn->legs.end && uses_nccl(job->gate); i++) {
-        const leg *each = &job->path->legs.items[i];
+        const struct leg *each = &job->path->legs.items[i];
         if (each->as_hub && (!last || last->at != each->at))
             TRY(copy(job->gate, &job->carrier, each->at, each->size));
         last = each;
@@ -173,8 +176,8 @@ static int blame_peers(const ckpt_message *messages, size_t count, int status)
         MOST_NAMED = 8
     };
     uint32_t named[MOST_NAMED];
-    rank_list peers = {.items = named};
-    buffer names = {0};
+    struct rank_list peers = {.items = named};
+    struct buffer names = {0};
     size_t i = 0;
     for (; i < count && peers.count < MOST_NAMED; i++) {
         if (rank_list_find(&peers, messages[i].peer) < peers.count)
@@ -188,16 +191,16 @@ static int blame_peers(const ckpt_message *messages, size_t count, int status)
     return status;
 }
 
-static int exchange(passage *job, direction way)
+static int exchange(struct passage *job, enum direction way)
 {
-    window *gate = job->gate;
+    struct window *gate = job->gate;
     uint8_t *memory = uses_nccl(gate) ? gate->way.memory : gate->host.data;
     ckpt_message *messages = gate->messages.items;
     size_t count = job->turn->legs.end - job->turn->legs.first;
     if (count == 0)
         return CKPT_OK;
     for (size_t i = 0; i < count; i++) {
-        const leg *each = &job->path->legs.items[job->turn->legs.first + i];
+        const struct leg *each = &job->path->legs.items[job->turn->legs.first + i];
         bool sends = each->as_hub == (way == FROM_HUBS);
         messages[i] = (ckpt_message){each->peer, sends, memory + each->at, each->size};
     }
@@ -207,12 +210,12 @@ static int exchange(passage *job, direction way)
     return rc == CKPT_OK ? rc : blame_peers(messages, count, rc);
 }
 
-static int before_exchange(passage *job, direction way)
+static int before_exchange(struct passage *job, enum direction way)
 {
     return way == TO_HUBS ? each_own_parcel(job, pack) : copy_hub_legs(job, upload);
 }
 
-static int after_exchange(passage *job, direction way)
+static int after_exchange(struct passage *job, enum direction way)
 {
     if (way == TO_HUBS)
         return copy_hub_legs(job, download);
@@ -222,7 +225,8 @@ static int after_exchange(passage *job, direction way)
 
 /* Copies that were queued before a failure must not outlast the call: they use the caller's memory.
  */
-static void attempt(passage *job, int (*half)(passage *, direction), direction way, failure *own)
+static void attempt(struct passage *job, int (*half)(struct passage *, enum direction),
+                    enum direction way, struct failure *own)
 {
     if (own->status != CKPT_OK)
         return;
@@ -231,10 +235,10 @@ static void attempt(passage *job, int (*half)(passage *, direction), direction w
         lane_drain(&job->gate->way);
 }
 
-int window_move(window *gate, const route *path, const lap *turn, const view_list *pieces,
-                direction way, failure *own)
+int window_move(struct window *gate, const struct route *path, const struct lap *turn,
+                const struct view_list *pieces, enum direction way, struct failure *own)
 {
-    passage job = {gate, path, turn, pieces, {.way = &gate->way}};
+    struct passage job = {gate, path, turn, pieces, {.way = &gate->way}};
     attempt(&job, before_exchange, way, own);
     TRY(failure_keep(&gate->broken, exchange(&job, way)));
     attempt(&job, after_exchange, way, own);
@@ -242,28 +246,28 @@ int window_move(window *gate, const route *path, const lap *turn, const view_lis
 }
 
 /* A place in a list of pieces, which steps through them a chunk at a time. */
-typedef struct bookmark {
-    fingerprint *piece;
+struct bookmark {
+    struct fingerprint *piece;
     uint64_t local;
-} bookmark;
+};
 
-static size_t size_at(bookmark mark)
+static size_t size_at(struct bookmark mark)
 {
     return min_u64(mark.piece->size - mark.local, CHUNK_BYTES);
 }
 
-static bookmark step_on(bookmark mark)
+static struct bookmark step_on(struct bookmark mark)
 {
     mark.local += size_at(mark);
-    return mark.local < mark.piece->size ? mark : (bookmark){mark.piece + 1, 0};
+    return mark.local < mark.piece->size ? mark : (struct bookmark){mark.piece + 1, 0};
 }
 
 /* Brings as many chunks to the host as the window holds, and moves `mark` past them. */
-static int fetch_chunks(window *gate, bookmark *mark, const fingerprint *end)
+static int fetch_chunks(struct window *gate, struct bookmark *mark, const struct fingerprint *end)
 {
-    courier carrier = {.way = &gate->way};
+    struct courier carrier = {.way = &gate->way};
     for (size_t at = 0; mark->piece < end && at + size_at(*mark) <= gate->size;) {
-        const view *memory = mark->piece->memory;
+        const struct view *memory = mark->piece->memory;
         size_t size = size_at(*mark);
         if (memory->on_device)
             TRY(courier_read(&carrier, memory, mark->local, gate->host.data + at, size));
@@ -275,9 +279,9 @@ static int fetch_chunks(window *gate, bookmark *mark, const fingerprint *end)
     return settle(&carrier);
 }
 
-int window_fingerprint(window *gate, fingerprint *all, size_t count)
+int window_fingerprint(struct window *gate, struct fingerprint *all, size_t count)
 {
-    for (bookmark mark = {all, 0}, fetched = mark; count > 0 && mark.piece < all + count;) {
+    for (struct bookmark mark = {all, 0}, fetched = mark; count > 0 && mark.piece < all + count;) {
         TRY(fetch_chunks(gate, &fetched, all + count));
         for (size_t at = 0; mark.piece != fetched.piece || mark.local != fetched.local;) {
             const uint8_t *direct = view_direct(mark.piece->memory, mark.local);

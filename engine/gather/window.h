@@ -15,32 +15,34 @@ enum {
 };
 
 /* Set the first three, and leave the rest zero. */
-typedef struct window {
+struct window {
     ckpt_comm comm;
     size_t size;
     int64_t timeout_ms;
 
-    pages host;
-    lane way;
-    fabric net;
+    struct pages host;
+    struct lane way;
+    struct fabric net;
     VEC(ckpt_message) messages;
-    failure broken; /* the ranks are out of step for good */
-} window;
+    struct failure broken; /* the ranks are out of step for good */
+};
 
 /* Makes the twin on the current device, with room for `all_gather_bytes` too. `net` is then ready
  * to borrow or join a communicator. */
-int window_open_on_device(window *gate, size_t all_gather_bytes);
-void window_close(window *gate);
+int window_open_on_device(struct window *gate, size_t all_gather_bytes);
+void window_close(struct window *gate);
 
 /* An all_gather over NCCL, for a ckpt_comm whose `arg` is the window. */
 int window_all_gather(void *arg, const void *send, void *receive, size_t size);
 
 /* A rank's pieces, in the order of its claims. */
-typedef VEC(const view *) view_list;
+struct view_list {
+    VEC_MEMBERS(const struct view *);
+};
 
 /* Does whatever could fail for want of memory before a route, and orders what follows after the
  * work that the pieces' stream has now. */
-int window_prepare(window *gate, size_t most_legs, const site *origin);
+int window_prepare(struct window *gate, size_t most_legs, const struct site *origin);
 
 /* Moves one lap. Before it, a hub of a scatter puts its parcels in `host`; after it, a hub of a
  * gather finds them there.
@@ -48,16 +50,16 @@ int window_prepare(window *gate, size_t most_legs, const site *origin);
  * A rank that has failed by itself must still send and receive, or its peers would wait. So that
  * kind of failure goes to `own`, after which the pieces are left alone. What is returned is a
  * failure of the communicator. */
-int window_move(window *gate, const route *path, const lap *turn, const view_list *pieces,
-                direction way, failure *own);
+int window_move(struct window *gate, const struct route *path, const struct lap *turn,
+                const struct view_list *pieces, enum direction way, struct failure *own);
 
 /* The checksum of each of some pieces, wherever they are. */
-typedef struct fingerprint {
-    const view *memory;
+struct fingerprint {
+    const struct view *memory;
     uint64_t size;
-    checksum sum;
-} fingerprint;
+    struct checksum sum;
+};
 
-int window_fingerprint(window *gate, fingerprint *all, size_t count);
+int window_fingerprint(struct window *gate, struct fingerprint *all, size_t count);
 
 #endif

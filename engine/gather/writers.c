@@ -2,7 +2,7 @@
 
 #include "base/map.h"
 
-static int choose_by_node(crew *out, const presence *all, map *nodes)
+static int choose_by_node(struct crew *out, const struct presence *all, struct map *nodes)
 {
     VEC_EACH (rank, &out->seats) {
         const uint64_t *node = &all[*rank].node;
@@ -14,7 +14,8 @@ static int choose_by_node(crew *out, const presence *all, map *nodes)
     return CKPT_OK;
 }
 
-int crew_choose(crew *out, const presence *all, uint32_t world_size, uint64_t hub_count)
+int crew_choose(struct crew *out, const struct presence *all, uint32_t world_size,
+                uint64_t hub_count)
 {
     for (uint32_t rank = 0; rank < world_size; rank++)
         if (all[rank].sees_store)
@@ -22,19 +23,19 @@ int crew_choose(crew *out, const presence *all, uint32_t world_size, uint64_t hu
     hub_count = min_u64(hub_count, out->seats.count);
     for (size_t i = 0; i < hub_count; i++)
         TRY(VEC_PUSH(&out->hubs, out->seats.items[i * out->seats.count / hub_count]));
-    map nodes = {0};
+    struct map nodes = {0};
     int rc = hub_count == 0 ? choose_by_node(out, all, &nodes) : CKPT_OK;
     map_free(&nodes);
     return rc;
 }
 
-void crew_free(crew *chosen)
+void crew_free(struct crew *chosen)
 {
     VEC_FREE(&chosen->seats);
     VEC_FREE(&chosen->hubs);
 }
 
-size_t rank_list_find(const rank_list *list, uint32_t rank)
+size_t rank_list_find(const struct rank_list *list, uint32_t rank)
 {
     size_t place = 0;
     while (place < list->count && list->items[place] != rank)

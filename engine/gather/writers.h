@@ -6,23 +6,26 @@
 #include "base/memory.h"
 
 /* What a rank says of itself. */
-typedef struct presence {
+struct presence {
     uint64_t node; /* equal for ranks on one machine */
     uint64_t sees_store;
-} presence;
+};
 
-typedef VEC(uint32_t) rank_list;
+struct rank_list {
+    VEC_MEMBERS(uint32_t);
+};
 
 /* Both lists rise, and start with rank 0. Zero is empty. */
-typedef struct crew {
-    rank_list seats, hubs;
-} crew;
+struct crew {
+    struct rank_list seats, hubs;
+};
 
 /* Takes `hub_count` hubs spread evenly over the seats, or with 0 each node's first seat. */
-int crew_choose(crew *out, const presence *all, uint32_t world_size, uint64_t hub_count);
-void crew_free(crew *chosen);
+int crew_choose(struct crew *out, const struct presence *all, uint32_t world_size,
+                uint64_t hub_count);
+void crew_free(struct crew *chosen);
 
 /* The place of a rank in a list, or the list's count if it has none. */
-size_t rank_list_find(const rank_list *list, uint32_t rank);
+size_t rank_list_find(const struct rank_list *list, uint32_t rank);
 
 #endif

@@ -1,9 +1,9 @@
 #include "engine/gpu/copy_batch.h"
 
-int courier_flush(courier *self)
+int courier_flush(struct courier *self)
 {
-    copy_rows what = self->pending;
-    self->pending = (copy_rows){0};
+    struct copy_rows what = self->pending;
+    self->pending = (struct copy_rows){0};
     if (what.count == 0)
         return CKPT_OK;
     self->way->busy = true;
@@ -20,7 +20,7 @@ static bool is_pitch(int64_t step, size_t width)
     return step >= (int64_t)width && step <= INT32_MAX;
 }
 
-static bool join(copy_rows *last, const uint8_t *to, const uint8_t *from, size_t size)
+static bool join(struct copy_rows *last, const uint8_t *to, const uint8_t *from, size_t size)
 {
     int64_t to_step = distance(last->to, to), from_step = distance(last->from, from);
     if (last->count == 1 && to_step == (int64_t)last->width && from_step == to_step) {
@@ -40,7 +40,7 @@ static bool join(copy_rows *last, const uint8_t *to, const uint8_t *from, size_t
     return true;
 }
 
-static int add(courier *self, const void *owner, copy_rows one)
+static int add(struct courier *self, const void *owner, struct copy_rows one)
 {
     if (self->pending.count > 0 && owner == self->owner &&
         join(&self->pending, one.to, one.from, one.width))
@@ -52,26 +52,27 @@ static int add(courier *self, const void *owner, copy_rows one)
     return CKPT_OK;
 }
 
-int courier_read(courier *self, const view *memory, uint64_t local, uint8_t *to, size_t size)
+int courier_read(struct courier *self, const struct view *memory, uint64_t local, uint8_t *to,
+                 size_t size)
 {
     for (size_t done = 0, run; done < size; done += run) {
         const uint8_t *from = view_run(&run, memory, local + done, size - done);
-        TRY(add(self, memory, (copy_rows){.to = to + done, .from = from, .width = run}));
+        TRY(add(self, memory, (struct copy_rows){.to = to + done, .from = from, .width = run}));
     }
     return CKPT_OK;
 }
 
-int courier_write(courier *self, const view *memory, uint64_t local, const uint8_t *from,
-                  size_t size)
+int courier_write(struct courier *self, const struct view *memory, uint64_t local,
+                  const uint8_t *from, size_t size)
 {
     for (size_t done = 0, run; done < size; done += run) {
         uint8_t *to = view_run(&run, memory, local + done, size - done);
-        TRY(add(self, memory, (copy_rows){.to = to, .from = from + done, .width = run}));
+        TRY(add(self, memory, (struct copy_rows){.to = to, .from = from + done, .width = run}));
     }
     return CKPT_OK;
 }
 
-int courier_copy(courier *self, uint8_t *to, const uint8_t *from, size_t size)
+int courier_copy(struct courier *self, uint8_t *to, const uint8_t *from, size_t size)
 {
-    return add(self, NULL, (copy_rows){.to = to, .from = from, .width = size});
+    return add(self, NULL, (struct copy_rows){.to = to, .from = from, .width = size});
 }

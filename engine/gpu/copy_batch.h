@@ -7,21 +7,22 @@
 #include "engine/gpu/stream.h"
 
 /* Set `way`, and leave the rest zero. It is for one thread. */
-typedef struct courier {
-    lane *way;
+struct courier {
+    struct lane *way;
     const void *owner; /* one copy cannot span two allocations, even adjacent ones */
-    copy_rows pending;
-} courier;
+    struct copy_rows pending;
+};
 
 /* Between a device view and pinned or device memory, which must be one block until a flush. */
-int courier_read(courier *self, const view *memory, uint64_t local, uint8_t *to, size_t size);
-int courier_write(courier *self, const view *memory, uint64_t local, const uint8_t *from,
-                  size_t size);
+int courier_read(struct courier *self, const struct view *memory, uint64_t local, uint8_t *to,
+                 size_t size);
+int courier_write(struct courier *self, const struct view *memory, uint64_t local,
+                  const uint8_t *from, size_t size);
 
 /* Between two blocks of the lane's own. */
-int courier_copy(courier *self, uint8_t *to, const uint8_t *from, size_t size);
+int courier_copy(struct courier *self, uint8_t *to, const uint8_t *from, size_t size);
 
 /* Nothing is certain to be on the lane until this. */
-int courier_flush(courier *self);
+int courier_flush(struct courier *self);
 
 #endif

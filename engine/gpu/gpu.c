@@ -11,9 +11,9 @@
 
 static struct {
     pthread_mutex_t lock;
-    const gpu_module *module;
-    const cuda_calls *cuda;
-    const nccl_calls *nccl;
+    const struct gpu_module *module;
+    const struct cuda_calls *cuda;
+    const struct nccl_calls *nccl;
 } loaded = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 /* The shared library, or the program that links the static one. The loader knows a program only as
@@ -45,7 +45,7 @@ static int load_module(void)
     if (loaded.module)
         return CKPT_OK;
     void *library = open_module();
-    const gpu_module *module = library ? dlsym(library, GPU_MODULE_ENTRY) : NULL;
+    const struct gpu_module *module = library ? dlsym(library, GPU_MODULE_ENTRY) : NULL;
     if (!module)
         return fail(CKPT_EUNSUPPORTED,
                     "the GPU module is missing (%s): build Chunkpoint where the CUDA toolkit and "
@@ -58,7 +58,7 @@ static int load_module(void)
     return CKPT_OK;
 }
 
-int gpu_cuda(const cuda_calls **cuda)
+int gpu_cuda(const struct cuda_calls **cuda)
 {
     pthread_mutex_lock(&loaded.lock);
     int rc = load_module();
@@ -70,7 +70,7 @@ int gpu_cuda(const cuda_calls **cuda)
     return rc;
 }
 
-int gpu_nccl(const nccl_calls **nccl)
+int gpu_nccl(const struct nccl_calls **nccl)
 {
     pthread_mutex_lock(&loaded.lock);
     int rc = load_module();
@@ -84,11 +84,11 @@ int gpu_nccl(const nccl_calls **nccl)
 
 int ckpt_device_check(void)
 {
-    const cuda_calls *cuda;
+    const struct cuda_calls *cuda;
     return gpu_cuda(&cuda);
 }
 
-int gpu_check_stream(const cuda_calls *cuda, void *stream)
+int gpu_check_stream(const struct cuda_calls *cuda, void *stream)
 {
     bool capturing;
     TRY(cuda->stream_is_capturing(&capturing, stream));
@@ -96,9 +96,9 @@ int gpu_check_stream(const cuda_calls *cuda, void *stream)
                      : CKPT_OK;
 }
 
-static int site_open(site *origin, void *stream)
+static int site_open(struct site *origin, void *stream)
 {
-    site found = {.stream = stream};
+    struct site found = {.stream = stream};
     TRY(gpu_cuda(&found.cuda));
     TRY(found.cuda->current_device(&found.device));
     TRY(gpu_check_stream(found.cuda, stream));
@@ -106,7 +106,7 @@ static int site_open(site *origin, void *stream)
     return CKPT_OK;
 }
 
-int site_admit(site *origin, const view *memory, void *stream)
+int site_admit(struct site *origin, const struct view *memory, void *stream)
 {
     if (!memory->on_device)
         return CKPT_OK;

@@ -6,20 +6,20 @@
 #include "engine/tensor/view.h"
 
 /* What these give lasts as long as the process. */
-int gpu_cuda(const cuda_calls **cuda);
-int gpu_nccl(const nccl_calls **nccl);
+int gpu_cuda(const struct cuda_calls **cuda);
+int gpu_nccl(const struct nccl_calls **nccl);
 
 /* The device and the stream of one call's device pieces. Zero until there is one. */
-typedef struct site {
-    const cuda_calls *cuda;
+struct site {
+    const struct cuda_calls *cuda;
     int device;
     void *stream;
-} site;
+};
 
 /* Checks a piece's memory if it is on a device. */
-int site_admit(site *origin, const view *memory, void *stream);
+int site_admit(struct site *origin, const struct view *memory, void *stream);
 
 /* Work on a stream that is being captured would only be recorded, and never run. */
-int gpu_check_stream(const cuda_calls *cuda, void *stream);
+int gpu_check_stream(const struct cuda_calls *cuda, void *stream);
 
 #endif

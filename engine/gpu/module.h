@@ -11,14 +11,14 @@
 #define GPU_MODULE_ENTRY "ckpt_gpu_module"
 
 /* `count` rows of `width` bytes, in pinned or device memory. */
-typedef struct copy_rows {
+struct copy_rows {
     uint8_t *to;
     const uint8_t *from;
     int64_t to_pitch, from_pitch;
     size_t width, count;
-} copy_rows;
+};
 
-typedef struct cuda_calls {
+struct cuda_calls {
     int (*current_device)(int *device);
     /* For the library's own threads, before any other call. */
     int (*adopt_thread)(int device);
@@ -41,8 +41,8 @@ typedef struct cuda_calls {
     void (*device_free)(void *memory);
 
     /* With several rows, each pitch is at least the width and below 2 GiB. */
-    int (*copy)(const copy_rows *what, void *stream);
-} cuda_calls;
+    int (*copy)(const struct copy_rows *what, void *stream);
+};
 
 enum {
     NCCL_ID_BYTES = 128
@@ -50,7 +50,7 @@ enum {
 
 /* After join, exchange, all_gather or finish, poll until the communicator is idle: only then is the
  * work on the stream. */
-typedef struct nccl_calls {
+struct nccl_calls {
     int (*new_id)(uint8_t id[NCCL_ID_BYTES]);
     int (*join)(void **comm, const uint8_t id[NCCL_ID_BYTES], int rank, int size);
     int (*describe)(int *rank, int *size, int *device, void *comm);
@@ -60,7 +60,7 @@ typedef struct nccl_calls {
     int (*finish)(void *comm);
     void (*destroy)(void *comm); /* once finished */
     void (*abort)(void *comm);
-} nccl_calls;
+};
 
 /* The module links nothing of the core, so it is told how to set the thread's message. */
 typedef int (*gpu_report_fn)(int status, const char *format, ...)
@@ -68,10 +68,10 @@ typedef int (*gpu_report_fn)(int status, const char *format, ...)
 
 /* The module's one symbol. Each function may be called again after it has failed, by one thread at
  * a time. */
-typedef struct gpu_module {
+struct gpu_module {
     const char *version; /* CKPT_VERSION; this field stays first in every release */
-    int (*open_cuda)(const cuda_calls **calls, gpu_report_fn report);
-    int (*open_nccl)(const nccl_calls **calls, gpu_report_fn report);
-} gpu_module;
+    int (*open_cuda)(const struct cuda_calls **calls, gpu_report_fn report);
+    int (*open_nccl)(const struct nccl_calls **calls, gpu_report_fn report);
+};
 
 #endif

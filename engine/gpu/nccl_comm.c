@@ -6,31 +6,31 @@ enum {
     CLOSING_WAIT_MS = 10000
 };
 
-int fabric_open(fabric *net, lane *way)
+int fabric_open(struct fabric *net, struct lane *way)
 {
-    *net = (fabric){.way = way};
+    *net = (struct fabric){.way = way};
     return gpu_nccl(&net->nccl);
 }
 
 static int ask_idle(bool *done, void *arg)
 {
-    const fabric *net = arg;
+    const struct fabric *net = arg;
     return net->nccl->poll(done, net->comm);
 }
 
 /* A failure of the network shows on the communicator, while the stream just hangs. */
 static int ask_finished(bool *done, void *arg)
 {
-    const fabric *net = arg;
+    const struct fabric *net = arg;
     TRY(ask_idle(done, arg));
     return lane_reached(done, net->way, LANE_DRAINED);
 }
 
 /* Aborting ends the kernels that wait for a dead peer. A borrowed communicator is its owner's to
  * abort, and until then it may go on using the lane. */
-static int give_up(fabric *net, int status, bool is_queued)
+static int give_up(struct fabric *net, int status, bool is_queued)
 {
-    failure cause = {0};
+    struct failure cause = {0};
     failure_keep(&cause, status);
     if (net->owned && net->comm)
         net->nccl->abort(net->comm);
@@ -40,9 +40,9 @@ static int give_up(fabric *net, int status, bool is_queued)
 }
 
 /* `status` is that of the call that gave NCCL the work. */
-static int await_work(fabric *net, int status)
+static int await_work(struct fabric *net, int status)
 {
-    lane *way = net->way;
+    struct lane *way = net->way;
     const char *whom = "a peer";
     int64_t started_ms = clock_steady_ms();
     way->busy = true;
@@ -56,7 +56,7 @@ static int await_work(fabric *net, int status)
     return rc == CKPT_OK ? rc : give_up(net, rc, true);
 }
 
-int fabric_borrow(fabric *net, const ckpt_comm *ranks)
+int fabric_borrow(struct fabric *net, const ckpt_comm *ranks)
 {
     int rank, size, device;
     net->comm = ranks->nccl;
@@ -73,7 +73,7 @@ int fabric_borrow(fabric *net, const ckpt_comm *ranks)
     return CKPT_OK;
 }
 
-int fabric_join(fabric *net, const uint8_t id[NCCL_ID_BYTES], const ckpt_comm *ranks)
+int fabric_join(struct fabric *net, const uint8_t id[NCCL_ID_BYTES], const ckpt_comm *ranks)
 {
     net->owned = true;
     return await_work(net,
@@ -81,7 +81,7 @@ int fabric_join(fabric *net, const uint8_t id[NCCL_ID_BYTES], const ckpt_comm *r
 }
 
 /* Our last message may still be on its way out, which an abort would cut off. */
-void fabric_close(fabric *net)
+void fabric_close(struct fabric *net)
 {
     if (net->owned && net->comm) {
         int64_t wait_ms = (int64_t)min_u64((uint64_t)net->way->timeout_ms, CLOSING_WAIT_MS);
@@ -89,15 +89,15 @@ void fabric_close(fabric *net)
                         lane_poll(ask_idle, net, clock_steady_ms(), wait_ms, "a peer") == CKPT_OK;
         (finished ? net->nccl->destroy : net->nccl->abort)(net->comm);
     }
-    *net = (fabric){0};
+    *net = (struct fabric){0};
 }
 
-int fabric_exchange(fabric *net, const ckpt_message *messages, size_t count)
+int fabric_exchange(struct fabric *net, const ckpt_message *messages, size_t count)
 {
     return await_work(net, net->nccl->exchange(net->comm, messages, count, net->way->stream));
 }
 
-int fabric_all_gather(fabric *net, const void *send, void *receive, size_t size)
+int fabric_all_gather(struct fabric *net, const void *send, void *receive, size_t size)
 {
     return await_work(net, net->nccl->all_gather(net->comm, send, receive, size, net->way->stream));
 }

@@ -6,21 +6,21 @@
 #include "engine/gpu/stream.h"
 
 /* Zero is closed. */
-typedef struct fabric {
-    const nccl_calls *nccl;
-    lane *way;
+struct fabric {
+    const struct nccl_calls *nccl;
+    struct lane *way;
     void *comm;
     bool owned;
-} fabric;
+};
 
 /* Loads NCCL. One of the next two follows. */
-int fabric_open(fabric *net, lane *way);
-int fabric_borrow(fabric *net, const ckpt_comm *ranks);
-int fabric_join(fabric *net, const uint8_t id[NCCL_ID_BYTES], const ckpt_comm *ranks);
-void fabric_close(fabric *net);
+int fabric_open(struct fabric *net, struct lane *way);
+int fabric_borrow(struct fabric *net, const ckpt_comm *ranks);
+int fabric_join(struct fabric *net, const uint8_t id[NCCL_ID_BYTES], const ckpt_comm *ranks);
+void fabric_close(struct fabric *net);
 
 /* All memory is the device's. */
-int fabric_exchange(fabric *net, const ckpt_message *messages, size_t count);
-int fabric_all_gather(fabric *net, const void *send, void *receive, size_t size);
+int fabric_exchange(struct fabric *net, const ckpt_message *messages, size_t count);
+int fabric_all_gather(struct fabric *net, const void *send, void *receive, size_t size);
 
 #endif

@@ -7,7 +7,7 @@ enum {
     CLOSING_WAIT_MS = 1000
 };
 
-int lane_open(lane *way, const site *origin, size_t event_count, int64_t timeout_ms)
+int lane_open(struct lane *way, const struct site *origin, size_t event_count, int64_t timeout_ms)
 {
     /* Since the pieces were added, the device may have changed or a capture begun. */
     int device;
@@ -20,8 +20,8 @@ int lane_open(lane *way, const site *origin, size_t event_count, int64_t timeout
     if (way->cuda && way->device == origin->device && !way->busy)
         return CKPT_OK;
     lane_close(way);
-    *way = (lane){.cuda = origin->cuda, .device = origin->device, .timeout_ms = timeout_ms};
-    failure result = {0};
+    *way = (struct lane){.cuda = origin->cuda, .device = origin->device, .timeout_ms = timeout_ms};
+    struct failure result = {0};
     failure_keep(&result, way->cuda->stream_new(&way->stream));
     for (size_t i = 0; i < event_count && result.status == CKPT_OK; i++)
         failure_keep(&result, way->cuda->event_new(&way->events[i]));
@@ -32,7 +32,7 @@ int lane_open(lane *way, const site *origin, size_t event_count, int64_t timeout
 
 static void *dismantle(void *arg)
 {
-    lane *way = arg;
+    struct lane *way = arg;
     way->cuda->adopt_thread(way->device);
     way->timeout_ms = (int64_t)min_u64((uint64_t)way->timeout_ms, CLOSING_WAIT_MS);
     if (lane_drain(way) == CKPT_OK) {
@@ -49,17 +49,17 @@ static void *dismantle(void *arg)
 
 /* Any thread may close a handle. On a thread of its own this cannot change the caller's current
  * device, or make a context on the device that a thread starts with. */
-void lane_close(lane *way)
+void lane_close(struct lane *way)
 {
     pthread_t thread;
     if (way->cuda && !way->abandoned && thread_start(&thread, dismantle, way) == CKPT_OK)
         pthread_join(thread, NULL);
     if (way->pinned)
-        *way->pinned = (pages){0};
-    *way = (lane){0};
+        *way->pinned = (struct pages){0};
+    *way = (struct lane){0};
 }
 
-int lane_pin(lane *way, pages *block)
+int lane_pin(struct lane *way, struct pages *block)
 {
     if (way->pinned)
         return CKPT_OK;
@@ -70,25 +70,25 @@ int lane_pin(lane *way, pages *block)
     return CKPT_OK;
 }
 
-void lane_unpin(lane *way)
+void lane_unpin(struct lane *way)
 {
     if (way->pinned)
         way->cuda->unpin(way->pinned->data);
     way->pinned = NULL;
 }
 
-int lane_follow(lane *way, void *stream)
+int lane_follow(struct lane *way, void *stream)
 {
     TRY(way->cuda->event_record(way->events[LANE_FOLLOWED], stream));
     return way->cuda->stream_wait(way->stream, way->events[LANE_FOLLOWED]);
 }
 
-int lane_mark(lane *way, size_t event)
+int lane_mark(struct lane *way, size_t event)
 {
     return way->cuda->event_record(way->events[event], way->stream);
 }
 
-int lane_reached(bool *reached, lane *way, size_t event)
+int lane_reached(bool *reached, struct lane *way, size_t event)
 {
     return way->cuda->event_poll(reached, way->events[event]);
 }
@@ -109,24 +109,24 @@ int lane_poll(int (*ask)(bool *done, void *arg), void *arg, int64_t started_ms, 
     }
 }
 
-typedef struct awaited {
-    lane *way;
+struct awaited {
+    struct lane *way;
     size_t event;
-} awaited;
+};
 
 static int ask_event(bool *done, void *arg)
 {
-    const awaited *mark = arg;
+    const struct awaited *mark = arg;
     return lane_reached(done, mark->way, mark->event);
 }
 
-int lane_await(lane *way, size_t event)
+int lane_await(struct lane *way, size_t event)
 {
-    return lane_poll(ask_event, &(awaited){way, event}, clock_steady_ms(), way->timeout_ms,
+    return lane_poll(ask_event, &(struct awaited){way, event}, clock_steady_ms(), way->timeout_ms,
                      "the GPU");
 }
 
-int lane_drain(lane *way)
+int lane_drain(struct lane *way)
 {
     if (!way->busy)
         return CKPT_OK;

@@ -18,36 +18,36 @@ enum {
 };
 
 /* Zero is closed. */
-typedef struct lane {
-    const cuda_calls *cuda;
+struct lane {
+    const struct cuda_calls *cuda;
     int device;
     int64_t timeout_ms;
     void *stream;
     void *events[LANE_MOST_EVENTS];
-    pages *pinned;    /* its owner's, who frees it after lane_unpin or lane_close */
-    uint8_t *memory;  /* on the device */
-    atomic_bool busy; /* it has been given work since it was last drained */
-    bool abandoned;   /* something else may still give it work, so it is never idle */
-} lane;
+    struct pages *pinned; /* its owner's, who frees it after lane_unpin or lane_close */
+    uint8_t *memory;      /* on the device */
+    atomic_bool busy;     /* it has been given work since it was last drained */
+    bool abandoned;       /* something else may still give it work, so it is never idle */
+};
 
 /* Makes the lane an idle one on the calling thread's current device, with events numbered below
  * `event_count`. One that is such already stays as it is. */
-int lane_open(lane *way, const site *origin, size_t event_count, int64_t timeout_ms);
-void lane_close(lane *way);
+int lane_open(struct lane *way, const struct site *origin, size_t event_count, int64_t timeout_ms);
+void lane_close(struct lane *way);
 
 /* An idle lane's one block of pinned memory. */
-int lane_pin(lane *way, pages *block);
-void lane_unpin(lane *way);
+int lane_pin(struct lane *way, struct pages *block);
+void lane_unpin(struct lane *way);
 
 /* The lane's later work comes after what `stream` has been given so far. */
-int lane_follow(lane *way, void *stream);
+int lane_follow(struct lane *way, void *stream);
 
-int lane_mark(lane *way, size_t event);
-int lane_reached(bool *reached, lane *way, size_t event);
-int lane_await(lane *way, size_t event);
+int lane_mark(struct lane *way, size_t event);
+int lane_reached(bool *reached, struct lane *way, size_t event);
+int lane_await(struct lane *way, size_t event);
 
 /* Waits for all the work so far. */
-int lane_drain(lane *way);
+int lane_drain(struct lane *way);
 
 /* Asks until `*done` is set. When the time is up it gives CKPT_ETIMEDOUT, and names `whom`. */
 int lane_poll(int (*ask)(bool *done, void *arg), void *arg, int64_t started_ms, int64_t timeout_ms,

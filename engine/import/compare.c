@@ -29,7 +29,7 @@ static bool has_same_type(const ckpt_entry *entry, const ckpt_piece *piece)
                : entry->size == piece->size;
 }
 
-static int add_piece(comparison *self, const ckpt_piece *piece)
+static int add_piece(struct comparison *self, const ckpt_piece *piece)
 {
     ckpt_entry key = {.name = piece->name, .kind = piece->kind, .rank = CKPT_SHARED};
     const ckpt_entry *entry = ckpt_checkpoint_find(self->stored, key.kind, key.name, key.rank);
@@ -37,10 +37,10 @@ static int add_piece(comparison *self, const ckpt_piece *piece)
         return fail(CKPT_EEXISTS, "the store lacks %s", entry_label(&key).text);
     if (!has_same_type(entry, piece))
         return fail(CKPT_EEXISTS, "%s has another size or type", entry_label(entry).text);
-    view *given = arena_alloc(&self->memory, 1, sizeof *given);
+    struct view *given = arena_alloc(&self->memory, 1, sizeof *given);
     if (!given)
         return CKPT_ENOMEM;
-    TRY(view_of_piece(given, entry, &(region){.size = entry->size}, piece, &self->memory));
+    TRY(view_of_piece(given, entry, &(struct region){.size = entry->size}, piece, &self->memory));
     ckpt_piece load = export_piece(entry);
     load.stream = compare_bytes;
     load.stream_arg = given;
@@ -48,7 +48,7 @@ static int add_piece(comparison *self, const ckpt_piece *piece)
     return VEC_PUSH(&self->loads, load);
 }
 
-int comparison_add(comparison *self, const ckpt_piece *pieces, size_t count)
+int comparison_add(struct comparison *self, const ckpt_piece *pieces, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
         ckpt_piece piece;
@@ -58,7 +58,7 @@ int comparison_add(comparison *self, const ckpt_piece *pieces, size_t count)
     return CKPT_OK;
 }
 
-int comparison_finish(comparison *self, ckpt_op *op)
+int comparison_finish(struct comparison *self, ckpt_op *op)
 {
     const ckpt_entry *origin =
         ckpt_checkpoint_find(self->stored, CKPT_BLOB, ORIGIN_BLOB, CKPT_SHARED);
@@ -68,11 +68,11 @@ int comparison_finish(comparison *self, ckpt_op *op)
             !map_get(&self->matched, &(uintptr_t){(uintptr_t)entry}, sizeof(uintptr_t)))
             return fail(CKPT_EEXISTS, "the folder lacks %s", entry_label(entry).text);
     }
-    return export_source_load(&(export_source){.checkpoint = self->stored}, self->loads.items,
-                              self->loads.count, op);
+    return export_source_load(&(struct export_source){.checkpoint = self->stored},
+                              self->loads.items, self->loads.count, op);
 }
 
-void comparison_free(comparison *self)
+void comparison_free(struct comparison *self)
 {
     VEC_FREE(&self->loads);
     map_free(&self->matched);

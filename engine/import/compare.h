@@ -6,16 +6,16 @@
 #include "engine/store/op.h"
 
 /* Zero it, then set `stored`. Any difference gives CKPT_EEXISTS, and a message that names it. */
-typedef struct comparison {
+struct comparison {
     ckpt_checkpoint *stored;
     VEC(ckpt_piece) loads;
-    map matched; /* the set of stored entries that have a piece */
-    arena memory;
-} comparison;
+    struct map matched; /* the set of stored entries that have a piece */
+    struct arena memory;
+};
 
 /* Takes whole pieces, as ckpt_save_add does. Their data is read by comparison_finish. */
-int comparison_add(comparison *self, const ckpt_piece *pieces, size_t count);
-int comparison_finish(comparison *self, ckpt_op *op);
-void comparison_free(comparison *self);
+int comparison_add(struct comparison *self, const ckpt_piece *pieces, size_t count);
+int comparison_finish(struct comparison *self, ckpt_op *op);
+void comparison_free(struct comparison *self);
 
 #endif

@@ -38,7 +38,7 @@ int64_t import_folder_step(const char *name)
 }
 
 /* Whether the folder of `path` has a file that passes the test. */
-static bool has_neighbour(const source_listing *listing, const char *path,
+static bool has_neighbour(const struct source_listing *listing, const char *path,
                           bool (*test)(const char *))
 {
     int size = path_folder_size(path);
@@ -65,7 +65,7 @@ static bool is_any_weights(const char *path)
 }
 
 /* The file that is written after this one, if the folder lacks it. */
-static const char *missing_after(const source_listing *listing, const char *path)
+static const char *missing_after(const struct source_listing *listing, const char *path)
 {
     if (pickle_is_dcp_data(path) && !has_neighbour(listing, path, pickle_is_dcp_metadata))
         return ".metadata";
@@ -83,7 +83,7 @@ static bool is_config(const char *path)
            path_name_matches(path, ".*");
 }
 
-static int check_files(const source_listing *listing, const cancel_flag *cancel)
+static int check_files(const struct source_listing *listing, const cancel_flag *cancel)
 {
     bool only_configs = true;
     VEC_EACH (file, &listing->files) {
@@ -99,13 +99,13 @@ static int check_files(const source_listing *listing, const cancel_flag *cancel)
 }
 
 /* People thin out older steps, so only the last is held to the files of its neighbour. */
-static int compare_with(file_source *folder, const file_source *before)
+static int compare_with(struct file_source *folder, const struct file_source *before)
 {
-    const source_listing *earlier = source_list(before);
+    const struct source_listing *earlier = source_list(before);
     const char *first_lacking = NULL;
     size_t shared = 0;
     VEC_EACH (file, &earlier->files) {
-        const source_file *same;
+        const struct source_file *same;
         TRY(source_find(&same, folder, file->path));
         shared += same != NULL;
         if (!same && !first_lacking && (is_any_weights(file->path) || is_trainer_state(file->path)))
@@ -117,17 +117,18 @@ static int compare_with(file_source *folder, const file_source *before)
 }
 
 /* An import that is not raw reads the headers itself, but a raw one must not take half a file. */
-static int check_safetensors(file_source *folder, const cancel_flag *cancel)
+static int check_safetensors(struct file_source *folder, const cancel_flag *cancel)
 {
     if (!has_neighbour(source_list(folder), "", path_is_safetensors))
         return CKPT_OK;
-    import_scan scan = {.source = folder, .cancel = cancel};
+    struct import_scan scan = {.source = folder, .cancel = cancel};
     int rc = import_scan_safetensors(&scan);
     import_scan_free(&scan);
     return rc;
 }
 
-int import_folder_check(file_source *folder, const file_source *before, const cancel_flag *cancel)
+int import_folder_check(struct file_source *folder, const struct file_source *before,
+                        const cancel_flag *cancel)
 {
     TRY(check_safetensors(folder, cancel));
     TRY(check_files(source_list(folder), cancel));

@@ -12,6 +12,7 @@ bool import_folder_is_draft(const char *name);
 
 /* Fails if the folder shows that its save did not finish. `before` is given for the last step only:
  * the folder of the step before it. */
-int import_folder_check(file_source *folder, const file_source *before, const cancel_flag *cancel);
+int import_folder_check(struct file_source *folder, const struct file_source *before,
+                        const cancel_flag *cancel);
 
 #endif

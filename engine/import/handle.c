@@ -8,7 +8,7 @@ int import_hand_over(ckpt_import **out, ckpt_import *job, int status)
         *out = job;
         return CKPT_OK;
     }
-    failure kept = {0};
+    struct failure kept = {0};
     failure_keep(&kept, status);
     job->free(job);
     return failure_raise(&kept);

@@ -9,54 +9,57 @@
 
 #include <string.h>
 
-typedef struct import_job {
+struct import_job {
     ckpt_import handle;
     ckpt_store *store;
-    ckpt_save *save;      /* an attachment's is begun once the source's name is known */
-    comparison *compared; /* takes the pieces in place of a save */
+    ckpt_save *save;             /* an attachment's is begun once the source's name is known */
+    struct comparison *compared; /* takes the pieces in place of a save */
     const char *source_address;
     const char *checkpoint_address, *attachment_name;
     bool raw;
     ckpt_pickle_fn read_pickles;
     void *read_pickles_arg;
-    file_source *source;
-    import_scan scan;
-    meter *progress;
-    buffer layout_bytes;
-    arena memory;
-} import_job;
+    struct file_source *source;
+    struct import_scan scan;
+    struct meter *progress;
+    struct buffer layout_bytes;
+    struct arena memory;
+};
 
 /* Where a piece's bytes start. */
-typedef struct origin {
-    source_file file;
+struct origin {
+    struct source_file file;
     uint64_t offset;
     const cancel_flag *cancel;
-} origin;
+};
 
 static int read_piece(void *arg, uint64_t offset, void *bytes, size_t size)
 {
-    const origin *from = arg;
+    const struct origin *from = arg;
     return source_read(&from->file, from->offset + offset, bytes, size, from->cancel);
 }
 
-static int take_pieces(import_job *job, const ckpt_piece *pieces, size_t count)
+static int take_pieces(struct import_job *job, const ckpt_piece *pieces, size_t count)
 {
     return job->compared ? comparison_add(job->compared, pieces, count)
                          : ckpt_save_add(job->save, pieces, count);
 }
 
 /* A comparison reads in the store's order, which nobody can announce. */
-static int expect_file(const import_job *job, const source_file *file, uint64_t offset)
+static int expect_file(const struct import_job *job, const struct source_file *file,
+                       uint64_t offset)
 {
     return job->compared ? CKPT_OK : source_expect(file, offset);
 }
 
-static int add_piece(import_job *job, ckpt_piece piece, const source_file *file, uint64_t offset)
+static int add_piece(struct import_job *job, ckpt_piece piece, const struct source_file *file,
+                     uint64_t offset)
 {
     piece.struct_size = sizeof piece;
     piece.stream = read_piece;
     piece.stream_arg =
-        arena_copy(&job->memory, &(origin){*file, offset, &job->progress->cancel}, sizeof(origin));
+        arena_copy(&job->memory, &(struct origin){*file, offset, &job->progress->cancel},
+                   sizeof(struct origin));
     if (!piece.stream_arg)
         return CKPT_ENOMEM;
     int rc = take_pieces(job, &piece, 1);
@@ -64,9 +67,10 @@ static int add_piece(import_job *job, ckpt_piece piece, const source_file *file,
 }
 
 /* Prefixes keep the sets apart, unless a tensor's own name looks like one that has a prefix. */
-static int claim_name(map *owners, const import_job *job, const source_file *file, const char *name)
+static int claim_name(struct map *owners, const struct import_job *job,
+                      const struct source_file *file, const char *name)
 {
-    const source_file *other = map_get(owners, name, strlen(name));
+    const struct source_file *other = map_get(owners, name, strlen(name));
     if (other)
         return fail(CKPT_EINVAL,
                     "%s%s and %s would both give tensor '%s': import them apart, or raw",
@@ -74,10 +78,10 @@ static int claim_name(map *owners, const import_job *job, const source_file *fil
     return map_put(owners, name, strlen(name), file);
 }
 
-static int add_shard(import_job *job, const import_scan *scan, const char *prefix,
-                     const layout_shard *shard, map *owners)
+static int add_shard(struct import_job *job, const struct import_scan *scan, const char *prefix,
+                     const struct layout_shard *shard, struct map *owners)
 {
-    const source_file *file = import_scan_parsed(scan, shard->path);
+    const struct source_file *file = import_scan_parsed(scan, shard->path);
     uint64_t data_start = SAFETENSORS_LENGTH_BYTES + shard->json_size;
     TRY(expect_file(job, file, data_start));
     VEC_EACH (tensor, &shard->header.tensors) {
@@ -95,9 +99,9 @@ static int add_shard(import_job *job, const import_scan *scan, const char *prefi
     return CKPT_OK;
 }
 
-static int add_tensors(import_job *job, const import_scan *scan)
+static int add_tensors(struct import_job *job, const struct import_scan *scan)
 {
-    map owners = {0};
+    struct map owners = {0};
     int rc = CKPT_OK;
     VEC_EACH (set, &scan->layout.sets)
         for (size_t i = 0; i < set->shard_count && rc == CKPT_OK; i++)
@@ -106,7 +110,7 @@ static int add_tensors(import_job *job, const import_scan *scan)
     return rc;
 }
 
-static int add_files(import_job *job, const import_scan *scan)
+static int add_files(struct import_job *job, const struct import_scan *scan)
 {
     VEC_EACH (file, &source_list(job->source)->files) {
         ckpt_piece piece = {.name = file->path, .kind = CKPT_FILE, .size = file->size};
@@ -118,13 +122,14 @@ static int add_files(import_job *job, const import_scan *scan)
     return CKPT_OK;
 }
 
-static int add_pickles(import_job *job, import_scan *scan)
+static int add_pickles(struct import_job *job, struct import_scan *scan)
 {
-    meter *progress = job->progress;
+    struct meter *progress = job->progress;
     if (!job->read_pickles)
         return fail(CKPT_EPICKLED, "%s is in a format that only PyTorch reads",
                     job->source_address);
-    source_meter fetched = {&progress->done_bytes, &progress->total_bytes, &progress->cancel};
+    struct source_meter fetched = {&progress->done_bytes, &progress->total_bytes,
+                                   &progress->cancel};
     VEC_EACH (file, &scan->pickles)
         TRY(import_pickles_fetch(file, &fetched));
     ckpt_table *files;
@@ -140,26 +145,27 @@ static int add_pickles(import_job *job, import_scan *scan)
 }
 
 /* The download has the progress counters to itself, and leaves them empty for the save. */
-static int download_files(import_job *job)
+static int download_files(struct import_job *job)
 {
-    const source_listing *listing = source_list(job->source);
-    meter *progress = job->progress;
-    const source_file **files = arena_alloc(&job->memory, listing->files.count, sizeof(void *));
+    const struct source_listing *listing = source_list(job->source);
+    struct meter *progress = job->progress;
+    const struct source_file **files =
+        arena_alloc(&job->memory, listing->files.count, sizeof(void *));
     if (!files)
         return CKPT_ENOMEM;
     for (size_t i = 0; i < listing->files.count; i++)
         files[i] = &listing->files.items[i];
     TRY(source_download(
         files, listing->files.count,
-        &(source_meter){&progress->done_bytes, &progress->total_bytes, &progress->cancel}));
+        &(struct source_meter){&progress->done_bytes, &progress->total_bytes, &progress->cancel}));
     progress->done_bytes = 0;
     progress->total_bytes = 0;
     return CKPT_OK;
 }
 
-static int add_everything(import_job *job)
+static int add_everything(struct import_job *job)
 {
-    import_scan *scan = &job->scan;
+    struct import_scan *scan = &job->scan;
     TRY(scan->pickles.count > 0 ? add_pickles(job, scan) : add_tensors(job, scan));
     int rc = layout_encode(&job->layout_bytes, &scan->layout);
     if (rc != CKPT_OK)
@@ -174,24 +180,24 @@ static int add_everything(import_job *job)
     return take_pieces(job, &piece, 1);
 }
 
-static int open_source(import_job *job, ckpt_op *op)
+static int open_source(struct import_job *job, ckpt_op *op)
 {
     job->progress = op_meter(op);
-    source_options options = {store_address(job->store), !job->raw, &job->progress->cancel,
-                              job->store->options.timeout_ms};
+    struct source_options options = {store_address(job->store), !job->raw, &job->progress->cancel,
+                                     job->store->options.timeout_ms};
     return source_open(&job->source, job->source_address, &options);
 }
 
-static int scan_source(import_job *job)
+static int scan_source(struct import_job *job)
 {
-    job->scan =
-        (import_scan){.store = job->store, .source = job->source, .cancel = &job->progress->cancel};
+    job->scan = (struct import_scan){
+        .store = job->store, .source = job->source, .cancel = &job->progress->cancel};
     return import_scan_source(&job->scan, job->raw);
 }
 
 static int look(ckpt_op *op, void *arg)
 {
-    import_job *job = arg;
+    struct import_job *job = arg;
     TRY(storage_check_writable(job->store->io)); /* before a long download */
     TRY(open_source(job, op));
     if (!job->save) {
@@ -206,7 +212,7 @@ static int look(ckpt_op *op, void *arg)
 
 static int run_import(ckpt_op *op, void *arg)
 {
-    import_job *job = arg;
+    struct import_job *job = arg;
     if (!job->handle.has_looked)
         TRY(look(op, job));
     /* The look may have been another operation, which has ended. */
@@ -221,7 +227,7 @@ static int run_import(ckpt_op *op, void *arg)
 
 static void free_job(void *arg)
 {
-    import_job *job = arg;
+    struct import_job *job = arg;
     ckpt_save_discard(job->save);
     import_scan_free(&job->scan);
     source_close(job->source);
@@ -231,13 +237,13 @@ static void free_job(void *arg)
     mem_free(job);
 }
 
-static int keep_text(const char **kept, import_job *job, const char *text)
+static int keep_text(const char **kept, struct import_job *job, const char *text)
 {
     *kept = text ? arena_strdup(&job->memory, text) : NULL;
     return text && !*kept ? CKPT_ENOMEM : CKPT_OK;
 }
 
-static int new_job(import_job **job, ckpt_store *store, const char *address)
+static int new_job(struct import_job **job, ckpt_store *store, const char *address)
 {
     TRY(store_check(store));
     if (!address || !*address)
@@ -250,14 +256,14 @@ static int new_job(import_job **job, ckpt_store *store, const char *address)
     return CKPT_OK;
 }
 
-static int hand_over(ckpt_import **import, import_job *job, const char *address, int rc)
+static int hand_over(ckpt_import **import, struct import_job *job, const char *address, int rc)
 {
     if (rc == CKPT_OK)
         rc = keep_text(&job->source_address, job, address);
     return import_hand_over(import, &job->handle, rc);
 }
 
-static int describe_import(import_job *job, const char *run, int64_t step,
+static int describe_import(struct import_job *job, const char *run, int64_t step,
                            const ckpt_import_options *given)
 {
     ckpt_import_options options;
@@ -274,7 +280,7 @@ int ckpt_import_begin(ckpt_import **import, ckpt_store *store, const char *sourc
 {
     REQUIRE(import);
     *import = NULL;
-    import_job *job;
+    struct import_job *job;
     TRY(new_job(&job, store, source));
     return hand_over(import, job, source, describe_import(job, run, step, options));
 }
@@ -292,17 +298,17 @@ int ckpt_store_import(ckpt_op **op, ckpt_store *store, const char *source, const
 int import_inline(ckpt_op *op, ckpt_store *store, const char *source, const char *run, int64_t step,
                   const ckpt_import_options *options)
 {
-    import_job *job;
+    struct import_job *job;
     TRY(new_job(&job, store, source));
     job->source_address = source;
-    failure result = {0};
+    struct failure result = {0};
     if (failure_keep(&result, describe_import(job, run, step, options)) == CKPT_OK)
         failure_keep(&result, run_import(op, job));
     free_job(job);
     return failure_raise(&result);
 }
 
-static bool holds_as_files(const ckpt_checkpoint *stored, const source_listing *listing)
+static bool holds_as_files(const ckpt_checkpoint *stored, const struct source_listing *listing)
 {
     VEC_EACH (file, &listing->files)
         if (!ckpt_checkpoint_find(stored, CKPT_FILE, file->path, CKPT_SHARED))
@@ -311,7 +317,7 @@ static bool holds_as_files(const ckpt_checkpoint *stored, const source_listing *
 }
 
 /* The source is read in the way that it was then, whatever is asked for now. */
-static int run_comparison(import_job *job, ckpt_op *op)
+static int run_comparison(struct import_job *job, ckpt_op *op)
 {
     bool wants_files = job->raw;
     TRY(open_source(job, op));
@@ -328,22 +334,22 @@ static int run_comparison(import_job *job, ckpt_op *op)
 int import_compare(ckpt_op *op, ckpt_checkpoint *stored, const char *source,
                    const ckpt_import_options *options)
 {
-    import_job *job;
-    comparison compared = {.stored = stored};
+    struct import_job *job;
+    struct comparison compared = {.stored = stored};
     TRY(new_job(&job, checkpoint_store(stored), source));
     job->source_address = source;
     job->compared = &compared;
     job->raw = options->flags & CKPT_IMPORT_RAW;
     job->read_pickles = options->read_pickles;
     job->read_pickles_arg = options->read_pickles_arg;
-    failure result = {0};
+    struct failure result = {0};
     failure_keep(&result, run_comparison(job, op));
     comparison_free(&compared);
     free_job(job);
     return failure_raise(&result);
 }
 
-static int describe_attachment(import_job *job, const char *address, const char *name)
+static int describe_attachment(struct import_job *job, const char *address, const char *name)
 {
     REQUIRE(address);
     job->raw = true;
@@ -356,7 +362,7 @@ int ckpt_store_attach(ckpt_op **op, ckpt_store *store, const char *address, cons
 {
     REQUIRE(op);
     *op = NULL;
-    import_job *job;
+    struct import_job *job;
     ckpt_import *import;
     TRY(new_job(&job, store, source));
     TRY(hand_over(&import, job, source, describe_attachment(job, address, name)));

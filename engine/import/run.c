@@ -17,32 +17,32 @@ enum {
     MOST_STATE_BYTES = 256000000
 };
 
-typedef struct step_folder {
+struct step_folder {
     const char *name;
     int64_t step;
-} step_folder;
+};
 
-typedef struct run_job {
+struct run_job {
     ckpt_import handle;
     ckpt_store *store;
     const char *source, *run; /* `source` has no final slash */
     ckpt_import_options options;
     ckpt_save_options save;
     ckpt_op *op;
-    source_options opening;
-    VEC(step_folder) folders;
-    file_source *current, *previous; /* the last one that was whole */
-    metric_list metrics;
+    struct source_options opening;
+    VEC(struct step_folder) folders;
+    struct file_source *current, *previous; /* the last one that was whole */
+    struct metric_list metrics;
     ckpt_table *report;
     size_t skipped;
-    arena memory;
-} run_job;
+    struct arena memory;
+};
 
 /* ---- Finding the folders ---- */
 
 /* Names in the source; those of folders end in a slash. Only the top of a local one is read, so
  * that a fault in one step's folder does not hide the others. */
-static int list_local(path_list *names, run_job *job)
+static int list_local(struct path_list *names, struct run_job *job)
 {
     char *path;
     TRY(local_path(&path, &job->memory, job->source));
@@ -66,7 +66,7 @@ static int list_local(path_list *names, run_job *job)
     return CKPT_OK;
 }
 
-static int list_remote(path_list *names, run_job *job)
+static int list_remote(struct path_list *names, struct run_job *job)
 {
     const char *folder = arena_format(&job->memory, "%s/", job->source), *last = NULL;
     TRY(folder ? source_open(&job->current, folder, &job->opening) : CKPT_ENOMEM);
@@ -83,16 +83,16 @@ static int list_remote(path_list *names, run_job *job)
 
 static int compare_folders(const void *a, const void *b)
 {
-    const step_folder *x = a, *y = b;
+    const struct step_folder *x = a, *y = b;
     return x->step != y->step ? COMPARE(x->step, y->step) : strcmp(x->name, y->name);
 }
 
-static int choose_folders(run_job *job, const path_list *names)
+static int choose_folders(struct run_job *job, const struct path_list *names)
 {
     const char *first_other = NULL;
     VEC_EACH (listed, names) {
         size_t size = strcspn(*listed, "/");
-        step_folder found = {arena_format(&job->memory, "%.*s", (int)size, *listed), -1};
+        struct step_folder found = {arena_format(&job->memory, "%.*s", (int)size, *listed), -1};
         if (!found.name)
             return CKPT_ENOMEM;
         if ((*listed)[size] == '/')
@@ -116,9 +116,9 @@ static int choose_folders(run_job *job, const path_list *names)
     return CKPT_OK;
 }
 
-static int find_folders(run_job *job)
+static int find_folders(struct run_job *job)
 {
-    path_list names = {0};
+    struct path_list names = {0};
     int rc = local_is_address(job->source) ? list_local(&names, job) : list_remote(&names, job);
     if (rc == CKPT_OK)
         rc = choose_folders(job, &names);
@@ -128,9 +128,9 @@ static int find_folders(run_job *job)
 
 /* ---- One folder ---- */
 
-static int read_metrics(run_job *job, int64_t step)
+static int read_metrics(struct run_job *job, int64_t step)
 {
-    const source_file *file;
+    const struct source_file *file;
     job->metrics.count = 0;
     TRY(source_find(&file, job->current, TRAINER_STATE_FILE));
     if (!file)
@@ -145,14 +145,14 @@ static int read_metrics(run_job *job, int64_t step)
     return rc == CKPT_OK ? rc : fail_within(rc, TRAINER_STATE_FILE);
 }
 
-static int resolve_step(ckpt_list **found, run_job *job, int64_t step)
+static int resolve_step(ckpt_list **found, struct run_job *job, int64_t step)
 {
     const char *address = arena_format(&job->memory, "%s@%" PRId64, job->run, step);
     return address ? ckpt_store_resolve(found, job->store, address, CKPT_LIST_REMOVED)
                    : CKPT_ENOMEM;
 }
 
-static int compare_with_step(run_job *job, const ckpt_info *info, const char *folder)
+static int compare_with_step(struct run_job *job, const ckpt_info *info, const char *folder)
 {
     const char *address = arena_format(&job->memory, "%s@%s", info->run, info->id);
     ckpt_checkpoint *stored;
@@ -163,7 +163,7 @@ static int compare_with_step(run_job *job, const ckpt_info *info, const char *fo
 }
 
 /* Whoever is told that a folder is in the store may delete it, so every byte is compared. */
-static int confirm_present(run_job *job, const ckpt_info *info, const char *folder)
+static int confirm_present(struct run_job *job, const ckpt_info *info, const char *folder)
 {
     int rc =
         info->state == CKPT_STATE_DAMAGED ? CKPT_ECORRUPT : compare_with_step(job, info, folder);
@@ -175,7 +175,7 @@ static int confirm_present(run_job *job, const ckpt_info *info, const char *fold
     return rc;
 }
 
-static int open_whole(const char **address, run_job *job, const step_folder *folder)
+static int open_whole(const char **address, struct run_job *job, const struct step_folder *folder)
 {
     if (import_folder_is_draft(folder->name))
         return fail(CKPT_EINVAL, "its save did not finish");
@@ -189,8 +189,8 @@ static int open_whole(const char **address, run_job *job, const step_folder *fol
 }
 
 /* `stored` gets the step's checkpoint, whether it is new or not. */
-static int import_folder(ckpt_list **stored, const char **action, run_job *job,
-                         const step_folder *folder)
+static int import_folder(ckpt_list **stored, const char **action, struct run_job *job,
+                         const struct step_folder *folder)
 {
     const char *address;
     TRY(open_whole(&address, job, folder));
@@ -224,7 +224,7 @@ static bool is_folders_fault(int rc)
            rc == CKPT_ECONFLICT || rc == CKPT_ELIMIT || rc == CKPT_EUNSUPPORTED;
 }
 
-static int add_row(run_job *job, const step_folder *folder, const char *action,
+static int add_row(struct run_job *job, const struct step_folder *folder, const char *action,
                    const ckpt_info *info)
 {
     ckpt_table *report = job->report;
@@ -239,7 +239,7 @@ static int add_row(run_job *job, const step_folder *folder, const char *action,
     return table_status(report);
 }
 
-static int visit_folder(run_job *job, const step_folder *folder)
+static int visit_folder(struct run_job *job, const struct step_folder *folder)
 {
     ckpt_list *stored = NULL;
     const char *action = NULL;
@@ -259,20 +259,20 @@ static int visit_folder(run_job *job, const step_folder *folder)
     return rc;
 }
 
-static void work_for(run_job *job, ckpt_op *op)
+static void work_for(struct run_job *job, ckpt_op *op)
 {
     job->op = op;
-    job->opening = (source_options){store_address(job->store), true, &op_meter(op)->cancel,
-                                    job->store->options.timeout_ms};
+    job->opening = (struct source_options){store_address(job->store), true, &op_meter(op)->cancel,
+                                           job->store->options.timeout_ms};
 }
 
 /* A remote source has been listed whole by now. A folder's own fault waits for its turn. */
-static int look_into(run_job *job, const step_folder *folder)
+static int look_into(struct run_job *job, const struct step_folder *folder)
 {
     const char *address = arena_format(&job->memory, "%s/%s/", job->source, folder->name);
     if (!address)
         return CKPT_ENOMEM;
-    file_source *names;
+    struct file_source *names;
     int rc = job->current
                  ? source_open_names(&names, job->current, address + strlen(job->source) + 1)
                  : source_open(&names, address, &job->opening);
@@ -285,7 +285,7 @@ static int look_into(run_job *job, const step_folder *folder)
 
 static int look(ckpt_op *op, void *arg)
 {
-    run_job *job = arg;
+    struct run_job *job = arg;
     work_for(job, op);
     TRY(storage_check_writable(job->store->io));
     TRY(find_folders(job));
@@ -301,7 +301,7 @@ static int import_all(ckpt_op *op, void *arg)
 {
     static const char *const columns[] = {"folder",        "step",      "action", "id",
                                           "logical_bytes", "new_bytes", "problem"};
-    run_job *job = arg;
+    struct run_job *job = arg;
     work_for(job, op);
     TRY(op_new_report(&job->report, op, columns, COUNT_OF(columns)));
     TRY(storage_check_writable(job->store->io));
@@ -318,7 +318,7 @@ static int import_all(ckpt_op *op, void *arg)
 
 static void free_job(void *arg)
 {
-    run_job *job = arg;
+    struct run_job *job = arg;
     source_close(job->current);
     source_close(job->previous);
     ckpt_store_close(job->store);
@@ -328,7 +328,7 @@ static void free_job(void *arg)
     mem_free(job);
 }
 
-static int describe(run_job *job, const char *source, const char *run,
+static int describe(struct run_job *job, const char *source, const char *run,
                     const ckpt_import_options *given)
 {
     ckpt_save *trial;
@@ -364,7 +364,7 @@ int ckpt_import_begin_run(ckpt_import **import, ckpt_store *store, const char *s
     TRY(store_check(store));
     if (!source || !*source)
         return fail(CKPT_EINVAL, "no folder was named");
-    run_job *job = mem_alloc(1, sizeof *job);
+    struct run_job *job = mem_alloc(1, sizeof *job);
     if (!job)
         return CKPT_ENOMEM;
     job->store = store_retain(store);

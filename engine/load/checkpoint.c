@@ -46,8 +46,8 @@ static int report_if_damaged(ckpt_checkpoint *checkpoint, int status)
 }
 
 /* Takes the list, even on failure. The root is read from the store if it is NULL. */
-static int open_listed(ckpt_checkpoint **out, ckpt_store *store, ckpt_list *list, const buffer *top,
-                       bool leads)
+static int open_listed(ckpt_checkpoint **out, ckpt_store *store, ckpt_list *list,
+                       const struct buffer *top, bool leads)
 {
     ckpt_checkpoint *opened = mem_alloc(1, sizeof *opened);
     if (!opened) {
@@ -57,7 +57,7 @@ static int open_listed(ckpt_checkpoint **out, ckpt_store *store, ckpt_list *list
     opened->references = 1;
     opened->store = store_retain(store);
     opened->list = list;
-    listed *one = opened->one = list->checkpoints.items;
+    struct listed *one = opened->one = list->checkpoints.items;
     int rc = leads ? lease_take(&opened->lease, store, one) : CKPT_OK;
     if (rc == CKPT_OK)
         rc = top ? contents_adopt(&opened->stored, store->io, one->save, top)
@@ -105,8 +105,8 @@ int ckpt_checkpoint_open_attachment(ckpt_checkpoint **checkpoint, ckpt_store *st
     return open_address(checkpoint, store, address, name);
 }
 
-static int open_from_store(ckpt_checkpoint **out, ckpt_store *store, const buffer *chosen,
-                           const buffer *top, bool leads)
+static int open_from_store(ckpt_checkpoint **out, ckpt_store *store, const struct buffer *chosen,
+                           const struct buffer *top, bool leads)
 {
     if (!store)
         return fail(CKPT_EINVAL, "the checkpoint is in the mirror, which this rank was not given");
@@ -115,7 +115,7 @@ static int open_from_store(ckpt_checkpoint **out, ckpt_store *store, const buffe
     return open_listed(out, store, list, top, leads);
 }
 
-static bool can_see(const ckpt_run *run, const ckpt_store *store, uid save)
+static bool can_see(const ckpt_run *run, const ckpt_store *store, struct uid save)
 {
     uint64_t size;
     return store && !(store == run->store && run_is_blind(run)) &&
@@ -124,10 +124,10 @@ static bool can_see(const ckpt_run *run, const ckpt_store *store, uid save)
 
 /* Rank 0 reads the root for all, since the others may not be able to. */
 static int open_from_leader(ckpt_checkpoint **out, ckpt_run *run, ckpt_store *store,
-                            const buffer *chosen)
+                            const struct buffer *chosen)
 {
     bool leads = group_leads(&run->ranks);
-    buffer top = {0};
+    struct buffer top = {0};
     int rc = leads ? open_from_store(out, store, chosen, NULL, true) : CKPT_OK;
     if (*out)
         rc = root_encode(&top, &(*out)->stored.top);
@@ -136,7 +136,7 @@ static int open_from_leader(ckpt_checkpoint **out, ckpt_run *run, ckpt_store *st
         rc = open_from_store(out, store ? store : run->store, chosen, &top, false);
     buffer_free(&top);
     TRY(told);
-    crew unused = {0};
+    struct crew unused = {0};
     if (!*out)
         return muster_crew(&unused, &run->ranks, run->options.writers, false, rc);
     (*out)->out_of_sight = !leads && !can_see(run, store, (*out)->one->save);
@@ -144,10 +144,11 @@ static int open_from_leader(ckpt_checkpoint **out, ckpt_run *run, ckpt_store *st
                        CKPT_OK);
 }
 
-int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, choice *chosen, int status)
+int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, struct choice *chosen,
+                             int status)
 {
     *out = NULL;
-    buffer bytes = {0};
+    struct buffer bytes = {0};
     if (status == CKPT_OK && chosen->list) {
         listed_encode(&bytes, chosen_item(chosen));
         buffer_put(&bytes, &chosen->in_mirror, 1);
@@ -165,7 +166,7 @@ int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, choice *chose
         ckpt_checkpoint_close(*out);
         *out = NULL;
     } else if (*out) {
-        const listed *one = (*out)->one;
+        const struct listed *one = (*out)->one;
         (*out)->run = run_retain(run);
         memo_add_witness(&run->seen, one->said.run, one->said.facts.id, one->save);
     }
@@ -177,7 +178,7 @@ int ckpt_run_checkpoint(ckpt_checkpoint **checkpoint, ckpt_run *run, const char 
     REQUIRE(checkpoint);
     *checkpoint = NULL;
     TRY(run_check(run));
-    choice chosen = {0};
+    struct choice chosen = {0};
     int rc = run_join(run);
     if (rc == CKPT_OK && group_leads(&run->ranks)) {
         char *address = run_address(run, ref);
@@ -215,7 +216,7 @@ const ckpt_entry *ckpt_checkpoint_entry(const ckpt_checkpoint *checkpoint, size_
 const ckpt_entry *ckpt_checkpoint_find(const ckpt_checkpoint *checkpoint, ckpt_kind kind,
                                        const char *name, int32_t rank)
 {
-    const root_entry *found =
+    const struct root_entry *found =
         checkpoint && name ? root_find(&checkpoint->stored.top, kind, name, rank) : NULL;
     return found ? &found->entry : NULL;
 }

@@ -6,20 +6,21 @@
 
 #include <string.h>
 
-typedef struct comparison {
-    map before; /* from the bytes that a chunk covers to the chunk */
-    buffer key;
+struct comparison {
+    struct map before; /* from the bytes that a chunk covers to the chunk */
+    struct buffer key;
     uint64_t changed, incomparable;
-} comparison;
+};
 
 /* Chunks of ranges are comparable whenever they cover the same bytes; chunks of boxes, within one
  * box. */
-static int name_bytes(buffer *key, const stored_piece *piece, uint64_t local, uint32_t size)
+static int name_bytes(struct buffer *key, const struct stored_piece *piece, uint64_t local,
+                      uint32_t size)
 {
     key->size = 0;
     if (!piece->area.extent) {
         region_encode(key, &piece->entry,
-                      &(region){.start = piece->area.start + local, .size = size});
+                      &(struct region){.start = piece->area.start + local, .size = size});
     } else {
         region_encode(key, &piece->entry, &piece->area);
         buffer_put_varint(key, local);
@@ -28,14 +29,14 @@ static int name_bytes(buffer *key, const stored_piece *piece, uint64_t local, ui
     return buffer_status(key);
 }
 
-static int remember(comparison *job, const chunk *row)
+static int remember(struct comparison *job, const struct chunk *row)
 {
     return map_put(&job->before, job->key.data, job->key.size, row);
 }
 
-static int compare(comparison *job, const chunk *row)
+static int compare(struct comparison *job, const struct chunk *row)
 {
-    const chunk *before = map_get(&job->before, job->key.data, job->key.size);
+    const struct chunk *before = map_get(&job->before, job->key.data, job->key.size);
     if (!before)
         job->incomparable += row->raw_size;
     else if (memcmp(&before->address, &row->address, sizeof row->address) != 0)
@@ -43,11 +44,12 @@ static int compare(comparison *job, const chunk *row)
     return CKPT_OK;
 }
 
-static int each_chunk(comparison *job, const contents *stored, const root_entry *entry,
-                      int (*visit)(comparison *job, const chunk *row))
+static int each_chunk(struct comparison *job, const struct contents *stored,
+                      const struct root_entry *entry,
+                      int (*visit)(struct comparison *job, const struct chunk *row))
 {
     for (size_t i = 0; i < entry->tile_count; i++) {
-        const stored_piece *piece;
+        const struct stored_piece *piece;
         TRY(contents_piece(&piece, stored, entry, &entry->tiles[i]));
         uint64_t local = 0;
         for (size_t j = 0; j < piece->chunk_count; local += piece->chunks[j++].raw_size) {
@@ -75,14 +77,15 @@ static void add_row(ckpt_table *table, const ckpt_entry *entry, const char *chan
     table_add_integer(table, (int64_t)changed);
 }
 
-static int add_common(ckpt_table *table, const contents *from, const root_entry *before,
-                      const contents *to, const root_entry *after)
+static int add_common(ckpt_table *table, const struct contents *from,
+                      const struct root_entry *before, const struct contents *to,
+                      const struct root_entry *after)
 {
     if (!entry_same_type(&before->entry, &after->entry)) {
         add_row(table, &after->entry, "reshaped", after->entry.size);
         return CKPT_OK;
     }
-    comparison job = {0};
+    struct comparison job = {0};
     int rc = each_chunk(&job, from, before, remember);
     if (rc == CKPT_OK)
         rc = each_chunk(&job, to, after, compare);
@@ -93,7 +96,7 @@ static int add_common(ckpt_table *table, const contents *from, const root_entry 
     return rc;
 }
 
-static int add_rows(ckpt_table *table, const contents *from, const contents *to)
+static int add_rows(ckpt_table *table, const struct contents *from, const struct contents *to)
 {
     for (size_t i = 0, j = 0; i < from->top.entry_count || j < to->top.entry_count;) {
         int order = i == from->top.entry_count ? 1

@@ -14,40 +14,41 @@ struct ckpt_checkpoint {
     ckpt_store *store;
     ckpt_run *run; /* whose memo learns of what is loaded, or NULL */
     ckpt_list *list;
-    listed *one; /* the list's only item */
-    contents stored;
-    heartbeat lease; /* on the rank that leads */
+    struct listed *one; /* the list's only item */
+    struct contents stored;
+    struct heartbeat lease; /* on the rank that leads */
     /* If the run gathers, who can read it, which a mirror may make more than can write. */
-    crew readers;
+    struct crew readers;
     bool out_of_sight;
 };
 
 /* Collective. Opens on every rank the checkpoint that the leader chose, and frees the choice.
  * `status` is each rank's so far. If the leader chose nothing, it gives NULL. */
-int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, choice *chosen, int status);
+int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, struct choice *chosen,
+                             int status);
 
 /* A region of a stored entry, which is not empty, and the memory that wants it. */
-typedef struct target {
-    const root_entry *stored;
-    region area;
-    view memory;
-} target;
+struct target {
+    const struct root_entry *stored;
+    struct region area;
+    struct view memory;
+};
 
 struct ckpt_load {
     ckpt_checkpoint *checkpoint;
-    arena memory;
-    VEC(target) targets;
-    failure refused;
-    site origin;
-    uplink *link;
-    fetch_list wanted;
-    meter *progress;
+    struct arena memory;
+    VEC(struct target) targets;
+    struct failure refused;
+    struct site origin;
+    struct uplink *link;
+    struct fetch_list wanted;
+    struct meter *progress;
     pthread_mutex_t lock; /* guards the rest while the reader runs */
-    VEC(location) damaged;
-    fetch_list lost; /* damaged here, and to be read from the mirror */
+    VEC(struct location) damaged;
+    struct fetch_list lost; /* damaged here, and to be read from the mirror */
 };
 
 /* Fills the targets on this thread. */
-int load_fill(ckpt_load *load, meter *progress);
+int load_fill(ckpt_load *load, struct meter *progress);
 
 #endif

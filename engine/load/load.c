@@ -11,10 +11,10 @@
 #include <unistd.h>
 
 /* A target, and one stored piece that has bytes for it. */
-typedef struct meeting {
-    const target *to;
-    const stored_piece *from;
-} meeting;
+struct meeting {
+    const struct target *to;
+    const struct stored_piece *from;
+};
 
 int ckpt_load_begin(ckpt_load **load, ckpt_checkpoint *checkpoint)
 {
@@ -56,8 +56,8 @@ static int add_target(ckpt_load *load, const ckpt_piece *given)
                       .rank = given->flags & CKPT_PIECE_PER_RANK
                                   ? (int32_t)min_u64(given->rank, INT32_MAX)
                                   : CKPT_SHARED};
-    target added = {.stored =
-                        root_find(&load->checkpoint->stored.top, key.kind, key.name, key.rank)};
+    struct target added = {
+        .stored = root_find(&load->checkpoint->stored.top, key.kind, key.name, key.rank)};
     if (!added.stored)
         return fail(CKPT_ENOTFOUND, "%s has no %s", listed_label(load->checkpoint->one).text,
                     entry_label(&key).text);
@@ -89,37 +89,37 @@ static int read_needed_parts(ckpt_load *load)
     if (!needed)
         return CKPT_ENOMEM;
     VEC_EACH (to, &load->targets) {
-        tile_range near = root_tiles_near(to->stored, &to->area);
-        for (const tile *each = near.first; each < near.end; each++)
+        struct tile_range near = root_tiles_near(to->stored, &to->area);
+        for (const struct tile *each = near.first; each < near.end; each++)
             needed[each->rank] |= region_may_meet(&to->stored->entry, &to->area, &each->area);
     }
     return checkpoint_read_parts(load->checkpoint, needed, &load->progress->cancel);
 }
 
-static int want_chunks(ckpt_load *load, meeting *pair)
+static int want_chunks(ckpt_load *load, struct meeting *pair)
 {
-    const stored_piece *piece = pair->from;
-    walker from, to;
+    const struct stored_piece *piece = pair->from;
+    struct walker from, to;
     walker_init(&from, &piece->entry, &piece->area);
     walker_init(&to, &piece->entry, &pair->to->area);
     uint64_t local = 0;
     for (size_t i = 0; i < piece->chunk_count; local += piece->chunks[i++].raw_size) {
-        const chunk *row = &piece->chunks[i];
-        overlap shared = overlap_begin(&from, local, row->raw_size, &to);
+        const struct chunk *row = &piece->chunks[i];
+        struct overlap shared = overlap_begin(&from, local, row->raw_size, &to);
         if (overlap_next(&shared))
-            TRY(VEC_PUSH(&load->wanted, (fetch){row, pair, local}));
+            TRY(VEC_PUSH(&load->wanted, (struct fetch){row, pair, local}));
     }
     return CKPT_OK;
 }
 
-static int plan_target(ckpt_load *load, const target *to)
+static int plan_target(ckpt_load *load, const struct target *to)
 {
-    const root_entry *stored = to->stored;
-    tile_range near = root_tiles_near(stored, &to->area);
-    for (const tile *each = near.first; each < near.end; each++) {
+    const struct root_entry *stored = to->stored;
+    struct tile_range near = root_tiles_near(stored, &to->area);
+    for (const struct tile *each = near.first; each < near.end; each++) {
         if (!region_may_meet(&stored->entry, &to->area, &each->area))
             continue;
-        meeting *pair = arena_alloc(&load->memory, 1, sizeof *pair);
+        struct meeting *pair = arena_alloc(&load->memory, 1, sizeof *pair);
         if (!pair)
             return CKPT_ENOMEM;
         pair->to = to;
@@ -130,22 +130,23 @@ static int plan_target(ckpt_load *load, const target *to)
     return CKPT_OK;
 }
 
-static int take_chunk(void *arg, const fetch *wanted, const uint8_t *stored, const uint8_t *raw)
+static int take_chunk(void *arg, const struct fetch *wanted, const uint8_t *stored,
+                      const uint8_t *raw)
 {
     (void)stored;
     ckpt_load *load = arg;
-    const meeting *pair = wanted->context;
-    walker from, to;
+    const struct meeting *pair = wanted->context;
+    struct walker from, to;
     walker_init(&from, &pair->from->entry, &pair->from->area);
     walker_init(&to, &pair->from->entry, &pair->to->area);
-    overlap shared = overlap_begin(&from, wanted->local, wanted->row->raw_size, &to);
+    struct overlap shared = overlap_begin(&from, wanted->local, wanted->row->raw_size, &to);
     return uplink_deliver(load->link, &pair->to->memory, &shared, raw, wanted->local,
                           load->progress);
 }
 
-static int fail_at(const fetch *wanted)
+static int fail_at(const struct fetch *wanted)
 {
-    const meeting *pair = wanted->context;
+    const struct meeting *pair = wanted->context;
     return fail_within(CKPT_ECORRUPT, "%s: %s", entry_label(&pair->from->entry).text,
                        key_of_pack(wanted->row->pack.id).text);
 }
@@ -157,7 +158,7 @@ static ckpt_store *mirror_of(const ckpt_checkpoint *checkpoint)
     return remote == checkpoint->store ? NULL : remote;
 }
 
-static int note_damage(void *arg, const fetch *wanted, location place)
+static int note_damage(void *arg, const struct fetch *wanted, struct location place)
 {
     ckpt_load *load = arg;
     pthread_mutex_lock(&load->lock);
@@ -168,19 +169,19 @@ static int note_damage(void *arg, const fetch *wanted, location place)
     return rc;
 }
 
-typedef struct rescue {
+struct rescue {
     ckpt_load *load;
     ckpt_store *remote;
-    catalog *index;
-    scratch scratches[MAX_THREADS];
-} rescue;
+    struct catalog *index;
+    struct scratch scratches[MAX_THREADS];
+};
 
 static int rescue_chunk(void *arg, unsigned worker, size_t index)
 {
-    rescue *job = arg;
-    const fetch *wanted = &job->load->lost.items[index];
-    scratch *own = &job->scratches[worker];
-    chunk row = *wanted->row;
+    struct rescue *job = arg;
+    const struct fetch *wanted = &job->load->lost.items[index];
+    struct scratch *own = &job->scratches[worker];
+    struct chunk row = *wanted->row;
     int rc = copy_find_chunk(&row, job->remote, job->index, own, job->load->progress);
     if (rc == CKPT_OK)
         return take_chunk(job->load, wanted, NULL, own->decoded.data);
@@ -193,8 +194,8 @@ static int rescue_chunk(void *arg, unsigned worker, size_t index)
 static int rescue_from_mirror(ckpt_load *load)
 {
     ckpt_checkpoint *checkpoint = load->checkpoint;
-    rescue job = {.load = load, .remote = mirror_of(checkpoint)};
-    catalog *spare;
+    struct rescue job = {.load = load, .remote = mirror_of(checkpoint)};
+    struct catalog *spare;
     int rc = index_complete(&job.index, &spare, job.remote, INDEX_CHUNKS);
     if (rc == CKPT_OK)
         rc = parallel_for(
@@ -215,7 +216,7 @@ static int rescue_from_mirror(ckpt_load *load)
     return CKPT_OK;
 }
 
-int load_fill(ckpt_load *load, meter *progress)
+int load_fill(ckpt_load *load, struct meter *progress)
 {
     ckpt_checkpoint *checkpoint = load->checkpoint;
     ckpt_store *store = checkpoint->store;
@@ -224,12 +225,12 @@ int load_fill(ckpt_load *load, meter *progress)
     TRY(read_needed_parts(load));
     VEC_EACH (to, &load->targets)
         TRY(plan_target(load, to));
-    reading job = {.io = store->io,
-                   .progress = load->progress,
-                   .threads = store->options.threads,
-                   .take = take_chunk,
-                   .damaged = note_damage,
-                   .arg = load};
+    struct reading job = {.io = store->io,
+                          .progress = load->progress,
+                          .threads = store->options.threads,
+                          .take = take_chunk,
+                          .damaged = note_damage,
+                          .arg = load};
     int rc = reader_run(&job, &load->wanted);
     if (rc == CKPT_OK && load->lost.count > 0)
         rc = rescue_from_mirror(load);

@@ -3,7 +3,7 @@
 int checkpoint_restore_together(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces, size_t count,
                                 int (*restore)(void *, ckpt_checkpoint *), void *arg)
 {
-    group *ranks = &checkpoint->run->ranks;
+    struct group *ranks = &checkpoint->run->ranks;
     TRY(run_gathers(checkpoint->run)
             ? ckpt_checkpoint_scatter(checkpoint, pieces, count)
             : group_agree(ranks, ckpt_checkpoint_load(checkpoint, pieces, count)));

@@ -14,29 +14,29 @@ enum {
     MOST_VANISHED = 3
 };
 
-typedef struct resuming {
+struct resuming {
     ckpt_run *run;
     ckpt_resume_options options;
     char *address;
     char *start_from;
     bool has_forked; /* the leader has chosen `start_from` */
     bool falls_back;
-    map tried;      /* the leader's set of the saves that did not load */
-    failure damage; /* why the newest did not */
-    uid last_save;  /* the leader's last choice */
-    failure last_failure;
+    struct map tried;      /* the leader's set of the saves that did not load */
+    struct failure damage; /* why the newest did not */
+    struct uid last_save;  /* the leader's last choice */
+    struct failure last_failure;
     unsigned vanished;
     bool has_recovered;
-} resuming;
+};
 
 /* Those marked as damaged come last, but they do come: only part of a checkpoint may be needed, and
  * its objects may have been put back. */
-static int choose_untried(choice *chosen, resuming *job)
+static int choose_untried(struct choice *chosen, struct resuming *job)
 {
-    choice marked;
+    struct choice marked;
     TRY(choose_newest(chosen, job->run, CKPT_STATE_LIVE, &job->tried));
     TRY(choose_newest(&marked, job->run, CKPT_STATE_DAMAGED, &job->tried));
-    const listed *whole = chosen_item(chosen), *damaged = chosen_item(&marked);
+    const struct listed *whole = chosen_item(chosen), *damaged = chosen_item(&marked);
     if (!whole) {
         *chosen = marked;
         return CKPT_OK;
@@ -49,33 +49,34 @@ static int choose_untried(choice *chosen, resuming *job)
 }
 
 /* Brings the log up to what the store really has of the run. */
-static int recover_in(ckpt_store *store, resuming *job)
+static int recover_in(ckpt_store *store, struct resuming *job)
 {
     ckpt_run *run = job->run;
     TRY(recheck_for(store, run->name));
-    adopter terms = {.store = store,
-                     .run = run->name,
-                     .generation = mirror_last_seen(run->copy).generation,
-                     .awaits_mirror = run->copy && store == run->store};
+    struct adopter terms = {.store = store,
+                            .run = run->name,
+                            .generation = mirror_last_seen(run->copy).generation,
+                            .awaits_mirror = run->copy && store == run->store};
     TRY(adoption_before_resume(&terms));
     failure_keep(&job->damage, failure_raise(&terms.unsound));
     return CKPT_OK;
 }
 
-static int in_both_stores(resuming *job, int (*step)(ckpt_store *store, resuming *job))
+static int in_both_stores(struct resuming *job,
+                          int (*step)(ckpt_store *store, struct resuming *job))
 {
     TRY(step(job->run->store, job));
     int rc = job->run->remote ? step(job->run->remote, job) : CKPT_OK;
     return rc == CKPT_OK ? rc : fail_within(rc, "the mirror cannot be read");
 }
 
-static int check_fresh_start(ckpt_store *store, resuming *job)
+static int check_fresh_start(ckpt_store *store, struct resuming *job)
 {
     (void)job;
     return store->options.flags & CKPT_STORE_FORCE ? CKPT_OK : adoption_check_fresh_start(store);
 }
 
-static int choose_next(choice *chosen, resuming *job)
+static int choose_next(struct choice *chosen, struct resuming *job)
 {
     const char *name = job->run->name;
     if (job->has_forked)
@@ -89,7 +90,7 @@ static int choose_next(choice *chosen, resuming *job)
     if (job->last_failure.status == CKPT_ECORRUPT)
         TRY(map_mark(&job->tried, &job->last_save, sizeof job->last_save));
     TRY(choose_untried(chosen, job));
-    const listed *one = chosen_item(chosen);
+    const struct listed *one = chosen_item(chosen);
     /* A predecessor that is still alive may have rotated the checkpoint away under the load. If it
      * is still the newest, then what was not found is one of its entries. */
     if (job->last_failure.status == CKPT_ENOTFOUND &&
@@ -120,7 +121,7 @@ static int choose_next(choice *chosen, resuming *job)
     return CKPT_OK;
 }
 
-static int restore(resuming *job, ckpt_checkpoint *checkpoint)
+static int restore(struct resuming *job, ckpt_checkpoint *checkpoint)
 {
     const ckpt_resume_options *options = &job->options;
     TRY(resume_fit_check(checkpoint, options));
@@ -129,10 +130,10 @@ static int restore(resuming *job, ckpt_checkpoint *checkpoint)
 }
 
 /* `*again` is set if this checkpoint failed and another may do. */
-static int try_next(ckpt_checkpoint **resumed, bool *again, resuming *job)
+static int try_next(ckpt_checkpoint **resumed, bool *again, struct resuming *job)
 {
     ckpt_run *run = job->run;
-    choice chosen = {0};
+    struct choice chosen = {0};
     int rc =
         group_agree(&run->ranks, group_leads(&run->ranks) ? choose_next(&chosen, job) : CKPT_OK);
     if (rc != CKPT_OK) {
@@ -144,7 +145,7 @@ static int try_next(ckpt_checkpoint **resumed, bool *again, resuming *job)
         rc = restore(job, *resumed);
     if (rc == CKPT_OK)
         return rc;
-    job->last_failure = (failure){0};
+    job->last_failure = (struct failure){0};
     failure_keep(&job->last_failure, rc);
     *again = job->falls_back &&
              (rc == CKPT_ECORRUPT || (rc == CKPT_ENOTFOUND && job->vanished++ < MOST_VANISHED));
@@ -155,12 +156,12 @@ static int try_next(ckpt_checkpoint **resumed, bool *again, resuming *job)
     return failure_raise(&job->last_failure);
 }
 
-static void continue_from(resuming *job, const listed *one)
+static void continue_from(struct resuming *job, const struct listed *one)
 {
     ckpt_run *run = job->run;
-    const summary *facts = &one->said.facts;
-    run->job = (job_history){.last = facts->id};
-    run->last_save = (uid){0};
+    const struct summary *facts = &one->said.facts;
+    run->job = (struct job_history){.last = facts->id};
+    run->last_save = (struct uid){0};
     if (strcmp(one->said.run, run->name) == 0) {
         run->job.has_resumed = true;
         run->job.last_step = facts->step;
@@ -174,7 +175,7 @@ static void continue_from(resuming *job, const listed *one)
                    job->damage.message);
 }
 
-static int take_start(resuming *job)
+static int take_start(struct resuming *job)
 {
     if (!job->falls_back)
         return fail(CKPT_EINVAL,
@@ -184,7 +185,8 @@ static int take_start(resuming *job)
     return job->start_from ? CKPT_OK : CKPT_ENOMEM;
 }
 
-static int resume(ckpt_checkpoint **resumed, resuming *job, const ckpt_resume_options *options)
+static int resume(ckpt_checkpoint **resumed, struct resuming *job,
+                  const ckpt_resume_options *options)
 {
     ckpt_run *run = job->run;
     int rc = run_join(run); /* first, since blind ranks make it collective */
@@ -220,7 +222,7 @@ int ckpt_run_resume(ckpt_checkpoint **resumed, ckpt_run *run, const ckpt_resume_
     REQUIRE(resumed);
     *resumed = NULL;
     TRY(run_check(run));
-    resuming job = {.run = run};
+    struct resuming job = {.run = run};
     int rc = resume(resumed, &job, options);
     mem_free(job.address);
     mem_free(job.start_from);

@@ -23,12 +23,12 @@ enum {
 };
 
 /* Entries for a message. */
-typedef struct misfits {
+struct misfits {
     char text[ERROR_MESSAGE_SIZE];
     size_t count, named;
-} misfits;
+};
 
-static void add_misfit(misfits *list, const ckpt_entry *entry, const char *detail)
+static void add_misfit(struct misfits *list, const ckpt_entry *entry, const char *detail)
 {
     size_t size = strlen(list->text);
     list->count++;
@@ -37,7 +37,7 @@ static void add_misfit(misfits *list, const ckpt_entry *entry, const char *detai
                  entry_label(entry).text, detail);
 }
 
-static const char *name_misfits(misfits *list)
+static const char *name_misfits(struct misfits *list)
 {
     size_t size = strlen(list->text);
     if (list->count > list->named)
@@ -57,15 +57,15 @@ static bool is_known_by_size(const ckpt_piece *piece)
 static int place_pieces(uint8_t *placed, const ckpt_checkpoint *checkpoint,
                         const ckpt_resume_options *options)
 {
-    const root *top = &checkpoint->stored.top;
+    const struct root *top = &checkpoint->stored.top;
     bool allows_shorter = options->flags & CKPT_RESUME_ALLOW_SHORTER;
-    misfits resized = {0};
+    struct misfits resized = {0};
     for (size_t i = 0; i < options->piece_count; i++) {
         ckpt_piece piece;
         TRY(piece_read(&piece, options->pieces, i));
         int32_t rank = piece.flags & CKPT_PIECE_PER_RANK ? (int32_t)min_u64(piece.rank, INT32_MAX)
                                                          : CKPT_SHARED;
-        const root_entry *found = root_find(top, piece.kind, piece.name, rank);
+        const struct root_entry *found = root_find(top, piece.kind, piece.name, rank);
         if (!found)
             continue; /* a load refuses that */
         size_t index = (size_t)(found - top->entries);
@@ -107,7 +107,7 @@ static void answer_with_union(void *arg, void *all, size_t size, uint32_t world_
         memcpy(marks + rank * size, marks, size);
 }
 
-static int join_marks(uint8_t *placed, size_t size, group *ranks)
+static int join_marks(uint8_t *placed, size_t size, struct group *ranks)
 {
     for (size_t at = 0; ranks->comm.all_gather && at < size; at += GROUP_SLICE_BYTES)
         TRY(group_consult(ranks, placed + at, min_u64(size - at, GROUP_SLICE_BYTES),
@@ -117,7 +117,7 @@ static int join_marks(uint8_t *placed, size_t size, group *ranks)
 
 /* Ranks that cannot reach each other can answer only for their own entries, and for those of ranks
  * that the job no longer has. */
-static bool needs_place(const ckpt_entry *entry, const group *ranks)
+static bool needs_place(const ckpt_entry *entry, const struct group *ranks)
 {
     if (entry->kind == CKPT_BLOB && text_starts_with(entry->name, OWN_BLOBS))
         return false;
@@ -127,7 +127,7 @@ static bool needs_place(const ckpt_entry *entry, const group *ranks)
 
 static int refuse_unused(const uint8_t *placed, const ckpt_checkpoint *checkpoint)
 {
-    misfits unused = {0};
+    struct misfits unused = {0};
     for (size_t i = 0; i < ckpt_checkpoint_count(checkpoint); i++) {
         const ckpt_entry *entry = ckpt_checkpoint_entry(checkpoint, i);
         if (!(placed[i / 8] >> i % 8 & 1) && needs_place(entry, &checkpoint->run->ranks))
@@ -142,7 +142,7 @@ static int refuse_unused(const uint8_t *placed, const ckpt_checkpoint *checkpoin
 
 int resume_fit_check(ckpt_checkpoint *checkpoint, const ckpt_resume_options *options)
 {
-    group *ranks = &checkpoint->run->ranks;
+    struct group *ranks = &checkpoint->run->ranks;
     size_t size = ckpt_checkpoint_count(checkpoint) / 8 + 1;
     uint8_t *placed = mem_alloc(size, 1);
     int rc = placed ? place_pieces(placed, checkpoint, options) : CKPT_ENOMEM;

@@ -2,53 +2,55 @@
 #include "engine/gather/setup.h"
 #include "engine/load/internal.h"
 
-typedef struct scatter {
+struct scatter {
     ckpt_checkpoint *checkpoint;
     ckpt_run *run;
     ckpt_load *asked; /* checks and holds the caller's pieces */
-    view_list pieces;
-    route path;
-} scatter;
+    struct view_list pieces;
+    struct route path;
+};
 
 /* Where a hub's load leaves one chunk. */
-typedef struct sorter {
-    const scatter *job;
-    const stop *place;
-} sorter;
+struct sorter {
+    const struct scatter *job;
+    const struct stop *place;
+};
 
 static int sort_into_parcels(void *arg, uint64_t offset, void *bytes, size_t size)
 {
-    const sorter *to = arg;
+    const struct sorter *to = arg;
     route_shuffle(&to->job->path, to->place, to->job->run->gather.gate.host.data, offset, bytes,
                   size, FROM_HUBS);
     return CKPT_OK;
 }
 
 /* A chunk that is one parcel is loaded straight into the window. */
-static int want_stop(ckpt_load *load, const scatter *job, const stop *place)
+static int want_stop(ckpt_load *load, const struct scatter *job, const struct stop *place)
 {
     const ckpt_entry *entry = &place->of->entry;
-    const parcel *first = &job->path.parcels.items[place->first];
-    target added = {root_find(&job->checkpoint->stored.top, entry->kind, entry->name, entry->rank),
-                    place->area,
-                    {.data = job->run->gather.gate.host.data + first->at}};
+    const struct parcel *first = &job->path.parcels.items[place->first];
+    struct target added = {
+        root_find(&job->checkpoint->stored.top, entry->kind, entry->name, entry->rank),
+        place->area,
+        {.data = job->run->gather.gate.host.data + first->at}};
     if (!added.stored || !entry_same_type(&added.stored->entry, entry))
         return fail(CKPT_EINVAL, "the ranks are loading different checkpoints");
     if (place->count > 1 || first->size < place->area.size) {
-        added.memory = (view){.stream = sort_into_parcels, .stream_label = entry->name};
-        added.memory.stream_arg = arena_copy(&load->memory, &(sorter){job, place}, sizeof(sorter));
+        added.memory = (struct view){.stream = sort_into_parcels, .stream_label = entry->name};
+        added.memory.stream_arg =
+            arena_copy(&load->memory, &(struct sorter){job, place}, sizeof(struct sorter));
         if (!added.memory.stream_arg)
             return CKPT_ENOMEM;
     }
     return VEC_PUSH(&load->targets, added);
 }
 
-static int read_stops(const scatter *job, stretch stops)
+static int read_stops(const struct scatter *job, struct stretch stops)
 {
     ckpt_load *load;
     TRY(ckpt_load_begin(&load, job->checkpoint));
-    meter progress = {0};
-    failure result = {0};
+    struct meter progress = {0};
+    struct failure result = {0};
     for (size_t i = stops.first; i < stops.end && result.status == CKPT_OK; i++)
         failure_keep(&result, want_stop(load, job, &job->path.stops.items[i]));
     if (result.status == CKPT_OK)
@@ -57,7 +59,8 @@ static int read_stops(const scatter *job, stretch stops)
     return failure_raise(&result);
 }
 
-static int make_claims(buffer *claims, scatter *job, const ckpt_piece *pieces, size_t count)
+static int make_claims(struct buffer *claims, struct scatter *job, const ckpt_piece *pieces,
+                       size_t count)
 {
     TRY(ckpt_load_begin(&job->asked, job->checkpoint));
     TRY(ckpt_load_add(job->asked, pieces, count));
@@ -70,10 +73,10 @@ static int make_claims(buffer *claims, scatter *job, const ckpt_piece *pieces, s
     return buffer_status(claims);
 }
 
-static int plan_scatter(scatter *job, const ckpt_piece *pieces, size_t count)
+static int plan_scatter(struct scatter *job, const ckpt_piece *pieces, size_t count)
 {
     ckpt_run *run = job->run;
-    buffer claims = {0};
+    struct buffer claims = {0};
     int status = make_claims(&claims, job, pieces, count);
     int rc = muster_route(&job->path, &run->gather, &run->ranks, &job->checkpoint->readers, &claims,
                           FROM_HUBS, &status);
@@ -84,9 +87,9 @@ static int plan_scatter(scatter *job, const ckpt_piece *pieces, size_t count)
     return group_agree(&run->ranks, status);
 }
 
-static int move(scatter *job)
+static int move(struct scatter *job)
 {
-    failure own = {0};
+    struct failure own = {0};
     VEC_EACH (turn, &job->path.laps) {
         if (own.status == CKPT_OK && turn->stops.end > turn->stops.first)
             failure_keep(&own, read_stops(job, turn->stops));
@@ -98,12 +101,12 @@ static int move(scatter *job)
 int ckpt_checkpoint_scatter(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces, size_t count)
 {
     TRY(checkpoint_check(checkpoint));
-    scatter job = {.checkpoint = checkpoint, .run = checkpoint->run};
+    struct scatter job = {.checkpoint = checkpoint, .run = checkpoint->run};
     if (!job.run || !run_gathers(job.run))
         return fail(CKPT_EINVAL,
                     "a scatter needs a checkpoint that was opened by a run that gathers");
     TRY(run_check(job.run));
-    failure result = {0};
+    struct failure result = {0};
     if (failure_keep(&result, plan_scatter(&job, pieces, count)) == CKPT_OK)
         failure_keep(&result, move(&job));
     route_free(&job.path);

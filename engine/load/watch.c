@@ -18,20 +18,20 @@ enum {
 
 struct ckpt_watch {
     ckpt_run *run;
-    arena memory;
+    struct arena memory;
     ckpt_watch_options options;
     int64_t last_step;
     const char *last_tag;
     ckpt_op *waiting;
 
     /* The leader's. They belong to `waiting` while there is one. */
-    map done;       /* ids that were given, or removed before they could be */
-    map unloadable; /* by save, since a repair gives the same id a new one */
+    struct map done;       /* ids that were given, or removed before they could be */
+    struct map unloadable; /* by save, since a repair gives the same id a new one */
     bool has_looked, ended;
-    choice next;
+    struct choice next;
 };
 
-static bool is_wanted(const ckpt_watch *watch, const summary *facts)
+static bool is_wanted(const ckpt_watch *watch, const struct summary *facts)
 {
     const char *metric = watch->options.metric;
     return facts->step >= watch->options.from_step && facts->step <= watch->last_step &&
@@ -39,10 +39,11 @@ static bool is_wanted(const ckpt_watch *watch, const summary *facts)
            !map_get(&watch->done, &facts->id, sizeof facts->id);
 }
 
-static int consider(ckpt_watch *watch, const run_state *run, const checkpoint_state *saved)
+static int consider(ckpt_watch *watch, const struct run_state *run,
+                    const struct checkpoint_state *saved)
 {
     ckpt_store *store = watch->run->store;
-    const summary *facts = &saved->facts;
+    const struct summary *facts = &saved->facts;
     if (!is_wanted(watch, facts))
         return CKPT_OK;
     if (saved->state == CKPT_STATE_REMOVED) {
@@ -53,35 +54,35 @@ static int consider(ckpt_watch *watch, const run_state *run, const checkpoint_st
                        run->name, facts->step);
         return map_mark(&watch->done, &facts->id, sizeof facts->id);
     }
-    if (watch->next.list || map_get(&watch->unloadable, &saved->held.save, sizeof(uid)))
+    if (watch->next.list || map_get(&watch->unloadable, &saved->held.save, sizeof(struct uid)))
         return CKPT_OK;
     if (saved->state == CKPT_STATE_DAMAGED) {
         store_warn(store, "the watch passes over %s@%" PRId64 ", which is known to be damaged",
                    run->name, facts->step);
-        return map_mark(&watch->unloadable, &saved->held.save, sizeof(uid));
+        return map_mark(&watch->unloadable, &saved->held.save, sizeof(struct uid));
     }
     TRY(list_new(&watch->next.list));
     return list_add(watch->next.list, run, saved);
 }
 
 /* Only the latest counts, so a run that is rolled back or trained further has not ended. */
-static bool has_reached_end(const ckpt_watch *watch, const run_state *run)
+static bool has_reached_end(const ckpt_watch *watch, const struct run_state *run)
 {
-    const checkpoint_state *latest = run_last(run, false);
+    const struct checkpoint_state *latest = run_last(run, false);
     if (!latest || !watch->options.until)
         return false;
     if (!watch->last_tag)
         return latest->facts.step >= watch->last_step;
-    const run_tag *tagged = run_find_tag(run, watch->last_tag);
+    const struct run_tag *tagged = run_find_tag(run, watch->last_tag);
     return tagged && uid_equal(tagged->id, latest->facts.id);
 }
 
-static int look_for_next(void *arg, state *now)
+static int look_for_next(void *arg, struct state *now)
 {
     ckpt_watch *watch = arg;
     if (!watch->has_looked && state_require_whole(now, "a complete watch") != CKPT_OK)
         store_warn(watch->run->store, "%s", ckpt_error_message());
-    run_state *run;
+    struct run_state *run;
     TRY(state_find_run(&run, now, watch->run->name));
     for (size_t i = 0; run && i < run->checkpoints.count; i++)
         TRY(consider(watch, run, &run->checkpoints.items[i]));
@@ -127,7 +128,7 @@ static void release_nothing(void *arg)
 }
 
 /* On the leader. Leaves `chosen` empty at the end of the watch. */
-static int choose_next(choice *chosen, ckpt_watch *watch, int64_t timeout_ms)
+static int choose_next(struct choice *chosen, ckpt_watch *watch, int64_t timeout_ms)
 {
     if (!watch->waiting) {
         choice_free(&watch->next);
@@ -140,7 +141,7 @@ static int choose_next(choice *chosen, ckpt_watch *watch, int64_t timeout_ms)
     watch->waiting = NULL;
     TRY(rc);
     *chosen = watch->next;
-    watch->next = (choice){0};
+    watch->next = (struct choice){0};
     return CKPT_OK;
 }
 
@@ -151,25 +152,25 @@ static int load(const ckpt_watch *watch, ckpt_checkpoint *checkpoint)
                                        options->restore, options->restore_arg);
 }
 
-typedef struct attempt {
+struct attempt {
     ckpt_watch *watch;
-    uid id, save;
-    failure result;
-} attempt;
+    struct uid id, save;
+    struct failure result;
+};
 
 /* If the checkpoint is still there, then what was not found is one of its entries. */
-static int look_for_removal(void *arg, state *now)
+static int look_for_removal(void *arg, struct state *now)
 {
-    const attempt *tried = arg;
-    run_state *run;
+    const struct attempt *tried = arg;
+    struct run_state *run;
     TRY(state_find_run(&run, now, tried->watch->run->name));
-    const checkpoint_state *saved = run ? run_find(run, tried->id) : NULL;
+    const struct checkpoint_state *saved = run ? run_find(run, tried->id) : NULL;
     bool stands = saved && checkpoint_exists(saved) && uid_equal(saved->held.save, tried->save);
     return stands ? failure_raise(&tried->result) : CKPT_OK;
 }
 
 /* On the leader. Fails unless the checkpoint loaded, or the watch can go on without it. */
-static int take_note(attempt *tried)
+static int take_note(struct attempt *tried)
 {
     ckpt_watch *watch = tried->watch;
     if (tried->result.status == CKPT_OK)
@@ -183,16 +184,16 @@ static int take_note(attempt *tried)
 /* `*again` is set if the checkpoint was damaged, or removed under the load. */
 static int try_next(ckpt_checkpoint **out, bool *again, ckpt_watch *watch, int64_t timeout_ms)
 {
-    group *ranks = &watch->run->ranks;
-    choice chosen = {0};
+    struct group *ranks = &watch->run->ranks;
+    struct choice chosen = {0};
     int rc =
         group_agree(ranks, group_leads(ranks) ? choose_next(&chosen, watch, timeout_ms) : CKPT_OK);
     if (rc != CKPT_OK) {
         choice_free(&chosen);
         return rc;
     }
-    const listed *one = chosen_item(&chosen);
-    attempt tried = {.watch = watch};
+    const struct listed *one = chosen_item(&chosen);
+    struct attempt tried = {.watch = watch};
     if (one) {
         tried.id = one->said.facts.id;
         tried.save = one->save;
@@ -204,7 +205,7 @@ static int try_next(ckpt_checkpoint **out, bool *again, ckpt_watch *watch, int64
     *again = rc != CKPT_OK;
     if (rc == CKPT_OK || rc == CKPT_ECORRUPT || rc == CKPT_ENOTFOUND)
         rc = group_agree(ranks, group_leads(ranks) ? take_note(&tried) : CKPT_OK);
-    failure outcome = {0};
+    struct failure outcome = {0};
     if (failure_keep(&outcome, rc) != CKPT_OK || *again) {
         ckpt_checkpoint_close(*out);
         *out = NULL;

@@ -12,22 +12,23 @@ enum {
     LONGEST_GAP = 1 << 20
 };
 
-void log_init(store_log *log, storage *io)
+void log_init(struct store_log *log, struct storage *io)
 {
-    *log = (store_log){.io = io};
+    *log = (struct store_log){.io = io};
     pthread_mutex_init(&log->lock, NULL);
 }
 
-void log_free(store_log *log)
+void log_free(struct store_log *log)
 {
     state_free(&log->now);
     pthread_mutex_destroy(&log->lock);
 }
 
-int log_read(record *out, buffer *object, storage *io, uint64_t number, const cancel_flag *cancel)
+int log_read(struct record *out, struct buffer *object, struct storage *io, uint64_t number,
+             const cancel_flag *cancel)
 {
-    *out = (record){0};
-    object_key key = key_of_record(number);
+    *out = (struct record){0};
+    struct object_key key = key_of_record(number);
     int rc = storage_get_all(io, key.text, RECORD_SIZE_HINT, OBJECT_MAX_BYTES, object, cancel);
     if (rc == CKPT_ENOTFOUND || rc == CKPT_ELIMIT)
         rc = fail(CKPT_ECORRUPT, rc == CKPT_ELIMIT ? "it is too large" : "it is missing");
@@ -42,21 +43,21 @@ int log_read(record *out, buffer *object, storage *io, uint64_t number, const ca
     return rc == CKPT_OK ? rc : fail_within(rc, "log record %s", key.text);
 }
 
-typedef struct window {
-    storage *io;
+struct window {
+    struct storage *io;
     const cancel_flag *cancel;
     uint64_t first;
     struct fetched {
-        record change;
-        buffer object;
-        failure damage;
+        struct record change;
+        struct buffer object;
+        struct failure damage;
     } * records;
-} window;
+};
 
 static int fetch_record(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    window *batch = arg;
+    struct window *batch = arg;
     struct fetched *slot = &batch->records[index];
     slot->damage.status = CKPT_OK;
     /* A record that was spoiled on the way is not damage, so a bad one is read once more. */
@@ -69,7 +70,7 @@ static int fetch_record(void *arg, unsigned worker, size_t index)
     return CKPT_OK;
 }
 
-int log_scan(storage *io, uint64_t first, uint64_t last, log_visit_fn visit, void *arg,
+int log_scan(struct storage *io, uint64_t first, uint64_t last, log_visit_fn visit, void *arg,
              const cancel_flag *cancel)
 {
     if (first > last)
@@ -78,7 +79,7 @@ int log_scan(storage *io, uint64_t first, uint64_t last, log_visit_fn visit, voi
     const ckpt_backend_traits *traits = storage_traits(io);
     unsigned workers = traits->local_folder ? 1 : traits->concurrency;
     size_t width = workers == 1 ? 1 : min_u64(SCAN_WINDOW, last - first + 1);
-    window batch = {io, cancel, first, mem_alloc(width, sizeof *batch.records)};
+    struct window batch = {io, cancel, first, mem_alloc(width, sizeof *batch.records)};
     if (!batch.records)
         return CKPT_ENOMEM;
     int rc = CKPT_OK;
@@ -99,13 +100,13 @@ int log_scan(storage *io, uint64_t first, uint64_t last, log_visit_fn visit, voi
     return rc;
 }
 
-static void forget(store_log *log)
+static void forget(struct store_log *log)
 {
     state_free(&log->now);
     log->loaded = log->pretends = false;
 }
 
-static int apply(store_log *log, const record *change, const buffer *object)
+static int apply(struct store_log *log, const struct record *change, const struct buffer *object)
 {
     int rc = state_apply(&log->now, change, object);
     if (rc != CKPT_OK)
@@ -113,20 +114,21 @@ static int apply(store_log *log, const record *change, const buffer *object)
     return rc;
 }
 
-typedef struct catch_up {
-    store_log *log;
+struct catch_up {
+    struct store_log *log;
     bool warm;     /* the state was read by an earlier call */
     bool replaced; /* and the log is no longer the one that it was read from */
-} catch_up;
+};
 
 /* The first record visited is the state's own last, to see that this is still the same log. */
-static int follow(void *arg, uint64_t number, const record *change, const buffer *object)
+static int follow(void *arg, uint64_t number, const struct record *change,
+                  const struct buffer *object)
 {
-    catch_up *reading = arg;
-    state *now = &reading->log->now;
+    struct catch_up *reading = arg;
+    struct state *now = &reading->log->now;
     bool readable = change != NULL;
     if (number == now->number) {
-        if (checksum_equal(change ? envelope_checksum(object) : (checksum){0}, now->check))
+        if (checksum_equal(change ? envelope_checksum(object) : (struct checksum){0}, now->check))
             return CKPT_OK;
         reading->replaced = reading->warm;
         if (reading->replaced)
@@ -143,7 +145,7 @@ static int follow(void *arg, uint64_t number, const record *change, const buffer
     if (change)
         return apply(reading->log, change, object);
     now->number = number;
-    now->check = (checksum){0};
+    now->check = (struct checksum){0};
     return CKPT_OK;
 }
 
@@ -164,7 +166,7 @@ static int stop_at_any_save(void *arg, const char *key, uint64_t size)
     return *(bool *)arg ? CKPT_EEXISTS : CKPT_OK;
 }
 
-int log_find_any_save(bool *found, storage *io, const cancel_flag *cancel)
+int log_find_any_save(bool *found, struct storage *io, const cancel_flag *cancel)
 {
     *found = false;
     int rc = storage_list(io, KEY_SAVES, "", stop_at_any_save, found, cancel);
@@ -174,7 +176,7 @@ int log_find_any_save(bool *found, storage *io, const cancel_flag *cancel)
 /* Any object of a save proves that there was a first record. Without this, a store that has lost
  * its whole log, or is still being copied, would pass for a new one, and jobs would start afresh.
  */
-static int look_for_lost_log(uint64_t *last, storage *io, const cancel_flag *cancel)
+static int look_for_lost_log(uint64_t *last, struct storage *io, const cancel_flag *cancel)
 {
     bool found;
     TRY(log_find_any_save(&found, io, cancel));
@@ -184,9 +186,9 @@ static int look_for_lost_log(uint64_t *last, storage *io, const cancel_flag *can
 
 /* Listing, and not probing for the next number, is what reveals a gap. `known` is a record that is
  * known to exist although a cached listing may not show it yet. */
-static int read_on(catch_up *reading, uint64_t known, const cancel_flag *cancel)
+static int read_on(struct catch_up *reading, uint64_t known, const cancel_flag *cancel)
 {
-    store_log *log = reading->log;
+    struct store_log *log = reading->log;
     if (!log->loaded)
         TRY(snapshot_read(&log->now, log->io, cancel));
     uint64_t first = log->now.number, last = max_u64(first, known);
@@ -199,12 +201,12 @@ static int read_on(catch_up *reading, uint64_t known, const cancel_flag *cancel)
 
 /* A record that is put back from a backup mends the log without a repair, and so without a reset
  * record that would tell a handle which has been open meanwhile. */
-static int forget_if_restored(store_log *log, const cancel_flag *cancel)
+static int forget_if_restored(struct store_log *log, const cancel_flag *cancel)
 {
     if (log->now.broken_at == 0 || !log->unreadable)
         return CKPT_OK;
-    record change;
-    buffer object = {0};
+    struct record change;
+    struct buffer object = {0};
     int rc = log_read(&change, &object, log->io, log->now.broken_at, cancel);
     record_free(&change);
     buffer_free(&object);
@@ -213,10 +215,10 @@ static int forget_if_restored(store_log *log, const cancel_flag *cancel)
     return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
 }
 
-static int refresh(store_log *log, uint64_t known, const cancel_flag *cancel)
+static int refresh(struct store_log *log, uint64_t known, const cancel_flag *cancel)
 {
     TRY(forget_if_restored(log, cancel));
-    catch_up reading = {log, log->loaded, false};
+    struct catch_up reading = {log, log->loaded, false};
     int rc = read_on(&reading, known, cancel);
     if (reading.replaced || (rc != CKPT_OK && !reading.warm))
         forget(log);
@@ -225,7 +227,7 @@ static int refresh(store_log *log, uint64_t known, const cancel_flag *cancel)
     return reading.replaced ? refresh(log, 0, cancel) : rc;
 }
 
-int log_look_from(store_log *log, uint64_t number, log_look_fn look, void *arg,
+int log_look_from(struct store_log *log, uint64_t number, log_look_fn look, void *arg,
                   const cancel_flag *cancel)
 {
     pthread_mutex_lock(&log->lock);
@@ -236,12 +238,12 @@ int log_look_from(store_log *log, uint64_t number, log_look_fn look, void *arg,
     return rc;
 }
 
-int log_look(store_log *log, log_look_fn look, void *arg, const cancel_flag *cancel)
+int log_look(struct store_log *log, log_look_fn look, void *arg, const cancel_flag *cancel)
 {
     return log_look_from(log, UINT64_MAX, look, arg, cancel);
 }
 
-static int probe_to_end(store_log *log, const cancel_flag *cancel)
+static int probe_to_end(struct store_log *log, const cancel_flag *cancel)
 {
     for (uint64_t known = 0;;) {
         TRY(refresh(log, known, cancel));
@@ -252,7 +254,7 @@ static int probe_to_end(store_log *log, const cancel_flag *cancel)
     }
 }
 
-int log_confirm_end(store_log *log, const cancel_flag *cancel)
+int log_confirm_end(struct store_log *log, const cancel_flag *cancel)
 {
     pthread_mutex_lock(&log->lock);
     int rc = probe_to_end(log, cancel);
@@ -261,14 +263,14 @@ int log_confirm_end(store_log *log, const cancel_flag *cancel)
 }
 
 /* Another writer's record is visible before it is durable. */
-static int sync_last(store_log *log, const cancel_flag *cancel)
+static int sync_last(struct store_log *log, const cancel_flag *cancel)
 {
     if (log->now.number == 0 || log->now.broken_at != 0)
         return CKPT_OK;
     return storage_sync(log->io, key_of_record(log->now.number).text, cancel);
 }
 
-int log_look_synced(store_log *log, log_look_fn look, void *arg, const cancel_flag *cancel)
+int log_look_synced(struct store_log *log, log_look_fn look, void *arg, const cancel_flag *cancel)
 {
     pthread_mutex_lock(&log->lock);
     int rc = log->loaded ? CKPT_OK : refresh(log, 0, cancel);
@@ -282,11 +284,12 @@ int log_look_synced(store_log *log, log_look_fn look, void *arg, const cancel_fl
 
 /* After a failed put, finds out whose record holds the number: CKPT_OK for ours, CKPT_EEXISTS for
  * another's. It ignores the cancel flag, because the caller needs the answer. */
-static int settle_put(store_log *log, const char *key, const buffer *ours, int put_status)
+static int settle_put(struct store_log *log, const char *key, const struct buffer *ours,
+                      int put_status)
 {
-    failure put = {0};
+    struct failure put = {0};
     failure_keep(&put, put_status);
-    buffer found = {0};
+    struct buffer found = {0};
     int rc = storage_get_all(log->io, key, RECORD_SIZE_HINT, OBJECT_MAX_BYTES, &found, NULL);
     bool same = rc == CKPT_OK && checksum_equal(envelope_checksum(&found), envelope_checksum(ours));
     buffer_free(&found);
@@ -301,8 +304,8 @@ static int settle_put(store_log *log, const char *key, const buffer *ours, int p
     return fail(CKPT_EUNKNOWN, "appending to the log was not confirmed: %s", put.message);
 }
 
-static int put_record(store_log *log, const record *change, const buffer *object,
-                      const cancel_flag *cancel)
+static int put_record(struct store_log *log, const struct record *change,
+                      const struct buffer *object, const cancel_flag *cancel)
 {
     /* Making a record durable covers the earlier ones in its folder, but not the folder before. */
     if (change->number % RECORDS_IN_FOLDER == 0)
@@ -310,14 +313,14 @@ static int put_record(store_log *log, const record *change, const buffer *object
     bool frees_space = change->kind == RECORD_REMOVE || change->kind == RECORD_ABORT ||
                        change->kind == RECORD_POLICY || change->kind == RECORD_RELEASE ||
                        change->kind == RECORD_HOLD;
-    object_key key = key_of_record(change->number);
+    struct object_key key = key_of_record(change->number);
     int rc = storage_put(log->io, key.text, &(ckpt_bytes){object->data, object->size}, 1,
                          CKPT_PUT_IF_ABSENT | (frees_space ? CKPT_PUT_ESSENTIAL : 0), cancel);
     return rc == CKPT_OK ? rc : settle_put(log, key.text, object, rc);
 }
 
 /* The record is durable by now, so nothing here may fail the append. */
-static void absorb(store_log *log, const record *change, const buffer *object)
+static void absorb(struct store_log *log, const struct record *change, const struct buffer *object)
 {
     bool due = (change->number % SNAPSHOT_EVERY == 0 || change->kind == RECORD_RESET) &&
                !record_fits_first_format(change);
@@ -326,9 +329,9 @@ static void absorb(store_log *log, const record *change, const buffer *object)
 }
 
 /* It is decoded before it is put: one that readers refuse would break the log for them all. */
-static int add_record(store_log *log, const buffer *object, const cancel_flag *cancel)
+static int add_record(struct store_log *log, const struct buffer *object, const cancel_flag *cancel)
 {
-    record change;
+    struct record change;
     int rc = record_decode(&change, object);
     if (rc == CKPT_ECORRUPT)
         return fail(CKPT_ELIMIT, "a generation, size or time is past what the log can hold");
@@ -341,12 +344,12 @@ static int add_record(store_log *log, const buffer *object, const cancel_flag *c
 }
 
 /* Sets `*lost` if another writer took the number. */
-static int try_append(bool *lost, store_log *log, log_compose_fn compose, void *arg,
+static int try_append(bool *lost, struct store_log *log, log_compose_fn compose, void *arg,
                       const cancel_flag *cancel)
 {
-    record change = {
+    struct record change = {
         .number = log->now.number + 1, .previous = log->now.check, .time_ms = clock_wall_ms()};
-    buffer object = {0};
+    struct buffer object = {0};
     int rc = random_fill(&change.nonce, sizeof change.nonce);
     if (rc == CKPT_OK)
         rc = compose(arg, &log->now, &change);
@@ -361,7 +364,7 @@ static int try_append(bool *lost, store_log *log, log_compose_fn compose, void *
     return rc;
 }
 
-int log_append(store_log *log, log_compose_fn compose, void *arg, const cancel_flag *cancel)
+int log_append(struct store_log *log, log_compose_fn compose, void *arg, const cancel_flag *cancel)
 {
     pthread_mutex_lock(&log->lock);
     if (log->pretends)
@@ -382,11 +385,11 @@ int log_append(store_log *log, log_compose_fn compose, void *arg, const cancel_f
     return rc;
 }
 
-int log_pretend(store_log *log, log_compose_fn compose, void *arg, const cancel_flag *cancel)
+int log_pretend(struct store_log *log, log_compose_fn compose, void *arg, const cancel_flag *cancel)
 {
     pthread_mutex_lock(&log->lock);
     int rc = refresh(log, 0, cancel);
-    record change = {.number = log->now.number, .time_ms = clock_wall_ms()};
+    struct record change = {.number = log->now.number, .time_ms = clock_wall_ms()};
     if (rc == CKPT_OK)
         rc = compose(arg, &log->now, &change);
     if (rc == CKPT_OK && change.kind != RECORD_NONE) {

@@ -1,21 +1,24 @@
 #include "engine/log/snapshot.h"
 
-typedef struct listed {
+struct listed {
     uint64_t number, size;
-} listed;
+};
 
-typedef VEC(listed) snapshot_list;
+struct snapshot_list {
+    VEC_MEMBERS(struct listed);
+};
 
 static int collect(void *arg, const char *key, uint64_t size)
 {
     uint64_t number = key_snapshot_number(key);
-    return number ? VEC_PUSH((snapshot_list *)arg, (listed){number, size}) : CKPT_OK;
+    return number ? VEC_PUSH((struct snapshot_list *)arg, (struct listed){number, size}) : CKPT_OK;
 }
 
-static int read_one(state *out, storage *io, listed which, const cancel_flag *cancel)
+static int read_one(struct state *out, struct storage *io, struct listed which,
+                    const cancel_flag *cancel)
 {
-    buffer object = {0};
-    cursor body;
+    struct buffer object = {0};
+    struct cursor body;
     int rc = storage_get_all(io, key_of_snapshot(which.number).text, which.size, OBJECT_MAX_BYTES,
                              &object, cancel);
     if (rc == CKPT_OK)
@@ -28,9 +31,9 @@ static int read_one(state *out, storage *io, listed which, const cancel_flag *ca
     return rc == CKPT_ECORRUPT || rc == CKPT_ENOTFOUND || rc == CKPT_ELIMIT ? CKPT_OK : rc;
 }
 
-int snapshot_read(state *out, storage *io, const cancel_flag *cancel)
+int snapshot_read(struct state *out, struct storage *io, const cancel_flag *cancel)
 {
-    snapshot_list found = {0};
+    struct snapshot_list found = {0};
     int rc = storage_list(io, KEY_SNAPSHOTS, "", collect, &found, cancel);
     while (rc == CKPT_OK && out->number == 0 && found.count > 0)
         rc = read_one(out, io, found.items[--found.count], cancel);
@@ -38,17 +41,17 @@ int snapshot_read(state *out, storage *io, const cancel_flag *cancel)
     return rc;
 }
 
-void snapshot_write(state *now, storage *io)
+void snapshot_write(struct state *now, struct storage *io)
 {
-    buffer object = {0};
-    snapshot_list found = {0};
+    struct buffer object = {0};
+    struct snapshot_list found = {0};
     envelope_begin(&object, OBJECT_SNAPSHOT);
     if (state_encode(&object, now) == CKPT_OK && envelope_seal(&object) == CKPT_OK &&
         storage_put(io, key_of_snapshot(now->number).text, &(ckpt_bytes){object.data, object.size},
                     1, 0, NULL) == CKPT_OK &&
         storage_list(io, KEY_SNAPSHOTS, "", collect, &found, NULL) == CKPT_OK) {
         for (size_t i = 0; i + 2 < found.count; i++) {
-            object_key key = key_of_snapshot(found.items[i].number);
+            struct object_key key = key_of_snapshot(found.items[i].number);
             storage_remove(io, &(const char *){key.text}, 1, NULL);
         }
     }

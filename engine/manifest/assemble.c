@@ -3,25 +3,27 @@
 #include <inttypes.h>
 #include <string.h>
 
-typedef struct joined_entry {
+struct joined_entry {
     ckpt_entry entry;
     uint32_t first_rank;
-    VEC(tile) tiles;
-} joined_entry;
+    VEC(struct tile) tiles;
+};
 
-typedef struct first_copy {
-    checksum contents;
+struct first_copy {
+    struct checksum contents;
     uint32_t rank;
-} first_copy;
+};
 
-int assembly_begin(assembly *whole, uid save, const description *said, size_t part_count)
+int assembly_begin(struct assembly *whole, struct uid save, const struct description *said,
+                   size_t part_count)
 {
-    *whole = (assembly){.top = {.save = save, .said = *said, .part_count = part_count}};
-    whole->top.parts = arena_alloc(&whole->top.memory, part_count, sizeof(object_ref));
+    *whole = (struct assembly){.top = {.save = save, .said = *said, .part_count = part_count}};
+    whole->top.parts = arena_alloc(&whole->top.memory, part_count, sizeof(struct object_ref));
     return whole->top.parts ? CKPT_OK : CKPT_ENOMEM;
 }
 
-static int find_or_add(joined_entry **out, assembly *whole, const ckpt_entry *entry, uint32_t rank)
+static int find_or_add(struct joined_entry **out, struct assembly *whole, const ckpt_entry *entry,
+                       uint32_t rank)
 {
     uint8_t key[1 + sizeof entry->rank + CKPT_MAX_NAME_BYTES];
     size_t size = 1 + sizeof entry->rank + strlen(entry->name);
@@ -34,35 +36,36 @@ static int find_or_add(joined_entry **out, assembly *whole, const ckpt_entry *en
     if (whole->entries.count == CKPT_MAX_ENTRIES)
         return fail(CKPT_ELIMIT, "the checkpoint has more than the limit of %d entries",
                     CKPT_MAX_ENTRIES);
-    arena *memory = &whole->top.memory;
-    joined_entry *added = arena_alloc(memory, 1, sizeof *added);
+    struct arena *memory = &whole->top.memory;
+    struct joined_entry *added = arena_alloc(memory, 1, sizeof *added);
     if (!added)
         return CKPT_ENOMEM;
-    *added = (joined_entry){.entry = *entry, .first_rank = rank};
+    *added = (struct joined_entry){.entry = *entry, .first_rank = rank};
     TRY(entry_keep(&added->entry, memory));
     *out = added;
     TRY(VEC_PUSH(&whole->entries, added));
     return map_put(&whole->by_name, key, size, added);
 }
 
-static int add_piece(assembly *whole, const stored_piece *piece, uint32_t rank)
+static int add_piece(struct assembly *whole, const struct stored_piece *piece, uint32_t rank)
 {
     const ckpt_entry *entry = &piece->entry;
-    joined_entry *known;
+    struct joined_entry *known;
     TRY(find_or_add(&known, whole, entry, rank));
     TRY(entry_require_same_type(&known->entry, known->first_rank, entry, rank));
-    tile added = {rank, piece->area};
+    struct tile added = {rank, piece->area};
     if (added.area.size == 0)
         return CKPT_OK;
     TRY(region_keep(&added.area, entry, &whole->top.memory));
     return VEC_PUSH(&known->tiles, added);
 }
 
-static int add_replica(assembly *whole, const replica *copy, uint32_t rank)
+static int add_replica(struct assembly *whole, const struct replica *copy, uint32_t rank)
 {
-    const first_copy *first = map_get(&whole->replicas, &copy->key, sizeof copy->key);
+    const struct first_copy *first = map_get(&whole->replicas, &copy->key, sizeof copy->key);
     if (!first) {
-        first = arena_copy(&whole->top.memory, &(first_copy){copy->contents, rank}, sizeof *first);
+        first = arena_copy(&whole->top.memory, &(struct first_copy){copy->contents, rank},
+                           sizeof *first);
         return first ? map_put(&whole->replicas, &copy->key, sizeof copy->key, first) : CKPT_ENOMEM;
     }
     return checksum_equal(first->contents, copy->contents)
@@ -70,9 +73,9 @@ static int add_replica(assembly *whole, const replica *copy, uint32_t rank)
                : entry_fail_differing(copy->name, first->rank, rank);
 }
 
-static int add_part(assembly *whole, uint32_t rank, const part *listed)
+static int add_part(struct assembly *whole, uint32_t rank, const struct part *listed)
 {
-    const root *top = &whole->top;
+    const struct root *top = &whole->top;
     if (listed->status != CKPT_OK)
         return fail(listed->status, "rank %" PRIu32 ": %s", assembly_writer(whole, rank),
                     listed->message);
@@ -94,9 +97,9 @@ static int add_part(assembly *whole, uint32_t rank, const part *listed)
     return part_add_digest(&whole->digest, listed);
 }
 
-int assembly_add(assembly *whole, uint32_t rank, const buffer *object)
+int assembly_add(struct assembly *whole, uint32_t rank, const struct buffer *object)
 {
-    part listed;
+    struct part listed;
     int rc = part_decode(&listed, object);
     if (rc != CKPT_OK)
         return fail_within(rc, "the manifest part of rank %" PRIu32, rank);
@@ -108,14 +111,14 @@ int assembly_add(assembly *whole, uint32_t rank, const buffer *object)
 
 static int compare_tiles(const void *a, const void *b)
 {
-    const tile *x = a, *y = b;
+    const struct tile *x = a, *y = b;
     return x->area.start != y->area.start ? COMPARE(x->area.start, y->area.start)
                                           : COMPARE(x->rank, y->rank);
 }
 
 /* A model has few distinct shapes, so each distinct tiling is checked and kept once. */
-static int settle_tiles(root_entry *out, assembly *whole, joined_entry *known, map *tilings,
-                        buffer *key)
+static int settle_tiles(struct root_entry *out, struct assembly *whole, struct joined_entry *known,
+                        struct map *tilings, struct buffer *key)
 {
     VEC_SORT(&known->tiles, compare_tiles);
     ckpt_entry unnamed = known->entry;
@@ -127,25 +130,26 @@ static int settle_tiles(root_entry *out, assembly *whole, joined_entry *known, m
         region_encode(key, &unnamed, &each->area);
     }
     TRY(buffer_status(key));
-    *out = (root_entry){.entry = known->entry,
-                        .tiles = map_get(tilings, key->data, key->size),
-                        .tile_count = known->tiles.count};
+    *out = (struct root_entry){.entry = known->entry,
+                               .tiles = map_get(tilings, key->data, key->size),
+                               .tile_count = known->tiles.count};
     if (out->tiles)
         return CKPT_OK;
     TRY(tiling_check(&known->entry, known->tiles.items, known->tiles.count));
-    out->tiles = arena_copy(&whole->top.memory, known->tiles.items, out->tile_count * sizeof(tile));
+    out->tiles =
+        arena_copy(&whole->top.memory, known->tiles.items, out->tile_count * sizeof(struct tile));
     return out->tiles ? map_put(tilings, key->data, key->size, out->tiles) : CKPT_ENOMEM;
 }
 
-int assembly_finish(assembly *whole)
+int assembly_finish(struct assembly *whole)
 {
-    root *top = &whole->top;
-    summary *facts = &top->said.facts;
+    struct root *top = &whole->top;
+    struct summary *facts = &top->said.facts;
     top->entries = arena_alloc(&top->memory, whole->entries.count, sizeof *top->entries);
     if (!top->entries)
         return CKPT_ENOMEM;
-    map tilings = {0};
-    buffer key = {0};
+    struct map tilings = {0};
+    struct buffer key = {0};
     int rc = CKPT_OK;
     facts->logical_bytes = facts->new_bytes = 0;
     for (size_t i = 0; rc == CKPT_OK && i < whole->entries.count; i++) {
@@ -165,7 +169,7 @@ int assembly_finish(assembly *whole)
     return CKPT_OK;
 }
 
-void assembly_free(assembly *whole)
+void assembly_free(struct assembly *whole)
 {
     VEC_EACH (known, &whole->entries)
         VEC_FREE(&(*known)->tiles);

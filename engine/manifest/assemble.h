@@ -6,28 +6,29 @@
 #include "engine/manifest/manifest.h"
 
 /* Takes the parts one at a time, in any order, and keeps no chunk rows. Zero is empty. */
-typedef struct assembly {
-    root top;
-    pack_list packs; /* that the checkpoint uses */
-    checksum digest; /* of its parts */
+struct assembly {
+    struct root top;
+    struct pack_list packs; /* that the checkpoint uses */
+    struct checksum digest; /* of its parts */
     VEC(struct joined_entry *) entries;
-    map by_name, replicas;
+    struct map by_name, replicas;
     const uint32_t *writers; /* each part's rank, if some ranks write none; else NULL */
-} assembly;
+};
 
-static inline uint32_t assembly_writer(const assembly *whole, size_t number)
+static inline uint32_t assembly_writer(const struct assembly *whole, size_t number)
 {
     return whole->writers ? whole->writers[number] : (uint32_t)number;
 }
 
 /* `said` must outlive the assembly. */
-int assembly_begin(assembly *whole, uid save, const description *said, size_t part_count);
+int assembly_begin(struct assembly *whole, struct uid save, const struct description *said,
+                   size_t part_count);
 
 /* `object` is the part as stored. A note of failure gives the failure. */
-int assembly_add(assembly *whole, uint32_t rank, const buffer *object);
+int assembly_add(struct assembly *whole, uint32_t rank, const struct buffer *object);
 
 /* Checks the tilings, completes the root with its byte counts, and sorts the packs. */
-int assembly_finish(assembly *whole);
-void assembly_free(assembly *whole);
+int assembly_finish(struct assembly *whole);
+void assembly_free(struct assembly *whole);
 
 #endif

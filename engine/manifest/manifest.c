@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-void chunk_encode(buffer *out, const chunk *row)
+void chunk_encode(struct buffer *out, const struct chunk *row)
 {
     uint8_t codec = (uint8_t)row->codec;
     buffer_put(out, &row->address, sizeof row->address);
@@ -17,7 +17,7 @@ void chunk_encode(buffer *out, const chunk *row)
     buffer_put(out, &codec, 1);
 }
 
-void chunk_decode(cursor *in, chunk *row)
+void chunk_decode(struct cursor *in, struct chunk *row)
 {
     uint8_t codec;
     cursor_get(in, &row->address, sizeof row->address);
@@ -33,23 +33,23 @@ void chunk_decode(cursor *in, chunk *row)
 
 static int compare_places(const void *a, const void *b)
 {
-    const chunk *x = *(const chunk *const *)a, *y = *(const chunk *const *)b;
+    const struct chunk *x = *(const struct chunk *const *)a, *y = *(const struct chunk *const *)b;
     int order = pack_id_compare(&x->pack.id, &y->pack.id);
     return order != 0 ? order : COMPARE(x->offset, y->offset);
 }
 
-int chunks_list_packs(pack_list *packs, chunk_list *rows)
+int chunks_list_packs(struct pack_list *packs, struct chunk_list *rows)
 {
     VEC_SORT(rows, compare_places);
     for (size_t i = 0; i < rows->count; i++) {
-        const chunk *row = rows->items[i];
+        const struct chunk *row = rows->items[i];
         if (i == 0 || pack_id_compare(&rows->items[i - 1]->pack.id, &row->pack.id) != 0) {
             TRY(VEC_PUSH(packs, row->pack));
             packs->items[packs->count - 1].used = 0;
         } else if (rows->items[i - 1]->offset == row->offset) {
             continue;
         }
-        pack_ref *pack = &packs->items[packs->count - 1];
+        struct pack_ref *pack = &packs->items[packs->count - 1];
         pack->used += row->stored_size + CHUNK_ROW_BYTES;
     }
     VEC_EACH (pack, packs)
@@ -59,7 +59,7 @@ int chunks_list_packs(pack_list *packs, chunk_list *rows)
 
 static int compare_pieces(const void *a, const void *b)
 {
-    const stored_piece *x = a, *y = b;
+    const struct stored_piece *x = a, *y = b;
     int order = entry_compare(x, y);
     if (order != 0)
         return order;
@@ -67,24 +67,24 @@ static int compare_pieces(const void *a, const void *b)
                                           : COMPARE(x->area.size, y->area.size);
 }
 
-static void encode_piece(buffer *out, const stored_piece *piece, const pack_ref *packs,
-                         size_t count)
+static void encode_piece(struct buffer *out, const struct stored_piece *piece,
+                         const struct pack_ref *packs, size_t count)
 {
     entry_encode(out, &piece->entry);
     region_encode(out, &piece->entry, &piece->area);
     buffer_put_varint(out, piece->chunk_count);
     for (size_t i = 0; i < piece->chunk_count; i++) {
-        const chunk *row = &piece->chunks[i];
+        const struct chunk *row = &piece->chunks[i];
         buffer_put_u32(out, (uint32_t)(packs_find(packs, count, row->pack.id) - packs));
         chunk_encode(out, row);
     }
 }
 
-int part_encode(buffer *out, part *listed)
+int part_encode(struct buffer *out, struct part *listed)
 {
     sort_items(listed->pieces, listed->piece_count, sizeof *listed->pieces, compare_pieces);
-    chunk_list rows = {0};
-    pack_list packs = {0};
+    struct chunk_list rows = {0};
+    struct pack_list packs = {0};
     int rc = CKPT_OK;
     for (size_t i = 0; i < listed->piece_count; i++)
         for (size_t j = 0; rc == CKPT_OK && j < listed->pieces[i].chunk_count; j++)
@@ -106,7 +106,7 @@ int part_encode(buffer *out, part *listed)
         encode_piece(out, &listed->pieces[i], packs.items, packs.count);
     buffer_put_varint(out, listed->replica_count);
     for (size_t i = 0; i < listed->replica_count; i++) {
-        const replica *copy = &listed->replicas[i];
+        const struct replica *copy = &listed->replicas[i];
         buffer_put(out, &copy->key, sizeof copy->key);
         buffer_put(out, &copy->contents, sizeof copy->contents);
         buffer_put_text(out, copy->name);
@@ -115,15 +115,15 @@ int part_encode(buffer *out, part *listed)
     return rc == CKPT_OK ? envelope_seal(out) : rc;
 }
 
-static void decode_piece(cursor *in, stored_piece *piece, part *listed)
+static void decode_piece(struct cursor *in, struct stored_piece *piece, struct part *listed)
 {
     entry_decode(in, &piece->entry, &listed->memory);
     region_decode(in, &piece->area, &piece->entry, &listed->memory);
-    piece->chunks =
-        cursor_array(in, &piece->chunk_count, 4 + CHUNK_ROW_BYTES, &listed->memory, sizeof(chunk));
+    piece->chunks = cursor_array(in, &piece->chunk_count, 4 + CHUNK_ROW_BYTES, &listed->memory,
+                                 sizeof(struct chunk));
     uint64_t covered = 0;
     for (size_t i = 0; i < piece->chunk_count; i++) {
-        chunk *row = &piece->chunks[i];
+        struct chunk *row = &piece->chunks[i];
         uint32_t pack = cursor_u32(in);
         chunk_decode(in, row);
         if (!cursor_require(in, pack < listed->pack_count))
@@ -135,10 +135,10 @@ static void decode_piece(cursor *in, stored_piece *piece, part *listed)
     cursor_require(in, covered == piece->area.size);
 }
 
-int part_decode(part *out, const buffer *object)
+int part_decode(struct part *out, const struct buffer *object)
 {
-    *out = (part){0};
-    cursor in;
+    *out = (struct part){0};
+    struct cursor in;
     TRY(envelope_open(&in, object, OBJECT_PART));
     cursor_get(&in, &out->save, sizeof out->save);
     out->step = (int64_t)cursor_varint(&in, INT64_MAX);
@@ -152,9 +152,10 @@ int part_decode(part *out, const buffer *object)
         decode_piece(&in, &out->pieces[i], out);
         cursor_require(&in, i == 0 || compare_pieces(&out->pieces[i - 1], &out->pieces[i]) <= 0);
     }
-    out->replicas = cursor_array(&in, &out->replica_count, 25, &out->memory, sizeof(replica));
+    out->replicas =
+        cursor_array(&in, &out->replica_count, 25, &out->memory, sizeof(struct replica));
     for (size_t i = 0; i < out->replica_count; i++) {
-        replica *copy = &out->replicas[i];
+        struct replica *copy = &out->replicas[i];
         cursor_get(&in, &copy->key, sizeof copy->key);
         cursor_get(&in, &copy->contents, sizeof copy->contents);
         copy->name = cursor_text(&in, &out->memory);
@@ -166,36 +167,37 @@ int part_decode(part *out, const buffer *object)
     return rc;
 }
 
-void part_free(part *listed)
+void part_free(struct part *listed)
 {
     arena_free(&listed->memory);
-    *listed = (part){0};
+    *listed = (struct part){0};
 }
 
-const stored_piece *part_find(const part *listed, const ckpt_entry *entry, const region *area)
+const struct stored_piece *part_find(const struct part *listed, const ckpt_entry *entry,
+                                     const struct region *area)
 {
     if (listed->piece_count == 0)
         return NULL;
-    stored_piece key = {.entry = *entry, .area = *area};
-    const stored_piece *found =
+    struct stored_piece key = {.entry = *entry, .area = *area};
+    const struct stored_piece *found =
         bsearch(&key, listed->pieces, listed->piece_count, sizeof key, compare_pieces);
     bool same =
         found && entry_same_type(&found->entry, entry) && region_equal(entry, &found->area, area);
     return same ? found : NULL;
 }
 
-int part_add_digest(checksum *digest, const part *listed)
+int part_add_digest(struct checksum *digest, const struct part *listed)
 {
-    buffer text = {0};
+    struct buffer text = {0};
     for (size_t i = 0; i < listed->piece_count; i++) {
-        const stored_piece *piece = &listed->pieces[i];
+        const struct stored_piece *piece = &listed->pieces[i];
         text.size = 0;
         buffer_put_varint(&text, listed->rank);
         entry_encode(&text, &piece->entry);
         region_encode(&text, &piece->entry, &piece->area);
         for (size_t j = 0; j < piece->chunk_count; j++)
-            buffer_put(&text, &piece->chunks[j].address, sizeof(chunk_address));
-        checksum sum = checksum_of(text.data, text.size);
+            buffer_put(&text, &piece->chunks[j].address, sizeof(struct chunk_address));
+        struct checksum sum = checksum_of(text.data, text.size);
         for (size_t j = 0; j < sizeof sum.bytes; j++)
             digest->bytes[j] += sum.bytes[j];
     }
@@ -205,9 +207,10 @@ int part_add_digest(checksum *digest, const part *listed)
 }
 
 /* The first entry with a tiling spells it out, and later ones name that entry. */
-static int encode_tiles(buffer *out, const root *top, const root_entry *listed, map *spelled)
+static int encode_tiles(struct buffer *out, const struct root *top, const struct root_entry *listed,
+                        struct map *spelled)
 {
-    const root_entry *earlier = map_get(spelled, &listed->tiles, sizeof(void *));
+    const struct root_entry *earlier = map_get(spelled, &listed->tiles, sizeof(void *));
     if (earlier && entry_same_type(&earlier->entry, &listed->entry)) {
         buffer_put_varint(out, (uint64_t)(earlier - top->entries) + 1);
         return CKPT_OK;
@@ -221,7 +224,7 @@ static int encode_tiles(buffer *out, const root *top, const root_entry *listed, 
     return map_put(spelled, &listed->tiles, sizeof(void *), listed);
 }
 
-int root_encode(buffer *out, const root *top)
+int root_encode(struct buffer *out, const struct root *top)
 {
     envelope_begin(out, OBJECT_ROOT);
     buffer_put(out, &top->save, sizeof top->save);
@@ -229,10 +232,10 @@ int root_encode(buffer *out, const root *top)
     buffer_put_varint(out, top->part_count);
     for (size_t i = 0; i < top->part_count; i++) {
         buffer_put_varint(out, top->parts[i].size);
-        buffer_put(out, &top->parts[i].check, sizeof(checksum));
+        buffer_put(out, &top->parts[i].check, sizeof(struct checksum));
     }
     buffer_put_varint(out, top->entry_count);
-    map spelled = {0};
+    struct map spelled = {0};
     int rc = CKPT_OK;
     for (size_t i = 0; rc == CKPT_OK && i < top->entry_count; i++) {
         entry_encode(out, &top->entries[i].entry);
@@ -242,19 +245,19 @@ int root_encode(buffer *out, const root *top)
     return rc == CKPT_OK ? envelope_seal(out) : rc;
 }
 
-static void decode_tiles(cursor *in, root *top, size_t index)
+static void decode_tiles(struct cursor *in, struct root *top, size_t index)
 {
-    root_entry *listed = &top->entries[index];
+    struct root_entry *listed = &top->entries[index];
     size_t earlier = cursor_varint(in, index);
     if (earlier > 0) {
-        const root_entry *same = &top->entries[earlier - 1];
+        const struct root_entry *same = &top->entries[earlier - 1];
         cursor_require(in, entry_same_type(&same->entry, &listed->entry));
         listed->tiles = same->tiles;
         listed->tile_count = same->tile_count;
         listed->longest_span = same->longest_span;
         return;
     }
-    tile *tiles = cursor_array(in, &listed->tile_count, 4, &top->memory, sizeof *tiles);
+    struct tile *tiles = cursor_array(in, &listed->tile_count, 4, &top->memory, sizeof *tiles);
     listed->tiles = tiles;
     for (size_t i = 0; i < listed->tile_count; i++) {
         tiles[i].rank = (uint32_t)cursor_varint(in, CKPT_MAX_RANKS);
@@ -276,9 +279,9 @@ static bool is_label(const char *name)
 }
 
 /* A repair takes these from the root into the log, and from there they reach every listing. */
-static bool has_sound_labels(const description *said)
+static bool has_sound_labels(const struct description *said)
 {
-    const summary *facts = &said->facts;
+    const struct summary *facts = &said->facts;
     bool sound = is_label(said->run) && is_label(facts->base_run) && is_label(facts->attachment);
     for (size_t i = 0; sound && i < said->tags.count; i++)
         sound = is_label(said->tags.items[i]);
@@ -287,10 +290,10 @@ static bool has_sound_labels(const description *said)
     return sound;
 }
 
-int root_decode(root *out, const buffer *object)
+int root_decode(struct root *out, const struct buffer *object)
 {
-    *out = (root){0};
-    cursor in;
+    *out = (struct root){0};
+    struct cursor in;
     TRY(envelope_open(&in, object, OBJECT_ROOT));
     out->version = in.version;
     cursor_get(&in, &out->save, sizeof out->save);
@@ -299,7 +302,7 @@ int root_decode(root *out, const buffer *object)
     out->parts = cursor_array(&in, &out->part_count, 17, &out->memory, sizeof *out->parts);
     for (size_t i = 0; i < out->part_count; i++) {
         out->parts[i].size = cursor_varint(&in, OBJECT_MAX_BYTES);
-        cursor_get(&in, &out->parts[i].check, sizeof(checksum));
+        cursor_get(&in, &out->parts[i].check, sizeof(struct checksum));
     }
     out->entries = cursor_array(&in, &out->entry_count, 6, &out->memory, sizeof *out->entries);
     for (size_t i = 0; i < out->entry_count && in.status == CKPT_OK; i++) {
@@ -314,13 +317,14 @@ int root_decode(root *out, const buffer *object)
     return rc;
 }
 
-void root_free(root *top)
+void root_free(struct root *top)
 {
     arena_free(&top->memory);
-    *top = (root){0};
+    *top = (struct root){0};
 }
 
-const root_entry *root_find(const root *top, ckpt_kind kind, const char *name, int32_t rank)
+const struct root_entry *root_find(const struct root *top, ckpt_kind kind, const char *name,
+                                   int32_t rank)
 {
     if (top->entry_count == 0)
         return NULL;
@@ -328,11 +332,11 @@ const root_entry *root_find(const root *top, ckpt_kind kind, const char *name, i
     return bsearch(&key, top->entries, top->entry_count, sizeof *top->entries, entry_compare);
 }
 
-tile_range root_tiles_near(const root_entry *listed, const region *area)
+struct tile_range root_tiles_near(const struct root_entry *listed, const struct region *area)
 {
-    const tile *tiles = listed->tiles;
+    const struct tile *tiles = listed->tiles;
     uint64_t from = area->start - min_u64(area->start, listed->longest_span);
     uint64_t to = region_end(&listed->entry, area);
-    return (tile_range){tiles + tiling_count_before(tiles, listed->tile_count, from),
-                        tiles + tiling_count_before(tiles, listed->tile_count, to)};
+    return (struct tile_range){tiles + tiling_count_before(tiles, listed->tile_count, from),
+                               tiles + tiling_count_before(tiles, listed->tile_count, to)};
 }

@@ -12,115 +12,121 @@ enum {
     CHUNK_BYTES = 1 << 20
 };
 
-typedef struct chunk {
-    chunk_address address;
-    checksum check; /* of the raw bytes */
+struct chunk {
+    struct chunk_address address;
+    struct checksum check; /* of the raw bytes */
     uint32_t raw_size;
     uint32_t codec;
     uint32_t offset, stored_size;
-    pack_ref pack;
-} chunk;
+    struct pack_ref pack;
+};
 
-static inline location chunk_location(const chunk *row)
+static inline struct location chunk_location(const struct chunk *row)
 {
-    return (location){row->pack.id, row->offset};
+    return (struct location){row->pack.id, row->offset};
 }
 
 /* A row of a chunk table, without its pack, which parts and pack indexes give differently. */
 enum {
     CHUNK_ROW_BYTES = 32 + 16 + 3 * 4 + 1,
     /* What a pack holds beside its chunks and their rows. */
-    PACK_FRAME_BYTES = ENVELOPE_BYTES + sizeof(pack_id) + 2 * sizeof(uint32_t)
+    PACK_FRAME_BYTES = ENVELOPE_BYTES + sizeof(struct pack_id) + 2 * sizeof(uint32_t)
 };
 
-void chunk_encode(buffer *out, const chunk *row);
-void chunk_decode(cursor *in, chunk *row);
+void chunk_encode(struct buffer *out, const struct chunk *row);
+void chunk_decode(struct cursor *in, struct chunk *row);
 
-typedef VEC(const chunk *) chunk_list;
-typedef VEC(pack_ref) pack_list;
+struct chunk_list {
+    VEC_MEMBERS(const struct chunk *);
+};
+struct pack_list {
+    VEC_MEMBERS(struct pack_ref);
+};
 
 /* Adds the packs that the rows lie in, with how much of each they use. It reorders the rows. */
-int chunks_list_packs(pack_list *packs, chunk_list *rows);
+int chunks_list_packs(struct pack_list *packs, struct chunk_list *rows);
 
 /* A region of an entry; its chunks, joined in order, are the region's row-major bytes. */
-typedef struct stored_piece {
+struct stored_piece {
     ckpt_entry entry;
-    region area;
-    chunk *chunks;
+    struct region area;
+    struct chunk *chunks;
     size_t chunk_count;
-} stored_piece;
+};
 
 /* A rank's word on the contents of a piece that others hold too. All who hold it must agree. */
-typedef struct replica {
+struct replica {
     uint64_t key;
-    checksum contents;
+    struct checksum contents;
     const char *name;
-} replica;
+};
 
-typedef struct part {
-    arena memory;
-    uid save;
+struct part {
+    struct arena memory;
+    struct uid save;
     int64_t step;
     uint32_t rank, world_size;
     int status; /* if not CKPT_OK, this is only a note that the rank failed */
     const char *message;
-    stored_piece *pieces; /* by entry, then start */
+    struct stored_piece *pieces; /* by entry, then start */
     size_t piece_count;
-    replica *replicas;
+    struct replica *replicas;
     size_t replica_count;
-    pack_ref *packs; /* those that its chunks lie in; set by decoding */
+    struct pack_ref *packs; /* those that its chunks lie in; set by decoding */
     size_t pack_count;
-} part;
+};
 
 /* Sorts the pieces first. */
-int part_encode(buffer *out, part *listed);
-int part_decode(part *out, const buffer *object);
-void part_free(part *listed);
-const stored_piece *part_find(const part *listed, const ckpt_entry *entry, const region *area);
+int part_encode(struct buffer *out, struct part *listed);
+int part_decode(struct part *out, const struct buffer *object);
+void part_free(struct part *listed);
+const struct stored_piece *part_find(const struct part *listed, const ckpt_entry *entry,
+                                     const struct region *area);
 
 /* Adds a part to the digest of a manifest, which starts as zero. Manifests that are cut alike and
  * hold the same bytes have the same digest, in whatever order their parts are added. */
-int part_add_digest(checksum *digest, const part *listed);
+int part_add_digest(struct checksum *digest, const struct part *listed);
 
-typedef struct object_ref {
+struct object_ref {
     uint64_t size;
-    checksum check;
-} object_ref;
+    struct checksum check;
+};
 
-static inline object_ref object_ref_of(const buffer *object)
+static inline struct object_ref object_ref_of(const struct buffer *object)
 {
-    return (object_ref){object->size, envelope_checksum(object)};
+    return (struct object_ref){object->size, envelope_checksum(object)};
 }
 
 /* Entries that are tiled alike share one array of tiles, in memory and as stored. */
-typedef struct root_entry {
+struct root_entry {
     ckpt_entry entry;
-    const tile *tiles;
+    const struct tile *tiles;
     size_t tile_count;
     uint64_t longest_span; /* of a tile, from its first byte to its last; set by decoding */
-} root_entry;
+};
 
-typedef struct tile_range {
-    const tile *first, *end;
-} tile_range;
+struct tile_range {
+    const struct tile *first, *end;
+};
 
 /* No tile outside these meets the region. */
-tile_range root_tiles_near(const root_entry *listed, const region *area);
+struct tile_range root_tiles_near(const struct root_entry *listed, const struct region *area);
 
-typedef struct root {
-    arena memory;
-    uid save;
-    description said;
-    object_ref *parts; /* by rank */
+struct root {
+    struct arena memory;
+    struct uid save;
+    struct description said;
+    struct object_ref *parts; /* by rank */
     size_t part_count;
-    root_entry *entries; /* sorted */
+    struct root_entry *entries; /* sorted */
     size_t entry_count;
     unsigned version; /* of the object that it was decoded from */
-} root;
+};
 
-int root_encode(buffer *out, const root *top);
-int root_decode(root *out, const buffer *object);
-void root_free(root *top);
-const root_entry *root_find(const root *top, ckpt_kind kind, const char *name, int32_t rank);
+int root_encode(struct buffer *out, const struct root *top);
+int root_decode(struct root *out, const struct buffer *object);
+void root_free(struct root *top);
+const struct root_entry *root_find(const struct root *top, ckpt_kind kind, const char *name,
+                                   int32_t rank);
 
 #endif

@@ -6,7 +6,7 @@
 
 #define PER_RANK_PREFIX DESCRIPTION_PREFIX "rank/"
 
-static int add_hash(name_set *names, checksum sum)
+static int add_hash(struct name_set *names, struct checksum sum)
 {
     uint64_t hash;
     memcpy(&hash, &sum, sizeof hash);
@@ -15,11 +15,11 @@ static int add_hash(name_set *names, checksum sum)
 }
 
 /* A part is what a name has before its first '.' or '/': "model", "optimizer". */
-int outline_add(outline *shape, const ckpt_entry *entry)
+int outline_add(struct outline *shape, const ckpt_entry *entry)
 {
     const char *name = entry->name;
     if (entry->kind == CKPT_TENSOR) {
-        checksum sum = checksum_of(name, strlen(name));
+        struct checksum sum = checksum_of(name, strlen(name));
         if (entry->ndim > 1)
             sum = checksum_chain(
                 sum, checksum_of(entry->shape + 1, (entry->ndim - 1) * sizeof(int64_t)));
@@ -37,13 +37,13 @@ static int compare_hashes(const void *a, const void *b)
     return COMPARE(*(const uint64_t *)a, *(const uint64_t *)b);
 }
 
-void outline_finish(outline *shape)
+void outline_finish(struct outline *shape)
 {
     VEC_SORT(&shape->tensors, compare_hashes);
     VEC_SORT(&shape->parts, compare_hashes);
 }
 
-int outline_of_root(outline *shape, const root *top)
+int outline_of_root(struct outline *shape, const struct root *top)
 {
     shape->tensors.count = shape->parts.count = 0;
     for (size_t i = 0; i < top->entry_count; i++)
@@ -52,13 +52,13 @@ int outline_of_root(outline *shape, const root *top)
     return CKPT_OK;
 }
 
-void outline_free(outline *shape)
+void outline_free(struct outline *shape)
 {
     VEC_FREE(&shape->tensors);
     VEC_FREE(&shape->parts);
 }
 
-bool names_include(const name_set *all, const name_set *some)
+bool names_include(const struct name_set *all, const struct name_set *some)
 {
     size_t at = 0;
     VEC_EACH (hash, some) {

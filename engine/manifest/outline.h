@@ -8,21 +8,23 @@
 
 #include "engine/manifest/manifest.h"
 
-typedef VEC(uint64_t) name_set;
+struct name_set {
+    VEC_MEMBERS(uint64_t);
+};
 
 /* Zero is empty. */
-typedef struct outline {
-    name_set tensors, parts;
-} outline;
+struct outline {
+    struct name_set tensors, parts;
+};
 
 /* Call outline_finish after the last. */
-int outline_add(outline *shape, const ckpt_entry *entry);
-void outline_finish(outline *shape);
+int outline_add(struct outline *shape, const ckpt_entry *entry);
+void outline_finish(struct outline *shape);
 
 /* Replaces `shape`. */
-int outline_of_root(outline *shape, const root *top);
-void outline_free(outline *shape);
+int outline_of_root(struct outline *shape, const struct root *top);
+void outline_free(struct outline *shape);
 
-bool names_include(const name_set *all, const name_set *some);
+bool names_include(const struct name_set *all, const struct name_set *some);
 
 #endif

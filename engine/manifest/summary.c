@@ -73,19 +73,20 @@ static int check_count(const void *given, size_t count, const char *what)
     return count > 0 && !given ? fail(CKPT_EINVAL, "the %s are NULL", what) : CKPT_OK;
 }
 
-int metrics_copy(metric_set *out, const ckpt_metric *given, size_t count, arena *memory)
+int metrics_copy(struct metric_set *out, const ckpt_metric *given, size_t count,
+                 struct arena *memory)
 {
-    *out = (metric_set){0};
+    *out = (struct metric_set){0};
     TRY(check_count(given, count, "metrics"));
     for (size_t i = 0; i < count; i++)
         TRY(label_check(given[i].name, "a metric"));
-    return metrics_merge(out, (metric_set){given, count}, memory);
+    return metrics_merge(out, (struct metric_set){given, count}, memory);
 }
 
-int tags_copy(label_list *out, const char *const *given, size_t count, arena *memory)
+int tags_copy(struct label_list *out, const char *const *given, size_t count, struct arena *memory)
 {
     TRY(check_count(given, count, "tags"));
-    *out = (label_list){.items = arena_alloc(memory, count, sizeof *out->items)};
+    *out = (struct label_list){.items = arena_alloc(memory, count, sizeof *out->items)};
     if (!out->items)
         return CKPT_ENOMEM;
     for (; out->count < count; out->count++) {
@@ -97,7 +98,7 @@ int tags_copy(label_list *out, const char *const *given, size_t count, arena *me
     return CKPT_OK;
 }
 
-int metrics_merge(metric_set *into, metric_set more, arena *memory)
+int metrics_merge(struct metric_set *into, struct metric_set more, struct arena *memory)
 {
     if (more.count == 0)
         return CKPT_OK;
@@ -119,18 +120,18 @@ int metrics_merge(metric_set *into, metric_set more, arena *memory)
         }
         merged[at].value = more.items[i].value;
     }
-    *into = (metric_set){merged, count};
+    *into = (struct metric_set){merged, count};
     return CKPT_OK;
 }
 
-const ckpt_metric *metrics_find(metric_set metrics, const char *name)
+const ckpt_metric *metrics_find(struct metric_set metrics, const char *name)
 {
     ckpt_metric key = {.name = name};
     return metrics.count ? bsearch(&key, metrics.items, metrics.count, sizeof key, compare_metrics)
                          : NULL;
 }
 
-bool labels_contain(label_list labels, const char *label)
+bool labels_contain(struct label_list labels, const char *label)
 {
     for (size_t i = 0; i < labels.count; i++)
         if (strcmp(labels.items[i], label) == 0)
@@ -138,7 +139,7 @@ bool labels_contain(label_list labels, const char *label)
     return false;
 }
 
-void metrics_encode(buffer *out, metric_set metrics)
+void metrics_encode(struct buffer *out, struct metric_set metrics)
 {
     buffer_put_varint(out, metrics.count);
     for (size_t i = 0; i < metrics.count; i++) {
@@ -147,7 +148,7 @@ void metrics_encode(buffer *out, metric_set metrics)
     }
 }
 
-metric_set metrics_decode(cursor *in, arena *memory)
+struct metric_set metrics_decode(struct cursor *in, struct arena *memory)
 {
     size_t count;
     ckpt_metric *items = cursor_array(in, &count, 9, memory, sizeof *items);
@@ -156,29 +157,29 @@ metric_set metrics_decode(cursor *in, arena *memory)
         items[i].value = cursor_double(in);
         cursor_require(in, i == 0 || compare_metrics(&items[i - 1], &items[i]) < 0);
     }
-    return (metric_set){items, count};
+    return (struct metric_set){items, count};
 }
 
-void labels_encode(buffer *out, label_list labels)
+void labels_encode(struct buffer *out, struct label_list labels)
 {
     buffer_put_varint(out, labels.count);
     for (size_t i = 0; i < labels.count; i++)
         buffer_put_text(out, labels.items[i]);
 }
 
-label_list labels_decode(cursor *in, arena *memory)
+struct label_list labels_decode(struct cursor *in, struct arena *memory)
 {
-    label_list labels;
+    struct label_list labels;
     labels.items = cursor_array(in, &labels.count, 1, memory, sizeof *labels.items);
     for (size_t i = 0; i < labels.count; i++)
         labels.items[i] = cursor_text(in, memory);
     return labels;
 }
 
-int summary_copy(summary *out, const summary *facts, arena *memory)
+int summary_copy(struct summary *out, const struct summary *facts, struct arena *memory)
 {
     *out = *facts;
-    out->metrics = (metric_set){0};
+    out->metrics = (struct metric_set){0};
     out->base_run = *facts->base_run ? arena_strdup(memory, facts->base_run) : "";
     out->attachment = *facts->attachment ? arena_strdup(memory, facts->attachment) : "";
     if (!out->base_run || !out->attachment)
@@ -197,7 +198,7 @@ enum {
     ALL_FLAGS = (1 << 7) - 1
 };
 
-void summary_encode(buffer *out, const summary *facts)
+void summary_encode(struct buffer *out, const struct summary *facts)
 {
     unsigned flags =
         (uid_is_set(facts->parent) ? HAS_PARENT : 0) | (uid_is_set(facts->base) ? HAS_BASE : 0) |
@@ -228,9 +229,9 @@ void summary_encode(buffer *out, const summary *facts)
     metrics_encode(out, facts->metrics);
 }
 
-void summary_decode(cursor *in, summary *facts, arena *memory)
+void summary_decode(struct cursor *in, struct summary *facts, struct arena *memory)
 {
-    *facts = (summary){.base_run = ""};
+    *facts = (struct summary){.base_run = ""};
     cursor_get(in, &facts->id, sizeof facts->id);
     uint64_t flags = cursor_varint(in, ALL_FLAGS);
     facts->best_only = flags & IS_BEST_ONLY;
@@ -257,7 +258,7 @@ void summary_decode(cursor *in, summary *facts, arena *memory)
     facts->metrics = metrics_decode(in, memory);
 }
 
-void description_encode(buffer *out, const description *said)
+void description_encode(struct buffer *out, const struct description *said)
 {
     buffer_put_text(out, said->run);
     summary_encode(out, &said->facts);
@@ -265,7 +266,7 @@ void description_encode(buffer *out, const description *said)
     buffer_put_text(out, said->metadata);
 }
 
-void description_decode(cursor *in, description *said, arena *memory)
+void description_decode(struct cursor *in, struct description *said, struct arena *memory)
 {
     said->run = cursor_text(in, memory);
     summary_decode(in, &said->facts, memory);

@@ -9,13 +9,13 @@
 enum {
     FORMAT_VERSION =
         2, /* of a store as a whole: what a release must know in order to write to it */
-    ENVELOPE_BYTES = 8 + sizeof(checksum)
+    ENVELOPE_BYTES = 8 + sizeof(struct checksum)
 };
 
 /* No object but a pack is larger, which bounds what a reader allocates. */
 #define OBJECT_MAX_BYTES ((uint64_t)4 << 30)
 
-typedef enum object_kind {
+enum object_kind {
     OBJECT_MARKER = 'M',
     OBJECT_RECORD = 'L',
     OBJECT_SNAPSHOT = 'S',
@@ -24,25 +24,25 @@ typedef enum object_kind {
     OBJECT_PACK_INDEX = 'I',
     OBJECT_SIGNAL = 'G',
     OBJECT_HEARTBEAT = 'H'
-} object_kind;
+};
 
 /* The version in which this release writes a kind, and up to which it reads it. */
-unsigned envelope_version(object_kind kind);
+unsigned envelope_version(enum object_kind kind);
 
 /* Empties `out` and starts an object. */
-void envelope_begin(buffer *out, object_kind kind);
+void envelope_begin(struct buffer *out, enum object_kind kind);
 
 /* The same in an earlier version, and with the kind's own flags. */
-void envelope_begin_as(buffer *out, object_kind kind, unsigned version, uint8_t flags);
-uint8_t envelope_flags(const buffer *object);
+void envelope_begin_as(struct buffer *out, enum object_kind kind, unsigned version, uint8_t flags);
+uint8_t envelope_flags(const struct buffer *object);
 
 /* Ends it, and returns the buffer's status. */
-int envelope_seal(buffer *out);
+int envelope_seal(struct buffer *out);
 
 /* The checksum that a sealed object ends with, which also identifies it. */
-checksum envelope_checksum(const buffer *object);
+struct checksum envelope_checksum(const struct buffer *object);
 
 /* Checks an object and gives a cursor over its body, which knows its version. */
-int envelope_open(cursor *body, const buffer *object, object_kind kind);
+int envelope_open(struct cursor *body, const struct buffer *object, enum object_kind kind);
 
 #endif

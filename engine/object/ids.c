@@ -9,19 +9,19 @@
 #include <string.h>
 #include <xxhash.h>
 
-bool uid_equal(uid a, uid b)
+bool uid_equal(struct uid a, struct uid b)
 {
     return memcmp(&a, &b, sizeof a) == 0;
 }
 
-bool uid_is_set(uid id)
+bool uid_is_set(struct uid id)
 {
-    return !uid_equal(id, (uid){0});
+    return !uid_equal(id, (struct uid){0});
 }
 
-uid_text uid_hex(uid id)
+struct uid_text uid_hex(struct uid id)
 {
-    uid_text hex;
+    struct uid_text hex;
     text_from_bytes(hex.text, &id, sizeof id);
     return hex;
 }
@@ -31,12 +31,12 @@ uid_text uid_hex(uid id)
 extern XXH128_hash_t XXH3_128bits_dispatch(const void *bytes, size_t size)
     __attribute__((weak, visibility("default")));
 
-checksum checksum_of(const void *bytes, size_t size)
+struct checksum checksum_of(const void *bytes, size_t size)
 {
     XXH128_canonical_t canonical;
     XXH128_canonicalFromHash(&canonical, XXH3_128bits_dispatch ? XXH3_128bits_dispatch(bytes, size)
                                                                : XXH3_128bits(bytes, size));
-    checksum sum;
+    struct checksum sum;
     memcpy(&sum, &canonical, sizeof sum);
     return sum;
 }
@@ -46,18 +46,18 @@ uint8_t run_first_byte(const char *run)
     return checksum_of(run, strlen(run)).bytes[0];
 }
 
-checksum checksum_chain(checksum so_far, checksum next)
+struct checksum checksum_chain(struct checksum so_far, struct checksum next)
 {
-    checksum both[] = {so_far, next};
+    struct checksum both[] = {so_far, next};
     return checksum_of(both, sizeof both);
 }
 
-bool checksum_equal(checksum a, checksum b)
+bool checksum_equal(struct checksum a, struct checksum b)
 {
     return memcmp(&a, &b, sizeof a) == 0;
 }
 
-int chunk_address_of(chunk_address *out, const void *bytes, size_t size)
+int chunk_address_of(struct chunk_address *out, const void *bytes, size_t size)
 {
     if (EVP_Digest(bytes, size, out->bytes, NULL, EVP_sha256(), NULL))
         return CKPT_OK;
@@ -66,26 +66,27 @@ int chunk_address_of(chunk_address *out, const void *bytes, size_t size)
 
 int pack_id_compare(const void *a, const void *b)
 {
-    const pack_id *x = a, *y = b;
+    const struct pack_id *x = a, *y = b;
     int order = memcmp(&x->save, &y->save, sizeof x->save);
     if (order != 0)
         return order;
     return x->rank != y->rank ? COMPARE(x->rank, y->rank) : COMPARE(x->number, y->number);
 }
 
-void packs_encode(buffer *out, const pack_ref *packs, size_t count)
+void packs_encode(struct buffer *out, const struct pack_ref *packs, size_t count)
 {
     packs_encode_as(out, packs, count, false);
 }
 
-void packs_encode_as(buffer *out, const pack_ref *packs, size_t count, bool first_version)
+void packs_encode_as(struct buffer *out, const struct pack_ref *packs, size_t count,
+                     bool first_version)
 {
     buffer_put_varint(out, count);
     for (size_t i = 0; i < count; i++) {
         bool new_save = i == 0 || !uid_equal(packs[i].id.save, packs[i - 1].id.save);
         buffer_put_varint(out, new_save);
         if (new_save)
-            buffer_put(out, &packs[i].id.save, sizeof(uid));
+            buffer_put(out, &packs[i].id.save, sizeof(struct uid));
         buffer_put_varint(out, packs[i].id.rank);
         buffer_put_varint(out, packs[i].id.number);
         buffer_put_varint(out, packs[i].size);
@@ -96,16 +97,16 @@ void packs_encode_as(buffer *out, const pack_ref *packs, size_t count, bool firs
     }
 }
 
-pack_ref *packs_decode(cursor *in, size_t *count, arena *memory)
+struct pack_ref *packs_decode(struct cursor *in, size_t *count, struct arena *memory)
 {
-    pack_ref *packs = cursor_array(in, count, 4, memory, sizeof *packs);
-    pack_id id = {0};
+    struct pack_ref *packs = cursor_array(in, count, 4, memory, sizeof *packs);
+    struct pack_id id = {0};
     for (size_t i = 0; i < *count; i++) {
         if (cursor_varint(in, 1))
             cursor_get(in, &id.save, sizeof id.save);
         id.rank = (uint32_t)cursor_varint(in, UINT32_MAX);
         id.number = (uint32_t)cursor_varint(in, UINT32_MAX);
-        packs[i] = (pack_ref){.id = id, .size = (uint32_t)cursor_varint(in, UINT32_MAX)};
+        packs[i] = (struct pack_ref){.id = id, .size = (uint32_t)cursor_varint(in, UINT32_MAX)};
         if (in->version != 1) {
             packs[i].used = (uint32_t)cursor_varint(in, UINT32_MAX);
             packs[i].written_s = (uint32_t)cursor_varint(in, UINT32_MAX);
@@ -115,17 +116,17 @@ pack_ref *packs_decode(cursor *in, size_t *count, arena *memory)
     return packs;
 }
 
-const pack_ref *packs_find(const pack_ref *packs, size_t count, pack_id id)
+const struct pack_ref *packs_find(const struct pack_ref *packs, size_t count, struct pack_id id)
 {
     return count ? bsearch(&id, packs, count, sizeof *packs, pack_id_compare) : NULL;
 }
 
-size_t packs_sort_unique(pack_ref *packs, size_t count)
+size_t packs_sort_unique(struct pack_ref *packs, size_t count)
 {
     sort_items(packs, count, sizeof *packs, pack_id_compare);
     size_t kept = 0;
     for (size_t i = 0; i < count; i++) {
-        pack_ref *last = kept > 0 ? &packs[kept - 1] : NULL;
+        struct pack_ref *last = kept > 0 ? &packs[kept - 1] : NULL;
         if (last && pack_id_compare(last, &packs[i]) == 0)
             last->used = (uint32_t)min_u64((uint64_t)last->used + packs[i].used, last->size);
         else
@@ -135,72 +136,72 @@ size_t packs_sort_unique(pack_ref *packs, size_t count)
 }
 
 /* Two levels of short folders, because every look at the log lists its end. */
-object_key key_of_record(uint64_t number)
+struct object_key key_of_record(uint64_t number)
 {
     uint64_t folder = number / RECORDS_IN_FOLDER;
-    object_key key;
+    struct object_key key;
     snprintf(key.text, sizeof key.text, KEY_LOG "%08" PRIu64 "/%02" PRIu64 "/%02" PRIu64,
              folder / RECORDS_IN_FOLDER, folder % RECORDS_IN_FOLDER, number % RECORDS_IN_FOLDER);
     return key;
 }
 
-object_key key_of_snapshot(uint64_t number)
+struct object_key key_of_snapshot(uint64_t number)
 {
-    object_key key;
+    struct object_key key;
     snprintf(key.text, sizeof key.text, KEY_SNAPSHOTS "%012" PRIu64, number);
     return key;
 }
 
-object_key key_in_save(uid save, const char *name)
+struct object_key key_in_save(struct uid save, const char *name)
 {
-    object_key key;
+    struct object_key key;
     snprintf(key.text, sizeof key.text, KEY_SAVES "%s/%s", uid_hex(save).text, name);
     return key;
 }
 
-object_key key_of_root(uid save)
+struct object_key key_of_root(struct uid save)
 {
     return key_in_save(save, "root");
 }
 
-object_key key_of_part(uid save, uint32_t rank)
+struct object_key key_of_part(struct uid save, uint32_t rank)
 {
     char name[32];
     snprintf(name, sizeof name, "part-%" PRIu32, rank);
     return key_in_save(save, name);
 }
 
-object_key key_of_pack(pack_id pack)
+struct object_key key_of_pack(struct pack_id pack)
 {
     char name[32];
     snprintf(name, sizeof name, "pack-%" PRIu32 "-%" PRIu32, pack.rank, pack.number);
     return key_in_save(pack.save, name);
 }
 
-object_key key_of_heartbeat(uid save, int64_t wall_ms)
+struct object_key key_of_heartbeat(struct uid save, int64_t wall_ms)
 {
     char name[32];
     snprintf(name, sizeof name, "alive-%" PRId64, wall_ms);
     return key_in_save(save, name);
 }
 
-object_key key_of_signal(uid save, const char *name)
+struct object_key key_of_signal(struct uid save, const char *name)
 {
-    object_key key;
+    struct object_key key;
     snprintf(key.text, sizeof key.text, KEY_SIGNALS "%s.%s", uid_hex(save).text, name);
     return key;
 }
 
-object_key key_of_run_saves(const char *run)
+struct object_key key_of_run_saves(const char *run)
 {
-    object_key key;
+    struct object_key key;
     snprintf(key.text, sizeof key.text, KEY_SAVES "%02x", run_first_byte(run));
     return key;
 }
 
-object_key key_of_lease(uid save, uid reader, int64_t until_ms)
+struct object_key key_of_lease(struct uid save, struct uid reader, int64_t until_ms)
 {
-    object_key key;
+    struct object_key key;
     snprintf(key.text, sizeof key.text, KEY_LEASES "%s.%.16s-%" PRId64, uid_hex(save).text,
              uid_hex(reader).text, until_ms);
     return key;
@@ -213,7 +214,7 @@ static uint64_t number_after(const char *text, char separator, bool last)
     return at ? strtoull(at + 1, NULL, 10) : 0;
 }
 
-static bool is_key(const char *key, object_key expected)
+static bool is_key(const char *key, struct object_key expected)
 {
     return strcmp(key, expected.text) == 0;
 }
@@ -232,10 +233,10 @@ uint64_t key_snapshot_number(const char *key)
     return is_key(key, key_of_snapshot(number)) ? number : 0;
 }
 
-save_object key_parse_save_object(const char *key)
+struct save_object key_parse_save_object(const char *key)
 {
-    save_object object = {0};
-    uid *save = &object.pack.save;
+    struct save_object object = {0};
+    struct uid *save = &object.pack.save;
     if (!text_starts_with(key, KEY_SAVES) ||
         !text_to_bytes(save, sizeof *save, key + strlen(KEY_SAVES)))
         return object;
@@ -253,9 +254,9 @@ save_object key_parse_save_object(const char *key)
     return object;
 }
 
-bool key_parse_lease(uid *save, int64_t *until_ms, const char *key)
+bool key_parse_lease(struct uid *save, int64_t *until_ms, const char *key)
 {
-    uid reader = {0};
+    struct uid reader = {0};
     const char *dot = strchr(key, '.');
     *until_ms = (int64_t)number_after(key, '-', true);
     return text_starts_with(key, KEY_LEASES) &&

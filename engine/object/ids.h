@@ -7,57 +7,57 @@
 #include <chunkpoint/chunkpoint.h>
 
 /* Names a save or a checkpoint. Zero means none. */
-typedef struct uid {
+struct uid {
     uint8_t bytes[16];
-} uid;
+};
 
-typedef struct uid_text {
+struct uid_text {
     char text[CKPT_ID_SIZE];
-} uid_text;
+};
 
-bool uid_equal(uid a, uid b);
-bool uid_is_set(uid id);
+bool uid_equal(struct uid a, struct uid b);
+bool uid_is_set(struct uid id);
 
 /* These return their text in a struct, so `uid_hex(id).text` lasts for the enclosing expression. */
-uid_text uid_hex(uid id);
+struct uid_text uid_hex(struct uid id);
 
 /* The ids of a run's saves start with one byte that follows from its name, so that they can be
  * listed without most of the other runs'. */
 uint8_t run_first_byte(const char *run);
 
 /* XXH3-128, in its canonical (big-endian) bytes. */
-typedef struct checksum {
+struct checksum {
     uint8_t bytes[16];
-} checksum;
+};
 
-checksum checksum_of(const void *bytes, size_t size);
+struct checksum checksum_of(const void *bytes, size_t size);
 /* Adds one to a running checksum of checksums, which starts as zero. */
-checksum checksum_chain(checksum so_far, checksum next);
-bool checksum_equal(checksum a, checksum b);
+struct checksum checksum_chain(struct checksum so_far, struct checksum next);
+bool checksum_equal(struct checksum a, struct checksum b);
 
 /* The SHA-256 of a chunk's raw bytes. */
-typedef struct chunk_address {
+struct chunk_address {
     uint8_t bytes[32];
-} chunk_address;
+};
 
-int chunk_address_of(chunk_address *out, const void *bytes, size_t size);
+int chunk_address_of(struct chunk_address *out, const void *bytes, size_t size);
 
 /* The structs below have no padding, so their bytes serve as map keys. */
-typedef struct pack_id {
-    uid save;
+struct pack_id {
+    struct uid save;
     uint32_t rank, number;
-} pack_id;
+};
 
 /* Format 1 has neither of the last two, which are then 0. */
-typedef struct pack_ref {
-    pack_id id;
+struct pack_ref {
+    struct pack_id id;
     uint32_t size;
     uint32_t used;      /* in a list: how many of its bytes the list's owner needs */
     uint32_t written_s; /* since 1970 */
-} pack_ref;
+};
 
 /* Whether so much of a pack is in use that the rest is at most half of that. */
-static inline bool pack_is_well_used(const pack_ref *pack)
+static inline bool pack_is_well_used(const struct pack_ref *pack)
 {
     return (uint64_t)pack->used * 3 >= (uint64_t)pack->size * 2;
 }
@@ -66,23 +66,24 @@ static inline bool pack_is_well_used(const pack_ref *pack)
 int pack_id_compare(const void *a, const void *b);
 
 /* Lists of packs are sorted and unique. */
-void packs_encode(buffer *out, const pack_ref *packs, size_t count);
-void packs_encode_as(buffer *out, const pack_ref *packs, size_t count, bool first_version);
-pack_ref *packs_decode(cursor *in, size_t *count, arena *memory);
-const pack_ref *packs_find(const pack_ref *packs, size_t count, pack_id id);
-size_t packs_sort_unique(pack_ref *packs, size_t count); /* adds up what is used */
+void packs_encode(struct buffer *out, const struct pack_ref *packs, size_t count);
+void packs_encode_as(struct buffer *out, const struct pack_ref *packs, size_t count,
+                     bool first_version);
+struct pack_ref *packs_decode(struct cursor *in, size_t *count, struct arena *memory);
+const struct pack_ref *packs_find(const struct pack_ref *packs, size_t count, struct pack_id id);
+size_t packs_sort_unique(struct pack_ref *packs, size_t count); /* adds up what is used */
 
 /* Where a chunk starts, or with WHOLE_PACK every chunk of a pack. */
-typedef struct location {
-    pack_id pack;
+struct location {
+    struct pack_id pack;
     uint32_t offset;
-} location;
+};
 
 #define WHOLE_PACK UINT32_MAX
 
-typedef struct object_key {
+struct object_key {
     char text[96];
-} object_key;
+};
 
 #define KEY_MARKER "chunkpoint.store"
 #define KEY_LOG "log/"
@@ -95,39 +96,41 @@ enum {
     RECORDS_IN_FOLDER = 100
 };
 
-object_key key_of_record(uint64_t number);
-object_key key_of_snapshot(uint64_t number);
-object_key key_in_save(uid save, const char *name); /* "" gives the prefix of its objects */
-object_key key_of_root(uid save);
-object_key key_of_part(uid save, uint32_t rank);
-object_key key_of_pack(pack_id pack);
-object_key key_of_heartbeat(uid save, int64_t wall_ms);
-object_key key_of_signal(uid save, const char *name);
+struct object_key key_of_record(uint64_t number);
+struct object_key key_of_snapshot(uint64_t number);
+struct object_key key_in_save(struct uid save,
+                              const char *name); /* "" gives the prefix of its objects */
+struct object_key key_of_root(struct uid save);
+struct object_key key_of_part(struct uid save, uint32_t rank);
+struct object_key key_of_pack(struct pack_id pack);
+struct object_key key_of_heartbeat(struct uid save, int64_t wall_ms);
+struct object_key key_of_signal(struct uid save, const char *name);
 
-object_key key_of_run_saves(const char *run); /* the prefix that they share with a few others */
-object_key key_of_lease(uid save, uid reader, int64_t until_ms);
+struct object_key
+key_of_run_saves(const char *run); /* the prefix that they share with a few others */
+struct object_key key_of_lease(struct uid save, struct uid reader, int64_t until_ms);
 
 /* False for a key that is not a lease's. */
-bool key_parse_lease(uid *save, int64_t *until_ms, const char *key);
+bool key_parse_lease(struct uid *save, int64_t *until_ms, const char *key);
 
 /* These give 0 for a key that is not of their kind. */
 uint64_t key_record_number(const char *key);
 uint64_t key_snapshot_number(const char *key);
 
-typedef enum save_object_kind {
+enum save_object_kind {
     SAVE_FOREIGN, /* not something that a save writes */
     SAVE_ROOT,
     SAVE_PART,
     SAVE_PACK,
     SAVE_HEARTBEAT
-} save_object_kind;
+};
 
-typedef struct save_object {
-    save_object_kind kind;
-    pack_id pack; /* its save; with a part also the rank; with a pack all of it */
+struct save_object {
+    enum save_object_kind kind;
+    struct pack_id pack; /* its save; with a part also the rank; with a pack all of it */
     int64_t wall_ms;
-} save_object;
+};
 
-save_object key_parse_save_object(const char *key);
+struct save_object key_parse_save_object(const char *key);
 
 #endif

@@ -3,33 +3,33 @@
 #include <stdio.h>
 #include <string.h>
 
-void memo_init(memo *seen)
+void memo_init(struct memo *seen)
 {
-    *seen = (memo){0};
+    *seen = (struct memo){0};
     pthread_mutex_init(&seen->lock, NULL);
 }
 
-static void clear(memo *seen)
+static void clear(struct memo *seen)
 {
     map_free(&seen->chunks);
     VEC_FREE(&seen->all);
     seen->witness_count = 0;
 }
 
-void memo_clear(memo *seen)
+void memo_clear(struct memo *seen)
 {
     pthread_mutex_lock(&seen->lock);
     clear(seen);
     pthread_mutex_unlock(&seen->lock);
 }
 
-void memo_free(memo *seen)
+void memo_free(struct memo *seen)
 {
     clear(seen);
     pthread_mutex_destroy(&seen->lock);
 }
 
-void memo_add_witness(memo *seen, const char *run, uid id, uid save)
+void memo_add_witness(struct memo *seen, const char *run, struct uid id, struct uid save)
 {
     pthread_mutex_lock(&seen->lock);
     bool known = false;
@@ -38,26 +38,26 @@ void memo_add_witness(memo *seen, const char *run, uid id, uid save)
     if (!known && seen->witness_count == MAX_WITNESSES)
         clear(seen);
     if (!known) {
-        witness *added = &seen->witnesses[seen->witness_count++];
-        *added = (witness){.id = id, .save = save};
+        struct witness *added = &seen->witnesses[seen->witness_count++];
+        *added = (struct witness){.id = id, .save = save};
         snprintf(added->run, sizeof added->run, "%s", run);
     }
     pthread_mutex_unlock(&seen->lock);
 }
 
-void memo_add_chunk(memo *seen, uid save, const chunk *row)
+void memo_add_chunk(struct memo *seen, struct uid save, const struct chunk *row)
 {
     pthread_mutex_lock(&seen->lock);
-    remembered *known = map_get(&seen->chunks, &row->check, sizeof row->check);
-    remembered *entry = known ? known : arena_alloc(&seen->chunks.memory, 1, sizeof *entry);
+    struct remembered *known = map_get(&seen->chunks, &row->check, sizeof row->check);
+    struct remembered *entry = known ? known : arena_alloc(&seen->chunks.memory, 1, sizeof *entry);
     if (entry)
-        *entry = (remembered){*row, save};
+        *entry = (struct remembered){*row, save};
     if (entry && !known && VEC_PUSH(&seen->all, entry) == CKPT_OK)
         map_put(&seen->chunks, &row->check, sizeof row->check, entry);
     pthread_mutex_unlock(&seen->lock);
 }
 
-size_t memo_witnesses(memo *seen, witness out[MAX_WITNESSES])
+size_t memo_witnesses(struct memo *seen, struct witness out[MAX_WITNESSES])
 {
     pthread_mutex_lock(&seen->lock);
     size_t count = seen->witness_count;
@@ -66,7 +66,7 @@ size_t memo_witnesses(memo *seen, witness out[MAX_WITNESSES])
     return count;
 }
 
-int memo_copy_chunks(memo *seen, remembered_list *out)
+int memo_copy_chunks(struct memo *seen, struct remembered_list *out)
 {
     pthread_mutex_lock(&seen->lock);
     int rc = VEC_RESERVE(out, seen->all.count);
@@ -76,10 +76,10 @@ int memo_copy_chunks(memo *seen, remembered_list *out)
     return rc;
 }
 
-bool memo_find(memo *seen, const chunk *wanted, remembered *found)
+bool memo_find(struct memo *seen, const struct chunk *wanted, struct remembered *found)
 {
     pthread_mutex_lock(&seen->lock);
-    const remembered *entry = map_get(&seen->chunks, &wanted->check, sizeof wanted->check);
+    const struct remembered *entry = map_get(&seen->chunks, &wanted->check, sizeof wanted->check);
     bool has = entry && entry->row.raw_size == wanted->raw_size;
     if (has)
         *found = *entry;

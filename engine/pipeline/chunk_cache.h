@@ -12,41 +12,43 @@ enum {
 };
 
 /* The manifest that a chunk was seen in. While that is live, so is the chunk. */
-typedef struct witness {
-    uid id, save;
+struct witness {
+    struct uid id, save;
     char run[CKPT_MAX_LABEL_BYTES + 1];
-} witness;
+};
 
-typedef struct remembered {
-    chunk row;
-    uid save; /* of its witness */
-} remembered;
+struct remembered {
+    struct chunk row;
+    struct uid save; /* of its witness */
+};
 
-typedef VEC(remembered) remembered_list;
+struct remembered_list {
+    VEC_MEMBERS(struct remembered);
+};
 
-typedef struct memo {
+struct memo {
     uint64_t turn; /* counts the owner's commits, and is its own */
     pthread_mutex_t lock;
-    map chunks;
-    VEC(remembered *) all;
-    witness witnesses[MAX_WITNESSES];
+    struct map chunks;
+    VEC(struct remembered *) all;
+    struct witness witnesses[MAX_WITNESSES];
     size_t witness_count;
-} memo;
+};
 
-void memo_init(memo *seen);
-void memo_clear(memo *seen);
-void memo_free(memo *seen);
+void memo_init(struct memo *seen);
+void memo_clear(struct memo *seen);
+void memo_free(struct memo *seen);
 
 /* These only save work later, so they cannot fail. One witness too many clears the memo first. */
-void memo_add_witness(memo *seen, const char *run, uid id, uid save);
-void memo_add_chunk(memo *seen, uid save, const chunk *row);
+void memo_add_witness(struct memo *seen, const char *run, struct uid id, struct uid save);
+void memo_add_chunk(struct memo *seen, struct uid save, const struct chunk *row);
 
-size_t memo_witnesses(memo *seen, witness out[MAX_WITNESSES]);
+size_t memo_witnesses(struct memo *seen, struct witness out[MAX_WITNESSES]);
 
 /* Adds a copy of everything that it has. */
-int memo_copy_chunks(memo *seen, remembered_list *out);
+int memo_copy_chunks(struct memo *seen, struct remembered_list *out);
 
 /* Finds a chunk with the checksum and raw size of `wanted`. */
-bool memo_find(memo *seen, const chunk *wanted, remembered *found);
+bool memo_find(struct memo *seen, const struct chunk *wanted, struct remembered *found);
 
 #endif

@@ -4,14 +4,15 @@
 
 #include <string.h>
 
-void dedup_init(dedup *finder, store_log *log, memo *seen, meter *progress)
+void dedup_init(struct dedup *finder, struct store_log *log, struct memo *seen,
+                struct meter *progress)
 {
-    *finder = (dedup){.seen = seen};
+    *finder = (struct dedup){.seen = seen};
     reuse_init(&finder->rule, log, progress);
     pthread_mutex_init(&finder->lock, NULL);
 }
 
-static int check_known(dedup *finder, remembered_list *known, chunk_list *rows)
+static int check_known(struct dedup *finder, struct remembered_list *known, struct chunk_list *rows)
 {
     TRY(memo_copy_chunks(finder->seen, known));
     VEC_EACH (each, known)
@@ -21,11 +22,11 @@ static int check_known(dedup *finder, remembered_list *known, chunk_list *rows)
     return reuse_check_packs(&finder->rule, rows);
 }
 
-int dedup_admit(dedup *finder, const ticket *pass)
+int dedup_admit(struct dedup *finder, const struct ticket *pass)
 {
     TRY(reuse_admit(&finder->rule, pass));
-    remembered_list known = {0};
-    chunk_list rows = {0};
+    struct remembered_list known = {0};
+    struct chunk_list rows = {0};
     int rc = finder->seen ? check_known(finder, &known, &rows) : CKPT_OK;
     VEC_FREE(&rows);
     VEC_FREE(&known);
@@ -33,7 +34,7 @@ int dedup_admit(dedup *finder, const ticket *pass)
     return rc;
 }
 
-void dedup_free(dedup *finder)
+void dedup_free(struct dedup *finder)
 {
     reuse_free(&finder->rule);
     map_free(&finder->first_rows);
@@ -41,15 +42,15 @@ void dedup_free(dedup *finder)
     pthread_mutex_destroy(&finder->lock);
 }
 
-bool dedup_can_recall(dedup *finder)
+bool dedup_can_recall(struct dedup *finder)
 {
     return atomic_load(&finder->ready) && finder->seen && finder->rule.pass->may_reuse &&
            finder->rule.pass->live_count > 0;
 }
 
-bool dedup_recall(dedup *finder, chunk *row)
+bool dedup_recall(struct dedup *finder, struct chunk *row)
 {
-    remembered found;
+    struct remembered found;
     if (!dedup_can_recall(finder) || !memo_find(finder->seen, row, &found) ||
         !ticket_shows_live(finder->rule.pass, found.save) ||
         !reuse_allows(&finder->rule, &found.row))
@@ -58,16 +59,16 @@ bool dedup_recall(dedup *finder, chunk *row)
     return true;
 }
 
-catalog_chunk chunk_for_catalog(const chunk *row)
+struct catalog_chunk chunk_for_catalog(const struct chunk *row)
 {
-    catalog_chunk place = {
+    struct catalog_chunk place = {
         .offset = row->offset, .stored_size = row->stored_size, .codec = (uint8_t)row->codec};
     memcpy(place.address, &row->address, sizeof place.address);
     memcpy(place.pack, &row->pack.id, sizeof place.pack);
     return place;
 }
 
-bool chunk_place_at(chunk *row, const catalog_chunk *place)
+bool chunk_place_at(struct chunk *row, const struct catalog_chunk *place)
 {
     memcpy(&row->pack.id, place->pack, sizeof row->pack.id);
     row->offset = place->offset;
@@ -76,36 +77,37 @@ bool chunk_place_at(chunk *row, const catalog_chunk *place)
     return row->stored_size > 0 && row->stored_size <= row->raw_size;
 }
 
-typedef struct pack_question {
+struct pack_question {
     const char *run;
     uint64_t began_at;
-    pack_ref pack; /* its size stays 0 unless it was live */
-} pack_question;
+    struct pack_ref pack; /* its size stays 0 unless it was live */
+};
 
-static int look_for_pack(void *arg, state *now)
+static int look_for_pack(void *arg, struct state *now)
 {
-    pack_question *asked = arg;
-    run_state *run;
+    struct pack_question *asked = arg;
+    struct run_state *run;
     TRY(state_find_run(&run, now, asked->run));
-    const pack_ref *held = run ? run_pack_held_at(run, asked->pack.id, asked->began_at) : NULL;
+    const struct pack_ref *held =
+        run ? run_pack_held_at(run, asked->pack.id, asked->began_at) : NULL;
     /* A listing that lags leaves the state short of the begin, and of any removal just before. */
     bool is_current = now->number >= asked->began_at && now->broken_at == 0;
-    asked->pack = held && is_current ? *held : (pack_ref){.id = asked->pack.id};
+    asked->pack = held && is_current ? *held : (struct pack_ref){.id = asked->pack.id};
     return CKPT_OK;
 }
 
 /* Completes the pack if it was live at the begin record, and else sets its size to 0. */
-static int complete_if_live(dedup *finder, pack_ref *pack, const char *run)
+static int complete_if_live(struct dedup *finder, struct pack_ref *pack, const char *run)
 {
     pthread_mutex_lock(&finder->lock);
-    const pack_ref *known = map_get(&finder->packs, &pack->id, sizeof pack->id);
+    const struct pack_ref *known = map_get(&finder->packs, &pack->id, sizeof pack->id);
     pthread_mutex_unlock(&finder->lock);
     if (known) {
         *pack = *known;
         return CKPT_OK;
     }
-    reuse *rule = &finder->rule;
-    pack_question asked = {run, rule->pass->began_at, *pack};
+    struct reuse *rule = &finder->rule;
+    struct pack_question asked = {run, rule->pass->began_at, *pack};
     TRY(log_look_from(rule->log, asked.began_at, look_for_pack, &asked, &rule->progress->cancel));
     *pack = asked.pack;
     pthread_mutex_lock(&finder->lock);
@@ -116,10 +118,10 @@ static int complete_if_live(dedup *finder, pack_ref *pack, const char *run)
 }
 
 /* One rotten chunk would otherwise spread to every checkpoint that shares it. */
-static int check_candidate(bool *good, dedup *finder, const chunk *candidate, const void *raw,
-                           scratch *own)
+static int check_candidate(bool *good, struct dedup *finder, const struct chunk *candidate,
+                           const void *raw, struct scratch *own)
 {
-    reuse *rule = &finder->rule;
+    struct reuse *rule = &finder->rule;
     TRY(reuse_check_pack(rule, candidate->pack));
     if (!reuse_allows(rule, candidate))
         return CKPT_OK;
@@ -132,13 +134,14 @@ static int check_candidate(bool *good, dedup *finder, const chunk *candidate, co
     return reuse_note_damage(rule, chunk_location(candidate));
 }
 
-static int find_in_store(bool *found, dedup *finder, chunk *row, const void *raw, scratch *own)
+static int find_in_store(bool *found, struct dedup *finder, struct chunk *row, const void *raw,
+                         struct scratch *own)
 {
-    catalog_hit hits[4];
+    struct catalog_hit hits[4];
     size_t count; /* a lookup that fails costs only space */
     catalog_find_chunk(&count, finder->index, row->address.bytes, hits, COUNT_OF(hits));
     for (size_t i = 0; i < count && !*found; i++) {
-        chunk candidate = *row;
+        struct chunk candidate = *row;
         if (!chunk_place_at(&candidate, &hits[i].chunk))
             continue;
         TRY(complete_if_live(finder, &candidate.pack, hits[i].run));
@@ -151,10 +154,10 @@ static int find_in_store(bool *found, dedup *finder, chunk *row, const void *raw
     return CKPT_OK;
 }
 
-int dedup_find_twin(const chunk **twin, dedup *finder, const chunk *row)
+int dedup_find_twin(const struct chunk **twin, struct dedup *finder, const struct chunk *row)
 {
     pthread_mutex_lock(&finder->lock);
-    const chunk *first = map_get(&finder->first_rows, &row->address, sizeof row->address);
+    const struct chunk *first = map_get(&finder->first_rows, &row->address, sizeof row->address);
     int rc =
         first ? CKPT_OK : map_put(&finder->first_rows, &row->address, sizeof row->address, row);
     pthread_mutex_unlock(&finder->lock);
@@ -162,8 +165,8 @@ int dedup_find_twin(const chunk **twin, dedup *finder, const chunk *row)
     return rc;
 }
 
-int dedup_find(const chunk **twin, dedup *finder, const ckpt_entry *entry, chunk *row,
-               const void *raw, scratch *own)
+int dedup_find(const struct chunk **twin, struct dedup *finder, const ckpt_entry *entry,
+               struct chunk *row, const void *raw, struct scratch *own)
 {
     TRY(dedup_find_twin(twin, finder, row));
     if (*twin || !finder->index || !finder->rule.pass->may_reuse || !reuse_suits(entry, row))

@@ -12,38 +12,39 @@
 #include "engine/pipeline/reuse.h"
 #include "engine/pipeline/workspace.h"
 
-typedef struct dedup {
-    reuse rule;
-    memo *seen;        /* or NULL */
-    catalog *index;    /* or NULL; may be set until dedup_find is first called */
-    atomic_bool ready; /* the rule has its ticket, and has checked the memo's packs */
+struct dedup {
+    struct reuse rule;
+    struct memo *seen;     /* or NULL */
+    struct catalog *index; /* or NULL; may be set until dedup_find is first called */
+    atomic_bool ready;     /* the rule has its ticket, and has checked the memo's packs */
 
     pthread_mutex_t lock;
-    map first_rows; /* by address */
-    map packs;      /* whether each was live */
-} dedup;
+    struct map first_rows; /* by address */
+    struct map packs;      /* whether each was live */
+};
 
-void dedup_init(dedup *finder, store_log *log, memo *seen, meter *progress);
-int dedup_admit(dedup *finder, const ticket *pass);
-void dedup_free(dedup *finder);
+void dedup_init(struct dedup *finder, struct store_log *log, struct memo *seen,
+                struct meter *progress);
+int dedup_admit(struct dedup *finder, const struct ticket *pass);
+void dedup_free(struct dedup *finder);
 
 /* Whether dedup_recall could find anything yet. */
-bool dedup_can_recall(dedup *finder);
+bool dedup_can_recall(struct dedup *finder);
 
 /* Given its checksum and size, completes a row from the memo. */
-bool dedup_recall(dedup *finder, chunk *row);
+bool dedup_recall(struct dedup *finder, struct chunk *row);
 
 /* Given its address too, sets `*twin` to an earlier row of this save with that address, or NULL. */
-int dedup_find_twin(const chunk **twin, dedup *finder, const chunk *row);
+int dedup_find_twin(const struct chunk **twin, struct dedup *finder, const struct chunk *row);
 
 /* The same, or failing that it completes the row from the store and sets `*twin` to the row itself;
  * NULL means that it must be written. `raw` may be NULL, and then a candidate is checked by its
  * SHA-256. */
-int dedup_find(const chunk **twin, dedup *finder, const ckpt_entry *entry, chunk *row,
-               const void *raw, scratch *own);
+int dedup_find(const struct chunk **twin, struct dedup *finder, const ckpt_entry *entry,
+               struct chunk *row, const void *raw, struct scratch *own);
 
 /* The catalog's form of a row, and back: `row` keeps its address, checksum and raw size. */
-catalog_chunk chunk_for_catalog(const chunk *row);
-bool chunk_place_at(chunk *row, const catalog_chunk *place);
+struct catalog_chunk chunk_for_catalog(const struct chunk *row);
+bool chunk_place_at(struct chunk *row, const struct catalog_chunk *place);
 
 #endif

@@ -3,7 +3,7 @@
 #include "base/pool.h"
 #include "engine/pipeline/reader.h"
 
-static int raw_bytes(const uint8_t **raw, const cut *each, scratch *own)
+static int raw_bytes(const uint8_t **raw, const struct cut *each, struct scratch *own)
 {
     *raw = each->staged ? each->staged : view_direct(&each->from->memory, each->local);
     if (*raw)
@@ -13,25 +13,27 @@ static int raw_bytes(const uint8_t **raw, const cut *each, scratch *own)
     return view_read(&each->from->memory, each->local, own->raw.data, each->row->raw_size);
 }
 
-static int pack_cut(encoding *job, const cut *each, const uint8_t *raw, scratch *own)
+static int pack_cut(struct encoding *job, const struct cut *each, const uint8_t *raw,
+                    struct scratch *own)
 {
     size_t size = each->row->raw_size;
     const ckpt_entry *entry = &each->from->entry;
-    encoded form = {.codec = CODEC_RAW, .size = size, .part_count = 1, .parts = {{raw, size}}};
+    struct encoded form = {
+        .codec = CODEC_RAW, .size = size, .part_count = 1, .parts = {{raw, size}}};
     if (job->compress) {
-        coder *codec;
+        struct coder *codec;
         TRY(scratch_coder(&codec, own));
         TRY(coder_encode(codec, &form, entry->kind == CKPT_TENSOR ? entry->dtype : CKPT_DTYPE_NONE,
                          raw, size));
     }
-    pack_lane lane = each->from->flags & CKPT_PIECE_FROZEN ? LANE_STEADY : LANE_CHANGING;
+    enum pack_lane lane = each->from->flags & CKPT_PIECE_FROZEN ? LANE_STEADY : LANE_CHANGING;
     return packer_add(job->packs, each->row, &form,
                       reuse_suits(entry, each->row) ? lane : LANE_SINGLE_USE);
 }
 
-static int encode_cut(encoding *job, cut *each, scratch *own)
+static int encode_cut(struct encoding *job, struct cut *each, struct scratch *own)
 {
-    chunk *row = each->row;
+    struct chunk *row = each->row;
     if (each->placed || (each->hashed && !each->own))
         return CKPT_OK;
     const uint8_t *raw;
@@ -49,13 +51,13 @@ static int encode_cut(encoding *job, cut *each, scratch *own)
 
 static int encode_batch(void *arg, unsigned worker, size_t index)
 {
-    encoding *job = arg;
-    const batch *group = &job->work->batches.items[index];
+    struct encoding *job = arg;
+    const struct batch *group = &job->work->batches.items[index];
     TRY(cancel_check(&job->progress->cancel));
     if (job->ring)
         TRY(stage_await(job->ring, index));
     for (size_t i = 0; i < group->count; i++) {
-        cut *each = &job->work->cuts.items[group->first + i];
+        struct cut *each = &job->work->cuts.items[group->first + i];
         TRY(encode_cut(job, each, &job->space->scratches[worker]));
         uint32_t size = each->own ? each->row->raw_size : 0;
         job->progress->done_bytes += size;
@@ -66,16 +68,16 @@ static int encode_batch(void *arg, unsigned worker, size_t index)
     return CKPT_OK;
 }
 
-typedef struct guarded {
-    encoding *job;
+struct guarded {
+    struct encoding *job;
     atomic_bool failed;
-} guarded;
+};
 
 /* Other encoders may be waiting for a batch that has no room until this one is released. Stopping
  * the stage wakes them with a cancellation, which must not hide the failure that caused it. */
 static int encode_or_stop(void *arg, unsigned worker, size_t index)
 {
-    guarded *all = arg;
+    struct guarded *all = arg;
     int rc = encode_batch(all->job, worker, index);
     if (rc == CKPT_OK || atomic_exchange(&all->failed, true))
         return CKPT_OK;
@@ -86,12 +88,12 @@ static int encode_or_stop(void *arg, unsigned worker, size_t index)
 
 /* ---- Leaving old packs ---- */
 
-static bool lies_in_old_pack(const cut *each)
+static bool lies_in_old_pack(const struct cut *each)
 {
     return each->placed || each->twin == each->row;
 }
 
-static int list_reused(chunk_list *rows, const plan *work)
+static int list_reused(struct chunk_list *rows, const struct plan *work)
 {
     rows->count = 0;
     VEC_EACH (each, &work->cuts)
@@ -100,23 +102,25 @@ static int list_reused(chunk_list *rows, const plan *work)
     return CKPT_OK;
 }
 
-static int take_moved(void *arg, const fetch *wanted, const uint8_t *stored, const uint8_t *raw)
+static int take_moved(void *arg, const struct fetch *wanted, const uint8_t *stored,
+                      const uint8_t *raw)
 {
     (void)raw;
-    const cut *each = wanted->context;
-    return packer_add_stored(((encoding *)arg)->packs, each->row, wanted->row, stored, LANE_STEADY);
+    const struct cut *each = wanted->context;
+    return packer_add_stored(((struct encoding *)arg)->packs, each->row, wanted->row, stored,
+                             LANE_STEADY);
 }
 
 /* Without a ring the caller is still waiting, so its memory has the good bytes. */
-static int replace_damaged(void *arg, const fetch *wanted, location place)
+static int replace_damaged(void *arg, const struct fetch *wanted, struct location place)
 {
-    encoding *job = arg;
-    const cut *each = wanted->context;
+    struct encoding *job = arg;
+    const struct cut *each = wanted->context;
     TRY(reuse_note_damage(&job->finder->rule, place));
     if (job->ring)
         return fail_within(CKPT_ECORRUPT, "%s: %s", entry_label(&each->from->entry).text,
                            key_of_pack(place.pack).text);
-    scratch own = {0};
+    struct scratch own = {0};
     const uint8_t *raw;
     int rc = raw_bytes(&raw, each, &own);
     if (rc == CKPT_OK)
@@ -125,7 +129,7 @@ static int replace_damaged(void *arg, const fetch *wanted, location place)
     return rc;
 }
 
-static int plan_moves(fetch_list *wanted, encoding *job)
+static int plan_moves(struct fetch_list *wanted, struct encoding *job)
 {
     VEC_EACH (each, &job->work->cuts) {
         if (!lies_in_old_pack(each) || reuse_allows(&job->finder->rule, each->row))
@@ -135,25 +139,25 @@ static int plan_moves(fetch_list *wanted, encoding *job)
         if (each->twin)
             continue;
         job->progress->reused_bytes -= each->row->raw_size;
-        const chunk *old = arena_copy(&job->work->memory, each->row, sizeof *old);
-        TRY(old ? VEC_PUSH(wanted, (fetch){.row = old, .context = each}) : CKPT_ENOMEM);
+        const struct chunk *old = arena_copy(&job->work->memory, each->row, sizeof *old);
+        TRY(old ? VEC_PUSH(wanted, (struct fetch){.row = old, .context = each}) : CKPT_ENOMEM);
     }
     return CKPT_OK;
 }
 
 /* That a pack is sparse shows only after the capture has skipped its chunks, so they are
  * copied from it, and checked on the way. */
-static int leave_refused_packs(encoding *job, chunk_list *reused)
+static int leave_refused_packs(struct encoding *job, struct chunk_list *reused)
 {
     TRY(list_reused(reused, job->work));
     TRY(reuse_drop_sparse_packs(&job->finder->rule, reused, job->run));
-    fetch_list wanted = {0};
-    reading moving = {.io = job->finder->rule.log->io,
-                      .progress = job->progress,
-                      .threads = job->space->threads,
-                      .take = take_moved,
-                      .damaged = replace_damaged,
-                      .arg = job};
+    struct fetch_list wanted = {0};
+    struct reading moving = {.io = job->finder->rule.log->io,
+                             .progress = job->progress,
+                             .threads = job->space->threads,
+                             .take = take_moved,
+                             .damaged = replace_damaged,
+                             .arg = job};
     int rc = plan_moves(&wanted, job);
     if (rc == CKPT_OK && wanted.count > 0)
         rc = reader_run(&moving, &wanted);
@@ -161,10 +165,10 @@ static int leave_refused_packs(encoding *job, chunk_list *reused)
     return rc == CKPT_OK ? list_reused(reused, job->work) : rc;
 }
 
-int encoder_run(encoding *job)
+int encoder_run(struct encoding *job)
 {
-    chunk_list reused = {0};
-    guarded all = {.job = job};
+    struct chunk_list reused = {0};
+    struct guarded all = {.job = job};
     int rc = parallel_for(job->work->batches.count, job->space->threads, encode_or_stop, &all);
     if (rc == CKPT_OK)
         rc = leave_refused_packs(job, &reused);

@@ -5,19 +5,19 @@
 #include "engine/pipeline/packer.h"
 #include "engine/pipeline/stage.h"
 
-typedef struct encoding {
-    plan *work;
-    stage *ring; /* NULL to read the caller's memory directly */
-    dedup *finder;
-    packer *packs;
-    workspace *space;
-    meter *progress;
+struct encoding {
+    struct plan *work;
+    struct stage *ring; /* NULL to read the caller's memory directly */
+    struct dedup *finder;
+    struct packer *packs;
+    struct workspace *space;
+    struct meter *progress;
     bool compress;
     const char *run;
-} encoding;
+};
 
 /* Deals with every cut of the plan, on the workspace's threads, and finishes the packer. Afterwards
  * every chunk is in one of this save's packs, or in an older one that may be reused. */
-int encoder_run(encoding *job);
+int encoder_run(struct encoding *job);
 
 #endif

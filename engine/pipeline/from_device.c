@@ -11,33 +11,33 @@ enum {
     FIRST_CONVOY_EVENT
 };
 
-void feeder_init(feeder *feed)
+void feeder_init(struct feeder *feed)
 {
-    *feed = (feeder){.reached = FEED_IDLE};
+    *feed = (struct feeder){.reached = FEED_IDLE};
     pthread_mutex_init(&feed->lock, NULL);
     cond_init(&feed->changed);
 }
 
-void feeder_close(feeder *feed)
+void feeder_close(struct feeder *feed)
 {
     lane_close(&feed->way);
 }
 
-void feeder_free(feeder *feed)
+void feeder_free(struct feeder *feed)
 {
     feeder_close(feed);
     pthread_cond_destroy(&feed->changed);
     pthread_mutex_destroy(&feed->lock);
 }
 
-static bool has_device_batches(const plan *work)
+static bool has_device_batches(const struct plan *work)
 {
     return work->host_batches < work->batches.count;
 }
 
-int feeder_prepare(feeder *feed, stage *ring, int64_t timeout_ms)
+int feeder_prepare(struct feeder *feed, struct stage *ring, int64_t timeout_ms)
 {
-    pages *memory = &ring->space->ring;
+    struct pages *memory = &ring->space->ring;
     bool copies = has_device_batches(ring->work);
     if (copies)
         TRY(lane_open(&feed->way, &ring->work->origin, FIRST_CONVOY_EVENT + CONVOYS, timeout_ms));
@@ -57,7 +57,7 @@ int feeder_prepare(feeder *feed, stage *ring, int64_t timeout_ms)
     return lane_follow(&feed->way, ring->work->origin.stream);
 }
 
-static void reach(feeder *feed, feed_mark mark)
+static void reach(struct feeder *feed, enum feed_mark mark)
 {
     pthread_mutex_lock(&feed->lock);
     feed->reached = mark;
@@ -65,29 +65,29 @@ static void reach(feeder *feed, feed_mark mark)
     pthread_mutex_unlock(&feed->lock);
 }
 
-static size_t event_of(feed_mark mark)
+static size_t event_of(enum feed_mark mark)
 {
     return mark == FEED_ALL_QUEUED ? EVENT_OF_ALL : EVENT_OF_PROMPT;
 }
 
-static int announce(feeder *feed, feed_mark mark)
+static int announce(struct feeder *feed, enum feed_mark mark)
 {
     TRY(lane_mark(&feed->way, event_of(mark)));
     reach(feed, mark);
     return CKPT_OK;
 }
 
-typedef struct traffic {
-    feeder *feed;
+struct traffic {
+    struct feeder *feed;
     size_t convoy_bytes;
     size_t queued, captured; /* the batches before these are so */
     size_t sent, arrived;    /* convoys */
     size_t ends[CONVOYS];
-} traffic;
+};
 
 /* With room for everything, all convoys can be queued at once. Otherwise several share the ring, so
  * that copying and encoding overlap. */
-static size_t choose_convoy_bytes(const stage *ring)
+static size_t choose_convoy_bytes(const struct stage *ring)
 {
     uint64_t total = 0;
     VEC_EACH (each, &ring->work->batches)
@@ -97,17 +97,17 @@ static size_t choose_convoy_bytes(const stage *ring)
 }
 
 /* The first batch has room. */
-static int send_convoy(traffic *flow)
+static int send_convoy(struct traffic *flow)
 {
-    stage *ring = flow->feed->ring;
-    const plan *work = ring->work;
+    struct stage *ring = flow->feed->ring;
+    const struct plan *work = ring->work;
     size_t end = flow->queued < work->prompt_batches ? work->prompt_batches : work->batches.count;
-    courier carrier = {.way = &flow->feed->way};
+    struct courier carrier = {.way = &flow->feed->way};
     size_t bytes = 0;
     do {
-        const batch *group = &work->batches.items[flow->queued];
+        const struct batch *group = &work->batches.items[flow->queued];
         for (size_t i = 0; i < group->count; i++) {
-            cut *each = &work->cuts.items[group->first + i];
+            struct cut *each = &work->cuts.items[group->first + i];
             TRY(courier_read(&carrier, &each->from->memory, each->local,
                              stage_place(ring, flow->queued, each), each->row->raw_size));
         }
@@ -123,9 +123,9 @@ static int send_convoy(traffic *flow)
     return flow->queued == work->batches.count ? announce(flow->feed, FEED_ALL_QUEUED) : CKPT_OK;
 }
 
-static int receive_convoy(traffic *flow, bool wait)
+static int receive_convoy(struct traffic *flow, bool wait)
 {
-    lane *way = &flow->feed->way;
+    struct lane *way = &flow->feed->way;
     size_t turn = flow->arrived % CONVOYS;
     bool there = true;
     TRY(wait ? lane_await(way, FIRST_CONVOY_EVENT + turn)
@@ -136,11 +136,11 @@ static int receive_convoy(traffic *flow, bool wait)
     return CKPT_OK;
 }
 
-static int copy_all(feeder *feed)
+static int copy_all(struct feeder *feed)
 {
-    stage *ring = feed->ring;
+    struct stage *ring = feed->ring;
     size_t first = ring->work->host_batches, count = ring->work->batches.count;
-    traffic flow = {feed, choose_convoy_bytes(ring), first, first, 0, 0, {0}};
+    struct traffic flow = {feed, choose_convoy_bytes(ring), first, first, 0, 0, {0}};
     TRY(feed->way.cuda->adopt_thread(feed->way.device));
     while (flow.captured < count) {
         size_t on_their_way = flow.sent - flow.arrived;
@@ -158,7 +158,7 @@ static int copy_all(feeder *feed)
 
 static void *run_feeder(void *arg)
 {
-    feeder *feed = arg;
+    struct feeder *feed = arg;
     int rc = copy_all(feed);
     stage_fail(feed->ring, rc);
     /* A lane that stays busy is not used again, and neither is the ring. */
@@ -168,7 +168,7 @@ static void *run_feeder(void *arg)
     return NULL;
 }
 
-void feeder_start(feeder *feed, stage *ring)
+void feeder_start(struct feeder *feed, struct stage *ring)
 {
     if (!has_device_batches(ring->work))
         return;
@@ -182,29 +182,29 @@ void feeder_start(feeder *feed, stage *ring)
     reach(feed, FEED_IDLE);
 }
 
-void feeder_join(feeder *feed)
+void feeder_join(struct feeder *feed)
 {
     if (feed->ring)
         pthread_join(feed->thread, NULL);
     feed->ring = NULL;
 }
 
-static feed_mark await_mark(feeder *feed, feed_mark mark)
+static enum feed_mark await_mark(struct feeder *feed, enum feed_mark mark)
 {
     pthread_mutex_lock(&feed->lock);
     while (feed->reached < mark)
         pthread_cond_wait(&feed->changed, &feed->lock);
-    feed_mark reached = feed->reached;
+    enum feed_mark reached = feed->reached;
     pthread_mutex_unlock(&feed->lock);
     return reached;
 }
 
-int feeder_fence(feeder *feed, feed_mark mark, void *stream)
+int feeder_fence(struct feeder *feed, enum feed_mark mark, void *stream)
 {
     if (await_mark(feed, mark) == FEED_IDLE)
         return CKPT_OK;
-    const lane *way = &feed->way;
-    failure result = {0};
+    const struct lane *way = &feed->way;
+    struct failure result = {0};
     if (failure_keep(&result, gpu_check_stream(way->cuda, stream)) == CKPT_OK)
         failure_keep(&result, way->cuda->stream_wait(stream, way->events[event_of(mark)]));
     /* Whatever the caller does next, it cannot change what is saved. */

@@ -10,38 +10,38 @@
 #include "engine/pipeline/stage.h"
 
 /* How far the copies have got. */
-typedef enum feed_mark {
+enum feed_mark {
     FEED_STARTED,
     FEED_PROMPT_QUEUED, /* those of the pieces that are not deferred */
     FEED_ALL_QUEUED,
     FEED_IDLE
-} feed_mark;
+};
 
 /* One for each run. */
-typedef struct feeder {
-    lane way;
-    stage *ring; /* from the start until it is joined */
+struct feeder {
+    struct lane way;
+    struct stage *ring; /* from the start until it is joined */
     pthread_t thread;
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    feed_mark reached;
-} feeder;
+    enum feed_mark reached;
+};
 
-void feeder_init(feeder *feed);
-void feeder_free(feeder *feed);
+void feeder_init(struct feeder *feed);
+void feeder_free(struct feeder *feed);
 
 /* Unpins the ring, so that it can be freed. */
-void feeder_close(feeder *feed);
+void feeder_close(struct feeder *feed);
 
 /* Gives the stage its memory. It is for every staged save, since an earlier one may have pinned
  * that. If the plan has device pieces, their copy is ordered after what their stream has now. */
-int feeder_prepare(feeder *feed, stage *ring, int64_t timeout_ms);
+int feeder_prepare(struct feeder *feed, struct stage *ring, int64_t timeout_ms);
 
 /* These do nothing for a plan without device pieces. A failure goes to the stage. */
-void feeder_start(feeder *feed, stage *ring);
-void feeder_join(feeder *feed);
+void feeder_start(struct feeder *feed, struct stage *ring);
+void feeder_join(struct feeder *feed);
 
 /* Makes `stream` wait for the copies up to one of the two queued marks. */
-int feeder_fence(feeder *feed, feed_mark mark, void *stream);
+int feeder_fence(struct feeder *feed, enum feed_mark mark, void *stream);
 
 #endif

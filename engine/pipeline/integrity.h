@@ -9,6 +9,7 @@
 /* CKPT_ECORRUPT for the first pack or chunk that is bad. Packs come first, and then the chunks
  * whose locations are in `suspects`, so that known damage costs little. All parts must have been
  * read. */
-int soundness_check(const contents *stored, const map *suspects, unsigned threads, meter *progress);
+int soundness_check(const struct contents *stored, const struct map *suspects, unsigned threads,
+                    struct meter *progress);
 
 #endif

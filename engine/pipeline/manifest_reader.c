@@ -2,8 +2,8 @@
 
 #include "base/pool.h"
 
-static int get_object(buffer *object, storage *io, const char *key, const object_ref *expected,
-                      const cancel_flag *cancel)
+static int get_object(struct buffer *object, struct storage *io, const char *key,
+                      const struct object_ref *expected, const cancel_flag *cancel)
 {
     int rc = storage_get_all(io, key, expected ? expected->size : 0,
                              expected ? expected->size : OBJECT_MAX_BYTES, object, cancel);
@@ -15,14 +15,15 @@ static int get_object(buffer *object, storage *io, const char *key, const object
     return rc;
 }
 
-int contents_adopt(contents *out, storage *io, uid save, const buffer *object)
+int contents_adopt(struct contents *out, struct storage *io, struct uid save,
+                   const struct buffer *object)
 {
-    *out = (contents){0};
+    *out = (struct contents){0};
     int rc = root_decode(&out->top, object);
     out->stored_root = object_ref_of(object);
     if (rc == CKPT_OK && !uid_equal(out->top.save, save))
         rc = fail(CKPT_ECORRUPT, "it belongs to another save");
-    if (rc == CKPT_OK && !(out->parts = mem_alloc(out->top.part_count, sizeof(part *))))
+    if (rc == CKPT_OK && !(out->parts = mem_alloc(out->top.part_count, sizeof(struct part *))))
         rc = CKPT_ENOMEM;
     if (rc != CKPT_OK) {
         root_free(&out->top);
@@ -33,12 +34,12 @@ int contents_adopt(contents *out, storage *io, uid save, const buffer *object)
     return CKPT_OK;
 }
 
-int contents_open(contents *out, storage *io, uid save, const object_ref *expected,
-                  const cancel_flag *cancel)
+int contents_open(struct contents *out, struct storage *io, struct uid save,
+                  const struct object_ref *expected, const cancel_flag *cancel)
 {
-    *out = (contents){0};
-    object_key key = key_of_root(save);
-    buffer object = {0};
+    *out = (struct contents){0};
+    struct object_key key = key_of_root(save);
+    struct buffer object = {0};
     int rc = get_object(&object, io, key.text, expected, cancel);
     if (rc == CKPT_OK)
         rc = contents_adopt(out, io, save, &object);
@@ -46,22 +47,22 @@ int contents_open(contents *out, storage *io, uid save, const object_ref *expect
     return rc == CKPT_OK ? rc : fail_within(rc, "manifest %s", key.text);
 }
 
-typedef struct part_reading {
-    contents *listed;
+struct part_reading {
+    struct contents *listed;
     const cancel_flag *cancel;
     VEC(uint32_t) ranks;
-} part_reading;
+};
 
 static int read_part(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    part_reading *job = arg;
-    contents *listed = job->listed;
+    struct part_reading *job = arg;
+    struct contents *listed = job->listed;
     uint32_t rank = job->ranks.items[index];
-    object_key key = key_of_part(listed->top.save, rank);
-    buffer object = {0};
+    struct object_key key = key_of_part(listed->top.save, rank);
+    struct buffer object = {0};
     int rc = get_object(&object, listed->io, key.text, &listed->top.parts[rank], job->cancel);
-    part *read = rc == CKPT_OK ? mem_alloc(1, sizeof *read) : NULL;
+    struct part *read = rc == CKPT_OK ? mem_alloc(1, sizeof *read) : NULL;
     if (rc == CKPT_OK)
         rc = read ? part_decode(read, &object) : CKPT_ENOMEM;
     if (rc == CKPT_OK)
@@ -72,9 +73,9 @@ static int read_part(void *arg, unsigned worker, size_t index)
     return rc == CKPT_OK ? rc : fail_within(rc, "manifest %s", key.text);
 }
 
-int contents_read_parts(contents *listed, const bool *wanted, const cancel_flag *cancel)
+int contents_read_parts(struct contents *listed, const bool *wanted, const cancel_flag *cancel)
 {
-    part_reading job = {.listed = listed, .cancel = cancel};
+    struct part_reading job = {.listed = listed, .cancel = cancel};
     int rc = CKPT_OK;
     pthread_mutex_lock(&listed->lock);
     for (uint32_t rank = 0; rc == CKPT_OK && rank < listed->top.part_count; rank++)
@@ -88,8 +89,8 @@ int contents_read_parts(contents *listed, const bool *wanted, const cancel_flag 
     return rc;
 }
 
-int contents_piece(const stored_piece **piece, const contents *listed, const root_entry *entry,
-                   const tile *where)
+int contents_piece(const struct stored_piece **piece, const struct contents *listed,
+                   const struct root_entry *entry, const struct tile *where)
 {
     *piece = part_find(listed->parts[where->rank], &entry->entry, &where->area);
     if (*piece)
@@ -98,10 +99,10 @@ int contents_piece(const stored_piece **piece, const contents *listed, const roo
                 key_of_part(listed->top.save, where->rank).text, entry_label(&entry->entry).text);
 }
 
-int contents_each_chunk(const contents *listed, chunk_visit_fn visit, void *arg)
+int contents_each_chunk(const struct contents *listed, chunk_visit_fn visit, void *arg)
 {
     for (size_t rank = 0; rank < listed->top.part_count; rank++) {
-        const part *each = listed->parts[rank];
+        const struct part *each = listed->parts[rank];
         for (size_t i = 0; each && i < each->piece_count; i++)
             for (size_t j = 0; j < each->pieces[i].chunk_count; j++)
                 TRY(visit(arg, &each->pieces[i], &each->pieces[i].chunks[j]));
@@ -109,7 +110,7 @@ int contents_each_chunk(const contents *listed, chunk_visit_fn visit, void *arg)
     return CKPT_OK;
 }
 
-int contents_list_packs(pack_list *packs, const contents *listed)
+int contents_list_packs(struct pack_list *packs, const struct contents *listed)
 {
     for (size_t rank = 0; rank < listed->top.part_count; rank++)
         for (size_t i = 0; listed->parts[rank] && i < listed->parts[rank]->pack_count; i++)
@@ -118,14 +119,14 @@ int contents_list_packs(pack_list *packs, const contents *listed)
     return CKPT_OK;
 }
 
-int contents_open_whole(contents *out, storage *io, uid save, const object_ref *expected,
-                        const cancel_flag *cancel)
+int contents_open_whole(struct contents *out, struct storage *io, struct uid save,
+                        const struct object_ref *expected, const cancel_flag *cancel)
 {
     TRY(contents_open(out, io, save, expected, cancel));
     return contents_read_parts(out, NULL, cancel);
 }
 
-void contents_close(contents *listed)
+void contents_close(struct contents *listed)
 {
     if (!listed->parts)
         return;
@@ -137,5 +138,5 @@ void contents_close(contents *listed)
     mem_free(listed->parts);
     root_free(&listed->top);
     pthread_mutex_destroy(&listed->lock);
-    *listed = (contents){0};
+    *listed = (struct contents){0};
 }

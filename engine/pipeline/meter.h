@@ -5,11 +5,11 @@
 #include "base/system.h"
 
 /* The counters are those of ckpt_progress. */
-typedef struct meter {
+struct meter {
     cancel_flag cancel;
     _Atomic uint64_t done_bytes, total_bytes;
     _Atomic uint64_t written_bytes, read_bytes, reused_bytes, freed_bytes;
     _Atomic uint64_t stall_us;
-} meter;
+};
 
 #endif

@@ -11,37 +11,37 @@ enum {
     LAST_PACK_BYTES = 8 << 20
 };
 
-typedef struct pack {
+struct pack {
     enum {
         PACK_FREE,
         PACK_FILLING,
         PACK_SEALED,
         PACK_WRITING
     } phase;
-    pages *memory;
-    pack_id id;
+    struct pages *memory;
+    struct pack_id id;
     size_t used;
     unsigned copying; /* encoders that have room in it and are still filling that */
-    VEC(chunk *) rows;
-} pack;
+    VEC(struct chunk *) rows;
+};
 
 struct packer {
-    storage *io;
-    workspace *space;
-    meter *progress;
+    struct storage *io;
+    struct workspace *space;
+    struct meter *progress;
     uint64_t min_free_bytes;
     uint32_t started_s;
 
-    worker_pool writers; /* its lock guards the rest */
-    pack_id next;
-    pack packs[MAX_PACK_BUFFERS];
-    pack *lanes[LANE_COUNT];
+    struct worker_pool writers; /* its lock guards the rest */
+    struct pack_id next;
+    struct pack packs[MAX_PACK_BUFFERS];
+    struct pack *lanes[LANE_COUNT];
 };
 
-int packer_new(packer **out, storage *io, workspace *space, pack_id first, uint64_t min_free_bytes,
-               meter *progress)
+int packer_new(struct packer **out, struct storage *io, struct workspace *space,
+               struct pack_id first, uint64_t min_free_bytes, struct meter *progress)
 {
-    packer *self = *out = mem_alloc(1, sizeof *self);
+    struct packer *self = *out = mem_alloc(1, sizeof *self);
     if (!self)
         return CKPT_ENOMEM;
     self->io = io;
@@ -56,7 +56,8 @@ int packer_new(packer **out, storage *io, workspace *space, pack_id first, uint6
     return CKPT_OK;
 }
 
-int check_free_space(storage *io, uint64_t min_free_bytes, uint64_t size, const cancel_flag *cancel)
+int check_free_space(struct storage *io, uint64_t min_free_bytes, uint64_t size,
+                     const cancel_flag *cancel)
 {
     uint64_t free_bytes = UINT64_MAX;
     if (min_free_bytes > 0)
@@ -69,12 +70,12 @@ int check_free_space(storage *io, uint64_t min_free_bytes, uint64_t size, const 
                 storage_traits(io)->address, free_bytes, min_free_bytes);
 }
 
-static int write_pack(packer *self, pack *full)
+static int write_pack(struct packer *self, struct pack *full)
 {
     size_t size = full->used + pack_overhead(full->rows.count);
     VEC_EACH (row, &full->rows)
         (*row)->pack.size = (uint32_t)size;
-    buffer index = {0};
+    struct buffer index = {0};
     int rc = pack_encode_index(&index, full->id, full->rows.items, full->rows.count);
     if (rc == CKPT_OK)
         memcpy(full->memory->data + full->used, index.data, index.size);
@@ -88,7 +89,7 @@ static int write_pack(packer *self, pack *full)
     return CKPT_OK;
 }
 
-static pack *find_pack(packer *self, unsigned phase)
+static struct pack *find_pack(struct packer *self, unsigned phase)
 {
     for (unsigned i = 0; i < self->space->pack_buffers; i++)
         if (self->packs[i].phase == phase && self->packs[i].copying == 0)
@@ -98,10 +99,10 @@ static pack *find_pack(packer *self, unsigned phase)
 
 static void *run_writer(void *arg)
 {
-    packer *self = arg;
+    struct packer *self = arg;
     pthread_mutex_lock(&self->writers.lock);
     while (self->writers.first_failure.status == CKPT_OK) {
-        pack *full = find_pack(self, PACK_SEALED);
+        struct pack *full = find_pack(self, PACK_SEALED);
         if (!full && self->writers.stop)
             break;
         if (!full) {
@@ -120,7 +121,7 @@ static void *run_writer(void *arg)
     return NULL;
 }
 
-static void seal(packer *self, pack **lane)
+static void seal(struct packer *self, struct pack **lane)
 {
     (*lane)->phase = PACK_SEALED;
     *lane = NULL;
@@ -132,7 +133,7 @@ static void seal(packer *self, pack **lane)
 
 /* No encoding hides the time that the last packs take to write, so packs shrink towards the end.
  * That is worth a few more files only on a local disk. */
-static uint64_t capacity_of(const packer *self, const pack *open)
+static uint64_t capacity_of(const struct packer *self, const struct pack *open)
 {
     uint64_t full = self->space->pack_bytes;
     uint64_t total = self->progress->total_bytes, done = self->progress->done_bytes;
@@ -142,11 +143,11 @@ static uint64_t capacity_of(const packer *self, const pack *open)
 }
 
 /* Leaves `*lane` a pack with room for another chunk of this size. */
-static int make_room(packer *self, pack **lane, size_t size)
+static int make_room(struct packer *self, struct pack **lane, size_t size)
 {
     for (;;) {
         TRY(failure_raise(&self->writers.first_failure));
-        pack *open = *lane;
+        struct pack *open = *lane;
         if (open &&
             open->used + size + pack_overhead(open->rows.count + 1) <= capacity_of(self, open))
             return CKPT_OK;
@@ -165,19 +166,20 @@ static int make_room(packer *self, pack **lane, size_t size)
     }
 }
 
-int packer_add(packer *self, chunk *row, const encoded *form, pack_lane which)
+int packer_add(struct packer *self, struct chunk *row, const struct encoded *form,
+               enum pack_lane which)
 {
-    pack **lane = &self->lanes[which];
+    struct pack **lane = &self->lanes[which];
     pthread_mutex_lock(&self->writers.lock);
     int rc = make_room(self, lane, form->size);
-    pack *open = *lane;
+    struct pack *open = *lane;
     if (rc == CKPT_OK)
         rc = VEC_PUSH(&open->rows, row);
     if (rc != CKPT_OK) {
         pthread_mutex_unlock(&self->writers.lock);
         return rc;
     }
-    row->pack = (pack_ref){.id = open->id, .written_s = self->started_s};
+    row->pack = (struct pack_ref){.id = open->id, .written_s = self->started_s};
     row->offset = (uint32_t)open->used;
     row->stored_size = (uint32_t)form->size;
     row->codec = form->codec;
@@ -196,15 +198,15 @@ int packer_add(packer *self, chunk *row, const encoded *form, pack_lane which)
     return CKPT_OK;
 }
 
-int packer_add_stored(packer *self, chunk *row, const chunk *source, const uint8_t *stored,
-                      pack_lane which)
+int packer_add_stored(struct packer *self, struct chunk *row, const struct chunk *source,
+                      const uint8_t *stored, enum pack_lane which)
 {
-    encoded form = {
-        (codec_id)source->codec, source->stored_size, 1, {{stored, source->stored_size}}};
+    struct encoded form = {
+        (enum codec_id)source->codec, source->stored_size, 1, {{stored, source->stored_size}}};
     return packer_add(self, row, &form, which);
 }
 
-int packer_finish(packer *self, int status)
+int packer_finish(struct packer *self, int status)
 {
     pthread_mutex_lock(&self->writers.lock);
     failure_keep(&self->writers.first_failure, status);

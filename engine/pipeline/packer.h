@@ -9,36 +9,37 @@
 #include "engine/pipeline/meter.h"
 #include "engine/pipeline/workspace.h"
 
-typedef struct packer packer;
+struct packer;
 
 /* Packs are named after `first`, with rising numbers. */
-int packer_new(packer **out, storage *io, workspace *space, pack_id first, uint64_t min_free_bytes,
-               meter *progress);
+int packer_new(struct packer **out, struct storage *io, struct workspace *space,
+               struct pack_id first, uint64_t min_free_bytes, struct meter *progress);
 
 /* Space is reclaimed a pack at a time, so chunks that are likely to live equally long go together.
  */
-typedef enum pack_lane {
+enum pack_lane {
     LANE_CHANGING,
     LANE_STEADY,     /* frozen, or unchanged since an earlier save */
     LANE_SINGLE_USE, /* never reused */
     LANE_COUNT
-} pack_lane;
+};
 
 /* Thread-safe. Sets the row's codec and location, of which the pack's size follows by
  * packer_finish. The row's address, checksum and raw size are set already, and it must stay where
  * it is. */
-int packer_add(packer *self, chunk *row, const encoded *form, pack_lane which);
+int packer_add(struct packer *self, struct chunk *row, const struct encoded *form,
+               enum pack_lane which);
 
 /* The same, for the stored bytes of a chunk that `source` describes. */
-int packer_add_stored(packer *self, chunk *row, const chunk *source, const uint8_t *stored,
-                      pack_lane which);
+int packer_add_stored(struct packer *self, struct chunk *row, const struct chunk *source,
+                      const uint8_t *stored, enum pack_lane which);
 
 /* If `status` is CKPT_OK, makes every chunk durable; else stops soon. Either way it frees the
  * packer, and returns the first failure. */
-int packer_finish(packer *self, int status);
+int packer_finish(struct packer *self, int status);
 
 /* CKPT_ENOSPACE if writing `size` bytes would leave less than the floor. */
-int check_free_space(storage *io, uint64_t min_free_bytes, uint64_t size,
+int check_free_space(struct storage *io, uint64_t min_free_bytes, uint64_t size,
                      const cancel_flag *cancel);
 
 #endif

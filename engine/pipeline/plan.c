@@ -20,7 +20,7 @@ int piece_read(ckpt_piece *out, const ckpt_piece *pieces, size_t index)
     return out->name ? CKPT_OK : fail(CKPT_EINVAL, "a piece needs a name");
 }
 
-static int describe(ckpt_entry *entry, const ckpt_piece *given, uint32_t rank, arena *memory)
+static int describe(ckpt_entry *entry, const ckpt_piece *given, uint32_t rank, struct arena *memory)
 {
     int64_t length = (int64_t)min_u64(given->size, INT64_MAX);
     bool sized = given->kind != CKPT_TENSOR && !given->shape;
@@ -39,9 +39,9 @@ static int describe(ckpt_entry *entry, const ckpt_piece *given, uint32_t rank, a
     return rc == CKPT_OK && !entry->shape ? CKPT_ENOMEM : rc;
 }
 
-int plan_add(plan *work, const ckpt_piece *given, uint32_t rank)
+int plan_add(struct plan *work, const ckpt_piece *given, uint32_t rank)
 {
-    source added = {.flags = given->flags, .holders.count = 1};
+    struct source added = {.flags = given->flags, .holders.count = 1};
     TRY(describe(&added.entry, given, rank, &work->memory));
     int rc = region_of_piece(&added.area, &added.entry, given, &work->memory);
     if (rc == CKPT_OK)
@@ -55,13 +55,13 @@ int plan_add(plan *work, const ckpt_piece *given, uint32_t rank)
 
 /* Ranks do not see each other's new chunks, so tied weights are stored once only if each holder
  * takes the same stretch under both names. */
-static int find_ties(plan *work)
+static int find_ties(struct plan *work)
 {
-    map firsts = {0};
+    struct map firsts = {0};
     int rc = CKPT_OK;
     VEC_EACH (each, &work->sources) {
         const void *data = each->area.size >= CHUNK_BYTES ? each->memory.data : NULL;
-        const source *first = data ? map_get(&firsts, &data, sizeof data) : NULL;
+        const struct source *first = data ? map_get(&firsts, &data, sizeof data) : NULL;
         each->tie = first ? first->key : each->key;
         if (rc == CKPT_OK && data && !first)
             rc = map_put(&firsts, &data, sizeof data, each);
@@ -70,15 +70,15 @@ static int find_ties(plan *work)
     return rc;
 }
 
-int plan_name_sources(plan *work)
+int plan_name_sources(struct plan *work)
 {
-    buffer text = {0};
+    struct buffer text = {0};
     VEC_EACH (each, &work->sources) {
         text.size = 0;
         entry_encode(&text, &each->entry);
         region_encode(&text, &each->entry, &each->area);
         buffer_put_varint(&text, each->flags & CKPT_PIECE_LOWEST_RANK);
-        checksum sum = checksum_of(text.data, text.size);
+        struct checksum sum = checksum_of(text.data, text.size);
         memcpy(&each->key, &sum, sizeof each->key);
     }
     int rc = buffer_status(&text);
@@ -88,14 +88,14 @@ int plan_name_sources(plan *work)
 
 /* A range is cut on the whole tensor's grid, so that another world size changes only the chunks at
  * the edges of shards. A box has a grid of its own. */
-static uint64_t grid_offset(const source *each)
+static uint64_t grid_offset(const struct source *each)
 {
     return each->area.extent ? 0 : each->area.start % CHUNK_BYTES;
 }
 
 /* Holders split a range between them, taking turns by key so that single chunks spread out too. One
  * holder writes a whole box. */
-static void choose_own_rows(source *each)
+static void choose_own_rows(struct source *each)
 {
     uint64_t count = each->holders.count;
     bool lowest = each->flags & CKPT_PIECE_LOWEST_RANK;
@@ -109,20 +109,20 @@ static void choose_own_rows(source *each)
     each->own_count = each->row_count * (turn + 1) / count - each->own_first;
 }
 
-static size_t staged_size(const cut *each)
+static size_t staged_size(const struct cut *each)
 {
     bool hashed_in_place = !each->own && view_direct(&each->from->memory, 0);
     return hashed_in_place ? 0 : round_up(each->row->raw_size, 64);
 }
 
-static int add_cut(plan *work, cut added, size_t *batch_bytes)
+static int add_cut(struct plan *work, struct cut added, size_t *batch_bytes)
 {
     size_t size = round_up(added.row->raw_size, 64);
     if (*batch_bytes + size > BATCH_BYTES) {
-        TRY(VEC_PUSH(&work->batches, (batch){.first = work->cuts.count}));
+        TRY(VEC_PUSH(&work->batches, (struct batch){.first = work->cuts.count}));
         *batch_bytes = 0;
     }
-    batch *last = &work->batches.items[work->batches.count - 1];
+    struct batch *last = &work->batches.items[work->batches.count - 1];
     last->count++;
     added.staged_at = (uint32_t)last->staged_bytes;
     last->staged_bytes += staged_size(&added);
@@ -131,20 +131,20 @@ static int add_cut(plan *work, cut added, size_t *batch_bytes)
     return VEC_PUSH(&work->cuts, added);
 }
 
-typedef enum urgency {
+enum urgency {
     ON_HOST,
     PROMPT,
     DEFERRED
-} urgency;
+};
 
-static urgency urgency_of(const source *each)
+static enum urgency urgency_of(const struct source *each)
 {
     if (!each->memory.on_device)
         return ON_HOST;
     return each->flags & CKPT_PIECE_DEFERRED ? DEFERRED : PROMPT;
 }
 
-static int cut_sources(plan *work, urgency wanted)
+static int cut_sources(struct plan *work, enum urgency wanted)
 {
     size_t batch_bytes = BATCH_BYTES; /* so the first cut starts a batch */
     VEC_EACH (each, &work->sources) {
@@ -161,15 +161,15 @@ static int cut_sources(plan *work, urgency wanted)
             each->rows[i].raw_size =
                 (uint32_t)(min_u64((i + 1) * CHUNK_BYTES - skew, size) - local);
             bool own = i >= each->own_first && i < each->own_first + each->own_count;
-            TRY(add_cut(work,
-                        (cut){.from = each, .local = local, .row = &each->rows[i], .own = own},
-                        &batch_bytes));
+            TRY(add_cut(
+                work, (struct cut){.from = each, .local = local, .row = &each->rows[i], .own = own},
+                &batch_bytes));
         }
     }
     return CKPT_OK;
 }
 
-int plan_cut(plan *work)
+int plan_cut(struct plan *work)
 {
     TRY(cut_sources(work, ON_HOST));
     work->host_batches = work->batches.count;
@@ -178,9 +178,10 @@ int plan_cut(plan *work)
     return cut_sources(work, DEFERRED);
 }
 
-static stored_piece own_piece(const source *each)
+static struct stored_piece own_piece(const struct source *each)
 {
-    stored_piece piece = {each->entry, each->area, each->rows + each->own_first, each->own_count};
+    struct stored_piece piece = {each->entry, each->area, each->rows + each->own_first,
+                                 each->own_count};
     if (each->area.extent)
         return piece;
     piece.area.size = 0;
@@ -189,15 +190,15 @@ static stored_piece own_piece(const source *each)
     return piece;
 }
 
-static replica vouch_for(const source *each)
+static struct replica vouch_for(const struct source *each)
 {
-    checksum sum = {0};
+    struct checksum sum = {0};
     for (size_t i = 0; i < each->row_count; i++)
         sum = checksum_chain(sum, each->rows[i].check);
-    return (replica){each->key, sum, each->entry.name};
+    return (struct replica){each->key, sum, each->entry.name};
 }
 
-int plan_list(part *listed, plan *work)
+int plan_list(struct part *listed, struct plan *work)
 {
     VEC_EACH (each, &work->cuts)
         if (each->twin)
@@ -216,7 +217,7 @@ int plan_list(part *listed, plan *work)
     return CKPT_OK;
 }
 
-void plan_free(plan *work)
+void plan_free(struct plan *work)
 {
     VEC_FREE(&work->sources);
     VEC_FREE(&work->cuts);

@@ -10,68 +10,68 @@ enum {
 };
 
 /* Of the `count` ranks that hold a piece, this one is the `index`th. */
-typedef struct share {
+struct share {
     uint32_t index, count;
     uint64_t tie; /* of the first one's source, which decides who writes what */
-} share;
+};
 
 /* A piece that the caller added. */
-typedef struct source {
+struct source {
     ckpt_entry entry;
-    region area;
-    view memory;
+    struct region area;
+    struct view memory;
     uint32_t flags;
     uint64_t key; /* equal on all ranks that hold this piece */
     uint64_t tie; /* the key of the rank's first piece in the same memory */
-    share holders;
+    struct share holders;
     /* Set by plan_cut: all its chunks, and the stretch of them that this rank writes. */
-    chunk *rows;
+    struct chunk *rows;
     size_t row_count, own_first, own_count;
-} source;
+};
 
 /* One chunk of a source, and what has been done with it. */
-typedef struct cut {
-    const source *from;
+struct cut {
+    const struct source *from;
     uint64_t local;
-    chunk *row;
+    struct chunk *row;
     bool own;            /* otherwise it is only hashed, to compare with the rank that writes it */
     bool hashed, placed; /* `row` has its checksum; its address and location */
     uint32_t staged_at;  /* within its batch's room in the ring */
-    const uint8_t *staged; /* its bytes, once captured */
-    const chunk *twin;     /* an equal chunk of this save, whose location it takes */
-} cut;
+    const uint8_t *staged;    /* its bytes, once captured */
+    const struct chunk *twin; /* an equal chunk of this save, whose location it takes */
+};
 
 /* The unit of work for a thread: cuts that follow each other, up to BATCH_BYTES. */
-typedef struct batch {
+struct batch {
     size_t first, count;
     size_t staged_bytes;
-} batch;
+};
 
 /* Zero is empty. */
-typedef struct plan {
-    arena memory;
-    VEC(source) sources;
-    VEC(cut) cuts;
+struct plan {
+    struct arena memory;
+    VEC(struct source) sources;
+    VEC(struct cut) cuts;
     /* The batches of host pieces come first, and those of deferred device pieces last. */
-    VEC(batch) batches;
+    VEC(struct batch) batches;
     size_t host_batches, prompt_batches; /* where the first and the second kind end */
-    site origin;
+    struct site origin;
     uint64_t own_bytes;
-} plan;
+};
 
 /* Checks one of the caller's pieces and adds it, as held by this rank alone. */
-int plan_add(plan *work, const ckpt_piece *given, uint32_t rank);
+int plan_add(struct plan *work, const ckpt_piece *given, uint32_t rank);
 
 /* Sets every source's key and tie. */
-int plan_name_sources(plan *work);
+int plan_name_sources(struct plan *work);
 
 /* Cuts the sources, once their holders are known. */
-int plan_cut(plan *work);
+int plan_cut(struct plan *work);
 
 /* Fills in the pieces and replicas of the rank's part, once every cut is placed. They live in the
  * plan. */
-int plan_list(part *listed, plan *work);
-void plan_free(plan *work);
+int plan_list(struct part *listed, struct plan *work);
+void plan_free(struct plan *work);
 
 /* Copies element `index` of a caller's array, whose stride is its first element's struct_size. */
 int piece_read(ckpt_piece *out, const ckpt_piece *pieces, size_t index);

@@ -13,37 +13,37 @@ enum {
 };
 
 /* Fetches that one read serves. */
-typedef struct range {
-    const fetch *first;
+struct range {
+    const struct fetch *first;
     size_t count;
     uint64_t start, end;
-} range;
+};
 
-typedef struct reader {
-    const reading *job;
-    VEC(range) ranges;
-    scratch *scratches;
-} reader;
+struct reader {
+    const struct reading *job;
+    VEC(struct range) ranges;
+    struct scratch *scratches;
+};
 
 static int compare_fetches(const void *a, const void *b)
 {
-    const chunk *x = ((const fetch *)a)->row, *y = ((const fetch *)b)->row;
+    const struct chunk *x = ((const struct fetch *)a)->row, *y = ((const struct fetch *)b)->row;
     int order = pack_id_compare(&x->pack.id, &y->pack.id);
     return order != 0 ? order : COMPARE(x->offset, y->offset);
 }
 
-static int plan_ranges(reader *self, const fetch_list *wanted)
+static int plan_ranges(struct reader *self, const struct fetch_list *wanted)
 {
     uint64_t most = storage_traits(self->job->io)->read_bytes, raw_bytes = 0;
-    range *last = NULL;
+    struct range *last = NULL;
     VEC_EACH (each, wanted) {
-        const chunk *row = each->row;
+        const struct chunk *row = each->row;
         uint64_t end = (uint64_t)row->offset + row->stored_size;
         raw_bytes += row->raw_size;
         if (!last || pack_id_compare(&last->first->row->pack.id, &row->pack.id) != 0 ||
             row->offset > last->end + LARGEST_GAP || end - last->start > most ||
             raw_bytes > MOST_RAW_BYTES) {
-            TRY(VEC_PUSH(&self->ranges, (range){.first = each, .start = row->offset}));
+            TRY(VEC_PUSH(&self->ranges, (struct range){.first = each, .start = row->offset}));
             last = &self->ranges.items[self->ranges.count - 1];
             raw_bytes = row->raw_size;
         }
@@ -54,12 +54,13 @@ static int plan_ranges(reader *self, const fetch_list *wanted)
 }
 
 /* A chunk that is stored raw is left where it is. */
-static int decode(const uint8_t **raw, const chunk *row, const uint8_t *stored, scratch *own)
+static int decode(const uint8_t **raw, const struct chunk *row, const uint8_t *stored,
+                  struct scratch *own)
 {
     *raw = stored;
     if (row->codec == CODEC_RAW && row->stored_size == row->raw_size)
         return CKPT_OK;
-    coder *codec;
+    struct coder *codec;
     TRY(scratch_coder(&codec, own));
     TRY(pages_reserve(&own->decoded, CHUNK_BYTES));
     *raw = own->decoded.data;
@@ -69,15 +70,15 @@ static int decode(const uint8_t **raw, const chunk *row, const uint8_t *stored, 
 }
 
 /* Decodes and checks a chunk, of whose stored bytes `available` arrived. */
-static int unpack(const uint8_t **raw, const chunk *row, const uint8_t *stored, uint64_t available,
-                  bool by_address, scratch *own)
+static int unpack(const uint8_t **raw, const struct chunk *row, const uint8_t *stored,
+                  uint64_t available, bool by_address, struct scratch *own)
 {
     if (available < row->stored_size)
         return fail(CKPT_ECORRUPT, "the pack is cut short");
     TRY(decode(raw, row, stored, own));
     bool good = checksum_equal(checksum_of(*raw, row->raw_size), row->check);
     if (good && by_address) {
-        chunk_address address;
+        struct chunk_address address;
         TRY(chunk_address_of(&address, *raw, row->raw_size));
         good = memcmp(&address, &row->address, sizeof address) == 0;
     }
@@ -89,8 +90,8 @@ static int unpack(const uint8_t **raw, const chunk *row, const uint8_t *stored, 
 
 /* Reads into `own->stored`, which then starts at `*start`: that may have moved back for alignment.
  */
-static int read_span(size_t *got, uint64_t *start, uint64_t end, storage *io, pack_id pack,
-                     scratch *own, meter *progress, bool align)
+static int read_span(size_t *got, uint64_t *start, uint64_t end, struct storage *io,
+                     struct pack_id pack, struct scratch *own, struct meter *progress, bool align)
 {
     const ckpt_backend_traits *traits = storage_traits(io);
     uint64_t alignment = align ? max_u64(traits->alignment, 1) : 1;
@@ -104,7 +105,8 @@ static int read_span(size_t *got, uint64_t *start, uint64_t end, storage *io, pa
     return CKPT_OK;
 }
 
-int reader_fetch_one(storage *io, const chunk *row, bool by_address, scratch *own, meter *progress)
+int reader_fetch_one(struct storage *io, const struct chunk *row, bool by_address,
+                     struct scratch *own, struct meter *progress)
 {
     size_t got = 0;
     uint64_t start = row->offset;
@@ -122,9 +124,9 @@ int reader_fetch_one(storage *io, const chunk *row, bool by_address, scratch *ow
 }
 
 /* A chunk that was spoiled on the way is not damage, so a bad one is read once more, by itself. */
-static int try_again(const reading *job, const fetch *wanted)
+static int try_again(const struct reading *job, const struct fetch *wanted)
 {
-    scratch spare = {0};
+    struct scratch spare = {0};
     int rc = reader_fetch_one(job->io, wanted->row, job->by_address, &spare, job->progress);
     if (rc == CKPT_ECORRUPT)
         rc = job->damaged(job->arg, wanted, chunk_location(wanted->row));
@@ -134,18 +136,18 @@ static int try_again(const reading *job, const fetch *wanted)
     return rc;
 }
 
-static int report_missing(const reading *job, const range *span)
+static int report_missing(const struct reading *job, const struct range *span)
 {
     for (size_t i = 0; i < span->count; i++) {
         ckpt_error_set(CKPT_ECORRUPT, "the pack is missing");
         TRY(job->damaged(job->arg, &span->first[i],
-                         (location){span->first->row->pack.id, WHOLE_PACK}));
+                         (struct location){span->first->row->pack.id, WHOLE_PACK}));
     }
     return CKPT_OK;
 }
 
 /* A row that has passed vouches for the next only if they agree in all that is checked. */
-static bool same_chunk(const chunk *a, const chunk *b)
+static bool same_chunk(const struct chunk *a, const struct chunk *b)
 {
     return a->offset == b->offset && a->raw_size == b->raw_size &&
            a->stored_size == b->stored_size && a->codec == b->codec &&
@@ -155,10 +157,10 @@ static bool same_chunk(const chunk *a, const chunk *b)
 
 static int read_range(void *arg, unsigned worker, size_t index)
 {
-    reader *self = arg;
-    const reading *job = self->job;
-    const range *span = &self->ranges.items[index];
-    scratch *own = &self->scratches[worker];
+    struct reader *self = arg;
+    const struct reading *job = self->job;
+    const struct range *span = &self->ranges.items[index];
+    struct scratch *own = &self->scratches[worker];
     uint64_t start = span->start;
     size_t got = 0;
     int rc = read_span(&got, &start, span->end, job->io, span->first->row->pack.id, own,
@@ -168,7 +170,7 @@ static int read_range(void *arg, unsigned worker, size_t index)
     TRY(rc);
 
     const uint8_t *raw = NULL; /* the last chunk's, if it was good */
-    for (const fetch *each = span->first; each < span->first + span->count; each++) {
+    for (const struct fetch *each = span->first; each < span->first + span->count; each++) {
         uint64_t at = each->row->offset - start;
         const uint8_t *stored = own->stored.data + at;
         if (!raw || !same_chunk(each->row, each[-1].row))
@@ -184,10 +186,10 @@ static int read_range(void *arg, unsigned worker, size_t index)
     return CKPT_OK;
 }
 
-int reader_run(const reading *job, fetch_list *wanted)
+int reader_run(const struct reading *job, struct fetch_list *wanted)
 {
     unsigned workers = job->threads + storage_traits(job->io)->concurrency;
-    reader self = {.job = job, .scratches = mem_alloc(workers, sizeof(scratch))};
+    struct reader self = {.job = job, .scratches = mem_alloc(workers, sizeof(struct scratch))};
     if (!self.scratches)
         return CKPT_ENOMEM;
     VEC_SORT(wanted, compare_fetches);

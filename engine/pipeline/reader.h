@@ -9,35 +9,38 @@
 #include "engine/pipeline/meter.h"
 #include "engine/pipeline/workspace.h"
 
-typedef struct fetch {
-    const chunk *row;
+struct fetch {
+    const struct chunk *row;
     void *context; /* the rest is the caller's */
     uint64_t local;
-} fetch;
+};
 
-typedef VEC(fetch) fetch_list;
+struct fetch_list {
+    VEC_MEMBERS(struct fetch);
+};
 
 /* The callbacks run on several threads at once. */
-typedef struct reading {
-    storage *io;
-    meter *progress;
+struct reading {
+    struct storage *io;
+    struct meter *progress;
     unsigned threads;
     bool by_address; /* check the SHA-256 as well as the checksum */
 
     /* Takes a good chunk in both forms; NULL if checking was all. */
-    int (*take)(void *arg, const fetch *wanted, const uint8_t *stored, const uint8_t *raw);
+    int (*take)(void *arg, const struct fetch *wanted, const uint8_t *stored, const uint8_t *raw);
 
     /* Hears of a bad one, with the thread's message saying how. `place` may be its whole pack.
      * Returning CKPT_OK lets the reading go on. */
-    int (*damaged)(void *arg, const fetch *wanted, location place);
+    int (*damaged)(void *arg, const struct fetch *wanted, struct location place);
     void *arg;
-} reading;
+};
 
 /* Reorders `wanted`. */
-int reader_run(const reading *job, fetch_list *wanted);
+int reader_run(const struct reading *job, struct fetch_list *wanted);
 
 /* Reads one chunk into `own->stored` and decodes it into `own->decoded`; CKPT_ECORRUPT if it is
  * bad. */
-int reader_fetch_one(storage *io, const chunk *row, bool by_address, scratch *own, meter *progress);
+int reader_fetch_one(struct storage *io, const struct chunk *row, bool by_address,
+                     struct scratch *own, struct meter *progress);
 
 #endif

@@ -15,17 +15,17 @@ enum {
 /* The values of `verdicts`. */
 static const char allowed, refused;
 
-int ticket_issue(ticket *pass, state *now, uint64_t began_at, memo *seen)
+int ticket_issue(struct ticket *pass, struct state *now, uint64_t began_at, struct memo *seen)
 {
     pass->began_at = began_at;
     pass->may_reuse = now->broken_at == 0;
     pass->live_count = pass->damaged.count = 0;
-    witness witnesses[MAX_WITNESSES];
+    struct witness witnesses[MAX_WITNESSES];
     size_t count = seen ? memo_witnesses(seen, witnesses) : 0;
     for (size_t i = 0; i < count; i++) {
-        run_state *run;
+        struct run_state *run;
         TRY(state_find_run(&run, now, witnesses[i].run));
-        const checkpoint_state *saved = run ? run_find(run, witnesses[i].id) : NULL;
+        const struct checkpoint_state *saved = run ? run_find(run, witnesses[i].id) : NULL;
         if (saved && saved->state == CKPT_STATE_LIVE &&
             uid_equal(saved->held.save, witnesses[i].save))
             pass->live[pass->live_count++] = witnesses[i].save;
@@ -35,7 +35,7 @@ int ticket_issue(ticket *pass, state *now, uint64_t began_at, memo *seen)
     return CKPT_OK;
 }
 
-bool ticket_shows_live(const ticket *pass, uid save)
+bool ticket_shows_live(const struct ticket *pass, struct uid save)
 {
     for (size_t i = 0; pass->may_reuse && i < pass->live_count; i++)
         if (uid_equal(pass->live[i], save))
@@ -43,13 +43,13 @@ bool ticket_shows_live(const ticket *pass, uid save)
     return false;
 }
 
-void reuse_init(reuse *rule, store_log *log, meter *progress)
+void reuse_init(struct reuse *rule, struct store_log *log, struct meter *progress)
 {
-    *rule = (reuse){.log = log, .progress = progress};
+    *rule = (struct reuse){.log = log, .progress = progress};
     pthread_mutex_init(&rule->lock, NULL);
 }
 
-int reuse_admit(reuse *rule, const ticket *pass)
+int reuse_admit(struct reuse *rule, const struct ticket *pass)
 {
     rule->pass = pass;
     VEC_EACH (place, &pass->damaged)
@@ -57,7 +57,7 @@ int reuse_admit(reuse *rule, const ticket *pass)
     return CKPT_OK;
 }
 
-void reuse_free(reuse *rule)
+void reuse_free(struct reuse *rule)
 {
     map_free(&rule->barred);
     map_free(&rule->verdicts);
@@ -65,22 +65,23 @@ void reuse_free(reuse *rule)
     pthread_mutex_destroy(&rule->lock);
 }
 
-bool reuse_suits(const ckpt_entry *entry, const chunk *row)
+bool reuse_suits(const ckpt_entry *entry, const struct chunk *row)
 {
     return row->raw_size >= SMALLEST_REUSED_BYTES && !entry_is_description(entry);
 }
 
-static bool bars(const reuse *rule, pack_id pack, uint32_t offset)
+static bool bars(const struct reuse *rule, struct pack_id pack, uint32_t offset)
 {
-    return map_get(&rule->barred, &(location){pack, offset}, sizeof(location)) != NULL;
+    return map_get(&rule->barred, &(struct location){pack, offset}, sizeof(struct location)) !=
+           NULL;
 }
 
-bool reuse_is_barred(const reuse *rule, const chunk *row)
+bool reuse_is_barred(const struct reuse *rule, const struct chunk *row)
 {
     return bars(rule, row->pack.id, row->offset) || bars(rule, row->pack.id, WHOLE_PACK);
 }
 
-static const char *verdict_on(reuse *rule, pack_id pack)
+static const char *verdict_on(struct reuse *rule, struct pack_id pack)
 {
     pthread_mutex_lock(&rule->lock);
     const char *found = map_get(&rule->verdicts, &pack, sizeof pack);
@@ -89,7 +90,7 @@ static const char *verdict_on(reuse *rule, pack_id pack)
 }
 
 /* A refusal is final. */
-static int pass_verdict(reuse *rule, pack_id pack, bool allows)
+static int pass_verdict(struct reuse *rule, struct pack_id pack, bool allows)
 {
     pthread_mutex_lock(&rule->lock);
     allows &= map_get(&rule->verdicts, &pack, sizeof pack) != &refused;
@@ -98,12 +99,12 @@ static int pass_verdict(reuse *rule, pack_id pack, bool allows)
     return rc;
 }
 
-bool reuse_allows(reuse *rule, const chunk *row)
+bool reuse_allows(struct reuse *rule, const struct chunk *row)
 {
     return !reuse_is_barred(rule, row) && verdict_on(rule, row->pack.id) == &allowed;
 }
 
-int reuse_note_damage(reuse *rule, location place)
+int reuse_note_damage(struct reuse *rule, struct location place)
 {
     pthread_mutex_lock(&rule->lock);
     int rc = VEC_PUSH(&rule->found_damaged, place);
@@ -113,25 +114,25 @@ int reuse_note_damage(reuse *rule, location place)
 
 /* ---- Packs that are gone ---- */
 
-static int look_for_pack(reuse *rule, pack_ref pack)
+static int look_for_pack(struct reuse *rule, struct pack_ref pack)
 {
-    object_key key = key_of_pack(pack.id);
+    struct object_key key = key_of_pack(pack.id);
     uint64_t size = 0;
     int rc = storage_stat(rule->log->io, key.text, &size, &rule->progress->cancel);
     if (rc != CKPT_ENOTFOUND && (rc != CKPT_OK || size == pack.size))
         return rc;
-    TRY(reuse_note_damage(rule, (location){pack.id, WHOLE_PACK}));
+    TRY(reuse_note_damage(rule, (struct location){pack.id, WHOLE_PACK}));
     return fail(CKPT_ECORRUPT, "%s %s", key.text,
                 rc == CKPT_OK ? "has the wrong size" : "is missing");
 }
 
-static bool is_too_old(const reuse *rule, pack_ref pack)
+static bool is_too_old(const struct reuse *rule, struct pack_ref pack)
 {
     int64_t limit_ms = storage_traits(rule->log->io)->reuse_ms;
     return limit_ms > 0 && clock_wall_ms() - (int64_t)pack.written_s * 1000 > limit_ms;
 }
 
-int reuse_check_pack(reuse *rule, pack_ref pack)
+int reuse_check_pack(struct reuse *rule, struct pack_ref pack)
 {
     if (verdict_on(rule, pack.id))
         return CKPT_OK;
@@ -143,24 +144,25 @@ int reuse_check_pack(reuse *rule, pack_ref pack)
                                                      : pass_verdict(rule, pack.id, rc == CKPT_OK);
 }
 
-typedef struct pack_round {
-    reuse *rule;
-    int (*visit)(reuse *rule, pack_ref pack);
-    pack_list packs;
-} pack_round;
+struct pack_round {
+    struct reuse *rule;
+    int (*visit)(struct reuse *rule, struct pack_ref pack);
+    struct pack_list packs;
+};
 
 static int visit_pack(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    const pack_round *round = arg;
+    const struct pack_round *round = arg;
     return round->visit(round->rule, round->packs.items[index]);
 }
 
 /* Threads pay only where each call waits for a network. */
-static int each_pack(reuse *rule, chunk_list *rows, int (*visit)(reuse *rule, pack_ref pack))
+static int each_pack(struct reuse *rule, struct chunk_list *rows,
+                     int (*visit)(struct reuse *rule, struct pack_ref pack))
 {
     const ckpt_backend_traits *traits = storage_traits(rule->log->io);
-    pack_round round = {.rule = rule, .visit = visit};
+    struct pack_round round = {.rule = rule, .visit = visit};
     int rc = chunks_list_packs(&round.packs, rows);
     if (rc == CKPT_OK)
         rc = parallel_for(round.packs.count, traits->local_folder ? 1 : traits->concurrency,
@@ -169,19 +171,19 @@ static int each_pack(reuse *rule, chunk_list *rows, int (*visit)(reuse *rule, pa
     return rc;
 }
 
-int reuse_check_packs(reuse *rule, chunk_list *rows)
+int reuse_check_packs(struct reuse *rule, struct chunk_list *rows)
 {
     return each_pack(rule, rows, reuse_check_pack);
 }
 
-int reuse_confirm(reuse *rule, chunk_list *rows)
+int reuse_confirm(struct reuse *rule, struct chunk_list *rows)
 {
     return each_pack(rule, rows, look_for_pack);
 }
 
 /* ---- Chunks that have rotted ---- */
 
-static bool is_due(const chunk *row, uint64_t turn)
+static bool is_due(const struct chunk *row, uint64_t turn)
 {
     uint32_t first;
     memcpy(&first, row->pack.id.save.bytes + 4, sizeof first);
@@ -191,7 +193,7 @@ static bool is_due(const chunk *row, uint64_t turn)
     return (place + turn) % READ_BACK_TURNS == 0;
 }
 
-int reuse_list_due(remembered_list *due, memo *seen)
+int reuse_list_due(struct remembered_list *due, struct memo *seen)
 {
     TRY(memo_copy_chunks(seen, due));
     size_t kept = 0;
@@ -203,35 +205,36 @@ int reuse_list_due(remembered_list *due, memo *seen)
     return CKPT_OK;
 }
 
-typedef struct findings {
+struct findings {
     pthread_mutex_t lock;
-    location_list *bad;
-} findings;
+    struct location_list *bad;
+};
 
-static int note_bad_chunk(void *arg, const fetch *wanted, location place)
+static int note_bad_chunk(void *arg, const struct fetch *wanted, struct location place)
 {
     (void)wanted;
-    findings *found = arg;
+    struct findings *found = arg;
     pthread_mutex_lock(&found->lock);
     int rc = VEC_PUSH(found->bad, place);
     pthread_mutex_unlock(&found->lock);
     return rc;
 }
 
-int reuse_read_back(location_list *bad, storage *io, const remembered_list *due, meter *progress)
+int reuse_read_back(struct location_list *bad, struct storage *io,
+                    const struct remembered_list *due, struct meter *progress)
 {
-    fetch_list wanted = {0};
+    struct fetch_list wanted = {0};
     TRY(VEC_RESERVE(&wanted, due->count));
     VEC_EACH (each, due)
-        wanted.items[wanted.count++] = (fetch){.row = &each->row};
-    findings found = {.lock = PTHREAD_MUTEX_INITIALIZER, .bad = bad};
-    reading job = {.io = io, .progress = progress, .damaged = note_bad_chunk, .arg = &found};
+        wanted.items[wanted.count++] = (struct fetch){.row = &each->row};
+    struct findings found = {.lock = PTHREAD_MUTEX_INITIALIZER, .bad = bad};
+    struct reading job = {.io = io, .progress = progress, .damaged = note_bad_chunk, .arg = &found};
     int rc = wanted.count > 0 ? reader_run(&job, &wanted) : CKPT_OK;
     VEC_FREE(&wanted);
     return rc;
 }
 
-int reuse_distrust(reuse *rule, const location_list *bad)
+int reuse_distrust(struct reuse *rule, const struct location_list *bad)
 {
     VEC_EACH (place, bad) {
         TRY(reuse_note_damage(rule, *place));
@@ -242,17 +245,18 @@ int reuse_distrust(reuse *rule, const location_list *bad)
 
 /* ---- Packs that are mostly dead ---- */
 
-typedef struct sparse_packs {
+struct sparse_packs {
     const char *run;
-    pack_list packs; /* one that turns out to be needed counts as wholly used */
+    struct pack_list packs; /* one that turns out to be needed counts as wholly used */
     size_t left;
-} sparse_packs;
+};
 
-static void excuse_held(sparse_packs *found, const holding *held)
+static void excuse_held(struct sparse_packs *found, const struct holding *held)
 {
-    for (const pack_ref *pack = held->packs; pack && pack < held->packs + held->pack_count;
+    for (const struct pack_ref *pack = held->packs; pack && pack < held->packs + held->pack_count;
          pack++) {
-        pack_ref *sparse = (pack_ref *)packs_find(found->packs.items, found->packs.count, pack->id);
+        struct pack_ref *sparse =
+            (struct pack_ref *)packs_find(found->packs.items, found->packs.count, pack->id);
         if (sparse && !pack_is_well_used(sparse) &&
             (pack_is_well_used(pack) || uid_equal(pack->id.save, held->save))) {
             sparse->used = sparse->size;
@@ -261,11 +265,12 @@ static void excuse_held(sparse_packs *found, const holding *held)
     }
 }
 
-static void excuse_by_run(sparse_packs *found, const state *now, const run_state *run)
+static void excuse_by_run(struct sparse_packs *found, const struct state *now,
+                          const struct run_state *run)
 {
     bool rotates = strcmp(run->name, found->run) == 0;
     for (size_t i = run->checkpoints.count; found->left > 0 && i-- > 0;) {
-        const checkpoint_state *saved = &run->checkpoints.items[i];
+        const struct checkpoint_state *saved = &run->checkpoints.items[i];
         if (checkpoint_exists(saved) && (!rotates || retention_is_lasting(now, run, &saved->facts)))
             excuse_held(found, &saved->held);
     }
@@ -273,10 +278,10 @@ static void excuse_by_run(sparse_packs *found, const state *now, const run_state
         excuse_held(found, &attached->held);
 }
 
-static int look_for_holders(void *arg, state *now)
+static int look_for_holders(void *arg, struct state *now)
 {
-    sparse_packs *found = arg;
-    run_state *run;
+    struct sparse_packs *found = arg;
+    struct run_state *run;
     TRY(state_find_run(&run, now, found->run));
     if (run)
         excuse_by_run(found, now, run);
@@ -287,9 +292,9 @@ static int look_for_holders(void *arg, state *now)
     return CKPT_OK;
 }
 
-int reuse_drop_sparse_packs(reuse *rule, chunk_list *rows, const char *run)
+int reuse_drop_sparse_packs(struct reuse *rule, struct chunk_list *rows, const char *run)
 {
-    sparse_packs found = {.run = run};
+    struct sparse_packs found = {.run = run};
     int rc = chunks_list_packs(&found.packs, rows);
     VEC_EACH (pack, &found.packs)
         found.left += !pack_is_well_used(pack);

@@ -13,9 +13,10 @@ struct slot {
     bool captured, released;
 };
 
-int stage_init(stage *ring, plan *work, dedup *finder, workspace *space, size_t limit)
+int stage_init(struct stage *ring, struct plan *work, struct dedup *finder, struct workspace *space,
+               size_t limit)
 {
-    *ring = (stage){.work = work, .finder = finder, .space = space};
+    *ring = (struct stage){.work = work, .finder = finder, .space = space};
     pthread_mutex_init(&ring->lock, NULL);
     cond_init(&ring->changed);
     /* Without cores to spare, encoding beside the capture would only hold the caller longer. */
@@ -38,13 +39,13 @@ int stage_init(stage *ring, plan *work, dedup *finder, workspace *space, size_t 
     return CKPT_OK;
 }
 
-void stage_free(stage *ring)
+void stage_free(struct stage *ring)
 {
     pthread_cond_destroy(&ring->changed);
     pthread_mutex_destroy(&ring->lock);
 }
 
-static void set_and_tell(stage *ring, bool *flag)
+static void set_and_tell(struct stage *ring, bool *flag)
 {
     pthread_mutex_lock(&ring->lock);
     *flag = true;
@@ -54,13 +55,13 @@ static void set_and_tell(stage *ring, bool *flag)
 }
 
 /* With the lock held. */
-static bool is_full(const stage *ring, size_t index)
+static bool is_full(const struct stage *ring, size_t index)
 {
     uint64_t end = ring->slots[index].position + ring->work->batches.items[index].staged_bytes;
     return end - ring->slots[ring->oldest].position > ring->capacity;
 }
 
-bool stage_has_room(stage *ring, size_t index)
+bool stage_has_room(struct stage *ring, size_t index)
 {
     pthread_mutex_lock(&ring->lock);
     bool has_room = !ring->stopped && !is_full(ring, index);
@@ -68,7 +69,7 @@ bool stage_has_room(stage *ring, size_t index)
     return has_room;
 }
 
-bool stage_await_room(stage *ring, size_t index)
+bool stage_await_room(struct stage *ring, size_t index)
 {
     pthread_mutex_lock(&ring->lock);
     while (!ring->stopped && is_full(ring, index)) {
@@ -87,7 +88,7 @@ bool stage_await_room(stage *ring, size_t index)
     return go;
 }
 
-uint8_t *stage_place(const stage *ring, size_t index, cut *each)
+uint8_t *stage_place(const struct stage *ring, size_t index, struct cut *each)
 {
     uint8_t *room =
         ring->space->ring.data + ring->slots[index].position % ring->capacity + each->staged_at;
@@ -95,12 +96,12 @@ uint8_t *stage_place(const stage *ring, size_t index, cut *each)
     return room;
 }
 
-void stage_fill(stage *ring, size_t index)
+void stage_fill(struct stage *ring, size_t index)
 {
     set_and_tell(ring, &ring->slots[index].captured);
 }
 
-void stage_fail(stage *ring, int status)
+void stage_fail(struct stage *ring, int status)
 {
     if (status == CKPT_OK)
         return;
@@ -113,16 +114,16 @@ void stage_fail(stage *ring, int status)
 /* Hashing a chunk is cheaper than copying it, but doing both is dearer than copying alone. Changed
  * chunks tend to follow each other, so the longer a thread has met only those, the more it copies
  * before it hashes one again. It copies no more in vain than it had to copy just before. */
-typedef struct streak {
+struct streak {
     uint64_t changed_bytes, unhashed_allowance;
-} streak;
+};
 
-typedef struct capture {
-    stage *ring;
-    streak streaks[MAX_THREADS];
-} capture;
+struct capture {
+    struct stage *ring;
+    struct streak streaks[MAX_THREADS];
+};
 
-static bool is_worth_hashing(streak *seen, uint64_t size)
+static bool is_worth_hashing(struct streak *seen, uint64_t size)
 {
     if (size > seen->unhashed_allowance)
         return true;
@@ -131,15 +132,15 @@ static bool is_worth_hashing(streak *seen, uint64_t size)
     return false;
 }
 
-static void note_hashed(streak *seen, uint64_t size, bool changed)
+static void note_hashed(struct streak *seen, uint64_t size, bool changed)
 {
     seen->changed_bytes = changed ? seen->changed_bytes + size : 0;
     seen->unhashed_allowance = min_u64(seen->changed_bytes, MOST_UNHASHED_BYTES);
 }
 
-static int capture_cut(stage *ring, size_t index, cut *each, streak *seen)
+static int capture_cut(struct stage *ring, size_t index, struct cut *each, struct streak *seen)
 {
-    dedup *finder = ring->finder;
+    struct dedup *finder = ring->finder;
     size_t size = each->row->raw_size;
     const uint8_t *direct = view_direct(&each->from->memory, each->local);
     bool may_skip = dedup_can_recall(finder) && reuse_suits(&each->from->entry, each->row);
@@ -158,13 +159,13 @@ static int capture_cut(stage *ring, size_t index, cut *each, streak *seen)
 
 static int capture_batch(void *arg, unsigned worker, size_t index)
 {
-    capture *copying = arg;
-    stage *ring = copying->ring;
+    struct capture *copying = arg;
+    struct stage *ring = copying->ring;
     if (!stage_await_room(ring, index))
         return CKPT_OK;
-    const batch *group = &ring->work->batches.items[index];
+    const struct batch *group = &ring->work->batches.items[index];
     for (size_t i = 0; i < group->count; i++) {
-        cut *each = &ring->work->cuts.items[group->first + i];
+        struct cut *each = &ring->work->cuts.items[group->first + i];
         int rc = capture_cut(ring, index, each, &copying->streaks[worker]);
         stage_fail(ring, rc);
         TRY(rc);
@@ -173,16 +174,16 @@ static int capture_batch(void *arg, unsigned worker, size_t index)
     return CKPT_OK;
 }
 
-int stage_capture(stage *ring)
+int stage_capture(struct stage *ring)
 {
-    capture copying = {.ring = ring};
+    struct capture copying = {.ring = ring};
     int rc = parallel_for(ring->work->host_batches, ring->space->threads, capture_batch, &copying);
     set_and_tell(ring, &ring->encoding);
     return rc;
 }
 
 /* Releases the lock. */
-static int end_wait(stage *ring)
+static int end_wait(struct stage *ring)
 {
     int rc = failure_raise(&ring->capture_failure);
     if (rc == CKPT_OK && ring->stopped)
@@ -191,7 +192,7 @@ static int end_wait(stage *ring)
     return rc;
 }
 
-int stage_await(stage *ring, size_t index)
+int stage_await(struct stage *ring, size_t index)
 {
     pthread_mutex_lock(&ring->lock);
     while (!ring->stopped && !(ring->encoding && ring->slots[index].captured))
@@ -199,12 +200,12 @@ int stage_await(stage *ring, size_t index)
     return end_wait(ring);
 }
 
-void stage_hold(stage *ring)
+void stage_hold(struct stage *ring)
 {
     ring->on_hold = ring->encoding = true;
 }
 
-void stage_approve(stage *ring)
+void stage_approve(struct stage *ring)
 {
     pthread_mutex_lock(&ring->lock);
     ring->on_hold = false;
@@ -212,7 +213,7 @@ void stage_approve(stage *ring)
     pthread_mutex_unlock(&ring->lock);
 }
 
-int stage_await_approval(stage *ring)
+int stage_await_approval(struct stage *ring)
 {
     pthread_mutex_lock(&ring->lock);
     while (!ring->stopped && ring->on_hold)
@@ -220,7 +221,7 @@ int stage_await_approval(stage *ring)
     return end_wait(ring);
 }
 
-void stage_release(stage *ring, size_t index)
+void stage_release(struct stage *ring, size_t index)
 {
     pthread_mutex_lock(&ring->lock);
     ring->slots[index].released = true;
@@ -230,7 +231,7 @@ void stage_release(stage *ring, size_t index)
     pthread_mutex_unlock(&ring->lock);
 }
 
-void stage_stop(stage *ring)
+void stage_stop(struct stage *ring)
 {
     set_and_tell(ring, &ring->stopped);
 }

@@ -11,14 +11,14 @@ enum {
 
 /* Each slot has an event, which marks the end of the copies from it. */
 struct uplink {
-    lane way;
-    pages slots;
+    struct lane way;
+    struct pages slots;
     pthread_mutex_t locks[SLOTS];
     atomic_size_t turns;
     atomic_bool failed; /* so a slot may be in use without its event saying so */
 };
 
-void uplink_free(uplink *link)
+void uplink_free(struct uplink *link)
 {
     if (!link)
         return;
@@ -29,13 +29,13 @@ void uplink_free(uplink *link)
     mem_free(link);
 }
 
-void uplink_shelve(uplink *link, uplink_shelf *shelf)
+void uplink_shelve(struct uplink *link, uplink_shelf *shelf)
 {
     if (link)
         uplink_free(atomic_exchange(shelf, link));
 }
 
-static int make_ready(uplink *link, const site *origin, int64_t timeout_ms)
+static int make_ready(struct uplink *link, const struct site *origin, int64_t timeout_ms)
 {
     link->failed = false;
     TRY(lane_open(&link->way, origin, LANE_FIRST_EVENT + SLOTS, timeout_ms));
@@ -44,12 +44,13 @@ static int make_ready(uplink *link, const site *origin, int64_t timeout_ms)
     return lane_follow(&link->way, origin->stream);
 }
 
-int uplink_begin(uplink **link, uplink_shelf *shelf, const site *origin, int64_t timeout_ms)
+int uplink_begin(struct uplink **link, uplink_shelf *shelf, const struct site *origin,
+                 int64_t timeout_ms)
 {
     *link = NULL;
     if (!origin->cuda)
         return CKPT_OK;
-    uplink *taken = atomic_exchange(shelf, NULL);
+    struct uplink *taken = atomic_exchange(shelf, NULL);
     if (!taken) {
         if (!(taken = mem_alloc(1, sizeof *taken)))
             return CKPT_ENOMEM;
@@ -60,23 +61,23 @@ int uplink_begin(uplink **link, uplink_shelf *shelf, const site *origin, int64_t
     return make_ready(taken, origin, timeout_ms);
 }
 
-typedef struct delivery {
-    const view *to;
-    overlap *shared;
+struct delivery {
+    const struct view *to;
+    struct overlap *shared;
     const uint8_t *bytes;
     uint64_t first, done;
     bool more; /* `shared` has a run, or the rest of one */
-} delivery;
+};
 
-static const uint8_t *run_bytes(const delivery *job)
+static const uint8_t *run_bytes(const struct delivery *job)
 {
     return job->bytes + (job->shared->from_local - job->first);
 }
 
-static int send_slot(uplink *link, size_t slot, delivery *job)
+static int send_slot(struct uplink *link, size_t slot, struct delivery *job)
 {
-    overlap *shared = job->shared;
-    courier carrier = {.way = &link->way};
+    struct overlap *shared = job->shared;
+    struct courier carrier = {.way = &link->way};
     uint8_t *room = link->slots.data + slot * SLOT_BYTES;
     TRY(lane_await(&link->way, LANE_FIRST_EVENT + slot));
     for (size_t used = 0, size; job->more && used < SLOT_BYTES; used += size) {
@@ -93,7 +94,7 @@ static int send_slot(uplink *link, size_t slot, delivery *job)
     return lane_mark(&link->way, LANE_FIRST_EVENT + slot);
 }
 
-static int send_to_device(uplink *link, delivery *job)
+static int send_to_device(struct uplink *link, struct delivery *job)
 {
     int rc = link->way.cuda->adopt_thread(link->way.device);
     while (rc == CKPT_OK && job->more) {
@@ -108,10 +109,10 @@ static int send_to_device(uplink *link, delivery *job)
     return rc;
 }
 
-int uplink_deliver(uplink *link, const view *to, overlap *shared, const uint8_t *bytes,
-                   uint64_t first, meter *progress)
+int uplink_deliver(struct uplink *link, const struct view *to, struct overlap *shared,
+                   const uint8_t *bytes, uint64_t first, struct meter *progress)
 {
-    delivery job = {to, shared, bytes, first, 0, overlap_next(shared)};
+    struct delivery job = {to, shared, bytes, first, 0, overlap_next(shared)};
     if (to->on_device)
         TRY(send_to_device(link, &job));
     for (; job.more; job.more = overlap_next(shared)) {
@@ -122,11 +123,11 @@ int uplink_deliver(uplink *link, const view *to, overlap *shared, const uint8_t 
     return CKPT_OK;
 }
 
-int uplink_finish(uplink *link, int status)
+int uplink_finish(struct uplink *link, int status)
 {
     if (!link)
         return status;
-    failure result = {0};
+    struct failure result = {0};
     failure_keep(&result, status);
     failure_keep(&result, link->way.cuda->adopt_thread(link->way.device));
     failure_keep(&result, lane_drain(&link->way));

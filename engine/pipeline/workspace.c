@@ -8,7 +8,7 @@ enum {
     FEWEST_PACK_BUFFERS = 4
 };
 
-int scratch_coder(coder **codec, scratch *own)
+int scratch_coder(struct coder **codec, struct scratch *own)
 {
     if (!own->codec)
         TRY(coder_new(&own->codec));
@@ -16,7 +16,7 @@ int scratch_coder(coder **codec, scratch *own)
     return CKPT_OK;
 }
 
-void scratch_free(scratch *own)
+void scratch_free(struct scratch *own)
 {
     coder_free(own->codec);
     own->codec = NULL;
@@ -25,10 +25,10 @@ void scratch_free(scratch *own)
     pages_free(&own->raw);
 }
 
-void workspace_init(workspace *space, uint64_t budget, unsigned threads,
+void workspace_init(struct workspace *space, uint64_t budget, unsigned threads,
                     const ckpt_backend_traits *traits)
 {
-    *space = (workspace){
+    *space = (struct workspace){
         .threads = threads,
         .pack_buffers = (unsigned)min_u64(traits->concurrency + 3, MAX_PACK_BUFFERS),
         .pack_bytes = PACK_BYTES,
@@ -47,7 +47,7 @@ void workspace_init(workspace *space, uint64_t budget, unsigned threads,
         budget - (size_t)space->threads * SCRATCH_BYTES - space->pack_buffers * space->pack_bytes;
 }
 
-void workspace_free(workspace *space)
+void workspace_free(struct workspace *space)
 {
     pages_free(&space->ring);
     for (size_t i = 0; i < COUNT_OF(space->packs); i++)

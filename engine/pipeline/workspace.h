@@ -13,30 +13,30 @@ enum {
 };
 
 /* One thread's means of coding chunks. Zero is empty, and each part is made when first needed. */
-typedef struct scratch {
-    coder *codec;
-    pages stored;  /* bytes from storage */
-    pages decoded; /* a chunk decoded from those */
-    pages raw;     /* a chunk gathered from the caller */
-} scratch;
+struct scratch {
+    struct coder *codec;
+    struct pages stored;  /* bytes from storage */
+    struct pages decoded; /* a chunk decoded from those */
+    struct pages raw;     /* a chunk gathered from the caller */
+};
 
-int scratch_coder(coder **codec, scratch *own);
-void scratch_free(scratch *own);
+int scratch_coder(struct coder **codec, struct scratch *own);
+void scratch_free(struct scratch *own);
 
 /* One save at a time uses a workspace. */
-typedef struct workspace {
+struct workspace {
     unsigned threads;
     unsigned pack_buffers;
     size_t pack_bytes;
     size_t ring_limit; /* SIZE_MAX for a whole copy of the state */
-    pages ring;
-    pages packs[MAX_PACK_BUFFERS];
-    scratch scratches[MAX_THREADS];
-} workspace;
+    struct pages ring;
+    struct pages packs[MAX_PACK_BUFFERS];
+    struct scratch scratches[MAX_THREADS];
+};
 
 /* Allocates nothing. `budget` is 0, or at least MIN_STAGING_BYTES. */
-void workspace_init(workspace *space, uint64_t budget, unsigned threads,
+void workspace_init(struct workspace *space, uint64_t budget, unsigned threads,
                     const ckpt_backend_traits *traits);
-void workspace_free(workspace *space);
+void workspace_free(struct workspace *space);
 
 #endif

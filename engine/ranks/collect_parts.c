@@ -9,29 +9,29 @@ enum {
     LOG_POLL_MS = 500
 };
 
-typedef struct arrival {
+struct arrival {
     uint32_t rank;
     uint64_t size;
-} arrival;
+};
 
-typedef struct collection {
-    transaction *change;
-    assembly *whole;
+struct collection {
+    struct transaction *change;
+    struct assembly *whole;
     pthread_mutex_t lock; /* of `whole` */
-    VEC(arrival) arrived;
+    VEC(struct arrival) arrived;
     size_t missing;
     uint64_t packs; /* as last counted */
-} collection;
+};
 
-static bool has_part(const collection *parts, size_t rank)
+static bool has_part(const struct collection *parts, size_t rank)
 {
     return parts->whole->top.parts[rank].size != 0;
 }
 
 static int note_object(void *arg, const char *key, uint64_t size)
 {
-    collection *parts = arg;
-    save_object object = key_parse_save_object(key);
+    struct collection *parts = arg;
+    struct save_object object = key_parse_save_object(key);
     parts->packs += object.kind == SAVE_PACK && object.pack.rank != 0;
     if (object.kind != SAVE_PART)
         return CKPT_OK;
@@ -41,16 +41,16 @@ static int note_object(void *arg, const char *key, uint64_t size)
                     object.pack.rank, parts->whole->top.part_count);
     if (has_part(parts, object.pack.rank))
         return CKPT_OK;
-    return VEC_PUSH(&parts->arrived, (arrival){object.pack.rank, size});
+    return VEC_PUSH(&parts->arrived, (struct arrival){object.pack.rank, size});
 }
 
 static int add_arrival(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    collection *parts = arg;
-    transaction *change = parts->change;
-    arrival one = parts->arrived.items[index];
-    buffer object = {0};
+    struct collection *parts = arg;
+    struct transaction *change = parts->change;
+    struct arrival one = parts->arrived.items[index];
+    struct buffer object = {0};
     int rc = storage_get_all(change->store->io, key_of_part(change->wish.save, one.rank).text,
                              one.size, OBJECT_MAX_BYTES, &object, &change->progress->cancel);
     pthread_mutex_lock(&parts->lock);
@@ -63,9 +63,9 @@ static int add_arrival(void *arg, unsigned worker, size_t index)
 }
 
 /* Puts the ranks that have no part in front of the thread's message. */
-static int blame_missing(const collection *parts, int status)
+static int blame_missing(const struct collection *parts, int status)
 {
-    buffer names = {0};
+    struct buffer names = {0};
     size_t named = 0;
     for (size_t rank = 0; rank < parts->whole->top.part_count && named < 16; rank++)
         if (!has_part(parts, rank))
@@ -78,33 +78,34 @@ static int blame_missing(const collection *parts, int status)
     return status;
 }
 
-typedef struct ending {
-    uid save;
+struct ending {
+    struct uid save;
     uint64_t by; /* the log's last record, if the save had ended by then */
-} ending;
+};
 
-static int look_for_end(void *arg, state *now)
+static int look_for_end(void *arg, struct state *now)
 {
-    ending *asked = arg;
+    struct ending *asked = arg;
     asked->by = state_find_open(now, asked->save) || now->broken_at != 0 ? 0 : now->number;
     return CKPT_OK;
 }
 
-static int fail_at_abort(void *arg, uint64_t number, const record *change, const buffer *object)
+static int fail_at_abort(void *arg, uint64_t number, const struct record *change,
+                         const struct buffer *object)
 {
     (void)number;
     (void)object;
-    const ending *asked = arg;
+    const struct ending *asked = arg;
     if (change && change->kind == RECORD_ABORT && uid_equal(change->save, asked->save))
         return fail(change->status, "%s", change->message);
     return CKPT_OK;
 }
 
 /* A rank that can leave neither its part nor a note aborts the save in the log, with the cause. */
-static int check_still_open(const transaction *change)
+static int check_still_open(const struct transaction *change)
 {
     const cancel_flag *cancel = &change->progress->cancel;
-    ending asked = {change->wish.save, 0};
+    struct ending asked = {change->wish.save, 0};
     TRY(log_look(&change->store->log, look_for_end, &asked, cancel));
     if (asked.by == 0)
         return CKPT_OK;
@@ -113,10 +114,10 @@ static int check_still_open(const transaction *change)
     return fail(CKPT_ECONFLICT, "the save was aborted by a cleanup, a repair or a newer job");
 }
 
-static int look_for_parts(collection *parts, const char *prefix)
+static int look_for_parts(struct collection *parts, const char *prefix)
 {
-    transaction *change = parts->change;
-    storage *io = change->store->io;
+    struct transaction *change = parts->change;
+    struct storage *io = change->store->io;
     parts->arrived.count = 0;
     TRY(storage_list(io, key_in_save(change->wish.save, prefix).text, "", note_object, parts,
                      &change->progress->cancel));
@@ -125,7 +126,7 @@ static int look_for_parts(collection *parts, const char *prefix)
 
 /* A slow rank is not a dead one: the wait goes on for as long as packs or parts keep arriving.
  * There are many more packs than parts, so they are listed only a few times in each timeout. */
-static int poll_parts(collection *parts)
+static int poll_parts(struct collection *parts)
 {
     int64_t timeout_ms = parts->change->store->options.timeout_ms, delay_ms = 1;
     int64_t started = clock_steady_ms(), heard = started, counted = started, looked = started;
@@ -152,11 +153,12 @@ static int poll_parts(collection *parts)
     }
 }
 
-int arrivals_collect(transaction *change, assembly *whole)
+int arrivals_collect(struct transaction *change, struct assembly *whole)
 {
-    collection parts = {.change = change, .whole = whole, .missing = whole->top.part_count - 1};
+    struct collection parts = {
+        .change = change, .whole = whole, .missing = whole->top.part_count - 1};
     pthread_mutex_init(&parts.lock, NULL);
-    failure result = {0};
+    struct failure result = {0};
     failure_keep(&result, poll_parts(&parts));
     pthread_mutex_destroy(&parts.lock);
     VEC_FREE(&parts.arrived);

@@ -22,44 +22,44 @@ int group_read_comm(ckpt_comm *out, const ckpt_comm *given)
     return CKPT_OK;
 }
 
-static int make_room(group *ranks)
+static int make_room(struct group *ranks)
 {
     if (!ranks->received)
         ranks->received = mem_resize(NULL, (size_t)ranks->comm.world_size * GROUP_SLICE_BYTES);
     return ranks->received ? CKPT_OK : CKPT_ENOMEM;
 }
 
-int group_init(group *ranks, const ckpt_comm *comm, failure *broken)
+int group_init(struct group *ranks, const ckpt_comm *comm, struct failure *broken)
 {
-    *ranks = (group){.comm = *comm, .broken = broken};
+    *ranks = (struct group){.comm = *comm, .broken = broken};
     if (comm->world_size == 1)
         ranks->comm.all_gather = NULL;
     return ranks->comm.all_gather && group_hears_all(ranks) ? make_room(ranks) : CKPT_OK;
 }
 
-void group_free(group *ranks)
+void group_free(struct group *ranks)
 {
     mem_free(ranks->received);
 }
 
-bool group_leads(const group *ranks)
+bool group_leads(const struct group *ranks)
 {
     return ranks->comm.rank == 0 || !ranks->comm.all_gather;
 }
 
-bool group_is_apart(const group *ranks)
+bool group_is_apart(const struct group *ranks)
 {
     return ranks->comm.world_size > 1 && !ranks->comm.all_gather;
 }
 
-bool group_hears_all(const group *ranks)
+bool group_hears_all(const struct group *ranks)
 {
     return ranks->comm.rank == 0 || !ranks->comm.fan_in;
 }
 
 typedef int (*comm_call)(void *arg, const void *send, void *receive, size_t size);
 
-static int talk(group *ranks, comm_call call, const void *send, void *receive, size_t size)
+static int talk(struct group *ranks, comm_call call, const void *send, void *receive, size_t size)
 {
     int rc = failure_raise(ranks->broken);
     if (rc != CKPT_OK)
@@ -69,7 +69,7 @@ static int talk(group *ranks, comm_call call, const void *send, void *receive, s
     return rc == CKPT_OK ? rc : fail_within(rc, "the ranks could not reach each other");
 }
 
-int group_consult(group *ranks, void *bytes, size_t size, group_answer_fn answer, void *arg)
+int group_consult(struct group *ranks, void *bytes, size_t size, group_answer_fn answer, void *arg)
 {
     const ckpt_comm *comm = &ranks->comm;
     uint8_t *all = ranks->received;
@@ -99,7 +99,7 @@ static void answer_all_alike(void *arg, void *all, size_t size, uint32_t world_s
 }
 
 /* Leaves every rank with rank 0's bytes, and the others' merged into them unless that is NULL. */
-static int reduce(group *ranks, void *bytes, size_t size, merge_fn merge)
+static int reduce(struct group *ranks, void *bytes, size_t size, merge_fn merge)
 {
     return ranks->comm.all_gather ? group_consult(ranks, bytes, size, answer_all_alike, &merge)
                                   : CKPT_OK;
@@ -111,104 +111,104 @@ static void merge_flags(void *so_far, const void *said, uint32_t rank)
     *(bool *)so_far |= *(const bool *)said;
 }
 
-int group_any(group *ranks, bool *flag)
+int group_any(struct group *ranks, bool *flag)
 {
     return reduce(ranks, flag, sizeof *flag, merge_flags);
 }
 
-int group_announce(group *ranks, void *bytes, size_t size)
+int group_announce(struct group *ranks, void *bytes, size_t size)
 {
     return reduce(ranks, bytes, size, NULL);
 }
 
 /* The failure of the lowest rank that has one, and how many have. */
-typedef struct complaint {
-    failure cause;
+struct complaint {
+    struct failure cause;
     uint32_t rank, count;
-} complaint;
+};
 
 static void merge_complaints(void *so_far, const void *said, uint32_t rank)
 {
-    complaint *all = so_far;
-    const complaint *next = said;
+    struct complaint *all = so_far;
+    const struct complaint *next = said;
     if (all->count == 0)
-        *all = (complaint){next->cause, rank, 0};
+        *all = (struct complaint){next->cause, rank, 0};
     all->count += next->count;
 }
 
 /* Messages are long, so they travel only once it is known that some rank has failed. */
-static int hear_complaints(group *ranks, const failure *own)
+static int hear_complaints(struct group *ranks, const struct failure *own)
 {
-    complaint first = {*own, 0, own->status != CKPT_OK};
+    struct complaint first = {*own, 0, own->status != CKPT_OK};
     TRY(reduce(ranks, &first, sizeof first, merge_complaints));
     if (!ranks->comm.all_gather || first.count == ranks->comm.world_size)
         return failure_raise(&first.cause);
     return fail(first.cause.status, "rank %" PRIu32 ": %s", first.rank, first.cause.message);
 }
 
-int group_agree(group *ranks, int status)
+int group_agree(struct group *ranks, int status)
 {
-    failure own = {0};
+    struct failure own = {0};
     bool failed = failure_keep(&own, status) != CKPT_OK;
     TRY(group_any(ranks, &failed));
     return failed ? hear_complaints(ranks, &own) : CKPT_OK;
 }
 
 /* What the ranks say in a step that has a number and some flags to settle beside its status. */
-typedef struct word {
+struct word {
     uint64_t most;
     uint32_t flags;
     uint16_t failed, numbers_differ;
-} word;
+};
 
 static void merge_words(void *so_far, const void *said, uint32_t rank)
 {
     (void)rank;
-    word *all = so_far;
-    const word *next = said;
+    struct word *all = so_far;
+    const struct word *next = said;
     all->numbers_differ |= all->most != next->most;
     all->most = max_u64(all->most, next->most);
     all->flags |= next->flags;
     all->failed |= next->failed;
 }
 
-static int confer(group *ranks, int status, word *said)
+static int confer(struct group *ranks, int status, struct word *said)
 {
-    failure own = {0};
+    struct failure own = {0};
     said->failed = failure_keep(&own, status) != CKPT_OK;
     TRY(reduce(ranks, said, sizeof *said, merge_words));
     return said->failed ? hear_complaints(ranks, &own) : CKPT_OK;
 }
 
-int group_most(group *ranks, int status, uint64_t *number)
+int group_most(struct group *ranks, int status, uint64_t *number)
 {
-    word said = {.most = *number};
+    struct word said = {.most = *number};
     TRY(confer(ranks, status, &said));
     *number = said.most;
     return CKPT_OK;
 }
 
 /* Rank 0's step, and the lowest rank that has another. */
-typedef struct dispute {
+struct dispute {
     int64_t step, other_step, other_rank;
-} dispute;
+};
 
 static void merge_disputes(void *so_far, const void *said, uint32_t rank)
 {
-    dispute *all = so_far;
-    const dispute *next = said;
+    struct dispute *all = so_far;
+    const struct dispute *next = said;
     if (all->other_rank == 0 && next->step != all->step)
-        *all = (dispute){all->step, next->step, rank};
+        *all = (struct dispute){all->step, next->step, rank};
 }
 
-int group_compare(group *ranks, int status, int64_t step, uint32_t *flags)
+int group_compare(struct group *ranks, int status, int64_t step, uint32_t *flags)
 {
-    word said = {.most = (uint64_t)step, .flags = *flags};
+    struct word said = {.most = (uint64_t)step, .flags = *flags};
     TRY(confer(ranks, status, &said));
     *flags = said.flags;
     if (!said.numbers_differ)
         return CKPT_OK;
-    dispute found = {.step = step};
+    struct dispute found = {.step = step};
     TRY(reduce(ranks, &found, sizeof found, merge_disputes));
     return fail(CKPT_EINVAL,
                 "the ranks disagree on the step: rank 0 has %" PRId64 ", and rank %" PRId64
@@ -216,7 +216,7 @@ int group_compare(group *ranks, int status, int64_t step, uint32_t *flags)
                 found.step, found.other_rank, found.other_step);
 }
 
-int group_broadcast(group *ranks, int status, buffer *bytes)
+int group_broadcast(struct group *ranks, int status, struct buffer *bytes)
 {
     if (status == CKPT_OK)
         status = buffer_status(bytes);
@@ -238,7 +238,7 @@ int group_broadcast(group *ranks, int status, buffer *bytes)
 }
 
 /* `most` is the size of the longest. */
-static int collect_slices(collected *all, group *ranks, ckpt_bytes own, size_t most)
+static int collect_slices(struct collected *all, struct group *ranks, ckpt_bytes own, size_t most)
 {
     for (size_t at = 0; at < most; at += GROUP_SLICE_BYTES) {
         uint8_t slice[GROUP_SLICE_BYTES] = {0};
@@ -247,7 +247,7 @@ static int collect_slices(collected *all, group *ranks, ckpt_bytes own, size_t m
             memcpy(slice, (const uint8_t *)own.data + at, min_u64(own.size - at, size));
         TRY(talk(ranks, ranks->comm.all_gather, slice, ranks->received, size));
         for (uint32_t rank = 0; rank < ranks->comm.world_size; rank++) {
-            const cursor *to = &all->by_rank[rank];
+            const struct cursor *to = &all->by_rank[rank];
             if (at < to->left)
                 memcpy((uint8_t *)to->at + at, (const uint8_t *)ranks->received + rank * size,
                        min_u64(to->left - at, size));
@@ -256,10 +256,10 @@ static int collect_slices(collected *all, group *ranks, ckpt_bytes own, size_t m
     return CKPT_OK;
 }
 
-int group_collect(collected *all, group *ranks, int status, ckpt_bytes own)
+int group_collect(struct collected *all, struct group *ranks, int status, ckpt_bytes own)
 {
     uint32_t world_size = ranks->comm.world_size;
-    *all = (collected){0};
+    *all = (struct collected){0};
     if (status == CKPT_OK && !(all->by_rank = mem_alloc(world_size, sizeof *all->by_rank)))
         status = CKPT_ENOMEM;
     if (!ranks->comm.all_gather) {
@@ -284,7 +284,7 @@ int group_collect(collected *all, group *ranks, int status, ckpt_bytes own)
     return room ? collect_slices(all, ranks, own, most) : CKPT_ENOMEM;
 }
 
-void collected_free(collected *all)
+void collected_free(struct collected *all)
 {
     buffer_free(&all->bytes);
     mem_free(all->by_rank);

@@ -4,7 +4,7 @@
 #include "engine/ranks/replicas.h"
 
 /* A rank's slice is a head, and then claims. Those that are settled come back as shares. */
-typedef union slot {
+union slot {
     struct {
         uint64_t through; /* no key up to this one is missing */
         uint64_t count;
@@ -12,27 +12,27 @@ typedef union slot {
     struct {
         uint64_t key, tie;
     } claim;
-    share found;
-} slot;
-
-enum {
-    MOST_CLAIMS = GROUP_SLICE_BYTES / sizeof(slot) - 1
+    struct share found;
 };
 
-typedef struct question {
-    const source *about;
-    share *answer;
-} question;
+enum {
+    MOST_CLAIMS = GROUP_SLICE_BYTES / sizeof(union slot) - 1
+};
 
-typedef struct inquiry {
-    VEC(question) questions; /* by key */
-    slot **order;            /* room for a round's claims, on a rank that hears them all */
-} inquiry;
+struct question {
+    const struct source *about;
+    struct share *answer;
+};
 
-checksum class_digest(const plan *work, piece_class kind)
+struct inquiry {
+    VEC(struct question) questions; /* by key */
+    union slot **order;             /* room for a round's claims, on a rank that hears them all */
+};
+
+struct checksum class_digest(const struct plan *work, enum piece_class kind)
 {
     struct {
-        checksum so_far;
+        struct checksum so_far;
         uint64_t key, tie, flags;
     } chain = {0};
     VEC_EACH (each, &work->sources) {
@@ -49,45 +49,46 @@ checksum class_digest(const plan *work, piece_class kind)
 /* By key, and then by rank. */
 static int compare_claims(const void *a, const void *b)
 {
-    const slot *x = *(slot *const *)a, *y = *(slot *const *)b;
+    const union slot *x = *(union slot *const *)a, *y = *(union slot *const *)b;
     return x->claim.key != y->claim.key ? COMPARE(x->claim.key, y->claim.key) : COMPARE(x, y);
 }
 
 static void answer_claims(void *arg, void *all, size_t size, uint32_t world_size)
 {
-    slot **order = arg, *slices = all;
-    size_t stride = size / sizeof(slot), count = 0;
+    union slot **order = arg, *slices = all;
+    size_t stride = size / sizeof(union slot), count = 0;
     uint64_t through = UINT64_MAX;
     for (uint32_t rank = 0; rank < world_size; rank++)
         through = min_u64(through, slices[rank * stride].head.through);
-    for (slot *slice = slices; slice < slices + world_size * stride; slice += stride) {
+    for (union slot *slice = slices; slice < slices + world_size * stride; slice += stride) {
         size_t settled = 0, said = min_u64(slice->head.count, stride - 1);
         while (settled < said && slice[1 + settled].claim.key <= through)
             order[count++] = &slice[++settled];
-        *slice = (slot){.head = {through, settled}};
+        *slice = (union slot){.head = {through, settled}};
     }
-    sort_items(order, count, sizeof(slot *), compare_claims);
+    sort_items(order, count, sizeof(union slot *), compare_claims);
     for (size_t first = 0, end = 0; first < count; first = end) {
-        slot lowest = *order[first];
+        union slot lowest = *order[first];
         while (end < count && order[end]->claim.key == lowest.claim.key)
             end++;
         for (size_t i = first; i < end; i++)
             order[i]->found =
-                (share){(uint32_t)(i - first), (uint32_t)(end - first), lowest.claim.tie};
+                (struct share){(uint32_t)(i - first), (uint32_t)(end - first), lowest.claim.tie};
     }
 }
 
 /* `width` is the number of claims that a slice has room for. */
-static int ask(const inquiry *job, group *ranks, size_t width)
+static int ask(const struct inquiry *job, struct group *ranks, size_t width)
 {
-    const question *next = job->questions.items;
+    const struct question *next = job->questions.items;
     for (size_t left = job->questions.count;;) {
         size_t count = min_u64(left, width);
-        slot slice[1 + MOST_CLAIMS] = {
+        union slot slice[1 + MOST_CLAIMS] = {
             {.head = {count < left ? next[count - 1].about->key : UINT64_MAX, count}}};
         for (size_t i = 0; i < count; i++)
-            slice[1 + i] = (slot){.claim = {next[i].about->key, next[i].about->tie}};
-        TRY(group_consult(ranks, slice, (1 + width) * sizeof(slot), answer_claims, job->order));
+            slice[1 + i] = (union slot){.claim = {next[i].about->key, next[i].about->tie}};
+        TRY(group_consult(ranks, slice, (1 + width) * sizeof(union slot), answer_claims,
+                          job->order));
         for (size_t i = 0; i < count && i < slice->head.count; i++, left--)
             *next++->answer = slice[1 + i].found;
         if (slice->head.through == UINT64_MAX)
@@ -97,11 +98,13 @@ static int ask(const inquiry *job, group *ranks, size_t width)
 
 static int compare_questions(const void *a, const void *b)
 {
-    return COMPARE(((const question *)a)->about->key, ((const question *)b)->about->key);
+    return COMPARE(((const struct question *)a)->about->key,
+                   ((const struct question *)b)->about->key);
 }
 
 /* An empty piece has nothing to share, and may be added any number of times. */
-static int list_questions(inquiry *job, class_shares *out, const plan *work, piece_class kind)
+static int list_questions(struct inquiry *job, struct class_shares *out, const struct plan *work,
+                          enum piece_class kind)
 {
     size_t count = 0;
     VEC_EACH (each, &work->sources)
@@ -111,10 +114,10 @@ static int list_questions(inquiry *job, class_shares *out, const plan *work, pie
     VEC_EACH (each, &work->sources) {
         if (class_of(each) != kind)
             continue;
-        share *answer = &out->shares.items[out->shares.count++];
-        *answer = (share){.count = 1};
+        struct share *answer = &out->shares.items[out->shares.count++];
+        *answer = (struct share){.count = 1};
         if (each->area.size > 0)
-            TRY(VEC_PUSH(&job->questions, (question){each, answer}));
+            TRY(VEC_PUSH(&job->questions, (struct question){each, answer}));
     }
     VEC_SORT(&job->questions, compare_questions);
     VEC_EACH (each, &job->questions)
@@ -123,11 +126,12 @@ static int list_questions(inquiry *job, class_shares *out, const plan *work, pie
     return CKPT_OK;
 }
 
-static int find_shares(class_shares *out, group *ranks, const plan *work, piece_class kind)
+static int find_shares(struct class_shares *out, struct group *ranks, const struct plan *work,
+                       enum piece_class kind)
 {
-    inquiry job = {0};
+    struct inquiry job = {0};
     int rc = list_questions(&job, out, work, kind);
-    size_t room = (size_t)ranks->comm.world_size * MOST_CLAIMS * sizeof(slot *);
+    size_t room = (size_t)ranks->comm.world_size * MOST_CLAIMS * sizeof(union slot *);
     if (rc == CKPT_OK && group_hears_all(ranks) && !(job.order = mem_resize(NULL, room)))
         rc = CKPT_ENOMEM;
     uint64_t most = job.questions.count;
@@ -139,23 +143,24 @@ static int find_shares(class_shares *out, group *ranks, const plan *work, piece_
     return rc;
 }
 
-int holders_find(census *known, group *ranks, plan *work, int64_t step, int status)
+int holders_find(struct census *known, struct group *ranks, struct plan *work, int64_t step,
+                 int status)
 {
     if (!ranks->comm.all_gather)
         return status;
     if (status == CKPT_OK)
         status = plan_name_sources(work);
-    checksum digests[PIECE_CLASSES];
+    struct checksum digests[PIECE_CLASSES];
     uint32_t changed = 0;
-    for (piece_class kind = 0; kind < PIECE_CLASSES; kind++) {
+    for (enum piece_class kind = 0; kind < PIECE_CLASSES; kind++) {
         digests[kind] = class_digest(work, kind);
         changed |= (uint32_t)!checksum_equal(digests[kind], known->of[kind].digest) << kind;
     }
     TRY(group_compare(ranks, status, step, &changed));
-    for (piece_class kind = 0; kind < PIECE_CLASSES; kind++) {
+    for (enum piece_class kind = 0; kind < PIECE_CLASSES; kind++) {
         if (!(changed >> kind & 1))
             continue;
-        known->of[kind].digest = (checksum){0};
+        known->of[kind].digest = (struct checksum){0};
         TRY(find_shares(&known->of[kind], ranks, work, kind));
         known->of[kind].digest = digests[kind];
     }
@@ -165,8 +170,8 @@ int holders_find(census *known, group *ranks, plan *work, int64_t step, int stat
     return CKPT_OK;
 }
 
-void holders_free(census *known)
+void holders_free(struct census *known)
 {
-    for (piece_class kind = 0; kind < PIECE_CLASSES; kind++)
+    for (enum piece_class kind = 0; kind < PIECE_CLASSES; kind++)
         VEC_FREE(&known->of[kind].shares);
 }

@@ -7,33 +7,34 @@
 
 /* Tensors keep their shapes from one save to the next, and blobs and files seldom do. So what the
  * ranks have worked out about the first outlasts a change in the others. */
-typedef enum piece_class {
+enum piece_class {
     OF_TENSORS,
     OF_THE_REST,
     PIECE_CLASSES
-} piece_class;
+};
 
-static inline piece_class class_of(const source *piece)
+static inline enum piece_class class_of(const struct source *piece)
 {
     return piece->entry.kind == CKPT_TENSOR ? OF_TENSORS : OF_THE_REST;
 }
 
 /* Stands for the list of a class's sources, once they are named. It is never zero. */
-checksum class_digest(const plan *work, piece_class kind);
+struct checksum class_digest(const struct plan *work, enum piece_class kind);
 
 /* What was found for one class, which holds until some rank's digest changes. */
-typedef struct class_shares {
-    checksum digest;
-    VEC(share) shares; /* in the order of the plan */
-} class_shares;
+struct class_shares {
+    struct checksum digest;
+    VEC(struct share) shares; /* in the order of the plan */
+};
 
 /* Zero is empty. */
-typedef struct census {
-    class_shares of[PIECE_CLASSES];
-} census;
+struct census {
+    struct class_shares of[PIECE_CLASSES];
+};
 
 /* Collective. Agrees on `status` and the step, then tells each source who else holds it. */
-int holders_find(census *known, group *ranks, plan *work, int64_t step, int status);
-void holders_free(census *known);
+int holders_find(struct census *known, struct group *ranks, struct plan *work, int64_t step,
+                 int status);
+void holders_free(struct census *known);
 
 #endif

@@ -15,7 +15,7 @@ int64_t signal_poll_limit_ms(int64_t waited_ms)
     return (int64_t)min_u64((uint64_t)waited_ms / 16 + 2, LONGEST_POLL_MS);
 }
 
-static int put_signal(ckpt_store *store, uid save, const char *name, buffer *object)
+static int put_signal(ckpt_store *store, struct uid save, const char *name, struct buffer *object)
 {
     int rc = envelope_seal(object);
     if (rc == CKPT_OK)
@@ -25,56 +25,56 @@ static int put_signal(ckpt_store *store, uid save, const char *name, buffer *obj
     return rc;
 }
 
-static buffer begin_signal(void)
+static struct buffer begin_signal(void)
 {
-    buffer object = {0};
+    struct buffer object = {0};
     envelope_begin(&object, OBJECT_SIGNAL);
     buffer_put_varint(&object, (uint64_t)clock_wall_ms());
     return object;
 }
 
-int signal_send(const transaction *change, const char *name, bool ended, int status)
+int signal_send(const struct transaction *change, const char *name, bool ended, int status)
 {
-    const ticket *pass = &change->pass;
+    const struct ticket *pass = &change->pass;
     const char *message = status == CKPT_OK ? "" : ckpt_error_message();
-    buffer object = begin_signal();
+    struct buffer object = begin_signal();
     buffer_put_varint(&object, ended);
     buffer_put_varint(&object, (uint64_t)status);
     buffer_put_text(&object, message);
-    buffer_put(&object, &change->wish.said.facts.id, sizeof(uid));
+    buffer_put(&object, &change->wish.said.facts.id, sizeof(struct uid));
     buffer_put_varint(&object, pass->began_at);
     buffer_put_varint(&object, pass->may_reuse);
     buffer_put_varint(&object, pass->live_count);
-    buffer_put(&object, pass->live, pass->live_count * sizeof(uid));
+    buffer_put(&object, pass->live, pass->live_count * sizeof(struct uid));
     size_t damaged = ended ? 0 : pass->damaged.count;
     buffer_put_varint(&object, damaged);
-    buffer_put(&object, pass->damaged.items, damaged * sizeof(location));
+    buffer_put(&object, pass->damaged.items, damaged * sizeof(struct location));
     return put_signal(change->store, change->wish.save, name, &object);
 }
 
-static int decode_ticket(ticket *pass, cursor *in)
+static int decode_ticket(struct ticket *pass, struct cursor *in)
 {
     pass->began_at = cursor_varint(in, INT64_MAX);
     pass->may_reuse = cursor_varint(in, 1);
     pass->live_count = cursor_varint(in, MAX_WITNESSES);
-    cursor_get(in, pass->live, pass->live_count * sizeof(uid));
-    for (size_t left = cursor_varint(in, in->left / sizeof(location)); left > 0; left--) {
-        location place;
+    cursor_get(in, pass->live, pass->live_count * sizeof(struct uid));
+    for (size_t left = cursor_varint(in, in->left / sizeof(struct location)); left > 0; left--) {
+        struct location place;
         cursor_get(in, &place, sizeof place);
         TRY(VEC_PUSH(&pass->damaged, place));
     }
     return cursor_finish(in);
 }
 
-static int decode_signal(transaction *change, const buffer *object)
+static int decode_signal(struct transaction *change, const struct buffer *object)
 {
-    cursor in;
+    struct cursor in;
     TRY(envelope_open(&in, object, OBJECT_SIGNAL));
     cursor_varint(&in, INT64_MAX);
     bool is_end = cursor_varint(&in, 1);
     int status = (int)cursor_varint(&in, INT32_MAX);
     const char *message = cursor_text(&in, change->wish.memory);
-    cursor_get(&in, &change->wish.said.facts.id, sizeof(uid));
+    cursor_get(&in, &change->wish.said.facts.id, sizeof(struct uid));
     if (!is_end)
         return decode_ticket(&change->pass, &in);
     if (in.status != CKPT_OK)
@@ -85,11 +85,11 @@ static int decode_signal(transaction *change, const buffer *object)
 
 /* When rank 0's heartbeat last changed. It is looked at several times within the timeout: rank 0
  * gives up on a dead rank after the same timeout, and stops beating before it can say so. */
-typedef struct pulse {
+struct pulse {
     int64_t beat, changed_ms, checked_ms;
-} pulse;
+};
 
-static int check_pulse(pulse *seen, transaction *change, const cancel_flag *cancel)
+static int check_pulse(struct pulse *seen, struct transaction *change, const cancel_flag *cancel)
 {
     int64_t timeout_ms = change->store->options.timeout_ms, now = clock_steady_ms();
     if (now - seen->checked_ms < timeout_ms / 4)
@@ -105,20 +105,20 @@ static int check_pulse(pulse *seen, transaction *change, const cancel_flag *canc
 }
 
 /* The more ranks poll, the less often each does. Rank 0 takes that much longer over their parts. */
-static int64_t shortest_poll_ms(const transaction *change)
+static int64_t shortest_poll_ms(const struct transaction *change)
 {
     uint32_t world_size = change->wish.said.facts.world_size;
     return (int64_t)min_u64(world_size / FOLLOWER_POLLS_PER_MS + 1, SLOWEST_FOLLOWER_POLL_MS);
 }
 
 /* Polls for as long as rank 0 is alive. A cancel counts only after `grace_ms`. */
-static int await_signal(transaction *change, const char *name, int64_t grace_ms)
+static int await_signal(struct transaction *change, const char *name, int64_t grace_ms)
 {
-    object_key key = key_of_signal(change->wish.save, name);
+    struct object_key key = key_of_signal(change->wish.save, name);
     int64_t started = clock_steady_ms(), shortest_ms = shortest_poll_ms(change);
     int64_t delay_ms = shortest_ms;
-    pulse seen = {.changed_ms = started, .checked_ms = started};
-    buffer object = {0};
+    struct pulse seen = {.changed_ms = started, .checked_ms = started};
+    struct buffer object = {0};
     int rc = CKPT_OK;
     for (bool found = false; rc == CKPT_OK && !found;) {
         int64_t waited_ms = clock_steady_ms() - started, limit_ms = signal_poll_limit_ms(waited_ms);
@@ -135,29 +135,29 @@ static int await_signal(transaction *change, const char *name, int64_t grace_ms)
     return rc;
 }
 
-typedef struct sighting {
-    const intent *wish;
+struct sighting {
+    const struct intent *wish;
     bool open, ended;
-} sighting;
+};
 
-static int look_for_begin(void *arg, state *now)
+static int look_for_begin(void *arg, struct state *now)
 {
-    sighting *seen = arg;
+    struct sighting *seen = arg;
     seen->open = state_find_open(now, seen->wish->save) != NULL;
-    run_state *run;
+    struct run_state *run;
     TRY(state_find_run(&run, now, seen->wish->said.run));
     seen->ended = run && run_has_ended(run, seen->wish->save);
     return CKPT_OK;
 }
 
 /* The wait is short, since a save that rank 0 refuses never shows in the log. */
-static bool opens_in_log(const transaction *change, int64_t started_ms)
+static bool opens_in_log(const struct transaction *change, int64_t started_ms)
 {
     const cancel_flag *cancel = &change->progress->cancel;
     int64_t patience_ms =
         (int64_t)min_u64((uint64_t)change->store->options.timeout_ms, BEGIN_RECORD_PATIENCE_MS);
     int64_t delay_ms = shortest_poll_ms(change);
-    sighting seen = {.wish = &change->wish};
+    struct sighting seen = {.wish = &change->wish};
     while (log_look(&change->store->log, look_for_begin, &seen, cancel) == CKPT_OK && !seen.open &&
            !seen.ended && clock_steady_ms() - started_ms < patience_ms &&
            backoff_sleep(&delay_ms, SLOWEST_FOLLOWER_POLL_MS, cancel) == CKPT_OK)
@@ -167,35 +167,35 @@ static bool opens_in_log(const transaction *change, int64_t started_ms)
 
 /* A rank may write nothing before the begin, not even a note that it was canceled. So it waits a
  * little, to spare rank 0 a whole timeout. */
-int signal_await_begin(transaction *change)
+int signal_await_begin(struct transaction *change)
 {
     int64_t started_ms = clock_steady_ms();
-    failure result = {0};
+    struct failure result = {0};
     int rc = failure_keep(&result, await_signal(change, SIGNAL_BEGIN, CANCEL_GRACE_MS));
     if (!transaction_has_ended(change) && (rc == CKPT_OK || opens_in_log(change, started_ms)))
         transaction_learn_begin(change);
     return failure_raise(&result);
 }
 
-int signal_await_outcome(transaction *change)
+int signal_await_outcome(struct transaction *change)
 {
     return await_signal(change, SIGNAL_OUTCOME, 0);
 }
 
-int signal_put_hello(ckpt_store *store, uid token)
+int signal_put_hello(ckpt_store *store, struct uid token)
 {
-    buffer object = begin_signal();
+    struct buffer object = begin_signal();
     return put_signal(store, token, SIGNAL_HELLO, &object);
 }
 
-int signal_find_hello(ckpt_store *store, uid token)
+int signal_find_hello(ckpt_store *store, struct uid token)
 {
     uint64_t size;
     return storage_stat(store->io, key_of_signal(token, SIGNAL_HELLO).text, &size, NULL);
 }
 
-void signal_remove(ckpt_store *store, uid save, const char *name)
+void signal_remove(ckpt_store *store, struct uid save, const char *name)
 {
-    object_key key = key_of_signal(save, name);
+    struct object_key key = key_of_signal(save, name);
     storage_remove(store->io, &(const char *){key.text}, 1, NULL);
 }

@@ -3,28 +3,29 @@
 #include "engine/pipeline/manifest_reader.h"
 #include "engine/sync/copy.h"
 
-typedef struct mending {
+struct mending {
     ckpt_store *store;
-    map *tried;
+    struct map *tried;
     const cancel_flag *cancel;
-    map places, packs; /* the damage that is new, and the packs that it is in */
-    ckpt_list *users;  /* of those packs */
-    map good;          /* the addresses of the save's chunks */
+    struct map places, packs; /* the damage that is new, and the packs that it is in */
+    ckpt_list *users;         /* of those packs */
+    struct map good;          /* the addresses of the save's chunks */
     bool can_help;
-} mending;
+};
 
-static int add_if_user(mending *job, const run_state *run, const checkpoint_state *saved)
+static int add_if_user(struct mending *job, const struct run_state *run,
+                       const struct checkpoint_state *saved)
 {
-    const holding *held = &saved->held;
+    const struct holding *held = &saved->held;
     for (size_t i = 0; checkpoint_exists(saved) && i < held->pack_count; i++)
-        if (map_get(&job->packs, &held->packs[i].id, sizeof(pack_id)))
+        if (map_get(&job->packs, &held->packs[i].id, sizeof(struct pack_id)))
             return list_add(job->users, run, saved);
     return CKPT_OK;
 }
 
-static int look_for_users(void *arg, state *now)
+static int look_for_users(void *arg, struct state *now)
 {
-    mending *job = arg;
+    struct mending *job = arg;
     VEC_EACH (place, &now->damaged) {
         if (map_get(job->tried, place, sizeof *place))
             continue;
@@ -42,33 +43,33 @@ static int look_for_users(void *arg, state *now)
     return CKPT_OK;
 }
 
-static bool is_damaged(const mending *job, const chunk *row)
+static bool is_damaged(const struct mending *job, const struct chunk *row)
 {
-    location place = chunk_location(row), whole = {row->pack.id, WHOLE_PACK};
+    struct location place = chunk_location(row), whole = {row->pack.id, WHOLE_PACK};
     return map_get(&job->places, &place, sizeof place) ||
            map_get(&job->places, &whole, sizeof whole);
 }
 
-static int note_good(void *arg, const stored_piece *piece, chunk *row)
+static int note_good(void *arg, const struct stored_piece *piece, struct chunk *row)
 {
     (void)piece;
-    mending *job = arg;
+    struct mending *job = arg;
     return is_damaged(job, row) ? CKPT_OK
                                 : map_mark(&job->good, &row->address, sizeof row->address);
 }
 
-static int note_if_replaceable(void *arg, const stored_piece *piece, chunk *row)
+static int note_if_replaceable(void *arg, const struct stored_piece *piece, struct chunk *row)
 {
     (void)piece;
-    mending *job = arg;
+    struct mending *job = arg;
     job->can_help |=
         is_damaged(job, row) && map_get(&job->good, &row->address, sizeof row->address);
     return CKPT_OK;
 }
 
-static int each_chunk_of(mending *job, uid save, chunk_visit_fn visit)
+static int each_chunk_of(struct mending *job, struct uid save, chunk_visit_fn visit)
 {
-    contents stored;
+    struct contents stored;
     int rc = contents_open_whole(&stored, job->store->io, save, NULL, job->cancel);
     if (rc == CKPT_OK)
         rc = contents_each_chunk(&stored, visit, job);
@@ -76,18 +77,18 @@ static int each_chunk_of(mending *job, uid save, chunk_visit_fn visit)
     return rc;
 }
 
-static int mend_users(mending *job, uid save)
+static int mend_users(struct mending *job, struct uid save)
 {
     TRY(each_chunk_of(job, save, note_good));
-    copier tool;
+    struct copier tool;
     copier_init(&tool, job->store, job->store, NULL);
     int rc = CKPT_OK;
     for (size_t i = job->users->checkpoints.count; rc == CKPT_OK && i-- > 0;) {
-        const listed *one = &job->users->checkpoints.items[i];
+        const struct listed *one = &job->users->checkpoints.items[i];
         job->can_help = false;
         rc = each_chunk_of(job, one->save, note_if_replaceable);
         if (rc == CKPT_OK && job->can_help)
-            rc = copy_checkpoint(&(bool){false}, &tool, one, NULL, &(meter){0});
+            rc = copy_checkpoint(&(bool){false}, &tool, one, NULL, &(struct meter){0});
         if (rc == CKPT_ECORRUPT || rc == CKPT_ECONFLICT || rc == CKPT_ENOTFOUND)
             rc = CKPT_OK; /* these concern that checkpoint alone */
     }
@@ -95,9 +96,10 @@ static int mend_users(mending *job, uid save)
     return rc;
 }
 
-void mending_after_commit(ckpt_store *store, uid save, map *tried, const meter *saving)
+void mending_after_commit(ckpt_store *store, struct uid save, struct map *tried,
+                          const struct meter *saving)
 {
-    mending job = {.store = store, .tried = tried, .cancel = &saving->cancel};
+    struct mending job = {.store = store, .tried = tried, .cancel = &saving->cancel};
     int rc = log_look_from(&store->log, 0, look_for_users, &job, job.cancel);
     if (rc == CKPT_OK && ckpt_list_count(job.users) > 0 && mend_users(&job, save) != CKPT_OK)
         store_warn(store, "older checkpoints are left for `chunkpoint repair` to mend: %s",

@@ -9,6 +9,7 @@
 /* Gives a new manifest to each checkpoint that has a damaged chunk of which `save` has a good copy.
  * `tried` has the damaged locations that earlier calls dealt with; without new ones, it does no
  * I/O. Whatever goes wrong is left to a repair. */
-void mending_after_commit(ckpt_store *store, uid save, map *tried, const meter *saving);
+void mending_after_commit(ckpt_store *store, struct uid save, struct map *tried,
+                          const struct meter *saving);
 
 #endif

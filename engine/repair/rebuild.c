@@ -5,22 +5,22 @@
 #include "base/table.h"
 #include "engine/store/uncommitted.h"
 
-typedef struct rebuilding {
+struct rebuilding {
     ckpt_store *store;
     const cancel_flag *cancel;
     ckpt_table *report;
     size_t bad_records;
     /* For one attempt: */
-    const record *reset;
+    const struct record *reset;
     bool broken;
-    state mended;
-    object_list found;
-    map ended, with_manifest, with_root;
+    struct state mended;
+    struct object_list found;
+    struct map ended, with_manifest, with_root;
     size_t changes;
-} rebuilding;
+};
 
-static void add_row(rebuilding *job, const char *action, const char *run, const summary *facts,
-                    const char *detail)
+static void add_row(struct rebuilding *job, const char *action, const char *run,
+                    const struct summary *facts, const char *detail)
 {
     job->changes++;
     table_add_text(job->report, action);
@@ -34,16 +34,16 @@ static void add_row(rebuilding *job, const char *action, const char *run, const 
 }
 
 /* Applies a record that is never stored: the reset record carries its effect. */
-static int pretend(rebuilding *job, record *change)
+static int pretend(struct rebuilding *job, struct record *change)
 {
     change->number = job->reset->number;
     change->time_ms = job->reset->time_ms;
-    return state_apply(&job->mended, change, &(buffer){0});
+    return state_apply(&job->mended, change, &(struct buffer){0});
 }
 
-static int copy_state(state *out, state *now)
+static int copy_state(struct state *out, struct state *now)
 {
-    buffer bytes = {0};
+    struct buffer bytes = {0};
     int rc = state_encode(&bytes, now);
     if (rc == CKPT_OK)
         rc = state_decode(out, &bytes, cursor_over(bytes.data, bytes.size));
@@ -52,40 +52,44 @@ static int copy_state(state *out, state *now)
 }
 
 /* The packs that its readable parts name, and all that lie in its own folder. */
-static int list_packs(pack_list *packs, const rebuilding *job, const contents *stored)
+static int list_packs(struct pack_list *packs, const struct rebuilding *job,
+                      const struct contents *stored)
 {
     TRY(contents_list_packs(packs, stored));
     size_t named = packs->count;
     VEC_EACH (each, &job->found.objects)
         if (each->name.kind == SAVE_PACK && uid_equal(each->name.pack.save, stored->top.save) &&
             !packs_find(packs->items, named, each->name.pack))
-            TRY(VEC_PUSH(packs, (pack_ref){.id = each->name.pack, .size = (uint32_t)each->size}));
+            TRY(VEC_PUSH(packs,
+                         (struct pack_ref){.id = each->name.pack, .size = (uint32_t)each->size}));
     packs->count = packs_sort_unique(packs->items, packs->count);
     return CKPT_OK;
 }
 
 /* One whose own manifest has been cleaned away was mended by a commit that is lost. */
-static bool needs_a_manifest(const rebuilding *job, const checkpoint_state *saved)
+static bool needs_a_manifest(const struct rebuilding *job, const struct checkpoint_state *saved)
 {
     return saved->state == CKPT_STATE_DAMAGED ||
-           (checkpoint_exists(saved) && !map_get(&job->with_root, &saved->held.save, sizeof(uid)));
+           (checkpoint_exists(saved) &&
+            !map_get(&job->with_root, &saved->held.save, sizeof(struct uid)));
 }
 
-static int adopt(rebuilding *job, const contents *stored)
+static int adopt(struct rebuilding *job, const struct contents *stored)
 {
-    const description *said = &stored->top.said;
-    run_state *run;
+    const struct description *said = &stored->top.said;
+    struct run_state *run;
     TRY(state_find_run(&run, &job->mended, said->run));
-    const checkpoint_state *known = run ? run_find(run, said->facts.id) : NULL;
+    const struct checkpoint_state *known = run ? run_find(run, said->facts.id) : NULL;
     if (known && !needs_a_manifest(job, known))
         return CKPT_OK; /* a second manifest, from a copy or a mending that was cut short */
-    record change = {.kind = RECORD_COMMIT, .replaces = known != NULL, .merges = known != NULL};
-    pack_list packs = {0};
+    struct record change = {
+        .kind = RECORD_COMMIT, .replaces = known != NULL, .merges = known != NULL};
+    struct pack_list packs = {0};
     int rc = list_packs(&packs, job, stored);
     unlogged_describe(&change, stored, &packs);
     /* A tag in use may have been moved since, and it keeps something where it stands now. */
     const char **tags = arena_alloc(&change.memory, said->tags.count, sizeof *tags);
-    change.said.tags = (label_list){tags, 0};
+    change.said.tags = (struct label_list){tags, 0};
     for (size_t i = 0; tags && i < said->tags.count; i++)
         if (!run || !run_find_tag(run, said->tags.items[i]))
             tags[change.said.tags.count++] = said->tags.items[i];
@@ -97,9 +101,9 @@ static int adopt(rebuilding *job, const contents *stored)
     return rc;
 }
 
-static int adopt_if_readable(rebuilding *job, uid save)
+static int adopt_if_readable(struct rebuilding *job, struct uid save)
 {
-    contents stored;
+    struct contents stored;
     int rc = contents_open_whole(&stored, job->store->io, save, NULL, job->cancel);
     /* With a bad part it is adopted all the same, and then found to be damaged. */
     if (rc == CKPT_OK || rc == CKPT_ECORRUPT)
@@ -110,49 +114,52 @@ static int adopt_if_readable(rebuilding *job, uid save)
 
 /* Records after the damage that gave metrics or tags to a lost checkpoint did nothing when they
  * were read. The last word on each counts, so all such records can be applied again, in order. */
-static int replay_labels(void *arg, uint64_t number, const record *change, const buffer *object)
+static int replay_labels(void *arg, uint64_t number, const struct record *change,
+                         const struct buffer *object)
 {
     (void)number;
     (void)object;
-    rebuilding *job = arg;
+    struct rebuilding *job = arg;
     bool commits = change && change->kind == RECORD_COMMIT && (!change->replaces || change->merges);
     if (!commits && !(change && change->kind == RECORD_UPDATE && change->id_count == 1))
         return CKPT_OK;
-    uid id = commits ? change->said.facts.id : change->ids[0];
-    run_state *run;
+    struct uid id = commits ? change->said.facts.id : change->ids[0];
+    struct run_state *run;
     TRY(state_find_run(&run, &job->mended, change->run));
-    const checkpoint_state *saved = run ? run_find(run, id) : NULL;
+    const struct checkpoint_state *saved = run ? run_find(run, id) : NULL;
     if (!saved)
         return CKPT_OK;
-    record again = {.kind = RECORD_UPDATE,
-                    .run = change->run,
-                    .ids = &id,
-                    .id_count = 1,
-                    .metrics = change->merges ? change->said.facts.metrics : change->metrics,
-                    .tags = commits ? change->said.tags : change->tags,
-                    .untags = change->untags,
-                    .promotes = change->promotes};
+    struct record again = {.kind = RECORD_UPDATE,
+                           .run = change->run,
+                           .ids = &id,
+                           .id_count = 1,
+                           .metrics = change->merges ? change->said.facts.metrics : change->metrics,
+                           .tags = commits ? change->said.tags : change->tags,
+                           .untags = change->untags,
+                           .promotes = change->promotes};
     if (!checkpoint_exists(saved) && again.tags.count > 0) { /* its tags went with it */
         again.untags = again.tags;
-        again.tags = (label_list){0};
+        again.tags = (struct label_list){0};
     }
     return pretend(job, &again);
 }
 
-static int drop_if_swept(rebuilding *job, const run_state *run, const checkpoint_state *saved)
+static int drop_if_swept(struct rebuilding *job, const struct run_state *run,
+                         const struct checkpoint_state *saved)
 {
-    uid id = saved->facts.id;
-    if (!checkpoint_exists(saved) || map_get(&job->with_manifest, &saved->held.save, sizeof(uid)))
+    struct uid id = saved->facts.id;
+    if (!checkpoint_exists(saved) ||
+        map_get(&job->with_manifest, &saved->held.save, sizeof(struct uid)))
         return CKPT_OK;
     add_row(job, "dropped", run->name, &saved->facts, "its removal was among the lost records");
-    return pretend(job,
-                   &(record){.kind = RECORD_REMOVE, .run = run->name, .ids = &id, .id_count = 1});
+    return pretend(
+        job, &(struct record){.kind = RECORD_REMOVE, .run = run->name, .ids = &id, .id_count = 1});
 }
 
 /* What only lost records explain: checkpoints that were cleaned away, and saves without an end. */
-static int close_loose_ends(rebuilding *job)
+static int close_loose_ends(struct rebuilding *job)
 {
-    state *mended = &job->mended;
+    struct state *mended = &job->mended;
     VEC_EACH (slot, &mended->runs) {
         VEC_EACH (saved, &(*slot)->run.checkpoints)
             TRY(drop_if_swept(job, &(*slot)->run, saved));
@@ -160,23 +167,24 @@ static int close_loose_ends(rebuilding *job)
             TRY(drop_if_swept(job, &(*slot)->run, attached));
     }
     while (mended->open.count > 0) {
-        open_save open = mended->open.items[mended->open.count - 1];
+        struct open_save open = mended->open.items[mended->open.count - 1];
         /* An unreadable root may be a checkpoint's: forgetting its save keeps cleanup away. */
-        if (map_get(&job->with_root, &open.save, sizeof(uid)))
+        if (map_get(&job->with_root, &open.save, sizeof(struct uid)))
             mended->open.count--;
         else
-            TRY(pretend(job, &(record){.kind = RECORD_ABORT, .run = open.run, .save = open.save}));
+            TRY(pretend(
+                job, &(struct record){.kind = RECORD_ABORT, .run = open.run, .save = open.save}));
     }
     return CKPT_OK;
 }
 
-static int mend_state(rebuilding *job, state *now)
+static int mend_state(struct rebuilding *job, struct state *now)
 {
     TRY(copy_state(&job->mended, now));
     TRY(unlogged_mark_ended(&job->ended, &job->mended));
     TRY(object_list_read(&job->found, job->store->io, KEY_SAVES, job->cancel));
     VEC_EACH (each, &job->found.objects) {
-        const uid *save = &each->name.pack.save;
+        const struct uid *save = &each->name.pack.save;
         bool is_root = each->name.kind == SAVE_ROOT;
         if (is_root || each->name.kind == SAVE_PART)
             TRY(map_mark(&job->with_manifest, save, sizeof *save));
@@ -185,7 +193,7 @@ static int mend_state(rebuilding *job, state *now)
     }
     VEC_EACH (each, &job->found.objects)
         if (each->name.kind == SAVE_ROOT &&
-            !map_get(&job->ended, &each->name.pack.save, sizeof(uid)))
+            !map_get(&job->ended, &each->name.pack.save, sizeof(struct uid)))
             TRY(adopt_if_readable(job, each->name.pack.save));
     if (!job->broken)
         return CKPT_OK;
@@ -194,7 +202,7 @@ static int mend_state(rebuilding *job, state *now)
     return close_loose_ends(job);
 }
 
-static int encode_reset(rebuilding *job, record *change)
+static int encode_reset(struct rebuilding *job, struct record *change)
 {
     if (job->broken || job->bad_records > 0)
         add_row(job, "rebuilt", NULL, NULL,
@@ -202,7 +210,7 @@ static int encode_reset(rebuilding *job, record *change)
                             : "the log, from a snapshot that had what its damaged records said");
     if (job->changes == 0)
         return CKPT_OK;
-    buffer bytes = {0};
+    struct buffer bytes = {0};
     int rc = state_encode(&bytes, &job->mended);
     change->kind = RECORD_RESET;
     change->state_size = bytes.size;
@@ -211,9 +219,9 @@ static int encode_reset(rebuilding *job, record *change)
     return rc == CKPT_OK && !change->state ? CKPT_ENOMEM : rc;
 }
 
-static int compose_reset(void *arg, state *now, record *change)
+static int compose_reset(void *arg, struct state *now, struct record *change)
 {
-    rebuilding job = *(const rebuilding *)arg;
+    struct rebuilding job = *(const struct rebuilding *)arg;
     job.reset = change;
     job.broken = now->broken_at != 0;
     table_truncate(job.report, 0);
@@ -231,7 +239,7 @@ static int compose_reset(void *arg, state *now, record *change)
 int rebuild_log(ckpt_store *store, size_t bad_records, ckpt_table *report,
                 const cancel_flag *cancel)
 {
-    rebuilding job = {
+    struct rebuilding job = {
         .store = store, .cancel = cancel, .report = report, .bad_records = bad_records};
     return store_append(store, compose_reset, &job, cancel);
 }

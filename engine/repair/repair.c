@@ -8,19 +8,19 @@
 #include "engine/store/marker.h"
 #include "engine/sync/copy.h"
 
-typedef struct repairing {
-    verifier checker;
-    copier tool;
+struct repairing {
+    struct verifier checker;
+    struct copier tool;
     ckpt_table *report;
     ckpt_list *list;
-    VEC(const listed *) damaged;
+    VEC(const struct listed *) damaged;
     bool audited;
     size_t lost;
-    failure first_loss;
-} repairing;
+    struct failure first_loss;
+};
 
 /* Good copies of chunks are found through the catalogs, so rot in one can hide them. */
-static bool rebuilds_a_catalog(repairing *job)
+static bool rebuilds_a_catalog(struct repairing *job)
 {
     if (job->audited)
         return false;
@@ -29,10 +29,10 @@ static bool rebuilds_a_catalog(repairing *job)
     return (job->tool.donor && index_audit(job->tool.donor)) || rebuilt;
 }
 
-static int mend(repairing *job, const listed *one)
+static int mend(struct repairing *job, const struct listed *one)
 {
     bool copied;
-    failure result = {0};
+    struct failure result = {0};
     failure_keep(&result, copy_checkpoint(&copied, &job->tool, one, NULL, job->checker.progress));
     if (result.status == CKPT_ECORRUPT && rebuilds_a_catalog(job))
         return mend(job, one);
@@ -48,7 +48,7 @@ static int mend(repairing *job, const listed *one)
     return CKPT_OK;
 }
 
-static int look_for_commits(void *arg, state *now)
+static int look_for_commits(void *arg, struct state *now)
 {
     TRY(state_open_all(now));
     VEC_EACH (slot, &now->runs)
@@ -57,7 +57,7 @@ static int look_for_commits(void *arg, state *now)
 }
 
 /* If nothing was found, then the store is empty, and jobs may start afresh in it. */
-static int mend_marker(repairing *job, const cancel_flag *cancel)
+static int mend_marker(struct repairing *job, const cancel_flag *cancel)
 {
     ckpt_store *store = job->checker.store;
     bool has_commits = false;
@@ -71,7 +71,7 @@ static int mend_marker(repairing *job, const cancel_flag *cancel)
     return marker_note_commits(store, false, cancel);
 }
 
-static int check(repairing *job, const listed *one)
+static int check(struct repairing *job, const struct listed *one)
 {
     bool damaged, was_marked = one->info.state == CKPT_STATE_DAMAGED;
     if (was_marked)
@@ -90,7 +90,7 @@ static int check(repairing *job, const listed *one)
 static int run_repair(ckpt_op *op, void *arg)
 {
     static const char *const columns[] = {"action", "run", "step", "id", "detail"};
-    repairing *job = arg;
+    struct repairing *job = arg;
     ckpt_store *store = job->checker.store;
     const cancel_flag *cancel = &op_meter(op)->cancel;
     job->checker.progress = op_meter(op);
@@ -120,7 +120,7 @@ static int run_repair(ckpt_op *op, void *arg)
 
 static void release_repair(void *arg)
 {
-    repairing *job = arg;
+    struct repairing *job = arg;
     copier_free(&job->tool);
     verifier_free(&job->checker);
     ckpt_store_close(job->tool.donor);
@@ -136,7 +136,7 @@ int ckpt_store_repair(ckpt_op **op, ckpt_store *store, ckpt_store *donor)
     *op = NULL;
     TRY(store_check(store));
     TRY(donor ? store_check(donor) : CKPT_OK);
-    repairing *job = mem_alloc(1, sizeof *job);
+    struct repairing *job = mem_alloc(1, sizeof *job);
     if (!job)
         return CKPT_ENOMEM;
     job->checker.store = store_retain(store);

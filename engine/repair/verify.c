@@ -11,54 +11,55 @@
 #include <inttypes.h>
 #include <string.h>
 
-typedef struct finding {
+struct finding {
     const char *entry; /* or NULL */
-    object_key object;
+    struct object_key object;
     const char *problem;
-} finding;
+};
 
 /* The checking of one checkpoint. */
-typedef struct inspection {
-    verifier *checker;
-    contents stored;
+struct inspection {
+    struct verifier *checker;
+    struct contents stored;
     pthread_mutex_t lock; /* of the verifier's maps, while the reader runs */
-    fetch_list wanted;
-    VEC(location) places;
-    VEC(finding) findings;
+    struct fetch_list wanted;
+    VEC(struct location) places;
+    VEC(struct finding) findings;
     bool unloadable;
-} inspection;
+};
 
-static int note_problem(map *problems, const void *key, size_t key_size)
+static int note_problem(struct map *problems, const void *key, size_t key_size)
 {
     const char *problem = arena_strdup(&problems->memory, ckpt_error_message());
     return problem ? map_put(problems, key, key_size, problem) : CKPT_ENOMEM;
 }
 
-static int want_if_new(void *arg, const stored_piece *piece, chunk *row)
+static int want_if_new(void *arg, const struct stored_piece *piece, struct chunk *row)
 {
     (void)piece;
-    inspection *job = arg;
-    location place = chunk_location(row);
+    struct inspection *job = arg;
+    struct location place = chunk_location(row);
     if (map_get(&job->checker->chunks, &place, sizeof place))
         return CKPT_OK;
     job->checker->progress->total_bytes += row->raw_size;
     TRY(map_mark(&job->checker->chunks, &place, sizeof place));
-    return VEC_PUSH(&job->wanted, (fetch){.row = row});
+    return VEC_PUSH(&job->wanted, (struct fetch){.row = row});
 }
 
-static int count_good(void *arg, const fetch *wanted, const uint8_t *stored, const uint8_t *raw)
+static int count_good(void *arg, const struct fetch *wanted, const uint8_t *stored,
+                      const uint8_t *raw)
 {
     (void)stored;
     (void)raw;
-    ((inspection *)arg)->checker->progress->done_bytes += wanted->row->raw_size;
+    ((struct inspection *)arg)->checker->progress->done_bytes += wanted->row->raw_size;
     return CKPT_OK;
 }
 
-static int note_bad(void *arg, const fetch *wanted, location barred)
+static int note_bad(void *arg, const struct fetch *wanted, struct location barred)
 {
     (void)barred; /* check_pack finds a missing pack too */
-    inspection *job = arg;
-    location place = chunk_location(wanted->row);
+    struct inspection *job = arg;
+    struct location place = chunk_location(wanted->row);
     pthread_mutex_lock(&job->lock);
     int rc = note_problem(&job->checker->chunks, &place, sizeof place);
     pthread_mutex_unlock(&job->lock);
@@ -66,7 +67,7 @@ static int note_bad(void *arg, const fetch *wanted, location barred)
 }
 
 /* Gives "" for a pack whose size and index are right. */
-static int pack_problem(const char **problem, verifier *checker, pack_ref pack)
+static int pack_problem(const char **problem, struct verifier *checker, struct pack_ref pack)
 {
     if (!map_get(&checker->packs, &pack.id, sizeof pack.id)) {
         int rc = pack_check_index(checker->store->io, pack, &checker->progress->cancel);
@@ -80,10 +81,10 @@ static int pack_problem(const char **problem, verifier *checker, pack_ref pack)
 
 /* One finding for each entry and pack, however many chunks are bad. Each checkpoint reports the
  * places itself, since the one that met them first may have been removed before it could. */
-static int find_if_bad(void *arg, const stored_piece *piece, chunk *row)
+static int find_if_bad(void *arg, const struct stored_piece *piece, struct chunk *row)
 {
-    inspection *job = arg;
-    location place = chunk_location(row);
+    struct inspection *job = arg;
+    struct location place = chunk_location(row);
     const char *problem = map_get(&job->checker->chunks, &place, sizeof place), *of_pack;
     if (!*problem)
         return CKPT_OK;
@@ -91,49 +92,49 @@ static int find_if_bad(void *arg, const stored_piece *piece, chunk *row)
     TRY(pack_problem(&of_pack, job->checker, row->pack));
     if (!*of_pack)
         TRY(VEC_PUSH(&job->places, place));
-    finding found = {piece->entry.name, key_of_pack(place.pack), problem};
-    const finding *last =
+    struct finding found = {piece->entry.name, key_of_pack(place.pack), problem};
+    const struct finding *last =
         job->findings.count ? &job->findings.items[job->findings.count - 1] : NULL;
     if (last && last->entry == found.entry && strcmp(last->object.text, found.object.text) == 0)
         return CKPT_OK;
     return VEC_PUSH(&job->findings, found);
 }
 
-static int check_pack(inspection *job, pack_ref pack)
+static int check_pack(struct inspection *job, struct pack_ref pack)
 {
-    finding found = {.object = key_of_pack(pack.id)};
+    struct finding found = {.object = key_of_pack(pack.id)};
     TRY(pack_problem(&found.problem, job->checker, pack));
     if (!*found.problem)
         return CKPT_OK;
-    TRY(VEC_PUSH(&job->places, (location){pack.id, WHOLE_PACK}));
+    TRY(VEC_PUSH(&job->places, (struct location){pack.id, WHOLE_PACK}));
     VEC_EACH (earlier, &job->findings)
         if (strcmp(earlier->object.text, found.object.text) == 0)
             return CKPT_OK;
     return VEC_PUSH(&job->findings, found);
 }
 
-static int inspect(inspection *job, const listed *one)
+static int inspect(struct inspection *job, const struct listed *one)
 {
-    verifier *checker = job->checker;
+    struct verifier *checker = job->checker;
     ckpt_store *store = checker->store;
     int rc = contents_open_whole(&job->stored, store->io, one->save, &one->root,
                                  &checker->progress->cancel);
     if (rc == CKPT_ECORRUPT) {
         job->unloadable = true;
         const char *problem = arena_strdup(&checker->packs.memory, ckpt_error_message());
-        rc = problem
-                 ? VEC_PUSH(&job->findings, (finding){NULL, key_in_save(one->save, ""), problem})
-                 : CKPT_ENOMEM;
+        rc = problem ? VEC_PUSH(&job->findings,
+                                (struct finding){NULL, key_in_save(one->save, ""), problem})
+                     : CKPT_ENOMEM;
     }
     TRY(rc);
     TRY(contents_each_chunk(&job->stored, want_if_new, job));
-    reading check = {.io = store->io,
-                     .progress = checker->progress,
-                     .threads = store->options.threads,
-                     .by_address = true,
-                     .take = count_good,
-                     .damaged = note_bad,
-                     .arg = job};
+    struct reading check = {.io = store->io,
+                            .progress = checker->progress,
+                            .threads = store->options.threads,
+                            .by_address = true,
+                            .take = count_good,
+                            .damaged = note_bad,
+                            .arg = job};
     TRY(reader_run(&check, &job->wanted));
     TRY(contents_each_chunk(&job->stored, find_if_bad, job));
     for (size_t rank = 0; rank < job->stored.top.part_count; rank++)
@@ -142,7 +143,7 @@ static int inspect(inspection *job, const listed *one)
     return CKPT_OK;
 }
 
-static void add_row(verifier *checker, const listed *one, const finding *found)
+static void add_row(struct verifier *checker, const struct listed *one, const struct finding *found)
 {
     if (!checker->report)
         return;
@@ -155,9 +156,9 @@ static void add_row(verifier *checker, const listed *one, const finding *found)
     table_add_text(checker->report, found->problem);
 }
 
-static int report_findings(bool *damaged, const inspection *job, const listed *one)
+static int report_findings(bool *damaged, const struct inspection *job, const struct listed *one)
 {
-    const finding *first = job->findings.items;
+    const struct finding *first = job->findings.items;
     if (first->entry)
         ckpt_error_set(CKPT_ECORRUPT, "\"%s\": %s: %s", first->entry, first->object.text,
                        first->problem);
@@ -174,9 +175,9 @@ static int report_findings(bool *damaged, const inspection *job, const listed *o
     return CKPT_OK;
 }
 
-int verify_checkpoint(bool *damaged, verifier *checker, const listed *one)
+int verify_checkpoint(bool *damaged, struct verifier *checker, const struct listed *one)
 {
-    inspection job = {.checker = checker};
+    struct inspection job = {.checker = checker};
     pthread_mutex_init(&job.lock, NULL);
     int rc = inspect(&job, one);
     *damaged = false;
@@ -192,25 +193,26 @@ int verify_checkpoint(bool *damaged, verifier *checker, const listed *one)
     return rc;
 }
 
-typedef struct log_check {
-    verifier *checker;
+struct log_check {
+    struct verifier *checker;
     uint64_t first, last;
-    checksum previous;
+    struct checksum previous;
     bool has_previous;
     size_t bad;
-} log_check;
+};
 
-static int look_at_extent(void *arg, state *now)
+static int look_at_extent(void *arg, struct state *now)
 {
-    log_check *job = arg;
+    struct log_check *job = arg;
     job->first = max_u64(now->reset_at, 1);
     job->last = now->number;
     return CKPT_OK;
 }
 
-static int check_record(void *arg, uint64_t number, const record *change, const buffer *object)
+static int check_record(void *arg, uint64_t number, const struct record *change,
+                        const struct buffer *object)
 {
-    log_check *job = arg;
+    struct log_check *job = arg;
     bool follows =
         change && (!job->has_previous || checksum_equal(change->previous, job->previous));
     job->has_previous = change != NULL;
@@ -222,41 +224,42 @@ static int check_record(void *arg, uint64_t number, const record *change, const 
                        number);
     job->bad++;
     failure_keep(&job->checker->first, CKPT_ECORRUPT);
-    add_row(job->checker, NULL, &(finding){NULL, key_of_record(number), ckpt_error_message()});
+    add_row(job->checker, NULL,
+            &(struct finding){NULL, key_of_record(number), ckpt_error_message()});
     return CKPT_OK;
 }
 
-int verify_log(size_t *bad, verifier *checker)
+int verify_log(size_t *bad, struct verifier *checker)
 {
     const cancel_flag *cancel = &checker->progress->cancel;
-    log_check job = {.checker = checker};
+    struct log_check job = {.checker = checker};
     TRY(log_look(&checker->store->log, look_at_extent, &job, cancel));
     TRY(log_scan(checker->store->io, job.first, job.last, check_record, &job, cancel));
     *bad = job.bad;
     return CKPT_OK;
 }
 
-void verifier_free(verifier *checker)
+void verifier_free(struct verifier *checker)
 {
     map_free(&checker->chunks);
     map_free(&checker->packs);
 }
 
-typedef struct verification {
-    verifier checker;
+struct verification {
+    struct verifier checker;
     char *address;
     ckpt_list *list;
-    object_list found;
+    struct object_list found;
     size_t unlogged;
-} verification;
+};
 
 /* A save that is open or held may be about to commit, or have died just before it. Any other can
  * only be a checkpoint whose records were lost from the end of the log. */
-static int note_unlogged(void *arg, contents *stored, standing how, bool known)
+static int note_unlogged(void *arg, struct contents *stored, enum standing how, bool known)
 {
-    verification *job = arg;
-    const root *top = &stored->top;
-    const description *said = &top->said;
+    struct verification *job = arg;
+    const struct root *top = &stored->top;
+    const struct description *said = &top->said;
     if (known)
         return CKPT_OK;
     if (how != STANDING_UNKNOWN) {
@@ -267,21 +270,22 @@ static int note_unlogged(void *arg, contents *stored, standing how, bool known)
         return CKPT_OK;
     }
     job->unlogged++;
-    uid_text id = uid_hex(said->facts.id);
+    struct uid_text id = uid_hex(said->facts.id);
     failure_keep(&job->checker.first, fail(CKPT_ECORRUPT,
                                            "the log has lost its record of %s@%" PRId64
                                            ": `chunkpoint repair` recovers it",
                                            said->run, said->facts.step));
-    listed one = {.info = {.id = id.text, .run = said->run, .step = said->facts.step}};
-    add_row(&job->checker, &one, &(finding){NULL, key_of_root(top->save), ckpt_error_message()});
+    struct listed one = {.info = {.id = id.text, .run = said->run, .step = said->facts.step}};
+    add_row(&job->checker, &one,
+            &(struct finding){NULL, key_of_root(top->save), ckpt_error_message()});
     return CKPT_OK;
 }
 
 static int run_verify(ckpt_op *op, void *arg)
 {
     static const char *const columns[] = {"run", "step", "id", "entry", "object", "problem"};
-    verification *job = arg;
-    verifier *checker = &job->checker;
+    struct verification *job = arg;
+    struct verifier *checker = &job->checker;
     checker->progress = op_meter(op);
     TRY(op_new_report(&checker->report, op, columns, COUNT_OF(columns)));
     size_t bad_records = 0, bad_checkpoints = 0;
@@ -318,7 +322,7 @@ static int run_verify(ckpt_op *op, void *arg)
 
 static void release_verification(void *arg)
 {
-    verification *job = arg;
+    struct verification *job = arg;
     verifier_free(&job->checker);
     ckpt_store_close(job->checker.store);
     ckpt_list_free(job->list);
@@ -332,7 +336,7 @@ int ckpt_store_verify(ckpt_op **op, ckpt_store *store, const char *address)
     REQUIRE(op);
     *op = NULL;
     TRY(store_check(store));
-    verification *job = mem_alloc(1, sizeof *job);
+    struct verification *job = mem_alloc(1, sizeof *job);
     if (!job)
         return CKPT_ENOMEM;
     job->checker.store = store_retain(store);

@@ -7,21 +7,21 @@
 
 /* Remembers what it has checked, so that a chunk that checkpoints share is read once. Start it
  * zeroed but for the first three fields. */
-typedef struct verifier {
+struct verifier {
     ckpt_store *store;
-    meter *progress;
-    ckpt_table *report; /* takes the rows of ckpt_store_verify, or is NULL */
-    map chunks, packs;  /* from a location or a pack_id to its problem, "" if it has none */
-    failure first;      /* the first finding */
-    failure unrecorded; /* why the log lacks one of the findings */
-} verifier;
+    struct meter *progress;
+    ckpt_table *report;        /* takes the rows of ckpt_store_verify, or is NULL */
+    struct map chunks, packs;  /* from a location or a pack_id to its problem, "" if it has none */
+    struct failure first;      /* the first finding */
+    struct failure unrecorded; /* why the log lacks one of the findings */
+};
 
 /* Sets `*damaged`, having recorded the damage or cleared it. A checkpoint that has gone meanwhile
  * is not damaged. */
-int verify_checkpoint(bool *damaged, verifier *checker, const listed *one);
+int verify_checkpoint(bool *damaged, struct verifier *checker, const struct listed *one);
 
 /* Reads the whole log since the last repair, and counts the records that are missing or bad. */
-int verify_log(size_t *bad, verifier *checker);
-void verifier_free(verifier *checker);
+int verify_log(size_t *bad, struct verifier *checker);
+void verifier_free(struct verifier *checker);
 
 #endif

@@ -1,15 +1,15 @@
 #include "engine/run/job_policy.h"
 
-typedef struct looking_back {
-    const policy_request *request;
+struct looking_back {
+    const struct policy_request *request;
     const char *run;
     VEC(uint64_t) first_commits; /* of each generation, since a job gives its policy there */
-} looking_back;
+};
 
-static int look_for_first_commits(void *arg, state *now)
+static int look_for_first_commits(void *arg, struct state *now)
 {
-    looking_back *job = arg;
-    run_state *run;
+    struct looking_back *job = arg;
+    struct run_state *run;
     TRY(state_find_run(&run, now, job->run));
     if (!run || run->job_policy != JOB_POLICY_UNRECORDED ||
         policy_equal(run->rules, job->request->given))
@@ -21,17 +21,17 @@ static int look_for_first_commits(void *arg, state *now)
     return CKPT_OK;
 }
 
-int job_policy_look_back(policy_request *request, ckpt_store *store, const char *run,
+int job_policy_look_back(struct policy_request *request, ckpt_store *store, const char *run,
                          const cancel_flag *cancel)
 {
     if (!request->is_given || request->has_committed)
         return CKPT_OK;
-    looking_back job = {.request = request, .run = run};
+    struct looking_back job = {.request = request, .run = run};
     int rc = log_look_from(&store->log, 0, look_for_first_commits, &job, cancel);
-    buffer object = {0};
+    struct buffer object = {0};
     bool found = false;
     for (size_t i = job.first_commits.count; rc == CKPT_OK && !found && i-- > 0;) {
-        record change;
+        struct record change;
         rc = log_read(&change, &object, store->io, job.first_commits.items[i], cancel);
         found = change.notes_job_policy;
         request->was_given_before = found && policy_equal(change.job_rules, request->given);
@@ -42,18 +42,18 @@ int job_policy_look_back(policy_request *request, ckpt_store *store, const char 
     return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
 }
 
-typedef struct observing {
-    job_policy *own;
+struct observing {
+    struct job_policy *own;
     const char *run;
     bool has_committed;
-} observing;
+};
 
-static int look_at_policy(void *arg, state *now)
+static int look_at_policy(void *arg, struct state *now)
 {
-    const observing *job = arg;
-    policy_request *request = &job->own->request;
+    const struct observing *job = arg;
+    struct policy_request *request = &job->own->request;
     request->has_committed |= job->has_committed;
-    run_state *run;
+    struct run_state *run;
     TRY(state_find_run(&run, now, job->run));
     if (!run || !run->has_policy || (request->was_seen && policy_equal(request->seen, run->rules)))
         return CKPT_OK;
@@ -64,7 +64,9 @@ static int look_at_policy(void *arg, state *now)
     return CKPT_OK;
 }
 
-void job_policy_observe(job_policy *own, ckpt_store *store, const char *run, bool has_committed)
+void job_policy_observe(struct job_policy *own, ckpt_store *store, const char *run,
+                        bool has_committed)
 {
-    log_look_from(&store->log, 0, look_at_policy, &(observing){own, run, has_committed}, NULL);
+    log_look_from(&store->log, 0, look_at_policy, &(struct observing){own, run, has_committed},
+                  NULL);
 }

@@ -7,16 +7,17 @@
 #include "engine/state/admission.h"
 #include "engine/store/store.h"
 
-typedef struct job_policy {
-    policy_request request;
-    arena seen_memory;
-} job_policy;
+struct job_policy {
+    struct policy_request request;
+    struct arena seen_memory;
+};
 
 /* Sets `was_given_before` where the state cannot tell, from the records of format 1. */
-int job_policy_look_back(policy_request *request, ckpt_store *store, const char *run,
+int job_policy_look_back(struct policy_request *request, ckpt_store *store, const char *run,
                          const cancel_flag *cancel);
 
 /* Remembers the run's policy as the log was last read, in case the store is wiped. */
-void job_policy_observe(job_policy *own, ckpt_store *store, const char *run, bool has_committed);
+void job_policy_observe(struct job_policy *own, ckpt_store *store, const char *run,
+                        bool has_committed);
 
 #endif

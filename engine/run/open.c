@@ -7,32 +7,32 @@
 
 #include <string.h>
 
-typedef enum transport {
+enum transport {
     NO_GATHER,
     BY_CALLBACK,
     BY_CALLERS_NCCL,
     BY_OWN_NCCL
-} transport;
+};
 
 enum {
     MOST_GREETINGS = 10
 };
 
 /* What must be the same on every rank. */
-typedef struct terms {
+struct terms {
     uint64_t transport, writers, window_bytes;
-} terms;
+};
 
 /* What rank 0 tells the others. The run's name follows it. They know its store by its hello signal,
  * or if it may not write one, by the last record of its log. */
-typedef struct greeting {
-    uid token;
-    terms gathering;
+struct greeting {
+    struct uid token;
+    struct terms gathering;
     uint64_t has_hello, last_record;
-    checksum record_check;
-} greeting;
+    struct checksum record_check;
+};
 
-static transport transport_of(const ckpt_run *run)
+static enum transport transport_of(const ckpt_run *run)
 {
     const ckpt_comm *comm = &run->gather.gate.comm;
     if (!run_gathers(run))
@@ -44,7 +44,7 @@ static transport transport_of(const ckpt_run *run)
 
 static int borrow_nccl(ckpt_run *run)
 {
-    window *gate = &run->gather.gate;
+    struct window *gate = &run->gather.gate;
     TRY(window_open_on_device(gate, ((size_t)gate->comm.world_size + 1) * GROUP_SLICE_BYTES));
     return fabric_borrow(&gate->net, &gate->comm);
 }
@@ -55,9 +55,9 @@ static int meeting_connect(ckpt_run *run, const ckpt_run_options *options)
     ckpt_comm comm;
     TRY(group_read_comm(&comm, options->comm));
     uint64_t size = options->window_bytes ? options->window_bytes : DEFAULT_WINDOW_BYTES;
-    run->gather.gate = (window){.comm = comm,
-                                .size = options->flags & CKPT_RUN_GATHER ? size : 0,
-                                .timeout_ms = run->store->options.timeout_ms};
+    run->gather.gate = (struct window){.comm = comm,
+                                       .size = options->flags & CKPT_RUN_GATHER ? size : 0,
+                                       .timeout_ms = run->store->options.timeout_ms};
     run->seat = comm.rank;
     run->seat_count = comm.world_size;
     if (comm.nccl && !comm.all_gather && comm.world_size > 1) {
@@ -87,9 +87,9 @@ static int check_terms(const ckpt_run *run)
     return CKPT_OK;
 }
 
-static terms terms_of(const ckpt_run *run)
+static struct terms terms_of(const ckpt_run *run)
 {
-    return (terms){transport_of(run), run->options.writers, run->gather.gate.size};
+    return (struct terms){transport_of(run), run->options.writers, run->gather.gate.size};
 }
 
 static bool may_write(const ckpt_run *run)
@@ -97,17 +97,17 @@ static bool may_write(const ckpt_run *run)
     return !(run->store->options.flags & CKPT_STORE_READ_ONLY);
 }
 
-static int look_at_last_record(void *arg, state *now)
+static int look_at_last_record(void *arg, struct state *now)
 {
-    greeting *own = arg;
+    struct greeting *own = arg;
     own->last_record = now->broken_at == 0 ? now->number : 0;
     own->record_check = now->check;
     return CKPT_OK;
 }
 
-static int compose_greeting(buffer *bytes, ckpt_run *run)
+static int compose_greeting(struct buffer *bytes, ckpt_run *run)
 {
-    greeting own = {.gathering = terms_of(run), .has_hello = may_write(run)};
+    struct greeting own = {.gathering = terms_of(run), .has_hello = may_write(run)};
     TRY(random_fill(&run->token, sizeof run->token));
     own.token = run->token;
     if (own.has_hello)
@@ -119,23 +119,23 @@ static int compose_greeting(buffer *bytes, ckpt_run *run)
     return CKPT_OK;
 }
 
-static int accept_greeting(greeting *said, ckpt_run *run, const buffer *bytes)
+static int accept_greeting(struct greeting *said, ckpt_run *run, const struct buffer *bytes)
 {
     memcpy(said, bytes->data, sizeof *said);
     run->token = said->token;
     const char *name = (const char *)bytes->data + sizeof *said;
     if (strcmp(name, run->name) != 0)
         return fail(CKPT_EINVAL, "it opened the run \"%s\", and rank 0 \"%s\"", run->name, name);
-    terms own = terms_of(run);
+    struct terms own = terms_of(run);
     if (memcmp(&said->gathering, &own, sizeof own) != 0)
         return fail(CKPT_EINVAL, "its options for gathering are not those of rank 0");
     return CKPT_OK;
 }
 
-static bool has_last_record(ckpt_store *store, const greeting *said)
+static bool has_last_record(ckpt_store *store, const struct greeting *said)
 {
-    record found;
-    buffer object = {0};
+    struct record found;
+    struct buffer object = {0};
     bool same = log_read(&found, &object, store->io, said->last_record, NULL) == CKPT_OK &&
                 checksum_equal(envelope_checksum(&object), said->record_check);
     record_free(&found);
@@ -143,7 +143,7 @@ static bool has_last_record(ckpt_store *store, const greeting *said)
     return same;
 }
 
-static int find_store(const ckpt_run *run, const greeting *said)
+static int find_store(const ckpt_run *run, const struct greeting *said)
 {
     int rc = said->has_hello ? signal_find_hello(run->store, said->token) : CKPT_OK;
     if (rc == CKPT_ENOTFOUND || (said->last_record > 0 && !has_last_record(run->store, said)))
@@ -158,7 +158,7 @@ static int find_store(const ckpt_run *run, const greeting *said)
 
 /* The others' failure to find the hello means nothing unless it is still there after they looked.
  */
-static int confirm_hello(bool *lost, ckpt_run *run, const greeting *said)
+static int confirm_hello(bool *lost, ckpt_run *run, const struct greeting *said)
 {
     int rc = group_leads(&run->ranks) && said->has_hello
                  ? signal_find_hello(run->store, said->token)
@@ -169,9 +169,10 @@ static int confirm_hello(bool *lost, ckpt_run *run, const greeting *said)
 }
 
 /* Ranks that gather can do without the store. */
-static int seek_store(bool *sees_store, bool *hello_lost, ckpt_run *run, const greeting *said)
+static int seek_store(bool *sees_store, bool *hello_lost, ckpt_run *run,
+                      const struct greeting *said)
 {
-    failure own = {0};
+    struct failure own = {0};
     *sees_store = group_leads(&run->ranks) || failure_keep(&own, find_store(run, said)) == CKPT_OK;
     bool missed = !*sees_store;
     TRY(group_any(&run->ranks, &missed));
@@ -185,14 +186,14 @@ static int seek_store(bool *sees_store, bool *hello_lost, ckpt_run *run, const g
 static int greet_once(bool *sees_store, bool *hello_lost, ckpt_run *run, int status)
 {
     bool speaks = status == CKPT_OK && group_leads(&run->ranks);
-    buffer bytes = {0};
-    greeting said;
+    struct buffer bytes = {0};
+    struct greeting said;
     int rc = group_broadcast(&run->ranks, speaks ? compose_greeting(&bytes, run) : status, &bytes);
     if (rc == CKPT_OK)
         rc = group_agree(&run->ranks, accept_greeting(&said, run, &bytes));
     if (rc == CKPT_OK)
         rc = seek_store(sees_store, hello_lost, run, &said);
-    failure result = {0};
+    struct failure result = {0};
     failure_keep(&result, rc);
     buffer_free(&bytes);
     if (speaks && may_write(run))
@@ -216,8 +217,8 @@ static int greet(bool *sees_store, ckpt_run *run, int status)
 
 static int create_nccl(ckpt_run *run)
 {
-    window *gate = &run->gather.gate;
-    buffer id = {0};
+    struct window *gate = &run->gather.gate;
+    struct buffer id = {0};
     int rc = window_open_on_device(gate, 0);
     if (rc == CKPT_OK && group_leads(&run->ranks) && buffer_extend(&id, NCCL_ID_BYTES))
         rc = gate->net.nccl->new_id(id.data);
@@ -230,7 +231,7 @@ static int create_nccl(ckpt_run *run)
 
 static int prepare_to_gather(ckpt_run *run, bool sees_store)
 {
-    transport way = run->ranks.comm.world_size > 1 ? transport_of(run) : BY_CALLBACK;
+    enum transport way = run->ranks.comm.world_size > 1 ? transport_of(run) : BY_CALLBACK;
     if (way == BY_OWN_NCCL)
         TRY(create_nccl(run));
     int rc = way == BY_CALLERS_NCCL && !run->gather.gate.net.nccl ? borrow_nccl(run) : CKPT_OK;
@@ -269,14 +270,14 @@ static int run_new(ckpt_run **out, ckpt_store *store)
     return CKPT_OK;
 }
 
-typedef struct job_search {
+struct job_search {
     const ckpt_run *run;
     bool found;
-} job_search;
+};
 
-static int note_save(void *arg, uid save)
+static int note_save(void *arg, struct uid save)
 {
-    job_search *search = arg;
+    struct job_search *search = arg;
     search->found |= memcmp(save.bytes + JOB_MARK_AT, search->run->token.bytes + JOB_MARK_AT,
                             sizeof save - JOB_MARK_AT) == 0;
     return CKPT_OK;
@@ -284,10 +285,10 @@ static int note_save(void *arg, uid save)
 
 /* Rank 0 may have begun a save by the time that another rank looks, but cannot have committed it.
  */
-static int look_for_job(void *arg, state *now)
+static int look_for_job(void *arg, struct state *now)
 {
-    job_search *search = arg;
-    run_state *run;
+    struct job_search *search = arg;
+    struct run_state *run;
     TRY(state_find_run(&run, now, search->run->name));
     if (!run)
         return CKPT_OK;
@@ -304,7 +305,7 @@ static int look_for_job(void *arg, state *now)
  * old ones, and overwrite their objects. */
 static int save_check_job_is_new(const ckpt_run *run)
 {
-    job_search search = {run, false};
+    struct job_search search = {run, false};
     TRY(log_look(&run->store->log, look_for_job, &search, NULL));
     if (!search.found)
         return CKPT_OK;
@@ -321,7 +322,7 @@ static int configure(ckpt_run *run, const char *name, const ckpt_run_options *op
     TRY(run_name_check(name));
     if (options->every_steps < 0 || options->every_ms < 0)
         return fail(CKPT_EINVAL, "the interval between saves cannot be negative");
-    policy_request *keeping = &run->keeping.request;
+    struct policy_request *keeping = &run->keeping.request;
     TRY(policy_copy(&keeping->given, options->rules, options->rule_count, &run->memory));
     keeping->is_given = options->rule_count > 0 || (options->flags & CKPT_RUN_SET_POLICY);
     run->options = *options;
@@ -339,7 +340,7 @@ static int configure(ckpt_run *run, const char *name, const ckpt_run_options *op
     const char *both = arena_format(&run->memory, "%s@%s", name, options->job);
     if (!both)
         return CKPT_ENOMEM;
-    checksum sum = checksum_of(both, strlen(both));
+    struct checksum sum = checksum_of(both, strlen(both));
     memcpy(&run->token, &sum, sizeof run->token);
     return run->store->options.flags & CKPT_STORE_READ_ONLY ? CKPT_OK : save_check_job_is_new(run);
 }
@@ -367,7 +368,7 @@ static int open_mirror(ckpt_run *run, const ckpt_run_options *options)
                          : CKPT_OK;
     TRY(store_check(options->mirror));
     TRY(copy_check_apart(run->store, options->mirror));
-    policy rules;
+    struct policy rules;
     TRY(policy_copy(&rules, options->mirror_rules, options->mirror_rule_count, &run->memory));
     run->remote = store_retain(options->mirror);
     if (run->ranks.comm.rank != 0 || (run->store->options.flags & CKPT_STORE_READ_ONLY))

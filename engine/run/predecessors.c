@@ -6,33 +6,33 @@
 #include <string.h>
 
 /* A checkpoint of the log, as far as is needed to read its manifest. Zero is none. */
-typedef struct predecessor {
-    summary facts; /* without its strings and metrics */
-    uid save;
-    object_ref root;
-} predecessor;
+struct predecessor {
+    struct summary facts; /* without its strings and metrics */
+    struct uid save;
+    struct object_ref root;
+};
 
-typedef struct predecessors {
+struct predecessors {
     const char *run;
-    uid same_step_id;
-    predecessor latest, fuller, same_step;
-} predecessors;
+    struct uid same_step_id;
+    struct predecessor latest, fuller, same_step;
+};
 
-static predecessor predecessor_of(const checkpoint_state *saved)
+static struct predecessor predecessor_of(const struct checkpoint_state *saved)
 {
     if (!saved || !checkpoint_exists(saved))
-        return (predecessor){0};
-    return (predecessor){saved->facts, saved->held.save, saved->root};
+        return (struct predecessor){0};
+    return (struct predecessor){saved->facts, saved->held.save, saved->root};
 }
 
-static int look_at_predecessors(void *arg, state *now)
+static int look_at_predecessors(void *arg, struct state *now)
 {
-    predecessors *found = arg;
-    run_state *run;
+    struct predecessors *found = arg;
+    struct run_state *run;
     TRY(state_find_run(&run, now, found->run));
     if (!run)
         return CKPT_OK;
-    const checkpoint_state *whole = run_last(run, true);
+    const struct checkpoint_state *whole = run_last(run, true);
     found->latest = predecessor_of(whole ? whole : run_last(run, false));
     if (uid_is_set(found->latest.facts.fuller))
         found->fuller = predecessor_of(run_find(run, found->latest.facts.fuller));
@@ -41,24 +41,24 @@ static int look_at_predecessors(void *arg, state *now)
     return CKPT_OK;
 }
 
-static void swap_outlines(known_outline *a, known_outline *b)
+static void swap_outlines(struct known_outline *a, struct known_outline *b)
 {
-    known_outline kept = *a;
+    struct known_outline kept = *a;
     *a = *b;
     *b = kept;
 }
 
 /* A checkpoint without a good root has nothing to lose, so its outline is empty. */
-static int read_outline(known_outline *out, ckpt_store *store, const predecessor *one,
+static int read_outline(struct known_outline *out, ckpt_store *store, const struct predecessor *one,
                         const cancel_flag *cancel)
 {
     if (uid_equal(out->id, one->facts.id))
         return CKPT_OK;
     outline_free(&out->shape);
-    *out = (known_outline){.step = one->facts.step};
+    *out = (struct known_outline){.step = one->facts.step};
     if (!uid_is_set(one->facts.id))
         return CKPT_OK;
-    contents stored;
+    struct contents stored;
     int rc = contents_open(&stored, store->io, one->save, &one->root, cancel);
     if (rc == CKPT_OK && (rc = outline_of_root(&out->shape, &stored.top)) == CKPT_OK)
         out->id = one->facts.id;
@@ -68,10 +68,10 @@ static int read_outline(known_outline *out, ckpt_store *store, const predecessor
     return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
 }
 
-int succession_read_mirror(succession *known, ckpt_store *local, ckpt_store *remote,
+int succession_read_mirror(struct succession *known, ckpt_store *local, ckpt_store *remote,
                            const char *run)
 {
-    predecessors here = {.run = run}, there = {.run = run};
+    struct predecessors here = {.run = run}, there = {.run = run};
     TRY(log_look_from(&local->log, 0, look_at_predecessors, &here, NULL));
     if (uid_is_set(here.latest.save))
         return CKPT_OK;
@@ -79,21 +79,21 @@ int succession_read_mirror(succession *known, ckpt_store *local, ckpt_store *rem
     return read_outline(&known->mirrored, remote, &there.latest, NULL);
 }
 
-bool succession_may_take_over(const intent *wish)
+bool succession_may_take_over(const struct intent *wish)
 {
     return wish->purpose == SAVE_FOR_JOB && !wish->overwrite && !wish->job.has_resumed &&
            !wish->job.has_saved;
 }
 
-static const known_outline *latest_anywhere(const succession *known)
+static const struct known_outline *latest_anywhere(const struct succession *known)
 {
     return uid_is_set(known->latest.id) ? &known->latest : &known->mirrored;
 }
 
-static int check_same_model(const succession *known, const intent *wish)
+static int check_same_model(const struct succession *known, const struct intent *wish)
 {
-    const known_outline *latest = latest_anywhere(known);
-    const name_set *old = &latest->shape.tensors, *own = &known->own.shape.tensors;
+    const struct known_outline *latest = latest_anywhere(known);
+    const struct name_set *old = &latest->shape.tensors, *own = &known->own.shape.tensors;
     if (!succession_may_take_over(wish) || names_include(old, own) || names_include(own, old))
         return CKPT_OK;
     return fail(CKPT_EEXISTS,
@@ -102,10 +102,10 @@ static int check_same_model(const succession *known, const intent *wish)
                 wish->said.run, latest->step, wish->said.facts.step, job_advice(&wish->job));
 }
 
-int succession_check_takeover(succession *known, ckpt_store *store, intent *wish, bool is_whole,
-                              const cancel_flag *cancel)
+int succession_check_takeover(struct succession *known, ckpt_store *store, struct intent *wish,
+                              bool is_whole, const cancel_flag *cancel)
 {
-    predecessors found = {.run = wish->said.run};
+    struct predecessors found = {.run = wish->said.run};
     TRY(log_look(&store->log, look_at_predecessors, &found, cancel));
     TRY(read_outline(&known->latest, store, &found.latest, cancel));
     if (is_whole)
@@ -116,11 +116,12 @@ int succession_check_takeover(succession *known, ckpt_store *store, intent *wish
     return CKPT_OK;
 }
 
-static int compare_contents(bool *same, assembly *whole, const contents *first, arena *memory)
+static int compare_contents(bool *same, struct assembly *whole, const struct contents *first,
+                            struct arena *memory)
 {
-    description *said = &whole->top.said;
-    const description *before = &first->top.said;
-    checksum digest = {0};
+    struct description *said = &whole->top.said;
+    const struct description *before = &first->top.said;
+    struct checksum digest = {0};
     for (size_t rank = 0; rank < first->top.part_count; rank++)
         TRY(part_add_digest(&digest, first->parts[rank]));
     *same =
@@ -131,10 +132,10 @@ static int compare_contents(bool *same, assembly *whole, const contents *first, 
     return CKPT_OK;
 }
 
-static int repeats(bool *same, ckpt_store *store, intent *wish, assembly *whole,
-                   const predecessor *first, const cancel_flag *cancel)
+static int repeats(bool *same, ckpt_store *store, struct intent *wish, struct assembly *whole,
+                   const struct predecessor *first, const cancel_flag *cancel)
 {
-    contents stored;
+    struct contents stored;
     int rc = contents_open_whole(&stored, store->io, first->save, &first->root, cancel);
     if (rc == CKPT_OK)
         rc = compare_contents(same, whole, &stored, wish->memory);
@@ -144,35 +145,36 @@ static int repeats(bool *same, ckpt_store *store, intent *wish, assembly *whole,
 
 /* A fallback stays for as long as the run's saves lack any of its parts. If they shrink again, the
  * one before the larger drop is kept, since that is likelier to be the optimizer's state. */
-static uid find_fuller(const succession *known, const predecessors *found, uint64_t bytes)
+static struct uid find_fuller(const struct succession *known, const struct predecessors *found,
+                              uint64_t bytes)
 {
-    const name_set *own = &known->own.shape.parts;
+    const struct name_set *own = &known->own.shape.parts;
     bool lacks_older = !names_include(own, &known->fuller.shape.parts);
     if (names_include(own, &known->latest.shape.parts))
-        return lacks_older ? known->fuller.id : (uid){0};
+        return lacks_older ? known->fuller.id : (struct uid){0};
     bool drops_more =
         2 * found->latest.facts.logical_bytes > found->fuller.facts.logical_bytes + bytes;
     return lacks_older && !drops_more ? known->fuller.id : known->latest.id;
 }
 
-static int read_predecessors(succession *known, ckpt_store *store, predecessors *found,
-                             const cancel_flag *cancel)
+static int read_predecessors(struct succession *known, ckpt_store *store,
+                             struct predecessors *found, const cancel_flag *cancel)
 {
     TRY(log_look_from(&store->log, 0, look_at_predecessors, found, cancel));
     if (uid_is_set(known->latest.id) && uid_equal(known->latest.id, found->fuller.facts.id))
         swap_outlines(&known->latest, &known->fuller);
     if (uid_is_set(known->own.id) && uid_equal(known->own.id, found->latest.facts.id))
         swap_outlines(&known->own, &known->latest);
-    known->own.id = (uid){0};
+    known->own.id = (struct uid){0};
     TRY(read_outline(&known->latest, store, &found->latest, cancel));
     return read_outline(&known->fuller, store, &found->fuller, cancel);
 }
 
-int succession_place(succession *known, ckpt_store *store, intent *wish, assembly *whole,
-                     const cancel_flag *cancel)
+int succession_place(struct succession *known, ckpt_store *store, struct intent *wish,
+                     struct assembly *whole, const cancel_flag *cancel)
 {
-    summary *facts = &whole->top.said.facts;
-    predecessors found = {.run = wish->said.run, .same_step_id = wish->same_step};
+    struct summary *facts = &whole->top.said.facts;
+    struct predecessors found = {.run = wish->said.run, .same_step_id = wish->same_step};
     TRY(read_predecessors(known, store, &found, cancel));
     TRY(outline_of_root(&known->own.shape, &whole->top));
     TRY(check_same_model(known, wish));
@@ -182,7 +184,7 @@ int succession_place(succession *known, ckpt_store *store, intent *wish, assembl
     if (uid_is_set(found.same_step.save))
         TRY(repeats(&same, store, wish, whole, &found.same_step, cancel));
     if (same) {
-        const summary *first = &found.same_step.facts;
+        const struct summary *first = &found.same_step.facts;
         facts->id = first->id;
         facts->parent = first->parent;
         facts->fuller = first->fuller;
@@ -195,7 +197,7 @@ int succession_place(succession *known, ckpt_store *store, intent *wish, assembl
     return CKPT_OK;
 }
 
-void succession_free(succession *known)
+void succession_free(struct succession *known)
 {
     outline_free(&known->latest.shape);
     outline_free(&known->fuller.shape);

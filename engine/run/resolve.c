@@ -13,33 +13,34 @@ char *run_address(const ckpt_run *run, const char *ref)
     return names_run ? mem_strdup(ref) : mem_format("%s@%s", run->name, ref);
 }
 
-void choice_free(choice *chosen)
+void choice_free(struct choice *chosen)
 {
     ckpt_list_free(chosen->list);
-    *chosen = (choice){0};
+    *chosen = (struct choice){0};
 }
 
-typedef struct choosing {
+struct choosing {
     ckpt_run *run;
     const char *address; /* or NULL for the newest */
     unsigned ref_flags;
     ckpt_state wanted;
-    const map *passed;
-    choice best, offered;
+    const struct map *passed;
+    struct choice best, offered;
     bool all_damaged; /* the last store was read, but has no whole checkpoint to be "latest" */
     bool settled;
-} choosing;
+};
 
-static int offer(choosing *job, const run_state *run, const checkpoint_state *saved)
+static int offer(struct choosing *job, const struct run_state *run,
+                 const struct checkpoint_state *saved)
 {
     TRY(list_new(&job->offered.list));
     return list_add(job->offered.list, run, saved);
 }
 
-static int look_at_address(void *arg, state *now)
+static int look_at_address(void *arg, struct state *now)
 {
-    choosing *job = arg;
-    resolved found;
+    struct choosing *job = arg;
+    struct resolved found;
     int rc =
         refs_resolve(&found, now, job->address, store_ref_flags(job->run->store, job->ref_flags));
     job->all_damaged = rc == CKPT_ECORRUPT && found.run && found.run->checkpoints.count > 0;
@@ -49,31 +50,32 @@ static int look_at_address(void *arg, state *now)
     return offer(job, found.run, found.saved);
 }
 
-static int look_at_newest(void *arg, state *now)
+static int look_at_newest(void *arg, struct state *now)
 {
-    choosing *job = arg;
+    struct choosing *job = arg;
     if (!(store_ref_flags(job->run->store, 0) & REF_FORCE))
         TRY(state_require_whole(now, "a resume, unless forced,"));
-    run_state *run;
+    struct run_state *run;
     TRY(state_find_run(&run, now, job->run->name));
     for (size_t i = run ? run->checkpoints.count : 0; i-- > 0;) {
-        const checkpoint_state *saved = &run->checkpoints.items[i];
-        if (saved->state == job->wanted && !map_get(job->passed, &saved->held.save, sizeof(uid)))
+        const struct checkpoint_state *saved = &run->checkpoints.items[i];
+        if (saved->state == job->wanted &&
+            !map_get(job->passed, &saved->held.save, sizeof(struct uid)))
             return offer(job, run, saved);
     }
     return CKPT_OK;
 }
 
 /* Of two copies of one checkpoint: live before damaged, and that before removed. */
-static bool is_sounder(const listed *a, const listed *b)
+static bool is_sounder(const struct listed *a, const struct listed *b)
 {
     return a->info.state < b->info.state;
 }
 
 /* Whether the mirror's offer beats the local one, which wins a tie because it is nearer. */
-static bool is_preferred(const choosing *job)
+static bool is_preferred(const struct choosing *job)
 {
-    const listed *local = chosen_item(&job->best), *remote = chosen_item(&job->offered);
+    const struct listed *local = chosen_item(&job->best), *remote = chosen_item(&job->offered);
     if (!local || !remote)
         return remote != NULL;
     if (uid_equal(local->said.facts.id, remote->said.facts.id))
@@ -84,7 +86,7 @@ static bool is_preferred(const choosing *job)
                                                  : remote->info.step < local->info.step;
 }
 
-static int consult(ckpt_store *store, choosing *job, log_look_fn look)
+static int consult(ckpt_store *store, struct choosing *job, log_look_fn look)
 {
     if (!job->address)
         return log_look(&store->log, look, job, NULL);
@@ -92,7 +94,7 @@ static int consult(ckpt_store *store, choosing *job, log_look_fn look)
     return log_look_from(&store->log, 0, look, job, NULL);
 }
 
-static int consult_mirror(choosing *job, log_look_fn look)
+static int consult_mirror(struct choosing *job, log_look_fn look)
 {
     job->all_damaged = false;
     int rc = consult(job->run->remote, job, look);
@@ -104,17 +106,17 @@ static int consult_mirror(choosing *job, log_look_fn look)
         choice_free(&job->best);
         job->best = job->offered;
         job->best.in_mirror = true;
-        job->offered = (choice){0};
+        job->offered = (struct choice){0};
     }
     return CKPT_OK;
 }
 
-static int choose(choice *out, choosing *job, log_look_fn look)
+static int choose(struct choice *out, struct choosing *job, log_look_fn look)
 {
-    failure local = {0};
+    struct failure local = {0};
     int rc = failure_keep(&local, consult(job->run->store, job, look));
     job->best = job->offered;
-    job->offered = (choice){0};
+    job->offered = (struct choice){0};
     if (job->run->remote && (rc == CKPT_OK || rc == CKPT_ENOTFOUND || job->all_damaged)) {
         rc = consult_mirror(job, look);
         if (rc == CKPT_OK && !job->best.list)
@@ -127,14 +129,15 @@ static int choose(choice *out, choosing *job, log_look_fn look)
     return rc;
 }
 
-int choose_address(choice *out, ckpt_run *run, const char *address)
+int choose_address(struct choice *out, ckpt_run *run, const char *address)
 {
-    return choose(out, &(choosing){.run = run, .address = address}, look_at_address);
+    return choose(out, &(struct choosing){.run = run, .address = address}, look_at_address);
 }
 
-int choose_newest(choice *out, ckpt_run *run, ckpt_state wanted, const map *passed)
+int choose_newest(struct choice *out, ckpt_run *run, ckpt_state wanted, const struct map *passed)
 {
-    return choose(out, &(choosing){.run = run, .wanted = wanted, .passed = passed}, look_at_newest);
+    return choose(out, &(struct choosing){.run = run, .wanted = wanted, .passed = passed},
+                  look_at_newest);
 }
 
 static bool remembers_base(const ckpt_run *run, const char *address)
@@ -143,7 +146,7 @@ static bool remembers_base(const ckpt_run *run, const char *address)
 }
 
 /* The mirror's log is locked while it is slow, so each base is looked up there only once. */
-static int find_mirrored_base(choosing *job)
+static int find_mirrored_base(struct choosing *job)
 {
     ckpt_run *run = job->run;
     if (remembers_base(run, job->address))
@@ -160,9 +163,9 @@ static int find_mirrored_base(choosing *job)
 }
 
 /* Sets `settled` if the base lies where it did for an earlier save. */
-static int look_at_base(void *arg, state *now)
+static int look_at_base(void *arg, struct state *now)
 {
-    choosing *job = arg;
+    struct choosing *job = arg;
     choice_free(&job->offered);
     int rc = look_at_address(job, now);
     job->settled = rc == CKPT_OK ? state_is_base(now, chosen_item(&job->offered)->said.facts.id)
@@ -170,11 +173,11 @@ static int look_at_base(void *arg, state *now)
     return rc;
 }
 
-void choose_mirrored_base(ckpt_run *run, intent *wish)
+void choose_mirrored_base(ckpt_run *run, struct intent *wish)
 {
     if (!run->remote || !wish->base_address)
         return;
-    choosing job = {.run = run, .address = wish->base_address};
+    struct choosing job = {.run = run, .address = wish->base_address};
     int rc = log_look_from(&run->store->log, 0, look_at_base, &job, NULL);
     if (!job.settled)
         rc = log_look(&run->store->log, look_at_base, &job, NULL);
@@ -185,7 +188,7 @@ void choose_mirrored_base(ckpt_run *run, intent *wish)
     choice_free(&job.offered);
     if (rc != CKPT_OK)
         return;
-    const listed *base = run->mirrored_base->checkpoints.items;
+    const struct listed *base = run->mirrored_base->checkpoints.items;
     wish->base_address = NULL;
     wish->said.facts.base = base->said.facts.id;
     wish->said.facts.base_run = base->said.run;
@@ -204,10 +207,10 @@ int ckpt_run_resolve(ckpt_list **list, ckpt_run *run, const char *ref, unsigned 
     char *address = run_address(run, ref);
     if (!address)
         return CKPT_ENOMEM;
-    choosing job = {.run = run,
-                    .address = address,
-                    .ref_flags = flags & CKPT_LIST_REMOVED ? REF_REMOVED_TOO : 0};
-    choice chosen;
+    struct choosing job = {.run = run,
+                           .address = address,
+                           .ref_flags = flags & CKPT_LIST_REMOVED ? REF_REMOVED_TOO : 0};
+    struct choice chosen;
     int rc = choose(&chosen, &job, look_at_address);
     mem_free(address);
     if (rc == CKPT_OK)
@@ -221,19 +224,20 @@ int ckpt_run_resolve(ckpt_list **list, ckpt_run *run, const char *ref, unsigned 
 
 static int compare_listed(const void *a, const void *b)
 {
-    const summary *x = &((const listed *)a)->said.facts, *y = &((const listed *)b)->said.facts;
+    const struct summary *x = &((const struct listed *)a)->said.facts,
+                         *y = &((const struct listed *)b)->said.facts;
     int order = summary_is_after(x, y) - summary_is_after(y, x);
     return order != 0 ? order : COMPARE(x->created_ms, y->created_ms);
 }
 
-static int merge_mirror(ckpt_list *list, ckpt_run *run, unsigned flags, map *local)
+static int merge_mirror(ckpt_list *list, ckpt_run *run, unsigned flags, struct map *local)
 {
     TRY(list_run(&list->merged, run->remote, run->name, flags, NULL));
     TRY(VEC_RESERVE(&list->checkpoints, list->merged->checkpoints.count));
     VEC_EACH (one, &list->checkpoints)
-        TRY(map_put(local, &one->said.facts.id, sizeof(uid), one));
+        TRY(map_put(local, &one->said.facts.id, sizeof(struct uid), one));
     VEC_EACH (one, &list->merged->checkpoints) {
-        listed *twin = map_get(local, &one->said.facts.id, sizeof(uid));
+        struct listed *twin = map_get(local, &one->said.facts.id, sizeof(struct uid));
         if (!twin)
             list->checkpoints.items[list->checkpoints.count++] = *one;
         else if (is_sounder(one, twin))
@@ -247,7 +251,7 @@ int ckpt_run_list(ckpt_list **list, ckpt_run *run, unsigned flags)
 {
     TRY(check_listing(list, run, flags));
     TRY(list_run(list, run->store, run->name, flags, NULL));
-    map local = {0};
+    struct map local = {0};
     int rc = run->remote ? merge_mirror(*list, run, flags, &local) : CKPT_OK;
     map_free(&local);
     if (rc != CKPT_OK) {

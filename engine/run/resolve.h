@@ -8,29 +8,29 @@
 #include "engine/store/list.h"
 
 /* Zero is none. */
-typedef struct choice {
+struct choice {
     ckpt_list *list; /* of the one checkpoint */
     bool in_mirror;
     double score; /* for "best" */
-} choice;
+};
 
 /* The address for a ref that is given to a run, from mem_alloc. */
 char *run_address(const ckpt_run *run, const char *ref);
 
-int choose_address(choice *out, ckpt_run *run, const char *address);
+int choose_address(struct choice *out, ckpt_run *run, const char *address);
 
 /* The run's newest checkpoint in a given state whose save is not in `passed`, if there is one. */
-int choose_newest(choice *out, ckpt_run *run, ckpt_state wanted, const map *passed);
+int choose_newest(struct choice *out, ckpt_run *run, ckpt_state wanted, const struct map *passed);
 
 /* Sets a save's base if the mirror alone has it, as after a resume on an empty disk; there the
  * save's copy keeps it alive. Any other base is left for the begin record to resolve and pin. */
-void choose_mirrored_base(ckpt_run *run, intent *wish);
+void choose_mirrored_base(ckpt_run *run, struct intent *wish);
 
-static inline const listed *chosen_item(const choice *chosen)
+static inline const struct listed *chosen_item(const struct choice *chosen)
 {
     return chosen->list ? chosen->list->checkpoints.items : NULL;
 }
 
-void choice_free(choice *chosen);
+void choice_free(struct choice *chosen);
 
 #endif

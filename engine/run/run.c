@@ -86,7 +86,7 @@ int ckpt_run_close(ckpt_run *run)
 {
     if (!run || run->store->owner != getpid())
         return CKPT_OK;
-    failure result = {0};
+    struct failure result = {0};
     failure_keep(&result, ckpt_run_wait(run, CKPT_FOREVER));
     /* A node's ranks close an NCCL communicator together, and only rank 0 waits for the mirror. */
     window_close(&run->gather.gate);
@@ -109,7 +109,7 @@ int ckpt_run_role(ckpt_role *role, ckpt_run *run)
     REQUIRE(role);
     TRY(run_check(run));
     const ckpt_comm *comm = &run->ranks.comm;
-    const rank_list *hubs = &run->gather.staff.hubs;
+    const struct rank_list *hubs = &run->gather.staff.hubs;
     ckpt_role own = {
         .writers = run_gathers(run) ? (uint32_t)hubs->count : comm->world_size,
         .blind_ranks = comm->world_size - run->seat_count,
@@ -160,23 +160,23 @@ int ckpt_run_due(unsigned *due, ckpt_run *run, int64_t step)
     return CKPT_OK;
 }
 
-typedef struct contender {
+struct contender {
     const ckpt_run *run;
     const char *metric;
     double value;
     int64_t step;
     bool ranks;
     char ranked_by[CKPT_MAX_LABEL_BYTES + 1];
-} contender;
+};
 
-static int look_at_ranking(void *arg, state *now)
+static int look_at_ranking(void *arg, struct state *now)
 {
-    contender *asked = arg;
-    run_state *stored;
+    struct contender *asked = arg;
+    struct run_state *stored;
     TRY(state_find_run(&stored, now, asked->run->name));
-    record next = {0};
+    struct record next = {0};
     admit_policy(&asked->run->keeping.request, stored, &next);
-    policy rules = next.sets_policy || !stored ? next.rules : stored->rules;
+    struct policy rules = next.sets_policy || !stored ? next.rules : stored->rules;
     const ckpt_rule *rule;
     TRY(refs_best_rule(&rule, stored, rules, asked->metric));
     snprintf(asked->ranked_by, sizeof asked->ranked_by, "%s", rule->metric);
@@ -188,7 +188,7 @@ int ckpt_run_would_be_best(unsigned *best, ckpt_run *run, const char *metric, do
 {
     REQUIRE(best);
     TRY(run_check(run));
-    contender asked = {.run = run, .metric = metric, .value = value, .step = step};
+    struct contender asked = {.run = run, .metric = metric, .value = value, .step = step};
     int rc = CKPT_OK;
     /* A save in flight can only make the best harder to enter, so only a yes has to wait for it. */
     for (int pass = 0; rc == CKPT_OK && group_leads(&run->ranks) && pass < 2; pass++) {

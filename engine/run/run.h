@@ -21,22 +21,22 @@ enum {
 struct ckpt_run {
     atomic_uint references;
     ckpt_store *store;
-    ckpt_store *remote; /* the mirror's store, or NULL */
-    mirror *copy;       /* on rank 0 */
-    arena memory;
+    ckpt_store *remote;  /* the mirror's store, or NULL */
+    struct mirror *copy; /* on rank 0 */
+    struct arena memory;
     const char *name;
     ckpt_run_options options; /* without its pointers to the caller's data */
-    job_policy keeping;
-    uid token; /* shared by the ranks; with a count, it names each save */
-    gather_state gather;
+    struct job_policy keeping;
+    struct uid token; /* shared by the ranks; with a count, it names each save */
+    struct gather_state gather;
     /* Each rank that sees the store writes a part, numbered by its place among those. */
     uint32_t seat, seat_count;
-    memo seen;
+    struct memo seen;
     atomic_bool requested;
 
     /* The caller's thread owns these. */
-    group ranks;
-    census sharing;
+    struct group ranks;
+    struct census sharing;
     bool untold; /* there are blind ranks, and they have yet to hear of `in_flight` */
     uint64_t saves;
     ckpt_op *in_flight;
@@ -44,16 +44,16 @@ struct ckpt_run {
     bool closed;
 
     /* The save in flight owns these, and the caller's thread when there is none. */
-    workspace space;
-    feeder feed; /* which the caller may fence at any time */
-    job_history job;
-    uid last_save; /* that was acknowledged, since it started or resumed */
-    sample *read_back;
-    succession outlines;
-    map mended;               /* the damaged locations that it has dealt with */
+    struct workspace space;
+    struct feeder feed; /* which the caller may fence at any time */
+    struct job_history job;
+    struct uid last_save; /* that was acknowledged, since it started or resumed */
+    struct sample *read_back;
+    struct succession outlines;
+    struct map mended;        /* the damaged locations that it has dealt with */
     ckpt_list *mirrored_base; /* remembered, so that saves need not wait for the mirror */
     const char *mirrored_base_address;
-    VEC(uid) signalled; /* earlier saves whose signals are still in the store */
+    VEC(struct uid) signalled; /* earlier saves whose signals are still in the store */
 };
 
 int run_check(const ckpt_run *run);

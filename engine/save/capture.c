@@ -66,7 +66,7 @@ static int start_writing(ckpt_save *save)
 static int capture_directly(ckpt_save *save)
 {
     ckpt_run *run = save->run;
-    const plan *work = &save->work;
+    const struct plan *work = &save->work;
     bool copies = save->state == SAVE_STAGED;
     if (copies)
         feeder_start(&run->feed, &save->ring);
@@ -86,10 +86,10 @@ static int capture_directly(ckpt_save *save)
 static int capture_by_gather(ckpt_save *save)
 {
     ckpt_run *run = save->run;
-    stage *ring = save_ring(save);
+    struct stage *ring = save_ring(save);
     if (ring)
         stage_hold(ring);
-    failure result = {0};
+    struct failure result = {0};
     int rc = run_is_blind(run) ? op_stand_in(&run->in_flight) : start_writing(save);
     rc = gather_move(&save->haul, ring, rc == CKPT_OK ? save_check(save) : rc);
     if (failure_keep(&result, rc) == CKPT_OK) {

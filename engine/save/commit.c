@@ -29,18 +29,18 @@ void capture_stop(ckpt_save *save)
 
 /* ---- Every rank: its packs, then its part ---- */
 
-static part new_part(const ckpt_save *save)
+static struct part new_part(const ckpt_save *save)
 {
-    return (part){.step = save->change.wish.said.facts.step,
-                  .rank = save->run->seat,
-                  .world_size = save->run->seat_count};
+    return (struct part){.step = save->change.wish.said.facts.step,
+                         .rank = save->run->seat,
+                         .world_size = save->run->seat_count};
 }
 
 static int write_packs(ckpt_save *save)
 {
     ckpt_run *run = save->run;
     ckpt_store *store = run->store;
-    encoding job = {
+    struct encoding job = {
         .work = &save->work,
         .ring = save_ring(save),
         .finder = &save->finder,
@@ -49,19 +49,19 @@ static int write_packs(ckpt_save *save)
         .compress = !(store->options.flags & CKPT_STORE_NO_COMPRESSION),
         .run = save->change.wish.said.run,
     };
-    pack_id first = {save->change.wish.save, run->seat, 0};
+    struct pack_id first = {save->change.wish.save, run->seat, 0};
     TRY(packer_new(&job.packs, store->io, &run->space, first, store->options.min_free_bytes,
                    job.progress));
-    failure result = {0};
+    struct failure result = {0};
     if (failure_keep(&result, encoder_run(&job)) == CKPT_ECORRUPT)
         memo_clear(&run->seen); /* so that the next save copies and compares everything */
-    const reuse *rule = &save->finder.rule;
+    const struct reuse *rule = &save->finder.rule;
     damage_bar(store, first.save, rule->found_damaged.items, rule->found_damaged.count);
     return failure_raise(&result);
 }
 
 /* Makes this rank's chunks and then its part durable. `object` gets the part's bytes. */
-static int write_share(ckpt_save *save, buffer *object)
+static int write_share(ckpt_save *save, struct buffer *object)
 {
     ckpt_store *store = save->run->store;
     TRY(save_check(save));
@@ -78,7 +78,7 @@ static int write_share(ckpt_save *save, buffer *object)
         workspace_free(&save->run->space);
     if (save->state == SAVE_STAGED)
         TRY(stage_await_approval(&save->ring));
-    part own = new_part(save);
+    struct part own = new_part(save);
     TRY(plan_list(&own, &save->work));
     TRY(transaction_put_part(&save->change, &own, object));
     if (is_last_use) {
@@ -95,12 +95,12 @@ static int write_share(ckpt_save *save, buffer *object)
 static int check_takeover_early(ckpt_save *save)
 {
     ckpt_run *run = save->run;
-    intent *wish = &save->change.wish;
+    struct intent *wish = &save->change.wish;
     if (!succession_may_take_over(wish))
         return CKPT_OK;
-    known_outline *own = &run->outlines.own;
+    struct known_outline *own = &run->outlines.own;
     outline_free(&own->shape);
-    own->id = (uid){0};
+    own->id = (struct uid){0};
     VEC_EACH (each, &save->work.sources)
         TRY(outline_add(&own->shape, &each->entry));
     outline_finish(&own->shape);
@@ -119,16 +119,17 @@ static void remove_earlier_signals(ckpt_run *run)
     run->signalled.count = 0;
 }
 
-static int commit_assembly(ckpt_save *save, assembly *whole)
+static int commit_assembly(ckpt_save *save, struct assembly *whole)
 {
     ckpt_run *run = save->run;
-    transaction *change = &save->change;
-    intent *wish = &change->wish;
+    struct transaction *change = &save->change;
+    struct intent *wish = &change->wish;
     const cancel_flag *cancel = &change->progress->cancel;
     TRY(assembly_finish(whole));
     if (wish->purpose == SAVE_FOR_ATTACHMENT)
         return transaction_commit(change, whole);
-    adopter terms = {.store = run->store, .run = run->name, .awaits_mirror = wish->awaits_mirror};
+    struct adopter terms = {
+        .store = run->store, .run = run->name, .awaits_mirror = wish->awaits_mirror};
     if (uid_is_set(run->last_save))
         TRY(adoption_of_own(&terms, run->last_save, cancel));
     TRY(succession_place(&run->outlines, run->store, wish, whole, cancel));
@@ -139,10 +140,10 @@ static int commit_assembly(ckpt_save *save, assembly *whole)
 
 static int write_and_commit(ckpt_save *save)
 {
-    transaction *change = &save->change;
+    struct transaction *change = &save->change;
     uint32_t part_count = save->run->seat_count;
-    buffer object = {0};
-    assembly whole;
+    struct buffer object = {0};
+    struct assembly whole;
     int rc = assembly_begin(&whole, change->wish.save, &change->wish.said, part_count);
     whole.writers = save->run->gather.staff.seats.items;
     if (rc == CKPT_OK)
@@ -162,7 +163,7 @@ static int write_and_commit(ckpt_save *save)
 
 static int lead(ckpt_save *save)
 {
-    transaction *change = &save->change;
+    struct transaction *change = &save->change;
     bool followed = save->run->seat_count > 1;
     int rc = save_check(save);
     if (rc == CKPT_OK)
@@ -182,7 +183,7 @@ static int lead(ckpt_save *save)
         rc = write_and_commit(save);
     capture_stop(save);
 
-    failure result = {0};
+    struct failure result = {0};
     failure_keep(&result, transaction_end(change, rc));
     if (change->wish.said.facts.claims && change->state == TRANSACTION_COMMITTED) {
         change->wish.job.generation = change->wish.said.facts.generation;
@@ -201,9 +202,9 @@ static int lead(ckpt_save *save)
 
 /* A note in place of the part lets rank 0 fail the save at once. It must not replace a part that
  * arrived although its put failed, since rank 0 may have committed that. */
-static int leave_note(ckpt_save *save, const failure *cause, buffer *object)
+static int leave_note(ckpt_save *save, const struct failure *cause, struct buffer *object)
 {
-    part note = new_part(save);
+    struct part note = new_part(save);
     note.save = save->change.wish.save;
     note.status = cause->status;
     note.message = cause->message;
@@ -216,7 +217,7 @@ static int leave_note(ckpt_save *save, const failure *cause, buffer *object)
 
 static int follow(ckpt_save *save)
 {
-    transaction *change = &save->change;
+    struct transaction *change = &save->change;
     uint32_t rank = save->run->ranks.comm.rank;
     int rc = signal_await_begin(change);
     if (transaction_has_ended(change))
@@ -226,8 +227,8 @@ static int follow(ckpt_save *save)
         return transaction_end(change, fail_within(rc, "rank %" PRIu32, rank));
 
     transaction_prepare(change);
-    buffer object = {0};
-    failure own = {0};
+    struct buffer object = {0};
+    struct failure own = {0};
     failure_keep(&own, write_share(save, &object));
     capture_stop(save);
     bool answered = own.status == CKPT_OK || leave_note(save, &own, &object) == CKPT_OK;
@@ -240,7 +241,7 @@ static int follow(ckpt_save *save)
             rc = fail(own.status, "rank %" PRIu32 ": %s", rank, own.message);
         return transaction_end(change, rc);
     }
-    failure result = {0};
+    struct failure result = {0};
     failure_keep(&result, rc);
     if (change->state == TRANSACTION_ABORTED)
         gc_aborted(change->store, change->wish.save, save->run->seat);
@@ -252,8 +253,8 @@ static int follow(ckpt_save *save)
 static void remember(const ckpt_save *save)
 {
     ckpt_run *run = save->run;
-    const intent *wish = &save->change.wish;
-    const summary *facts = &wish->said.facts;
+    const struct intent *wish = &save->change.wish;
+    const struct summary *facts = &wish->said.facts;
     if (run->ranks.comm.rank == 0)
         job_policy_observe(&run->keeping, run->store, run->name, true);
     if (!run_is_job(run))
@@ -275,24 +276,24 @@ static void remember(const ckpt_save *save)
     sample_start(&run->read_back, run->store, &run->seen);
 }
 
-typedef struct announcing {
-    const intent *wish;
-    uid id;
+struct announcing {
+    const struct intent *wish;
+    struct uid id;
     ckpt_list *list; /* the checkpoint, then the best one */
     ckpt_commit_event event;
-} announcing;
+};
 
-static int look_at_commit(void *arg, state *now)
+static int look_at_commit(void *arg, struct state *now)
 {
-    announcing *news = arg;
-    run_state *run;
+    struct announcing *news = arg;
+    struct run_state *run;
     TRY(state_find_run(&run, now, news->wish->said.run));
-    const checkpoint_state *saved = run ? run_find(run, news->id) : NULL;
+    const struct checkpoint_state *saved = run ? run_find(run, news->id) : NULL;
     if (!saved)
         return fail(CKPT_ENOTFOUND, "the store was replaced");
     TRY(list_add(news->list, run, saved));
     const ckpt_rule *rule = policy_best_rule(run->rules, NULL);
-    ranking best = {0};
+    struct ranking best = {0};
     int rc = rule ? retention_rank(&best, run, rule) : CKPT_OK;
     if (rc == CKPT_OK && rule && best.count > 0) {
         news->event.best_value = best.items[0].value;
@@ -306,11 +307,11 @@ static int look_at_commit(void *arg, state *now)
     return rc;
 }
 
-static void announce(const ckpt_save *save, uid id)
+static void announce(const ckpt_save *save, struct uid id)
 {
     const ckpt_run *run = save->run;
-    const intent *wish = &save->change.wish;
-    announcing news = {.wish = wish, .id = id, .event.removed_count = wish->removed_count};
+    const struct intent *wish = &save->change.wish;
+    struct announcing news = {.wish = wish, .id = id, .event.removed_count = wish->removed_count};
     if (list_new(&news.list) == CKPT_OK &&
         log_look_from(&run->store->log, 0, look_at_commit, &news, NULL) == CKPT_OK) {
         if (*wish->said.metadata)
@@ -333,7 +334,7 @@ int save_commit(ckpt_save *save, ckpt_op *op)
 {
     assert(save->state != SAVE_DESCRIBING);
     ckpt_run *run = save->run;
-    const intent *wish = &save->change.wish;
+    const struct intent *wish = &save->change.wish;
     bool leads = run->ranks.comm.rank == 0;
     save->change.progress = save->finder.rule.progress = op_meter(op);
     op_meter(op)->total_bytes += save->work.own_bytes;
@@ -343,7 +344,7 @@ int save_commit(ckpt_save *save, ckpt_op *op)
     if (rc != CKPT_OK && wish->purpose == SAVE_FOR_JOB)
         return fail_within(rc, "saving %s@%" PRId64, run->name, wish->said.facts.step);
     TRY(rc);
-    uid id = wish->said.facts.id;
+    struct uid id = wish->said.facts.id;
     op_set_id(op, uid_hex(id).text);
     remember(save);
     mirror_wake(run->copy);

@@ -34,30 +34,30 @@
  * None of these moves makes anything durable. The caller's thread makes them all before the save's
  * thread starts, so both read the state without a lock. What is durable from then on is told by the
  * state of the transaction, which engine/store/transaction.h draws. */
-typedef enum save_state {
+enum save_state {
     SAVE_DESCRIBING,
     SAVE_IN_PLACE,
     SAVE_STAGED,
     SAVE_REFUSED
-} save_state;
+};
 
 struct ckpt_save {
     atomic_uint references; /* the capture and the writing each hold one */
 
     /* Constant once the save's thread has started. */
-    save_state state;
-    failure refusal; /* if REFUSED */
+    enum save_state state;
+    struct failure refusal; /* if REFUSED */
     ckpt_run *run;
     uint32_t flags;
     int64_t submitted_us;
 
     /* Both threads use these. The ring hands each batch of the plan from one to the other. */
-    plan work;
-    dedup finder;
-    stage ring; /* if STAGED */
+    struct plan work;
+    struct dedup finder;
+    struct stage ring; /* if STAGED */
 
-    gather haul;        /* the caller's thread's */
-    transaction change; /* the save's thread's, once that has started */
+    struct gather haul;        /* the caller's thread's */
+    struct transaction change; /* the save's thread's, once that has started */
 };
 
 /* Raises the refusal, if there is one. */
@@ -66,7 +66,7 @@ static inline int save_check(const ckpt_save *save)
     return save->state == SAVE_REFUSED ? failure_raise(&save->refusal) : CKPT_OK;
 }
 
-static inline stage *save_ring(ckpt_save *save)
+static inline struct stage *save_ring(ckpt_save *save)
 {
     return save->state == SAVE_STAGED ? &save->ring : NULL;
 }

@@ -56,9 +56,9 @@ static int save_refuse(ckpt_save *save, int status)
 static int copy_options(ckpt_save *save, int64_t step, const ckpt_save_options *given)
 {
     const ckpt_run *run = save->run;
-    arena *memory = &save->work.memory;
-    intent *wish = &save->change.wish;
-    *wish = (intent){
+    struct arena *memory = &save->work.memory;
+    struct intent *wish = &save->change.wish;
+    *wish = (struct intent){
         .purpose = run_is_job(run) ? SAVE_FOR_JOB : SAVE_FOR_IMPORT,
         .said = {.run = run->name,
                  .metadata = "",
@@ -137,12 +137,12 @@ void ckpt_save_discard(ckpt_save *save)
 static int name_save(ckpt_save *save)
 {
     ckpt_run *run = save->run;
-    intent *wish = &save->change.wish;
+    struct intent *wish = &save->change.wish;
     struct {
-        uid token;
+        struct uid token;
         uint64_t count;
     } seed = {run->token, run->saves++};
-    chunk_address digest;
+    struct chunk_address digest;
     TRY(chunk_address_of(&digest, &seed, sizeof seed));
     wish->save = run->token;
     memcpy(&wish->save, &digest, group_is_apart(&run->ranks) ? JOB_MARK_AT : sizeof wish->save);
@@ -167,10 +167,10 @@ static int confer(ckpt_save *save, int status)
 
 /* The ranks hear of the previous save's failure in the collective that every save has. Only then do
  * they need a second one, for this save to go on. */
-static int confer_past_previous(ckpt_save *save, failure *previous, int status)
+static int confer_past_previous(ckpt_save *save, struct failure *previous, int status)
 {
     bool failed_before = previous->status != CKPT_OK;
-    failure first = {0};
+    struct failure first = {0};
     if (failure_keep(&first, confer(save, failed_before ? failure_raise(previous) : status)) ==
             CKPT_OK ||
         group_any(&save->run->ranks, &failed_before) != CKPT_OK || !failed_before)
@@ -181,7 +181,7 @@ static int confer_past_previous(ckpt_save *save, failure *previous, int status)
 
 /* From here on the other ranks expect this one's part, so a failure is left for the writing to
  * tell. `previous` gets the failure of the save before, which does not stop this one. */
-static int prepare(ckpt_save *save, failure *previous)
+static int prepare(ckpt_save *save, struct failure *previous)
 {
     ckpt_run *run = save->run;
     int rc = ckpt_run_wait(run, CKPT_FOREVER);
@@ -208,7 +208,7 @@ static int prepare(ckpt_save *save, failure *previous)
     return CKPT_OK;
 }
 
-static int submit(ckpt_save *save, failure *previous)
+static int submit(ckpt_save *save, struct failure *previous)
 {
     save->submitted_us = clock_steady_us();
     ckpt_run *run = save->run;
@@ -224,7 +224,7 @@ static int submit(ckpt_save *save, failure *previous)
     return CKPT_OK;
 }
 
-static int report_submit(const failure *previous, int status)
+static int report_submit(const struct failure *previous, int status)
 {
     if (previous->status == CKPT_OK)
         return status;
@@ -240,7 +240,7 @@ int ckpt_save_submit(ckpt_op **op, ckpt_save *save)
         *op = NULL;
     REQUIRE(save);
     TRY(store_check(save->run->store));
-    failure previous = {0};
+    struct failure previous = {0};
     int rc = report_submit(&previous, submit(save, &previous));
     if (rc == CKPT_OK && op)
         *op = op_retain(save->run->in_flight);
@@ -281,7 +281,7 @@ int save_begin_attachment(ckpt_save **save, ckpt_store *store, const char *addre
     TRY(label_check(name, "an attachment"));
     /* The run's real name, like the step, comes from the checkpoint when the save begins. */
     TRY(save_begin_import(save, store, "attachment", 0, NULL));
-    intent *wish = &(*save)->change.wish;
+    struct intent *wish = &(*save)->change.wish;
     wish->purpose = SAVE_FOR_ATTACHMENT;
     wish->owner_address = arena_strdup(wish->memory, address);
     wish->said.facts.attachment = arena_strdup(wish->memory, name);
@@ -295,8 +295,8 @@ int save_begin_attachment(ckpt_save **save, ckpt_store *store, const char *addre
 int save_run_inline(ckpt_save *save, ckpt_op *op)
 {
     save->flags |= CKPT_SAVE_BLOCKING;
-    failure result = {0};
-    if (failure_keep(&result, prepare(save, &(failure){0})) == CKPT_OK)
+    struct failure result = {0};
+    if (failure_keep(&result, prepare(save, &(struct failure){0})) == CKPT_OK)
         failure_keep(&result, save_commit(save, op));
     save_release(save);
     return failure_raise(&result);

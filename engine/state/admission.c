@@ -10,12 +10,12 @@ enum {
     UNFINISHED_COPY_LIFE_MS = 24 * 60 * 60 * 1000
 };
 
-static uint64_t newest_generation(const intent *wish, const run_state *run)
+static uint64_t newest_generation(const struct intent *wish, const struct run_state *run)
 {
     return max_u64(run->generation, wish->mirrored.generation);
 }
 
-static int fail_superseded(const intent *wish, const run_state *run)
+static int fail_superseded(const struct intent *wish, const struct run_state *run)
 {
     if (wish->mirrored.yielded == wish->job.generation)
         return fail(CKPT_ECONFLICT,
@@ -28,9 +28,9 @@ static int fail_superseded(const intent *wish, const run_state *run)
                 run->name, newest_generation(wish, run), wish->job.generation);
 }
 
-static bool is_superseded(const intent *wish, const run_state *run)
+static bool is_superseded(const struct intent *wish, const struct run_state *run)
 {
-    const mirrored_run *mirrored = &wish->mirrored;
+    const struct mirrored_run *mirrored = &wish->mirrored;
     uint64_t own = wish->job.generation;
     return wish->purpose == SAVE_FOR_JOB && own != 0 &&
            (run->generation > own || mirrored->yielded == own ||
@@ -40,13 +40,14 @@ static bool is_superseded(const intent *wish, const run_state *run)
 /* The checkpoint that this job already has at the step: one that it saved, or the one that it
  * resumed from if nothing has come after that. Imports share the job's generation, so a step that
  * the job has not reached is never its own. */
-static const checkpoint_state *find_same_step(const intent *wish, const run_state *run)
+static const struct checkpoint_state *find_same_step(const struct intent *wish,
+                                                     const struct run_state *run)
 {
-    const job_history *job = &wish->job;
+    const struct job_history *job = &wish->job;
     if (job->has_saved && wish->said.facts.step > job->last_step)
         return NULL;
-    const checkpoint_state *latest = run_last(run, false);
-    const checkpoint_state *found = NULL;
+    const struct checkpoint_state *latest = run_last(run, false);
+    const struct checkpoint_state *found = NULL;
     VEC_EACH (saved, &run->checkpoints) {
         bool is_last = saved == latest && uid_equal(saved->facts.id, job->last);
         bool own = is_last || (job->has_saved && saved->facts.generation == job->generation);
@@ -56,7 +57,7 @@ static const checkpoint_state *find_same_step(const intent *wish, const run_stat
     return found;
 }
 
-const char *job_advice(const job_history *job)
+const char *job_advice(const struct job_history *job)
 {
     bool has_forked = uid_is_set(job->last) && !job->has_resumed && !job->has_saved;
     return has_forked ? "this job has forked from another run. To go on from this run's latest "
@@ -65,9 +66,9 @@ const char *job_advice(const job_history *job)
                       : "resume first, use a new run, or ask to overwrite";
 }
 
-static int fail_behind(const intent *wish, const run_state *run, int64_t latest_step)
+static int fail_behind(const struct intent *wish, const struct run_state *run, int64_t latest_step)
 {
-    const job_history *job = &wish->job;
+    const struct job_history *job = &wish->job;
     if (job->has_resumed && !job->has_saved)
         return fail(
             CKPT_EEXISTS,
@@ -80,16 +81,16 @@ static int fail_behind(const intent *wish, const run_state *run, int64_t latest_
                 job_advice(job));
 }
 
-static int admit_job(intent *wish, const run_state *run, record *change)
+static int admit_job(struct intent *wish, const struct run_state *run, struct record *change)
 {
-    const job_history *job = &wish->job;
-    summary *facts = &wish->said.facts;
+    const struct job_history *job = &wish->job;
+    struct summary *facts = &wish->said.facts;
     if (is_superseded(wish, run))
         return fail_superseded(wish, run);
-    const checkpoint_state *first = wish->overwrite ? NULL : find_same_step(wish, run);
-    wish->same_step = first ? first->facts.id : (uid){0};
+    const struct checkpoint_state *first = wish->overwrite ? NULL : find_same_step(wish, run);
+    wish->same_step = first ? first->facts.id : (struct uid){0};
 
-    const checkpoint_state *latest = run_last(run, false);
+    const struct checkpoint_state *latest = run_last(run, false);
     int64_t latest_step = latest ? latest->facts.step : -1;
     if (wish->mirrored.has_checkpoints && wish->mirrored.latest_step > latest_step)
         latest_step = wish->mirrored.latest_step;
@@ -107,9 +108,9 @@ static int admit_job(intent *wish, const run_state *run, record *change)
 }
 
 /* For a new checkpoint whose generation and step are set. */
-static void place_in_history(intent *wish, const run_state *run)
+static void place_in_history(struct intent *wish, const struct run_state *run)
 {
-    summary *facts = &wish->said.facts;
+    struct summary *facts = &wish->said.facts;
     facts->lineage = uid_is_set(wish->job.lineage) ? wish->job.lineage : run_lineage(run);
     if (!uid_is_set(facts->lineage))
         facts->lineage = facts->id;
@@ -120,13 +121,13 @@ static void place_in_history(intent *wish, const run_state *run)
 }
 
 /* Whether a copy would add nothing. */
-static bool is_there(const intent *wish, const run_state *run)
+static bool is_there(const struct intent *wish, const struct run_state *run)
 {
-    const checkpoint_state *saved = run_find(run, wish->said.facts.id);
+    const struct checkpoint_state *saved = run_find(run, wish->said.facts.id);
     return saved && !uid_equal(saved->held.save, wish->replaced_save);
 }
 
-static int check_step_is_free(const intent *wish, const run_state *run)
+static int check_step_is_free(const struct intent *wish, const struct run_state *run)
 {
     int64_t step = wish->said.facts.step;
     VEC_EACH (saved, &run->checkpoints)
@@ -137,9 +138,9 @@ static int check_step_is_free(const intent *wish, const run_state *run)
     return CKPT_OK;
 }
 
-static int resolve_base(intent *wish, state *now)
+static int resolve_base(struct intent *wish, struct state *now)
 {
-    resolved base;
+    struct resolved base;
     int rc = refs_resolve(&base, now, wish->base_address, 0);
     if (rc != CKPT_OK)
         return fail_within(rc, "the base");
@@ -148,11 +149,11 @@ static int resolve_base(intent *wish, state *now)
     return wish->said.facts.base_run ? CKPT_OK : CKPT_ENOMEM;
 }
 
-static int resolve_owner(intent *wish, state *now)
+static int resolve_owner(struct intent *wish, struct state *now)
 {
-    resolved owner;
+    struct resolved owner;
     TRY(refs_resolve(&owner, now, wish->owner_address, REF_REMOVED_TOO));
-    summary *facts = &wish->said.facts;
+    struct summary *facts = &wish->said.facts;
     facts->parent = owner.saved->facts.id;
     facts->step = owner.saved->facts.step;
     facts->generation = owner.saved->facts.generation;
@@ -160,21 +161,21 @@ static int resolve_owner(intent *wish, state *now)
     return wish->said.run ? CKPT_OK : CKPT_ENOMEM;
 }
 
-static int check_still_held(const intent *wish, const run_state *run)
+static int check_still_held(const struct intent *wish, const struct run_state *run)
 {
-    const checkpoint_state *saved = run_find(run, wish->said.facts.id);
+    const struct checkpoint_state *saved = run_find(run, wish->said.facts.id);
     if (saved && checkpoint_exists(saved) && uid_equal(saved->held.save, wish->replaced_save))
         return CKPT_OK;
     return fail(CKPT_ECONFLICT, "it was removed or mended meanwhile");
 }
 
-int admit_begin(intent *wish, state *now, record *change)
+int admit_begin(struct intent *wish, struct state *now, struct record *change)
 {
     if (wish->purpose == SAVE_FOR_ATTACHMENT)
         TRY(resolve_owner(wish, now));
     if (wish->base_address)
         TRY(resolve_base(wish, now));
-    run_state *run, new_run = {.name = wish->said.run};
+    struct run_state *run, new_run = {.name = wish->said.run};
     TRY(state_find_run(&run, now, wish->said.run));
     run = run ? run : &new_run;
     change->run = wish->said.run;
@@ -199,10 +200,11 @@ int admit_begin(intent *wish, state *now, record *change)
     return CKPT_OK;
 }
 
-static int remove_overwritten(const state *now, const run_state *run, record *change)
+static int remove_overwritten(const struct state *now, const struct run_state *run,
+                              struct record *change)
 {
     VEC_EACH (saved, &run->checkpoints) {
-        uid id = saved->facts.id;
+        struct uid id = saved->facts.id;
         if (checkpoint_exists(saved) && saved->facts.step == change->said.facts.step &&
             !run_stays_tagged(run, id, change->said.tags) && !state_is_base(now, id))
             TRY(record_add_id(change, id));
@@ -210,19 +212,20 @@ static int remove_overwritten(const state *now, const run_state *run, record *ch
     return CKPT_OK;
 }
 
-static int apply_retention(intent *wish, const state *now, const run_state *run, record *change)
+static int apply_retention(struct intent *wish, const struct state *now,
+                           const struct run_state *run, struct record *change)
 {
-    judgement result;
+    struct judgement result;
     int rc = retention_judge(&result, now, run, change, change->time_ms);
     for (size_t i = 0; rc == CKPT_OK && i < result.verdicts.count; i++) {
-        const verdict *each = &result.verdicts.items[i];
+        const struct verdict *each = &result.verdicts.items[i];
         if (each->reasons != 0)
             continue;
         wish->removed_itself |= each->facts == &change->said.facts;
         rc = record_add_id(change, each->facts->id);
     }
     if (rc == CKPT_OK && result.unknown_metric) {
-        buffer text = {0};
+        struct buffer text = {0};
         refs_explain_unknown_metric(&text, run, result.unknown_metric, change->said.facts.metrics);
         wish->warning = text.failed ? NULL : arena_strdup(wish->memory, buffer_text(&text));
         rc = wish->warning ? CKPT_OK : CKPT_ENOMEM;
@@ -232,10 +235,11 @@ static int apply_retention(intent *wish, const state *now, const run_state *run,
     return rc;
 }
 
-int remove_unfinished_copies(const run_state *run, uid finished, int64_t life_ms, record *change)
+int remove_unfinished_copies(const struct run_state *run, struct uid finished, int64_t life_ms,
+                             struct record *change)
 {
     VEC_EACH (held, &run->attachments) {
-        const summary *facts = &held->facts;
+        const struct summary *facts = &held->facts;
         if (checkpoint_exists(held) && strcmp(facts->attachment, UNFINISHED_COPY) == 0 &&
             (uid_equal(facts->parent, finished) ||
              change->time_ms - facts->created_ms >= (life_ms ? life_ms : UNFINISHED_COPY_LIFE_MS)))
@@ -244,7 +248,7 @@ int remove_unfinished_copies(const run_state *run, uid finished, int64_t life_ms
     return CKPT_OK;
 }
 
-static int fail_not_open(const intent *wish, const run_state *run)
+static int fail_not_open(const struct intent *wish, const struct run_state *run)
 {
     if (run && is_superseded(wish, run))
         return fail_superseded(wish, run);
@@ -253,16 +257,17 @@ static int fail_not_open(const intent *wish, const run_state *run)
                 "took its writer for dead; or the store was replaced");
 }
 
-static bool repeats_last_job(const policy_request *keeping, const run_state *run)
+static bool repeats_last_job(const struct policy_request *keeping, const struct run_state *run)
 {
     return run->job_policy == JOB_POLICY_KNOWN
                ? policy_equal(run->job_rules, keeping->given)
                : run->job_policy == JOB_POLICY_UNRECORDED && keeping->was_given_before;
 }
 
-void admit_policy(const policy_request *keeping, const run_state *run, record *change)
+void admit_policy(const struct policy_request *keeping, const struct run_state *run,
+                  struct record *change)
 {
-    run = run ? run : &(const run_state){0};
+    run = run ? run : &(const struct run_state){0};
     change->job_rules = change->rules = keeping->given;
     if (keeping->is_given && !keeping->has_committed) {
         bool repeats = repeats_last_job(keeping, run);
@@ -275,9 +280,9 @@ void admit_policy(const policy_request *keeping, const run_state *run, record *c
     }
 }
 
-int supersede_held_saves(const run_state *run, record *change)
+int supersede_held_saves(const struct run_state *run, struct record *change)
 {
-    uid *saves = arena_alloc(&change->memory, run->held_saves.count, sizeof *saves);
+    struct uid *saves = arena_alloc(&change->memory, run->held_saves.count, sizeof *saves);
     if (!saves)
         return CKPT_ENOMEM;
     change->superseded = saves;
@@ -288,7 +293,8 @@ int supersede_held_saves(const run_state *run, record *change)
     return CKPT_OK;
 }
 
-int admit_policy_alone(const intent *wish, const run_state *run, record *change)
+int admit_policy_alone(const struct intent *wish, const struct run_state *run,
+                       struct record *change)
 {
     if (is_superseded(wish, run))
         return CKPT_OK;
@@ -298,10 +304,10 @@ int admit_policy_alone(const intent *wish, const run_state *run, record *change)
     return CKPT_OK;
 }
 
-int admit_commit(intent *wish, state *now, record *change)
+int admit_commit(struct intent *wish, struct state *now, struct record *change)
 {
-    const summary *facts = &change->said.facts;
-    run_state *run;
+    const struct summary *facts = &change->said.facts;
+    struct run_state *run;
     TRY(state_find_run(&run, now, wish->said.run));
     if (!run || !(state_find_open(now, wish->save) || run_find_held(run, wish->save)))
         return run && run_has_committed(run, wish->save) ? admit_policy_alone(wish, run, change)
@@ -331,7 +337,7 @@ int admit_commit(intent *wish, state *now, record *change)
     if (wish->purpose == SAVE_FOR_COPY)
         TRY(remove_unfinished_copies(run, facts->id, 0, change));
     if (*facts->attachment) {
-        const checkpoint_state *earlier =
+        const struct checkpoint_state *earlier =
             run_find_attachment(run, facts->parent, facts->attachment);
         return earlier && !uid_equal(earlier->facts.id, facts->id)
                    ? record_add_id(change, earlier->facts.id)

@@ -7,26 +7,27 @@
 #include <string.h>
 
 /* Where one metric stands. Places count from 1, so that 0 is none. */
-typedef struct trend {
+struct trend {
     const char *metric;
     size_t last_finite, turned_at;
-} trend;
+};
 
-typedef struct trends {
-    map by_name;
-    VEC(trend *) all;
-} trends;
+struct trends {
+    struct map by_name;
+    VEC(struct trend *) all;
+};
 
-static int follow_metric(trends *known, const ckpt_metric *metric, size_t place)
+static int follow_metric(struct trends *known, const ckpt_metric *metric, size_t place)
 {
-    trend *found = map_get(&known->by_name, metric->name, strlen(metric->name));
+    struct trend *found = map_get(&known->by_name, metric->name, strlen(metric->name));
     if (!found) {
-        found = arena_copy(&known->by_name.memory, &(trend){.metric = metric->name}, sizeof *found);
+        found = arena_copy(&known->by_name.memory, &(struct trend){.metric = metric->name},
+                           sizeof *found);
         TRY(found ? VEC_PUSH(&known->all, found) : CKPT_ENOMEM);
         TRY(map_put(&known->by_name, metric->name, strlen(metric->name), found));
     }
     if (isfinite(metric->value))
-        *found = (trend){found->metric, place, 0};
+        *found = (struct trend){found->metric, place, 0};
     else if (found->last_finite && !found->turned_at)
         found->turned_at = place;
     return CKPT_OK;
@@ -34,7 +35,7 @@ static int follow_metric(trends *known, const ckpt_metric *metric, size_t place)
 
 /* The last that had a finite value is known to be good. If the metric is rare, that one may have
  * been rotated away by then, and the oldest that came after it is the next best. */
-static size_t find_before_turn(const run_history *history, const trend *turned)
+static size_t find_before_turn(const struct run_history *history, const struct trend *turned)
 {
     for (size_t place = turned->last_finite; place < turned->turned_at; place++)
         if (history->items[place - 1].until == 0)
@@ -42,10 +43,11 @@ static size_t find_before_turn(const run_history *history, const trend *turned)
     return 0;
 }
 
-static int find_before_non_finite(fallbacks *out, const run_history *history, trends *known)
+static int find_before_non_finite(struct fallbacks *out, const struct run_history *history,
+                                  struct trends *known)
 {
     for (size_t i = 0; i < history->count; i++) {
-        metric_set metrics = history->items[i].facts->metrics;
+        struct metric_set metrics = history->items[i].facts->metrics;
         for (size_t j = 0; j < metrics.count; j++)
             TRY(follow_metric(known, &metrics.items[j], i + 1));
     }
@@ -61,17 +63,17 @@ static int find_before_non_finite(fallbacks *out, const run_history *history, tr
     return CKPT_OK;
 }
 
-static bool existed_for(const past_checkpoint *earlier, const past_checkpoint *later)
+static bool existed_for(const struct past_checkpoint *earlier, const struct past_checkpoint *later)
 {
     return earlier->until == 0 || earlier->until >= later->since;
 }
 
 /* Of several lines that have yet to be passed, the one that got furthest counts. */
-static uid find_before_rollback(const run_history *history)
+static struct uid find_before_rollback(const struct run_history *history)
 {
-    const past_checkpoint *furthest = NULL;
+    const struct past_checkpoint *furthest = NULL;
     for (size_t i = 1; i < history->count; i++) {
-        const past_checkpoint *each = &history->items[i], *before = each - 1;
+        const struct past_checkpoint *each = &history->items[i], *before = each - 1;
         if (furthest && each->facts->step > furthest->facts->step)
             furthest = NULL;
         if (each->facts->generation == before->facts->generation)
@@ -83,18 +85,18 @@ static uid find_before_rollback(const run_history *history)
              before->facts->step >= furthest->facts->step))
             furthest = before;
     }
-    return furthest ? furthest->facts->id : (uid){0};
+    return furthest ? furthest->facts->id : (struct uid){0};
 }
 
-static uid find_before_fewer_parts(const run_history *history)
+static struct uid find_before_fewer_parts(const struct run_history *history)
 {
     for (size_t i = history->count; i-- > 0;)
         if (history->items[i].until == 0)
             return history->items[i].facts->fuller;
-    return (uid){0};
+    return (struct uid){0};
 }
 
-static bool has_non_finite(const run_history *history)
+static bool has_non_finite(const struct run_history *history)
 {
     VEC_EACH (each, history)
         for (size_t i = 0; i < each->facts->metrics.count; i++)
@@ -103,11 +105,11 @@ static bool has_non_finite(const run_history *history)
     return false;
 }
 
-int fallbacks_find(fallbacks *out, const run_history *history)
+int fallbacks_find(struct fallbacks *out, const struct run_history *history)
 {
-    *out = (fallbacks){.before_rollback = find_before_rollback(history),
-                       .before_fewer_parts = find_before_fewer_parts(history)};
-    trends known = {0};
+    *out = (struct fallbacks){.before_rollback = find_before_rollback(history),
+                              .before_fewer_parts = find_before_fewer_parts(history)};
+    struct trends known = {0};
     int rc = has_non_finite(history) ? find_before_non_finite(out, history, &known) : CKPT_OK;
     VEC_FREE(&known.all);
     map_free(&known.by_name);

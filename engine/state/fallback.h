@@ -8,22 +8,24 @@
 #include "engine/manifest/summary.h"
 
 /* A checkpoint of the history, with the numbers of the records that added and removed it. */
-typedef struct past_checkpoint {
-    const summary *facts;
+struct past_checkpoint {
+    const struct summary *facts;
     uint64_t since, until; /* `until` is 0 while it exists */
-} past_checkpoint;
+};
 
 /* In the run's order. */
-typedef VEC(past_checkpoint) run_history;
+struct run_history {
+    VEC_MEMBERS(struct past_checkpoint);
+};
 
 /* An id for each cause, or none. */
-typedef struct fallbacks {
-    uid before_non_finite; /* a metric has turned NaN or infinite, and has stayed so */
-    uid before_rollback;   /* the run went back, and has yet to pass this step */
-    uid before_fewer_parts;
+struct fallbacks {
+    struct uid before_non_finite; /* a metric has turned NaN or infinite, and has stayed so */
+    struct uid before_rollback;   /* the run went back, and has yet to pass this step */
+    struct uid before_fewer_parts;
     const char *metric; /* the one that is not finite */
-} fallbacks;
+};
 
-int fallbacks_find(fallbacks *out, const run_history *history);
+int fallbacks_find(struct fallbacks *out, const struct run_history *history);
 
 #endif

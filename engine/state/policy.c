@@ -11,7 +11,7 @@ bool rule_ranks(const ckpt_rule *rule)
     return rule->kind == CKPT_KEEP_LOWEST || rule->kind == CKPT_KEEP_HIGHEST;
 }
 
-static int check_rule(const ckpt_rule *rule, policy earlier)
+static int check_rule(const ckpt_rule *rule, struct policy earlier)
 {
     if (rule->kind < CKPT_KEEP_LAST || rule->kind > CKPT_KEEP_UNMEASURED)
         return fail(CKPT_EINVAL, "its kind, %d, is unknown", (int)rule->kind);
@@ -29,9 +29,9 @@ static int check_rule(const ckpt_rule *rule, policy earlier)
     return CKPT_OK;
 }
 
-int policy_copy(policy *out, const ckpt_rule *given, size_t count, arena *memory)
+int policy_copy(struct policy *out, const ckpt_rule *given, size_t count, struct arena *memory)
 {
-    *out = (policy){0};
+    *out = (struct policy){0};
     if (count > CKPT_MAX_RULES)
         return fail(CKPT_ELIMIT, "%zu rules are past the limit of %d", count, CKPT_MAX_RULES);
     if (count > 0 && !given)
@@ -47,15 +47,15 @@ int policy_copy(policy *out, const ckpt_rule *given, size_t count, arena *memory
         rule->metric = arena_strdup(memory, rule->metric ? rule->metric : "");
         if (!rule->metric)
             return CKPT_ENOMEM;
-        int rc = check_rule(rule, (policy){rules, i});
+        int rc = check_rule(rule, (struct policy){rules, i});
         if (rc != CKPT_OK)
             return fail_within(rc, "rule %zu of the policy", i + 1);
     }
-    *out = (policy){rules, count};
+    *out = (struct policy){rules, count};
     return CKPT_OK;
 }
 
-bool policy_equal(policy a, policy b)
+bool policy_equal(struct policy a, struct policy b)
 {
     for (size_t i = 0; i < a.count && i < b.count; i++) {
         const ckpt_rule *x = &a.rules[i], *y = &b.rules[i];
@@ -66,7 +66,7 @@ bool policy_equal(policy a, policy b)
     return a.count == b.count;
 }
 
-const ckpt_rule *policy_best_rule(policy rules, const char *metric)
+const ckpt_rule *policy_best_rule(struct policy rules, const char *metric)
 {
     for (size_t i = 0; i < rules.count; i++)
         if (rule_ranks(&rules.rules[i]) && (!metric || strcmp(rules.rules[i].metric, metric) == 0))
@@ -74,7 +74,7 @@ const ckpt_rule *policy_best_rule(policy rules, const char *metric)
     return NULL;
 }
 
-bool policy_holds_for(policy rules, const char *metric)
+bool policy_holds_for(struct policy rules, const char *metric)
 {
     for (size_t i = 0; i < rules.count; i++)
         if (rules.rules[i].kind == CKPT_KEEP_UNMEASURED &&
@@ -90,9 +90,9 @@ const char *rule_kind_name(ckpt_rule_kind kind)
     return names[kind];
 }
 
-phrase rule_label(const ckpt_rule *rule)
+struct phrase rule_label(const ckpt_rule *rule)
 {
-    phrase label;
+    struct phrase label;
     char from[32] = "";
     if (rule->from_step > 0)
         snprintf(from, sizeof from, rule_ranks(rule) ? ":%" PRId64 : " from %" PRId64,
@@ -108,7 +108,7 @@ phrase rule_label(const ckpt_rule *rule)
     return label;
 }
 
-void policy_encode(buffer *out, policy rules)
+void policy_encode(struct buffer *out, struct policy rules)
 {
     buffer_put_varint(out, rules.count);
     for (size_t i = 0; i < rules.count; i++) {
@@ -119,7 +119,7 @@ void policy_encode(buffer *out, policy rules)
     }
 }
 
-policy policy_decode(cursor *in, arena *memory)
+struct policy policy_decode(struct cursor *in, struct arena *memory)
 {
     size_t count;
     ckpt_rule *rules = cursor_array(in, &count, 4, memory, sizeof *rules);
@@ -130,7 +130,7 @@ policy policy_decode(cursor *in, arena *memory)
         rules[i].count = (int64_t)cursor_varint(in, INT64_MAX);
         rules[i].metric = cursor_text(in, memory);
         rules[i].from_step = (int64_t)cursor_varint(in, INT64_MAX);
-        cursor_require(in, check_rule(&rules[i], (policy){rules, i}) == CKPT_OK);
+        cursor_require(in, check_rule(&rules[i], (struct policy){rules, i}) == CKPT_OK);
     }
-    return (policy){rules, count};
+    return (struct policy){rules, count};
 }

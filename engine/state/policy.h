@@ -5,28 +5,28 @@
 #include "engine/tensor/entry.h"
 
 /* In its rules, `metric` is "" where there is none. */
-typedef struct policy {
+struct policy {
     const ckpt_rule *rules;
     size_t count;
-} policy;
+};
 
 /* Checks a caller's rules and copies them; one bad rule refuses all. */
-int policy_copy(policy *out, const ckpt_rule *given, size_t count, arena *memory);
-bool policy_equal(policy a, policy b);
+int policy_copy(struct policy *out, const ckpt_rule *given, size_t count, struct arena *memory);
+bool policy_equal(struct policy a, struct policy b);
 
 bool rule_ranks(const ckpt_rule *rule);
 
 /* The lowest or highest rule for a metric, or with NULL the first such rule; NULL if there is none.
  */
-const ckpt_rule *policy_best_rule(policy rules, const char *metric);
+const ckpt_rule *policy_best_rule(struct policy rules, const char *metric);
 
 /* Whether a rule keeps checkpoints until they have this metric. */
-bool policy_holds_for(policy rules, const char *metric);
+bool policy_holds_for(struct policy rules, const char *metric);
 
 const char *rule_kind_name(ckpt_rule_kind kind);
-phrase rule_label(const ckpt_rule *rule); /* as the command line spells it: "keep-last 3" */
+struct phrase rule_label(const ckpt_rule *rule); /* as the command line spells it: "keep-last 3" */
 
-void policy_encode(buffer *out, policy rules);
-policy policy_decode(cursor *in, arena *memory);
+void policy_encode(struct buffer *out, struct policy rules);
+struct policy policy_decode(struct cursor *in, struct arena *memory);
 
 #endif

@@ -6,12 +6,12 @@ enum {
     MAY_BE_SKIPPED = 1 << 0 /* a flag of the envelope, for releases that lack the record's kind */
 };
 
-int record_add_id(record *change, uid id)
+int record_add_id(struct record *change, struct uid id)
 {
     /* The array doubles at each power of two. */
     size_t count = change->id_count;
     if ((count & (count - 1)) == 0) {
-        uid *grown = arena_alloc(&change->memory, count ? 2 * count : 1, sizeof *grown);
+        struct uid *grown = arena_alloc(&change->memory, count ? 2 * count : 1, sizeof *grown);
         if (!grown)
             return CKPT_ENOMEM;
         if (count > 0)
@@ -22,7 +22,7 @@ int record_add_id(record *change, uid id)
     return CKPT_OK;
 }
 
-static void encode_manifest(buffer *out, const record *change)
+static void encode_manifest(struct buffer *out, const struct record *change)
 {
     buffer_put(out, &change->save, sizeof change->save);
     description_encode(out, &change->said);
@@ -31,14 +31,14 @@ static void encode_manifest(buffer *out, const record *change)
     packs_encode_as(out, change->packs, change->pack_count, change->first_version);
 }
 
-static void encode_optional_policy(buffer *out, bool present, policy rules)
+static void encode_optional_policy(struct buffer *out, bool present, struct policy rules)
 {
     buffer_put_varint(out, present);
     if (present)
         policy_encode(out, rules);
 }
 
-static void encode_body(buffer *out, const record *change)
+static void encode_body(struct buffer *out, const struct record *change)
 {
     switch (change->kind) {
     case RECORD_BEGIN:
@@ -56,7 +56,7 @@ static void encode_body(buffer *out, const record *change)
             break;
         encode_optional_policy(out, change->notes_job_policy, change->job_rules);
         buffer_put_varint(out, change->superseded_count);
-        buffer_put(out, change->superseded, change->superseded_count * sizeof(uid));
+        buffer_put(out, change->superseded, change->superseded_count * sizeof(struct uid));
         break;
     case RECORD_HOLD:
         encode_manifest(out, change);
@@ -79,7 +79,7 @@ static void encode_body(buffer *out, const record *change)
     case RECORD_DAMAGE:
     case RECORD_CLEAR:
         buffer_put_varint(out, change->damaged_count);
-        buffer_put(out, change->damaged, change->damaged_count * sizeof(location));
+        buffer_put(out, change->damaged, change->damaged_count * sizeof(struct location));
         break;
     case RECORD_SWEEP:
         buffer_put_varint(out, change->swept);
@@ -95,7 +95,7 @@ static void encode_body(buffer *out, const record *change)
     }
 }
 
-int record_encode(buffer *out, const record *change)
+int record_encode(struct buffer *out, const struct record *change)
 {
     envelope_begin_as(out, OBJECT_RECORD,
                       record_fits_first_format(change) ? 1 : envelope_version(OBJECT_RECORD), 0);
@@ -106,20 +106,20 @@ int record_encode(buffer *out, const record *change)
     buffer_put_varint(out, change->kind);
     buffer_put_text(out, change->run);
     buffer_put_varint(out, change->id_count);
-    buffer_put(out, change->ids, change->id_count * sizeof(uid));
+    buffer_put(out, change->ids, change->id_count * sizeof(struct uid));
     encode_body(out, change);
     return envelope_seal(out);
 }
 
-static uid *decode_ids(cursor *in, size_t *count, arena *memory)
+static struct uid *decode_ids(struct cursor *in, size_t *count, struct arena *memory)
 {
-    uid *ids = cursor_array(in, count, sizeof(uid), memory, sizeof(uid));
+    struct uid *ids = cursor_array(in, count, sizeof(struct uid), memory, sizeof(struct uid));
     for (size_t i = 0; i < *count; i++)
-        cursor_get(in, &ids[i], sizeof(uid));
+        cursor_get(in, &ids[i], sizeof(struct uid));
     return ids;
 }
 
-static bool decode_optional_policy(cursor *in, policy *rules, arena *memory)
+static bool decode_optional_policy(struct cursor *in, struct policy *rules, struct arena *memory)
 {
     bool present = cursor_varint(in, 1);
     if (present)
@@ -127,7 +127,7 @@ static bool decode_optional_policy(cursor *in, policy *rules, arena *memory)
     return present;
 }
 
-static void decode_manifest(cursor *in, record *out)
+static void decode_manifest(struct cursor *in, struct record *out)
 {
     cursor_get(in, &out->save, sizeof out->save);
     description_decode(in, &out->said, &out->memory);
@@ -136,7 +136,7 @@ static void decode_manifest(cursor *in, record *out)
     out->packs = packs_decode(in, &out->pack_count, &out->memory);
 }
 
-static void decode_commit(cursor *in, record *out)
+static void decode_commit(struct cursor *in, struct record *out)
 {
     decode_manifest(in, out);
     uint64_t replaces = cursor_varint(in, 2);
@@ -153,7 +153,7 @@ static void decode_commit(cursor *in, record *out)
     out->superseded = decode_ids(in, &out->superseded_count, &out->memory);
 }
 
-static void decode_body(cursor *in, record *out)
+static void decode_body(struct cursor *in, struct record *out)
 {
     switch (out->kind) {
     case RECORD_BEGIN:
@@ -192,10 +192,10 @@ static void decode_body(cursor *in, record *out)
         break;
     case RECORD_DAMAGE:
     case RECORD_CLEAR:
-        out->damaged =
-            cursor_array(in, &out->damaged_count, sizeof(location), &out->memory, sizeof(location));
+        out->damaged = cursor_array(in, &out->damaged_count, sizeof(struct location), &out->memory,
+                                    sizeof(struct location));
         for (size_t i = 0; i < out->damaged_count; i++)
-            cursor_get(in, &out->damaged[i], sizeof(location));
+            cursor_get(in, &out->damaged[i], sizeof(struct location));
         break;
     case RECORD_SWEEP:
         out->swept = cursor_varint(in, out->number);
@@ -216,10 +216,10 @@ static void decode_body(cursor *in, record *out)
     }
 }
 
-int record_decode(record *out, const buffer *object)
+int record_decode(struct record *out, const struct buffer *object)
 {
-    *out = (record){0};
-    cursor in;
+    *out = (struct record){0};
+    struct cursor in;
     TRY(envelope_open(&in, object, OBJECT_RECORD));
     out->number = cursor_varint(&in, INT64_MAX);
     cursor_get(&in, &out->previous, sizeof out->previous);
@@ -228,7 +228,7 @@ int record_decode(record *out, const buffer *object)
     uint64_t kind = cursor_varint(&in, UINT64_MAX);
     if (kind >= RECORD_SKIPPED && !(envelope_flags(object) & MAY_BE_SKIPPED))
         return fail(CKPT_EVERSION, "it is of a kind from a newer format: upgrade Chunkpoint");
-    out->kind = (record_kind)min_u64(kind, RECORD_SKIPPED);
+    out->kind = (enum record_kind)min_u64(kind, RECORD_SKIPPED);
     out->run = cursor_text(&in, &out->memory);
     out->ids = decode_ids(&in, &out->id_count, &out->memory);
     decode_body(&in, out);
@@ -238,8 +238,8 @@ int record_decode(record *out, const buffer *object)
     return rc;
 }
 
-void record_free(record *change)
+void record_free(struct record *change)
 {
     arena_free(&change->memory);
-    *change = (record){0};
+    *change = (struct record){0};
 }

@@ -8,7 +8,7 @@
 #include "engine/manifest/manifest.h"
 #include "engine/state/policy.h"
 
-typedef enum record_kind {
+enum record_kind {
     RECORD_NONE = 0,
     RECORD_BEGIN = 1,  /* opens `save`; in format 1 it also aborts the saves in `ids` */
     RECORD_COMMIT = 2, /* ends `save` with a checkpoint, and removes the checkpoints in `ids` */
@@ -23,55 +23,55 @@ typedef enum record_kind {
     RECORD_HOLD = 11,    /* keeps `save`, which has a root and no outcome from its writer */
     RECORD_CLEAR = 12,   /* undoes a damage record, for `damaged` and the checkpoints in `ids` */
     RECORD_SKIPPED = 13  /* never stored: a newer kind, which says that it may be skipped */
-} record_kind;
+};
 
-typedef struct record {
-    arena memory;
-    record_kind kind;
+struct record {
+    struct arena memory;
+    enum record_kind kind;
     uint64_t number;
-    checksum previous;
-    uid nonce; /* lets a writer tell its own record from another's with the same effect */
+    struct checksum previous;
+    struct uid nonce; /* lets a writer tell its own record from another's with the same effect */
     int64_t time_ms;
     const char *run; /* NULL or "" for a record of the whole store */
-    uid save;
-    uid *ids;
+    struct uid save;
+    struct uid *ids;
     size_t id_count;
 
     /* BEGIN */
     uint64_t generation; /* a job's, which the run takes if it is higher; 0 for other writers */
     int64_t lease_ms;    /* how long the save may be silent before cleanup gives up on it */
-    uid base;
+    struct uid base;
 
     /* COMMIT and HOLD */
-    description said;
-    object_ref root;
-    const pack_ref *packs;
+    struct description said;
+    struct object_ref root;
+    const struct pack_ref *packs;
     size_t pack_count;
     /* COMMIT */
-    bool replaces;         /* a checkpoint of that id gets this manifest, and is live again */
-    bool merges;           /* and it takes these metrics and tags too */
-    const uid *superseded; /* held saves, which are aborted */
+    bool replaces; /* a checkpoint of that id gets this manifest, and is live again */
+    bool merges;   /* and it takes these metrics and tags too */
+    const struct uid *superseded; /* held saves, which are aborted */
     size_t superseded_count;
     bool awaits_mirror; /* retention keeps it until a release record names it */
     bool first_version; /* it is of a save of the first release, and uses nothing newer */
 
     /* COMMIT and POLICY */
     bool sets_policy;
-    policy rules;
+    struct policy rules;
     bool notes_job_policy; /* what a job asked for, which a person may have changed since */
-    policy job_rules;
+    struct policy job_rules;
 
     /* ABORT */
     int status;
     const char *message;
 
     /* UPDATE */
-    metric_set metrics;
-    label_list tags, untags;
+    struct metric_set metrics;
+    struct label_list tags, untags;
     bool promotes; /* it was saved only for its metric, and takes a keep-last slot from now on */
 
     /* DAMAGE and CLEAR */
-    location *damaged;
+    struct location *damaged;
     size_t damaged_count;
 
     /* SWEEP: what was retired up to this record has been deleted. */
@@ -81,18 +81,18 @@ typedef struct record {
     const void *state;
     size_t state_size;
     unsigned state_version;
-} record;
+};
 
-int record_add_id(record *change, uid id);
+int record_add_id(struct record *change, struct uid id);
 /* Whether a record can be added to a store of format 1 and leave it so. Those that readers
  * write can: a note of damage, and the adoption of a save of that format. */
-static inline bool record_fits_first_format(const record *change)
+static inline bool record_fits_first_format(const struct record *change)
 {
     return change->kind == RECORD_DAMAGE || change->first_version;
 }
 
-int record_encode(buffer *out, const record *change);
-int record_decode(record *out, const buffer *object);
-void record_free(record *change);
+int record_encode(struct buffer *out, const struct record *change);
+int record_decode(struct record *out, const struct buffer *object);
+void record_free(struct record *change);
 
 #endif

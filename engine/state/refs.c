@@ -16,17 +16,17 @@ enum {
 };
 
 /* A comma-separated list that ends in a count once it is long enough. */
-typedef struct choices {
-    buffer *out;
+struct choices {
+    struct buffer *out;
     size_t start, listed, more;
-} choices;
+};
 
-static choices choices_begin(buffer *out)
+static struct choices choices_begin(struct buffer *out)
 {
-    return (choices){.out = out, .start = out->size};
+    return (struct choices){.out = out, .start = out->size};
 }
 
-static void choices_add(choices *list, const char *choice)
+static void choices_add(struct choices *list, const char *choice)
 {
     if (list->out->size - list->start > LISTED_BYTES)
         list->more++;
@@ -34,7 +34,7 @@ static void choices_add(choices *list, const char *choice)
         buffer_printf(list->out, "%s%s", list->listed++ ? ", " : "", choice);
 }
 
-static void choices_end(const choices *list)
+static void choices_end(const struct choices *list)
 {
     if (list->listed == 0)
         buffer_printf(list->out, "none");
@@ -43,21 +43,21 @@ static void choices_end(const choices *list)
 }
 
 /* Fails with the text in `message`, and frees it. */
-static int fail_with(int status, buffer *message)
+static int fail_with(int status, struct buffer *message)
 {
     ckpt_error_set(status, "%s", message->failed ? ckpt_status_name(status) : buffer_text(message));
     buffer_free(message);
     return status;
 }
 
-int refs_find_run(run_state **run, state *now, const char *name)
+int refs_find_run(struct run_state **run, struct state *now, const char *name)
 {
     TRY(state_find_run(run, now, name));
     if (*run)
         return CKPT_OK;
-    buffer message = {0};
+    struct buffer message = {0};
     buffer_printf(&message, "there is no run \"%.300s\" (runs: ", name);
-    choices runs = choices_begin(&message);
+    struct choices runs = choices_begin(&message);
     VEC_EACH (slot, &now->runs)
         choices_add(&runs, (*slot)->run.name);
     choices_end(&runs);
@@ -66,7 +66,7 @@ int refs_find_run(run_state **run, state *now, const char *name)
     return CKPT_ENOTFOUND;
 }
 
-static void add_metrics(choices *names, map *seen, metric_set metrics)
+static void add_metrics(struct choices *names, struct map *seen, struct metric_set metrics)
 {
     for (size_t i = 0; i < metrics.count; i++) {
         const char *name = metrics.items[i].name;
@@ -75,11 +75,12 @@ static void add_metrics(choices *names, map *seen, metric_set metrics)
     }
 }
 
-static void list_metrics(buffer *out, const run_state *run, metric_set arriving)
+static void list_metrics(struct buffer *out, const struct run_state *run,
+                         struct metric_set arriving)
 {
-    map seen = {0};
+    struct map seen = {0};
     buffer_printf(out, " (metrics: ");
-    choices names = choices_begin(out);
+    struct choices names = choices_begin(out);
     add_metrics(&names, &seen, arriving);
     for (size_t i = run ? run->checkpoints.count : 0; i-- > 0;)
         add_metrics(&names, &seen, run->checkpoints.items[i].facts.metrics);
@@ -88,8 +89,8 @@ static void list_metrics(buffer *out, const run_state *run, metric_set arriving)
     map_free(&seen);
 }
 
-void refs_explain_unknown_metric(buffer *out, const run_state *run, const char *metric,
-                                 metric_set arriving)
+void refs_explain_unknown_metric(struct buffer *out, const struct run_state *run,
+                                 const char *metric, struct metric_set arriving)
 {
     buffer_printf(out,
                   "no checkpoint of run \"%s\" has the metric \"%s\", so its keep-best rule keeps "
@@ -98,11 +99,11 @@ void refs_explain_unknown_metric(buffer *out, const run_state *run, const char *
     list_metrics(out, run, arriving);
 }
 
-int refs_fail_unknown(const run_state *run, const char *ref, const char *problem)
+int refs_fail_unknown(const struct run_state *run, const char *ref, const char *problem)
 {
-    buffer message = {0};
+    struct buffer message = {0};
     buffer_printf(&message, "%s@%.300s %s (steps, newest first: ", run->name, ref, problem);
-    choices steps = choices_begin(&message);
+    struct choices steps = choices_begin(&message);
     for (size_t i = run->checkpoints.count; i-- > 0;) {
         char step[24];
         snprintf(step, sizeof step, "%" PRId64, run->checkpoints.items[i].facts.step);
@@ -111,7 +112,7 @@ int refs_fail_unknown(const run_state *run, const char *ref, const char *problem
     }
     choices_end(&steps);
     buffer_printf(&message, "; tags: ");
-    choices tags = choices_begin(&message);
+    struct choices tags = choices_begin(&message);
     VEC_EACH (each, &run->tags)
         choices_add(&tags, each->name);
     choices_end(&tags);
@@ -119,18 +120,19 @@ int refs_fail_unknown(const run_state *run, const char *ref, const char *problem
     return fail_with(CKPT_ENOTFOUND, &message);
 }
 
-static int fail_about_metrics(buffer *message, const run_state *run)
+static int fail_about_metrics(struct buffer *message, const struct run_state *run)
 {
-    list_metrics(message, run, (metric_set){0});
+    list_metrics(message, run, (struct metric_set){0});
     return fail_with(CKPT_ENOTFOUND, message);
 }
 
-int refs_best_rule(const ckpt_rule **rule, const run_state *run, policy rules, const char *metric)
+int refs_best_rule(const ckpt_rule **rule, const struct run_state *run, struct policy rules,
+                   const char *metric)
 {
     *rule = policy_best_rule(rules, metric);
     if (*rule)
         return CKPT_OK;
-    buffer message = {0};
+    struct buffer message = {0};
     const char *name = metric ? metric : "METRIC";
     buffer_printf(&message,
                   "the run has no keep-best rule%s%s to say what is best: set one, or use the ref "
@@ -141,8 +143,8 @@ int refs_best_rule(const ckpt_rule **rule, const run_state *run, policy rules, c
 }
 
 /* `wanted` is what follows "best": nothing, ":METRIC", ":METRIC:min" or ":METRIC:max". */
-static int rule_for_ref(ckpt_rule *out, char metric[CKPT_MAX_LABEL_BYTES + 8], const run_state *run,
-                        const char *wanted)
+static int rule_for_ref(ckpt_rule *out, char metric[CKPT_MAX_LABEL_BYTES + 8],
+                        const struct run_state *run, const char *wanted)
 {
     snprintf(metric, CKPT_MAX_LABEL_BYTES + 8, "%s", *wanted ? wanted + 1 : "");
     char *mode = strrchr(metric, ':');
@@ -159,19 +161,19 @@ static int rule_for_ref(ckpt_rule *out, char metric[CKPT_MAX_LABEL_BYTES + 8], c
     return CKPT_OK;
 }
 
-static int find_best(resolved *out, const char *wanted)
+static int find_best(struct resolved *out, const char *wanted)
 {
-    const run_state *run = out->run;
+    const struct run_state *run = out->run;
     char metric[CKPT_MAX_LABEL_BYTES + 8];
     ckpt_rule rule;
     TRY(rule_for_ref(&rule, metric, run, wanted));
-    ranking best = {0};
+    struct ranking best = {0};
     int rc = retention_rank(&best, run, &rule);
     if (rc == CKPT_OK && best.count > 0) {
         out->saved = run_find(run, best.items[0].facts->id);
         out->score = best.items[0].score;
     } else if (rc == CKPT_OK) {
-        buffer message = {0};
+        struct buffer message = {0};
         buffer_printf(&message, "no checkpoint of run \"%s\" can be ranked by \"%s\"", run->name,
                       rule.metric);
         rc = fail_about_metrics(&message, run);
@@ -180,9 +182,9 @@ static int find_best(resolved *out, const char *wanted)
     return rc;
 }
 
-static int find_latest(checkpoint_state **out, const run_state *run)
+static int find_latest(struct checkpoint_state **out, const struct run_state *run)
 {
-    *out = (checkpoint_state *)run_last(run, true);
+    *out = (struct checkpoint_state *)run_last(run, true);
     if (*out)
         return CKPT_OK;
     if (run_last(run, false))
@@ -200,19 +202,19 @@ static int64_t parse_step(const char *ref)
     return !*ref || ref[strspn(ref, "0123456789")] != '\0' || errno != 0 ? -1 : step;
 }
 
-static bool is_short_for(const char *ref, uid id)
+static bool is_short_for(const char *ref, struct uid id)
 {
     return strlen(ref) >= SHORTEST_ID && text_starts_with(uid_hex(id).text, ref);
 }
 
-bool refs_names_save(const char *address, const summary *facts, uid save)
+bool refs_names_save(const char *address, const struct summary *facts, struct uid save)
 {
     const char *at = strchr(address, '@'), *ref = at ? at + 1 : "";
     return facts->step == parse_step(ref) || is_short_for(ref, facts->id) ||
            is_short_for(ref, save);
 }
 
-const checkpoint_state *refs_find_held(const run_state *run, const char *address)
+const struct checkpoint_state *refs_find_held(const struct run_state *run, const char *address)
 {
     VEC_EACH (each, &run->held_saves)
         if (refs_names_save(address, &each->facts, each->held.save))
@@ -221,10 +223,10 @@ const checkpoint_state *refs_find_held(const run_state *run, const char *address
 }
 
 /* Of several at one step, the newest that exists, or failing that the newest. */
-static checkpoint_state *find_step(const run_state *run, const char *ref)
+static struct checkpoint_state *find_step(const struct run_state *run, const char *ref)
 {
     int64_t step = parse_step(ref);
-    checkpoint_state *found = NULL;
+    struct checkpoint_state *found = NULL;
     VEC_EACH (saved, &run->checkpoints)
         if (saved->facts.step == step &&
             (!found || checkpoint_exists(saved) || !checkpoint_exists(found)))
@@ -232,9 +234,9 @@ static checkpoint_state *find_step(const run_state *run, const char *ref)
     return found;
 }
 
-static int find_named(checkpoint_state **out, const run_state *run, const char *ref)
+static int find_named(struct checkpoint_state **out, const struct run_state *run, const char *ref)
 {
-    const run_tag *tagged = run_find_tag(run, ref);
+    const struct run_tag *tagged = run_find_tag(run, ref);
     *out = tagged ? run_find(run, tagged->id) : find_step(run, ref);
     if (*out)
         return CKPT_OK;
@@ -261,19 +263,19 @@ bool refs_is_best(const char *address)
 }
 
 /* Up to the first '@', because metric names such as "pass@1" hold one. */
-run_name refs_run_name(const char *address)
+struct run_name refs_run_name(const char *address)
 {
-    run_name name;
+    struct run_name name;
     snprintf(name.text, sizeof name.text, "%.*s",
              (int)min_u64(strcspn(address, "@"), sizeof name.text - 1), address);
     return name;
 }
 
-int refs_resolve(resolved *out, state *now, const char *address, unsigned flags)
+int refs_resolve(struct resolved *out, struct state *now, const char *address, unsigned flags)
 {
-    *out = (resolved){0};
+    *out = (struct resolved){0};
     const char *at = strchr(address, '@'), *ref = at ? at + 1 : "latest";
-    const run_name name = refs_run_name(address);
+    const struct run_name name = refs_run_name(address);
     TRY(run_name_check(name.text));
 
     bool best = refs_is_best(address);
@@ -302,19 +304,19 @@ int refs_resolve(resolved *out, state *now, const char *address, unsigned flags)
     return rc;
 }
 
-int refs_find_attachment(resolved *found, const char *name)
+int refs_find_attachment(struct resolved *found, const char *name)
 {
-    const summary *owner = &found->saved->facts;
-    checkpoint_state *attached = run_find_attachment(found->run, owner->id, name);
+    const struct summary *owner = &found->saved->facts;
+    struct checkpoint_state *attached = run_find_attachment(found->run, owner->id, name);
     if (attached) {
         found->saved = attached;
         return CKPT_OK;
     }
-    buffer message = {0};
+    struct buffer message = {0};
     buffer_printf(&message,
                   "%s@%" PRId64 " has no attachment \"%s\" (attachments: ", found->run->name,
                   owner->step, name);
-    choices names = choices_begin(&message);
+    struct choices names = choices_begin(&message);
     VEC_EACH (each, &found->run->attachments)
         if (checkpoint_exists(each) && uid_equal(each->facts.parent, owner->id))
             choices_add(&names, each->facts.attachment);

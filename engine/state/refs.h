@@ -10,41 +10,42 @@ enum {
 };
 
 /* Both last until the state next changes. */
-typedef struct resolved {
-    run_state *run;
-    checkpoint_state *saved;
+struct resolved {
+    struct run_state *run;
+    struct checkpoint_state *saved;
     double score;  /* for "best": lower is better, whichever way the rule goes */
     bool in_doubt; /* for a step: the log is damaged, and may hide a later save of it */
-} resolved;
+};
 
 /* The run that an address names. One that is too long is cut short, and is then still too long. */
-typedef struct run_name {
+struct run_name {
     char text[CKPT_MAX_LABEL_BYTES + 2];
-} run_name;
+};
 
-run_name refs_run_name(const char *address);
+struct run_name refs_run_name(const char *address);
 
 /* CKPT_ENOTFOUND if there is no such run. */
-int refs_find_run(run_state **run, state *now, const char *name);
-int refs_resolve(resolved *out, state *now, const char *address, unsigned flags);
+int refs_find_run(struct run_state **run, struct state *now, const char *name);
+int refs_resolve(struct resolved *out, struct state *now, const char *address, unsigned flags);
 
 /* The run's held save that an address names by its step or id, or NULL. */
-const checkpoint_state *refs_find_held(const run_state *run, const char *address);
-bool refs_names_save(const char *address, const summary *facts, uid save);
+const struct checkpoint_state *refs_find_held(const struct run_state *run, const char *address);
+bool refs_names_save(const char *address, const struct summary *facts, struct uid save);
 
 /* Replaces the checkpoint that was resolved by its attachment of this name. */
-int refs_find_attachment(resolved *found, const char *name);
+int refs_find_attachment(struct resolved *found, const char *name);
 
 /* The run's lowest or highest rule for a metric, or with NULL its first one. `run` may be NULL. */
-int refs_best_rule(const ckpt_rule **rule, const run_state *run, policy rules, const char *metric);
+int refs_best_rule(const ckpt_rule **rule, const struct run_state *run, struct policy rules,
+                   const char *metric);
 
 /* CKPT_ENOTFOUND, saying "RUN@REF problem" and listing the run's steps and tags. */
-int refs_fail_unknown(const run_state *run, const char *ref, const char *problem);
+int refs_fail_unknown(const struct run_state *run, const char *ref, const char *problem);
 
 /* Appends the warning about a best rule whose metric no checkpoint has. It lists the run's metrics
  * and those that are `arriving` with a commit. */
-void refs_explain_unknown_metric(buffer *out, const run_state *run, const char *metric,
-                                 metric_set arriving);
+void refs_explain_unknown_metric(struct buffer *out, const struct run_state *run,
+                                 const char *metric, struct metric_set arriving);
 
 /* Whether an address means "latest". */
 bool refs_is_latest(const char *address);

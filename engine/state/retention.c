@@ -6,19 +6,19 @@
 
 #include <math.h>
 
-static bool rank_one(ranked *out, const summary *facts, const ckpt_rule *rule)
+static bool rank_one(struct ranked *out, const struct summary *facts, const ckpt_rule *rule)
 {
     const ckpt_metric *metric = metrics_find(facts->metrics, rule->metric);
     if (!metric || !isfinite(metric->value) || facts->step < rule->from_step)
         return false;
     double value = metric->value;
-    *out = (ranked){facts, value, rule->kind == CKPT_KEEP_LOWEST ? value : -value};
+    *out = (struct ranked){facts, value, rule->kind == CKPT_KEEP_LOWEST ? value : -value};
     return true;
 }
 
 static int compare_ranked(const void *a, const void *b)
 {
-    const ranked *x = a, *y = b;
+    const struct ranked *x = a, *y = b;
     if (x->score != y->score)
         return COMPARE(x->score, y->score);
     if (x->facts->step != y->facts->step)
@@ -28,17 +28,17 @@ static int compare_ranked(const void *a, const void *b)
     return COMPARE(x->facts->created_ms, y->facts->created_ms);
 }
 
-static void keep_top(ranking *all, const ckpt_rule *rule)
+static void keep_top(struct ranking *all, const ckpt_rule *rule)
 {
     VEC_SORT(all, compare_ranked);
     if (rule->count > 0)
         all->count = min_u64(all->count, (uint64_t)rule->count);
 }
 
-int retention_rank(ranking *out, const run_state *run, const ckpt_rule *rule)
+int retention_rank(struct ranking *out, const struct run_state *run, const ckpt_rule *rule)
 {
     out->count = 0;
-    ranked each;
+    struct ranked each;
     VEC_EACH (saved, &run->checkpoints)
         if (saved->state == CKPT_STATE_LIVE && rank_one(&each, &saved->facts, rule))
             TRY(VEC_PUSH(out, each));
@@ -47,33 +47,34 @@ int retention_rank(ranking *out, const run_state *run, const ckpt_rule *rule)
 }
 
 /* Whether something ranks no worse than the last of the best, or they have a slot free. */
-static bool makes_the_cut(const ranked *each, const ranking *best, const ckpt_rule *rule)
+static bool makes_the_cut(const struct ranked *each, const struct ranking *best,
+                          const ckpt_rule *rule)
 {
     return best->count == 0 || best->count != (uint64_t)rule->count ||
            compare_ranked(each, &best->items[best->count - 1]) <= 0;
 }
 
-int retention_would_rank(bool *would, const run_state *run, const ckpt_rule *rule, double value,
-                         int64_t step)
+int retention_would_rank(bool *would, const struct run_state *run, const ckpt_rule *rule,
+                         double value, int64_t step)
 {
     ckpt_metric metric = {rule->metric, value};
-    summary facts = {.step = step, .generation = UINT64_MAX, .metrics = {&metric, 1}};
-    ranking best = {0};
-    ranked each;
+    struct summary facts = {.step = step, .generation = UINT64_MAX, .metrics = {&metric, 1}};
+    struct ranking best = {0};
+    struct ranked each;
     int rc = run ? retention_rank(&best, run, rule) : CKPT_OK;
     *would = rc == CKPT_OK && rank_one(&each, &facts, rule) && makes_the_cut(&each, &best, rule);
     VEC_FREE(&best);
     return rc;
 }
 
-typedef struct court {
-    judgement *result;
-    const run_state *run;
-    const record *commit;
+struct court {
+    struct judgement *result;
+    const struct run_state *run;
+    const struct record *commit;
     int64_t now_ms;
-} court;
+};
 
-static void keep(verdict *each, size_t rule_index)
+static void keep(struct verdict *each, size_t rule_index)
 {
     each->reasons |= KEPT_BY_RULE;
     each->rules[rule_index / 64] |= (uint64_t)1 << rule_index % 64;
@@ -86,12 +87,12 @@ enum {
 
 /* Checkpoints of one step share a slot. It has room for as many as there are slots, so a job that
  * never counts on does not fill the disk. */
-static void keep_last(const court *at, size_t index, int64_t slots)
+static void keep_last(const struct court *at, size_t index, int64_t slots)
 {
     const int64_t slot_size = slots > SMALLEST_SLOT ? slots : SMALLEST_SLOT;
     int64_t counted_step = -1, room = 0;
     for (size_t i = at->result->verdicts.count; i-- > 0;) {
-        verdict *each = &at->result->verdicts.items[i];
+        struct verdict *each = &at->result->verdicts.items[i];
         bool has_slot = each->facts->step == counted_step;
         if (each->facts->best_only || (has_slot && room == 0))
             continue;
@@ -107,18 +108,18 @@ static void keep_last(const court *at, size_t index, int64_t slots)
     }
 }
 
-static bool ever_measured(const court *at, const char *metric)
+static bool ever_measured(const struct court *at, const char *metric)
 {
     return run_has_metric(at->run, metric) ||
            (at->commit && metrics_find(at->commit->said.facts.metrics, metric));
 }
 
-static int keep_best(const court *at, size_t index, const ckpt_rule *rule)
+static int keep_best(const struct court *at, size_t index, const ckpt_rule *rule)
 {
     bool unknown = !ever_measured(at, rule->metric);
-    ranking best = {0};
+    struct ranking best = {0};
     TRY(VEC_RESERVE(&best, at->result->verdicts.count));
-    ranked one;
+    struct ranked one;
     VEC_EACH (each, &at->result->verdicts)
         if (!each->damaged && rank_one(&one, each->facts, rule))
             best.items[best.count++] = one;
@@ -137,7 +138,7 @@ static int keep_best(const court *at, size_t index, const ckpt_rule *rule)
 }
 
 /* For the rules that judge each checkpoint by itself. */
-static bool keeps_alone(const court *at, const ckpt_rule *rule, const summary *facts)
+static bool keeps_alone(const struct court *at, const ckpt_rule *rule, const struct summary *facts)
 {
     if (rule->kind == CKPT_KEEP_UNMEASURED)
         return facts->step >= rule->from_step && !metrics_find(facts->metrics, rule->metric);
@@ -148,7 +149,7 @@ static bool keeps_alone(const court *at, const ckpt_rule *rule, const summary *f
     return (at->now_ms - facts->created_ms) / 1000 < rule->count;
 }
 
-static int apply_rule(const court *at, size_t index)
+static int apply_rule(const struct court *at, size_t index)
 {
     const ckpt_rule *rule = &at->result->rules.rules[index];
     if (rule->count > 0 && rule_ranks(rule))
@@ -163,15 +164,15 @@ static int apply_rule(const court *at, size_t index)
     return CKPT_OK;
 }
 
-static bool is_tagged(const court *at, const summary *facts)
+static bool is_tagged(const struct court *at, const struct summary *facts)
 {
-    label_list moved = at->commit ? at->commit->said.tags : (label_list){0};
+    struct label_list moved = at->commit ? at->commit->said.tags : (struct label_list){0};
     if (at->commit && facts == &at->commit->said.facts)
         return moved.count > 0;
     return run_stays_tagged(at->run, facts->id, moved);
 }
 
-static bool is_removed_by(const record *commit, uid id)
+static bool is_removed_by(const struct record *commit, struct uid id)
 {
     for (size_t i = 0; commit && i < commit->id_count; i++)
         if (uid_equal(commit->ids[i], id))
@@ -179,15 +180,15 @@ static bool is_removed_by(const record *commit, uid id)
     return false;
 }
 
-static int list_newcomer(const court *at, run_history *history)
+static int list_newcomer(const struct court *at, struct run_history *history)
 {
-    const summary *facts = &at->commit->said.facts;
-    TRY(VEC_PUSH(history, (past_checkpoint){facts, UINT64_MAX, 0}));
+    const struct summary *facts = &at->commit->said.facts;
+    TRY(VEC_PUSH(history, (struct past_checkpoint){facts, UINT64_MAX, 0}));
     return VEC_PUSH(&at->result->verdicts,
-                    (verdict){.facts = facts, .awaits_mirror = at->commit->awaits_mirror});
+                    (struct verdict){.facts = facts, .awaits_mirror = at->commit->awaits_mirror});
 }
 
-static int list_candidates(const court *at, run_history *history)
+static int list_candidates(const struct court *at, struct run_history *history)
 {
     bool arriving = at->commit != NULL;
     VEC_EACH (saved, &at->run->checkpoints) {
@@ -196,31 +197,31 @@ static int list_candidates(const court *at, run_history *history)
             arriving = false;
         }
         bool leaves = checkpoint_exists(saved) && is_removed_by(at->commit, saved->facts.id);
-        TRY(VEC_PUSH(history, (past_checkpoint){&saved->facts, saved->added_at,
-                                                leaves ? UINT64_MAX : saved->held.until}));
+        TRY(VEC_PUSH(history, (struct past_checkpoint){&saved->facts, saved->added_at,
+                                                       leaves ? UINT64_MAX : saved->held.until}));
         if (checkpoint_exists(saved) && !leaves)
             TRY(VEC_PUSH(&at->result->verdicts,
-                         (verdict){.facts = &saved->facts,
-                                   .damaged = saved->state == CKPT_STATE_DAMAGED,
-                                   .awaits_mirror = saved->awaits_mirror}));
+                         (struct verdict){.facts = &saved->facts,
+                                          .damaged = saved->state == CKPT_STATE_DAMAGED,
+                                          .awaits_mirror = saved->awaits_mirror}));
     }
     return arriving ? list_newcomer(at, history) : CKPT_OK;
 }
 
-static unsigned fallback_reasons(const fallbacks *found, uid id)
+static unsigned fallback_reasons(const struct fallbacks *found, struct uid id)
 {
     return (uid_equal(id, found->before_rollback) ? KEPT_BEFORE_ROLLBACK : 0) |
            (uid_equal(id, found->before_fewer_parts) ? KEPT_BEFORE_FEWER_PARTS : 0) |
            (uid_equal(id, found->before_non_finite) ? KEPT_BEFORE_NON_FINITE : 0);
 }
 
-int retention_judge(judgement *out, const state *now, const run_state *run, const record *commit,
-                    int64_t now_ms)
+int retention_judge(struct judgement *out, const struct state *now, const struct run_state *run,
+                    const struct record *commit, int64_t now_ms)
 {
-    *out = (judgement){.rules = commit && commit->sets_policy ? commit->rules : run->rules};
-    court at = {out, run, commit, now_ms};
-    run_history history = {0};
-    fallbacks found = {0};
+    *out = (struct judgement){.rules = commit && commit->sets_policy ? commit->rules : run->rules};
+    struct court at = {out, run, commit, now_ms};
+    struct run_history history = {0};
+    struct fallbacks found = {0};
     int rc = list_candidates(&at, &history);
     if (rc == CKPT_OK && out->rules.count > 0)
         rc = fallbacks_find(&found, &history);
@@ -229,7 +230,7 @@ int retention_judge(judgement *out, const state *now, const run_state *run, cons
     out->non_finite_metric = found.metric;
     bool latest_found = false;
     for (size_t i = out->verdicts.count; i-- > 0;) {
-        verdict *each = &out->verdicts.items[i];
+        struct verdict *each = &out->verdicts.items[i];
         each->reasons = (out->rules.count == 0 ? KEPT_WITHOUT_POLICY : 0) |
                         (latest_found ? 0 : KEPT_AS_LATEST) |
                         (each->awaits_mirror ? KEPT_FOR_MIRROR : 0) |
@@ -243,7 +244,8 @@ int retention_judge(judgement *out, const state *now, const run_state *run, cons
     return CKPT_OK;
 }
 
-bool retention_is_lasting(const state *now, const run_state *run, const summary *facts)
+bool retention_is_lasting(const struct state *now, const struct run_state *run,
+                          const struct summary *facts)
 {
     for (size_t i = 0; i < run->rules.count; i++) {
         const ckpt_rule *rule = &run->rules.rules[i];
@@ -251,11 +253,11 @@ bool retention_is_lasting(const state *now, const run_state *run, const summary 
                              : rule->kind == CKPT_KEEP_EVERY && facts->step % rule->count == 0)
             return true;
     }
-    return run->rules.count == 0 || run_stays_tagged(run, facts->id, (label_list){0}) ||
+    return run->rules.count == 0 || run_stays_tagged(run, facts->id, (struct label_list){0}) ||
            state_is_base(now, facts->id);
 }
 
-void verdict_explain(buffer *out, const judgement *result, const verdict *each)
+void verdict_explain(struct buffer *out, const struct judgement *result, const struct verdict *each)
 {
     static const char *const reasons[] = {"no policy",
                                           "latest",

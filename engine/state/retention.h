@@ -4,23 +4,25 @@
 
 #include "engine/state/state.h"
 
-typedef struct ranked {
-    const summary *facts;
+struct ranked {
+    const struct summary *facts;
     double value;
     double score; /* the value, negated if higher is better */
-} ranked;
+};
 
-typedef VEC(ranked) ranking;
+struct ranking {
+    VEC_MEMBERS(struct ranked);
+};
 
 /* The run's whole checkpoints that a lowest or highest rule can rank, best first; ties go to the
  * earlier step. It holds at most the rule's count, unless that is 0. */
-int retention_rank(ranking *out, const run_state *run, const ckpt_rule *rule);
+int retention_rank(struct ranking *out, const struct run_state *run, const ckpt_rule *rule);
 
 /* Whether a new checkpoint with this value would be among those. */
-int retention_would_rank(bool *would, const run_state *run, const ckpt_rule *rule, double value,
-                         int64_t step);
+int retention_would_rank(bool *would, const struct run_state *run, const ckpt_rule *rule,
+                         double value, int64_t step);
 
-typedef enum keep_reason {
+enum keep_reason {
     KEPT_WITHOUT_POLICY = 1 << 0,
     KEPT_AS_LATEST = 1 << 1,
     KEPT_AS_TAGGED = 1 << 2,
@@ -30,34 +32,36 @@ typedef enum keep_reason {
     KEPT_BEFORE_FEWER_PARTS = 1 << 6,
     KEPT_BEFORE_NON_FINITE = 1 << 7,
     KEPT_BY_RULE = 1 << 8
-} keep_reason;
+};
 
-typedef struct verdict {
-    const summary *facts;
+struct verdict {
+    const struct summary *facts;
     bool damaged, awaits_mirror;
     unsigned reasons;                    /* none means remove */
     uint64_t rules[CKPT_MAX_RULES / 64]; /* a bit for each rule that keeps it */
-} verdict;
+};
 
-typedef struct judgement {
-    policy rules;
-    VEC(verdict) verdicts; /* oldest first */
+struct judgement {
+    struct policy rules;
+    VEC(struct verdict) verdicts; /* oldest first */
     /* A metric that a best rule names and no checkpoint has ever had. It is probably a typing
      * mistake, so that rule keeps all that it might have ranked. One that a hold rule awaits is
      * merely late, and is not reported. */
     const char *unknown_metric;
     const char *non_finite_metric; /* for KEPT_BEFORE_NON_FINITE */
-} judgement;
+};
 
 /* Judges the run as it is, or as it would be after `commit` if that is not NULL. The result points
  * into both. Free `verdicts`, even after a failure. */
-int retention_judge(judgement *out, const state *now, const run_state *run, const record *commit,
-                    int64_t now_ms);
+int retention_judge(struct judgement *out, const struct state *now, const struct run_state *run,
+                    const struct record *commit, int64_t now_ms);
 
 /* Whether no number of later saves would make the policy remove a checkpoint. */
-bool retention_is_lasting(const state *now, const run_state *run, const summary *facts);
+bool retention_is_lasting(const struct state *now, const struct run_state *run,
+                          const struct summary *facts);
 
 /* Appends what keeps a checkpoint: "latest, keep-last 3". */
-void verdict_explain(buffer *out, const judgement *result, const verdict *each);
+void verdict_explain(struct buffer *out, const struct judgement *result,
+                     const struct verdict *each);
 
 #endif

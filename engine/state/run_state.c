@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-checkpoint_state *run_find(const run_state *run, uid id)
+struct checkpoint_state *run_find(const struct run_state *run, struct uid id)
 {
     for (size_t i = run->checkpoints.count; i-- > 0;)
         if (uid_equal(run->checkpoints.items[i].facts.id, id))
@@ -17,7 +17,8 @@ checkpoint_state *run_find(const run_state *run, uid id)
     return NULL;
 }
 
-checkpoint_state *run_find_attachment(const run_state *run, uid owner, const char *name)
+struct checkpoint_state *run_find_attachment(const struct run_state *run, struct uid owner,
+                                             const char *name)
 {
     VEC_EACH (attached, &run->attachments)
         if (checkpoint_exists(attached) && uid_equal(attached->facts.parent, owner) &&
@@ -26,7 +27,7 @@ checkpoint_state *run_find_attachment(const run_state *run, uid owner, const cha
     return NULL;
 }
 
-checkpoint_state *run_find_held(const run_state *run, uid save)
+struct checkpoint_state *run_find_held(const struct run_state *run, struct uid save)
 {
     VEC_EACH (each, &run->held_saves)
         if (uid_equal(each->held.save, save))
@@ -35,7 +36,7 @@ checkpoint_state *run_find_held(const run_state *run, uid save)
 }
 
 /* The index at which a tag is, or would be. */
-static size_t tag_index(const run_state *run, const char *name)
+static size_t tag_index(const struct run_state *run, const char *name)
 {
     size_t low = 0, high = run->tags.count;
     while (low < high) {
@@ -48,14 +49,14 @@ static size_t tag_index(const run_state *run, const char *name)
     return low;
 }
 
-const run_tag *run_find_tag(const run_state *run, const char *name)
+const struct run_tag *run_find_tag(const struct run_state *run, const char *name)
 {
     size_t at = tag_index(run, name);
     bool found = at < run->tags.count && strcmp(run->tags.items[at].name, name) == 0;
     return found ? &run->tags.items[at] : NULL;
 }
 
-bool run_stays_tagged(const run_state *run, uid id, label_list moving)
+bool run_stays_tagged(const struct run_state *run, struct uid id, struct label_list moving)
 {
     VEC_EACH (each, &run->tags)
         if (uid_equal(each->id, id) && !labels_contain(moving, each->name))
@@ -63,17 +64,17 @@ bool run_stays_tagged(const run_state *run, uid id, label_list moving)
     return false;
 }
 
-const checkpoint_state *run_last(const run_state *run, bool whole)
+const struct checkpoint_state *run_last(const struct run_state *run, bool whole)
 {
     for (size_t i = run->checkpoints.count; i-- > 0;) {
-        const checkpoint_state *saved = &run->checkpoints.items[i];
+        const struct checkpoint_state *saved = &run->checkpoints.items[i];
         if (whole ? saved->state == CKPT_STATE_LIVE : checkpoint_exists(saved))
             return saved;
     }
     return NULL;
 }
 
-bool run_has_metric(const run_state *run, const char *metric)
+bool run_has_metric(const struct run_state *run, const char *metric)
 {
     VEC_EACH (saved, &run->checkpoints)
         if (metrics_find(saved->facts.metrics, metric))
@@ -81,29 +82,29 @@ bool run_has_metric(const run_state *run, const char *metric)
     return false;
 }
 
-bool summary_is_after(const summary *a, const summary *b)
+bool summary_is_after(const struct summary *a, const struct summary *b)
 {
     if (a->generation != b->generation)
         return a->generation > b->generation;
     return a->step != b->step ? a->step > b->step : a->revision > b->revision;
 }
 
-bool summary_supersedes(const summary *later, const summary *held)
+bool summary_supersedes(const struct summary *later, const struct summary *held)
 {
     return uid_equal(later->id, held->id) ||
            (!*later->attachment && later->generation >= held->generation &&
             later->step > held->step);
 }
 
-uid run_lineage(const run_state *run)
+struct uid run_lineage(const struct run_state *run)
 {
     if (run->checkpoints.count == 0)
-        return (uid){0};
-    const summary *last = &run->checkpoints.items[run->checkpoints.count - 1].facts;
+        return (struct uid){0};
+    const struct summary *last = &run->checkpoints.items[run->checkpoints.count - 1].facts;
     return uid_is_set(last->lineage) ? last->lineage : run->checkpoints.items[0].facts.id;
 }
 
-bool run_has_committed(const run_state *run, uid save)
+bool run_has_committed(const struct run_state *run, struct uid save)
 {
     VEC_EACH (saved, &run->checkpoints)
         if (uid_equal(saved->held.save, save) || uid_equal(saved->facts.id, save))
@@ -117,7 +118,8 @@ bool run_has_committed(const run_state *run, uid save)
     return false;
 }
 
-int run_each_ended_save(const run_state *run, int (*visit)(void *arg, uid save), void *arg)
+int run_each_ended_save(const struct run_state *run, int (*visit)(void *arg, struct uid save),
+                        void *arg)
 {
     VEC_EACH (saved, &run->checkpoints)
         TRY(visit(arg, saved->held.save));
@@ -130,25 +132,27 @@ int run_each_ended_save(const run_state *run, int (*visit)(void *arg, uid save),
     return CKPT_OK;
 }
 
-static int stop_if_same(void *wanted, uid save)
+static int stop_if_same(void *wanted, struct uid save)
 {
-    return uid_equal(*(uid *)wanted, save) ? CKPT_EEXISTS : CKPT_OK;
+    return uid_equal(*(struct uid *)wanted, save) ? CKPT_EEXISTS : CKPT_OK;
 }
 
-bool run_has_ended(const run_state *run, uid save)
+bool run_has_ended(const struct run_state *run, struct uid save)
 {
     return run_each_ended_save(run, stop_if_same, &save) != CKPT_OK;
 }
 
-static const pack_ref *held_at(const holding *held, pack_id pack, uint64_t number)
+static const struct pack_ref *held_at(const struct holding *held, struct pack_id pack,
+                                      uint64_t number)
 {
     bool live = held->since < number && (held->until == 0 || held->until > number);
     return live ? packs_find(held->packs, held->pack_count, pack) : NULL;
 }
 
-const pack_ref *run_pack_held_at(const run_state *run, pack_id pack, uint64_t number)
+const struct pack_ref *run_pack_held_at(const struct run_state *run, struct pack_id pack,
+                                        uint64_t number)
 {
-    const pack_ref *found = NULL;
+    const struct pack_ref *found = NULL;
     for (size_t i = run->checkpoints.count; !found && i-- > 0;)
         found = held_at(&run->checkpoints.items[i].held, pack, number);
     for (size_t i = 0; !found && i < run->attachments.count; i++)
@@ -158,7 +162,7 @@ const pack_ref *run_pack_held_at(const run_state *run, pack_id pack, uint64_t nu
     return found;
 }
 
-static int copy_packs(holding *held, const pack_ref *packs, size_t count)
+static int copy_packs(struct holding *held, const struct pack_ref *packs, size_t count)
 {
     if (count == 0)
         return CKPT_OK;
@@ -171,7 +175,7 @@ static int copy_packs(holding *held, const pack_ref *packs, size_t count)
 }
 
 /* Hands the holding's packs to the list that cleanup works from. */
-static int retire(run_state *run, holding *held, uint64_t number)
+static int retire(struct run_state *run, struct holding *held, uint64_t number)
 {
     held->until = number;
     TRY(VEC_PUSH(&run->retiring, *held));
@@ -180,7 +184,7 @@ static int retire(run_state *run, holding *held, uint64_t number)
     return CKPT_OK;
 }
 
-static void drop_tags(run_state *run, const char *name, uid id)
+static void drop_tags(struct run_state *run, const char *name, struct uid id)
 {
     size_t kept = 0;
     VEC_EACH (each, &run->tags)
@@ -189,10 +193,10 @@ static void drop_tags(run_state *run, const char *name, uid id)
     run->tags.count = kept;
 }
 
-static int set_tags(run_state *run, label_list names, uid id)
+static int set_tags(struct run_state *run, struct label_list names, struct uid id)
 {
     for (size_t i = 0; i < names.count; i++) {
-        run_tag *known = (run_tag *)run_find_tag(run, names.items[i]);
+        struct run_tag *known = (struct run_tag *)run_find_tag(run, names.items[i]);
         if (known) {
             known->id = id;
             continue;
@@ -201,15 +205,15 @@ static int set_tags(run_state *run, label_list names, uid id)
         TRY(name ? VEC_RESERVE(&run->tags, 1) : CKPT_ENOMEM);
         size_t at = tag_index(run, name);
         memmove(run->tags.items + at + 1, run->tags.items + at,
-                (run->tags.count++ - at) * sizeof(run_tag));
-        run->tags.items[at] = (run_tag){name, id};
+                (run->tags.count++ - at) * sizeof(struct run_tag));
+        run->tags.items[at] = (struct run_tag){name, id};
     }
     return CKPT_OK;
 }
 
-static int insert(checkpoint_state **out, run_state *run, const summary *facts)
+static int insert(struct checkpoint_state **out, struct run_state *run, const struct summary *facts)
 {
-    checkpoint_state added = {0};
+    struct checkpoint_state added = {0};
     TRY(summary_copy(&added.facts, facts, &run->memory));
     if (*facts->attachment) {
         TRY(VEC_PUSH(&run->attachments, added));
@@ -217,7 +221,7 @@ static int insert(checkpoint_state **out, run_state *run, const summary *facts)
         return CKPT_OK;
     }
     TRY(VEC_PUSH(&run->checkpoints, added));
-    checkpoint_state *at = &run->checkpoints.items[run->checkpoints.count - 1];
+    struct checkpoint_state *at = &run->checkpoints.items[run->checkpoints.count - 1];
     for (; at > run->checkpoints.items && summary_is_after(&at[-1].facts, facts); at--)
         at[0] = at[-1];
     *at = added;
@@ -225,9 +229,9 @@ static int insert(checkpoint_state **out, run_state *run, const summary *facts)
     return CKPT_OK;
 }
 
-static int apply_hold(run_state *run, const record *change)
+static int apply_hold(struct run_state *run, const struct record *change)
 {
-    checkpoint_state added = {
+    struct checkpoint_state added = {
         .changed_at = change->number, .root = change->root, .held.save = change->save};
     TRY(summary_copy(&added.facts, &change->said.facts, &run->memory));
     TRY(VEC_PUSH(&run->held_saves, added));
@@ -236,32 +240,32 @@ static int apply_hold(run_state *run, const record *change)
 }
 
 /* Takes a save off the list of those that are held, if it is there, and gives its holding. */
-static holding take_held(run_state *run, uid save)
+static struct holding take_held(struct run_state *run, struct uid save)
 {
-    checkpoint_state *found = run_find_held(run, save);
+    struct checkpoint_state *found = run_find_held(run, save);
     if (!found)
-        return (holding){.save = save};
-    holding taken = found->held;
+        return (struct holding){.save = save};
+    struct holding taken = found->held;
     size_t later = --run->held_saves.count - (size_t)(found - run->held_saves.items);
     memmove(found, found + 1, later * sizeof *found);
     return taken;
 }
 
-static int apply_abort(run_state *run, uid save, uint64_t number)
+static int apply_abort(struct run_state *run, struct uid save, uint64_t number)
 {
-    holding ended = take_held(run, save);
+    struct holding ended = take_held(run, save);
     int rc = retire(run, &ended, number);
     mem_free(ended.packs);
     return rc;
 }
 
-static int apply_commit(run_state *run, const record *change)
+static int apply_commit(struct run_state *run, const struct record *change)
 {
-    const summary *facts = &change->said.facts;
+    const struct summary *facts = &change->said.facts;
     mem_free(take_held(run, change->save).packs);
     for (size_t i = 0; i < change->superseded_count; i++)
         TRY(apply_abort(run, change->superseded[i], change->number));
-    checkpoint_state *saved = run_find(run, facts->id);
+    struct checkpoint_state *saved = run_find(run, facts->id);
     if (saved && !change->replaces)
         return CKPT_OK; /* an id must name one checkpoint, or a removal could strike another */
     if (!saved) {
@@ -282,17 +286,18 @@ static int apply_commit(run_state *run, const record *change)
     saved->metadata_at = *change->said.metadata ? change->number : 0;
     saved->changed_at = change->number;
     saved->root = change->root;
-    saved->held = (holding){.save = change->save, .since = change->number};
+    saved->held = (struct holding){.save = change->save, .since = change->number};
     run->generation = max_u64(run->generation, facts->generation);
     return copy_packs(&saved->held, change->packs, change->pack_count);
 }
 
-static int apply_to_checkpoint(run_state *run, checkpoint_state *saved, const record *change)
+static int apply_to_checkpoint(struct run_state *run, struct checkpoint_state *saved,
+                               const struct record *change)
 {
     saved->changed_at = change->number;
     if (change->kind == RECORD_UPDATE) {
         for (size_t i = 0; i < change->untags.count; i++)
-            drop_tags(run, change->untags.items[i], (uid){0});
+            drop_tags(run, change->untags.items[i], (struct uid){0});
         saved->facts.best_only &= !change->promotes;
         TRY(metrics_merge(&saved->facts.metrics, change->metrics, &run->memory));
         return set_tags(run, change->tags, saved->facts.id);
@@ -313,7 +318,7 @@ static int apply_to_checkpoint(run_state *run, checkpoint_state *saved, const re
     return retire(run, &saved->held, change->number);
 }
 
-static int apply_policies(run_state *run, const record *change)
+static int apply_policies(struct run_state *run, const struct record *change)
 {
     if (change->sets_policy) {
         run->has_policy = true;
@@ -326,7 +331,7 @@ static int apply_policies(run_state *run, const record *change)
                        &run->memory);
 }
 
-int run_apply(run_state *run, const record *change)
+int run_apply(struct run_state *run, const struct record *change)
 {
     TRY(apply_policies(run, change));
     if (change->kind == RECORD_ABORT)
@@ -336,20 +341,20 @@ int run_apply(run_state *run, const record *change)
     if (change->kind == RECORD_BEGIN) {
         run->generation = max_u64(run->generation, change->generation);
         for (size_t i = 0; i < change->id_count; i++)
-            TRY(retire(run, &(holding){.save = change->ids[i]}, change->number));
+            TRY(retire(run, &(struct holding){.save = change->ids[i]}, change->number));
         return CKPT_OK;
     }
     if (change->kind == RECORD_COMMIT)
         TRY(apply_commit(run, change));
     for (size_t i = 0; i < change->id_count; i++) {
-        checkpoint_state *saved = run_find(run, change->ids[i]);
+        struct checkpoint_state *saved = run_find(run, change->ids[i]);
         if (saved)
             TRY(apply_to_checkpoint(run, saved, change));
     }
     return CKPT_OK;
 }
 
-int run_forget_swept(run_state *run, uint64_t swept)
+int run_forget_swept(struct run_state *run, uint64_t swept)
 {
     TRY(VEC_RESERVE(&run->swept, run->retiring.count));
     size_t kept = 0;
@@ -365,7 +370,7 @@ int run_forget_swept(run_state *run, uint64_t swept)
     return CKPT_OK;
 }
 
-static void encode_holding(buffer *out, const holding *held)
+static void encode_holding(struct buffer *out, const struct holding *held)
 {
     buffer_put(out, &held->save, sizeof held->save);
     buffer_put_varint(out, held->since);
@@ -373,7 +378,7 @@ static void encode_holding(buffer *out, const holding *held)
     packs_encode(out, held->packs, held->pack_count);
 }
 
-static void encode_checkpoint(buffer *out, const checkpoint_state *saved)
+static void encode_checkpoint(struct buffer *out, const struct checkpoint_state *saved)
 {
     summary_encode(out, &saved->facts);
     buffer_put_varint(out, saved->state);
@@ -387,7 +392,7 @@ static void encode_checkpoint(buffer *out, const checkpoint_state *saved)
     buffer_put_varint(out, saved->added_at);
 }
 
-void run_encode(buffer *out, const run_state *run)
+void run_encode(struct buffer *out, const struct run_state *run)
 {
     buffer_put_varint(out, run->generation);
     policy_encode(out, run->rules);
@@ -405,7 +410,7 @@ void run_encode(buffer *out, const run_state *run)
     VEC_EACH (held, &run->retiring)
         encode_holding(out, held);
     buffer_put_varint(out, run->swept.count);
-    buffer_put(out, run->swept.items, run->swept.count * sizeof(uid));
+    buffer_put(out, run->swept.items, run->swept.count * sizeof(struct uid));
     buffer_put_varint(out, run->has_policy);
     buffer_put_varint(out, run->job_policy);
     policy_encode(out, run->job_rules);
@@ -414,21 +419,22 @@ void run_encode(buffer *out, const run_state *run)
         encode_checkpoint(out, each);
 }
 
-static int decode_holding(cursor *in, holding *held)
+static int decode_holding(struct cursor *in, struct holding *held)
 {
-    *held = (holding){0};
+    *held = (struct holding){0};
     cursor_get(in, &held->save, sizeof held->save);
     held->since = cursor_varint(in, INT64_MAX);
     held->until = cursor_varint(in, INT64_MAX);
-    arena scratch = {0};
+    struct arena scratch = {0};
     size_t count;
-    const pack_ref *packs = packs_decode(in, &count, &scratch);
+    const struct pack_ref *packs = packs_decode(in, &count, &scratch);
     int rc = copy_packs(held, packs, count);
     arena_free(&scratch);
     return rc;
 }
 
-static int decode_checkpoint(cursor *in, checkpoint_state *saved, arena *memory)
+static int decode_checkpoint(struct cursor *in, struct checkpoint_state *saved,
+                             struct arena *memory)
 {
     summary_decode(in, &saved->facts, memory);
     saved->state = (ckpt_state)cursor_varint(in, CKPT_STATE_REMOVED);
@@ -443,23 +449,23 @@ static int decode_checkpoint(cursor *in, checkpoint_state *saved, arena *memory)
     return CKPT_OK;
 }
 
-static int decode_committed(cursor *in, run_state *run, map *ids)
+static int decode_committed(struct cursor *in, struct run_state *run, struct map *ids)
 {
     TRY(VEC_RESERVE(&run->checkpoints, 1));
     TRY(VEC_RESERVE(&run->attachments, 1));
-    checkpoint_state saved;
+    struct checkpoint_state saved;
     TRY(decode_checkpoint(in, &saved, &run->memory));
     if (*saved.facts.attachment)
         run->attachments.items[run->attachments.count++] = saved;
     else
         run->checkpoints.items[run->checkpoints.count++] = saved;
-    cursor_require(in, !map_get(ids, &saved.facts.id, sizeof(uid)));
-    return map_mark(ids, &saved.facts.id, sizeof(uid));
+    cursor_require(in, !map_get(ids, &saved.facts.id, sizeof(struct uid)));
+    return map_mark(ids, &saved.facts.id, sizeof(struct uid));
 }
 
-static int decode_checkpoints(cursor *in, run_state *run)
+static int decode_checkpoints(struct cursor *in, struct run_state *run)
 {
-    map ids = {0};
+    struct map ids = {0};
     size_t left = cursor_varint(in, in->left);
     int rc = CKPT_OK;
     for (; left > 0 && rc == CKPT_OK && in->status == CKPT_OK; left--)
@@ -468,10 +474,10 @@ static int decode_checkpoints(cursor *in, run_state *run)
     return rc;
 }
 
-static int decode_second_version(cursor *in, run_state *run)
+static int decode_second_version(struct cursor *in, struct run_state *run)
 {
     run->has_policy = cursor_varint(in, 1);
-    run->job_policy = (job_policy_state)cursor_varint(in, JOB_POLICY_UNRECORDED);
+    run->job_policy = (enum job_policy_state)cursor_varint(in, JOB_POLICY_UNRECORDED);
     run->job_rules = policy_decode(in, &run->memory);
     for (size_t left = cursor_varint(in, in->left); left > 0 && in->status == CKPT_OK; left--) {
         TRY(VEC_RESERVE(&run->held_saves, 1));
@@ -480,13 +486,13 @@ static int decode_second_version(cursor *in, run_state *run)
     return CKPT_OK;
 }
 
-int run_decode(run_state *run, cursor in)
+int run_decode(struct run_state *run, struct cursor in)
 {
     run->generation = cursor_varint(&in, INT64_MAX);
     run->rules = policy_decode(&in, &run->memory);
     TRY(decode_checkpoints(&in, run));
     for (size_t left = cursor_varint(&in, in.left / 17); left > 0; left--) {
-        run_tag each = {.name = cursor_text(&in, &run->memory)};
+        struct run_tag each = {.name = cursor_text(&in, &run->memory)};
         cursor_get(&in, &each.id, sizeof each.id);
         TRY(VEC_PUSH(&run->tags, each));
     }
@@ -494,8 +500,8 @@ int run_decode(run_state *run, cursor in)
         TRY(VEC_RESERVE(&run->retiring, 1));
         TRY(decode_holding(&in, &run->retiring.items[run->retiring.count++]));
     }
-    for (size_t left = cursor_varint(&in, in.left / sizeof(uid)); left > 0; left--) {
-        uid save;
+    for (size_t left = cursor_varint(&in, in.left / sizeof(struct uid)); left > 0; left--) {
+        struct uid save;
         cursor_get(&in, &save, sizeof save);
         TRY(VEC_PUSH(&run->swept, save));
     }
@@ -508,7 +514,7 @@ int run_decode(run_state *run, cursor in)
     return cursor_finish(&in);
 }
 
-void run_free(run_state *run)
+void run_free(struct run_state *run)
 {
     VEC_EACH (saved, &run->checkpoints)
         mem_free(saved->held.packs);
@@ -525,5 +531,5 @@ void run_free(run_state *run)
     VEC_FREE(&run->retiring);
     VEC_FREE(&run->swept);
     arena_free(&run->memory);
-    *run = (run_state){.name = run->name};
+    *run = (struct run_state){.name = run->name};
 }

@@ -9,7 +9,7 @@ enum {
 };
 
 /* The index at which a run is, or would be. */
-static size_t run_index(const state *now, const char *name, bool *found)
+static size_t run_index(const struct state *now, const char *name, bool *found)
 {
     size_t low = 0, high = now->runs.count;
     while (low < high) {
@@ -23,35 +23,35 @@ static size_t run_index(const state *now, const char *name, bool *found)
     return low;
 }
 
-static int find_or_add_slot(run_slot **out, state *now, const char *name)
+static int find_or_add_slot(struct run_slot **out, struct state *now, const char *name)
 {
     bool found;
     size_t at = run_index(now, name, &found);
     if (!found) {
-        run_slot *slot = arena_alloc(&now->memory, 1, sizeof *slot);
+        struct run_slot *slot = arena_alloc(&now->memory, 1, sizeof *slot);
         const char *copy = slot ? arena_strdup(&now->memory, name) : NULL;
         TRY(copy ? VEC_RESERVE(&now->runs, 1) : CKPT_ENOMEM);
         slot->run.name = copy;
         memmove(now->runs.items + at + 1, now->runs.items + at,
-                (now->runs.count++ - at) * sizeof(run_slot *));
+                (now->runs.count++ - at) * sizeof(struct run_slot *));
         now->runs.items[at] = slot;
     }
     *out = now->runs.items[at];
     return CKPT_OK;
 }
 
-static void drop_waiting(run_slot *slot)
+static void drop_waiting(struct run_slot *slot)
 {
     VEC_EACH (object, &slot->waiting)
         buffer_free(object);
     VEC_FREE(&slot->waiting);
 }
 
-static int decode_slot(run_slot *slot)
+static int decode_slot(struct run_slot *slot)
 {
     TRY(run_decode(&slot->run, slot->encoded));
     VEC_EACH (object, &slot->waiting) {
-        record change;
+        struct record change;
         TRY(record_decode(&change, object));
         int rc = run_apply(&slot->run, &change);
         record_free(&change);
@@ -60,7 +60,7 @@ static int decode_slot(run_slot *slot)
     return CKPT_OK;
 }
 
-int state_open_run(run_state **run, const state *now, run_slot *slot)
+int state_open_run(struct run_state **run, const struct state *now, struct run_slot *slot)
 {
     *run = &slot->run;
     if (slot->encoded.at) {
@@ -75,7 +75,7 @@ int state_open_run(run_state **run, const state *now, run_slot *slot)
     return run_forget_swept(*run, now->swept);
 }
 
-int state_find_run(run_state **run, state *now, const char *name)
+int state_find_run(struct run_state **run, struct state *now, const char *name)
 {
     bool found;
     size_t at = run_index(now, name, &found);
@@ -83,15 +83,15 @@ int state_find_run(run_state **run, state *now, const char *name)
     return found ? state_open_run(run, now, now->runs.items[at]) : CKPT_OK;
 }
 
-int state_open_all(state *now)
+int state_open_all(struct state *now)
 {
-    run_state *run;
+    struct run_state *run;
     VEC_EACH (slot, &now->runs)
         TRY(state_open_run(&run, now, *slot));
     return CKPT_OK;
 }
 
-const open_save *state_find_open(const state *now, uid save)
+const struct open_save *state_find_open(const struct state *now, struct uid save)
 {
     VEC_EACH (open, &now->open)
         if (uid_equal(open->save, save))
@@ -99,7 +99,7 @@ const open_save *state_find_open(const state *now, uid save)
     return NULL;
 }
 
-bool state_is_base(const state *now, uid id)
+bool state_is_base(const struct state *now, struct uid id)
 {
     VEC_EACH (use, &now->bases)
         if (uid_equal(use->base, id))
@@ -110,7 +110,7 @@ bool state_is_base(const state *now, uid id)
     return false;
 }
 
-bool state_is_pinned(const state *now, const holding *held)
+bool state_is_pinned(const struct state *now, const struct holding *held)
 {
     VEC_EACH (open, &now->open)
         if (held->since != 0 && held->since < open->began_at && open->began_at < held->until)
@@ -118,7 +118,7 @@ bool state_is_pinned(const state *now, const holding *held)
     return false;
 }
 
-uint64_t state_sweepable(const state *now)
+uint64_t state_sweepable(const struct state *now)
 {
     uint64_t limit = now->number;
     VEC_EACH (open, &now->open)
@@ -126,7 +126,7 @@ uint64_t state_sweepable(const state *now)
     return limit;
 }
 
-int state_require_whole(const state *now, const char *what)
+int state_require_whole(const struct state *now, const char *what)
 {
     if (now->broken_at == 0)
         return CKPT_OK;
@@ -136,23 +136,23 @@ int state_require_whole(const state *now, const char *what)
                 now->broken_at, what);
 }
 
-static void close_save(state *now, uid save)
+static void close_save(struct state *now, struct uid save)
 {
-    open_save *open = (open_save *)state_find_open(now, save);
+    struct open_save *open = (struct open_save *)state_find_open(now, save);
     if (open)
         *open = now->open.items[--now->open.count];
 }
 
-static void release_base(state *now, uid user)
+static void release_base(struct state *now, struct uid user)
 {
     for (size_t i = now->bases.count; i-- > 0;)
         if (uid_equal(now->bases.items[i].user, user))
             now->bases.items[i] = now->bases.items[--now->bases.count];
 }
 
-static int apply_to_places(state *now, const record *change)
+static int apply_to_places(struct state *now, const struct record *change)
 {
-    for (const location *place = change->damaged;
+    for (const struct location *place = change->damaged;
          place && place < change->damaged + change->damaged_count; place++) {
         if (change->kind == RECORD_DAMAGE)
             TRY(VEC_PUSH(&now->damaged, *place));
@@ -163,9 +163,9 @@ static int apply_to_places(state *now, const record *change)
     return CKPT_OK;
 }
 
-static int apply_to_store(state *now, const record *change, const char *run)
+static int apply_to_store(struct state *now, const struct record *change, const char *run)
 {
-    const summary *facts = &change->said.facts;
+    const struct summary *facts = &change->said.facts;
     bool commits = change->kind == RECORD_COMMIT, holds = change->kind == RECORD_HOLD;
     bool ends_things = change->kind == RECORD_BEGIN || commits || change->kind == RECORD_REMOVE;
     if (change->kind == RECORD_ABORT || change->replaces || change->superseded_count > 0 ||
@@ -178,7 +178,8 @@ static int apply_to_store(state *now, const record *change, const char *run)
     for (size_t i = 0; i < change->superseded_count; i++)
         release_base(now, change->superseded[i]);
     if ((commits || holds) && uid_is_set(facts->base))
-        TRY(VEC_PUSH(&now->bases, (base_use){holds ? change->save : facts->id, facts->base}));
+        TRY(VEC_PUSH(&now->bases,
+                     (struct base_use){holds ? change->save : facts->id, facts->base}));
     for (size_t i = 0; ends_things && i < change->id_count; i++) {
         if (change->kind == RECORD_BEGIN)
             close_save(now, change->ids[i]);
@@ -186,42 +187,45 @@ static int apply_to_store(state *now, const record *change, const char *run)
             release_base(now, change->ids[i]);
     }
     if (change->kind == RECORD_BEGIN)
-        TRY(VEC_PUSH(&now->open, (open_save){change->save, run, change->number, change->generation,
-                                             change->time_ms, change->lease_ms, change->base}));
+        TRY(VEC_PUSH(&now->open,
+                     (struct open_save){change->save, run, change->number, change->generation,
+                                        change->time_ms, change->lease_ms, change->base}));
     now->swept = max_u64(now->swept, change->swept);
     return apply_to_places(now, change);
 }
 
-static int apply_to_run(state *now, run_slot *slot, const record *change, const buffer *object)
+static int apply_to_run(struct state *now, struct run_slot *slot, const struct record *change,
+                        const struct buffer *object)
 {
     slot->changed_at = change->number;
     if (object && slot->encoded.at && slot->waiting.count < MAX_WAITING) {
-        TRY(VEC_PUSH(&slot->waiting, (buffer){0}));
-        buffer *copy = &slot->waiting.items[slot->waiting.count - 1];
+        TRY(VEC_PUSH(&slot->waiting, (struct buffer){0}));
+        struct buffer *copy = &slot->waiting.items[slot->waiting.count - 1];
         buffer_put(copy, object->data, object->size);
         return buffer_status(copy);
     }
-    run_state *run;
+    struct run_state *run;
     TRY(state_open_run(&run, now, slot));
     return run_apply(run, change);
 }
 
-static int apply_reset(state *now, const record *change)
+static int apply_reset(struct state *now, const struct record *change)
 {
-    buffer source = {0};
+    struct buffer source = {0};
     buffer_put(&source, change->state, change->state_size);
     TRY(buffer_status(&source));
     state_free(now);
-    cursor body = cursor_over(source.data, source.size);
+    struct cursor body = cursor_over(source.data, source.size);
     body.version = change->state_version;
     TRY(state_decode(now, &source, body));
     now->reset_at = change->number;
     return CKPT_OK;
 }
 
-static int apply_effects(state *now, const record *change, const buffer *object)
+static int apply_effects(struct state *now, const struct record *change,
+                         const struct buffer *object)
 {
-    run_slot *slot = NULL;
+    struct run_slot *slot = NULL;
     if (change->kind == RECORD_RESET)
         TRY(apply_reset(now, change));
     else if (change->run && *change->run)
@@ -230,12 +234,12 @@ static int apply_effects(state *now, const record *change, const buffer *object)
     return slot ? apply_to_run(now, slot, change, object) : CKPT_OK;
 }
 
-int state_pretend(state *now, const record *change)
+int state_pretend(struct state *now, const struct record *change)
 {
     return apply_effects(now, change, NULL);
 }
 
-int state_apply(state *now, const record *change, const buffer *object)
+int state_apply(struct state *now, const struct record *change, const struct buffer *object)
 {
     TRY(apply_effects(now, change, object));
     now->number = change->number;
@@ -243,11 +247,12 @@ int state_apply(state *now, const record *change, const buffer *object)
     return CKPT_OK;
 }
 
-static int encode_slot(buffer *out, state *now, run_slot *slot, buffer *scratch)
+static int encode_slot(struct buffer *out, struct state *now, struct run_slot *slot,
+                       struct buffer *scratch)
 {
-    cursor section = slot->encoded;
+    struct cursor section = slot->encoded;
     if (!section.at || section.version == 1 || slot->waiting.count > 0) {
-        run_state *run;
+        struct run_state *run;
         TRY(state_open_run(&run, now, slot));
         scratch->size = 0;
         run_encode(scratch, run);
@@ -261,7 +266,7 @@ static int encode_slot(buffer *out, state *now, run_slot *slot, buffer *scratch)
     return CKPT_OK;
 }
 
-int state_encode(buffer *out, state *now)
+int state_encode(struct buffer *out, struct state *now)
 {
     buffer_put_varint(out, now->number);
     buffer_put(out, &now->check, sizeof now->check);
@@ -279,11 +284,11 @@ int state_encode(buffer *out, state *now)
         buffer_put(out, &open->base, sizeof open->base);
     }
     buffer_put_varint(out, now->bases.count);
-    buffer_put(out, now->bases.items, now->bases.count * sizeof(base_use));
+    buffer_put(out, now->bases.items, now->bases.count * sizeof(struct base_use));
     buffer_put_varint(out, now->damaged.count);
-    buffer_put(out, now->damaged.items, now->damaged.count * sizeof(location));
+    buffer_put(out, now->damaged.items, now->damaged.count * sizeof(struct location));
     buffer_put_varint(out, now->runs.count);
-    buffer scratch = {0};
+    struct buffer scratch = {0};
     int rc = CKPT_OK;
     for (size_t i = 0; rc == CKPT_OK && i < now->runs.count; i++)
         rc = encode_slot(out, now, now->runs.items[i], &scratch);
@@ -291,10 +296,10 @@ int state_encode(buffer *out, state *now)
     return rc == CKPT_OK ? buffer_status(out) : rc;
 }
 
-static int decode_lists(state *out, cursor *in)
+static int decode_lists(struct state *out, struct cursor *in)
 {
     for (size_t left = cursor_varint(in, in->left / 37); left > 0; left--) {
-        open_save open;
+        struct open_save open;
         cursor_get(in, &open.save, sizeof open.save);
         open.run = cursor_text(in, &out->memory);
         open.began_at = cursor_varint(in, INT64_MAX);
@@ -304,18 +309,18 @@ static int decode_lists(state *out, cursor *in)
         cursor_get(in, &open.base, sizeof open.base);
         TRY(VEC_PUSH(&out->open, open));
     }
-    for (size_t left = cursor_varint(in, in->left / sizeof(base_use)); left > 0; left--) {
-        base_use use;
+    for (size_t left = cursor_varint(in, in->left / sizeof(struct base_use)); left > 0; left--) {
+        struct base_use use;
         cursor_get(in, &use, sizeof use);
         TRY(VEC_PUSH(&out->bases, use));
     }
-    for (size_t left = cursor_varint(in, in->left / sizeof(location)); left > 0; left--) {
-        location place;
+    for (size_t left = cursor_varint(in, in->left / sizeof(struct location)); left > 0; left--) {
+        struct location place;
         cursor_get(in, &place, sizeof place);
         TRY(VEC_PUSH(&out->damaged, place));
     }
     for (size_t left = cursor_varint(in, in->left); left > 0 && in->status == CKPT_OK; left--) {
-        run_slot *slot;
+        struct run_slot *slot;
         TRY(find_or_add_slot(&slot, out, cursor_text(in, &out->memory)));
         slot->changed_at = cursor_varint(in, INT64_MAX);
         size_t size = cursor_varint(in, in->left);
@@ -325,10 +330,10 @@ static int decode_lists(state *out, cursor *in)
     return cursor_finish(in);
 }
 
-int state_decode(state *out, buffer *source, cursor body)
+int state_decode(struct state *out, struct buffer *source, struct cursor body)
 {
-    *out = (state){.source = *source};
-    *source = (buffer){0};
+    *out = (struct state){.source = *source};
+    *source = (struct buffer){0};
     out->number = cursor_varint(&body, INT64_MAX);
     cursor_get(&body, &out->check, sizeof out->check);
     out->reset_at = cursor_varint(&body, INT64_MAX);
@@ -340,7 +345,7 @@ int state_decode(state *out, buffer *source, cursor body)
     return rc;
 }
 
-void state_free(state *now)
+void state_free(struct state *now)
 {
     VEC_EACH (slot, &now->runs) {
         run_free(&(*slot)->run);
@@ -352,5 +357,5 @@ void state_free(state *now)
     VEC_FREE(&now->damaged);
     arena_free(&now->memory);
     buffer_free(&now->source);
-    *now = (state){0};
+    *now = (struct state){0};
 }

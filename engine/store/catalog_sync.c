@@ -16,7 +16,7 @@ enum {
     MANIFESTS_AT_ONCE = 32
 };
 
-catalog *index_of(ckpt_store *store)
+struct catalog *index_of(ckpt_store *store)
 {
     const ckpt_backend_traits *traits = storage_traits(store->io);
     bool inside = !(store->options.flags & CKPT_STORE_READ_ONLY) && store->format <= FORMAT_VERSION;
@@ -27,44 +27,45 @@ catalog *index_of(ckpt_store *store)
                            traits->address);
         catalog_new(&store->index, store->index_path);
     }
-    catalog *db = store->index;
+    struct catalog *db = store->index;
     pthread_mutex_unlock(&store->lock);
     return db;
 }
 
-typedef struct indexing {
+struct indexing {
     ckpt_store *store;
-    catalog *db;
+    struct catalog *db;
     int wait_ms;
     int64_t deadline_ms;
     bool checks_file; /* all of it, and not only what the update reads */
-    catalog_position position;
-} indexing;
+    struct catalog_position position;
+};
 
-static int check_deadline(const indexing *job)
+static int check_deadline(const struct indexing *job)
 {
     if (clock_steady_ms() < job->deadline_ms)
         return CKPT_OK;
     return fail(CKPT_EPENDING, "the catalog is far behind");
 }
 
-static int put_checkpoint(indexing *job, const run_state *run, const checkpoint_state *saved,
-                          arena *memory)
+static int put_checkpoint(struct indexing *job, const struct run_state *run,
+                          const struct checkpoint_state *saved, struct arena *memory)
 {
     static const char *const states[] = {"live", "damaged", "removed"};
-    const summary *facts = &saved->facts;
-    uid_text id = uid_hex(facts->id), parent = uid_hex(facts->parent), base = uid_hex(facts->base),
-             save = uid_hex(saved->held.save);
+    const struct summary *facts = &saved->facts;
+    struct uid_text id = uid_hex(facts->id), parent = uid_hex(facts->parent),
+                    base = uid_hex(facts->base), save = uid_hex(saved->held.save);
     const char *metadata = "";
     if (saved->metadata_at > job->position.number)
         TRY(metadata_read(&metadata, job->store->io, saved->metadata_at, facts->id,
                           saved->held.save, memory));
-    catalog_metric *metrics = arena_alloc(memory, facts->metrics.count, sizeof *metrics);
+    struct catalog_metric *metrics = arena_alloc(memory, facts->metrics.count, sizeof *metrics);
     if (!metrics)
         return CKPT_ENOMEM;
     for (size_t i = 0; i < facts->metrics.count; i++)
-        metrics[i] = (catalog_metric){facts->metrics.items[i].name, facts->metrics.items[i].value};
-    catalog_checkpoint row = {
+        metrics[i] =
+            (struct catalog_metric){facts->metrics.items[i].name, facts->metrics.items[i].value};
+    struct catalog_checkpoint row = {
         .id = id.text,
         .run = run->name,
         .step = facts->step,
@@ -87,21 +88,22 @@ static int put_checkpoint(indexing *job, const run_state *run, const checkpoint_
     return catalog_put_checkpoint(job->db, &row);
 }
 
-static int put_if_changed(indexing *job, const run_state *run, const checkpoint_state *saved)
+static int put_if_changed(struct indexing *job, const struct run_state *run,
+                          const struct checkpoint_state *saved)
 {
     if (saved->changed_at <= job->position.number)
         return CKPT_OK;
     TRY(check_deadline(job));
-    arena memory = {0};
+    struct arena memory = {0};
     int rc = put_checkpoint(job, run, saved, &memory);
     arena_free(&memory);
     return rc;
 }
 
-static int put_rule(catalog *db, const run_state *run, const ckpt_rule *rule)
+static int put_rule(struct catalog *db, const struct run_state *run, const ckpt_rule *rule)
 {
     TRY(catalog_add_rule(db, run->name, rule_label(rule).text));
-    ranking best = {0};
+    struct ranking best = {0};
     int rc = rule_ranks(rule) ? retention_rank(&best, run, rule) : CKPT_OK;
     for (size_t i = 0; rc == CKPT_OK && i < best.count; i++)
         rc = catalog_add_best(db, run->name, rule->metric,
@@ -111,7 +113,7 @@ static int put_rule(catalog *db, const run_state *run, const ckpt_rule *rule)
     return rc;
 }
 
-static int put_run(indexing *job, const run_state *run)
+static int put_run(struct indexing *job, const struct run_state *run)
 {
     TRY(catalog_put_run(job->db, run->name, run->generation));
     VEC_EACH (saved, &run->checkpoints)
@@ -128,9 +130,9 @@ static int put_run(indexing *job, const run_state *run)
 /* A damaged log hides records. Marking the position with the damage has the catalog rebuilt by a
  * reader that sees them, from a snapshot or once they are put back. The same goes for a state that
  * has had a record which the log lacks. */
-static checksum mark_position(checksum record_check, const store_log *log)
+static struct checksum mark_position(struct checksum record_check, const struct store_log *log)
 {
-    const state *now = &log->now;
+    const struct state *now = &log->now;
     record_check.bytes[sizeof now->broken_at] ^= log->pretends;
     for (size_t i = 0; i < sizeof now->broken_at; i++)
         record_check.bytes[i] ^= (uint8_t)(now->broken_at >> 8 * i);
@@ -138,16 +140,16 @@ static checksum mark_position(checksum record_check, const store_log *log)
 }
 
 /* Whether the catalog's position is a record of this log, with no repair since. */
-static int is_on_log(bool *on, const indexing *job, const state *now)
+static int is_on_log(bool *on, const struct indexing *job, const struct state *now)
 {
     uint64_t number = job->position.number;
-    checksum found = now->check;
+    struct checksum found = now->check;
     *on = number <= now->number && number >= now->reset_at;
     if (*on && number > 0 && number < now->number) {
-        record change;
-        buffer object = {0};
+        struct record change;
+        struct buffer object = {0};
         int rc = log_read(&change, &object, job->store->io, number, NULL);
-        found = rc == CKPT_OK ? envelope_checksum(&object) : (checksum){0};
+        found = rc == CKPT_OK ? envelope_checksum(&object) : (struct checksum){0};
         record_free(&change);
         buffer_free(&object);
         TRY(rc == CKPT_ECORRUPT ? CKPT_OK : rc);
@@ -157,9 +159,9 @@ static int is_on_log(bool *on, const indexing *job, const state *now)
     return CKPT_OK;
 }
 
-static int put_rows(void *arg, state *now)
+static int put_rows(void *arg, struct state *now)
 {
-    indexing *job = arg;
+    struct indexing *job = arg;
     bool on;
     TRY(is_on_log(&on, job, now));
     if (!on) {
@@ -167,19 +169,19 @@ static int put_rows(void *arg, state *now)
         job->position.number = 0;
     }
     VEC_EACH (slot, &now->runs) {
-        run_state *run;
+        struct run_state *run;
         if ((*slot)->changed_at <= job->position.number)
             continue;
         TRY(state_open_run(&run, now, *slot));
         TRY(put_run(job, run));
     }
     job->position.number = now->number;
-    checksum mark = mark_position(now->check, &job->store->log);
+    struct checksum mark = mark_position(now->check, &job->store->log);
     memcpy(job->position.checksum, &mark, sizeof mark);
     return CKPT_OK;
 }
 
-static int update_rows(indexing *job, bool to_the_end)
+static int update_rows(struct indexing *job, bool to_the_end)
 {
     TRY(catalog_begin(job->db, &job->position, job->wait_ms));
     int rc = job->checks_file ? catalog_check(job->db) : CKPT_OK;
@@ -190,41 +192,43 @@ static int update_rows(indexing *job, bool to_the_end)
     return catalog_end(job->db, &job->position, rc);
 }
 
-typedef struct unindexed {
+struct unindexed {
     const ckpt_table *names;
     ckpt_list *list;
-} unindexed;
+};
 
-static int look_up_unindexed(void *arg, state *now)
+static int look_up_unindexed(void *arg, struct state *now)
 {
-    unindexed *job = arg;
+    struct unindexed *job = arg;
     for (size_t row = 0; row < ckpt_table_rows(job->names); row++) {
         const char *name = ckpt_table_get(job->names, row, 0)->text;
         const char *hex = ckpt_table_get(job->names, row, 1)->text;
-        run_state *run = NULL;
-        uid id;
+        struct run_state *run = NULL;
+        struct uid id;
         if (name && hex && text_to_bytes(&id, sizeof id, hex))
             TRY(state_find_run(&run, now, name));
-        const checkpoint_state *saved = run ? run_find(run, id) : NULL;
+        const struct checkpoint_state *saved = run ? run_find(run, id) : NULL;
         if (saved)
             TRY(list_add(job->list, run, saved));
     }
     return CKPT_OK;
 }
 
-typedef VEC(catalog_chunk) catalog_chunks;
+struct catalog_chunks {
+    VEC_MEMBERS(struct catalog_chunk);
+};
 
-static int collect_chunk(void *arg, const stored_piece *piece, chunk *row)
+static int collect_chunk(void *arg, const struct stored_piece *piece, struct chunk *row)
 {
     (void)piece;
-    return VEC_PUSH((catalog_chunks *)arg, chunk_for_catalog(row));
+    return VEC_PUSH((struct catalog_chunks *)arg, chunk_for_catalog(row));
 }
 
 /* A manifest that is damaged or gone gives what it can. */
-static int put_chunks(indexing *job, const listed *one)
+static int put_chunks(struct indexing *job, const struct listed *one)
 {
-    contents stored;
-    catalog_chunks chunks = {0};
+    struct contents stored;
+    struct catalog_chunks chunks = {0};
     int rc = contents_open_whole(&stored, job->store->io, one->save, &one->root, NULL);
     if (rc == CKPT_OK || rc == CKPT_ECORRUPT)
         rc = contents_each_chunk(&stored, collect_chunk, &chunks);
@@ -236,12 +240,12 @@ static int put_chunks(indexing *job, const listed *one)
 }
 
 /* Indexes a few manifests in one transaction, and says whether there may be more. */
-static int update_some_chunks(bool *more, indexing *job)
+static int update_some_chunks(bool *more, struct indexing *job)
 {
     uint64_t reached = job->position.number;
     TRY(catalog_begin(job->db, &job->position, job->wait_ms));
     ckpt_table *names = NULL;
-    unindexed found = {0};
+    struct unindexed found = {0};
     int rc = job->position.number >= reached
                  ? catalog_unindexed(job->db, &names, MANIFESTS_AT_ONCE)
                  : fail(CKPT_ECORRUPT, "the catalog has lost rows that it had a moment ago");
@@ -260,7 +264,7 @@ static int update_some_chunks(bool *more, indexing *job)
     return catalog_end(job->db, &job->position, rc);
 }
 
-static int try_update(indexing *job, index_depth depth, bool to_the_end)
+static int try_update(struct indexing *job, enum index_depth depth, bool to_the_end)
 {
     int rc = update_rows(job, to_the_end);
     for (bool more = depth == INDEX_CHUNKS; rc == CKPT_OK && more;)
@@ -269,18 +273,18 @@ static int try_update(indexing *job, index_depth depth, bool to_the_end)
 }
 
 /* After damage, the next transaction starts on a new file. */
-static int update(indexing *job, index_depth depth, bool to_the_end)
+static int update(struct indexing *job, enum index_depth depth, bool to_the_end)
 {
     int rc = try_update(job, depth, to_the_end);
     return rc == CKPT_ECORRUPT ? try_update(job, depth, to_the_end) : rc;
 }
 
-void index_follow(ckpt_store *store, index_depth depth)
+void index_follow(ckpt_store *store, enum index_depth depth)
 {
-    indexing job = {.store = store,
-                    .db = index_of(store),
-                    .wait_ms = BRIEF_WAIT_MS,
-                    .deadline_ms = clock_steady_ms() + BRIEF_WORK_MS};
+    struct indexing job = {.store = store,
+                           .db = index_of(store),
+                           .wait_ms = BRIEF_WAIT_MS,
+                           .deadline_ms = clock_steady_ms() + BRIEF_WORK_MS};
     if (!job.db || store->far_behind || update(&job, depth, false) != CKPT_EPENDING)
         return;
     /* An empty file is better than a damaged one, or none, which every listing would restore. */
@@ -299,12 +303,12 @@ static bool has_file(const ckpt_store *store)
     return store->index_path && access(store->index_path, F_OK) == 0;
 }
 
-static indexing patiently(ckpt_store *store)
+static struct indexing patiently(ckpt_store *store)
 {
-    return (indexing){.store = store,
-                      .db = index_of(store),
-                      .wait_ms = PATIENT_WAIT_MS,
-                      .deadline_ms = INT64_MAX};
+    return (struct indexing){.store = store,
+                             .db = index_of(store),
+                             .wait_ms = PATIENT_WAIT_MS,
+                             .deadline_ms = INT64_MAX};
 }
 
 void index_restore(ckpt_store *store)
@@ -314,17 +318,17 @@ void index_restore(ckpt_store *store)
         index_follow(store, INDEX_ROWS);
 }
 
-static int put_rows_in_both(void *arg, state *now)
+static int put_rows_in_both(void *arg, struct state *now)
 {
-    indexing *both = arg;
+    struct indexing *both = arg;
     TRY(put_rows(&both[0], now));
     return put_rows(&both[1], now);
 }
 
 /* One look at the log brings the two to the same record, whoever is appending to it. */
-static int compare_catalogs(indexing both[2])
+static int compare_catalogs(struct indexing both[2])
 {
-    indexing *kept = &both[0], *fresh = &both[1];
+    struct indexing *kept = &both[0], *fresh = &both[1];
     TRY(catalog_begin(kept->db, &kept->position, kept->wait_ms));
     int rc = catalog_begin(fresh->db, &fresh->position, 0);
     if (rc == CKPT_OK) {
@@ -337,7 +341,7 @@ static int compare_catalogs(indexing both[2])
 
 bool index_audit(ckpt_store *store)
 {
-    indexing kept = patiently(store), both[2] = {kept, kept};
+    struct indexing kept = patiently(store), both[2] = {kept, kept};
     if (!kept.db || !has_file(store) || catalog_new(&both[1].db, NULL) != CKPT_OK)
         return false;
     bool rotten = update_rows(&both[1], true) == CKPT_OK && compare_catalogs(both) == CKPT_ECORRUPT;
@@ -352,14 +356,14 @@ bool index_audit(ckpt_store *store)
     return rotten;
 }
 
-static int complete_in_private(catalog **spare, indexing *job, index_depth depth)
+static int complete_in_private(struct catalog **spare, struct indexing *job, enum index_depth depth)
 {
     TRY(catalog_new(spare, NULL));
     job->db = *spare;
     return update(job, depth, true);
 }
 
-static bool complete_in_store(indexing *job, index_depth depth)
+static bool complete_in_store(struct indexing *job, enum index_depth depth)
 {
     if (!job->db || update(job, depth, true) != CKPT_OK)
         return false;
@@ -367,10 +371,11 @@ static bool complete_in_store(indexing *job, index_depth depth)
     return true;
 }
 
-int index_complete(catalog **db, catalog **spare, ckpt_store *store, index_depth depth)
+int index_complete(struct catalog **db, struct catalog **spare, ckpt_store *store,
+                   enum index_depth depth)
 {
     *spare = NULL;
-    indexing job = patiently(store);
+    struct indexing job = patiently(store);
     int rc = complete_in_store(&job, depth) ? CKPT_OK : complete_in_private(spare, &job, depth);
     *db = job.db;
     return rc;
@@ -388,14 +393,14 @@ int ckpt_store_query(ckpt_table **table, ckpt_store *store, const char *sql)
     *table = NULL;
     TRY(store_check(store));
     REQUIRE(sql);
-    indexing job = patiently(store);
+    struct indexing job = patiently(store);
     /* Damage that only the query meets has the file rebuilt for a second try. */
     for (int attempt = 0; attempt < 2 && complete_in_store(&job, INDEX_ROWS); attempt++) {
         int rc = catalog_query(job.db, table, sql, job.position.number);
         if (is_answer(rc))
             return rc;
     }
-    catalog *spare = NULL;
+    struct catalog *spare = NULL;
     int rc = complete_in_private(&spare, &job, INDEX_ROWS);
     if (rc == CKPT_OK)
         rc = catalog_query(spare, table, sql, job.position.number);
@@ -408,7 +413,7 @@ int ckpt_store_catalog_path(const char **path, ckpt_store *store)
     REQUIRE(path);
     *path = NULL;
     TRY(store_check(store));
-    indexing job = patiently(store);
+    struct indexing job = patiently(store);
     if (!job.db || !store->index_path)
         return fail(CKPT_ENOTFOUND,
                     "the store %s has no catalog file: it is still empty, or there is "

@@ -4,17 +4,17 @@
 
 #include "engine/store/store.h"
 
-typedef enum index_depth {
+enum index_depth {
     INDEX_ROWS,  /* checkpoints, metrics, tags, policies and rankings */
     INDEX_CHUNKS /* and where each chunk is stored, which takes reading manifests */
-} index_depth;
+};
 
 /* The store's catalog, or NULL if there can be none. */
-catalog *index_of(ckpt_store *store);
+struct catalog *index_of(ckpt_store *store);
 
 /* Catches up as far as the state that is in memory, if that takes no more than a moment. A catalog
  * that is far behind, or that another writer has, is left as it is. */
-void index_follow(ckpt_store *store, index_depth depth);
+void index_follow(ckpt_store *store, enum index_depth depth);
 
 /* Does so only if the store's own catalog file has been deleted. */
 void index_restore(ckpt_store *store);
@@ -25,6 +25,7 @@ bool index_audit(ckpt_store *store);
 
 /* Catches up with the end of the log, however long that takes. If the store's catalog cannot be
  * had, it builds a private one, which is also set in `*spare` for the caller to free. */
-int index_complete(catalog **db, catalog **spare, ckpt_store *store, index_depth depth);
+int index_complete(struct catalog **db, struct catalog **spare, ckpt_store *store,
+                   enum index_depth depth);
 
 #endif

@@ -4,34 +4,36 @@
 #include "engine/store/change.h"
 #include "engine/store/marker.h"
 
-typedef struct finding {
-    const listed *one; /* or NULL */
-    uid finder;        /* without `one`: the save that had the places pinned */
-    const location *places;
+struct finding {
+    const struct listed *one; /* or NULL */
+    struct uid finder;        /* without `one`: the save that had the places pinned */
+    const struct location *places;
     size_t count;
     bool mark;
     bool judged, gone;
-} finding;
+};
 
-static int look_at_places(void *places, state *now)
+static int look_at_places(void *places, struct state *now)
 {
     VEC_EACH (place, &now->damaged)
         TRY(map_mark(places, place, sizeof *place));
     return CKPT_OK;
 }
 
-int damage_list(map *places, ckpt_store *store)
+int damage_list(struct map *places, ckpt_store *store)
 {
     return log_look_from(&store->log, 0, look_at_places, places, NULL);
 }
 
-static int add_new_places(record *change, const finding *found, state *now, map *known)
+static int add_new_places(struct record *change, const struct finding *found, struct state *now,
+                          struct map *known)
 {
     TRY(look_at_places(known, now));
-    change->damaged = arena_alloc(&change->memory, found->count, sizeof(location));
+    change->damaged = arena_alloc(&change->memory, found->count, sizeof(struct location));
     if (!change->damaged)
         return CKPT_ENOMEM;
-    for (const location *place = found->places; place < found->places + found->count; place++) {
+    for (const struct location *place = found->places; place < found->places + found->count;
+         place++) {
         if (!map_get(known, place, sizeof *place))
             change->damaged[change->damaged_count++] = *place;
         TRY(map_mark(known, place, sizeof *place));
@@ -39,12 +41,12 @@ static int add_new_places(record *change, const finding *found, state *now, map 
     return CKPT_OK;
 }
 
-static int compose_damage(void *arg, state *now, record *change)
+static int compose_damage(void *arg, struct state *now, struct record *change)
 {
-    finding *found = arg;
-    const listed *one = found->one;
+    struct finding *found = arg;
+    const struct listed *one = found->one;
     if (one) {
-        const checkpoint_state *saved;
+        const struct checkpoint_state *saved;
         TRY(listed_find(&saved, now, one));
         found->judged = true;
         found->gone = !saved;
@@ -57,7 +59,7 @@ static int compose_damage(void *arg, state *now, record *change)
         found->gone = true;
         return CKPT_OK;
     }
-    map known = {0};
+    struct map known = {0};
     int rc = found->count > 0 ? add_new_places(change, found, now, &known) : CKPT_OK;
     map_free(&known);
     if (change->id_count > 0 || change->damaged_count > 0)
@@ -65,12 +67,12 @@ static int compose_damage(void *arg, state *now, record *change)
     return rc;
 }
 
-int damage_record(failure *unrecorded, ckpt_store *store, const listed *one, const location *places,
-                  size_t count, bool mark)
+int damage_record(struct failure *unrecorded, ckpt_store *store, const struct listed *one,
+                  const struct location *places, size_t count, bool mark)
 {
-    failure cause = {0};
+    struct failure cause = {0};
     failure_keep(&cause, CKPT_ECORRUPT);
-    finding found = {.one = one, .places = places, .count = count, .mark = mark};
+    struct finding found = {.one = one, .places = places, .count = count, .mark = mark};
     int rc = log_confirm_end(&store->log, NULL);
     if (rc == CKPT_OK)
         rc = store_append(store, compose_damage, &found, NULL);
@@ -85,18 +87,18 @@ int damage_record(failure *unrecorded, ckpt_store *store, const listed *one, con
     return fail(CKPT_ECORRUPT, "%s is damaged: %s", listed_label(one).text, cause.message);
 }
 
-int damage_report(ckpt_store *store, const listed *one, const location *places, size_t count,
-                  bool mark)
+int damage_report(ckpt_store *store, const struct listed *one, const struct location *places,
+                  size_t count, bool mark)
 {
     /* Loads need no write access, so failing to append is no failure. */
-    return damage_record(&(failure){0}, store, one, places, count, mark);
+    return damage_record(&(struct failure){0}, store, one, places, count, mark);
 }
 
-void damage_bar(ckpt_store *store, uid save, const location *places, size_t count)
+void damage_bar(ckpt_store *store, struct uid save, const struct location *places, size_t count)
 {
     if (count == 0)
         return;
-    finding found = {.finder = save, .places = places, .count = count};
+    struct finding found = {.finder = save, .places = places, .count = count};
     store_append(store, compose_damage, &found, NULL);
     if (found.gone)
         return;
@@ -106,34 +108,34 @@ void damage_bar(ckpt_store *store, uid save, const location *places, size_t coun
                key_of_pack(places->pack).text);
 }
 
-typedef struct clearing {
-    const listed *one;
-    map barred, good;
+struct clearing {
+    const struct listed *one;
+    struct map barred, good;
     bool any;
-} clearing;
+};
 
-static int note_good(void *arg, const stored_piece *piece, chunk *row)
+static int note_good(void *arg, const struct stored_piece *piece, struct chunk *row)
 {
     (void)piece;
-    clearing *job = arg;
-    const location places[] = {chunk_location(row), {row->pack.id, WHOLE_PACK}};
+    struct clearing *job = arg;
+    const struct location places[] = {chunk_location(row), {row->pack.id, WHOLE_PACK}};
     for (size_t i = 0; i < COUNT_OF(places); i++) {
-        if (!map_get(&job->barred, &places[i], sizeof(location)))
+        if (!map_get(&job->barred, &places[i], sizeof(struct location)))
             continue;
         job->any = true;
-        TRY(map_mark(&job->good, &places[i], sizeof(location)));
+        TRY(map_mark(&job->good, &places[i], sizeof(struct location)));
     }
     return CKPT_OK;
 }
 
-static int compose_clear(void *arg, state *now, record *change)
+static int compose_clear(void *arg, struct state *now, struct record *change)
 {
-    const clearing *job = arg;
-    const checkpoint_state *saved;
+    const struct clearing *job = arg;
+    const struct checkpoint_state *saved;
     TRY(listed_find(&saved, now, job->one));
     if (saved && saved->state == CKPT_STATE_DAMAGED)
         TRY(record_add_id(change, saved->facts.id));
-    change->damaged = arena_alloc(&change->memory, now->damaged.count, sizeof(location));
+    change->damaged = arena_alloc(&change->memory, now->damaged.count, sizeof(struct location));
     if (!change->damaged)
         return CKPT_ENOMEM;
     VEC_EACH (place, &now->damaged)
@@ -145,9 +147,9 @@ static int compose_clear(void *arg, state *now, record *change)
     return CKPT_OK;
 }
 
-int damage_clear(ckpt_store *store, const listed *one, const contents *stored)
+int damage_clear(ckpt_store *store, const struct listed *one, const struct contents *stored)
 {
-    clearing job = {.one = one, .any = one->info.state == CKPT_STATE_DAMAGED};
+    struct clearing job = {.one = one, .any = one->info.state == CKPT_STATE_DAMAGED};
     int rc = damage_list(&job.barred, store);
     if (rc == CKPT_OK && job.barred.nodes)
         rc = contents_each_chunk(stored, note_good, &job);

@@ -3,22 +3,22 @@
 #include "engine/pipeline/integrity.h"
 #include "engine/store/damage.h"
 
-typedef struct rechecking {
+struct rechecking {
     ckpt_store *store;
-    run_name run;
+    struct run_name run;
     bool for_latest, for_best;
     ckpt_list *marked; /* newest first */
-    map suspects;
-} rechecking;
+    struct map suspects;
+};
 
-static int look_for_marks(void *arg, state *now)
+static int look_for_marks(void *arg, struct state *now)
 {
-    rechecking *job = arg;
-    run_state *run = NULL;
+    struct rechecking *job = arg;
+    struct run_state *run = NULL;
     if (job->for_latest || job->for_best)
         TRY(state_find_run(&run, now, job->run.text));
     for (size_t i = run ? run->checkpoints.count : 0; i-- > 0;) {
-        const checkpoint_state *saved = &run->checkpoints.items[i];
+        const struct checkpoint_state *saved = &run->checkpoints.items[i];
         if (saved->state == CKPT_STATE_LIVE && job->for_latest)
             break;
         if (saved->state == CKPT_STATE_DAMAGED)
@@ -27,20 +27,20 @@ static int look_for_marks(void *arg, state *now)
     return CKPT_OK;
 }
 
-static int clear_if_whole(rechecking *job, const listed *one)
+static int clear_if_whole(struct rechecking *job, const struct listed *one)
 {
     ckpt_store *store = job->store;
-    contents stored;
+    struct contents stored;
     int rc = contents_open_whole(&stored, store->io, one->save, &one->root, NULL);
     if (rc == CKPT_OK)
-        rc = soundness_check(&stored, &job->suspects, store->options.threads, &(meter){0});
+        rc = soundness_check(&stored, &job->suspects, store->options.threads, &(struct meter){0});
     if (rc == CKPT_OK)
         rc = damage_clear(store, one, &stored);
     contents_close(&stored);
     return rc;
 }
 
-static int recheck(rechecking *job)
+static int recheck(struct rechecking *job)
 {
     TRY(list_new(&job->marked));
     TRY(log_look(&job->store->log, look_for_marks, job, NULL));
@@ -56,10 +56,10 @@ static int recheck(rechecking *job)
 
 int recheck_for(ckpt_store *store, const char *address)
 {
-    rechecking job = {.store = store,
-                      .run = refs_run_name(address),
-                      .for_latest = refs_is_latest(address),
-                      .for_best = refs_is_best(address)};
+    struct rechecking job = {.store = store,
+                             .run = refs_run_name(address),
+                             .for_latest = refs_is_latest(address),
+                             .for_best = refs_is_best(address)};
     int rc = recheck(&job);
     ckpt_list_free(job.marked);
     map_free(&job.suspects);

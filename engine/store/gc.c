@@ -15,8 +15,8 @@ enum {
 };
 
 /* What the log says of one save's folder. */
-typedef struct folder {
-    uid save;
+struct folder {
+    struct uid save;
     enum {
         FOLDER_UNKNOWN,
         FOLDER_OPEN,
@@ -25,26 +25,26 @@ typedef struct folder {
     } phase;
     bool manifest_needed;
     bool swept;
-} folder;
+};
 
-typedef struct sweep {
+struct sweep {
     ckpt_store *store;
-    meter *progress;
+    struct meter *progress;
     ckpt_table *report; /* or NULL */
     int64_t silent_ms;
     bool everything; /* all folders are listed, and not only those that the log names */
     bool abandoning; /* the last append removed unfinished copies */
-    arena memory;
-    VEC(open_save) open;
-    VEC(folder *) folders;
-    map by_save, needed_packs, leased;
+    struct arena memory;
+    VEC(struct open_save) open;
+    VEC(struct folder *) folders;
+    struct map by_save, needed_packs, leased;
     uint64_t sweepable; /* 0 unless a sweep record is due */
-    failure first_failure;
+    struct failure first_failure;
     size_t failures, failures_in_a_row;
-} sweep;
+};
 
-static void add_row(const sweep *job, const char *action, const uid *save, uint64_t objects,
-                    uint64_t bytes)
+static void add_row(const struct sweep *job, const char *action, const struct uid *save,
+                    uint64_t objects, uint64_t bytes)
 {
     if (!job->report)
         return;
@@ -56,21 +56,21 @@ static void add_row(const sweep *job, const char *action, const uid *save, uint6
 
 /* ---- Giving up on silent saves ---- */
 
-static bool is_overdue(const sweep *job, const open_save *open, int64_t heard_ms)
+static bool is_overdue(const struct sweep *job, const struct open_save *open, int64_t heard_ms)
 {
     return heard_ms == FENCED ||
            clock_wall_ms() - heard_ms >= (job->silent_ms ? job->silent_ms : open->lease_ms);
 }
 
 /* A fenced save can never commit, so it gets no more time. */
-static int look_for_overdue(void *arg, state *now)
+static int look_for_overdue(void *arg, struct state *now)
 {
-    sweep *job = arg;
+    struct sweep *job = arg;
     TRY(state_require_whole(now, "cleanup"));
     VEC_EACH (each, &now->open) {
-        run_state *run;
+        struct run_state *run;
         TRY(state_find_run(&run, now, each->run));
-        open_save open = *each;
+        struct open_save open = *each;
         open.began_ms = open_save_is_fenced(each, run) ? FENCED : open.began_ms;
         if (is_overdue(job, &open, open.began_ms))
             TRY(VEC_PUSH(&job->open, open));
@@ -78,7 +78,7 @@ static int look_for_overdue(void *arg, state *now)
     return CKPT_OK;
 }
 
-static int give_up_on_silent(sweep *job)
+static int give_up_on_silent(struct sweep *job)
 {
     const cancel_flag *cancel = &job->progress->cancel;
     TRY(log_look_from(&job->store->log, job->everything ? UINT64_MAX : 0, look_for_overdue, job,
@@ -89,7 +89,7 @@ static int give_up_on_silent(sweep *job)
             TRY(heartbeat_latest(&heard_ms, job->store->io, open->save, cancel));
         if (!is_overdue(job, open, heard_ms))
             continue;
-        record_kind outcome;
+        enum record_kind outcome;
         TRY(hold_or_abort(&outcome, job->store, open->save, cancel));
         if (outcome == RECORD_ABORT)
             add_row(job, "aborted", &open->save, 0, 0);
@@ -98,21 +98,22 @@ static int give_up_on_silent(sweep *job)
 }
 
 /* A record concerns one run, so this takes the first that has any. */
-static int compose_abandon_copies(void *arg, state *now, record *change)
+static int compose_abandon_copies(void *arg, struct state *now, struct record *change)
 {
-    sweep *job = arg;
+    struct sweep *job = arg;
     TRY(state_require_whole(now, "cleanup"));
     TRY(state_open_all(now));
     for (size_t i = 0; i < now->runs.count && change->id_count == 0; i++) {
         change->run = now->runs.items[i]->run.name;
-        TRY(remove_unfinished_copies(&now->runs.items[i]->run, (uid){0}, job->silent_ms, change));
+        TRY(remove_unfinished_copies(&now->runs.items[i]->run, (struct uid){0}, job->silent_ms,
+                                     change));
     }
     job->abandoning = change->id_count > 0;
     change->kind = job->abandoning ? RECORD_REMOVE : RECORD_NONE;
     return CKPT_OK;
 }
 
-static int abandon_copies(sweep *job)
+static int abandon_copies(struct sweep *job)
 {
     do
         TRY(store_append(job->store, compose_abandon_copies, job, &job->progress->cancel));
@@ -122,22 +123,22 @@ static int abandon_copies(sweep *job)
 
 /* ---- Deciding what is dead ---- */
 
-static int add_folder(sweep *job, uid save)
+static int add_folder(struct sweep *job, struct uid save)
 {
     if (map_get(&job->by_save, &save, sizeof save))
         return CKPT_OK;
-    folder *added = arena_copy(&job->memory, &(folder){.save = save}, sizeof *added);
+    struct folder *added = arena_copy(&job->memory, &(struct folder){.save = save}, sizeof *added);
     TRY(added ? VEC_PUSH(&job->folders, added) : CKPT_ENOMEM);
     return map_put(&job->by_save, &save, sizeof save, added);
 }
 
-static bool is_leased(const sweep *job, const holding *held)
+static bool is_leased(const struct sweep *job, const struct holding *held)
 {
     return map_get(&job->leased, &held->save, sizeof held->save) != NULL;
 }
 
 /* The last record up to which all that was retired can go, or 0 if there is none of that. */
-static uint64_t find_sweepable(const sweep *job, const state *now)
+static uint64_t find_sweepable(const struct sweep *job, const struct state *now)
 {
     uint64_t limit = state_sweepable(now), earliest = UINT64_MAX;
     VEC_EACH (slot, &now->runs) {
@@ -149,7 +150,8 @@ static uint64_t find_sweepable(const sweep *job, const state *now)
     return earliest <= limit ? limit : 0;
 }
 
-static int add_retired_folders(sweep *job, const state *now, const run_state *run)
+static int add_retired_folders(struct sweep *job, const struct state *now,
+                               const struct run_state *run)
 {
     VEC_EACH (held, &run->retiring) {
         if (state_is_pinned(now, held) || is_leased(job, held))
@@ -161,28 +163,28 @@ static int add_retired_folders(sweep *job, const state *now, const run_state *ru
     return CKPT_OK;
 }
 
-static folder *mark_folder(const sweep *job, uid save, unsigned phase)
+static struct folder *mark_folder(const struct sweep *job, struct uid save, unsigned phase)
 {
-    folder *found = map_get(&job->by_save, &save, sizeof save);
+    struct folder *found = map_get(&job->by_save, &save, sizeof save);
     if (found)
         found->phase = phase;
     return found;
 }
 
-static int mark_holding(sweep *job, const holding *held, bool needed)
+static int mark_holding(struct sweep *job, const struct holding *held, bool needed)
 {
-    folder *own = mark_folder(job, held->save, FOLDER_ENDED);
+    struct folder *own = mark_folder(job, held->save, FOLDER_ENDED);
     if (own)
         own->manifest_needed |= needed;
     for (size_t i = 0; needed && i < held->pack_count; i++) {
-        const pack_id *pack = &held->packs[i].id;
+        const struct pack_id *pack = &held->packs[i].id;
         if (map_get(&job->by_save, &pack->save, sizeof pack->save))
             TRY(map_mark(&job->needed_packs, pack, sizeof *pack));
     }
     return CKPT_OK;
 }
 
-static int mark_run(sweep *job, const state *now, const run_state *run)
+static int mark_run(struct sweep *job, const struct state *now, const struct run_state *run)
 {
     VEC_EACH (saved, &run->checkpoints)
         TRY(mark_holding(job, &saved->held, checkpoint_exists(saved)));
@@ -200,10 +202,10 @@ static int mark_run(sweep *job, const state *now, const run_state *run)
 }
 
 /* It appends nothing, but going through an append makes durable the records that it acts on. */
-static int survey(void *arg, state *now, record *change)
+static int survey(void *arg, struct state *now, struct record *change)
 {
     (void)change;
-    sweep *job = arg;
+    struct sweep *job = arg;
     TRY(state_require_whole(now, "cleanup"));
     TRY(state_open_all(now));
     TRY(lease_list(&job->leased, job->store->io, &job->progress->cancel));
@@ -219,7 +221,8 @@ static int survey(void *arg, state *now, record *change)
 
 /* ---- Deleting ---- */
 
-static bool is_dead(const sweep *job, const folder *place, const save_object *name)
+static bool is_dead(const struct sweep *job, const struct folder *place,
+                    const struct save_object *name)
 {
     if (place->phase != FOLDER_ENDED)
         return false;
@@ -229,7 +232,8 @@ static bool is_dead(const sweep *job, const folder *place, const save_object *na
 }
 
 /* Moves the dead objects to the front of the array as it goes. */
-static int delete_dead(sweep *job, folder *place, stored_object *objects, size_t count)
+static int delete_dead(struct sweep *job, struct folder *place, struct stored_object *objects,
+                       size_t count)
 {
     const cancel_flag *cancel = &job->progress->cancel;
     size_t dead = 0;
@@ -253,9 +257,10 @@ static int delete_dead(sweep *job, folder *place, stored_object *objects, size_t
         TRY(storage_clear_debris(job->store->io, key_in_save(place->save, "").text, 0, cancel));
     /* Removing a key, even an absent one, takes away a folder that held nothing but debris. */
     if (!place->manifest_needed && count == 0)
-        TRY(objects_delete(job->store->io,
-                           &(stored_object){.name = {.kind = SAVE_ROOT, .pack.save = place->save}},
-                           1, cancel));
+        TRY(objects_delete(
+            job->store->io,
+            &(struct stored_object){.name = {.kind = SAVE_ROOT, .pack.save = place->save}}, 1,
+            cancel));
     TRY(objects_delete(job->store->io, objects, dead, cancel));
     job->progress->freed_bytes += dead_bytes;
     if (dead > 0)
@@ -266,7 +271,7 @@ static int delete_dead(sweep *job, folder *place, stored_object *objects, size_t
 /* A folder that cannot be cleaned stops no other, unless storage as a whole seems to be failing.
  * One that is another user's is left to a full cleanup, so that it is not tried after every save.
  */
-static int go_on_past(sweep *job, folder *place, int status)
+static int go_on_past(struct sweep *job, struct folder *place, int status)
 {
     job->failures_in_a_row = status == CKPT_EIO ? job->failures_in_a_row + 1 : 0;
     if ((status != CKPT_EACCESS && status != CKPT_EIO) ||
@@ -279,16 +284,17 @@ static int go_on_past(sweep *job, folder *place, int status)
     return CKPT_OK;
 }
 
-static int sweep_folder(sweep *job, folder *place, stored_object *objects, size_t count)
+static int sweep_folder(struct sweep *job, struct folder *place, struct stored_object *objects,
+                        size_t count)
 {
     return go_on_past(job, place, delete_dead(job, place, objects, count));
 }
 
-static int sweep_listed(sweep *job, object_list *found)
+static int sweep_listed(struct sweep *job, struct object_list *found)
 {
-    stored_object *objects = found->objects.items;
+    struct stored_object *objects = found->objects.items;
     for (size_t first = 0, end; first < found->objects.count; first = end) {
-        uid save = objects[first].name.pack.save;
+        struct uid save = objects[first].name.pack.save;
         for (end = first;
              end < found->objects.count && uid_equal(objects[end].name.pack.save, save);)
             end++;
@@ -299,7 +305,7 @@ static int sweep_listed(sweep *job, object_list *found)
 }
 
 /* The folders that the log names. One that no listing showed may still hold half-written files. */
-static int sweep_unlisted(sweep *job, object_list *found)
+static int sweep_unlisted(struct sweep *job, struct object_list *found)
 {
     VEC_EACH (place, &job->folders) {
         if ((*place)->swept)
@@ -313,9 +319,9 @@ static int sweep_unlisted(sweep *job, object_list *found)
     return CKPT_OK;
 }
 
-static int compose_sweep(void *arg, state *now, record *change)
+static int compose_sweep(void *arg, struct state *now, struct record *change)
 {
-    const sweep *job = arg;
+    const struct sweep *job = arg;
     bool was_wiped = job->sweepable > now->number;
     if (job->sweepable > now->swept && job->sweepable >= now->reset_at && now->broken_at == 0 &&
         !was_wiped) {
@@ -326,7 +332,7 @@ static int compose_sweep(void *arg, state *now, record *change)
 }
 
 /* A sweep record only spares later sweeps some work, so a full disk may refuse it. */
-static int finish_sweep(sweep *job)
+static int finish_sweep(struct sweep *job)
 {
     int rc = job->sweepable ? store_append(job->store, compose_sweep, job, &job->progress->cancel)
                             : CKPT_OK;
@@ -336,7 +342,7 @@ static int finish_sweep(sweep *job)
                              : rc;
 }
 
-static void free_sweep(sweep *job)
+static void free_sweep(struct sweep *job)
 {
     VEC_FREE(&job->open);
     VEC_FREE(&job->folders);
@@ -346,19 +352,19 @@ static void free_sweep(sweep *job)
     arena_free(&job->memory);
 }
 
-typedef struct work {
-    sweep *job;
+struct work {
+    struct sweep *job;
     bool retired;
     VEC(const char *) unsearched; /* runs */
-} work;
+};
 
-static int look_for_work(void *arg, state *now)
+static int look_for_work(void *arg, struct state *now)
 {
-    work *found = arg;
+    struct work *found = arg;
     found->retired = now->retired_at > now->swept;
     TRY(found->retired ? state_open_all(now) : CKPT_OK);
     for (size_t i = 0; found->retired && i < now->runs.count; i++) {
-        const run_state *run = &now->runs.items[i]->run;
+        const struct run_state *run = &now->runs.items[i]->run;
         if (run->retiring.count == 0 || found->job->store->searched[run_first_byte(run->name)])
             continue;
         const char *name = arena_strdup(&found->job->memory, run->name);
@@ -368,7 +374,7 @@ static int look_for_work(void *arg, state *now)
 }
 
 /* In a copy of a store, a save that the log lacks may need what the log has retired. */
-static int search_run(ckpt_store *store, const char *run, object_list *found)
+static int search_run(ckpt_store *store, const char *run, struct object_list *found)
 {
     found->objects.count = 0;
     TRY(unlogged_list_run(found, store, run, NULL));
@@ -377,11 +383,11 @@ static int search_run(ckpt_store *store, const char *run, object_list *found)
     return CKPT_OK;
 }
 
-static int sweep_retired(sweep *job, object_list *found)
+static int sweep_retired(struct sweep *job, struct object_list *found)
 {
     ckpt_store *store = job->store;
     TRY(give_up_on_silent(job));
-    work due = {.job = job};
+    struct work due = {.job = job};
     int rc = log_look_from(&store->log, 0, look_for_work, &due, NULL);
     for (size_t i = 0; rc == CKPT_OK && i < due.unsearched.count; i++)
         rc = search_run(store, due.unsearched.items[i], found);
@@ -394,11 +400,11 @@ static int sweep_retired(sweep *job, object_list *found)
     return finish_sweep(job);
 }
 
-static int sweep_retired_and(ckpt_store *store, const uid *save)
+static int sweep_retired_and(ckpt_store *store, const struct uid *save)
 {
-    meter unwatched = {0};
-    sweep job = {.store = store, .progress = &unwatched};
-    object_list found = {0};
+    struct meter unwatched = {0};
+    struct sweep job = {.store = store, .progress = &unwatched};
+    struct object_list found = {0};
     int rc = save ? add_folder(&job, *save) : CKPT_OK;
     if (rc == CKPT_OK)
         rc = sweep_retired(&job, &found);
@@ -412,14 +418,14 @@ int gc_retired(ckpt_store *store)
     return sweep_retired_and(store, NULL);
 }
 
-void gc_ended(ckpt_store *store, uid save)
+void gc_ended(ckpt_store *store, struct uid save)
 {
     sweep_retired_and(store, &save);
 }
 
-void gc_aborted(ckpt_store *store, uid save, uint32_t rank)
+void gc_aborted(ckpt_store *store, struct uid save, uint32_t rank)
 {
-    object_list found = {0};
+    struct object_list found = {0};
     size_t own = 0;
     if (object_list_read(&found, store->io, key_in_save(save, "").text, NULL) == CKPT_OK) {
         VEC_EACH (each, &found.objects)
@@ -431,14 +437,14 @@ void gc_aborted(ckpt_store *store, uid save, uint32_t rank)
     VEC_FREE(&found.objects);
 }
 
-static int look_at_number(void *arg, state *now)
+static int look_at_number(void *arg, struct state *now)
 {
     *(uint64_t *)arg = now->number;
     return CKPT_OK;
 }
 
 /* Only under our own keys: a store may share its folder or bucket with other things. */
-static int clear_old_debris(sweep *job)
+static int clear_old_debris(struct sweep *job)
 {
     static const char *const prefixes[] = {KEY_SAVES,   KEY_LOG,    KEY_SNAPSHOTS,
                                            KEY_SIGNALS, KEY_LEASES, KEY_MARKER};
@@ -452,7 +458,7 @@ static int clear_old_debris(sweep *job)
 }
 
 /* The listing comes before the survey, so the log has the begin record of every object listed. */
-static int sweep_everything(sweep *job, object_list *found)
+static int sweep_everything(struct sweep *job, struct object_list *found)
 {
     ckpt_store *store = job->store;
     const cancel_flag *cancel = &job->progress->cancel;
@@ -480,10 +486,10 @@ static int sweep_everything(sweep *job, object_list *found)
 static int run_gc(ckpt_op *op, void *arg)
 {
     static const char *const columns[] = {"action", "save", "objects", "bytes"};
-    sweep *job = arg;
+    struct sweep *job = arg;
     job->progress = op_meter(op);
     TRY(op_new_report(&job->report, op, columns, COUNT_OF(columns)));
-    object_list found = {0};
+    struct object_list found = {0};
     int rc = sweep_everything(job, &found);
     VEC_FREE(&found.objects);
     return rc;
@@ -491,7 +497,7 @@ static int run_gc(ckpt_op *op, void *arg)
 
 static void release_gc(void *arg)
 {
-    sweep *job = arg;
+    struct sweep *job = arg;
     ckpt_store_close(job->store);
     free_sweep(job);
     mem_free(job);
@@ -506,10 +512,10 @@ int ckpt_store_gc(ckpt_op **op, ckpt_store *store, const ckpt_gc_options *option
     TRY(options_copy(&settings, sizeof settings, options, "ckpt_gc_options"));
     if (settings.silent_ms < 0)
         return fail(CKPT_EINVAL, "the time of silence cannot be negative");
-    sweep *job = mem_alloc(1, sizeof *job);
+    struct sweep *job = mem_alloc(1, sizeof *job);
     if (!job)
         return CKPT_ENOMEM;
-    *job =
-        (sweep){.store = store_retain(store), .silent_ms = settings.silent_ms, .everything = true};
+    *job = (struct sweep){
+        .store = store_retain(store), .silent_ms = settings.silent_ms, .everything = true};
     return op_start(op, run_gc, release_gc, job);
 }

@@ -16,9 +16,9 @@ int gc_retired(ckpt_store *store);
 
 /* Deletes what it can of one rank's objects, or all, once the log shows that their save was
  * aborted. */
-void gc_aborted(ckpt_store *store, uid save, uint32_t rank);
+void gc_aborted(ckpt_store *store, struct uid save, uint32_t rank);
 
 /* The same for a save that has ended in some other way, so that others may be using its packs. */
-void gc_ended(ckpt_store *store, uid save);
+void gc_ended(ckpt_store *store, struct uid save);
 
 #endif

@@ -2,21 +2,21 @@
 
 #include "engine/object/envelope.h"
 
-static object_key key_of_beat(const heartbeat *beat, int64_t wall_ms)
+static struct object_key key_of_beat(const struct heartbeat *beat, int64_t wall_ms)
 {
     return uid_is_set(beat->reader)
                ? key_of_lease(beat->save, beat->reader, wall_ms + beat->lease_ms)
                : key_of_heartbeat(beat->save, wall_ms);
 }
 
-static void remove_beat(const heartbeat *beat, int64_t wall_ms)
+static void remove_beat(const struct heartbeat *beat, int64_t wall_ms)
 {
-    object_key key = key_of_beat(beat, wall_ms);
+    struct object_key key = key_of_beat(beat, wall_ms);
     if (wall_ms != 0)
         storage_remove(beat->io, &(const char *){key.text}, 1, NULL);
 }
 
-static bool wait_for_next(heartbeat *beat)
+static bool wait_for_next(struct heartbeat *beat)
 {
     int64_t due = clock_steady_ms() + beat->lease_ms / 4 + 1;
     pthread_mutex_lock(&beat->lock);
@@ -26,7 +26,7 @@ static bool wait_for_next(heartbeat *beat)
     return !beat->stop;
 }
 
-static bool put_beat(heartbeat *beat, int64_t wall_ms, buffer *object)
+static bool put_beat(struct heartbeat *beat, int64_t wall_ms, struct buffer *object)
 {
     envelope_begin(object, OBJECT_HEARTBEAT);
     bool stored =
@@ -43,8 +43,8 @@ static bool put_beat(heartbeat *beat, int64_t wall_ms, buffer *object)
 
 static void *run_heartbeat(void *arg)
 {
-    heartbeat *beat = arg;
-    buffer object = {0};
+    struct heartbeat *beat = arg;
+    struct buffer object = {0};
     int64_t last = 0;
     for (bool at_once = uid_is_set(beat->reader); at_once || wait_for_next(beat); at_once = false) {
         int64_t now = clock_wall_ms();
@@ -58,16 +58,17 @@ static void *run_heartbeat(void *arg)
     return NULL;
 }
 
-static void free_heartbeat(heartbeat *beat)
+static void free_heartbeat(struct heartbeat *beat)
 {
     pthread_cond_destroy(&beat->changed);
     pthread_mutex_destroy(&beat->lock);
     beat->io = NULL;
 }
 
-int heartbeat_start(heartbeat *beat, storage *io, uid save, uid reader, int64_t lease_ms)
+int heartbeat_start(struct heartbeat *beat, struct storage *io, struct uid save, struct uid reader,
+                    int64_t lease_ms)
 {
-    *beat = (heartbeat){.io = io, .save = save, .reader = reader, .lease_ms = lease_ms};
+    *beat = (struct heartbeat){.io = io, .save = save, .reader = reader, .lease_ms = lease_ms};
     pthread_mutex_init(&beat->lock, NULL);
     cond_init(&beat->changed);
     int rc = thread_start(&beat->thread, run_heartbeat, beat);
@@ -76,7 +77,7 @@ int heartbeat_start(heartbeat *beat, storage *io, uid save, uid reader, int64_t 
     return rc;
 }
 
-bool heartbeat_await_first(heartbeat *beat, int64_t timeout_ms)
+bool heartbeat_await_first(struct heartbeat *beat, int64_t timeout_ms)
 {
     int64_t due = clock_steady_ms() + timeout_ms;
     pthread_mutex_lock(&beat->lock);
@@ -87,7 +88,7 @@ bool heartbeat_await_first(heartbeat *beat, int64_t timeout_ms)
     return has_beaten;
 }
 
-void heartbeat_stop(heartbeat *beat)
+void heartbeat_stop(struct heartbeat *beat)
 {
     if (!beat->io)
         return;
@@ -103,13 +104,14 @@ static int note_beat(void *arg, const char *key, uint64_t size)
 {
     (void)size;
     int64_t *latest = arg;
-    save_object object = key_parse_save_object(key);
+    struct save_object object = key_parse_save_object(key);
     if (object.kind == SAVE_HEARTBEAT && object.wall_ms > *latest)
         *latest = object.wall_ms;
     return CKPT_OK;
 }
 
-int heartbeat_latest(int64_t *wall_ms, storage *io, uid save, const cancel_flag *cancel)
+int heartbeat_latest(int64_t *wall_ms, struct storage *io, struct uid save,
+                     const cancel_flag *cancel)
 {
     return storage_list(io, key_in_save(save, "alive-").text, "", note_beat, wall_ms, cancel);
 }

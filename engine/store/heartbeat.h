@@ -10,26 +10,28 @@
 #include "engine/object/ids.h"
 
 /* Zero is stopped. */
-typedef struct heartbeat {
-    storage *io;
-    uid save, reader;
+struct heartbeat {
+    struct storage *io;
+    struct uid save, reader;
     int64_t lease_ms;
     pthread_t thread;
     pthread_mutex_t lock;
     pthread_cond_t changed;
     bool has_tried, has_beaten;
     cancel_flag stop;
-} heartbeat;
+};
 
 /* Beats on a thread of its own, so that it never queues behind packs. A writer has no `reader` id.
  * A reader's beats are leases, and the first comes at once. */
-int heartbeat_start(heartbeat *beat, storage *io, uid save, uid reader, int64_t lease_ms);
+int heartbeat_start(struct heartbeat *beat, struct storage *io, struct uid save, struct uid reader,
+                    int64_t lease_ms);
 
 /* Whether the first beat is stored within this time. */
-bool heartbeat_await_first(heartbeat *beat, int64_t timeout_ms);
-void heartbeat_stop(heartbeat *beat);
+bool heartbeat_await_first(struct heartbeat *beat, int64_t timeout_ms);
+void heartbeat_stop(struct heartbeat *beat);
 
 /* Raises `*wall_ms` to the time of the save's latest heartbeat, by its writer's clock. */
-int heartbeat_latest(int64_t *wall_ms, storage *io, uid save, const cancel_flag *cancel);
+int heartbeat_latest(int64_t *wall_ms, struct storage *io, struct uid save,
+                     const cancel_flag *cancel);
 
 #endif

@@ -4,19 +4,20 @@
 
 #include <string.h>
 
-typedef struct giving_up {
-    uid save;
-    contents stored; /* closed if there is no root to read */
-    pack_list packs;
-    record_kind outcome;
-} giving_up;
+struct giving_up {
+    struct uid save;
+    struct contents stored; /* closed if there is no root to read */
+    struct pack_list packs;
+    enum record_kind outcome;
+};
 
 /* Whether a checkpoint that was committed since the save began leaves no reason to hold it. */
-static bool is_superseded(const state *now, const run_state *run, const root *top)
+static bool is_superseded(const struct state *now, const struct run_state *run,
+                          const struct root *top)
 {
-    const open_save *open = state_find_open(now, top->save);
+    const struct open_save *open = state_find_open(now, top->save);
     for (size_t i = 0; run && i < run->checkpoints.count; i++) {
-        const checkpoint_state *saved = &run->checkpoints.items[i];
+        const struct checkpoint_state *saved = &run->checkpoints.items[i];
         /* Without a begin record, another manifest of the same checkpoint may be the older one. */
         bool is_later = open ? saved->held.since > open->began_at
                              : !uid_equal(saved->facts.id, top->said.facts.id);
@@ -26,16 +27,16 @@ static bool is_superseded(const state *now, const run_state *run, const root *to
     return false;
 }
 
-static int compose_give_up(void *arg, state *now, record *change)
+static int compose_give_up(void *arg, struct state *now, struct record *change)
 {
-    giving_up *job = arg;
+    struct giving_up *job = arg;
     TRY(state_require_whole(now, "cleanup"));
-    const root *top = job->stored.parts ? &job->stored.top : NULL;
-    const open_save *open = state_find_open(now, job->save);
-    run_state *run = NULL;
+    const struct root *top = job->stored.parts ? &job->stored.top : NULL;
+    const struct open_save *open = state_find_open(now, job->save);
+    struct run_state *run = NULL;
     if (top || open)
         TRY(state_find_run(&run, now, top ? top->said.run : open->run));
-    standing how = unlogged_standing(now, run, job->save);
+    enum standing how = unlogged_standing(now, run, job->save);
     if (top && (open || how == STANDING_UNKNOWN) && !is_superseded(now, run, top)) {
         change->kind = RECORD_HOLD;
         unlogged_describe(change, &job->stored, &job->packs);
@@ -52,9 +53,10 @@ static int compose_give_up(void *arg, state *now, record *change)
     return CKPT_OK;
 }
 
-int hold_or_abort(record_kind *outcome, ckpt_store *store, uid save, const cancel_flag *cancel)
+int hold_or_abort(enum record_kind *outcome, ckpt_store *store, struct uid save,
+                  const cancel_flag *cancel)
 {
-    giving_up job = {.save = save};
+    struct giving_up job = {.save = save};
     int rc = contents_open_whole(&job.stored, store->io, save, NULL, cancel);
     if (rc == CKPT_OK || rc == CKPT_ECORRUPT)
         rc = contents_list_packs(&job.packs, &job.stored);
@@ -66,77 +68,78 @@ int hold_or_abort(record_kind *outcome, ckpt_store *store, uid save, const cance
     return rc;
 }
 
-typedef struct search {
+struct search {
     ckpt_store *store;
     const cancel_flag *cancel;
-} search;
+};
 
-static int hold_if_unknown(void *arg, contents *stored, standing how, bool known)
+static int hold_if_unknown(void *arg, struct contents *stored, enum standing how, bool known)
 {
     (void)known;
-    const search *job = arg;
+    const struct search *job = arg;
     return how == STANDING_UNKNOWN
-               ? hold_or_abort(&(record_kind){0}, job->store, stored->top.save, job->cancel)
+               ? hold_or_abort(&(enum record_kind){0}, job->store, stored->top.save, job->cancel)
                : CKPT_OK;
 }
 
-int hold_unknown(ckpt_store *store, const object_list *found, const cancel_flag *cancel)
+int hold_unknown(ckpt_store *store, const struct object_list *found, const cancel_flag *cancel)
 {
-    return unlogged_each(store, found, hold_if_unknown, &(search){store, cancel}, cancel);
+    return unlogged_each(store, found, hold_if_unknown, &(struct search){store, cancel}, cancel);
 }
 
-typedef struct sieve {
+struct sieve {
     ckpt_store *store;
     unlogged_fn visit;
     void *arg;
-    const root *top;
+    const struct root *top;
     bool superseded;
-} sieve;
+};
 
-static int look_for_successor(void *arg, state *now)
+static int look_for_successor(void *arg, struct state *now)
 {
-    sieve *job = arg;
-    run_state *run;
+    struct sieve *job = arg;
+    struct run_state *run;
     TRY(state_find_run(&run, now, job->top->said.run));
     job->superseded = is_superseded(now, run, job->top);
     return CKPT_OK;
 }
 
-static int visit_if_unrecorded(void *arg, contents *stored, standing how, bool known)
+static int visit_if_unrecorded(void *arg, struct contents *stored, enum standing how, bool known)
 {
-    sieve *job = arg;
+    struct sieve *job = arg;
     job->top = &stored->top;
     TRY(log_look_from(&job->store->log, 0, look_for_successor, job, NULL));
     return how == STANDING_HELD || job->superseded ? CKPT_OK
                                                    : job->visit(job->arg, stored, how, known);
 }
 
-int hold_each_unrecorded(ckpt_store *store, const object_list *found, unlogged_fn visit, void *arg)
+int hold_each_unrecorded(ckpt_store *store, const struct object_list *found, unlogged_fn visit,
+                         void *arg)
 {
-    sieve job = {.store = store, .visit = visit, .arg = arg};
+    struct sieve job = {.store = store, .visit = visit, .arg = arg};
     return unlogged_each(store, found, visit_if_unrecorded, &job, NULL);
 }
 
-typedef struct request {
+struct request {
     ckpt_store *store;
     const char *address;
-    run_name run;
-} request;
+    struct run_name run;
+};
 
-static int hold_if_named(void *arg, contents *stored, standing how, bool known)
+static int hold_if_named(void *arg, struct contents *stored, enum standing how, bool known)
 {
     (void)how, (void)known;
-    const request *job = arg;
-    const root *top = &stored->top;
+    const struct request *job = arg;
+    const struct root *top = &stored->top;
     bool named = strcmp(top->said.run, job->run.text) == 0 &&
                  refs_names_save(job->address, &top->said.facts, top->save);
-    return named ? hold_or_abort(&(record_kind){0}, job->store, top->save, NULL) : CKPT_OK;
+    return named ? hold_or_abort(&(enum record_kind){0}, job->store, top->save, NULL) : CKPT_OK;
 }
 
 int hold_named(ckpt_store *store, const char *address)
 {
-    request job = {.store = store, .address = address, .run = refs_run_name(address)};
-    object_list found = {0};
+    struct request job = {.store = store, .address = address, .run = refs_run_name(address)};
+    struct object_list found = {0};
     int rc = object_list_read(&found, store->io, KEY_SAVES, NULL);
     if (rc == CKPT_OK)
         rc = hold_each_unrecorded(store, &found, hold_if_named, &job);

@@ -7,13 +7,15 @@
 
 /* For a save that is open, or that the log has never heard of. `*outcome` is the record appended.
  */
-int hold_or_abort(record_kind *outcome, ckpt_store *store, uid save, const cancel_flag *cancel);
+int hold_or_abort(enum record_kind *outcome, ckpt_store *store, struct uid save,
+                  const cancel_flag *cancel);
 
 /* Holds the saves among these objects that the log has never heard of. */
-int hold_unknown(ckpt_store *store, const object_list *found, const cancel_flag *cancel);
+int hold_unknown(ckpt_store *store, const struct object_list *found, const cancel_flag *cancel);
 
 /* As unlogged_each, for the open and unknown saves that cleanup would hold. */
-int hold_each_unrecorded(ckpt_store *store, const object_list *found, unlogged_fn visit, void *arg);
+int hold_each_unrecorded(ckpt_store *store, const struct object_list *found, unlogged_fn visit,
+                         void *arg);
 
 /* Holds those of them that an address names by step or id. */
 int hold_named(ckpt_store *store, const char *address);

@@ -19,25 +19,25 @@ static bool takes_leases(ckpt_store *store)
     return store->format == FORMAT_VERSION;
 }
 
-typedef struct sighting {
-    const listed *one;
+struct sighting {
+    const struct listed *one;
     bool gone;
-} sighting;
+};
 
-static int look_for_checkpoint(void *arg, state *now)
+static int look_for_checkpoint(void *arg, struct state *now)
 {
-    sighting *seen = arg;
-    const checkpoint_state *saved;
+    struct sighting *seen = arg;
+    const struct checkpoint_state *saved;
     TRY(listed_find(&saved, now, seen->one));
     seen->gone = !saved;
     return CKPT_OK;
 }
 
-int lease_take(heartbeat *lease, ckpt_store *store, const listed *one)
+int lease_take(struct heartbeat *lease, ckpt_store *store, const struct listed *one)
 {
-    uid reader;
+    struct uid reader;
     int64_t lease_ms = (int64_t)min_u64((uint64_t)store->options.timeout_ms, LONGEST_LEASE_MS);
-    sighting seen = {.one = one};
+    struct sighting seen = {.one = one};
     if (takes_leases(store) && random_fill(&reader, sizeof reader) == CKPT_OK &&
         heartbeat_start(lease, store->io, one->save, reader, lease_ms) == CKPT_OK &&
         heartbeat_await_first(lease, PATIENCE_MS))
@@ -45,29 +45,29 @@ int lease_take(heartbeat *lease, ckpt_store *store, const listed *one)
     return seen.gone ? listed_fail_gone(one) : CKPT_OK;
 }
 
-typedef struct leases {
-    map *saves;
-    VEC(object_key) expired;
-} leases;
+struct leases {
+    struct map *saves;
+    VEC(struct object_key) expired;
+};
 
 static int note_lease(void *arg, const char *key, uint64_t size)
 {
     (void)size;
-    leases *found = arg;
-    uid save;
+    struct leases *found = arg;
+    struct uid save;
     int64_t until_ms;
     if (!key_parse_lease(&save, &until_ms, key))
         return CKPT_OK;
     if (until_ms > clock_wall_ms())
         return map_mark(found->saves, &save, sizeof save);
-    object_key copy;
+    struct object_key copy;
     snprintf(copy.text, sizeof copy.text, "%s", key);
     return VEC_PUSH(&found->expired, copy);
 }
 
-int lease_list(map *saves, storage *io, const cancel_flag *cancel)
+int lease_list(struct map *saves, struct storage *io, const cancel_flag *cancel)
 {
-    leases found = {.saves = saves};
+    struct leases found = {.saves = saves};
     int rc = storage_list(io, KEY_LEASES, "", note_lease, &found, cancel);
     /* One that cannot be deleted holds nothing either. */
     for (size_t i = 0; rc == CKPT_OK && i < found.expired.count; i++)

@@ -11,9 +11,9 @@
 
 /* Holds a checkpoint until heartbeat_stop, if the store allows that. The only failure is
  * CKPT_ENOTFOUND, for one that was removed first. */
-int lease_take(heartbeat *lease, ckpt_store *store, const listed *one);
+int lease_take(struct heartbeat *lease, ckpt_store *store, const struct listed *one);
 
 /* Marks the saves that readers hold, and deletes the leases that have expired. */
-int lease_list(map *saves, storage *io, const cancel_flag *cancel);
+int lease_list(struct map *saves, struct storage *io, const cancel_flag *cancel);
 
 #endif

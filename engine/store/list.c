@@ -13,10 +13,10 @@ int list_new(ckpt_list **out)
 }
 
 /* Fills in `info`, apart from its state and time of removal, and adds the item. */
-static int publish(ckpt_list *list, listed *one)
+static int publish(ckpt_list *list, struct listed *one)
 {
-    const summary *facts = &one->said.facts;
-    arena *memory = &list->memory;
+    const struct summary *facts = &one->said.facts;
+    struct arena *memory = &list->memory;
     ckpt_info *info = &one->info;
     info->id = arena_strdup(memory, uid_hex(facts->id).text);
     info->run = one->said.run;
@@ -41,9 +41,9 @@ static int publish(ckpt_list *list, listed *one)
     return info->id ? VEC_PUSH(&list->checkpoints, *one) : CKPT_ENOMEM;
 }
 
-static int copy_labels(listed *one, const run_state *run, arena *memory)
+static int copy_labels(struct listed *one, const struct run_state *run, struct arena *memory)
 {
-    uid id = one->said.facts.id;
+    struct uid id = one->said.facts.id;
     VEC(const char *) names = {0};
     int rc = CKPT_OK;
     VEC_EACH (each, &run->tags)
@@ -58,16 +58,16 @@ static int copy_labels(listed *one, const run_state *run, arena *memory)
         if (!(copies[i] = arena_strdup(memory, names.items[i])))
             rc = CKPT_ENOMEM;
     if (copies) {
-        one->said.tags = (label_list){copies, tags};
-        one->attachments = (label_list){copies + tags, names.count - tags};
+        one->said.tags = (struct label_list){copies, tags};
+        one->attachments = (struct label_list){copies + tags, names.count - tags};
     }
     VEC_FREE(&names);
     return copies ? rc : CKPT_ENOMEM;
 }
 
-int list_add(ckpt_list *list, const run_state *run, const checkpoint_state *saved)
+int list_add(ckpt_list *list, const struct run_state *run, const struct checkpoint_state *saved)
 {
-    listed one = {
+    struct listed one = {
         .info = {.state = saved->state, .removed_ms = saved->removed_ms},
         .said = {.run = arena_strdup(&list->memory, run->name), .metadata = ""},
         .save = saved->held.save,
@@ -81,15 +81,15 @@ int list_add(ckpt_list *list, const run_state *run, const checkpoint_state *save
     return publish(list, &one);
 }
 
-int metadata_read(const char **json, storage *io, uint64_t record_number, uid id, uid save,
-                  arena *memory)
+int metadata_read(const char **json, struct storage *io, uint64_t record_number, struct uid id,
+                  struct uid save, struct arena *memory)
 {
     *json = "";
     if (record_number == 0)
         return CKPT_OK;
-    record change;
-    buffer object = {0};
-    contents stored = {0};
+    struct record change;
+    struct buffer object = {0};
+    struct contents stored = {0};
     int rc = log_read(&change, &object, io, record_number, NULL);
     if (rc == CKPT_OK && change.kind == RECORD_COMMIT && uid_equal(change.said.facts.id, id))
         *json = arena_strdup(memory, change.said.metadata);
@@ -122,9 +122,9 @@ void ckpt_list_free(ckpt_list *list)
     mem_free(list);
 }
 
-void listed_encode(buffer *out, const listed *one)
+void listed_encode(struct buffer *out, const struct listed *one)
 {
-    description said = one->said;
+    struct description said = one->said;
     said.metadata = "";
     description_encode(out, &said);
     labels_encode(out, one->attachments);
@@ -133,11 +133,11 @@ void listed_encode(buffer *out, const listed *one)
     buffer_put(out, &one->root, sizeof one->root);
 }
 
-int list_decode(ckpt_list **out, const buffer *bytes)
+int list_decode(ckpt_list **out, const struct buffer *bytes)
 {
     TRY(list_new(out));
-    cursor in = cursor_over(bytes->data, bytes->size);
-    listed one = {0};
+    struct cursor in = cursor_over(bytes->data, bytes->size);
+    struct listed one = {0};
     description_decode(&in, &one.said, &(*out)->memory);
     one.attachments = labels_decode(&in, &(*out)->memory);
     one.info.state = (ckpt_state)cursor_varint(&in, CKPT_STATE_REMOVED);
@@ -153,25 +153,25 @@ int list_decode(ckpt_list **out, const buffer *bytes)
     return rc;
 }
 
-int listed_find(const checkpoint_state **saved, state *now, const listed *one)
+int listed_find(const struct checkpoint_state **saved, struct state *now, const struct listed *one)
 {
-    run_state *run;
+    struct run_state *run;
     TRY(state_find_run(&run, now, one->said.run));
-    const checkpoint_state *found = run ? run_find(run, one->said.facts.id) : NULL;
+    const struct checkpoint_state *found = run ? run_find(run, one->said.facts.id) : NULL;
     bool is_same = found && checkpoint_exists(found) && uid_equal(found->held.save, one->save);
     *saved = is_same ? found : NULL;
     return CKPT_OK;
 }
 
-int listed_fail_gone(const listed *one)
+int listed_fail_gone(const struct listed *one)
 {
     return fail(CKPT_ENOTFOUND, "%s was removed or replaced while it was being read",
                 listed_label(one).text);
 }
 
-phrase listed_label(const listed *one)
+struct phrase listed_label(const struct listed *one)
 {
-    phrase label;
+    struct phrase label;
     const char *attachment = one->said.facts.attachment;
     snprintf(label.text, sizeof label.text, "%s%.100s%s%.170s@%" PRId64,
              *attachment ? "attachment \"" : "", attachment, *attachment ? "\" of " : "",
@@ -179,7 +179,7 @@ phrase listed_label(const listed *one)
     return label;
 }
 
-void listed_add_cells(ckpt_table *table, const listed *one)
+void listed_add_cells(ckpt_table *table, const struct listed *one)
 {
     table_add_text(table, one->info.run);
     table_add_integer(table, one->info.step);

@@ -5,16 +5,16 @@
 
 #include <inttypes.h>
 
-typedef struct listing {
+struct listing {
     ckpt_store *store;
     ckpt_list *list;
     const char *name; /* of a run, or an address */
     const char *attachment;
     unsigned flags;
     bool is_current; /* the log has just been read */
-} listing;
+};
 
-static int add_run(listing *job, const run_state *run)
+static int add_run(struct listing *job, const struct run_state *run)
 {
     VEC_EACH (saved, &run->checkpoints)
         if (checkpoint_exists(saved) || (job->flags & CKPT_LIST_REMOVED))
@@ -25,13 +25,13 @@ static int add_run(listing *job, const run_state *run)
     return CKPT_OK;
 }
 
-static int look_at_runs(void *arg, state *now)
+static int look_at_runs(void *arg, struct state *now)
 {
-    listing *job = arg;
+    struct listing *job = arg;
     if (state_require_whole(now, "a complete list") != CKPT_OK)
         store_warn(job->store, "%s", ckpt_error_message());
     if (job->name) {
-        run_state *run;
+        struct run_state *run;
         TRY(refs_find_run(&run, now, job->name));
         return add_run(job, run);
     }
@@ -41,9 +41,9 @@ static int look_at_runs(void *arg, state *now)
     return CKPT_OK;
 }
 
-void list_warn_of_fallback(ckpt_store *store, const char *address, const resolved *found)
+void list_warn_of_fallback(ckpt_store *store, const char *address, const struct resolved *found)
 {
-    const checkpoint_state *last = run_last(found->run, false);
+    const struct checkpoint_state *last = run_last(found->run, false);
     if (refs_is_latest(address) && last != found->saved)
         store_warn(store, "%s@%" PRId64 " is damaged, so the latest checkpoint is step %" PRId64,
                    found->run->name, last->facts.step, found->saved->facts.step);
@@ -54,11 +54,11 @@ void list_warn_of_fallback(ckpt_store *store, const char *address, const resolve
                    address);
 }
 
-static int look_at_address(void *arg, state *now)
+static int look_at_address(void *arg, struct state *now)
 {
-    listing *job = arg;
+    struct listing *job = arg;
     bool removed_too = job->attachment || (job->flags & CKPT_LIST_REMOVED);
-    resolved found;
+    struct resolved found;
     TRY(refs_resolve(&found, now, job->name,
                      store_ref_flags(job->store, removed_too ? REF_REMOVED_TOO : 0)));
     list_warn_of_fallback(job->store, job->name, &found);
@@ -79,7 +79,8 @@ int list_read_metadata(ckpt_list *list, ckpt_store *store, unsigned flags)
     return CKPT_OK;
 }
 
-static int make_list(ckpt_list **out, listing *job, log_look_fn look, const cancel_flag *cancel)
+static int make_list(ckpt_list **out, struct listing *job, log_look_fn look,
+                     const cancel_flag *cancel)
 {
     TRY(list_new(&job->list));
     int rc = log_look_from(&job->store->log, job->is_current ? 0 : UINT64_MAX, look, job, cancel);
@@ -95,8 +96,8 @@ static int make_list(ckpt_list **out, listing *job, log_look_fn look, const canc
 int list_store(ckpt_list **out, ckpt_store *store, const char *run, unsigned flags,
                const cancel_flag *cancel)
 {
-    return make_list(out, &(listing){.store = store, .name = run, .flags = flags}, look_at_runs,
-                     cancel);
+    return make_list(out, &(struct listing){.store = store, .name = run, .flags = flags},
+                     look_at_runs, cancel);
 }
 
 int list_run(ckpt_list **out, ckpt_store *store, const char *run, unsigned flags,
@@ -109,11 +110,11 @@ int list_run(ckpt_list **out, ckpt_store *store, const char *run, unsigned flags
 int list_resolve(ckpt_list **out, ckpt_store *store, const char *address, const char *attachment,
                  unsigned flags)
 {
-    listing job = {.store = store,
-                   .name = address,
-                   .attachment = attachment,
-                   .flags = flags,
-                   .is_current = true};
+    struct listing job = {.store = store,
+                          .name = address,
+                          .attachment = attachment,
+                          .flags = flags,
+                          .is_current = true};
     TRY(recheck_for(store, address));
     return make_list(out, &job, look_at_address, NULL);
 }

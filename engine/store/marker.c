@@ -3,15 +3,15 @@
 #include <string.h>
 
 /* Its envelope's version is what a reader needs, and `format` what a writer does. */
-typedef struct marker {
+struct marker {
     uint64_t format;
-    uid store_id;
+    struct uid store_id;
     bool has_commits;
-} marker;
+};
 
-static int decode_marker(marker *out, const buffer *object)
+static int decode_marker(struct marker *out, const struct buffer *object)
 {
-    cursor in;
+    struct cursor in;
     TRY(envelope_open(&in, object, OBJECT_MARKER));
     out->format = max_u64(cursor_varint(&in, UINT64_MAX), 1);
     if (out->format == FORMAT_VERSION) {
@@ -21,16 +21,16 @@ static int decode_marker(marker *out, const buffer *object)
     return CKPT_OK;
 }
 
-static void adopt_marker(ckpt_store *store, const marker *found)
+static void adopt_marker(ckpt_store *store, const struct marker *found)
 {
     store->format = (unsigned)min_u64(found->format, FORMAT_VERSION + 1);
     store->has_commits = found->has_commits;
 }
 
-static int read_marker(marker *out, ckpt_store *store, const cancel_flag *cancel)
+static int read_marker(struct marker *out, ckpt_store *store, const cancel_flag *cancel)
 {
-    *out = (marker){0};
-    buffer object = {0};
+    *out = (struct marker){0};
+    struct buffer object = {0};
     int rc = storage_get_all(store->io, KEY_MARKER, 64, 64 * KIB, &object, cancel);
     if (rc == CKPT_OK)
         rc = decode_marker(out, &object);
@@ -52,15 +52,16 @@ static int read_marker(marker *out, ckpt_store *store, const cancel_flag *cancel
 
 int marker_read(ckpt_store *store, const cancel_flag *cancel)
 {
-    return read_marker(&(marker){0}, store, cancel);
+    return read_marker(&(struct marker){0}, store, cancel);
 }
 
-static int write_marker(ckpt_store *store, marker *next, unsigned flags, const cancel_flag *cancel)
+static int write_marker(ckpt_store *store, struct marker *next, unsigned flags,
+                        const cancel_flag *cancel)
 {
     if (!uid_is_set(next->store_id))
         TRY(random_fill(&next->store_id, sizeof next->store_id));
     next->format = FORMAT_VERSION;
-    buffer object = {0};
+    struct buffer object = {0};
     envelope_begin(&object, OBJECT_MARKER);
     buffer_put_varint(&object, next->format);
     buffer_put(&object, &next->store_id, sizeof next->store_id);
@@ -79,7 +80,7 @@ static int write_marker(ckpt_store *store, marker *next, unsigned flags, const c
 static int rewrite(ckpt_store *store, unsigned least_format, const bool *has_commits,
                    const cancel_flag *cancel)
 {
-    marker found;
+    struct marker found;
     int rc = read_marker(&found, store, cancel);
     if (rc != CKPT_OK && rc != CKPT_ENOTFOUND && rc != CKPT_ECORRUPT)
         return rc;

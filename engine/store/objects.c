@@ -6,21 +6,22 @@ enum {
 
 static int note_object(void *arg, const char *key, uint64_t size)
 {
-    object_list *found = arg;
-    save_object name = key_parse_save_object(key);
+    struct object_list *found = arg;
+    struct save_object name = key_parse_save_object(key);
     if (name.kind != SAVE_FOREIGN)
-        return VEC_PUSH(&found->objects, (stored_object){name, size});
+        return VEC_PUSH(&found->objects, (struct stored_object){name, size});
     found->foreign_count++;
     found->foreign_bytes += size;
     return CKPT_OK;
 }
 
-int object_list_read(object_list *found, storage *io, const char *prefix, const cancel_flag *cancel)
+int object_list_read(struct object_list *found, struct storage *io, const char *prefix,
+                     const cancel_flag *cancel)
 {
     return storage_list(io, prefix, "", note_object, found, cancel);
 }
 
-static object_key key_of_object(const save_object *name)
+static struct object_key key_of_object(const struct save_object *name)
 {
     if (name->kind == SAVE_PACK)
         return key_of_pack(name->pack);
@@ -30,11 +31,11 @@ static object_key key_of_object(const save_object *name)
                                    : key_of_heartbeat(name->pack.save, name->wall_ms);
 }
 
-int objects_delete(storage *io, const stored_object *objects, size_t count,
+int objects_delete(struct storage *io, const struct stored_object *objects, size_t count,
                    const cancel_flag *cancel)
 {
     while (count > 0) {
-        object_key names[DELETE_BATCH];
+        struct object_key names[DELETE_BATCH];
         const char *keys[DELETE_BATCH];
         size_t batch_size =
             objects[count - 1].name.kind == SAVE_ROOT ? 1 : min_u64(count, DELETE_BATCH);

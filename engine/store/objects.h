@@ -5,23 +5,23 @@
 #include "backends/storage.h"
 #include "engine/object/ids.h"
 
-typedef struct stored_object {
-    save_object name;
+struct stored_object {
+    struct save_object name;
     uint64_t size;
-} stored_object;
+};
 
-typedef struct object_list {
-    VEC(stored_object) objects; /* in key order, so each save's are together */
+struct object_list {
+    VEC(struct stored_object) objects; /* in key order, so each save's are together */
     uint64_t foreign_count, foreign_bytes;
-} object_list;
+};
 
 /* Adds to the list what lies under a prefix. */
-int object_list_read(object_list *found, storage *io, const char *prefix,
+int object_list_read(struct object_list *found, struct storage *io, const char *prefix,
                      const cancel_flag *cancel);
 
 /* Deletes one save's objects, which are in key order. The root goes first and alone, because a save
  * that still has one may be adopted. */
-int objects_delete(storage *io, const stored_object *objects, size_t count,
+int objects_delete(struct storage *io, const struct stored_object *objects, size_t count,
                    const cancel_flag *cancel);
 
 #endif

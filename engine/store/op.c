@@ -22,10 +22,10 @@ struct ckpt_op {
     void (*release)(void *arg);
     void *arg;
     int64_t started_us;
-    meter progress;
+    struct meter progress;
 
     /* The work's own until `ended`, and constant from then on. */
-    failure result;
+    struct failure result;
     ckpt_table *report;
     char id[CKPT_ID_SIZE];
 
@@ -33,9 +33,9 @@ struct ckpt_op {
     pthread_cond_t changed;
     bool released; /* the work has let go of `arg`, or is about to */
     bool ended, seen, detached;
-    bool orphaned;    /* stuck and without references: its thread frees it */
-    storage *watched; /* until released */
-    failure given_up;
+    bool orphaned;           /* stuck and without references: its thread frees it */
+    struct storage *watched; /* until released */
+    struct failure given_up;
     int64_t ended_us;
 };
 
@@ -91,7 +91,7 @@ int op_start(ckpt_op **out, int (*work)(ckpt_op *op, void *arg), void (*release)
              void *arg)
 {
     ckpt_op *op = new_op();
-    failure refused = {0};
+    struct failure refused = {0};
     if (op) {
         op->work = work;
         op->release = release;
@@ -123,7 +123,7 @@ void op_conclude(ckpt_op *op, int status, const char *id)
     end_op(op);
 }
 
-meter *op_meter(ckpt_op *op)
+struct meter *op_meter(ckpt_op *op)
 {
     return &op->progress;
 }
@@ -163,7 +163,7 @@ void op_release(ckpt_op *op)
     free_op(op);
 }
 
-void op_detach(ckpt_op *op, storage *io)
+void op_detach(ckpt_op *op, struct storage *io)
 {
     pthread_mutex_lock(&op->lock);
     op->detached = true;
@@ -216,7 +216,7 @@ bool op_join(ckpt_op *op, int64_t timeout_ms)
 
 /* Of work that is over. Having been given up on, it keeps that result unless it succeeded after
  * all. */
-static const failure *outcome(ckpt_op *op)
+static const struct failure *outcome(ckpt_op *op)
 {
     pthread_mutex_lock(&op->lock);
     bool own = op->ended && (op->given_up.status == CKPT_OK || op->result.status == CKPT_OK);
@@ -273,7 +273,7 @@ int ckpt_op_progress(ckpt_progress *progress, ckpt_op *op)
     if (!progress)
         return fail(CKPT_EINVAL, "the progress is NULL");
     bool ended = op_join(op, 0) && !op_is_stuck(op);
-    const meter *from = &op->progress;
+    const struct meter *from = &op->progress;
     ckpt_progress now = {
         .done_bytes = from->done_bytes,
         .total_bytes = from->total_bytes,

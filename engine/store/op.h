@@ -17,7 +17,7 @@ int op_stand_in(ckpt_op **out);
 void op_conclude(ckpt_op *op, int status, const char *id);
 
 /* For the work: its counters and cancel flag. */
-meter *op_meter(ckpt_op *op);
+struct meter *op_meter(ckpt_op *op);
 
 /* For the work: starts the report that the handle owns, and gives it for filling. */
 int op_new_report(ckpt_table **report, ckpt_op *op, const char *const *columns, size_t count);
@@ -30,7 +30,7 @@ void op_release(ckpt_op *op);
 /* For work that uses none of the caller's memory: ckpt_op_close no longer waits for it, and waiters
  * give up on it if a call to `io`, which the work keeps open, gets stuck. It is then canceled, and
  * reads as failed while its thread lives on. */
-void op_detach(ckpt_op *op, storage *io);
+void op_detach(ckpt_op *op, struct storage *io);
 bool op_is_stuck(ckpt_op *op);
 
 /* Waits like ckpt_op_wait, and says whether the work has ended or been given up on. */

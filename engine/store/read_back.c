@@ -7,11 +7,11 @@ struct sample {
     atomic_uint references;
     ckpt_store *store;
     ckpt_op *op;
-    remembered_list due;
-    location_list bad;
+    struct remembered_list due;
+    struct location_list bad;
 };
 
-static void release(sample *taken)
+static void release(struct sample *taken)
 {
     if (--taken->references > 0)
         return;
@@ -22,18 +22,18 @@ static void release(sample *taken)
 
 static int read_back(ckpt_op *op, void *arg)
 {
-    sample *taken = arg;
+    struct sample *taken = arg;
     return reuse_read_back(&taken->bad, taken->store->io, &taken->due, op_meter(op));
 }
 
 static void end_reading(void *arg)
 {
-    sample *taken = arg;
+    struct sample *taken = arg;
     ckpt_store_close(taken->store);
     release(taken);
 }
 
-static int start(sample *taken, ckpt_store *store, memo *seen)
+static int start(struct sample *taken, ckpt_store *store, struct memo *seen)
 {
     TRY(reuse_list_due(&taken->due, seen));
     if (taken->due.count == 0)
@@ -45,9 +45,9 @@ static int start(sample *taken, ckpt_store *store, memo *seen)
     return CKPT_OK;
 }
 
-void sample_start(sample **out, ckpt_store *store, memo *seen)
+void sample_start(struct sample **out, ckpt_store *store, struct memo *seen)
 {
-    sample *taken = mem_alloc(1, sizeof *taken);
+    struct sample *taken = mem_alloc(1, sizeof *taken);
     if (taken)
         taken->references = 1;
     if (!taken || start(taken, store, seen) != CKPT_OK)
@@ -57,9 +57,10 @@ void sample_start(sample **out, ckpt_store *store, memo *seen)
         release(taken);
 }
 
-int sample_finish(sample **taken, reuse *rule, const ticket *pass, memo *seen)
+int sample_finish(struct sample **taken, struct reuse *rule, const struct ticket *pass,
+                  struct memo *seen)
 {
-    const sample *last = *taken;
+    const struct sample *last = *taken;
     if (!last)
         return CKPT_OK;
     op_join(last->op, CKPT_FOREVER);
@@ -73,7 +74,7 @@ int sample_finish(sample **taken, reuse *rule, const ticket *pass, memo *seen)
     return rc;
 }
 
-void sample_cancel(sample **taken)
+void sample_cancel(struct sample **taken)
 {
     if (!*taken)
         return;

@@ -7,15 +7,16 @@
 #include "engine/store/store.h"
 
 /* NULL is none. */
-typedef struct sample sample;
+struct sample;
 
 /* For a memo that has just been filled from one save. If it cannot start, the memo is cleared. */
-void sample_start(sample **out, ckpt_store *store, memo *seen);
+void sample_start(struct sample **out, ckpt_store *store, struct memo *seen);
 
 /* Waits for it, tells the next save's rule what it found, and frees it. If it could not be read,
  * the memo is cleared, so that the save checks every chunk for itself. */
-int sample_finish(sample **taken, reuse *rule, const ticket *pass, memo *seen);
+int sample_finish(struct sample **taken, struct reuse *rule, const struct ticket *pass,
+                  struct memo *seen);
 
-void sample_cancel(sample **taken);
+void sample_cancel(struct sample **taken);
 
 #endif

@@ -16,66 +16,67 @@ enum {
     LONGEST_POLL_MS = 200
 };
 
-typedef struct candidate {
-    uid save;
-    summary facts; /* without its strings and metrics */
-} candidate;
+struct candidate {
+    struct uid save;
+    struct summary facts; /* without its strings and metrics */
+};
 
-typedef struct adopting {
-    adopter *terms;
-    VEC(candidate) candidates;
+struct adopting {
+    struct adopter *terms;
+    VEC(struct candidate) candidates;
     bool is_own;
 
     /* The save in hand. */
-    contents stored;
-    pack_list packs;
-    uid lost_save;  /* the one that the log has for its id, if that has no root */
-    uid holder;     /* the one that the log has for its id */
-    open_save open; /* zero unless it is open */
+    struct contents stored;
+    struct pack_list packs;
+    struct uid lost_save;  /* the one that the log has for its id, if that has no root */
+    struct uid holder;     /* the one that the log has for its id */
+    struct open_save open; /* zero unless it is open */
     bool eligible;
-} adopting;
+};
 
 /* A second manifest for a checkpoint counts only if the first is damaged or has been cleaned away.
  * It never undoes a removal, since it has the very contents that were removed. */
-static bool is_eligible(const adopting *job, const state *now, const run_state *run)
+static bool is_eligible(const struct adopting *job, const struct state *now,
+                        const struct run_state *run)
 {
-    const root *top = &job->stored.top;
-    const summary *facts = &top->said.facts;
+    const struct root *top = &job->stored.top;
+    const struct summary *facts = &top->said.facts;
     if (now->broken_at != 0 || unlogged_standing(now, run, top->save) == STANDING_ENDED)
         return false;
-    const checkpoint_state *known = run ? run_find(run, facts->id) : NULL;
+    const struct checkpoint_state *known = run ? run_find(run, facts->id) : NULL;
     if (known)
         return checkpoint_exists(known) && (job->is_own || known->state == CKPT_STATE_DAMAGED ||
                                             uid_equal(known->held.save, job->lost_save));
     if (job->is_own)
         return true;
-    const checkpoint_state *latest = run ? run_last(run, false) : NULL;
+    const struct checkpoint_state *latest = run ? run_last(run, false) : NULL;
     uint64_t claimed = max_u64(job->terms->generation, run ? run->generation : 0);
     return facts->generation >= claimed + facts->claims &&
            (!latest || summary_is_after(facts, &latest->facts));
 }
 
-static int look_at_candidate(void *arg, state *now)
+static int look_at_candidate(void *arg, struct state *now)
 {
-    adopting *job = arg;
-    const root *top = &job->stored.top;
-    run_state *run;
+    struct adopting *job = arg;
+    const struct root *top = &job->stored.top;
+    struct run_state *run;
     TRY(state_find_run(&run, now, top->said.run));
-    const checkpoint_state *known = run ? run_find(run, top->said.facts.id) : NULL;
-    const open_save *open = state_find_open(now, top->save);
-    job->holder = known ? known->held.save : (uid){0};
-    job->open = open ? *open : (open_save){0};
+    const struct checkpoint_state *known = run ? run_find(run, top->said.facts.id) : NULL;
+    const struct open_save *open = state_find_open(now, top->save);
+    job->holder = known ? known->held.save : (struct uid){0};
+    job->open = open ? *open : (struct open_save){0};
     job->eligible = is_eligible(job, now, run);
     return CKPT_OK;
 }
 
-static int compose_adoption(void *arg, state *now, record *change)
+static int compose_adoption(void *arg, struct state *now, struct record *change)
 {
-    adopting *job = arg;
+    struct adopting *job = arg;
     TRY(look_at_candidate(job, now));
     if (!job->eligible)
         return CKPT_OK;
-    run_state *run;
+    struct run_state *run;
     TRY(state_find_run(&run, now, job->terms->run));
     change->kind = RECORD_COMMIT;
     unlogged_describe(change, &job->stored, &job->packs);
@@ -87,7 +88,7 @@ static int compose_adoption(void *arg, state *now, record *change)
     return run && !change->first_version ? supersede_held_saves(run, change) : CKPT_OK;
 }
 
-static int judge(adopting *job)
+static int judge(struct adopting *job)
 {
     ckpt_store *store = job->terms->store;
     TRY(log_look_from(&store->log, 0, look_at_candidate, job, NULL));
@@ -101,10 +102,10 @@ static int judge(adopting *job)
 }
 
 /* Clears `eligible` if the writer ends the save, or shows that it is alive. */
-static int await_silence(adopting *job)
+static int await_silence(struct adopting *job)
 {
     ckpt_store *store = job->terms->store;
-    uid save = job->open.save;
+    struct uid save = job->open.save;
     int64_t heard_ms = job->open.began_ms, delay_ms = 10;
     TRY(heartbeat_latest(&heard_ms, store->io, save, NULL));
     int64_t left_ms = heard_ms + job->open.lease_ms - clock_wall_ms();
@@ -119,12 +120,13 @@ static int await_silence(adopting *job)
     return CKPT_OK;
 }
 
-static int verify_and_commit(adopting *job, const cancel_flag *cancel)
+static int verify_and_commit(struct adopting *job, const cancel_flag *cancel)
 {
     ckpt_store *store = job->terms->store;
-    const description *said = &job->stored.top.said;
+    const struct description *said = &job->stored.top.said;
     TRY(contents_read_parts(&job->stored, NULL, cancel));
-    TRY(soundness_check(&job->stored, &(map){0}, store->options.threads, &(meter){0}));
+    TRY(soundness_check(&job->stored, &(struct map){0}, store->options.threads,
+                        &(struct meter){0}));
     TRY(contents_list_packs(&job->packs, &job->stored));
     TRY(store_amend(store, true, compose_adoption, job, cancel));
     if (job->eligible)
@@ -133,34 +135,34 @@ static int verify_and_commit(adopting *job, const cancel_flag *cancel)
     return CKPT_OK;
 }
 
-static void put_down(adopting *job)
+static void put_down(struct adopting *job)
 {
     VEC_FREE(&job->packs);
     contents_close(&job->stored);
 }
 
 /* One that does not verify is held, so that a person can see it and remove it. */
-static int note_unsound(adopting *job, const candidate *each)
+static int note_unsound(struct adopting *job, const struct candidate *each)
 {
-    adopter *terms = job->terms;
-    failure cause = {0};
+    struct adopter *terms = job->terms;
+    struct failure cause = {0};
     failure_keep(&cause, CKPT_ECORRUPT);
     TRY(log_confirm_end(&terms->store->log, NULL)); /* an abort explains what is missing */
     TRY(log_look(&terms->store->log, look_at_candidate, job, NULL));
     if (!job->eligible)
         return CKPT_OK;
-    terms->unsound = (failure){0};
+    terms->unsound = (struct failure){0};
     failure_keep(&terms->unsound,
                  fail(CKPT_ECORRUPT,
                       "%s@%" PRId64 " has no commit and does not verify (%s): finish copying the "
                       "store, or see `chunkpoint repair`",
                       terms->run, each->facts.step, cause.message));
     if (terms->store->format == FORMAT_VERSION && store_check_writable(terms->store) == CKPT_OK)
-        hold_or_abort(&(record_kind){0}, terms->store, each->save, NULL);
+        hold_or_abort(&(enum record_kind){0}, terms->store, each->save, NULL);
     return CKPT_OK;
 }
 
-static int adopt_candidate(adopting *job, const candidate *each)
+static int adopt_candidate(struct adopting *job, const struct candidate *each)
 {
     int rc = contents_open(&job->stored, job->terms->store->io, each->save, NULL, NULL);
     if (rc != CKPT_OK)
@@ -172,34 +174,35 @@ static int adopt_candidate(adopting *job, const candidate *each)
         return CKPT_OK;
     rc = verify_and_commit(job, NULL);
     if (rc == CKPT_OK)
-        job->terms->unsound = (failure){0};
+        job->terms->unsound = (struct failure){0};
     return rc == CKPT_ECORRUPT ? note_unsound(job, each) : rc;
 }
 
-static int note_candidate(void *arg, contents *stored, standing how, bool known)
+static int note_candidate(void *arg, struct contents *stored, enum standing how, bool known)
 {
     (void)how;
     (void)known;
-    adopting *job = arg;
-    const description *said = &stored->top.said;
+    struct adopting *job = arg;
+    const struct description *said = &stored->top.said;
     if (strcmp(said->run, job->terms->run) != 0 || *said->facts.attachment)
         return CKPT_OK;
-    summary order = {.generation = said->facts.generation,
-                     .step = said->facts.step,
-                     .revision = said->facts.revision};
-    return VEC_PUSH(&job->candidates, (candidate){stored->top.save, order});
+    struct summary order = {.generation = said->facts.generation,
+                            .step = said->facts.step,
+                            .revision = said->facts.revision};
+    return VEC_PUSH(&job->candidates, (struct candidate){stored->top.save, order});
 }
 
 static int compare_candidates(const void *a, const void *b)
 {
-    const summary *x = &((const candidate *)a)->facts, *y = &((const candidate *)b)->facts;
+    const struct summary *x = &((const struct candidate *)a)->facts,
+                         *y = &((const struct candidate *)b)->facts;
     return summary_is_after(x, y) - summary_is_after(y, x);
 }
 
-int adoption_before_resume(adopter *terms)
+int adoption_before_resume(struct adopter *terms)
 {
-    adopting job = {.terms = terms};
-    object_list found = {0};
+    struct adopting job = {.terms = terms};
+    struct object_list found = {0};
     int rc = unlogged_list_run(&found, terms->store, terms->run, NULL);
     if (rc == CKPT_OK)
         rc = unlogged_each(terms->store, &found, note_candidate, &job, NULL);
@@ -213,28 +216,28 @@ int adoption_before_resume(adopter *terms)
     return rc;
 }
 
-typedef struct own_save {
+struct own_save {
     const char *run;
-    uid save;
+    struct uid save;
     bool ended;
-} own_save;
+};
 
-static int look_for_own(void *arg, state *now)
+static int look_for_own(void *arg, struct state *now)
 {
-    own_save *asked = arg;
-    run_state *run;
+    struct own_save *asked = arg;
+    struct run_state *run;
     TRY(state_find_run(&run, now, asked->run));
     asked->ended = unlogged_standing(now, run, asked->save) == STANDING_ENDED;
     return CKPT_OK;
 }
 
-int adoption_of_own(adopter *terms, uid save, const cancel_flag *cancel)
+int adoption_of_own(struct adopter *terms, struct uid save, const cancel_flag *cancel)
 {
-    own_save asked = {.run = terms->run, .save = save};
+    struct own_save asked = {.run = terms->run, .save = save};
     TRY(log_look_from(&terms->store->log, 0, look_for_own, &asked, cancel));
     if (asked.ended)
         return CKPT_OK;
-    adopting job = {.terms = terms, .is_own = true};
+    struct adopting job = {.terms = terms, .is_own = true};
     int rc = contents_open(&job.stored, terms->store->io, save, NULL, cancel);
     if (rc == CKPT_OK)
         rc = verify_and_commit(&job, cancel);
@@ -242,33 +245,33 @@ int adoption_of_own(adopter *terms, uid save, const cancel_flag *cancel)
     return rc == CKPT_ECORRUPT ? CKPT_OK : rc; /* the store has been wiped */
 }
 
-typedef struct evidence {
+struct evidence {
     bool has_commits;
-    uid live; /* the save of any checkpoint that is */
-} evidence;
+    struct uid live; /* the save of any checkpoint that is */
+};
 
-static int look_for_commits(void *arg, state *now)
+static int look_for_commits(void *arg, struct state *now)
 {
-    evidence *found = arg;
+    struct evidence *found = arg;
     for (size_t i = 0; !uid_is_set(found->live) && i < now->runs.count; i++) {
-        run_state *run;
+        struct run_state *run;
         TRY(state_open_run(&run, now, now->runs.items[i]));
         found->has_commits |= run->checkpoints.count > 0;
-        const checkpoint_state *live = run_last(run, true);
-        found->live = live ? live->held.save : (uid){0};
+        const struct checkpoint_state *live = run_last(run, true);
+        found->live = live ? live->held.save : (struct uid){0};
     }
     return CKPT_OK;
 }
 
 /* A listing may lag, so it is believed only if a checkpoint lacks its root and is live even so. */
-static int look_for_saves(bool *found, ckpt_store *store, uid live)
+static int look_for_saves(bool *found, ckpt_store *store, struct uid live)
 {
     TRY(log_find_any_save(found, store->io, NULL));
     int rc = *found ? CKPT_OK : storage_stat(store->io, key_of_root(live).text, NULL, NULL);
     *found = rc == CKPT_OK;
     if (rc != CKPT_ENOTFOUND)
         return rc;
-    evidence later = {0};
+    struct evidence later = {0};
     TRY(log_confirm_end(&store->log, NULL));
     TRY(log_look_from(&store->log, 0, look_for_commits, &later, NULL));
     *found = !uid_equal(later.live, live);
@@ -279,7 +282,7 @@ static int look_for_saves(bool *found, ckpt_store *store, uid live)
 int adoption_check_fresh_start(ckpt_store *store)
 {
     bool had_commits = store->has_commits, has_saves = true;
-    evidence found = {0};
+    struct evidence found = {0};
     TRY(log_look_from(&store->log, 0, look_for_commits, &found, NULL));
     if (had_commits && !found.has_commits) {
         int rc = marker_read(store, NULL); /* it may have been deleted with the rest */

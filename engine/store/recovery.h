@@ -5,21 +5,21 @@
 
 #include "engine/store/store.h"
 
-typedef struct adopter {
+struct adopter {
     ckpt_store *store;
     const char *run;
     uint64_t generation; /* the newest that any other store has seen of the run */
     bool awaits_mirror;
-    failure unsound; /* why the newest save that it came across could not be adopted */
-} adopter;
+    struct failure unsound; /* why the newest save that it came across could not be adopted */
+};
 
 /* For a resume: adopts each save with a root and no outcome that verifies, is newer than "latest",
  * and whose writer is silent and was not fenced. */
-int adoption_before_resume(adopter *terms);
+int adoption_before_resume(struct adopter *terms);
 
 /* For a job whose acknowledged save the log no longer has, as when two writers were both told that
  * they had appended one record. It does no I/O if the log has it. */
-int adoption_of_own(adopter *terms, uid save, const cancel_flag *cancel);
+int adoption_of_own(struct adopter *terms, struct uid save, const cancel_flag *cancel);
 
 /* CKPT_ECORRUPT if the store shows that it has had checkpoints which are yet to be copied in. */
 int adoption_check_fresh_start(ckpt_store *store);

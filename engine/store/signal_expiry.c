@@ -8,15 +8,15 @@ enum {
     SIGNAL_LIFE_MS = 60 * 60 * 1000
 };
 
-typedef struct expiry {
-    arena memory;
+struct expiry {
+    struct arena memory;
     VEC(const char *) keys;
-} expiry;
+};
 
 static int note_signal(void *arg, const char *key, uint64_t size)
 {
     (void)size;
-    expiry *found = arg;
+    struct expiry *found = arg;
     const char *copy = arena_strdup(&found->memory, key);
     return copy ? VEC_PUSH(&found->keys, copy) : CKPT_ENOMEM;
 }
@@ -24,7 +24,7 @@ static int note_signal(void *arg, const char *key, uint64_t size)
 static bool is_signal_key(const char *key)
 {
     static const char *const names[] = {SIGNAL_HELLO, SIGNAL_BEGIN, SIGNAL_OUTCOME};
-    uid save;
+    struct uid save;
     if (!text_to_bytes(&save, sizeof save, key + strlen(KEY_SIGNALS)))
         return false;
     for (size_t i = 0; i < COUNT_OF(names); i++)
@@ -39,8 +39,8 @@ static bool has_expired(ckpt_store *store, const char *key, const cancel_flag *c
 {
     if (!is_signal_key(key))
         return false;
-    buffer object = {0};
-    cursor in;
+    struct buffer object = {0};
+    struct cursor in;
     int rc = storage_get_all(store->io, key, SIGNAL_SIZE_HINT, 16 * MIB, &object, cancel);
     if (rc == CKPT_OK)
         rc = envelope_open(&in, &object, OBJECT_SIGNAL);
@@ -53,7 +53,7 @@ static bool has_expired(ckpt_store *store, const char *key, const cancel_flag *c
 
 int signal_remove_old(ckpt_store *store, const cancel_flag *cancel)
 {
-    expiry found = {0};
+    struct expiry found = {0};
     int rc = storage_list(store->io, KEY_SIGNALS, "", note_signal, &found, cancel);
     VEC_EACH (key, &found.keys)
         if (rc == CKPT_OK && has_expired(store, *key, cancel))

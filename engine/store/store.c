@@ -56,7 +56,7 @@ static int read_options(ckpt_store_options *out, const ckpt_store_options *given
     return CKPT_OK;
 }
 
-static int look_for_records(void *arg, state *now)
+static int look_for_records(void *arg, struct state *now)
 {
     *(bool *)arg = now->number > 0;
     return CKPT_OK;
@@ -87,7 +87,7 @@ int ckpt_store_open(ckpt_store **store, const char *address, const ckpt_store_op
     REQUIRE(address);
     ckpt_store_options settings;
     TRY(read_options(&settings, options));
-    storage *io;
+    struct storage *io;
     TRY(storage_open(&io, address, settings.timeout_ms));
     ckpt_store *opened = mem_alloc(1, sizeof *opened);
     if (!opened) {
@@ -155,16 +155,16 @@ int store_prepare_write(ckpt_store *store, const cancel_flag *cancel)
     return marker_create(store, cancel);
 }
 
-typedef struct appending {
+struct appending {
     ckpt_store *store;
     log_compose_fn compose;
     void *arg;
     const cancel_flag *cancel;
-} appending;
+};
 
-static int compose_and_prepare(void *arg, state *now, record *change)
+static int compose_and_prepare(void *arg, struct state *now, struct record *change)
 {
-    appending *job = arg;
+    struct appending *job = arg;
     TRY(job->compose(job->arg, now, change));
     if (change->kind == RECORD_NONE)
         return CKPT_OK;
@@ -176,6 +176,6 @@ static int compose_and_prepare(void *arg, state *now, record *change)
 
 int store_append(ckpt_store *store, log_compose_fn compose, void *arg, const cancel_flag *cancel)
 {
-    return log_append(&store->log, compose_and_prepare, &(appending){store, compose, arg, cancel},
-                      cancel);
+    return log_append(&store->log, compose_and_prepare,
+                      &(struct appending){store, compose, arg, cancel}, cancel);
 }

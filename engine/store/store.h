@@ -17,8 +17,8 @@ struct ckpt_store {
     atomic_uint references;
     pid_t owner;
     ckpt_store_options options; /* with the defaults filled in */
-    storage *io;
-    store_log log;
+    struct storage *io;
+    struct store_log log;
     uplink_shelf shelf;
     atomic_uint format;      /* as the marker last said; 0 if it is missing or damaged */
     atomic_bool has_commits; /* likewise */
@@ -26,7 +26,7 @@ struct ckpt_store {
     atomic_bool far_behind; /* the catalog could not catch up in the time that a save allows */
 
     pthread_mutex_t lock; /* guards the rest */
-    catalog *index;
+    struct catalog *index;
     char *index_path;
     char *warnings[MAX_WARNINGS];
     size_t warning_count;

@@ -16,13 +16,13 @@ enum {
     LONGEST_LEASE_MS = 2 * 60 * 1000
 };
 
-bool transaction_has_ended(const transaction *change)
+bool transaction_has_ended(const struct transaction *change)
 {
     return change->state == TRANSACTION_COMMITTED || change->state == TRANSACTION_ABORTED ||
            change->state == TRANSACTION_UNRESOLVED;
 }
 
-static void move_to(transaction *change, transaction_state next)
+static void move_to(struct transaction *change, enum transaction_state next)
 {
     assert(!transaction_has_ended(change) && next != TRANSACTION_NEW);
     assert(next != TRANSACTION_OPEN || change->state == TRANSACTION_NEW);
@@ -32,15 +32,15 @@ static void move_to(transaction *change, transaction_state next)
 
 /* ---- Beginning ---- */
 
-typedef struct beginning {
-    transaction *change;
-    memo *seen;
-} beginning;
+struct beginning {
+    struct transaction *change;
+    struct memo *seen;
+};
 
-static int compose_begin(void *arg, state *now, record *out)
+static int compose_begin(void *arg, struct state *now, struct record *out)
 {
-    beginning *job = arg;
-    transaction *change = job->change;
+    struct beginning *job = arg;
+    struct transaction *change = job->change;
     TRY(admit_begin(&change->wish, now, out));
     if (out->kind != RECORD_BEGIN)
         return CKPT_OK;
@@ -49,14 +49,14 @@ static int compose_begin(void *arg, state *now, record *out)
     return ticket_issue(&change->pass, now, out->number, job->seen);
 }
 
-int transaction_begin(transaction *change, memo *seen)
+int transaction_begin(struct transaction *change, struct memo *seen)
 {
     ckpt_store *store = change->store;
     const cancel_flag *cancel = &change->progress->cancel;
-    intent *wish = &change->wish;
+    struct intent *wish = &change->wish;
     wish->lease_ms = (int64_t)min_u64((uint64_t)store->options.timeout_ms, LONGEST_LEASE_MS);
     TRY(check_free_space(store->io, store->options.min_free_bytes, 0, cancel));
-    int rc = store_append(store, compose_begin, &(beginning){change, seen}, cancel);
+    int rc = store_append(store, compose_begin, &(struct beginning){change, seen}, cancel);
     if ((rc == CKPT_OK || rc == CKPT_EUNKNOWN) && !wish->is_needless)
         move_to(change, TRANSACTION_OPEN);
     /* With no begin record for certain there will be no commit, so the outcome is not in doubt. */
@@ -65,17 +65,18 @@ int transaction_begin(transaction *change, memo *seen)
         return CKPT_OK;
     if (wish->purpose == SAVE_FOR_JOB && !wish->said.facts.claims)
         wish->job.generation = wish->said.facts.generation;
-    return heartbeat_start(&change->beat, store->io, wish->save, (uid){0}, wish->lease_ms);
+    return heartbeat_start(&change->beat, store->io, wish->save, (struct uid){0}, wish->lease_ms);
 }
 
-void transaction_learn_begin(transaction *change)
+void transaction_learn_begin(struct transaction *change)
 {
     move_to(change, TRANSACTION_OPEN);
 }
 
 /* ---- Writing and committing ---- */
 
-static int put_object(transaction *change, object_key key, const buffer *object)
+static int put_object(struct transaction *change, struct object_key key,
+                      const struct buffer *object)
 {
     assert(change->state == TRANSACTION_OPEN || change->state == TRANSACTION_PREPARED);
     TRY(storage_put(change->store->io, key.text, &(ckpt_bytes){object->data, object->size}, 1, 0,
@@ -84,27 +85,27 @@ static int put_object(transaction *change, object_key key, const buffer *object)
     return CKPT_OK;
 }
 
-int transaction_put_part(transaction *change, part *listed, buffer *object)
+int transaction_put_part(struct transaction *change, struct part *listed, struct buffer *object)
 {
     listed->save = change->wish.save;
     TRY(part_encode(object, listed));
     return put_object(change, key_of_part(listed->save, listed->rank), object);
 }
 
-void transaction_prepare(transaction *change)
+void transaction_prepare(struct transaction *change)
 {
     move_to(change, TRANSACTION_PREPARED);
 }
 
-typedef struct committing {
-    transaction *change;
-    const assembly *whole;
-    object_ref root;
-} committing;
+struct committing {
+    struct transaction *change;
+    const struct assembly *whole;
+    struct object_ref root;
+};
 
-static int compose_commit(void *arg, state *now, record *out)
+static int compose_commit(void *arg, struct state *now, struct record *out)
 {
-    committing *job = arg;
+    struct committing *job = arg;
     out->said = job->whole->top.said;
     out->root = job->root;
     out->packs = job->whole->packs.items;
@@ -112,9 +113,9 @@ static int compose_commit(void *arg, state *now, record *out)
     return admit_commit(&job->change->wish, now, out);
 }
 
-static void warn_about_retention(const transaction *change)
+static void warn_about_retention(const struct transaction *change)
 {
-    const intent *wish = &change->wish;
+    const struct intent *wish = &change->wish;
     if (wish->warning)
         store_warn(change->store, "%s", wish->warning);
     if (wish->removed_itself && wish->purpose != SAVE_FOR_COPY)
@@ -125,15 +126,15 @@ static void warn_about_retention(const transaction *change)
 
 /* Packs, then parts, then the root, then the record: each is durable before anything names it, so a
  * crash leaves garbage and never a promise of bytes that did not arrive. */
-int transaction_commit(transaction *change, assembly *whole)
+int transaction_commit(struct transaction *change, struct assembly *whole)
 {
-    buffer object = {0};
+    struct buffer object = {0};
     int rc = root_encode(&object, &whole->top);
     if (rc == CKPT_OK) {
         transaction_prepare(change);
         rc = put_object(change, key_of_root(change->wish.save), &object);
     }
-    committing job = {change, whole, object_ref_of(&object)};
+    struct committing job = {change, whole, object_ref_of(&object)};
     buffer_free(&object);
     TRY(rc);
     TRY(store_append(change->store, compose_commit, &job, &change->progress->cancel));
@@ -146,15 +147,15 @@ int transaction_commit(transaction *change, assembly *whole)
 
 /* ---- Ending ---- */
 
-typedef struct aborting {
-    transaction *change;
-    const failure *cause;
+struct aborting {
+    struct transaction *change;
+    const struct failure *cause;
     bool was_open, has_committed, is_forgotten; /* by the log */
-} aborting;
+};
 
 /* A repeat of a step leaves its own id nowhere once it has been replaced and swept, so the log no
  * longer says whether it committed. */
-static bool may_be_forgotten(const intent *wish, const run_state *run)
+static bool may_be_forgotten(const struct intent *wish, const struct run_state *run)
 {
     bool is_swept = false, was_replaced = false;
     VEC_EACH (save, &run->swept)
@@ -166,9 +167,9 @@ static bool may_be_forgotten(const intent *wish, const run_state *run)
 }
 
 /* A repeat of a step commits under the first one's id, and may have been replaced in its turn. */
-static uid find_committed_id(const intent *wish, const run_state *run)
+static struct uid find_committed_id(const struct intent *wish, const struct run_state *run)
 {
-    uid found = wish->said.facts.id;
+    struct uid found = wish->said.facts.id;
     if (run_find(run, found))
         return found;
     VEC_EACH (saved, &run->checkpoints) {
@@ -181,11 +182,11 @@ static uid find_committed_id(const intent *wish, const run_state *run)
     return found;
 }
 
-static int compose_abort(void *arg, state *now, record *out)
+static int compose_abort(void *arg, struct state *now, struct record *out)
 {
-    aborting *job = arg;
-    intent *wish = &job->change->wish;
-    run_state *run;
+    struct aborting *job = arg;
+    struct intent *wish = &job->change->wish;
+    struct run_state *run;
     TRY(state_find_run(&run, now, wish->said.run));
     job->has_committed = run && run_has_committed(run, wish->save);
     if (job->has_committed)
@@ -203,17 +204,17 @@ static int compose_abort(void *arg, state *now, record *out)
     return CKPT_OK;
 }
 
-static void cast_doubt(failure *cause)
+static void cast_doubt(struct failure *cause)
 {
     ckpt_error_set(CKPT_EUNKNOWN, "outcome unknown: %s", cause->message);
-    *cause = (failure){0};
+    *cause = (struct failure){0};
     failure_keep(cause, CKPT_EUNKNOWN);
 }
 
 /* An abort competes with a commit that may still be on its way, and the log takes only one. */
-static void abort_save(transaction *change, failure *cause)
+static void abort_save(struct transaction *change, struct failure *cause)
 {
-    aborting job = {.change = change, .cause = cause};
+    struct aborting job = {.change = change, .cause = cause};
     bool may_have_root = change->state == TRANSACTION_PREPARED;
     /* To a rank that has yet to read the begin record, an open save would look like an ended one.
      */
@@ -228,7 +229,7 @@ static void abort_save(transaction *change, failure *cause)
     }
     if (job.has_committed) {
         move_to(change, TRANSACTION_COMMITTED);
-        *cause = (failure){0};
+        *cause = (struct failure){0};
         return;
     }
     move_to(change, TRANSACTION_ABORTED);
@@ -237,7 +238,7 @@ static void abort_save(transaction *change, failure *cause)
     else if (cause->status == CKPT_EUNKNOWN)
         cause->status = CKPT_EIO;
     if (cause->status == CKPT_ECORRUPT && !job.was_open) { /* nothing kept what it reused */
-        *cause = (failure){0};
+        *cause = (struct failure){0};
         failure_keep(cause, fail(CKPT_ECONFLICT, "the save was aborted by a cleanup, which took "
                                                  "its writer for dead or fenced"));
     }
@@ -249,9 +250,9 @@ static void abort_save(transaction *change, failure *cause)
         gc_ended(change->store, change->wish.save);
 }
 
-int transaction_end(transaction *change, int status)
+int transaction_end(struct transaction *change, int status)
 {
-    failure cause = {0};
+    struct failure cause = {0};
     failure_keep(&cause, status);
     heartbeat_stop(&change->beat);
     if (change->state == TRANSACTION_OPEN || change->state == TRANSACTION_PREPARED) {
@@ -264,7 +265,7 @@ int transaction_end(transaction *change, int status)
     return failure_raise(&cause);
 }
 
-void transaction_learn_outcome(transaction *change, int status)
+void transaction_learn_outcome(struct transaction *change, int status)
 {
     if (status == CKPT_OK)
         move_to(change, TRANSACTION_COMMITTED);
@@ -272,7 +273,7 @@ void transaction_learn_outcome(transaction *change, int status)
         move_to(change, status == CKPT_EUNKNOWN ? TRANSACTION_UNRESOLVED : TRANSACTION_ABORTED);
 }
 
-void transaction_free(transaction *change)
+void transaction_free(struct transaction *change)
 {
     VEC_FREE(&change->pass.damaged);
 }

@@ -35,47 +35,47 @@
  * ABORTED     It can no longer commit, and the log shows no commit of it. Where the log may have
  *             forgotten one, transaction_end says so by CKPT_EUNKNOWN.
  * UNRESOLVED  The log could not be told or asked. Nothing is deleted, and cleanup ends the save. */
-typedef enum transaction_state {
+enum transaction_state {
     TRANSACTION_NEW,
     TRANSACTION_OPEN,
     TRANSACTION_PREPARED,
     TRANSACTION_COMMITTED,
     TRANSACTION_ABORTED,
     TRANSACTION_UNRESOLVED
-} transaction_state;
+};
 
-typedef struct transaction {
-    transaction_state state;
+struct transaction {
+    enum transaction_state state;
     ckpt_store *store;
-    meter *progress;
-    intent wish;
-    ticket pass;
-    heartbeat beat;
-} transaction;
+    struct meter *progress;
+    struct intent wish;
+    struct ticket pass;
+    struct heartbeat beat;
+};
 
 /* Appends the begin record and issues the ticket, unless `wish.is_needless` comes back set. `seen`
  * may be NULL. Whatever it returns, finish with transaction_end. */
-int transaction_begin(transaction *change, memo *seen);
+int transaction_begin(struct transaction *change, struct memo *seen);
 
 /* Call it before any write that could lead to a root: the root itself, or on another rank the part
  * that rank 0 is waiting for. */
-void transaction_prepare(transaction *change);
+void transaction_prepare(struct transaction *change);
 
 /* Encodes a part into `object` and makes it durable. */
-int transaction_put_part(transaction *change, part *listed, buffer *object);
+int transaction_put_part(struct transaction *change, struct part *listed, struct buffer *object);
 
 /* Writes the root of a finished assembly, and appends the commit record. */
-int transaction_commit(transaction *change, assembly *whole);
+int transaction_commit(struct transaction *change, struct assembly *whole);
 
 /* Given the save's status so far, returns its outcome. A save that is still open is aborted and its
  * objects deleted, unless the log shows that it committed after all. */
-int transaction_end(transaction *change, int status);
-void transaction_free(transaction *change);
+int transaction_end(struct transaction *change, int status);
+void transaction_free(struct transaction *change);
 
 /* For the other ranks, which learn of the begin and the outcome from rank 0. */
-void transaction_learn_begin(transaction *change);
-void transaction_learn_outcome(transaction *change, int status);
+void transaction_learn_begin(struct transaction *change);
+void transaction_learn_outcome(struct transaction *change, int status);
 
-bool transaction_has_ended(const transaction *change);
+bool transaction_has_ended(const struct transaction *change);
 
 #endif

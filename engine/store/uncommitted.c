@@ -2,7 +2,8 @@
 
 #include <string.h>
 
-standing unlogged_standing(const state *now, const run_state *run, uid save)
+enum standing unlogged_standing(const struct state *now, const struct run_state *run,
+                                struct uid save)
 {
     if (state_find_open(now, save))
         return STANDING_OPEN;
@@ -11,12 +12,12 @@ standing unlogged_standing(const state *now, const run_state *run, uid save)
     return run && run_has_ended(run, save) ? STANDING_ENDED : STANDING_UNKNOWN;
 }
 
-static int mark_save(void *saves, uid save)
+static int mark_save(void *saves, struct uid save)
 {
     return map_mark(saves, &save, sizeof save);
 }
 
-int unlogged_mark_ended(map *ended, state *now)
+int unlogged_mark_ended(struct map *ended, struct state *now)
 {
     TRY(state_open_all(now));
     VEC_EACH (slot, &now->runs)
@@ -24,21 +25,21 @@ int unlogged_mark_ended(map *ended, state *now)
     return CKPT_OK;
 }
 
-static int look_at_ended(void *ended, state *now)
+static int look_at_ended(void *ended, struct state *now)
 {
     return unlogged_mark_ended(ended, now);
 }
 
-typedef struct sighting {
-    const root *top;
-    standing how;
+struct sighting {
+    const struct root *top;
+    enum standing how;
     bool known;
-} sighting;
+};
 
-static int look_for_root(void *arg, state *now)
+static int look_for_root(void *arg, struct state *now)
 {
-    sighting *seen = arg;
-    run_state *run;
+    struct sighting *seen = arg;
+    struct run_state *run;
     TRY(state_find_run(&run, now, seen->top->said.run));
     seen->how = unlogged_standing(now, run, seen->top->save);
     seen->known = run && run_find(run, seen->top->said.facts.id);
@@ -46,14 +47,14 @@ static int look_for_root(void *arg, state *now)
 }
 
 /* The root was read first, so a whole log has the begin record of its save. */
-static int visit_if_unlogged(ckpt_store *store, uid save, unlogged_fn visit, void *arg,
+static int visit_if_unlogged(ckpt_store *store, struct uid save, unlogged_fn visit, void *arg,
                              const cancel_flag *cancel)
 {
-    contents stored;
+    struct contents stored;
     int rc = contents_open(&stored, store->io, save, NULL, cancel);
     if (rc != CKPT_OK)
         return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
-    sighting seen = {.top = &stored.top};
+    struct sighting seen = {.top = &stored.top};
     rc = log_confirm_end(&store->log, cancel);
     if (rc == CKPT_OK)
         rc = log_look_from(&store->log, 0, look_for_root, &seen, cancel);
@@ -63,14 +64,14 @@ static int visit_if_unlogged(ckpt_store *store, uid save, unlogged_fn visit, voi
     return rc;
 }
 
-int unlogged_each(ckpt_store *store, const object_list *found, unlogged_fn visit, void *arg,
+int unlogged_each(ckpt_store *store, const struct object_list *found, unlogged_fn visit, void *arg,
                   const cancel_flag *cancel)
 {
-    map ended = {0};
+    struct map ended = {0};
     int rc = found->objects.count > 0 ? log_look_from(&store->log, 0, look_at_ended, &ended, cancel)
                                       : CKPT_OK;
     VEC_EACH (each, &found->objects) {
-        uid save = each->name.pack.save;
+        struct uid save = each->name.pack.save;
         if (rc == CKPT_OK && each->name.kind == SAVE_ROOT && !map_get(&ended, &save, sizeof save))
             rc = visit_if_unlogged(store, save, visit, arg, cancel);
     }
@@ -78,18 +79,18 @@ int unlogged_each(ckpt_store *store, const object_list *found, unlogged_fn visit
     return rc;
 }
 
-typedef struct naming {
+struct naming {
     const char *run;
     bool by_run;
-} naming;
+};
 
 /* The first release gave its saves any first byte. */
-static int look_at_naming(void *arg, state *now)
+static int look_at_naming(void *arg, struct state *now)
 {
-    naming *asked = arg;
-    run_state *run;
+    struct naming *asked = arg;
+    struct run_state *run;
     TRY(state_find_run(&run, now, asked->run));
-    const checkpoint_state *latest = run ? run_last(run, false) : NULL;
+    const struct checkpoint_state *latest = run ? run_last(run, false) : NULL;
     asked->by_run &= !latest || latest->held.save.bytes[0] == run_first_byte(asked->run);
     VEC_EACH (open, &now->open)
         if (strcmp(open->run, asked->run) == 0)
@@ -99,16 +100,17 @@ static int look_at_naming(void *arg, state *now)
     return CKPT_OK;
 }
 
-int unlogged_list_run(object_list *found, ckpt_store *store, const char *run,
+int unlogged_list_run(struct object_list *found, ckpt_store *store, const char *run,
                       const cancel_flag *cancel)
 {
-    naming asked = {run, store->format >= FORMAT_VERSION};
+    struct naming asked = {run, store->format >= FORMAT_VERSION};
     TRY(log_look_from(&store->log, 0, look_at_naming, &asked, cancel));
     return object_list_read(found, store->io, asked.by_run ? key_of_run_saves(run).text : KEY_SAVES,
                             cancel);
 }
 
-void unlogged_describe(record *change, const contents *stored, const pack_list *packs)
+void unlogged_describe(struct record *change, const struct contents *stored,
+                       const struct pack_list *packs)
 {
     change->run = stored->top.said.run;
     change->save = stored->top.save;

@@ -11,30 +11,32 @@
 #include "engine/store/objects.h"
 #include "engine/store/store.h"
 
-typedef enum standing {
+enum standing {
     STANDING_UNKNOWN, /* the log has never heard of it */
     STANDING_OPEN,
     STANDING_HELD,
     STANDING_ENDED
-} standing;
+};
 
 /* `run` may be NULL. */
-standing unlogged_standing(const state *now, const run_state *run, uid save);
+enum standing unlogged_standing(const struct state *now, const struct run_state *run,
+                                struct uid save);
 
 /* Marks every save that has committed or been aborted. */
-int unlogged_mark_ended(map *ended, state *now);
+int unlogged_mark_ended(struct map *ended, struct state *now);
 
 /* Gives each such save among the objects, which were listed before this call, with its root alone
  * read. `known` says that its run has a checkpoint of its id. */
-typedef int (*unlogged_fn)(void *arg, contents *stored, standing how, bool known);
-int unlogged_each(ckpt_store *store, const object_list *found, unlogged_fn visit, void *arg,
+typedef int (*unlogged_fn)(void *arg, struct contents *stored, enum standing how, bool known);
+int unlogged_each(ckpt_store *store, const struct object_list *found, unlogged_fn visit, void *arg,
                   const cancel_flag *cancel);
 
 /* Adds the objects among which a run's saves are. */
-int unlogged_list_run(object_list *found, ckpt_store *store, const char *run,
+int unlogged_list_run(struct object_list *found, ckpt_store *store, const char *run,
                       const cancel_flag *cancel);
 
 /* Fills in what a commit or a hold says of a stored manifest. `packs` must outlive the record. */
-void unlogged_describe(record *change, const contents *stored, const pack_list *packs);
+void unlogged_describe(struct record *change, const struct contents *stored,
+                       const struct pack_list *packs);
 
 #endif

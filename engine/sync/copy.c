@@ -20,41 +20,42 @@ enum {
 };
 
 /* A chunk of the manifest, which is rewritten in place, and where it lay in the source. */
-typedef struct move {
-    chunk *row;
-    chunk source;
-    const chunk *twin;
-    const stored_piece *piece;
+struct move {
+    struct chunk *row;
+    struct chunk source;
+    const struct chunk *twin;
+    const struct stored_piece *piece;
     bool settled, put_off;
     bool is_steady; /* it was in an older checkpoint too */
-} move;
+};
 
-typedef struct copying {
-    copier *tool;
-    const listed *one;
-    arena memory;
-    contents stored;
+struct copying {
+    struct copier *tool;
+    const struct listed *one;
+    struct arena memory;
+    struct contents stored;
     ckpt_store *holder; /* the store whose manifest was read */
-    transaction change;
-    dedup finder;
-    packer *packs;
-    VEC(move) moves;
-    chunk_list reused;
-    fetch_list wanted;
+    struct transaction change;
+    struct dedup finder;
+    struct packer *packs;
+    VEC(struct move) moves;
+    struct chunk_list reused;
+    struct fetch_list wanted;
     bool unfinished;      /* some chunks were put off to the next stage */
     pthread_mutex_t lock; /* of `lost`, while the reader runs */
-    VEC(move *) lost;
-} copying;
+    VEC(struct move *) lost;
+};
 
-void copier_init(copier *tool, ckpt_store *from, ckpt_store *to, ckpt_store *donor)
+void copier_init(struct copier *tool, ckpt_store *from, ckpt_store *to, ckpt_store *donor)
 {
-    *tool = (copier){.from = from, .to = to, .donor = donor, .stage_bytes = FIRST_STAGE_BYTES};
+    *tool =
+        (struct copier){.from = from, .to = to, .donor = donor, .stage_bytes = FIRST_STAGE_BYTES};
     workspace_init(&tool->space, to->options.staging_bytes, to->options.threads,
                    storage_traits(to->io));
     memo_init(&tool->seen);
 }
 
-void copier_free(copier *tool)
+void copier_free(struct copier *tool)
 {
     sample_cancel(&tool->read_back);
     catalog_free(tool->spares[0]);
@@ -71,7 +72,8 @@ int copy_check_apart(const ckpt_store *from, const ckpt_store *to)
 }
 
 /* A catalog in memory has one connection, which the janitor or another lookup may be using. */
-static int await_lookup(size_t *count, catalog_hit *hits, const chunk *row, catalog *index)
+static int await_lookup(size_t *count, struct catalog_hit *hits, const struct chunk *row,
+                        struct catalog *index)
 {
     int64_t due = clock_steady_ms() + LOOKUP_PATIENCE_MS, delay_ms = 1;
     for (;;) {
@@ -83,13 +85,13 @@ static int await_lookup(size_t *count, catalog_hit *hits, const chunk *row, cata
 }
 
 /* A lookup that meets rot has marked the catalog, which is then rebuilt for a second try. */
-static int look_up(size_t *count, catalog_hit *hits, const chunk *row, ckpt_store *store,
-                   catalog *index)
+static int look_up(size_t *count, struct catalog_hit *hits, const struct chunk *row,
+                   ckpt_store *store, struct catalog *index)
 {
     int rc = await_lookup(count, hits, row, index);
     if (rc != CKPT_ECORRUPT)
         return rc;
-    catalog *spare;
+    struct catalog *spare;
     rc = index_complete(&index, &spare, store, INDEX_CHUNKS);
     if (rc == CKPT_OK)
         rc = await_lookup(count, hits, row, index);
@@ -97,9 +99,10 @@ static int look_up(size_t *count, catalog_hit *hits, const chunk *row, ckpt_stor
     return rc;
 }
 
-int copy_find_chunk(chunk *row, ckpt_store *store, catalog *index, scratch *own, meter *progress)
+int copy_find_chunk(struct chunk *row, ckpt_store *store, struct catalog *index,
+                    struct scratch *own, struct meter *progress)
 {
-    catalog_hit hits[MOST_COPIES];
+    struct catalog_hit hits[MOST_COPIES];
     size_t count;
     int looked = look_up(&count, hits, row, store, index);
     /* Callers would take the catalog's "damaged" or "not found" for news of the checkpoint. */
@@ -107,7 +110,7 @@ int copy_find_chunk(chunk *row, ckpt_store *store, catalog *index, scratch *own,
         return fail_within(looked == CKPT_ENOMEM ? looked : CKPT_EIO,
                            "cannot look for another copy of a chunk");
     for (size_t i = 0; i < count; i++) {
-        chunk candidate = *row;
+        struct chunk candidate = *row;
         if (!chunk_place_at(&candidate, &hits[i].chunk))
             continue;
         int rc = reader_fetch_one(store->io, &candidate, true, own, progress);
@@ -120,7 +123,7 @@ int copy_find_chunk(chunk *row, ckpt_store *store, catalog *index, scratch *own,
 }
 
 /* A damaged manifest can only be replaced by that of the same checkpoint elsewhere. */
-static int open_donors_manifest(copying *job)
+static int open_donors_manifest(struct copying *job)
 {
     ckpt_store *donor = job->tool->donor;
     ckpt_list *list = NULL;
@@ -139,13 +142,13 @@ static int open_donors_manifest(copying *job)
     return rc;
 }
 
-static int open_manifest(copying *job)
+static int open_manifest(struct copying *job)
 {
-    const listed *one = job->one;
+    const struct listed *one = job->one;
     job->holder = job->tool->from;
     int rc = contents_open_whole(&job->stored, job->holder->io, one->save, &one->root,
                                  &job->change.progress->cancel);
-    failure cause = {0};
+    struct failure cause = {0};
     if (failure_keep(&cause, rc) != CKPT_ECORRUPT)
         return rc;
     rc = job->tool->donor ? open_donors_manifest(job) : CKPT_ENOTFOUND;
@@ -155,28 +158,28 @@ static int open_manifest(copying *job)
     return damage_report(job->tool->from, one, NULL, 0, true);
 }
 
-static int add_move(void *arg, const stored_piece *piece, chunk *row)
+static int add_move(void *arg, const struct stored_piece *piece, struct chunk *row)
 {
-    copying *job = arg;
+    struct copying *job = arg;
     job->change.progress->total_bytes += row->raw_size;
-    return VEC_PUSH(&job->moves,
-                    (move){.row = row,
-                           .source = *row,
-                           .piece = piece,
-                           .is_steady = !uid_equal(row->pack.id.save, job->stored.top.save)});
+    return VEC_PUSH(&job->moves, (struct move){.row = row,
+                                               .source = *row,
+                                               .piece = piece,
+                                               .is_steady = !uid_equal(row->pack.id.save,
+                                                                       job->stored.top.save)});
 }
 
 static int settle_if_stored(void *arg, unsigned worker, size_t index)
 {
-    copying *job = arg;
-    move *each = &job->moves.items[index];
-    meter *progress = job->change.progress;
+    struct copying *job = arg;
+    struct move *each = &job->moves.items[index];
+    struct meter *progress = job->change.progress;
     TRY(cancel_check(&progress->cancel));
     /* A mending keeps what is good where it is, since its begin record pins the old manifest's
      * packs. */
     const ckpt_entry *entry = &each->piece->entry;
     each->settled = job->holder == job->tool->to && !reuse_is_barred(&job->finder.rule, each->row);
-    chunk known = *each->row;
+    struct chunk known = *each->row;
     if (!each->settled && reuse_suits(entry, &known) && dedup_recall(&job->finder, &known) &&
         memcmp(&known.address, &each->row->address, sizeof known.address) == 0) {
         *each->row = known;
@@ -191,54 +194,56 @@ static int settle_if_stored(void *arg, unsigned worker, size_t index)
     return CKPT_OK;
 }
 
-static int pack_stored(copying *job, move *each, const chunk *form, const uint8_t *stored)
+static int pack_stored(struct copying *job, struct move *each, const struct chunk *form,
+                       const uint8_t *stored)
 {
     job->change.progress->done_bytes += form->raw_size;
-    pack_lane lane = each->is_steady ? LANE_STEADY : LANE_CHANGING;
+    enum pack_lane lane = each->is_steady ? LANE_STEADY : LANE_CHANGING;
     return packer_add_stored(job->packs, each->row, form, stored,
                              reuse_suits(&each->piece->entry, form) ? lane : LANE_SINGLE_USE);
 }
 
-static int take_chunk(void *arg, const fetch *wanted, const uint8_t *stored, const uint8_t *raw)
+static int take_chunk(void *arg, const struct fetch *wanted, const uint8_t *stored,
+                      const uint8_t *raw)
 {
     (void)raw;
     return pack_stored(arg, wanted->context, wanted->row, stored);
 }
 
-static int note_lost(void *arg, const fetch *wanted, location place)
+static int note_lost(void *arg, const struct fetch *wanted, struct location place)
 {
     (void)place;
-    copying *job = arg;
+    struct copying *job = arg;
     pthread_mutex_lock(&job->lock);
-    int rc = VEC_PUSH(&job->lost, (move *)wanted->context);
+    int rc = VEC_PUSH(&job->lost, (struct move *)wanted->context);
     pthread_mutex_unlock(&job->lock);
     return rc;
 }
 
-static int recover(copying *job, move *each)
+static int recover(struct copying *job, struct move *each)
 {
-    copier *tool = job->tool;
+    struct copier *tool = job->tool;
     ckpt_store *stores[] = {tool->from, tool->donor};
-    scratch *own = &tool->space.scratches[0];
+    struct scratch *own = &tool->space.scratches[0];
     for (size_t i = 0; i < COUNT_OF(stores) && stores[i]; i++) {
         if (!tool->indexes[i])
             TRY(index_complete(&tool->indexes[i], &tool->spares[i], stores[i], INDEX_CHUNKS));
-        chunk found = each->source;
+        struct chunk found = each->source;
         int rc = copy_find_chunk(&found, stores[i], tool->indexes[i], own, job->change.progress);
         if (rc != CKPT_ECORRUPT)
             return rc == CKPT_OK ? pack_stored(job, each, &found, own->stored.data) : rc;
     }
-    location place = chunk_location(&each->source);
+    struct location place = chunk_location(&each->source);
     error_prefix("%s: %s", entry_label(&each->piece->entry).text, key_of_pack(place.pack).text);
     return damage_report(tool->from, job->one, &place, job->holder == tool->from, true);
 }
 
-static bool lies_in_old_pack(const move *each)
+static bool lies_in_old_pack(const struct move *each)
 {
     return each->settled && (!each->twin || each->twin == each->row);
 }
 
-static int list_reused(copying *job)
+static int list_reused(struct copying *job)
 {
     job->reused.count = 0;
     VEC_EACH (each, &job->moves)
@@ -248,9 +253,9 @@ static int list_reused(copying *job)
 }
 
 /* Chunks in packs that would be mostly dead are sent after all. */
-static int leave_sparse_packs(copying *job)
+static int leave_sparse_packs(struct copying *job)
 {
-    meter *progress = job->change.progress;
+    struct meter *progress = job->change.progress;
     TRY(list_reused(job));
     TRY(reuse_drop_sparse_packs(&job->finder.rule, &job->reused, job->change.wish.said.run));
     VEC_EACH (each, &job->moves) {
@@ -266,9 +271,9 @@ static int leave_sparse_packs(copying *job)
 }
 
 /* What a later stage could not reuse waits for the last. */
-static int plan_stage(copying *job)
+static int plan_stage(struct copying *job)
 {
-    const copier *tool = job->tool;
+    const struct copier *tool = job->tool;
     uint64_t sending = 0;
     VEC_EACH (each, &job->moves) {
         if (each->settled || !reuse_suits(&each->piece->entry, each->row))
@@ -282,14 +287,14 @@ static int plan_stage(copying *job)
             continue;
         each->put_off |= job->unfinished && !reuse_suits(&each->piece->entry, each->row);
         if (!each->put_off)
-            TRY(VEC_PUSH(&job->wanted, (fetch){.row = &each->source, .context = each}));
+            TRY(VEC_PUSH(&job->wanted, (struct fetch){.row = &each->source, .context = each}));
     }
     return CKPT_OK;
 }
 
-static int move_chunks(copying *job)
+static int move_chunks(struct copying *job)
 {
-    copier *tool = job->tool;
+    struct copier *tool = job->tool;
     /* Checking a chunk that the destination has means waiting for a read. */
     unsigned workers =
         (unsigned)min_u64(tool->space.threads + storage_traits(tool->to->io)->concurrency,
@@ -298,23 +303,23 @@ static int move_chunks(copying *job)
     if (tool->from != tool->to)
         TRY(leave_sparse_packs(job));
     TRY(plan_stage(job));
-    reading fetching = {.io = job->holder->io,
-                        .progress = job->change.progress,
-                        .threads = tool->space.threads,
-                        .by_address = true,
-                        .take = take_chunk,
-                        .damaged = note_lost,
-                        .arg = job};
+    struct reading fetching = {.io = job->holder->io,
+                               .progress = job->change.progress,
+                               .threads = tool->space.threads,
+                               .by_address = true,
+                               .take = take_chunk,
+                               .damaged = note_lost,
+                               .arg = job};
     TRY(reader_run(&fetching, &job->wanted));
     VEC_EACH (each, &job->lost)
         TRY(recover(job, *each));
     return CKPT_OK;
 }
 
-static int commit_parts(transaction *change, part *const *parts, size_t count)
+static int commit_parts(struct transaction *change, struct part *const *parts, size_t count)
 {
-    assembly whole;
-    buffer object = {0};
+    struct assembly whole;
+    struct buffer object = {0};
     int rc = assembly_begin(&whole, change->wish.save, &change->wish.said, count);
     for (uint32_t rank = 0; rc == CKPT_OK && rank < count; rank++)
         if ((rc = transaction_put_part(change, parts[rank], &object)) == CKPT_OK)
@@ -327,17 +332,18 @@ static int commit_parts(transaction *change, part *const *parts, size_t count)
 }
 
 /* Whether the row has a place of its own in the destination. */
-static bool has_arrived(const move *each)
+static bool has_arrived(const struct move *each)
 {
     return !each->put_off && (!each->twin || each->twin == each->row);
 }
 
-static int commit_stage(copying *job)
+static int commit_stage(struct copying *job)
 {
-    intent *wish = &job->change.wish;
+    struct intent *wish = &job->change.wish;
     int64_t size = 0;
-    stored_piece sent = {.entry = {"chunks", CKPT_BLOB, CKPT_U8, 1, CKPT_SHARED, &size, 0},
-                         .chunks = arena_alloc(&job->memory, job->moves.count, sizeof(chunk))};
+    struct stored_piece sent = {
+        .entry = {"chunks", CKPT_BLOB, CKPT_U8, 1, CKPT_SHARED, &size, 0},
+        .chunks = arena_alloc(&job->memory, job->moves.count, sizeof(struct chunk))};
     if (!sent.chunks)
         return CKPT_ENOMEM;
     VEC_EACH (each, &job->moves) {
@@ -347,22 +353,22 @@ static int commit_stage(copying *job)
         }
     }
     sent.entry.size = sent.area.size = (uint64_t)size;
-    const summary *whole = &job->one->said.facts;
+    const struct summary *whole = &job->one->said.facts;
     wish->purpose = SAVE_FOR_ATTACHMENT;
-    wish->said = (description){.run = wish->said.run,
-                               .metadata = "",
-                               .facts = {.id = wish->save,
-                                         .parent = whole->id,
-                                         .base_run = "",
-                                         .attachment = UNFINISHED_COPY,
-                                         .step = whole->step,
-                                         .world_size = 1,
-                                         .created_ms = clock_wall_ms()}};
-    part only = {.step = whole->step, .world_size = 1, .pieces = &sent, .piece_count = 1};
-    return commit_parts(&job->change, &(part *){&only}, 1);
+    wish->said = (struct description){.run = wish->said.run,
+                                      .metadata = "",
+                                      .facts = {.id = wish->save,
+                                                .parent = whole->id,
+                                                .base_run = "",
+                                                .attachment = UNFINISHED_COPY,
+                                                .step = whole->step,
+                                                .world_size = 1,
+                                                .created_ms = clock_wall_ms()}};
+    struct part only = {.step = whole->step, .world_size = 1, .pieces = &sent, .piece_count = 1};
+    return commit_parts(&job->change, &(struct part *){&only}, 1);
 }
 
-static int commit_whole(copying *job)
+static int commit_whole(struct copying *job)
 {
     VEC_EACH (each, &job->moves)
         if (!has_arrived(each))
@@ -373,33 +379,34 @@ static int commit_whole(copying *job)
 
 /* Callers take damage for news of the source, so a pack that has gone from the destination is a
  * failure of another kind, and the next attempt sends its chunks. */
-static int confirm_reused(copying *job)
+static int confirm_reused(struct copying *job)
 {
     TRY(list_reused(job));
     int rc = reuse_confirm(&job->finder.rule, &job->reused);
     return rc == CKPT_ECORRUPT && job->tool->from != job->tool->to ? CKPT_EIO : rc;
 }
 
-static int write_copy(copying *job)
+static int write_copy(struct copying *job)
 {
-    copier *tool = job->tool;
-    transaction *change = &job->change;
+    struct copier *tool = job->tool;
+    struct transaction *change = &job->change;
     TRY(open_manifest(job));
     TRY(contents_each_chunk(&job->stored, add_move, job));
     TRY(sample_finish(&tool->read_back, &job->finder.rule, &change->pass, &tool->seen));
     TRY(dedup_admit(&job->finder, &change->pass));
     index_follow(tool->to, INDEX_CHUNKS);
     job->finder.index = index_of(tool->to);
-    TRY(packer_new(&job->packs, tool->to->io, &tool->space, (pack_id){.save = change->wish.save},
-                   tool->to->options.min_free_bytes, change->progress));
-    failure result = {0};
+    TRY(packer_new(&job->packs, tool->to->io, &tool->space,
+                   (struct pack_id){.save = change->wish.save}, tool->to->options.min_free_bytes,
+                   change->progress));
+    struct failure result = {0};
     if (failure_keep(&result, packer_finish(job->packs, move_chunks(job))) == CKPT_OK)
         failure_keep(&result, confirm_reused(job));
-    const reuse *rule = &job->finder.rule;
+    const struct reuse *rule = &job->finder.rule;
     damage_bar(tool->to, change->wish.save, rule->found_damaged.items, rule->found_damaged.count);
     TRY(failure_raise(&result));
     TRY(job->unfinished ? commit_stage(job) : commit_whole(job));
-    const intent *wish = &change->wish;
+    const struct intent *wish = &change->wish;
     tool->seen.turn++;
     memo_clear(&tool->seen);
     memo_add_witness(&tool->seen, wish->said.run, wish->said.facts.id, wish->save);
@@ -411,14 +418,15 @@ static int write_copy(copying *job)
     return CKPT_OK;
 }
 
-static int describe_copy(intent *wish, const listed *one, const copy_terms *terms)
+static int describe_copy(struct intent *wish, const struct listed *one,
+                         const struct copy_terms *terms)
 {
     wish->purpose = terms ? SAVE_FOR_COPY : SAVE_FOR_REPAIR;
     wish->said = one->said;
     wish->said.facts.claims = false;
     wish->replaced_save = terms ? terms->replaced_save : one->save;
     if (terms) {
-        summary *facts = &wish->said.facts;
+        struct summary *facts = &wish->said.facts;
         wish->said.run = terms->run;
         facts->base_run = terms->base_run;
         facts->lineage = uid_is_set(facts->lineage) ? facts->lineage : terms->lineage;
@@ -429,11 +437,12 @@ static int describe_copy(intent *wish, const listed *one, const copy_terms *term
     return CKPT_OK;
 }
 
-static int copy_stage(bool *copied, bool *unfinished, copier *tool, const listed *one,
-                      const copy_terms *terms, meter *progress)
+static int copy_stage(bool *copied, bool *unfinished, struct copier *tool, const struct listed *one,
+                      const struct copy_terms *terms, struct meter *progress)
 {
-    copying job = {.tool = tool, .one = one};
-    job.change = (transaction){.store = tool->to, .progress = progress, .wish.memory = &job.memory};
+    struct copying job = {.tool = tool, .one = one};
+    job.change =
+        (struct transaction){.store = tool->to, .progress = progress, .wish.memory = &job.memory};
     TRY(describe_copy(&job.change.wish, one, terms));
     dedup_init(&job.finder, &tool->to->log, &tool->seen, progress);
     pthread_mutex_init(&job.lock, NULL);
@@ -455,8 +464,8 @@ static int copy_stage(bool *copied, bool *unfinished, copier *tool, const listed
     return rc;
 }
 
-int copy_checkpoint(bool *copied, copier *tool, const listed *one, const copy_terms *terms,
-                    meter *progress)
+int copy_checkpoint(bool *copied, struct copier *tool, const struct listed *one,
+                    const struct copy_terms *terms, struct meter *progress)
 {
     uint64_t total = progress->total_bytes, done = progress->done_bytes,
              reused = progress->reused_bytes;

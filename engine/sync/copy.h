@@ -14,33 +14,34 @@
 #include "engine/store/list.h"
 #include "engine/store/read_back.h"
 
-typedef struct copier {
+struct copier {
     ckpt_store *from, *to; /* the same store, to mend */
     ckpt_store *donor;     /* where else to look for what is damaged in `from`, or NULL */
     uint64_t stage_bytes;  /* how much to send before committing what has arrived */
-    workspace space;
-    memo seen;    /* what it last wrote to `to` */
-    bool samples; /* it lives long enough for what it reuses to rot */
-    sample *read_back;
-    catalog *indexes[2], *spares[2]; /* of `from` and the donor, once damage calls for them */
-} copier;
+    struct workspace space;
+    struct memo seen; /* what it last wrote to `to` */
+    bool samples;     /* it lives long enough for what it reuses to rot */
+    struct sample *read_back;
+    struct catalog *indexes[2],
+        *spares[2]; /* of `from` and the donor, once damage calls for them */
+};
 
 /* The stores must outlive it. */
-void copier_init(copier *tool, ckpt_store *from, ckpt_store *to, ckpt_store *donor);
-void copier_free(copier *tool);
+void copier_init(struct copier *tool, ckpt_store *from, ckpt_store *to, ckpt_store *donor);
+void copier_free(struct copier *tool);
 
 /* How a checkpoint enters another store. */
-typedef struct copy_terms {
+struct copy_terms {
     const char *run, *base_run; /* the names that they have there */
-    uid lineage;                /* for a checkpoint of format 1, which has none */
-    uid replaced_save;          /* the destination's own copy, if that is removed or lost */
+    struct uid lineage;         /* for a checkpoint of format 1, which has none */
+    struct uid replaced_save;   /* the destination's own copy, if that is removed or lost */
     bool prunes;
-} copy_terms;
+};
 
 /* `one` is from a list of `from`, and `terms` is NULL to mend. `*copied` stays false if the
  * destination had it already. */
-int copy_checkpoint(bool *copied, copier *tool, const listed *one, const copy_terms *terms,
-                    meter *progress);
+int copy_checkpoint(bool *copied, struct copier *tool, const struct listed *one,
+                    const struct copy_terms *terms, struct meter *progress);
 
 /* CKPT_EINVAL if the two are the same store. */
 int copy_check_apart(const ckpt_store *from, const ckpt_store *to);
@@ -48,6 +49,7 @@ int copy_check_apart(const ckpt_store *from, const ckpt_store *to);
 /* Finds a good copy of a chunk in a store by its address, wherever it lies there, and leaves it in
  * `own` as reader_fetch_one does. `row` is then that copy's. Gives CKPT_ECORRUPT if there is none.
  */
-int copy_find_chunk(chunk *row, ckpt_store *store, catalog *index, scratch *own, meter *progress);
+int copy_find_chunk(struct chunk *row, ckpt_store *store, struct catalog *index,
+                    struct scratch *own, struct meter *progress);
 
 #endif

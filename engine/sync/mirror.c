@@ -47,7 +47,7 @@ enum {
  *
  * None of this is stored. What is durable in every state is in the logs: the local one holds each
  * checkpoint until it needs no copy, and each copy is a transaction in the mirror's. */
-typedef enum mirror_state {
+enum mirror_state {
     MIRROR_NEW,
     MIRROR_DUE,
     MIRROR_COPYING,
@@ -56,41 +56,41 @@ typedef enum mirror_state {
     MIRROR_STOPPING,
     MIRROR_STOPPED,
     MIRROR_ORPHANED
-} mirror_state;
+};
 
 struct mirror {
     ckpt_store *local, *remote;
     char *run;
     pthread_t thread;
-    mirror_stock stock;
-    mirror_generation claim;
+    struct mirror_stock stock;
+    struct mirror_generation claim;
 
     /* The thread's own. */
-    syncer job;
-    meter progress;
-    mirror_policy keeping;
+    struct syncer job;
+    struct meter progress;
+    struct mirror_policy keeping;
     bool has_audited_all; /* it has looked for the files of every copy */
 
     struct {
         pthread_mutex_t lock;
         pthread_cond_t changed;
-        mirror_state state;
+        enum mirror_state state;
         /* Round numbers, by which a waiter knows its own: the last that was requested, that needs
          * no retry, and that ended either way. */
         uint64_t asked, answered, tried;
-        failure last_failure;
+        struct failure last_failure;
         bool waiter_gave_up; /* since the last success, so the next wait gets one attempt */
     } locked;
 };
 
-static bool is_running(mirror_state now)
+static bool is_running(enum mirror_state now)
 {
     return now == MIRROR_DUE || now == MIRROR_COPYING || now == MIRROR_IDLE ||
            now == MIRROR_BACKING_OFF;
 }
 
 /* With the lock held. */
-static void move_to(mirror *copy, mirror_state next)
+static void move_to(struct mirror *copy, enum mirror_state next)
 {
     assert(next != MIRROR_NEW);
     assert(next != MIRROR_DUE || copy->locked.state == MIRROR_NEW ||
@@ -109,28 +109,28 @@ static void move_to(mirror *copy, mirror_state next)
 
 /* One that is known to be damaged would be sent in vain at every round. Those of a generation that
  * was yielded would rank among the winner's, and the mirror's policy could remove the winner's. */
-static bool wants_copied(void *arg, const listed *one)
+static bool wants_copied(void *arg, const struct listed *one)
 {
-    const mirror *copy = arg;
+    const struct mirror *copy = arg;
     return mirror_stock_is_owed(&copy->stock, one->said.facts.id) &&
            one->info.state != CKPT_STATE_DAMAGED &&
            !mirror_generation_is_yielded(&copy->claim, one->info.generation);
 }
 
 /* The claim comes second, so that it covers the generation of everything that is owed. */
-static int take_stock(mirror *copy)
+static int take_stock(struct mirror *copy)
 {
     TRY(mirror_stock_take(&copy->stock, &copy->progress.cancel));
     return mirror_generation_claim(&copy->claim, &copy->progress.cancel);
 }
 
-static void publish_policy(mirror *copy)
+static void publish_policy(struct mirror *copy)
 {
     mirror_stock_set_policy(&copy->stock, copy->keeping.source == POLICY_FOLLOWS,
                             copy->keeping.rules);
 }
 
-static int update_policy(mirror *copy)
+static int update_policy(struct mirror *copy)
 {
     TRY(mirror_policy_update(&copy->keeping, &copy->progress.cancel));
     publish_policy(copy);
@@ -140,10 +140,10 @@ static int update_policy(mirror *copy)
 /* What was saved meanwhile goes ahead of the round's backlog, one for one, so the round ends. */
 static int after_copy(void *arg)
 {
-    mirror *copy = arg;
-    uid before = copy->stock.newest.id;
+    struct mirror *copy = arg;
+    struct uid before = copy->stock.newest.id;
     TRY(take_stock(copy));
-    uid newest = copy->stock.newest.id;
+    struct uid newest = copy->stock.newest.id;
     if (copy->job.only || uid_equal(newest, before) || !mirror_stock_is_owed(&copy->stock, newest))
         return CKPT_OK;
     TRY(update_policy(copy)); /* a job's first commit brings its policy */
@@ -153,7 +153,7 @@ static int after_copy(void *arg)
     return rc;
 }
 
-static int run_round(mirror *copy)
+static int run_round(struct mirror *copy)
 {
     mirror_stock_release_holds(&copy->stock); /* even if the mirror is down */
     TRY(update_policy(copy));
@@ -184,7 +184,7 @@ static int run_round(mirror *copy)
 
 /* ---- The thread ---- */
 
-static void destroy(mirror *copy)
+static void destroy(struct mirror *copy)
 {
     copier_free(&copy->job.tool);
     mirror_stock_free(&copy->stock);
@@ -199,19 +199,19 @@ static void destroy(mirror *copy)
 
 /* Trying again cannot bring back a damaged checkpoint or a yielded generation, so such a round is
  * over, though it failed. */
-static bool ends_round(const mirror *copy, int status)
+static bool ends_round(const struct mirror *copy, int status)
 {
     return status == CKPT_OK || status == CKPT_ECORRUPT ||
            (status == CKPT_ECONFLICT && copy->claim.yielded);
 }
 
 /* With the lock held, which it lets go of for the round. Sets the delay before a retry. */
-static void copy_once(mirror *copy, int64_t *delay_ms)
+static void copy_once(struct mirror *copy, int64_t *delay_ms)
 {
     uint64_t round = copy->locked.asked;
     move_to(copy, MIRROR_COPYING);
     pthread_mutex_unlock(&copy->locked.lock);
-    failure result = {0};
+    struct failure result = {0};
     if (failure_keep(&result, run_round(copy)) != CKPT_OK && !copy->progress.cancel)
         store_warn(copy->local, "the mirror is behind: %s", result.message);
     bool ended = ends_round(copy, result.status);
@@ -235,7 +235,7 @@ static void copy_once(mirror *copy, int64_t *delay_ms)
 
 static void *run_mirror(void *arg)
 {
-    mirror *copy = arg;
+    struct mirror *copy = arg;
     int64_t delay_ms = FIRST_RETRY_MS, retry_at = 0;
     pthread_mutex_lock(&copy->locked.lock);
     while (is_running(copy->locked.state)) {
@@ -260,10 +260,11 @@ static void *run_mirror(void *arg)
 
 /* ---- Starting, asking and stopping ---- */
 
-static int begin_mirroring(mirror *copy, const policy *rules, policy job_rules)
+static int begin_mirroring(struct mirror *copy, const struct policy *rules, struct policy job_rules)
 {
     TRY(copy->run ? store_prepare_write(copy->remote, NULL) : CKPT_ENOMEM);
-    copy->keeping = (mirror_policy){.local = copy->local, .remote = copy->remote, .run = copy->run};
+    copy->keeping =
+        (struct mirror_policy){.local = copy->local, .remote = copy->remote, .run = copy->run};
     TRY(mirror_policy_choose(&copy->keeping, rules, job_rules));
     TRY(kinship_check(copy->local, copy->run, copy->remote, copy->run, true, NULL));
     publish_policy(copy);
@@ -276,23 +277,23 @@ static int begin_mirroring(mirror *copy, const policy *rules, policy job_rules)
     return rc;
 }
 
-int mirror_start(mirror **out, ckpt_store *local, ckpt_store *remote, const char *run,
-                 const policy *rules, policy job_rules)
+int mirror_start(struct mirror **out, ckpt_store *local, ckpt_store *remote, const char *run,
+                 const struct policy *rules, struct policy job_rules)
 {
-    mirror *copy = *out = mem_alloc(1, sizeof *copy);
+    struct mirror *copy = *out = mem_alloc(1, sizeof *copy);
     if (!copy)
         return CKPT_ENOMEM;
     copy->local = store_retain(local);
     copy->remote = store_retain(remote);
     copy->run = mem_strdup(run);
     mirror_stock_init(&copy->stock, local, remote, copy->run);
-    copy->claim = (mirror_generation){.local = local, .remote = remote, .run = copy->run};
+    copy->claim = (struct mirror_generation){.local = local, .remote = remote, .run = copy->run};
     copy->locked.asked = 1;
-    copy->job = (syncer){.progress = &copy->progress,
-                         .is_mirror = true,
-                         .wants = wants_copied,
-                         .tried = after_copy,
-                         .arg = copy};
+    copy->job = (struct syncer){.progress = &copy->progress,
+                                .is_mirror = true,
+                                .wants = wants_copied,
+                                .tried = after_copy,
+                                .arg = copy};
     copier_init(&copy->job.tool, local, remote, NULL);
     copy->job.tool.samples = true;
     pthread_mutex_init(&copy->locked.lock, NULL);
@@ -302,14 +303,14 @@ int mirror_start(mirror **out, ckpt_store *local, ckpt_store *remote, const char
 }
 
 /* With the lock held. Returns the round's number. */
-static uint64_t ask_for_round(mirror *copy)
+static uint64_t ask_for_round(struct mirror *copy)
 {
     if (copy->locked.state == MIRROR_IDLE || copy->locked.state == MIRROR_BACKING_OFF)
         move_to(copy, MIRROR_DUE);
     return ++copy->locked.asked;
 }
 
-void mirror_wake(mirror *copy)
+void mirror_wake(struct mirror *copy)
 {
     if (!copy)
         return;
@@ -318,23 +319,23 @@ void mirror_wake(mirror *copy)
     pthread_mutex_unlock(&copy->locked.lock);
 }
 
-void mirror_claim(mirror *copy, uint64_t generation)
+void mirror_claim(struct mirror *copy, uint64_t generation)
 {
     if (copy && mirror_generation_want(&copy->claim, generation))
         mirror_wake(copy);
 }
 
-void mirror_look(mirror *copy)
+void mirror_look(struct mirror *copy)
 {
     if (copy)
         mirror_stock_look(&copy->stock, NULL);
 }
 
-mirrored_run mirror_last_seen(mirror *copy)
+struct mirrored_run mirror_last_seen(struct mirror *copy)
 {
     if (!copy)
-        return (mirrored_run){0};
-    mirrored_run seen = mirror_stock_seen(&copy->stock);
+        return (struct mirrored_run){0};
+    struct mirrored_run seen = mirror_stock_seen(&copy->stock);
     seen.outbid = copy->claim.outbid;
     seen.yielded = copy->claim.yielded;
     if (seen.outbid)
@@ -342,12 +343,12 @@ mirrored_run mirror_last_seen(mirror *copy)
     return seen;
 }
 
-bool mirror_would_rank(mirror *copy, const char *metric, double value, int64_t step)
+bool mirror_would_rank(struct mirror *copy, const char *metric, double value, int64_t step)
 {
     return mirror_stock_would_rank(&copy->stock, metric, value, step);
 }
 
-int mirror_lag(ckpt_mirror_lag *lag, mirror *copy)
+int mirror_lag(ckpt_mirror_lag *lag, struct mirror *copy)
 {
     TRY(mirror_stock_count_lag(lag, &copy->stock));
     pthread_mutex_lock(&copy->locked.lock);
@@ -363,13 +364,13 @@ static bool may_pass(int status)
            status == CKPT_ECONFLICT;
 }
 
-static int check_not_stuck(const mirror *copy)
+static int check_not_stuck(const struct mirror *copy)
 {
     TRY(storage_check_stuck(copy->remote->io));
     return storage_check_stuck(copy->local->io);
 }
 
-int mirror_await(mirror *copy, const cancel_flag *cancel)
+int mirror_await(struct mirror *copy, const cancel_flag *cancel)
 {
     if (!copy)
         return CKPT_OK;
@@ -400,7 +401,7 @@ int mirror_await(mirror *copy, const cancel_flag *cancel)
     return rc;
 }
 
-void mirror_stop(mirror *copy)
+void mirror_stop(struct mirror *copy)
 {
     if (!copy)
         return;
@@ -414,7 +415,7 @@ void mirror_stop(mirror *copy)
     pthread_mutex_unlock(&copy->locked.lock);
 }
 
-void mirror_free(mirror *copy)
+void mirror_free(struct mirror *copy)
 {
     if (!copy)
         return;
@@ -423,7 +424,7 @@ void mirror_free(mirror *copy)
     pthread_mutex_lock(&copy->locked.lock);
     if (copy->locked.state == MIRROR_STOPPING)
         move_to(copy, MIRROR_ORPHANED);
-    mirror_state last = copy->locked.state;
+    enum mirror_state last = copy->locked.state;
     pthread_mutex_unlock(&copy->locked.lock);
     if (last == MIRROR_ORPHANED) {
         pthread_detach(thread);

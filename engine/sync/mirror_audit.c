@@ -3,49 +3,49 @@
 #include "engine/store/damage.h"
 #include "engine/sync/missing_objects.h"
 
-typedef struct auditing {
+struct auditing {
     ckpt_store *remote;
     const char *run;
     const cancel_flag *cancel;
-    map local_ids;
+    struct map local_ids;
     ckpt_list *shared; /* as the mirror has them, newest first */
-    presence stock;
-} auditing;
+    struct presence stock;
+};
 
-static int look_at_local(void *arg, state *now)
+static int look_at_local(void *arg, struct state *now)
 {
-    auditing *job = arg;
-    run_state *run;
+    struct auditing *job = arg;
+    struct run_state *run;
     TRY(state_find_run(&run, now, job->run));
     for (size_t i = 0; run && i < run->checkpoints.count; i++)
         if (run->checkpoints.items[i].state == CKPT_STATE_LIVE)
-            TRY(map_mark(&job->local_ids, &run->checkpoints.items[i].facts.id, sizeof(uid)));
+            TRY(map_mark(&job->local_ids, &run->checkpoints.items[i].facts.id, sizeof(struct uid)));
     return CKPT_OK;
 }
 
-static int look_at_remote(void *arg, state *now)
+static int look_at_remote(void *arg, struct state *now)
 {
-    auditing *job = arg;
-    run_state *run;
+    struct auditing *job = arg;
+    struct run_state *run;
     TRY(state_find_run(&run, now, job->run));
     for (size_t i = run ? run->checkpoints.count : 0; i-- > 0;) {
-        const checkpoint_state *saved = &run->checkpoints.items[i];
+        const struct checkpoint_state *saved = &run->checkpoints.items[i];
         if (saved->state == CKPT_STATE_LIVE &&
-            map_get(&job->local_ids, &saved->facts.id, sizeof(uid)))
+            map_get(&job->local_ids, &saved->facts.id, sizeof(struct uid)))
             TRY(list_add(job->shared, run, saved));
     }
     return CKPT_OK;
 }
 
-static int mark_lost(const auditing *job, const listed *one)
+static int mark_lost(const struct auditing *job, const struct listed *one)
 {
-    failure unrecorded = {0};
+    struct failure unrecorded = {0};
     ckpt_error_set(CKPT_ECORRUPT, "some of its files are missing");
     int rc = damage_record(&unrecorded, job->remote, one, NULL, 0, true);
     return rc == CKPT_ECORRUPT || rc == CKPT_ENOTFOUND ? failure_raise(&unrecorded) : rc;
 }
 
-static int audit(auditing *job, ckpt_store *local, bool all)
+static int audit(struct auditing *job, ckpt_store *local, bool all)
 {
     TRY(list_new(&job->shared));
     TRY(log_look_from(&local->log, 0, look_at_local, job, job->cancel));
@@ -64,7 +64,7 @@ static int audit(auditing *job, ckpt_store *local, bool all)
 int mirror_audit(ckpt_store *local, ckpt_store *remote, const char *run, bool all,
                  const cancel_flag *cancel)
 {
-    auditing job = {.remote = remote, .run = run, .cancel = cancel};
+    struct auditing job = {.remote = remote, .run = run, .cancel = cancel};
     int rc = audit(&job, local, all);
     presence_free(&job.stock);
     ckpt_list_free(job.shared);

@@ -2,13 +2,14 @@
 
 #include "engine/state/retention.h"
 
-void mirror_stock_init(mirror_stock *stock, ckpt_store *local, ckpt_store *remote, const char *run)
+void mirror_stock_init(struct mirror_stock *stock, ckpt_store *local, ckpt_store *remote,
+                       const char *run)
 {
-    *stock = (mirror_stock){.local = local, .remote = remote, .run = run};
+    *stock = (struct mirror_stock){.local = local, .remote = remote, .run = run};
     pthread_mutex_init(&stock->locked.lock, NULL);
 }
 
-void mirror_stock_free(mirror_stock *stock)
+void mirror_stock_free(struct mirror_stock *stock)
 {
     map_free(&stock->owed);
     map_free(&stock->locked.settled);
@@ -16,7 +17,7 @@ void mirror_stock_free(mirror_stock *stock)
     pthread_mutex_destroy(&stock->locked.lock);
 }
 
-void mirror_stock_set_policy(mirror_stock *stock, bool follows, policy rules)
+void mirror_stock_set_policy(struct mirror_stock *stock, bool follows, struct policy rules)
 {
     pthread_mutex_lock(&stock->locked.lock);
     stock->locked.follows = follows;
@@ -26,12 +27,12 @@ void mirror_stock_set_policy(mirror_stock *stock, bool follows, policy rules)
 
 /* ---- What the mirror has ---- */
 
-static int copy_live(run_state *out, const run_state *run)
+static int copy_live(struct run_state *out, const struct run_state *run)
 {
     run_free(out);
     TRY(policy_copy(&out->rules, run->rules.rules, run->rules.count, &out->memory));
     VEC_EACH (saved, &run->checkpoints) {
-        checkpoint_state live = {0};
+        struct checkpoint_state live = {0};
         if (saved->state != CKPT_STATE_LIVE)
             continue;
         TRY(summary_copy(&live.facts, &saved->facts, &out->memory));
@@ -41,42 +42,43 @@ static int copy_live(run_state *out, const run_state *run)
 }
 
 /* Nothing is carried over from the last look, since the mirror may have been wiped since. */
-static int look_at_remote(void *arg, state *now)
+static int look_at_remote(void *arg, struct state *now)
 {
-    mirror_stock *stock = arg;
-    run_state *run, absent = {0};
+    struct mirror_stock *stock = arg;
+    struct run_state *run, absent = {0};
     TRY(state_find_run(&run, now, stock->run));
     run = run ? run : &absent;
-    const checkpoint_state *latest = run_last(run, false);
+    const struct checkpoint_state *latest = run_last(run, false);
     int rc = CKPT_OK;
     pthread_mutex_lock(&stock->locked.lock);
-    stock->locked.seen = (mirrored_run){.generation = run->generation,
-                                        .has_checkpoints = latest != NULL,
-                                        .latest_step = latest ? latest->facts.step : -1};
+    stock->locked.seen = (struct mirrored_run){.generation = run->generation,
+                                               .has_checkpoints = latest != NULL,
+                                               .latest_step = latest ? latest->facts.step : -1};
     map_free(&stock->locked.settled);
     VEC_EACH (saved, &run->checkpoints)
         if (rc == CKPT_OK && saved->state != CKPT_STATE_DAMAGED)
-            rc = map_mark(&stock->locked.settled, &saved->facts.id, sizeof(uid));
+            rc = map_mark(&stock->locked.settled, &saved->facts.id, sizeof(struct uid));
     if (rc == CKPT_OK)
         rc = copy_live(&stock->locked.remote_run, run);
     pthread_mutex_unlock(&stock->locked.lock);
     return rc;
 }
 
-int mirror_stock_look(mirror_stock *stock, const cancel_flag *cancel)
+int mirror_stock_look(struct mirror_stock *stock, const cancel_flag *cancel)
 {
     return log_look_synced(&stock->remote->log, look_at_remote, stock, cancel);
 }
 
-mirrored_run mirror_stock_seen(mirror_stock *stock)
+struct mirrored_run mirror_stock_seen(struct mirror_stock *stock)
 {
     pthread_mutex_lock(&stock->locked.lock);
-    mirrored_run seen = stock->locked.seen;
+    struct mirrored_run seen = stock->locked.seen;
     pthread_mutex_unlock(&stock->locked.lock);
     return seen;
 }
 
-bool mirror_stock_would_rank(mirror_stock *stock, const char *metric, double value, int64_t step)
+bool mirror_stock_would_rank(struct mirror_stock *stock, const char *metric, double value,
+                             int64_t step)
 {
     bool would = true;
     pthread_mutex_lock(&stock->locked.lock);
@@ -90,52 +92,52 @@ bool mirror_stock_would_rank(mirror_stock *stock, const char *metric, double val
 
 /* ---- What it is owed ---- */
 
-typedef struct judging {
-    mirror_stock *stock;
-    int (*visit)(void *arg, const verdict *each, bool owed);
+struct judging {
+    struct mirror_stock *stock;
+    int (*visit)(void *arg, const struct verdict *each, bool owed);
     void *arg;
-} judging;
+};
 
 /* Judges the local checkpoints by the mirror's policy. */
-static int judge_local(void *arg, state *now)
+static int judge_local(void *arg, struct state *now)
 {
-    const judging *job = arg;
-    mirror_stock *stock = job->stock;
-    run_state *run;
+    const struct judging *job = arg;
+    struct mirror_stock *stock = job->stock;
+    struct run_state *run;
     TRY(state_find_run(&run, now, stock->run));
     if (!run)
         return CKPT_OK;
     pthread_mutex_lock(&stock->locked.lock);
-    run_state as_mirrored = *run;
+    struct run_state as_mirrored = *run;
     if (!stock->locked.follows)
         as_mirrored.rules = stock->locked.rules;
-    judgement result;
+    struct judgement result;
     int rc = retention_judge(&result, now, &as_mirrored, NULL, clock_wall_ms());
     for (size_t i = 0; rc == CKPT_OK && i < result.verdicts.count; i++) {
-        const verdict *each = &result.verdicts.items[i];
+        const struct verdict *each = &result.verdicts.items[i];
         rc = job->visit(job->arg, each,
                         (each->reasons & ~(unsigned)KEPT_FOR_MIRROR) &&
-                            !map_get(&stock->locked.settled, &each->facts->id, sizeof(uid)));
+                            !map_get(&stock->locked.settled, &each->facts->id, sizeof(struct uid)));
     }
     pthread_mutex_unlock(&stock->locked.lock);
     VEC_FREE(&result.verdicts);
     return rc;
 }
 
-static int release_unless_owed(void *change, const verdict *each, bool owed)
+static int release_unless_owed(void *change, const struct verdict *each, bool owed)
 {
     return each->awaits_mirror && !owed ? record_add_id(change, each->facts->id) : CKPT_OK;
 }
 
-typedef struct releasing {
-    mirror_stock *stock;
+struct releasing {
+    struct mirror_stock *stock;
     bool any;
-} releasing;
+};
 
-static int compose_release(void *arg, state *now, record *change)
+static int compose_release(void *arg, struct state *now, struct record *change)
 {
-    releasing *job = arg;
-    TRY(judge_local(&(judging){job->stock, release_unless_owed, change}, now));
+    struct releasing *job = arg;
+    TRY(judge_local(&(struct judging){job->stock, release_unless_owed, change}, now));
     job->any = change->id_count > 0 && now->broken_at == 0;
     change->kind = job->any ? RECORD_RELEASE : RECORD_NONE;
     change->run = job->stock->run;
@@ -144,37 +146,37 @@ static int compose_release(void *arg, state *now, record *change)
 
 /* The commits that were held back would have removed these, so retention is applied now. Failing
  * only leaves more on the local disk until the next round, and must not stop the copying. */
-void mirror_stock_release_holds(mirror_stock *stock)
+void mirror_stock_release_holds(struct mirror_stock *stock)
 {
-    releasing job = {stock, false};
+    struct releasing job = {stock, false};
     ckpt_table *verdicts = NULL;
     if (store_append(stock->local, compose_release, &job, NULL) == CKPT_OK && job.any)
         ckpt_store_prune(&verdicts, stock->local, stock->run, 0);
     ckpt_table_free(verdicts);
 }
 
-static int note_if_owed(void *arg, const verdict *each, bool owed)
+static int note_if_owed(void *arg, const struct verdict *each, bool owed)
 {
-    mirror_stock *stock = arg;
+    struct mirror_stock *stock = arg;
     stock->newest = (struct newest){each->facts->id, each->facts->step};
-    return owed ? map_mark(&stock->owed, &each->facts->id, sizeof(uid)) : CKPT_OK;
+    return owed ? map_mark(&stock->owed, &each->facts->id, sizeof(struct uid)) : CKPT_OK;
 }
 
-int mirror_stock_take(mirror_stock *stock, const cancel_flag *cancel)
+int mirror_stock_take(struct mirror_stock *stock, const cancel_flag *cancel)
 {
     TRY(mirror_stock_look(stock, cancel));
     mirror_stock_release_holds(stock);
     map_free(&stock->owed);
-    return log_look_from(&stock->local->log, 0, judge_local, &(judging){stock, note_if_owed, stock},
-                         cancel);
+    return log_look_from(&stock->local->log, 0, judge_local,
+                         &(struct judging){stock, note_if_owed, stock}, cancel);
 }
 
-bool mirror_stock_is_owed(const mirror_stock *stock, uid id)
+bool mirror_stock_is_owed(const struct mirror_stock *stock, struct uid id)
 {
     return map_get(&stock->owed, &id, sizeof id) != NULL;
 }
 
-static int count_if_owed(void *arg, const verdict *each, bool owed)
+static int count_if_owed(void *arg, const struct verdict *each, bool owed)
 {
     ckpt_mirror_lag *lag = arg;
     if (!owed)
@@ -186,10 +188,10 @@ static int count_if_owed(void *arg, const verdict *each, bool owed)
     return CKPT_OK;
 }
 
-int mirror_stock_count_lag(ckpt_mirror_lag *lag, mirror_stock *stock)
+int mirror_stock_count_lag(ckpt_mirror_lag *lag, struct mirror_stock *stock)
 {
-    TRY(log_look_from(&stock->local->log, 0, judge_local, &(judging){stock, count_if_owed, lag},
-                      NULL));
+    TRY(log_look_from(&stock->local->log, 0, judge_local,
+                      &(struct judging){stock, count_if_owed, lag}, NULL));
     lag->mirrored_step = mirror_stock_seen(stock).latest_step;
     return CKPT_OK;
 }

@@ -7,47 +7,49 @@
 #include "engine/state/admission.h"
 #include "engine/store/store.h"
 
-typedef struct mirror_stock {
+struct mirror_stock {
     ckpt_store *local, *remote;
     const char *run;
 
     /* The mirror's thread owns these, which are as of the last mirror_stock_take. */
-    map owed;
+    struct map owed;
     struct newest {
-        uid id;
+        struct uid id;
         int64_t step;
     } newest; /* the last local checkpoint */
 
     struct {
         pthread_mutex_t lock; /* either log's lock comes first */
         bool follows;         /* the run's policy, or else has `rules` */
-        policy rules;
-        map settled; /* ids that its log shows as whole, or as removed there */
-        mirrored_run seen;
-        run_state remote_run; /* its policy and whole checkpoints */
+        struct policy rules;
+        struct map settled; /* ids that its log shows as whole, or as removed there */
+        struct mirrored_run seen;
+        struct run_state remote_run; /* its policy and whole checkpoints */
     } locked;
-} mirror_stock;
+};
 
 /* The stores and the name must outlive it. */
-void mirror_stock_init(mirror_stock *stock, ckpt_store *local, ckpt_store *remote, const char *run);
-void mirror_stock_free(mirror_stock *stock);
+void mirror_stock_init(struct mirror_stock *stock, ckpt_store *local, ckpt_store *remote,
+                       const char *run);
+void mirror_stock_free(struct mirror_stock *stock);
 
 /* `rules` must outlive it too. */
-void mirror_stock_set_policy(mirror_stock *stock, bool follows, policy rules);
+void mirror_stock_set_policy(struct mirror_stock *stock, bool follows, struct policy rules);
 
 /* Takes in the mirror's log, as far as anyone has read it. */
-int mirror_stock_look(mirror_stock *stock, const cancel_flag *cancel);
+int mirror_stock_look(struct mirror_stock *stock, const cancel_flag *cancel);
 
 /* Lets local retention have the checkpoints that are no longer owed. It needs no mirror. */
-void mirror_stock_release_holds(mirror_stock *stock);
+void mirror_stock_release_holds(struct mirror_stock *stock);
 
 /* Does both, and notes what is owed. */
-int mirror_stock_take(mirror_stock *stock, const cancel_flag *cancel);
-bool mirror_stock_is_owed(const mirror_stock *stock, uid id);
+int mirror_stock_take(struct mirror_stock *stock, const cancel_flag *cancel);
+bool mirror_stock_is_owed(const struct mirror_stock *stock, struct uid id);
 
 /* These answer from the last look, on any thread. The lag gets its counts and its step. */
-mirrored_run mirror_stock_seen(mirror_stock *stock);
-bool mirror_stock_would_rank(mirror_stock *stock, const char *metric, double value, int64_t step);
-int mirror_stock_count_lag(ckpt_mirror_lag *lag, mirror_stock *stock);
+struct mirrored_run mirror_stock_seen(struct mirror_stock *stock);
+bool mirror_stock_would_rank(struct mirror_stock *stock, const char *metric, double value,
+                             int64_t step);
+int mirror_stock_count_lag(ckpt_mirror_lag *lag, struct mirror_stock *stock);
 
 #endif

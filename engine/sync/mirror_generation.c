@@ -7,14 +7,14 @@ enum {
     PROMPT_MS = 10 * 1000
 };
 
-typedef struct claiming {
-    mirror_generation *claim;
+struct claiming {
+    struct mirror_generation *claim;
     ckpt_list *local; /* the run's checkpoints there */
     bool has_ended, begins;
-} claiming;
+};
 
 /* A sync from the same disk may have brought the job's generation along with its checkpoints. */
-static bool is_tie(const claiming *job, const run_state *run)
+static bool is_tie(const struct claiming *job, const struct run_state *run)
 {
     uint64_t generation = job->claim->attempted;
     VEC_EACH (one, &job->local->checkpoints)
@@ -23,17 +23,17 @@ static bool is_tie(const claiming *job, const run_state *run)
     return run->generation == generation;
 }
 
-static bool is_prompt(const mirror_generation *claim)
+static bool is_prompt(const struct mirror_generation *claim)
 {
     return claim->late != claim->attempted && clock_wall_ms() - claim->wanted_at_ms <= PROMPT_MS;
 }
 
 /* The begin has no lease, so any cleanup aborts it if this process does not get to. */
-static int compose_claim(void *arg, state *now, record *change)
+static int compose_claim(void *arg, struct state *now, struct record *change)
 {
-    claiming *job = arg;
-    mirror_generation *claim = job->claim;
-    run_state *run, absent = {0};
+    struct claiming *job = arg;
+    struct mirror_generation *claim = job->claim;
+    struct run_state *run, absent = {0};
     TRY(state_find_run(&run, now, claim->run));
     run = run ? run : &absent;
     job->has_ended |= run_has_ended(run, claim->save);
@@ -56,7 +56,7 @@ static int compose_claim(void *arg, state *now, record *change)
     return CKPT_OK;
 }
 
-bool mirror_generation_want(mirror_generation *claim, uint64_t generation)
+bool mirror_generation_want(struct mirror_generation *claim, uint64_t generation)
 {
     if (generation == 0 || generation == claim->wanted)
         return false;
@@ -65,7 +65,7 @@ bool mirror_generation_want(mirror_generation *claim, uint64_t generation)
     return true;
 }
 
-int mirror_generation_claim(mirror_generation *claim, const cancel_flag *cancel)
+int mirror_generation_claim(struct mirror_generation *claim, const cancel_flag *cancel)
 {
     uint64_t wanted = claim->wanted;
     if (wanted == claim->settled)
@@ -73,7 +73,7 @@ int mirror_generation_claim(mirror_generation *claim, const cancel_flag *cancel)
     if (wanted != claim->attempted)
         TRY(random_fill(&claim->save, sizeof claim->save));
     claim->attempted = wanted;
-    claiming job = {.claim = claim, .begins = true};
+    struct claiming job = {.claim = claim, .begins = true};
     int rc = list_run(&job.local, claim->local, claim->run, CKPT_LIST_REMOVED, cancel);
     while (rc == CKPT_OK && job.begins)
         rc = store_append(claim->remote, compose_claim, &job, cancel);
@@ -83,7 +83,7 @@ int mirror_generation_claim(mirror_generation *claim, const cancel_flag *cancel)
     return rc;
 }
 
-bool mirror_generation_is_yielded(const mirror_generation *claim, uint64_t generation)
+bool mirror_generation_is_yielded(const struct mirror_generation *claim, uint64_t generation)
 {
     return generation != 0 && generation == claim->yielded;
 }

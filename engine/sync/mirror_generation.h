@@ -11,7 +11,7 @@
 #include "engine/store/store.h"
 
 /* Start it zeroed but for the stores and the run. The numbers are generations, or 0 for none. */
-typedef struct mirror_generation {
+struct mirror_generation {
     ckpt_store *local, *remote;
     const char *run;
     _Atomic uint64_t wanted;          /* the job's */
@@ -21,15 +21,15 @@ typedef struct mirror_generation {
     /* The mirror's thread owns these. */
     uint64_t late; /* what was wanted when the mirror last failed */
     uint64_t attempted, settled;
-    uid save; /* of the attempt */
-} mirror_generation;
+    struct uid save; /* of the attempt */
+};
 
 /* Sets `wanted`, unless the generation is 0, and returns whether that changed it. */
-bool mirror_generation_want(mirror_generation *claim, uint64_t generation);
+bool mirror_generation_want(struct mirror_generation *claim, uint64_t generation);
 
 /* Claims `wanted`, unless that is settled. After a failure, call it again. */
-int mirror_generation_claim(mirror_generation *claim, const cancel_flag *cancel);
+int mirror_generation_claim(struct mirror_generation *claim, const cancel_flag *cancel);
 
-bool mirror_generation_is_yielded(const mirror_generation *claim, uint64_t generation);
+bool mirror_generation_is_yielded(const struct mirror_generation *claim, uint64_t generation);
 
 #endif

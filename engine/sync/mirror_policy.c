@@ -3,16 +3,18 @@
 #include "engine/admin/stored_policy.h"
 
 /* Until its first commit, a run on an empty disk has only the job's policy to follow. */
-static policy followed_rules(const mirror_policy *own, const stored_policy *here)
+static struct policy followed_rules(const struct mirror_policy *own,
+                                    const struct stored_policy *here)
 {
     return here->has_checkpoints || here->rules.count > 0 ? here->rules : own->job_rules;
 }
 
 /* The mirror follows the run's policy unless it has another. Having checkpoints and no rule counts
  * as another: it is how a mirror keeps everything. */
-int mirror_policy_choose(mirror_policy *own, const policy *given, policy job_rules)
+int mirror_policy_choose(struct mirror_policy *own, const struct policy *given,
+                         struct policy job_rules)
 {
-    stored_policy here, there;
+    struct stored_policy here, there;
     TRY(policy_copy(&own->job_rules, job_rules.rules, job_rules.count, &own->memory));
     TRY(stored_policy_read(&there, own->remote, own->run, &own->memory, NULL));
     TRY(stored_policy_read(&here, own->local, own->run, &own->memory, NULL));
@@ -32,7 +34,7 @@ int mirror_policy_choose(mirror_policy *own, const policy *given, policy job_rul
     return CKPT_OK;
 }
 
-static int note_stored(mirror_policy *own, policy stored, bool stays)
+static int note_stored(struct mirror_policy *own, struct policy stored, bool stays)
 {
     if (!policy_equal(stored, own->stored))
         TRY(policy_copy(&own->stored, stored.rules, stored.count, &own->memory));
@@ -44,10 +46,11 @@ static int note_stored(mirror_policy *own, policy stored, bool stays)
 }
 
 /* A mirror that lacks the run is new or has been wiped: nobody has changed its policy. */
-static int reconcile(mirror_policy *own, const stored_policy *here, const stored_policy *there)
+static int reconcile(struct mirror_policy *own, const struct stored_policy *here,
+                     const struct stored_policy *there)
 {
     bool follows = own->source == POLICY_FOLLOWS;
-    policy wanted = follows ? followed_rules(own, here) : own->rules;
+    struct policy wanted = follows ? followed_rules(own, here) : own->rules;
     if (own->source != POLICY_GIVEN && policy_equal(there->rules, wanted))
         return note_stored(own, wanted, !follows);
     if (there->run_exists && own->source != POLICY_GIVEN &&
@@ -57,10 +60,10 @@ static int reconcile(mirror_policy *own, const stored_policy *here, const stored
     return note_stored(own, wanted, !follows);
 }
 
-int mirror_policy_update(mirror_policy *own, const cancel_flag *cancel)
+int mirror_policy_update(struct mirror_policy *own, const cancel_flag *cancel)
 {
-    arena memory = {0};
-    stored_policy here, there;
+    struct arena memory = {0};
+    struct stored_policy here, there;
     int rc = stored_policy_read(&there, own->remote, own->run, &memory, cancel);
     if (rc == CKPT_OK)
         rc = stored_policy_read(&here, own->local, own->run, &memory, cancel);

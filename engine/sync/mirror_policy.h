@@ -5,7 +5,7 @@
 
 #include "engine/store/store.h"
 
-typedef struct mirror_policy {
+struct mirror_policy {
     ckpt_store *local, *remote;
     const char *run;
     enum {
@@ -13,18 +13,19 @@ typedef struct mirror_policy {
         POLICY_FOLLOWS, /* the run's */
         POLICY_GIVEN    /* and not yet stored */
     } source;
-    policy rules;  /* what the mirror is to have, unless it follows */
-    policy stored; /* what it was last seen to have */
-    policy job_rules;
-    policy given; /* for the mirror, by the job */
+    struct policy rules;  /* what the mirror is to have, unless it follows */
+    struct policy stored; /* what it was last seen to have */
+    struct policy job_rules;
+    struct policy given; /* for the mirror, by the job */
     bool is_given;
-    arena memory; /* holds every policy that it has had, so other threads may keep one */
-} mirror_policy;
+    struct arena memory; /* holds every policy that it has had, so other threads may keep one */
+};
 
 /* With the stores and the run set, reads both sides and decides. `given` may be NULL. */
-int mirror_policy_choose(mirror_policy *own, const policy *given, policy job_rules);
+int mirror_policy_choose(struct mirror_policy *own, const struct policy *given,
+                         struct policy job_rules);
 
 /* Stores the policy in the mirror, or takes on one that a person has set there meanwhile. */
-int mirror_policy_update(mirror_policy *own, const cancel_flag *cancel);
+int mirror_policy_update(struct mirror_policy *own, const cancel_flag *cancel);
 
 #endif

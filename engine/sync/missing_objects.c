@@ -4,25 +4,25 @@
 
 #include <string.h>
 
-typedef struct inquiry {
-    presence *seen;
-    storage *io;
-    const listed *one;
+struct inquiry {
+    struct presence *seen;
+    struct storage *io;
+    const struct listed *one;
     const cancel_flag *cancel;
-    pack_list packs;
+    struct pack_list packs;
     bool present;
-} inquiry;
+};
 
 static int note_size(void *arg, const char *key, uint64_t size)
 {
-    map *sizes = arg;
+    struct map *sizes = arg;
     const uint64_t *copy = arena_copy(&sizes->memory, &size, sizeof size);
     return copy ? map_put(sizes, key, strlen(key), copy) : CKPT_ENOMEM;
 }
 
-static int expect(inquiry *job, uid save, object_key key, uint64_t size)
+static int expect(struct inquiry *job, struct uid save, struct object_key key, uint64_t size)
 {
-    presence *seen = job->seen;
+    struct presence *seen = job->seen;
     if (!map_get(&seen->folders, &save, sizeof save)) {
         TRY(storage_list(job->io, key_in_save(save, "").text, "", note_size, &seen->sizes,
                          job->cancel));
@@ -33,17 +33,17 @@ static int expect(inquiry *job, uid save, object_key key, uint64_t size)
     return CKPT_OK;
 }
 
-static int look_at_packs(void *arg, state *now)
+static int look_at_packs(void *arg, struct state *now)
 {
-    inquiry *job = arg;
-    const checkpoint_state *saved;
+    struct inquiry *job = arg;
+    const struct checkpoint_state *saved;
     TRY(listed_find(&saved, now, job->one));
     for (size_t i = 0; saved && i < saved->held.pack_count; i++)
         TRY(VEC_PUSH(&job->packs, saved->held.packs[i]));
     return CKPT_OK;
 }
 
-static int expect_all(inquiry *job, const root *top)
+static int expect_all(struct inquiry *job, const struct root *top)
 {
     for (uint32_t rank = 0; rank < top->part_count; rank++)
         TRY(expect(job, top->save, key_of_part(top->save, rank), top->parts[rank].size));
@@ -52,11 +52,12 @@ static int expect_all(inquiry *job, const root *top)
     return CKPT_OK;
 }
 
-int presence_check(bool *present, presence *seen, ckpt_store *store, const listed *one,
-                   const cancel_flag *cancel)
+int presence_check(bool *present, struct presence *seen, ckpt_store *store,
+                   const struct listed *one, const cancel_flag *cancel)
 {
-    inquiry job = {.seen = seen, .io = store->io, .one = one, .cancel = cancel, .present = true};
-    contents stored;
+    struct inquiry job = {
+        .seen = seen, .io = store->io, .one = one, .cancel = cancel, .present = true};
+    struct contents stored;
     int rc = contents_open(&stored, store->io, one->save, &one->root, cancel);
     if (rc == CKPT_OK)
         rc = log_look_from(&store->log, 0, look_at_packs, &job, cancel);
@@ -68,7 +69,7 @@ int presence_check(bool *present, presence *seen, ckpt_store *store, const liste
     return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
 }
 
-void presence_free(presence *seen)
+void presence_free(struct presence *seen)
 {
     map_free(&seen->folders);
     map_free(&seen->sizes);

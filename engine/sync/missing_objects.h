@@ -7,13 +7,13 @@
 #include "engine/store/list.h"
 
 /* What has been listed of one store. Zero is nothing. */
-typedef struct presence {
-    map folders, sizes;
-} presence;
+struct presence {
+    struct map folders, sizes;
+};
 
 /* Sets `*present` unless its root, a part or a pack is missing, or has the wrong size. */
-int presence_check(bool *present, presence *seen, ckpt_store *store, const listed *one,
-                   const cancel_flag *cancel);
-void presence_free(presence *seen);
+int presence_check(bool *present, struct presence *seen, ckpt_store *store,
+                   const struct listed *one, const cancel_flag *cancel);
+void presence_free(struct presence *seen);
 
 #endif

@@ -10,10 +10,10 @@
 int kinship_check(ckpt_store *from, const char *run, ckpt_store *to, const char *as, bool is_mirror,
                   const cancel_flag *cancel);
 
-int kinship_lineage(uid *lineage, ckpt_store *store, const char *run);
+int kinship_lineage(struct uid *lineage, ckpt_store *store, const char *run);
 
 /* A list of the checkpoint with this id, removed or not, in whichever run has it; or an empty one.
  */
-int kinship_find(ckpt_list **out, ckpt_store *store, uid id, const cancel_flag *cancel);
+int kinship_find(ckpt_list **out, ckpt_store *store, struct uid id, const cancel_flag *cancel);
 
 #endif

@@ -10,21 +10,22 @@
 #include <string.h>
 
 /* One run on both sides, as it was when its turn came. */
-typedef struct pairing {
-    syncer *job;
+struct pairing {
+    struct syncer *job;
     const char *run, *as;
     ckpt_list *here, *there;
-    map known; /* from an id to the destination's item */
-    presence stock;
-} pairing;
+    struct map known; /* from an id to the destination's item */
+    struct presence stock;
+};
 
 /* A checkpoint of the source, with its run's name in the destination. */
-typedef struct placed {
-    const listed *one;
+struct placed {
+    const struct listed *one;
     const char *run;
-} placed;
+};
 
-static void add_row(const syncer *job, const char *action, const listed *one, uint64_t sent)
+static void add_row(const struct syncer *job, const char *action, const struct listed *one,
+                    uint64_t sent)
 {
     if (!job->report)
         return;
@@ -39,11 +40,11 @@ static bool same_value(double a, double b)
     return a == b || (isnan(a) && isnan(b));
 }
 
-static bool lacks_notes(const listed *there, const listed *here)
+static bool lacks_notes(const struct listed *there, const struct listed *here)
 {
     if (there->said.facts.best_only && !here->said.facts.best_only)
         return true;
-    metric_set metrics = here->said.facts.metrics;
+    struct metric_set metrics = here->said.facts.metrics;
     for (size_t i = 0; i < metrics.count; i++) {
         const ckpt_metric *other = metrics_find(there->said.facts.metrics, metrics.items[i].name);
         if (!other || !same_value(other->value, metrics.items[i].value))
@@ -55,35 +56,35 @@ static bool lacks_notes(const listed *there, const listed *here)
     return false;
 }
 
-static int compose_notes(void *arg, state *now, record *change)
+static int compose_notes(void *arg, struct state *now, struct record *change)
 {
-    const placed *item = arg;
-    const listed *one = item->one;
-    run_state *run;
+    const struct placed *item = arg;
+    const struct listed *one = item->one;
+    struct run_state *run;
     TRY(state_find_run(&run, now, item->run));
-    const checkpoint_state *saved = run ? run_find(run, one->said.facts.id) : NULL;
+    const struct checkpoint_state *saved = run ? run_find(run, one->said.facts.id) : NULL;
     if (!saved)
         return CKPT_OK;
     change->kind = RECORD_UPDATE;
     change->run = item->run;
     change->metrics = one->said.facts.metrics;
     change->promotes = !one->said.facts.best_only;
-    change->tags = checkpoint_exists(saved) ? one->said.tags : (label_list){0};
+    change->tags = checkpoint_exists(saved) ? one->said.tags : (struct label_list){0};
     return record_add_id(change, saved->facts.id);
 }
 
-static int update_notes(pairing *pair, listed *one)
+static int update_notes(struct pairing *pair, struct listed *one)
 {
-    const listed *there = map_get(&pair->known, &one->said.facts.id, sizeof(uid));
+    const struct listed *there = map_get(&pair->known, &one->said.facts.id, sizeof(struct uid));
     if (!there || !lacks_notes(there, one))
         return CKPT_OK;
-    TRY(store_change(pair->job->tool.to, compose_notes, &(placed){one, pair->as},
+    TRY(store_change(pair->job->tool.to, compose_notes, &(struct placed){one, pair->as},
                      &pair->job->progress->cancel));
     add_row(pair->job, "updated", one, 0);
     return CKPT_OK;
 }
 
-static const listed *find_id(const ckpt_list *list, uid id)
+static const struct listed *find_id(const ckpt_list *list, struct uid id)
 {
     VEC_EACH (one, &list->checkpoints)
         if (uid_equal(one->said.facts.id, id))
@@ -92,7 +93,7 @@ static const listed *find_id(const ckpt_list *list, uid id)
 }
 
 /* Whether the tag has moved on, there, to a later checkpoint that the source has never seen. */
-static bool has_moved_on(const pairing *pair, const listed *one, const char *tag)
+static bool has_moved_on(const struct pairing *pair, const struct listed *one, const char *tag)
 {
     VEC_EACH (other, &pair->there->checkpoints)
         if (labels_contain(other->said.tags, tag))
@@ -102,15 +103,15 @@ static bool has_moved_on(const pairing *pair, const listed *one, const char *tag
 }
 
 /* Moving such a tag back would leave the later checkpoint to retention. */
-static int drop_stale_tags(pairing *pair, listed *one)
+static int drop_stale_tags(struct pairing *pair, struct listed *one)
 {
-    label_list all = one->said.tags;
+    struct label_list all = one->said.tags;
     if (all.count == 0)
         return CKPT_OK;
     const char **kept = arena_alloc(&pair->here->memory, all.count, sizeof *kept);
     if (!kept)
         return CKPT_ENOMEM;
-    one->said.tags = (label_list){kept, 0};
+    one->said.tags = (struct label_list){kept, 0};
     for (size_t i = 0; i < all.count; i++)
         if (!has_moved_on(pair, one, all.items[i]))
             kept[one->said.tags.count++] = all.items[i];
@@ -118,11 +119,11 @@ static int drop_stale_tags(pairing *pair, listed *one)
 }
 
 /* A checkpoint that is committed and removed in one record, for its attachments to belong to. */
-static int compose_tombstone(void *arg, state *now, record *change)
+static int compose_tombstone(void *arg, struct state *now, struct record *change)
 {
-    const placed *item = arg;
-    const listed *one = item->one;
-    run_state *run;
+    const struct placed *item = arg;
+    const struct listed *one = item->one;
+    struct run_state *run;
     TRY(state_find_run(&run, now, item->run));
     if (run && run_find(run, one->said.facts.id))
         return CKPT_OK;
@@ -134,28 +135,29 @@ static int compose_tombstone(void *arg, state *now, record *change)
     return record_add_id(change, one->said.facts.id);
 }
 
-static int add_tombstone(const pairing *pair, listed *one)
+static int add_tombstone(const struct pairing *pair, struct listed *one)
 {
-    const copier *tool = &pair->job->tool;
+    const struct copier *tool = &pair->job->tool;
     TRY(metadata_read(&one->said.metadata, tool->from->io, one->metadata_at, one->said.facts.id,
                       one->save, &pair->here->memory));
-    return store_change(tool->to, compose_tombstone, &(placed){one, pair->as},
+    return store_change(tool->to, compose_tombstone, &(struct placed){one, pair->as},
                         &pair->job->progress->cancel);
 }
 
 /* Gives CKPT_ENOTFOUND only if the source has removed it. If a repair has rewritten it under the
  * copy, then the new form is copied. */
-static int copy_current(bool *copied, syncer *job, const listed *one, const copy_terms *terms)
+static int copy_current(bool *copied, struct syncer *job, const struct listed *one,
+                        const struct copy_terms *terms)
 {
-    failure cause = {0};
+    struct failure cause = {0};
     int rc = failure_keep(&cause, copy_checkpoint(copied, &job->tool, one, terms, job->progress));
     if (rc != CKPT_ENOTFOUND)
         return rc;
     ckpt_list *now;
     TRY(list_run(&now, job->tool.from, one->said.run, LIST_ATTACHMENTS, &job->progress->cancel));
-    const listed *found = find_id(now, one->said.facts.id);
+    const struct listed *found = find_id(now, one->said.facts.id);
     if (found) {
-        listed mended = *one;
+        struct listed mended = *one;
         mended.save = found->save;
         mended.root = found->root;
         rc = uid_equal(found->save, one->save)
@@ -167,7 +169,7 @@ static int copy_current(bool *copied, syncer *job, const listed *one, const copy
     return rc;
 }
 
-static void note_damaged(syncer *job, const listed *one, int status)
+static void note_damaged(struct syncer *job, const struct listed *one, int status)
 {
     job->damaged++;
     failure_keep(&job->first_damage, status);
@@ -175,7 +177,7 @@ static void note_damaged(syncer *job, const listed *one, int status)
 }
 
 /* Damage and removal at the source concern one checkpoint, so the sync goes on. */
-static int copy_one(syncer *job, const listed *one, copy_terms terms)
+static int copy_one(struct syncer *job, const struct listed *one, struct copy_terms terms)
 {
     uint64_t before = job->progress->written_bytes;
     bool copied;
@@ -196,21 +198,22 @@ static int copy_one(syncer *job, const listed *one, copy_terms terms)
 }
 
 /* The destination's own copy of a checkpoint, which may be NULL, gives way to this one. */
-static copy_terms terms_for(const char *run, const listed *there, bool prunes)
+static struct copy_terms terms_for(const char *run, const struct listed *there, bool prunes)
 {
-    copy_terms terms = {.run = run, .base_run = "", .prunes = prunes};
+    struct copy_terms terms = {.run = run, .base_run = "", .prunes = prunes};
     if (there)
         terms.replaced_save = there->save;
     return terms;
 }
 
-static int copy_with_bases(const pairing *pair, const listed *one, copy_terms terms);
+static int copy_with_bases(const struct pairing *pair, const struct listed *one,
+                           struct copy_terms terms);
 
 /* `here` and `there` are the base on each side, or NULL. */
-static int bring_base(const pairing *pair, const listed *here, const listed *there,
-                      const listed *user, const char *base_run)
+static int bring_base(const struct pairing *pair, const struct listed *here,
+                      const struct listed *there, const struct listed *user, const char *base_run)
 {
-    syncer *job = pair->job;
+    struct syncer *job = pair->job;
     if (there && there->info.state != CKPT_STATE_REMOVED)
         return CKPT_OK;
     if (!here || here->info.state == CKPT_STATE_REMOVED) {
@@ -227,10 +230,11 @@ static int bring_base(const pairing *pair, const listed *here, const listed *the
 }
 
 /* A base goes before what needs it, and a base's base before that. */
-static int copy_with_bases(const pairing *pair, const listed *one, copy_terms terms)
+static int copy_with_bases(const struct pairing *pair, const struct listed *one,
+                           struct copy_terms terms)
 {
-    syncer *job = pair->job;
-    const summary *facts = &one->said.facts;
+    struct syncer *job = pair->job;
+    const struct summary *facts = &one->said.facts;
     if (!uid_is_set(facts->base))
         return copy_one(job, one, terms);
     ckpt_list *here = NULL, *there = NULL;
@@ -238,7 +242,7 @@ static int copy_with_bases(const pairing *pair, const listed *one, copy_terms te
     if (rc == CKPT_OK)
         rc = kinship_find(&there, job->tool.to, facts->base, &job->progress->cancel);
     if (rc == CKPT_OK) {
-        const listed *known = there->checkpoints.items;
+        const struct listed *known = there->checkpoints.items;
         terms.base_run = known                                     ? known->said.run
                          : strcmp(facts->base_run, pair->run) == 0 ? pair->as
                                                                    : facts->base_run;
@@ -252,9 +256,9 @@ static int copy_with_bases(const pairing *pair, const listed *one, copy_terms te
 }
 
 /* Whoever asked for a sync may be about to delete the source, so the log's word is not enough. */
-static int needs_sending(bool *needs, pairing *pair, const listed *there)
+static int needs_sending(bool *needs, struct pairing *pair, const struct listed *there)
 {
-    const syncer *job = pair->job;
+    const struct syncer *job = pair->job;
     *needs = !there || there->info.state == CKPT_STATE_DAMAGED;
     if (*needs || job->is_mirror)
         return CKPT_OK;
@@ -266,9 +270,9 @@ static int needs_sending(bool *needs, pairing *pair, const listed *there)
 }
 
 /* No policy removes a run's latest, so a person did, and may be trying to get it back. */
-static void note_removed_there(const pairing *pair, const listed *one)
+static void note_removed_there(const struct pairing *pair, const struct listed *one)
 {
-    const syncer *job = pair->job;
+    const struct syncer *job = pair->job;
     add_row(job, "skipped", one, 0);
     VEC_EACH (other, &pair->there->checkpoints)
         if (other->info.state != CKPT_STATE_REMOVED && !*other->said.facts.attachment &&
@@ -279,10 +283,10 @@ static void note_removed_there(const pairing *pair, const listed *one)
                    store_address(job->tool.to), listed_label(one).text);
 }
 
-static int sync_weights(pairing *pair, listed *one)
+static int sync_weights(struct pairing *pair, struct listed *one)
 {
-    syncer *job = pair->job;
-    const listed *there = map_get(&pair->known, &one->said.facts.id, sizeof(uid));
+    struct syncer *job = pair->job;
+    const struct listed *there = map_get(&pair->known, &one->said.facts.id, sizeof(struct uid));
     if (one->info.state == CKPT_STATE_REMOVED)
         return there || one->attachments.count == 0 ? CKPT_OK : add_tombstone(pair, one);
     bool needs;
@@ -296,10 +300,10 @@ static int sync_weights(pairing *pair, listed *one)
 }
 
 /* An attachment replaces one of its name, which must not be the later of the two. */
-static bool is_outdated(const pairing *pair, const summary *facts)
+static bool is_outdated(const struct pairing *pair, const struct summary *facts)
 {
     VEC_EACH (other, &pair->there->checkpoints) {
-        const summary *theirs = &other->said.facts;
+        const struct summary *theirs = &other->said.facts;
         if (uid_equal(theirs->parent, facts->parent) &&
             strcmp(theirs->attachment, facts->attachment) == 0)
             return theirs->created_ms > facts->created_ms;
@@ -307,9 +311,9 @@ static bool is_outdated(const pairing *pair, const summary *facts)
     return false;
 }
 
-static int sync_attachment(pairing *pair, const listed *one)
+static int sync_attachment(struct pairing *pair, const struct listed *one)
 {
-    const listed *there = map_get(&pair->known, &one->said.facts.id, sizeof(uid));
+    const struct listed *there = map_get(&pair->known, &one->said.facts.id, sizeof(struct uid));
     bool needs;
     TRY(needs_sending(&needs, pair, there));
     if (needs && !there && is_outdated(pair, &one->said.facts))
@@ -319,12 +323,12 @@ static int sync_attachment(pairing *pair, const listed *one)
     return CKPT_OK;
 }
 
-static int sync_attachments(pairing *pair, listed *owner)
+static int sync_attachments(struct pairing *pair, struct listed *owner)
 {
     if (owner->attachments.count == 0)
         return CKPT_OK;
     VEC_EACH (one, &pair->here->checkpoints) {
-        const summary *facts = &one->said.facts;
+        const struct summary *facts = &one->said.facts;
         if (*facts->attachment && uid_equal(facts->parent, owner->said.facts.id) &&
             strcmp(facts->attachment, UNFINISHED_COPY) != 0)
             TRY(sync_attachment(pair, one));
@@ -332,12 +336,13 @@ static int sync_attachments(pairing *pair, listed *owner)
     return CKPT_OK;
 }
 
-static int each_checkpoint(pairing *pair, int (*visit)(pairing *pair, listed *one))
+static int each_checkpoint(struct pairing *pair,
+                           int (*visit)(struct pairing *pair, struct listed *one))
 {
-    const syncer *job = pair->job;
+    const struct syncer *job = pair->job;
     size_t count = pair->here->checkpoints.count;
     for (size_t i = 0; i < count; i++) {
-        listed *one = &pair->here->checkpoints.items[job->is_mirror ? count - 1 - i : i];
+        struct listed *one = &pair->here->checkpoints.items[job->is_mirror ? count - 1 - i : i];
         if (!*one->said.facts.attachment &&
             (!job->only || uid_equal(*job->only, one->said.facts.id)))
             TRY(visit(pair, one));
@@ -345,14 +350,14 @@ static int each_checkpoint(pairing *pair, int (*visit)(pairing *pair, listed *on
     return CKPT_OK;
 }
 
-static int sync_pair(pairing *pair)
+static int sync_pair(struct pairing *pair)
 {
-    syncer *job = pair->job;
+    struct syncer *job = pair->job;
     unsigned flags = CKPT_LIST_REMOVED | LIST_ATTACHMENTS;
     TRY(list_run(&pair->here, job->tool.from, pair->run, flags, &job->progress->cancel));
     TRY(list_run(&pair->there, job->tool.to, pair->as, flags, &job->progress->cancel));
     VEC_EACH (one, &pair->there->checkpoints)
-        TRY(map_put(&pair->known, &one->said.facts.id, sizeof(uid), one));
+        TRY(map_put(&pair->known, &one->said.facts.id, sizeof(struct uid), one));
     TRY(each_checkpoint(pair, drop_stale_tags));
     /* Metrics and tags go first, because a mirror applies retention by them. */
     TRY(each_checkpoint(pair, update_notes));
@@ -362,9 +367,9 @@ static int sync_pair(pairing *pair)
     return log_look_synced(&job->tool.to->log, NULL, NULL, &job->progress->cancel);
 }
 
-int sync_run(syncer *job, const char *run)
+int sync_run(struct syncer *job, const char *run)
 {
-    pairing pair = {.job = job, .run = run, .as = job->as ? job->as : run};
+    struct pairing pair = {.job = job, .run = run, .as = job->as ? job->as : run};
     int rc = sync_pair(&pair);
     presence_free(&pair.stock);
     map_free(&pair.known);

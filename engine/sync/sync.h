@@ -4,12 +4,12 @@
 
 #include "engine/sync/copy.h"
 
-typedef struct syncer {
-    copier tool;
-    meter *progress;
-    ckpt_table *report; /* takes the rows of ckpt_store_sync, or is NULL */
-    const uid *only;    /* the one checkpoint of the run to deal with, or NULL for all */
-    const char *as;     /* the run's name in the destination, or NULL for its own */
+struct syncer {
+    struct copier tool;
+    struct meter *progress;
+    ckpt_table *report;     /* takes the rows of ckpt_store_sync, or is NULL */
+    const struct uid *only; /* the one checkpoint of the run to deal with, or NULL for all */
+    const char *as;         /* the run's name in the destination, or NULL for its own */
     /* A mirror goes newest first, and applies its policy with each copy. A sync removes nothing,
      * looks for what the destination has lost, and brings back a removed checkpoint if that is
      * `only`. */
@@ -17,15 +17,15 @@ typedef struct syncer {
 
     /* Either may be NULL. `wants` is asked just before each checkpoint would be copied, and
      * `tried` is called after that copy, whatever became of it. */
-    bool (*wants)(void *arg, const listed *one);
+    bool (*wants)(void *arg, const struct listed *one);
     int (*tried)(void *arg);
     void *arg;
 
     /* Checkpoints that were passed over as damaged. */
     size_t damaged;
-    failure first_damage;
-} syncer;
+    struct failure first_damage;
+};
 
-int sync_run(syncer *job, const char *run);
+int sync_run(struct syncer *job, const char *run);
 
 #endif

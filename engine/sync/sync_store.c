@@ -6,57 +6,59 @@
 
 #include <string.h>
 
-typedef struct selected {
+struct selected {
     const char *run;
-    uid only; /* zero for the whole run */
-} selected;
+    struct uid only; /* zero for the whole run */
+};
 
-typedef struct syncing {
-    syncer job;
+struct syncing {
+    struct syncer job;
     bool prunes;
-    arena memory;
+    struct arena memory;
     VEC(const char *) addresses;
-    VEC(selected) selection;
-} syncing;
+    VEC(struct selected) selection;
+};
 
-static int select_run(syncing *all, const char *run, uid only)
+static int select_run(struct syncing *all, const char *run, struct uid only)
 {
     if (all->job.as && all->selection.count > 0 && strcmp(all->selection.items->run, run) != 0)
         return fail(CKPT_EINVAL, "only one run can be copied under the name \"%s\": say which",
                     all->job.as);
     const char *name = arena_strdup(&all->memory, run);
-    return name ? VEC_PUSH(&all->selection, (selected){.run = name, .only = only}) : CKPT_ENOMEM;
+    return name ? VEC_PUSH(&all->selection, (struct selected){.run = name, .only = only})
+                : CKPT_ENOMEM;
 }
 
-static int look_at_selection(void *arg, state *now)
+static int look_at_selection(void *arg, struct state *now)
 {
-    syncing *all = arg;
+    struct syncing *all = arg;
     VEC_EACH (address, &all->addresses) {
-        resolved found = {0};
+        struct resolved found = {0};
         if (strchr(*address, '@'))
             TRY(refs_resolve(&found, now, *address, store_ref_flags(all->job.tool.from, 0)));
         else
             TRY(refs_find_run(&found.run, now, *address));
-        TRY(select_run(all, found.run->name, found.saved ? found.saved->facts.id : (uid){0}));
+        TRY(select_run(all, found.run->name,
+                       found.saved ? found.saved->facts.id : (struct uid){0}));
     }
     for (size_t i = 0; all->addresses.count == 0 && i < now->runs.count; i++)
-        TRY(select_run(all, now->runs.items[i]->run.name, (uid){0}));
+        TRY(select_run(all, now->runs.items[i]->run.name, (struct uid){0}));
     return CKPT_OK;
 }
 
-static const char *name_there(const syncing *all, const selected *one)
+static const char *name_there(const struct syncing *all, const struct selected *one)
 {
     return all->job.as ? all->job.as : one->run;
 }
 
 /* A run that has checkpoints there and no rule keeps everything, as an archive does: given a
  * policy, it would lose them at its next commit. */
-static int carry_policy(syncing *all, const selected *one)
+static int carry_policy(struct syncing *all, const struct selected *one)
 {
-    const copier *tool = &all->job.tool;
+    const struct copier *tool = &all->job.tool;
     const cancel_flag *cancel = &all->job.progress->cancel;
     const char *as = name_there(all, one);
-    stored_policy here, there;
+    struct stored_policy here, there;
     TRY(stored_policy_read(&here, tool->from, one->run, &all->memory, cancel));
     TRY(stored_policy_read(&there, tool->to, as, &all->memory, cancel));
     if (here.has_policy && !there.has_policy && !there.has_checkpoints)
@@ -69,7 +71,7 @@ static int carry_policy(syncing *all, const selected *one)
     return CKPT_OK;
 }
 
-static int prune_there(syncing *all, const selected *one)
+static int prune_there(struct syncing *all, const struct selected *one)
 {
     enum {
         STEP = 1,
@@ -94,9 +96,9 @@ static int prune_there(syncing *all, const selected *one)
 
 /* Every name is checked before anything is written. The policies go first, so that a sync which is
  * interrupted has brought them. */
-static int prepare(syncing *all)
+static int prepare(struct syncing *all)
 {
-    const copier *tool = &all->job.tool;
+    const struct copier *tool = &all->job.tool;
     const cancel_flag *cancel = &all->job.progress->cancel;
     TRY(log_look(&tool->from->log, look_at_selection, all, cancel));
     VEC_EACH (each, &all->selection)
@@ -111,8 +113,8 @@ static int run_sync(ckpt_op *op, void *arg)
 {
     static const char *const columns[] = {"action", "run",        "step",
                                           "id",     "attachment", "sent_bytes"};
-    syncing *all = arg;
-    syncer *job = &all->job;
+    struct syncing *all = arg;
+    struct syncer *job = &all->job;
     job->progress = op_meter(op);
     TRY(op_new_report(&job->report, op, columns, COUNT_OF(columns)));
     TRY(prepare(all));
@@ -130,7 +132,7 @@ static int run_sync(ckpt_op *op, void *arg)
 
 static void release_sync(void *arg)
 {
-    syncing *all = arg;
+    struct syncing *all = arg;
     copier_free(&all->job.tool);
     ckpt_store_close(all->job.tool.from);
     ckpt_store_close(all->job.tool.to);
@@ -140,7 +142,7 @@ static void release_sync(void *arg)
     mem_free(all);
 }
 
-static int copy_arguments(syncing *all, const char *const *selection, size_t count,
+static int copy_arguments(struct syncing *all, const char *const *selection, size_t count,
                           const ckpt_sync_options *given)
 {
     ckpt_sync_options options;
@@ -167,7 +169,7 @@ int ckpt_store_sync_with(ckpt_op **op, ckpt_store *source, ckpt_store *destinati
     TRY(store_check(source));
     TRY(store_check(destination));
     TRY(copy_check_apart(source, destination));
-    syncing *all = mem_alloc(1, sizeof *all);
+    struct syncing *all = mem_alloc(1, sizeof *all);
     if (!all)
         return CKPT_ENOMEM;
     copier_init(&all->job.tool, store_retain(source), store_retain(destination), NULL);

@@ -98,8 +98,8 @@ static int add_piece(uint64_t *sum, const ckpt_piece *given)
                         .shape = piece.shape,
                         .rank = CKPT_SHARED};
     TRY(entry_validate(&entry));
-    arena scratch = {0};
-    region area;
+    struct arena scratch = {0};
+    struct region area;
     int rc = region_of_piece(&area, &entry, &piece, &scratch);
     arena_free(&scratch);
     if (rc != CKPT_OK || area.size == 0)

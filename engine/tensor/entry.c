@@ -77,7 +77,7 @@ int entry_validate(ckpt_entry *entry)
     return CKPT_OK;
 }
 
-int entry_keep(ckpt_entry *entry, arena *memory)
+int entry_keep(ckpt_entry *entry, struct arena *memory)
 {
     entry->name = arena_strdup(memory, entry->name);
     entry->shape = arena_copy(memory, entry->shape, entry->ndim * sizeof *entry->shape);
@@ -122,7 +122,7 @@ int entry_fail_differing(const char *name, uint32_t a_rank, uint32_t b_rank)
                 a_rank, b_rank, name);
 }
 
-void entry_encode(buffer *out, const ckpt_entry *entry)
+void entry_encode(struct buffer *out, const ckpt_entry *entry)
 {
     buffer_put_varint(out, entry->kind);
     buffer_put_text(out, entry->name);
@@ -133,7 +133,7 @@ void entry_encode(buffer *out, const ckpt_entry *entry)
         buffer_put_varint(out, (uint64_t)entry->shape[d]);
 }
 
-void entry_decode(cursor *in, ckpt_entry *entry, arena *memory)
+void entry_decode(struct cursor *in, ckpt_entry *entry, struct arena *memory)
 {
     entry->kind = (ckpt_kind)cursor_varint(in, CKPT_FILE);
     entry->name = cursor_text(in, memory);
@@ -155,10 +155,10 @@ const char *kind_name(ckpt_kind kind)
     return (size_t)kind < COUNT_OF(kinds) ? kinds[kind] : "entry";
 }
 
-phrase entry_label(const ckpt_entry *entry)
+struct phrase entry_label(const ckpt_entry *entry)
 {
     const char *kind = kind_name(entry->kind);
-    phrase label;
+    struct phrase label;
     int size = snprintf(label.text, sizeof label.text, "%s \"%.256s%s\"", kind, entry->name,
                         strlen(entry->name) > 256 ? "..." : "");
     if (entry->rank != CKPT_SHARED)
@@ -167,9 +167,9 @@ phrase entry_label(const ckpt_entry *entry)
     return label;
 }
 
-phrase shape_label(uint32_t ndim, const int64_t *shape)
+struct phrase shape_label(uint32_t ndim, const int64_t *shape)
 {
-    phrase label = {"["};
+    struct phrase label = {"["};
     size_t size = 1;
     for (uint32_t d = 0; d < ndim && size + 32 < sizeof label.text; d++)
         size += (size_t)snprintf(label.text + size, sizeof label.text - size, "%s%" PRId64,

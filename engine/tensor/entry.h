@@ -8,7 +8,7 @@
 int entry_validate(ckpt_entry *entry);
 
 /* Moves the name and shape into `memory`. */
-int entry_keep(ckpt_entry *entry, arena *memory);
+int entry_keep(ckpt_entry *entry, struct arena *memory);
 
 /* By kind, name and rank. Also orders anything that starts with a ckpt_entry. */
 int entry_compare(const void *a, const void *b);
@@ -20,17 +20,17 @@ int entry_require_same_type(const ckpt_entry *a, uint32_t a_rank, const ckpt_ent
                             uint32_t b_rank);
 int entry_fail_differing(const char *name, uint32_t a_rank, uint32_t b_rank);
 
-void entry_encode(buffer *out, const ckpt_entry *entry);
-void entry_decode(cursor *in, ckpt_entry *entry, arena *memory);
+void entry_encode(struct buffer *out, const ckpt_entry *entry);
+void entry_decode(struct cursor *in, ckpt_entry *entry, struct arena *memory);
 
 /* Words for messages, cut short if need be. */
-typedef struct phrase {
+struct phrase {
     char text[320];
-} phrase;
+};
 
 const char *kind_name(ckpt_kind kind);
-phrase entry_label(const ckpt_entry *entry);             /* tensor "a.b" */
-phrase shape_label(uint32_t ndim, const int64_t *shape); /* [2, 3] */
+struct phrase entry_label(const ckpt_entry *entry);             /* tensor "a.b" */
+struct phrase shape_label(uint32_t ndim, const int64_t *shape); /* [2, 3] */
 
 /* Blobs whose names start so describe the checkpoint, and are no part of the user's state. */
 #define DESCRIPTION_PREFIX "chunkpoint/"

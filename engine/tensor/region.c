@@ -36,7 +36,8 @@ static bool measure_box(uint64_t *start, uint64_t *size, uint32_t ndim, const in
     return contiguous;
 }
 
-static int range_of_elements(region *out, const ckpt_entry *entry, int64_t first, int64_t count)
+static int range_of_elements(struct region *out, const ckpt_entry *entry, int64_t first,
+                             int64_t count)
 {
     uint64_t bits = ckpt_dtype_bits(entry->dtype);
     if (count == 0)
@@ -47,12 +48,12 @@ static int range_of_elements(region *out, const ckpt_entry *entry, int64_t first
     if (!fills_bytes(entry, first) || !fills_bytes(entry, count))
         return fail(CKPT_EINVAL, "a piece of %s must start and end on whole bytes",
                     ckpt_dtype_name(entry->dtype));
-    *out = (region){.start = (uint64_t)first * bits / 8, .size = (uint64_t)count * bits / 8};
+    *out = (struct region){.start = (uint64_t)first * bits / 8, .size = (uint64_t)count * bits / 8};
     return CKPT_OK;
 }
 
-static int box_of_elements(region *out, const ckpt_entry *entry, const int64_t *offset,
-                           const int64_t *extent, arena *memory)
+static int box_of_elements(struct region *out, const ckpt_entry *entry, const int64_t *offset,
+                           const int64_t *extent, struct arena *memory)
 {
     uint32_t ndim = entry->ndim;
     for (uint32_t d = 0; d < ndim; d++)
@@ -80,14 +81,15 @@ static int box_of_elements(region *out, const ckpt_entry *entry, const int64_t *
         box[d] = d == last ? offset[d] * bits / 8 : offset[d];
         box[ndim + d] = d == last ? extent[d] * bits / 8 : extent[d];
     }
-    *out = (region){first * (uint64_t)bits / 8, count * (uint64_t)bits / 8, box, box + ndim};
+    *out = (struct region){first * (uint64_t)bits / 8, count * (uint64_t)bits / 8, box, box + ndim};
     return CKPT_OK;
 }
 
-int region_of_piece(region *out, const ckpt_entry *entry, const ckpt_piece *given, arena *memory)
+int region_of_piece(struct region *out, const ckpt_entry *entry, const ckpt_piece *given,
+                    struct arena *memory)
 {
     static const int64_t origin[CKPT_MAX_DIMS];
-    *out = (region){0};
+    *out = (struct region){0};
     if (given->flags & CKPT_PIECE_FLAT) {
         if (given->offset || given->extent)
             return fail(CKPT_EINVAL, "a piece is a box or a flat range, not both");
@@ -107,7 +109,7 @@ int region_of_piece(region *out, const ckpt_entry *entry, const ckpt_piece *give
     return CKPT_OK;
 }
 
-int region_keep(region *area, const ckpt_entry *entry, arena *memory)
+int region_keep(struct region *area, const ckpt_entry *entry, struct arena *memory)
 {
     if (!area->extent)
         return CKPT_OK;
@@ -116,14 +118,14 @@ int region_keep(region *area, const ckpt_entry *entry, arena *memory)
     return area->offset && area->extent ? CKPT_OK : CKPT_ENOMEM;
 }
 
-bool region_equal(const ckpt_entry *entry, const region *a, const region *b)
+bool region_equal(const ckpt_entry *entry, const struct region *a, const struct region *b)
 {
     if (a->start != b->start || a->size != b->size || !a->extent != !b->extent)
         return false;
     return !a->extent || memcmp(a->extent, b->extent, entry->ndim * sizeof *a->extent) == 0;
 }
 
-uint64_t region_end(const ckpt_entry *entry, const region *area)
+uint64_t region_end(const ckpt_entry *entry, const struct region *area)
 {
     if (!area->extent)
         return area->start + area->size;
@@ -135,7 +137,7 @@ uint64_t region_end(const ckpt_entry *entry, const region *area)
     return (uint64_t)last + 1;
 }
 
-bool region_may_meet(const ckpt_entry *entry, const region *a, const region *b)
+bool region_may_meet(const ckpt_entry *entry, const struct region *a, const struct region *b)
 {
     if (a->size == 0 || b->size == 0)
         return false;
@@ -148,7 +150,7 @@ bool region_may_meet(const ckpt_entry *entry, const region *a, const region *b)
     return true;
 }
 
-void region_encode(buffer *out, const ckpt_entry *entry, const region *area)
+void region_encode(struct buffer *out, const ckpt_entry *entry, const struct region *area)
 {
     buffer_put_varint(out, area->extent != NULL);
     if (!area->extent) {
@@ -162,9 +164,10 @@ void region_encode(buffer *out, const ckpt_entry *entry, const region *area)
     }
 }
 
-void region_decode(cursor *in, region *area, const ckpt_entry *entry, arena *memory)
+void region_decode(struct cursor *in, struct region *area, const ckpt_entry *entry,
+                   struct arena *memory)
 {
-    *area = (region){0};
+    *area = (struct region){0};
     if (cursor_varint(in, 1) == 0) {
         area->start = cursor_varint(in, entry->size);
         area->size = cursor_varint(in, entry->size - area->start);
@@ -184,12 +187,12 @@ void region_decode(cursor *in, region *area, const ckpt_entry *entry, arena *mem
         box[d] = (int64_t)cursor_varint(in, (uint64_t)shape[d]);
         box[ndim + d] = (int64_t)cursor_varint(in, (uint64_t)(shape[d] - box[d]));
     }
-    *area = (region){.offset = box, .extent = box + ndim};
+    *area = (struct region){.offset = box, .extent = box + ndim};
     bool contiguous = measure_box(&area->start, &area->size, ndim, shape, box, box + ndim);
     cursor_require(in, !contiguous && area->size > 0);
 }
 
-void walker_init(walker *walk, const ckpt_entry *entry, const region *area)
+void walker_init(struct walker *walk, const ckpt_entry *entry, const struct region *area)
 {
     if (!area->extent) {
         walk->ndim = 1;
@@ -215,7 +218,7 @@ void walker_init(walker *walk, const ckpt_entry *entry, const region *area)
     }
 }
 
-static uint64_t position_of(const walker *walk, uint64_t local)
+static uint64_t position_of(const struct walker *walk, uint64_t local)
 {
     uint64_t position = 0;
     for (uint32_t d = walk->ndim; d-- > 0; local /= walk->extent[d])
@@ -223,11 +226,11 @@ static uint64_t position_of(const walker *walk, uint64_t local)
     return position;
 }
 
-typedef struct span {
+struct span {
     uint64_t position, local, size;
-} span;
+};
 
-uint64_t walker_count_before(const walker *walk, uint64_t position)
+uint64_t walker_count_before(const struct walker *walk, uint64_t position)
 {
     uint64_t count = 0;
     bool inside = true;
@@ -245,30 +248,31 @@ uint64_t walker_count_before(const walker *walk, uint64_t position)
 }
 
 /* The rest of the first run that has a byte at or after `position`; of size 0 if there is none. */
-static span seek(const walker *walk, uint64_t position)
+static struct span seek(const struct walker *walk, uint64_t position)
 {
     uint64_t local = walker_count_before(walk, position), total = 1;
     for (uint32_t d = 0; d < walk->ndim; d++)
         total *= walk->extent[d];
     if (local >= total)
-        return (span){0};
+        return (struct span){0};
     uint64_t row = walk->extent[walk->ndim - 1];
-    return (span){position_of(walk, local), local, row - local % row};
+    return (struct span){position_of(walk, local), local, row - local % row};
 }
 
-overlap overlap_begin(const walker *from, uint64_t local, uint64_t size, const walker *to)
+struct overlap overlap_begin(const struct walker *from, uint64_t local, uint64_t size,
+                             const struct walker *to)
 {
-    return (overlap){.from = from,
-                     .to = to,
-                     .position = position_of(from, local),
-                     .end = position_of(from, local + size - 1) + 1};
+    return (struct overlap){.from = from,
+                            .to = to,
+                            .position = position_of(from, local),
+                            .end = position_of(from, local + size - 1) + 1};
 }
 
-bool overlap_next(overlap *shared)
+bool overlap_next(struct overlap *shared)
 {
     while (shared->position < shared->end) {
-        span from = seek(shared->from, shared->position);
-        span to = seek(shared->to, from.position);
+        struct span from = seek(shared->from, shared->position);
+        struct span to = seek(shared->to, from.position);
         if (from.size == 0 || to.size == 0 || to.position >= shared->end)
             break;
         uint64_t from_end = min_u64(from.position + from.size, shared->end);

@@ -9,52 +9,55 @@
 
 /* A range of the tensor's bytes, or a box whose last dimension counts bytes. A box that is
  * contiguous in the tensor is always held as a range, so equal sets of bytes have equal regions. */
-typedef struct region {
+struct region {
     uint64_t start, size;           /* `start` is the position of the first byte */
     const int64_t *offset, *extent; /* NULL for a range */
-} region;
+};
 
 /* The region that a caller's piece describes, checked against the entry. */
-int region_of_piece(region *out, const ckpt_entry *entry, const ckpt_piece *given, arena *memory);
+int region_of_piece(struct region *out, const ckpt_entry *entry, const ckpt_piece *given,
+                    struct arena *memory);
 
 /* Moves a box's offset and extent into `memory`. */
-int region_keep(region *area, const ckpt_entry *entry, arena *memory);
+int region_keep(struct region *area, const ckpt_entry *entry, struct arena *memory);
 
 /* Sets `shape` to the entry's with its last dimension in bytes. */
 void region_byte_shape(int64_t *shape, const ckpt_entry *entry);
 
-bool region_equal(const ckpt_entry *entry, const region *a, const region *b);
+bool region_equal(const ckpt_entry *entry, const struct region *a, const struct region *b);
 
 /* One past the position of the region's last byte. */
-uint64_t region_end(const ckpt_entry *entry, const region *area);
+uint64_t region_end(const ckpt_entry *entry, const struct region *area);
 
 /* False only if the two share no byte. For two ranges or two boxes the answer is exact. */
-bool region_may_meet(const ckpt_entry *entry, const region *a, const region *b);
+bool region_may_meet(const ckpt_entry *entry, const struct region *a, const struct region *b);
 
-void region_encode(buffer *out, const ckpt_entry *entry, const region *area);
-void region_decode(cursor *in, region *area, const ckpt_entry *entry, arena *memory);
+void region_encode(struct buffer *out, const ckpt_entry *entry, const struct region *area);
+void region_decode(struct cursor *in, struct region *area, const ckpt_entry *entry,
+                   struct arena *memory);
 
 /* A region prepared for stepping through its contiguous runs. */
-typedef struct walker {
+struct walker {
     uint32_t ndim;
     uint64_t stride[CKPT_MAX_DIMS], offset[CKPT_MAX_DIMS], extent[CKPT_MAX_DIMS];
-} walker;
+};
 
-void walker_init(walker *walk, const ckpt_entry *entry, const region *area);
+void walker_init(struct walker *walk, const ckpt_entry *entry, const struct region *area);
 
 /* How many of the region's bytes lie before a position. */
-uint64_t walker_count_before(const walker *walk, uint64_t position);
+uint64_t walker_count_before(const struct walker *walk, uint64_t position);
 
 /* Steps through the bytes that part of one region shares with another. */
-typedef struct overlap {
-    const walker *from, *to;
+struct overlap {
+    const struct walker *from, *to;
     uint64_t position, end;
     /* The current run: its local offset in each region, and its size. */
     uint64_t from_local, to_local, size;
-} overlap;
+};
 
 /* Covers `size` (at least 1) bytes of `from`, starting at its local offset `local`. */
-overlap overlap_begin(const walker *from, uint64_t local, uint64_t size, const walker *to);
-bool overlap_next(overlap *shared);
+struct overlap overlap_begin(const struct walker *from, uint64_t local, uint64_t size,
+                             const struct walker *to);
+bool overlap_next(struct overlap *shared);
 
 #endif

@@ -3,14 +3,14 @@
 
 #include <inttypes.h>
 
-static bool share_a_byte(const ckpt_entry *entry, const region *a, const region *b)
+static bool share_a_byte(const ckpt_entry *entry, const struct region *a, const struct region *b)
 {
     if (!region_may_meet(entry, a, b))
         return false;
-    walker from, to;
+    struct walker from, to;
     walker_init(&from, entry, a);
     walker_init(&to, entry, b);
-    overlap shared = overlap_begin(&from, 0, a->size, &to);
+    struct overlap shared = overlap_begin(&from, 0, a->size, &to);
     return overlap_next(&shared);
 }
 
@@ -23,7 +23,7 @@ static int fail_overlap(const ckpt_entry *entry, uint32_t a, uint32_t b)
                 entry_label(entry).text, a, b);
 }
 
-size_t tiling_count_before(const tile *tiles, size_t count, uint64_t position)
+size_t tiling_count_before(const struct tile *tiles, size_t count, uint64_t position)
 {
     size_t low = 0, high = count;
     while (low < high) {
@@ -38,7 +38,8 @@ size_t tiling_count_before(const tile *tiles, size_t count, uint64_t position)
 
 /* If one box lies beyond another in some dimension, so does every later one that starts at the same
  * offsets in the dimensions before it. Returns the position where those end. */
-static uint64_t end_of_those_beyond(const ckpt_entry *entry, const region *box, const region *later)
+static uint64_t end_of_those_beyond(const ckpt_entry *entry, const struct region *box,
+                                    const struct region *later)
 {
     int64_t shape[CKPT_MAX_DIMS];
     region_byte_shape(shape, entry);
@@ -52,21 +53,21 @@ static uint64_t end_of_those_beyond(const ckpt_entry *entry, const region *box, 
 }
 
 /* Columns all start within the first row, so without a skip each would be met with every other. */
-static size_t next_to_check(const ckpt_entry *entry, const tile *tiles, size_t count,
-                            const region *box, size_t checked)
+static size_t next_to_check(const ckpt_entry *entry, const struct tile *tiles, size_t count,
+                            const struct region *box, size_t checked)
 {
     uint64_t end = end_of_those_beyond(entry, box, &tiles[checked].area);
     return tiling_count_before(tiles, count, end);
 }
 
-int tiling_check(const ckpt_entry *entry, const tile *tiles, size_t count)
+int tiling_check(const ckpt_entry *entry, const struct tile *tiles, size_t count)
 {
     bool all_boxes = true;
     for (size_t i = 0; i < count; i++)
         all_boxes &= tiles[i].area.extent != NULL;
     uint64_t covered = 0;
     for (size_t i = 0; i < count; i++) {
-        const region *area = &tiles[i].area;
+        const struct region *area = &tiles[i].area;
         uint64_t end = region_end(entry, area);
         for (size_t j = i + 1; j < count && tiles[j].area.start < end;
              j = all_boxes ? next_to_check(entry, tiles, count, area, j) : j + 1)

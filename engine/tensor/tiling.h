@@ -5,16 +5,16 @@
 #include "engine/tensor/region.h"
 
 /* A region, and the rank whose part of the manifest holds it. */
-typedef struct tile {
+struct tile {
     uint32_t rank;
-    region area;
-} tile;
+    struct region area;
+};
 
 /* The tiles are not empty, and are sorted by where they start. A gap or an overlap gives
  * CKPT_EINVAL. */
-int tiling_check(const ckpt_entry *entry, const tile *tiles, size_t count);
+int tiling_check(const ckpt_entry *entry, const struct tile *tiles, size_t count);
 
 /* How many of those sorted tiles start before a position. */
-size_t tiling_count_before(const tile *tiles, size_t count, uint64_t position);
+size_t tiling_count_before(const struct tile *tiles, size_t count, uint64_t position);
 
 #endif

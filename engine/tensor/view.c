@@ -6,8 +6,8 @@
 #include <string.h>
 
 /* Drops dimensions of one element and joins those that follow on in memory. */
-static int simplify_strides(view *out, uint32_t ndim, const int64_t *extent, const int64_t *strides,
-                            arena *memory)
+static int simplify_strides(struct view *out, uint32_t ndim, const int64_t *extent,
+                            const int64_t *strides, struct arena *memory)
 {
     int64_t item = (int64_t)out->unit;
     int64_t grid[2][CKPT_MAX_DIMS];
@@ -36,10 +36,11 @@ static int simplify_strides(view *out, uint32_t ndim, const int64_t *extent, con
     return out->extent && out->stride ? CKPT_OK : CKPT_ENOMEM;
 }
 
-int view_of_piece(view *out, const ckpt_entry *entry, const region *area, const ckpt_piece *given,
-                  arena *memory)
+int view_of_piece(struct view *out, const ckpt_entry *entry, const struct region *area,
+                  const ckpt_piece *given, struct arena *memory)
 {
-    *out = (view){.data = given->data, .stream = given->stream, .stream_arg = given->stream_arg};
+    *out = (struct view){
+        .data = given->data, .stream = given->stream, .stream_arg = given->stream_arg};
     if (area->size == 0)
         return CKPT_OK;
     if (!given->data == !given->stream)
@@ -65,7 +66,7 @@ int view_of_piece(view *out, const ckpt_entry *entry, const region *area, const 
     return CKPT_OK;
 }
 
-bool view_repeats(const view *memory)
+bool view_repeats(const struct view *memory)
 {
     for (uint32_t d = 0; d < memory->ndim; d++)
         if (memory->stride[d] == 0)
@@ -73,8 +74,8 @@ bool view_repeats(const view *memory)
     return false;
 }
 
-int view_of_destination(view *out, region *area, const ckpt_entry *entry, const ckpt_piece *given,
-                        arena *memory)
+int view_of_destination(struct view *out, struct region *area, const ckpt_entry *entry,
+                        const ckpt_piece *given, struct arena *memory)
 {
     if (given->dtype != CKPT_DTYPE_NONE && given->dtype != entry->dtype)
         return fail(CKPT_EINVAL, "it was saved as %s, not %s", ckpt_dtype_name(entry->dtype),
@@ -99,12 +100,12 @@ int view_of_destination(view *out, region *area, const ckpt_entry *entry, const 
     return CKPT_OK;
 }
 
-uint8_t *view_direct(const view *memory, uint64_t local)
+uint8_t *view_direct(const struct view *memory, uint64_t local)
 {
     return memory->data && memory->ndim == 0 && !memory->on_device ? memory->data + local : NULL;
 }
 
-uint8_t *view_run(size_t *run, const view *memory, uint64_t local, size_t size)
+uint8_t *view_run(size_t *run, const struct view *memory, uint64_t local, size_t size)
 {
     *run = size;
     if (memory->ndim == 0)
@@ -139,7 +140,7 @@ static void copy_row(uint8_t *to, int64_t to_step, const uint8_t *from, int64_t 
         copy_units(to, to_step, from, from_step, count, size);
 }
 
-static void copy_strided(const view *memory, uint64_t local, uint8_t *bytes, size_t size,
+static void copy_strided(const struct view *memory, uint64_t local, uint8_t *bytes, size_t size,
                          bool write)
 {
     while (size > 0) {
@@ -160,7 +161,7 @@ static void copy_strided(const view *memory, uint64_t local, uint8_t *bytes, siz
 
 /* A callback's status reaches the log and the operation's result. So one that is no failure of
  * ours, such as -1, or that would be taken for news of the operation itself, becomes CKPT_EIO. */
-static int call_stream(const view *memory, uint64_t local, uint8_t *bytes, size_t size)
+static int call_stream(const struct view *memory, uint64_t local, uint8_t *bytes, size_t size)
 {
     ckpt_error_set(CKPT_EIO, "its stream function failed");
     int rc = memory->stream(memory->stream_arg, local, bytes, size);
@@ -172,7 +173,8 @@ static int call_stream(const view *memory, uint64_t local, uint8_t *bytes, size_
     return fail_within(rc, "%s", memory->stream_label);
 }
 
-static int transfer(const view *memory, uint64_t local, uint8_t *bytes, size_t size, bool write)
+static int transfer(const struct view *memory, uint64_t local, uint8_t *bytes, size_t size,
+                    bool write)
 {
     if (memory->stream)
         return call_stream(memory, local, bytes, size);
@@ -184,12 +186,12 @@ static int transfer(const view *memory, uint64_t local, uint8_t *bytes, size_t s
     return CKPT_OK;
 }
 
-int view_read(const view *memory, uint64_t local, void *bytes, size_t size)
+int view_read(const struct view *memory, uint64_t local, void *bytes, size_t size)
 {
     return transfer(memory, local, bytes, size, false);
 }
 
-int view_write(const view *memory, uint64_t local, const void *bytes, size_t size)
+int view_write(const struct view *memory, uint64_t local, const void *bytes, size_t size)
 {
     return transfer(memory, local, (uint8_t *)bytes, size, true);
 }

@@ -7,17 +7,17 @@
 #include <openssl/evp.h>
 #include <string.h>
 
-typedef struct sum {
+struct sum {
     uint8_t bytes[32];
-} sum;
+};
 
-typedef struct hasher {
-    file_source *source;
+struct hasher {
+    struct file_source *source;
     EVP_MD_CTX *context;
     uint8_t *block;
-    VEC(sum) sums;
+    VEC(struct sum) sums;
     const cancel_flag *cancel;
-} hasher;
+};
 
 static bool is_hidden(const char *path)
 {
@@ -36,7 +36,7 @@ static int checked(int succeeded)
     return succeeded ? CKPT_OK : fail(CKPT_ENOMEM, "OpenSSL cannot compute a SHA-256");
 }
 
-static int add_file(hasher *self, const source_file *file)
+static int add_file(struct hasher *self, const struct source_file *file)
 {
     TRY(checked(EVP_DigestInit_ex(self->context, EVP_sha256(), NULL)));
     for (uint64_t at = 0; at < file->size; at += MIB) {
@@ -44,22 +44,22 @@ static int add_file(hasher *self, const source_file *file)
         TRY(source_read(file, at, self->block, size, self->cancel));
         TRY(checked(EVP_DigestUpdate(self->context, self->block, size)));
     }
-    sum result;
+    struct sum result;
     TRY(checked(EVP_DigestFinal_ex(self->context, result.bytes, NULL)));
     return VEC_PUSH(&self->sums, result);
 }
 
 static int compare_sums(const void *a, const void *b)
 {
-    return memcmp(a, b, sizeof(sum));
+    return memcmp(a, b, sizeof(struct sum));
 }
 
-static int hash_all(char *text, hasher *self, const char *path)
+static int hash_all(char *text, struct hasher *self, const char *path)
 {
     TRY(checked(self->context && self->block));
     TRY(source_open(&self->source, path,
-                    &(source_options){.skip_git = true, .cancel = self->cancel}));
-    const source_listing *listing = source_list(self->source);
+                    &(struct source_options){.skip_git = true, .cancel = self->cancel}));
+    const struct source_listing *listing = source_list(self->source);
     bool has_weights = false;
     VEC_EACH (file, &listing->files)
         has_weights |= is_weights(file->path);
@@ -69,8 +69,8 @@ static int hash_all(char *text, hasher *self, const char *path)
     if (self->sums.count == 0)
         return fail(CKPT_EINVAL, "%s has no files", path);
     VEC_SORT(&self->sums, compare_sums);
-    sum all;
-    TRY(checked(EVP_Digest(self->sums.items, self->sums.count * sizeof(sum), all.bytes, NULL,
+    struct sum all;
+    TRY(checked(EVP_Digest(self->sums.items, self->sums.count * sizeof(struct sum), all.bytes, NULL,
                            EVP_sha256(), NULL)));
     text_from_bytes(text, all.bytes, sizeof all.bytes);
     return CKPT_OK;
@@ -78,7 +78,8 @@ static int hash_all(char *text, hasher *self, const char *path)
 
 int digest_weights(char text[DIGEST_TEXT_SIZE], const char *path, const cancel_flag *cancel)
 {
-    hasher self = {.context = EVP_MD_CTX_new(), .block = mem_resize(NULL, MIB), .cancel = cancel};
+    struct hasher self = {
+        .context = EVP_MD_CTX_new(), .block = mem_resize(NULL, MIB), .cancel = cancel};
     int rc = hash_all(text, &self, path);
     source_close(self.source);
     EVP_MD_CTX_free(self.context);

@@ -16,61 +16,62 @@ enum {
     READERS = 12
 };
 
-typedef struct target {
-    const placed_tensor *stored;
-    region area;
-    view memory;
-} target;
+struct target {
+    const struct placed_tensor *stored;
+    struct region area;
+    struct view memory;
+};
 
 /* Bytes of a tensor, of which a target wants the first, the last and maybe not all between. */
-typedef struct slice {
-    const target *to;
+struct slice {
+    const struct target *to;
     uint64_t position, size;
-} slice;
+};
 
 /* Slices that one read serves. */
-typedef struct range {
-    const slice *first;
+struct range {
+    const struct slice *first;
     size_t count;
     uint64_t start, end;
-} range;
+};
 
-typedef struct weights_job {
+struct weights_job {
     ckpt_weights *weights;
     uint64_t *needed; /* how many bytes of each shard */
-    VEC(target) targets;
-    VEC(slice) slices;
-    VEC(range) ranges;
-    pages scratch[READERS];
-    site origin;
-    uplink *link;
-    meter *progress;
-    arena memory;
-} weights_job;
+    VEC(struct target) targets;
+    VEC(struct slice) slices;
+    VEC(struct range) ranges;
+    struct pages scratch[READERS];
+    struct site origin;
+    struct uplink *link;
+    struct meter *progress;
+    struct arena memory;
+};
 
-static uint64_t offset_of(const slice *from)
+static uint64_t offset_of(const struct slice *from)
 {
     return from->to->stored->offset + from->position;
 }
 
 /* `walkers` must last as long as the result. */
-static overlap meet(walker walkers[2], const target *to, uint64_t position, uint64_t size)
+static struct overlap meet(struct walker walkers[2], const struct target *to, uint64_t position,
+                           uint64_t size)
 {
     const ckpt_entry *entry = &to->stored->entry;
-    walker_init(&walkers[0], entry, &(region){.size = entry->size});
+    walker_init(&walkers[0], entry, &(struct region){.size = entry->size});
     walker_init(&walkers[1], entry, &to->area);
     return overlap_begin(&walkers[0], position, size, &walkers[1]);
 }
 
-static int cut_target(weights_job *job, const target *to)
+static int cut_target(struct weights_job *job, const struct target *to)
 {
     uint64_t end = to->area.extent ? to->stored->entry.size : to->area.start + to->area.size;
     for (uint64_t position = to->area.start; position < end; position += SLICE_BYTES) {
-        walker walkers[2];
-        overlap shared = meet(walkers, to, position, min_u64(SLICE_BYTES, end - position));
+        struct walker walkers[2];
+        struct overlap shared = meet(walkers, to, position, min_u64(SLICE_BYTES, end - position));
         if (!overlap_next(&shared))
             continue;
-        slice added = {to, shared.from_local, shared.size};
+        struct slice added = {to, shared.from_local, shared.size};
         while (overlap_next(&shared))
             added.size = shared.from_local + shared.size - added.position;
         TRY(VEC_PUSH(&job->slices, added));
@@ -80,23 +81,24 @@ static int cut_target(weights_job *job, const target *to)
 
 static int compare_slices(const void *a, const void *b)
 {
-    size_t x = ((const slice *)a)->to->stored->shard, y = ((const slice *)b)->to->stored->shard;
+    size_t x = ((const struct slice *)a)->to->stored->shard,
+           y = ((const struct slice *)b)->to->stored->shard;
     return x != y ? COMPARE(x, y) : COMPARE(offset_of(a), offset_of(b));
 }
 
-static int plan_ranges(weights_job *job)
+static int plan_ranges(struct weights_job *job)
 {
     bool remote = source_list(job->weights->scan.source)->is_remote;
     uint64_t most = remote ? SLICE_BYTES : LOCAL_MERGED_BYTES;
     VEC_EACH (to, &job->targets)
         TRY(cut_target(job, to));
     VEC_SORT(&job->slices, compare_slices);
-    range *last = NULL;
+    struct range *last = NULL;
     VEC_EACH (each, &job->slices) {
         uint64_t start = offset_of(each), end = start + each->size;
         if (!last || last->first->to->stored->shard != each->to->stored->shard ||
             start > last->end + LARGEST_GAP || end - last->start > most) {
-            TRY(VEC_PUSH(&job->ranges, (range){.first = each, .start = start}));
+            TRY(VEC_PUSH(&job->ranges, (struct range){.first = each, .start = start}));
             last = &job->ranges.items[job->ranges.count - 1];
         }
         last->count++;
@@ -110,10 +112,11 @@ static int plan_ranges(weights_job *job)
 /* The rest of such a file costs little, and buys a checksum and a copy for next time. */
 static int download_most_needed(ckpt_op *op, void *arg)
 {
-    weights_job *job = arg;
+    struct weights_job *job = arg;
     const ckpt_weights *weights = job->weights;
-    meter *progress = op_meter(op);
-    const source_file **files = arena_alloc(&job->memory, weights->shards.count, sizeof(void *));
+    struct meter *progress = op_meter(op);
+    const struct source_file **files =
+        arena_alloc(&job->memory, weights->shards.count, sizeof(void *));
     size_t count = 0;
     if (!files)
         return CKPT_ENOMEM;
@@ -122,22 +125,22 @@ static int download_most_needed(ckpt_op *op, void *arg)
             files[count++] = weights->shards.items[i];
     return source_download(
         files, count,
-        &(source_meter){&progress->done_bytes, &progress->total_bytes, &progress->cancel});
+        &(struct source_meter){&progress->done_bytes, &progress->total_bytes, &progress->cancel});
 }
 
-static int scatter(weights_job *job, const slice *from, const uint8_t *bytes)
+static int scatter(struct weights_job *job, const struct slice *from, const uint8_t *bytes)
 {
-    walker walkers[2];
-    overlap shared = meet(walkers, from->to, from->position, from->size);
+    struct walker walkers[2];
+    struct overlap shared = meet(walkers, from->to, from->position, from->size);
     return uplink_deliver(job->link, &from->to->memory, &shared, bytes, from->position,
                           job->progress);
 }
 
 static int read_range(void *arg, unsigned worker, size_t index)
 {
-    weights_job *job = arg;
-    const range *span = &job->ranges.items[index];
-    const target *to = span->first->to;
+    struct weights_job *job = arg;
+    const struct range *span = &job->ranges.items[index];
+    const struct target *to = span->first->to;
     size_t size = span->end - span->start;
     uint8_t *direct = span->count == 1 && !to->area.extent
                           ? view_direct(&to->memory, span->first->position - to->area.start)
@@ -149,7 +152,8 @@ static int read_range(void *arg, unsigned worker, size_t index)
                     &job->progress->cancel));
     job->progress->read_bytes += size;
     job->progress->done_bytes += direct ? size : 0;
-    for (const slice *each = span->first; !direct && each < span->first + span->count; each++)
+    for (const struct slice *each = span->first; !direct && each < span->first + span->count;
+         each++)
         TRY(scatter(job, each, bytes + (offset_of(each) - span->start)));
     return CKPT_OK;
 }
@@ -157,14 +161,14 @@ static int read_range(void *arg, unsigned worker, size_t index)
 static int confirm_shard(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    const weights_job *job = arg;
-    const source_file *file = job->weights->shards.items[index];
+    const struct weights_job *job = arg;
+    const struct source_file *file = job->weights->shards.items[index];
     return job->needed[index] ? source_confirm(file, &job->progress->cancel) : CKPT_OK;
 }
 
 static int fill_targets(ckpt_op *op, void *arg)
 {
-    weights_job *job = arg;
+    struct weights_job *job = arg;
     job->progress = op_meter(op);
     VEC_EACH (to, &job->targets)
         job->progress->total_bytes += to->area.size;
@@ -176,7 +180,7 @@ static int fill_targets(ckpt_op *op, void *arg)
 
 static void free_job(void *arg)
 {
-    weights_job *job = arg;
+    struct weights_job *job = arg;
     for (size_t i = 0; i < COUNT_OF(job->scratch); i++)
         pages_free(&job->scratch[i]);
     VEC_FREE(&job->targets);
@@ -188,13 +192,13 @@ static void free_job(void *arg)
     mem_free(job);
 }
 
-static int new_job(weights_job **out, ckpt_op **op, ckpt_weights *weights)
+static int new_job(struct weights_job **out, ckpt_op **op, ckpt_weights *weights)
 {
     REQUIRE(op);
     *op = NULL;
     REQUIRE(weights);
     TRY(fork_check(weights->owner));
-    weights_job *job = *out = mem_alloc(1, sizeof *job);
+    struct weights_job *job = *out = mem_alloc(1, sizeof *job);
     if (!job)
         return CKPT_ENOMEM;
     weights->references++;
@@ -206,7 +210,7 @@ static int new_job(weights_job **out, ckpt_op **op, ckpt_weights *weights)
     return CKPT_ENOMEM;
 }
 
-static int start_job(ckpt_op **op, weights_job *job, int (*work)(ckpt_op *, void *), int rc)
+static int start_job(ckpt_op **op, struct weights_job *job, int (*work)(ckpt_op *, void *), int rc)
 {
     if (rc == CKPT_OK)
         return op_start(op, work, free_job, job);
@@ -214,19 +218,20 @@ static int start_job(ckpt_op **op, weights_job *job, int (*work)(ckpt_op *, void
     return rc;
 }
 
-static int find_tensor(const placed_tensor **found, const ckpt_weights *weights, const char *name)
+static int find_tensor(const struct placed_tensor **found, const ckpt_weights *weights,
+                       const char *name)
 {
-    *found = (const placed_tensor *)ckpt_weights_find(weights, name);
+    *found = (const struct placed_tensor *)ckpt_weights_find(weights, name);
     return *found ? CKPT_OK
                   : fail(CKPT_ENOTFOUND, "%s has no tensor \"%s\"", weights->address,
                          name ? name : "");
 }
 
-static int add_targets(weights_job *job, const ckpt_piece *pieces, size_t count)
+static int add_targets(struct weights_job *job, const ckpt_piece *pieces, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
         ckpt_piece piece;
-        target added;
+        struct target added;
         TRY(piece_read(&piece, pieces, i));
         if (piece.kind != CKPT_TENSOR || (piece.flags & CKPT_PIECE_PER_RANK))
             return fail(CKPT_ENOTFOUND,
@@ -246,15 +251,15 @@ static int add_targets(weights_job *job, const ckpt_piece *pieces, size_t count)
 
 int ckpt_weights_load(ckpt_op **op, ckpt_weights *weights, const ckpt_piece *pieces, size_t count)
 {
-    weights_job *job;
+    struct weights_job *job;
     TRY(new_job(&job, op, weights));
     return start_job(op, job, fill_targets, add_targets(job, pieces, count));
 }
 
-static int add_names(weights_job *job, const char *const *names, size_t count)
+static int add_names(struct weights_job *job, const char *const *names, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
-        const placed_tensor *tensor;
+        const struct placed_tensor *tensor;
         REQUIRE(names);
         TRY(find_tensor(&tensor, job->weights, names[i]));
         job->needed[tensor->shard] += tensor->entry.size;
@@ -265,7 +270,7 @@ static int add_names(weights_job *job, const char *const *names, size_t count)
 int ckpt_weights_prefetch(ckpt_op **op, ckpt_weights *weights, const char *const *names,
                           size_t count)
 {
-    weights_job *job;
+    struct weights_job *job;
     TRY(new_job(&job, op, weights));
     return start_job(op, job, download_most_needed, add_names(job, names, count));
 }

@@ -9,19 +9,19 @@
 
 #include <string.h>
 
-static int folder_size_of(const weight_set *set)
+static int folder_size_of(const struct weight_set *set)
 {
     return path_folder_size(weight_set_path(set));
 }
 
-static int compare_folders(const weight_set *a, const weight_set *b)
+static int compare_folders(const struct weight_set *a, const struct weight_set *b)
 {
     int a_size = folder_size_of(a), b_size = folder_size_of(b);
     return a_size != b_size ? COMPARE(a_size, b_size)
                             : memcmp(weight_set_path(a), weight_set_path(b), (size_t)a_size);
 }
 
-static size_t precedence(const weight_set *set)
+static size_t precedence(const struct weight_set *set)
 {
     return import_usual_precedence(NULL, weight_set_path(set));
 }
@@ -36,7 +36,7 @@ static int compare_sets(const void *a, const void *b)
 }
 
 /* The size of the deepest folder that holds all the sets. */
-static int common_folder_size(const layout *found)
+static int common_folder_size(const struct layout *found)
 {
     const char *first = weight_set_path(found->sets.items);
     int size = path_folder_size(first);
@@ -46,7 +46,7 @@ static int common_folder_size(const layout *found)
 }
 
 /* Notes the set's names in `owners`, and sets the flags of the sets that it shares one with. */
-static int find_clashes(map *owners, const weight_set *set, bool *clashes)
+static int find_clashes(struct map *owners, const struct weight_set *set, bool *clashes)
 {
     for (size_t i = 0; i < set->shard_count; i++) {
         VEC_EACH (tensor, &set->shards[i].header.tensors) {
@@ -61,18 +61,19 @@ static int find_clashes(map *owners, const weight_set *set, bool *clashes)
     return CKPT_OK;
 }
 
-static int prefix_folder(import_scan *scan, weight_set *sets, size_t count, int common_size)
+static int prefix_folder(struct import_scan *scan, struct weight_set *sets, size_t count,
+                         int common_size)
 {
     bool *clashes = arena_alloc(&scan->layout.memory, count, sizeof *clashes);
     if (!clashes)
         return CKPT_ENOMEM;
-    map owners = {0};
+    struct map owners = {0};
     int rc = CKPT_OK;
     for (size_t i = 0; count > 1 && i < count && rc == CKPT_OK; i++)
         rc = find_clashes(&owners, &sets[i], &clashes[i]);
     map_free(&owners);
     TRY(rc);
-    const source_file *opened = import_usual_beside(scan, weight_set_path(sets));
+    const struct source_file *opened = import_usual_beside(scan, weight_set_path(sets));
     for (size_t i = 0; i < count; i++) {
         const char *path = weight_set_path(&sets[i]), *below = path + common_size;
         if (scan->named && strcmp(path, scan->named) == 0)
@@ -93,14 +94,14 @@ static int prefix_folder(import_scan *scan, weight_set *sets, size_t count, int 
     return CKPT_OK;
 }
 
-int import_names_assign(import_scan *scan)
+int import_names_assign(struct import_scan *scan)
 {
-    layout *found = &scan->layout;
+    struct layout *found = &scan->layout;
     if (found->sets.count < 2)
         return CKPT_OK;
     VEC_SORT(&found->sets, compare_sets);
     int common_size = common_folder_size(found);
-    weight_set *sets = found->sets.items;
+    struct weight_set *sets = found->sets.items;
     for (size_t first = 0, end = 0; first < found->sets.count; first = end) {
         while (end < found->sets.count && compare_folders(&sets[first], &sets[end]) == 0)
             end++;

@@ -22,9 +22,9 @@ size_t import_usual_precedence(const char *named, const char *path)
     return SIZE_MAX;
 }
 
-const source_file *import_usual_beside(const import_scan *scan, const char *path)
+const struct source_file *import_usual_beside(const struct import_scan *scan, const char *path)
 {
-    const source_file *best = NULL;
+    const struct source_file *best = NULL;
     size_t best_rank = SIZE_MAX;
     int size = path_folder_size(path);
     VEC_EACH (file, &source_list(scan->source)->files) {
@@ -39,11 +39,11 @@ const source_file *import_usual_beside(const import_scan *scan, const char *path
     return best;
 }
 
-bool import_usual_is_superseded(const import_scan *scan, const char *path)
+bool import_usual_is_superseded(const struct import_scan *scan, const char *path)
 {
     if (import_usual_precedence(scan->named, path) == SIZE_MAX || path_is_adapter(path))
         return false;
-    const source_file *opened = import_usual_beside(scan, path);
+    const struct source_file *opened = import_usual_beside(scan, path);
     if (!opened || strcmp(opened->path, path) == 0)
         return false;
     /* transformers and diffusers have each their own names, and may share a folder. */
@@ -52,7 +52,7 @@ bool import_usual_is_superseded(const import_scan *scan, const char *path)
                0;
 }
 
-bool import_usual_is_part(const void *path, const source_file *file)
+bool import_usual_is_part(const void *path, const struct source_file *file)
 {
     size_t stem_size = strcspn(path, ".");
     return strcmp(file->path, path) == 0 ||
@@ -61,9 +61,9 @@ bool import_usual_is_part(const void *path, const source_file *file)
 }
 
 /* Most folders leave the config no choice, and that spares a request. */
-static bool has_choice(const import_scan *scan)
+static bool has_choice(const struct import_scan *scan)
 {
-    const source_file *usual = import_usual_beside(scan, "");
+    const struct source_file *usual = import_usual_beside(scan, "");
     VEC_EACH (file, &source_list(scan->source)->files)
         if (path_is_safetensors_or_index(file->path) &&
             !(usual && import_usual_is_part(usual->path, file)))
@@ -71,12 +71,12 @@ static bool has_choice(const import_scan *scan)
     return false;
 }
 
-static int read_named(const char **named, import_scan *scan, const source_file *file)
+static int read_named(const char **named, struct import_scan *scan, const struct source_file *file)
 {
     char *text = mem_alloc(file->size + 1, 1);
     if (!text)
         return CKPT_ENOMEM;
-    model_config config = {0};
+    struct model_config config = {0};
     int rc = source_read_start(file, 0, text, file->size);
     if (rc == CKPT_OK)
         rc = model_config_read(&config, &scan->layout.memory, text);
@@ -86,11 +86,11 @@ static int read_named(const char **named, import_scan *scan, const source_file *
     return rc;
 }
 
-int import_usual_read_config(import_scan *scan)
+int import_usual_read_config(struct import_scan *scan)
 {
     if (!source_list(scan->source)->is_folder || !has_choice(scan))
         return CKPT_OK;
-    const source_file *file;
+    const struct source_file *file;
     const char *named;
     TRY(source_find(&file, scan->source, MODEL_CONFIG_NAME));
     if (!file || file->unavailable || file->size > MODEL_CONFIG_MAX_BYTES)

@@ -5,10 +5,10 @@
 
 #include <chunkpoint/bindings.h>
 
-typedef struct fetch_job {
+struct fetch_job {
     ckpt_weights *weights;
-    pickled_file *file;
-} fetch_job;
+    struct pickled_file *file;
+};
 
 int ckpt_weights_pickles(ckpt_table **table, ckpt_weights *weights)
 {
@@ -24,19 +24,19 @@ int ckpt_weights_pickles(ckpt_table **table, ckpt_weights *weights)
 
 static int fetch(ckpt_op *op, void *arg)
 {
-    fetch_job *job = arg;
-    meter *progress = op_meter(op);
+    struct fetch_job *job = arg;
+    struct meter *progress = op_meter(op);
     pthread_mutex_lock(&job->weights->fetching);
-    int rc =
-        import_pickles_fetch(job->file, &(source_meter){&progress->done_bytes,
-                                                        &progress->total_bytes, &progress->cancel});
+    int rc = import_pickles_fetch(
+        job->file,
+        &(struct source_meter){&progress->done_bytes, &progress->total_bytes, &progress->cancel});
     pthread_mutex_unlock(&job->weights->fetching);
     return rc;
 }
 
 static void free_job(void *arg)
 {
-    fetch_job *job = arg;
+    struct fetch_job *job = arg;
     ckpt_weights_close(job->weights);
     mem_free(job);
 }
@@ -49,10 +49,10 @@ int ckpt_weights_fetch(ckpt_op **op, ckpt_weights *weights, size_t row)
     TRY(fork_check(weights->owner));
     if (row >= weights->scan.pickles.count)
         return fail(CKPT_EINVAL, "%s has no PyTorch file number %zu", weights->address, row);
-    fetch_job *job = mem_alloc(1, sizeof *job);
+    struct fetch_job *job = mem_alloc(1, sizeof *job);
     if (!job)
         return CKPT_ENOMEM;
     weights->references++;
-    *job = (fetch_job){weights, &weights->scan.pickles.items[row]};
+    *job = (struct fetch_job){weights, &weights->scan.pickles.items[row]};
     return op_start(op, fetch, free_job, job);
 }

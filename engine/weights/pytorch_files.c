@@ -55,7 +55,7 @@ static bool holds(const uint8_t *bytes, size_t size, const char *text)
     return memmem(bytes, size, text, strlen(text)) != NULL;
 }
 
-int pickle_sniff(bool *is_pickle, const source_file *file, const cancel_flag *cancel)
+int pickle_sniff(bool *is_pickle, const struct source_file *file, const cancel_flag *cancel)
 {
     const char *root = source_list(file->owner)->root;
     uint8_t start[START_BYTES] = {0}, end[END_BYTES];

@@ -20,6 +20,6 @@ bool pickle_is_trainer_state(const char *path);
 
 /* Whether the file is a zip archive or a pickle, as torch.save writes them. One that is empty, or
  * an archive without its end, is an error. */
-int pickle_sniff(bool *is_pickle, const source_file *file, const cancel_flag *cancel);
+int pickle_sniff(bool *is_pickle, const struct source_file *file, const cancel_flag *cancel);
 
 #endif

@@ -29,7 +29,7 @@ static size_t precedence(const char *path)
     return rank;
 }
 
-static const char *root_of(const import_scan *scan)
+static const char *root_of(const struct import_scan *scan)
 {
     return source_list(scan->source)->root;
 }
@@ -42,24 +42,25 @@ static bool share_folder(const char *a, const char *b)
 
 /* ---- One set, named by the path `set` ---- */
 
-static int add_file(import_scan *scan, const char *set, const source_file *file, const char *names)
+static int add_file(struct import_scan *scan, const char *set, const struct source_file *file,
+                    const char *names)
 {
     TRY(import_scan_claim(&file, scan, file));
     return VEC_PUSH(&scan->pickles,
-                    (pickled_file){.file = file, .set = set, .prefix = "", .names = names});
+                    (struct pickled_file){.file = file, .set = set, .prefix = "", .names = names});
 }
 
 /* Other programs use these endings too, so a file that is no pickle is left as it is. */
-static int add_unsharded(import_scan *scan, const source_file *file)
+static int add_unsharded(struct import_scan *scan, const struct source_file *file)
 {
     bool is_pickle = false;
     TRY(pickle_sniff(&is_pickle, file, scan->cancel));
     return is_pickle ? add_file(scan, file->path, file, NULL) : CKPT_OK;
 }
 
-static const char *list_names(arena *memory, const index_row *rows, size_t count)
+static const char *list_names(struct arena *memory, const struct index_row *rows, size_t count)
 {
-    buffer json = {0};
+    struct buffer json = {0};
     for (size_t i = 0; i < count; i++) {
         buffer_printf(&json, i ? "," : "[");
         json_put_quoted(&json, rows[i].tensor);
@@ -72,9 +73,10 @@ static const char *list_names(arena *memory, const index_row *rows, size_t count
 }
 
 /* `rows` are all those of one shard. */
-static int add_shard(import_scan *scan, const char *index, const index_row *rows, size_t count)
+static int add_shard(struct import_scan *scan, const char *index, const struct index_row *rows,
+                     size_t count)
 {
-    const source_file *file;
+    const struct source_file *file;
     bool is_pickle = false;
     TRY(import_scan_find_shard(&file, scan, index, rows->shard));
     TRY(pickle_sniff(&is_pickle, file, scan->cancel));
@@ -84,11 +86,11 @@ static int add_shard(import_scan *scan, const char *index, const index_row *rows
     return names ? add_file(scan, index, file, names) : CKPT_ENOMEM;
 }
 
-static int add_sharded(import_scan *scan, const source_file *file)
+static int add_sharded(struct import_scan *scan, const struct source_file *file)
 {
-    weight_set index = {.index_path = file->path};
-    index_rows rows = {0};
-    arena names = {0};
+    struct weight_set index = {.index_path = file->path};
+    struct index_rows rows = {0};
+    struct arena names = {0};
     int rc = import_scan_index(&rows, &names, &index, scan, file);
     for (size_t first = 0, end = 0; first < rows.count && rc == CKPT_OK; first = end) {
         while (end < rows.count && strcmp(rows.items[first].shard, rows.items[end].shard) == 0)
@@ -100,7 +102,7 @@ static int add_sharded(import_scan *scan, const source_file *file)
     return rc;
 }
 
-static int add_dcp(import_scan *scan, const char *set)
+static int add_dcp(struct import_scan *scan, const char *set)
 {
     bool described = false;
     VEC_EACH (file, &source_list(scan->source)->files) {
@@ -117,7 +119,7 @@ static int add_dcp(import_scan *scan, const char *set)
                             root_of(scan), path_folder_size(set), set);
 }
 
-static int add_set(import_scan *scan, const source_file *file)
+static int add_set(struct import_scan *scan, const struct source_file *file)
 {
     if (pickle_is_dcp_data(file->path))
         return add_dcp(scan, file->path);
@@ -127,11 +129,12 @@ static int add_set(import_scan *scan, const source_file *file)
 /* ---- A folder ---- */
 
 /* Maps each folder to its usual weights. */
-static int find_usual(map *best, const source_listing *listing)
+static int find_usual(struct map *best, const struct source_listing *listing)
 {
     VEC_EACH (file, &listing->files) {
         size_t rank = precedence(file->path), size = (size_t)path_folder_size(file->path);
-        const source_file *other = rank < COUNT_OF(usual) ? map_get(best, file->path, size) : NULL;
+        const struct source_file *other =
+            rank < COUNT_OF(usual) ? map_get(best, file->path, size) : NULL;
         if (rank < (other ? precedence(other->path) : COUNT_OF(usual)))
             TRY(map_put(best, file->path, size, file));
     }
@@ -139,9 +142,9 @@ static int find_usual(map *best, const source_listing *listing)
 }
 
 /* A training loop of one's own names its file as it likes. Of several, none is preferred. */
-static const source_file *only_candidate(const import_scan *scan)
+static const struct source_file *only_candidate(const struct import_scan *scan)
 {
-    const source_file *only = NULL;
+    const struct source_file *only = NULL;
     size_t count = 0;
     VEC_EACH (file, &source_list(scan->source)->files) {
         if (path_folder_size(file->path) == 0 && pickle_has_ending(file->path) &&
@@ -154,7 +157,7 @@ static const source_file *only_candidate(const import_scan *scan)
 }
 
 /* As for safetensors: each set's folder, less what all of them share. */
-static int assign_prefixes(import_scan *scan)
+static int assign_prefixes(struct import_scan *scan)
 {
     if (scan->pickles.count == 0)
         return CKPT_OK;
@@ -172,7 +175,7 @@ static int assign_prefixes(import_scan *scan)
 }
 
 /* A model's own .bin gives way only to the safetensors that from_pretrained prefers to it. */
-static bool yields_to_safetensors(const import_scan *scan, const source_file *top)
+static bool yields_to_safetensors(const struct import_scan *scan, const struct source_file *top)
 {
     if (import_usual_beside(scan, ""))
         return true;
@@ -184,11 +187,11 @@ static bool yields_to_safetensors(const import_scan *scan, const source_file *to
     return false;
 }
 
-static int search_folder(import_scan *scan, map *best, bool model_only)
+static int search_folder(struct import_scan *scan, struct map *best, bool model_only)
 {
-    const source_listing *listing = source_list(scan->source);
+    const struct source_listing *listing = source_list(scan->source);
     TRY(find_usual(best, listing));
-    const source_file *top = map_get(best, "", 0);
+    const struct source_file *top = map_get(best, "", 0);
     if (yields_to_safetensors(scan, top))
         return CKPT_OK;
     if (top && model_only)
@@ -198,15 +201,15 @@ static int search_folder(import_scan *scan, map *best, bool model_only)
             TRY(add_set(scan, file));
     if (top || scan->pickles.count > 0)
         return assign_prefixes(scan);
-    const source_file *only = only_candidate(scan);
+    const struct source_file *only = only_candidate(scan);
     return only ? add_unsharded(scan, only) : CKPT_OK;
 }
 
 /* A config can only name more safetensors to yield to, so leaving it unread misses nothing. */
-int import_pickles_expect(bool *expected, file_source *folder)
+int import_pickles_expect(bool *expected, struct file_source *folder)
 {
-    import_scan scan = {.source = folder};
-    map best = {0};
+    struct import_scan scan = {.source = folder};
+    struct map best = {0};
     int rc = find_usual(&best, source_list(folder));
     bool has_candidate = only_candidate(&scan) != NULL;
     VEC_EACH (file, &source_list(folder)->files)
@@ -217,16 +220,16 @@ int import_pickles_expect(bool *expected, file_source *folder)
     return rc;
 }
 
-int import_pickles_find(import_scan *scan, bool model_only)
+int import_pickles_find(struct import_scan *scan, bool model_only)
 {
-    const source_listing *listing = source_list(scan->source);
+    const struct source_listing *listing = source_list(scan->source);
     if (listing->is_folder) {
-        map best = {0};
+        struct map best = {0};
         int rc = search_folder(scan, &best, model_only);
         map_free(&best);
         return rc;
     }
-    const source_file *file = listing->files.items;
+    const struct source_file *file = listing->files.items;
     const char *path = file->path;
     if (model_only && (pickle_is_dcp_data(path) || pickle_is_dcp_metadata(path)))
         return fail(CKPT_EINVAL,
@@ -240,12 +243,12 @@ int import_pickles_find(import_scan *scan, bool model_only)
 
 /* ---- To and from the reader ---- */
 
-int import_pickles_fetch(pickled_file *file, const source_meter *progress)
+int import_pickles_fetch(struct pickled_file *file, const struct source_meter *progress)
 {
     return file->local ? CKPT_OK : source_fetch(&file->local, file->file, progress);
 }
 
-int import_pickles_table(ckpt_table **table, const import_scan *scan)
+int import_pickles_table(ckpt_table **table, const struct import_scan *scan)
 {
     static const char *const columns[] = {"root", "path", "format", "prefix", "local", "names"};
     TRY(table_new(table, columns, COUNT_OF(columns)));
@@ -264,7 +267,7 @@ int import_pickles_table(ckpt_table **table, const import_scan *scan)
 }
 
 /* The longest prefix wins, since one set's folder may lie in another's. */
-static const char *set_of_tensor(const map *sets, const char *name)
+static const char *set_of_tensor(const struct map *sets, const char *name)
 {
     for (size_t size = strlen(name); size > 0; size--) {
         const char *set = name[size - 1] == '/' ? map_get(sets, name, size) : NULL;
@@ -274,17 +277,17 @@ static const char *set_of_tensor(const map *sets, const char *name)
     return map_get(sets, "", 0);
 }
 
-typedef struct laying_out {
-    import_scan *scan;
+struct laying_out {
+    struct import_scan *scan;
     const ckpt_piece *pieces;
     size_t count;
-    map sets; /* by prefix */
-} laying_out;
+    struct map sets; /* by prefix */
+};
 
-static int describe_tensors(safetensors_header *header, const laying_out *job,
-                            const pickled_file *first)
+static int describe_tensors(struct safetensors_header *header, const struct laying_out *job,
+                            const struct pickled_file *first)
 {
-    TRY(VEC_PUSH(&header->notes, (header_note){"format", "\"pt\"", strlen("\"pt\"")}));
+    TRY(VEC_PUSH(&header->notes, (struct header_note){"format", "\"pt\"", strlen("\"pt\"")}));
     for (size_t i = 0; i < job->count; i++) {
         ckpt_piece piece;
         TRY(piece_read(&piece, job->pieces, i));
@@ -295,29 +298,31 @@ static int describe_tensors(safetensors_header *header, const laying_out *job,
         for (uint32_t axis = 0; axis < piece.ndim; axis++)
             bits *= (uint64_t)piece.shape[axis];
         const char *name = piece.name + strlen(first->prefix);
-        TRY(VEC_PUSH(&header->tensors, (header_tensor){name, piece.dtype, piece.ndim, piece.shape,
-                                                       header->data_size, bits / 8}));
+        TRY(VEC_PUSH(&header->tensors,
+                     (struct header_tensor){name, piece.dtype, piece.ndim, piece.shape,
+                                            header->data_size, bits / 8}));
         header->data_size += bits / 8;
     }
     return CKPT_OK;
 }
 
-static int add_layout_set(const laying_out *job, const pickled_file *first, const char *path)
+static int add_layout_set(const struct laying_out *job, const struct pickled_file *first,
+                          const char *path)
 {
-    layout *out = &job->scan->layout;
-    safetensors_header header = {0};
-    buffer json = {0};
+    struct layout *out = &job->scan->layout;
+    struct safetensors_header header = {0};
+    struct buffer json = {0};
     int rc = describe_tensors(&header, job, first);
     if (rc == CKPT_OK)
         rc = safetensors_encode(&json, &header);
     if (rc == CKPT_OK) {
-        layout_shard shard = {.path = path,
-                              .json = arena_copy(&out->memory, json.data, json.size),
-                              .json_size = json.size};
-        weight_set set = {.prefix = first->prefix,
-                          .index_path = "",
-                          .shards = arena_copy(&out->memory, &shard, sizeof shard),
-                          .shard_count = 1};
+        struct layout_shard shard = {.path = path,
+                                     .json = arena_copy(&out->memory, json.data, json.size),
+                                     .json_size = json.size};
+        struct weight_set set = {.prefix = first->prefix,
+                                 .index_path = "",
+                                 .shards = arena_copy(&out->memory, &shard, sizeof shard),
+                                 .shard_count = 1};
         rc = shard.json && set.shards ? VEC_PUSH(&out->sets, set) : CKPT_ENOMEM;
     }
     buffer_free(&json);
@@ -325,9 +330,9 @@ static int add_layout_set(const laying_out *job, const pickled_file *first, cons
     return rc;
 }
 
-static int lay_out_sets(laying_out *job)
+static int lay_out_sets(struct laying_out *job)
 {
-    import_scan *scan = job->scan;
+    struct import_scan *scan = job->scan;
     VEC_EACH (each, &scan->pickles)
         TRY(map_put(&job->sets, each->prefix, strlen(each->prefix), each->set));
     VEC_EACH (each, &scan->pickles) {
@@ -346,9 +351,9 @@ static int lay_out_sets(laying_out *job)
     return CKPT_OK;
 }
 
-int import_pickles_lay_out(import_scan *scan, const ckpt_piece *pieces, size_t count)
+int import_pickles_lay_out(struct import_scan *scan, const ckpt_piece *pieces, size_t count)
 {
-    laying_out job = {scan, pieces, count, {0}};
+    struct laying_out job = {scan, pieces, count, {0}};
     int rc = lay_out_sets(&job);
     map_free(&job.sets);
     return rc;

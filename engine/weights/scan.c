@@ -16,25 +16,26 @@ enum {
     LARGEST_POINTER_BYTES = 200 /* of Git LFS */
 };
 
-static const char *root_of(const import_scan *scan)
+static const char *root_of(const struct import_scan *scan)
 {
     return source_list(scan->source)->root;
 }
 
-const source_file *import_scan_parsed(const import_scan *scan, const char *path)
+const struct source_file *import_scan_parsed(const struct import_scan *scan, const char *path)
 {
     return map_get(&scan->parsed, path, strlen(path));
 }
 
-int import_scan_claim(const source_file **claimed, import_scan *scan, const source_file *file)
+int import_scan_claim(const struct source_file **claimed, struct import_scan *scan,
+                      const struct source_file *file)
 {
     *claimed = arena_copy(&scan->layout.memory, file, sizeof *file);
     return *claimed ? map_put(&scan->parsed, file->path, strlen(file->path), *claimed)
                     : CKPT_ENOMEM;
 }
 
-static int read_text(const char **text, import_scan *scan, const source_file *file, uint64_t offset,
-                     size_t size)
+static int read_text(const char **text, struct import_scan *scan, const struct source_file *file,
+                     uint64_t offset, size_t size)
 {
     TRY(cancel_check(scan->cancel));
     scan->text_bytes += size;
@@ -46,13 +47,14 @@ static int read_text(const char **text, import_scan *scan, const source_file *fi
     return room ? source_read_start(file, offset, room, size) : CKPT_ENOMEM;
 }
 
-static int refuse_stand_in(const import_scan *scan, const source_file *file, const void *start)
+static int refuse_stand_in(const struct import_scan *scan, const struct source_file *file,
+                           const void *start)
 {
     const char *problem = safetensors_stand_in(start, file->size);
     return problem ? fail(CKPT_EINVAL, "%s%s %s", root_of(scan), file->path, problem) : CKPT_OK;
 }
 
-int import_scan_refuse(const import_scan *scan, const source_file *file)
+int import_scan_refuse(const struct import_scan *scan, const struct source_file *file)
 {
     char start[SAFETENSORS_SNIFF_BYTES] = "";
     TRY(source_read_start(file, 0, start, min_u64(file->size, sizeof start)));
@@ -61,12 +63,13 @@ int import_scan_refuse(const import_scan *scan, const source_file *file)
                 root_of(scan), file->path);
 }
 
-static int in_file(int rc, const import_scan *scan, const char *path)
+static int in_file(int rc, const struct import_scan *scan, const char *path)
 {
     return rc == CKPT_OK ? rc : fail_within(rc, "%s%s", root_of(scan), path);
 }
 
-static int read_shard(layout_shard *shard, import_scan *scan, const source_file *file)
+static int read_shard(struct layout_shard *shard, struct import_scan *scan,
+                      const struct source_file *file)
 {
     char start[SAFETENSORS_SNIFF_BYTES];
     TRY(import_scan_claim(&file, scan, file));
@@ -86,7 +89,8 @@ static int read_shard(layout_shard *shard, import_scan *scan, const source_file 
 }
 
 /* The set is the layout's from the start, so that it is freed after a failure. */
-static int new_set(weight_set **set, import_scan *scan, weight_set start, size_t shard_count)
+static int new_set(struct weight_set **set, struct import_scan *scan, struct weight_set start,
+                   size_t shard_count)
 {
     start.shards = arena_alloc(&scan->layout.memory, shard_count, sizeof *start.shards);
     start.shard_count = shard_count;
@@ -95,10 +99,10 @@ static int new_set(weight_set **set, import_scan *scan, weight_set start, size_t
     return CKPT_OK;
 }
 
-static int add_unsharded(import_scan *scan, const source_file *file)
+static int add_unsharded(struct import_scan *scan, const struct source_file *file)
 {
-    weight_set *set;
-    TRY(new_set(&set, scan, (weight_set){.prefix = "", .index_path = ""}, 1));
+    struct weight_set *set;
+    TRY(new_set(&set, scan, (struct weight_set){.prefix = "", .index_path = ""}, 1));
     return read_shard(set->shards, scan, file);
 }
 
@@ -106,16 +110,16 @@ static int add_unsharded(import_scan *scan, const source_file *file)
 
 static int compare_rows(const void *a, const void *b)
 {
-    return strcmp(((const index_row *)a)->shard, ((const index_row *)b)->shard);
+    return strcmp(((const struct index_row *)a)->shard, ((const struct index_row *)b)->shard);
 }
 
-static bool starts_shard(const index_rows *rows, const index_row *row)
+static bool starts_shard(const struct index_rows *rows, const struct index_row *row)
 {
     return row == rows->items || compare_rows(row - 1, row) != 0;
 }
 
-int import_scan_find_shard(const source_file **file, import_scan *scan, const char *index,
-                           const char *name)
+int import_scan_find_shard(const struct source_file **file, struct import_scan *scan,
+                           const char *index, const char *name)
 {
     const char *path =
         arena_format(&scan->layout.memory, "%.*s%s", path_folder_size(index), index, name);
@@ -131,11 +135,12 @@ int import_scan_find_shard(const source_file **file, import_scan *scan, const ch
 }
 
 /* Maps each tensor's name to its shard. */
-static int map_shard(map *homes, const import_scan *scan, const layout_shard *shard)
+static int map_shard(struct map *homes, const struct import_scan *scan,
+                     const struct layout_shard *shard)
 {
     VEC_EACH (tensor, &shard->header.tensors) {
         size_t size = strlen(tensor->name);
-        const layout_shard *other = map_get(homes, tensor->name, size);
+        const struct layout_shard *other = map_get(homes, tensor->name, size);
         if (other)
             return fail(CKPT_EINVAL, "%s%s: tensor '%s' is also in shard %s", root_of(scan),
                         shard->path, tensor->name, other->path);
@@ -144,18 +149,19 @@ static int map_shard(map *homes, const import_scan *scan, const layout_shard *sh
     return CKPT_OK;
 }
 
-static int read_shards(import_scan *scan, weight_set start, index_rows *rows, map *homes)
+static int read_shards(struct import_scan *scan, struct weight_set start, struct index_rows *rows,
+                       struct map *homes)
 {
     size_t count = 0;
     VEC_EACH (row, rows)
         count += starts_shard(rows, row);
-    weight_set *set;
+    struct weight_set *set;
     TRY(new_set(&set, scan, start, count));
-    layout_shard *shard = NULL;
+    struct layout_shard *shard = NULL;
     VEC_EACH (row, rows) {
         if (starts_shard(rows, row)) {
             shard = shard ? shard + 1 : set->shards;
-            const source_file *file;
+            const struct source_file *file;
             TRY(import_scan_find_shard(&file, scan, set->index_path, row->shard));
             TRY(read_shard(shard, scan, file));
             TRY(map_shard(homes, scan, shard));
@@ -167,7 +173,8 @@ static int read_shards(import_scan *scan, weight_set start, index_rows *rows, ma
     return CKPT_OK;
 }
 
-static int read_index(weight_set *set, import_scan *scan, const source_file *file)
+static int read_index(struct weight_set *set, struct import_scan *scan,
+                      const struct source_file *file)
 {
     if (file->size > SAFETENSORS_MAX_HEADER_BYTES)
         return fail(CKPT_ELIMIT, "%s%s: an index of %" PRIu64 " bytes is past the limit of 100 MB",
@@ -180,8 +187,8 @@ static int read_index(weight_set *set, import_scan *scan, const source_file *fil
     return CKPT_OK;
 }
 
-int import_scan_index(index_rows *rows, arena *names, weight_set *set, import_scan *scan,
-                      const source_file *file)
+int import_scan_index(struct index_rows *rows, struct arena *names, struct weight_set *set,
+                      struct import_scan *scan, const struct source_file *file)
 {
     TRY(import_scan_claim(&file, scan, file));
     TRY(read_index(set, scan, file));
@@ -192,12 +199,12 @@ int import_scan_index(index_rows *rows, arena *names, weight_set *set, import_sc
     return rc;
 }
 
-static int add_sharded(import_scan *scan, const source_file *file)
+static int add_sharded(struct import_scan *scan, const struct source_file *file)
 {
-    weight_set set = {.prefix = "", .index_path = file->path};
-    index_rows rows = {0};
-    arena names = {0};
-    map homes = {0};
+    struct weight_set set = {.prefix = "", .index_path = file->path};
+    struct index_rows rows = {0};
+    struct arena names = {0};
+    struct map homes = {0};
     int rc = import_scan_index(&rows, &names, &set, scan, file);
     if (rc == CKPT_OK)
         rc = read_shards(scan, set, &rows, &homes);
@@ -207,16 +214,17 @@ static int add_sharded(import_scan *scan, const source_file *file)
     return rc;
 }
 
-static int find_lost_shard(bool *is_lost, import_scan *scan, const source_file *file, arena *memory)
+static int find_lost_shard(bool *is_lost, struct import_scan *scan, const struct source_file *file,
+                           struct arena *memory)
 {
-    index_rows rows = {0};
+    struct index_rows rows = {0};
     char *text = arena_alloc(memory, file->size, 1);
     TRY(text ? source_read_start(file, 0, text, file->size) : CKPT_ENOMEM);
     size_t mark_size = json_mark_size(text, file->size);
     int rc = index_parse(&rows, memory, text + mark_size, file->size - mark_size);
     *is_lost = rc == CKPT_EINVAL;
     for (size_t i = 0; i < rows.count && rc == CKPT_OK && !*is_lost; i++) {
-        const source_file *shard = NULL;
+        const struct source_file *shard = NULL;
         const char *path = arena_format(memory, "%.*s%s", path_folder_size(file->path), file->path,
                                         rows.items[i].shard);
         rc = path ? source_find(&shard, scan->source, path) : CKPT_ENOMEM;
@@ -228,15 +236,15 @@ static int find_lost_shard(bool *is_lost, import_scan *scan, const source_file *
 
 /* transformers removes the shards of an earlier save and leaves their index. An index that has lost
  * its shards stays a file, if from_pretrained opens other weights. */
-static int check_stale(bool *is_stale, import_scan *scan, const source_file *file)
+static int check_stale(bool *is_stale, struct import_scan *scan, const struct source_file *file)
 {
     *is_stale = false;
-    const source_file *opened = import_usual_beside(scan, file->path);
+    const struct source_file *opened = import_usual_beside(scan, file->path);
     if (!source_list(scan->source)->is_folder || !opened || opened == file ||
         path_is_adapter(opened->path) || file->size == 0 ||
         file->size > SAFETENSORS_MAX_HEADER_BYTES)
         return CKPT_OK;
-    arena memory = {0};
+    struct arena memory = {0};
     int rc = find_lost_shard(is_stale, scan, file, &memory);
     arena_free(&memory);
     if (*is_stale && scan->store)
@@ -247,14 +255,14 @@ static int check_stale(bool *is_stale, import_scan *scan, const source_file *fil
 
 /* ---- The whole source ---- */
 
-static bool may_be_stand_in(const source_file *file)
+static bool may_be_stand_in(const struct source_file *file)
 {
     return path_is_other_weights(file->path) || file->size <= LARGEST_POINTER_BYTES;
 }
 
 /* People fetch only the safetensors of a repository, and leave its other weights as pointers. So a
  * stand-in is an error only where it could be the weights themselves. */
-static int check_other_file(import_scan *scan, const source_file *file)
+static int check_other_file(struct import_scan *scan, const struct source_file *file)
 {
     bool weights = path_is_other_weights(file->path);
     if (!may_be_stand_in(file))
@@ -271,23 +279,23 @@ static int check_other_file(import_scan *scan, const source_file *file)
     return CKPT_OK;
 }
 
-static bool is_weights(const void *arg, const source_file *file)
+static bool is_weights(const void *arg, const struct source_file *file)
 {
     (void)arg;
     return path_is_safetensors_or_index(file->path);
 }
 
-static bool is_looked_into(const void *arg, const source_file *file)
+static bool is_looked_into(const void *arg, const struct source_file *file)
 {
     return is_weights(arg, file) || may_be_stand_in(file);
 }
 
 /* Indexes go first, to claim their shards. Reading one may add to the listing, and move it. */
-int import_scan_safetensors(import_scan *scan)
+int import_scan_safetensors(struct import_scan *scan)
 {
-    const source_listing *listing = source_list(scan->source);
+    const struct source_listing *listing = source_list(scan->source);
     for (size_t i = 0, count = listing->files.count; i < count; i++) {
-        const source_file *file = &listing->files.items[i];
+        const struct source_file *file = &listing->files.items[i];
         if (!path_is_index(file->path) || import_scan_parsed(scan, file->path))
             continue;
         bool is_stale;
@@ -301,12 +309,13 @@ int import_scan_safetensors(import_scan *scan)
     return CKPT_OK;
 }
 
-static bool is_unavailable_extra(const void *arg, const source_file *file)
+static bool is_unavailable_extra(const void *arg, const struct source_file *file)
 {
     return file->unavailable && !is_weights(arg, file) && !path_is_other_weights(file->path);
 }
 
-static void warn_left_out(const import_scan *scan, const path_list *paths, const char *why)
+static void warn_left_out(const struct import_scan *scan, const struct path_list *paths,
+                          const char *why)
 {
     if (paths->count == 1)
         store_warn(scan->store, "left out %s%s: %s", root_of(scan), paths->items[0], why);
@@ -316,9 +325,9 @@ static void warn_left_out(const import_scan *scan, const path_list *paths, const
 }
 
 /* Whoever names a repository wants its model once. A folder of one's own is taken as it is. */
-static int thin_out_repository(import_scan *scan)
+static int thin_out_repository(struct import_scan *scan)
 {
-    path_list copies = {0}, uncached = {0};
+    struct path_list copies = {0}, uncached = {0};
     int rc = copies_drop(&copies, scan->source, scan->pickles.count > 0);
     if (rc == CKPT_OK)
         rc = source_drop(&uncached, scan->source, is_unavailable_extra, NULL);
@@ -332,9 +341,9 @@ static int thin_out_repository(import_scan *scan)
     return rc;
 }
 
-static int find_weights(import_scan *scan)
+static int find_weights(struct import_scan *scan)
 {
-    const source_listing *listing = source_list(scan->source);
+    const struct source_listing *listing = source_list(scan->source);
     TRY(import_usual_read_config(scan));
     TRY(import_pickles_find(scan, false));
     if (listing->is_hub && listing->is_folder)
@@ -351,10 +360,10 @@ static int find_weights(import_scan *scan)
     return import_names_assign(scan);
 }
 
-int import_scan_source(import_scan *scan, bool raw)
+int import_scan_source(struct import_scan *scan, bool raw)
 {
-    const source_listing *listing = source_list(scan->source);
-    layout *found = &scan->layout;
+    const struct source_listing *listing = source_list(scan->source);
+    struct layout *found = &scan->layout;
     if (!raw)
         TRY(find_weights(scan));
     found->lone_file = !listing->is_folder && listing->files.count == 1;
@@ -372,9 +381,9 @@ int import_scan_source(import_scan *scan, bool raw)
 
 /* ---- The model alone ---- */
 
-static int refuse_without_weights(const import_scan *scan)
+static int refuse_without_weights(const struct import_scan *scan)
 {
-    const source_listing *listing = source_list(scan->source);
+    const struct source_listing *listing = source_list(scan->source);
     VEC_EACH (file, &listing->files) {
         bool is_pickle = false;
         if (!path_is_other_weights(file->path))
@@ -389,9 +398,9 @@ static int refuse_without_weights(const import_scan *scan)
     return fail(CKPT_ENOTFOUND, "%s holds no safetensors or PyTorch files", listing->root);
 }
 
-static int find_all_sets(import_scan *scan)
+static int find_all_sets(struct import_scan *scan)
 {
-    path_list copies = {0};
+    struct path_list copies = {0};
     int rc = copies_drop(&copies, scan->source, false);
     VEC_FREE(&copies);
     TRY(rc);
@@ -400,14 +409,14 @@ static int find_all_sets(import_scan *scan)
     return scan->layout.sets.count > 0 ? import_names_assign(scan) : refuse_without_weights(scan);
 }
 
-int import_scan_model(import_scan *scan)
+int import_scan_model(struct import_scan *scan)
 {
     TRY(import_usual_read_config(scan));
     TRY(import_pickles_find(scan, true));
     if (scan->pickles.count > 0)
         return CKPT_OK;
-    const source_listing *listing = source_list(scan->source);
-    const source_file *file =
+    const struct source_listing *listing = source_list(scan->source);
+    const struct source_file *file =
         listing->is_folder ? import_usual_beside(scan, "") : listing->files.items;
     if (!file)
         return find_all_sets(scan);
@@ -418,7 +427,7 @@ int import_scan_model(import_scan *scan)
     return path_is_index(file->path) ? add_sharded(scan, file) : add_unsharded(scan, file);
 }
 
-void import_scan_free(import_scan *scan)
+void import_scan_free(struct import_scan *scan)
 {
     map_free(&scan->parsed);
     VEC_FREE(&scan->pickles);

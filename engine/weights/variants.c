@@ -24,11 +24,11 @@ static const char *const pickle_endings[] = {"*.bin", "*.pt", "*.pth", "*.ckpt"}
 static const char *const precisions[] = {"*.fp16", "*.bf16", "*.fp32"};
 
 /* Where the safetensors are. */
-typedef struct survey {
-    map folders, stems;
-    map copies;
-    arena memory;
-} survey;
+struct survey {
+    struct map folders, stems;
+    struct map copies;
+    struct arena memory;
+};
 
 static bool matches_any(const char *text, const char *const *patterns, size_t count)
 {
@@ -38,12 +38,12 @@ static bool matches_any(const char *text, const char *const *patterns, size_t co
     return false;
 }
 
-static bool has_stem_before_ending(const survey *found, const char *path)
+static bool has_stem_before_ending(const struct survey *found, const char *path)
 {
     return map_get(&found->stems, path, strlen(path) - strlen(path_ending(path))) != NULL;
 }
 
-static int judge_weights(bool *copy, survey *found, const char *path)
+static int judge_weights(bool *copy, struct survey *found, const char *path)
 {
     const char *stem = path_stem(&found->memory, path);
     const char *usual = arena_format(&found->memory, "%.*smodel", path_folder_size(path), path);
@@ -55,7 +55,7 @@ static int judge_weights(bool *copy, survey *found, const char *path)
     return CKPT_OK;
 }
 
-static bool is_other_format(const survey *found, const char *path)
+static bool is_other_format(const struct survey *found, const char *path)
 {
     const char *name = path_name(path);
     if (MATCHES(name, export_names))
@@ -66,7 +66,7 @@ static bool is_other_format(const survey *found, const char *path)
            (MATCHES(name, pickle_endings) && has_stem_before_ending(found, path));
 }
 
-static int find_copies(survey *found, const source_listing *listing, bool has_pickles)
+static int find_copies(struct survey *found, const struct source_listing *listing, bool has_pickles)
 {
     bool any = false;
     VEC_EACH (file, &listing->files) {
@@ -88,14 +88,14 @@ static int find_copies(survey *found, const source_listing *listing, bool has_pi
     return CKPT_OK;
 }
 
-static bool is_copy(const void *arg, const source_file *file)
+static bool is_copy(const void *arg, const struct source_file *file)
 {
     return map_get(arg, file->path, strlen(file->path)) != NULL;
 }
 
-int copies_drop(path_list *dropped, file_source *source, bool has_pickles)
+int copies_drop(struct path_list *dropped, struct file_source *source, bool has_pickles)
 {
-    survey found = {0};
+    struct survey found = {0};
     int rc = find_copies(&found, source_list(source), has_pickles);
     if (rc == CKPT_OK)
         rc = source_drop(dropped, source, is_copy, &found.copies);

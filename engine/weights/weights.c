@@ -32,16 +32,16 @@ static int open_source(ckpt_weights *self, const char *address, int64_t timeout_
         return CKPT_ENOMEM;
     bool bare = means_hub(address, on_hub);
     self->address = bare ? on_hub : on_hub + strlen(HUB_SCHEME);
-    source_options options = {.skip_git = true, .timeout_ms = timeout_ms};
+    struct source_options options = {.skip_git = true, .timeout_ms = timeout_ms};
     int rc = source_open(&self->scan.source, self->address, &options);
     return rc != CKPT_OK && bare ? fail_within(rc, "%s is no local path, so tried the Hub", address)
                                  : rc;
 }
 
-static int add_tensors(ckpt_weights *self, const char *prefix, const layout_shard *shard)
+static int add_tensors(ckpt_weights *self, const char *prefix, const struct layout_shard *shard)
 {
     VEC_EACH (tensor, &shard->header.tensors) {
-        placed_tensor added = {
+        struct placed_tensor added = {
             .entry = {.name = *prefix ? arena_format(&self->memory, "%s%s", prefix, tensor->name)
                                       : tensor->name,
                       .dtype = tensor->dtype,
@@ -56,7 +56,7 @@ static int add_tensors(ckpt_weights *self, const char *prefix, const layout_shar
     return VEC_PUSH(&self->shards, import_scan_parsed(&self->scan, shard->path));
 }
 
-static int add_notes(buffer *json, map *known, const layout_shard *shard)
+static int add_notes(struct buffer *json, struct map *known, const struct layout_shard *shard)
 {
     VEC_EACH (note, &shard->header.notes) {
         if (map_get(known, note->key, strlen(note->key)))
@@ -69,7 +69,7 @@ static int add_notes(buffer *json, map *known, const layout_shard *shard)
     return CKPT_OK;
 }
 
-static int list_contents(ckpt_weights *self, map *known_notes)
+static int list_contents(ckpt_weights *self, struct map *known_notes)
 {
     buffer_printf(&self->metadata, "{");
     VEC_EACH (set, &self->scan.layout.sets) {
@@ -98,7 +98,7 @@ static int open_weights(ckpt_weights *self, const char *address, const ckpt_weig
     TRY(import_scan_model(&self->scan));
     if (self->scan.pickles.count > 0 && !(options.flags & CKPT_WEIGHTS_PICKLES))
         return fail(CKPT_EPICKLED, "%s is in a format that only PyTorch reads", self->address);
-    map known_notes = {0};
+    struct map known_notes = {0};
     int rc = list_contents(self, &known_notes);
     map_free(&known_notes);
     return rc;
@@ -155,8 +155,8 @@ const ckpt_entry *ckpt_weights_find(const ckpt_weights *weights, const char *nam
     ckpt_entry key = {.name = name, .rank = CKPT_SHARED};
     if (!name || ckpt_weights_count(weights) == 0)
         return NULL;
-    return bsearch(&key, weights->tensors.items, weights->tensors.count, sizeof(placed_tensor),
-                   entry_compare);
+    return bsearch(&key, weights->tensors.items, weights->tensors.count,
+                   sizeof(struct placed_tensor), entry_compare);
 }
 
 const char *ckpt_weights_metadata(const ckpt_weights *weights)

@@ -5,11 +5,11 @@
 #include "engine/pipeline/to_device.h"
 #include "engine/weights/scan.h"
 
-typedef struct placed_tensor {
+struct placed_tensor {
     ckpt_entry entry; /* first, so that a pointer to it leads here */
     size_t shard;     /* among the handle's */
     uint64_t offset;  /* in that file */
-} placed_tensor;
+};
 
 /* Constant once it is open, but for what is fetched. */
 struct ckpt_weights {
@@ -17,12 +17,12 @@ struct ckpt_weights {
     pid_t owner;
     uplink_shelf shelf; /* except this */
     const char *address;
-    import_scan scan;
-    VEC(const source_file *) shards;
-    VEC(placed_tensor) tensors;
+    struct import_scan scan;
+    VEC(const struct source_file *) shards;
+    VEC(struct placed_tensor) tensors;
     pthread_mutex_t fetching; /* guards the pickles' local paths */
-    buffer metadata;
-    arena memory;
+    struct buffer metadata;
+    struct arena memory;
 };
 
 #endif

@@ -29,7 +29,7 @@ static int open_as_shared(void **self, ckpt_backend_traits *traits, const char *
                           const ckpt_call *call)
 {
     TRY(posix_ops.open(self, traits, address + strlen("shared://"), arg, call));
-    ((posix_store *)*self)->local = false;
+    ((struct posix_store *)*self)->local = false;
     return CKPT_OK;
 }
 
@@ -54,7 +54,7 @@ static const char *s3_address(void)
 }
 
 static const char *address;
-static storage *io;
+static struct storage *io;
 
 #define ON(backend, behaviour)             \
     Test(conformance_##backend, behaviour) \
@@ -105,7 +105,7 @@ CONFORMS(a_new_store_is_empty)
 
 CONFORMS(another_handle_sees_a_put_at_once)
 {
-    storage *other = objects_open(address);
+    struct storage *other = objects_open(address);
     expect_error(storage_stat(other, "a/b/c", NULL, NULL), CKPT_ENOTFOUND, "a/b/c");
     expect_ok(objects_put(io, "a/b/c", "hello", 0));
     cr_assert_str_eq(objects_text(other, "a/b/c"), "hello");
@@ -153,7 +153,7 @@ CONFORMS(an_object_may_be_empty)
 static void expect_range(const char *key, ckpt_bytes whole, uint64_t offset, size_t size,
                          size_t shift)
 {
-    pages room = {0};
+    struct pages room = {0};
     expect_ok(pages_reserve(&room, shift + size + 1));
     room.data[shift + size] = 0x5a;
     size_t got, wanted = offset < whole.size ? min_u64(size, whole.size - offset) : 0;
@@ -166,7 +166,7 @@ static void expect_range(const char *key, ckpt_bytes whole, uint64_t offset, siz
 
 CONFORMS(any_range_can_be_read_and_stops_at_the_end)
 {
-    pages noise = objects_noise(2 * MIB + 1234);
+    struct pages noise = objects_noise(2 * MIB + 1234);
     ckpt_bytes whole = {noise.data, noise.size};
     expect_ok(storage_put(io, "pack", &whole, 1, 0, NULL));
     /* The large aligned reads come first, before the small ones fill any cache. */
@@ -183,7 +183,7 @@ CONFORMS(any_range_can_be_read_and_stops_at_the_end)
 CONFORMS(objects_of_any_size_come_back)
 {
     const size_t sizes[] = {1, 4095, 4096, 256 * KIB - 1, 256 * KIB, MIB + 1, 33 * MIB + 4097};
-    pages noise = objects_noise(34 * MIB);
+    struct pages noise = objects_noise(34 * MIB);
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         ckpt_bytes whole = {noise.data, sizes[i]};
         expect_ok(storage_put(io, "pack", &whole, 1, 0, NULL));
@@ -195,7 +195,7 @@ CONFORMS(objects_of_any_size_come_back)
 CONFORMS(parts_are_joined_in_order)
 {
     const size_t sizes[] = {MIB, 0, 4096, MIB + 5, 4091, MIB, 1, MIB};
-    pages noise = objects_noise(5 * MIB);
+    struct pages noise = objects_noise(5 * MIB);
     ckpt_bytes parts[COUNT_OF(sizes)], whole = {noise.data, 0};
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         parts[i] = (ckpt_bytes){noise.data + whole.size, sizes[i]};
@@ -241,7 +241,7 @@ CONFORMS(keys_are_taken_literally)
         "...",   ".dot", "A",   "back\\sl'a\"sh", "\xe6\xa8\xa1/\xf0\x9f\x92\xbe",
         NULL};
     objects_make(io, keys);
-    buffer all = {0};
+    struct buffer all = {0};
     for (size_t i = 0; keys[i]; i++) {
         cr_assert_str_eq(objects_text(io, keys[i]), keys[i]);
         expect_keys(keys[i], "", keys[i]);
@@ -264,7 +264,7 @@ static int remove_the_next(void *arg, const char *key, uint64_t size)
 CONFORMS(objects_may_be_removed_during_a_listing)
 {
     objects_make(io, (const char *[]){"a/1", "a/2", "b/c/1", "long/1", NULL});
-    buffer seen = {0};
+    struct buffer seen = {0};
     expect_ok(storage_list(io, "", "", remove_the_next, &seen, NULL));
     cr_assert(strstr(buffer_text(&seen), "a/1 ") && strstr(buffer_text(&seen), "long/1 "));
     expect_keys("", "", "");
@@ -317,7 +317,7 @@ static int use_up_the_time(void *call, const char *key, uint64_t size)
 CONFORMS(a_call_ends_at_its_deadline)
 {
     objects_make(io, tree);
-    backend bare;
+    struct backend bare;
     void *self;
     ckpt_backend_traits traits = {.struct_size = sizeof traits};
     ckpt_call call = {.started_ms = clock_steady_ms(), .timeout_ms = 60000};
@@ -334,9 +334,9 @@ enum {
 };
 
 /* Tries for every key. Whoever is told that it won must be the one whose name is there. */
-static int race(storage *handle, size_t racer)
+static int race(struct storage *handle, size_t racer)
 {
-    buffer there = {0};
+    struct buffer there = {0};
     int rc = CKPT_OK;
     for (int prize = 0; prize < PRIZES && rc == CKPT_OK; prize++) {
         char key[32], name[32];
@@ -372,7 +372,7 @@ CONFORMS(one_of_many_racing_threads_makes_an_object)
 
 static void race_as_process(const int start[2], size_t racer)
 {
-    storage *own;
+    struct storage *own;
     char nothing;
     close(start[1]);
     int rc = storage_open(&own, address, 60000);

@@ -22,8 +22,8 @@ static struct {
     atomic_int connections;
 } server;
 
-static http_pool *pool;
-static http_response reply;
+static struct http_pool *pool;
+static struct http_response reply;
 
 static bool hear(int peer)
 {
@@ -80,7 +80,7 @@ static void stop(void)
     }                                                            \
     Test(http, name, .init = start_##name, .fini = stop)
 
-static int ask(http_request request, const ckpt_call *call)
+static int ask(struct http_request request, const ckpt_call *call)
 {
     request.url = request.url ? request.url : server.url;
     request.no_proxy = true;
@@ -92,15 +92,16 @@ static int ask(http_request request, const ckpt_call *call)
 static int ask_range(char out[8], uint64_t offset, size_t size)
 {
     memset(out, 0, 8);
-    return ask((http_request){.range_offset = offset, .range_size = size, .memory = out}, NULL);
+    return ask((struct http_request){.range_offset = offset, .range_size = size, .memory = out},
+               NULL);
 }
 
 SERVING(a_connection_is_kept_and_a_redirect_is_not_followed, OK(2) "hi",
         "HTTP/1.1 302 Found\r\nLOCATION:  /next \r\nContent-Length: 0\r\n\r\n")
 {
-    expect_ok(ask((http_request){0}, NULL));
+    expect_ok(ask((struct http_request){0}, NULL));
     cr_assert_str_eq(buffer_text(&reply.body), "hi");
-    expect_ok(ask((http_request){0}, NULL));
+    expect_ok(ask((struct http_request){0}, NULL));
     cr_assert_eq(reply.status, 302);
     cr_assert_str_eq(http_header(&reply, "Location"), "/next");
     cr_assert_null(http_header(&reply, "ETag"));
@@ -128,9 +129,10 @@ SERVING(a_range_is_exact_whatever_the_server_does, PARTIAL("2-4/6", 3) "cde", OK
 
 SERVING(a_cut_or_stalled_body_may_pass, OK(9) "abc", hang_up, OK(9) "abc")
 {
-    expect_error(ask((http_request){0}, NULL), CKPT_ETEMPORARY, "GET http://127.0.0.1:");
+    expect_error(ask((struct http_request){0}, NULL), CKPT_ETEMPORARY, "GET http://127.0.0.1:");
     cr_assert(reply.connected && reply.delivered == 3);
-    expect_error(ask((http_request){.stall_ms = 200}, NULL), CKPT_ETEMPORARY, "silent for 0.2 s");
+    expect_error(ask((struct http_request){.stall_ms = 200}, NULL), CKPT_ETEMPORARY,
+                 "silent for 0.2 s");
 }
 
 static int cancel_now(void *arg, const void *bytes, size_t size)
@@ -144,17 +146,17 @@ SERVING(a_wait_ends_at_a_cancel_or_the_deadline, OK(9) "abc", OK(9) "abc")
 {
     cancel_flag cancel = false;
     ckpt_call call = {.started_ms = clock_steady_ms(), .timeout_ms = 600000, .cancel = &cancel};
-    expect_error(ask((http_request){.sink = cancel_now, .sink_arg = &cancel}, &call),
+    expect_error(ask((struct http_request){.sink = cancel_now, .sink_arg = &cancel}, &call),
                  CKPT_ECANCELED, "canceled");
     call = (ckpt_call){.started_ms = clock_steady_ms(), .timeout_ms = 200, .cancel = NULL};
-    expect_error(ask((http_request){.stall_ms = 600000}, &call), CKPT_ETIMEDOUT, "0.2 s");
+    expect_error(ask((struct http_request){.stall_ms = 600000}, &call), CKPT_ETIMEDOUT, "0.2 s");
 }
 
 SERVING(a_server_that_hangs_up_on_an_upload_raises_no_signal, "", hang_up)
 {
-    pages body = {0};
+    struct pages body = {0};
     expect_ok(pages_reserve(&body, 32 * MIB));
-    http_request put = {
+    struct http_request put = {
         .method = "PUT", .parts = &(ckpt_bytes){body.data, body.size}, .part_count = 1};
     expect_error(ask(put, NULL), CKPT_ETEMPORARY, "PUT");
     cr_assert(reply.connected);
@@ -164,16 +166,17 @@ SERVING(a_server_that_hangs_up_on_an_upload_raises_no_signal, "", hang_up)
 SERVING(bad_requests_and_long_replies_are_refused, OK(9) "123456789")
 {
     const char *header = "Token: hunter2\r\nHost: other";
-    expect_error(ask((http_request){.headers = &header, .header_count = 1}, NULL), CKPT_EINVAL,
-                 "line break");
-    expect_error(ask((http_request){.url = "file:///dev/null"}, NULL), CKPT_EINVAL, "https://");
+    expect_error(ask((struct http_request){.headers = &header, .header_count = 1}, NULL),
+                 CKPT_EINVAL, "line break");
+    expect_error(ask((struct http_request){.url = "file:///dev/null"}, NULL), CKPT_EINVAL,
+                 "https://");
     cr_assert_not(reply.connected);
-    expect_error(ask((http_request){.body_limit = 8}, NULL), CKPT_ELIMIT, "8 bytes");
+    expect_error(ask((struct http_request){.body_limit = 8}, NULL), CKPT_ELIMIT, "8 bytes");
 }
 
 Test(http, percent_encoding_goes_both_ways)
 {
-    buffer text = {0};
+    struct buffer text = {0};
     url_encode_path(&text, "a b/+%é~");
     url_encode(&text, "/");
     cr_assert_str_eq(buffer_text(&text), "a%20b/%2B%25%C3%A9~%2F");

@@ -9,7 +9,7 @@
 #define COMMIT "0123456789abcdef0123456789abcdef01234567"
 #define FOLDER "cache/datasets--org--repo/"
 
-static storage *io;
+static struct storage *io;
 
 static void put_file(const char *name, const char *text)
 {
@@ -86,8 +86,8 @@ Test(hub_address, splits_as_huggingface_hub_does)
     const char *const bad[] = {"hf://",         "hf://o",     "hf://o/",      "hf://datasets/o",
                                "hf://o/r@",     "hf://o/r?x", "hf://o--p/r",  "hf://o/r@%zz",
                                "hf://o/r/a//b", "hf://./r",   "hf://o/r@a%2F"};
-    arena memory = {0};
-    hub_address got;
+    struct arena memory = {0};
+    struct hub_address got;
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         expect_ok(hub_address_parse(&got, &memory, cases[i][0]));
         cr_assert_str_eq(scratch_format("%s|%s|%s|%s", got.type, got.id, got.revision, got.path),

@@ -13,22 +13,22 @@ enum {
     HEAP_BYTES = 256 << 20
 };
 
-typedef struct object {
+struct object {
     const char *key, *bytes;
     size_t size;
-} object;
+};
 
-typedef struct memory_store {
+struct memory_store {
     pthread_mutex_t lock;
     size_t count, used;
-    object objects[MOST_OBJECTS];
+    struct object objects[MOST_OBJECTS];
     char heap[HEAP_BYTES];
-} memory_store;
+};
 
 void *memory_new_store(void)
 {
-    memory_store *store = mmap(NULL, sizeof *store, PROT_READ | PROT_WRITE,
-                               MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    struct memory_store *store = mmap(NULL, sizeof *store, PROT_READ | PROT_WRITE,
+                                      MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (store == MAP_FAILED)
         abort();
     pthread_mutexattr_t shared;
@@ -40,7 +40,7 @@ void *memory_new_store(void)
 
 void memory_clear(void *store)
 {
-    memory_store *self = store;
+    struct memory_store *self = store;
     self->count = self->used = 0;
 }
 
@@ -59,7 +59,7 @@ static void memory_close(void *self)
 }
 
 /* Whether the key is there, and where it is or would go. */
-static bool find(const memory_store *store, const char *key, size_t *index)
+static bool find(const struct memory_store *store, const char *key, size_t *index)
 {
     for (*index = 0; *index < store->count; ++*index) {
         int order = strcmp(store->objects[*index].key, key);
@@ -69,15 +69,15 @@ static bool find(const memory_store *store, const char *key, size_t *index)
     return false;
 }
 
-static const char *append(memory_store *store, const void *bytes, size_t size)
+static const char *append(struct memory_store *store, const void *bytes, size_t size)
 {
     char *copy = store->heap + store->used;
     store->used += size;
     return size ? memcpy(copy, bytes, size) : copy;
 }
 
-static int insert(memory_store *store, const char *key, const ckpt_bytes *parts, size_t count,
-                  unsigned flags)
+static int insert(struct memory_store *store, const char *key, const ckpt_bytes *parts,
+                  size_t count, unsigned flags)
 {
     size_t index, size = 0;
     bool exists = find(store, key, &index);
@@ -87,7 +87,7 @@ static int insert(memory_store *store, const char *key, const ckpt_bytes *parts,
         size += parts[i].size;
     if (store->count == MOST_OBJECTS || strlen(key) + size >= HEAP_BYTES - store->used)
         return ckpt_error_set(CKPT_ENOSPACE, "no room for %s", key);
-    object *slot = &store->objects[index];
+    struct object *slot = &store->objects[index];
     if (!exists)
         memmove(slot + 1, slot, (store->count++ - index) * sizeof *slot);
     slot->key = append(store, key, strlen(key) + 1);
@@ -102,7 +102,7 @@ static int memory_put(void *self, const char *key, const ckpt_bytes *parts, size
                       unsigned flags, const ckpt_call *call)
 {
     (void)call;
-    memory_store *store = self;
+    struct memory_store *store = self;
     pthread_mutex_lock(&store->lock);
     int rc = insert(store, key, parts, count, flags);
     pthread_mutex_unlock(&store->lock);
@@ -110,13 +110,14 @@ static int memory_put(void *self, const char *key, const ckpt_bytes *parts, size
 }
 
 /* The object at `key`, or with `next` the first one above it. Its key is NULL if there is none. */
-static object fetch(memory_store *store, const char *key, bool next)
+static struct object fetch(struct memory_store *store, const char *key, bool next)
 {
     size_t index;
     pthread_mutex_lock(&store->lock);
     bool exists = find(store, key, &index);
     index += next && exists;
-    object found = (exists || next) && index < store->count ? store->objects[index] : (object){0};
+    struct object found =
+        (exists || next) && index < store->count ? store->objects[index] : (struct object){0};
     pthread_mutex_unlock(&store->lock);
     return found;
 }
@@ -124,7 +125,7 @@ static object fetch(memory_store *store, const char *key, bool next)
 static int memory_get(void *self, const char *key, uint64_t offset, void *bytes, size_t size,
                       size_t *got, const ckpt_call *call)
 {
-    object found = fetch(self, key, false);
+    struct object found = fetch(self, key, false);
     if (!found.key)
         return ckpt_error_set(CKPT_ENOTFOUND, "there is no %s", key);
     size_t left = offset < found.size ? found.size - offset : 0;
@@ -136,7 +137,7 @@ static int memory_get(void *self, const char *key, uint64_t offset, void *bytes,
 
 static int memory_stat(void *self, const char *key, uint64_t *size, const ckpt_call *call)
 {
-    object found = fetch(self, key, false);
+    struct object found = fetch(self, key, false);
     *size = found.size;
     return found.key ? ckpt_call_check(call)
                      : ckpt_error_set(CKPT_ENOTFOUND, "there is no %s", key);
@@ -146,7 +147,7 @@ static int memory_list(void *self, const char *prefix, const char *after, ckpt_l
                        void *arg, const ckpt_call *call)
 {
     int rc = CKPT_OK;
-    for (object at = fetch(self, after, true); at.key && rc == CKPT_OK;
+    for (struct object at = fetch(self, after, true); at.key && rc == CKPT_OK;
          at = fetch(self, at.key, true)) {
         rc = ckpt_call_check(call);
         if (rc == CKPT_OK && strncmp(at.key, prefix, strlen(prefix)) == 0)
@@ -158,12 +159,12 @@ static int memory_list(void *self, const char *prefix, const char *after, ckpt_l
 static int memory_remove(void *self, const char *const *keys, size_t count, const ckpt_call *call)
 {
     (void)call;
-    memory_store *store = self;
+    struct memory_store *store = self;
     pthread_mutex_lock(&store->lock);
     for (size_t i = 0, index; i < count; i++)
         if (find(store, keys[i], &index))
             memmove(&store->objects[index], &store->objects[index + 1],
-                    (--store->count - index) * sizeof(object));
+                    (--store->count - index) * sizeof(struct object));
     pthread_mutex_unlock(&store->lock);
     return CKPT_OK;
 }

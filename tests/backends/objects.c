@@ -1,39 +1,39 @@
 /* Short ways to put, read and list objects, for the tests of backends. */
 #include "tests/backends/objects.h"
 
-storage *objects_open(const char *address)
+struct storage *objects_open(const char *address)
 {
-    storage *io = NULL;
+    struct storage *io = NULL;
     expect_ok(storage_open(&io, address, 60000));
     return io;
 }
 
-int objects_put(storage *io, const char *key, const char *text, unsigned flags)
+int objects_put(struct storage *io, const char *key, const char *text, unsigned flags)
 {
     return storage_put(io, key, &(ckpt_bytes){text, strlen(text)}, 1, flags, NULL);
 }
 
-int objects_remove(storage *io, const char *key)
+int objects_remove(struct storage *io, const char *key)
 {
     return storage_remove(io, &key, 1, NULL);
 }
 
-void objects_make(storage *io, const char *const *keys)
+void objects_make(struct storage *io, const char *const *keys)
 {
     for (; *keys; keys++)
         expect_ok(objects_put(io, *keys, *keys, 0));
 }
 
-static const char *keep(buffer *text)
+static const char *keep(struct buffer *text)
 {
     const char *kept = scratch_format("%s", buffer_text(text));
     buffer_free(text);
     return kept;
 }
 
-const char *objects_text(storage *io, const char *key)
+const char *objects_text(struct storage *io, const char *key)
 {
-    buffer text = {0};
+    struct buffer text = {0};
     expect_ok(storage_get_all(io, key, 0, MIB, &text, NULL));
     return keep(&text);
 }
@@ -41,21 +41,21 @@ const char *objects_text(storage *io, const char *key)
 static int join(void *arg, const char *key, uint64_t size)
 {
     (void)size;
-    buffer *keys = arg;
+    struct buffer *keys = arg;
     buffer_printf(keys, "%s%s", keys->size ? "|" : "", key);
     return buffer_status(keys);
 }
 
-const char *objects_keys(storage *io, const char *prefix, const char *after)
+const char *objects_keys(struct storage *io, const char *prefix, const char *after)
 {
-    buffer keys = {0};
+    struct buffer keys = {0};
     expect_ok(storage_list(io, prefix, after, join, &keys, NULL));
     return keep(&keys);
 }
 
-pages objects_noise(size_t size)
+struct pages objects_noise(size_t size)
 {
-    pages block = {0};
+    struct pages block = {0};
     expect_ok(pages_reserve(&block, size));
     uint64_t state = size;
     for (size_t i = 0; i < size; i++) {

@@ -7,7 +7,7 @@
 
 static int try_open(const char *address)
 {
-    storage *io;
+    struct storage *io;
     int rc = storage_open(&io, address, 60000);
     storage_close(io);
     return rc;
@@ -58,7 +58,7 @@ Test(registry, an_open_store_outlives_its_registration)
 {
     expect_ok(ckpt_backend_register("first", &memory_ops, memory_new_store()));
     expect_ok(ckpt_backend_register("second", &memory_ops, NULL));
-    storage *io = objects_open("first://x");
+    struct storage *io = objects_open("first://x");
     expect_ok(ckpt_backend_unregister("first"));
     expect_error(try_open("first://x"), CKPT_EUNSUPPORTED, "second://");
     expect_ok(objects_put(io, "k", "still here", 0));

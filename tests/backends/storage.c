@@ -5,7 +5,7 @@
 #include "tests/backends/objects.h"
 #include "tests/support/faults.h"
 
-static storage *io;
+static struct storage *io;
 
 static void open_store(void)
 {
@@ -61,7 +61,7 @@ Test(storage, a_key_may_be_1024_bytes_long)
 Test(storage, every_operation_outlasts_a_passing_error)
 {
     for (unsigned op = 1; op < FAULT_ANY; op <<= 1)
-        faults_add((fault){.ops = op, .times = 2, .status = CKPT_ETEMPORARY});
+        faults_add((struct fault){.ops = op, .times = 2, .status = CKPT_ETEMPORARY});
     uint64_t size;
     expect_ok(objects_put(io, "k", "text", CKPT_PUT_IF_ABSENT));
     cr_assert_str_eq(objects_text(io, "k"), "text");
@@ -77,7 +77,7 @@ Test(storage, every_operation_outlasts_a_passing_error)
 
 Test(storage, an_error_that_persists_is_reported_with_its_cause)
 {
-    faults_add((fault){.status = CKPT_ETEMPORARY});
+    faults_add((struct fault){.status = CKPT_ETEMPORARY});
     expect_error(objects_put(io, "k", "x", CKPT_PUT_IF_ABSENT), CKPT_EIO,
                  "k: injected fault (temporary error) (gave up after 8 attempts");
     cr_assert_eq(faults_count(FAULT_PUT, "k"), 8);
@@ -88,7 +88,7 @@ Test(storage, a_lasting_error_is_not_retried)
     const int statuses[] = {CKPT_EIO, CKPT_EACCESS, CKPT_ENOSPACE, CKPT_ETIMEDOUT, CKPT_ENOMEM};
     for (size_t i = 0; i < COUNT_OF(statuses); i++) {
         faults_reset();
-        faults_add((fault){.status = statuses[i]});
+        faults_add((struct fault){.status = statuses[i]});
         expect_error(objects_put(io, "k", "x", 0), statuses[i], "injected");
         cr_assert_eq(faults_count(FAULT_PUT, NULL), 1);
     }
@@ -97,12 +97,12 @@ Test(storage, a_lasting_error_is_not_retried)
 Test(storage, retrying_stops_at_the_deadline)
 {
     reopen_with_timeout(100);
-    faults_add((fault){.status = CKPT_ETEMPORARY});
+    faults_add((struct fault){.status = CKPT_ETEMPORARY});
     expect_error(objects_put(io, "k", "x", 0), CKPT_ETIMEDOUT, "injected");
     cr_assert_lt(faults_count(FAULT_PUT, NULL), 8);
 }
 
-static int cancel_and_fail(void *arg, const fault_event *event)
+static int cancel_and_fail(void *arg, const struct fault_event *event)
 {
     (void)event;
     atomic_store((cancel_flag *)arg, true);
@@ -120,15 +120,15 @@ Test(storage, retrying_stops_on_cancel)
 Test(storage, a_hung_call_ends_at_the_deadline)
 {
     reopen_with_timeout(50);
-    faults_add((fault){.hang = true});
+    faults_add((struct fault){.hang = true});
     expect_error(objects_put(io, "k", "x", 0), CKPT_ETIMEDOUT, "did not answer within 0.05 s");
 }
 
 Test(storage, an_attempt_that_the_deadline_cuts_short_does_not_hide_the_cause)
 {
     reopen_with_timeout(500);
-    faults_add((fault){.times = 1, .status = CKPT_ETEMPORARY});
-    faults_add((fault){.hang = true});
+    faults_add((struct fault){.times = 1, .status = CKPT_ETEMPORARY});
+    faults_add((struct fault){.hang = true});
     expect_error(objects_put(io, "k", "x", 0), CKPT_ETIMEDOUT, "injected");
 }
 
@@ -146,14 +146,15 @@ static int put_or_release(void *arg, unsigned worker, size_t index)
 
 Test(storage, a_hung_call_holds_up_no_other)
 {
-    faults_add((fault){.ops = FAULT_PUT, .key = "slow", .hang = true});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "slow", .hang = true});
     expect_ok(parallel_for(2, 2, put_or_release, NULL));
     cr_assert_str_eq(objects_keys(io, "", ""), "quick|slow");
 }
 
 Test(storage, a_lost_reply_leaves_the_caller_to_find_its_own_object)
 {
-    faults_add((fault){.ops = FAULT_PUT, .times = 1, .after = true, .status = CKPT_EUNKNOWN});
+    faults_add(
+        (struct fault){.ops = FAULT_PUT, .times = 1, .after = true, .status = CKPT_EUNKNOWN});
     expect_error(objects_put(io, "k", "mine", CKPT_PUT_IF_ABSENT), CKPT_EEXISTS, "exists");
     cr_assert_str_eq(objects_text(io, "k"), "mine");
 }
@@ -164,8 +165,8 @@ Test(storage, one_doubtful_attempt_makes_any_later_failure_doubtful)
     const int later[] = {CKPT_ETEMPORARY, CKPT_EUNKNOWN, CKPT_EACCESS, CKPT_ECANCELED};
     for (size_t i = 0; i < COUNT_OF(later); i++) {
         faults_reset();
-        faults_add((fault){.times = 1, .status = CKPT_EUNKNOWN});
-        faults_add((fault){.status = later[i]});
+        faults_add((struct fault){.times = 1, .status = CKPT_EUNKNOWN});
+        faults_add((struct fault){.status = later[i]});
         expect_error(objects_put(io, "k", "x", CKPT_PUT_IF_ABSENT), CKPT_EUNKNOWN,
                      "k may or may not have been written");
     }
@@ -173,7 +174,7 @@ Test(storage, one_doubtful_attempt_makes_any_later_failure_doubtful)
 
 Test(storage, a_whole_object_takes_one_request_when_the_hint_is_enough)
 {
-    buffer out = {0};
+    struct buffer out = {0};
     expect_ok(objects_put(io, "k", "12345678", 0));
     expect_ok(storage_get_all(io, "k", 8, 8, &out, NULL));
     cr_assert_eq(faults_count(FAULT_GET | FAULT_STAT, NULL), 1);
@@ -188,7 +189,7 @@ Test(storage, a_whole_object_takes_one_request_when_the_hint_is_enough)
 
 Test(storage, a_wrong_hint_does_not_size_the_buffer)
 {
-    buffer out = {0};
+    struct buffer out = {0};
     expect_ok(objects_put(io, "k", "short", 0));
     expect_ok(storage_get_all(io, "k", 4096 * MIB, 4096 * MIB, &out, NULL));
     cr_assert_str_eq(buffer_text(&out), "short");
@@ -196,7 +197,7 @@ Test(storage, a_wrong_hint_does_not_size_the_buffer)
     buffer_free(&out);
 }
 
-static int grow_after_stat(void *arg, const fault_event *event)
+static int grow_after_stat(void *arg, const struct fault_event *event)
 {
     bool now = event->op == FAULT_STAT && event->after;
     return now ? objects_put(arg, "k", "a longer text", 0) : CKPT_OK;
@@ -204,7 +205,7 @@ static int grow_after_stat(void *arg, const fault_event *event)
 
 Test(storage, a_whole_object_is_not_cut_short_by_being_replaced)
 {
-    buffer out = {0};
+    struct buffer out = {0};
     expect_ok(objects_put(io, "k", "short", 0));
     faults_set_hook(grow_after_stat, io);
     expect_ok(storage_get_all(io, "k", 1, KIB, &out, NULL));
@@ -269,7 +270,7 @@ Test(storage, a_read_only_backend_refuses_writes)
 
 Test(storage, impossible_traits_are_refused)
 {
-    storage *refused;
+    struct storage *refused;
     ckpt_backend_ops ops = memory_ops;
     ops.put = NULL;
     const char *address = claiming(ops, (ckpt_backend_traits){.caps = CKPT_CAP_WRITE});

@@ -6,7 +6,7 @@
 
 Test(buffer, the_encodings_are_little_endian_and_leb128)
 {
-    buffer out = {0};
+    struct buffer out = {0};
     buffer_put_u32(&out, 0x04030201);
     buffer_put_varint(&out, 300);
     buffer_put_text(&out, "hi");
@@ -21,15 +21,15 @@ Test(buffer, the_encodings_are_little_endian_and_leb128)
 Test(buffer, values_come_back_and_every_truncation_is_damage)
 {
     const uint64_t numbers[] = {0, 127, 128, UINT32_MAX, 1ULL << 63, UINT64_MAX};
-    buffer out = {0};
-    arena memory = {0};
+    struct buffer out = {0};
+    struct arena memory = {0};
     for (size_t i = 0; i < COUNT_OF(numbers); i++)
         buffer_put_varint(&out, numbers[i]);
     buffer_put_double(&out, NAN);
     buffer_put_text(&out, "loss");
     buffer_put_u32(&out, 7);
     for (size_t size = 0; size <= out.size; size++) {
-        cursor in = cursor_over(out.data, size);
+        struct cursor in = cursor_over(out.data, size);
         bool same = true;
         for (size_t i = 0; i < COUNT_OF(numbers); i++)
             same &= cursor_varint(&in, UINT64_MAX) == numbers[i];
@@ -45,7 +45,7 @@ Test(buffer, values_come_back_and_every_truncation_is_damage)
 
 Test(buffer, formatted_text_is_appended_and_terminated)
 {
-    buffer out = {0};
+    struct buffer out = {0};
     cr_assert_str_eq(buffer_text(&out), "");
     buffer_printf(&out, "%s@%d", "run", 5);
     buffer_printf(&out, "%3000s", "!");
@@ -57,7 +57,7 @@ Test(buffer, a_failure_is_remembered)
 {
     const size_t sizes[] = {PTRDIFF_MAX, SIZE_MAX - 2, SIZE_MAX};
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
-        buffer out = {0};
+        struct buffer out = {0};
         buffer_put_u32(&out, 1);
         cr_assert_null(buffer_extend(&out, sizes[i]));
         buffer_put_u32(&out, 2);
@@ -69,7 +69,7 @@ Test(buffer, a_failure_is_remembered)
 
 Test(cursor, a_number_past_its_limit_or_past_64_bits_is_damage)
 {
-    cursor in = cursor_over("\x0b\x01", 2);
+    struct cursor in = cursor_over("\x0b\x01", 2);
     cr_assert_eq(cursor_varint(&in, 10), 0);
     cr_assert_eq(cursor_varint(&in, 10), 0, "a failed cursor yields only zeros");
     expect_error(cursor_finish(&in), CKPT_ECORRUPT, "malformed");
@@ -80,8 +80,8 @@ Test(cursor, a_number_past_its_limit_or_past_64_bits_is_damage)
 
 Test(cursor, leftover_bytes_and_terminators_within_text_are_damage)
 {
-    arena memory = {0};
-    cursor in = cursor_over("\x01\x01", 2);
+    struct arena memory = {0};
+    struct cursor in = cursor_over("\x01\x01", 2);
     cr_assert_eq(cursor_varint(&in, 1), 1);
     expect_error(cursor_finish(&in), CKPT_ECORRUPT, "malformed");
     in = cursor_over("\x03x\0y", 4);
@@ -92,9 +92,9 @@ Test(cursor, leftover_bytes_and_terminators_within_text_are_damage)
 
 Test(cursor, a_count_cannot_ask_for_more_than_the_input_could_hold)
 {
-    arena memory = {0};
+    struct arena memory = {0};
     size_t count;
-    cursor in = cursor_over("\x03......", 7);
+    struct cursor in = cursor_over("\x03......", 7);
     cr_assert_null(cursor_array(&in, &count, 4, &memory, 64));
     cr_assert(count == 0 && in.status == CKPT_ECORRUPT && !memory.blocks);
     in = cursor_over("\x03......", 7);

@@ -48,7 +48,7 @@ static void *fail_twice(void *kept)
 
 Test(error, the_first_failure_can_be_carried_to_another_thread)
 {
-    failure kept = {0};
+    struct failure kept = {0};
     expect_ok(failure_raise(&kept));
     ckpt_error_set(CKPT_EINVAL, "mine");
     pthread_t thread;

@@ -6,7 +6,7 @@
 
 Test(map, keys_are_bytes_and_are_copied)
 {
-    map table = {0};
+    struct map table = {0};
     char key[] = "a\0b";
     cr_assert_null(map_get(&table, key, 3));
     expect_ok(map_put(&table, key, 3, "first"));
@@ -32,7 +32,7 @@ Test(map, running_out_of_memory_loses_no_earlier_entry)
     ckpt_allocator_set(scarce_resize, free);
     size_t added = 0;
     for (int allowed = 0; added < sizeof values; allowed++) {
-        map table = {0};
+        struct map table = {0};
         allocations_left = allowed;
         for (added = 0; added < sizeof values; added++)
             if (map_put(&table, &added, sizeof added, &values[added]) != CKPT_OK)

@@ -9,7 +9,7 @@
 
 Test(memory, a_size_that_overflows_is_out_of_memory)
 {
-    arena pool = {0};
+    struct arena pool = {0};
     cr_assert_null(mem_alloc(SIZE_MAX / 2 + 2, 2));
     cr_assert_not_null(strstr(ckpt_error_message(), "out of memory"));
     cr_assert_null(arena_alloc(&pool, SIZE_MAX / 2 + 2, 2));
@@ -47,7 +47,7 @@ Test(memory, the_allocator_can_be_replaced_and_restored)
 
 Test(memory, arena_allocations_are_zeroed_aligned_and_apart)
 {
-    arena pool = {0};
+    struct arena pool = {0};
     uint8_t *blocks[100];
     for (size_t i = 0; i < COUNT_OF(blocks); i++) {
         blocks[i] = arena_alloc(&pool, i * i * i + 1, 1);
@@ -83,7 +83,7 @@ Test(memory, a_vector_grows_sorts_and_survives_a_refusal)
 
 Test(memory, pages_are_aligned_reused_and_not_inherited)
 {
-    pages block = {0};
+    struct pages block = {0};
     expect_ok(pages_reserve(&block, MIB));
     uint8_t *first = block.data;
     expect_ok(pages_reserve(&block, KIB));

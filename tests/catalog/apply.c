@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-static catalog *db;
+static struct catalog *db;
 
 static void set_up(void)
 {
@@ -18,12 +18,12 @@ static void tear_down(void)
 
 TestSuite(catalog_apply, .init = set_up, .fini = tear_down);
 
-static void put(catalog_checkpoint row)
+static void put(struct catalog_checkpoint row)
 {
     expect_ok(catalog_put_checkpoint(db, &row));
 }
 
-static void put_removed(catalog_checkpoint row)
+static void put_removed(struct catalog_checkpoint row)
 {
     row.state = "removed";
     row.removed_ms = 86400000;
@@ -32,7 +32,7 @@ static void put_removed(catalog_checkpoint row)
 
 static void add_chunk(const char *id, uint32_t seed, uint8_t pack)
 {
-    catalog_chunk chunk = made_up_chunk(seed, pack);
+    struct catalog_chunk chunk = made_up_chunk(seed, pack);
     expect_ok(catalog_add_chunks(db, id, &chunk, 1));
 }
 
@@ -53,18 +53,18 @@ static const char *unindexed(size_t limit)
 
 Test(catalog_apply, a_checkpoint_shows_every_field)
 {
-    put((catalog_checkpoint){.id = "0012",
-                             .run = "007",
-                             .step = INT64_MAX,
-                             .generation = 3,
-                             .state = "damaged",
-                             .created_ms = 1709251199999,
-                             .logical_bytes = 5000000000,
-                             .new_bytes = 7,
-                             .world_size = 8,
-                             .parent = "1e10",
-                             .base = "bb",
-                             .metadata = "{\"lr\": 3e-4}"});
+    put((struct catalog_checkpoint){.id = "0012",
+                                    .run = "007",
+                                    .step = INT64_MAX,
+                                    .generation = 3,
+                                    .state = "damaged",
+                                    .created_ms = 1709251199999,
+                                    .logical_bytes = 5000000000,
+                                    .new_bytes = 7,
+                                    .world_size = 8,
+                                    .parent = "1e10",
+                                    .base = "bb",
+                                    .metadata = "{\"lr\": 3e-4}"});
     commit_changes(db, 1);
     expect_rows(db, "SELECT * FROM checkpoints",
                 "0012|007|9223372036854775807|damaged|2024-02-29T23:59:59.999Z|5000000000|7|"
@@ -73,13 +73,13 @@ Test(catalog_apply, a_checkpoint_shows_every_field)
 
 Test(catalog_apply, a_removed_checkpoint_stays_with_its_metrics_and_metadata)
 {
-    catalog_checkpoint row = live_row("a", "sft", 5);
+    struct catalog_checkpoint row = live_row("a", "sft", 5);
     row.metadata = "{}";
-    row.metrics = (catalog_metric[]){{"loss", 2.5}, {"gone", 1}};
+    row.metrics = (struct catalog_metric[]){{"loss", 2.5}, {"gone", 1}};
     row.metric_count = 2;
     put(row);
     row.metadata = NULL;
-    row.metrics = (catalog_metric[]){{"loss", 1.5}};
+    row.metrics = (struct catalog_metric[]){{"loss", 1.5}};
     row.metric_count = 1;
     put_removed(row);
     commit_changes(db, 1);
@@ -90,9 +90,9 @@ Test(catalog_apply, a_removed_checkpoint_stays_with_its_metrics_and_metadata)
 
 Test(catalog_apply, nan_is_null_and_every_value_keeps_its_bits)
 {
-    catalog_checkpoint row = live_row("a", "sft", 5);
-    row.metrics =
-        (catalog_metric[]){{"a", NAN}, {"b", INFINITY}, {"c", -INFINITY}, {"d", -0.0}, {"e", 2}};
+    struct catalog_checkpoint row = live_row("a", "sft", 5);
+    row.metrics = (struct catalog_metric[]){
+        {"a", NAN}, {"b", INFINITY}, {"c", -INFINITY}, {"d", -0.0}, {"e", 2}};
     row.metric_count = 5;
     put(row);
     commit_changes(db, 1);
@@ -104,8 +104,8 @@ Test(catalog_apply, nan_is_null_and_every_value_keeps_its_bits)
 Test(catalog_apply, names_stay_text)
 {
     const char *name = "x'); DROP TABLE _runs; -- \"é\" ?1 %";
-    catalog_checkpoint row = live_row("a", name, 5);
-    row.metrics = (catalog_metric[]){{name, 1}};
+    struct catalog_checkpoint row = live_row("a", name, 5);
+    row.metrics = (struct catalog_metric[]){{name, 1}};
     row.metric_count = 1;
     put(row);
     expect_ok(catalog_put_run(db, name, 1));
@@ -140,8 +140,8 @@ Test(catalog_apply, putting_a_run_empties_its_own_tags_rules_and_ranking)
 
 Test(catalog_apply, a_runs_latest_is_the_last_undamaged_of_the_last_generation)
 {
-    catalog_checkpoint after_rollback = live_row("b", "sft", 600),
-                       damaged = live_row("c", "sft", 700);
+    struct catalog_checkpoint after_rollback = live_row("b", "sft", 600),
+                              damaged = live_row("c", "sft", 700);
     after_rollback.generation = damaged.generation = 2;
     damaged.state = "damaged";
     put(live_row("a", "sft", 1000));
@@ -155,7 +155,8 @@ Test(catalog_apply, a_runs_latest_is_the_last_undamaged_of_the_last_generation)
 
 Test(catalog_apply, attachments_are_not_checkpoints_and_outlive_them)
 {
-    catalog_checkpoint attached = live_row("b", "sft", 9), replaced = live_row("c", "sft", 8);
+    struct catalog_checkpoint attached = live_row("b", "sft", 9),
+                              replaced = live_row("c", "sft", 8);
     attached.attachment = replaced.attachment = "evals.json";
     attached.parent = replaced.parent = "a";
     attached.logical_bytes = 42;
@@ -185,8 +186,8 @@ Test(catalog_apply, copies_of_a_chunk_come_newest_first_whatever_order_they_were
     add_chunk("old", 0xfffffff0, 1);
     add_chunk("old", 0xfffffff0, 1);
     commit_changes(db, 1);
-    catalog_chunk wanted = made_up_chunk(0xfffffff0, 2);
-    catalog_hit hits[3], only;
+    struct catalog_chunk wanted = made_up_chunk(0xfffffff0, 2);
+    struct catalog_hit hits[3], only;
     size_t count;
     expect_ok(catalog_find_chunk(&count, db, wanted.address, hits, 3));
     cr_assert_eq(count, 2);
@@ -205,7 +206,7 @@ Test(catalog_apply, chunks_are_forgotten_with_the_last_user_of_their_pack)
 {
     put(live_row("a", "sft", 1));
     put(live_row("b", "sft", 2));
-    catalog_chunk chunks[] = {made_up_chunk(1, 1), made_up_chunk(2, 2), made_up_chunk(3, 1)};
+    struct catalog_chunk chunks[] = {made_up_chunk(1, 1), made_up_chunk(2, 2), made_up_chunk(3, 1)};
     expect_ok(catalog_add_chunks(db, "a", chunks, COUNT_OF(chunks)));
     add_chunk("b", 1, 1);
     put_removed(live_row("a", "sft", 1));
@@ -219,10 +220,10 @@ Test(catalog_apply, chunks_are_forgotten_with_the_last_user_of_their_pack)
 }
 
 /* A checkpoint whose chunks, numbered from `first`, fill a pack with the number of its step. */
-static catalog_checkpoint put_with_chunks(uint8_t step, uint32_t first, uint32_t count)
+static struct catalog_checkpoint put_with_chunks(uint8_t step, uint32_t first, uint32_t count)
 {
-    catalog_checkpoint row = live_row(scratch_format("%d", step), "sft", step);
-    catalog_chunk chunks[1000];
+    struct catalog_checkpoint row = live_row(scratch_format("%d", step), "sft", step);
+    struct catalog_chunk chunks[1000];
     for (uint32_t i = 0; i < count; i++)
         chunks[i] = made_up_chunk(first + i, step);
     put(row);
@@ -233,7 +234,7 @@ static catalog_checkpoint put_with_chunks(uint8_t step, uint32_t first, uint32_t
 Test(catalog_apply, the_rows_of_a_rotating_run_level_off_and_those_in_use_stay)
 {
     put_with_chunks(0, 0, 50);
-    catalog_checkpoint last = put_with_chunks(1, 50, 50);
+    struct catalog_checkpoint last = put_with_chunks(1, 50, 50);
     for (uint8_t step = 2; step <= 100; step++) {
         put_removed(last);
         last = put_with_chunks(step, step * 50U, 50);
@@ -258,7 +259,7 @@ Test(catalog_apply, a_pack_is_found_again_once_a_later_checkpoint_is_seen_to_use
 
 Test(catalog_apply, only_a_new_save_makes_a_live_checkpoint_unindexed_again)
 {
-    catalog_checkpoint row = live_row("a", "sft", 1);
+    struct catalog_checkpoint row = live_row("a", "sft", 1);
     put(row);
     add_chunk("a", 1, 1);
     expect_ok(catalog_mark_indexed(db, "a"));
@@ -289,9 +290,9 @@ Test(catalog_apply, unindexed_checkpoints_come_newest_first)
 static void save_and_rotate(int64_t step)
 {
     const char *id = scratch_format("%lld", (long long)step);
-    catalog_checkpoint row = live_row(id, id, step);
+    struct catalog_checkpoint row = live_row(id, id, step);
     row.metadata = "{}";
-    row.metrics = &(catalog_metric){"loss", 1};
+    row.metrics = &(struct catalog_metric){"loss", 1};
     row.metric_count = 1;
     put(row);
     expect_ok(catalog_put_run(db, id, 1));
@@ -339,7 +340,7 @@ Test(catalog_apply, saves_visit_no_more_rows_in_a_larger_store)
     commit_changes(db, 1);
 }
 
-static int instructions_to_remove(catalog_checkpoint row)
+static int instructions_to_remove(struct catalog_checkpoint row)
 {
     count_from_zero();
     put_removed(row);

@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 static const char *path;
-static catalog *db;
+static struct catalog *db;
 
 static void set_up(void)
 {
@@ -77,7 +77,7 @@ Test(catalog_clients, closing_handles_costs_a_reader_no_lock_and_leaks_no_descri
     int before = count_descriptors();
     sqlite3 *shell = outsider(path, "BEGIN; SELECT * FROM _position");
     for (int i = 0; i < 10; i++) {
-        catalog *other = open_catalog(path);
+        struct catalog *other = open_catalog(path);
         expect_rows(other, "SELECT step FROM checkpoints", "1;");
         catalog_free(other);
     }
@@ -112,7 +112,7 @@ Test(catalog_clients, a_commits_lock_lasts_when_the_file_is_closed_elsewhere)
 
 Test(catalog_clients, a_query_of_ours_keeps_its_pages_through_a_commit)
 {
-    pagefile held;
+    struct pagefile held;
     expect_ok(pagefile_open_and_hold(&held, &db->files, 0));
     commit_step(db, 2);
     expect_ok(pagefile_check(&held));
@@ -121,7 +121,7 @@ Test(catalog_clients, a_query_of_ours_keeps_its_pages_through_a_commit)
 
 Test(catalog_clients, a_lookup_follows_another_writer_and_takes_nothing_for_damage)
 {
-    catalog *other = open_catalog(path);
+    struct catalog *other = open_catalog(path);
     for (uint8_t step = 2; step <= 4; step++) {
         cr_assert_eq(copies_of(db, step), 0);
         commit_step(other, step);

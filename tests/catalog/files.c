@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 static const char *path;
-static catalog *db;
+static struct catalog *db;
 
 static void set_up(void)
 {
@@ -160,7 +160,7 @@ Test(catalog_files, a_file_that_is_ruined_during_a_transaction_fails_only_that)
         path = scratch_path(scratch_format("%zu.db", i));
         reopen();
         commit_step(db, 1);
-        catalog_position position = {.number = begin_changes(db), .checksum[15] = 1};
+        struct catalog_position position = {.number = begin_changes(db), .checksum[15] = 1};
         expect_ok(catalog_put_run(db, "sft", 1));
         mishaps[i]();
         int rc = catalog_end(db, &position, CKPT_OK);
@@ -203,7 +203,7 @@ Test(catalog_files, no_file_is_mapped)
 
 Test(catalog_files, handles_on_a_replaced_file_follow_it_or_close_harmlessly)
 {
-    catalog *follower = open_catalog(path), *leaver = open_catalog(path);
+    struct catalog *follower = open_catalog(path), *leaver = open_catalog(path);
     commit_step(follower, 1);
     commit_step(leaver, 2);
     cr_assert_eq(copies_of(follower, 2), 1);
@@ -221,8 +221,8 @@ Test(catalog_files, handles_on_a_replaced_file_follow_it_or_close_harmlessly)
 Test(catalog_files, another_writer_is_a_conflict_and_the_catalog_can_still_be_read)
 {
     commit_step(db, 1);
-    catalog_position position;
-    catalog *other = open_catalog(path);
+    struct catalog_position position;
+    struct catalog *other = open_catalog(path);
     cr_assert_eq(begin_changes(other), 1);
     expect_ok(catalog_clear(other));
     expect_error(catalog_begin(db, &position, 20), CKPT_ECONFLICT, "another writer");
@@ -238,9 +238,9 @@ static int put_megabyte(void)
 {
     static char metadata[MIB];
     memset(metadata, 'a', sizeof metadata - 1);
-    catalog_checkpoint row = live_row("big", "sft", 1);
+    struct catalog_checkpoint row = live_row("big", "sft", 1);
     row.metadata = metadata;
-    catalog_position position;
+    struct catalog_position position;
     TRY(catalog_begin(db, &position, 1000));
     return catalog_end(db, &position, catalog_put_checkpoint(db, &row));
 }
@@ -261,7 +261,7 @@ Test(catalog_files, a_failed_write_changes_nothing_and_the_next_one_works)
 
 Test(catalog_files, a_private_catalog_works_without_files)
 {
-    catalog *private = open_catalog(NULL);
+    struct catalog *private = open_catalog(NULL);
     cr_assert_eq(copies_of(private, 1), 0);
     commit_step(private, 1);
     cr_assert_eq(copies_of(private, 1), 1);
@@ -273,9 +273,9 @@ Test(catalog_files, a_private_catalog_works_without_files)
 
 /* ---- Threads and processes ---- */
 
-static int advance(catalog *of)
+static int advance(struct catalog *of)
 {
-    catalog_position position;
+    struct catalog_position position;
     TRY(catalog_begin(of, &position, 60000));
     position.checksum[15] = (uint8_t)++position.number;
     return catalog_end(of, &position, CKPT_OK);
@@ -299,7 +299,7 @@ static int advance_through_new_handles(int times)
 {
     int rc = CKPT_OK;
     for (int i = 0; rc == CKPT_OK && i < times; i++) {
-        catalog *own;
+        struct catalog *own;
         TRY(catalog_new(&own, path));
         rc = advance(own);
         catalog_free(own);
@@ -324,8 +324,8 @@ Test(catalog_files, a_writer_that_dies_leaves_its_commits_and_no_lock)
 {
     pid_t child = fork();
     if (child == 0) {
-        catalog *own;
-        catalog_position position;
+        struct catalog *own;
+        struct catalog_position position;
         _exit(catalog_new(&own, path) || advance(own) || catalog_begin(own, &position, 0) ||
               catalog_put_run(own, "half", 1));
     }

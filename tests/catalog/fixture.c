@@ -2,67 +2,67 @@
 
 #include "base/buffer.h"
 
-catalog *open_catalog(const char *path)
+struct catalog *open_catalog(const char *path)
 {
-    catalog *db;
+    struct catalog *db;
     expect_ok(catalog_new(&db, path));
     return db;
 }
 
-uint64_t begin_changes(catalog *db)
+uint64_t begin_changes(struct catalog *db)
 {
-    catalog_position position;
+    struct catalog_position position;
     expect_ok(catalog_begin(db, &position, 60000));
     cr_assert_eq(position.checksum[15], (uint8_t)position.number);
     return position.number;
 }
 
-void commit_changes(catalog *db, uint64_t number)
+void commit_changes(struct catalog *db, uint64_t number)
 {
-    catalog_position position = {.number = number, .checksum[15] = (uint8_t)number};
+    struct catalog_position position = {.number = number, .checksum[15] = (uint8_t)number};
     expect_ok(catalog_end(db, &position, CKPT_OK));
 }
 
-catalog_checkpoint live_row(const char *id, const char *run, int64_t step)
+struct catalog_checkpoint live_row(const char *id, const char *run, int64_t step)
 {
-    return (catalog_checkpoint){.id = id,
-                                .run = run,
-                                .step = step,
-                                .generation = 1,
-                                .state = "live",
-                                .created_ms = step * 1000,
-                                .world_size = 1,
-                                .save = "first"};
+    return (struct catalog_checkpoint){.id = id,
+                                       .run = run,
+                                       .step = step,
+                                       .generation = 1,
+                                       .state = "live",
+                                       .created_ms = step * 1000,
+                                       .world_size = 1,
+                                       .save = "first"};
 }
 
-catalog_chunk made_up_chunk(uint32_t seed, uint8_t pack)
+struct catalog_chunk made_up_chunk(uint32_t seed, uint8_t pack)
 {
-    catalog_chunk chunk = {.pack[23] = pack, .offset = seed, .stored_size = 100, .codec = 2};
+    struct catalog_chunk chunk = {.pack[23] = pack, .offset = seed, .stored_size = 100, .codec = 2};
     uint32_t scattered = seed * 2654435761U;
     memcpy(chunk.address, &scattered, sizeof scattered);
     return chunk;
 }
 
-size_t copies_of(catalog *db, uint32_t seed)
+size_t copies_of(struct catalog *db, uint32_t seed)
 {
-    catalog_hit hits[4];
-    catalog_chunk chunk = made_up_chunk(seed, 0);
+    struct catalog_hit hits[4];
+    struct catalog_chunk chunk = made_up_chunk(seed, 0);
     size_t count;
     catalog_find_chunk(&count, db, chunk.address, hits, COUNT_OF(hits));
     return count;
 }
 
-void commit_step(catalog *db, uint8_t step)
+void commit_step(struct catalog *db, uint8_t step)
 {
-    catalog_checkpoint row = live_row(scratch_format("%02x", step), "sft", step);
-    catalog_chunk chunk = made_up_chunk(step, step);
+    struct catalog_checkpoint row = live_row(scratch_format("%02x", step), "sft", step);
+    struct catalog_chunk chunk = made_up_chunk(step, step);
     begin_changes(db);
     expect_ok(catalog_put_checkpoint(db, &row));
     expect_ok(catalog_add_chunks(db, row.id, &chunk, 1));
     commit_changes(db, step);
 }
 
-uint64_t position_of(catalog *db)
+uint64_t position_of(struct catalog *db)
 {
     uint64_t number = begin_changes(db);
     commit_changes(db, number);
@@ -97,7 +97,7 @@ int count_in_file(const char *path)
 
 const char *table_as_text(const ckpt_table *table)
 {
-    buffer text = {0};
+    struct buffer text = {0};
     for (size_t row = 0; row < ckpt_table_rows(table); row++) {
         for (size_t column = 0; column < ckpt_table_columns(table); column++) {
             const ckpt_value *value = ckpt_table_get(table, row, column);
@@ -115,7 +115,7 @@ const char *table_as_text(const ckpt_table *table)
     return kept;
 }
 
-const char *rows_of(catalog *db, const char *sql)
+const char *rows_of(struct catalog *db, const char *sql)
 {
     ckpt_table *table;
     expect_ok(catalog_query(db, &table, sql, 0));

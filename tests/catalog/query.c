@@ -3,7 +3,7 @@
 
 #include <unistd.h>
 
-static catalog *db;
+static struct catalog *db;
 
 static void set_up(void)
 {
@@ -18,7 +18,7 @@ static void tear_down(void)
 
 TestSuite(catalog_query, .init = set_up, .fini = tear_down);
 
-static void expect_refusal(catalog *from, const char *sql, int status, const char *words)
+static void expect_refusal(struct catalog *from, const char *sql, int status, const char *words)
 {
     ckpt_table *table;
     scratch_check_status(catalog_query(from, &table, sql, 0), status, words, sql, __FILE__,
@@ -52,7 +52,7 @@ Test(catalog_query, the_whole_reading_language_works)
     expect_rows(db, "PRAGMA table_info(policies)", "0|run|TEXT|0|null|0;1|rule|TEXT|0|null|0;");
 }
 
-static void expect_read_only(catalog *from)
+static void expect_read_only(struct catalog *from)
 {
     const char *other = scratch_path("other.db");
     const char *statements[] = {"DELETE FROM _checkpoints",
@@ -87,7 +87,7 @@ Test(catalog_query, nothing_can_be_changed)
 
 Test(catalog_query, nothing_can_be_changed_through_a_private_catalogs_one_connection)
 {
-    catalog *private = open_catalog(NULL);
+    struct catalog *private = open_catalog(NULL);
     commit_step(private, 1);
     expect_read_only(private);
     catalog_free(private);

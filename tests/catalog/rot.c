@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 static const char *path;
-static catalog *db;
+static struct catalog *db;
 
 static void set_up(void)
 {
@@ -21,12 +21,12 @@ static void tear_down(void)
 
 TestSuite(catalog_rot, .init = set_up, .fini = tear_down);
 
-typedef struct contents {
+struct contents {
     uint8_t bytes[64 * PAGE_BYTES];
     size_t size;
-} contents;
+};
 
-static void read_whole(contents *into, const char *file)
+static void read_whole(struct contents *into, const char *file)
 {
     int fd = open(file, O_RDONLY | O_CLOEXEC);
     ssize_t size = read(fd, into->bytes, sizeof into->bytes);
@@ -36,10 +36,10 @@ static void read_whole(contents *into, const char *file)
 }
 
 /* As rot does, which leaves no sign in the file's stamp. */
-static void write_silently(const contents *harmed)
+static void write_silently(const struct contents *harmed)
 {
     scratch_write(path, harmed->bytes, harmed->size);
-    pagefile file;
+    struct pagefile file;
     int lock;
     expect_ok(files_lock(&db->files, &lock, 0));
     expect_ok(pagefile_open_and_hold(&file, &db->files, 0));
@@ -50,7 +50,7 @@ static void write_silently(const contents *harmed)
 
 static void rot_table(const char *table)
 {
-    static contents file;
+    static struct contents file;
     int64_t page;
     expect_ok(connection_integer(&db->writer, &page,
                                  "SELECT rootpage FROM sqlite_master WHERE name = ?",
@@ -81,7 +81,7 @@ static bool is_refused_or_right(void)
 
 Test(catalog_rot, a_wrong_bit_or_an_old_version_of_any_page_changes_no_answer)
 {
-    static contents old, good, harmed;
+    static struct contents old, good, harmed;
     read_whole(&old, path);
     commit_step(db, 2);
     read_whole(&good, path);
@@ -101,7 +101,7 @@ Test(catalog_rot, a_wrong_bit_or_an_old_version_of_any_page_changes_no_answer)
 
 Test(catalog_rot, an_old_file_is_refused_with_or_without_its_checksums)
 {
-    static contents old, old_sums;
+    static struct contents old, old_sums;
     read_whole(&old, path);
     read_whole(&old_sums, db->files.lock);
     commit_step(db, 2);
@@ -115,7 +115,7 @@ Test(catalog_rot, an_old_file_is_refused_with_or_without_its_checksums)
 
 Test(catalog_rot, wrong_checksums_are_damage)
 {
-    static contents sums;
+    static struct contents sums;
     read_whole(&sums, db->files.lock);
     sums.bytes[sums.size - 1] ^= 1;
     scratch_write(db->files.lock, sums.bytes, sums.size);
@@ -145,12 +145,12 @@ Test(catalog_rot, a_file_that_failed_a_lookup_is_replaced)
 Test(catalog_rot, lookups_leave_a_damaged_file_unread_until_somebody_mends_it)
 {
     cr_assert_eq(truncate(path, 0), 0);
-    catalog_chunk chunk = made_up_chunk(1, 0);
-    catalog_hit hit;
+    struct catalog_chunk chunk = made_up_chunk(1, 0);
+    struct catalog_hit hit;
     size_t count;
     expect_error(catalog_find_chunk(&count, db, chunk.address, &hit, 1), CKPT_ECORRUPT, "page 1");
     expect_error(catalog_find_chunk(&count, db, chunk.address, &hit, 1), CKPT_ECORRUPT, "still");
-    catalog *other = open_catalog(path);
+    struct catalog *other = open_catalog(path);
     commit_step(other, 1);
     catalog_free(other);
     cr_assert_eq(copies_of(db, 1), 1);
@@ -168,9 +168,9 @@ Test(catalog_rot, a_draft_that_was_harmed_is_not_taken_for_good)
 {
     static char metadata[20 * MIB]; /* more than SQLite keeps in memory */
     memset(metadata, 'a', sizeof metadata - 1);
-    catalog_checkpoint row = live_row("big", "sft", 2);
+    struct catalog_checkpoint row = live_row("big", "sft", 2);
     row.metadata = metadata;
-    catalog_position position = {.number = begin_changes(db)};
+    struct catalog_position position = {.number = begin_changes(db)};
     expect_ok(catalog_put_checkpoint(db, &row));
     cr_assert_eq(count_in_file(path), 1, "clients read on during a large transaction");
     cr_assert_eq(truncate(db->files.draft, 0), 0);

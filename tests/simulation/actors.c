@@ -6,9 +6,9 @@
 
 #include <string.h>
 
-process *actor_start(const char *role, void *(*act)(void *), void *arg)
+struct process *actor_start(const char *role, void *(*act)(void *), void *arg)
 {
-    process *made = process_new(role);
+    struct process *made = process_new(role);
     made->has_catalog = one_in(16);
     if (store_weather()->clock_jump && one_in(2)) {
         made->wall_offset = (int64_t)random_below(2 * HOUR) - HOUR;
@@ -40,7 +40,7 @@ static void *take_turns(unsigned flags, uint64_t most, void (*turn)(ckpt_store *
 static bool verify(ckpt_store *store, const char *name)
 {
     ckpt_op *op;
-    horizon since = client_horizon();
+    struct horizon since = client_horizon();
     int rc = client_finish(ckpt_store_verify(&op, store, name), &op);
     return succeeds("verify", rc,
                     (name ? NOT_FOUND : 0) | damage_in_run(0, since) | damage_in_run(1, since));
@@ -63,7 +63,7 @@ void *act_as_reader(void *arg)
     return take_turns(one_in(2) ? CKPT_STORE_READ_ONLY : 0, 6, read_something);
 }
 
-static int ask(ckpt_store *store, const request *asked, address name)
+static int ask(ckpt_store *store, const struct request *asked, struct address name)
 {
     const char *run = run_names[asked->target.run];
     ckpt_rule rules[3];
@@ -86,23 +86,24 @@ static int ask(ckpt_store *store, const request *asked, address name)
     }
 }
 
-static void make_change(ckpt_store *store, request *asked, address name)
+static void make_change(ckpt_store *store, struct request *asked, struct address name)
 {
     static const char *const names[] = {"",       "tag",   "untag",     "set metrics",
                                         "remove", "prune", "set policy"};
     process_self()->asking = asked;
     int rc = ask(store, asked, name);
-    succeeds(
-        names[asked->kind], rc,
-        NOT_FOUND | (asked->kind == ASK_REMOVE ? CONFLICT : 0) |
-            (asked->target.kind == BY_LATEST ? damage_in_run(asked->target.run, (horizon){0}) : 0));
+    succeeds(names[asked->kind], rc,
+             NOT_FOUND | (asked->kind == ASK_REMOVE ? CONFLICT : 0) |
+                 (asked->target.kind == BY_LATEST
+                      ? damage_in_run(asked->target.run, (struct horizon){0})
+                      : 0));
     if (!process_self()->dead)
         model_see_answer(asked, rc);
 }
 
 static void edit_something(ckpt_store *store)
 {
-    request *asked = request_new();
+    struct request *asked = request_new();
     asked->kind = one_in(4) ? ASK_REMOVE : ASK_TAG + random_below(ASK_POLICY);
     asked->target = any_ref(one_in(4));
     asked->force = one_in(2);
@@ -110,13 +111,13 @@ static void edit_something(ckpt_store *store)
     if (asked->kind == ASK_TAG || asked->kind == ASK_UNTAG)
         asked->tag = (int)random_below(TAGS);
     if (asked->kind == ASK_UNTAG && one_in(2))
-        asked->target = (ref){BY_TAG, asked->target.run, asked->tag};
+        asked->target = (struct ref){BY_TAG, asked->target.run, asked->tag};
     if (asked->kind == ASK_METRIC && asked->target.kind != BY_ID)
         asked->kind = ASK_PRUNE;
     if (asked->kind == ASK_METRIC)
         asked->checkpoint = model_checkpoint((int)asked->target.value)->id;
-    address name = address_of(asked->target);
-    const manifest *held = model_any_held();
+    struct address name = address_of(asked->target);
+    const struct manifest *held = model_any_held();
     if (asked->kind == ASK_REMOVE && held) {
         asked->target = held->first->asked->target;
         asked->checkpoint = held->id;
@@ -152,25 +153,25 @@ void *act_as_collector(void *arg)
     return take_turns(0, 4, collect_garbage);
 }
 
-static harm *harm_a_pack(int number)
+static struct harm *harm_a_pack(int number)
 {
-    const file *pack = site_any(HOME, "/pack-");
+    const struct file *pack = site_any(HOME, "/pack-");
     if (number && !one_in(4)) {
-        const manifest *stored = model_checkpoint(number)->stored;
-        pack_id used = stored->chunks[random_below(stored->chunk_count)].start.pack;
+        const struct manifest *stored = model_checkpoint(number)->stored;
+        struct pack_id used = stored->chunks[random_below(stored->chunk_count)].start.pack;
         pack = site_find(HOME, key_of_pack(used).text);
     }
     if (!pack)
         return NULL;
-    pack_id id = key_parse_save_object(pack->key.text).pack;
+    struct pack_id id = key_parse_save_object(pack->key.text).pack;
     return one_in(2) ? harm_delete(id)
-                     : harm_rot((location){id, (uint32_t)random_below(pack->bytes.size)});
+                     : harm_rot((struct location){id, (uint32_t)random_below(pack->bytes.size)});
 }
 
 static void harm_something(ckpt_store *store)
 {
     actor_idle(200);
-    harm *done = harm_a_pack(any_checkpoint());
+    struct harm *done = harm_a_pack(any_checkpoint());
     if (done && one_in(2))
         verify(store, NULL);
     if (done && one_in(2)) {
@@ -193,16 +194,16 @@ void *act_as_founder(void *arg)
     uint64_t left = (one_in(2) ? 99 : 127) - (one_in(3) ? 0 : random_below(20));
     for (; left > 0; left--) {
         process_self()->doomed = left == 1;
-        request *asked = request_new();
+        struct request *asked = request_new();
         asked->kind = ASK_POLICY;
         asked->rules.last = 1 + (int64_t)left % 2;
-        make_change(store, asked, (address){""});
+        make_change(store, asked, (struct address){""});
     }
     ckpt_store_close(store);
     return NULL;
 }
 
-static void check_catalog(ckpt_store *store, const moment *now)
+static void check_catalog(ckpt_store *store, const struct moment *now)
 {
     ckpt_table *rows;
     succeeds("query",
@@ -228,18 +229,19 @@ void *act_as_auditor(void *arg)
     process_self()->wall_offset = 1000 * HOUR; /* past every lease, whoever's clock set it */
     ckpt_store *store = client_open(HOME, 0);
     collect(store, 0);
-    for (const file *each = site_after(HOME, ""); each; each = site_after(HOME, each->key.text)) {
+    for (const struct file *each = site_after(HOME, ""); each;
+         each = site_after(HOME, each->key.text)) {
         const char *key = each->key.text;
         require(model_needs(key) || model_holds(key_parse_save_object(key).pack.save) ||
                     key_record_number(key) || key_snapshot_number(key) ||
                     strcmp(key, KEY_MARKER) == 0,
                 "cleanup left %s", key);
     }
-    const moment *now = model_at(model_last_record());
+    const struct moment *now = model_at(model_last_record());
     for (int run = 0; run < RUNS; run++)
         check_list(store, run);
     for (int number = 1; number <= model_checkpoint_count(); number++) {
-        ref saved = {BY_ID, model_checkpoint(number)->save->target.run, number};
+        struct ref saved = {BY_ID, model_checkpoint(number)->save->target.run, number};
         require(!now->live[number] || check_load(store, saved) ||
                     harm_touches(model_checkpoint(number)->stored, world_now()),
                 "%s is lost", address_of(saved).text);

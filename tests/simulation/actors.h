@@ -5,14 +5,14 @@
 #include "tests/simulation/request.h"
 
 /* Starts a process whose clock may be off, and whose catalog may work. */
-process *actor_start(const char *role, void *(*act)(void *), void *arg);
+struct process *actor_start(const char *role, void *(*act)(void *), void *arg);
 
 /* Waits for about as long as that many calls to the store take. */
 void actor_idle(uint64_t calls);
 
 /* A training job or an importer, of one or more ranks. Jobs of one run overlap, so the later one
  * preempts the earlier. Half are restarts of the run's script, and have its policy. */
-void job_start(int run, keeping script_rules);
+void job_start(int run, struct keeping script_rules);
 
 void *act_as_reader(void *arg);
 void *act_as_editor(void *arg); /* tags, scores, removes, prunes and changes policies */

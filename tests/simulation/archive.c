@@ -7,21 +7,21 @@
 
 #include <string.h>
 
-static bool is_sync(const request *asked)
+static bool is_sync(const struct request *asked)
 {
     return asked->kind == ASK_SYNC || asked->kind == ASK_SYNC_WHOLE;
 }
 
 static bool has_checkpoints(int run)
 {
-    const manifest *each;
+    const struct manifest *each;
     for (size_t i = 0; (each = ledger_at(i)); i++)
         if (each->where == ARCHIVE && each->live && each->first->asked->target.run == run)
             return true;
     return false;
 }
 
-void archive_see_record(const record *change, const request *asked)
+void archive_see_record(const struct record *change, const struct request *asked)
 {
     if ((change->kind == RECORD_COMMIT || change->kind == RECORD_REMOVE) && change->id_count > 0) {
         require(!is_sync(asked) || asked->force,
@@ -36,13 +36,13 @@ void archive_see_record(const record *change, const request *asked)
 
 void archive_see_removal(const char *key)
 {
-    const manifest *each;
+    const struct manifest *each;
     for (size_t i = 0; (each = ledger_at(i)); i++)
         require(each->where != ARCHIVE || !each->live || !manifest_needs(each, key),
                 "%s was deleted, and the archive needs it", key);
 }
 
-static bool was_live_throughout(int number, horizon since)
+static bool was_live_throughout(int number, struct horizon since)
 {
     bool live = true;
     for (uint64_t at = since.record; at <= model_last_record(); at++)
@@ -59,7 +59,7 @@ static bool has_tag(const ckpt_info *info, int tag)
 }
 
 /* The copy has a loss that the source has had since, and each tag that it has had throughout. */
-static void check_labels(const ckpt_info *info, int number, horizon since)
+static void check_labels(const ckpt_info *info, int number, struct horizon since)
 {
     int run = run_number(info->run);
     bool has_loss = false, kept_tag[TAGS] = {true, true};
@@ -74,11 +74,12 @@ static void check_labels(const ckpt_info *info, int number, horizon since)
 }
 
 /* What the archive has itself removed comes back only if it is named. */
-static void check_delivered(ckpt_store *archive, const request *asked, int number, horizon since)
+static void check_delivered(ckpt_store *archive, const struct request *asked, int number,
+                            struct horizon since)
 {
-    const checkpoint_facts *source = model_checkpoint(number);
-    const manifest *copy = ledger_live(ARCHIVE, source->id);
-    address name = address_by_id(source->stored);
+    const struct checkpoint_facts *source = model_checkpoint(number);
+    const struct manifest *copy = ledger_live(ARCHIVE, source->id);
+    struct address name = address_by_id(source->stored);
     if (!copy) {
         require(source->stored->first->was_removed[ARCHIVE] &&
                     (asked->kind == ASK_SYNC_WHOLE || asked->force || store_is_troubled()),
@@ -94,17 +95,17 @@ static void check_delivered(ckpt_store *archive, const request *asked, int numbe
     check_loads_as(archive, name, copy);
 }
 
-static void sync_something(ckpt_store *home, ckpt_store *archive, request *asked)
+static void sync_something(ckpt_store *home, ckpt_store *archive, struct request *asked)
 {
     int named = one_in(3) ? any_checkpoint() : NONE;
     int run = named ? model_checkpoint(named)->save->target.run : one_in(4);
     bool everything = !named && one_in(2);
     asked->kind = named ? ASK_SYNC : ASK_SYNC_WHOLE;
     asked->force = one_in(3);
-    address name = address_of((ref){named ? BY_ID : BY_LATEST, run, named});
+    struct address name = address_of((struct ref){named ? BY_ID : BY_LATEST, run, named});
     const char *selection = named ? name.text : run_names[run];
     ckpt_sync_options options = {sizeof options, asked->force ? CKPT_SYNC_PRUNE : 0, NULL};
-    horizon since = client_horizon();
+    struct horizon since = client_horizon();
     ckpt_op *op;
     int rc = client_finish(
         ckpt_store_sync_with(&op, home, archive, &selection, !everything, &options), &op);
@@ -120,9 +121,9 @@ static void sync_something(ckpt_store *home, ckpt_store *archive, request *asked
     }
 }
 
-static void meddle(ckpt_store *archive, request *asked)
+static void meddle(ckpt_store *archive, struct request *asked)
 {
-    const file *pack = site_any(ARCHIVE, "/pack-");
+    const struct file *pack = site_any(ARCHIVE, "/pack-");
     ckpt_rule rules[3];
     int number = any_checkpoint();
     if (pack && one_in(2)) {
@@ -130,7 +131,7 @@ static void meddle(ckpt_store *archive, request *asked)
         site_drop(ARCHIVE, pack->key.text);
     } else if (number && one_in(2)) {
         asked->kind = ASK_REMOVE;
-        address name = address_by_id(model_checkpoint(number)->stored);
+        struct address name = address_by_id(model_checkpoint(number)->stored);
         succeeds("remove", ckpt_store_remove(archive, name.text, 0), NOT_FOUND | CONFLICT);
     } else {
         asked->kind = ASK_POLICY;

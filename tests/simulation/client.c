@@ -22,7 +22,7 @@ bool succeeds(const char *call, int status, unsigned refusals)
     return status == CKPT_OK;
 }
 
-ckpt_store *client_open(site where, unsigned flags)
+ckpt_store *client_open(enum site where, unsigned flags)
 {
     ckpt_store_options options = {.struct_size = sizeof options,
                                   .flags = flags | (one_in(8) ? 0 : CKPT_STORE_NO_COMPRESSION),
@@ -37,7 +37,7 @@ ckpt_store *client_open(site where, unsigned flags)
 int client_finish(int status, ckpt_op **op)
 {
     TRY(status);
-    failure result = {0};
+    struct failure result = {0};
     failure_keep(&result, ckpt_op_wait(*op, CKPT_FOREVER));
     ckpt_op_close(*op);
     return failure_raise(&result);
@@ -45,11 +45,11 @@ int client_finish(int status, ckpt_op **op)
 
 /* ---- Choices ---- */
 
-address address_of(ref wanted)
+struct address address_of(struct ref wanted)
 {
     char step[24];
     snprintf(step, sizeof step, "%" PRId64, wanted.value);
-    address made;
+    struct address made;
     snprintf(made.text, sizeof made.text, "%s@%s", run_names[wanted.run],
              wanted.kind == BY_LATEST ? "latest"
              : wanted.kind == BY_BEST ? "best:loss:min"
@@ -59,9 +59,9 @@ address address_of(ref wanted)
     return made;
 }
 
-address address_by_id(const manifest *stored)
+struct address address_by_id(const struct manifest *stored)
 {
-    address made;
+    struct address made;
     snprintf(made.text, sizeof made.text, "%s@%s", run_names[stored->first->asked->target.run],
              uid_hex(stored->id).text);
     return made;
@@ -73,41 +73,41 @@ int any_checkpoint(void)
     return count == 0 ? NONE : count - (int)random_below(min_u64((uint64_t)count, 4));
 }
 
-ref any_ref(int run)
+struct ref any_ref(int run)
 {
     int number = any_checkpoint();
     if (number && one_in(2)) {
-        ref saved = model_checkpoint(number)->save->target;
-        return one_in(2) ? saved : (ref){BY_ID, saved.run, number};
+        struct ref saved = model_checkpoint(number)->save->target;
+        return one_in(2) ? saved : (struct ref){BY_ID, saved.run, number};
     }
-    return one_in(2)   ? (ref){BY_LATEST, run, 0}
-           : one_in(2) ? (ref){BY_BEST, run, 0}
-                       : (ref){BY_TAG, run, (int64_t)random_below(TAGS)};
+    return one_in(2)   ? (struct ref){BY_LATEST, run, 0}
+           : one_in(2) ? (struct ref){BY_BEST, run, 0}
+                       : (struct ref){BY_TAG, run, (int64_t)random_below(TAGS)};
 }
 
 /* ---- Reading ---- */
 
 /* Only a listing tells a reader of new records. */
-horizon client_horizon(void)
+struct horizon client_horizon(void)
 {
-    return store_weather()->listing_lag ? (horizon){0}
-                                        : (horizon){model_last_record(), world_now()};
+    return store_weather()->listing_lag ? (struct horizon){0}
+                                        : (struct horizon){model_last_record(), world_now()};
 }
 
 /* A handle that cannot append clears a mark for itself alone, and only until the log grows. */
 static bool cannot_append(void)
 {
-    const process *self = process_self();
+    const struct process *self = process_self();
     return self->read_only || (self->job ? self->job->met_full_disk : self->met_full_disk);
 }
 
 /* Whether the checkpoint may have seemed damaged to a call. */
-static bool is_suspect(int checkpoint, horizon since)
+static bool is_suspect(int checkpoint, struct horizon since)
 {
-    const checkpoint_facts *facts = model_checkpoint(checkpoint);
+    const struct checkpoint_facts *facts = model_checkpoint(checkpoint);
     bool suspect = facts->marked_at > since.record ||
                    (facts->marked_at && cannot_append() && model_last_record() > since.record);
-    const manifest *each;
+    const struct manifest *each;
     for (size_t i = 0; (each = ledger_at(i)); i++) {
         bool had_it = each == facts->stored || facts->stored->committed_at > since.record;
         suspect |= had_it && uid_equal(each->id, facts->id) && harm_touches(each, since.time);
@@ -115,7 +115,7 @@ static bool is_suspect(int checkpoint, horizon since)
     return suspect;
 }
 
-unsigned damage_in_run(int run, horizon since)
+unsigned damage_in_run(int run, struct horizon since)
 {
     int all[MOST_CHECKPOINTS];
     for (int i = harm_was_done() ? model_list(all, NULL, run) : 0; i-- > 0;)
@@ -125,7 +125,7 @@ unsigned damage_in_run(int run, horizon since)
 }
 
 /* A mark counts for nothing, since it clears once the bytes are back. */
-static bool may_mean(moment then, ref wanted, int checkpoint, horizon since)
+static bool may_mean(struct moment then, struct ref wanted, int checkpoint, struct horizon since)
 {
     memset(then.damaged, 0, sizeof then.damaged);
     if (model_resolve(&then, wanted) == checkpoint)
@@ -138,7 +138,7 @@ static bool may_mean(moment then, ref wanted, int checkpoint, horizon since)
     return falls_back;
 }
 
-void check_resolved(ref wanted, int checkpoint, horizon since)
+void check_resolved(struct ref wanted, int checkpoint, struct horizon since)
 {
     for (uint64_t at = since.record; at <= model_last_record(); at++)
         if (may_mean(*model_at(at), wanted, checkpoint, since))
@@ -147,7 +147,7 @@ void check_resolved(ref wanted, int checkpoint, horizon since)
 }
 
 /* An open gives up if the checkpoint that it has found is removed under it time after time. */
-static void check_not_found(ref wanted, horizon since)
+static void check_not_found(struct ref wanted, struct horizon since)
 {
     int first = model_resolve(model_at(since.record), wanted);
     if (!model_checkpoint(first)->has_lost_manifest)
@@ -155,14 +155,14 @@ static void check_not_found(ref wanted, horizon since)
 }
 
 /* Loads the share of any rank of any world, and checks what it gets. */
-static int load_any_share(ckpt_checkpoint *opened, const manifest *first)
+static int load_any_share(ckpt_checkpoint *opened, const struct manifest *first)
 {
-    variants bytes = first->asked->bytes;
+    struct variants bytes = first->asked->bytes;
     uint32_t world_size = 1 + (uint32_t)random_below(3), rank = (uint32_t)random_below(world_size);
     unsigned parts = share_parts_of(bytes) & ~(rank < first->world_size ? 0u : CURSOR);
     require(ckpt_checkpoint_count(opened) == 2 + !!bytes.optimizer + first->world_size,
             "a checkpoint has other entries than it was given");
-    share loaded;
+    struct share loaded;
     share_init(&loaded, parts, rank, world_size);
     int rc = ckpt_checkpoint_load(opened, loaded.pieces, loaded.count);
     if (rc == CKPT_OK && !process_self()->dead)
@@ -172,11 +172,11 @@ static int load_any_share(ckpt_checkpoint *opened, const manifest *first)
 }
 
 /* A reader that cannot put its lease, or whose lease cleanup cannot see, loads without one. */
-bool check_opened(ckpt_checkpoint *opened, horizon since)
+bool check_opened(ckpt_checkpoint *opened, struct horizon since)
 {
-    const manifest *first = ledger_identify(ckpt_checkpoint_info(opened));
+    const struct manifest *first = ledger_identify(ckpt_checkpoint_info(opened));
     int rc = load_any_share(opened, first), number = model_find(first->id);
-    const checkpoint_facts *facts = model_checkpoint(number);
+    const struct checkpoint_facts *facts = model_checkpoint(number);
     bool has_lease =
         !process_self()->read_only && !store_is_troubled() && !store_weather()->listing_lag;
     tally(LEASE, has_lease && rc == CKPT_OK && facts->removed_at);
@@ -186,16 +186,16 @@ bool check_opened(ckpt_checkpoint *opened, horizon since)
                         (suspect ? DAMAGED : 0));
 }
 
-bool check_load(ckpt_store *store, ref wanted)
+bool check_load(ckpt_store *store, struct ref wanted)
 {
-    horizon since = client_horizon();
+    struct horizon since = client_horizon();
     ckpt_checkpoint *opened;
     int rc = ckpt_checkpoint_open(&opened, store, address_of(wanted).text);
     bool loads =
         succeeds(address_of(wanted).text, rc,
                  NOT_FOUND | (wanted.kind == BY_LATEST ? damage_in_run(wanted.run, since) : 0));
     if (loads) {
-        const manifest *first = ledger_identify(ckpt_checkpoint_info(opened));
+        const struct manifest *first = ledger_identify(ckpt_checkpoint_info(opened));
         require(model_find(first->id), "a checkpoint was opened that was never committed");
         check_resolved(wanted, model_find(first->id), since);
         if (one_in(2))
@@ -208,7 +208,7 @@ bool check_load(ckpt_store *store, ref wanted)
     return loads;
 }
 
-void check_loads_as(ckpt_store *store, address name, const manifest *expected)
+void check_loads_as(ckpt_store *store, struct address name, const struct manifest *expected)
 {
     ckpt_checkpoint *opened;
     if (succeeds(name.text, ckpt_checkpoint_open(&opened, store, name.text), 0)) {
@@ -219,19 +219,19 @@ void check_loads_as(ckpt_store *store, address name, const manifest *expected)
     ckpt_checkpoint_close(opened);
 }
 
-static bool has_state(const ckpt_info *info, const moment *then, int number)
+static bool has_state(const ckpt_info *info, const struct moment *then, int number)
 {
     if (info->state == CKPT_STATE_DAMAGED)
         return then->damaged[number];
-    const checkpoint_facts *saved = model_checkpoint(number);
+    const struct checkpoint_facts *saved = model_checkpoint(number);
     return info->state == CKPT_STATE_LIVE &&
            (!then->damaged[number] ||
             (cannot_append() && !harm_breaks(saved->stored, saved->first_marked)));
 }
 
-static bool describes(const ckpt_info *info, const moment *then, int number)
+static bool describes(const ckpt_info *info, const struct moment *then, int number)
 {
-    const checkpoint_facts *saved = model_checkpoint(number);
+    const struct checkpoint_facts *saved = model_checkpoint(number);
     size_t tags = 0;
     for (int tag = 0; tag < TAGS; tag++)
         if (then->tagged[saved->save->target.run][tag] == number &&
@@ -244,7 +244,7 @@ static bool describes(const ckpt_info *info, const moment *then, int number)
            !isnan(info->metrics[1].value) == !then->diverged[number];
 }
 
-static bool lists(const ckpt_list *list, const moment *then, int run)
+static bool lists(const ckpt_list *list, const struct moment *then, int run)
 {
     int order[MOST_CHECKPOINTS], count = model_list(order, then, run);
     bool same = (list ? ckpt_list_count(list) : 0) == (size_t)count;

@@ -14,41 +14,41 @@ bool succeeds(const char *call, int status, unsigned refusals);
 #define CANCELED (1u << CKPT_ECANCELED)
 #define DAMAGED (1u << CKPT_ECORRUPT)
 
-ckpt_store *client_open(site where, unsigned flags); /* or NULL */
+ckpt_store *client_open(enum site where, unsigned flags); /* or NULL */
 
 /* Takes what the call that starts an operation gave, and gives the operation's result. */
 int client_finish(int status, ckpt_op **op);
 
-typedef struct address {
+struct address {
     char text[64];
-} address;
+};
 
-address address_of(ref wanted);
-address address_by_id(const manifest *stored);
-ref any_ref(int run);
+struct address address_of(struct ref wanted);
+struct address address_by_id(const struct manifest *stored);
+struct ref any_ref(int run);
 int any_checkpoint(void); /* live or not; NONE if there has been none */
 
 /* The start of a call, with the earliest record whose state it may be answered from. */
-typedef struct horizon {
+struct horizon {
     uint64_t record;
     int64_t time;
-} horizon;
+};
 
-horizon client_horizon(void);
+struct horizon client_horizon(void);
 
 /* DAMAGED if a checkpoint of the run may have seemed damaged to the call, and else 0. */
-unsigned damage_in_run(int run, horizon since);
+unsigned damage_in_run(int run, struct horizon since);
 
 /* Checks that `wanted` has meant this checkpoint, or with NONE nothing, at some moment since.
  * "latest" and "best" may pass over such ones, but "latest" not so as to mean nothing. */
-void check_resolved(ref wanted, int checkpoint, horizon since);
+void check_resolved(struct ref wanted, int checkpoint, struct horizon since);
 
 /* These give whether they succeeded. */
-bool check_load(ckpt_store *store, ref wanted);
-bool check_opened(ckpt_checkpoint *opened, horizon since);
+bool check_load(ckpt_store *store, struct ref wanted);
+bool check_opened(ckpt_checkpoint *opened, struct horizon since);
 bool check_list(ckpt_store *store, int run);
 
 /* For a store that the model does not follow: the address must give this checkpoint, whole. */
-void check_loads_as(ckpt_store *store, address name, const manifest *expected);
+void check_loads_as(ckpt_store *store, struct address name, const struct manifest *expected);
 
 #endif

@@ -5,21 +5,22 @@
 #include <inttypes.h>
 #include <string.h>
 
-typedef struct endpoint endpoint;
+struct endpoint;
 
-void comm_leave(network *all, uint32_t rank)
+void comm_leave(struct network *all, uint32_t rank)
 {
     all->ranks[rank].gone = true;
     world_wake(all);
 }
 
-static void post(mailbox *box, const void *bytes, size_t size)
+static void post(struct mailbox *box, const void *bytes, size_t size)
 {
     buffer_put(&box->sent, &size, sizeof size);
     buffer_put(&box->sent, bytes, size);
 }
 
-static int take(endpoint *self, mailbox *box, uint32_t sender, void *bytes, size_t size)
+static int take(struct endpoint *self, struct mailbox *box, uint32_t sender, void *bytes,
+                size_t size)
 {
     while (box->taken == box->sent.size) {
         if (self->all->ranks[sender].gone) {
@@ -35,7 +36,7 @@ static int take(endpoint *self, mailbox *box, uint32_t sender, void *bytes, size
     return CKPT_OK;
 }
 
-static int check_connected(endpoint *self)
+static int check_connected(struct endpoint *self)
 {
     if (process_self()->dead)
         comm_leave(self->all, self->rank);
@@ -44,7 +45,7 @@ static int check_connected(endpoint *self)
 
 static int all_gather(void *arg, const void *send, void *receive, size_t size)
 {
-    endpoint *self = arg;
+    struct endpoint *self = arg;
     TRY(check_connected(self));
     for (uint32_t rank = 0; rank < self->world_size; rank++)
         post(&self->all->ranks[rank].collectives[self->rank], send, size);
@@ -56,7 +57,7 @@ static int all_gather(void *arg, const void *send, void *receive, size_t size)
 
 static int fan_in(void *arg, const void *own, void *all, size_t size)
 {
-    endpoint *self = arg;
+    struct endpoint *self = arg;
     TRY(check_connected(self));
     post(&self->all->ranks[0].collectives[self->rank], own, size);
     world_wake(self->all);
@@ -67,7 +68,7 @@ static int fan_in(void *arg, const void *own, void *all, size_t size)
 
 static int fan_out(void *arg, const void *all, void *own, size_t size)
 {
-    endpoint *self = arg;
+    struct endpoint *self = arg;
     TRY(check_connected(self));
     for (uint32_t rank = 0; all && rank < self->world_size; rank++)
         post(&self->all->ranks[rank].collectives[0], (const uint8_t *)all + rank * size, size);
@@ -77,7 +78,7 @@ static int fan_out(void *arg, const void *all, void *own, size_t size)
 
 static int exchange(void *arg, const ckpt_message *messages, size_t count)
 {
-    endpoint *self = arg;
+    struct endpoint *self = arg;
     TRY(check_connected(self));
     for (const ckpt_message *each = messages; each < messages + count; each++)
         if (each->sends)
@@ -89,9 +90,9 @@ static int exchange(void *arg, const ckpt_message *messages, size_t count)
     return CKPT_OK;
 }
 
-ckpt_comm comm_join(network *all, uint32_t rank, uint32_t world_size)
+ckpt_comm comm_join(struct network *all, uint32_t rank, uint32_t world_size)
 {
-    endpoint *self = &all->ranks[rank];
+    struct endpoint *self = &all->ranks[rank];
     self->all = all;
     self->rank = rank;
     self->world_size = world_size;
@@ -106,9 +107,9 @@ ckpt_comm comm_join(network *all, uint32_t rank, uint32_t world_size)
                        .fan_out = fans ? fan_out : NULL};
 }
 
-void network_free(network *all)
+void network_free(struct network *all)
 {
-    for (endpoint *each = all->ranks; each < all->ranks + MOST_RANKS; each++) {
+    for (struct endpoint *each = all->ranks; each < all->ranks + MOST_RANKS; each++) {
         for (uint32_t rank = 0; rank < MOST_RANKS; rank++) {
             buffer_free(&each->collectives[rank].sent);
             buffer_free(&each->messages[rank].sent);

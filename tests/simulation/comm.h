@@ -12,23 +12,23 @@ enum {
 };
 
 /* Messages from one rank to another, each after its size. */
-typedef struct mailbox {
-    buffer sent;
+struct mailbox {
+    struct buffer sent;
     size_t taken;
-} mailbox;
+};
 
 /* Zero is a network that nobody has joined. */
-typedef struct network {
+struct network {
     struct endpoint {
         struct network *all;
         uint32_t rank, world_size;
         bool gone;
-        mailbox collectives[MOST_RANKS], messages[MOST_RANKS]; /* by sender */
+        struct mailbox collectives[MOST_RANKS], messages[MOST_RANKS]; /* by sender */
     } ranks[MOST_RANKS];
-} network;
+};
 
-ckpt_comm comm_join(network *all, uint32_t rank, uint32_t world_size);
-void comm_leave(network *all, uint32_t rank);
-void network_free(network *all);
+ckpt_comm comm_join(struct network *all, uint32_t rank, uint32_t world_size);
+void comm_leave(struct network *all, uint32_t rank);
+void network_free(struct network *all);
 
 #endif

@@ -7,17 +7,17 @@
 
 #include <string.h>
 
-static debts owed_by_copy;
+static struct debts owed_by_copy;
 
 /* Copies the file after `*last`, and moves that on. False at the end. */
-static bool copy_next(object_key *last)
+static bool copy_next(struct object_key *last)
 {
-    const file *next = site_after(HOME, last->text);
+    const struct file *next = site_after(HOME, last->text);
     if (!next)
         return false;
     *last = next->key;
     world_trace("copy", last->text, 0);
-    buffer bytes = {0};
+    struct buffer bytes = {0};
     buffer_put(&bytes, next->bytes.data, next->bytes.size);
     site_put(COPY, last->text, &bytes, NULL)->rotten = next->rotten;
     return true;
@@ -29,7 +29,7 @@ void *act_as_copier(void *arg)
     actor_idle(400);
     uint64_t began_at = model_last_record(), logged_to = 0, snapshot = 0,
              pace = 4u << random_below(5);
-    for (object_key last = {""}; copy_next(&last); actor_idle(one_in(8) ? 8 * pace : 1)) {
+    for (struct object_key last = {""}; copy_next(&last); actor_idle(one_in(8) ? 8 * pace : 1)) {
         logged_to = max_u64(logged_to, key_record_number(last.text));
         snapshot = max_u64(snapshot, key_snapshot_number(last.text));
     }
@@ -55,20 +55,21 @@ static bool was_emptied_at(uint64_t record_number)
 {
     bool emptied = record_number >= model_checkpoint(1)->committed_at;
     for (int run = 0; run < RUNS; run++)
-        emptied &= !model_resolve(model_at(record_number), (ref){BY_LATEST, run, 0});
+        emptied &= !model_resolve(model_at(record_number), (struct ref){BY_LATEST, run, 0});
     return emptied;
 }
 
 void try_half_copy(int run)
 {
     site_clear(COPY);
-    object_key last = {""}, stop = site_any(HOME, "")->key;
+    struct object_key last = {""}, stop = site_any(HOME, "")->key;
     while (strcmp(last.text, stop.text) < 0)
         copy_next(&last);
     ckpt_store *store = client_open(COPY, 0);
-    trainer self = trainer_open(store, COPY, run, NULL);
-    const manifest *resumed;
-    int rc = trainer_resume(&resumed, &self, (ref){BY_LATEST, run, 0}, (horizon){0}, DAMAGED);
+    struct trainer self = trainer_open(store, COPY, run, NULL);
+    const struct manifest *resumed;
+    int rc = trainer_resume(&resumed, &self, (struct ref){BY_LATEST, run, 0}, (struct horizon){0},
+                            DAMAGED);
     require(rc != CKPT_OK || resumed || was_emptied_at(key_record_number(last.text)),
             "a half-copied store was taken for a new one");
     tally(HALF_COPY, rc != CKPT_OK);
@@ -78,7 +79,7 @@ void try_half_copy(int run)
     bool had_log = strcmp(last.text, KEY_SAVES) > 0; /* or else the resume may have forked it */
     while (copy_next(&last))
         continue;
-    debts owed = debts_of(COPY);
+    struct debts owed = debts_of(COPY);
     owed.may_need_repair = !had_log;
     recover(&owed);
 }

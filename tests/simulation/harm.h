@@ -9,25 +9,25 @@ enum {
     MOST_SAVES_ON_ROT = 32
 };
 
-typedef struct harm harm;
+struct harm;
 
 void harms_clear(void);
 
 /* These give NULL for a pack that is gone or rotten already. */
-harm *harm_delete(pack_id pack);
-harm *harm_rot(location byte);
-void harm_undo(harm *done); /* as from a backup */
+struct harm *harm_delete(struct pack_id pack);
+struct harm *harm_rot(struct location byte);
+void harm_undo(struct harm *done); /* as from a backup */
 
 bool harm_was_done(void);
-bool harm_was_done_to(pack_id pack);
+bool harm_was_done_to(struct pack_id pack);
 
 /* Whether a pack of the manifest has been gone or rotten at any time since then. */
-bool harm_touches(const manifest *stored, int64_t since);
+bool harm_touches(const struct manifest *stored, int64_t since);
 
 /* Whether a byte that it needs has been gone or rotten all the time since then. */
-bool harm_breaks(const manifest *stored, int64_t since);
+bool harm_breaks(const struct manifest *stored, int64_t since);
 
 /* Holds an acknowledged save to the rules of reuse. */
-void harm_check_save(const manifest *stored);
+void harm_check_save(const struct manifest *stored);
 
 #endif

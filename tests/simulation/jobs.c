@@ -13,8 +13,8 @@ enum {
     MOST_SAVES = 5
 };
 
-typedef struct script {
-    job facts;
+struct script {
+    struct job facts;
     int run;
     enum {
         WITH_COLLECTIVES,
@@ -22,23 +22,23 @@ typedef struct script {
         WITHOUT_COLLECTIVES
     } style;
     bool resumes;
-    ref resumes_from;
+    struct ref resumes_from;
     int64_t starts_at;
     size_t save_count;
-    request *saves[MOST_SAVES]; /* each is drawn by the first rank to get there */
+    struct request *saves[MOST_SAVES]; /* each is drawn by the first rank to get there */
     char name[24];
-    network ranks;
+    struct network ranks;
     uint32_t joined, left;
-} script;
+};
 
 /* `before` is what the job has saved or resumed last, if anything. */
-static request *draw_save(const script *plan, const request *before)
+static struct request *draw_save(const struct script *plan, const struct request *before)
 {
-    request *asked = request_new();
-    asked->target = (ref){BY_STEP, plan->run,
-                          before          ? before->target.value + 1
-                          : plan->resumes ? 1
-                                          : 3};
+    struct request *asked = request_new();
+    asked->target = (struct ref){BY_STEP, plan->run,
+                                 before          ? before->target.value + 1
+                                 : plan->resumes ? 1
+                                                 : 3};
     asked->bytes = any_variants();
     asked->diverged = one_in(before && before->diverged ? 2 : 12);
     asked->tag = one_in(6) ? (int)random_below(TAGS) : -1;
@@ -53,7 +53,7 @@ static request *draw_save(const script *plan, const request *before)
     return asked;
 }
 
-static ckpt_run *open_run(script *plan, ckpt_store *store, uint32_t rank)
+static ckpt_run *open_run(struct script *plan, ckpt_store *store, uint32_t rank)
 {
     ckpt_comm comm = comm_join(&plan->ranks, rank, plan->facts.world_size);
     ckpt_rule rules[3];
@@ -78,13 +78,13 @@ static ckpt_run *open_run(script *plan, ckpt_store *store, uint32_t rank)
     return run;
 }
 
-static void train(script *plan, const trainer *self, horizon since)
+static void train(struct script *plan, const struct trainer *self, struct horizon since)
 {
-    const manifest *resumed = NULL;
+    const struct manifest *resumed = NULL;
     if (plan->resumes &&
         trainer_resume(&resumed, self, plan->resumes_from, since, NOT_FOUND) != CKPT_OK)
         return;
-    const request *before = resumed ? resumed->asked : NULL;
+    const struct request *before = resumed ? resumed->asked : NULL;
     for (size_t i = 0; i < plan->save_count && !process_self()->dead; before = plan->saves[i++]) {
         if (!plan->saves[i])
             plan->saves[i] = draw_save(plan, before);
@@ -97,16 +97,17 @@ static void train(script *plan, const trainer *self, horizon since)
 
 static void *act_as_rank(void *arg)
 {
-    script *plan = arg;
+    struct script *plan = arg;
     uint32_t rank = plan->joined++;
     world_wait(NULL, plan->starts_at);
-    horizon since = client_horizon();
+    struct horizon since = client_horizon();
     ckpt_store *store = client_open(HOME, 0);
     if (plan->style == WITH_GATHERS && rank > 0 && store_is_troubled() && one_in(3))
         process_self()->cut_off_until = world_now() + 2 * TIMEOUT_MS * MS;
     ckpt_run *run = store ? open_run(plan, store, rank) : NULL;
     if (run)
-        train(plan, &(trainer){HOME, run, rank, plan->style == WITHOUT_COLLECTIVES && rank > 0},
+        train(plan,
+              &(struct trainer){HOME, run, rank, plan->style == WITHOUT_COLLECTIVES && rank > 0},
               since);
     if (process_self()->dead)
         comm_leave(&plan->ranks, rank);
@@ -118,28 +119,30 @@ static void *act_as_rank(void *arg)
     return NULL;
 }
 
-static script *script_new(int run)
+static struct script *script_new(int run)
 {
-    static script scripts[16]; /* more than one seed has */
+    static struct script scripts[16]; /* more than one seed has */
     static size_t used;
-    script *plan = &scripts[used++ % COUNT_OF(scripts)];
-    *plan = (script){.run = run, .resumes_from = {BY_LATEST, run, 0}, .starts_at = world_now()};
+    struct script *plan = &scripts[used++ % COUNT_OF(scripts)];
+    *plan =
+        (struct script){.run = run, .resumes_from = {BY_LATEST, run, 0}, .starts_at = world_now()};
     return plan;
 }
 
-static void start_ranks(script *plan)
+static void start_ranks(struct script *plan)
 {
     bool has_catalog = one_in(plan->facts.imports ? 2 : 8);
     for (uint32_t rank = 0; rank < plan->facts.world_size; rank++) {
-        process *made = actor_start(plan->facts.imports ? "importer" : "job", act_as_rank, plan);
+        struct process *made =
+            actor_start(plan->facts.imports ? "importer" : "job", act_as_rank, plan);
         made->job = &plan->facts;
         made->has_catalog = has_catalog && (rank == 0 || one_in(2));
     }
 }
 
-void job_start(int run, keeping script_rules)
+void job_start(int run, struct keeping script_rules)
 {
-    script *plan = script_new(run);
+    struct script *plan = script_new(run);
     plan->facts.imports = one_in(5);
     plan->facts.sets_policy = !one_in(3);
     plan->facts.rules = one_in(2) ? script_rules : any_policy();

@@ -3,7 +3,7 @@
 #include <string.h>
 
 static struct {
-    manifest items[MOST_MANIFESTS];
+    struct manifest items[MOST_MANIFESTS];
     size_t count;
 } manifests;
 
@@ -12,12 +12,12 @@ void ledger_begin(void)
     manifests.count = 0;
 }
 
-const manifest *ledger_at(size_t index)
+const struct manifest *ledger_at(size_t index)
 {
     return index < manifests.count ? &manifests.items[index] : NULL;
 }
 
-const manifest *ledger_of_save(uid save)
+const struct manifest *ledger_of_save(struct uid save)
 {
     VEC_EACH (each, &manifests)
         if (uid_equal(each->save, save))
@@ -25,7 +25,7 @@ const manifest *ledger_of_save(uid save)
     return NULL;
 }
 
-const manifest *ledger_of_request(const request *asked)
+const struct manifest *ledger_of_request(const struct request *asked)
 {
     VEC_EACH (each, &manifests)
         if (each->asked == asked)
@@ -33,7 +33,7 @@ const manifest *ledger_of_request(const request *asked)
     return NULL;
 }
 
-const manifest *ledger_live(site where, uid id)
+const struct manifest *ledger_live(enum site where, struct uid id)
 {
     VEC_EACH (each, &manifests)
         if (each->live && each->where == where && uid_equal(each->id, id))
@@ -41,7 +41,7 @@ const manifest *ledger_live(site where, uid id)
     return NULL;
 }
 
-static manifest *first_of(uid id)
+static struct manifest *first_of(struct uid id)
 {
     VEC_EACH (each, &manifests)
         if (uid_equal(each->id, id))
@@ -49,12 +49,12 @@ static manifest *first_of(uid id)
     violation("the checkpoint %s was never saved", uid_hex(id).text);
 }
 
-const manifest *ledger_identify(const ckpt_info *info)
+const struct manifest *ledger_identify(const ckpt_info *info)
 {
-    const request *scored = request_with(info->metrics, info->metric_count);
+    const struct request *scored = request_with(info->metrics, info->metric_count);
     require(strcmp(uid_hex(scored->checkpoint).text, info->id) == 0,
             "%s has the metrics of other contents", info->id);
-    const manifest *first = first_of(scored->checkpoint);
+    const struct manifest *first = first_of(scored->checkpoint);
     require(info->step == first->asked->target.value &&
                 run_number(info->run) == first->asked->target.run,
             "%s has another step than it was saved with", info->id);
@@ -64,15 +64,17 @@ const manifest *ledger_identify(const ckpt_info *info)
     return first;
 }
 
-static void add_chunks(manifest *added, const buffer *object)
+static void add_chunks(struct manifest *added, const struct buffer *object)
 {
-    part listed;
+    struct part listed;
     require(part_decode(&listed, object) == CKPT_OK, "%s", ckpt_error_message());
-    for (const stored_piece *piece = listed.pieces; piece < listed.pieces + listed.piece_count;
-         piece++) {
-        for (const chunk *row = piece->chunks; row < piece->chunks + piece->chunk_count; row++) {
+    for (const struct stored_piece *piece = listed.pieces;
+         piece < listed.pieces + listed.piece_count; piece++) {
+        for (const struct chunk *row = piece->chunks; row < piece->chunks + piece->chunk_count;
+             row++) {
             require(added->chunk_count < COUNT_OF(added->chunks), "there are too many chunks");
-            added->chunks[added->chunk_count++] = (extent){chunk_location(row), row->stored_size};
+            added->chunks[added->chunk_count++] =
+                (struct extent){chunk_location(row), row->stored_size};
             added->reuses |= !uid_equal(row->pack.id.save, added->save);
         }
     }
@@ -80,9 +82,9 @@ static void add_chunks(manifest *added, const buffer *object)
 }
 
 /* A save takes the id of an earlier one only if it repeats it. */
-static void claim(request *asked, manifest *added)
+static void claim(struct request *asked, struct manifest *added)
 {
-    const request *first = added->first->asked;
+    const struct request *first = added->first->asked;
     require(memcmp(&asked->bytes, &first->bytes, sizeof first->bytes) == 0 &&
                 asked->target.value == first->target.value && asked->base == first->base,
             "a save was taken for a repeat of other contents");
@@ -91,44 +93,44 @@ static void claim(request *asked, manifest *added)
         added->first->was_tagged[asked->tag] = true;
 }
 
-static void add_manifest(site where, const root *top, const process *sender)
+static void add_manifest(enum site where, const struct root *top, const struct process *sender)
 {
     require(manifests.count < MOST_MANIFESTS, "there are too many manifests");
-    const summary *facts = &top->said.facts;
-    request *asked = request_with(facts->metrics.items, facts->metrics.count);
-    manifest *added = &manifests.items[manifests.count++];
-    *added = (manifest){.save = top->save,
-                        .id = facts->id,
-                        .asked = asked,
-                        .order = {.generation = facts->generation,
-                                  .step = facts->step,
-                                  .revision = facts->revision},
-                        .world_size = facts->world_size,
-                        .part_count = (uint32_t)top->part_count,
-                        .is_import = sender->job && sender->job->imports,
-                        .where = where};
+    const struct summary *facts = &top->said.facts;
+    struct request *asked = request_with(facts->metrics.items, facts->metrics.count);
+    struct manifest *added = &manifests.items[manifests.count++];
+    *added = (struct manifest){.save = top->save,
+                               .id = facts->id,
+                               .asked = asked,
+                               .order = {.generation = facts->generation,
+                                         .step = facts->step,
+                                         .revision = facts->revision},
+                               .world_size = facts->world_size,
+                               .part_count = (uint32_t)top->part_count,
+                               .is_import = sender->job && sender->job->imports,
+                               .where = where};
     added->first = first_of(facts->id);
     if (asked->kind == ASK_SAVE && !uid_is_set(asked->checkpoint))
         claim(asked, added);
     require(uid_equal(asked->checkpoint, added->id),
             "a manifest has the metrics of other contents");
     for (uint32_t rank = 0; rank < added->part_count; rank++) {
-        const file *stored = site_find(where, key_of_part(top->save, rank).text);
+        const struct file *stored = site_find(where, key_of_part(top->save, rank).text);
         if (stored) /* a root that was delayed may arrive after its save is cleaned away */
             add_chunks(added, &stored->bytes);
     }
 }
 
-void ledger_see_root(site where, const buffer *object, const process *sender)
+void ledger_see_root(enum site where, const struct buffer *object, const struct process *sender)
 {
-    root top;
+    struct root top;
     require(root_decode(&top, object) == CKPT_OK, "%s", ckpt_error_message());
     if (!ledger_of_save(top.save))
         add_manifest(where, &top, sender);
     root_free(&top);
 }
 
-void ledger_see_record(site where, const record *change)
+void ledger_see_record(enum site where, const struct record *change)
 {
     bool commits = change->kind == RECORD_COMMIT;
     VEC_EACH (each, &manifests) {
@@ -150,9 +152,9 @@ void ledger_see_record(site where, const record *change)
     }
 }
 
-bool manifest_needs(const manifest *stored, const char *key)
+bool manifest_needs(const struct manifest *stored, const char *key)
 {
-    save_object name = key_parse_save_object(key);
+    struct save_object name = key_parse_save_object(key);
     for (size_t i = 0; name.kind == SAVE_PACK && i < stored->chunk_count; i++)
         if (memcmp(&stored->chunks[i].start.pack, &name.pack, sizeof name.pack) == 0)
             return true;
@@ -160,13 +162,13 @@ bool manifest_needs(const manifest *stored, const char *key)
            uid_equal(stored->save, name.pack.save);
 }
 
-static bool is_good(site where, object_key key)
+static bool is_good(enum site where, struct object_key key)
 {
-    const file *found = site_find(where, key.text);
+    const struct file *found = site_find(where, key.text);
     return found && !found->rotten;
 }
 
-bool manifest_is_whole(const manifest *stored, site where)
+bool manifest_is_whole(const struct manifest *stored, enum site where)
 {
     bool whole = is_good(where, key_of_root(stored->save));
     for (uint32_t rank = 0; rank < stored->part_count; rank++)
@@ -176,7 +178,7 @@ bool manifest_is_whole(const manifest *stored, site where)
     return whole;
 }
 
-bool order_is_after(const summary *a, const summary *b)
+bool order_is_after(const struct summary *a, const struct summary *b)
 {
     return a->generation != b->generation ? a->generation > b->generation
            : a->step != b->step           ? a->step > b->step

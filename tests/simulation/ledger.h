@@ -11,49 +11,49 @@ enum {
     MOST_MANIFESTS = 192
 };
 
-typedef struct extent {
-    location start;
+struct extent {
+    struct location start;
     uint32_t size;
-} extent;
+};
 
-typedef struct manifest {
-    uid save, id;
-    const request *asked;   /* whose loss it has */
+struct manifest {
+    struct uid save, id;
+    const struct request *asked; /* whose loss it has */
     struct manifest *first; /* of its checkpoint; that one's request says what the contents are */
-    summary order;          /* its generation, step and revision */
+    struct summary order;   /* its generation, step and revision */
     uint32_t world_size, part_count;
-    extent chunks[24];
+    struct extent chunks[24];
     size_t chunk_count;
     bool reuses, is_import;
 
-    site where;            /* it was written */
+    enum site where;       /* it was written */
     uint64_t committed_at; /* there, or 0 */
     bool live;             /* there */
 
     /* In the first manifest of a checkpoint: */
     bool was_tagged[TAGS], was_removed[SITES];
-} manifest;
+};
 
 void ledger_begin(void);
 
 /* The store tells of these as they happen. */
-void ledger_see_root(site where, const buffer *object, const process *sender);
-void ledger_see_record(site where, const record *change);
+void ledger_see_root(enum site where, const struct buffer *object, const struct process *sender);
+void ledger_see_record(enum site where, const struct record *change);
 
-const manifest *ledger_at(size_t index); /* NULL past the last */
-const manifest *ledger_of_save(uid save);
-const manifest *ledger_of_request(const request *asked);
-const manifest *ledger_live(site where, uid id);
+const struct manifest *ledger_at(size_t index); /* NULL past the last */
+const struct manifest *ledger_of_save(struct uid save);
+const struct manifest *ledger_of_request(const struct request *asked);
+const struct manifest *ledger_live(enum site where, struct uid id);
 
 /* Checks that a checkpoint has its own step, and only metrics and tags that were given to its
  * contents. Gives its first manifest. */
-const manifest *ledger_identify(const ckpt_info *info);
+const struct manifest *ledger_identify(const ckpt_info *info);
 
-bool manifest_needs(const manifest *stored, const char *key);
+bool manifest_needs(const struct manifest *stored, const char *key);
 
 /* Whether every object that it needs is there, and none has rotted. */
-bool manifest_is_whole(const manifest *stored, site where);
+bool manifest_is_whole(const struct manifest *stored, enum site where);
 
-bool order_is_after(const summary *a, const summary *b);
+bool order_is_after(const struct summary *a, const struct summary *b);
 
 #endif

@@ -4,22 +4,22 @@
 #include "tests/simulation/operator.h"
 #include "tests/simulation/tally.h"
 
-lone_job lone_job_start(const keeping *rules)
+struct lone_job lone_job_start(const struct keeping *rules)
 {
-    lone_job made = {.store = client_open(HOME, 0), .run = one_in(4)};
+    struct lone_job made = {.store = client_open(HOME, 0), .run = one_in(4)};
     made.self = trainer_open(made.store, HOME, made.run, rules);
-    const manifest *resumed;
-    made.overwrites = trainer_resume(&resumed, &made.self, (ref){BY_LATEST, made.run, 0},
+    const struct manifest *resumed;
+    made.overwrites = trainer_resume(&resumed, &made.self, (struct ref){BY_LATEST, made.run, 0},
                                      client_horizon(), 0) != CKPT_OK;
     made.last = resumed ? resumed->asked : NULL;
     return made;
 }
 
 /* A save that finds a loss too late fails, and the next may not. */
-const manifest *lone_job_save(lone_job *own, const variants *bytes)
+const struct manifest *lone_job_save(struct lone_job *own, const struct variants *bytes)
 {
     for (int attempt = 0; attempt < 2; attempt++) {
-        request *asked = request_to_save(own->run, own->last);
+        struct request *asked = request_to_save(own->run, own->last);
         asked->bytes = bytes ? *bytes : asked->bytes;
         asked->force = own->overwrites;
         if (trainer_save(&own->self, asked, 0)) {
@@ -31,18 +31,18 @@ const manifest *lone_job_save(lone_job *own, const variants *bytes)
     violation("one loss failed two saves");
 }
 
-void lone_job_end(lone_job *own)
+void lone_job_end(struct lone_job *own)
 {
     trainer_close(&own->self);
     ckpt_store_close(own->store);
 }
 
-static void outlive_rot(lone_job *own)
+static void outlive_rot(struct lone_job *own)
 {
-    const manifest *stored = lone_job_save(own, &own->last->bytes);
-    const extent *victim = &stored->chunks[random_below(stored->chunk_count)];
+    const struct manifest *stored = lone_job_save(own, &own->last->bytes);
+    const struct extent *victim = &stored->chunks[random_below(stored->chunk_count)];
     if (uid_equal(victim->start.pack.save, stored->save) ||
-        !harm_rot((location){victim->start.pack, victim->start.offset + victim->size / 2}))
+        !harm_rot((struct location){victim->start.pack, victim->start.offset + victim->size / 2}))
         return;
     while (harm_breaks(stored, NEVER))
         stored = lone_job_save(own, &own->last->bytes);
@@ -51,9 +51,9 @@ static void outlive_rot(lone_job *own)
 }
 
 /* With a policy that keeps little, its saves remove the checkpoint that is open. */
-static void outlive_rotation(lone_job *own)
+static void outlive_rotation(struct lone_job *own)
 {
-    horizon since = client_horizon();
+    struct horizon since = client_horizon();
     ckpt_checkpoint *opened;
     succeeds("open", ckpt_checkpoint_open(&opened, own->store, address_of(own->last->target).text),
              0);
@@ -67,7 +67,7 @@ void *act_as_last_job(void *arg)
 {
     (void)arg;
     bool is_long = one_in(4);
-    lone_job own = lone_job_start(is_long ? &(keeping){.last = 2} : NULL);
+    struct lone_job own = lone_job_start(is_long ? &(struct keeping){.last = 2} : NULL);
     lone_job_save(&own, NULL);
     if (is_long)
         (one_in(3) ? outlive_rotation : outlive_rot)(&own);

@@ -4,19 +4,19 @@
 
 #include "tests/simulation/trainer.h"
 
-typedef struct lone_job {
+struct lone_job {
     ckpt_store *store;
-    trainer self;
+    struct trainer self;
     int run;
-    const request *last; /* that it saved or resumed */
-    bool overwrites;     /* with its next save, since nothing could be resumed */
-} lone_job;
+    const struct request *last; /* that it saved or resumed */
+    bool overwrites;            /* with its next save, since nothing could be resumed */
+};
 
 /* Opens either run, and resumes. `rules` may be NULL. */
-lone_job lone_job_start(const keeping *rules);
+struct lone_job lone_job_start(const struct keeping *rules);
 
 /* Saves the next step, with these bytes or with NULL any. */
-const manifest *lone_job_save(lone_job *own, const variants *bytes);
-void lone_job_end(lone_job *own);
+const struct manifest *lone_job_save(struct lone_job *own, const struct variants *bytes);
+void lone_job_end(struct lone_job *own);
 
 #endif

@@ -30,7 +30,7 @@ static const char *const defects[] = {
     [DEFECT_NEVER_ANSWERS] = "never-answers",
 };
 
-static const weather calm = {.latency = MS};
+static const struct weather calm = {.latency = MS};
 
 /* Each seed has some kinds of mishap and lacks others, so that none always hides another. */
 static unsigned any_odds(unsigned shortest)
@@ -38,9 +38,9 @@ static unsigned any_odds(unsigned shortest)
     return one_in(2) ? shortest << random_below(4) : 0;
 }
 
-static weather any_weather(void)
+static struct weather any_weather(void)
 {
-    weather chosen = {.latency = MS << random_below(5)};
+    struct weather chosen = {.latency = MS << random_below(5)};
     if (one_in(10))
         return chosen;
     chosen.failure = any_odds(40);
@@ -71,7 +71,7 @@ static void act_alone(const char *role, void *(*act)(void *))
 static void storm(bool copies)
 {
     store_set_weather(any_weather());
-    keeping script_rules = any_policy();
+    struct keeping script_rules = any_policy();
     for (uint64_t left = 2 + random_below(3); left > 0; left--)
         job_start(one_in(4), script_rules);
     start_several(2, "reader", act_as_reader);
@@ -108,7 +108,7 @@ static void simulate(void)
     if (one_in(3))
         act_alone("purger", act_as_purger);
     harms_clear();
-    for (site each = HOME; each < SITES; each++)
+    for (enum site each = HOME; each < SITES; each++)
         site_clear(each);
 }
 
@@ -145,7 +145,7 @@ int main(int argc, char **argv)
     /* With no cache folder, each store handle has a private catalog, as if on a host of its own. */
     unsetenv("HOME");
     unsetenv("XDG_CACHE_HOME");
-    store_register((defect)planted);
+    store_register((enum defect)planted);
     for (uint64_t seed = first; seed < first + count; seed++) {
         world_begin(seed, prints_trace);
         simulate();

@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-model_state model;
-static moment history[MOST_RECORDS];
+struct model_state model;
+static struct moment history[MOST_RECORDS];
 
 void model_begin(void)
 {
@@ -15,12 +15,12 @@ void model_end(void)
     model.ended = true;
 }
 
-bool model_follows(site where)
+bool model_follows(enum site where)
 {
     return where == HOME && !model.ended;
 }
 
-moment *model_advance(void)
+struct moment *model_advance(void)
 {
     require(++model.last < MOST_RECORDS, "there are too many records");
     history[model.last] = history[model.last - 1];
@@ -32,7 +32,7 @@ uint64_t model_last_record(void)
     return model.last;
 }
 
-const moment *model_at(uint64_t record_number)
+const struct moment *model_at(uint64_t record_number)
 {
     return &history[record_number];
 }
@@ -42,12 +42,12 @@ int model_checkpoint_count(void)
     return model.checkpoint_count;
 }
 
-const checkpoint_facts *model_checkpoint(int number)
+const struct checkpoint_facts *model_checkpoint(int number)
 {
     return &model.checkpoints[number];
 }
 
-int model_find(uid id)
+int model_find(struct uid id)
 {
     for (int number = 1; number <= model.checkpoint_count; number++)
         if (uid_equal(model.checkpoints[number].id, id))
@@ -55,7 +55,7 @@ int model_find(uid id)
     return NONE;
 }
 
-int number_of(uid id)
+int number_of(struct uid id)
 {
     int number = model_find(id);
     require(number || !uid_is_set(id), "the checkpoint %s was never committed", uid_hex(id).text);
@@ -67,7 +67,7 @@ int64_t step_of(int number)
     return model.checkpoints[number].order.step;
 }
 
-save_facts *find_save(uid id)
+struct save_facts *find_save(struct uid id)
 {
     VEC_EACH (each, &model.saves)
         if (uid_equal(each->id, id))
@@ -75,11 +75,11 @@ save_facts *find_save(uid id)
     return NULL;
 }
 
-int model_list(int order[MOST_CHECKPOINTS], const moment *then, int run)
+int model_list(int order[MOST_CHECKPOINTS], const struct moment *then, int run)
 {
     int count = 0;
     for (int number = 1; number <= model.checkpoint_count; number++) {
-        const checkpoint_facts *each = &model.checkpoints[number];
+        const struct checkpoint_facts *each = &model.checkpoints[number];
         if ((then && !then->live[number]) || each->save->target.run != run)
             continue;
         int at = count++;
@@ -91,7 +91,7 @@ int model_list(int order[MOST_CHECKPOINTS], const moment *then, int run)
     return count;
 }
 
-int model_resolve(const moment *then, ref wanted)
+int model_resolve(const struct moment *then, struct ref wanted)
 {
     if (wanted.kind == BY_TAG)
         return then->tagged[wanted.run][wanted.value];
@@ -107,13 +107,13 @@ int model_resolve(const moment *then, ref wanted)
     return found;
 }
 
-bool model_holds(uid save)
+bool model_holds(struct uid save)
 {
-    const save_facts *found = find_save(save);
+    const struct save_facts *found = find_save(save);
     return found && found->held_at && !found->ended_at;
 }
 
-const manifest *model_any_held(void)
+const struct manifest *model_any_held(void)
 {
     VEC_EACH (each, &model.saves)
         if (model_holds(each->id))
@@ -143,26 +143,26 @@ void model_see_sync(uint64_t number)
         model.durable++;
 }
 
-void model_see_removal(const char *key, const process *sender)
+void model_see_removal(const char *key, const struct process *sender)
 {
     require(!model_needs(key), "%s was deleted, and a checkpoint needs it", key);
-    save_object name = key_parse_save_object(key);
+    struct save_object name = key_parse_save_object(key);
     if (name.kind == SAVE_FOREIGN)
         return;
-    const save_facts *save = find_save(name.pack.save);
+    const struct save_facts *save = find_save(name.pack.save);
     require(save && (is_durable(save->ended_at) || save->by == sender->job),
             "%s was deleted, and its save may yet commit", key);
 }
 
 void model_see_miss(const char *key)
 {
-    save_object name = key_parse_save_object(key);
-    save_facts *save = name.kind == SAVE_ROOT ? find_save(name.pack.save) : NULL;
+    struct save_object name = key_parse_save_object(key);
+    struct save_facts *save = name.kind == SAVE_ROOT ? find_save(name.pack.save) : NULL;
     if (save)
         save->seen_rootless = true;
 }
 
-void model_see_answer(request *asked, int status)
+void model_see_answer(struct request *asked, int status)
 {
     if (status == CKPT_OK) {
         bool may_be_needless = asked->kind == ASK_PRUNE || asked->kind == ASK_POLICY;

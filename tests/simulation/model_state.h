@@ -9,66 +9,66 @@ enum {
     MOST_SAVES = 128
 };
 
-typedef struct save_facts {
-    uid id;
+struct save_facts {
+    struct uid id;
     int run, base;
-    job *by;
+    struct job *by;
     bool claims_late;   /* a job's, whose begin record names no generation */
     bool mends;         /* it gives an older checkpoint a new manifest */
     bool seen_rootless; /* somebody has looked for its root in vain */
     uint64_t generation;
     uint64_t began_at, held_at, ended_at, released_at; /* records, or 0 */
-    const manifest *stored;                            /* once it is held or committed */
-} save_facts;
+    const struct manifest *stored;                     /* once it is held or committed */
+};
 
-typedef struct model_state {
+struct model_state {
     bool ended;
     uint64_t last, durable; /* every record up to `durable` is */
     bool synced[MOST_RECORDS + 1];
     struct {
-        save_facts items[MOST_SAVES];
+        struct save_facts items[MOST_SAVES];
         size_t count;
     } saves;
-    checkpoint_facts checkpoints[MOST_CHECKPOINTS];
+    struct checkpoint_facts checkpoints[MOST_CHECKPOINTS];
     int checkpoint_count;
     struct {
         uint64_t generation;
-        const job *holder;
-        const job *last_to_set_policy;
+        const struct job *holder;
+        const struct job *last_to_set_policy;
     } runs[RUNS];
-} model_state;
+};
 
-extern model_state model;
+extern struct model_state model;
 
 /* Adds a record's moment to the history, as a copy of the one before. */
-moment *model_advance(void);
+struct moment *model_advance(void);
 
-save_facts *find_save(uid id);
-int number_of(uid id); /* which is none, or must have been committed */
+struct save_facts *find_save(struct uid id);
+int number_of(struct uid id); /* which is none, or must have been committed */
 int64_t step_of(int number);
 
 /* ---- removals.c ---- */
 
-bool is_tagged(const moment *then, int number);
-bool is_base(const moment *then, int number);
-bool is_protected(const moment *now, int number);
-void remove_checkpoint(moment *now, int number);
-void apply_policy(moment *now, int run);
+bool is_tagged(const struct moment *then, int number);
+bool is_base(const struct moment *then, int number);
+bool is_protected(const struct moment *now, int number);
+void remove_checkpoint(struct moment *now, int number);
+void apply_policy(struct moment *now, int run);
 
 /* Checks that the record removes just what the model has. */
-void check_removals(const record *change);
+void check_removals(const struct record *change);
 
 /* ---- saves.c ---- */
 
-void see_begin(const moment *now, const record *change, job *by);
-void see_commit(moment *now, const record *change, const job *sender);
-void see_hold(const record *change);
-void see_abort(const record *change, const job *sender, request *asked);
-void see_job_policy(moment *now, const record *change, job *by);
+void see_begin(const struct moment *now, const struct record *change, struct job *by);
+void see_commit(struct moment *now, const struct record *change, const struct job *sender);
+void see_hold(const struct record *change);
+void see_abort(const struct record *change, const struct job *sender, struct request *asked);
+void see_job_policy(struct moment *now, const struct record *change, struct job *by);
 
 /* ---- records.c ---- */
 
-void carry_out(request *asked, int run);
-void set_policy(moment *now, keeping asked, const record *change);
+void carry_out(struct request *asked, int run);
+void set_policy(struct moment *now, struct keeping asked, const struct record *change);
 
 #endif

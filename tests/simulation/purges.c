@@ -12,21 +12,21 @@ static void purge_before(int64_t time)
     model_end();
     world_trace("! purge", "", (uint64_t)time);
     tally(PURGE, true);
-    object_key last = {""};
-    for (const file *each; (each = site_after(HOME, last.text));) {
+    struct object_key last = {""};
+    for (const struct file *each; (each = site_after(HOME, last.text));) {
         last = each->key;
         if (each->put_at < time)
             site_drop(HOME, last.text);
     }
 }
 
-static keeping stored_policy_of(ckpt_store *store, int run)
+static struct keeping stored_policy_of(ckpt_store *store, int run)
 {
     enum {
         KIND = 2,
         COUNT
     };
-    keeping found = {0};
+    struct keeping found = {0};
     ckpt_table *rules;
     succeeds("policy", ckpt_store_policy(&rules, store, run_names[run]), 0);
     for (size_t row = 0; row < ckpt_table_rows(rules); row++) {
@@ -40,28 +40,28 @@ static keeping stored_policy_of(ckpt_store *store, int run)
     return found;
 }
 
-static void save_after_purge(lone_job *own, bool was_wiped)
+static void save_after_purge(struct lone_job *own, bool was_wiped)
 {
-    const manifest *stored = lone_job_save(own, &own->last->bytes);
+    const struct manifest *stored = lone_job_save(own, &own->last->bytes);
     require(manifest_is_whole(stored, HOME) || harm_touches(stored, world_now()),
             "a save was acknowledged, and needs what was purged before it began");
     tally(PURGE_UNDER_JOB, true);
     if (!was_wiped)
         return;
-    keeping before = model_at(model_last_record())->rules[own->run];
+    struct keeping before = model_at(model_last_record())->rules[own->run];
     require(keeping_equal(stored_policy_of(own->store, own->run), before),
             "a store that was wiped under a job has lost its policy");
-    tally(WIPE, !keeping_equal(before, (keeping){0}));
+    tally(WIPE, !keeping_equal(before, (struct keeping){0}));
 }
 
 void *act_as_purger(void *arg)
 {
     (void)arg;
-    keeping rules = any_policy();
-    lone_job own = lone_job_start(one_in(2) ? &rules : NULL);
-    variants bytes = lone_job_save(&own, NULL)->asked->bytes;
+    struct keeping rules = any_policy();
+    struct lone_job own = lone_job_start(one_in(2) ? &rules : NULL);
+    struct variants bytes = lone_job_save(&own, NULL)->asked->bytes;
     bytes.era = one_in(2);
-    const manifest *last = lone_job_save(&own, &bytes);
+    const struct manifest *last = lone_job_save(&own, &bytes);
     world_sleep(SECOND); /* for its cleanup to end */
 
     bool wipes = one_in(5);
@@ -73,7 +73,7 @@ void *act_as_purger(void *arg)
         save_after_purge(&own, wipes);
     lone_job_end(&own);
 
-    debts owed = debts_of(HOME);
+    struct debts owed = debts_of(HOME);
     owed.may_need_repair = true;
     owed.has_begun[!own.run] &= !wipes;
     recover(&owed);

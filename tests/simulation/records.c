@@ -5,7 +5,7 @@
 
 #include <inttypes.h>
 
-void carry_out(request *asked, int run)
+void carry_out(struct request *asked, int run)
 {
     require(asked && asked->target.run == run, "nobody asked for this record");
     require(!asked->applied_at, "a change was made twice");
@@ -13,13 +13,14 @@ void carry_out(request *asked, int run)
     asked->applied_at = model.last;
 }
 
-void set_policy(moment *now, keeping asked, const record *change)
+void set_policy(struct moment *now, struct keeping asked, const struct record *change)
 {
     require(keeping_equal(keeping_of(change->rules), asked), "a policy was stored wrongly");
     now->rules[run_number(change->run)] = asked;
 }
 
-static void see_update(moment *now, const record *change, int run, request *asked)
+static void see_update(struct moment *now, const struct record *change, int run,
+                       struct request *asked)
 {
     if (change->metrics.count > 0)
         asked = request_with(change->metrics.items, change->metrics.count);
@@ -36,7 +37,8 @@ static void see_update(moment *now, const record *change, int run, request *aske
         now->tagged[run][asked->tag] = asked->kind == ASK_UNTAG ? NONE : number;
 }
 
-static void see_remove(moment *now, const record *change, int run, request *asked)
+static void see_remove(struct moment *now, const struct record *change, int run,
+                       struct request *asked)
 {
     carry_out(asked, run);
     if (asked->kind == ASK_PRUNE) {
@@ -50,14 +52,14 @@ static void see_remove(moment *now, const record *change, int run, request *aske
     check_removals(change);
 }
 
-static void see_damage(moment *now, const record *change)
+static void see_damage(struct moment *now, const struct record *change)
 {
     for (size_t i = 0; i < change->damaged_count; i++)
         require(harm_was_done_to(change->damaged[i].pack), "damage was found in a sound pack");
     tally(LOSS_FOUND, !change->run || !*change->run);
     for (size_t i = 0; i < change->id_count; i++) {
         int number = number_of(change->ids[i]);
-        checkpoint_facts *marked = &model.checkpoints[number];
+        struct checkpoint_facts *marked = &model.checkpoints[number];
         require(harm_touches(marked->stored, 0), "a sound checkpoint was marked for damage");
         marked->first_marked = marked->marked_at ? marked->first_marked : world_now();
         marked->marked_at = model.last;
@@ -66,11 +68,11 @@ static void see_damage(moment *now, const record *change)
     }
 }
 
-static void see_clear(moment *now, const record *change)
+static void see_clear(struct moment *now, const struct record *change)
 {
     for (size_t i = 0; i < change->id_count; i++) {
         int number = number_of(change->ids[i]);
-        const checkpoint_facts *cleared = &model.checkpoints[number];
+        const struct checkpoint_facts *cleared = &model.checkpoints[number];
         require(!harm_breaks(cleared->stored, cleared->first_marked),
                 "a mark was cleared, and the bytes are not back");
         now->damaged[number] = false;
@@ -78,11 +80,12 @@ static void see_clear(moment *now, const record *change)
     }
 }
 
-void model_see_record(const record *change, const process *sender, request *asked)
+void model_see_record(const struct record *change, const struct process *sender,
+                      struct request *asked)
 {
     require(change->number == model.last + 1,
             "record %" PRIu64 " was written after record %" PRIu64, change->number, model.last);
-    moment *now = model_advance();
+    struct moment *now = model_advance();
     int run = run_number(change->run);
     if (change->kind == RECORD_BEGIN) {
         see_begin(now, change, sender->job);

@@ -5,10 +5,10 @@
 
 #include <string.h>
 
-debts debts_of(site where)
+struct debts debts_of(enum site where)
 {
-    debts owed = {.where = where, .logged_to = UINT64_MAX};
-    const manifest *each;
+    struct debts owed = {.where = where, .logged_to = UINT64_MAX};
+    const struct manifest *each;
     for (size_t i = 0; (each = ledger_at(i)); i++) {
         if (each->where != HOME || !each->live)
             continue;
@@ -19,13 +19,13 @@ debts debts_of(site where)
     return owed;
 }
 
-static bool is_logged(const debts *owed, const manifest *stored)
+static bool is_logged(const struct debts *owed, const struct manifest *stored)
 {
     return stored->committed_at <= owed->logged_to;
 }
 
 /* A repeat that the log lacks does not undo the removal of those same contents, which it has. */
-static bool was_removed(const debts *owed, const manifest *stored)
+static bool was_removed(const struct debts *owed, const struct manifest *stored)
 {
     for (int number = 1; !is_logged(owed, stored) && number <= model_checkpoint_count(); number++)
         if (uid_equal(model_checkpoint(number)->id, stored->id))
@@ -35,11 +35,11 @@ static bool was_removed(const debts *owed, const manifest *stored)
 }
 
 /* An import claims no generation, so one without a commit may look fenced. */
-static const manifest *newest_owed(const debts *owed, int run)
+static const struct manifest *newest_owed(const struct debts *owed, int run)
 {
-    const manifest *newest = NULL;
+    const struct manifest *newest = NULL;
     for (size_t i = 0; i < owed->count; i++) {
-        const manifest *each = owed->whole[i];
+        const struct manifest *each = owed->whole[i];
         if (each->first->asked->target.run == run && (is_logged(owed, each) || !each->is_import) &&
             !was_removed(owed, each) &&
             (!newest || order_is_after(&each->first->order, &newest->first->order)))
@@ -49,28 +49,29 @@ static const manifest *newest_owed(const debts *owed, int run)
 }
 
 /* A repeat of a step may have a later generation than its checkpoint, which a repair then takes. */
-static bool is_no_older(const manifest *resumed, const manifest *owed)
+static bool is_no_older(const struct manifest *resumed, const struct manifest *owed)
 {
-    const manifest *each;
+    const struct manifest *each;
     for (size_t i = 0; resumed && (each = ledger_at(i)); i++)
         if (each->first == resumed && !order_is_after(&owed->first->order, &each->order))
             return true;
     return false;
 }
 
-typedef struct recovery {
-    const debts *owed;
+struct recovery {
+    const struct debts *owed;
     ckpt_store *store;
     bool repaired;
-} recovery;
+};
 
-static int resume_or_repair(const manifest **resumed, recovery *work, const trainer *self, int run)
+static int resume_or_repair(const struct manifest **resumed, struct recovery *work,
+                            const struct trainer *self, int run)
 {
-    ref latest = {BY_LATEST, run, 0};
-    int rc = trainer_resume(resumed, self, latest, (horizon){0}, DAMAGED);
+    struct ref latest = {BY_LATEST, run, 0};
+    int rc = trainer_resume(resumed, self, latest, (struct horizon){0}, DAMAGED);
     if (rc == CKPT_OK || work->repaired)
         return rc;
-    const manifest *newest = newest_owed(work->owed, run);
+    const struct manifest *newest = newest_owed(work->owed, run);
     require(!newest || work->owed->may_need_repair, "a resume failed: %s", ckpt_error_message());
     require(strstr(ckpt_error_message(), "chunkpoint repair"),
             "a resume failed, and did not name the repair: %s", ckpt_error_message());
@@ -78,23 +79,23 @@ static int resume_or_repair(const manifest **resumed, recovery *work, const trai
     succeeds("repair", client_finish(ckpt_store_repair(&op, work->store, NULL), &op), DAMAGED);
     work->repaired = true;
     tally(REPAIR, newest);
-    return trainer_resume(resumed, self, latest, (horizon){0}, DAMAGED);
+    return trainer_resume(resumed, self, latest, (struct horizon){0}, DAMAGED);
 }
 
-static void check_older(const recovery *work, int run)
+static void check_older(const struct recovery *work, int run)
 {
     for (size_t i = 0; i < work->owed->count; i++) {
-        const manifest *each = work->owed->whole[i];
+        const struct manifest *each = work->owed->whole[i];
         if (each->first->asked->target.run == run && is_logged(work->owed, each))
             check_loads_as(work->store, address_by_id(each), each);
     }
 }
 
-static void recover_run(recovery *work, int run)
+static void recover_run(struct recovery *work, int run)
 {
-    const debts *owed = work->owed;
-    trainer self = trainer_open(work->store, owed->where, run, NULL);
-    const manifest *resumed, *newest = newest_owed(owed, run);
+    const struct debts *owed = work->owed;
+    struct trainer self = trainer_open(work->store, owed->where, run, NULL);
+    const struct manifest *resumed, *newest = newest_owed(owed, run);
     int rc = resume_or_repair(&resumed, work, &self, run);
     require(rc != CKPT_OK || resumed || !owed->has_begun[run] || work->repaired,
             "\"%s\" started afresh in silence", run_names[run]);
@@ -103,7 +104,7 @@ static void recover_run(recovery *work, int run)
     tally(COPY_ADOPTS, newest && !is_logged(owed, newest));
     check_older(work, run);
     if (owed->has_begun[run]) {
-        request *asked = request_to_save(run, resumed ? resumed->asked : NULL);
+        struct request *asked = request_to_save(run, resumed ? resumed->asked : NULL);
         asked->force = rc != CKPT_OK;
         trainer_save(&self, asked, 0);
         check_loads_as(work->store, address_of(asked->target), ledger_of_request(asked));
@@ -111,9 +112,9 @@ static void recover_run(recovery *work, int run)
     trainer_close(&self);
 }
 
-void recover(const debts *owed)
+void recover(const struct debts *owed)
 {
-    recovery work = {.owed = owed, .store = client_open(owed->where, 0)};
+    struct recovery work = {.owed = owed, .store = client_open(owed->where, 0)};
     ckpt_op *op;
     if (one_in(2))
         succeeds("gc", client_finish(ckpt_store_gc(&op, work.store, NULL), &op), DAMAGED);

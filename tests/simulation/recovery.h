@@ -5,8 +5,8 @@
 #include "tests/simulation/ledger.h"
 
 /* What such a store owes. */
-typedef struct debts {
-    site where;
+struct debts {
+    enum site where;
     bool may_need_repair;
     bool has_begun[RUNS]; /* so it may not start afresh, unless a repair has found nothing */
 
@@ -15,15 +15,15 @@ typedef struct debts {
     uint64_t logged_to;
 
     /* The checkpoints that nobody has removed, and whose own files are all there. */
-    const manifest *whole[MOST_MANIFESTS];
+    const struct manifest *whole[MOST_MANIFESTS];
     size_t count;
-} debts;
+};
 
 /* As of now. */
-debts debts_of(site where);
+struct debts debts_of(enum site where);
 
 /* Resumes each run, and repairs the store if that is asked for. Checks that the debts are paid, and
  * that a new save loads. */
-void recover(const debts *owed);
+void recover(const struct debts *owed);
 
 #endif

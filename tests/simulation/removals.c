@@ -4,7 +4,7 @@
 
 #include <inttypes.h>
 
-bool is_tagged(const moment *then, int number)
+bool is_tagged(const struct moment *then, int number)
 {
     bool tagged = false;
     for (int tag = 0; tag < TAGS; tag++)
@@ -12,7 +12,7 @@ bool is_tagged(const moment *then, int number)
     return tagged;
 }
 
-bool is_base(const moment *then, int number)
+bool is_base(const struct moment *then, int number)
 {
     bool used = false;
     for (int user = 1; user <= model.checkpoint_count; user++)
@@ -23,14 +23,14 @@ bool is_base(const moment *then, int number)
 }
 
 /* A base is let go only by the record after the one that removes its last user. */
-bool is_protected(const moment *now, int number)
+bool is_protected(const struct moment *now, int number)
 {
     return is_tagged(now, number) || is_base(now - 1, number);
 }
 
-void remove_checkpoint(moment *now, int number)
+void remove_checkpoint(struct moment *now, int number)
 {
-    checkpoint_facts *removed = &model.checkpoints[number];
+    struct checkpoint_facts *removed = &model.checkpoints[number];
     now->live[number] = false;
     removed->removed_at = find_save(removed->stored->save)->released_at = model.last;
     removed->has_lost_manifest = true;
@@ -41,7 +41,7 @@ void remove_checkpoint(moment *now, int number)
 
 /* These two take all the checkpoints that the run has had, so that a fallback which a person has
  * removed has no heir. */
-static int last_before_nan(const moment *now, const int *all, int count)
+static int last_before_nan(const struct moment *now, const int *all, int count)
 {
     int at = count;
     while (at > 0 && now->diverged[all[at - 1]])
@@ -75,7 +75,7 @@ static int last_before_rollback(const int *all, int count)
     return furthest;
 }
 
-static bool is_fallback(const moment *then, int number, int newest)
+static bool is_fallback(const struct moment *then, int number, int newest)
 {
     int all[MOST_CHECKPOINTS];
     int count = model_list(all, NULL, model.checkpoints[number].save->target.run);
@@ -90,7 +90,8 @@ static bool is_fallback(const moment *then, int number, int newest)
 
 /* A damaged checkpoint takes no place, and checkpoints of one step that follow one another take one
  * between them, which has room for only so many. */
-static bool a_rule_keeps(const moment *then, keeping rules, const int *order, int count, int at)
+static bool a_rule_keeps(const struct moment *then, struct keeping rules, const int *order,
+                         int count, int at)
 {
     int64_t places = 0, place_step = -1, better = 0, sharers = 0;
     bool is_among_last = true;
@@ -112,10 +113,10 @@ static bool a_rule_keeps(const moment *then, keeping rules, const int *order, in
            (rules.every && step_of(order[at]) % rules.every == 0);
 }
 
-void apply_policy(moment *now, int run)
+void apply_policy(struct moment *now, int run)
 {
-    keeping rules = now->rules[run];
-    if (keeping_equal(rules, (keeping){0}))
+    struct keeping rules = now->rules[run];
+    if (keeping_equal(rules, (struct keeping){0}))
         return;
     int order[MOST_CHECKPOINTS], count = model_list(order, now, run), latest = count - 1;
     while (latest >= 0 && now->damaged[order[latest]])
@@ -126,7 +127,7 @@ void apply_policy(moment *now, int run)
             remove_checkpoint(now, order[i]);
 }
 
-void check_removals(const record *change)
+void check_removals(const struct record *change)
 {
     size_t expected = 0;
     for (int number = 1; number <= model.checkpoint_count; number++)

@@ -8,7 +8,7 @@ enum {
 
 const char *const run_names[RUNS] = {"first", "second"}, *const tag_names[TAGS] = {"good", "keep"};
 
-static request requests[MOST_REQUESTS];
+static struct request requests[MOST_REQUESTS];
 static int request_count;
 
 void requests_begin(void)
@@ -16,16 +16,16 @@ void requests_begin(void)
     request_count = 0;
 }
 
-request *request_new(void)
+struct request *request_new(void)
 {
     require(request_count < MOST_REQUESTS, "there are too many requests");
     int number = request_count++;
-    requests[number] = (request){
+    requests[number] = (struct request){
         .tag = -1, .loss = (int)random_below(1000) * MOST_REQUESTS + number, .made_at = NEVER};
     return &requests[number];
 }
 
-request *request_with(const ckpt_metric *metrics, size_t count)
+struct request *request_with(const ckpt_metric *metrics, size_t count)
 {
     require(count > 0 && strcmp(metrics->name, "loss") == 0, "a loss was dropped");
     return &requests[(int)metrics->value % MOST_REQUESTS];
@@ -41,17 +41,17 @@ int tag_number(const char *name)
     return strcmp(name, tag_names[1]) == 0;
 }
 
-keeping any_policy(void)
+struct keeping any_policy(void)
 {
-    keeping chosen = {.last = (int64_t)random_below(3)};
+    struct keeping chosen = {.last = (int64_t)random_below(3)};
     chosen.lowest = one_in(3);
     chosen.every = one_in(6) ? 3 : 0;
     return chosen;
 }
 
-keeping keeping_of(policy rules)
+struct keeping keeping_of(struct policy rules)
 {
-    keeping found = {0};
+    struct keeping found = {0};
     for (size_t i = 0; i < rules.count; i++) {
         const ckpt_rule *rule = &rules.rules[i];
         *(rule->kind == CKPT_KEEP_LAST     ? &found.last
@@ -61,12 +61,12 @@ keeping keeping_of(policy rules)
     return found;
 }
 
-bool keeping_equal(keeping a, keeping b)
+bool keeping_equal(struct keeping a, struct keeping b)
 {
     return memcmp(&a, &b, sizeof a) == 0;
 }
 
-size_t rules_of(ckpt_rule rules[3], keeping wanted)
+size_t rules_of(ckpt_rule rules[3], struct keeping wanted)
 {
     size_t count = 0;
     if (wanted.last)

@@ -13,7 +13,7 @@ enum {
 
 extern const char *const run_names[RUNS], *const tag_names[TAGS];
 
-typedef struct ref {
+struct ref {
     enum {
         BY_LATEST,
         BY_BEST,
@@ -23,30 +23,30 @@ typedef struct ref {
     } kind;
     int run;
     int64_t value; /* a step, a tag or a checkpoint's number */
-} ref;
+};
 
 /* A policy. Each count that is not 0 is a rule. */
-typedef struct keeping {
+struct keeping {
     int64_t last, lowest, every;
-} keeping;
+};
 
 /* Which of a few values each tensor has. There are so few that saves often share chunks. */
-typedef struct variants {
+struct variants {
     unsigned weights, frozen, cursor;
     unsigned optimizer; /* 0 leaves it out */
     unsigned era;       /* a new one changes every chunk that is large enough to be reused */
-} variants;
+};
 
 /* The ranks that save together. */
-typedef struct job {
+struct job {
     bool imports, sets_policy;
-    keeping rules;
+    struct keeping rules;
     uint32_t world_size, blind_ranks;
     bool met_full_disk; /* the store sets this */
     bool has_committed; /* the model sets this */
-} job;
+};
 
-typedef struct request {
+struct request {
     enum {
         ASK_SAVE,
         ASK_TAG,
@@ -58,33 +58,33 @@ typedef struct request {
         ASK_SYNC,      /* of the checkpoint in `target` */
         ASK_SYNC_WHOLE /* of its run */
     } kind;
-    ref target;    /* for a save, its run and step */
-    int tag;       /* or -1 */
-    int loss;      /* no two requests have the same */
-    bool diverged; /* a save's other metric is NaN */
-    bool force;    /* overwrite, remove although tagged, or prune after a sync */
-    keeping rules;
-    variants bytes;
+    struct ref target; /* for a save, its run and step */
+    int tag;           /* or -1 */
+    int loss;          /* no two requests have the same */
+    bool diverged;     /* a save's other metric is NaN */
+    bool force;        /* overwrite, remove although tagged, or prune after a sync */
+    struct keeping rules;
+    struct variants bytes;
     int base;
     int64_t made_at;
 
-    uid checkpoint;      /* that a save's root names, or that a metric is for */
-    uint64_t applied_at; /* the record that carried it out, or 0 */
-    bool refused;        /* its caller was told that it had failed */
-} request;
+    struct uid checkpoint; /* that a save's root names, or that a metric is for */
+    uint64_t applied_at;   /* the record that carried it out, or 0 */
+    bool refused;          /* its caller was told that it had failed */
+};
 
 void requests_begin(void);
 
 /* It lasts until the next requests_begin, and has its own loss and no tag. */
-request *request_new(void);
-request *request_with(const ckpt_metric *metrics, size_t count);
+struct request *request_new(void);
+struct request *request_with(const ckpt_metric *metrics, size_t count);
 
 int run_number(const char *name);
 int tag_number(const char *name);
 
-keeping any_policy(void);
-keeping keeping_of(policy rules);
-bool keeping_equal(keeping a, keeping b);
-size_t rules_of(ckpt_rule rules[3], keeping wanted);
+struct keeping any_policy(void);
+struct keeping keeping_of(struct policy rules);
+bool keeping_equal(struct keeping a, struct keeping b);
+size_t rules_of(ckpt_rule rules[3], struct keeping wanted);
 
 #endif

@@ -4,7 +4,7 @@
 #include "tests/simulation/tally.h"
 
 /* Until it has committed, a job may not know that it has claimed the run, and claim it again. */
-void see_begin(const moment *now, const record *change, job *by)
+void see_begin(const struct moment *now, const struct record *change, struct job *by)
 {
     int run = run_number(change->run);
     require(by && !find_save(change->save), "nobody asked for this save");
@@ -18,32 +18,33 @@ void see_begin(const moment *now, const record *change, job *by)
     require(!fences || model.runs[run].holder == by, "a fenced job began a save");
     int base = number_of(change->base);
     require(!base || now->live[base], "a save's base had been removed");
-    model.saves.items[model.saves.count++] = (save_facts){.id = change->save,
-                                                          .run = run,
-                                                          .base = base,
-                                                          .by = by,
-                                                          .claims_late = !by->imports && !fences,
-                                                          .generation = model.runs[run].generation,
-                                                          .began_at = model.last};
+    model.saves.items[model.saves.count++] =
+        (struct save_facts){.id = change->save,
+                            .run = run,
+                            .base = base,
+                            .by = by,
+                            .claims_late = !by->imports && !fences,
+                            .generation = model.runs[run].generation,
+                            .began_at = model.last};
 }
 
-static save_facts *unended(uid id)
+static struct save_facts *unended(struct uid id)
 {
-    save_facts *found = find_save(id);
+    struct save_facts *found = find_save(id);
     require(found && !found->ended_at, "the save %s was ended while not open", uid_hex(id).text);
     return found;
 }
 
-static void require_object(object_key key)
+static void require_object(struct object_key key)
 {
     require(site_find(HOME, key.text), "a checkpoint was committed without %s", key.text);
 }
 
 /* For a commit or a hold. */
-static void take_manifest(save_facts *save, const record *change)
+static void take_manifest(struct save_facts *save, const struct record *change)
 {
     require_object(key_of_root(save->id));
-    const manifest *stored = save->stored = ledger_of_save(save->id);
+    const struct manifest *stored = save->stored = ledger_of_save(save->id);
     save->mends = stored->asked->kind != ASK_SAVE || ledger_of_request(stored->asked) != stored;
     require(!save->mends || harm_was_done(), "a checkpoint was mended, and nothing is damaged");
     require(save->mends || (stored->world_size == save->by->world_size &&
@@ -52,7 +53,7 @@ static void take_manifest(save_facts *save, const record *change)
     for (uint32_t rank = 0; rank < stored->part_count; rank++)
         require_object(key_of_part(save->id, rank));
     for (size_t i = 0; i < stored->chunk_count; i++) {
-        pack_id pack = stored->chunks[i].start.pack;
+        struct pack_id pack = stored->chunks[i].start.pack;
         require(packs_find(change->packs, change->pack_count, pack), "a record lacks a pack");
         if (!harm_was_done_to(pack))
             require_object(key_of_pack(pack));
@@ -61,13 +62,13 @@ static void take_manifest(save_facts *save, const record *change)
 
 /* ---- Saves that do not commit ---- */
 
-static bool outdoes(const manifest *later, const manifest *earlier)
+static bool outdoes(const struct manifest *later, const struct manifest *earlier)
 {
     return later->first == earlier->first || (later->order.step > earlier->order.step &&
                                               later->order.generation >= earlier->order.generation);
 }
 
-static bool is_outdone(const save_facts *save, const manifest *stored)
+static bool is_outdone(const struct save_facts *save, const struct manifest *stored)
 {
     VEC_EACH (other, &model.saves)
         if (other->run == save->run && other->stored &&
@@ -76,16 +77,16 @@ static bool is_outdone(const save_facts *save, const manifest *stored)
     return false;
 }
 
-void see_hold(const record *change)
+void see_hold(const struct record *change)
 {
-    save_facts *save = unended(change->save);
+    struct save_facts *save = unended(change->save);
     require(!save->held_at, "a save was held twice");
     take_manifest(save, change);
     save->held_at = model.last;
     tally(HOLD, true);
 }
 
-static bool is_named(const request *asked, const manifest *held)
+static bool is_named(const struct request *asked, const struct manifest *held)
 {
     return asked && asked->kind == ASK_REMOVE &&
            (uid_equal(asked->checkpoint, held->id) ||
@@ -94,10 +95,10 @@ static bool is_named(const request *asked, const manifest *held)
             (asked->target.kind == BY_STEP && asked->target.value == held->order.step));
 }
 
-void see_abort(const record *change, const job *sender, request *asked)
+void see_abort(const struct record *change, const struct job *sender, struct request *asked)
 {
-    save_facts *save = unended(change->save);
-    const manifest *stored = ledger_of_save(save->id);
+    struct save_facts *save = unended(change->save);
+    const struct manifest *stored = ledger_of_save(save->id);
     if (sender != save->by && save->held_at) {
         require(is_named(asked, stored), "a held save was aborted, and nobody asked for that");
         carry_out(asked, save->run);
@@ -109,7 +110,7 @@ void see_abort(const record *change, const job *sender, request *asked)
     save->ended_at = save->released_at = model.last;
 }
 
-static void end_holds(const save_facts *committed, const record *change)
+static void end_holds(const struct save_facts *committed, const struct record *change)
 {
     size_t expected = 0;
     VEC_EACH (each, &model.saves) {
@@ -128,10 +129,10 @@ static void end_holds(const save_facts *committed, const record *change)
 
 /* ---- Commits ---- */
 
-void see_job_policy(moment *now, const record *change, job *by)
+void see_job_policy(struct moment *now, const struct record *change, struct job *by)
 {
     int run = run_number(change->run);
-    const job *before = model.runs[run].last_to_set_policy;
+    const struct job *before = model.runs[run].last_to_set_policy;
     bool restarts = before && keeping_equal(before->rules, by->rules);
     require(by->sets_policy || !change->sets_policy, "nobody asked for this policy");
     if (change->sets_policy) {
@@ -154,13 +155,13 @@ static bool lacks_parts_of(int number, int other)
 
 /* A writer chooses the fallback before it commits, so this is exact only if nothing came between.
  */
-static void check_fuller(const save_facts *save, int number)
+static void check_fuller(const struct save_facts *save, int number)
 {
-    const checkpoint_facts *added = &model.checkpoints[number];
+    const struct checkpoint_facts *added = &model.checkpoints[number];
     require(!added->fuller || lacks_parts_of(number, added->fuller),
             "a fallback has no part that its successor lacks");
-    ref last = {BY_LATEST, save->run, 0};
-    const moment *then = model_at(save->began_at);
+    struct ref last = {BY_LATEST, save->run, 0};
+    const struct moment *then = model_at(save->began_at);
     int latest = model_resolve(then, last),
         fuller = latest ? model.checkpoints[latest].fuller : NONE;
     bool settled = latest && order_is_after(&added->order, &model.checkpoints[latest].order);
@@ -173,12 +174,12 @@ static void check_fuller(const save_facts *save, int number)
             "a save with fewer parts has the wrong fallback");
 }
 
-static int add_checkpoint(const save_facts *save, const record *change)
+static int add_checkpoint(const struct save_facts *save, const struct record *change)
 {
-    const manifest *stored = save->stored;
+    const struct manifest *stored = save->stored;
     int all[MOST_CHECKPOINTS], count = model_list(all, NULL, save->run);
     for (const int *each = all; each < all + count; each++) {
-        const checkpoint_facts *other = &model.checkpoints[*each];
+        const struct checkpoint_facts *other = &model.checkpoints[*each];
         if (other->order.generation != save->generation || other->order.step != stored->order.step)
             continue;
         require(other->committed_at > save->began_at ||
@@ -189,16 +190,16 @@ static int add_checkpoint(const save_facts *save, const record *change)
     require(stored->order.generation == save->generation, "a checkpoint has the wrong generation");
     int fuller = number_of(change->said.facts.fuller), number = ++model.checkpoint_count;
     require(number < MOST_CHECKPOINTS, "there are too many checkpoints");
-    model.checkpoints[number] = (checkpoint_facts){.id = stored->id,
-                                                   .save = stored->asked,
-                                                   .order = stored->order,
-                                                   .fuller = fuller,
-                                                   .committed_at = model.last};
+    model.checkpoints[number] = (struct checkpoint_facts){.id = stored->id,
+                                                          .save = stored->asked,
+                                                          .order = stored->order,
+                                                          .fuller = fuller,
+                                                          .committed_at = model.last};
     check_fuller(save, number);
     return number;
 }
 
-static void check_adoption(const moment *now, const save_facts *save, int known)
+static void check_adoption(const struct moment *now, const struct save_facts *save, int known)
 {
     int order[MOST_CHECKPOINTS], count = model_list(order, now, save->run);
     if (known)
@@ -212,7 +213,7 @@ static void check_adoption(const moment *now, const save_facts *save, int known)
     tally(ADOPTION, true);
 }
 
-static void take_labels(moment *now, int number, request *asked)
+static void take_labels(struct moment *now, int number, struct request *asked)
 {
     carry_out(asked, model.checkpoints[number].save->target.run);
     now->loss[number] = asked->loss;
@@ -221,9 +222,9 @@ static void take_labels(moment *now, int number, request *asked)
         now->tagged[asked->target.run][asked->tag] = number;
 }
 
-static void overwrite(moment *now, const save_facts *save, int number)
+static void overwrite(struct moment *now, const struct save_facts *save, int number)
 {
-    const request *asked = save->stored->asked;
+    const struct request *asked = save->stored->asked;
     int order[MOST_CHECKPOINTS], count = model_list(order, now, save->run);
     for (const int *each = order; each < order + count; each++) {
         if (*each == number || step_of(*each) != step_of(number))
@@ -235,7 +236,7 @@ static void overwrite(moment *now, const save_facts *save, int number)
 }
 
 /* Ranks that did not resume may be refused for their tensors, and then must have fenced nobody. */
-static void claim_at_commit(save_facts *save)
+static void claim_at_commit(struct save_facts *save)
 {
     require(save->generation == model.runs[save->run].generation,
             "a job that was outrun committed");
@@ -244,11 +245,11 @@ static void claim_at_commit(save_facts *save)
 }
 
 /* Only a writer's own commit of a new checkpoint removes anything. */
-void see_commit(moment *now, const record *change, const job *sender)
+void see_commit(struct moment *now, const struct record *change, const struct job *sender)
 {
-    save_facts *save = unended(change->save);
+    struct save_facts *save = unended(change->save);
     take_manifest(save, change);
-    job *by = save->by;
+    struct job *by = save->by;
     bool adopted = sender != by;
     int known = model_find(save->stored->id);
     if (save->claims_late && !save->mends)
@@ -262,7 +263,7 @@ void see_commit(moment *now, const record *change, const job *sender)
     require(change->replaces == (known != NONE), "an id was taken twice");
 
     int number = known ? known : add_checkpoint(save, change);
-    checkpoint_facts *facts = &model.checkpoints[number];
+    struct checkpoint_facts *facts = &model.checkpoints[number];
     if (now->live[number])
         find_save(facts->stored->save)->released_at = model.last;
     facts->has_lost_manifest = known != NONE;
@@ -272,7 +273,7 @@ void see_commit(moment *now, const record *change, const job *sender)
     now->damaged[number] = false;
     tally(save->mends ? MENDING : REPEAT, known);
 
-    const metric_set *metrics = &change->said.facts.metrics;
+    const struct metric_set *metrics = &change->said.facts.metrics;
     if (!save->mends)
         take_labels(now, number, request_with(metrics->items, metrics->count));
     if (!save->mends && !adopted)

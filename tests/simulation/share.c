@@ -20,16 +20,16 @@ void share_choose_sizes(void)
     shape.lacks_optimizer = odds[random_below(COUNT_OF(odds))];
 }
 
-variants any_variants(void)
+struct variants any_variants(void)
 {
-    variants chosen = {.weights = (unsigned)random_below(3)};
+    struct variants chosen = {.weights = (unsigned)random_below(3)};
     chosen.frozen = one_in(8);
     chosen.cursor = (unsigned)random_below(4);
     chosen.optimizer = one_in(shape.lacks_optimizer) ? 0 : 1 + one_in(4);
     return chosen;
 }
 
-unsigned share_parts_of(variants bytes)
+unsigned share_parts_of(struct variants bytes)
 {
     return WEIGHTS | FROZEN | CURSOR | (bytes.optimizer ? OPTIMIZER : 0);
 }
@@ -61,9 +61,9 @@ static ckpt_piece piece_of(unsigned which, uint32_t rank, uint32_t world_size)
     return made;
 }
 
-void share_init(share *own, unsigned parts, uint32_t rank, uint32_t world_size)
+void share_init(struct share *own, unsigned parts, uint32_t rank, uint32_t world_size)
 {
-    *own = (share){.rank = rank};
+    *own = (struct share){.rank = rank};
     for (unsigned which = WEIGHTS; which <= CURSOR; which <<= 1) {
         if (!(parts & which))
             continue;
@@ -76,7 +76,7 @@ void share_init(share *own, unsigned parts, uint32_t rank, uint32_t world_size)
     }
 }
 
-void share_free(share *own)
+void share_free(struct share *own)
 {
     for (size_t i = 0; i < own->count; i++) {
         explicit_bzero(own->pieces[i].data, own->pieces[i].size);
@@ -86,7 +86,7 @@ void share_free(share *own)
 
 /* Elements count up from a start. The last has a mark, so that the frozen tensor's variants differ
  * only in its last chunk. */
-static void fill(uint32_t *words, const share *own, size_t index, variants bytes)
+static void fill(uint32_t *words, const struct share *own, size_t index, struct variants bytes)
 {
     const ckpt_piece *piece = &own->pieces[index];
     unsigned which = own->parts[index];
@@ -103,13 +103,13 @@ static void fill(uint32_t *words, const share *own, size_t index, variants bytes
     words[count - 1] += which == FROZEN ? bytes.frozen << 20 : 0;
 }
 
-void share_fill(share *own, variants bytes)
+void share_fill(struct share *own, struct variants bytes)
 {
     for (size_t i = 0; i < own->count; i++)
         fill(own->pieces[i].data, own, i, bytes);
 }
 
-void share_check(const share *loaded, variants bytes)
+void share_check(const struct share *loaded, struct variants bytes)
 {
     for (size_t i = 0; i < loaded->count; i++) {
         const ckpt_piece *piece = &loaded->pieces[i];

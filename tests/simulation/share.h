@@ -10,7 +10,7 @@
  */
 void share_choose_sizes(void);
 
-variants any_variants(void);
+struct variants any_variants(void);
 
 enum {
     WEIGHTS = 1 << 0,   /* a range of them */
@@ -19,22 +19,22 @@ enum {
     CURSOR = 1 << 3     /* each rank has its own */
 };
 
-unsigned share_parts_of(variants bytes);
+unsigned share_parts_of(struct variants bytes);
 
 /* What a resume can ask for, since every checkpoint of the seed has it. */
 unsigned share_common_parts(void);
 
 /* One rank's share of a checkpoint. */
-typedef struct share {
+struct share {
     uint32_t rank;
     unsigned parts[4];
     ckpt_piece pieces[4];
     size_t count;
-} share;
+};
 
-void share_init(share *own, unsigned parts, uint32_t rank, uint32_t world_size);
-void share_free(share *own); /* spoils its bytes first, as training would */
-void share_fill(share *own, variants bytes);
-void share_check(const share *loaded, variants bytes);
+void share_init(struct share *own, unsigned parts, uint32_t rank, uint32_t world_size);
+void share_free(struct share *own); /* spoils its bytes first, as training would */
+void share_fill(struct share *own, struct variants bytes);
+void share_check(const struct share *loaded, struct variants bytes);
 
 #endif

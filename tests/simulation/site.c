@@ -3,9 +3,9 @@
 #include <stdio.h>
 #include <string.h>
 
-static VEC(file *) sites[SITES]; /* by key */
+static VEC(struct file *) sites[SITES]; /* by key */
 
-static size_t first_from(site where, const char *key)
+static size_t first_from(enum site where, const char *key)
 {
     size_t low = 0, high = sites[where].count;
     while (low < high) {
@@ -18,25 +18,25 @@ static size_t first_from(site where, const char *key)
     return low;
 }
 
-static file *file_at(site where, size_t index)
+static struct file *file_at(enum site where, size_t index)
 {
     return index < sites[where].count ? sites[where].items[index] : NULL;
 }
 
-file *site_find(site where, const char *key)
+struct file *site_find(enum site where, const char *key)
 {
-    file *found = file_at(where, first_from(where, key));
+    struct file *found = file_at(where, first_from(where, key));
     return found && strcmp(found->key.text, key) == 0 ? found : NULL;
 }
 
-file *site_after(site where, const char *key)
+struct file *site_after(enum site where, const char *key)
 {
     return file_at(where, first_from(where, key) + (site_find(where, key) != NULL));
 }
 
-file *site_any(site where, const char *text)
+struct file *site_any(enum site where, const char *text)
 {
-    file *chosen = NULL;
+    struct file *chosen = NULL;
     uint64_t seen = 0;
     VEC_EACH (each, &sites[where])
         if (strstr((*each)->key.text, text) && one_in(++seen))
@@ -44,32 +44,33 @@ file *site_any(site where, const char *text)
     return chosen;
 }
 
-file *site_put(site where, const char *key, buffer *bytes, const process *writer)
+struct file *site_put(enum site where, const char *key, struct buffer *bytes,
+                      const struct process *writer)
 {
-    file *made = mem_alloc(1, sizeof *made);
+    struct file *made = mem_alloc(1, sizeof *made);
     require(made && VEC_RESERVE(&sites[where], 1) == CKPT_OK, "out of memory");
-    *made = (file){.bytes = *bytes, .writer = writer, .put_at = world_now()};
-    *bytes = (buffer){0};
+    *made = (struct file){.bytes = *bytes, .writer = writer, .put_at = world_now()};
+    *bytes = (struct buffer){0};
     snprintf(made->key.text, sizeof made->key.text, "%s", key);
     site_drop(where, key);
     size_t at = first_from(where, made->key.text);
-    file **slot = sites[where].items + at;
-    memmove(slot + 1, slot, (sites[where].count++ - at) * sizeof(file *));
+    struct file **slot = sites[where].items + at;
+    memmove(slot + 1, slot, (sites[where].count++ - at) * sizeof(struct file *));
     return *slot = made;
 }
 
-void site_drop(site where, const char *key)
+void site_drop(enum site where, const char *key)
 {
     if (!site_find(where, key))
         return;
     size_t at = first_from(where, key);
-    file **slot = sites[where].items + at;
+    struct file **slot = sites[where].items + at;
     buffer_free(&(*slot)->bytes);
     mem_free(*slot);
-    memmove(slot, slot + 1, (--sites[where].count - at) * sizeof(file *));
+    memmove(slot, slot + 1, (--sites[where].count - at) * sizeof(struct file *));
 }
 
-void site_clear(site where)
+void site_clear(enum site where)
 {
     while (sites[where].count > 0)
         site_drop(where, file_at(where, sites[where].count - 1)->key.text);

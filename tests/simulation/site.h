@@ -5,28 +5,30 @@
 #include "engine/object/ids.h"
 #include "tests/simulation/world.h"
 
-typedef enum site {
+enum site {
     HOME,    /* where the jobs save */
     COPY,    /* made from it file by file */
     ARCHIVE, /* made from it by syncs */
     SITES
-} site;
+};
 
-typedef struct file {
-    object_key key;
-    buffer bytes;
-    const process *writer;
+struct file {
+    struct object_key key;
+    struct buffer bytes;
+    const struct process *writer;
     int64_t put_at;
     bool rotten;
-} file;
+};
 
-file *site_find(site where, const char *key);
-file *site_after(site where, const char *key); /* in order of names; NULL past the last */
-file *site_any(site where, const char *text);  /* whose key has that text, if any has */
+struct file *site_find(enum site where, const char *key);
+struct file *site_after(enum site where,
+                        const char *key); /* in order of names; NULL past the last */
+struct file *site_any(enum site where, const char *text); /* whose key has that text, if any has */
 
 /* Takes the bytes, and replaces what has that key. */
-file *site_put(site where, const char *key, buffer *bytes, const process *writer);
-void site_drop(site where, const char *key);
-void site_clear(site where);
+struct file *site_put(enum site where, const char *key, struct buffer *bytes,
+                      const struct process *writer);
+void site_drop(enum site where, const char *key);
+void site_clear(enum site where);
 
 #endif

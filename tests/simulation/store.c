@@ -12,17 +12,17 @@
 const char *const store_addresses[SITES] = {"simulated://home", "simulated://copy",
                                             "simulated://archive"};
 
-static weather today;
-static defect planted;
+static struct weather today;
+static enum defect planted;
 static bool troubled;
 
-void store_set_weather(weather conditions)
+void store_set_weather(struct weather conditions)
 {
     today = conditions;
     troubled = false;
 }
 
-const weather *store_weather(void)
+const struct weather *store_weather(void)
 {
     return &today;
 }
@@ -41,16 +41,16 @@ void store_note_trouble(const char *what)
 /* ---- Arrivals ---- */
 
 /* A put or a removal on its way to the store. */
-typedef struct change {
-    site where;
-    object_key key;
+struct change {
+    enum site where;
+    struct object_key key;
     bool removes, if_absent;
-    buffer bytes;
-    process *sender;
-    request *asked; /* what the sender was doing then */
-} change;
+    struct buffer bytes;
+    struct process *sender;
+    struct request *asked; /* what the sender was doing then */
+};
 
-static int apply_removal(const change *sent)
+static int apply_removal(const struct change *sent)
 {
     const char *key = sent->key.text;
     if (!site_find(sent->where, key) || (planted == DEFECT_KEEPS_PACKS && strstr(key, "/pack-")))
@@ -65,12 +65,12 @@ static int apply_removal(const change *sent)
     return CKPT_OK;
 }
 
-static void show_record(const change *sent)
+static void show_record(const struct change *sent)
 {
     static const char *const kinds[] = {"",        "begin",  "commit", "abort", "update",
                                         "policy",  "remove", "damage", "sweep", "reset",
                                         "release", "hold",   "clear"};
-    record news;
+    struct record news;
     require(record_decode(&news, &sent->bytes) == CKPT_OK, "%s", ckpt_error_message());
     world_trace(kinds[news.kind], uid_is_set(news.save) ? uid_hex(news.save).text : "",
                 news.id_count);
@@ -82,16 +82,16 @@ static void show_record(const change *sent)
     record_free(&news);
 }
 
-static bool same_bytes(const buffer *a, const buffer *b)
+static bool same_bytes(const struct buffer *a, const struct buffer *b)
 {
     return a->size == b->size && memcmp(a->data, b->data, a->size) == 0;
 }
 
-static int apply_put(change *sent)
+static int apply_put(struct change *sent)
 {
     const char *key = sent->key.text;
-    const file *before = site_find(sent->where, key);
-    save_object_kind kind = key_parse_save_object(key).kind;
+    const struct file *before = site_find(sent->where, key);
+    enum save_object_kind kind = key_parse_save_object(key).kind;
     if (before && sent->if_absent && planted != DEFECT_OVERWRITES) {
         world_trace("refuse", key, 0);
         return fail(CKPT_EEXISTS, "%s exists already", key);
@@ -112,7 +112,7 @@ static int apply_put(change *sent)
     return CKPT_OK;
 }
 
-static int apply(change *sent)
+static int apply(struct change *sent)
 {
     return sent->removes ? apply_removal(sent) : apply_put(sent);
 }
@@ -135,7 +135,7 @@ static int64_t any_time_up_to(int64_t longest)
 /* One leg of a call. */
 static int travel(bool is_append)
 {
-    process *self = process_self();
+    struct process *self = process_self();
     if (self->dead)
         return fail(CKPT_EIO, "the process is dead");
     if (strikes(today.stop, is_append, "stopped"))
@@ -175,7 +175,7 @@ static int reply(int status)
 
 static void *arrive_late(void *arg)
 {
-    change *sent = arg;
+    struct change *sent = arg;
     world_sleep(any_time_up_to(2 * TIMEOUT_MS * MS));
     apply(sent);
     buffer_free(&sent->bytes);
@@ -183,7 +183,7 @@ static void *arrive_late(void *arg)
     return NULL;
 }
 
-static int deliver(change *sent, const ckpt_call *call)
+static int deliver(struct change *sent, const ckpt_call *call)
 {
     uint64_t number = sent->removes ? 0 : key_record_number(sent->key.text);
     TRY(reach_store(number, call));
@@ -193,10 +193,10 @@ static int deliver(change *sent, const ckpt_call *call)
         return fail(CKPT_ENOSPACE, "the disk is full");
     }
     if (strikes(today.late_arrival, number, "a request is delayed")) {
-        change *copy = mem_alloc(1, sizeof *copy);
+        struct change *copy = mem_alloc(1, sizeof *copy);
         require(copy, "out of memory");
         *copy = *sent;
-        sent->bytes = (buffer){0};
+        sent->bytes = (struct buffer){0};
         fiber_detach(fiber_start(process_self(), arrive_late, copy));
         return fail(CKPT_EUNKNOWN, "there was no reply");
     }
@@ -212,9 +212,10 @@ static int deliver(change *sent, const ckpt_call *call)
     return rc;
 }
 
-static change change_of(const site *where, const char *key)
+static struct change change_of(const enum site *where, const char *key)
 {
-    change made = {.where = *where, .sender = process_self(), .asked = process_self()->asking};
+    struct change made = {
+        .where = *where, .sender = process_self(), .asked = process_self()->asking};
     snprintf(made.key.text, sizeof made.key.text, "%s", key);
     return made;
 }
@@ -224,7 +225,7 @@ static change change_of(const site *where, const char *key)
 static int simulated_open(void **self, ckpt_backend_traits *traits, const char *address, void *arg,
                           const ckpt_call *call)
 {
-    static site sites[] = {HOME, COPY, ARCHIVE};
+    static enum site sites[] = {HOME, COPY, ARCHIVE};
     (void)arg;
     for (size_t i = 0; i < SITES; i++)
         if (strcmp(address, store_addresses[i]) == 0)
@@ -243,7 +244,7 @@ static void simulated_close(void *self)
 static int simulated_put(void *self, const char *key, const ckpt_bytes *parts, size_t count,
                          unsigned flags, const ckpt_call *call)
 {
-    change sent = change_of(self, key);
+    struct change sent = change_of(self, key);
     sent.if_absent = flags & CKPT_PUT_IF_ABSENT;
     for (size_t i = 0; i < count; i++)
         buffer_put(&sent.bytes, parts[i].data, parts[i].size);
@@ -256,17 +257,18 @@ static int simulated_remove(void *self, const char *const *keys, size_t count,
                             const ckpt_call *call)
 {
     for (size_t i = 0; i < count; i++) {
-        change sent = change_of(self, keys[i]);
+        struct change sent = change_of(self, keys[i]);
         sent.removes = true;
         TRY(deliver(&sent, call));
     }
     return CKPT_OK;
 }
 
-static int look_up(const file **found, const site *where, const char *key, const ckpt_call *call)
+static int look_up(const struct file **found, const enum site *where, const char *key,
+                   const ckpt_call *call)
 {
     TRY(reach_store(false, call));
-    process *self = process_self();
+    struct process *self = process_self();
     *found = site_find(*where, key);
     if (self->denied_record && self->denied_record == key_record_number(key)) {
         self->denied_record = 0;
@@ -284,7 +286,7 @@ static int look_up(const file **found, const site *where, const char *key, const
 static int simulated_get(void *self, const char *key, uint64_t offset, void *bytes, size_t size,
                          size_t *got, const ckpt_call *call)
 {
-    const file *found;
+    const struct file *found;
     TRY(look_up(&found, self, key, call));
     *got = offset < found->bytes.size ? min_u64(size, found->bytes.size - offset) : 0;
     if (*got)
@@ -294,7 +296,7 @@ static int simulated_get(void *self, const char *key, uint64_t offset, void *byt
 
 static int simulated_stat(void *self, const char *key, uint64_t *size, const ckpt_call *call)
 {
-    const file *found;
+    const struct file *found;
     TRY(look_up(&found, self, key, call));
     *size = found->bytes.size;
     return reply(CKPT_OK);
@@ -307,10 +309,10 @@ static int simulated_list(void *self, const char *prefix, const char *after, ckp
     TRY(reach_store(false, call));
     int64_t seen_until = world_now() - any_time_up_to(today.listing_lag);
     world_trace("list", prefix, 0);
-    object_key last;
+    struct object_key last;
     snprintf(last.text, sizeof last.text, "%s", strcmp(after, prefix) > 0 ? after : prefix);
     for (;;) {
-        const file *next = site_after(*(site *)self, last.text);
+        const struct file *next = site_after(*(enum site *)self, last.text);
         if (!next || !text_starts_with(next->key.text, prefix))
             return reply(CKPT_OK);
         last = next->key;
@@ -325,12 +327,13 @@ static int simulated_sync(void *self, const char *key, const ckpt_call *call)
 {
     TRY(reach_store(false, call));
     world_trace("sync", key, 0);
-    if (key_record_number(key) && model_follows(*(site *)self) && planted != DEFECT_SKIPS_SYNCS)
+    if (key_record_number(key) && model_follows(*(enum site *)self) &&
+        planted != DEFECT_SKIPS_SYNCS)
         model_see_sync(key_record_number(key));
     return reply(CKPT_OK);
 }
 
-void store_register(defect flaw)
+void store_register(enum defect flaw)
 {
     static const ckpt_backend_ops ops = {
         .struct_size = sizeof ops,

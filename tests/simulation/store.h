@@ -11,7 +11,7 @@ enum {
 };
 
 /* Each mishap strikes one call in this many, or with 0 none. Appends to the log get more. */
-typedef struct weather {
+struct weather {
     unsigned failure;      /* the call fails, having done nothing */
     unsigned lost_reply;   /* it takes effect, is not yet durable, and fails */
     unsigned late_arrival; /* it fails, and takes effect some time later */
@@ -22,10 +22,10 @@ typedef struct weather {
     unsigned stale_lookup; /* of the appends that lose: the winner then reads as "not found" */
     int64_t latency;       /* the most, each way */
     int64_t listing_lag;   /* for which a listing may lack what another process has put */
-} weather;
+};
 
 /* Breaches of the backend's contract, which the simulation must notice. */
-typedef enum defect {
+enum defect {
     NO_DEFECT,
     DEFECT_OVERWRITES,   /* put-if-absent replaces what is there */
     DEFECT_DROPS_PUTS,   /* a put is acknowledged and lost */
@@ -34,11 +34,11 @@ typedef enum defect {
     DEFECT_KEEPS_PACKS,  /* remove leaves packs */
     DEFECT_FLIPS_BITS,   /* a pack is stored with a wrong bit */
     DEFECT_NEVER_ANSWERS /* a call ignores its deadline */
-} defect;
+};
 
-void store_register(defect flaw);
-void store_set_weather(weather conditions);
-const weather *store_weather(void);
+void store_register(enum defect flaw);
+void store_set_weather(struct weather conditions);
+const struct weather *store_weather(void);
 
 /* Whether anything has gone wrong since the weather was set, which excuses a failure. */
 bool store_is_troubled(void);

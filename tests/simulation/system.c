@@ -18,9 +18,9 @@
 
 /* ---- Threads ---- */
 
-static fiber *fiber_of(pthread_t thread)
+static struct fiber *fiber_of(pthread_t thread)
 {
-    fiber *found;
+    struct fiber *found;
     memcpy(&found, &thread, sizeof thread);
     return found;
 }
@@ -47,11 +47,11 @@ WRAP(int, pthread_detach, pthread_t thread)
 }
 
 /* It lies in the bytes of a pthread_mutex_t, which start as zero. */
-typedef struct __attribute__((may_alias)) mutex {
+struct __attribute__((may_alias)) mutex {
     bool held, wanted;
-} mutex;
+};
 
-WRAP(int, pthread_mutex_trylock, mutex *lock)
+WRAP(int, pthread_mutex_trylock, struct mutex *lock)
 {
     if (lock->held)
         return EBUSY;
@@ -59,7 +59,7 @@ WRAP(int, pthread_mutex_trylock, mutex *lock)
     return 0;
 }
 
-WRAP(int, pthread_mutex_lock, mutex *lock)
+WRAP(int, pthread_mutex_lock, struct mutex *lock)
 {
     if (process_self()->steady_offset != 0 && one_in(32)) /* a simulated thread loses its core */
         world_sleep((int64_t)random_below(2 * MS));
@@ -70,16 +70,17 @@ WRAP(int, pthread_mutex_lock, mutex *lock)
     return 0;
 }
 
-WRAP(int, pthread_mutex_unlock, mutex *lock)
+WRAP(int, pthread_mutex_unlock, struct mutex *lock)
 {
     require(lock->held, "a mutex was unlocked twice");
     if (lock->wanted)
         world_wake(lock);
-    *lock = (mutex){0};
+    *lock = (struct mutex){0};
     return 0;
 }
 
-WRAP(int, pthread_cond_timedwait, pthread_cond_t *cond, mutex *lock, const struct timespec *until)
+WRAP(int, pthread_cond_timedwait, pthread_cond_t *cond, struct mutex *lock,
+     const struct timespec *until)
 {
     int64_t deadline =
         until ? until->tv_sec * SECOND + until->tv_nsec / 1000 - process_self()->steady_offset
@@ -90,7 +91,7 @@ WRAP(int, pthread_cond_timedwait, pthread_cond_t *cond, mutex *lock, const struc
     return woken ? 0 : ETIMEDOUT;
 }
 
-WRAP(int, pthread_cond_wait, pthread_cond_t *cond, mutex *lock)
+WRAP(int, pthread_cond_wait, pthread_cond_t *cond, struct mutex *lock)
 {
     return __wrap_pthread_cond_timedwait(cond, lock, NULL);
 }
@@ -115,7 +116,7 @@ WRAP(unsigned, cpu_count, void)
 
 WRAP(int, clock_gettime, clockid_t clock, struct timespec *now)
 {
-    const process *self = process_self();
+    const struct process *self = process_self();
     int64_t time = world_now() + (clock == CLOCK_REALTIME ? START_OF_TIME + self->wall_offset
                                                           : self->steady_offset);
     *now = (struct timespec){time / SECOND, time % SECOND * 1000};
@@ -137,9 +138,9 @@ WRAP(int, getentropy, uint8_t *bytes, size_t size)
 
 /* ---- What would otherwise take most of a seed's time ---- */
 
-int __real_catalog_begin(catalog *db, catalog_position *position, int wait_ms);
+int __real_catalog_begin(struct catalog *db, struct catalog_position *position, int wait_ms);
 
-WRAP(int, catalog_begin, catalog *db, catalog_position *position, int wait_ms)
+WRAP(int, catalog_begin, struct catalog *db, struct catalog_position *position, int wait_ms)
 {
     /* A writer that finds it locked is left with stale hints. Whoever cannot do without it waits
      * longer, and gets it. */
@@ -150,18 +151,18 @@ WRAP(int, catalog_begin, catalog *db, catalog_position *position, int wait_ms)
 }
 
 /* Buffers are used again, and have no huge pages to clear. */
-static pages spare[1024];
+static struct pages spare[1024];
 static size_t spare_count;
 
-WRAP(void, pages_free, pages *block)
+WRAP(void, pages_free, struct pages *block)
 {
     require(spare_count < COUNT_OF(spare), "there are too many buffers");
     if (block->data)
         spare[spare_count++] = *block;
-    *block = (pages){0};
+    *block = (struct pages){0};
 }
 
-WRAP(int, pages_reserve, pages *block, size_t size)
+WRAP(int, pages_reserve, struct pages *block, size_t size)
 {
     if (size <= block->size)
         return CKPT_OK;
@@ -174,9 +175,9 @@ WRAP(int, pages_reserve, pages *block, size_t size)
             return CKPT_OK;
         }
     }
-    *block = (pages){mmap(NULL, size, PROT_READ | PROT_WRITE,
-                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0),
-                     size};
+    *block = (struct pages){mmap(NULL, size, PROT_READ | PROT_WRITE,
+                                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0),
+                            size};
     require(block->data != MAP_FAILED, "there is no memory for a buffer");
     return CKPT_OK;
 }

@@ -13,7 +13,7 @@ static struct {
 #undef X
 };
 
-void tally(event seen, bool happens)
+void tally(enum event seen, bool happens)
 {
     events[seen].count += happens;
 }

@@ -39,13 +39,13 @@
     X(SYNC_PRUNES, "a sync prunes")                                    \
     X(SYNC_RESTORES, "a sync restores what the archive had removed or lost")
 
-typedef enum event {
+enum event {
 #define X(name, text) name,
     EVENTS(X)
 #undef X
-} event;
+};
 
-void tally(event seen, bool happens);
+void tally(enum event seen, bool happens);
 
 /* Prints the counts to stderr, and gives whether each is above 0. */
 bool tally_report(void);

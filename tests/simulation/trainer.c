@@ -10,7 +10,7 @@
 #include <string.h>
 
 /* On a full disk, a resume adopts a save for itself alone. */
-static void check_resumed(const manifest *first, ref wanted, horizon since)
+static void check_resumed(const struct manifest *first, struct ref wanted, struct horizon since)
 {
     int number = first ? model_find(first->id) : NONE;
     if (first && !number)
@@ -21,28 +21,28 @@ static void check_resumed(const manifest *first, ref wanted, horizon since)
 }
 
 /* A save without a commit that does not verify is no reason to start afresh either. */
-static unsigned damage_in_saves(int run, horizon since)
+static unsigned damage_in_saves(int run, struct horizon since)
 {
-    const manifest *each;
+    const struct manifest *each;
     for (size_t i = 0; (each = ledger_at(i)); i++)
         if (each->first->asked->target.run == run && harm_touches(each, since.time))
             return DAMAGED;
     return damage_in_run(run, since);
 }
 
-int trainer_resume(const manifest **resumed, const trainer *self, ref wanted, horizon since,
-                   unsigned refusals)
+int trainer_resume(const struct manifest **resumed, const struct trainer *self, struct ref wanted,
+                   struct horizon since, unsigned refusals)
 {
-    share own;
+    struct share own;
     share_init(&own, share_common_parts(), self->rank, process_self()->job->world_size);
-    address from = address_of(wanted);
+    struct address from = address_of(wanted);
     ckpt_resume_options options = {.struct_size = sizeof options,
                                    .ref = from.text,
                                    .pieces = own.pieces,
                                    .piece_count = own.count,
                                    .flags = CKPT_RESUME_ALLOW_UNUSED};
     ckpt_checkpoint *opened;
-    failure result = {0};
+    struct failure result = {0};
     int rc = failure_keep(&result, ckpt_run_resume(&opened, self->run, &options));
     bool is_modelled = model_follows(self->where);
     *resumed = opened ? ledger_identify(ckpt_checkpoint_info(opened)) : NULL;
@@ -57,9 +57,9 @@ int trainer_resume(const manifest **resumed, const trainer *self, ref wanted, ho
     return failure_raise(&result);
 }
 
-static int submit(ckpt_op **op, ckpt_run *run, const request *asked, const share *own)
+static int submit(ckpt_op **op, ckpt_run *run, const struct request *asked, const struct share *own)
 {
-    address base = {""};
+    struct address base = {""};
     if (asked->base)
         base = address_by_id(model_checkpoint(asked->base)->stored);
     ckpt_metric metrics[] = {{"loss", asked->loss}, {"norm", asked->diverged ? NAN : 1}};
@@ -78,11 +78,11 @@ static int submit(ckpt_op **op, ckpt_run *run, const request *asked, const share
     return ckpt_save_submit(op, save);
 }
 
-static void check_saved(const trainer *self, const request *asked, ckpt_op *op)
+static void check_saved(const struct trainer *self, const struct request *asked, ckpt_op *op)
 {
     ckpt_progress progress = CKPT_PROGRESS_INIT;
     ckpt_op_progress(&progress, op);
-    const manifest *stored = ledger_of_request(asked);
+    const struct manifest *stored = ledger_of_request(asked);
     require(stored && strcmp(progress.id, uid_hex(stored->id).text) == 0,
             "a save gave another checkpoint's id");
     if (self->rank == 0 && model_follows(self->where))
@@ -90,10 +90,10 @@ static void check_saved(const trainer *self, const request *asked, ckpt_op *op)
     tally(REUSE, self->rank == 0 && stored->reuses);
 }
 
-bool trainer_save(const trainer *self, request *asked, unsigned refusals)
+bool trainer_save(const struct trainer *self, struct request *asked, unsigned refusals)
 {
-    const job *facts = process_self()->job;
-    share own;
+    const struct job *facts = process_self()->job;
+    struct share own;
     share_init(&own, self->leaves_copies ? WEIGHTS | CURSOR : share_parts_of(asked->bytes),
                self->rank, facts->world_size);
     share_fill(&own, asked->bytes);
@@ -125,31 +125,33 @@ bool trainer_save(const trainer *self, request *asked, unsigned refusals)
     return saved;
 }
 
-trainer trainer_open(ckpt_store *store, site where, int run, const keeping *rules)
+struct trainer trainer_open(ckpt_store *store, enum site where, int run,
+                            const struct keeping *rules)
 {
-    static job jobs[16]; /* more than one seed has */
+    static struct job jobs[16]; /* more than one seed has */
     static size_t used;
-    job *facts = process_self()->job = &jobs[used++ % COUNT_OF(jobs)];
-    *facts = (job){.world_size = 1, .sets_policy = rules, .rules = rules ? *rules : (keeping){0}};
+    struct job *facts = process_self()->job = &jobs[used++ % COUNT_OF(jobs)];
+    *facts = (struct job){
+        .world_size = 1, .sets_policy = rules, .rules = rules ? *rules : (struct keeping){0}};
     ckpt_rule given[3];
     ckpt_run_options options = {.struct_size = sizeof options,
                                 .flags = rules ? CKPT_RUN_SET_POLICY : 0,
                                 .rules = given,
                                 .rule_count = rules_of(given, facts->rules)};
-    trainer made = {.where = where};
+    struct trainer made = {.where = where};
     succeeds("open run", ckpt_run_open(&made.run, store, run_names[run], &options), 0);
     return made;
 }
 
-void trainer_close(trainer *self)
+void trainer_close(struct trainer *self)
 {
     succeeds("close run", ckpt_run_close(self->run), 0);
 }
 
-request *request_to_save(int run, const request *before)
+struct request *request_to_save(int run, const struct request *before)
 {
-    request *asked = request_new();
-    asked->target = (ref){BY_STEP, run, before ? before->target.value + 1 : 1};
+    struct request *asked = request_new();
+    asked->target = (struct ref){BY_STEP, run, before ? before->target.value + 1 : 1};
     asked->bytes = any_variants();
     return asked;
 }

@@ -5,24 +5,25 @@
 
 #include "tests/simulation/client.h"
 
-typedef struct trainer {
-    site where;
+struct trainer {
+    enum site where;
     ckpt_run *run;
     uint32_t rank;
     bool leaves_copies; /* of what all ranks hold, to rank 0 */
-} trainer;
+};
 
 /* `*resumed` is the first manifest of the checkpoint whose bytes it got, or NULL. */
-int trainer_resume(const manifest **resumed, const trainer *self, ref wanted, horizon since,
-                   unsigned refusals);
+int trainer_resume(const struct manifest **resumed, const struct trainer *self, struct ref wanted,
+                   struct horizon since, unsigned refusals);
 
-bool trainer_save(const trainer *self, request *asked, unsigned refusals);
+bool trainer_save(const struct trainer *self, struct request *asked, unsigned refusals);
 
 /* Makes this process a new job of one rank. `rules` may be NULL. */
-trainer trainer_open(ckpt_store *store, site where, int run, const keeping *rules);
-void trainer_close(trainer *self);
+struct trainer trainer_open(ckpt_store *store, enum site where, int run,
+                            const struct keeping *rules);
+void trainer_close(struct trainer *self);
 
 /* A plain save of the step after `before`, which may be NULL. */
-request *request_to_save(int run, const request *before);
+struct request *request_to_save(int run, const struct request *before);
 
 #endif

@@ -28,7 +28,7 @@ struct fiber {
     size_t stack_size;
     char message[ERROR_MESSAGE_SIZE]; /* the library's only thread-local variable */
 
-    process *owner; /* `nobody` while the fiber is free */
+    struct process *owner; /* `nobody` while the fiber is free */
     void *(*run)(void *);
     void *arg;
     bool ended, detached;
@@ -40,14 +40,14 @@ static struct {
     uint64_t seed, random, hash, waits;
     bool prints_trace;
     int64_t now;
-    process processes[MOST_PROCESSES];
+    struct process processes[MOST_PROCESSES];
     size_t process_count;
-    fiber *unfinished[MOST_FIBERS];
+    struct fiber *unfinished[MOST_FIBERS];
     size_t unfinished_count;
 } world;
 
-static process nobody = {.name = "world"};
-static fiber fibers[MOST_FIBERS], outside = {.owner = &nobody}, *running = &outside;
+static struct process nobody = {.name = "world"};
+static struct fiber fibers[MOST_FIBERS], outside = {.owner = &nobody}, *running = &outside;
 
 void world_begin(uint64_t seed, bool prints_trace)
 {
@@ -95,16 +95,16 @@ bool one_in(uint64_t odds)
     return odds != 0 && random_below(odds) == 0;
 }
 
-process *process_new(const char *role)
+struct process *process_new(const char *role)
 {
     require(world.process_count < MOST_PROCESSES, "there are too many processes");
-    process *made = &world.processes[world.process_count++];
+    struct process *made = &world.processes[world.process_count++];
     snprintf(made->name, sizeof made->name, "%s-%zu", role, world.process_count);
     made->steady_offset = (int64_t)random_below(1000 * HOUR);
     return made;
 }
 
-process *process_self(void)
+struct process *process_self(void)
 {
     return running->owner;
 }
@@ -115,14 +115,14 @@ int64_t world_now(void)
 }
 
 /* The fiber that is due first, having moved the time on to then. */
-static fiber *next_fiber(void)
+static struct fiber *next_fiber(void)
 {
     if (world.unfinished_count == 0)
         return &outside;
-    fiber *first = world.unfinished[0];
+    struct fiber *first = world.unfinished[0];
     int64_t due = NEVER;
     for (size_t i = 0; i < world.unfinished_count; i++) {
-        fiber *each = world.unfinished[i];
+        struct fiber *each = world.unfinished[i];
         int64_t at = (int64_t)max_u64(each->wakes_at, each->owner->stopped_until);
         if (at < due) {
             due = at;
@@ -149,7 +149,7 @@ static void arrive(void *fake_stack)
 
 static void switch_to_next(void)
 {
-    fiber *from = running, *to = next_fiber();
+    struct fiber *from = running, *to = next_fiber();
     if (to == from)
         return;
     char *message = (char *)ckpt_error_message();
@@ -166,7 +166,7 @@ static void switch_to_next(void)
 void world_run(void)
 {
     switch_to_next();
-    for (const fiber *each = fibers; each < fibers + MOST_FIBERS && each->stack; each++)
+    for (const struct fiber *each = fibers; each < fibers + MOST_FIBERS && each->stack; each++)
         require(each->owner == &nobody, "a thread of %s was never joined", each->owner->name);
 }
 
@@ -174,7 +174,7 @@ void world_run(void)
 static void serve(void)
 {
     arrive(NULL);
-    for (fiber *self = running;; switch_to_next()) {
+    for (struct fiber *self = running;; switch_to_next()) {
         self->run(self->arg);
         size_t at = 0;
         while (world.unfinished[at] != self)
@@ -187,7 +187,7 @@ static void serve(void)
     }
 }
 
-static void give_stack(fiber *made)
+static void give_stack(struct fiber *made)
 {
     char *memory = mmap(NULL, GUARD_BYTES + STACK_BYTES, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -207,9 +207,9 @@ static int64_t soon(void)
     return world.now + (int64_t)random_below(50);
 }
 
-fiber *fiber_start(process *owner, void *(*run)(void *), void *arg)
+struct fiber *fiber_start(struct process *owner, void *(*run)(void *), void *arg)
 {
-    fiber *made = fibers;
+    struct fiber *made = fibers;
     while (made->stack && made->owner != &nobody)
         require(++made < fibers + MOST_FIBERS, "there are too many threads");
     if (!made->stack)
@@ -223,14 +223,14 @@ fiber *fiber_start(process *owner, void *(*run)(void *), void *arg)
     return world.unfinished[world.unfinished_count++] = made;
 }
 
-void fiber_join(fiber *thread)
+void fiber_join(struct fiber *thread)
 {
     while (!thread->ended)
         world_wait(thread, NEVER);
     thread->owner = &nobody;
 }
 
-void fiber_detach(fiber *thread)
+void fiber_detach(struct fiber *thread)
 {
     thread->detached = true;
     if (thread->ended)
@@ -255,7 +255,7 @@ void world_sleep(int64_t duration)
 void world_wake(const void *channel)
 {
     for (size_t i = 0; i < world.unfinished_count; i++) {
-        fiber *each = world.unfinished[i];
+        struct fiber *each = world.unfinished[i];
         if (each->channel == channel) {
             each->channel = NULL;
             each->wakes_at = soon();

@@ -12,7 +12,7 @@
 #define HOUR (3600 * SECOND)
 #define NEVER INT64_MAX
 
-typedef struct process {
+struct process {
     char name[24];
     struct job *job;        /* that it is a rank of, or NULL */
     struct request *asking; /* the change that it has asked for last */
@@ -27,9 +27,9 @@ typedef struct process {
     int64_t stopped_until, cut_off_until;
     int64_t wall_offset, steady_offset;
     uint64_t denied_record; /* whose next read gives a cached "not found" */
-} process;
+};
 
-typedef struct fiber fiber;
+struct fiber;
 
 void world_begin(uint64_t seed, bool prints_trace);
 
@@ -47,12 +47,12 @@ _Noreturn void violation(const char *format, ...) __attribute__((format(printf, 
 uint64_t random_below(uint64_t bound);
 bool one_in(uint64_t odds); /* never, for 0 */
 
-process *process_new(const char *role);
-process *process_self(void);
+struct process *process_new(const char *role);
+struct process *process_self(void);
 
-fiber *fiber_start(process *owner, void *(*run)(void *), void *arg);
-void fiber_join(fiber *thread);
-void fiber_detach(fiber *thread);
+struct fiber *fiber_start(struct process *owner, void *(*run)(void *), void *arg);
+void fiber_join(struct fiber *thread);
+void fiber_detach(struct fiber *thread);
 
 int64_t world_now(void); /* in microseconds */
 void world_sleep(int64_t duration);

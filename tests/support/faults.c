@@ -17,26 +17,26 @@ enum {
 };
 
 /* An operation that began, or the bytes that one moved. */
-typedef struct tally {
+struct tally {
     struct tally *next;
     unsigned op;
     uint64_t count, bytes;
     char key[];
-} tally;
+};
 
 static ckpt_backend_ops real = CKPT_STRUCT_INIT(ckpt_backend_ops);
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* guards the rest */
 static unsigned hung, releases;
 static struct plan {
-    fault faults[MOST_FAULTS];
+    struct fault faults[MOST_FAULTS];
     unsigned matches[MOST_FAULTS];
     unsigned count, struck;
     fault_hook hook;
     void *hook_arg;
     bool fakes_space;
     uint64_t free_space;
-    tally *tallies;
+    struct tally *tallies;
 } plan;
 
 static unsigned read_locked(const unsigned *value)
@@ -52,25 +52,25 @@ static bool matches(unsigned ops, const char *part, unsigned op, const char *key
     return (!ops || (ops & op)) && (!part || strstr(key, part));
 }
 
-static void record(const fault_event *event)
+static void record(const struct fault_event *event)
 {
     size_t size = strlen(event->key) + 1;
-    tally *item = malloc(sizeof *item + size);
+    struct tally *item = malloc(sizeof *item + size);
     if (!item)
         abort();
-    *item = (tally){.next = plan.tallies, .op = event->op, .count = !event->after};
+    *item = (struct tally){.next = plan.tallies, .op = event->op, .count = !event->after};
     item->bytes = event->after && event->status == CKPT_OK ? event->bytes : 0;
     memcpy(item->key, event->key, size);
     plan.tallies = item;
 }
 
 /* The first fault that is due, or one that does nothing. */
-static fault choose(const fault_event *event)
+static struct fault choose(const struct fault_event *event)
 {
-    fault chosen = {0};
+    struct fault chosen = {0};
     bool found = false;
     for (unsigned i = 0; i < plan.count && event->status == CKPT_OK; i++) {
-        const fault *rule = &plan.faults[i];
+        const struct fault *rule = &plan.faults[i];
         if (rule->after != event->after || !matches(rule->ops, rule->key, event->op, event->key))
             continue;
         unsigned seen = plan.matches[i]++;
@@ -99,7 +99,7 @@ static int hang(const ckpt_call *call)
 }
 
 /* The hook may use the library, so the real operation's message is put back after it. */
-static int call_hook(fault_hook hook, void *arg, const fault_event *event)
+static int call_hook(fault_hook hook, void *arg, const struct fault_event *event)
 {
     char message[1024];
     snprintf(message, sizeof message, "%s", ckpt_error_message());
@@ -108,11 +108,11 @@ static int call_hook(fault_hook hook, void *arg, const fault_event *event)
     return rc;
 }
 
-static int intercept(const fault_event *event)
+static int intercept(const struct fault_event *event)
 {
     pthread_mutex_lock(&lock);
     record(event);
-    fault rule = choose(event);
+    struct fault rule = choose(event);
     int rc = rule.hang ? hang(event->call) : CKPT_OK;
     fault_hook hook = plan.hook;
     void *arg = plan.hook_arg;
@@ -125,7 +125,7 @@ static int intercept(const fault_event *event)
     return ckpt_error_set(rc, "%s: injected fault (%s)", event->key, ckpt_status_name(rc));
 }
 
-static int finish(fault_event *event, int status)
+static int finish(struct fault_event *event, int status)
 {
     event->after = true;
     event->status = status;
@@ -145,7 +145,7 @@ static int fault_open(void **self, ckpt_backend_traits *traits, const char *addr
 static int fault_put(void *self, const char *key, const ckpt_bytes *parts, size_t count,
                      unsigned flags, const ckpt_call *call)
 {
-    fault_event event = {.op = FAULT_PUT, .key = key, .flags = flags, .call = call};
+    struct fault_event event = {.op = FAULT_PUT, .key = key, .flags = flags, .call = call};
     for (size_t i = 0; i < count; i++)
         event.bytes += parts[i].size;
     return AROUND(&event, real.put(self, key, parts, count, flags, call));
@@ -154,7 +154,7 @@ static int fault_put(void *self, const char *key, const ckpt_bytes *parts, size_
 static int fault_get(void *self, const char *key, uint64_t offset, void *bytes, size_t size,
                      size_t *got, const ckpt_call *call)
 {
-    fault_event event = {.op = FAULT_GET, .key = key, .bytes = size, .call = call};
+    struct fault_event event = {.op = FAULT_GET, .key = key, .bytes = size, .call = call};
     int rc = intercept(&event);
     if (rc != CKPT_OK)
         return rc;
@@ -165,14 +165,14 @@ static int fault_get(void *self, const char *key, uint64_t offset, void *bytes, 
 
 static int fault_stat(void *self, const char *key, uint64_t *size, const ckpt_call *call)
 {
-    fault_event event = {.op = FAULT_STAT, .key = key, .call = call};
+    struct fault_event event = {.op = FAULT_STAT, .key = key, .call = call};
     return AROUND(&event, real.stat(self, key, size, call));
 }
 
 static int fault_list(void *self, const char *prefix, const char *after, ckpt_list_fn found,
                       void *arg, const ckpt_call *call)
 {
-    fault_event event = {.op = FAULT_LIST, .key = prefix, .call = call};
+    struct fault_event event = {.op = FAULT_LIST, .key = prefix, .call = call};
     return AROUND(&event, real.list(self, prefix, after, found, arg, call));
 }
 
@@ -180,7 +180,7 @@ static int fault_remove(void *self, const char *const *keys, size_t count, const
 {
     int rc = CKPT_OK;
     for (size_t i = 0; rc == CKPT_OK && i < count; i++) {
-        fault_event event = {.op = FAULT_REMOVE, .key = keys[i], .call = call};
+        struct fault_event event = {.op = FAULT_REMOVE, .key = keys[i], .call = call};
         rc = AROUND(&event, real.remove(self, &keys[i], 1, call));
     }
     return rc;
@@ -188,13 +188,13 @@ static int fault_remove(void *self, const char *const *keys, size_t count, const
 
 static int fault_sync(void *self, const char *key, const ckpt_call *call)
 {
-    fault_event event = {.op = FAULT_SYNC, .key = key, .call = call};
+    struct fault_event event = {.op = FAULT_SYNC, .key = key, .call = call};
     return AROUND(&event, real.sync(self, key, call));
 }
 
 static int fault_free_space(void *self, uint64_t *bytes, const ckpt_call *call)
 {
-    fault_event event = {.op = FAULT_FREE_SPACE, .key = "", .call = call};
+    struct fault_event event = {.op = FAULT_FREE_SPACE, .key = "", .call = call};
     int rc = AROUND(&event, real.free_space(self, bytes, call));
     pthread_mutex_lock(&lock);
     if (plan.fakes_space)
@@ -205,7 +205,7 @@ static int fault_free_space(void *self, uint64_t *bytes, const ckpt_call *call)
 
 static int fault_clear_debris(void *self, const char *prefix, int64_t age_ms, const ckpt_call *call)
 {
-    fault_event event = {.op = FAULT_CLEAR_DEBRIS, .key = prefix, .call = call};
+    struct fault_event event = {.op = FAULT_CLEAR_DEBRIS, .key = prefix, .call = call};
     return AROUND(&event, real.clear_debris(self, prefix, age_ms, call));
 }
 
@@ -236,7 +236,7 @@ const char *faults_address(const char *path)
     return scratch_format(SCHEME "://%s", path);
 }
 
-void faults_add(fault rule)
+void faults_add(struct fault rule)
 {
     if (rule.key)
         rule.key = scratch_format("%s", rule.key);
@@ -291,7 +291,7 @@ static uint64_t total(unsigned ops, const char *key, bool of_bytes)
 {
     uint64_t sum = 0;
     pthread_mutex_lock(&lock);
-    for (const tally *item = plan.tallies; item; item = item->next)
+    for (const struct tally *item = plan.tallies; item; item = item->next)
         if (matches(ops, key, item->op, item->key))
             sum += of_bytes ? item->bytes : item->count;
     pthread_mutex_unlock(&lock);
@@ -313,7 +313,7 @@ void faults_reset(void)
     pthread_mutex_lock(&lock);
     releases++;
     while (plan.tallies) {
-        tally *next = plan.tallies->next;
+        struct tally *next = plan.tallies->next;
         free(plan.tallies);
         plan.tallies = next;
     }

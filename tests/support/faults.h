@@ -27,7 +27,7 @@ enum {
 /* Registers the backend if need be, and returns "fault://PATH". */
 const char *faults_address(const char *path);
 
-typedef struct fault {
+struct fault {
     unsigned ops;    /* which operations match; 0 for any */
     const char *key; /* what the key must contain; NULL for any */
     unsigned skip;   /* matches to let through first */
@@ -36,15 +36,15 @@ typedef struct fault {
     bool after; /* strike once the real operation has succeeded: a lost reply */
     bool hang;  /* wait for faults_release, or fail at the call's deadline or cancel */
     int status; /* then fail with this, unless it is CKPT_OK */
-} fault;
+};
 
-void faults_add(fault rule);
+void faults_add(struct fault rule);
 unsigned faults_struck(void); /* how often any fault has struck */
 
 void faults_await_hung(unsigned count); /* until that many operations hang at once */
 void faults_release(void);              /* they go on, and faults added so far hang no more */
 
-typedef struct fault_event {
+struct fault_event {
     unsigned op;
     const char *key;
     unsigned flags; /* of a put */
@@ -52,11 +52,11 @@ typedef struct fault_event {
     bool after;
     int status; /* of the real operation, when `after` */
     const ckpt_call *call;
-} fault_event;
+};
 
 /* Called before and after each operation, on its thread and with no lock held, so it may use the
  * library. Anything but CKPT_OK becomes the operation's result. NULL removes the hook. */
-typedef int (*fault_hook)(void *arg, const fault_event *event);
+typedef int (*fault_hook)(void *arg, const struct fault_event *event);
 void faults_set_hook(fault_hook hook, void *arg);
 
 /* What free_space reports from now on. Puts are not affected. */

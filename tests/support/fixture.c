@@ -42,12 +42,12 @@ void fixture_in_memory(void)
 /* The blocks stay reachable from a list, so the leak checker passes over them. */
 void *fixture_alloc(size_t size)
 {
-    typedef struct block {
+    struct block {
         struct block *next;
         max_align_t bytes[];
-    } block;
-    static _Atomic(block *) blocks;
-    block *made = calloc(1, sizeof *made + size);
+    };
+    static _Atomic(struct block *) blocks;
+    struct block *made = calloc(1, sizeof *made + size);
     if (!made)
         abort();
     made->next = atomic_exchange(&blocks, made);
@@ -106,7 +106,7 @@ int fixture_compare(ckpt_store *store, const char *address, const ckpt_piece *pi
         wanted[i] = pieces[i];
         wanted[i].data = calloc(1, pieces[i].size + !pieces[i].size);
     }
-    failure result = {0};
+    struct failure result = {0};
     failure_keep(&result, ckpt_checkpoint_load(checkpoint, wanted, count));
     ckpt_checkpoint_close(checkpoint);
     const char *wrong = NULL;
@@ -122,7 +122,7 @@ int fixture_compare(ckpt_store *store, const char *address, const ckpt_piece *pi
 
 int fixture_finish(ckpt_op *op)
 {
-    failure result = {0};
+    struct failure result = {0};
     failure_keep(&result, ckpt_op_wait(op, CKPT_FOREVER));
     ckpt_op_close(op);
     return failure_raise(&result);
@@ -151,7 +151,7 @@ const char *fixture_steps(ckpt_store *store, const char *run)
     return text;
 }
 
-static void add_file(fixture_files *files, const char *path, uint64_t size)
+static void add_file(struct fixture_files *files, const char *path, uint64_t size)
 {
     if ((files->count & (files->count - 1)) == 0) {
         const char **grown = fixture_alloc((2 * files->count + 1) * sizeof *grown);
@@ -164,7 +164,8 @@ static void add_file(fixture_files *files, const char *path, uint64_t size)
 }
 
 /* Files may vanish meanwhile, since cleanup runs in the background. */
-static void find_files(fixture_files *files, const char *folder, size_t key_at, const char *part)
+static void find_files(struct fixture_files *files, const char *folder, size_t key_at,
+                       const char *part)
 {
     struct dirent **names = NULL;
     int count = scandir(folder, &names, NULL, alphasort);
@@ -181,9 +182,9 @@ static void find_files(fixture_files *files, const char *folder, size_t key_at, 
     free(names);
 }
 
-fixture_files fixture_objects(const char *folder, const char *part)
+struct fixture_files fixture_objects(const char *folder, const char *part)
 {
-    fixture_files files = {0};
+    struct fixture_files files = {0};
     const char *root = scratch_path(folder);
     find_files(&files, root, strlen(root) + 1, part);
     return files;

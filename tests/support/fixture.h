@@ -53,13 +53,13 @@ ckpt_progress fixture_progress(ckpt_op *op);
 const char *fixture_steps(ckpt_store *store, const char *run);
 
 /* The files of a store whose keys contain `part`, such as "/pack-" or "log/", sorted by key. */
-typedef struct fixture_files {
+struct fixture_files {
     const char **paths;
     size_t count;
     uint64_t bytes;
-} fixture_files;
+};
 
-fixture_files fixture_objects(const char *folder, const char *part);
+struct fixture_files fixture_objects(const char *folder, const char *part);
 
 /* Inverts one byte of a file, so a second call mends it. A negative offset counts from the end. */
 void fixture_flip(const char *path, int64_t offset);

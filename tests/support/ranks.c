@@ -18,12 +18,12 @@ enum {
 };
 
 /* A message's size, then its bytes, on their way from one rank to another. */
-typedef struct channel {
+struct channel {
     _Atomic uint64_t written, taken;
     uint8_t bytes[PIPE_BYTES];
-} channel;
+};
 
-typedef struct member {
+struct member {
     ckpt_comm comm;
     struct world *all;
     atomic_uint round;
@@ -31,18 +31,18 @@ typedef struct member {
     /* Nobody gets two rounds ahead, so two slots are enough. */
     size_t sizes[2];
     uint8_t slots[2][MOST_BYTES];
-    channel to[MOST_RANKS];
-} member;
+    struct channel to[MOST_RANKS];
+};
 
-typedef struct world {
+struct world {
     rank_fn body;
     void *arg;
-    member members[MOST_RANKS];
-} world;
+    struct member members[MOST_RANKS];
+};
 
 static int all_gather(void *arg, const void *send, void *receive, size_t size)
 {
-    member *self = arg;
+    struct member *self = arg;
     unsigned round = self->round + 1, slot = round % 2;
     if (size > MOST_BYTES)
         abort();
@@ -51,7 +51,7 @@ static int all_gather(void *arg, const void *send, void *receive, size_t size)
     self->round = round;
     int64_t deadline = clock_steady_ms() + PATIENCE_MS;
     for (uint32_t rank = 0; rank < self->comm.world_size; rank++) {
-        member *other = &self->all->members[rank];
+        struct member *other = &self->all->members[rank];
         for (bool gone = false; other->round < round; gone = other->gone, usleep(100))
             if (gone || clock_steady_ms() > deadline)
                 return ckpt_error_set(CKPT_ETIMEDOUT, "rank %" PRIu32 " is gone", rank);
@@ -63,7 +63,7 @@ static int all_gather(void *arg, const void *send, void *receive, size_t size)
 }
 
 /* Moves what it can of `size` bytes, and returns how many. */
-static size_t pump(channel *line, bool sends, uint8_t *bytes, size_t size)
+static size_t pump(struct channel *line, bool sends, uint8_t *bytes, size_t size)
 {
     _Atomic uint64_t *own = sends ? &line->written : &line->taken;
     uint64_t held = line->written - line->taken, at = *own % PIPE_BYTES;
@@ -73,14 +73,14 @@ static size_t pump(channel *line, bool sends, uint8_t *bytes, size_t size)
     return size;
 }
 
-typedef struct transfer {
+struct transfer {
     size_t header, done; /* `done` counts the header too */
-} transfer;
+};
 
-static bool advance(member *self, const ckpt_message *message, transfer *state)
+static bool advance(struct member *self, const ckpt_message *message, struct transfer *state)
 {
-    member *peer = &self->all->members[message->peer];
-    channel *line = message->sends ? &self->to[message->peer] : &peer->to[self->comm.rank];
+    struct member *peer = &self->all->members[message->peer];
+    struct channel *line = message->sends ? &self->to[message->peer] : &peer->to[self->comm.rank];
     size_t before = state->done, header = sizeof state->header;
     if (state->done < header)
         state->done += pump(line, message->sends, (uint8_t *)&state->header + state->done,
@@ -95,8 +95,8 @@ static bool advance(member *self, const ckpt_message *message, transfer *state)
 
 static int exchange(void *arg, const ckpt_message *messages, size_t count)
 {
-    member *self = arg;
-    transfer *states = fixture_alloc(count * sizeof *states);
+    struct member *self = arg;
+    struct transfer *states = fixture_alloc(count * sizeof *states);
     for (size_t i = 0; i < count; i++)
         states[i].header = messages[i].size;
     for (int64_t heard_ms = clock_steady_ms();;) {
@@ -122,17 +122,18 @@ static int exchange(void *arg, const ckpt_message *messages, size_t count)
     }
 }
 
-static world *new_world(uint32_t size, rank_fn body, void *arg)
+static struct world *new_world(uint32_t size, rank_fn body, void *arg)
 {
     /* The ranks must inherit the folder and the backend, and not each make their own. */
     faults_address(scratch_path(""));
-    world *all = mmap(NULL, sizeof *all, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    struct world *all =
+        mmap(NULL, sizeof *all, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (all == MAP_FAILED || size > MOST_RANKS)
         abort();
     all->body = body;
     all->arg = arg;
     for (uint32_t rank = 0; rank < size; rank++) {
-        member *each = &all->members[rank];
+        struct member *each = &all->members[rank];
         each->comm = (ckpt_comm){.struct_size = sizeof(ckpt_comm),
                                  .rank = rank,
                                  .world_size = size,
@@ -146,7 +147,7 @@ static world *new_world(uint32_t size, rank_fn body, void *arg)
 
 static void *run_member(void *arg)
 {
-    member *self = arg;
+    struct member *self = arg;
     self->all->body(&self->comm, self->all->arg);
     self->gone = true;
     return NULL;
@@ -154,7 +155,7 @@ static void *run_member(void *arg)
 
 void ranks_as_threads(uint32_t world_size, rank_fn body, void *arg)
 {
-    world *all = new_world(world_size, body, arg);
+    struct world *all = new_world(world_size, body, arg);
     pthread_t threads[MOST_RANKS] = {0};
     for (uint32_t rank = 1; rank < world_size; rank++)
         cr_assert_eq(pthread_create(&threads[rank], NULL, run_member, &all->members[rank]), 0);
@@ -169,7 +170,7 @@ unsigned ranks_as_processes(uint32_t world_size, rank_fn body, void *arg)
 #ifdef __SANITIZE_THREAD__
     cr_skip_test("ThreadSanitizer cannot follow a fork from a process with threads");
 #endif
-    world *all = new_world(world_size, body, arg);
+    struct world *all = new_world(world_size, body, arg);
     pid_t children[MOST_RANKS] = {0};
     for (uint32_t rank = 0; rank < world_size; rank++) {
         children[rank] = fork();

@@ -9,14 +9,14 @@
 #include <unistd.h>
 
 /* Plain malloc throughout: tests of the library's allocator must not see these. */
-typedef struct kept_text {
+struct kept_text {
     struct kept_text *next;
     char *text;
     bool is_folder;
-} kept_text;
+};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static kept_text *kept;
+static struct kept_text *kept;
 static pid_t owner;
 
 static int remove_one(const char *path, const struct stat *info, int type, struct FTW *where)
@@ -36,17 +36,17 @@ void scratch_remove(const char *path)
 /* A child that a test forked leaves the folders to its parent. */
 __attribute__((destructor)) static void remove_folders(void)
 {
-    for (const kept_text *item = kept; item && owner == getpid(); item = item->next)
+    for (const struct kept_text *item = kept; item && owner == getpid(); item = item->next)
         if (item->is_folder)
             scratch_remove(item->text);
 }
 
 static const char *keep(char *text, bool is_folder)
 {
-    kept_text *item = malloc(sizeof *item);
+    struct kept_text *item = malloc(sizeof *item);
     if (!item || !text)
         abort();
-    *item = (kept_text){.next = kept, .is_folder = is_folder};
+    *item = (struct kept_text){.next = kept, .is_folder = is_folder};
     item->text = text;
     kept = item;
     return text;
@@ -69,7 +69,7 @@ const char *scratch_format(const char *format, ...)
 /* NULL if the folder cannot be made. */
 static const char *find_or_make_folder(const char *pattern)
 {
-    for (const kept_text *item = kept; item; item = item->next)
+    for (const struct kept_text *item = kept; item; item = item->next)
         if (item->is_folder && strncmp(item->text, pattern, strlen(pattern) - 6) == 0)
             return item->text;
     char *folder = strdup(pattern);

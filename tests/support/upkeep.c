@@ -116,7 +116,7 @@ const char *id_of(ckpt_store *store, const char *address)
 
 const char *file_of(ckpt_store *store, const char *folder, const char *address, const char *name)
 {
-    fixture_files files =
+    struct fixture_files files =
         fixture_objects(folder, scratch_format("%s/%s", id_of(store, address), name));
     cr_assert(files.count > 0, "%s has no %s", address, name);
     return files.paths[0];
@@ -127,7 +127,7 @@ const char *record_path(const char *folder, uint64_t number)
     return scratch_path(scratch_format("%s/%s", folder, key_of_record(number).text));
 }
 
-static void put_value(buffer *out, const ckpt_value *value)
+static void put_value(struct buffer *out, const ckpt_value *value)
 {
     if (value->type == CKPT_VALUE_INTEGER)
         buffer_printf(out, "%" PRId64, value->integer);
@@ -137,7 +137,7 @@ static void put_value(buffer *out, const ckpt_value *value)
         buffer_printf(out, "%s", value->text ? value->text : "-");
 }
 
-static const char *keep_text(buffer *text)
+static const char *keep_text(struct buffer *text)
 {
     const char *kept = scratch_format("%s", buffer_text(text));
     buffer_free(text);
@@ -147,7 +147,7 @@ static const char *keep_text(buffer *text)
 const char *table_text(const ckpt_table *table, const char *columns)
 {
     const char *wanted = columns ? scratch_format(" %s ", columns) : NULL;
-    buffer text = {0};
+    struct buffer text = {0};
     for (size_t row = 0; row < ckpt_table_rows(table); row++) {
         const char *separator = row ? "; " : "";
         for (size_t column = 0; column < ckpt_table_columns(table); column++) {
@@ -173,7 +173,7 @@ const char *query_text(ckpt_store *store, const char *sql)
 
 const char *take_warnings(ckpt_store *store)
 {
-    buffer text = {0};
+    struct buffer text = {0};
     for (char line[1024]; ckpt_store_next_warning(store, line, sizeof line);)
         buffer_printf(&text, "%s\n", line);
     return keep_text(&text);
@@ -224,7 +224,7 @@ int sync_with(const char **report, ckpt_store *from, ckpt_store *to, const char 
     return finish_report(report, op, "action step");
 }
 
-static int look_and_write_snapshot(void *io, state *now)
+static int look_and_write_snapshot(void *io, struct state *now)
 {
     snapshot_write(now, io);
     return CKPT_OK;
@@ -235,12 +235,12 @@ void take_snapshot(ckpt_store *store)
     expect_ok(log_look(&store->log, look_and_write_snapshot, store->io, NULL));
 }
 
-static int need(map *keys, object_key key)
+static int need(struct map *keys, struct object_key key)
 {
     return map_mark(keys, key.text, strlen(key.text));
 }
 
-static int need_objects_of(map *keys, const checkpoint_state *saved)
+static int need_objects_of(struct map *keys, const struct checkpoint_state *saved)
 {
     if (!checkpoint_exists(saved))
         return CKPT_OK;
@@ -252,7 +252,7 @@ static int need_objects_of(map *keys, const checkpoint_state *saved)
     return CKPT_OK;
 }
 
-static int look_for_needed(void *keys, state *now)
+static int look_for_needed(void *keys, struct state *now)
 {
     TRY(state_open_all(now));
     VEC_EACH (slot, &now->runs) {
@@ -267,7 +267,7 @@ static int look_for_needed(void *keys, state *now)
 }
 
 /* Hidden files and empty folders count as garbage too. */
-static int find_unneeded(const char *folder, const char *key, const map *needed)
+static int find_unneeded(const char *folder, const char *key, const struct map *needed)
 {
     if (map_get(needed, key, strlen(key)))
         return CKPT_OK;
@@ -286,7 +286,7 @@ static int find_unneeded(const char *folder, const char *key, const map *needed)
 
 int find_garbage(ckpt_store *store, const char *path)
 {
-    map needed = {0};
+    struct map needed = {0};
     int rc = log_look(&store->log, look_for_needed, &needed, NULL);
     if (rc == CKPT_OK)
         rc = find_unneeded(path, "saves", &needed);

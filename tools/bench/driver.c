@@ -3,23 +3,24 @@
 #include <stdbool.h>
 #include <stdlib.h>
 
-typedef struct tensors {
+struct tensors {
     size_t count;
     const char **names;
     const char **dtypes;
     const uint32_t *ndims;
     const int64_t **shapes;
     void **data;
-} tensors;
+};
 
 int bench_open(ckpt_store **store, ckpt_run **run, const char *address, const char *name,
                bool compress, bool ranked);
-int bench_save(ckpt_run *run, int64_t step, const tensors *state, double loss, bool blocking);
-int bench_load(const char *address, const char *checkpoint_address, const tensors *state);
+int bench_save(ckpt_run *run, int64_t step, const struct tensors *state, double loss,
+               bool blocking);
+int bench_load(const char *address, const char *checkpoint_address, const struct tensors *state);
 int bench_list(size_t *count, ckpt_store *store, const char *run);
 int bench_resolve(int64_t *step, ckpt_store *store, const char *address);
 
-static int describe(ckpt_piece **pieces, const tensors *state)
+static int describe(ckpt_piece **pieces, const struct tensors *state)
 {
     *pieces = calloc(state->count, sizeof **pieces);
     if (!*pieces)
@@ -54,7 +55,7 @@ int bench_open(ckpt_store **store, ckpt_run **run, const char *address, const ch
     return rc == CKPT_OK ? ckpt_run_open(run, *store, name, &run_options) : rc;
 }
 
-int bench_save(ckpt_run *run, int64_t step, const tensors *state, double loss, bool blocking)
+int bench_save(ckpt_run *run, int64_t step, const struct tensors *state, double loss, bool blocking)
 {
     ckpt_save_options options = CKPT_SAVE_OPTIONS_INIT;
     options.flags = blocking ? CKPT_SAVE_BLOCKING : 0;
@@ -77,7 +78,7 @@ int bench_save(ckpt_run *run, int64_t step, const tensors *state, double loss, b
 }
 
 /* From opening the store to closing it, as a job that has just started would. */
-int bench_load(const char *address, const char *checkpoint_address, const tensors *state)
+int bench_load(const char *address, const char *checkpoint_address, const struct tensors *state)
 {
     ckpt_piece *pieces;
     ckpt_store *store = NULL;

@@ -27,7 +27,7 @@ enum {
     COUNTERS
 };
 
-typedef struct member {
+struct member {
     pthread_t thread;
     uint32_t rank;
     void *files; /* the wrapped backend */
@@ -36,13 +36,13 @@ typedef struct member {
     sem_t answered;
     _Atomic uint64_t counts[COUNTERS];
     double seconds[2];
-} member;
+};
 
 static struct {
     const char *folder;
     uint32_t ranks;
     int64_t tensors, elements, staging_mib;
-    member *members;
+    struct member *members;
     pthread_barrier_t barrier;
     atomic_uint asking;
     sem_t all_asked;
@@ -60,7 +60,7 @@ static void require(int status)
 
 /* ---- The counting backend, at counted://RANK ---- */
 
-static void *count(member *self, const char *key)
+static void *count(struct member *self, const char *key)
 {
     bool polls = strstr(key, "signals/") || strstr(key, "/alive-");
     self->counts[polls ? POLLS : REQUESTS]++;
@@ -71,20 +71,20 @@ static int counted_open(void **self, ckpt_backend_traits *traits, const char *ad
                         const ckpt_call *call)
 {
     (void)arg;
-    member *own = *self = &job.members[strtoul(strrchr(address, '/') + 1, NULL, 10)];
+    struct member *own = *self = &job.members[strtoul(strrchr(address, '/') + 1, NULL, 10)];
     return job.files.open(&own->files, traits, job.folder, job.files_arg, call);
 }
 
 static void counted_close(void *self)
 {
-    job.files.close(((member *)self)->files);
+    job.files.close(((struct member *)self)->files);
 }
 
 static int counted_put(void *self, const char *key, const ckpt_bytes *parts, size_t part_count,
                        unsigned flags, const ckpt_call *call)
 {
     for (size_t i = 0; i < part_count; i++)
-        ((member *)self)->counts[WRITTEN] += parts[i].size;
+        ((struct member *)self)->counts[WRITTEN] += parts[i].size;
     return job.files.put(count(self, key), key, parts, part_count, flags, call);
 }
 
@@ -92,7 +92,7 @@ static int counted_get(void *self, const char *key, uint64_t offset, void *bytes
                        size_t *got, const ckpt_call *call)
 {
     int rc = job.files.get(count(self, key), key, offset, bytes, size, got, call);
-    ((member *)self)->counts[READ] += rc == CKPT_OK ? *got : 0;
+    ((struct member *)self)->counts[READ] += rc == CKPT_OK ? *got : 0;
     return rc;
 }
 
@@ -123,7 +123,7 @@ static int counted_sync(void *self, const char *key, const ckpt_call *call)
 /* A communicator must have this, though a run that does not gather uses only the fan. */
 static int all_gather(void *arg, const void *send, void *receive, size_t size)
 {
-    member *self = arg;
+    struct member *self = arg;
     self->sending = send;
     pthread_barrier_wait(&job.barrier);
     for (uint32_t rank = 0; rank < job.ranks; rank++)
@@ -135,7 +135,7 @@ static int all_gather(void *arg, const void *send, void *receive, size_t size)
 
 static int fan_in(void *arg, const void *own, void *all, size_t size)
 {
-    member *self = arg;
+    struct member *self = arg;
     self->mailbox = realloc(self->mailbox, size);
     if (!self->mailbox)
         abort();
@@ -154,7 +154,7 @@ static int fan_in(void *arg, const void *own, void *all, size_t size)
 
 static int fan_out(void *arg, const void *all, void *own, size_t size)
 {
-    member *self = arg;
+    struct member *self = arg;
     for (uint32_t rank = 0; all && rank < job.ranks; rank++) {
         memcpy(job.members[rank].mailbox, (const char *)all + rank * size, size);
         sem_post(&job.members[rank].answered);
@@ -193,12 +193,12 @@ static int check_values(void *arg, uint64_t offset, void *bytes, size_t size)
     return wrong ? ckpt_error_set(CKPT_EIO, "the values came back wrong") : CKPT_OK;
 }
 
-typedef struct shard {
+struct shard {
     char name[40];
     uint64_t first_value;
-} shard;
+};
 
-static ckpt_piece describe(shard *own, uint32_t rank, int64_t tensor, ckpt_stream_fn stream)
+static ckpt_piece describe(struct shard *own, uint32_t rank, int64_t tensor, ckpt_stream_fn stream)
 {
     int64_t first = job.elements * rank / job.ranks;
     snprintf(own->name, sizeof own->name, "layers.%" PRId64 ".weight", tensor);
@@ -215,7 +215,7 @@ static ckpt_piece describe(shard *own, uint32_t rank, int64_t tensor, ckpt_strea
                         .stream_arg = &own->first_value};
 }
 
-static void save(ckpt_run *run, uint32_t rank, shard *shards)
+static void save(ckpt_run *run, uint32_t rank, struct shard *shards)
 {
     ckpt_save *begun;
     require(ckpt_save_begin(&begun, run, 1, NULL));
@@ -227,7 +227,7 @@ static void save(ckpt_run *run, uint32_t rank, shard *shards)
     require(ckpt_run_wait(run, CKPT_FOREVER));
 }
 
-static void load(ckpt_run *run, uint32_t rank, shard *shards)
+static void load(ckpt_run *run, uint32_t rank, struct shard *shards)
 {
     ckpt_checkpoint *checkpoint;
     ckpt_load *begun;
@@ -254,7 +254,7 @@ static double now_together(void)
 
 static void *run_rank(void *arg)
 {
-    member *self = arg;
+    struct member *self = arg;
     char address[32];
     snprintf(address, sizeof address, "counted://%" PRIu32, self->rank);
     ckpt_store_options limits = {.struct_size = sizeof limits,
@@ -267,7 +267,7 @@ static void *run_rank(void *arg)
                       .fan_in = fan_in,
                       .fan_out = fan_out};
     ckpt_run_options options = {.struct_size = sizeof options, .comm = &comm};
-    shard *shards = calloc((size_t)job.tensors, sizeof *shards);
+    struct shard *shards = calloc((size_t)job.tensors, sizeof *shards);
     if (!shards)
         abort();
     ckpt_store *store;

@@ -13,10 +13,10 @@ enum {
     MOST_THREADS = 1024
 };
 
-int store_options(ckpt_store_options *options, const invocation *call, uint32_t flags)
+int store_options(ckpt_store_options *options, const struct invocation *call, uint32_t flags)
 {
     *options = (ckpt_store_options)CKPT_STORE_OPTIONS_INIT;
-    const command_line *line = call->line;
+    const struct command_line *line = call->line;
     if (flag_number(line, OPT_THREADS) > MOST_THREADS)
         return misused("--threads: '%s' is more than %d", flag_text(line, OPT_THREADS),
                        MOST_THREADS);
@@ -28,21 +28,22 @@ int store_options(ckpt_store_options *options, const invocation *call, uint32_t 
     return DONE;
 }
 
-int open_store(ckpt_store **store, const invocation *call, const char *address, uint32_t flags)
+int open_store(ckpt_store **store, const struct invocation *call, const char *address,
+               uint32_t flags)
 {
     ckpt_store_options options;
     NEED(store_options(&options, call, flags | CKPT_STORE_MUST_EXIST));
     return check(ckpt_store_open(store, address, &options));
 }
 
-int open_or_create_store(invocation *call, const char *address)
+int open_or_create_store(struct invocation *call, const char *address)
 {
     ckpt_store_options options;
     NEED(store_options(&options, call, 0));
     return check(ckpt_store_open(&call->store, address, &options));
 }
 
-int pin_checkpoint(invocation *call, const char *address, unsigned flags)
+int pin_checkpoint(struct invocation *call, const char *address, unsigned flags)
 {
     ckpt_list *found = NULL;
     NEED(check(ckpt_store_resolve(&found, call->store, address, flags)));
@@ -53,7 +54,7 @@ int pin_checkpoint(invocation *call, const char *address, unsigned flags)
     return DONE;
 }
 
-int open_pinned(invocation *call, const char *attachment)
+int open_pinned(struct invocation *call, const char *attachment)
 {
     if (!attachment)
         return check(ckpt_checkpoint_open(&call->checkpoint, call->store, call->address));
@@ -61,17 +62,17 @@ int open_pinned(invocation *call, const char *attachment)
         ckpt_checkpoint_open_attachment(&call->checkpoint, call->store, call->address, attachment));
 }
 
-int refresh_checkpoint(invocation *call)
+int refresh_checkpoint(struct invocation *call)
 {
     unsigned flags = CKPT_LIST_REMOVED | (call->json ? CKPT_LIST_METADATA : 0);
     return pin_checkpoint(call, call->address, flags);
 }
 
-int report_change(invocation *call, const char *what_format, ...)
+int report_change(struct invocation *call, const char *what_format, ...)
 {
     if (call->json) {
         NEED(refresh_checkpoint(call));
-        emitter json = {0};
+        struct emitter json = {0};
         emit_open(&json, NULL, '{');
         emit_checkpoint(&json, call->info);
         emit_close(&json, '}');
@@ -102,7 +103,7 @@ const ckpt_metric *find_metric(const ckpt_info *info, const char *name)
     return NULL;
 }
 
-static void emit_time(emitter *json, const char *name, int64_t ms)
+static void emit_time(struct emitter *json, const char *name, int64_t ms)
 {
     char text[64];
     snprintf(text, sizeof text, "%s.%03dZ", show_time_as(ms, "%Y-%m-%dT%H:%M:%S").text,
@@ -110,7 +111,7 @@ static void emit_time(emitter *json, const char *name, int64_t ms)
     emit_text(json, name, ms ? text : NULL);
 }
 
-void emit_checkpoint(emitter *json, const ckpt_info *info)
+void emit_checkpoint(struct emitter *json, const ckpt_info *info)
 {
     emit_text(json, "run", info->run);
     emit_integer(json, "step", info->step);
@@ -141,7 +142,7 @@ static void close_store(ckpt_store *store)
     ckpt_store_close(store);
 }
 
-void invocation_end(invocation *call)
+void invocation_end(struct invocation *call)
 {
     ckpt_op_close(call->op);
     ckpt_import_discard(call->import);
@@ -153,7 +154,7 @@ void invocation_end(invocation *call)
     close_store(call->store);
 }
 
-int await_findings(ckpt_progress *progress, invocation *call, const char *doing)
+int await_findings(ckpt_progress *progress, struct invocation *call, const char *doing)
 {
     int status = await_operation(progress, call->op, doing);
     const ckpt_table *findings = ckpt_op_report(call->op);

@@ -9,8 +9,8 @@
 #include <chunkpoint/bindings.h>
 
 /* One run of a command. It owns the handles, which main releases, so commands may return early. */
-typedef struct invocation {
-    const command_line *line;
+struct invocation {
+    const struct command_line *line;
     char **operands; /* an optional one that was not given is NULL */
     size_t operand_count;
     bool json;
@@ -24,44 +24,46 @@ typedef struct invocation {
     /* From pin_checkpoint: */
     const ckpt_info *info;
     char address[CKPT_MAX_LABEL_BYTES + 1 + CKPT_ID_SIZE];
-} invocation;
+};
 
-typedef struct command {
+struct command {
     const char *name;
     const char *operands; /* as help shows them */
     size_t fewest, most;
     option_set options; /* beside COMMON_OPTIONS */
     const char *summary, *details, *example;
-    int (*run)(invocation *call);
-} command;
+    int (*run)(struct invocation *call);
+};
 
-extern const command import_command, export_command, attach_command;
-extern const command ls_command, show_command, diff_command, du_command, sql_command;
-extern const command metric_command, tag_command, rm_command, policy_command, prune_command;
-extern const command gc_command, verify_command, repair_command, sync_command, report_command;
+extern const struct command import_command, export_command, attach_command;
+extern const struct command ls_command, show_command, diff_command, du_command, sql_command;
+extern const struct command metric_command, tag_command, rm_command, policy_command, prune_command;
+extern const struct command gc_command, verify_command, repair_command, sync_command,
+    report_command;
 
 /* `flags` and what the command line says about stores; and an existing store opened with those. */
-int store_options(ckpt_store_options *options, const invocation *call, uint32_t flags);
-int open_store(ckpt_store **store, const invocation *call, const char *address, uint32_t flags);
-int open_or_create_store(invocation *call, const char *address);
+int store_options(ckpt_store_options *options, const struct invocation *call, uint32_t flags);
+int open_store(ckpt_store **store, const struct invocation *call, const char *address,
+               uint32_t flags);
+int open_or_create_store(struct invocation *call, const char *address);
 
 /* Resolves an address into call->info, and into call->address as "RUN@ID", which goes on naming
  * that checkpoint while "latest" and "best" move. `flags` are those of ckpt_store_resolve. */
-int pin_checkpoint(invocation *call, const char *address, unsigned flags);
+int pin_checkpoint(struct invocation *call, const char *address, unsigned flags);
 
 /* Opens the pinned checkpoint, or if a name is given that attachment, as call->checkpoint. */
-int open_pinned(invocation *call, const char *attachment);
+int open_pinned(struct invocation *call, const char *attachment);
 
 /* Reads the pinned checkpoint again after a change, with its metadata if JSON is wanted. */
-int refresh_checkpoint(invocation *call);
+int refresh_checkpoint(struct invocation *call);
 
 /* Ends a command that changed the pinned checkpoint: prints it as JSON, or else a line of the form
  * "`what` RUN@STEP (ID)". */
-int report_change(invocation *call, const char *what_format, ...)
+int report_change(struct invocation *call, const char *what_format, ...)
     __attribute__((format(printf, 2, 3)));
 
 /* Waits for the operation and prints its findings, which matter most when it has failed. */
-int await_findings(ckpt_progress *progress, invocation *call, const char *doing);
+int await_findings(ckpt_progress *progress, struct invocation *call, const char *doing);
 
 const char *state_name(ckpt_state state);
 
@@ -69,9 +71,9 @@ const char *state_name(ckpt_state state);
 const ckpt_metric *find_metric(const ckpt_info *info, const char *name);
 
 /* The members that describe a checkpoint, into an open object. */
-void emit_checkpoint(emitter *json, const ckpt_info *info);
+void emit_checkpoint(struct emitter *json, const ckpt_info *info);
 
 /* Prints the stores' warnings, closes the handles and waits for background cleanup. */
-void invocation_end(invocation *call);
+void invocation_end(struct invocation *call);
 
 #endif

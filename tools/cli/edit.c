@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static int set_metrics(invocation *call, ckpt_metric *metrics, size_t count)
+static int set_metrics(struct invocation *call, ckpt_metric *metrics, size_t count)
 {
     NEED(parse_metrics(metrics, call->operands + 2, count));
     NEED(open_store(&call->store, call, call->operands[0], 0));
@@ -15,7 +15,7 @@ static int set_metrics(invocation *call, ckpt_metric *metrics, size_t count)
     return report_change(call, "Set %s on", show_count(count, "metric").text);
 }
 
-static int run_metric(invocation *call)
+static int run_metric(struct invocation *call)
 {
     size_t count = call->operand_count - 2;
     ckpt_metric *metrics = allocate(count, sizeof *metrics);
@@ -24,7 +24,7 @@ static int run_metric(invocation *call)
     return status;
 }
 
-const command metric_command = {
+const struct command metric_command = {
     .name = "metric",
     .operands = "STORE RUN@REF K=V...",
     .fewest = 3,
@@ -37,7 +37,7 @@ const command metric_command = {
     .run = run_metric,
 };
 
-static int run_tag(invocation *call)
+static int run_tag(struct invocation *call)
 {
     const char *tag = call->operands[2];
     NEED(open_store(&call->store, call, call->operands[0], 0));
@@ -50,7 +50,7 @@ static int run_tag(invocation *call)
     return report_change(call, "The tag %s now names", tag);
 }
 
-const command tag_command = {
+const struct command tag_command = {
     .name = "tag",
     .operands = "STORE RUN@REF NAME",
     .fewest = 3,
@@ -63,21 +63,21 @@ const command tag_command = {
 };
 
 /* A held save is no checkpoint, so there is none to pin or to describe. */
-static int remove_held(invocation *call, const char *address)
+static int remove_held(struct invocation *call, const char *address)
 {
     NEED(check(ckpt_store_remove(call->store, address, 0)));
     if (!call->json) {
         say(stdout, "Removed the held save %s", address);
         return DONE;
     }
-    emitter json = {0};
+    struct emitter json = {0};
     emit_open(&json, NULL, '{');
     emit_text(&json, "held_save", address);
     emit_close(&json, '}');
     return DONE;
 }
 
-static int run_rm(invocation *call)
+static int run_rm(struct invocation *call)
 {
     const char *address = call->operands[1];
     const char *attachment = flag_text(call->line, OPT_ATTACHMENT);
@@ -100,7 +100,7 @@ static int run_rm(invocation *call)
     return report_change(call, "Removed");
 }
 
-const command rm_command = {
+const struct command rm_command = {
     .name = "rm",
     .operands = "STORE RUN@REF",
     .fewest = 2,

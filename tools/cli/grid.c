@@ -13,28 +13,28 @@ enum {
     WIDEST_COLUMN = 100 /* one huge cell pushes its own row along, and pads no other */
 };
 
-typedef struct cell {
+struct cell {
     char *text;
     size_t width;
-    alignment side; /* of a heading */
-} cell;
+    enum alignment side; /* of a heading */
+};
 
-static void push(grid *table, char *text, alignment side)
+static void push(struct grid *table, char *text, enum alignment side)
 {
     if (table->count == table->capacity) {
         table->capacity = table->capacity * 2 + 64;
         table->cells = present(reallocarray(table->cells, table->capacity, sizeof *table->cells));
     }
-    table->cells[table->count++] = (cell){text, put_plain(NULL, text), side};
+    table->cells[table->count++] = (struct cell){text, put_plain(NULL, text), side};
 }
 
-void grid_column(grid *table, const char *heading, alignment side)
+void grid_column(struct grid *table, const char *heading, enum alignment side)
 {
     push(table, present(strdup(heading)), side);
     table->columns++;
 }
 
-void grid_cell(grid *table, const char *format, ...)
+void grid_cell(struct grid *table, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
@@ -43,13 +43,13 @@ void grid_cell(grid *table, const char *format, ...)
     push(table, text, LEFT);
 }
 
-void grid_text(grid *table, const char *text)
+void grid_text(struct grid *table, const char *text)
 {
     push(table, present(strdup(text ? text : "")), LEFT);
 }
 
 /* 0 for a column that is left out. */
-static size_t column_width(const grid *table, size_t column)
+static size_t column_width(const struct grid *table, size_t column)
 {
     size_t widest = 1;
     bool filled = false;
@@ -62,7 +62,7 @@ static size_t column_width(const grid *table, size_t column)
     return filled || !table->hide_empty ? widest : 0;
 }
 
-static void print_row(const grid *table, const cell *row, const size_t *widths)
+static void print_row(const struct grid *table, const struct cell *row, const size_t *widths)
 {
     size_t owed = 0; /* spaces wait for text to follow them, so no line ends in any */
     for (size_t i = 0; i < table->columns; i++) {
@@ -81,7 +81,7 @@ static void print_row(const grid *table, const cell *row, const size_t *widths)
     putchar('\n');
 }
 
-void grid_finish(grid *table)
+void grid_finish(struct grid *table)
 {
     size_t *widths = allocate(table->columns, sizeof *widths);
     for (size_t i = 0; i < table->columns; i++)

@@ -5,24 +5,24 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-typedef enum alignment {
+enum alignment {
     LEFT,
     RIGHT
-} alignment;
+};
 
 /* Starts zeroed. */
-typedef struct grid {
+struct grid {
     struct cell *cells; /* the headings are the first row */
     size_t count, capacity;
     size_t columns;
     bool hide_empty; /* leave out columns that have nothing below the heading */
-} grid;
+};
 
-void grid_column(grid *table, const char *heading, alignment side);
-void grid_cell(grid *table, const char *format, ...) __attribute__((format(printf, 2, 3)));
-void grid_text(grid *table, const char *text);
+void grid_column(struct grid *table, const char *heading, enum alignment side);
+void grid_cell(struct grid *table, const char *format, ...) __attribute__((format(printf, 2, 3)));
+void grid_text(struct grid *table, const char *text);
 
 /* Prints it, through put_plain, and frees it. */
-void grid_finish(grid *table);
+void grid_finish(struct grid *table);
 
 #endif

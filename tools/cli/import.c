@@ -28,8 +28,8 @@ static void print_saving(uint64_t logical_bytes, uint64_t new_bytes)
 }
 
 /* `save` is checked by now. */
-static int import_by_python(json_t **result, invocation *call, const ckpt_save_options *save,
-                            python_job *job, int64_t step)
+static int import_by_python(json_t **result, struct invocation *call, const ckpt_save_options *save,
+                            struct python_job *job, int64_t step)
 {
     char *purpose = formatted("importing %s without --raw", call->operands[0]);
     job->doing = "Importing";
@@ -52,14 +52,14 @@ static int import_by_python(json_t **result, invocation *call, const ckpt_save_o
 }
 
 /* Python makes its own of those that the look has left. */
-static void drop_warnings(const invocation *call)
+static void drop_warnings(const struct invocation *call)
 {
     char warning[1024];
     while (ckpt_store_next_warning(call->store, warning, sizeof warning))
         continue;
 }
 
-static int look_at_source(ckpt_progress *progress, invocation *call)
+static int look_at_source(ckpt_progress *progress, struct invocation *call)
 {
     catch_interrupts();
     NEED(check(ckpt_import_look(&call->op, call->import)));
@@ -70,7 +70,7 @@ static int look_at_source(ckpt_progress *progress, invocation *call)
 }
 
 /* Returns the library's result. The time adds to what `progress` has. */
-static int import_here(ckpt_progress *progress, invocation *call)
+static int import_here(ckpt_progress *progress, struct invocation *call)
 {
     uint64_t before_us = progress->elapsed_us;
     int rc = ckpt_import_submit(&call->op, call->import);
@@ -83,11 +83,11 @@ static int import_here(ckpt_progress *progress, invocation *call)
 
 /* ---- One checkpoint ---- */
 
-static void print_import(const invocation *call, const ckpt_progress *progress)
+static void print_import(const struct invocation *call, const ckpt_progress *progress)
 {
     const ckpt_info *info = call->info;
     if (call->json) {
-        emitter json = {0};
+        struct emitter json = {0};
         emit_open(&json, NULL, '{');
         emit_checkpoint(&json, info);
         emit_integer(&json, "written_bytes", (int64_t)progress->written_bytes);
@@ -112,7 +112,7 @@ static uint64_t count_of(const json_t *object, const char *name)
     return (uint64_t)json_integer_value(json_object_get(object, name));
 }
 
-static int import_checkpoint(invocation *call, const ckpt_import_options *options)
+static int import_checkpoint(struct invocation *call, const ckpt_import_options *options)
 {
     char *run = call->operands[2];
     int64_t step = 0;
@@ -125,7 +125,7 @@ static int import_checkpoint(invocation *call, const ckpt_import_options *option
     NEED(look_at_source(&progress, call));
     if (ckpt_import_has_pickles(call->import)) {
         json_t *result;
-        python_job job = {.name = "import"};
+        struct python_job job = {.name = "import"};
         drop_warnings(call);
         NEED(import_by_python(&result, call, options->save, &job, step));
         snprintf(progress.id, sizeof progress.id, "%s", text_of(result, "id"));
@@ -150,32 +150,32 @@ static int import_checkpoint(invocation *call, const ckpt_import_options *option
 /* ---- A whole run ---- */
 
 /* A row of the library's report, which may have come by way of Python. */
-typedef struct outcome {
+struct outcome {
     const char *folder, *action, *id, *problem;
     int64_t step;
     uint64_t logical_bytes, new_bytes;
-} outcome;
+};
 
-static outcome outcome_in_report(const ckpt_table *report, size_t row)
+static struct outcome outcome_in_report(const ckpt_table *report, size_t row)
 {
-    return (outcome){row_text(report, row, "folder"),
-                     row_text(report, row, "action"),
-                     row_text(report, row, "id"),
-                     row_text(report, row, "problem"),
-                     row_integer(report, row, "step"),
-                     (uint64_t)row_integer(report, row, "logical_bytes"),
-                     (uint64_t)row_integer(report, row, "new_bytes")};
+    return (struct outcome){row_text(report, row, "folder"),
+                            row_text(report, row, "action"),
+                            row_text(report, row, "id"),
+                            row_text(report, row, "problem"),
+                            row_integer(report, row, "step"),
+                            (uint64_t)row_integer(report, row, "logical_bytes"),
+                            (uint64_t)row_integer(report, row, "new_bytes")};
 }
 
-static outcome outcome_from_python(const json_t *row)
+static struct outcome outcome_from_python(const json_t *row)
 {
-    return (outcome){
+    return (struct outcome){
         text_of(row, "folder"),    text_of(row, "action"),         text_of(row, "id"),
         text_of(row, "problem"),   (int64_t)count_of(row, "step"), count_of(row, "logical_bytes"),
         count_of(row, "new_bytes")};
 }
 
-static void emit_outcome(emitter *json, const outcome *each)
+static void emit_outcome(struct emitter *json, const struct outcome *each)
 {
     emit_open(json, NULL, '{');
     emit_text(json, "folder", each->folder);
@@ -189,13 +189,13 @@ static void emit_outcome(emitter *json, const outcome *each)
 }
 
 /* From Python's `rows`, or with NULL from the report of call->op. */
-static void print_outcomes(const invocation *call, const json_t *rows, double seconds)
+static void print_outcomes(const struct invocation *call, const json_t *rows, double seconds)
 {
     const ckpt_table *report = rows ? NULL : ckpt_op_report(call->op);
     size_t count = rows ? json_array_size(rows) : ckpt_table_rows(report);
     if (count == 0)
         return;
-    emitter json = {0};
+    struct emitter json = {0};
     uint64_t logical_bytes = 0, new_bytes = 0, imported = 0, present = 0, removed = 0;
     if (call->json) {
         emit_open(&json, NULL, '{');
@@ -203,7 +203,7 @@ static void print_outcomes(const invocation *call, const json_t *rows, double se
         emit_open(&json, "folders", '[');
     }
     for (size_t row = 0; row < count; row++) {
-        outcome each =
+        struct outcome each =
             rows ? outcome_from_python(json_array_get(rows, row)) : outcome_in_report(report, row);
         logical_bytes += each.logical_bytes;
         new_bytes += each.new_bytes;
@@ -235,14 +235,14 @@ static void print_outcomes(const invocation *call, const json_t *rows, double se
 }
 
 /* Whether the source is no output folder at all, so that the step was probably forgotten. */
-static bool found_no_steps(const invocation *call)
+static bool found_no_steps(const struct invocation *call)
 {
     int result = call->op ? ckpt_op_wait(call->op, 0) : CKPT_OK;
     return result == CKPT_EINVAL || result == CKPT_ENOTFOUND;
 }
 
-static int import_run_by_python(ckpt_progress *progress, invocation *call,
-                                const ckpt_save_options *save, python_job *job)
+static int import_run_by_python(ckpt_progress *progress, struct invocation *call,
+                                const ckpt_save_options *save, struct python_job *job)
 {
     json_t *result;
     int status = import_by_python(&result, call, save, job, 0);
@@ -257,7 +257,7 @@ static int import_run_by_python(ckpt_progress *progress, invocation *call,
     return status;
 }
 
-static int import_run(invocation *call, const ckpt_import_options *options)
+static int import_run(struct invocation *call, const ckpt_import_options *options)
 {
     const char *run = call->operands[2];
     if (options->save->metric_count || options->save->tag_count)
@@ -272,7 +272,7 @@ static int import_run(invocation *call, const ckpt_import_options *options)
         return misused("%s, and '%s' is not RUN@STEP", ckpt_op_error(call->op), run);
     }
     NEED(status);
-    python_job job = {.name = "import_run"};
+    struct python_job job = {.name = "import_run"};
     if (ckpt_import_has_pickles(call->import)) {
         status = import_run_by_python(&progress, call, options->save, &job);
         if (!job.is_unavailable)
@@ -288,7 +288,7 @@ static int import_run(invocation *call, const ckpt_import_options *options)
     return status;
 }
 
-static int run_import(invocation *call)
+static int run_import(struct invocation *call)
 {
     ckpt_save_options save = CKPT_SAVE_OPTIONS_INIT;
     char **pairs = flag_values(call->line, OPT_METRIC, &save.metric_count);
@@ -313,7 +313,7 @@ static int run_import(invocation *call)
     return status;
 }
 
-const command import_command = {
+const struct command import_command = {
     .name = "import",
     .operands = "SRC STORE RUN[@STEP]",
     .fewest = 3,

@@ -12,13 +12,13 @@ enum {
 };
 
 /* The metrics that get a column in a listing. */
-typedef struct metric_columns {
+struct metric_columns {
     const char *names[MOST_METRIC_COLUMNS];
     size_t count;
     bool more;
-} metric_columns;
+};
 
-static void add_metric_column(metric_columns *columns, const char *name)
+static void add_metric_column(struct metric_columns *columns, const char *name)
 {
     for (size_t i = 0; i < columns->count; i++)
         if (strcmp(columns->names[i], name) == 0)
@@ -29,8 +29,8 @@ static void add_metric_column(metric_columns *columns, const char *name)
         columns->more = true;
 }
 
-static void add_list_row(grid *out, const ckpt_info *info, const metric_columns *metrics,
-                         bool with_generation)
+static void add_list_row(struct grid *out, const ckpt_info *info,
+                         const struct metric_columns *metrics, bool with_generation)
 {
     char *tags = joined(info->tags, info->tag_count);
     grid_text(out, info->run);
@@ -52,7 +52,7 @@ static void add_list_row(grid *out, const ckpt_info *info, const metric_columns 
 
 static void print_list(const ckpt_list *list)
 {
-    metric_columns metrics = {0};
+    struct metric_columns metrics = {0};
     bool with_generation = false;
     for (size_t i = 0; i < ckpt_list_count(list); i++) {
         const ckpt_info *info = ckpt_list_get(list, i);
@@ -60,7 +60,7 @@ static void print_list(const ckpt_list *list)
             add_metric_column(&metrics, info->metrics[m].name);
         with_generation |= info->generation > 1;
     }
-    grid out = {.hide_empty = true};
+    struct grid out = {.hide_empty = true};
     grid_column(&out, "RUN", LEFT);
     grid_column(&out, "STEP", RIGHT);
     if (with_generation)
@@ -82,7 +82,7 @@ static void print_list(const ckpt_list *list)
 
 static void emit_list(const ckpt_list *list)
 {
-    emitter json = {0};
+    struct emitter json = {0};
     emit_open(&json, NULL, '[');
     for (size_t i = 0; i < ckpt_list_count(list); i++) {
         emit_open(&json, NULL, '{');
@@ -92,7 +92,7 @@ static void emit_list(const ckpt_list *list)
     emit_close(&json, ']');
 }
 
-static int run_ls(invocation *call)
+static int run_ls(struct invocation *call)
 {
     const char *run = call->operands[1];
     unsigned flags = (flag_given(call->line, OPT_ALL) ? CKPT_LIST_REMOVED : 0) |
@@ -111,7 +111,7 @@ static int run_ls(invocation *call)
     return DONE;
 }
 
-const command ls_command = {
+const struct command ls_command = {
     .name = "ls",
     .operands = "STORE [RUN[@REF]]",
     .fewest = 1,
@@ -131,7 +131,7 @@ static const char *kind_name(ckpt_kind kind)
     return kind == CKPT_BLOB ? "blob" : "file";
 }
 
-static void emit_entry(emitter *json, const ckpt_entry *entry)
+static void emit_entry(struct emitter *json, const ckpt_entry *entry)
 {
     emit_open(json, NULL, '{');
     emit_text(json, "name", entry->name);
@@ -151,7 +151,7 @@ static void emit_entry(emitter *json, const ckpt_entry *entry)
 
 static void emit_shown(const ckpt_info *info, const ckpt_checkpoint *contents)
 {
-    emitter json = {0};
+    struct emitter json = {0};
     emit_open(&json, NULL, '{');
     emit_checkpoint(&json, info);
     emit_open(&json, "entries", '[');
@@ -198,7 +198,7 @@ static void print_details(const ckpt_info *info)
         print_and_free("Metadata", compact_document(info->metadata));
 }
 
-static void add_entry_row(grid *out, const ckpt_entry *entry)
+static void add_entry_row(struct grid *out, const ckpt_entry *entry)
 {
     char shape[CKPT_MAX_DIMS * 24] = "";
     size_t used = 0;
@@ -221,7 +221,7 @@ static void add_entry_row(grid *out, const ckpt_entry *entry)
 
 static void print_entries(const ckpt_checkpoint *contents)
 {
-    grid out = {.hide_empty = true};
+    struct grid out = {.hide_empty = true};
     grid_column(&out, "NAME", LEFT);
     grid_column(&out, "TYPE", LEFT);
     grid_column(&out, "SHAPE", LEFT);
@@ -233,7 +233,7 @@ static void print_entries(const ckpt_checkpoint *contents)
     grid_finish(&out);
 }
 
-static int run_show(invocation *call)
+static int run_show(struct invocation *call)
 {
     const char *attachment = flag_text(call->line, OPT_ATTACHMENT);
     NEED(open_store(&call->store, call, call->operands[0], 0));
@@ -250,7 +250,7 @@ static int run_show(invocation *call)
     return DONE;
 }
 
-const command show_command = {
+const struct command show_command = {
     .name = "show",
     .operands = "STORE RUN@REF",
     .fewest = 2,

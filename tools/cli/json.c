@@ -33,7 +33,7 @@ static void put_string(const char *text)
     putchar('"');
 }
 
-static void begin_value(emitter *json, const char *name)
+static void begin_value(struct emitter *json, const char *name)
 {
     if (json->after_value)
         fputs(json->depth == 1 ? "," : ", ", stdout);
@@ -46,7 +46,7 @@ static void begin_value(emitter *json, const char *name)
     json->after_value = true;
 }
 
-void emit_open(emitter *json, const char *name, char bracket)
+void emit_open(struct emitter *json, const char *name, char bracket)
 {
     begin_value(json, name);
     putchar(bracket);
@@ -54,7 +54,7 @@ void emit_open(emitter *json, const char *name, char bracket)
     json->after_value = false;
 }
 
-void emit_close(emitter *json, char bracket)
+void emit_close(struct emitter *json, char bracket)
 {
     bool outermost = --json->depth == 0;
     if (outermost && json->after_value)
@@ -65,7 +65,7 @@ void emit_close(emitter *json, char bracket)
     json->after_value = true;
 }
 
-void emit_text(emitter *json, const char *name, const char *text)
+void emit_text(struct emitter *json, const char *name, const char *text)
 {
     begin_value(json, name);
     if (text)
@@ -74,7 +74,7 @@ void emit_text(emitter *json, const char *name, const char *text)
         fputs("null", stdout);
 }
 
-void emit_texts(emitter *json, const char *name, const char *const *items, size_t count)
+void emit_texts(struct emitter *json, const char *name, const char *const *items, size_t count)
 {
     emit_open(json, name, '[');
     for (size_t i = 0; i < count; i++)
@@ -82,13 +82,13 @@ void emit_texts(emitter *json, const char *name, const char *const *items, size_
     emit_close(json, ']');
 }
 
-void emit_integer(emitter *json, const char *name, int64_t value)
+void emit_integer(struct emitter *json, const char *name, int64_t value)
 {
     begin_value(json, name);
     printf("%" PRId64, value);
 }
 
-void emit_real(emitter *json, const char *name, double value)
+void emit_real(struct emitter *json, const char *name, double value)
 {
     begin_value(json, name);
     const char *quote = isfinite(value) ? "" : "\"";
@@ -118,7 +118,7 @@ char *compact_document(const char *text)
     return present(compact);
 }
 
-void emit_document(emitter *json, const char *name, const char *text)
+void emit_document(struct emitter *json, const char *name, const char *text)
 {
     size_t flags = JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL;
     json_t *parsed = text ? json_loads(text, flags, NULL) : NULL;

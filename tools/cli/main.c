@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-static const command *const commands[] = {
+static const struct command *const commands[] = {
     &import_command,
     &export_command,
     &ls_command,
@@ -31,9 +31,9 @@ static const command *const commands[] = {
     NULL,
 };
 
-static const command *command_named(const char *name)
+static const struct command *command_named(const char *name)
 {
-    for (const command *const *each = commands; name && *each; each++)
+    for (const struct command *const *each = commands; name && *each; each++)
         if (strcmp((*each)->name, name) == 0)
             return *each;
     return NULL;
@@ -43,7 +43,7 @@ static void print_overview(void)
 {
     puts("Chunkpoint stores training checkpoints.\n\n"
          "Usage: chunkpoint COMMAND OPERAND... [FLAG...]\n\nCommands:");
-    for (const command *const *each = commands; *each; each++)
+    for (const struct command *const *each = commands; *each; each++)
         printf("  %-9s%s\n", (*each)->name, (*each)->summary);
     puts("\nA STORE is a path or a URL. A checkpoint is RUN@REF, where REF is a step, latest, "
          "best,\nbest:METRIC, a tag or an id. RUN alone means RUN@latest.\n\nFlags:");
@@ -53,7 +53,7 @@ static void print_overview(void)
          "'chunkpoint COMMAND --help' says more. Exit status: 0 done, 1 failed, 2 wrong usage.");
 }
 
-static void print_help(const command *chosen)
+static void print_help(const struct command *chosen)
 {
     printf("%s.\n\nUsage: chunkpoint %s %s [FLAG...]\n\n%s\n\nFlags:\n", chosen->summary,
            chosen->name, chosen->operands, chosen->details);
@@ -67,15 +67,15 @@ static void print_version(bool as_json)
         printf("chunkpoint %s\n", ckpt_version());
         return;
     }
-    emitter json = {0};
+    struct emitter json = {0};
     emit_open(&json, NULL, '{');
     emit_text(&json, "version", ckpt_version());
     emit_close(&json, '}');
 }
 
-static int run_command(invocation *call, const command *chosen)
+static int run_command(struct invocation *call, const struct command *chosen)
 {
-    const command_line *line = call->line;
+    const struct command_line *line = call->line;
     call->operands = line->words + 1;
     call->operand_count = line->word_count - 1;
     NEED(flags_check(line, chosen->name, chosen->options | COMMON_OPTIONS));
@@ -92,14 +92,14 @@ static int run_command(invocation *call, const command *chosen)
     return chosen->run(call);
 }
 
-static int dispatch(invocation *call)
+static int dispatch(struct invocation *call)
 {
-    const command_line *line = call->line;
+    const struct command_line *line = call->line;
     call->json = flag_given(line, OPT_JSON);
     bool help_word = line->words[0] && strcmp(line->words[0], "help") == 0;
     bool help = help_word || flag_given(line, OPT_HELP);
     const char *name = line->words[help_word];
-    const command *chosen = command_named(name);
+    const struct command *chosen = command_named(name);
     if (name && !chosen)
         return misused("unknown command '%s'", name);
     if (flag_given(line, OPT_VERSION))
@@ -136,7 +136,7 @@ static int flush_output(void)
     return errno == EPIPE ? FAILED : failed("cannot write to standard output: %s", strerror(errno));
 }
 
-static void print_failure(int status, const command *chosen)
+static void print_failure(int status, const struct command *chosen)
 {
     if (status == MISUSED)
         say(stderr, "chunkpoint: %s (see 'chunkpoint %s%s--help')", failure_message(),
@@ -148,8 +148,8 @@ static void print_failure(int status, const command *chosen)
 int main(int argc, char **argv)
 {
     prepare_process();
-    command_line line;
-    invocation call = {.line = &line};
+    struct command_line line;
+    struct invocation call = {.line = &line};
     int status = command_line_read(&line, argc, argv);
     if (status == DONE)
         status = dispatch(&call);

@@ -14,18 +14,18 @@ enum {
     POSITIVE = 1 << 1 /* the library would read 0 as "the default" */
 };
 
-typedef struct option {
+struct option {
     const char *name;
     const char *value; /* what help calls it; NULL for a switch */
     const char *help;
     int (*parse)(int64_t *number, const char *what, const char *text);
     unsigned traits;
     const char *letter;
-} option;
+};
 
 #define OPTION(id, ...) [OPT_##id] = {.name = __VA_ARGS__}
 
-static const option options[OPTION_COUNT] = {
+static const struct option options[OPTION_COUNT] = {
     OPTION(METRIC, "--metric", "K=V", "record a metric", .traits = REPEATS),
     OPTION(TAG, "--tag", "NAME", "tag the checkpoint", .traits = REPEATS),
     OPTION(META, "--meta", "JSON", "store this JSON as its metadata"),
@@ -75,7 +75,7 @@ static const option options[OPTION_COUNT] = {
     OPTION(VERSION, "--version", NULL, "print the version"),
 };
 
-static const flag *flag_find(const command_line *line, option_id id)
+static const struct flag *flag_find(const struct command_line *line, enum option_id id)
 {
     for (size_t i = 0; i < line->flag_count; i++)
         if (line->flags[i].id == id)
@@ -89,19 +89,19 @@ static bool spelled(const char *name, const char *word, size_t size)
 }
 
 /* OPTION_COUNT if `word`, up to any '=', names none. */
-static option_id option_named(const char *word)
+static enum option_id option_named(const char *word)
 {
     size_t size = strcspn(word, "=");
-    option_id id = 0;
+    enum option_id id = 0;
     while (id < OPTION_COUNT && !spelled(options[id].name, word, size) &&
            !spelled(options[id].letter, word, size))
         id++;
     return id;
 }
 
-static int take_value(flag *given, char *text)
+static int take_value(struct flag *given, char *text)
 {
-    const option *spec = &options[given->id];
+    const struct option *spec = &options[given->id];
     given->text = text;
     if (!spec->parse)
         return DONE;
@@ -112,17 +112,17 @@ static int take_value(flag *given, char *text)
 }
 
 /* Reads the flag at argv[*at], and moves past its value if that is the next word. */
-static int read_flag(command_line *line, char **argv, int *at)
+static int read_flag(struct command_line *line, char **argv, int *at)
 {
     char *word = argv[*at];
-    option_id id = option_named(word);
+    enum option_id id = option_named(word);
     if (id == OPTION_COUNT)
         return misused("unknown flag '%s'", word);
-    const option *spec = &options[id];
+    const struct option *spec = &options[id];
     if (spec->value && !(spec->traits & REPEATS) && flag_find(line, id))
         return misused("%s is given twice", spec->name);
 
-    flag *given = &line->flags[line->flag_count++];
+    struct flag *given = &line->flags[line->flag_count++];
     given->id = id;
     char *equals = strchr(word, '=');
     if (!spec->value)
@@ -143,9 +143,9 @@ static bool is_flag(const char *word)
     return word[0] == '-' && word[1] && strncmp(word, "-- ", 3) != 0;
 }
 
-int command_line_read(command_line *line, int argc, char **argv)
+int command_line_read(struct command_line *line, int argc, char **argv)
 {
-    *line = (command_line){
+    *line = (struct command_line){
         .words = allocate((size_t)argc + 1, sizeof *line->words),
         .flags = allocate((size_t)argc, sizeof *line->flags),
     };
@@ -161,13 +161,13 @@ int command_line_read(command_line *line, int argc, char **argv)
     return DONE;
 }
 
-void command_line_free(command_line *line)
+void command_line_free(struct command_line *line)
 {
     free(line->words);
     free(line->flags);
 }
 
-int flags_check(const command_line *line, const char *command_name, option_set allowed)
+int flags_check(const struct command_line *line, const char *command_name, option_set allowed)
 {
     for (size_t i = 0; i < line->flag_count; i++)
         if (!(allowed >> line->flags[i].id & 1))
@@ -175,24 +175,24 @@ int flags_check(const command_line *line, const char *command_name, option_set a
     return DONE;
 }
 
-bool flag_given(const command_line *line, option_id id)
+bool flag_given(const struct command_line *line, enum option_id id)
 {
     return flag_find(line, id) != NULL;
 }
 
-const char *flag_text(const command_line *line, option_id id)
+const char *flag_text(const struct command_line *line, enum option_id id)
 {
-    const flag *given = flag_find(line, id);
+    const struct flag *given = flag_find(line, id);
     return given ? given->text : NULL;
 }
 
-int64_t flag_number(const command_line *line, option_id id)
+int64_t flag_number(const struct command_line *line, enum option_id id)
 {
-    const flag *given = flag_find(line, id);
+    const struct flag *given = flag_find(line, id);
     return given ? given->number : 0;
 }
 
-char **flag_values(const command_line *line, option_id id, size_t *count)
+char **flag_values(const struct command_line *line, enum option_id id, size_t *count)
 {
     char **values = allocate(line->flag_count, sizeof *values);
     *count = 0;
@@ -204,8 +204,8 @@ char **flag_values(const command_line *line, option_id id, size_t *count)
 
 void options_print_help(option_set set)
 {
-    for (option_id id = 0; id < OPTION_COUNT; id++) {
-        const option *spec = &options[id];
+    for (enum option_id id = 0; id < OPTION_COUNT; id++) {
+        const struct option *spec = &options[id];
         if (!(set >> id & 1))
             continue;
         char usage[48];

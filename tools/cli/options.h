@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 /* In the order that help lists them. */
-typedef enum option_id {
+enum option_id {
     OPT_METRIC,
     OPT_TAG,
     OPT_META,
@@ -50,40 +50,40 @@ typedef enum option_id {
     OPT_HELP,
     OPT_VERSION,
     OPTION_COUNT
-} option_id;
+};
 
 typedef uint64_t option_set;
 
 #define TAKES(name) ((option_set)1 << OPT_##name)
 #define COMMON_OPTIONS (TAKES(JSON) | TAKES(THREADS) | TAKES(TIMEOUT) | TAKES(HELP))
 
-typedef struct flag {
-    option_id id;
+struct flag {
+    enum option_id id;
     char *text;     /* NULL for a switch */
     int64_t number; /* a count, bytes or milliseconds */
-} flag;
+};
 
-typedef struct command_line {
+struct command_line {
     char **words; /* the command's name, then its operands, then NULL */
     size_t word_count;
-    flag *flags;
+    struct flag *flags;
     size_t flag_count;
-} command_line;
+};
 
 /* The result points into argv. Free it also after a failure. */
-int command_line_read(command_line *line, int argc, char **argv);
-void command_line_free(command_line *line);
+int command_line_read(struct command_line *line, int argc, char **argv);
+void command_line_free(struct command_line *line);
 
 /* Refuses any flag outside `allowed`. */
-int flags_check(const command_line *line, const char *command_name, option_set allowed);
+int flags_check(const struct command_line *line, const char *command_name, option_set allowed);
 
 /* A flag that was not given is false, NULL or 0. */
-bool flag_given(const command_line *line, option_id id);
-const char *flag_text(const command_line *line, option_id id);
-int64_t flag_number(const command_line *line, option_id id);
+bool flag_given(const struct command_line *line, enum option_id id);
+const char *flag_text(const struct command_line *line, enum option_id id);
+int64_t flag_number(const struct command_line *line, enum option_id id);
 
 /* Every value of a repeatable flag, in an array that the caller frees. */
-char **flag_values(const command_line *line, option_id id, size_t *count);
+char **flag_values(const struct command_line *line, enum option_id id, size_t *count);
 
 void options_print_help(option_set set);
 

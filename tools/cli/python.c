@@ -38,24 +38,25 @@ static const char bootstrap[] = "import sys\n"
                                 "else:\n"
                                 "    main(*sys.argv[2:])\n";
 
-static void add_word(python_job *job, char *word)
+static void add_word(struct python_job *job, char *word)
 {
     job->arguments = present(reallocarray(job->arguments, job->count + 1, sizeof(char *)));
     job->arguments[job->count++] = word;
 }
 
-void python_text(python_job *job, const char *name, const char *text)
+void python_text(struct python_job *job, const char *name, const char *text)
 {
     if (text)
         add_word(job, formatted("%s=%s", name, text));
 }
 
-void python_number(python_job *job, const char *name, int64_t number)
+void python_number(struct python_job *job, const char *name, int64_t number)
 {
     add_word(job, formatted("%s=%" PRId64, name, number));
 }
 
-void python_flag_values(python_job *job, const char *name, const invocation *call, option_id id)
+void python_flag_values(struct python_job *job, const char *name, const struct invocation *call,
+                        enum option_id id)
 {
     size_t count = 0;
     char **values = flag_values(call->line, id, &count);
@@ -106,8 +107,8 @@ static _Noreturn void become_python(const char **argv, int replies, pid_t parent
     _exit(CANNOT_START);
 }
 
-typedef struct child {
-    const python_job *job;
+struct child {
+    const struct python_job *job;
     char *interpreter;
     pid_t pid;
     int replies;
@@ -116,14 +117,14 @@ typedef struct child {
     ckpt_progress progress;
     int drawn;
     json_t *outcome; /* the last reply */
-} child;
+};
 
-static int start_child(child *python)
+static int start_child(struct child *python)
 {
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0)
         return failed("cannot start Python: %s", strerror(errno));
-    const python_job *job = python->job;
+    const struct python_job *job = python->job;
     char *checkout = beside_command("python-package"); /* a build folder links to the sources */
     const char *start[] = {python->interpreter,      "-c",           bootstrap,
                            checkout ? checkout : "", ckpt_version(), job->name};
@@ -149,7 +150,7 @@ static const char *text_member(const json_t *object, const char *name)
     return json_string_value(json_object_get(object, name));
 }
 
-static void take_reply(child *python, const char *line, size_t size)
+static void take_reply(struct child *python, const char *line, size_t size)
 {
     json_t *reply = json_loadb(line, size, 0, NULL);
     json_int_t done = 0, total = 0;
@@ -166,7 +167,7 @@ static void take_reply(child *python, const char *line, size_t size)
 }
 
 /* False once the pipe has closed. */
-static bool read_replies(child *python)
+static bool read_replies(struct child *python)
 {
     python->unread = present(realloc(python->unread, python->unread_size + PIPE_BUF));
     ssize_t got = read(python->replies, python->unread + python->unread_size, PIPE_BUF);
@@ -190,7 +191,7 @@ static uint64_t now_us(void)
 }
 
 /* Returns the child's wait status. */
-static int follow_child(child *python)
+static int follow_child(struct child *python)
 {
     uint64_t started_us = now_us();
     bool forwarded = false;
@@ -210,7 +211,7 @@ static int follow_child(child *python)
     return ended;
 }
 
-static int judge_outcome(json_t **result, const child *python, int ended)
+static int judge_outcome(json_t **result, const struct child *python, int ended)
 {
     const json_t *outcome = python->outcome;
     const char *purpose = python->job->purpose;
@@ -235,7 +236,7 @@ static int judge_outcome(json_t **result, const child *python, int ended)
                   WEXITSTATUS(ended));
 }
 
-static bool is_unavailable(const child *python, int ended)
+static bool is_unavailable(const struct child *python, int ended)
 {
     if (interrupting_signal())
         return false;
@@ -244,7 +245,7 @@ static bool is_unavailable(const child *python, int ended)
     return !WIFSIGNALED(ended) && python->progress.total_bytes == 0;
 }
 
-int python_run(json_t **result, const invocation *call, python_job *job)
+int python_run(json_t **result, const struct invocation *call, struct python_job *job)
 {
     *result = NULL;
     ckpt_store_options options;
@@ -254,7 +255,7 @@ int python_run(json_t **result, const invocation *call, python_job *job)
     python_number(job, "store.min_free_bytes", (int64_t)options.min_free_bytes);
     python_number(job, "store.timeout_ms", options.timeout_ms);
 
-    child python = {.job = job, .interpreter = find_interpreter(), .replies = -1};
+    struct child python = {.job = job, .interpreter = find_interpreter(), .replies = -1};
     catch_interrupts();
     if (status == DONE)
         status = start_child(&python);

@@ -9,7 +9,7 @@
 #include <jansson.h>
 
 /* Set the first three members and leave the rest zero. */
-typedef struct python_job {
+struct python_job {
     const char *name;    /* in the table of _command.py */
     const char *doing;   /* for the progress line: "Importing" */
     const char *purpose; /* goes before "needs ...": "reading model.pt" */
@@ -17,17 +17,18 @@ typedef struct python_job {
     size_t count;
     uint64_t elapsed_us; /* once it has run, with the interpreter's start */
     bool is_unavailable; /* it failed for want of a Python that can do it */
-} python_job;
+};
 
 /* Each adds one named argument, and a name may repeat. A NULL text adds nothing. */
-void python_text(python_job *job, const char *name, const char *text);
-void python_number(python_job *job, const char *name, int64_t number);
+void python_text(struct python_job *job, const char *name, const char *text);
+void python_number(struct python_job *job, const char *name, int64_t number);
 
 /* Adds every value of a repeatable flag. */
-void python_flag_values(python_job *job, const char *name, const invocation *call, option_id id);
+void python_flag_values(struct python_job *job, const char *name, const struct invocation *call,
+                        enum option_id id);
 
 /* Runs the job, frees its arguments and returns an exit status. The flags that open_store reads
  * are passed along. On success `*result` is what the job's function returned, for json_decref. */
-int python_run(json_t **result, const invocation *call, python_job *job);
+int python_run(json_t **result, const struct invocation *call, struct python_job *job);
 
 #endif

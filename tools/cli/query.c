@@ -28,7 +28,7 @@ static void print_diff(const ckpt_table *table, bool all)
            show_size(bytes).text);
 }
 
-static int run_diff(invocation *call)
+static int run_diff(struct invocation *call)
 {
     NEED(open_store(&call->store, call, call->operands[0], 0));
     NEED(check(ckpt_checkpoint_open(&call->checkpoint, call->store, call->operands[1])));
@@ -41,7 +41,7 @@ static int run_diff(invocation *call)
     return DONE;
 }
 
-const command diff_command = {
+const struct command diff_command = {
     .name = "diff",
     .operands = "STORE RUN@REF RUN@REF",
     .fewest = 3,
@@ -60,7 +60,7 @@ static void print_usage(const ckpt_table *table)
                                            {"SHARED", "shared_bytes"},   {"DEAD", "dead_bytes"},
                                            {"HELD", "held_bytes"},       {"ON DISK", "disk_bytes"}};
     const size_t size_count = sizeof sizes / sizeof *sizes;
-    grid out = {0};
+    struct grid out = {0};
     grid_column(&out, "RUN", LEFT);
     grid_column(&out, "CHECKPOINTS", RIGHT);
     for (size_t i = 0; i < size_count; i++)
@@ -88,7 +88,7 @@ static void print_held_saves(const ckpt_table *table)
     }
 }
 
-static int run_du(invocation *call)
+static int run_du(struct invocation *call)
 {
     NEED(open_store(&call->store, call, call->operands[0], 0));
     NEED(check(ckpt_store_usage(&call->table, call->store)));
@@ -101,7 +101,7 @@ static int run_du(invocation *call)
     return DONE;
 }
 
-const command du_command = {
+const struct command du_command = {
     .name = "du",
     .operands = "STORE",
     .fewest = 1,
@@ -116,7 +116,7 @@ const command du_command = {
     .run = run_du,
 };
 
-static int print_catalog_path(invocation *call)
+static int print_catalog_path(struct invocation *call)
 {
     const char *path = NULL;
     NEED(check(ckpt_store_catalog_path(&path, call->store)));
@@ -124,14 +124,14 @@ static int print_catalog_path(invocation *call)
         say(stdout, "%s", path);
         return DONE;
     }
-    emitter json = {0};
+    struct emitter json = {0};
     emit_open(&json, NULL, '{');
     emit_text(&json, "path", path);
     emit_close(&json, '}');
     return DONE;
 }
 
-static int run_sql(invocation *call)
+static int run_sql(struct invocation *call)
 {
     const char *query = call->operands[1];
     bool csv = flag_given(call->line, OPT_CSV);
@@ -152,7 +152,7 @@ static int run_sql(invocation *call)
     return DONE;
 }
 
-const command sql_command = {
+const struct command sql_command = {
     .name = "sql",
     .operands = "STORE QUERY",
     .fewest = 1,

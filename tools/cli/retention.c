@@ -8,7 +8,8 @@
 #include <stdlib.h>
 
 /* Leaves the kind 0 if the flag is not a rule. */
-static int rule_from_flag(ckpt_rule *rule, const command_line *line, const flag *given)
+static int rule_from_flag(ckpt_rule *rule, const struct command_line *line,
+                          const struct flag *given)
 {
     *rule = (ckpt_rule)CKPT_RULE_INIT;
     rule->count = given->number;
@@ -36,7 +37,7 @@ static int rule_from_flag(ckpt_rule *rule, const command_line *line, const flag 
     return DONE;
 }
 
-static int print_policy(invocation *call, const char *run)
+static int print_policy(struct invocation *call, const char *run)
 {
     NEED(check(ckpt_store_policy(&call->table, call->store, run)));
     const ckpt_table *rules = call->table;
@@ -48,7 +49,7 @@ static int print_policy(invocation *call, const char *run)
         puts("No rules: every checkpoint is kept");
         return DONE;
     }
-    grid out = {0};
+    struct grid out = {0};
     grid_column(&out, "RUN", LEFT);
     grid_column(&out, "RULE", LEFT);
     for (size_t row = 0; row < ckpt_table_rows(rules); row++) {
@@ -60,9 +61,9 @@ static int print_policy(invocation *call, const char *run)
 }
 
 /* `rules` has room for one from each flag. */
-static int policy_with(invocation *call, ckpt_rule *rules)
+static int policy_with(struct invocation *call, ckpt_rule *rules)
 {
-    const command_line *line = call->line;
+    const struct command_line *line = call->line;
     const char *run = call->operands[1];
     size_t count = 0;
     for (size_t i = 0; i < line->flag_count; i++) {
@@ -91,7 +92,7 @@ static int policy_with(invocation *call, ckpt_rule *rules)
     return DONE;
 }
 
-static int run_policy(invocation *call)
+static int run_policy(struct invocation *call)
 {
     ckpt_rule *rules = allocate(call->line->flag_count, sizeof *rules);
     int status = policy_with(call, rules);
@@ -99,7 +100,7 @@ static int run_policy(invocation *call)
     return status;
 }
 
-const command policy_command = {
+const struct command policy_command = {
     .name = "policy",
     .operands = "STORE [RUN]",
     .fewest = 1,
@@ -120,7 +121,7 @@ static bool is_removal(const ckpt_table *table, size_t row)
     return row_is(table, row, "action", "remove");
 }
 
-static int run_prune(invocation *call)
+static int run_prune(struct invocation *call)
 {
     bool dry_run = flag_given(call->line, OPT_DRY_RUN);
     NEED(open_store(&call->store, call, call->operands[0], 0));
@@ -137,7 +138,7 @@ static int run_prune(invocation *call)
     return DONE;
 }
 
-const command prune_command = {
+const struct command prune_command = {
     .name = "prune",
     .operands = "STORE [RUN]",
     .fewest = 1,

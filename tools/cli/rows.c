@@ -68,7 +68,7 @@ static char **distinct_keys(const ckpt_table *table)
     return keys;
 }
 
-static void emit_value(emitter *json, const char *name, const ckpt_value *value)
+static void emit_value(struct emitter *json, const char *name, const ckpt_value *value)
 {
     if (value->type == CKPT_VALUE_INTEGER)
         emit_integer(json, name, value->integer);
@@ -80,7 +80,7 @@ static void emit_value(emitter *json, const char *name, const ckpt_value *value)
 
 void rows_print_json(const ckpt_table *table)
 {
-    emitter json = {0};
+    struct emitter json = {0};
     size_t columns = ckpt_table_columns(table);
     char **keys = distinct_keys(table);
     emit_open(&json, NULL, '[');
@@ -147,7 +147,7 @@ void rows_print_csv(const ckpt_table *table)
 
 /* ---- Aligned text ---- */
 
-static alignment column_side(const ckpt_table *table, size_t column)
+static enum alignment column_side(const ckpt_table *table, size_t column)
 {
     for (size_t row = 0; row < ckpt_table_rows(table); row++) {
         ckpt_value_type type = ckpt_table_get(table, row, column)->type;
@@ -157,7 +157,7 @@ static alignment column_side(const ckpt_table *table, size_t column)
     return LEFT;
 }
 
-static void add_exact(grid *out, const ckpt_value *value)
+static void add_exact(struct grid *out, const ckpt_value *value)
 {
     if (value->type == CKPT_VALUE_INTEGER)
         grid_cell(out, "%" PRId64, value->integer);
@@ -169,7 +169,7 @@ static void add_exact(grid *out, const ckpt_value *value)
 
 void rows_print_exact(const ckpt_table *table)
 {
-    grid out = {0};
+    struct grid out = {0};
     for (size_t i = 0; i < ckpt_table_columns(table); i++)
         grid_column(&out, ckpt_table_column_name(table, i), column_side(table, i));
     for (size_t row = 0; row < ckpt_table_rows(table); row++)
@@ -179,7 +179,7 @@ void rows_print_exact(const ckpt_table *table)
 }
 
 /* "changed_bytes" is headed "CHANGED", as its cells carry their unit. */
-static void add_heading(grid *out, const char *name, alignment side)
+static void add_heading(struct grid *out, const char *name, enum alignment side)
 {
     char *heading = formatted("%s", strcmp(name, "bytes") == 0 ? "size" : name);
     char *suffix = strstr(heading, "_bytes");
@@ -191,7 +191,7 @@ static void add_heading(grid *out, const char *name, alignment side)
     free(heading);
 }
 
-static void add_friendly(grid *out, const char *name, const ckpt_value *value)
+static void add_friendly(struct grid *out, const char *name, const ckpt_value *value)
 {
     if (value->type == CKPT_VALUE_INTEGER && strstr(name, "bytes"))
         grid_text(out, show_size((uint64_t)value->integer).text);
@@ -204,7 +204,7 @@ static void add_friendly(grid *out, const char *name, const ckpt_value *value)
 void rows_print_report(const ckpt_table *table, bool (*wanted)(const ckpt_table *, size_t row))
 {
     size_t columns = ckpt_table_columns(table);
-    grid out = {.hide_empty = true};
+    struct grid out = {.hide_empty = true};
     for (size_t row = 0; row < ckpt_table_rows(table); row++) {
         if (wanted && !wanted(table, row))
             continue;

@@ -3,7 +3,7 @@
 #include "tools/cli/progress.h"
 #include "tools/cli/text.h"
 
-static int run_sync(invocation *call)
+static int run_sync(struct invocation *call)
 {
     ckpt_progress progress;
     NEED(open_store(&call->other_store, call, call->operands[0], CKPT_STORE_READ_ONLY));
@@ -26,7 +26,7 @@ static int run_sync(invocation *call)
     return DONE;
 }
 
-const command sync_command = {
+const struct command sync_command = {
     .name = "sync",
     .operands = "SRC DST [RUN[@REF]]...",
     .fewest = 2,

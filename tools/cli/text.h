@@ -10,25 +10,25 @@
 #define SHORT_ID "%.12s"
 
 /* Returned by value, so `show_size(n).text` lasts to the end of the expression that holds it. */
-typedef struct shown {
+struct shown {
     char text[48];
-} shown;
+};
 
 /* The fewest digits that read back as the same double, or NaN, Infinity or -Infinity. */
-shown show_real(double value);
+struct shown show_real(double value);
 
 /* Likewise, but rounded to six digits. */
-shown show_rounded(double value);
+struct shown show_rounded(double value);
 
 /* In powers of 1000: "548 MB". */
-shown show_size(uint64_t bytes);
+struct shown show_size(uint64_t bytes);
 
 /* In UTC. */
-shown show_time(int64_t ms);
-shown show_time_as(int64_t ms, const char *strftime_format);
+struct shown show_time(int64_t ms);
+struct shown show_time_as(int64_t ms, const char *strftime_format);
 
 /* "1 run", "2 runs". */
-shown show_count(uint64_t count, const char *noun);
+struct shown show_count(uint64_t count, const char *noun);
 
 /* The caller frees the result. */
 char *joined(const char *const *items, size_t count);

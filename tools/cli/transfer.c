@@ -16,13 +16,13 @@ static const char *const format_names[] = {[CKPT_FORMAT_SAFETENSORS] = "safetens
                                            [CKPT_FORMAT_PT] = "pt",
                                            [CKPT_FORMAT_DCP] = "dcp"};
 
-typedef struct written_file {
+struct written_file {
     const char *path;
     int64_t bytes;
-} written_file;
+};
 
-static void print_export(const invocation *call, const written_file *files, size_t count,
-                         double seconds)
+static void print_export(const struct invocation *call, const struct written_file *files,
+                         size_t count, double seconds)
 {
     const ckpt_info *info = call->info;
     int64_t bytes = 0;
@@ -34,7 +34,7 @@ static void print_export(const invocation *call, const written_file *files, size
             show_size((uint64_t)bytes).text, seconds);
         return;
     }
-    emitter json = {0};
+    struct emitter json = {0};
     emit_open(&json, NULL, '{');
     emit_text(&json, "run", info->run);
     emit_integer(&json, "step", info->step);
@@ -52,27 +52,28 @@ static void print_export(const invocation *call, const written_file *files, size
     emit_close(&json, '}');
 }
 
-static int follow_export(invocation *call)
+static int follow_export(struct invocation *call)
 {
     ckpt_progress progress;
     NEED(await_operation(&progress, call->op, "Exporting"));
 
     const ckpt_table *report = ckpt_op_report(call->op);
     size_t count = ckpt_table_rows(report);
-    written_file *files = allocate(count, sizeof *files);
+    struct written_file *files = allocate(count, sizeof *files);
     for (size_t i = 0; i < count; i++)
-        files[i] = (written_file){row_text(report, i, "path"), row_integer(report, i, "bytes")};
+        files[i] =
+            (struct written_file){row_text(report, i, "path"), row_integer(report, i, "bytes")};
     print_export(call, files, count, seconds_taken(&progress));
     free(files);
     return DONE;
 }
 
-static int export_by_python(invocation *call, const ckpt_export_options *options,
+static int export_by_python(struct invocation *call, const ckpt_export_options *options,
                             const char *format)
 {
     if (options->max_shard_bytes || flag_given(call->line, OPT_ATTACHMENT))
         return misused("the format %s takes neither --max-shard-size nor --attachment", format);
-    python_job job = {
+    struct python_job job = {
         .name = "export", .doing = "Exporting", .purpose = "writing PyTorch's formats"};
     python_text(&job, "store", call->operands[0]);
     python_text(&job, "address", call->address);
@@ -88,11 +89,11 @@ static int export_by_python(invocation *call, const ckpt_export_options *options
 
     const json_t *report = json_object_get(result, "files");
     size_t count = json_array_size(report);
-    written_file *files = allocate(count, sizeof *files);
+    struct written_file *files = allocate(count, sizeof *files);
     for (size_t i = 0; i < count; i++) {
         const json_t *file = json_array_get(report, i);
-        files[i] = (written_file){json_string_value(json_object_get(file, "path")),
-                                  json_integer_value(json_object_get(file, "bytes"))};
+        files[i] = (struct written_file){json_string_value(json_object_get(file, "path")),
+                                         json_integer_value(json_object_get(file, "bytes"))};
     }
     print_export(call, files, count, json_number_value(json_object_get(result, "seconds")));
     free(files);
@@ -108,7 +109,7 @@ static int parse_format(ckpt_export_format *format, const char *name)
     return misused("--format: '%s' is not transformers, peft, safetensors, pt or dcp", name);
 }
 
-static int export_with(invocation *call, const ckpt_export_options *options)
+static int export_with(struct invocation *call, const ckpt_export_options *options)
 {
     const char *attachment = flag_text(call->line, OPT_ATTACHMENT);
     NEED(open_store(&call->store, call, call->operands[0], 0));
@@ -124,7 +125,7 @@ static int export_with(invocation *call, const ckpt_export_options *options)
     return follow_export(call);
 }
 
-static int run_export(invocation *call)
+static int run_export(struct invocation *call)
 {
     ckpt_export_options options = CKPT_EXPORT_OPTIONS_INIT;
     const char *dtype = flag_text(call->line, OPT_DTYPE);
@@ -144,7 +145,7 @@ static int run_export(invocation *call)
     return status;
 }
 
-const command export_command = {
+const struct command export_command = {
     .name = "export",
     .operands = "STORE RUN@REF DEST",
     .fewest = 3,
@@ -161,7 +162,7 @@ const command export_command = {
     .run = run_export,
 };
 
-static int run_attach(invocation *call)
+static int run_attach(struct invocation *call)
 {
     const char *source = call->operands[2];
     const char *name = flag_text(call->line, OPT_NAME);
@@ -175,7 +176,7 @@ static int run_attach(invocation *call)
     return report_change(call, "Attached %s to", name ? name : source);
 }
 
-const command attach_command = {
+const struct command attach_command = {
     .name = "attach",
     .operands = "STORE RUN@REF PATH",
     .fewest = 3,

@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-static int run_gc(invocation *call)
+static int run_gc(struct invocation *call)
 {
     ckpt_gc_options options = CKPT_GC_OPTIONS_INIT;
     options.silent_ms = flag_number(call->line, OPT_SILENT_FOR);
@@ -19,7 +19,7 @@ static int run_gc(invocation *call)
     return DONE;
 }
 
-const command gc_command = {
+const struct command gc_command = {
     .name = "gc",
     .operands = "STORE",
     .fewest = 1,
@@ -32,7 +32,7 @@ const command gc_command = {
     .run = run_gc,
 };
 
-static int run_verify(invocation *call)
+static int run_verify(struct invocation *call)
 {
     const char *address = call->operands[1];
     ckpt_progress progress;
@@ -48,7 +48,7 @@ static int run_verify(invocation *call)
     return DONE;
 }
 
-const command verify_command = {
+const struct command verify_command = {
     .name = "verify",
     .operands = "STORE [RUN@REF]",
     .fewest = 1,
@@ -61,7 +61,7 @@ const command verify_command = {
     .run = run_verify,
 };
 
-static int run_repair(invocation *call)
+static int run_repair(struct invocation *call)
 {
     const char *donor = flag_text(call->line, OPT_FROM);
     ckpt_progress progress;
@@ -76,7 +76,7 @@ static int run_repair(invocation *call)
     return DONE;
 }
 
-const command repair_command = {
+const struct command repair_command = {
     .name = "repair",
     .operands = "STORE",
     .fewest = 1,

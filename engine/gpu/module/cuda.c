@@ -153,7 +153,7 @@ static void device_free(void *memory)
     forget(api.cudaFree(memory));
 }
 
-static int copy(const copy_rows *what, void *stream)
+static int copy(const struct copy_rows *what, void *stream)
 {
     cudaError_t error =
         what->count == 1
@@ -164,9 +164,9 @@ static int copy(const copy_rows *what, void *stream)
     return check(error, "cannot copy to or from the GPU");
 }
 
-int cuda_open(const cuda_calls **calls, gpu_report_fn report)
+int cuda_open(const struct cuda_calls **calls, gpu_report_fn report)
 {
-    static const cuda_calls table = {
+    static const struct cuda_calls table = {
         current_device, adopt_thread, locate,      stream_new,   stream_free, stream_is_capturing,
         stream_wait,    event_new,    event_free,  event_record, event_poll,  pin,
         unpin,          device_new,   device_free, copy,
@@ -174,7 +174,7 @@ int cuda_open(const cuda_calls **calls, gpu_report_fn report)
     static const char *const files[] = {
         CUDART_VERSION >= 13000 ? "libcudart.so.13" : "libcudart.so.12",
         CUDART_VERSION >= 13000 ? "libcudart.so.12" : "libcudart.so.13", NULL};
-    static const import wanted[] = {CUDA_IMPORTS(IMPORT_ROW){0}};
+    static const struct import wanted[] = {CUDA_IMPORTS(IMPORT_ROW){0}};
     api.report = report;
     int rc = imports_bind(files, wanted, report);
     if (rc != CKPT_OK)

@@ -4,9 +4,9 @@
 #include <dlfcn.h>
 #include <string.h>
 
-CKPT_API const gpu_module ckpt_gpu_module = {CKPT_VERSION, cuda_open, nccl_open};
+CKPT_API const struct gpu_module ckpt_gpu_module = {CKPT_VERSION, cuda_open, nccl_open};
 
-int imports_bind(const char *const *files, const import *wanted, gpu_report_fn report)
+int imports_bind(const char *const *files, const struct import *wanted, gpu_report_fn report)
 {
     void *library = NULL;
     for (const char *const *file = files; *file && !library; file++)

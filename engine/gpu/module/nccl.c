@@ -119,12 +119,12 @@ static void abort_comm(void *comm)
     api.ncclCommAbort(comm);
 }
 
-int nccl_open(const nccl_calls **calls, gpu_report_fn report)
+int nccl_open(const struct nccl_calls **calls, gpu_report_fn report)
 {
-    static const nccl_calls table = {new_id,    join,   describe, exchange,  all_gather,
-                                     poll_comm, finish, destroy,  abort_comm};
+    static const struct nccl_calls table = {new_id,    join,   describe, exchange,  all_gather,
+                                            poll_comm, finish, destroy,  abort_comm};
     static const char *const files[] = {"libnccl.so.2", NULL};
-    static const import wanted[] = {NCCL_IMPORTS(IMPORT_ROW){0}};
+    static const struct import wanted[] = {NCCL_IMPORTS(IMPORT_ROW){0}};
     api.report = report;
     *calls = &table;
     return imports_bind(files, wanted, report);

@@ -6,7 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static storage *io;
+static struct storage *io;
 
 static void open_store(void)
 {
@@ -27,7 +27,7 @@ static bool exists(const char *name)
 
 static void expect_folder(const char *address, const char *name)
 {
-    storage *other = objects_open(address);
+    struct storage *other = objects_open(address);
     cr_assert_str_eq(storage_traits(other)->address, scratch_path(name), "%s is %s", address,
                      storage_traits(other)->address);
     storage_close(other);
@@ -35,7 +35,7 @@ static void expect_folder(const char *address, const char *name)
 
 static int try_open(const char *address)
 {
-    storage *other;
+    struct storage *other;
     int rc = storage_open(&other, address, 60000);
     storage_close(other);
     return rc;
@@ -76,7 +76,7 @@ Test(posix, an_address_that_cannot_be_a_folder_is_explained)
 Test(posix, changing_folder_does_not_move_an_open_store)
 {
     cr_assert_eq(chdir(scratch_path("")), 0);
-    storage *relative = objects_open("store");
+    struct storage *relative = objects_open("store");
     cr_assert(mkdir("elsewhere", 0777) == 0 && chdir("elsewhere") == 0);
     expect_ok(objects_put(relative, "k", "x", 0));
     cr_assert(exists("store/k"));
@@ -85,8 +85,8 @@ Test(posix, changing_folder_does_not_move_an_open_store)
 
 Test(posix, only_known_local_filesystems_count_as_local)
 {
-    storage *local = objects_open(scratch_path_in("/dev/shm", "not/yet"));
-    storage *unknown = objects_open("/proc");
+    struct storage *local = objects_open(scratch_path_in("/dev/shm", "not/yet"));
+    struct storage *unknown = objects_open("/proc");
     cr_assert_str_eq(storage_traits(local)->local_folder, scratch_path_in("/dev/shm", "not/yet"));
     cr_assert_null(storage_traits(unknown)->local_folder);
     storage_close(local);

@@ -7,7 +7,7 @@
 #include <sys/mount.h>
 #include <unistd.h>
 
-static storage *io;
+static struct storage *io;
 
 static void unmount(void)
 {
@@ -56,7 +56,7 @@ static int append_until_full(const char *log)
 Test(posix_mounts, essential_records_fit_on_a_full_disk_and_the_reserve_comes_back)
 {
     open_on("tmpfs", "size=2m");
-    pages pack = objects_noise(MIB);
+    struct pages pack = objects_noise(MIB);
     expect_ok(storage_put(io, "packs/p", &(ckpt_bytes){pack.data, pack.size}, 1, 0, NULL));
     fill_disk();
     uint64_t space;
@@ -85,7 +85,7 @@ Test(posix_mounts, essential_records_fit_when_inodes_have_run_out)
 Test(posix_mounts, a_pack_that_does_not_fit_gives_its_space_back)
 {
     open_on("tmpfs", "size=1m");
-    pages pack = objects_noise(2 * MIB);
+    struct pages pack = objects_noise(2 * MIB);
     expect_error(storage_put(io, "packs/a/p", &(ckpt_bytes){pack.data, pack.size}, 1, 0, NULL),
                  CKPT_ENOSPACE, "packs/a/p: No space left");
     uint64_t space;
@@ -107,7 +107,7 @@ Test(posix_mounts, a_read_only_disk_can_be_read_and_refuses_writes)
 Test(posix_mounts, a_filesystem_with_no_direct_io_and_no_size_works)
 {
     open_on("ramfs", NULL);
-    pages pack = objects_noise(MIB + 1), back = objects_noise(2 * MIB);
+    struct pages pack = objects_noise(MIB + 1), back = objects_noise(2 * MIB);
     size_t got;
     expect_ok(storage_put(io, "pack", &(ckpt_bytes){pack.data, pack.size}, 1, 0, NULL));
     expect_ok(storage_get(io, "pack", 0, back.data, back.size, &got, NULL));

@@ -63,7 +63,7 @@ Test(posix_sharing, any_other_store_follows_the_umask)
 Test(posix_sharing, a_folder_that_a_killed_put_left_unnamed_is_only_debris)
 {
     make_folder("store", 02775);
-    storage *io = objects_open(scratch_path("store"));
+    struct storage *io = objects_open(scratch_path("store"));
     expect_ok(objects_put(io, "saves/a/k", "x", 0));
     const char *left = "store/saves/.ckpt-tmp-0123456789abcdefb";
     make_folder(left, 0);

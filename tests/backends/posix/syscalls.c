@@ -11,11 +11,12 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-static storage *io;
+static struct storage *io;
 
 static struct {
     bool watching;
-    buffer steps; /* the syncs and links within the scratch folder, each followed by a space */
+    struct buffer
+        steps; /* the syncs and links within the scratch folder, each followed by a space */
     const char *failing_sync;
     int sync_error, link_error;
     bool link_anyway, refuse_direct;
@@ -217,7 +218,7 @@ Test(posix_syscalls, a_filesystem_without_hard_links_still_has_one_winner)
 
 static void write_and_read_a_pack(size_t size)
 {
-    pages pack = objects_noise(size), back = objects_noise(2 * size);
+    struct pages pack = objects_noise(size), back = objects_noise(2 * size);
     size_t got;
     expect_ok(storage_put(io, "pack", &(ckpt_bytes){pack.data, size}, 1, 0, NULL));
     expect_ok(storage_get(io, "pack", 0, back.data, round_up(size, MIB), &got, NULL));
@@ -248,7 +249,7 @@ Test(posix_syscalls, refused_direct_transfers_go_through_the_page_cache)
 
 Test(posix_syscalls, a_put_canceled_midway_stops_and_leaves_nothing)
 {
-    pages pack = {0};
+    struct pages pack = {0};
     expect_ok(pages_reserve(&pack, 64 * MIB));
     cancel_flag cancel = false;
     kernel.cancel_on_write = &cancel;

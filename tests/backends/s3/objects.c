@@ -5,17 +5,17 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-static void expect_contents(storage *io, const char *key, const void *bytes, size_t size)
+static void expect_contents(struct storage *io, const char *key, const void *bytes, size_t size)
 {
-    buffer there = {0};
+    struct buffer there = {0};
     expect_ok(storage_get_all(io, key, size, size, &there, NULL));
     cr_assert(there.size == size && memcmp(there.data, bytes, size) == 0);
     buffer_free(&there);
 }
 
-static storage_upload *upload_text(storage *io, const char *key, const char *text)
+static struct storage_upload *upload_text(struct storage *io, const char *key, const char *text)
 {
-    storage_upload *upload;
+    struct storage_upload *upload;
     expect_ok(storage_upload_begin(&upload, io, key, NULL));
     expect_ok(storage_upload_part(upload, 0, &(ckpt_bytes){text, strlen(text)}, 1, NULL));
     return upload;
@@ -23,9 +23,9 @@ static storage_upload *upload_text(storage *io, const char *key, const char *tex
 
 Test(s3_objects, parts_come_in_any_order_and_show_only_when_finished)
 {
-    storage *io = objects_open(minio_address());
-    pages noise = objects_noise(5 * MIB + 3);
-    storage_upload *upload = upload_text(io, "a +%é", "replaced below");
+    struct storage *io = objects_open(minio_address());
+    struct pages noise = objects_noise(5 * MIB + 3);
+    struct storage_upload *upload = upload_text(io, "a +%é", "replaced below");
     expect_error(storage_upload_finish(upload, 2, 0, NULL), CKPT_EINVAL, "part 1");
     expect_ok(storage_upload_part(upload, 1, &(ckpt_bytes){noise.data + 5 * MIB, 3}, 1, NULL));
     expect_ok(storage_upload_part(upload, 0, &(ckpt_bytes){noise.data, 5 * MIB}, 1, NULL));
@@ -40,8 +40,9 @@ Test(s3_objects, parts_come_in_any_order_and_show_only_when_finished)
 
 Test(s3_objects, an_upload_knows_its_own_object_from_a_rival_one)
 {
-    storage *io = objects_open(minio_address());
-    storage_upload *first = upload_text(io, "k", "first"), *second = upload_text(io, "k", "second");
+    struct storage *io = objects_open(minio_address());
+    struct storage_upload *first = upload_text(io, "k", "first"),
+                          *second = upload_text(io, "k", "second");
     expect_ok(storage_upload_finish(first, 1, CKPT_PUT_IF_ABSENT, NULL));
     expect_ok(
         storage_upload_finish(first, 1, CKPT_PUT_IF_ABSENT, NULL)); /* as after a lost reply */
@@ -56,9 +57,9 @@ Test(s3_objects, an_upload_knows_its_own_object_from_a_rival_one)
 /* MinIO lists uploads only by their whole key. */
 Test(s3_objects, only_old_unfinished_uploads_are_debris)
 {
-    storage *io = objects_open(minio_address());
+    struct storage *io = objects_open(minio_address());
     expect_ok(objects_put(io, "out/model", "kept", 0));
-    storage_upload *upload = upload_text(io, "out/model", "never finished");
+    struct storage_upload *upload = upload_text(io, "out/model", "never finished");
     expect_ok(storage_clear_debris(io, "out/model", 3600000, NULL));
     expect_ok(storage_upload_part(upload, 1, &(ckpt_bytes){"x", 1}, 1, NULL));
     expect_ok(storage_clear_debris(io, "out/model", 0, NULL));
@@ -70,9 +71,9 @@ Test(s3_objects, only_old_unfinished_uploads_are_debris)
 
 Test(s3_objects, a_large_put_is_cut_into_parts_across_its_own)
 {
-    storage *io = objects_open(minio_address());
+    struct storage *io = objects_open(minio_address());
     size_t size = 64 * MIB + 7;
-    pages noise = objects_noise(size);
+    struct pages noise = objects_noise(size);
     ckpt_bytes parts[] = {{noise.data, 3},
                           {0},
                           {noise.data + 3, 40 * MIB - 3},
@@ -85,7 +86,7 @@ Test(s3_objects, a_large_put_is_cut_into_parts_across_its_own)
 
 Test(s3_objects, keys_that_xml_cannot_carry_are_listed_and_removed)
 {
-    storage *io = objects_open(minio_address());
+    struct storage *io = objects_open(minio_address());
     const char *const keys[] = {"a\x01", "b\r\n", "c]]>", NULL};
     objects_make(io, keys);
     cr_assert_str_eq(objects_keys(io, "", ""), "a\x01|b\r\n|c]]>");
@@ -97,8 +98,8 @@ Test(s3_objects, keys_that_xml_cannot_carry_are_listed_and_removed)
 Test(s3_objects, a_store_does_not_see_its_neighbours)
 {
     const char *address = minio_address();
-    storage *io = objects_open(scratch_format("%s//", address));
-    storage *neighbour = objects_open(scratch_format("%s2", address));
+    struct storage *io = objects_open(scratch_format("%s//", address));
+    struct storage *neighbour = objects_open(scratch_format("%s2", address));
     expect_ok(objects_put(neighbour, "k", "theirs", 0));
     cr_assert_str_eq(storage_traits(io)->address, address);
     cr_assert_str_eq(objects_keys(io, "", ""), "");
@@ -108,7 +109,7 @@ Test(s3_objects, a_store_does_not_see_its_neighbours)
 
 Test(s3_objects, a_child_process_leaves_the_connections_to_its_parent)
 {
-    storage *io = objects_open(minio_address());
+    struct storage *io = objects_open(minio_address());
     expect_ok(objects_put(io, "k", "parent's", 0));
     pid_t child = fork();
     if (child == 0) {

@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-static aws_settings settings;
+static struct aws_settings settings;
 
 static void forget(void)
 {
@@ -36,8 +36,8 @@ static const char *value(const char *profile, const char *name)
 
 static const char *url_of(const char *bucket, const char *config)
 {
-    aws_region region;
-    aws_endpoint endpoint;
+    struct aws_region region;
+    struct aws_endpoint endpoint;
     expect_ok(load(config));
     expect_ok(aws_region_choose(&region, &settings));
     expect_ok(aws_endpoint_of_bucket(&endpoint, &settings.memory, &settings, bucket, &region));
@@ -130,7 +130,7 @@ Test(s3_settings, endpoint_overrides_rank_as_in_botocore)
 
 Test(s3_settings, a_bad_address_or_setting_is_refused_at_open)
 {
-    storage *io;
+    struct storage *io;
     setenv("AWS_ENDPOINT_URL", "localhost:9000", 1);
     expect_error(storage_open(&io, "s3://", 0), CKPT_EINVAL, "s3://BUCKET/PREFIX");
     expect_error(storage_open(&io, "s3://a bucket/x", 0), CKPT_EINVAL, "name of a bucket");
@@ -158,8 +158,8 @@ Test(s3_settings, times_are_read_in_any_zone)
 
 Test(s3_settings, xml_with_entities_of_its_own_is_not_a_reply)
 {
-    buffer text = {0};
-    const xml_node *root;
+    struct buffer text = {0};
+    const struct xml_node *root;
     buffer_printf(&text, " \n<?xml version='1.0'?><a><b>1 &amp; 2</b><c/><b/></a>");
     expect_ok(xml_parse(&root, &settings.memory, &text));
     cr_assert_str_eq(xml_text(root, "b"), "1 & 2");

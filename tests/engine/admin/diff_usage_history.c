@@ -140,7 +140,7 @@ Test(questions, usage_counts_nothing_of_a_missing_pack_and_only_the_rest_of_a_sh
 }
 
 /* Leaves step 1 committed, and step 2 written whole in this standing. Returns its id. */
-static const char *lose_outcome(standing how)
+static const char *lose_outcome(enum standing how)
 {
     ckpt_piece base = fixture_tensor("base", 300 * KIB, 1);
     save("a", 1, &base, 1);
@@ -156,7 +156,7 @@ static const char *lose_outcome(standing how)
     return id;
 }
 
-static void expect_held_until_removed(standing how, bool by_id)
+static void expect_held_until_removed(enum standing how, bool by_id)
 {
     const char *id = lose_outcome(how);
     char name[64];
@@ -209,7 +209,7 @@ Test(questions, usage_gives_held_bytes_that_a_removed_checkpoint_left)
 Test(questions, usage_has_a_save_without_a_root_on_disk_and_nowhere_else)
 {
     const char *id = lose_outcome(STANDING_OPEN);
-    fixture_files own = fixture_objects("store", id);
+    struct fixture_files own = fixture_objects("store", id);
     cr_assert_eq(unlink(own.paths[own.count - 1]), 0);
     ckpt_table *table = usage();
     expect_text(table_text(table, "dead_bytes held_bytes held_saves"), "0|0|-; 0|0|-");

@@ -12,7 +12,7 @@ enum {
     CHUNK = CODEC_MAX_RAW_BYTES
 };
 
-static coder *coding;
+static struct coder *coding;
 static uint8_t data[CHUNK + 8];
 
 static void set_up(void)
@@ -63,11 +63,11 @@ static int decode(const uint8_t *wanted, size_t raw_size, unsigned codec, const 
     return rc;
 }
 
-static buffer encode(codec_id *codec, ckpt_dtype dtype, const uint8_t *raw, size_t size)
+static struct buffer encode(enum codec_id *codec, ckpt_dtype dtype, const uint8_t *raw, size_t size)
 {
-    encoded form;
+    struct encoded form;
     expect_ok(coder_encode(coding, &form, dtype, raw, size));
-    buffer stored = {0};
+    struct buffer stored = {0};
     for (size_t i = 0; i < form.part_count; i++)
         buffer_put(&stored, form.parts[i].data, form.parts[i].size);
     cr_assert(stored.size == form.size && form.size <= size);
@@ -78,8 +78,8 @@ static buffer encode(codec_id *codec, ckpt_dtype dtype, const uint8_t *raw, size
 /* Returns the stored size over the raw size. */
 static double round_trip(ckpt_dtype dtype, const uint8_t *raw, size_t size)
 {
-    codec_id codec;
-    buffer stored = encode(&codec, dtype, raw, size);
+    enum codec_id codec;
+    struct buffer stored = encode(&codec, dtype, raw, size);
     expect_ok(decode(raw, size, codec, stored.data, stored.size));
     double ratio = (double)stored.size / (double)size;
     buffer_free(&stored);
@@ -170,7 +170,7 @@ Test(codec, noise_is_handed_back_without_a_copy)
 {
     fill_noise(CHUNK, 0xff);
     for (ckpt_dtype dtype = CKPT_DTYPE_NONE; dtype <= CKPT_F6_E3M2; dtype++) {
-        encoded form;
+        struct encoded form;
         expect_ok(coder_encode(coding, &form, dtype, data, CHUNK));
         cr_assert(form.codec == CODEC_RAW && form.part_count == 1 && form.parts[0].data == data);
     }
@@ -180,8 +180,8 @@ Test(codec, frames_are_ordinary_zstd)
 {
     static uint8_t exponents[CHUNK / 2];
     fill_weights(2);
-    codec_id codec;
-    buffer stored = encode(&codec, CKPT_BF16, data, CHUNK);
+    enum codec_id codec;
+    struct buffer stored = encode(&codec, CKPT_BF16, data, CHUNK);
     const uint8_t header[] = {2, 1, 0, 0, 8, 0};
     cr_assert(codec == CODEC_PLANES && memcmp(stored.data, header, sizeof header) == 0);
     size_t start = 10 + CHUNK / 2;
@@ -223,14 +223,14 @@ Test(codec, malformed_forms_are_refused)
     expect_error(decode(NULL, 33, CODEC_RAW, data, 32), CKPT_ECORRUPT, "33 bytes");
     expect_error(decode(NULL, CHUNK + 1, CODEC_PLANES, data, 32), CKPT_ECORRUPT, "cannot be");
     expect_error(decode(NULL, 33, 3, data, 32), CKPT_EVERSION, "codec 3");
-    encoded form;
+    struct encoded form;
     expect_error(coder_encode(coding, &form, CKPT_F32, data, CHUNK + 1), CKPT_ELIMIT, "too large");
 }
 
 static void expect_safe_when_damaged(ckpt_dtype dtype, size_t size)
 {
-    codec_id codec;
-    buffer stored = encode(&codec, dtype, data, size);
+    enum codec_id codec;
+    struct buffer stored = encode(&codec, dtype, data, size);
     cr_assert_neq(codec, CODEC_RAW);
     size_t wrong = 0;
     for (size_t at = 0; at < stored.size; at++) {

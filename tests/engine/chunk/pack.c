@@ -13,12 +13,12 @@ Test(pack, any_change_to_the_index_or_the_size_is_damage)
     expect_ok(ckpt_run_close(run));
     ckpt_store_close(store);
 
-    fixture_files packs = fixture_objects("store", "/pack-");
+    struct fixture_files packs = fixture_objects("store", "/pack-");
     cr_assert_eq(packs.bytes, 150 + pack_overhead(2));
     const char *path = packs.paths[0];
-    pack_ref pack = {.id = key_parse_save_object(strstr(path, KEY_SAVES)).pack,
-                     .size = (uint32_t)packs.bytes};
-    storage *io;
+    struct pack_ref pack = {.id = key_parse_save_object(strstr(path, KEY_SAVES)).pack,
+                            .size = (uint32_t)packs.bytes};
+    struct storage *io;
     expect_ok(storage_open(&io, scratch_path("store"), 0));
     for (int64_t at = 150; at < pack.size; at++) {
         fixture_flip(path, at);

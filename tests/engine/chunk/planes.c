@@ -13,10 +13,11 @@ enum {
     UNTOUCHED = 0xa5
 };
 
-static const planes_layout layouts[] = {{1, false}, {2, false}, {2, true}, {4, false},
-                                        {4, true},  {8, false}, {8, true}};
+static const struct planes_layout layouts[] = {{1, false}, {2, false}, {2, true}, {4, false},
+                                               {4, true},  {8, false}, {8, true}};
 
-static bool twins_agree(const uint8_t *input, size_t count, size_t shift, planes_layout layout)
+static bool twins_agree(const uint8_t *input, size_t count, size_t shift,
+                        struct planes_layout layout)
 {
     uint8_t fast[PLANES_MAX][MOST + 48], plain[PLANES_MAX][MOST + 48];
     uint8_t *fast_planes[PLANES_MAX], *plain_planes[PLANES_MAX];
@@ -62,7 +63,7 @@ Test(planes, the_exponent_of_a_float_fills_the_top_plane)
     const uint8_t element[4] = {0x34, 0x12, 0xa0, 0xc0}, wanted[4] = {0x34, 0x12, 0x41, 0x81};
     uint8_t got[4];
     planes_split((uint8_t *[]){got, got + 1, got + 2, got + 3}, element, 1,
-                 (planes_layout){.width = 4, .rotate = true});
+                 (struct planes_layout){.width = 4, .rotate = true});
     cr_assert_arr_eq(got, wanted, sizeof got);
 }
 

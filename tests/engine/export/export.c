@@ -48,7 +48,7 @@ static int export_with(const char *name, ckpt_export_options options)
     expect_ok(ckpt_checkpoint_open(&checkpoint, store, "run@1"));
     expect_ok(ckpt_checkpoint_export(&op, checkpoint, scratch_path(name), &options));
     ckpt_checkpoint_close(checkpoint);
-    failure kept = {0};
+    struct failure kept = {0};
     failure_keep(&kept, ckpt_op_wait(op, CKPT_FOREVER));
     ckpt_op_close(op);
     return failure_raise(&kept);
@@ -63,7 +63,7 @@ static int export_to(const char *name, uint64_t max_shard_bytes)
 
 static void expect_file(const char *name, const char *json, const void *data, size_t size)
 {
-    buffer wanted = {0};
+    struct buffer wanted = {0};
     if (json) {
         uint64_t length = round_up(strlen(json), 8);
         buffer_put(&wanted, &length, sizeof length);

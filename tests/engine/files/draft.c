@@ -11,34 +11,36 @@
 #include <unistd.h>
 #include <utime.h>
 
-static const destination_file lone = {.path = "", .size = 2}, nested = {.path = "a/b", .size = 2};
+static const struct destination_file lone = {.path = "", .size = 2},
+                                     nested = {.path = "a/b", .size = 2};
 
-static int start(file_destination **out, const char *name, const destination_file *file)
+static int start(struct file_destination **out, const char *name,
+                 const struct destination_file *file)
 {
     TRY(destination_open(out, scratch_path(name),
-                         &(destination_options){.files = file, .count = 1}));
+                         &(struct destination_options){.files = file, .count = 1}));
     return destination_write(*out, file, 0, "ok", 2);
 }
 
-static void finish(file_destination *destination)
+static void finish(struct file_destination *destination)
 {
     expect_ok(destination_commit(destination));
     destination_close(destination);
 }
 
-static void export_whole(const char *name, const destination_file *file)
+static void export_whole(const char *name, const struct destination_file *file)
 {
-    file_destination *destination;
+    struct file_destination *destination;
     expect_ok(start(&destination, name, file));
     finish(destination);
 }
 
-static void export_killed(const char *name, const destination_file *file)
+static void export_killed(const char *name, const struct destination_file *file)
 {
     scratch_path("");
     pid_t child = fork();
     if (child == 0) {
-        file_destination *destination;
+        struct file_destination *destination;
         start(&destination, name, file);
         raise(SIGKILL);
     }
@@ -79,7 +81,7 @@ Test(drafts, one_is_found_above_a_folder_that_was_made_since)
 
 Test(drafts, a_running_export_is_left_alone)
 {
-    file_destination *running;
+    struct file_destination *running;
     expect_ok(start(&running, "first", &nested));
     export_whole("second", &nested);
     export_killed("third", &nested);

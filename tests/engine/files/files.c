@@ -41,9 +41,9 @@ Test(source, a_file_that_changes_size_or_time_is_not_read_on)
         put("weights", "abcdef");
         struct timespec times[2] = {{.tv_sec = 1000}, {.tv_sec = 1000}};
         cr_assert_eq(utimensat(AT_FDCWD, path, times, 0), 0);
-        file_source *source;
-        expect_ok(source_open(&source, path, &(source_options){0}));
-        const source_file *file = source_list(source)->files.items;
+        struct file_source *source;
+        expect_ok(source_open(&source, path, &(struct source_options){0}));
+        const struct source_file *file = source_list(source)->files.items;
         char bytes[2];
         expect_ok(source_read(file, 1, bytes, 2, NULL));
         cr_assert_arr_eq(bytes, "bc", 2);
@@ -57,18 +57,19 @@ Test(source, a_file_that_changes_size_or_time_is_not_read_on)
     }
 }
 
-static int open_with(file_destination **out, const char *name, const destination_file *files,
-                     size_t count, const cancel_flag *cancel)
+static int open_with(struct file_destination **out, const char *name,
+                     const struct destination_file *files, size_t count, const cancel_flag *cancel)
 {
-    destination_options options = {files, count, .overwrite = true, .cancel = cancel};
+    struct destination_options options = {files, count, .overwrite = true, .cancel = cancel};
     return destination_open(out, scratch_path(name), &options);
 }
 
-static const destination_file two_files[] = {{.path = "a", .size = 3}, {.path = "in/b", .size = 3}};
+static const struct destination_file two_files[] = {{.path = "a", .size = 3},
+                                                    {.path = "in/b", .size = 3}};
 
-static file_destination *write_two_files(const char *name, const cancel_flag *cancel)
+static struct file_destination *write_two_files(const char *name, const cancel_flag *cancel)
 {
-    file_destination *out;
+    struct file_destination *out;
     expect_ok(open_with(&out, name, two_files, 2, cancel));
     for (size_t i = 0; i < 2; i++) {
         expect_ok(destination_write(out, &two_files[i], 1, "ew", 2));
@@ -79,7 +80,7 @@ static file_destination *write_two_files(const char *name, const cancel_flag *ca
 
 Test(destination, nothing_has_its_name_before_the_commit)
 {
-    file_destination *out = write_two_files("deep/./er//", NULL);
+    struct file_destination *out = write_two_files("deep/./er//", NULL);
     cr_assert_neq(access(scratch_path("deep"), F_OK), 0);
     expect_ok(destination_commit(out));
     destination_close(out);
@@ -91,7 +92,7 @@ Test(destination, nothing_has_its_name_before_the_commit)
 Test(destination, a_canceled_export_leaves_nothing)
 {
     cancel_flag cancel = false;
-    file_destination *out = write_two_files("deep/er", &cancel);
+    struct file_destination *out = write_two_files("deep/er", &cancel);
     cancel = true;
     expect_error(destination_commit(out), CKPT_ECANCELED, "canceled");
     destination_close(out);
@@ -101,7 +102,7 @@ Test(destination, a_canceled_export_leaves_nothing)
 Test(destination, a_commit_that_fails_half_way_puts_the_old_files_back)
 {
     put("a", "old");
-    file_destination *out = write_two_files(".", NULL);
+    struct file_destination *out = write_two_files(".", NULL);
     put("in", "a file in the folder's place");
     cr_assert_neq(destination_commit(out), CKPT_OK);
     destination_close(out);
@@ -111,8 +112,9 @@ Test(destination, a_commit_that_fails_half_way_puts_the_old_files_back)
 
 Test(destination, a_file_that_appears_meanwhile_is_not_replaced)
 {
-    file_destination *out;
-    destination_options options = {.files = &(destination_file){.path = ""}, .count = 1};
+    struct file_destination *out;
+    struct destination_options options = {.files = &(struct destination_file){.path = ""},
+                                          .count = 1};
     expect_ok(destination_open(&out, scratch_path("x"), &options));
     put("x", "theirs");
     expect_error(destination_commit(out), CKPT_EEXISTS, "/x");
@@ -123,12 +125,12 @@ Test(destination, a_file_that_appears_meanwhile_is_not_replaced)
 Test(destination, stored_names_cannot_lead_outside)
 {
     const char *names[] = {"../x", "a/../../x", scratch_path("x"), "a//b", ".", ""};
-    file_destination *out;
+    struct file_destination *out;
     for (size_t i = 0; i < COUNT_OF(names); i++) {
-        destination_file files[] = {{.path = "fine"}, {.path = names[i]}};
+        struct destination_file files[] = {{.path = "fine"}, {.path = names[i]}};
         expect_error(open_with(&out, "out", files, 2, NULL), CKPT_EINVAL, "leads outside");
     }
-    destination_file clashing[] = {{.path = "a"}, {.path = "a/b"}};
+    struct destination_file clashing[] = {{.path = "a"}, {.path = "a/b"}};
     expect_error(open_with(&out, "out", clashing, 2, NULL), CKPT_EINVAL,
                  "a would be written twice");
     cr_assert_eq(count_names("."), 0);
@@ -140,7 +142,7 @@ Test(destination, links_in_it_are_never_written_through)
     put("other/a", "old");
     cr_assert_eq(symlink("../other", scratch_path("out/in")), 0);
     cr_assert_eq(symlink("../other/a", scratch_path("out/a")), 0);
-    file_destination *out;
+    struct file_destination *out;
     expect_error(open_with(&out, "out", two_files, 2, NULL), CKPT_EEXISTS, "in is a symbolic link");
 
     cr_assert_eq(unlink(scratch_path("out/in")), 0);

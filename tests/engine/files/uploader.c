@@ -5,9 +5,9 @@
 Test(uploader, takes_2000_uploads_of_up_to_1_3_tb)
 {
     const uint64_t largest = (uint64_t)STORAGE_UPLOAD_MOST_PARTS * 128 * MIB - 1;
-    storage *io;
-    uploader *uploads;
-    pending_object *object;
+    struct storage *io;
+    struct uploader *uploads;
+    struct pending_object *object;
     expect_ok(storage_open(&io, scratch_path("objects"), 1000));
     expect_ok(uploader_new(&uploads, io, NULL));
     expect_error(uploader_add(&object, uploads, "k", largest + 1), CKPT_ELIMIT, "1.3 TB");

@@ -5,16 +5,16 @@
 #include <math.h>
 #include <string.h>
 
-typedef struct format {
+struct format {
     ckpt_dtype dtype;
     int fraction_bits, bias;
     uint16_t infinity;
-} format;
+};
 
-static const format formats[] = {{CKPT_F16, 10, 15, 0x7c00}, {CKPT_BF16, 7, 127, 0x7f80}};
+static const struct format formats[] = {{CKPT_F16, 10, 15, 0x7c00}, {CKPT_BF16, 7, 127, 0x7f80}};
 
 /* For positive codes. Infinity's gives the power of two that would come next. */
-static double value_of(const format *type, unsigned code)
+static double value_of(const struct format *type, unsigned code)
 {
     int exponent = (int)(code >> type->fraction_bits);
     unsigned fraction = code & ((1U << type->fraction_bits) - 1);
@@ -24,7 +24,7 @@ static double value_of(const format *type, unsigned code)
                  exponent - type->bias - type->fraction_bits);
 }
 
-static uint16_t narrow(const format *type, float value)
+static uint16_t narrow(const struct format *type, float value)
 {
     uint16_t code;
     cast_elements(&code, type->dtype, &value, CKPT_F32, 1);
@@ -37,7 +37,7 @@ Test(cast, widens_every_16_bit_value_exactly)
     static double values[1 << 16];
     for (unsigned code = 0; code < 1 << 16; code++)
         codes[code] = (uint16_t)code;
-    for (const format *type = formats; type < formats + 2; type++) {
+    for (const struct format *type = formats; type < formats + 2; type++) {
         cast_elements(values, CKPT_F64, codes, type->dtype, 1 << 16);
         unsigned wrong = 0;
         for (unsigned code = 0; code < 1 << 16; code++) {
@@ -52,7 +52,7 @@ Test(cast, widens_every_16_bit_value_exactly)
 
 Test(cast, rounds_to_nearest_and_every_tie_to_even)
 {
-    for (const format *type = formats; type < formats + 2; type++) {
+    for (const struct format *type = formats; type < formats + 2; type++) {
         for (unsigned code = 0; code < type->infinity; code++) {
             float exact = (float)value_of(type, code);
             float tie = (float)((value_of(type, code) + value_of(type, code + 1)) / 2);
@@ -67,7 +67,7 @@ Test(cast, rounds_to_nearest_and_every_tie_to_even)
 
 Test(cast, rounds_f64_once)
 {
-    for (const format *type = formats; type < formats + 2; type++) {
+    for (const struct format *type = formats; type < formats + 2; type++) {
         for (unsigned code = 0; code < type->infinity; code++) {
             double tie = (value_of(type, code) + value_of(type, code + 1)) / 2;
             double values[] = {nextafter(tie, 0), tie, nextafter(tie, INFINITY), 1e300, -1e-300};
@@ -85,7 +85,7 @@ Test(cast, keeps_infinities_and_nans_apart)
     float nans[2];
     memcpy(&nans[0], &barely_nan, sizeof(float));
     memcpy(&nans[1], &full_nan, sizeof(float));
-    for (const format *type = formats; type < formats + 2; type++) {
+    for (const struct format *type = formats; type < formats + 2; type++) {
         cr_assert_eq(narrow(type, -INFINITY), type->infinity | 0x8000);
         cr_assert_eq(narrow(type, 3.4028235e38F), type->infinity);
         cr_assert_gt(narrow(type, nans[0]) & 0x7fff, type->infinity);

@@ -7,8 +7,8 @@
 #define TENSOR(name, dtype, shape, range) \
     "\"" name "\":{\"dtype\":\"" dtype "\",\"shape\":[" shape "],\"data_offsets\":[" range "]}"
 
-static safetensors_header header;
-static arena memory;
+static struct safetensors_header header;
+static struct arena memory;
 
 static void clean_up(void)
 {
@@ -39,7 +39,7 @@ Test(safetensors, orders_tensors_by_their_data_not_by_their_keys)
     cr_assert_eq(header.tensors.count, COUNT_OF(names));
     for (size_t i = 0; i < COUNT_OF(names); i++)
         cr_assert_str_eq(header.tensors.items[i].name, names[i]);
-    const header_tensor *late = &header.tensors.items[2];
+    const struct header_tensor *late = &header.tensors.items[2];
     cr_assert(late->dtype == CKPT_I16 && late->ndim == 2 && late->shape[1] == 3);
     cr_assert(late->offset == 8 && late->size == 12 && header.data_size == 23);
 }
@@ -94,7 +94,7 @@ Test(safetensors, refuses_each_malformation_with_its_cause)
 
 static const char *repeat(const char *text, size_t count)
 {
-    buffer out = {0};
+    struct buffer out = {0};
     while (count-- > 0)
         buffer_put(&out, text, strlen(text));
     const char *kept = scratch_format("%s", buffer_text(&out));
@@ -121,12 +121,12 @@ Test(safetensors, takes_input_at_its_limits_and_refuses_more)
 
 Test(safetensors, a_file_holds_200000_tensors_or_20_mb_of_names_and_shapes)
 {
-    header_tensor tensor = {.name = "w", .dtype = CKPT_U8};
-    header_tally tally = {.tensors = 199999};
+    struct header_tensor tensor = {.name = "w", .dtype = CKPT_U8};
+    struct header_tally tally = {.tensors = 199999};
     cr_assert(header_tally_add(&tally, &tensor));
     cr_assert_not(header_tally_add(&tally, &tensor));
     tensor.ndim = 2;
-    tally = (header_tally){.listed_bytes = 20000000 - 17};
+    tally = (struct header_tally){.listed_bytes = 20000000 - 17};
     cr_assert(header_tally_add(&tally, &tensor));
     tally.listed_bytes -= 16;
     cr_assert_not(header_tally_add(&tally, &tensor));
@@ -159,7 +159,7 @@ static const char sample[] =
 Test(safetensors, writes_what_it_read_padded_to_eight_bytes)
 {
     expect_ok(parse(sample));
-    buffer json = {0};
+    struct buffer json = {0};
     expect_ok(safetensors_encode(&json, &header));
     cr_assert_eq(json.size, round_up(strlen(sample), 8));
     cr_assert_str_eq(buffer_text(&json), scratch_format("%-*s", (int)json.size, sample));
@@ -168,10 +168,10 @@ Test(safetensors, writes_what_it_read_padded_to_eight_bytes)
 
 Test(safetensors, refuses_to_write_what_the_format_cannot_hold)
 {
-    buffer json = {0};
-    expect_ok(VEC_PUSH(&header.tensors, (header_tensor){.name = "z", .dtype = CKPT_C128}));
+    struct buffer json = {0};
+    expect_ok(VEC_PUSH(&header.tensors, (struct header_tensor){.name = "z", .dtype = CKPT_C128}));
     expect_error(safetensors_encode(&json, &header), CKPT_EUNSUPPORTED, "'z' is complex128");
-    header.tensors.items[0] = (header_tensor){.name = "__metadata__", .dtype = CKPT_U8};
+    header.tensors.items[0] = (struct header_tensor){.name = "__metadata__", .dtype = CKPT_U8};
     expect_error(safetensors_encode(&json, &header), CKPT_EUNSUPPORTED, "'__metadata__'");
     buffer_free(&json);
 }

@@ -3,8 +3,8 @@
 #include "engine/formats/paths.h"
 #include "tests/support/scratch.h"
 
-static index_rows rows;
-static arena memory;
+static struct index_rows rows;
+static struct arena memory;
 
 static void clean_up(void)
 {
@@ -24,7 +24,7 @@ Test(shard_index, is_read_in_any_order_and_written_as_transformers_does)
 {
     expect_ok(parse("{\"weight_map\": {\"z\": \"./a b\",\r\n\"q\\\"\": \"sub/c\"}, \"metadata\": "
                     "{\"total_size\": 1.5e3}, \"more\": [1, {}]}\r\n"));
-    buffer json = {0};
+    struct buffer json = {0};
     expect_ok(index_encode(&json, &rows, 12));
     cr_assert_str_eq(buffer_text(&json),
                      "{\n  \"metadata\": {\n    \"total_size\": 12\n  },\n  \"weight_map\": {\n"

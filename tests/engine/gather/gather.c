@@ -10,13 +10,13 @@ enum {
     WINDOW = 4 << 20
 };
 
-typedef struct setting {
+struct setting {
     uint64_t writers;
     unsigned blind; /* a bit for each rank that has a folder of its own */
     ckpt_store_options store;
-} setting;
+};
 
-static setting given;
+static struct setting given;
 static ckpt_piece whole;
 
 static ckpt_run *open_run(const ckpt_comm *comm)
@@ -115,7 +115,8 @@ static void save_and_resume(const ckpt_comm *comm, void *arg)
 
 Test(gather, a_whole_state_returns_whichever_ranks_write_and_see_the_store)
 {
-    const setting settings[] = {{0}, {.writers = 3}, {.blind = 6}, {.writers = 2, .blind = 2}};
+    const struct setting settings[] = {
+        {0}, {.writers = 3}, {.blind = 6}, {.writers = 2, .blind = 2}};
     whole = fixture_tensor("w", 9 * MIB + 7, 1);
     for (size_t i = 0; i < COUNT_OF(settings); i++) {
         given = settings[i];
@@ -234,7 +235,7 @@ static void meet_failures(const ckpt_comm *comm, void *arg)
     expect_ok(ckpt_run_wait(run, CKPT_FOREVER));
 
     if (comm->rank == 2)
-        faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .status = CKPT_ENOSPACE});
+        faults_add((struct fault){.ops = FAULT_PUT, .key = "/pack-", .status = CKPT_ENOSPACE});
     expect_ok(fixture_submit(NULL, run, 2, &shard, 1));
     expect_error(ckpt_run_wait(run, CKPT_FOREVER), CKPT_ENOSPACE, "rank 2: ");
     faults_reset();
@@ -247,7 +248,7 @@ static void meet_failures(const ckpt_comm *comm, void *arg)
 
 Test(gather, the_failure_of_a_sender_or_a_writer_reaches_every_rank_and_commits_nothing)
 {
-    given = (setting){.writers = 2, .blind = 2};
+    given = (struct setting){.writers = 2, .blind = 2};
     whole = fixture_tensor("w", 12 * MIB, 1);
     ranks_as_processes(WORLD, meet_failures, NULL);
     expect_stored("3");
@@ -258,7 +259,7 @@ static void wait_blindly(const ckpt_comm *comm, void *arg)
     (void)arg;
     ckpt_run *run = open_run(comm);
     ckpt_piece shard = ranks_shard(comm, whole);
-    faults_add((fault){.ops = FAULT_PUT, .key = "/root", .hang = true});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/root", .hang = true});
     ckpt_op *op;
     expect_ok(fixture_submit(&op, run, 1, &shard, 1));
     if (comm->rank == 2)
@@ -313,7 +314,7 @@ Test(gather, a_read_only_run_knows_a_rank_with_another_store_as_blind)
         expect_ok(ckpt_run_close(run));
         ckpt_store_close(store);
     }
-    given = (setting){.blind = 2, .store.flags = CKPT_STORE_READ_ONLY};
+    given = (struct setting){.blind = 2, .store.flags = CKPT_STORE_READ_ONLY};
     ranks_as_processes(WORLD, only_read, NULL);
 }
 
@@ -380,7 +381,7 @@ Test(gather, damage_fails_a_scatter_on_every_rank_and_a_resume_falls_back)
     expect_ok(ckpt_run_save(run, 2, &newer, 1, NULL));
     expect_ok(ckpt_run_close(run));
     ckpt_store_close(store);
-    fixture_files packs = fixture_objects("store", "/pack-");
+    struct fixture_files packs = fixture_objects("store", "/pack-");
     fixture_flip(packs.paths[strcmp(packs.paths[0], first) == 0], 5 * (int64_t)MIB);
     ranks_as_processes(WORLD, resume_past_damage, NULL);
 }

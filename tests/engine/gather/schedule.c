@@ -12,15 +12,15 @@ enum {
 
 static const int64_t shape[] = {ROWS, COLUMNS};
 
-static void claim_box(buffer *claims, const char *name, int64_t dimension, uint32_t part,
+static void claim_box(struct buffer *claims, const char *name, int64_t dimension, uint32_t part,
                       uint32_t parts)
 {
     int64_t offset[2] = {0}, extent[2] = {ROWS, COLUMNS};
     offset[dimension] = shape[dimension] * part / parts;
     extent[dimension] = shape[dimension] * (part + 1) / parts - offset[dimension];
     ckpt_entry entry = {.name = name, .dtype = CKPT_F32, .ndim = 2, .rank = -1, .shape = shape};
-    arena memory = {0};
-    region area;
+    struct arena memory = {0};
+    struct region area;
     expect_ok(entry_validate(&entry));
     expect_ok(
         region_of_piece(&area, &entry, &(ckpt_piece){.offset = offset, .extent = extent}, &memory));
@@ -28,16 +28,16 @@ static void claim_box(buffer *claims, const char *name, int64_t dimension, uint3
     arena_free(&memory);
 }
 
-typedef struct job {
-    route paths[WORLD];
+struct job {
+    struct route paths[WORLD];
     size_t laps[WORLD]; /* how many each rank has finished */
-} job;
+};
 
-static job *plan_all(direction way, uint64_t hub_count)
+static struct job *plan_all(enum direction way, uint64_t hub_count)
 {
-    buffer claims[WORLD] = {0};
-    cursor said[WORLD];
-    presence all[WORLD];
+    struct buffer claims[WORLD] = {0};
+    struct cursor said[WORLD];
+    struct presence all[WORLD];
     for (uint32_t rank = 0; rank < WORLD; rank++) {
         claim_box(&claims[rank], "rows", 0, rank, WORLD);
         claim_box(&claims[rank], "columns", 1, rank % 4, 4);
@@ -45,11 +45,11 @@ static job *plan_all(direction way, uint64_t hub_count)
         if (rank == 7)
             claim_box(&claims[rank], "lone", 0, 0, 1);
         said[rank] = cursor_over(claims[rank].data, claims[rank].size);
-        all[rank] = (presence){rank / 8, true};
+        all[rank] = (struct presence){rank / 8, true};
     }
-    crew staff = {0};
+    struct crew staff = {0};
     expect_ok(crew_choose(&staff, all, WORLD, hub_count));
-    job *planned = fixture_alloc(sizeof *planned);
+    struct job *planned = fixture_alloc(sizeof *planned);
     for (uint32_t rank = 0; rank < WORLD; rank++)
         expect_ok(route_plan(&planned->paths[rank], said, WORLD, rank, way, &staff.hubs, WINDOW));
     for (uint32_t rank = 0; rank < WORLD; rank++)
@@ -59,8 +59,8 @@ static job *plan_all(direction way, uint64_t hub_count)
 }
 
 /* The `index`th leg of a route to a peer in one role, and the lap that it is in. */
-static const leg *find_leg(size_t *turn, const route *path, uint32_t peer, bool as_hub,
-                           size_t index)
+static const struct leg *find_leg(size_t *turn, const struct route *path, uint32_t peer,
+                                  bool as_hub, size_t index)
 {
     for (*turn = 0; *turn < path->laps.count; ++*turn)
         for (size_t i = path->laps.items[*turn].legs.first; i < path->laps.items[*turn].legs.end;
@@ -72,16 +72,17 @@ static const leg *find_leg(size_t *turn, const route *path, uint32_t peer, bool 
 }
 
 /* A lap can end once the other end of each of its legs has been started. */
-static bool can_finish_lap(const job *all, uint32_t rank)
+static bool can_finish_lap(const struct job *all, uint32_t rank)
 {
-    const route *path = &all->paths[rank];
-    stretch legs = path->laps.items[all->laps[rank]].legs;
+    const struct route *path = &all->paths[rank];
+    struct stretch legs = path->laps.items[all->laps[rank]].legs;
     for (size_t i = legs.first; i < legs.end; i++) {
-        const leg *own = &path->legs.items[i];
+        const struct leg *own = &path->legs.items[i];
         size_t index = 0, turn;
-        for (const leg *each = path->legs.items; each < own; each++)
+        for (const struct leg *each = path->legs.items; each < own; each++)
             index += each->peer == own->peer && each->as_hub == own->as_hub;
-        const leg *other = find_leg(&turn, &all->paths[own->peer], rank, !own->as_hub, index);
+        const struct leg *other =
+            find_leg(&turn, &all->paths[own->peer], rank, !own->as_hub, index);
         cr_assert(other && other->size == own->size);
         cr_assert_leq(own->at + own->size, WINDOW);
         if (turn > all->laps[own->peer])
@@ -91,7 +92,7 @@ static bool can_finish_lap(const job *all, uint32_t rank)
 }
 
 /* Runs the laps as blocking exchanges would. Returns the bytes that the ranks' own pieces moved. */
-static uint64_t play(job *all)
+static uint64_t play(struct job *all)
 {
     for (bool moved = true; moved;) {
         moved = false;
@@ -122,7 +123,7 @@ Test(route, ranks_agree_on_every_message_and_stay_within_their_windows)
     }
 }
 
-static const char *listed(const rank_list *ranks)
+static const char *listed(const struct rank_list *ranks)
 {
     const char *text = "";
     VEC_EACH (rank, ranks)
@@ -132,13 +133,14 @@ static const char *listed(const rank_list *ranks)
 
 Test(route, each_node_that_sees_the_store_has_one_hub_unless_a_number_is_given)
 {
-    const presence all[] = {{9, true}, {4, false}, {9, true}, {4, true}, {5, false}, {4, true}};
+    const struct presence all[] = {{9, true}, {4, false}, {9, true},
+                                   {4, true}, {5, false}, {4, true}};
     const struct {
         uint64_t asked;
         const char *hubs;
     } cases[] = {{0, "0 3"}, {1, "0"}, {3, "0 2 3"}, {100, "0 2 3 5"}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        crew staff = {0};
+        struct crew staff = {0};
         expect_ok(crew_choose(&staff, all, COUNT_OF(all), cases[i].asked));
         cr_assert_str_eq(listed(&staff.seats), "0 2 3 5");
         cr_assert_str_eq(listed(&staff.hubs), cases[i].hubs);

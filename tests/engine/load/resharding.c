@@ -6,26 +6,26 @@ enum {
     MOST_TILES = 64
 };
 
-typedef struct tensor {
+struct tensor {
     ckpt_piece whole;
     int64_t shape[DIMS], elements;
     size_t item;
     ckpt_piece tiles[MOST_TILES];
     size_t tile_count;
-} tensor;
+};
 
-typedef struct box {
+struct box {
     int64_t offset[DIMS], extent[DIMS];
-} box;
+};
 
 static int64_t below(uint64_t *seed, int64_t limit)
 {
     return (int64_t)(fixture_random(seed) % (uint64_t)limit);
 }
 
-static void add_box(tensor *t, box area)
+static void add_box(struct tensor *t, struct box area)
 {
-    box *kept = fixture_alloc(sizeof *kept);
+    struct box *kept = fixture_alloc(sizeof *kept);
     *kept = area;
     int64_t count = 1;
     for (uint32_t d = 0; d < t->whole.ndim; d++)
@@ -46,14 +46,14 @@ static void add_box(tensor *t, box area)
 }
 
 /* Splits may fall at an edge, which leaves empty pieces. */
-static void split_box(tensor *t, box area, unsigned depth, uint64_t *seed)
+static void split_box(struct tensor *t, struct box area, unsigned depth, uint64_t *seed)
 {
     if (depth == 0) {
         add_box(t, area);
         return;
     }
     int64_t d = below(seed, t->whole.ndim), at = below(seed, area.extent[d] + 1);
-    box rest = area;
+    struct box rest = area;
     area.extent[d] = at;
     rest.offset[d] += at;
     rest.extent[d] -= at;
@@ -61,7 +61,7 @@ static void split_box(tensor *t, box area, unsigned depth, uint64_t *seed)
     split_box(t, rest, (unsigned)below(seed, depth), seed);
 }
 
-static void split_range(tensor *t, int64_t end, uint64_t *seed)
+static void split_range(struct tensor *t, int64_t end, uint64_t *seed)
 {
     for (int64_t first = 0, left = 1 + below(seed, 5); left > 0; left--) {
         ckpt_piece *tile = &t->tiles[t->tile_count++];
@@ -76,26 +76,26 @@ static void split_range(tensor *t, int64_t end, uint64_t *seed)
 }
 
 /* The first rows become flat ranges, and the others boxes. */
-static void retile(tensor *t, uint64_t *seed)
+static void retile(struct tensor *t, uint64_t *seed)
 {
     int64_t choices[] = {0, 0, t->shape[0], below(seed, t->shape[0])};
     int64_t flat_rows = choices[below(seed, COUNT_OF(choices))];
     t->tile_count = 0;
     split_range(t, t->elements / t->shape[0] * flat_rows, seed);
-    box rest = {.offset = {flat_rows}};
+    struct box rest = {.offset = {flat_rows}};
     memcpy(rest.extent, t->shape, sizeof rest.extent);
     rest.extent[0] -= flat_rows;
     split_box(t, rest, (unsigned)below(seed, 5), seed);
 }
 
-static tensor *random_tensor(unsigned number, uint64_t *seed)
+static struct tensor *random_tensor(unsigned number, uint64_t *seed)
 {
     static const ckpt_dtype dtypes[] = {CKPT_U8, CKPT_BF16, CKPT_F32, CKPT_C128};
     static const int64_t several_chunks[DIMS] = {200000, 450, 60, 21};
     bool large = number % 20 == 0;
     ckpt_dtype dtype = large ? CKPT_C128 : dtypes[below(seed, COUNT_OF(dtypes))];
     uint32_t ndim = 1 + (large ? number / 20 % DIMS : (uint32_t)below(seed, DIMS));
-    tensor *t = fixture_alloc(sizeof *t);
+    struct tensor *t = fixture_alloc(sizeof *t);
     t->item = ckpt_dtype_bits(dtype) / 8;
     t->elements = 1;
     for (uint32_t d = 0; d < ndim; d++)
@@ -118,7 +118,8 @@ static bool is_dealt(const ckpt_comm *comm, size_t number, size_t tile)
     return (number + tile) % comm->world_size == comm->rank || (number + tile) % 7 == 0;
 }
 
-static void submit_own_tiles(const ckpt_comm *comm, ckpt_run *run, tensor **all, int64_t step)
+static void submit_own_tiles(const ckpt_comm *comm, ckpt_run *run, struct tensor **all,
+                             int64_t step)
 {
     ckpt_save *save;
     expect_ok(ckpt_save_begin(&save, run, step, NULL));
@@ -138,7 +139,7 @@ static void save_own_tiles(const ckpt_comm *comm, void *arg)
 
 static void check_random_tilings(uint32_t world_size, uint64_t seed)
 {
-    tensor *all[TENSORS];
+    struct tensor *all[TENSORS];
     for (unsigned i = 0; i < TENSORS; i++)
         all[i] = random_tensor(i, &seed);
     ranks_as_threads(world_size, save_own_tiles, all);
@@ -184,7 +185,7 @@ static void gather_own_tiles(const ckpt_comm *comm, void *arg)
 
 static void scatter_own_tiles(const ckpt_comm *comm, void *arg)
 {
-    tensor **all = arg;
+    struct tensor **all = arg;
     ckpt_piece *wanted = fixture_alloc((size_t)TENSORS * MOST_TILES * sizeof *wanted);
     const void **expected = fixture_alloc((size_t)TENSORS * MOST_TILES * sizeof *expected);
     size_t count = 0;
@@ -225,7 +226,7 @@ static void expect_same_chunks(ckpt_store *store, const char *run)
 Test(tilings, any_that_is_gathered_gives_the_same_chunks_and_scatters_under_another)
 {
     uint64_t seed = 4;
-    tensor *all[TENSORS];
+    struct tensor *all[TENSORS];
     for (unsigned i = 0; i < TENSORS; i++)
         all[i] = random_tensor(i, &seed);
     ckpt_store *store = fixture_store("store");
@@ -248,7 +249,7 @@ Test(tilings, gaps_and_overlaps_fail_the_save)
     ckpt_run *run = fixture_run(store, "run");
     uint64_t seed = 3;
     for (unsigned number = 1; number < 20; number++) {
-        tensor *t = random_tensor(number, &seed);
+        struct tensor *t = random_tensor(number, &seed);
         size_t at = (size_t)below(&seed, (int64_t)t->tile_count);
         while (t->tiles[at].size == 0)
             at = (at + 1) % t->tile_count;
@@ -258,7 +259,7 @@ Test(tilings, gaps_and_overlaps_fail_the_save)
         expect_error(ckpt_run_save(run, 1, t->tiles, t->tile_count, NULL), CKPT_EINVAL, "a gap");
 
         t->tiles[at] = taken;
-        box one = {.extent = {1, 1, 1, 1}};
+        struct box one = {.extent = {1, 1, 1, 1}};
         for (uint32_t d = 0; d < t->whole.ndim; d++)
             one.offset[d] = below(&seed, t->shape[d]);
         add_box(t, one);

@@ -128,7 +128,7 @@ Test(watch, a_wait_can_be_left_and_taken_up_again)
 Test(watch, closing_does_not_wait_for_storage_that_hangs)
 {
     start_watch((ckpt_watch_options){0});
-    faults_add((fault){.ops = FAULT_LIST, .hang = true});
+    faults_add((struct fault){.ops = FAULT_LIST, .hang = true});
     ckpt_checkpoint *next;
     expect_error(ckpt_watch_next(&next, watch, 0), CKPT_EPENDING, "no new checkpoint");
     faults_await_hung(1);
@@ -142,7 +142,7 @@ Test(watch, a_failed_look_is_an_error_and_loses_nothing)
     save_steps(trainers, "run", 1, 1);
     reopen(&trainers, "store");
     start_watch((ckpt_watch_options){0});
-    faults_add((fault){.ops = FAULT_LIST, .status = CKPT_EACCESS});
+    faults_add((struct fault){.ops = FAULT_LIST, .status = CKPT_EACCESS});
     ckpt_checkpoint *next;
     cr_assert_eq(ckpt_watch_next(&next, watch, CKPT_FOREVER), CKPT_EACCESS);
     faults_reset();

@@ -18,23 +18,23 @@ static void close_store(void)
 
 TestSuite(extremes, .init = save_one_step, .fini = close_store);
 
-static int compose_commit(void *arg, state *now, record *change)
+static int compose_commit(void *arg, struct state *now, struct record *change)
 {
     (void)now;
     change->kind = RECORD_COMMIT;
     change->run = "run";
-    change->said.facts = *(const summary *)arg;
+    change->said.facts = *(const struct summary *)arg;
     return CKPT_OK;
 }
 
-static void commit(summary facts)
+static void commit(struct summary facts)
 {
     expect_ok(log_append(&store->log, compose_commit, &facts, NULL));
 }
 
 Test(extremes, a_record_that_could_not_be_read_back_is_not_written)
 {
-    commit((summary){.id = {{1}}, .step = 2, .generation = INT64_MAX});
+    commit((struct summary){.id = {{1}}, .step = 2, .generation = INT64_MAX});
     ckpt_run *run = fixture_run(store, "run");
     expect_error(save_step(run, 3), CKPT_ELIMIT, "past what the log can hold");
     ckpt_run_close(run);
@@ -44,7 +44,7 @@ Test(extremes, a_record_that_could_not_be_read_back_is_not_written)
 
 Test(extremes, history_is_right_again_once_sizes_that_overflow_are_removed)
 {
-    commit((summary){.id = {{1}}, .step = 2, .logical_bytes = INT64_MAX});
+    commit((struct summary){.id = {{1}}, .step = 2, .logical_bytes = INT64_MAX});
     expect_ok(ckpt_store_remove(store, "run@2", 0));
     ckpt_table *table;
     expect_ok(ckpt_store_history(&table, store));

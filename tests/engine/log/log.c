@@ -224,7 +224,8 @@ Test(log, a_record_that_is_put_back_mends_open_handles_and_the_catalog)
 
 Test(log, a_record_that_fails_to_read_once_is_not_damage)
 {
-    faults_add((fault){.ops = FAULT_GET, .key = "/00/06", .times = 1, .status = CKPT_ENOTFOUND});
+    faults_add(
+        (struct fault){.ops = FAULT_GET, .key = "/00/06", .times = 1, .status = CKPT_ENOTFOUND});
     expect_ok(ckpt_store_tag(store, "run@1", "paper"));
     cr_assert_eq(faults_struck(), 1);
     expect_whole_and_clean("store");
@@ -254,7 +255,7 @@ Test(log, a_snapshot_shows_that_the_end_of_the_log_is_lost)
 Test(log, a_snapshot_spares_reading_and_a_bad_one_costs_only_that)
 {
     extend_to(390);
-    fixture_files snapshots = fixture_objects("store", "snapshots/");
+    struct fixture_files snapshots = fixture_objects("store", "snapshots/");
     cr_assert_eq(snapshots.count, 2);
     static const uint64_t reads[] = {390 - 383, 390 - 255, 390};
     for (size_t i = 0; i < COUNT_OF(reads); i++) {
@@ -286,7 +287,8 @@ Test(log, it_goes_on_into_the_next_folder_and_a_gap_there_shows)
 Test(log, a_save_that_repair_commits_under_its_writer_succeeds_with_its_policy)
 {
     run = open_job(store, "run", RULES(LAST(9)));
-    faults_add((fault){.ops = FAULT_PUT, .key = "/root", .times = 1, .after = true, .hang = true});
+    faults_add(
+        (struct fault){.ops = FAULT_PUT, .key = "/root", .times = 1, .after = true, .hang = true});
     ckpt_piece w = step_tensor(4);
     expect_ok(fixture_submit(NULL, run, 4, &w, 1));
     faults_await_hung(1);
@@ -299,7 +301,7 @@ Test(log, a_save_that_repair_commits_under_its_writer_succeeds_with_its_policy)
     expect_text(query_text(store, "SELECT rule FROM policies"), "keep-last 9");
 }
 
-static int tag_first(void *other, const fault_event *event)
+static int tag_first(void *other, const struct fault_event *event)
 {
     if (event->op != FAULT_PUT || event->after)
         return CKPT_OK;

@@ -3,16 +3,16 @@
 #include "engine/pipeline/plan.h"
 #include "tests/support/fixture.h"
 
-static const uid save = {{1}};
-static const description said = {
+static const struct uid save = {{1}};
+static const struct description said = {
     .run = "run",
     .facts = {.base_run = "", .attachment = "", .step = 3, .world_size = 1},
     .metadata = "{}"};
 
 /* Two tensors that are cut into the same two boxes, and a blob. */
-static buffer make_part(void)
+static struct buffer make_part(void)
 {
-    plan work = {0};
+    struct plan work = {0};
     ckpt_piece piece = fixture_tensor("", 16, 1);
     piece.ndim = 2;
     piece.shape = (const int64_t[]){4, 4};
@@ -28,20 +28,20 @@ static buffer make_part(void)
     expect_ok(plan_cut(&work));
     VEC_EACH (each, &work.cuts) {
         each->row->stored_size = each->row->raw_size;
-        each->row->pack = (pack_ref){.id.save = save, .size = 1000};
+        each->row->pack = (struct pack_ref){.id.save = save, .size = 1000};
     }
-    part listed = {.save = save, .step = 3, .world_size = 1};
-    buffer object = {0};
+    struct part listed = {.save = save, .step = 3, .world_size = 1};
+    struct buffer object = {0};
     expect_ok(plan_list(&listed, &work));
     expect_ok(part_encode(&object, &listed));
     plan_free(&work);
     return object;
 }
 
-static buffer make_root(void)
+static struct buffer make_root(void)
 {
-    buffer listed = make_part(), object = {0};
-    assembly whole;
+    struct buffer listed = make_part(), object = {0};
+    struct assembly whole;
     expect_ok(assembly_begin(&whole, save, &said, 1));
     expect_ok(assembly_add(&whole, 0, &listed));
     expect_ok(assembly_finish(&whole));
@@ -51,14 +51,15 @@ static buffer make_root(void)
     return object;
 }
 
-static int check_root(const buffer *object)
+static int check_root(const struct buffer *object)
 {
-    root top;
+    struct root top;
     TRY(root_decode(&top, object));
-    for (const root_entry *each = top.entries; each < top.entries + top.entry_count; each++) {
+    for (const struct root_entry *each = top.entries; each < top.entries + top.entry_count;
+         each++) {
         uint64_t covered = 0;
         for (size_t i = 0; i < each->tile_count; i++) {
-            const tile *where = &each->tiles[i];
+            const struct tile *where = &each->tiles[i];
             cr_assert(where->rank < top.part_count);
             cr_assert(region_end(&each->entry, &where->area) <= each->entry.size);
             covered += where->area.size;
@@ -69,14 +70,15 @@ static int check_root(const buffer *object)
     return CKPT_OK;
 }
 
-static int check_part(const buffer *object)
+static int check_part(const struct buffer *object)
 {
-    part listed;
+    struct part listed;
     TRY(part_decode(&listed, object));
-    for (const stored_piece *each = listed.pieces; each < listed.pieces + listed.piece_count;
+    for (const struct stored_piece *each = listed.pieces; each < listed.pieces + listed.piece_count;
          each++) {
         uint64_t covered = 0;
-        for (const chunk *row = each->chunks; row < each->chunks + each->chunk_count; row++) {
+        for (const struct chunk *row = each->chunks; row < each->chunks + each->chunk_count;
+             row++) {
             cr_assert((uint64_t)row->offset + row->stored_size <= row->pack.size);
             covered += row->raw_size;
         }
@@ -87,12 +89,12 @@ static int check_part(const buffer *object)
     return CKPT_OK;
 }
 
-static void mutate(buffer good, int (*check)(const buffer *))
+static void mutate(struct buffer good, int (*check)(const struct buffer *))
 {
     expect_ok(check(&good));
     uint64_t seed = 1;
-    size_t body = good.size - sizeof(checksum), refused = 0;
-    buffer object = {0};
+    size_t body = good.size - sizeof(struct checksum), refused = 0;
+    struct buffer object = {0};
     for (unsigned round = 0; round < 20000; round++) {
         object.size = 0;
         buffer_put(&object, good.data, round < body - 8 ? 8 + round : body);
@@ -119,10 +121,10 @@ Test(manifest, a_changed_part_is_refused_or_still_stays_within_its_packs)
     mutate(make_part(), check_part);
 }
 
-static int check_description(description changed)
+static int check_description(struct description changed)
 {
-    buffer object = {0};
-    expect_ok(root_encode(&object, &(root){.said = changed}));
+    struct buffer object = {0};
+    expect_ok(root_encode(&object, &(struct root){.said = changed}));
     int rc = check_root(&object);
     buffer_free(&object);
     return rc;
@@ -138,11 +140,11 @@ Test(manifest, a_root_whose_labels_no_save_could_have_is_refused)
     const char *names[] = {name_of_size(CKPT_MAX_LABEL_BYTES),
                            name_of_size(CKPT_MAX_LABEL_BYTES + 1), "\xff"};
     for (size_t i = 0; i < COUNT_OF(names); i++) {
-        description changed[] = {said, said, said, said, said};
+        struct description changed[] = {said, said, said, said, said};
         changed[0].run = changed[1].facts.attachment = changed[2].facts.base_run = names[i];
         changed[2].facts.base = save;
-        changed[3].tags = (label_list){.items = &names[i], .count = 1};
-        changed[4].facts.metrics = (metric_set){&(ckpt_metric){.name = names[i]}, 1};
+        changed[3].tags = (struct label_list){.items = &names[i], .count = 1};
+        changed[4].facts.metrics = (struct metric_set){&(ckpt_metric){.name = names[i]}, 1};
         for (size_t j = 0; j < COUNT_OF(changed); j++)
             cr_assert_eq(check_description(changed[j]), i == 0 ? CKPT_OK : CKPT_ECORRUPT);
     }
@@ -150,11 +152,12 @@ Test(manifest, a_root_whose_labels_no_save_could_have_is_refused)
 
 static int check_names(const char *piece_name, const char *replica_name)
 {
-    stored_piece empty = {
+    struct stored_piece empty = {
         .entry = {.name = piece_name, .dtype = CKPT_U8, .ndim = 1, .shape = (const int64_t[]){0}}};
-    replica copy = {.name = replica_name};
-    part listed = {.pieces = &empty, .piece_count = 1, .replicas = &copy, .replica_count = 1};
-    buffer object = {0};
+    struct replica copy = {.name = replica_name};
+    struct part listed = {
+        .pieces = &empty, .piece_count = 1, .replicas = &copy, .replica_count = 1};
+    struct buffer object = {0};
     expect_ok(part_encode(&object, &listed));
     int rc = check_part(&object);
     buffer_free(&object);
@@ -174,8 +177,8 @@ Test(manifest, a_part_whose_names_no_save_could_have_is_refused)
 
 Test(manifest, entries_that_are_tiled_alike_share_their_tiles)
 {
-    buffer object = make_root();
-    root top;
+    struct buffer object = make_root();
+    struct root top;
     expect_ok(root_decode(&top, &object));
     cr_assert_eq(root_find(&top, CKPT_TENSOR, "a", CKPT_SHARED)->tiles,
                  root_find(&top, CKPT_TENSOR, "b", CKPT_SHARED)->tiles);
@@ -187,11 +190,11 @@ Test(manifest, entries_that_are_tiled_alike_share_their_tiles)
 
 Test(manifest, an_object_of_another_kind_or_a_newer_format_is_told_apart)
 {
-    buffer object = make_root();
+    struct buffer object = make_root();
     expect_error(check_part(&object), CKPT_ECORRUPT, "another kind");
     object.data[6]++;
     expect_error(check_root(&object), CKPT_ECORRUPT, "checksum");
-    object.size -= sizeof(checksum);
+    object.size -= sizeof(struct checksum);
     expect_ok(envelope_seal(&object));
     expect_error(check_root(&object), CKPT_EVERSION, "upgrade");
     buffer_free(&object);

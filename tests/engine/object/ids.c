@@ -4,8 +4,8 @@
 
 Test(ids, keys_parse_back)
 {
-    pack_id pack = {{{0xab}}, UINT32_MAX, 7};
-    save_object object = key_parse_save_object(key_of_pack(pack).text);
+    struct pack_id pack = {{{0xab}}, UINT32_MAX, 7};
+    struct save_object object = key_parse_save_object(key_of_pack(pack).text);
     cr_assert(object.kind == SAVE_PACK && pack_id_compare(&object.pack, &pack) == 0);
     object = key_parse_save_object(key_of_part(pack.save, 12).text);
     cr_assert(object.kind == SAVE_PART && object.pack.rank == 12);
@@ -22,7 +22,7 @@ Test(ids, keys_that_only_look_like_ours_are_foreign)
     const char *names[] = {"",        "root.bak", "pack-0",          "pack-0-01", "pack-0-1.tmp",
                            "part-+1", "part-",    "part-4294967296", "sub/root"};
     for (size_t i = 0; i < COUNT_OF(names); i++)
-        cr_assert_eq(key_parse_save_object(key_in_save((uid){{1}}, names[i]).text).kind,
+        cr_assert_eq(key_parse_save_object(key_in_save((struct uid){{1}}, names[i]).text).kind,
                      SAVE_FOREIGN, "%s", names[i]);
     cr_assert_eq(key_parse_save_object("saves/01/root").kind, SAVE_FOREIGN);
     cr_assert_eq(key_record_number("log/12/034"), 0);

@@ -1,7 +1,7 @@
 #include "engine/pipeline/reader.h"
 #include "tests/support/fixture.h"
 
-static int count_damage(void *arg, const fetch *wanted, location place)
+static int count_damage(void *arg, const struct fetch *wanted, struct location place)
 {
     (void)wanted, (void)place;
     ++*(unsigned *)arg;
@@ -9,33 +9,33 @@ static int count_damage(void *arg, const fetch *wanted, location place)
 }
 
 /* How many of two rows for the start of one pack are found bad. */
-static unsigned read_both(storage *io, chunk first, chunk second)
+static unsigned read_both(struct storage *io, struct chunk first, struct chunk second)
 {
     unsigned damaged = 0;
-    reading job = {.io = io,
-                   .progress = &(meter){0},
-                   .by_address = true,
-                   .damaged = count_damage,
-                   .arg = &damaged};
-    fetch both[] = {{.row = &first}, {.row = &second}};
-    expect_ok(reader_run(&job, &(fetch_list){both, 2, 2}));
+    struct reading job = {.io = io,
+                          .progress = &(struct meter){0},
+                          .by_address = true,
+                          .damaged = count_damage,
+                          .arg = &damaged};
+    struct fetch both[] = {{.row = &first}, {.row = &second}};
+    expect_ok(reader_run(&job, &(struct fetch_list){both, 2, 2}));
     return damaged;
 }
 
 Test(reader, a_good_row_vouches_for_no_other_that_differs_from_it)
 {
     const char bytes[] = "the bytes of one chunk";
-    chunk good = {.check = checksum_of(bytes, sizeof bytes),
-                  .raw_size = sizeof bytes,
-                  .stored_size = sizeof bytes};
+    struct chunk good = {.check = checksum_of(bytes, sizeof bytes),
+                         .raw_size = sizeof bytes,
+                         .stored_size = sizeof bytes};
     expect_ok(chunk_address_of(&good.address, bytes, sizeof bytes));
-    storage *io;
+    struct storage *io;
     expect_ok(storage_open(&io, scratch_path("store"), 0));
     expect_ok(storage_put(io, key_of_pack(good.pack.id).text, &(ckpt_bytes){bytes, sizeof bytes}, 1,
                           0, NULL));
     cr_assert_eq(read_both(io, good, good), 0);
 
-    chunk bad[] = {good, good, good, good, good};
+    struct chunk bad[] = {good, good, good, good, good};
     bad[0].address.bytes[0]++;
     bad[1].check.bytes[0]++;
     bad[2].raw_size++;

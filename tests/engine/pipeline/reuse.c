@@ -56,7 +56,7 @@ static uint64_t reused_by_save(int64_t step)
 
 static const char *largest_pack(const char *folder)
 {
-    fixture_files packs = fixture_objects(folder, "/pack-");
+    struct fixture_files packs = fixture_objects(folder, "/pack-");
     for (size_t i = 0; i < packs.count; i++)
         if (fixture_objects(folder, strstr(packs.paths[i], "saves/")).bytes > MIB)
             return packs.paths[i];
@@ -102,7 +102,7 @@ Test(reuse, a_pack_that_is_cut_short_is_not_reused)
     expect_every_checkpoint_whole();
 }
 
-static int delete_pack_under_the_save(void *pack, const fault_event *event)
+static int delete_pack_under_the_save(void *pack, const struct fault_event *event)
 {
     if (event->op == FAULT_PUT && strstr(event->key, "/pack-"))
         unlink(pack);

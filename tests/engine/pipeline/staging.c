@@ -36,7 +36,7 @@ Test(staging, the_values_at_the_call_are_stored)
         given.name = strdup("w");
         memcpy(given.data, kept.data, kept.size);
         if (step < 3) /* the last capture is free to skip the chunks that have not changed */
-            faults_add((fault){.ops = FAULT_PUT, .hang = true});
+            faults_add((struct fault){.ops = FAULT_PUT, .hang = true});
         ckpt_op *op;
         expect_ok(fixture_submit(&op, run, step, &given, 1));
         explicit_bzero(given.data, given.size);
@@ -115,7 +115,7 @@ Test(staging, a_failure_frees_a_caller_who_waits_for_room)
     const char *keys[] = {"log/", "/pack-"};
     for (size_t i = 0; i < COUNT_OF(keys); i++) {
         faults_reset();
-        faults_add((fault){.ops = FAULT_PUT, .key = keys[i], .status = CKPT_ENOSPACE});
+        faults_add((struct fault){.ops = FAULT_PUT, .key = keys[i], .status = CKPT_ENOSPACE});
         ckpt_op *op;
         expect_ok(fixture_submit(&op, run, 1, &state, 1));
         expect_error(fixture_finish(op), CKPT_ENOSPACE, keys[i]);

@@ -11,25 +11,25 @@ enum {
 };
 
 /* One rank's communicator, which counts the bytes that it brings. */
-typedef struct line {
+struct line {
     const ckpt_comm *real;
     uint64_t received;
-} line;
+};
 
 static int all_gather(void *arg, const void *send, void *receive, size_t size)
 {
-    line *self = arg;
+    struct line *self = arg;
     self->received += self->real->world_size * size;
     return self->real->all_gather(self->real->arg, send, receive, size);
 }
 
 static int exchange(void *arg, const ckpt_message *messages, size_t count)
 {
-    const line *self = arg;
+    const struct line *self = arg;
     return self->real->exchange(self->real->arg, messages, count);
 }
 
-static int fan(line *self, bool inwards, uint8_t *all, void *own, size_t size)
+static int fan(struct line *self, bool inwards, uint8_t *all, void *own, size_t size)
 {
     expect_true(!all == (self->real->rank != 0));
     if (!all) {
@@ -52,7 +52,7 @@ static int fan_out(void *arg, const void *all, void *own, size_t size)
     return fan(arg, false, (void *)all, own, size);
 }
 
-static ckpt_comm comm_over(line *self, bool fans)
+static ckpt_comm comm_over(struct line *self, bool fans)
 {
     ckpt_comm comm = *self->real;
     comm.arg = self;
@@ -63,22 +63,22 @@ static ckpt_comm comm_over(line *self, bool fans)
     return comm;
 }
 
-typedef void (*group_test)(group *ranks, const line *counted);
+typedef void (*group_test)(struct group *ranks, const struct line *counted);
 
 static void try_both_ways(const ckpt_comm *real, void *test)
 {
     for (int fans = 0; fans < 2; fans++) {
-        line counted = {real, 0};
+        struct line counted = {real, 0};
         ckpt_comm comm = comm_over(&counted, fans);
-        group ranks;
-        failure broken = {0};
+        struct group ranks;
+        struct failure broken = {0};
         expect_ok(group_init(&ranks, &comm, &broken));
         (*(group_test *)test)(&ranks, &counted);
         group_free(&ranks);
     }
 }
 
-static void settle_things(group *ranks, const line *counted)
+static void settle_things(struct group *ranks, const struct line *counted)
 {
     (void)counted;
     uint32_t rank = ranks->comm.rank, flags = rank == 3 ? 0 : 1u << rank;
@@ -92,9 +92,9 @@ static void settle_things(group *ranks, const line *counted)
                 strcmp(ckpt_error_message(), "fault 0") == 0);
 
     const size_t size = 2 * GROUP_SLICE_BYTES + 1;
-    buffer bytes = {0};
+    struct buffer bytes = {0};
     buffer_put(&bytes, fixture_tensor("", size + rank, rank).data, size + rank);
-    collected all;
+    struct collected all;
     expect_ok(group_collect(&all, ranks, CKPT_OK, (ckpt_bytes){bytes.data, bytes.size}));
     expect_true(all.by_rank[3].left == size + 3 &&
                 memcmp(all.by_rank[3].at, fixture_tensor("", size + 3, 3).data, size + 3) == 0);
@@ -115,10 +115,10 @@ static unsigned holders_of(unsigned number)
     return number & (number < PIECES / 2 ? 15 : 14);
 }
 
-static void check_holders(census *known, group *ranks, size_t blob_size)
+static void check_holders(struct census *known, struct group *ranks, size_t blob_size)
 {
     unsigned own = 1u << ranks->comm.rank;
-    plan work = {0};
+    struct plan work = {0};
     ckpt_piece piece = fixture_tensor("cursor", blob_size, 1);
     piece.kind = CKPT_BLOB;
     expect_ok(plan_add(&work, &piece, ranks->comm.rank));
@@ -142,9 +142,9 @@ static void check_holders(census *known, group *ranks, size_t blob_size)
     plan_free(&work);
 }
 
-static void find_holders_twice(group *ranks, const line *counted)
+static void find_holders_twice(struct group *ranks, const struct line *counted)
 {
-    census known = {0};
+    struct census known = {0};
     check_holders(&known, ranks, 1);
     uint64_t first = counted->received;
     check_holders(&known, ranks, 2);
@@ -157,15 +157,15 @@ Test(group, each_piece_learns_its_holders_and_a_changed_blob_leaves_the_tensors_
     ranks_as_threads(4, try_both_ways, &(group_test){find_holders_twice});
 }
 
-typedef struct fanned_job {
+struct fanned_job {
     uint32_t flags;
     uint64_t received; /* by the last rank */
-} fanned_job;
+};
 
 static void save_and_resume(const ckpt_comm *real, void *arg)
 {
-    fanned_job *job = arg;
-    line counted = {real, 0};
+    struct fanned_job *job = arg;
+    struct line counted = {real, 0};
     ckpt_comm comm = comm_over(&counted, true);
     ckpt_store *store = fixture_store(scratch_format("%u-%u", real->world_size, job->flags));
     ckpt_run *run = fixture_run_with(store, "run",
@@ -191,7 +191,7 @@ static void save_and_resume(const ckpt_comm *real, void *arg)
 
 Test(group, over_a_fan_a_rank_receives_no_more_in_a_larger_world)
 {
-    fanned_job few = {0}, many = {0};
+    struct fanned_job few = {0}, many = {0};
     ranks_as_threads(2, save_and_resume, &few);
     ranks_as_threads(MOST_RANKS, save_and_resume, &many);
     /* The checkpoint's description has a few numbers that may take another byte. */
@@ -200,7 +200,7 @@ Test(group, over_a_fan_a_rank_receives_no_more_in_a_larger_world)
 
 Test(group, a_run_that_gathers_works_over_a_fan)
 {
-    ranks_as_threads(3, save_and_resume, &(fanned_job){.flags = CKPT_RUN_GATHER});
+    ranks_as_threads(3, save_and_resume, &(struct fanned_job){.flags = CKPT_RUN_GATHER});
 }
 
 Test(group, a_communicator_that_cannot_work_is_refused)

@@ -129,14 +129,14 @@ Test(ranks, any_disagreement_fails_on_every_rank_and_the_job_goes_on)
     cr_assert_eq(fixture_objects("store", "/pack-").count, 0);
 }
 
-typedef struct flaky_comm {
+struct flaky_comm {
     const ckpt_comm *real;
     bool fails;
-} flaky_comm;
+};
 
 static int flaky_all_gather(void *arg, const void *send, void *receive, size_t size)
 {
-    const flaky_comm *self = arg;
+    const struct flaky_comm *self = arg;
     return self->fails ? ckpt_error_set(CKPT_EIO, "the link is down")
                        : self->real->all_gather(self->real->arg, send, receive, size);
 }
@@ -144,7 +144,7 @@ static int flaky_all_gather(void *arg, const void *send, void *receive, size_t s
 static void save_across_an_outage(const ckpt_comm *comm, void *arg)
 {
     (void)arg;
-    flaky_comm link = {comm, false};
+    struct flaky_comm link = {comm, false};
     ckpt_comm flaky = *comm;
     flaky.all_gather = flaky_all_gather;
     flaky.arg = &link;
@@ -243,7 +243,7 @@ Test(ranks, opening_checks_that_all_ranks_see_one_store_and_one_run)
 
 static atomic_int hellos_to_delete;
 
-static int delete_hello(void *arg, const fault_event *event)
+static int delete_hello(void *arg, const struct fault_event *event)
 {
     (void)arg;
     if (event->op == FAULT_PUT && event->after && strstr(event->key, ".hello") &&

@@ -116,7 +116,7 @@ Test(damage, verify_finds_a_change_to_any_byte_of_any_object_of_a_save)
     expect_ok(ckpt_run_save(run, 1, &w, 1, NULL));
     close_all();
     store = fixture_store_with("store", (ckpt_store_options){.flags = CKPT_STORE_READ_ONLY});
-    fixture_files files = fixture_objects("store", "saves/");
+    struct fixture_files files = fixture_objects("store", "saves/");
     for (size_t i = 0; i < files.count; i++) {
         uint64_t size = fixture_objects("store", strstr(files.paths[i], "saves/")).bytes;
         for (int64_t at = 0; at < (int64_t)size; at += 3) {
@@ -132,7 +132,7 @@ Test(damage, verify_finds_a_change_to_any_byte_of_any_object_of_a_save)
 Test(damage, an_error_in_reading_is_not_damage)
 {
     save_two_steps();
-    faults_add((fault){.ops = FAULT_GET, .key = "/pack-", .status = CKPT_EACCESS});
+    faults_add((struct fault){.ops = FAULT_GET, .key = "/pack-", .status = CKPT_EACCESS});
     expect_error(verify(NULL, store, NULL), CKPT_EACCESS, "");
     ckpt_checkpoint *resumed;
     ckpt_resume_options options = {.struct_size = sizeof options,
@@ -226,9 +226,9 @@ Test(damage, repair_takes_a_manifest_from_a_copy_of_the_checkpoint)
     spoil("run@2", "root");
     expect_error(repair(&report, store, NULL), CKPT_ECORRUPT, "manifest");
     /* A donor that cannot be read is not one that lacks it. */
-    faults_add((fault){.ops = FAULT_GET,
-                       .key = strstr(fixture_objects("donor", "/root").paths[0], "saves/"),
-                       .status = CKPT_EIO});
+    faults_add((struct fault){.ops = FAULT_GET,
+                              .key = strstr(fixture_objects("donor", "/root").paths[0], "saves/"),
+                              .status = CKPT_EIO});
     expect_error(repair(&report, store, donor), CKPT_EIO, "injected");
     faults_reset();
     expect_ok(repair(&report, store, donor));
@@ -260,13 +260,14 @@ Test(damage, repair_never_calls_a_checkpoint_mended_whose_damage_it_could_not_re
     save_steps(store, "run", 1, 1);
     reopen(&store, "store");
     spoil("run@1", "pack-");
-    faults_add((fault){.ops = FAULT_PUT, .key = "log/", .times = 2, .status = CKPT_ENOSPACE});
+    faults_add(
+        (struct fault){.ops = FAULT_PUT, .key = "log/", .times = 2, .status = CKPT_ENOSPACE});
     expect_error(verify(NULL, store, NULL), CKPT_ECORRUPT, "run@1");
     cr_assert_not_null(strstr(take_warnings(store), "could not be recorded"));
     expect_error(repair(&report, store, NULL), CKPT_ENOSPACE, "nothing was mended");
 }
 
-static int remove_first_reader(void *other, const fault_event *event)
+static int remove_first_reader(void *other, const struct fault_event *event)
 {
     if (event->op != FAULT_GET || !strstr(event->key, "/pack-"))
         return CKPT_OK;
@@ -284,7 +285,7 @@ Test(damage, a_bad_chunk_is_barred_although_the_checkpoint_that_led_to_it_has_go
     expect_text(report, "damaged|2");
 }
 
-static int sweep_between_reads(void *other, const fault_event *event)
+static int sweep_between_reads(void *other, const struct fault_event *event)
 {
     if (event->op != FAULT_GET || !event->after || event->bytes != sizeof(uint32_t))
         return CKPT_OK;

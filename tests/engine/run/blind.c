@@ -12,7 +12,7 @@ enum {
 
 static atomic_bool storage_returns, save_may_end;
 
-static int hang(void *arg, const fault_event *event)
+static int hang(void *arg, const struct fault_event *event)
 {
     (void)arg, (void)event;
     while (!storage_returns)
@@ -72,7 +72,7 @@ static bool tell(ckpt_run both[2])
 Test(blind, a_success_always_comes_with_its_id)
 {
     ckpt_store *store = fixture_store("store");
-    storage *io;
+    struct storage *io;
     expect_ok(storage_open(&io, faults_address(scratch_path("store")), 100));
     faults_set_hook(hang, NULL);
     pthread_t stuck;

@@ -137,7 +137,7 @@ static int save_as_new_job(ckpt_run_options options, int64_t step, const ckpt_pi
                            size_t count, uint32_t flags)
 {
     ckpt_run *own = fixture_run_with(store, "run", options);
-    failure result = {0};
+    struct failure result = {0};
     failure_keep(&result,
                  ckpt_run_save(own, step, pieces, count,
                                &(ckpt_save_options){sizeof(ckpt_save_options), .flags = flags}));
@@ -192,7 +192,7 @@ Test(succession, another_model_is_refused_on_every_rank)
     expect_whole_and_clean("store");
 }
 
-static int start_rival_before_the_commit(void *arg, const fault_event *event)
+static int start_rival_before_the_commit(void *arg, const struct fault_event *event)
 {
     (void)arg;
     if (event->op != FAULT_PUT || !strstr(event->key, "/root"))

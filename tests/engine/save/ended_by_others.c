@@ -30,7 +30,7 @@ TestSuite(overtaken, .init = start_job, .fini = close_all);
 /* Saves step 2 as far as its put of `key`, which then ends with `status` once it is released. */
 static void stall_after(const char *key, int status, const ckpt_piece *pieces, size_t count)
 {
-    faults_add((fault){
+    faults_add((struct fault){
         .ops = FAULT_PUT, .key = key, .times = 1, .after = true, .hang = true, .status = status});
     expect_ok(fixture_submit(NULL, slow, 2, pieces, count));
     faults_await_hung(1);
@@ -86,8 +86,8 @@ Test(overtaken, the_abort_of_a_fenced_save_says_that_it_was_fenced)
     clock_ahead_ms = 0;
     save_steps(other, "run", 2, 2);
     ckpt_store_close(other);
-    record end;
-    buffer object = {0};
+    struct record end;
+    struct buffer object = {0};
     expect_ok(log_read(&end, &object, store->io, 6, NULL));
     cr_assert(end.kind == RECORD_ABORT && end.status == CKPT_ECONFLICT, "%s", end.message);
     record_free(&end);
@@ -96,20 +96,20 @@ Test(overtaken, the_abort_of_a_fenced_save_says_that_it_was_fenced)
 
 Test(overtaken, a_repeat_that_was_replaced_and_swept_is_not_reported_as_failed)
 {
-    faults_add((fault){.ops = FAULT_PUT,
-                       .key = "log/",
-                       .skip = 1,
-                       .times = 1,
-                       .after = true,
-                       .hang = true,
-                       .status = CKPT_EIO});
+    faults_add((struct fault){.ops = FAULT_PUT,
+                              .key = "log/",
+                              .skip = 1,
+                              .times = 1,
+                              .after = true,
+                              .hang = true,
+                              .status = CKPT_EIO});
     ckpt_piece w = step_tensor(1);
     expect_ok(fixture_submit(NULL, slow, 1, &w, 1));
     faults_await_hung(1);
     ckpt_store *other = fixture_store("store");
     save_steps(other, "run", 1, 1);
     ckpt_store_close(other);
-    faults_add((fault){.ops = FAULT_GET, .key = "log/", .times = 1, .status = CKPT_EIO});
+    faults_add((struct fault){.ops = FAULT_GET, .key = "log/", .times = 1, .status = CKPT_EIO});
     faults_release();
     expect_error(ckpt_run_wait(slow, CKPT_FOREVER), CKPT_EUNKNOWN, "outcome unknown");
 }
@@ -120,7 +120,7 @@ Test(overtaken, a_save_that_cannot_read_the_log_takes_no_missing_pack_for_damage
     ckpt_piece pieces[] = {step_tensor(1), fixture_tensor("new", KIB, 2)};
     stall_after("/pack-", CKPT_OK, pieces, 2);
     cr_assert_eq(unlink(reused), 0);
-    faults_add((fault){.ops = FAULT_LIST, .key = "log/", .status = CKPT_EIO});
+    faults_add((struct fault){.ops = FAULT_LIST, .key = "log/", .status = CKPT_EIO});
     faults_release();
     expect_error(ckpt_run_wait(slow, CKPT_FOREVER), CKPT_EIO, "is missing");
 }

@@ -159,15 +159,15 @@ Test(tensors, any_strides_load_under_any_others)
     expect_error(load(&broadcast, 1), CKPT_EINVAL, "stride of 0");
 }
 
-typedef struct flow {
+struct flow {
     uint8_t *bytes;
     bool writes;
     int status;
-} flow;
+};
 
 static int move_bytes(void *arg, uint64_t offset, void *bytes, size_t size)
 {
-    const flow *through = arg;
+    const struct flow *through = arg;
     if (through->status != CKPT_OK && offset > 0)
         return through->status;
     memcpy(through->writes ? through->bytes + offset : bytes,
@@ -175,7 +175,7 @@ static int move_bytes(void *arg, uint64_t offset, void *bytes, size_t size)
     return CKPT_OK;
 }
 
-static ckpt_piece streamed(ckpt_piece piece, flow *through)
+static ckpt_piece streamed(ckpt_piece piece, struct flow *through)
 {
     piece.data = NULL;
     piece.stream = move_bytes;
@@ -186,7 +186,7 @@ static ckpt_piece streamed(ckpt_piece piece, flow *through)
 Test(tensors, streams_stand_in_for_memory)
 {
     ckpt_piece w = fixture_tensor("w", 3 * MIB + 5, 1);
-    flow in = {.bytes = w.data}, out = {.bytes = fixture_alloc(w.size), .writes = true};
+    struct flow in = {.bytes = w.data}, out = {.bytes = fixture_alloc(w.size), .writes = true};
     ckpt_piece source = streamed(w, &in), sink = streamed(w, &out);
     expect_ok(ckpt_run_save(run, 1, &source, 1, NULL));
     expect_ok(load(&sink, 1));
@@ -200,7 +200,7 @@ Test(tensors, a_stream_may_fail_with_any_number_and_the_store_stays_sound)
     ckpt_piece w = fixture_tensor("w", 2 * MIB, 1);
     const int statuses[] = {-1, CKPT_EPENDING, CKPT_EUNKNOWN, 1000};
     for (size_t i = 0; i < COUNT_OF(statuses); i++) {
-        ckpt_piece source = streamed(w, &(flow){.bytes = w.data, .status = statuses[i]});
+        ckpt_piece source = streamed(w, &(struct flow){.bytes = w.data, .status = statuses[i]});
         ckpt_op *op;
         expect_ok(fixture_submit(&op, run, 1, &source, 1));
         expect_error(fixture_finish(op), CKPT_EIO, "tensor \"w\": its stream function returned");

@@ -57,8 +57,8 @@ Test(save_faults, passing_errors_are_retried)
     start((ckpt_store_options){0});
     const char *keys[] = {"log/", "/pack-", "/part-", "/root"};
     for (size_t i = 0; i < COUNT_OF(keys); i++)
-        faults_add(
-            (fault){.ops = FAULT_PUT, .key = keys[i], .times = 2, .status = CKPT_ETEMPORARY});
+        faults_add((struct fault){
+            .ops = FAULT_PUT, .key = keys[i], .times = 2, .status = CKPT_ETEMPORARY});
     expect_ok(save_new());
     cr_assert_eq(faults_struck(), 8);
     finish("1 2");
@@ -72,7 +72,7 @@ Test(save_faults, a_full_disk_or_a_failed_write_leaves_nothing_behind)
     for (size_t i = 0; i < 2 * COUNT_OF(keys); i++) {
         int status = i % 2 ? CKPT_EIO : CKPT_ENOSPACE;
         faults_reset();
-        faults_add((fault){.ops = FAULT_PUT, .key = keys[i / 2], .status = status});
+        faults_add((struct fault){.ops = FAULT_PUT, .key = keys[i / 2], .status = status});
         expect_error(save_new(), status, "saving run@2: ");
         cr_assert_eq(fixture_objects("store", "saves/").count, objects);
     }
@@ -96,7 +96,7 @@ Test(save_faults, the_free_space_floor_refuses_a_save_and_removes_nothing)
 }
 
 /* Fails the first operation, then the second, until a save meets no fault. */
-static void fail_each_operation(fault rule)
+static void fail_each_operation(struct fault rule)
 {
     fixture_in_memory();
     for (bool struck = true; struck; rule.skip++) {
@@ -115,34 +115,35 @@ static void fail_each_operation(fault rule)
 
 Test(save_faults, any_one_operation_may_fail)
 {
-    fail_each_operation((fault){.times = 1, .status = CKPT_EIO});
+    fail_each_operation((struct fault){.times = 1, .status = CKPT_EIO});
 }
 
 Test(save_faults, any_one_reply_may_be_lost)
 {
-    fail_each_operation((fault){.times = 1, .after = true, .status = CKPT_EIO});
+    fail_each_operation((struct fault){.times = 1, .after = true, .status = CKPT_EIO});
 }
 
 Test(save_faults, storage_may_go_away_at_any_operation)
 {
-    fail_each_operation((fault){.status = CKPT_EIO});
+    fail_each_operation((struct fault){.status = CKPT_EIO});
 }
 
 Test(save_faults, a_commit_whose_reply_is_lost_succeeds)
 {
     start((ckpt_store_options){0});
-    faults_add((fault){.ops = FAULT_PUT, .key = "log/", .after = true, .status = CKPT_EUNKNOWN});
+    faults_add(
+        (struct fault){.ops = FAULT_PUT, .key = "log/", .after = true, .status = CKPT_EUNKNOWN});
     expect_ok(save_new());
     cr_assert_eq(faults_struck(), 2);
     finish("1 2");
 }
 
-static int vanish_after_commit(void *arg, const fault_event *event)
+static int vanish_after_commit(void *arg, const struct fault_event *event)
 {
     (void)arg;
     if (event->op != FAULT_PUT || !event->after || !strstr(event->key, "log/00000000/00/04"))
         return CKPT_OK;
-    faults_add((fault){.status = CKPT_EIO});
+    faults_add((struct fault){.status = CKPT_EIO});
     return CKPT_EIO;
 }
 
@@ -159,7 +160,7 @@ Test(save_faults, the_caller_goes_on_while_storage_hangs_and_the_save_times_out)
 {
     fixture_in_memory();
     start((ckpt_store_options){.timeout_ms = 3000});
-    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .hang = true});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/pack-", .hang = true});
     ckpt_op *op;
     expect_ok(fixture_submit(&op, run, 2, &next, 1));
     expect_error(ckpt_op_wait(op, 0), CKPT_EPENDING, "still running");
@@ -178,7 +179,7 @@ Test(save_faults, a_canceled_save_leaves_nothing_behind)
     const char *keys[] = {"log/", "/pack-", "/root"};
     for (size_t i = 0; i < COUNT_OF(keys); i++) {
         faults_reset();
-        faults_add((fault){.ops = FAULT_PUT, .key = keys[i], .times = 1, .hang = true});
+        faults_add((struct fault){.ops = FAULT_PUT, .key = keys[i], .times = 1, .hang = true});
         ckpt_op *op;
         expect_ok(fixture_submit(&op, run, 2, &next, 1));
         faults_await_hung(1);
@@ -192,7 +193,7 @@ Test(save_faults, a_canceled_save_leaves_nothing_behind)
 Test(save_faults, a_cancel_after_the_commit_changes_nothing)
 {
     start((ckpt_store_options){0});
-    faults_add((fault){
+    faults_add((struct fault){
         .ops = FAULT_PUT, .key = "log/", .skip = 1, .times = 1, .after = true, .hang = true});
     ckpt_op *op;
     expect_ok(fixture_submit(&op, run, 2, &next, 1));
@@ -205,9 +206,9 @@ Test(save_faults, a_cancel_after_the_commit_changes_nothing)
 Test(save_faults, a_load_can_be_canceled_and_a_read_error_is_not_damage)
 {
     start((ckpt_store_options){0});
-    faults_add((fault){.ops = FAULT_GET, .key = "/pack-", .times = 1, .status = CKPT_EIO});
+    faults_add((struct fault){.ops = FAULT_GET, .key = "/pack-", .times = 1, .status = CKPT_EIO});
     expect_error(fixture_compare(store, "run", &old, 1), CKPT_EIO, "/pack-");
-    faults_add((fault){.ops = FAULT_GET, .key = "/pack-", .hang = true});
+    faults_add((struct fault){.ops = FAULT_GET, .key = "/pack-", .hang = true});
     ckpt_checkpoint *checkpoint;
     ckpt_load *load;
     ckpt_op *op;
@@ -240,7 +241,8 @@ static void save_past_a_failure(const ckpt_comm *comm, void *arg)
 Test(save_faults, a_background_failure_does_not_cost_the_next_save)
 {
     for (uint32_t world_size = 1; world_size <= 3; world_size++) {
-        faults_add((fault){.ops = FAULT_PUT, .key = "/part-0", .times = 1, .status = CKPT_EACCESS});
+        faults_add(
+            (struct fault){.ops = FAULT_PUT, .key = "/part-0", .times = 1, .status = CKPT_EACCESS});
         ranks_as_threads(world_size, save_past_a_failure, NULL);
         ckpt_store *saved = fixture_store("store");
         cr_assert_str_eq(fixture_steps(saved, "run"), "2");
@@ -254,7 +256,7 @@ Test(save_faults, a_background_failure_does_not_cost_the_next_save)
 Test(save_faults, a_background_failure_comes_back_exactly_once)
 {
     start((ckpt_store_options){0});
-    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .status = CKPT_EIO});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/pack-", .status = CKPT_EIO});
     expect_ok(fixture_submit(NULL, run, 2, &next, 1));
     expect_error(fixture_submit(NULL, run, 3, &next, 1), CKPT_EIO,
                  "previous save failed: saving run@2");
@@ -274,7 +276,7 @@ Test(save_faults, a_background_failure_comes_back_exactly_once)
     ckpt_store_close(store);
 }
 
-static int die_at_put(void *arg, const fault_event *event)
+static int die_at_put(void *arg, const struct fault_event *event)
 {
     if (event->op == FAULT_PUT && event->after && --*(unsigned *)arg == 0)
         raise(SIGKILL);

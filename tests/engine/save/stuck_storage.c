@@ -13,7 +13,7 @@ TestSuite(stuck, .init = fixture_in_memory);
 
 static atomic_bool dead;
 
-static int block_packs(void *arg, const fault_event *event)
+static int block_packs(void *arg, const struct fault_event *event)
 {
     (void)arg;
     while (dead && event->op == FAULT_PUT && strstr(event->key, "/pack-"))

@@ -66,7 +66,7 @@ Test(generations, a_successor_fences_the_save_that_is_in_flight)
 {
     other = fixture_run(store, "run");
     expect_ok(save_step(other, 1));
-    faults_add((fault){.ops = FAULT_PUT, .key = "/root", .times = 1, .hang = true});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/root", .times = 1, .hang = true});
     ckpt_piece w = step_tensor(9);
     expect_ok(fixture_submit(NULL, other, 9, &w, 1));
     faults_await_hung(1);
@@ -80,7 +80,7 @@ Test(generations, a_successor_fences_the_save_that_is_in_flight)
     expect_whole_and_clean("store");
 }
 
-static int rotate_under_the_load(void *arg, const fault_event *event)
+static int rotate_under_the_load(void *arg, const struct fault_event *event)
 {
     (void)arg;
     if (event->op != FAULT_GET || !strstr(event->key, "/pack-"))
@@ -95,7 +95,7 @@ Test(generations, a_resume_moves_on_when_its_predecessor_rotates_the_checkpoint_
     other = open_job(store, "run", RULES(LAST(1)));
     expect_ok(save_step(other, 1));
     run = fixture_run(store, "run");
-    faults_add((fault){.ops = FAULT_PUT, .key = "leases/", .status = CKPT_EACCESS});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "leases/", .status = CKPT_EACCESS});
     faults_set_hook(rotate_under_the_load, NULL);
     cr_assert_eq(must_resume(run, NULL), 2);
 
@@ -187,7 +187,7 @@ Test(generations, an_import_never_stands_in_for_a_step_that_the_job_reaches_late
 Test(generations, of_two_imports_that_race_for_a_step_one_fails)
 {
     other = open_import();
-    faults_add((fault){.ops = FAULT_PUT, .key = "/root", .times = 1, .hang = true});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/root", .times = 1, .hang = true});
     ckpt_piece w = step_tensor(99);
     expect_ok(fixture_submit(NULL, other, 1, &w, 1));
     faults_await_hung(1);

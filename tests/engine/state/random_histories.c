@@ -18,32 +18,32 @@ enum {
 static const char *const metric_names[METRICS] = {"accuracy", "loss"};
 static const char *const tag_names[TAGS] = {"final", "paper"};
 
-typedef struct modelled {
+struct modelled {
     const char *id;
     int64_t step, generation;
     bool removed, best_only, measured[METRICS];
     double values[METRICS];
-} modelled;
+};
 
-typedef struct model {
+struct model {
     const char *name;
-    modelled saved[ACTIONS]; /* in the run's order, since each job's steps rise */
+    struct modelled saved[ACTIONS]; /* in the run's order, since each job's steps rise */
     int count;
-    const modelled *tags[TAGS];
-    const modelled *before_rollback;
+    const struct modelled *tags[TAGS];
+    const struct modelled *before_rollback;
     ckpt_rule rules[5];
     size_t rule_count;
     ckpt_run *job;
     int64_t step, generation;
     bool claimed;
-} model;
+};
 
 static ckpt_store *store;
 static uint64_t seed;
 static const char *moment; /* which seed and action, for messages */
 
-#define EACH_KEPT(one, run)                                                             \
-    for (modelled * (one) = (run)->saved; (one) < (run)->saved + (run)->count; (one)++) \
+#define EACH_KEPT(one, run)                                                                    \
+    for (struct modelled * (one) = (run)->saved; (one) < (run)->saved + (run)->count; (one)++) \
         if (!(one)->removed)
 
 static int below(int limit)
@@ -66,14 +66,14 @@ static bool is_best_rule(const ckpt_rule *rule)
     return rule->kind == CKPT_KEEP_LOWEST || rule->kind == CKPT_KEEP_HIGHEST;
 }
 
-static bool can_rank(const modelled *one, const ckpt_rule *rule)
+static bool can_rank(const struct modelled *one, const ckpt_rule *rule)
 {
     int metric = metric_of(rule);
     return one->measured[metric] && isfinite(one->values[metric]) && one->step >= rule->from_step;
 }
 
 /* From 1, or 0 if it has none. */
-static int rank_of(model *run, const modelled *one, const ckpt_rule *rule)
+static int rank_of(struct model *run, const struct modelled *one, const ckpt_rule *rule)
 {
     int rank = 1, metric = metric_of(rule);
     EACH_KEPT(rival, run)
@@ -87,7 +87,7 @@ static int rank_of(model *run, const modelled *one, const ckpt_rule *rule)
     return can_rank(one, rule) && (rule->count == 0 || rank <= rule->count) ? rank : 0;
 }
 
-static bool rule_keeps(model *run, const modelled *one, const ckpt_rule *rule)
+static bool rule_keeps(struct model *run, const struct modelled *one, const ckpt_rule *rule)
 {
     if (rule->kind == CKPT_KEEP_UNMEASURED)
         return one->step >= rule->from_step && !one->measured[metric_of(rule)];
@@ -114,27 +114,27 @@ static bool rule_keeps(model *run, const modelled *one, const ckpt_rule *rule)
     return one->step >= rule->from_step;
 }
 
-static modelled *latest_of(model *run)
+static struct modelled *latest_of(struct model *run)
 {
-    modelled *latest = NULL;
+    struct modelled *latest = NULL;
     EACH_KEPT(one, run)
     latest = one;
     return latest;
 }
 
-static bool is_tagged(const model *run, const modelled *one)
+static bool is_tagged(const struct model *run, const struct modelled *one)
 {
     return run->tags[0] == one || run->tags[1] == one;
 }
 
 /* Whether it is kept, the metric was last finite at it or before, and then turned after it. */
-static bool precedes_turn(const model *run, const modelled *one, int metric)
+static bool precedes_turn(const struct model *run, const struct modelled *one, int metric)
 {
-    const modelled *last = one;
+    const struct modelled *last = one;
     while (last > run->saved && !last->measured[metric])
         last--;
     bool turns = false;
-    for (const modelled *later = one + 1; later < run->saved + run->count; later++) {
+    for (const struct modelled *later = one + 1; later < run->saved + run->count; later++) {
         if (later->measured[metric] && isfinite(later->values[metric]))
             return false;
         turns |= later->measured[metric];
@@ -142,7 +142,7 @@ static bool precedes_turn(const model *run, const modelled *one, int metric)
     return turns && last->measured[metric] && isfinite(last->values[metric]);
 }
 
-static const modelled *before_non_finite(model *run)
+static const struct modelled *before_non_finite(struct model *run)
 {
     EACH_KEPT(one, run)
     if (precedes_turn(run, one, 0) || precedes_turn(run, one, 1))
@@ -150,7 +150,7 @@ static const modelled *before_non_finite(model *run)
     return NULL;
 }
 
-static void apply_policy(model *run)
+static void apply_policy(struct model *run)
 {
     bool kept[ACTIONS] = {0};
     EACH_KEPT(one, run)
@@ -167,24 +167,24 @@ static void apply_policy(model *run)
 
 /* ---- Actions, each done to the store and to the model ---- */
 
-static const char *address_of(const model *run, const modelled *one)
+static const char *address_of(const struct model *run, const struct modelled *one)
 {
     return scratch_format("%s@%s", run->name, one->id);
 }
 
-static modelled *pick_kept(model *run)
+static struct modelled *pick_kept(struct model *run)
 {
-    modelled *picked = NULL;
+    struct modelled *picked = NULL;
     int seen = 0;
     EACH_KEPT(one, run)
     picked = below(++seen) == 0 ? one : picked;
     return picked;
 }
 
-static void save(model *run)
+static void save(struct model *run)
 {
     run->step += 1 + below(3);
-    const modelled *latest = latest_of(run), *fallback = run->before_rollback;
+    const struct modelled *latest = latest_of(run), *fallback = run->before_rollback;
     if (fallback && run->step > fallback->step)
         run->before_rollback = fallback = NULL;
     if (!run->claimed && latest && latest->step > run->step &&
@@ -192,8 +192,9 @@ static void save(model *run)
         run->before_rollback = latest;
     run->generation += !run->claimed;
     run->claimed = true;
-    modelled *one = &run->saved[run->count++];
-    *one = (modelled){.step = run->step, .generation = run->generation, .best_only = !below(6)};
+    struct modelled *one = &run->saved[run->count++];
+    *one =
+        (struct modelled){.step = run->step, .generation = run->generation, .best_only = !below(6)};
     ckpt_metric metrics[METRICS];
     int tag = below(16);
     ckpt_save_options options = {.flags = one->best_only ? CKPT_SAVE_BEST_ONLY : 0,
@@ -214,9 +215,9 @@ static void save(model *run)
     apply_policy(run);
 }
 
-static void measure_late(model *run)
+static void measure_late(struct model *run)
 {
-    modelled *one = below(4) ? pick_kept(run) : &run->saved[below(run->count)];
+    struct modelled *one = below(4) ? pick_kept(run) : &run->saved[below(run->count)];
     int metric = below(METRICS);
     one->measured[metric] = true;
     one->values[metric] = random_value();
@@ -227,10 +228,10 @@ static void measure_late(model *run)
             apply_policy(run);
 }
 
-static void change_tag(model *run)
+static void change_tag(struct model *run)
 {
     int tag = below(TAGS);
-    const modelled *before = run->tags[tag];
+    const struct modelled *before = run->tags[tag];
     run->tags[tag] = before && below(2) ? NULL : pick_kept(run);
     if (run->tags[tag])
         expect_ok(ckpt_store_tag(store, address_of(run, run->tags[tag]), tag_names[tag]));
@@ -238,7 +239,7 @@ static void change_tag(model *run)
         expect_ok(ckpt_store_untag(store, address_of(run, before), tag_names[tag]));
 }
 
-static void change_policy(model *run)
+static void change_policy(struct model *run)
 {
     int64_t from = below(3) ? 0 : below((int)run->step + 1);
     const ckpt_rule choices[] = {
@@ -255,15 +256,15 @@ static void change_policy(model *run)
     expect_ok(ckpt_store_set_policy(store, run->name, run->rules, run->rule_count));
 }
 
-static void remove_one(model *run)
+static void remove_one(struct model *run)
 {
-    modelled *one = pick_kept(run);
+    struct modelled *one = pick_kept(run);
     one->removed = !is_tagged(run, one);
     expect_error(ckpt_store_remove(store, address_of(run, one), 0),
                  one->removed ? CKPT_OK : CKPT_ECONFLICT, "");
 }
 
-static void prune(model *run)
+static void prune(struct model *run)
 {
     ckpt_table *table;
     expect_ok(ckpt_store_prune(&table, store, run->name, 0));
@@ -271,7 +272,7 @@ static void prune(model *run)
     apply_policy(run);
 }
 
-static void resume(model *run, const modelled *from)
+static void resume(struct model *run, const struct modelled *from)
 {
     run->claimed = false;
     run->step = must_resume(run->job, from ? from->id : NULL);
@@ -279,12 +280,12 @@ static void resume(model *run, const modelled *from)
     cr_assert_eq(run->step, from ? from->step : -1, "%s", moment);
 }
 
-static void roll_back(model *run)
+static void roll_back(struct model *run)
 {
     resume(run, pick_kept(run));
 }
 
-static void restart(model *runs, const char *folder)
+static void restart(struct model *runs, const char *folder)
 {
     for (int i = 0; i < RUNS; i++)
         expect_ok(ckpt_run_close(runs[i].job));
@@ -297,31 +298,31 @@ static void restart(model *runs, const char *folder)
 
 /* ---- Comparisons ---- */
 
-static void expect_same(const char *what, const char *got, buffer *wanted)
+static void expect_same(const char *what, const char *got, struct buffer *wanted)
 {
     if (strcmp(got, buffer_text(wanted)) != 0)
         cr_assert_fail("%s, %s: got \"%s\", not \"%s\"", moment, what, got, buffer_text(wanted));
     buffer_free(wanted);
 }
 
-static void compare_steps(model *run)
+static void compare_steps(struct model *run)
 {
-    buffer steps = {0};
+    struct buffer steps = {0};
     EACH_KEPT(one, run)
     buffer_printf(&steps, "%s%" PRId64, steps.size ? " " : "", one->step);
     expect_same("steps", fixture_steps(store, run->name), &steps);
 }
 
-static void compare_view(const model *run, const char *sql, buffer *wanted)
+static void compare_view(const struct model *run, const char *sql, struct buffer *wanted)
 {
     const char *selection = scratch_format(
         "WITH ours AS (SELECT * FROM checkpoints WHERE run = '%s') %s", run->name, sql);
     expect_same(sql, query_text(store, selection), wanted);
 }
 
-static void compare_best(model *run, const ckpt_rule *rule)
+static void compare_best(struct model *run, const ckpt_rule *rule)
 {
-    buffer ids = {0};
+    struct buffer ids = {0};
     for (int rank = 1; rank <= run->count; rank++) {
         EACH_KEPT(one, run)
         {
@@ -341,7 +342,8 @@ static void compare_best(model *run, const ckpt_rule *rule)
                                 rule->metric),
                  &ids);
 
-    modelled next = {.step = run->step + 1, .generation = INT64_MAX, .measured = {true, true}};
+    struct modelled next = {
+        .step = run->step + 1, .generation = INT64_MAX, .measured = {true, true}};
     next.values[metric_of(rule)] = random_value();
     unsigned best = 0;
     expect_ok(ckpt_run_would_be_best(&best, run->job, rule->metric, next.values[metric_of(rule)],
@@ -349,10 +351,10 @@ static void compare_best(model *run, const ckpt_rule *rule)
     cr_assert_eq(best, rank_of(run, &next, rule) != 0, "%s", moment);
 }
 
-static void compare_catalog(model *run)
+static void compare_catalog(struct model *run)
 {
-    buffer rows = {0}, metrics = {0}, tags = {0};
-    for (const modelled *one = run->saved; one < run->saved + run->count; one++) {
+    struct buffer rows = {0}, metrics = {0}, tags = {0};
+    for (const struct modelled *one = run->saved; one < run->saved + run->count; one++) {
         buffer_printf(&rows, "%s%s|%" PRId64 "|%" PRId64 "|%s", rows.size ? "; " : "", one->id,
                       one->generation, one->step, one->removed ? "removed" : "live");
         for (int i = 0; i < METRICS; i++)
@@ -389,7 +391,7 @@ static const char *whole_catalog(void)
     return text;
 }
 
-static int encode_state(void *bytes, state *now)
+static int encode_state(void *bytes, struct state *now)
 {
     TRY(state_open_all(now));
     return state_encode(bytes, now);
@@ -398,7 +400,7 @@ static int encode_state(void *bytes, state *now)
 /* Reads the store from its snapshot, then with neither snapshots nor catalog. */
 static void compare_with_replay(const char *folder)
 {
-    buffer states[2] = {{0}};
+    struct buffer states[2] = {{0}};
     const char *catalogs[2];
     cr_assert_gt(fixture_objects(folder, "snapshots/").count, 0);
     for (int i = 0; i < 2; i++) {
@@ -420,11 +422,11 @@ static void compare_with_replay(const char *folder)
 
 static void play(int number)
 {
-    static void (*const actions[])(model *) = {
+    static void (*const actions[])(struct model *) = {
         save,         save,         save,       save,          save,       save,  save,     save,
         measure_late, measure_late, change_tag, change_policy, remove_one, prune, roll_back};
     const char *folder = scratch_format("store-%d", number);
-    model *runs = fixture_alloc(RUNS * sizeof *runs);
+    struct model *runs = fixture_alloc(RUNS * sizeof *runs);
     runs[0].name = "a";
     runs[1].name = "b";
     seed = (uint64_t)number;
@@ -432,7 +434,7 @@ static void play(int number)
     restart(runs, folder);
     for (int i = 0; i < ACTIONS; i++) {
         moment = scratch_format("seed %d, action %d", number, i);
-        model *run = &runs[below(RUNS)];
+        struct model *run = &runs[below(RUNS)];
         (latest_of(run) ? actions[below(COUNT_OF(actions))] : save)(run);
         compare_steps(run);
         if (i % 16 == 15)

@@ -83,7 +83,7 @@ Test(refs, a_long_list_of_choices_ends_in_a_count)
 Test(refs, file_times_do_not_decide_what_is_latest)
 {
     reopen(&store, "store");
-    fixture_files files = fixture_objects("store", "");
+    struct fixture_files files = fixture_objects("store", "");
     uint64_t seed = 1;
     for (size_t i = 0; i < files.count; i++) {
         struct timespec time = {.tv_sec = (time_t)(fixture_random(&seed) % 4000000000u)};

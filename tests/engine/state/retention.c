@@ -296,7 +296,7 @@ Test(retention, the_commit_callback_tells_the_stall_from_the_whole_save)
 
     ckpt_op *op;
     ckpt_piece w = step_tensor(2);
-    faults_add((fault){.ops = FAULT_PUT, .key = "/root", .hang = true});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/root", .hang = true});
     expect_ok(fixture_submit(&op, run, 2, &w, 1));
     faults_await_hung(1);
     faults_release();
@@ -314,7 +314,7 @@ Test(retention, a_base_stays_for_as_long_as_anything_needs_it)
     expect_ok(ckpt_save_begin(&save, delta, 7,
                               &(ckpt_save_options){sizeof(ckpt_save_options), .base = "run@1"}));
     expect_ok(ckpt_save_add(save, &w, 1));
-    faults_add((fault){.ops = FAULT_PUT, .key = "/root", .times = 1, .hang = true});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/root", .times = 1, .hang = true});
     expect_ok(ckpt_save_submit(NULL, save));
     faults_await_hung(1);
     expect_ok(save_step(run, 2));

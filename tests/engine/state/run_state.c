@@ -2,26 +2,26 @@
 #include "engine/state/run_state.h"
 #include "tests/support/fixture.h"
 
-static record commit_of(uint8_t id, int64_t step)
+static struct record commit_of(uint8_t id, int64_t step)
 {
-    record change = {
+    struct record change = {
         .kind = RECORD_COMMIT,
         .number = (uint64_t)step,
         .said = {.metadata = "",
                  .facts = {.step = step, .world_size = 1, .base_run = "", .attachment = ""}}};
-    memset(&change.said.facts.id, id, sizeof(uid));
+    memset(&change.said.facts.id, id, sizeof(struct uid));
     return change;
 }
 
-static void apply(run_state *run, record change)
+static void apply(struct run_state *run, struct record change)
 {
     expect_ok(run_apply(run, &change));
 }
 
-static int reload(const run_state *run)
+static int reload(const struct run_state *run)
 {
-    buffer bytes = {0};
-    run_state decoded = {0};
+    struct buffer bytes = {0};
+    struct run_state decoded = {0};
     run_encode(&bytes, run);
     int rc = run_decode(&decoded, cursor_over(bytes.data, bytes.size));
     run_free(&decoded);
@@ -31,7 +31,7 @@ static int reload(const run_state *run)
 
 Test(run_state, a_second_commit_of_an_id_adds_no_checkpoint)
 {
-    run_state run = {0};
+    struct run_state run = {0};
     apply(&run, commit_of(1, 10));
     apply(&run, commit_of(1, 20));
     cr_assert_eq(run.checkpoints.count, 1);
@@ -41,7 +41,7 @@ Test(run_state, a_second_commit_of_an_id_adds_no_checkpoint)
 
 Test(run_state, a_snapshot_that_has_an_id_twice_is_damaged)
 {
-    run_state run = {0};
+    struct run_state run = {0};
     apply(&run, commit_of(1, 10));
     apply(&run, commit_of(2, 20));
     expect_ok(reload(&run));

@@ -39,7 +39,7 @@ static size_t count_objects(const char *part)
 /* Starts a save of the tensor of step `bytes_of`, which stops before it writes its root. */
 static void hang_save(int64_t step, int64_t bytes_of)
 {
-    faults_add((fault){.ops = FAULT_PUT, .key = "/root", .times = 1, .hang = true});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/root", .times = 1, .hang = true});
     ckpt_piece w = step_tensor(bytes_of);
     expect_ok(fixture_submit(NULL, run, step, &w, 1));
     faults_await_hung(1);
@@ -78,7 +78,7 @@ Test(cleanup, an_open_save_pins_what_was_live_when_it_began)
     expect_whole_and_clean("store");
 }
 
-static int remove_before_begin(void *arg, const fault_event *event)
+static int remove_before_begin(void *arg, const struct fault_event *event)
 {
     (void)arg;
     if (event->op == FAULT_PUT && !event->after && strstr(event->key, "log/")) {
@@ -106,7 +106,7 @@ Test(cleanup, a_slow_collector_takes_nothing_that_was_saved_meanwhile)
 {
     save_steps(store, "run", 1, 1);
     reopen(&store, "store");
-    faults_add((fault){.ops = FAULT_REMOVE, .key = "/root", .times = 1, .hang = true});
+    faults_add((struct fault){.ops = FAULT_REMOVE, .key = "/root", .times = 1, .hang = true});
     expect_ok(ckpt_store_remove(cleaner, "run@1", 0));
     faults_await_hung(1);
     save_steps(store, "twin", 1, 1);
@@ -131,7 +131,7 @@ Test(cleanup, a_silent_writer_is_given_up_on_and_fails_cleanly)
     expect_whole_and_clean("store");
 }
 
-static int commit_before_abort(void *arg, const fault_event *event)
+static int commit_before_abort(void *arg, const struct fault_event *event)
 {
     (void)arg;
     if (event->op == FAULT_LIST && event->after && strstr(event->key, "alive-")) {
@@ -153,7 +153,7 @@ Test(cleanup, a_save_that_commits_as_it_is_given_up_on_stays)
     expect_ok(load_step(store, "run", 1));
 }
 
-static int collect_when_beating(void *arg, const fault_event *event)
+static int collect_when_beating(void *arg, const struct fault_event *event)
 {
     if (event->op != FAULT_PUT || !event->after || !strstr(event->key, "/part-"))
         return CKPT_OK;
@@ -180,10 +180,10 @@ Test(cleanup, heartbeats_keep_a_slow_writer_alive_past_its_lease)
 Test(cleanup, the_half_written_first_file_of_a_dead_writer_goes)
 {
     run = fixture_run(store, "run");
-    faults_add((fault){.ops = FAULT_PUT, .key = "log/", .skip = 1, .status = CKPT_EACCESS});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "log/", .skip = 1, .status = CKPT_EACCESS});
     expect_error(save_step(run, 1), CKPT_EUNKNOWN, "");
     faults_reset();
-    fixture_files files = fixture_objects("store", "saves/");
+    struct fixture_files files = fixture_objects("store", "saves/");
     for (size_t i = 0; i < files.count; i++)
         unlink(files.paths[i]);
     const char *pack = files.paths[0];
@@ -214,7 +214,7 @@ Test(cleanup, objects_that_the_log_never_began_are_reported_and_kept)
 Test(cleanup, a_failed_sweep_warns_and_the_next_one_finishes_it)
 {
     save_steps(store, "run", 1, 3);
-    faults_add((fault){.ops = FAULT_REMOVE, .key = "/pack-", .status = CKPT_EACCESS});
+    faults_add((struct fault){.ops = FAULT_REMOVE, .key = "/pack-", .status = CKPT_EACCESS});
     expect_ok(ckpt_store_remove(store, "run@1", 0));
     while (!strstr(take_warnings(store), "cleanup left something"))
         usleep(1000);
@@ -232,7 +232,7 @@ Test(cleanup, goes_on_past_a_folder_that_it_may_not_touch)
 {
     save_steps(store, "run", 1, 4);
     reopen(&store, "store");
-    faults_add((fault){.ops = FAULT_REMOVE, .status = CKPT_EIO});
+    faults_add((struct fault){.ops = FAULT_REMOVE, .status = CKPT_EIO});
     for (int step = 1; step <= 3; step++)
         expect_ok(ckpt_store_remove(store, scratch_format("run@%d", step), 0));
     reopen(&store, "store");
@@ -243,7 +243,7 @@ Test(cleanup, goes_on_past_a_folder_that_it_may_not_touch)
         const char *id = id_of(store, scratch_format("run@%d", step));
         theirs = strcmp(id, theirs) < 0 ? id : theirs;
     }
-    faults_add((fault){.ops = FAULT_REMOVE, .key = theirs, .status = CKPT_EACCESS});
+    faults_add((struct fault){.ops = FAULT_REMOVE, .key = theirs, .status = CKPT_EACCESS});
     expect_error(collect(&report, cleaner, 0), CKPT_EACCESS, theirs);
     expect_text(report, "failed; deleted; deleted");
     faults_reset();
@@ -256,7 +256,7 @@ Test(cleanup, nothing_is_deleted_until_the_removal_is_known_to_be_durable)
 {
     save_steps(store, "run", 1, 2);
     reopen(&store, "store");
-    faults_add((fault){.ops = FAULT_SYNC, .key = "log/", .status = CKPT_EACCESS});
+    faults_add((struct fault){.ops = FAULT_SYNC, .key = "log/", .status = CKPT_EACCESS});
     expect_ok(ckpt_store_remove(store, "run@1", 0));
     reopen(&store, "store");
     expect_error(collect(NULL, cleaner, 0), CKPT_EACCESS, "");
@@ -267,7 +267,7 @@ Test(cleanup, a_reader_without_a_lease_whose_checkpoint_goes_is_told_so_and_reco
 {
     save_steps(store, "run", 1, 2);
     ckpt_checkpoint *opened;
-    faults_add((fault){.ops = FAULT_PUT, .key = "leases/", .status = CKPT_EACCESS});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "leases/", .status = CKPT_EACCESS});
     expect_ok(ckpt_checkpoint_open(&opened, store, "run@1"));
     expect_ok(ckpt_store_remove(cleaner, "run@1", 0));
     reopen(&cleaner, "store");

@@ -52,7 +52,7 @@ Test(handles, a_read_only_store_loads_and_is_never_written)
 
 static void write_marker(uint8_t to_read, uint8_t to_write)
 {
-    buffer object = {0};
+    struct buffer object = {0};
     envelope_begin(&object, OBJECT_MARKER);
     object.data[6] = to_read;
     buffer_put_varint(&object, to_write);
@@ -132,7 +132,7 @@ Test(handles, structs_may_be_shorter_or_longer_than_this_release_knows)
     ckpt_store_close(store);
 }
 
-typedef struct handles {
+struct handles {
     ckpt_store *store;
     ckpt_run *run;
     ckpt_checkpoint *checkpoint;
@@ -140,9 +140,9 @@ typedef struct handles {
     ckpt_load *load;
     ckpt_op *op;
     ckpt_piece w;
-} handles;
+};
 
-static void open_handles(handles *all, int64_t step)
+static void open_handles(struct handles *all, int64_t step)
 {
     all->store = fixture_store("store");
     all->run = fixture_run(all->store, "run");
@@ -156,7 +156,7 @@ enum {
     HANDLE_KINDS = 6
 };
 
-static void close_handle(handles *all, unsigned which)
+static void close_handle(struct handles *all, unsigned which)
 {
     if (which == 0)
         ckpt_store_close(all->store);
@@ -175,7 +175,7 @@ static void close_handle(handles *all, unsigned which)
 Test(handles, they_close_in_any_order)
 {
     fixture_in_memory();
-    handles all = {.w = make_store()};
+    struct handles all = {.w = make_store()};
     uint64_t seed = 1;
     for (int64_t step = 2; step < 30; step++) {
         open_handles(&all, step);
@@ -190,7 +190,7 @@ Test(handles, they_close_in_any_order)
     expect_ok(fixture_compare(store, "run@29", &all.w, 1));
     ckpt_store_close(store);
     for (unsigned which = 0; which < HANDLE_KINDS; which++)
-        close_handle(&(handles){0}, which);
+        close_handle(&(struct handles){0}, which);
 }
 
 Test(handles, a_save_is_refused_once_its_run_is_closed)
@@ -207,7 +207,7 @@ Test(handles, a_save_is_refused_once_its_run_is_closed)
 static void use_inherited(const ckpt_comm *comm, void *arg)
 {
     (void)comm;
-    handles *all = arg;
+    struct handles *all = arg;
     expect_error(ckpt_op_wait(all->op, CKPT_FOREVER), CKPT_EFORKED, "fork");
     expect_error(ckpt_run_wait(all->run, CKPT_FOREVER), CKPT_EFORKED, "fork");
     expect_error(ckpt_save_add(all->save, &all->w, 1), CKPT_EFORKED, "fork");
@@ -230,8 +230,8 @@ static void use_inherited(const ckpt_comm *comm, void *arg)
 
 Test(handles, a_child_forked_during_a_save_can_only_open_the_store_again)
 {
-    handles all = {.w = make_store()};
-    faults_add((fault){.ops = FAULT_PUT, .key = "/root", .hang = true});
+    struct handles all = {.w = make_store()};
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/root", .hang = true});
     open_handles(&all, 2);
     faults_await_hung(1);
     cr_assert_eq(ranks_as_processes(1, use_inherited, &all), 0);

@@ -136,7 +136,8 @@ Test(held, one_whose_writer_was_fenced_is_not_adopted)
 {
     other = fixture_run(store, "run");
     must_resume(other, NULL);
-    faults_add((fault){.ops = FAULT_PUT, .key = "/root", .times = 1, .after = true, .hang = true});
+    faults_add(
+        (struct fault){.ops = FAULT_PUT, .key = "/root", .times = 1, .after = true, .hang = true});
     ckpt_piece w = step_tensor(9);
     expect_ok(fixture_submit(NULL, other, 9, &w, 1));
     faults_await_hung(1);
@@ -167,8 +168,8 @@ Test(held, a_writer_that_was_taken_for_dead_still_commits)
         expect_ok(ckpt_run_close(other));
         other = fixture_run(store, "run");
         must_resume(other, NULL);
-        faults_add(
-            (fault){.ops = FAULT_PUT, .key = "/root", .times = 1, .after = true, .hang = true});
+        faults_add((struct fault){
+            .ops = FAULT_PUT, .key = "/root", .times = 1, .after = true, .hang = true});
         ckpt_piece w = step_tensor(4 + adopts);
         expect_ok(fixture_submit(NULL, other, 4 + adopts, &w, 1));
         faults_await_hung(1);

@@ -76,7 +76,7 @@ Test(lease, is_renewed_for_as_long_as_the_reader_lives)
     cr_assert_geq(count_leases(), 1);
 }
 
-static int remove_before_the_lease(void *arg, const fault_event *event)
+static int remove_before_the_lease(void *arg, const struct fault_event *event)
 {
     (void)arg;
     if (event->op != FAULT_PUT || !strstr(event->key, "leases/"))
@@ -95,9 +95,10 @@ Test(lease, that_comes_too_late_leads_to_the_new_latest)
 
 Test(lease, that_cannot_be_taken_fails_no_load)
 {
-    faults_add((fault){.ops = FAULT_PUT, .key = "leases/", .times = 1, .status = CKPT_ENOSPACE});
+    faults_add(
+        (struct fault){.ops = FAULT_PUT, .key = "leases/", .times = 1, .status = CKPT_ENOSPACE});
     expect_ok(load_step(reader, "run@1", 1));
-    faults_add((fault){.ops = FAULT_PUT, .key = "leases/", .hang = true});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "leases/", .hang = true});
     expect_ok(load_step(reader, "run@1", 1));
     cr_assert_eq(faults_struck(), 2);
 }

@@ -9,21 +9,21 @@
 static ckpt_backend_ops prompt;
 static uint64_t last_listed = UINT64_MAX; /* record, in this process */
 
-typedef struct listener {
+struct listener {
     ckpt_list_fn found;
     void *arg;
-} listener;
+};
 
 static int pass_on_if_old(void *arg, const char *key, uint64_t size)
 {
-    const listener *next = arg;
+    const struct listener *next = arg;
     return key_record_number(key) > last_listed ? CKPT_OK : next->found(next->arg, key, size);
 }
 
 static int list_late(void *self, const char *prefix, const char *after, ckpt_list_fn found,
                      void *arg, const ckpt_call *call)
 {
-    return prompt.list(self, prefix, after, pass_on_if_old, &(listener){found, arg}, call);
+    return prompt.list(self, prefix, after, pass_on_if_old, &(struct listener){found, arg}, call);
 }
 
 /* The store starts with run@1, in two records. */
@@ -45,7 +45,7 @@ static void set_up(void)
 
 TestSuite(doubts, .init = set_up);
 
-static int lose_outcome_after_commit(void *arg, const fault_event *event)
+static int lose_outcome_after_commit(void *arg, const struct fault_event *event)
 {
     if (event->op != FAULT_GET || !strstr(event->key, ".outcome"))
         return CKPT_OK;
@@ -76,15 +76,15 @@ Test(doubts, a_rank_that_has_not_seen_the_begin_record_does_not_delete_the_check
 static bool reuses_step_1(ckpt_store *store, uint64_t began_at)
 {
     ckpt_piece w = step_tensor(1);
-    chunk row = {.raw_size = (uint32_t)w.size, .check = checksum_of(w.data, w.size)};
+    struct chunk row = {.raw_size = (uint32_t)w.size, .check = checksum_of(w.data, w.size)};
     expect_ok(chunk_address_of(&row.address, w.data, w.size));
-    meter progress = {0};
-    scratch own = {0};
-    ticket pass = {.began_at = began_at, .may_reuse = true};
-    dedup finder;
+    struct meter progress = {0};
+    struct scratch own = {0};
+    struct ticket pass = {.began_at = began_at, .may_reuse = true};
+    struct dedup finder;
     dedup_init(&finder, &store->log, NULL, &progress);
     finder.index = index_of(store);
-    const chunk *twin;
+    const struct chunk *twin;
     expect_ok(dedup_admit(&finder, &pass));
     expect_ok(dedup_find(&twin, &finder, &(ckpt_entry){.name = "w"}, &row, w.data, &own));
     dedup_free(&finder);
@@ -120,7 +120,7 @@ Test(doubts, a_checkpoint_that_is_removed_under_its_reader_is_never_called_damag
     expect_ok(ckpt_checkpoint_open(&opened, store, "run@1"));
     remove_step_1();
     ckpt_piece w = step_tensor(-1);
-    faults_add((fault){.ops = FAULT_LIST, .key = "log/", .status = CKPT_EIO});
+    faults_add((struct fault){.ops = FAULT_LIST, .key = "log/", .status = CKPT_EIO});
     expect_error(ckpt_checkpoint_load(opened, &w, 1), CKPT_EIO, "damaged or has been removed");
     faults_reset();
     last_listed = 2;
@@ -133,7 +133,7 @@ Test(doubts, verify_does_not_pass_what_it_could_not_settle)
 {
     ckpt_store *store = fixture_store("store");
     fixture_flip(file_of(store, "store", "run@1", "pack-"), 0);
-    faults_add((fault){.ops = FAULT_LIST, .key = "log/", .skip = 1, .status = CKPT_EIO});
+    faults_add((struct fault){.ops = FAULT_LIST, .key = "log/", .skip = 1, .status = CKPT_EIO});
     expect_error(verify(NULL, store, "run@1"), CKPT_EIO, "does not match its checksum");
     ckpt_store_close(store);
 }
@@ -149,7 +149,7 @@ Test(doubts, verify_does_not_take_an_unlisted_record_for_a_lost_one)
 }
 
 /* `arg` is a part of the key whose first read sets it off. */
-static int abort_and_remove(void *arg, const fault_event *event)
+static int abort_and_remove(void *arg, const struct fault_event *event)
 {
     static atomic_bool struck;
     if (event->op == FAULT_GET && strstr(event->key, arg) && !atomic_exchange(&struck, true))

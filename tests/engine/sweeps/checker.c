@@ -17,11 +17,11 @@ enum {
     DAY_AND_HOUR_MS = 25 * HOUR_MS
 };
 
-typedef struct steps {
+struct steps {
     char digits[SAMPLE_LAST_STEP + 2];
-} steps;
+};
 
-static int read_steps(steps *found, const ckpt_list *list, char may_be_damaged)
+static int read_steps(struct steps *found, const ckpt_list *list, char may_be_damaged)
 {
     if (ckpt_list_count(list) > SAMPLE_LAST_STEP)
         return fail(SAMPLE_WRONG, "more is listed than was saved");
@@ -35,9 +35,9 @@ static int read_steps(steps *found, const ckpt_list *list, char may_be_damaged)
     return CKPT_OK;
 }
 
-static int list_steps(steps *found, ckpt_store *store, char may_be_damaged)
+static int list_steps(struct steps *found, ckpt_store *store, char may_be_damaged)
 {
-    *found = (steps){0};
+    *found = (struct steps){0};
     ckpt_list *list;
     TRY(ckpt_store_list(&list, store, NULL, 0));
     int rc = read_steps(found, list, may_be_damaged);
@@ -47,7 +47,7 @@ static int list_steps(steps *found, ckpt_store *store, char may_be_damaged)
 
 static int require_steps(ckpt_store *store, const char *wanted)
 {
-    steps found;
+    struct steps found;
     TRY(list_steps(&found, store, 0));
     if (strcmp(found.digits, wanted) != 0)
         return fail(SAMPLE_WRONG, "the steps are \"%s\", not \"%s\"", found.digits, wanted);
@@ -64,7 +64,8 @@ static int load_each(ckpt_store *store, const char *digits, char may_be_damaged)
     return CKPT_OK;
 }
 
-static int read_promised(steps *found, ckpt_store *reader, const scenario *play, promise owed)
+static int read_promised(struct steps *found, ckpt_store *reader, const struct scenario *play,
+                         struct promise owed)
 {
     char may_be_damaged = owed.finished ? '\0' : play->damaged_step, warning[ERROR_MESSAGE_SIZE];
     TRY(list_steps(found, reader, may_be_damaged));
@@ -77,7 +78,8 @@ static int read_promised(steps *found, ckpt_store *reader, const scenario *play,
                 found->digits, play->stages[owed.least], play->stages[owed.most]);
 }
 
-static int check_reading(steps *found, const scenario *play, const trial *place, promise owed)
+static int check_reading(struct steps *found, const struct scenario *play,
+                         const struct trial *place, struct promise owed)
 {
     ckpt_store *reader;
     TRY(sample_open(&reader, place->folder, CKPT_STORE_READ_ONLY));
@@ -86,12 +88,12 @@ static int check_reading(steps *found, const scenario *play, const trial *place,
     return rc;
 }
 
-static int repeat(steps *found, ckpt_store *store, const scenario *play)
+static int repeat(struct steps *found, ckpt_store *store, const struct scenario *play)
 {
     size_t last = 0;
     while (play->stages[last + 1])
         last++;
-    *found = (steps){0};
+    *found = (struct steps){0};
     snprintf(found->digits, sizeof found->digits, "%s", play->stages[last]);
     int rc = play->act(store);
     if (rc == CKPT_OK)
@@ -100,7 +102,8 @@ static int repeat(steps *found, ckpt_store *store, const scenario *play)
 }
 
 /* The job drops the policy, so that whatever goes missing from here on is a fault. */
-static int save_next(steps *found, ckpt_store *store, const scenario *play, promise owed)
+static int save_next(struct steps *found, ckpt_store *store, const struct scenario *play,
+                     struct promise owed)
 {
     ckpt_run *run;
     TRY(ckpt_run_open(&run, store, "run",
@@ -118,7 +121,7 @@ static int save_next(steps *found, ckpt_store *store, const scenario *play, prom
             found->digits[count++] = (char)('0' + step);
     if (rc == CKPT_OK && step != (count ? found->digits[count - 1] - '0' : 0))
         rc = fail(SAMPLE_WRONG, "it resumed from step %d of \"%s\"", (int)step, found->digits);
-    failure result = {0};
+    struct failure result = {0};
     failure_keep(&result, rc == CKPT_OK ? sample_save(run, SAMPLE_LAST_STEP) : rc);
     failure_keep(&result, ckpt_run_close(run));
     found->digits[count] = '0' + SAMPLE_LAST_STEP;
@@ -164,8 +167,8 @@ static int find_stray(const char *top, const char *key)
     return rc;
 }
 
-static int check_writing(steps *found, ckpt_store *store, const scenario *play, const trial *place,
-                         promise owed)
+static int check_writing(struct steps *found, ckpt_store *store, const struct scenario *play,
+                         const struct trial *place, struct promise owed)
 {
     if (play->repeats && !owed.finished)
         TRY(repeat(found, store, play));
@@ -203,9 +206,10 @@ static uint64_t shape_of(const char *path)
     return sum;
 }
 
-static bool is_new(const scenario *play, const trial *place, promise owed, bool survived)
+static bool is_new(const struct scenario *play, const struct trial *place, struct promise owed,
+                   bool survived)
 {
-    static map seen;
+    static struct map seen;
     uint64_t key[] = {shape_of(place->folder), (uintptr_t)play, owed.finished, survived};
     if (map_get(&seen, key, sizeof key))
         return false;
@@ -213,9 +217,10 @@ static bool is_new(const scenario *play, const trial *place, promise owed, bool 
     return true;
 }
 
-static int check_both(ckpt_store **store, const scenario *play, const trial *place, promise owed)
+static int check_both(ckpt_store **store, const struct scenario *play, const struct trial *place,
+                      struct promise owed)
 {
-    steps found, remembered;
+    struct steps found, remembered;
     TRY(check_reading(&found, play, place, owed));
     if (*store) {
         TRY(list_steps(&remembered, *store, owed.finished ? '\0' : play->damaged_step));
@@ -230,9 +235,10 @@ static int check_both(ckpt_store **store, const scenario *play, const trial *pla
     return check_writing(&found, *store, play, place, owed);
 }
 
-int check_store(const scenario *play, const trial *place, promise owed, ckpt_store *survivor)
+int check_store(const struct scenario *play, const struct trial *place, struct promise owed,
+                ckpt_store *survivor)
 {
-    failure result = {0};
+    struct failure result = {0};
     failure_keep(&result, check_both(&survivor, play, place, owed));
     ckpt_store_close(survivor);
     return failure_raise(&result);

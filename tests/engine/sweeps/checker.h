@@ -17,6 +17,7 @@
  *
  * `survivor` is the handle that met the fault, which then does the writing, or NULL if its process
  * died. It is closed. Returns a failure, rather than ending the test, if anything is amiss. */
-int check_store(const scenario *play, const trial *place, promise owed, ckpt_store *survivor);
+int check_store(const struct scenario *play, const struct trial *place, struct promise owed,
+                ckpt_store *survivor);
 
 #endif

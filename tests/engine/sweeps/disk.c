@@ -22,61 +22,61 @@ enum {
     MOST_NAMES = 128 /* in one folder */
 };
 
-typedef struct name {
+struct name {
     char text[128];
     struct node *target;
-} name;
+};
 
 /* A file's bytes, or a folder's names. */
-typedef struct version {
+struct version {
     struct version *earlier;
     unsigned since, safe_since; /* moments */
     size_t size;
     void *contents;
-} version;
+};
 
-typedef struct node {
+struct node {
     struct node *next;
     int fd; /* held open, so that no later file takes its inode number */
     struct stat info;
-    const char *path; /* where it was first seen */
-    version *newest;  /* the oldest is empty, and always safe */
-} node;
+    const char *path;       /* where it was first seen */
+    struct version *newest; /* the oldest is empty, and always safe */
+};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool watching;
 static struct model {
     const char *folder;
-    disk_watcher watcher;
-    node *nodes, *top;
+    struct disk_watcher watcher;
+    struct node *nodes, *top;
     unsigned moment;
 } disk;
 
 /* ---- Watching ---- */
 
-static node *find_node(ino_t inode)
+static struct node *find_node(ino_t inode)
 {
-    node *found = disk.nodes;
+    struct node *found = disk.nodes;
     while (found && found->info.st_ino != inode)
         found = found->next;
     return found;
 }
 
-static void add_version(node *file, const void *contents, size_t size)
+static void add_version(struct node *file, const void *contents, size_t size)
 {
-    version *last = file->newest;
+    struct version *last = file->newest;
     if (last->size == size && (size == 0 || memcmp(last->contents, contents, size) == 0))
         return;
     file->newest = fixture_alloc(sizeof *last);
-    *file->newest = (version){last, disk.moment, disk.moment ? NEVER : 0, size,
-                              memcpy(fixture_alloc(size), contents, size)};
+    *file->newest = (struct version){last, disk.moment, disk.moment ? NEVER : 0, size,
+                                     memcpy(fixture_alloc(size), contents, size)};
 }
 
-static node *observe(int folder, const char *entry, const char *path);
+static struct node *observe(int folder, const char *entry, const char *path);
 
-static void observe_folder(node *folder)
+static void observe_folder(struct node *folder)
 {
-    name names[MOST_NAMES] = {0};
+    struct name names[MOST_NAMES] = {0};
     size_t count = 0;
     struct dirent **entries = NULL;
     int listed = scandirat(folder->fd, ".", &entries, NULL, alphasort);
@@ -88,7 +88,7 @@ static void observe_folder(node *folder)
             abort();
         char path[PATH_MAX];
         snprintf(path, sizeof path, "%s/%s", folder->path, entry);
-        node *target = observe(folder->fd, entry, path);
+        struct node *target = observe(folder->fd, entry, path);
         const char *unsynced = disk.moment == 0 ? disk.watcher.unsynced_name : NULL;
         if (target && !(unsynced && strcmp(path, unsynced) == 0)) {
             memcpy(names[count].text, entry, strlen(entry));
@@ -99,7 +99,7 @@ static void observe_folder(node *folder)
     add_version(folder, names, count * sizeof *names);
 }
 
-static void observe_file(node *file)
+static void observe_file(struct node *file)
 {
     void *bytes = malloc((size_t)file->info.st_size + 1);
     ssize_t size = pread(file->fd, bytes, (size_t)file->info.st_size, 0);
@@ -107,23 +107,23 @@ static void observe_file(node *file)
     free(bytes);
 }
 
-static node *add_node(int fd, const char *path)
+static struct node *add_node(int fd, const char *path)
 {
-    node *made = fixture_alloc(sizeof *made);
-    *made = (node){.next = disk.nodes,
-                   .fd = fd,
-                   .path = scratch_format("%s", path),
-                   .newest = fixture_alloc(sizeof(version))};
+    struct node *made = fixture_alloc(sizeof *made);
+    *made = (struct node){.next = disk.nodes,
+                          .fd = fd,
+                          .path = scratch_format("%s", path),
+                          .newest = fixture_alloc(sizeof(struct version))};
     return disk.nodes = made;
 }
 
 /* NULL for a file that SQLite has just removed. */
-static node *observe(int folder, const char *entry, const char *path)
+static struct node *observe(int folder, const char *entry, const char *path)
 {
     struct stat info;
     if (fstatat(folder, entry, &info, 0) != 0)
         return NULL;
-    node *found = find_node(info.st_ino);
+    struct node *found = find_node(info.st_ino);
     int fd = found ? found->fd : openat(folder, entry, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return NULL;
@@ -145,7 +145,7 @@ static void add_moment(void)
     disk.watcher.at_moment(disk.moment);
 }
 
-void disk_watch(const char *folder, disk_watcher watcher)
+void disk_watch(const char *folder, struct disk_watcher watcher)
 {
     disk = (struct model){.folder = folder, .watcher = watcher};
     disk.top = observe(AT_FDCWD, folder, ".");
@@ -156,7 +156,7 @@ unsigned disk_stop(void)
 {
     watching = false;
     add_moment();
-    for (node *each = disk.nodes; each; each = each->next)
+    for (struct node *each = disk.nodes; each; each = each->next)
         close(each->fd);
     return disk.moment;
 }
@@ -164,9 +164,9 @@ unsigned disk_stop(void)
 static void note_sync(int fd)
 {
     struct stat info;
-    node *file = fstat(fd, &info) == 0 && info.st_dev == disk.top->info.st_dev
-                     ? find_node(info.st_ino)
-                     : NULL;
+    struct node *file = fstat(fd, &info) == 0 && info.st_dev == disk.top->info.st_dev
+                            ? find_node(info.st_ino)
+                            : NULL;
     const char *ignored = disk.watcher.ignored_syncs;
     if (file && file->newest->safe_since == NEVER &&
         !(ignored && fnmatch(ignored, file->path, FNM_PATHNAME) == 0))
@@ -220,37 +220,37 @@ INTERPOSE(int, rmdir, (const char *path), (path), -1)
 
 /* ---- Surviving ---- */
 
-typedef struct survival {
+struct survival {
     unsigned moment;
     uint64_t keep, seed;
     bool writes;
     uint64_t fingerprint;
-} survival;
+};
 
 /* The versions that may survive, newest first. The last is the one that is safe. */
-typedef struct choice {
-    const version *newest;
+struct choice {
+    const struct version *newest;
     size_t count;
-} choice;
+};
 
-static choice choice_at(const node *file, unsigned moment)
+static struct choice choice_at(const struct node *file, unsigned moment)
 {
-    choice open = {file->newest, 1};
+    struct choice open = {file->newest, 1};
     while (open.newest->since > moment)
         open.newest = open.newest->earlier;
-    for (const version *each = open.newest; each->safe_since > moment; each = each->earlier)
+    for (const struct version *each = open.newest; each->safe_since > moment; each = each->earlier)
         open.count++;
     return open;
 }
 
-static const version *nth_version(choice open, size_t n)
+static const struct version *nth_version(struct choice open, size_t n)
 {
     while (n-- > 0)
         open.newest = open.newest->earlier;
     return open.newest;
 }
 
-static size_t choose(survival *after, const node *file, size_t count)
+static size_t choose(struct survival *after, const struct node *file, size_t count)
 {
     if (after->keep >= KEEP_AT_RANDOM)
         return fixture_random(&after->seed) % count;
@@ -261,7 +261,8 @@ static size_t choose(survival *after, const node *file, size_t count)
     return keeps ? 0 : count - 1;
 }
 
-static void add_to_fingerprint(survival *after, const char *path, const void *bytes, size_t size)
+static void add_to_fingerprint(struct survival *after, const char *path, const void *bytes,
+                               size_t size)
 {
     /* A sum, so that the order of names is of no account. */
     if (!strstr(path, "/catalog.db") && !strstr(path, "/.ckpt-reserve"))
@@ -278,11 +279,11 @@ static void tear(uint8_t *bytes, size_t *size, uint64_t *seed)
         memset(bytes + start, 0, fixture_random(seed) % (*size - start + 1));
 }
 
-static void survive_file(survival *after, const node *file, const char *path)
+static void survive_file(struct survival *after, const struct node *file, const char *path)
 {
-    choice open = choice_at(file, after->moment);
+    struct choice open = choice_at(file, after->moment);
     size_t n = choose(after, file, open.count);
-    const version *kept = nth_version(open, n);
+    const struct version *kept = nth_version(open, n);
     size_t size = kept->size;
     uint8_t *bytes = malloc(size + 1);
     memcpy(bytes, size ? kept->contents : "", size);
@@ -294,36 +295,37 @@ static void survive_file(survival *after, const node *file, const char *path)
     free(bytes);
 }
 
-static const node *look_up(const version *names, const char *text)
+static const struct node *look_up(const struct version *names, const char *text)
 {
-    for (size_t i = 0; i < names->size / sizeof(name); i++)
-        if (strcmp(((const name *)names->contents)[i].text, text) == 0)
-            return ((const name *)names->contents)[i].target;
+    for (size_t i = 0; i < names->size / sizeof(struct name); i++)
+        if (strcmp(((const struct name *)names->contents)[i].text, text) == 0)
+            return ((const struct name *)names->contents)[i].target;
     return NULL;
 }
 
-static void survive_folder(survival *after, const node *folder, const char *path);
+static void survive_folder(struct survival *after, const struct node *folder, const char *path);
 
-static void survive_name(survival *after, const node *folder, const char *path, const char *text)
+static void survive_name(struct survival *after, const struct node *folder, const char *path,
+                         const char *text)
 {
-    choice open = choice_at(folder, after->moment);
-    const node *target = look_up(nth_version(open, choose(after, folder, open.count)), text);
+    struct choice open = choice_at(folder, after->moment);
+    const struct node *target = look_up(nth_version(open, choose(after, folder, open.count)), text);
     char inner[PATH_MAX];
     snprintf(inner, sizeof inner, "%s/%s", path, text);
     if (target)
         (S_ISDIR(target->info.st_mode) ? survive_folder : survive_file)(after, target, inner);
 }
 
-static void survive_folder(survival *after, const node *folder, const char *path)
+static void survive_folder(struct survival *after, const struct node *folder, const char *path)
 {
     add_to_fingerprint(after, path, "/", 1);
     if (after->writes)
         mkdir(path, 0777);
-    choice open = choice_at(folder, after->moment);
+    struct choice open = choice_at(folder, after->moment);
     for (size_t n = 0; n < open.count; n++) {
-        const version *names = nth_version(open, n);
-        for (size_t i = 0; i < names->size / sizeof(name); i++) {
-            const char *text = ((const name *)names->contents)[i].text;
+        const struct version *names = nth_version(open, n);
+        for (size_t i = 0; i < names->size / sizeof(struct name); i++) {
+            const char *text = ((const struct name *)names->contents)[i].text;
             bool done = false;
             for (size_t newer = 0; newer < n && !done; newer++)
                 done = look_up(nth_version(open, newer), text) != NULL;
@@ -335,7 +337,7 @@ static void survive_folder(survival *after, const node *folder, const char *path
 
 static uint64_t survive(unsigned moment, uint64_t keep, bool writes)
 {
-    survival after = {moment, keep, keep << 32 | moment, writes, 0};
+    struct survival after = {moment, keep, keep << 32 | moment, writes, 0};
     survive_folder(&after, disk.top, disk.folder);
     return after.fingerprint;
 }

@@ -10,14 +10,14 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-typedef struct disk_watcher {
+struct disk_watcher {
     void (*at_moment)(unsigned moment); /* they count from 1 */
     /* An fnmatch pattern for paths within the folder, or NULL. Syncing these does nothing. */
     const char *ignored_syncs;
     const char *unsynced_name; /* a path within the folder, or NULL; all else starts safe */
-} disk_watcher;
+};
 
-void disk_watch(const char *folder, disk_watcher watcher);
+void disk_watch(const char *folder, struct disk_watcher watcher);
 unsigned disk_stop(void); /* adds a last moment, and returns it */
 
 /* What survives of all that was not safe. Higher numbers are seeds, for mixtures with torn files.

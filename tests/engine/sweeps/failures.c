@@ -7,7 +7,7 @@
 
 TestSuite(sweep, .init = sample_init);
 
-typedef struct mishap {
+struct mishap {
     const char *name;
     unsigned ops; /* the operations that count, or 0 for allocations */
     bool after;   /* it strikes once the operation has succeeded */
@@ -15,10 +15,10 @@ typedef struct mishap {
     bool blocks;  /* or at every later operation of any kind */
     bool kills;   /* the process */
     int status;
-} mishap;
+};
 
-static mishap chosen;
-static trial *place;
+static struct mishap chosen;
+static struct trial *place;
 static atomic_long left; /* to let through */
 
 static bool strikes(void)
@@ -32,7 +32,7 @@ static bool strikes(void)
     return true;
 }
 
-static int strike_operation(void *arg, const fault_event *event)
+static int strike_operation(void *arg, const struct fault_event *event)
 {
     (void)arg;
     if (chosen.blocks && place->struck)
@@ -48,7 +48,7 @@ static void *strike_allocation(void *memory, size_t size)
     return strikes() ? NULL : realloc(memory, size);
 }
 
-static int run_with_fault(ckpt_store **store, const scenario *play)
+static int run_with_fault(ckpt_store **store, const struct scenario *play)
 {
     if (chosen.ops)
         faults_set_hook(strike_operation, NULL);
@@ -76,7 +76,7 @@ static bool explains(int status)
            status == CKPT_ETIMEDOUT || status == CKPT_ECANCELED || status == CKPT_ECONFLICT;
 }
 
-static int try_one(const scenario *play)
+static int try_one(const struct scenario *play)
 {
     ckpt_store *survivor = NULL;
     if (chosen.kills) {
@@ -89,7 +89,7 @@ static int try_one(const scenario *play)
     return check_store(play, place, place->owed, survivor);
 }
 
-static void sweep_one(const scenario *play, mishap kind)
+static void sweep_one(const struct scenario *play, struct mishap kind)
 {
     chosen = kind;
     unsigned faults = 0;
@@ -108,12 +108,12 @@ static void sweep_one(const scenario *play, mishap kind)
     cr_log_info("%s, %s: %u faults", play->name, kind.name, faults);
 }
 
-static void sweep(const scenario *play)
+static void sweep(const struct scenario *play)
 {
     const unsigned changes = FAULT_PUT | FAULT_REMOVE | FAULT_SYNC | FAULT_CLEAR_DEBRIS;
     /* An end at a read leaves the objects that one at the next change does. */
     const unsigned cuts = sweep_is_thorough ? FAULT_ANY : changes;
-    const mishap kinds[] = {
+    const struct mishap kinds[] = {
         {"one failure", FAULT_ANY, .status = CKPT_EIO},
         {"an outage", cuts, .blocks = true, .status = CKPT_EIO},
         {"a full disk", FAULT_PUT, .lasts = true, .status = CKPT_ENOSPACE},

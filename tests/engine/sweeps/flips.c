@@ -39,7 +39,7 @@ static size_t size_of(int fd)
 /* Calls `check` with each harm done to each file whose key contains `words`. */
 static void harm_each(const char *words, int (*check)(void))
 {
-    fixture_files files = fixture_objects("store", words);
+    struct fixture_files files = fixture_objects("store", words);
     cr_assert_gt(files.count, 0, "the store has no %s", words);
     for (const char **path = files.paths; path < files.paths + files.count; path++) {
         int fd = open(*path, O_RDWR | O_CLOEXEC);
@@ -221,7 +221,7 @@ Test(flips, in_a_snapshot_or_the_marker_change_no_answer)
 /* ---- Signals and heartbeats, while a save is under way ---- */
 
 static struct {
-    trial *place;
+    struct trial *place;
     const char *name;
     size_t n;
     atomic_size_t size;
@@ -229,7 +229,7 @@ static struct {
 } message;
 
 /* The other rank finds nothing until the harm is done. */
-static int harm_signal(void *arg, const fault_event *event)
+static int harm_signal(void *arg, const struct fault_event *event)
 {
     (void)arg;
     if (!strstr(event->key, message.name))
@@ -279,12 +279,12 @@ static int is_still_open(void)
 }
 
 /* The save began long ago, so only its heartbeat keeps it open. */
-static int compose_old_begin(void *save, state *current, record *change)
+static int compose_old_begin(void *save, struct state *current, struct record *change)
 {
     (void)current;
     change->kind = RECORD_BEGIN;
     change->run = "run";
-    change->save = *(uid *)save;
+    change->save = *(struct uid *)save;
     change->lease_ms = 24LL * 60 * 60 * 1000;
     change->time_ms -= 2 * change->lease_ms;
     return CKPT_OK;
@@ -292,11 +292,11 @@ static int compose_old_begin(void *save, state *current, record *change)
 
 Test(flips, in_a_heartbeat_do_not_get_its_save_aborted)
 {
-    uid save = {0};
+    struct uid save = {0};
     expect_ok(random_fill(&save, sizeof save));
     reader = fixture_store("store");
     expect_ok(store_append(reader, compose_old_begin, &save, NULL));
-    buffer beat = {0};
+    struct buffer beat = {0};
     envelope_begin(&beat, OBJECT_HEARTBEAT);
     expect_ok(envelope_seal(&beat));
     expect_ok(storage_put(reader->io, key_of_heartbeat(save, clock_wall_ms()).text,

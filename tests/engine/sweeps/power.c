@@ -12,8 +12,8 @@ enum {
     MOST_MOMENTS = 1000
 };
 
-static trial *place;
-static promise owed[MOST_MOMENTS];
+static struct trial *place;
+static struct promise owed[MOST_MOMENTS];
 
 static void note_promise(unsigned moment)
 {
@@ -23,13 +23,13 @@ static void note_promise(unsigned moment)
 }
 
 /* Runs the scenario once, and returns its last moment. */
-static unsigned record_run(const scenario *play, const char *ignored_syncs)
+static unsigned record_run(const struct scenario *play, const char *ignored_syncs)
 {
     place = scenario_prepare(play);
     scenario_reset(play);
-    disk_watcher watcher = {note_promise, ignored_syncs, NULL};
+    struct disk_watcher watcher = {note_promise, ignored_syncs, NULL};
     if (play->first_stage > 0) {
-        fixture_files records = fixture_objects("disk", "/log/");
+        struct fixture_files records = fixture_objects("disk", "/log/");
         watcher.unsynced_name =
             scratch_format(".%s", strstr(records.paths[records.count - 1], "/store/"));
         place->owed.least = 0;
@@ -42,7 +42,7 @@ static unsigned record_run(const scenario *play, const char *ignored_syncs)
 }
 
 /* Many moments leave the same bytes, and owe the same. */
-static bool is_new(map *seen, unsigned moment, uint64_t keep)
+static bool is_new(struct map *seen, unsigned moment, uint64_t keep)
 {
     uint64_t key[] = {disk_fingerprint(moment, keep), owed[moment].least, owed[moment].most,
                       owed[moment].finished};
@@ -52,7 +52,7 @@ static bool is_new(map *seen, unsigned moment, uint64_t keep)
     return true;
 }
 
-static int lose_power(const scenario *play, unsigned moment, uint64_t keep)
+static int lose_power(const struct scenario *play, unsigned moment, uint64_t keep)
 {
     disk_rebuild(moment, keep);
     sample_vouch_for_catalog(place->folder);
@@ -63,10 +63,10 @@ static int lose_power(const scenario *play, unsigned moment, uint64_t keep)
 }
 
 /* The latest moments come first, since they owe the most. */
-static int sweep(const scenario *play, const char *ignored_syncs, unsigned stride)
+static int sweep(const struct scenario *play, const char *ignored_syncs, unsigned stride)
 {
     unsigned last = record_run(play, ignored_syncs), found = 0;
-    map seen = {0};
+    struct map seen = {0};
     int rc = CKPT_OK;
     uint64_t seeds = sweep_is_thorough ? 50 : 2;
     for (uint64_t keep = 0; keep < KEEP_AT_RANDOM + seeds; keep++)
@@ -80,17 +80,17 @@ static int sweep(const scenario *play, const char *ignored_syncs, unsigned strid
 
 Test(power_loss, may_come_at_any_system_call)
 {
-    const scenario *const plays[] = {&first_save,
-                                     &rotation,
-                                     &save_by_ranks,
-                                     &hundredth_record,
-                                     &pruning,
-                                     &collection,
-                                     &collection_after_commit,
-                                     &synchronization,
-                                     &staged_copy,
-                                     &mirroring,
-                                     &reparation};
+    const struct scenario *const plays[] = {&first_save,
+                                            &rotation,
+                                            &save_by_ranks,
+                                            &hundredth_record,
+                                            &pruning,
+                                            &collection,
+                                            &collection_after_commit,
+                                            &synchronization,
+                                            &staged_copy,
+                                            &mirroring,
+                                            &reparation};
     for (size_t i = 0; i < COUNT_OF(plays); i++)
         expect_ok(sweep(plays[i], NULL, scenario_stride(plays[i])));
 }

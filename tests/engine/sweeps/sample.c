@@ -96,12 +96,12 @@ int sample_check_info(const ckpt_info *info)
                 info->step);
 }
 
-typedef struct landing {
+struct landing {
     ckpt_piece pieces[SAMPLE_PIECES];
     uint8_t bytes[SAMPLE_PIECES][TENSOR_BYTES];
-} landing;
+};
 
-static void prepare_landing(landing *room)
+static void prepare_landing(struct landing *room)
 {
     memset(room->bytes, 0xaa, sizeof room->bytes);
     for (size_t i = 0; i < SAMPLE_PIECES; i++) {
@@ -111,7 +111,7 @@ static void prepare_landing(landing *room)
     }
 }
 
-static int check_landing(const landing *room, size_t count, const ckpt_checkpoint *loaded,
+static int check_landing(const struct landing *room, size_t count, const ckpt_checkpoint *loaded,
                          int64_t step)
 {
     TRY(sample_check_info(ckpt_checkpoint_info(loaded)));
@@ -124,11 +124,11 @@ static int check_landing(const landing *room, size_t count, const ckpt_checkpoin
 
 int sample_load(ckpt_store *store, const char *address, int64_t step)
 {
-    landing room;
+    struct landing room;
     prepare_landing(&room);
     ckpt_checkpoint *checkpoint;
     TRY(ckpt_checkpoint_open(&checkpoint, store, address));
-    failure result = {0};
+    struct failure result = {0};
     if (failure_keep(&result, ckpt_checkpoint_load(checkpoint, room.pieces, SAMPLE_PIECES)) ==
         CKPT_OK)
         failure_keep(&result, check_landing(&room, SAMPLE_PIECES, checkpoint, step));
@@ -138,7 +138,7 @@ int sample_load(ckpt_store *store, const char *address, int64_t step)
 
 int sample_resume(int64_t *step, ckpt_run *run)
 {
-    landing room;
+    struct landing room;
     prepare_landing(&room);
     ckpt_resume_options options = {.struct_size = sizeof options,
                                    .pieces = room.pieces,
@@ -222,8 +222,8 @@ void sample_vouch_for_catalog(const char *folder)
     snprintf(path, sizeof path, "%s/catalog.db", folder);
     if (access(path, F_OK) != 0)
         return;
-    catalog_files files = {0};
-    pagefile file;
+    struct catalog_files files = {0};
+    struct pagefile file;
     int lock;
     expect_ok(files_name(&files, path));
     expect_ok(files_lock(&files, &lock, 0));

@@ -12,7 +12,7 @@
 #define START "start"             /* the folder of the store that each trial copies */
 #define LOCAL_START "local-start" /* and of the store that it mirrors, if it does */
 
-static trial *now;
+static struct trial *now;
 static const char *start_folder, *other_address, *local_folder, *local_address;
 
 /* A change that is made by one record has happened if it succeeded, and has not if it failed with
@@ -51,7 +51,7 @@ static void prepare_two(const char *folder)
 /* Step 3 is committed and has retired step 1, whose objects are still there. */
 static void commit_without_cleanup(const char *folder)
 {
-    faults_add((fault){.ops = FAULT_CLEAR_DEBRIS | FAULT_REMOVE, .status = CKPT_EIO});
+    faults_add((struct fault){.ops = FAULT_CLEAR_DEBRIS | FAULT_REMOVE, .status = CKPT_EIO});
     expect_ok(save_up_to(folder, 3, RULES(LAST(2))));
 }
 
@@ -74,7 +74,7 @@ static int resume_and_save(ckpt_store *store)
     ckpt_run *run;
     TRY(open_run(&run, store, NULL));
     int64_t step = 0;
-    failure result = {0};
+    struct failure result = {0};
     if (failure_keep(&result, sample_resume(&step, run)) == CKPT_OK) {
         unsigned next = ++now->owed.most;
         failure_keep(&result, settle(sample_save(run, step + 1), next));
@@ -83,9 +83,9 @@ static int resume_and_save(ckpt_store *store)
     return failure_raise(&result);
 }
 
-const scenario first_save = {"a first save", NULL, resume_and_save, .stages = {"", "1"}};
-const scenario rotation = {"a save that rotates", prepare_two, resume_and_save,
-                           .stages = {"12", "23"}};
+const struct scenario first_save = {"a first save", NULL, resume_and_save, .stages = {"", "1"}};
+const struct scenario rotation = {"a save that rotates", prepare_two, resume_and_save,
+                                  .stages = {"12", "23"}};
 
 /* The next record is the first in its folder. The snapshot spares each trial the reading of the
  * records that only fill the folder before. */
@@ -103,18 +103,19 @@ static void prepare_full_folder(const char *folder)
     cr_assert_eq(fixture_objects(folder, "log/").count, RECORDS_IN_FOLDER - 1);
 }
 
-const scenario hundredth_record = {"a save that starts a folder of the log", prepare_full_folder,
-                                   resume_and_save, .stages = {"12", "23", "34"}, .first_stage = 1};
+const struct scenario hundredth_record = {"a save that starts a folder of the log",
+                                          prepare_full_folder, resume_and_save,
+                                          .stages = {"12", "23", "34"}, .first_stage = 1};
 
-typedef struct job {
+struct job {
     ckpt_store *leaders_store;
     pthread_mutex_t lock; /* of `result` and the promise */
-    failure result;
+    struct failure result;
     atomic_bool one_has_ended;
-} job;
+};
 
 /* A rank that a fault has left waiting for another is canceled, in place of a long timeout. */
-static int await_save(job *all, ckpt_op *op)
+static int await_save(struct job *all, ckpt_op *op)
 {
     while (ckpt_op_wait(op, 20) == CKPT_EPENDING)
         if (all->one_has_ended && now->struck)
@@ -122,7 +123,7 @@ static int await_save(job *all, ckpt_op *op)
     return fixture_finish(op);
 }
 
-static int save_as_rank(job *all, ckpt_run *run, const ckpt_comm *comm)
+static int save_as_rank(struct job *all, ckpt_run *run, const ckpt_comm *comm)
 {
     int64_t step;
     TRY(sample_resume(&step, run));
@@ -142,7 +143,7 @@ static int save_as_rank(job *all, ckpt_run *run, const ckpt_comm *comm)
 
 static void run_rank(const ckpt_comm *comm, void *arg)
 {
-    job *all = arg;
+    struct job *all = arg;
     ckpt_store *own = NULL;
     ckpt_run *run = NULL;
     int rc = comm->rank == 0 ? CKPT_OK : sample_open(&own, now->address, 0);
@@ -160,7 +161,7 @@ static void run_rank(const ckpt_comm *comm, void *arg)
 
 static int save_on_two_ranks(ckpt_store *store)
 {
-    job all = {.leaders_store = store, .lock = PTHREAD_MUTEX_INITIALIZER};
+    struct job all = {.leaders_store = store, .lock = PTHREAD_MUTEX_INITIALIZER};
     ranks_as_threads(2, run_rank, &all);
     return failure_raise(&all.result);
 }
@@ -174,8 +175,8 @@ static void prepare_for_ranks(const char *folder)
     prepare_two(folder);
 }
 
-const scenario save_by_ranks = {"a save by two ranks", prepare_for_ranks, save_on_two_ranks,
-                                .stages = {"12", "23"}};
+const struct scenario save_by_ranks = {"a save by two ranks", prepare_for_ranks, save_on_two_ranks,
+                                       .stages = {"12", "23"}};
 
 /* ---- Pruning and cleanup ---- */
 
@@ -196,18 +197,18 @@ static int prune(ckpt_store *store)
     return CKPT_OK;
 }
 
-const scenario pruning = {"a prune", prepare_excess, prune, .stages = {"123", "3"},
-                          .repeats = true};
+const struct scenario pruning = {"a prune", prepare_excess, prune, .stages = {"123", "3"},
+                                 .repeats = true};
 
 /* A retired checkpoint, a save whose writer died before its root, and one that died at the commit.
  */
 static void prepare_garbage(const char *folder)
 {
     prepare_unswept(folder);
-    faults_add((fault){.ops = FAULT_PUT, .key = "/part-", .status = CKPT_EIO});
-    faults_add((fault){.ops = FAULT_PUT, .key = "log/", .skip = 1, .status = CKPT_EIO});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/part-", .status = CKPT_EIO});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "log/", .skip = 1, .status = CKPT_EIO});
     cr_assert_eq(save_up_to(folder, 4, NULL, 0), CKPT_EIO);
-    faults_add((fault){.ops = FAULT_PUT, .key = "log/", .skip = 1, .status = CKPT_EIO});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "log/", .skip = 1, .status = CKPT_EIO});
     cr_assert_eq(save_up_to(folder, 4, NULL, 0), CKPT_EUNKNOWN);
     usleep(2000); /* for it to have been silent for a millisecond */
 }
@@ -217,11 +218,11 @@ static int collect_all(ckpt_store *store)
     return collect(NULL, store, 1);
 }
 
-const scenario collection = {"a gc", prepare_garbage, collect_all, .stages = {"23"},
-                             .held_step = '4'};
-const scenario collection_after_commit = {"a gc after a commit that is not yet synced",
-                                          prepare_unswept, collect_all, .stages = {"12", "23"},
-                                          .first_stage = 1};
+const struct scenario collection = {"a gc", prepare_garbage, collect_all, .stages = {"23"},
+                                    .held_step = '4'};
+const struct scenario collection_after_commit = {"a gc after a commit that is not yet synced",
+                                                 prepare_unswept, collect_all,
+                                                 .stages = {"12", "23"}, .first_stage = 1};
 
 /* ---- Sync and repair ---- */
 
@@ -240,7 +241,7 @@ static int with_other(ckpt_store *store, int (*use)(ckpt_store *store, ckpt_stor
 {
     ckpt_store *other;
     TRY(sample_open(&other, other_address, 0));
-    failure result = {0};
+    struct failure result = {0};
     failure_keep(&result, use(store, other));
     ckpt_store_close(other);
     return failure_raise(&result);
@@ -257,8 +258,8 @@ static int catch_up(ckpt_store *store)
     return with_other(store, pull);
 }
 
-const scenario synchronization = {"a sync", prepare_behind, catch_up, .stages = {"1", "12", "2"},
-                                  .repeats = true};
+const struct scenario synchronization = {"a sync", prepare_behind, catch_up,
+                                         .stages = {"1", "12", "2"}, .repeats = true};
 
 static void prepare_other(const char *folder)
 {
@@ -269,7 +270,7 @@ static void prepare_other(const char *folder)
 /* Each of the two tensors goes in a stage of its own. */
 static int pull_in_stages(ckpt_store *store, ckpt_store *other)
 {
-    syncer staged = {.progress = &(meter){0}};
+    struct syncer staged = {.progress = &(struct meter){0}};
     copier_init(&staged.tool, other, store, NULL);
     staged.tool.stage_bytes = 1;
     now->owed.most = 1;
@@ -283,8 +284,8 @@ static int copy_in_stages(ckpt_store *store)
     return with_other(store, pull_in_stages);
 }
 
-const scenario staged_copy = {"a copy in stages",  prepare_other,   copy_in_stages,
-                              .stages = {"", "1"}, .repeats = true, .stride = 5};
+const struct scenario staged_copy = {"a copy in stages",  prepare_other,   copy_in_stages,
+                                     .stages = {"", "1"}, .repeats = true, .stride = 5};
 
 /* The commit of step 1 is lost, and a chunk of step 2 is rotten. */
 static void prepare_damage(const char *folder)
@@ -309,8 +310,8 @@ static int mend(ckpt_store *store)
     return with_other(store, repair_from);
 }
 
-const scenario reparation = {"a repair",      prepare_damage,     mend, .stages = {"2", "12"},
-                             .repeats = true, .damaged_step = '2'};
+const struct scenario reparation = {
+    "a repair", prepare_damage, mend, .stages = {"2", "12"}, .repeats = true, .damaged_step = '2'};
 
 /* ---- A mirror ---- */
 
@@ -333,7 +334,7 @@ static void prepare_owing(const char *folder)
     expect_ok(sample_save(run, 1));
     expect_ok(ckpt_run_await_mirror(&op, run));
     expect_ok(fixture_finish(op));
-    faults_add((fault){.ops = FAULT_PUT, .status = CKPT_EACCESS});
+    faults_add((struct fault){.ops = FAULT_PUT, .status = CKPT_EACCESS});
     expect_ok(sample_save(run, 2));
     expect_error(ckpt_run_close(run), CKPT_EACCESS, "the mirror is behind");
     ckpt_store_close(local);
@@ -370,7 +371,7 @@ static int run_mirrored_job(ckpt_store *remote)
 {
     ckpt_store *local;
     ckpt_run *run;
-    failure result = {0};
+    struct failure result = {0};
     now->owed.most = 3;
     TRY(sample_open(&local, local_address, 0));
     if (failure_keep(&result, open_mirrored(&run, local, remote)) == CKPT_OK) {
@@ -383,18 +384,18 @@ static int run_mirrored_job(ckpt_store *remote)
 }
 
 /* The sweep watches the mirror, and its faults strike both stores. */
-const scenario mirroring = {"a job with a mirror", prepare_owing,
-                            run_mirrored_job,      .stages = {"1", "12", "13", "23"},
-                            .repeats = true,       .stride = 9};
+const struct scenario mirroring = {"a job with a mirror", prepare_owing,
+                                   run_mirrored_job,      .stages = {"1", "12", "13", "23"},
+                                   .repeats = true,       .stride = 9};
 
 /* ---- Running one ---- */
 
-unsigned scenario_stride(const scenario *play)
+unsigned scenario_stride(const struct scenario *play)
 {
     return sweep_stride * (play->stride && !sweep_is_thorough ? play->stride : 1);
 }
 
-trial *scenario_prepare(const scenario *play)
+struct trial *scenario_prepare(const struct scenario *play)
 {
     if (!now) {
         now = mmap(NULL, sizeof *now, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
@@ -417,20 +418,20 @@ trial *scenario_prepare(const scenario *play)
     return now;
 }
 
-void scenario_reset(const scenario *play)
+void scenario_reset(const struct scenario *play)
 {
     faults_reset();
     sample_copy_store(start_folder, now->folder);
     if (play == &mirroring)
         sample_copy_store(scratch_path(LOCAL_START), local_folder);
-    now->owed = (promise){play->first_stage, play->first_stage, false};
+    now->owed = (struct promise){play->first_stage, play->first_stage, false};
     now->struck = false;
 }
 
-int scenario_run(ckpt_store **store, const scenario *play)
+int scenario_run(ckpt_store **store, const struct scenario *play)
 {
     TRY(sample_open(store, now->address, 0));
-    failure result = {0};
+    struct failure result = {0};
     if (failure_keep(&result, play->act(*store)) == CKPT_OK) {
         now->owed.least = now->owed.most;
         now->owed.finished = true;

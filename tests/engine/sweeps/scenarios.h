@@ -6,7 +6,7 @@
 
 #include <stdatomic.h>
 
-typedef struct scenario {
+struct scenario {
     const char *name;
     void (*prepare)(const char *folder); /* or NULL, to start with no store */
     int (*act)(ckpt_store *store);
@@ -17,33 +17,33 @@ typedef struct scenario {
     char damaged_step;    /* need not load until the act has succeeded */
     char held_step;       /* has a root and no commit, so the next job adopts it */
     unsigned stride; /* if set, only one in so many of its faults is tried, unless thoroughly */
-} scenario;
+};
 
-extern const scenario first_save, rotation, save_by_ranks, hundredth_record, pruning, collection,
-    collection_after_commit, synchronization, staged_copy, mirroring, reparation;
+extern const struct scenario first_save, rotation, save_by_ranks, hundredth_record, pruning,
+    collection, collection_after_commit, synchronization, staged_copy, mirroring, reparation;
 
 /* The store must be at a stage from `least`, which was acknowledged, to `most`, which was tried. */
-typedef struct promise {
+struct promise {
     unsigned least, most;
     bool finished; /* the act succeeded */
-} promise;
+};
 
 /* What a scenario's process shares with its sweep, even across a fork. */
-typedef struct trial {
-    promise owed;
+struct trial {
+    struct promise owed;
     atomic_bool struck; /* the sweep's fault has happened */
     const char *folder; /* of the store */
     const char *address;
-} trial;
+};
 
 /* One in how many of the scenario's faults to try. */
-unsigned scenario_stride(const scenario *play);
+unsigned scenario_stride(const struct scenario *play);
 
 /* Makes the scenario's starting store. Each scenario_reset then gives a fresh copy of it. */
-trial *scenario_prepare(const scenario *play);
-void scenario_reset(const scenario *play);
+struct trial *scenario_prepare(const struct scenario *play);
+void scenario_reset(const struct scenario *play);
 
 /* Opens the store, acts, and waits for background cleanup. The caller closes `*store`. */
-int scenario_run(ckpt_store **store, const scenario *play);
+int scenario_run(ckpt_store **store, const struct scenario *play);
 
 #endif

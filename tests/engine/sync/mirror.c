@@ -6,38 +6,38 @@
 
 TestSuite(mirror, .init = fixture_in_memory);
 
-typedef struct node {
+struct node {
     ckpt_store *local, *remote;
     ckpt_run *run;
-} node;
+};
 
 static const ckpt_rule last_and_best[] = {
     {sizeof(ckpt_rule), CKPT_KEEP_LAST, 1, NULL, 0},
     {sizeof(ckpt_rule), CKPT_KEEP_LOWEST, 1, "loss", 0},
 };
 
-static node start_with(const char *disk, ckpt_run_options options)
+static struct node start_with(const char *disk, ckpt_run_options options)
 {
-    node started = {.remote = fixture_store("mirror")};
+    struct node started = {.remote = fixture_store("mirror")};
     expect_ok(ckpt_store_open(&started.local, scratch_path(disk), NULL));
     options.mirror = started.remote;
     started.run = fixture_run_with(started.local, "run", options);
     return started;
 }
 
-static node start(const char *disk)
+static struct node start(const char *disk)
 {
     return start_with(disk, (ckpt_run_options){.rules = last_and_best, .rule_count = 2});
 }
 
-static void stop(node *job)
+static void stop(struct node *job)
 {
     expect_ok(ckpt_run_close(job->run));
     ckpt_store_close(job->local);
     ckpt_store_close(job->remote);
 }
 
-static int save(const node *job, int64_t step, double loss)
+static int save(const struct node *job, int64_t step, double loss)
 {
     ckpt_piece w = fixture_tensor("w", 100 * KIB, (uint64_t)step);
     ckpt_save_options options = {
@@ -45,14 +45,14 @@ static int save(const node *job, int64_t step, double loss)
     return ckpt_run_save(job->run, step, &w, 1, &options);
 }
 
-static int await_mirror(const node *job)
+static int await_mirror(const struct node *job)
 {
     ckpt_op *op;
     TRY(ckpt_run_await_mirror(&op, job->run));
     return fixture_finish(op);
 }
 
-static ckpt_mirror_lag lag_of(const node *job)
+static ckpt_mirror_lag lag_of(const struct node *job)
 {
     ckpt_mirror_lag lag = CKPT_MIRROR_LAG_INIT;
     expect_ok(ckpt_run_mirror_lag(&lag, job->run));
@@ -60,7 +60,7 @@ static ckpt_mirror_lag lag_of(const node *job)
 }
 
 /* Resumes, checks the bytes, and gives the step. */
-static int64_t resume(const node *job, const char *ref)
+static int64_t resume(const struct node *job, const char *ref)
 {
     ckpt_piece w = fixture_tensor("w", 100 * KIB, 0);
     ckpt_resume_options options = {
@@ -76,12 +76,12 @@ static int64_t resume(const node *job, const char *ref)
 
 Test(mirror, a_job_on_an_empty_disk_resumes_from_the_mirror_and_goes_on)
 {
-    node first = start("disk1");
+    struct node first = start("disk1");
     expect_ok(save(&first, 1, 0.1));
     expect_ok(save(&first, 2, 0.5));
     stop(&first);
 
-    node second = start("disk2");
+    struct node second = start("disk2");
     cr_assert_eq(resume(&second, NULL), 2);
     expect_ok(save(&second, 3, 0.4));
     unsigned would;
@@ -95,17 +95,17 @@ Test(mirror, a_job_on_an_empty_disk_resumes_from_the_mirror_and_goes_on)
 
 Test(mirror, resume_takes_the_newer_of_the_two_stores)
 {
-    node first = start("disk1");
+    struct node first = start("disk1");
     expect_ok(save(&first, 1, 0.5));
     stop(&first);
-    node second = start("disk2");
+    struct node second = start("disk2");
     cr_assert_eq(resume(&second, NULL), 1);
     expect_ok(save(&second, 2, 0.4));
     stop(&second);
 
     first = start("disk1");
     cr_assert_eq(resume(&first, NULL), 2);
-    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .hang = true});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/pack-", .hang = true});
     expect_ok(save(&first, 3, 0.3));
     cr_assert_eq(resume(&first, NULL), 3);
     faults_release();
@@ -114,8 +114,8 @@ Test(mirror, resume_takes_the_newer_of_the_two_stores)
 
 Test(mirror, one_that_cannot_be_read_is_no_fresh_start)
 {
-    node job = start("disk");
-    faults_add((fault){.ops = FAULT_LIST, .status = CKPT_EACCESS});
+    struct node job = start("disk");
+    faults_add((struct fault){.ops = FAULT_LIST, .status = CKPT_EACCESS});
     ckpt_checkpoint *resumed;
     expect_error(ckpt_run_resume(&resumed, job.run, NULL), CKPT_EACCESS,
                  "the mirror cannot be read");
@@ -125,8 +125,8 @@ Test(mirror, one_that_cannot_be_read_is_no_fresh_start)
 
 Test(mirror, training_goes_on_while_it_hangs_and_the_newest_and_best_arrive)
 {
-    node job = start("disk");
-    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .hang = true});
+    struct node job = start("disk");
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/pack-", .hang = true});
     expect_ok(save(&job, 1, 0.9));
     faults_await_hung(1);
     for (int64_t step = 2; step <= 6; step++)
@@ -148,8 +148,8 @@ Test(mirror, training_goes_on_while_it_hangs_and_the_newest_and_best_arrive)
 
 Test(mirror, one_that_is_down_shows_why_and_catches_up)
 {
-    node job = start("disk");
-    faults_add((fault){.status = CKPT_EACCESS});
+    struct node job = start("disk");
+    faults_add((struct fault){.status = CKPT_EACCESS});
     for (int64_t step = 1; step <= 4; step++)
         expect_ok(save(&job, step, (double)step));
     expect_error(await_mirror(&job), CKPT_EACCESS, "the mirror is behind");
@@ -168,8 +168,8 @@ Test(mirror, what_its_own_policy_wants_is_held_until_copied_even_across_a_restar
                                 .rule_count = 1,
                                 .mirror_rules = &every_other,
                                 .mirror_rule_count = 1};
-    node job = start_with("disk", options);
-    faults_add((fault){.status = CKPT_EACCESS});
+    struct node job = start_with("disk", options);
+    faults_add((struct fault){.status = CKPT_EACCESS});
     for (int64_t step = 1; step <= 5; step++)
         expect_ok(save(&job, step, 1));
     expect_error(ckpt_run_close(job.run), CKPT_EACCESS, "the mirror is behind");
@@ -189,7 +189,7 @@ Test(mirror, what_its_own_policy_wants_is_held_until_copied_even_across_a_restar
     stop(&job);
 }
 
-static int refuse_all_but_the_essential(void *arg, const fault_event *event)
+static int refuse_all_but_the_essential(void *arg, const struct fault_event *event)
 {
     (void)arg;
     return event->op == FAULT_PUT && !(event->flags & CKPT_PUT_ESSENTIAL) ? CKPT_ENOSPACE : CKPT_OK;
@@ -197,10 +197,10 @@ static int refuse_all_but_the_essential(void *arg, const fault_event *event)
 
 Test(mirror, holds_that_have_filled_the_disk_are_released_once_it_is_back)
 {
-    node job = start_with("disk", (ckpt_run_options){.flags = CKPT_RUN_SET_MIRROR_POLICY,
-                                                     .rules = last_and_best,
-                                                     .rule_count = 1});
-    faults_add((fault){.status = CKPT_EACCESS});
+    struct node job = start_with("disk", (ckpt_run_options){.flags = CKPT_RUN_SET_MIRROR_POLICY,
+                                                            .rules = last_and_best,
+                                                            .rule_count = 1});
+    faults_add((struct fault){.status = CKPT_EACCESS});
     expect_ok(save(&job, 1, 1));
     expect_ok(save(&job, 2, 1));
     expect_error(ckpt_run_close(job.run), CKPT_EACCESS, "the mirror is behind");
@@ -226,7 +226,7 @@ Test(mirror, a_policy_set_there_by_a_person_stays)
     const ckpt_rule last_three = {sizeof(ckpt_rule), CKPT_KEEP_LAST, 3, NULL, 0};
     expect_ok(ckpt_store_set_policy(remote, "run", &last_three, 1));
     ckpt_store_close(remote);
-    node job = start("disk");
+    struct node job = start("disk");
     for (int64_t step = 1; step <= 4; step++)
         expect_ok(save(&job, step, -(double)step));
     expect_ok(await_mirror(&job));
@@ -237,7 +237,7 @@ Test(mirror, a_policy_set_there_by_a_person_stays)
 
 Test(mirror, a_chunk_damaged_locally_is_read_from_it)
 {
-    node job = start("disk");
+    struct node job = start("disk");
     expect_ok(save(&job, 1, 1));
     expect_ok(await_mirror(&job));
     fixture_flip(fixture_objects("disk", "/pack-").paths[0], 1000);
@@ -253,20 +253,20 @@ Test(mirror, a_chunk_damaged_locally_is_read_from_it)
 
 Test(mirror, a_job_that_did_not_resume_cannot_go_behind_it)
 {
-    node first = start("disk1");
+    struct node first = start("disk1");
     expect_ok(save(&first, 10, 1));
     stop(&first);
-    node second = start("disk2");
+    struct node second = start("disk2");
     expect_error(save(&second, 1, 1), CKPT_EEXISTS, "at step 10 already");
     stop(&second);
 }
 
 Test(mirror, a_preempted_job_on_another_disk_learns_of_its_successor)
 {
-    node old = start("disk1");
+    struct node old = start("disk1");
     expect_ok(save(&old, 1, 1));
     expect_ok(await_mirror(&old));
-    node successor = start("disk2");
+    struct node successor = start("disk2");
     cr_assert_eq(resume(&successor, NULL), 1);
     expect_ok(save(&successor, 2, 1));
     stop(&successor);
@@ -286,18 +286,18 @@ static uint64_t latest_generation(ckpt_store *store)
 
 Test(mirror, a_successor_fences_the_old_job_before_its_first_checkpoint_has_arrived)
 {
-    node old = start("disk1");
+    struct node old = start("disk1");
     expect_ok(save(&old, 1, 1));
     expect_ok(await_mirror(&old));
-    node successor = start("disk2");
+    struct node successor = start("disk2");
     cr_assert_eq(resume(&successor, NULL), 1);
-    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .hang = true});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/pack-", .hang = true});
     expect_ok(save(&successor, 2, 1));
     faults_await_hung(1);
     expect_ok(await_mirror(&old));
     expect_error(save(&old, 2, 1), CKPT_ECONFLICT, "a newer job");
 
-    node third = start("disk3");
+    struct node third = start("disk3");
     cr_assert_eq(resume(&third, NULL), 1);
     expect_ok(save(&third, 2, 1));
     cr_assert_eq(latest_generation(third.local), 3);
@@ -309,7 +309,7 @@ Test(mirror, a_successor_fences_the_old_job_before_its_first_checkpoint_has_arri
 
 Test(mirror, of_two_jobs_that_take_one_generation_the_later_to_save_goes_on)
 {
-    node first = start("disk1"), second = start("disk2");
+    struct node first = start("disk1"), second = start("disk2");
     expect_ok(await_mirror(&second));
     expect_ok(save(&first, 10, 1));
     expect_ok(await_mirror(&first));
@@ -328,20 +328,20 @@ Test(mirror, of_two_jobs_that_take_one_generation_the_later_to_save_goes_on)
 }
 
 /* Another handle reaches the mirror by its plain path, and so past the faults. */
-static node start_cut_off(ckpt_store **remote)
+static struct node start_cut_off(ckpt_store **remote)
 {
-    node job = start("disk1");
+    struct node job = start("disk1");
     expect_ok(await_mirror(&job));
-    faults_add((fault){.status = CKPT_EACCESS});
+    faults_add((struct fault){.status = CKPT_EACCESS});
     expect_ok(save(&job, 10, 1));
     expect_error(await_mirror(&job), CKPT_EACCESS, "the mirror is behind");
     expect_ok(ckpt_store_open(remote, scratch_path("mirror"), NULL));
     return job;
 }
 
-static node start_successor(ckpt_store *remote)
+static struct node start_successor(ckpt_store *remote)
 {
-    node job = {.remote = remote};
+    struct node job = {.remote = remote};
     expect_ok(ckpt_store_open(&job.local, scratch_path("disk2"), NULL));
     job.run = fixture_run_with(
         job.local, "run",
@@ -352,7 +352,7 @@ static node start_successor(ckpt_store *remote)
 }
 
 /* The old job is further on, so under the policy its checkpoint would displace the successor's. */
-static void expect_yields(node *old, node *successor)
+static void expect_yields(struct node *old, struct node *successor)
 {
     expect_error(await_mirror(old), CKPT_ECONFLICT, "this job's checkpoints stay local");
     expect_error(save(old, 11, 1), CKPT_ECONFLICT, "another job took over");
@@ -370,22 +370,22 @@ static void expect_yields(node *old, node *successor)
 Test(mirror, a_job_that_was_cut_off_from_it_yields_to_one_that_took_its_generation)
 {
     ckpt_store *remote;
-    node old = start_cut_off(&remote), successor = start_successor(remote);
+    struct node old = start_cut_off(&remote), successor = start_successor(remote);
     faults_reset();
     expect_yields(&old, &successor);
 }
 
 Test(mirror, a_job_whose_claim_was_held_up_yields_too)
 {
-    node old = start("disk1");
+    struct node old = start("disk1");
     expect_ok(await_mirror(&old));
-    faults_add((fault){.ops = FAULT_PUT, .key = "log/", .hang = true});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "log/", .hang = true});
     expect_ok(save(&old, 10, 1));
     faults_await_hung(1);
     clock_ahead_ms = 60 * 1000;
     ckpt_store *remote;
     expect_ok(ckpt_store_open(&remote, scratch_path("mirror"), NULL));
-    node successor = start_successor(remote);
+    struct node successor = start_successor(remote);
     faults_release();
     expect_yields(&old, &successor);
 }
@@ -393,7 +393,7 @@ Test(mirror, a_job_whose_claim_was_held_up_yields_too)
 Test(mirror, a_job_whose_checkpoint_a_person_synced_there_has_no_rival)
 {
     ckpt_store *remote;
-    node job = start_cut_off(&remote);
+    struct node job = start_cut_off(&remote);
     expect_ok(sync_stores(job.local, remote, NULL));
     ckpt_store_close(remote);
     faults_reset();
@@ -405,14 +405,14 @@ Test(mirror, a_job_whose_checkpoint_a_person_synced_there_has_no_rival)
 
 Test(mirror, a_copy_is_owed_until_its_commit_there_is_durable)
 {
-    node job = start("disk");
+    struct node job = start("disk");
     expect_ok(save(&job, 1, 1));
     expect_ok(await_mirror(&job));
-    faults_add((fault){.ops = FAULT_PUT, .key = "/root", .hang = true});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/root", .hang = true});
     expect_ok(save(&job, 2, 1));
     faults_await_hung(1);
-    faults_add((fault){.ops = FAULT_SYNC, .status = CKPT_EACCESS});
-    faults_add((fault){.ops = FAULT_PUT, .key = "log/", .after = true, .status = CKPT_EIO});
+    faults_add((struct fault){.ops = FAULT_SYNC, .status = CKPT_EACCESS});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "log/", .after = true, .status = CKPT_EIO});
     faults_release();
     expect_error(await_mirror(&job), CKPT_EACCESS, "the mirror is behind");
     cr_assert_str_eq(fixture_steps(job.remote, "run"), "1 2");
@@ -423,10 +423,10 @@ Test(mirror, a_copy_is_owed_until_its_commit_there_is_durable)
 
 Test(mirror, a_job_lists_and_resolves_both_stores_as_one)
 {
-    node first = start("disk1");
+    struct node first = start("disk1");
     expect_ok(save(&first, 1, 0.1));
     stop(&first);
-    node second = start("disk2");
+    struct node second = start("disk2");
     cr_assert_eq(resume(&second, NULL), 1);
     expect_ok(save(&second, 2, 0.5));
     expect_ok(await_mirror(&second));
@@ -451,14 +451,14 @@ Test(mirror, a_base_that_only_it_has_stays_the_base)
     expect_ok(ckpt_run_close(pretraining));
     ckpt_store_close(remote);
 
-    node job = start("disk");
+    struct node job = start("disk");
     ckpt_save_options tuned = {.struct_size = sizeof tuned, .base = "base@9"};
     expect_ok(ckpt_run_save(job.run, 1, &w, 1, &tuned));
     expect_ok(await_mirror(&job));
     expect_error(ckpt_store_remove(job.remote, "base@9", 0), CKPT_ECONFLICT, "is the base");
 
     /* The copier holds the mirror's log while it hangs here, and no save may need that. */
-    faults_add((fault){.ops = FAULT_LIST, .key = "log/", .hang = true});
+    faults_add((struct fault){.ops = FAULT_LIST, .key = "log/", .hang = true});
     expect_ok(ckpt_run_save(job.run, 2, &w, 1, &tuned));
     faults_await_hung(1);
     expect_ok(ckpt_run_save(job.run, 3, &w, 1, &tuned));
@@ -470,7 +470,7 @@ Test(mirror, a_base_that_only_it_has_stays_the_base)
 
 Test(mirror, one_that_is_wiped_gets_its_checkpoints_and_policy_back)
 {
-    node job = start("disk");
+    struct node job = start("disk");
     expect_ok(save(&job, 1, 0.1));
     expect_ok(save(&job, 2, 0.5));
     expect_ok(await_mirror(&job));
@@ -485,9 +485,9 @@ Test(mirror, one_that_is_wiped_gets_its_checkpoints_and_policy_back)
 
 Test(mirror, a_checkpoint_damaged_before_its_copy_is_owed_until_it_is_mended)
 {
-    node job = start("disk");
+    struct node job = start("disk");
     expect_ok(await_mirror(&job));
-    faults_add((fault){.status = CKPT_EACCESS});
+    faults_add((struct fault){.status = CKPT_EACCESS});
     expect_ok(save(&job, 1, 1));
     ckpt_store *donor = NULL;
     ckpt_op *op;
@@ -514,7 +514,7 @@ static void damage_first_checkpoint(ckpt_store *store, const char *folder)
     expect_error(fixture_compare(store, "run@1", &w, 1), CKPT_ECORRUPT, "damaged");
 }
 
-static void expect_whole_latest(const node *job)
+static void expect_whole_latest(const struct node *job)
 {
     ckpt_list *list;
     expect_ok(ckpt_run_resolve(&list, job->run, "latest", 0));
@@ -524,7 +524,7 @@ static void expect_whole_latest(const node *job)
 
 Test(mirror, latest_is_its_copy_when_every_local_checkpoint_is_damaged)
 {
-    node job = start("disk");
+    struct node job = start("disk");
     expect_ok(save(&job, 1, 1));
     expect_ok(await_mirror(&job));
     damage_first_checkpoint(job.local, "disk");
@@ -534,7 +534,7 @@ Test(mirror, latest_is_its_copy_when_every_local_checkpoint_is_damaged)
 
 Test(mirror, a_copy_that_is_damaged_there_is_sent_again)
 {
-    node job = start("disk");
+    struct node job = start("disk");
     expect_ok(save(&job, 1, 1));
     expect_ok(await_mirror(&job));
     damage_first_checkpoint(job.remote, "mirror");
@@ -547,9 +547,9 @@ Test(mirror, a_copy_that_is_damaged_there_is_sent_again)
 
 Test(mirror, one_that_keeps_everything_goes_on_doing_so_for_a_job_that_does_not_say)
 {
-    node job = start_with("disk", (ckpt_run_options){.flags = CKPT_RUN_SET_MIRROR_POLICY,
-                                                     .rules = last_and_best,
-                                                     .rule_count = 2});
+    struct node job = start_with("disk", (ckpt_run_options){.flags = CKPT_RUN_SET_MIRROR_POLICY,
+                                                            .rules = last_and_best,
+                                                            .rule_count = 2});
     expect_ok(save(&job, 1, 0.9));
     expect_ok(save(&job, 2, 0.8));
     stop(&job);
@@ -562,7 +562,7 @@ Test(mirror, one_that_keeps_everything_goes_on_doing_so_for_a_job_that_does_not_
 
 Test(mirror, it_follows_a_policy_that_is_cleared_under_the_job)
 {
-    node job = start("disk");
+    struct node job = start("disk");
     expect_ok(save(&job, 1, 0.9));
     expect_ok(ckpt_store_set_policy(job.local, "run", NULL, 0));
     expect_ok(await_mirror(&job));
@@ -576,10 +576,10 @@ Test(mirror, an_old_disk_does_not_bring_back_its_old_policy)
 {
     const ckpt_rule last_three = {sizeof(ckpt_rule), CKPT_KEEP_LAST, 3, NULL, 0};
     ckpt_run_options generous = {.rules = &last_three, .rule_count = 1};
-    node job = start("disk1");
+    struct node job = start("disk1");
     expect_ok(save(&job, 1, 0.9));
     expect_ok(await_mirror(&job));
-    faults_add((fault){.status = CKPT_EACCESS});
+    faults_add((struct fault){.status = CKPT_EACCESS});
     expect_ok(save(&job, 2, 0.1));
     expect_error(ckpt_run_close(job.run), CKPT_EACCESS, "the mirror is behind");
     job.run = NULL;
@@ -595,11 +595,11 @@ Test(mirror, an_old_disk_does_not_bring_back_its_old_policy)
 
 Test(mirror, a_policy_that_is_committed_during_a_round_arrives_before_its_checkpoint)
 {
-    node job = start_with("disk", (ckpt_run_options){.rules = RULES(LAST(1))});
+    struct node job = start_with("disk", (ckpt_run_options){.rules = RULES(LAST(1))});
     expect_ok(save(&job, 1, 1));
     stop(&job);
     /* The opening looks at the mirror once, and then the first round does. */
-    faults_add((fault){.ops = FAULT_SYNC, .skip = 1, .times = 1, .hang = true});
+    faults_add((struct fault){.ops = FAULT_SYNC, .skip = 1, .times = 1, .hang = true});
     job = start_with("disk", (ckpt_run_options){.rules = RULES(LAST(2))});
     faults_await_hung(1);
     expect_ok(save(&job, 2, 1));
@@ -611,15 +611,16 @@ Test(mirror, a_policy_that_is_committed_during_a_round_arrives_before_its_checkp
 
 Test(mirror, a_new_checkpoint_goes_ahead_of_the_backlog)
 {
-    node job = {0};
+    struct node job = {0};
     expect_ok(ckpt_store_open(&job.local, scratch_path("disk"), NULL));
     job.run = fixture_run(job.local, "run");
     for (int64_t step = 1; step <= 3; step++)
         expect_ok(save(&job, step, 1));
     stop(&job);
 
-    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .skip = 2, .status = CKPT_EACCESS});
-    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .times = 1, .hang = true});
+    faults_add(
+        (struct fault){.ops = FAULT_PUT, .key = "/pack-", .skip = 2, .status = CKPT_EACCESS});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/pack-", .times = 1, .hang = true});
     job = start_with("disk", (ckpt_run_options){0});
     faults_await_hung(1);
     expect_ok(save(&job, 4, 1));

@@ -191,12 +191,12 @@ Test(sync, a_base_that_the_destination_has_removed_comes_back)
 Test(sync, an_object_that_the_destination_loses_is_no_skipped_checkpoint)
 {
     save_one(job, 1, (ckpt_save_options){0});
-    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .status = CKPT_ENOTFOUND});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/pack-", .status = CKPT_ENOTFOUND});
     expect_error(sync_stores(source, destination, NULL), CKPT_EIO, "copying run@1");
 }
 
 /* Mends run@1 from the donor between the sync's listing and its reading, and drops its old form. */
-static int mend_once(void *donor, const fault_event *event)
+static int mend_once(void *donor, const struct fault_event *event)
 {
     static atomic_bool done;
     if (event->op != FAULT_GET || !strstr(event->key, "/root") || atomic_exchange(&done, true))
@@ -293,9 +293,9 @@ Test(sync, a_run_gets_no_policy_with_named_checkpoints_or_as_a_base)
 Test(sync, a_commit_that_is_visible_there_counts_only_once_it_is_durable)
 {
     save_one(job, 1, (ckpt_save_options){0});
-    faults_add((fault){.ops = FAULT_SYNC, .status = CKPT_EIO});
-    faults_add(
-        (fault){.ops = FAULT_PUT, .key = "log/", .skip = 1, .after = true, .status = CKPT_EIO});
+    faults_add((struct fault){.ops = FAULT_SYNC, .status = CKPT_EIO});
+    faults_add((struct fault){
+        .ops = FAULT_PUT, .key = "log/", .skip = 1, .after = true, .status = CKPT_EIO});
     expect_error(sync_stores(source, destination, NULL), CKPT_EUNKNOWN, "outcome unknown");
     cr_assert_str_eq(fixture_steps(destination, "run"), "1");
     cr_assert_eq(sync_stores(source, destination, NULL), CKPT_EIO);
@@ -311,9 +311,9 @@ Test(sync, a_wrong_name_or_the_same_store_is_refused_before_any_write)
     cr_assert_eq(fixture_objects("destination", "").count, 0);
 }
 
-static int sync_in_stages(meter *progress)
+static int sync_in_stages(struct meter *progress)
 {
-    syncer staged = {.progress = progress};
+    struct syncer staged = {.progress = progress};
     copier_init(&staged.tool, source, destination, NULL);
     staged.tool.stage_bytes = 2 * MIB;
     int rc = sync_run(&staged, "run");
@@ -326,8 +326,8 @@ Test(sync, an_interrupted_checkpoint_goes_on_where_it_stopped)
     ckpt_piece pieces[] = {fixture_tensor("w", 10 * MIB, 1), fixture_tensor("tied", 10 * MIB, 1)};
     expect_ok(ckpt_run_save(job, 1, pieces, 2, NULL));
     /* Stages of 2 and 4 MiB arrive, and the third does not. */
-    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .skip = 2, .status = CKPT_EIO});
-    meter first = {0}, second = {0};
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/pack-", .skip = 2, .status = CKPT_EIO});
+    struct meter first = {0}, second = {0};
     expect_error(sync_in_stages(&first), CKPT_EIO, "copying run@1");
     cr_assert_str_eq(fixture_steps(destination, "run"), "");
 
@@ -354,7 +354,7 @@ Test(sync, stages_are_given_up_where_nothing_can_be_reused)
     destination = fixture_store("destination");
     ckpt_piece w = fixture_tensor("w", 9 * MIB, 1);
     expect_ok(ckpt_run_save(job, 1, &w, 1, NULL));
-    meter sent = {0};
+    struct meter sent = {0};
     expect_ok(sync_in_stages(&sent));
     cr_assert_lt(sent.written_bytes, (2 + 4 + 9 + 1) * MIB);
     expect_ok(fixture_compare(destination, "run@1", &w, 1));
@@ -364,8 +364,8 @@ Test(sync, cleanup_takes_what_an_abandoned_sync_sent_once_it_is_old)
 {
     ckpt_piece w = fixture_tensor("w", 4 * MIB, 1);
     expect_ok(ckpt_run_save(job, 1, &w, 1, NULL));
-    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .skip = 1, .status = CKPT_EIO});
-    expect_error(sync_in_stages(&(meter){0}), CKPT_EIO, "copying run@1");
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/pack-", .skip = 1, .status = CKPT_EIO});
+    expect_error(sync_in_stages(&(struct meter){0}), CKPT_EIO, "copying run@1");
     ckpt_op *op;
     expect_ok(ckpt_store_gc(&op, destination, NULL));
     expect_ok(fixture_finish(op));

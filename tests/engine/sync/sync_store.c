@@ -79,7 +79,7 @@ static void await_mirror(ckpt_run *job)
 Test(sync_store, a_mirror_too_gets_again_what_it_has_lost)
 {
     expect_ok(sync_stores(source, destination, NULL));
-    fixture_files packs = fixture_objects("destination", "/pack-");
+    struct fixture_files packs = fixture_objects("destination", "/pack-");
     cr_assert_eq(unlink(packs.paths[0]), 0);
     ckpt_run *job = fixture_run_with(source, "run", (ckpt_run_options){.mirror = destination});
     await_mirror(job);
@@ -96,7 +96,7 @@ Test(sync_store, a_mirror_too_gets_again_what_it_has_lost)
 Test(sync_store, sends_again_what_the_destination_has_lost)
 {
     expect_ok(sync_stores(source, destination, NULL));
-    fixture_files packs = fixture_objects("destination", "/pack-");
+    struct fixture_files packs = fixture_objects("destination", "/pack-");
     cr_assert_eq(unlink(packs.paths[0]), 0);
     scratch_remove(scratch_format("%.*s", (int)(strrchr(packs.paths[1], '/') - packs.paths[1]),
                                   packs.paths[1]));
@@ -110,7 +110,8 @@ Test(sync_store, sends_again_what_the_destination_has_lost)
 Test(sync_store, an_interrupted_first_one_has_brought_the_policy)
 {
     expect_ok(ckpt_store_set_policy(source, "run", RULES(LAST(5))));
-    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .skip = 1, .status = CKPT_EACCESS});
+    faults_add(
+        (struct fault){.ops = FAULT_PUT, .key = "/pack-", .skip = 1, .status = CKPT_EACCESS});
     expect_error(sync_stores(source, destination, NULL), CKPT_EACCESS, "copying run@2");
     faults_reset();
     expect_ok(sync_stores(source, destination, NULL));

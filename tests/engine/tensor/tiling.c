@@ -11,12 +11,12 @@ enum {
 
 static int compare_starts(const void *a, const void *b)
 {
-    return COMPARE(((const tile *)a)->area.start, ((const tile *)b)->area.start);
+    return COMPARE(((const struct tile *)a)->area.start, ((const struct tile *)b)->area.start);
 }
 
 /* Returns whether it covers a byte that was covered before. */
-static bool add_box(tile *out, bool *covered, const ckpt_entry *entry, uint64_t *seed,
-                    arena *memory)
+static bool add_box(struct tile *out, bool *covered, const ckpt_entry *entry, uint64_t *seed,
+                    struct arena *memory)
 {
     int64_t offset[3], extent[3];
     for (size_t d = 0; d < 3; d++) {
@@ -42,8 +42,8 @@ Test(tiling, a_single_overlap_among_scattered_boxes_is_found)
     expect_ok(entry_validate(&entry));
     uint64_t seed = 1;
     for (int round = 0; round < 5000; round++) {
-        arena memory = {0};
-        tile tiles[MOST_BOXES] = {0};
+        struct arena memory = {0};
+        struct tile tiles[MOST_BOXES] = {0};
         bool covered[BYTES] = {0}, overlaps = false;
         size_t count = 0;
         while (count < MOST_BOXES && !overlaps)

@@ -19,7 +19,7 @@ static void open_file(void)
         "{\"__metadata__\":{\"format\":\"pt\",\"a \\\"note\":\"\\u00e9\"},"
         "\"grid\":{\"dtype\":\"U32\",\"shape\":[2100,1000],\"data_offsets\":[3,8400003]},"
         "\"abc\":{\"dtype\":\"U8\",\"shape\":[3],\"data_offsets\":[0,3]}}";
-    buffer file = {0};
+    struct buffer file = {0};
     buffer_put_u32(&file, (uint32_t)strlen(header));
     buffer_put_u32(&file, 0);
     buffer_printf(&file, "%sabc", header);

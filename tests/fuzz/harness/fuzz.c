@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #define TARGET(name) &fuzz_##name,
-static const fuzz_target *const targets[] = {FUZZ_TARGETS};
+static const struct fuzz_target *const targets[] = {FUZZ_TARGETS};
 
 /* No target sees the user's files or keys, or looks for others. */
 static void replace_environment(void)
@@ -25,7 +25,7 @@ static void replace_environment(void)
         require(setenv(variables[i][0], variables[i][1], 1) == 0);
 }
 
-const fuzz_target *fuzz_start(const char *name)
+const struct fuzz_target *fuzz_start(const char *name)
 {
     replace_environment();
     objects_register();
@@ -76,26 +76,26 @@ char *fuzz_text(ckpt_bytes bytes)
     return size ? memcpy(text, bytes.data, size) : text;
 }
 
-void fuzz_seal(buffer *out, object_kind kind, ckpt_bytes body)
+void fuzz_seal(struct buffer *out, enum object_kind kind, ckpt_bytes body)
 {
     envelope_begin(out, kind);
     buffer_put(out, body.data, body.size);
     require_ok(envelope_seal(out));
 }
 
-ckpt_bytes fuzz_body(const buffer *object)
+ckpt_bytes fuzz_body(const struct buffer *object)
 {
-    cursor body;
+    struct cursor body;
     require_ok(envelope_open(&body, object, object->data[4]));
     return (ckpt_bytes){body.at, body.left};
 }
 
-unsigned fuzz_version(object_kind kind, uint8_t choice)
+unsigned fuzz_version(enum object_kind kind, uint8_t choice)
 {
     return 1 + choice % 16 % envelope_version(kind);
 }
 
-void fuzz_seal_versioned(buffer *out, object_kind kind, ckpt_bytes input)
+void fuzz_seal_versioned(struct buffer *out, enum object_kind kind, ckpt_bytes input)
 {
     uint8_t choice = fuzz_byte(&input);
     envelope_begin_as(out, kind, fuzz_version(kind, choice), choice / 16);
@@ -103,41 +103,41 @@ void fuzz_seal_versioned(buffer *out, object_kind kind, ckpt_bytes input)
     require_ok(envelope_seal(out));
 }
 
-void seed_put_versioned(buffer *seed, const buffer *object)
+void seed_put_versioned(struct buffer *seed, const struct buffer *object)
 {
-    cursor body;
+    struct cursor body;
     require_ok(envelope_open(&body, object, object->data[4]));
     buffer_put(seed, &(uint8_t){(uint8_t)(body.version - 1 + 16 * envelope_flags(object))}, 1);
     buffer_put(seed, body.at, body.left);
 }
 
-bool fuzz_same(const buffer *a, const buffer *b)
+bool fuzz_same(const struct buffer *a, const struct buffer *b)
 {
     return a->size == b->size && (a->size == 0 || memcmp(a->data, b->data, a->size) == 0);
 }
 
-buffer *seeds_add(buffer_list *seeds)
+struct buffer *seeds_add(struct buffer_list *seeds)
 {
-    require_ok(VEC_PUSH(seeds, (buffer){0}));
+    require_ok(VEC_PUSH(seeds, (struct buffer){0}));
     return &seeds->items[seeds->count - 1];
 }
 
-void seeds_add_text(buffer_list *seeds, const char *text)
+void seeds_add_text(struct buffer_list *seeds, const char *text)
 {
     buffer_printf(seeds_add(seeds), "%s", text);
 }
 
-void seed_put(buffer *seed, ckpt_bytes bytes)
+void seed_put(struct buffer *seed, ckpt_bytes bytes)
 {
     buffer_put(seed, bytes.data, bytes.size);
 }
 
-void seed_break(buffer *seed)
+void seed_break(struct buffer *seed)
 {
     buffer_printf(seed, FIELD_BREAK);
 }
 
-void buffers_free(buffer_list *list)
+void buffers_free(struct buffer_list *list)
 {
     VEC_EACH (each, list)
         buffer_free(each);

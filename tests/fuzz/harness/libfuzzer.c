@@ -12,7 +12,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t room, unsigned dice);
 size_t LLVMFuzzerMutate(uint8_t *data, size_t size, size_t room) __attribute__((weak));
 
-static const fuzz_target *target;
+static const struct fuzz_target *target;
 
 static const char *find_option(char *const *words, const char *start)
 {
@@ -24,7 +24,7 @@ static const char *find_option(char *const *words, const char *start)
 
 static void write_seeds(const char *folder)
 {
-    buffer_list seeds = {0};
+    struct buffer_list seeds = {0};
     target->seed(&seeds);
     for (size_t i = 0; i < seeds.count; i++) {
         char *path = mem_format("%s/seed-%zu", folder, i);
@@ -68,7 +68,7 @@ size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t room, unsigned
     while (end < size && (decimal ? isdigit(data[end]) : data[end - 1] >= 0x80))
         end++;
 
-    buffer changed = {0};
+    struct buffer changed = {0};
     buffer_put(&changed, data, at);
     if (decimal)
         buffer_printf(&changed, "%" PRIu64, value);

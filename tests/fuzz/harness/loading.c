@@ -2,7 +2,7 @@
 
 #include "engine/load/internal.h"
 
-uint64_t loading_position(const ckpt_entry *entry, const region *area, uint64_t local)
+uint64_t loading_position(const ckpt_entry *entry, const struct region *area, uint64_t local)
 {
     if (!area->extent)
         return area->start + local;
@@ -16,17 +16,17 @@ uint64_t loading_position(const ckpt_entry *entry, const region *area, uint64_t 
     return position;
 }
 
-static void commit(const root *top)
+static void commit(const struct root *top)
 {
-    buffer object = {0};
+    struct buffer object = {0};
     require_ok(root_encode(&object, top));
     objects_put(key_of_root(top->save).text, &object);
-    record change = {.kind = RECORD_COMMIT,
-                     .number = 1,
-                     .run = "run",
-                     .save = top->save,
-                     .said = {.facts = {.base_run = "", .attachment = ""}},
-                     .root = object_ref_of(&object)};
+    struct record change = {.kind = RECORD_COMMIT,
+                            .number = 1,
+                            .run = "run",
+                            .save = top->save,
+                            .said = {.facts = {.base_run = "", .attachment = ""}},
+                            .root = object_ref_of(&object)};
     require_ok(record_encode(&object, &change));
     objects_put(key_of_record(1).text, &object);
     buffer_free(&object);
@@ -45,8 +45,8 @@ static void load_piece(ckpt_checkpoint *checkpoint, const ckpt_entry *entry, ckp
         piece.flags |= CKPT_PIECE_PER_RANK;
         piece.rank = (uint32_t)entry->rank;
     }
-    arena memory = {0};
-    region area;
+    struct arena memory = {0};
+    struct region area;
     if (region_of_piece(&area, entry, &piece, &memory) != CKPT_OK) /* it splits a byte */
         return;
     uint8_t *bytes = piece.data = arena_alloc(&memory, area.size, 1);
@@ -56,7 +56,7 @@ static void load_piece(ckpt_checkpoint *checkpoint, const ckpt_entry *entry, ckp
     ckpt_load *load;
     require_ok(ckpt_load_begin(&load, checkpoint));
     require_ok(ckpt_load_add(load, &piece, 1));
-    require((load_fill(load, &(meter){0}) == CKPT_OK) == (expected != NULL));
+    require((load_fill(load, &(struct meter){0}) == CKPT_OK) == (expected != NULL));
     ckpt_load_discard(load);
     for (uint64_t i = 0; expected && i < area.size; i++)
         require(bytes[i] == expected[loading_position(entry, &area, i)]);
@@ -78,7 +78,7 @@ static void load_pieces(ckpt_checkpoint *checkpoint, const ckpt_entry *entry,
     load_piece(checkpoint, entry, (ckpt_piece){.offset = offset, .extent = extent}, expected);
 }
 
-bool loading_check(const root *top, loading_oracle oracle, void *arg)
+bool loading_check(const struct root *top, loading_oracle oracle, void *arg)
 {
     commit(top);
     ckpt_store *store = objects_open_store(CKPT_STORE_READ_ONLY);

@@ -3,7 +3,7 @@
 #include "tests/backends/memory.h"
 
 static void *objects;
-static storage *io;
+static struct storage *io;
 
 /* Threads and large buffers would cost more than the parsing does. */
 static int open_small(void **self, ckpt_backend_traits *traits, const char *address, void *arg,
@@ -23,7 +23,7 @@ void objects_register(void)
     require_ok(storage_open(&io, OBJECTS_ADDRESS, 0));
 }
 
-storage *objects_storage(void)
+struct storage *objects_storage(void)
 {
     return io;
 }
@@ -33,14 +33,14 @@ void objects_clear(void)
     memory_clear(objects);
 }
 
-void objects_put(const char *key, const buffer *object)
+void objects_put(const char *key, const struct buffer *object)
 {
     require_ok(storage_put(io, key, &(ckpt_bytes){object->data, object->size}, 1, 0, NULL));
 }
 
-void objects_put_sealed(const char *key, object_kind kind, ckpt_bytes body)
+void objects_put_sealed(const char *key, enum object_kind kind, ckpt_bytes body)
 {
-    buffer object = {0};
+    struct buffer object = {0};
     fuzz_seal(&object, kind, body);
     objects_put(key, &object);
     buffer_free(&object);
@@ -57,7 +57,7 @@ ckpt_store *objects_open_store(unsigned flags)
 int fuzz_finish(int status, ckpt_op **op)
 {
     TRY(status);
-    failure result = {0};
+    struct failure result = {0};
     failure_keep(&result, ckpt_op_wait(*op, CKPT_FOREVER));
     ckpt_op_close(*op);
     return failure_raise(&result);

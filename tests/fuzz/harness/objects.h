@@ -8,12 +8,12 @@
 #define OBJECTS_ADDRESS "fuzz://objects"
 
 void objects_register(void);
-storage *objects_storage(void);
+struct storage *objects_storage(void);
 void objects_clear(void);
-void objects_put(const char *key, const buffer *object);
+void objects_put(const char *key, const struct buffer *object);
 
 /* Seals a body and puts it. */
-void objects_put_sealed(const char *key, object_kind kind, ckpt_bytes body);
+void objects_put_sealed(const char *key, enum object_kind kind, ckpt_bytes body);
 
 ckpt_store *objects_open_store(unsigned flags);
 

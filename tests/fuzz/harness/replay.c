@@ -13,7 +13,7 @@ static size_t below(size_t limit, unsigned *dice)
     return (size_t)rand_r(dice) % limit;
 }
 
-static void mutate(buffer *input, unsigned *dice)
+static void mutate(struct buffer *input, unsigned *dice)
 {
     size_t at = below(input->size, dice), size = 1 + below(min_u64(input->size - at, 24), dice);
     switch (below(4, dice)) {
@@ -32,7 +32,7 @@ static void mutate(buffer *input, unsigned *dice)
     }
 }
 
-static bool accepts(const fuzz_target *target, const buffer *input)
+static bool accepts(const struct fuzz_target *target, const struct buffer *input)
 {
     void *copy = fuzz_copy((ckpt_bytes){input->data, input->size});
     bool accepted = target->run((ckpt_bytes){copy, input->size});
@@ -42,17 +42,17 @@ static bool accepts(const fuzz_target *target, const buffer *input)
 
 static void replay(const char *name)
 {
-    const fuzz_target *target = fuzz_start(name);
-    buffer_list seeds = {0};
+    const struct fuzz_target *target = fuzz_start(name);
+    struct buffer_list seeds = {0};
     target->seed(&seeds);
     cr_assert(seeds.count > 0);
     for (size_t i = 0; i < seeds.count; i++)
         cr_assert(accepts(target, &seeds.items[i]), "seed %zu: %s", i, ckpt_error_message());
 
     unsigned dice = 1, accepted = 0;
-    buffer input = {0};
+    struct buffer input = {0};
     for (unsigned round = 0; round < MUTATIONS; round++) {
-        const buffer *seed = &seeds.items[round % seeds.count];
+        const struct buffer *seed = &seeds.items[round % seeds.count];
         input.size = 0;
         buffer_put(&input, seed->data, seed->size);
         for (unsigned left = 1 + round % 3; left > 0 && input.size > 0; left--)

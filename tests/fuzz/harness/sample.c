@@ -16,7 +16,7 @@
         rows, columns, 2                                                     \
     }
 
-static sample_objects sample, first_sample;
+static struct sample_objects sample, first_sample;
 
 /* Each save gets a store handle of its own, whose cleanup has ended before the next begins. */
 static void save(const char *name, int64_t step, ckpt_piece *pieces, size_t count,
@@ -84,32 +84,32 @@ static void save_checkpoints(void)
 }
 
 /* The records that only a crash, a mirror or damage would bring about. */
-static int compose_rare(void *arg, state *now, record *change)
+static int compose_rare(void *arg, struct state *now, struct record *change)
 {
-    static location place = {.offset = WHOLE_PACK};
-    run_state *run;
+    static struct location place = {.offset = WHOLE_PACK};
+    struct run_state *run;
     TRY(state_find_run(&run, now, "fork"));
-    change->kind = *(const record_kind *)arg;
+    change->kind = *(const enum record_kind *)arg;
     change->run = "fork";
-    change->save = (uid){{change->kind == RECORD_HOLD ? 2 : 1}};
+    change->save = (struct uid){{change->kind == RECORD_HOLD ? 2 : 1}};
     change->damaged = &place;
     change->damaged_count = 1;
-    change->said = (description){"fork", run->checkpoints.items->facts, .metadata = ""};
+    change->said = (struct description){"fork", run->checkpoints.items->facts, .metadata = ""};
     change->said.facts.id = change->save;
     bool names_one = change->kind == RECORD_DAMAGE || change->kind == RECORD_CLEAR ||
                      change->kind == RECORD_RELEASE;
     return names_one ? record_add_id(change, run->checkpoints.items->facts.id) : CKPT_OK;
 }
 
-static int write_snapshot(void *arg, state *now)
+static int write_snapshot(void *arg, struct state *now)
 {
     snapshot_write(now, arg);
     return CKPT_OK;
 }
 
-static int compose_reset(void *arg, state *now, record *change)
+static int compose_reset(void *arg, struct state *now, struct record *change)
 {
-    buffer *bytes = arg;
+    struct buffer *bytes = arg;
     TRY(state_encode(bytes, now));
     change->kind = RECORD_RESET;
     change->state = bytes->data;
@@ -127,12 +127,13 @@ static void change_checkpoints(void)
     ckpt_store_close(store);
 
     store = objects_open_store(0);
-    record_kind rare[] = {RECORD_BEGIN,  RECORD_ABORT,  RECORD_RELEASE, RECORD_DAMAGE, RECORD_CLEAR,
-                          RECORD_DAMAGE, RECORD_POLICY, RECORD_BEGIN,   RECORD_HOLD};
+    enum record_kind rare[] = {RECORD_BEGIN,  RECORD_ABORT, RECORD_RELEASE,
+                               RECORD_DAMAGE, RECORD_CLEAR, RECORD_DAMAGE,
+                               RECORD_POLICY, RECORD_BEGIN, RECORD_HOLD};
     for (size_t i = 0; i < COUNT_OF(rare); i++)
         require_ok(log_append(&store->log, compose_rare, &rare[i], NULL));
     require_ok(log_look(&store->log, write_snapshot, store->io, NULL));
-    buffer bytes = {0};
+    struct buffer bytes = {0};
     require_ok(log_append(&store->log, compose_reset, &bytes, NULL));
     buffer_free(&bytes);
     require_ok(ckpt_store_set_metrics(store, "run@3", &(ckpt_metric){"loss", 0.25}, 1));
@@ -143,27 +144,27 @@ static void change_checkpoints(void)
     ckpt_store_close(store);
 }
 
-typedef struct reading {
-    storage *io;
-    sample_objects *into;
-} reading;
+struct reading {
+    struct storage *io;
+    struct sample_objects *into;
+};
 
 static int keep_object(void *arg, const char *key, uint64_t size)
 {
-    const reading *job = arg;
+    const struct reading *job = arg;
     if (text_starts_with(key, CATALOG_FILE))
         return CKPT_OK;
-    sample_object object = {.key = mem_strdup(key)};
+    struct sample_object object = {.key = mem_strdup(key)};
     TRY(storage_get_all(job->io, key, size, size, &object.bytes, NULL));
     return VEC_PUSH(job->into, object);
 }
 
-static void read_store(sample_objects *into, storage *io)
+static void read_store(struct sample_objects *into, struct storage *io)
 {
-    require_ok(storage_list(io, "", "", keep_object, &(reading){io, into}, NULL));
+    require_ok(storage_list(io, "", "", keep_object, &(struct reading){io, into}, NULL));
 }
 
-const sample_objects *sample_store(void)
+const struct sample_objects *sample_store(void)
 {
     if (sample.count > 0)
         return &sample;
@@ -174,11 +175,11 @@ const sample_objects *sample_store(void)
     return &sample;
 }
 
-const sample_objects *sample_first_store(void)
+const struct sample_objects *sample_first_store(void)
 {
     if (first_sample.count > 0)
         return &first_sample;
-    storage *io;
+    struct storage *io;
     require_ok(storage_open(&io, FIRST_STORE, 0));
     read_store(&first_sample, io);
     storage_close(io);
@@ -186,15 +187,15 @@ const sample_objects *sample_first_store(void)
     return &first_sample;
 }
 
-bool sample_is(const sample_object *object, object_kind kind)
+bool sample_is(const struct sample_object *object, enum object_kind kind)
 {
-    cursor body;
+    struct cursor body;
     return envelope_open(&body, &object->bytes, kind) == CKPT_OK;
 }
 
 void sample_restore(const char *words)
 {
-    const sample_objects *both[] = {sample_first_store(), sample_store()};
+    const struct sample_objects *both[] = {sample_first_store(), sample_store()};
     objects_clear();
     for (size_t i = 0; i < COUNT_OF(both); i++)
         VEC_EACH (object, both[i])
@@ -202,7 +203,8 @@ void sample_restore(const char *words)
                 objects_put(object->key, &object->bytes);
 }
 
-static void put_records(buffer *seed, const sample_objects *from, uint64_t first, uint64_t last)
+static void put_records(struct buffer *seed, const struct sample_objects *from, uint64_t first,
+                        uint64_t last)
 {
     VEC_EACH (object, from) {
         uint64_t number = key_record_number(object->key);
@@ -213,7 +215,7 @@ static void put_records(buffer *seed, const sample_objects *from, uint64_t first
     }
 }
 
-static void seed_log(buffer_list *seeds, const sample_objects *from)
+static void seed_log(struct buffer_list *seeds, const struct sample_objects *from)
 {
     for (uint64_t last = 2; last <= 32; last *= 4)
         put_records(seeds_add(seeds), from, 1, last);
@@ -222,19 +224,19 @@ static void seed_log(buffer_list *seeds, const sample_objects *from)
         if (number == 0)
             continue;
         seed_put_versioned(seeds_add(seeds), &object->bytes);
-        buffer *seed = seeds_add(seeds);
+        struct buffer *seed = seeds_add(seeds);
         seed_put_versioned(seed, &object->bytes);
         put_records(seed, from, number + 1, UINT64_MAX);
     }
 }
 
 /* Two records of version 1, then one from a later release, which says that it may be skipped. */
-static void seed_mixed_log(buffer *seed)
+static void seed_mixed_log(struct buffer *seed)
 {
-    buffer object = {0};
-    require_ok(record_encode(&object, &(record){.kind = RECORD_SKIPPED, .number = 3}));
+    struct buffer object = {0};
+    require_ok(record_encode(&object, &(struct record){.kind = RECORD_SKIPPED, .number = 3}));
     object.data[5] = 1;
-    object.size -= sizeof(checksum);
+    object.size -= sizeof(struct checksum);
     require_ok(envelope_seal(&object));
     put_records(seed, sample_first_store(), 1, 2);
     seed_break(seed);
@@ -242,7 +244,7 @@ static void seed_mixed_log(buffer *seed)
     buffer_free(&object);
 }
 
-void sample_seed_logs(buffer_list *seeds)
+void sample_seed_logs(struct buffer_list *seeds)
 {
     seed_log(seeds, sample_store());
     seed_log(seeds, sample_first_store());

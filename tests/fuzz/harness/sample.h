@@ -5,26 +5,28 @@
 
 #include "tests/fuzz/harness/objects.h"
 
-typedef struct sample_object {
+struct sample_object {
     char *key;
-    buffer bytes;
-} sample_object;
+    struct buffer bytes;
+};
 
-typedef VEC(sample_object) sample_objects;
+struct sample_objects {
+    VEC_MEMBERS(struct sample_object);
+};
 
 /* Sorted by key. */
-const sample_objects *sample_store(void);
+const struct sample_objects *sample_store(void);
 
 /* The same of the store that the first release wrote, whose objects all have version 1. */
-const sample_objects *sample_first_store(void);
+const struct sample_objects *sample_first_store(void);
 
 /* Whether an object is an envelope of this kind. */
-bool sample_is(const sample_object *object, object_kind kind);
+bool sample_is(const struct sample_object *object, enum object_kind kind);
 
 /* Empties the targets' store, then puts the objects of both samples whose keys contain `words`. */
 void sample_restore(const char *words);
 
 /* Seeds of both versions: a snapshot, which may be empty, and then the records after it. */
-void sample_seed_logs(buffer_list *seeds);
+void sample_seed_logs(struct buffer_list *seeds);
 
 #endif

@@ -2,8 +2,8 @@
 #include "base/system.h"
 #include "tests/fuzz/harness/fuzz.h"
 
-void *__real_arena_alloc(arena *pool, size_t count, size_t size);
-void *__wrap_arena_alloc(arena *pool, size_t count, size_t size);
+void *__real_arena_alloc(struct arena *pool, size_t count, size_t size);
+void *__wrap_arena_alloc(struct arena *pool, size_t count, size_t size);
 int __wrap_random_fill(void *bytes, size_t size);
 int64_t __wrap_clock_wall_ms(void);
 int __wrap_catalog_locate(char **path, const char *local_folder, const char *address);
@@ -11,7 +11,7 @@ int __wrap_catalog_locate(char **path, const char *local_folder, const char *add
 void __asan_poison_memory_region(const volatile void *start, size_t size) __attribute__((weak));
 
 /* To AddressSanitizer an arena is one allocation, so a gap follows each of its parts. */
-void *__wrap_arena_alloc(arena *pool, size_t count, size_t size)
+void *__wrap_arena_alloc(struct arena *pool, size_t count, size_t size)
 {
     enum {
         GAP = 32
@@ -28,9 +28,9 @@ void *__wrap_arena_alloc(arena *pool, size_t count, size_t size)
 int __wrap_random_fill(void *bytes, size_t size)
 {
     static _Atomic uint64_t calls;
-    for (size_t at = 0; at < size; at += sizeof(checksum)) {
+    for (size_t at = 0; at < size; at += sizeof(struct checksum)) {
         uint64_t number = ++calls;
-        checksum noise = checksum_of(&number, sizeof number);
+        struct checksum noise = checksum_of(&number, sizeof number);
         memcpy((uint8_t *)bytes + at, &noise, min_u64(size - at, sizeof noise));
     }
     return CKPT_OK;

@@ -11,7 +11,7 @@
 #include "engine/state/refs.h"
 #include "tests/fuzz/harness/sample.h"
 
-static void seed(buffer_list *seeds)
+static void seed(struct buffer_list *seeds)
 {
     static const char *const texts[] = {
         "file://localhost/runs/a%20b",
@@ -27,8 +27,8 @@ static void seed(buffer_list *seeds)
     };
     for (size_t i = 0; i < COUNT_OF(texts); i++)
         seeds_add_text(seeds, texts[i]);
-    uid save = {{0xab}};
-    seeds_add_text(seeds, key_of_pack((pack_id){save, 1, 2}).text);
+    struct uid save = {{0xab}};
+    seeds_add_text(seeds, key_of_pack((struct pack_id){save, 1, 2}).text);
     seeds_add_text(seeds, key_of_part(save, 3).text);
     seeds_add_text(seeds, key_of_heartbeat(save, 4).text);
     seeds_add_text(seeds, key_of_lease(save, save, 5).text);
@@ -43,7 +43,7 @@ static bool check_s3(const char *text)
     void *store, *again;
     if (s3_ops.open(&store, &first, text, NULL, NULL) != CKPT_OK)
         return false;
-    require(key_check_prefix(((s3_store *)store)->root) != CKPT_EINVAL);
+    require(key_check_prefix(((struct s3_store *)store)->root) != CKPT_EINVAL);
     require_ok(s3_ops.open(&again, &second, first.address, NULL, NULL));
     require(strcmp(first.address, second.address) == 0);
     s3_ops.close(store);
@@ -52,9 +52,9 @@ static bool check_s3(const char *text)
 }
 
 /* The revision and the path name files in the cache, so they must not lead out of it. */
-static bool check_hub(arena *memory, const char *text)
+static bool check_hub(struct arena *memory, const char *text)
 {
-    hub_address first, second;
+    struct hub_address first, second;
     if (hub_address_parse(&first, memory, text) != CKPT_OK)
         return false;
     require(key_is_valid(first.id) && key_is_valid(first.revision));
@@ -66,9 +66,9 @@ static bool check_hub(arena *memory, const char *text)
     return true;
 }
 
-static bool check_store(arena *memory, const char *text)
+static bool check_store(struct arena *memory, const char *text)
 {
-    backend found;
+    struct backend found;
     char path[PATH_MAX];
     hub_is_bare_address(text);
     if (registry_resolve(&found, text) != CKPT_OK)
@@ -80,31 +80,31 @@ static bool check_store(arena *memory, const char *text)
     return path_as_spelled(path, text) == CKPT_OK && *path == '/';
 }
 
-static bool check_url(arena *memory, const char *text)
+static bool check_url(struct arena *memory, const char *text)
 {
-    buffer encoded = {0};
+    struct buffer encoded = {0};
     url_encode(&encoded, text);
     char *copy = arena_strdup(memory, buffer_text(&encoded)), shown[URL_SHOWN_SIZE];
     buffer_free(&encoded);
     require(url_decode(copy, true) && strcmp(copy, text) == 0);
     url_decode(copy, true);
     url_shown(shown, text);
-    aws_endpoint endpoint;
+    struct aws_endpoint endpoint;
     return aws_endpoint_parse(&endpoint, memory, text, "it") == CKPT_OK;
 }
 
 static bool check_ref(const char *text)
 {
-    static state now;
+    static struct state now;
     if (now.number == 0) {
-        const sample_objects *sample = sample_store();
+        const struct sample_objects *sample = sample_store();
         objects_clear();
         VEC_EACH (object, sample)
             if (key_snapshot_number(object->key))
                 objects_put(object->key, &object->bytes);
         require_ok(snapshot_read(&now, objects_storage(), NULL));
     }
-    resolved found;
+    struct resolved found;
     if (refs_resolve(&found, &now, text, 0) != CKPT_OK)
         return false;
     require(text_starts_with(text, found.run->name) && checkpoint_exists(found.saved));
@@ -114,10 +114,10 @@ static bool check_ref(const char *text)
 static bool run(ckpt_bytes input)
 {
     char *text = fuzz_text(input);
-    arena memory = {0};
+    struct arena memory = {0};
     bool valid = key_parse_save_object(text).kind != SAVE_FOREIGN;
     valid |= key_record_number(text) || key_snapshot_number(text);
-    valid |= key_parse_lease(&(uid){0}, &(int64_t){0}, text);
+    valid |= key_parse_lease(&(struct uid){0}, &(int64_t){0}, text);
     valid |= check_store(&memory, text);
     valid |= check_url(&memory, text);
     valid |= check_ref(text);
@@ -129,4 +129,4 @@ static bool run(ckpt_bytes input)
     return valid;
 }
 
-const fuzz_target fuzz_address = {"address", seed, run};
+const struct fuzz_target fuzz_address = {"address", seed, run};

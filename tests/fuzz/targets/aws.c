@@ -8,7 +8,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-static void seed(buffer_list *seeds)
+static void seed(struct buffer_list *seeds)
 {
     seeds_add_text(seeds, "\xef\xbb\xbf[default]\r\nregion = cn-north-1 ; why\r\ns3 =\r\n"
                           "  addressing_style = virtual\r\nuse_fips_endpoint: true\r\n");
@@ -20,12 +20,12 @@ static void seed(buffer_list *seeds)
                           "\"Expiration\": \"2030-01-02T03:04:05.6+01:00\"}");
 }
 
-static int choose_endpoint(aws_settings *settings)
+static int choose_endpoint(struct aws_settings *settings)
 {
     VEC_EACH (entry, &settings->entries)
         require(!strpbrk(entry->name, "\r\n") && !strpbrk(entry->value, "\r\n"));
-    aws_region region;
-    aws_endpoint endpoint;
+    struct aws_region region;
+    struct aws_endpoint endpoint;
     TRY(aws_region_choose(&region, settings));
     TRY(aws_endpoint_of_bucket(&endpoint, &settings->memory, settings, "bucket", &region));
     require(!text_has_control(endpoint.host) && !strchr(endpoint.host, '/'));
@@ -38,9 +38,9 @@ static bool check_files(ckpt_bytes input)
     int fd = memfd_create("aws", MFD_CLOEXEC);
     require(fd >= 0 && write(fd, input.data, input.size) == (ssize_t)input.size);
     snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
-    aws_entry variables[] = {{"env", "", "AWS_CONFIG_FILE", path},
-                             {"env", "", "AWS_SHARED_CREDENTIALS_FILE", path}};
-    aws_settings settings, environment = {.entries = {variables, COUNT_OF(variables), 0}};
+    struct aws_entry variables[] = {{"env", "", "AWS_CONFIG_FILE", path},
+                                    {"env", "", "AWS_SHARED_CREDENTIALS_FILE", path}};
+    struct aws_settings settings, environment = {.entries = {variables, COUNT_OF(variables), 0}};
     bool valid = aws_settings_load(&settings, &environment) == CKPT_OK &&
                  choose_endpoint(&settings) == CKPT_OK;
     aws_settings_free(&settings);
@@ -51,8 +51,8 @@ static bool check_files(ckpt_bytes input)
 /* The id and the token go into headers. */
 static bool check_json(ckpt_bytes input, bool is_process)
 {
-    aws_keys keys;
-    buffer json = {.data = (uint8_t *)input.data, .size = input.size};
+    struct aws_keys keys;
+    struct buffer json = {.data = (uint8_t *)input.data, .size = input.size};
     if (aws_keys_from_json(&keys, &json, is_process) != CKPT_OK)
         return false;
     require(*keys.id && *keys.secret && !text_has_control(keys.id) &&
@@ -68,4 +68,4 @@ static bool run(ckpt_bytes input)
     return valid;
 }
 
-const fuzz_target fuzz_aws = {"aws", seed, run};
+const struct fuzz_target fuzz_aws = {"aws", seed, run};

@@ -5,17 +5,17 @@
 #include "tests/fuzz/harness/fuzz.h"
 
 /* Kept, as a thread's is, so that a failure has to leave it fit for the next chunk. */
-static coder *the_coder(void)
+static struct coder *the_coder(void)
 {
-    static coder *kept;
+    static struct coder *kept;
     if (!kept)
         require_ok(coder_new(&kept));
     return kept;
 }
 
-static codec_id encode(buffer *out, ckpt_dtype dtype, ckpt_bytes raw)
+static enum codec_id encode(struct buffer *out, ckpt_dtype dtype, ckpt_bytes raw)
 {
-    encoded form;
+    struct encoded form;
     require_ok(coder_encode(the_coder(), &form, dtype, raw.data, raw.size));
     require(form.size <= raw.size);
     for (size_t i = 0; i < form.part_count; i++)
@@ -23,14 +23,14 @@ static codec_id encode(buffer *out, ckpt_dtype dtype, ckpt_bytes raw)
     return form.codec;
 }
 
-static void seed(buffer_list *seeds)
+static void seed(struct buffer_list *seeds)
 {
     static const ckpt_dtype dtypes[] = {CKPT_DTYPE_NONE, CKPT_I8, CKPT_BF16, CKPT_F32, CKPT_F64};
     uint8_t raw[1027];
     for (size_t i = 0; i < sizeof raw; i++)
         raw[i] = i % 4 == 0 ? 0 : checksum_of(&i, sizeof i).bytes[0] % (i % 4 == 1 ? 255 : 3);
     for (size_t i = 0; i < COUNT_OF(dtypes); i++) {
-        buffer *added = seeds_add(seeds);
+        struct buffer *added = seeds_add(seeds);
         buffer_put(added, (uint8_t[]){dtypes[i], 0, sizeof raw % 256, sizeof raw / 256}, 4);
         uint8_t codec = encode(added, dtypes[i], (ckpt_bytes){raw, sizeof raw});
         added->data[1] = codec;
@@ -38,7 +38,7 @@ static void seed(buffer_list *seeds)
 }
 
 /* Decoding over two different fillings shows any byte that it leaves alone. */
-static bool decode(buffer *out, size_t raw_size, unsigned codec, ckpt_bytes stored)
+static bool decode(struct buffer *out, size_t raw_size, unsigned codec, ckpt_bytes stored)
 {
     uint8_t *zeros = mem_alloc(raw_size, 1), *ones = memset(mem_alloc(raw_size, 1), 0xff, raw_size);
     int rc = coder_decode(the_coder(), zeros, raw_size, codec, stored.data, stored.size);
@@ -53,18 +53,18 @@ static bool decode(buffer *out, size_t raw_size, unsigned codec, ckpt_bytes stor
 
 static void check_round_trip(ckpt_dtype dtype, ckpt_bytes raw)
 {
-    buffer stored = {0}, again = {0};
-    codec_id codec = encode(&stored, dtype, raw);
+    struct buffer stored = {0}, again = {0};
+    enum codec_id codec = encode(&stored, dtype, raw);
     require(decode(&again, raw.size, codec, (ckpt_bytes){stored.data, stored.size}));
     require(memcmp(again.data, raw.data, raw.size) == 0);
     buffer_free(&stored);
     buffer_free(&again);
 }
 
-static void check_kernels_agree(planes_layout layout, ckpt_bytes raw)
+static void check_kernels_agree(struct planes_layout layout, ckpt_bytes raw)
 {
     size_t count = raw.size / layout.width;
-    arena memory = {0};
+    struct arena memory = {0};
     uint8_t *fast[PLANES_MAX], *plain[PLANES_MAX];
     for (unsigned p = 0; p < layout.width; p++) {
         fast[p] = arena_alloc(&memory, count, 1);
@@ -91,11 +91,12 @@ static bool run(ckpt_bytes input)
     if (input.size == 0)
         return false;
     check_round_trip(dtype, input);
-    check_kernels_agree((planes_layout){1U << dtype % 4, dtype % 4 > 0 && dtype / 4 % 2}, input);
-    buffer raw = {0};
+    check_kernels_agree((struct planes_layout){1U << dtype % 4, dtype % 4 > 0 && dtype / 4 % 2},
+                        input);
+    struct buffer raw = {0};
     bool valid = decode(&raw, raw_size, codec, input);
     buffer_free(&raw);
     return valid;
 }
 
-const fuzz_target fuzz_codec = {"codec", seed, run};
+const struct fuzz_target fuzz_codec = {"codec", seed, run};

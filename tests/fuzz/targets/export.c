@@ -14,31 +14,32 @@ enum {
 
 static const int64_t shape[] = {2, 4};
 
-static void seed_layout(buffer *seed)
+static void seed_layout(struct buffer *seed)
 {
-    buffer json[2] = {0};
-    layout_shard shards[2] = {{.path = "d/1.safetensors"}, {.path = "d/2.safetensors"}};
+    struct buffer json[2] = {0};
+    struct layout_shard shards[2] = {{.path = "d/1.safetensors"}, {.path = "d/2.safetensors"}};
     for (size_t i = 0; i < 2; i++) {
-        header_tensor tensor = {i ? "b" : "a", CKPT_F32, 2, shape, 0, 32};
-        require_ok(safetensors_encode(&json[i], &(safetensors_header){.tensors = {&tensor, 1, 1}}));
+        struct header_tensor tensor = {i ? "b" : "a", CKPT_F32, 2, shape, 0, 32};
+        require_ok(
+            safetensors_encode(&json[i], &(struct safetensors_header){.tensors = {&tensor, 1, 1}}));
         shards[i].json = buffer_text(&json[i]);
         shards[i].json_size = json[i].size;
     }
-    weight_set set = {"m.", "d/model.safetensors.index.json", "{}", 2, shards, 2};
+    struct weight_set set = {"m.", "d/model.safetensors.index.json", "{}", 2, shards, 2};
     const char *paths[] = {"t/config.json", "e"};
-    require_ok(layout_encode(seed, &(layout){.sets = {&set, 1, 1},
-                                             .executables = {paths, 1, 1},
-                                             .empty_folders = {paths + 1, 1, 1}}));
+    require_ok(layout_encode(seed, &(struct layout){.sets = {&set, 1, 1},
+                                                    .executables = {paths, 1, 1},
+                                                    .empty_folders = {paths + 1, 1, 1}}));
     buffer_free(&json[0]);
     buffer_free(&json[1]);
 }
 
-static void seed(buffer_list *seeds)
+static void seed(struct buffer_list *seeds)
 {
     static const uint8_t choices[] = {0, CAST | SHARD, STRIP, ONE_FILE,
                                       ONE_FILE | WITH_BASE | CAST};
     for (size_t i = 0; i < 2 * COUNT_OF(choices); i++) {
-        buffer *added = seeds_add(seeds);
+        struct buffer *added = seeds_add(seeds);
         uint8_t chosen = i % 2 ? choices[i / 2] & ~WITH_BASE : choices[i / 2];
         buffer_put(added, &chosen, 1);
         if (i % 2)
@@ -97,9 +98,9 @@ static void save(ckpt_store *store, ckpt_bytes rest, bool has_base)
 static int check_file(void *arg, const char *key, uint64_t size)
 {
     (void)arg;
-    buffer file = {0};
-    safetensors_header header = {0};
-    arena memory = {0};
+    struct buffer file = {0};
+    struct safetensors_header header = {0};
+    struct arena memory = {0};
     size_t json_size;
     require_ok(storage_get_all(objects_storage(), key, size, size, &file, NULL));
     /* The notes may give that ending to a text of their own. */
@@ -140,4 +141,4 @@ static bool run(ckpt_bytes input)
     return rc == CKPT_OK;
 }
 
-const fuzz_target fuzz_export = {"export", seed, run};
+const struct fuzz_target fuzz_export = {"export", seed, run};

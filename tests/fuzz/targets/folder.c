@@ -13,9 +13,9 @@ enum {
 
 static void put_file(const char *path, ckpt_bytes text)
 {
-    safetensors_header header = {0};
-    arena memory = {0};
-    buffer file = {0};
+    struct safetensors_header header = {0};
+    struct arena memory = {0};
+    struct buffer file = {0};
     bool is_header = safetensors_parse(&header, &memory, text.data, text.size) == CKPT_OK;
     if (is_header)
         buffer_put(&file, &(uint64_t){text.size}, sizeof(uint64_t));
@@ -45,12 +45,12 @@ static ckpt_bytes put_files(ckpt_bytes rest)
     return name;
 }
 
-static bool scan_folder(buffer *encoded)
+static bool scan_folder(struct buffer *encoded)
 {
-    import_scan scan = {.store = objects_open_store(0)};
-    bool valid =
-        source_open(&scan.source, OBJECTS_ADDRESS "/model/", &(source_options){0}) == CKPT_OK &&
-        import_scan_source(&scan, false) == CKPT_OK;
+    struct import_scan scan = {.store = objects_open_store(0)};
+    bool valid = source_open(&scan.source, OBJECTS_ADDRESS "/model/",
+                             &(struct source_options){0}) == CKPT_OK &&
+                 import_scan_source(&scan, false) == CKPT_OK;
     if (valid)
         require_ok(layout_encode(encoded, &scan.layout));
     import_scan_free(&scan);
@@ -59,9 +59,9 @@ static bool scan_folder(buffer *encoded)
     return valid;
 }
 
-static bool rewrite_layout(buffer *out, const void *bytes, size_t size)
+static bool rewrite_layout(struct buffer *out, const void *bytes, size_t size)
 {
-    layout found = {0};
+    struct layout found = {0};
     bool valid = layout_decode(&found, bytes, size) == CKPT_OK;
     if (valid)
         require_ok(layout_encode(out, &found));
@@ -84,7 +84,7 @@ static void check_weights(void)
 static bool run(ckpt_bytes input)
 {
     ckpt_bytes stored = put_files(input);
-    buffer once = {0}, twice = {0}, scanned = {0};
+    struct buffer once = {0}, twice = {0}, scanned = {0};
     if (rewrite_layout(&once, stored.data, stored.size))
         require(rewrite_layout(&twice, once.data, once.size) && fuzz_same(&once, &twice));
     twice.size = 0;
@@ -98,24 +98,25 @@ static bool run(ckpt_bytes input)
     return valid;
 }
 
-static void seed_shard(buffer *seed, const char *path, const char *tensor)
+static void seed_shard(struct buffer *seed, const char *path, const char *tensor)
 {
-    safetensors_header header = {0};
-    buffer json = {0};
-    require_ok(VEC_PUSH(&header.notes, (header_note){"k", "\"v\"", 3}));
-    require_ok(VEC_PUSH(&header.tensors, (header_tensor){tensor, CKPT_U8, 1, &(int64_t){2}, 0, 2}));
+    struct safetensors_header header = {0};
+    struct buffer json = {0};
+    require_ok(VEC_PUSH(&header.notes, (struct header_note){"k", "\"v\"", 3}));
+    require_ok(
+        VEC_PUSH(&header.tensors, (struct header_tensor){tensor, CKPT_U8, 1, &(int64_t){2}, 0, 2}));
     require_ok(safetensors_encode(&json, &header));
     buffer_printf(seed, "%s" FIELD_BREAK "%s" FIELD_BREAK, path, buffer_text(&json));
     buffer_free(&json);
     safetensors_header_free(&header);
 }
 
-static void seed(buffer_list *seeds)
+static void seed(struct buffer_list *seeds)
 {
-    buffer *sharded = seeds_add(seeds);
-    index_rows rows = {0};
-    require_ok(VEC_PUSH(&rows, (index_row){"a", "1.safetensors"}));
-    require_ok(VEC_PUSH(&rows, (index_row){"b", "2.safetensors"}));
+    struct buffer *sharded = seeds_add(seeds);
+    struct index_rows rows = {0};
+    require_ok(VEC_PUSH(&rows, (struct index_row){"a", "1.safetensors"}));
+    require_ok(VEC_PUSH(&rows, (struct index_row){"b", "2.safetensors"}));
     VEC_EACH (row, &rows)
         seed_shard(sharded, row->shard, row->tensor);
     buffer_printf(sharded, "model.safetensors.index.json" FIELD_BREAK);
@@ -123,7 +124,7 @@ static void seed(buffer_list *seeds)
     seed_break(sharded);
     VEC_FREE(&rows);
 
-    buffer *nested = seeds_add(seeds);
+    struct buffer *nested = seeds_add(seeds);
     seed_shard(nested, "a/model.safetensors", "w");
     seed_shard(nested, "a/model.fp16.safetensors", "w");
     seed_shard(nested, "b/x.safetensors", "w");
@@ -135,4 +136,4 @@ static void seed(buffer_list *seeds)
     }
 }
 
-const fuzz_target fuzz_folder = {"folder", seed, run};
+const struct fuzz_target fuzz_folder = {"folder", seed, run};

@@ -11,7 +11,7 @@
 #define COMMIT OK "{\"sha\": \"" DIGITS "01234567\"}" FIELD_BREAK
 #define RANGE(size) "HTTP/1.1 206 Partial\r\nContent-Range: bytes 1-4/" size "\r\n\r\n1234"
 
-static void seed(buffer_list *seeds)
+static void seed(struct buffer_list *seeds)
 {
     seeds_add_text(seeds, COMMIT OK "[{\"type\": \"file\", \"path\": \"d/a\", \"size\": 5, "
                                     "\"oid\": \"" DIGITS "01234567\"}]" FIELD_BREAK RANGE("5"));
@@ -53,7 +53,7 @@ static int count_bytes(void *arg, const void *bytes, size_t size)
     return CKPT_OK;
 }
 
-static int read_range(hub_repo *repo, listed_file *entry, const cancel_flag *cancel)
+static int read_range(struct hub_repo *repo, struct listed_file *entry, const cancel_flag *cancel)
 {
     if (entry->file.size < 5)
         return CKPT_OK;
@@ -66,13 +66,13 @@ static int read_range(hub_repo *repo, listed_file *entry, const cancel_flag *can
 static bool run(ckpt_bytes input)
 {
     const cancel_flag *cancel = server_script(input, watch);
-    hub_repo *repo;
+    struct hub_repo *repo;
     if (hub_open(&repo, "hf://org/repo/d", 0, cancel) != CKPT_OK)
         return false;
     /* These name files in the cache. */
     require(text_is_hex(repo->commit, COMMIT_DIGITS));
     for (size_t i = 0; i < repo->file_count; i++) {
-        listed_file *each = &repo->files[i];
+        struct listed_file *each = &repo->files[i];
         require(key_is_valid(each->file.path) && hub_find(repo, each->file.path) == &each->file);
         require(!each->checksum || text_is_hex(each->checksum, BLOB_LARGE_DIGITS) ||
                 text_is_hex(each->checksum, BLOB_GIT_DIGITS));
@@ -82,4 +82,4 @@ static bool run(ckpt_bytes input)
     return valid;
 }
 
-const fuzz_target fuzz_hub = {"hub", seed, run};
+const struct fuzz_target fuzz_hub = {"hub", seed, run};

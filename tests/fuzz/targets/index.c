@@ -4,13 +4,13 @@
 #include "engine/formats/shard_index.h"
 #include "tests/fuzz/harness/fuzz.h"
 
-static void seed(buffer_list *seeds)
+static void seed(struct buffer_list *seeds)
 {
-    static const index_row all[] = {{"a.weight", "model-00001-of-00002.safetensors"},
-                                    {"b\n", "unet/model.fp16-00002-of-000002.safetensors"},
-                                    {"c", "model.safetensors.index.fp16.json"},
-                                    {"d", "x.safetensors.fp16.index.json"}};
-    index_rows rows = {0};
+    static const struct index_row all[] = {{"a.weight", "model-00001-of-00002.safetensors"},
+                                           {"b\n", "unet/model.fp16-00002-of-000002.safetensors"},
+                                           {"c", "model.safetensors.index.fp16.json"},
+                                           {"d", "x.safetensors.fp16.index.json"}};
+    struct index_rows rows = {0};
     for (size_t i = 0; i < COUNT_OF(all); i++) {
         require_ok(VEC_PUSH(&rows, all[i]));
         require_ok(index_encode(seeds_add(seeds), &rows, 100));
@@ -18,7 +18,7 @@ static void seed(buffer_list *seeds)
     VEC_FREE(&rows);
 }
 
-static void check_path(arena *memory, const char *path)
+static void check_path(struct arena *memory, const char *path)
 {
     const char *padded = arena_format(memory, "/%s/", path);
     require(!strstr(padded, "/../") && !strstr(padded, "/./") && !strstr(padded, "//"));
@@ -27,10 +27,10 @@ static void check_path(arena *memory, const char *path)
     require(path_of_index(memory, stem));
 }
 
-static bool rewrite(buffer *out, const char *json, size_t size)
+static bool rewrite(struct buffer *out, const char *json, size_t size)
 {
-    index_rows rows = {0};
-    arena memory = {0};
+    struct index_rows rows = {0};
+    struct arena memory = {0};
     size_t mark = json_mark_size(json, size);
     bool valid = index_parse(&rows, &memory, json + mark, size - mark) == CKPT_OK;
     VEC_EACH (row, &rows)
@@ -44,7 +44,7 @@ static bool rewrite(buffer *out, const char *json, size_t size)
 
 static bool run(ckpt_bytes input)
 {
-    buffer once = {0}, twice = {0};
+    struct buffer once = {0}, twice = {0};
     bool valid = rewrite(&once, input.data, input.size);
     require(!valid || (rewrite(&twice, buffer_text(&once), once.size) && fuzz_same(&once, &twice)));
     buffer_free(&once);
@@ -52,4 +52,4 @@ static bool run(ckpt_bytes input)
     return valid;
 }
 
-const fuzz_target fuzz_index = {"index", seed, run};
+const struct fuzz_target fuzz_index = {"index", seed, run};

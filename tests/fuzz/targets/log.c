@@ -4,17 +4,17 @@
 #include "engine/state/retention.h"
 #include "tests/fuzz/harness/sample.h"
 
-static int decode_state(state *out, ckpt_bytes body, unsigned version)
+static int decode_state(struct state *out, ckpt_bytes body, unsigned version)
 {
-    buffer source = {.data = fuzz_copy(body), .size = body.size};
-    cursor in = cursor_over(source.data, source.size);
+    struct buffer source = {.data = fuzz_copy(body), .size = body.size};
+    struct cursor in = cursor_over(source.data, source.size);
     in.version = version;
     return state_decode(out, &source, in);
 }
 
-static int reload(state *now)
+static int reload(struct state *now)
 {
-    buffer body = {0};
+    struct buffer body = {0};
     int rc = state_encode(&body, now);
     state_free(now);
     if (rc == CKPT_OK)
@@ -24,10 +24,10 @@ static int reload(state *now)
     return rc;
 }
 
-static void check_rewriting(const record *change)
+static void check_rewriting(const struct record *change)
 {
-    buffer once = {0}, twice = {0};
-    record again;
+    struct buffer once = {0}, twice = {0};
+    struct record again;
     require_ok(record_encode(&once, change));
     require_ok(record_decode(&again, &once));
     require_ok(record_encode(&twice, &again));
@@ -37,10 +37,10 @@ static void check_rewriting(const record *change)
     buffer_free(&twice);
 }
 
-static int apply(state *now, ckpt_bytes body)
+static int apply(struct state *now, ckpt_bytes body)
 {
-    buffer object = {0};
-    record change;
+    struct buffer object = {0};
+    struct record change;
     fuzz_seal_versioned(&object, OBJECT_RECORD, body);
     int rc = record_decode(&change, &object);
     if (rc == CKPT_OK) {
@@ -56,12 +56,12 @@ static int apply(state *now, ckpt_bytes body)
 }
 
 /* Whatever the policy, the latest checkpoint stays. */
-static void judge(state *now, const run_state *run)
+static void judge(struct state *now, const struct run_state *run)
 {
-    judgement result;
-    buffer words = {0};
+    struct judgement result;
+    struct buffer words = {0};
     require_ok(retention_judge(&result, now, run, NULL, clock_wall_ms()));
-    const checkpoint_state *latest = run_last(run, true);
+    const struct checkpoint_state *latest = run_last(run, true);
     VEC_EACH (each, &result.verdicts) {
         require(each->reasons || !latest || each->facts != &latest->facts);
         verdict_explain(&words, &result, each);
@@ -69,13 +69,13 @@ static void judge(state *now, const run_state *run)
     VEC_FREE(&result.verdicts);
     words.size = 0;
     buffer_printf(&words, "%s@best", run->name);
-    resolved best;
+    struct resolved best;
     if (refs_resolve(&best, now, buffer_text(&words), 0) == CKPT_OK)
         require(best.saved && best.saved->state == CKPT_STATE_LIVE);
     buffer_free(&words);
 }
 
-static int replay(state *now, ckpt_bytes rest, bool with_snapshots)
+static int replay(struct state *now, ckpt_bytes rest, bool with_snapshots)
 {
     ckpt_bytes snapshot = fuzz_field(&rest);
     unsigned version = fuzz_version(OBJECT_SNAPSHOT, fuzz_byte(&snapshot));
@@ -91,8 +91,8 @@ static int replay(state *now, ckpt_bytes rest, bool with_snapshots)
 
 static bool run(ckpt_bytes input)
 {
-    state direct = {0}, reloaded = {0};
-    buffer once = {0}, twice = {0};
+    struct state direct = {0}, reloaded = {0};
+    struct buffer once = {0}, twice = {0};
     bool valid = replay(&direct, input, false) == CKPT_OK;
     if (valid) {
         require_ok(replay(&reloaded, input, true));
@@ -109,4 +109,4 @@ static bool run(ckpt_bytes input)
     return valid;
 }
 
-const fuzz_target fuzz_log = {"log", sample_seed_logs, run};
+const struct fuzz_target fuzz_log = {"log", sample_seed_logs, run};

@@ -3,7 +3,7 @@
 #include "engine/chunk/pack.h"
 #include "tests/fuzz/harness/sample.h"
 
-static void seed(buffer_list *seeds)
+static void seed(struct buffer_list *seeds)
 {
     VEC_EACH (object, sample_store()) {
         if (key_parse_save_object(object->key).kind != SAVE_PACK)
@@ -11,8 +11,8 @@ static void seed(buffer_list *seeds)
         uint32_t index_size;
         size_t end = object->bytes.size - sizeof index_size;
         memcpy(&index_size, object->bytes.data + end, sizeof index_size);
-        buffer index = {.data = object->bytes.data + end - index_size, .size = index_size};
-        buffer *added = seeds_add(seeds);
+        struct buffer index = {.data = object->bytes.data + end - index_size, .size = index_size};
+        struct buffer *added = seeds_add(seeds);
         buffer_put(added, object->bytes.data, end - index_size);
         seed_break(added);
         seed_put(added, fuzz_body(&index));
@@ -22,11 +22,11 @@ static void seed(buffer_list *seeds)
 /* The rows of an index that passes describe every byte before it. */
 static void check_rows(ckpt_bytes body, size_t chunk_bytes)
 {
-    cursor in = cursor_over(body.data, body.size);
-    cursor_skip(&in, sizeof(pack_id));
+    struct cursor in = cursor_over(body.data, body.size);
+    cursor_skip(&in, sizeof(struct pack_id));
     size_t end = 0;
     for (uint32_t left = cursor_u32(&in); left > 0; left--) {
-        chunk row;
+        struct chunk row;
         chunk_decode(&in, &row);
         require(row.offset == end && row.raw_size <= CHUNK_BYTES);
         end += row.stored_size;
@@ -37,15 +37,15 @@ static void check_rows(ckpt_bytes body, size_t chunk_bytes)
 static bool run(ckpt_bytes input)
 {
     ckpt_bytes chunks = fuzz_field(&input);
-    buffer pack = {0}, index = {0};
+    struct buffer pack = {0}, index = {0};
     buffer_put(&pack, chunks.data, chunks.size);
     if (input.data) {
         fuzz_seal(&index, OBJECT_PACK_INDEX, input);
         buffer_put(&pack, index.data, index.size);
         buffer_put_u32(&pack, (uint32_t)index.size);
     }
-    pack_ref ref = {.size = (uint32_t)pack.size};
-    cursor body = cursor_over(input.data, input.size);
+    struct pack_ref ref = {.size = (uint32_t)pack.size};
+    struct cursor body = cursor_over(input.data, input.size);
     cursor_get(&body, &ref.id, sizeof ref.id);
     objects_clear();
     objects_put(key_of_pack(ref.id).text, &pack);
@@ -59,4 +59,4 @@ static bool run(ckpt_bytes input)
     return rc == CKPT_OK;
 }
 
-const fuzz_target fuzz_pack = {"pack", seed, run};
+const struct fuzz_target fuzz_pack = {"pack", seed, run};

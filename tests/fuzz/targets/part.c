@@ -6,35 +6,35 @@
 #include "tests/fuzz/harness/sample.h"
 
 /* The part of one rank among several makes no checkpoint by itself. */
-static bool stands_alone(const buffer *object)
+static bool stands_alone(const struct buffer *object)
 {
-    part listed;
+    struct part listed;
     require_ok(part_decode(&listed, object));
     bool alone = listed.world_size == 1;
     part_free(&listed);
     return alone;
 }
 
-static void seed_from(buffer_list *seeds, const sample_objects *objects)
+static void seed_from(struct buffer_list *seeds, const struct sample_objects *objects)
 {
     VEC_EACH (object, objects)
         if (sample_is(object, OBJECT_PART) && stands_alone(&object->bytes))
             seed_put_versioned(seeds_add(seeds), &object->bytes);
 }
 
-static void seed(buffer_list *seeds)
+static void seed(struct buffer_list *seeds)
 {
     seed_from(seeds, sample_store());
     seed_from(seeds, sample_first_store());
 }
 
-static bool read_piece(uint8_t *bytes, const stored_piece *piece)
+static bool read_piece(uint8_t *bytes, const struct stored_piece *piece)
 {
-    static scratch own;
+    static struct scratch own;
     uint64_t local = 0;
     for (size_t i = 0; i < piece->chunk_count; i++) {
-        const chunk *row = &piece->chunks[i];
-        if (reader_fetch_one(objects_storage(), row, false, &own, &(meter){0}) != CKPT_OK)
+        const struct chunk *row = &piece->chunks[i];
+        if (reader_fetch_one(objects_storage(), row, false, &own, &(struct meter){0}) != CKPT_OK)
             return false;
         for (uint32_t at = 0; at < row->raw_size; at++)
             bytes[loading_position(&piece->entry, &piece->area, local++)] = own.decoded.data[at];
@@ -42,9 +42,9 @@ static bool read_piece(uint8_t *bytes, const stored_piece *piece)
     return true;
 }
 
-static bool read_entry(uint8_t *bytes, const root_entry *stored, void *arg)
+static bool read_entry(uint8_t *bytes, const struct root_entry *stored, void *arg)
 {
-    const part *listed = arg;
+    const struct part *listed = arg;
     for (size_t i = 0; i < listed->piece_count; i++)
         if (entry_compare(&listed->pieces[i], stored) == 0 &&
             !read_piece(bytes, &listed->pieces[i]))
@@ -52,10 +52,10 @@ static bool read_entry(uint8_t *bytes, const root_entry *stored, void *arg)
     return true;
 }
 
-static bool commit_and_load(part *listed, const buffer *object)
+static bool commit_and_load(struct part *listed, const struct buffer *object)
 {
-    description said = {.facts = {.base_run = "", .attachment = "", .step = listed->step}};
-    assembly whole;
+    struct description said = {.facts = {.base_run = "", .attachment = "", .step = listed->step}};
+    struct assembly whole;
     require_ok(assembly_begin(&whole, listed->save, &said, 1));
     bool loads = assembly_add(&whole, 0, object) == CKPT_OK && assembly_finish(&whole) == CKPT_OK;
     if (loads) {
@@ -69,8 +69,8 @@ static bool commit_and_load(part *listed, const buffer *object)
 
 static bool run(ckpt_bytes input)
 {
-    buffer object = {0}, twice = {0};
-    part listed, again;
+    struct buffer object = {0}, twice = {0};
+    struct part listed, again;
     fuzz_seal_versioned(&object, OBJECT_PART, input);
     bool loads = false;
     if (part_decode(&listed, &object) == CKPT_OK) {
@@ -87,4 +87,4 @@ static bool run(ckpt_bytes input)
     return loads;
 }
 
-const fuzz_target fuzz_part = {"part", seed, run};
+const struct fuzz_target fuzz_part = {"part", seed, run};

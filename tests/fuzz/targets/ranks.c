@@ -12,16 +12,16 @@ enum {
     LARGEST_ROUTED = 64 << 20 /* planning takes time for each chunk */
 };
 
-static void seed_claims(buffer *seed)
+static void seed_claims(struct buffer *seed)
 {
     ckpt_entry entry = {.name = "w", .dtype = CKPT_F32, .ndim = 2, .rank = CKPT_SHARED};
     entry.shape = (const int64_t[]){3000, 1000};
     require_ok(entry_validate(&entry));
-    arena memory = {0};
+    struct arena memory = {0};
     for (int64_t rank = 0; rank < 3; rank++) {
         ckpt_piece piece = {.offset = (const int64_t[]){0, rank % 2 * 500},
                             .extent = (const int64_t[]){3000, 500}};
-        region area;
+        struct region area;
         require_ok(region_of_piece(&area, &entry, &piece, &memory));
         seed_break(seed);
         roster_claim(seed, &entry, &area, 0, 1);
@@ -29,21 +29,23 @@ static void seed_claims(buffer *seed)
     arena_free(&memory);
 }
 
-static void seed(buffer_list *seeds)
+static void seed(struct buffer_list *seeds)
 {
-    transaction change = {.store = objects_open_store(0), .pass = {.began_at = 1, .live_count = 2}};
-    require_ok(VEC_PUSH(&change.pass.damaged, (location){0}));
-    buffer object = {0};
+    struct transaction change = {.store = objects_open_store(0),
+                                 .pass = {.began_at = 1, .live_count = 2}};
+    require_ok(VEC_PUSH(&change.pass.damaged, (struct location){0}));
+    struct buffer object = {0};
     for (int ended = 0; ended < 2; ended++) {
         require_ok(signal_send(&change, SIGNAL_BEGIN, ended, CKPT_OK));
-        require_ok(storage_get_all(objects_storage(), key_of_signal((uid){0}, SIGNAL_BEGIN).text, 0,
-                                   KIB, &object, NULL));
+        require_ok(storage_get_all(objects_storage(),
+                                   key_of_signal((struct uid){0}, SIGNAL_BEGIN).text, 0, KIB,
+                                   &object, NULL));
         seed_put(seeds_add(seeds), fuzz_body(&object));
     }
     buffer_free(&object);
     VEC_FREE(&change.pass.damaged);
     ckpt_store_close(change.store);
-    listed_encode(seeds_add(seeds), &(listed){.said.run = "run"});
+    listed_encode(seeds_add(seeds), &(struct listed){.said.run = "run"});
     VEC_EACH (each, seeds)
         seed_claims(each);
 }
@@ -51,10 +53,10 @@ static void seed(buffer_list *seeds)
 static bool check_signal(ckpt_bytes body)
 {
     objects_clear();
-    objects_put_sealed(key_of_signal((uid){0}, SIGNAL_BEGIN).text, OBJECT_SIGNAL, body);
-    arena memory = {0};
-    transaction change = {
-        .store = objects_open_store(0), .progress = &(meter){0}, .wish.memory = &memory};
+    objects_put_sealed(key_of_signal((struct uid){0}, SIGNAL_BEGIN).text, OBJECT_SIGNAL, body);
+    struct arena memory = {0};
+    struct transaction change = {
+        .store = objects_open_store(0), .progress = &(struct meter){0}, .wish.memory = &memory};
     change.store->options.timeout_ms = 0; /* or a bad signal is followed by a wait for the log */
     bool valid = signal_await_begin(&change) == CKPT_OK;
     require(change.pass.live_count <= MAX_WITNESSES);
@@ -68,14 +70,15 @@ static bool check_signal(ckpt_bytes body)
 static bool check_choice(ckpt_bytes bytes)
 {
     ckpt_list *list;
-    int rc = list_decode(&list, &(buffer){.data = (uint8_t *)bytes.data, .size = bytes.size});
+    int rc =
+        list_decode(&list, &(struct buffer){.data = (uint8_t *)bytes.data, .size = bytes.size});
     require(ckpt_list_count(list) == (rc == CKPT_OK));
     ckpt_list_free(list);
     return rc == CKPT_OK;
 }
 
 /* Only a scatter's pieces may overlap, and each wants at most the whole of a chunk. */
-static bool may_outgrow_window(const roster *all, direction way)
+static bool may_outgrow_window(const struct roster *all, enum direction way)
 {
     VEC_EACH (each, &all->entries)
         if (way == FROM_HUBS && each->stake_count > WINDOW_BYTES / CHUNK_BYTES)
@@ -84,14 +87,14 @@ static bool may_outgrow_window(const roster *all, direction way)
 }
 
 /* Every rank can plan its part within its window, or none can, and what is sent is received. */
-static void check_routes(const cursor *claims, uint32_t world_size, direction way)
+static void check_routes(const struct cursor *claims, uint32_t world_size, enum direction way)
 {
     uint32_t ends[] = {0, world_size - 1};
-    rank_list hubs = {ends, world_size > 1 ? 2 : 1, 0};
+    struct rank_list hubs = {ends, world_size > 1 ? 2 : 1, 0};
     uint64_t at_hub[MOST_RANKS][MOST_RANKS] = {0}, at_mover[MOST_RANKS][MOST_RANKS] = {0};
     uint32_t refusals = 0;
     for (uint32_t rank = 0; rank < world_size; rank++) {
-        route path = {0};
+        struct route path = {0};
         int rc = route_plan(&path, claims, world_size, rank, way, &hubs, WINDOW_BYTES);
         require(rc == CKPT_OK || (rc == CKPT_ELIMIT && may_outgrow_window(&path.all, way)));
         refusals += rc != CKPT_OK;
@@ -106,15 +109,15 @@ static void check_routes(const cursor *claims, uint32_t world_size, direction wa
             (refusals == 0 && memcmp(at_hub, at_mover, sizeof at_hub) == 0));
 }
 
-static bool check_claims(ckpt_bytes rest, direction way)
+static bool check_claims(ckpt_bytes rest, enum direction way)
 {
-    cursor claims[MOST_RANKS];
+    struct cursor claims[MOST_RANKS];
     uint32_t world_size = 0;
     while (rest.data && world_size < MOST_RANKS) {
         ckpt_bytes field = fuzz_field(&rest);
         claims[world_size++] = cursor_over(field.data, field.size);
     }
-    roster all = {0};
+    struct roster all = {0};
     bool valid = world_size > 0 && roster_build(&all, claims, world_size, 0, way) == CKPT_OK;
     uint64_t bytes = 0;
     VEC_EACH (each, &all.entries)
@@ -134,4 +137,4 @@ static bool run(ckpt_bytes input)
     return check_claims(input, TO_HUBS) && valid;
 }
 
-const fuzz_target fuzz_ranks = {"ranks", seed, run};
+const struct fuzz_target fuzz_ranks = {"ranks", seed, run};

@@ -9,7 +9,7 @@ enum {
     CHUNKS_IN_TILE = 3
 };
 
-static void seed(buffer_list *seeds)
+static void seed(struct buffer_list *seeds)
 {
     VEC_EACH (object, sample_store())
         if (sample_is(object, OBJECT_ROOT))
@@ -24,7 +24,7 @@ static uint8_t byte_at(uint64_t position)
     return (uint8_t)(position % 251);
 }
 
-static bool fill_entry(uint8_t *bytes, const root_entry *stored, void *arg)
+static bool fill_entry(uint8_t *bytes, const struct root_entry *stored, void *arg)
 {
     (void)arg;
     for (uint64_t i = 0; i < stored->entry.size; i++)
@@ -32,52 +32,54 @@ static bool fill_entry(uint8_t *bytes, const root_entry *stored, void *arg)
     return true;
 }
 
-static stored_piece pack_tile(buffer *pack, arena *memory, pack_id id, const ckpt_entry *entry,
-                              const region *area)
+static struct stored_piece pack_tile(struct buffer *pack, struct arena *memory, struct pack_id id,
+                                     const ckpt_entry *entry, const struct region *area)
 {
-    stored_piece piece = {*entry, *area, arena_alloc(memory, CHUNKS_IN_TILE, sizeof(chunk)), 0};
+    struct stored_piece piece = {*entry, *area,
+                                 arena_alloc(memory, CHUNKS_IN_TILE, sizeof(struct chunk)), 0};
     for (uint64_t local = 0; local < area->size;) {
         uint32_t size = (uint32_t)min_u64(area->size / CHUNKS_IN_TILE + 1, area->size - local);
         uint32_t offset = (uint32_t)pack->size;
         uint8_t *bytes = buffer_extend(pack, size);
         for (uint32_t i = 0; i < size; i++)
             bytes[i] = byte_at(loading_position(entry, area, local++));
-        piece.chunks[piece.chunk_count++] = (chunk){.check = checksum_of(bytes, size),
-                                                    .raw_size = size,
-                                                    .offset = offset,
-                                                    .stored_size = size,
-                                                    .pack = {.id = id, .size = UINT32_MAX}};
+        piece.chunks[piece.chunk_count++] = (struct chunk){.check = checksum_of(bytes, size),
+                                                           .raw_size = size,
+                                                           .offset = offset,
+                                                           .stored_size = size,
+                                                           .pack = {.id = id, .size = UINT32_MAX}};
     }
     return piece;
 }
 
-static object_ref put_part(const root *top, uint32_t rank)
+static struct object_ref put_part(const struct root *top, uint32_t rank)
 {
-    pack_id id = {top->save, rank, 0};
-    VEC(stored_piece) pieces = {0};
-    arena memory = {0};
-    buffer object = {0};
+    struct pack_id id = {top->save, rank, 0};
+    VEC(struct stored_piece) pieces = {0};
+    struct arena memory = {0};
+    struct buffer object = {0};
     for (size_t i = 0; i < top->entry_count; i++) {
-        const root_entry *each = &top->entries[i];
+        const struct root_entry *each = &top->entries[i];
         for (size_t j = 0; j < each->tile_count && each->entry.size <= LARGEST_LOADED; j++)
             if (each->tiles[j].rank == rank)
                 require_ok(VEC_PUSH(
                     &pieces, pack_tile(&object, &memory, id, &each->entry, &each->tiles[j].area)));
     }
     objects_put(key_of_pack(id).text, &object);
-    require_ok(part_encode(&object, &(part){.pieces = pieces.items, .piece_count = pieces.count}));
+    require_ok(
+        part_encode(&object, &(struct part){.pieces = pieces.items, .piece_count = pieces.count}));
     objects_put(key_of_part(top->save, rank).text, &object);
-    object_ref ref = object_ref_of(&object);
+    struct object_ref ref = object_ref_of(&object);
     buffer_free(&object);
     arena_free(&memory);
     VEC_FREE(&pieces);
     return ref;
 }
 
-static void check_rewriting(const root *top)
+static void check_rewriting(const struct root *top)
 {
-    buffer once = {0}, twice = {0};
-    root again;
+    struct buffer once = {0}, twice = {0};
+    struct root again;
     require_ok(root_encode(&once, top));
     require_ok(root_decode(&again, &once));
     require_ok(root_encode(&twice, &again));
@@ -89,8 +91,8 @@ static void check_rewriting(const root *top)
 
 static bool run(ckpt_bytes input)
 {
-    buffer object = {0};
-    root top;
+    struct buffer object = {0};
+    struct root top;
     fuzz_seal_versioned(&object, OBJECT_ROOT, input);
     int rc = root_decode(&top, &object);
     buffer_free(&object);
@@ -107,4 +109,4 @@ static bool run(ckpt_bytes input)
     return true;
 }
 
-const fuzz_target fuzz_root = {"root", seed, run};
+const struct fuzz_target fuzz_root = {"root", seed, run};

@@ -14,7 +14,7 @@
 #define ERROR(status, code, more) \
     "HTTP/1.1 " status "\r\n\r\n<Error><Code>" code "</Code><Message>m.</Message>" more "</Error>"
 
-static void seed(buffer_list *seeds)
+static void seed(struct buffer_list *seeds)
 {
     static const char *const scripts[][6] = {
         {"0" PAGE(
@@ -44,7 +44,7 @@ static void seed(buffer_list *seeds)
          "</Expiration></Credentials></Result></R>"},
     };
     for (size_t i = 0; i < COUNT_OF(scripts); i++) {
-        buffer *added = seeds_add(seeds);
+        struct buffer *added = seeds_add(seeds);
         for (const char *const *reply = scripts[i]; *reply; reply++)
             buffer_printf(added, "%s%s", added->size ? FIELD_BREAK : "", *reply);
     }
@@ -60,22 +60,22 @@ static void watch(const char *url, const char *authorization)
 static int take_key(void *arg, const char *key, uint64_t size)
 {
     (void)size;
-    buffer *last = arg;
+    struct buffer *last = arg;
     require(*key == 'a' && strcmp(key, buffer_text(last)) > 0);
     last->size = 0;
     buffer_printf(last, "%s", key);
     return CKPT_OK;
 }
 
-static int list(s3_store *store, const ckpt_call *call)
+static int list(struct s3_store *store, const ckpt_call *call)
 {
-    buffer last = {0};
+    struct buffer last = {0};
     int rc = s3_ops.list(store, "a", "", take_key, &last, call);
     buffer_free(&last);
     return rc;
 }
 
-static int get(s3_store *store, const ckpt_call *call)
+static int get(struct s3_store *store, const ckpt_call *call)
 {
     char bytes[8];
     size_t got;
@@ -84,12 +84,12 @@ static int get(s3_store *store, const ckpt_call *call)
     return CKPT_OK;
 }
 
-static int remove_two(s3_store *store, const ckpt_call *call)
+static int remove_two(struct s3_store *store, const ckpt_call *call)
 {
     return s3_ops.remove(store, (const char *[]){"a", "b"}, 2, call);
 }
 
-static int upload(s3_store *store, const ckpt_call *call)
+static int upload(struct s3_store *store, const ckpt_call *call)
 {
     void *handle;
     TRY(s3_ops.upload_begin(store, &handle, "a", call));
@@ -100,30 +100,31 @@ static int upload(s3_store *store, const ckpt_call *call)
     return rc;
 }
 
-static int clear_debris(s3_store *store, const ckpt_call *call)
+static int clear_debris(struct s3_store *store, const ckpt_call *call)
 {
     return s3_ops.clear_debris(store, "", 1000, call);
 }
 
-static int put_if_absent(s3_store *store, const ckpt_call *call)
+static int put_if_absent(struct s3_store *store, const ckpt_call *call)
 {
     return s3_ops.put(store, "a", &(ckpt_bytes){"x", 1}, 1, CKPT_PUT_IF_ABSENT, call);
 }
 
-static int assume_role(s3_store *store, const ckpt_call *call)
+static int assume_role(struct s3_store *store, const ckpt_call *call)
 {
-    aws_search search = {.pool = store->pool, .call = call};
-    aws_keys source, keys;
+    struct aws_search search = {.pool = store->pool, .call = call};
+    struct aws_keys source, keys;
     require_ok(aws_settings_load(&search.settings, &store->settings));
     require_ok(aws_credentials_get(&source, &store->credentials, call));
-    int rc = aws_keys_from_role(&keys, &search, &(aws_role){.arn = "role", .source = &source});
+    int rc =
+        aws_keys_from_role(&keys, &search, &(struct aws_role){.arn = "role", .source = &source});
     aws_settings_free(&search.settings);
     return rc;
 }
 
 static bool run(ckpt_bytes input)
 {
-    static int (*const operations[])(s3_store *, const ckpt_call *) = {
+    static int (*const operations[])(struct s3_store *, const ckpt_call *) = {
         list, get, remove_two, upload, clear_debris, put_if_absent, assume_role};
     size_t chosen = (uint8_t)(fuzz_byte(&input) - '0') % COUNT_OF(operations);
     ckpt_call call = {.started_ms = clock_steady_ms(),
@@ -138,4 +139,4 @@ static bool run(ckpt_bytes input)
     return rc == CKPT_OK;
 }
 
-const fuzz_target fuzz_s3 = {"s3", seed, run};
+const struct fuzz_target fuzz_s3 = {"s3", seed, run};

@@ -2,22 +2,26 @@
 #include "engine/formats/safetensors.h"
 #include "tests/fuzz/harness/fuzz.h"
 
-static void seed(buffer_list *seeds)
+static void seed(struct buffer_list *seeds)
 {
     static const int64_t shape[] = {2, 4, 0};
-    safetensors_header header = {0};
+    struct safetensors_header header = {0};
     require_ok(safetensors_encode(seeds_add(seeds), &header));
-    require_ok(VEC_PUSH(&header.notes, (header_note){"format", "\"p\\u0074\"", 9}));
-    require_ok(VEC_PUSH(&header.tensors, (header_tensor){"a.\"é\"", CKPT_BF16, 2, shape, 0, 16}));
+    require_ok(VEC_PUSH(&header.notes, (struct header_note){"format", "\"p\\u0074\"", 9}));
+    require_ok(
+        VEC_PUSH(&header.tensors, (struct header_tensor){"a.\"é\"", CKPT_BF16, 2, shape, 0, 16}));
     require_ok(safetensors_encode(seeds_add(seeds), &header));
-    require_ok(VEC_PUSH(&header.tensors, (header_tensor){"empty", CKPT_I64, 3, shape, 16, 0}));
-    require_ok(VEC_PUSH(&header.tensors, (header_tensor){"packed", CKPT_F4, 1, shape, 16, 1}));
-    require_ok(VEC_PUSH(&header.tensors, (header_tensor){"scalar", CKPT_F32, 0, shape, 17, 4}));
+    require_ok(
+        VEC_PUSH(&header.tensors, (struct header_tensor){"empty", CKPT_I64, 3, shape, 16, 0}));
+    require_ok(
+        VEC_PUSH(&header.tensors, (struct header_tensor){"packed", CKPT_F4, 1, shape, 16, 1}));
+    require_ok(
+        VEC_PUSH(&header.tensors, (struct header_tensor){"scalar", CKPT_F32, 0, shape, 17, 4}));
     require_ok(safetensors_encode(seeds_add(seeds), &header));
     safetensors_header_free(&header);
 }
 
-static void check_tensors(const safetensors_header *header)
+static void check_tensors(const struct safetensors_header *header)
 {
     uint64_t end = 0;
     VEC_EACH (tensor, &header->tensors) {
@@ -31,10 +35,10 @@ static void check_tensors(const safetensors_header *header)
     require(end == header->data_size);
 }
 
-static bool rewrite(buffer *out, const void *json, size_t size)
+static bool rewrite(struct buffer *out, const void *json, size_t size)
 {
-    safetensors_header header = {0};
-    arena memory = {0};
+    struct safetensors_header header = {0};
+    struct arena memory = {0};
     bool valid = safetensors_parse(&header, &memory, json, size) == CKPT_OK;
     if (valid) {
         check_tensors(&header);
@@ -52,7 +56,7 @@ static bool run(ckpt_bytes input)
     if (safetensors_header_size(&json_size, input.data, input.size) == CKPT_OK)
         require(json_size <= input.size - SAFETENSORS_LENGTH_BYTES);
 
-    buffer once = {0}, twice = {0};
+    struct buffer once = {0}, twice = {0};
     bool valid = rewrite(&once, input.data, input.size);
     require(!valid || (rewrite(&twice, once.data, once.size) && fuzz_same(&once, &twice)));
     buffer_free(&once);
@@ -60,4 +64,4 @@ static bool run(ckpt_bytes input)
     return valid;
 }
 
-const fuzz_target fuzz_safetensors = {"safetensors", seed, run};
+const struct fuzz_target fuzz_safetensors = {"safetensors", seed, run};

@@ -9,14 +9,15 @@ enum {
 };
 
 /* Records and snapshots both start with a number and a checksum, which this replaces. */
-static void put_chained(buffer *object, object_kind kind, uint64_t number, ckpt_bytes input)
+static void put_chained(struct buffer *object, enum object_kind kind, uint64_t number,
+                        ckpt_bytes input)
 {
-    checksum previous = envelope_checksum(object);
-    buffer chained = {0};
+    struct checksum previous = envelope_checksum(object);
+    struct buffer chained = {0};
     buffer_put(&chained, &(uint8_t){fuzz_byte(&input)}, 1);
     buffer_put_varint(&chained, number);
     buffer_put(&chained, &previous, sizeof previous);
-    cursor in = cursor_over(input.data, input.size);
+    struct cursor in = cursor_over(input.data, input.size);
     cursor_varint(&in, UINT64_MAX);
     if (cursor_skip(&in, sizeof previous))
         buffer_put(&chained, in.at, in.left);
@@ -26,16 +27,16 @@ static void put_chained(buffer *object, object_kind kind, uint64_t number, ckpt_
 }
 
 /* Returns the number of the last record, after chaining the snapshot to a record of its own. */
-static uint64_t put_snapshot(buffer *last, ckpt_bytes input)
+static uint64_t put_snapshot(struct buffer *last, ckpt_bytes input)
 {
-    cursor in = cursor_over(input.data, input.size);
+    struct cursor in = cursor_over(input.data, input.size);
     cursor_skip(&in, 1);
     uint64_t number = cursor_varint(&in, LAST_SNAPSHOT);
-    if (!cursor_skip(&in, sizeof(checksum)) || number == 0)
+    if (!cursor_skip(&in, sizeof(struct checksum)) || number == 0)
         return 0;
-    require_ok(record_encode(last, &(record){.kind = RECORD_SWEEP, .number = number}));
+    require_ok(record_encode(last, &(struct record){.kind = RECORD_SWEEP, .number = number}));
     objects_put(key_of_record(number).text, last);
-    buffer snapshot = {0};
+    struct buffer snapshot = {0};
     buffer_put(&snapshot, last->data, last->size);
     put_chained(&snapshot, OBJECT_SNAPSHOT, number, input);
     buffer_free(&snapshot);
@@ -46,7 +47,7 @@ static void put_log(ckpt_bytes rest)
 {
     sample_restore(KEY_SAVES);
     objects_put_sealed(KEY_MARKER, OBJECT_MARKER, fuzz_field(&rest));
-    buffer last = {0};
+    struct buffer last = {0};
     uint64_t number = put_snapshot(&last, fuzz_field(&rest));
     for (unsigned count = 0; rest.data && count < MOST_RECORDS; count++)
         put_chained(&last, OBJECT_RECORD, ++number, fuzz_field(&rest));
@@ -123,16 +124,16 @@ static void save(ckpt_store *store)
 static void (*const operations[])(ckpt_store *) = {ask_questions, query,  collect,
                                                    verify,        repair, save};
 
-static void seed(buffer_list *seeds)
+static void seed(struct buffer_list *seeds)
 {
-    buffer_list logs = {0};
+    struct buffer_list logs = {0};
     sample_seed_logs(&logs);
     VEC_EACH (log, &logs) {
         for (size_t chosen = 0; chosen < COUNT_OF(operations); chosen++) {
-            buffer *added = seeds_add(seeds);
+            struct buffer *added = seeds_add(seeds);
             buffer_put_varint(added, chosen);
             /* The marker is the first of a store's keys. */
-            const sample_objects *marked =
+            const struct sample_objects *marked =
                 seeds->count % 5 < 2 ? sample_first_store() : sample_store();
             seed_put(added, fuzz_body(&marked->items->bytes));
             seed_break(added);
@@ -142,7 +143,7 @@ static void seed(buffer_list *seeds)
     buffers_free(&logs);
 }
 
-static int look_at_all(void *arg, state *now)
+static int look_at_all(void *arg, struct state *now)
 {
     (void)arg;
     TRY(state_require_whole(now, "this"));
@@ -151,7 +152,7 @@ static int look_at_all(void *arg, state *now)
 
 static bool log_is_whole(void)
 {
-    store_log log;
+    struct store_log log;
     log_init(&log, objects_storage());
     int rc = log_look(&log, look_at_all, NULL, NULL);
     log_free(&log);
@@ -171,4 +172,4 @@ static bool run(ckpt_bytes input)
     return was_whole;
 }
 
-const fuzz_target fuzz_store = {"store", seed, run};
+const struct fuzz_target fuzz_store = {"store", seed, run};

@@ -8,7 +8,7 @@ enum {
     STEP = 2
 };
 
-static void seed(buffer_list *seeds)
+static void seed(struct buffer_list *seeds)
 {
     seeds_add_text(seeds,
                    "{\"epoch\": 0.5, \"callbacks\": {\"a\": [null, true, \"b\", {}]}, "
@@ -18,7 +18,7 @@ static void seed(buffer_list *seeds)
                           "\"loss\": NaN, \"grad_norm\": Infinity}]}");
 }
 
-static void compare(const metric_list *metrics, const json_t *history)
+static void compare(const struct metric_list *metrics, const json_t *history)
 {
     json_t *expected = json_object(), *value;
     for (size_t i = 0; i < json_array_size(history); i++) {
@@ -39,8 +39,8 @@ static void compare(const metric_list *metrics, const json_t *history)
 
 static bool run(ckpt_bytes input)
 {
-    metric_list metrics = {0};
-    arena memory = {0};
+    struct metric_list metrics = {0};
+    struct arena memory = {0};
     bool valid = trainer_state_metrics(&metrics, &memory, input.data, input.size, STEP) == CKPT_OK;
     json_t *tree = valid ? json_loadb(input.data, input.size, JSON_DECODE_INT_AS_REAL, NULL) : NULL;
     if (tree)
@@ -51,4 +51,4 @@ static bool run(ckpt_bytes input)
     return valid;
 }
 
-const fuzz_target fuzz_trainer = {"trainer", seed, run};
+const struct fuzz_target fuzz_trainer = {"trainer", seed, run};

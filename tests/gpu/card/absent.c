@@ -41,6 +41,6 @@ Test(absent, no_module)
 
 Test(absent, nccl_has_every_function_that_the_module_needs)
 {
-    const nccl_calls *nccl;
+    const struct nccl_calls *nccl;
     expect_ok(gpu_nccl(&nccl));
 }

@@ -58,7 +58,7 @@ static void share_out(ckpt_piece host[TENSORS], const ckpt_comm *comm)
     host[ON_THE_HOST] = ranks_shard(comm, state[ON_THE_HOST]);
 }
 
-static void gather_state(member *self, int64_t step)
+static void gather_state(struct member *self, int64_t step)
 {
     ckpt_piece live[TENSORS];
     share_out(live, &self->comm);
@@ -68,7 +68,7 @@ static void gather_state(member *self, int64_t step)
     expect_ok(ckpt_run_wait(self->run, CKPT_FOREVER));
 }
 
-static void resume_state(member *self)
+static void resume_state(struct member *self)
 {
     ckpt_piece host[TENSORS], live[TENSORS];
     share_out(host, &self->comm);
@@ -96,10 +96,10 @@ static void expect_saved(const char *address, const ckpt_piece *pieces, size_t c
 /* The first save warms up: a card may make pinning and connecting wait for a gate. */
 static void save_and_load(const ckpt_comm *comm, void *how)
 {
-    member self = member_join(comm, how);
+    struct member self = member_join(comm, how);
     gather_state(&self, 1);
     resume_state(&self);
-    for (favour side = FAVOUR_CALLER; side <= FAVOUR_LIBRARY; side++) {
+    for (enum favour side = FAVOUR_CALLER; side <= FAVOUR_LIBRARY; side++) {
         ckpt_piece fresh = fixture_tensor("w", 100 * KIB, 10 + side);
         card_favour(side);
         member_race_gather(&self, fresh, 2 + side);
@@ -108,7 +108,7 @@ static void save_and_load(const ckpt_comm *comm, void *how)
     member_leave(&self);
 }
 
-static void two_ranks_save_and_load(gathering how)
+static void two_ranks_save_and_load(struct gathering how)
 {
     ranks_as_processes(2, save_and_load, &how);
     expect_saved("run@1", state, TENSORS);
@@ -116,35 +116,35 @@ static void two_ranks_save_and_load(gathering how)
 
 Test(gathers, over_a_communicator_that_the_library_creates)
 {
-    two_ranks_save_and_load((gathering){.by = BY_CREATED_NCCL});
+    two_ranks_save_and_load((struct gathering){.by = BY_CREATED_NCCL});
 }
 
 Test(gathers, over_the_callers_communicator_beside_its_all_gather)
 {
-    two_ranks_save_and_load((gathering){.by = BY_BLOCKING_NCCL, .writers = 2});
+    two_ranks_save_and_load((struct gathering){.by = BY_BLOCKING_NCCL, .writers = 2});
 }
 
 Test(gathers, over_the_callers_communicator_alone_from_a_rank_without_the_store)
 {
-    two_ranks_save_and_load((gathering){.by = BY_NCCL_ALONE, .others_are_blind = true});
+    two_ranks_save_and_load((struct gathering){.by = BY_NCCL_ALONE, .others_are_blind = true});
     cr_assert_eq(fixture_objects("disk-of-1", "").count, 0);
 }
 
 Test(gathers, over_callbacks)
 {
-    two_ranks_save_and_load((gathering){.by = BY_CALLBACKS});
+    two_ranks_save_and_load((struct gathering){.by = BY_CALLBACKS});
 }
 
 static void only_gather(const ckpt_comm *comm, void *how)
 {
-    member self = member_join(comm, how);
+    struct member self = member_join(comm, how);
     gather_state(&self, 1);
     member_leave(&self);
 }
 
 static void only_resume(const ckpt_comm *comm, void *how)
 {
-    member self = member_join(comm, how);
+    struct member self = member_join(comm, how);
     resume_state(&self);
     member_leave(&self);
 }
@@ -165,7 +165,7 @@ static const char *changes_between(ckpt_store *store, const char *from, const ch
 
 Test(gathers, one_to_four_ranks_make_the_same_chunks_and_three_resume_what_four_saved)
 {
-    gathering how = {.by = BY_CREATED_NCCL};
+    struct gathering how = {.by = BY_CREATED_NCCL};
     for (uint32_t size = 1; size <= 4; size++) {
         how.run = scratch_format("of-%u", size);
         how.writers = (size + 1) / 2;
@@ -182,8 +182,8 @@ Test(gathers, one_to_four_ranks_make_the_same_chunks_and_three_resume_what_four_
 
 static void move_a_large_tensor(const ckpt_comm *comm, void *whole)
 {
-    gathering how = {.by = BY_CREATED_NCCL};
-    member self = member_connect(comm, &how);
+    struct gathering how = {.by = BY_CREATED_NCCL};
+    struct member self = member_connect(comm, &how);
     ckpt_piece host = ranks_shard(comm, *(ckpt_piece *)whole), live = card_piece(host, self.stream);
     if (doubles())
         doubles()->set_free_bytes(WINDOW);
@@ -204,7 +204,7 @@ Test(gathers, a_tensor_of_ten_windows_needs_no_more_free_memory_than_one)
 
 static void gather_differing_replicas(const ckpt_comm *comm, void *how)
 {
-    member self = member_join(comm, how);
+    struct member self = member_join(comm, how);
     ckpt_piece live = card_piece(state[REPLICATED], self.stream);
     if (comm->rank == 1)
         expect_cuda(cudaMemsetAsync((uint8_t *)live.data + MIB - 8, 0, 8, self.stream));
@@ -215,13 +215,13 @@ static void gather_differing_replicas(const ckpt_comm *comm, void *how)
 
 Test(gathers, replicas_that_differ_fail_the_save_and_the_next_one_works)
 {
-    ranks_as_processes(2, gather_differing_replicas, &(gathering){.by = BY_CREATED_NCCL});
+    ranks_as_processes(2, gather_differing_replicas, &(struct gathering){.by = BY_CREATED_NCCL});
     expect_saved("run@2", state, TENSORS);
 }
 
 static void claim_the_other_rank(const ckpt_comm *comm, void *how)
 {
-    member self = member_connect(comm, how);
+    struct member self = member_connect(comm, how);
     self.comm.rank = 1 - comm->rank;
     expect_error(member_open_run(&self, how), CKPT_EINVAL, "the NCCL communicator is rank");
     member_leave(&self);
@@ -229,7 +229,7 @@ static void claim_the_other_rank(const ckpt_comm *comm, void *how)
 
 Test(gathers, a_communicator_of_other_ranks_is_refused)
 {
-    ranks_as_processes(2, claim_the_other_rank, &(gathering){.by = BY_NCCL_ALONE});
+    ranks_as_processes(2, claim_the_other_rank, &(struct gathering){.by = BY_NCCL_ALONE});
 }
 
 static int die(void *arg, uint64_t offset, void *bytes, size_t size)
@@ -241,7 +241,7 @@ static int die(void *arg, uint64_t offset, void *bytes, size_t size)
 /* Rank 1 dies as it packs its parcels, so rank 0 is left waiting inside NCCL. */
 static void lose_a_peer(const ckpt_comm *comm, void *how)
 {
-    member self = member_join(comm, how);
+    struct member self = member_join(comm, how);
     gather_state(&self, 1);
     ckpt_piece host = ranks_shard(comm, state[FLAT]), live = card_piece(host, self.stream);
     card_spoil(&live); /* a card may not be able to load this kernel beside one that hangs */
@@ -267,10 +267,10 @@ static void lose_a_peer(const ckpt_comm *comm, void *how)
     expect_cuda(cudaDeviceSynchronize());
 }
 
-static void expect_to_outlive_a_peer(transport by)
+static void expect_to_outlive_a_peer(enum transport by)
 {
     /* NCCL itself takes seconds to start. */
-    gathering how = {.by = by, .timeout_ms = doubles() ? 3000 : 10000};
+    struct gathering how = {.by = by, .timeout_ms = doubles() ? 3000 : 10000};
     cr_assert_eq(ranks_as_processes(2, lose_a_peer, &how), 1);
     ckpt_store *store = fixture_store("store");
     expect_text(fixture_steps(store, "run"), "1");

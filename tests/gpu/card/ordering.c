@@ -6,10 +6,10 @@ static void run_every_way(race_fn race)
     cudaStream_t streams[] = {card_stream(), NULL, cudaStreamPerThread, NULL};
     const char *kinds[] = {"non-blocking", "legacy", "per-thread", "blocking"};
     expect_cuda(cudaStreamCreateWithFlags(&streams[3], cudaStreamDefault));
-    for (favour side = FAVOUR_CALLER; side <= FAVOUR_LIBRARY; side++)
+    for (enum favour side = FAVOUR_CALLER; side <= FAVOUR_LIBRARY; side++)
         for (size_t i = 0; i < COUNT_OF(streams); i++) {
             card_favour(side);
-            track at = track_open(streams[i]);
+            struct track at = track_open(streams[i]);
             cr_assert(race(&at), "wrong data on a %s stream, with favour %d", kinds[i], side);
             track_close(&at);
         }
@@ -51,9 +51,9 @@ Test(ordering, each_step_of_a_training_loop_is_saved_as_it_was)
         STEPS = 8,
         SIZE = 300 * KIB
     };
-    for (favour side = FAVOUR_CALLER; side <= FAVOUR_LIBRARY; side++) {
+    for (enum favour side = FAVOUR_CALLER; side <= FAVOUR_LIBRARY; side++) {
         card_favour(side);
-        rig on = rig_open((ckpt_store_options){0});
+        struct rig on = rig_open((ckpt_store_options){0});
         ckpt_piece host = fixture_tensor("w", SIZE, 1), live = card_piece(host, on.stream);
         for (int step = 1; step <= STEPS; step++) {
             expect_ok(ckpt_run_fence(on.run, on.stream));
@@ -73,7 +73,7 @@ Test(ordering, each_step_of_a_training_loop_is_saved_as_it_was)
 /* In the global mode, which is PyTorch's, a careless call on any thread would spoil the graph. */
 Test(ordering, a_save_goes_on_while_a_graph_is_captured)
 {
-    track at = track_open(card_stream());
+    struct track at = track_open(card_stream());
     cudaStream_t capturing = card_stream();
     ckpt_op *op;
     cudaGraph_t graph;

@@ -8,7 +8,7 @@ enum {
 };
 
 static const int64_t shape[] = {ROWS, COLUMNS};
-static rig on;
+static struct rig on;
 static ckpt_piece grid; /* on the host */
 
 static void set_up(void)
@@ -35,18 +35,18 @@ static void save(int64_t step, const ckpt_piece *pieces, size_t count)
 }
 
 /* A box of the grid, laid out in memory with some strides. */
-typedef struct layout {
+struct layout {
     int64_t offset[2], extent[2], strides[2];
-} layout;
+};
 
-typedef struct placed {
+struct placed {
     ckpt_piece piece;
     uint32_t *memory; /* on the device */
     uint32_t *image;  /* what that holds when it has the box: zeros between its elements */
     size_t size;
-} placed;
+};
 
-static placed place(const layout *box, bool filled)
+static struct placed place(const struct layout *box, bool filled)
 {
     int64_t origin = 0, count = 1;
     for (int d = 0; d < 2; d++) {
@@ -54,7 +54,7 @@ static placed place(const layout *box, bool filled)
         origin += reach < 0 ? -reach : 0;
         count += reach < 0 ? -reach : reach;
     }
-    placed made = {.piece = grid, .size = (size_t)count * sizeof(uint32_t)};
+    struct placed made = {.piece = grid, .size = (size_t)count * sizeof(uint32_t)};
     made.image = fixture_alloc(made.size);
     for (int64_t row = 0; row < box->extent[0]; row++)
         for (int64_t column = 0; column < box->extent[1]; column++)
@@ -71,7 +71,7 @@ static placed place(const layout *box, bool filled)
     return made;
 }
 
-static const layout tiles[] = {
+static const struct layout tiles[] = {
     {{0, 0}, {400, 800}, {800, 1}},      /* row-major */
     {{0, 800}, {400, 100}, {128, 1}},    /* padded rows */
     {{400, 0}, {280, 300}, {1, 280}},    /* transposed */
@@ -81,7 +81,7 @@ static const layout tiles[] = {
 };
 
 /* These cut across the tiles, and across each other. */
-static const layout other_boxes[] = {
+static const struct layout other_boxes[] = {
     {{0, 0}, {ROWS, COLUMNS}, {COLUMNS, 1}},
     {{350, 250}, {340, 600}, {640, 1}},
     {{390, 790}, {100, 110}, {1, 100}},
@@ -100,7 +100,7 @@ static void save_tiles(void)
 /* From "run@1", or from `weights` if it is not NULL. */
 static void expect_other_boxes_load(ckpt_weights *weights)
 {
-    placed rooms[COUNT_OF(other_boxes)];
+    struct placed rooms[COUNT_OF(other_boxes)];
     ckpt_piece pieces[COUNT_OF(other_boxes)];
     for (size_t i = 0; i < COUNT_OF(other_boxes); i++) {
         rooms[i] = place(&other_boxes[i], false);

@@ -2,7 +2,7 @@
 #include "tests/gpu/support/races.h"
 #include "tests/support/upkeep.h"
 
-static track at;
+static struct track at;
 
 static void set_up(void)
 {

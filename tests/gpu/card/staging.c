@@ -7,7 +7,7 @@ enum {
     STAGING = 16 << 20
 };
 
-static rig on;
+static struct rig on;
 static ckpt_piece host, live;
 
 static void set_up(size_t size)
@@ -49,7 +49,7 @@ static ckpt_op *submit_to_hung_storage(void)
     ckpt_op *op;
     live.flags |= CKPT_PIECE_DEFERRED;
     faults_reset();
-    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .hang = true});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/pack-", .hang = true});
     expect_ok(fixture_submit(&op, on.run, 1, &live, 1));
     faults_await_hung(1);
     return op;
@@ -57,7 +57,7 @@ static ckpt_op *submit_to_hung_storage(void)
 
 Test(staging, the_stream_is_free_until_the_fence)
 {
-    for (favour side = FAVOUR_CALLER; side <= FAVOUR_LIBRARY; side++) {
+    for (enum favour side = FAVOUR_CALLER; side <= FAVOUR_LIBRARY; side++) {
         card_favour(side);
         set_up(2 * STAGING);
         ckpt_piece activations = card_room(fixture_tensor("a", KIB, 2), on.stream);
@@ -103,7 +103,7 @@ Test(staging, storage_fails_in_the_middle_of_the_copy)
 {
     set_up(2 * STAGING);
     ckpt_op *op;
-    faults_add((fault){.ops = FAULT_PUT, .key = "/pack-", .status = CKPT_ENOSPACE});
+    faults_add((struct fault){.ops = FAULT_PUT, .key = "/pack-", .status = CKPT_ENOSPACE});
     expect_ok(fixture_submit(&op, on.run, 1, &live, 1));
     expect_cuda(cudaStreamSynchronize(on.stream));
     expect_error(fixture_finish(op), CKPT_ENOSPACE, "run@1");
@@ -116,7 +116,8 @@ Test(staging, a_load_whose_storage_fails_leaves_no_copy_behind)
     ckpt_checkpoint *checkpoint;
     expect_ok(ckpt_run_save(on.run, 1, &live, 1, NULL));
     expect_ok(ckpt_checkpoint_open(&checkpoint, on.store, "run@1"));
-    faults_add((fault){.ops = FAULT_GET, .key = "/pack-", .skip = 1, .status = CKPT_EACCESS});
+    faults_add(
+        (struct fault){.ops = FAULT_GET, .key = "/pack-", .skip = 1, .status = CKPT_EACCESS});
     expect_error(ckpt_checkpoint_load(checkpoint, &live, 1), CKPT_EACCESS, "");
     ckpt_checkpoint_close(checkpoint);
     expect_cuda(cudaFree(live.data));

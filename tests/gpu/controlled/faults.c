@@ -5,7 +5,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
-static rig on;
+static struct rig on;
 static ckpt_piece host[2], live[2];
 
 /* Step 1 is from host memory, so the library has yet to take anything of the GPU. */
@@ -35,7 +35,7 @@ static int load(int64_t step)
 {
     ckpt_checkpoint *checkpoint;
     expect_ok(ckpt_checkpoint_open(&checkpoint, on.store, scratch_format("run@%d", (int)step)));
-    failure result = {0};
+    struct failure result = {0};
     failure_keep(&result, ckpt_checkpoint_load(checkpoint, live, 2));
     ckpt_checkpoint_close(checkpoint);
     return failure_raise(&result);
@@ -82,7 +82,7 @@ static void sweep(bool loads, bool fatal)
         set_up(40 * KIB, 0);
         if (loads)
             card_spoil(&live[0]);
-        doubles()->plan_fault((double_fault){.skip = skip, .fatal = fatal});
+        doubles()->plan_fault((struct double_fault){.skip = skip, .fatal = fatal});
         bool failed = check_outcome(loads ? load(1) : save(2), fatal);
         struck = doubles()->struck();
         failures += failed;
@@ -120,7 +120,7 @@ Test(faults, handles_close_after_the_gpu_has_died)
 {
     set_up(MIB, 0);
     expect_ok(load(1));
-    doubles()->plan_fault((double_fault){.call = "cudaMemcpy", .skip = 1, .fatal = true});
+    doubles()->plan_fault((struct double_fault){.call = "cudaMemcpy", .skip = 1, .fatal = true});
     expect_error(save(2), CKPT_EDEVICE, "CUDA error");
     expect_error(load(1), CKPT_EDEVICE, "CUDA error");
     expect_ok(ckpt_run_save(on.run, 3, host, 2, NULL));
@@ -132,7 +132,7 @@ Test(faults, handles_close_after_the_gpu_has_died)
 Test(faults, pinning_fails)
 {
     set_up(MIB, 0);
-    doubles()->plan_fault((double_fault){.call = "cudaHostRegister", .lasts = true});
+    doubles()->plan_fault((struct double_fault){.call = "cudaHostRegister", .lasts = true});
     expect_error(save(2), CKPT_EDEVICE, "cannot pin host memory: out of memory");
     expect_error(save(2), CKPT_EDEVICE, "staging_bytes");
     expect_error(load(1), CKPT_EDEVICE, "cannot pin host memory: out of memory");
@@ -191,7 +191,7 @@ Test(faults, a_gpu_that_hangs_gives_a_timeout)
     ckpt_run *run = fixture_run(hasty, "run");
     doubles()->hang_after(0);
     expect_error(ckpt_run_save(run, 2, live, 2, NULL), CKPT_ETIMEDOUT, "");
-    expect_error(card_compare(&(rig){.store = hasty, .stream = on.stream}, "run@1", host, 2),
+    expect_error(card_compare(&(struct rig){.store = hasty, .stream = on.stream}, "run@1", host, 2),
                  CKPT_ETIMEDOUT, "the GPU did not answer");
     ckpt_run_close(run);
     ckpt_store_close(hasty);
@@ -217,7 +217,7 @@ Test(faults, a_fence_that_cannot_wait_holds_the_caller_and_the_save_is_sound)
     ckpt_op *op;
     gate_close(on.stream);
     expect_ok(fixture_submit(&op, on.run, 2, live, 2));
-    doubles()->plan_fault((double_fault){.call = "cudaStreamWaitEvent"});
+    doubles()->plan_fault((struct double_fault){.call = "cudaStreamWaitEvent"});
     pthread_t opener;
     cr_assert_eq(pthread_create(&opener, NULL, open_gate_once_struck, NULL), 0);
     expect_error(ckpt_run_fence(on.run, on.stream), CKPT_EDEVICE, "cannot make a stream wait");

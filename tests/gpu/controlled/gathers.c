@@ -9,9 +9,9 @@ static ckpt_piece whole;
 
 /* What the ranks are told and what they find. */
 static struct trial {
-    gathering how;
+    struct gathering how;
     uint32_t victim;
-    double_fault fault;
+    struct double_fault fault;
     bool struck, saved, failed;
     bool in_scatter, scattered_wrongly;
     uint64_t waits;
@@ -27,20 +27,20 @@ static void set_up(void)
 
 TestSuite(gathers, .init = set_up);
 
-static gathering in_a_new_store(transport by)
+static struct gathering in_a_new_store(enum transport by)
 {
     static unsigned made;
-    return (gathering){.by = by, .folder = scratch_format("store-%u", made++)};
+    return (struct gathering){.by = by, .folder = scratch_format("store-%u", made++)};
 }
 
 static void go_round(const ckpt_comm *comm, void *how)
 {
     expect_cuda(cudaSetDevice(1));
-    member self = member_join(comm, how);
+    struct member self = member_join(comm, how);
     ckpt_piece shard = ranks_shard(comm, whole);
     ckpt_piece live[] = {card_piece(shard, self.stream),
                          card_piece(fixture_tensor("replica", 50 * KIB, 2), self.stream)};
-    double_counts first = {0}, last = {0};
+    struct double_counts first = {0}, last = {0};
     for (int step = 1; step <= 4; step++) {
         expect_ok(fixture_submit(NULL, self.run, step, live, 2));
         expect_ok(ckpt_run_wait(self.run, CKPT_FOREVER));
@@ -68,12 +68,12 @@ static void go_round(const ckpt_comm *comm, void *how)
 
 Test(gathers, the_window_is_all_that_they_take_and_it_is_reused)
 {
-    ranks_as_processes(2, go_round, &(gathering){.by = BY_CREATED_NCCL});
+    ranks_as_processes(2, go_round, &(struct gathering){.by = BY_CREATED_NCCL});
 }
 
 static void open_without_room(const ckpt_comm *comm, void *how)
 {
-    member self = member_connect(comm, how);
+    struct member self = member_connect(comm, how);
     if (comm->rank == 1)
         doubles()->set_free_bytes(WINDOW - 1);
     expect_error(member_open_run(&self, how), CKPT_EDEVICE, "a window of 4 MiB");
@@ -82,13 +82,13 @@ static void open_without_room(const ckpt_comm *comm, void *how)
 
 Test(gathers, no_room_for_the_window_on_one_rank_fails_all_at_the_start)
 {
-    ranks_as_processes(2, open_without_room, &(gathering){.by = BY_CREATED_NCCL});
-    ranks_as_processes(2, open_without_room, &(gathering){.by = BY_BLOCKING_NCCL});
+    ranks_as_processes(2, open_without_room, &(struct gathering){.by = BY_CREATED_NCCL});
+    ranks_as_processes(2, open_without_room, &(struct gathering){.by = BY_BLOCKING_NCCL});
 }
 
 static void use_the_other_device(const ckpt_comm *comm, void *how)
 {
-    member self = member_join(comm, how);
+    struct member self = member_join(comm, how);
     expect_cuda(cudaSetDevice((int)comm->rank));
     ckpt_piece live = card_piece(ranks_shard(comm, whole), card_stream());
     expect_error(ckpt_run_save(self.run, 1, &live, 1, NULL), CKPT_EINVAL,
@@ -105,15 +105,15 @@ static void use_the_other_device(const ckpt_comm *comm, void *how)
 
 Test(gathers, pieces_on_another_device_than_the_communicators_are_refused)
 {
-    ranks_as_processes(2, use_the_other_device, &(gathering){.by = BY_CREATED_NCCL});
+    ranks_as_processes(2, use_the_other_device, &(struct gathering){.by = BY_CREATED_NCCL});
     ranks_as_processes(2, use_the_other_device,
-                       &(gathering){.by = BY_NCCL_ALONE, .folder = "other"});
+                       &(struct gathering){.by = BY_NCCL_ALONE, .folder = "other"});
 }
 
 static void race_without_a_wait(const ckpt_comm *comm, void *arg)
 {
     (void)arg;
-    member self = member_join(comm, &trial->how);
+    struct member self = member_join(comm, &trial->how);
     doubles()->favour(FAVOUR_LIBRARY);
     if (comm->rank == trial->victim)
         doubles()->ignore_wait(trial->in_scatter ? 2 : 1);
@@ -156,7 +156,7 @@ static bool went_well(int status)
 static void meet_a_fault(const ckpt_comm *comm, void *arg)
 {
     (void)arg;
-    member self = member_connect(comm, &trial->how);
+    struct member self = member_connect(comm, &trial->how);
     ckpt_piece host = ranks_shard(comm, whole);
     ckpt_piece live = card_piece(host, self.stream), room = card_room(host, self.stream);
     if (comm->rank == trial->victim)
@@ -192,7 +192,7 @@ static void expect_whole_store(void)
 }
 
 /* Fails every `stride`th call of the victim in turn. */
-static void sweep(transport by, uint32_t victim, const char *calls, unsigned stride)
+static void sweep(enum transport by, uint32_t victim, const char *calls, unsigned stride)
 {
     unsigned failures = 0;
     int64_t timeout_ms = 100;

@@ -5,7 +5,8 @@
  * the device. One copy must not take both, however near the two windows are. */
 static void move_whole_tensors(const ckpt_comm *comm, void *tensors)
 {
-    member self = member_join(comm, &(gathering){.by = BY_CREATED_NCCL, .writers = 2});
+    struct member self =
+        member_join(comm, &(struct gathering){.by = BY_CREATED_NCCL, .writers = 2});
     ckpt_piece host = ((ckpt_piece *)tensors)[comm->rank], live = card_piece(host, self.stream);
     expect_ok(ckpt_run_save(self.run, 1, &live, 1, NULL));
     card_spoil(&live);
@@ -27,7 +28,7 @@ Test(neighbours, a_piece_may_be_split_between_its_own_writer_and_another)
 /* The default stream would be that of the other device, and order nothing. */
 Test(neighbours, the_device_may_not_change_between_the_add_and_the_submit)
 {
-    rig on = rig_open((ckpt_store_options){0});
+    struct rig on = rig_open((ckpt_store_options){0});
     ckpt_piece live = card_piece(fixture_tensor("w", KIB, 1), NULL);
     ckpt_save *save;
     ckpt_op *op;

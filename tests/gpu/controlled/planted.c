@@ -6,10 +6,10 @@ static const race_fn races[] = {
     race_blocking_save, race_load,          race_weights_load};
 
 /* Gives the number of waits in the race, of which the `ignored`th, from 1, does nothing. */
-static uint64_t run_without(bool *right, race_fn race, favour side, uint64_t ignored)
+static uint64_t run_without(bool *right, race_fn race, enum favour side, uint64_t ignored)
 {
     doubles()->favour(side);
-    track at = track_open(card_stream());
+    struct track at = track_open(card_stream());
     uint64_t before = doubles()->counts().waits;
     doubles()->ignore_wait(before + ignored);
     *right = race(&at);
@@ -35,7 +35,7 @@ Test(planted, every_removed_wait_gives_wrong_data)
 Test(planted, not_waiting_for_events_gives_wrong_data)
 {
     for (size_t i = 0; i < COUNT_OF(races); i++) {
-        track at = track_open(card_stream());
+        struct track at = track_open(card_stream());
         doubles()->hasten_events();
         cr_expect(!races[i](&at), "race %zu", i);
         doubles()->mend();

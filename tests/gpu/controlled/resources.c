@@ -10,9 +10,9 @@ enum {
 
 Test(resources, saves_and_loads_reuse_bounded_buffers_and_never_wait_for_the_device)
 {
-    rig on = rig_open((ckpt_store_options){.staging_bytes = STAGING});
+    struct rig on = rig_open((ckpt_store_options){.staging_bytes = STAGING});
     ckpt_piece host = fixture_tensor("w", STAGING + MIB, 1), live = card_piece(host, on.stream);
-    double_counts first = {0}, last = {0};
+    struct double_counts first = {0}, last = {0};
     for (int step = 1; step <= 6; step++) {
         ckpt_checkpoint *checkpoint;
         expect_ok(step % 2 ? fixture_submit(NULL, on.run, step, &live, 1)
@@ -37,7 +37,7 @@ Test(resources, saves_and_loads_reuse_bounded_buffers_and_never_wait_for_the_dev
 
 Test(resources, a_blob_that_grows_a_little_does_not_pin_again_and_a_larger_state_does)
 {
-    rig on = rig_open((ckpt_store_options){0});
+    struct rig on = rig_open((ckpt_store_options){0});
     ckpt_piece host[] = {fixture_tensor("w", 4 * MIB, 1), fixture_tensor("log", 12 * MIB, 2)};
     ckpt_piece given[] = {card_piece(host[0], on.stream), host[1]};
     given[1] = (ckpt_piece){sizeof *given, .name = "log", .kind = CKPT_BLOB, .data = host[1].data};
@@ -73,7 +73,7 @@ Test(resources, host_pieces_never_touch_the_gpu)
 Test(resources, a_large_tensor_moves_in_few_copies)
 {
     const int64_t shape[] = {4096, 2048}, padded[] = {4096, 1};
-    rig on = rig_open((ckpt_store_options){0});
+    struct rig on = rig_open((ckpt_store_options){0});
     ckpt_piece live = card_room(fixture_tensor("w", 16 * MIB, 1), on.stream);
     live.ndim = 2;
     live.shape = shape;
@@ -87,7 +87,7 @@ Test(resources, a_large_tensor_moves_in_few_copies)
 Test(resources, early_chunks_are_written_while_later_ones_are_still_on_the_device)
 {
     /* This has room for the whole state, and makes packs smaller than it. */
-    rig on = rig_open((ckpt_store_options){.staging_bytes = 128 * MIB, .timeout_ms = 30000});
+    struct rig on = rig_open((ckpt_store_options){.staging_bytes = 128 * MIB, .timeout_ms = 30000});
     ckpt_piece host = fixture_tensor("w", 24 * MIB, 1), live = card_piece(host, on.stream);
     ckpt_op *op;
     doubles()->hang_after(host.size - 1);
@@ -110,9 +110,9 @@ static bool is_held_up(cudaStream_t stream)
 
 Test(resources, the_stream_waits_for_prompt_pieces_at_once_and_for_deferred_ones_at_the_fence)
 {
-    for (favour side = FAVOUR_CALLER; side <= FAVOUR_LIBRARY; side++) {
+    for (enum favour side = FAVOUR_CALLER; side <= FAVOUR_LIBRARY; side++) {
         doubles()->favour(side);
-        track at = track_open(card_stream());
+        struct track at = track_open(card_stream());
         uint64_t copied = doubles()->counts().copied_bytes;
         doubles()->hang_after(copied);
         at.live[0].flags |= CKPT_PIECE_DEFERRED;
@@ -139,7 +139,7 @@ Test(resources, a_rank_on_the_second_gpu_never_touches_the_first)
 {
     pthread_t stranger;
     expect_cuda(cudaSetDevice(1));
-    track at = track_open(card_stream());
+    struct track at = track_open(card_stream());
     cr_assert(race_deferred_save(&at));
     cr_assert(race_load(&at));
     cr_assert_eq(pthread_create(&stranger, NULL, close_track, &at), 0);
@@ -149,7 +149,7 @@ Test(resources, a_rank_on_the_second_gpu_never_touches_the_first)
 
 Test(resources, one_run_may_move_from_one_gpu_to_another)
 {
-    rig on = rig_open((ckpt_store_options){0});
+    struct rig on = rig_open((ckpt_store_options){0});
     for (int step = 1; step <= 3; step++) {
         int current;
         expect_cuda(cudaSetDevice(step % 2));

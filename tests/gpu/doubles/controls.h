@@ -15,41 +15,41 @@
 #define DOUBLE_VIOLATION "GPU double: "
 
 /* These streams run as far as they can before any other takes a step. */
-typedef enum favour {
+enum favour {
     FAVOUR_CALLER,
     FAVOUR_LIBRARY
-} favour;
+};
 
-typedef struct tally {
+struct tally {
     uint64_t made, live;
     uint64_t bytes, peak_bytes; /* of memory */
-} tally;
+};
 
 /* Of the library alone, apart from `contexts`. */
-typedef struct double_counts {
-    tally allocations, pins, streams, events, communicators;
+struct double_counts {
+    struct tally allocations, pins, streams, events, communicators;
     uint64_t device_syncs;         /* calls that may wait for the whole device */
     uint64_t waits;                /* cudaStreamWaitEvent */
     uint64_t copies, copied_bytes; /* that have run */
     uint64_t sent_bytes;           /* by ncclSend */
     uint64_t stuck_polls; /* of events that wait for a stream of the caller's, which is stuck */
     unsigned contexts;    /* a bit for each device on which a thread has made a call */
-} double_counts;
+};
 
 /* Polls count only when they have news, so that a sweep comes to an end. A poll that fails is
  * always fatal, as on a card. */
-typedef struct double_fault {
+struct double_fault {
     const char *call; /* how the names of the library's calls must start; NULL for any */
     unsigned skip;    /* matches to let through first */
     bool lasts;       /* fail every later match too */
     bool fatal;       /* as after a bad kernel: queued work is lost, and every call fails */
-} double_fault;
+};
 
-typedef struct double_controls {
-    void (*favour)(favour streams);
-    double_counts (*counts)(void);
+struct double_controls {
+    void (*favour)(enum favour streams);
+    struct double_counts (*counts)(void);
 
-    void (*plan_fault)(double_fault fault);
+    void (*plan_fault)(struct double_fault fault);
     const char *(*struck)(void); /* the call that was made to fail, or NULL */
 
     /* The library's streams hang at the first copy that would take `copied_bytes` past this. */
@@ -65,6 +65,6 @@ typedef struct double_controls {
 
     void (*remove_driver)(void);
     void (*set_free_bytes)(size_t bytes); /* of the current device */
-} double_controls;
+};
 
 #endif

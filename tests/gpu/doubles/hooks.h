@@ -17,35 +17,35 @@ void double_nap(void); /* lets go of the lock for a moment */
 bool double_in_library(void);
 bool double_fault_strikes(void); /* counts the present call against the planned fault */
 int double_current_device(void);
-double_counts *double_tallies(void);
-void tally_add(tally *counted, size_t bytes);
-void tally_remove(tally *counted, size_t bytes);
+struct double_counts *double_tallies(void);
+void tally_add(struct tally *counted, size_t bytes);
+void tally_remove(struct tally *counted, size_t bytes);
 
 /* Device memory, and where its bytes really are. It cannot be freed while it is held. */
-typedef struct span {
+struct span {
     struct block *block;
     uint8_t *bytes;
-} span;
+};
 
-span double_hold_device(const void *memory, size_t size, int device);
-void double_let_go(span held);
+struct span double_hold_device(const void *memory, size_t size, int device);
+void double_let_go(struct span held);
 
-typedef enum step_result {
+enum step_result {
     STEP_BLOCKED,
     STEP_MOVED,
     STEP_DONE
-} step_result;
+};
 
 /* The start of a block from double_alloc, which the stream frees. */
-typedef struct work {
-    step_result (*step)(struct work *self);
+struct work {
+    enum step_result (*step)(struct work *self);
     void (*release)(struct work *self); /* once it is done or lost; may be NULL */
     struct work *next;
-} work;
+};
 
 int double_stream_device(cudaStream_t handle);
 
 /* Takes the work, even on failure. */
-cudaError_t double_enqueue(cudaStream_t handle, work *item);
+cudaError_t double_enqueue(cudaStream_t handle, struct work *item);
 
 #endif

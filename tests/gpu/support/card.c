@@ -19,12 +19,12 @@ int card_status(cudaError_t error)
     return fail(CKPT_EDEVICE, "%s (CUDA error %d)", cudaGetErrorString(error), (int)error);
 }
 
-const double_controls *doubles(void)
+const struct double_controls *doubles(void)
 {
     return dlsym(RTLD_DEFAULT, DOUBLE_SYMBOL);
 }
 
-void card_favour(favour streams)
+void card_favour(enum favour streams)
 {
     if (doubles())
         doubles()->favour(streams);
@@ -149,20 +149,20 @@ bool gate_is_passed_by(ckpt_op *op)
     return true;
 }
 
-rig rig_open(ckpt_store_options options)
+struct rig rig_open(ckpt_store_options options)
 {
     static unsigned opened;
     /* A container has little shared memory, and the tests that limit staging save a lot. */
     if (options.staging_bytes == 0)
         fixture_in_memory();
-    rig made = {.folder = scratch_format("store-%d-%u", getpid(), opened++)};
+    struct rig made = {.folder = scratch_format("store-%d-%u", getpid(), opened++)};
     made.store = fixture_store_with(made.folder, options);
     made.run = fixture_run(made.store, "run");
     made.stream = card_stream();
     return made;
 }
 
-void rig_close(rig *on)
+void rig_close(struct rig *on)
 {
     expect_ok(ckpt_run_close(on->run));
     ckpt_store_close(on->store);
@@ -172,9 +172,9 @@ void rig_close(rig *on)
 
 static int check_released(void)
 {
-    double_counts now = doubles()->counts();
-    const tally *kinds[] = {&now.allocations, &now.pins, &now.streams, &now.events,
-                            &now.communicators};
+    struct double_counts now = doubles()->counts();
+    const struct tally *kinds[] = {&now.allocations, &now.pins, &now.streams, &now.events,
+                                   &now.communicators};
     const char *names[] = {"allocations", "pins", "streams", "events", "communicators"};
     for (size_t i = 0; i < COUNT_OF(kinds); i++)
         if (kinds[i]->live > 0)
@@ -194,14 +194,14 @@ void expect_all_released(void)
     expect_ok(check_released());
 }
 
-int card_compare(rig *on, const char *address, const ckpt_piece *pieces, size_t count)
+int card_compare(struct rig *on, const char *address, const ckpt_piece *pieces, size_t count)
 {
     ckpt_checkpoint *checkpoint;
     TRY(ckpt_checkpoint_open(&checkpoint, on->store, address));
     ckpt_piece *rooms = fixture_alloc(count * sizeof *rooms);
     for (size_t i = 0; i < count; i++)
         rooms[i] = card_room(pieces[i], on->stream);
-    failure result = {0};
+    struct failure result = {0};
     failure_keep(&result, ckpt_checkpoint_load(checkpoint, rooms, count));
     ckpt_checkpoint_close(checkpoint);
     for (size_t i = 0; i < count && result.status == CKPT_OK; i++)
@@ -209,7 +209,7 @@ int card_compare(rig *on, const char *address, const ckpt_piece *pieces, size_t 
     return failure_raise(&result);
 }
 
-ckpt_weights *card_weights(rig *on, const char *address)
+ckpt_weights *card_weights(struct rig *on, const char *address)
 {
     const char *path = scratch_path(scratch_format("%s.safetensors", on->folder));
     ckpt_checkpoint *checkpoint;

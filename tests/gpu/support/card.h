@@ -12,8 +12,8 @@ int card_status(cudaError_t error);
 #define expect_cuda(call) expect_ok(card_status(call))
 
 /* NULL on a real card. */
-const double_controls *doubles(void);
-void card_favour(favour streams); /* does nothing on a real card */
+const struct double_controls *doubles(void);
+void card_favour(enum favour streams); /* does nothing on a real card */
 
 cudaStream_t card_stream(void); /* one that does not block */
 
@@ -42,23 +42,23 @@ bool gate_is_passed_by(ckpt_op *op);
 void gate_close_for_a_while(cudaStream_t stream);
 
 /* A store with the run "run", and a stream. */
-typedef struct rig {
+struct rig {
     const char *folder;
     ckpt_store *store;
     ckpt_run *run;
     cudaStream_t stream;
-} rig;
+};
 
-rig rig_open(ckpt_store_options options);
-void rig_close(rig *on); /* and checks as below */
+struct rig rig_open(ckpt_store_options options);
+void rig_close(struct rig *on); /* and checks as below */
 
 /* The library has left no error for cudaGetLastError, and on the doubles holds nothing. */
 void expect_all_released(void);
 
 /* Loads host pieces as card_room would place them, and compares. */
-int card_compare(rig *on, const char *address, const ckpt_piece *pieces, size_t count);
+int card_compare(struct rig *on, const char *address, const ckpt_piece *pieces, size_t count);
 
 /* Exports a checkpoint as a safetensors file, and opens that. */
-ckpt_weights *card_weights(rig *on, const char *address);
+ckpt_weights *card_weights(struct rig *on, const char *address);
 
 #endif

@@ -45,10 +45,10 @@ static ncclComm_t make_communicator(const ckpt_comm *comm, bool blocks)
     return made;
 }
 
-member member_connect(const ckpt_comm *comm, const gathering *how)
+struct member member_connect(const ckpt_comm *comm, const struct gathering *how)
 {
     pose_as_a_host(comm->rank);
-    member self = {.comm = *comm, .stream = card_stream()};
+    struct member self = {.comm = *comm, .stream = card_stream()};
     const char *folder = how->folder ? how->folder : "store";
     if (how->others_are_blind && comm->rank > 0)
         folder = scratch_format("disk-of-%u", comm->rank);
@@ -64,21 +64,21 @@ member member_connect(const ckpt_comm *comm, const gathering *how)
     return self;
 }
 
-int member_open_run(member *self, const gathering *how)
+int member_open_run(struct member *self, const struct gathering *how)
 {
     ckpt_run_options options = {sizeof options, .flags = CKPT_RUN_GATHER, .comm = &self->comm,
                                 .writers = how->writers, .window_bytes = WINDOW};
     return ckpt_run_open(&self->run, self->store, how->run ? how->run : "run", &options);
 }
 
-member member_join(const ckpt_comm *comm, const gathering *how)
+struct member member_join(const ckpt_comm *comm, const struct gathering *how)
 {
-    member self = member_connect(comm, how);
+    struct member self = member_connect(comm, how);
     expect_ok(member_open_run(&self, how));
     return self;
 }
 
-void member_leave(member *self)
+void member_leave(struct member *self)
 {
     expect_ok(ckpt_run_close(self->run));
     ckpt_store_close(self->store);
@@ -90,17 +90,17 @@ void member_leave(member *self)
     expect_ok(nccl_status(ncclCommDestroy(self->comm.nccl)));
 }
 
-int member_scatter(member *self, const ckpt_piece *pieces, size_t count)
+int member_scatter(struct member *self, const ckpt_piece *pieces, size_t count)
 {
     ckpt_checkpoint *checkpoint;
     TRY(ckpt_run_checkpoint(&checkpoint, self->run, NULL));
-    failure result = {0};
+    struct failure result = {0};
     failure_keep(&result, ckpt_checkpoint_scatter(checkpoint, pieces, count));
     ckpt_checkpoint_close(checkpoint);
     return failure_raise(&result);
 }
 
-void member_race_gather(member *self, ckpt_piece whole, int64_t step)
+void member_race_gather(struct member *self, ckpt_piece whole, int64_t step)
 {
     ckpt_piece host = ranks_shard(&self->comm, whole);
     ckpt_piece update = card_piece(host, self->stream), live = card_room(host, self->stream);
@@ -114,7 +114,7 @@ void member_race_gather(member *self, ckpt_piece whole, int64_t step)
     expect_cuda(cudaStreamSynchronize(self->stream));
 }
 
-bool member_race_scatter(member *self, ckpt_piece whole)
+bool member_race_scatter(struct member *self, ckpt_piece whole)
 {
     ckpt_piece host = ranks_shard(&self->comm, whole), live = card_room(host, self->stream);
     gate_close_for_a_while(self->stream);

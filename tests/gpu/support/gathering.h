@@ -11,42 +11,42 @@ enum {
     WINDOW = 4 << 20
 };
 
-typedef enum transport {
+enum transport {
     BY_CALLBACKS,
     BY_CREATED_NCCL,
     BY_BLOCKING_NCCL, /* the caller's, beside its all_gather */
     BY_NCCL_ALONE     /* the caller's, which does not block */
-} transport;
+};
 
-typedef struct gathering {
-    transport by;
+struct gathering {
+    enum transport by;
     const char *folder, *run; /* default: "store" and "run" */
     int64_t timeout_ms;
     uint64_t writers;
     bool others_are_blind; /* than rank 0 */
-} gathering;
+};
 
-typedef struct member {
+struct member {
     ckpt_comm comm;
     ckpt_store *store;
     ckpt_run *run;
     cudaStream_t stream;
-} member;
+};
 
 /* All but the run, so that a test may change `comm` or plan a fault first. */
-member member_connect(const ckpt_comm *comm, const gathering *how);
-int member_open_run(member *self, const gathering *how);
-member member_join(const ckpt_comm *comm, const gathering *how); /* both */
+struct member member_connect(const ckpt_comm *comm, const struct gathering *how);
+int member_open_run(struct member *self, const struct gathering *how);
+struct member member_join(const ckpt_comm *comm, const struct gathering *how); /* both */
 
 /* Closes everything, and checks that it has been released. */
-void member_leave(member *self);
+void member_leave(struct member *self);
 
 /* Opens the run's latest checkpoint, scatters and closes it. */
-int member_scatter(member *self, const ckpt_piece *pieces, size_t count);
+int member_scatter(struct member *self, const ckpt_piece *pieces, size_t count);
 
 /* Races as in races.h, over a flat shard of `whole`. The first saves it as `step`. The second
  * says whether this rank got its shard back. */
-void member_race_gather(member *self, ckpt_piece whole, int64_t step);
-bool member_race_scatter(member *self, ckpt_piece whole);
+void member_race_gather(struct member *self, ckpt_piece whole, int64_t step);
+bool member_race_scatter(struct member *self, ckpt_piece whole);
 
 #endif

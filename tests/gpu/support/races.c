@@ -1,8 +1,8 @@
 #include "tests/gpu/support/races.h"
 
-track track_open(cudaStream_t stream)
+struct track track_open(cudaStream_t stream)
 {
-    track at = {.on = rig_open((ckpt_store_options){0})};
+    struct track at = {.on = rig_open((ckpt_store_options){0})};
     at.on.stream = stream;
     for (size_t i = 0; i < 2; i++) {
         at.old[i] = fixture_tensor(i ? "moments" : "weights", 100 * KIB, i);
@@ -21,7 +21,7 @@ track track_open(cudaStream_t stream)
     return at;
 }
 
-void track_close(track *at)
+void track_close(struct track *at)
 {
     ckpt_weights_close(at->weights);
     ckpt_checkpoint_close(at->checkpoint);
@@ -43,13 +43,13 @@ bool race_was_saved(ckpt_store *store, const char *address, const ckpt_piece *pi
     return same;
 }
 
-static void update(track *at)
+static void update(struct track *at)
 {
     for (size_t i = 0; i < 2; i++)
         card_assign(&at->live[i], &at->updates[i]);
 }
 
-static ckpt_op *update_and_submit(track *at)
+static ckpt_op *update_and_submit(struct track *at)
 {
     ckpt_op *op;
     gate_close(at->on.stream);
@@ -58,7 +58,7 @@ static ckpt_op *update_and_submit(track *at)
     return op;
 }
 
-static bool finish_save(track *at, ckpt_op *op)
+static bool finish_save(struct track *at, ckpt_op *op)
 {
     gate_is_passed_by(op);
     gate_open();
@@ -67,7 +67,7 @@ static bool finish_save(track *at, ckpt_op *op)
     return race_was_saved(at->on.store, "run@2", at->fresh, 2);
 }
 
-bool race_save(track *at)
+bool race_save(struct track *at)
 {
     ckpt_op *op = update_and_submit(at);
     card_spoil(&at->live[1]);
@@ -76,7 +76,7 @@ bool race_save(track *at)
 }
 
 /* The deferred piece comes first, so the library cannot simply copy in the order given. */
-bool race_deferred_save(track *at)
+bool race_deferred_save(struct track *at)
 {
     at->live[0].flags |= CKPT_PIECE_DEFERRED;
     ckpt_op *op = update_and_submit(at);
@@ -86,7 +86,7 @@ bool race_deferred_save(track *at)
     return finish_save(at, op);
 }
 
-bool race_fence_of_another_stream(track *at)
+bool race_fence_of_another_stream(struct track *at)
 {
     cudaStream_t optimizer = card_stream();
     at->live[0].flags |= CKPT_PIECE_DEFERRED;
@@ -102,7 +102,7 @@ bool race_fence_of_another_stream(track *at)
     return finish_save(at, op);
 }
 
-bool race_blocking_save(track *at)
+bool race_blocking_save(struct track *at)
 {
     gate_close_for_a_while(at->on.stream);
     update(at);
@@ -113,7 +113,7 @@ bool race_blocking_save(track *at)
 }
 
 /* One tensor is wrong from the start, and the stream is yet to spoil the other. */
-static void spoil_behind_gate(track *at)
+static void spoil_behind_gate(struct track *at)
 {
     card_spoil(&at->live[0]);
     expect_cuda(cudaStreamSynchronize(at->on.stream));
@@ -121,12 +121,12 @@ static void spoil_behind_gate(track *at)
     card_spoil(&at->live[1]);
 }
 
-static bool holds_old(const track *at, size_t index)
+static bool holds_old(const struct track *at, size_t index)
 {
     return card_holds(at->live[index].data, at->old[index].data, at->old[index].size);
 }
 
-static bool finish_load(track *at, ckpt_op *op)
+static bool finish_load(struct track *at, ckpt_op *op)
 {
     bool was_there_when_it_ended = !gate_is_passed_by(op) || holds_old(at, 0);
     gate_open();
@@ -136,7 +136,7 @@ static bool finish_load(track *at, ckpt_op *op)
     return was_there_when_it_ended && holds_old(at, 1);
 }
 
-bool race_load(track *at)
+bool race_load(struct track *at)
 {
     ckpt_load *load;
     ckpt_op *op;
@@ -147,7 +147,7 @@ bool race_load(track *at)
     return finish_load(at, op);
 }
 
-bool race_weights_load(track *at)
+bool race_weights_load(struct track *at)
 {
     ckpt_op *op;
     spoil_behind_gate(at);

@@ -7,26 +7,26 @@
 
 /* Two tensors that have been saved as step 1 and loaded, so that the library has its buffers: a
  * card may make pinning wait for the gate. */
-typedef struct track {
-    rig on;
+struct track {
+    struct rig on;
     ckpt_piece old[2], fresh[2];    /* on the host */
     ckpt_piece live[2], updates[2]; /* on the device, with those bytes */
     ckpt_checkpoint *checkpoint;
     ckpt_weights *weights;
-} track;
+};
 
-track track_open(cudaStream_t stream);
-void track_close(track *at);
+struct track track_open(cudaStream_t stream);
+void track_close(struct track *at);
 
 /* Each says whether the data came out right. */
-typedef bool (*race_fn)(track *at);
+typedef bool (*race_fn)(struct track *at);
 
-bool race_save(track *at);
-bool race_deferred_save(track *at);
-bool race_fence_of_another_stream(track *at);
-bool race_blocking_save(track *at);
-bool race_load(track *at);
-bool race_weights_load(track *at);
+bool race_save(struct track *at);
+bool race_deferred_save(struct track *at);
+bool race_fence_of_another_stream(struct track *at);
+bool race_blocking_save(struct track *at);
+bool race_load(struct track *at);
+bool race_weights_load(struct track *at);
 
 /* Whether a checkpoint has the bytes of these row-major host pieces. */
 bool race_was_saved(ckpt_store *store, const char *address, const ckpt_piece *pieces, size_t count);

@@ -12,7 +12,7 @@ enum {
     DAY = 24 * HOUR
 };
 
-void axis_include(axis *scale, long double value)
+void axis_include(struct axis *scale, long double value)
 {
     scale->low = scale->used ? fminl(scale->low, value) : value;
     scale->high = scale->used ? fmaxl(scale->high, value) : value;
@@ -44,9 +44,9 @@ static long double clock_interval(long double least_ms)
 }
 
 /* With as many digits as tell it from its neighbours. */
-static shown label_number(long double value, long double interval)
+static struct shown label_number(long double value, long double interval)
 {
-    shown label = {"0"};
+    struct shown label = {"0"};
     if (value == 0)
         return label;
     int digits = (int)(floorl(log10l(fabsl(value)) + 1e-9L) - floorl(log10l(interval) + 1e-9L)) + 1;
@@ -54,9 +54,9 @@ static shown label_number(long double value, long double interval)
     return label;
 }
 
-static shown label_step(long double value, long double interval)
+static struct shown label_step(long double value, long double interval)
 {
-    shown label;
+    struct shown label;
     const char *suffix = "";
     if (value > 0 && interval >= 1e6L) {
         value /= 1e6L;
@@ -70,17 +70,17 @@ static shown label_step(long double value, long double interval)
 }
 
 /* Ticks are round, so the zeros that line sizes up in a table are dropped. */
-static shown label_bytes(long double value)
+static struct shown label_bytes(long double value)
 {
-    shown size = show_size((uint64_t)fminl(value, 0x1p63L));
+    struct shown size = show_size((uint64_t)fminl(value, 0x1p63L));
     char *unit = NULL;
     double number = strtod(size.text, &unit);
-    shown label;
+    struct shown label;
     snprintf(label.text, sizeof label.text, "%g%.3s", number, unit);
     return label;
 }
 
-static shown label_tick(axis_kind kind, long double value, long double interval)
+static struct shown label_tick(enum axis_kind kind, long double value, long double interval)
 {
     if (kind == AXIS_STEPS)
         return label_step(value, interval);
@@ -93,13 +93,13 @@ static shown label_tick(axis_kind kind, long double value, long double interval)
     return show_time_as((int64_t)value, interval < DAY ? "%b %d %H:%M" : "%Y-%m-%d");
 }
 
-static void add_tick(axis *scale, long double value, long double interval)
+static void add_tick(struct axis *scale, long double value, long double interval)
 {
     scale->ticks[scale->tick_count].value = value;
     scale->ticks[scale->tick_count++].label = label_tick(scale->kind, value, interval);
 }
 
-static void settle_decades(axis *scale)
+static void settle_decades(struct axis *scale)
 {
     int first = (int)floorl(log10l(scale->low));
     int last = (int)ceill(log10l(scale->high));
@@ -112,7 +112,7 @@ static void settle_decades(axis *scale)
 }
 
 /* Gives room to a single value, or to values that differ only by rounding. */
-static void widen(axis *scale)
+static void widen(struct axis *scale)
 {
     long double size = fmaxl(fabsl(scale->low), fabsl(scale->high));
     long double span = scale->high - scale->low;
@@ -127,7 +127,7 @@ static void widen(axis *scale)
     scale->high += margin;
 }
 
-void axis_settle(axis *scale)
+void axis_settle(struct axis *scale)
 {
     if (scale->kind == AXIS_VALUES && scale->low > 0 && scale->high / scale->low >= 1000) {
         settle_decades(scale);
@@ -152,7 +152,7 @@ void axis_settle(axis *scale)
         add_tick(scale, (first + i) * interval, interval);
 }
 
-double axis_share(const axis *scale, long double value)
+double axis_share(const struct axis *scale, long double value)
 {
     if (scale->kind == AXIS_DECADES)
         return (double)(logl(value / scale->low) / logl(scale->high / scale->low));

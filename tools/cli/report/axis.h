@@ -5,36 +5,36 @@
 
 #include "tools/cli/text.h"
 
-typedef enum axis_kind {
+enum axis_kind {
     AXIS_VALUES, /* becomes AXIS_DECADES when positive values span several */
     AXIS_DECADES,
     AXIS_STEPS,
     AXIS_BYTES,
     AXIS_TIME_MS
-} axis_kind;
+};
 
 enum {
     MOST_TICKS = 12
 };
 
 /* Starts zeroed but for its kind. Include every value, then settle it. */
-typedef struct axis {
-    axis_kind kind;
+struct axis {
+    enum axis_kind kind;
     bool used;
     long double low, high;
     size_t tick_count;
     struct {
         long double value;
-        shown label;
+        struct shown label;
     } ticks[MOST_TICKS];
-} axis;
+};
 
-void axis_include(axis *scale, long double value);
+void axis_include(struct axis *scale, long double value);
 
 /* Widens the range so that it is not empty, and picks the ticks. */
-void axis_settle(axis *scale);
+void axis_settle(struct axis *scale);
 
 /* 0 at the low end and 1 at the high end. */
-double axis_share(const axis *scale, long double value);
+double axis_share(const struct axis *scale, long double value);
 
 #endif

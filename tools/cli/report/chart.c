@@ -22,28 +22,28 @@ enum {
     CROWD = 50 /* more marks of a kind than this shrink to dots, or they would hide the curve */
 };
 
-typedef struct plot {
+struct plot {
     FILE *out;
-    axis x, y;
+    struct axis x, y;
     int left, right;
-} plot;
+};
 
-typedef struct spot {
+struct spot {
     double x, y;
-} spot;
+};
 
-static double x_at(const plot *chart, long double value)
+static double x_at(const struct plot *chart, long double value)
 {
     return chart->left + INSET +
            axis_share(&chart->x, value) * (chart->right - chart->left - 2 * INSET);
 }
 
-static double y_at(const plot *chart, long double value)
+static double y_at(const struct plot *chart, long double value)
 {
     return BOTTOM - axis_share(&chart->y, value) * (BOTTOM - TOP);
 }
 
-static void draw_x_labels(const plot *chart, int width)
+static void draw_x_labels(const struct plot *chart, int width)
 {
     double free_from = 0;
     for (size_t i = 0; i < chart->x.tick_count; i++) {
@@ -58,7 +58,7 @@ static void draw_x_labels(const plot *chart, int width)
 }
 
 /* Settles the axes, opens the SVG and draws them. */
-static void begin_plot(plot *chart, int width)
+static void begin_plot(struct plot *chart, int width)
 {
     if (chart->y.used)
         axis_settle(&chart->y);
@@ -84,14 +84,14 @@ static void begin_plot(plot *chart, int width)
 
 /* ---- Marks ---- */
 
-typedef enum mark_kind { /* in drawing order: the rare ones go on top */
+enum mark_kind { /* in drawing order: the rare ones go on top */
     MARK_REMOVED,
     MARK_KEPT,
     MARK_NOT_FINITE,
     MARK_DAMAGED,
     MARK_BEST,
     MARK_KINDS
-} mark_kind;
+};
 
 static const struct {
     const char *name, *caption;
@@ -107,7 +107,7 @@ static const struct {
 };
 
 /* `tip` is markup-free text, or NULL. */
-static void draw_mark(FILE *out, mark_kind kind, spot at, bool crowded, const char *tip)
+static void draw_mark(FILE *out, enum mark_kind kind, struct spot at, bool crowded, const char *tip)
 {
     const char *element = marks[kind].shape ? "path" : "circle";
     fprintf(out, "<%s class='%s' ", element, marks[kind].name);
@@ -123,12 +123,12 @@ static void draw_mark(FILE *out, mark_kind kind, spot at, bool crowded, const ch
 
 void chart_legend(FILE *out)
 {
-    static const mark_kind order[] = {MARK_KEPT, MARK_REMOVED, MARK_BEST, MARK_DAMAGED,
-                                      MARK_NOT_FINITE};
+    static const enum mark_kind order[] = {MARK_KEPT, MARK_REMOVED, MARK_BEST, MARK_DAMAGED,
+                                           MARK_NOT_FINITE};
     fputs("<p class='legend'>", out);
     for (size_t i = 0; i < MARK_KINDS; i++) {
         fputs("<span><svg viewBox='0 0 18 18'>", out);
-        draw_mark(out, order[i], (spot){9, 9}, false, NULL);
+        draw_mark(out, order[i], (struct spot){9, 9}, false, NULL);
         fprintf(out, "</svg>%s</span>", marks[order[i]].caption);
     }
     fputs("<span><svg viewBox='0 0 18 18'><path class='curve abandoned' d='M0 9h18'/></svg>"
@@ -138,20 +138,21 @@ void chart_legend(FILE *out)
 
 /* ---- A metric's curve ---- */
 
-typedef struct sample {
+struct sample {
     bool present, finite;
     double value;
-    spot at;
+    struct spot at;
     size_t joint; /* the nearest point with a finite value on the way back from here, inclusive */
-} sample;
+};
 
-static sample *take_samples(plot *chart, const run_facts *run, const char *metric)
+static struct sample *take_samples(struct plot *chart, const struct run_facts *run,
+                                   const char *metric)
 {
-    sample *samples = allocate(run->point_count, sizeof *samples);
+    struct sample *samples = allocate(run->point_count, sizeof *samples);
     for (size_t i = 0; i < run->point_count; i++) {
-        const point *at = &run->points[i];
+        const struct point *at = &run->points[i];
         const ckpt_metric *found = metric ? find_metric(at->info, metric) : NULL;
-        sample *taken = &samples[i];
+        struct sample *taken = &samples[i];
         taken->present = found || !metric;
         taken->value = found ? found->value : (double)at->info->new_bytes;
         taken->finite = taken->present && isfinite(taken->value);
@@ -166,7 +167,8 @@ static sample *take_samples(plot *chart, const run_facts *run, const char *metri
     return samples;
 }
 
-static void draw_curve(FILE *out, const run_facts *run, const sample *samples, bool abandoned)
+static void draw_curve(FILE *out, const struct run_facts *run, const struct sample *samples,
+                       bool abandoned)
 {
     size_t pen = NO_POINT;
     for (size_t i = 0; i < run->point_count; i++) {
@@ -185,7 +187,7 @@ static void draw_curve(FILE *out, const run_facts *run, const sample *samples, b
         fputs("'/>", out);
 }
 
-static bool is_winner(const run_facts *run, const point *at, const char *metric)
+static bool is_winner(const struct run_facts *run, const struct point *at, const char *metric)
 {
     for (size_t i = 0; i < run->winner_count; i++)
         if (run->winners[i].at == at && strcmp(run->winners[i].metric, metric) == 0)
@@ -193,8 +195,8 @@ static bool is_winner(const run_facts *run, const point *at, const char *metric)
     return false;
 }
 
-static mark_kind mark_for(const run_facts *run, const point *at, const sample *taken,
-                          const char *metric)
+static enum mark_kind mark_for(const struct run_facts *run, const struct point *at,
+                               const struct sample *taken, const char *metric)
 {
     if (at->info->state == CKPT_STATE_DAMAGED)
         return MARK_DAMAGED;
@@ -205,19 +207,21 @@ static mark_kind mark_for(const run_facts *run, const point *at, const sample *t
     return at->info->state == CKPT_STATE_REMOVED ? MARK_REMOVED : MARK_KEPT;
 }
 
-static void draw_marks(FILE *out, const run_facts *run, const sample *samples, const char *metric)
+static void draw_marks(FILE *out, const struct run_facts *run, const struct sample *samples,
+                       const char *metric)
 {
     size_t counts[MARK_KINDS] = {0};
     for (size_t i = 0; i < run->point_count; i++)
         counts[mark_for(run, &run->points[i], &samples[i], metric)] += samples[i].present;
-    for (mark_kind kind = 0; kind < MARK_KINDS; kind++) {
+    for (enum mark_kind kind = 0; kind < MARK_KINDS; kind++) {
         bool crowded = counts[kind] > CROWD && !marks[kind].shape;
         fputs(crowded ? "<g class='crowd'>" : "<g>", out);
         for (size_t i = 0; i < run->point_count; i++) {
-            const point *at = &run->points[i];
+            const struct point *at = &run->points[i];
             if (!samples[i].present || mark_for(run, at, &samples[i], metric) != kind)
                 continue;
-            shown value = metric ? show_rounded(samples[i].value) : show_size(at->info->new_bytes);
+            struct shown value =
+                metric ? show_rounded(samples[i].value) : show_size(at->info->new_bytes);
             char tip[96];
             snprintf(tip, sizeof tip, "step %" PRId64 ": %s", at->info->step, value.text);
             draw_mark(out, kind, samples[i].at, crowded, tip);
@@ -227,9 +231,10 @@ static void draw_marks(FILE *out, const run_facts *run, const sample *samples, c
 }
 
 /* Newest first. A label that would run into the one before is left to the table. */
-static void draw_tags(const plot *chart, const run_facts *run, const sample *samples)
+static void draw_tags(const struct plot *chart, const struct run_facts *run,
+                      const struct sample *samples)
 {
-    spot last = {-HEIGHT, -HEIGHT};
+    struct spot last = {-HEIGHT, -HEIGHT};
     double last_half = 0;
     for (size_t i = run->point_count; i-- > 0;) {
         const ckpt_info *info = run->points[i].info;
@@ -237,7 +242,7 @@ static void draw_tags(const plot *chart, const run_facts *run, const sample *sam
             continue;
         char *tags = joined(info->tags, info->tag_count);
         double half = (double)put_plain(NULL, tags) * LETTER_WIDTH / 2;
-        spot at = samples[i].at;
+        struct spot at = samples[i].at;
         double margin = fmin(half, (chart->right - chart->left) / 2.0);
         at.x = fmax(fmin(at.x, chart->right - margin), chart->left + margin);
         at.y += at.y < TOP ? 17 : -11;
@@ -252,16 +257,18 @@ static void draw_tags(const plot *chart, const run_facts *run, const sample *sam
     }
 }
 
-void chart_metric(FILE *out, const run_facts *run, const char *metric)
+void chart_metric(FILE *out, const struct run_facts *run, const char *metric)
 {
-    plot chart = {.out = out, .x.kind = AXIS_STEPS, .y.kind = metric ? AXIS_VALUES : AXIS_BYTES};
+    struct plot chart = {
+        .out = out, .x.kind = AXIS_STEPS, .y.kind = metric ? AXIS_VALUES : AXIS_BYTES};
     if (!metric)
         axis_include(&chart.y, 0);
-    sample *samples = take_samples(&chart, run, metric);
+    struct sample *samples = take_samples(&chart, run, metric);
     begin_plot(&chart, METRIC_WIDTH);
     for (size_t i = 0; i < run->point_count; i++)
-        samples[i].at = (spot){x_at(&chart, (long double)run->points[i].info->step),
-                               samples[i].finite ? y_at(&chart, samples[i].value) : TOP / 2.0};
+        samples[i].at =
+            (struct spot){x_at(&chart, (long double)run->points[i].info->step),
+                          samples[i].finite ? y_at(&chart, samples[i].value) : TOP / 2.0};
     if (chart.y.kind == AXIS_DECADES)
         fprintf(out, "<text x='0' y='9'>log scale</text>");
     draw_curve(out, run, samples, true);
@@ -275,7 +282,7 @@ void chart_metric(FILE *out, const run_facts *run, const char *metric)
 /* ---- Storage over time ---- */
 
 /* A size holds until the next change, so the line goes in steps. */
-static void draw_sizes(const plot *chart, const ckpt_table *history, const char *column,
+static void draw_sizes(const struct plot *chart, const ckpt_table *history, const char *column,
                        const char *class_name)
 {
     size_t rows = ckpt_table_rows(history);
@@ -296,7 +303,7 @@ static void draw_sizes(const plot *chart, const ckpt_table *history, const char 
 
 void chart_storage(FILE *out, const ckpt_table *history)
 {
-    plot chart = {.out = out, .x.kind = AXIS_TIME_MS, .y.kind = AXIS_BYTES};
+    struct plot chart = {.out = out, .x.kind = AXIS_TIME_MS, .y.kind = AXIS_BYTES};
     axis_include(&chart.y, 0);
     for (size_t row = 0; row < ckpt_table_rows(history); row++) {
         axis_include(&chart.x, (long double)row_integer(history, row, "time_ms"));

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static size_t point_with_id(const run_facts *run, size_t end, const char *id)
+static size_t point_with_id(const struct run_facts *run, size_t end, const char *id)
 {
     while (id && end-- > 0)
         if (strcmp(run->points[end].info->id, id) == 0)
@@ -15,12 +15,12 @@ static size_t point_with_id(const run_facts *run, size_t end, const char *id)
     return NO_POINT;
 }
 
-static size_t point_before(const run_facts *run, size_t index)
+static size_t point_before(const struct run_facts *run, size_t index)
 {
     if (index == 0)
         return NO_POINT;
     const ckpt_info *info = run->points[index].info;
-    const point *previous = &run->points[index - 1];
+    const struct point *previous = &run->points[index - 1];
     if (info->generation == previous->info->generation)
         return info->step == previous->info->step ? previous->before : index - 1;
     /* A new job goes on from where it resumed. One that did not may have started over. */
@@ -28,7 +28,7 @@ static size_t point_before(const run_facts *run, size_t index)
     return parent == NO_POINT && info->step > previous->info->step ? index - 1 : parent;
 }
 
-static void gather_points(run_facts *run, const ckpt_list *list, size_t first)
+static void gather_points(struct run_facts *run, const ckpt_list *list, size_t first)
 {
     run->name = ckpt_list_get(list, first)->run;
     size_t end = first + 1;
@@ -37,7 +37,7 @@ static void gather_points(run_facts *run, const ckpt_list *list, size_t first)
     run->point_count = end - first;
     run->points = allocate(run->point_count, sizeof *run->points);
     for (size_t i = 0; i < run->point_count; i++) {
-        run->points[i] = (point){.info = ckpt_list_get(list, first + i), .abandoned = true};
+        run->points[i] = (struct point){.info = ckpt_list_get(list, first + i), .abandoned = true};
         run->points[i].before = point_before(run, i);
         run->removed_count += run->points[i].info->state == CKPT_STATE_REMOVED;
     }
@@ -46,7 +46,7 @@ static void gather_points(run_facts *run, const ckpt_list *list, size_t first)
 }
 
 /* The library decides who is best. A rule that has no winner yet marks nobody. */
-static void gather_winner(run_facts *run, ckpt_store *store, const char *metric)
+static void gather_winner(struct run_facts *run, ckpt_store *store, const char *metric)
 {
     char *address = formatted("%s@best:%s", run->name, metric);
     ckpt_list *best = NULL;
@@ -56,12 +56,13 @@ static void gather_winner(run_facts *run, ckpt_store *store, const char *metric)
     const ckpt_metric *found =
         index == NO_POINT ? NULL : find_metric(run->points[index].info, metric);
     if (found)
-        run->winners[run->winner_count++] = (winner){metric, &run->points[index], found->value};
+        run->winners[run->winner_count++] =
+            (struct winner){metric, &run->points[index], found->value};
     ckpt_list_free(best);
     free(address);
 }
 
-static void gather_rules(run_facts *run, ckpt_store *store, const ckpt_table *policies)
+static void gather_rules(struct run_facts *run, ckpt_store *store, const ckpt_table *policies)
 {
     size_t count = rows_matching(policies, "run", run->name);
     run->rules = allocate(count, sizeof *run->rules);
@@ -91,7 +92,7 @@ static void move_to_front(const char **names, size_t count, const char *name)
     }
 }
 
-static void gather_metrics(run_facts *run)
+static void gather_metrics(struct run_facts *run)
 {
     size_t total = 0;
     for (size_t i = 0; i < run->point_count; i++)
@@ -112,12 +113,12 @@ static void gather_metrics(run_facts *run)
     run->metric_count = distinct;
 }
 
-static void gather_runs(store_facts *facts, ckpt_store *store)
+static void gather_runs(struct store_facts *facts, ckpt_store *store)
 {
     facts->checkpoint_count = ckpt_list_count(facts->list);
     facts->runs = allocate(facts->checkpoint_count, sizeof *facts->runs);
     for (size_t first = 0; first < facts->checkpoint_count;) {
-        run_facts *run = &facts->runs[facts->run_count++];
+        struct run_facts *run = &facts->runs[facts->run_count++];
         gather_points(run, facts->list, first);
         gather_rules(run, store, facts->policies);
         gather_metrics(run);
@@ -128,10 +129,10 @@ static void gather_runs(store_facts *facts, ckpt_store *store)
         facts->damaged_count += ckpt_list_get(facts->list, i)->state == CKPT_STATE_DAMAGED;
 }
 
-static void take_usage(store_facts *facts, const ckpt_table *usage, size_t row)
+static void take_usage(struct store_facts *facts, const ckpt_table *usage, size_t row)
 {
     const char *name = row_text(usage, row, "run");
-    space sizes = {
+    struct space sizes = {
         .logical_bytes = (uint64_t)row_integer(usage, row, "logical_bytes"),
         .disk_bytes = (uint64_t)row_integer(usage, row, "disk_bytes"),
         .dead_bytes = (uint64_t)row_integer(usage, row, "dead_bytes"),
@@ -144,9 +145,9 @@ static void take_usage(store_facts *facts, const ckpt_table *usage, size_t row)
             facts->runs[i].sizes = sizes;
 }
 
-int facts_gather(store_facts *facts, ckpt_store *store)
+int facts_gather(struct store_facts *facts, ckpt_store *store)
 {
-    *facts = (store_facts){0};
+    *facts = (struct store_facts){0};
     ckpt_table *usage = NULL;
     NEED(check(ckpt_store_list(&facts->list, store, NULL, CKPT_LIST_REMOVED | CKPT_LIST_METADATA)));
     NEED(check(ckpt_store_policy(&facts->policies, store, NULL)));
@@ -159,7 +160,7 @@ int facts_gather(store_facts *facts, ckpt_store *store)
     return DONE;
 }
 
-void facts_free(store_facts *facts)
+void facts_free(struct store_facts *facts)
 {
     for (size_t i = 0; i < facts->run_count; i++) {
         free(facts->runs[i].points);

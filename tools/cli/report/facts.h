@@ -8,49 +8,49 @@
 #define NO_POINT SIZE_MAX
 
 /* A checkpoint, and its place in its run's history. */
-typedef struct point {
+struct point {
     const ckpt_info *info;
     size_t before;  /* the earlier point that training went on from, or NO_POINT */
     bool abandoned; /* the run's last checkpoint does not descend from it */
-} point;
+};
 
 /* The winner of one of a run's best rules. */
-typedef struct winner {
+struct winner {
     const char *metric;
-    const point *at;
+    const struct point *at;
     double value;
-} winner;
+};
 
-typedef struct space {
+struct space {
     uint64_t logical_bytes, disk_bytes, dead_bytes, held_bytes;
-} space;
+};
 
-typedef struct run_facts {
+struct run_facts {
     const char *name;
-    point *points; /* oldest first, removed ones too */
+    struct point *points; /* oldest first, removed ones too */
     size_t point_count, removed_count;
     const char **rules;
     size_t rule_count;
-    winner *winners; /* in the policy's order */
+    struct winner *winners; /* in the policy's order */
     size_t winner_count;
     const char **metrics; /* those with a winner, then the rest by name */
     size_t metric_count;
-    space sizes;
-} run_facts;
+    struct space sizes;
+};
 
-typedef struct store_facts {
-    run_facts *runs; /* by name */
+struct store_facts {
+    struct run_facts *runs; /* by name */
     size_t run_count;
     size_t checkpoint_count, removed_count, damaged_count;
-    space sizes;
+    struct space sizes;
     ckpt_table *history;
     /* These own the texts above. */
     ckpt_list *list;
     ckpt_table *policies;
-} store_facts;
+};
 
 /* Returns an exit status. Free the facts also after a failure. */
-int facts_gather(store_facts *facts, ckpt_store *store);
-void facts_free(store_facts *facts);
+int facts_gather(struct store_facts *facts, ckpt_store *store);
+void facts_free(struct store_facts *facts);
 
 #endif

@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static int write_file(const char *path, const store_facts *facts, const char *store_address)
+static int write_file(const char *path, const struct store_facts *facts, const char *store_address)
 {
     FILE *out = fopen(path, "we");
     if (!out)
@@ -25,7 +25,8 @@ static int write_file(const char *path, const store_facts *facts, const char *st
     return status;
 }
 
-static void print_summary(const invocation *call, const char *path, const store_facts *facts)
+static void print_summary(const struct invocation *call, const char *path,
+                          const struct store_facts *facts)
 {
     if (!call->json) {
         say(stdout, "Wrote %s: %s in %s", path,
@@ -33,7 +34,7 @@ static void print_summary(const invocation *call, const char *path, const store_
             show_count(facts->run_count, "run").text);
         return;
     }
-    emitter json = {0};
+    struct emitter json = {0};
     emit_open(&json, NULL, '{');
     emit_text(&json, "path", path);
     emit_integer(&json, "runs", (int64_t)facts->run_count);
@@ -41,13 +42,13 @@ static void print_summary(const invocation *call, const char *path, const store_
     emit_close(&json, '}');
 }
 
-static int run_report(invocation *call)
+static int run_report(struct invocation *call)
 {
     const char *path = flag_text(call->line, OPT_OUTPUT);
     if (!path || !path[0])
         return misused("report needs -o FILE.html");
     NEED(open_store(&call->store, call, call->operands[0], 0));
-    store_facts facts;
+    struct store_facts facts;
     int status = facts_gather(&facts, call->store);
     if (status == DONE)
         status = write_file(path, &facts, call->operands[0]);
@@ -57,7 +58,7 @@ static int run_report(invocation *call)
     return status;
 }
 
-const command report_command = {
+const struct command report_command = {
     .name = "report",
     .operands = "STORE -o FILE.html",
     .fewest = 1,

@@ -5,7 +5,7 @@
 
 static _Thread_local enum cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
 
-static bool forbids_this_thread(const cuda_stream *queue)
+static bool forbids_this_thread(const struct CUstream_st *queue)
 {
     if (queue->capture == cudaStreamCaptureStatusNone ||
         thread_mode == cudaStreamCaptureModeRelaxed)
@@ -19,7 +19,7 @@ static bool forbids_this_thread(const cuda_stream *queue)
 cudaError_t capture_check_unsafe(void)
 {
     cudaError_t error = cudaSuccess;
-    for (cuda_stream *each = all_streams; each; each = each->next)
+    for (struct CUstream_st *each = all_streams; each; each = each->next)
         if (forbids_this_thread(each)) {
             each->capture = cudaStreamCaptureStatusInvalidated;
             error = cudaErrorStreamCaptureUnsupported;
@@ -28,18 +28,18 @@ cudaError_t capture_check_unsafe(void)
 }
 
 /* The capturing stream that work on this one would have to wait for, or NULL. */
-static cuda_stream *implied_capture(const cuda_stream *queue)
+static struct CUstream_st *implied_capture(const struct CUstream_st *queue)
 {
-    for (cuda_stream *each = all_streams; each && stream_is_legacy(queue); each = each->next)
+    for (struct CUstream_st *each = all_streams; each && stream_is_legacy(queue); each = each->next)
         if (each->device == queue->device && each->is_blocking &&
             each->capture != cudaStreamCaptureStatusNone)
             return each;
     return NULL;
 }
 
-cudaError_t capture_check_legacy(const cuda_stream *queue)
+cudaError_t capture_check_legacy(const struct CUstream_st *queue)
 {
-    cuda_stream *capturing = implied_capture(queue);
+    struct CUstream_st *capturing = implied_capture(queue);
     if (!capturing)
         return cudaSuccess;
     capturing->capture = cudaStreamCaptureStatusInvalidated;
@@ -59,7 +59,7 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode
     return CALL(CALL_NO_CONTEXT, exchange_mode(mode));
 }
 
-static cudaError_t describe(const cuda_stream *queue, enum cudaStreamCaptureStatus *status)
+static cudaError_t describe(const struct CUstream_st *queue, enum cudaStreamCaptureStatus *status)
 {
     *status = queue->capture;
     return implied_capture(queue) ? cudaErrorStreamCaptureImplicit : cudaSuccess;
@@ -70,7 +70,7 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureSta
     return CALL(0, describe(stream_find(stream), pCaptureStatus));
 }
 
-static cudaError_t begin(cuda_stream *queue, enum cudaStreamCaptureMode mode)
+static cudaError_t begin(struct CUstream_st *queue, enum cudaStreamCaptureMode mode)
 {
     if (stream_is_legacy(queue))
         return cudaErrorStreamCaptureUnsupported;
@@ -87,7 +87,7 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMo
     return CALL(0, begin(stream_find(stream), mode));
 }
 
-static cudaError_t end(cuda_stream *queue, cudaGraph_t *graph)
+static cudaError_t end(struct CUstream_st *queue, cudaGraph_t *graph)
 {
     enum cudaStreamCaptureStatus was = queue->capture;
     queue->capture = cudaStreamCaptureStatusNone;

@@ -3,19 +3,19 @@
 
 #include <string.h>
 
-settings set = {.hang_after = UINT64_MAX};
+struct settings set = {.hang_after = UINT64_MAX};
 
-static double_counts counts;
-static double_fault fault;
+static struct double_counts counts;
+static struct double_fault fault;
 static bool is_armed;
 static const char *struck_call;
 
-double_counts *double_tallies(void)
+struct double_counts *double_tallies(void)
 {
     return &counts;
 }
 
-void tally_add(tally *counted, size_t bytes)
+void tally_add(struct tally *counted, size_t bytes)
 {
     counted->made++;
     counted->live++;
@@ -24,7 +24,7 @@ void tally_add(tally *counted, size_t bytes)
         counted->peak_bytes = counted->bytes;
 }
 
-void tally_remove(tally *counted, size_t bytes)
+void tally_remove(struct tally *counted, size_t bytes)
 {
     counted->live--;
     counted->bytes -= bytes;
@@ -53,19 +53,19 @@ bool double_fault_strikes(void)
         double_unlock();             \
     } while (0)
 
-static void set_favour(favour streams)
+static void set_favour(enum favour streams)
 {
     LOCKED(set.favoured = streams);
 }
 
-static double_counts get_counts(void)
+static struct double_counts get_counts(void)
 {
-    double_counts now;
+    struct double_counts now;
     LOCKED(now = counts);
     return now;
 }
 
-static void plan_fault(double_fault planned)
+static void plan_fault(struct double_fault planned)
 {
     LOCKED(fault = planned, is_armed = true, struck_call = NULL);
 }
@@ -94,7 +94,8 @@ static void hasten_events(void)
 
 static void mend(void)
 {
-    LOCKED(set = (settings){.favoured = set.favoured, .hang_after = UINT64_MAX}, is_armed = false);
+    LOCKED(set = (struct settings){.favoured = set.favoured, .hang_after = UINT64_MAX},
+           is_armed = false);
 }
 
 static void remove_driver(void)
@@ -107,6 +108,6 @@ static void set_free_bytes(size_t bytes)
     LOCKED(memory_set_free(bytes));
 }
 
-const double_controls gpu_double = {set_favour,    get_counts,    plan_fault,    struck,
-                                    hang_after,    ignore_wait,   hasten_events, mend,
-                                    remove_driver, set_free_bytes};
+const struct double_controls gpu_double = {set_favour,    get_counts,    plan_fault,    struck,
+                                           hang_after,    ignore_wait,   hasten_events, mend,
+                                           remove_driver, set_free_bytes};

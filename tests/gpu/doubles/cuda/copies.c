@@ -4,29 +4,29 @@
 #include <limits.h>
 #include <string.h>
 
-typedef struct side {
+struct side {
     const void *memory; /* NULL for the source of a fill */
     size_t pitch;
-    span held;
-} side;
+    struct span held;
+};
 
-typedef struct copy {
-    work base;
-    side to, from;
+struct copy {
+    struct work base;
+    struct side to, from;
     size_t width, count;
     int value; /* of a fill */
     bool allows_pageable, of_library;
-} copy;
+};
 
-static size_t reach(const copy *job, const side *end)
+static size_t reach(const struct copy *job, const struct side *end)
 {
     return (job->count - 1) * end->pitch + job->width;
 }
 
-static step_result step_copy(work *self)
+static enum step_result step_copy(struct work *self)
 {
-    copy *job = (copy *)self;
-    double_counts *counts = double_tallies();
+    struct copy *job = (struct copy *)self;
+    struct double_counts *counts = double_tallies();
     if (job->of_library) {
         if (counts->copied_bytes + job->width * job->count > set.hang_after)
             return STEP_BLOCKED;
@@ -46,32 +46,33 @@ static step_result step_copy(work *self)
     return STEP_DONE;
 }
 
-static void release_copy(work *self)
+static void release_copy(struct work *self)
 {
-    double_let_go(((copy *)self)->to.held);
-    double_let_go(((copy *)self)->from.held);
+    double_let_go(((struct copy *)self)->to.held);
+    double_let_go(((struct copy *)self)->from.held);
 }
 
 /* A range must lie within one allocation or one pinning, even if another adjoins it. */
-static cudaError_t hold(const copy *job, side *end, int device)
+static cudaError_t hold(const struct copy *job, struct side *end, int device)
 {
-    block *found = block_at(end->memory);
+    struct block *found = block_at(end->memory);
     if (!found && !job->allows_pageable)
         double_violation("%p is neither pinned nor device memory", end->memory);
     if (found && found->device >= 0 && found->device != device)
         double_violation("a stream of device %d got memory of device %d", device, found->device);
     if (found && !block_covers(found, end->memory, reach(job, end)))
         return cudaErrorInvalidValue;
-    end->held = found ? block_hold(found, end->memory) : (span){.bytes = (uint8_t *)end->memory};
+    end->held =
+        found ? block_hold(found, end->memory) : (struct span){.bytes = (uint8_t *)end->memory};
     return cudaSuccess;
 }
 
-static bool is_on_device(const side *end)
+static bool is_on_device(const struct side *end)
 {
     return end->held.block && end->held.block->device >= 0;
 }
 
-static cudaError_t check_direction(const copy *job, enum cudaMemcpyKind kind)
+static cudaError_t check_direction(const struct copy *job, enum cudaMemcpyKind kind)
 {
     static const enum cudaMemcpyKind kinds[2][2] = {
         {cudaMemcpyHostToHost, cudaMemcpyHostToDevice},
@@ -82,13 +83,13 @@ static cudaError_t check_direction(const copy *job, enum cudaMemcpyKind kind)
     return kind == cudaMemcpyDefault || kind == real ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-static cudaError_t start(copy wanted, enum cudaMemcpyKind kind, cudaStream_t handle)
+static cudaError_t start(struct copy wanted, enum cudaMemcpyKind kind, cudaStream_t handle)
 {
     if (wanted.width == 0 || wanted.count == 0)
         return cudaSuccess;
-    copy *job = double_alloc(sizeof *job);
+    struct copy *job = double_alloc(sizeof *job);
     *job = wanted;
-    job->base = (work){.step = step_copy, .release = release_copy};
+    job->base = (struct work){.step = step_copy, .release = release_copy};
     job->of_library = double_in_library();
     cudaError_t error = hold(job, &job->to, double_stream_device(handle));
     if (!error && job->from.memory)
@@ -101,9 +102,9 @@ static cudaError_t start(copy wanted, enum cudaMemcpyKind kind, cudaStream_t han
     return error;
 }
 
-static copy one_row(void *to, const void *from, size_t size)
+static struct copy one_row(void *to, const void *from, size_t size)
 {
-    return (copy){.to.memory = to, .from.memory = from, .width = size, .count = 1};
+    return (struct copy){.to.memory = to, .from.memory = from, .width = size, .count = 1};
 }
 
 cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, enum cudaMemcpyKind kind,
@@ -116,7 +117,7 @@ cudaError_t cudaMemcpy2DAsync(void *dst, size_t dpitch, const void *src, size_t 
                               size_t width, size_t height, enum cudaMemcpyKind kind,
                               cudaStream_t stream)
 {
-    copy job = one_row(dst, src, width);
+    struct copy job = one_row(dst, src, width);
     job.to.pitch = dpitch;
     job.from.pitch = spitch;
     job.count = height;
@@ -126,7 +127,7 @@ cudaError_t cudaMemcpy2DAsync(void *dst, size_t dpitch, const void *src, size_t 
 
 cudaError_t cudaMemcpy(void *dst, const void *src, size_t count, enum cudaMemcpyKind kind)
 {
-    copy job = one_row(dst, src, count);
+    struct copy job = one_row(dst, src, count);
     job.allows_pageable = true;
     return CALL(CALL_UNSAFE,
                 start(job, kind, NULL) ?: scheduler_finish(stream_end(stream_find(NULL))));
@@ -134,7 +135,7 @@ cudaError_t cudaMemcpy(void *dst, const void *src, size_t count, enum cudaMemcpy
 
 cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t stream)
 {
-    copy job = one_row(devPtr, NULL, count);
+    struct copy job = one_row(devPtr, NULL, count);
     job.value = value;
     return CALL(0, start(job, cudaMemcpyDefault, stream));
 }

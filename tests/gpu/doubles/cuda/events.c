@@ -1,20 +1,20 @@
 /* Events. A wait or a query means the record that is the event's latest at the time of the call. */
 #include "tests/gpu/doubles/cuda/internal.h"
 
-typedef struct CUevent_st {
+struct CUevent_st {
     struct CUevent_st *next;
     int device;
     bool of_library, is_destroyed;
     bool is_captured;
     bool was_seen_reached;
-    point recorded;
-} cuda_event;
+    struct point recorded;
+};
 
-static cuda_event *all_events;
+static struct CUevent_st *all_events;
 
-static cuda_event *find(cudaEvent_t handle)
+static struct CUevent_st *find(cudaEvent_t handle)
 {
-    for (cuda_event *each = all_events; each; each = each->next)
+    for (struct CUevent_st *each = all_events; each; each = each->next)
         if (each == handle && !each->is_destroyed)
             return each;
     double_violation("the event was destroyed, or never made");
@@ -22,8 +22,9 @@ static cuda_event *find(cudaEvent_t handle)
 
 static cudaError_t create(cudaEvent_t *handle)
 {
-    cuda_event *made = double_alloc(sizeof *made);
-    *made = (cuda_event){all_events, double_current_device(), .of_library = double_in_library()};
+    struct CUevent_st *made = double_alloc(sizeof *made);
+    *made =
+        (struct CUevent_st){all_events, double_current_device(), .of_library = double_in_library()};
     if (made->of_library)
         tally_add(&double_tallies()->events, 0);
     *handle = all_events = made;
@@ -36,7 +37,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags)
     return CALL(0, create(event));
 }
 
-static cudaError_t destroy(cuda_event *mark)
+static cudaError_t destroy(struct CUevent_st *mark)
 {
     mark->is_destroyed = true;
     if (mark->of_library)
@@ -49,11 +50,11 @@ cudaError_t cudaEventDestroy(cudaEvent_t event)
     return CALL(CALL_RELEASES, destroy(find(event)));
 }
 
-static cudaError_t record(cuda_event *mark, cuda_stream *queue)
+static cudaError_t record(struct CUevent_st *mark, struct CUstream_st *queue)
 {
     if (mark->device != queue->device)
         return cudaErrorInvalidResourceHandle;
-    cudaError_t error = stream_wait(queue, (point){0});
+    cudaError_t error = stream_wait(queue, (struct point){0});
     if (error)
         return error;
     mark->recorded = stream_end(queue);
@@ -67,7 +68,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
     return CALL(0, record(find(event), stream_find(stream)));
 }
 
-static cudaError_t wait_for(cuda_stream *queue, const cuda_event *mark)
+static cudaError_t wait_for(struct CUstream_st *queue, const struct CUevent_st *mark)
 {
     if (mark->is_captured)
         double_violation("the wait draws a stream into the capture of a graph");
@@ -86,7 +87,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 /* The answer is from before the query let any work run, so the first one is "not ready". */
-static cudaError_t query(cuda_event *mark)
+static cudaError_t query(struct CUevent_st *mark)
 {
     if (mark->is_captured)
         return cudaErrorCapturedEvent;

@@ -31,51 +31,51 @@ void check_selected(int device);
 
 /* ---- controls.c ---- */
 
-typedef struct settings {
-    favour favoured;
+struct settings {
+    enum favour favoured;
     uint64_t hang_after, ignored_wait;
     bool hastens_events, has_no_driver;
     bool is_dead; /* after a fatal fault */
-} settings;
+};
 
-extern settings set;
+extern struct settings set;
 
 /* ---- streams.c ---- */
 
-typedef struct CUstream_st {
+struct CUstream_st {
     struct CUstream_st *next;
     int device;
     bool of_library, is_blocking, is_destroyed;
-    work *first, *last;
+    struct work *first, *last;
     uint64_t queued, done;
 
     enum cudaStreamCaptureStatus capture;
     enum cudaStreamCaptureMode capture_mode;
     pthread_t capturer;
-} cuda_stream;
+};
 
 /* Reached once a stream has done this much work. Zero has always been reached. */
-typedef struct point {
-    cuda_stream *on;
+struct point {
+    struct CUstream_st *on;
     uint64_t count;
-} point;
+};
 
-extern cuda_stream *all_streams;
+extern struct CUstream_st *all_streams;
 
-cuda_stream *stream_find(cudaStream_t handle);
-bool stream_is_legacy(const cuda_stream *queue);
-cudaError_t stream_enqueue(cuda_stream *queue, work *item);
-cudaError_t stream_wait(cuda_stream *queue, point goal);
-point stream_end(cuda_stream *queue);
-bool waits_for_caller(point goal);
+struct CUstream_st *stream_find(cudaStream_t handle);
+bool stream_is_legacy(const struct CUstream_st *queue);
+cudaError_t stream_enqueue(struct CUstream_st *queue, struct work *item);
+cudaError_t stream_wait(struct CUstream_st *queue, struct point goal);
+struct point stream_end(struct CUstream_st *queue);
+bool waits_for_caller(struct point goal);
 
 /* ---- scheduler.c ---- */
 
-void work_free(work *item);
-bool point_reached(point goal);
+void work_free(struct work *item);
+bool point_reached(struct point goal);
 void scheduler_start(void);
-void scheduler_approach(point goal); /* as far as is possible without waiting */
-cudaError_t scheduler_finish(point goal);
+void scheduler_approach(struct point goal); /* as far as is possible without waiting */
+cudaError_t scheduler_finish(struct point goal);
 cudaError_t scheduler_finish_device(int device);
 void scheduler_kill(void);
 
@@ -83,22 +83,22 @@ void scheduler_kill(void);
 
 /* These invalidate the captures that they offend. */
 cudaError_t capture_check_unsafe(void);
-cudaError_t capture_check_legacy(const cuda_stream *queue);
+cudaError_t capture_check_legacy(const struct CUstream_st *queue);
 
 /* ---- memory.c ---- */
 
-typedef struct block {
+struct block {
     struct block *next;
     uint8_t *start, *bytes; /* the same for host memory */
     size_t size;
     int device; /* -1 for pinned host memory */
     bool of_library, is_freed;
     unsigned holders;
-} block;
+};
 
-block *block_at(const void *memory); /* NULL for pageable memory */
-bool block_covers(const block *found, const void *memory, size_t size);
-span block_hold(block *found, const void *memory);
+struct block *block_at(const void *memory); /* NULL for pageable memory */
+bool block_covers(const struct block *found, const void *memory, size_t size);
+struct span block_hold(struct block *found, const void *memory);
 void check_mapped(const void *memory, size_t size);
 void memory_set_free(size_t bytes);
 

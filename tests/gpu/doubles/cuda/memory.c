@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-static block *all_blocks;
+static struct block *all_blocks;
 static size_t free_bytes[DEVICE_COUNT] = {(size_t)4 << 30, (size_t)4 << 30};
 
 void memory_set_free(size_t bytes)
@@ -13,35 +13,35 @@ void memory_set_free(size_t bytes)
     free_bytes[double_current_device()] = bytes;
 }
 
-bool block_covers(const block *found, const void *memory, size_t size)
+bool block_covers(const struct block *found, const void *memory, size_t size)
 {
     uintptr_t offset = (uintptr_t)memory - (uintptr_t)found->start;
     return offset < found->size && size <= found->size - offset;
 }
 
-block *block_at(const void *memory)
+struct block *block_at(const void *memory)
 {
-    for (block *each = all_blocks; each; each = each->next)
+    for (struct block *each = all_blocks; each; each = each->next)
         if (!each->is_freed && block_covers(each, memory, 1))
             return each;
     return NULL;
 }
 
-span block_hold(block *found, const void *memory)
+struct span block_hold(struct block *found, const void *memory)
 {
     found->holders++;
-    return (span){found, found->bytes + ((const uint8_t *)memory - found->start)};
+    return (struct span){found, found->bytes + ((const uint8_t *)memory - found->start)};
 }
 
-span double_hold_device(const void *memory, size_t size, int device)
+struct span double_hold_device(const void *memory, size_t size, int device)
 {
-    block *found = block_at(memory);
+    struct block *found = block_at(memory);
     if (!found || found->device != device || !block_covers(found, memory, size))
         double_violation("%zu bytes at %p are not memory of device %d", size, memory, device);
     return block_hold(found, memory);
 }
 
-void double_let_go(span held)
+void double_let_go(struct span held)
 {
     if (held.block)
         held.block->holders--;
@@ -59,22 +59,23 @@ void check_mapped(const void *memory, size_t size)
         double_violation("host memory at %p was unmapped while it was pinned", memory);
 }
 
-static tally *tally_of(const block *found)
+static struct tally *tally_of(const struct block *found)
 {
     return found->device < 0 ? &double_tallies()->pins : &double_tallies()->allocations;
 }
 
 static void add_block(void *start, void *bytes, size_t size, int device)
 {
-    block *made = double_alloc(sizeof *made);
-    *made = (block){all_blocks, start, bytes, size, device, .of_library = double_in_library()};
+    struct block *made = double_alloc(sizeof *made);
+    *made =
+        (struct block){all_blocks, start, bytes, size, device, .of_library = double_in_library()};
     if (made->of_library)
         tally_add(tally_of(made), size);
     all_blocks = made;
 }
 
 /* A card would wait for the work. The library must not count on that, since the work may hang. */
-static void remove_block(block *found)
+static void remove_block(struct block *found)
 {
     if (found->holders > 0)
         double_violation("queued work still uses the memory at %p", (void *)found->start);
@@ -116,7 +117,7 @@ cudaError_t cudaMalloc(void **devPtr, size_t size)
 
 static cudaError_t release(void *memory)
 {
-    block *found = block_at(memory);
+    struct block *found = block_at(memory);
     if (!found || found->start != memory || found->device < 0)
         double_violation("%p was not allocated, or has been freed", memory);
     remove_block(found);
@@ -134,8 +135,8 @@ static cudaError_t pin(uint8_t *memory, size_t size)
 {
     if (size == 0 || !is_mapped(memory, size))
         return cudaErrorInvalidValue;
-    const block wanted = {.start = memory, .size = size};
-    for (const block *each = all_blocks; each; each = each->next)
+    const struct block wanted = {.start = memory, .size = size};
+    for (const struct block *each = all_blocks; each; each = each->next)
         if (!each->is_freed &&
             (block_covers(each, memory, 1) || block_covers(&wanted, each->start, 1)))
             return cudaErrorHostMemoryAlreadyRegistered;
@@ -151,7 +152,7 @@ cudaError_t cudaHostRegister(void *ptr, size_t size, unsigned flags)
 
 static cudaError_t unpin(void *memory)
 {
-    block *found = block_at(memory);
+    struct block *found = block_at(memory);
     if (!found || found->start != memory || found->device >= 0)
         double_violation("%p was not pinned, or has been unpinned", memory);
     check_mapped(memory, found->size);
@@ -166,7 +167,7 @@ cudaError_t cudaHostUnregister(void *ptr)
 
 static cudaError_t describe(struct cudaPointerAttributes *attributes, const void *memory)
 {
-    const block *found = block_at(memory);
+    const struct block *found = block_at(memory);
     *attributes = (struct cudaPointerAttributes){.device = cudaInvalidDeviceId};
     if (!found)
         return cudaSuccess;

@@ -14,29 +14,29 @@ enum {
 
 static uint64_t demands;
 
-void work_free(work *item)
+void work_free(struct work *item)
 {
     if (item->release)
         item->release(item);
     free(item);
 }
 
-bool point_reached(point goal)
+bool point_reached(struct point goal)
 {
     return !goal.on || goal.on->done >= goal.count;
 }
 
-static void retire(cuda_stream *queue)
+static void retire(struct CUstream_st *queue)
 {
-    work *item = queue->first;
+    struct work *item = queue->first;
     queue->first = item->next;
     queue->done++;
     work_free(item);
 }
 
-static bool step(cuda_stream *queue)
+static bool step(struct CUstream_st *queue)
 {
-    step_result result = queue->first ? queue->first->step(queue->first) : STEP_BLOCKED;
+    enum step_result result = queue->first ? queue->first->step(queue->first) : STEP_BLOCKED;
     if (result == STEP_DONE)
         retire(queue);
     return result != STEP_BLOCKED;
@@ -45,20 +45,20 @@ static bool step(cuda_stream *queue)
 static bool step_any(bool favoured)
 {
     bool of_library = (set.favoured == FAVOUR_LIBRARY) == favoured;
-    for (cuda_stream *each = all_streams; each; each = each->next)
+    for (struct CUstream_st *each = all_streams; each; each = each->next)
         if (each->of_library == of_library && step(each))
             return true;
     return false;
 }
 
-void scheduler_approach(point goal)
+void scheduler_approach(struct point goal)
 {
     demands++;
     while (step_any(true) || (!point_reached(goal) && (step(goal.on) || step_any(false))))
         continue;
 }
 
-cudaError_t scheduler_finish(point goal)
+cudaError_t scheduler_finish(struct point goal)
 {
     time_t deadline = time(NULL) + PATIENCE_S;
     for (scheduler_approach(goal); !point_reached(goal); scheduler_approach(goal)) {
@@ -72,7 +72,7 @@ cudaError_t scheduler_finish(point goal)
 cudaError_t scheduler_finish_device(int device)
 {
     double_tallies()->device_syncs += double_in_library();
-    for (cuda_stream *each = all_streams; each; each = each->next)
+    for (struct CUstream_st *each = all_streams; each; each = each->next)
         if (each->device == device)
             scheduler_finish(stream_end(each));
     return cudaSuccess;
@@ -81,7 +81,7 @@ cudaError_t scheduler_finish_device(int device)
 void scheduler_kill(void)
 {
     set.is_dead = true;
-    for (cuda_stream *each = all_streams; each; each = each->next)
+    for (struct CUstream_st *each = all_streams; each; each = each->next)
         while (each->first)
             retire(each);
 }

@@ -5,74 +5,74 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-cuda_stream *all_streams;
-static cuda_stream *legacy[DEVICE_COUNT];
-static _Thread_local cuda_stream *per_thread[DEVICE_COUNT];
+struct CUstream_st *all_streams;
+static struct CUstream_st *legacy[DEVICE_COUNT];
+static _Thread_local struct CUstream_st *per_thread[DEVICE_COUNT];
 
-static cuda_stream *stream_new(bool is_blocking)
+static struct CUstream_st *stream_new(bool is_blocking)
 {
-    cuda_stream *made = double_alloc(sizeof *made);
+    struct CUstream_st *made = double_alloc(sizeof *made);
     made->next = all_streams;
     made->device = double_current_device();
     made->is_blocking = is_blocking;
     return all_streams = made;
 }
 
-cuda_stream *stream_find(cudaStream_t handle)
+struct CUstream_st *stream_find(cudaStream_t handle)
 {
     if (!handle || handle == cudaStreamLegacy || handle == cudaStreamPerThread) {
-        cuda_stream **slot = handle == cudaStreamPerThread ? per_thread : legacy;
+        struct CUstream_st **slot = handle == cudaStreamPerThread ? per_thread : legacy;
         slot += double_current_device();
         return *slot ? *slot : (*slot = stream_new(true));
     }
-    for (cuda_stream *each = all_streams; each; each = each->next)
+    for (struct CUstream_st *each = all_streams; each; each = each->next)
         if (each == handle && !each->is_destroyed)
             return each;
     double_violation("the stream was destroyed, or never made");
 }
 
-bool stream_is_legacy(const cuda_stream *queue)
+bool stream_is_legacy(const struct CUstream_st *queue)
 {
     return queue == legacy[queue->device];
 }
 
-point stream_end(cuda_stream *queue)
+struct point stream_end(struct CUstream_st *queue)
 {
-    return (point){queue, queue->queued};
+    return (struct point){queue, queue->queued};
 }
 
-static void append(cuda_stream *queue, work *item)
+static void append(struct CUstream_st *queue, struct work *item)
 {
     *(queue->first ? &queue->last->next : &queue->first) = item;
     queue->last = item;
     queue->queued++;
 }
 
-typedef struct waiting {
-    work base;
-    point goal;
-} waiting;
+struct waiting {
+    struct work base;
+    struct point goal;
+};
 
-static step_result step_wait(work *self)
+static enum step_result step_wait(struct work *self)
 {
-    return point_reached(((waiting *)self)->goal) ? STEP_DONE : STEP_BLOCKED;
+    return point_reached(((struct waiting *)self)->goal) ? STEP_DONE : STEP_BLOCKED;
 }
 
-bool waits_for_caller(point goal)
+bool waits_for_caller(struct point goal)
 {
     while (!point_reached(goal) && goal.on->of_library && goal.on->first->step == step_wait)
-        goal = ((waiting *)goal.on->first)->goal;
+        goal = ((struct waiting *)goal.on->first)->goal;
     return !point_reached(goal) && !goal.on->of_library;
 }
 
-static work *new_wait(point goal)
+static struct work *new_wait(struct point goal)
 {
-    waiting *made = double_alloc(sizeof *made);
-    *made = (waiting){{.step = step_wait}, goal};
+    struct waiting *made = double_alloc(sizeof *made);
+    *made = (struct waiting){{.step = step_wait}, goal};
     return &made->base;
 }
 
-cudaError_t stream_enqueue(cuda_stream *queue, work *item)
+cudaError_t stream_enqueue(struct CUstream_st *queue, struct work *item)
 {
     cudaError_t error = set.is_dead ? cudaErrorIllegalAddress : capture_check_legacy(queue);
     /* Captured work would run only when its graph is launched. */
@@ -80,7 +80,7 @@ cudaError_t stream_enqueue(cuda_stream *queue, work *item)
         work_free(item);
         return error;
     }
-    for (cuda_stream *other = all_streams; other && queue->is_blocking; other = other->next)
+    for (struct CUstream_st *other = all_streams; other && queue->is_blocking; other = other->next)
         if (other->first && other->is_blocking && other->device == queue->device &&
             stream_is_legacy(other) != stream_is_legacy(queue))
             append(queue, new_wait(stream_end(other)));
@@ -88,7 +88,7 @@ cudaError_t stream_enqueue(cuda_stream *queue, work *item)
     return cudaSuccess;
 }
 
-cudaError_t stream_wait(cuda_stream *queue, point goal)
+cudaError_t stream_wait(struct CUstream_st *queue, struct point goal)
 {
     return stream_enqueue(queue, new_wait(goal));
 }
@@ -98,9 +98,9 @@ int double_stream_device(cudaStream_t handle)
     return stream_find(handle)->device;
 }
 
-cudaError_t double_enqueue(cudaStream_t handle, work *item)
+cudaError_t double_enqueue(cudaStream_t handle, struct work *item)
 {
-    cuda_stream *queue = stream_find(handle);
+    struct CUstream_st *queue = stream_find(handle);
     check_selected(queue->device);
     return stream_enqueue(queue, item);
 }
@@ -120,7 +120,7 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned flags)
 }
 
 /* Its work still runs. */
-static cudaError_t destroy(cuda_stream *queue)
+static cudaError_t destroy(struct CUstream_st *queue)
 {
     queue->is_destroyed = true;
     if (queue->of_library)
@@ -133,7 +133,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream)
     return CALL(CALL_RELEASES, destroy(stream_find(stream)));
 }
 
-static cudaError_t query(cuda_stream *queue)
+static cudaError_t query(struct CUstream_st *queue)
 {
     scheduler_approach(stream_end(queue));
     return queue->first ? cudaErrorNotReady : cudaSuccess;
@@ -155,43 +155,43 @@ cudaError_t cudaDeviceSynchronize(void)
 }
 
 /* A host function has a thread of its own, so that it holds up only its stream. */
-typedef struct host_call {
-    work base;
+struct host_call {
+    struct work base;
     cudaHostFn_t function;
     void *arg;
     pthread_t thread;
     bool has_started;
     atomic_bool has_returned;
-} host_call;
+};
 
 static void *run_host_call(void *arg)
 {
-    host_call *call = arg;
+    struct host_call *call = arg;
     call->function(call->arg);
     call->has_returned = true;
     return NULL;
 }
 
-static step_result step_host_call(work *self)
+static enum step_result step_host_call(struct work *self)
 {
-    host_call *call = (host_call *)self;
+    struct host_call *call = (struct host_call *)self;
     if (!call->has_started && pthread_create(&call->thread, NULL, run_host_call, call) != 0)
         abort();
     call->has_started = true;
     return call->has_returned ? STEP_DONE : STEP_BLOCKED;
 }
 
-static void release_host_call(work *self)
+static void release_host_call(struct work *self)
 {
-    host_call *call = (host_call *)self;
+    struct host_call *call = (struct host_call *)self;
     if (call->has_started)
         pthread_join(call->thread, NULL);
 }
 
 static cudaError_t launch(cudaStream_t handle, cudaHostFn_t function, void *arg)
 {
-    host_call *call = double_alloc(sizeof *call);
-    call->base = (work){.step = step_host_call, .release = release_host_call};
+    struct host_call *call = double_alloc(sizeof *call);
+    call->base = (struct work){.step = step_host_call, .release = release_host_call};
     call->function = function;
     call->arg = arg;
     return double_enqueue(handle, &call->base);

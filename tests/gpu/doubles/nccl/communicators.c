@@ -9,7 +9,7 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-static communicator *all_comms;
+static struct ncclComm *all_comms;
 
 /* Collectives from another thread could interleave with the application's, and deadlock. */
 void call_begin(const char *call, const void *caller)
@@ -36,29 +36,29 @@ const char *ncclGetLastError(ncclComm_t comm)
     return "";
 }
 
-static communicator *find(ncclComm_t handle)
+static struct ncclComm *find(ncclComm_t handle)
 {
-    for (communicator *each = all_comms; each; each = each->next)
+    for (struct ncclComm *each = all_comms; each; each = each->next)
         if (each == handle && !each->is_gone)
             return each;
     double_violation("the communicator was destroyed, or never made");
 }
 
-static bool in_progress(const communicator *comm)
+static bool in_progress(const struct ncclComm *comm)
 {
     return comm->polls_left > 0 || comm->shared->joined < comm->size ||
            (comm->is_finalised && comm->unfinished > 0);
 }
 
-communicator *comm_ready(ncclComm_t handle)
+struct ncclComm *comm_ready(ncclComm_t handle)
 {
-    communicator *comm = find(handle);
+    struct ncclComm *comm = find(handle);
     if (!comm->error && in_progress(comm))
         double_violation("the communicator's last call is still in progress");
     return comm;
 }
 
-static ncclResult_t settle(communicator *comm)
+static ncclResult_t settle(struct ncclComm *comm)
 {
     comm->has_news = true;
     if (!comm->blocks) {
@@ -70,16 +70,16 @@ static ncclResult_t settle(communicator *comm)
     return ncclSuccess;
 }
 
-static ncclResult_t enqueue_held_back(communicator *comm)
+static ncclResult_t enqueue_held_back(struct ncclComm *comm)
 {
-    work *group = comm->held_back;
+    struct work *group = comm->held_back;
     comm->held_back = NULL;
     if (group && double_enqueue(comm->held_stream, group) != cudaSuccess)
         comm->error = ncclUnhandledCudaError;
     return comm->error;
 }
 
-ncclResult_t comm_launch(communicator *comm, work *group, cudaStream_t stream)
+ncclResult_t comm_launch(struct ncclComm *comm, struct work *group, cudaStream_t stream)
 {
     comm->held_back = group;
     comm->held_stream = stream;
@@ -101,12 +101,13 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
     return CALL(make_id(uniqueId));
 }
 
-static meeting *meet(const ncclUniqueId *id, int rank, int size)
+static struct meeting *meet(const ncclUniqueId *id, int rank, int size)
 {
     int file = shm_open(id->internal, O_RDWR | O_CREAT, 0600);
-    meeting *shared = file < 0 || ftruncate(file, sizeof *shared) != 0
-                          ? MAP_FAILED
-                          : mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    struct meeting *shared =
+        file < 0 || ftruncate(file, sizeof *shared) != 0
+            ? MAP_FAILED
+            : mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (shared == MAP_FAILED)
         double_violation("the id is not from ncclGetUniqueId");
     close(file);
@@ -126,15 +127,15 @@ static ncclResult_t join(ncclComm_t *handle, int size, const ncclUniqueId *id, i
         return ncclInvalidArgument;
     if (double_fault_strikes())
         return ncclSystemError;
-    communicator *comm = double_alloc(sizeof *comm);
-    *comm = (communicator){.next = all_comms,
-                           .id = *id,
-                           .shared = meet(id, rank, size),
-                           .rank = rank,
-                           .size = size,
-                           .device = double_current_device(),
-                           .blocks = !config || config->blocking != 0,
-                           .of_library = double_in_library()};
+    struct ncclComm *comm = double_alloc(sizeof *comm);
+    *comm = (struct ncclComm){.next = all_comms,
+                              .id = *id,
+                              .shared = meet(id, rank, size),
+                              .rank = rank,
+                              .size = size,
+                              .device = double_current_device(),
+                              .blocks = !config || config->blocking != 0,
+                              .of_library = double_in_library()};
     if (comm->of_library)
         tally_add(&double_tallies()->communicators, 0);
     *handle = all_comms = comm;
@@ -147,7 +148,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     return CALL(join(comm, nranks, &commId, rank, config));
 }
 
-static ncclResult_t poll_state(communicator *comm, ncclResult_t *state)
+static ncclResult_t poll_state(struct ncclComm *comm, ncclResult_t *state)
 {
     if (comm->has_news && double_fault_strikes())
         comm->error = ncclRemoteError;
@@ -186,7 +187,7 @@ ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device)
     return CALL(give(device, comm_ready(comm)->device));
 }
 
-static ncclResult_t finalise(communicator *comm)
+static ncclResult_t finalise(struct ncclComm *comm)
 {
     if (comm->is_finalised)
         return ncclInvalidArgument;
@@ -202,7 +203,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm)
 }
 
 /* Its queued work ends at its next step, having moved nothing more. */
-static ncclResult_t leave(communicator *comm)
+static ncclResult_t leave(struct ncclComm *comm)
 {
     if (group_is_open())
         double_violation("a group was left open");
@@ -218,7 +219,7 @@ static ncclResult_t leave(communicator *comm)
     return ncclSuccess;
 }
 
-static ncclResult_t destroy(communicator *comm)
+static ncclResult_t destroy(struct ncclComm *comm)
 {
     if (comm->error || comm->unfinished > 0)
         double_violation("a communicator that has failed or has work must be aborted");

@@ -5,23 +5,23 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef struct message {
+struct message {
     struct message *next;
     bool sends, is_collective;
     int peer;
     uint64_t number; /* on its channel */
-    span memory;
+    struct span memory;
     size_t size, moved;
-} message;
+};
 
-typedef struct group {
-    work base;
-    communicator *comm;
+struct group {
+    struct work base;
+    struct ncclComm *comm;
     cudaStream_t stream;
-    message *first, *last;
-} group;
+    struct message *first, *last;
+};
 
-static group *open_group;
+static struct group *open_group;
 static unsigned depth;
 static ncclResult_t group_error;
 
@@ -30,7 +30,7 @@ bool group_is_open(void)
     return depth > 0;
 }
 
-static bool step_send(message *each, channel *line)
+static bool step_send(struct message *each, struct channel *line)
 {
     if (line->posted != each->number + 1 || line->filled)
         return false;
@@ -44,7 +44,7 @@ static bool step_send(message *each, channel *line)
     return true;
 }
 
-static bool step_receive(message *each, channel *line)
+static bool step_receive(struct message *each, struct channel *line)
 {
     if (line->received != each->number)
         return false;
@@ -64,14 +64,14 @@ static bool step_receive(message *each, channel *line)
     return true;
 }
 
-static step_result step_group(work *self)
+static enum step_result step_group(struct work *self)
 {
-    group *all = (group *)self;
-    communicator *comm = all->comm;
+    struct group *all = (struct group *)self;
+    struct ncclComm *comm = all->comm;
     if (comm->is_gone || comm->error)
         return comm->is_gone ? STEP_DONE : STEP_BLOCKED;
     bool moved = false, done = true;
-    for (message *each = all->first; each; each = each->next) {
+    for (struct message *each = all->first; each; each = each->next) {
         if (each->moved < each->size)
             moved |= each->sends
                          ? step_send(each, &comm->shared->channels[comm->rank][each->peer])
@@ -81,10 +81,10 @@ static step_result step_group(work *self)
     return done ? STEP_DONE : moved ? STEP_MOVED : STEP_BLOCKED;
 }
 
-static void release_group(work *self)
+static void release_group(struct work *self)
 {
-    group *all = (group *)self;
-    for (message *each = all->first, *next; each; each = next) {
+    struct group *all = (struct group *)self;
+    for (struct message *each = all->first, *next; each; each = next) {
         next = each->next;
         double_let_go(each->memory);
         free(each);
@@ -104,7 +104,7 @@ static ncclResult_t end_group(void)
         return ncclInvalidUsage;
     if (--depth > 0)
         return ncclSuccess;
-    group *all = open_group;
+    struct group *all = open_group;
     ncclResult_t error = group_error ?: double_fault_strikes() ? ncclSystemError : ncclSuccess;
     open_group = NULL;
     group_error = ncclSuccess;
@@ -128,11 +128,12 @@ ncclResult_t ncclGroupEnd(void)
     return CALL(end_group());
 }
 
-static void add(message wanted, const void *memory, communicator *comm, cudaStream_t stream)
+static void add(struct message wanted, const void *memory, struct ncclComm *comm,
+                cudaStream_t stream)
 {
     if (!open_group) {
         open_group = double_alloc(sizeof *open_group);
-        *open_group = (group){{step_group, release_group, NULL}, comm, .stream = stream};
+        *open_group = (struct group){{step_group, release_group, NULL}, comm, .stream = stream};
         comm->unfinished++;
     }
     if (open_group->comm != comm || open_group->stream != stream)
@@ -144,7 +145,7 @@ static void add(message wanted, const void *memory, communicator *comm, cudaStre
     group_error = group_error ?: comm->error;
     if (group_error || wanted.size == 0)
         return;
-    message *made = double_alloc(sizeof *made);
+    struct message *made = double_alloc(sizeof *made);
     *made = wanted;
     made->memory = double_hold_device(memory, made->size, comm->device);
     made->number = (made->sends ? comm->sends : comm->receives)[made->peer]++;
@@ -168,7 +169,7 @@ static ncclResult_t end_call(void)
     return end_group() ?: error;
 }
 
-static ncclResult_t transfer(message wanted, const void *memory, ncclDataType_t type,
+static ncclResult_t transfer(struct message wanted, const void *memory, ncclDataType_t type,
                              ncclComm_t handle, cudaStream_t stream)
 {
     begin_call(type);
@@ -181,23 +182,23 @@ static ncclResult_t transfer(message wanted, const void *memory, ncclDataType_t 
 ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer,
                       ncclComm_t comm, cudaStream_t stream)
 {
-    message wanted = {.sends = true, .peer = peer, .size = count};
+    struct message wanted = {.sends = true, .peer = peer, .size = count};
     return CALL(transfer(wanted, sendbuff, datatype, comm, stream));
 }
 
 ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int peer,
                       ncclComm_t comm, cudaStream_t stream)
 {
-    message wanted = {.peer = peer, .size = count};
+    struct message wanted = {.peer = peer, .size = count};
     return CALL(transfer(wanted, recvbuff, datatype, comm, stream));
 }
 
 static ncclResult_t all_gather(const void *send, uint8_t *receive, size_t size, ncclDataType_t type,
-                               communicator *comm, cudaStream_t stream)
+                               struct ncclComm *comm, cudaStream_t stream)
 {
     begin_call(type);
     for (int peer = 0; peer < comm->size; peer++) {
-        message each = {.is_collective = true, .peer = peer, .size = size};
+        struct message each = {.is_collective = true, .peer = peer, .size = size};
         add(each, receive + peer * size, comm, stream);
         each.sends = true;
         add(each, send, comm, stream);

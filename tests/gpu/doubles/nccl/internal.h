@@ -16,38 +16,38 @@ enum {
 
 /* From one rank to another. No message is sent before its receive has been posted, so a program
  * that counts on buffering hangs. */
-typedef struct channel {
+struct channel {
     atomic_ullong posted, received; /* messages */
     size_t size;                    /* of the posted receive */
     bool is_collective;
     atomic_size_t filled;
     uint8_t fragment[FRAGMENT_BYTES];
-} channel;
+};
 
-typedef struct meeting {
+struct meeting {
     atomic_int joined;
-    atomic_uint ranks;                        /* a bit for each */
-    channel channels[MOST_RANKS][MOST_RANKS]; /* from, to */
-} meeting;
+    atomic_uint ranks;                               /* a bit for each */
+    struct channel channels[MOST_RANKS][MOST_RANKS]; /* from, to */
+};
 
 /* Never freed, so that a use after its end is always seen. */
-typedef struct ncclComm {
+struct ncclComm {
     struct ncclComm *next;
     ncclUniqueId id;
-    meeting *shared;
+    struct meeting *shared;
     int rank, size, device;
     bool blocks, of_library;
     bool is_finalised, is_gone;
     ncclResult_t error; /* its work hangs from then on */
 
     unsigned polls_left;
-    work *held_back; /* until the polls have been made */
+    struct work *held_back; /* until the polls have been made */
     cudaStream_t held_stream;
     bool has_news; /* for the planned fault */
 
     unsigned unfinished; /* groups */
     uint64_t sends[MOST_RANKS], receives[MOST_RANKS];
-} communicator;
+};
 
 void call_begin(const char *call, const void *caller);
 ncclResult_t call_end(ncclResult_t result);
@@ -55,10 +55,10 @@ ncclResult_t call_end(ncclResult_t result);
 /* The body of an entry point. */
 #define CALL(body) (call_begin(__func__, __builtin_return_address(0)), call_end(body))
 
-communicator *comm_ready(ncclComm_t handle);
+struct ncclComm *comm_ready(ncclComm_t handle);
 
 /* Puts a group on its stream, or holds it back if the communicator does not block. */
-ncclResult_t comm_launch(communicator *comm, work *group, cudaStream_t stream);
+ncclResult_t comm_launch(struct ncclComm *comm, struct work *group, cudaStream_t stream);
 
 bool group_is_open(void);
 
