@@ -15,8 +15,8 @@ enum {
 };
 
 /* A call in flight, on its thread's stack. */
-struct flight {
-    struct flight *next;
+struct pending_call {
+    struct pending_call *next;
     int64_t started_ms;
 };
 
@@ -29,7 +29,7 @@ struct storage {
     int64_t timeout_ms;
 
     pthread_mutex_t lock;
-    struct flight *flights; /* newest first */
+    struct pending_call *flights; /* newest first */
 };
 
 /* The arguments and results of one operation, kept across its attempts. */
@@ -54,14 +54,14 @@ struct request {
 static int run(struct storage *io, call_attempt attempt, void *arg, const cancel_flag *cancel)
 {
     pthread_mutex_lock(&io->lock);
-    struct flight own = {io->flights, clock_steady_ms()};
+    struct pending_call own = {io->flights, clock_steady_ms()};
     io->flights = &own;
     pthread_mutex_unlock(&io->lock);
 
     int rc = call_with_retries(attempt, arg, io->timeout_ms, io->traits.retry_ms, cancel);
 
     pthread_mutex_lock(&io->lock);
-    struct flight **link = &io->flights;
+    struct pending_call **link = &io->flights;
     while (*link != &own)
         link = &(*link)->next;
     *link = own.next;
@@ -78,7 +78,7 @@ int storage_check_stuck(struct storage *io)
 {
     int64_t now = clock_steady_ms(), longest_ms = 0;
     pthread_mutex_lock(&io->lock);
-    for (const struct flight *each = io->flights; each; each = each->next)
+    for (const struct pending_call *each = io->flights; each; each = each->next)
         longest_ms = now - each->started_ms;
     pthread_mutex_unlock(&io->lock);
     if (longest_ms - STUCK_GRACE_MS <= io->timeout_ms)
@@ -318,7 +318,7 @@ int storage_version(struct storage *io, const char *key, uint64_t *version,
     return CKPT_OK;
 }
 
-struct fetching {
+struct fetch_request {
     struct storage *io;
     const char *key, **path;
     _Atomic uint64_t *arrived;
@@ -326,7 +326,7 @@ struct fetching {
 
 static int attempt_fetch(void *arg, const ckpt_call *call)
 {
-    const struct fetching *job = arg;
+    const struct fetch_request *job = arg;
     ckpt_call counted = *call;
     counted.arrived = job->arrived;
     return job->io->backend.ops.fetch(job->io->self, job->key, job->path, &counted);
@@ -336,7 +336,7 @@ int storage_fetch(struct storage *io, const char *key, const char **path, _Atomi
                   const cancel_flag *cancel)
 {
     TRY(key_check(key));
-    return run(io, attempt_fetch, &(struct fetching){io, key, path, arrived}, cancel);
+    return run(io, attempt_fetch, &(struct fetch_request){io, key, path, arrived}, cancel);
 }
 
 bool storage_is_out_of_reach(struct storage *io, const char *key)
@@ -354,7 +354,7 @@ struct listing {
     struct failure stopped; /* by `found` */
 };
 
-static int pass_on(void *arg, const char *key, uint64_t size)
+static int forward_key(void *arg, const char *key, uint64_t size)
 {
     struct listing *list = arg;
     /* Other software may leave names in a store that are no keys, such as "folder/" markers. */
@@ -369,7 +369,8 @@ static int attempt_list(void *arg, const ckpt_call *call)
     struct listing *list = arg;
     char after[sizeof list->last];
     memcpy(after, list->last, sizeof after);
-    int rc = list->io->backend.ops.list(list->io->self, list->prefix, after, pass_on, list, call);
+    int rc =
+        list->io->backend.ops.list(list->io->self, list->prefix, after, forward_key, list, call);
     /* The caller's own status is final, even one that looks like a passing error. */
     return list->stopped.status == CKPT_OK ? rc : CKPT_OK;
 }

@@ -6,13 +6,13 @@ enum {
     POLL_MS = 50
 };
 
-void workers_init(struct worker_pool *self)
+void worker_pool_init(struct worker_pool *self)
 {
     pthread_mutex_init(&self->lock, NULL);
     cond_init(&self->changed);
 }
 
-void workers_end(struct worker_pool *self)
+void worker_pool_end(struct worker_pool *self)
 {
     pthread_mutex_lock(&self->lock);
     self->stop = true;
@@ -31,7 +31,7 @@ static int start_worker(struct worker_pool *self, void *(*run)(void *), void *ar
     return CKPT_OK;
 }
 
-int workers_add(struct worker_pool *self, uint64_t wanted, void *(*run)(void *), void *arg)
+int worker_pool_add(struct worker_pool *self, uint64_t wanted, void *(*run)(void *), void *arg)
 {
     if (self->count >= min_u64(wanted, MOST_WORKERS))
         return CKPT_OK;
@@ -39,23 +39,23 @@ int workers_add(struct worker_pool *self, uint64_t wanted, void *(*run)(void *),
     return self->count > 0 ? CKPT_OK : rc;
 }
 
-bool workers_are_needed(const struct worker_pool *self)
+bool worker_pool_is_running(const struct worker_pool *self)
 {
     return !self->stop && self->first_failure.status == CKPT_OK;
 }
 
-int workers_check(const struct worker_pool *self, const cancel_flag *cancel)
+int worker_pool_check(const struct worker_pool *self, const cancel_flag *cancel)
 {
     TRY(failure_raise(&self->first_failure));
     return cancel_check(cancel);
 }
 
-void workers_wait(struct worker_pool *self)
+void worker_pool_wait(struct worker_pool *self)
 {
     cond_wait_until(&self->changed, &self->lock, clock_steady_ms() + POLL_MS);
 }
 
-struct loop {
+struct parallel_loop {
     parallel_task task;
     void *arg;
     size_t count;
@@ -67,7 +67,7 @@ struct loop {
 
 static void *run_loop(void *arg)
 {
-    struct loop *work = arg;
+    struct parallel_loop *work = arg;
     unsigned worker = atomic_fetch_add(&work->workers, 1);
     while (!atomic_load(&work->failed)) {
         size_t index = atomic_fetch_add(&work->next, 1);
@@ -82,14 +82,14 @@ static void *run_loop(void *arg)
 
 int parallel_for(size_t count, unsigned most, parallel_task task, void *arg)
 {
-    struct loop work = {.task = task, .arg = arg, .count = count};
+    struct parallel_loop work = {.task = task, .arg = arg, .count = count};
     struct worker_pool helpers = {0};
-    workers_init(&helpers);
+    worker_pool_init(&helpers);
     /* A thread that cannot start costs only speed: the others take its share. */
     size_t wanted = min_u64(min_u64(count, most), MOST_WORKERS);
     while (helpers.count + 1 < wanted && start_worker(&helpers, run_loop, &work) == CKPT_OK)
         continue;
     run_loop(&work);
-    workers_end(&helpers);
+    worker_pool_end(&helpers);
     return failure_raise(&work.first);
 }

@@ -38,19 +38,20 @@ int catalog_unindexed(struct catalog *db, ckpt_table **table, size_t limit)
 }
 
 /* A chunk on its way into the table. */
-struct arrival {
+struct pending_chunk {
     uint64_t order; /* the start of its address */
     int64_t pack;   /* a serial number */
     const struct catalog_chunk *chunk;
 };
 
-static int compare_arrivals(const void *a, const void *b)
+static int compare_pending_chunks(const void *a, const void *b)
 {
-    return COMPARE(((const struct arrival *)a)->order, ((const struct arrival *)b)->order);
+    return COMPARE(((const struct pending_chunk *)a)->order,
+                   ((const struct pending_chunk *)b)->order);
 }
 
 /* Notes that a checkpoint uses the pack of a chunk, and fills in the pack's serial number. */
-static int use_pack(struct catalog *db, struct arrival *one, int64_t checkpoint)
+static int use_pack(struct catalog *db, struct pending_chunk *one, int64_t checkpoint)
 {
     TRY(catalog_change(db,
                        "INSERT INTO _packs(name, created_at)"
@@ -64,13 +65,15 @@ static int use_pack(struct catalog *db, struct arrival *one, int64_t checkpoint)
                           WITH(AS_INTEGER(checkpoint), AS_INTEGER(one->pack)));
 }
 
-static int use_packs(struct catalog *db, struct arrival *arrivals, size_t count, int64_t checkpoint)
+static int use_packs(struct catalog *db, struct pending_chunk *arrivals, size_t count,
+                     int64_t checkpoint)
 {
     struct map first_in_pack = {0};
     int rc = CKPT_OK;
     for (size_t i = 0; i < count && rc == CKPT_OK; i++) {
         const struct catalog_chunk *chunk = arrivals[i].chunk;
-        const struct arrival *first = map_get(&first_in_pack, chunk->pack, sizeof chunk->pack);
+        const struct pending_chunk *first =
+            map_get(&first_in_pack, chunk->pack, sizeof chunk->pack);
         if (first)
             arrivals[i].pack = first->pack;
         else if ((rc = use_pack(db, &arrivals[i], checkpoint)) == CKPT_OK)
@@ -94,9 +97,9 @@ static int sweep_if_due(struct catalog *db)
                           NULL);
 }
 
-static int insert_chunks(struct catalog *db, struct arrival *arrivals, size_t count)
+static int insert_chunks(struct catalog *db, struct pending_chunk *arrivals, size_t count)
 {
-    sort_items(arrivals, count, sizeof *arrivals, compare_arrivals);
+    sort_items(arrivals, count, sizeof *arrivals, compare_pending_chunks);
     int64_t added = 0;
     for (size_t i = 0; i < count; i++) {
         const struct catalog_chunk *chunk = arrivals[i].chunk;
@@ -119,13 +122,13 @@ int catalog_add_chunks(struct catalog *db, const char *id, const struct catalog_
     /* Nothing would ever forget the chunks of a checkpoint that is gone already. */
     if (!checkpoint || count == 0)
         return CKPT_OK;
-    struct arrival *arrivals = mem_alloc(count, sizeof *arrivals);
+    struct pending_chunk *arrivals = mem_alloc(count, sizeof *arrivals);
     if (!arrivals)
         return CKPT_ENOMEM;
     for (size_t i = 0; i < count; i++) {
         uint64_t start;
         memcpy(&start, chunks[i].address, sizeof start);
-        arrivals[i] = (struct arrival){.order = be64toh(start), .chunk = &chunks[i]};
+        arrivals[i] = (struct pending_chunk){.order = be64toh(start), .chunk = &chunks[i]};
     }
     /* The sweep then spares the packs that are taken over, and frees pages for the new rows. */
     int rc = use_packs(db, arrivals, count, checkpoint);

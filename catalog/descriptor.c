@@ -17,14 +17,14 @@ enum {
     COMMIT_BYTE = PENDING_BYTE + SQLITE_LOCK_BYTES
 };
 
-struct parked {
+struct parked_descriptor {
     int fd;
     char *path;
     pid_t owner; /* a forked child would share the locks of one that it inherited */
 };
 
 static pthread_mutex_t parking = PTHREAD_MUTEX_INITIALIZER;
-static VEC(struct parked) lot;
+static VEC(struct parked_descriptor) lot;
 
 bool descriptor_is_at(int fd, const char *path, struct stat *named)
 {
@@ -34,13 +34,13 @@ bool descriptor_is_at(int fd, const char *path, struct stat *named)
 }
 
 /* A file that has lost the name is never written again, so its locks guard nothing. */
-static bool keeps_the_name(const struct parked *one)
+static bool keeps_the_name(const struct parked_descriptor *one)
 {
     struct stat named;
     return descriptor_is_at(one->fd, one->path, &named);
 }
 
-static bool is_in_use(const struct parked *one)
+static bool is_in_use(const struct parked_descriptor *one)
 {
     struct flock range = {.l_type = F_WRLCK, .l_start = PENDING_BYTE, .l_len = SQLITE_LOCK_BYTES};
     return keeps_the_name(one) && fcntl(one->fd, F_OFD_GETLK, &range) == 0 &&
@@ -67,7 +67,7 @@ int descriptor_open(const char *path)
     return fd >= 0 ? fd : open(path, O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
 }
 
-static void close_parked_unless(bool (*must_stay)(const struct parked *one))
+static void close_parked_unless(bool (*must_stay)(const struct parked_descriptor *one))
 {
     pthread_mutex_lock(&parking);
     for (size_t i = lot.count; i-- > 0;)
@@ -81,7 +81,7 @@ static void close_parked_unless(bool (*must_stay)(const struct parked *one))
 void descriptor_park(int fd, const char *path)
 {
     descriptor_unlock(fd);
-    struct parked one = {fd, mem_strdup(path), getpid()};
+    struct parked_descriptor one = {fd, mem_strdup(path), getpid()};
     pthread_mutex_lock(&parking);
     if (!one.path || VEC_PUSH(&lot, one) != CKPT_OK) {
         mem_free(one.path);

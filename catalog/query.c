@@ -15,7 +15,7 @@
 enum {
     QUERY_WAIT_MS = 5000,
     COMMIT_WAIT_MS = 1000,
-    FINDER_TRUST_MS = 100,
+    LOOKUP_TRUST_MS = 100,
     INSTRUCTIONS_PER_CLOCK_CHECK = 100000
 };
 
@@ -87,12 +87,12 @@ static int find(struct connection *link, struct search *found)
 }
 
 /* Asking after the file would double the cost of a lookup, and a replaced one still gives hints. */
-static bool finder_is_current(struct catalog *db)
+static bool lookup_is_current(struct catalog *db)
 {
     int64_t now_ms = clock_steady_ms();
     if (now_ms < atomic_load(&db->finder_trusted_until_ms))
         return true;
-    atomic_store(&db->finder_trusted_until_ms, now_ms + FINDER_TRUST_MS);
+    atomic_store(&db->finder_trusted_until_ms, now_ms + LOOKUP_TRUST_MS);
     return pagefile_is_untouched(&db->finder_file);
 }
 
@@ -121,7 +121,7 @@ static int open_and_find(struct catalog *db, struct search *found)
  * only a failure of the second means damage. */
 static int find_in_file(struct catalog *db, struct search *found)
 {
-    if (db->finder.handle && finder_is_current(db) && find(&db->finder, found) == CKPT_OK)
+    if (db->finder.handle && lookup_is_current(db) && find(&db->finder, found) == CKPT_OK)
         return CKPT_OK;
     connection_close(&db->finder);
     pagefile_close(&db->finder_file);

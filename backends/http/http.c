@@ -336,7 +336,7 @@ static int drive(struct exchange *x, CURLM *multi, const ckpt_call *call)
     }
 }
 
-static int perform(struct exchange *x, const struct http_line *line, const ckpt_call *call)
+static int perform(struct exchange *x, const struct http_handle *line, const ckpt_call *call)
 {
     if (curl_multi_add_handle(line->multi, line->easy) != CURLM_OK)
         return fail(CKPT_ENOMEM, "libcurl is out of memory");
@@ -354,8 +354,8 @@ int http_send(struct http_pool *pool, const struct http_request *request,
     http_response_free(response);
     response->object_size = UINT64_MAX;
     TRY(ckpt_call_check(call));
-    struct http_line *line;
-    TRY(http_line_take(&line, pool));
+    struct http_handle *line;
+    TRY(http_handle_take(&line, pool));
 
     const char *method = request->method ? request->method : "GET";
     struct exchange x = {.request = request, .response = response};
@@ -364,7 +364,7 @@ int http_send(struct http_pool *pool, const struct http_request *request,
         rc = perform(&x, line, call);
     curl_easy_reset(line->easy); /* it points into this frame */
     curl_slist_free_all(x.headers);
-    http_line_return(pool, line);
+    http_handle_return(pool, line);
 
     char shown[URL_SHOWN_SIZE];
     return rc == CKPT_OK ? rc : fail_within(rc, "%s %s", method, url_shown(shown, request->url));

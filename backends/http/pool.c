@@ -12,7 +12,7 @@ struct http_pool {
     pid_t owner;
     char *ca_bundle;
     pthread_mutex_t lock;
-    struct http_line *idle;
+    struct http_handle *idle;
 };
 
 static sigset_t only_sigpipe(void)
@@ -67,7 +67,7 @@ int http_pool_open(struct http_pool **out, const char *ca_bundle)
     return CKPT_OK;
 }
 
-static void line_free(struct http_line *line)
+static void handle_free(struct http_handle *line)
 {
     curl_easy_cleanup(line->easy);
     curl_multi_cleanup(line->multi);
@@ -81,9 +81,9 @@ void http_pool_close(struct http_pool *pool)
         return;
     struct pipe_guard guard;
     pipe_guard_enter(&guard);
-    for (struct http_line *line = pool->idle, *next; line; line = next) {
+    for (struct http_handle *line = pool->idle, *next; line; line = next) {
         next = line->next;
-        line_free(line);
+        handle_free(line);
     }
     pipe_guard_leave(&guard);
     pthread_mutex_destroy(&pool->lock);
@@ -115,11 +115,11 @@ static bool configure(CURL *easy, const char *ca_bundle)
     return curl_easy_setopt(easy, CURLOPT_CAINFO, ca_bundle) == CURLE_OK;
 }
 
-int http_line_take(struct http_line **out, struct http_pool *pool)
+int http_handle_take(struct http_handle **out, struct http_pool *pool)
 {
     TRY(fork_check(pool->owner));
     pthread_mutex_lock(&pool->lock);
-    struct http_line *line = pool->idle;
+    struct http_handle *line = pool->idle;
     if (line)
         pool->idle = line->next;
     pthread_mutex_unlock(&pool->lock);
@@ -132,14 +132,14 @@ int http_line_take(struct http_line **out, struct http_pool *pool)
         line->multi = curl_multi_init();
     }
     if (!line->easy || !line->multi || !configure(line->easy, pool->ca_bundle)) {
-        line_free(line);
+        handle_free(line);
         return fail(CKPT_ENOMEM, "libcurl is out of memory");
     }
     *out = line;
     return CKPT_OK;
 }
 
-void http_line_return(struct http_pool *pool, struct http_line *line)
+void http_handle_return(struct http_pool *pool, struct http_handle *line)
 {
     pthread_mutex_lock(&pool->lock);
     line->next = pool->idle;

@@ -7,14 +7,14 @@
 #include <curl/curl.h>
 #include <signal.h>
 
-struct http_line {
+struct http_handle {
     CURL *easy;   /* lent with the pool's settings and no others */
     CURLM *multi; /* keeps the connections */
-    struct http_line *next;
+    struct http_handle *next;
 };
 
-int http_line_take(struct http_line **out, struct http_pool *pool);
-void http_line_return(struct http_pool *pool, struct http_line *line);
+int http_handle_take(struct http_handle **out, struct http_pool *pool);
+void http_handle_return(struct http_pool *pool, struct http_handle *line);
 
 /* TLS writes to a closed socket raise SIGPIPE, and the host's handlers are not ours to change. So
  * the signal is blocked in this thread for a while, and one that we caused is discarded. */

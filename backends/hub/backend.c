@@ -107,7 +107,7 @@ struct listing {
     void *arg;
 };
 
-static int pass_on(void *arg, const char *path, uint64_t size)
+static int forward_key(void *arg, const char *path, uint64_t size)
 {
     const struct listing *list = arg;
     const char *key = path + list->folder_size;
@@ -119,7 +119,7 @@ static int list_objects(void *self, const char *prefix, const char *after, ckpt_
 {
     (void)call;
     struct listing list = {strlen(path_of_key(self, "").text), after, found, arg};
-    return hub_list(self, path_of_key(self, prefix).text, pass_on, &list);
+    return hub_list(self, path_of_key(self, prefix).text, forward_key, &list);
 }
 
 const ckpt_backend_ops hub_ops = {

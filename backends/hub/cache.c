@@ -47,7 +47,7 @@ int hub_cache_failure(int error, const char *path)
                 "%s; HF_HUB_CACHE chooses another folder", ckpt_error_message());
 }
 
-int hub_cache_make_way(const char *path)
+int hub_cache_make_parents(const char *path)
 {
     char folder[PATH_MAX];
     snprintf(folder, sizeof folder, "%s", path);
@@ -78,7 +78,7 @@ static void place(const char *path, const char *text, bool as_link)
 {
     uint8_t random[8];
     char digits[2 * sizeof random + 1], temporary[PATH_MAX + sizeof digits + 8];
-    if (hub_cache_make_way(path) != CKPT_OK || random_fill(random, sizeof random) != CKPT_OK)
+    if (hub_cache_make_parents(path) != CKPT_OK || random_fill(random, sizeof random) != CKPT_OK)
         return;
     snprintf(temporary, sizeof temporary, "%.*s/%s.tmp", (int)(strrchr(path, '/') - path), path,
              text_from_bytes(digits, random, sizeof random));
@@ -135,11 +135,11 @@ static bool is_file(struct stat *status, const char *path)
 }
 
 /* Where the cache may have a file. `blob` is empty if the listing has no checksum. */
-struct places {
+struct cache_paths {
     char blob[PATH_MAX], snapshot[PATH_MAX];
 };
 
-static int find_places(struct places *out, const struct hub_repo *repo,
+static int find_places(struct cache_paths *out, const struct hub_repo *repo,
                        const struct listed_file *entry)
 {
     *out->blob = '\0';
@@ -150,7 +150,7 @@ static int find_places(struct places *out, const struct hub_repo *repo,
 
 bool hub_cache_lacks(const struct hub_repo *repo, const struct hub_file *file)
 {
-    struct places at;
+    struct cache_paths at;
     struct stat status;
     return find_places(&at, repo, (const struct listed_file *)file) != CKPT_OK ||
            (!is_file(&status, at.blob) && !is_file(&status, at.snapshot));
@@ -208,8 +208,8 @@ static int check_copy(bool *good, const struct listed_file *entry, const char *p
 }
 
 /* With the entry's lock. Leaves `state` as it is if there is no file at `path`. */
-static int judge_copy(enum cache_state *state, struct hub_repo *repo, struct listed_file *entry,
-                      const char *path, const cancel_flag *cancel)
+static int classify_copy(enum cache_state *state, struct hub_repo *repo, struct listed_file *entry,
+                         const char *path, const cancel_flag *cancel)
 {
     struct stat status;
     bool good = false;
@@ -227,15 +227,15 @@ static int judge_copy(enum cache_state *state, struct hub_repo *repo, struct lis
 static int find_copy(enum cache_state *state, struct hub_repo *repo, struct listed_file *entry,
                      const cancel_flag *cancel)
 {
-    struct places at;
+    struct cache_paths at;
     struct stat status;
     bool known =
         entry->cached && is_file(&status, entry->cached) && is_stamped(&status, &entry->good);
     *state = known ? CACHE_GOOD : CACHE_ABSENT;
     if (known || find_places(&at, repo, entry) != CKPT_OK)
         return CKPT_OK;
-    TRY(judge_copy(state, repo, entry, at.blob, cancel));
-    return *state == CACHE_GOOD ? CKPT_OK : judge_copy(state, repo, entry, at.snapshot, cancel);
+    TRY(classify_copy(state, repo, entry, at.blob, cancel));
+    return *state == CACHE_GOOD ? CKPT_OK : classify_copy(state, repo, entry, at.snapshot, cancel);
 }
 
 int hub_cache_find(enum cache_state *state, struct hub_repo *repo, struct listed_file *entry,
@@ -271,7 +271,7 @@ int hub_cache_lock(int *fd, const struct hub_repo *repo, const struct listed_fil
     TRY(check_length(snprintf(path, sizeof path, "%s/.locks/%s/%s.lock", repo->settings.cache,
                               repo->folder, entry->checksum),
                      repo));
-    TRY(hub_cache_make_way(path));
+    TRY(hub_cache_make_parents(path));
     int error;
     for (int64_t delay_ms = 5; (error = try_lock(fd, path)) == EWOULDBLOCK;)
         TRY(backoff_sleep(&delay_ms, 200, cancel));

@@ -21,7 +21,7 @@ enum {
 };
 
 /* One request, with the redirects that it leads to. */
-struct visit {
+struct hub_request {
     struct hub_repo *repo;
     const char *path;  /* of the file that is wanted, or NULL */
     struct buffer url; /* moves with each redirect */
@@ -31,7 +31,7 @@ struct visit {
     struct http_response response;
 };
 
-static void visit_free(struct visit *v)
+static void hub_request_free(struct hub_request *v)
 {
     buffer_free(&v->url);
     http_response_free(&v->response);
@@ -91,7 +91,7 @@ static int64_t longest_silence_ms(const struct hub_repo *repo)
     return (int64_t)min_u64((uint64_t)wanted, (uint64_t)repo->timeout_ms / 4 + 1);
 }
 
-static int send_once(struct visit *v, const ckpt_call *call)
+static int send_once(struct hub_request *v, const ckpt_call *call)
 {
     struct hub_repo *repo = v->repo;
     bool with_token = v->at_hub && repo->settings.token;
@@ -127,7 +127,7 @@ static uint64_t seconds_until_quota(const struct http_response *response)
     return wait && strtoull(left + 2, NULL, 10) == 0 ? strtoull(wait + 2, NULL, 10) : 0;
 }
 
-static int wait_for_quota(const struct visit *v, uint64_t seconds, const ckpt_call *call)
+static int wait_for_quota(const struct hub_request *v, uint64_t seconds, const ckpt_call *call)
 {
     if (seconds >= (uint64_t)v->repo->timeout_ms / 1000)
         return fail(CKPT_EIO, "the Hub's rate limit is used up: try again in %" PRIu64 " s%s",
@@ -139,7 +139,7 @@ static int wait_for_quota(const struct visit *v, uint64_t seconds, const ckpt_ca
     return CKPT_OK;
 }
 
-static int explain_status(const struct visit *v, int status)
+static int explain_status(const struct hub_request *v, int status)
 {
     const char *said = http_header(&v->response, "X-Error-Message");
     const char *token = v->repo->settings.token;
@@ -150,13 +150,13 @@ static int explain_status(const struct visit *v, int status)
                 quote ? said : "");
 }
 
-static bool header_has(const struct visit *v, const char *name, const char *words)
+static bool header_has(const struct hub_request *v, const char *name, const char *words)
 {
     const char *value = http_header(&v->response, name);
     return value && strstr(value, words);
 }
 
-static int explain_refusal(const struct visit *v)
+static int explain_refusal(const struct hub_request *v)
 {
     const struct hub_settings *settings = &v->repo->settings;
     const struct hub_address *address = &v->repo->address;
@@ -185,7 +185,7 @@ static int explain_refusal(const struct visit *v)
     return explain_status(v, status == 403 ? CKPT_EACCESS : CKPT_EIO);
 }
 
-static int conclude(const struct visit *v, const ckpt_call *call)
+static int conclude(const struct hub_request *v, const ckpt_call *call)
 {
     if (v->response.status / 100 == 2)
         return CKPT_OK;
@@ -197,7 +197,7 @@ static int conclude(const struct visit *v, const ckpt_call *call)
 }
 
 /* CKPT_OK means a 2xx reply, or with `stay_at_hub` that `url` has left the Hub. */
-static int make_visit(struct visit *v, const ckpt_call *call)
+static int send_request(struct hub_request *v, const ckpt_call *call)
 {
     for (unsigned hops = 0; hops < MOST_HOPS; hops++) {
         v->at_hub = same_origin(buffer_text(&v->url), v->repo->settings.endpoint);
@@ -232,7 +232,7 @@ int hub_retry(const struct hub_repo *repo, call_attempt attempt, void *arg,
 /* ---- The API ---- */
 
 struct query {
-    struct visit trip;
+    struct hub_request trip;
     const struct buffer *url;
 };
 
@@ -240,11 +240,11 @@ static int attempt_query(void *arg, const ckpt_call *call)
 {
     struct query *q = arg;
     TRY(set_text(&q->trip.url, buffer_text(q->url)));
-    return make_visit(&q->trip, call);
+    return send_request(&q->trip, call);
 }
 
 /* From `Link: <URL>; rel="next"`, which may list other links too. */
-static int find_next_page(struct buffer *url, const struct visit *v)
+static int find_next_page(struct buffer *url, const struct hub_request *v)
 {
     const char *links = http_header(&v->response, "Link");
     const char *relation = links ? strstr(links, "rel=\"next\"") : NULL;
@@ -271,7 +271,7 @@ int hub_get_json(json_t **out, struct hub_repo *repo, struct buffer *url, const 
     if (rc == CKPT_OK && !(*out = json_loadb(buffer_text(body), body->size, 0, NULL)))
         rc = fail(CKPT_EIO, "%s did not answer with JSON: check HF_ENDPOINT and any proxy",
                   url_shown(shown, buffer_text(&q.trip.url)));
-    visit_free(&q.trip);
+    hub_request_free(&q.trip);
     return rc;
 }
 
@@ -285,7 +285,7 @@ struct stream {
     void *arg;
 };
 
-static int aim_at_hub(struct visit *v)
+static int aim_at_hub(struct hub_request *v)
 {
     const struct hub_repo *repo = v->repo;
     buffer_printf(&v->url, "%s/%s/resolve/%s/", repo->settings.endpoint, repo->address.web_path,
@@ -296,19 +296,19 @@ static int aim_at_hub(struct visit *v)
 
 static int resolve(struct listed_file *entry, struct hub_repo *repo, const ckpt_call *call)
 {
-    struct visit v = {
+    struct hub_request v = {
         .repo = repo, .path = entry->file.path, .stay_at_hub = true, .request.method = "HEAD"};
     int rc = aim_at_hub(&v);
     if (rc == CKPT_OK)
-        rc = make_visit(&v, call);
+        rc = send_request(&v, call);
     if (rc == CKPT_OK && !(entry->location = mem_strdup(buffer_text(&v.url))))
         rc = CKPT_ENOMEM;
-    visit_free(&v);
+    hub_request_free(&v);
     return rc;
 }
 
 /* The Hub counts each resolve against a quota, so all ranges of a file share one. */
-static int aim_at_location(struct visit *v, bool *reused, struct listed_file *entry,
+static int aim_at_location(struct hub_request *v, bool *reused, struct listed_file *entry,
                            const ckpt_call *call)
 {
     pthread_mutex_lock(&entry->lock);
@@ -330,14 +330,14 @@ static void forget_location(struct listed_file *entry, const char *expired)
     pthread_mutex_unlock(&entry->lock);
 }
 
-static int visit_location(struct visit *v, struct listed_file *entry, const ckpt_call *call)
+static int request_location(struct hub_request *v, struct listed_file *entry, const ckpt_call *call)
 {
     bool reused;
     TRY(aim_at_location(v, &reused, entry, call));
     char *used = mem_strdup(buffer_text(&v->url));
     if (!used)
         return CKPT_ENOMEM;
-    int rc = make_visit(v, call);
+    int rc = send_request(v, call);
     if (rc == CKPT_EIO && !v->at_hub && v->response.status / 100 == 4) {
         forget_location(entry, used);
         rc = reused ? CKPT_ETEMPORARY : rc;
@@ -365,19 +365,19 @@ static int attempt_stream(void *arg, const ckpt_call *call)
 {
     struct stream *s = arg;
     uint64_t wanted = s->end - s->offset;
-    struct visit v = {
+    struct hub_request v = {
         .repo = s->repo,
         .path = s->entry->file.path,
         .request = {
             .range_offset = s->offset, .range_size = wanted, .sink = s->sink, .sink_arg = s->arg}};
     bool small = s->entry->file.size <= SMALL_FILE_BYTES;
-    int rc = small ? aim_at_hub(&v) : visit_location(&v, s->entry, call);
+    int rc = small ? aim_at_hub(&v) : request_location(&v, s->entry, call);
     if (small && rc == CKPT_OK)
-        rc = make_visit(&v, call);
+        rc = send_request(&v, call);
     uint64_t got = v.response.status / 100 == 2 ? v.response.delivered : 0;
     if (check_reply(s, &v.response, wanted) != CKPT_OK)
         rc = CKPT_EIO;
-    visit_free(&v);
+    hub_request_free(&v);
     s->offset += got;
     if (rc == CKPT_OK && got == 0)
         return fail(CKPT_ETEMPORARY, "the reply was cut short");

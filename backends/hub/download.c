@@ -162,8 +162,8 @@ static int open_incomplete(struct download *self, bool locked)
     TRY(random_fill(random, sizeof random));
     TRY(hub_cache_path(self->blob, self->repo, "blobs", self->entry->checksum));
     TRY(hub_cache_path(snapshots, self->repo, "snapshots", ""));
-    TRY(hub_cache_make_way(snapshots));
-    TRY(hub_cache_make_way(self->blob));
+    TRY(hub_cache_make_parents(snapshots));
+    TRY(hub_cache_make_parents(self->blob));
     snprintf(self->path, sizeof self->path, "%s.%s.incomplete", self->blob,
              locked ? "chunkpoint" : text_from_bytes(digits, random, sizeof random));
     self->fd = open(self->path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);

@@ -111,7 +111,7 @@ int hub_cache_find(enum cache_state *state, struct hub_repo *repo, struct listed
 int hub_cache_adopt(struct hub_repo *repo, struct listed_file *entry, const char *blob, int fd);
 
 /* Makes the folders above `path`. */
-int hub_cache_make_way(const char *path);
+int hub_cache_make_parents(const char *path);
 int hub_cache_failure(int error, const char *path);
 
 /* Takes the lock that huggingface_hub takes for a blob. `*fd` is -1 where there are no locks. */

@@ -31,8 +31,8 @@ struct walk {
 };
 
 /* One folder on the way down. */
-struct level {
-    const struct level *above;
+struct walk_level {
+    const struct walk_level *above;
     const char *key; /* empty, or ending in a slash */
     DIR *folder;
     struct stat info;
@@ -48,7 +48,7 @@ static int fail_unless_gone(const struct walk *w, const char *key)
     return fail_errno(errno, "cannot list %s/%s", w->store->root, key);
 }
 
-static bool wants_file(const struct walk *w, const struct level *at, const char *key)
+static bool wants_file(const struct walk *w, const struct walk_level *at, const char *key)
 {
     const char *name = key + strlen(at->key);
     if (!w->debris) {
@@ -64,7 +64,7 @@ static bool wants_file(const struct walk *w, const struct level *at, const char 
 }
 
 /* The walk starts in the prefix's own folder, so the prefix never reaches below `key`. */
-static bool wants_folder(const struct walk *w, const struct level *at, const char *key)
+static bool wants_folder(const struct walk *w, const struct walk_level *at, const char *key)
 {
     return !text_starts_with(key + strlen(at->key), HIDDEN_PREFIX) &&
            text_starts_with(key, w->prefix) && strncmp(key, w->after, strlen(key)) >= 0;
@@ -75,7 +75,7 @@ static bool wants_type(const struct walk *w, mode_t mode)
     return S_ISREG(mode) || (w->debris && S_ISDIR(mode));
 }
 
-static int consider(const struct walk *w, struct level *at, const struct dirent *entry)
+static int consider(const struct walk *w, struct walk_level *at, const struct dirent *entry)
 {
     const char *name = entry->d_name;
     char key[KEY_LONGEST + NAME_MAX + 2];
@@ -106,7 +106,7 @@ static int compare_keys(const void *a, const void *b)
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-static int read_keys(const struct walk *w, struct level *at)
+static int read_keys(const struct walk *w, struct walk_level *at)
 {
     for (;;) {
         errno = 0;
@@ -121,7 +121,7 @@ static int read_keys(const struct walk *w, struct level *at)
     return CKPT_OK;
 }
 
-static int visit_file(const struct walk *w, const struct level *at, const char *key)
+static int visit_file(const struct walk *w, const struct walk_level *at, const char *key)
 {
     struct stat info;
     if (fstatat(dirfd(at->folder), key + strlen(at->key), &info, 0) != 0)
@@ -129,13 +129,13 @@ static int visit_file(const struct walk *w, const struct level *at, const char *
     return wants_type(w, info.st_mode) ? w->visit(w, key, &info) : CKPT_OK;
 }
 
-static int walk_folder(const struct walk *w, const struct level *above, const char *key);
+static int walk_folder(const struct walk *w, const struct walk_level *above, const char *key);
 
-static int walk_level(const struct walk *w, struct level *at)
+static int walk_level(const struct walk *w, struct walk_level *at)
 {
     if (fstat(dirfd(at->folder), &at->info) != 0)
         return fail_unless_gone(w, at->key);
-    for (const struct level *up = at->above; up; up = up->above)
+    for (const struct walk_level *up = at->above; up; up = up->above)
         if (up->info.st_dev == at->info.st_dev && up->info.st_ino == at->info.st_ino)
             return CKPT_OK; /* a symbolic link led back up */
     TRY(read_keys(w, at));
@@ -152,7 +152,7 @@ static int walk_level(const struct walk *w, struct level *at)
 }
 
 /* Leaves `at->folder` NULL if there is nothing to read. */
-static int open_level(const struct walk *w, struct level *at)
+static int open_level(const struct walk *w, struct walk_level *at)
 {
     char path[PATH_MAX];
     TRY(path_join(path, w->store->root, at->key));
@@ -171,9 +171,9 @@ static int open_level(const struct walk *w, struct level *at)
     return rc;
 }
 
-static int walk_folder(const struct walk *w, const struct level *above, const char *key)
+static int walk_folder(const struct walk *w, const struct walk_level *above, const char *key)
 {
-    struct level at = {.above = above, .key = key};
+    struct walk_level at = {.above = above, .key = key};
     TRY(open_level(w, &at));
     if (!at.folder)
         return CKPT_OK;

@@ -56,7 +56,7 @@ int s3_explain(const struct s3_store *store, int http_status, const struct xml_n
                const struct aws_keys *keys);
 
 /* A write that failed for a passing reason after it reached the server may have been applied. */
-int s3_doubt(const struct s3_exchange *x, int status);
+int s3_mark_in_doubt(const struct s3_exchange *x, int status);
 
 /* Asks for an object's first byte. Unlike HEAD, that gets an error that says what is wrong. */
 int s3_peek(struct s3_store *store, struct s3_exchange *x, const char *key, const ckpt_call *call);

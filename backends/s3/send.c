@@ -105,8 +105,8 @@ int s3_explain(const struct s3_store *store, int http_status, const struct xml_n
 }
 
 /* Until the server has answered once, a failure to reach it or its credentials ends promptly. */
-static int lose_patience(const struct s3_store *store, int status, const char *fix,
-                         const ckpt_call *call)
+static int limit_first_contact(const struct s3_store *store, int status, const char *fix,
+                               const ckpt_call *call)
 {
     if (status != CKPT_ETEMPORARY || store->has_answered ||
         (call && clock_steady_ms() - call->started_ms < FIRST_CONTACT_MS))
@@ -135,8 +135,8 @@ static int transmit(struct s3_store *store, struct s3_exchange *x, const struct 
     if (x->reply.status > 200 || (rc != CKPT_OK && x->reply.status != 0))
         store->has_answered = true;
     if (rc != CKPT_OK)
-        return lose_patience(store, rc, "check the endpoint (AWS_ENDPOINT_URL) and the network",
-                             call);
+        return limit_first_contact(store, rc,
+                                   "check the endpoint (AWS_ENDPOINT_URL) and the network", call);
     TRY(xml_parse(&x->xml, &x->memory, &x->reply.body));
     const char *code = xml_is(x->xml, "Error") ? xml_text(x->xml, "Code") : NULL;
     x->code = code ? code : "";
@@ -205,12 +205,12 @@ static int transmit_past_removals(struct s3_store *store, struct s3_exchange *x,
     }
 }
 
-static int converse(struct s3_store *store, struct s3_exchange *x, const ckpt_call *call)
+static int send_with_recovery(struct s3_store *store, struct s3_exchange *x, const ckpt_call *call)
 {
     struct aws_keys keys;
     TRY(fork_check(store->owner));
-    TRY(lose_patience(store, aws_credentials_get(&keys, &store->credentials, call),
-                      "check the source of the credentials", call));
+    TRY(limit_first_contact(store, aws_credentials_get(&keys, &store->credentials, call),
+                            "check the source of the credentials", call));
     pthread_mutex_lock(&store->lock);
     struct aws_region region = store->region;
     pthread_mutex_unlock(&store->lock);
@@ -232,7 +232,7 @@ static int converse(struct s3_store *store, struct s3_exchange *x, const ckpt_ca
     if (x->reply.status / 100 == 2 && !*x->code) {
         int rc = fail(CKPT_ETEMPORARY, "the reply is not a whole %s",
                       x->expects ? x->expects : "object");
-        return lose_patience(store, rc, "check that the endpoint is an S3 server", call);
+        return limit_first_contact(store, rc, "check that the endpoint is an S3 server", call);
     }
     int rc = s3_explain(store, x->reply.status, x->xml, &keys);
     if (rc == CKPT_ETEMPORARY)
@@ -243,7 +243,7 @@ static int converse(struct s3_store *store, struct s3_exchange *x, const ckpt_ca
 int s3_send(struct s3_store *store, struct s3_exchange *x, const ckpt_call *call)
 {
     x->code = "";
-    int rc = converse(store, x, call);
+    int rc = send_with_recovery(store, x, call);
     if (rc == CKPT_OK)
         return rc;
     return fail_within(rc, "cannot %s %s%s%s", x->verb, store->address, x->key ? "/" : "",
@@ -263,7 +263,7 @@ int s3_do(struct s3_store *store, struct s3_exchange *x, const ckpt_call *call)
     return rc;
 }
 
-int s3_doubt(const struct s3_exchange *x, int status)
+int s3_mark_in_doubt(const struct s3_exchange *x, int status)
 {
     bool cut_short =
         status == CKPT_ETEMPORARY || status == CKPT_ETIMEDOUT || status == CKPT_ECANCELED;

@@ -138,7 +138,7 @@ static int complete(struct s3_store *store, const struct upload *u, const struct
         rc = fail(rc, "%s; or the prefix was being emptied at that moment: try again",
                   ckpt_error_message());
     else if (if_absent)
-        rc = s3_doubt(&x, rc);
+        rc = s3_mark_in_doubt(&x, rc);
     s3_exchange_free(&x);
     return rc;
 }
@@ -189,14 +189,14 @@ struct large_put {
     const ckpt_call *call;
 };
 
-struct step {
+struct upload_step {
     const struct large_put *put;
     uint32_t number;
     VEC(ckpt_bytes) slices;
     bool in_doubt;
 };
 
-static int retry(call_attempt attempt, struct step *s)
+static int retry(call_attempt attempt, struct upload_step *s)
 {
     const ckpt_call *call = s->put->call;
     TRY(ckpt_call_check(call));
@@ -206,14 +206,14 @@ static int retry(call_attempt attempt, struct step *s)
 
 static int attempt_part(void *arg, const ckpt_call *call)
 {
-    const struct step *s = arg;
+    const struct upload_step *s = arg;
     return s3_upload_part(s->put->store, s->put->upload, s->number, s->slices.items,
                           s->slices.count, call);
 }
 
 static int attempt_finish(void *arg, const ckpt_call *call)
 {
-    struct step *s = arg;
+    struct upload_step *s = arg;
     int rc = s3_upload_finish(s->put->store, s->put->upload, s->number, s->put->flags, call);
     s->in_doubt |= rc == CKPT_EUNKNOWN;
     return rc;
@@ -223,7 +223,7 @@ static int put_part(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
     const struct large_put *put = arg;
-    struct step s = {.put = put, .number = (uint32_t)index};
+    struct upload_step s = {.put = put, .number = (uint32_t)index};
     uint64_t start = index * put->part_size, end = start + put->part_size, at = 0;
     int rc = CKPT_OK;
     for (size_t i = 0; i < put->count && rc == CKPT_OK; at += put->parts[i++].size) {
@@ -242,7 +242,7 @@ int s3_put_in_parts(struct s3_store *store, const char *key, const ckpt_bytes *p
                     uint64_t size, unsigned flags, const ckpt_call *call)
 {
     struct large_put put = {store, NULL, parts, count, storage_upload_part_size(size), flags, call};
-    struct step last = {.put = &put, .number = (uint32_t)((size - 1) / put.part_size + 1)};
+    struct upload_step last = {.put = &put, .number = (uint32_t)((size - 1) / put.part_size + 1)};
     TRY(s3_upload_begin(store, &put.upload, key, call));
     int rc = parallel_for(last.number, PARTS_IN_FLIGHT, put_part, &put);
     if (rc == CKPT_OK)

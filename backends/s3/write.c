@@ -38,7 +38,7 @@ static int put_whole(struct s3_store *store, const char *key, const ckpt_bytes *
                             .puts_object = true,
                             .http = {.method = "PUT", .parts = parts, .part_count = count}};
     int rc = s3_send(store, &x, call);
-    rc = if_absent ? s3_doubt(&x, rc) : rc;
+    rc = if_absent ? s3_mark_in_doubt(&x, rc) : rc;
     s3_exchange_free(&x);
     return rc;
 }

@@ -16,7 +16,7 @@ struct edit {
 };
 
 /* Resolves the address, and aims the record at that checkpoint. */
-static int aim(struct resolved *found, const struct edit *job, struct state *now,
+static int aim(struct resolved_ref *found, const struct edit *job, struct state *now,
                struct record *change, enum record_kind kind, unsigned flags)
 {
     TRY(refs_resolve(found, now, job->address, store_ref_flags(job->store, flags)));
@@ -36,7 +36,7 @@ static int make_edit(struct edit *job, log_compose_fn compose)
 static int compose_metrics(void *arg, struct state *now, struct record *change)
 {
     struct edit *job = arg;
-    struct resolved found;
+    struct resolved_ref found;
     change->metrics = job->metrics;
     TRY(aim(&found, job, now, change, RECORD_UPDATE, REF_REMOVED_TOO));
     bool ends_hold = false;
@@ -74,7 +74,7 @@ int ckpt_store_set_metrics(ckpt_store *store, const char *address, const ckpt_me
 static int compose_tag(void *arg, struct state *now, struct record *change)
 {
     struct edit *job = arg;
-    struct resolved found;
+    struct resolved_ref found;
     change->tags = (struct label_list){&job->name, 1};
     return aim(&found, job, now, change, RECORD_UPDATE, 0);
 }
@@ -88,7 +88,7 @@ int ckpt_store_tag(ckpt_store *store, const char *address, const char *tag)
 static int compose_untag(void *arg, struct state *now, struct record *change)
 {
     struct edit *job = arg;
-    struct resolved found;
+    struct resolved_ref found;
     TRY(aim(&found, job, now, change, RECORD_UPDATE, 0));
     change->untags = (struct label_list){&job->name, 1};
     const struct run_tag *known = run_find_tag(found.run, job->name);
@@ -110,7 +110,7 @@ int ckpt_store_untag(ckpt_store *store, const char *address, const char *tag)
 static int compose_remove(void *arg, struct state *now, struct record *change)
 {
     const struct edit *job = arg;
-    struct resolved found = {0};
+    struct resolved_ref found = {0};
     TRY(state_require_whole(now, "removing checkpoints"));
     int rc = aim(&found, job, now, change, RECORD_REMOVE, 0);
     const struct checkpoint_state *held =
@@ -151,7 +151,7 @@ int ckpt_store_remove(ckpt_store *store, const char *address, unsigned flags)
 static int compose_detach(void *arg, struct state *now, struct record *change)
 {
     const struct edit *job = arg;
-    struct resolved found;
+    struct resolved_ref found;
     TRY(state_require_whole(now, "removing attachments"));
     TRY(aim(&found, job, now, change, RECORD_REMOVE, REF_REMOVED_TOO));
     TRY(refs_find_attachment(&found, job->name));

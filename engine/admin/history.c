@@ -28,7 +28,7 @@ struct timeline {
 
 static int add_events(struct timeline *line, const struct checkpoint_state *saved)
 {
-    const struct holding *held = &saved->held;
+    const struct pack_references *held = &saved->held;
     struct lifetime *life = arena_alloc(&line->memory, 1, sizeof *life);
     if (!life)
         return CKPT_ENOMEM;

@@ -6,7 +6,7 @@
 #include "engine/store/change.h"
 
 /* A table about one run, or about all. */
-struct tabulation {
+struct run_table {
     ckpt_store *store;
     const char *run;
     ckpt_table *table;
@@ -18,7 +18,7 @@ struct tabulation {
 
 static int look_for_runs(void *arg, struct state *now)
 {
-    struct tabulation *job = arg;
+    struct run_table *job = arg;
     struct run_state *run;
     if (job->run) {
         TRY(refs_find_run(&run, now, job->run));
@@ -31,8 +31,8 @@ static int look_for_runs(void *arg, struct state *now)
     return CKPT_OK;
 }
 
-static int tabulate(ckpt_table **table, struct tabulation *job, const char *const *columns,
-                    size_t count, int (*add_run)(struct tabulation *job))
+static int tabulate(ckpt_table **table, struct run_table *job, const char *const *columns,
+                    size_t count, int (*add_run)(struct run_table *job))
 {
     TRY(store_check(job->store));
     TRY(table_new(&job->table, columns, count));
@@ -49,7 +49,7 @@ static int tabulate(ckpt_table **table, struct tabulation *job, const char *cons
 
 static int look_at_policy(void *arg, struct state *now)
 {
-    struct tabulation *job = arg;
+    struct run_table *job = arg;
     struct run_state *run;
     TRY(refs_find_run(&run, now, job->run));
     for (const ckpt_rule *rule = run->rules.rules;
@@ -64,7 +64,7 @@ static int look_at_policy(void *arg, struct state *now)
     return CKPT_OK;
 }
 
-static int add_policy(struct tabulation *job)
+static int add_policy(struct run_table *job)
 {
     return log_look_from(&job->store->log, 0, look_at_policy, job, NULL);
 }
@@ -74,15 +74,15 @@ int ckpt_store_policy(ckpt_table **table, ckpt_store *store, const char *run)
     static const char *const columns[] = {"run", "rule", "kind", "count", "metric", "from_step"};
     REQUIRE(table);
     *table = NULL;
-    return tabulate(table, &(struct tabulation){.store = store, .run = run}, columns,
+    return tabulate(table, &(struct run_table){.store = store, .run = run}, columns,
                     COUNT_OF(columns), add_policy);
 }
 
-static int add_verdict(struct tabulation *job, const struct judgement *result,
-                       const struct verdict *each, struct record *change)
+static int add_decision(struct run_table *job, const struct retention_result *result,
+                        const struct retention_decision *each, struct record *change)
 {
     struct buffer reasons = {0};
-    verdict_explain(&reasons, result, each);
+    retention_explain(&reasons, result, each);
     table_add_text(job->table, job->run);
     table_add_integer(job->table, each->facts->step);
     table_add_text(job->table, uid_hex(each->facts->id).text);
@@ -95,15 +95,15 @@ static int add_verdict(struct tabulation *job, const struct judgement *result,
 
 static int compose_prune(void *arg, struct state *now, struct record *change)
 {
-    struct tabulation *job = arg;
+    struct run_table *job = arg;
     struct run_state *run;
     TRY(state_require_whole(now, "pruning"));
     TRY(refs_find_run(&run, now, job->run));
     table_truncate(job->table, job->rows_before); /* a lost race judges the run anew */
-    struct judgement result;
-    int rc = retention_judge(&result, now, run, NULL, change->time_ms);
+    struct retention_result result;
+    int rc = retention_evaluate(&result, now, run, NULL, change->time_ms);
     for (size_t i = 0; rc == CKPT_OK && i < result.verdicts.count; i++)
-        rc = add_verdict(job, &result, &result.verdicts.items[i], change);
+        rc = add_decision(job, &result, &result.verdicts.items[i], change);
     if (result.unknown_metric)
         stored_policy_warn_of_metric(job->store, run, result.unknown_metric);
     VEC_FREE(&result.verdicts);
@@ -120,7 +120,7 @@ static int look_at_prune(void *arg, struct state *now)
     return rc;
 }
 
-static int prune_run(struct tabulation *job)
+static int prune_run(struct run_table *job)
 {
     job->rows_before = ckpt_table_rows(job->table);
     if (job->dry_run)
@@ -134,6 +134,6 @@ int ckpt_store_prune(ckpt_table **table, ckpt_store *store, const char *run, uns
     REQUIRE(table);
     *table = NULL;
     TRY(flags_check(flags, CKPT_PRUNE_DRY_RUN));
-    struct tabulation job = {.store = store, .run = run, .dry_run = flags & CKPT_PRUNE_DRY_RUN};
+    struct run_table job = {.store = store, .run = run, .dry_run = flags & CKPT_PRUNE_DRY_RUN};
     return tabulate(table, &job, columns, COUNT_OF(columns), prune_run);
 }

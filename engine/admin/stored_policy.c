@@ -3,7 +3,7 @@
 #include "engine/state/refs.h"
 #include "engine/store/change.h"
 
-struct policy_reading {
+struct policy_query {
     struct stored_policy *out;
     const char *run;
     struct arena *memory;
@@ -11,7 +11,7 @@ struct policy_reading {
 
 static int look_at_policy(void *arg, struct state *now)
 {
-    const struct policy_reading *job = arg;
+    const struct policy_query *job = arg;
     struct run_state *run;
     TRY(state_find_run(&run, now, job->run));
     if (!run)
@@ -29,8 +29,7 @@ int stored_policy_read(struct stored_policy *out, ckpt_store *store, const char 
                        struct arena *memory, const cancel_flag *cancel)
 {
     *out = (struct stored_policy){0};
-    return log_look(&store->log, look_at_policy, &(struct policy_reading){out, run, memory},
-                    cancel);
+    return log_look(&store->log, look_at_policy, &(struct policy_query){out, run, memory}, cancel);
 }
 
 void stored_policy_warn_of_metric(ckpt_store *store, const struct run_state *run,
@@ -42,14 +41,14 @@ void stored_policy_warn_of_metric(ckpt_store *store, const struct run_state *run
     buffer_free(&text);
 }
 
-struct new_policy {
+struct policy_update {
     ckpt_store *store;
     const char *run;
     struct policy rules;
     const struct policy *job_rules;
 };
 
-static bool is_stored(const struct new_policy *job, const struct run_state *run)
+static bool is_stored(const struct policy_update *job, const struct run_state *run)
 {
     return run && policy_equal(run->rules, job->rules) &&
            (!job->job_rules ||
@@ -58,7 +57,7 @@ static bool is_stored(const struct new_policy *job, const struct run_state *run)
 
 static int compose_policy(void *arg, struct state *now, struct record *change)
 {
-    const struct new_policy *job = arg;
+    const struct policy_update *job = arg;
     struct run_state *run;
     TRY(state_find_run(&run, now, job->run));
     for (size_t i = 0; run && run->checkpoints.count > 0 && i < job->rules.count; i++) {
@@ -78,8 +77,8 @@ static int compose_policy(void *arg, struct state *now, struct record *change)
 int stored_policy_write(ckpt_store *store, const char *run, struct policy rules,
                         const struct policy *job_rules)
 {
-    return store_change(store, compose_policy, &(struct new_policy){store, run, rules, job_rules},
-                        NULL);
+    return store_change(store, compose_policy,
+                        &(struct policy_update){store, run, rules, job_rules}, NULL);
 }
 
 int ckpt_store_set_policy(ckpt_store *store, const char *run, const ckpt_rule *rules, size_t count)

@@ -11,31 +11,31 @@
 #include <inttypes.h>
 #include <string.h>
 
-struct tally {
+struct run_usage {
     const char *run;
     uint64_t checkpoints, logical, stored, shared, dead, held, other;
     struct buffer held_saves;
 };
 
 /* Something that checkpoints use: a chunk, the fixed part of a pack, or a manifest. */
-struct asset {
+struct usage_item {
     uint64_t size;
-    struct tally *first_user, *last_user;
+    struct run_usage *first_user, *last_user;
     bool shared;
 };
 
 /* What is known of one save's folder. */
 struct folder {
-    struct tally *run; /* that wrote it */
-    enum standing how;
+    struct run_usage *run; /* that wrote it */
+    enum save_status how;
 };
 
-struct census {
+struct usage_scan {
     ckpt_store *store;
     struct arena memory;
-    VEC(struct tally *) runs;
-    struct tally total;
-    struct tally *current;
+    VEC(struct run_usage *) runs;
+    struct run_usage total;
+    struct run_usage *current;
     ckpt_list *checkpoints, *held_saves;
     struct map by_name, assets, folders;
     struct map unclaimed; /* the bytes of each stock */
@@ -43,28 +43,28 @@ struct census {
 };
 
 /* A stock is a pack, or all else in a save's folder, which is mostly its manifest. */
-static struct pack_id manifest_stock(struct uid save)
+static struct pack_id manifest_group(struct uid save)
 {
     return (struct pack_id){save, UINT32_MAX, 0};
 }
 
-static struct pack_id stock_of(const struct save_object *name)
+static struct pack_id group_of(const struct save_object *name)
 {
-    return name->kind == SAVE_PACK ? name->pack : manifest_stock(name->pack.save);
+    return name->kind == SAVE_PACK ? name->pack : manifest_group(name->pack.save);
 }
 
-static int turn_to_run(struct census *count, const char *name)
+static int switch_to_run(struct usage_scan *count, const char *name)
 {
     if ((count->current = map_get(&count->by_name, name, strlen(name) + 1)))
         return CKPT_OK;
-    struct tally *row = count->current = arena_alloc(&count->memory, 1, sizeof *row);
+    struct run_usage *row = count->current = arena_alloc(&count->memory, 1, sizeof *row);
     if (!row || !(row->run = arena_strdup(&count->memory, name)))
         return CKPT_ENOMEM;
     TRY(VEC_PUSH(&count->runs, row));
     return map_put(&count->by_name, name, strlen(name) + 1, row);
 }
 
-static int note_folder(struct census *count, struct uid save, enum standing how)
+static int note_folder(struct usage_scan *count, struct uid save, enum save_status how)
 {
     struct folder *place =
         arena_copy(&count->memory, &(struct folder){count->current, how}, sizeof *place);
@@ -73,10 +73,10 @@ static int note_folder(struct census *count, struct uid save, enum standing how)
 
 static int note_ended(void *count, struct uid save)
 {
-    return note_folder(count, save, STANDING_ENDED);
+    return note_folder(count, save, SAVE_STATUS_ENDED);
 }
 
-static int note_checkpoint(struct census *count, const struct run_state *run,
+static int note_checkpoint(struct usage_scan *count, const struct run_state *run,
                            const struct checkpoint_state *saved)
 {
     if (!checkpoint_exists(saved))
@@ -88,11 +88,11 @@ static int note_checkpoint(struct census *count, const struct run_state *run,
 
 static int look_at_store(void *arg, struct state *now)
 {
-    struct census *count = arg;
+    struct usage_scan *count = arg;
     TRY(state_open_all(now));
     VEC_EACH (slot, &now->runs) {
         const struct run_state *run = &(*slot)->run;
-        TRY(turn_to_run(count, run->name));
+        TRY(switch_to_run(count, run->name));
         VEC_EACH (saved, &run->checkpoints)
             TRY(note_checkpoint(count, run, saved));
         VEC_EACH (attached, &run->attachments)
@@ -102,8 +102,8 @@ static int look_at_store(void *arg, struct state *now)
         TRY(run_each_ended_save(run, note_ended, count));
     }
     VEC_EACH (open, &now->open) {
-        TRY(turn_to_run(count, open->run));
-        TRY(note_folder(count, open->save, STANDING_OPEN));
+        TRY(switch_to_run(count, open->run));
+        TRY(note_folder(count, open->save, SAVE_STATUS_OPEN));
     }
     return CKPT_OK;
 }
@@ -118,7 +118,7 @@ static int add_size(void *sum, const char *key, uint64_t size)
 }
 
 /* Only under our own keys: a store may share its folder or bucket with other things. */
-static int take_stock(struct census *count)
+static int sum_listed_sizes(struct usage_scan *count)
 {
     static const char *const prefixes[] = {KEY_MARKER,  KEY_LOG,    KEY_SNAPSHOTS,
                                            KEY_SIGNALS, KEY_LEASES, CATALOG_FILE};
@@ -128,7 +128,7 @@ static int take_stock(struct census *count)
     TRY(object_list_read(&count->found, io, KEY_SAVES, NULL));
     count->total.other += count->found.foreign_bytes;
     VEC_EACH (each, &count->found.objects) {
-        struct pack_id stock = stock_of(&each->name);
+        struct pack_id stock = group_of(&each->name);
         uint64_t *left = map_get(&count->unclaimed, &stock, sizeof stock);
         if (!left) {
             left = arena_alloc(&count->memory, 1, sizeof *left);
@@ -140,7 +140,7 @@ static int take_stock(struct census *count)
 }
 
 /* Returns how many of those bytes the stock had left. */
-static uint64_t claim(struct census *count, struct pack_id stock, uint64_t size)
+static uint64_t claim(struct usage_scan *count, struct pack_id stock, uint64_t size)
 {
     uint64_t *left = map_get(&count->unclaimed, &stock, sizeof stock);
     if (!left)
@@ -152,20 +152,22 @@ static uint64_t claim(struct census *count, struct pack_id stock, uint64_t size)
 
 /* ---- Who needs it ---- */
 
-static int add_asset(struct asset **out, struct census *count, struct location place, uint64_t size)
+static int add_item(struct usage_item **out, struct usage_scan *count, struct location place,
+                    uint64_t size)
 {
-    struct asset added = {.size = claim(count, place.pack, size), .first_user = count->current};
+    struct usage_item added = {.size = claim(count, place.pack, size),
+                               .first_user = count->current};
     *out = arena_copy(&count->memory, &added, sizeof added);
     return *out ? map_put(&count->assets, &place, sizeof place, *out) : CKPT_ENOMEM;
 }
 
 /* Runs are counted one after another, so an asset's last user tells whether this run has met it. */
-static int use(struct census *count, struct location place, uint64_t size)
+static int use(struct usage_scan *count, struct location place, uint64_t size)
 {
-    struct tally *run = count->current;
-    struct asset *known = map_get(&count->assets, &place, sizeof place);
+    struct run_usage *run = count->current;
+    struct usage_item *known = map_get(&count->assets, &place, sizeof place);
     if (!known) {
-        TRY(add_asset(&known, count, place, size));
+        TRY(add_item(&known, count, place, size));
         count->total.stored += known->size;
     }
     if (known->last_user == run)
@@ -181,92 +183,93 @@ static int use(struct census *count, struct location place, uint64_t size)
     return CKPT_OK;
 }
 
-static int hold(struct census *count, struct location place, uint64_t size)
+static int hold(struct usage_scan *count, struct location place, uint64_t size)
 {
-    struct asset *added;
+    struct usage_item *added;
     if (map_get(&count->assets, &place, sizeof place))
         return CKPT_OK;
-    TRY(add_asset(&added, count, place, size));
+    TRY(add_item(&added, count, place, size));
     count->current->held += added->size;
     return CKPT_OK;
 }
 
-struct claimant {
-    struct census *count;
-    int (*need)(struct census *count, struct location place, uint64_t size);
+struct chunk_visitor {
+    struct usage_scan *count;
+    int (*need)(struct usage_scan *count, struct location place, uint64_t size);
 };
 
 static int need_chunk(void *arg, const struct stored_piece *piece, struct chunk *row)
 {
     (void)piece;
-    const struct claimant *who = arg;
+    const struct chunk_visitor *who = arg;
     TRY(who->need(who->count, (struct location){row->pack.id, WHOLE_PACK}, pack_overhead(0)));
     return who->need(who->count, chunk_location(row), row->stored_size + CHUNK_ROW_BYTES);
 }
 
-static int count_manifest(struct claimant who, const struct listed *one)
+static int count_manifest(struct chunk_visitor who, const struct list_item *one)
 {
     ckpt_store *store = who.count->store;
-    TRY(turn_to_run(who.count, one->said.run));
-    struct contents stored;
-    int rc = contents_open_whole(&stored, store->io, one->save, &one->root, NULL);
+    TRY(switch_to_run(who.count, one->said.run));
+    struct manifest_reader stored;
+    int rc = manifest_reader_open_whole(&stored, store->io, one->save, &one->root, NULL);
     if (rc == CKPT_ECORRUPT)
-        store_warn(store, "%s is counted as dead in part: %s", listed_label(one).text,
+        store_warn(store, "%s is counted as dead in part: %s", list_item_label(one).text,
                    ckpt_error_message());
     uint64_t size = one->root.size;
     for (size_t rank = 0; rank < stored.top.part_count; rank++)
         size += stored.top.parts[rank].size;
     if (rc == CKPT_OK || rc == CKPT_ECORRUPT)
-        rc = who.need(who.count, (struct location){manifest_stock(one->save), 0}, size);
+        rc = who.need(who.count, (struct location){manifest_group(one->save), 0}, size);
     if (rc == CKPT_OK)
-        rc = contents_each_chunk(&stored, need_chunk, &who);
-    contents_close(&stored);
+        rc = manifest_reader_each_chunk(&stored, need_chunk, &who);
+    manifest_reader_close(&stored);
     return rc;
 }
 
-static int count_held(struct census *count, const struct listed *one)
+static int count_held(struct usage_scan *count, const struct list_item *one)
 {
-    TRY(count_manifest((struct claimant){count, hold}, one));
+    TRY(count_manifest((struct chunk_visitor){count, hold}, one));
     struct buffer *names = &count->current->held_saves;
     buffer_printf(names, "%s%" PRId64 ":%s", names->size > 0 ? " " : "", one->said.facts.step,
                   uid_hex(one->save).text);
     TRY(buffer_status(names));
-    return note_folder(count, one->save, STANDING_HELD);
+    return note_folder(count, one->save, SAVE_STATUS_HELD);
 }
 
-static int count_unrecorded(void *count, struct contents *stored, enum standing how, bool known)
+static int count_unrecorded(void *count, struct manifest_reader *stored, enum save_status how,
+                            bool known)
 {
     (void)how, (void)known;
-    return count_held(count, &(struct listed){.said = stored->top.said,
-                                              .save = stored->top.save,
-                                              .root = stored->stored_root});
+    return count_held(count, &(struct list_item){.said = stored->top.said,
+                                                 .save = stored->top.save,
+                                                 .root = stored->stored_root});
 }
 
-static void count_leftovers(struct census *count)
+static void count_leftovers(struct usage_scan *count)
 {
     VEC_EACH (each, &count->found.objects) {
         const struct folder *place =
             map_get(&count->folders, &each->name.pack.save, sizeof(struct uid));
-        uint64_t left = claim(count, stock_of(&each->name), UINT64_MAX);
+        uint64_t left = claim(count, group_of(&each->name), UINT64_MAX);
         if (!place)
             count->total.other += left;
-        else if (place->how == STANDING_ENDED)
+        else if (place->how == SAVE_STATUS_ENDED)
             place->run->dead += left;
-        else if (place->how == STANDING_HELD)
+        else if (place->how == SAVE_STATUS_HELD)
             place->run->held += left;
         else
             place->run->other += left;
     }
 }
 
-static int take_census(struct census *count)
+static int scan_usage(struct usage_scan *count)
 {
     TRY(list_new(&count->checkpoints));
     TRY(list_new(&count->held_saves));
     TRY(log_look(&count->store->log, look_at_store, count, NULL));
-    TRY(take_stock(count));
+    TRY(sum_listed_sizes(count));
     VEC_EACH (one, &count->checkpoints->checkpoints)
-        TRY(count_manifest((struct claimant){count, use}, one));
+        TRY(count_manifest((struct chunk_visitor){count, use}, one));
     VEC_EACH (one, &count->held_saves->checkpoints)
         TRY(count_held(count, one));
     TRY(hold_each_unrecorded(count->store, &count->found, count_unrecorded, count));
@@ -276,7 +279,7 @@ static int take_census(struct census *count)
 
 /* ---- The table ---- */
 
-static void add_tally(ckpt_table *table, const struct tally *row)
+static void add_usage(ckpt_table *table, const struct run_usage *row)
 {
     uint64_t disk = row->stored + row->dead + row->held + row->other;
     const uint64_t cells[] = {row->checkpoints, row->logical, row->stored, row->shared,
@@ -289,25 +292,25 @@ static void add_tally(ckpt_table *table, const struct tally *row)
 
 static int compare_runs(const void *a, const void *b)
 {
-    return strcmp((*(struct tally *const *)a)->run, (*(struct tally *const *)b)->run);
+    return strcmp((*(struct run_usage *const *)a)->run, (*(struct run_usage *const *)b)->run);
 }
 
-static void add_tallies(ckpt_table *table, struct census *count)
+static void add_usages(ckpt_table *table, struct usage_scan *count)
 {
-    struct tally *total = &count->total;
+    struct run_usage *total = &count->total;
     VEC_SORT(&count->runs, compare_runs);
     VEC_EACH (row, &count->runs) {
-        add_tally(table, *row);
+        add_usage(table, *row);
         total->checkpoints += (*row)->checkpoints;
         total->logical += (*row)->logical;
         total->dead += (*row)->dead;
         total->held += (*row)->held;
         total->other += (*row)->other;
     }
-    add_tally(table, total);
+    add_usage(table, total);
 }
 
-static void free_census(struct census *count)
+static void free_usage_scan(struct usage_scan *count)
 {
     VEC_EACH (row, &count->runs)
         buffer_free(&(*row)->held_saves);
@@ -331,10 +334,10 @@ int ckpt_store_usage(ckpt_table **table, ckpt_store *store)
     *table = NULL;
     TRY(store_check(store));
     TRY(table_new(table, columns, COUNT_OF(columns)));
-    struct census count = {.store = store};
-    int rc = take_census(&count);
+    struct usage_scan count = {.store = store};
+    int rc = scan_usage(&count);
     if (rc == CKPT_OK)
-        add_tallies(*table, &count);
-    free_census(&count);
+        add_usages(*table, &count);
+    free_usage_scan(&count);
     return table_finish(table, rc);
 }

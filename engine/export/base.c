@@ -27,11 +27,11 @@ static int check_digest(const char *path, const char *saved, ckpt_op *op)
                : fail(CKPT_EINVAL, "its weights have changed since the checkpoint was saved");
 }
 
-static int open_files(struct export_source *base, struct arena *memory, ckpt_checkpoint *user,
+static int open_files(struct tensor_source *base, struct arena *memory, ckpt_checkpoint *user,
                       const ckpt_entry *blob, ckpt_op *op)
 {
     char *text;
-    TRY(export_read(&text, memory, user, blob, FILE_BASE_MAX_BYTES, op));
+    TRY(tensor_source_read(&text, memory, user, blob, FILE_BASE_MAX_BYTES, op));
     json_t *note = json_loadb(text, blob->size, 0, NULL);
     const char *path = json_string_value(json_object_get(note, "path"));
     const char *sha256 = json_string_value(json_object_get(note, "sha256"));
@@ -48,7 +48,7 @@ static int open_files(struct export_source *base, struct arena *memory, ckpt_che
 }
 
 /* Gives NULL if `user` has no base. */
-static int open_base(struct export_source **out, struct export_bases *bases, ckpt_checkpoint *user,
+static int open_base(struct tensor_source **out, struct export_bases *bases, ckpt_checkpoint *user,
                      ckpt_op *op)
 {
     const char *address = ckpt_checkpoint_info(user)->base;
@@ -56,7 +56,7 @@ static int open_base(struct export_source **out, struct export_bases *bases, ckp
     *out = NULL;
     if ((!address && !blob) || bases->opened.count == LONGEST_CHAIN)
         return CKPT_OK;
-    struct export_source *base = *out = arena_alloc(&bases->memory, 1, sizeof *base);
+    struct tensor_source *base = *out = arena_alloc(&bases->memory, 1, sizeof *base);
     TRY(base ? VEC_PUSH(&bases->opened, base) : CKPT_ENOMEM);
     if (blob)
         return open_files(base, &bases->memory, user, blob, op);
@@ -99,15 +99,15 @@ int export_bases_check(const ckpt_checkpoint *checkpoint)
                       : CKPT_OK;
 }
 
-struct finding {
-    struct tensor_choice *chosen;
+struct base_search {
+    struct export_tensors *chosen;
     const struct model_notes *notes;
     struct base_match *matches; /* these two have an item for each frozen tensor */
     bool *wanted;
     struct arena *memory;
 };
 
-static size_t count_lacking(const struct frozen_tensor **first, const struct finding *state)
+static size_t count_lacking(const struct frozen_tensor **first, const struct base_search *state)
 {
     size_t count = 0;
     VEC_EACH (tensor, state->chosen)
@@ -116,15 +116,15 @@ static size_t count_lacking(const struct frozen_tensor **first, const struct fin
     return count;
 }
 
-static int search_base(const struct finding *state, const struct export_source *base,
+static int search_base(const struct base_search *state, const struct tensor_source *base,
                        unsigned depth)
 {
-    size_t count = export_source_count(base);
+    size_t count = tensor_source_count(base);
     const ckpt_entry **entries = arena_alloc(state->memory, count, sizeof *entries);
     if (!entries)
         return CKPT_ENOMEM;
     for (size_t i = 0; i < count; i++)
-        entries[i] = export_source_entry(base, i);
+        entries[i] = tensor_source_entry(base, i);
     TRY(base_match_all(state->matches, state->notes, state->wanted,
                        &(struct base_contents){entries, count, depth}, state->memory));
     VEC_EACH (tensor, state->chosen) {
@@ -151,10 +151,10 @@ static int fail_lacking(const struct frozen_tensor *first, size_t count, bool ha
                 why, first->entry.name, count);
 }
 
-int export_bases_fill(struct export_bases *bases, struct tensor_choice *chosen,
+int export_bases_fill(struct export_bases *bases, struct export_tensors *chosen,
                       ckpt_checkpoint *checkpoint, const struct model_notes *notes, ckpt_op *op)
 {
-    struct finding state = {
+    struct base_search state = {
         chosen, notes, arena_alloc(&bases->memory, notes->frozen.count, sizeof *state.matches),
         arena_alloc(&bases->memory, notes->frozen.count, sizeof *state.wanted), &bases->memory};
     if (!state.matches || !state.wanted)
@@ -165,7 +165,7 @@ int export_bases_fill(struct export_bases *bases, struct tensor_choice *chosen,
     const struct frozen_tensor *first = NULL;
     size_t count;
     for (ckpt_checkpoint *user = checkpoint; (count = count_lacking(&first, &state)) > 0;) {
-        struct export_source *base = NULL;
+        struct tensor_source *base = NULL;
         if (user && !json_is_false(first->base))
             TRY(open_base(&base, bases, user, op));
         if (!base)

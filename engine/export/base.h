@@ -7,7 +7,7 @@
 
 /* Nearest first. Zero is empty. */
 struct export_bases {
-    VEC(struct export_source *) opened;
+    VEC(struct tensor_source *) opened;
     struct arena memory;
 };
 
@@ -15,7 +15,7 @@ struct export_bases {
 int export_bases_check(const ckpt_checkpoint *checkpoint);
 
 /* Finds each frozen tensor among `chosen` in the base, or in that one's base, or fails. */
-int export_bases_fill(struct export_bases *bases, struct tensor_choice *chosen,
+int export_bases_fill(struct export_bases *bases, struct export_tensors *chosen,
                       ckpt_checkpoint *checkpoint, const struct model_notes *notes, ckpt_op *op);
 void export_bases_close(struct export_bases *bases);
 

@@ -17,27 +17,27 @@
 /* ---- Spellings ---- */
 
 /* In the order in which they win among equals, for a base that was saved from memory. */
-enum spelling_kind {
+enum name_variant_kind {
     IN_MEMORY,
     UNWRAPPED,
     ON_DISK,
     WITHOUT_TRUNK, /* on disk, by the model without its head */
-    SPELLING_KINDS
+    VARIANT_KINDS
 };
 
 /* One way in which a base may call a tensor, or a part of it. */
-struct spelling {
+struct name_variant {
     size_t tensor;
-    enum spelling_kind kind;
+    enum name_variant_kind kind;
     const char *cut; /* what it leaves off the start of the tensor's name in the module */
     const char *name;
-    uint64_t first;        /* the element that the part starts at */
-    bool may_follow;       /* whether the base may put a prefix before it */
-    struct spelling *next; /* of the same name */
+    uint64_t first;            /* the element that the part starts at */
+    bool may_follow;           /* whether the base may put a prefix before it */
+    struct name_variant *next; /* of the same name */
 };
 
-struct reading {
-    enum spelling_kind kind;
+struct name_mapping {
+    enum name_variant_kind kind;
     const char *cut, *prefix;
     size_t votes;
 };
@@ -48,9 +48,9 @@ struct search {
     const struct frozen_tensor *sample; /* any tensor of the module */
     struct base_match *matches;
     const struct map *held; /* the base's tensors by name */
-    VEC(struct spelling *) spellings;
+    VEC(struct name_variant *) spellings;
     struct map by_name;
-    VEC(struct reading *) readings;
+    VEC(struct name_mapping *) readings;
     struct map tally;
     struct arena scratch, *memory;
 };
@@ -85,10 +85,10 @@ static bool is_sought(const struct search *state, const struct frozen_tensor *te
            !state->matches[tensor - state->notes->frozen.items].count;
 }
 
-static int add_spelling(struct search *state, struct spelling given)
+static int add_variant(struct search *state, struct name_variant given)
 {
     given.next = map_get(&state->by_name, given.name, strlen(given.name));
-    struct spelling *added = arena_copy(&state->scratch, &given, sizeof given);
+    struct name_variant *added = arena_copy(&state->scratch, &given, sizeof given);
     TRY(added && given.cut ? VEC_PUSH(&state->spellings, added) : CKPT_ENOMEM);
     return map_put(&state->by_name, given.name, strlen(given.name), added);
 }
@@ -102,7 +102,7 @@ static bool is_model_prefix(struct search *state, const char *cut)
 
 /* A base may be only a part of the module. Unless that part is a model, the name alone is too weak
  * a sign, and it counts only where a checksum shows that the values are compared. */
-static int spell_from_memory(struct search *state, size_t index, const char *name)
+static int add_variants_from_memory(struct search *state, size_t index, const char *name)
 {
     bool is_compared = state->notes->frozen.items[index].has_checksum;
     for (const char *at = name; *at; at++) {
@@ -116,14 +116,15 @@ static int spell_from_memory(struct search *state, size_t index, const char *nam
         if (!is_whole && !is_compared)
             continue;
         ckpt_name_unwrap(plain);
-        TRY(add_spelling(state, (struct spelling){index, IN_MEMORY, cut, at, 0, is_whole, NULL}));
-        TRY(add_spelling(state,
-                         (struct spelling){index, UNWRAPPED, cut, plain, 0, is_whole, NULL}));
+        TRY(add_variant(state,
+                        (struct name_variant){index, IN_MEMORY, cut, at, 0, is_whole, NULL}));
+        TRY(add_variant(state,
+                        (struct name_variant){index, UNWRAPPED, cut, plain, 0, is_whole, NULL}));
     }
     return CKPT_OK;
 }
 
-static int spell_from_disk(struct search *state, const char *prefix, const json_t *node)
+static int add_variants_from_disk(struct search *state, const char *prefix, const json_t *node)
 {
     const char *trunk = json_string_value(json_object_get(node, "trunk")), *written;
     const json_t *from;
@@ -137,38 +138,38 @@ static int spell_from_disk(struct search *state, const char *prefix, const json_
         const struct frozen_tensor *tensor = notes_find_frozen(state->notes, name);
         if (!is_sought(state, tensor) || strlen(prefix) < tensor->module_size)
             continue;
-        struct spelling own = {.tensor = (size_t)(tensor - state->notes->frozen.items),
-                               .kind = ON_DISK,
-                               .cut = prefix + tensor->module_size,
-                               .name = written,
-                               .may_follow = true,
-                               .first = (uint64_t)json_integer_value(json_array_get(from, 1))};
-        TRY(add_spelling(state, own));
+        struct name_variant own = {.tensor = (size_t)(tensor - state->notes->frozen.items),
+                                   .kind = ON_DISK,
+                                   .cut = prefix + tensor->module_size,
+                                   .name = written,
+                                   .may_follow = true,
+                                   .first = (uint64_t)json_integer_value(json_array_get(from, 1))};
+        TRY(add_variant(state, own));
         own.kind = WITHOUT_TRUNK;
         own.name += trunk && text_starts_with(written, trunk) ? strlen(trunk) : 0;
-        TRY(add_spelling(state, own));
+        TRY(add_variant(state, own));
     }
     return CKPT_OK;
 }
 
-static int spell_all(struct search *state)
+static int add_all_variants(struct search *state)
 {
     VEC_EACH (tensor, &state->notes->frozen)
         if (is_sought(state, tensor))
-            TRY(spell_from_memory(state, (size_t)(tensor - state->notes->frozen.items),
-                                  tensor->entry.name + tensor->module_size));
+            TRY(add_variants_from_memory(state, (size_t)(tensor - state->notes->frozen.items),
+                                         tensor->entry.name + tensor->module_size));
     const char *prefix;
     json_t *node;
     json_object_foreach (json_object_get(state->notes->root, "models"), prefix, node) {
         const json_t *adapted = json_object_get(node, "base");
-        TRY(spell_from_disk(state, prefix, adapted ? adapted : node));
+        TRY(add_variants_from_disk(state, prefix, adapted ? adapted : node));
     }
     return CKPT_OK;
 }
 
 /* ---- Voting ---- */
 
-static int vote(struct search *state, const struct spelling *own, const char *name,
+static int vote(struct search *state, const struct name_variant *own, const char *name,
                 size_t prefix_size)
 {
     char key[2 * CKPT_MAX_NAME_BYTES + 8];
@@ -176,10 +177,10 @@ static int vote(struct search *state, const struct spelling *own, const char *na
                         (int)prefix_size, name);
     if (size < 0 || (size_t)size >= sizeof key)
         return CKPT_OK;
-    struct reading *found = map_get(&state->tally, key, (size_t)size);
+    struct name_mapping *found = map_get(&state->tally, key, (size_t)size);
     if (!found) {
-        struct reading added = {own->kind, own->cut,
-                                arena_format(&state->scratch, "%.*s", (int)prefix_size, name), 0};
+        struct name_mapping added = {
+            own->kind, own->cut, arena_format(&state->scratch, "%.*s", (int)prefix_size, name), 0};
         found = arena_copy(&state->scratch, &added, sizeof added);
         TRY(found && added.prefix ? map_put(&state->tally, key, (size_t)size, found) : CKPT_ENOMEM);
         TRY(VEC_PUSH(&state->readings, found));
@@ -194,7 +195,8 @@ static int count_votes(struct search *state, const ckpt_entry *entry)
     for (const char *at = entry->name; *at; at++) {
         if (at != entry->name && at[-1] != '.' && at[-1] != '/')
             continue;
-        for (struct spelling *own = map_get(&state->by_name, at, strlen(at)); own; own = own->next)
+        for (struct name_variant *own = map_get(&state->by_name, at, strlen(at)); own;
+             own = own->next)
             if (own->first == 0 && (at == entry->name || own->may_follow))
                 TRY(vote(state, own, entry->name, (size_t)(at - entry->name)));
     }
@@ -202,20 +204,20 @@ static int count_votes(struct search *state, const ckpt_entry *entry)
 }
 
 /* Among equals, whole names come first; then the module's own prefix, and then none. */
-static size_t score(const struct search *state, const struct reading *each,
-                    enum spelling_kind first)
+static size_t score(const struct search *state, const struct name_mapping *each,
+                    enum name_variant_kind first)
 {
     size_t size = strlen(each->prefix);
     bool is_own = size == state->sample->module_size &&
                   text_starts_with(state->sample->entry.name, each->prefix);
     size_t place = (each->votes * 2 + !*each->cut) * 3 + (is_own ? 2 : size == 0);
-    return place * SPELLING_KINDS + (first + SPELLING_KINDS - 1 - each->kind) % SPELLING_KINDS;
+    return place * VARIANT_KINDS + (first + VARIANT_KINDS - 1 - each->kind) % VARIANT_KINDS;
 }
 
-static int choose_reading(const struct reading **best, struct search *state,
+static int choose_mapping(const struct name_mapping **best, struct search *state,
                           const struct base_contents *base)
 {
-    enum spelling_kind first = ON_DISK;
+    enum name_variant_kind first = ON_DISK;
     for (size_t i = 0; i < base->count; i++) {
         const ckpt_entry *entry = base->entries[i];
         if (text_starts_with(entry->name, TREE_PREFIX))
@@ -223,7 +225,7 @@ static int choose_reading(const struct reading **best, struct search *state,
         if (entry->kind == CKPT_TENSOR && entry->rank == CKPT_SHARED)
             TRY(count_votes(state, entry));
     }
-    const struct reading *rival = *best = NULL;
+    const struct name_mapping *rival = *best = NULL;
     VEC_EACH (each, &state->readings) {
         if (!*best || score(state, *each, first) > score(state, *best, first)) {
             *best = *each;
@@ -276,13 +278,14 @@ static int check_fit(struct base_match *match, const ckpt_entry *sought, struct 
     return match->misfit ? CKPT_OK : CKPT_ENOMEM;
 }
 
-static int compare_spellings(const void *a, const void *b)
+static int compare_variants(const void *a, const void *b)
 {
-    const struct spelling *x = *(struct spelling *const *)a, *y = *(struct spelling *const *)b;
+    const struct name_variant *x = *(struct name_variant *const *)a,
+                              *y = *(struct name_variant *const *)b;
     return x->tensor != y->tensor ? COMPARE(x->tensor, y->tensor) : COMPARE(x->first, y->first);
 }
 
-static int take_parts(struct search *state, struct spelling *const *parts, size_t count,
+static int take_parts(struct search *state, struct name_variant *const *parts, size_t count,
                       const char *prefix)
 {
     const ckpt_entry **entries = arena_alloc(state->memory, count, sizeof *entries);
@@ -319,15 +322,15 @@ static int take_tied(struct search *state, const struct frozen_tensor *tensor)
 
 static int search_module(struct search *state, const struct base_contents *base)
 {
-    const struct reading *best;
-    TRY(spell_all(state));
-    TRY(choose_reading(&best, state, base));
+    const struct name_mapping *best;
+    TRY(add_all_variants(state));
+    TRY(choose_mapping(&best, state, base));
     size_t count = 0;
-    struct spelling **chosen = state->spellings.items;
+    struct name_variant **chosen = state->spellings.items;
     VEC_EACH (each, &state->spellings)
         if (best && (*each)->kind == best->kind && strcmp((*each)->cut, best->cut) == 0)
             chosen[count++] = *each;
-    sort_items(chosen, count, sizeof *chosen, compare_spellings);
+    sort_items(chosen, count, sizeof *chosen, compare_variants);
     for (size_t i = 0, end = 0; i < count; i = end) {
         while (end < count && chosen[end]->tensor == chosen[i]->tensor)
             end++;

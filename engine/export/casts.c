@@ -58,8 +58,8 @@ static bool is_mixed(const struct weight_group *group, const struct model_config
     return halves > 0 && (halves >= wider || is_half(config->dtype));
 }
 
-static int judge_tensors(struct cast_rules *rules, const struct weight_group *group,
-                         const struct model_config *config)
+static int classify_tensors(struct cast_rules *rules, const struct weight_group *group,
+                            const struct model_config *config)
 {
     bool keeps_f32 = is_half(rules->dtype) && (group->is_adapter || is_mixed(group, config));
     struct float32_parts parts = {0};
@@ -79,12 +79,12 @@ static int judge_tensors(struct cast_rules *rules, const struct weight_group *gr
     return rc;
 }
 
-static int judge_group(struct cast_rules *rules, const struct weight_group *group)
+static int classify_group(struct cast_rules *rules, const struct weight_group *group)
 {
     struct model_config config = {0};
     int rc = group->config ? model_config_read(&config, &rules->memory, group->config) : CKPT_OK;
     if (rc == CKPT_OK)
-        rc = judge_tensors(rules, group, &config);
+        rc = classify_tensors(rules, group, &config);
     VEC_FREE(&config.model_types);
     return rc;
 }
@@ -105,8 +105,8 @@ static int keep_as_noted(struct cast_rules *rules, const char *prefix, json_t *d
     return CKPT_OK;
 }
 
-static int judge_model(struct cast_rules *rules, const struct entry_list *all, const char *prefix,
-                       json_t *node)
+static int classify_model(struct cast_rules *rules, const struct entry_list *all,
+                          const char *prefix, json_t *node)
 {
     json_t *dtypes = json_object_get(node, "dtypes");
     const char *format = json_string_value(json_object_get(node, "format"));
@@ -120,27 +120,27 @@ static int judge_model(struct cast_rules *rules, const struct entry_list *all, c
         if (rc == CKPT_OK && text_starts_with((*each)->name, prefix))
             rc = VEC_PUSH(&group.tensors, *each);
     if (rc == CKPT_OK)
-        rc = judge_group(rules, &group);
+        rc = classify_group(rules, &group);
     VEC_FREE(&group.tensors);
     return rc;
 }
 
 /* A part that is exported by itself is loaded without the model around it. */
-static int judge_models(struct cast_rules *rules, const struct cast_evidence *evidence,
-                        const struct entry_list *all)
+static int classify_models(struct cast_rules *rules, const struct cast_inputs *evidence,
+                           const struct entry_list *all)
 {
     const char *prefix;
     json_t *node;
     json_object_foreach (json_object_get(evidence->notes->root, "models"), prefix, node)
         if (!evidence->model || text_starts_with(prefix, evidence->model))
-            TRY(judge_model(rules, all, prefix, node));
+            TRY(classify_model(rules, all, prefix, node));
     return CKPT_OK;
 }
 
 /* ---- Weights that were imported ---- */
 
-static int read_config(const char **text, struct arena *memory,
-                       const struct cast_evidence *evidence, const char *beside)
+static int read_config(const char **text, struct arena *memory, const struct cast_inputs *evidence,
+                       const char *beside)
 {
     const char *path =
         arena_format(memory, "%.*s" MODEL_CONFIG_NAME, path_folder_size(beside), beside);
@@ -150,8 +150,8 @@ static int read_config(const char **text, struct arena *memory,
         ckpt_checkpoint_find(evidence->checkpoint, CKPT_FILE, path, CKPT_SHARED);
     char *read = NULL;
     if (entry)
-        TRY(export_read(&read, memory, evidence->checkpoint, entry, MODEL_CONFIG_MAX_BYTES,
-                        evidence->op));
+        TRY(tensor_source_read(&read, memory, evidence->checkpoint, entry, MODEL_CONFIG_MAX_BYTES,
+                               evidence->op));
     *text = read;
     return CKPT_OK;
 }
@@ -173,8 +173,8 @@ static int list_set(struct entry_list *tensors, struct arena *memory, ckpt_check
     return CKPT_OK;
 }
 
-static int judge_set(struct cast_rules *rules, const struct cast_evidence *evidence,
-                     const struct weight_set *set)
+static int classify_set(struct cast_rules *rules, const struct cast_inputs *evidence,
+                        const struct weight_set *set)
 {
     const char *path = weight_set_path(set);
     struct weight_group group = {.prefix_size = strlen(set->prefix),
@@ -184,23 +184,23 @@ static int judge_set(struct cast_rules *rules, const struct cast_evidence *evide
     if (rc == CKPT_OK && !group.is_adapter) /* a config beside an adapter is its base's */
         rc = read_config(&group.config, &scratch, evidence, path);
     if (rc == CKPT_OK)
-        rc = judge_group(rules, &group);
+        rc = classify_group(rules, &group);
     VEC_FREE(&group.tensors);
     arena_free(&scratch);
     return rc;
 }
 
-static int judge_imports(struct cast_rules *rules, const struct cast_evidence *evidence,
-                         const struct entry_list *all)
+static int classify_imports(struct cast_rules *rules, const struct cast_inputs *evidence,
+                            const struct entry_list *all)
 {
     VEC_EACH (set, &evidence->imported->sets)
-        TRY(judge_set(rules, evidence, set));
+        TRY(classify_set(rules, evidence, set));
     if (evidence->imported->sets.count > 0 || evidence->notes->root)
         return CKPT_OK;
     /* Tensors from any other file are a model's if there is a config to say so. */
     struct weight_group group = {.tensors = *all};
     TRY(read_config(&group.config, &rules->memory, evidence, ""));
-    return group.config ? judge_group(rules, &group) : CKPT_OK;
+    return group.config ? classify_group(rules, &group) : CKPT_OK;
 }
 
 /* ---- Codes with their scales ---- */
@@ -257,7 +257,7 @@ static int find_scaled_codes(struct cast_rules *rules, const struct entry_list *
 
 /* ---- The rules ---- */
 
-static int list_tensors(struct entry_list *all, const struct cast_evidence *evidence)
+static int list_tensors(struct entry_list *all, const struct cast_inputs *evidence)
 {
     for (size_t i = 0; i < ckpt_checkpoint_count(evidence->checkpoint); i++) {
         const ckpt_entry *entry = ckpt_checkpoint_entry(evidence->checkpoint, i);
@@ -269,8 +269,7 @@ static int list_tensors(struct entry_list *all, const struct cast_evidence *evid
     return CKPT_OK;
 }
 
-int cast_rules_make(struct cast_rules *rules, const struct cast_evidence *evidence,
-                    ckpt_dtype dtype)
+int cast_rules_make(struct cast_rules *rules, const struct cast_inputs *evidence, ckpt_dtype dtype)
 {
     *rules = (struct cast_rules){.dtype = dtype};
     if (!dtype)
@@ -286,9 +285,9 @@ int cast_rules_make(struct cast_rules *rules, const struct cast_evidence *eviden
     if (rc == CKPT_OK)
         rc = find_scaled_codes(rules, &all, &codes);
     if (rc == CKPT_OK)
-        rc = judge_models(rules, evidence, &all);
+        rc = classify_models(rules, evidence, &all);
     if (rc == CKPT_OK)
-        rc = judge_imports(rules, evidence, &all);
+        rc = classify_imports(rules, evidence, &all);
     map_free(&codes);
     VEC_FREE(&all);
     return rc;
@@ -338,14 +337,14 @@ struct ckpt_casts {
     struct cast_rules rules;
 };
 
-static int study(ckpt_op *op, void *arg)
+static int inspect(ckpt_op *op, void *arg)
 {
     ckpt_casts *casts = arg;
     struct layout imported = {0};
     struct model_notes notes = {0};
     struct arena memory = {0};
-    struct cast_evidence evidence = {casts->checkpoint, &imported, &notes, NULL, op};
-    int rc = export_read_layout(&imported, &memory, casts->checkpoint, op);
+    struct cast_inputs evidence = {casts->checkpoint, &imported, &notes, NULL, op};
+    int rc = tensor_source_read_layout(&imported, &memory, casts->checkpoint, op);
     if (rc == CKPT_OK)
         rc = notes_read(&notes, casts->checkpoint, op);
     if (rc == CKPT_OK)
@@ -361,11 +360,11 @@ static void release_nothing(void *arg)
     (void)arg;
 }
 
-static int study_and_wait(ckpt_casts *casts)
+static int inspect_and_wait(ckpt_casts *casts)
 {
     ckpt_op *op;
     struct failure kept = {0};
-    TRY(op_start(&op, study, release_nothing, casts));
+    TRY(op_start(&op, inspect, release_nothing, casts));
     failure_keep(&kept, ckpt_op_wait(op, CKPT_FOREVER));
     ckpt_op_close(op);
     return failure_raise(&kept);
@@ -382,7 +381,7 @@ int ckpt_casts_open(ckpt_casts **casts, ckpt_checkpoint *checkpoint, ckpt_dtype 
     if (!made)
         return CKPT_ENOMEM;
     *made = (ckpt_casts){checkpoint, {.dtype = dtype}};
-    int rc = study_and_wait(made);
+    int rc = inspect_and_wait(made);
     if (rc == CKPT_OK)
         *casts = made;
     else

@@ -6,7 +6,7 @@
 #include "engine/formats/layout.h"
 
 /* What a checkpoint knows of its tensors' needs. */
-struct cast_evidence {
+struct cast_inputs {
     ckpt_checkpoint *checkpoint;
     const struct layout *imported;
     const struct model_notes *notes;
@@ -24,8 +24,7 @@ struct cast_rules {
 };
 
 /* Free the rules after a failure too. */
-int cast_rules_make(struct cast_rules *rules, const struct cast_evidence *evidence,
-                    ckpt_dtype dtype);
+int cast_rules_make(struct cast_rules *rules, const struct cast_inputs *evidence, ckpt_dtype dtype);
 
 /* Goes by the entry's name, dtype and number of dimensions. Fails if it is quantized. */
 int cast_rules_choose(ckpt_dtype *written, const struct cast_rules *rules,

@@ -34,7 +34,7 @@ struct position {
 /* The pieces that one load fills. */
 struct window {
     VEC(ckpt_piece) pieces;
-    const struct export_source *source;
+    const struct tensor_source *source;
     uint64_t stored_bytes;
 };
 
@@ -80,12 +80,13 @@ static bool is_cast(const struct export_part *each)
     return each->dtype != stored || each->via || (each->held && each->held != stored);
 }
 
-static int study_checkpoint(struct export_job *job)
+static int inspect_checkpoint(struct export_job *job)
 {
     struct export_request *request = &job->request;
     const ckpt_export_options *options = &job->options;
     request->merged = path_has_ending(request->destination, ".safetensors");
-    TRY(export_read_layout(&request->layout, &job->memory, request->checkpoint, request->op));
+    TRY(tensor_source_read_layout(&request->layout, &job->memory, request->checkpoint,
+                                  request->op));
     if (options->format != CKPT_FORMAT_SAFETENSORS || options->dtype ||
         (options->flags & CKPT_EXPORT_WITH_BASE))
         TRY(notes_read(&request->notes, request->checkpoint, request->op));
@@ -111,7 +112,7 @@ static int write_texts(struct export_job *job, struct position *at, size_t last_
 static int add_elements(struct export_job *job, struct window *load, const struct export_part *next,
                         uint64_t first, uint64_t count)
 {
-    ckpt_piece piece = export_piece(next->entry);
+    ckpt_piece piece = tensor_source_piece(next->entry);
     piece.flags = CKPT_PIECE_FLAT;
     piece.first = (int64_t)(next->first + first);
     piece.count = (int64_t)count;
@@ -145,12 +146,12 @@ static int add_window(struct export_job *job, struct window *load, struct positi
 
 static int write_window(struct export_job *job, ckpt_op *op, struct position *at)
 {
-    struct export_source own = {.checkpoint = job->request.checkpoint};
+    struct tensor_source own = {.checkpoint = job->request.checkpoint};
     struct window load = {.source = job->plan.parts.items[at->part].source};
     int rc = add_window(job, &load, at);
     op_meter(op)->total_bytes -= load.stored_bytes; /* the load counts them again */
     if (rc == CKPT_OK)
-        rc = export_source_load(load.source ? load.source : &own, load.pieces.items,
+        rc = tensor_source_load(load.source ? load.source : &own, load.pieces.items,
                                 load.pieces.count, op);
     VEC_FREE(&load.pieces);
     return rc;
@@ -198,7 +199,7 @@ static int run_export(ckpt_op *op, void *arg)
     ckpt_table *report;
     TRY(op_new_report(&report, op, columns, COUNT_OF(columns)));
     job->request.op = op;
-    TRY(study_checkpoint(job));
+    TRY(inspect_checkpoint(job));
     TRY(export_plan_make(plan));
     struct destination_options options = {
         .files = plan->files.items,
@@ -264,7 +265,7 @@ static int keep_arguments(struct export_job *job, const char *destination,
 static bool asks_for_torch_file(const ckpt_checkpoint *checkpoint, const char *destination)
 {
     struct stat status;
-    if (!pickle_has_ending(destination) ||
+    if (!pytorch_file_has_ending(destination) ||
         (stat(destination, &status) == 0 && S_ISDIR(status.st_mode)))
         return false;
     bool has_files = false;
@@ -297,7 +298,7 @@ int ckpt_export_choose(ckpt_export_format *format, ckpt_checkpoint *checkpoint,
     *format = asked.format;
     if (*format == CKPT_FORMAT_AUTO && asks_for_torch_file(checkpoint, destination))
         *format = CKPT_FORMAT_PT;
-    return is_pytorchs(*format) ? endings_check(destination, *format) : CKPT_OK;
+    return is_pytorchs(*format) ? file_endings_check(destination, *format) : CKPT_OK;
 }
 
 int ckpt_checkpoint_export(ckpt_op **op, ckpt_checkpoint *checkpoint, const char *destination,

@@ -35,10 +35,10 @@ static bool suits(const char *address, ckpt_export_format format)
     if (format == CKPT_FORMAT_DCP)
         return path_has_ending(address, ".dcp") || path_has_ending(address, ".distcp") ||
                path_has_ending(address, ".ckpt");
-    return format == CKPT_FORMAT_PT && pickle_has_ending(address);
+    return format == CKPT_FORMAT_PT && pytorch_file_has_ending(address);
 }
 
-int endings_check(const char *address, ckpt_export_format format)
+int file_endings_check(const char *address, ckpt_export_format format)
 {
     if (!names_format(address) || suits(address, format))
         return CKPT_OK;

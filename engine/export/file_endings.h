@@ -6,6 +6,6 @@
 
 /* Fails if the address is named like another format than this, where CKPT_FORMAT_SAFETENSORS stands
  * for any folder of them. A folder that exists, or has a final slash, may have any name. */
-int endings_check(const char *address, ckpt_export_format format);
+int file_endings_check(const char *address, ckpt_export_format format);
 
 #endif

@@ -86,7 +86,7 @@ int notes_read(struct model_notes *notes, ckpt_checkpoint *checkpoint, ckpt_op *
             continue;
         struct arena scratch = {0};
         char *text;
-        int rc = export_read(&text, &scratch, checkpoint, entry, NOTES_MAX_BYTES, op);
+        int rc = tensor_source_read(&text, &scratch, checkpoint, entry, NOTES_MAX_BYTES, op);
         if (rc == CKPT_OK)
             rc = merge_blob(notes, text, entry->size);
         arena_free(&scratch);

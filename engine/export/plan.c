@@ -14,9 +14,9 @@
 
 #define DEFAULT_SHARD_BYTES UINT64_C(5000000000)
 
-/* Neighbours in a tensor_choice. */
+/* Neighbours in a export_tensors. */
 struct span {
-    struct chosen_tensor *items;
+    struct export_tensor *items;
     size_t count;
 };
 
@@ -154,7 +154,7 @@ static uint64_t data_size(struct span tensors)
 }
 
 /* `whole` is in terms of the tensor that was left out, which the base may hold in several parts. */
-static int add_from_base(struct export_plan *plan, const struct chosen_tensor *tensor,
+static int add_from_base(struct export_plan *plan, const struct export_tensor *tensor,
                          struct export_part whole)
 {
     const char *via = json_string_value(json_object_get(tensor->frozen->base, "via"));
@@ -189,7 +189,7 @@ static int add_safetensors(struct export_plan *plan, const struct output *file)
         TRY(add_new_header(plan, file->tensors));
     uint64_t start = SAFETENSORS_LENGTH_BYTES + plan->texts.items[plan->texts.count - 1].size;
     for (size_t i = 0; i < file->tensors.count; i++) {
-        const struct chosen_tensor *tensor = &file->tensors.items[i];
+        const struct export_tensor *tensor = &file->tensors.items[i];
         const struct header_tensor *written = &tensor->written;
         struct export_part own = {.entry = tensor->entry,
                                   .first = tensor->first,
@@ -203,7 +203,7 @@ static int add_safetensors(struct export_plan *plan, const struct output *file)
 
 /* ---- One weight set ---- */
 
-static int encode_index(struct buffer *json, struct index_rows *rows, const char *path,
+static int encode_index(struct buffer *json, struct shard_index_rows *rows, const char *path,
                         const struct output_list *shards)
 {
     uint64_t total = 0;
@@ -213,15 +213,16 @@ static int encode_index(struct buffer *json, struct index_rows *rows, const char
             return fail(CKPT_EINVAL, "an index cannot name '%s', which is not UTF-8", name);
         total += data_size(shard->tensors);
         for (size_t i = 0; i < shard->tensors.count; i++)
-            TRY(VEC_PUSH(rows, (struct index_row){shard->tensors.items[i].written.name, name}));
+            TRY(VEC_PUSH(rows,
+                         (struct shard_index_row){shard->tensors.items[i].written.name, name}));
     }
-    return index_encode(json, rows, total);
+    return shard_index_encode(json, rows, total);
 }
 
 static int add_new_index(struct export_plan *plan, const char *path,
                          const struct output_list *shards)
 {
-    struct index_rows rows = {0};
+    struct shard_index_rows rows = {0};
     struct buffer json = {0};
     int rc = path ? encode_index(&json, &rows, path, shards) : CKPT_ENOMEM;
     if (rc == CKPT_OK)
@@ -294,16 +295,16 @@ static int add_imported_shards(struct export_plan *plan, const struct weight_set
 static int cut_by_size(struct output_list *shards, struct span tensors, uint64_t limit)
 {
     uint64_t filled = 0;
-    struct header_tally listed = {0};
+    struct header_counts listed = {0};
     for (size_t i = 0; i < tensors.count; i++) {
-        struct chosen_tensor *next = &tensors.items[i];
+        struct export_tensor *next = &tensors.items[i];
         uint64_t size = next->written.size;
-        if (i == 0 || !header_tally_add(&listed, &next->written) ||
+        if (i == 0 || !header_counts_add(&listed, &next->written) ||
             (filled > 0 && size > 0 && filled + size > limit)) {
             TRY(VEC_PUSH(shards, (struct output){.tensors = {next, 0}, .original = next->shard}));
             filled = 0;
-            listed = (struct header_tally){0};
-            header_tally_add(&listed, &next->written);
+            listed = (struct header_counts){0};
+            header_counts_add(&listed, &next->written);
         }
         shards->items[shards->count - 1].tensors.count++;
         filled += size;
@@ -453,9 +454,9 @@ static int add_side_file(struct export_plan *plan, const struct side_file *file)
 
 static int plan_folder(struct export_plan *plan, struct span tensors)
 {
-    TRY(endings_check(plan->request->destination, CKPT_FORMAT_SAFETENSORS));
+    TRY(file_endings_check(plan->request->destination, CKPT_FORMAT_SAFETENSORS));
     struct side_files others = {0};
-    int rc = export_list_files(&others, plan->request, tensors.items, tensors.count, &plan->memory);
+    int rc = side_files_list(&others, plan->request, tensors.items, tensors.count, &plan->memory);
     for (size_t i = 0; i < others.count && rc == CKPT_OK; i++)
         rc = add_side_file(plan, &others.items[i]);
     VEC_FREE(&others);
@@ -515,7 +516,7 @@ static int plan_files(struct export_plan *plan, struct span tensors, bool merged
 int export_plan_make(struct export_plan *plan)
 {
     const struct export_request *request = plan->request;
-    struct tensor_choice chosen = {0};
+    struct export_tensors chosen = {0};
     int rc = export_select(&chosen, request, &plan->memory);
     if (rc == CKPT_OK)
         rc = export_bases_fill(&plan->bases, &chosen, request->checkpoint, &request->notes,

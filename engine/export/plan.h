@@ -9,7 +9,7 @@
 /* The place in a file of an entry, or of a range of its elements. */
 struct export_part {
     const ckpt_entry *entry;
-    const struct export_source *source; /* NULL for the checkpoint itself */
+    const struct tensor_source *source; /* NULL for the checkpoint itself */
     uint64_t first, count;
     ckpt_dtype dtype; /* as written */
     /* For a base's entry, the dtypes that the saving job had put it through first, or 0. */

@@ -12,7 +12,7 @@
 #include <string.h>
 
 struct selector {
-    struct tensor_choice *chosen;
+    struct export_tensors *chosen;
     ckpt_checkpoint *checkpoint;
     const ckpt_export_options *options;
     const struct export_request *request;
@@ -86,7 +86,7 @@ bool export_is_wanted(const ckpt_export_options *options, const char *name)
            ckpt_name_match(name, options->only, options->only_count) == CKPT_MATCH_WHOLE;
 }
 
-static int add_tensor(struct selector *state, struct chosen_tensor tensor, const char *name,
+static int add_tensor(struct selector *state, struct export_tensor tensor, const char *name,
                       const ckpt_entry *like)
 {
     ckpt_dtype cast;
@@ -102,7 +102,7 @@ static int add_tensor(struct selector *state, struct chosen_tensor tensor, const
     return VEC_PUSH(state->chosen, tensor);
 }
 
-static int consider(struct selector *state, struct chosen_tensor tensor)
+static int consider(struct selector *state, struct export_tensor tensor)
 {
     const ckpt_export_options *options = state->options;
     const ckpt_entry *entry = tensor.entry;
@@ -132,7 +132,7 @@ static int choose_from_shard(struct selector *state, const struct weight_set *se
         if (!entry || map_get(&state->seen, &key, sizeof key))
             continue;
         TRY(map_mark(&state->seen, &key, sizeof key));
-        TRY(consider(state, (struct chosen_tensor){
+        TRY(consider(state, (struct export_tensor){
                                 .entry = entry, .written = *tensor, .set = set, .shard = shard}));
     }
     return CKPT_OK;
@@ -140,7 +140,7 @@ static int choose_from_shard(struct selector *state, const struct weight_set *se
 
 static int compare_naturally(const void *a, const void *b)
 {
-    const struct chosen_tensor *x = a, *y = b;
+    const struct export_tensor *x = a, *y = b;
     if (x->stem != y->stem)
         return strcmp(x->stem, y->stem);
     return x->stem ? strverscmp(x->written.name, y->written.name)
@@ -152,17 +152,17 @@ static int choose_all(struct selector *state, const struct layout *imported)
     VEC_EACH (set, &imported->sets)
         for (size_t i = 0; i < set->shard_count; i++)
             TRY(choose_from_shard(state, set, &set->shards[i]));
-    struct tensor_choice *chosen = state->chosen;
+    struct export_tensors *chosen = state->chosen;
     size_t placed = chosen->count;
     for (size_t i = 0; i < ckpt_checkpoint_count(state->checkpoint); i++) {
         const ckpt_entry *entry = ckpt_checkpoint_entry(state->checkpoint, i);
         uintptr_t key = (uintptr_t)entry;
         if (is_shared_tensor(entry) && !map_get(&state->seen, &key, sizeof key))
-            TRY(consider(state, (struct chosen_tensor){.entry = entry}));
+            TRY(consider(state, (struct export_tensor){.entry = entry}));
     }
     VEC_EACH (tensor, &state->request->notes.frozen)
         if (takes_base(state->request))
-            TRY(consider(state, (struct chosen_tensor){.entry = &tensor->entry, .frozen = tensor}));
+            TRY(consider(state, (struct export_tensor){.entry = &tensor->entry, .frozen = tensor}));
     if (chosen->count > placed)
         sort_items(chosen->items + placed, chosen->count - placed, sizeof *chosen->items,
                    compare_naturally);
@@ -170,7 +170,7 @@ static int choose_all(struct selector *state, const struct layout *imported)
 }
 
 /* `part` is [name, first element, shape]. */
-static int cut_part(struct chosen_tensor *tensor, ckpt_entry *like, struct arena *memory,
+static int cut_part(struct export_tensor *tensor, ckpt_entry *like, struct arena *memory,
                     const json_t *part)
 {
     uint64_t bytes = ckpt_dtype_bits(like->dtype) / 8, whole = like->size;
@@ -192,7 +192,7 @@ static int choose_member(struct selector *state, const char *stem, const char *n
         return CKPT_ENOMEM;
     if (!export_is_wanted(state->options, stored))
         return CKPT_OK;
-    struct chosen_tensor tensor = {.stem = stem,
+    struct export_tensor tensor = {.stem = stem,
                                    .frozen = notes_find_frozen(&request->notes, stored)};
     tensor.entry = tensor.frozen
                        ? &tensor.frozen->entry
@@ -266,15 +266,15 @@ static void warn_of_idle_options(const struct selector *state)
                    ckpt_dtype_name(options->dtype));
 }
 
-int export_select(struct tensor_choice *chosen, const struct export_request *request,
+int export_select(struct export_tensors *chosen, const struct export_request *request,
                   struct arena *memory)
 {
     const ckpt_export_options *options = request->options;
     for (size_t i = 0; i < options->only_count; i++)
         TRY(check_prefix(request, options->only[i]));
     struct selector state = {chosen, request->checkpoint, options, request, memory, {0}, {0}};
-    struct cast_evidence evidence = {request->checkpoint, &request->layout, &request->notes,
-                                     request->view.prefix, request->op};
+    struct cast_inputs evidence = {request->checkpoint, &request->layout, &request->notes,
+                                   request->view.prefix, request->op};
     int rc = cast_rules_make(&state.casts, &evidence, options->dtype);
     if (rc == CKPT_OK)
         rc = request->view.node ? choose_model(&state) : choose_all(&state, &request->layout);

@@ -21,7 +21,7 @@ struct export_request {
     ckpt_op *op;
 };
 
-struct chosen_tensor {
+struct export_tensor {
     const ckpt_entry *entry;
     uint64_t first;               /* the element of the entry that it starts at */
     struct header_tensor written; /* its offset is that in the imported file, if any */
@@ -31,17 +31,17 @@ struct chosen_tensor {
     const char *stem; /* of its file, for a tensor of a model */
     /* All are NULL if the checkpoint holds it. The last two say where a base does, once known. */
     const struct frozen_tensor *frozen;
-    const struct export_source *source;
+    const struct tensor_source *source;
     const struct base_match *match;
 };
 
 /* Imported tensors come first, by set, shard and offset. The rest follow by stem and name, with
  * layer 2 before layer 10. */
-struct tensor_choice {
-    VEC_MEMBERS(struct chosen_tensor);
+struct export_tensors {
+    VEC_MEMBERS(struct export_tensor);
 };
 
-int export_select(struct tensor_choice *chosen, const struct export_request *request,
+int export_select(struct export_tensors *chosen, const struct export_request *request,
                   struct arena *memory);
 
 /* Whether `only` takes this stored name. */

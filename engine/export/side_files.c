@@ -11,8 +11,8 @@
 /* ---- The dtype in a config ---- */
 
 /* Of the weights in its folder, a config describes those with the best claim. */
-enum claim {
-    NO_CLAIM,
+enum config_match {
+    NO_MATCH,
     OTHER_WEIGHTS, /* a variant, or an extra file */
     MAIN_WEIGHTS   /* those that from_pretrained opens */
 };
@@ -23,10 +23,10 @@ static bool is_beside(const char *path, const char *config)
     return path_folder_size(path) == size && strncmp(path, config, (size_t)size) == 0;
 }
 
-static int claim_of(enum claim *found, const char *weights, const char *config,
+static int match_of(enum config_match *found, const char *weights, const char *config,
                     struct arena *memory)
 {
-    *found = NO_CLAIM;
+    *found = NO_MATCH;
     if (!is_beside(weights, config) || path_is_adapter(weights))
         return CKPT_OK;
     const char *stem = path_stem(memory, weights);
@@ -36,7 +36,7 @@ static int claim_of(enum claim *found, const char *weights, const char *config,
     return CKPT_OK;
 }
 
-static const char *weights_path(const struct chosen_tensor *tensor)
+static const char *weights_path(const struct export_tensor *tensor)
 {
     return tensor->stem ? tensor->stem : tensor->set ? weight_set_path(tensor->set) : DEFAULT_STEM;
 }
@@ -45,21 +45,22 @@ static const char *weights_path(const struct chosen_tensor *tensor)
 struct config_edit {
     const struct side_files *files;
     const struct export_request *request;
-    const struct chosen_tensor *tensors;
+    const struct export_tensor *tensors;
     size_t count;
     struct arena *memory;
 };
 
-static int best_cast_claim(enum claim *best, const struct config_edit *edit, const char *config)
+static int best_cast_match(enum config_match *best, const struct config_edit *edit,
+                           const char *config)
 {
     const char *last = NULL;
-    *best = NO_CLAIM;
+    *best = NO_MATCH;
     for (size_t i = 0; i < edit->count; i++) {
-        const struct chosen_tensor *tensor = &edit->tensors[i];
+        const struct export_tensor *tensor = &edit->tensors[i];
         if (tensor->written.dtype != edit->request->options->dtype || weights_path(tensor) == last)
             continue;
-        enum claim found;
-        TRY(claim_of(&found, last = weights_path(tensor), config, edit->memory));
+        enum config_match found;
+        TRY(match_of(&found, last = weights_path(tensor), config, edit->memory));
         *best = found > *best ? found : *best;
     }
     return CKPT_OK;
@@ -67,13 +68,13 @@ static int best_cast_claim(enum claim *best, const struct config_edit *edit, con
 
 static int describes_cast_weights(bool *does, const struct config_edit *edit, const char *config)
 {
-    enum claim cast, rival;
-    TRY(best_cast_claim(&cast, edit, config));
-    *does = cast != NO_CLAIM;
+    enum config_match cast, rival;
+    TRY(best_cast_match(&cast, edit, config));
+    *does = cast != NO_MATCH;
     if (cast != OTHER_WEIGHTS)
         return CKPT_OK;
     VEC_EACH (set, &edit->request->layout.sets) {
-        TRY(claim_of(&rival, weight_set_path(set), config, edit->memory));
+        TRY(match_of(&rival, weight_set_path(set), config, edit->memory));
         *does &= rival != MAIN_WEIGHTS;
     }
     VEC_EACH (file, edit->files) /* weights that stay a file, and so as they were */
@@ -87,8 +88,8 @@ static int set_dtype(struct side_file *config, const struct export_request *requ
 {
     if (config->entry) {
         char *text;
-        TRY(export_read(&text, memory, request->checkpoint, config->entry, MODEL_CONFIG_MAX_BYTES,
-                        request->op));
+        TRY(tensor_source_read(&text, memory, request->checkpoint, config->entry,
+                               MODEL_CONFIG_MAX_BYTES, request->op));
         config->text = text;
     }
     struct buffer edited = {0};
@@ -154,8 +155,8 @@ static void lift_folder(struct side_files *files, const struct export_request *r
             file->path += size;
 }
 
-int export_list_files(struct side_files *files, const struct export_request *request,
-                      const struct chosen_tensor *tensors, size_t count, struct arena *memory)
+int side_files_list(struct side_files *files, const struct export_request *request,
+                    const struct export_tensor *tensors, size_t count, struct arena *memory)
 {
     for (size_t i = 0; i < ckpt_checkpoint_count(request->checkpoint); i++) {
         const ckpt_entry *entry = ckpt_checkpoint_entry(request->checkpoint, i);

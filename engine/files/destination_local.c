@@ -96,7 +96,7 @@ static int open_root(struct local_destination *self, const char *address)
     return CKPT_OK;
 }
 
-static int doom(struct local_destination *self, const char *path, const char *why)
+static int mark_obsolete(struct local_destination *self, const char *path, const char *why)
 {
     if (!self->options.overwrite)
         return fail(CKPT_EEXISTS, "%s%s already exists%s; use overwrite to replace it",
@@ -121,7 +121,7 @@ static int inspect(struct local_destination *self, struct node *wanted)
                     wanted->path, folder ? "folder" : "pipe, socket or device");
     wanted->exists = folder;
     wanted->moves = !folder;
-    return folder ? CKPT_OK : doom(self, wanted->path, "");
+    return folder ? CKPT_OK : mark_obsolete(self, wanted->path, "");
 }
 
 /* Adds the first `size` bytes of `path`. `kind` arrives as its parent's and leaves as its own. */
@@ -161,7 +161,8 @@ static int add_file(struct local_destination *self, size_t index)
     return add_node(self, &kind, path, strlen(path), file->is_folder ? NULL : file);
 }
 
-static int doom_if_stale(struct local_destination *self, const char *folder, const char *name)
+static int mark_obsolete_if_stale(struct local_destination *self, const char *folder,
+                                  const char *name)
 {
     const char *path = arena_format(&self->memory, "%s%s%s", folder, *folder ? "/" : "", name);
     if (!path)
@@ -173,22 +174,22 @@ static int doom_if_stale(struct local_destination *self, const char *folder, con
     if (!stale || fstatat(self->root, path, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
         S_ISDIR(status.st_mode))
         return CKPT_OK;
-    return doom(self, path, ", and would be taken for the exported weights");
+    return mark_obsolete(self, path, ", and would be taken for the exported weights");
 }
 
-static int doom_stale_files(struct local_destination *self, const char *folder)
+static int mark_obsolete_stale_files(struct local_destination *self, const char *folder)
 {
     struct path_list names = {0};
     int rc = local_list(&names, &self->memory, self->root, folder);
     if (rc != CKPT_OK)
         error_prefix("%s%s", self->shown_root, folder);
     for (size_t i = 0; i < names.count && rc == CKPT_OK; i++)
-        rc = doom_if_stale(self, folder, names.items[i]);
+        rc = mark_obsolete_if_stale(self, folder, names.items[i]);
     VEC_FREE(&names);
     return rc;
 }
 
-static int check_way(struct local_destination *self)
+static int check_obstacles(struct local_destination *self)
 {
     self->paths = arena_alloc(&self->memory, self->options.count, sizeof *self->paths);
     if (!self->paths)
@@ -197,10 +198,10 @@ static int check_way(struct local_destination *self)
         TRY(add_file(self, i));
     if (*self->base || !self->options.is_stale)
         return CKPT_OK;
-    TRY(doom_stale_files(self, ""));
+    TRY(mark_obsolete_stale_files(self, ""));
     VEC_EACH (folder, &self->nodes)
         if (folder->exists)
-            TRY(doom_stale_files(self, folder->path));
+            TRY(mark_obsolete_stale_files(self, folder->path));
     return CKPT_OK;
 }
 
@@ -252,7 +253,7 @@ int local_destination_open(struct local_destination **out, const char *address,
     int rc = open_root(self, address);
     if (rc == CKPT_OK) {
         draft_sweep(self->shown_root);
-        rc = check_way(self);
+        rc = check_obstacles(self);
     }
     if (rc == CKPT_OK)
         rc = make_tree(self);

@@ -13,11 +13,11 @@
 
 #include <string.h>
 
-enum turn {
-    TURN_OTHER_FILES,
-    TURN_WEIGHTS,
-    TURN_INDEXES,
-    TURNS
+enum commit_phase {
+    PHASE_OTHER_FILES,
+    PHASE_WEIGHTS,
+    PHASE_INDEXES,
+    PHASE_COUNT
 };
 
 struct output {
@@ -35,16 +35,16 @@ struct remote_destination {
     struct output *outputs; /* one for each file */
     struct map by_key, folders;
     struct path_list doomed;
-    enum turn now;
+    enum commit_phase now;
     bool committed;
     struct arena memory;
 };
 
-static enum turn turn_of(const char *key)
+static enum commit_phase phase_of(const char *key)
 {
-    return path_is_index(key)         ? TURN_INDEXES
-           : path_is_safetensors(key) ? TURN_WEIGHTS
-                                      : TURN_OTHER_FILES;
+    return path_is_index(key)         ? PHASE_INDEXES
+           : path_is_safetensors(key) ? PHASE_WEIGHTS
+                                      : PHASE_OTHER_FILES;
 }
 
 static int add_output(struct remote_destination *self, size_t index)
@@ -78,7 +78,7 @@ static int inspect(void *arg, const char *key, uint64_t size)
         return fail(CKPT_EEXISTS, "%s/%s already exists%s; use overwrite to replace it",
                     storage_traits(self->io)->address, key,
                     stale ? ", and would be taken for the exported weights" : "");
-    if (same && (destination_is_lone_file(options) || turn_of(key) == TURN_OTHER_FILES)) {
+    if (same && (destination_is_lone_file(options) || phase_of(key) == PHASE_OTHER_FILES)) {
         same->replaces = true;
         return CKPT_OK;
     }
@@ -86,7 +86,7 @@ static int inspect(void *arg, const char *key, uint64_t size)
     return copy ? VEC_PUSH(&self->doomed, copy) : CKPT_ENOMEM;
 }
 
-static int check_way(struct remote_destination *self)
+static int check_obstacles(struct remote_destination *self)
 {
     const cancel_flag *cancel = self->options.cancel;
     if (!destination_is_lone_file(&self->options))
@@ -124,7 +124,7 @@ int remote_destination_open(struct remote_destination **out, const char *address
     TRY(uploader_new(&self->uploads, self->io, options->cancel));
     for (size_t i = 0; i < options->count; i++)
         TRY(add_output(self, i));
-    TRY(check_way(self));
+    TRY(check_obstacles(self));
     return parallel_for(options->count, storage_traits(self->io)->concurrency, clear_uploads, self);
 }
 
@@ -140,7 +140,7 @@ static int finish(void *arg, unsigned worker, size_t index)
     (void)worker;
     struct remote_destination *self = arg;
     struct output *next = &self->outputs[index];
-    if (!next->object || turn_of(next->key) != self->now)
+    if (!next->object || phase_of(next->key) != self->now)
         return CKPT_OK;
     /* Something may have taken the name since the check. */
     TRY(uploader_finish(self->uploads, next->object,
@@ -154,7 +154,7 @@ int remote_destination_commit(struct remote_destination *self)
     TRY(uploader_drain(self->uploads));
     if (self->doomed.count > 0)
         TRY(storage_remove(self->io, self->doomed.items, self->doomed.count, NULL));
-    for (self->now = 0; self->now < TURNS; self->now++)
+    for (self->now = 0; self->now < PHASE_COUNT; self->now++)
         TRY(parallel_for(self->options.count, storage_traits(self->io)->concurrency, finish, self));
     self->committed = true;
     return CKPT_OK;

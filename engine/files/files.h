@@ -80,7 +80,7 @@ void source_close(struct file_source *self);
 int source_read_start(const struct source_file *file, uint64_t offset, void *bytes, size_t size);
 
 /* Fetches in parallel the starts of the files that match. */
-int source_peek(struct file_source *self, source_filter matches, const void *arg);
+int source_prefetch_headers(struct file_source *self, source_filter matches, const void *arg);
 
 /* Where progress is counted. */
 struct source_meter {

@@ -10,14 +10,14 @@ enum {
     WINDOW_BYTES = 192 << 20
 };
 
-struct ahead_span {
+struct read_ahead_span {
     const char *key;
     uint64_t offset, object_size;
     size_t first_block;
 };
 
 struct block {
-    const struct ahead_span *span;
+    const struct read_ahead_span *span;
     uint64_t offset;
     uint32_t size, unread, readers;
     enum {
@@ -40,21 +40,22 @@ struct read_ahead {
     bool started;
 };
 
-int ahead_new(struct read_ahead **out, struct storage *io)
+int read_ahead_new(struct read_ahead **out, struct storage *io)
 {
     struct read_ahead *self = *out = mem_alloc(1, sizeof *self);
     if (!self)
         return CKPT_ENOMEM;
     self->io = io;
-    workers_init(&self->fetchers);
+    worker_pool_init(&self->fetchers);
     return CKPT_OK;
 }
 
-int ahead_add(struct ahead_span **out, struct read_ahead *self, const char *key, uint64_t size,
-              uint64_t offset)
+int read_ahead_add(struct read_ahead_span **out, struct read_ahead *self, const char *key,
+                   uint64_t size, uint64_t offset)
 {
-    struct ahead_span *span = arena_copy(
-        &self->memory, &(struct ahead_span){key, offset, size, self->blocks.count}, sizeof *span);
+    struct read_ahead_span *span =
+        arena_copy(&self->memory, &(struct read_ahead_span){key, offset, size, self->blocks.count},
+                   sizeof *span);
     if (!span)
         return CKPT_ENOMEM;
     for (; offset < size; offset += AHEAD_BLOCK_BYTES) {
@@ -89,7 +90,7 @@ static void *run_fetcher(void *arg)
 {
     struct read_ahead *self = arg;
     pthread_mutex_lock(&self->fetchers.lock);
-    while (workers_are_needed(&self->fetchers) && self->next < self->blocks.count) {
+    while (worker_pool_is_running(&self->fetchers) && self->next < self->blocks.count) {
         if (self->blocks.items[self->next].phase != BLOCK_WAITING)
             self->next++;
         else if (self->held_bytes >= WINDOW_BYTES)
@@ -107,7 +108,7 @@ static void start_fetchers(struct read_ahead *self)
     uint64_t wanted = min_u64(storage_traits(self->io)->concurrency, self->blocks.count);
     self->started = true;
     for (uint64_t i = 0; i < wanted; i++)
-        workers_add(&self->fetchers, min_u64(wanted, MOST_TRANSFERS), run_fetcher, self);
+        worker_pool_add(&self->fetchers, min_u64(wanted, MOST_TRANSFERS), run_fetcher, self);
 }
 
 /* Sets `*held` if the block has its bytes, and must then be given back. */
@@ -120,9 +121,9 @@ static int take(bool *held, struct read_ahead *self, struct block *wanted,
     if (wanted->phase == BLOCK_WAITING)
         fetch(self, wanted, cancel);
     int rc;
-    while ((rc = workers_check(&self->fetchers, cancel)) == CKPT_OK &&
+    while ((rc = worker_pool_check(&self->fetchers, cancel)) == CKPT_OK &&
            wanted->phase == BLOCK_FETCHING)
-        workers_wait(&self->fetchers);
+        worker_pool_wait(&self->fetchers);
     *held = rc == CKPT_OK && wanted->phase == BLOCK_READY;
     wanted->readers += *held;
     pthread_mutex_unlock(&self->fetchers.lock);
@@ -143,8 +144,8 @@ static void give_back(struct read_ahead *self, struct block *held, size_t bytes_
     pthread_mutex_unlock(&self->fetchers.lock);
 }
 
-int ahead_read(struct read_ahead *self, const struct ahead_span *span, uint64_t offset, void *bytes,
-               size_t size, const cancel_flag *cancel)
+int read_ahead_read(struct read_ahead *self, const struct read_ahead_span *span, uint64_t offset,
+                    void *bytes, size_t size, const cancel_flag *cancel)
 {
     uint8_t *to = bytes;
     while (size > 0 && offset >= span->offset) {
@@ -164,11 +165,11 @@ int ahead_read(struct read_ahead *self, const struct ahead_span *span, uint64_t 
     return objects_read(self->io, span->key, offset, to, size, false, cancel);
 }
 
-void ahead_free(struct read_ahead *self)
+void read_ahead_free(struct read_ahead *self)
 {
     if (!self)
         return;
-    workers_end(&self->fetchers);
+    worker_pool_end(&self->fetchers);
     VEC_EACH (each, &self->blocks)
         mem_free(each->bytes);
     VEC_FREE(&self->blocks);

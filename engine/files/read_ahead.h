@@ -12,17 +12,17 @@ enum {
 };
 
 struct read_ahead;
-struct ahead_span;
+struct read_ahead_span;
 
-int ahead_new(struct read_ahead **out, struct storage *io);
-void ahead_free(struct read_ahead *self);
+int read_ahead_new(struct read_ahead **out, struct storage *io);
+void read_ahead_free(struct read_ahead *self);
 
 /* Queues an object from `offset` on. All must be added before the first read. `key` is borrowed. */
-int ahead_add(struct ahead_span **out, struct read_ahead *self, const char *key, uint64_t size,
-              uint64_t offset);
+int read_ahead_add(struct read_ahead_span **out, struct read_ahead *self, const char *key,
+                   uint64_t size, uint64_t offset);
 
 /* From any thread. Bytes that were not queued, or were read before, are fetched on the spot. */
-int ahead_read(struct read_ahead *self, const struct ahead_span *span, uint64_t offset, void *bytes,
-               size_t size, const cancel_flag *cancel);
+int read_ahead_read(struct read_ahead *self, const struct read_ahead_span *span, uint64_t offset,
+                    void *bytes, size_t size, const cancel_flag *cancel);
 
 #endif

@@ -13,7 +13,7 @@ enum {
     COPIERS = 12
 };
 
-struct copying {
+struct file_copy {
     const struct source_file *file;
     const struct source_meter *progress;
     const char *path;
@@ -30,7 +30,7 @@ static int cannot_write(int error, const char *path)
 
 static int copy_block(void *arg, unsigned worker, size_t index)
 {
-    struct copying *job = arg;
+    struct file_copy *job = arg;
     uint64_t offset = (uint64_t)index * BLOCK_BYTES;
     size_t size = min_u64(BLOCK_BYTES, job->file->size - offset);
     struct pages *block = &job->blocks[worker];
@@ -52,7 +52,7 @@ static int copy_object(const char **local, const struct source_file *file,
         arena_format(&self->memory, "%s/chunkpoint-XXXXXX", folder && *folder ? folder : "/tmp");
     TRY(path ? VEC_RESERVE(&self->copies, 1) : CKPT_ENOMEM);
     TRY(remote_source_note_version(file));
-    struct copying job = {.file = file, .progress = progress, .path = path};
+    struct file_copy job = {.file = file, .progress = progress, .path = path};
     job.fd = mkostemp(path, O_CLOEXEC);
     if (job.fd < 0)
         return cannot_write(errno, path);

@@ -10,9 +10,9 @@
 #include <string.h>
 
 enum {
-    PEEK_BYTES = 128 << 10, /* holds the header of a thousand tensors */
-    ALL_PEEKS_BYTES = 64 << 20,
-    PEEKERS = 12,
+    HEADER_PREFETCH_BYTES = 128 << 10, /* holds the header of a thousand tensors */
+    ALL_PREFETCH_BYTES = 64 << 20,
+    PREFETCH_THREADS = 12,
     DOWNLOADERS = 3 /* files at once; each has several connections */
 };
 
@@ -20,7 +20,7 @@ struct remote_file {
     const char *key;
     const char *cached; /* once it has been downloaded */
     struct buffer start;
-    struct ahead_span *expected;
+    struct read_ahead_span *expected;
     _Atomic uint64_t unread; /* of what is expected */
     bool has_version;        /* an object that takes several requests could change between them */
     uint64_t version;
@@ -148,7 +148,7 @@ void remote_source_close(struct remote_source *self)
 {
     if (!self)
         return;
-    ahead_free(self->ahead);
+    read_ahead_free(self->ahead);
     for (size_t i = 0; i < self->files.count; i++)
         buffer_free(&self->files.items[i]->start);
     VEC_FREE(&self->files);
@@ -192,7 +192,7 @@ int remote_source_read(const struct source_file *file, uint64_t offset, void *by
     }
     if (!detail->expected)
         return objects_read(remote->io, detail->key, offset, bytes, size, false, cancel);
-    TRY(ahead_read(remote->ahead, detail->expected, offset, bytes, size, cancel));
+    TRY(read_ahead_read(remote->ahead, detail->expected, offset, bytes, size, cancel));
     bool last = atomic_fetch_sub(&detail->unread, size) == size;
     return last ? source_confirm(file, cancel) : CKPT_OK;
 }
@@ -206,8 +206,9 @@ int source_expect(const struct source_file *file, uint64_t offset)
         TRY(remote_source_note_version(file));
     file->remote->unread = file->size - offset;
     if (!remote->ahead)
-        TRY(ahead_new(&remote->ahead, remote->io));
-    return ahead_add(&file->remote->expected, remote->ahead, file->remote->key, file->size, offset);
+        TRY(read_ahead_new(&remote->ahead, remote->io));
+    return read_ahead_add(&file->remote->expected, remote->ahead, file->remote->key, file->size,
+                          offset);
 }
 
 static int extend_start(const struct source_file *file, uint64_t end)
@@ -234,30 +235,30 @@ int source_read_start(const struct source_file *file, uint64_t offset, void *byt
     return CKPT_OK;
 }
 
-struct peeking {
+struct header_prefetch {
     VEC(const struct source_file *) files;
     uint64_t size;
 };
 
-static int peek_at(void *arg, unsigned worker, size_t index)
+static int prefetch_header(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    const struct peeking *job = arg;
+    const struct header_prefetch *job = arg;
     const struct source_file *file = job->files.items[index];
     return extend_start(file, min_u64(file->size, job->size));
 }
 
-int source_peek(struct file_source *self, source_filter matches, const void *arg)
+int source_prefetch_headers(struct file_source *self, source_filter matches, const void *arg)
 {
-    struct peeking job = {0};
+    struct header_prefetch job = {0};
     if (!self->remote)
         return CKPT_OK;
     TRY(VEC_RESERVE(&job.files, self->listing.files.count));
     VEC_EACH (file, &self->listing.files)
         if (matches(arg, file))
             job.files.items[job.files.count++] = file;
-    job.size = min_u64(PEEK_BYTES, ALL_PEEKS_BYTES / (job.files.count + 1));
-    int rc = parallel_for(job.files.count, PEEKERS, peek_at, &job);
+    job.size = min_u64(HEADER_PREFETCH_BYTES, ALL_PREFETCH_BYTES / (job.files.count + 1));
+    int rc = parallel_for(job.files.count, PREFETCH_THREADS, prefetch_header, &job);
     VEC_FREE(&job.files);
     return rc;
 }
@@ -275,7 +276,7 @@ static int confirm_start(const struct source_file *file, const cancel_flag *canc
     return rc;
 }
 
-struct downloading {
+struct download_job {
     const struct source_file *const *files;
     const struct source_meter *progress;
 };
@@ -283,7 +284,7 @@ struct downloading {
 static int download(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    const struct downloading *job = arg;
+    const struct download_job *job = arg;
     const struct source_file *file = job->files[index];
     TRY(storage_fetch(file->owner->remote->io, file->remote->key, &file->remote->cached,
                       job->progress->done_bytes, job->progress->cancel));
@@ -297,7 +298,7 @@ int source_download(const struct source_file *const *files, size_t count,
         return CKPT_OK;
     for (size_t i = 0; i < count; i++)
         *progress->total_bytes += files[i]->size;
-    return parallel_for(count, DOWNLOADERS, download, &(struct downloading){files, progress});
+    return parallel_for(count, DOWNLOADERS, download, &(struct download_job){files, progress});
 }
 
 const char *remote_source_cached(const struct source_file *file)

@@ -52,7 +52,7 @@ int uploader_new(struct uploader **out, struct storage *io, const cancel_flag *c
         return CKPT_ENOMEM;
     self->io = io;
     self->cancel = cancel;
-    workers_init(&self->senders);
+    worker_pool_init(&self->senders);
     return CKPT_OK;
 }
 
@@ -108,7 +108,7 @@ static void *run_sender(void *arg)
 {
     struct uploader *self = arg;
     pthread_mutex_lock(&self->senders.lock);
-    while (workers_are_needed(&self->senders)) {
+    while (worker_pool_is_running(&self->senders)) {
         struct part *full = self->first;
         if (!full) {
             pthread_cond_wait(&self->senders.changed, &self->senders.lock);
@@ -132,10 +132,10 @@ static void *run_sender(void *arg)
 static int await_unsent(struct uploader *self, uint64_t most_bytes)
 {
     for (;;) {
-        TRY(workers_check(&self->senders, self->cancel));
+        TRY(worker_pool_check(&self->senders, self->cancel));
         if (self->unsent_bytes <= most_bytes)
             return CKPT_OK;
-        workers_wait(&self->senders);
+        worker_pool_wait(&self->senders);
     }
 }
 
@@ -144,7 +144,7 @@ static int enqueue(struct uploader *self, struct part *full)
 {
     TRY(await_unsent(self, QUEUE_BYTES - full->size));
     uint64_t wanted = min_u64(storage_traits(self->io)->concurrency, MOST_TRANSFERS);
-    TRY(workers_add(&self->senders, wanted, run_sender, self));
+    TRY(worker_pool_add(&self->senders, wanted, run_sender, self));
     *(self->first ? &self->last->next : &self->first) = full;
     self->last = full;
     self->unsent_bytes += full->size;
@@ -217,7 +217,7 @@ void uploader_free(struct uploader *self)
 {
     if (!self)
         return;
-    workers_end(&self->senders);
+    worker_pool_end(&self->senders);
     parallel_for(self->objects.count, self->senders.count + 1, free_object, self);
     VEC_FREE(&self->objects);
     arena_free(&self->memory);

@@ -54,7 +54,7 @@ int safetensors_header_size(size_t *json_size, const void *start, uint64_t file_
     return CKPT_OK;
 }
 
-bool header_tally_add(struct header_tally *tally, const struct header_tensor *tensor)
+bool header_counts_add(struct header_counts *tally, const struct header_tensor *tensor)
 {
     tally->tensors++;
     tally->listed_bytes += strlen(tensor->name) + tensor->ndim * sizeof *tensor->shape;
@@ -62,10 +62,10 @@ bool header_tally_add(struct header_tally *tally, const struct header_tensor *te
            tally->listed_bytes <= SAFETENSORS_MAX_LISTED_BYTES;
 }
 
-static int count_tensor(struct header_tally *tally, const struct header_tensor *tensor,
+static int count_tensor(struct header_counts *tally, const struct header_tensor *tensor,
                         const char *remedy)
 {
-    if (header_tally_add(tally, tensor))
+    if (header_counts_add(tally, tensor))
         return CKPT_OK;
     return fail(CKPT_ELIMIT, "its %s for one safetensors file: %s",
                 tally->tensors > SAFETENSORS_MAX_TENSORS
@@ -76,7 +76,7 @@ static int count_tensor(struct header_tally *tally, const struct header_tensor *
 
 struct parser {
     struct safetensors_header *header;
-    struct header_tally tally;
+    struct header_counts tally;
     struct arena *memory;
 };
 
@@ -292,7 +292,7 @@ static int encode_tensor(struct buffer *json, const struct header_tensor *tensor
 
 int safetensors_encode(struct buffer *json, const struct safetensors_header *header)
 {
-    struct header_tally tally = {0};
+    struct header_counts tally = {0};
     VEC_EACH (tensor, &header->tensors)
         TRY(count_tensor(&tally, tensor, "export fewer, or as shards in a folder"));
     buffer_printf(json, "{");

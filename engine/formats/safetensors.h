@@ -41,12 +41,12 @@ struct safetensors_header {
 };
 
 /* The tensors of one file so far, as its limits count them. Zero is empty. */
-struct header_tally {
+struct header_counts {
     size_t tensors, listed_bytes; /* of names, and 8 for each dimension */
 };
 
 /* Counts one more tensor, and says whether the file is still within its limits. */
-bool header_tally_add(struct header_tally *tally, const struct header_tensor *tensor);
+bool header_counts_add(struct header_counts *tally, const struct header_tensor *tensor);
 
 /* Whether a file that starts with these bytes is a Git LFS pointer. */
 bool safetensors_is_pointer(const void *start, size_t size);

@@ -10,7 +10,7 @@
 #include <string.h>
 
 struct parser {
-    struct index_rows *rows;
+    struct shard_index_rows *rows;
     struct arena *memory;
 };
 
@@ -26,8 +26,8 @@ static int add_row(struct parser *state, const char *tensor, const json_t *value
                     json_string_value(value));
     if (state->rows->count == CKPT_MAX_ENTRIES)
         return fail(CKPT_ELIMIT, "its tensors are past the limit of %d", CKPT_MAX_ENTRIES);
-    struct index_row row = {arena_strdup(state->memory, tensor),
-                            arena_strdup(state->memory, shard)};
+    struct shard_index_row row = {arena_strdup(state->memory, tensor),
+                                  arena_strdup(state->memory, shard)};
     return row.tensor && row.shard ? VEC_PUSH(state->rows, row) : CKPT_ENOMEM;
 }
 
@@ -52,7 +52,8 @@ static int read_member(void *arg, struct json_reader *in, const char *key)
     return CKPT_OK;
 }
 
-int index_parse(struct index_rows *rows, struct arena *memory, const char *json, size_t size)
+int shard_index_parse(struct shard_index_rows *rows, struct arena *memory, const char *json,
+                      size_t size)
 {
     struct parser state = {rows, memory};
     struct json_reader in = {.text = json, .size = size};
@@ -67,10 +68,11 @@ int index_parse(struct index_rows *rows, struct arena *memory, const char *json,
 
 static int compare_tensors(const void *a, const void *b)
 {
-    return strcmp(((const struct index_row *)a)->tensor, ((const struct index_row *)b)->tensor);
+    return strcmp(((const struct shard_index_row *)a)->tensor,
+                  ((const struct shard_index_row *)b)->tensor);
 }
 
-int index_encode(struct buffer *json, struct index_rows *rows, uint64_t total_size)
+int shard_index_encode(struct buffer *json, struct shard_index_rows *rows, uint64_t total_size)
 {
     VEC_SORT(rows, compare_tensors);
     buffer_printf(json, "{\n  \"metadata\": {\n    \"total_size\": %" PRIu64 "\n  },\n",

@@ -4,19 +4,20 @@
 
 #include "base/buffer.h"
 
-struct index_row {
+struct shard_index_row {
     const char *tensor;
     const char *shard; /* relative to the index, and never outside its folder */
 };
 
-struct index_rows {
-    VEC_MEMBERS(struct index_row);
+struct shard_index_rows {
+    VEC_MEMBERS(struct shard_index_row);
 };
 
 /* Appends the rows, whose names are put in `memory`. */
-int index_parse(struct index_rows *rows, struct arena *memory, const char *json, size_t size);
+int shard_index_parse(struct shard_index_rows *rows, struct arena *memory, const char *json,
+                      size_t size);
 
 /* Writes an index as transformers does, after sorting the rows by tensor. */
-int index_encode(struct buffer *json, struct index_rows *rows, uint64_t total_size);
+int shard_index_encode(struct buffer *json, struct shard_index_rows *rows, uint64_t total_size);
 
 #endif

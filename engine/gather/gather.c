@@ -3,7 +3,7 @@
 #include "base/pool.h"
 #include "engine/gather/setup.h"
 
-static const struct route *route_of(const struct gather *haul, enum piece_class kind)
+static const struct schedule *schedule_of(const struct gather *haul, enum piece_class kind)
 {
     return kind == OF_TENSORS ? &haul->state->tensor_route : &haul->rest;
 }
@@ -21,20 +21,20 @@ static int take_pieces(struct checksum *layout, struct gather *haul, struct plan
     return CKPT_OK;
 }
 
-/* Treats `status` as muster_route does. */
-static int plan_route(struct route *out, const struct gather *haul, enum piece_class kind,
-                      int *status)
+/* Treats `status` as gather_plan_schedule does. */
+static int plan_schedule(struct schedule *out, const struct gather *haul, enum piece_class kind,
+                         int *status)
 {
     struct buffer claims = {0};
     for (size_t i = 0; i < haul->offered_count; i++) {
         const struct source *each = &haul->offered[i];
         if (class_of(each) == kind)
-            roster_claim(&claims, &each->entry, &each->area, each->flags, each->tie);
+            shard_map_declare(&claims, &each->entry, &each->area, each->flags, each->tie);
     }
     if (*status == CKPT_OK)
         *status = buffer_status(&claims);
-    int rc =
-        muster_route(out, haul->state, haul->ranks, &haul->state->staff, &claims, TO_HUBS, status);
+    int rc = gather_plan_schedule(out, haul->state, haul->ranks, &haul->state->staff, &claims,
+                                  TO_WRITERS, status);
     buffer_free(&claims);
     return rc;
 }
@@ -43,12 +43,12 @@ struct fingerprint_list {
     VEC_MEMBERS(struct fingerprint);
 };
 
-static int list_replicas(struct fingerprint_list *prints, const struct route *path,
+static int list_replicas(struct fingerprint_list *prints, const struct schedule *path,
                          const struct view_list *pieces)
 {
     VEC_EACH (each, &path->all.entries)
         for (size_t i = 0; i < each->stake_count; i++) {
-            const struct stake *held = &each->stakes[i];
+            const struct shard *held = &each->stakes[i];
             if (held->compared && held->own != NOT_OURS)
                 TRY(VEC_PUSH(prints, (struct fingerprint){.memory = pieces->items[held->own],
                                                           .size = held->area.size}));
@@ -57,12 +57,12 @@ static int list_replicas(struct fingerprint_list *prints, const struct route *pa
 }
 
 /* Only one copy of a replica travels, so each holder vouches for its own. */
-static int vouch(struct buffer *sums, struct gather *haul)
+static int checksum_replicas(struct buffer *sums, struct gather *haul)
 {
     struct fingerprint_list prints = {0};
     int rc = CKPT_OK;
     for (enum piece_class kind = 0; kind < PIECE_CLASSES && rc == CKPT_OK; kind++)
-        rc = list_replicas(&prints, route_of(haul, kind), &haul->pieces[kind]);
+        rc = list_replicas(&prints, schedule_of(haul, kind), &haul->pieces[kind]);
     if (rc == CKPT_OK)
         rc = window_fingerprint(&haul->state->gate, prints.items, prints.count);
     VEC_EACH (each, &prints)
@@ -72,11 +72,11 @@ static int vouch(struct buffer *sums, struct gather *haul)
 }
 
 /* `sums` has each rank's, in the order of the rosters. */
-static int compare_replicas(const struct route *path, struct cursor *sums)
+static int compare_replicas(const struct schedule *path, struct cursor *sums)
 {
     VEC_EACH (each, &path->all.entries)
         for (size_t i = 0; i < each->stake_count; i++) {
-            const struct team *holders = each->stakes[i].holders;
+            const struct rank_set *holders = each->stakes[i].holders;
             struct checksum first, other;
             for (size_t j = 0; j < holders->count && each->stakes[i].compared; j++) {
                 cursor_get(&sums[holders->ranks[j]], j == 0 ? &first : &other, sizeof first);
@@ -91,12 +91,12 @@ static int compare_replicas(const struct route *path, struct cursor *sums)
 static int check_replicas(struct gather *haul, int status)
 {
     struct buffer own = {0};
-    struct collected all;
-    status = status == CKPT_OK ? vouch(&own, haul) : status;
+    struct rank_bytes all;
+    status = status == CKPT_OK ? checksum_replicas(&own, haul) : status;
     status = group_collect(&all, haul->ranks, status, (ckpt_bytes){own.data, own.size});
     for (enum piece_class kind = 0; kind < PIECE_CLASSES && status == CKPT_OK; kind++)
-        status = compare_replicas(route_of(haul, kind), all.by_rank);
-    collected_free(&all);
+        status = compare_replicas(schedule_of(haul, kind), all.by_rank);
+    rank_bytes_free(&all);
     buffer_free(&own);
     return status;
 }
@@ -113,10 +113,10 @@ int gather_plan(struct gather *haul, struct gather_state *gathers, struct group 
     TRY(group_compare(ranks, status, step, &changed));
     gathers->tensor_layout = (struct checksum){0};
     if (changed) {
-        route_free(&gathers->tensor_route);
-        TRY(plan_route(&gathers->tensor_route, haul, OF_TENSORS, &status));
+        schedule_free(&gathers->tensor_route);
+        TRY(plan_schedule(&gathers->tensor_route, haul, OF_TENSORS, &status));
     }
-    TRY(plan_route(&haul->rest, haul, OF_THE_REST, &status));
+    TRY(plan_schedule(&haul->rest, haul, OF_THE_REST, &status));
     size_t most_legs = max_u64(gathers->tensor_route.most_legs, haul->rest.most_legs);
     if (status == CKPT_OK)
         status = window_prepare(&gathers->gate, most_legs, &work->origin);
@@ -130,9 +130,9 @@ int gather_assign(const struct gather *haul, struct plan *work)
     const struct rank_list *hubs = &haul->state->staff.hubs;
     size_t hub = rank_list_find(hubs, haul->ranks->comm.rank);
     for (enum piece_class kind = 0; kind < PIECE_CLASSES && hub < hubs->count; kind++)
-        VEC_EACH (each, &route_of(haul, kind)->all.entries) {
+        VEC_EACH (each, &schedule_of(haul, kind)->all.entries) {
             struct source added = {.entry = each->entry,
-                                   .area = route_share(each, hub, hubs->count),
+                                   .area = schedule_share(each, hub, hubs->count),
                                    .flags = each->flags & CKPT_PIECE_FROZEN,
                                    .holders.count = 1};
             if (added.area.size > 0 || (hub == 0 && each->entry.size == 0))
@@ -142,41 +142,41 @@ int gather_assign(const struct gather *haul, struct plan *work)
 }
 
 /* A hub's stops, over both routes, are its plan's cuts. */
-struct unloading {
+struct unload_context {
     struct stage *ring;
-    const struct route *path;
+    const struct schedule *path;
     uint8_t *window;
-    size_t first_cut;    /* of this route */
-    struct stretch cuts; /* of this lap */
+    size_t first_cut;        /* of this route */
+    struct index_range cuts; /* of this lap */
     size_t first_batch;
 };
 
 static int unload_batch(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    const struct unloading *job = arg;
+    const struct unload_context *job = arg;
     index += job->first_batch;
     if (!stage_await_room(job->ring, index))
         return CKPT_OK;
     const struct batch *load = &job->ring->work->batches.items[index];
     for (size_t i = load->first; i < load->first + load->count; i++) {
-        struct cut *each = &job->ring->work->cuts.items[i];
+        struct planned_chunk *each = &job->ring->work->cuts.items[i];
         if (i == job->cuts.end)
             return CKPT_OK; /* the next lap brings the rest */
         if (i >= job->cuts.first)
-            route_shuffle(job->path, &job->path->stops.items[i - job->first_cut], job->window, 0,
-                          stage_place(job->ring, index, each), each->row->raw_size, TO_HUBS);
+            schedule_shuffle(job->path, &job->path->stops.items[i - job->first_cut], job->window, 0,
+                             stage_place(job->ring, index, each), each->row->raw_size, TO_WRITERS);
     }
     stage_fill(job->ring, index);
     return CKPT_OK;
 }
 
-static void unload(struct unloading *job, const struct lap *turn)
+static void unload(struct unload_context *job, const struct round *turn)
 {
     const struct plan *work = job->ring->work;
     const struct batch *batches = work->batches.items;
     job->cuts =
-        (struct stretch){job->first_cut + turn->stops.first, job->first_cut + turn->stops.end};
+        (struct index_range){job->first_cut + turn->stops.first, job->first_cut + turn->stops.end};
     while (batches[job->first_batch].first + batches[job->first_batch].count <= job->cuts.first)
         job->first_batch++;
     size_t end = job->first_batch;
@@ -187,13 +187,13 @@ static void unload(struct unloading *job, const struct lap *turn)
 
 int gather_move(const struct gather *haul, struct stage *ring, int status)
 {
-    struct unloading job = {.ring = ring, .window = haul->state->gate.host.data};
+    struct unload_context job = {.ring = ring, .window = haul->state->gate.host.data};
     struct failure own = {0};
     failure_keep(&own, status);
     for (enum piece_class kind = 0; kind < PIECE_CLASSES; kind++) {
-        job.path = route_of(haul, kind);
+        job.path = schedule_of(haul, kind);
         VEC_EACH (turn, &job.path->laps) {
-            TRY(window_move(&haul->state->gate, job.path, turn, &haul->pieces[kind], TO_HUBS,
+            TRY(window_move(&haul->state->gate, job.path, turn, &haul->pieces[kind], TO_WRITERS,
                             &own));
             if (own.status == CKPT_OK && turn->stops.end > turn->stops.first)
                 unload(&job, turn);
@@ -208,5 +208,5 @@ void gather_free(struct gather *haul)
     mem_free(haul->offered);
     for (enum piece_class kind = 0; kind < PIECE_CLASSES; kind++)
         VEC_FREE(&haul->pieces[kind]);
-    route_free(&haul->rest);
+    schedule_free(&haul->rest);
 }

@@ -14,7 +14,7 @@ struct gather {
     struct source *offered; /* the caller's pieces, taken from the plan */
     size_t offered_count;
     struct view_list pieces[PIECE_CLASSES];
-    struct route rest; /* the run keeps that of the tensors */
+    struct schedule rest; /* the run keeps that of the tensors */
 };
 
 /* Collective. Agrees on `status` and the step, checks the pieces against each other, and takes them

@@ -5,12 +5,12 @@
 #include <string.h>
 
 enum {
-    PARCEL_ALIGNMENT = 16 /* NCCL moves aligned buffers several times faster */
+    FRAGMENT_ALIGNMENT = 16 /* NCCL moves aligned buffers several times faster */
 };
 
 /* Hubs take a large tensor's chunks in rank order, so that under FSDP a node's hub gets about the
  * rows that the node holds. Small tensors take turns. */
-struct region route_share(const struct roster_entry *of, size_t hub, size_t hub_count)
+struct region schedule_share(const struct shard_map_entry *of, size_t hub, size_t hub_count)
 {
     uint64_t chunks = round_up(of->entry.size, CHUNK_BYTES) / CHUNK_BYTES;
     uint64_t turn = (hub + (chunks < hub_count ? of->tie % hub_count : 0)) % hub_count;
@@ -20,46 +20,46 @@ struct region route_share(const struct roster_entry *of, size_t hub, size_t hub_
 }
 
 /* How far a hub has got. */
-struct queue {
+struct writer_queue {
     size_t next_entry;
-    const struct roster_entry *of; /* NULL at the end */
+    const struct shard_map_entry *of; /* NULL at the end */
     struct region left;
     uint64_t intake; /* in this lap */
     bool full;
 };
 
-struct planning {
-    struct route *out;
+struct planner {
+    struct schedule *out;
     const struct rank_list *hubs;
     uint64_t window_bytes;
     uint32_t world_size;
     struct arena scrap;
-    struct queue *queues;
+    struct writer_queue *queues;
     uint64_t *loads; /* of each rank's window, in this lap */
-    VEC(struct parcel) found;
-    VEC(struct parcel *) order;
+    VEC(struct fragment) found;
+    VEC(struct fragment *) order;
 };
 
-static void advance(struct planning *job, size_t hub, uint64_t size)
+static void advance(struct planner *job, size_t hub, uint64_t size)
 {
-    struct queue *line = &job->queues[hub];
-    const struct roster *all = &job->out->all;
+    struct writer_queue *line = &job->queues[hub];
+    const struct shard_map *all = &job->out->all;
     line->left.start += size;
     line->left.size -= size;
     while (line->left.size == 0 && line->next_entry < all->entries.count) {
         line->of = &all->entries.items[line->next_entry++];
-        line->left = route_share(line->of, hub, job->hubs->count);
+        line->left = schedule_share(line->of, hub, job->hubs->count);
     }
     line->of = line->left.size > 0 ? line->of : NULL;
 }
 
-static int find_parcels(struct planning *job, const struct roster_entry *of,
-                        const struct region *area, uint32_t hub)
+static int find_fragments(struct planner *job, const struct shard_map_entry *of,
+                          const struct region *area, uint32_t hub)
 {
     uint64_t end = area->start + area->size;
     job->found.count = 0;
     for (size_t i = 0; i < of->stake_count && of->stakes[i].area.start < end; i++) {
-        const struct stake *held = &of->stakes[i];
+        const struct shard *held = &of->stakes[i];
         if (held->end <= area->start)
             continue;
         struct walker walk;
@@ -67,23 +67,23 @@ static int find_parcels(struct planning *job, const struct roster_entry *of,
         uint64_t local = walker_count_before(&walk, area->start);
         uint32_t size = (uint32_t)(walker_count_before(&walk, end) - local);
         if (size > 0)
-            TRY(VEC_PUSH(&job->found, (struct parcel){held, local, 0, size, hub}));
+            TRY(VEC_PUSH(&job->found, (struct fragment){held, local, 0, size, hub}));
     }
     return CKPT_OK;
 }
 
-static uint64_t room_of(const struct parcel *one)
+static uint64_t room_of(const struct fragment *one)
 {
-    return round_up(one->size, PARCEL_ALIGNMENT);
+    return round_up(one->size, FRAGMENT_ALIGNMENT);
 }
 
 /* Adds the parcels that were found to the windows of their hub and movers, or with a `sign` of -1
  * takes them off. Returns whether all those windows hold their load. */
-static bool weigh(struct planning *job, int64_t sign)
+static bool measure_chunk(struct planner *job, int64_t sign)
 {
     bool fits = true;
     VEC_EACH (each, &job->found) {
-        const struct team *movers = each->held->movers;
+        const struct rank_set *movers = each->held->movers;
         uint64_t change = (uint64_t)sign * room_of(each);
         fits &= (job->loads[each->hub] += change) <= job->window_bytes;
         for (size_t i = 0; i < movers->count; i++)
@@ -93,12 +93,13 @@ static bool weigh(struct planning *job, int64_t sign)
     return fits;
 }
 
-static int keep_own(struct planning *job, const struct roster_entry *of, const struct region *area,
-                    uint32_t hub)
+static int keep_own(struct planner *job, const struct shard_map_entry *of,
+                    const struct region *area, uint32_t hub)
 {
-    struct route *out = job->out;
+    struct schedule *out = job->out;
     if (hub == out->rank && job->found.count > 0)
-        TRY(VEC_PUSH(&out->stops, (struct stop){of, *area, out->parcels.count, job->found.count}));
+        TRY(VEC_PUSH(&out->stops,
+                     (struct owned_chunk){of, *area, out->parcels.count, job->found.count}));
     VEC_EACH (each, &job->found)
         if (hub == out->rank || each->held->own_moves)
             TRY(VEC_PUSH(&out->parcels, *each));
@@ -107,18 +108,18 @@ static int keep_own(struct planning *job, const struct roster_entry *of, const s
 
 /* Puts a hub's next chunk in the lap if it fits. A hub among others leaves half its window for what
  * it has to send them. */
-static int take_chunk(bool *taken, struct planning *job, size_t hub)
+static int take_chunk(bool *taken, struct planner *job, size_t hub)
 {
-    struct queue *line = &job->queues[hub];
+    struct writer_queue *line = &job->queues[hub];
     struct region area = {.start = line->left.start, .size = min_u64(line->left.size, CHUNK_BYTES)};
-    TRY(find_parcels(job, line->of, &area, job->hubs->items[hub]));
+    TRY(find_fragments(job, line->of, &area, job->hubs->items[hub]));
     uint64_t before = line->intake;
     VEC_EACH (each, &job->found)
         line->intake += room_of(each);
     bool is_greedy = job->hubs->count > 1 && before > 0 && line->intake > job->window_bytes / 2;
-    line->full = !weigh(job, 1) || is_greedy;
+    line->full = !measure_chunk(job, 1) || is_greedy;
     if (line->full) {
-        weigh(job, -1);
+        measure_chunk(job, -1);
         return CKPT_OK;
     }
     *taken = true;
@@ -127,52 +128,53 @@ static int take_chunk(bool *taken, struct planning *job, size_t hub)
     return CKPT_OK;
 }
 
-static int compare_destinations(const struct parcel *a, const struct parcel *b)
+static int compare_destinations(const struct fragment *a, const struct fragment *b)
 {
     return a->hub != b->hub ? COMPARE(a->hub, b->hub)
                             : COMPARE(a->held->movers->number, b->held->movers->number);
 }
 
-static int compare_parcels(const void *a, const void *b)
+static int compare_fragments(const void *a, const void *b)
 {
-    const struct parcel *x = *(struct parcel *const *)a, *y = *(struct parcel *const *)b;
+    const struct fragment *x = *(struct fragment *const *)a, *y = *(struct fragment *const *)b;
     int order = compare_destinations(x, y);
     return order != 0 ? order : COMPARE(x, y);
 }
 
-static int add_legs(struct route *out, const struct parcel *one, uint64_t at, uint64_t size)
+static int add_messages(struct schedule *out, const struct fragment *one, uint64_t at,
+                        uint64_t size)
 {
     if (one->hub != out->rank)
-        return VEC_PUSH(&out->legs, (struct leg){one->hub, false, at, size});
-    const struct team *movers = one->held->movers;
+        return VEC_PUSH(&out->legs, (struct peer_message){one->hub, false, at, size});
+    const struct rank_set *movers = one->held->movers;
     for (size_t i = 0; i < movers->count; i++)
         if (movers->ranks[i] != out->rank)
-            TRY(VEC_PUSH(&out->legs, (struct leg){movers->ranks[i], true, at, size}));
+            TRY(VEC_PUSH(&out->legs, (struct peer_message){movers->ranks[i], true, at, size}));
     return CKPT_OK;
 }
 
 /* Parcels with the same hub and movers lie together, and make one message for each mover. */
-static int lay_out(struct planning *job, struct stretch parcels)
+static int lay_out(struct planner *job, struct index_range parcels)
 {
     job->order.count = 0;
     for (size_t i = parcels.first; i < parcels.end; i++)
         TRY(VEC_PUSH(&job->order, &job->out->parcels.items[i]));
-    VEC_SORT(&job->order, compare_parcels);
+    VEC_SORT(&job->order, compare_fragments);
     uint64_t start = 0, at = 0;
     for (size_t i = 0; i < job->order.count; i++) {
-        struct parcel *each = job->order.items[i];
+        struct fragment *each = job->order.items[i];
         each->at = at;
         at += room_of(each);
         if (i + 1 < job->order.count && compare_destinations(each, job->order.items[i + 1]) == 0)
             continue;
-        TRY(add_legs(job->out, each, start, at - start));
+        TRY(add_messages(job->out, each, start, at - start));
         start = at;
     }
     return CKPT_OK;
 }
 
 /* Hubs take one chunk each in turn, so that none finds the movers' windows filled by the others. */
-static int fill_lap(struct planning *job, const struct roster_entry *waiting)
+static int fill_round(struct planner *job, const struct shard_map_entry *waiting)
 {
     memset(job->loads, 0, job->world_size * sizeof *job->loads);
     for (size_t hub = 0; hub < job->hubs->count; hub++) {
@@ -193,11 +195,11 @@ static int fill_lap(struct planning *job, const struct roster_entry *waiting)
                 entry_label(&waiting->entry).text);
 }
 
-static int plan_lap(struct planning *job, const struct roster_entry *waiting)
+static int plan_round(struct planner *job, const struct shard_map_entry *waiting)
 {
-    struct route *out = job->out;
-    struct lap added = {{out->parcels.count, 0}, {out->stops.count, 0}, {out->legs.count, 0}};
-    TRY(fill_lap(job, waiting));
+    struct schedule *out = job->out;
+    struct round added = {{out->parcels.count, 0}, {out->stops.count, 0}, {out->legs.count, 0}};
+    TRY(fill_round(job, waiting));
     added.parcels.end = out->parcels.count;
     added.stops.end = out->stops.count;
     TRY(lay_out(job, added.parcels));
@@ -206,7 +208,7 @@ static int plan_lap(struct planning *job, const struct roster_entry *waiting)
     return added.parcels.end > added.parcels.first ? VEC_PUSH(&out->laps, added) : CKPT_OK;
 }
 
-static int plan_laps(struct planning *job)
+static int plan_rounds(struct planner *job)
 {
     job->queues = arena_alloc(&job->scrap, job->hubs->count, sizeof *job->queues);
     job->loads = arena_alloc(&job->scrap, job->world_size, sizeof *job->loads);
@@ -216,47 +218,49 @@ static int plan_laps(struct planning *job)
         advance(job, hub, 0);
     for (size_t hub = 0; hub < job->hubs->count; hub++)
         while (job->queues[hub].of)
-            TRY(plan_lap(job, job->queues[hub].of));
+            TRY(plan_round(job, job->queues[hub].of));
     return CKPT_OK;
 }
 
-int route_plan(struct route *out, const struct cursor *claims, uint32_t world_size, uint32_t rank,
-               enum direction way, const struct rank_list *hubs, uint64_t window_bytes)
+int schedule_plan(struct schedule *out, const struct cursor *claims, uint32_t world_size,
+                  uint32_t rank, enum direction way, const struct rank_list *hubs,
+                  uint64_t window_bytes)
 {
     out->rank = rank;
-    TRY(roster_build(&out->all, claims, world_size, rank, way));
-    struct planning job = {
+    TRY(shard_map_build(&out->all, claims, world_size, rank, way));
+    struct planner job = {
         .out = out, .hubs = hubs, .window_bytes = window_bytes, .world_size = world_size};
-    int rc = plan_laps(&job);
+    int rc = plan_rounds(&job);
     VEC_FREE(&job.order);
     VEC_FREE(&job.found);
     arena_free(&job.scrap);
     return rc;
 }
 
-void route_free(struct route *path)
+void schedule_free(struct schedule *path)
 {
-    roster_free(&path->all);
+    shard_map_free(&path->all);
     VEC_FREE(&path->parcels);
     VEC_FREE(&path->stops);
     VEC_FREE(&path->legs);
     VEC_FREE(&path->laps);
-    *path = (struct route){0};
+    *path = (struct schedule){0};
 }
 
-void route_shuffle(const struct route *path, const struct stop *place, uint8_t *window,
-                   uint64_t offset, uint8_t *bytes, size_t size, enum direction way)
+void schedule_shuffle(const struct schedule *path, const struct owned_chunk *place, uint8_t *window,
+                      uint64_t offset, uint8_t *bytes, size_t size, enum direction way)
 {
     struct walker whole, held;
     walker_init(&whole, &place->of->entry, &place->area);
     for (size_t i = 0; i < place->count; i++) {
-        const struct parcel *each = &path->parcels.items[place->first + i];
+        const struct fragment *each = &path->parcels.items[place->first + i];
         walker_init(&held, &place->of->entry, &each->held->area);
         for (struct overlap shared = overlap_begin(&whole, offset, size, &held);
              overlap_next(&shared);) {
             uint8_t *packed = window + each->at + (shared.to_local - each->local);
             uint8_t *placed = bytes + (shared.from_local - offset);
-            memcpy(way == TO_HUBS ? placed : packed, way == TO_HUBS ? packed : placed, shared.size);
+            memcpy(way == TO_WRITERS ? placed : packed, way == TO_WRITERS ? packed : placed,
+                   shared.size);
         }
     }
 }

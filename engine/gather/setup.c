@@ -3,34 +3,34 @@
 #include <string.h>
 #include <sys/utsname.h>
 
-int muster_crew(struct crew *out, struct group *ranks, uint64_t hub_count, bool sees_store,
-                int status)
+int gather_choose_writers(struct writer_set *out, struct group *ranks, uint64_t hub_count,
+                          bool sees_store, int status)
 {
     struct utsname machine = {0};
     uname(&machine);
     struct checksum node = checksum_of(machine.nodename, strlen(machine.nodename));
-    struct presence own = {.sees_store = sees_store};
+    struct rank_info own = {.sees_store = sees_store};
     memcpy(&own.node, &node, sizeof own.node);
-    struct collected all;
+    struct rank_bytes all;
     int rc = group_collect(&all, ranks, status, (ckpt_bytes){&own, sizeof own});
     /* Each rank said as much, so the bytes are one array. */
     if (rc == CKPT_OK)
-        rc = group_agree(ranks, crew_choose(out, (const struct presence *)all.bytes.data,
-                                            ranks->comm.world_size, hub_count));
-    collected_free(&all);
+        rc = group_agree(ranks, writer_set_choose(out, (const struct rank_info *)all.bytes.data,
+                                                  ranks->comm.world_size, hub_count));
+    rank_bytes_free(&all);
     return rc;
 }
 
-int muster_route(struct route *out, const struct gather_state *gathers, struct group *ranks,
-                 const struct crew *staff, const struct buffer *claims, enum direction way,
-                 int *status)
+int gather_plan_schedule(struct schedule *out, const struct gather_state *gathers,
+                         struct group *ranks, const struct writer_set *staff,
+                         const struct buffer *claims, enum direction way, int *status)
 {
     const ckpt_comm *comm = &ranks->comm;
-    struct collected all;
+    struct rank_bytes all;
     int rc = group_collect(&all, ranks, *status, (ckpt_bytes){claims->data, claims->size});
     if (rc == CKPT_OK)
-        *status = route_plan(out, all.by_rank, comm->world_size, comm->rank, way, &staff->hubs,
-                             gathers->gate.size);
-    collected_free(&all);
+        *status = schedule_plan(out, all.by_rank, comm->world_size, comm->rank, way, &staff->hubs,
+                                gathers->gate.size);
+    rank_bytes_free(&all);
     return rc;
 }

@@ -6,13 +6,13 @@
 #include "engine/ranks/group.h"
 
 /* Agrees on `status` first. Free the crew even if this fails. */
-int muster_crew(struct crew *out, struct group *ranks, uint64_t hub_count, bool sees_store,
-                int status);
+int gather_choose_writers(struct writer_set *out, struct group *ranks, uint64_t hub_count,
+                          bool sees_store, int status);
 
 /* Agrees on `*status`, and plans a route from every rank's claims. That may fail on this rank
  * alone, so its result is left in `*status` for the next collective step. */
-int muster_route(struct route *out, const struct gather_state *gathers, struct group *ranks,
-                 const struct crew *staff, const struct buffer *claims, enum direction way,
-                 int *status);
+int gather_plan_schedule(struct schedule *out, const struct gather_state *gathers,
+                         struct group *ranks, const struct writer_set *staff,
+                         const struct buffer *claims, enum direction way, int *status);
 
 #endif

@@ -8,49 +8,49 @@
 #define NOT_OURS SIZE_MAX
 
 /* A set of ranks. Equal sets are one team, which has the same number on every rank. */
-struct team {
+struct rank_set {
     size_t number, count;
     const uint32_t *ranks;
 };
 
 /* A region that is not empty, and those who claim it. */
-struct stake {
+struct shard {
     struct region area;
     uint64_t end;
-    const struct team *holders;
-    const struct team *movers; /* in a scatter all the holders receive; in a gather one sends */
-    size_t own;                /* which of this rank's claims it is, or NOT_OURS */
-    bool own_moves;            /* this rank is among the movers */
-    bool compared;             /* the holders' copies must be equal */
+    const struct rank_set *holders;
+    const struct rank_set *movers; /* in a scatter all the holders receive; in a gather one sends */
+    size_t own;                    /* which of this rank's claims it is, or NOT_OURS */
+    bool own_moves;                /* this rank is among the movers */
+    bool compared;                 /* the holders' copies must be equal */
 };
 
-struct roster_entry {
+struct shard_map_entry {
     ckpt_entry entry;
     uint32_t flags;             /* of its first piece */
     uint64_t tie;               /* equal for tied tensors */
-    const struct stake *stakes; /* by where they start */
+    const struct shard *stakes; /* by where they start */
     size_t stake_count;
 };
 
 /* Zero is empty. */
-struct roster {
+struct shard_map {
     struct arena memory;
-    VEC(struct roster_entry) entries; /* sorted */
+    VEC(struct shard_map_entry) entries; /* sorted */
 };
 
 enum direction {
-    TO_HUBS,  /* a gather */
-    FROM_HUBS /* a scatter */
+    TO_WRITERS,  /* a gather */
+    FROM_WRITERS /* a scatter */
 };
 
 /* Adds to a rank's claims. `flags` are a piece's. */
-void roster_claim(struct buffer *claims, const ckpt_entry *entry, const struct region *area,
-                  uint32_t flags, uint64_t tie);
+void shard_map_declare(struct buffer *claims, const ckpt_entry *entry, const struct region *area,
+                       uint32_t flags, uint64_t tie);
 
 /* `claims` has each rank's. For a gather they must tile every entry. Free the roster even if this
  * fails. */
-int roster_build(struct roster *out, const struct cursor *claims, uint32_t world_size,
-                 uint32_t rank, enum direction way);
-void roster_free(struct roster *all);
+int shard_map_build(struct shard_map *out, const struct cursor *claims, uint32_t world_size,
+                    uint32_t rank, enum direction way);
+void shard_map_free(struct shard_map *all);
 
 #endif

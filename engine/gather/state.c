@@ -2,7 +2,7 @@
 
 void gather_state_free(struct gather_state *gathers)
 {
-    route_free(&gathers->tensor_route);
+    schedule_free(&gathers->tensor_route);
     window_close(&gathers->gate);
-    crew_free(&gathers->staff);
+    writer_set_free(&gathers->staff);
 }

@@ -6,9 +6,9 @@
 
 /* The caller's thread owns it, but `staff` does not change once the run is open. */
 struct gather_state {
-    struct crew staff; /* of a run that gathers */
+    struct writer_set staff; /* of a run that gathers */
     struct window gate;
-    struct route tensor_route;
+    struct schedule tensor_route;
     struct checksum tensor_layout; /* of this rank's pieces when it was planned */
 };
 

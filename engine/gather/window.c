@@ -11,22 +11,22 @@ static bool uses_nccl(const struct window *gate)
     return gate->net.nccl != NULL;
 }
 
-static int open_lane(struct window *gate, const struct site *origin)
+static int open_stream(struct window *gate, const struct device_context *origin)
 {
-    TRY(lane_open(&gate->way, origin, LANE_FIRST_EVENT, gate->timeout_ms));
+    TRY(device_stream_open(&gate->way, origin, DEVICE_STREAM_FIRST_EVENT, gate->timeout_ms));
     TRY(pages_reserve(&gate->host, gate->size));
-    return lane_pin(&gate->way, &gate->host);
+    return device_stream_pin(&gate->way, &gate->host);
 }
 
 int window_open_on_device(struct window *gate, size_t all_gather_bytes)
 {
-    struct site here = {0};
+    struct device_context here = {0};
     size_t size = max_u64(gate->size, all_gather_bytes);
     TRY(gpu_cuda(&here.cuda));
     TRY(here.cuda->current_device(&here.device));
-    TRY(fabric_open(&gate->net, &gate->way));
+    TRY(nccl_comm_open(&gate->net, &gate->way));
     TRY(pages_reserve(&gate->host, size));
-    TRY(open_lane(gate, &here));
+    TRY(open_stream(gate, &here));
     void *memory;
     int rc = here.cuda->device_new(&memory, size);
     if (rc != CKPT_OK)
@@ -37,118 +37,119 @@ int window_open_on_device(struct window *gate, size_t all_gather_bytes)
 
 void window_close(struct window *gate)
 {
-    fabric_close(&gate->net);
-    lane_close(&gate->way);
+    nccl_comm_close(&gate->net);
+    device_stream_close(&gate->way);
     pages_free(&gate->host);
     VEC_FREE(&gate->messages);
 }
 
-static int upload(struct window *gate, struct courier *carrier, uint64_t at, size_t size)
+static int upload(struct window *gate, struct copy_batch *carrier, uint64_t at, size_t size)
 {
-    return courier_copy(carrier, gate->way.memory + at, gate->host.data + at, size);
+    return copy_batch_copy(carrier, gate->way.memory + at, gate->host.data + at, size);
 }
 
-static int download(struct window *gate, struct courier *carrier, uint64_t at, size_t size)
+static int download(struct window *gate, struct copy_batch *carrier, uint64_t at, size_t size)
 {
-    return courier_copy(carrier, gate->host.data + at, gate->way.memory + at, size);
+    return copy_batch_copy(carrier, gate->host.data + at, gate->way.memory + at, size);
 }
 
-static int settle(struct courier *carrier)
+static int settle(struct copy_batch *carrier)
 {
-    TRY(courier_flush(carrier));
-    return lane_drain(carrier->way);
+    TRY(copy_batch_flush(carrier));
+    return device_stream_drain(carrier->way);
 }
 
 int window_all_gather(void *arg, const void *send, void *receive, size_t size)
 {
     struct window *gate = arg;
     size_t all = size * gate->comm.world_size;
-    struct courier carrier = {.way = &gate->way};
-    TRY(lane_drain(&gate->way));
+    struct copy_batch carrier = {.way = &gate->way};
+    TRY(device_stream_drain(&gate->way));
     memcpy(gate->host.data + all, send, size);
     TRY(upload(gate, &carrier, all, size));
-    TRY(courier_flush(&carrier));
-    TRY(fabric_all_gather(&gate->net, gate->way.memory + all, gate->way.memory, size));
+    TRY(copy_batch_flush(&carrier));
+    TRY(nccl_comm_all_gather(&gate->net, gate->way.memory + all, gate->way.memory, size));
     TRY(download(gate, &carrier, 0, all));
     TRY(settle(&carrier));
     memcpy(receive, gate->host.data, all);
     return CKPT_OK;
 }
 
-int window_prepare(struct window *gate, size_t most_legs, const struct site *origin)
+int window_prepare(struct window *gate, size_t most_legs, const struct device_context *origin)
 {
     TRY(VEC_RESERVE(&gate->messages, most_legs));
     if (uses_nccl(gate) && origin->cuda && origin->device != gate->way.device)
         return fail(CKPT_EINVAL, "the pieces are on GPU %d, but the communicator is on GPU %d",
                     origin->device, gate->way.device);
-    TRY(lane_drain(&gate->way));
+    TRY(device_stream_drain(&gate->way));
     if (!origin->cuda)
         return pages_reserve(&gate->host, gate->size);
-    TRY(open_lane(gate, origin));
-    return lane_follow(&gate->way, origin->stream);
+    TRY(open_stream(gate, origin));
+    return device_stream_follow(&gate->way, origin->stream);
 }
 
 /* One lap on its way. */
-struct passage {
+struct round_transfer {
     struct window *gate;
-    const struct route *path;
-    const struct lap *turn;
+    const struct schedule *path;
+    const struct round *turn;
     const struct view_list *pieces;
-    struct courier carrier;
+    struct copy_batch carrier;
 };
 
 /* Whether the parcel goes to or comes from another rank by way of the device. */
-static bool crosses_device(const struct passage *job, const struct parcel *one)
+static bool crosses_device(const struct round_transfer *job, const struct fragment *one)
 {
     return uses_nccl(job->gate) && one->hub != job->path->rank;
 }
 
 /* Where a device piece finds its parcel, or leaves it. */
-static uint8_t *nearest(const struct passage *job, const struct parcel *one)
+static uint8_t *nearest(const struct round_transfer *job, const struct fragment *one)
 {
     return (crosses_device(job, one) ? job->gate->way.memory : job->gate->host.data) + one->at;
 }
 
-typedef int (*parcel_step)(struct passage *job, const struct parcel *one,
-                           const struct view *memory);
+typedef int (*fragment_step)(struct round_transfer *job, const struct fragment *one,
+                             const struct view *memory);
 
-static int step_through(struct passage *job, parcel_step step, bool crossing)
+static int step_through(struct round_transfer *job, fragment_step step, bool crossing)
 {
     for (size_t i = job->turn->parcels.first; i < job->turn->parcels.end; i++) {
-        const struct parcel *each = &job->path->parcels.items[i];
+        const struct fragment *each = &job->path->parcels.items[i];
         if (each->held->own_moves && crosses_device(job, each) == crossing)
             TRY(step(job, each, job->pieces->items[each->held->own]));
     }
-    return courier_flush(&job->carrier);
+    return copy_batch_flush(&job->carrier);
 }
 
 /* The window and its twin take turns, or the courier could make one copy of a row in each. */
-static int each_own_parcel(struct passage *job, parcel_step step)
+static int each_own_fragment(struct round_transfer *job, fragment_step step)
 {
     TRY(step_through(job, step, true));
     TRY(step_through(job, step, false));
-    return lane_drain(&job->gate->way);
+    return device_stream_drain(&job->gate->way);
 }
 
-static int pack(struct passage *job, const struct parcel *one, const struct view *memory)
+static int pack(struct round_transfer *job, const struct fragment *one, const struct view *memory)
 {
     if (memory->on_device)
-        return courier_read(&job->carrier, memory, one->local, nearest(job, one), one->size);
+        return copy_batch_read(&job->carrier, memory, one->local, nearest(job, one), one->size);
     TRY(view_read(memory, one->local, job->gate->host.data + one->at, one->size));
     return crosses_device(job, one) ? upload(job->gate, &job->carrier, one->at, one->size)
                                     : CKPT_OK;
 }
 
-static int unpack_on_device(struct passage *job, const struct parcel *one,
+static int unpack_on_device(struct round_transfer *job, const struct fragment *one,
                             const struct view *memory)
 {
     if (memory->on_device)
-        return courier_write(&job->carrier, memory, one->local, nearest(job, one), one->size);
+        return copy_batch_write(&job->carrier, memory, one->local, nearest(job, one), one->size);
     return crosses_device(job, one) ? download(job->gate, &job->carrier, one->at, one->size)
                                     : CKPT_OK;
 }
 
-static int unpack_on_host(struct passage *job, const struct parcel *one, const struct view *memory)
+static int unpack_on_host(struct round_transfer *job, const struct fragment *one,
+                          const struct view *memory)
 {
     return memory->on_device
                ? CKPT_OK
@@ -156,12 +157,12 @@ static int unpack_on_host(struct passage *job, const struct parcel *one, const s
 }
 
 /* Under NCCL, copies what a hub sends or has received. The messages to one team are one block. */
-static int copy_hub_legs(struct passage *job,
-                         int (*copy)(struct window *, struct courier *, uint64_t, size_t))
+static int copy_writer_messages(struct round_transfer *job,
+                                int (*copy)(struct window *, struct copy_batch *, uint64_t, size_t))
 {
-    const struct leg *last = NULL;
+    const struct peer_message *last = NULL;
     for (size_t i = job->turn->legs.first; i < job->turn->legs.end && uses_nccl(job->gate); i++) {
-        const struct leg *each = &job->path->legs.items[i];
+        const struct peer_message *each = &job->path->legs.items[i];
         if (each->as_hub && (!last || last->at != each->at))
             TRY(copy(job->gate, &job->carrier, each->at, each->size));
         last = each;
@@ -191,7 +192,7 @@ static int blame_peers(const ckpt_message *messages, size_t count, int status)
     return status;
 }
 
-static int exchange(struct passage *job, enum direction way)
+static int exchange(struct round_transfer *job, enum direction way)
 {
     struct window *gate = job->gate;
     uint8_t *memory = uses_nccl(gate) ? gate->way.memory : gate->host.data;
@@ -200,45 +201,46 @@ static int exchange(struct passage *job, enum direction way)
     if (count == 0)
         return CKPT_OK;
     for (size_t i = 0; i < count; i++) {
-        const struct leg *each = &job->path->legs.items[job->turn->legs.first + i];
-        bool sends = each->as_hub == (way == FROM_HUBS);
+        const struct peer_message *each = &job->path->legs.items[job->turn->legs.first + i];
+        bool sends = each->as_hub == (way == FROM_WRITERS);
         messages[i] = (ckpt_message){each->peer, sends, memory + each->at, each->size};
     }
     ckpt_error_set(CKPT_EIO, "no reason was given");
-    int rc = uses_nccl(gate) ? fabric_exchange(&gate->net, messages, count)
+    int rc = uses_nccl(gate) ? nccl_comm_exchange(&gate->net, messages, count)
                              : gate->comm.exchange(gate->comm.arg, messages, count);
     return rc == CKPT_OK ? rc : blame_peers(messages, count, rc);
 }
 
-static int before_exchange(struct passage *job, enum direction way)
+static int before_exchange(struct round_transfer *job, enum direction way)
 {
-    return way == TO_HUBS ? each_own_parcel(job, pack) : copy_hub_legs(job, upload);
+    return way == TO_WRITERS ? each_own_fragment(job, pack) : copy_writer_messages(job, upload);
 }
 
-static int after_exchange(struct passage *job, enum direction way)
+static int after_exchange(struct round_transfer *job, enum direction way)
 {
-    if (way == TO_HUBS)
-        return copy_hub_legs(job, download);
-    TRY(each_own_parcel(job, unpack_on_device));
-    return each_own_parcel(job, unpack_on_host);
+    if (way == TO_WRITERS)
+        return copy_writer_messages(job, download);
+    TRY(each_own_fragment(job, unpack_on_device));
+    return each_own_fragment(job, unpack_on_host);
 }
 
 /* Copies that were queued before a failure must not outlast the call: they use the caller's memory.
  */
-static void attempt(struct passage *job, int (*half)(struct passage *, enum direction),
-                    enum direction way, struct failure *own)
+static void attempt(struct round_transfer *job,
+                    int (*half)(struct round_transfer *, enum direction), enum direction way,
+                    struct failure *own)
 {
     if (own->status != CKPT_OK)
         return;
     int rc = failure_keep(own, half(job, way));
     if (rc != CKPT_OK && rc != CKPT_ETIMEDOUT)
-        lane_drain(&job->gate->way);
+        device_stream_drain(&job->gate->way);
 }
 
-int window_move(struct window *gate, const struct route *path, const struct lap *turn,
+int window_move(struct window *gate, const struct schedule *path, const struct round *turn,
                 const struct view_list *pieces, enum direction way, struct failure *own)
 {
-    struct passage job = {gate, path, turn, pieces, {.way = &gate->way}};
+    struct round_transfer job = {gate, path, turn, pieces, {.way = &gate->way}};
     attempt(&job, before_exchange, way, own);
     TRY(failure_keep(&gate->broken, exchange(&job, way)));
     attempt(&job, after_exchange, way, own);
@@ -246,31 +248,32 @@ int window_move(struct window *gate, const struct route *path, const struct lap 
 }
 
 /* A place in a list of pieces, which steps through them a chunk at a time. */
-struct bookmark {
+struct piece_cursor {
     struct fingerprint *piece;
     uint64_t local;
 };
 
-static size_t size_at(struct bookmark mark)
+static size_t size_at(struct piece_cursor mark)
 {
     return min_u64(mark.piece->size - mark.local, CHUNK_BYTES);
 }
 
-static struct bookmark step_on(struct bookmark mark)
+static struct piece_cursor step_on(struct piece_cursor mark)
 {
     mark.local += size_at(mark);
-    return mark.local < mark.piece->size ? mark : (struct bookmark){mark.piece + 1, 0};
+    return mark.local < mark.piece->size ? mark : (struct piece_cursor){mark.piece + 1, 0};
 }
 
 /* Brings as many chunks to the host as the window holds, and moves `mark` past them. */
-static int fetch_chunks(struct window *gate, struct bookmark *mark, const struct fingerprint *end)
+static int fetch_chunks(struct window *gate, struct piece_cursor *mark,
+                        const struct fingerprint *end)
 {
-    struct courier carrier = {.way = &gate->way};
+    struct copy_batch carrier = {.way = &gate->way};
     for (size_t at = 0; mark->piece < end && at + size_at(*mark) <= gate->size;) {
         const struct view *memory = mark->piece->memory;
         size_t size = size_at(*mark);
         if (memory->on_device)
-            TRY(courier_read(&carrier, memory, mark->local, gate->host.data + at, size));
+            TRY(copy_batch_read(&carrier, memory, mark->local, gate->host.data + at, size));
         else if (!view_direct(memory, 0))
             TRY(view_read(memory, mark->local, gate->host.data + at, size));
         at += size;
@@ -281,7 +284,8 @@ static int fetch_chunks(struct window *gate, struct bookmark *mark, const struct
 
 int window_fingerprint(struct window *gate, struct fingerprint *all, size_t count)
 {
-    for (struct bookmark mark = {all, 0}, fetched = mark; count > 0 && mark.piece < all + count;) {
+    for (struct piece_cursor mark = {all, 0}, fetched = mark;
+         count > 0 && mark.piece < all + count;) {
         TRY(fetch_chunks(gate, &fetched, all + count));
         for (size_t at = 0; mark.piece != fetched.piece || mark.local != fetched.local;) {
             const uint8_t *direct = view_direct(mark.piece->memory, mark.local);

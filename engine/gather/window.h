@@ -21,8 +21,8 @@ struct window {
     int64_t timeout_ms;
 
     struct pages host;
-    struct lane way;
-    struct fabric net;
+    struct device_stream way;
+    struct nccl_comm net;
     VEC(ckpt_message) messages;
     struct failure broken; /* the ranks are out of step for good */
 };
@@ -42,7 +42,7 @@ struct view_list {
 
 /* Does whatever could fail for want of memory before a route, and orders what follows after the
  * work that the pieces' stream has now. */
-int window_prepare(struct window *gate, size_t most_legs, const struct site *origin);
+int window_prepare(struct window *gate, size_t most_legs, const struct device_context *origin);
 
 /* Moves one lap. Before it, a hub of a scatter puts its parcels in `host`; after it, a hub of a
  * gather finds them there.
@@ -50,7 +50,7 @@ int window_prepare(struct window *gate, size_t most_legs, const struct site *ori
  * A rank that has failed by itself must still send and receive, or its peers would wait. So that
  * kind of failure goes to `own`, after which the pieces are left alone. What is returned is a
  * failure of the communicator. */
-int window_move(struct window *gate, const struct route *path, const struct lap *turn,
+int window_move(struct window *gate, const struct schedule *path, const struct round *turn,
                 const struct view_list *pieces, enum direction way, struct failure *own);
 
 /* The checksum of each of some pieces, wherever they are. */

@@ -2,7 +2,7 @@
 
 #include "base/map.h"
 
-static int choose_by_node(struct crew *out, const struct presence *all, struct map *nodes)
+static int choose_by_node(struct writer_set *out, const struct rank_info *all, struct map *nodes)
 {
     VEC_EACH (rank, &out->seats) {
         const uint64_t *node = &all[*rank].node;
@@ -14,8 +14,8 @@ static int choose_by_node(struct crew *out, const struct presence *all, struct m
     return CKPT_OK;
 }
 
-int crew_choose(struct crew *out, const struct presence *all, uint32_t world_size,
-                uint64_t hub_count)
+int writer_set_choose(struct writer_set *out, const struct rank_info *all, uint32_t world_size,
+                      uint64_t hub_count)
 {
     for (uint32_t rank = 0; rank < world_size; rank++)
         if (all[rank].sees_store)
@@ -29,7 +29,7 @@ int crew_choose(struct crew *out, const struct presence *all, uint32_t world_siz
     return rc;
 }
 
-void crew_free(struct crew *chosen)
+void writer_set_free(struct writer_set *chosen)
 {
     VEC_FREE(&chosen->seats);
     VEC_FREE(&chosen->hubs);

@@ -6,7 +6,7 @@
 #include "base/memory.h"
 
 /* What a rank says of itself. */
-struct presence {
+struct rank_info {
     uint64_t node; /* equal for ranks on one machine */
     uint64_t sees_store;
 };
@@ -16,14 +16,14 @@ struct rank_list {
 };
 
 /* Both lists rise, and start with rank 0. Zero is empty. */
-struct crew {
+struct writer_set {
     struct rank_list seats, hubs;
 };
 
 /* Takes `hub_count` hubs spread evenly over the seats, or with 0 each node's first seat. */
-int crew_choose(struct crew *out, const struct presence *all, uint32_t world_size,
-                uint64_t hub_count);
-void crew_free(struct crew *chosen);
+int writer_set_choose(struct writer_set *out, const struct rank_info *all, uint32_t world_size,
+                      uint64_t hub_count);
+void writer_set_free(struct writer_set *chosen);
 
 /* The place of a rank in a list, or the list's count if it has none. */
 size_t rank_list_find(const struct rank_list *list, uint32_t rank);

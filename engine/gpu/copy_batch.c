@@ -1,6 +1,6 @@
 #include "engine/gpu/copy_batch.h"
 
-int courier_flush(struct courier *self)
+int copy_batch_flush(struct copy_batch *self)
 {
     struct copy_rows what = self->pending;
     self->pending = (struct copy_rows){0};
@@ -40,20 +40,20 @@ static bool join(struct copy_rows *last, const uint8_t *to, const uint8_t *from,
     return true;
 }
 
-static int add(struct courier *self, const void *owner, struct copy_rows one)
+static int add(struct copy_batch *self, const void *owner, struct copy_rows one)
 {
     if (self->pending.count > 0 && owner == self->owner &&
         join(&self->pending, one.to, one.from, one.width))
         return CKPT_OK;
-    TRY(courier_flush(self));
+    TRY(copy_batch_flush(self));
     self->owner = owner;
     self->pending = one;
     self->pending.count = 1;
     return CKPT_OK;
 }
 
-int courier_read(struct courier *self, const struct view *memory, uint64_t local, uint8_t *to,
-                 size_t size)
+int copy_batch_read(struct copy_batch *self, const struct view *memory, uint64_t local, uint8_t *to,
+                    size_t size)
 {
     for (size_t done = 0, run; done < size; done += run) {
         const uint8_t *from = view_run(&run, memory, local + done, size - done);
@@ -62,8 +62,8 @@ int courier_read(struct courier *self, const struct view *memory, uint64_t local
     return CKPT_OK;
 }
 
-int courier_write(struct courier *self, const struct view *memory, uint64_t local,
-                  const uint8_t *from, size_t size)
+int copy_batch_write(struct copy_batch *self, const struct view *memory, uint64_t local,
+                     const uint8_t *from, size_t size)
 {
     for (size_t done = 0, run; done < size; done += run) {
         uint8_t *to = view_run(&run, memory, local + done, size - done);
@@ -72,7 +72,7 @@ int courier_write(struct courier *self, const struct view *memory, uint64_t loca
     return CKPT_OK;
 }
 
-int courier_copy(struct courier *self, uint8_t *to, const uint8_t *from, size_t size)
+int copy_batch_copy(struct copy_batch *self, uint8_t *to, const uint8_t *from, size_t size)
 {
     return add(self, NULL, (struct copy_rows){.to = to, .from = from, .width = size});
 }

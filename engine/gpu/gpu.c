@@ -96,9 +96,9 @@ int gpu_check_stream(const struct cuda_calls *cuda, void *stream)
                      : CKPT_OK;
 }
 
-static int site_open(struct site *origin, void *stream)
+static int device_context_open(struct device_context *origin, void *stream)
 {
-    struct site found = {.stream = stream};
+    struct device_context found = {.stream = stream};
     TRY(gpu_cuda(&found.cuda));
     TRY(found.cuda->current_device(&found.device));
     TRY(gpu_check_stream(found.cuda, stream));
@@ -106,12 +106,12 @@ static int site_open(struct site *origin, void *stream)
     return CKPT_OK;
 }
 
-int site_admit(struct site *origin, const struct view *memory, void *stream)
+int device_context_admit(struct device_context *origin, const struct view *memory, void *stream)
 {
     if (!memory->on_device)
         return CKPT_OK;
     if (!origin->cuda)
-        TRY(site_open(origin, stream));
+        TRY(device_context_open(origin, stream));
     if (stream != origin->stream)
         return fail(CKPT_EINVAL, "its stream is not that of the device pieces before it");
     int device;

@@ -10,14 +10,14 @@ int gpu_cuda(const struct cuda_calls **cuda);
 int gpu_nccl(const struct nccl_calls **nccl);
 
 /* The device and the stream of one call's device pieces. Zero until there is one. */
-struct site {
+struct device_context {
     const struct cuda_calls *cuda;
     int device;
     void *stream;
 };
 
 /* Checks a piece's memory if it is on a device. */
-int site_admit(struct site *origin, const struct view *memory, void *stream);
+int device_context_admit(struct device_context *origin, const struct view *memory, void *stream);
 
 /* Work on a stream that is being captured would only be recorded, and never run. */
 int gpu_check_stream(const struct cuda_calls *cuda, void *stream);

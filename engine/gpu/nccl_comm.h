@@ -6,21 +6,21 @@
 #include "engine/gpu/stream.h"
 
 /* Zero is closed. */
-struct fabric {
+struct nccl_comm {
     const struct nccl_calls *nccl;
-    struct lane *way;
+    struct device_stream *way;
     void *comm;
     bool owned;
 };
 
 /* Loads NCCL. One of the next two follows. */
-int fabric_open(struct fabric *net, struct lane *way);
-int fabric_borrow(struct fabric *net, const ckpt_comm *ranks);
-int fabric_join(struct fabric *net, const uint8_t id[NCCL_ID_BYTES], const ckpt_comm *ranks);
-void fabric_close(struct fabric *net);
+int nccl_comm_open(struct nccl_comm *net, struct device_stream *way);
+int nccl_comm_borrow(struct nccl_comm *net, const ckpt_comm *ranks);
+int nccl_comm_join(struct nccl_comm *net, const uint8_t id[NCCL_ID_BYTES], const ckpt_comm *ranks);
+void nccl_comm_close(struct nccl_comm *net);
 
 /* All memory is the device's. */
-int fabric_exchange(struct fabric *net, const ckpt_message *messages, size_t count);
-int fabric_all_gather(struct fabric *net, const void *send, void *receive, size_t size);
+int nccl_comm_exchange(struct nccl_comm *net, const ckpt_message *messages, size_t count);
+int nccl_comm_all_gather(struct nccl_comm *net, const void *send, void *receive, size_t size);
 
 #endif

@@ -7,7 +7,8 @@ enum {
     CLOSING_WAIT_MS = 1000
 };
 
-int lane_open(struct lane *way, const struct site *origin, size_t event_count, int64_t timeout_ms)
+int device_stream_open(struct device_stream *way, const struct device_context *origin,
+                       size_t event_count, int64_t timeout_ms)
 {
     /* Since the pieces were added, the device may have changed or a capture begun. */
     int device;
@@ -19,24 +20,25 @@ int lane_open(struct lane *way, const struct site *origin, size_t event_count, i
     TRY(gpu_check_stream(origin->cuda, origin->stream));
     if (way->cuda && way->device == origin->device && !way->busy)
         return CKPT_OK;
-    lane_close(way);
-    *way = (struct lane){.cuda = origin->cuda, .device = origin->device, .timeout_ms = timeout_ms};
+    device_stream_close(way);
+    *way = (struct device_stream){
+        .cuda = origin->cuda, .device = origin->device, .timeout_ms = timeout_ms};
     struct failure result = {0};
     failure_keep(&result, way->cuda->stream_new(&way->stream));
     for (size_t i = 0; i < event_count && result.status == CKPT_OK; i++)
         failure_keep(&result, way->cuda->event_new(&way->events[i]));
     if (result.status != CKPT_OK)
-        lane_close(way);
+        device_stream_close(way);
     return failure_raise(&result);
 }
 
 static void *dismantle(void *arg)
 {
-    struct lane *way = arg;
+    struct device_stream *way = arg;
     way->cuda->adopt_thread(way->device);
     way->timeout_ms = (int64_t)min_u64((uint64_t)way->timeout_ms, CLOSING_WAIT_MS);
-    if (lane_drain(way) == CKPT_OK) {
-        lane_unpin(way);
+    if (device_stream_drain(way) == CKPT_OK) {
+        device_stream_unpin(way);
         if (way->memory)
             way->cuda->device_free(way->memory);
     }
@@ -49,17 +51,17 @@ static void *dismantle(void *arg)
 
 /* Any thread may close a handle. On a thread of its own this cannot change the caller's current
  * device, or make a context on the device that a thread starts with. */
-void lane_close(struct lane *way)
+void device_stream_close(struct device_stream *way)
 {
     pthread_t thread;
     if (way->cuda && !way->abandoned && thread_start(&thread, dismantle, way) == CKPT_OK)
         pthread_join(thread, NULL);
     if (way->pinned)
         *way->pinned = (struct pages){0};
-    *way = (struct lane){0};
+    *way = (struct device_stream){0};
 }
 
-int lane_pin(struct lane *way, struct pages *block)
+int device_stream_pin(struct device_stream *way, struct pages *block)
 {
     if (way->pinned)
         return CKPT_OK;
@@ -70,31 +72,31 @@ int lane_pin(struct lane *way, struct pages *block)
     return CKPT_OK;
 }
 
-void lane_unpin(struct lane *way)
+void device_stream_unpin(struct device_stream *way)
 {
     if (way->pinned)
         way->cuda->unpin(way->pinned->data);
     way->pinned = NULL;
 }
 
-int lane_follow(struct lane *way, void *stream)
+int device_stream_follow(struct device_stream *way, void *stream)
 {
-    TRY(way->cuda->event_record(way->events[LANE_FOLLOWED], stream));
-    return way->cuda->stream_wait(way->stream, way->events[LANE_FOLLOWED]);
+    TRY(way->cuda->event_record(way->events[DEVICE_STREAM_FOLLOWED], stream));
+    return way->cuda->stream_wait(way->stream, way->events[DEVICE_STREAM_FOLLOWED]);
 }
 
-int lane_mark(struct lane *way, size_t event)
+int device_stream_mark(struct device_stream *way, size_t event)
 {
     return way->cuda->event_record(way->events[event], way->stream);
 }
 
-int lane_reached(bool *reached, struct lane *way, size_t event)
+int device_stream_reached(bool *reached, struct device_stream *way, size_t event)
 {
     return way->cuda->event_poll(reached, way->events[event]);
 }
 
-int lane_poll(int (*ask)(bool *done, void *arg), void *arg, int64_t started_ms, int64_t timeout_ms,
-              const char *whom)
+int device_stream_poll(int (*ask)(bool *done, void *arg), void *arg, int64_t started_ms,
+                       int64_t timeout_ms, const char *whom)
 {
     for (int64_t first_us = clock_steady_us();;) {
         int64_t now_us = clock_steady_us();
@@ -109,29 +111,29 @@ int lane_poll(int (*ask)(bool *done, void *arg), void *arg, int64_t started_ms, 
     }
 }
 
-struct awaited {
-    struct lane *way;
+struct event_wait {
+    struct device_stream *way;
     size_t event;
 };
 
 static int ask_event(bool *done, void *arg)
 {
-    const struct awaited *mark = arg;
-    return lane_reached(done, mark->way, mark->event);
+    const struct event_wait *mark = arg;
+    return device_stream_reached(done, mark->way, mark->event);
 }
 
-int lane_await(struct lane *way, size_t event)
+int device_stream_await(struct device_stream *way, size_t event)
 {
-    return lane_poll(ask_event, &(struct awaited){way, event}, clock_steady_ms(), way->timeout_ms,
-                     "the GPU");
+    return device_stream_poll(ask_event, &(struct event_wait){way, event}, clock_steady_ms(),
+                              way->timeout_ms, "the GPU");
 }
 
-int lane_drain(struct lane *way)
+int device_stream_drain(struct device_stream *way)
 {
     if (!way->busy)
         return CKPT_OK;
-    TRY(lane_mark(way, LANE_DRAINED));
-    TRY(lane_await(way, LANE_DRAINED));
+    TRY(device_stream_mark(way, DEVICE_STREAM_DRAINED));
+    TRY(device_stream_await(way, DEVICE_STREAM_DRAINED));
     way->busy = false;
     return CKPT_OK;
 }

@@ -41,7 +41,7 @@ static int add_piece(struct comparison *self, const ckpt_piece *piece)
     if (!given)
         return CKPT_ENOMEM;
     TRY(view_of_piece(given, entry, &(struct region){.size = entry->size}, piece, &self->memory));
-    ckpt_piece load = export_piece(entry);
+    ckpt_piece load = tensor_source_piece(entry);
     load.stream = compare_bytes;
     load.stream_arg = given;
     TRY(map_mark(&self->matched, &(uintptr_t){(uintptr_t)entry}, sizeof(uintptr_t)));
@@ -68,7 +68,7 @@ int comparison_finish(struct comparison *self, ckpt_op *op)
             !map_get(&self->matched, &(uintptr_t){(uintptr_t)entry}, sizeof(uintptr_t)))
             return fail(CKPT_EEXISTS, "the folder lacks %s", entry_label(entry).text);
     }
-    return export_source_load(&(struct export_source){.checkpoint = self->stored},
+    return tensor_source_load(&(struct tensor_source){.checkpoint = self->stored},
                               self->loads.items, self->loads.count, op);
 }
 

@@ -51,7 +51,7 @@ static bool has_neighbour(const struct source_listing *listing, const char *path
 
 static bool is_any_index(const char *path)
 {
-    return path_is_index(path) || pickle_is_index(path);
+    return path_is_index(path) || pytorch_file_is_index(path);
 }
 
 static bool is_trainer_state(const char *path)
@@ -61,13 +61,15 @@ static bool is_trainer_state(const char *path)
 
 static bool is_any_weights(const char *path)
 {
-    return path_is_safetensors(path) || path_is_other_weights(path) || pickle_has_ending(path);
+    return path_is_safetensors(path) || path_is_other_weights(path) ||
+           pytorch_file_has_ending(path);
 }
 
 /* The file that is written after this one, if the folder lacks it. */
 static const char *missing_after(const struct source_listing *listing, const char *path)
 {
-    if (pickle_is_dcp_data(path) && !has_neighbour(listing, path, pickle_is_dcp_metadata))
+    if (pytorch_file_is_dcp_data(path) &&
+        !has_neighbour(listing, path, pytorch_file_is_dcp_metadata))
         return ".metadata";
     if (path_name_matches(path, "*model*-[0-9]*-of-[0-9]*") && is_any_weights(path) &&
         !has_neighbour(listing, path, is_any_index))
@@ -91,8 +93,8 @@ static int check_files(const struct source_listing *listing, const cancel_flag *
         bool is_pickle = false;
         if (missing)
             return fail(CKPT_EINVAL, "it has %s, but no %s", file->path, missing);
-        if (pickle_has_ending(file->path))
-            TRY(pickle_sniff(&is_pickle, file, cancel));
+        if (pytorch_file_has_ending(file->path))
+            TRY(pytorch_file_sniff(&is_pickle, file, cancel));
         only_configs &= is_config(file->path);
     }
     return only_configs ? fail(CKPT_EINVAL, "it has no weights") : CKPT_OK;
@@ -121,9 +123,9 @@ static int check_safetensors(struct file_source *folder, const cancel_flag *canc
 {
     if (!has_neighbour(source_list(folder), "", path_is_safetensors))
         return CKPT_OK;
-    struct import_scan scan = {.source = folder, .cancel = cancel};
-    int rc = import_scan_safetensors(&scan);
-    import_scan_free(&scan);
+    struct weights_scan scan = {.source = folder, .cancel = cancel};
+    int rc = weights_scan_safetensors(&scan);
+    weights_scan_free(&scan);
     return rc;
 }
 

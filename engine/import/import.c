@@ -20,14 +20,14 @@ struct import_job {
     ckpt_pickle_fn read_pickles;
     void *read_pickles_arg;
     struct file_source *source;
-    struct import_scan scan;
+    struct weights_scan scan;
     struct meter *progress;
     struct buffer layout_bytes;
     struct arena memory;
 };
 
 /* Where a piece's bytes start. */
-struct origin {
+struct file_position {
     struct source_file file;
     uint64_t offset;
     const cancel_flag *cancel;
@@ -35,7 +35,7 @@ struct origin {
 
 static int read_piece(void *arg, uint64_t offset, void *bytes, size_t size)
 {
-    const struct origin *from = arg;
+    const struct file_position *from = arg;
     return source_read(&from->file, from->offset + offset, bytes, size, from->cancel);
 }
 
@@ -58,8 +58,8 @@ static int add_piece(struct import_job *job, ckpt_piece piece, const struct sour
     piece.struct_size = sizeof piece;
     piece.stream = read_piece;
     piece.stream_arg =
-        arena_copy(&job->memory, &(struct origin){*file, offset, &job->progress->cancel},
-                   sizeof(struct origin));
+        arena_copy(&job->memory, &(struct file_position){*file, offset, &job->progress->cancel},
+                   sizeof(struct file_position));
     if (!piece.stream_arg)
         return CKPT_ENOMEM;
     int rc = take_pieces(job, &piece, 1);
@@ -78,10 +78,10 @@ static int claim_name(struct map *owners, const struct import_job *job,
     return map_put(owners, name, strlen(name), file);
 }
 
-static int add_shard(struct import_job *job, const struct import_scan *scan, const char *prefix,
+static int add_shard(struct import_job *job, const struct weights_scan *scan, const char *prefix,
                      const struct layout_shard *shard, struct map *owners)
 {
-    const struct source_file *file = import_scan_parsed(scan, shard->path);
+    const struct source_file *file = weights_scan_parsed(scan, shard->path);
     uint64_t data_start = SAFETENSORS_LENGTH_BYTES + shard->json_size;
     TRY(expect_file(job, file, data_start));
     VEC_EACH (tensor, &shard->header.tensors) {
@@ -99,7 +99,7 @@ static int add_shard(struct import_job *job, const struct import_scan *scan, con
     return CKPT_OK;
 }
 
-static int add_tensors(struct import_job *job, const struct import_scan *scan)
+static int add_tensors(struct import_job *job, const struct weights_scan *scan)
 {
     struct map owners = {0};
     int rc = CKPT_OK;
@@ -110,11 +110,11 @@ static int add_tensors(struct import_job *job, const struct import_scan *scan)
     return rc;
 }
 
-static int add_files(struct import_job *job, const struct import_scan *scan)
+static int add_files(struct import_job *job, const struct weights_scan *scan)
 {
     VEC_EACH (file, &source_list(job->source)->files) {
         ckpt_piece piece = {.name = file->path, .kind = CKPT_FILE, .size = file->size};
-        if (import_scan_parsed(scan, file->path))
+        if (weights_scan_parsed(scan, file->path))
             continue;
         TRY(expect_file(job, file, 0));
         TRY(add_piece(job, piece, file, 0));
@@ -122,7 +122,7 @@ static int add_files(struct import_job *job, const struct import_scan *scan)
     return CKPT_OK;
 }
 
-static int add_pickles(struct import_job *job, struct import_scan *scan)
+static int add_pickles(struct import_job *job, struct weights_scan *scan)
 {
     struct meter *progress = job->progress;
     if (!job->read_pickles)
@@ -131,16 +131,16 @@ static int add_pickles(struct import_job *job, struct import_scan *scan)
     struct source_meter fetched = {&progress->done_bytes, &progress->total_bytes,
                                    &progress->cancel};
     VEC_EACH (file, &scan->pickles)
-        TRY(import_pickles_fetch(file, &fetched));
+        TRY(pytorch_scan_fetch(file, &fetched));
     ckpt_table *files;
     const ckpt_piece *pieces = NULL;
     size_t count = 0;
-    TRY(import_pickles_table(&files, scan));
+    TRY(pytorch_scan_table(&files, scan));
     int rc = job->read_pickles(job->read_pickles_arg, files, &pieces, &count);
     ckpt_table_free(files);
     TRY(rc);
     rc = take_pieces(job, pieces, count);
-    return rc == CKPT_OK ? import_pickles_lay_out(scan, pieces, count)
+    return rc == CKPT_OK ? pytorch_scan_lay_out(scan, pieces, count)
                          : fail_within(rc, "%s", job->source_address);
 }
 
@@ -165,7 +165,7 @@ static int download_files(struct import_job *job)
 
 static int add_everything(struct import_job *job)
 {
-    struct import_scan *scan = &job->scan;
+    struct weights_scan *scan = &job->scan;
     TRY(scan->pickles.count > 0 ? add_pickles(job, scan) : add_tensors(job, scan));
     int rc = layout_encode(&job->layout_bytes, &scan->layout);
     if (rc != CKPT_OK)
@@ -190,9 +190,9 @@ static int open_source(struct import_job *job, ckpt_op *op)
 
 static int scan_source(struct import_job *job)
 {
-    job->scan = (struct import_scan){
+    job->scan = (struct weights_scan){
         .store = job->store, .source = job->source, .cancel = &job->progress->cancel};
-    return import_scan_source(&job->scan, job->raw);
+    return weights_scan_source(&job->scan, job->raw);
 }
 
 static int look(ckpt_op *op, void *arg)
@@ -229,7 +229,7 @@ static void free_job(void *arg)
 {
     struct import_job *job = arg;
     ckpt_save_discard(job->save);
-    import_scan_free(&job->scan);
+    weights_scan_free(&job->scan);
     source_close(job->source);
     ckpt_store_close(job->store);
     buffer_free(&job->layout_bytes);

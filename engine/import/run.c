@@ -278,7 +278,7 @@ static int look_into(struct run_job *job, const struct step_folder *folder)
                  : source_open(&names, address, &job->opening);
     if (rc != CKPT_OK)
         return rc == CKPT_ENOMEM || rc == CKPT_ECANCELED ? rc : CKPT_OK;
-    rc = import_pickles_expect(&job->handle.has_pickles, names);
+    rc = pytorch_scan_expect(&job->handle.has_pickles, names);
     source_close(names);
     return rc;
 }

@@ -30,8 +30,8 @@ void ckpt_checkpoint_close(ckpt_checkpoint *checkpoint)
     if (!checkpoint || checkpoint->store->owner != getpid() || --checkpoint->references > 0)
         return;
     heartbeat_stop(&checkpoint->lease);
-    contents_close(&checkpoint->stored);
-    crew_free(&checkpoint->readers);
+    manifest_reader_close(&checkpoint->stored);
+    writer_set_free(&checkpoint->readers);
     ckpt_list_free(checkpoint->list);
     run_release(checkpoint->run);
     ckpt_store_close(checkpoint->store);
@@ -57,12 +57,12 @@ static int open_listed(ckpt_checkpoint **out, ckpt_store *store, ckpt_list *list
     opened->references = 1;
     opened->store = store_retain(store);
     opened->list = list;
-    struct listed *one = opened->one = list->checkpoints.items;
+    struct list_item *one = opened->one = list->checkpoints.items;
     int rc = leads ? lease_take(&opened->lease, store, one) : CKPT_OK;
     if (rc == CKPT_OK)
-        rc = top ? contents_adopt(&opened->stored, store->io, one->save, top)
-                 : report_if_damaged(opened, contents_open(&opened->stored, store->io, one->save,
-                                                           &one->root, NULL));
+        rc = top ? manifest_reader_adopt(&opened->stored, store->io, one->save, top)
+                 : report_if_damaged(opened, manifest_reader_open(&opened->stored, store->io,
+                                                                  one->save, &one->root, NULL));
     if (rc != CKPT_OK) {
         ckpt_checkpoint_close(opened);
         return rc;
@@ -136,24 +136,24 @@ static int open_from_leader(ckpt_checkpoint **out, ckpt_run *run, ckpt_store *st
         rc = open_from_store(out, store ? store : run->store, chosen, &top, false);
     buffer_free(&top);
     TRY(told);
-    struct crew unused = {0};
+    struct writer_set unused = {0};
     if (!*out)
-        return muster_crew(&unused, &run->ranks, run->options.writers, false, rc);
+        return gather_choose_writers(&unused, &run->ranks, run->options.writers, false, rc);
     (*out)->out_of_sight = !leads && !can_see(run, store, (*out)->one->save);
-    return muster_crew(&(*out)->readers, &run->ranks, run->options.writers, !(*out)->out_of_sight,
-                       CKPT_OK);
+    return gather_choose_writers(&(*out)->readers, &run->ranks, run->options.writers,
+                                 !(*out)->out_of_sight, CKPT_OK);
 }
 
-int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, struct choice *chosen,
+int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, struct resolution *chosen,
                              int status)
 {
     *out = NULL;
     struct buffer bytes = {0};
     if (status == CKPT_OK && chosen->list) {
-        listed_encode(&bytes, chosen_item(chosen));
+        list_item_encode(&bytes, chosen_item(chosen));
         buffer_put(&bytes, &chosen->in_mirror, 1);
     }
-    choice_free(chosen);
+    resolution_free(chosen);
     int rc = group_broadcast(&run->ranks, status, &bytes);
     if (rc == CKPT_OK && bytes.size > 0) {
         ckpt_store *store = bytes.data[--bytes.size] ? run->remote : run->store;
@@ -166,9 +166,9 @@ int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, struct choice
         ckpt_checkpoint_close(*out);
         *out = NULL;
     } else if (*out) {
-        const struct listed *one = (*out)->one;
+        const struct list_item *one = (*out)->one;
         (*out)->run = run_retain(run);
-        memo_add_witness(&run->seen, one->said.run, one->said.facts.id, one->save);
+        chunk_cache_add_source(&run->seen, one->said.run, one->said.facts.id, one->save);
     }
     return rc;
 }
@@ -178,11 +178,11 @@ int ckpt_run_checkpoint(ckpt_checkpoint **checkpoint, ckpt_run *run, const char 
     REQUIRE(checkpoint);
     *checkpoint = NULL;
     TRY(run_check(run));
-    struct choice chosen = {0};
+    struct resolution chosen = {0};
     int rc = run_join(run);
     if (rc == CKPT_OK && group_leads(&run->ranks)) {
         char *address = run_address(run, ref);
-        rc = address ? choose_address(&chosen, run, address) : CKPT_ENOMEM;
+        rc = address ? resolve_address(&chosen, run, address) : CKPT_ENOMEM;
         mem_free(address);
     }
     return checkpoint_open_together(checkpoint, run, &chosen, rc);
@@ -194,7 +194,8 @@ int checkpoint_read_parts(ckpt_checkpoint *checkpoint, const bool *wanted,
     if (checkpoint->out_of_sight)
         return fail(CKPT_EINVAL,
                     "this rank cannot see the store, so it can load only by a scatter");
-    return report_if_damaged(checkpoint, contents_read_parts(&checkpoint->stored, wanted, cancel));
+    return report_if_damaged(checkpoint,
+                             manifest_reader_read_parts(&checkpoint->stored, wanted, cancel));
 }
 
 const ckpt_info *ckpt_checkpoint_info(const ckpt_checkpoint *checkpoint)

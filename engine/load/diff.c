@@ -44,13 +44,13 @@ static int compare(struct comparison *job, const struct chunk *row)
     return CKPT_OK;
 }
 
-static int each_chunk(struct comparison *job, const struct contents *stored,
+static int each_chunk(struct comparison *job, const struct manifest_reader *stored,
                       const struct root_entry *entry,
                       int (*visit)(struct comparison *job, const struct chunk *row))
 {
     for (size_t i = 0; i < entry->tile_count; i++) {
         const struct stored_piece *piece;
-        TRY(contents_piece(&piece, stored, entry, &entry->tiles[i]));
+        TRY(manifest_reader_piece(&piece, stored, entry, &entry->tiles[i]));
         uint64_t local = 0;
         for (size_t j = 0; j < piece->chunk_count; local += piece->chunks[j++].raw_size) {
             TRY(name_bytes(&job->key, piece, local, piece->chunks[j].raw_size));
@@ -77,8 +77,8 @@ static void add_row(ckpt_table *table, const ckpt_entry *entry, const char *chan
     table_add_integer(table, (int64_t)changed);
 }
 
-static int add_common(ckpt_table *table, const struct contents *from,
-                      const struct root_entry *before, const struct contents *to,
+static int add_common(ckpt_table *table, const struct manifest_reader *from,
+                      const struct root_entry *before, const struct manifest_reader *to,
                       const struct root_entry *after)
 {
     if (!entry_same_type(&before->entry, &after->entry)) {
@@ -96,7 +96,8 @@ static int add_common(ckpt_table *table, const struct contents *from,
     return rc;
 }
 
-static int add_rows(ckpt_table *table, const struct contents *from, const struct contents *to)
+static int add_rows(ckpt_table *table, const struct manifest_reader *from,
+                    const struct manifest_reader *to)
 {
     for (size_t i = 0, j = 0; i < from->top.entry_count || j < to->top.entry_count;) {
         int order = i == from->top.entry_count ? 1

@@ -14,17 +14,17 @@ struct ckpt_checkpoint {
     ckpt_store *store;
     ckpt_run *run; /* whose memo learns of what is loaded, or NULL */
     ckpt_list *list;
-    struct listed *one; /* the list's only item */
-    struct contents stored;
+    struct list_item *one; /* the list's only item */
+    struct manifest_reader stored;
     struct heartbeat lease; /* on the rank that leads */
     /* If the run gathers, who can read it, which a mirror may make more than can write. */
-    struct crew readers;
+    struct writer_set readers;
     bool out_of_sight;
 };
 
 /* Collective. Opens on every rank the checkpoint that the leader chose, and frees the choice.
  * `status` is each rank's so far. If the leader chose nothing, it gives NULL. */
-int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, struct choice *chosen,
+int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, struct resolution *chosen,
                              int status);
 
 /* A region of a stored entry, which is not empty, and the memory that wants it. */
@@ -39,8 +39,8 @@ struct ckpt_load {
     struct arena memory;
     VEC(struct target) targets;
     struct failure refused;
-    struct site origin;
-    struct uplink *link;
+    struct device_context origin;
+    struct to_device *link;
     struct fetch_list wanted;
     struct meter *progress;
     pthread_mutex_t lock; /* guards the rest while the reader runs */

@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 /* A target, and one stored piece that has bytes for it. */
-struct meeting {
+struct piece_pair {
     const struct target *to;
     const struct stored_piece *from;
 };
@@ -38,7 +38,7 @@ static void free_load(void *arg)
     VEC_FREE(&load->wanted);
     VEC_FREE(&load->targets);
     arena_free(&load->memory);
-    uplink_shelve(load->link, &load->checkpoint->store->shelf);
+    to_device_shelve(load->link, &load->checkpoint->store->shelf);
     ckpt_checkpoint_close(load->checkpoint);
     mem_free(load);
 }
@@ -59,12 +59,12 @@ static int add_target(ckpt_load *load, const ckpt_piece *given)
     struct target added = {
         .stored = root_find(&load->checkpoint->stored.top, key.kind, key.name, key.rank)};
     if (!added.stored)
-        return fail(CKPT_ENOTFOUND, "%s has no %s", listed_label(load->checkpoint->one).text,
+        return fail(CKPT_ENOTFOUND, "%s has no %s", list_item_label(load->checkpoint->one).text,
                     entry_label(&key).text);
     int rc =
         view_of_destination(&added.memory, &added.area, &added.stored->entry, given, &load->memory);
     if (rc == CKPT_OK)
-        rc = site_admit(&load->origin, &added.memory, given->device_stream);
+        rc = device_context_admit(&load->origin, &added.memory, given->device_stream);
     if (rc != CKPT_OK)
         return fail_within(rc, "%s", entry_label(&key).text);
     return added.area.size > 0 ? VEC_PUSH(&load->targets, added) : CKPT_OK;
@@ -96,7 +96,7 @@ static int read_needed_parts(ckpt_load *load)
     return checkpoint_read_parts(load->checkpoint, needed, &load->progress->cancel);
 }
 
-static int want_chunks(ckpt_load *load, struct meeting *pair)
+static int want_chunks(ckpt_load *load, struct piece_pair *pair)
 {
     const struct stored_piece *piece = pair->from;
     struct walker from, to;
@@ -119,11 +119,11 @@ static int plan_target(ckpt_load *load, const struct target *to)
     for (const struct tile *each = near.first; each < near.end; each++) {
         if (!region_may_meet(&stored->entry, &to->area, &each->area))
             continue;
-        struct meeting *pair = arena_alloc(&load->memory, 1, sizeof *pair);
+        struct piece_pair *pair = arena_alloc(&load->memory, 1, sizeof *pair);
         if (!pair)
             return CKPT_ENOMEM;
         pair->to = to;
-        TRY(contents_piece(&pair->from, &load->checkpoint->stored, stored, each));
+        TRY(manifest_reader_piece(&pair->from, &load->checkpoint->stored, stored, each));
         TRY(want_chunks(load, pair));
     }
     load->progress->total_bytes += to->area.size;
@@ -135,18 +135,18 @@ static int take_chunk(void *arg, const struct fetch *wanted, const uint8_t *stor
 {
     (void)stored;
     ckpt_load *load = arg;
-    const struct meeting *pair = wanted->context;
+    const struct piece_pair *pair = wanted->context;
     struct walker from, to;
     walker_init(&from, &pair->from->entry, &pair->from->area);
     walker_init(&to, &pair->from->entry, &pair->to->area);
     struct overlap shared = overlap_begin(&from, wanted->local, wanted->row->raw_size, &to);
-    return uplink_deliver(load->link, &pair->to->memory, &shared, raw, wanted->local,
-                          load->progress);
+    return to_device_deliver(load->link, &pair->to->memory, &shared, raw, wanted->local,
+                             load->progress);
 }
 
 static int fail_at(const struct fetch *wanted)
 {
-    const struct meeting *pair = wanted->context;
+    const struct piece_pair *pair = wanted->context;
     return fail_within(CKPT_ECORRUPT, "%s: %s", entry_label(&pair->from->entry).text,
                        key_of_pack(wanted->row->pack.id).text);
 }
@@ -169,16 +169,16 @@ static int note_damage(void *arg, const struct fetch *wanted, struct location pl
     return rc;
 }
 
-struct rescue {
+struct mirror_read {
     ckpt_load *load;
     ckpt_store *remote;
     struct catalog *index;
     struct scratch scratches[MAX_THREADS];
 };
 
-static int rescue_chunk(void *arg, unsigned worker, size_t index)
+static int read_chunk_from_mirror(void *arg, unsigned worker, size_t index)
 {
-    struct rescue *job = arg;
+    struct mirror_read *job = arg;
     const struct fetch *wanted = &job->load->lost.items[index];
     struct scratch *own = &job->scratches[worker];
     struct chunk row = *wanted->row;
@@ -191,17 +191,17 @@ static int rescue_chunk(void *arg, unsigned worker, size_t index)
     return fail_at(wanted);
 }
 
-static int rescue_from_mirror(ckpt_load *load)
+static int read_from_mirror(ckpt_load *load)
 {
     ckpt_checkpoint *checkpoint = load->checkpoint;
-    struct rescue job = {.load = load, .remote = mirror_of(checkpoint)};
+    struct mirror_read job = {.load = load, .remote = mirror_of(checkpoint)};
     struct catalog *spare;
-    int rc = index_complete(&job.index, &spare, job.remote, INDEX_CHUNKS);
+    int rc = catalog_sync_complete(&job.index, &spare, job.remote, CATALOG_SYNC_CHUNKS);
     if (rc == CKPT_OK)
         rc = parallel_for(
             load->lost.count,
             (unsigned)min_u64(storage_traits(job.remote->io)->concurrency, MAX_THREADS),
-            rescue_chunk, &job);
+            read_chunk_from_mirror, &job);
     for (size_t i = 0; i < COUNT_OF(job.scratches); i++)
         scratch_free(&job.scratches[i]);
     catalog_free(spare);
@@ -212,7 +212,7 @@ static int rescue_from_mirror(ckpt_load *load)
     store_warn(checkpoint->store,
                "%zu damaged chunks of %s were read from the mirror: `chunkpoint repair --from` "
                "mends the store",
-               load->lost.count, listed_label(checkpoint->one).text);
+               load->lost.count, list_item_label(checkpoint->one).text);
     return CKPT_OK;
 }
 
@@ -225,22 +225,22 @@ int load_fill(ckpt_load *load, struct meter *progress)
     TRY(read_needed_parts(load));
     VEC_EACH (to, &load->targets)
         TRY(plan_target(load, to));
-    struct reading job = {.io = store->io,
-                          .progress = load->progress,
-                          .threads = store->options.threads,
-                          .take = take_chunk,
-                          .damaged = note_damage,
-                          .arg = load};
+    struct read_request job = {.io = store->io,
+                               .progress = load->progress,
+                               .threads = store->options.threads,
+                               .take = take_chunk,
+                               .damaged = note_damage,
+                               .arg = load};
     int rc = reader_run(&job, &load->wanted);
     if (rc == CKPT_OK && load->lost.count > 0)
-        rc = rescue_from_mirror(load);
-    rc = uplink_finish(load->link, rc);
+        rc = read_from_mirror(load);
+    rc = to_device_finish(load->link, rc);
     if (rc == CKPT_ECORRUPT && load->damaged.count > 0)
         return damage_report(store, checkpoint->one, load->damaged.items, load->damaged.count,
                              true);
     if (rc == CKPT_OK && checkpoint->run && load->damaged.count == 0)
         VEC_EACH (each, &load->wanted)
-            memo_add_chunk(&checkpoint->run->seen, checkpoint->one->save, each->row);
+            chunk_cache_add_chunk(&checkpoint->run->seen, checkpoint->one->save, each->row);
     return rc;
 }
 
@@ -258,7 +258,7 @@ int ckpt_load_submit(ckpt_op **op, ckpt_load *load)
     int rc = op ? failure_raise(&load->refused) : fail(CKPT_EINVAL, "`op` is NULL");
     ckpt_store *store = load->checkpoint->store;
     if (rc == CKPT_OK)
-        rc = uplink_begin(&load->link, &store->shelf, &load->origin, store->options.timeout_ms);
+        rc = to_device_begin(&load->link, &store->shelf, &load->origin, store->options.timeout_ms);
     if (rc == CKPT_OK)
         return op_start(op, fill_targets, free_load, load);
     free_load(load);

@@ -14,7 +14,7 @@ enum {
     MOST_VANISHED = 3
 };
 
-struct resuming {
+struct resume_context {
     ckpt_run *run;
     ckpt_resume_options options;
     char *address;
@@ -31,58 +31,58 @@ struct resuming {
 
 /* Those marked as damaged come last, but they do come: only part of a checkpoint may be needed, and
  * its objects may have been put back. */
-static int choose_untried(struct choice *chosen, struct resuming *job)
+static int choose_untried(struct resolution *chosen, struct resume_context *job)
 {
-    struct choice marked;
-    TRY(choose_newest(chosen, job->run, CKPT_STATE_LIVE, &job->tried));
-    TRY(choose_newest(&marked, job->run, CKPT_STATE_DAMAGED, &job->tried));
-    const struct listed *whole = chosen_item(chosen), *damaged = chosen_item(&marked);
+    struct resolution marked;
+    TRY(resolve_newest(chosen, job->run, CKPT_STATE_LIVE, &job->tried));
+    TRY(resolve_newest(&marked, job->run, CKPT_STATE_DAMAGED, &job->tried));
+    const struct list_item *whole = chosen_item(chosen), *damaged = chosen_item(&marked);
     if (!whole) {
         *chosen = marked;
         return CKPT_OK;
     }
     if (damaged && summary_is_after(&damaged->said.facts, &whole->said.facts))
-        failure_keep(&job->damage,
-                     fail(CKPT_ECORRUPT, "%s is known to be damaged", listed_label(damaged).text));
-    choice_free(&marked);
+        failure_keep(&job->damage, fail(CKPT_ECORRUPT, "%s is known to be damaged",
+                                        list_item_label(damaged).text));
+    resolution_free(&marked);
     return CKPT_OK;
 }
 
 /* Brings the log up to what the store really has of the run. */
-static int recover_in(ckpt_store *store, struct resuming *job)
+static int recover_in(ckpt_store *store, struct resume_context *job)
 {
     ckpt_run *run = job->run;
-    TRY(recheck_for(store, run->name));
-    struct adopter terms = {.store = store,
-                            .run = run->name,
-                            .generation = mirror_last_seen(run->copy).generation,
-                            .awaits_mirror = run->copy && store == run->store};
-    TRY(adoption_before_resume(&terms));
+    TRY(damage_recheck_for(store, run->name));
+    struct recovery terms = {.store = store,
+                             .run = run->name,
+                             .generation = mirror_last_seen(run->copy).generation,
+                             .awaits_mirror = run->copy && store == run->store};
+    TRY(recovery_before_resume(&terms));
     failure_keep(&job->damage, failure_raise(&terms.unsound));
     return CKPT_OK;
 }
 
-static int in_both_stores(struct resuming *job,
-                          int (*step)(ckpt_store *store, struct resuming *job))
+static int in_both_stores(struct resume_context *job,
+                          int (*step)(ckpt_store *store, struct resume_context *job))
 {
     TRY(step(job->run->store, job));
     int rc = job->run->remote ? step(job->run->remote, job) : CKPT_OK;
     return rc == CKPT_OK ? rc : fail_within(rc, "the mirror cannot be read");
 }
 
-static int check_fresh_start(ckpt_store *store, struct resuming *job)
+static int check_fresh_start(ckpt_store *store, struct resume_context *job)
 {
     (void)job;
-    return store->options.flags & CKPT_STORE_FORCE ? CKPT_OK : adoption_check_fresh_start(store);
+    return store->options.flags & CKPT_STORE_FORCE ? CKPT_OK : recovery_check_fresh_start(store);
 }
 
-static int choose_next(struct choice *chosen, struct resuming *job)
+static int choose_next(struct resolution *chosen, struct resume_context *job)
 {
     const char *name = job->run->name;
     if (job->has_forked)
         return failure_raise(&job->last_failure);
     if (!job->falls_back && job->options.mode != CKPT_RESUME_FRESH)
-        return choose_address(chosen, job->run, job->address);
+        return resolve_address(chosen, job->run, job->address);
     /* With one more checkpoint marked, an older mark or a second manifest may matter. */
     if (!job->has_recovered || job->last_failure.status == CKPT_ECORRUPT)
         TRY(in_both_stores(job, recover_in));
@@ -90,7 +90,7 @@ static int choose_next(struct choice *chosen, struct resuming *job)
     if (job->last_failure.status == CKPT_ECORRUPT)
         TRY(map_mark(&job->tried, &job->last_save, sizeof job->last_save));
     TRY(choose_untried(chosen, job));
-    const struct listed *one = chosen_item(chosen);
+    const struct list_item *one = chosen_item(chosen);
     /* A predecessor that is still alive may have rotated the checkpoint away under the load. If it
      * is still the newest, then what was not found is one of its entries. */
     if (job->last_failure.status == CKPT_ENOTFOUND &&
@@ -113,15 +113,15 @@ static int choose_next(struct choice *chosen, struct resuming *job)
     TRY(in_both_stores(job, check_fresh_start));
     if (job->start_from) {
         job->has_forked = true;
-        choice_free(chosen);
-        return choose_address(chosen, job->run, job->start_from);
+        resolution_free(chosen);
+        return resolve_address(chosen, job->run, job->start_from);
     }
     if (job->options.mode == CKPT_RESUME_MUST)
         return fail(CKPT_ENOTFOUND, "run \"%s\" has no checkpoint to resume from", name);
     return CKPT_OK;
 }
 
-static int restore(struct resuming *job, ckpt_checkpoint *checkpoint)
+static int restore(struct resume_context *job, ckpt_checkpoint *checkpoint)
 {
     const ckpt_resume_options *options = &job->options;
     TRY(resume_fit_check(checkpoint, options));
@@ -130,14 +130,14 @@ static int restore(struct resuming *job, ckpt_checkpoint *checkpoint)
 }
 
 /* `*again` is set if this checkpoint failed and another may do. */
-static int try_next(ckpt_checkpoint **resumed, bool *again, struct resuming *job)
+static int try_next(ckpt_checkpoint **resumed, bool *again, struct resume_context *job)
 {
     ckpt_run *run = job->run;
-    struct choice chosen = {0};
+    struct resolution chosen = {0};
     int rc =
         group_agree(&run->ranks, group_leads(&run->ranks) ? choose_next(&chosen, job) : CKPT_OK);
     if (rc != CKPT_OK) {
-        choice_free(&chosen);
+        resolution_free(&chosen);
         return rc;
     }
     rc = checkpoint_open_together(resumed, run, &chosen, CKPT_OK);
@@ -156,7 +156,7 @@ static int try_next(ckpt_checkpoint **resumed, bool *again, struct resuming *job
     return failure_raise(&job->last_failure);
 }
 
-static void continue_from(struct resuming *job, const struct listed *one)
+static void continue_from(struct resume_context *job, const struct list_item *one)
 {
     ckpt_run *run = job->run;
     const struct summary *facts = &one->said.facts;
@@ -171,11 +171,11 @@ static void continue_from(struct resuming *job, const struct listed *one)
         job_policy_observe(&run->keeping, run->store, run->name, false);
     run->saved_at_ms = clock_steady_ms();
     if (job->damage.status != CKPT_OK)
-        store_warn(run->store, "resumed from %s, because %s", listed_label(one).text,
+        store_warn(run->store, "resumed from %s, because %s", list_item_label(one).text,
                    job->damage.message);
 }
 
-static int take_start(struct resuming *job)
+static int take_start(struct resume_context *job)
 {
     if (!job->falls_back)
         return fail(CKPT_EINVAL,
@@ -185,7 +185,7 @@ static int take_start(struct resuming *job)
     return job->start_from ? CKPT_OK : CKPT_ENOMEM;
 }
 
-static int resume(ckpt_checkpoint **resumed, struct resuming *job,
+static int resume(ckpt_checkpoint **resumed, struct resume_context *job,
                   const ckpt_resume_options *options)
 {
     ckpt_run *run = job->run;
@@ -222,7 +222,7 @@ int ckpt_run_resume(ckpt_checkpoint **resumed, ckpt_run *run, const ckpt_resume_
     REQUIRE(resumed);
     *resumed = NULL;
     TRY(run_check(run));
-    struct resuming job = {.run = run};
+    struct resume_context job = {.run = run};
     int rc = resume(resumed, &job, options);
     mem_free(job.address);
     mem_free(job.start_from);

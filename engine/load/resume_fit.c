@@ -23,12 +23,12 @@ enum {
 };
 
 /* Entries for a message. */
-struct misfits {
+struct mismatches {
     char text[ERROR_MESSAGE_SIZE];
     size_t count, named;
 };
 
-static void add_misfit(struct misfits *list, const ckpt_entry *entry, const char *detail)
+static void add_mismatch(struct mismatches *list, const ckpt_entry *entry, const char *detail)
 {
     size_t size = strlen(list->text);
     list->count++;
@@ -37,7 +37,7 @@ static void add_misfit(struct misfits *list, const ckpt_entry *entry, const char
                  entry_label(entry).text, detail);
 }
 
-static const char *name_misfits(struct misfits *list)
+static const char *name_mismatches(struct mismatches *list)
 {
     size_t size = strlen(list->text);
     if (list->count > list->named)
@@ -59,7 +59,7 @@ static int place_pieces(uint8_t *placed, const ckpt_checkpoint *checkpoint,
 {
     const struct root *top = &checkpoint->stored.top;
     bool allows_shorter = options->flags & CKPT_RESUME_ALLOW_SHORTER;
-    struct misfits resized = {0};
+    struct mismatches resized = {0};
     for (size_t i = 0; i < options->piece_count; i++) {
         ckpt_piece piece;
         TRY(piece_read(&piece, options->pieces, i));
@@ -76,14 +76,14 @@ static int place_pieces(uint8_t *placed, const ckpt_checkpoint *checkpoint,
             continue;
         char sizes[80];
         snprintf(sizes, sizeof sizes, " with %" PRIu64 " bytes, not %" PRIu64, saved, piece.size);
-        add_misfit(&resized, &found->entry, sizes);
+        add_mismatch(&resized, &found->entry, sizes);
     }
     if (resized.count == 0)
         return CKPT_OK;
     return fail(CKPT_EINVAL,
                 "%s has %s: CKPT_RESUME_ALLOW_SHORTER loads a shorter entry into the start of its "
                 "piece, and a CKPT_PIECE_FLAT piece takes part of a longer one",
-                listed_label(checkpoint->one).text, name_misfits(&resized));
+                list_item_label(checkpoint->one).text, name_mismatches(&resized));
 }
 
 /* What a load would refuse on one rank must show before another has begun to fill its memory. */
@@ -121,23 +121,23 @@ static bool needs_place(const ckpt_entry *entry, const struct group *ranks)
 {
     if (entry->kind == CKPT_BLOB && text_starts_with(entry->name, OWN_BLOBS))
         return false;
-    return !group_is_apart(ranks) || entry->rank == (int32_t)ranks->comm.rank ||
+    return !group_lacks_collectives(ranks) || entry->rank == (int32_t)ranks->comm.rank ||
            entry->rank >= (int32_t)ranks->comm.world_size;
 }
 
 static int refuse_unused(const uint8_t *placed, const ckpt_checkpoint *checkpoint)
 {
-    struct misfits unused = {0};
+    struct mismatches unused = {0};
     for (size_t i = 0; i < ckpt_checkpoint_count(checkpoint); i++) {
         const ckpt_entry *entry = ckpt_checkpoint_entry(checkpoint, i);
         if (!(placed[i / 8] >> i % 8 & 1) && needs_place(entry, &checkpoint->run->ranks))
-            add_misfit(&unused, entry, "");
+            add_mismatch(&unused, entry, "");
     }
     if (unused.count == 0)
         return CKPT_OK;
     return fail(CKPT_EINVAL,
                 "%s has %s, which no piece names: add pieces, or pass CKPT_RESUME_ALLOW_UNUSED",
-                listed_label(checkpoint->one).text, name_misfits(&unused));
+                list_item_label(checkpoint->one).text, name_mismatches(&unused));
 }
 
 int resume_fit_check(ckpt_checkpoint *checkpoint, const ckpt_resume_options *options)

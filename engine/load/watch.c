@@ -28,7 +28,7 @@ struct ckpt_watch {
     struct map done;       /* ids that were given, or removed before they could be */
     struct map unloadable; /* by save, since a repair gives the same id a new one */
     bool has_looked, ended;
-    struct choice next;
+    struct resolution next;
 };
 
 static bool is_wanted(const ckpt_watch *watch, const struct summary *facts)
@@ -128,10 +128,10 @@ static void release_nothing(void *arg)
 }
 
 /* On the leader. Leaves `chosen` empty at the end of the watch. */
-static int choose_next(struct choice *chosen, ckpt_watch *watch, int64_t timeout_ms)
+static int choose_next(struct resolution *chosen, ckpt_watch *watch, int64_t timeout_ms)
 {
     if (!watch->waiting) {
-        choice_free(&watch->next);
+        resolution_free(&watch->next);
         TRY(op_start(&watch->waiting, wait_for_next, release_nothing, watch));
     }
     if (!op_join(watch->waiting, timeout_ms))
@@ -141,7 +141,7 @@ static int choose_next(struct choice *chosen, ckpt_watch *watch, int64_t timeout
     watch->waiting = NULL;
     TRY(rc);
     *chosen = watch->next;
-    watch->next = (struct choice){0};
+    watch->next = (struct resolution){0};
     return CKPT_OK;
 }
 
@@ -185,14 +185,14 @@ static int take_note(struct attempt *tried)
 static int try_next(ckpt_checkpoint **out, bool *again, ckpt_watch *watch, int64_t timeout_ms)
 {
     struct group *ranks = &watch->run->ranks;
-    struct choice chosen = {0};
+    struct resolution chosen = {0};
     int rc =
         group_agree(ranks, group_leads(ranks) ? choose_next(&chosen, watch, timeout_ms) : CKPT_OK);
     if (rc != CKPT_OK) {
-        choice_free(&chosen);
+        resolution_free(&chosen);
         return rc;
     }
-    const struct listed *one = chosen_item(&chosen);
+    const struct list_item *one = chosen_item(&chosen);
     struct attempt tried = {.watch = watch};
     if (one) {
         tried.id = one->said.facts.id;
@@ -283,7 +283,7 @@ void ckpt_watch_close(ckpt_watch *watch)
         return;
     ckpt_op_cancel(watch->waiting);
     ckpt_op_close(watch->waiting);
-    choice_free(&watch->next);
+    resolution_free(&watch->next);
     map_free(&watch->done);
     map_free(&watch->unloadable);
     arena_free(&watch->memory);

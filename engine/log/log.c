@@ -47,7 +47,7 @@ struct window {
     struct storage *io;
     const cancel_flag *cancel;
     uint64_t first;
-    struct fetched {
+    struct fetched_record {
         struct record change;
         struct buffer object;
         struct failure damage;
@@ -58,7 +58,7 @@ static int fetch_record(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
     struct window *batch = arg;
-    struct fetched *slot = &batch->records[index];
+    struct fetched_record *slot = &batch->records[index];
     slot->damage.status = CKPT_OK;
     /* A record that was spoiled on the way is not damage, so a bad one is read once more. */
     int rc = CKPT_ECORRUPT;
@@ -87,7 +87,7 @@ int log_scan(struct storage *io, uint64_t first, uint64_t last, log_visit_fn vis
         size_t count = min_u64(width, last - batch.first + 1);
         rc = parallel_for(count, workers, fetch_record, &batch);
         for (size_t i = 0; i < count; i++) {
-            struct fetched *slot = &batch.records[i];
+            struct fetched_record *slot = &batch.records[i];
             if (rc == CKPT_OK)
                 rc = visit(arg, batch.first + i,
                            failure_raise(&slot->damage) ? NULL : &slot->change, &slot->object);
@@ -284,8 +284,8 @@ int log_look_synced(struct store_log *log, log_look_fn look, void *arg, const ca
 
 /* After a failed put, finds out whose record holds the number: CKPT_OK for ours, CKPT_EEXISTS for
  * another's. It ignores the cancel flag, because the caller needs the answer. */
-static int settle_put(struct store_log *log, const char *key, const struct buffer *ours,
-                      int put_status)
+static int resolve_put(struct store_log *log, const char *key, const struct buffer *ours,
+                       int put_status)
 {
     struct failure put = {0};
     failure_keep(&put, put_status);
@@ -316,7 +316,7 @@ static int put_record(struct store_log *log, const struct record *change,
     struct object_key key = key_of_record(change->number);
     int rc = storage_put(log->io, key.text, &(ckpt_bytes){object->data, object->size}, 1,
                          CKPT_PUT_IF_ABSENT | (frees_space ? CKPT_PUT_ESSENTIAL : 0), cancel);
-    return rc == CKPT_OK ? rc : settle_put(log, key.text, object, rc);
+    return rc == CKPT_OK ? rc : resolve_put(log, key.text, object, rc);
 }
 
 /* The record is durable by now, so nothing here may fail the append. */

@@ -1,20 +1,21 @@
 #include "engine/log/snapshot.h"
 
-struct listed {
+struct listed_snapshot {
     uint64_t number, size;
 };
 
 struct snapshot_list {
-    VEC_MEMBERS(struct listed);
+    VEC_MEMBERS(struct listed_snapshot);
 };
 
 static int collect(void *arg, const char *key, uint64_t size)
 {
     uint64_t number = key_snapshot_number(key);
-    return number ? VEC_PUSH((struct snapshot_list *)arg, (struct listed){number, size}) : CKPT_OK;
+    return number ? VEC_PUSH((struct snapshot_list *)arg, (struct listed_snapshot){number, size})
+                  : CKPT_OK;
 }
 
-static int read_one(struct state *out, struct storage *io, struct listed which,
+static int read_one(struct state *out, struct storage *io, struct listed_snapshot which,
                     const cancel_flag *cancel)
 {
     struct buffer object = {0};

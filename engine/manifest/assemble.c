@@ -117,7 +117,7 @@ static int compare_tiles(const void *a, const void *b)
 }
 
 /* A model has few distinct shapes, so each distinct tiling is checked and kept once. */
-static int settle_tiles(struct root_entry *out, struct assembly *whole, struct joined_entry *known,
+static int finish_tiles(struct root_entry *out, struct assembly *whole, struct joined_entry *known,
                         struct map *tilings, struct buffer *key)
 {
     VEC_SORT(&known->tiles, compare_tiles);
@@ -153,7 +153,7 @@ int assembly_finish(struct assembly *whole)
     int rc = CKPT_OK;
     facts->logical_bytes = facts->new_bytes = 0;
     for (size_t i = 0; rc == CKPT_OK && i < whole->entries.count; i++) {
-        rc = settle_tiles(&top->entries[i], whole, whole->entries.items[i], &tilings, &key);
+        rc = finish_tiles(&top->entries[i], whole, whole->entries.items[i], &tilings, &key);
         facts->logical_bytes += whole->entries.items[i]->entry.size;
     }
     map_free(&tilings);

@@ -279,7 +279,7 @@ static bool is_label(const char *name)
 }
 
 /* A repair takes these from the root into the log, and from there they reach every listing. */
-static bool has_sound_labels(const struct description *said)
+static bool has_valid_labels(const struct description *said)
 {
     const struct summary *facts = &said->facts;
     bool sound = is_label(said->run) && is_label(facts->base_run) && is_label(facts->attachment);
@@ -298,7 +298,7 @@ int root_decode(struct root *out, const struct buffer *object)
     out->version = in.version;
     cursor_get(&in, &out->save, sizeof out->save);
     description_decode(&in, &out->said, &out->memory);
-    cursor_require(&in, has_sound_labels(&out->said));
+    cursor_require(&in, has_valid_labels(&out->said));
     out->parts = cursor_array(&in, &out->part_count, 17, &out->memory, sizeof *out->parts);
     for (size_t i = 0; i < out->part_count; i++) {
         out->parts[i].size = cursor_varint(&in, OBJECT_MAX_BYTES);

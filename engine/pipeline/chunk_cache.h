@@ -8,47 +8,49 @@
 #include "engine/manifest/manifest.h"
 
 enum {
-    MAX_WITNESSES = 8
+    MAX_CACHE_SOURCES = 8
 };
 
 /* The manifest that a chunk was seen in. While that is live, so is the chunk. */
-struct witness {
+struct cache_source {
     struct uid id, save;
     char run[CKPT_MAX_LABEL_BYTES + 1];
 };
 
-struct remembered {
+struct cached_chunk {
     struct chunk row;
     struct uid save; /* of its witness */
 };
 
-struct remembered_list {
-    VEC_MEMBERS(struct remembered);
+struct cached_chunk_list {
+    VEC_MEMBERS(struct cached_chunk);
 };
 
-struct memo {
+struct chunk_cache {
     uint64_t turn; /* counts the owner's commits, and is its own */
     pthread_mutex_t lock;
     struct map chunks;
-    VEC(struct remembered *) all;
-    struct witness witnesses[MAX_WITNESSES];
+    VEC(struct cached_chunk *) all;
+    struct cache_source witnesses[MAX_CACHE_SOURCES];
     size_t witness_count;
 };
 
-void memo_init(struct memo *seen);
-void memo_clear(struct memo *seen);
-void memo_free(struct memo *seen);
+void chunk_cache_init(struct chunk_cache *seen);
+void chunk_cache_clear(struct chunk_cache *seen);
+void chunk_cache_free(struct chunk_cache *seen);
 
 /* These only save work later, so they cannot fail. One witness too many clears the memo first. */
-void memo_add_witness(struct memo *seen, const char *run, struct uid id, struct uid save);
-void memo_add_chunk(struct memo *seen, struct uid save, const struct chunk *row);
+void chunk_cache_add_source(struct chunk_cache *seen, const char *run, struct uid id,
+                            struct uid save);
+void chunk_cache_add_chunk(struct chunk_cache *seen, struct uid save, const struct chunk *row);
 
-size_t memo_witnesses(struct memo *seen, struct witness out[MAX_WITNESSES]);
+size_t chunk_cache_sources(struct chunk_cache *seen, struct cache_source out[MAX_CACHE_SOURCES]);
 
 /* Adds a copy of everything that it has. */
-int memo_copy_chunks(struct memo *seen, struct remembered_list *out);
+int chunk_cache_copy_chunks(struct chunk_cache *seen, struct cached_chunk_list *out);
 
 /* Finds a chunk with the checksum and raw size of `wanted`. */
-bool memo_find(struct memo *seen, const struct chunk *wanted, struct remembered *found);
+bool chunk_cache_find(struct chunk_cache *seen, const struct chunk *wanted,
+                      struct cached_chunk *found);
 
 #endif

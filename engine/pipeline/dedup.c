@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-void dedup_init(struct dedup *finder, struct store_log *log, struct memo *seen,
+void dedup_init(struct dedup *finder, struct store_log *log, struct chunk_cache *seen,
                 struct meter *progress)
 {
     *finder = (struct dedup){.seen = seen};
@@ -12,20 +12,21 @@ void dedup_init(struct dedup *finder, struct store_log *log, struct memo *seen,
     pthread_mutex_init(&finder->lock, NULL);
 }
 
-static int check_known(struct dedup *finder, struct remembered_list *known, struct chunk_list *rows)
+static int check_known(struct dedup *finder, struct cached_chunk_list *known,
+                       struct chunk_list *rows)
 {
-    TRY(memo_copy_chunks(finder->seen, known));
+    TRY(chunk_cache_copy_chunks(finder->seen, known));
     VEC_EACH (each, known)
         if (each->row.raw_size >= SMALLEST_REUSED_BYTES &&
-            ticket_shows_live(finder->rule.pass, each->save))
+            reuse_set_shows_live(finder->rule.pass, each->save))
             TRY(VEC_PUSH(rows, &each->row));
     return reuse_check_packs(&finder->rule, rows);
 }
 
-int dedup_admit(struct dedup *finder, const struct ticket *pass)
+int dedup_admit(struct dedup *finder, const struct reuse_set *pass)
 {
     TRY(reuse_admit(&finder->rule, pass));
-    struct remembered_list known = {0};
+    struct cached_chunk_list known = {0};
     struct chunk_list rows = {0};
     int rc = finder->seen ? check_known(finder, &known, &rows) : CKPT_OK;
     VEC_FREE(&rows);
@@ -50,9 +51,9 @@ bool dedup_can_recall(struct dedup *finder)
 
 bool dedup_recall(struct dedup *finder, struct chunk *row)
 {
-    struct remembered found;
-    if (!dedup_can_recall(finder) || !memo_find(finder->seen, row, &found) ||
-        !ticket_shows_live(finder->rule.pass, found.save) ||
+    struct cached_chunk found;
+    if (!dedup_can_recall(finder) || !chunk_cache_find(finder->seen, row, &found) ||
+        !reuse_set_shows_live(finder->rule.pass, found.save) ||
         !reuse_allows(&finder->rule, &found.row))
         return false;
     *row = found.row;
@@ -77,7 +78,7 @@ bool chunk_place_at(struct chunk *row, const struct catalog_chunk *place)
     return row->stored_size > 0 && row->stored_size <= row->raw_size;
 }
 
-struct pack_question {
+struct pack_query {
     const char *run;
     uint64_t began_at;
     struct pack_ref pack; /* its size stays 0 unless it was live */
@@ -85,7 +86,7 @@ struct pack_question {
 
 static int look_for_pack(void *arg, struct state *now)
 {
-    struct pack_question *asked = arg;
+    struct pack_query *asked = arg;
     struct run_state *run;
     TRY(state_find_run(&run, now, asked->run));
     const struct pack_ref *held =
@@ -107,7 +108,7 @@ static int complete_if_live(struct dedup *finder, struct pack_ref *pack, const c
         return CKPT_OK;
     }
     struct reuse *rule = &finder->rule;
-    struct pack_question asked = {run, rule->pass->began_at, *pack};
+    struct pack_query asked = {run, rule->pass->began_at, *pack};
     TRY(log_look_from(rule->log, asked.began_at, look_for_pack, &asked, &rule->progress->cancel));
     *pack = asked.pack;
     pthread_mutex_lock(&finder->lock);

@@ -14,18 +14,18 @@
 
 struct dedup {
     struct reuse rule;
-    struct memo *seen;     /* or NULL */
-    struct catalog *index; /* or NULL; may be set until dedup_find is first called */
-    atomic_bool ready;     /* the rule has its ticket, and has checked the memo's packs */
+    struct chunk_cache *seen; /* or NULL */
+    struct catalog *index;    /* or NULL; may be set until dedup_find is first called */
+    atomic_bool ready;        /* the rule has its ticket, and has checked the memo's packs */
 
     pthread_mutex_t lock;
     struct map first_rows; /* by address */
     struct map packs;      /* whether each was live */
 };
 
-void dedup_init(struct dedup *finder, struct store_log *log, struct memo *seen,
+void dedup_init(struct dedup *finder, struct store_log *log, struct chunk_cache *seen,
                 struct meter *progress);
-int dedup_admit(struct dedup *finder, const struct ticket *pass);
+int dedup_admit(struct dedup *finder, const struct reuse_set *pass);
 void dedup_free(struct dedup *finder);
 
 /* Whether dedup_recall could find anything yet. */

@@ -3,7 +3,7 @@
 #include "base/pool.h"
 #include "engine/pipeline/reader.h"
 
-static int raw_bytes(const uint8_t **raw, const struct cut *each, struct scratch *own)
+static int raw_bytes(const uint8_t **raw, const struct planned_chunk *each, struct scratch *own)
 {
     *raw = each->staged ? each->staged : view_direct(&each->from->memory, each->local);
     if (*raw)
@@ -13,8 +13,8 @@ static int raw_bytes(const uint8_t **raw, const struct cut *each, struct scratch
     return view_read(&each->from->memory, each->local, own->raw.data, each->row->raw_size);
 }
 
-static int pack_cut(struct encoding *job, const struct cut *each, const uint8_t *raw,
-                    struct scratch *own)
+static int pack_chunk(struct encoder *job, const struct planned_chunk *each, const uint8_t *raw,
+                      struct scratch *own)
 {
     size_t size = each->row->raw_size;
     const ckpt_entry *entry = &each->from->entry;
@@ -26,12 +26,13 @@ static int pack_cut(struct encoding *job, const struct cut *each, const uint8_t 
         TRY(coder_encode(codec, &form, entry->kind == CKPT_TENSOR ? entry->dtype : CKPT_DTYPE_NONE,
                          raw, size));
     }
-    enum pack_lane lane = each->from->flags & CKPT_PIECE_FROZEN ? LANE_STEADY : LANE_CHANGING;
+    enum pack_class lane =
+        each->from->flags & CKPT_PIECE_FROZEN ? PACK_CLASS_STEADY : PACK_CLASS_CHANGING;
     return packer_add(job->packs, each->row, &form,
-                      reuse_suits(entry, each->row) ? lane : LANE_SINGLE_USE);
+                      reuse_suits(entry, each->row) ? lane : PACK_CLASS_SINGLE_USE);
 }
 
-static int encode_cut(struct encoding *job, struct cut *each, struct scratch *own)
+static int encode_chunk(struct encoder *job, struct planned_chunk *each, struct scratch *own)
 {
     struct chunk *row = each->row;
     if (each->placed || (each->hashed && !each->own))
@@ -46,19 +47,19 @@ static int encode_cut(struct encoding *job, struct cut *each, struct scratch *ow
         return CKPT_OK;
     TRY(chunk_address_of(&row->address, raw, row->raw_size));
     TRY(dedup_find(&each->twin, job->finder, entry, row, raw, own));
-    return each->twin ? CKPT_OK : pack_cut(job, each, raw, own);
+    return each->twin ? CKPT_OK : pack_chunk(job, each, raw, own);
 }
 
 static int encode_batch(void *arg, unsigned worker, size_t index)
 {
-    struct encoding *job = arg;
+    struct encoder *job = arg;
     const struct batch *group = &job->work->batches.items[index];
     TRY(cancel_check(&job->progress->cancel));
     if (job->ring)
         TRY(stage_await(job->ring, index));
     for (size_t i = 0; i < group->count; i++) {
-        struct cut *each = &job->work->cuts.items[group->first + i];
-        TRY(encode_cut(job, each, &job->space->scratches[worker]));
+        struct planned_chunk *each = &job->work->cuts.items[group->first + i];
+        TRY(encode_chunk(job, each, &job->space->scratches[worker]));
         uint32_t size = each->own ? each->row->raw_size : 0;
         job->progress->done_bytes += size;
         job->progress->reused_bytes += each->placed || each->twin ? size : 0;
@@ -68,8 +69,8 @@ static int encode_batch(void *arg, unsigned worker, size_t index)
     return CKPT_OK;
 }
 
-struct guarded {
-    struct encoding *job;
+struct guarded_encoder {
+    struct encoder *job;
     atomic_bool failed;
 };
 
@@ -77,7 +78,7 @@ struct guarded {
  * the stage wakes them with a cancellation, which must not hide the failure that caused it. */
 static int encode_or_stop(void *arg, unsigned worker, size_t index)
 {
-    struct guarded *all = arg;
+    struct guarded_encoder *all = arg;
     int rc = encode_batch(all->job, worker, index);
     if (rc == CKPT_OK || atomic_exchange(&all->failed, true))
         return CKPT_OK;
@@ -88,7 +89,7 @@ static int encode_or_stop(void *arg, unsigned worker, size_t index)
 
 /* ---- Leaving old packs ---- */
 
-static bool lies_in_old_pack(const struct cut *each)
+static bool lies_in_old_pack(const struct planned_chunk *each)
 {
     return each->placed || each->twin == each->row;
 }
@@ -106,16 +107,16 @@ static int take_moved(void *arg, const struct fetch *wanted, const uint8_t *stor
                       const uint8_t *raw)
 {
     (void)raw;
-    const struct cut *each = wanted->context;
-    return packer_add_stored(((struct encoding *)arg)->packs, each->row, wanted->row, stored,
-                             LANE_STEADY);
+    const struct planned_chunk *each = wanted->context;
+    return packer_add_stored(((struct encoder *)arg)->packs, each->row, wanted->row, stored,
+                             PACK_CLASS_STEADY);
 }
 
 /* Without a ring the caller is still waiting, so its memory has the good bytes. */
 static int replace_damaged(void *arg, const struct fetch *wanted, struct location place)
 {
-    struct encoding *job = arg;
-    const struct cut *each = wanted->context;
+    struct encoder *job = arg;
+    const struct planned_chunk *each = wanted->context;
     TRY(reuse_note_damage(&job->finder->rule, place));
     if (job->ring)
         return fail_within(CKPT_ECORRUPT, "%s: %s", entry_label(&each->from->entry).text,
@@ -124,12 +125,12 @@ static int replace_damaged(void *arg, const struct fetch *wanted, struct locatio
     const uint8_t *raw;
     int rc = raw_bytes(&raw, each, &own);
     if (rc == CKPT_OK)
-        rc = pack_cut(job, each, raw, &own);
+        rc = pack_chunk(job, each, raw, &own);
     scratch_free(&own);
     return rc;
 }
 
-static int plan_moves(struct fetch_list *wanted, struct encoding *job)
+static int plan_moves(struct fetch_list *wanted, struct encoder *job)
 {
     VEC_EACH (each, &job->work->cuts) {
         if (!lies_in_old_pack(each) || reuse_allows(&job->finder->rule, each->row))
@@ -147,17 +148,17 @@ static int plan_moves(struct fetch_list *wanted, struct encoding *job)
 
 /* That a pack is sparse shows only after the capture has skipped its chunks, so they are
  * copied from it, and checked on the way. */
-static int leave_refused_packs(struct encoding *job, struct chunk_list *reused)
+static int leave_refused_packs(struct encoder *job, struct chunk_list *reused)
 {
     TRY(list_reused(reused, job->work));
     TRY(reuse_drop_sparse_packs(&job->finder->rule, reused, job->run));
     struct fetch_list wanted = {0};
-    struct reading moving = {.io = job->finder->rule.log->io,
-                             .progress = job->progress,
-                             .threads = job->space->threads,
-                             .take = take_moved,
-                             .damaged = replace_damaged,
-                             .arg = job};
+    struct read_request moving = {.io = job->finder->rule.log->io,
+                                  .progress = job->progress,
+                                  .threads = job->space->threads,
+                                  .take = take_moved,
+                                  .damaged = replace_damaged,
+                                  .arg = job};
     int rc = plan_moves(&wanted, job);
     if (rc == CKPT_OK && wanted.count > 0)
         rc = reader_run(&moving, &wanted);
@@ -165,10 +166,10 @@ static int leave_refused_packs(struct encoding *job, struct chunk_list *reused)
     return rc == CKPT_OK ? list_reused(reused, job->work) : rc;
 }
 
-int encoder_run(struct encoding *job)
+int encoder_run(struct encoder *job)
 {
     struct chunk_list reused = {0};
-    struct guarded all = {.job = job};
+    struct guarded_encoder all = {.job = job};
     int rc = parallel_for(job->work->batches.count, job->space->threads, encode_or_stop, &all);
     if (rc == CKPT_OK)
         rc = leave_refused_packs(job, &reused);

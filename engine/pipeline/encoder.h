@@ -5,7 +5,7 @@
 #include "engine/pipeline/packer.h"
 #include "engine/pipeline/stage.h"
 
-struct encoding {
+struct encoder {
     struct plan *work;
     struct stage *ring; /* NULL to read the caller's memory directly */
     struct dedup *finder;
@@ -18,6 +18,6 @@ struct encoding {
 
 /* Deals with every cut of the plan, on the workspace's threads, and finishes the packer. Afterwards
  * every chunk is in one of this save's packs, or in an older one that may be reused. */
-int encoder_run(struct encoding *job);
+int encoder_run(struct encoder *job);
 
 #endif

@@ -10,38 +10,38 @@
 #include "engine/pipeline/stage.h"
 
 /* How far the copies have got. */
-enum feed_mark {
-    FEED_STARTED,
-    FEED_PROMPT_QUEUED, /* those of the pieces that are not deferred */
-    FEED_ALL_QUEUED,
-    FEED_IDLE
+enum copy_progress {
+    COPIES_STARTED,
+    COPIES_PROMPT_QUEUED, /* those of the pieces that are not deferred */
+    COPIES_ALL_QUEUED,
+    COPIES_IDLE
 };
 
 /* One for each run. */
-struct feeder {
-    struct lane way;
+struct from_device {
+    struct device_stream way;
     struct stage *ring; /* from the start until it is joined */
     pthread_t thread;
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    enum feed_mark reached;
+    enum copy_progress reached;
 };
 
-void feeder_init(struct feeder *feed);
-void feeder_free(struct feeder *feed);
+void from_device_init(struct from_device *feed);
+void from_device_free(struct from_device *feed);
 
 /* Unpins the ring, so that it can be freed. */
-void feeder_close(struct feeder *feed);
+void from_device_close(struct from_device *feed);
 
 /* Gives the stage its memory. It is for every staged save, since an earlier one may have pinned
  * that. If the plan has device pieces, their copy is ordered after what their stream has now. */
-int feeder_prepare(struct feeder *feed, struct stage *ring, int64_t timeout_ms);
+int from_device_prepare(struct from_device *feed, struct stage *ring, int64_t timeout_ms);
 
 /* These do nothing for a plan without device pieces. A failure goes to the stage. */
-void feeder_start(struct feeder *feed, struct stage *ring);
-void feeder_join(struct feeder *feed);
+void from_device_start(struct from_device *feed, struct stage *ring);
+void from_device_join(struct from_device *feed);
 
 /* Makes `stream` wait for the copies up to one of the two queued marks. */
-int feeder_fence(struct feeder *feed, enum feed_mark mark, void *stream);
+int from_device_fence(struct from_device *feed, enum copy_progress mark, void *stream);
 
 #endif

@@ -15,10 +15,10 @@ static int get_object(struct buffer *object, struct storage *io, const char *key
     return rc;
 }
 
-int contents_adopt(struct contents *out, struct storage *io, struct uid save,
-                   const struct buffer *object)
+int manifest_reader_adopt(struct manifest_reader *out, struct storage *io, struct uid save,
+                          const struct buffer *object)
 {
-    *out = (struct contents){0};
+    *out = (struct manifest_reader){0};
     int rc = root_decode(&out->top, object);
     out->stored_root = object_ref_of(object);
     if (rc == CKPT_OK && !uid_equal(out->top.save, save))
@@ -34,21 +34,21 @@ int contents_adopt(struct contents *out, struct storage *io, struct uid save,
     return CKPT_OK;
 }
 
-int contents_open(struct contents *out, struct storage *io, struct uid save,
-                  const struct object_ref *expected, const cancel_flag *cancel)
+int manifest_reader_open(struct manifest_reader *out, struct storage *io, struct uid save,
+                         const struct object_ref *expected, const cancel_flag *cancel)
 {
-    *out = (struct contents){0};
+    *out = (struct manifest_reader){0};
     struct object_key key = key_of_root(save);
     struct buffer object = {0};
     int rc = get_object(&object, io, key.text, expected, cancel);
     if (rc == CKPT_OK)
-        rc = contents_adopt(out, io, save, &object);
+        rc = manifest_reader_adopt(out, io, save, &object);
     buffer_free(&object);
     return rc == CKPT_OK ? rc : fail_within(rc, "manifest %s", key.text);
 }
 
-struct part_reading {
-    struct contents *listed;
+struct part_read {
+    struct manifest_reader *listed;
     const cancel_flag *cancel;
     VEC(uint32_t) ranks;
 };
@@ -56,8 +56,8 @@ struct part_reading {
 static int read_part(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    struct part_reading *job = arg;
-    struct contents *listed = job->listed;
+    struct part_read *job = arg;
+    struct manifest_reader *listed = job->listed;
     uint32_t rank = job->ranks.items[index];
     struct object_key key = key_of_part(listed->top.save, rank);
     struct buffer object = {0};
@@ -73,9 +73,10 @@ static int read_part(void *arg, unsigned worker, size_t index)
     return rc == CKPT_OK ? rc : fail_within(rc, "manifest %s", key.text);
 }
 
-int contents_read_parts(struct contents *listed, const bool *wanted, const cancel_flag *cancel)
+int manifest_reader_read_parts(struct manifest_reader *listed, const bool *wanted,
+                               const cancel_flag *cancel)
 {
-    struct part_reading job = {.listed = listed, .cancel = cancel};
+    struct part_read job = {.listed = listed, .cancel = cancel};
     int rc = CKPT_OK;
     pthread_mutex_lock(&listed->lock);
     for (uint32_t rank = 0; rc == CKPT_OK && rank < listed->top.part_count; rank++)
@@ -89,8 +90,8 @@ int contents_read_parts(struct contents *listed, const bool *wanted, const cance
     return rc;
 }
 
-int contents_piece(const struct stored_piece **piece, const struct contents *listed,
-                   const struct root_entry *entry, const struct tile *where)
+int manifest_reader_piece(const struct stored_piece **piece, const struct manifest_reader *listed,
+                          const struct root_entry *entry, const struct tile *where)
 {
     *piece = part_find(listed->parts[where->rank], &entry->entry, &where->area);
     if (*piece)
@@ -99,7 +100,8 @@ int contents_piece(const struct stored_piece **piece, const struct contents *lis
                 key_of_part(listed->top.save, where->rank).text, entry_label(&entry->entry).text);
 }
 
-int contents_each_chunk(const struct contents *listed, chunk_visit_fn visit, void *arg)
+int manifest_reader_each_chunk(const struct manifest_reader *listed, chunk_visit_fn visit,
+                               void *arg)
 {
     for (size_t rank = 0; rank < listed->top.part_count; rank++) {
         const struct part *each = listed->parts[rank];
@@ -110,7 +112,7 @@ int contents_each_chunk(const struct contents *listed, chunk_visit_fn visit, voi
     return CKPT_OK;
 }
 
-int contents_list_packs(struct pack_list *packs, const struct contents *listed)
+int manifest_reader_list_packs(struct pack_list *packs, const struct manifest_reader *listed)
 {
     for (size_t rank = 0; rank < listed->top.part_count; rank++)
         for (size_t i = 0; listed->parts[rank] && i < listed->parts[rank]->pack_count; i++)
@@ -119,14 +121,14 @@ int contents_list_packs(struct pack_list *packs, const struct contents *listed)
     return CKPT_OK;
 }
 
-int contents_open_whole(struct contents *out, struct storage *io, struct uid save,
-                        const struct object_ref *expected, const cancel_flag *cancel)
+int manifest_reader_open_whole(struct manifest_reader *out, struct storage *io, struct uid save,
+                               const struct object_ref *expected, const cancel_flag *cancel)
 {
-    TRY(contents_open(out, io, save, expected, cancel));
-    return contents_read_parts(out, NULL, cancel);
+    TRY(manifest_reader_open(out, io, save, expected, cancel));
+    return manifest_reader_read_parts(out, NULL, cancel);
 }
 
-void contents_close(struct contents *listed)
+void manifest_reader_close(struct manifest_reader *listed)
 {
     if (!listed->parts)
         return;
@@ -138,5 +140,5 @@ void contents_close(struct contents *listed)
     mem_free(listed->parts);
     root_free(&listed->top);
     pthread_mutex_destroy(&listed->lock);
-    *listed = (struct contents){0};
+    *listed = (struct manifest_reader){0};
 }

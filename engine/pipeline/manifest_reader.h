@@ -7,7 +7,7 @@
 
 /* Zero is closed. An object that is missing or bad gives CKPT_ECORRUPT, and a message with its key.
  */
-struct contents {
+struct manifest_reader {
     struct storage *io;
     struct root top;
     struct object_ref stored_root;
@@ -16,30 +16,32 @@ struct contents {
 };
 
 /* `expected` is what the log says of the root, or NULL to take it as found. */
-int contents_open(struct contents *out, struct storage *io, struct uid save,
-                  const struct object_ref *expected, const cancel_flag *cancel);
+int manifest_reader_open(struct manifest_reader *out, struct storage *io, struct uid save,
+                         const struct object_ref *expected, const cancel_flag *cancel);
 
 /* Opens a root that came from elsewhere than `io`. */
-int contents_adopt(struct contents *out, struct storage *io, struct uid save,
-                   const struct buffer *object);
+int manifest_reader_adopt(struct manifest_reader *out, struct storage *io, struct uid save,
+                          const struct buffer *object);
 
 /* Thread-safe. Reads the parts whose rank is marked in `wanted`, or with NULL all. */
-int contents_read_parts(struct contents *listed, const bool *wanted, const cancel_flag *cancel);
+int manifest_reader_read_parts(struct manifest_reader *listed, const bool *wanted,
+                               const cancel_flag *cancel);
 
 /* The piece behind one of an entry's tiles, whose part has been read. */
-int contents_piece(const struct stored_piece **piece, const struct contents *listed,
-                   const struct root_entry *entry, const struct tile *where);
+int manifest_reader_piece(const struct stored_piece **piece, const struct manifest_reader *listed,
+                          const struct root_entry *entry, const struct tile *where);
 
 /* Calls `visit` for each chunk of the parts that have been read. */
 typedef int (*chunk_visit_fn)(void *arg, const struct stored_piece *piece, struct chunk *row);
-int contents_each_chunk(const struct contents *listed, chunk_visit_fn visit, void *arg);
+int manifest_reader_each_chunk(const struct manifest_reader *listed, chunk_visit_fn visit,
+                               void *arg);
 
 /* Adds the packs that those parts use, and sorts the list. */
-int contents_list_packs(struct pack_list *packs, const struct contents *listed);
+int manifest_reader_list_packs(struct pack_list *packs, const struct manifest_reader *listed);
 
 /* Opens a manifest with all its parts. Close it even if this fails. */
-int contents_open_whole(struct contents *out, struct storage *io, struct uid save,
-                        const struct object_ref *expected, const cancel_flag *cancel);
-void contents_close(struct contents *listed);
+int manifest_reader_open_whole(struct manifest_reader *out, struct storage *io, struct uid save,
+                               const struct object_ref *expected, const cancel_flag *cancel);
+void manifest_reader_close(struct manifest_reader *listed);
 
 #endif

@@ -35,7 +35,7 @@ struct packer {
     struct worker_pool writers; /* its lock guards the rest */
     struct pack_id next;
     struct pack packs[MAX_PACK_BUFFERS];
-    struct pack *lanes[LANE_COUNT];
+    struct pack *lanes[PACK_CLASS_COUNT];
 };
 
 int packer_new(struct packer **out, struct storage *io, struct workspace *space,
@@ -50,7 +50,7 @@ int packer_new(struct packer **out, struct storage *io, struct workspace *space,
     self->min_free_bytes = min_free_bytes;
     self->started_s = (uint32_t)(clock_wall_ms() / 1000);
     self->next = first;
-    workers_init(&self->writers);
+    worker_pool_init(&self->writers);
     for (size_t i = 0; i < COUNT_OF(self->packs); i++)
         self->packs[i].memory = &space->packs[i];
     return CKPT_OK;
@@ -127,7 +127,8 @@ static void seal(struct packer *self, struct pack **lane)
     *lane = NULL;
     unsigned most =
         (unsigned)min_u64(storage_traits(self->io)->concurrency, self->space->pack_buffers);
-    failure_keep(&self->writers.first_failure, workers_add(&self->writers, most, run_writer, self));
+    failure_keep(&self->writers.first_failure,
+                 worker_pool_add(&self->writers, most, run_writer, self));
     pthread_cond_broadcast(&self->writers.changed);
 }
 
@@ -167,7 +168,7 @@ static int make_room(struct packer *self, struct pack **lane, size_t size)
 }
 
 int packer_add(struct packer *self, struct chunk *row, const struct encoded *form,
-               enum pack_lane which)
+               enum pack_class which)
 {
     struct pack **lane = &self->lanes[which];
     pthread_mutex_lock(&self->writers.lock);
@@ -199,7 +200,7 @@ int packer_add(struct packer *self, struct chunk *row, const struct encoded *for
 }
 
 int packer_add_stored(struct packer *self, struct chunk *row, const struct chunk *source,
-                      const uint8_t *stored, enum pack_lane which)
+                      const uint8_t *stored, enum pack_class which)
 {
     struct encoded form = {
         (enum codec_id)source->codec, source->stored_size, 1, {{stored, source->stored_size}}};
@@ -214,7 +215,7 @@ int packer_finish(struct packer *self, int status)
         if (self->lanes[i])
             seal(self, &self->lanes[i]);
     pthread_mutex_unlock(&self->writers.lock);
-    workers_end(&self->writers); /* they write what is sealed before they heed the stop */
+    worker_pool_end(&self->writers); /* they write what is sealed before they heed the stop */
 
     int rc = failure_raise(&self->writers.first_failure);
     for (size_t i = 0; i < COUNT_OF(self->packs); i++)

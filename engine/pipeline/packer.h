@@ -17,22 +17,22 @@ int packer_new(struct packer **out, struct storage *io, struct workspace *space,
 
 /* Space is reclaimed a pack at a time, so chunks that are likely to live equally long go together.
  */
-enum pack_lane {
-    LANE_CHANGING,
-    LANE_STEADY,     /* frozen, or unchanged since an earlier save */
-    LANE_SINGLE_USE, /* never reused */
-    LANE_COUNT
+enum pack_class {
+    PACK_CLASS_CHANGING,
+    PACK_CLASS_STEADY,     /* frozen, or unchanged since an earlier save */
+    PACK_CLASS_SINGLE_USE, /* never reused */
+    PACK_CLASS_COUNT
 };
 
 /* Thread-safe. Sets the row's codec and location, of which the pack's size follows by
  * packer_finish. The row's address, checksum and raw size are set already, and it must stay where
  * it is. */
 int packer_add(struct packer *self, struct chunk *row, const struct encoded *form,
-               enum pack_lane which);
+               enum pack_class which);
 
 /* The same, for the stored bytes of a chunk that `source` describes. */
 int packer_add_stored(struct packer *self, struct chunk *row, const struct chunk *source,
-                      const uint8_t *stored, enum pack_lane which);
+                      const uint8_t *stored, enum pack_class which);
 
 /* If `status` is CKPT_OK, makes every chunk durable; else stops soon. Either way it frees the
  * packer, and returns the first failure. */

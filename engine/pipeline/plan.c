@@ -47,7 +47,7 @@ int plan_add(struct plan *work, const ckpt_piece *given, uint32_t rank)
     if (rc == CKPT_OK)
         rc = view_of_piece(&added.memory, &added.entry, &added.area, given, &work->memory);
     if (rc == CKPT_OK)
-        rc = site_admit(&work->origin, &added.memory, given->device_stream);
+        rc = device_context_admit(&work->origin, &added.memory, given->device_stream);
     if (rc != CKPT_OK)
         return fail_within(rc, "%s", entry_label(&added.entry).text);
     return VEC_PUSH(&work->sources, added);
@@ -109,13 +109,13 @@ static void choose_own_rows(struct source *each)
     each->own_count = each->row_count * (turn + 1) / count - each->own_first;
 }
 
-static size_t staged_size(const struct cut *each)
+static size_t staged_size(const struct planned_chunk *each)
 {
     bool hashed_in_place = !each->own && view_direct(&each->from->memory, 0);
     return hashed_in_place ? 0 : round_up(each->row->raw_size, 64);
 }
 
-static int add_cut(struct plan *work, struct cut added, size_t *batch_bytes)
+static int add_chunk(struct plan *work, struct planned_chunk added, size_t *batch_bytes)
 {
     size_t size = round_up(added.row->raw_size, 64);
     if (*batch_bytes + size > BATCH_BYTES) {
@@ -131,24 +131,24 @@ static int add_cut(struct plan *work, struct cut added, size_t *batch_bytes)
     return VEC_PUSH(&work->cuts, added);
 }
 
-enum urgency {
+enum copy_priority {
     ON_HOST,
     PROMPT,
     DEFERRED
 };
 
-static enum urgency urgency_of(const struct source *each)
+static enum copy_priority priority_of(const struct source *each)
 {
     if (!each->memory.on_device)
         return ON_HOST;
     return each->flags & CKPT_PIECE_DEFERRED ? DEFERRED : PROMPT;
 }
 
-static int cut_sources(struct plan *work, enum urgency wanted)
+static int cut_sources(struct plan *work, enum copy_priority wanted)
 {
     size_t batch_bytes = BATCH_BYTES; /* so the first cut starts a batch */
     VEC_EACH (each, &work->sources) {
-        if (urgency_of(each) != wanted)
+        if (priority_of(each) != wanted)
             continue;
         uint64_t size = each->area.size, skew = grid_offset(each);
         each->row_count = size ? round_up(skew + size, CHUNK_BYTES) / CHUNK_BYTES : 0;
@@ -161,9 +161,10 @@ static int cut_sources(struct plan *work, enum urgency wanted)
             each->rows[i].raw_size =
                 (uint32_t)(min_u64((i + 1) * CHUNK_BYTES - skew, size) - local);
             bool own = i >= each->own_first && i < each->own_first + each->own_count;
-            TRY(add_cut(
-                work, (struct cut){.from = each, .local = local, .row = &each->rows[i], .own = own},
-                &batch_bytes));
+            TRY(add_chunk(work,
+                          (struct planned_chunk){
+                              .from = each, .local = local, .row = &each->rows[i], .own = own},
+                          &batch_bytes));
         }
     }
     return CKPT_OK;
@@ -190,7 +191,7 @@ static struct stored_piece own_piece(const struct source *each)
     return piece;
 }
 
-static struct replica vouch_for(const struct source *each)
+static struct replica checksum_replica(const struct source *each)
 {
     struct checksum sum = {0};
     for (size_t i = 0; i < each->row_count; i++)
@@ -212,7 +213,7 @@ int plan_list(struct part *listed, struct plan *work)
         if (each->own_count > 0 || each->area.size == 0)
             listed->pieces[listed->piece_count++] = own_piece(each);
         if (each->holders.count > 1 && !(each->flags & CKPT_PIECE_LOWEST_RANK))
-            listed->replicas[listed->replica_count++] = vouch_for(each);
+            listed->replicas[listed->replica_count++] = checksum_replica(each);
     }
     return CKPT_OK;
 }

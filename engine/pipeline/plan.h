@@ -30,7 +30,7 @@ struct source {
 };
 
 /* One chunk of a source, and what has been done with it. */
-struct cut {
+struct planned_chunk {
     const struct source *from;
     uint64_t local;
     struct chunk *row;
@@ -51,11 +51,11 @@ struct batch {
 struct plan {
     struct arena memory;
     VEC(struct source) sources;
-    VEC(struct cut) cuts;
+    VEC(struct planned_chunk) cuts;
     /* The batches of host pieces come first, and those of deferred device pieces last. */
     VEC(struct batch) batches;
     size_t host_batches, prompt_batches; /* where the first and the second kind end */
-    struct site origin;
+    struct device_context origin;
     uint64_t own_bytes;
 };
 

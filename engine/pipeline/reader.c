@@ -20,7 +20,7 @@ struct range {
 };
 
 struct reader {
-    const struct reading *job;
+    const struct read_request *job;
     VEC(struct range) ranges;
     struct scratch *scratches;
 };
@@ -124,7 +124,7 @@ int reader_fetch_one(struct storage *io, const struct chunk *row, bool by_addres
 }
 
 /* A chunk that was spoiled on the way is not damage, so a bad one is read once more, by itself. */
-static int try_again(const struct reading *job, const struct fetch *wanted)
+static int try_again(const struct read_request *job, const struct fetch *wanted)
 {
     struct scratch spare = {0};
     int rc = reader_fetch_one(job->io, wanted->row, job->by_address, &spare, job->progress);
@@ -136,7 +136,7 @@ static int try_again(const struct reading *job, const struct fetch *wanted)
     return rc;
 }
 
-static int report_missing(const struct reading *job, const struct range *span)
+static int report_missing(const struct read_request *job, const struct range *span)
 {
     for (size_t i = 0; i < span->count; i++) {
         ckpt_error_set(CKPT_ECORRUPT, "the pack is missing");
@@ -158,7 +158,7 @@ static bool same_chunk(const struct chunk *a, const struct chunk *b)
 static int read_range(void *arg, unsigned worker, size_t index)
 {
     struct reader *self = arg;
-    const struct reading *job = self->job;
+    const struct read_request *job = self->job;
     const struct range *span = &self->ranges.items[index];
     struct scratch *own = &self->scratches[worker];
     uint64_t start = span->start;
@@ -186,7 +186,7 @@ static int read_range(void *arg, unsigned worker, size_t index)
     return CKPT_OK;
 }
 
-int reader_run(const struct reading *job, struct fetch_list *wanted)
+int reader_run(const struct read_request *job, struct fetch_list *wanted)
 {
     unsigned workers = job->threads + storage_traits(job->io)->concurrency;
     struct reader self = {.job = job, .scratches = mem_alloc(workers, sizeof(struct scratch))};

@@ -20,7 +20,7 @@ struct fetch_list {
 };
 
 /* The callbacks run on several threads at once. */
-struct reading {
+struct read_request {
     struct storage *io;
     struct meter *progress;
     unsigned threads;
@@ -36,7 +36,7 @@ struct reading {
 };
 
 /* Reorders `wanted`. */
-int reader_run(const struct reading *job, struct fetch_list *wanted);
+int reader_run(const struct read_request *job, struct fetch_list *wanted);
 
 /* Reads one chunk into `own->stored` and decodes it into `own->decoded`; CKPT_ECORRUPT if it is
  * bad. */

@@ -9,19 +9,20 @@
 #include <string.h>
 
 enum {
-    READ_BACK_STRETCH = 2 << 20
+    READ_BACK_RUN_BYTES = 2 << 20
 };
 
 /* The values of `verdicts`. */
 static const char allowed, refused;
 
-int ticket_issue(struct ticket *pass, struct state *now, uint64_t began_at, struct memo *seen)
+int reuse_set_build(struct reuse_set *pass, struct state *now, uint64_t began_at,
+                    struct chunk_cache *seen)
 {
     pass->began_at = began_at;
     pass->may_reuse = now->broken_at == 0;
     pass->live_count = pass->damaged.count = 0;
-    struct witness witnesses[MAX_WITNESSES];
-    size_t count = seen ? memo_witnesses(seen, witnesses) : 0;
+    struct cache_source witnesses[MAX_CACHE_SOURCES];
+    size_t count = seen ? chunk_cache_sources(seen, witnesses) : 0;
     for (size_t i = 0; i < count; i++) {
         struct run_state *run;
         TRY(state_find_run(&run, now, witnesses[i].run));
@@ -35,7 +36,7 @@ int ticket_issue(struct ticket *pass, struct state *now, uint64_t began_at, stru
     return CKPT_OK;
 }
 
-bool ticket_shows_live(const struct ticket *pass, struct uid save)
+bool reuse_set_shows_live(const struct reuse_set *pass, struct uid save)
 {
     for (size_t i = 0; pass->may_reuse && i < pass->live_count; i++)
         if (uid_equal(pass->live[i], save))
@@ -49,7 +50,7 @@ void reuse_init(struct reuse *rule, struct store_log *log, struct meter *progres
     pthread_mutex_init(&rule->lock, NULL);
 }
 
-int reuse_admit(struct reuse *rule, const struct ticket *pass)
+int reuse_admit(struct reuse *rule, const struct reuse_set *pass)
 {
     rule->pass = pass;
     VEC_EACH (place, &pass->damaged)
@@ -81,7 +82,7 @@ bool reuse_is_barred(const struct reuse *rule, const struct chunk *row)
     return bars(rule, row->pack.id, row->offset) || bars(rule, row->pack.id, WHOLE_PACK);
 }
 
-static const char *verdict_on(struct reuse *rule, struct pack_id pack)
+static const char *pack_status(struct reuse *rule, struct pack_id pack)
 {
     pthread_mutex_lock(&rule->lock);
     const char *found = map_get(&rule->verdicts, &pack, sizeof pack);
@@ -90,7 +91,7 @@ static const char *verdict_on(struct reuse *rule, struct pack_id pack)
 }
 
 /* A refusal is final. */
-static int pass_verdict(struct reuse *rule, struct pack_id pack, bool allows)
+static int set_pack_status(struct reuse *rule, struct pack_id pack, bool allows)
 {
     pthread_mutex_lock(&rule->lock);
     allows &= map_get(&rule->verdicts, &pack, sizeof pack) != &refused;
@@ -101,7 +102,7 @@ static int pass_verdict(struct reuse *rule, struct pack_id pack, bool allows)
 
 bool reuse_allows(struct reuse *rule, const struct chunk *row)
 {
-    return !reuse_is_barred(rule, row) && verdict_on(rule, row->pack.id) == &allowed;
+    return !reuse_is_barred(rule, row) && pack_status(rule, row->pack.id) == &allowed;
 }
 
 int reuse_note_damage(struct reuse *rule, struct location place)
@@ -134,17 +135,18 @@ static bool is_too_old(const struct reuse *rule, struct pack_ref pack)
 
 int reuse_check_pack(struct reuse *rule, struct pack_ref pack)
 {
-    if (verdict_on(rule, pack.id))
+    if (pack_status(rule, pack.id))
         return CKPT_OK;
     if (bars(rule, pack.id, WHOLE_PACK) || is_too_old(rule, pack))
-        return pass_verdict(rule, pack.id, false);
+        return set_pack_status(rule, pack.id, false);
     int rc = look_for_pack(rule, pack);
     /* Whatever else went wrong, writing its chunks again is safe. */
-    return rc == CKPT_ENOMEM || rc == CKPT_ECANCELED ? rc
-                                                     : pass_verdict(rule, pack.id, rc == CKPT_OK);
+    return rc == CKPT_ENOMEM || rc == CKPT_ECANCELED
+               ? rc
+               : set_pack_status(rule, pack.id, rc == CKPT_OK);
 }
 
-struct pack_round {
+struct pack_visitor {
     struct reuse *rule;
     int (*visit)(struct reuse *rule, struct pack_ref pack);
     struct pack_list packs;
@@ -153,7 +155,7 @@ struct pack_round {
 static int visit_pack(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    const struct pack_round *round = arg;
+    const struct pack_visitor *round = arg;
     return round->visit(round->rule, round->packs.items[index]);
 }
 
@@ -162,7 +164,7 @@ static int each_pack(struct reuse *rule, struct chunk_list *rows,
                      int (*visit)(struct reuse *rule, struct pack_ref pack))
 {
     const ckpt_backend_traits *traits = storage_traits(rule->log->io);
-    struct pack_round round = {.rule = rule, .visit = visit};
+    struct pack_visitor round = {.rule = rule, .visit = visit};
     int rc = chunks_list_packs(&round.packs, rows);
     if (rc == CKPT_OK)
         rc = parallel_for(round.packs.count, traits->local_folder ? 1 : traits->concurrency,
@@ -189,13 +191,13 @@ static bool is_due(const struct chunk *row, uint64_t turn)
     memcpy(&first, row->pack.id.save.bytes + 4, sizeof first);
     /* A pack has about 16 stretches, so one save's packs take the turns evenly. */
     uint64_t place =
-        (uint64_t)first + (uint64_t)row->pack.id.number * 16 + row->offset / READ_BACK_STRETCH;
+        (uint64_t)first + (uint64_t)row->pack.id.number * 16 + row->offset / READ_BACK_RUN_BYTES;
     return (place + turn) % READ_BACK_TURNS == 0;
 }
 
-int reuse_list_due(struct remembered_list *due, struct memo *seen)
+int reuse_list_due(struct cached_chunk_list *due, struct chunk_cache *seen)
 {
-    TRY(memo_copy_chunks(seen, due));
+    TRY(chunk_cache_copy_chunks(seen, due));
     size_t kept = 0;
     VEC_EACH (each, due)
         if (each->row.raw_size >= SMALLEST_REUSED_BYTES &&
@@ -205,7 +207,7 @@ int reuse_list_due(struct remembered_list *due, struct memo *seen)
     return CKPT_OK;
 }
 
-struct findings {
+struct damage_list {
     pthread_mutex_t lock;
     struct location_list *bad;
 };
@@ -213,7 +215,7 @@ struct findings {
 static int note_bad_chunk(void *arg, const struct fetch *wanted, struct location place)
 {
     (void)wanted;
-    struct findings *found = arg;
+    struct damage_list *found = arg;
     pthread_mutex_lock(&found->lock);
     int rc = VEC_PUSH(found->bad, place);
     pthread_mutex_unlock(&found->lock);
@@ -221,14 +223,15 @@ static int note_bad_chunk(void *arg, const struct fetch *wanted, struct location
 }
 
 int reuse_read_back(struct location_list *bad, struct storage *io,
-                    const struct remembered_list *due, struct meter *progress)
+                    const struct cached_chunk_list *due, struct meter *progress)
 {
     struct fetch_list wanted = {0};
     TRY(VEC_RESERVE(&wanted, due->count));
     VEC_EACH (each, due)
         wanted.items[wanted.count++] = (struct fetch){.row = &each->row};
-    struct findings found = {.lock = PTHREAD_MUTEX_INITIALIZER, .bad = bad};
-    struct reading job = {.io = io, .progress = progress, .damaged = note_bad_chunk, .arg = &found};
+    struct damage_list found = {.lock = PTHREAD_MUTEX_INITIALIZER, .bad = bad};
+    struct read_request job = {
+        .io = io, .progress = progress, .damaged = note_bad_chunk, .arg = &found};
     int rc = wanted.count > 0 ? reader_run(&job, &wanted) : CKPT_OK;
     VEC_FREE(&wanted);
     return rc;
@@ -238,7 +241,7 @@ int reuse_distrust(struct reuse *rule, const struct location_list *bad)
 {
     VEC_EACH (place, bad) {
         TRY(reuse_note_damage(rule, *place));
-        TRY(pass_verdict(rule, place->pack, false));
+        TRY(set_pack_status(rule, place->pack, false));
     }
     return CKPT_OK;
 }
@@ -251,7 +254,7 @@ struct sparse_packs {
     size_t left;
 };
 
-static void excuse_held(struct sparse_packs *found, const struct holding *held)
+static void excuse_held(struct sparse_packs *found, const struct pack_references *held)
 {
     for (const struct pack_ref *pack = held->packs; pack && pack < held->packs + held->pack_count;
          pack++) {
@@ -303,7 +306,7 @@ int reuse_drop_sparse_packs(struct reuse *rule, struct chunk_list *rows, const c
                            &rule->progress->cancel);
     VEC_EACH (pack, &found.packs)
         if (rc == CKPT_OK && !pack_is_well_used(pack))
-            rc = pass_verdict(rule, pack->id, false);
+            rc = set_pack_status(rule, pack->id, false);
     VEC_FREE(&found.packs);
     return rc;
 }

@@ -17,22 +17,23 @@ enum {
 };
 
 /* What a writer must know of the log at its begin record. Rank 0 sends it to the others. */
-struct ticket {
+struct reuse_set {
     uint64_t began_at;
-    bool may_reuse;                 /* false while the log is damaged */
-    struct uid live[MAX_WITNESSES]; /* the saves of those witnesses that were live and whole */
+    bool may_reuse;                     /* false while the log is damaged */
+    struct uid live[MAX_CACHE_SOURCES]; /* the saves of those witnesses that were live and whole */
     size_t live_count;
     VEC(struct location) damaged;
 };
 
-int ticket_issue(struct ticket *pass, struct state *now, uint64_t began_at, struct memo *seen);
-bool ticket_shows_live(const struct ticket *pass, struct uid save);
+int reuse_set_build(struct reuse_set *pass, struct state *now, uint64_t began_at,
+                    struct chunk_cache *seen);
+bool reuse_set_shows_live(const struct reuse_set *pass, struct uid save);
 
 /* What one save has learnt of the packs that it might reuse. */
 struct reuse {
     struct store_log *log;
     struct meter *progress;
-    const struct ticket *pass;
+    const struct reuse_set *pass;
     struct map barred;
 
     pthread_mutex_t lock;
@@ -41,7 +42,7 @@ struct reuse {
 };
 
 void reuse_init(struct reuse *rule, struct store_log *log, struct meter *progress);
-int reuse_admit(struct reuse *rule, const struct ticket *pass);
+int reuse_admit(struct reuse *rule, const struct reuse_set *pass);
 void reuse_free(struct reuse *rule);
 
 /* False for small chunks and for a checkpoint's description. Those seldom change, so reusing them
@@ -64,11 +65,11 @@ struct location_list {
 
 /* Lists the chunks whose turn it is to be read back. Neighbours share a turn, and so a read. What
  * was written last is left out, since most of that is about to change. */
-int reuse_list_due(struct remembered_list *due, struct memo *seen);
+int reuse_list_due(struct cached_chunk_list *due, struct chunk_cache *seen);
 
 /* Reads them back, and adds those that are bad. */
 int reuse_read_back(struct location_list *bad, struct storage *io,
-                    const struct remembered_list *due, struct meter *progress);
+                    const struct cached_chunk_list *due, struct meter *progress);
 
 /* One bad chunk makes its whole pack suspect, which is then not allowed. */
 int reuse_distrust(struct reuse *rule, const struct location_list *bad);

@@ -88,7 +88,7 @@ bool stage_await_room(struct stage *ring, size_t index)
     return go;
 }
 
-uint8_t *stage_place(const struct stage *ring, size_t index, struct cut *each)
+uint8_t *stage_place(const struct stage *ring, size_t index, struct planned_chunk *each)
 {
     uint8_t *room =
         ring->space->ring.data + ring->slots[index].position % ring->capacity + each->staged_at;
@@ -114,16 +114,16 @@ void stage_fail(struct stage *ring, int status)
 /* Hashing a chunk is cheaper than copying it, but doing both is dearer than copying alone. Changed
  * chunks tend to follow each other, so the longer a thread has met only those, the more it copies
  * before it hashes one again. It copies no more in vain than it had to copy just before. */
-struct streak {
+struct change_run {
     uint64_t changed_bytes, unhashed_allowance;
 };
 
 struct capture {
     struct stage *ring;
-    struct streak streaks[MAX_THREADS];
+    struct change_run streaks[MAX_THREADS];
 };
 
-static bool is_worth_hashing(struct streak *seen, uint64_t size)
+static bool is_worth_hashing(struct change_run *seen, uint64_t size)
 {
     if (size > seen->unhashed_allowance)
         return true;
@@ -132,13 +132,14 @@ static bool is_worth_hashing(struct streak *seen, uint64_t size)
     return false;
 }
 
-static void note_hashed(struct streak *seen, uint64_t size, bool changed)
+static void note_hashed(struct change_run *seen, uint64_t size, bool changed)
 {
     seen->changed_bytes = changed ? seen->changed_bytes + size : 0;
     seen->unhashed_allowance = min_u64(seen->changed_bytes, MOST_UNHASHED_BYTES);
 }
 
-static int capture_cut(struct stage *ring, size_t index, struct cut *each, struct streak *seen)
+static int capture_chunk(struct stage *ring, size_t index, struct planned_chunk *each,
+                         struct change_run *seen)
 {
     struct dedup *finder = ring->finder;
     size_t size = each->row->raw_size;
@@ -165,8 +166,8 @@ static int capture_batch(void *arg, unsigned worker, size_t index)
         return CKPT_OK;
     const struct batch *group = &ring->work->batches.items[index];
     for (size_t i = 0; i < group->count; i++) {
-        struct cut *each = &ring->work->cuts.items[group->first + i];
-        int rc = capture_cut(ring, index, each, &copying->streaks[worker]);
+        struct planned_chunk *each = &ring->work->cuts.items[group->first + i];
+        int rc = capture_chunk(ring, index, each, &copying->streaks[worker]);
         stage_fail(ring, rc);
         TRY(rc);
     }

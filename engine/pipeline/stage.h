@@ -25,8 +25,8 @@ struct stage {
     struct failure capture_failure;
 };
 
-/* Lays out a ring of at most `limit` bytes, which feeder_prepare then provides. Call stage_free
- * afterwards, even if this fails. */
+/* Lays out a ring of at most `limit` bytes, which from_device_prepare then provides. Call
+ * stage_free afterwards, even if this fails. */
 int stage_init(struct stage *ring, struct plan *work, struct dedup *finder, struct workspace *space,
                size_t limit);
 void stage_free(struct stage *ring);
@@ -38,7 +38,7 @@ int stage_capture(struct stage *ring);
 bool stage_has_room(struct stage *ring, size_t index);
 bool stage_await_room(struct stage *ring, size_t index);
 /* Where the bytes of one of the batch's cuts must be put. The encoders will look for them there. */
-uint8_t *stage_place(const struct stage *ring, size_t index, struct cut *each);
+uint8_t *stage_place(const struct stage *ring, size_t index, struct planned_chunk *each);
 void stage_fill(struct stage *ring, size_t index);
 
 /* Stops the stage with this thread's failure, if `status` is one. */

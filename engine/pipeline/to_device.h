@@ -6,24 +6,24 @@
 #include "engine/gpu/gpu.h"
 #include "engine/pipeline/meter.h"
 
-struct uplink;
+struct to_device;
 
 /* Where a handle keeps an idle uplink. Loads that run at once each make their own. */
-typedef _Atomic(struct uplink *) uplink_shelf;
+typedef _Atomic(struct to_device *) to_device_shelf;
 
 /* On the caller's thread. Gives NULL if the load has no device pieces. */
-int uplink_begin(struct uplink **link, uplink_shelf *shelf, const struct site *origin,
-                 int64_t timeout_ms);
+int to_device_begin(struct to_device **link, to_device_shelf *shelf,
+                    const struct device_context *origin, int64_t timeout_ms);
 
 /* For the library's own threads. Writes the runs of `shared` into `to`; `bytes` holds those of its
  * first region, from the local offset `first` on. */
-int uplink_deliver(struct uplink *link, const struct view *to, struct overlap *shared,
-                   const uint8_t *bytes, uint64_t first, struct meter *progress);
+int to_device_deliver(struct to_device *link, const struct view *to, struct overlap *shared,
+                      const uint8_t *bytes, uint64_t first, struct meter *progress);
 
 /* For the operation's thread. Waits for the copies, and returns `status` or else their failure. */
-int uplink_finish(struct uplink *link, int status);
+int to_device_finish(struct to_device *link, int status);
 
-void uplink_shelve(struct uplink *link, uplink_shelf *shelf);
-void uplink_free(struct uplink *link);
+void to_device_shelve(struct to_device *link, to_device_shelf *shelf);
+void to_device_free(struct to_device *link);
 
 #endif

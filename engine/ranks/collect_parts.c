@@ -9,28 +9,28 @@ enum {
     LOG_POLL_MS = 500
 };
 
-struct arrival {
+struct found_part {
     uint32_t rank;
     uint64_t size;
 };
 
-struct collection {
+struct part_collector {
     struct transaction *change;
     struct assembly *whole;
     pthread_mutex_t lock; /* of `whole` */
-    VEC(struct arrival) arrived;
+    VEC(struct found_part) arrived;
     size_t missing;
     uint64_t packs; /* as last counted */
 };
 
-static bool has_part(const struct collection *parts, size_t rank)
+static bool has_part(const struct part_collector *parts, size_t rank)
 {
     return parts->whole->top.parts[rank].size != 0;
 }
 
 static int note_object(void *arg, const char *key, uint64_t size)
 {
-    struct collection *parts = arg;
+    struct part_collector *parts = arg;
     struct save_object object = key_parse_save_object(key);
     parts->packs += object.kind == SAVE_PACK && object.pack.rank != 0;
     if (object.kind != SAVE_PART)
@@ -41,15 +41,15 @@ static int note_object(void *arg, const char *key, uint64_t size)
                     object.pack.rank, parts->whole->top.part_count);
     if (has_part(parts, object.pack.rank))
         return CKPT_OK;
-    return VEC_PUSH(&parts->arrived, (struct arrival){object.pack.rank, size});
+    return VEC_PUSH(&parts->arrived, (struct found_part){object.pack.rank, size});
 }
 
-static int add_arrival(void *arg, unsigned worker, size_t index)
+static int add_part(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    struct collection *parts = arg;
+    struct part_collector *parts = arg;
     struct transaction *change = parts->change;
-    struct arrival one = parts->arrived.items[index];
+    struct found_part one = parts->arrived.items[index];
     struct buffer object = {0};
     int rc = storage_get_all(change->store->io, key_of_part(change->wish.save, one.rank).text,
                              one.size, OBJECT_MAX_BYTES, &object, &change->progress->cancel);
@@ -63,7 +63,7 @@ static int add_arrival(void *arg, unsigned worker, size_t index)
 }
 
 /* Puts the ranks that have no part in front of the thread's message. */
-static int blame_missing(const struct collection *parts, int status)
+static int blame_missing(const struct part_collector *parts, int status)
 {
     struct buffer names = {0};
     size_t named = 0;
@@ -78,14 +78,14 @@ static int blame_missing(const struct collection *parts, int status)
     return status;
 }
 
-struct ending {
+struct end_query {
     struct uid save;
     uint64_t by; /* the log's last record, if the save had ended by then */
 };
 
 static int look_for_end(void *arg, struct state *now)
 {
-    struct ending *asked = arg;
+    struct end_query *asked = arg;
     asked->by = state_find_open(now, asked->save) || now->broken_at != 0 ? 0 : now->number;
     return CKPT_OK;
 }
@@ -95,7 +95,7 @@ static int fail_at_abort(void *arg, uint64_t number, const struct record *change
 {
     (void)number;
     (void)object;
-    const struct ending *asked = arg;
+    const struct end_query *asked = arg;
     if (change && change->kind == RECORD_ABORT && uid_equal(change->save, asked->save))
         return fail(change->status, "%s", change->message);
     return CKPT_OK;
@@ -105,7 +105,7 @@ static int fail_at_abort(void *arg, uint64_t number, const struct record *change
 static int check_still_open(const struct transaction *change)
 {
     const cancel_flag *cancel = &change->progress->cancel;
-    struct ending asked = {change->wish.save, 0};
+    struct end_query asked = {change->wish.save, 0};
     TRY(log_look(&change->store->log, look_for_end, &asked, cancel));
     if (asked.by == 0)
         return CKPT_OK;
@@ -114,19 +114,19 @@ static int check_still_open(const struct transaction *change)
     return fail(CKPT_ECONFLICT, "the save was aborted by a cleanup, a repair or a newer job");
 }
 
-static int look_for_parts(struct collection *parts, const char *prefix)
+static int look_for_parts(struct part_collector *parts, const char *prefix)
 {
     struct transaction *change = parts->change;
     struct storage *io = change->store->io;
     parts->arrived.count = 0;
     TRY(storage_list(io, key_in_save(change->wish.save, prefix).text, "", note_object, parts,
                      &change->progress->cancel));
-    return parallel_for(parts->arrived.count, storage_traits(io)->concurrency, add_arrival, parts);
+    return parallel_for(parts->arrived.count, storage_traits(io)->concurrency, add_part, parts);
 }
 
 /* A slow rank is not a dead one: the wait goes on for as long as packs or parts keep arriving.
  * There are many more packs than parts, so they are listed only a few times in each timeout. */
-static int poll_parts(struct collection *parts)
+static int poll_parts(struct part_collector *parts)
 {
     int64_t timeout_ms = parts->change->store->options.timeout_ms, delay_ms = 1;
     int64_t started = clock_steady_ms(), heard = started, counted = started, looked = started;
@@ -153,9 +153,9 @@ static int poll_parts(struct collection *parts)
     }
 }
 
-int arrivals_collect(struct transaction *change, struct assembly *whole)
+int collect_parts(struct transaction *change, struct assembly *whole)
 {
-    struct collection parts = {
+    struct part_collector parts = {
         .change = change, .whole = whole, .missing = whole->top.part_count - 1};
     pthread_mutex_init(&parts.lock, NULL);
     struct failure result = {0};

@@ -34,7 +34,7 @@ int group_init(struct group *ranks, const ckpt_comm *comm, struct failure *broke
     *ranks = (struct group){.comm = *comm, .broken = broken};
     if (comm->world_size == 1)
         ranks->comm.all_gather = NULL;
-    return ranks->comm.all_gather && group_hears_all(ranks) ? make_room(ranks) : CKPT_OK;
+    return ranks->comm.all_gather && group_receives_all(ranks) ? make_room(ranks) : CKPT_OK;
 }
 
 void group_free(struct group *ranks)
@@ -47,19 +47,20 @@ bool group_leads(const struct group *ranks)
     return ranks->comm.rank == 0 || !ranks->comm.all_gather;
 }
 
-bool group_is_apart(const struct group *ranks)
+bool group_lacks_collectives(const struct group *ranks)
 {
     return ranks->comm.world_size > 1 && !ranks->comm.all_gather;
 }
 
-bool group_hears_all(const struct group *ranks)
+bool group_receives_all(const struct group *ranks)
 {
     return ranks->comm.rank == 0 || !ranks->comm.fan_in;
 }
 
 typedef int (*comm_call)(void *arg, const void *send, void *receive, size_t size);
 
-static int talk(struct group *ranks, comm_call call, const void *send, void *receive, size_t size)
+static int call_comm(struct group *ranks, comm_call call, const void *send, void *receive,
+                     size_t size)
 {
     int rc = failure_raise(ranks->broken);
     if (rc != CKPT_OK)
@@ -74,16 +75,16 @@ int group_consult(struct group *ranks, void *bytes, size_t size, group_answer_fn
     const ckpt_comm *comm = &ranks->comm;
     uint8_t *all = ranks->received;
     if (!comm->fan_in) {
-        TRY(talk(ranks, comm->all_gather, bytes, all, size));
+        TRY(call_comm(ranks, comm->all_gather, bytes, all, size));
         answer(arg, all, size, comm->world_size);
         memcpy(bytes, all + comm->rank * size, size);
         return CKPT_OK;
     }
     all = comm->rank == 0 ? all : NULL;
-    TRY(talk(ranks, comm->fan_in, bytes, all, size));
+    TRY(call_comm(ranks, comm->fan_in, bytes, all, size));
     if (all)
         answer(arg, all, size, comm->world_size);
-    return talk(ranks, comm->fan_out, all, bytes, size);
+    return call_comm(ranks, comm->fan_out, all, bytes, size);
 }
 
 /* Adds what one rank said to what the lower ones did. */
@@ -122,25 +123,25 @@ int group_announce(struct group *ranks, void *bytes, size_t size)
 }
 
 /* The failure of the lowest rank that has one, and how many have. */
-struct complaint {
+struct rank_failure {
     struct failure cause;
     uint32_t rank, count;
 };
 
-static void merge_complaints(void *so_far, const void *said, uint32_t rank)
+static void merge_failures(void *so_far, const void *said, uint32_t rank)
 {
-    struct complaint *all = so_far;
-    const struct complaint *next = said;
+    struct rank_failure *all = so_far;
+    const struct rank_failure *next = said;
     if (all->count == 0)
-        *all = (struct complaint){next->cause, rank, 0};
+        *all = (struct rank_failure){next->cause, rank, 0};
     all->count += next->count;
 }
 
 /* Messages are long, so they travel only once it is known that some rank has failed. */
-static int hear_complaints(struct group *ranks, const struct failure *own)
+static int share_failure(struct group *ranks, const struct failure *own)
 {
-    struct complaint first = {*own, 0, own->status != CKPT_OK};
-    TRY(reduce(ranks, &first, sizeof first, merge_complaints));
+    struct rank_failure first = {*own, 0, own->status != CKPT_OK};
+    TRY(reduce(ranks, &first, sizeof first, merge_failures));
     if (!ranks->comm.all_gather || first.count == ranks->comm.world_size)
         return failure_raise(&first.cause);
     return fail(first.cause.status, "rank %" PRIu32 ": %s", first.rank, first.cause.message);
@@ -151,65 +152,65 @@ int group_agree(struct group *ranks, int status)
     struct failure own = {0};
     bool failed = failure_keep(&own, status) != CKPT_OK;
     TRY(group_any(ranks, &failed));
-    return failed ? hear_complaints(ranks, &own) : CKPT_OK;
+    return failed ? share_failure(ranks, &own) : CKPT_OK;
 }
 
 /* What the ranks say in a step that has a number and some flags to settle beside its status. */
-struct word {
+struct vote {
     uint64_t most;
     uint32_t flags;
     uint16_t failed, numbers_differ;
 };
 
-static void merge_words(void *so_far, const void *said, uint32_t rank)
+static void merge_votes(void *so_far, const void *said, uint32_t rank)
 {
     (void)rank;
-    struct word *all = so_far;
-    const struct word *next = said;
+    struct vote *all = so_far;
+    const struct vote *next = said;
     all->numbers_differ |= all->most != next->most;
     all->most = max_u64(all->most, next->most);
     all->flags |= next->flags;
     all->failed |= next->failed;
 }
 
-static int confer(struct group *ranks, int status, struct word *said)
+static int reduce_votes(struct group *ranks, int status, struct vote *said)
 {
     struct failure own = {0};
     said->failed = failure_keep(&own, status) != CKPT_OK;
-    TRY(reduce(ranks, said, sizeof *said, merge_words));
-    return said->failed ? hear_complaints(ranks, &own) : CKPT_OK;
+    TRY(reduce(ranks, said, sizeof *said, merge_votes));
+    return said->failed ? share_failure(ranks, &own) : CKPT_OK;
 }
 
-int group_most(struct group *ranks, int status, uint64_t *number)
+int group_max(struct group *ranks, int status, uint64_t *number)
 {
-    struct word said = {.most = *number};
-    TRY(confer(ranks, status, &said));
+    struct vote said = {.most = *number};
+    TRY(reduce_votes(ranks, status, &said));
     *number = said.most;
     return CKPT_OK;
 }
 
 /* Rank 0's step, and the lowest rank that has another. */
-struct dispute {
+struct step_mismatch {
     int64_t step, other_step, other_rank;
 };
 
-static void merge_disputes(void *so_far, const void *said, uint32_t rank)
+static void merge_mismatches(void *so_far, const void *said, uint32_t rank)
 {
-    struct dispute *all = so_far;
-    const struct dispute *next = said;
+    struct step_mismatch *all = so_far;
+    const struct step_mismatch *next = said;
     if (all->other_rank == 0 && next->step != all->step)
-        *all = (struct dispute){all->step, next->step, rank};
+        *all = (struct step_mismatch){all->step, next->step, rank};
 }
 
 int group_compare(struct group *ranks, int status, int64_t step, uint32_t *flags)
 {
-    struct word said = {.most = (uint64_t)step, .flags = *flags};
-    TRY(confer(ranks, status, &said));
+    struct vote said = {.most = (uint64_t)step, .flags = *flags};
+    TRY(reduce_votes(ranks, status, &said));
     *flags = said.flags;
     if (!said.numbers_differ)
         return CKPT_OK;
-    struct dispute found = {.step = step};
-    TRY(reduce(ranks, &found, sizeof found, merge_disputes));
+    struct step_mismatch found = {.step = step};
+    TRY(reduce(ranks, &found, sizeof found, merge_mismatches));
     return fail(CKPT_EINVAL,
                 "the ranks disagree on the step: rank 0 has %" PRId64 ", and rank %" PRId64
                 " has %" PRId64,
@@ -226,7 +227,7 @@ int group_broadcast(struct group *ranks, int status, struct buffer *bytes)
     if (!leads)
         bytes->size = 0;
     uint64_t size = bytes->size;
-    TRY(group_most(ranks, status, &size));
+    TRY(group_max(ranks, status, &size));
     for (size_t at = 0; at < size; at += GROUP_SLICE_BYTES) {
         uint8_t slice[GROUP_SLICE_BYTES] = {0};
         size_t used = min_u64(size - at, sizeof slice);
@@ -238,14 +239,14 @@ int group_broadcast(struct group *ranks, int status, struct buffer *bytes)
 }
 
 /* `most` is the size of the longest. */
-static int collect_slices(struct collected *all, struct group *ranks, ckpt_bytes own, size_t most)
+static int collect_slices(struct rank_bytes *all, struct group *ranks, ckpt_bytes own, size_t most)
 {
     for (size_t at = 0; at < most; at += GROUP_SLICE_BYTES) {
         uint8_t slice[GROUP_SLICE_BYTES] = {0};
         size_t size = min_u64(most - at, sizeof slice);
         if (at < own.size)
             memcpy(slice, (const uint8_t *)own.data + at, min_u64(own.size - at, size));
-        TRY(talk(ranks, ranks->comm.all_gather, slice, ranks->received, size));
+        TRY(call_comm(ranks, ranks->comm.all_gather, slice, ranks->received, size));
         for (uint32_t rank = 0; rank < ranks->comm.world_size; rank++) {
             const struct cursor *to = &all->by_rank[rank];
             if (at < to->left)
@@ -256,10 +257,10 @@ static int collect_slices(struct collected *all, struct group *ranks, ckpt_bytes
     return CKPT_OK;
 }
 
-int group_collect(struct collected *all, struct group *ranks, int status, ckpt_bytes own)
+int group_collect(struct rank_bytes *all, struct group *ranks, int status, ckpt_bytes own)
 {
     uint32_t world_size = ranks->comm.world_size;
-    *all = (struct collected){0};
+    *all = (struct rank_bytes){0};
     if (status == CKPT_OK && !(all->by_rank = mem_alloc(world_size, sizeof *all->by_rank)))
         status = CKPT_ENOMEM;
     if (!ranks->comm.all_gather) {
@@ -269,11 +270,11 @@ int group_collect(struct collected *all, struct group *ranks, int status, ckpt_b
         return buffer_status(&all->bytes);
     }
     uint64_t size = own.size, most = size, total = 0;
-    TRY(group_most(ranks, status == CKPT_OK ? make_room(ranks) : status, &most));
+    TRY(group_max(ranks, status == CKPT_OK ? make_room(ranks) : status, &most));
     TRY(status);
     if (most == 0)
         return CKPT_OK;
-    TRY(talk(ranks, ranks->comm.all_gather, &size, ranks->received, sizeof size));
+    TRY(call_comm(ranks, ranks->comm.all_gather, &size, ranks->received, sizeof size));
     const uint64_t *sizes = ranks->received;
     for (uint32_t rank = 0; rank < world_size; rank++)
         total += sizes[rank];
@@ -284,7 +285,7 @@ int group_collect(struct collected *all, struct group *ranks, int status, ckpt_b
     return room ? collect_slices(all, ranks, own, most) : CKPT_ENOMEM;
 }
 
-void collected_free(struct collected *all)
+void rank_bytes_free(struct rank_bytes *all)
 {
     buffer_free(&all->bytes);
     mem_free(all->by_rank);

@@ -31,13 +31,13 @@ void group_free(struct group *ranks);
 bool group_leads(const struct group *ranks);
 
 /* Whether there are several ranks, which share only a `job` text and the store. */
-bool group_is_apart(const struct group *ranks);
+bool group_lacks_collectives(const struct group *ranks);
 
 /* Every rank gets the status and message of the lowest one that failed. */
 int group_agree(struct group *ranks, int status);
 
 /* Agrees on `status`, and gives every rank the largest of their numbers. */
-int group_most(struct group *ranks, int status, uint64_t *number);
+int group_max(struct group *ranks, int status, uint64_t *number);
 
 /* Agrees on `status`, then gives every rank the leader's bytes. */
 int group_broadcast(struct group *ranks, int status, struct buffer *bytes);
@@ -46,15 +46,15 @@ int group_broadcast(struct group *ranks, int status, struct buffer *bytes);
 int group_announce(struct group *ranks, void *bytes, size_t size);
 
 /* Every rank's bytes, one after the other. */
-struct collected {
+struct rank_bytes {
     struct buffer bytes;
     struct cursor *by_rank;
 };
 
 /* Agrees on `status`, then gives every rank the bytes of all, so its cost grows with the world.
  * Free them even if this fails. */
-int group_collect(struct collected *all, struct group *ranks, int status, ckpt_bytes own);
-void collected_free(struct collected *all);
+int group_collect(struct rank_bytes *all, struct group *ranks, int status, ckpt_bytes own);
+void rank_bytes_free(struct rank_bytes *all);
 
 /* Agrees on `status` and the step, and sets on every rank the flags that are set on any. */
 int group_compare(struct group *ranks, int status, int64_t step, uint32_t *flags);
@@ -68,6 +68,6 @@ typedef void (*group_answer_fn)(void *arg, void *all, size_t size, uint32_t worl
 /* Replaces each rank's bytes, up to a slice, by its answer. It needs a communicator. `answer` runs
  * on the ranks that hear all the others: rank 0 if the communicator fans in, and otherwise all. */
 int group_consult(struct group *ranks, void *bytes, size_t size, group_answer_fn answer, void *arg);
-bool group_hears_all(const struct group *ranks);
+bool group_receives_all(const struct group *ranks);
 
 #endif

@@ -16,17 +16,17 @@ union slot {
 };
 
 enum {
-    MOST_CLAIMS = GROUP_SLICE_BYTES / sizeof(union slot) - 1
+    MOST_DECLARATIONS = GROUP_SLICE_BYTES / sizeof(union slot) - 1
 };
 
-struct question {
+struct share_query {
     const struct source *about;
     struct share *answer;
 };
 
-struct inquiry {
-    VEC(struct question) questions; /* by key */
-    union slot **order;             /* room for a round's claims, on a rank that hears them all */
+struct share_lookup {
+    VEC(struct share_query) questions; /* by key */
+    union slot **order; /* room for a round's claims, on a rank that hears them all */
 };
 
 struct checksum class_digest(const struct plan *work, enum piece_class kind)
@@ -47,13 +47,13 @@ struct checksum class_digest(const struct plan *work, enum piece_class kind)
 }
 
 /* By key, and then by rank. */
-static int compare_claims(const void *a, const void *b)
+static int compare_declarations(const void *a, const void *b)
 {
     const union slot *x = *(union slot *const *)a, *y = *(union slot *const *)b;
     return x->claim.key != y->claim.key ? COMPARE(x->claim.key, y->claim.key) : COMPARE(x, y);
 }
 
-static void answer_claims(void *arg, void *all, size_t size, uint32_t world_size)
+static void answer_declarations(void *arg, void *all, size_t size, uint32_t world_size)
 {
     union slot **order = arg, *slices = all;
     size_t stride = size / sizeof(union slot), count = 0;
@@ -66,7 +66,7 @@ static void answer_claims(void *arg, void *all, size_t size, uint32_t world_size
             order[count++] = &slice[++settled];
         *slice = (union slot){.head = {through, settled}};
     }
-    sort_items(order, count, sizeof(union slot *), compare_claims);
+    sort_items(order, count, sizeof(union slot *), compare_declarations);
     for (size_t first = 0, end = 0; first < count; first = end) {
         union slot lowest = *order[first];
         while (end < count && order[end]->claim.key == lowest.claim.key)
@@ -78,16 +78,16 @@ static void answer_claims(void *arg, void *all, size_t size, uint32_t world_size
 }
 
 /* `width` is the number of claims that a slice has room for. */
-static int ask(const struct inquiry *job, struct group *ranks, size_t width)
+static int ask(const struct share_lookup *job, struct group *ranks, size_t width)
 {
-    const struct question *next = job->questions.items;
+    const struct share_query *next = job->questions.items;
     for (size_t left = job->questions.count;;) {
         size_t count = min_u64(left, width);
-        union slot slice[1 + MOST_CLAIMS] = {
+        union slot slice[1 + MOST_DECLARATIONS] = {
             {.head = {count < left ? next[count - 1].about->key : UINT64_MAX, count}}};
         for (size_t i = 0; i < count; i++)
             slice[1 + i] = (union slot){.claim = {next[i].about->key, next[i].about->tie}};
-        TRY(group_consult(ranks, slice, (1 + width) * sizeof(union slot), answer_claims,
+        TRY(group_consult(ranks, slice, (1 + width) * sizeof(union slot), answer_declarations,
                           job->order));
         for (size_t i = 0; i < count && i < slice->head.count; i++, left--)
             *next++->answer = slice[1 + i].found;
@@ -96,15 +96,15 @@ static int ask(const struct inquiry *job, struct group *ranks, size_t width)
     }
 }
 
-static int compare_questions(const void *a, const void *b)
+static int compare_queries(const void *a, const void *b)
 {
-    return COMPARE(((const struct question *)a)->about->key,
-                   ((const struct question *)b)->about->key);
+    return COMPARE(((const struct share_query *)a)->about->key,
+                   ((const struct share_query *)b)->about->key);
 }
 
 /* An empty piece has nothing to share, and may be added any number of times. */
-static int list_questions(struct inquiry *job, struct class_shares *out, const struct plan *work,
-                          enum piece_class kind)
+static int list_queries(struct share_lookup *job, struct class_shares *out, const struct plan *work,
+                        enum piece_class kind)
 {
     size_t count = 0;
     VEC_EACH (each, &work->sources)
@@ -117,11 +117,11 @@ static int list_questions(struct inquiry *job, struct class_shares *out, const s
         struct share *answer = &out->shares.items[out->shares.count++];
         *answer = (struct share){.count = 1};
         if (each->area.size > 0)
-            TRY(VEC_PUSH(&job->questions, (struct question){each, answer}));
+            TRY(VEC_PUSH(&job->questions, (struct share_query){each, answer}));
     }
-    VEC_SORT(&job->questions, compare_questions);
+    VEC_SORT(&job->questions, compare_queries);
     VEC_EACH (each, &job->questions)
-        if (each > job->questions.items && compare_questions(each - 1, each) == 0)
+        if (each > job->questions.items && compare_queries(each - 1, each) == 0)
             return fail(CKPT_EINVAL, "%s was added twice", entry_label(&each->about->entry).text);
     return CKPT_OK;
 }
@@ -129,22 +129,22 @@ static int list_questions(struct inquiry *job, struct class_shares *out, const s
 static int find_shares(struct class_shares *out, struct group *ranks, const struct plan *work,
                        enum piece_class kind)
 {
-    struct inquiry job = {0};
-    int rc = list_questions(&job, out, work, kind);
-    size_t room = (size_t)ranks->comm.world_size * MOST_CLAIMS * sizeof(union slot *);
-    if (rc == CKPT_OK && group_hears_all(ranks) && !(job.order = mem_resize(NULL, room)))
+    struct share_lookup job = {0};
+    int rc = list_queries(&job, out, work, kind);
+    size_t room = (size_t)ranks->comm.world_size * MOST_DECLARATIONS * sizeof(union slot *);
+    if (rc == CKPT_OK && group_receives_all(ranks) && !(job.order = mem_resize(NULL, room)))
         rc = CKPT_ENOMEM;
     uint64_t most = job.questions.count;
-    rc = group_most(ranks, rc, &most);
+    rc = group_max(ranks, rc, &most);
     if (rc == CKPT_OK && most > 0)
-        rc = ask(&job, ranks, min_u64(most, MOST_CLAIMS));
+        rc = ask(&job, ranks, min_u64(most, MOST_DECLARATIONS));
     mem_free(job.order);
     VEC_FREE(&job.questions);
     return rc;
 }
 
-int holders_find(struct census *known, struct group *ranks, struct plan *work, int64_t step,
-                 int status)
+int replica_map_update(struct replica_map *known, struct group *ranks, struct plan *work,
+                       int64_t step, int status)
 {
     if (!ranks->comm.all_gather)
         return status;
@@ -170,7 +170,7 @@ int holders_find(struct census *known, struct group *ranks, struct plan *work, i
     return CKPT_OK;
 }
 
-void holders_free(struct census *known)
+void replica_map_free(struct replica_map *known)
 {
     for (enum piece_class kind = 0; kind < PIECE_CLASSES; kind++)
         VEC_FREE(&known->of[kind].shares);

@@ -28,13 +28,13 @@ struct class_shares {
 };
 
 /* Zero is empty. */
-struct census {
+struct replica_map {
     struct class_shares of[PIECE_CLASSES];
 };
 
 /* Collective. Agrees on `status` and the step, then tells each source who else holds it. */
-int holders_find(struct census *known, struct group *ranks, struct plan *work, int64_t step,
-                 int status);
-void holders_free(struct census *known);
+int replica_map_update(struct replica_map *known, struct group *ranks, struct plan *work,
+                       int64_t step, int status);
+void replica_map_free(struct replica_map *known);
 
 #endif

@@ -35,7 +35,7 @@ static struct buffer begin_signal(void)
 
 int signal_send(const struct transaction *change, const char *name, bool ended, int status)
 {
-    const struct ticket *pass = &change->pass;
+    const struct reuse_set *pass = &change->pass;
     const char *message = status == CKPT_OK ? "" : ckpt_error_message();
     struct buffer object = begin_signal();
     buffer_put_varint(&object, ended);
@@ -52,11 +52,11 @@ int signal_send(const struct transaction *change, const char *name, bool ended, 
     return put_signal(change->store, change->wish.save, name, &object);
 }
 
-static int decode_ticket(struct ticket *pass, struct cursor *in)
+static int decode_reuse_set(struct reuse_set *pass, struct cursor *in)
 {
     pass->began_at = cursor_varint(in, INT64_MAX);
     pass->may_reuse = cursor_varint(in, 1);
-    pass->live_count = cursor_varint(in, MAX_WITNESSES);
+    pass->live_count = cursor_varint(in, MAX_CACHE_SOURCES);
     cursor_get(in, pass->live, pass->live_count * sizeof(struct uid));
     for (size_t left = cursor_varint(in, in->left / sizeof(struct location)); left > 0; left--) {
         struct location place;
@@ -76,7 +76,7 @@ static int decode_signal(struct transaction *change, const struct buffer *object
     const char *message = cursor_text(&in, change->wish.memory);
     cursor_get(&in, &change->wish.said.facts.id, sizeof(struct uid));
     if (!is_end)
-        return decode_ticket(&change->pass, &in);
+        return decode_reuse_set(&change->pass, &in);
     if (in.status != CKPT_OK)
         return cursor_finish(&in);
     transaction_learn_outcome(change, status);
@@ -85,11 +85,12 @@ static int decode_signal(struct transaction *change, const struct buffer *object
 
 /* When rank 0's heartbeat last changed. It is looked at several times within the timeout: rank 0
  * gives up on a dead rank after the same timeout, and stops beating before it can say so. */
-struct pulse {
+struct heartbeat_watch {
     int64_t beat, changed_ms, checked_ms;
 };
 
-static int check_pulse(struct pulse *seen, struct transaction *change, const cancel_flag *cancel)
+static int check_heartbeat(struct heartbeat_watch *seen, struct transaction *change,
+                           const cancel_flag *cancel)
 {
     int64_t timeout_ms = change->store->options.timeout_ms, now = clock_steady_ms();
     if (now - seen->checked_ms < timeout_ms / 4)
@@ -117,7 +118,7 @@ static int await_signal(struct transaction *change, const char *name, int64_t gr
     struct object_key key = key_of_signal(change->wish.save, name);
     int64_t started = clock_steady_ms(), shortest_ms = shortest_poll_ms(change);
     int64_t delay_ms = shortest_ms;
-    struct pulse seen = {.changed_ms = started, .checked_ms = started};
+    struct heartbeat_watch seen = {.changed_ms = started, .checked_ms = started};
     struct buffer object = {0};
     int rc = CKPT_OK;
     for (bool found = false; rc == CKPT_OK && !found;) {
@@ -126,7 +127,7 @@ static int await_signal(struct transaction *change, const char *name, int64_t gr
         rc = storage_get_all(change->store->io, key.text, SIGNAL_SIZE_HINT, OBJECT_MAX_BYTES,
                              &object, cancel);
         found = rc == CKPT_OK;
-        if (rc == CKPT_ENOTFOUND && (rc = check_pulse(&seen, change, cancel)) == CKPT_OK)
+        if (rc == CKPT_ENOTFOUND && (rc = check_heartbeat(&seen, change, cancel)) == CKPT_OK)
             rc = backoff_sleep(&delay_ms, limit_ms > shortest_ms ? limit_ms : shortest_ms, cancel);
     }
     if (rc == CKPT_OK)
@@ -135,14 +136,14 @@ static int await_signal(struct transaction *change, const char *name, int64_t gr
     return rc;
 }
 
-struct sighting {
-    const struct intent *wish;
+struct begin_query {
+    const struct save_request *wish;
     bool open, ended;
 };
 
 static int look_for_begin(void *arg, struct state *now)
 {
-    struct sighting *seen = arg;
+    struct begin_query *seen = arg;
     seen->open = state_find_open(now, seen->wish->save) != NULL;
     struct run_state *run;
     TRY(state_find_run(&run, now, seen->wish->said.run));
@@ -157,7 +158,7 @@ static bool opens_in_log(const struct transaction *change, int64_t started_ms)
     int64_t patience_ms =
         (int64_t)min_u64((uint64_t)change->store->options.timeout_ms, BEGIN_RECORD_PATIENCE_MS);
     int64_t delay_ms = shortest_poll_ms(change);
-    struct sighting seen = {.wish = &change->wish};
+    struct begin_query seen = {.wish = &change->wish};
     while (log_look(&change->store->log, look_for_begin, &seen, cancel) == CKPT_OK && !seen.open &&
            !seen.ended && clock_steady_ms() - started_ms < patience_ms &&
            backoff_sleep(&delay_ms, SLOWEST_FOLLOWER_POLL_MS, cancel) == CKPT_OK)

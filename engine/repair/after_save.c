@@ -3,7 +3,7 @@
 #include "engine/pipeline/manifest_reader.h"
 #include "engine/sync/copy.h"
 
-struct mending {
+struct save_repair {
     ckpt_store *store;
     struct map *tried;
     const cancel_flag *cancel;
@@ -13,10 +13,10 @@ struct mending {
     bool can_help;
 };
 
-static int add_if_user(struct mending *job, const struct run_state *run,
+static int add_if_user(struct save_repair *job, const struct run_state *run,
                        const struct checkpoint_state *saved)
 {
-    const struct holding *held = &saved->held;
+    const struct pack_references *held = &saved->held;
     for (size_t i = 0; checkpoint_exists(saved) && i < held->pack_count; i++)
         if (map_get(&job->packs, &held->packs[i].id, sizeof(struct pack_id)))
             return list_add(job->users, run, saved);
@@ -25,7 +25,7 @@ static int add_if_user(struct mending *job, const struct run_state *run,
 
 static int look_for_users(void *arg, struct state *now)
 {
-    struct mending *job = arg;
+    struct save_repair *job = arg;
     VEC_EACH (place, &now->damaged) {
         if (map_get(job->tried, place, sizeof *place))
             continue;
@@ -43,7 +43,7 @@ static int look_for_users(void *arg, struct state *now)
     return CKPT_OK;
 }
 
-static bool is_damaged(const struct mending *job, const struct chunk *row)
+static bool is_damaged(const struct save_repair *job, const struct chunk *row)
 {
     struct location place = chunk_location(row), whole = {row->pack.id, WHOLE_PACK};
     return map_get(&job->places, &place, sizeof place) ||
@@ -53,7 +53,7 @@ static bool is_damaged(const struct mending *job, const struct chunk *row)
 static int note_good(void *arg, const struct stored_piece *piece, struct chunk *row)
 {
     (void)piece;
-    struct mending *job = arg;
+    struct save_repair *job = arg;
     return is_damaged(job, row) ? CKPT_OK
                                 : map_mark(&job->good, &row->address, sizeof row->address);
 }
@@ -61,30 +61,30 @@ static int note_good(void *arg, const struct stored_piece *piece, struct chunk *
 static int note_if_replaceable(void *arg, const struct stored_piece *piece, struct chunk *row)
 {
     (void)piece;
-    struct mending *job = arg;
+    struct save_repair *job = arg;
     job->can_help |=
         is_damaged(job, row) && map_get(&job->good, &row->address, sizeof row->address);
     return CKPT_OK;
 }
 
-static int each_chunk_of(struct mending *job, struct uid save, chunk_visit_fn visit)
+static int each_chunk_of(struct save_repair *job, struct uid save, chunk_visit_fn visit)
 {
-    struct contents stored;
-    int rc = contents_open_whole(&stored, job->store->io, save, NULL, job->cancel);
+    struct manifest_reader stored;
+    int rc = manifest_reader_open_whole(&stored, job->store->io, save, NULL, job->cancel);
     if (rc == CKPT_OK)
-        rc = contents_each_chunk(&stored, visit, job);
-    contents_close(&stored);
+        rc = manifest_reader_each_chunk(&stored, visit, job);
+    manifest_reader_close(&stored);
     return rc;
 }
 
-static int mend_users(struct mending *job, struct uid save)
+static int repair_users(struct save_repair *job, struct uid save)
 {
     TRY(each_chunk_of(job, save, note_good));
     struct copier tool;
     copier_init(&tool, job->store, job->store, NULL);
     int rc = CKPT_OK;
     for (size_t i = job->users->checkpoints.count; rc == CKPT_OK && i-- > 0;) {
-        const struct listed *one = &job->users->checkpoints.items[i];
+        const struct list_item *one = &job->users->checkpoints.items[i];
         job->can_help = false;
         rc = each_chunk_of(job, one->save, note_if_replaceable);
         if (rc == CKPT_OK && job->can_help)
@@ -96,12 +96,12 @@ static int mend_users(struct mending *job, struct uid save)
     return rc;
 }
 
-void mending_after_commit(ckpt_store *store, struct uid save, struct map *tried,
-                          const struct meter *saving)
+void repair_after_save(ckpt_store *store, struct uid save, struct map *tried,
+                       const struct meter *saving)
 {
-    struct mending job = {.store = store, .tried = tried, .cancel = &saving->cancel};
+    struct save_repair job = {.store = store, .tried = tried, .cancel = &saving->cancel};
     int rc = log_look_from(&store->log, 0, look_for_users, &job, job.cancel);
-    if (rc == CKPT_OK && ckpt_list_count(job.users) > 0 && mend_users(&job, save) != CKPT_OK)
+    if (rc == CKPT_OK && ckpt_list_count(job.users) > 0 && repair_users(&job, save) != CKPT_OK)
         store_warn(store, "older checkpoints are left for `chunkpoint repair` to mend: %s",
                    ckpt_error_message());
     ckpt_list_free(job.users);

@@ -9,7 +9,7 @@
 /* Gives a new manifest to each checkpoint that has a damaged chunk of which `save` has a good copy.
  * `tried` has the damaged locations that earlier calls dealt with; without new ones, it does no
  * I/O. Whatever goes wrong is left to a repair. */
-void mending_after_commit(ckpt_store *store, struct uid save, struct map *tried,
-                          const struct meter *saving);
+void repair_after_save(ckpt_store *store, struct uid save, struct map *tried,
+                       const struct meter *saving);
 
 #endif

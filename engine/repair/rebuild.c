@@ -5,7 +5,7 @@
 #include "base/table.h"
 #include "engine/store/uncommitted.h"
 
-struct rebuilding {
+struct rebuild {
     ckpt_store *store;
     const cancel_flag *cancel;
     ckpt_table *report;
@@ -19,7 +19,7 @@ struct rebuilding {
     size_t changes;
 };
 
-static void add_row(struct rebuilding *job, const char *action, const char *run,
+static void add_row(struct rebuild *job, const char *action, const char *run,
                     const struct summary *facts, const char *detail)
 {
     job->changes++;
@@ -34,7 +34,7 @@ static void add_row(struct rebuilding *job, const char *action, const char *run,
 }
 
 /* Applies a record that is never stored: the reset record carries its effect. */
-static int pretend(struct rebuilding *job, struct record *change)
+static int pretend(struct rebuild *job, struct record *change)
 {
     change->number = job->reset->number;
     change->time_ms = job->reset->time_ms;
@@ -52,10 +52,10 @@ static int copy_state(struct state *out, struct state *now)
 }
 
 /* The packs that its readable parts name, and all that lie in its own folder. */
-static int list_packs(struct pack_list *packs, const struct rebuilding *job,
-                      const struct contents *stored)
+static int list_packs(struct pack_list *packs, const struct rebuild *job,
+                      const struct manifest_reader *stored)
 {
-    TRY(contents_list_packs(packs, stored));
+    TRY(manifest_reader_list_packs(packs, stored));
     size_t named = packs->count;
     VEC_EACH (each, &job->found.objects)
         if (each->name.kind == SAVE_PACK && uid_equal(each->name.pack.save, stored->top.save) &&
@@ -67,14 +67,14 @@ static int list_packs(struct pack_list *packs, const struct rebuilding *job,
 }
 
 /* One whose own manifest has been cleaned away was mended by a commit that is lost. */
-static bool needs_a_manifest(const struct rebuilding *job, const struct checkpoint_state *saved)
+static bool needs_a_manifest(const struct rebuild *job, const struct checkpoint_state *saved)
 {
     return saved->state == CKPT_STATE_DAMAGED ||
            (checkpoint_exists(saved) &&
             !map_get(&job->with_root, &saved->held.save, sizeof(struct uid)));
 }
 
-static int adopt(struct rebuilding *job, const struct contents *stored)
+static int recover_save(struct rebuild *job, const struct manifest_reader *stored)
 {
     const struct description *said = &stored->top.said;
     struct run_state *run;
@@ -86,7 +86,7 @@ static int adopt(struct rebuilding *job, const struct contents *stored)
         .kind = RECORD_COMMIT, .replaces = known != NULL, .merges = known != NULL};
     struct pack_list packs = {0};
     int rc = list_packs(&packs, job, stored);
-    unlogged_describe(&change, stored, &packs);
+    uncommitted_describe(&change, stored, &packs);
     /* A tag in use may have been moved since, and it keeps something where it stands now. */
     const char **tags = arena_alloc(&change.memory, said->tags.count, sizeof *tags);
     change.said.tags = (struct label_list){tags, 0};
@@ -101,14 +101,14 @@ static int adopt(struct rebuilding *job, const struct contents *stored)
     return rc;
 }
 
-static int adopt_if_readable(struct rebuilding *job, struct uid save)
+static int recover_if_readable(struct rebuild *job, struct uid save)
 {
-    struct contents stored;
-    int rc = contents_open_whole(&stored, job->store->io, save, NULL, job->cancel);
+    struct manifest_reader stored;
+    int rc = manifest_reader_open_whole(&stored, job->store->io, save, NULL, job->cancel);
     /* With a bad part it is adopted all the same, and then found to be damaged. */
     if (rc == CKPT_OK || rc == CKPT_ECORRUPT)
-        rc = stored.parts ? adopt(job, &stored) : CKPT_OK;
-    contents_close(&stored);
+        rc = stored.parts ? recover_save(job, &stored) : CKPT_OK;
+    manifest_reader_close(&stored);
     return rc;
 }
 
@@ -119,7 +119,7 @@ static int replay_labels(void *arg, uint64_t number, const struct record *change
 {
     (void)number;
     (void)object;
-    struct rebuilding *job = arg;
+    struct rebuild *job = arg;
     bool commits = change && change->kind == RECORD_COMMIT && (!change->replaces || change->merges);
     if (!commits && !(change && change->kind == RECORD_UPDATE && change->id_count == 1))
         return CKPT_OK;
@@ -144,7 +144,7 @@ static int replay_labels(void *arg, uint64_t number, const struct record *change
     return pretend(job, &again);
 }
 
-static int drop_if_swept(struct rebuilding *job, const struct run_state *run,
+static int drop_if_swept(struct rebuild *job, const struct run_state *run,
                          const struct checkpoint_state *saved)
 {
     struct uid id = saved->facts.id;
@@ -157,7 +157,7 @@ static int drop_if_swept(struct rebuilding *job, const struct run_state *run,
 }
 
 /* What only lost records explain: checkpoints that were cleaned away, and saves without an end. */
-static int close_loose_ends(struct rebuilding *job)
+static int close_loose_ends(struct rebuild *job)
 {
     struct state *mended = &job->mended;
     VEC_EACH (slot, &mended->runs) {
@@ -178,10 +178,10 @@ static int close_loose_ends(struct rebuilding *job)
     return CKPT_OK;
 }
 
-static int mend_state(struct rebuilding *job, struct state *now)
+static int repair_state(struct rebuild *job, struct state *now)
 {
     TRY(copy_state(&job->mended, now));
-    TRY(unlogged_mark_ended(&job->ended, &job->mended));
+    TRY(uncommitted_mark_ended(&job->ended, &job->mended));
     TRY(object_list_read(&job->found, job->store->io, KEY_SAVES, job->cancel));
     VEC_EACH (each, &job->found.objects) {
         const struct uid *save = &each->name.pack.save;
@@ -194,7 +194,7 @@ static int mend_state(struct rebuilding *job, struct state *now)
     VEC_EACH (each, &job->found.objects)
         if (each->name.kind == SAVE_ROOT &&
             !map_get(&job->ended, &each->name.pack.save, sizeof(struct uid)))
-            TRY(adopt_if_readable(job, each->name.pack.save));
+            TRY(recover_if_readable(job, each->name.pack.save));
     if (!job->broken)
         return CKPT_OK;
     if (job->changes > 0)
@@ -202,7 +202,7 @@ static int mend_state(struct rebuilding *job, struct state *now)
     return close_loose_ends(job);
 }
 
-static int encode_reset(struct rebuilding *job, struct record *change)
+static int encode_reset(struct rebuild *job, struct record *change)
 {
     if (job->broken || job->bad_records > 0)
         add_row(job, "rebuilt", NULL, NULL,
@@ -221,11 +221,11 @@ static int encode_reset(struct rebuilding *job, struct record *change)
 
 static int compose_reset(void *arg, struct state *now, struct record *change)
 {
-    struct rebuilding job = *(const struct rebuilding *)arg;
+    struct rebuild job = *(const struct rebuild *)arg;
     job.reset = change;
     job.broken = now->broken_at != 0;
     table_truncate(job.report, 0);
-    int rc = mend_state(&job, now);
+    int rc = repair_state(&job, now);
     if (rc == CKPT_OK)
         rc = encode_reset(&job, change);
     state_free(&job.mended);
@@ -239,7 +239,7 @@ static int compose_reset(void *arg, struct state *now, struct record *change)
 int rebuild_log(ckpt_store *store, size_t bad_records, ckpt_table *report,
                 const cancel_flag *cancel)
 {
-    struct rebuilding job = {
+    struct rebuild job = {
         .store = store, .cancel = cancel, .report = report, .bad_records = bad_records};
     return store_append(store, compose_reset, &job, cancel);
 }

@@ -8,34 +8,34 @@
 #include "engine/store/marker.h"
 #include "engine/sync/copy.h"
 
-struct repairing {
+struct repair {
     struct verifier checker;
     struct copier tool;
     ckpt_table *report;
     ckpt_list *list;
-    VEC(const struct listed *) damaged;
+    VEC(const struct list_item *) damaged;
     bool audited;
     size_t lost;
     struct failure first_loss;
 };
 
 /* Good copies of chunks are found through the catalogs, so rot in one can hide them. */
-static bool rebuilds_a_catalog(struct repairing *job)
+static bool rebuilds_a_catalog(struct repair *job)
 {
     if (job->audited)
         return false;
     job->audited = true;
-    bool rebuilt = index_audit(job->tool.from);
-    return (job->tool.donor && index_audit(job->tool.donor)) || rebuilt;
+    bool rebuilt = catalog_sync_audit(job->tool.from);
+    return (job->tool.donor && catalog_sync_audit(job->tool.donor)) || rebuilt;
 }
 
-static int mend(struct repairing *job, const struct listed *one)
+static int repair_checkpoint(struct repair *job, const struct list_item *one)
 {
     bool copied;
     struct failure result = {0};
     failure_keep(&result, copy_checkpoint(&copied, &job->tool, one, NULL, job->checker.progress));
     if (result.status == CKPT_ECORRUPT && rebuilds_a_catalog(job))
-        return mend(job, one);
+        return repair_checkpoint(job, one);
     int rc = failure_raise(&result);
     if (rc == CKPT_ECONFLICT || rc == CKPT_ENOTFOUND)
         return CKPT_OK; /* it was removed or mended meanwhile */
@@ -43,7 +43,7 @@ static int mend(struct repairing *job, const struct listed *one)
         return rc;
     job->lost += failure_keep(&job->first_loss, rc) != CKPT_OK;
     table_add_text(job->report, rc == CKPT_OK ? "mended" : "damaged");
-    listed_add_cells(job->report, one);
+    list_item_add_cells(job->report, one);
     table_add_text(job->report, rc == CKPT_OK ? NULL : ckpt_error_message());
     return CKPT_OK;
 }
@@ -57,7 +57,7 @@ static int look_for_commits(void *arg, struct state *now)
 }
 
 /* If nothing was found, then the store is empty, and jobs may start afresh in it. */
-static int mend_marker(struct repairing *job, const cancel_flag *cancel)
+static int repair_marker(struct repair *job, const cancel_flag *cancel)
 {
     ckpt_store *store = job->checker.store;
     bool has_commits = false;
@@ -71,7 +71,7 @@ static int mend_marker(struct repairing *job, const cancel_flag *cancel)
     return marker_note_commits(store, false, cancel);
 }
 
-static int check(struct repairing *job, const struct listed *one)
+static int check(struct repair *job, const struct list_item *one)
 {
     bool damaged, was_marked = one->info.state == CKPT_STATE_DAMAGED;
     if (was_marked)
@@ -81,7 +81,7 @@ static int check(struct repairing *job, const struct listed *one)
         return VEC_PUSH(&job->damaged, one);
     if (was_marked) {
         table_add_text(job->report, "mended");
-        listed_add_cells(job->report, one);
+        list_item_add_cells(job->report, one);
         table_add_text(job->report, "its bytes are back");
     }
     return CKPT_OK;
@@ -90,7 +90,7 @@ static int check(struct repairing *job, const struct listed *one)
 static int run_repair(ckpt_op *op, void *arg)
 {
     static const char *const columns[] = {"action", "run", "step", "id", "detail"};
-    struct repairing *job = arg;
+    struct repair *job = arg;
     ckpt_store *store = job->checker.store;
     const cancel_flag *cancel = &op_meter(op)->cancel;
     job->checker.progress = op_meter(op);
@@ -99,7 +99,7 @@ static int run_repair(ckpt_op *op, void *arg)
     size_t bad_records;
     TRY(verify_log(&bad_records, &job->checker));
     TRY(rebuild_log(store, bad_records, job->report, cancel));
-    TRY(mend_marker(job, cancel));
+    TRY(repair_marker(job, cancel));
 
     /* All damage is recorded before anything is mended, so that no mending reuses a bad chunk. */
     TRY(list_store(&job->list, store, NULL, LIST_ATTACHMENTS, cancel));
@@ -109,8 +109,8 @@ static int run_repair(ckpt_op *op, void *arg)
     if (rc != CKPT_OK)
         return fail_within(rc, "nothing was mended, because the damage could not be recorded");
     VEC_EACH (one, &job->damaged)
-        TRY(mend(job, *one));
-    store_settle(store);
+        TRY(repair_checkpoint(job, *one));
+    store_after_change(store);
     if (job->lost == 0)
         return CKPT_OK;
     return fail(CKPT_ECORRUPT, "%zu of the checkpoints could not be mended%s; first, %s", job->lost,
@@ -120,7 +120,7 @@ static int run_repair(ckpt_op *op, void *arg)
 
 static void release_repair(void *arg)
 {
-    struct repairing *job = arg;
+    struct repair *job = arg;
     copier_free(&job->tool);
     verifier_free(&job->checker);
     ckpt_store_close(job->tool.donor);
@@ -136,7 +136,7 @@ int ckpt_store_repair(ckpt_op **op, ckpt_store *store, ckpt_store *donor)
     *op = NULL;
     TRY(store_check(store));
     TRY(donor ? store_check(donor) : CKPT_OK);
-    struct repairing *job = mem_alloc(1, sizeof *job);
+    struct repair *job = mem_alloc(1, sizeof *job);
     if (!job)
         return CKPT_ENOMEM;
     job->checker.store = store_retain(store);

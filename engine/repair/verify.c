@@ -20,7 +20,7 @@ struct finding {
 /* The checking of one checkpoint. */
 struct inspection {
     struct verifier *checker;
-    struct contents stored;
+    struct manifest_reader stored;
     pthread_mutex_t lock; /* of the verifier's maps, while the reader runs */
     struct fetch_list wanted;
     VEC(struct location) places;
@@ -113,12 +113,12 @@ static int check_pack(struct inspection *job, struct pack_ref pack)
     return VEC_PUSH(&job->findings, found);
 }
 
-static int inspect(struct inspection *job, const struct listed *one)
+static int inspect(struct inspection *job, const struct list_item *one)
 {
     struct verifier *checker = job->checker;
     ckpt_store *store = checker->store;
-    int rc = contents_open_whole(&job->stored, store->io, one->save, &one->root,
-                                 &checker->progress->cancel);
+    int rc = manifest_reader_open_whole(&job->stored, store->io, one->save, &one->root,
+                                        &checker->progress->cancel);
     if (rc == CKPT_ECORRUPT) {
         job->unloadable = true;
         const char *problem = arena_strdup(&checker->packs.memory, ckpt_error_message());
@@ -127,28 +127,29 @@ static int inspect(struct inspection *job, const struct listed *one)
                      : CKPT_ENOMEM;
     }
     TRY(rc);
-    TRY(contents_each_chunk(&job->stored, want_if_new, job));
-    struct reading check = {.io = store->io,
-                            .progress = checker->progress,
-                            .threads = store->options.threads,
-                            .by_address = true,
-                            .take = count_good,
-                            .damaged = note_bad,
-                            .arg = job};
+    TRY(manifest_reader_each_chunk(&job->stored, want_if_new, job));
+    struct read_request check = {.io = store->io,
+                                 .progress = checker->progress,
+                                 .threads = store->options.threads,
+                                 .by_address = true,
+                                 .take = count_good,
+                                 .damaged = note_bad,
+                                 .arg = job};
     TRY(reader_run(&check, &job->wanted));
-    TRY(contents_each_chunk(&job->stored, find_if_bad, job));
+    TRY(manifest_reader_each_chunk(&job->stored, find_if_bad, job));
     for (size_t rank = 0; rank < job->stored.top.part_count; rank++)
         for (size_t i = 0; job->stored.parts[rank] && i < job->stored.parts[rank]->pack_count; i++)
             TRY(check_pack(job, job->stored.parts[rank]->packs[i]));
     return CKPT_OK;
 }
 
-static void add_row(struct verifier *checker, const struct listed *one, const struct finding *found)
+static void add_row(struct verifier *checker, const struct list_item *one,
+                    const struct finding *found)
 {
     if (!checker->report)
         return;
     if (one)
-        listed_add_cells(checker->report, one);
+        list_item_add_cells(checker->report, one);
     for (int i = 0; !one && i < 3; i++)
         table_add_null(checker->report);
     table_add_text(checker->report, found->entry);
@@ -156,7 +157,7 @@ static void add_row(struct verifier *checker, const struct listed *one, const st
     table_add_text(checker->report, found->problem);
 }
 
-static int report_findings(bool *damaged, const struct inspection *job, const struct listed *one)
+static int report_findings(bool *damaged, const struct inspection *job, const struct list_item *one)
 {
     const struct finding *first = job->findings.items;
     if (first->entry)
@@ -175,7 +176,7 @@ static int report_findings(bool *damaged, const struct inspection *job, const st
     return CKPT_OK;
 }
 
-int verify_checkpoint(bool *damaged, struct verifier *checker, const struct listed *one)
+int verify_checkpoint(bool *damaged, struct verifier *checker, const struct list_item *one)
 {
     struct inspection job = {.checker = checker};
     pthread_mutex_init(&job.lock, NULL);
@@ -189,7 +190,7 @@ int verify_checkpoint(bool *damaged, struct verifier *checker, const struct list
     VEC_FREE(&job.wanted);
     VEC_FREE(&job.places);
     VEC_FREE(&job.findings);
-    contents_close(&job.stored);
+    manifest_reader_close(&job.stored);
     return rc;
 }
 
@@ -255,14 +256,15 @@ struct verification {
 
 /* A save that is open or held may be about to commit, or have died just before it. Any other can
  * only be a checkpoint whose records were lost from the end of the log. */
-static int note_unlogged(void *arg, struct contents *stored, enum standing how, bool known)
+static int note_uncommitted(void *arg, struct manifest_reader *stored, enum save_status how,
+                            bool known)
 {
     struct verification *job = arg;
     const struct root *top = &stored->top;
     const struct description *said = &top->said;
     if (known)
         return CKPT_OK;
-    if (how != STANDING_UNKNOWN) {
+    if (how != SAVE_STATUS_UNKNOWN) {
         store_warn(job->checker.store,
                    "%s@%" PRId64 " is written but not committed, and is held as %.8s until its run "
                    "passes it: a resume or `chunkpoint repair` commits it",
@@ -275,7 +277,7 @@ static int note_unlogged(void *arg, struct contents *stored, enum standing how, 
                                            "the log has lost its record of %s@%" PRId64
                                            ": `chunkpoint repair` recovers it",
                                            said->run, said->facts.step));
-    struct listed one = {.info = {.id = id.text, .run = said->run, .step = said->facts.step}};
+    struct list_item one = {.info = {.id = id.text, .run = said->run, .step = said->facts.step}};
     add_row(&job->checker, &one,
             &(struct finding){NULL, key_of_root(top->save), ckpt_error_message()});
     return CKPT_OK;
@@ -294,11 +296,11 @@ static int run_verify(ckpt_op *op, void *arg)
     } else {
         TRY(verify_log(&bad_records, checker));
         if (bad_records == 0)
-            index_audit(checker->store);
+            catalog_sync_audit(checker->store);
         TRY(object_list_read(&job->found, checker->store->io, KEY_SAVES,
                              &checker->progress->cancel));
-        TRY(unlogged_each(checker->store, &job->found, note_unlogged, job,
-                          &checker->progress->cancel));
+        TRY(uncommitted_each(checker->store, &job->found, note_uncommitted, job,
+                             &checker->progress->cancel));
         bad_checkpoints = job->unlogged;
         TRY(list_store(&job->list, checker->store, NULL, LIST_ATTACHMENTS,
                        &checker->progress->cancel));
@@ -308,7 +310,7 @@ static int run_verify(ckpt_op *op, void *arg)
         TRY(verify_checkpoint(&damaged, checker, one));
         bad_checkpoints += damaged;
         if (!damaged && one->info.state == CKPT_STATE_DAMAGED)
-            store_warn(checker->store, "%s is whole again", listed_label(one).text);
+            store_warn(checker->store, "%s is whole again", list_item_label(one).text);
     }
     if (checker->unrecorded.status != CKPT_OK &&
         !(checker->store->options.flags & CKPT_STORE_READ_ONLY))

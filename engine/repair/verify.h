@@ -18,7 +18,7 @@ struct verifier {
 
 /* Sets `*damaged`, having recorded the damage or cleared it. A checkpoint that has gone meanwhile
  * is not damaged. */
-int verify_checkpoint(bool *damaged, struct verifier *checker, const struct listed *one);
+int verify_checkpoint(bool *damaged, struct verifier *checker, const struct list_item *one);
 
 /* Reads the whole log since the last repair, and counts the records that are missing or bad. */
 int verify_log(size_t *bad, struct verifier *checker);

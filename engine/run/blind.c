@@ -6,20 +6,21 @@ enum {
     LONGEST_SILENCE_MS = 1000
 };
 
-enum verdict {
+enum wait_result {
     STILL_WAITING,
     OUT_OF_TIME,
     ENDED
 };
 
-struct news {
-    enum verdict state;
+struct outcome_notice {
+    enum wait_result state;
     char id[CKPT_ID_SIZE];
     struct failure outcome;
 };
 
 /* Rank 0 speaks up now and then, or the others would take a long save for its death. */
-static void await_news(struct news *latest, ckpt_run *run, int64_t started_ms, uint64_t timeout_ms)
+static void await_outcome_notice(struct outcome_notice *latest, ckpt_run *run, int64_t started_ms,
+                                 uint64_t timeout_ms)
 {
     uint64_t waited_ms = min_u64((uint64_t)(clock_steady_ms() - started_ms), timeout_ms);
     uint64_t silence_ms = min_u64(LONGEST_SILENCE_MS, (uint64_t)run->store->options.timeout_ms / 4);
@@ -37,12 +38,12 @@ static void await_news(struct news *latest, ckpt_run *run, int64_t started_ms, u
 
 bool blind_tell_outcome(ckpt_run *run, int64_t timeout_ms)
 {
-    struct news latest = {0};
+    struct outcome_notice latest = {0};
     for (int64_t started_ms = clock_steady_ms(); run->untold;) {
         if (group_leads(&run->ranks))
-            await_news(&latest, run, started_ms, (uint64_t)timeout_ms);
+            await_outcome_notice(&latest, run, started_ms, (uint64_t)timeout_ms);
         if (group_announce(&run->ranks, &latest, sizeof latest) != CKPT_OK) {
-            latest = (struct news){.state = ENDED};
+            latest = (struct outcome_notice){.state = ENDED};
             failure_keep(&latest.outcome, fail_within(CKPT_EUNKNOWN, "outcome unknown"));
         }
         if (latest.state == OUT_OF_TIME)

@@ -1,6 +1,6 @@
 #include "engine/run/job_policy.h"
 
-struct looking_back {
+struct policy_history_query {
     const struct policy_request *request;
     const char *run;
     VEC(uint64_t) first_commits; /* of each generation, since a job gives its policy there */
@@ -8,7 +8,7 @@ struct looking_back {
 
 static int look_for_first_commits(void *arg, struct state *now)
 {
-    struct looking_back *job = arg;
+    struct policy_history_query *job = arg;
     struct run_state *run;
     TRY(state_find_run(&run, now, job->run));
     if (!run || run->job_policy != JOB_POLICY_UNRECORDED ||
@@ -26,7 +26,7 @@ int job_policy_look_back(struct policy_request *request, ckpt_store *store, cons
 {
     if (!request->is_given || request->has_committed)
         return CKPT_OK;
-    struct looking_back job = {.request = request, .run = run};
+    struct policy_history_query job = {.request = request, .run = run};
     int rc = log_look_from(&store->log, 0, look_for_first_commits, &job, cancel);
     struct buffer object = {0};
     bool found = false;
@@ -42,7 +42,7 @@ int job_policy_look_back(struct policy_request *request, ckpt_store *store, cons
     return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
 }
 
-struct observing {
+struct policy_query {
     struct job_policy *own;
     const char *run;
     bool has_committed;
@@ -50,7 +50,7 @@ struct observing {
 
 static int look_at_policy(void *arg, struct state *now)
 {
-    const struct observing *job = arg;
+    const struct policy_query *job = arg;
     struct policy_request *request = &job->own->request;
     request->has_committed |= job->has_committed;
     struct run_state *run;
@@ -67,6 +67,6 @@ static int look_at_policy(void *arg, struct state *now)
 void job_policy_observe(struct job_policy *own, ckpt_store *store, const char *run,
                         bool has_committed)
 {
-    log_look_from(&store->log, 0, look_at_policy, &(struct observing){own, run, has_committed},
+    log_look_from(&store->log, 0, look_at_policy, &(struct policy_query){own, run, has_committed},
                   NULL);
 }

@@ -8,14 +8,14 @@ static int check_mirrored(const ckpt_run *run)
     return run->remote ? CKPT_OK : fail(CKPT_EINVAL, "the run \"%s\" has no mirror", run->name);
 }
 
-struct awaiting {
+struct mirror_wait {
     ckpt_run *run;
     ckpt_op *save; /* that was in flight, or NULL */
 };
 
 static int await_mirror(ckpt_op *op, void *arg)
 {
-    const struct awaiting *job = arg;
+    const struct mirror_wait *job = arg;
     const cancel_flag *cancel = &op_meter(op)->cancel;
     while (job->save && !op_join(job->save, CANCEL_CHECK_MS))
         TRY(cancel_check(cancel));
@@ -25,7 +25,7 @@ static int await_mirror(ckpt_op *op, void *arg)
 
 static void release_awaiting(void *arg)
 {
-    struct awaiting *job = arg;
+    struct mirror_wait *job = arg;
     op_release(job->save);
     run_release(job->run);
     mem_free(job);
@@ -37,10 +37,10 @@ int ckpt_run_await_mirror(ckpt_op **op, ckpt_run *run)
     *op = NULL;
     TRY(check_mirrored(run));
     blind_tell_outcome(run, CKPT_FOREVER);
-    struct awaiting *job = mem_alloc(1, sizeof *job);
+    struct mirror_wait *job = mem_alloc(1, sizeof *job);
     if (!job)
         return CKPT_ENOMEM;
-    *job = (struct awaiting){run_retain(run), run->in_flight ? op_retain(run->in_flight) : NULL};
+    *job = (struct mirror_wait){run_retain(run), run->in_flight ? op_retain(run->in_flight) : NULL};
     return op_start(op, await_mirror, release_awaiting, job);
 }
 

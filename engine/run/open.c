@@ -15,19 +15,19 @@ enum transport {
 };
 
 enum {
-    MOST_GREETINGS = 10
+    MOST_HANDSHAKES = 10
 };
 
 /* What must be the same on every rank. */
-struct terms {
+struct gather_settings {
     uint64_t transport, writers, window_bytes;
 };
 
 /* What rank 0 tells the others. The run's name follows it. They know its store by its hello signal,
  * or if it may not write one, by the last record of its log. */
-struct greeting {
+struct handshake {
     struct uid token;
-    struct terms gathering;
+    struct gather_settings gathering;
     uint64_t has_hello, last_record;
     struct checksum record_check;
 };
@@ -46,11 +46,11 @@ static int borrow_nccl(ckpt_run *run)
 {
     struct window *gate = &run->gather.gate;
     TRY(window_open_on_device(gate, ((size_t)gate->comm.world_size + 1) * GROUP_SLICE_BYTES));
-    return fabric_borrow(&gate->net, &gate->comm);
+    return nccl_comm_borrow(&gate->net, &gate->comm);
 }
 
 /* Makes the run's group. It does no collective step, so a failure here reaches no other rank. */
-static int meeting_connect(ckpt_run *run, const ckpt_run_options *options)
+static int connect_ranks(ckpt_run *run, const ckpt_run_options *options)
 {
     ckpt_comm comm;
     TRY(group_read_comm(&comm, options->comm));
@@ -68,7 +68,7 @@ static int meeting_connect(ckpt_run *run, const ckpt_run_options *options)
     return group_init(&run->ranks, &comm, &run->gather.gate.broken);
 }
 
-static int check_terms(const ckpt_run *run)
+static int check_gather_settings(const ckpt_run *run)
 {
     const ckpt_comm *comm = &run->gather.gate.comm;
     if (comm->flags & ~(uint64_t)CKPT_COMM_CREATE_NCCL)
@@ -80,16 +80,16 @@ static int check_terms(const ckpt_run *run)
     if (run->gather.gate.size < MIN_WINDOW_BYTES)
         return fail(CKPT_EINVAL, "a gather's window must be at least %d MiB",
                     MIN_WINDOW_BYTES >> 20);
-    if (group_is_apart(&run->ranks))
+    if (group_lacks_collectives(&run->ranks))
         return fail(CKPT_EINVAL, "a gather needs an all_gather function or an NCCL communicator");
     if (comm->world_size > 1 && transport_of(run) == BY_CALLBACK && !comm->exchange)
         return fail(CKPT_EINVAL, "a gather needs an exchange function or NCCL");
     return CKPT_OK;
 }
 
-static struct terms terms_of(const ckpt_run *run)
+static struct gather_settings gather_settings_of(const ckpt_run *run)
 {
-    return (struct terms){transport_of(run), run->options.writers, run->gather.gate.size};
+    return (struct gather_settings){transport_of(run), run->options.writers, run->gather.gate.size};
 }
 
 static bool may_write(const ckpt_run *run)
@@ -99,15 +99,15 @@ static bool may_write(const ckpt_run *run)
 
 static int look_at_last_record(void *arg, struct state *now)
 {
-    struct greeting *own = arg;
+    struct handshake *own = arg;
     own->last_record = now->broken_at == 0 ? now->number : 0;
     own->record_check = now->check;
     return CKPT_OK;
 }
 
-static int compose_greeting(struct buffer *bytes, ckpt_run *run)
+static int compose_handshake(struct buffer *bytes, ckpt_run *run)
 {
-    struct greeting own = {.gathering = terms_of(run), .has_hello = may_write(run)};
+    struct handshake own = {.gathering = gather_settings_of(run), .has_hello = may_write(run)};
     TRY(random_fill(&run->token, sizeof run->token));
     own.token = run->token;
     if (own.has_hello)
@@ -119,20 +119,20 @@ static int compose_greeting(struct buffer *bytes, ckpt_run *run)
     return CKPT_OK;
 }
 
-static int accept_greeting(struct greeting *said, ckpt_run *run, const struct buffer *bytes)
+static int accept_handshake(struct handshake *said, ckpt_run *run, const struct buffer *bytes)
 {
     memcpy(said, bytes->data, sizeof *said);
     run->token = said->token;
     const char *name = (const char *)bytes->data + sizeof *said;
     if (strcmp(name, run->name) != 0)
         return fail(CKPT_EINVAL, "it opened the run \"%s\", and rank 0 \"%s\"", run->name, name);
-    struct terms own = terms_of(run);
+    struct gather_settings own = gather_settings_of(run);
     if (memcmp(&said->gathering, &own, sizeof own) != 0)
         return fail(CKPT_EINVAL, "its options for gathering are not those of rank 0");
     return CKPT_OK;
 }
 
-static bool has_last_record(ckpt_store *store, const struct greeting *said)
+static bool has_last_record(ckpt_store *store, const struct handshake *said)
 {
     struct record found;
     struct buffer object = {0};
@@ -143,7 +143,7 @@ static bool has_last_record(ckpt_store *store, const struct greeting *said)
     return same;
 }
 
-static int find_store(const ckpt_run *run, const struct greeting *said)
+static int find_store(const ckpt_run *run, const struct handshake *said)
 {
     int rc = said->has_hello ? signal_find_hello(run->store, said->token) : CKPT_OK;
     if (rc == CKPT_ENOTFOUND || (said->last_record > 0 && !has_last_record(run->store, said)))
@@ -158,7 +158,7 @@ static int find_store(const ckpt_run *run, const struct greeting *said)
 
 /* The others' failure to find the hello means nothing unless it is still there after they looked.
  */
-static int confirm_hello(bool *lost, ckpt_run *run, const struct greeting *said)
+static int confirm_hello(bool *lost, ckpt_run *run, const struct handshake *said)
 {
     int rc = group_leads(&run->ranks) && said->has_hello
                  ? signal_find_hello(run->store, said->token)
@@ -170,7 +170,7 @@ static int confirm_hello(bool *lost, ckpt_run *run, const struct greeting *said)
 
 /* Ranks that gather can do without the store. */
 static int seek_store(bool *sees_store, bool *hello_lost, ckpt_run *run,
-                      const struct greeting *said)
+                      const struct handshake *said)
 {
     struct failure own = {0};
     *sees_store = group_leads(&run->ranks) || failure_keep(&own, find_store(run, said)) == CKPT_OK;
@@ -183,14 +183,14 @@ static int seek_store(bool *sees_store, bool *hello_lost, ckpt_run *run,
     return group_agree(&run->ranks, failure_raise(&own));
 }
 
-static int greet_once(bool *sees_store, bool *hello_lost, ckpt_run *run, int status)
+static int shake_hands_once(bool *sees_store, bool *hello_lost, ckpt_run *run, int status)
 {
     bool speaks = status == CKPT_OK && group_leads(&run->ranks);
     struct buffer bytes = {0};
-    struct greeting said;
-    int rc = group_broadcast(&run->ranks, speaks ? compose_greeting(&bytes, run) : status, &bytes);
+    struct handshake said;
+    int rc = group_broadcast(&run->ranks, speaks ? compose_handshake(&bytes, run) : status, &bytes);
     if (rc == CKPT_OK)
-        rc = group_agree(&run->ranks, accept_greeting(&said, run, &bytes));
+        rc = group_agree(&run->ranks, accept_handshake(&said, run, &bytes));
     if (rc == CKPT_OK)
         rc = seek_store(sees_store, hello_lost, run, &said);
     struct failure result = {0};
@@ -201,18 +201,18 @@ static int greet_once(bool *sees_store, bool *hello_lost, ckpt_run *run, int sta
     return failure_raise(&result);
 }
 
-static int greet(bool *sees_store, ckpt_run *run, int status)
+static int shake_hands(bool *sees_store, ckpt_run *run, int status)
 {
-    for (int attempt = 0; attempt < MOST_GREETINGS; attempt++) {
+    for (int attempt = 0; attempt < MOST_HANDSHAKES; attempt++) {
         bool hello_lost = false;
-        TRY(greet_once(sees_store, &hello_lost, run, status));
+        TRY(shake_hands_once(sees_store, &hello_lost, run, status));
         if (!hello_lost)
             return CKPT_OK;
     }
     return fail(CKPT_ECONFLICT,
                 "the signal by which the ranks find rank 0's store was deleted %d times: a cleanup "
                 "does that if its clock is an hour ahead of rank 0's",
-                MOST_GREETINGS);
+                MOST_HANDSHAKES);
 }
 
 static int create_nccl(ckpt_run *run)
@@ -224,7 +224,7 @@ static int create_nccl(ckpt_run *run)
         rc = gate->net.nccl->new_id(id.data);
     rc = group_broadcast(&run->ranks, rc, &id);
     if (rc == CKPT_OK)
-        rc = group_agree(&run->ranks, fabric_join(&gate->net, id.data, &gate->comm));
+        rc = group_agree(&run->ranks, nccl_comm_join(&gate->net, id.data, &gate->comm));
     buffer_free(&id);
     return rc;
 }
@@ -235,23 +235,24 @@ static int prepare_to_gather(ckpt_run *run, bool sees_store)
     if (way == BY_OWN_NCCL)
         TRY(create_nccl(run));
     int rc = way == BY_CALLERS_NCCL && !run->gather.gate.net.nccl ? borrow_nccl(run) : CKPT_OK;
-    TRY(muster_crew(&run->gather.staff, &run->ranks, run->options.writers, sees_store, rc));
+    TRY(gather_choose_writers(&run->gather.staff, &run->ranks, run->options.writers, sees_store,
+                              rc));
     run->seat = (uint32_t)rank_list_find(&run->gather.staff.seats, run->ranks.comm.rank);
     run->seat_count = (uint32_t)run->gather.staff.seats.count;
     return CKPT_OK;
 }
 
 /* Collective. `status` is each rank's so far. */
-static int meeting_hold(ckpt_run *run, int status)
+static int join_ranks(ckpt_run *run, int status)
 {
     bool confers = run->ranks.comm.all_gather, sees_store = true;
     if (status == CKPT_OK)
-        status = check_terms(run);
+        status = check_gather_settings(run);
     /* A job should learn of an unwritable store now, and not an hour later at its first save. */
     if (status == CKPT_OK && may_write(run) && run->ranks.comm.rank == 0 &&
         (run_is_job(run) || confers))
         status = store_prepare_write(run->store, NULL);
-    TRY(confers ? greet(&sees_store, run, status) : status);
+    TRY(confers ? shake_hands(&sees_store, run, status) : status);
     return run_gathers(run) ? prepare_to_gather(run, sees_store) : CKPT_OK;
 }
 
@@ -263,8 +264,8 @@ static int run_new(ckpt_run **out, ckpt_store *store)
     run->references = 1;
     run->store = store_retain(store);
     run->saved_at_ms = clock_steady_ms();
-    memo_init(&run->seen);
-    feeder_init(&run->feed);
+    chunk_cache_init(&run->seen);
+    from_device_init(&run->feed);
     workspace_init(&run->space, store->options.staging_bytes, store->options.threads,
                    storage_traits(store->io));
     return CKPT_OK;
@@ -333,7 +334,7 @@ static int configure(ckpt_run *run, const char *name, const ckpt_run_options *op
     run->name = arena_strdup(&run->memory, name);
     if (!run->name)
         return CKPT_ENOMEM;
-    if (!group_is_apart(&run->ranks))
+    if (!group_lacks_collectives(&run->ranks))
         return random_fill(&run->token, sizeof run->token);
     if (!options->job || !*options->job)
         return fail(CKPT_EINVAL, "ranks need either an all_gather function or a shared `job` text");
@@ -349,7 +350,7 @@ int run_new_private(ckpt_run **out, ckpt_store *store, const char *name)
 {
     TRY(run_new(out, store));
     const ckpt_run_options options = {.flags = CKPT_RUN_IMPORT};
-    int rc = meeting_connect(*out, &options);
+    int rc = connect_ranks(*out, &options);
     if (rc == CKPT_OK)
         rc = configure(*out, name, &options);
     if (rc != CKPT_OK) {
@@ -367,7 +368,7 @@ static int open_mirror(ckpt_run *run, const ckpt_run_options *options)
         return has_rules ? fail(CKPT_EINVAL, "a mirror's policy was given without a mirror")
                          : CKPT_OK;
     TRY(store_check(options->mirror));
-    TRY(copy_check_apart(run->store, options->mirror));
+    TRY(copy_check_distinct(run->store, options->mirror));
     struct policy rules;
     TRY(policy_copy(&rules, options->mirror_rules, options->mirror_rule_count, &run->memory));
     run->remote = store_retain(options->mirror);
@@ -375,7 +376,7 @@ static int open_mirror(ckpt_run *run, const ckpt_run_options *options)
         return CKPT_OK;
     TRY(mirror_start(&run->copy, run->store, run->remote, run->name, has_rules ? &rules : NULL,
                      run->keeping.request.given));
-    return succession_read_mirror(&run->outlines, run->store, run->remote, run->name);
+    return predecessors_read_mirror(&run->outlines, run->store, run->remote, run->name);
 }
 
 int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
@@ -388,9 +389,9 @@ int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
     TRY(options_copy(&settings, sizeof settings, options, "ckpt_run_options"));
     ckpt_run *opened;
     TRY(run_new(&opened, store));
-    int rc = meeting_connect(opened, &settings);
+    int rc = connect_ranks(opened, &settings);
     if (rc == CKPT_OK)
-        rc = meeting_hold(opened, configure(opened, name, &settings));
+        rc = join_ranks(opened, configure(opened, name, &settings));
     if (rc == CKPT_OK)
         rc = group_agree(&opened->ranks, open_mirror(opened, &settings));
     if (rc == CKPT_OK)

@@ -12,7 +12,7 @@ struct predecessor {
     struct object_ref root;
 };
 
-struct predecessors {
+struct predecessor_query {
     const char *run;
     struct uid same_step_id;
     struct predecessor latest, fuller, same_step;
@@ -27,7 +27,7 @@ static struct predecessor predecessor_of(const struct checkpoint_state *saved)
 
 static int look_at_predecessors(void *arg, struct state *now)
 {
-    struct predecessors *found = arg;
+    struct predecessor_query *found = arg;
     struct run_state *run;
     TRY(state_find_run(&run, now, found->run));
     if (!run)
@@ -58,20 +58,20 @@ static int read_outline(struct known_outline *out, ckpt_store *store, const stru
     *out = (struct known_outline){.step = one->facts.step};
     if (!uid_is_set(one->facts.id))
         return CKPT_OK;
-    struct contents stored;
-    int rc = contents_open(&stored, store->io, one->save, &one->root, cancel);
+    struct manifest_reader stored;
+    int rc = manifest_reader_open(&stored, store->io, one->save, &one->root, cancel);
     if (rc == CKPT_OK && (rc = outline_of_root(&out->shape, &stored.top)) == CKPT_OK)
         out->id = one->facts.id;
     else
         outline_free(&out->shape);
-    contents_close(&stored);
+    manifest_reader_close(&stored);
     return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
 }
 
-int succession_read_mirror(struct succession *known, ckpt_store *local, ckpt_store *remote,
-                           const char *run)
+int predecessors_read_mirror(struct predecessors *known, ckpt_store *local, ckpt_store *remote,
+                             const char *run)
 {
-    struct predecessors here = {.run = run}, there = {.run = run};
+    struct predecessor_query here = {.run = run}, there = {.run = run};
     TRY(log_look_from(&local->log, 0, look_at_predecessors, &here, NULL));
     if (uid_is_set(here.latest.save))
         return CKPT_OK;
@@ -79,22 +79,22 @@ int succession_read_mirror(struct succession *known, ckpt_store *local, ckpt_sto
     return read_outline(&known->mirrored, remote, &there.latest, NULL);
 }
 
-bool succession_may_take_over(const struct intent *wish)
+bool predecessors_may_take_over(const struct save_request *wish)
 {
     return wish->purpose == SAVE_FOR_JOB && !wish->overwrite && !wish->job.has_resumed &&
            !wish->job.has_saved;
 }
 
-static const struct known_outline *latest_anywhere(const struct succession *known)
+static const struct known_outline *latest_anywhere(const struct predecessors *known)
 {
     return uid_is_set(known->latest.id) ? &known->latest : &known->mirrored;
 }
 
-static int check_same_model(const struct succession *known, const struct intent *wish)
+static int check_same_model(const struct predecessors *known, const struct save_request *wish)
 {
     const struct known_outline *latest = latest_anywhere(known);
     const struct name_set *old = &latest->shape.tensors, *own = &known->own.shape.tensors;
-    if (!succession_may_take_over(wish) || names_include(old, own) || names_include(own, old))
+    if (!predecessors_may_take_over(wish) || names_include(old, own) || names_include(own, old))
         return CKPT_OK;
     return fail(CKPT_EEXISTS,
                 "run \"%s\" has other tensors at step %" PRId64 ", so step %" PRId64
@@ -102,10 +102,10 @@ static int check_same_model(const struct succession *known, const struct intent 
                 wish->said.run, latest->step, wish->said.facts.step, job_advice(&wish->job));
 }
 
-int succession_check_takeover(struct succession *known, ckpt_store *store, struct intent *wish,
-                              bool is_whole, const cancel_flag *cancel)
+int predecessors_check_takeover(struct predecessors *known, ckpt_store *store,
+                                struct save_request *wish, bool is_whole, const cancel_flag *cancel)
 {
-    struct predecessors found = {.run = wish->said.run};
+    struct predecessor_query found = {.run = wish->said.run};
     TRY(log_look(&store->log, look_at_predecessors, &found, cancel));
     TRY(read_outline(&known->latest, store, &found.latest, cancel));
     if (is_whole)
@@ -116,7 +116,7 @@ int succession_check_takeover(struct succession *known, ckpt_store *store, struc
     return CKPT_OK;
 }
 
-static int compare_contents(bool *same, struct assembly *whole, const struct contents *first,
+static int compare_contents(bool *same, struct assembly *whole, const struct manifest_reader *first,
                             struct arena *memory)
 {
     struct description *said = &whole->top.said;
@@ -132,21 +132,21 @@ static int compare_contents(bool *same, struct assembly *whole, const struct con
     return CKPT_OK;
 }
 
-static int repeats(bool *same, ckpt_store *store, struct intent *wish, struct assembly *whole,
+static int repeats(bool *same, ckpt_store *store, struct save_request *wish, struct assembly *whole,
                    const struct predecessor *first, const cancel_flag *cancel)
 {
-    struct contents stored;
-    int rc = contents_open_whole(&stored, store->io, first->save, &first->root, cancel);
+    struct manifest_reader stored;
+    int rc = manifest_reader_open_whole(&stored, store->io, first->save, &first->root, cancel);
     if (rc == CKPT_OK)
         rc = compare_contents(same, whole, &stored, wish->memory);
-    contents_close(&stored);
+    manifest_reader_close(&stored);
     return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
 }
 
 /* A fallback stays for as long as the run's saves lack any of its parts. If they shrink again, the
  * one before the larger drop is kept, since that is likelier to be the optimizer's state. */
-static struct uid find_fuller(const struct succession *known, const struct predecessors *found,
-                              uint64_t bytes)
+static struct uid find_fuller(const struct predecessors *known,
+                              const struct predecessor_query *found, uint64_t bytes)
 {
     const struct name_set *own = &known->own.shape.parts;
     bool lacks_older = !names_include(own, &known->fuller.shape.parts);
@@ -157,8 +157,8 @@ static struct uid find_fuller(const struct succession *known, const struct prede
     return lacks_older && !drops_more ? known->fuller.id : known->latest.id;
 }
 
-static int read_predecessors(struct succession *known, ckpt_store *store,
-                             struct predecessors *found, const cancel_flag *cancel)
+static int read_predecessors(struct predecessors *known, ckpt_store *store,
+                             struct predecessor_query *found, const cancel_flag *cancel)
 {
     TRY(log_look_from(&store->log, 0, look_at_predecessors, found, cancel));
     if (uid_is_set(known->latest.id) && uid_equal(known->latest.id, found->fuller.facts.id))
@@ -170,11 +170,11 @@ static int read_predecessors(struct succession *known, ckpt_store *store,
     return read_outline(&known->fuller, store, &found->fuller, cancel);
 }
 
-int succession_place(struct succession *known, ckpt_store *store, struct intent *wish,
-                     struct assembly *whole, const cancel_flag *cancel)
+int predecessors_place(struct predecessors *known, ckpt_store *store, struct save_request *wish,
+                       struct assembly *whole, const cancel_flag *cancel)
 {
     struct summary *facts = &whole->top.said.facts;
-    struct predecessors found = {.run = wish->said.run, .same_step_id = wish->same_step};
+    struct predecessor_query found = {.run = wish->said.run, .same_step_id = wish->same_step};
     TRY(read_predecessors(known, store, &found, cancel));
     TRY(outline_of_root(&known->own.shape, &whole->top));
     TRY(check_same_model(known, wish));
@@ -197,7 +197,7 @@ int succession_place(struct succession *known, ckpt_store *store, struct intent 
     return CKPT_OK;
 }
 
-void succession_free(struct succession *known)
+void predecessors_free(struct predecessors *known)
 {
     outline_free(&known->latest.shape);
     outline_free(&known->fuller.shape);

@@ -15,27 +15,28 @@ struct known_outline {
 };
 
 /* What a writer remembers, so that its saves read no manifests. Zero is empty. */
-struct succession {
+struct predecessors {
     struct known_outline latest, fuller, own;
     struct known_outline
         mirrored; /* the mirror's latest, if the store had none when the run was opened */
 };
 
-int succession_read_mirror(struct succession *known, ckpt_store *local, ckpt_store *remote,
-                           const char *run);
+int predecessors_read_mirror(struct predecessors *known, ckpt_store *local, ckpt_store *remote,
+                             const char *run);
 
 /* Refuses the first save of a job that did not resume, if its tensors neither include nor are
  * included in those of the run's latest checkpoint. `own` has the outline of rank 0's share. If
  * that is not the whole save, and leaves the answer open, it sets `claims`. */
-int succession_check_takeover(struct succession *known, ckpt_store *store, struct intent *wish,
-                              bool is_whole, const cancel_flag *cancel);
-bool succession_may_take_over(const struct intent *wish);
+int predecessors_check_takeover(struct predecessors *known, ckpt_store *store,
+                                struct save_request *wish, bool is_whole,
+                                const cancel_flag *cancel);
+bool predecessors_may_take_over(const struct save_request *wish);
 
 /* For a finished assembly: does that check, and completes what both descriptions say. A second save
  * of a step with the same contents takes the first one's id. */
-int succession_place(struct succession *known, ckpt_store *store, struct intent *wish,
-                     struct assembly *whole, const cancel_flag *cancel);
+int predecessors_place(struct predecessors *known, ckpt_store *store, struct save_request *wish,
+                       struct assembly *whole, const cancel_flag *cancel);
 
-void succession_free(struct succession *known);
+void predecessors_free(struct predecessors *known);
 
 #endif

@@ -13,24 +13,24 @@ char *run_address(const ckpt_run *run, const char *ref)
     return names_run ? mem_strdup(ref) : mem_format("%s@%s", run->name, ref);
 }
 
-void choice_free(struct choice *chosen)
+void resolution_free(struct resolution *chosen)
 {
     ckpt_list_free(chosen->list);
-    *chosen = (struct choice){0};
+    *chosen = (struct resolution){0};
 }
 
-struct choosing {
+struct resolver {
     ckpt_run *run;
     const char *address; /* or NULL for the newest */
     unsigned ref_flags;
     ckpt_state wanted;
     const struct map *passed;
-    struct choice best, offered;
+    struct resolution best, offered;
     bool all_damaged; /* the last store was read, but has no whole checkpoint to be "latest" */
     bool settled;
 };
 
-static int offer(struct choosing *job, const struct run_state *run,
+static int offer(struct resolver *job, const struct run_state *run,
                  const struct checkpoint_state *saved)
 {
     TRY(list_new(&job->offered.list));
@@ -39,8 +39,8 @@ static int offer(struct choosing *job, const struct run_state *run,
 
 static int look_at_address(void *arg, struct state *now)
 {
-    struct choosing *job = arg;
-    struct resolved found;
+    struct resolver *job = arg;
+    struct resolved_ref found;
     int rc =
         refs_resolve(&found, now, job->address, store_ref_flags(job->run->store, job->ref_flags));
     job->all_damaged = rc == CKPT_ECORRUPT && found.run && found.run->checkpoints.count > 0;
@@ -52,7 +52,7 @@ static int look_at_address(void *arg, struct state *now)
 
 static int look_at_newest(void *arg, struct state *now)
 {
-    struct choosing *job = arg;
+    struct resolver *job = arg;
     if (!(store_ref_flags(job->run->store, 0) & REF_FORCE))
         TRY(state_require_whole(now, "a resume, unless forced,"));
     struct run_state *run;
@@ -67,34 +67,34 @@ static int look_at_newest(void *arg, struct state *now)
 }
 
 /* Of two copies of one checkpoint: live before damaged, and that before removed. */
-static bool is_sounder(const struct listed *a, const struct listed *b)
+static bool is_less_damaged(const struct list_item *a, const struct list_item *b)
 {
     return a->info.state < b->info.state;
 }
 
 /* Whether the mirror's offer beats the local one, which wins a tie because it is nearer. */
-static bool is_preferred(const struct choosing *job)
+static bool is_preferred(const struct resolver *job)
 {
-    const struct listed *local = chosen_item(&job->best), *remote = chosen_item(&job->offered);
+    const struct list_item *local = chosen_item(&job->best), *remote = chosen_item(&job->offered);
     if (!local || !remote)
         return remote != NULL;
     if (uid_equal(local->said.facts.id, remote->said.facts.id))
-        return is_sounder(remote, local);
+        return is_less_damaged(remote, local);
     if (!job->address || !refs_is_best(job->address))
         return summary_is_after(&remote->said.facts, &local->said.facts);
     return job->offered.score != job->best.score ? job->offered.score < job->best.score
                                                  : remote->info.step < local->info.step;
 }
 
-static int consult(ckpt_store *store, struct choosing *job, log_look_fn look)
+static int consult(ckpt_store *store, struct resolver *job, log_look_fn look)
 {
     if (!job->address)
         return log_look(&store->log, look, job, NULL);
-    TRY(recheck_for(store, job->address));
+    TRY(damage_recheck_for(store, job->address));
     return log_look_from(&store->log, 0, look, job, NULL);
 }
 
-static int consult_mirror(struct choosing *job, log_look_fn look)
+static int consult_mirror(struct resolver *job, log_look_fn look)
 {
     job->all_damaged = false;
     int rc = consult(job->run->remote, job, look);
@@ -103,40 +103,41 @@ static int consult_mirror(struct choosing *job, log_look_fn look)
     if (rc != CKPT_OK && rc != CKPT_ENOTFOUND)
         return fail_within(rc, "the mirror cannot be read");
     if (rc == CKPT_OK && is_preferred(job)) {
-        choice_free(&job->best);
+        resolution_free(&job->best);
         job->best = job->offered;
         job->best.in_mirror = true;
-        job->offered = (struct choice){0};
+        job->offered = (struct resolution){0};
     }
     return CKPT_OK;
 }
 
-static int choose(struct choice *out, struct choosing *job, log_look_fn look)
+static int choose(struct resolution *out, struct resolver *job, log_look_fn look)
 {
     struct failure local = {0};
     int rc = failure_keep(&local, consult(job->run->store, job, look));
     job->best = job->offered;
-    job->offered = (struct choice){0};
+    job->offered = (struct resolution){0};
     if (job->run->remote && (rc == CKPT_OK || rc == CKPT_ENOTFOUND || job->all_damaged)) {
         rc = consult_mirror(job, look);
         if (rc == CKPT_OK && !job->best.list)
             rc = failure_raise(&local);
     }
-    choice_free(&job->offered);
+    resolution_free(&job->offered);
     if (rc != CKPT_OK)
-        choice_free(&job->best);
+        resolution_free(&job->best);
     *out = job->best;
     return rc;
 }
 
-int choose_address(struct choice *out, ckpt_run *run, const char *address)
+int resolve_address(struct resolution *out, ckpt_run *run, const char *address)
 {
-    return choose(out, &(struct choosing){.run = run, .address = address}, look_at_address);
+    return choose(out, &(struct resolver){.run = run, .address = address}, look_at_address);
 }
 
-int choose_newest(struct choice *out, ckpt_run *run, ckpt_state wanted, const struct map *passed)
+int resolve_newest(struct resolution *out, ckpt_run *run, ckpt_state wanted,
+                   const struct map *passed)
 {
-    return choose(out, &(struct choosing){.run = run, .wanted = wanted, .passed = passed},
+    return choose(out, &(struct resolver){.run = run, .wanted = wanted, .passed = passed},
                   look_at_newest);
 }
 
@@ -146,7 +147,7 @@ static bool remembers_base(const ckpt_run *run, const char *address)
 }
 
 /* The mirror's log is locked while it is slow, so each base is looked up there only once. */
-static int find_mirrored_base(struct choosing *job)
+static int find_mirrored_base(struct resolver *job)
 {
     ckpt_run *run = job->run;
     if (remembers_base(run, job->address))
@@ -165,30 +166,30 @@ static int find_mirrored_base(struct choosing *job)
 /* Sets `settled` if the base lies where it did for an earlier save. */
 static int look_at_base(void *arg, struct state *now)
 {
-    struct choosing *job = arg;
-    choice_free(&job->offered);
+    struct resolver *job = arg;
+    resolution_free(&job->offered);
     int rc = look_at_address(job, now);
     job->settled = rc == CKPT_OK ? state_is_base(now, chosen_item(&job->offered)->said.facts.id)
                                  : remembers_base(job->run, job->address);
     return rc;
 }
 
-void choose_mirrored_base(ckpt_run *run, struct intent *wish)
+void resolve_mirrored_base(ckpt_run *run, struct save_request *wish)
 {
     if (!run->remote || !wish->base_address)
         return;
-    struct choosing job = {.run = run, .address = wish->base_address};
+    struct resolver job = {.run = run, .address = wish->base_address};
     int rc = log_look_from(&run->store->log, 0, look_at_base, &job, NULL);
     if (!job.settled)
         rc = log_look(&run->store->log, look_at_base, &job, NULL);
-    choice_free(&job.offered);
+    resolution_free(&job.offered);
     if (rc != CKPT_ENOTFOUND)
         return;
     rc = find_mirrored_base(&job);
-    choice_free(&job.offered);
+    resolution_free(&job.offered);
     if (rc != CKPT_OK)
         return;
-    const struct listed *base = run->mirrored_base->checkpoints.items;
+    const struct list_item *base = run->mirrored_base->checkpoints.items;
     wish->base_address = NULL;
     wish->said.facts.base = base->said.facts.id;
     wish->said.facts.base_run = base->said.run;
@@ -207,10 +208,10 @@ int ckpt_run_resolve(ckpt_list **list, ckpt_run *run, const char *ref, unsigned 
     char *address = run_address(run, ref);
     if (!address)
         return CKPT_ENOMEM;
-    struct choosing job = {.run = run,
+    struct resolver job = {.run = run,
                            .address = address,
                            .ref_flags = flags & CKPT_LIST_REMOVED ? REF_REMOVED_TOO : 0};
-    struct choice chosen;
+    struct resolution chosen;
     int rc = choose(&chosen, &job, look_at_address);
     mem_free(address);
     if (rc == CKPT_OK)
@@ -218,14 +219,14 @@ int ckpt_run_resolve(ckpt_list **list, ckpt_run *run, const char *ref, unsigned 
     if (rc == CKPT_OK)
         *list = chosen.list;
     else
-        choice_free(&chosen);
+        resolution_free(&chosen);
     return rc;
 }
 
 static int compare_listed(const void *a, const void *b)
 {
-    const struct summary *x = &((const struct listed *)a)->said.facts,
-                         *y = &((const struct listed *)b)->said.facts;
+    const struct summary *x = &((const struct list_item *)a)->said.facts,
+                         *y = &((const struct list_item *)b)->said.facts;
     int order = summary_is_after(x, y) - summary_is_after(y, x);
     return order != 0 ? order : COMPARE(x->created_ms, y->created_ms);
 }
@@ -237,10 +238,10 @@ static int merge_mirror(ckpt_list *list, ckpt_run *run, unsigned flags, struct m
     VEC_EACH (one, &list->checkpoints)
         TRY(map_put(local, &one->said.facts.id, sizeof(struct uid), one));
     VEC_EACH (one, &list->merged->checkpoints) {
-        struct listed *twin = map_get(local, &one->said.facts.id, sizeof(struct uid));
+        struct list_item *twin = map_get(local, &one->said.facts.id, sizeof(struct uid));
         if (!twin)
             list->checkpoints.items[list->checkpoints.count++] = *one;
-        else if (is_sounder(one, twin))
+        else if (is_less_damaged(one, twin))
             *twin = *one;
     }
     VEC_SORT(&list->checkpoints, compare_listed);

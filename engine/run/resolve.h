@@ -8,7 +8,7 @@
 #include "engine/store/list.h"
 
 /* Zero is none. */
-struct choice {
+struct resolution {
     ckpt_list *list; /* of the one checkpoint */
     bool in_mirror;
     double score; /* for "best" */
@@ -17,20 +17,21 @@ struct choice {
 /* The address for a ref that is given to a run, from mem_alloc. */
 char *run_address(const ckpt_run *run, const char *ref);
 
-int choose_address(struct choice *out, ckpt_run *run, const char *address);
+int resolve_address(struct resolution *out, ckpt_run *run, const char *address);
 
 /* The run's newest checkpoint in a given state whose save is not in `passed`, if there is one. */
-int choose_newest(struct choice *out, ckpt_run *run, ckpt_state wanted, const struct map *passed);
+int resolve_newest(struct resolution *out, ckpt_run *run, ckpt_state wanted,
+                   const struct map *passed);
 
 /* Sets a save's base if the mirror alone has it, as after a resume on an empty disk; there the
  * save's copy keeps it alive. Any other base is left for the begin record to resolve and pin. */
-void choose_mirrored_base(ckpt_run *run, struct intent *wish);
+void resolve_mirrored_base(ckpt_run *run, struct save_request *wish);
 
-static inline const struct listed *chosen_item(const struct choice *chosen)
+static inline const struct list_item *chosen_item(const struct resolution *chosen)
 {
     return chosen->list ? chosen->list->checkpoints.items : NULL;
 }
 
-void choice_free(struct choice *chosen);
+void resolution_free(struct resolution *chosen);
 
 #endif

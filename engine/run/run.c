@@ -35,20 +35,20 @@ void run_release(ckpt_run *run)
 {
     if (!run || --run->references > 0)
         return;
-    sample_cancel(&run->read_back);
+    read_back_cancel(&run->read_back);
     ckpt_list_free(run->mirrored_base);
     mirror_free(run->copy);
     ckpt_store_close(run->remote);
     VEC_FREE(&run->signalled);
     map_free(&run->mended);
-    succession_free(&run->outlines);
+    predecessors_free(&run->outlines);
     arena_free(&run->keeping.seen_memory);
-    feeder_free(&run->feed);
+    from_device_free(&run->feed);
     workspace_free(&run->space);
     gather_state_free(&run->gather);
-    holders_free(&run->sharing);
+    replica_map_free(&run->sharing);
     group_free(&run->ranks);
-    memo_free(&run->seen);
+    chunk_cache_free(&run->seen);
     arena_free(&run->memory);
     ckpt_store_close(run->store);
     mem_free(run);
@@ -96,8 +96,8 @@ int ckpt_run_close(ckpt_run *run)
     if (run->in_flight) {
         op_release(run->in_flight);
     } else { /* a checkpoint that is still open should not keep these */
-        sample_cancel(&run->read_back);
-        feeder_close(&run->feed);
+        read_back_cancel(&run->read_back);
+        from_device_close(&run->feed);
         workspace_free(&run->space);
     }
     run_release(run);
@@ -122,7 +122,7 @@ int ckpt_run_role(ckpt_role *role, ckpt_run *run)
 int ckpt_run_fence(ckpt_run *run, void *device_stream)
 {
     TRY(run_check(run));
-    return feeder_fence(&run->feed, FEED_ALL_QUEUED, device_stream);
+    return from_device_fence(&run->feed, COPIES_ALL_QUEUED, device_stream);
 }
 
 int ckpt_run_agree(ckpt_run *run, int status)
@@ -136,7 +136,7 @@ int ckpt_run_vote(unsigned *wanted, ckpt_run *run, int status)
     REQUIRE(wanted);
     TRY(run_check(run));
     uint64_t any = *wanted != 0;
-    TRY(group_most(&run->ranks, status, &any));
+    TRY(group_max(&run->ranks, status, &any));
     *wanted = (unsigned)any;
     return CKPT_OK;
 }
@@ -160,7 +160,7 @@ int ckpt_run_due(unsigned *due, ckpt_run *run, int64_t step)
     return CKPT_OK;
 }
 
-struct contender {
+struct rank_query {
     const ckpt_run *run;
     const char *metric;
     double value;
@@ -171,7 +171,7 @@ struct contender {
 
 static int look_at_ranking(void *arg, struct state *now)
 {
-    struct contender *asked = arg;
+    struct rank_query *asked = arg;
     struct run_state *stored;
     TRY(state_find_run(&stored, now, asked->run->name));
     struct record next = {0};
@@ -188,7 +188,7 @@ int ckpt_run_would_be_best(unsigned *best, ckpt_run *run, const char *metric, do
 {
     REQUIRE(best);
     TRY(run_check(run));
-    struct contender asked = {.run = run, .metric = metric, .value = value, .step = step};
+    struct rank_query asked = {.run = run, .metric = metric, .value = value, .step = step};
     int rc = CKPT_OK;
     /* A save in flight can only make the best harder to enter, so only a yes has to wait for it. */
     for (int pass = 0; rc == CKPT_OK && group_leads(&run->ranks) && pass < 2; pass++) {

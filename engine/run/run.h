@@ -31,12 +31,12 @@ struct ckpt_run {
     struct gather_state gather;
     /* Each rank that sees the store writes a part, numbered by its place among those. */
     uint32_t seat, seat_count;
-    struct memo seen;
+    struct chunk_cache seen;
     atomic_bool requested;
 
     /* The caller's thread owns these. */
     struct group ranks;
-    struct census sharing;
+    struct replica_map sharing;
     bool untold; /* there are blind ranks, and they have yet to hear of `in_flight` */
     uint64_t saves;
     ckpt_op *in_flight;
@@ -45,11 +45,11 @@ struct ckpt_run {
 
     /* The save in flight owns these, and the caller's thread when there is none. */
     struct workspace space;
-    struct feeder feed; /* which the caller may fence at any time */
+    struct from_device feed; /* which the caller may fence at any time */
     struct job_history job;
     struct uid last_save; /* that was acknowledged, since it started or resumed */
-    struct sample *read_back;
-    struct succession outlines;
+    struct read_back *read_back;
+    struct predecessors outlines;
     struct map mended;        /* the damaged locations that it has dealt with */
     ckpt_list *mirrored_base; /* remembered, so that saves need not wait for the mirror */
     const char *mirrored_base_address;

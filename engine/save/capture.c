@@ -16,7 +16,7 @@ static int provide_ring(ckpt_save *save, size_t limit)
     ckpt_run *run = save->run;
     int rc = stage_init(&save->ring, &save->work, &save->finder, &run->space, limit);
     if (rc == CKPT_OK)
-        rc = feeder_prepare(&run->feed, &save->ring, run->store->options.timeout_ms);
+        rc = from_device_prepare(&run->feed, &save->ring, run->store->options.timeout_ms);
     if (rc != CKPT_OK)
         stage_free(&save->ring);
     return rc;
@@ -69,7 +69,7 @@ static int capture_directly(ckpt_save *save)
     const struct plan *work = &save->work;
     bool copies = save->state == SAVE_STAGED;
     if (copies)
-        feeder_start(&run->feed, &save->ring);
+        from_device_start(&run->feed, &save->ring);
     TRY(start_writing(save));
     if (copies)
         stage_capture(&save->ring);
@@ -77,7 +77,7 @@ static int capture_directly(ckpt_save *save)
     if (!copies || (save->flags & CKPT_SAVE_BLOCKING))
         op_join(run->in_flight, CKPT_FOREVER);
     else if (work->prompt_batches > work->host_batches)
-        feeder_fence(&run->feed, FEED_PROMPT_QUEUED, work->origin.stream);
+        from_device_fence(&run->feed, COPIES_PROMPT_QUEUED, work->origin.stream);
     return CKPT_OK;
 }
 

@@ -24,7 +24,7 @@ void capture_stop(ckpt_save *save)
     if (save->state != SAVE_STAGED)
         return;
     stage_stop(&save->ring);
-    feeder_join(&save->run->feed);
+    from_device_join(&save->run->feed);
 }
 
 /* ---- Every rank: its packs, then its part ---- */
@@ -40,7 +40,7 @@ static int write_packs(ckpt_save *save)
 {
     ckpt_run *run = save->run;
     ckpt_store *store = run->store;
-    struct encoding job = {
+    struct encoder job = {
         .work = &save->work,
         .ring = save_ring(save),
         .finder = &save->finder,
@@ -54,7 +54,7 @@ static int write_packs(ckpt_save *save)
                    job.progress));
     struct failure result = {0};
     if (failure_keep(&result, encoder_run(&job)) == CKPT_ECORRUPT)
-        memo_clear(&run->seen); /* so that the next save copies and compares everything */
+        chunk_cache_clear(&run->seen); /* so that the next save copies and compares everything */
     const struct reuse *rule = &save->finder.rule;
     damage_bar(store, first.save, rule->found_damaged.items, rule->found_damaged.count);
     return failure_raise(&result);
@@ -65,12 +65,12 @@ static int write_share(ckpt_save *save, struct buffer *object)
 {
     ckpt_store *store = save->run->store;
     TRY(save_check(save));
-    TRY(sample_finish(&save->run->read_back, &save->finder.rule, &save->change.pass,
-                      &save->run->seen));
+    TRY(read_back_finish(&save->run->read_back, &save->finder.rule, &save->change.pass,
+                         &save->run->seen));
     TRY(dedup_admit(&save->finder, &save->change.pass));
     if (save->run->ranks.comm.rank == 0)
-        index_follow(store, INDEX_CHUNKS);
-    save->finder.index = index_of(store);
+        catalog_sync_follow(store, CATALOG_SYNC_CHUNKS);
+    save->finder.index = store_catalog(store);
     TRY(write_packs(save));
     /* No save follows an import, so it makes room for the assembly, where memory peaks. */
     bool is_last_use = !run_is_job(save->run) && save->state == SAVE_IN_PLACE;
@@ -95,8 +95,8 @@ static int write_share(ckpt_save *save, struct buffer *object)
 static int check_takeover_early(ckpt_save *save)
 {
     ckpt_run *run = save->run;
-    struct intent *wish = &save->change.wish;
-    if (!succession_may_take_over(wish))
+    struct save_request *wish = &save->change.wish;
+    if (!predecessors_may_take_over(wish))
         return CKPT_OK;
     struct known_outline *own = &run->outlines.own;
     outline_free(&own->shape);
@@ -104,9 +104,9 @@ static int check_takeover_early(ckpt_save *save)
     VEC_EACH (each, &save->work.sources)
         TRY(outline_add(&own->shape, &each->entry));
     outline_finish(&own->shape);
-    return succession_check_takeover(&run->outlines, run->store, wish,
-                                     run->ranks.comm.world_size == 1,
-                                     &save->change.progress->cancel);
+    return predecessors_check_takeover(&run->outlines, run->store, wish,
+                                       run->ranks.comm.world_size == 1,
+                                       &save->change.progress->cancel);
 }
 
 /* Every rank has written a part for this save, so none is still waiting on an earlier one. */
@@ -123,16 +123,16 @@ static int commit_assembly(ckpt_save *save, struct assembly *whole)
 {
     ckpt_run *run = save->run;
     struct transaction *change = &save->change;
-    struct intent *wish = &change->wish;
+    struct save_request *wish = &change->wish;
     const cancel_flag *cancel = &change->progress->cancel;
     TRY(assembly_finish(whole));
     if (wish->purpose == SAVE_FOR_ATTACHMENT)
         return transaction_commit(change, whole);
-    struct adopter terms = {
+    struct recovery terms = {
         .store = run->store, .run = run->name, .awaits_mirror = wish->awaits_mirror};
     if (uid_is_set(run->last_save))
-        TRY(adoption_of_own(&terms, run->last_save, cancel));
-    TRY(succession_place(&run->outlines, run->store, wish, whole, cancel));
+        TRY(recovery_of_own_save(&terms, run->last_save, cancel));
+    TRY(predecessors_place(&run->outlines, run->store, wish, whole, cancel));
     wish->keeping = run->keeping.request;
     TRY(job_policy_look_back(&wish->keeping, run->store, run->name, cancel));
     return transaction_commit(change, whole);
@@ -153,7 +153,7 @@ static int write_and_commit(ckpt_save *save)
     if (rc == CKPT_OK)
         rc = assembly_add(&whole, 0, &object);
     buffer_free(&object);
-    if (rc == CKPT_OK && part_count > 1 && (rc = arrivals_collect(change, &whole)) == CKPT_OK)
+    if (rc == CKPT_OK && part_count > 1 && (rc = collect_parts(change, &whole)) == CKPT_OK)
         remove_earlier_signals(save->run);
     if (rc == CKPT_OK)
         rc = commit_assembly(save, &whole);
@@ -169,7 +169,7 @@ static int lead(ckpt_save *save)
     if (rc == CKPT_OK)
         rc = check_takeover_early(save);
     if (rc == CKPT_OK) {
-        choose_mirrored_base(save->run, &change->wish);
+        resolve_mirrored_base(save->run, &change->wish);
         rc = transaction_begin(change, save->finder.seen);
         mirror_claim(save->run->copy, change->wish.job.generation);
     } else if (followed) {
@@ -253,7 +253,7 @@ static int follow(ckpt_save *save)
 static void remember(const ckpt_save *save)
 {
     ckpt_run *run = save->run;
-    const struct intent *wish = &save->change.wish;
+    const struct save_request *wish = &save->change.wish;
     const struct summary *facts = &wish->said.facts;
     if (run->ranks.comm.rank == 0)
         job_policy_observe(&run->keeping, run->store, run->name, true);
@@ -268,16 +268,16 @@ static void remember(const ckpt_save *save)
     run->job.lineage = facts->lineage;
     run->last_save = wish->save;
     run->seen.turn++;
-    memo_clear(&run->seen);
-    memo_add_witness(&run->seen, run->name, facts->id, wish->save);
+    chunk_cache_clear(&run->seen);
+    chunk_cache_add_source(&run->seen, run->name, facts->id, wish->save);
     VEC_EACH (each, &save->work.cuts)
         if (each->own)
-            memo_add_chunk(&run->seen, wish->save, each->row);
-    sample_start(&run->read_back, run->store, &run->seen);
+            chunk_cache_add_chunk(&run->seen, wish->save, each->row);
+    read_back_start(&run->read_back, run->store, &run->seen);
 }
 
-struct announcing {
-    const struct intent *wish;
+struct commit_notice {
+    const struct save_request *wish;
     struct uid id;
     ckpt_list *list; /* the checkpoint, then the best one */
     ckpt_commit_event event;
@@ -285,7 +285,7 @@ struct announcing {
 
 static int look_at_commit(void *arg, struct state *now)
 {
-    struct announcing *news = arg;
+    struct commit_notice *news = arg;
     struct run_state *run;
     TRY(state_find_run(&run, now, news->wish->said.run));
     const struct checkpoint_state *saved = run ? run_find(run, news->id) : NULL;
@@ -307,11 +307,12 @@ static int look_at_commit(void *arg, struct state *now)
     return rc;
 }
 
-static void announce(const ckpt_save *save, struct uid id)
+static void notify_commit(const ckpt_save *save, struct uid id)
 {
     const ckpt_run *run = save->run;
-    const struct intent *wish = &save->change.wish;
-    struct announcing news = {.wish = wish, .id = id, .event.removed_count = wish->removed_count};
+    const struct save_request *wish = &save->change.wish;
+    struct commit_notice news = {
+        .wish = wish, .id = id, .event.removed_count = wish->removed_count};
     if (list_new(&news.list) == CKPT_OK &&
         log_look_from(&run->store->log, 0, look_at_commit, &news, NULL) == CKPT_OK) {
         if (*wish->said.metadata)
@@ -334,7 +335,7 @@ int save_commit(ckpt_save *save, ckpt_op *op)
 {
     assert(save->state != SAVE_DESCRIBING);
     ckpt_run *run = save->run;
-    const struct intent *wish = &save->change.wish;
+    const struct save_request *wish = &save->change.wish;
     bool leads = run->ranks.comm.rank == 0;
     save->change.progress = save->finder.rule.progress = op_meter(op);
     op_meter(op)->total_bytes += save->work.own_bytes;
@@ -349,8 +350,8 @@ int save_commit(ckpt_save *save, ckpt_op *op)
     remember(save);
     mirror_wake(run->copy);
     if (leads && run->options.on_commit)
-        announce(save, id);
+        notify_commit(save, id);
     if (leads && run_is_job(run))
-        mending_after_commit(run->store, wish->save, &run->mended, op_meter(op));
+        repair_after_save(run->store, wish->save, &run->mended, op_meter(op));
     return CKPT_OK;
 }

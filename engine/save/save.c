@@ -57,8 +57,8 @@ static int copy_options(ckpt_save *save, int64_t step, const ckpt_save_options *
 {
     const ckpt_run *run = save->run;
     struct arena *memory = &save->work.memory;
-    struct intent *wish = &save->change.wish;
-    *wish = (struct intent){
+    struct save_request *wish = &save->change.wish;
+    *wish = (struct save_request){
         .purpose = run_is_job(run) ? SAVE_FOR_JOB : SAVE_FOR_IMPORT,
         .said = {.run = run->name,
                  .metadata = "",
@@ -137,7 +137,7 @@ void ckpt_save_discard(ckpt_save *save)
 static int name_save(ckpt_save *save)
 {
     ckpt_run *run = save->run;
-    struct intent *wish = &save->change.wish;
+    struct save_request *wish = &save->change.wish;
     struct {
         struct uid token;
         uint64_t count;
@@ -145,7 +145,8 @@ static int name_save(ckpt_save *save)
     struct chunk_address digest;
     TRY(chunk_address_of(&digest, &seed, sizeof seed));
     wish->save = run->token;
-    memcpy(&wish->save, &digest, group_is_apart(&run->ranks) ? JOB_MARK_AT : sizeof wish->save);
+    memcpy(&wish->save, &digest,
+           group_lacks_collectives(&run->ranks) ? JOB_MARK_AT : sizeof wish->save);
     wish->save.bytes[0] = run_first_byte(run->name);
     wish->said.facts.id = wish->save;
     wish->said.facts.created_ms = clock_wall_ms();
@@ -156,27 +157,27 @@ static int name_save(ckpt_save *save)
     return CKPT_OK;
 }
 
-static int confer(ckpt_save *save, int status)
+static int agree_on_save(ckpt_save *save, int status)
 {
     ckpt_run *run = save->run;
     int64_t step = save->change.wish.said.facts.step;
     return run_gathers(run)
                ? gather_plan(&save->haul, &run->gather, &run->ranks, &save->work, step, status)
-               : holders_find(&run->sharing, &run->ranks, &save->work, step, status);
+               : replica_map_update(&run->sharing, &run->ranks, &save->work, step, status);
 }
 
 /* The ranks hear of the previous save's failure in the collective that every save has. Only then do
  * they need a second one, for this save to go on. */
-static int confer_past_previous(ckpt_save *save, struct failure *previous, int status)
+static int agree_after_previous(ckpt_save *save, struct failure *previous, int status)
 {
     bool failed_before = previous->status != CKPT_OK;
     struct failure first = {0};
-    if (failure_keep(&first, confer(save, failed_before ? failure_raise(previous) : status)) ==
-            CKPT_OK ||
+    if (failure_keep(&first, agree_on_save(save, failed_before ? failure_raise(previous)
+                                                               : status)) == CKPT_OK ||
         group_any(&save->run->ranks, &failed_before) != CKPT_OK || !failed_before)
         return failure_raise(&first);
     *previous = first;
-    return confer(save, save_check(save));
+    return agree_on_save(save, save_check(save));
 }
 
 /* From here on the other ranks expect this one's part, so a failure is left for the writing to
@@ -196,8 +197,8 @@ static int prepare(ckpt_save *save, struct failure *previous)
     if (run->store->options.flags & CKPT_STORE_READ_ONLY)
         save_refuse(save, store_check_writable(run->store));
     /* Ranks that cannot confer must all count this save, or their names would never agree again. */
-    if (!group_is_apart(&run->ranks))
-        TRY(confer_past_previous(save, previous, save_check(save)));
+    if (!group_lacks_collectives(&run->ranks))
+        TRY(agree_after_previous(save, previous, save_check(save)));
     TRY(name_save(save));
     /* A stuck save still has the run, so not even this one's failure can be written beside it. */
     if (save->state == SAVE_REFUSED)
@@ -215,7 +216,7 @@ static int submit(ckpt_save *save, struct failure *previous)
     TRY(run_check(run));
     TRY(prepare(save, previous));
     TRY(capture_run(save));
-    if (save->state == SAVE_REFUSED && group_is_apart(&run->ranks)) {
+    if (save->state == SAVE_REFUSED && group_lacks_collectives(&run->ranks)) {
         op_take_unseen(run->in_flight);
         return save_check(save);
     }
@@ -281,7 +282,7 @@ int save_begin_attachment(ckpt_save **save, ckpt_store *store, const char *addre
     TRY(label_check(name, "an attachment"));
     /* The run's real name, like the step, comes from the checkpoint when the save begins. */
     TRY(save_begin_import(save, store, "attachment", 0, NULL));
-    struct intent *wish = &(*save)->change.wish;
+    struct save_request *wish = &(*save)->change.wish;
     wish->purpose = SAVE_FOR_ATTACHMENT;
     wish->owner_address = arena_strdup(wish->memory, address);
     wish->said.facts.attachment = arena_strdup(wish->memory, name);

@@ -10,12 +10,12 @@ enum {
     UNFINISHED_COPY_LIFE_MS = 24 * 60 * 60 * 1000
 };
 
-static uint64_t newest_generation(const struct intent *wish, const struct run_state *run)
+static uint64_t newest_generation(const struct save_request *wish, const struct run_state *run)
 {
     return max_u64(run->generation, wish->mirrored.generation);
 }
 
-static int fail_superseded(const struct intent *wish, const struct run_state *run)
+static int fail_superseded(const struct save_request *wish, const struct run_state *run)
 {
     if (wish->mirrored.yielded == wish->job.generation)
         return fail(CKPT_ECONFLICT,
@@ -28,7 +28,7 @@ static int fail_superseded(const struct intent *wish, const struct run_state *ru
                 run->name, newest_generation(wish, run), wish->job.generation);
 }
 
-static bool is_superseded(const struct intent *wish, const struct run_state *run)
+static bool is_superseded(const struct save_request *wish, const struct run_state *run)
 {
     const struct mirrored_run *mirrored = &wish->mirrored;
     uint64_t own = wish->job.generation;
@@ -40,7 +40,7 @@ static bool is_superseded(const struct intent *wish, const struct run_state *run
 /* The checkpoint that this job already has at the step: one that it saved, or the one that it
  * resumed from if nothing has come after that. Imports share the job's generation, so a step that
  * the job has not reached is never its own. */
-static const struct checkpoint_state *find_same_step(const struct intent *wish,
+static const struct checkpoint_state *find_same_step(const struct save_request *wish,
                                                      const struct run_state *run)
 {
     const struct job_history *job = &wish->job;
@@ -66,7 +66,8 @@ const char *job_advice(const struct job_history *job)
                       : "resume first, use a new run, or ask to overwrite";
 }
 
-static int fail_behind(const struct intent *wish, const struct run_state *run, int64_t latest_step)
+static int fail_behind(const struct save_request *wish, const struct run_state *run,
+                       int64_t latest_step)
 {
     const struct job_history *job = &wish->job;
     if (job->has_resumed && !job->has_saved)
@@ -81,7 +82,7 @@ static int fail_behind(const struct intent *wish, const struct run_state *run, i
                 job_advice(job));
 }
 
-static int admit_job(struct intent *wish, const struct run_state *run, struct record *change)
+static int admit_job(struct save_request *wish, const struct run_state *run, struct record *change)
 {
     const struct job_history *job = &wish->job;
     struct summary *facts = &wish->said.facts;
@@ -108,7 +109,7 @@ static int admit_job(struct intent *wish, const struct run_state *run, struct re
 }
 
 /* For a new checkpoint whose generation and step are set. */
-static void place_in_history(struct intent *wish, const struct run_state *run)
+static void place_in_history(struct save_request *wish, const struct run_state *run)
 {
     struct summary *facts = &wish->said.facts;
     facts->lineage = uid_is_set(wish->job.lineage) ? wish->job.lineage : run_lineage(run);
@@ -121,13 +122,13 @@ static void place_in_history(struct intent *wish, const struct run_state *run)
 }
 
 /* Whether a copy would add nothing. */
-static bool is_there(const struct intent *wish, const struct run_state *run)
+static bool is_there(const struct save_request *wish, const struct run_state *run)
 {
     const struct checkpoint_state *saved = run_find(run, wish->said.facts.id);
     return saved && !uid_equal(saved->held.save, wish->replaced_save);
 }
 
-static int check_step_is_free(const struct intent *wish, const struct run_state *run)
+static int check_step_is_free(const struct save_request *wish, const struct run_state *run)
 {
     int64_t step = wish->said.facts.step;
     VEC_EACH (saved, &run->checkpoints)
@@ -138,9 +139,9 @@ static int check_step_is_free(const struct intent *wish, const struct run_state 
     return CKPT_OK;
 }
 
-static int resolve_base(struct intent *wish, struct state *now)
+static int resolve_base(struct save_request *wish, struct state *now)
 {
-    struct resolved base;
+    struct resolved_ref base;
     int rc = refs_resolve(&base, now, wish->base_address, 0);
     if (rc != CKPT_OK)
         return fail_within(rc, "the base");
@@ -149,9 +150,9 @@ static int resolve_base(struct intent *wish, struct state *now)
     return wish->said.facts.base_run ? CKPT_OK : CKPT_ENOMEM;
 }
 
-static int resolve_owner(struct intent *wish, struct state *now)
+static int resolve_owner(struct save_request *wish, struct state *now)
 {
-    struct resolved owner;
+    struct resolved_ref owner;
     TRY(refs_resolve(&owner, now, wish->owner_address, REF_REMOVED_TOO));
     struct summary *facts = &wish->said.facts;
     facts->parent = owner.saved->facts.id;
@@ -161,7 +162,7 @@ static int resolve_owner(struct intent *wish, struct state *now)
     return wish->said.run ? CKPT_OK : CKPT_ENOMEM;
 }
 
-static int check_still_held(const struct intent *wish, const struct run_state *run)
+static int check_still_held(const struct save_request *wish, const struct run_state *run)
 {
     const struct checkpoint_state *saved = run_find(run, wish->said.facts.id);
     if (saved && checkpoint_exists(saved) && uid_equal(saved->held.save, wish->replaced_save))
@@ -169,7 +170,7 @@ static int check_still_held(const struct intent *wish, const struct run_state *r
     return fail(CKPT_ECONFLICT, "it was removed or mended meanwhile");
 }
 
-int admit_begin(struct intent *wish, struct state *now, struct record *change)
+int admit_begin(struct save_request *wish, struct state *now, struct record *change)
 {
     if (wish->purpose == SAVE_FOR_ATTACHMENT)
         TRY(resolve_owner(wish, now));
@@ -212,13 +213,13 @@ static int remove_overwritten(const struct state *now, const struct run_state *r
     return CKPT_OK;
 }
 
-static int apply_retention(struct intent *wish, const struct state *now,
+static int apply_retention(struct save_request *wish, const struct state *now,
                            const struct run_state *run, struct record *change)
 {
-    struct judgement result;
-    int rc = retention_judge(&result, now, run, change, change->time_ms);
+    struct retention_result result;
+    int rc = retention_evaluate(&result, now, run, change, change->time_ms);
     for (size_t i = 0; rc == CKPT_OK && i < result.verdicts.count; i++) {
-        const struct verdict *each = &result.verdicts.items[i];
+        const struct retention_decision *each = &result.verdicts.items[i];
         if (each->reasons != 0)
             continue;
         wish->removed_itself |= each->facts == &change->said.facts;
@@ -248,7 +249,7 @@ int remove_unfinished_copies(const struct run_state *run, struct uid finished, i
     return CKPT_OK;
 }
 
-static int fail_not_open(const struct intent *wish, const struct run_state *run)
+static int fail_not_open(const struct save_request *wish, const struct run_state *run)
 {
     if (run && is_superseded(wish, run))
         return fail_superseded(wish, run);
@@ -293,7 +294,7 @@ int supersede_held_saves(const struct run_state *run, struct record *change)
     return CKPT_OK;
 }
 
-int admit_policy_alone(const struct intent *wish, const struct run_state *run,
+int admit_policy_alone(const struct save_request *wish, const struct run_state *run,
                        struct record *change)
 {
     if (is_superseded(wish, run))
@@ -304,7 +305,7 @@ int admit_policy_alone(const struct intent *wish, const struct run_state *run,
     return CKPT_OK;
 }
 
-int admit_commit(struct intent *wish, struct state *now, struct record *change)
+int admit_commit(struct save_request *wish, struct state *now, struct record *change)
 {
     const struct summary *facts = &change->said.facts;
     struct run_state *run;

@@ -47,7 +47,7 @@ struct mirrored_run {
     uint64_t outbid, yielded;
 };
 
-struct intent {
+struct save_request {
     enum save_purpose purpose;
     struct uid save;
     struct description said; /* admit_begin completes it */
@@ -75,12 +75,12 @@ struct intent {
 };
 
 /* Composes a begin record, unless it sets `is_needless`. */
-int admit_begin(struct intent *wish, struct state *now, struct record *change);
+int admit_begin(struct save_request *wish, struct state *now, struct record *change);
 
 /* Completes a commit record whose description, root and packs are set, with what it removes. If the
  * save has committed already, it leaves at most the policy to append. A job's save whose id is
  * `same_step` gives that checkpoint its manifest, metrics and tags. */
-int admit_commit(struct intent *wish, struct state *now, struct record *change);
+int admit_commit(struct save_request *wish, struct state *now, struct record *change);
 
 /* Sets the policies that a writer's next commit carries. A job's rules replace the run's only if
  * they differ from the last job's, so that a restart leaves a person's change alone. `run` may be
@@ -90,7 +90,7 @@ void admit_policy(const struct policy_request *keeping, const struct run_state *
 
 /* For a save that has committed: a repair or a resume may have done that, without its policy.
  * Composes a record if the policy is still to be stored, and its job has not been fenced. */
-int admit_policy_alone(const struct intent *wish, const struct run_state *run,
+int admit_policy_alone(const struct save_request *wish, const struct run_state *run,
                        struct record *change);
 
 /* Sets the held saves that a commit leaves no reason to hold. */

@@ -7,27 +7,27 @@
 #include <string.h>
 
 /* Where one metric stands. Places count from 1, so that 0 is none. */
-struct trend {
+struct metric_trend {
     const char *metric;
     size_t last_finite, turned_at;
 };
 
-struct trends {
+struct metric_trends {
     struct map by_name;
-    VEC(struct trend *) all;
+    VEC(struct metric_trend *) all;
 };
 
-static int follow_metric(struct trends *known, const ckpt_metric *metric, size_t place)
+static int follow_metric(struct metric_trends *known, const ckpt_metric *metric, size_t place)
 {
-    struct trend *found = map_get(&known->by_name, metric->name, strlen(metric->name));
+    struct metric_trend *found = map_get(&known->by_name, metric->name, strlen(metric->name));
     if (!found) {
-        found = arena_copy(&known->by_name.memory, &(struct trend){.metric = metric->name},
+        found = arena_copy(&known->by_name.memory, &(struct metric_trend){.metric = metric->name},
                            sizeof *found);
         TRY(found ? VEC_PUSH(&known->all, found) : CKPT_ENOMEM);
         TRY(map_put(&known->by_name, metric->name, strlen(metric->name), found));
     }
     if (isfinite(metric->value))
-        *found = (struct trend){found->metric, place, 0};
+        *found = (struct metric_trend){found->metric, place, 0};
     else if (found->last_finite && !found->turned_at)
         found->turned_at = place;
     return CKPT_OK;
@@ -35,7 +35,7 @@ static int follow_metric(struct trends *known, const ckpt_metric *metric, size_t
 
 /* The last that had a finite value is known to be good. If the metric is rare, that one may have
  * been rotated away by then, and the oldest that came after it is the next best. */
-static size_t find_before_turn(const struct run_history *history, const struct trend *turned)
+static size_t find_before_turn(const struct run_history *history, const struct metric_trend *turned)
 {
     for (size_t place = turned->last_finite; place < turned->turned_at; place++)
         if (history->items[place - 1].until == 0)
@@ -44,7 +44,7 @@ static size_t find_before_turn(const struct run_history *history, const struct t
 }
 
 static int find_before_non_finite(struct fallbacks *out, const struct run_history *history,
-                                  struct trends *known)
+                                  struct metric_trends *known)
 {
     for (size_t i = 0; i < history->count; i++) {
         struct metric_set metrics = history->items[i].facts->metrics;
@@ -109,7 +109,7 @@ int fallbacks_find(struct fallbacks *out, const struct run_history *history)
 {
     *out = (struct fallbacks){.before_rollback = find_before_rollback(history),
                               .before_fewer_parts = find_before_fewer_parts(history)};
-    struct trends known = {0};
+    struct metric_trends known = {0};
     int rc = has_non_finite(history) ? find_before_non_finite(out, history, &known) : CKPT_OK;
     VEC_FREE(&known.all);
     map_free(&known.by_name);

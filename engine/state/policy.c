@@ -90,9 +90,9 @@ const char *rule_kind_name(ckpt_rule_kind kind)
     return names[kind];
 }
 
-struct phrase rule_label(const ckpt_rule *rule)
+struct message_text rule_label(const ckpt_rule *rule)
 {
-    struct phrase label;
+    struct message_text label;
     char from[32] = "";
     if (rule->from_step > 0)
         snprintf(from, sizeof from, rule_ranks(rule) ? ":%" PRId64 : " from %" PRId64,

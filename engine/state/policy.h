@@ -24,7 +24,8 @@ const ckpt_rule *policy_best_rule(struct policy rules, const char *metric);
 bool policy_holds_for(struct policy rules, const char *metric);
 
 const char *rule_kind_name(ckpt_rule_kind kind);
-struct phrase rule_label(const ckpt_rule *rule); /* as the command line spells it: "keep-last 3" */
+struct message_text
+rule_label(const ckpt_rule *rule); /* as the command line spells it: "keep-last 3" */
 
 void policy_encode(struct buffer *out, struct policy rules);
 struct policy policy_decode(struct cursor *in, struct arena *memory);

@@ -16,17 +16,17 @@ enum {
 };
 
 /* A comma-separated list that ends in a count once it is long enough. */
-struct choices {
+struct name_list {
     struct buffer *out;
     size_t start, listed, more;
 };
 
-static struct choices choices_begin(struct buffer *out)
+static struct name_list choices_begin(struct buffer *out)
 {
-    return (struct choices){.out = out, .start = out->size};
+    return (struct name_list){.out = out, .start = out->size};
 }
 
-static void choices_add(struct choices *list, const char *choice)
+static void choices_add(struct name_list *list, const char *choice)
 {
     if (list->out->size - list->start > LISTED_BYTES)
         list->more++;
@@ -34,7 +34,7 @@ static void choices_add(struct choices *list, const char *choice)
         buffer_printf(list->out, "%s%s", list->listed++ ? ", " : "", choice);
 }
 
-static void choices_end(const struct choices *list)
+static void choices_end(const struct name_list *list)
 {
     if (list->listed == 0)
         buffer_printf(list->out, "none");
@@ -57,7 +57,7 @@ int refs_find_run(struct run_state **run, struct state *now, const char *name)
         return CKPT_OK;
     struct buffer message = {0};
     buffer_printf(&message, "there is no run \"%.300s\" (runs: ", name);
-    struct choices runs = choices_begin(&message);
+    struct name_list runs = choices_begin(&message);
     VEC_EACH (slot, &now->runs)
         choices_add(&runs, (*slot)->run.name);
     choices_end(&runs);
@@ -66,7 +66,7 @@ int refs_find_run(struct run_state **run, struct state *now, const char *name)
     return CKPT_ENOTFOUND;
 }
 
-static void add_metrics(struct choices *names, struct map *seen, struct metric_set metrics)
+static void add_metrics(struct name_list *names, struct map *seen, struct metric_set metrics)
 {
     for (size_t i = 0; i < metrics.count; i++) {
         const char *name = metrics.items[i].name;
@@ -80,7 +80,7 @@ static void list_metrics(struct buffer *out, const struct run_state *run,
 {
     struct map seen = {0};
     buffer_printf(out, " (metrics: ");
-    struct choices names = choices_begin(out);
+    struct name_list names = choices_begin(out);
     add_metrics(&names, &seen, arriving);
     for (size_t i = run ? run->checkpoints.count : 0; i-- > 0;)
         add_metrics(&names, &seen, run->checkpoints.items[i].facts.metrics);
@@ -103,7 +103,7 @@ int refs_fail_unknown(const struct run_state *run, const char *ref, const char *
 {
     struct buffer message = {0};
     buffer_printf(&message, "%s@%.300s %s (steps, newest first: ", run->name, ref, problem);
-    struct choices steps = choices_begin(&message);
+    struct name_list steps = choices_begin(&message);
     for (size_t i = run->checkpoints.count; i-- > 0;) {
         char step[24];
         snprintf(step, sizeof step, "%" PRId64, run->checkpoints.items[i].facts.step);
@@ -112,7 +112,7 @@ int refs_fail_unknown(const struct run_state *run, const char *ref, const char *
     }
     choices_end(&steps);
     buffer_printf(&message, "; tags: ");
-    struct choices tags = choices_begin(&message);
+    struct name_list tags = choices_begin(&message);
     VEC_EACH (each, &run->tags)
         choices_add(&tags, each->name);
     choices_end(&tags);
@@ -161,7 +161,7 @@ static int rule_for_ref(ckpt_rule *out, char metric[CKPT_MAX_LABEL_BYTES + 8],
     return CKPT_OK;
 }
 
-static int find_best(struct resolved *out, const char *wanted)
+static int find_best(struct resolved_ref *out, const char *wanted)
 {
     const struct run_state *run = out->run;
     char metric[CKPT_MAX_LABEL_BYTES + 8];
@@ -271,9 +271,9 @@ struct run_name refs_run_name(const char *address)
     return name;
 }
 
-int refs_resolve(struct resolved *out, struct state *now, const char *address, unsigned flags)
+int refs_resolve(struct resolved_ref *out, struct state *now, const char *address, unsigned flags)
 {
-    *out = (struct resolved){0};
+    *out = (struct resolved_ref){0};
     const char *at = strchr(address, '@'), *ref = at ? at + 1 : "latest";
     const struct run_name name = refs_run_name(address);
     TRY(run_name_check(name.text));
@@ -304,7 +304,7 @@ int refs_resolve(struct resolved *out, struct state *now, const char *address, u
     return rc;
 }
 
-int refs_find_attachment(struct resolved *found, const char *name)
+int refs_find_attachment(struct resolved_ref *found, const char *name)
 {
     const struct summary *owner = &found->saved->facts;
     struct checkpoint_state *attached = run_find_attachment(found->run, owner->id, name);
@@ -316,7 +316,7 @@ int refs_find_attachment(struct resolved *found, const char *name)
     buffer_printf(&message,
                   "%s@%" PRId64 " has no attachment \"%s\" (attachments: ", found->run->name,
                   owner->step, name);
-    struct choices names = choices_begin(&message);
+    struct name_list names = choices_begin(&message);
     VEC_EACH (each, &found->run->attachments)
         if (checkpoint_exists(each) && uid_equal(each->facts.parent, owner->id))
             choices_add(&names, each->facts.attachment);

@@ -6,19 +6,21 @@
 
 #include <math.h>
 
-static bool rank_one(struct ranked *out, const struct summary *facts, const ckpt_rule *rule)
+static bool rank_one(struct ranked_checkpoint *out, const struct summary *facts,
+                     const ckpt_rule *rule)
 {
     const ckpt_metric *metric = metrics_find(facts->metrics, rule->metric);
     if (!metric || !isfinite(metric->value) || facts->step < rule->from_step)
         return false;
     double value = metric->value;
-    *out = (struct ranked){facts, value, rule->kind == CKPT_KEEP_LOWEST ? value : -value};
+    *out =
+        (struct ranked_checkpoint){facts, value, rule->kind == CKPT_KEEP_LOWEST ? value : -value};
     return true;
 }
 
 static int compare_ranked(const void *a, const void *b)
 {
-    const struct ranked *x = a, *y = b;
+    const struct ranked_checkpoint *x = a, *y = b;
     if (x->score != y->score)
         return COMPARE(x->score, y->score);
     if (x->facts->step != y->facts->step)
@@ -38,7 +40,7 @@ static void keep_top(struct ranking *all, const ckpt_rule *rule)
 int retention_rank(struct ranking *out, const struct run_state *run, const ckpt_rule *rule)
 {
     out->count = 0;
-    struct ranked each;
+    struct ranked_checkpoint each;
     VEC_EACH (saved, &run->checkpoints)
         if (saved->state == CKPT_STATE_LIVE && rank_one(&each, &saved->facts, rule))
             TRY(VEC_PUSH(out, each));
@@ -47,7 +49,7 @@ int retention_rank(struct ranking *out, const struct run_state *run, const ckpt_
 }
 
 /* Whether something ranks no worse than the last of the best, or they have a slot free. */
-static bool makes_the_cut(const struct ranked *each, const struct ranking *best,
+static bool makes_the_cut(const struct ranked_checkpoint *each, const struct ranking *best,
                           const ckpt_rule *rule)
 {
     return best->count == 0 || best->count != (uint64_t)rule->count ||
@@ -60,21 +62,21 @@ int retention_would_rank(bool *would, const struct run_state *run, const ckpt_ru
     ckpt_metric metric = {rule->metric, value};
     struct summary facts = {.step = step, .generation = UINT64_MAX, .metrics = {&metric, 1}};
     struct ranking best = {0};
-    struct ranked each;
+    struct ranked_checkpoint each;
     int rc = run ? retention_rank(&best, run, rule) : CKPT_OK;
     *would = rc == CKPT_OK && rank_one(&each, &facts, rule) && makes_the_cut(&each, &best, rule);
     VEC_FREE(&best);
     return rc;
 }
 
-struct court {
-    struct judgement *result;
+struct retention_context {
+    struct retention_result *result;
     const struct run_state *run;
     const struct record *commit;
     int64_t now_ms;
 };
 
-static void keep(struct verdict *each, size_t rule_index)
+static void keep(struct retention_decision *each, size_t rule_index)
 {
     each->reasons |= KEPT_BY_RULE;
     each->rules[rule_index / 64] |= (uint64_t)1 << rule_index % 64;
@@ -87,12 +89,12 @@ enum {
 
 /* Checkpoints of one step share a slot. It has room for as many as there are slots, so a job that
  * never counts on does not fill the disk. */
-static void keep_last(const struct court *at, size_t index, int64_t slots)
+static void keep_last(const struct retention_context *at, size_t index, int64_t slots)
 {
     const int64_t slot_size = slots > SMALLEST_SLOT ? slots : SMALLEST_SLOT;
     int64_t counted_step = -1, room = 0;
     for (size_t i = at->result->verdicts.count; i-- > 0;) {
-        struct verdict *each = &at->result->verdicts.items[i];
+        struct retention_decision *each = &at->result->verdicts.items[i];
         bool has_slot = each->facts->step == counted_step;
         if (each->facts->best_only || (has_slot && room == 0))
             continue;
@@ -108,18 +110,18 @@ static void keep_last(const struct court *at, size_t index, int64_t slots)
     }
 }
 
-static bool ever_measured(const struct court *at, const char *metric)
+static bool ever_measured(const struct retention_context *at, const char *metric)
 {
     return run_has_metric(at->run, metric) ||
            (at->commit && metrics_find(at->commit->said.facts.metrics, metric));
 }
 
-static int keep_best(const struct court *at, size_t index, const ckpt_rule *rule)
+static int keep_best(const struct retention_context *at, size_t index, const ckpt_rule *rule)
 {
     bool unknown = !ever_measured(at, rule->metric);
     struct ranking best = {0};
     TRY(VEC_RESERVE(&best, at->result->verdicts.count));
-    struct ranked one;
+    struct ranked_checkpoint one;
     VEC_EACH (each, &at->result->verdicts)
         if (!each->damaged && rank_one(&one, each->facts, rule))
             best.items[best.count++] = one;
@@ -138,7 +140,8 @@ static int keep_best(const struct court *at, size_t index, const ckpt_rule *rule
 }
 
 /* For the rules that judge each checkpoint by itself. */
-static bool keeps_alone(const struct court *at, const ckpt_rule *rule, const struct summary *facts)
+static bool keeps_alone(const struct retention_context *at, const ckpt_rule *rule,
+                        const struct summary *facts)
 {
     if (rule->kind == CKPT_KEEP_UNMEASURED)
         return facts->step >= rule->from_step && !metrics_find(facts->metrics, rule->metric);
@@ -149,7 +152,7 @@ static bool keeps_alone(const struct court *at, const ckpt_rule *rule, const str
     return (at->now_ms - facts->created_ms) / 1000 < rule->count;
 }
 
-static int apply_rule(const struct court *at, size_t index)
+static int apply_rule(const struct retention_context *at, size_t index)
 {
     const ckpt_rule *rule = &at->result->rules.rules[index];
     if (rule->count > 0 && rule_ranks(rule))
@@ -164,7 +167,7 @@ static int apply_rule(const struct court *at, size_t index)
     return CKPT_OK;
 }
 
-static bool is_tagged(const struct court *at, const struct summary *facts)
+static bool is_tagged(const struct retention_context *at, const struct summary *facts)
 {
     struct label_list moved = at->commit ? at->commit->said.tags : (struct label_list){0};
     if (at->commit && facts == &at->commit->said.facts)
@@ -180,15 +183,16 @@ static bool is_removed_by(const struct record *commit, struct uid id)
     return false;
 }
 
-static int list_newcomer(const struct court *at, struct run_history *history)
+static int list_newcomer(const struct retention_context *at, struct run_history *history)
 {
     const struct summary *facts = &at->commit->said.facts;
     TRY(VEC_PUSH(history, (struct past_checkpoint){facts, UINT64_MAX, 0}));
-    return VEC_PUSH(&at->result->verdicts,
-                    (struct verdict){.facts = facts, .awaits_mirror = at->commit->awaits_mirror});
+    return VEC_PUSH(
+        &at->result->verdicts,
+        (struct retention_decision){.facts = facts, .awaits_mirror = at->commit->awaits_mirror});
 }
 
-static int list_candidates(const struct court *at, struct run_history *history)
+static int list_candidates(const struct retention_context *at, struct run_history *history)
 {
     bool arriving = at->commit != NULL;
     VEC_EACH (saved, &at->run->checkpoints) {
@@ -201,9 +205,9 @@ static int list_candidates(const struct court *at, struct run_history *history)
                                                        leaves ? UINT64_MAX : saved->held.until}));
         if (checkpoint_exists(saved) && !leaves)
             TRY(VEC_PUSH(&at->result->verdicts,
-                         (struct verdict){.facts = &saved->facts,
-                                          .damaged = saved->state == CKPT_STATE_DAMAGED,
-                                          .awaits_mirror = saved->awaits_mirror}));
+                         (struct retention_decision){.facts = &saved->facts,
+                                                     .damaged = saved->state == CKPT_STATE_DAMAGED,
+                                                     .awaits_mirror = saved->awaits_mirror}));
     }
     return arriving ? list_newcomer(at, history) : CKPT_OK;
 }
@@ -215,11 +219,12 @@ static unsigned fallback_reasons(const struct fallbacks *found, struct uid id)
            (uid_equal(id, found->before_non_finite) ? KEPT_BEFORE_NON_FINITE : 0);
 }
 
-int retention_judge(struct judgement *out, const struct state *now, const struct run_state *run,
-                    const struct record *commit, int64_t now_ms)
+int retention_evaluate(struct retention_result *out, const struct state *now,
+                       const struct run_state *run, const struct record *commit, int64_t now_ms)
 {
-    *out = (struct judgement){.rules = commit && commit->sets_policy ? commit->rules : run->rules};
-    struct court at = {out, run, commit, now_ms};
+    *out = (struct retention_result){.rules = commit && commit->sets_policy ? commit->rules
+                                                                            : run->rules};
+    struct retention_context at = {out, run, commit, now_ms};
     struct run_history history = {0};
     struct fallbacks found = {0};
     int rc = list_candidates(&at, &history);
@@ -230,7 +235,7 @@ int retention_judge(struct judgement *out, const struct state *now, const struct
     out->non_finite_metric = found.metric;
     bool latest_found = false;
     for (size_t i = out->verdicts.count; i-- > 0;) {
-        struct verdict *each = &out->verdicts.items[i];
+        struct retention_decision *each = &out->verdicts.items[i];
         each->reasons = (out->rules.count == 0 ? KEPT_WITHOUT_POLICY : 0) |
                         (latest_found ? 0 : KEPT_AS_LATEST) |
                         (each->awaits_mirror ? KEPT_FOR_MIRROR : 0) |
@@ -257,7 +262,8 @@ bool retention_is_lasting(const struct state *now, const struct run_state *run,
            state_is_base(now, facts->id);
 }
 
-void verdict_explain(struct buffer *out, const struct judgement *result, const struct verdict *each)
+void retention_explain(struct buffer *out, const struct retention_result *result,
+                       const struct retention_decision *each)
 {
     static const char *const reasons[] = {"no policy",
                                           "latest",

@@ -4,14 +4,14 @@
 
 #include "engine/state/state.h"
 
-struct ranked {
+struct ranked_checkpoint {
     const struct summary *facts;
     double value;
     double score; /* the value, negated if higher is better */
 };
 
 struct ranking {
-    VEC_MEMBERS(struct ranked);
+    VEC_MEMBERS(struct ranked_checkpoint);
 };
 
 /* The run's whole checkpoints that a lowest or highest rule can rank, best first; ties go to the
@@ -34,16 +34,16 @@ enum keep_reason {
     KEPT_BY_RULE = 1 << 8
 };
 
-struct verdict {
+struct retention_decision {
     const struct summary *facts;
     bool damaged, awaits_mirror;
     unsigned reasons;                    /* none means remove */
     uint64_t rules[CKPT_MAX_RULES / 64]; /* a bit for each rule that keeps it */
 };
 
-struct judgement {
+struct retention_result {
     struct policy rules;
-    VEC(struct verdict) verdicts; /* oldest first */
+    VEC(struct retention_decision) verdicts; /* oldest first */
     /* A metric that a best rule names and no checkpoint has ever had. It is probably a typing
      * mistake, so that rule keeps all that it might have ranked. One that a hold rule awaits is
      * merely late, and is not reported. */
@@ -53,15 +53,15 @@ struct judgement {
 
 /* Judges the run as it is, or as it would be after `commit` if that is not NULL. The result points
  * into both. Free `verdicts`, even after a failure. */
-int retention_judge(struct judgement *out, const struct state *now, const struct run_state *run,
-                    const struct record *commit, int64_t now_ms);
+int retention_evaluate(struct retention_result *out, const struct state *now,
+                       const struct run_state *run, const struct record *commit, int64_t now_ms);
 
 /* Whether no number of later saves would make the policy remove a checkpoint. */
 bool retention_is_lasting(const struct state *now, const struct run_state *run,
                           const struct summary *facts);
 
 /* Appends what keeps a checkpoint: "latest, keep-last 3". */
-void verdict_explain(struct buffer *out, const struct judgement *result,
-                     const struct verdict *each);
+void retention_explain(struct buffer *out, const struct retention_result *result,
+                       const struct retention_decision *each);
 
 #endif

@@ -142,7 +142,7 @@ bool run_has_ended(const struct run_state *run, struct uid save)
     return run_each_ended_save(run, stop_if_same, &save) != CKPT_OK;
 }
 
-static const struct pack_ref *held_at(const struct holding *held, struct pack_id pack,
+static const struct pack_ref *held_at(const struct pack_references *held, struct pack_id pack,
                                       uint64_t number)
 {
     bool live = held->since < number && (held->until == 0 || held->until > number);
@@ -162,7 +162,7 @@ const struct pack_ref *run_pack_held_at(const struct run_state *run, struct pack
     return found;
 }
 
-static int copy_packs(struct holding *held, const struct pack_ref *packs, size_t count)
+static int copy_packs(struct pack_references *held, const struct pack_ref *packs, size_t count)
 {
     if (count == 0)
         return CKPT_OK;
@@ -175,7 +175,7 @@ static int copy_packs(struct holding *held, const struct pack_ref *packs, size_t
 }
 
 /* Hands the holding's packs to the list that cleanup works from. */
-static int retire(struct run_state *run, struct holding *held, uint64_t number)
+static int retire(struct run_state *run, struct pack_references *held, uint64_t number)
 {
     held->until = number;
     TRY(VEC_PUSH(&run->retiring, *held));
@@ -240,12 +240,12 @@ static int apply_hold(struct run_state *run, const struct record *change)
 }
 
 /* Takes a save off the list of those that are held, if it is there, and gives its holding. */
-static struct holding take_held(struct run_state *run, struct uid save)
+static struct pack_references take_held(struct run_state *run, struct uid save)
 {
     struct checkpoint_state *found = run_find_held(run, save);
     if (!found)
-        return (struct holding){.save = save};
-    struct holding taken = found->held;
+        return (struct pack_references){.save = save};
+    struct pack_references taken = found->held;
     size_t later = --run->held_saves.count - (size_t)(found - run->held_saves.items);
     memmove(found, found + 1, later * sizeof *found);
     return taken;
@@ -253,7 +253,7 @@ static struct holding take_held(struct run_state *run, struct uid save)
 
 static int apply_abort(struct run_state *run, struct uid save, uint64_t number)
 {
-    struct holding ended = take_held(run, save);
+    struct pack_references ended = take_held(run, save);
     int rc = retire(run, &ended, number);
     mem_free(ended.packs);
     return rc;
@@ -286,7 +286,7 @@ static int apply_commit(struct run_state *run, const struct record *change)
     saved->metadata_at = *change->said.metadata ? change->number : 0;
     saved->changed_at = change->number;
     saved->root = change->root;
-    saved->held = (struct holding){.save = change->save, .since = change->number};
+    saved->held = (struct pack_references){.save = change->save, .since = change->number};
     run->generation = max_u64(run->generation, facts->generation);
     return copy_packs(&saved->held, change->packs, change->pack_count);
 }
@@ -341,7 +341,7 @@ int run_apply(struct run_state *run, const struct record *change)
     if (change->kind == RECORD_BEGIN) {
         run->generation = max_u64(run->generation, change->generation);
         for (size_t i = 0; i < change->id_count; i++)
-            TRY(retire(run, &(struct holding){.save = change->ids[i]}, change->number));
+            TRY(retire(run, &(struct pack_references){.save = change->ids[i]}, change->number));
         return CKPT_OK;
     }
     if (change->kind == RECORD_COMMIT)
@@ -370,7 +370,7 @@ int run_forget_swept(struct run_state *run, uint64_t swept)
     return CKPT_OK;
 }
 
-static void encode_holding(struct buffer *out, const struct holding *held)
+static void encode_references(struct buffer *out, const struct pack_references *held)
 {
     buffer_put(out, &held->save, sizeof held->save);
     buffer_put_varint(out, held->since);
@@ -388,7 +388,7 @@ static void encode_checkpoint(struct buffer *out, const struct checkpoint_state 
     buffer_put_varint(out, saved->changed_at);
     buffer_put_varint(out, saved->root.size);
     buffer_put(out, &saved->root.check, sizeof saved->root.check);
-    encode_holding(out, &saved->held);
+    encode_references(out, &saved->held);
     buffer_put_varint(out, saved->added_at);
 }
 
@@ -408,7 +408,7 @@ void run_encode(struct buffer *out, const struct run_state *run)
     }
     buffer_put_varint(out, run->retiring.count);
     VEC_EACH (held, &run->retiring)
-        encode_holding(out, held);
+        encode_references(out, held);
     buffer_put_varint(out, run->swept.count);
     buffer_put(out, run->swept.items, run->swept.count * sizeof(struct uid));
     buffer_put_varint(out, run->has_policy);
@@ -419,9 +419,9 @@ void run_encode(struct buffer *out, const struct run_state *run)
         encode_checkpoint(out, each);
 }
 
-static int decode_holding(struct cursor *in, struct holding *held)
+static int decode_references(struct cursor *in, struct pack_references *held)
 {
-    *held = (struct holding){0};
+    *held = (struct pack_references){0};
     cursor_get(in, &held->save, sizeof held->save);
     held->since = cursor_varint(in, INT64_MAX);
     held->until = cursor_varint(in, INT64_MAX);
@@ -444,7 +444,7 @@ static int decode_checkpoint(struct cursor *in, struct checkpoint_state *saved,
     saved->changed_at = cursor_varint(in, INT64_MAX);
     saved->root.size = cursor_varint(in, OBJECT_MAX_BYTES);
     cursor_get(in, &saved->root.check, sizeof saved->root.check);
-    TRY(decode_holding(in, &saved->held));
+    TRY(decode_references(in, &saved->held));
     saved->added_at = in->version == 1 ? saved->held.since : cursor_varint(in, INT64_MAX);
     return CKPT_OK;
 }
@@ -498,7 +498,7 @@ int run_decode(struct run_state *run, struct cursor in)
     }
     for (size_t left = cursor_varint(&in, in.left / 19); left > 0; left--) {
         TRY(VEC_RESERVE(&run->retiring, 1));
-        TRY(decode_holding(&in, &run->retiring.items[run->retiring.count++]));
+        TRY(decode_references(&in, &run->retiring.items[run->retiring.count++]));
     }
     for (size_t left = cursor_varint(&in, in.left / sizeof(struct uid)); left > 0; left--) {
         struct uid save;

@@ -5,7 +5,7 @@
 #include "engine/state/record.h"
 
 /* What one ended save keeps in storage: its manifest, and the packs that the manifest uses. */
-struct holding {
+struct pack_references {
     struct uid save;
     uint64_t since;         /* the record that committed it; 0 if it is held or was aborted */
     uint64_t until;         /* the record that retired it; 0 while it is live */
@@ -23,7 +23,7 @@ struct checkpoint_state {
     uint64_t added_at;    /* its first commit, which `held` forgets with a new manifest */
     uint64_t changed_at;
     struct object_ref root;
-    struct holding held;
+    struct pack_references held;
 };
 
 struct run_tag {
@@ -49,7 +49,7 @@ struct run_state {
     VEC(struct checkpoint_state) attachments;
     VEC(struct checkpoint_state) held_saves; /* each has a root, and no outcome from its writer */
     VEC(struct run_tag) tags;                /* by name */
-    VEC(struct holding) retiring;            /* removed, replaced or aborted, and not yet swept */
+    VEC(struct pack_references) retiring;    /* removed, replaced or aborted, and not yet swept */
     VEC(struct uid) swept;                   /* the saves that went before those */
 };
 

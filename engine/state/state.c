@@ -110,7 +110,7 @@ bool state_is_base(const struct state *now, struct uid id)
     return false;
 }
 
-bool state_is_pinned(const struct state *now, const struct holding *held)
+bool state_is_pinned(const struct state *now, const struct pack_references *held)
 {
     VEC_EACH (open, &now->open)
         if (held->since != 0 && held->since < open->began_at && open->began_at < held->until)

@@ -67,7 +67,7 @@ static inline bool open_save_is_fenced(const struct open_save *open, const struc
 bool state_is_base(const struct state *now, struct uid id);
 
 /* Whether an open save may be reusing the packs of a retired holding. */
-bool state_is_pinned(const struct state *now, const struct holding *held);
+bool state_is_pinned(const struct state *now, const struct pack_references *held);
 
 /* The last record up to which nothing retired is pinned. */
 uint64_t state_sweepable(const struct state *now);

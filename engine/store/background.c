@@ -4,7 +4,7 @@
 #include "engine/store/catalog_sync.h"
 #include "engine/store/gc.h"
 
-static void *run_janitor(void *arg)
+static void *run_background(void *arg)
 {
     ckpt_store *store = arg;
     pthread_mutex_lock(&store->lock);
@@ -14,7 +14,7 @@ static void *run_janitor(void *arg)
         if (!(store->options.flags & CKPT_STORE_READ_ONLY) && gc_retired(store) != CKPT_OK)
             store_warn(store, "cleanup left something for later, or for `chunkpoint gc`: %s",
                        ckpt_error_message());
-        index_follow(store, INDEX_CHUNKS);
+        catalog_sync_follow(store, CATALOG_SYNC_CHUNKS);
         pthread_mutex_lock(&store->lock);
     }
     store->janitor_busy = false;
@@ -22,13 +22,13 @@ static void *run_janitor(void *arg)
     return NULL;
 }
 
-void janitor_wake(ckpt_store *store)
+void background_wake(ckpt_store *store)
 {
     pthread_mutex_lock(&store->lock);
     store->janitor_wanted = true;
     if (!store->janitor_busy) {
-        janitor_finish(store);
-        store->janitor_started = thread_start(&store->janitor, run_janitor, store) == CKPT_OK;
+        background_finish(store);
+        store->janitor_started = thread_start(&store->janitor, run_background, store) == CKPT_OK;
         store->janitor_busy = store->janitor_started;
     }
     pthread_mutex_unlock(&store->lock);

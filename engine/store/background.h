@@ -5,6 +5,6 @@
 #include "engine/store/store.h"
 
 /* Asks for another round, and returns at once. */
-void janitor_wake(ckpt_store *store);
+void background_wake(ckpt_store *store);
 
 #endif

@@ -16,7 +16,7 @@ enum {
     MANIFESTS_AT_ONCE = 32
 };
 
-struct catalog *index_of(ckpt_store *store)
+struct catalog *store_catalog(ckpt_store *store)
 {
     const ckpt_backend_traits *traits = storage_traits(store->io);
     bool inside = !(store->options.flags & CKPT_STORE_READ_ONLY) && store->format <= FORMAT_VERSION;
@@ -32,7 +32,7 @@ struct catalog *index_of(ckpt_store *store)
     return db;
 }
 
-struct indexing {
+struct catalog_sync {
     ckpt_store *store;
     struct catalog *db;
     int wait_ms;
@@ -41,14 +41,14 @@ struct indexing {
     struct catalog_position position;
 };
 
-static int check_deadline(const struct indexing *job)
+static int check_deadline(const struct catalog_sync *job)
 {
     if (clock_steady_ms() < job->deadline_ms)
         return CKPT_OK;
     return fail(CKPT_EPENDING, "the catalog is far behind");
 }
 
-static int put_checkpoint(struct indexing *job, const struct run_state *run,
+static int put_checkpoint(struct catalog_sync *job, const struct run_state *run,
                           const struct checkpoint_state *saved, struct arena *memory)
 {
     static const char *const states[] = {"live", "damaged", "removed"};
@@ -88,7 +88,7 @@ static int put_checkpoint(struct indexing *job, const struct run_state *run,
     return catalog_put_checkpoint(job->db, &row);
 }
 
-static int put_if_changed(struct indexing *job, const struct run_state *run,
+static int put_if_changed(struct catalog_sync *job, const struct run_state *run,
                           const struct checkpoint_state *saved)
 {
     if (saved->changed_at <= job->position.number)
@@ -113,7 +113,7 @@ static int put_rule(struct catalog *db, const struct run_state *run, const ckpt_
     return rc;
 }
 
-static int put_run(struct indexing *job, const struct run_state *run)
+static int put_run(struct catalog_sync *job, const struct run_state *run)
 {
     TRY(catalog_put_run(job->db, run->name, run->generation));
     VEC_EACH (saved, &run->checkpoints)
@@ -140,7 +140,7 @@ static struct checksum mark_position(struct checksum record_check, const struct 
 }
 
 /* Whether the catalog's position is a record of this log, with no repair since. */
-static int is_on_log(bool *on, const struct indexing *job, const struct state *now)
+static int is_on_log(bool *on, const struct catalog_sync *job, const struct state *now)
 {
     uint64_t number = job->position.number;
     struct checksum found = now->check;
@@ -161,7 +161,7 @@ static int is_on_log(bool *on, const struct indexing *job, const struct state *n
 
 static int put_rows(void *arg, struct state *now)
 {
-    struct indexing *job = arg;
+    struct catalog_sync *job = arg;
     bool on;
     TRY(is_on_log(&on, job, now));
     if (!on) {
@@ -181,7 +181,7 @@ static int put_rows(void *arg, struct state *now)
     return CKPT_OK;
 }
 
-static int update_rows(struct indexing *job, bool to_the_end)
+static int update_rows(struct catalog_sync *job, bool to_the_end)
 {
     TRY(catalog_begin(job->db, &job->position, job->wait_ms));
     int rc = job->checks_file ? catalog_check(job->db) : CKPT_OK;
@@ -192,14 +192,14 @@ static int update_rows(struct indexing *job, bool to_the_end)
     return catalog_end(job->db, &job->position, rc);
 }
 
-struct unindexed {
+struct unindexed_checkpoints {
     const ckpt_table *names;
     ckpt_list *list;
 };
 
 static int look_up_unindexed(void *arg, struct state *now)
 {
-    struct unindexed *job = arg;
+    struct unindexed_checkpoints *job = arg;
     for (size_t row = 0; row < ckpt_table_rows(job->names); row++) {
         const char *name = ckpt_table_get(job->names, row, 0)->text;
         const char *hex = ckpt_table_get(job->names, row, 1)->text;
@@ -225,14 +225,14 @@ static int collect_chunk(void *arg, const struct stored_piece *piece, struct chu
 }
 
 /* A manifest that is damaged or gone gives what it can. */
-static int put_chunks(struct indexing *job, const struct listed *one)
+static int put_chunks(struct catalog_sync *job, const struct list_item *one)
 {
-    struct contents stored;
+    struct manifest_reader stored;
     struct catalog_chunks chunks = {0};
-    int rc = contents_open_whole(&stored, job->store->io, one->save, &one->root, NULL);
+    int rc = manifest_reader_open_whole(&stored, job->store->io, one->save, &one->root, NULL);
     if (rc == CKPT_OK || rc == CKPT_ECORRUPT)
-        rc = contents_each_chunk(&stored, collect_chunk, &chunks);
-    contents_close(&stored);
+        rc = manifest_reader_each_chunk(&stored, collect_chunk, &chunks);
+    manifest_reader_close(&stored);
     if (rc == CKPT_OK)
         rc = catalog_add_chunks(job->db, one->info.id, chunks.items, chunks.count);
     VEC_FREE(&chunks);
@@ -240,12 +240,12 @@ static int put_chunks(struct indexing *job, const struct listed *one)
 }
 
 /* Indexes a few manifests in one transaction, and says whether there may be more. */
-static int update_some_chunks(bool *more, struct indexing *job)
+static int update_some_chunks(bool *more, struct catalog_sync *job)
 {
     uint64_t reached = job->position.number;
     TRY(catalog_begin(job->db, &job->position, job->wait_ms));
     ckpt_table *names = NULL;
-    struct unindexed found = {0};
+    struct unindexed_checkpoints found = {0};
     int rc = job->position.number >= reached
                  ? catalog_unindexed(job->db, &names, MANIFESTS_AT_ONCE)
                  : fail(CKPT_ECORRUPT, "the catalog has lost rows that it had a moment ago");
@@ -264,27 +264,27 @@ static int update_some_chunks(bool *more, struct indexing *job)
     return catalog_end(job->db, &job->position, rc);
 }
 
-static int try_update(struct indexing *job, enum index_depth depth, bool to_the_end)
+static int try_update(struct catalog_sync *job, enum catalog_sync_depth depth, bool to_the_end)
 {
     int rc = update_rows(job, to_the_end);
-    for (bool more = depth == INDEX_CHUNKS; rc == CKPT_OK && more;)
+    for (bool more = depth == CATALOG_SYNC_CHUNKS; rc == CKPT_OK && more;)
         rc = update_some_chunks(&more, job);
     return rc;
 }
 
 /* After damage, the next transaction starts on a new file. */
-static int update(struct indexing *job, enum index_depth depth, bool to_the_end)
+static int update(struct catalog_sync *job, enum catalog_sync_depth depth, bool to_the_end)
 {
     int rc = try_update(job, depth, to_the_end);
     return rc == CKPT_ECORRUPT ? try_update(job, depth, to_the_end) : rc;
 }
 
-void index_follow(ckpt_store *store, enum index_depth depth)
+void catalog_sync_follow(ckpt_store *store, enum catalog_sync_depth depth)
 {
-    struct indexing job = {.store = store,
-                           .db = index_of(store),
-                           .wait_ms = BRIEF_WAIT_MS,
-                           .deadline_ms = clock_steady_ms() + BRIEF_WORK_MS};
+    struct catalog_sync job = {.store = store,
+                               .db = store_catalog(store),
+                               .wait_ms = BRIEF_WAIT_MS,
+                               .deadline_ms = clock_steady_ms() + BRIEF_WORK_MS};
     if (!job.db || store->far_behind || update(&job, depth, false) != CKPT_EPENDING)
         return;
     /* An empty file is better than a damaged one, or none, which every listing would restore. */
@@ -297,38 +297,38 @@ void index_follow(ckpt_store *store, enum index_depth depth)
                store_address(store));
 }
 
-/* For a store that index_of has given a catalog. */
+/* For a store that store_catalog has given a catalog. */
 static bool has_file(const ckpt_store *store)
 {
     return store->index_path && access(store->index_path, F_OK) == 0;
 }
 
-static struct indexing patiently(ckpt_store *store)
+static struct catalog_sync patiently(ckpt_store *store)
 {
-    return (struct indexing){.store = store,
-                             .db = index_of(store),
-                             .wait_ms = PATIENT_WAIT_MS,
-                             .deadline_ms = INT64_MAX};
+    return (struct catalog_sync){.store = store,
+                                 .db = store_catalog(store),
+                                 .wait_ms = PATIENT_WAIT_MS,
+                                 .deadline_ms = INT64_MAX};
 }
 
-void index_restore(ckpt_store *store)
+void catalog_sync_restore(ckpt_store *store)
 {
     if (storage_traits(store->io)->local_folder && !(store->options.flags & CKPT_STORE_READ_ONLY) &&
-        index_of(store) && store->index_path && !has_file(store))
-        index_follow(store, INDEX_ROWS);
+        store_catalog(store) && store->index_path && !has_file(store))
+        catalog_sync_follow(store, CATALOG_SYNC_ROWS);
 }
 
 static int put_rows_in_both(void *arg, struct state *now)
 {
-    struct indexing *both = arg;
+    struct catalog_sync *both = arg;
     TRY(put_rows(&both[0], now));
     return put_rows(&both[1], now);
 }
 
 /* One look at the log brings the two to the same record, whoever is appending to it. */
-static int compare_catalogs(struct indexing both[2])
+static int compare_catalogs(struct catalog_sync both[2])
 {
-    struct indexing *kept = &both[0], *fresh = &both[1];
+    struct catalog_sync *kept = &both[0], *fresh = &both[1];
     TRY(catalog_begin(kept->db, &kept->position, kept->wait_ms));
     int rc = catalog_begin(fresh->db, &fresh->position, 0);
     if (rc == CKPT_OK) {
@@ -339,9 +339,9 @@ static int compare_catalogs(struct indexing both[2])
     return catalog_end(kept->db, &kept->position, rc);
 }
 
-bool index_audit(ckpt_store *store)
+bool catalog_sync_audit(ckpt_store *store)
 {
-    struct indexing kept = patiently(store), both[2] = {kept, kept};
+    struct catalog_sync kept = patiently(store), both[2] = {kept, kept};
     if (!kept.db || !has_file(store) || catalog_new(&both[1].db, NULL) != CKPT_OK)
         return false;
     bool rotten = update_rows(&both[1], true) == CKPT_OK && compare_catalogs(both) == CKPT_ECORRUPT;
@@ -350,20 +350,21 @@ bool index_audit(ckpt_store *store)
                    "%s did not match the log, and is rebuilt: other SQLite clients may have read "
                    "wrong rows, but no checkpoint depends on it",
                    store->index_path);
-        update(&both[0], INDEX_CHUNKS, true);
+        update(&both[0], CATALOG_SYNC_CHUNKS, true);
     }
     catalog_free(both[1].db);
     return rotten;
 }
 
-static int complete_in_private(struct catalog **spare, struct indexing *job, enum index_depth depth)
+static int complete_in_private(struct catalog **spare, struct catalog_sync *job,
+                               enum catalog_sync_depth depth)
 {
     TRY(catalog_new(spare, NULL));
     job->db = *spare;
     return update(job, depth, true);
 }
 
-static bool complete_in_store(struct indexing *job, enum index_depth depth)
+static bool complete_in_store(struct catalog_sync *job, enum catalog_sync_depth depth)
 {
     if (!job->db || update(job, depth, true) != CKPT_OK)
         return false;
@@ -371,11 +372,11 @@ static bool complete_in_store(struct indexing *job, enum index_depth depth)
     return true;
 }
 
-int index_complete(struct catalog **db, struct catalog **spare, ckpt_store *store,
-                   enum index_depth depth)
+int catalog_sync_complete(struct catalog **db, struct catalog **spare, ckpt_store *store,
+                          enum catalog_sync_depth depth)
 {
     *spare = NULL;
-    struct indexing job = patiently(store);
+    struct catalog_sync job = patiently(store);
     int rc = complete_in_store(&job, depth) ? CKPT_OK : complete_in_private(spare, &job, depth);
     *db = job.db;
     return rc;
@@ -393,15 +394,15 @@ int ckpt_store_query(ckpt_table **table, ckpt_store *store, const char *sql)
     *table = NULL;
     TRY(store_check(store));
     REQUIRE(sql);
-    struct indexing job = patiently(store);
+    struct catalog_sync job = patiently(store);
     /* Damage that only the query meets has the file rebuilt for a second try. */
-    for (int attempt = 0; attempt < 2 && complete_in_store(&job, INDEX_ROWS); attempt++) {
+    for (int attempt = 0; attempt < 2 && complete_in_store(&job, CATALOG_SYNC_ROWS); attempt++) {
         int rc = catalog_query(job.db, table, sql, job.position.number);
         if (is_answer(rc))
             return rc;
     }
     struct catalog *spare = NULL;
-    int rc = complete_in_private(&spare, &job, INDEX_ROWS);
+    int rc = complete_in_private(&spare, &job, CATALOG_SYNC_ROWS);
     if (rc == CKPT_OK)
         rc = catalog_query(spare, table, sql, job.position.number);
     catalog_free(spare);
@@ -413,14 +414,14 @@ int ckpt_store_catalog_path(const char **path, ckpt_store *store)
     REQUIRE(path);
     *path = NULL;
     TRY(store_check(store));
-    struct indexing job = patiently(store);
+    struct catalog_sync job = patiently(store);
     if (!job.db || !store->index_path)
         return fail(CKPT_ENOTFOUND,
                     "the store %s has no catalog file: it is still empty, or there is "
                     "no cache folder to put one in",
                     store_address(store));
     job.checks_file = true; /* the client that reads it next has no checksums */
-    TRY(update(&job, INDEX_ROWS, true));
+    TRY(update(&job, CATALOG_SYNC_ROWS, true));
     *path = store->index_path;
     return CKPT_OK;
 }

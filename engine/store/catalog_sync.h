@@ -4,28 +4,28 @@
 
 #include "engine/store/store.h"
 
-enum index_depth {
-    INDEX_ROWS,  /* checkpoints, metrics, tags, policies and rankings */
-    INDEX_CHUNKS /* and where each chunk is stored, which takes reading manifests */
+enum catalog_sync_depth {
+    CATALOG_SYNC_ROWS,  /* checkpoints, metrics, tags, policies and rankings */
+    CATALOG_SYNC_CHUNKS /* and where each chunk is stored, which takes reading manifests */
 };
 
 /* The store's catalog, or NULL if there can be none. */
-struct catalog *index_of(ckpt_store *store);
+struct catalog *store_catalog(ckpt_store *store);
 
 /* Catches up as far as the state that is in memory, if that takes no more than a moment. A catalog
  * that is far behind, or that another writer has, is left as it is. */
-void index_follow(ckpt_store *store, enum index_depth depth);
+void catalog_sync_follow(ckpt_store *store, enum catalog_sync_depth depth);
 
 /* Does so only if the store's own catalog file has been deleted. */
-void index_restore(ckpt_store *store);
+void catalog_sync_restore(ckpt_store *store);
 
 /* Holds the store's catalog file against the log, and rebuilds it with a warning if it has rotted.
  * Returns whether it had. One that cannot be had just now is left as it is. */
-bool index_audit(ckpt_store *store);
+bool catalog_sync_audit(ckpt_store *store);
 
 /* Catches up with the end of the log, however long that takes. If the store's catalog cannot be
  * had, it builds a private one, which is also set in `*spare` for the caller to free. */
-int index_complete(struct catalog **db, struct catalog **spare, ckpt_store *store,
-                   enum index_depth depth);
+int catalog_sync_complete(struct catalog **db, struct catalog **spare, ckpt_store *store,
+                          enum catalog_sync_depth depth);
 
 #endif

@@ -4,9 +4,9 @@
 #include "engine/store/change.h"
 #include "engine/store/marker.h"
 
-struct finding {
-    const struct listed *one; /* or NULL */
-    struct uid finder;        /* without `one`: the save that had the places pinned */
+struct damage_report {
+    const struct list_item *one; /* or NULL */
+    struct uid finder;           /* without `one`: the save that had the places pinned */
     const struct location *places;
     size_t count;
     bool mark;
@@ -25,8 +25,8 @@ int damage_list(struct map *places, ckpt_store *store)
     return log_look_from(&store->log, 0, look_at_places, places, NULL);
 }
 
-static int add_new_places(struct record *change, const struct finding *found, struct state *now,
-                          struct map *known)
+static int add_new_places(struct record *change, const struct damage_report *found,
+                          struct state *now, struct map *known)
 {
     TRY(look_at_places(known, now));
     change->damaged = arena_alloc(&change->memory, found->count, sizeof(struct location));
@@ -43,11 +43,11 @@ static int add_new_places(struct record *change, const struct finding *found, st
 
 static int compose_damage(void *arg, struct state *now, struct record *change)
 {
-    struct finding *found = arg;
-    const struct listed *one = found->one;
+    struct damage_report *found = arg;
+    const struct list_item *one = found->one;
     if (one) {
         const struct checkpoint_state *saved;
-        TRY(listed_find(&saved, now, one));
+        TRY(list_item_find(&saved, now, one));
         found->judged = true;
         found->gone = !saved;
         if (found->gone)
@@ -67,27 +67,27 @@ static int compose_damage(void *arg, struct state *now, struct record *change)
     return rc;
 }
 
-int damage_record(struct failure *unrecorded, ckpt_store *store, const struct listed *one,
+int damage_record(struct failure *unrecorded, ckpt_store *store, const struct list_item *one,
                   const struct location *places, size_t count, bool mark)
 {
     struct failure cause = {0};
     failure_keep(&cause, CKPT_ECORRUPT);
-    struct finding found = {.one = one, .places = places, .count = count, .mark = mark};
+    struct damage_report found = {.one = one, .places = places, .count = count, .mark = mark};
     int rc = log_confirm_end(&store->log, NULL);
     if (rc == CKPT_OK)
         rc = store_append(store, compose_damage, &found, NULL);
     if (rc != CKPT_OK && !found.judged)
         return fail_within(rc, "%s is damaged or has been removed (%s), and the log cannot be read",
-                           listed_label(one).text, cause.message);
+                           list_item_label(one).text, cause.message);
     failure_keep(unrecorded, rc);
     if (rc == CKPT_OK && !found.gone)
-        index_follow(store, INDEX_ROWS);
+        catalog_sync_follow(store, CATALOG_SYNC_ROWS);
     if (found.gone)
-        return listed_fail_gone(one);
-    return fail(CKPT_ECORRUPT, "%s is damaged: %s", listed_label(one).text, cause.message);
+        return list_item_fail_gone(one);
+    return fail(CKPT_ECORRUPT, "%s is damaged: %s", list_item_label(one).text, cause.message);
 }
 
-int damage_report(ckpt_store *store, const struct listed *one, const struct location *places,
+int damage_report(ckpt_store *store, const struct list_item *one, const struct location *places,
                   size_t count, bool mark)
 {
     /* Loads need no write access, so failing to append is no failure. */
@@ -98,7 +98,7 @@ void damage_bar(ckpt_store *store, struct uid save, const struct location *place
 {
     if (count == 0)
         return;
-    struct finding found = {.finder = save, .places = places, .count = count};
+    struct damage_report found = {.finder = save, .places = places, .count = count};
     store_append(store, compose_damage, &found, NULL);
     if (found.gone)
         return;
@@ -108,8 +108,8 @@ void damage_bar(ckpt_store *store, struct uid save, const struct location *place
                key_of_pack(places->pack).text);
 }
 
-struct clearing {
-    const struct listed *one;
+struct damage_clear {
+    const struct list_item *one;
     struct map barred, good;
     bool any;
 };
@@ -117,7 +117,7 @@ struct clearing {
 static int note_good(void *arg, const struct stored_piece *piece, struct chunk *row)
 {
     (void)piece;
-    struct clearing *job = arg;
+    struct damage_clear *job = arg;
     const struct location places[] = {chunk_location(row), {row->pack.id, WHOLE_PACK}};
     for (size_t i = 0; i < COUNT_OF(places); i++) {
         if (!map_get(&job->barred, &places[i], sizeof(struct location)))
@@ -130,9 +130,9 @@ static int note_good(void *arg, const struct stored_piece *piece, struct chunk *
 
 static int compose_clear(void *arg, struct state *now, struct record *change)
 {
-    const struct clearing *job = arg;
+    const struct damage_clear *job = arg;
     const struct checkpoint_state *saved;
-    TRY(listed_find(&saved, now, job->one));
+    TRY(list_item_find(&saved, now, job->one));
     if (saved && saved->state == CKPT_STATE_DAMAGED)
         TRY(record_add_id(change, saved->facts.id));
     change->damaged = arena_alloc(&change->memory, now->damaged.count, sizeof(struct location));
@@ -147,16 +147,18 @@ static int compose_clear(void *arg, struct state *now, struct record *change)
     return CKPT_OK;
 }
 
-int damage_clear(ckpt_store *store, const struct listed *one, const struct contents *stored)
+int damage_clear(ckpt_store *store, const struct list_item *one,
+                 const struct manifest_reader *stored)
 {
-    struct clearing job = {.one = one, .any = one->info.state == CKPT_STATE_DAMAGED};
+    struct damage_clear job = {.one = one, .any = one->info.state == CKPT_STATE_DAMAGED};
     int rc = damage_list(&job.barred, store);
     if (rc == CKPT_OK && job.barred.nodes)
-        rc = contents_each_chunk(stored, note_good, &job);
+        rc = manifest_reader_each_chunk(stored, note_good, &job);
     if (rc == CKPT_OK && job.any && store->format < FORMAT_VERSION)
         marker_read(store, NULL); /* another process may have raised it */
     if (rc == CKPT_OK && job.any)
-        rc = store_amend(store, store->format == FORMAT_VERSION, compose_clear, &job, NULL);
+        rc = store_append_or_apply(store, store->format == FORMAT_VERSION, compose_clear, &job,
+                                   NULL);
     map_free(&job.barred);
     map_free(&job.good);
     return rc;

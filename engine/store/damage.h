@@ -11,11 +11,11 @@
  * CKPT_ENOTFOUND. If the log cannot be read to tell, that is the error. Otherwise it records the
  * damage if it can, and gives CKPT_ECORRUPT with the same message. `mark` is false for damage that
  * does not keep the checkpoint from loading. */
-int damage_report(ckpt_store *store, const struct listed *one, const struct location *places,
+int damage_report(ckpt_store *store, const struct list_item *one, const struct location *places,
                   size_t count, bool mark);
 
 /* The same, and keeps in `unrecorded` why the damage could not be recorded. */
-int damage_record(struct failure *unrecorded, ckpt_store *store, const struct listed *one,
+int damage_record(struct failure *unrecorded, ckpt_store *store, const struct list_item *one,
                   const struct location *places, size_t count, bool mark);
 
 /* Records bad chunks that a save came across, without knowing whose they are. If the save has been
@@ -27,6 +27,7 @@ int damage_list(struct map *places, ckpt_store *store);
 
 /* For a checkpoint whose every pack and chunk has been found good: clears its mark, and those of
  * the places that it uses. A store of format 1 stays so, and only this handle learns of it. */
-int damage_clear(ckpt_store *store, const struct listed *one, const struct contents *stored);
+int damage_clear(ckpt_store *store, const struct list_item *one,
+                 const struct manifest_reader *stored);
 
 #endif

@@ -3,7 +3,7 @@
 #include "engine/pipeline/integrity.h"
 #include "engine/store/damage.h"
 
-struct rechecking {
+struct damage_recheck {
     ckpt_store *store;
     struct run_name run;
     bool for_latest, for_best;
@@ -13,7 +13,7 @@ struct rechecking {
 
 static int look_for_marks(void *arg, struct state *now)
 {
-    struct rechecking *job = arg;
+    struct damage_recheck *job = arg;
     struct run_state *run = NULL;
     if (job->for_latest || job->for_best)
         TRY(state_find_run(&run, now, job->run.text));
@@ -27,20 +27,20 @@ static int look_for_marks(void *arg, struct state *now)
     return CKPT_OK;
 }
 
-static int clear_if_whole(struct rechecking *job, const struct listed *one)
+static int clear_if_whole(struct damage_recheck *job, const struct list_item *one)
 {
     ckpt_store *store = job->store;
-    struct contents stored;
-    int rc = contents_open_whole(&stored, store->io, one->save, &one->root, NULL);
+    struct manifest_reader stored;
+    int rc = manifest_reader_open_whole(&stored, store->io, one->save, &one->root, NULL);
     if (rc == CKPT_OK)
-        rc = soundness_check(&stored, &job->suspects, store->options.threads, &(struct meter){0});
+        rc = integrity_check(&stored, &job->suspects, store->options.threads, &(struct meter){0});
     if (rc == CKPT_OK)
         rc = damage_clear(store, one, &stored);
-    contents_close(&stored);
+    manifest_reader_close(&stored);
     return rc;
 }
 
-static int recheck(struct rechecking *job)
+static int recheck(struct damage_recheck *job)
 {
     TRY(list_new(&job->marked));
     TRY(log_look(&job->store->log, look_for_marks, job, NULL));
@@ -54,12 +54,12 @@ static int recheck(struct rechecking *job)
     return CKPT_OK;
 }
 
-int recheck_for(ckpt_store *store, const char *address)
+int damage_recheck_for(ckpt_store *store, const char *address)
 {
-    struct rechecking job = {.store = store,
-                             .run = refs_run_name(address),
-                             .for_latest = refs_is_latest(address),
-                             .for_best = refs_is_best(address)};
+    struct damage_recheck job = {.store = store,
+                                 .run = refs_run_name(address),
+                                 .for_latest = refs_is_latest(address),
+                                 .for_best = refs_is_best(address)};
     int rc = recheck(&job);
     ckpt_list_free(job.marked);
     map_free(&job.suspects);

@@ -6,6 +6,6 @@
 
 /* Reads to the log's end, and clears the marks that would wrongly keep "latest" or "best" from
  * naming a checkpoint. For any other address it only reads. */
-int recheck_for(ckpt_store *store, const char *address);
+int damage_recheck_for(ckpt_store *store, const char *address);
 
 #endif

@@ -11,7 +11,7 @@
 enum {
     FENCED = -1, /* in place of when a writer was last heard */
     MOST_FAILURES_IN_A_ROW = 4,
-    DEBRIS_AGE_MS = 24 * 60 * 60 * 1000
+    LEFTOVER_AGE_MS = 24 * 60 * 60 * 1000
 };
 
 /* What the log says of one save's folder. */
@@ -132,7 +132,7 @@ static int add_folder(struct sweep *job, struct uid save)
     return map_put(&job->by_save, &save, sizeof save, added);
 }
 
-static bool is_leased(const struct sweep *job, const struct holding *held)
+static bool is_leased(const struct sweep *job, const struct pack_references *held)
 {
     return map_get(&job->leased, &held->save, sizeof held->save) != NULL;
 }
@@ -171,7 +171,7 @@ static struct folder *mark_folder(const struct sweep *job, struct uid save, unsi
     return found;
 }
 
-static int mark_holding(struct sweep *job, const struct holding *held, bool needed)
+static int mark_references(struct sweep *job, const struct pack_references *held, bool needed)
 {
     struct folder *own = mark_folder(job, held->save, FOLDER_ENDED);
     if (own)
@@ -187,22 +187,22 @@ static int mark_holding(struct sweep *job, const struct holding *held, bool need
 static int mark_run(struct sweep *job, const struct state *now, const struct run_state *run)
 {
     VEC_EACH (saved, &run->checkpoints)
-        TRY(mark_holding(job, &saved->held, checkpoint_exists(saved)));
+        TRY(mark_references(job, &saved->held, checkpoint_exists(saved)));
     VEC_EACH (attached, &run->attachments)
-        TRY(mark_holding(job, &attached->held, checkpoint_exists(attached)));
+        TRY(mark_references(job, &attached->held, checkpoint_exists(attached)));
     VEC_EACH (held, &run->retiring)
-        TRY(mark_holding(job, held, state_is_pinned(now, held) || is_leased(job, held)));
+        TRY(mark_references(job, held, state_is_pinned(now, held) || is_leased(job, held)));
     VEC_EACH (save, &run->swept)
         mark_folder(job, *save, FOLDER_ENDED);
     VEC_EACH (each, &run->held_saves) {
-        TRY(mark_holding(job, &each->held, true));
+        TRY(mark_references(job, &each->held, true));
         mark_folder(job, each->held.save, FOLDER_HELD);
     }
     return CKPT_OK;
 }
 
 /* It appends nothing, but going through an append makes durable the records that it acts on. */
-static int survey(void *arg, struct state *now, struct record *change)
+static int mark_needed(void *arg, struct state *now, struct record *change)
 {
     (void)change;
     struct sweep *job = arg;
@@ -352,7 +352,7 @@ static void free_sweep(struct sweep *job)
     arena_free(&job->memory);
 }
 
-struct work {
+struct work_query {
     struct sweep *job;
     bool retired;
     VEC(const char *) unsearched; /* runs */
@@ -360,7 +360,7 @@ struct work {
 
 static int look_for_work(void *arg, struct state *now)
 {
-    struct work *found = arg;
+    struct work_query *found = arg;
     found->retired = now->retired_at > now->swept;
     TRY(found->retired ? state_open_all(now) : CKPT_OK);
     for (size_t i = 0; found->retired && i < now->runs.count; i++) {
@@ -377,7 +377,7 @@ static int look_for_work(void *arg, struct state *now)
 static int search_run(ckpt_store *store, const char *run, struct object_list *found)
 {
     found->objects.count = 0;
-    TRY(unlogged_list_run(found, store, run, NULL));
+    TRY(uncommitted_list_run(found, store, run, NULL));
     TRY(hold_unknown(store, found, NULL));
     store->searched[run_first_byte(run)] = true;
     return CKPT_OK;
@@ -387,7 +387,7 @@ static int sweep_retired(struct sweep *job, struct object_list *found)
 {
     ckpt_store *store = job->store;
     TRY(give_up_on_silent(job));
-    struct work due = {.job = job};
+    struct work_query due = {.job = job};
     int rc = log_look_from(&store->log, 0, look_for_work, &due, NULL);
     for (size_t i = 0; rc == CKPT_OK && i < due.unsearched.count; i++)
         rc = search_run(store, due.unsearched.items[i], found);
@@ -395,7 +395,7 @@ static int sweep_retired(struct sweep *job, struct object_list *found)
     if (rc != CKPT_OK || (!due.retired && job->folders.count == 0))
         return rc;
     TRY(store_prepare_write(store, NULL));
-    TRY(store_append(store, survey, job, NULL));
+    TRY(store_append(store, mark_needed, job, NULL));
     TRY(sweep_unlisted(job, found));
     return finish_sweep(job);
 }
@@ -444,12 +444,12 @@ static int look_at_number(void *arg, struct state *now)
 }
 
 /* Only under our own keys: a store may share its folder or bucket with other things. */
-static int clear_old_debris(struct sweep *job)
+static int clear_old_leftovers(struct sweep *job)
 {
     static const char *const prefixes[] = {KEY_SAVES,   KEY_LOG,    KEY_SNAPSHOTS,
                                            KEY_SIGNALS, KEY_LEASES, KEY_MARKER};
     for (size_t i = 0; i < COUNT_OF(prefixes); i++) {
-        int rc = storage_clear_debris(job->store->io, prefixes[i], DEBRIS_AGE_MS,
+        int rc = storage_clear_debris(job->store->io, prefixes[i], LEFTOVER_AGE_MS,
                                       &job->progress->cancel);
         TRY(rc == CKPT_EACCESS ? CKPT_OK : rc);
         failure_keep(&job->first_failure, rc);
@@ -471,7 +471,7 @@ static int sweep_everything(struct sweep *job, struct object_list *found)
     TRY(hold_unknown(store, found, cancel));
     VEC_EACH (each, &found->objects)
         TRY(add_folder(job, each->name.pack.save));
-    TRY(store_append(store, survey, job, cancel));
+    TRY(store_append(store, mark_needed, job, cancel));
     /* What was retired after the listing began may have objects that it missed. */
     job->sweepable = min_u64(job->sweepable, listed_at);
     TRY(sweep_listed(job, found));
@@ -479,7 +479,7 @@ static int sweep_everything(struct sweep *job, struct object_list *found)
         add_row(job, "unknown", NULL, found->foreign_count, found->foreign_bytes);
     TRY(sweep_unlisted(job, found));
     TRY(signal_remove_old(store, cancel));
-    TRY(clear_old_debris(job));
+    TRY(clear_old_leftovers(job));
     return finish_sweep(job);
 }
 

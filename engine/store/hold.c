@@ -4,9 +4,9 @@
 
 #include <string.h>
 
-struct giving_up {
+struct hold_attempt {
     struct uid save;
-    struct contents stored; /* closed if there is no root to read */
+    struct manifest_reader stored; /* closed if there is no root to read */
     struct pack_list packs;
     enum record_kind outcome;
 };
@@ -29,17 +29,17 @@ static bool is_superseded(const struct state *now, const struct run_state *run,
 
 static int compose_give_up(void *arg, struct state *now, struct record *change)
 {
-    struct giving_up *job = arg;
+    struct hold_attempt *job = arg;
     TRY(state_require_whole(now, "cleanup"));
     const struct root *top = job->stored.parts ? &job->stored.top : NULL;
     const struct open_save *open = state_find_open(now, job->save);
     struct run_state *run = NULL;
     if (top || open)
         TRY(state_find_run(&run, now, top ? top->said.run : open->run));
-    enum standing how = unlogged_standing(now, run, job->save);
-    if (top && (open || how == STANDING_UNKNOWN) && !is_superseded(now, run, top)) {
+    enum save_status how = save_status_of(now, run, job->save);
+    if (top && (open || how == SAVE_STATUS_UNKNOWN) && !is_superseded(now, run, top)) {
         change->kind = RECORD_HOLD;
-        unlogged_describe(change, &job->stored, &job->packs);
+        uncommitted_describe(change, &job->stored, &job->packs);
         change->said.metadata = "";
     } else if (open) {
         change->kind = RECORD_ABORT;
@@ -56,15 +56,15 @@ static int compose_give_up(void *arg, struct state *now, struct record *change)
 int hold_or_abort(enum record_kind *outcome, ckpt_store *store, struct uid save,
                   const cancel_flag *cancel)
 {
-    struct giving_up job = {.save = save};
-    int rc = contents_open_whole(&job.stored, store->io, save, NULL, cancel);
+    struct hold_attempt job = {.save = save};
+    int rc = manifest_reader_open_whole(&job.stored, store->io, save, NULL, cancel);
     if (rc == CKPT_OK || rc == CKPT_ECORRUPT)
-        rc = contents_list_packs(&job.packs, &job.stored);
+        rc = manifest_reader_list_packs(&job.packs, &job.stored);
     if (rc == CKPT_OK)
         rc = store_append(store, compose_give_up, &job, cancel);
     *outcome = job.outcome;
     VEC_FREE(&job.packs);
-    contents_close(&job.stored);
+    manifest_reader_close(&job.stored);
     return rc;
 }
 
@@ -73,23 +73,24 @@ struct search {
     const cancel_flag *cancel;
 };
 
-static int hold_if_unknown(void *arg, struct contents *stored, enum standing how, bool known)
+static int hold_if_unknown(void *arg, struct manifest_reader *stored, enum save_status how,
+                           bool known)
 {
     (void)known;
     const struct search *job = arg;
-    return how == STANDING_UNKNOWN
+    return how == SAVE_STATUS_UNKNOWN
                ? hold_or_abort(&(enum record_kind){0}, job->store, stored->top.save, job->cancel)
                : CKPT_OK;
 }
 
 int hold_unknown(ckpt_store *store, const struct object_list *found, const cancel_flag *cancel)
 {
-    return unlogged_each(store, found, hold_if_unknown, &(struct search){store, cancel}, cancel);
+    return uncommitted_each(store, found, hold_if_unknown, &(struct search){store, cancel}, cancel);
 }
 
-struct sieve {
+struct unrecorded_filter {
     ckpt_store *store;
-    unlogged_fn visit;
+    uncommitted_fn visit;
     void *arg;
     const struct root *top;
     bool superseded;
@@ -97,27 +98,28 @@ struct sieve {
 
 static int look_for_successor(void *arg, struct state *now)
 {
-    struct sieve *job = arg;
+    struct unrecorded_filter *job = arg;
     struct run_state *run;
     TRY(state_find_run(&run, now, job->top->said.run));
     job->superseded = is_superseded(now, run, job->top);
     return CKPT_OK;
 }
 
-static int visit_if_unrecorded(void *arg, struct contents *stored, enum standing how, bool known)
+static int visit_if_unrecorded(void *arg, struct manifest_reader *stored, enum save_status how,
+                               bool known)
 {
-    struct sieve *job = arg;
+    struct unrecorded_filter *job = arg;
     job->top = &stored->top;
     TRY(log_look_from(&job->store->log, 0, look_for_successor, job, NULL));
-    return how == STANDING_HELD || job->superseded ? CKPT_OK
-                                                   : job->visit(job->arg, stored, how, known);
+    return how == SAVE_STATUS_HELD || job->superseded ? CKPT_OK
+                                                      : job->visit(job->arg, stored, how, known);
 }
 
-int hold_each_unrecorded(ckpt_store *store, const struct object_list *found, unlogged_fn visit,
+int hold_each_unrecorded(ckpt_store *store, const struct object_list *found, uncommitted_fn visit,
                          void *arg)
 {
-    struct sieve job = {.store = store, .visit = visit, .arg = arg};
-    return unlogged_each(store, found, visit_if_unrecorded, &job, NULL);
+    struct unrecorded_filter job = {.store = store, .visit = visit, .arg = arg};
+    return uncommitted_each(store, found, visit_if_unrecorded, &job, NULL);
 }
 
 struct request {
@@ -126,7 +128,8 @@ struct request {
     struct run_name run;
 };
 
-static int hold_if_named(void *arg, struct contents *stored, enum standing how, bool known)
+static int hold_if_named(void *arg, struct manifest_reader *stored, enum save_status how,
+                         bool known)
 {
     (void)how, (void)known;
     const struct request *job = arg;

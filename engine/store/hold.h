@@ -13,8 +13,8 @@ int hold_or_abort(enum record_kind *outcome, ckpt_store *store, struct uid save,
 /* Holds the saves among these objects that the log has never heard of. */
 int hold_unknown(ckpt_store *store, const struct object_list *found, const cancel_flag *cancel);
 
-/* As unlogged_each, for the open and unknown saves that cleanup would hold. */
-int hold_each_unrecorded(ckpt_store *store, const struct object_list *found, unlogged_fn visit,
+/* As uncommitted_each, for the open and unknown saves that cleanup would hold. */
+int hold_each_unrecorded(ckpt_store *store, const struct object_list *found, uncommitted_fn visit,
                          void *arg);
 
 /* Holds those of them that an address names by step or id. */

@@ -19,30 +19,30 @@ static bool takes_leases(ckpt_store *store)
     return store->format == FORMAT_VERSION;
 }
 
-struct sighting {
-    const struct listed *one;
+struct removal_query {
+    const struct list_item *one;
     bool gone;
 };
 
 static int look_for_checkpoint(void *arg, struct state *now)
 {
-    struct sighting *seen = arg;
+    struct removal_query *seen = arg;
     const struct checkpoint_state *saved;
-    TRY(listed_find(&saved, now, seen->one));
+    TRY(list_item_find(&saved, now, seen->one));
     seen->gone = !saved;
     return CKPT_OK;
 }
 
-int lease_take(struct heartbeat *lease, ckpt_store *store, const struct listed *one)
+int lease_take(struct heartbeat *lease, ckpt_store *store, const struct list_item *one)
 {
     struct uid reader;
     int64_t lease_ms = (int64_t)min_u64((uint64_t)store->options.timeout_ms, LONGEST_LEASE_MS);
-    struct sighting seen = {.one = one};
+    struct removal_query seen = {.one = one};
     if (takes_leases(store) && random_fill(&reader, sizeof reader) == CKPT_OK &&
         heartbeat_start(lease, store->io, one->save, reader, lease_ms) == CKPT_OK &&
         heartbeat_await_first(lease, PATIENCE_MS))
         log_look(&store->log, look_for_checkpoint, &seen, NULL);
-    return seen.gone ? listed_fail_gone(one) : CKPT_OK;
+    return seen.gone ? list_item_fail_gone(one) : CKPT_OK;
 }
 
 struct leases {

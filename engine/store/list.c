@@ -13,7 +13,7 @@ int list_new(ckpt_list **out)
 }
 
 /* Fills in `info`, apart from its state and time of removal, and adds the item. */
-static int publish(ckpt_list *list, struct listed *one)
+static int publish(ckpt_list *list, struct list_item *one)
 {
     const struct summary *facts = &one->said.facts;
     struct arena *memory = &list->memory;
@@ -41,7 +41,7 @@ static int publish(ckpt_list *list, struct listed *one)
     return info->id ? VEC_PUSH(&list->checkpoints, *one) : CKPT_ENOMEM;
 }
 
-static int copy_labels(struct listed *one, const struct run_state *run, struct arena *memory)
+static int copy_labels(struct list_item *one, const struct run_state *run, struct arena *memory)
 {
     struct uid id = one->said.facts.id;
     VEC(const char *) names = {0};
@@ -67,7 +67,7 @@ static int copy_labels(struct listed *one, const struct run_state *run, struct a
 
 int list_add(ckpt_list *list, const struct run_state *run, const struct checkpoint_state *saved)
 {
-    struct listed one = {
+    struct list_item one = {
         .info = {.state = saved->state, .removed_ms = saved->removed_ms},
         .said = {.run = arena_strdup(&list->memory, run->name), .metadata = ""},
         .save = saved->held.save,
@@ -89,14 +89,14 @@ int metadata_read(const char **json, struct storage *io, uint64_t record_number,
         return CKPT_OK;
     struct record change;
     struct buffer object = {0};
-    struct contents stored = {0};
+    struct manifest_reader stored = {0};
     int rc = log_read(&change, &object, io, record_number, NULL);
     if (rc == CKPT_OK && change.kind == RECORD_COMMIT && uid_equal(change.said.facts.id, id))
         *json = arena_strdup(memory, change.said.metadata);
     else if ((rc == CKPT_OK || rc == CKPT_ECORRUPT) &&
-             (rc = contents_open(&stored, io, save, NULL, NULL)) == CKPT_OK)
+             (rc = manifest_reader_open(&stored, io, save, NULL, NULL)) == CKPT_OK)
         *json = arena_strdup(memory, stored.top.said.metadata);
-    contents_close(&stored);
+    manifest_reader_close(&stored);
     record_free(&change);
     buffer_free(&object);
     return !*json ? CKPT_ENOMEM : rc == CKPT_ECORRUPT ? CKPT_OK : rc;
@@ -122,7 +122,7 @@ void ckpt_list_free(ckpt_list *list)
     mem_free(list);
 }
 
-void listed_encode(struct buffer *out, const struct listed *one)
+void list_item_encode(struct buffer *out, const struct list_item *one)
 {
     struct description said = one->said;
     said.metadata = "";
@@ -137,7 +137,7 @@ int list_decode(ckpt_list **out, const struct buffer *bytes)
 {
     TRY(list_new(out));
     struct cursor in = cursor_over(bytes->data, bytes->size);
-    struct listed one = {0};
+    struct list_item one = {0};
     description_decode(&in, &one.said, &(*out)->memory);
     one.attachments = labels_decode(&in, &(*out)->memory);
     one.info.state = (ckpt_state)cursor_varint(&in, CKPT_STATE_REMOVED);
@@ -153,7 +153,8 @@ int list_decode(ckpt_list **out, const struct buffer *bytes)
     return rc;
 }
 
-int listed_find(const struct checkpoint_state **saved, struct state *now, const struct listed *one)
+int list_item_find(const struct checkpoint_state **saved, struct state *now,
+                   const struct list_item *one)
 {
     struct run_state *run;
     TRY(state_find_run(&run, now, one->said.run));
@@ -163,15 +164,15 @@ int listed_find(const struct checkpoint_state **saved, struct state *now, const 
     return CKPT_OK;
 }
 
-int listed_fail_gone(const struct listed *one)
+int list_item_fail_gone(const struct list_item *one)
 {
     return fail(CKPT_ENOTFOUND, "%s was removed or replaced while it was being read",
-                listed_label(one).text);
+                list_item_label(one).text);
 }
 
-struct phrase listed_label(const struct listed *one)
+struct message_text list_item_label(const struct list_item *one)
 {
-    struct phrase label;
+    struct message_text label;
     const char *attachment = one->said.facts.attachment;
     snprintf(label.text, sizeof label.text, "%s%.100s%s%.170s@%" PRId64,
              *attachment ? "attachment \"" : "", attachment, *attachment ? "\" of " : "",
@@ -179,7 +180,7 @@ struct phrase listed_label(const struct listed *one)
     return label;
 }
 
-void listed_add_cells(ckpt_table *table, const struct listed *one)
+void list_item_add_cells(ckpt_table *table, const struct list_item *one)
 {
     table_add_text(table, one->info.run);
     table_add_integer(table, one->info.step);

@@ -6,7 +6,7 @@
 #include "engine/state/refs.h"
 #include "engine/store/store.h"
 
-struct listed {
+struct list_item {
     ckpt_info info; /* the public view of what follows */
     struct description said;
     struct label_list attachments;
@@ -17,7 +17,7 @@ struct listed {
 
 struct ckpt_list {
     struct arena memory;
-    VEC(struct listed) checkpoints;
+    VEC(struct list_item) checkpoints;
     ckpt_list *merged; /* another list whose items this one has taken, or NULL */
 };
 
@@ -30,17 +30,18 @@ int metadata_read(const char **json, struct storage *io, uint64_t record_number,
                   struct uid save, struct arena *memory);
 
 /* For sending one checkpoint, without its metadata, to other ranks. */
-void listed_encode(struct buffer *out, const struct listed *one);
+void list_item_encode(struct buffer *out, const struct list_item *one);
 int list_decode(ckpt_list **out, const struct buffer *bytes);
 
 /* Sets `*saved` to NULL if the checkpoint has been removed since, or given another manifest. */
-int listed_find(const struct checkpoint_state **saved, struct state *now, const struct listed *one);
-int listed_fail_gone(const struct listed *one);
+int list_item_find(const struct checkpoint_state **saved, struct state *now,
+                   const struct list_item *one);
+int list_item_fail_gone(const struct list_item *one);
 
 /* "run@step", and for an attachment its name. */
-struct phrase listed_label(const struct listed *one);
+struct message_text list_item_label(const struct list_item *one);
 
 /* Adds the cells run, step and id. */
-void listed_add_cells(ckpt_table *table, const struct listed *one);
+void list_item_add_cells(ckpt_table *table, const struct list_item *one);
 
 #endif

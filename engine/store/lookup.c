@@ -5,7 +5,7 @@
 
 #include <inttypes.h>
 
-struct listing {
+struct list_query {
     ckpt_store *store;
     ckpt_list *list;
     const char *name; /* of a run, or an address */
@@ -14,7 +14,7 @@ struct listing {
     bool is_current; /* the log has just been read */
 };
 
-static int add_run(struct listing *job, const struct run_state *run)
+static int add_run(struct list_query *job, const struct run_state *run)
 {
     VEC_EACH (saved, &run->checkpoints)
         if (checkpoint_exists(saved) || (job->flags & CKPT_LIST_REMOVED))
@@ -27,7 +27,7 @@ static int add_run(struct listing *job, const struct run_state *run)
 
 static int look_at_runs(void *arg, struct state *now)
 {
-    struct listing *job = arg;
+    struct list_query *job = arg;
     if (state_require_whole(now, "a complete list") != CKPT_OK)
         store_warn(job->store, "%s", ckpt_error_message());
     if (job->name) {
@@ -41,7 +41,7 @@ static int look_at_runs(void *arg, struct state *now)
     return CKPT_OK;
 }
 
-void list_warn_of_fallback(ckpt_store *store, const char *address, const struct resolved *found)
+void list_warn_of_fallback(ckpt_store *store, const char *address, const struct resolved_ref *found)
 {
     const struct checkpoint_state *last = run_last(found->run, false);
     if (refs_is_latest(address) && last != found->saved)
@@ -56,9 +56,9 @@ void list_warn_of_fallback(ckpt_store *store, const char *address, const struct 
 
 static int look_at_address(void *arg, struct state *now)
 {
-    struct listing *job = arg;
+    struct list_query *job = arg;
     bool removed_too = job->attachment || (job->flags & CKPT_LIST_REMOVED);
-    struct resolved found;
+    struct resolved_ref found;
     TRY(refs_resolve(&found, now, job->name,
                      store_ref_flags(job->store, removed_too ? REF_REMOVED_TOO : 0)));
     list_warn_of_fallback(job->store, job->name, &found);
@@ -79,7 +79,7 @@ int list_read_metadata(ckpt_list *list, ckpt_store *store, unsigned flags)
     return CKPT_OK;
 }
 
-static int make_list(ckpt_list **out, struct listing *job, log_look_fn look,
+static int make_list(ckpt_list **out, struct list_query *job, log_look_fn look,
                      const cancel_flag *cancel)
 {
     TRY(list_new(&job->list));
@@ -96,7 +96,7 @@ static int make_list(ckpt_list **out, struct listing *job, log_look_fn look,
 int list_store(ckpt_list **out, ckpt_store *store, const char *run, unsigned flags,
                const cancel_flag *cancel)
 {
-    return make_list(out, &(struct listing){.store = store, .name = run, .flags = flags},
+    return make_list(out, &(struct list_query){.store = store, .name = run, .flags = flags},
                      look_at_runs, cancel);
 }
 
@@ -110,12 +110,12 @@ int list_run(ckpt_list **out, ckpt_store *store, const char *run, unsigned flags
 int list_resolve(ckpt_list **out, ckpt_store *store, const char *address, const char *attachment,
                  unsigned flags)
 {
-    struct listing job = {.store = store,
-                          .name = address,
-                          .attachment = attachment,
-                          .flags = flags,
-                          .is_current = true};
-    TRY(recheck_for(store, address));
+    struct list_query job = {.store = store,
+                             .name = address,
+                             .attachment = attachment,
+                             .flags = flags,
+                             .is_current = true};
+    TRY(damage_recheck_for(store, address));
     return make_list(out, &job, look_at_address, NULL);
 }
 
@@ -131,7 +131,7 @@ int ckpt_store_list(ckpt_list **list, ckpt_store *store, const char *run, unsign
 {
     TRY(list_check_arguments(list, store, flags));
     TRY(list_store(list, store, run, flags, NULL));
-    index_restore(store);
+    catalog_sync_restore(store);
     return CKPT_OK;
 }
 

@@ -25,6 +25,7 @@ int list_read_metadata(ckpt_list *list, ckpt_store *store, unsigned flags);
 int list_check_arguments(ckpt_list **list, const ckpt_store *store, unsigned flags);
 
 /* Warns if "latest" was resolved past a damaged checkpoint. */
-void list_warn_of_fallback(ckpt_store *store, const char *address, const struct resolved *found);
+void list_warn_of_fallback(ckpt_store *store, const char *address,
+                           const struct resolved_ref *found);
 
 #endif

@@ -21,7 +21,7 @@ static int decode_marker(struct marker *out, const struct buffer *object)
     return CKPT_OK;
 }
 
-static void adopt_marker(ckpt_store *store, const struct marker *found)
+static void apply_marker(ckpt_store *store, const struct marker *found)
 {
     store->format = (unsigned)min_u64(found->format, FORMAT_VERSION + 1);
     store->has_commits = found->has_commits;
@@ -46,7 +46,7 @@ static int read_marker(struct marker *out, ckpt_store *store, const cancel_flag 
         return fail_within(rc, "the store %s", store_address(store));
     rc = rc == CKPT_ELIMIT ? CKPT_ECORRUPT : rc;
     if (rc == CKPT_OK || rc == CKPT_ENOTFOUND || rc == CKPT_ECORRUPT)
-        adopt_marker(store, out);
+        apply_marker(store, out);
     return rc;
 }
 
@@ -72,7 +72,7 @@ static int write_marker(ckpt_store *store, struct marker *next, unsigned flags,
                          cancel);
     buffer_free(&object);
     if (rc == CKPT_OK)
-        adopt_marker(store, next);
+        apply_marker(store, next);
     return rc;
 }
 

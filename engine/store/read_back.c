@@ -3,15 +3,15 @@
 #include "engine/store/op.h"
 
 /* Its thread may be stuck in storage for longer than its writer lives, so each has a reference. */
-struct sample {
+struct read_back {
     atomic_uint references;
     ckpt_store *store;
     ckpt_op *op;
-    struct remembered_list due;
+    struct cached_chunk_list due;
     struct location_list bad;
 };
 
-static void release(struct sample *taken)
+static void release(struct read_back *taken)
 {
     if (--taken->references > 0)
         return;
@@ -20,61 +20,61 @@ static void release(struct sample *taken)
     mem_free(taken);
 }
 
-static int read_back(ckpt_op *op, void *arg)
+static int run_read_back(ckpt_op *op, void *arg)
 {
-    struct sample *taken = arg;
+    struct read_back *taken = arg;
     return reuse_read_back(&taken->bad, taken->store->io, &taken->due, op_meter(op));
 }
 
 static void end_reading(void *arg)
 {
-    struct sample *taken = arg;
+    struct read_back *taken = arg;
     ckpt_store_close(taken->store);
     release(taken);
 }
 
-static int start(struct sample *taken, ckpt_store *store, struct memo *seen)
+static int start(struct read_back *taken, ckpt_store *store, struct chunk_cache *seen)
 {
     TRY(reuse_list_due(&taken->due, seen));
     if (taken->due.count == 0)
         return CKPT_OK;
     taken->references++;
     taken->store = store_retain(store);
-    TRY(op_start(&taken->op, read_back, end_reading, taken));
+    TRY(op_start(&taken->op, run_read_back, end_reading, taken));
     op_detach(taken->op, store->io);
     return CKPT_OK;
 }
 
-void sample_start(struct sample **out, ckpt_store *store, struct memo *seen)
+void read_back_start(struct read_back **out, ckpt_store *store, struct chunk_cache *seen)
 {
-    struct sample *taken = mem_alloc(1, sizeof *taken);
+    struct read_back *taken = mem_alloc(1, sizeof *taken);
     if (taken)
         taken->references = 1;
     if (!taken || start(taken, store, seen) != CKPT_OK)
-        memo_clear(seen);
+        chunk_cache_clear(seen);
     *out = taken && taken->op ? taken : NULL;
     if (taken && !*out)
         release(taken);
 }
 
-int sample_finish(struct sample **taken, struct reuse *rule, const struct ticket *pass,
-                  struct memo *seen)
+int read_back_finish(struct read_back **taken, struct reuse *rule, const struct reuse_set *pass,
+                     struct chunk_cache *seen)
 {
-    const struct sample *last = *taken;
+    const struct read_back *last = *taken;
     if (!last)
         return CKPT_OK;
     op_join(last->op, CKPT_FOREVER);
     int rc = CKPT_OK;
     /* Once its checkpoint has been removed, what the sample missed may rightly be gone. */
     if (op_result(last->op) != CKPT_OK)
-        memo_clear(seen);
-    else if (ticket_shows_live(pass, last->due.items->save))
+        chunk_cache_clear(seen);
+    else if (reuse_set_shows_live(pass, last->due.items->save))
         rc = reuse_distrust(rule, &last->bad);
-    sample_cancel(taken);
+    read_back_cancel(taken);
     return rc;
 }
 
-void sample_cancel(struct sample **taken)
+void read_back_cancel(struct read_back **taken)
 {
     if (!*taken)
         return;

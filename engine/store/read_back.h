@@ -7,16 +7,16 @@
 #include "engine/store/store.h"
 
 /* NULL is none. */
-struct sample;
+struct read_back;
 
 /* For a memo that has just been filled from one save. If it cannot start, the memo is cleared. */
-void sample_start(struct sample **out, ckpt_store *store, struct memo *seen);
+void read_back_start(struct read_back **out, ckpt_store *store, struct chunk_cache *seen);
 
 /* Waits for it, tells the next save's rule what it found, and frees it. If it could not be read,
  * the memo is cleared, so that the save checks every chunk for itself. */
-int sample_finish(struct sample **taken, struct reuse *rule, const struct ticket *pass,
-                  struct memo *seen);
+int read_back_finish(struct read_back **taken, struct reuse *rule, const struct reuse_set *pass,
+                     struct chunk_cache *seen);
 
-void sample_cancel(struct sample **taken);
+void read_back_cancel(struct read_back **taken);
 
 #endif

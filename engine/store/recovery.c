@@ -21,13 +21,13 @@ struct candidate {
     struct summary facts; /* without its strings and metrics */
 };
 
-struct adopting {
-    struct adopter *terms;
+struct recovery_attempt {
+    struct recovery *terms;
     VEC(struct candidate) candidates;
     bool is_own;
 
     /* The save in hand. */
-    struct contents stored;
+    struct manifest_reader stored;
     struct pack_list packs;
     struct uid lost_save;  /* the one that the log has for its id, if that has no root */
     struct uid holder;     /* the one that the log has for its id */
@@ -37,12 +37,12 @@ struct adopting {
 
 /* A second manifest for a checkpoint counts only if the first is damaged or has been cleaned away.
  * It never undoes a removal, since it has the very contents that were removed. */
-static bool is_eligible(const struct adopting *job, const struct state *now,
+static bool is_eligible(const struct recovery_attempt *job, const struct state *now,
                         const struct run_state *run)
 {
     const struct root *top = &job->stored.top;
     const struct summary *facts = &top->said.facts;
-    if (now->broken_at != 0 || unlogged_standing(now, run, top->save) == STANDING_ENDED)
+    if (now->broken_at != 0 || save_status_of(now, run, top->save) == SAVE_STATUS_ENDED)
         return false;
     const struct checkpoint_state *known = run ? run_find(run, facts->id) : NULL;
     if (known)
@@ -58,7 +58,7 @@ static bool is_eligible(const struct adopting *job, const struct state *now,
 
 static int look_at_candidate(void *arg, struct state *now)
 {
-    struct adopting *job = arg;
+    struct recovery_attempt *job = arg;
     const struct root *top = &job->stored.top;
     struct run_state *run;
     TRY(state_find_run(&run, now, top->said.run));
@@ -70,16 +70,16 @@ static int look_at_candidate(void *arg, struct state *now)
     return CKPT_OK;
 }
 
-static int compose_adoption(void *arg, struct state *now, struct record *change)
+static int compose_recovery(void *arg, struct state *now, struct record *change)
 {
-    struct adopting *job = arg;
+    struct recovery_attempt *job = arg;
     TRY(look_at_candidate(job, now));
     if (!job->eligible)
         return CKPT_OK;
     struct run_state *run;
     TRY(state_find_run(&run, now, job->terms->run));
     change->kind = RECORD_COMMIT;
-    unlogged_describe(change, &job->stored, &job->packs);
+    uncommitted_describe(change, &job->stored, &job->packs);
     /* A resume only reads, so it must not shut the first release out of its store. */
     change->first_version = job->terms->store->format == 1 && job->stored.top.version == 1;
     change->replaces = uid_is_set(job->holder);
@@ -88,7 +88,7 @@ static int compose_adoption(void *arg, struct state *now, struct record *change)
     return run && !change->first_version ? supersede_held_saves(run, change) : CKPT_OK;
 }
 
-static int judge(struct adopting *job)
+static int check_candidate(struct recovery_attempt *job)
 {
     ckpt_store *store = job->terms->store;
     TRY(log_look_from(&store->log, 0, look_at_candidate, job, NULL));
@@ -102,7 +102,7 @@ static int judge(struct adopting *job)
 }
 
 /* Clears `eligible` if the writer ends the save, or shows that it is alive. */
-static int await_silence(struct adopting *job)
+static int await_silence(struct recovery_attempt *job)
 {
     ckpt_store *store = job->terms->store;
     struct uid save = job->open.save;
@@ -120,31 +120,31 @@ static int await_silence(struct adopting *job)
     return CKPT_OK;
 }
 
-static int verify_and_commit(struct adopting *job, const cancel_flag *cancel)
+static int verify_and_commit(struct recovery_attempt *job, const cancel_flag *cancel)
 {
     ckpt_store *store = job->terms->store;
     const struct description *said = &job->stored.top.said;
-    TRY(contents_read_parts(&job->stored, NULL, cancel));
-    TRY(soundness_check(&job->stored, &(struct map){0}, store->options.threads,
+    TRY(manifest_reader_read_parts(&job->stored, NULL, cancel));
+    TRY(integrity_check(&job->stored, &(struct map){0}, store->options.threads,
                         &(struct meter){0}));
-    TRY(contents_list_packs(&job->packs, &job->stored));
-    TRY(store_amend(store, true, compose_adoption, job, cancel));
+    TRY(manifest_reader_list_packs(&job->packs, &job->stored));
+    TRY(store_append_or_apply(store, true, compose_recovery, job, cancel));
     if (job->eligible)
         store_warn(store, "%s@%" PRId64 " was whole, but its commit was missing: it is recovered",
                    said->run, said->facts.step);
     return CKPT_OK;
 }
 
-static void put_down(struct adopting *job)
+static void abort_candidate(struct recovery_attempt *job)
 {
     VEC_FREE(&job->packs);
-    contents_close(&job->stored);
+    manifest_reader_close(&job->stored);
 }
 
 /* One that does not verify is held, so that a person can see it and remove it. */
-static int note_unsound(struct adopting *job, const struct candidate *each)
+static int note_unrecoverable(struct recovery_attempt *job, const struct candidate *each)
 {
-    struct adopter *terms = job->terms;
+    struct recovery *terms = job->terms;
     struct failure cause = {0};
     failure_keep(&cause, CKPT_ECORRUPT);
     TRY(log_confirm_end(&terms->store->log, NULL)); /* an abort explains what is missing */
@@ -162,12 +162,12 @@ static int note_unsound(struct adopting *job, const struct candidate *each)
     return CKPT_OK;
 }
 
-static int adopt_candidate(struct adopting *job, const struct candidate *each)
+static int recover_candidate(struct recovery_attempt *job, const struct candidate *each)
 {
-    int rc = contents_open(&job->stored, job->terms->store->io, each->save, NULL, NULL);
+    int rc = manifest_reader_open(&job->stored, job->terms->store->io, each->save, NULL, NULL);
     if (rc != CKPT_OK)
         return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
-    TRY(judge(job));
+    TRY(check_candidate(job));
     if (job->eligible && uid_is_set(job->open.save))
         TRY(await_silence(job));
     if (!job->eligible)
@@ -175,14 +175,15 @@ static int adopt_candidate(struct adopting *job, const struct candidate *each)
     rc = verify_and_commit(job, NULL);
     if (rc == CKPT_OK)
         job->terms->unsound = (struct failure){0};
-    return rc == CKPT_ECORRUPT ? note_unsound(job, each) : rc;
+    return rc == CKPT_ECORRUPT ? note_unrecoverable(job, each) : rc;
 }
 
-static int note_candidate(void *arg, struct contents *stored, enum standing how, bool known)
+static int note_candidate(void *arg, struct manifest_reader *stored, enum save_status how,
+                          bool known)
 {
     (void)how;
     (void)known;
-    struct adopting *job = arg;
+    struct recovery_attempt *job = arg;
     const struct description *said = &stored->top.said;
     if (strcmp(said->run, job->terms->run) != 0 || *said->facts.attachment)
         return CKPT_OK;
@@ -199,18 +200,18 @@ static int compare_candidates(const void *a, const void *b)
     return summary_is_after(x, y) - summary_is_after(y, x);
 }
 
-int adoption_before_resume(struct adopter *terms)
+int recovery_before_resume(struct recovery *terms)
 {
-    struct adopting job = {.terms = terms};
+    struct recovery_attempt job = {.terms = terms};
     struct object_list found = {0};
-    int rc = unlogged_list_run(&found, terms->store, terms->run, NULL);
+    int rc = uncommitted_list_run(&found, terms->store, terms->run, NULL);
     if (rc == CKPT_OK)
-        rc = unlogged_each(terms->store, &found, note_candidate, &job, NULL);
+        rc = uncommitted_each(terms->store, &found, note_candidate, &job, NULL);
     VEC_FREE(&found.objects);
     VEC_SORT(&job.candidates, compare_candidates);
     for (size_t i = 0; rc == CKPT_OK && i < job.candidates.count; i++) {
-        rc = adopt_candidate(&job, &job.candidates.items[i]);
-        put_down(&job);
+        rc = recover_candidate(&job, &job.candidates.items[i]);
+        abort_candidate(&job);
     }
     VEC_FREE(&job.candidates);
     return rc;
@@ -227,32 +228,32 @@ static int look_for_own(void *arg, struct state *now)
     struct own_save *asked = arg;
     struct run_state *run;
     TRY(state_find_run(&run, now, asked->run));
-    asked->ended = unlogged_standing(now, run, asked->save) == STANDING_ENDED;
+    asked->ended = save_status_of(now, run, asked->save) == SAVE_STATUS_ENDED;
     return CKPT_OK;
 }
 
-int adoption_of_own(struct adopter *terms, struct uid save, const cancel_flag *cancel)
+int recovery_of_own_save(struct recovery *terms, struct uid save, const cancel_flag *cancel)
 {
     struct own_save asked = {.run = terms->run, .save = save};
     TRY(log_look_from(&terms->store->log, 0, look_for_own, &asked, cancel));
     if (asked.ended)
         return CKPT_OK;
-    struct adopting job = {.terms = terms, .is_own = true};
-    int rc = contents_open(&job.stored, terms->store->io, save, NULL, cancel);
+    struct recovery_attempt job = {.terms = terms, .is_own = true};
+    int rc = manifest_reader_open(&job.stored, terms->store->io, save, NULL, cancel);
     if (rc == CKPT_OK)
         rc = verify_and_commit(&job, cancel);
-    put_down(&job);
+    abort_candidate(&job);
     return rc == CKPT_ECORRUPT ? CKPT_OK : rc; /* the store has been wiped */
 }
 
-struct evidence {
+struct commit_query {
     bool has_commits;
     struct uid live; /* the save of any checkpoint that is */
 };
 
 static int look_for_commits(void *arg, struct state *now)
 {
-    struct evidence *found = arg;
+    struct commit_query *found = arg;
     for (size_t i = 0; !uid_is_set(found->live) && i < now->runs.count; i++) {
         struct run_state *run;
         TRY(state_open_run(&run, now, now->runs.items[i]));
@@ -271,7 +272,7 @@ static int look_for_saves(bool *found, ckpt_store *store, struct uid live)
     *found = rc == CKPT_OK;
     if (rc != CKPT_ENOTFOUND)
         return rc;
-    struct evidence later = {0};
+    struct commit_query later = {0};
     TRY(log_confirm_end(&store->log, NULL));
     TRY(log_look_from(&store->log, 0, look_for_commits, &later, NULL));
     *found = !uid_equal(later.live, live);
@@ -279,10 +280,10 @@ static int look_for_saves(bool *found, ckpt_store *store, struct uid live)
 }
 
 /* Tools copy in the order of names: the marker, then the log, then the saves. */
-int adoption_check_fresh_start(ckpt_store *store)
+int recovery_check_fresh_start(ckpt_store *store)
 {
     bool had_commits = store->has_commits, has_saves = true;
-    struct evidence found = {0};
+    struct commit_query found = {0};
     TRY(log_look_from(&store->log, 0, look_for_commits, &found, NULL));
     if (had_commits && !found.has_commits) {
         int rc = marker_read(store, NULL); /* it may have been deleted with the rest */

@@ -5,7 +5,7 @@
 
 #include "engine/store/store.h"
 
-struct adopter {
+struct recovery {
     ckpt_store *store;
     const char *run;
     uint64_t generation; /* the newest that any other store has seen of the run */
@@ -15,13 +15,13 @@ struct adopter {
 
 /* For a resume: adopts each save with a root and no outcome that verifies, is newer than "latest",
  * and whose writer is silent and was not fenced. */
-int adoption_before_resume(struct adopter *terms);
+int recovery_before_resume(struct recovery *terms);
 
 /* For a job whose acknowledged save the log no longer has, as when two writers were both told that
  * they had appended one record. It does no I/O if the log has it. */
-int adoption_of_own(struct adopter *terms, struct uid save, const cancel_flag *cancel);
+int recovery_of_own_save(struct recovery *terms, struct uid save, const cancel_flag *cancel);
 
 /* CKPT_ECORRUPT if the store shows that it has had checkpoints which are yet to be copied in. */
-int adoption_check_fresh_start(ckpt_store *store);
+int recovery_check_fresh_start(ckpt_store *store);
 
 #endif

@@ -114,7 +114,7 @@ ckpt_store *store_retain(ckpt_store *store)
     return store;
 }
 
-void janitor_finish(ckpt_store *store)
+void background_finish(ckpt_store *store)
 {
     if (store->janitor_started)
         pthread_join(store->janitor, NULL);
@@ -125,8 +125,8 @@ void ckpt_store_close(ckpt_store *store)
 {
     if (!store || store->owner != getpid() || --store->references > 0)
         return;
-    janitor_finish(store);
-    uplink_free(store->shelf);
+    background_finish(store);
+    to_device_free(store->shelf);
     catalog_free(store->index);
     mem_free(store->index_path);
     for (size_t i = 0; i < store->warning_count; i++)
@@ -155,7 +155,7 @@ int store_prepare_write(ckpt_store *store, const cancel_flag *cancel)
     return marker_create(store, cancel);
 }
 
-struct appending {
+struct append_context {
     ckpt_store *store;
     log_compose_fn compose;
     void *arg;
@@ -164,7 +164,7 @@ struct appending {
 
 static int compose_and_prepare(void *arg, struct state *now, struct record *change)
 {
-    struct appending *job = arg;
+    struct append_context *job = arg;
     TRY(job->compose(job->arg, now, change));
     if (change->kind == RECORD_NONE)
         return CKPT_OK;
@@ -177,5 +177,5 @@ static int compose_and_prepare(void *arg, struct state *now, struct record *chan
 int store_append(ckpt_store *store, log_compose_fn compose, void *arg, const cancel_flag *cancel)
 {
     return log_append(&store->log, compose_and_prepare,
-                      &(struct appending){store, compose, arg, cancel}, cancel);
+                      &(struct append_context){store, compose, arg, cancel}, cancel);
 }

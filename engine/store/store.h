@@ -19,7 +19,7 @@ struct ckpt_store {
     ckpt_store_options options; /* with the defaults filled in */
     struct storage *io;
     struct store_log log;
-    uplink_shelf shelf;
+    to_device_shelf shelf;
     atomic_uint format;      /* as the marker last said; 0 if it is missing or damaged */
     atomic_bool has_commits; /* likewise */
     atomic_bool searched[UINT8_MAX + 1]; /* for roots that the log lacks, by their first byte */
@@ -61,6 +61,6 @@ int store_prepare_write(ckpt_store *store, const cancel_flag *cancel);
 int store_append(ckpt_store *store, log_compose_fn compose, void *arg, const cancel_flag *cancel);
 
 /* Waits for the janitor's rounds that were asked for. Nothing else may be using the store. */
-void janitor_finish(ckpt_store *store);
+void background_finish(ckpt_store *store);
 
 #endif

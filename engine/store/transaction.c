@@ -32,31 +32,31 @@ static void move_to(struct transaction *change, enum transaction_state next)
 
 /* ---- Beginning ---- */
 
-struct beginning {
+struct begin_context {
     struct transaction *change;
-    struct memo *seen;
+    struct chunk_cache *seen;
 };
 
 static int compose_begin(void *arg, struct state *now, struct record *out)
 {
-    struct beginning *job = arg;
+    struct begin_context *job = arg;
     struct transaction *change = job->change;
     TRY(admit_begin(&change->wish, now, out));
     if (out->kind != RECORD_BEGIN)
         return CKPT_OK;
     if (state_require_whole(now, "deduplication, retention and cleanup") != CKPT_OK)
         store_warn(change->store, "%s", ckpt_error_message());
-    return ticket_issue(&change->pass, now, out->number, job->seen);
+    return reuse_set_build(&change->pass, now, out->number, job->seen);
 }
 
-int transaction_begin(struct transaction *change, struct memo *seen)
+int transaction_begin(struct transaction *change, struct chunk_cache *seen)
 {
     ckpt_store *store = change->store;
     const cancel_flag *cancel = &change->progress->cancel;
-    struct intent *wish = &change->wish;
+    struct save_request *wish = &change->wish;
     wish->lease_ms = (int64_t)min_u64((uint64_t)store->options.timeout_ms, LONGEST_LEASE_MS);
     TRY(check_free_space(store->io, store->options.min_free_bytes, 0, cancel));
-    int rc = store_append(store, compose_begin, &(struct beginning){change, seen}, cancel);
+    int rc = store_append(store, compose_begin, &(struct begin_context){change, seen}, cancel);
     if ((rc == CKPT_OK || rc == CKPT_EUNKNOWN) && !wish->is_needless)
         move_to(change, TRANSACTION_OPEN);
     /* With no begin record for certain there will be no commit, so the outcome is not in doubt. */
@@ -97,7 +97,7 @@ void transaction_prepare(struct transaction *change)
     move_to(change, TRANSACTION_PREPARED);
 }
 
-struct committing {
+struct commit_context {
     struct transaction *change;
     const struct assembly *whole;
     struct object_ref root;
@@ -105,7 +105,7 @@ struct committing {
 
 static int compose_commit(void *arg, struct state *now, struct record *out)
 {
-    struct committing *job = arg;
+    struct commit_context *job = arg;
     out->said = job->whole->top.said;
     out->root = job->root;
     out->packs = job->whole->packs.items;
@@ -115,7 +115,7 @@ static int compose_commit(void *arg, struct state *now, struct record *out)
 
 static void warn_about_retention(const struct transaction *change)
 {
-    const struct intent *wish = &change->wish;
+    const struct save_request *wish = &change->wish;
     if (wish->warning)
         store_warn(change->store, "%s", wish->warning);
     if (wish->removed_itself && wish->purpose != SAVE_FOR_COPY)
@@ -134,7 +134,7 @@ int transaction_commit(struct transaction *change, struct assembly *whole)
         transaction_prepare(change);
         rc = put_object(change, key_of_root(change->wish.save), &object);
     }
-    struct committing job = {change, whole, object_ref_of(&object)};
+    struct commit_context job = {change, whole, object_ref_of(&object)};
     buffer_free(&object);
     TRY(rc);
     TRY(store_append(change->store, compose_commit, &job, &change->progress->cancel));
@@ -147,7 +147,7 @@ int transaction_commit(struct transaction *change, struct assembly *whole)
 
 /* ---- Ending ---- */
 
-struct aborting {
+struct abort_context {
     struct transaction *change;
     const struct failure *cause;
     bool was_open, has_committed, is_forgotten; /* by the log */
@@ -155,7 +155,7 @@ struct aborting {
 
 /* A repeat of a step leaves its own id nowhere once it has been replaced and swept, so the log no
  * longer says whether it committed. */
-static bool may_be_forgotten(const struct intent *wish, const struct run_state *run)
+static bool may_be_forgotten(const struct save_request *wish, const struct run_state *run)
 {
     bool is_swept = false, was_replaced = false;
     VEC_EACH (save, &run->swept)
@@ -167,7 +167,7 @@ static bool may_be_forgotten(const struct intent *wish, const struct run_state *
 }
 
 /* A repeat of a step commits under the first one's id, and may have been replaced in its turn. */
-static struct uid find_committed_id(const struct intent *wish, const struct run_state *run)
+static struct uid find_committed_id(const struct save_request *wish, const struct run_state *run)
 {
     struct uid found = wish->said.facts.id;
     if (run_find(run, found))
@@ -184,8 +184,8 @@ static struct uid find_committed_id(const struct intent *wish, const struct run_
 
 static int compose_abort(void *arg, struct state *now, struct record *out)
 {
-    struct aborting *job = arg;
-    struct intent *wish = &job->change->wish;
+    struct abort_context *job = arg;
+    struct save_request *wish = &job->change->wish;
     struct run_state *run;
     TRY(state_find_run(&run, now, wish->said.run));
     job->has_committed = run && run_has_committed(run, wish->save);
@@ -204,7 +204,7 @@ static int compose_abort(void *arg, struct state *now, struct record *out)
     return CKPT_OK;
 }
 
-static void cast_doubt(struct failure *cause)
+static void report_unknown_outcome(struct failure *cause)
 {
     ckpt_error_set(CKPT_EUNKNOWN, "outcome unknown: %s", cause->message);
     *cause = (struct failure){0};
@@ -214,7 +214,7 @@ static void cast_doubt(struct failure *cause)
 /* An abort competes with a commit that may still be on its way, and the log takes only one. */
 static void abort_save(struct transaction *change, struct failure *cause)
 {
-    struct aborting job = {.change = change, .cause = cause};
+    struct abort_context job = {.change = change, .cause = cause};
     bool may_have_root = change->state == TRANSACTION_PREPARED;
     /* To a rank that has yet to read the begin record, an open save would look like an ended one.
      */
@@ -222,7 +222,7 @@ static void abort_save(struct transaction *change, struct failure *cause)
         store_append(change->store, compose_abort, &job, NULL) != CKPT_OK) {
         move_to(change, TRANSACTION_UNRESOLVED);
         if (may_have_root)
-            cast_doubt(cause);
+            report_unknown_outcome(cause);
         else if (cause->status == CKPT_ECORRUPT) /* or it was aborted, and cleanup came by */
             cause->status = CKPT_EIO;
         return;
@@ -234,7 +234,7 @@ static void abort_save(struct transaction *change, struct failure *cause)
     }
     move_to(change, TRANSACTION_ABORTED);
     if (job.is_forgotten && may_have_root && cause->status != CKPT_ECONFLICT)
-        cast_doubt(cause);
+        report_unknown_outcome(cause);
     else if (cause->status == CKPT_EUNKNOWN)
         cause->status = CKPT_EIO;
     if (cause->status == CKPT_ECORRUPT && !job.was_open) { /* nothing kept what it reused */
@@ -258,9 +258,9 @@ int transaction_end(struct transaction *change, int status)
     if (change->state == TRANSACTION_OPEN || change->state == TRANSACTION_PREPARED) {
         abort_save(change, &cause);
         if (change->state != TRANSACTION_UNRESOLVED)
-            store_settle(change->store);
+            store_after_change(change->store);
     } else if (status == CKPT_OK) {
-        store_settle(change->store);
+        store_after_change(change->store);
     }
     return failure_raise(&cause);
 }

@@ -48,14 +48,14 @@ struct transaction {
     enum transaction_state state;
     ckpt_store *store;
     struct meter *progress;
-    struct intent wish;
-    struct ticket pass;
+    struct save_request wish;
+    struct reuse_set pass;
     struct heartbeat beat;
 };
 
 /* Appends the begin record and issues the ticket, unless `wish.is_needless` comes back set. `seen`
  * may be NULL. Whatever it returns, finish with transaction_end. */
-int transaction_begin(struct transaction *change, struct memo *seen);
+int transaction_begin(struct transaction *change, struct chunk_cache *seen);
 
 /* Call it before any write that could lead to a root: the root itself, or on another rank the part
  * that rank 0 is waiting for. */

@@ -2,14 +2,14 @@
 
 #include <string.h>
 
-enum standing unlogged_standing(const struct state *now, const struct run_state *run,
+enum save_status save_status_of(const struct state *now, const struct run_state *run,
                                 struct uid save)
 {
     if (state_find_open(now, save))
-        return STANDING_OPEN;
+        return SAVE_STATUS_OPEN;
     if (run && run_find_held(run, save))
-        return STANDING_HELD;
-    return run && run_has_ended(run, save) ? STANDING_ENDED : STANDING_UNKNOWN;
+        return SAVE_STATUS_HELD;
+    return run && run_has_ended(run, save) ? SAVE_STATUS_ENDED : SAVE_STATUS_UNKNOWN;
 }
 
 static int mark_save(void *saves, struct uid save)
@@ -17,7 +17,7 @@ static int mark_save(void *saves, struct uid save)
     return map_mark(saves, &save, sizeof save);
 }
 
-int unlogged_mark_ended(struct map *ended, struct state *now)
+int uncommitted_mark_ended(struct map *ended, struct state *now)
 {
     TRY(state_open_all(now));
     VEC_EACH (slot, &now->runs)
@@ -27,45 +27,45 @@ int unlogged_mark_ended(struct map *ended, struct state *now)
 
 static int look_at_ended(void *ended, struct state *now)
 {
-    return unlogged_mark_ended(ended, now);
+    return uncommitted_mark_ended(ended, now);
 }
 
-struct sighting {
+struct root_query {
     const struct root *top;
-    enum standing how;
+    enum save_status how;
     bool known;
 };
 
 static int look_for_root(void *arg, struct state *now)
 {
-    struct sighting *seen = arg;
+    struct root_query *seen = arg;
     struct run_state *run;
     TRY(state_find_run(&run, now, seen->top->said.run));
-    seen->how = unlogged_standing(now, run, seen->top->save);
+    seen->how = save_status_of(now, run, seen->top->save);
     seen->known = run && run_find(run, seen->top->said.facts.id);
     return CKPT_OK;
 }
 
 /* The root was read first, so a whole log has the begin record of its save. */
-static int visit_if_unlogged(ckpt_store *store, struct uid save, unlogged_fn visit, void *arg,
-                             const cancel_flag *cancel)
+static int visit_if_uncommitted(ckpt_store *store, struct uid save, uncommitted_fn visit, void *arg,
+                                const cancel_flag *cancel)
 {
-    struct contents stored;
-    int rc = contents_open(&stored, store->io, save, NULL, cancel);
+    struct manifest_reader stored;
+    int rc = manifest_reader_open(&stored, store->io, save, NULL, cancel);
     if (rc != CKPT_OK)
         return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
-    struct sighting seen = {.top = &stored.top};
+    struct root_query seen = {.top = &stored.top};
     rc = log_confirm_end(&store->log, cancel);
     if (rc == CKPT_OK)
         rc = log_look_from(&store->log, 0, look_for_root, &seen, cancel);
-    if (rc == CKPT_OK && seen.how != STANDING_ENDED)
+    if (rc == CKPT_OK && seen.how != SAVE_STATUS_ENDED)
         rc = visit(arg, &stored, seen.how, seen.known);
-    contents_close(&stored);
+    manifest_reader_close(&stored);
     return rc;
 }
 
-int unlogged_each(ckpt_store *store, const struct object_list *found, unlogged_fn visit, void *arg,
-                  const cancel_flag *cancel)
+int uncommitted_each(ckpt_store *store, const struct object_list *found, uncommitted_fn visit,
+                     void *arg, const cancel_flag *cancel)
 {
     struct map ended = {0};
     int rc = found->objects.count > 0 ? log_look_from(&store->log, 0, look_at_ended, &ended, cancel)
@@ -73,13 +73,13 @@ int unlogged_each(ckpt_store *store, const struct object_list *found, unlogged_f
     VEC_EACH (each, &found->objects) {
         struct uid save = each->name.pack.save;
         if (rc == CKPT_OK && each->name.kind == SAVE_ROOT && !map_get(&ended, &save, sizeof save))
-            rc = visit_if_unlogged(store, save, visit, arg, cancel);
+            rc = visit_if_uncommitted(store, save, visit, arg, cancel);
     }
     map_free(&ended);
     return rc;
 }
 
-struct naming {
+struct naming_query {
     const char *run;
     bool by_run;
 };
@@ -87,7 +87,7 @@ struct naming {
 /* The first release gave its saves any first byte. */
 static int look_at_naming(void *arg, struct state *now)
 {
-    struct naming *asked = arg;
+    struct naming_query *asked = arg;
     struct run_state *run;
     TRY(state_find_run(&run, now, asked->run));
     const struct checkpoint_state *latest = run ? run_last(run, false) : NULL;
@@ -100,17 +100,17 @@ static int look_at_naming(void *arg, struct state *now)
     return CKPT_OK;
 }
 
-int unlogged_list_run(struct object_list *found, ckpt_store *store, const char *run,
-                      const cancel_flag *cancel)
+int uncommitted_list_run(struct object_list *found, ckpt_store *store, const char *run,
+                         const cancel_flag *cancel)
 {
-    struct naming asked = {run, store->format >= FORMAT_VERSION};
+    struct naming_query asked = {run, store->format >= FORMAT_VERSION};
     TRY(log_look_from(&store->log, 0, look_at_naming, &asked, cancel));
     return object_list_read(found, store->io, asked.by_run ? key_of_run_saves(run).text : KEY_SAVES,
                             cancel);
 }
 
-void unlogged_describe(struct record *change, const struct contents *stored,
-                       const struct pack_list *packs)
+void uncommitted_describe(struct record *change, const struct manifest_reader *stored,
+                          const struct pack_list *packs)
 {
     change->run = stored->top.said.run;
     change->save = stored->top.save;

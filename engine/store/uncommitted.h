@@ -11,32 +11,33 @@
 #include "engine/store/objects.h"
 #include "engine/store/store.h"
 
-enum standing {
-    STANDING_UNKNOWN, /* the log has never heard of it */
-    STANDING_OPEN,
-    STANDING_HELD,
-    STANDING_ENDED
+enum save_status {
+    SAVE_STATUS_UNKNOWN, /* the log has never heard of it */
+    SAVE_STATUS_OPEN,
+    SAVE_STATUS_HELD,
+    SAVE_STATUS_ENDED
 };
 
 /* `run` may be NULL. */
-enum standing unlogged_standing(const struct state *now, const struct run_state *run,
+enum save_status save_status_of(const struct state *now, const struct run_state *run,
                                 struct uid save);
 
 /* Marks every save that has committed or been aborted. */
-int unlogged_mark_ended(struct map *ended, struct state *now);
+int uncommitted_mark_ended(struct map *ended, struct state *now);
 
 /* Gives each such save among the objects, which were listed before this call, with its root alone
  * read. `known` says that its run has a checkpoint of its id. */
-typedef int (*unlogged_fn)(void *arg, struct contents *stored, enum standing how, bool known);
-int unlogged_each(ckpt_store *store, const struct object_list *found, unlogged_fn visit, void *arg,
-                  const cancel_flag *cancel);
+typedef int (*uncommitted_fn)(void *arg, struct manifest_reader *stored, enum save_status how,
+                              bool known);
+int uncommitted_each(ckpt_store *store, const struct object_list *found, uncommitted_fn visit,
+                     void *arg, const cancel_flag *cancel);
 
 /* Adds the objects among which a run's saves are. */
-int unlogged_list_run(struct object_list *found, ckpt_store *store, const char *run,
-                      const cancel_flag *cancel);
+int uncommitted_list_run(struct object_list *found, ckpt_store *store, const char *run,
+                         const cancel_flag *cancel);
 
 /* Fills in what a commit or a hold says of a stored manifest. `packs` must outlive the record. */
-void unlogged_describe(struct record *change, const struct contents *stored,
-                       const struct pack_list *packs);
+void uncommitted_describe(struct record *change, const struct manifest_reader *stored,
+                          const struct pack_list *packs);
 
 #endif

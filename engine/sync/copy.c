@@ -20,7 +20,7 @@ enum {
 };
 
 /* A chunk of the manifest, which is rewritten in place, and where it lay in the source. */
-struct move {
+struct chunk_move {
     struct chunk *row;
     struct chunk source;
     const struct chunk *twin;
@@ -29,21 +29,21 @@ struct move {
     bool is_steady; /* it was in an older checkpoint too */
 };
 
-struct copying {
+struct copy {
     struct copier *tool;
-    const struct listed *one;
+    const struct list_item *one;
     struct arena memory;
-    struct contents stored;
+    struct manifest_reader stored;
     ckpt_store *holder; /* the store whose manifest was read */
     struct transaction change;
     struct dedup finder;
     struct packer *packs;
-    VEC(struct move) moves;
+    VEC(struct chunk_move) moves;
     struct chunk_list reused;
     struct fetch_list wanted;
     bool unfinished;      /* some chunks were put off to the next stage */
     pthread_mutex_t lock; /* of `lost`, while the reader runs */
-    VEC(struct move *) lost;
+    VEC(struct chunk_move *) lost;
 };
 
 void copier_init(struct copier *tool, ckpt_store *from, ckpt_store *to, ckpt_store *donor)
@@ -52,19 +52,19 @@ void copier_init(struct copier *tool, ckpt_store *from, ckpt_store *to, ckpt_sto
         (struct copier){.from = from, .to = to, .donor = donor, .stage_bytes = FIRST_STAGE_BYTES};
     workspace_init(&tool->space, to->options.staging_bytes, to->options.threads,
                    storage_traits(to->io));
-    memo_init(&tool->seen);
+    chunk_cache_init(&tool->seen);
 }
 
 void copier_free(struct copier *tool)
 {
-    sample_cancel(&tool->read_back);
+    read_back_cancel(&tool->read_back);
     catalog_free(tool->spares[0]);
     catalog_free(tool->spares[1]);
     workspace_free(&tool->space);
-    memo_free(&tool->seen);
+    chunk_cache_free(&tool->seen);
 }
 
-int copy_check_apart(const ckpt_store *from, const ckpt_store *to)
+int copy_check_distinct(const ckpt_store *from, const ckpt_store *to)
 {
     if (strcmp(store_address(from), store_address(to)) != 0)
         return CKPT_OK;
@@ -92,7 +92,7 @@ static int look_up(size_t *count, struct catalog_hit *hits, const struct chunk *
     if (rc != CKPT_ECORRUPT)
         return rc;
     struct catalog *spare;
-    rc = index_complete(&index, &spare, store, INDEX_CHUNKS);
+    rc = catalog_sync_complete(&index, &spare, store, CATALOG_SYNC_CHUNKS);
     if (rc == CKPT_OK)
         rc = await_lookup(count, hits, row, index);
     catalog_free(spare);
@@ -123,7 +123,7 @@ int copy_find_chunk(struct chunk *row, ckpt_store *store, struct catalog *index,
 }
 
 /* A damaged manifest can only be replaced by that of the same checkpoint elsewhere. */
-static int open_donors_manifest(struct copying *job)
+static int open_donors_manifest(struct copy *job)
 {
     ckpt_store *donor = job->tool->donor;
     ckpt_list *list = NULL;
@@ -133,21 +133,21 @@ static int open_donors_manifest(struct copying *job)
     VEC_EACH (other, &list->checkpoints) {
         if (!uid_equal(other->said.facts.id, job->one->said.facts.id))
             continue;
-        contents_close(&job->stored);
+        manifest_reader_close(&job->stored);
         job->holder = donor;
-        rc = contents_open_whole(&job->stored, donor->io, other->save, &other->root,
-                                 &job->change.progress->cancel);
+        rc = manifest_reader_open_whole(&job->stored, donor->io, other->save, &other->root,
+                                        &job->change.progress->cancel);
     }
     ckpt_list_free(list);
     return rc;
 }
 
-static int open_manifest(struct copying *job)
+static int open_manifest(struct copy *job)
 {
-    const struct listed *one = job->one;
+    const struct list_item *one = job->one;
     job->holder = job->tool->from;
-    int rc = contents_open_whole(&job->stored, job->holder->io, one->save, &one->root,
-                                 &job->change.progress->cancel);
+    int rc = manifest_reader_open_whole(&job->stored, job->holder->io, one->save, &one->root,
+                                        &job->change.progress->cancel);
     struct failure cause = {0};
     if (failure_keep(&cause, rc) != CKPT_ECORRUPT)
         return rc;
@@ -160,19 +160,19 @@ static int open_manifest(struct copying *job)
 
 static int add_move(void *arg, const struct stored_piece *piece, struct chunk *row)
 {
-    struct copying *job = arg;
+    struct copy *job = arg;
     job->change.progress->total_bytes += row->raw_size;
-    return VEC_PUSH(&job->moves, (struct move){.row = row,
-                                               .source = *row,
-                                               .piece = piece,
-                                               .is_steady = !uid_equal(row->pack.id.save,
-                                                                       job->stored.top.save)});
+    return VEC_PUSH(&job->moves, (struct chunk_move){.row = row,
+                                                     .source = *row,
+                                                     .piece = piece,
+                                                     .is_steady = !uid_equal(
+                                                         row->pack.id.save, job->stored.top.save)});
 }
 
 static int settle_if_stored(void *arg, unsigned worker, size_t index)
 {
-    struct copying *job = arg;
-    struct move *each = &job->moves.items[index];
+    struct copy *job = arg;
+    struct chunk_move *each = &job->moves.items[index];
     struct meter *progress = job->change.progress;
     TRY(cancel_check(&progress->cancel));
     /* A mending keeps what is good where it is, since its begin record pins the old manifest's
@@ -194,13 +194,13 @@ static int settle_if_stored(void *arg, unsigned worker, size_t index)
     return CKPT_OK;
 }
 
-static int pack_stored(struct copying *job, struct move *each, const struct chunk *form,
+static int pack_stored(struct copy *job, struct chunk_move *each, const struct chunk *form,
                        const uint8_t *stored)
 {
     job->change.progress->done_bytes += form->raw_size;
-    enum pack_lane lane = each->is_steady ? LANE_STEADY : LANE_CHANGING;
+    enum pack_class lane = each->is_steady ? PACK_CLASS_STEADY : PACK_CLASS_CHANGING;
     return packer_add_stored(job->packs, each->row, form, stored,
-                             reuse_suits(&each->piece->entry, form) ? lane : LANE_SINGLE_USE);
+                             reuse_suits(&each->piece->entry, form) ? lane : PACK_CLASS_SINGLE_USE);
 }
 
 static int take_chunk(void *arg, const struct fetch *wanted, const uint8_t *stored,
@@ -213,21 +213,22 @@ static int take_chunk(void *arg, const struct fetch *wanted, const uint8_t *stor
 static int note_lost(void *arg, const struct fetch *wanted, struct location place)
 {
     (void)place;
-    struct copying *job = arg;
+    struct copy *job = arg;
     pthread_mutex_lock(&job->lock);
-    int rc = VEC_PUSH(&job->lost, (struct move *)wanted->context);
+    int rc = VEC_PUSH(&job->lost, (struct chunk_move *)wanted->context);
     pthread_mutex_unlock(&job->lock);
     return rc;
 }
 
-static int recover(struct copying *job, struct move *each)
+static int recover(struct copy *job, struct chunk_move *each)
 {
     struct copier *tool = job->tool;
     ckpt_store *stores[] = {tool->from, tool->donor};
     struct scratch *own = &tool->space.scratches[0];
     for (size_t i = 0; i < COUNT_OF(stores) && stores[i]; i++) {
         if (!tool->indexes[i])
-            TRY(index_complete(&tool->indexes[i], &tool->spares[i], stores[i], INDEX_CHUNKS));
+            TRY(catalog_sync_complete(&tool->indexes[i], &tool->spares[i], stores[i],
+                                      CATALOG_SYNC_CHUNKS));
         struct chunk found = each->source;
         int rc = copy_find_chunk(&found, stores[i], tool->indexes[i], own, job->change.progress);
         if (rc != CKPT_ECORRUPT)
@@ -238,12 +239,12 @@ static int recover(struct copying *job, struct move *each)
     return damage_report(tool->from, job->one, &place, job->holder == tool->from, true);
 }
 
-static bool lies_in_old_pack(const struct move *each)
+static bool lies_in_old_pack(const struct chunk_move *each)
 {
     return each->settled && (!each->twin || each->twin == each->row);
 }
 
-static int list_reused(struct copying *job)
+static int list_reused(struct copy *job)
 {
     job->reused.count = 0;
     VEC_EACH (each, &job->moves)
@@ -253,7 +254,7 @@ static int list_reused(struct copying *job)
 }
 
 /* Chunks in packs that would be mostly dead are sent after all. */
-static int leave_sparse_packs(struct copying *job)
+static int leave_sparse_packs(struct copy *job)
 {
     struct meter *progress = job->change.progress;
     TRY(list_reused(job));
@@ -271,7 +272,7 @@ static int leave_sparse_packs(struct copying *job)
 }
 
 /* What a later stage could not reuse waits for the last. */
-static int plan_stage(struct copying *job)
+static int plan_stage(struct copy *job)
 {
     const struct copier *tool = job->tool;
     uint64_t sending = 0;
@@ -292,7 +293,7 @@ static int plan_stage(struct copying *job)
     return CKPT_OK;
 }
 
-static int move_chunks(struct copying *job)
+static int move_chunks(struct copy *job)
 {
     struct copier *tool = job->tool;
     /* Checking a chunk that the destination has means waiting for a read. */
@@ -303,13 +304,13 @@ static int move_chunks(struct copying *job)
     if (tool->from != tool->to)
         TRY(leave_sparse_packs(job));
     TRY(plan_stage(job));
-    struct reading fetching = {.io = job->holder->io,
-                               .progress = job->change.progress,
-                               .threads = tool->space.threads,
-                               .by_address = true,
-                               .take = take_chunk,
-                               .damaged = note_lost,
-                               .arg = job};
+    struct read_request fetching = {.io = job->holder->io,
+                                    .progress = job->change.progress,
+                                    .threads = tool->space.threads,
+                                    .by_address = true,
+                                    .take = take_chunk,
+                                    .damaged = note_lost,
+                                    .arg = job};
     TRY(reader_run(&fetching, &job->wanted));
     VEC_EACH (each, &job->lost)
         TRY(recover(job, *each));
@@ -332,14 +333,14 @@ static int commit_parts(struct transaction *change, struct part *const *parts, s
 }
 
 /* Whether the row has a place of its own in the destination. */
-static bool has_arrived(const struct move *each)
+static bool has_arrived(const struct chunk_move *each)
 {
     return !each->put_off && (!each->twin || each->twin == each->row);
 }
 
-static int commit_stage(struct copying *job)
+static int commit_stage(struct copy *job)
 {
-    struct intent *wish = &job->change.wish;
+    struct save_request *wish = &job->change.wish;
     int64_t size = 0;
     struct stored_piece sent = {
         .entry = {"chunks", CKPT_BLOB, CKPT_U8, 1, CKPT_SHARED, &size, 0},
@@ -368,7 +369,7 @@ static int commit_stage(struct copying *job)
     return commit_parts(&job->change, &(struct part *){&only}, 1);
 }
 
-static int commit_whole(struct copying *job)
+static int commit_whole(struct copy *job)
 {
     VEC_EACH (each, &job->moves)
         if (!has_arrived(each))
@@ -379,23 +380,23 @@ static int commit_whole(struct copying *job)
 
 /* Callers take damage for news of the source, so a pack that has gone from the destination is a
  * failure of another kind, and the next attempt sends its chunks. */
-static int confirm_reused(struct copying *job)
+static int confirm_reused(struct copy *job)
 {
     TRY(list_reused(job));
     int rc = reuse_confirm(&job->finder.rule, &job->reused);
     return rc == CKPT_ECORRUPT && job->tool->from != job->tool->to ? CKPT_EIO : rc;
 }
 
-static int write_copy(struct copying *job)
+static int write_copy(struct copy *job)
 {
     struct copier *tool = job->tool;
     struct transaction *change = &job->change;
     TRY(open_manifest(job));
-    TRY(contents_each_chunk(&job->stored, add_move, job));
-    TRY(sample_finish(&tool->read_back, &job->finder.rule, &change->pass, &tool->seen));
+    TRY(manifest_reader_each_chunk(&job->stored, add_move, job));
+    TRY(read_back_finish(&tool->read_back, &job->finder.rule, &change->pass, &tool->seen));
     TRY(dedup_admit(&job->finder, &change->pass));
-    index_follow(tool->to, INDEX_CHUNKS);
-    job->finder.index = index_of(tool->to);
+    catalog_sync_follow(tool->to, CATALOG_SYNC_CHUNKS);
+    job->finder.index = store_catalog(tool->to);
     TRY(packer_new(&job->packs, tool->to->io, &tool->space,
                    (struct pack_id){.save = change->wish.save}, tool->to->options.min_free_bytes,
                    change->progress));
@@ -406,20 +407,20 @@ static int write_copy(struct copying *job)
     damage_bar(tool->to, change->wish.save, rule->found_damaged.items, rule->found_damaged.count);
     TRY(failure_raise(&result));
     TRY(job->unfinished ? commit_stage(job) : commit_whole(job));
-    const struct intent *wish = &change->wish;
+    const struct save_request *wish = &change->wish;
     tool->seen.turn++;
-    memo_clear(&tool->seen);
-    memo_add_witness(&tool->seen, wish->said.run, wish->said.facts.id, wish->save);
+    chunk_cache_clear(&tool->seen);
+    chunk_cache_add_source(&tool->seen, wish->said.run, wish->said.facts.id, wish->save);
     VEC_EACH (each, &job->moves)
         if (has_arrived(each))
-            memo_add_chunk(&tool->seen, wish->save, each->row);
+            chunk_cache_add_chunk(&tool->seen, wish->save, each->row);
     if (tool->samples)
-        sample_start(&tool->read_back, tool->to, &tool->seen);
+        read_back_start(&tool->read_back, tool->to, &tool->seen);
     return CKPT_OK;
 }
 
-static int describe_copy(struct intent *wish, const struct listed *one,
-                         const struct copy_terms *terms)
+static int describe_copy(struct save_request *wish, const struct list_item *one,
+                         const struct copy_options *terms)
 {
     wish->purpose = terms ? SAVE_FOR_COPY : SAVE_FOR_REPAIR;
     wish->said = one->said;
@@ -437,10 +438,11 @@ static int describe_copy(struct intent *wish, const struct listed *one,
     return CKPT_OK;
 }
 
-static int copy_stage(bool *copied, bool *unfinished, struct copier *tool, const struct listed *one,
-                      const struct copy_terms *terms, struct meter *progress)
+static int copy_stage(bool *copied, bool *unfinished, struct copier *tool,
+                      const struct list_item *one, const struct copy_options *terms,
+                      struct meter *progress)
 {
-    struct copying job = {.tool = tool, .one = one};
+    struct copy job = {.tool = tool, .one = one};
     job.change =
         (struct transaction){.store = tool->to, .progress = progress, .wish.memory = &job.memory};
     TRY(describe_copy(&job.change.wish, one, terms));
@@ -459,13 +461,13 @@ static int copy_stage(bool *copied, bool *unfinished, struct copier *tool, const
     VEC_FREE(&job.lost);
     dedup_free(&job.finder);
     transaction_free(&job.change);
-    contents_close(&job.stored);
+    manifest_reader_close(&job.stored);
     arena_free(&job.memory);
     return rc;
 }
 
-int copy_checkpoint(bool *copied, struct copier *tool, const struct listed *one,
-                    const struct copy_terms *terms, struct meter *progress)
+int copy_checkpoint(bool *copied, struct copier *tool, const struct list_item *one,
+                    const struct copy_options *terms, struct meter *progress)
 {
     uint64_t total = progress->total_bytes, done = progress->done_bytes,
              reused = progress->reused_bytes;

@@ -19,9 +19,9 @@ struct copier {
     ckpt_store *donor;     /* where else to look for what is damaged in `from`, or NULL */
     uint64_t stage_bytes;  /* how much to send before committing what has arrived */
     struct workspace space;
-    struct memo seen; /* what it last wrote to `to` */
-    bool samples;     /* it lives long enough for what it reuses to rot */
-    struct sample *read_back;
+    struct chunk_cache seen; /* what it last wrote to `to` */
+    bool samples;            /* it lives long enough for what it reuses to rot */
+    struct read_back *read_back;
     struct catalog *indexes[2],
         *spares[2]; /* of `from` and the donor, once damage calls for them */
 };
@@ -31,7 +31,7 @@ void copier_init(struct copier *tool, ckpt_store *from, ckpt_store *to, ckpt_sto
 void copier_free(struct copier *tool);
 
 /* How a checkpoint enters another store. */
-struct copy_terms {
+struct copy_options {
     const char *run, *base_run; /* the names that they have there */
     struct uid lineage;         /* for a checkpoint of format 1, which has none */
     struct uid replaced_save;   /* the destination's own copy, if that is removed or lost */
@@ -40,11 +40,11 @@ struct copy_terms {
 
 /* `one` is from a list of `from`, and `terms` is NULL to mend. `*copied` stays false if the
  * destination had it already. */
-int copy_checkpoint(bool *copied, struct copier *tool, const struct listed *one,
-                    const struct copy_terms *terms, struct meter *progress);
+int copy_checkpoint(bool *copied, struct copier *tool, const struct list_item *one,
+                    const struct copy_options *terms, struct meter *progress);
 
 /* CKPT_EINVAL if the two are the same store. */
-int copy_check_apart(const ckpt_store *from, const ckpt_store *to);
+int copy_check_distinct(const ckpt_store *from, const ckpt_store *to);
 
 /* Finds a good copy of a chunk in a store by its address, wherever it lies there, and leaves it in
  * `own` as reader_fetch_one does. `row` is then that copy's. Gives CKPT_ECORRUPT if there is none.

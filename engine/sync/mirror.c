@@ -62,7 +62,7 @@ struct mirror {
     ckpt_store *local, *remote;
     char *run;
     pthread_t thread;
-    struct mirror_stock stock;
+    struct mirror_backlog stock;
     struct mirror_generation claim;
 
     /* The thread's own. */
@@ -109,25 +109,25 @@ static void move_to(struct mirror *copy, enum mirror_state next)
 
 /* One that is known to be damaged would be sent in vain at every round. Those of a generation that
  * was yielded would rank among the winner's, and the mirror's policy could remove the winner's. */
-static bool wants_copied(void *arg, const struct listed *one)
+static bool wants_copied(void *arg, const struct list_item *one)
 {
     const struct mirror *copy = arg;
-    return mirror_stock_is_owed(&copy->stock, one->said.facts.id) &&
+    return mirror_backlog_is_pending(&copy->stock, one->said.facts.id) &&
            one->info.state != CKPT_STATE_DAMAGED &&
            !mirror_generation_is_yielded(&copy->claim, one->info.generation);
 }
 
 /* The claim comes second, so that it covers the generation of everything that is owed. */
-static int take_stock(struct mirror *copy)
+static int refresh_backlog(struct mirror *copy)
 {
-    TRY(mirror_stock_take(&copy->stock, &copy->progress.cancel));
+    TRY(mirror_backlog_refresh(&copy->stock, &copy->progress.cancel));
     return mirror_generation_claim(&copy->claim, &copy->progress.cancel);
 }
 
 static void publish_policy(struct mirror *copy)
 {
-    mirror_stock_set_policy(&copy->stock, copy->keeping.source == POLICY_FOLLOWS,
-                            copy->keeping.rules);
+    mirror_backlog_set_policy(&copy->stock, copy->keeping.source == POLICY_FOLLOWS,
+                              copy->keeping.rules);
 }
 
 static int update_policy(struct mirror *copy)
@@ -142,9 +142,10 @@ static int after_copy(void *arg)
 {
     struct mirror *copy = arg;
     struct uid before = copy->stock.newest.id;
-    TRY(take_stock(copy));
+    TRY(refresh_backlog(copy));
     struct uid newest = copy->stock.newest.id;
-    if (copy->job.only || uid_equal(newest, before) || !mirror_stock_is_owed(&copy->stock, newest))
+    if (copy->job.only || uid_equal(newest, before) ||
+        !mirror_backlog_is_pending(&copy->stock, newest))
         return CKPT_OK;
     TRY(update_policy(copy)); /* a job's first commit brings its policy */
     copy->job.only = &newest;
@@ -155,15 +156,15 @@ static int after_copy(void *arg)
 
 static int run_round(struct mirror *copy)
 {
-    mirror_stock_release_holds(&copy->stock); /* even if the mirror is down */
+    mirror_backlog_release_holds(&copy->stock); /* even if the mirror is down */
     TRY(update_policy(copy));
     TRY(mirror_audit(copy->local, copy->remote, copy->run, !copy->has_audited_all,
                      &copy->progress.cancel));
     copy->has_audited_all = true;
-    TRY(take_stock(copy));
+    TRY(refresh_backlog(copy));
     struct newest owed = copy->stock.newest;
     /* It may have been committed since the first look, and brought a policy that keeps more. */
-    if (mirror_stock_is_owed(&copy->stock, owed.id))
+    if (mirror_backlog_is_pending(&copy->stock, owed.id))
         TRY(update_policy(copy));
     copy->job.damaged = 0;
     copy->job.first_damage.status = CKPT_OK;
@@ -171,7 +172,7 @@ static int run_round(struct mirror *copy)
     workspace_free(&copy->job.tool.space);
     TRY(rc);
     TRY(failure_raise(&copy->job.first_damage));
-    if (!mirror_stock_is_owed(&copy->stock, owed.id))
+    if (!mirror_backlog_is_pending(&copy->stock, owed.id))
         return CKPT_OK;
     if (copy->claim.yielded)
         return fail(CKPT_ECONFLICT,
@@ -187,7 +188,7 @@ static int run_round(struct mirror *copy)
 static void destroy(struct mirror *copy)
 {
     copier_free(&copy->job.tool);
-    mirror_stock_free(&copy->stock);
+    mirror_backlog_free(&copy->stock);
     arena_free(&copy->keeping.memory);
     mem_free(copy->run);
     ckpt_store_close(copy->local);
@@ -266,9 +267,9 @@ static int begin_mirroring(struct mirror *copy, const struct policy *rules, stru
     copy->keeping =
         (struct mirror_policy){.local = copy->local, .remote = copy->remote, .run = copy->run};
     TRY(mirror_policy_choose(&copy->keeping, rules, job_rules));
-    TRY(kinship_check(copy->local, copy->run, copy->remote, copy->run, true, NULL));
+    TRY(run_identity_check(copy->local, copy->run, copy->remote, copy->run, true, NULL));
     publish_policy(copy);
-    TRY(mirror_stock_look(&copy->stock, NULL));
+    TRY(mirror_backlog_look(&copy->stock, NULL));
     pthread_mutex_lock(&copy->locked.lock);
     int rc = thread_start(&copy->thread, run_mirror, copy);
     if (rc == CKPT_OK)
@@ -286,7 +287,7 @@ int mirror_start(struct mirror **out, ckpt_store *local, ckpt_store *remote, con
     copy->local = store_retain(local);
     copy->remote = store_retain(remote);
     copy->run = mem_strdup(run);
-    mirror_stock_init(&copy->stock, local, remote, copy->run);
+    mirror_backlog_init(&copy->stock, local, remote, copy->run);
     copy->claim = (struct mirror_generation){.local = local, .remote = remote, .run = copy->run};
     copy->locked.asked = 1;
     copy->job = (struct syncer){.progress = &copy->progress,
@@ -328,14 +329,14 @@ void mirror_claim(struct mirror *copy, uint64_t generation)
 void mirror_look(struct mirror *copy)
 {
     if (copy)
-        mirror_stock_look(&copy->stock, NULL);
+        mirror_backlog_look(&copy->stock, NULL);
 }
 
 struct mirrored_run mirror_last_seen(struct mirror *copy)
 {
     if (!copy)
         return (struct mirrored_run){0};
-    struct mirrored_run seen = mirror_stock_seen(&copy->stock);
+    struct mirrored_run seen = mirror_backlog_seen(&copy->stock);
     seen.outbid = copy->claim.outbid;
     seen.yielded = copy->claim.yielded;
     if (seen.outbid)
@@ -345,12 +346,12 @@ struct mirrored_run mirror_last_seen(struct mirror *copy)
 
 bool mirror_would_rank(struct mirror *copy, const char *metric, double value, int64_t step)
 {
-    return mirror_stock_would_rank(&copy->stock, metric, value, step);
+    return mirror_backlog_would_rank(&copy->stock, metric, value, step);
 }
 
 int mirror_lag(ckpt_mirror_lag *lag, struct mirror *copy)
 {
-    TRY(mirror_stock_count_lag(lag, &copy->stock));
+    TRY(mirror_backlog_count_lag(lag, &copy->stock));
     pthread_mutex_lock(&copy->locked.lock);
     lag->status = copy->locked.last_failure.status;
     snprintf(lag->message, sizeof lag->message, "%s", copy->locked.last_failure.message);

@@ -2,14 +2,14 @@
 
 #include "engine/state/retention.h"
 
-void mirror_stock_init(struct mirror_stock *stock, ckpt_store *local, ckpt_store *remote,
-                       const char *run)
+void mirror_backlog_init(struct mirror_backlog *stock, ckpt_store *local, ckpt_store *remote,
+                         const char *run)
 {
-    *stock = (struct mirror_stock){.local = local, .remote = remote, .run = run};
+    *stock = (struct mirror_backlog){.local = local, .remote = remote, .run = run};
     pthread_mutex_init(&stock->locked.lock, NULL);
 }
 
-void mirror_stock_free(struct mirror_stock *stock)
+void mirror_backlog_free(struct mirror_backlog *stock)
 {
     map_free(&stock->owed);
     map_free(&stock->locked.settled);
@@ -17,7 +17,7 @@ void mirror_stock_free(struct mirror_stock *stock)
     pthread_mutex_destroy(&stock->locked.lock);
 }
 
-void mirror_stock_set_policy(struct mirror_stock *stock, bool follows, struct policy rules)
+void mirror_backlog_set_policy(struct mirror_backlog *stock, bool follows, struct policy rules)
 {
     pthread_mutex_lock(&stock->locked.lock);
     stock->locked.follows = follows;
@@ -44,7 +44,7 @@ static int copy_live(struct run_state *out, const struct run_state *run)
 /* Nothing is carried over from the last look, since the mirror may have been wiped since. */
 static int look_at_remote(void *arg, struct state *now)
 {
-    struct mirror_stock *stock = arg;
+    struct mirror_backlog *stock = arg;
     struct run_state *run, absent = {0};
     TRY(state_find_run(&run, now, stock->run));
     run = run ? run : &absent;
@@ -64,12 +64,12 @@ static int look_at_remote(void *arg, struct state *now)
     return rc;
 }
 
-int mirror_stock_look(struct mirror_stock *stock, const cancel_flag *cancel)
+int mirror_backlog_look(struct mirror_backlog *stock, const cancel_flag *cancel)
 {
     return log_look_synced(&stock->remote->log, look_at_remote, stock, cancel);
 }
 
-struct mirrored_run mirror_stock_seen(struct mirror_stock *stock)
+struct mirrored_run mirror_backlog_seen(struct mirror_backlog *stock)
 {
     pthread_mutex_lock(&stock->locked.lock);
     struct mirrored_run seen = stock->locked.seen;
@@ -77,8 +77,8 @@ struct mirrored_run mirror_stock_seen(struct mirror_stock *stock)
     return seen;
 }
 
-bool mirror_stock_would_rank(struct mirror_stock *stock, const char *metric, double value,
-                             int64_t step)
+bool mirror_backlog_would_rank(struct mirror_backlog *stock, const char *metric, double value,
+                               int64_t step)
 {
     bool would = true;
     pthread_mutex_lock(&stock->locked.lock);
@@ -92,17 +92,17 @@ bool mirror_stock_would_rank(struct mirror_stock *stock, const char *metric, dou
 
 /* ---- What it is owed ---- */
 
-struct judging {
-    struct mirror_stock *stock;
-    int (*visit)(void *arg, const struct verdict *each, bool owed);
+struct backlog_visitor {
+    struct mirror_backlog *stock;
+    int (*visit)(void *arg, const struct retention_decision *each, bool owed);
     void *arg;
 };
 
 /* Judges the local checkpoints by the mirror's policy. */
-static int judge_local(void *arg, struct state *now)
+static int evaluate_local(void *arg, struct state *now)
 {
-    const struct judging *job = arg;
-    struct mirror_stock *stock = job->stock;
+    const struct backlog_visitor *job = arg;
+    struct mirror_backlog *stock = job->stock;
     struct run_state *run;
     TRY(state_find_run(&run, now, stock->run));
     if (!run)
@@ -111,10 +111,10 @@ static int judge_local(void *arg, struct state *now)
     struct run_state as_mirrored = *run;
     if (!stock->locked.follows)
         as_mirrored.rules = stock->locked.rules;
-    struct judgement result;
-    int rc = retention_judge(&result, now, &as_mirrored, NULL, clock_wall_ms());
+    struct retention_result result;
+    int rc = retention_evaluate(&result, now, &as_mirrored, NULL, clock_wall_ms());
     for (size_t i = 0; rc == CKPT_OK && i < result.verdicts.count; i++) {
-        const struct verdict *each = &result.verdicts.items[i];
+        const struct retention_decision *each = &result.verdicts.items[i];
         rc = job->visit(job->arg, each,
                         (each->reasons & ~(unsigned)KEPT_FOR_MIRROR) &&
                             !map_get(&stock->locked.settled, &each->facts->id, sizeof(struct uid)));
@@ -124,20 +124,20 @@ static int judge_local(void *arg, struct state *now)
     return rc;
 }
 
-static int release_unless_owed(void *change, const struct verdict *each, bool owed)
+static int release_unless_pending(void *change, const struct retention_decision *each, bool owed)
 {
     return each->awaits_mirror && !owed ? record_add_id(change, each->facts->id) : CKPT_OK;
 }
 
-struct releasing {
-    struct mirror_stock *stock;
+struct hold_release {
+    struct mirror_backlog *stock;
     bool any;
 };
 
 static int compose_release(void *arg, struct state *now, struct record *change)
 {
-    struct releasing *job = arg;
-    TRY(judge_local(&(struct judging){job->stock, release_unless_owed, change}, now));
+    struct hold_release *job = arg;
+    TRY(evaluate_local(&(struct backlog_visitor){job->stock, release_unless_pending, change}, now));
     job->any = change->id_count > 0 && now->broken_at == 0;
     change->kind = job->any ? RECORD_RELEASE : RECORD_NONE;
     change->run = job->stock->run;
@@ -146,37 +146,37 @@ static int compose_release(void *arg, struct state *now, struct record *change)
 
 /* The commits that were held back would have removed these, so retention is applied now. Failing
  * only leaves more on the local disk until the next round, and must not stop the copying. */
-void mirror_stock_release_holds(struct mirror_stock *stock)
+void mirror_backlog_release_holds(struct mirror_backlog *stock)
 {
-    struct releasing job = {stock, false};
+    struct hold_release job = {stock, false};
     ckpt_table *verdicts = NULL;
     if (store_append(stock->local, compose_release, &job, NULL) == CKPT_OK && job.any)
         ckpt_store_prune(&verdicts, stock->local, stock->run, 0);
     ckpt_table_free(verdicts);
 }
 
-static int note_if_owed(void *arg, const struct verdict *each, bool owed)
+static int note_if_pending(void *arg, const struct retention_decision *each, bool owed)
 {
-    struct mirror_stock *stock = arg;
+    struct mirror_backlog *stock = arg;
     stock->newest = (struct newest){each->facts->id, each->facts->step};
     return owed ? map_mark(&stock->owed, &each->facts->id, sizeof(struct uid)) : CKPT_OK;
 }
 
-int mirror_stock_take(struct mirror_stock *stock, const cancel_flag *cancel)
+int mirror_backlog_refresh(struct mirror_backlog *stock, const cancel_flag *cancel)
 {
-    TRY(mirror_stock_look(stock, cancel));
-    mirror_stock_release_holds(stock);
+    TRY(mirror_backlog_look(stock, cancel));
+    mirror_backlog_release_holds(stock);
     map_free(&stock->owed);
-    return log_look_from(&stock->local->log, 0, judge_local,
-                         &(struct judging){stock, note_if_owed, stock}, cancel);
+    return log_look_from(&stock->local->log, 0, evaluate_local,
+                         &(struct backlog_visitor){stock, note_if_pending, stock}, cancel);
 }
 
-bool mirror_stock_is_owed(const struct mirror_stock *stock, struct uid id)
+bool mirror_backlog_is_pending(const struct mirror_backlog *stock, struct uid id)
 {
     return map_get(&stock->owed, &id, sizeof id) != NULL;
 }
 
-static int count_if_owed(void *arg, const struct verdict *each, bool owed)
+static int count_if_pending(void *arg, const struct retention_decision *each, bool owed)
 {
     ckpt_mirror_lag *lag = arg;
     if (!owed)
@@ -188,10 +188,10 @@ static int count_if_owed(void *arg, const struct verdict *each, bool owed)
     return CKPT_OK;
 }
 
-int mirror_stock_count_lag(ckpt_mirror_lag *lag, struct mirror_stock *stock)
+int mirror_backlog_count_lag(ckpt_mirror_lag *lag, struct mirror_backlog *stock)
 {
-    TRY(log_look_from(&stock->local->log, 0, judge_local,
-                      &(struct judging){stock, count_if_owed, lag}, NULL));
-    lag->mirrored_step = mirror_stock_seen(stock).latest_step;
+    TRY(log_look_from(&stock->local->log, 0, evaluate_local,
+                      &(struct backlog_visitor){stock, count_if_pending, lag}, NULL));
+    lag->mirrored_step = mirror_backlog_seen(stock).latest_step;
     return CKPT_OK;
 }

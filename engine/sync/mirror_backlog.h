@@ -7,11 +7,11 @@
 #include "engine/state/admission.h"
 #include "engine/store/store.h"
 
-struct mirror_stock {
+struct mirror_backlog {
     ckpt_store *local, *remote;
     const char *run;
 
-    /* The mirror's thread owns these, which are as of the last mirror_stock_take. */
+    /* The mirror's thread owns these, which are as of the last mirror_backlog_refresh. */
     struct map owed;
     struct newest {
         struct uid id;
@@ -29,27 +29,27 @@ struct mirror_stock {
 };
 
 /* The stores and the name must outlive it. */
-void mirror_stock_init(struct mirror_stock *stock, ckpt_store *local, ckpt_store *remote,
-                       const char *run);
-void mirror_stock_free(struct mirror_stock *stock);
+void mirror_backlog_init(struct mirror_backlog *stock, ckpt_store *local, ckpt_store *remote,
+                         const char *run);
+void mirror_backlog_free(struct mirror_backlog *stock);
 
 /* `rules` must outlive it too. */
-void mirror_stock_set_policy(struct mirror_stock *stock, bool follows, struct policy rules);
+void mirror_backlog_set_policy(struct mirror_backlog *stock, bool follows, struct policy rules);
 
 /* Takes in the mirror's log, as far as anyone has read it. */
-int mirror_stock_look(struct mirror_stock *stock, const cancel_flag *cancel);
+int mirror_backlog_look(struct mirror_backlog *stock, const cancel_flag *cancel);
 
 /* Lets local retention have the checkpoints that are no longer owed. It needs no mirror. */
-void mirror_stock_release_holds(struct mirror_stock *stock);
+void mirror_backlog_release_holds(struct mirror_backlog *stock);
 
 /* Does both, and notes what is owed. */
-int mirror_stock_take(struct mirror_stock *stock, const cancel_flag *cancel);
-bool mirror_stock_is_owed(const struct mirror_stock *stock, struct uid id);
+int mirror_backlog_refresh(struct mirror_backlog *stock, const cancel_flag *cancel);
+bool mirror_backlog_is_pending(const struct mirror_backlog *stock, struct uid id);
 
 /* These answer from the last look, on any thread. The lag gets its counts and its step. */
-struct mirrored_run mirror_stock_seen(struct mirror_stock *stock);
-bool mirror_stock_would_rank(struct mirror_stock *stock, const char *metric, double value,
-                             int64_t step);
-int mirror_stock_count_lag(ckpt_mirror_lag *lag, struct mirror_stock *stock);
+struct mirrored_run mirror_backlog_seen(struct mirror_backlog *stock);
+bool mirror_backlog_would_rank(struct mirror_backlog *stock, const char *metric, double value,
+                               int64_t step);
+int mirror_backlog_count_lag(ckpt_mirror_lag *lag, struct mirror_backlog *stock);
 
 #endif

@@ -7,14 +7,14 @@ enum {
     PROMPT_MS = 10 * 1000
 };
 
-struct claiming {
+struct generation_claim {
     struct mirror_generation *claim;
     ckpt_list *local; /* the run's checkpoints there */
     bool has_ended, begins;
 };
 
 /* A sync from the same disk may have brought the job's generation along with its checkpoints. */
-static bool is_tie(const struct claiming *job, const struct run_state *run)
+static bool is_tie(const struct generation_claim *job, const struct run_state *run)
 {
     uint64_t generation = job->claim->attempted;
     VEC_EACH (one, &job->local->checkpoints)
@@ -31,7 +31,7 @@ static bool is_prompt(const struct mirror_generation *claim)
 /* The begin has no lease, so any cleanup aborts it if this process does not get to. */
 static int compose_claim(void *arg, struct state *now, struct record *change)
 {
-    struct claiming *job = arg;
+    struct generation_claim *job = arg;
     struct mirror_generation *claim = job->claim;
     struct run_state *run, absent = {0};
     TRY(state_find_run(&run, now, claim->run));
@@ -73,7 +73,7 @@ int mirror_generation_claim(struct mirror_generation *claim, const cancel_flag *
     if (wanted != claim->attempted)
         TRY(random_fill(&claim->save, sizeof claim->save));
     claim->attempted = wanted;
-    struct claiming job = {.claim = claim, .begins = true};
+    struct generation_claim job = {.claim = claim, .begins = true};
     int rc = list_run(&job.local, claim->local, claim->run, CKPT_LIST_REMOVED, cancel);
     while (rc == CKPT_OK && job.begins)
         rc = store_append(claim->remote, compose_claim, &job, cancel);

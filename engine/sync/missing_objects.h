@@ -7,13 +7,13 @@
 #include "engine/store/list.h"
 
 /* What has been listed of one store. Zero is nothing. */
-struct presence {
+struct object_inventory {
     struct map folders, sizes;
 };
 
 /* Sets `*present` unless its root, a part or a pack is missing, or has the wrong size. */
-int presence_check(bool *present, struct presence *seen, ckpt_store *store,
-                   const struct listed *one, const cancel_flag *cancel);
-void presence_free(struct presence *seen);
+int missing_objects_check(bool *present, struct object_inventory *seen, ckpt_store *store,
+                          const struct list_item *one, const cancel_flag *cancel);
+void object_inventory_free(struct object_inventory *seen);
 
 #endif

@@ -78,8 +78,8 @@ static int look_at_destination(void *arg, struct state *now)
     return namesake ? check_namesake(job, namesake) : CKPT_OK;
 }
 
-int kinship_check(ckpt_store *from, const char *run, ckpt_store *to, const char *as, bool is_mirror,
-                  const cancel_flag *cancel)
+int run_identity_check(ckpt_store *from, const char *run, ckpt_store *to, const char *as,
+                       bool is_mirror, const cancel_flag *cancel)
 {
     struct comparison job = {.run = run, .as = as, .to = to, .is_mirror = is_mirror};
     int rc = log_look_from(&from->log, 0, look_at_source, &job, cancel);
@@ -106,7 +106,7 @@ static int look_at_lineage(void *arg, struct state *now)
     return CKPT_OK;
 }
 
-int kinship_lineage(struct uid *lineage, ckpt_store *store, const char *run)
+int run_identity_lineage(struct uid *lineage, ckpt_store *store, const char *run)
 {
     struct search job = {.run = run};
     TRY(log_look_from(&store->log, 0, look_at_lineage, &job, NULL));
@@ -126,7 +126,7 @@ static int look_for_id(void *arg, struct state *now)
     return CKPT_OK;
 }
 
-int kinship_find(ckpt_list **out, ckpt_store *store, struct uid id, const cancel_flag *cancel)
+int run_identity_find(ckpt_list **out, ckpt_store *store, struct uid id, const cancel_flag *cancel)
 {
     TRY(list_new(out));
     return log_look(&store->log, look_for_id, &(struct search){.id = id, .found = *out}, cancel);

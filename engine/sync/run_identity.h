@@ -7,13 +7,13 @@
 /* CKPT_ECONFLICT if the run `as` in `to` has checkpoints of another history than `run` in `from`,
  * or if `to` has checkpoints of `run` under another name. A run that was saved for a mirror passes
  * there even so: it began while the mirror was as empty, and generations decide between the two. */
-int kinship_check(ckpt_store *from, const char *run, ckpt_store *to, const char *as, bool is_mirror,
-                  const cancel_flag *cancel);
+int run_identity_check(ckpt_store *from, const char *run, ckpt_store *to, const char *as,
+                       bool is_mirror, const cancel_flag *cancel);
 
-int kinship_lineage(struct uid *lineage, ckpt_store *store, const char *run);
+int run_identity_lineage(struct uid *lineage, ckpt_store *store, const char *run);
 
 /* A list of the checkpoint with this id, removed or not, in whichever run has it; or an empty one.
  */
-int kinship_find(ckpt_list **out, ckpt_store *store, struct uid id, const cancel_flag *cancel);
+int run_identity_find(ckpt_list **out, ckpt_store *store, struct uid id, const cancel_flag *cancel);
 
 #endif

@@ -10,27 +10,27 @@
 #include <string.h>
 
 /* One run on both sides, as it was when its turn came. */
-struct pairing {
+struct run_pair {
     struct syncer *job;
     const char *run, *as;
     ckpt_list *here, *there;
     struct map known; /* from an id to the destination's item */
-    struct presence stock;
+    struct object_inventory stock;
 };
 
 /* A checkpoint of the source, with its run's name in the destination. */
-struct placed {
-    const struct listed *one;
+struct placed_item {
+    const struct list_item *one;
     const char *run;
 };
 
-static void add_row(const struct syncer *job, const char *action, const struct listed *one,
+static void add_row(const struct syncer *job, const char *action, const struct list_item *one,
                     uint64_t sent)
 {
     if (!job->report)
         return;
     table_add_text(job->report, action);
-    listed_add_cells(job->report, one);
+    list_item_add_cells(job->report, one);
     table_add_text(job->report, *one->said.facts.attachment ? one->said.facts.attachment : NULL);
     table_add_integer(job->report, (int64_t)sent);
 }
@@ -40,7 +40,7 @@ static bool same_value(double a, double b)
     return a == b || (isnan(a) && isnan(b));
 }
 
-static bool lacks_notes(const struct listed *there, const struct listed *here)
+static bool lacks_notes(const struct list_item *there, const struct list_item *here)
 {
     if (there->said.facts.best_only && !here->said.facts.best_only)
         return true;
@@ -58,8 +58,8 @@ static bool lacks_notes(const struct listed *there, const struct listed *here)
 
 static int compose_notes(void *arg, struct state *now, struct record *change)
 {
-    const struct placed *item = arg;
-    const struct listed *one = item->one;
+    const struct placed_item *item = arg;
+    const struct list_item *one = item->one;
     struct run_state *run;
     TRY(state_find_run(&run, now, item->run));
     const struct checkpoint_state *saved = run ? run_find(run, one->said.facts.id) : NULL;
@@ -73,18 +73,18 @@ static int compose_notes(void *arg, struct state *now, struct record *change)
     return record_add_id(change, saved->facts.id);
 }
 
-static int update_notes(struct pairing *pair, struct listed *one)
+static int update_notes(struct run_pair *pair, struct list_item *one)
 {
-    const struct listed *there = map_get(&pair->known, &one->said.facts.id, sizeof(struct uid));
+    const struct list_item *there = map_get(&pair->known, &one->said.facts.id, sizeof(struct uid));
     if (!there || !lacks_notes(there, one))
         return CKPT_OK;
-    TRY(store_change(pair->job->tool.to, compose_notes, &(struct placed){one, pair->as},
+    TRY(store_change(pair->job->tool.to, compose_notes, &(struct placed_item){one, pair->as},
                      &pair->job->progress->cancel));
     add_row(pair->job, "updated", one, 0);
     return CKPT_OK;
 }
 
-static const struct listed *find_id(const ckpt_list *list, struct uid id)
+static const struct list_item *find_id(const ckpt_list *list, struct uid id)
 {
     VEC_EACH (one, &list->checkpoints)
         if (uid_equal(one->said.facts.id, id))
@@ -93,7 +93,7 @@ static const struct listed *find_id(const ckpt_list *list, struct uid id)
 }
 
 /* Whether the tag has moved on, there, to a later checkpoint that the source has never seen. */
-static bool has_moved_on(const struct pairing *pair, const struct listed *one, const char *tag)
+static bool has_moved_on(const struct run_pair *pair, const struct list_item *one, const char *tag)
 {
     VEC_EACH (other, &pair->there->checkpoints)
         if (labels_contain(other->said.tags, tag))
@@ -103,7 +103,7 @@ static bool has_moved_on(const struct pairing *pair, const struct listed *one, c
 }
 
 /* Moving such a tag back would leave the later checkpoint to retention. */
-static int drop_stale_tags(struct pairing *pair, struct listed *one)
+static int drop_stale_tags(struct run_pair *pair, struct list_item *one)
 {
     struct label_list all = one->said.tags;
     if (all.count == 0)
@@ -121,8 +121,8 @@ static int drop_stale_tags(struct pairing *pair, struct listed *one)
 /* A checkpoint that is committed and removed in one record, for its attachments to belong to. */
 static int compose_tombstone(void *arg, struct state *now, struct record *change)
 {
-    const struct placed *item = arg;
-    const struct listed *one = item->one;
+    const struct placed_item *item = arg;
+    const struct list_item *one = item->one;
     struct run_state *run;
     TRY(state_find_run(&run, now, item->run));
     if (run && run_find(run, one->said.facts.id))
@@ -135,19 +135,19 @@ static int compose_tombstone(void *arg, struct state *now, struct record *change
     return record_add_id(change, one->said.facts.id);
 }
 
-static int add_tombstone(const struct pairing *pair, struct listed *one)
+static int add_tombstone(const struct run_pair *pair, struct list_item *one)
 {
     const struct copier *tool = &pair->job->tool;
     TRY(metadata_read(&one->said.metadata, tool->from->io, one->metadata_at, one->said.facts.id,
                       one->save, &pair->here->memory));
-    return store_change(tool->to, compose_tombstone, &(struct placed){one, pair->as},
+    return store_change(tool->to, compose_tombstone, &(struct placed_item){one, pair->as},
                         &pair->job->progress->cancel);
 }
 
 /* Gives CKPT_ENOTFOUND only if the source has removed it. If a repair has rewritten it under the
  * copy, then the new form is copied. */
-static int copy_current(bool *copied, struct syncer *job, const struct listed *one,
-                        const struct copy_terms *terms)
+static int copy_current(bool *copied, struct syncer *job, const struct list_item *one,
+                        const struct copy_options *terms)
 {
     struct failure cause = {0};
     int rc = failure_keep(&cause, copy_checkpoint(copied, &job->tool, one, terms, job->progress));
@@ -155,9 +155,9 @@ static int copy_current(bool *copied, struct syncer *job, const struct listed *o
         return rc;
     ckpt_list *now;
     TRY(list_run(&now, job->tool.from, one->said.run, LIST_ATTACHMENTS, &job->progress->cancel));
-    const struct listed *found = find_id(now, one->said.facts.id);
+    const struct list_item *found = find_id(now, one->said.facts.id);
     if (found) {
-        struct listed mended = *one;
+        struct list_item mended = *one;
         mended.save = found->save;
         mended.root = found->root;
         rc = uid_equal(found->save, one->save)
@@ -169,7 +169,7 @@ static int copy_current(bool *copied, struct syncer *job, const struct listed *o
     return rc;
 }
 
-static void note_damaged(struct syncer *job, const struct listed *one, int status)
+static void note_damaged(struct syncer *job, const struct list_item *one, int status)
 {
     job->damaged++;
     failure_keep(&job->first_damage, status);
@@ -177,18 +177,18 @@ static void note_damaged(struct syncer *job, const struct listed *one, int statu
 }
 
 /* Damage and removal at the source concern one checkpoint, so the sync goes on. */
-static int copy_one(struct syncer *job, const struct listed *one, struct copy_terms terms)
+static int copy_one(struct syncer *job, const struct list_item *one, struct copy_options terms)
 {
     uint64_t before = job->progress->written_bytes;
     bool copied;
-    TRY(kinship_lineage(&terms.lineage, job->tool.from, one->said.run));
+    TRY(run_identity_lineage(&terms.lineage, job->tool.from, one->said.run));
     int rc = copy_current(&copied, job, one, &terms);
     if (rc == CKPT_ECORRUPT) {
         note_damaged(job, one, rc);
     } else if (rc == CKPT_ENOTFOUND) {
         add_row(job, "skipped", one, 0);
     } else if (rc != CKPT_OK) {
-        return fail_within(rc, "copying %s to %s", listed_label(one).text,
+        return fail_within(rc, "copying %s to %s", list_item_label(one).text,
                            store_address(job->tool.to));
     } else if (copied) {
         add_row(job, uid_is_set(terms.replaced_save) ? "restored" : "copied", one,
@@ -198,20 +198,22 @@ static int copy_one(struct syncer *job, const struct listed *one, struct copy_te
 }
 
 /* The destination's own copy of a checkpoint, which may be NULL, gives way to this one. */
-static struct copy_terms terms_for(const char *run, const struct listed *there, bool prunes)
+static struct copy_options copy_options_for(const char *run, const struct list_item *there,
+                                            bool prunes)
 {
-    struct copy_terms terms = {.run = run, .base_run = "", .prunes = prunes};
+    struct copy_options terms = {.run = run, .base_run = "", .prunes = prunes};
     if (there)
         terms.replaced_save = there->save;
     return terms;
 }
 
-static int copy_with_bases(const struct pairing *pair, const struct listed *one,
-                           struct copy_terms terms);
+static int copy_with_bases(const struct run_pair *pair, const struct list_item *one,
+                           struct copy_options terms);
 
 /* `here` and `there` are the base on each side, or NULL. */
-static int bring_base(const struct pairing *pair, const struct listed *here,
-                      const struct listed *there, const struct listed *user, const char *base_run)
+static int bring_base(const struct run_pair *pair, const struct list_item *here,
+                      const struct list_item *there, const struct list_item *user,
+                      const char *base_run)
 {
     struct syncer *job = pair->job;
     if (there && there->info.state != CKPT_STATE_REMOVED)
@@ -219,30 +221,30 @@ static int bring_base(const struct pairing *pair, const struct listed *here,
     if (!here || here->info.state == CKPT_STATE_REMOVED) {
         if (there)
             store_warn(job->tool.to, "%s has removed %s, the base of %s",
-                       store_address(job->tool.to), listed_label(there).text,
-                       listed_label(user).text);
+                       store_address(job->tool.to), list_item_label(there).text,
+                       list_item_label(user).text);
         return CKPT_OK;
     }
     if (!there && !job->is_mirror)
-        TRY(kinship_check(job->tool.from, here->said.run, job->tool.to, base_run, false,
-                          &job->progress->cancel));
-    return copy_with_bases(pair, here, terms_for(base_run, there, false));
+        TRY(run_identity_check(job->tool.from, here->said.run, job->tool.to, base_run, false,
+                               &job->progress->cancel));
+    return copy_with_bases(pair, here, copy_options_for(base_run, there, false));
 }
 
 /* A base goes before what needs it, and a base's base before that. */
-static int copy_with_bases(const struct pairing *pair, const struct listed *one,
-                           struct copy_terms terms)
+static int copy_with_bases(const struct run_pair *pair, const struct list_item *one,
+                           struct copy_options terms)
 {
     struct syncer *job = pair->job;
     const struct summary *facts = &one->said.facts;
     if (!uid_is_set(facts->base))
         return copy_one(job, one, terms);
     ckpt_list *here = NULL, *there = NULL;
-    int rc = kinship_find(&here, job->tool.from, facts->base, &job->progress->cancel);
+    int rc = run_identity_find(&here, job->tool.from, facts->base, &job->progress->cancel);
     if (rc == CKPT_OK)
-        rc = kinship_find(&there, job->tool.to, facts->base, &job->progress->cancel);
+        rc = run_identity_find(&there, job->tool.to, facts->base, &job->progress->cancel);
     if (rc == CKPT_OK) {
-        const struct listed *known = there->checkpoints.items;
+        const struct list_item *known = there->checkpoints.items;
         terms.base_run = known                                     ? known->said.run
                          : strcmp(facts->base_run, pair->run) == 0 ? pair->as
                                                                    : facts->base_run;
@@ -256,7 +258,7 @@ static int copy_with_bases(const struct pairing *pair, const struct listed *one,
 }
 
 /* Whoever asked for a sync may be about to delete the source, so the log's word is not enough. */
-static int needs_sending(bool *needs, struct pairing *pair, const struct listed *there)
+static int needs_sending(bool *needs, struct run_pair *pair, const struct list_item *there)
 {
     const struct syncer *job = pair->job;
     *needs = !there || there->info.state == CKPT_STATE_DAMAGED;
@@ -264,13 +266,14 @@ static int needs_sending(bool *needs, struct pairing *pair, const struct listed 
         return CKPT_OK;
     bool present = !job->only;
     if (there->info.state == CKPT_STATE_LIVE)
-        TRY(presence_check(&present, &pair->stock, job->tool.to, there, &job->progress->cancel));
+        TRY(missing_objects_check(&present, &pair->stock, job->tool.to, there,
+                                  &job->progress->cancel));
     *needs = !present;
     return CKPT_OK;
 }
 
 /* No policy removes a run's latest, so a person did, and may be trying to get it back. */
-static void note_removed_there(const struct pairing *pair, const struct listed *one)
+static void note_removed_there(const struct run_pair *pair, const struct list_item *one)
 {
     const struct syncer *job = pair->job;
     add_row(job, "skipped", one, 0);
@@ -280,13 +283,13 @@ static void note_removed_there(const struct pairing *pair, const struct listed *
             return;
     if (!job->is_mirror)
         store_warn(job->tool.to, "%s has removed %s: name it to bring it back",
-                   store_address(job->tool.to), listed_label(one).text);
+                   store_address(job->tool.to), list_item_label(one).text);
 }
 
-static int sync_weights(struct pairing *pair, struct listed *one)
+static int sync_weights(struct run_pair *pair, struct list_item *one)
 {
     struct syncer *job = pair->job;
-    const struct listed *there = map_get(&pair->known, &one->said.facts.id, sizeof(struct uid));
+    const struct list_item *there = map_get(&pair->known, &one->said.facts.id, sizeof(struct uid));
     if (one->info.state == CKPT_STATE_REMOVED)
         return there || one->attachments.count == 0 ? CKPT_OK : add_tombstone(pair, one);
     bool needs;
@@ -295,12 +298,12 @@ static int sync_weights(struct pairing *pair, struct listed *one)
         note_removed_there(pair, one);
     if (!needs || (job->wants && !job->wants(job->arg, one)))
         return CKPT_OK;
-    TRY(copy_with_bases(pair, one, terms_for(pair->as, there, job->is_mirror)));
+    TRY(copy_with_bases(pair, one, copy_options_for(pair->as, there, job->is_mirror)));
     return job->tried ? job->tried(job->arg) : CKPT_OK;
 }
 
 /* An attachment replaces one of its name, which must not be the later of the two. */
-static bool is_outdated(const struct pairing *pair, const struct summary *facts)
+static bool is_outdated(const struct run_pair *pair, const struct summary *facts)
 {
     VEC_EACH (other, &pair->there->checkpoints) {
         const struct summary *theirs = &other->said.facts;
@@ -311,19 +314,19 @@ static bool is_outdated(const struct pairing *pair, const struct summary *facts)
     return false;
 }
 
-static int sync_attachment(struct pairing *pair, const struct listed *one)
+static int sync_attachment(struct run_pair *pair, const struct list_item *one)
 {
-    const struct listed *there = map_get(&pair->known, &one->said.facts.id, sizeof(struct uid));
+    const struct list_item *there = map_get(&pair->known, &one->said.facts.id, sizeof(struct uid));
     bool needs;
     TRY(needs_sending(&needs, pair, there));
     if (needs && !there && is_outdated(pair, &one->said.facts))
         add_row(pair->job, "skipped", one, 0);
     else if (needs)
-        return copy_one(pair->job, one, terms_for(pair->as, there, false));
+        return copy_one(pair->job, one, copy_options_for(pair->as, there, false));
     return CKPT_OK;
 }
 
-static int sync_attachments(struct pairing *pair, struct listed *owner)
+static int sync_attachments(struct run_pair *pair, struct list_item *owner)
 {
     if (owner->attachments.count == 0)
         return CKPT_OK;
@@ -336,13 +339,13 @@ static int sync_attachments(struct pairing *pair, struct listed *owner)
     return CKPT_OK;
 }
 
-static int each_checkpoint(struct pairing *pair,
-                           int (*visit)(struct pairing *pair, struct listed *one))
+static int each_checkpoint(struct run_pair *pair,
+                           int (*visit)(struct run_pair *pair, struct list_item *one))
 {
     const struct syncer *job = pair->job;
     size_t count = pair->here->checkpoints.count;
     for (size_t i = 0; i < count; i++) {
-        struct listed *one = &pair->here->checkpoints.items[job->is_mirror ? count - 1 - i : i];
+        struct list_item *one = &pair->here->checkpoints.items[job->is_mirror ? count - 1 - i : i];
         if (!*one->said.facts.attachment &&
             (!job->only || uid_equal(*job->only, one->said.facts.id)))
             TRY(visit(pair, one));
@@ -350,7 +353,7 @@ static int each_checkpoint(struct pairing *pair,
     return CKPT_OK;
 }
 
-static int sync_pair(struct pairing *pair)
+static int sync_pair(struct run_pair *pair)
 {
     struct syncer *job = pair->job;
     unsigned flags = CKPT_LIST_REMOVED | LIST_ATTACHMENTS;
@@ -369,9 +372,9 @@ static int sync_pair(struct pairing *pair)
 
 int sync_run(struct syncer *job, const char *run)
 {
-    struct pairing pair = {.job = job, .run = run, .as = job->as ? job->as : run};
+    struct run_pair pair = {.job = job, .run = run, .as = job->as ? job->as : run};
     int rc = sync_pair(&pair);
-    presence_free(&pair.stock);
+    object_inventory_free(&pair.stock);
     map_free(&pair.known);
     ckpt_list_free(pair.here);
     ckpt_list_free(pair.there);

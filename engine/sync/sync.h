@@ -17,7 +17,7 @@ struct syncer {
 
     /* Either may be NULL. `wants` is asked just before each checkpoint would be copied, and
      * `tried` is called after that copy, whatever became of it. */
-    bool (*wants)(void *arg, const struct listed *one);
+    bool (*wants)(void *arg, const struct list_item *one);
     int (*tried)(void *arg);
     void *arg;
 

@@ -6,34 +6,34 @@
 
 #include <string.h>
 
-struct selected {
+struct selected_run {
     const char *run;
     struct uid only; /* zero for the whole run */
 };
 
-struct syncing {
+struct store_sync {
     struct syncer job;
     bool prunes;
     struct arena memory;
     VEC(const char *) addresses;
-    VEC(struct selected) selection;
+    VEC(struct selected_run) selection;
 };
 
-static int select_run(struct syncing *all, const char *run, struct uid only)
+static int select_run(struct store_sync *all, const char *run, struct uid only)
 {
     if (all->job.as && all->selection.count > 0 && strcmp(all->selection.items->run, run) != 0)
         return fail(CKPT_EINVAL, "only one run can be copied under the name \"%s\": say which",
                     all->job.as);
     const char *name = arena_strdup(&all->memory, run);
-    return name ? VEC_PUSH(&all->selection, (struct selected){.run = name, .only = only})
+    return name ? VEC_PUSH(&all->selection, (struct selected_run){.run = name, .only = only})
                 : CKPT_ENOMEM;
 }
 
 static int look_at_selection(void *arg, struct state *now)
 {
-    struct syncing *all = arg;
+    struct store_sync *all = arg;
     VEC_EACH (address, &all->addresses) {
-        struct resolved found = {0};
+        struct resolved_ref found = {0};
         if (strchr(*address, '@'))
             TRY(refs_resolve(&found, now, *address, store_ref_flags(all->job.tool.from, 0)));
         else
@@ -46,14 +46,14 @@ static int look_at_selection(void *arg, struct state *now)
     return CKPT_OK;
 }
 
-static const char *name_there(const struct syncing *all, const struct selected *one)
+static const char *name_there(const struct store_sync *all, const struct selected_run *one)
 {
     return all->job.as ? all->job.as : one->run;
 }
 
 /* A run that has checkpoints there and no rule keeps everything, as an archive does: given a
  * policy, it would lose them at its next commit. */
-static int carry_policy(struct syncing *all, const struct selected *one)
+static int carry_policy(struct store_sync *all, const struct selected_run *one)
 {
     const struct copier *tool = &all->job.tool;
     const cancel_flag *cancel = &all->job.progress->cancel;
@@ -71,7 +71,7 @@ static int carry_policy(struct syncing *all, const struct selected *one)
     return CKPT_OK;
 }
 
-static int prune_there(struct syncing *all, const struct selected *one)
+static int prune_there(struct store_sync *all, const struct selected_run *one)
 {
     enum {
         STEP = 1,
@@ -96,13 +96,14 @@ static int prune_there(struct syncing *all, const struct selected *one)
 
 /* Every name is checked before anything is written. The policies go first, so that a sync which is
  * interrupted has brought them. */
-static int prepare(struct syncing *all)
+static int prepare(struct store_sync *all)
 {
     const struct copier *tool = &all->job.tool;
     const cancel_flag *cancel = &all->job.progress->cancel;
     TRY(log_look(&tool->from->log, look_at_selection, all, cancel));
     VEC_EACH (each, &all->selection)
-        TRY(kinship_check(tool->from, each->run, tool->to, name_there(all, each), false, cancel));
+        TRY(run_identity_check(tool->from, each->run, tool->to, name_there(all, each), false,
+                               cancel));
     TRY(store_prepare_write(tool->to, cancel));
     VEC_EACH (each, &all->selection)
         TRY(uid_is_set(each->only) ? CKPT_OK : carry_policy(all, each));
@@ -113,7 +114,7 @@ static int run_sync(ckpt_op *op, void *arg)
 {
     static const char *const columns[] = {"action", "run",        "step",
                                           "id",     "attachment", "sent_bytes"};
-    struct syncing *all = arg;
+    struct store_sync *all = arg;
     struct syncer *job = &all->job;
     job->progress = op_meter(op);
     TRY(op_new_report(&job->report, op, columns, COUNT_OF(columns)));
@@ -132,7 +133,7 @@ static int run_sync(ckpt_op *op, void *arg)
 
 static void release_sync(void *arg)
 {
-    struct syncing *all = arg;
+    struct store_sync *all = arg;
     copier_free(&all->job.tool);
     ckpt_store_close(all->job.tool.from);
     ckpt_store_close(all->job.tool.to);
@@ -142,7 +143,7 @@ static void release_sync(void *arg)
     mem_free(all);
 }
 
-static int copy_arguments(struct syncing *all, const char *const *selection, size_t count,
+static int copy_arguments(struct store_sync *all, const char *const *selection, size_t count,
                           const ckpt_sync_options *given)
 {
     ckpt_sync_options options;
@@ -168,8 +169,8 @@ int ckpt_store_sync_with(ckpt_op **op, ckpt_store *source, ckpt_store *destinati
     *op = NULL;
     TRY(store_check(source));
     TRY(store_check(destination));
-    TRY(copy_check_apart(source, destination));
-    struct syncing *all = mem_alloc(1, sizeof *all);
+    TRY(copy_check_distinct(source, destination));
+    struct store_sync *all = mem_alloc(1, sizeof *all);
     if (!all)
         return CKPT_ENOMEM;
     copier_init(&all->job.tool, store_retain(source), store_retain(destination), NULL);

@@ -155,10 +155,10 @@ const char *kind_name(ckpt_kind kind)
     return (size_t)kind < COUNT_OF(kinds) ? kinds[kind] : "entry";
 }
 
-struct phrase entry_label(const ckpt_entry *entry)
+struct message_text entry_label(const ckpt_entry *entry)
 {
     const char *kind = kind_name(entry->kind);
-    struct phrase label;
+    struct message_text label;
     int size = snprintf(label.text, sizeof label.text, "%s \"%.256s%s\"", kind, entry->name,
                         strlen(entry->name) > 256 ? "..." : "");
     if (entry->rank != CKPT_SHARED)
@@ -167,9 +167,9 @@ struct phrase entry_label(const ckpt_entry *entry)
     return label;
 }
 
-struct phrase shape_label(uint32_t ndim, const int64_t *shape)
+struct message_text shape_label(uint32_t ndim, const int64_t *shape)
 {
-    struct phrase label = {"["};
+    struct message_text label = {"["};
     size_t size = 1;
     for (uint32_t d = 0; d < ndim && size + 32 < sizeof label.text; d++)
         size += (size_t)snprintf(label.text + size, sizeof label.text - size, "%s%" PRId64,

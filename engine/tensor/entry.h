@@ -24,13 +24,13 @@ void entry_encode(struct buffer *out, const ckpt_entry *entry);
 void entry_decode(struct cursor *in, ckpt_entry *entry, struct arena *memory);
 
 /* Words for messages, cut short if need be. */
-struct phrase {
+struct message_text {
     char text[320];
 };
 
 const char *kind_name(ckpt_kind kind);
-struct phrase entry_label(const ckpt_entry *entry);             /* tensor "a.b" */
-struct phrase shape_label(uint32_t ndim, const int64_t *shape); /* [2, 3] */
+struct message_text entry_label(const ckpt_entry *entry);             /* tensor "a.b" */
+struct message_text shape_label(uint32_t ndim, const int64_t *shape); /* [2, 3] */
 
 /* Blobs whose names start so describe the checkpoint, and are no part of the user's state. */
 #define DESCRIPTION_PREFIX "chunkpoint/"

@@ -26,9 +26,9 @@ static bool is_hidden(const char *path)
 
 static bool is_weights(const char *path)
 {
-    return !is_hidden(path) &&
-           (path_is_safetensors(path) || pickle_has_ending(path) || pickle_is_dcp_data(path) ||
-            path_has_ending(path, ".npz") || path_has_ending(path, ".gguf"));
+    return !is_hidden(path) && (path_is_safetensors(path) || pytorch_file_has_ending(path) ||
+                                pytorch_file_is_dcp_data(path) || path_has_ending(path, ".npz") ||
+                                path_has_ending(path, ".gguf"));
 }
 
 static int checked(int succeeded)

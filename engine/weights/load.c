@@ -42,8 +42,8 @@ struct weights_job {
     VEC(struct slice) slices;
     VEC(struct range) ranges;
     struct pages scratch[READERS];
-    struct site origin;
-    struct uplink *link;
+    struct device_context origin;
+    struct to_device *link;
     struct meter *progress;
     struct arena memory;
 };
@@ -54,8 +54,8 @@ static uint64_t offset_of(const struct slice *from)
 }
 
 /* `walkers` must last as long as the result. */
-static struct overlap meet(struct walker walkers[2], const struct target *to, uint64_t position,
-                           uint64_t size)
+static struct overlap intersect(struct walker walkers[2], const struct target *to,
+                                uint64_t position, uint64_t size)
 {
     const ckpt_entry *entry = &to->stored->entry;
     walker_init(&walkers[0], entry, &(struct region){.size = entry->size});
@@ -68,7 +68,8 @@ static int cut_target(struct weights_job *job, const struct target *to)
     uint64_t end = to->area.extent ? to->stored->entry.size : to->area.start + to->area.size;
     for (uint64_t position = to->area.start; position < end; position += SLICE_BYTES) {
         struct walker walkers[2];
-        struct overlap shared = meet(walkers, to, position, min_u64(SLICE_BYTES, end - position));
+        struct overlap shared =
+            intersect(walkers, to, position, min_u64(SLICE_BYTES, end - position));
         if (!overlap_next(&shared))
             continue;
         struct slice added = {to, shared.from_local, shared.size};
@@ -131,9 +132,9 @@ static int download_most_needed(ckpt_op *op, void *arg)
 static int scatter(struct weights_job *job, const struct slice *from, const uint8_t *bytes)
 {
     struct walker walkers[2];
-    struct overlap shared = meet(walkers, from->to, from->position, from->size);
-    return uplink_deliver(job->link, &from->to->memory, &shared, bytes, from->position,
-                          job->progress);
+    struct overlap shared = intersect(walkers, from->to, from->position, from->size);
+    return to_device_deliver(job->link, &from->to->memory, &shared, bytes, from->position,
+                             job->progress);
 }
 
 static int read_range(void *arg, unsigned worker, size_t index)
@@ -174,7 +175,7 @@ static int fill_targets(ckpt_op *op, void *arg)
         job->progress->total_bytes += to->area.size;
     TRY(plan_ranges(job));
     TRY(download_most_needed(op, job));
-    TRY(uplink_finish(job->link, parallel_for(job->ranges.count, READERS, read_range, job)));
+    TRY(to_device_finish(job->link, parallel_for(job->ranges.count, READERS, read_range, job)));
     return parallel_for(job->weights->shards.count, READERS, confirm_shard, job);
 }
 
@@ -187,7 +188,7 @@ static void free_job(void *arg)
     VEC_FREE(&job->slices);
     VEC_FREE(&job->ranges);
     arena_free(&job->memory);
-    uplink_shelve(job->link, &job->weights->shelf);
+    to_device_shelve(job->link, &job->weights->shelf);
     ckpt_weights_close(job->weights);
     mem_free(job);
 }
@@ -240,13 +241,13 @@ static int add_targets(struct weights_job *job, const ckpt_piece *pieces, size_t
         int rc = view_of_destination(&added.memory, &added.area, &added.stored->entry, &piece,
                                      &job->memory);
         if (rc == CKPT_OK)
-            rc = site_admit(&job->origin, &added.memory, piece.device_stream);
+            rc = device_context_admit(&job->origin, &added.memory, piece.device_stream);
         if (rc != CKPT_OK)
             return fail_within(rc, "%s", entry_label(&added.stored->entry).text);
         if (added.area.size > 0)
             TRY(VEC_PUSH(&job->targets, added));
     }
-    return uplink_begin(&job->link, &job->weights->shelf, &job->origin, DEFAULT_TIMEOUT_MS);
+    return to_device_begin(&job->link, &job->weights->shelf, &job->origin, DEFAULT_TIMEOUT_MS);
 }
 
 int ckpt_weights_load(ckpt_op **op, ckpt_weights *weights, const ckpt_piece *pieces, size_t count)

@@ -23,7 +23,7 @@ static int compare_folders(const struct weight_set *a, const struct weight_set *
 
 static size_t precedence(const struct weight_set *set)
 {
-    return import_usual_precedence(NULL, weight_set_path(set));
+    return precedence_of(NULL, weight_set_path(set));
 }
 
 static int compare_sets(const void *a, const void *b)
@@ -61,7 +61,7 @@ static int find_clashes(struct map *owners, const struct weight_set *set, bool *
     return CKPT_OK;
 }
 
-static int prefix_folder(struct import_scan *scan, struct weight_set *sets, size_t count,
+static int prefix_folder(struct weights_scan *scan, struct weight_set *sets, size_t count,
                          int common_size)
 {
     bool *clashes = arena_alloc(&scan->layout.memory, count, sizeof *clashes);
@@ -73,14 +73,14 @@ static int prefix_folder(struct import_scan *scan, struct weight_set *sets, size
         rc = find_clashes(&owners, &sets[i], &clashes[i]);
     map_free(&owners);
     TRY(rc);
-    const struct source_file *opened = import_usual_beside(scan, weight_set_path(sets));
+    const struct source_file *opened = precedence_first_beside(scan, weight_set_path(sets));
     for (size_t i = 0; i < count; i++) {
         const char *path = weight_set_path(&sets[i]), *below = path + common_size;
         if (scan->named && strcmp(path, scan->named) == 0)
             continue;
         clashes[i] &= !opened || strcmp(path, opened->path) != 0;
         clashes[i] |=
-            import_usual_is_superseded(scan, path) || (scan->named && path_folder_size(below) == 0);
+            precedence_is_superseded(scan, path) || (scan->named && path_folder_size(below) == 0);
         sets[i].prefix =
             clashes[i] ? arena_format(&scan->layout.memory, "%s/", below)
                        : arena_format(&scan->layout.memory, "%.*s", path_folder_size(below), below);
@@ -94,7 +94,7 @@ static int prefix_folder(struct import_scan *scan, struct weight_set *sets, size
     return CKPT_OK;
 }
 
-int import_names_assign(struct import_scan *scan)
+int weights_names_assign(struct weights_scan *scan)
 {
     struct layout *found = &scan->layout;
     if (found->sets.count < 2)

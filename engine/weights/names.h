@@ -5,6 +5,6 @@
 #include "engine/weights/scan.h"
 
 /* Sorts the layout's sets, and sets their prefixes. */
-int import_names_assign(struct import_scan *scan);
+int weights_names_assign(struct weights_scan *scan);
 
 #endif

@@ -12,7 +12,7 @@ static const char *const names[] = {"model.safetensors", "model.safetensors.inde
                                     "diffusion_pytorch_model.safetensors",
                                     "adapter_model.safetensors"};
 
-size_t import_usual_precedence(const char *named, const char *path)
+size_t precedence_of(const char *named, const char *path)
 {
     if (named && strcmp(path, named) == 0)
         return 0;
@@ -22,13 +22,13 @@ size_t import_usual_precedence(const char *named, const char *path)
     return SIZE_MAX;
 }
 
-const struct source_file *import_usual_beside(const struct import_scan *scan, const char *path)
+const struct source_file *precedence_first_beside(const struct weights_scan *scan, const char *path)
 {
     const struct source_file *best = NULL;
     size_t best_rank = SIZE_MAX;
     int size = path_folder_size(path);
     VEC_EACH (file, &source_list(scan->source)->files) {
-        size_t rank = import_usual_precedence(scan->named, file->path);
+        size_t rank = precedence_of(scan->named, file->path);
         bool is_beside = (rank == 0 && size == 0) || (path_folder_size(file->path) == size &&
                                                       strncmp(file->path, path, (size_t)size) == 0);
         if (is_beside && rank < best_rank) {
@@ -39,20 +39,20 @@ const struct source_file *import_usual_beside(const struct import_scan *scan, co
     return best;
 }
 
-bool import_usual_is_superseded(const struct import_scan *scan, const char *path)
+bool precedence_is_superseded(const struct weights_scan *scan, const char *path)
 {
-    if (import_usual_precedence(scan->named, path) == SIZE_MAX || path_is_adapter(path))
+    if (precedence_of(scan->named, path) == SIZE_MAX || path_is_adapter(path))
         return false;
-    const struct source_file *opened = import_usual_beside(scan, path);
+    const struct source_file *opened = precedence_first_beside(scan, path);
     if (!opened || strcmp(opened->path, path) == 0)
         return false;
     /* transformers and diffusers have each their own names, and may share a folder. */
-    return import_usual_precedence(scan->named, opened->path) == 0 ||
+    return precedence_of(scan->named, opened->path) == 0 ||
            strncasecmp(path_name(opened->path), path_name(path), strcspn(path_name(path), ".")) ==
                0;
 }
 
-bool import_usual_is_part(const void *path, const struct source_file *file)
+bool precedence_is_part(const void *path, const struct source_file *file)
 {
     size_t stem_size = strcspn(path, ".");
     return strcmp(file->path, path) == 0 ||
@@ -61,17 +61,17 @@ bool import_usual_is_part(const void *path, const struct source_file *file)
 }
 
 /* Most folders leave the config no choice, and that spares a request. */
-static bool has_choice(const struct import_scan *scan)
+static bool has_choice(const struct weights_scan *scan)
 {
-    const struct source_file *usual = import_usual_beside(scan, "");
+    const struct source_file *usual = precedence_first_beside(scan, "");
     VEC_EACH (file, &source_list(scan->source)->files)
         if (path_is_safetensors_or_index(file->path) &&
-            !(usual && import_usual_is_part(usual->path, file)))
+            !(usual && precedence_is_part(usual->path, file)))
             return true;
     return false;
 }
 
-static int read_named(const char **named, struct import_scan *scan, const struct source_file *file)
+static int read_named(const char **named, struct weights_scan *scan, const struct source_file *file)
 {
     char *text = mem_alloc(file->size + 1, 1);
     if (!text)
@@ -86,7 +86,7 @@ static int read_named(const char **named, struct import_scan *scan, const struct
     return rc;
 }
 
-int import_usual_read_config(struct import_scan *scan)
+int precedence_read_config(struct weights_scan *scan)
 {
     if (!source_list(scan->source)->is_folder || !has_choice(scan))
         return CKPT_OK;

@@ -7,7 +7,7 @@
 
 struct fetch_job {
     ckpt_weights *weights;
-    struct pickled_file *file;
+    struct pytorch_file *file;
 };
 
 int ckpt_weights_pickles(ckpt_table **table, ckpt_weights *weights)
@@ -17,7 +17,7 @@ int ckpt_weights_pickles(ckpt_table **table, ckpt_weights *weights)
     REQUIRE(weights);
     TRY(fork_check(weights->owner));
     pthread_mutex_lock(&weights->fetching);
-    int rc = import_pickles_table(table, &weights->scan);
+    int rc = pytorch_scan_table(table, &weights->scan);
     pthread_mutex_unlock(&weights->fetching);
     return rc;
 }
@@ -27,7 +27,7 @@ static int fetch(ckpt_op *op, void *arg)
     struct fetch_job *job = arg;
     struct meter *progress = op_meter(op);
     pthread_mutex_lock(&job->weights->fetching);
-    int rc = import_pickles_fetch(
+    int rc = pytorch_scan_fetch(
         job->file,
         &(struct source_meter){&progress->done_bytes, &progress->total_bytes, &progress->cancel});
     pthread_mutex_unlock(&job->weights->fetching);

@@ -23,28 +23,28 @@ static bool matches_any(const char *path, const char *const *patterns)
 
 #define NAMED(path, ...) matches_any(path, (const char *const[]){__VA_ARGS__, NULL})
 
-bool pickle_has_ending(const char *path)
+bool pytorch_file_has_ending(const char *path)
 {
     return NAMED(path, "*.pt", "*.pth", "*.bin", "*.ckpt", "*.pt.tar", "*.pth.tar");
 }
 
-bool pickle_is_index(const char *path)
+bool pytorch_file_is_index(const char *path)
 {
     return NAMED(path, "*.bin.index.json", "*.bin.index.*.json");
 }
 
-bool pickle_is_dcp_data(const char *path)
+bool pytorch_file_is_dcp_data(const char *path)
 {
     return NAMED(path, "*.distcp");
 }
 
 /* Ranks that save without collectives write one each. */
-bool pickle_is_dcp_metadata(const char *path)
+bool pytorch_file_is_dcp_metadata(const char *path)
 {
     return NAMED(path, ".metadata", "__[0-9]*.metadata");
 }
 
-bool pickle_is_trainer_state(const char *path)
+bool pytorch_file_is_trainer_state(const char *path)
 {
     return NAMED(path, "training_args.bin", "optim*", "*scheduler*", "scaler.*", "rng_state*",
                  "*_states.pt");
@@ -55,7 +55,7 @@ static bool holds(const uint8_t *bytes, size_t size, const char *text)
     return memmem(bytes, size, text, strlen(text)) != NULL;
 }
 
-int pickle_sniff(bool *is_pickle, const struct source_file *file, const cancel_flag *cancel)
+int pytorch_file_sniff(bool *is_pickle, const struct source_file *file, const cancel_flag *cancel)
 {
     const char *root = source_list(file->owner)->root;
     uint8_t start[START_BYTES] = {0}, end[END_BYTES];

@@ -6,20 +6,20 @@
 #include "engine/files/files.h"
 
 /* "X.pt", "X.pth", "X.bin", "X.ckpt", and the first two with ".tar". */
-bool pickle_has_ending(const char *path);
+bool pytorch_file_has_ending(const char *path);
 
 /* "pytorch_model.bin.index.json", or a variant's. */
-bool pickle_is_index(const char *path);
+bool pytorch_file_is_index(const char *path);
 
 /* The data files of torch.distributed.checkpoint, and the files that describe them. */
-bool pickle_is_dcp_data(const char *path);
-bool pickle_is_dcp_metadata(const char *path);
+bool pytorch_file_is_dcp_data(const char *path);
+bool pytorch_file_is_dcp_metadata(const char *path);
 
 /* Whether it is named like what a trainer keeps beside the weights: optimizer.pt and the like. */
-bool pickle_is_trainer_state(const char *path);
+bool pytorch_file_is_trainer_state(const char *path);
 
 /* Whether the file is a zip archive or a pickle, as torch.save writes them. One that is empty, or
  * an archive without its end, is an error. */
-int pickle_sniff(bool *is_pickle, const struct source_file *file, const cancel_flag *cancel);
+int pytorch_file_sniff(bool *is_pickle, const struct source_file *file, const cancel_flag *cancel);
 
 #endif

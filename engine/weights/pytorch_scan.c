@@ -12,7 +12,7 @@
 #include <string.h>
 
 /* In the order in which from_pretrained looks, with the stem of the safetensors that it prefers. */
-static const struct usual_weights {
+static const struct standard_weights {
     const char *name, *stem;
 } usual[] = {{"pytorch_model.bin", "model"},
              {"pytorch_model.bin.index.json", "model"},
@@ -29,7 +29,7 @@ static size_t precedence(const char *path)
     return rank;
 }
 
-static const char *root_of(const struct import_scan *scan)
+static const char *root_of(const struct weights_scan *scan)
 {
     return source_list(scan->source)->root;
 }
@@ -42,23 +42,24 @@ static bool share_folder(const char *a, const char *b)
 
 /* ---- One set, named by the path `set` ---- */
 
-static int add_file(struct import_scan *scan, const char *set, const struct source_file *file,
+static int add_file(struct weights_scan *scan, const char *set, const struct source_file *file,
                     const char *names)
 {
-    TRY(import_scan_claim(&file, scan, file));
+    TRY(weights_scan_claim(&file, scan, file));
     return VEC_PUSH(&scan->pickles,
-                    (struct pickled_file){.file = file, .set = set, .prefix = "", .names = names});
+                    (struct pytorch_file){.file = file, .set = set, .prefix = "", .names = names});
 }
 
 /* Other programs use these endings too, so a file that is no pickle is left as it is. */
-static int add_unsharded(struct import_scan *scan, const struct source_file *file)
+static int add_unsharded(struct weights_scan *scan, const struct source_file *file)
 {
     bool is_pickle = false;
-    TRY(pickle_sniff(&is_pickle, file, scan->cancel));
+    TRY(pytorch_file_sniff(&is_pickle, file, scan->cancel));
     return is_pickle ? add_file(scan, file->path, file, NULL) : CKPT_OK;
 }
 
-static const char *list_names(struct arena *memory, const struct index_row *rows, size_t count)
+static const char *list_names(struct arena *memory, const struct shard_index_row *rows,
+                              size_t count)
 {
     struct buffer json = {0};
     for (size_t i = 0; i < count; i++) {
@@ -73,25 +74,25 @@ static const char *list_names(struct arena *memory, const struct index_row *rows
 }
 
 /* `rows` are all those of one shard. */
-static int add_shard(struct import_scan *scan, const char *index, const struct index_row *rows,
-                     size_t count)
+static int add_shard(struct weights_scan *scan, const char *index,
+                     const struct shard_index_row *rows, size_t count)
 {
     const struct source_file *file;
     bool is_pickle = false;
-    TRY(import_scan_find_shard(&file, scan, index, rows->shard));
-    TRY(pickle_sniff(&is_pickle, file, scan->cancel));
+    TRY(weights_scan_find_shard(&file, scan, index, rows->shard));
+    TRY(pytorch_file_sniff(&is_pickle, file, scan->cancel));
     if (!is_pickle)
-        return import_scan_refuse(scan, file);
+        return weights_scan_refuse(scan, file);
     const char *names = list_names(&scan->layout.memory, rows, count);
     return names ? add_file(scan, index, file, names) : CKPT_ENOMEM;
 }
 
-static int add_sharded(struct import_scan *scan, const struct source_file *file)
+static int add_sharded(struct weights_scan *scan, const struct source_file *file)
 {
     struct weight_set index = {.index_path = file->path};
-    struct index_rows rows = {0};
+    struct shard_index_rows rows = {0};
     struct arena names = {0};
-    int rc = import_scan_index(&rows, &names, &index, scan, file);
+    int rc = weights_scan_index(&rows, &names, &index, scan, file);
     for (size_t first = 0, end = 0; first < rows.count && rc == CKPT_OK; first = end) {
         while (end < rows.count && strcmp(rows.items[first].shard, rows.items[end].shard) == 0)
             end++;
@@ -102,12 +103,13 @@ static int add_sharded(struct import_scan *scan, const struct source_file *file)
     return rc;
 }
 
-static int add_dcp(struct import_scan *scan, const char *set)
+static int add_dcp(struct weights_scan *scan, const char *set)
 {
     bool described = false;
     VEC_EACH (file, &source_list(scan->source)->files) {
-        bool is_metadata = pickle_is_dcp_metadata(file->path);
-        if (!share_folder(file->path, set) || !(is_metadata || pickle_is_dcp_data(file->path)))
+        bool is_metadata = pytorch_file_is_dcp_metadata(file->path);
+        if (!share_folder(file->path, set) ||
+            !(is_metadata || pytorch_file_is_dcp_data(file->path)))
             continue;
         described |= is_metadata;
         TRY(add_file(scan, set, file, NULL));
@@ -119,17 +121,17 @@ static int add_dcp(struct import_scan *scan, const char *set)
                             root_of(scan), path_folder_size(set), set);
 }
 
-static int add_set(struct import_scan *scan, const struct source_file *file)
+static int add_set(struct weights_scan *scan, const struct source_file *file)
 {
-    if (pickle_is_dcp_data(file->path))
+    if (pytorch_file_is_dcp_data(file->path))
         return add_dcp(scan, file->path);
-    return pickle_is_index(file->path) ? add_sharded(scan, file) : add_unsharded(scan, file);
+    return pytorch_file_is_index(file->path) ? add_sharded(scan, file) : add_unsharded(scan, file);
 }
 
 /* ---- A folder ---- */
 
 /* Maps each folder to its usual weights. */
-static int find_usual(struct map *best, const struct source_listing *listing)
+static int find_standard(struct map *best, const struct source_listing *listing)
 {
     VEC_EACH (file, &listing->files) {
         size_t rank = precedence(file->path), size = (size_t)path_folder_size(file->path);
@@ -142,13 +144,13 @@ static int find_usual(struct map *best, const struct source_listing *listing)
 }
 
 /* A training loop of one's own names its file as it likes. Of several, none is preferred. */
-static const struct source_file *only_candidate(const struct import_scan *scan)
+static const struct source_file *only_candidate(const struct weights_scan *scan)
 {
     const struct source_file *only = NULL;
     size_t count = 0;
     VEC_EACH (file, &source_list(scan->source)->files) {
-        if (path_folder_size(file->path) == 0 && pickle_has_ending(file->path) &&
-            !pickle_is_trainer_state(file->path) && file->size > 0) {
+        if (path_folder_size(file->path) == 0 && pytorch_file_has_ending(file->path) &&
+            !pytorch_file_is_trainer_state(file->path) && file->size > 0) {
             only = file;
             count++;
         }
@@ -157,7 +159,7 @@ static const struct source_file *only_candidate(const struct import_scan *scan)
 }
 
 /* As for safetensors: each set's folder, less what all of them share. */
-static int assign_prefixes(struct import_scan *scan)
+static int assign_prefixes(struct weights_scan *scan)
 {
     if (scan->pickles.count == 0)
         return CKPT_OK;
@@ -175,9 +177,9 @@ static int assign_prefixes(struct import_scan *scan)
 }
 
 /* A model's own .bin gives way only to the safetensors that from_pretrained prefers to it. */
-static bool yields_to_safetensors(const struct import_scan *scan, const struct source_file *top)
+static bool yields_to_safetensors(const struct weights_scan *scan, const struct source_file *top)
 {
-    if (import_usual_beside(scan, ""))
+    if (precedence_first_beside(scan, ""))
         return true;
     if (top && path_name_matches(top->path, "*pytorch_model.bin*"))
         return false;
@@ -187,10 +189,10 @@ static bool yields_to_safetensors(const struct import_scan *scan, const struct s
     return false;
 }
 
-static int search_folder(struct import_scan *scan, struct map *best, bool model_only)
+static int search_folder(struct weights_scan *scan, struct map *best, bool model_only)
 {
     const struct source_listing *listing = source_list(scan->source);
-    TRY(find_usual(best, listing));
+    TRY(find_standard(best, listing));
     const struct source_file *top = map_get(best, "", 0);
     if (yields_to_safetensors(scan, top))
         return CKPT_OK;
@@ -206,11 +208,11 @@ static int search_folder(struct import_scan *scan, struct map *best, bool model_
 }
 
 /* A config can only name more safetensors to yield to, so leaving it unread misses nothing. */
-int import_pickles_expect(bool *expected, struct file_source *folder)
+int pytorch_scan_expect(bool *expected, struct file_source *folder)
 {
-    struct import_scan scan = {.source = folder};
+    struct weights_scan scan = {.source = folder};
     struct map best = {0};
-    int rc = find_usual(&best, source_list(folder));
+    int rc = find_standard(&best, source_list(folder));
     bool has_candidate = only_candidate(&scan) != NULL;
     VEC_EACH (file, &source_list(folder)->files)
         has_candidate |= precedence(file->path) < COUNT_OF(usual);
@@ -220,7 +222,7 @@ int import_pickles_expect(bool *expected, struct file_source *folder)
     return rc;
 }
 
-int import_pickles_find(struct import_scan *scan, bool model_only)
+int pytorch_scan_find(struct weights_scan *scan, bool model_only)
 {
     const struct source_listing *listing = source_list(scan->source);
     if (listing->is_folder) {
@@ -231,24 +233,24 @@ int import_pickles_find(struct import_scan *scan, bool model_only)
     }
     const struct source_file *file = listing->files.items;
     const char *path = file->path;
-    if (model_only && (pickle_is_dcp_data(path) || pickle_is_dcp_metadata(path)))
+    if (model_only && (pytorch_file_is_dcp_data(path) || pytorch_file_is_dcp_metadata(path)))
         return fail(CKPT_EINVAL,
                     "%s%s is part of a torch.distributed.checkpoint folder: name the folder",
                     listing->root, path);
     bool may_be =
-        pickle_has_ending(path) || pickle_is_index(path) ||
+        pytorch_file_has_ending(path) || pytorch_file_is_index(path) ||
         (model_only && !path_is_safetensors_or_index(path) && !path_is_other_weights(path));
     return may_be ? add_set(scan, file) : CKPT_OK;
 }
 
 /* ---- To and from the reader ---- */
 
-int import_pickles_fetch(struct pickled_file *file, const struct source_meter *progress)
+int pytorch_scan_fetch(struct pytorch_file *file, const struct source_meter *progress)
 {
     return file->local ? CKPT_OK : source_fetch(&file->local, file->file, progress);
 }
 
-int import_pickles_table(ckpt_table **table, const struct import_scan *scan)
+int pytorch_scan_table(ckpt_table **table, const struct weights_scan *scan)
 {
     static const char *const columns[] = {"root", "path", "format", "prefix", "local", "names"};
     TRY(table_new(table, columns, COUNT_OF(columns)));
@@ -256,9 +258,9 @@ int import_pickles_table(ckpt_table **table, const struct import_scan *scan)
         const char *path = each->file->path;
         table_add_text(*table, root_of(scan));
         table_add_text(*table, path);
-        table_add_text(*table, !pickle_is_dcp_data(each->set) ? "torch.save"
-                               : pickle_is_dcp_data(path)     ? "dcp.data"
-                                                              : "dcp.metadata");
+        table_add_text(*table, !pytorch_file_is_dcp_data(each->set) ? "torch.save"
+                               : pytorch_file_is_dcp_data(path)     ? "dcp.data"
+                                                                    : "dcp.metadata");
         table_add_text(*table, each->prefix);
         table_add_text(*table, each->local);
         table_add_text(*table, each->names);
@@ -277,15 +279,15 @@ static const char *set_of_tensor(const struct map *sets, const char *name)
     return map_get(sets, "", 0);
 }
 
-struct laying_out {
-    struct import_scan *scan;
+struct layout_builder {
+    struct weights_scan *scan;
     const ckpt_piece *pieces;
     size_t count;
     struct map sets; /* by prefix */
 };
 
-static int describe_tensors(struct safetensors_header *header, const struct laying_out *job,
-                            const struct pickled_file *first)
+static int describe_tensors(struct safetensors_header *header, const struct layout_builder *job,
+                            const struct pytorch_file *first)
 {
     TRY(VEC_PUSH(&header->notes, (struct header_note){"format", "\"pt\"", strlen("\"pt\"")}));
     for (size_t i = 0; i < job->count; i++) {
@@ -306,7 +308,7 @@ static int describe_tensors(struct safetensors_header *header, const struct layi
     return CKPT_OK;
 }
 
-static int add_layout_set(const struct laying_out *job, const struct pickled_file *first,
+static int add_layout_set(const struct layout_builder *job, const struct pytorch_file *first,
                           const char *path)
 {
     struct layout *out = &job->scan->layout;
@@ -330,9 +332,9 @@ static int add_layout_set(const struct laying_out *job, const struct pickled_fil
     return rc;
 }
 
-static int lay_out_sets(struct laying_out *job)
+static int lay_out_sets(struct layout_builder *job)
 {
-    struct import_scan *scan = job->scan;
+    struct weights_scan *scan = job->scan;
     VEC_EACH (each, &scan->pickles)
         TRY(map_put(&job->sets, each->prefix, strlen(each->prefix), each->set));
     VEC_EACH (each, &scan->pickles) {
@@ -351,9 +353,9 @@ static int lay_out_sets(struct laying_out *job)
     return CKPT_OK;
 }
 
-int import_pickles_lay_out(struct import_scan *scan, const ckpt_piece *pieces, size_t count)
+int pytorch_scan_lay_out(struct weights_scan *scan, const ckpt_piece *pieces, size_t count)
 {
-    struct laying_out job = {scan, pieces, count, {0}};
+    struct layout_builder job = {scan, pieces, count, {0}};
     int rc = lay_out_sets(&job);
     map_free(&job.sets);
     return rc;

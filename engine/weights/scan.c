@@ -16,25 +16,25 @@ enum {
     LARGEST_POINTER_BYTES = 200 /* of Git LFS */
 };
 
-static const char *root_of(const struct import_scan *scan)
+static const char *root_of(const struct weights_scan *scan)
 {
     return source_list(scan->source)->root;
 }
 
-const struct source_file *import_scan_parsed(const struct import_scan *scan, const char *path)
+const struct source_file *weights_scan_parsed(const struct weights_scan *scan, const char *path)
 {
     return map_get(&scan->parsed, path, strlen(path));
 }
 
-int import_scan_claim(const struct source_file **claimed, struct import_scan *scan,
-                      const struct source_file *file)
+int weights_scan_claim(const struct source_file **claimed, struct weights_scan *scan,
+                       const struct source_file *file)
 {
     *claimed = arena_copy(&scan->layout.memory, file, sizeof *file);
     return *claimed ? map_put(&scan->parsed, file->path, strlen(file->path), *claimed)
                     : CKPT_ENOMEM;
 }
 
-static int read_text(const char **text, struct import_scan *scan, const struct source_file *file,
+static int read_text(const char **text, struct weights_scan *scan, const struct source_file *file,
                      uint64_t offset, size_t size)
 {
     TRY(cancel_check(scan->cancel));
@@ -47,14 +47,14 @@ static int read_text(const char **text, struct import_scan *scan, const struct s
     return room ? source_read_start(file, offset, room, size) : CKPT_ENOMEM;
 }
 
-static int refuse_stand_in(const struct import_scan *scan, const struct source_file *file,
+static int refuse_stand_in(const struct weights_scan *scan, const struct source_file *file,
                            const void *start)
 {
     const char *problem = safetensors_stand_in(start, file->size);
     return problem ? fail(CKPT_EINVAL, "%s%s %s", root_of(scan), file->path, problem) : CKPT_OK;
 }
 
-int import_scan_refuse(const struct import_scan *scan, const struct source_file *file)
+int weights_scan_refuse(const struct weights_scan *scan, const struct source_file *file)
 {
     char start[SAFETENSORS_SNIFF_BYTES] = "";
     TRY(source_read_start(file, 0, start, min_u64(file->size, sizeof start)));
@@ -63,16 +63,16 @@ int import_scan_refuse(const struct import_scan *scan, const struct source_file 
                 root_of(scan), file->path);
 }
 
-static int in_file(int rc, const struct import_scan *scan, const char *path)
+static int in_file(int rc, const struct weights_scan *scan, const char *path)
 {
     return rc == CKPT_OK ? rc : fail_within(rc, "%s%s", root_of(scan), path);
 }
 
-static int read_shard(struct layout_shard *shard, struct import_scan *scan,
+static int read_shard(struct layout_shard *shard, struct weights_scan *scan,
                       const struct source_file *file)
 {
     char start[SAFETENSORS_SNIFF_BYTES];
-    TRY(import_scan_claim(&file, scan, file));
+    TRY(weights_scan_claim(&file, scan, file));
     TRY(source_read_start(file, 0, start, min_u64(file->size, sizeof start)));
     shard->path = file->path;
     int rc = safetensors_header_size(&shard->json_size, start, file->size);
@@ -89,7 +89,7 @@ static int read_shard(struct layout_shard *shard, struct import_scan *scan,
 }
 
 /* The set is the layout's from the start, so that it is freed after a failure. */
-static int new_set(struct weight_set **set, struct import_scan *scan, struct weight_set start,
+static int new_set(struct weight_set **set, struct weights_scan *scan, struct weight_set start,
                    size_t shard_count)
 {
     start.shards = arena_alloc(&scan->layout.memory, shard_count, sizeof *start.shards);
@@ -99,7 +99,7 @@ static int new_set(struct weight_set **set, struct import_scan *scan, struct wei
     return CKPT_OK;
 }
 
-static int add_unsharded(struct import_scan *scan, const struct source_file *file)
+static int add_unsharded(struct weights_scan *scan, const struct source_file *file)
 {
     struct weight_set *set;
     TRY(new_set(&set, scan, (struct weight_set){.prefix = "", .index_path = ""}, 1));
@@ -110,22 +110,23 @@ static int add_unsharded(struct import_scan *scan, const struct source_file *fil
 
 static int compare_rows(const void *a, const void *b)
 {
-    return strcmp(((const struct index_row *)a)->shard, ((const struct index_row *)b)->shard);
+    return strcmp(((const struct shard_index_row *)a)->shard,
+                  ((const struct shard_index_row *)b)->shard);
 }
 
-static bool starts_shard(const struct index_rows *rows, const struct index_row *row)
+static bool starts_shard(const struct shard_index_rows *rows, const struct shard_index_row *row)
 {
     return row == rows->items || compare_rows(row - 1, row) != 0;
 }
 
-int import_scan_find_shard(const struct source_file **file, struct import_scan *scan,
-                           const char *index, const char *name)
+int weights_scan_find_shard(const struct source_file **file, struct weights_scan *scan,
+                            const char *index, const char *name)
 {
     const char *path =
         arena_format(&scan->layout.memory, "%.*s%s", path_folder_size(index), index, name);
     if (!path)
         return CKPT_ENOMEM;
-    if (import_scan_parsed(scan, path))
+    if (weights_scan_parsed(scan, path))
         return fail(CKPT_EINVAL, "%s%s names shard '%s', which belongs to another index",
                     root_of(scan), index, name);
     TRY(source_find(file, scan->source, path));
@@ -135,7 +136,7 @@ int import_scan_find_shard(const struct source_file **file, struct import_scan *
 }
 
 /* Maps each tensor's name to its shard. */
-static int map_shard(struct map *homes, const struct import_scan *scan,
+static int map_shard(struct map *homes, const struct weights_scan *scan,
                      const struct layout_shard *shard)
 {
     VEC_EACH (tensor, &shard->header.tensors) {
@@ -149,8 +150,8 @@ static int map_shard(struct map *homes, const struct import_scan *scan,
     return CKPT_OK;
 }
 
-static int read_shards(struct import_scan *scan, struct weight_set start, struct index_rows *rows,
-                       struct map *homes)
+static int read_shards(struct weights_scan *scan, struct weight_set start,
+                       struct shard_index_rows *rows, struct map *homes)
 {
     size_t count = 0;
     VEC_EACH (row, rows)
@@ -162,7 +163,7 @@ static int read_shards(struct import_scan *scan, struct weight_set start, struct
         if (starts_shard(rows, row)) {
             shard = shard ? shard + 1 : set->shards;
             const struct source_file *file;
-            TRY(import_scan_find_shard(&file, scan, set->index_path, row->shard));
+            TRY(weights_scan_find_shard(&file, scan, set->index_path, row->shard));
             TRY(read_shard(shard, scan, file));
             TRY(map_shard(homes, scan, shard));
         }
@@ -173,7 +174,7 @@ static int read_shards(struct import_scan *scan, struct weight_set start, struct
     return CKPT_OK;
 }
 
-static int read_index(struct weight_set *set, struct import_scan *scan,
+static int read_index(struct weight_set *set, struct weights_scan *scan,
                       const struct source_file *file)
 {
     if (file->size > SAFETENSORS_MAX_HEADER_BYTES)
@@ -187,25 +188,25 @@ static int read_index(struct weight_set *set, struct import_scan *scan,
     return CKPT_OK;
 }
 
-int import_scan_index(struct index_rows *rows, struct arena *names, struct weight_set *set,
-                      struct import_scan *scan, const struct source_file *file)
+int weights_scan_index(struct shard_index_rows *rows, struct arena *names, struct weight_set *set,
+                       struct weights_scan *scan, const struct source_file *file)
 {
-    TRY(import_scan_claim(&file, scan, file));
+    TRY(weights_scan_claim(&file, scan, file));
     TRY(read_index(set, scan, file));
-    int rc = in_file(index_parse(rows, names, set->index, set->index_size), scan, file->path);
+    int rc = in_file(shard_index_parse(rows, names, set->index, set->index_size), scan, file->path);
     if (rc != CKPT_OK)
         TRY(refuse_stand_in(scan, file, set->index - (file->size - set->index_size)));
     VEC_SORT(rows, compare_rows);
     return rc;
 }
 
-static int add_sharded(struct import_scan *scan, const struct source_file *file)
+static int add_sharded(struct weights_scan *scan, const struct source_file *file)
 {
     struct weight_set set = {.prefix = "", .index_path = file->path};
-    struct index_rows rows = {0};
+    struct shard_index_rows rows = {0};
     struct arena names = {0};
     struct map homes = {0};
-    int rc = import_scan_index(&rows, &names, &set, scan, file);
+    int rc = weights_scan_index(&rows, &names, &set, scan, file);
     if (rc == CKPT_OK)
         rc = read_shards(scan, set, &rows, &homes);
     map_free(&homes);
@@ -214,14 +215,14 @@ static int add_sharded(struct import_scan *scan, const struct source_file *file)
     return rc;
 }
 
-static int find_lost_shard(bool *is_lost, struct import_scan *scan, const struct source_file *file,
+static int find_lost_shard(bool *is_lost, struct weights_scan *scan, const struct source_file *file,
                            struct arena *memory)
 {
-    struct index_rows rows = {0};
+    struct shard_index_rows rows = {0};
     char *text = arena_alloc(memory, file->size, 1);
     TRY(text ? source_read_start(file, 0, text, file->size) : CKPT_ENOMEM);
     size_t mark_size = json_mark_size(text, file->size);
-    int rc = index_parse(&rows, memory, text + mark_size, file->size - mark_size);
+    int rc = shard_index_parse(&rows, memory, text + mark_size, file->size - mark_size);
     *is_lost = rc == CKPT_EINVAL;
     for (size_t i = 0; i < rows.count && rc == CKPT_OK && !*is_lost; i++) {
         const struct source_file *shard = NULL;
@@ -236,10 +237,10 @@ static int find_lost_shard(bool *is_lost, struct import_scan *scan, const struct
 
 /* transformers removes the shards of an earlier save and leaves their index. An index that has lost
  * its shards stays a file, if from_pretrained opens other weights. */
-static int check_stale(bool *is_stale, struct import_scan *scan, const struct source_file *file)
+static int check_stale(bool *is_stale, struct weights_scan *scan, const struct source_file *file)
 {
     *is_stale = false;
-    const struct source_file *opened = import_usual_beside(scan, file->path);
+    const struct source_file *opened = precedence_first_beside(scan, file->path);
     if (!source_list(scan->source)->is_folder || !opened || opened == file ||
         path_is_adapter(opened->path) || file->size == 0 ||
         file->size > SAFETENSORS_MAX_HEADER_BYTES)
@@ -262,7 +263,7 @@ static bool may_be_stand_in(const struct source_file *file)
 
 /* People fetch only the safetensors of a repository, and leave its other weights as pointers. So a
  * stand-in is an error only where it could be the weights themselves. */
-static int check_other_file(struct import_scan *scan, const struct source_file *file)
+static int check_other_file(struct weights_scan *scan, const struct source_file *file)
 {
     bool weights = path_is_other_weights(file->path);
     if (!may_be_stand_in(file))
@@ -291,12 +292,12 @@ static bool is_looked_into(const void *arg, const struct source_file *file)
 }
 
 /* Indexes go first, to claim their shards. Reading one may add to the listing, and move it. */
-int import_scan_safetensors(struct import_scan *scan)
+int weights_scan_safetensors(struct weights_scan *scan)
 {
     const struct source_listing *listing = source_list(scan->source);
     for (size_t i = 0, count = listing->files.count; i < count; i++) {
         const struct source_file *file = &listing->files.items[i];
-        if (!path_is_index(file->path) || import_scan_parsed(scan, file->path))
+        if (!path_is_index(file->path) || weights_scan_parsed(scan, file->path))
             continue;
         bool is_stale;
         TRY(check_stale(&is_stale, scan, file));
@@ -304,7 +305,7 @@ int import_scan_safetensors(struct import_scan *scan)
             TRY(add_sharded(scan, file));
     }
     VEC_EACH (file, &listing->files)
-        if (path_is_safetensors(file->path) && !import_scan_parsed(scan, file->path))
+        if (path_is_safetensors(file->path) && !weights_scan_parsed(scan, file->path))
             TRY(add_unsharded(scan, file));
     return CKPT_OK;
 }
@@ -314,7 +315,7 @@ static bool is_unavailable_extra(const void *arg, const struct source_file *file
     return file->unavailable && !is_weights(arg, file) && !path_is_other_weights(file->path);
 }
 
-static void warn_left_out(const struct import_scan *scan, const struct path_list *paths,
+static void warn_left_out(const struct weights_scan *scan, const struct path_list *paths,
                           const char *why)
 {
     if (paths->count == 1)
@@ -325,10 +326,10 @@ static void warn_left_out(const struct import_scan *scan, const struct path_list
 }
 
 /* Whoever names a repository wants its model once. A folder of one's own is taken as it is. */
-static int thin_out_repository(struct import_scan *scan)
+static int thin_out_repository(struct weights_scan *scan)
 {
     struct path_list copies = {0}, uncached = {0};
-    int rc = copies_drop(&copies, scan->source, scan->pickles.count > 0);
+    int rc = variants_drop(&copies, scan->source, scan->pickles.count > 0);
     if (rc == CKPT_OK)
         rc = source_drop(&uncached, scan->source, is_unavailable_extra, NULL);
     warn_left_out(scan, &copies, "other forms of the weights; a raw import keeps them");
@@ -341,26 +342,26 @@ static int thin_out_repository(struct import_scan *scan)
     return rc;
 }
 
-static int find_weights(struct import_scan *scan)
+static int find_weights(struct weights_scan *scan)
 {
     const struct source_listing *listing = source_list(scan->source);
-    TRY(import_usual_read_config(scan));
-    TRY(import_pickles_find(scan, false));
+    TRY(precedence_read_config(scan));
+    TRY(pytorch_scan_find(scan, false));
     if (listing->is_hub && listing->is_folder)
         TRY(thin_out_repository(scan));
-    TRY(source_peek(scan->source, is_looked_into, NULL));
+    TRY(source_prefetch_headers(scan->source, is_looked_into, NULL));
     if (scan->pickles.count == 0)
-        TRY(import_scan_safetensors(scan));
+        TRY(weights_scan_safetensors(scan));
     VEC_EACH (file, &listing->files)
-        if (!import_scan_parsed(scan, file->path))
+        if (!weights_scan_parsed(scan, file->path))
             TRY(check_other_file(scan, file));
     if (scan->tensor_count + listing->files.count >= CKPT_MAX_ENTRIES)
         return fail(CKPT_ELIMIT, "%s: its tensors and files are past the limit of %d",
                     listing->name, CKPT_MAX_ENTRIES);
-    return import_names_assign(scan);
+    return weights_names_assign(scan);
 }
 
-int import_scan_source(struct import_scan *scan, bool raw)
+int weights_scan_source(struct weights_scan *scan, bool raw)
 {
     const struct source_listing *listing = source_list(scan->source);
     struct layout *found = &scan->layout;
@@ -381,53 +382,53 @@ int import_scan_source(struct import_scan *scan, bool raw)
 
 /* ---- The model alone ---- */
 
-static int refuse_without_weights(const struct import_scan *scan)
+static int refuse_without_weights(const struct weights_scan *scan)
 {
     const struct source_listing *listing = source_list(scan->source);
     VEC_EACH (file, &listing->files) {
         bool is_pickle = false;
         if (!path_is_other_weights(file->path))
             continue;
-        TRY(pickle_sniff(&is_pickle, file, scan->cancel));
+        TRY(pytorch_file_sniff(&is_pickle, file, scan->cancel));
         return is_pickle
                    ? fail(CKPT_EUNSUPPORTED,
                           "%s has no file that stands for the whole model: name one, as in %s%s",
                           listing->root, listing->root, file->path)
-                   : import_scan_refuse(scan, file);
+                   : weights_scan_refuse(scan, file);
     }
     return fail(CKPT_ENOTFOUND, "%s holds no safetensors or PyTorch files", listing->root);
 }
 
-static int find_all_sets(struct import_scan *scan)
+static int find_all_sets(struct weights_scan *scan)
 {
     struct path_list copies = {0};
-    int rc = copies_drop(&copies, scan->source, false);
+    int rc = variants_drop(&copies, scan->source, false);
     VEC_FREE(&copies);
     TRY(rc);
-    TRY(source_peek(scan->source, is_weights, NULL));
-    TRY(import_scan_safetensors(scan));
-    return scan->layout.sets.count > 0 ? import_names_assign(scan) : refuse_without_weights(scan);
+    TRY(source_prefetch_headers(scan->source, is_weights, NULL));
+    TRY(weights_scan_safetensors(scan));
+    return scan->layout.sets.count > 0 ? weights_names_assign(scan) : refuse_without_weights(scan);
 }
 
-int import_scan_model(struct import_scan *scan)
+int weights_scan_model(struct weights_scan *scan)
 {
-    TRY(import_usual_read_config(scan));
-    TRY(import_pickles_find(scan, true));
+    TRY(precedence_read_config(scan));
+    TRY(pytorch_scan_find(scan, true));
     if (scan->pickles.count > 0)
         return CKPT_OK;
     const struct source_listing *listing = source_list(scan->source);
     const struct source_file *file =
-        listing->is_folder ? import_usual_beside(scan, "") : listing->files.items;
+        listing->is_folder ? precedence_first_beside(scan, "") : listing->files.items;
     if (!file)
         return find_all_sets(scan);
     if (path_is_other_weights(file->path))
         return refuse_without_weights(scan);
     /* Shards of other names are read all the same, only not ahead of time. */
-    TRY(source_peek(scan->source, import_usual_is_part, file->path));
+    TRY(source_prefetch_headers(scan->source, precedence_is_part, file->path));
     return path_is_index(file->path) ? add_sharded(scan, file) : add_unsharded(scan, file);
 }
 
-void import_scan_free(struct import_scan *scan)
+void weights_scan_free(struct weights_scan *scan)
 {
     map_free(&scan->parsed);
     VEC_FREE(&scan->pickles);

@@ -11,25 +11,25 @@ enum {
     CANCEL_POLL_MS = 50
 };
 
-size_t export_source_count(const struct export_source *self)
+size_t tensor_source_count(const struct tensor_source *self)
 {
     return self->weights ? ckpt_weights_count(self->weights)
                          : ckpt_checkpoint_count(self->checkpoint);
 }
 
-const ckpt_entry *export_source_entry(const struct export_source *self, size_t index)
+const ckpt_entry *tensor_source_entry(const struct tensor_source *self, size_t index)
 {
     return self->weights ? ckpt_weights_entry(self->weights, index)
                          : ckpt_checkpoint_entry(self->checkpoint, index);
 }
 
-const ckpt_entry *export_source_find(const struct export_source *self, const char *name)
+const ckpt_entry *tensor_source_find(const struct tensor_source *self, const char *name)
 {
     return self->weights ? ckpt_weights_find(self->weights, name)
                          : ckpt_checkpoint_find(self->checkpoint, CKPT_TENSOR, name, CKPT_SHARED);
 }
 
-ckpt_piece export_piece(const ckpt_entry *entry)
+ckpt_piece tensor_source_piece(const ckpt_entry *entry)
 {
     ckpt_piece piece = CKPT_PIECE_INIT;
     piece.name = entry->name;
@@ -53,7 +53,7 @@ static int load_weights(ckpt_weights *weights, const ckpt_piece *pieces, size_t 
     return rc;
 }
 
-int export_source_load(const struct export_source *self, const ckpt_piece *pieces, size_t count,
+int tensor_source_load(const struct tensor_source *self, const ckpt_piece *pieces, size_t count,
                        ckpt_op *op)
 {
     if (self->weights)
@@ -67,27 +67,27 @@ int export_source_load(const struct export_source *self, const ckpt_piece *piece
     return rc;
 }
 
-int export_read(char **text, struct arena *memory, ckpt_checkpoint *checkpoint,
-                const ckpt_entry *entry, uint64_t most_bytes, ckpt_op *op)
+int tensor_source_read(char **text, struct arena *memory, ckpt_checkpoint *checkpoint,
+                       const ckpt_entry *entry, uint64_t most_bytes, ckpt_op *op)
 {
     if (entry->size > most_bytes)
         return fail(CKPT_ELIMIT, "%s is past the limit of %" PRIu64 " MB", entry_label(entry).text,
                     most_bytes / 1000000);
-    ckpt_piece piece = export_piece(entry);
+    ckpt_piece piece = tensor_source_piece(entry);
     piece.data = *text = arena_alloc(memory, entry->size + 1, 1);
     if (!piece.data)
         return CKPT_ENOMEM;
-    return export_source_load(&(struct export_source){.checkpoint = checkpoint}, &piece, 1, op);
+    return tensor_source_load(&(struct tensor_source){.checkpoint = checkpoint}, &piece, 1, op);
 }
 
-int export_read_layout(struct layout *imported, struct arena *memory, ckpt_checkpoint *checkpoint,
-                       ckpt_op *op)
+int tensor_source_read_layout(struct layout *imported, struct arena *memory,
+                              ckpt_checkpoint *checkpoint, ckpt_op *op)
 {
     const ckpt_entry *entry = ckpt_checkpoint_find(checkpoint, CKPT_BLOB, LAYOUT_BLOB, CKPT_SHARED);
     if (!entry)
         return CKPT_OK;
     char *bytes;
-    TRY(export_read(&bytes, memory, checkpoint, entry, LAYOUT_MAX_BYTES, op));
+    TRY(tensor_source_read(&bytes, memory, checkpoint, entry, LAYOUT_MAX_BYTES, op));
     int rc = layout_decode(imported, bytes, entry->size);
     return rc == CKPT_OK ? rc : fail_within(rc, "blob '" LAYOUT_BLOB "'");
 }

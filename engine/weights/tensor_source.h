@@ -7,30 +7,30 @@
 #include "engine/store/op.h"
 
 /* One of the two is set. */
-struct export_source {
+struct tensor_source {
     ckpt_checkpoint *checkpoint;
     ckpt_weights *weights;
 };
 
-size_t export_source_count(const struct export_source *self);
-const ckpt_entry *export_source_entry(const struct export_source *self, size_t index);
+size_t tensor_source_count(const struct tensor_source *self);
+const ckpt_entry *tensor_source_entry(const struct tensor_source *self, size_t index);
 
 /* A shared tensor, or NULL. */
-const ckpt_entry *export_source_find(const struct export_source *self, const char *name);
+const ckpt_entry *tensor_source_find(const struct tensor_source *self, const char *name);
 
 /* A piece for all of an entry, without its memory. */
-ckpt_piece export_piece(const ckpt_entry *entry);
+ckpt_piece tensor_source_piece(const ckpt_entry *entry);
 
 /* Fills the pieces as a stage of `op`. */
-int export_source_load(const struct export_source *self, const ckpt_piece *pieces, size_t count,
+int tensor_source_load(const struct tensor_source *self, const ckpt_piece *pieces, size_t count,
                        ckpt_op *op);
 
 /* Reads a blob or file into `memory`, with a terminator after it. */
-int export_read(char **text, struct arena *memory, ckpt_checkpoint *checkpoint,
-                const ckpt_entry *entry, uint64_t most_bytes, ckpt_op *op);
+int tensor_source_read(char **text, struct arena *memory, ckpt_checkpoint *checkpoint,
+                       const ckpt_entry *entry, uint64_t most_bytes, ckpt_op *op);
 
 /* Leaves it empty unless the checkpoint was imported. It points into `memory`. */
-int export_read_layout(struct layout *imported, struct arena *memory, ckpt_checkpoint *checkpoint,
-                       ckpt_op *op);
+int tensor_source_read_layout(struct layout *imported, struct arena *memory,
+                              ckpt_checkpoint *checkpoint, ckpt_op *op);
 
 #endif

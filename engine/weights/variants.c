@@ -24,7 +24,7 @@ static const char *const pickle_endings[] = {"*.bin", "*.pt", "*.pth", "*.ckpt"}
 static const char *const precisions[] = {"*.fp16", "*.bf16", "*.fp32"};
 
 /* Where the safetensors are. */
-struct survey {
+struct variant_scan {
     struct map folders, stems;
     struct map copies;
     struct arena memory;
@@ -38,12 +38,12 @@ static bool matches_any(const char *text, const char *const *patterns, size_t co
     return false;
 }
 
-static bool has_stem_before_ending(const struct survey *found, const char *path)
+static bool has_stem_before_ending(const struct variant_scan *found, const char *path)
 {
     return map_get(&found->stems, path, strlen(path) - strlen(path_ending(path))) != NULL;
 }
 
-static int judge_weights(bool *copy, struct survey *found, const char *path)
+static int classify_weights(bool *copy, struct variant_scan *found, const char *path)
 {
     const char *stem = path_stem(&found->memory, path);
     const char *usual = arena_format(&found->memory, "%.*smodel", path_folder_size(path), path);
@@ -55,7 +55,7 @@ static int judge_weights(bool *copy, struct survey *found, const char *path)
     return CKPT_OK;
 }
 
-static bool is_other_format(const struct survey *found, const char *path)
+static bool is_other_format(const struct variant_scan *found, const char *path)
 {
     const char *name = path_name(path);
     if (MATCHES(name, export_names))
@@ -66,7 +66,8 @@ static bool is_other_format(const struct survey *found, const char *path)
            (MATCHES(name, pickle_endings) && has_stem_before_ending(found, path));
 }
 
-static int find_copies(struct survey *found, const struct source_listing *listing, bool has_pickles)
+static int find_variants(struct variant_scan *found, const struct source_listing *listing,
+                         bool has_pickles)
 {
     bool any = false;
     VEC_EACH (file, &listing->files) {
@@ -81,24 +82,24 @@ static int find_copies(struct survey *found, const struct source_listing *listin
         bool copy = has_pickles ? MATCHES(path_name(file->path), export_names)
                                 : any && is_other_format(found, file->path);
         if (path_is_safetensors_or_index(file->path))
-            TRY(judge_weights(&copy, found, file->path));
+            TRY(classify_weights(&copy, found, file->path));
         if (copy)
             TRY(map_mark(&found->copies, file->path, strlen(file->path)));
     }
     return CKPT_OK;
 }
 
-static bool is_copy(const void *arg, const struct source_file *file)
+static bool is_variant(const void *arg, const struct source_file *file)
 {
     return map_get(arg, file->path, strlen(file->path)) != NULL;
 }
 
-int copies_drop(struct path_list *dropped, struct file_source *source, bool has_pickles)
+int variants_drop(struct path_list *dropped, struct file_source *source, bool has_pickles)
 {
-    struct survey found = {0};
-    int rc = find_copies(&found, source_list(source), has_pickles);
+    struct variant_scan found = {0};
+    int rc = find_variants(&found, source_list(source), has_pickles);
     if (rc == CKPT_OK)
-        rc = source_drop(dropped, source, is_copy, &found.copies);
+        rc = source_drop(dropped, source, is_variant, &found.copies);
     map_free(&found.folders);
     map_free(&found.stems);
     map_free(&found.copies);

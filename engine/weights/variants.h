@@ -7,6 +7,6 @@
 
 /* Takes the copies out of a folder's listing, and appends their paths to `dropped`. A folder
  * without safetensors loses nothing, unless its weights are pickles: then other frameworks' go. */
-int copies_drop(struct path_list *dropped, struct file_source *source, bool has_pickles);
+int variants_drop(struct path_list *dropped, struct file_source *source, bool has_pickles);
 
 #endif

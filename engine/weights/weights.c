@@ -53,7 +53,7 @@ static int add_tensors(ckpt_weights *self, const char *prefix, const struct layo
             .offset = SAFETENSORS_LENGTH_BYTES + shard->json_size + tensor->offset};
         TRY(added.entry.name ? VEC_PUSH(&self->tensors, added) : CKPT_ENOMEM);
     }
-    return VEC_PUSH(&self->shards, import_scan_parsed(&self->scan, shard->path));
+    return VEC_PUSH(&self->shards, weights_scan_parsed(&self->scan, shard->path));
 }
 
 static int add_notes(struct buffer *json, struct map *known, const struct layout_shard *shard)
@@ -95,7 +95,7 @@ static int open_weights(ckpt_weights *self, const char *address, const ckpt_weig
     if (options.timeout_ms < 0)
         return fail(CKPT_EINVAL, "the timeout cannot be negative");
     TRY(open_source(self, address, options.timeout_ms ? options.timeout_ms : DEFAULT_TIMEOUT_MS));
-    TRY(import_scan_model(&self->scan));
+    TRY(weights_scan_model(&self->scan));
     if (self->scan.pickles.count > 0 && !(options.flags & CKPT_WEIGHTS_PICKLES))
         return fail(CKPT_EPICKLED, "%s is in a format that only PyTorch reads", self->address);
     struct map known_notes = {0};
@@ -129,8 +129,8 @@ void ckpt_weights_close(ckpt_weights *weights)
 {
     if (!weights || weights->owner != getpid() || --weights->references > 0)
         return;
-    uplink_free(weights->shelf);
-    import_scan_free(&weights->scan);
+    to_device_free(weights->shelf);
+    weights_scan_free(&weights->scan);
     source_close(weights->scan.source);
     VEC_FREE(&weights->shards);
     VEC_FREE(&weights->tensors);

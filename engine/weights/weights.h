@@ -15,9 +15,9 @@ struct placed_tensor {
 struct ckpt_weights {
     atomic_uint references;
     pid_t owner;
-    uplink_shelf shelf; /* except this */
+    to_device_shelf shelf; /* except this */
     const char *address;
-    struct import_scan scan;
+    struct weights_scan scan;
     VEC(const struct source_file *) shards;
     VEC(struct placed_tensor) tensors;
     pthread_mutex_t fetching; /* guards the pickles' local paths */

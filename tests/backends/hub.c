@@ -14,7 +14,7 @@ static struct storage *io;
 static void put_file(const char *name, const char *text)
 {
     const char *path = scratch_path(name);
-    expect_ok(hub_cache_make_way(path));
+    expect_ok(hub_cache_make_parents(path));
     scratch_write(path, text, strlen(text));
 }
 

@@ -142,7 +142,7 @@ Test(catalog_rot, a_file_that_failed_a_lookup_is_replaced)
     cr_assert_eq(position_of(db), 0);
 }
 
-Test(catalog_rot, lookups_leave_a_damaged_file_unread_until_somebody_mends_it)
+Test(catalog_rot, lookups_leave_a_damaged_file_unread_until_somebody_repairs_it)
 {
     cr_assert_eq(truncate(path, 0), 0);
     struct catalog_chunk chunk = made_up_chunk(1, 0);

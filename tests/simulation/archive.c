@@ -77,7 +77,7 @@ static void check_labels(const ckpt_info *info, int number, struct horizon since
 static void check_delivered(ckpt_store *archive, const struct request *asked, int number,
                             struct horizon since)
 {
-    const struct checkpoint_facts *source = model_checkpoint(number);
+    const struct checkpoint_summary *source = model_checkpoint(number);
     const struct manifest *copy = ledger_live(ARCHIVE, source->id);
     struct address name = address_by_id(source->stored);
     if (!copy) {

@@ -104,7 +104,7 @@ static bool cannot_append(void)
 /* Whether the checkpoint may have seemed damaged to a call. */
 static bool is_suspect(int checkpoint, struct horizon since)
 {
-    const struct checkpoint_facts *facts = model_checkpoint(checkpoint);
+    const struct checkpoint_summary *facts = model_checkpoint(checkpoint);
     bool suspect = facts->marked_at > since.record ||
                    (facts->marked_at && cannot_append() && model_last_record() > since.record);
     const struct manifest *each;
@@ -176,7 +176,7 @@ bool check_opened(ckpt_checkpoint *opened, struct horizon since)
 {
     const struct manifest *first = ledger_identify(ckpt_checkpoint_info(opened));
     int rc = load_any_share(opened, first), number = model_find(first->id);
-    const struct checkpoint_facts *facts = model_checkpoint(number);
+    const struct checkpoint_summary *facts = model_checkpoint(number);
     bool has_lease =
         !process_self()->read_only && !store_is_troubled() && !store_weather()->listing_lag;
     tally(LEASE, has_lease && rc == CKPT_OK && facts->removed_at);
@@ -223,7 +223,7 @@ static bool has_state(const ckpt_info *info, const struct moment *then, int numb
 {
     if (info->state == CKPT_STATE_DAMAGED)
         return then->damaged[number];
-    const struct checkpoint_facts *saved = model_checkpoint(number);
+    const struct checkpoint_summary *saved = model_checkpoint(number);
     return info->state == CKPT_STATE_LIVE &&
            (!then->damaged[number] ||
             (cannot_append() && !harm_breaks(saved->stored, saved->first_marked)));
@@ -231,7 +231,7 @@ static bool has_state(const ckpt_info *info, const struct moment *then, int numb
 
 static bool describes(const ckpt_info *info, const struct moment *then, int number)
 {
-    const struct checkpoint_facts *saved = model_checkpoint(number);
+    const struct checkpoint_summary *saved = model_checkpoint(number);
     size_t tags = 0;
     for (int tag = 0; tag < TAGS; tag++)
         if (then->tagged[saved->save->target.run][tag] == number &&

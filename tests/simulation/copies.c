@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-static struct debts owed_by_copy;
+static struct debts pending_by_copy;
 
 /* Copies the file after `*last`, and moves that on. False at the end. */
 static bool copy_next(struct object_key *last)
@@ -33,12 +33,13 @@ void *act_as_copier(void *arg)
         logged_to = max_u64(logged_to, key_record_number(last.text));
         snapshot = max_u64(snapshot, key_snapshot_number(last.text));
     }
-    owed_by_copy = debts_of(COPY);
-    owed_by_copy.logged_to = logged_to;
-    owed_by_copy.may_need_repair = snapshot > logged_to; /* which shows that records are missing */
+    pending_by_copy = debts_of(COPY);
+    pending_by_copy.logged_to = logged_to;
+    pending_by_copy.may_need_repair =
+        snapshot > logged_to; /* which shows that records are missing */
     int order[MOST_CHECKPOINTS];
     for (int run = 0; run < RUNS; run++)
-        owed_by_copy.has_begun[run] = model_list(order, model_at(logged_to), run) > 0;
+        pending_by_copy.has_begun[run] = model_list(order, model_at(logged_to), run) > 0;
     tally(LIVE_COPY, model_last_record() > began_at);
     return NULL;
 }
@@ -46,7 +47,7 @@ void *act_as_copier(void *arg)
 void *act_as_heir(void *arg)
 {
     (void)arg;
-    recover(&owed_by_copy);
+    recover(&pending_by_copy);
     return NULL;
 }
 

@@ -42,7 +42,7 @@ int model_checkpoint_count(void)
     return model.checkpoint_count;
 }
 
-const struct checkpoint_facts *model_checkpoint(int number)
+const struct checkpoint_summary *model_checkpoint(int number)
 {
     return &model.checkpoints[number];
 }
@@ -67,7 +67,7 @@ int64_t step_of(int number)
     return model.checkpoints[number].order.step;
 }
 
-struct save_facts *find_save(struct uid id)
+struct save_summary *find_save(struct uid id)
 {
     VEC_EACH (each, &model.saves)
         if (uid_equal(each->id, id))
@@ -79,7 +79,7 @@ int model_list(int order[MOST_CHECKPOINTS], const struct moment *then, int run)
 {
     int count = 0;
     for (int number = 1; number <= model.checkpoint_count; number++) {
-        const struct checkpoint_facts *each = &model.checkpoints[number];
+        const struct checkpoint_summary *each = &model.checkpoints[number];
         if ((then && !then->live[number]) || each->save->target.run != run)
             continue;
         int at = count++;
@@ -109,7 +109,7 @@ int model_resolve(const struct moment *then, struct ref wanted)
 
 bool model_holds(struct uid save)
 {
-    const struct save_facts *found = find_save(save);
+    const struct save_summary *found = find_save(save);
     return found && found->held_at && !found->ended_at;
 }
 
@@ -149,7 +149,7 @@ void model_see_removal(const char *key, const struct process *sender)
     struct save_object name = key_parse_save_object(key);
     if (name.kind == SAVE_FOREIGN)
         return;
-    const struct save_facts *save = find_save(name.pack.save);
+    const struct save_summary *save = find_save(name.pack.save);
     require(save && (is_durable(save->ended_at) || save->by == sender->job),
             "%s was deleted, and its save may yet commit", key);
 }
@@ -157,7 +157,7 @@ void model_see_removal(const char *key, const struct process *sender)
 void model_see_miss(const char *key)
 {
     struct save_object name = key_parse_save_object(key);
-    struct save_facts *save = name.kind == SAVE_ROOT ? find_save(name.pack.save) : NULL;
+    struct save_summary *save = name.kind == SAVE_ROOT ? find_save(name.pack.save) : NULL;
     if (save)
         save->seen_rootless = true;
 }

@@ -12,7 +12,7 @@ enum {
     MOST_CHECKPOINTS = 80
 };
 
-struct checkpoint_facts {
+struct checkpoint_summary {
     struct uid id;
     const struct request *save;
     const struct manifest *stored; /* the last that it has had */
@@ -50,7 +50,7 @@ void model_see_answer(struct request *asked, int status);
 uint64_t model_last_record(void);
 const struct moment *model_at(uint64_t record_number);
 int model_checkpoint_count(void);
-const struct checkpoint_facts *model_checkpoint(int number);
+const struct checkpoint_summary *model_checkpoint(int number);
 int model_find(struct uid id); /* NONE if it was never committed */
 int model_resolve(const struct moment *then, struct ref wanted);
 

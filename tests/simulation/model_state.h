@@ -9,7 +9,7 @@ enum {
     MOST_SAVES = 128
 };
 
-struct save_facts {
+struct save_summary {
     struct uid id;
     int run, base;
     struct job *by;
@@ -26,10 +26,10 @@ struct model_state {
     uint64_t last, durable; /* every record up to `durable` is */
     bool synced[MOST_RECORDS + 1];
     struct {
-        struct save_facts items[MOST_SAVES];
+        struct save_summary items[MOST_SAVES];
         size_t count;
     } saves;
-    struct checkpoint_facts checkpoints[MOST_CHECKPOINTS];
+    struct checkpoint_summary checkpoints[MOST_CHECKPOINTS];
     int checkpoint_count;
     struct {
         uint64_t generation;
@@ -43,7 +43,7 @@ extern struct model_state model;
 /* Adds a record's moment to the history, as a copy of the one before. */
 struct moment *model_advance(void);
 
-struct save_facts *find_save(struct uid id);
+struct save_summary *find_save(struct uid id);
 int number_of(struct uid id); /* which is none, or must have been committed */
 int64_t step_of(int number);
 

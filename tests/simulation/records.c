@@ -59,7 +59,7 @@ static void see_damage(struct moment *now, const struct record *change)
     tally(LOSS_FOUND, !change->run || !*change->run);
     for (size_t i = 0; i < change->id_count; i++) {
         int number = number_of(change->ids[i]);
-        struct checkpoint_facts *marked = &model.checkpoints[number];
+        struct checkpoint_summary *marked = &model.checkpoints[number];
         require(harm_touches(marked->stored, 0), "a sound checkpoint was marked for damage");
         marked->first_marked = marked->marked_at ? marked->first_marked : world_now();
         marked->marked_at = model.last;
@@ -72,7 +72,7 @@ static void see_clear(struct moment *now, const struct record *change)
 {
     for (size_t i = 0; i < change->id_count; i++) {
         int number = number_of(change->ids[i]);
-        const struct checkpoint_facts *cleared = &model.checkpoints[number];
+        const struct checkpoint_summary *cleared = &model.checkpoints[number];
         require(!harm_breaks(cleared->stored, cleared->first_marked),
                 "a mark was cleared, and the bytes are not back");
         now->damaged[number] = false;

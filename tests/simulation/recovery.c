@@ -35,7 +35,7 @@ static bool was_removed(const struct debts *owed, const struct manifest *stored)
 }
 
 /* An import claims no generation, so one without a commit may look fenced. */
-static const struct manifest *newest_owed(const struct debts *owed, int run)
+static const struct manifest *newest_pending(const struct debts *owed, int run)
 {
     const struct manifest *newest = NULL;
     for (size_t i = 0; i < owed->count; i++) {
@@ -71,7 +71,7 @@ static int resume_or_repair(const struct manifest **resumed, struct recovery *wo
     int rc = trainer_resume(resumed, self, latest, (struct horizon){0}, DAMAGED);
     if (rc == CKPT_OK || work->repaired)
         return rc;
-    const struct manifest *newest = newest_owed(work->owed, run);
+    const struct manifest *newest = newest_pending(work->owed, run);
     require(!newest || work->owed->may_need_repair, "a resume failed: %s", ckpt_error_message());
     require(strstr(ckpt_error_message(), "chunkpoint repair"),
             "a resume failed, and did not name the repair: %s", ckpt_error_message());
@@ -95,13 +95,13 @@ static void recover_run(struct recovery *work, int run)
 {
     const struct debts *owed = work->owed;
     struct trainer self = trainer_open(work->store, owed->where, run, NULL);
-    const struct manifest *resumed, *newest = newest_owed(owed, run);
+    const struct manifest *resumed, *newest = newest_pending(owed, run);
     int rc = resume_or_repair(&resumed, work, &self, run);
     require(rc != CKPT_OK || resumed || !owed->has_begun[run] || work->repaired,
             "\"%s\" started afresh in silence", run_names[run]);
     require(!newest || is_no_older(resumed, newest), "%s is whole, and a resume did not get so far",
             newest ? address_by_id(newest).text : "");
-    tally(COPY_ADOPTS, newest && !is_logged(owed, newest));
+    tally(COPY_RECOVERS, newest && !is_logged(owed, newest));
     check_older(work, run);
     if (owed->has_begun[run]) {
         struct request *asked = request_to_save(run, resumed ? resumed->asked : NULL);

@@ -30,7 +30,7 @@ bool is_protected(const struct moment *now, int number)
 
 void remove_checkpoint(struct moment *now, int number)
 {
-    struct checkpoint_facts *removed = &model.checkpoints[number];
+    struct checkpoint_summary *removed = &model.checkpoints[number];
     now->live[number] = false;
     removed->removed_at = find_save(removed->stored->save)->released_at = model.last;
     removed->has_lost_manifest = true;

@@ -19,18 +19,18 @@ void see_begin(const struct moment *now, const struct record *change, struct job
     int base = number_of(change->base);
     require(!base || now->live[base], "a save's base had been removed");
     model.saves.items[model.saves.count++] =
-        (struct save_facts){.id = change->save,
-                            .run = run,
-                            .base = base,
-                            .by = by,
-                            .claims_late = !by->imports && !fences,
-                            .generation = model.runs[run].generation,
-                            .began_at = model.last};
+        (struct save_summary){.id = change->save,
+                              .run = run,
+                              .base = base,
+                              .by = by,
+                              .claims_late = !by->imports && !fences,
+                              .generation = model.runs[run].generation,
+                              .began_at = model.last};
 }
 
-static struct save_facts *unended(struct uid id)
+static struct save_summary *unended(struct uid id)
 {
-    struct save_facts *found = find_save(id);
+    struct save_summary *found = find_save(id);
     require(found && !found->ended_at, "the save %s was ended while not open", uid_hex(id).text);
     return found;
 }
@@ -41,7 +41,7 @@ static void require_object(struct object_key key)
 }
 
 /* For a commit or a hold. */
-static void take_manifest(struct save_facts *save, const struct record *change)
+static void take_manifest(struct save_summary *save, const struct record *change)
 {
     require_object(key_of_root(save->id));
     const struct manifest *stored = save->stored = ledger_of_save(save->id);
@@ -68,7 +68,7 @@ static bool outdoes(const struct manifest *later, const struct manifest *earlier
                                               later->order.generation >= earlier->order.generation);
 }
 
-static bool is_outdone(const struct save_facts *save, const struct manifest *stored)
+static bool is_outdone(const struct save_summary *save, const struct manifest *stored)
 {
     VEC_EACH (other, &model.saves)
         if (other->run == save->run && other->stored &&
@@ -79,7 +79,7 @@ static bool is_outdone(const struct save_facts *save, const struct manifest *sto
 
 void see_hold(const struct record *change)
 {
-    struct save_facts *save = unended(change->save);
+    struct save_summary *save = unended(change->save);
     require(!save->held_at, "a save was held twice");
     take_manifest(save, change);
     save->held_at = model.last;
@@ -97,7 +97,7 @@ static bool is_named(const struct request *asked, const struct manifest *held)
 
 void see_abort(const struct record *change, const struct job *sender, struct request *asked)
 {
-    struct save_facts *save = unended(change->save);
+    struct save_summary *save = unended(change->save);
     const struct manifest *stored = ledger_of_save(save->id);
     if (sender != save->by && save->held_at) {
         require(is_named(asked, stored), "a held save was aborted, and nobody asked for that");
@@ -110,7 +110,7 @@ void see_abort(const struct record *change, const struct job *sender, struct req
     save->ended_at = save->released_at = model.last;
 }
 
-static void end_holds(const struct save_facts *committed, const struct record *change)
+static void end_holds(const struct save_summary *committed, const struct record *change)
 {
     size_t expected = 0;
     VEC_EACH (each, &model.saves) {
@@ -155,9 +155,9 @@ static bool lacks_parts_of(int number, int other)
 
 /* A writer chooses the fallback before it commits, so this is exact only if nothing came between.
  */
-static void check_fuller(const struct save_facts *save, int number)
+static void check_fuller(const struct save_summary *save, int number)
 {
-    const struct checkpoint_facts *added = &model.checkpoints[number];
+    const struct checkpoint_summary *added = &model.checkpoints[number];
     require(!added->fuller || lacks_parts_of(number, added->fuller),
             "a fallback has no part that its successor lacks");
     struct ref last = {BY_LATEST, save->run, 0};
@@ -174,12 +174,12 @@ static void check_fuller(const struct save_facts *save, int number)
             "a save with fewer parts has the wrong fallback");
 }
 
-static int add_checkpoint(const struct save_facts *save, const struct record *change)
+static int add_checkpoint(const struct save_summary *save, const struct record *change)
 {
     const struct manifest *stored = save->stored;
     int all[MOST_CHECKPOINTS], count = model_list(all, NULL, save->run);
     for (const int *each = all; each < all + count; each++) {
-        const struct checkpoint_facts *other = &model.checkpoints[*each];
+        const struct checkpoint_summary *other = &model.checkpoints[*each];
         if (other->order.generation != save->generation || other->order.step != stored->order.step)
             continue;
         require(other->committed_at > save->began_at ||
@@ -190,16 +190,16 @@ static int add_checkpoint(const struct save_facts *save, const struct record *ch
     require(stored->order.generation == save->generation, "a checkpoint has the wrong generation");
     int fuller = number_of(change->said.facts.fuller), number = ++model.checkpoint_count;
     require(number < MOST_CHECKPOINTS, "there are too many checkpoints");
-    model.checkpoints[number] = (struct checkpoint_facts){.id = stored->id,
-                                                          .save = stored->asked,
-                                                          .order = stored->order,
-                                                          .fuller = fuller,
-                                                          .committed_at = model.last};
+    model.checkpoints[number] = (struct checkpoint_summary){.id = stored->id,
+                                                            .save = stored->asked,
+                                                            .order = stored->order,
+                                                            .fuller = fuller,
+                                                            .committed_at = model.last};
     check_fuller(save, number);
     return number;
 }
 
-static void check_adoption(const struct moment *now, const struct save_facts *save, int known)
+static void check_recovery(const struct moment *now, const struct save_summary *save, int known)
 {
     int order[MOST_CHECKPOINTS], count = model_list(order, now, save->run);
     if (known)
@@ -210,7 +210,7 @@ static void check_adoption(const struct moment *now, const struct save_facts *sa
                                                   &model.checkpoints[order[count - 1]].order)),
                 "a save was adopted that was fenced, or is not the newest");
     require(!harm_breaks(save->stored, 0), "a save was adopted that does not load");
-    tally(ADOPTION, true);
+    tally(RECOVERY, true);
 }
 
 static void take_labels(struct moment *now, int number, struct request *asked)
@@ -222,7 +222,7 @@ static void take_labels(struct moment *now, int number, struct request *asked)
         now->tagged[asked->target.run][asked->tag] = number;
 }
 
-static void overwrite(struct moment *now, const struct save_facts *save, int number)
+static void overwrite(struct moment *now, const struct save_summary *save, int number)
 {
     const struct request *asked = save->stored->asked;
     int order[MOST_CHECKPOINTS], count = model_list(order, now, save->run);
@@ -236,7 +236,7 @@ static void overwrite(struct moment *now, const struct save_facts *save, int num
 }
 
 /* Ranks that did not resume may be refused for their tensors, and then must have fenced nobody. */
-static void claim_at_commit(struct save_facts *save)
+static void claim_at_commit(struct save_summary *save)
 {
     require(save->generation == model.runs[save->run].generation,
             "a job that was outrun committed");
@@ -247,7 +247,7 @@ static void claim_at_commit(struct save_facts *save)
 /* Only a writer's own commit of a new checkpoint removes anything. */
 void see_commit(struct moment *now, const struct record *change, const struct job *sender)
 {
-    struct save_facts *save = unended(change->save);
+    struct save_summary *save = unended(change->save);
     take_manifest(save, change);
     struct job *by = save->by;
     bool adopted = sender != by;
@@ -255,7 +255,7 @@ void see_commit(struct moment *now, const struct record *change, const struct jo
     if (save->claims_late && !save->mends)
         claim_at_commit(save);
     if (adopted)
-        check_adoption(now, save, known);
+        check_recovery(now, save, known);
     else if (save->mends)
         require(now->live[known], "a mending brought back what was removed");
     else
@@ -263,7 +263,7 @@ void see_commit(struct moment *now, const struct record *change, const struct jo
     require(change->replaces == (known != NONE), "an id was taken twice");
 
     int number = known ? known : add_checkpoint(save, change);
-    struct checkpoint_facts *facts = &model.checkpoints[number];
+    struct checkpoint_summary *facts = &model.checkpoints[number];
     if (now->live[number])
         find_save(facts->stored->save)->released_at = model.last;
     facts->has_lost_manifest = known != NONE;
@@ -271,7 +271,7 @@ void see_commit(struct moment *now, const struct record *change, const struct jo
     facts->removed_at = 0;
     now->live[number] = true;
     now->damaged[number] = false;
-    tally(save->mends ? MENDING : REPEAT, known);
+    tally(save->mends ? REPAIRING : REPEAT, known);
 
     const struct metric_set *metrics = &change->said.facts.metrics;
     if (!save->mends)

@@ -11,7 +11,7 @@
     X(HOLD, "a save is held")                                          \
     X(HOLD_ENDS, "a higher step ends a hold")                          \
     X(HOLD_REMOVED, "a person removes a held save")                    \
-    X(ADOPTION, "a resume adopts a save")                              \
+    X(RECOVERY, "a resume adopts a save")                              \
     X(LEASE, "a load outlasts its checkpoint's removal")               \
     X(KEPT_BEFORE_NAN, "a fallback is kept for a metric")              \
     X(KEPT_FOR_ROLLBACK, "a fallback is kept for a rollback")          \
@@ -25,10 +25,10 @@
     X(ROT_OUTLIVED, "a long job gets past rot in what it reuses")      \
     X(MARK, "a checkpoint is marked as damaged")                       \
     X(MARK_CLEARS, "a mark clears")                                    \
-    X(MENDING, "a job mends an older checkpoint")                      \
+    X(REPAIRING, "a job mends an older checkpoint")                    \
     X(FALLS_BACK, "a damaged checkpoint is passed over")               \
     X(LIVE_COPY, "a store changes while it is copied")                 \
-    X(COPY_ADOPTS, "a resume in the copy finds what its log lacks")    \
+    X(COPY_RECOVERS, "a resume in the copy finds what its log lacks")  \
     X(HALF_COPY, "a resume refuses a half-copied store")               \
     X(PURGE, "a store is purged by age")                               \
     X(PURGE_UNDER_JOB, "a job saves on after a purge")                 \

@@ -211,7 +211,7 @@ static int follow_child(struct child *python)
     return ended;
 }
 
-static int judge_outcome(json_t **result, const struct child *python, int ended)
+static int check_child_outcome(json_t **result, const struct child *python, int ended)
 {
     const json_t *outcome = python->outcome;
     const char *purpose = python->job->purpose;
@@ -261,7 +261,7 @@ int python_run(json_t **result, const struct invocation *call, struct python_job
         status = start_child(&python);
     int ended = status == DONE ? follow_child(&python) : 0;
     if (status == DONE)
-        status = judge_outcome(result, &python, ended);
+        status = check_child_outcome(result, &python, ended);
 
     job->is_unavailable = is_unavailable(&python, ended);
     job->elapsed_us = python.progress.elapsed_us;

@@ -12,9 +12,9 @@
 #include <time.h>
 #include <wchar.h>
 
-__attribute__((format(printf, 1, 2))) static struct shown show(const char *format, ...)
+__attribute__((format(printf, 1, 2))) static struct short_text show(const char *format, ...)
 {
-    struct shown out;
+    struct short_text out;
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(out.text, sizeof out.text, format, arguments);
@@ -22,7 +22,7 @@ __attribute__((format(printf, 1, 2))) static struct shown show(const char *forma
     return out;
 }
 
-struct shown show_real(double value)
+struct short_text show_real(double value)
 {
     if (isnan(value))
         return show("NaN");
@@ -30,18 +30,18 @@ struct shown show_real(double value)
         return show("%sInfinity", value < 0 ? "-" : "");
     /* %g drops trailing zeros, so 15 digits cover every shorter form of a normal number. */
     int digits = isnormal(value) ? DBL_DIG : 1;
-    struct shown out = show("%.*g", digits, value);
+    struct short_text out = show("%.*g", digits, value);
     while (strtod(out.text, NULL) != value)
         out = show("%.*g", ++digits, value);
     return strpbrk(out.text, ".e") ? out : show("%s.0", out.text);
 }
 
-struct shown show_rounded(double value)
+struct short_text show_rounded(double value)
 {
     return isfinite(value) ? show("%.6g", value) : show_real(value);
 }
 
-struct shown show_size(uint64_t bytes)
+struct short_text show_size(uint64_t bytes)
 {
     if (bytes < 1000)
         return show("%" PRIu64 " B", bytes);
@@ -53,9 +53,9 @@ struct shown show_size(uint64_t bytes)
     return show("%.*f %cB", decimals, value, *prefix);
 }
 
-struct shown show_time_as(int64_t ms, const char *strftime_format)
+struct short_text show_time_as(int64_t ms, const char *strftime_format)
 {
-    struct shown out;
+    struct short_text out;
     time_t seconds = ms / 1000;
     struct tm parts;
     if (!gmtime_r(&seconds, &parts) ||
@@ -64,12 +64,12 @@ struct shown show_time_as(int64_t ms, const char *strftime_format)
     return out;
 }
 
-struct shown show_time(int64_t ms)
+struct short_text show_time(int64_t ms)
 {
     return show_time_as(ms, "%Y-%m-%d %H:%M:%S");
 }
 
-struct shown show_count(uint64_t count, const char *noun)
+struct short_text show_count(uint64_t count, const char *noun)
 {
     return show("%" PRIu64 " %s%s", count, noun, count == 1 ? "" : "s");
 }
@@ -101,7 +101,7 @@ bool is_control(uint32_t code)
            (code >= 0x2066 && code <= 0x2069);
 }
 
-static struct shown spell_control(uint32_t code)
+static struct short_text spell_control(uint32_t code)
 {
     if (code == '\n')
         return show("\\n");
@@ -113,7 +113,7 @@ static struct shown spell_control(uint32_t code)
 static size_t put_character(FILE *out, uint32_t code)
 {
     if (is_control(code)) {
-        struct shown spelled = spell_control(code);
+        struct short_text spelled = spell_control(code);
         if (out)
             fputs(spelled.text, out);
         return strlen(spelled.text);

@@ -10,25 +10,25 @@
 #define SHORT_ID "%.12s"
 
 /* Returned by value, so `show_size(n).text` lasts to the end of the expression that holds it. */
-struct shown {
+struct short_text {
     char text[48];
 };
 
 /* The fewest digits that read back as the same double, or NaN, Infinity or -Infinity. */
-struct shown show_real(double value);
+struct short_text show_real(double value);
 
 /* Likewise, but rounded to six digits. */
-struct shown show_rounded(double value);
+struct short_text show_rounded(double value);
 
 /* In powers of 1000: "548 MB". */
-struct shown show_size(uint64_t bytes);
+struct short_text show_size(uint64_t bytes);
 
 /* In UTC. */
-struct shown show_time(int64_t ms);
-struct shown show_time_as(int64_t ms, const char *strftime_format);
+struct short_text show_time(int64_t ms);
+struct short_text show_time_as(int64_t ms, const char *strftime_format);
 
 /* "1 run", "2 runs". */
-struct shown show_count(uint64_t count, const char *noun);
+struct short_text show_count(uint64_t count, const char *noun);
 
 /* The caller frees the result. */
 char *joined(const char *const *items, size_t count);

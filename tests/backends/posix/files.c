@@ -174,7 +174,7 @@ Test(posix, a_removal_goes_on_past_what_it_may_not_remove_and_reports_the_first)
     expect_only_stuck_folder_has("pack", storage_remove(io, keys, COUNT_OF(keys), NULL));
 }
 
-Test(posix, clearing_debris_goes_on_past_what_it_may_not_remove)
+Test(posix, clearing_leftovers_goes_on_past_what_it_may_not_remove)
 {
     const char *name = ".ckpt-tmp-0123456789abcdefk";
     make_stuck_folder(name);
@@ -225,7 +225,7 @@ Test(posix, links_are_followed_and_other_things_are_passed_over)
     expect_error(storage_stat(io, "pipe", NULL, NULL), CKPT_ENOTFOUND, "not a regular file");
 }
 
-static const char *leave_debris(const char *folder, const char *name, time_t age_s)
+static const char *leave_leftovers(const char *folder, const char *name, time_t age_s)
 {
     const char *debris = scratch_format("store/%s/.ckpt-tmp-0123456789abcdef%s", folder, name);
     scratch_write(scratch_path(debris), "half", 4);
@@ -234,13 +234,13 @@ static const char *leave_debris(const char *folder, const char *name, time_t age
     return debris;
 }
 
-Test(posix, debris_is_hidden_and_cleared_by_age_and_prefix)
+Test(posix, leftovers_are_hidden_and_cleared_by_age_and_prefix)
 {
     objects_make(io, (const char *[]){"saves/a/k", "saves/b/k", NULL});
-    const char *old = leave_debris("saves/a", "pack-1", 3600);
-    const char *young = leave_debris("saves/a", "pack-2", 0);
-    const char *part = leave_debris("saves/a", "part-1", 3600);
-    const char *ahead = leave_debris("saves/b", "pack-1", -3600);
+    const char *old = leave_leftovers("saves/a", "pack-1", 3600);
+    const char *young = leave_leftovers("saves/a", "pack-2", 0);
+    const char *part = leave_leftovers("saves/a", "part-1", 3600);
+    const char *ahead = leave_leftovers("saves/b", "pack-1", -3600);
     expect_ok(objects_remove(io, "saves/b/k"));
     cr_assert_str_eq(objects_keys(io, "", ""), "saves/a/k");
 

@@ -60,7 +60,7 @@ Test(posix_sharing, any_other_store_follows_the_umask)
     expect_modes("plain", 002, 0664, 0775);
 }
 
-Test(posix_sharing, a_folder_that_a_killed_put_left_unnamed_is_only_debris)
+Test(posix_sharing, a_folder_that_a_killed_put_left_unnamed_is_only_a_leftover)
 {
     make_folder("store", 02775);
     struct storage *io = objects_open(scratch_path("store"));

@@ -125,7 +125,7 @@ static int put_record(const char *key)
     return objects_put(io, key, "record", CKPT_PUT_IF_ABSENT);
 }
 
-Test(posix_syscalls, contents_and_folders_are_synced_before_the_name_and_only_once)
+Test(posix_syscalls, manifest_reader_and_folders_are_synced_before_the_name_and_only_once)
 {
     expect_ok(put_record("log/0/1"));
     expect_steps("file ./new/store/log ./new/store ./new . link ./new/store/log/0 ");

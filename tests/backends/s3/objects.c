@@ -55,7 +55,7 @@ Test(s3_objects, an_upload_knows_its_own_object_from_a_rival_one)
 }
 
 /* MinIO lists uploads only by their whole key. */
-Test(s3_objects, only_old_unfinished_uploads_are_debris)
+Test(s3_objects, only_old_unfinished_uploads_are_leftovers)
 {
     struct storage *io = objects_open(minio_address());
     expect_ok(objects_put(io, "out/model", "kept", 0));

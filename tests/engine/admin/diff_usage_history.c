@@ -27,7 +27,7 @@ static void close_store(void)
     ckpt_store_close(store);
 }
 
-TestSuite(questions, .init = open_store, .fini = close_store);
+TestSuite(diff_usage_history, .init = open_store, .fini = close_store);
 
 static void save(const char *name, int64_t step, const ckpt_piece *pieces, size_t count)
 {
@@ -56,7 +56,7 @@ static uint64_t cell(const ckpt_table *table, size_t row, size_t column)
     return (uint64_t)ckpt_table_get(table, row, column)->integer;
 }
 
-Test(questions, diff_tells_what_changed_without_reading_a_chunk)
+Test(diff_usage_history, diff_tells_what_changed_without_reading_a_chunk)
 {
     ckpt_piece before[] = {fixture_tensor("edited", 2 * MIB + 5, 1),
                            fixture_tensor("empty", 0, 0),
@@ -77,7 +77,7 @@ Test(questions, diff_tells_what_changed_without_reading_a_chunk)
     cr_assert_eq(faults_count(FAULT_ANY, "/pack-"), 0);
 }
 
-Test(questions, diff_does_not_call_a_tensor_changed_that_was_only_cut_differently)
+Test(diff_usage_history, diff_does_not_call_a_tensor_changed_that_was_only_cut_differently)
 {
     ckpt_piece whole = fixture_tensor("w", 100, 1), halves[] = {whole, whole};
     for (int i = 0; i < 2; i++) {
@@ -102,7 +102,7 @@ static ckpt_table *usage(void)
     return table;
 }
 
-Test(questions, usage_adds_up_to_the_bytes_on_disk)
+Test(diff_usage_history, usage_adds_up_to_the_bytes_on_disk)
 {
     ckpt_piece base = fixture_tensor("base", 300 * KIB, 1);
     save("a", 1, (ckpt_piece[]){base, fixture_tensor("head", 100 * KIB, 2)}, 2);
@@ -126,7 +126,7 @@ Test(questions, usage_adds_up_to_the_bytes_on_disk)
     ckpt_table_free(table);
 }
 
-Test(questions, usage_counts_nothing_of_a_missing_pack_and_only_the_rest_of_a_short_one)
+Test(diff_usage_history, usage_counts_nothing_of_a_missing_pack_and_only_the_rest_of_a_short_one)
 {
     for (int64_t step = 1; step <= 3; step++)
         save("a", step, (ckpt_piece[]){fixture_tensor("w", 100 * KIB, (uint64_t)step)}, 1);
@@ -140,23 +140,23 @@ Test(questions, usage_counts_nothing_of_a_missing_pack_and_only_the_rest_of_a_sh
 }
 
 /* Leaves step 1 committed, and step 2 written whole in this standing. Returns its id. */
-static const char *lose_outcome(enum standing how)
+static const char *lose_outcome(enum save_status how)
 {
     ckpt_piece base = fixture_tensor("base", 300 * KIB, 1);
     save("a", 1, &base, 1);
     save("a", 2, (ckpt_piece[]){base, fixture_tensor("head", 100 * KIB, 2)}, 2);
     const char *id = id_of(store, "a@2");
-    for (uint64_t number = how == STANDING_UNKNOWN ? 3 : 4; number <= 4; number++)
+    for (uint64_t number = how == SAVE_STATUS_UNKNOWN ? 3 : 4; number <= 4; number++)
         cr_assert_eq(unlink(record_path("store", number)), 0);
     reopen(&store, "store");
-    if (how == STANDING_HELD) {
+    if (how == SAVE_STATUS_HELD) {
         clock_ahead_ms += 60000;
         expect_ok(collect(NULL, store, 1));
     }
     return id;
 }
 
-static void expect_held_until_removed(enum standing how, bool by_id)
+static void expect_held_until_removed(enum save_status how, bool by_id)
 {
     const char *id = lose_outcome(how);
     char name[64];
@@ -180,24 +180,24 @@ static void expect_held_until_removed(enum standing how, bool by_id)
     ckpt_table_free(table);
 }
 
-Test(questions, usage_names_a_save_that_the_log_has_as_held)
+Test(diff_usage_history, usage_names_a_save_that_the_log_has_as_held)
 {
-    expect_held_until_removed(STANDING_HELD, true);
+    expect_held_until_removed(SAVE_STATUS_HELD, true);
 }
 
-Test(questions, usage_names_a_whole_save_that_the_log_has_as_open)
+Test(diff_usage_history, usage_names_a_whole_save_that_the_log_has_as_open)
 {
-    expect_held_until_removed(STANDING_OPEN, false);
+    expect_held_until_removed(SAVE_STATUS_OPEN, false);
 }
 
-Test(questions, usage_names_a_whole_save_that_the_log_lacks)
+Test(diff_usage_history, usage_names_a_whole_save_that_the_log_lacks)
 {
-    expect_held_until_removed(STANDING_UNKNOWN, true);
+    expect_held_until_removed(SAVE_STATUS_UNKNOWN, true);
 }
 
-Test(questions, usage_gives_held_bytes_that_a_removed_checkpoint_left)
+Test(diff_usage_history, usage_gives_held_bytes_that_a_removed_checkpoint_left)
 {
-    lose_outcome(STANDING_HELD);
+    lose_outcome(SAVE_STATUS_HELD);
     expect_ok(ckpt_store_remove(store, "a@1", 0));
     reopen(&store, "store");
     ckpt_table *table = usage();
@@ -206,9 +206,9 @@ Test(questions, usage_gives_held_bytes_that_a_removed_checkpoint_left)
     ckpt_table_free(table);
 }
 
-Test(questions, usage_has_a_save_without_a_root_on_disk_and_nowhere_else)
+Test(diff_usage_history, usage_has_a_save_without_a_root_on_disk_and_nowhere_else)
 {
-    const char *id = lose_outcome(STANDING_OPEN);
+    const char *id = lose_outcome(SAVE_STATUS_OPEN);
     struct fixture_files own = fixture_objects("store", id);
     cr_assert_eq(unlink(own.paths[own.count - 1]), 0);
     ckpt_table *table = usage();
@@ -217,7 +217,7 @@ Test(questions, usage_has_a_save_without_a_root_on_disk_and_nowhere_else)
     ckpt_table_free(table);
 }
 
-Test(questions, history_follows_saves_and_removals_and_counts_shared_packs_once)
+Test(diff_usage_history, history_follows_saves_and_removals_and_counts_shared_packs_once)
 {
     ckpt_table *table;
     expect_ok(ckpt_store_history(&table, store));

@@ -3,7 +3,7 @@
 #include "engine/formats/paths.h"
 #include "tests/support/scratch.h"
 
-static struct index_rows rows;
+static struct shard_index_rows rows;
 static struct arena memory;
 
 static void clean_up(void)
@@ -17,7 +17,7 @@ TestSuite(shard_index, .fini = clean_up);
 static int parse(const char *json)
 {
     clean_up();
-    return index_parse(&rows, &memory, json, strlen(json));
+    return shard_index_parse(&rows, &memory, json, strlen(json));
 }
 
 Test(shard_index, is_read_in_any_order_and_written_as_transformers_does)
@@ -25,7 +25,7 @@ Test(shard_index, is_read_in_any_order_and_written_as_transformers_does)
     expect_ok(parse("{\"weight_map\": {\"z\": \"./a b\",\r\n\"q\\\"\": \"sub/c\"}, \"metadata\": "
                     "{\"total_size\": 1.5e3}, \"more\": [1, {}]}\r\n"));
     struct buffer json = {0};
-    expect_ok(index_encode(&json, &rows, 12));
+    expect_ok(shard_index_encode(&json, &rows, 12));
     cr_assert_str_eq(buffer_text(&json),
                      "{\n  \"metadata\": {\n    \"total_size\": 12\n  },\n  \"weight_map\": {\n"
                      "    \"q\\\"\": \"sub/c\",\n    \"z\": \"a b\"\n  }\n}\n");

@@ -17,7 +17,7 @@ static void set_up(void)
     whole = fixture_tensor("w", 2 * MIB + 7, 1);
 }
 
-TestSuite(gather_edges, .init = set_up);
+TestSuite(gather_with_other_operations, .init = set_up);
 
 static ckpt_run *open_run(const ckpt_comm *comm, const char *folder, ckpt_run_options options)
 {
@@ -59,7 +59,8 @@ static void expect_both_steps(const char *folder)
     expect_whole_and_clean(folder);
 }
 
-Test(gather_edges, checkpoints_with_fewer_parts_than_ranks_are_kept_up_like_any_others)
+Test(gather_with_other_operations,
+     checkpoints_with_fewer_parts_than_ranks_are_kept_up_like_any_others)
 {
     ranks_as_processes(WORLD, save_two_steps, NULL);
     cr_assert_eq(fixture_objects("store", "/part-").count, 2 * (WORLD - 1));
@@ -118,7 +119,7 @@ static void save_then_resume_on_empty_disks(const ckpt_comm *comm, void *arg)
     ckpt_store_close(options.mirror);
 }
 
-Test(gather_edges, a_resume_from_the_mirror_is_read_by_the_ranks_that_see_it)
+Test(gather_with_other_operations, a_resume_from_the_mirror_is_read_by_the_ranks_that_see_it)
 {
     ranks_as_processes(WORLD, save_then_resume_on_empty_disks, NULL);
     cr_assert_neq(access(scratch_path("unseen"), F_OK), 0);
@@ -159,7 +160,8 @@ static void overfill_the_window(const ckpt_comm *comm, void *arg)
     expect_ok(ckpt_run_close(run));
 }
 
-Test(gather_edges, every_rank_refuses_a_scatter_whose_overlaps_in_one_chunk_outgrow_the_window)
+Test(gather_with_other_operations,
+     every_rank_refuses_a_scatter_whose_overlaps_in_one_chunk_outgrow_the_window)
 {
     cr_assert_eq(ranks_as_processes(WORLD, overfill_the_window, NULL), 0);
 }
@@ -208,7 +210,7 @@ static void lose_the_link(const ckpt_comm *comm, void *arg)
     expect_true(all_gathers == before);
 }
 
-Test(gather_edges, a_rank_that_is_out_of_step_joins_no_more_collectives)
+Test(gather_with_other_operations, a_rank_that_is_out_of_step_joins_no_more_collectives)
 {
     ranks_as_processes(2, lose_the_link, NULL);
     ckpt_store *store = fixture_store("store");

@@ -154,12 +154,12 @@ static void check_random_tilings(uint32_t world_size, uint64_t seed)
     ckpt_store_close(store);
 }
 
-Test(tilings, those_of_one_rank_load_under_any_other)
+Test(resharding, those_of_one_rank_load_under_any_other)
 {
     check_random_tilings(1, 1);
 }
 
-Test(tilings, those_of_three_ranks_load_under_any_other)
+Test(resharding, those_of_three_ranks_load_under_any_other)
 {
     check_random_tilings(3, 2);
 }
@@ -223,7 +223,7 @@ static void expect_same_chunks(ckpt_store *store, const char *run)
     ckpt_checkpoint_close(other);
 }
 
-Test(tilings, any_that_is_gathered_gives_the_same_chunks_and_scatters_under_another)
+Test(resharding, any_that_is_gathered_gives_the_same_chunks_and_scatters_under_another)
 {
     uint64_t seed = 4;
     struct tensor *all[TENSORS];
@@ -243,7 +243,7 @@ Test(tilings, any_that_is_gathered_gives_the_same_chunks_and_scatters_under_anot
     ckpt_store_close(store);
 }
 
-Test(tilings, gaps_and_overlaps_fail_the_save)
+Test(resharding, gaps_and_overlaps_fail_the_save)
 {
     ckpt_store *store = fixture_store("store");
     ckpt_run *run = fixture_run(store, "run");

@@ -150,7 +150,7 @@ Test(resume_fit, a_blind_rank_takes_part)
     ranks_as_threads(3, resume_on_ranks, "gathers");
 }
 
-static void resume_apart(const ckpt_comm *comm, void *arg)
+static void resume_without_collectives(const ckpt_comm *comm, void *arg)
 {
     (void)arg;
     ckpt_comm apart = {sizeof apart, .rank = comm->rank, .world_size = comm->world_size};
@@ -167,7 +167,7 @@ static void resume_apart(const ckpt_comm *comm, void *arg)
 
 Test(resume_fit, a_rank_without_collectives_answers_for_its_own_entries)
 {
-    ranks_as_threads(2, resume_apart, NULL);
+    ranks_as_threads(2, resume_without_collectives, NULL);
 }
 
 Test(resume_fit, start_from_forks_only_while_the_run_is_empty)

@@ -173,7 +173,7 @@ Test(watch, a_removal_is_passed_over_unless_the_load_has_begun)
     cr_assert_null(strstr(warnings, "run@0"));
 }
 
-Test(watch, damage_is_passed_over_until_it_is_mended)
+Test(watch, damage_is_passed_over_until_it_is_repaired)
 {
     train(1, 2);
     ckpt_store *donor = fixture_store("donor");

@@ -161,7 +161,7 @@ Test(log, a_recovered_checkpoint_has_the_metrics_and_tags_that_it_was_given_late
     expect_text(query_text(store, "SELECT step, value FROM metrics"), "2|0.5");
 }
 
-Test(log, a_checkpoint_survives_the_loss_of_the_commit_that_mended_it)
+Test(log, a_checkpoint_survives_the_loss_of_the_commit_that_repaired_it)
 {
     fixture_flip(file_of(store, "store", "run@2", "pack-"), -10);
     expect_ok(repair(&report, store, NULL));
@@ -212,7 +212,7 @@ Test(log, a_store_without_its_log_does_not_pass_for_a_new_one)
     expect_whole_and_clean("store");
 }
 
-Test(log, a_record_that_is_put_back_mends_open_handles_and_the_catalog)
+Test(log, a_record_that_is_put_back_repairs_open_handles_and_the_catalog)
 {
     unlink(scratch_path("store/catalog.db"));
     cr_assert_eq(rename(record_path("store", 4), scratch_path("kept")), 0);

@@ -12,11 +12,11 @@ static int count_damage(void *arg, const struct fetch *wanted, struct location p
 static unsigned read_both(struct storage *io, struct chunk first, struct chunk second)
 {
     unsigned damaged = 0;
-    struct reading job = {.io = io,
-                          .progress = &(struct meter){0},
-                          .by_address = true,
-                          .damaged = count_damage,
-                          .arg = &damaged};
+    struct read_request job = {.io = io,
+                               .progress = &(struct meter){0},
+                               .by_address = true,
+                               .damaged = count_damage,
+                               .arg = &damaged};
     struct fetch both[] = {{.row = &first}, {.row = &second}};
     expect_ok(reader_run(&job, &(struct fetch_list){both, 2, 2}));
     return damaged;

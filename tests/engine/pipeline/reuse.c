@@ -83,7 +83,7 @@ Test(reuse, a_state_that_changes_needs_nothing_of_an_older_save)
     expect_ok(fixture_compare(store, "run@2", all, 3));
 }
 
-Test(reuse, a_pack_that_is_gone_is_written_afresh_and_older_checkpoints_are_mended)
+Test(reuse, a_pack_that_is_gone_is_written_afresh_and_older_checkpoints_are_repaired)
 {
     expect_ok(save(1));
     expect_ok(save(2));

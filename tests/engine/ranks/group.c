@@ -94,13 +94,13 @@ static void settle_things(struct group *ranks, const struct line *counted)
     const size_t size = 2 * GROUP_SLICE_BYTES + 1;
     struct buffer bytes = {0};
     buffer_put(&bytes, fixture_tensor("", size + rank, rank).data, size + rank);
-    struct collected all;
+    struct rank_bytes all;
     expect_ok(group_collect(&all, ranks, CKPT_OK, (ckpt_bytes){bytes.data, bytes.size}));
     expect_true(all.by_rank[3].left == size + 3 &&
                 memcmp(all.by_rank[3].at, fixture_tensor("", size + 3, 3).data, size + 3) == 0);
     expect_ok(group_broadcast(ranks, CKPT_OK, &bytes));
     expect_true(bytes.size == size && memcmp(bytes.data, all.by_rank[0].at, size) == 0);
-    collected_free(&all);
+    rank_bytes_free(&all);
     buffer_free(&bytes);
 }
 
@@ -115,7 +115,7 @@ static unsigned holders_of(unsigned number)
     return number & (number < PIECES / 2 ? 15 : 14);
 }
 
-static void check_holders(struct census *known, struct group *ranks, size_t blob_size)
+static void check_holders(struct replica_map *known, struct group *ranks, size_t blob_size)
 {
     unsigned own = 1u << ranks->comm.rank;
     struct plan work = {0};
@@ -130,7 +130,7 @@ static void check_holders(struct census *known, struct group *ranks, size_t blob
         if (holders_of(number) & own)
             expect_ok(plan_add(&work, &piece, ranks->comm.rank));
     }
-    expect_ok(holders_find(known, ranks, &work, 1, CKPT_OK));
+    expect_ok(replica_map_update(known, ranks, &work, 1, CKPT_OK));
     VEC_EACH (each, &work.sources) {
         unsigned all = each->entry.kind == CKPT_BLOB
                            ? 15
@@ -144,12 +144,12 @@ static void check_holders(struct census *known, struct group *ranks, size_t blob
 
 static void find_holders_twice(struct group *ranks, const struct line *counted)
 {
-    struct census known = {0};
+    struct replica_map known = {0};
     check_holders(&known, ranks, 1);
     uint64_t first = counted->received;
     check_holders(&known, ranks, 2);
     expect_true(counted->received - first <= first / 50);
-    holders_free(&known);
+    replica_map_free(&known);
 }
 
 Test(group, each_piece_learns_its_holders_and_a_changed_blob_leaves_the_tensors_settled)

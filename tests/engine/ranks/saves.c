@@ -321,7 +321,8 @@ Test(ranks, a_request_on_one_rank_makes_a_save_due_on_all)
     ranks_as_threads(2, request_on_one_rank, NULL);
 }
 
-static int open_apart(ckpt_run **run, const ckpt_comm *comm, const char *name, const char *job)
+static int open_without_collectives(ckpt_run **run, const ckpt_comm *comm, const char *name,
+                                    const char *job)
 {
     ckpt_comm mute = *comm;
     mute.all_gather = NULL;
@@ -332,12 +333,12 @@ static int open_apart(ckpt_run **run, const ckpt_comm *comm, const char *name, c
     return rc;
 }
 
-static void save_apart(const ckpt_comm *comm, void *arg)
+static void save_without_collectives(const ckpt_comm *comm, void *arg)
 {
     ckpt_piece shard = ranks_shard(comm, *(ckpt_piece *)arg);
     ckpt_run *run;
-    expect_error(open_apart(&run, comm, "run", NULL), CKPT_EINVAL, "`job`");
-    expect_ok(open_apart(&run, comm, "run", "job 1"));
+    expect_error(open_without_collectives(&run, comm, "run", NULL), CKPT_EINVAL, "`job`");
+    expect_ok(open_without_collectives(&run, comm, "run", "job 1"));
     expect_ok(ckpt_run_save(run, 1, &shard, 1, NULL));
     expect_error(ckpt_run_save(run, 2 + (comm->rank == 1), &shard, 1, NULL), CKPT_EINVAL,
                  "rank 1 saved step 3");
@@ -355,7 +356,7 @@ static void save_apart(const ckpt_comm *comm, void *arg)
 Test(ranks, without_collectives_they_stay_in_step_through_one_ranks_mistakes)
 {
     ckpt_piece w = fixture_tensor("w", MIB, 1);
-    ranks_as_threads(3, save_apart, &w);
+    ranks_as_threads(3, save_without_collectives, &w);
     expect_steps("1 5");
     expect_loads("run@5", &w, 1);
 }
@@ -367,12 +368,13 @@ static void reuse_job_text(const ckpt_comm *comm, void *arg)
     ckpt_run *run;
     for (size_t i = 0; i < COUNT_OF(names); i++) {
         ckpt_piece shard = ranks_shard(comm, whole[i]);
-        expect_ok(open_apart(&run, comm, names[i], "job 1"));
+        expect_ok(open_without_collectives(&run, comm, names[i], "job 1"));
         expect_ok(ckpt_run_save(run, 1, &shard, 1, NULL));
         expect_ok(ckpt_run_close(run));
     }
-    expect_error(open_apart(&run, comm, "run", "job 1"), CKPT_EEXISTS, "`job` text before");
-    expect_ok(open_apart(&run, comm, "run", "job 2"));
+    expect_error(open_without_collectives(&run, comm, "run", "job 1"), CKPT_EEXISTS,
+                 "`job` text before");
+    expect_ok(open_without_collectives(&run, comm, "run", "job 2"));
     expect_ok(ckpt_run_close(run));
 }
 

@@ -255,7 +255,7 @@ Test(damage, verify_clears_the_mark_once_the_bytes_are_back_and_repair_rewrites_
     expect_whole_and_clean("store");
 }
 
-Test(damage, repair_never_calls_a_checkpoint_mended_whose_damage_it_could_not_record)
+Test(damage, repair_never_calls_a_checkpoint_repaired_whose_damage_it_could_not_record)
 {
     save_steps(store, "run", 1, 1);
     reopen(&store, "store");

@@ -16,9 +16,9 @@ Test(rollback, a_repeated_step_gives_a_removed_fallback_no_heir)
     reopen(&store, "store");
 
     expect_ok(ckpt_store_set_policy(store, "run", RULES(LAST(1))));
-    ckpt_table *verdicts;
-    expect_ok(ckpt_store_prune(&verdicts, store, "run", 0));
-    ckpt_table_free(verdicts);
+    ckpt_table *decisions;
+    expect_ok(ckpt_store_prune(&decisions, store, "run", 0));
+    ckpt_table_free(decisions);
     expect_text(fixture_steps(store, "run"), "2");
     ckpt_store_close(store);
 }

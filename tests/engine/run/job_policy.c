@@ -70,7 +70,7 @@ Test(job_policy, a_store_that_is_wiped_under_a_job_gets_the_policy_that_it_had)
     expect_ok(save_step(run, 1));
     expect_ok(ckpt_store_set_policy(store, "run", RULES(LAST(2))));
     expect_ok(save_step(run, 2));
-    janitor_finish(store);
+    background_finish(store);
     scratch_remove(scratch_path("store"));
     for (int step = 3; step <= 6; step++)
         expect_ok(save_step(run, step));

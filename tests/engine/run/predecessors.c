@@ -21,7 +21,7 @@ static void close_all(void)
     store = NULL;
 }
 
-TestSuite(succession, .init = start_job, .fini = close_all);
+TestSuite(predecessors, .init = start_job, .fini = close_all);
 
 static const ckpt_save_options as_final = {.struct_size = sizeof as_final,
                                            .metrics = &(ckpt_metric){"accuracy", 0.5},
@@ -36,7 +36,7 @@ static const char *metrics_of(const char *address)
                                             id_of(store, address)));
 }
 
-Test(succession, a_second_save_with_other_contents_is_stored_with_its_own_metrics_and_tags)
+Test(predecessors, a_second_save_with_other_manifest_reader_is_stored_with_its_own_metrics_and_tags)
 {
     expect_ok(save_step(run, 1));
     expect_ok(save_loss(run, 2, 3));
@@ -60,7 +60,7 @@ Test(succession, a_second_save_with_other_contents_is_stored_with_its_own_metric
     ckpt_store_close(copy);
 }
 
-Test(succession, a_second_save_with_the_same_contents_adds_to_the_first)
+Test(predecessors, a_second_save_with_the_same_manifest_reader_adds_to_the_first)
 {
     expect_ok(save_with(run, 1,
                         (ckpt_save_options){.metrics = &(ckpt_metric){"loss", 2},
@@ -82,7 +82,7 @@ Test(succession, a_second_save_with_the_same_contents_adds_to_the_first)
     expect_whole_and_clean("store");
 }
 
-Test(succession, a_job_that_never_counts_on_takes_bounded_space)
+Test(predecessors, a_job_that_never_counts_on_takes_bounded_space)
 {
     expect_ok(save_step(run, 1));
     for (int i = 0; i < 6; i++) {
@@ -93,14 +93,14 @@ Test(succession, a_job_that_never_counts_on_takes_bounded_space)
     expect_ok(load_step(store, "run@2", 5));
 }
 
-Test(succession, other_metadata_makes_a_checkpoint_of_its_own)
+Test(predecessors, other_metadata_makes_a_checkpoint_of_its_own)
 {
     expect_ok(save_with(run, 1, (ckpt_save_options){.metadata = "[1]"}));
     expect_ok(save_with(run, 1, (ckpt_save_options){.metadata = "[2]"}));
     expect_text(query_text(store, "SELECT metadata FROM checkpoints ORDER BY 1"), "[1]; [2]");
 }
 
-Test(succession, saving_an_earlier_step_again_does_not_move_the_latest)
+Test(predecessors, saving_an_earlier_step_again_does_not_move_the_latest)
 {
     expect_ok(save_step(run, 1));
     expect_ok(save_step(run, 3));
@@ -127,7 +127,7 @@ static void save_twice(const ckpt_comm *comm, void *arg)
     expect_ok(ckpt_run_close(own));
 }
 
-Test(succession, a_change_on_any_rank_counts)
+Test(predecessors, a_change_on_any_rank_counts)
 {
     ranks_as_threads(2, save_twice, NULL);
     expect_text(fixture_steps(store, "run"), "1 1");
@@ -145,7 +145,7 @@ static int save_as_new_job(ckpt_run_options options, int64_t step, const ckpt_pi
     return failure_raise(&result);
 }
 
-Test(succession, another_model_is_refused_before_it_fences_the_job)
+Test(predecessors, another_model_is_refused_before_it_fences_the_job)
 {
     const ckpt_run_options plain = {0};
     ckpt_piece all[] = {fixture_tensor("a", 9, 1), fixture_tensor("b", 9, 2),
@@ -161,7 +161,7 @@ Test(succession, another_model_is_refused_before_it_fences_the_job)
     expect_ok(save_as_new_job((ckpt_run_options){.flags = CKPT_RUN_IMPORT}, 6, all + 2, 1, 0));
 }
 
-Test(succession, a_wider_model_is_another_and_a_longer_buffer_is_not)
+Test(predecessors, a_wider_model_is_another_and_a_longer_buffer_is_not)
 {
     const int64_t shapes[][2] = {{2, 6}, {3, 6}, {3, 4}};
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
@@ -182,7 +182,7 @@ static void save_another_model(const ckpt_comm *comm, void *arg)
     expect_ok(ckpt_run_close(own));
 }
 
-Test(succession, another_model_is_refused_on_every_rank)
+Test(predecessors, another_model_is_refused_on_every_rank)
 {
     expect_ok(save_step(run, 1));
     ranks_as_threads(2, save_another_model, NULL);
@@ -210,7 +210,7 @@ static void save_more_tensors(const ckpt_comm *comm, void *arg)
     expect_ok(ckpt_run_close(own));
 }
 
-Test(succession, a_job_whose_model_shows_only_at_its_commit_loses_to_one_that_claims_first)
+Test(predecessors, a_job_whose_model_shows_only_at_its_commit_loses_to_one_that_claims_first)
 {
     expect_ok(save_step(run, 1));
     other = fixture_run(store, "run");
@@ -220,7 +220,7 @@ Test(succession, a_job_whose_model_shows_only_at_its_commit_loses_to_one_that_cl
     expect_text(fixture_steps(store, "run"), "3 4");
 }
 
-Test(succession, another_model_is_refused_if_only_the_mirror_has_the_run)
+Test(predecessors, another_model_is_refused_if_only_the_mirror_has_the_run)
 {
     ckpt_store *remote = fixture_store("mirror");
     save_steps(remote, "run", 1, 1);

@@ -25,7 +25,7 @@ static void close_all(void)
     ckpt_store_close(store);
 }
 
-TestSuite(overtaken, .init = start_job, .fini = close_all);
+TestSuite(ended_by_others, .init = start_job, .fini = close_all);
 
 /* Saves step 2 as far as its put of `key`, which then ends with `status` once it is released. */
 static void stall_after(const char *key, int status, const ckpt_piece *pieces, size_t count)
@@ -37,7 +37,7 @@ static void stall_after(const char *key, int status, const ckpt_piece *pieces, s
     clock_ahead_ms += 60 * 60 * 1000;
 }
 
-Test(overtaken, an_aborted_save_takes_no_cleanup_for_damage)
+Test(ended_by_others, an_aborted_save_takes_no_cleanup_for_damage)
 {
     ckpt_piece pieces[] = {step_tensor(1), fixture_tensor("new", KIB, 2)};
     stall_after("/pack-", CKPT_OK, pieces, 2);
@@ -49,7 +49,7 @@ Test(overtaken, an_aborted_save_takes_no_cleanup_for_damage)
     expect_error(ckpt_run_wait(slow, CKPT_FOREVER), CKPT_ECONFLICT, "aborted by a cleanup");
 }
 
-static void let_heir_adopt(int status)
+static void let_heir_recover(int status)
 {
     ckpt_piece w = step_tensor(2);
     stall_after("/root", status, &w, 1);
@@ -64,21 +64,21 @@ static const char *rules_after_waking(void)
     return query_text(store, "SELECT rule FROM policies");
 }
 
-Test(overtaken, an_adopted_save_stores_its_policy_although_its_own_commit_failed)
+Test(ended_by_others, a_recovered_save_stores_its_policy_although_its_own_commit_failed)
 {
-    let_heir_adopt(CKPT_EIO);
+    let_heir_recover(CKPT_EIO);
     expect_text(rules_after_waking(), "keep-last 7");
 }
 
-Test(overtaken, an_adopted_save_leaves_the_policy_of_a_newer_job_alone)
+Test(ended_by_others, a_recovered_save_leaves_the_policy_of_a_newer_job_alone)
 {
-    let_heir_adopt(CKPT_OK);
+    let_heir_recover(CKPT_OK);
     expect_ok(save_step(heir, 3));
     expect_text(rules_after_waking(), "keep-last 9");
 }
 
 /* Ranks that wait for one another learn of the end from this record. */
-Test(overtaken, the_abort_of_a_fenced_save_says_that_it_was_fenced)
+Test(ended_by_others, the_abort_of_a_fenced_save_says_that_it_was_fenced)
 {
     ckpt_piece w = step_tensor(9);
     stall_after("/pack-", CKPT_OK, &w, 1);
@@ -94,7 +94,7 @@ Test(overtaken, the_abort_of_a_fenced_save_says_that_it_was_fenced)
     buffer_free(&object);
 }
 
-Test(overtaken, a_repeat_that_was_replaced_and_swept_is_not_reported_as_failed)
+Test(ended_by_others, a_repeat_that_was_replaced_and_swept_is_not_reported_as_failed)
 {
     faults_add((struct fault){.ops = FAULT_PUT,
                               .key = "log/",
@@ -114,7 +114,7 @@ Test(overtaken, a_repeat_that_was_replaced_and_swept_is_not_reported_as_failed)
     expect_error(ckpt_run_wait(slow, CKPT_FOREVER), CKPT_EUNKNOWN, "outcome unknown");
 }
 
-Test(overtaken, a_save_that_cannot_read_the_log_takes_no_missing_pack_for_damage)
+Test(ended_by_others, a_save_that_cannot_read_the_log_takes_no_missing_pack_for_damage)
 {
     const char *reused = file_of(store, "store", "run@1", "pack-");
     ckpt_piece pieces[] = {step_tensor(1), fixture_tensor("new", KIB, 2)};

@@ -9,7 +9,7 @@ enum {
     TIMEOUT_MS = 2000 /* which every other call must meet, even on a busy machine */
 };
 
-TestSuite(stuck, .init = fixture_in_memory);
+TestSuite(stuck_storage, .init = fixture_in_memory);
 
 static atomic_bool dead;
 
@@ -44,17 +44,17 @@ static void gives_up_and_recovers(uint64_t staging_bytes, size_t size)
     ckpt_store_close(store);
 }
 
-Test(stuck, a_save_times_out_and_the_run_saves_again_once_storage_returns)
+Test(stuck_storage, a_save_times_out_and_the_run_saves_again_once_storage_returns)
 {
     gives_up_and_recovers(0, MIB);
 }
 
-Test(stuck, a_capture_that_waits_for_room_is_let_go)
+Test(stuck_storage, a_capture_that_waits_for_room_is_let_go)
 {
     gives_up_and_recovers(16 * MIB, 24 * MIB);
 }
 
-Test(stuck, a_rank_without_collectives_starts_no_save_beside_a_stuck_one)
+Test(stuck_storage, a_rank_without_collectives_starts_no_save_beside_a_stuck_one)
 {
     ckpt_store *store = fixture_store_with("store", (ckpt_store_options){.timeout_ms = TIMEOUT_MS});
     ckpt_comm first_of_two = {.struct_size = sizeof first_of_two, .world_size = 2};
@@ -73,7 +73,7 @@ Test(stuck, a_rank_without_collectives_starts_no_save_beside_a_stuck_one)
     ckpt_store_close(store);
 }
 
-Test(stuck, the_run_closes_and_the_save_cleans_up_after_itself)
+Test(stuck_storage, the_run_closes_and_the_save_cleans_up_after_itself)
 {
     ckpt_store *store = fixture_store_with("store", (ckpt_store_options){.timeout_ms = TIMEOUT_MS});
     ckpt_run *run = fixture_run(store, "run");
@@ -90,7 +90,7 @@ Test(stuck, the_run_closes_and_the_save_cleans_up_after_itself)
     ckpt_store_close(store);
 }
 
-Test(stuck, a_run_closes_though_its_mirror_never_answers)
+Test(stuck_storage, a_run_closes_though_its_mirror_never_answers)
 {
     ckpt_store *local;
     expect_ok(ckpt_store_open(&local, scratch_path("disk"), NULL));

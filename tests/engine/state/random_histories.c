@@ -453,7 +453,7 @@ static void play(int number)
     compare_with_replay(folder);
 }
 
-Test(histories, retention_the_catalog_and_snapshots_agree_with_a_simple_model)
+Test(random_histories, retention_the_catalog_and_snapshots_agree_with_a_simple_model)
 {
     fixture_in_memory();
     for (int number = 1; number <= 4; number++)

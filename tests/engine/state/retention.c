@@ -99,12 +99,12 @@ Test(retention, a_dry_run_names_every_rule_that_keeps_and_removes_nothing)
         ckpt_store_set_policy(store, "run",
                               RULES(LAST(2), LOWEST("loss", 1), RULE(CKPT_KEEP_EVERY, 3, NULL, 0),
                                     RULE(CKPT_KEEP_UNMEASURED, 0, "loss", 5))));
-    const char *verdicts = "1|keep|keep-best loss:min:1; 2|keep|tagged; 3|keep|keep-every 3; "
-                           "4|remove|-; 5|remove|-; 6|keep|keep-last 2, keep-every 3; "
-                           "7|keep|keep-last 2, hold loss from 5, latest";
-    expect_text(prune(CKPT_PRUNE_DRY_RUN), verdicts);
+    const char *decisions = "1|keep|keep-best loss:min:1; 2|keep|tagged; 3|keep|keep-every 3; "
+                            "4|remove|-; 5|remove|-; 6|keep|keep-last 2, keep-every 3; "
+                            "7|keep|keep-last 2, hold loss from 5, latest";
+    expect_text(prune(CKPT_PRUNE_DRY_RUN), decisions);
     expect_text(fixture_steps(store, "run"), "1 2 3 4 5 6 7");
-    expect_text(prune(0), verdicts);
+    expect_text(prune(0), decisions);
     expect_text(fixture_steps(store, "run"), "1 2 3 6 7");
 }
 

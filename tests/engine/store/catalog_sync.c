@@ -35,7 +35,7 @@ static void close_store(void)
     ckpt_store_close(store);
 }
 
-TestSuite(indexing, .init = fill_store, .fini = close_store);
+TestSuite(catalog_sync, .init = fill_store, .fini = close_store);
 
 static sqlite3 *connect_and_run(const char *sql)
 {
@@ -59,7 +59,7 @@ static int latest_step_in_file(void)
     return step;
 }
 
-static void expect_a_save_to_mend_it(void)
+static void expect_a_save_to_repair_it(void)
 {
     save_steps(store, "run", 3, 3);
     reopen(&store, "store");
@@ -67,30 +67,30 @@ static void expect_a_save_to_mend_it(void)
     expect_text(query_text(store, rows_sql), three_rows);
 }
 
-Test(indexing, a_deleted_catalog_comes_back_with_the_rows_of_removed_checkpoints)
+Test(catalog_sync, a_deleted_catalog_comes_back_with_the_rows_of_removed_checkpoints)
 {
     unlink(path);
     expect_text(fixture_steps(store, "run"), "2");
     cr_assert_eq(latest_step_in_file(), 2);
     expect_text(query_text(store, rows_sql), two_rows);
     unlink(path); /* this time under an open handle */
-    expect_a_save_to_mend_it();
+    expect_a_save_to_repair_it();
 }
 
-Test(indexing, garbage_in_its_place_is_replaced)
+Test(catalog_sync, garbage_in_its_place_is_replaced)
 {
     ckpt_piece noise = fixture_tensor("", 64 * KIB, 1);
     scratch_write(path, noise.data, noise.size);
-    expect_a_save_to_mend_it();
+    expect_a_save_to_repair_it();
 }
 
-Test(indexing, one_that_is_cut_short_is_replaced)
+Test(catalog_sync, one_that_is_cut_short_is_replaced)
 {
     cr_assert_eq(truncate(path, 3 * 4096), 0);
     expect_text(query_text(store, rows_sql), two_rows);
 }
 
-Test(indexing, a_stale_one_catches_up_and_offers_no_dead_chunk)
+Test(catalog_sync, a_stale_one_catches_up_and_offers_no_dead_chunk)
 {
     sqlite3_close(connect_and_run(scratch_format("VACUUM INTO '%s'", scratch_path("old.db"))));
     save_steps(store, "run", 3, 3);
@@ -101,7 +101,7 @@ Test(indexing, a_stale_one_catches_up_and_offers_no_dead_chunk)
     expect_ok(load_step(store, "twin", 2));
 }
 
-Test(indexing, the_catalog_of_another_store_is_rebuilt)
+Test(catalog_sync, the_catalog_of_another_store_is_rebuilt)
 {
     ckpt_store *other = fixture_store("other");
     save_steps(other, "foreign", 1, 1);
@@ -110,7 +110,7 @@ Test(indexing, the_catalog_of_another_store_is_rebuilt)
     expect_text(query_text(store, rows_sql), two_rows);
 }
 
-Test(indexing, a_locked_one_blocks_neither_a_save_nor_a_query)
+Test(catalog_sync, a_locked_one_blocks_neither_a_save_nor_a_query)
 {
     sqlite3 *holder = connect_and_run("BEGIN EXCLUSIVE");
     save_steps(store, "run", 3, 3);
@@ -125,7 +125,7 @@ Test(indexing, a_locked_one_blocks_neither_a_save_nor_a_query)
     cr_assert_eq(latest_step_in_file(), 3);
 }
 
-Test(indexing, a_rebuilt_one_finds_stored_chunks_again)
+Test(catalog_sync, a_rebuilt_one_finds_stored_chunks_again)
 {
     unlink(path);
     save_steps(store, "twin", 2, 2);
@@ -146,7 +146,7 @@ static void rot(const char *sql)
     store = fixture_store("store");
 }
 
-Test(indexing, a_query_is_answered_rightly_from_a_rotten_file_and_mends_it)
+Test(catalog_sync, a_query_is_answered_rightly_from_a_rotten_file_and_repairs_it)
 {
     rot("UPDATE _checkpoints SET step = 7 WHERE step = 2");
     cr_assert_eq(latest_step_in_file(), 7);
@@ -154,7 +154,7 @@ Test(indexing, a_query_is_answered_rightly_from_a_rotten_file_and_mends_it)
     cr_assert_eq(latest_step_in_file(), 2);
 }
 
-Test(indexing, the_file_is_sound_when_its_path_is_given_out)
+Test(catalog_sync, the_file_is_sound_when_its_path_is_given_out)
 {
     rot("UPDATE _checkpoints SET step = 7 WHERE step = 2");
     const char *file;
@@ -162,7 +162,7 @@ Test(indexing, the_file_is_sound_when_its_path_is_given_out)
     cr_assert_eq(latest_step_in_file(), 2);
 }
 
-Test(indexing, an_edit_under_an_open_store_changes_no_answer)
+Test(catalog_sync, an_edit_under_an_open_store_changes_no_answer)
 {
     const char *edits[] = {"UPDATE _metrics SET value = 9", "DELETE FROM _metadata",
                            "DROP VIEW metrics; CREATE VIEW metrics AS SELECT 1 id, 1 step, 1 value",
@@ -175,14 +175,14 @@ Test(indexing, an_edit_under_an_open_store_changes_no_answer)
     }
 }
 
-Test(indexing, a_query_is_answered_when_the_file_cannot_be_replaced)
+Test(catalog_sync, a_query_is_answered_when_the_file_cannot_be_replaced)
 {
     cr_assert(unlink(path) == 0 && mkdir(path, 0777) == 0);
     save_steps(store, "run", 3, 3);
     expect_text(query_text(store, rows_sql), three_rows);
 }
 
-Test(indexing, verify_finds_and_mends_a_wrong_value_and_says_nothing_of_a_sound_file)
+Test(catalog_sync, verify_finds_and_repairs_a_wrong_value_and_says_nothing_of_a_sound_file)
 {
     expect_ok(verify(NULL, store, NULL));
     expect_text(take_warnings(store), "");
@@ -193,7 +193,7 @@ Test(indexing, verify_finds_and_mends_a_wrong_value_and_says_nothing_of_a_sound_
     expect_text(query_text(store, "SELECT value = 0.5 FROM metrics"), "1");
 }
 
-Test(indexing, a_wrong_place_of_a_chunk_is_not_taken_for_damage_to_its_pack)
+Test(catalog_sync, a_wrong_place_of_a_chunk_is_not_taken_for_damage_to_its_pack)
 {
     rot("UPDATE _chunks SET stored_size = stored_size - 1");
     save_steps(store, "twin", 2, 2);
@@ -212,12 +212,12 @@ static void expect_repair_despite(const char *rotting)
     ckpt_store_close(copy);
 }
 
-Test(indexing, repair_finds_a_good_copy_of_a_chunk_whose_address_has_rotted)
+Test(catalog_sync, repair_finds_a_good_copy_of_a_chunk_whose_address_has_rotted)
 {
     expect_repair_despite("UPDATE _chunks SET address = randomblob(32)");
 }
 
-Test(indexing, repair_finds_a_good_copy_of_a_chunk_whose_place_has_rotted)
+Test(catalog_sync, repair_finds_a_good_copy_of_a_chunk_whose_place_has_rotted)
 {
     expect_repair_despite("UPDATE _chunks SET stored_size = stored_size - 1");
 }

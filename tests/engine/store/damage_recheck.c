@@ -20,9 +20,9 @@ static void close_store(void)
     ckpt_store_close(store);
 }
 
-TestSuite(stale_marks, .init = mark_step_2, .fini = close_store);
+TestSuite(damage_recheck, .init = mark_step_2, .fini = close_store);
 
-Test(stale_marks, a_resume_that_falls_back_does_not_pass_over_one)
+Test(damage_recheck, a_resume_that_falls_back_does_not_pass_over_one)
 {
     fixture_flip(file_of(store, "store", "run@3", "pack-"), 10);
     ckpt_run *run = fixture_run(store, "run");

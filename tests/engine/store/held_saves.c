@@ -29,7 +29,7 @@ static void close_all(void)
     store = NULL;
 }
 
-TestSuite(held, .init = save_three_steps, .fini = close_all);
+TestSuite(held_saves, .init = save_three_steps, .fini = close_all);
 
 /* An hour passes too, so that their writers have fallen silent. */
 static void lose_records_from(uint64_t first)
@@ -53,7 +53,7 @@ static void move(const char *from, const char *to)
     cr_assert_eq(rename(scratch_path(from), scratch_path(to)), 0, "%s", from);
 }
 
-Test(held, a_resume_recovers_a_save_whose_commit_record_is_lost)
+Test(held_saves, a_resume_recovers_a_save_whose_commit_record_is_lost)
 {
     lose_records_from(6);
     cr_assert_eq(resume_anew(), 3);
@@ -63,21 +63,21 @@ Test(held, a_resume_recovers_a_save_whose_commit_record_is_lost)
     expect_whole_and_clean("store");
 }
 
-Test(held, a_resume_recovers_every_save_that_the_log_has_never_heard_of)
+Test(held_saves, a_resume_recovers_every_save_that_the_log_has_never_heard_of)
 {
     lose_records_from(3);
     cr_assert_eq(resume_anew(), 3);
     expect_text(fixture_steps(store, "run"), "1 2 3");
 }
 
-Test(held, a_resume_at_once_recovers_it_after_a_short_wait)
+Test(held_saves, a_resume_at_once_recovers_it_after_a_short_wait)
 {
     lose_records_from(6);
     clock_ahead_ms = 0;
     cr_assert_eq(resume_anew(), 3);
 }
 
-Test(held, a_read_only_resume_gets_it_too_and_writes_nothing)
+Test(held_saves, a_read_only_resume_gets_it_too_and_writes_nothing)
 {
     lose_records_from(6);
     close_all();
@@ -87,7 +87,7 @@ Test(held, a_read_only_resume_gets_it_too_and_writes_nothing)
     cr_assert_eq(faults_count(FAULT_PUT | FAULT_REMOVE, NULL), 0);
 }
 
-Test(held, cleanup_keeps_it_with_the_packs_that_it_reuses)
+Test(held_saves, cleanup_keeps_it_with_the_packs_that_it_reuses)
 {
     run = fixture_run(store, "run");
     ckpt_piece same = step_tensor(3);
@@ -107,7 +107,7 @@ Test(held, cleanup_keeps_it_with_the_packs_that_it_reuses)
     expect_ok(load_step(store, "run@4", 3));
 }
 
-Test(held, it_goes_once_its_run_commits_a_higher_step)
+Test(held_saves, it_goes_once_its_run_commits_a_higher_step)
 {
     lose_records_from(6);
     expect_ok(collect(NULL, store, 0));
@@ -122,7 +122,7 @@ Test(held, it_goes_once_its_run_commits_a_higher_step)
     expect_whole_and_clean("store");
 }
 
-Test(held, a_person_can_remove_it)
+Test(held_saves, a_person_can_remove_it)
 {
     lose_records_from(6);
     expect_ok(collect(NULL, store, 0));
@@ -132,7 +132,7 @@ Test(held, a_person_can_remove_it)
     cr_assert_eq(resume_anew(), 2);
 }
 
-Test(held, one_whose_writer_was_fenced_is_not_adopted)
+Test(held_saves, one_whose_writer_was_fenced_is_not_recovered)
 {
     other = fixture_run(store, "run");
     must_resume(other, NULL);
@@ -152,7 +152,7 @@ Test(held, one_whose_writer_was_fenced_is_not_adopted)
     cr_assert_eq(fixture_objects("store", "/root").count, 4);
 }
 
-Test(held, a_repeat_does_not_bring_back_what_a_person_has_removed)
+Test(held_saves, a_repeat_does_not_bring_back_what_a_person_has_removed)
 {
     run = fixture_run(store, "run");
     must_resume(run, NULL);
@@ -162,21 +162,21 @@ Test(held, a_repeat_does_not_bring_back_what_a_person_has_removed)
     cr_assert_eq(resume_anew(), 2);
 }
 
-Test(held, a_writer_that_was_taken_for_dead_still_commits)
+Test(held_saves, a_writer_that_was_taken_for_dead_still_commits)
 {
-    for (int adopts = 0; adopts < 2; adopts++) {
+    for (int recovers = 0; recovers < 2; recovers++) {
         expect_ok(ckpt_run_close(other));
         other = fixture_run(store, "run");
         must_resume(other, NULL);
         faults_add((struct fault){
             .ops = FAULT_PUT, .key = "/root", .times = 1, .after = true, .hang = true});
-        ckpt_piece w = step_tensor(4 + adopts);
-        expect_ok(fixture_submit(NULL, other, 4 + adopts, &w, 1));
+        ckpt_piece w = step_tensor(4 + recovers);
+        expect_ok(fixture_submit(NULL, other, 4 + recovers, &w, 1));
         faults_await_hung(1);
         clock_ahead_ms += 60 * 60 * 1000;
         expect_ok(collect(&report, store, 0));
         expect_text(report, "held");
-        if (adopts)
+        if (recovers)
             cr_assert_eq(resume_anew(), 5);
         faults_release();
         expect_ok(ckpt_run_wait(other, CKPT_FOREVER));
@@ -186,7 +186,7 @@ Test(held, a_writer_that_was_taken_for_dead_still_commits)
     expect_whole_and_clean("store");
 }
 
-Test(held, one_that_does_not_verify_is_passed_over_aloud_and_is_never_a_fresh_start)
+Test(held_saves, one_that_does_not_verify_is_passed_over_aloud_and_is_never_a_fresh_start)
 {
     const char *pack = file_of(store, "store", "run@3", "pack-");
     fixture_flip(pack, 10);
@@ -201,7 +201,7 @@ Test(held, one_that_does_not_verify_is_passed_over_aloud_and_is_never_a_fresh_st
     cr_assert_eq(resume_anew(), 3);
 }
 
-Test(held, a_job_recovers_its_own_save_from_a_log_that_has_forked)
+Test(held_saves, a_job_recovers_its_own_save_from_a_log_that_has_forked)
 {
     run = fixture_run(store, "run");
     must_resume(run, NULL);
@@ -217,7 +217,7 @@ Test(held, a_job_recovers_its_own_save_from_a_log_that_has_forked)
     expect_ok(load_step(store, "run@paper", 4));
 }
 
-Test(held, a_store_that_is_half_copied_is_not_a_fresh_start)
+Test(held_saves, a_store_that_is_half_copied_is_not_a_fresh_start)
 {
     close_all();
     move("store/log", "log");
@@ -236,7 +236,7 @@ Test(held, a_store_that_is_half_copied_is_not_a_fresh_start)
     cr_assert_eq(resume_anew(), 3);
 }
 
-Test(held, after_a_repair_a_store_that_has_lost_everything_starts_afresh)
+Test(held_saves, after_a_repair_a_store_that_has_lost_everything_starts_afresh)
 {
     close_all();
     scratch_remove(scratch_path("store/log"));
@@ -247,7 +247,7 @@ Test(held, after_a_repair_a_store_that_has_lost_everything_starts_afresh)
     cr_assert_eq(resume_anew(), -1);
 }
 
-Test(held, marks_of_damage_clear_when_the_copy_is_complete)
+Test(held_saves, marks_of_damage_clear_when_the_copy_is_complete)
 {
     const char *folders[2];
     for (int i = 0; i < 2; i++) {

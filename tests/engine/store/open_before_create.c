@@ -1,7 +1,7 @@
 /* A handle that was opened before its store had been created. */
 #include "tests/support/upkeep.h"
 
-Test(early_handle, it_clears_a_mark_for_everyone)
+Test(open_before_create, it_clears_a_mark_for_everyone)
 {
     fixture_in_memory();
     ckpt_store *early = fixture_store("store"), *store = fixture_store("store");

@@ -43,7 +43,7 @@ static void set_up(void)
     ckpt_store_close(store);
 }
 
-TestSuite(doubts, .init = set_up);
+TestSuite(unreliable_log, .init = set_up);
 
 static int lose_outcome_after_commit(void *arg, const struct fault_event *event)
 {
@@ -65,7 +65,7 @@ static void save_with_a_lagging_rank(const ckpt_comm *comm, void *arg)
     expect_ok(ckpt_run_close(run));
 }
 
-Test(doubts, a_rank_that_has_not_seen_the_begin_record_does_not_delete_the_checkpoint)
+Test(unreliable_log, a_rank_that_has_not_seen_the_begin_record_does_not_delete_the_checkpoint)
 {
     ranks_as_processes(2, save_with_a_lagging_rank, (void *)record_path("store", 4));
     ckpt_store *store = fixture_store("store");
@@ -80,10 +80,10 @@ static bool reuses_step_1(ckpt_store *store, uint64_t began_at)
     expect_ok(chunk_address_of(&row.address, w.data, w.size));
     struct meter progress = {0};
     struct scratch own = {0};
-    struct ticket pass = {.began_at = began_at, .may_reuse = true};
+    struct reuse_set pass = {.began_at = began_at, .may_reuse = true};
     struct dedup finder;
     dedup_init(&finder, &store->log, NULL, &progress);
-    finder.index = index_of(store);
+    finder.index = store_catalog(store);
     const struct chunk *twin;
     expect_ok(dedup_admit(&finder, &pass));
     expect_ok(dedup_find(&twin, &finder, &(ckpt_entry){.name = "w"}, &row, w.data, &own));
@@ -92,7 +92,7 @@ static bool reuses_step_1(ckpt_store *store, uint64_t began_at)
     return twin != NULL;
 }
 
-Test(doubts, a_rank_that_has_not_seen_the_begin_record_reuses_nothing)
+Test(unreliable_log, a_rank_that_has_not_seen_the_begin_record_reuses_nothing)
 {
     ckpt_store *store = fixture_store("store");
     expect_ok(ckpt_store_tag(store, "run@1", "third"));
@@ -112,7 +112,7 @@ static void remove_step_1(void)
     ckpt_store_close(store);
 }
 
-Test(doubts, a_checkpoint_that_is_removed_under_its_reader_is_never_called_damaged)
+Test(unreliable_log, a_checkpoint_that_is_removed_under_its_reader_is_never_called_damaged)
 {
     ckpt_store *store =
         fixture_store_with("store", (ckpt_store_options){.flags = CKPT_STORE_READ_ONLY});
@@ -129,7 +129,7 @@ Test(doubts, a_checkpoint_that_is_removed_under_its_reader_is_never_called_damag
     ckpt_store_close(store);
 }
 
-Test(doubts, verify_does_not_pass_what_it_could_not_settle)
+Test(unreliable_log, verify_does_not_pass_what_it_could_not_settle)
 {
     ckpt_store *store = fixture_store("store");
     fixture_flip(file_of(store, "store", "run@1", "pack-"), 0);
@@ -138,7 +138,7 @@ Test(doubts, verify_does_not_pass_what_it_could_not_settle)
     ckpt_store_close(store);
 }
 
-Test(doubts, verify_does_not_take_an_unlisted_record_for_a_lost_one)
+Test(unreliable_log, verify_does_not_take_an_unlisted_record_for_a_lost_one)
 {
     ckpt_store *store = fixture_store("store");
     save_steps(store, "run", 2, 2);
@@ -157,7 +157,7 @@ static int abort_and_remove(void *arg, const struct fault_event *event)
     return CKPT_OK;
 }
 
-Test(doubts, an_aborted_save_does_not_take_what_cleanup_deleted_for_damage)
+Test(unreliable_log, an_aborted_save_does_not_take_what_cleanup_deleted_for_damage)
 {
     ckpt_store *store = fixture_store("store");
     ckpt_run *run = fixture_run(store, "other");
@@ -178,7 +178,7 @@ static void save_until_aborted(const ckpt_comm *comm, void *arg)
     expect_ok(ckpt_run_close(run));
 }
 
-Test(doubts, a_part_that_vanishes_is_put_down_to_the_abort_that_is_not_listed_yet)
+Test(unreliable_log, a_part_that_vanishes_is_put_down_to_the_abort_that_is_not_listed_yet)
 {
     last_listed = 2;
     faults_set_hook(abort_and_remove, "/part-1");

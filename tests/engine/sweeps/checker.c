@@ -131,7 +131,7 @@ static int save_next(struct steps *found, ckpt_store *store, const struct scenar
 
 static int collect_next_day(ckpt_store *store)
 {
-    janitor_finish(store);
+    background_finish(store);
     clock_ahead_ms = DAY_AND_HOUR_MS; /* cleanup leaves young debris alone */
     int rc = collect(NULL, store, 0);
     clock_ahead_ms = 0;

@@ -163,7 +163,7 @@ Test(sweep, a_copy_in_stages_survives_any_fault)
     sweep(&staged_copy);
 }
 
-Test(sweep, a_mirror_gets_all_that_it_is_owed_after_any_fault)
+Test(sweep, a_mirror_gets_all_that_it_is_pending_after_any_fault)
 {
     sweep(&mirroring);
 }

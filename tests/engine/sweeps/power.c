@@ -13,13 +13,13 @@ enum {
 };
 
 static struct trial *place;
-static struct promise owed[MOST_MOMENTS];
+static struct promise pending[MOST_MOMENTS];
 
 static void note_promise(unsigned moment)
 {
     if (moment >= MOST_MOMENTS)
         abort();
-    owed[moment] = place->owed;
+    pending[moment] = place->owed;
 }
 
 /* Runs the scenario once, and returns its last moment. */
@@ -44,8 +44,8 @@ static unsigned record_run(const struct scenario *play, const char *ignored_sync
 /* Many moments leave the same bytes, and owe the same. */
 static bool is_new(struct map *seen, unsigned moment, uint64_t keep)
 {
-    uint64_t key[] = {disk_fingerprint(moment, keep), owed[moment].least, owed[moment].most,
-                      owed[moment].finished};
+    uint64_t key[] = {disk_fingerprint(moment, keep), pending[moment].least, pending[moment].most,
+                      pending[moment].finished};
     if (map_get(seen, key, sizeof key))
         return false;
     expect_ok(map_mark(seen, key, sizeof key));
@@ -56,7 +56,7 @@ static int lose_power(const struct scenario *play, unsigned moment, uint64_t kee
 {
     disk_rebuild(moment, keep);
     sample_vouch_for_catalog(place->folder);
-    int rc = check_store(play, place, owed[moment], NULL);
+    int rc = check_store(play, place, pending[moment], NULL);
     if (rc == CKPT_OK)
         return rc;
     return fail_within(rc, "%s, moment %u, survival %d", play->name, moment, (int)keep);

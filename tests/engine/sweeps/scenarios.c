@@ -95,7 +95,7 @@ static void prepare_full_folder(const char *folder)
     ckpt_store *store = fixture_store(folder);
     for (int count = 10; store->log.now.number < RECORDS_IN_FOLDER - 3; count++) {
         expect_ok(ckpt_store_set_policy(store, "run", RULES(LAST(count))));
-        janitor_finish(store);
+        background_finish(store);
     }
     take_snapshot(store);
     ckpt_store_close(store);
@@ -305,13 +305,14 @@ static int repair_from(ckpt_store *store, ckpt_store *other)
     return repair(NULL, store, other);
 }
 
-static int mend(ckpt_store *store)
+static int run_repair(ckpt_store *store)
 {
     return with_other(store, repair_from);
 }
 
-const struct scenario reparation = {
-    "a repair", prepare_damage, mend, .stages = {"2", "12"}, .repeats = true, .damaged_step = '2'};
+const struct scenario reparation = {"a repair",      prepare_damage,
+                                    run_repair,      .stages = {"2", "12"},
+                                    .repeats = true, .damaged_step = '2'};
 
 /* ---- A mirror ---- */
 
@@ -436,6 +437,6 @@ int scenario_run(ckpt_store **store, const struct scenario *play)
         now->owed.least = now->owed.most;
         now->owed.finished = true;
     }
-    janitor_finish(*store);
+    background_finish(*store);
     return failure_raise(&result);
 }

@@ -403,7 +403,7 @@ Test(mirror, a_job_whose_checkpoint_a_person_synced_there_has_no_rival)
     stop(&job);
 }
 
-Test(mirror, a_copy_is_owed_until_its_commit_there_is_durable)
+Test(mirror, a_copy_is_pending_until_its_commit_there_is_durable)
 {
     struct node job = start("disk");
     expect_ok(save(&job, 1, 1));
@@ -483,7 +483,7 @@ Test(mirror, one_that_is_wiped_gets_its_checkpoints_and_policy_back)
     stop(&job);
 }
 
-Test(mirror, a_checkpoint_damaged_before_its_copy_is_owed_until_it_is_mended)
+Test(mirror, a_checkpoint_damaged_before_its_copy_is_pending_until_it_is_repaired)
 {
     struct node job = start("disk");
     expect_ok(await_mirror(&job));

@@ -196,7 +196,7 @@ Test(sync, an_object_that_the_destination_loses_is_no_skipped_checkpoint)
 }
 
 /* Mends run@1 from the donor between the sync's listing and its reading, and drops its old form. */
-static int mend_once(void *donor, const struct fault_event *event)
+static int repair_once(void *donor, const struct fault_event *event)
 {
     static atomic_bool done;
     if (event->op != FAULT_GET || !strstr(event->key, "/root") || atomic_exchange(&done, true))
@@ -208,7 +208,7 @@ static int mend_once(void *donor, const struct fault_event *event)
     return fixture_finish(op);
 }
 
-Test(sync, a_checkpoint_that_is_mended_under_it_is_copied)
+Test(sync, a_checkpoint_that_is_repaired_under_it_is_copied)
 {
     save_one(job, 1, (ckpt_save_options){0});
     ckpt_store *donor = fixture_store("donor");
@@ -216,9 +216,9 @@ Test(sync, a_checkpoint_that_is_mended_under_it_is_copied)
     fixture_flip(fixture_objects("source", "/pack-").paths[0], 1000);
     ckpt_piece w = fixture_tensor("w", 100 * KIB, 1);
     expect_error(fixture_compare(source, "run@1", &w, 1), CKPT_ECORRUPT, "damaged");
-    janitor_finish(source); /* they read roots too, and only the sync may set off the hook */
-    janitor_finish(donor);
-    faults_set_hook(mend_once, donor);
+    background_finish(source); /* they read roots too, and only the sync may set off the hook */
+    background_finish(donor);
+    faults_set_hook(repair_once, donor);
     expect_ok(sync_stores(source, destination, NULL));
     faults_reset();
     expect_ok(fixture_compare(destination, "run@1", &w, 1));

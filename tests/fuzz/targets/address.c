@@ -104,7 +104,7 @@ static bool check_ref(const char *text)
                 objects_put(object->key, &object->bytes);
         require_ok(snapshot_read(&now, objects_storage(), NULL));
     }
-    struct resolved found;
+    struct resolved_ref found;
     if (refs_resolve(&found, &now, text, 0) != CKPT_OK)
         return false;
     require(text_starts_with(text, found.run->name) && checkpoint_exists(found.saved));

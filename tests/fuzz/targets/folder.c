@@ -47,13 +47,13 @@ static ckpt_bytes put_files(ckpt_bytes rest)
 
 static bool scan_folder(struct buffer *encoded)
 {
-    struct import_scan scan = {.store = objects_open_store(0)};
+    struct weights_scan scan = {.store = objects_open_store(0)};
     bool valid = source_open(&scan.source, OBJECTS_ADDRESS "/model/",
                              &(struct source_options){0}) == CKPT_OK &&
-                 import_scan_source(&scan, false) == CKPT_OK;
+                 weights_scan_source(&scan, false) == CKPT_OK;
     if (valid)
         require_ok(layout_encode(encoded, &scan.layout));
-    import_scan_free(&scan);
+    weights_scan_free(&scan);
     source_close(scan.source);
     ckpt_store_close(scan.store);
     return valid;
@@ -114,13 +114,13 @@ static void seed_shard(struct buffer *seed, const char *path, const char *tensor
 static void seed(struct buffer_list *seeds)
 {
     struct buffer *sharded = seeds_add(seeds);
-    struct index_rows rows = {0};
-    require_ok(VEC_PUSH(&rows, (struct index_row){"a", "1.safetensors"}));
-    require_ok(VEC_PUSH(&rows, (struct index_row){"b", "2.safetensors"}));
+    struct shard_index_rows rows = {0};
+    require_ok(VEC_PUSH(&rows, (struct shard_index_row){"a", "1.safetensors"}));
+    require_ok(VEC_PUSH(&rows, (struct shard_index_row){"b", "2.safetensors"}));
     VEC_EACH (row, &rows)
         seed_shard(sharded, row->shard, row->tensor);
     buffer_printf(sharded, "model.safetensors.index.json" FIELD_BREAK);
-    require_ok(index_encode(sharded, &rows, 4));
+    require_ok(shard_index_encode(sharded, &rows, 4));
     seed_break(sharded);
     VEC_FREE(&rows);
 

@@ -6,14 +6,15 @@
 
 static void seed(struct buffer_list *seeds)
 {
-    static const struct index_row all[] = {{"a.weight", "model-00001-of-00002.safetensors"},
-                                           {"b\n", "unet/model.fp16-00002-of-000002.safetensors"},
-                                           {"c", "model.safetensors.index.fp16.json"},
-                                           {"d", "x.safetensors.fp16.index.json"}};
-    struct index_rows rows = {0};
+    static const struct shard_index_row all[] = {
+        {"a.weight", "model-00001-of-00002.safetensors"},
+        {"b\n", "unet/model.fp16-00002-of-000002.safetensors"},
+        {"c", "model.safetensors.index.fp16.json"},
+        {"d", "x.safetensors.fp16.index.json"}};
+    struct shard_index_rows rows = {0};
     for (size_t i = 0; i < COUNT_OF(all); i++) {
         require_ok(VEC_PUSH(&rows, all[i]));
-        require_ok(index_encode(seeds_add(seeds), &rows, 100));
+        require_ok(shard_index_encode(seeds_add(seeds), &rows, 100));
     }
     VEC_FREE(&rows);
 }
@@ -29,14 +30,14 @@ static void check_path(struct arena *memory, const char *path)
 
 static bool rewrite(struct buffer *out, const char *json, size_t size)
 {
-    struct index_rows rows = {0};
+    struct shard_index_rows rows = {0};
     struct arena memory = {0};
     size_t mark = json_mark_size(json, size);
-    bool valid = index_parse(&rows, &memory, json + mark, size - mark) == CKPT_OK;
+    bool valid = shard_index_parse(&rows, &memory, json + mark, size - mark) == CKPT_OK;
     VEC_EACH (row, &rows)
         check_path(&memory, row->shard);
     if (valid)
-        require_ok(index_encode(out, &rows, 0));
+        require_ok(shard_index_encode(out, &rows, 0));
     VEC_FREE(&rows);
     arena_free(&memory);
     return valid;

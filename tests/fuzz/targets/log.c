@@ -58,18 +58,18 @@ static int apply(struct state *now, ckpt_bytes body)
 /* Whatever the policy, the latest checkpoint stays. */
 static void judge(struct state *now, const struct run_state *run)
 {
-    struct judgement result;
+    struct retention_result result;
     struct buffer words = {0};
-    require_ok(retention_judge(&result, now, run, NULL, clock_wall_ms()));
+    require_ok(retention_evaluate(&result, now, run, NULL, clock_wall_ms()));
     const struct checkpoint_state *latest = run_last(run, true);
     VEC_EACH (each, &result.verdicts) {
         require(each->reasons || !latest || each->facts != &latest->facts);
-        verdict_explain(&words, &result, each);
+        retention_explain(&words, &result, each);
     }
     VEC_FREE(&result.verdicts);
     words.size = 0;
     buffer_printf(&words, "%s@best", run->name);
-    struct resolved best;
+    struct resolved_ref best;
     if (refs_resolve(&best, now, buffer_text(&words), 0) == CKPT_OK)
         require(best.saved && best.saved->state == CKPT_STATE_LIVE);
     buffer_free(&words);

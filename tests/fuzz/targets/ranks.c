@@ -24,7 +24,7 @@ static void seed_claims(struct buffer *seed)
         struct region area;
         require_ok(region_of_piece(&area, &entry, &piece, &memory));
         seed_break(seed);
-        roster_claim(seed, &entry, &area, 0, 1);
+        shard_map_declare(seed, &entry, &area, 0, 1);
     }
     arena_free(&memory);
 }
@@ -45,7 +45,7 @@ static void seed(struct buffer_list *seeds)
     buffer_free(&object);
     VEC_FREE(&change.pass.damaged);
     ckpt_store_close(change.store);
-    listed_encode(seeds_add(seeds), &(struct listed){.said.run = "run"});
+    list_item_encode(seeds_add(seeds), &(struct list_item){.said.run = "run"});
     VEC_EACH (each, seeds)
         seed_claims(each);
 }
@@ -59,7 +59,7 @@ static bool check_signal(ckpt_bytes body)
         .store = objects_open_store(0), .progress = &(struct meter){0}, .wish.memory = &memory};
     change.store->options.timeout_ms = 0; /* or a bad signal is followed by a wait for the log */
     bool valid = signal_await_begin(&change) == CKPT_OK;
-    require(change.pass.live_count <= MAX_WITNESSES);
+    require(change.pass.live_count <= MAX_CACHE_SOURCES);
     require(valid == (change.state == TRANSACTION_OPEN || change.state == TRANSACTION_COMMITTED));
     VEC_FREE(&change.pass.damaged);
     arena_free(&memory);
@@ -78,10 +78,10 @@ static bool check_choice(ckpt_bytes bytes)
 }
 
 /* Only a scatter's pieces may overlap, and each wants at most the whole of a chunk. */
-static bool may_outgrow_window(const struct roster *all, enum direction way)
+static bool may_outgrow_window(const struct shard_map *all, enum direction way)
 {
     VEC_EACH (each, &all->entries)
-        if (way == FROM_HUBS && each->stake_count > WINDOW_BYTES / CHUNK_BYTES)
+        if (way == FROM_WRITERS && each->stake_count > WINDOW_BYTES / CHUNK_BYTES)
             return true;
     return false;
 }
@@ -94,8 +94,8 @@ static void check_routes(const struct cursor *claims, uint32_t world_size, enum 
     uint64_t at_hub[MOST_RANKS][MOST_RANKS] = {0}, at_mover[MOST_RANKS][MOST_RANKS] = {0};
     uint32_t refusals = 0;
     for (uint32_t rank = 0; rank < world_size; rank++) {
-        struct route path = {0};
-        int rc = route_plan(&path, claims, world_size, rank, way, &hubs, WINDOW_BYTES);
+        struct schedule path = {0};
+        int rc = schedule_plan(&path, claims, world_size, rank, way, &hubs, WINDOW_BYTES);
         require(rc == CKPT_OK || (rc == CKPT_ELIMIT && may_outgrow_window(&path.all, way)));
         refusals += rc != CKPT_OK;
         VEC_EACH (each, &path.parcels)
@@ -103,7 +103,7 @@ static void check_routes(const struct cursor *claims, uint32_t world_size, enum 
                     each->local + each->size <= each->held->area.size);
         VEC_EACH (each, &path.legs)
             *(each->as_hub ? &at_hub[rank][each->peer] : &at_mover[each->peer][rank]) += each->size;
-        route_free(&path);
+        schedule_free(&path);
     }
     require(refusals == world_size ||
             (refusals == 0 && memcmp(at_hub, at_mover, sizeof at_hub) == 0));
@@ -117,14 +117,14 @@ static bool check_claims(ckpt_bytes rest, enum direction way)
         ckpt_bytes field = fuzz_field(&rest);
         claims[world_size++] = cursor_over(field.data, field.size);
     }
-    struct roster all = {0};
-    bool valid = world_size > 0 && roster_build(&all, claims, world_size, 0, way) == CKPT_OK;
+    struct shard_map all = {0};
+    bool valid = world_size > 0 && shard_map_build(&all, claims, world_size, 0, way) == CKPT_OK;
     uint64_t bytes = 0;
     VEC_EACH (each, &all.entries)
         bytes += min_u64(each->entry.size, LARGEST_ROUTED);
     if (valid && bytes < LARGEST_ROUTED)
         check_routes(claims, world_size, way);
-    roster_free(&all);
+    shard_map_free(&all);
     return valid;
 }
 
@@ -133,8 +133,8 @@ static bool run(ckpt_bytes input)
     ckpt_bytes first = fuzz_field(&input);
     bool valid = check_signal(first);
     valid |= check_choice(first);
-    check_claims(input, FROM_HUBS);
-    return check_claims(input, TO_HUBS) && valid;
+    check_claims(input, FROM_WRITERS);
+    return check_claims(input, TO_WRITERS) && valid;
 }
 
 const struct fuzz_target fuzz_ranks = {"ranks", seed, run};

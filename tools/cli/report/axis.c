@@ -44,9 +44,9 @@ static long double clock_interval(long double least_ms)
 }
 
 /* With as many digits as tell it from its neighbours. */
-static struct shown label_number(long double value, long double interval)
+static struct short_text label_number(long double value, long double interval)
 {
-    struct shown label = {"0"};
+    struct short_text label = {"0"};
     if (value == 0)
         return label;
     int digits = (int)(floorl(log10l(fabsl(value)) + 1e-9L) - floorl(log10l(interval) + 1e-9L)) + 1;
@@ -54,9 +54,9 @@ static struct shown label_number(long double value, long double interval)
     return label;
 }
 
-static struct shown label_step(long double value, long double interval)
+static struct short_text label_step(long double value, long double interval)
 {
-    struct shown label;
+    struct short_text label;
     const char *suffix = "";
     if (value > 0 && interval >= 1e6L) {
         value /= 1e6L;
@@ -70,17 +70,17 @@ static struct shown label_step(long double value, long double interval)
 }
 
 /* Ticks are round, so the zeros that line sizes up in a table are dropped. */
-static struct shown label_bytes(long double value)
+static struct short_text label_bytes(long double value)
 {
-    struct shown size = show_size((uint64_t)fminl(value, 0x1p63L));
+    struct short_text size = show_size((uint64_t)fminl(value, 0x1p63L));
     char *unit = NULL;
     double number = strtod(size.text, &unit);
-    struct shown label;
+    struct short_text label;
     snprintf(label.text, sizeof label.text, "%g%.3s", number, unit);
     return label;
 }
 
-static struct shown label_tick(enum axis_kind kind, long double value, long double interval)
+static struct short_text label_tick(enum axis_kind kind, long double value, long double interval)
 {
     if (kind == AXIS_STEPS)
         return label_step(value, interval);
@@ -99,7 +99,7 @@ static void add_tick(struct axis *scale, long double value, long double interval
     scale->ticks[scale->tick_count++].label = label_tick(scale->kind, value, interval);
 }
 
-static void settle_decades(struct axis *scale)
+static void finish_decades(struct axis *scale)
 {
     int first = (int)floorl(log10l(scale->low));
     int last = (int)ceill(log10l(scale->high));
@@ -127,10 +127,10 @@ static void widen(struct axis *scale)
     scale->high += margin;
 }
 
-void axis_settle(struct axis *scale)
+void axis_finish(struct axis *scale)
 {
     if (scale->kind == AXIS_VALUES && scale->low > 0 && scale->high / scale->low >= 1000) {
-        settle_decades(scale);
+        finish_decades(scale);
         return;
     }
     widen(scale);

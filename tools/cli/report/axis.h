@@ -25,14 +25,14 @@ struct axis {
     size_t tick_count;
     struct {
         long double value;
-        struct shown label;
+        struct short_text label;
     } ticks[MOST_TICKS];
 };
 
 void axis_include(struct axis *scale, long double value);
 
 /* Widens the range so that it is not empty, and picks the ticks. */
-void axis_settle(struct axis *scale);
+void axis_finish(struct axis *scale);
 
 /* 0 at the low end and 1 at the high end. */
 double axis_share(const struct axis *scale, long double value);

@@ -61,8 +61,8 @@ static void draw_x_labels(const struct plot *chart, int width)
 static void begin_plot(struct plot *chart, int width)
 {
     if (chart->y.used)
-        axis_settle(&chart->y);
-    axis_settle(&chart->x);
+        axis_finish(&chart->y);
+    axis_finish(&chart->x);
     size_t letters = 3;
     for (size_t i = 0; i < chart->y.tick_count; i++)
         if (strlen(chart->y.ticks[i].label.text) > letters)
@@ -145,7 +145,7 @@ struct sample {
     size_t joint; /* the nearest point with a finite value on the way back from here, inclusive */
 };
 
-static struct sample *take_samples(struct plot *chart, const struct run_facts *run,
+static struct sample *take_samples(struct plot *chart, const struct run_report *run,
                                    const char *metric)
 {
     struct sample *samples = allocate(run->point_count, sizeof *samples);
@@ -167,7 +167,7 @@ static struct sample *take_samples(struct plot *chart, const struct run_facts *r
     return samples;
 }
 
-static void draw_curve(FILE *out, const struct run_facts *run, const struct sample *samples,
+static void draw_curve(FILE *out, const struct run_report *run, const struct sample *samples,
                        bool abandoned)
 {
     size_t pen = NO_POINT;
@@ -187,7 +187,7 @@ static void draw_curve(FILE *out, const struct run_facts *run, const struct samp
         fputs("'/>", out);
 }
 
-static bool is_winner(const struct run_facts *run, const struct point *at, const char *metric)
+static bool is_winner(const struct run_report *run, const struct point *at, const char *metric)
 {
     for (size_t i = 0; i < run->winner_count; i++)
         if (run->winners[i].at == at && strcmp(run->winners[i].metric, metric) == 0)
@@ -195,7 +195,7 @@ static bool is_winner(const struct run_facts *run, const struct point *at, const
     return false;
 }
 
-static enum mark_kind mark_for(const struct run_facts *run, const struct point *at,
+static enum mark_kind mark_for(const struct run_report *run, const struct point *at,
                                const struct sample *taken, const char *metric)
 {
     if (at->info->state == CKPT_STATE_DAMAGED)
@@ -207,7 +207,7 @@ static enum mark_kind mark_for(const struct run_facts *run, const struct point *
     return at->info->state == CKPT_STATE_REMOVED ? MARK_REMOVED : MARK_KEPT;
 }
 
-static void draw_marks(FILE *out, const struct run_facts *run, const struct sample *samples,
+static void draw_marks(FILE *out, const struct run_report *run, const struct sample *samples,
                        const char *metric)
 {
     size_t counts[MARK_KINDS] = {0};
@@ -220,7 +220,7 @@ static void draw_marks(FILE *out, const struct run_facts *run, const struct samp
             const struct point *at = &run->points[i];
             if (!samples[i].present || mark_for(run, at, &samples[i], metric) != kind)
                 continue;
-            struct shown value =
+            struct short_text value =
                 metric ? show_rounded(samples[i].value) : show_size(at->info->new_bytes);
             char tip[96];
             snprintf(tip, sizeof tip, "step %" PRId64 ": %s", at->info->step, value.text);
@@ -231,7 +231,7 @@ static void draw_marks(FILE *out, const struct run_facts *run, const struct samp
 }
 
 /* Newest first. A label that would run into the one before is left to the table. */
-static void draw_tags(const struct plot *chart, const struct run_facts *run,
+static void draw_tags(const struct plot *chart, const struct run_report *run,
                       const struct sample *samples)
 {
     struct spot last = {-HEIGHT, -HEIGHT};
@@ -257,7 +257,7 @@ static void draw_tags(const struct plot *chart, const struct run_facts *run,
     }
 }
 
-void chart_metric(FILE *out, const struct run_facts *run, const char *metric)
+void chart_metric(FILE *out, const struct run_report *run, const char *metric)
 {
     struct plot chart = {
         .out = out, .x.kind = AXIS_STEPS, .y.kind = metric ? AXIS_VALUES : AXIS_BYTES};

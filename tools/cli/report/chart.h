@@ -8,7 +8,7 @@
 
 /* One metric against the step, with a mark for each checkpoint that has it. A NULL metric draws the
  * bytes that each save added. */
-void chart_metric(FILE *out, const struct run_facts *run, const char *metric);
+void chart_metric(FILE *out, const struct run_report *run, const char *metric);
 
 /* What the marks and lines of chart_metric mean. */
 void chart_legend(FILE *out);

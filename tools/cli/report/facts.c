@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static size_t point_with_id(const struct run_facts *run, size_t end, const char *id)
+static size_t point_with_id(const struct run_report *run, size_t end, const char *id)
 {
     while (id && end-- > 0)
         if (strcmp(run->points[end].info->id, id) == 0)
@@ -15,7 +15,7 @@ static size_t point_with_id(const struct run_facts *run, size_t end, const char 
     return NO_POINT;
 }
 
-static size_t point_before(const struct run_facts *run, size_t index)
+static size_t point_before(const struct run_report *run, size_t index)
 {
     if (index == 0)
         return NO_POINT;
@@ -28,7 +28,7 @@ static size_t point_before(const struct run_facts *run, size_t index)
     return parent == NO_POINT && info->step > previous->info->step ? index - 1 : parent;
 }
 
-static void gather_points(struct run_facts *run, const ckpt_list *list, size_t first)
+static void gather_points(struct run_report *run, const ckpt_list *list, size_t first)
 {
     run->name = ckpt_list_get(list, first)->run;
     size_t end = first + 1;
@@ -46,7 +46,7 @@ static void gather_points(struct run_facts *run, const ckpt_list *list, size_t f
 }
 
 /* The library decides who is best. A rule that has no winner yet marks nobody. */
-static void gather_winner(struct run_facts *run, ckpt_store *store, const char *metric)
+static void gather_winner(struct run_report *run, ckpt_store *store, const char *metric)
 {
     char *address = formatted("%s@best:%s", run->name, metric);
     ckpt_list *best = NULL;
@@ -62,7 +62,7 @@ static void gather_winner(struct run_facts *run, ckpt_store *store, const char *
     free(address);
 }
 
-static void gather_rules(struct run_facts *run, ckpt_store *store, const ckpt_table *policies)
+static void gather_rules(struct run_report *run, ckpt_store *store, const ckpt_table *policies)
 {
     size_t count = rows_matching(policies, "run", run->name);
     run->rules = allocate(count, sizeof *run->rules);
@@ -92,7 +92,7 @@ static void move_to_front(const char **names, size_t count, const char *name)
     }
 }
 
-static void gather_metrics(struct run_facts *run)
+static void gather_metrics(struct run_report *run)
 {
     size_t total = 0;
     for (size_t i = 0; i < run->point_count; i++)
@@ -113,12 +113,12 @@ static void gather_metrics(struct run_facts *run)
     run->metric_count = distinct;
 }
 
-static void gather_runs(struct store_facts *facts, ckpt_store *store)
+static void gather_runs(struct store_report *facts, ckpt_store *store)
 {
     facts->checkpoint_count = ckpt_list_count(facts->list);
     facts->runs = allocate(facts->checkpoint_count, sizeof *facts->runs);
     for (size_t first = 0; first < facts->checkpoint_count;) {
-        struct run_facts *run = &facts->runs[facts->run_count++];
+        struct run_report *run = &facts->runs[facts->run_count++];
         gather_points(run, facts->list, first);
         gather_rules(run, store, facts->policies);
         gather_metrics(run);
@@ -129,7 +129,7 @@ static void gather_runs(struct store_facts *facts, ckpt_store *store)
         facts->damaged_count += ckpt_list_get(facts->list, i)->state == CKPT_STATE_DAMAGED;
 }
 
-static void take_usage(struct store_facts *facts, const ckpt_table *usage, size_t row)
+static void take_usage(struct store_report *facts, const ckpt_table *usage, size_t row)
 {
     const char *name = row_text(usage, row, "run");
     struct space sizes = {
@@ -145,9 +145,9 @@ static void take_usage(struct store_facts *facts, const ckpt_table *usage, size_
             facts->runs[i].sizes = sizes;
 }
 
-int facts_gather(struct store_facts *facts, ckpt_store *store)
+int store_report_collect(struct store_report *facts, ckpt_store *store)
 {
-    *facts = (struct store_facts){0};
+    *facts = (struct store_report){0};
     ckpt_table *usage = NULL;
     NEED(check(ckpt_store_list(&facts->list, store, NULL, CKPT_LIST_REMOVED | CKPT_LIST_METADATA)));
     NEED(check(ckpt_store_policy(&facts->policies, store, NULL)));
@@ -160,7 +160,7 @@ int facts_gather(struct store_facts *facts, ckpt_store *store)
     return DONE;
 }
 
-void facts_free(struct store_facts *facts)
+void store_report_free(struct store_report *facts)
 {
     for (size_t i = 0; i < facts->run_count; i++) {
         free(facts->runs[i].points);

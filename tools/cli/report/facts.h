@@ -25,7 +25,7 @@ struct space {
     uint64_t logical_bytes, disk_bytes, dead_bytes, held_bytes;
 };
 
-struct run_facts {
+struct run_report {
     const char *name;
     struct point *points; /* oldest first, removed ones too */
     size_t point_count, removed_count;
@@ -38,8 +38,8 @@ struct run_facts {
     struct space sizes;
 };
 
-struct store_facts {
-    struct run_facts *runs; /* by name */
+struct store_report {
+    struct run_report *runs; /* by name */
     size_t run_count;
     size_t checkpoint_count, removed_count, damaged_count;
     struct space sizes;
@@ -50,7 +50,7 @@ struct store_facts {
 };
 
 /* Returns an exit status. Free the facts also after a failure. */
-int facts_gather(struct store_facts *facts, ckpt_store *store);
-void facts_free(struct store_facts *facts);
+int store_report_collect(struct store_report *facts, ckpt_store *store);
+void store_report_free(struct store_report *facts);
 
 #endif

@@ -42,7 +42,7 @@ static void write_head(FILE *out, const char *store_address)
 
 /* ---- The store ---- */
 
-static void write_totals(FILE *out, const struct store_facts *facts)
+static void write_totals(FILE *out, const struct store_report *facts)
 {
     size_t kept = facts->checkpoint_count - facts->removed_count;
     fprintf(out,
@@ -75,7 +75,7 @@ static void write_storage(FILE *out, const ckpt_table *history)
     fputs("</section>\n", out);
 }
 
-static void write_index_row(FILE *out, const struct run_facts *run, size_t number)
+static void write_index_row(FILE *out, const struct run_report *run, size_t number)
 {
     fprintf(out, "<tr><td><a href='#run-%zu'>", number);
     put_between(out, "", run->name, "</a></td><td>");
@@ -90,7 +90,7 @@ static void write_index_row(FILE *out, const struct run_facts *run, size_t numbe
             show_size(run->sizes.disk_bytes).text);
 }
 
-static void write_index(FILE *out, const struct store_facts *facts)
+static void write_index(FILE *out, const struct store_report *facts)
 {
     fputs("<section id='runs'><div class='title'><h2>Runs</h2></div><div class='scroll index'>"
           "<table><tr><th>Run</th><th>Best</th><th class='n'>Kept</th><th class='n'>On disk</th>"
@@ -131,7 +131,7 @@ static void write_metadata(FILE *out, const char *metadata)
     free(whole);
 }
 
-static void write_labels(FILE *out, const struct run_facts *run, const struct point *at)
+static void write_labels(FILE *out, const struct run_report *run, const struct point *at)
 {
     const ckpt_info *info = at->info;
     if (info->state == CKPT_STATE_DAMAGED)
@@ -147,12 +147,12 @@ static void write_labels(FILE *out, const struct run_facts *run, const struct po
         put_between(out, "<b class='chip'>attached: ", info->attachments[i], "</b> ");
 }
 
-static size_t metric_columns(const struct run_facts *run)
+static size_t metric_columns(const struct run_report *run)
 {
     return run->metric_count < MOST_METRIC_COLUMNS ? run->metric_count : MOST_METRIC_COLUMNS;
 }
 
-static void write_row(FILE *out, const struct run_facts *run, const struct point *at)
+static void write_row(FILE *out, const struct run_report *run, const struct point *at)
 {
     const ckpt_info *info = at->info;
     fprintf(out, "<tr><td class='n'>%" PRId64 "</td><td>", info->step);
@@ -170,7 +170,7 @@ static void write_row(FILE *out, const struct run_facts *run, const struct point
 }
 
 /* The kept or the removed ones, newest first. */
-static void write_checkpoints(FILE *out, const struct run_facts *run, bool removed)
+static void write_checkpoints(FILE *out, const struct run_report *run, bool removed)
 {
     size_t count = removed ? run->removed_count : run->point_count - run->removed_count;
     if (count == 0)
@@ -191,7 +191,7 @@ static void write_checkpoints(FILE *out, const struct run_facts *run, bool remov
 
 /* ---- A run ---- */
 
-static void write_policy(FILE *out, const struct run_facts *run)
+static void write_policy(FILE *out, const struct run_report *run)
 {
     fputs("<p class='policy'>", out);
     fputs(run->rule_count ? "Policy " : "No rules: everything is kept", out);
@@ -211,14 +211,14 @@ static void write_sizes(FILE *out, const struct space *sizes)
     fputs("</p>", out);
 }
 
-static void write_chart(FILE *out, const struct run_facts *run, const char *metric)
+static void write_chart(FILE *out, const struct run_report *run, const char *metric)
 {
     put_between(out, "<figure><figcaption>", metric ? metric : "Bytes added", "</figcaption>");
     chart_metric(out, run, metric);
     fputs("</figure>\n", out);
 }
 
-static void write_run(FILE *out, const struct run_facts *run, size_t number)
+static void write_run(FILE *out, const struct run_report *run, size_t number)
 {
     fprintf(out, "<section class='run' id='run-%zu'><div class='title'>", number);
     put_between(out, "<h2>", run->name, "</h2>");
@@ -238,7 +238,7 @@ static void write_run(FILE *out, const struct run_facts *run, size_t number)
     fputs("</section>\n", out);
 }
 
-void page_write(FILE *out, const struct store_facts *facts, const char *store_address)
+void page_write(FILE *out, const struct store_report *facts, const char *store_address)
 {
     write_head(out, store_address);
     put_between(out, "<body><header><div><h1>", store_address, "</h1>");

@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static int write_file(const char *path, const struct store_facts *facts, const char *store_address)
+static int write_file(const char *path, const struct store_report *facts, const char *store_address)
 {
     FILE *out = fopen(path, "we");
     if (!out)
@@ -26,7 +26,7 @@ static int write_file(const char *path, const struct store_facts *facts, const c
 }
 
 static void print_summary(const struct invocation *call, const char *path,
-                          const struct store_facts *facts)
+                          const struct store_report *facts)
 {
     if (!call->json) {
         say(stdout, "Wrote %s: %s in %s", path,
@@ -48,13 +48,13 @@ static int run_report(struct invocation *call)
     if (!path || !path[0])
         return misused("report needs -o FILE.html");
     NEED(open_store(&call->store, call, call->operands[0], 0));
-    struct store_facts facts;
-    int status = facts_gather(&facts, call->store);
+    struct store_report facts;
+    int status = store_report_collect(&facts, call->store);
     if (status == DONE)
         status = write_file(path, &facts, call->operands[0]);
     if (status == DONE)
         print_summary(call, path, &facts);
-    facts_free(&facts);
+    store_report_free(&facts);
     return status;
 }
 

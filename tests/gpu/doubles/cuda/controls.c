@@ -92,7 +92,7 @@ static void hasten_events(void)
     LOCKED(set.hastens_events = true);
 }
 
-static void mend(void)
+static void restore(void)
 {
     LOCKED(set = (struct settings){.favoured = set.favoured, .hang_after = UINT64_MAX},
            is_armed = false);
@@ -109,5 +109,5 @@ static void set_free_bytes(size_t bytes)
 }
 
 const struct double_controls gpu_double = {set_favour,    get_counts,    plan_fault,    struck,
-                                           hang_after,    ignore_wait,   hasten_events, mend,
+                                           hang_after,    ignore_wait,   hasten_events, restore,
                                            remove_driver, set_free_bytes};
