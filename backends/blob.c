@@ -50,51 +50,51 @@ bool blob_name_of_path(char name[BLOB_NAME_SIZE], int root, const char *path)
 }
 
 /* Git hashes a file behind a header that gives its size. */
-int blob_hasher_begin(struct blob_hasher *self, const char *name, uint64_t size)
+int blob_hasher_begin(struct blob_hasher *hasher, const char *name, uint64_t size)
 {
     bool large = strlen(name) == BLOB_LARGE_DIGITS;
     char header[32];
     int header_size = snprintf(header, sizeof header, "blob %" PRIu64, size) + 1;
-    blob_hasher_close(self);
-    *self = (struct blob_hasher){name, EVP_MD_CTX_new(), mem_resize(NULL, SCRATCH_BYTES)};
-    if (!self->digest || !self->scratch)
+    blob_hasher_close(hasher);
+    *hasher = (struct blob_hasher){name, EVP_MD_CTX_new(), mem_resize(NULL, SCRATCH_BYTES)};
+    if (!hasher->digest || !hasher->scratch)
         return fail(CKPT_ENOMEM, "out of memory for a checksum");
-    if (EVP_DigestInit_ex(self->digest, large ? EVP_sha256() : EVP_sha1(), NULL) != 1)
+    if (EVP_DigestInit_ex(hasher->digest, large ? EVP_sha256() : EVP_sha1(), NULL) != 1)
         return fail(CKPT_EUNSUPPORTED, "OpenSSL refuses to compute the file's checksum");
-    EVP_DigestUpdate(self->digest, header, large ? 0 : (size_t)header_size);
+    EVP_DigestUpdate(hasher->digest, header, large ? 0 : (size_t)header_size);
     return CKPT_OK;
 }
 
-int blob_hasher_add(struct blob_hasher *self, int fd, uint64_t offset, uint64_t size,
+int blob_hasher_add(struct blob_hasher *hasher, int fd, uint64_t offset, uint64_t size,
                     const cancel_flag *cancel)
 {
     for (uint64_t done = 0; done < size; done += SCRATCH_BYTES) {
         size_t step = min_u64(SCRATCH_BYTES, size - done);
         TRY(cancel_check(cancel));
-        int error = file_read_fully(fd, self->scratch, step, offset + done);
+        int error = file_read_fully(fd, hasher->scratch, step, offset + done);
         if (error) {
             fail_errno(error, "cannot read it from the cache");
             return CKPT_EIO;
         }
-        EVP_DigestUpdate(self->digest, self->scratch, step);
+        EVP_DigestUpdate(hasher->digest, hasher->scratch, step);
     }
     return CKPT_OK;
 }
 
-bool blob_hasher_matches(struct blob_hasher *self)
+bool blob_hasher_matches(struct blob_hasher *hasher)
 {
     uint8_t sum[EVP_MAX_MD_SIZE];
     char digits[2 * sizeof sum + 1];
     unsigned size = 0;
-    EVP_DigestFinal_ex(self->digest, sum, &size);
-    return strcmp(text_from_bytes(digits, sum, size), self->name) == 0;
+    EVP_DigestFinal_ex(hasher->digest, sum, &size);
+    return strcmp(text_from_bytes(digits, sum, size), hasher->name) == 0;
 }
 
-void blob_hasher_close(struct blob_hasher *self)
+void blob_hasher_close(struct blob_hasher *hasher)
 {
-    EVP_MD_CTX_free(self->digest);
-    mem_free(self->scratch);
-    *self = (struct blob_hasher){0};
+    EVP_MD_CTX_free(hasher->digest);
+    mem_free(hasher->scratch);
+    *hasher = (struct blob_hasher){0};
 }
 
 int blob_check(bool *good, const char *name, int fd, uint64_t size, const cancel_flag *cancel)

@@ -27,10 +27,10 @@ struct blob_hasher {
 };
 
 /* Starts, or starts again, on a file of this size. */
-int blob_hasher_begin(struct blob_hasher *self, const char *name, uint64_t size);
-int blob_hasher_add(struct blob_hasher *self, int fd, uint64_t offset, uint64_t size,
+int blob_hasher_begin(struct blob_hasher *hasher, const char *name, uint64_t size);
+int blob_hasher_add(struct blob_hasher *hasher, int fd, uint64_t offset, uint64_t size,
                     const cancel_flag *cancel);
-bool blob_hasher_matches(struct blob_hasher *self);
-void blob_hasher_close(struct blob_hasher *self);
+bool blob_hasher_matches(struct blob_hasher *hasher);
+void blob_hasher_close(struct blob_hasher *hasher);
 
 #endif

@@ -72,9 +72,9 @@ static bool scheme_is(const char *known, const char *scheme, size_t size)
 
 static struct registration *find_registered(const char *scheme, size_t size)
 {
-    VEC_EACH (entry, &registered)
-        if (scheme_is(entry->scheme, scheme, size))
-            return entry;
+    VEC_EACH (registration, &registered)
+        if (scheme_is(registration->scheme, scheme, size))
+            return registration;
     return NULL;
 }
 
@@ -86,10 +86,10 @@ static bool find(struct backend *out, const char *scheme, size_t size)
             return true;
         }
     }
-    const struct registration *entry = find_registered(scheme, size);
-    if (entry)
-        *out = entry->backend;
-    return entry != NULL;
+    const struct registration *registration = find_registered(scheme, size);
+    if (registration)
+        *out = registration->backend;
+    return registration != NULL;
 }
 
 static void explain_unknown(const char *scheme, size_t size)
@@ -97,8 +97,8 @@ static void explain_unknown(const char *scheme, size_t size)
     struct buffer known = {0};
     for (size_t i = 0; i < COUNT_OF(built_in); i++)
         buffer_printf(&known, ", %s://", built_in[i].scheme);
-    VEC_EACH (entry, &registered)
-        buffer_printf(&known, ", %s://", entry->scheme);
+    VEC_EACH (registration, &registered)
+        buffer_printf(&known, ", %s://", registration->scheme);
     ckpt_error_set(CKPT_EUNSUPPORTED, "no backend serves %.*s:// addresses (known: a path%s)",
                    (int)size, scheme, buffer_text(&known));
     buffer_free(&known);
@@ -142,18 +142,18 @@ static int check_scheme(const char *scheme)
 int ckpt_backend_register(const char *scheme, const ckpt_backend_ops *ops, void *arg)
 {
     TRY(check_scheme(scheme));
-    struct registration entry = {.backend.arg = arg};
-    ckpt_backend_ops *ours = &entry.backend.ops;
+    struct registration registration = {.backend.arg = arg};
+    ckpt_backend_ops *ours = &registration.backend.ops;
     TRY(options_copy(ours, sizeof *ours, ops, "ckpt_backend_ops"));
     if (!ours->open || !ours->close || !ours->get || !ours->stat || !ours->list)
         return fail(CKPT_EINVAL, "the %s:// backend needs open, close, get, stat and list", scheme);
-    memcpy(entry.scheme, scheme, strlen(scheme) + 1);
+    memcpy(registration.scheme, scheme, strlen(scheme) + 1);
 
     enter();
-    struct backend taken;
-    int rc = find(&taken, scheme, strlen(scheme))
+    struct backend backend;
+    int rc = find(&backend, scheme, strlen(scheme))
                  ? fail(CKPT_EEXISTS, "%s:// has a backend already", scheme)
-                 : VEC_PUSH(&registered, entry);
+                 : VEC_PUSH(&registered, registration);
     release_lock();
     return rc;
 }
@@ -162,10 +162,10 @@ int ckpt_backend_unregister(const char *scheme)
 {
     TRY(check_scheme(scheme));
     enter();
-    struct registration *entry = find_registered(scheme, strlen(scheme));
-    int rc = entry ? CKPT_OK : fail(CKPT_ENOTFOUND, "%s:// was not registered", scheme);
-    if (entry)
-        *entry = registered.items[--registered.count];
+    struct registration *registration = find_registered(scheme, strlen(scheme));
+    int rc = registration ? CKPT_OK : fail(CKPT_ENOTFOUND, "%s:// was not registered", scheme);
+    if (registration)
+        *registration = registered.items[--registered.count];
     if (registered.count == 0)
         VEC_FREE(&registered);
     release_lock();
@@ -177,10 +177,10 @@ int ckpt_backend_find(ckpt_backend_ops *ops, void **arg, const char *scheme)
     TRY(check_scheme(scheme));
     if (!ops)
         return fail(CKPT_EINVAL, "ckpt_backend_find needs a ckpt_backend_ops to fill");
-    struct backend found;
-    if (!look_up(&found, scheme, strlen(scheme)))
+    struct backend backend;
+    if (!look_up(&backend, scheme, strlen(scheme)))
         return CKPT_ENOTFOUND;
     if (arg)
-        *arg = found.arg;
-    return options_fill(ops, &found.ops, sizeof found.ops, "ckpt_backend_ops");
+        *arg = backend.arg;
+    return options_fill(ops, &backend.ops, sizeof backend.ops, "ckpt_backend_ops");
 }

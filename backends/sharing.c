@@ -19,17 +19,17 @@ struct sharing sharing_of(const char *store_folder)
     return (struct sharing){true, info.st_gid, info.st_mode & S_IRWXG};
 }
 
-void sharing_apply(const struct sharing *team, int fd)
+void sharing_apply(const struct sharing *sharing, int fd)
 {
     struct stat info;
-    if (!team->is_shared || fstat(fd, &info) != 0)
+    if (!sharing->is_shared || fstat(fd, &info) != 0)
         return;
     /* A folder that is older than the sharing hands down no group, and no other gets the bits. */
-    if (info.st_gid != team->group && fchown(fd, (uid_t)-1, team->group) != 0)
+    if (info.st_gid != sharing->group && fchown(fd, (uid_t)-1, sharing->group) != 0)
         return;
     mode_t had = info.st_mode & ALLPERMS, mode = had & ~(mode_t)S_IRWXG;
-    mode |=
-        S_ISDIR(info.st_mode) ? team->group_bits | S_ISGID : team->group_bits & ~(mode_t)S_IXGRP;
+    mode |= S_ISDIR(info.st_mode) ? sharing->group_bits | S_ISGID
+                                  : sharing->group_bits & ~(mode_t)S_IXGRP;
     if (mode != had)
         fchmod(fd, mode);
 }
@@ -43,12 +43,12 @@ static int make_empty(const char *path, mode_t type)
 }
 
 /* The bits must also reach the disk before the name does. */
-static int share(const struct sharing *team, const char *path)
+static int share(const struct sharing *sharing, const char *path)
 {
     int fd = open(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
     if (fd < 0)
         return -1;
-    sharing_apply(team, fd);
+    sharing_apply(sharing, fd);
     int error = sync_descriptor(fd) == 0 ? 0 : errno;
     close(fd);
     errno = error;
@@ -64,9 +64,9 @@ static int give_name(const char *temporary, const char *path, mode_t type)
     return rc;
 }
 
-int sharing_create(const struct sharing *team, const char *path, mode_t type)
+int sharing_create(const struct sharing *sharing, const char *path, mode_t type)
 {
-    if (!team->is_shared)
+    if (!sharing->is_shared)
         return make_empty(path, type);
     char folder[PATH_MAX], name[NAME_MAX + 1], temporary[PATH_MAX];
     if (path_name_temporary(name, path_split(folder, path)) != CKPT_OK)
@@ -77,7 +77,7 @@ int sharing_create(const struct sharing *team, const char *path, mode_t type)
     }
     if (make_empty(temporary, type) != 0)
         return -1;
-    int error = share(team, temporary) == 0 && give_name(temporary, path, type) == 0 ? 0 : errno;
+    int error = share(sharing, temporary) == 0 && give_name(temporary, path, type) == 0 ? 0 : errno;
     remove(temporary);
     errno = error == ENOTEMPTY ? EEXIST : error;
     return error ? -1 : 0;

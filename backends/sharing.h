@@ -17,9 +17,9 @@ struct sharing {
 struct sharing sharing_of(const char *store_folder);
 
 /* For a file or folder that the caller has just made. A filesystem may keep its own bits. */
-void sharing_apply(const struct sharing *team, int fd);
+void sharing_apply(const struct sharing *sharing, int fd);
 
 /* Makes an empty S_IFREG or S_IFDIR at an absolute path, unless something is there. As mkdir(2). */
-int sharing_create(const struct sharing *team, const char *path, mode_t type);
+int sharing_create(const struct sharing *sharing, const char *path, mode_t type);
 
 #endif

@@ -29,12 +29,12 @@ struct storage {
     int64_t timeout_ms;
 
     pthread_mutex_t lock;
-    struct pending_call *flights; /* newest first */
+    struct pending_call *pending_calls; /* newest first */
 };
 
 /* The arguments and results of one operation, kept across its attempts. */
 struct request {
-    struct storage *io;
+    struct storage *storage;
     const char *key; /* or prefix */
     const char *const *keys;
     const ckpt_bytes *parts;
@@ -51,58 +51,59 @@ struct request {
     bool maybe_made;
 };
 
-static int run(struct storage *io, call_attempt attempt, void *arg, const cancel_flag *cancel)
+static int run(struct storage *storage, call_attempt attempt, void *arg, const cancel_flag *cancel)
 {
-    pthread_mutex_lock(&io->lock);
-    struct pending_call own = {io->flights, clock_steady_ms()};
-    io->flights = &own;
-    pthread_mutex_unlock(&io->lock);
+    pthread_mutex_lock(&storage->lock);
+    struct pending_call own = {storage->pending_calls, clock_steady_ms()};
+    storage->pending_calls = &own;
+    pthread_mutex_unlock(&storage->lock);
 
-    int rc = call_with_retries(attempt, arg, io->timeout_ms, io->traits.retry_ms, cancel);
+    int rc = call_with_retries(attempt, arg, storage->timeout_ms, storage->traits.retry_ms, cancel);
 
-    pthread_mutex_lock(&io->lock);
-    struct pending_call **link = &io->flights;
+    pthread_mutex_lock(&storage->lock);
+    struct pending_call **link = &storage->pending_calls;
     while (*link != &own)
         link = &(*link)->next;
     *link = own.next;
-    pthread_mutex_unlock(&io->lock);
+    pthread_mutex_unlock(&storage->lock);
     return rc;
 }
 
-int64_t storage_timeout_ms(const struct storage *io)
+int64_t storage_timeout_ms(const struct storage *storage)
 {
-    return io->timeout_ms;
+    return storage->timeout_ms;
 }
 
-int storage_check_stuck(struct storage *io)
+int storage_check_stuck(struct storage *storage)
 {
     int64_t now = clock_steady_ms(), longest_ms = 0;
-    pthread_mutex_lock(&io->lock);
-    for (const struct pending_call *each = io->flights; each; each = each->next)
-        longest_ms = now - each->started_ms;
-    pthread_mutex_unlock(&io->lock);
-    if (longest_ms - STUCK_GRACE_MS <= io->timeout_ms)
+    pthread_mutex_lock(&storage->lock);
+    for (const struct pending_call *call = storage->pending_calls; call; call = call->next)
+        longest_ms = now - call->started_ms;
+    pthread_mutex_unlock(&storage->lock);
+    if (longest_ms - STUCK_GRACE_MS <= storage->timeout_ms)
         return CKPT_OK;
     return fail(CKPT_ETIMEDOUT, "a call to %s has hung for %.1f s and cannot be interrupted",
-                io->traits.address, (double)longest_ms / 1e3);
+                storage->traits.address, (double)longest_ms / 1e3);
 }
 
 static int attempt_open(void *arg, const ckpt_call *call)
 {
-    struct storage *io = arg;
-    io->traits = (ckpt_backend_traits)CKPT_STRUCT_INIT(ckpt_backend_traits);
-    if (io->key)
-        return io->backend.ops.open_around(&io->self, &io->traits, io->key, io->address,
-                                           io->backend.arg, call);
-    return io->backend.ops.open(&io->self, &io->traits, io->address, io->backend.arg, call);
+    struct storage *storage = arg;
+    storage->traits = (ckpt_backend_traits)CKPT_STRUCT_INIT(ckpt_backend_traits);
+    if (storage->key)
+        return storage->backend.ops.open_around(&storage->self, &storage->traits, storage->key,
+                                                storage->address, storage->backend.arg, call);
+    return storage->backend.ops.open(&storage->self, &storage->traits, storage->address,
+                                     storage->backend.arg, call);
 }
 
-static int complete_traits(struct storage *io)
+static int complete_traits(struct storage *storage)
 {
-    ckpt_backend_traits *traits = &io->traits;
+    ckpt_backend_traits *traits = &storage->traits;
     traits->struct_size = sizeof *traits;
     if (!traits->address)
-        traits->address = io->address;
+        traits->address = storage->address;
     if (!traits->alignment)
         traits->alignment = 1;
     if (!traits->concurrency)
@@ -113,52 +114,54 @@ static int complete_traits(struct storage *io)
         return fail(CKPT_EINVAL,
                     "%s: the backend's alignment, %u, is not a power of two up to 4096",
                     traits->address, traits->alignment);
-    if ((traits->caps & CKPT_CAP_WRITE) && (!io->backend.ops.put || !io->backend.ops.remove))
+    if ((traits->caps & CKPT_CAP_WRITE) &&
+        (!storage->backend.ops.put || !storage->backend.ops.remove))
         return fail(CKPT_EINVAL, "%s: the backend claims CKPT_CAP_WRITE but lacks put or remove",
                     traits->address);
-    if ((traits->caps & CKPT_CAP_CACHE) && (!io->backend.ops.fetch || !io->backend.ops.is_cached))
+    if ((traits->caps & CKPT_CAP_CACHE) &&
+        (!storage->backend.ops.fetch || !storage->backend.ops.is_cached))
         return fail(CKPT_EINVAL,
                     "%s: the backend claims CKPT_CAP_CACHE but lacks fetch or is_cached",
                     traits->address);
     return CKPT_OK;
 }
 
-static int open_backend(struct storage *io, const char *address, const cancel_flag *cancel)
+static int open_backend(struct storage *storage, const char *address, const cancel_flag *cancel)
 {
-    TRY(registry_resolve(&io->backend, address));
-    io->address = mem_strdup(address);
-    if (!io->address)
+    TRY(registry_resolve(&storage->backend, address));
+    storage->address = mem_strdup(address);
+    if (!storage->address)
         return CKPT_ENOMEM;
-    TRY(run(io, attempt_open, io, cancel));
-    int rc = complete_traits(io);
+    TRY(run(storage, attempt_open, storage, cancel));
+    int rc = complete_traits(storage);
     if (rc != CKPT_OK)
-        io->backend.ops.close(io->self);
+        storage->backend.ops.close(storage->self);
     return rc;
 }
 
-static void free_storage(struct storage *io)
+static void free_storage(struct storage *storage)
 {
-    pthread_mutex_destroy(&io->lock);
-    mem_free(io->address);
-    mem_free(io);
+    pthread_mutex_destroy(&storage->lock);
+    mem_free(storage->address);
+    mem_free(storage);
 }
 
 static int open_storage(struct storage **out, const char **key, const char *address,
                         int64_t timeout_ms, const cancel_flag *cancel)
 {
     *out = NULL;
-    struct storage *io = mem_alloc(1, sizeof *io);
-    if (!io)
+    struct storage *storage = mem_alloc(1, sizeof *storage);
+    if (!storage)
         return CKPT_ENOMEM;
-    io->timeout_ms = timeout_ms;
-    pthread_mutex_init(&io->lock, NULL);
-    io->key = key;
-    int rc = open_backend(io, address, cancel);
-    io->key = NULL;
+    storage->timeout_ms = timeout_ms;
+    pthread_mutex_init(&storage->lock, NULL);
+    storage->key = key;
+    int rc = open_backend(storage, address, cancel);
+    storage->key = NULL;
     if (rc == CKPT_OK)
-        *out = io;
+        *out = storage;
     else
-        free_storage(io);
+        free_storage(storage);
     return rc;
 }
 
@@ -169,8 +172,8 @@ int storage_open(struct storage **out, const char *address, int64_t timeout_ms)
 
 bool storage_opens_around(const char *address)
 {
-    struct backend found;
-    return registry_resolve(&found, address) == CKPT_OK && found.ops.open_around;
+    struct backend backend;
+    return registry_resolve(&backend, address) == CKPT_OK && backend.ops.open_around;
 }
 
 int storage_open_around(struct storage **out, const char **key, const char *address,
@@ -181,172 +184,183 @@ int storage_open_around(struct storage **out, const char **key, const char *addr
 
 bool storage_accepts(const char *address)
 {
-    struct backend found;
-    return registry_resolve(&found, address) == CKPT_OK &&
-           (!found.ops.accepts || found.ops.accepts(address, found.arg));
+    struct backend backend;
+    return registry_resolve(&backend, address) == CKPT_OK &&
+           (!backend.ops.accepts || backend.ops.accepts(address, backend.arg));
 }
 
-void storage_close(struct storage *io)
+void storage_close(struct storage *storage)
 {
-    if (!io)
+    if (!storage)
         return;
-    io->backend.ops.close(io->self);
-    free_storage(io);
+    storage->backend.ops.close(storage->self);
+    free_storage(storage);
 }
 
-const ckpt_backend_traits *storage_traits(const struct storage *io)
+const ckpt_backend_traits *storage_traits(const struct storage *storage)
 {
-    return &io->traits;
+    return &storage->traits;
 }
 
-int storage_check_writable(const struct storage *io)
+int storage_check_writable(const struct storage *storage)
 {
-    if (io->traits.caps & CKPT_CAP_WRITE)
+    if (storage->traits.caps & CKPT_CAP_WRITE)
         return CKPT_OK;
     return fail(CKPT_EACCESS, "cannot write to %s: its backend is read-only; use a folder or s3://",
-                io->traits.address);
+                storage->traits.address);
 }
 
 static int attempt_put(void *arg, const ckpt_call *call)
 {
-    struct request *r = arg;
-    int rc = r->io->backend.ops.put(r->io->self, r->key, r->parts, r->count, r->flags, call);
-    r->maybe_made |= rc == CKPT_EUNKNOWN;
+    struct request *request = arg;
+    int rc = request->storage->backend.ops.put(request->storage->self, request->key, request->parts,
+                                               request->count, request->flags, call);
+    request->maybe_made |= rc == CKPT_EUNKNOWN;
     return rc;
 }
 
 /* However the later attempts ended, a doubtful one may yet take effect. */
-static int outcome_of_put(const struct request *r, int rc)
+static int outcome_of_put(const struct request *request, int rc)
 {
-    if (r->maybe_made && (r->flags & CKPT_PUT_IF_ABSENT) && rc != CKPT_OK && rc != CKPT_EEXISTS)
-        return fail_within(CKPT_EUNKNOWN, "%s may or may not have been written", r->key);
+    if (request->maybe_made && (request->flags & CKPT_PUT_IF_ABSENT) && rc != CKPT_OK &&
+        rc != CKPT_EEXISTS)
+        return fail_within(CKPT_EUNKNOWN, "%s may or may not have been written", request->key);
     return rc;
 }
 
-int storage_put(struct storage *io, const char *key, const ckpt_bytes *parts, size_t count,
+int storage_put(struct storage *storage, const char *key, const ckpt_bytes *parts, size_t count,
                 unsigned flags, const cancel_flag *cancel)
 {
     TRY(key_check(key));
-    TRY(storage_check_writable(io));
-    struct request r = {.io = io, .key = key, .parts = parts, .count = count, .flags = flags};
-    return outcome_of_put(&r, run(io, attempt_put, &r, cancel));
+    TRY(storage_check_writable(storage));
+    struct request request = {
+        .storage = storage, .key = key, .parts = parts, .count = count, .flags = flags};
+    return outcome_of_put(&request, run(storage, attempt_put, &request, cancel));
 }
 
 static int attempt_get(void *arg, const ckpt_call *call)
 {
-    struct request *r = arg;
-    r->got = 0;
-    return r->io->backend.ops.get(r->io->self, r->key, r->offset, r->bytes, r->count, &r->got,
-                                  call);
+    struct request *request = arg;
+    request->got = 0;
+    return request->storage->backend.ops.get(request->storage->self, request->key, request->offset,
+                                             request->bytes, request->count, &request->got, call);
 }
 
-int storage_get(struct storage *io, const char *key, uint64_t offset, void *bytes, size_t size,
+int storage_get(struct storage *storage, const char *key, uint64_t offset, void *bytes, size_t size,
                 size_t *got, const cancel_flag *cancel)
 {
     *got = 0;
     TRY(key_check(key));
-    struct request r = {.io = io, .key = key, .offset = offset, .bytes = bytes, .count = size};
-    TRY(run(io, attempt_get, &r, cancel));
-    *got = r.got;
+    struct request request = {
+        .storage = storage, .key = key, .offset = offset, .bytes = bytes, .count = size};
+    TRY(run(storage, attempt_get, &request, cancel));
+    *got = request.got;
     return CKPT_OK;
 }
 
 /* Asks for one byte more than `size`, which tells whether the object ends there. */
-static int get_start(struct storage *io, const char *key, size_t size, struct buffer *out,
+static int get_start(struct storage *storage, const char *key, size_t size, struct buffer *out,
                      const cancel_flag *cancel)
 {
     out->size = 0;
     uint8_t *room = buffer_extend(out, size + 1);
     if (!room)
         return buffer_status(out);
-    int rc = storage_get(io, key, 0, room, size + 1, &out->size, cancel);
+    int rc = storage_get(storage, key, 0, room, size + 1, &out->size, cancel);
     room[out->size] = 0;
     return rc;
 }
 
-int storage_get_all(struct storage *io, const char *key, uint64_t size_hint, uint64_t limit,
+int storage_get_all(struct storage *storage, const char *key, uint64_t size_hint, uint64_t limit,
                     struct buffer *out, const cancel_flag *cancel)
 {
     limit = min_u64(limit, PTRDIFF_MAX);
     /* A hint may come from another stored object, so no large buffer is made on its word. */
     if (size_hint > LARGEST_TRUSTED_HINT)
-        TRY(storage_stat(io, key, &size_hint, cancel));
+        TRY(storage_stat(storage, key, &size_hint, cancel));
     uint64_t expected = min_u64(size_hint ? size_hint : 64 * KIB, limit);
     /* Each read starts afresh, so that an object replaced meanwhile never comes back mixed. */
     while (expected <= limit) {
-        TRY(get_start(io, key, expected, out, cancel));
+        TRY(get_start(storage, key, expected, out, cancel));
         if (out->size <= expected)
             return CKPT_OK;
         out->size = 0;
         uint64_t size;
-        TRY(storage_stat(io, key, &size, cancel));
+        TRY(storage_stat(storage, key, &size, cancel));
         expected = max_u64(size, expected + 1);
     }
     return fail(CKPT_ELIMIT, "%s in %s is larger than its limit of %" PRIu64 " bytes", key,
-                io->traits.address, limit);
+                storage->traits.address, limit);
 }
 
 static int attempt_stat(void *arg, const ckpt_call *call)
 {
-    struct request *r = arg;
-    return r->io->backend.ops.stat(r->io->self, r->key, &r->size, call);
+    struct request *request = arg;
+    return request->storage->backend.ops.stat(request->storage->self, request->key, &request->size,
+                                              call);
 }
 
-int storage_stat(struct storage *io, const char *key, uint64_t *size, const cancel_flag *cancel)
+int storage_stat(struct storage *storage, const char *key, uint64_t *size,
+                 const cancel_flag *cancel)
 {
     TRY(key_check(key));
-    struct request r = {.io = io, .key = key};
-    TRY(run(io, attempt_stat, &r, cancel));
+    struct request request = {.storage = storage, .key = key};
+    TRY(run(storage, attempt_stat, &request, cancel));
     if (size)
-        *size = r.size;
+        *size = request.size;
     return CKPT_OK;
 }
 
 static int attempt_version(void *arg, const ckpt_call *call)
 {
-    struct request *r = arg;
-    return r->io->backend.ops.version(r->io->self, r->key, &r->size, call);
+    struct request *request = arg;
+    return request->storage->backend.ops.version(request->storage->self, request->key,
+                                                 &request->size, call);
 }
 
-int storage_version(struct storage *io, const char *key, uint64_t *version,
+int storage_version(struct storage *storage, const char *key, uint64_t *version,
                     const cancel_flag *cancel)
 {
     TRY(key_check(key));
-    struct request r = {.io = io, .key = key};
-    TRY(run(io, io->backend.ops.version ? attempt_version : attempt_stat, &r, cancel));
-    *version = r.size;
+    struct request request = {.storage = storage, .key = key};
+    TRY(run(storage, storage->backend.ops.version ? attempt_version : attempt_stat, &request,
+            cancel));
+    *version = request.size;
     return CKPT_OK;
 }
 
 struct fetch_request {
-    struct storage *io;
+    struct storage *storage;
     const char *key, **path;
     _Atomic uint64_t *arrived;
 };
 
 static int attempt_fetch(void *arg, const ckpt_call *call)
 {
-    const struct fetch_request *job = arg;
+    const struct fetch_request *request = arg;
     ckpt_call counted = *call;
-    counted.arrived = job->arrived;
-    return job->io->backend.ops.fetch(job->io->self, job->key, job->path, &counted);
+    counted.arrived = request->arrived;
+    return request->storage->backend.ops.fetch(request->storage->self, request->key, request->path,
+                                               &counted);
 }
 
-int storage_fetch(struct storage *io, const char *key, const char **path, _Atomic uint64_t *arrived,
-                  const cancel_flag *cancel)
+int storage_fetch(struct storage *storage, const char *key, const char **path,
+                  _Atomic uint64_t *arrived, const cancel_flag *cancel)
 {
     TRY(key_check(key));
-    return run(io, attempt_fetch, &(struct fetch_request){io, key, path, arrived}, cancel);
+    return run(storage, attempt_fetch, &(struct fetch_request){storage, key, path, arrived},
+               cancel);
 }
 
-bool storage_is_out_of_reach(struct storage *io, const char *key)
+bool storage_is_out_of_reach(struct storage *storage, const char *key)
 {
     unsigned both = CKPT_CAP_CACHE | CKPT_CAP_OFFLINE;
-    return (io->traits.caps & both) == both && !io->backend.ops.is_cached(io->self, key);
+    return (storage->traits.caps & both) == both &&
+           !storage->backend.ops.is_cached(storage->self, key);
 }
 
 struct listing {
-    struct storage *io;
+    struct storage *storage;
     const char *prefix;
     ckpt_list_fn found;
     void *arg;
@@ -369,16 +383,17 @@ static int attempt_list(void *arg, const ckpt_call *call)
     struct listing *list = arg;
     char after[sizeof list->last];
     memcpy(after, list->last, sizeof after);
-    int rc =
-        list->io->backend.ops.list(list->io->self, list->prefix, after, forward_key, list, call);
+    int rc = list->storage->backend.ops.list(list->storage->self, list->prefix, after, forward_key,
+                                             list, call);
     /* The caller's own status is final, even one that looks like a passing error. */
     return list->stopped.status == CKPT_OK ? rc : CKPT_OK;
 }
 
-int storage_list(struct storage *io, const char *prefix, const char *after, ckpt_list_fn found,
+int storage_list(struct storage *storage, const char *prefix, const char *after, ckpt_list_fn found,
                  void *arg, const cancel_flag *cancel)
 {
-    struct listing list = {.io = io, .prefix = prefix ? prefix : "", .found = found, .arg = arg};
+    struct listing list = {
+        .storage = storage, .prefix = prefix ? prefix : "", .found = found, .arg = arg};
     TRY(key_check_prefix(list.prefix));
     /* No key is longer than this, so cutting `after` short changes no comparison. */
     snprintf(list.last, sizeof list.last, "%s", after ? after : "");
@@ -386,7 +401,7 @@ int storage_list(struct storage *io, const char *prefix, const char *after, ckpt
     int rc;
     do {
         memcpy(before, list.last, sizeof before);
-        rc = run(io, attempt_list, &list, cancel);
+        rc = run(storage, attempt_list, &list, cancel);
     } while ((rc == CKPT_ETIMEDOUT || rc == CKPT_EIO) && strcmp(list.last, before) > 0);
     TRY(rc);
     return failure_raise(&list.stopped);
@@ -394,11 +409,12 @@ int storage_list(struct storage *io, const char *prefix, const char *after, ckpt
 
 static int attempt_remove(void *arg, const ckpt_call *call)
 {
-    struct request *r = arg;
-    return r->io->backend.ops.remove(r->io->self, r->keys, r->count, call);
+    struct request *request = arg;
+    return request->storage->backend.ops.remove(request->storage->self, request->keys,
+                                                request->count, call);
 }
 
-int storage_remove(struct storage *io, const char *const *keys, size_t count,
+int storage_remove(struct storage *storage, const char *const *keys, size_t count,
                    const cancel_flag *cancel)
 {
     enum {
@@ -406,11 +422,12 @@ int storage_remove(struct storage *io, const char *const *keys, size_t count,
     };
     for (size_t i = 0; i < count; i++)
         TRY(key_check(keys[i]));
-    TRY(storage_check_writable(io));
+    TRY(storage_check_writable(storage));
     struct failure first = {0};
     for (size_t done = 0; done < count; done += BATCH) {
-        struct request r = {.io = io, .keys = keys + done, .count = min_u64(count - done, BATCH)};
-        int rc = failure_keep(&first, run(io, attempt_remove, &r, cancel));
+        struct request request = {
+            .storage = storage, .keys = keys + done, .count = min_u64(count - done, BATCH)};
+        int rc = failure_keep(&first, run(storage, attempt_remove, &request, cancel));
         /* A refusal concerns its own keys. Any other failure would only be waited for again. */
         if (rc != CKPT_EACCESS)
             TRY(rc);
@@ -420,48 +437,51 @@ int storage_remove(struct storage *io, const char *const *keys, size_t count,
 
 static int attempt_sync(void *arg, const ckpt_call *call)
 {
-    struct request *r = arg;
-    return r->io->backend.ops.sync(r->io->self, r->key, call);
+    struct request *request = arg;
+    return request->storage->backend.ops.sync(request->storage->self, request->key, call);
 }
 
-int storage_sync(struct storage *io, const char *key, const cancel_flag *cancel)
+int storage_sync(struct storage *storage, const char *key, const cancel_flag *cancel)
 {
     TRY(key_check(key));
-    struct request r = {.io = io, .key = key};
-    return io->backend.ops.sync ? run(io, attempt_sync, &r, cancel) : CKPT_OK;
+    struct request request = {.storage = storage, .key = key};
+    return storage->backend.ops.sync ? run(storage, attempt_sync, &request, cancel) : CKPT_OK;
 }
 
 static int attempt_free_space(void *arg, const ckpt_call *call)
 {
-    struct request *r = arg;
-    return r->io->backend.ops.free_space(r->io->self, &r->size, call);
+    struct request *request = arg;
+    return request->storage->backend.ops.free_space(request->storage->self, &request->size, call);
 }
 
-int storage_free_space(struct storage *io, uint64_t *bytes, const cancel_flag *cancel)
+int storage_free_space(struct storage *storage, uint64_t *bytes, const cancel_flag *cancel)
 {
-    struct request r = {.io = io, .size = UINT64_MAX};
-    int rc = io->backend.ops.free_space ? run(io, attempt_free_space, &r, cancel) : CKPT_OK;
-    *bytes = r.size;
+    struct request request = {.storage = storage, .size = UINT64_MAX};
+    int rc = storage->backend.ops.free_space ? run(storage, attempt_free_space, &request, cancel)
+                                             : CKPT_OK;
+    *bytes = request.size;
     return rc;
 }
 
 static int attempt_clear_debris(void *arg, const ckpt_call *call)
 {
-    struct request *r = arg;
-    return r->io->backend.ops.clear_debris(r->io->self, r->key, r->age_ms, call);
+    struct request *request = arg;
+    return request->storage->backend.ops.clear_debris(request->storage->self, request->key,
+                                                      request->age_ms, call);
 }
 
-int storage_clear_debris(struct storage *io, const char *prefix, int64_t age_ms,
+int storage_clear_debris(struct storage *storage, const char *prefix, int64_t age_ms,
                          const cancel_flag *cancel)
 {
     TRY(key_check_prefix(prefix));
-    TRY(storage_check_writable(io));
-    struct request r = {.io = io, .key = prefix, .age_ms = age_ms};
-    return io->backend.ops.clear_debris ? run(io, attempt_clear_debris, &r, cancel) : CKPT_OK;
+    TRY(storage_check_writable(storage));
+    struct request request = {.storage = storage, .key = prefix, .age_ms = age_ms};
+    return storage->backend.ops.clear_debris ? run(storage, attempt_clear_debris, &request, cancel)
+                                             : CKPT_OK;
 }
 
 struct storage_upload {
-    struct storage *io;
+    struct storage *storage;
     void *self;
     char key[KEY_LONGEST + 1];
 };
@@ -469,24 +489,26 @@ struct storage_upload {
 static int attempt_upload_begin(void *arg, const ckpt_call *call)
 {
     struct storage_upload *upload = arg;
-    return upload->io->backend.ops.upload_begin(upload->io->self, &upload->self, upload->key, call);
+    return upload->storage->backend.ops.upload_begin(upload->storage->self, &upload->self,
+                                                     upload->key, call);
 }
 
-int storage_upload_begin(struct storage_upload **out, struct storage *io, const char *key,
+int storage_upload_begin(struct storage_upload **out, struct storage *storage, const char *key,
                          const cancel_flag *cancel)
 {
-    const ckpt_backend_ops *ops = &io->backend.ops;
+    const ckpt_backend_ops *ops = &storage->backend.ops;
     *out = NULL;
     TRY(key_check(key));
-    TRY(storage_check_writable(io));
+    TRY(storage_check_writable(storage));
     if (!ops->upload_begin || !ops->upload_part || !ops->upload_finish || !ops->upload_end)
-        return fail(CKPT_EUNSUPPORTED, "%s cannot take an object in pieces", io->traits.address);
+        return fail(CKPT_EUNSUPPORTED, "%s cannot take an object in pieces",
+                    storage->traits.address);
     struct storage_upload *upload = mem_alloc(1, sizeof *upload);
     if (!upload)
         return CKPT_ENOMEM;
-    upload->io = io;
+    upload->storage = storage;
     memcpy(upload->key, key, strlen(key) + 1);
-    int rc = run(io, attempt_upload_begin, upload, cancel);
+    int rc = run(storage, attempt_upload_begin, upload, cancel);
     if (rc == CKPT_OK)
         *out = upload;
     else
@@ -496,9 +518,10 @@ int storage_upload_begin(struct storage_upload **out, struct storage *io, const 
 
 static int attempt_upload_part(void *arg, const ckpt_call *call)
 {
-    struct request *r = arg;
-    return r->io->backend.ops.upload_part(r->io->self, r->upload, r->number, r->parts, r->count,
-                                          call);
+    struct request *request = arg;
+    return request->storage->backend.ops.upload_part(request->storage->self, request->upload,
+                                                     request->number, request->parts,
+                                                     request->count, call);
 }
 
 int storage_upload_part(struct storage_upload *upload, uint32_t number, const ckpt_bytes *parts,
@@ -507,16 +530,20 @@ int storage_upload_part(struct storage_upload *upload, uint32_t number, const ck
     if (number >= STORAGE_UPLOAD_MOST_PARTS)
         return fail(CKPT_ELIMIT, "%s has more than %d parts", upload->key,
                     STORAGE_UPLOAD_MOST_PARTS);
-    struct request r = {
-        .io = upload->io, .upload = upload->self, .number = number, .parts = parts, .count = count};
-    return run(r.io, attempt_upload_part, &r, cancel);
+    struct request request = {.storage = upload->storage,
+                              .upload = upload->self,
+                              .number = number,
+                              .parts = parts,
+                              .count = count};
+    return run(request.storage, attempt_upload_part, &request, cancel);
 }
 
 static int attempt_upload_finish(void *arg, const ckpt_call *call)
 {
-    struct request *r = arg;
-    int rc = r->io->backend.ops.upload_finish(r->io->self, r->upload, r->number, r->flags, call);
-    r->maybe_made |= rc == CKPT_EUNKNOWN;
+    struct request *request = arg;
+    int rc = request->storage->backend.ops.upload_finish(request->storage->self, request->upload,
+                                                         request->number, request->flags, call);
+    request->maybe_made |= rc == CKPT_EUNKNOWN;
     return rc;
 }
 
@@ -525,12 +552,12 @@ int storage_upload_finish(struct storage_upload *upload, uint32_t count, unsigne
 {
     if (count == 0 || count > STORAGE_UPLOAD_MOST_PARTS)
         return fail(CKPT_EINVAL, "%s cannot be made of %u parts", upload->key, count);
-    struct request r = {.io = upload->io,
-                        .key = upload->key,
-                        .upload = upload->self,
-                        .number = count,
-                        .flags = flags};
-    return outcome_of_put(&r, run(r.io, attempt_upload_finish, &r, cancel));
+    struct request request = {.storage = upload->storage,
+                              .key = upload->key,
+                              .upload = upload->self,
+                              .number = count,
+                              .flags = flags};
+    return outcome_of_put(&request, run(request.storage, attempt_upload_finish, &request, cancel));
 }
 
 void storage_upload_close(struct storage_upload *upload)
@@ -543,7 +570,7 @@ void storage_upload_close(struct storage_upload *upload)
     struct failure before = {0};
     failure_keep(&before, CKPT_EIO);
     ckpt_call call = {.started_ms = clock_steady_ms(), .timeout_ms = ABORT_MS};
-    upload->io->backend.ops.upload_end(upload->io->self, upload->self, &call);
+    upload->storage->backend.ops.upload_end(upload->storage->self, upload->self, &call);
     failure_raise(&before);
     mem_free(upload);
 }

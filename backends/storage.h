@@ -15,8 +15,8 @@
 struct storage;
 
 int storage_open(struct storage **out, const char *address, int64_t timeout_ms);
-int64_t storage_timeout_ms(const struct storage *io);
-void storage_close(struct storage *io);
+int64_t storage_timeout_ms(const struct storage *storage);
+void storage_close(struct storage *storage);
 
 /* For reading a plain file or folder, where the backend has open_around. */
 bool storage_opens_around(const char *address);
@@ -27,62 +27,63 @@ int storage_open_around(struct storage **out, const char **key, const char *addr
 bool storage_accepts(const char *address);
 
 /* With the defaults filled in; `address` is never NULL. */
-const ckpt_backend_traits *storage_traits(const struct storage *io);
+const ckpt_backend_traits *storage_traits(const struct storage *storage);
 
 /* CKPT_ETIMEDOUT if some thread's call is well past its deadline, as one on a dead NFS mount can
  * be: no backend can interrupt a system call. */
-int storage_check_stuck(struct storage *io);
+int storage_check_stuck(struct storage *storage);
 
 /* CKPT_EACCESS if the backend is read-only. It does no I/O. */
-int storage_check_writable(const struct storage *io);
+int storage_check_writable(const struct storage *storage);
 
 /* After any failure of a put-if-absent, CKPT_EEXISTS included, the object there may be the caller's
  * own from an attempt whose reply was lost: read it to find out. */
-int storage_put(struct storage *io, const char *key, const ckpt_bytes *parts, size_t count,
+int storage_put(struct storage *storage, const char *key, const ckpt_bytes *parts, size_t count,
                 unsigned flags, const cancel_flag *cancel);
 
-int storage_get(struct storage *io, const char *key, uint64_t offset, void *bytes, size_t size,
+int storage_get(struct storage *storage, const char *key, uint64_t offset, void *bytes, size_t size,
                 size_t *got, const cancel_flag *cancel);
 
 /* Replaces the contents of `out` with a whole object, in one read if it is no larger than
  * `size_hint` (0 if unknown). One larger than `limit` gives CKPT_ELIMIT. */
-int storage_get_all(struct storage *io, const char *key, uint64_t size_hint, uint64_t limit,
+int storage_get_all(struct storage *storage, const char *key, uint64_t size_hint, uint64_t limit,
                     struct buffer *out, const cancel_flag *cancel);
 
-int storage_stat(struct storage *io, const char *key, uint64_t *size, const cancel_flag *cancel);
+int storage_stat(struct storage *storage, const char *key, uint64_t *size,
+                 const cancel_flag *cancel);
 
 /* Changes when the object does. Where the backend keeps no versions, it is the size. */
-int storage_version(struct storage *io, const char *key, uint64_t *version,
+int storage_version(struct storage *storage, const char *key, uint64_t *version,
                     const cancel_flag *cancel);
 
 /* Needs CKPT_CAP_CACHE. `arrived`, which may be NULL, grows as the backend counts bytes. */
-int storage_fetch(struct storage *io, const char *key, const char **path, _Atomic uint64_t *arrived,
-                  const cancel_flag *cancel);
+int storage_fetch(struct storage *storage, const char *key, const char **path,
+                  _Atomic uint64_t *arrived, const cancel_flag *cancel);
 
 /* Whether the backend is offline, and its cache lacks the object. */
-bool storage_is_out_of_reach(struct storage *io, const char *key);
+bool storage_is_out_of_reach(struct storage *storage, const char *key);
 
 /* A retried listing goes on after the last key given, so `found` sees each key once. One that has
  * given keys gets a new deadline and new retries, so a large store is not taken for a failing one.
  */
-int storage_list(struct storage *io, const char *prefix, const char *after, ckpt_list_fn found,
+int storage_list(struct storage *storage, const char *prefix, const char *after, ckpt_list_fn found,
                  void *arg, const cancel_flag *cancel);
 
-int storage_remove(struct storage *io, const char *const *keys, size_t count,
+int storage_remove(struct storage *storage, const char *const *keys, size_t count,
                    const cancel_flag *cancel);
-int storage_sync(struct storage *io, const char *key, const cancel_flag *cancel);
+int storage_sync(struct storage *storage, const char *key, const cancel_flag *cancel);
 
 /* UINT64_MAX where the backend has no limit to report. */
-int storage_free_space(struct storage *io, uint64_t *bytes, const cancel_flag *cancel);
+int storage_free_space(struct storage *storage, uint64_t *bytes, const cancel_flag *cancel);
 
-int storage_clear_debris(struct storage *io, const char *prefix, int64_t age_ms,
+int storage_clear_debris(struct storage *storage, const char *prefix, int64_t age_ms,
                          const cancel_flag *cancel);
 
 /* One object written in pieces, for those too large to hold in memory. Nothing shows until it is
  * finished. A backend without uploads gives CKPT_EUNSUPPORTED. */
 struct storage_upload;
 
-int storage_upload_begin(struct storage_upload **out, struct storage *io, const char *key,
+int storage_upload_begin(struct storage_upload **out, struct storage *storage, const char *key,
                          const cancel_flag *cancel);
 
 /* Parts are numbered from 0, and may be put in any order from many threads. */

@@ -137,13 +137,13 @@ double cursor_double(struct cursor *in)
     return value;
 }
 
-const char *cursor_text(struct cursor *in, struct arena *memory)
+const char *cursor_text(struct cursor *in, struct arena *arena)
 {
     size_t size = cursor_varint(in, in->left);
     const uint8_t *bytes = cursor_skip(in, size);
     if (!bytes || size == 0 || !cursor_require(in, !memchr(bytes, 0, size)))
         return "";
-    char *text = arena_alloc(memory, size + 1, 1);
+    char *text = arena_alloc(arena, size + 1, 1);
     if (!text) {
         in->status = CKPT_ENOMEM;
         return "";
@@ -151,13 +151,13 @@ const char *cursor_text(struct cursor *in, struct arena *memory)
     return memcpy(text, bytes, size);
 }
 
-void *cursor_array(struct cursor *in, size_t *count, size_t encoded_size, struct arena *memory,
+void *cursor_array(struct cursor *in, size_t *count, size_t encoded_size, struct arena *arena,
                    size_t item_size)
 {
     *count = cursor_varint(in, in->left / encoded_size);
     if (*count == 0)
         return NULL;
-    void *items = arena_alloc(memory, *count, item_size);
+    void *items = arena_alloc(arena, *count, item_size);
     if (!items) {
         in->status = CKPT_ENOMEM;
         *count = 0;

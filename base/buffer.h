@@ -53,11 +53,11 @@ void cursor_get(struct cursor *in, void *bytes, size_t size);
 uint32_t cursor_u32(struct cursor *in);
 uint64_t cursor_varint(struct cursor *in, uint64_t largest);
 double cursor_double(struct cursor *in);
-const char *cursor_text(struct cursor *in, struct arena *memory); /* never NULL */
+const char *cursor_text(struct cursor *in, struct arena *arena); /* never NULL */
 
 /* Reads a count and allocates that many zeroed items. Each takes at least `encoded_size` bytes of
  * the input, which bounds what damaged input can make us allocate. On failure the count is 0. */
-void *cursor_array(struct cursor *in, size_t *count, size_t encoded_size, struct arena *memory,
+void *cursor_array(struct cursor *in, size_t *count, size_t encoded_size, struct arena *arena,
                    size_t item_size);
 
 /* The cursor's status; leftover bytes count as damage. */

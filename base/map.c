@@ -31,7 +31,7 @@ int map_put(struct map *table, const void *key, size_t key_size, const void *val
 {
     struct map_node *node = find(table, key, key_size);
     if (!node) {
-        node = arena_alloc(&table->memory, 1, sizeof *node + key_size);
+        node = arena_alloc(&table->arena, 1, sizeof *node + key_size);
         if (!node)
             return CKPT_ENOMEM;
         memcpy(node->key, key, key_size);
@@ -51,5 +51,5 @@ int map_mark(struct map *table, const void *key, size_t key_size)
 void map_free(struct map *table)
 {
     HASH_CLEAR(hh, table->nodes);
-    arena_free(&table->memory);
+    arena_free(&table->arena);
 }

@@ -6,7 +6,7 @@
 
 struct map {
     struct map_node *nodes;
-    struct arena memory;
+    struct arena arena;
 };
 
 /* NULL if the key is absent, so values should not be NULL. */

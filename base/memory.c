@@ -45,13 +45,13 @@ void mem_free(void *memory)
 }
 
 /* Formats into the arena, or without one into the heap. */
-static char *format_into(struct arena *pool, const char *format, va_list args)
+static char *format_into(struct arena *arena, const char *format, va_list args)
 {
     va_list again;
     va_copy(again, args);
     size_t size = (size_t)vsnprintf(NULL, 0, format, again) + 1;
     va_end(again);
-    char *text = pool ? arena_alloc(pool, size, 1) : mem_resize(NULL, size);
+    char *text = arena ? arena_alloc(arena, size, 1) : mem_resize(NULL, size);
     if (text)
         vsnprintf(text, size, format, args);
     return text;
@@ -98,48 +98,48 @@ struct arena_block {
     alignas(16) uint8_t data[];
 };
 
-void *arena_alloc(struct arena *pool, size_t count, size_t size)
+void *arena_alloc(struct arena *arena, size_t count, size_t size)
 {
     size_t total = round_up(product(count, size), 16);
-    struct arena_block *block = pool->blocks;
+    struct arena_block *block = arena->blocks;
     if (!block || block->size - block->used < total) {
         size_t room = max_u64(total, block ? min_u64(2 * block->size, 256 * KIB) : 512);
         block = mem_resize(NULL, sizeof *block + room);
         if (!block)
             return NULL;
-        *block = (struct arena_block){.next = pool->blocks, .size = room};
-        pool->blocks = block;
+        *block = (struct arena_block){.next = arena->blocks, .size = room};
+        arena->blocks = block;
     }
     block->used += total;
     return memset(block->data + block->used - total, 0, total);
 }
 
-void *arena_copy(struct arena *pool, const void *bytes, size_t size)
+void *arena_copy(struct arena *arena, const void *bytes, size_t size)
 {
-    void *copy = arena_alloc(pool, size, 1);
+    void *copy = arena_alloc(arena, size, 1);
     return copy && size ? memcpy(copy, bytes, size) : copy;
 }
 
-char *arena_strdup(struct arena *pool, const char *text)
+char *arena_strdup(struct arena *arena, const char *text)
 {
-    return arena_copy(pool, text, strlen(text) + 1);
+    return arena_copy(arena, text, strlen(text) + 1);
 }
 
-char *arena_format(struct arena *pool, const char *format, ...)
+char *arena_format(struct arena *arena, const char *format, ...)
 {
     va_list args;
     va_start(args, format);
-    char *text = format_into(pool, format, args);
+    char *text = format_into(arena, format, args);
     va_end(args);
     return text;
 }
 
-void arena_free(struct arena *pool)
+void arena_free(struct arena *arena)
 {
-    while (pool->blocks) {
-        struct arena_block *next = pool->blocks->next;
-        mem_free(pool->blocks);
-        pool->blocks = next;
+    while (arena->blocks) {
+        struct arena_block *next = arena->blocks->next;
+        mem_free(arena->blocks);
+        arena->blocks = next;
     }
 }
 

@@ -53,12 +53,12 @@ struct arena {
     struct arena_block *blocks;
 };
 
-void *arena_alloc(struct arena *pool, size_t count, size_t size); /* zeroed */
-void *arena_copy(struct arena *pool, const void *bytes, size_t size);
-char *arena_strdup(struct arena *pool, const char *text);
-char *arena_format(struct arena *pool, const char *format, ...)
+void *arena_alloc(struct arena *arena, size_t count, size_t size); /* zeroed */
+void *arena_copy(struct arena *arena, const void *bytes, size_t size);
+char *arena_strdup(struct arena *arena, const char *text);
+char *arena_format(struct arena *arena, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
-void arena_free(struct arena *pool);
+void arena_free(struct arena *arena);
 
 /* A growable array. Zero is empty. Pushing may move the items. */
 #define VEC(type)          \

@@ -25,25 +25,25 @@ struct worker_pool {
     struct failure first_failure;
 };
 
-void worker_pool_init(struct worker_pool *self);
+void worker_pool_init(struct worker_pool *pool);
 
 /* Sets `stop` and waits for the threads. Only `count` and `first_failure` may be used afterwards.
  */
-void worker_pool_end(struct worker_pool *self);
+void worker_pool_end(struct worker_pool *pool);
 
 /* The rest is called with the lock. */
 
 /* Starts one more thread, unless `wanted` or MOST_WORKERS are there. It fails only if that leaves
  * none, since having fewer costs only speed. */
-int worker_pool_add(struct worker_pool *self, uint64_t wanted, void *(*run)(void *), void *arg);
+int worker_pool_add(struct worker_pool *pool, uint64_t wanted, void *(*run)(void *), void *arg);
 
 /* Whether a thread should go on. */
-bool worker_pool_is_running(const struct worker_pool *self);
+bool worker_pool_is_running(const struct worker_pool *pool);
 
 /* Gives a thread's failure, or the user's cancel. */
-int worker_pool_check(const struct worker_pool *self, const cancel_flag *cancel);
+int worker_pool_check(const struct worker_pool *pool, const cancel_flag *cancel);
 
 /* Waits for a change, but so briefly that a cancel is noticed. */
-void worker_pool_wait(struct worker_pool *self);
+void worker_pool_wait(struct worker_pool *pool);
 
 #endif

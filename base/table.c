@@ -3,7 +3,7 @@
 #include "base/memory.h"
 
 struct ckpt_table {
-    struct arena memory;
+    struct arena arena;
     const char **names;
     size_t columns;
     VEC(ckpt_value) cells;
@@ -17,10 +17,10 @@ int table_new(ckpt_table **out, const char *const *column_names, size_t columns)
     if (!table)
         return CKPT_ENOMEM;
     table->columns = columns;
-    table->names = arena_alloc(&table->memory, columns, sizeof *table->names);
+    table->names = arena_alloc(&table->arena, columns, sizeof *table->names);
     bool made = table->names != NULL;
     for (size_t i = 0; made && i < columns; i++)
-        made = (table->names[i] = arena_strdup(&table->memory, column_names[i])) != NULL;
+        made = (table->names[i] = arena_strdup(&table->arena, column_names[i])) != NULL;
     if (!made) {
         ckpt_table_free(table);
         return CKPT_ENOMEM;
@@ -52,7 +52,7 @@ void table_add_real(ckpt_table *table, double value)
 
 void table_add_text(ckpt_table *table, const char *text)
 {
-    const char *copy = text ? arena_strdup(&table->memory, text) : NULL;
+    const char *copy = text ? arena_strdup(&table->arena, text) : NULL;
     table->failed |= text && !copy;
     add(table, (ckpt_value){.type = copy ? CKPT_VALUE_TEXT : CKPT_VALUE_NULL, .text = copy});
 }
@@ -105,6 +105,6 @@ void ckpt_table_free(ckpt_table *table)
     if (!table)
         return;
     VEC_FREE(&table->cells);
-    arena_free(&table->memory);
+    arena_free(&table->arena);
     mem_free(table);
 }

@@ -6,7 +6,7 @@
 /* Milliseconds since 1970 as ISO 8601 text, which also sorts by time. */
 #define ISO_TIME(ms) "strftime('%Y-%m-%dT%H:%M:%fZ', " ms " / 1000.0, 'unixepoch')"
 
-int catalog_clear(struct catalog *db)
+int catalog_clear(struct catalog *catalog)
 {
     static const char *const deletions[] = {"DELETE FROM _chunks",   "DELETE FROM _packs",
                                             "DELETE FROM _uses",     "DELETE FROM _metrics",
@@ -14,25 +14,26 @@ int catalog_clear(struct catalog *db)
                                             "DELETE FROM _tags",     "DELETE FROM _rules",
                                             "DELETE FROM _best",     "DELETE FROM _runs"};
     for (size_t i = 0; i < COUNT_OF(deletions); i++)
-        TRY(catalog_change(db, deletions[i], NULL));
-    return catalog_change(db, "UPDATE _tally SET kept = 0, added = 0", NULL);
+        TRY(catalog_change(catalog, deletions[i], NULL));
+    return catalog_change(catalog, "UPDATE _tally SET kept = 0, added = 0", NULL);
 }
 
-static int put_metrics(struct catalog *db, int64_t serial, const struct catalog_metric *metrics,
-                       size_t count)
+static int put_metrics(struct catalog *catalog, int64_t serial,
+                       const struct catalog_metric *metrics, size_t count)
 {
-    TRY(catalog_change(db, "DELETE FROM _metrics WHERE checkpoint = ?", WITH(AS_INTEGER(serial))));
+    TRY(catalog_change(catalog, "DELETE FROM _metrics WHERE checkpoint = ?",
+                       WITH(AS_INTEGER(serial))));
     for (size_t i = 0; i < count; i++) {
         int64_t bits;
         memcpy(&bits, &metrics[i].value, sizeof bits);
-        TRY(catalog_change(db, "INSERT OR REPLACE INTO _metrics VALUES(?, ?, ?, ?)",
+        TRY(catalog_change(catalog, "INSERT OR REPLACE INTO _metrics VALUES(?, ?, ?, ?)",
                            WITH(AS_INTEGER(serial), AS_TEXT(metrics[i].name),
                                 AS_REAL(metrics[i].value), AS_INTEGER(bits))));
     }
     return CKPT_OK;
 }
 
-int catalog_put_checkpoint(struct catalog *db, const struct catalog_checkpoint *row)
+int catalog_put_checkpoint(struct catalog *catalog, const struct catalog_checkpoint *checkpoint)
 {
     // clang-format off
     static const char upsert[] =
@@ -45,48 +46,51 @@ int catalog_put_checkpoint(struct catalog *db, const struct catalog_checkpoint *
         " new_bytes = ?9, world_size = ?10, parent = ?11, base = ?12, attachment = ?13, save = ?14,"
         " revision = ?15";
     // clang-format on
-    TRY(catalog_change(db, upsert,
-                       WITH(AS_TEXT(row->id), AS_TEXT(row->run), AS_INTEGER(row->step),
-                            AS_INTEGER(row->generation), AS_TEXT(row->state),
-                            AS_INTEGER(row->created_ms), AS_INTEGER(row->removed_ms),
-                            AS_INTEGER(row->logical_bytes), AS_INTEGER(row->new_bytes),
-                            AS_INTEGER(row->world_size), AS_TEXT(row->parent), AS_TEXT(row->base),
-                            AS_TEXT(row->attachment), AS_TEXT(row->save),
-                            AS_INTEGER(row->revision))));
+    TRY(catalog_change(
+        catalog, upsert,
+        WITH(AS_TEXT(checkpoint->id), AS_TEXT(checkpoint->run), AS_INTEGER(checkpoint->step),
+             AS_INTEGER(checkpoint->generation), AS_TEXT(checkpoint->state),
+             AS_INTEGER(checkpoint->created_ms), AS_INTEGER(checkpoint->removed_ms),
+             AS_INTEGER(checkpoint->logical_bytes), AS_INTEGER(checkpoint->new_bytes),
+             AS_INTEGER(checkpoint->world_size), AS_TEXT(checkpoint->parent),
+             AS_TEXT(checkpoint->base), AS_TEXT(checkpoint->attachment), AS_TEXT(checkpoint->save),
+             AS_INTEGER(checkpoint->revision))));
     int64_t serial;
-    TRY(connection_integer(&db->writer, &serial, "SELECT serial FROM _checkpoints WHERE id = ?",
-                           WITH(AS_TEXT(row->id))));
-    if (row->metadata)
-        TRY(catalog_change(db, "INSERT OR REPLACE INTO _metadata VALUES(?, ?)",
-                           WITH(AS_INTEGER(serial), AS_TEXT(row->metadata))));
-    return put_metrics(db, serial, row->metrics, row->metric_count);
+    TRY(connection_integer(&catalog->writer, &serial,
+                           "SELECT serial FROM _checkpoints WHERE id = ?",
+                           WITH(AS_TEXT(checkpoint->id))));
+    if (checkpoint->metadata)
+        TRY(catalog_change(catalog, "INSERT OR REPLACE INTO _metadata VALUES(?, ?)",
+                           WITH(AS_INTEGER(serial), AS_TEXT(checkpoint->metadata))));
+    return put_metrics(catalog, serial, checkpoint->metrics, checkpoint->metric_count);
 }
 
-int catalog_put_run(struct catalog *db, const char *run, uint64_t generation)
+int catalog_put_run(struct catalog *catalog, const char *run, uint64_t generation)
 {
-    TRY(catalog_change(db, "DELETE FROM _tags WHERE run = ?", WITH(AS_TEXT(run))));
-    TRY(catalog_change(db, "DELETE FROM _rules WHERE run = ?", WITH(AS_TEXT(run))));
-    TRY(catalog_change(db, "DELETE FROM _best WHERE run = ?", WITH(AS_TEXT(run))));
-    return catalog_change(db, "INSERT OR REPLACE INTO _runs VALUES(?, ?)",
+    TRY(catalog_change(catalog, "DELETE FROM _tags WHERE run = ?", WITH(AS_TEXT(run))));
+    TRY(catalog_change(catalog, "DELETE FROM _rules WHERE run = ?", WITH(AS_TEXT(run))));
+    TRY(catalog_change(catalog, "DELETE FROM _best WHERE run = ?", WITH(AS_TEXT(run))));
+    return catalog_change(catalog, "INSERT OR REPLACE INTO _runs VALUES(?, ?)",
                           WITH(AS_TEXT(run), AS_INTEGER(generation)));
 }
 
-int catalog_add_tag(struct catalog *db, const char *run, const char *tag, const char *id)
+int catalog_add_tag(struct catalog *catalog, const char *run, const char *tag, const char *id)
 {
-    return catalog_change(db, "INSERT OR REPLACE INTO _tags VALUES(?, ?, ?)",
+    return catalog_change(catalog, "INSERT OR REPLACE INTO _tags VALUES(?, ?, ?)",
                           WITH(AS_TEXT(run), AS_TEXT(tag), AS_TEXT(id)));
 }
 
-int catalog_add_rule(struct catalog *db, const char *run, const char *rule)
+int catalog_add_rule(struct catalog *catalog, const char *run, const char *rule)
 {
-    return catalog_change(db, "INSERT INTO _rules VALUES(?, ?)", WITH(AS_TEXT(run), AS_TEXT(rule)));
+    return catalog_change(catalog, "INSERT INTO _rules VALUES(?, ?)",
+                          WITH(AS_TEXT(run), AS_TEXT(rule)));
 }
 
-int catalog_add_best(struct catalog *db, const char *run, const char *metric, const char *mode,
+int catalog_add_best(struct catalog *catalog, const char *run, const char *metric, const char *mode,
                      uint64_t rank, const char *id, double value)
 {
     /* Of two rules on one metric and mode, the first is the one that defines "best". */
-    return catalog_change(db, "INSERT OR IGNORE INTO _best VALUES(?, ?, ?, ?, ?, ?)",
+    return catalog_change(catalog, "INSERT OR IGNORE INTO _best VALUES(?, ?, ?, ?, ?, ?)",
                           WITH(AS_TEXT(run), AS_TEXT(metric), AS_TEXT(mode), AS_INTEGER(rank),
                                AS_TEXT(id), AS_REAL(value)));
 }

@@ -37,12 +37,12 @@ static int check_chunk(void *arg, sqlite3_stmt *row)
     return catalog_read_chunk(&chunk, row);
 }
 
-int catalog_check(struct catalog *db)
+int catalog_check(struct catalog *catalog)
 {
-    return db->files.database ? pagefile_check(&db->writer_file) : CKPT_OK;
+    return catalog->files.database ? pagefile_check(&catalog->writer_file) : CKPT_OK;
 }
 
-int catalog_audit(struct catalog *db, struct catalog *fresh)
+int catalog_audit(struct catalog *catalog, struct catalog *fresh)
 {
     static const char *const queries[] = {
         "SELECT type, name, tbl_name, sql FROM sqlite_master",
@@ -54,10 +54,10 @@ int catalog_audit(struct catalog *db, struct catalog *fresh)
         "SELECT * FROM runs",
         "SELECT * FROM policies",
         "SELECT * FROM attachments"};
-    TRY(catalog_check(db));
+    TRY(catalog_check(catalog));
     for (size_t i = 0; i < COUNT_OF(queries); i++)
-        TRY(compare_rows(&db->writer, &fresh->writer, queries[i]));
-    return connection_each(&db->writer,
+        TRY(compare_rows(&catalog->writer, &fresh->writer, queries[i]));
+    return connection_each(&catalog->writer,
                            "SELECT " CHUNK_COLUMNS
                            " FROM _chunks k LEFT JOIN _packs p ON p.serial = k.pack",
                            NULL, check_chunk, NULL);

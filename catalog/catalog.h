@@ -19,7 +19,7 @@ struct catalog;
 /* Does no I/O: the file is opened on first use, and again if it was deleted or replaced meanwhile.
  * A NULL path gives a private catalog that vanishes on close. */
 int catalog_new(struct catalog **out, const char *path);
-void catalog_free(struct catalog *db);
+void catalog_free(struct catalog *catalog);
 
 /* In a store's own folder. The names of the files that go with it start the same. */
 #define CATALOG_FILE "catalog.db"
@@ -38,18 +38,18 @@ struct catalog_position {
 /* Begins a write transaction, on an empty catalog if the file is missing, damaged or has another
  * schema. Gives CKPT_ECONFLICT if another writer still has it after `wait_ms`. After a failure
  * there is no transaction to end. */
-int catalog_begin(struct catalog *db, struct catalog_position *position, int wait_ms);
+int catalog_begin(struct catalog *catalog, struct catalog_position *position, int wait_ms);
 
 /* Ends it: commits at `position` if `status` is CKPT_OK, else rolls back. Returns the outcome. A
  * file that any call found corrupt is replaced by the next transaction. */
-int catalog_end(struct catalog *db, const struct catalog_position *position, int status);
+int catalog_end(struct catalog *catalog, const struct catalog_position *position, int status);
 
 /* ---- Inside a transaction ---- */
 
-int catalog_clear(struct catalog *db);
+int catalog_clear(struct catalog *catalog);
 
 /* Reads the whole file, and gives CKPT_ECORRUPT if any page fails its checksum. */
-int catalog_check(struct catalog *db);
+int catalog_check(struct catalog *catalog);
 
 struct catalog_metric {
     const char *name;
@@ -77,13 +77,13 @@ struct catalog_checkpoint {
 
 /* Adds or updates one. When it is removed or its save changes, the chunks indexed for it are
  * forgotten, except those in packs that another checkpoint uses. */
-int catalog_put_checkpoint(struct catalog *db, const struct catalog_checkpoint *row);
+int catalog_put_checkpoint(struct catalog *catalog, const struct catalog_checkpoint *checkpoint);
 
 /* Adds or updates a run, and empties its tags, rules and ranking for the calls below to refill. */
-int catalog_put_run(struct catalog *db, const char *run, uint64_t generation);
-int catalog_add_tag(struct catalog *db, const char *run, const char *tag, const char *id);
-int catalog_add_rule(struct catalog *db, const char *run, const char *rule);
-int catalog_add_best(struct catalog *db, const char *run, const char *metric, const char *mode,
+int catalog_put_run(struct catalog *catalog, const char *run, uint64_t generation);
+int catalog_add_tag(struct catalog *catalog, const char *run, const char *tag, const char *id);
+int catalog_add_rule(struct catalog *catalog, const char *run, const char *rule);
+int catalog_add_best(struct catalog *catalog, const char *run, const char *metric, const char *mode,
                      uint64_t rank, const char *id, double value);
 
 /* Where a chunk is stored. The catalog does not look inside `pack`. */
@@ -96,17 +96,17 @@ struct catalog_chunk {
 
 /* Columns run and id: up to `limit` that are not removed and whose chunks are not indexed, newest
  * first. Costs no more than the rows that it returns. */
-int catalog_unindexed(struct catalog *db, ckpt_table **table, size_t limit);
+int catalog_unindexed(struct catalog *catalog, ckpt_table **table, size_t limit);
 
 /* Notes that checkpoint `id` uses these chunks and their packs. Chunks known already are skipped,
  * and so is a checkpoint that is unknown or removed. */
-int catalog_add_chunks(struct catalog *db, const char *id, const struct catalog_chunk *chunks,
+int catalog_add_chunks(struct catalog *catalog, const char *id, const struct catalog_chunk *chunks,
                        size_t count);
-int catalog_mark_indexed(struct catalog *db, const char *id);
+int catalog_mark_indexed(struct catalog *catalog, const char *id);
 
 /* Reads the whole file, and gives CKPT_ECORRUPT if it is unsound or its views differ from those of
  * `fresh`, which is in a transaction too and has had the same rows put. */
-int catalog_audit(struct catalog *db, struct catalog *fresh);
+int catalog_audit(struct catalog *catalog, struct catalog *fresh);
 
 /* ---- Outside a transaction; these create nothing ---- */
 
@@ -118,7 +118,7 @@ struct catalog_hit {
 
 /* Up to `capacity` copies of a chunk, newest first. It waits for no transaction, only for a commit
  * to reach the file. After a failure, `*count` is 0. */
-int catalog_find_chunk(size_t *count, struct catalog *db, const uint8_t address[32],
+int catalog_find_chunk(size_t *count, struct catalog *catalog, const uint8_t address[32],
                        struct catalog_hit *hits, size_t capacity);
 
 enum {
@@ -129,6 +129,6 @@ enum {
 /* Runs one statement that can only read the catalog. A fault in the statement gives CKPT_EINVAL,
  * one in the file CKPT_ECORRUPT, and passing a limit above CKPT_ELIMIT. A catalog that is short of
  * log record `least` gives CKPT_ECONFLICT. Blobs come as hex text. */
-int catalog_query(struct catalog *db, ckpt_table **table, const char *sql, uint64_t least);
+int catalog_query(struct catalog *catalog, ckpt_table **table, const char *sql, uint64_t least);
 
 #endif

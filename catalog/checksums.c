@@ -39,19 +39,19 @@ uint64_t checksum_stamp(const struct stat *file)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, identify_boot);
-    uint64_t facts[] = {boot, file->st_ino, (uint64_t)file->st_size, (uint64_t)file->st_ctim.tv_sec,
-                        (uint64_t)file->st_ctim.tv_nsec};
-    return XXH3_64bits(facts, sizeof facts);
+    uint64_t inputs[] = {boot, file->st_ino, (uint64_t)file->st_size,
+                         (uint64_t)file->st_ctim.tv_sec, (uint64_t)file->st_ctim.tv_nsec};
+    return XXH3_64bits(inputs, sizeof inputs);
 }
 
-static size_t size_of(const struct checksums *sums)
+static size_t size_of(const struct checksums *checksums)
 {
-    return sums->pages.count * sizeof *sums->pages.items;
+    return checksums->pages.count * sizeof *checksums->pages.items;
 }
 
-static uint64_t digest_of(const struct checksums *sums)
+static uint64_t digest_of(const struct checksums *checksums)
 {
-    return XXH3_64bits(sums->pages.items, size_of(sums)) | 1;
+    return XXH3_64bits(checksums->pages.items, size_of(checksums)) | 1;
 }
 
 static int fail_damaged(void)
@@ -59,34 +59,34 @@ static int fail_damaged(void)
     return fail(CKPT_ECORRUPT, "the catalog's checksums are missing or damaged");
 }
 
-int checksums_read(struct checksums *sums, int lock)
+int checksums_read(struct checksums *checksums, int lock)
 {
-    *sums = (struct checksums){0};
+    *checksums = (struct checksums){0};
     struct stat file;
-    struct header found;
-    if (fstat(lock, &file) != 0 || file_read_fully(lock, &found, sizeof found, 0) != 0)
+    struct header header;
+    if (fstat(lock, &file) != 0 || file_read_fully(lock, &header, sizeof header, 0) != 0)
         return fail_damaged();
-    size_t count = ((size_t)file.st_size - sizeof found) / sizeof *sums->pages.items;
+    size_t count = ((size_t)file.st_size - sizeof header) / sizeof *checksums->pages.items;
     if (count == 0 || count > MOST_PAGES)
         return fail_damaged();
-    TRY(VEC_RESERVE(&sums->pages, count));
-    sums->pages.count = count;
-    if (file_read_fully(lock, sums->pages.items, size_of(sums), sizeof found) != 0 ||
-        digest_of(sums) != found.digest)
+    TRY(VEC_RESERVE(&checksums->pages, count));
+    checksums->pages.count = count;
+    if (file_read_fully(lock, checksums->pages.items, size_of(checksums), sizeof header) != 0 ||
+        digest_of(checksums) != header.digest)
         return fail_damaged();
-    sums->digest = found.digest;
-    sums->stamp = found.stamp;
+    checksums->digest = header.digest;
+    checksums->stamp = header.stamp;
     return CKPT_OK;
 }
 
-int checksums_write(struct checksums *sums, int lock)
+int checksums_write(struct checksums *checksums, int lock)
 {
-    sums->digest = digest_of(sums);
-    struct header made = {sums->digest, sums->stamp};
-    int error = file_write_fully(lock, sums->pages.items, size_of(sums), sizeof made);
+    checksums->digest = digest_of(checksums);
+    struct header header = {checksums->digest, checksums->stamp};
+    int error = file_write_fully(lock, checksums->pages.items, size_of(checksums), sizeof header);
     if (!error)
-        error = file_write_fully(lock, &made, sizeof made, 0);
-    if (!error && ftruncate(lock, (off_t)(sizeof made + size_of(sums))) != 0)
+        error = file_write_fully(lock, &header, sizeof header, 0);
+    if (!error && ftruncate(lock, (off_t)(sizeof header + size_of(checksums))) != 0)
         error = errno;
     return error ? fail_errno(error, "cannot write the catalog's checksums") : CKPT_OK;
 }

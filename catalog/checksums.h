@@ -25,10 +25,10 @@ uint64_t checksum_of_page(const void *page);
 /* Changes when a file is written to or replaced, and after a restart, which may lose writes. */
 uint64_t checksum_stamp(const struct stat *file);
 
-/* Gives CKPT_ECORRUPT unless the file holds a whole set. Free `sums->pages` in any case. */
-int checksums_read(struct checksums *sums, int lock);
+/* Gives CKPT_ECORRUPT unless the file holds a whole set. Free `checksums->pages` in any case. */
+int checksums_read(struct checksums *checksums, int lock);
 
 /* Sets the digest too. */
-int checksums_write(struct checksums *sums, int lock);
+int checksums_write(struct checksums *checksums, int lock);
 
 #endif

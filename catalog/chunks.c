@@ -21,11 +21,11 @@ static int read_unindexed(void *table, sqlite3_stmt *row)
     return table_status(table);
 }
 
-int catalog_unindexed(struct catalog *db, ckpt_table **table, size_t limit)
+int catalog_unindexed(struct catalog *catalog, ckpt_table **table, size_t limit)
 {
     static const char *const columns[] = {"run", "id"};
     TRY(table_new(table, columns, COUNT_OF(columns)));
-    int rc = connection_each(&db->writer,
+    int rc = connection_each(&catalog->writer,
                              "SELECT run, id FROM _checkpoints INDEXED BY _checkpoints_unindexed"
                              " WHERE is_indexed = 0 AND state <> 'removed'"
                              " ORDER BY created_at DESC, serial DESC LIMIT ?",
@@ -51,98 +51,101 @@ static int compare_pending_chunks(const void *a, const void *b)
 }
 
 /* Notes that a checkpoint uses the pack of a chunk, and fills in the pack's serial number. */
-static int use_pack(struct catalog *db, struct pending_chunk *one, int64_t checkpoint)
+static int use_pack(struct catalog *catalog, struct pending_chunk *chunk, int64_t checkpoint)
 {
-    TRY(catalog_change(db,
+    TRY(catalog_change(catalog,
                        "INSERT INTO _packs(name, created_at)"
                        " SELECT ?, created_at FROM _checkpoints WHERE serial = ?"
                        " ON CONFLICT(name) DO UPDATE SET created_at = excluded.created_at"
                        " WHERE excluded.created_at < created_at",
-                       WITH(AS_BYTES(one->chunk->pack), AS_INTEGER(checkpoint))));
-    TRY(connection_integer(&db->writer, &one->pack, "SELECT serial FROM _packs WHERE name = ?",
-                           WITH(AS_BYTES(one->chunk->pack))));
-    return catalog_change(db, "INSERT OR IGNORE INTO _uses VALUES(?, ?)",
-                          WITH(AS_INTEGER(checkpoint), AS_INTEGER(one->pack)));
+                       WITH(AS_BYTES(chunk->chunk->pack), AS_INTEGER(checkpoint))));
+    TRY(connection_integer(&catalog->writer, &chunk->pack,
+                           "SELECT serial FROM _packs WHERE name = ?",
+                           WITH(AS_BYTES(chunk->chunk->pack))));
+    return catalog_change(catalog, "INSERT OR IGNORE INTO _uses VALUES(?, ?)",
+                          WITH(AS_INTEGER(checkpoint), AS_INTEGER(chunk->pack)));
 }
 
-static int use_packs(struct catalog *db, struct pending_chunk *arrivals, size_t count,
+static int use_packs(struct catalog *catalog, struct pending_chunk *pending_chunks, size_t count,
                      int64_t checkpoint)
 {
     struct map first_in_pack = {0};
     int rc = CKPT_OK;
     for (size_t i = 0; i < count && rc == CKPT_OK; i++) {
-        const struct catalog_chunk *chunk = arrivals[i].chunk;
+        const struct catalog_chunk *chunk = pending_chunks[i].chunk;
         const struct pending_chunk *first =
             map_get(&first_in_pack, chunk->pack, sizeof chunk->pack);
         if (first)
-            arrivals[i].pack = first->pack;
-        else if ((rc = use_pack(db, &arrivals[i], checkpoint)) == CKPT_OK)
-            rc = map_put(&first_in_pack, chunk->pack, sizeof chunk->pack, &arrivals[i]);
+            pending_chunks[i].pack = first->pack;
+        else if ((rc = use_pack(catalog, &pending_chunks[i], checkpoint)) == CKPT_OK)
+            rc = map_put(&first_in_pack, chunk->pack, sizeof chunk->pack, &pending_chunks[i]);
     }
     map_free(&first_in_pack);
     return rc;
 }
 
 /* A sweep reads every row, so it waits until the table has grown by half. */
-static int sweep_if_due(struct catalog *db)
+static int sweep_if_due(struct catalog *catalog)
 {
     int64_t due;
-    TRY(connection_integer(&db->writer, &due, "SELECT added > kept / 2 FROM _tally", NULL));
+    TRY(connection_integer(&catalog->writer, &due, "SELECT added > kept / 2 FROM _tally", NULL));
     if (!due)
         return CKPT_OK;
-    TRY(catalog_change(db, "DELETE FROM _chunks WHERE pack NOT IN (SELECT pack FROM _uses)", NULL));
-    TRY(catalog_change(db, "DELETE FROM _packs WHERE serial NOT IN (SELECT pack FROM _uses)",
+    TRY(catalog_change(catalog, "DELETE FROM _chunks WHERE pack NOT IN (SELECT pack FROM _uses)",
                        NULL));
-    return catalog_change(db, "UPDATE _tally SET kept = (SELECT count(*) FROM _chunks), added = 0",
-                          NULL);
+    TRY(catalog_change(catalog, "DELETE FROM _packs WHERE serial NOT IN (SELECT pack FROM _uses)",
+                       NULL));
+    return catalog_change(
+        catalog, "UPDATE _tally SET kept = (SELECT count(*) FROM _chunks), added = 0", NULL);
 }
 
-static int insert_chunks(struct catalog *db, struct pending_chunk *arrivals, size_t count)
+static int insert_chunks(struct catalog *catalog, struct pending_chunk *pending_chunks,
+                         size_t count)
 {
-    sort_items(arrivals, count, sizeof *arrivals, compare_pending_chunks);
+    sort_items(pending_chunks, count, sizeof *pending_chunks, compare_pending_chunks);
     int64_t added = 0;
     for (size_t i = 0; i < count; i++) {
-        const struct catalog_chunk *chunk = arrivals[i].chunk;
-        TRY(catalog_change(db, "INSERT OR IGNORE INTO _chunks VALUES(?, ?, ?, ?, ?, ?)",
-                           WITH(AS_BYTES(chunk->address), AS_INTEGER(arrivals[i].pack),
+        const struct catalog_chunk *chunk = pending_chunks[i].chunk;
+        TRY(catalog_change(catalog, "INSERT OR IGNORE INTO _chunks VALUES(?, ?, ?, ?, ?, ?)",
+                           WITH(AS_BYTES(chunk->address), AS_INTEGER(pending_chunks[i].pack),
                                 AS_INTEGER(chunk->offset), AS_INTEGER(chunk->stored_size),
                                 AS_INTEGER(chunk->codec), AS_INTEGER(catalog_chunk_seal(chunk)))));
-        added += sqlite3_changes(db->writer.handle);
+        added += sqlite3_changes(catalog->writer.handle);
     }
-    return catalog_change(db, "UPDATE _tally SET added = added + ?", WITH(AS_INTEGER(added)));
+    return catalog_change(catalog, "UPDATE _tally SET added = added + ?", WITH(AS_INTEGER(added)));
 }
 
-int catalog_add_chunks(struct catalog *db, const char *id, const struct catalog_chunk *chunks,
+int catalog_add_chunks(struct catalog *catalog, const char *id, const struct catalog_chunk *chunks,
                        size_t count)
 {
     int64_t checkpoint;
-    TRY(connection_integer(&db->writer, &checkpoint,
+    TRY(connection_integer(&catalog->writer, &checkpoint,
                            "SELECT serial FROM _checkpoints WHERE id = ? AND state <> 'removed'",
                            WITH(AS_TEXT(id))));
     /* Nothing would ever forget the chunks of a checkpoint that is gone already. */
     if (!checkpoint || count == 0)
         return CKPT_OK;
-    struct pending_chunk *arrivals = mem_alloc(count, sizeof *arrivals);
-    if (!arrivals)
+    struct pending_chunk *pending_chunks = mem_alloc(count, sizeof *pending_chunks);
+    if (!pending_chunks)
         return CKPT_ENOMEM;
     for (size_t i = 0; i < count; i++) {
         uint64_t start;
         memcpy(&start, chunks[i].address, sizeof start);
-        arrivals[i] = (struct pending_chunk){.order = be64toh(start), .chunk = &chunks[i]};
+        pending_chunks[i] = (struct pending_chunk){.order = be64toh(start), .chunk = &chunks[i]};
     }
     /* The sweep then spares the packs that are taken over, and frees pages for the new rows. */
-    int rc = use_packs(db, arrivals, count, checkpoint);
+    int rc = use_packs(catalog, pending_chunks, count, checkpoint);
     if (rc == CKPT_OK)
-        rc = sweep_if_due(db);
+        rc = sweep_if_due(catalog);
     if (rc == CKPT_OK)
-        rc = insert_chunks(db, arrivals, count);
-    mem_free(arrivals);
+        rc = insert_chunks(catalog, pending_chunks, count);
+    mem_free(pending_chunks);
     return rc;
 }
 
-int catalog_mark_indexed(struct catalog *db, const char *id)
+int catalog_mark_indexed(struct catalog *catalog, const char *id)
 {
     return catalog_change(
-        db, "UPDATE _checkpoints SET is_indexed = 1 WHERE id = ? AND state <> 'removed'",
+        catalog, "UPDATE _checkpoints SET is_indexed = 1 WHERE id = ? AND state <> 'removed'",
         WITH(AS_TEXT(id)));
 }

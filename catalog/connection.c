@@ -65,60 +65,62 @@ static int status_of(int code)
     }
 }
 
-int connection_fail(struct connection *link, int code)
+int connection_fail(struct connection *connection, int code)
 {
-    if (link->file)
-        TRY(failure_raise(&link->file->fault));
+    if (connection->pagefile)
+        TRY(failure_raise(&connection->pagefile->fault));
     int status = status_of(code);
-    link->corrupt |= status == CKPT_ECORRUPT;
-    bool detailed = link->handle && sqlite3_errcode(link->handle) == code;
-    return fail(status, "catalog %s: %s", link->file ? link->file->files->database : "(private)",
-                detailed ? sqlite3_errmsg(link->handle) : sqlite3_errstr(code));
+    connection->corrupt |= status == CKPT_ECORRUPT;
+    bool detailed = connection->handle && sqlite3_errcode(connection->handle) == code;
+    return fail(status, "catalog %s: %s",
+                connection->pagefile ? connection->pagefile->files->database : "(private)",
+                detailed ? sqlite3_errmsg(connection->handle) : sqlite3_errstr(code));
 }
 
-int connection_open(struct connection *link, struct pagefile *file, int flags)
+int connection_open(struct connection *connection, struct pagefile *pagefile, int flags)
 {
-    *link = (struct connection){.file = file};
+    *connection = (struct connection){.pagefile = pagefile};
     flags |= SQLITE_OPEN_NOMUTEX | SQLITE_OPEN_PRIVATECACHE;
-    int code = file ? vfs_open(&link->handle, file, flags)
-                    : sqlite3_open_v2("", &link->handle, flags, NULL);
+    int code = pagefile ? vfs_open(&connection->handle, pagefile, flags)
+                        : sqlite3_open_v2("", &connection->handle, flags, NULL);
     if (code == SQLITE_OK) /* 16 MiB at most, for each connection */
-        code = sqlite3_exec(link->handle, "PRAGMA cache_size = -16384", NULL, NULL, NULL);
+        code = sqlite3_exec(connection->handle, "PRAGMA cache_size = -16384", NULL, NULL, NULL);
     if (code != SQLITE_OK) {
-        int rc = connection_fail(link, code);
-        connection_close(link);
+        int rc = connection_fail(connection, code);
+        connection_close(connection);
         return rc;
     }
-    sqlite3_db_config(link->handle, SQLITE_DBCONFIG_DEFENSIVE, 1, NULL);
-    sqlite3_limit(link->handle, SQLITE_LIMIT_ATTACHED, 0);
-    sqlite3_limit(link->handle, SQLITE_LIMIT_LENGTH, LONGEST_VALUE);
+    sqlite3_db_config(connection->handle, SQLITE_DBCONFIG_DEFENSIVE, 1, NULL);
+    sqlite3_limit(connection->handle, SQLITE_LIMIT_ATTACHED, 0);
+    sqlite3_limit(connection->handle, SQLITE_LIMIT_LENGTH, LONGEST_VALUE);
     return CKPT_OK;
 }
 
-void connection_close(struct connection *link)
+void connection_close(struct connection *connection)
 {
-    if (!link->handle)
+    if (!connection->handle)
         return;
-    VEC_EACH (kept, &link->statements)
+    VEC_EACH (kept, &connection->statements)
         sqlite3_finalize(kept->prepared);
-    VEC_FREE(&link->statements);
-    sqlite3_close(link->handle);
-    *link = (struct connection){0};
+    VEC_FREE(&connection->statements);
+    sqlite3_close(connection->handle);
+    *connection = (struct connection){0};
 }
 
-static int prepare(struct connection *link, sqlite3_stmt **prepared, const char *sql)
+static int prepare(struct connection *connection, sqlite3_stmt **prepared, const char *sql)
 {
-    VEC_EACH (kept, &link->statements) {
+    VEC_EACH (kept, &connection->statements) {
         if (kept->sql == sql) {
             *prepared = kept->prepared;
             return CKPT_OK;
         }
     }
-    TRY(VEC_RESERVE(&link->statements, 1));
-    int code = sqlite3_prepare_v3(link->handle, sql, -1, SQLITE_PREPARE_PERSISTENT, prepared, NULL);
+    TRY(VEC_RESERVE(&connection->statements, 1));
+    int code =
+        sqlite3_prepare_v3(connection->handle, sql, -1, SQLITE_PREPARE_PERSISTENT, prepared, NULL);
     if (code != SQLITE_OK)
-        return connection_fail(link, code);
-    return VEC_PUSH(&link->statements, (struct statement){sql, *prepared});
+        return connection_fail(connection, code);
+    return VEC_PUSH(&connection->statements, (struct statement){sql, *prepared});
 }
 
 static int bind_parameter(sqlite3_stmt *prepared, int index, const struct parameter *value)
@@ -135,11 +137,11 @@ static int bind_parameter(sqlite3_stmt *prepared, int index, const struct parame
     }
 }
 
-int connection_each(struct connection *link, const char *sql, const struct parameter *parameters,
-                    row_reader read, void *arg)
+int connection_each(struct connection *connection, const char *sql,
+                    const struct parameter *parameters, row_reader read, void *arg)
 {
     sqlite3_stmt *prepared = NULL;
-    TRY(prepare(link, &prepared, sql));
+    TRY(prepare(connection, &prepared, sql));
     int code = SQLITE_OK, rc = CKPT_OK;
     for (int i = 0; code == SQLITE_OK && parameters && parameters[i].type; i++)
         code = bind_parameter(prepared, i + 1, &parameters[i]);
@@ -147,16 +149,17 @@ int connection_each(struct connection *link, const char *sql, const struct param
         while (rc == CKPT_OK && (code = sqlite3_step(prepared)) == SQLITE_ROW)
             rc = read ? read(arg, prepared) : CKPT_OK;
     if (rc == CKPT_OK && code != SQLITE_DONE)
-        rc = connection_fail(link, code);
-    link->corrupt |= rc == CKPT_ECORRUPT;
+        rc = connection_fail(connection, code);
+    connection->corrupt |= rc == CKPT_ECORRUPT;
     sqlite3_reset(prepared);
     sqlite3_clear_bindings(prepared);
     return rc;
 }
 
-int connection_run(struct connection *link, const char *sql, const struct parameter *parameters)
+int connection_run(struct connection *connection, const char *sql,
+                   const struct parameter *parameters)
 {
-    return connection_each(link, sql, parameters, NULL, NULL);
+    return connection_each(connection, sql, parameters, NULL, NULL);
 }
 
 static int read_integer(void *value, sqlite3_stmt *row)
@@ -165,17 +168,17 @@ static int read_integer(void *value, sqlite3_stmt *row)
     return CKPT_OK;
 }
 
-int connection_integer(struct connection *link, int64_t *value, const char *sql,
+int connection_integer(struct connection *connection, int64_t *value, const char *sql,
                        const struct parameter *parameters)
 {
     *value = 0;
-    return connection_each(link, sql, parameters, read_integer, value);
+    return connection_each(connection, sql, parameters, read_integer, value);
 }
 
-int connection_script(struct connection *link, const char *sql)
+int connection_script(struct connection *connection, const char *sql)
 {
-    int code = sqlite3_exec(link->handle, sql, NULL, NULL, NULL);
-    return code == SQLITE_OK ? CKPT_OK : connection_fail(link, code);
+    int code = sqlite3_exec(connection->handle, sql, NULL, NULL, NULL);
+    return code == SQLITE_OK ? CKPT_OK : connection_fail(connection, code);
 }
 
 bool row_bytes(void *bytes, size_t size, sqlite3_stmt *row, int column)

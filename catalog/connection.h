@@ -18,8 +18,8 @@ struct statement {
 /* Zero is closed. */
 struct connection {
     sqlite3 *handle;
-    struct pagefile *file; /* the caller's; NULL for a private database */
-    bool corrupt;          /* a call has found the file to be so */
+    struct pagefile *pagefile; /* the caller's; NULL for a private database */
+    bool corrupt;              /* a call has found the file to be so */
     VEC(struct statement) statements;
 };
 
@@ -28,12 +28,13 @@ struct connection {
 int connection_enter(void);
 void connection_leave(void);
 
-/* `flags` are SQLITE_OPEN_* flags. Close the connection before `file` moves to other contents. */
-int connection_open(struct connection *link, struct pagefile *file, int flags);
-void connection_close(struct connection *link);
+/* `flags` are SQLITE_OPEN_* flags. Close the connection before `pagefile` moves to other contents.
+ */
+int connection_open(struct connection *connection, struct pagefile *pagefile, int flags);
+void connection_close(struct connection *connection);
 
 /* Fails with the status and message that fit a SQLite result code. */
-int connection_fail(struct connection *link, int code);
+int connection_fail(struct connection *connection, int code);
 
 /* A value to bind. Text and bytes are borrowed; a NULL pointer binds a null. */
 struct parameter {
@@ -54,16 +55,17 @@ typedef int (*row_reader)(void *arg, sqlite3_stmt *row);
 
 /* Runs one statement and hands each row to `read`. The statement stays prepared under the address
  * of `sql`, which must therefore be a constant. `parameters` and `read` may be NULL. */
-int connection_each(struct connection *link, const char *sql, const struct parameter *parameters,
-                    row_reader read, void *arg);
-int connection_run(struct connection *link, const char *sql, const struct parameter *parameters);
+int connection_each(struct connection *connection, const char *sql,
+                    const struct parameter *parameters, row_reader read, void *arg);
+int connection_run(struct connection *connection, const char *sql,
+                   const struct parameter *parameters);
 
 /* The first column of the last row, or 0 if there is none. */
-int connection_integer(struct connection *link, int64_t *value, const char *sql,
+int connection_integer(struct connection *connection, int64_t *value, const char *sql,
                        const struct parameter *parameters);
 
 /* Runs several statements, once. */
-int connection_script(struct connection *link, const char *sql);
+int connection_script(struct connection *connection, const char *sql);
 
 /* Copies a blob column; false unless it has exactly that size. */
 bool row_bytes(void *bytes, size_t size, sqlite3_stmt *row, int column);

@@ -34,16 +34,16 @@ bool descriptor_is_at(int fd, const char *path, struct stat *named)
 }
 
 /* A file that has lost the name is never written again, so its locks guard nothing. */
-static bool keeps_the_name(const struct parked_descriptor *one)
+static bool keeps_the_name(const struct parked_descriptor *descriptor)
 {
     struct stat named;
-    return descriptor_is_at(one->fd, one->path, &named);
+    return descriptor_is_at(descriptor->fd, descriptor->path, &named);
 }
 
-static bool is_in_use(const struct parked_descriptor *one)
+static bool is_in_use(const struct parked_descriptor *descriptor)
 {
     struct flock range = {.l_type = F_WRLCK, .l_start = PENDING_BYTE, .l_len = SQLITE_LOCK_BYTES};
-    return keeps_the_name(one) && fcntl(one->fd, F_OFD_GETLK, &range) == 0 &&
+    return keeps_the_name(descriptor) && fcntl(descriptor->fd, F_OFD_GETLK, &range) == 0 &&
            range.l_type != F_UNLCK;
 }
 
@@ -67,7 +67,7 @@ int descriptor_open(const char *path)
     return fd >= 0 ? fd : open(path, O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
 }
 
-static void close_parked_unless(bool (*must_stay)(const struct parked_descriptor *one))
+static void close_parked_unless(bool (*must_stay)(const struct parked_descriptor *descriptor))
 {
     pthread_mutex_lock(&parking);
     for (size_t i = lot.count; i-- > 0;)
@@ -81,10 +81,10 @@ static void close_parked_unless(bool (*must_stay)(const struct parked_descriptor
 void descriptor_park(int fd, const char *path)
 {
     descriptor_unlock(fd);
-    struct parked_descriptor one = {fd, mem_strdup(path), getpid()};
+    struct parked_descriptor descriptor = {fd, mem_strdup(path), getpid()};
     pthread_mutex_lock(&parking);
-    if (!one.path || VEC_PUSH(&lot, one) != CKPT_OK) {
-        mem_free(one.path);
+    if (!descriptor.path || VEC_PUSH(&lot, descriptor) != CKPT_OK) {
+        mem_free(descriptor.path);
         close(fd);
     }
     pthread_mutex_unlock(&parking);

@@ -65,13 +65,13 @@ int files_name(struct catalog_files *files, const char *path)
     char here[PATH_MAX] = "";
     if (!is_absolute(path) && !getcwd(here, sizeof here))
         return fail_errno(errno, "catalog %s: cannot find the current folder", path);
-    files->database = arena_format(&files->memory, "%s%s%s", here, *here ? "/" : "", path);
+    files->database = arena_format(&files->arena, "%s%s%s", here, *here ? "/" : "", path);
     if (!files->database)
         return CKPT_ENOMEM;
     int folder_size = (int)(strrchr(files->database, '/') - files->database);
-    files->folder = arena_format(&files->memory, "%.*s/", folder_size, files->database);
-    files->lock = arena_format(&files->memory, "%s-lock", files->database);
-    files->draft = arena_format(&files->memory, "%s-draft", files->database);
+    files->folder = arena_format(&files->arena, "%.*s/", folder_size, files->database);
+    files->lock = arena_format(&files->arena, "%s-lock", files->database);
+    files->draft = arena_format(&files->arena, "%s-draft", files->database);
     return files->folder && files->lock && files->draft ? CKPT_OK : CKPT_ENOMEM;
 }
 
@@ -94,13 +94,13 @@ static int open_lock(const struct catalog_files *files)
     if (lock >= 0)
         return lock;
     int error = errno;
-    struct sharing team = sharing_of(files->folder);
+    struct sharing sharing = sharing_of(files->folder);
     /* In a shared store, one that keeps a teammate out is older than the sharing. */
-    if (error == EACCES && team.is_shared)
+    if (error == EACCES && sharing.is_shared)
         unlink(files->lock);
     if (error == ENOENT)
         make_cache_folder_for(files->lock);
-    if (sharing_create(&team, files->lock, S_IFREG) != 0 && errno != EEXIST)
+    if (sharing_create(&sharing, files->lock, S_IFREG) != 0 && errno != EEXIST)
         return -1;
     return open(files->lock, flags);
 }
@@ -145,8 +145,8 @@ int files_create_draft(const struct catalog_files *files, int *draft)
     *draft = open(files->draft, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (*draft < 0)
         return fail_errno(errno, "cannot create %s", files->draft);
-    struct sharing team = sharing_of(files->folder);
-    sharing_apply(&team, *draft);
+    struct sharing sharing = sharing_of(files->folder);
+    sharing_apply(&sharing, *draft);
     return CKPT_OK;
 }
 

@@ -6,7 +6,7 @@
 
 struct catalog_files {
     const char *folder, *database, *lock, *draft; /* absolute; all NULL for a private catalog */
-    struct arena memory;
+    struct arena arena;
 };
 
 int files_name(struct catalog_files *files, const char *path);

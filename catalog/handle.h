@@ -18,25 +18,26 @@ struct catalog {
     int lock;    /* the lock file during a transaction, else -1 */
     bool failed; /* a change in this transaction has */
 
-    pthread_mutex_t finding; /* taken before `writing` where both are */
-    struct connection finder;
-    struct pagefile finder_file;
-    bool finder_timed_out;          /* so it waits no more, until the file can be had again */
-    _Atomic uint64_t finder_damage; /* the stamp of a file that it need not try again, or 0 */
+    pthread_mutex_t lookup_lock; /* taken before `writing` where both are */
+    struct connection lookup;
+    struct pagefile lookup_file;
+    bool lookup_timed_out;          /* so it waits no more, until the file can be had again */
+    _Atomic uint64_t lookup_damage; /* the stamp of a file that it need not try again, or 0 */
     /* Until then the finder is taken to be on the current file; a transaction ends that. */
-    _Atomic int64_t finder_trusted_until_ms;
+    _Atomic int64_t lookup_trusted_until_ms;
 };
 
 /* Closes a connection and its file. If they met damage, the next catalog_begin starts afresh. */
-void catalog_disconnect(struct catalog *db, struct connection *link, struct pagefile *file);
+void catalog_disconnect(struct catalog *catalog, struct connection *connection,
+                        struct pagefile *pagefile);
 
-int catalog_read_position(struct connection *link, struct catalog_position *position);
+int catalog_read_position(struct connection *connection, struct catalog_position *position);
 
 /* Takes `writing`, or gives CKPT_ECONFLICT at the steady time `deadline_ms`. */
-int catalog_hold_writer(struct catalog *db, int64_t deadline_ms);
+int catalog_hold_writer(struct catalog *catalog, int64_t deadline_ms);
 
 /* Runs one statement inside the write transaction. */
-int catalog_change(struct catalog *db, const char *sql, const struct parameter *parameters);
+int catalog_change(struct catalog *catalog, const char *sql, const struct parameter *parameters);
 
 /* A checksum that is kept with each chunk. A rotten row would lead a save to the wrong bytes of a
  * good pack, which it would then report as damaged. */

@@ -5,6 +5,6 @@
 #include "catalog/pagefile.h"
 
 /* Under the writers' `lock`. After a failure, close the file. */
-int publish_draft(struct pagefile *file, int lock);
+int publish_draft(struct pagefile *pagefile, int lock);
 
 #endif

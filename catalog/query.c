@@ -20,12 +20,12 @@ enum {
 };
 
 /* Holds the file, so that no commit changes it in place, until pagefile_let_go. */
-static int open_reader(struct catalog *db, struct connection *link, struct pagefile *file,
-                       int wait_ms)
+static int open_reader(struct catalog *catalog, struct connection *connection,
+                       struct pagefile *pagefile, int wait_ms)
 {
-    TRY(pagefile_open_and_hold(file, &db->files, clock_steady_ms() + wait_ms));
-    TRY(connection_open(link, file, SQLITE_OPEN_READONLY));
-    return schema_check(link);
+    TRY(pagefile_open_and_hold(pagefile, &catalog->files, clock_steady_ms() + wait_ms));
+    TRY(connection_open(connection, pagefile, SQLITE_OPEN_READONLY));
+    return schema_check(connection);
 }
 
 /* ---- Finding chunks ---- */
@@ -55,10 +55,10 @@ int catalog_read_chunk(struct catalog_chunk *chunk, sqlite3_stmt *row)
 
 static int read_hit(void *arg, sqlite3_stmt *row)
 {
-    struct search *found = arg;
-    if (found->count == found->capacity)
+    struct search *search = arg;
+    if (search->count == search->capacity)
         return CKPT_OK;
-    struct catalog_hit *hit = &found->hits[found->count++];
+    struct catalog_hit *hit = &search->hits[search->count++];
     const unsigned char *run = sqlite3_column_text(row, 6);
     if (!run)
         return fail(CKPT_ECORRUPT, "the catalog has a chunk that no run uses");
@@ -66,16 +66,16 @@ static int read_hit(void *arg, sqlite3_stmt *row)
     return catalog_read_chunk(&hit->chunk, row);
 }
 
-static int find(struct connection *link, struct search *found)
+static int find(struct connection *connection, struct search *search)
 {
     /* Most lookups miss, and need not pay for setting up a sort. */
     int64_t known;
-    TRY(connection_integer(link, &known, "SELECT 1 FROM _chunks WHERE address = ? LIMIT 1",
-                           WITH(AS_BYTES(found->address))));
+    TRY(connection_integer(connection, &known, "SELECT 1 FROM _chunks WHERE address = ? LIMIT 1",
+                           WITH(AS_BYTES(search->address))));
     if (!known)
         return CKPT_OK;
     return connection_each(
-        link,
+        connection,
         "SELECT " CHUNK_COLUMNS ","
         " (SELECT run FROM _uses u CROSS JOIN _checkpoints c"
         "  ON c.serial = u.checkpoint WHERE u.pack = k.pack"
@@ -83,73 +83,75 @@ static int find(struct connection *link, struct search *found)
         " FROM _chunks k CROSS JOIN _packs p ON p.serial = k.pack"
         " WHERE k.address = ? AND EXISTS (SELECT 1 FROM _uses WHERE pack = k.pack)"
         " ORDER BY p.created_at DESC, p.serial DESC",
-        WITH(AS_BYTES(found->address)), read_hit, found);
+        WITH(AS_BYTES(search->address)), read_hit, search);
 }
 
 /* Asking after the file would double the cost of a lookup, and a replaced one still gives hints. */
-static bool lookup_is_current(struct catalog *db)
+static bool lookup_is_current(struct catalog *catalog)
 {
     int64_t now_ms = clock_steady_ms();
-    if (now_ms < atomic_load(&db->finder_trusted_until_ms))
+    if (now_ms < atomic_load(&catalog->lookup_trusted_until_ms))
         return true;
-    atomic_store(&db->finder_trusted_until_ms, now_ms + LOOKUP_TRUST_MS);
-    return pagefile_is_untouched(&db->finder_file);
+    atomic_store(&catalog->lookup_trusted_until_ms, now_ms + LOOKUP_TRUST_MS);
+    return pagefile_is_untouched(&catalog->lookup_file);
 }
 
 /* Opening costs many lookups, and a save may make a million. So damage is met only once. */
-static int open_and_find(struct catalog *db, struct search *found)
+static int open_and_find(struct catalog *catalog, struct search *search)
 {
     struct stat named;
-    uint64_t stamp = lstat(db->files.database, &named) == 0 ? checksum_stamp(&named) : 0;
-    if (stamp && stamp == atomic_load(&db->finder_damage))
-        return fail(CKPT_ECORRUPT, "catalog %s is still damaged", db->files.database);
-    int rc =
-        open_reader(db, &db->finder, &db->finder_file, db->finder_timed_out ? 0 : COMMIT_WAIT_MS);
-    db->finder_timed_out = rc == CKPT_ECONFLICT;
+    uint64_t stamp = lstat(catalog->files.database, &named) == 0 ? checksum_stamp(&named) : 0;
+    if (stamp && stamp == atomic_load(&catalog->lookup_damage))
+        return fail(CKPT_ECORRUPT, "catalog %s is still damaged", catalog->files.database);
+    int rc = open_reader(catalog, &catalog->lookup, &catalog->lookup_file,
+                         catalog->lookup_timed_out ? 0 : COMMIT_WAIT_MS);
+    catalog->lookup_timed_out = rc == CKPT_ECONFLICT;
     if (rc == CKPT_OK)
-        rc = find(&db->finder, found);
+        rc = find(&catalog->lookup, search);
     if (rc == CKPT_ECORRUPT)
-        atomic_store(&db->finder_damage, stamp);
+        atomic_store(&catalog->lookup_damage, stamp);
     if (rc == CKPT_OK)
-        pagefile_let_go(&db->finder_file);
+        pagefile_let_go(&catalog->lookup_file);
     else
-        catalog_disconnect(db, &db->finder, &db->finder_file);
+        catalog_disconnect(catalog, &catalog->lookup, &catalog->lookup_file);
     return rc;
 }
 
 /* The first try takes no lock. A commit since the finder was opened makes it fail a checksum, so
  * only a failure of the second means damage. */
-static int find_in_file(struct catalog *db, struct search *found)
+static int find_in_file(struct catalog *catalog, struct search *search)
 {
-    if (db->finder.handle && lookup_is_current(db) && find(&db->finder, found) == CKPT_OK)
+    if (catalog->lookup.handle && lookup_is_current(catalog) &&
+        find(&catalog->lookup, search) == CKPT_OK)
         return CKPT_OK;
-    connection_close(&db->finder);
-    pagefile_close(&db->finder_file);
-    found->count = 0;
-    return open_and_find(db, found);
+    connection_close(&catalog->lookup);
+    pagefile_close(&catalog->lookup_file);
+    search->count = 0;
+    return open_and_find(catalog, search);
 }
 
-static int find_in_private(struct catalog *db, struct search *found)
+static int find_in_private(struct catalog *catalog, struct search *search)
 {
-    TRY(catalog_hold_writer(db, 0));
-    int rc = db->writer.handle ? find(&db->writer, found) : CKPT_OK;
-    pthread_mutex_unlock(&db->writing);
+    TRY(catalog_hold_writer(catalog, 0));
+    int rc = catalog->writer.handle ? find(&catalog->writer, search) : CKPT_OK;
+    pthread_mutex_unlock(&catalog->writing);
     return rc;
 }
 
-int catalog_find_chunk(size_t *count, struct catalog *db, const uint8_t address[32],
+int catalog_find_chunk(size_t *count, struct catalog *catalog, const uint8_t address[32],
                        struct catalog_hit *hits, size_t capacity)
 {
     *count = 0;
-    TRY(fork_check(db->owner));
+    TRY(fork_check(catalog->owner));
     TRY(connection_enter());
-    struct search found = {.hits = hits, .capacity = capacity};
-    memcpy(found.address, address, sizeof found.address);
-    pthread_mutex_lock(&db->finding);
-    int rc = db->files.database ? find_in_file(db, &found) : find_in_private(db, &found);
-    pthread_mutex_unlock(&db->finding);
+    struct search search = {.hits = hits, .capacity = capacity};
+    memcpy(search.address, address, sizeof search.address);
+    pthread_mutex_lock(&catalog->lookup_lock);
+    int rc = catalog->files.database ? find_in_file(catalog, &search)
+                                     : find_in_private(catalog, &search);
+    pthread_mutex_unlock(&catalog->lookup_lock);
     connection_leave();
-    *count = rc == CKPT_OK ? found.count : 0;
+    *count = rc == CKPT_OK ? search.count : 0;
     return rc;
 }
 
@@ -188,28 +190,28 @@ static int fail_not_reading(void)
 }
 
 /* Tells a fault in the statement from one in the file. */
-static int fail_statement(struct connection *link, int code)
+static int fail_statement(struct connection *connection, int code)
 {
-    const char *cause = sqlite3_errmsg(link->handle);
+    const char *cause = sqlite3_errmsg(connection->handle);
     if (code == SQLITE_INTERRUPT)
         return fail(CKPT_ELIMIT, "SQL: the query ran for over %d seconds", CATALOG_QUERY_SECONDS);
     if (code == SQLITE_TOOBIG)
         return fail(CKPT_ELIMIT, "SQL: %s: the limit of a value is %d MiB", cause,
                     LONGEST_VALUE >> 20);
     if (code != SQLITE_ERROR && code != SQLITE_MISMATCH && code != SQLITE_AUTH)
-        return connection_fail(link, code);
+        return connection_fail(connection, code);
     if (text_starts_with(cause, "no such table") || text_starts_with(cause, "no such column"))
         return fail(CKPT_EINVAL, "SQL: %s (the views are %s; PRAGMA table_info(VIEW) has columns)",
                     cause, schema_view_names);
     return fail(CKPT_EINVAL, "SQL: %s", cause);
 }
 
-static int prepare_one(struct connection *link, sqlite3_stmt **prepared, const char *sql)
+static int prepare_one(struct connection *connection, sqlite3_stmt **prepared, const char *sql)
 {
     const char *rest = NULL;
-    int code = sqlite3_prepare_v2(link->handle, sql, -1, prepared, &rest);
+    int code = sqlite3_prepare_v2(connection->handle, sql, -1, prepared, &rest);
     if (code != SQLITE_OK)
-        return fail_statement(link, code);
+        return fail_statement(connection, code);
     if (!*prepared)
         return fail(CKPT_EINVAL, "SQL: the query is empty");
     if (!sqlite3_stmt_readonly(*prepared)) /* the authorizer is not asked about VACUUM */
@@ -217,7 +219,8 @@ static int prepare_one(struct connection *link, sqlite3_stmt **prepared, const c
     if (sqlite3_bind_parameter_count(*prepared) > 0)
         return fail(CKPT_EINVAL, "SQL: the query has a parameter, and there is no value for it");
     sqlite3_stmt *second = NULL;
-    bool alone = sqlite3_prepare_v2(link->handle, rest, -1, &second, NULL) == SQLITE_OK && !second;
+    bool alone =
+        sqlite3_prepare_v2(connection->handle, rest, -1, &second, NULL) == SQLITE_OK && !second;
     sqlite3_finalize(second);
     return alone ? CKPT_OK : fail(CKPT_EINVAL, "SQL: a query is one statement, and more follows");
 }
@@ -283,65 +286,67 @@ static int add_row(ckpt_table *table, size_t *used, sqlite3_stmt *row)
     return table_status(table);
 }
 
-static int collect(struct connection *link, ckpt_table **table, sqlite3_stmt *prepared)
+static int collect(struct connection *connection, ckpt_table **table, sqlite3_stmt *prepared)
 {
     TRY(new_result(table, prepared));
     size_t used = 0;
     int code;
     while ((code = sqlite3_step(prepared)) == SQLITE_ROW)
         TRY(add_row(*table, &used, prepared));
-    return code == SQLITE_DONE ? CKPT_OK : fail_statement(link, code);
+    return code == SQLITE_DONE ? CKPT_OK : fail_statement(connection, code);
 }
 
-static int query(struct connection *link, ckpt_table **table, const char *sql)
+static int query(struct connection *connection, ckpt_table **table, const char *sql)
 {
     bool refused = false;
     int64_t deadline_ms = clock_steady_ms() + CATALOG_QUERY_SECONDS * INT64_C(1000);
-    sqlite3_set_authorizer(link->handle, authorize, &refused);
-    sqlite3_progress_handler(link->handle, INSTRUCTIONS_PER_CLOCK_CHECK, is_late, &deadline_ms);
+    sqlite3_set_authorizer(connection->handle, authorize, &refused);
+    sqlite3_progress_handler(connection->handle, INSTRUCTIONS_PER_CLOCK_CHECK, is_late,
+                             &deadline_ms);
     sqlite3_stmt *prepared = NULL;
-    int rc = prepare_one(link, &prepared, sql);
+    int rc = prepare_one(connection, &prepared, sql);
     if (rc == CKPT_OK)
-        rc = collect(link, table, prepared);
+        rc = collect(connection, table, prepared);
     sqlite3_finalize(prepared);
-    sqlite3_progress_handler(link->handle, 0, NULL, NULL);
-    sqlite3_set_authorizer(link->handle, NULL, NULL);
+    sqlite3_progress_handler(connection->handle, 0, NULL, NULL);
+    sqlite3_set_authorizer(connection->handle, NULL, NULL);
     return rc != CKPT_OK && refused ? fail_not_reading() : rc;
 }
 
-static int query_file(struct catalog *db, ckpt_table **table, const char *sql, uint64_t least)
+static int query_file(struct catalog *catalog, ckpt_table **table, const char *sql, uint64_t least)
 {
-    struct connection link = {0};
-    struct pagefile file = PAGEFILE_CLOSED;
+    struct connection connection = {0};
+    struct pagefile pagefile = PAGEFILE_CLOSED;
     struct catalog_position position = {0};
-    int rc = open_reader(db, &link, &file, COMMIT_WAIT_MS);
+    int rc = open_reader(catalog, &connection, &pagefile, COMMIT_WAIT_MS);
     if (rc == CKPT_OK)
-        rc = catalog_read_position(&link, &position);
+        rc = catalog_read_position(&connection, &position);
     if (rc == CKPT_OK && position.number < least)
-        rc = fail(CKPT_ECONFLICT, "catalog %s has been put back", db->files.database);
+        rc = fail(CKPT_ECONFLICT, "catalog %s has been put back", catalog->files.database);
     if (rc == CKPT_OK)
-        rc = query(&link, table, sql);
-    if (file.fault.status != CKPT_OK) /* whatever SQLite made of it */
-        rc = failure_raise(&file.fault);
-    catalog_disconnect(db, &link, &file);
+        rc = query(&connection, table, sql);
+    if (pagefile.fault.status != CKPT_OK) /* whatever SQLite made of it */
+        rc = failure_raise(&pagefile.fault);
+    catalog_disconnect(catalog, &connection, &pagefile);
     return rc;
 }
 
-static int query_private(struct catalog *db, ckpt_table **table, const char *sql)
+static int query_private(struct catalog *catalog, ckpt_table **table, const char *sql)
 {
-    TRY(catalog_hold_writer(db, clock_steady_ms() + QUERY_WAIT_MS));
-    int rc = db->writer.handle ? query(&db->writer, table, sql)
-                               : fail(CKPT_ENOTFOUND, "the catalog has not been built");
-    pthread_mutex_unlock(&db->writing);
+    TRY(catalog_hold_writer(catalog, clock_steady_ms() + QUERY_WAIT_MS));
+    int rc = catalog->writer.handle ? query(&catalog->writer, table, sql)
+                                    : fail(CKPT_ENOTFOUND, "the catalog has not been built");
+    pthread_mutex_unlock(&catalog->writing);
     return rc;
 }
 
-int catalog_query(struct catalog *db, ckpt_table **table, const char *sql, uint64_t least)
+int catalog_query(struct catalog *catalog, ckpt_table **table, const char *sql, uint64_t least)
 {
     *table = NULL;
-    TRY(fork_check(db->owner));
+    TRY(fork_check(catalog->owner));
     TRY(connection_enter());
-    int rc = db->files.database ? query_file(db, table, sql, least) : query_private(db, table, sql);
+    int rc = catalog->files.database ? query_file(catalog, table, sql, least)
+                                     : query_private(catalog, table, sql);
     connection_leave();
     if (rc != CKPT_OK) {
         ckpt_table_free(*table);

@@ -76,21 +76,21 @@ static int schema_version(void)
     return (int)(XXH32(schema, sizeof schema, 0) >> 1) | 1;
 }
 
-int schema_create(struct connection *link)
+int schema_create(struct connection *connection)
 {
     char finish[64]; /* a pragma takes no parameters */
     snprintf(finish, sizeof finish, "PRAGMA user_version = %d; COMMIT", schema_version());
-    TRY(connection_script(link, "BEGIN IMMEDIATE"));
-    TRY(connection_script(link, schema));
-    return connection_script(link, finish);
+    TRY(connection_script(connection, "BEGIN IMMEDIATE"));
+    TRY(connection_script(connection, schema));
+    return connection_script(connection, finish);
 }
 
-int schema_check(struct connection *link)
+int schema_check(struct connection *connection)
 {
     int64_t version;
-    TRY(connection_integer(link, &version, "PRAGMA user_version", NULL));
+    TRY(connection_integer(connection, &version, "PRAGMA user_version", NULL));
     if (version == schema_version())
         return CKPT_OK;
-    link->corrupt = true;
+    connection->corrupt = true;
     return fail(CKPT_ECORRUPT, "the catalog has another release's schema");
 }

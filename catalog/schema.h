@@ -8,9 +8,9 @@
 extern const char schema_view_names[];
 
 /* Fills an empty database. */
-int schema_create(struct connection *link);
+int schema_create(struct connection *connection);
 
 /* Gives CKPT_ECORRUPT for any schema but ours. */
-int schema_check(struct connection *link);
+int schema_check(struct connection *connection);
 
 #endif

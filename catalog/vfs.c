@@ -8,27 +8,27 @@
 
 struct database {
     sqlite3_file base;
-    struct pagefile *file; /* NULL until the connection is open, and empty until then */
+    struct pagefile *pagefile; /* NULL until the connection is open, and empty until then */
 };
 
 static sqlite3_vfs vfs, *usual;
 
-static sqlite3_int64 size_of(const struct pagefile *file)
+static sqlite3_int64 size_of(const struct pagefile *pagefile)
 {
-    return file ? (sqlite3_int64)file->sums.pages.count * PAGE_BYTES : 0;
+    return pagefile ? (sqlite3_int64)pagefile->checksums.pages.count * PAGE_BYTES : 0;
 }
 
 static int read_bytes(sqlite3_file *base, void *bytes, int size, sqlite3_int64 offset)
 {
-    struct pagefile *file = ((struct database *)base)->file;
-    if (offset >= size_of(file)) {
+    struct pagefile *pagefile = ((struct database *)base)->pagefile;
+    if (offset >= size_of(pagefile)) {
         memset(bytes, 0, (size_t)size);
         return SQLITE_IOERR_SHORT_READ;
     }
     uint8_t page[PAGE_BYTES];
     sqlite3_int64 start = offset % PAGE_BYTES;
     if (start + size > PAGE_BYTES ||
-        pagefile_read(file, (size_t)(offset / PAGE_BYTES), page) != CKPT_OK)
+        pagefile_read(pagefile, (size_t)(offset / PAGE_BYTES), page) != CKPT_OK)
         return SQLITE_IOERR_READ;
     memcpy(bytes, page + start, (size_t)size);
     return SQLITE_OK;
@@ -36,9 +36,9 @@ static int read_bytes(sqlite3_file *base, void *bytes, int size, sqlite3_int64 o
 
 static int write_page(sqlite3_file *base, const void *page, int size, sqlite3_int64 offset)
 {
-    struct pagefile *file = ((struct database *)base)->file;
+    struct pagefile *pagefile = ((struct database *)base)->pagefile;
     if (size != PAGE_BYTES || offset % PAGE_BYTES != 0 ||
-        pagefile_write(file, (size_t)(offset / PAGE_BYTES), page) != CKPT_OK)
+        pagefile_write(pagefile, (size_t)(offset / PAGE_BYTES), page) != CKPT_OK)
         return SQLITE_IOERR_WRITE;
     return SQLITE_OK;
 }
@@ -52,7 +52,7 @@ static int refuse_truncation(sqlite3_file *base, sqlite3_int64 size)
 
 static int get_size(sqlite3_file *base, sqlite3_int64 *size)
 {
-    *size = size_of(((struct database *)base)->file);
+    *size = size_of(((struct database *)base)->pagefile);
     return SQLITE_OK;
 }
 
@@ -160,15 +160,15 @@ static int open_connection(sqlite3 **handle, int flags)
     return code;
 }
 
-int vfs_open(sqlite3 **handle, struct pagefile *file, int flags)
+int vfs_open(sqlite3 **handle, struct pagefile *pagefile, int flags)
 {
-    struct database *opened = NULL;
+    struct database *database = NULL;
     int code = open_connection(handle, flags);
     if (code == SQLITE_OK)
-        code = sqlite3_file_control(*handle, "main", SQLITE_FCNTL_FILE_POINTER, (void *)&opened);
+        code = sqlite3_file_control(*handle, "main", SQLITE_FCNTL_FILE_POINTER, (void *)&database);
     if (code != SQLITE_OK)
         return code;
-    opened->file = file;
+    database->pagefile = pagefile;
     _Static_assert(PAGE_BYTES == 4096, "the pragma below");
     return sqlite3_exec(*handle, "PRAGMA page_size = 4096; PRAGMA journal_mode = OFF", NULL, NULL,
                         NULL);

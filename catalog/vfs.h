@@ -7,6 +7,6 @@
 #include <sqlite3.h>
 
 /* As sqlite3_open_v2. The connection has no journal, so it cannot roll back: close it instead. */
-int vfs_open(sqlite3 **handle, struct pagefile *file, int flags);
+int vfs_open(sqlite3 **handle, struct pagefile *pagefile, int flags);
 
 #endif

@@ -62,45 +62,47 @@ static const char *read_number(const char *text, uint64_t *number, char after)
 }
 
 /* A range is shorter than what was asked for only where the object ends. */
-static int check_content_range(struct exchange *x)
+static int check_content_range(struct exchange *exchange)
 {
-    const struct http_request *request = x->request;
-    const char *text = http_header(x->response, "Content-Range");
+    const struct http_request *request = exchange->request;
+    const char *text = http_header(exchange->response, "Content-Range");
     uint64_t first = 0, last = 0, total = UINT64_MAX;
     text = text && text_starts_with(text, "bytes ") ? text + 6 : NULL;
     text = read_number(read_number(text, &first, '-'), &last, '/');
     if (read_number(text, &total, 0))
-        x->response->object_size = total;
-    x->promised = min_u64(last - first + 1, request->range_size);
-    bool whole = x->promised == request->range_size || total == UINT64_MAX || last + 1 == total;
+        exchange->response->object_size = total;
+    exchange->promised = min_u64(last - first + 1, request->range_size);
+    bool whole =
+        exchange->promised == request->range_size || total == UINT64_MAX || last + 1 == total;
     if (text && first == request->range_offset && last >= first && whole)
         return CKPT_OK;
     return fail(CKPT_ETEMPORARY, "the server sent another range than the one asked for");
 }
 
-static int begin_body(struct exchange *x)
+static int begin_body(struct exchange *exchange)
 {
-    if (!succeeded(x->response))
+    if (!succeeded(exchange->response))
         return CKPT_OK;
-    if (x->response->status == 206)
-        return check_content_range(x);
+    if (exchange->response->status == 206)
+        return check_content_range(exchange);
     uint64_t length;
-    if (read_number(http_header(x->response, "Content-Length"), &length, 0))
-        x->response->object_size = length;
-    x->skip = x->request->range_size ? x->request->range_offset : 0;
+    if (read_number(http_header(exchange->response, "Content-Length"), &length, 0))
+        exchange->response->object_size = length;
+    exchange->skip = exchange->request->range_size ? exchange->request->range_offset : 0;
     return CKPT_OK;
 }
 
-static int take_header(struct exchange *x, const char *line, size_t size)
+static int take_header(struct exchange *exchange, const char *line, size_t size)
 {
-    struct buffer *headers = &x->response->headers;
+    struct buffer *headers = &exchange->response->headers;
     while (size > 0 && strchr(" \t\r\n", line[size - 1]))
         size--;
     if (size == 0)
-        return begin_body(x);
+        return begin_body(exchange);
     const char *colon = memchr(line, ':', size), *end = line + size;
     if (size >= 12 && memcmp(line, "HTTP/1.", 7) == 0) {
-        x->response->status = (int)strtol((char[]){line[9], line[10], line[11], 0}, NULL, 10);
+        exchange->response->status =
+            (int)strtol((char[]){line[9], line[10], line[11], 0}, NULL, 10);
         headers->size = 0;
     } else if (colon && !memchr(line, 0, size)) {
         const char *value = colon + 1;
@@ -121,9 +123,10 @@ static int take_header(struct exchange *x, const char *line, size_t size)
 static size_t on_header(char *line, size_t one, size_t size, void *arg)
 {
     (void)one;
-    struct exchange *x = arg;
-    x->active_ms = clock_steady_ms();
-    return failure_keep(&x->stopped, take_header(x, line, size)) == CKPT_OK ? size : 0;
+    struct exchange *exchange = arg;
+    exchange->active_ms = clock_steady_ms();
+    return failure_keep(&exchange->stopped, take_header(exchange, line, size)) == CKPT_OK ? size
+                                                                                          : 0;
 }
 
 static int keep_body(struct buffer *body, const char *bytes, size_t size)
@@ -133,10 +136,10 @@ static int keep_body(struct buffer *body, const char *bytes, size_t size)
     return buffer_status(body);
 }
 
-static int deliver(struct exchange *x, const char *bytes, size_t size)
+static int deliver(struct exchange *exchange, const char *bytes, size_t size)
 {
-    const struct http_request *request = x->request;
-    struct http_response *response = x->response;
+    const struct http_request *request = exchange->request;
+    struct http_response *response = exchange->response;
     size_t limit = request->body_limit ? request->body_limit : 16 * MIB;
     if (request->memory)
         memcpy((char *)request->memory + response->delivered, bytes, size);
@@ -150,49 +153,49 @@ static int deliver(struct exchange *x, const char *bytes, size_t size)
     return CKPT_OK;
 }
 
-static int take_body(struct exchange *x, const char *bytes, size_t size)
+static int take_body(struct exchange *exchange, const char *bytes, size_t size)
 {
-    struct http_response *response = x->response;
+    struct http_response *response = exchange->response;
     if (!succeeded(response)) {
         size_t room = ERROR_BODY_LIMIT - response->body.size;
-        x->has_enough = size > room;
+        exchange->has_enough = size > room;
         return keep_body(&response->body, bytes, min_u64(size, room));
     }
-    size_t skipped = min_u64(x->skip, size);
-    x->skip -= skipped;
+    size_t skipped = min_u64(exchange->skip, size);
+    exchange->skip -= skipped;
     size -= skipped;
-    if (x->request->range_size || x->request->memory) {
-        uint64_t room = x->request->range_size - response->delivered;
-        x->has_enough = size > room;
+    if (exchange->request->range_size || exchange->request->memory) {
+        uint64_t room = exchange->request->range_size - response->delivered;
+        exchange->has_enough = size > room;
         size = min_u64(size, room);
     }
-    return size ? deliver(x, bytes + skipped, size) : CKPT_OK;
+    return size ? deliver(exchange, bytes + skipped, size) : CKPT_OK;
 }
 
 static size_t on_body(char *bytes, size_t one, size_t size, void *arg)
 {
     (void)one;
-    struct exchange *x = arg;
-    int rc = failure_keep(&x->stopped, take_body(x, bytes, size));
-    x->active_ms = clock_steady_ms();
-    return rc == CKPT_OK && !x->has_enough ? size : 0;
+    struct exchange *exchange = arg;
+    int rc = failure_keep(&exchange->stopped, take_body(exchange, bytes, size));
+    exchange->active_ms = clock_steady_ms();
+    return rc == CKPT_OK && !exchange->has_enough ? size : 0;
 }
 
 static size_t on_send(char *out, size_t one, size_t room, void *arg)
 {
     (void)one;
-    struct exchange *x = arg;
+    struct exchange *exchange = arg;
     size_t done = 0;
-    x->active_ms = clock_steady_ms();
-    while (done < room && x->part < x->request->part_count) {
-        const ckpt_bytes *part = &x->request->parts[x->part];
-        size_t size = min_u64(room - done, part->size - x->part_offset);
+    exchange->active_ms = clock_steady_ms();
+    while (done < room && exchange->part < exchange->request->part_count) {
+        const ckpt_bytes *part = &exchange->request->parts[exchange->part];
+        size_t size = min_u64(room - done, part->size - exchange->part_offset);
         if (size)
-            memcpy(out + done, (const char *)part->data + x->part_offset, size);
+            memcpy(out + done, (const char *)part->data + exchange->part_offset, size);
         done += size;
-        x->part_offset += size;
-        if (x->part_offset == part->size)
-            x->part++, x->part_offset = 0;
+        exchange->part_offset += size;
+        if (exchange->part_offset == part->size)
+            exchange->part++, exchange->part_offset = 0;
     }
     return done;
 }
@@ -200,37 +203,37 @@ static size_t on_send(char *out, size_t one, size_t room, void *arg)
 /* libcurl starts again by itself when a kept connection turns out to be dead. */
 static int on_rewind(void *arg, curl_off_t offset, int origin)
 {
-    struct exchange *x = arg;
-    x->part = x->part_offset = 0;
+    struct exchange *exchange = arg;
+    exchange->part = exchange->part_offset = 0;
     return offset == 0 && origin == SEEK_SET ? CURL_SEEKFUNC_OK : CURL_SEEKFUNC_FAIL;
 }
 
 static int on_connected(void *arg, char *remote, char *local, int remote_port, int local_port)
 {
     (void)remote, (void)local, (void)remote_port, (void)local_port;
-    struct exchange *x = arg;
-    x->response->connected = true;
-    x->active_ms = clock_steady_ms();
+    struct exchange *exchange = arg;
+    exchange->response->connected = true;
+    exchange->active_ms = clock_steady_ms();
     return CURL_PREREQFUNC_OK;
 }
 
-static int add_header(struct exchange *x, const char *header)
+static int add_header(struct exchange *exchange, const char *header)
 {
     if (strpbrk(header, "\r\n"))
         return fail(CKPT_EINVAL, "the value of the header %.*s holds a line break",
                     (int)strcspn(header, ":"), header);
-    struct curl_slist *longer = curl_slist_append(x->headers, header);
+    struct curl_slist *longer = curl_slist_append(exchange->headers, header);
     if (!longer)
         return fail(CKPT_ENOMEM, "libcurl is out of memory");
-    x->headers = longer;
+    exchange->headers = longer;
     return CKPT_OK;
 }
 
-static int build_headers(struct exchange *x)
+static int build_headers(struct exchange *exchange)
 {
-    const struct http_request *request = x->request;
+    const struct http_request *request = exchange->request;
     for (size_t i = 0; i < request->header_count; i++)
-        TRY(add_header(x, request->headers[i]));
+        TRY(add_header(exchange, request->headers[i]));
     if (request->range_size) {
         char range[64];
         int size =
@@ -239,31 +242,31 @@ static int build_headers(struct exchange *x)
             request->range_size < INT64_MAX - request->range_offset)
             snprintf(range + size, sizeof range - (size_t)size, "%" PRIu64,
                      request->range_offset + request->range_size - 1);
-        TRY(add_header(x, range));
+        TRY(add_header(exchange, range));
     }
-    return add_header(x, "Expect:"); /* waiting for "100 Continue" would cost a round trip */
+    return add_header(exchange, "Expect:"); /* waiting for "100 Continue" would cost a round trip */
 }
 
-static int prepare(struct exchange *x, CURL *easy, const char *method)
+static int prepare(struct exchange *exchange, CURL *easy, const char *method)
 {
-    const struct http_request *request = x->request;
+    const struct http_request *request = exchange->request;
     if (strncasecmp(request->url, "http://", 7) != 0 &&
         strncasecmp(request->url, "https://", 8) != 0)
         return fail(CKPT_EINVAL, "the URL must start with http:// or https://");
-    TRY(build_headers(x));
+    TRY(build_headers(exchange));
     if (curl_easy_setopt(easy, CURLOPT_URL, request->url) != CURLE_OK ||
         curl_easy_setopt(easy, CURLOPT_CUSTOMREQUEST, method) != CURLE_OK ||
         (request->no_proxy && curl_easy_setopt(easy, CURLOPT_PROXY, "") != CURLE_OK))
         return fail(CKPT_ENOMEM, "libcurl is out of memory");
-    curl_easy_setopt(easy, CURLOPT_HTTPHEADER, x->headers);
-    curl_easy_setopt(easy, CURLOPT_ERRORBUFFER, x->detail);
+    curl_easy_setopt(easy, CURLOPT_HTTPHEADER, exchange->headers);
+    curl_easy_setopt(easy, CURLOPT_ERRORBUFFER, exchange->detail);
     curl_easy_setopt(easy, CURLOPT_CONNECTTIMEOUT_MS, (long)CONNECT_MS);
     curl_easy_setopt(easy, CURLOPT_PREREQFUNCTION, on_connected);
-    curl_easy_setopt(easy, CURLOPT_PREREQDATA, x);
+    curl_easy_setopt(easy, CURLOPT_PREREQDATA, exchange);
     curl_easy_setopt(easy, CURLOPT_HEADERFUNCTION, on_header);
-    curl_easy_setopt(easy, CURLOPT_HEADERDATA, x);
+    curl_easy_setopt(easy, CURLOPT_HEADERDATA, exchange);
     curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, on_body);
-    curl_easy_setopt(easy, CURLOPT_WRITEDATA, x);
+    curl_easy_setopt(easy, CURLOPT_WRITEDATA, exchange);
     if (strcmp(method, "HEAD") == 0)
         curl_easy_setopt(easy, CURLOPT_NOBODY, 1L);
     if (strcmp(method, "PUT") == 0 || strcmp(method, "POST") == 0) {
@@ -273,16 +276,16 @@ static int prepare(struct exchange *x, CURL *easy, const char *method)
         curl_easy_setopt(easy, CURLOPT_UPLOAD, 1L);
         curl_easy_setopt(easy, CURLOPT_INFILESIZE_LARGE, size);
         curl_easy_setopt(easy, CURLOPT_READFUNCTION, on_send);
-        curl_easy_setopt(easy, CURLOPT_READDATA, x);
+        curl_easy_setopt(easy, CURLOPT_READDATA, exchange);
         curl_easy_setopt(easy, CURLOPT_SEEKFUNCTION, on_rewind);
-        curl_easy_setopt(easy, CURLOPT_SEEKDATA, x);
+        curl_easy_setopt(easy, CURLOPT_SEEKDATA, exchange);
     }
     return CKPT_OK;
 }
 
-static int explain(const struct exchange *x, CURLcode code)
+static int explain(const struct exchange *exchange, CURLcode code)
 {
-    const char *cause = *x->detail ? x->detail : curl_easy_strerror(code);
+    const char *cause = *exchange->detail ? exchange->detail : curl_easy_strerror(code);
     switch (code) {
     case CURLE_PEER_FAILED_VERIFICATION:
         return fail(CKPT_EACCESS, "the server's certificate is not trusted: %s", cause);
@@ -297,14 +300,14 @@ static int explain(const struct exchange *x, CURLcode code)
     }
 }
 
-static int conclude(const struct exchange *x, CURLcode code)
+static int conclude(const struct exchange *exchange, CURLcode code)
 {
-    TRY(failure_raise(&x->stopped));
-    if (code != CURLE_OK && !x->has_enough)
-        return explain(x, code);
-    if (x->response->delivered < x->promised)
+    TRY(failure_raise(&exchange->stopped));
+    if (code != CURLE_OK && !exchange->has_enough)
+        return explain(exchange, code);
+    if (exchange->response->delivered < exchange->promised)
         return fail(CKPT_ETEMPORARY, "the reply ended after %" PRIu64 " of %" PRIu64 " bytes",
-                    x->response->delivered, x->promised);
+                    exchange->response->delivered, exchange->promised);
     return CKPT_OK;
 }
 
@@ -316,18 +319,18 @@ static int64_t longest_silence_ms(const struct http_request *request, const ckpt
     return call && call->timeout_ms / 4 < STALL_MS ? call->timeout_ms / 4 : STALL_MS;
 }
 
-static int drive(struct exchange *x, CURLM *multi, const ckpt_call *call)
+static int drive(struct exchange *exchange, CURLM *multi, const ckpt_call *call)
 {
-    int64_t stall_ms = longest_silence_ms(x->request, call);
-    x->active_ms = clock_steady_ms();
+    int64_t stall_ms = longest_silence_ms(exchange->request, call);
+    exchange->active_ms = clock_steady_ms();
     for (;;) {
         int running = 0, queued;
         CURLMcode code = curl_multi_perform(multi, &running);
         const CURLMsg *done = running ? NULL : curl_multi_info_read(multi, &queued);
         if (done)
-            return conclude(x, done->data.result);
+            return conclude(exchange, done->data.result);
         TRY(ckpt_call_check(call));
-        if (clock_steady_ms() - x->active_ms > stall_ms)
+        if (clock_steady_ms() - exchange->active_ms > stall_ms)
             return fail(CKPT_ETEMPORARY, "the server was silent for %g s", (double)stall_ms / 1000);
         if (code == CURLM_OK)
             code = curl_multi_poll(multi, NULL, 0, POLL_MS, NULL);
@@ -336,14 +339,15 @@ static int drive(struct exchange *x, CURLM *multi, const ckpt_call *call)
     }
 }
 
-static int perform(struct exchange *x, const struct http_handle *line, const ckpt_call *call)
+static int perform(struct exchange *exchange, const struct http_handle *handle,
+                   const ckpt_call *call)
 {
-    if (curl_multi_add_handle(line->multi, line->easy) != CURLM_OK)
+    if (curl_multi_add_handle(handle->multi, handle->easy) != CURLM_OK)
         return fail(CKPT_ENOMEM, "libcurl is out of memory");
     struct pipe_guard guard;
     pipe_guard_enter(&guard);
-    int rc = drive(x, line->multi, call);
-    curl_multi_remove_handle(line->multi, line->easy);
+    int rc = drive(exchange, handle->multi, call);
+    curl_multi_remove_handle(handle->multi, handle->easy);
     pipe_guard_leave(&guard);
     return rc;
 }
@@ -354,17 +358,17 @@ int http_send(struct http_pool *pool, const struct http_request *request,
     http_response_free(response);
     response->object_size = UINT64_MAX;
     TRY(ckpt_call_check(call));
-    struct http_handle *line;
-    TRY(http_handle_take(&line, pool));
+    struct http_handle *handle;
+    TRY(http_handle_take(&handle, pool));
 
     const char *method = request->method ? request->method : "GET";
-    struct exchange x = {.request = request, .response = response};
-    int rc = prepare(&x, line->easy, method);
+    struct exchange exchange = {.request = request, .response = response};
+    int rc = prepare(&exchange, handle->easy, method);
     if (rc == CKPT_OK)
-        rc = perform(&x, line, call);
-    curl_easy_reset(line->easy); /* it points into this frame */
-    curl_slist_free_all(x.headers);
-    http_handle_return(pool, line);
+        rc = perform(&exchange, handle, call);
+    curl_easy_reset(handle->easy); /* it points into this frame */
+    curl_slist_free_all(exchange.headers);
+    http_handle_return(pool, handle);
 
     char shown[URL_SHOWN_SIZE];
     return rc == CKPT_OK ? rc : fail_within(rc, "%s %s", method, url_shown(shown, request->url));

@@ -67,11 +67,11 @@ int http_pool_open(struct http_pool **out, const char *ca_bundle)
     return CKPT_OK;
 }
 
-static void handle_free(struct http_handle *line)
+static void handle_free(struct http_handle *handle)
 {
-    curl_easy_cleanup(line->easy);
-    curl_multi_cleanup(line->multi);
-    mem_free(line);
+    curl_easy_cleanup(handle->easy);
+    curl_multi_cleanup(handle->multi);
+    mem_free(handle);
 }
 
 void http_pool_close(struct http_pool *pool)
@@ -81,9 +81,9 @@ void http_pool_close(struct http_pool *pool)
         return;
     struct pipe_guard guard;
     pipe_guard_enter(&guard);
-    for (struct http_handle *line = pool->idle, *next; line; line = next) {
-        next = line->next;
-        handle_free(line);
+    for (struct http_handle *handle = pool->idle, *next; handle; handle = next) {
+        next = handle->next;
+        handle_free(handle);
     }
     pipe_guard_leave(&guard);
     pthread_mutex_destroy(&pool->lock);
@@ -119,30 +119,30 @@ int http_handle_take(struct http_handle **out, struct http_pool *pool)
 {
     TRY(fork_check(pool->owner));
     pthread_mutex_lock(&pool->lock);
-    struct http_handle *line = pool->idle;
-    if (line)
-        pool->idle = line->next;
+    struct http_handle *handle = pool->idle;
+    if (handle)
+        pool->idle = handle->next;
     pthread_mutex_unlock(&pool->lock);
 
-    if (!line) {
-        line = mem_alloc(1, sizeof *line);
-        if (!line)
+    if (!handle) {
+        handle = mem_alloc(1, sizeof *handle);
+        if (!handle)
             return CKPT_ENOMEM;
-        line->easy = curl_easy_init();
-        line->multi = curl_multi_init();
+        handle->easy = curl_easy_init();
+        handle->multi = curl_multi_init();
     }
-    if (!line->easy || !line->multi || !configure(line->easy, pool->ca_bundle)) {
-        handle_free(line);
+    if (!handle->easy || !handle->multi || !configure(handle->easy, pool->ca_bundle)) {
+        handle_free(handle);
         return fail(CKPT_ENOMEM, "libcurl is out of memory");
     }
-    *out = line;
+    *out = handle;
     return CKPT_OK;
 }
 
-void http_handle_return(struct http_pool *pool, struct http_handle *line)
+void http_handle_return(struct http_pool *pool, struct http_handle *handle)
 {
     pthread_mutex_lock(&pool->lock);
-    line->next = pool->idle;
-    pool->idle = line;
+    handle->next = pool->idle;
+    pool->idle = handle;
     pthread_mutex_unlock(&pool->lock);
 }

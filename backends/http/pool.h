@@ -14,7 +14,7 @@ struct http_handle {
 };
 
 int http_handle_take(struct http_handle **out, struct http_pool *pool);
-void http_handle_return(struct http_pool *pool, struct http_handle *line);
+void http_handle_return(struct http_pool *pool, struct http_handle *handle);
 
 /* TLS writes to a closed socket raise SIGPIPE, and the host's handlers are not ours to change. So
  * the signal is blocked in this thread for a while, and one that we caused is discarded. */

@@ -41,13 +41,13 @@ static size_t revision_size(const char *text)
     return fixed + strcspn(text + fixed, "/");
 }
 
-static int take_revision_and_path(struct hub_address *out, struct arena *memory, const char *rest)
+static int take_revision_and_path(struct hub_address *out, struct arena *arena, const char *rest)
 {
     int size = *rest == '@' ? 1 + (int)revision_size(rest + 1) : 0;
     char *revision =
-        size ? arena_format(memory, "%.*s", size - 1, rest + 1) : arena_strdup(memory, "main");
-    char *path = arena_strdup(memory, rest + size + (rest[size] == '/'));
-    out->name = arena_format(memory, SCHEME "%s%.*s", out->web_path,
+        size ? arena_format(arena, "%.*s", size - 1, rest + 1) : arena_strdup(arena, "main");
+    char *path = arena_strdup(arena, rest + size + (rest[size] == '/'));
+    out->name = arena_format(arena, SCHEME "%s%.*s", out->web_path,
                              revision && strcmp(revision, "main") != 0 ? size : 0, rest);
     if (!revision || !path || !out->name)
         return CKPT_ENOMEM;
@@ -60,7 +60,7 @@ static int take_revision_and_path(struct hub_address *out, struct arena *memory,
     return *path ? key_check(path) : CKPT_OK;
 }
 
-static int parse(struct hub_address *out, struct arena *memory, const char *text)
+static int parse(struct hub_address *out, struct arena *arena, const char *text)
 {
     if (text_starts_with(text, "buckets/"))
         return fail(CKPT_EUNSUPPORTED, "buckets cannot be read, only repositories");
@@ -69,26 +69,26 @@ static int parse(struct hub_address *out, struct arena *memory, const char *text
     const char *rest = name ? id + owner + 1 + name : NULL;
     if (!rest || !strchr("@/", *rest))
         return fail(CKPT_EINVAL, "not a Hub address: write hf://ORG/REPO[@REVISION][/PATH]");
-    out->id = arena_format(memory, "%.*s", (int)(rest - id), id);
+    out->id = arena_format(arena, "%.*s", (int)(rest - id), id);
     if (!out->id)
         return CKPT_ENOMEM;
     bool plain = strcmp(out->type, "model") == 0;
-    out->web_path = plain ? out->id : arena_format(memory, "%ss/%s", out->type, out->id);
-    return out->web_path ? take_revision_and_path(out, memory, rest) : CKPT_ENOMEM;
+    out->web_path = plain ? out->id : arena_format(arena, "%ss/%s", out->type, out->id);
+    return out->web_path ? take_revision_and_path(out, arena, rest) : CKPT_ENOMEM;
 }
 
-int hub_address_parse(struct hub_address *out, struct arena *memory, const char *text)
+int hub_address_parse(struct hub_address *out, struct arena *arena, const char *text)
 {
     const char *mark = strstr(text, "://");
-    int rc = parse(out, memory, mark ? mark + 3 : text);
+    int rc = parse(out, arena, mark ? mark + 3 : text);
     return rc == CKPT_OK ? rc : fail_within(rc, "%s", text);
 }
 
 bool hub_is_bare_address(const char *text)
 {
-    struct hub_address parsed;
-    struct arena memory = {0};
-    int rc = parse(&parsed, &memory, text);
-    arena_free(&memory);
+    struct hub_address address;
+    struct arena arena = {0};
+    int rc = parse(&address, &arena, text);
+    arena_free(&arena);
     return rc == CKPT_OK;
 }

@@ -41,7 +41,7 @@ static int open_store(void **self, ckpt_backend_traits *traits, const char *addr
     struct hub_repo *repo = *self;
     repo->top = path;
     traits->caps = 0; /* a store is read in ranges */
-    traits->address = arena_format(&repo->memory, "%s%s%s", hub_name(repo), *path ? "/" : "", path);
+    traits->address = arena_format(&repo->arena, "%s%s%s", hub_name(repo), *path ? "/" : "", path);
     if (traits->address)
         return CKPT_OK;
     hub_close(repo);

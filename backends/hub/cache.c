@@ -91,12 +91,12 @@ static void place(const char *path, const char *text, bool as_link)
         unlink(temporary);
 }
 
-static void link_snapshot(const char *path, const struct listed_file *entry)
+static void link_snapshot(const char *path, const struct listed_file *file)
 {
     struct buffer target = {0};
-    for (const char *slash = entry->file.path; (slash = strchr(slash, '/')); slash++)
+    for (const char *slash = file->file.path; (slash = strchr(slash, '/')); slash++)
         buffer_printf(&target, "../");
-    buffer_printf(&target, "../../blobs/%s", entry->checksum);
+    buffer_printf(&target, "../../blobs/%s", file->checksum);
     if (buffer_status(&target) == CKPT_OK)
         place(path, buffer_text(&target), true);
     buffer_free(&target);
@@ -140,60 +140,60 @@ struct cache_paths {
 };
 
 static int find_places(struct cache_paths *out, const struct hub_repo *repo,
-                       const struct listed_file *entry)
+                       const struct listed_file *file)
 {
     *out->blob = '\0';
-    if (entry->checksum)
-        TRY(hub_cache_path(out->blob, repo, "blobs", entry->checksum));
-    return hub_cache_snapshot_path(out->snapshot, repo, entry->file.path);
+    if (file->checksum)
+        TRY(hub_cache_path(out->blob, repo, "blobs", file->checksum));
+    return hub_cache_snapshot_path(out->snapshot, repo, file->file.path);
 }
 
 bool hub_cache_lacks(const struct hub_repo *repo, const struct hub_file *file)
 {
-    struct cache_paths at;
+    struct cache_paths paths;
     struct stat status;
-    return find_places(&at, repo, (const struct listed_file *)file) != CKPT_OK ||
-           (!is_file(&status, at.blob) && !is_file(&status, at.snapshot));
+    return find_places(&paths, repo, (const struct listed_file *)file) != CKPT_OK ||
+           (!is_file(&status, paths.blob) && !is_file(&status, paths.snapshot));
 }
 
 /* With the entry's lock. Makes the snapshot lead to a good copy, for huggingface_hub's sake too. */
-static int accept_copy(struct hub_repo *repo, struct listed_file *entry, const char *path,
+static int accept_copy(struct hub_repo *repo, struct listed_file *file, const char *path,
                        const struct stat *status)
 {
     char snapshot[PATH_MAX];
     struct stat linked;
-    if (entry->checksum && hub_cache_snapshot_path(snapshot, repo, entry->file.path) == CKPT_OK &&
+    if (file->checksum && hub_cache_snapshot_path(snapshot, repo, file->file.path) == CKPT_OK &&
         strcmp(snapshot, path) != 0 &&
         !(is_file(&linked, snapshot) && linked.st_ino == status->st_ino))
-        link_snapshot(snapshot, entry);
+        link_snapshot(snapshot, file);
     note_revision(repo);
     pthread_mutex_lock(&repo->lock);
-    const char *kept = arena_strdup(&repo->memory, path);
+    const char *kept = arena_strdup(&repo->arena, path);
     pthread_mutex_unlock(&repo->lock);
     if (!kept)
         return CKPT_ENOMEM;
-    entry->good = stamp_of(status);
-    entry->cached = kept;
+    file->good = stamp_of(status);
+    file->cached = kept;
     return CKPT_OK;
 }
 
-int hub_cache_adopt(struct hub_repo *repo, struct listed_file *entry, const char *blob, int fd)
+int hub_cache_adopt(struct hub_repo *repo, struct listed_file *file, const char *blob, int fd)
 {
     struct stat status;
     if (fstat(fd, &status) != 0)
         return hub_cache_failure(errno, blob);
-    pthread_mutex_lock(&entry->lock);
-    int rc = accept_copy(repo, entry, blob, &status);
-    pthread_mutex_unlock(&entry->lock);
+    pthread_mutex_lock(&file->lock);
+    int rc = accept_copy(repo, file, blob, &status);
+    pthread_mutex_unlock(&file->lock);
     return rc;
 }
 
 /* Without a listing, the link says what the checksum is. A plain file then has none to fail. */
-static int check_copy(bool *good, const struct listed_file *entry, const char *path,
+static int check_copy(bool *good, const struct listed_file *file, const char *path,
                       const cancel_flag *cancel)
 {
     char linked[BLOB_NAME_SIZE];
-    *good = !entry->checksum && !blob_name_of_path(linked, AT_FDCWD, path);
+    *good = !file->checksum && !blob_name_of_path(linked, AT_FDCWD, path);
     if (*good)
         return CKPT_OK;
     int fd = open(path, O_RDONLY | O_CLOEXEC);
@@ -202,48 +202,48 @@ static int check_copy(bool *good, const struct listed_file *entry, const char *p
         return CKPT_EIO;
     }
     int rc =
-        blob_check(good, entry->checksum ? entry->checksum : linked, fd, entry->file.size, cancel);
+        blob_check(good, file->checksum ? file->checksum : linked, fd, file->file.size, cancel);
     close(fd);
     return rc == CKPT_EIO ? CKPT_OK : rc; /* a bad sector is damage like any other */
 }
 
 /* With the entry's lock. Leaves `state` as it is if there is no file at `path`. */
-static int classify_copy(enum cache_state *state, struct hub_repo *repo, struct listed_file *entry,
+static int classify_copy(enum cache_state *state, struct hub_repo *repo, struct listed_file *file,
                          const char *path, const cancel_flag *cancel)
 {
     struct stat status;
     bool good = false;
     if (!is_file(&status, path))
         return CKPT_OK;
-    if ((uint64_t)status.st_size == entry->file.size && !is_stamped(&status, &entry->bad))
-        TRY(check_copy(&good, entry, path, cancel));
+    if ((uint64_t)status.st_size == file->file.size && !is_stamped(&status, &file->bad))
+        TRY(check_copy(&good, file, path, cancel));
     *state = good ? CACHE_GOOD : CACHE_DAMAGED;
     if (good)
-        return accept_copy(repo, entry, path, &status);
-    entry->bad = stamp_of(&status);
+        return accept_copy(repo, file, path, &status);
+    file->bad = stamp_of(&status);
     return CKPT_OK;
 }
 
-static int find_copy(enum cache_state *state, struct hub_repo *repo, struct listed_file *entry,
+static int find_copy(enum cache_state *state, struct hub_repo *repo, struct listed_file *file,
                      const cancel_flag *cancel)
 {
-    struct cache_paths at;
+    struct cache_paths paths;
     struct stat status;
-    bool known =
-        entry->cached && is_file(&status, entry->cached) && is_stamped(&status, &entry->good);
+    bool known = file->cached && is_file(&status, file->cached) && is_stamped(&status, &file->good);
     *state = known ? CACHE_GOOD : CACHE_ABSENT;
-    if (known || find_places(&at, repo, entry) != CKPT_OK)
+    if (known || find_places(&paths, repo, file) != CKPT_OK)
         return CKPT_OK;
-    TRY(classify_copy(state, repo, entry, at.blob, cancel));
-    return *state == CACHE_GOOD ? CKPT_OK : classify_copy(state, repo, entry, at.snapshot, cancel);
+    TRY(classify_copy(state, repo, file, paths.blob, cancel));
+    return *state == CACHE_GOOD ? CKPT_OK
+                                : classify_copy(state, repo, file, paths.snapshot, cancel);
 }
 
-int hub_cache_find(enum cache_state *state, struct hub_repo *repo, struct listed_file *entry,
+int hub_cache_find(enum cache_state *state, struct hub_repo *repo, struct listed_file *file,
                    const cancel_flag *cancel)
 {
-    pthread_mutex_lock(&entry->lock);
-    int rc = find_copy(state, repo, entry, cancel);
-    pthread_mutex_unlock(&entry->lock);
+    pthread_mutex_lock(&file->lock);
+    int rc = find_copy(state, repo, file, cancel);
+    pthread_mutex_unlock(&file->lock);
     return rc;
 }
 
@@ -264,12 +264,12 @@ static int try_lock(int *fd, const char *path)
     return error;
 }
 
-int hub_cache_lock(int *fd, const struct hub_repo *repo, const struct listed_file *entry,
+int hub_cache_lock(int *fd, const struct hub_repo *repo, const struct listed_file *file,
                    const cancel_flag *cancel)
 {
     char path[PATH_MAX];
     TRY(check_length(snprintf(path, sizeof path, "%s/.locks/%s/%s.lock", repo->settings.cache,
-                              repo->folder, entry->checksum),
+                              repo->folder, file->checksum),
                      repo));
     TRY(hub_cache_make_parents(path));
     int error;

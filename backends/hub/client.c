@@ -31,10 +31,10 @@ struct hub_request {
     struct http_response response;
 };
 
-static void hub_request_free(struct hub_request *v)
+static void hub_request_free(struct hub_request *request)
 {
-    buffer_free(&v->url);
-    http_response_free(&v->response);
+    buffer_free(&request->url);
+    http_response_free(&request->response);
 }
 
 static int set_text(struct buffer *out, const char *text)
@@ -91,23 +91,23 @@ static int64_t longest_silence_ms(const struct hub_repo *repo)
     return (int64_t)min_u64((uint64_t)wanted, (uint64_t)repo->timeout_ms / 4 + 1);
 }
 
-static int send_once(struct hub_request *v, const ckpt_call *call)
+static int send_once(struct hub_request *hub_request, const ckpt_call *call)
 {
-    struct hub_repo *repo = v->repo;
-    bool with_token = v->at_hub && repo->settings.token;
+    struct hub_repo *repo = hub_request->repo;
+    bool with_token = hub_request->at_hub && repo->settings.token;
     char *authorization =
         with_token ? mem_format("Authorization: Bearer %s", repo->settings.token) : NULL;
     if (with_token && !authorization)
         return CKPT_ENOMEM;
     const char *headers[] = {"Accept-Encoding: identity", authorization};
-    struct http_request request = v->request;
-    request.url = buffer_text(&v->url);
+    struct http_request request = hub_request->request;
+    request.url = buffer_text(&hub_request->url);
     request.headers = headers;
     request.header_count = with_token ? 2 : 1;
     request.stall_ms = longest_silence_ms(repo);
-    int rc = http_send(repo->pool, &request, &v->response, call);
+    int rc = http_send(repo->pool, &request, &hub_request->response, call);
     mem_free(authorization);
-    if (v->response.connected)
+    if (hub_request->response.connected)
         repo->reached = true;
     /* A link that has worked may come back. One that never has is probably not there. */
     if (rc == CKPT_ETEMPORARY && !repo->reached &&
@@ -127,11 +127,13 @@ static uint64_t seconds_until_quota(const struct http_response *response)
     return wait && strtoull(left + 2, NULL, 10) == 0 ? strtoull(wait + 2, NULL, 10) : 0;
 }
 
-static int wait_for_quota(const struct hub_request *v, uint64_t seconds, const ckpt_call *call)
+static int wait_for_quota(const struct hub_request *request, uint64_t seconds,
+                          const ckpt_call *call)
 {
-    if (seconds >= (uint64_t)v->repo->timeout_ms / 1000)
+    if (seconds >= (uint64_t)request->repo->timeout_ms / 1000)
         return fail(CKPT_EIO, "the Hub's rate limit is used up: try again in %" PRIu64 " s%s",
-                    seconds, v->repo->settings.token ? "" : ", or set HF_TOKEN for a higher one");
+                    seconds,
+                    request->repo->settings.token ? "" : ", or set HF_TOKEN for a higher one");
     for (int64_t until = clock_steady_ms() + 1000 * (int64_t)seconds; clock_steady_ms() < until;) {
         TRY(ckpt_call_check(call));
         usleep(20 * 1000);
@@ -139,41 +141,41 @@ static int wait_for_quota(const struct hub_request *v, uint64_t seconds, const c
     return CKPT_OK;
 }
 
-static int explain_status(const struct hub_request *v, int status)
+static int explain_status(const struct hub_request *request, int status)
 {
-    const char *said = http_header(&v->response, "X-Error-Message");
-    const char *token = v->repo->settings.token;
-    bool quote = said && !(token && strstr(said, token));
+    const char *message = http_header(&request->response, "X-Error-Message");
+    const char *token = request->repo->settings.token;
+    bool quote = message && !(token && strstr(message, token));
     char shown[URL_SHOWN_SIZE];
     return fail(status, "%s answered with status %d%s%.200s",
-                url_shown(shown, buffer_text(&v->url)), v->response.status, quote ? ": " : "",
-                quote ? said : "");
+                url_shown(shown, buffer_text(&request->url)), request->response.status,
+                quote ? ": " : "", quote ? message : "");
 }
 
-static bool header_has(const struct hub_request *v, const char *name, const char *words)
+static bool header_has(const struct hub_request *request, const char *name, const char *words)
 {
-    const char *value = http_header(&v->response, name);
+    const char *value = http_header(&request->response, name);
     return value && strstr(value, words);
 }
 
-static int explain_refusal(const struct hub_request *v)
+static int explain_refusal(const struct hub_request *request)
 {
-    const struct hub_settings *settings = &v->repo->settings;
-    const struct hub_address *address = &v->repo->address;
-    int status = v->response.status;
+    const struct hub_settings *settings = &request->repo->settings;
+    const struct hub_address *address = &request->repo->address;
+    int status = request->response.status;
     char shown[URL_SHOWN_SIZE];
-    if (header_has(v, "X-Error-Code", "GatedRepo"))
+    if (header_has(request, "X-Error-Code", "GatedRepo"))
         return fail(CKPT_EACCESS, "the repository is gated: ask for access at %s/%s, %s%s",
                     url_shown(shown, settings->endpoint), address->web_path,
                     settings->token ? "from the account whose token is in "
                                     : "then set HF_TOKEN or run `hf auth login`",
                     settings->token ? settings->token_source : "");
-    if (header_has(v, "X-Error-Code", "RevisionNotFound"))
+    if (header_has(request, "X-Error-Code", "RevisionNotFound"))
         return fail(CKPT_ENOTFOUND, "the repository has no branch, tag or commit '%s'",
                     address->revision);
-    if (header_has(v, "X-Error-Code", "EntryNotFound") || (status == 404 && v->path))
+    if (header_has(request, "X-Error-Code", "EntryNotFound") || (status == 404 && request->path))
         return fail(CKPT_ENOTFOUND, "the Hub has no such file or folder");
-    if (settings->token && header_has(v, "X-Error-Message", "Invalid credentials"))
+    if (settings->token && header_has(request, "X-Error-Message", "Invalid credentials"))
         return fail(CKPT_EACCESS, "the Hub refused the token in %s: make a new one",
                     settings->token_source);
     if (status == 401 || status == 404)
@@ -182,38 +184,38 @@ static int explain_refusal(const struct hub_request *v)
                     settings->token ? "and the rights of the token in "
                                     : "or set HF_TOKEN or run `hf auth login`",
                     settings->token ? settings->token_source : "");
-    return explain_status(v, status == 403 ? CKPT_EACCESS : CKPT_EIO);
+    return explain_status(request, status == 403 ? CKPT_EACCESS : CKPT_EIO);
 }
 
-static int conclude(const struct hub_request *v, const ckpt_call *call)
+static int conclude(const struct hub_request *request, const ckpt_call *call)
 {
-    if (v->response.status / 100 == 2)
+    if (request->response.status / 100 == 2)
         return CKPT_OK;
-    if (http_status_is_temporary(v->response.status)) {
-        TRY(http_wait_as_asked(&v->response, call));
-        return explain_status(v, CKPT_ETEMPORARY);
+    if (http_status_is_temporary(request->response.status)) {
+        TRY(http_wait_as_asked(&request->response, call));
+        return explain_status(request, CKPT_ETEMPORARY);
     }
-    return v->at_hub ? explain_refusal(v) : explain_status(v, CKPT_EIO);
+    return request->at_hub ? explain_refusal(request) : explain_status(request, CKPT_EIO);
 }
 
 /* CKPT_OK means a 2xx reply, or with `stay_at_hub` that `url` has left the Hub. */
-static int send_request(struct hub_request *v, const ckpt_call *call)
+static int send_request(struct hub_request *request, const ckpt_call *call)
 {
     for (unsigned hops = 0; hops < MOST_HOPS; hops++) {
-        v->at_hub = same_origin(buffer_text(&v->url), v->repo->settings.endpoint);
-        if (hops > 0 && v->stay_at_hub && !v->at_hub)
+        request->at_hub = same_origin(buffer_text(&request->url), request->repo->settings.endpoint);
+        if (hops > 0 && request->stay_at_hub && !request->at_hub)
             return CKPT_OK;
-        TRY(send_once(v, call));
-        const char *target = http_header(&v->response, "Location");
-        uint64_t seconds = seconds_until_quota(&v->response);
-        if (target && v->response.status / 100 == 3)
-            TRY(follow(&v->url, target));
+        TRY(send_once(request, call));
+        const char *target = http_header(&request->response, "Location");
+        uint64_t seconds = seconds_until_quota(&request->response);
+        if (target && request->response.status / 100 == 3)
+            TRY(follow(&request->url, target));
         else if (seconds > 0)
-            TRY(wait_for_quota(v, seconds, call));
+            TRY(wait_for_quota(request, seconds, call));
         else
-            return conclude(v, call);
+            return conclude(request, call);
     }
-    explain_status(v, CKPT_EIO);
+    explain_status(request, CKPT_EIO);
     return fail_within(CKPT_EIO, "gave up after %d requests", MOST_HOPS);
 }
 
@@ -232,26 +234,26 @@ int hub_retry(const struct hub_repo *repo, call_attempt attempt, void *arg,
 /* ---- The API ---- */
 
 struct query {
-    struct hub_request trip;
+    struct hub_request request;
     const struct buffer *url;
 };
 
 static int attempt_query(void *arg, const ckpt_call *call)
 {
-    struct query *q = arg;
-    TRY(set_text(&q->trip.url, buffer_text(q->url)));
-    return send_request(&q->trip, call);
+    struct query *query = arg;
+    TRY(set_text(&query->request.url, buffer_text(query->url)));
+    return send_request(&query->request, call);
 }
 
 /* From `Link: <URL>; rel="next"`, which may list other links too. */
-static int find_next_page(struct buffer *url, const struct hub_request *v)
+static int find_next_page(struct buffer *url, const struct hub_request *request)
 {
-    const char *links = http_header(&v->response, "Link");
+    const char *links = http_header(&request->response, "Link");
     const char *relation = links ? strstr(links, "rel=\"next\"") : NULL;
     const char *start = relation ? memrchr(links, '<', (size_t)(relation - links)) : NULL;
     if (!start)
         return set_text(url, "");
-    TRY(set_text(url, buffer_text(&v->url)));
+    TRY(set_text(url, buffer_text(&request->url)));
     char *target = mem_format("%.*s", (int)strcspn(start + 1, ">"), start + 1);
     int rc = target ? follow(url, target) : CKPT_ENOMEM;
     mem_free(target);
@@ -262,16 +264,16 @@ int hub_get_json(json_t **out, struct hub_repo *repo, struct buffer *url, const 
 {
     *out = NULL;
     TRY(buffer_status(url));
-    struct query q = {{.repo = repo, .request.body_limit = JSON_LIMIT}, url};
-    int rc = hub_retry(repo, attempt_query, &q, cancel);
+    struct query query = {{.repo = repo, .request.body_limit = JSON_LIMIT}, url};
+    int rc = hub_retry(repo, attempt_query, &query, cancel);
     if (rc == CKPT_OK)
-        rc = find_next_page(url, &q.trip);
+        rc = find_next_page(url, &query.request);
     char shown[URL_SHOWN_SIZE];
-    const struct buffer *body = &q.trip.response.body;
+    const struct buffer *body = &query.request.response.body;
     if (rc == CKPT_OK && !(*out = json_loadb(buffer_text(body), body->size, 0, NULL)))
         rc = fail(CKPT_EIO, "%s did not answer with JSON: check HF_ENDPOINT and any proxy",
-                  url_shown(shown, buffer_text(&q.trip.url)));
-    hub_request_free(&q.trip);
+                  url_shown(shown, buffer_text(&query.request.url)));
+    hub_request_free(&query.request);
     return rc;
 }
 
@@ -279,76 +281,77 @@ int hub_get_json(json_t **out, struct hub_repo *repo, struct buffer *url, const 
 
 struct stream {
     struct hub_repo *repo;
-    struct listed_file *entry;
+    struct listed_file *file;
     uint64_t offset, end;
     http_sink sink;
     void *arg;
 };
 
-static int aim_at_hub(struct hub_request *v)
+static int aim_at_hub(struct hub_request *request)
 {
-    const struct hub_repo *repo = v->repo;
-    buffer_printf(&v->url, "%s/%s/resolve/%s/", repo->settings.endpoint, repo->address.web_path,
-                  repo->commit);
-    url_encode_path(&v->url, v->path);
-    return buffer_status(&v->url);
+    const struct hub_repo *repo = request->repo;
+    buffer_printf(&request->url, "%s/%s/resolve/%s/", repo->settings.endpoint,
+                  repo->address.web_path, repo->commit);
+    url_encode_path(&request->url, request->path);
+    return buffer_status(&request->url);
 }
 
-static int resolve(struct listed_file *entry, struct hub_repo *repo, const ckpt_call *call)
+static int resolve(struct listed_file *file, struct hub_repo *repo, const ckpt_call *call)
 {
-    struct hub_request v = {
-        .repo = repo, .path = entry->file.path, .stay_at_hub = true, .request.method = "HEAD"};
-    int rc = aim_at_hub(&v);
+    struct hub_request request = {
+        .repo = repo, .path = file->file.path, .stay_at_hub = true, .request.method = "HEAD"};
+    int rc = aim_at_hub(&request);
     if (rc == CKPT_OK)
-        rc = send_request(&v, call);
-    if (rc == CKPT_OK && !(entry->location = mem_strdup(buffer_text(&v.url))))
+        rc = send_request(&request, call);
+    if (rc == CKPT_OK && !(file->location = mem_strdup(buffer_text(&request.url))))
         rc = CKPT_ENOMEM;
-    hub_request_free(&v);
+    hub_request_free(&request);
     return rc;
 }
 
 /* The Hub counts each resolve against a quota, so all ranges of a file share one. */
-static int aim_at_location(struct hub_request *v, bool *reused, struct listed_file *entry,
+static int aim_at_location(struct hub_request *request, bool *reused, struct listed_file *file,
                            const ckpt_call *call)
 {
-    pthread_mutex_lock(&entry->lock);
-    *reused = entry->location != NULL;
-    int rc = *reused ? CKPT_OK : resolve(entry, v->repo, call);
+    pthread_mutex_lock(&file->lock);
+    *reused = file->location != NULL;
+    int rc = *reused ? CKPT_OK : resolve(file, request->repo, call);
     if (rc == CKPT_OK)
-        rc = set_text(&v->url, entry->location);
-    pthread_mutex_unlock(&entry->lock);
+        rc = set_text(&request->url, file->location);
+    pthread_mutex_unlock(&file->lock);
     return rc;
 }
 
-static void forget_location(struct listed_file *entry, const char *expired)
+static void forget_location(struct listed_file *file, const char *expired)
 {
-    pthread_mutex_lock(&entry->lock);
-    if (entry->location && strcmp(entry->location, expired) == 0) {
-        mem_free(entry->location);
-        entry->location = NULL;
+    pthread_mutex_lock(&file->lock);
+    if (file->location && strcmp(file->location, expired) == 0) {
+        mem_free(file->location);
+        file->location = NULL;
     }
-    pthread_mutex_unlock(&entry->lock);
+    pthread_mutex_unlock(&file->lock);
 }
 
-static int request_location(struct hub_request *v, struct listed_file *entry, const ckpt_call *call)
+static int request_location(struct hub_request *request, struct listed_file *file,
+                            const ckpt_call *call)
 {
     bool reused;
-    TRY(aim_at_location(v, &reused, entry, call));
-    char *used = mem_strdup(buffer_text(&v->url));
+    TRY(aim_at_location(request, &reused, file, call));
+    char *used = mem_strdup(buffer_text(&request->url));
     if (!used)
         return CKPT_ENOMEM;
-    int rc = send_request(v, call);
-    if (rc == CKPT_EIO && !v->at_hub && v->response.status / 100 == 4) {
-        forget_location(entry, used);
+    int rc = send_request(request, call);
+    if (rc == CKPT_EIO && !request->at_hub && request->response.status / 100 == 4) {
+        forget_location(file, used);
         rc = reused ? CKPT_ETEMPORARY : rc;
     }
     mem_free(used);
     return rc;
 }
 
-static int check_reply(struct stream *s, const struct http_response *response, uint64_t wanted)
+static int check_reply(struct stream *stream, const struct http_response *response, uint64_t wanted)
 {
-    uint64_t size = s->entry->file.size;
+    uint64_t size = stream->file->file.size;
     if (response->status / 100 != 2)
         return CKPT_OK;
     if (response->object_size != UINT64_MAX && response->object_size != size)
@@ -356,29 +359,30 @@ static int check_reply(struct stream *s, const struct http_response *response, u
                     "the server's file has %" PRIu64 " bytes, but the repository lists %" PRIu64,
                     response->object_size, size);
     if (response->status == 200 && wanted < size)
-        s->repo->ignores_ranges = true;
+        stream->repo->ignores_ranges = true;
     return CKPT_OK;
 }
 
 /* An attempt that brought any bytes counts as a success, so patience runs from the last byte. */
 static int attempt_stream(void *arg, const ckpt_call *call)
 {
-    struct stream *s = arg;
-    uint64_t wanted = s->end - s->offset;
-    struct hub_request v = {
-        .repo = s->repo,
-        .path = s->entry->file.path,
-        .request = {
-            .range_offset = s->offset, .range_size = wanted, .sink = s->sink, .sink_arg = s->arg}};
-    bool small = s->entry->file.size <= SMALL_FILE_BYTES;
-    int rc = small ? aim_at_hub(&v) : request_location(&v, s->entry, call);
+    struct stream *stream = arg;
+    uint64_t wanted = stream->end - stream->offset;
+    struct hub_request request = {.repo = stream->repo,
+                                  .path = stream->file->file.path,
+                                  .request = {.range_offset = stream->offset,
+                                              .range_size = wanted,
+                                              .sink = stream->sink,
+                                              .sink_arg = stream->arg}};
+    bool small = stream->file->file.size <= SMALL_FILE_BYTES;
+    int rc = small ? aim_at_hub(&request) : request_location(&request, stream->file, call);
     if (small && rc == CKPT_OK)
-        rc = send_request(&v, call);
-    uint64_t got = v.response.status / 100 == 2 ? v.response.delivered : 0;
-    if (check_reply(s, &v.response, wanted) != CKPT_OK)
+        rc = send_request(&request, call);
+    uint64_t got = request.response.status / 100 == 2 ? request.response.delivered : 0;
+    if (check_reply(stream, &request.response, wanted) != CKPT_OK)
         rc = CKPT_EIO;
-    hub_request_free(&v);
-    s->offset += got;
+    hub_request_free(&request);
+    stream->offset += got;
     if (rc == CKPT_OK && got == 0)
         return fail(CKPT_ETEMPORARY, "the reply was cut short");
     if (rc == CKPT_ETEMPORARY && got > 0)
@@ -387,11 +391,11 @@ static int attempt_stream(void *arg, const ckpt_call *call)
     return rc == CKPT_ENOTFOUND ? CKPT_EIO : rc;
 }
 
-int hub_stream(struct hub_repo *repo, struct listed_file *entry, uint64_t offset, uint64_t size,
+int hub_stream(struct hub_repo *repo, struct listed_file *file, uint64_t offset, uint64_t size,
                http_sink sink, void *arg, const cancel_flag *cancel)
 {
-    struct stream s = {repo, entry, offset, offset + size, sink, arg};
-    while (s.offset < s.end)
-        TRY(hub_retry(repo, attempt_stream, &s, cancel));
+    struct stream stream = {repo, file, offset, offset + size, sink, arg};
+    while (stream.offset < stream.end)
+        TRY(hub_retry(repo, attempt_stream, &stream, cancel));
     return CKPT_OK;
 }

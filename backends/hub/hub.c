@@ -16,11 +16,11 @@ enum {
 static int open_repo(struct hub_repo *repo, const char *text, const cancel_flag *cancel)
 {
     struct hub_address *address = &repo->address;
-    TRY(hub_address_parse(address, &repo->memory, text));
+    TRY(hub_address_parse(address, &repo->arena, text));
     const char *slash = strchr(address->id, '/');
-    repo->folder = arena_format(&repo->memory, "%ss--%.*s--%s", address->type,
+    repo->folder = arena_format(&repo->arena, "%ss--%.*s--%s", address->type,
                                 (int)(slash - address->id), address->id, slash + 1);
-    int rc = repo->folder ? hub_settings_read(&repo->settings, &repo->memory) : CKPT_ENOMEM;
+    int rc = repo->folder ? hub_settings_read(&repo->settings, &repo->arena) : CKPT_ENOMEM;
     if (rc == CKPT_OK && !repo->settings.offline)
         rc = http_pool_open(&repo->pool, repo->settings.ca_bundle);
     if (rc == CKPT_OK)
@@ -55,7 +55,7 @@ void hub_close(struct hub_repo *repo)
     }
     http_pool_close(repo->pool);
     pthread_mutex_destroy(&repo->lock);
-    arena_free(&repo->memory);
+    arena_free(&repo->arena);
     mem_free(repo);
 }
 
@@ -130,17 +130,17 @@ static int copy_out(void *arg, const void *bytes, size_t size)
 int hub_read(struct hub_repo *repo, struct hub_file *file, uint64_t offset, void *bytes,
              size_t size, const cancel_flag *cancel)
 {
-    struct listed_file *entry = (struct listed_file *)file;
+    struct listed_file *listed_file = (struct listed_file *)file;
     if (size == 0)
         return CKPT_OK;
     enum cache_state state;
-    int rc = hub_cache_find(&state, repo, entry, cancel);
+    int rc = hub_cache_find(&state, repo, listed_file, cancel);
     bool whole = state != CACHE_ABSENT || file->size <= SMALL_FILE_BYTES || repo->ignores_ranges;
     if (rc == CKPT_OK && whole && state != CACHE_GOOD)
         TRY(hub_download(repo, file, NULL, cancel));
     uint8_t *to = bytes;
     if (rc == CKPT_OK)
-        rc = whole ? read_cached(entry->cached, offset, bytes, size)
-                   : hub_stream(repo, entry, offset, size, copy_out, &to, cancel);
+        rc = whole ? read_cached(listed_file->cached, offset, bytes, size)
+                   : hub_stream(repo, listed_file, offset, size, copy_out, &to, cancel);
     return rc == CKPT_OK ? rc : fail_within(rc, "%s/%s", repo->address.name, file->path);
 }

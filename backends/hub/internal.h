@@ -65,14 +65,14 @@ struct hub_repo {
     atomic_bool ignores_ranges; /* a range was answered with the whole file */
     atomic_bool noted;          /* the cache has the revision and the listing */
 
-    pthread_mutex_t lock; /* guards `memory` once the repository is open */
-    struct arena memory;
+    pthread_mutex_t lock; /* guards `arena` once the repository is open */
+    struct arena arena;
 };
 
 /* address.c and settings.c */
 
-int hub_address_parse(struct hub_address *out, struct arena *memory, const char *text);
-int hub_settings_read(struct hub_settings *out, struct arena *memory);
+int hub_address_parse(struct hub_address *out, struct arena *arena, const char *text);
+int hub_settings_read(struct hub_settings *out, struct arena *arena);
 
 /* client.c */
 
@@ -85,7 +85,7 @@ int hub_get_json(json_t **out, struct hub_repo *repo, struct buffer *url,
                  const cancel_flag *cancel);
 
 /* Gives `sink` the bytes of a range, in order and once each, going on where a reply was cut. */
-int hub_stream(struct hub_repo *repo, struct listed_file *entry, uint64_t offset, uint64_t size,
+int hub_stream(struct hub_repo *repo, struct listed_file *file, uint64_t offset, uint64_t size,
                http_sink sink, void *arg, const cancel_flag *cancel);
 
 /* tree.c */
@@ -104,18 +104,18 @@ enum cache_state {
 };
 
 /* Looks for a copy of the file that passes its checksum. Each copy is hashed once. */
-int hub_cache_find(enum cache_state *state, struct hub_repo *repo, struct listed_file *entry,
+int hub_cache_find(enum cache_state *state, struct hub_repo *repo, struct listed_file *file,
                    const cancel_flag *cancel);
 
 /* Takes note of a blob that a download has just checked, and still has open. */
-int hub_cache_adopt(struct hub_repo *repo, struct listed_file *entry, const char *blob, int fd);
+int hub_cache_adopt(struct hub_repo *repo, struct listed_file *file, const char *blob, int fd);
 
 /* Makes the folders above `path`. */
 int hub_cache_make_parents(const char *path);
 int hub_cache_failure(int error, const char *path);
 
 /* Takes the lock that huggingface_hub takes for a blob. `*fd` is -1 where there are no locks. */
-int hub_cache_lock(int *fd, const struct hub_repo *repo, const struct listed_file *entry,
+int hub_cache_lock(int *fd, const struct hub_repo *repo, const struct listed_file *file,
                    const cancel_flag *cancel);
 void hub_cache_unlock(int fd);
 

@@ -35,16 +35,16 @@ static bool is_true(const char *value)
 }
 
 /* `given`, or else `name` in `folder`, with a leading ~ expanded. NULL stands for no memory. */
-static const char *choose_path(struct arena *memory, const char *given, const char *folder,
+static const char *choose_path(struct arena *arena, const char *given, const char *folder,
                                const char *name)
 {
     if (!given)
-        return folder ? arena_format(memory, "%s/%s", folder, name) : NULL;
+        return folder ? arena_format(arena, "%s/%s", folder, name) : NULL;
     bool at_home = (text_starts_with(given, "~/") || strcmp(given, "~") == 0) && variable("HOME");
-    return arena_format(memory, "%s%s", at_home ? variable("HOME") : "", given + at_home);
+    return arena_format(arena, "%s%s", at_home ? variable("HOME") : "", given + at_home);
 }
 
-static int keep_token(struct hub_settings *out, struct arena *memory, const char *text,
+static int keep_token(struct hub_settings *out, struct arena *arena, const char *text,
                       const char *source)
 {
     text += text_starts_with(text, "\xef\xbb\xbf") ? 3 : 0;
@@ -52,7 +52,7 @@ static int keep_token(struct hub_settings *out, struct arena *memory, const char
     size_t size = strcspn(text, " \t\r\n");
     if (size == 0)
         return CKPT_OK;
-    out->token = arena_format(memory, "%.*s", (int)size, text);
+    out->token = arena_format(arena, "%.*s", (int)size, text);
     out->token_source = source;
     if (!out->token)
         return CKPT_ENOMEM;
@@ -63,15 +63,15 @@ static int keep_token(struct hub_settings *out, struct arena *memory, const char
     return CKPT_OK;
 }
 
-static int read_token(struct hub_settings *out, struct arena *memory, const char *home)
+static int read_token(struct hub_settings *out, struct arena *arena, const char *home)
 {
     if (is_true(variable("HF_HUB_DISABLE_IMPLICIT_TOKEN")))
         return CKPT_OK;
     const char *name = variable("HF_TOKEN") ? "HF_TOKEN" : "HUGGING_FACE_HUB_TOKEN";
     const char *given = variable(name);
     if (given)
-        return keep_token(out, memory, given, name);
-    const char *path = choose_path(memory, variable("HF_TOKEN_PATH"), home, "token");
+        return keep_token(out, arena, given, name);
+    const char *path = choose_path(arena, variable("HF_TOKEN_PATH"), home, "token");
     if (!path)
         return CKPT_ENOMEM;
     char text[LONGEST_TOKEN];
@@ -79,13 +79,13 @@ static int read_token(struct hub_settings *out, struct arena *memory, const char
     if (error == ENOENT || error == ENOTDIR)
         return CKPT_OK;
     return error ? fail_errno(error, "cannot read the Hub token in %s", path)
-                 : keep_token(out, memory, text, path);
+                 : keep_token(out, arena, text, path);
 }
 
-static int read_endpoint(struct hub_settings *out, struct arena *memory)
+static int read_endpoint(struct hub_settings *out, struct arena *arena)
 {
     const char *given = variable("HF_ENDPOINT");
-    char *endpoint = arena_strdup(memory, given ? given : "https://huggingface.co");
+    char *endpoint = arena_strdup(arena, given ? given : "https://huggingface.co");
     if (!endpoint)
         return CKPT_ENOMEM;
     if (strncasecmp(endpoint, "http://", 7) != 0 && strncasecmp(endpoint, "https://", 8) != 0)
@@ -96,21 +96,21 @@ static int read_endpoint(struct hub_settings *out, struct arena *memory)
     return CKPT_OK;
 }
 
-int hub_settings_read(struct hub_settings *out, struct arena *memory)
+int hub_settings_read(struct hub_settings *out, struct arena *arena)
 {
     const char *cache = either("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE");
     if (!cache && !variable("HF_HOME") && !either("XDG_CACHE_HOME", "HOME"))
         return fail(CKPT_EINVAL, "there is no folder for the Hub's cache: set HF_HOME");
     const char *caches = variable("XDG_CACHE_HOME");
-    caches = choose_path(memory, caches ? caches : "~/.cache", NULL, NULL);
-    const char *home = choose_path(memory, variable("HF_HOME"), caches, "huggingface");
-    out->cache = choose_path(memory, cache, home, "hub");
+    caches = choose_path(arena, caches ? caches : "~/.cache", NULL, NULL);
+    const char *home = choose_path(arena, variable("HF_HOME"), caches, "huggingface");
+    out->cache = choose_path(arena, cache, home, "hub");
     if (!home || !out->cache)
         return CKPT_ENOMEM;
     out->offline = is_true(either("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"));
     out->ca_bundle = either("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE");
     const char *stall = variable("HF_HUB_DOWNLOAD_TIMEOUT");
     out->stall_ms = stall ? 1000 * (int64_t)min_u64(strtoull(stall, NULL, 10), LONGEST_STALL_S) : 0;
-    TRY(read_endpoint(out, memory));
-    return out->offline ? CKPT_OK : read_token(out, memory, home);
+    TRY(read_endpoint(out, arena));
+    return out->offline ? CKPT_OK : read_token(out, arena, home);
 }

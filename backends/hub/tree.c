@@ -63,9 +63,9 @@ static int pin(struct hub_repo *repo, const cancel_flag *cancel)
 
 /* ---- From the Hub ---- */
 
-static int add_to_tree(json_t *files, const char *path, json_t *facts)
+static int add_to_tree(json_t *files, const char *path, json_t *info)
 {
-    if (json_object_set_new_nocheck(files, path, facts) != 0)
+    if (json_object_set_new_nocheck(files, path, info) != 0)
         return fail(CKPT_ENOMEM, "out of memory while listing the repository");
     if (json_object_size(files) > MOST_FILES)
         return fail(CKPT_ELIMIT, "its files are past the limit of %d", MOST_FILES);
@@ -82,11 +82,11 @@ static int add_page(json_t *files, const json_t *page)
         const char *path = json_string_value(json_object_get(item, "path"));
         if (type && strcmp(type, "file") != 0)
             continue;
-        json_t *facts = json_pack(
+        json_t *info = json_pack(
             "{sO* sO* sO* sO* sO*}", "size", json_object_get(item, "size"), "blob_id",
             json_object_get(item, "oid"), "lfs_sha256", json_object_get(large, "oid"), "lfs_size",
             json_object_get(large, "size"), "xet_hash", json_object_get(item, "xetHash"));
-        TRY(add_to_tree(files, path ? path : "", facts));
+        TRY(add_to_tree(files, path ? path : "", info));
     }
     return CKPT_OK;
 }
@@ -95,7 +95,7 @@ static int add_page(json_t *files, const json_t *page)
 static int ask_for_tree(json_t *files, bool *cut, struct hub_repo *repo, size_t size,
                         unsigned most_pages, const cancel_flag *cancel)
 {
-    const char *folder = arena_format(&repo->memory, "%.*s", (int)size, repo->address.path);
+    const char *folder = arena_format(&repo->arena, "%.*s", (int)size, repo->address.path);
     if (!folder)
         return CKPT_ENOMEM;
     struct buffer url = {0};
@@ -177,23 +177,23 @@ static int walk_snapshot(json_t *files, const struct hub_repo *repo)
 
 /* ---- Checking ---- */
 
-static int take_file(struct hub_repo *repo, const char *path, const json_t *facts)
+static int take_file(struct hub_repo *repo, const char *path, const json_t *info)
 {
-    const json_t *size = json_object_get(facts, "size"),
-                 *large = json_object_get(facts, "lfs_sha256");
+    const json_t *size = json_object_get(info, "size"),
+                 *large = json_object_get(info, "lfs_sha256");
     if (!key_is_valid(path))
         return fail(CKPT_EIO, "the listing names '%.200s', which is no path inside the repository",
                     path);
     if (!json_is_integer(size) || json_integer_value(size) < 0)
         return fail(CKPT_EIO, "the listing gives no size for %s", path);
-    struct listed_file *entry = &repo->files[repo->file_count];
-    entry->file =
-        (struct hub_file){arena_strdup(&repo->memory, path), (uint64_t)json_integer_value(size)};
+    struct listed_file *file = &repo->files[repo->file_count];
+    file->file =
+        (struct hub_file){arena_strdup(&repo->arena, path), (uint64_t)json_integer_value(size)};
     bool is_large = json_is_string(large);
-    const char *checksum = json_string_value(is_large ? large : json_object_get(facts, "blob_id"));
+    const char *checksum = json_string_value(is_large ? large : json_object_get(info, "blob_id"));
     bool valid = text_is_hex(checksum, is_large ? BLOB_LARGE_DIGITS : BLOB_GIT_DIGITS);
-    entry->checksum = valid ? arena_strdup(&repo->memory, checksum) : NULL;
-    if (!entry->file.path || (valid && !entry->checksum))
+    file->checksum = valid ? arena_strdup(&repo->arena, checksum) : NULL;
+    if (!file->file.path || (valid && !file->checksum))
         return CKPT_ENOMEM;
     repo->file_count++;
     return CKPT_OK;
@@ -206,7 +206,7 @@ static int compare_files(const void *a, const void *b)
 
 static int take_files(struct hub_repo *repo, json_t *files)
 {
-    repo->files = arena_alloc(&repo->memory, json_object_size(files), sizeof *repo->files);
+    repo->files = arena_alloc(&repo->arena, json_object_size(files), sizeof *repo->files);
     if (!repo->files)
         return CKPT_ENOMEM;
     int rc = CKPT_OK;
@@ -227,7 +227,7 @@ static void keep_for_cache(struct hub_repo *repo, json_t *files)
             return;
     json_t *tree = json_pack("{si sO}", "format_version", TREE_FORMAT, "files", files);
     size_t size = json_dumpb(tree, NULL, 0, JSON_COMPACT);
-    repo->tree_text = size ? arena_alloc(&repo->memory, size + 1, 1) : NULL;
+    repo->tree_text = size ? arena_alloc(&repo->arena, size + 1, 1) : NULL;
     if (repo->tree_text)
         json_dumpb(tree, repo->tree_text, size, JSON_COMPACT);
     json_decref(tree);

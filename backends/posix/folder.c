@@ -15,8 +15,8 @@ static int make_if_absent(const struct posix_store *store, const char *path)
 {
     if (access(path, F_OK) == 0)
         return 0;
-    struct sharing team = sharing_of(store->root);
-    return sharing_create(&team, path, S_IFDIR) == 0 || errno == EEXIST ? 0 : -1;
+    struct sharing sharing = sharing_of(store->root);
+    return sharing_create(&sharing, path, S_IFDIR) == 0 || errno == EEXIST ? 0 : -1;
 }
 
 int folder_make(const struct posix_store *store, const char *path)

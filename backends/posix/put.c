@@ -23,115 +23,115 @@ struct draft {
 };
 
 /* From a put, "not found" or "exists" would be taken as an answer about the key. */
-static int fail_put(const struct draft *object, int error)
+static int fail_put(const struct draft *draft, int error)
 {
-    int rc = fail_errno(error, "cannot write %s", object->path);
+    int rc = fail_errno(error, "cannot write %s", draft->path);
     return rc == CKPT_ENOTFOUND || rc == CKPT_EEXISTS ? CKPT_EIO : rc;
 }
 
 /* A remove may prune the folder at any moment until our file is in it. */
-static int create_temporary(struct draft *object)
+static int create_temporary(struct draft *draft)
 {
     enum {
         MOST_LOST_RACES = 1000 /* a link to nowhere looks the same, for ever */
     };
     char folder[PATH_MAX];
-    object->name = path_split(folder, object->path);
-    TRY(path_name_temporary(object->temporary, object->name));
+    draft->name = path_split(folder, draft->path);
+    TRY(path_name_temporary(draft->temporary, draft->name));
     for (int lost = 0;; lost++) {
-        object->folder = folder_make(object->store, folder);
-        if (object->folder >= 0)
-            object->file = openat(object->folder, object->temporary,
-                                  O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-        if (object->file >= 0) {
-            struct sharing team = sharing_of(object->store->root);
-            sharing_apply(&team, object->file);
+        draft->folder = folder_make(draft->store, folder);
+        if (draft->folder >= 0)
+            draft->file = openat(draft->folder, draft->temporary,
+                                 O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+        if (draft->file >= 0) {
+            struct sharing sharing = sharing_of(draft->store->root);
+            sharing_apply(&sharing, draft->file);
             return CKPT_OK;
         }
         int error = errno;
-        if (object->folder >= 0)
-            close(object->folder);
+        if (draft->folder >= 0)
+            close(draft->folder);
         if (error != ENOENT || lost == MOST_LOST_RACES)
-            return fail_put(object, error);
+            return fail_put(draft, error);
     }
 }
 
 /* Closes the file. A network filesystem may report a failed write as late as that. */
-static int fill(struct draft *object, const ckpt_bytes *parts, size_t count, const ckpt_call *call)
+static int fill(struct draft *draft, const ckpt_bytes *parts, size_t count, const ckpt_call *call)
 {
-    int rc = transfer_write(object->file, object->path, parts, count, call);
-    if (rc == CKPT_OK && fsync(object->file) != 0)
-        rc = fail_put(object, errno);
-    if (close(object->file) != 0 && rc == CKPT_OK)
-        rc = fail_put(object, errno);
+    int rc = transfer_write(draft->file, draft->path, parts, count, call);
+    if (rc == CKPT_OK && fsync(draft->file) != 0)
+        rc = fail_put(draft, errno);
+    if (close(draft->file) != 0 && rc == CKPT_OK)
+        rc = fail_put(draft, errno);
     return rc;
 }
 
 /* Over NFS, a link whose reply was lost is sent again, and then fails on its own work. */
-static bool was_linked(const struct draft *object)
+static bool was_linked(const struct draft *draft)
 {
     struct statx info;
-    return statx(object->folder, object->temporary, AT_STATX_FORCE_SYNC, STATX_NLINK, &info) == 0 &&
+    return statx(draft->folder, draft->temporary, AT_STATX_FORCE_SYNC, STATX_NLINK, &info) == 0 &&
            info.stx_nlink == 2;
 }
 
-static int name_if_absent(const struct draft *object)
+static int name_if_absent(const struct draft *draft)
 {
-    int folder = object->folder;
-    if (linkat(folder, object->temporary, folder, object->name, 0) == 0)
+    int folder = draft->folder;
+    if (linkat(folder, draft->temporary, folder, draft->name, 0) == 0)
         return CKPT_OK;
     int error = errno;
-    if (was_linked(object))
+    if (was_linked(draft))
         return CKPT_OK;
     if (error == EPERM || error == ENOTSUP || error == ENOSYS) { /* no hard links here */
-        if (renameat2(folder, object->temporary, folder, object->name, RENAME_NOREPLACE) == 0)
+        if (renameat2(folder, draft->temporary, folder, draft->name, RENAME_NOREPLACE) == 0)
             return CKPT_OK;
         error = errno;
         if (error == EINVAL || error == ENOSYS)
             return fail(CKPT_EUNSUPPORTED,
                         "cannot write %s safely: its filesystem has neither hard links nor "
                         "exclusive renames",
-                        object->path);
+                        draft->path);
     }
     if (error == EEXIST)
-        return fail(CKPT_EEXISTS, "%s exists already", object->path);
-    int rc = fail_put(object, error);
+        return fail(CKPT_EEXISTS, "%s exists already", draft->path);
+    int rc = fail_put(draft, error);
     return rc == CKPT_ETEMPORARY || rc == CKPT_EIO ? CKPT_EUNKNOWN : rc;
 }
 
-static int name_replacing(const struct draft *object)
+static int name_replacing(const struct draft *draft)
 {
-    if (renameat(object->folder, object->temporary, object->folder, object->name) == 0)
+    if (renameat(draft->folder, draft->temporary, draft->folder, draft->name) == 0)
         return CKPT_OK;
     /* The rename may have been done and its reply lost. Putting again settles it either way. */
     bool vanished = errno == ENOENT;
-    int rc = fail_put(object, errno);
+    int rc = fail_put(draft, errno);
     return vanished ? CKPT_ETEMPORARY : rc;
 }
 
-static int publish(struct draft *object, const ckpt_bytes *parts, size_t count, bool if_absent,
+static int publish(struct draft *draft, const ckpt_bytes *parts, size_t count, bool if_absent,
                    const ckpt_call *call)
 {
-    TRY(fill(object, parts, count, call));
-    TRY(folder_sync_parents(object->store, object->folder, object->key));
+    TRY(fill(draft, parts, count, call));
+    TRY(folder_sync_parents(draft->store, draft->folder, draft->key));
     TRY(ckpt_call_check(call));
-    return if_absent ? name_if_absent(object) : name_replacing(object);
+    return if_absent ? name_if_absent(draft) : name_replacing(draft);
 }
 
 static int put_once(struct posix_store *store, const char *key, const ckpt_bytes *parts,
                     size_t count, bool if_absent, const ckpt_call *call)
 {
-    struct draft object = {.store = store, .key = key, .file = -1};
-    TRY(path_join(object.path, store->root, key));
-    TRY(create_temporary(&object));
-    int rc = publish(&object, parts, count, if_absent, call);
+    struct draft draft = {.store = store, .key = key, .file = -1};
+    TRY(path_join(draft.path, store->root, key));
+    TRY(create_temporary(&draft));
+    int rc = publish(&draft, parts, count, if_absent, call);
     if (rc != CKPT_OK || if_absent)
-        unlinkat(object.folder, object.temporary, 0);
-    if (rc == CKPT_OK && sync_descriptor(object.folder) != 0) {
-        fail_errno(errno, "cannot sync the folder of %s", object.path);
+        unlinkat(draft.folder, draft.temporary, 0);
+    if (rc == CKPT_OK && sync_descriptor(draft.folder) != 0) {
+        fail_errno(errno, "cannot sync the folder of %s", draft.path);
         rc = CKPT_EUNKNOWN;
     }
-    close(object.folder);
+    close(draft.folder);
     return rc;
 }
 

@@ -24,12 +24,12 @@ static bool piece_path(char *path, const struct posix_store *store, int piece)
     return snprintf(path, PATH_MAX, "%s/" RESERVE_FOLDER "/%d", store->root, piece) < PATH_MAX;
 }
 
-static bool make_piece(const struct sharing *team, const char *path)
+static bool make_piece(const struct sharing *sharing, const char *path)
 {
     int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (fd < 0)
         return errno == EEXIST;
-    sharing_apply(team, fd); /* late will do, since a piece is only ever removed */
+    sharing_apply(sharing, fd); /* late will do, since a piece is only ever removed */
     bool made = posix_fallocate(fd, 0, PIECE_BYTES) == 0;
     if (close(fd) == 0 && made)
         return true;
@@ -55,9 +55,9 @@ void reserve_refill(const struct posix_store *store)
     if (folder < 0)
         return;
     close(folder);
-    struct sharing team = sharing_of(store->root);
+    struct sharing sharing = sharing_of(store->root);
     for (int piece = 0; piece < PIECES; piece++)
-        if (!piece_path(path, store, piece) || !make_piece(&team, path))
+        if (!piece_path(path, store, piece) || !make_piece(&sharing, path))
             return;
 }
 

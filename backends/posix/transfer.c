@@ -22,10 +22,10 @@ struct transfer {
     uint64_t offset;
 };
 
-static void set_direct(struct transfer *file, bool direct)
+static void set_direct(struct transfer *transfer, bool direct)
 {
-    if (direct != file->direct && fcntl(file->fd, F_SETFL, direct ? O_DIRECT : 0) == 0)
-        file->direct = direct;
+    if (direct != transfer->direct && fcntl(transfer->fd, F_SETFL, direct ? O_DIRECT : 0) == 0)
+        transfer->direct = direct;
 }
 
 static bool suits_direct(const void *bytes, uint64_t offset, size_t size)
@@ -34,46 +34,49 @@ static bool suits_direct(const void *bytes, uint64_t offset, size_t size)
 }
 
 /* Moves at least `needed` bytes, or up to the end of the file, in requests within `room`. */
-static int move(struct transfer *file, uint8_t *bytes, size_t needed, size_t room)
+static int move(struct transfer *transfer, uint8_t *bytes, size_t needed, size_t room)
 {
     for (size_t done = 0; done < needed;) {
-        TRY(ckpt_call_check(file->call));
+        TRY(ckpt_call_check(transfer->call));
         size_t size = min_u64(room - done, SLICE_BYTES);
-        ssize_t moved = file->writing ? pwrite(file->fd, bytes + done, size, (off_t)file->offset)
-                                      : pread(file->fd, bytes + done, size, (off_t)file->offset);
+        ssize_t moved = transfer->writing
+                            ? pwrite(transfer->fd, bytes + done, size, (off_t)transfer->offset)
+                            : pread(transfer->fd, bytes + done, size, (off_t)transfer->offset);
         if (moved > 0) {
             done += (size_t)moved;
-            file->offset += (size_t)moved;
+            transfer->offset += (size_t)moved;
         } else if (moved == 0) {
-            return file->writing ? fail_errno(ENOSPC, "cannot write %s", file->path) : CKPT_OK;
-        } else if (errno == EINVAL && file->direct && fcntl(file->fd, F_SETFL, 0) == 0) {
-            file->direct = false;
+            return transfer->writing ? fail_errno(ENOSPC, "cannot write %s", transfer->path)
+                                     : CKPT_OK;
+        } else if (errno == EINVAL && transfer->direct && fcntl(transfer->fd, F_SETFL, 0) == 0) {
+            transfer->direct = false;
         } else if (errno != EINTR) {
-            return fail_errno(errno, "cannot %s %s", file->writing ? "write" : "read", file->path);
+            return fail_errno(errno, "cannot %s %s", transfer->writing ? "write" : "read",
+                              transfer->path);
         }
     }
     return CKPT_OK;
 }
 
-static int write_part(struct transfer *file, uint8_t *bytes, size_t size)
+static int write_part(struct transfer *transfer, uint8_t *bytes, size_t size)
 {
-    if (suits_direct(bytes, file->offset, size)) {
+    if (suits_direct(bytes, transfer->offset, size)) {
         size_t whole_blocks = size - size % DIRECT_ALIGNMENT;
-        set_direct(file, true);
-        TRY(move(file, bytes, whole_blocks, whole_blocks));
+        set_direct(transfer, true);
+        TRY(move(transfer, bytes, whole_blocks, whole_blocks));
         bytes += whole_blocks;
         size -= whole_blocks;
     }
-    set_direct(file, false);
-    return move(file, bytes, size, size);
+    set_direct(transfer, false);
+    return move(transfer, bytes, size, size);
 }
 
 int transfer_write(int fd, const char *path, const ckpt_bytes *parts, size_t count,
                    const ckpt_call *call)
 {
-    struct transfer file = {.fd = fd, .path = path, .call = call, .writing = true};
+    struct transfer transfer = {.fd = fd, .path = path, .call = call, .writing = true};
     for (size_t i = 0; i < count; i++)
-        TRY(write_part(&file, (uint8_t *)parts[i].data, parts[i].size));
+        TRY(write_part(&transfer, (uint8_t *)parts[i].data, parts[i].size));
     return CKPT_OK;
 }
 
@@ -93,12 +96,12 @@ static bool is_cached(int fd, uint64_t offset, uint64_t size)
 int transfer_read(int fd, const char *path, uint64_t file_size, uint64_t offset, void *bytes,
                   size_t size, size_t *got, const ckpt_call *call)
 {
-    struct transfer file = {.fd = fd, .path = path, .call = call, .offset = offset};
+    struct transfer transfer = {.fd = fd, .path = path, .call = call, .offset = offset};
     size_t needed = offset < file_size ? min_u64(size, file_size - offset) : 0;
     size_t whole_blocks = round_up(needed, DIRECT_ALIGNMENT);
-    set_direct(&file, suits_direct(bytes, offset, needed) && whole_blocks <= size &&
-                          !is_cached(fd, offset, needed));
-    TRY(move(&file, bytes, needed, file.direct ? whole_blocks : needed));
-    *got = file.offset - offset;
+    set_direct(&transfer, suits_direct(bytes, offset, needed) && whole_blocks <= size &&
+                              !is_cached(fd, offset, needed));
+    TRY(move(&transfer, bytes, needed, transfer.direct ? whole_blocks : needed));
+    *got = transfer.offset - offset;
     return CKPT_OK;
 }

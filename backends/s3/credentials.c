@@ -147,29 +147,29 @@ static int from_anywhere(struct aws_keys *out, struct aws_search *search)
 }
 
 /* The files are read again, since other tools renew the tokens in them. */
-static int find_keys(struct aws_keys *out, const struct aws_credentials *self,
+static int find_keys(struct aws_keys *out, const struct aws_credentials *credentials,
                      const ckpt_call *call)
 {
-    struct aws_search search = {.pool = self->pool, .call = call};
+    struct aws_search search = {.pool = credentials->pool, .call = call};
     *out = (struct aws_keys){0};
-    int rc = aws_settings_load(&search.settings, self->settings);
+    int rc = aws_settings_load(&search.settings, credentials->settings);
     if (rc == CKPT_OK)
         rc = from_anywhere(out, &search);
     aws_settings_free(&search.settings);
     return rc;
 }
 
-void aws_credentials_init(struct aws_credentials *self, const struct aws_settings *settings,
+void aws_credentials_init(struct aws_credentials *credentials, const struct aws_settings *settings,
                           struct http_pool *pool)
 {
-    *self = (struct aws_credentials){.settings = settings, .pool = pool};
-    pthread_mutex_init(&self->lock, NULL);
+    *credentials = (struct aws_credentials){.settings = settings, .pool = pool};
+    pthread_mutex_init(&credentials->lock, NULL);
 }
 
-void aws_credentials_free(struct aws_credentials *self)
+void aws_credentials_free(struct aws_credentials *credentials)
 {
-    pthread_mutex_destroy(&self->lock);
-    explicit_bzero(&self->keys, sizeof self->keys);
+    pthread_mutex_destroy(&credentials->lock);
+    explicit_bzero(&credentials->keys, sizeof credentials->keys);
 }
 
 static int64_t time_to_renew(const struct aws_keys *keys)
@@ -181,51 +181,52 @@ static int64_t time_to_renew(const struct aws_keys *keys)
     return now + (use > SHORTEST_USE_MS ? use : SHORTEST_USE_MS);
 }
 
-static bool still_good(const struct aws_credentials *self)
+static bool still_good(const struct aws_credentials *credentials)
 {
-    return self->renew_ms != 0 && self->keys.expires_ms > clock_wall_ms();
+    return credentials->renew_ms != 0 && credentials->keys.expires_ms > clock_wall_ms();
 }
 
 /* Called and left with the lock held. Keys that have not yet expired outlast a failed renewal. */
-static int renew(struct aws_keys *found, struct aws_credentials *self, const ckpt_call *call)
+static int renew(struct aws_keys *keys, struct aws_credentials *credentials, const ckpt_call *call)
 {
-    self->renewing = true;
-    pthread_mutex_unlock(&self->lock);
-    int rc = find_keys(found, self, call);
-    pthread_mutex_lock(&self->lock);
-    self->renewing = false;
-    if (rc == CKPT_OK && *self->keys.id && !*found->id)
+    credentials->renewing = true;
+    pthread_mutex_unlock(&credentials->lock);
+    int rc = find_keys(keys, credentials, call);
+    pthread_mutex_lock(&credentials->lock);
+    credentials->renewing = false;
+    if (rc == CKPT_OK && *credentials->keys.id && !*keys->id)
         rc = fail(CKPT_ETEMPORARY, "the source of the AWS credentials no longer gives any");
     if (rc == CKPT_OK)
-        self->keys = *found;
-    else if (!still_good(self))
+        credentials->keys = *keys;
+    else if (!still_good(credentials))
         return rc;
-    self->renew_ms = time_to_renew(&self->keys);
+    credentials->renew_ms = time_to_renew(&credentials->keys);
     return CKPT_OK;
 }
 
-int aws_credentials_get(struct aws_keys *out, struct aws_credentials *self, const ckpt_call *call)
+int aws_credentials_get(struct aws_keys *out, struct aws_credentials *credentials,
+                        const ckpt_call *call)
 {
-    pthread_mutex_lock(&self->lock);
-    while (self->renewing && !still_good(self)) {
-        pthread_mutex_unlock(&self->lock);
+    pthread_mutex_lock(&credentials->lock);
+    while (credentials->renewing && !still_good(credentials)) {
+        pthread_mutex_unlock(&credentials->lock);
         TRY(ckpt_call_check(call));
         usleep(POLL_MS * 1000);
-        pthread_mutex_lock(&self->lock);
+        pthread_mutex_lock(&credentials->lock);
     }
-    bool due = !self->renewing && clock_wall_ms() >= self->renew_ms;
-    int rc = due ? renew(out, self, call) : CKPT_OK;
-    *out = self->keys;
-    pthread_mutex_unlock(&self->lock);
+    bool due = !credentials->renewing && clock_wall_ms() >= credentials->renew_ms;
+    int rc = due ? renew(out, credentials, call) : CKPT_OK;
+    *out = credentials->keys;
+    pthread_mutex_unlock(&credentials->lock);
     return rc;
 }
 
-void aws_credentials_reject(struct aws_credentials *self, const struct aws_keys *keys)
+void aws_credentials_reject(struct aws_credentials *credentials, const struct aws_keys *keys)
 {
-    pthread_mutex_lock(&self->lock);
-    if (aws_keys_equal(&self->keys, keys))
-        self->renew_ms = 0;
-    pthread_mutex_unlock(&self->lock);
+    pthread_mutex_lock(&credentials->lock);
+    if (aws_keys_equal(&credentials->keys, keys))
+        credentials->renew_ms = 0;
+    pthread_mutex_unlock(&credentials->lock);
 }
 
 bool aws_keys_equal(const struct aws_keys *a, const struct aws_keys *b)

@@ -16,14 +16,15 @@ struct aws_credentials {
     bool renewing;
 };
 
-void aws_credentials_init(struct aws_credentials *self, const struct aws_settings *settings,
+void aws_credentials_init(struct aws_credentials *credentials, const struct aws_settings *settings,
                           struct http_pool *pool);
-void aws_credentials_free(struct aws_credentials *self);
+void aws_credentials_free(struct aws_credentials *credentials);
 
-int aws_credentials_get(struct aws_keys *out, struct aws_credentials *self, const ckpt_call *call);
+int aws_credentials_get(struct aws_keys *out, struct aws_credentials *credentials,
+                        const ckpt_call *call);
 
 /* The server refused `keys`. If they are still the current ones, the next get searches again. */
-void aws_credentials_reject(struct aws_credentials *self, const struct aws_keys *keys);
+void aws_credentials_reject(struct aws_credentials *credentials, const struct aws_keys *keys);
 
 bool aws_keys_equal(const struct aws_keys *a, const struct aws_keys *b);
 

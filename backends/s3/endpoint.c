@@ -29,23 +29,23 @@ int aws_region_choose(struct aws_region *out, const struct aws_settings *setting
                 name);
 }
 
-static char *url_part(struct arena *memory, CURLU *url, CURLUPart which, unsigned flags)
+static char *url_part(struct arena *arena, CURLU *url, CURLUPart which, unsigned flags)
 {
     char *part = NULL;
     curl_url_get(url, which, &part, flags);
-    char *copy = arena_strdup(memory, part ? part : "");
+    char *copy = arena_strdup(arena, part ? part : "");
     curl_free(part);
     return copy;
 }
 
-static int split_url(struct aws_endpoint *out, struct arena *memory, CURLU *url)
+static int split_url(struct aws_endpoint *out, struct arena *arena, CURLU *url)
 {
-    const char *user = url_part(memory, url, CURLUPART_USER, 0);
-    const char *query = url_part(memory, url, CURLUPART_QUERY, 0);
-    const char *port = url_part(memory, url, CURLUPART_PORT, CURLU_NO_DEFAULT_PORT);
-    char *path = url_part(memory, url, CURLUPART_PATH, 0);
-    out->scheme = url_part(memory, url, CURLUPART_SCHEME, 0);
-    out->name = url_part(memory, url, CURLUPART_HOST, 0);
+    const char *user = url_part(arena, url, CURLUPART_USER, 0);
+    const char *query = url_part(arena, url, CURLUPART_QUERY, 0);
+    const char *port = url_part(arena, url, CURLUPART_PORT, CURLU_NO_DEFAULT_PORT);
+    char *path = url_part(arena, url, CURLUPART_PATH, 0);
+    out->scheme = url_part(arena, url, CURLUPART_SCHEME, 0);
+    out->name = url_part(arena, url, CURLUPART_HOST, 0);
     if (!user || !query || !port || !path || !out->scheme || !out->name)
         return CKPT_ENOMEM;
     if (*user || *query || (strcmp(out->scheme, "http") != 0 && strcmp(out->scheme, "https") != 0))
@@ -53,11 +53,11 @@ static int split_url(struct aws_endpoint *out, struct arena *memory, CURLU *url)
     for (size_t size = strlen(path); size > 0 && path[size - 1] == '/';)
         path[--size] = 0;
     out->path = path;
-    out->host = arena_format(memory, "%s%s%s", out->name, *port ? ":" : "", port);
+    out->host = arena_format(arena, "%s%s%s", out->name, *port ? ":" : "", port);
     return out->host ? CKPT_OK : CKPT_ENOMEM;
 }
 
-int aws_endpoint_parse(struct aws_endpoint *out, struct arena *memory, const char *url,
+int aws_endpoint_parse(struct aws_endpoint *out, struct arena *arena, const char *url,
                        const char *setting)
 {
     *out = (struct aws_endpoint){.is_overridden = true};
@@ -65,7 +65,7 @@ int aws_endpoint_parse(struct aws_endpoint *out, struct arena *memory, const cha
     if (!parsed)
         return fail(CKPT_ENOMEM, "libcurl is out of memory");
     bool valid = curl_url_set(parsed, CURLUPART_URL, url, 0) == CURLUE_OK;
-    int rc = valid ? split_url(out, memory, parsed) : CKPT_EINVAL;
+    int rc = valid ? split_url(out, arena, parsed) : CKPT_EINVAL;
     curl_url_cleanup(parsed);
     if (rc != CKPT_EINVAL)
         return rc;
@@ -96,30 +96,30 @@ static const char *find_override(const struct aws_settings *settings, const char
     return NULL;
 }
 
-int aws_endpoint_choose(struct aws_endpoint *out, struct arena *memory,
+int aws_endpoint_choose(struct aws_endpoint *out, struct arena *arena,
                         const struct aws_settings *settings, const char *service,
                         const struct aws_region *region)
 {
     const char *url = find_override(settings, service);
     if (url)
-        return aws_endpoint_parse(out, memory, url,
+        return aws_endpoint_parse(out, arena, url,
                                   "the endpoint (AWS_ENDPOINT_URL or endpoint_url)");
     bool fips = aws_is_true(aws_setting(settings, "AWS_USE_FIPS_ENDPOINT", "use_fips_endpoint"));
     bool dual =
         strcmp(service, "s3") == 0 &&
         aws_is_true(aws_setting(settings, "AWS_USE_DUALSTACK_ENDPOINT", "use_dualstack_endpoint"));
-    const char *host = arena_format(memory, "%s%s%s.%s.amazonaws.com%s", service,
+    const char *host = arena_format(arena, "%s%s%s.%s.amazonaws.com%s", service,
                                     fips ? "-fips" : "", dual ? ".dualstack" : "", region->name,
                                     text_starts_with(region->name, "cn-") ? ".cn" : "");
     *out = (struct aws_endpoint){.scheme = "https", .name = host, .host = host, .path = ""};
     return host ? CKPT_OK : CKPT_ENOMEM;
 }
 
-int aws_endpoint_of_bucket(struct aws_endpoint *out, struct arena *memory,
+int aws_endpoint_of_bucket(struct aws_endpoint *out, struct arena *arena,
                            const struct aws_settings *settings, const char *bucket,
                            const struct aws_region *region)
 {
-    TRY(aws_endpoint_choose(out, memory, settings, "s3", region));
+    TRY(aws_endpoint_choose(out, arena, settings, "s3", region));
     const char *style = aws_setting(settings, "AWS_S3_ADDRESSING_STYLE", "s3.addressing_style");
     bool in_host = style && strcasecmp(style, "virtual") == 0;
     /* A dot in the bucket's name would not match AWS's wildcard certificate. */
@@ -128,8 +128,8 @@ int aws_endpoint_of_bucket(struct aws_endpoint *out, struct arena *memory,
     else if (!in_host && strcasecmp(style, "path") != 0)
         return fail(CKPT_EINVAL, "the addressing style '%s' is not auto, path or virtual", style);
     if (in_host)
-        out->host = arena_format(memory, "%s.%s", bucket, out->host);
+        out->host = arena_format(arena, "%s.%s", bucket, out->host);
     else
-        out->path = arena_format(memory, "%s/%s", out->path, bucket);
+        out->path = arena_format(arena, "%s/%s", out->path, bucket);
     return out->host && out->path ? CKPT_OK : CKPT_ENOMEM;
 }

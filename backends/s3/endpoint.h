@@ -21,16 +21,16 @@ bool aws_region_parse(struct aws_region *out, const char *name);
 int aws_region_choose(struct aws_region *out, const struct aws_settings *settings);
 
 /* `setting` names the source of `url` in a message. */
-int aws_endpoint_parse(struct aws_endpoint *out, struct arena *memory, const char *url,
+int aws_endpoint_parse(struct aws_endpoint *out, struct arena *arena, const char *url,
                        const char *setting);
 
 /* `service` is "s3" or "sts". */
-int aws_endpoint_choose(struct aws_endpoint *out, struct arena *memory,
+int aws_endpoint_choose(struct aws_endpoint *out, struct arena *arena,
                         const struct aws_settings *settings, const char *service,
                         const struct aws_region *region);
 
 /* S3's endpoint, with the bucket in its host or its path as the addressing style says. */
-int aws_endpoint_of_bucket(struct aws_endpoint *out, struct arena *memory,
+int aws_endpoint_of_bucket(struct aws_endpoint *out, struct arena *arena,
                            const struct aws_settings *settings, const char *bucket,
                            const struct aws_region *region);
 

@@ -37,29 +37,30 @@ struct s3_exchange {
     bool has_checksum;        /* among its headers */
     bool puts_object;         /* whole, so that it can be sent again */
 
-    struct http_response reply;
+    struct http_response response;
     const struct xml_node *xml;
     const char *code; /* of the server's error, or "" */
-    struct arena memory;
+    struct arena arena;
 };
 
 /* Signs and sends, following the bucket to its region and renewing expired credentials. An error
  * from the server, even one inside a 200, becomes a status with a message. */
-int s3_send(struct s3_store *store, struct s3_exchange *x, const ckpt_call *call);
-void s3_exchange_free(struct s3_exchange *x);
+int s3_send(struct s3_store *store, struct s3_exchange *exchange, const ckpt_call *call);
+void s3_exchange_free(struct s3_exchange *exchange);
 
 /* Sends, then frees the exchange. */
-int s3_do(struct s3_store *store, struct s3_exchange *x, const ckpt_call *call);
+int s3_do(struct s3_store *store, struct s3_exchange *exchange, const ckpt_call *call);
 
 /* The status and message for one of S3's errors. `keys` are those that signed, or NULL. */
 int s3_explain(const struct s3_store *store, int http_status, const struct xml_node *error,
                const struct aws_keys *keys);
 
 /* A write that failed for a passing reason after it reached the server may have been applied. */
-int s3_mark_in_doubt(const struct s3_exchange *x, int status);
+int s3_mark_in_doubt(const struct s3_exchange *exchange, int status);
 
 /* Asks for an object's first byte. Unlike HEAD, that gets an error that says what is wrong. */
-int s3_peek(struct s3_store *store, struct s3_exchange *x, const char *key, const ckpt_call *call);
+int s3_peek(struct s3_store *store, struct s3_exchange *exchange, const char *key,
+            const ckpt_call *call);
 
 int s3_stat(void *self, const char *key, uint64_t *size, const ckpt_call *call);
 int s3_version(void *self, const char *key, uint64_t *version, const ckpt_call *call);

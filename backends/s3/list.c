@@ -25,7 +25,7 @@ struct walk {
         const char *parameter, *element; /* the element gives the next page's parameter */
         bool is_key;
     } marks[2];
-    int (*visit)(struct walk *w, const char *key, const struct xml_node *entry);
+    int (*visit)(struct walk *walk, const char *key, const struct xml_node *entry);
     const ckpt_call *call;
 
     const char *after; /* below the root; NULL for all */
@@ -37,9 +37,9 @@ struct walk {
     int64_t now_ms; /* by the server's clock, which also dated the entries */
 };
 
-static int malformed(const struct walk *w, const char *how)
+static int malformed(const struct walk *walk, const char *how)
 {
-    return fail(CKPT_EIO, "cannot list %s: the server's list %s", w->store->address, how);
+    return fail(CKPT_EIO, "cannot list %s: the server's list %s", walk->store->address, how);
 }
 
 /* Keys come encoded only if the server says that it did as it was asked. */
@@ -49,44 +49,44 @@ static bool decode_key(const struct xml_node *page, char *key)
     return key && (!encoding || strcmp(encoding, "url") != 0 || url_decode(key, true));
 }
 
-static int visit_page(struct walk *w, const struct s3_exchange *x)
+static int visit_page(struct walk *walk, const struct s3_exchange *exchange)
 {
-    const char *date = http_header(&x->reply, "Date");
+    const char *date = http_header(&exchange->response, "Date");
     time_t now = date ? curl_getdate(date, NULL) : -1;
-    w->now_ms = now > 0 && now < YEAR_10000 ? (int64_t)now * 1000 + 999 : clock_wall_ms();
-    for (const struct xml_node *entry = xml_child(x->xml, w->entry); entry;
+    walk->now_ms = now > 0 && now < YEAR_10000 ? (int64_t)now * 1000 + 999 : clock_wall_ms();
+    for (const struct xml_node *entry = xml_child(exchange->xml, walk->entry); entry;
          entry = xml_next(entry)) {
         char *key = xml_text(entry, "Key");
-        if (!decode_key(x->xml, key))
-            return malformed(w, "holds a malformed key");
-        if (!text_starts_with(key, w->store->root))
-            return malformed(w, "holds a key from outside the store");
-        key += strlen(w->store->root);
-        TRY(ckpt_call_check(w->call));
-        if (text_starts_with(key, w->prefix))
-            TRY(w->visit(w, key, entry));
+        if (!decode_key(exchange->xml, key))
+            return malformed(walk, "holds a malformed key");
+        if (!text_starts_with(key, walk->store->root))
+            return malformed(walk, "holds a key from outside the store");
+        key += strlen(walk->store->root);
+        TRY(ckpt_call_check(walk->call));
+        if (text_starts_with(key, walk->prefix))
+            TRY(walk->visit(walk, key, entry));
     }
     return CKPT_OK;
 }
 
 /* Moves `marks` on to the next page. A page may be short, or empty, and yet not be the last. */
-static int turn_page(bool *more, const char *marks[2], struct arena *memory, const struct walk *w,
+static int turn_page(bool *more, const char *marks[2], struct arena *arena, const struct walk *walk,
                      const struct xml_node *page)
 {
     const char *truncated = xml_text(page, "IsTruncated");
     if (!truncated)
-        return malformed(w, "does not say whether it is whole");
+        return malformed(walk, "does not say whether it is whole");
     *more = strcmp(truncated, "false") != 0;
     bool moved = false;
-    for (size_t i = 0; *more && i < COUNT_OF(w->marks) && w->marks[i].element; i++) {
-        char *mark = xml_text(page, w->marks[i].element);
-        if (!mark || !*mark || (w->marks[i].is_key && !decode_key(page, mark)))
+    for (size_t i = 0; *more && i < COUNT_OF(walk->marks) && walk->marks[i].element; i++) {
+        char *mark = xml_text(page, walk->marks[i].element);
+        if (!mark || !*mark || (walk->marks[i].is_key && !decode_key(page, mark)))
             continue;
         moved |= !marks[i] || strcmp(marks[i], mark) != 0;
-        if (!(marks[i] = arena_strdup(memory, mark)))
+        if (!(marks[i] = arena_strdup(arena, mark)))
             return CKPT_ENOMEM;
     }
-    return !*more || moved ? CKPT_OK : malformed(w, "is cut short with no way to go on");
+    return !*more || moved ? CKPT_OK : malformed(walk, "is cut short with no way to go on");
 }
 
 /* MinIO refuses a prefix that ends in "." or "..". Ask for the folder, and filter. */
@@ -96,38 +96,39 @@ static int usable_size(const char *prefix)
     return (int)(last[strspn(last, ".")] ? strlen(prefix) : (size_t)(last - prefix));
 }
 
-static int walk_pages(struct walk *w, struct arena *memory)
+static int walk_pages(struct walk *walk, struct arena *arena)
 {
-    const char *root = w->store->root, *marks[2] = {0};
-    const char *prefix = arena_format(memory, "%s%.*s", root, usable_size(w->prefix), w->prefix);
-    const char *after = w->after ? arena_format(memory, "%s%s", root, w->after) : NULL;
-    int rc = prefix && (after || !w->after) ? CKPT_OK : CKPT_ENOMEM;
+    const char *root = walk->store->root, *marks[2] = {0};
+    const char *prefix =
+        arena_format(arena, "%s%.*s", root, usable_size(walk->prefix), walk->prefix);
+    const char *after = walk->after ? arena_format(arena, "%s%s", root, walk->after) : NULL;
+    int rc = prefix && (after || !walk->after) ? CKPT_OK : CKPT_ENOMEM;
     for (bool more = true; more && rc == CKPT_OK;) {
-        struct s3_exchange x = {.verb = "list",
-                                .query = {w->kind,
-                                          {"encoding-type", "url"},
-                                          {"prefix", prefix},
-                                          {"start-after", marks[0] ? NULL : after},
-                                          {w->marks[0].parameter, marks[0]},
-                                          {w->marks[1].parameter, marks[1]}},
-                                .http.method = "GET",
-                                .expects = w->result};
-        rc = s3_send(w->store, &x, w->call);
+        struct s3_exchange exchange = {.verb = "list",
+                                       .query = {walk->kind,
+                                                 {"encoding-type", "url"},
+                                                 {"prefix", prefix},
+                                                 {"start-after", marks[0] ? NULL : after},
+                                                 {walk->marks[0].parameter, marks[0]},
+                                                 {walk->marks[1].parameter, marks[1]}},
+                                       .http.method = "GET",
+                                       .expects = walk->result};
+        rc = s3_send(walk->store, &exchange, walk->call);
         if (rc == CKPT_OK)
-            rc = visit_page(w, &x);
+            rc = visit_page(walk, &exchange);
         if (rc == CKPT_OK)
-            rc = turn_page(&more, marks, memory, w, x.xml);
-        s3_exchange_free(&x);
+            rc = turn_page(&more, marks, arena, walk, exchange.xml);
+        s3_exchange_free(&exchange);
     }
     return rc == CKPT_ENOTFOUND ? CKPT_EIO : rc;
 }
 
-static int walk_all(struct walk *w)
+static int walk_all(struct walk *walk)
 {
-    struct arena memory = {0};
-    int rc = walk_pages(w, &memory);
-    arena_free(&memory);
-    buffer_free(&w->last);
+    struct arena arena = {0};
+    int rc = walk_pages(walk, &arena);
+    arena_free(&arena);
+    buffer_free(&walk->last);
     return rc;
 }
 
@@ -143,56 +144,58 @@ static struct walk walk_of_objects(struct s3_store *store, const char *prefix,
                          .call = call};
 }
 
-static int give_object(struct walk *w, const char *key, const struct xml_node *entry)
+static int give_object(struct walk *walk, const char *key, const struct xml_node *entry)
 {
-    if (text_starts_with(key, S3_PROBE) || !*key || (w->after && strcmp(key, w->after) <= 0))
+    if (text_starts_with(key, S3_PROBE) || !*key || (walk->after && strcmp(key, walk->after) <= 0))
         return CKPT_OK;
-    if (strcmp(key, buffer_text(&w->last)) <= 0)
-        return malformed(w, "is not in order");
+    if (strcmp(key, buffer_text(&walk->last)) <= 0)
+        return malformed(walk, "is not in order");
     const char *size = xml_text(entry, "Size");
     if (!size || !*size || size[strspn(size, "0123456789")])
-        return malformed(w, "lacks an object's size");
-    w->last.size = 0;
-    buffer_printf(&w->last, "%s", key);
-    TRY(buffer_status(&w->last));
-    return w->found(w->arg, key, strtoull(size, NULL, 10));
+        return malformed(walk, "lacks an object's size");
+    walk->last.size = 0;
+    buffer_printf(&walk->last, "%s", key);
+    TRY(buffer_status(&walk->last));
+    return walk->found(walk->arg, key, strtoull(size, NULL, 10));
 }
 
 int s3_list(void *self, const char *prefix, const char *after, ckpt_list_fn found, void *arg,
             const ckpt_call *call)
 {
-    struct walk w = walk_of_objects(self, prefix, call);
-    w.visit = give_object;
-    w.found = found;
-    w.arg = arg;
+    struct walk walk = walk_of_objects(self, prefix, call);
+    walk.visit = give_object;
+    walk.found = found;
+    walk.arg = arg;
     /* Servers disagree about a start that lies outside the prefix, so none is sent. */
     if (*after && text_starts_with(after, prefix))
-        w.after = after;
+        walk.after = after;
     else if (strcmp(after, prefix) > 0)
         return CKPT_OK;
-    return walk_all(&w);
+    return walk_all(&walk);
 }
 
-static bool is_old(const struct walk *w, const char *time)
+static bool is_old(const struct walk *walk, const char *time)
 {
     int64_t made_ms = aws_parse_time(time);
-    return made_ms != 0 && w->now_ms - made_ms >= w->age_ms;
+    return made_ms != 0 && walk->now_ms - made_ms >= walk->age_ms;
 }
 
-static int remove_old_probe(struct walk *w, const char *key, const struct xml_node *entry)
+static int remove_old_probe(struct walk *walk, const char *key, const struct xml_node *entry)
 {
-    return is_old(w, xml_text(entry, "LastModified")) ? s3_remove(w->store, &key, 1, w->call)
-                                                      : CKPT_OK;
+    return is_old(walk, xml_text(entry, "LastModified"))
+               ? s3_remove(walk->store, &key, 1, walk->call)
+               : CKPT_OK;
 }
 
-static int abort_old_upload(struct walk *w, const char *key, const struct xml_node *entry)
+static int abort_old_upload(struct walk *walk, const char *key, const struct xml_node *entry)
 {
     const char *id = xml_text(entry, "UploadId");
     /* Without an ID, the same request would remove the object of that name. */
     if (!id || !*id)
-        return malformed(w, "lacks an upload's ID");
-    return is_old(w, xml_text(entry, "Initiated")) ? s3_upload_abort(w->store, key, id, w->call)
-                                                   : CKPT_OK;
+        return malformed(walk, "lacks an upload's ID");
+    return is_old(walk, xml_text(entry, "Initiated"))
+               ? s3_upload_abort(walk->store, key, id, walk->call)
+               : CKPT_OK;
 }
 
 int s3_clear_debris(void *self, const char *prefix, int64_t age_ms, const ckpt_call *call)

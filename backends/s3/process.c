@@ -31,10 +31,10 @@ static const char *take_word(char **out, const char *in)
     return quote ? NULL : in + strspn(in, " \t");
 }
 
-static int split_words(char ***words, struct arena *memory, const char *command)
+static int split_words(char ***words, struct arena *arena, const char *command)
 {
-    char *text = arena_alloc(memory, strlen(command) + 1, 1);
-    char **word = *words = arena_alloc(memory, strlen(command) + 1, sizeof *word);
+    char *text = arena_alloc(arena, strlen(command) + 1, 1);
+    char **word = *words = arena_alloc(arena, strlen(command) + 1, sizeof *word);
     if (!text || !word)
         return CKPT_ENOMEM;
     do {
@@ -109,7 +109,7 @@ static int run(struct buffer *out, struct aws_search *search, const char *comman
     char **words;
     int ends[2];
     pid_t child;
-    TRY(split_words(&words, &search->settings.memory, command));
+    TRY(split_words(&words, &search->settings.arena, command));
     if (pipe2(ends, O_CLOEXEC) != 0)
         return fail_errno(errno, "cannot make a pipe");
     fcntl(ends[0], F_SETFL, O_NONBLOCK);

@@ -65,21 +65,21 @@ int aws_keys_from_json(struct aws_keys *out, const struct buffer *json, bool is_
 /* A token file that is missing must not pass for a missing object, or a missing provider. */
 static int read_token(char **token, struct aws_search *search, const char *path)
 {
-    int rc = aws_read_file(token, &search->settings.memory, path);
+    int rc = aws_read_file(token, &search->settings.arena, path);
     if (rc == CKPT_OK)
         *token += strspn(*token, " \t\r\n");
     return rc == CKPT_ENOTFOUND ? CKPT_EACCESS : rc;
 }
 
-static int read_role_reply(struct aws_keys *out, struct arena *memory,
-                           const struct http_response *reply, const struct aws_keys *sent,
+static int read_role_reply(struct aws_keys *out, struct arena *arena,
+                           const struct http_response *response, const struct aws_keys *sent,
                            const char *identity)
 {
     const struct xml_node *root;
-    TRY(xml_parse(&root, memory, &reply->body));
+    TRY(xml_parse(&root, arena, &response->body));
     for (const struct xml_node *result = root ? root->first : NULL; result; result = result->next) {
         const struct xml_node *keys = xml_child(result, "Credentials");
-        if (keys && reply->status == 200)
+        if (keys && response->status == 200)
             return aws_keys_set(out, xml_text(keys, "AccessKeyId"),
                                 xml_text(keys, "SecretAccessKey"), xml_text(keys, "SessionToken"),
                                 xml_text(keys, "Expiration"));
@@ -87,26 +87,26 @@ static int read_role_reply(struct aws_keys *out, struct arena *memory,
     const struct xml_node *error = xml_child(root, "Error");
     const char *code = aws_without_secrets(xml_text(error, "Code"), sent);
     const char *words = aws_without_secrets(xml_text(error, "Message"), sent);
-    bool passing = http_status_is_temporary(reply->status) || strcmp(code, "Throttling") == 0 ||
+    bool passing = http_status_is_temporary(response->status) || strcmp(code, "Throttling") == 0 ||
                    strcmp(code, "IDPCommunicationError") == 0;
-    return fail(passing ? CKPT_ETEMPORARY : CKPT_EACCESS, "STS answered %d %s %s", reply->status,
+    return fail(passing ? CKPT_ETEMPORARY : CKPT_EACCESS, "STS answered %d %s %s", response->status,
                 code, identity && strstr(words, identity) ? "" : words);
 }
 
 static int ask_for_role(struct aws_keys *out, struct aws_search *search,
                         const struct aws_role *role, struct buffer *form,
-                        struct http_response *reply)
+                        struct http_response *response)
 {
     static const struct aws_keys nobody;
-    struct arena *memory = &search->settings.memory;
+    struct arena *arena = &search->settings.arena;
     char *identity = NULL;
     struct aws_region region;
     struct aws_endpoint endpoint;
     if (role->token_file)
         TRY(read_token(&identity, search, role->token_file));
     TRY(aws_region_choose(&region, &search->settings));
-    TRY(aws_endpoint_choose(&endpoint, memory, &search->settings, "sts", &region));
-    const char *session = arena_format(memory, "chunkpoint-%" PRId64, clock_wall_ms() / 1000);
+    TRY(aws_endpoint_choose(&endpoint, arena, &search->settings, "sts", &region));
+    const char *session = arena_format(arena, "chunkpoint-%" PRId64, clock_wall_ms() / 1000);
     if (!session)
         return CKPT_ENOMEM;
     const struct aws_pair fields[] = {
@@ -130,23 +130,23 @@ static int ask_for_role(struct aws_keys *out, struct aws_search *search,
                                 .parts = &(ckpt_bytes){form->data, form->size},
                                 .part_count = 1,
                                 .body_limit = REPLY_LIMIT};
-    TRY(aws_sign(&http, memory, &request, keys));
-    TRY(http_send(search->pool, &http, reply, search->call));
-    return read_role_reply(out, memory, reply, keys, identity);
+    TRY(aws_sign(&http, arena, &request, keys));
+    TRY(http_send(search->pool, &http, response, search->call));
+    return read_role_reply(out, arena, response, keys, identity);
 }
 
 int aws_keys_from_role(struct aws_keys *out, struct aws_search *search, const struct aws_role *role)
 {
     struct buffer form = {0};
-    struct http_response reply = {0};
-    int rc = ask_for_role(out, search, role, &form, &reply);
+    struct http_response response = {0};
+    int rc = ask_for_role(out, search, role, &form, &response);
     buffer_free(&form);
-    http_response_free(&reply);
+    http_response_free(&response);
     return rc == CKPT_OK ? rc : fail_within(rc, "cannot assume the role %s", role->arn);
 }
 
 /* The agents are on this host or its link, so a proxy must not see what they say. */
-static int ask_agent(struct http_response *reply, struct aws_search *search, const char *method,
+static int ask_agent(struct http_response *response, struct aws_search *search, const char *method,
                      const char *url, const char *header, int64_t stall_ms)
 {
     if (!url)
@@ -158,11 +158,11 @@ static int ask_agent(struct http_response *reply, struct aws_search *search, con
                                    .body_limit = REPLY_LIMIT,
                                    .stall_ms = stall_ms,
                                    .no_proxy = true};
-    TRY(http_send(search->pool, &request, reply, search->call));
-    if (reply->status == 200)
+    TRY(http_send(search->pool, &request, response, search->call));
+    if (response->status == 200)
         return CKPT_OK;
-    return fail(http_status_is_temporary(reply->status) ? CKPT_ETEMPORARY : CKPT_EACCESS,
-                "the service answered %d", reply->status);
+    return fail(http_status_is_temporary(response->status) ? CKPT_ETEMPORARY : CKPT_EACCESS,
+                "the service answered %d", response->status);
 }
 
 static bool is_agent_host(const char *name)
@@ -176,13 +176,13 @@ static bool is_agent_host(const char *name)
     return inet_pton(AF_INET, name, address) == 1 && address[0] == 127;
 }
 
-static int check_container_url(struct arena *memory, const char *url)
+static int check_container_url(struct arena *arena, const char *url)
 {
     struct aws_endpoint agent;
-    const char *origin = arena_format(memory, "%.*s", (int)strcspn(url, "?"), url);
+    const char *origin = arena_format(arena, "%.*s", (int)strcspn(url, "?"), url);
     if (!origin)
         return CKPT_ENOMEM;
-    TRY(aws_endpoint_parse(&agent, memory, origin, "the agent's URI"));
+    TRY(aws_endpoint_parse(&agent, arena, origin, "the agent's URI"));
     if (strcmp(agent.scheme, "https") == 0 || is_agent_host(agent.name))
         return CKPT_OK;
     return fail(CKPT_EINVAL, "%s is neither loopback nor an ECS or EKS agent, so it needs https",
@@ -190,20 +190,20 @@ static int check_container_url(struct arena *memory, const char *url)
 }
 
 static int ask_container(struct aws_keys *out, struct aws_search *search, const char *url,
-                         struct http_response *reply)
+                         struct http_response *response)
 {
-    struct arena *memory = &search->settings.memory;
+    struct arena *arena = &search->settings.arena;
     const char *file = aws_env(&search->settings, "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE");
     const char *token = aws_env(&search->settings, "AWS_CONTAINER_AUTHORIZATION_TOKEN");
     char *stored = NULL, *header = NULL;
-    TRY(check_container_url(memory, url));
+    TRY(check_container_url(arena, url));
     if (file)
         TRY(read_token(&stored, search, file));
     token = stored ? stored : token;
-    if (token && !(header = arena_format(memory, "Authorization: %s", token)))
+    if (token && !(header = arena_format(arena, "Authorization: %s", token)))
         return CKPT_ENOMEM;
-    TRY(ask_agent(reply, search, "GET", url, header, CONTAINER_STALL_MS));
-    return aws_keys_from_json(out, &reply->body, false);
+    TRY(ask_agent(response, search, "GET", url, header, CONTAINER_STALL_MS));
+    return aws_keys_from_json(out, &response->body, false);
 }
 
 int aws_keys_from_container(struct aws_keys *out, struct aws_search *search)
@@ -213,11 +213,11 @@ int aws_keys_from_container(struct aws_keys *out, struct aws_search *search)
     if (!relative && !url)
         return fail(CKPT_ENOTFOUND, "AWS_CONTAINER_CREDENTIALS_FULL_URI is not set");
     if (relative &&
-        !(url = arena_format(&search->settings.memory, "http://169.254.170.2%s", relative)))
+        !(url = arena_format(&search->settings.arena, "http://169.254.170.2%s", relative)))
         return CKPT_ENOMEM;
-    struct http_response reply = {0};
-    int rc = ask_container(out, search, url, &reply);
-    http_response_free(&reply);
+    struct http_response response = {0};
+    int rc = ask_container(out, search, url, &response);
+    http_response_free(&response);
     return rc == CKPT_OK ? rc : fail_within(rc, "cannot get the container's credentials");
 }
 
@@ -231,9 +231,9 @@ static int choose_metadata_root(const char **root, struct aws_settings *settings
         url = mode && strcasecmp(mode, "ipv6") == 0 ? "http://[fd00:ec2::254]"
                                                     : "http://169.254.169.254";
     struct aws_endpoint agent;
-    TRY(aws_endpoint_parse(&agent, &settings->memory, url, "AWS_EC2_METADATA_SERVICE_ENDPOINT"));
+    TRY(aws_endpoint_parse(&agent, &settings->arena, url, "AWS_EC2_METADATA_SERVICE_ENDPOINT"));
     *root =
-        arena_format(&settings->memory, "%s://%s%s/latest", agent.scheme, agent.host, agent.path);
+        arena_format(&settings->arena, "%s://%s%s/latest", agent.scheme, agent.host, agent.path);
     return *root ? CKPT_OK : CKPT_ENOMEM;
 }
 
@@ -246,37 +246,37 @@ static int64_t metadata_patience_ms(const struct aws_settings *settings)
 }
 
 static int ask_instance(struct aws_keys *out, struct aws_search *search,
-                        struct http_response *reply)
+                        struct http_response *response)
 {
-    struct arena *memory = &search->settings.memory;
+    struct arena *arena = &search->settings.arena;
     int64_t stall_ms = metadata_patience_ms(&search->settings);
     const char *root;
     TRY(choose_metadata_root(&root, &search->settings));
-    int rc = ask_agent(reply, search, "PUT", arena_format(memory, "%s/api/token", root),
+    int rc = ask_agent(response, search, "PUT", arena_format(arena, "%s/api/token", root),
                        "X-aws-ec2-metadata-token-ttl-seconds: 300", stall_ms);
     /* Silence or a refusal is how any machine outside EC2 answers. */
-    if (rc == CKPT_EACCESS || (rc == CKPT_ETEMPORARY && reply->status == 0))
+    if (rc == CKPT_EACCESS || (rc == CKPT_ETEMPORARY && response->status == 0))
         return CKPT_ENOTFOUND;
     TRY(rc);
     const char *session =
-        arena_format(memory, "X-aws-ec2-metadata-token: %s", buffer_text(&reply->body));
-    const char *roles = arena_format(memory, "%s/meta-data/iam/security-credentials/", root);
+        arena_format(arena, "X-aws-ec2-metadata-token: %s", buffer_text(&response->body));
+    const char *roles = arena_format(arena, "%s/meta-data/iam/security-credentials/", root);
     if (!session)
         return CKPT_ENOMEM;
-    rc = ask_agent(reply, search, "GET", roles, session, stall_ms);
-    TRY(reply->status == 404 ? CKPT_ENOTFOUND : rc);
-    const char *name = buffer_text(&reply->body);
-    const char *url = arena_format(memory, "%s%.*s", roles, (int)strcspn(name, "\r\n"), name);
-    TRY(ask_agent(reply, search, "GET", url, session, stall_ms));
-    return aws_keys_from_json(out, &reply->body, false);
+    rc = ask_agent(response, search, "GET", roles, session, stall_ms);
+    TRY(response->status == 404 ? CKPT_ENOTFOUND : rc);
+    const char *name = buffer_text(&response->body);
+    const char *url = arena_format(arena, "%s%.*s", roles, (int)strcspn(name, "\r\n"), name);
+    TRY(ask_agent(response, search, "GET", url, session, stall_ms));
+    return aws_keys_from_json(out, &response->body, false);
 }
 
 int aws_keys_from_instance(struct aws_keys *out, struct aws_search *search)
 {
     if (aws_is_true(aws_env(&search->settings, "AWS_EC2_METADATA_DISABLED")))
         return fail(CKPT_ENOTFOUND, "AWS_EC2_METADATA_DISABLED is set");
-    struct http_response reply = {0};
-    int rc = ask_instance(out, search, &reply);
-    http_response_free(&reply);
+    struct http_response response = {0};
+    int rc = ask_instance(out, search, &response);
+    http_response_free(&response);
     return rc == CKPT_OK ? rc : fail_within(rc, "cannot get the instance's credentials");
 }

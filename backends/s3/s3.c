@@ -35,15 +35,15 @@ static int check_bucket(const char *bucket)
 /* As in the AWS tools, the prefix is taken literally: "%20" is three characters. */
 static int parse_address(struct s3_store *store, const char *address)
 {
-    struct arena *memory = &store->settings.memory;
-    char *rest = arena_strdup(memory, strstr(address, "://") + 3);
+    struct arena *arena = &store->settings.arena;
+    char *rest = arena_strdup(arena, strstr(address, "://") + 3);
     if (!rest)
         return CKPT_ENOMEM;
     for (size_t size = strlen(rest); size > 0 && rest[size - 1] == '/';)
         rest[--size] = 0;
-    store->address = arena_format(memory, "s3://%s", rest);
+    store->address = arena_format(arena, "s3://%s", rest);
     store->bucket = strsep(&rest, "/");
-    store->root = rest ? arena_format(memory, "%s/", rest) : "";
+    store->root = rest ? arena_format(arena, "%s/", rest) : "";
     if (!store->address || !store->root)
         return CKPT_ENOMEM;
     TRY(check_bucket(store->bucket));
@@ -58,7 +58,7 @@ static int set_up(struct s3_store *store, const char *address)
     TRY(aws_settings_load(settings, NULL));
     TRY(parse_address(store, address));
     TRY(aws_region_choose(&store->region, settings));
-    TRY(aws_endpoint_of_bucket(&endpoint, &settings->memory, settings, store->bucket,
+    TRY(aws_endpoint_of_bucket(&endpoint, &settings->arena, settings, store->bucket,
                                &store->region));
     return http_pool_open(&store->pool, aws_setting(settings, "AWS_CA_BUNDLE", "ca_bundle"));
 }

@@ -114,53 +114,56 @@ static int limit_first_contact(const struct s3_store *store, int status, const c
     return fail(CKPT_EIO, "%s; %s", ckpt_error_message(), fix);
 }
 
-static int transmit(struct s3_store *store, struct s3_exchange *x, const struct aws_region *region,
-                    const struct aws_keys *keys, const ckpt_call *call)
+static int transmit(struct s3_store *store, struct s3_exchange *exchange,
+                    const struct aws_region *region, const struct aws_keys *keys,
+                    const ckpt_call *call)
 {
     struct aws_endpoint endpoint;
-    TRY(aws_endpoint_of_bucket(&endpoint, &x->memory, &store->settings, store->bucket, region));
+    TRY(aws_endpoint_of_bucket(&endpoint, &exchange->arena, &store->settings, store->bucket,
+                               region));
     struct aws_request request = {.service = "s3",
                                   .endpoint = &endpoint,
                                   .region = region,
-                                  .query = x->query,
-                                  .headers = x->headers,
-                                  .has_checksum = x->has_checksum};
-    if (x->key && !(request.path = arena_format(&x->memory, "%s%s", store->root, x->key)))
+                                  .query = exchange->query,
+                                  .headers = exchange->headers,
+                                  .has_checksum = exchange->has_checksum};
+    if (exchange->key &&
+        !(request.path = arena_format(&exchange->arena, "%s%s", store->root, exchange->key)))
         return CKPT_ENOMEM;
-    TRY(aws_sign(&x->http, &x->memory, &request, keys));
-    int rc = http_send(store->pool, &x->http, &x->reply, call);
+    TRY(aws_sign(&exchange->http, &exchange->arena, &request, keys));
+    int rc = http_send(store->pool, &exchange->http, &exchange->response, call);
     if (rc == CKPT_EACCESS)
         return fail(rc, "%s; name its authority's certificate in AWS_CA_BUNDLE",
                     ckpt_error_message());
-    if (x->reply.status > 200 || (rc != CKPT_OK && x->reply.status != 0))
+    if (exchange->response.status > 200 || (rc != CKPT_OK && exchange->response.status != 0))
         store->has_answered = true;
     if (rc != CKPT_OK)
         return limit_first_contact(store, rc,
                                    "check the endpoint (AWS_ENDPOINT_URL) and the network", call);
-    TRY(xml_parse(&x->xml, &x->memory, &x->reply.body));
-    const char *code = xml_is(x->xml, "Error") ? xml_text(x->xml, "Code") : NULL;
-    x->code = code ? code : "";
+    TRY(xml_parse(&exchange->xml, &exchange->arena, &exchange->response.body));
+    const char *code = xml_is(exchange->xml, "Error") ? xml_text(exchange->xml, "Code") : NULL;
+    exchange->code = code ? code : "";
     return CKPT_OK;
 }
 
 /* A 200 for a range is the whole object only if it has an ETag. An error page that passed for the
  * object's bytes would be recorded as damage. */
-static bool went_well(const struct s3_exchange *x)
+static bool went_well(const struct s3_exchange *exchange)
 {
-    if (x->http.range_size && x->reply.status == 200)
-        return http_header(&x->reply, "ETag") != NULL;
-    return x->reply.status / 100 == 2 && !xml_is(x->xml, "Error") &&
-           (!x->expects || xml_is(x->xml, x->expects));
+    if (exchange->http.range_size && exchange->response.status == 200)
+        return http_header(&exchange->response, "ETag") != NULL;
+    return exchange->response.status / 100 == 2 && !xml_is(exchange->xml, "Error") &&
+           (!exchange->expects || xml_is(exchange->xml, exchange->expects));
 }
 
 /* Only the region's name is taken from a redirect, so a signed request goes to no other host. */
-static bool follow_region(struct s3_store *store, const struct s3_exchange *x,
+static bool follow_region(struct s3_store *store, const struct s3_exchange *exchange,
                           struct aws_region *region)
 {
-    const char *name = http_header(&x->reply, "x-amz-bucket-region");
+    const char *name = http_header(&exchange->response, "x-amz-bucket-region");
     struct aws_region right;
-    if ((x->reply.status / 100 != 3 && x->reply.status != 400) ||
-        !aws_region_parse(&right, name ? name : xml_text(x->xml, "Region")) ||
+    if ((exchange->response.status / 100 != 3 && exchange->response.status != 400) ||
+        !aws_region_parse(&right, name ? name : xml_text(exchange->xml, "Region")) ||
         strcmp(right.name, region->name) == 0)
         return false;
     pthread_mutex_lock(&store->lock);
@@ -170,11 +173,11 @@ static bool follow_region(struct s3_store *store, const struct s3_exchange *x,
 }
 
 /* Sets `*changed` if the server refused the keys and there are now others. */
-static int change_keys(bool *changed, struct s3_store *store, const struct s3_exchange *x,
+static int change_keys(bool *changed, struct s3_store *store, const struct s3_exchange *exchange,
                        struct aws_keys *keys, const ckpt_call *call)
 {
-    const struct known_error *known = find_error(x->code);
-    if (!(known && known->new_keys_may_help) && (*keys->id || x->reply.status != 403))
+    const struct known_error *known = find_error(exchange->code);
+    if (!(known && known->new_keys_may_help) && (*keys->id || exchange->response.status != 403))
         return CKPT_OK;
     struct aws_keys refused = *keys;
     aws_credentials_reject(&store->credentials, &refused);
@@ -185,27 +188,28 @@ static int change_keys(bool *changed, struct s3_store *store, const struct s3_ex
 
 /* MinIO keeps a prefix as a folder, and removes the folder with its last object. An object that is
  * being made there at that moment is refused, in words that cannot be told from a true denial. */
-static bool may_have_lost_its_folder(const struct s3_exchange *x)
+static bool may_have_lost_its_folder(const struct s3_exchange *exchange)
 {
-    return x->puts_object &&
-           (strcmp(x->code, "AccessDenied") == 0 || strcmp(x->code, "NoSuchKey") == 0);
+    return exchange->puts_object && (strcmp(exchange->code, "AccessDenied") == 0 ||
+                                     strcmp(exchange->code, "NoSuchKey") == 0);
 }
 
-static int transmit_past_removals(struct s3_store *store, struct s3_exchange *x,
+static int transmit_past_removals(struct s3_store *store, struct s3_exchange *exchange,
                                   const struct aws_region *region, const struct aws_keys *keys,
                                   const ckpt_call *call)
 {
     int64_t delay_ms = FOLDER_FIRST_DELAY_MS;
     for (unsigned retries = 0;; retries++) {
-        TRY(transmit(store, x, region, keys, call));
-        if (!may_have_lost_its_folder(x) || retries == FOLDER_RETRIES ||
+        TRY(transmit(store, exchange, region, keys, call));
+        if (!may_have_lost_its_folder(exchange) || retries == FOLDER_RETRIES ||
             ckpt_call_remaining_ms(call) <= delay_ms)
             return CKPT_OK;
         TRY(backoff_sleep(&delay_ms, INT32_MAX, call ? call->cancel : NULL));
     }
 }
 
-static int send_with_recovery(struct s3_store *store, struct s3_exchange *x, const ckpt_call *call)
+static int send_with_recovery(struct s3_store *store, struct s3_exchange *exchange,
+                              const ckpt_call *call)
 {
     struct aws_keys keys;
     TRY(fork_check(store->owner));
@@ -216,57 +220,57 @@ static int send_with_recovery(struct s3_store *store, struct s3_exchange *x, con
     pthread_mutex_unlock(&store->lock);
 
     for (bool moved = false, changed = false;;) {
-        TRY(transmit_past_removals(store, x, &region, &keys, call));
-        if (went_well(x)) {
+        TRY(transmit_past_removals(store, exchange, &region, &keys, call));
+        if (went_well(exchange)) {
             store->has_answered = true;
             return CKPT_OK;
         }
-        if (!moved && (moved = follow_region(store, x, &region)))
+        if (!moved && (moved = follow_region(store, exchange, &region)))
             continue;
         if (changed)
             break;
-        TRY(change_keys(&changed, store, x, &keys, call));
+        TRY(change_keys(&changed, store, exchange, &keys, call));
         if (!changed)
             break;
     }
-    if (x->reply.status / 100 == 2 && !*x->code) {
+    if (exchange->response.status / 100 == 2 && !*exchange->code) {
         int rc = fail(CKPT_ETEMPORARY, "the reply is not a whole %s",
-                      x->expects ? x->expects : "object");
+                      exchange->expects ? exchange->expects : "object");
         return limit_first_contact(store, rc, "check that the endpoint is an S3 server", call);
     }
-    int rc = s3_explain(store, x->reply.status, x->xml, &keys);
+    int rc = s3_explain(store, exchange->response.status, exchange->xml, &keys);
     if (rc == CKPT_ETEMPORARY)
-        TRY(http_wait_as_asked(&x->reply, call));
+        TRY(http_wait_as_asked(&exchange->response, call));
     return rc;
 }
 
-int s3_send(struct s3_store *store, struct s3_exchange *x, const ckpt_call *call)
+int s3_send(struct s3_store *store, struct s3_exchange *exchange, const ckpt_call *call)
 {
-    x->code = "";
-    int rc = send_with_recovery(store, x, call);
+    exchange->code = "";
+    int rc = send_with_recovery(store, exchange, call);
     if (rc == CKPT_OK)
         return rc;
-    return fail_within(rc, "cannot %s %s%s%s", x->verb, store->address, x->key ? "/" : "",
-                       x->key ? x->key : "");
+    return fail_within(rc, "cannot %s %s%s%s", exchange->verb, store->address,
+                       exchange->key ? "/" : "", exchange->key ? exchange->key : "");
 }
 
-void s3_exchange_free(struct s3_exchange *x)
+void s3_exchange_free(struct s3_exchange *exchange)
 {
-    http_response_free(&x->reply);
-    arena_free(&x->memory);
+    http_response_free(&exchange->response);
+    arena_free(&exchange->arena);
 }
 
-int s3_do(struct s3_store *store, struct s3_exchange *x, const ckpt_call *call)
+int s3_do(struct s3_store *store, struct s3_exchange *exchange, const ckpt_call *call)
 {
-    int rc = s3_send(store, x, call);
-    s3_exchange_free(x);
+    int rc = s3_send(store, exchange, call);
+    s3_exchange_free(exchange);
     return rc;
 }
 
-int s3_mark_in_doubt(const struct s3_exchange *x, int status)
+int s3_mark_in_doubt(const struct s3_exchange *exchange, int status)
 {
     bool cut_short =
         status == CKPT_ETEMPORARY || status == CKPT_ETIMEDOUT || status == CKPT_ECANCELED;
-    bool refused = x->reply.status / 100 == 4 || strcmp(x->code, "SlowDown") == 0;
-    return cut_short && x->reply.connected && !refused ? CKPT_EUNKNOWN : status;
+    bool refused = exchange->response.status / 100 == 4 || strcmp(exchange->code, "SlowDown") == 0;
+    return cut_short && exchange->response.connected && !refused ? CKPT_EUNKNOWN : status;
 }

@@ -45,14 +45,14 @@ static int read_bytes(struct buffer *out, const char *path)
     return CKPT_OK;
 }
 
-int aws_read_file(char **text, struct arena *memory, const char *path)
+int aws_read_file(char **text, struct arena *arena, const char *path)
 {
     struct buffer bytes = {0};
     int rc = read_bytes(&bytes, path);
     const char *start = buffer_text(&bytes);
     if (rc == CKPT_OK && text_starts_with(start, "\xef\xbb\xbf"))
         start += 3;
-    *text = rc == CKPT_OK ? arena_strdup(memory, start) : NULL;
+    *text = rc == CKPT_OK ? arena_strdup(arena, start) : NULL;
     buffer_free(&bytes);
     TRY(rc);
     if (!*text)
@@ -78,22 +78,23 @@ static char *unquote(char *name)
     return name + 1;
 }
 
-static int parse_heading(struct parser *p, char *line)
+static int parse_heading(struct parser *parser, char *line)
 {
     char *end = strchr(line, ']');
     if (!end)
         return fail(CKPT_EINVAL, "the section's name lacks its ']'");
     *end = 0;
     char *name = trim(line + 1), *gap = name + strcspn(name, SPACE);
-    p->kind = "profile";
-    p->section = name;
-    p->parent = NULL;
-    if (p->is_config && strcmp(name, "default") != 0) {
-        p->section = *gap ? unquote(trim(gap + 1)) : "";
-        p->kind = name;
+    parser->kind = "profile";
+    parser->section = name;
+    parser->parent = NULL;
+    if (parser->is_config && strcmp(name, "default") != 0) {
+        parser->section = *gap ? unquote(trim(gap + 1)) : "";
+        parser->kind = name;
         *gap = 0;
     }
-    return VEC_PUSH(&p->settings->entries, (struct aws_entry){p->kind, p->section, "", ""});
+    return VEC_PUSH(&parser->settings->entries,
+                    (struct aws_entry){parser->kind, parser->section, "", ""});
 }
 
 /* A comment after a value needs white space before it. A command keeps all of its line. */
@@ -106,32 +107,33 @@ static void cut_comment(const char *name, char *value)
             at[1] = 0;
 }
 
-static int parse_line(struct parser *p, char *line)
+static int parse_line(struct parser *parser, char *line)
 {
     size_t indent = strspn(line, SPACE);
     line = trim(line);
     if (!*line || *line == '#' || *line == ';')
         return CKPT_OK;
     if (*line == '[')
-        return parse_heading(p, line);
+        return parse_heading(parser, line);
     char *value = strpbrk(line, "=:");
     if (!value)
         return fail(CKPT_EINVAL, "expected 'name = value'");
-    if (!p->section)
+    if (!parser->section)
         return fail(CKPT_EINVAL, "a setting comes before any [section]");
     *value++ = 0;
     const char *name = trim(line);
     cut_comment(name, value);
     value = trim(value);
-    if (p->parent && indent > p->parent_indent) {
-        name = arena_format(&p->settings->memory, "%s.%s", p->parent, name);
+    if (parser->parent && indent > parser->parent_indent) {
+        name = arena_format(&parser->settings->arena, "%s.%s", parser->parent, name);
     } else {
-        p->parent = *value ? NULL : name;
-        p->parent_indent = indent;
+        parser->parent = *value ? NULL : name;
+        parser->parent_indent = indent;
     }
     if (!name)
         return CKPT_ENOMEM;
-    return VEC_PUSH(&p->settings->entries, (struct aws_entry){p->kind, p->section, name, value});
+    return VEC_PUSH(&parser->settings->entries,
+                    (struct aws_entry){parser->kind, parser->section, name, value});
 }
 
 /* A message gives the number of a line, never its text, which may be a key. */
@@ -141,15 +143,15 @@ static int parse_file(struct aws_settings *settings, const char *path, bool is_c
     if (access(path, F_OK) != 0)
         return CKPT_OK;
     char *text;
-    int rc = aws_read_file(&text, &settings->memory, path);
+    int rc = aws_read_file(&text, &settings->arena, path);
     if (rc != CKPT_OK)
         return rc == CKPT_ENOTFOUND ? CKPT_OK : rc;
-    struct parser p = {.settings = settings, .is_config = is_config};
+    struct parser parser = {.settings = settings, .is_config = is_config};
     for (unsigned number = 1; *text; number++) {
         char *line = text, *end = text + strcspn(text, "\r\n");
         text = end + (*end != 0) + text_starts_with(end, "\r\n");
         *end = 0;
-        if ((rc = parse_line(&p, line)) != CKPT_OK)
+        if ((rc = parse_line(&parser, line)) != CKPT_OK)
             return fail_within(rc, "%s, line %u", path, number);
     }
     return CKPT_OK;
@@ -161,7 +163,7 @@ static int load_file(struct aws_settings *settings, const char *variable, const 
     const char *path = aws_env(settings, variable), *home = aws_env(settings, "HOME");
     path = path ? path : usual;
     if (home && text_starts_with(path, "~/"))
-        path = arena_format(&settings->memory, "%s%s", home, path + 1);
+        path = arena_format(&settings->arena, "%s%s", home, path + 1);
     return path ? parse_file(settings, path, is_config) : CKPT_ENOMEM;
 }
 
@@ -170,7 +172,7 @@ static int copy_environment(struct aws_settings *out)
     for (char **pair = environ; pair && *pair; pair++) {
         if (!text_starts_with(*pair, "AWS_") && !text_starts_with(*pair, "HOME="))
             continue;
-        char *value = arena_strdup(&out->memory, *pair);
+        char *value = arena_strdup(&out->arena, *pair);
         if (!value)
             return CKPT_ENOMEM;
         const char *name = strsep(&value, "=");
@@ -204,7 +206,7 @@ int aws_settings_load(struct aws_settings *out, const struct aws_settings *earli
 void aws_settings_free(struct aws_settings *settings)
 {
     VEC_FREE(&settings->entries);
-    arena_free(&settings->memory);
+    arena_free(&settings->arena);
 }
 
 static const struct aws_entry *find(const struct aws_settings *settings, const char *kind,

@@ -15,7 +15,7 @@ struct aws_entry {
 };
 
 struct aws_settings {
-    struct arena memory;
+    struct arena arena;
     VEC(struct aws_entry) entries; /* later ones win */
     const char *profile;           /* the chosen one */
 };
@@ -38,6 +38,6 @@ bool aws_has_profile(const struct aws_settings *settings, const char *profile);
 bool aws_is_true(const char *value);
 
 /* Reads a small UTF-8 file, without its byte order mark and the white space at its end. */
-int aws_read_file(char **text, struct arena *memory, const char *path);
+int aws_read_file(char **text, struct arena *arena, const char *path);
 
 #endif

@@ -66,105 +66,111 @@ void aws_encode_query(struct buffer *out, const struct aws_pair *pairs, size_t c
     }
 }
 
-static void choose_headers(struct signer *s)
+static void choose_headers(struct signer *signer)
 {
     const struct aws_pair always[] = {
-        {"host", s->request->endpoint->host},
-        {"x-amz-content-sha256", s->body_hash},
-        {"x-amz-date", s->time},
-        {"x-amz-security-token", *s->keys->token ? s->keys->token : NULL},
+        {"host", signer->request->endpoint->host},
+        {"x-amz-content-sha256", signer->body_hash},
+        {"x-amz-date", signer->time},
+        {"x-amz-security-token", *signer->keys->token ? signer->keys->token : NULL},
     };
-    s->header_count = gather(s->headers, always, COUNT_OF(always));
-    s->header_count += gather(s->headers + s->header_count, s->request->headers, AWS_MOST_PAIRS);
-    sort_items(s->headers, s->header_count, sizeof *s->headers, by_name);
+    signer->header_count = gather(signer->headers, always, COUNT_OF(always));
+    signer->header_count +=
+        gather(signer->headers + signer->header_count, signer->request->headers, AWS_MOST_PAIRS);
+    sort_items(signer->headers, signer->header_count, sizeof *signer->headers, by_name);
 }
 
-static int hash_canonical_request(char out[HEX_SIZE], struct signer *s, const char *method)
+static int hash_canonical_request(char out[HEX_SIZE], struct signer *signer, const char *method)
 {
-    buffer_printf(&s->text, "%s\n%s\n%s\n", method, buffer_text(&s->path), buffer_text(&s->query));
-    for (size_t i = 0; i < s->header_count; i++) {
-        buffer_printf(&s->text, "%s:%s\n", s->headers[i].name, s->headers[i].value);
-        buffer_printf(&s->names, "%s%s", i ? ";" : "", s->headers[i].name);
+    buffer_printf(&signer->text, "%s\n%s\n%s\n", method, buffer_text(&signer->path),
+                  buffer_text(&signer->query));
+    for (size_t i = 0; i < signer->header_count; i++) {
+        buffer_printf(&signer->text, "%s:%s\n", signer->headers[i].name, signer->headers[i].value);
+        buffer_printf(&signer->names, "%s%s", i ? ";" : "", signer->headers[i].name);
     }
-    buffer_printf(&s->text, "\n%s\n%s", buffer_text(&s->names), s->body_hash);
-    TRY(buffer_status(&s->names));
-    TRY(buffer_status(&s->text));
-    return sha256_hex(out, &(ckpt_bytes){s->text.data, s->text.size}, 1);
+    buffer_printf(&signer->text, "\n%s\n%s", buffer_text(&signer->names), signer->body_hash);
+    TRY(buffer_status(&signer->names));
+    TRY(buffer_status(&signer->text));
+    return sha256_hex(out, &(ckpt_bytes){signer->text.data, signer->text.size}, 1);
 }
 
-static int authorize(struct signer *s, const char *method)
+static int authorize(struct signer *signer, const char *method)
 {
-    const char *region = s->request->region->name, *service = s->request->service;
+    const char *region = signer->request->region->name, *service = signer->request->service;
     char hash[HEX_SIZE], scope[128], statement[256];
-    TRY(hash_canonical_request(hash, s, method));
-    snprintf(scope, sizeof scope, "%s/%s/%s/aws4_request", s->day, region, service);
-    snprintf(statement, sizeof statement, "AWS4-HMAC-SHA256\n%s\n%s\n%s", s->time, scope, hash);
+    TRY(hash_canonical_request(hash, signer, method));
+    snprintf(scope, sizeof scope, "%s/%s/%s/aws4_request", signer->day, region, service);
+    snprintf(statement, sizeof statement, "AWS4-HMAC-SHA256\n%s\n%s\n%s", signer->time, scope,
+             hash);
 
-    uint8_t key[sizeof s->keys->secret + 4], next[DIGEST_SIZE];
-    int key_size = snprintf((char *)key, sizeof key, "AWS4%s", s->keys->secret);
-    const char *const steps[] = {s->day, region, service, "aws4_request", statement};
+    uint8_t key[sizeof signer->keys->secret + 4], next[DIGEST_SIZE];
+    int key_size = snprintf((char *)key, sizeof key, "AWS4%s", signer->keys->secret);
+    const char *const steps[] = {signer->day, region, service, "aws4_request", statement};
     for (size_t i = 0; i < COUNT_OF(steps); i++, key_size = DIGEST_SIZE) {
         if (!HMAC(EVP_sha256(), key, key_size, (const uint8_t *)steps[i], strlen(steps[i]), next,
                   NULL))
             return fail(CKPT_ENOMEM, "OpenSSL could not compute an HMAC");
         memcpy(key, next, sizeof next);
     }
-    buffer_printf(&s->authorization,
-                  "AWS4-HMAC-SHA256 Credential=%s/%s, SignedHeaders=%s, Signature=%s", s->keys->id,
-                  scope, buffer_text(&s->names), text_from_bytes(hash, key, DIGEST_SIZE));
-    s->headers[s->header_count++] =
-        (struct aws_pair){"authorization", buffer_text(&s->authorization)};
-    return buffer_status(&s->authorization);
+    buffer_printf(&signer->authorization,
+                  "AWS4-HMAC-SHA256 Credential=%s/%s, SignedHeaders=%s, Signature=%s",
+                  signer->keys->id, scope, buffer_text(&signer->names),
+                  text_from_bytes(hash, key, DIGEST_SIZE));
+    signer->headers[signer->header_count++] =
+        (struct aws_pair){"authorization", buffer_text(&signer->authorization)};
+    return buffer_status(&signer->authorization);
 }
 
-static int build_target(struct signer *s)
+static int build_target(struct signer *signer)
 {
-    const struct aws_request *request = s->request;
-    buffer_printf(&s->path, "%s", request->endpoint->path);
-    if (request->path || s->path.size == 0)
-        buffer_printf(&s->path, "/");
-    url_encode_path(&s->path, request->path ? request->path : "");
-    aws_encode_query(&s->query, request->query, AWS_MOST_PAIRS);
-    TRY(buffer_status(&s->path));
-    return buffer_status(&s->query);
+    const struct aws_request *request = signer->request;
+    buffer_printf(&signer->path, "%s", request->endpoint->path);
+    if (request->path || signer->path.size == 0)
+        buffer_printf(&signer->path, "/");
+    url_encode_path(&signer->path, request->path ? request->path : "");
+    aws_encode_query(&signer->query, request->query, AWS_MOST_PAIRS);
+    TRY(buffer_status(&signer->path));
+    return buffer_status(&signer->query);
 }
 
-static int sign(struct signer *s, struct http_request *http, struct arena *memory)
+static int sign(struct signer *signer, struct http_request *http, struct arena *arena)
 {
     struct tm now;
     gmtime_r(&(time_t){time(NULL)}, &now);
-    strftime(s->time, sizeof s->time, "%Y%m%dT%H%M%SZ", &now);
-    strftime(s->day, sizeof s->day, "%Y%m%d", &now);
-    TRY(build_target(s));
-    if (s->request->has_checksum)
-        snprintf(s->body_hash, sizeof s->body_hash, "UNSIGNED-PAYLOAD");
+    strftime(signer->time, sizeof signer->time, "%Y%m%dT%H%M%SZ", &now);
+    strftime(signer->day, sizeof signer->day, "%Y%m%d", &now);
+    TRY(build_target(signer));
+    if (signer->request->has_checksum)
+        snprintf(signer->body_hash, sizeof signer->body_hash, "UNSIGNED-PAYLOAD");
     else
-        TRY(sha256_hex(s->body_hash, http->parts, http->part_count));
-    choose_headers(s);
-    if (*s->keys->id)
-        TRY(authorize(s, http->method));
+        TRY(sha256_hex(signer->body_hash, http->parts, http->part_count));
+    choose_headers(signer);
+    if (*signer->keys->id)
+        TRY(authorize(signer, http->method));
 
-    const struct aws_endpoint *endpoint = s->request->endpoint;
-    const char **lines = arena_alloc(memory, s->header_count, sizeof *lines);
-    http->url =
-        arena_format(memory, "%s://%s%s%s%s", endpoint->scheme, endpoint->host,
-                     buffer_text(&s->path), s->query.size ? "?" : "", buffer_text(&s->query));
+    const struct aws_endpoint *endpoint = signer->request->endpoint;
+    const char **lines = arena_alloc(arena, signer->header_count, sizeof *lines);
+    http->url = arena_format(arena, "%s://%s%s%s%s", endpoint->scheme, endpoint->host,
+                             buffer_text(&signer->path), signer->query.size ? "?" : "",
+                             buffer_text(&signer->query));
     if (!lines || !http->url)
         return CKPT_ENOMEM;
-    for (size_t i = 0; i < s->header_count; i++)
-        if (!(lines[i] = arena_format(memory, "%s: %s", s->headers[i].name, s->headers[i].value)))
+    for (size_t i = 0; i < signer->header_count; i++)
+        if (!(lines[i] =
+                  arena_format(arena, "%s: %s", signer->headers[i].name, signer->headers[i].value)))
             return CKPT_ENOMEM;
     http->headers = lines;
-    http->header_count = s->header_count;
+    http->header_count = signer->header_count;
     return CKPT_OK;
 }
 
-int aws_sign(struct http_request *http, struct arena *memory, const struct aws_request *request,
+int aws_sign(struct http_request *http, struct arena *arena, const struct aws_request *request,
              const struct aws_keys *keys)
 {
-    struct signer s = {.request = request, .keys = keys};
-    int rc = sign(&s, http, memory);
-    struct buffer *const used[] = {&s.path, &s.query, &s.names, &s.text, &s.authorization};
+    struct signer signer = {.request = request, .keys = keys};
+    int rc = sign(&signer, http, arena);
+    struct buffer *const used[] = {&signer.path, &signer.query, &signer.names, &signer.text,
+                                   &signer.authorization};
     for (size_t i = 0; i < COUNT_OF(used); i++)
         buffer_free(used[i]);
     return rc;

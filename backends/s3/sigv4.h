@@ -33,7 +33,7 @@ struct aws_request {
 
 /* Sets the URL and headers of `http`, whose method and body are set already. Unless there is
  * a checksum, the signature covers the body, so a server refuses one that was damaged. */
-int aws_sign(struct http_request *http, struct arena *memory, const struct aws_request *request,
+int aws_sign(struct http_request *http, struct arena *arena, const struct aws_request *request,
              const struct aws_keys *keys);
 
 /* Appends the pairs encoded and sorted, joined by '&'. */

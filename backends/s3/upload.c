@@ -24,83 +24,85 @@ struct upload {
     char *etags[STORAGE_UPLOAD_MOST_PARTS];
 };
 
-static void upload_free(struct upload *u)
+static void upload_free(struct upload *upload)
 {
-    for (size_t i = 0; i < COUNT_OF(u->etags); i++)
-        mem_free(u->etags[i]);
-    mem_free(u->key);
-    mem_free(u->id);
-    mem_free(u);
+    for (size_t i = 0; i < COUNT_OF(upload->etags); i++)
+        mem_free(upload->etags[i]);
+    mem_free(upload->key);
+    mem_free(upload->id);
+    mem_free(upload);
 }
 
-static int keep_text(char **out, const char *text, const char *name, const struct upload *u)
+static int keep_text(char **out, const char *text, const char *name, const struct upload *upload)
 {
     if (!text || !*text || text_has_control(text))
-        return fail(CKPT_EIO, "the server gave no %s for %s", name, u->key);
+        return fail(CKPT_EIO, "the server gave no %s for %s", name, upload->key);
     mem_free(*out);
     *out = mem_strdup(text);
     return *out ? CKPT_OK : CKPT_ENOMEM;
 }
 
-static int create(struct s3_store *store, struct upload *u, const ckpt_call *call)
+static int create(struct s3_store *store, struct upload *upload, const ckpt_call *call)
 {
     uint8_t noise[TOKEN_BYTES];
     TRY(random_fill(noise, sizeof noise));
-    struct s3_exchange x = {
+    struct s3_exchange exchange = {
         .verb = "start writing",
-        .key = u->key,
+        .key = upload->key,
         .query = {{"uploads", ""}},
-        .headers = {{TOKEN_HEADER, text_from_bytes(u->token, noise, sizeof noise)}},
+        .headers = {{TOKEN_HEADER, text_from_bytes(upload->token, noise, sizeof noise)}},
         .http.method = "POST",
         .expects = "InitiateMultipartUploadResult"};
-    int rc = s3_send(store, &x, call);
+    int rc = s3_send(store, &exchange, call);
     if (rc == CKPT_OK)
-        rc = keep_text(&u->id, xml_text(x.xml, "UploadId"), "upload ID", u);
-    s3_exchange_free(&x);
+        rc = keep_text(&upload->id, xml_text(exchange.xml, "UploadId"), "upload ID", upload);
+    s3_exchange_free(&exchange);
     return rc;
 }
 
 int s3_upload_begin(void *self, void **out, const char *key, const ckpt_call *call)
 {
-    struct upload *u = mem_alloc(1, sizeof *u);
-    if (!u)
+    struct upload *upload = mem_alloc(1, sizeof *upload);
+    if (!upload)
         return CKPT_ENOMEM;
-    u->key = mem_strdup(key);
-    int rc = u->key ? create(self, u, call) : CKPT_ENOMEM;
+    upload->key = mem_strdup(key);
+    int rc = upload->key ? create(self, upload, call) : CKPT_ENOMEM;
     if (rc == CKPT_OK)
-        *out = u;
+        *out = upload;
     else
-        upload_free(u);
+        upload_free(upload);
     return rc;
 }
 
 int s3_upload_part(void *self, void *handle, uint32_t number, const ckpt_bytes *parts, size_t count,
                    const ckpt_call *call)
 {
-    struct upload *u = handle;
+    struct upload *upload = handle;
     char ordinal[16];
-    if (number >= COUNT_OF(u->etags))
-        return fail(CKPT_ELIMIT, "%s has more than %zu parts", u->key, COUNT_OF(u->etags));
+    if (number >= COUNT_OF(upload->etags))
+        return fail(CKPT_ELIMIT, "%s has more than %zu parts", upload->key,
+                    COUNT_OF(upload->etags));
     snprintf(ordinal, sizeof ordinal, "%u", number + 1);
-    struct s3_exchange x = {.verb = "write part of",
-                            .key = u->key,
-                            .query = {{"partNumber", ordinal}, {"uploadId", u->id}},
-                            .http = {.method = "PUT", .parts = parts, .part_count = count}};
-    int rc = s3_send(self, &x, call);
+    struct s3_exchange exchange = {.verb = "write part of",
+                                   .key = upload->key,
+                                   .query = {{"partNumber", ordinal}, {"uploadId", upload->id}},
+                                   .http = {.method = "PUT", .parts = parts, .part_count = count}};
+    int rc = s3_send(self, &exchange, call);
     if (rc == CKPT_OK)
-        rc = keep_text(&u->etags[number], http_header(&x.reply, "ETag"), "ETag", u);
-    s3_exchange_free(&x);
+        rc = keep_text(&upload->etags[number], http_header(&exchange.response, "ETag"), "ETag",
+                       upload);
+    s3_exchange_free(&exchange);
     return rc;
 }
 
-static int list_parts(struct buffer *out, const struct upload *u, uint32_t count)
+static int list_parts(struct buffer *out, const struct upload *upload, uint32_t count)
 {
     buffer_printf(out, "<CompleteMultipartUpload>");
     for (uint32_t i = 0; i < count; i++) {
-        if (i >= COUNT_OF(u->etags) || !u->etags[i])
-            return fail(CKPT_EINVAL, "part %u of %s was never written", i, u->key);
+        if (i >= COUNT_OF(upload->etags) || !upload->etags[i])
+            return fail(CKPT_EINVAL, "part %u of %s was never written", i, upload->key);
         buffer_printf(out, "<Part><PartNumber>%u</PartNumber>", i + 1);
-        xml_put(out, "ETag", u->etags[i]);
+        xml_put(out, "ETag", upload->etags[i]);
         buffer_printf(out, "</Part>");
     }
     buffer_printf(out, "</CompleteMultipartUpload>");
@@ -108,74 +110,74 @@ static int list_parts(struct buffer *out, const struct upload *u, uint32_t count
 }
 
 /* The upload is gone or its key is taken, which an earlier attempt of ours may have done. */
-static int recognize(struct s3_store *store, const struct upload *u, int status,
+static int recognize(struct s3_store *store, const struct upload *upload, int status,
                      const ckpt_call *call)
 {
     struct failure refusal = {0};
     failure_keep(&refusal, status);
-    struct s3_exchange x;
-    int rc = s3_peek(store, &x, u->key, call);
-    const char *token = http_header(&x.reply, TOKEN_HEADER);
-    bool ours = rc == CKPT_OK && token && strcmp(token, u->token) == 0;
-    s3_exchange_free(&x);
+    struct s3_exchange exchange;
+    int rc = s3_peek(store, &exchange, upload->key, call);
+    const char *token = http_header(&exchange.response, TOKEN_HEADER);
+    bool ours = rc == CKPT_OK && token && strcmp(token, upload->token) == 0;
+    s3_exchange_free(&exchange);
     return ours || rc == CKPT_ETEMPORARY ? rc : failure_raise(&refusal);
 }
 
-static int complete(struct s3_store *store, const struct upload *u, const struct buffer *list,
+static int complete(struct s3_store *store, const struct upload *upload, const struct buffer *list,
                     bool if_absent, const ckpt_call *call)
 {
-    struct s3_exchange x = {
+    struct s3_exchange exchange = {
         .verb = "finish writing",
-        .key = u->key,
-        .query = {{"uploadId", u->id}},
+        .key = upload->key,
+        .query = {{"uploadId", upload->id}},
         .headers = {{"content-type", "application/xml"}, {"if-none-match", if_absent ? "*" : NULL}},
         .http = {.method = "POST", .parts = &(ckpt_bytes){list->data, list->size}, .part_count = 1},
         .expects = "CompleteMultipartUploadResult"};
-    int rc = s3_send(store, &x, call);
-    if (rc == CKPT_EEXISTS || strcmp(x.code, "NoSuchUpload") == 0)
-        rc = recognize(store, u, rc, call);
-    else if (strcmp(x.code, "AccessDenied") == 0) /* MinIO has by now forgotten the parts */
+    int rc = s3_send(store, &exchange, call);
+    if (rc == CKPT_EEXISTS || strcmp(exchange.code, "NoSuchUpload") == 0)
+        rc = recognize(store, upload, rc, call);
+    else if (strcmp(exchange.code, "AccessDenied") == 0) /* MinIO has by now forgotten the parts */
         rc = fail(rc, "%s; or the prefix was being emptied at that moment: try again",
                   ckpt_error_message());
     else if (if_absent)
-        rc = s3_mark_in_doubt(&x, rc);
-    s3_exchange_free(&x);
+        rc = s3_mark_in_doubt(&exchange, rc);
+    s3_exchange_free(&exchange);
     return rc;
 }
 
 int s3_upload_finish(void *self, void *handle, uint32_t count, unsigned flags,
                      const ckpt_call *call)
 {
-    struct upload *u = handle;
+    struct upload *upload = handle;
     if (flags & CKPT_PUT_IF_ABSENT)
         TRY(s3_check_conditions(self, call));
     struct buffer list = {0};
-    int rc = list_parts(&list, u, count);
+    int rc = list_parts(&list, upload, count);
     if (rc == CKPT_OK)
-        rc = complete(self, u, &list, flags & CKPT_PUT_IF_ABSENT, call);
+        rc = complete(self, upload, &list, flags & CKPT_PUT_IF_ABSENT, call);
     buffer_free(&list);
-    u->finished = rc == CKPT_OK;
+    upload->finished = rc == CKPT_OK;
     return rc;
 }
 
 int s3_upload_abort(struct s3_store *store, const char *key, const char *id, const ckpt_call *call)
 {
-    struct s3_exchange x = {.verb = "abort the upload of",
-                            .key = key,
-                            .query = {{"uploadId", id}},
-                            .http.method = "DELETE"};
-    int rc = s3_send(store, &x, call);
-    rc = strcmp(x.code, "NoSuchUpload") == 0 ? CKPT_OK : rc;
-    s3_exchange_free(&x);
+    struct s3_exchange exchange = {.verb = "abort the upload of",
+                                   .key = key,
+                                   .query = {{"uploadId", id}},
+                                   .http.method = "DELETE"};
+    int rc = s3_send(store, &exchange, call);
+    rc = strcmp(exchange.code, "NoSuchUpload") == 0 ? CKPT_OK : rc;
+    s3_exchange_free(&exchange);
     return rc;
 }
 
 void s3_upload_end(void *self, void *handle, const ckpt_call *call)
 {
-    struct upload *u = handle;
-    if (!u->finished)
-        s3_upload_abort(self, u->key, u->id, call);
-    upload_free(u);
+    struct upload *upload = handle;
+    if (!upload->finished)
+        s3_upload_abort(self, upload->key, upload->id, call);
+    upload_free(upload);
 }
 
 /* A large put. Each step is retried by itself, so that one failure does not send it all again. */
@@ -196,26 +198,27 @@ struct upload_step {
     bool in_doubt;
 };
 
-static int retry(call_attempt attempt, struct upload_step *s)
+static int retry(call_attempt attempt, struct upload_step *step)
 {
-    const ckpt_call *call = s->put->call;
+    const ckpt_call *call = step->put->call;
     TRY(ckpt_call_check(call));
-    return call_with_retries(attempt, s, (int64_t)max_u64(ckpt_call_remaining_ms(call), 1),
+    return call_with_retries(attempt, step, (int64_t)max_u64(ckpt_call_remaining_ms(call), 1),
                              S3_RETRY_MS, call ? call->cancel : NULL);
 }
 
 static int attempt_part(void *arg, const ckpt_call *call)
 {
-    const struct upload_step *s = arg;
-    return s3_upload_part(s->put->store, s->put->upload, s->number, s->slices.items,
-                          s->slices.count, call);
+    const struct upload_step *step = arg;
+    return s3_upload_part(step->put->store, step->put->upload, step->number, step->slices.items,
+                          step->slices.count, call);
 }
 
 static int attempt_finish(void *arg, const ckpt_call *call)
 {
-    struct upload_step *s = arg;
-    int rc = s3_upload_finish(s->put->store, s->put->upload, s->number, s->put->flags, call);
-    s->in_doubt |= rc == CKPT_EUNKNOWN;
+    struct upload_step *step = arg;
+    int rc =
+        s3_upload_finish(step->put->store, step->put->upload, step->number, step->put->flags, call);
+    step->in_doubt |= rc == CKPT_EUNKNOWN;
     return rc;
 }
 
@@ -223,18 +226,18 @@ static int put_part(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
     const struct large_put *put = arg;
-    struct upload_step s = {.put = put, .number = (uint32_t)index};
+    struct upload_step step = {.put = put, .number = (uint32_t)index};
     uint64_t start = index * put->part_size, end = start + put->part_size, at = 0;
     int rc = CKPT_OK;
     for (size_t i = 0; i < put->count && rc == CKPT_OK; at += put->parts[i++].size) {
         uint64_t from = max_u64(at, start), to = min_u64(at + put->parts[i].size, end);
         if (from < to)
-            rc = VEC_PUSH(&s.slices,
+            rc = VEC_PUSH(&step.slices,
                           (ckpt_bytes){(const char *)put->parts[i].data + (from - at), to - from});
     }
     if (rc == CKPT_OK)
-        rc = retry(attempt_part, &s);
-    VEC_FREE(&s.slices);
+        rc = retry(attempt_part, &step);
+    VEC_FREE(&step.slices);
     return rc;
 }
 

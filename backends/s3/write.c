@@ -30,16 +30,16 @@ static int name_probe(struct probe_key *out)
 static int put_whole(struct s3_store *store, const char *key, const ckpt_bytes *parts, size_t count,
                      bool if_absent, const struct checksum *crc, const ckpt_call *call)
 {
-    struct s3_exchange x = {.verb = "write",
-                            .key = key,
-                            .headers = {{"if-none-match", if_absent ? "*" : NULL},
-                                        {CHECKSUM_HEADER, crc ? crc->base64 : NULL}},
-                            .has_checksum = crc != NULL,
-                            .puts_object = true,
-                            .http = {.method = "PUT", .parts = parts, .part_count = count}};
-    int rc = s3_send(store, &x, call);
-    rc = if_absent ? s3_mark_in_doubt(&x, rc) : rc;
-    s3_exchange_free(&x);
+    struct s3_exchange exchange = {.verb = "write",
+                                   .key = key,
+                                   .headers = {{"if-none-match", if_absent ? "*" : NULL},
+                                               {CHECKSUM_HEADER, crc ? crc->base64 : NULL}},
+                                   .has_checksum = crc != NULL,
+                                   .puts_object = true,
+                                   .http = {.method = "PUT", .parts = parts, .part_count = count}};
+    int rc = s3_send(store, &exchange, call);
+    rc = if_absent ? s3_mark_in_doubt(&exchange, rc) : rc;
+    s3_exchange_free(&exchange);
     return rc;
 }
 
@@ -98,17 +98,17 @@ static bool keeps_checksums(struct s3_store *store, const ckpt_call *call)
     struct probe_key key;
     if (atomic_exchange(&store->checksums_probed, true) || name_probe(&key) != CKPT_OK)
         return store->keeps_checksums;
-    struct s3_exchange x = {
+    struct s3_exchange exchange = {
         .verb = "write",
         .key = key.text,
         .headers = {{CHECKSUM_HEADER, "AQIDBA=="}},
         .has_checksum = true,
         .http = {.method = "PUT", .parts = &(ckpt_bytes){"?", 1}, .part_count = 1}};
-    if (s3_send(store, &x, call) == CKPT_OK)
+    if (s3_send(store, &exchange, call) == CKPT_OK)
         remove_one(store, key.text, call);
-    store->keeps_checksums =
-        strcmp(x.code, "BadDigest") == 0 || strcmp(x.code, "XAmzContentChecksumMismatch") == 0;
-    s3_exchange_free(&x);
+    store->keeps_checksums = strcmp(exchange.code, "BadDigest") == 0 ||
+                             strcmp(exchange.code, "XAmzContentChecksumMismatch") == 0;
+    s3_exchange_free(&exchange);
     return store->keeps_checksums;
 }
 
@@ -149,16 +149,16 @@ static int send_removals(struct s3_store *store, const struct buffer *list, cons
     if (!EVP_Digest(list->data, list->size, md5, NULL, EVP_md5(), NULL))
         return fail(CKPT_EUNSUPPORTED, "OpenSSL could not compute the MD5 that S3 asks for");
     EVP_EncodeBlock(base64, md5, sizeof md5);
-    struct s3_exchange x = {
+    struct s3_exchange exchange = {
         .verb = "remove objects from",
         .query = {{"delete", ""}},
         .headers = {{"content-md5", (char *)base64}, {"content-type", "application/xml"}},
         .http = {.method = "POST", .parts = &(ckpt_bytes){list->data, list->size}, .part_count = 1},
         .expects = "DeleteResult"};
-    int rc = s3_send(store, &x, call);
+    int rc = s3_send(store, &exchange, call);
     if (rc == CKPT_OK)
-        rc = check_removals(store, x.xml);
-    s3_exchange_free(&x);
+        rc = check_removals(store, exchange.xml);
+    s3_exchange_free(&exchange);
     return rc;
 }
 

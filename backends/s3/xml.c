@@ -7,7 +7,7 @@
 
 struct builder {
     XML_Parser parser;
-    struct arena *memory;
+    struct arena *arena;
     struct xml_node *open;
     struct buffer text;
     bool out_of_memory;
@@ -17,8 +17,8 @@ static void on_start(void *arg, const char *name, const char **attributes)
 {
     (void)attributes;
     struct builder *b = arg;
-    struct xml_node *node = b->out_of_memory ? NULL : arena_alloc(b->memory, 1, sizeof *node);
-    if (!node || !(node->name = arena_strdup(b->memory, name))) {
+    struct xml_node *node = b->out_of_memory ? NULL : arena_alloc(b->arena, 1, sizeof *node);
+    if (!node || !(node->name = arena_strdup(b->arena, name))) {
         b->out_of_memory = true;
         return;
     }
@@ -40,7 +40,7 @@ static void on_end(void *arg, const char *name)
     struct builder *b = arg;
     if (b->out_of_memory)
         return;
-    b->open->text = arena_strdup(b->memory, b->open->first ? "" : buffer_text(&b->text));
+    b->open->text = arena_strdup(b->arena, b->open->first ? "" : buffer_text(&b->text));
     b->out_of_memory = !b->open->text || b->text.failed;
     b->open = b->open->parent;
 }
@@ -51,11 +51,11 @@ static void on_doctype(void *arg, const char *name, const char *system, const ch
     XML_StopParser(((struct builder *)arg)->parser, XML_FALSE);
 }
 
-int xml_parse(const struct xml_node **root, struct arena *memory, const struct buffer *bytes)
+int xml_parse(const struct xml_node **root, struct arena *arena, const struct buffer *bytes)
 {
     *root = NULL;
-    struct xml_node *document = arena_alloc(memory, 1, sizeof *document);
-    struct builder b = {.parser = XML_ParserCreate(NULL), .memory = memory, .open = document};
+    struct xml_node *document = arena_alloc(arena, 1, sizeof *document);
+    struct builder b = {.parser = XML_ParserCreate(NULL), .arena = arena, .open = document};
     b.out_of_memory = !document || !b.parser;
     if (!b.out_of_memory) {
         XML_SetUserData(b.parser, &b);

@@ -11,13 +11,14 @@ struct xml_node {
 };
 
 /* `*root` is NULL if the bytes are not a whole document. Only running out of memory fails. */
-int xml_parse(const struct xml_node **root, struct arena *memory, const struct buffer *bytes);
+int xml_parse(const struct xml_node **root, struct arena *arena, const struct buffer *bytes);
 
 /* These take NULL for a node, and give NULL for one that is not there. */
 bool xml_is(const struct xml_node *node, const char *name);
 const struct xml_node *xml_child(const struct xml_node *node, const char *name);
-const struct xml_node *
-xml_next(const struct xml_node *node); /* its next sibling of the same name */
+
+/* Its next sibling of the same name. */
+const struct xml_node *xml_next(const struct xml_node *node);
 char *xml_text(const struct xml_node *node, const char *child);
 
 /* Appends <name>text</name>. The text must have no control characters. */

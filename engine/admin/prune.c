@@ -10,63 +10,63 @@ struct run_table {
     ckpt_store *store;
     const char *run;
     ckpt_table *table;
-    struct arena memory;
+    struct arena arena;
     VEC(const char *) names;
     bool dry_run;
     size_t rows_before; /* those of the runs that are done */
 };
 
-static int look_for_runs(void *arg, struct state *now)
+static int look_for_runs(void *arg, struct state *state)
 {
-    struct run_table *job = arg;
+    struct run_table *table = arg;
     struct run_state *run;
-    if (job->run) {
-        TRY(refs_find_run(&run, now, job->run));
-        return VEC_PUSH(&job->names, job->run);
+    if (table->run) {
+        TRY(refs_find_run(&run, state, table->run));
+        return VEC_PUSH(&table->names, table->run);
     }
-    VEC_EACH (slot, &now->runs) {
-        const char *name = arena_strdup(&job->memory, (*slot)->run.name);
-        TRY(name ? VEC_PUSH(&job->names, name) : CKPT_ENOMEM);
+    VEC_EACH (slot, &state->runs) {
+        const char *name = arena_strdup(&table->arena, (*slot)->run.name);
+        TRY(name ? VEC_PUSH(&table->names, name) : CKPT_ENOMEM);
     }
     return CKPT_OK;
 }
 
-static int tabulate(ckpt_table **table, struct run_table *job, const char *const *columns,
-                    size_t count, int (*add_run)(struct run_table *job))
+static int tabulate(ckpt_table **table, struct run_table *run_table, const char *const *columns,
+                    size_t count, int (*add_run)(struct run_table *table))
 {
-    TRY(store_check(job->store));
-    TRY(table_new(&job->table, columns, count));
-    int rc = log_look(&job->store->log, look_for_runs, job, NULL);
-    for (size_t i = 0; rc == CKPT_OK && i < job->names.count; i++) {
-        job->run = job->names.items[i];
-        rc = add_run(job);
+    TRY(store_check(run_table->store));
+    TRY(table_new(&run_table->table, columns, count));
+    int rc = log_look(&run_table->store->log, look_for_runs, run_table, NULL);
+    for (size_t i = 0; rc == CKPT_OK && i < run_table->names.count; i++) {
+        run_table->run = run_table->names.items[i];
+        rc = add_run(run_table);
     }
-    VEC_FREE(&job->names);
-    arena_free(&job->memory);
-    *table = job->table;
+    VEC_FREE(&run_table->names);
+    arena_free(&run_table->arena);
+    *table = run_table->table;
     return table_finish(table, rc);
 }
 
-static int look_at_policy(void *arg, struct state *now)
+static int look_at_policy(void *arg, struct state *state)
 {
-    struct run_table *job = arg;
+    struct run_table *table = arg;
     struct run_state *run;
-    TRY(refs_find_run(&run, now, job->run));
-    for (const ckpt_rule *rule = run->rules.rules;
-         rule && rule < run->rules.rules + run->rules.count; rule++) {
-        table_add_text(job->table, run->name);
-        table_add_text(job->table, rule_label(rule).text);
-        table_add_text(job->table, rule_kind_name(rule->kind));
-        table_add_integer(job->table, rule->count);
-        table_add_text(job->table, *rule->metric ? rule->metric : NULL);
-        table_add_integer(job->table, rule->from_step);
+    TRY(refs_find_run(&run, state, table->run));
+    for (const ckpt_rule *rule = run->policy.rules;
+         rule && rule < run->policy.rules + run->policy.count; rule++) {
+        table_add_text(table->table, run->name);
+        table_add_text(table->table, rule_label(rule).text);
+        table_add_text(table->table, rule_kind_name(rule->kind));
+        table_add_integer(table->table, rule->count);
+        table_add_text(table->table, *rule->metric ? rule->metric : NULL);
+        table_add_integer(table->table, rule->from_step);
     }
     return CKPT_OK;
 }
 
-static int add_policy(struct run_table *job)
+static int add_policy(struct run_table *table)
 {
-    return log_look_from(&job->store->log, 0, look_at_policy, job, NULL);
+    return log_look_from(&table->store->log, 0, look_at_policy, table, NULL);
 }
 
 int ckpt_store_policy(ckpt_table **table, ckpt_store *store, const char *run)
@@ -78,54 +78,54 @@ int ckpt_store_policy(ckpt_table **table, ckpt_store *store, const char *run)
                     COUNT_OF(columns), add_policy);
 }
 
-static int add_decision(struct run_table *job, const struct retention_result *result,
-                        const struct retention_decision *each, struct record *change)
+static int add_decision(struct run_table *table, const struct retention_result *result,
+                        const struct retention_decision *decision, struct record *record)
 {
     struct buffer reasons = {0};
-    retention_explain(&reasons, result, each);
-    table_add_text(job->table, job->run);
-    table_add_integer(job->table, each->facts->step);
-    table_add_text(job->table, uid_hex(each->facts->id).text);
-    table_add_text(job->table, each->reasons ? "keep" : "remove");
-    table_add_text(job->table, each->reasons ? buffer_text(&reasons) : NULL);
+    retention_explain(&reasons, result, decision);
+    table_add_text(table->table, table->run);
+    table_add_integer(table->table, decision->summary->step);
+    table_add_text(table->table, uid_hex(decision->summary->id).text);
+    table_add_text(table->table, decision->reasons ? "keep" : "remove");
+    table_add_text(table->table, decision->reasons ? buffer_text(&reasons) : NULL);
     int rc = buffer_status(&reasons);
     buffer_free(&reasons);
-    return rc == CKPT_OK && !each->reasons ? record_add_id(change, each->facts->id) : rc;
+    return rc == CKPT_OK && !decision->reasons ? record_add_id(record, decision->summary->id) : rc;
 }
 
-static int compose_prune(void *arg, struct state *now, struct record *change)
+static int compose_prune(void *arg, struct state *state, struct record *record)
 {
-    struct run_table *job = arg;
+    struct run_table *table = arg;
     struct run_state *run;
-    TRY(state_require_whole(now, "pruning"));
-    TRY(refs_find_run(&run, now, job->run));
-    table_truncate(job->table, job->rows_before); /* a lost race judges the run anew */
+    TRY(state_require_whole(state, "pruning"));
+    TRY(refs_find_run(&run, state, table->run));
+    table_truncate(table->table, table->rows_before); /* a lost race judges the run anew */
     struct retention_result result;
-    int rc = retention_evaluate(&result, now, run, NULL, change->time_ms);
-    for (size_t i = 0; rc == CKPT_OK && i < result.verdicts.count; i++)
-        rc = add_decision(job, &result, &result.verdicts.items[i], change);
+    int rc = retention_evaluate(&result, state, run, NULL, record->time_ms);
+    for (size_t i = 0; rc == CKPT_OK && i < result.decisions.count; i++)
+        rc = add_decision(table, &result, &result.decisions.items[i], record);
     if (result.unknown_metric)
-        stored_policy_warn_of_metric(job->store, run, result.unknown_metric);
-    VEC_FREE(&result.verdicts);
-    change->kind = change->id_count > 0 ? RECORD_REMOVE : RECORD_NONE;
-    change->run = run->name;
+        stored_policy_warn_of_metric(table->store, run, result.unknown_metric);
+    VEC_FREE(&result.decisions);
+    record->kind = record->id_count > 0 ? RECORD_REMOVE : RECORD_NONE;
+    record->run = run->name;
     return rc;
 }
 
-static int look_at_prune(void *arg, struct state *now)
+static int look_at_prune(void *arg, struct state *state)
 {
     struct record unused = {.time_ms = clock_wall_ms()};
-    int rc = compose_prune(arg, now, &unused);
+    int rc = compose_prune(arg, state, &unused);
     record_free(&unused);
     return rc;
 }
 
-static int prune_run(struct run_table *job)
+static int prune_run(struct run_table *table)
 {
-    job->rows_before = ckpt_table_rows(job->table);
-    if (job->dry_run)
-        return log_look_from(&job->store->log, 0, look_at_prune, job, NULL);
-    return store_change(job->store, compose_prune, job, NULL);
+    table->rows_before = ckpt_table_rows(table->table);
+    if (table->dry_run)
+        return log_look_from(&table->store->log, 0, look_at_prune, table, NULL);
+    return store_change(table->store, compose_prune, table, NULL);
 }
 
 int ckpt_store_prune(ckpt_table **table, ckpt_store *store, const char *run, unsigned flags)
@@ -134,6 +134,7 @@ int ckpt_store_prune(ckpt_table **table, ckpt_store *store, const char *run, uns
     REQUIRE(table);
     *table = NULL;
     TRY(flags_check(flags, CKPT_PRUNE_DRY_RUN));
-    struct run_table job = {.store = store, .run = run, .dry_run = flags & CKPT_PRUNE_DRY_RUN};
-    return tabulate(table, &job, columns, COUNT_OF(columns), prune_run);
+    struct run_table run_table = {
+        .store = store, .run = run, .dry_run = flags & CKPT_PRUNE_DRY_RUN};
+    return tabulate(table, &run_table, columns, COUNT_OF(columns), prune_run);
 }

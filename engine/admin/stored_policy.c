@@ -6,30 +6,30 @@
 struct policy_query {
     struct stored_policy *out;
     const char *run;
-    struct arena *memory;
+    struct arena *arena;
 };
 
-static int look_at_policy(void *arg, struct state *now)
+static int look_at_policy(void *arg, struct state *state)
 {
-    const struct policy_query *job = arg;
+    const struct policy_query *query = arg;
     struct run_state *run;
-    TRY(state_find_run(&run, now, job->run));
+    TRY(state_find_run(&run, state, query->run));
     if (!run)
         return CKPT_OK;
-    struct stored_policy *out = job->out;
+    struct stored_policy *out = query->out;
     *out = (struct stored_policy){.run_exists = true,
                                   .has_checkpoints = run->checkpoints.count > 0,
                                   .has_policy = run->has_policy,
-                                  .has_job_rules = run->job_policy == JOB_POLICY_KNOWN};
-    TRY(policy_copy(&out->job_rules, run->job_rules.rules, run->job_rules.count, job->memory));
-    return policy_copy(&out->rules, run->rules.rules, run->rules.count, job->memory);
+                                  .has_job_policy = run->job_policy_state == JOB_POLICY_KNOWN};
+    TRY(policy_copy(&out->job_policy, run->job_policy.rules, run->job_policy.count, query->arena));
+    return policy_copy(&out->policy, run->policy.rules, run->policy.count, query->arena);
 }
 
 int stored_policy_read(struct stored_policy *out, ckpt_store *store, const char *run,
-                       struct arena *memory, const cancel_flag *cancel)
+                       struct arena *arena, const cancel_flag *cancel)
 {
     *out = (struct stored_policy){0};
-    return log_look(&store->log, look_at_policy, &(struct policy_query){out, run, memory}, cancel);
+    return log_look(&store->log, look_at_policy, &(struct policy_query){out, run, arena}, cancel);
 }
 
 void stored_policy_warn_of_metric(ckpt_store *store, const struct run_state *run,
@@ -44,52 +44,52 @@ void stored_policy_warn_of_metric(ckpt_store *store, const struct run_state *run
 struct policy_update {
     ckpt_store *store;
     const char *run;
-    struct policy rules;
-    const struct policy *job_rules;
+    struct policy policy;
+    const struct policy *job_policy;
 };
 
-static bool is_stored(const struct policy_update *job, const struct run_state *run)
+static bool is_stored(const struct policy_update *update, const struct run_state *run)
 {
-    return run && policy_equal(run->rules, job->rules) &&
-           (!job->job_rules ||
-            (run->job_policy == JOB_POLICY_KNOWN && policy_equal(run->job_rules, *job->job_rules)));
+    return run && policy_equal(run->policy, update->policy) &&
+           (!update->job_policy || (run->job_policy_state == JOB_POLICY_KNOWN &&
+                                    policy_equal(run->job_policy, *update->job_policy)));
 }
 
-static int compose_policy(void *arg, struct state *now, struct record *change)
+static int compose_policy(void *arg, struct state *state, struct record *record)
 {
-    const struct policy_update *job = arg;
+    const struct policy_update *update = arg;
     struct run_state *run;
-    TRY(state_find_run(&run, now, job->run));
-    for (size_t i = 0; run && run->checkpoints.count > 0 && i < job->rules.count; i++) {
-        const ckpt_rule *rule = &job->rules.rules[i];
+    TRY(state_find_run(&run, state, update->run));
+    for (size_t i = 0; run && run->checkpoints.count > 0 && i < update->policy.count; i++) {
+        const ckpt_rule *rule = &update->policy.rules[i];
         if (rule_ranks(rule) && !run_has_metric(run, rule->metric) &&
-            !policy_holds_for(job->rules, rule->metric))
-            stored_policy_warn_of_metric(job->store, run, rule->metric);
+            !policy_holds_for(update->policy, rule->metric))
+            stored_policy_warn_of_metric(update->store, run, rule->metric);
     }
-    change->kind = is_stored(job, run) ? RECORD_NONE : RECORD_POLICY;
-    change->run = job->run;
-    change->rules = job->rules;
-    change->notes_job_policy = job->job_rules != NULL;
-    change->job_rules = job->job_rules ? *job->job_rules : (struct policy){0};
+    record->kind = is_stored(update, run) ? RECORD_NONE : RECORD_POLICY;
+    record->run = update->run;
+    record->policy = update->policy;
+    record->notes_job_policy = update->job_policy != NULL;
+    record->job_policy = update->job_policy ? *update->job_policy : (struct policy){0};
     return CKPT_OK;
 }
 
-int stored_policy_write(ckpt_store *store, const char *run, struct policy rules,
-                        const struct policy *job_rules)
+int stored_policy_write(ckpt_store *store, const char *run, struct policy policy,
+                        const struct policy *job_policy)
 {
     return store_change(store, compose_policy,
-                        &(struct policy_update){store, run, rules, job_rules}, NULL);
+                        &(struct policy_update){store, run, policy, job_policy}, NULL);
 }
 
 int ckpt_store_set_policy(ckpt_store *store, const char *run, const ckpt_rule *rules, size_t count)
 {
     TRY(store_check(store));
     TRY(run_name_check(run));
-    struct arena memory = {0};
+    struct arena arena = {0};
     struct policy checked;
-    int rc = policy_copy(&checked, rules, count, &memory);
+    int rc = policy_copy(&checked, rules, count, &arena);
     if (rc == CKPT_OK)
         rc = stored_policy_write(store, run, checked, NULL);
-    arena_free(&memory);
+    arena_free(&arena);
     return rc;
 }

@@ -6,17 +6,17 @@
 
 /* Zero if the store lacks the run. */
 struct stored_policy {
-    struct policy rules;
-    struct policy job_rules; /* the last that a job asked for */
-    bool run_exists, has_checkpoints, has_policy, has_job_rules;
+    struct policy policy;
+    struct policy job_policy; /* the last that a job asked for */
+    bool run_exists, has_checkpoints, has_policy, has_job_policy;
 };
 
 int stored_policy_read(struct stored_policy *out, ckpt_store *store, const char *run,
-                       struct arena *memory, const cancel_flag *cancel);
+                       struct arena *arena, const cancel_flag *cancel);
 
-/* `job_rules` is NULL for a person's change. */
-int stored_policy_write(ckpt_store *store, const char *run, struct policy rules,
-                        const struct policy *job_rules);
+/* `job_policy` is NULL for a person's change. */
+int stored_policy_write(ckpt_store *store, const char *run, struct policy policy,
+                        const struct policy *job_policy);
 
 /* Warns of a best rule whose metric no checkpoint of the run has. */
 void stored_policy_warn_of_metric(ckpt_store *store, const struct run_state *run,

@@ -27,19 +27,19 @@ struct usage_item {
 /* What is known of one save's folder. */
 struct folder {
     struct run_usage *run; /* that wrote it */
-    enum save_status how;
+    enum save_status status;
 };
 
 struct usage_scan {
     ckpt_store *store;
-    struct arena memory;
+    struct arena arena;
     VEC(struct run_usage *) runs;
     struct run_usage total;
     struct run_usage *current;
     ckpt_list *checkpoints, *held_saves;
-    struct map by_name, assets, folders;
+    struct map by_name, items, folders;
     struct map unclaimed; /* the bytes of each stock */
-    struct object_list found;
+    struct object_list objects;
 };
 
 /* A stock is a pack, or all else in a save's folder, which is mostly its manifest. */
@@ -53,22 +53,22 @@ static struct pack_id group_of(const struct save_object *name)
     return name->kind == SAVE_PACK ? name->pack : manifest_group(name->pack.save);
 }
 
-static int switch_to_run(struct usage_scan *count, const char *name)
+static int switch_to_run(struct usage_scan *scan, const char *name)
 {
-    if ((count->current = map_get(&count->by_name, name, strlen(name) + 1)))
+    if ((scan->current = map_get(&scan->by_name, name, strlen(name) + 1)))
         return CKPT_OK;
-    struct run_usage *row = count->current = arena_alloc(&count->memory, 1, sizeof *row);
-    if (!row || !(row->run = arena_strdup(&count->memory, name)))
+    struct run_usage *usage = scan->current = arena_alloc(&scan->arena, 1, sizeof *usage);
+    if (!usage || !(usage->run = arena_strdup(&scan->arena, name)))
         return CKPT_ENOMEM;
-    TRY(VEC_PUSH(&count->runs, row));
-    return map_put(&count->by_name, name, strlen(name) + 1, row);
+    TRY(VEC_PUSH(&scan->runs, usage));
+    return map_put(&scan->by_name, name, strlen(name) + 1, usage);
 }
 
-static int note_folder(struct usage_scan *count, struct uid save, enum save_status how)
+static int note_folder(struct usage_scan *scan, struct uid save, enum save_status status)
 {
-    struct folder *place =
-        arena_copy(&count->memory, &(struct folder){count->current, how}, sizeof *place);
-    return place ? map_put(&count->folders, &save, sizeof save, place) : CKPT_ENOMEM;
+    struct folder *folder =
+        arena_copy(&scan->arena, &(struct folder){scan->current, status}, sizeof *folder);
+    return folder ? map_put(&scan->folders, &save, sizeof save, folder) : CKPT_ENOMEM;
 }
 
 static int note_ended(void *count, struct uid save)
@@ -76,34 +76,34 @@ static int note_ended(void *count, struct uid save)
     return note_folder(count, save, SAVE_STATUS_ENDED);
 }
 
-static int note_checkpoint(struct usage_scan *count, const struct run_state *run,
-                           const struct checkpoint_state *saved)
+static int note_checkpoint(struct usage_scan *scan, const struct run_state *run,
+                           const struct checkpoint_state *checkpoint)
 {
-    if (!checkpoint_exists(saved))
+    if (!checkpoint_exists(checkpoint))
         return CKPT_OK;
-    count->current->checkpoints += !*saved->facts.attachment;
-    count->current->logical += saved->facts.logical_bytes;
-    return list_add(count->checkpoints, run, saved);
+    scan->current->checkpoints += !*checkpoint->summary.attachment;
+    scan->current->logical += checkpoint->summary.logical_bytes;
+    return list_add(scan->checkpoints, run, checkpoint);
 }
 
-static int look_at_store(void *arg, struct state *now)
+static int look_at_store(void *arg, struct state *state)
 {
-    struct usage_scan *count = arg;
-    TRY(state_open_all(now));
-    VEC_EACH (slot, &now->runs) {
+    struct usage_scan *scan = arg;
+    TRY(state_open_all(state));
+    VEC_EACH (slot, &state->runs) {
         const struct run_state *run = &(*slot)->run;
-        TRY(switch_to_run(count, run->name));
-        VEC_EACH (saved, &run->checkpoints)
-            TRY(note_checkpoint(count, run, saved));
+        TRY(switch_to_run(scan, run->name));
+        VEC_EACH (checkpoint, &run->checkpoints)
+            TRY(note_checkpoint(scan, run, checkpoint));
         VEC_EACH (attached, &run->attachments)
-            TRY(note_checkpoint(count, run, attached));
-        VEC_EACH (each, &run->held_saves)
-            TRY(list_add(count->held_saves, run, each));
-        TRY(run_each_ended_save(run, note_ended, count));
+            TRY(note_checkpoint(scan, run, attached));
+        VEC_EACH (checkpoint, &run->held_saves)
+            TRY(list_add(scan->held_saves, run, checkpoint));
+        TRY(run_each_ended_save(run, note_ended, scan));
     }
-    VEC_EACH (open, &now->open) {
-        TRY(switch_to_run(count, open->run));
-        TRY(note_folder(count, open->save, SAVE_STATUS_OPEN));
+    VEC_EACH (open, &state->open) {
+        TRY(switch_to_run(scan, open->run));
+        TRY(note_folder(scan, open->save, SAVE_STATUS_OPEN));
     }
     return CKPT_OK;
 }
@@ -118,31 +118,31 @@ static int add_size(void *sum, const char *key, uint64_t size)
 }
 
 /* Only under our own keys: a store may share its folder or bucket with other things. */
-static int sum_listed_sizes(struct usage_scan *count)
+static int sum_listed_sizes(struct usage_scan *scan)
 {
     static const char *const prefixes[] = {KEY_MARKER,  KEY_LOG,    KEY_SNAPSHOTS,
                                            KEY_SIGNALS, KEY_LEASES, CATALOG_FILE};
-    struct storage *io = count->store->io;
+    struct storage *storage = scan->store->storage;
     for (size_t i = 0; i < COUNT_OF(prefixes); i++)
-        TRY(storage_list(io, prefixes[i], "", add_size, &count->total.other, NULL));
-    TRY(object_list_read(&count->found, io, KEY_SAVES, NULL));
-    count->total.other += count->found.foreign_bytes;
-    VEC_EACH (each, &count->found.objects) {
-        struct pack_id stock = group_of(&each->name);
-        uint64_t *left = map_get(&count->unclaimed, &stock, sizeof stock);
+        TRY(storage_list(storage, prefixes[i], "", add_size, &scan->total.other, NULL));
+    TRY(object_list_read(&scan->objects, storage, KEY_SAVES, NULL));
+    scan->total.other += scan->objects.foreign_bytes;
+    VEC_EACH (object, &scan->objects.objects) {
+        struct pack_id group = group_of(&object->name);
+        uint64_t *left = map_get(&scan->unclaimed, &group, sizeof group);
         if (!left) {
-            left = arena_alloc(&count->memory, 1, sizeof *left);
-            TRY(left ? map_put(&count->unclaimed, &stock, sizeof stock, left) : CKPT_ENOMEM);
+            left = arena_alloc(&scan->arena, 1, sizeof *left);
+            TRY(left ? map_put(&scan->unclaimed, &group, sizeof group, left) : CKPT_ENOMEM);
         }
-        *left += each->size;
+        *left += object->size;
     }
     return CKPT_OK;
 }
 
 /* Returns how many of those bytes the stock had left. */
-static uint64_t claim(struct usage_scan *count, struct pack_id stock, uint64_t size)
+static uint64_t claim(struct usage_scan *scan, struct pack_id group, uint64_t size)
 {
-    uint64_t *left = map_get(&count->unclaimed, &stock, sizeof stock);
+    uint64_t *left = map_get(&scan->unclaimed, &group, sizeof group);
     if (!left)
         return 0;
     size = min_u64(size, *left);
@@ -152,142 +152,144 @@ static uint64_t claim(struct usage_scan *count, struct pack_id stock, uint64_t s
 
 /* ---- Who needs it ---- */
 
-static int add_item(struct usage_item **out, struct usage_scan *count, struct location place,
+static int add_item(struct usage_item **out, struct usage_scan *scan, struct location location,
                     uint64_t size)
 {
-    struct usage_item added = {.size = claim(count, place.pack, size),
-                               .first_user = count->current};
-    *out = arena_copy(&count->memory, &added, sizeof added);
-    return *out ? map_put(&count->assets, &place, sizeof place, *out) : CKPT_ENOMEM;
+    struct usage_item added = {.size = claim(scan, location.pack, size),
+                               .first_user = scan->current};
+    *out = arena_copy(&scan->arena, &added, sizeof added);
+    return *out ? map_put(&scan->items, &location, sizeof location, *out) : CKPT_ENOMEM;
 }
 
 /* Runs are counted one after another, so an asset's last user tells whether this run has met it. */
-static int use(struct usage_scan *count, struct location place, uint64_t size)
+static int use(struct usage_scan *scan, struct location location, uint64_t size)
 {
-    struct run_usage *run = count->current;
-    struct usage_item *known = map_get(&count->assets, &place, sizeof place);
-    if (!known) {
-        TRY(add_item(&known, count, place, size));
-        count->total.stored += known->size;
+    struct run_usage *run = scan->current;
+    struct usage_item *item = map_get(&scan->items, &location, sizeof location);
+    if (!item) {
+        TRY(add_item(&item, scan, location, size));
+        scan->total.stored += item->size;
     }
-    if (known->last_user == run)
+    if (item->last_user == run)
         return CKPT_OK;
-    known->last_user = run;
-    run->stored += known->size;
-    if (known->first_user == run)
+    item->last_user = run;
+    run->stored += item->size;
+    if (item->first_user == run)
         return CKPT_OK;
-    run->shared += known->size;
-    known->first_user->shared += known->shared ? 0 : known->size;
-    count->total.shared += known->shared ? 0 : known->size;
-    known->shared = true;
+    run->shared += item->size;
+    item->first_user->shared += item->shared ? 0 : item->size;
+    scan->total.shared += item->shared ? 0 : item->size;
+    item->shared = true;
     return CKPT_OK;
 }
 
-static int hold(struct usage_scan *count, struct location place, uint64_t size)
+static int hold(struct usage_scan *scan, struct location location, uint64_t size)
 {
     struct usage_item *added;
-    if (map_get(&count->assets, &place, sizeof place))
+    if (map_get(&scan->items, &location, sizeof location))
         return CKPT_OK;
-    TRY(add_item(&added, count, place, size));
-    count->current->held += added->size;
+    TRY(add_item(&added, scan, location, size));
+    scan->current->held += added->size;
     return CKPT_OK;
 }
 
 struct chunk_visitor {
-    struct usage_scan *count;
-    int (*need)(struct usage_scan *count, struct location place, uint64_t size);
+    struct usage_scan *scan;
+    int (*need)(struct usage_scan *scan, struct location location, uint64_t size);
 };
 
-static int need_chunk(void *arg, const struct stored_piece *piece, struct chunk *row)
+static int need_chunk(void *arg, const struct stored_piece *piece, struct chunk *chunk)
 {
     (void)piece;
-    const struct chunk_visitor *who = arg;
-    TRY(who->need(who->count, (struct location){row->pack.id, WHOLE_PACK}, pack_overhead(0)));
-    return who->need(who->count, chunk_location(row), row->stored_size + CHUNK_ROW_BYTES);
+    const struct chunk_visitor *visitor = arg;
+    TRY(visitor->need(visitor->scan, (struct location){chunk->pack.id, WHOLE_PACK},
+                      pack_overhead(0)));
+    return visitor->need(visitor->scan, chunk_location(chunk),
+                         chunk->stored_size + CHUNK_ROW_BYTES);
 }
 
-static int count_manifest(struct chunk_visitor who, const struct list_item *one)
+static int count_manifest(struct chunk_visitor visitor, const struct list_item *item)
 {
-    ckpt_store *store = who.count->store;
-    TRY(switch_to_run(who.count, one->said.run));
-    struct manifest_reader stored;
-    int rc = manifest_reader_open_whole(&stored, store->io, one->save, &one->root, NULL);
+    ckpt_store *store = visitor.scan->store;
+    TRY(switch_to_run(visitor.scan, item->description.run));
+    struct manifest_reader manifest;
+    int rc = manifest_reader_open_whole(&manifest, store->storage, item->save, &item->root, NULL);
     if (rc == CKPT_ECORRUPT)
-        store_warn(store, "%s is counted as dead in part: %s", list_item_label(one).text,
+        store_warn(store, "%s is counted as dead in part: %s", list_item_label(item).text,
                    ckpt_error_message());
-    uint64_t size = one->root.size;
-    for (size_t rank = 0; rank < stored.top.part_count; rank++)
-        size += stored.top.parts[rank].size;
+    uint64_t size = item->root.size;
+    for (size_t rank = 0; rank < manifest.root.part_count; rank++)
+        size += manifest.root.parts[rank].size;
     if (rc == CKPT_OK || rc == CKPT_ECORRUPT)
-        rc = who.need(who.count, (struct location){manifest_group(one->save), 0}, size);
+        rc = visitor.need(visitor.scan, (struct location){manifest_group(item->save), 0}, size);
     if (rc == CKPT_OK)
-        rc = manifest_reader_each_chunk(&stored, need_chunk, &who);
-    manifest_reader_close(&stored);
+        rc = manifest_reader_each_chunk(&manifest, need_chunk, &visitor);
+    manifest_reader_close(&manifest);
     return rc;
 }
 
-static int count_held(struct usage_scan *count, const struct list_item *one)
+static int count_held(struct usage_scan *scan, const struct list_item *item)
 {
-    TRY(count_manifest((struct chunk_visitor){count, hold}, one));
-    struct buffer *names = &count->current->held_saves;
-    buffer_printf(names, "%s%" PRId64 ":%s", names->size > 0 ? " " : "", one->said.facts.step,
-                  uid_hex(one->save).text);
+    TRY(count_manifest((struct chunk_visitor){scan, hold}, item));
+    struct buffer *names = &scan->current->held_saves;
+    buffer_printf(names, "%s%" PRId64 ":%s", names->size > 0 ? " " : "",
+                  item->description.summary.step, uid_hex(item->save).text);
     TRY(buffer_status(names));
-    return note_folder(count, one->save, SAVE_STATUS_HELD);
+    return note_folder(scan, item->save, SAVE_STATUS_HELD);
 }
 
-static int count_unrecorded(void *count, struct manifest_reader *stored, enum save_status how,
+static int count_unrecorded(void *count, struct manifest_reader *manifest, enum save_status status,
                             bool known)
 {
-    (void)how, (void)known;
-    return count_held(count, &(struct list_item){.said = stored->top.said,
-                                                 .save = stored->top.save,
-                                                 .root = stored->stored_root});
+    (void)status, (void)known;
+    return count_held(count, &(struct list_item){.description = manifest->root.description,
+                                                 .save = manifest->root.save,
+                                                 .root = manifest->stored_root});
 }
 
-static void count_leftovers(struct usage_scan *count)
+static void count_leftovers(struct usage_scan *scan)
 {
-    VEC_EACH (each, &count->found.objects) {
-        const struct folder *place =
-            map_get(&count->folders, &each->name.pack.save, sizeof(struct uid));
-        uint64_t left = claim(count, group_of(&each->name), UINT64_MAX);
-        if (!place)
-            count->total.other += left;
-        else if (place->how == SAVE_STATUS_ENDED)
-            place->run->dead += left;
-        else if (place->how == SAVE_STATUS_HELD)
-            place->run->held += left;
+    VEC_EACH (object, &scan->objects.objects) {
+        const struct folder *folder =
+            map_get(&scan->folders, &object->name.pack.save, sizeof(struct uid));
+        uint64_t left = claim(scan, group_of(&object->name), UINT64_MAX);
+        if (!folder)
+            scan->total.other += left;
+        else if (folder->status == SAVE_STATUS_ENDED)
+            folder->run->dead += left;
+        else if (folder->status == SAVE_STATUS_HELD)
+            folder->run->held += left;
         else
-            place->run->other += left;
+            folder->run->other += left;
     }
 }
 
-static int scan_usage(struct usage_scan *count)
+static int scan_usage(struct usage_scan *scan)
 {
-    TRY(list_new(&count->checkpoints));
-    TRY(list_new(&count->held_saves));
-    TRY(log_look(&count->store->log, look_at_store, count, NULL));
-    TRY(sum_listed_sizes(count));
-    VEC_EACH (one, &count->checkpoints->checkpoints)
-        TRY(count_manifest((struct chunk_visitor){count, use}, one));
-    VEC_EACH (one, &count->held_saves->checkpoints)
-        TRY(count_held(count, one));
-    TRY(hold_each_unrecorded(count->store, &count->found, count_unrecorded, count));
-    count_leftovers(count);
+    TRY(list_new(&scan->checkpoints));
+    TRY(list_new(&scan->held_saves));
+    TRY(log_look(&scan->store->log, look_at_store, scan, NULL));
+    TRY(sum_listed_sizes(scan));
+    VEC_EACH (item, &scan->checkpoints->checkpoints)
+        TRY(count_manifest((struct chunk_visitor){scan, use}, item));
+    VEC_EACH (item, &scan->held_saves->checkpoints)
+        TRY(count_held(scan, item));
+    TRY(hold_each_unrecorded(scan->store, &scan->objects, count_unrecorded, scan));
+    count_leftovers(scan);
     return CKPT_OK;
 }
 
 /* ---- The table ---- */
 
-static void add_usage(ckpt_table *table, const struct run_usage *row)
+static void add_usage(ckpt_table *table, const struct run_usage *usage)
 {
-    uint64_t disk = row->stored + row->dead + row->held + row->other;
-    const uint64_t cells[] = {row->checkpoints, row->logical, row->stored, row->shared,
-                              row->dead,        row->held,    disk};
-    table_add_text(table, row->run);
+    uint64_t disk = usage->stored + usage->dead + usage->held + usage->other;
+    const uint64_t cells[] = {usage->checkpoints, usage->logical, usage->stored, usage->shared,
+                              usage->dead,        usage->held,    disk};
+    table_add_text(table, usage->run);
     for (size_t i = 0; i < COUNT_OF(cells); i++)
         table_add_integer(table, (int64_t)cells[i]);
-    table_add_text(table, row->held_saves.size > 0 ? buffer_text(&row->held_saves) : NULL);
+    table_add_text(table, usage->held_saves.size > 0 ? buffer_text(&usage->held_saves) : NULL);
 }
 
 static int compare_runs(const void *a, const void *b)
@@ -295,34 +297,34 @@ static int compare_runs(const void *a, const void *b)
     return strcmp((*(struct run_usage *const *)a)->run, (*(struct run_usage *const *)b)->run);
 }
 
-static void add_usages(ckpt_table *table, struct usage_scan *count)
+static void add_usages(ckpt_table *table, struct usage_scan *scan)
 {
-    struct run_usage *total = &count->total;
-    VEC_SORT(&count->runs, compare_runs);
-    VEC_EACH (row, &count->runs) {
-        add_usage(table, *row);
-        total->checkpoints += (*row)->checkpoints;
-        total->logical += (*row)->logical;
-        total->dead += (*row)->dead;
-        total->held += (*row)->held;
-        total->other += (*row)->other;
+    struct run_usage *total = &scan->total;
+    VEC_SORT(&scan->runs, compare_runs);
+    VEC_EACH (usage, &scan->runs) {
+        add_usage(table, *usage);
+        total->checkpoints += (*usage)->checkpoints;
+        total->logical += (*usage)->logical;
+        total->dead += (*usage)->dead;
+        total->held += (*usage)->held;
+        total->other += (*usage)->other;
     }
     add_usage(table, total);
 }
 
-static void free_usage_scan(struct usage_scan *count)
+static void free_usage_scan(struct usage_scan *scan)
 {
-    VEC_EACH (row, &count->runs)
-        buffer_free(&(*row)->held_saves);
-    VEC_FREE(&count->runs);
-    VEC_FREE(&count->found.objects);
-    ckpt_list_free(count->checkpoints);
-    ckpt_list_free(count->held_saves);
-    map_free(&count->by_name);
-    map_free(&count->assets);
-    map_free(&count->folders);
-    map_free(&count->unclaimed);
-    arena_free(&count->memory);
+    VEC_EACH (usage, &scan->runs)
+        buffer_free(&(*usage)->held_saves);
+    VEC_FREE(&scan->runs);
+    VEC_FREE(&scan->objects.objects);
+    ckpt_list_free(scan->checkpoints);
+    ckpt_list_free(scan->held_saves);
+    map_free(&scan->by_name);
+    map_free(&scan->items);
+    map_free(&scan->folders);
+    map_free(&scan->unclaimed);
+    arena_free(&scan->arena);
 }
 
 int ckpt_store_usage(ckpt_table **table, ckpt_store *store)
@@ -334,10 +336,10 @@ int ckpt_store_usage(ckpt_table **table, ckpt_store *store)
     *table = NULL;
     TRY(store_check(store));
     TRY(table_new(table, columns, COUNT_OF(columns)));
-    struct usage_scan count = {.store = store};
-    int rc = scan_usage(&count);
+    struct usage_scan scan = {.store = store};
+    int rc = scan_usage(&scan);
     if (rc == CKPT_OK)
-        add_usages(*table, &count);
-    free_usage_scan(&count);
+        add_usages(*table, &scan);
+    free_usage_scan(&scan);
     return table_finish(table, rc);
 }

@@ -57,21 +57,21 @@ int coder_new(struct coder **out)
     return *out ? CKPT_OK : CKPT_ENOMEM;
 }
 
-void coder_free(struct coder *self)
+void coder_free(struct coder *coder)
 {
-    if (!self)
+    if (!coder)
         return;
     for (size_t i = 0; i < METHOD_COUNT; i++)
-        ZSTD_freeCCtx(self->encoders[i]);
-    ZSTD_freeDCtx(self->decoder);
-    pages_free(&self->planes);
-    pages_free(&self->frames);
-    mem_free(self);
+        ZSTD_freeCCtx(coder->encoders[i]);
+    ZSTD_freeDCtx(coder->decoder);
+    pages_free(&coder->planes);
+    pages_free(&coder->frames);
+    mem_free(coder);
 }
 
-static uint8_t *plane_room(struct coder *self, unsigned plane, size_t count)
+static uint8_t *plane_room(struct coder *coder, unsigned plane, size_t count)
 {
-    return self->planes.data + plane * (round_up(count, 64) + PLANE_SKEW);
+    return coder->planes.data + plane * (round_up(count, 64) + PLANE_SKEW);
 }
 
 /* ---- Sampling ---- */
@@ -115,7 +115,7 @@ static struct sample sample_bytes(const uint8_t *bytes, size_t size)
 
 /* ---- Encoding ---- */
 
-static ZSTD_CCtx *new_encoder(enum method how)
+static ZSTD_CCtx *new_encoder(enum method method)
 {
     ZSTD_CCtx *encoder = ZSTD_createCCtx();
     if (!encoder)
@@ -124,9 +124,9 @@ static ZSTD_CCtx *new_encoder(enum method how)
      * Those levels skip Huffman coding unless ZSTD_c_literalCompressionMode, which has no stable
      * name, turns it back on. Should a zstd refuse that, level 1 gives similar frames, slower. */
     int level = 1;
-    if (how != METHOD_GENERAL &&
+    if (method != METHOD_GENERAL &&
         !ZSTD_isError(ZSTD_CCtx_setParameter(encoder, ZSTD_c_experimentalParam5, 1))) {
-        level = how == METHOD_HUFFMAN ? ZSTD_minCLevel() : -16;
+        level = method == METHOD_HUFFMAN ? ZSTD_minCLevel() : -16;
         ZSTD_CCtx_setParameter(encoder, ZSTD_c_minMatch, 7);
         ZSTD_CCtx_setParameter(encoder, ZSTD_c_hashLog, 8);
     }
@@ -135,26 +135,26 @@ static ZSTD_CCtx *new_encoder(enum method how)
 }
 
 /* Replaces `part` by a zstd frame of it, if that saves enough to be worth decoding. */
-static int compress(struct coder *self, ckpt_bytes *part, enum method how)
+static int compress(struct coder *coder, ckpt_bytes *part, enum method method)
 {
-    TRY(pages_reserve(&self->frames, FRAMES_BYTES));
-    if (!self->encoders[how])
-        self->encoders[how] = new_encoder(how);
-    if (!self->encoders[how])
+    TRY(pages_reserve(&coder->frames, FRAMES_BYTES));
+    if (!coder->encoders[method])
+        coder->encoders[method] = new_encoder(method);
+    if (!coder->encoders[method])
         return fail(CKPT_ENOMEM, "out of memory for a zstd encoder");
-    uint8_t *frame = self->frames.data + self->frames_used;
-    size_t size = ZSTD_compress2(self->encoders[how], frame, FRAMES_BYTES - self->frames_used,
+    uint8_t *frame = coder->frames.data + coder->frames_used;
+    size_t size = ZSTD_compress2(coder->encoders[method], frame, FRAMES_BYTES - coder->frames_used,
                                  part->data, part->size);
     if (ZSTD_isError(size)) /* there is room for any frame, so only an allocation can fail */
         return fail(CKPT_ENOMEM, "cannot compress a chunk: %s", ZSTD_getErrorName(size));
     if (size < part->size - part->size / 32) {
         *part = (ckpt_bytes){frame, size};
-        self->frames_used += size;
+        coder->frames_used += size;
     }
     return CKPT_OK;
 }
 
-static int encode_plane(struct coder *self, ckpt_bytes *plane, float noise_bits)
+static int encode_plane(struct coder *coder, ckpt_bytes *plane, float noise_bits)
 {
     if (is_constant(plane->data, plane->size)) {
         plane->size = 1;
@@ -162,10 +162,10 @@ static int encode_plane(struct coder *self, ckpt_bytes *plane, float noise_bits)
     }
     if (plane->size < SMALLEST_CODED)
         return CKPT_OK;
-    struct sample seen = sample_bytes(plane->data, plane->size);
-    if (seen.runs > FEW_RUNS)
-        return compress(self, plane, METHOD_RUNS);
-    return seen.bits < noise_bits ? compress(self, plane, METHOD_HUFFMAN) : CKPT_OK;
+    struct sample sample = sample_bytes(plane->data, plane->size);
+    if (sample.runs > FEW_RUNS)
+        return compress(coder, plane, METHOD_RUNS);
+    return sample.bits < noise_bits ? compress(coder, plane, METHOD_HUFFMAN) : CKPT_OK;
 }
 
 static void add_part(struct encoded *out, ckpt_bytes part)
@@ -174,25 +174,25 @@ static void add_part(struct encoded *out, ckpt_bytes part)
     out->size += part.size;
 }
 
-static int encode_planes(struct coder *self, struct encoded *out, struct planes_layout layout,
+static int encode_planes(struct coder *coder, struct encoded *out, struct planes_layout layout,
                          const uint8_t *raw, size_t raw_size)
 {
     size_t count = raw_size / layout.width, tail = raw_size % layout.width;
     uint8_t *planes[PLANES_MAX] = {0};
     if (layout.width > 1) {
-        TRY(pages_reserve(&self->planes, PLANES_BYTES));
+        TRY(pages_reserve(&coder->planes, PLANES_BYTES));
         for (unsigned p = 0; p < layout.width; p++)
-            planes[p] = plane_room(self, p, count);
+            planes[p] = plane_room(coder, p, count);
         planes_split(planes, raw, count, layout);
     }
-    self->header[0] = (uint8_t)layout.width;
-    self->header[1] = layout.rotate ? FLAG_ROTATE : 0;
-    uint8_t *sizes = self->header + HEADER_FIXED;
+    coder->header[0] = (uint8_t)layout.width;
+    coder->header[1] = layout.rotate ? FLAG_ROTATE : 0;
+    uint8_t *sizes = coder->header + HEADER_FIXED;
     *out = (struct encoded){.codec = CODEC_PLANES};
-    add_part(out, (ckpt_bytes){self->header, HEADER_FIXED + layout.width * PLANE_SIZE_BYTES});
+    add_part(out, (ckpt_bytes){coder->header, HEADER_FIXED + layout.width * PLANE_SIZE_BYTES});
     for (unsigned p = 0; p < layout.width; p++) {
         ckpt_bytes plane = {layout.width > 1 ? planes[p] : raw, count};
-        TRY(encode_plane(self, &plane, layout.width > 1 ? PLANE_NOISE_BITS : BYTE_NOISE_BITS));
+        TRY(encode_plane(coder, &plane, layout.width > 1 ? PLANE_NOISE_BITS : BYTE_NOISE_BITS));
         add_part(out, plane);
         for (unsigned i = 0; i < PLANE_SIZE_BYTES; i++)
             *sizes++ = (uint8_t)(plane.size >> 8 * i);
@@ -202,11 +202,12 @@ static int encode_planes(struct coder *self, struct encoded *out, struct planes_
     return CKPT_OK;
 }
 
-static int encode_blob(struct coder *self, struct encoded *out, const uint8_t *raw, size_t raw_size)
+static int encode_blob(struct coder *coder, struct encoded *out, const uint8_t *raw,
+                       size_t raw_size)
 {
     ckpt_bytes whole = {raw, raw_size};
     if (sample_bytes(raw, raw_size).bits < BYTE_NOISE_BITS)
-        TRY(compress(self, &whole, METHOD_GENERAL));
+        TRY(compress(coder, &whole, METHOD_GENERAL));
     *out = (struct encoded){.codec = CODEC_ZSTD};
     add_part(out, whole);
     return CKPT_OK;
@@ -246,16 +247,16 @@ static struct planes_layout layout_of(ckpt_dtype dtype)
     }
 }
 
-int coder_encode(struct coder *self, struct encoded *out, ckpt_dtype dtype, const void *raw,
+int coder_encode(struct coder *coder, struct encoded *out, ckpt_dtype dtype, const void *raw,
                  size_t raw_size)
 {
     if (raw_size > CODEC_MAX_RAW_BYTES)
         return fail(CKPT_ELIMIT, "a chunk of %zu bytes is too large to encode", raw_size);
     if (raw_size >= SMALLEST_CODED) {
         struct planes_layout layout = layout_of(dtype);
-        self->frames_used = 0;
-        TRY(layout.width ? encode_planes(self, out, layout, raw, raw_size)
-                         : encode_blob(self, out, raw, raw_size));
+        coder->frames_used = 0;
+        TRY(layout.width ? encode_planes(coder, out, layout, raw, raw_size)
+                         : encode_blob(coder, out, raw, raw_size));
         if (out->size < raw_size)
             return CKPT_OK;
     }
@@ -266,18 +267,18 @@ int coder_encode(struct coder *self, struct encoded *out, ckpt_dtype dtype, cons
 
 /* ---- Decoding ---- */
 
-static int decompress(struct coder *self, uint8_t *raw, size_t raw_size, ckpt_bytes frame)
+static int decompress(struct coder *coder, uint8_t *raw, size_t raw_size, ckpt_bytes frame)
 {
     /* zstd would also take several frames, or hand old formats to less tested decoders. */
     struct cursor magic = cursor_over(frame.data, frame.size);
     if (cursor_u32(&magic) != ZSTD_MAGICNUMBER ||
         ZSTD_findFrameCompressedSize(frame.data, frame.size) != frame.size)
         return fail(CKPT_ECORRUPT, "a chunk's compressed bytes are not one zstd frame");
-    if (!self->decoder)
-        self->decoder = ZSTD_createDCtx();
-    if (!self->decoder)
+    if (!coder->decoder)
+        coder->decoder = ZSTD_createDCtx();
+    if (!coder->decoder)
         return fail(CKPT_ENOMEM, "out of memory for a zstd decoder");
-    size_t size = ZSTD_decompressDCtx(self->decoder, raw, raw_size, frame.data, frame.size);
+    size_t size = ZSTD_decompressDCtx(coder->decoder, raw, raw_size, frame.data, frame.size);
     if (ZSTD_isError(size))
         return fail(CKPT_ECORRUPT, "cannot decompress a chunk: %s", ZSTD_getErrorName(size));
     if (size != raw_size)
@@ -285,10 +286,10 @@ static int decompress(struct coder *self, uint8_t *raw, size_t raw_size, ckpt_by
     return CKPT_OK;
 }
 
-static int decode_plane(struct coder *self, uint8_t *plane, size_t count, ckpt_bytes stored)
+static int decode_plane(struct coder *coder, uint8_t *plane, size_t count, ckpt_bytes stored)
 {
     if (stored.size != 1)
-        return decompress(self, plane, count, stored);
+        return decompress(coder, plane, count, stored);
     memset(plane, *(const uint8_t *)stored.data, count);
     return CKPT_OK;
 }
@@ -299,7 +300,7 @@ struct stored_planes {
     ckpt_bytes planes[PLANES_MAX], tail;
 };
 
-static bool parse_planes(struct stored_planes *form, size_t raw_size, struct cursor in)
+static bool parse_planes(struct stored_planes *planes, size_t raw_size, struct cursor in)
 {
     uint8_t fixed[HEADER_FIXED] = {0};
     cursor_get(&in, fixed, sizeof fixed);
@@ -307,42 +308,43 @@ static bool parse_planes(struct stored_planes *form, size_t raw_size, struct cur
     if ((width != 1 && width != 2 && width != 4 && width != 8) ||
         flags > (width > 1 ? FLAG_ROTATE : 0))
         return false;
-    form->layout = (struct planes_layout){.width = width, .rotate = flags == FLAG_ROTATE};
-    form->count = raw_size / width;
+    planes->layout = (struct planes_layout){.width = width, .rotate = flags == FLAG_ROTATE};
+    planes->count = raw_size / width;
     for (unsigned p = 0; p < width; p++) {
-        form->planes[p].size = cursor_u32(&in);
-        cursor_require(&in, form->planes[p].size > 0 && form->planes[p].size <= form->count);
+        planes->planes[p].size = cursor_u32(&in);
+        cursor_require(&in, planes->planes[p].size > 0 && planes->planes[p].size <= planes->count);
     }
     for (unsigned p = 0; p < width; p++)
-        form->planes[p].data = cursor_skip(&in, form->planes[p].size);
-    form->tail = (ckpt_bytes){in.at, in.left};
+        planes->planes[p].data = cursor_skip(&in, planes->planes[p].size);
+    planes->tail = (ckpt_bytes){in.at, in.left};
     return cursor_require(&in, in.left == raw_size % width);
 }
 
-static int decode_planes(struct coder *self, uint8_t *raw, size_t raw_size, ckpt_bytes stored)
+static int decode_planes(struct coder *coder, uint8_t *raw, size_t raw_size, ckpt_bytes stored)
 {
-    struct stored_planes form = {0};
-    if (!parse_planes(&form, raw_size, cursor_over(stored.data, stored.size)))
+    struct stored_planes stored_planes = {0};
+    if (!parse_planes(&stored_planes, raw_size, cursor_over(stored.data, stored.size)))
         return fail(CKPT_ECORRUPT, "a chunk's table of byte planes is malformed");
-    if (form.layout.width == 1 && form.planes[0].size < form.count)
-        return decode_plane(self, raw, form.count, form.planes[0]);
-    TRY(pages_reserve(&self->planes, PLANES_BYTES));
+    if (stored_planes.layout.width == 1 && stored_planes.planes[0].size < stored_planes.count)
+        return decode_plane(coder, raw, stored_planes.count, stored_planes.planes[0]);
+    TRY(pages_reserve(&coder->planes, PLANES_BYTES));
     const uint8_t *planes[PLANES_MAX] = {0};
-    for (unsigned p = 0; p < form.layout.width; p++) {
-        planes[p] = form.planes[p].data;
-        if (form.planes[p].size < form.count) {
-            uint8_t *room = plane_room(self, p, form.count);
-            TRY(decode_plane(self, room, form.count, form.planes[p]));
+    for (unsigned p = 0; p < stored_planes.layout.width; p++) {
+        planes[p] = stored_planes.planes[p].data;
+        if (stored_planes.planes[p].size < stored_planes.count) {
+            uint8_t *room = plane_room(coder, p, stored_planes.count);
+            TRY(decode_plane(coder, room, stored_planes.count, stored_planes.planes[p]));
             planes[p] = room;
         }
     }
-    planes_merge(raw, planes, form.count, form.layout);
-    memcpy(raw + raw_size - form.tail.size, form.tail.data, form.tail.size);
+    planes_merge(raw, planes, stored_planes.count, stored_planes.layout);
+    memcpy(raw + raw_size - stored_planes.tail.size, stored_planes.tail.data,
+           stored_planes.tail.size);
     return CKPT_OK;
 }
 
-int coder_decode(struct coder *self, void *raw, size_t raw_size, unsigned codec, const void *stored,
-                 size_t stored_size)
+int coder_decode(struct coder *coder, void *raw, size_t raw_size, unsigned codec,
+                 const void *stored, size_t stored_size)
 {
     if (codec > CODEC_PLANES)
         return fail(CKPT_EVERSION, "a chunk uses codec %u, which needs a newer release", codec);
@@ -351,9 +353,9 @@ int coder_decode(struct coder *self, void *raw, size_t raw_size, unsigned codec,
         return fail(CKPT_ECORRUPT, "a chunk of %zu bytes cannot be stored in %zu", raw_size,
                     stored_size);
     if (codec == CODEC_PLANES)
-        return decode_planes(self, raw, raw_size, (ckpt_bytes){stored, stored_size});
+        return decode_planes(coder, raw, raw_size, (ckpt_bytes){stored, stored_size});
     if (codec == CODEC_ZSTD)
-        return decompress(self, raw, raw_size, (ckpt_bytes){stored, stored_size});
+        return decompress(coder, raw, raw_size, (ckpt_bytes){stored, stored_size});
     memcpy(raw, stored, raw_size);
     return CKPT_OK;
 }

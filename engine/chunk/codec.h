@@ -23,7 +23,7 @@ enum {
 struct coder;
 
 int coder_new(struct coder **out);
-void coder_free(struct coder *self);
+void coder_free(struct coder *coder);
 
 /* The stored form is the concatenation of `parts`, which point into the coder or the raw bytes and
  * last until the coder's next use. */
@@ -36,12 +36,12 @@ struct encoded {
 
 /* `dtype` says how the bytes are likely to be structured; CKPT_DTYPE_NONE is a blob or a file. The
  * bytes may have any alignment and any size from 1 to CODEC_MAX_RAW_BYTES. */
-int coder_encode(struct coder *self, struct encoded *out, ckpt_dtype dtype, const void *raw,
+int coder_encode(struct coder *coder, struct encoded *out, ckpt_dtype dtype, const void *raw,
                  size_t raw_size);
 
 /* Fills exactly `raw_size` bytes. `stored` is untrusted: anything malformed gives CKPT_ECORRUPT,
  * and an unknown codec CKPT_EVERSION. The caller checks the result against the chunk's checksum. */
-int coder_decode(struct coder *self, void *raw, size_t raw_size, unsigned codec, const void *stored,
-                 size_t stored_size);
+int coder_decode(struct coder *coder, void *raw, size_t raw_size, unsigned codec,
+                 const void *stored, size_t stored_size);
 
 #endif

@@ -14,11 +14,11 @@ static inline size_t pack_overhead(size_t chunks)
 }
 
 /* Replaces `out` with those pack_overhead(count) bytes. */
-int pack_encode_index(struct buffer *out, struct pack_id id, struct chunk *const *rows,
+int pack_encode_index(struct buffer *out, struct pack_id id, struct chunk *const *chunks,
                       size_t count);
 
 /* CKPT_ECORRUPT unless a stored pack has the size that it should, and an index that accounts for
  * it. */
-int pack_check_index(struct storage *io, struct pack_ref pack, const cancel_flag *cancel);
+int pack_check_index(struct storage *storage, struct pack_ref pack, const cancel_flag *cancel);
 
 #endif

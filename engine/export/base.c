@@ -27,11 +27,11 @@ static int check_digest(const char *path, const char *saved, ckpt_op *op)
                : fail(CKPT_EINVAL, "its weights have changed since the checkpoint was saved");
 }
 
-static int open_files(struct tensor_source *base, struct arena *memory, ckpt_checkpoint *user,
+static int open_files(struct tensor_source *base, struct arena *arena, ckpt_checkpoint *user,
                       const ckpt_entry *blob, ckpt_op *op)
 {
     char *text;
-    TRY(tensor_source_read(&text, memory, user, blob, FILE_BASE_MAX_BYTES, op));
+    TRY(tensor_source_read(&text, arena, user, blob, FILE_BASE_MAX_BYTES, op));
     json_t *note = json_loadb(text, blob->size, 0, NULL);
     const char *path = json_string_value(json_object_get(note, "path"));
     const char *sha256 = json_string_value(json_object_get(note, "sha256"));
@@ -56,10 +56,10 @@ static int open_base(struct tensor_source **out, struct export_bases *bases, ckp
     *out = NULL;
     if ((!address && !blob) || bases->opened.count == LONGEST_CHAIN)
         return CKPT_OK;
-    struct tensor_source *base = *out = arena_alloc(&bases->memory, 1, sizeof *base);
+    struct tensor_source *base = *out = arena_alloc(&bases->arena, 1, sizeof *base);
     TRY(base ? VEC_PUSH(&bases->opened, base) : CKPT_ENOMEM);
     if (blob)
-        return open_files(base, &bases->memory, user, blob, op);
+        return open_files(base, &bases->arena, user, blob, op);
     int rc = ckpt_checkpoint_open(&base->checkpoint, checkpoint_store(user), address);
     return rc == CKPT_OK ? rc : fail_within(rc, "the base %s", address);
 }
@@ -71,7 +71,7 @@ void export_bases_close(struct export_bases *bases)
         ckpt_weights_close((*base)->weights);
     }
     VEC_FREE(&bases->opened);
-    arena_free(&bases->memory);
+    arena_free(&bases->arena);
 }
 
 /* ---- Finding ---- */
@@ -100,40 +100,40 @@ int export_bases_check(const ckpt_checkpoint *checkpoint)
 }
 
 struct base_search {
-    struct export_tensors *chosen;
+    struct export_tensors *tensors;
     const struct model_notes *notes;
     struct base_match *matches; /* these two have an item for each frozen tensor */
     bool *wanted;
-    struct arena *memory;
+    struct arena *arena;
 };
 
-static size_t count_lacking(const struct frozen_tensor **first, const struct base_search *state)
+static size_t count_lacking(const struct frozen_tensor **first, const struct base_search *search)
 {
     size_t count = 0;
-    VEC_EACH (tensor, state->chosen)
+    VEC_EACH (tensor, search->tensors)
         if (tensor->frozen && !tensor->match && count++ == 0)
             *first = tensor->frozen;
     return count;
 }
 
-static int search_base(const struct base_search *state, const struct tensor_source *base,
+static int search_base(const struct base_search *search, const struct tensor_source *base,
                        unsigned depth)
 {
     size_t count = tensor_source_count(base);
-    const ckpt_entry **entries = arena_alloc(state->memory, count, sizeof *entries);
+    const ckpt_entry **entries = arena_alloc(search->arena, count, sizeof *entries);
     if (!entries)
         return CKPT_ENOMEM;
     for (size_t i = 0; i < count; i++)
         entries[i] = tensor_source_entry(base, i);
-    TRY(base_match_all(state->matches, state->notes, state->wanted,
-                       &(struct base_contents){entries, count, depth}, state->memory));
-    VEC_EACH (tensor, state->chosen) {
+    TRY(base_match_all(search->matches, search->notes, search->wanted,
+                       &(struct base_contents){entries, count, depth}, search->arena));
+    VEC_EACH (tensor, search->tensors) {
         if (!tensor->frozen || tensor->match)
             continue;
         const struct base_match *match =
-            &state->matches[tensor->frozen - state->notes->frozen.items];
-        if (match->misfit)
-            return fail(CKPT_EINVAL, "%s", match->misfit);
+            &search->matches[tensor->frozen - search->notes->frozen.items];
+        if (match->mismatch)
+            return fail(CKPT_EINVAL, "%s", match->mismatch);
         tensor->match = match->count ? match : NULL;
         tensor->source = base;
     }
@@ -151,26 +151,26 @@ static int fail_lacking(const struct frozen_tensor *first, size_t count, bool ha
                 why, first->entry.name, count);
 }
 
-int export_bases_fill(struct export_bases *bases, struct export_tensors *chosen,
+int export_bases_fill(struct export_bases *bases, struct export_tensors *tensors,
                       ckpt_checkpoint *checkpoint, const struct model_notes *notes, ckpt_op *op)
 {
-    struct base_search state = {
-        chosen, notes, arena_alloc(&bases->memory, notes->frozen.count, sizeof *state.matches),
-        arena_alloc(&bases->memory, notes->frozen.count, sizeof *state.wanted), &bases->memory};
-    if (!state.matches || !state.wanted)
+    struct base_search search = {
+        tensors, notes, arena_alloc(&bases->arena, notes->frozen.count, sizeof *search.matches),
+        arena_alloc(&bases->arena, notes->frozen.count, sizeof *search.wanted), &bases->arena};
+    if (!search.matches || !search.wanted)
         return CKPT_ENOMEM;
-    VEC_EACH (tensor, chosen)
+    VEC_EACH (tensor, tensors)
         if (tensor->frozen)
-            state.wanted[tensor->frozen - notes->frozen.items] = true;
+            search.wanted[tensor->frozen - notes->frozen.items] = true;
     const struct frozen_tensor *first = NULL;
     size_t count;
-    for (ckpt_checkpoint *user = checkpoint; (count = count_lacking(&first, &state)) > 0;) {
+    for (ckpt_checkpoint *user = checkpoint; (count = count_lacking(&first, &search)) > 0;) {
         struct tensor_source *base = NULL;
         if (user && !json_is_false(first->base))
             TRY(open_base(&base, bases, user, op));
         if (!base)
             return fail_lacking(first, count, names_base(checkpoint));
-        TRY(search_base(&state, base, (unsigned)bases->opened.count - 1));
+        TRY(search_base(&search, base, (unsigned)bases->opened.count - 1));
         user = base->checkpoint;
     }
     return CKPT_OK;

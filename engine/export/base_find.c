@@ -7,11 +7,11 @@
 #include <chunkpoint/bindings.h>
 
 static int find(ckpt_table *found, const struct model_notes *notes, const ckpt_entry *held,
-                size_t count, unsigned depth, struct arena *memory)
+                size_t count, unsigned depth, struct arena *arena)
 {
-    const ckpt_entry **entries = arena_alloc(memory, count, sizeof *entries);
-    ckpt_entry *checked = arena_alloc(memory, count, sizeof *checked);
-    struct base_match *matches = arena_alloc(memory, notes->frozen.count, sizeof *matches);
+    const ckpt_entry **entries = arena_alloc(arena, count, sizeof *entries);
+    ckpt_entry *checked = arena_alloc(arena, count, sizeof *checked);
+    struct base_match *matches = arena_alloc(arena, notes->frozen.count, sizeof *matches);
     if (!entries || !checked || !matches)
         return CKPT_ENOMEM;
     for (size_t i = 0; i < count; i++) {
@@ -22,12 +22,12 @@ static int find(ckpt_table *found, const struct model_notes *notes, const ckpt_e
             TRY(entry_validate(&checked[i]));
     }
     TRY(base_match_all(matches, notes, NULL, &(struct base_contents){entries, count, depth},
-                       memory));
+                       arena));
     for (size_t i = 0; i < notes->frozen.count; i++) {
         for (size_t j = 0; j < matches[i].count; j++) {
             table_add_text(found, notes->frozen.items[i].entry.name);
             table_add_text(found, matches[i].entries[j]->name);
-            table_add_text(found, matches[i].misfit);
+            table_add_text(found, matches[i].mismatch);
         }
     }
     return CKPT_OK;
@@ -43,10 +43,10 @@ int ckpt_base_find(ckpt_table **found, const char *notes, const ckpt_entry *held
     if (count > 0)
         REQUIRE(held);
     TRY(table_new(found, columns, COUNT_OF(columns)));
-    struct model_notes parsed = {0};
-    int rc = notes_parse(&parsed, notes);
+    struct model_notes model_notes = {0};
+    int rc = notes_parse(&model_notes, notes);
     if (rc == CKPT_OK)
-        rc = find(*found, &parsed, held, count, depth, &parsed.memory);
-    notes_free(&parsed);
+        rc = find(*found, &model_notes, held, count, depth, &model_notes.arena);
+    notes_free(&model_notes);
     return table_finish(found, rc);
 }

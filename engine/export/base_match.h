@@ -8,7 +8,7 @@
 struct base_match {
     const ckpt_entry **entries; /* one, or the parts that it is cut into on disk, in their order */
     size_t count;
-    const char *misfit; /* why what goes by its name cannot be it, or NULL */
+    const char *mismatch; /* why what goes by its name cannot be it, or NULL */
 };
 
 /* A base's entries, and how many bases are nearer to the checkpoint. */
@@ -22,6 +22,6 @@ struct base_contents {
  * base has. `wanted` may mark the ones that matter, or be NULL for all. It fails with CKPT_EINVAL
  * if the base could hold a module in two places. */
 int base_match_all(struct base_match *matches, const struct model_notes *notes, const bool *wanted,
-                   const struct base_contents *base, struct arena *memory);
+                   const struct base_contents *base, struct arena *arena);
 
 #endif

@@ -35,7 +35,7 @@ static bool is_half(ckpt_dtype dtype)
 
 static int keep(struct cast_rules *rules, const char *name, ckpt_dtype dtype)
 {
-    const ckpt_dtype *kept = arena_copy(&rules->memory, &dtype, sizeof dtype);
+    const ckpt_dtype *kept = arena_copy(&rules->arena, &dtype, sizeof dtype);
     return kept ? map_put(&rules->kept, name, strlen(name), kept) : CKPT_ENOMEM;
 }
 
@@ -50,10 +50,10 @@ static int mark_quantized(struct cast_rules *rules, const ckpt_entry *tensor, co
 static bool is_mixed(const struct weight_group *group, const struct model_config *config)
 {
     uint64_t halves = 0, wider = 0;
-    VEC_EACH (each, &group->tensors) {
-        if (cast_supports((*each)->dtype))
-            *(is_half((*each)->dtype) ? &halves : &wider) +=
-                (*each)->size / (ckpt_dtype_bits((*each)->dtype) / 8);
+    VEC_EACH (entry, &group->tensors) {
+        if (cast_supports((*entry)->dtype))
+            *(is_half((*entry)->dtype) ? &halves : &wider) +=
+                (*entry)->size / (ckpt_dtype_bits((*entry)->dtype) / 8);
     }
     return halves > 0 && (halves >= wider || is_half(config->dtype));
 }
@@ -82,7 +82,7 @@ static int classify_tensors(struct cast_rules *rules, const struct weight_group 
 static int classify_group(struct cast_rules *rules, const struct weight_group *group)
 {
     struct model_config config = {0};
-    int rc = group->config ? model_config_read(&config, &rules->memory, group->config) : CKPT_OK;
+    int rc = group->config ? model_config_read(&config, &rules->arena, group->config) : CKPT_OK;
     if (rc == CKPT_OK)
         rc = classify_tensors(rules, group, &config);
     VEC_FREE(&config.model_types);
@@ -99,7 +99,7 @@ static int keep_as_noted(struct cast_rules *rules, const char *prefix, json_t *d
         ckpt_dtype dtype = ckpt_dtype_parse(json_string_value(value));
         if (!cast_supports(dtype))
             return fail_notes("dtype");
-        const char *name = arena_format(&rules->memory, "%s%s", prefix, member);
+        const char *name = arena_format(&rules->arena, "%s%s", prefix, member);
         TRY(name ? keep(rules, name, dtype) : CKPT_ENOMEM);
     }
     return CKPT_OK;
@@ -116,9 +116,9 @@ static int classify_model(struct cast_rules *rules, const struct entry_list *all
                                  .is_adapter = format && strcmp(format, "peft") == 0,
                                  .has_own_dtypes = dtypes != NULL};
     int rc = keep_as_noted(rules, prefix, dtypes);
-    VEC_EACH (each, all)
-        if (rc == CKPT_OK && text_starts_with((*each)->name, prefix))
-            rc = VEC_PUSH(&group.tensors, *each);
+    VEC_EACH (entry, all)
+        if (rc == CKPT_OK && text_starts_with((*entry)->name, prefix))
+            rc = VEC_PUSH(&group.tensors, *entry);
     if (rc == CKPT_OK)
         rc = classify_group(rules, &group);
     VEC_FREE(&group.tensors);
@@ -126,42 +126,42 @@ static int classify_model(struct cast_rules *rules, const struct entry_list *all
 }
 
 /* A part that is exported by itself is loaded without the model around it. */
-static int classify_models(struct cast_rules *rules, const struct cast_inputs *evidence,
+static int classify_models(struct cast_rules *rules, const struct cast_inputs *inputs,
                            const struct entry_list *all)
 {
     const char *prefix;
     json_t *node;
-    json_object_foreach (json_object_get(evidence->notes->root, "models"), prefix, node)
-        if (!evidence->model || text_starts_with(prefix, evidence->model))
+    json_object_foreach (json_object_get(inputs->notes->root, "models"), prefix, node)
+        if (!inputs->model || text_starts_with(prefix, inputs->model))
             TRY(classify_model(rules, all, prefix, node));
     return CKPT_OK;
 }
 
 /* ---- Weights that were imported ---- */
 
-static int read_config(const char **text, struct arena *memory, const struct cast_inputs *evidence,
+static int read_config(const char **text, struct arena *arena, const struct cast_inputs *inputs,
                        const char *beside)
 {
     const char *path =
-        arena_format(memory, "%.*s" MODEL_CONFIG_NAME, path_folder_size(beside), beside);
+        arena_format(arena, "%.*s" MODEL_CONFIG_NAME, path_folder_size(beside), beside);
     if (!path)
         return CKPT_ENOMEM;
     const ckpt_entry *entry =
-        ckpt_checkpoint_find(evidence->checkpoint, CKPT_FILE, path, CKPT_SHARED);
+        ckpt_checkpoint_find(inputs->checkpoint, CKPT_FILE, path, CKPT_SHARED);
     char *read = NULL;
     if (entry)
-        TRY(tensor_source_read(&read, memory, evidence->checkpoint, entry, MODEL_CONFIG_MAX_BYTES,
-                               evidence->op));
+        TRY(tensor_source_read(&read, arena, inputs->checkpoint, entry, MODEL_CONFIG_MAX_BYTES,
+                               inputs->op));
     *text = read;
     return CKPT_OK;
 }
 
-static int list_set(struct entry_list *tensors, struct arena *memory, ckpt_checkpoint *checkpoint,
+static int list_set(struct entry_list *tensors, struct arena *arena, ckpt_checkpoint *checkpoint,
                     const struct weight_set *set)
 {
     for (size_t i = 0; i < set->shard_count; i++) {
         VEC_EACH (tensor, &set->shards[i].header.tensors) {
-            const char *name = arena_format(memory, "%s%s", set->prefix, tensor->name);
+            const char *name = arena_format(arena, "%s%s", set->prefix, tensor->name);
             if (!name)
                 return CKPT_ENOMEM;
             const ckpt_entry *entry =
@@ -173,16 +173,16 @@ static int list_set(struct entry_list *tensors, struct arena *memory, ckpt_check
     return CKPT_OK;
 }
 
-static int classify_set(struct cast_rules *rules, const struct cast_inputs *evidence,
+static int classify_set(struct cast_rules *rules, const struct cast_inputs *inputs,
                         const struct weight_set *set)
 {
     const char *path = weight_set_path(set);
     struct weight_group group = {.prefix_size = strlen(set->prefix),
                                  .is_adapter = path_is_adapter(path)};
     struct arena scratch = {0};
-    int rc = list_set(&group.tensors, &scratch, evidence->checkpoint, set);
+    int rc = list_set(&group.tensors, &scratch, inputs->checkpoint, set);
     if (rc == CKPT_OK && !group.is_adapter) /* a config beside an adapter is its base's */
-        rc = read_config(&group.config, &scratch, evidence, path);
+        rc = read_config(&group.config, &scratch, inputs, path);
     if (rc == CKPT_OK)
         rc = classify_group(rules, &group);
     VEC_FREE(&group.tensors);
@@ -190,16 +190,16 @@ static int classify_set(struct cast_rules *rules, const struct cast_inputs *evid
     return rc;
 }
 
-static int classify_imports(struct cast_rules *rules, const struct cast_inputs *evidence,
+static int classify_imports(struct cast_rules *rules, const struct cast_inputs *inputs,
                             const struct entry_list *all)
 {
-    VEC_EACH (set, &evidence->imported->sets)
-        TRY(classify_set(rules, evidence, set));
-    if (evidence->imported->sets.count > 0 || evidence->notes->root)
+    VEC_EACH (set, &inputs->imported->sets)
+        TRY(classify_set(rules, inputs, set));
+    if (inputs->imported->sets.count > 0 || inputs->notes->root)
         return CKPT_OK;
     /* Tensors from any other file are a model's if there is a config to say so. */
     struct weight_group group = {.tensors = *all};
-    TRY(read_config(&group.config, &rules->memory, evidence, ""));
+    TRY(read_config(&group.config, &rules->arena, inputs, ""));
     return group.config ? classify_group(rules, &group) : CKPT_OK;
 }
 
@@ -235,59 +235,59 @@ static bool holds_scales(const ckpt_entry *tensor)
 static int find_scaled_codes(struct cast_rules *rules, const struct entry_list *all,
                              struct map *codes)
 {
-    VEC_EACH (each, all) {
-        const char *name = (*each)->name;
-        const char *under = arena_format(&rules->memory, "%s.", name);
-        TRY(under ? map_put(codes, under, strlen(under), *each) : CKPT_ENOMEM);
-        if (holds_codes(*each))
-            TRY(map_put(codes, name, (size_t)(last_part(name) - name), *each));
+    VEC_EACH (entry, all) {
+        const char *name = (*entry)->name;
+        const char *under = arena_format(&rules->arena, "%s.", name);
+        TRY(under ? map_put(codes, under, strlen(under), *entry) : CKPT_ENOMEM);
+        if (holds_codes(*entry))
+            TRY(map_put(codes, name, (size_t)(last_part(name) - name), *entry));
     }
-    VEC_EACH (each, all) {
-        const char *name = (*each)->name;
+    VEC_EACH (entry, all) {
+        const char *name = (*entry)->name;
         const ckpt_entry *code = map_get(codes, name, (size_t)(last_part(name) - name));
-        if (!code || !holds_scales(*each))
+        if (!code || !holds_scales(*entry))
             continue;
-        const char *why = arena_format(&rules->memory, "'%.200s' is %s, with the scales '%.200s'",
+        const char *why = arena_format(&rules->arena, "'%.200s' is %s, with the scales '%.200s'",
                                        code->name, ckpt_dtype_name(code->dtype), name);
         TRY(mark_quantized(rules, code, why));
-        TRY(mark_quantized(rules, *each, why));
+        TRY(mark_quantized(rules, *entry, why));
     }
     return CKPT_OK;
 }
 
 /* ---- The rules ---- */
 
-static int list_tensors(struct entry_list *all, const struct cast_inputs *evidence)
+static int list_tensors(struct entry_list *all, const struct cast_inputs *inputs)
 {
-    for (size_t i = 0; i < ckpt_checkpoint_count(evidence->checkpoint); i++) {
-        const ckpt_entry *entry = ckpt_checkpoint_entry(evidence->checkpoint, i);
+    for (size_t i = 0; i < ckpt_checkpoint_count(inputs->checkpoint); i++) {
+        const ckpt_entry *entry = ckpt_checkpoint_entry(inputs->checkpoint, i);
         if (entry->kind == CKPT_TENSOR)
             TRY(VEC_PUSH(all, entry));
     }
-    VEC_EACH (tensor, &evidence->notes->frozen)
+    VEC_EACH (tensor, &inputs->notes->frozen)
         TRY(VEC_PUSH(all, &tensor->entry));
     return CKPT_OK;
 }
 
-int cast_rules_make(struct cast_rules *rules, const struct cast_inputs *evidence, ckpt_dtype dtype)
+int cast_rules_make(struct cast_rules *rules, const struct cast_inputs *inputs, ckpt_dtype dtype)
 {
     *rules = (struct cast_rules){.dtype = dtype};
     if (!dtype)
         return CKPT_OK;
     const char *prefix;
     json_t *value;
-    json_object_foreach (json_object_get(evidence->notes->root, "quantized"), prefix, value)
+    json_object_foreach (json_object_get(inputs->notes->root, "quantized"), prefix, value)
         if (json_is_true(value))
             TRY(map_mark(&rules->quantized_prefixes, prefix, strlen(prefix)));
     struct entry_list all = {0};
     struct map codes = {0};
-    int rc = list_tensors(&all, evidence);
+    int rc = list_tensors(&all, inputs);
     if (rc == CKPT_OK)
         rc = find_scaled_codes(rules, &all, &codes);
     if (rc == CKPT_OK)
-        rc = classify_models(rules, evidence, &all);
+        rc = classify_models(rules, inputs, &all);
     if (rc == CKPT_OK)
-        rc = classify_imports(rules, evidence, &all);
+        rc = classify_imports(rules, inputs, &all);
     map_free(&codes);
     VEC_FREE(&all);
     return rc;
@@ -327,7 +327,7 @@ void cast_rules_free(struct cast_rules *rules)
     map_free(&rules->kept);
     map_free(&rules->quantized);
     map_free(&rules->quantized_prefixes);
-    arena_free(&rules->memory);
+    arena_free(&rules->arena);
 }
 
 /* ---- For a program that writes a format itself ---- */
@@ -342,16 +342,16 @@ static int inspect(ckpt_op *op, void *arg)
     ckpt_casts *casts = arg;
     struct layout imported = {0};
     struct model_notes notes = {0};
-    struct arena memory = {0};
-    struct cast_inputs evidence = {casts->checkpoint, &imported, &notes, NULL, op};
-    int rc = tensor_source_read_layout(&imported, &memory, casts->checkpoint, op);
+    struct arena arena = {0};
+    struct cast_inputs inputs = {casts->checkpoint, &imported, &notes, NULL, op};
+    int rc = tensor_source_read_layout(&imported, &arena, casts->checkpoint, op);
     if (rc == CKPT_OK)
         rc = notes_read(&notes, casts->checkpoint, op);
     if (rc == CKPT_OK)
-        rc = cast_rules_make(&casts->rules, &evidence, casts->rules.dtype);
+        rc = cast_rules_make(&casts->rules, &inputs, casts->rules.dtype);
     notes_free(&notes);
     layout_free(&imported);
-    arena_free(&memory);
+    arena_free(&arena);
     return rc;
 }
 

@@ -20,11 +20,11 @@ struct cast_rules {
     struct map kept;      /* the dtype that a tensor gets instead, by its stored name */
     struct map quantized; /* why a tensor is known to be, by its stored name */
     struct map quantized_prefixes;
-    struct arena memory;
+    struct arena arena;
 };
 
 /* Free the rules after a failure too. */
-int cast_rules_make(struct cast_rules *rules, const struct cast_inputs *evidence, ckpt_dtype dtype);
+int cast_rules_make(struct cast_rules *rules, const struct cast_inputs *inputs, ckpt_dtype dtype);
 
 /* Goes by the entry's name, dtype and number of dimensions. Fails if it is quantized. */
 int cast_rules_choose(ckpt_dtype *written, const struct cast_rules *rules,

@@ -17,31 +17,31 @@ struct ckpt_draft {
     const char *parent, *path;
     int root;
     struct draft_folder hidden;
-    struct arena memory;
+    struct arena arena;
 };
 
-static int open_draft(ckpt_draft *self, const char *address)
+static int open_draft(ckpt_draft *draft, const char *address)
 {
     if (!local_is_address(address))
         return fail(CKPT_EINVAL, "a draft is for a path, not for %s", address);
-    TRY(local_path(&self->destination, &self->memory, address));
-    char *final = self->destination;
+    TRY(local_path(&draft->destination, &draft->arena, address));
+    char *final = draft->destination;
     for (size_t size = strlen(final); size > 0 && final[size - 1] == '/';)
         final[--size] = '\0';
     if (!path_is_contained(path_name(final)))
         return fail(CKPT_EINVAL, "'%s' names nothing that a draft could replace", address);
-    char *folder = arena_format(&self->memory, "%s/", final);
-    self->parent = arena_format(&self->memory, "%.*s.", path_folder_size(final), final);
-    if (!folder || !self->parent)
+    char *folder = arena_format(&draft->arena, "%s/", final);
+    draft->parent = arena_format(&draft->arena, "%.*s.", path_folder_size(final), final);
+    if (!folder || !draft->parent)
         return CKPT_ENOMEM;
     draft_sweep(folder);
     folder[strlen(final)] = '\0';
-    self->root = local_open_deepest(folder);
-    int error = self->root < 0 ? errno : draft_open(&self->hidden, self->root);
+    draft->root = local_open_deepest(folder);
+    int error = draft->root < 0 ? errno : draft_open(&draft->hidden, draft->root);
     if (error)
         return fail_errno(error, "cannot write to %s", address);
-    self->path = arena_format(&self->memory, "%s%s/" DRAFT_NEW, folder, self->hidden.name);
-    return self->path ? CKPT_OK : CKPT_ENOMEM;
+    draft->path = arena_format(&draft->arena, "%s%s/" DRAFT_NEW, folder, draft->hidden.name);
+    return draft->path ? CKPT_OK : CKPT_ENOMEM;
 }
 
 int ckpt_draft_open(ckpt_draft **draft, const char *destination)
@@ -74,10 +74,10 @@ static bool is_folder(int parent, const char *path)
 
 /* Returns an errno value. A file is replaced in one step, and so is a folder, except on a
  * filesystem that cannot exchange two. */
-static int place(const ckpt_draft *self)
+static int place(const ckpt_draft *draft)
 {
-    int hidden = self->hidden.folder;
-    const char *final = self->destination;
+    int hidden = draft->hidden.folder;
+    const char *final = draft->destination;
     bool makes_way = is_folder(hidden, DRAFT_NEW) && is_folder(AT_FDCWD, final);
     if (makes_way && renameat2(hidden, DRAFT_NEW, AT_FDCWD, final, RENAME_EXCHANGE) == 0)
         return 0;
@@ -109,6 +109,6 @@ void ckpt_draft_close(ckpt_draft *draft)
     draft_close(&draft->hidden);
     if (draft->root >= 0)
         close(draft->root);
-    arena_free(&draft->memory);
+    arena_free(&draft->arena);
     mem_free(draft);
 }

@@ -16,7 +16,7 @@ struct export_job {
     struct export_request request;
     struct export_plan plan;
     struct file_destination *destination;
-    struct arena memory;
+    struct arena arena;
 };
 
 struct target {
@@ -38,11 +38,11 @@ struct window {
     uint64_t stored_bytes;
 };
 
-static int write_at(const struct target *to, uint64_t offset, const void *bytes, size_t size)
+static int write_at(const struct target *target, uint64_t offset, const void *bytes, size_t size)
 {
-    const struct destination_file *file = &to->job->plan.files.items[to->part->file];
-    offset += to->part->offset + to->first * ckpt_dtype_bits(to->part->dtype) / 8;
-    return destination_write(to->job->destination, file, offset, bytes, size);
+    const struct destination_file *file = &target->job->plan.files.items[target->part->file];
+    offset += target->part->offset + target->first * ckpt_dtype_bits(target->part->dtype) / 8;
+    return destination_write(target->job->destination, file, offset, bytes, size);
 }
 
 static int write_piece(void *arg, uint64_t offset, void *bytes, size_t size)
@@ -52,9 +52,9 @@ static int write_piece(void *arg, uint64_t offset, void *bytes, size_t size)
 
 static int cast_and_write_piece(void *arg, uint64_t offset, void *bytes, size_t size)
 {
-    const struct target *to = arg;
-    const ckpt_dtype steps[] = {to->part->via, to->part->held, to->part->dtype};
-    ckpt_dtype dtype = to->part->entry->dtype;
+    const struct target *target = arg;
+    const ckpt_dtype steps[] = {target->part->via, target->part->held, target->part->dtype};
+    ckpt_dtype dtype = target->part->entry->dtype;
     size_t in_size = ckpt_dtype_bits(dtype) / 8, count = size / in_size;
     void *cast = NULL;
     for (size_t i = 0; i < COUNT_OF(steps); i++) {
@@ -69,15 +69,15 @@ static int cast_and_write_piece(void *arg, uint64_t offset, void *bytes, size_t 
         dtype = steps[i];
     }
     size_t out_size = ckpt_dtype_bits(dtype) / 8;
-    int rc = write_at(to, offset / in_size * out_size, bytes, count * out_size);
+    int rc = write_at(target, offset / in_size * out_size, bytes, count * out_size);
     mem_free(cast);
     return rc;
 }
 
-static bool is_cast(const struct export_part *each)
+static bool is_cast(const struct export_part *part)
 {
-    ckpt_dtype stored = each->entry->dtype;
-    return each->dtype != stored || each->via || (each->held && each->held != stored);
+    ckpt_dtype stored = part->entry->dtype;
+    return part->dtype != stored || part->via || (part->held && part->held != stored);
 }
 
 static int inspect_checkpoint(struct export_job *job)
@@ -85,8 +85,7 @@ static int inspect_checkpoint(struct export_job *job)
     struct export_request *request = &job->request;
     const ckpt_export_options *options = &job->options;
     request->merged = path_has_ending(request->destination, ".safetensors");
-    TRY(tensor_source_read_layout(&request->layout, &job->memory, request->checkpoint,
-                                  request->op));
+    TRY(tensor_source_read_layout(&request->layout, &job->arena, request->checkpoint, request->op));
     if (options->format != CKPT_FORMAT_SAFETENSORS || options->dtype ||
         (options->flags & CKPT_EXPORT_WITH_BASE))
         TRY(notes_read(&request->notes, request->checkpoint, request->op));
@@ -94,10 +93,10 @@ static int inspect_checkpoint(struct export_job *job)
                         options, !request->merged);
 }
 
-static int write_texts(struct export_job *job, struct position *at, size_t last_file)
+static int write_texts(struct export_job *job, struct position *position, size_t last_file)
 {
-    for (; at->text < job->plan.texts.count; at->text++) {
-        const struct export_text *text = &job->plan.texts.items[at->text];
+    for (; position->text < job->plan.texts.count; position->text++) {
+        const struct export_text *text = &job->plan.texts.items[position->text];
         if (text->file > last_file)
             break;
         const struct destination_file *file = &job->plan.files.items[text->file];
@@ -118,25 +117,25 @@ static int add_elements(struct export_job *job, struct window *load, const struc
     piece.count = (int64_t)count;
     piece.stream = is_cast(next) ? cast_and_write_piece : write_piece;
     piece.stream_arg =
-        arena_copy(&job->memory, &(struct target){job, next, first}, sizeof(struct target));
+        arena_copy(&job->arena, &(struct target){job, next, first}, sizeof(struct target));
     load->stored_bytes += count * ckpt_dtype_bits(next->entry->dtype) / 8;
     return piece.stream_arg ? VEC_PUSH(&load->pieces, piece) : CKPT_ENOMEM;
 }
 
 /* A part that does not fit is split at a multiple of eight elements, which fills whole bytes. */
-static int add_window(struct export_job *job, struct window *load, struct position *at)
+static int add_window(struct export_job *job, struct window *load, struct position *position)
 {
     uint64_t room = min_u64(destination_window_bytes(job->destination), UINT64_MAX / 8);
-    for (; at->part < job->plan.parts.count; at->part++, at->element = 0) {
-        const struct export_part *next = &job->plan.parts.items[at->part];
+    for (; position->part < job->plan.parts.count; position->part++, position->element = 0) {
+        const struct export_part *next = &job->plan.parts.items[position->part];
         if (next->source != load->source)
             break;
         uint64_t bits = ckpt_dtype_bits(next->dtype);
-        uint64_t left = next->count - at->element;
+        uint64_t left = next->count - position->element;
         uint64_t count = min_u64(left, room / bits * 8);
-        TRY(write_texts(job, at, next->file));
-        TRY(add_elements(job, load, next, at->element, count));
-        at->element += count;
+        TRY(write_texts(job, position, next->file));
+        TRY(add_elements(job, load, next, position->element, count));
+        position->element += count;
         room -= count * bits / 8;
         if (count < left)
             break;
@@ -144,11 +143,11 @@ static int add_window(struct export_job *job, struct window *load, struct positi
     return CKPT_OK;
 }
 
-static int write_window(struct export_job *job, ckpt_op *op, struct position *at)
+static int write_window(struct export_job *job, ckpt_op *op, struct position *position)
 {
     struct tensor_source own = {.checkpoint = job->request.checkpoint};
-    struct window load = {.source = job->plan.parts.items[at->part].source};
-    int rc = add_window(job, &load, at);
+    struct window load = {.source = job->plan.parts.items[position->part].source};
+    int rc = add_window(job, &load, position);
     op_meter(op)->total_bytes -= load.stored_bytes; /* the load counts them again */
     if (rc == CKPT_OK)
         rc = tensor_source_load(load.source ? load.source : &own, load.pieces.items,
@@ -165,13 +164,13 @@ static int compare_places(const void *a, const void *b)
 
 static int write_files(struct export_job *job, ckpt_op *op)
 {
-    struct position at = {0};
+    struct position position = {0};
     VEC_SORT(&job->plan.parts, compare_places);
-    VEC_EACH (each, &job->plan.parts)
-        op_meter(op)->total_bytes += each->count * ckpt_dtype_bits(each->entry->dtype) / 8;
-    while (at.part < job->plan.parts.count)
-        TRY(write_window(job, op, &at));
-    return write_texts(job, &at, SIZE_MAX);
+    VEC_EACH (part, &job->plan.parts)
+        op_meter(op)->total_bytes += part->count * ckpt_dtype_bits(part->entry->dtype) / 8;
+    while (position.part < job->plan.parts.count)
+        TRY(write_window(job, op, &position));
+    return write_texts(job, &position, SIZE_MAX);
 }
 
 static int fill_report(ckpt_table *report, const struct export_plan *plan)
@@ -223,7 +222,7 @@ static void free_job(void *arg)
     layout_free(&job->request.layout);
     notes_free(&job->request.notes);
     ckpt_checkpoint_close(job->request.checkpoint);
-    arena_free(&job->memory);
+    arena_free(&job->arena);
     mem_free(job);
 }
 
@@ -245,19 +244,19 @@ static int keep_arguments(struct export_job *job, const char *destination,
 {
     ckpt_export_options *options = &job->options;
     TRY(options_copy(options, sizeof *options, given, "ckpt_export_options"));
-    const char **only = arena_alloc(&job->memory, options->only_count, sizeof *only);
-    job->request.destination = arena_strdup(&job->memory, destination);
+    const char **only = arena_alloc(&job->arena, options->only_count, sizeof *only);
+    job->request.destination = arena_strdup(&job->arena, destination);
     if (!only || !job->request.destination)
         return CKPT_ENOMEM;
     for (size_t i = 0; i < options->only_count; i++) {
-        only[i] = arena_strdup(&job->memory, options->only[i]);
+        only[i] = arena_strdup(&job->arena, options->only[i]);
         if (!only[i])
             return CKPT_ENOMEM;
     }
     options->only = only;
     if (!options->strip)
         return CKPT_OK;
-    options->strip = arena_strdup(&job->memory, options->strip);
+    options->strip = arena_strdup(&job->arena, options->strip);
     return options->strip ? CKPT_OK : CKPT_ENOMEM;
 }
 

@@ -30,12 +30,12 @@ static int merge_blob(struct model_notes *notes, const char *text, size_t size)
     return rc;
 }
 
-int notes_read_shape(ckpt_entry *entry, struct arena *memory, const json_t *shape)
+int notes_read_shape(ckpt_entry *entry, struct arena *arena, const json_t *shape)
 {
     size_t ndim = json_array_size(shape);
     if (!json_is_array(shape) || ndim > CKPT_MAX_DIMS)
         return fail_notes("shape");
-    int64_t *sizes = arena_alloc(memory, ndim, sizeof *sizes);
+    int64_t *sizes = arena_alloc(arena, ndim, sizeof *sizes);
     if (!sizes)
         return CKPT_ENOMEM;
     for (size_t i = 0; i < ndim; i++)
@@ -50,7 +50,7 @@ static int add_frozen(struct model_notes *notes, ckpt_checkpoint *checkpoint, co
 {
     const char *dtype = json_string_value(json_object_get(node, "dtype"));
     struct frozen_tensor added = {
-        .entry = {.name = arena_format(&notes->memory, "%s%s", module, name),
+        .entry = {.name = arena_format(&notes->arena, "%s%s", module, name),
                   .dtype = dtype ? ckpt_dtype_parse(dtype) : CKPT_DTYPE_NONE,
                   .rank = CKPT_SHARED},
         .module_size = strlen(module),
@@ -61,7 +61,7 @@ static int add_frozen(struct model_notes *notes, ckpt_checkpoint *checkpoint, co
         return CKPT_ENOMEM;
     if (checkpoint && ckpt_checkpoint_find(checkpoint, CKPT_TENSOR, added.entry.name, CKPT_SHARED))
         return CKPT_OK; /* another rank was training it */
-    TRY(notes_read_shape(&added.entry, &notes->memory, json_object_get(node, "shape")));
+    TRY(notes_read_shape(&added.entry, &notes->arena, json_object_get(node, "shape")));
     return VEC_PUSH(&notes->frozen, added);
 }
 
@@ -72,8 +72,9 @@ static int list_frozen(struct model_notes *notes, ckpt_checkpoint *checkpoint)
     json_object_foreach (json_object_get(notes->root, "frozen"), module, tensors)
         json_object_foreach (tensors, name, tensor)
             TRY(add_frozen(notes, checkpoint, module, name, tensor));
-    VEC_EACH (each, &notes->frozen)
-        TRY(map_put(&notes->frozen_by_name, each->entry.name, strlen(each->entry.name), each));
+    VEC_EACH (frozen_tensor, &notes->frozen)
+        TRY(map_put(&notes->frozen_by_name, frozen_tensor->entry.name,
+                    strlen(frozen_tensor->entry.name), frozen_tensor));
     return CKPT_OK;
 }
 
@@ -111,7 +112,7 @@ void notes_free(struct model_notes *notes)
     json_decref(notes->root);
     VEC_FREE(&notes->frozen);
     map_free(&notes->frozen_by_name);
-    arena_free(&notes->memory);
+    arena_free(&notes->arena);
 }
 
 /* ---- Choosing ---- */

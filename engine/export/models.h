@@ -26,7 +26,7 @@ struct model_notes {
     json_t *root;
     VEC(struct frozen_tensor) frozen;
     struct map frozen_by_name;
-    struct arena memory;
+    struct arena arena;
 };
 
 /* The model that an export is of. Without a `node`, it is of the tensors as they are stored. */
@@ -44,7 +44,7 @@ int notes_parse(struct model_notes *notes, const char *text);
 const struct frozen_tensor *notes_find_frozen(const struct model_notes *notes, const char *name);
 
 /* Reads a JSON array into the entry's shape, and checks the entry. */
-int notes_read_shape(ckpt_entry *entry, struct arena *memory, const json_t *shape);
+int notes_read_shape(ckpt_entry *entry, struct arena *arena, const json_t *shape);
 
 /* Finds the model that the options ask for, if any. */
 int notes_choose(struct model_view *view, const struct model_notes *notes, ckpt_store *store,

@@ -41,7 +41,7 @@ static int add_file(struct export_plan *plan, const char *path, uint64_t size)
     if (!path)
         return CKPT_ENOMEM;
     if (path_is_safetensors_or_index(path)) {
-        const char *stem = path_stem(&plan->memory, path);
+        const char *stem = path_stem(&plan->arena, path);
         TRY(stem ? map_mark(&plan->stems, stem, strlen(stem)) : CKPT_ENOMEM);
     }
     return VEC_PUSH(&plan->files, (struct destination_file){.path = path, .size = size});
@@ -67,11 +67,13 @@ static bool is_unchanged(const struct output *file)
     if (!file->original || file->tensors.count != file->original->header.tensors.count)
         return false;
     for (size_t i = 0; i < file->tensors.count; i++) {
-        const struct header_tensor *now = &file->tensors.items[i].written;
+        const struct header_tensor *tensor = &file->tensors.items[i].written;
         const struct header_tensor *then = &file->original->header.tensors.items[i];
-        if (file->tensors.items[i].shard != file->original || strcmp(now->name, then->name) != 0 ||
-            now->dtype != then->dtype || now->ndim != then->ndim ||
-            (now->ndim && memcmp(now->shape, then->shape, now->ndim * sizeof *now->shape) != 0))
+        if (file->tensors.items[i].shard != file->original ||
+            strcmp(tensor->name, then->name) != 0 || tensor->dtype != then->dtype ||
+            tensor->ndim != then->ndim ||
+            (tensor->ndim &&
+             memcmp(tensor->shape, then->shape, tensor->ndim * sizeof *tensor->shape) != 0))
             return false;
     }
     return true;
@@ -139,7 +141,7 @@ static int add_new_header(struct export_plan *plan, struct span tensors)
     if (rc == CKPT_OK)
         rc = safetensors_encode(&json, &header);
     if (rc == CKPT_OK)
-        rc = add_text(plan, arena_copy(&plan->memory, json.data, json.size), json.size, true);
+        rc = add_text(plan, arena_copy(&plan->arena, json.data, json.size), json.size, true);
     buffer_free(&json);
     safetensors_header_free(&header);
     return rc;
@@ -226,7 +228,7 @@ static int add_new_index(struct export_plan *plan, const char *path,
     struct buffer json = {0};
     int rc = path ? encode_index(&json, &rows, path, shards) : CKPT_ENOMEM;
     if (rc == CKPT_OK)
-        rc = add_text(plan, arena_copy(&plan->memory, json.data, json.size), json.size, false);
+        rc = add_text(plan, arena_copy(&plan->arena, json.data, json.size), json.size, false);
     if (rc == CKPT_OK)
         rc = add_file(plan, path, json.size);
     buffer_free(&json);
@@ -237,7 +239,7 @@ static int add_new_index(struct export_plan *plan, const char *path,
 /* A lone file's name says nothing about a folder, unless it is one that libraries look for. */
 static const char *stem_of(struct export_plan *plan, const struct weight_set *set)
 {
-    const char *stem = set ? path_stem(&plan->memory, weight_set_path(set)) : DEFAULT_STEM;
+    const char *stem = set ? path_stem(&plan->arena, weight_set_path(set)) : DEFAULT_STEM;
     return stem && plan->request->layout.lone_file && !path_stem_is_standard(stem) ? DEFAULT_STEM
                                                                                    : stem;
 }
@@ -246,13 +248,13 @@ static const char *stem_of(struct export_plan *plan, const struct weight_set *se
 static struct span take_leading(struct span *rest, const struct weight_set *set,
                                 const struct layout_shard *shard)
 {
-    struct span taken = {rest->items, 0};
-    while (taken.count < rest->count && rest->items[taken.count].set == set &&
-           (!shard || rest->items[taken.count].shard == shard))
-        taken.count++;
-    if (taken.count > 0)
-        *rest = (struct span){rest->items + taken.count, rest->count - taken.count};
-    return taken;
+    struct span span = {rest->items, 0};
+    while (span.count < rest->count && rest->items[span.count].set == set &&
+           (!shard || rest->items[span.count].shard == shard))
+        span.count++;
+    if (span.count > 0)
+        *rest = (struct span){rest->items + span.count, rest->count - span.count};
+    return span;
 }
 
 /* Leaves the list empty if a shard would be: its siblings' numbers would then mislead. */
@@ -279,7 +281,7 @@ static int add_imported_shards(struct export_plan *plan, const struct weight_set
         unchanged &= is_unchanged(shard);
         if (plan->request->layout.lone_file) {
             const char *stem = stem_of(plan, set);
-            shard->path = stem ? path_of_shard(&plan->memory, stem, 1, 1) : NULL;
+            shard->path = stem ? path_of_shard(&plan->arena, stem, 1, 1) : NULL;
         }
         TRY(add_safetensors(plan, shard));
     }
@@ -324,10 +326,10 @@ static int add_new_shards(struct export_plan *plan, const char *stem, struct spa
     else
         TRY(cut_by_size(shards, tensors, limit ? limit : DEFAULT_SHARD_BYTES));
     for (size_t i = 0; i < shards->count; i++) {
-        shards->items[i].path = path_of_shard(&plan->memory, stem, i + 1, shards->count);
+        shards->items[i].path = path_of_shard(&plan->arena, stem, i + 1, shards->count);
         TRY(add_safetensors(plan, &shards->items[i]));
     }
-    return shards->count > 1 ? add_new_index(plan, path_of_index(&plan->memory, stem), shards)
+    return shards->count > 1 ? add_new_index(plan, path_of_index(&plan->arena, stem), shards)
                              : CKPT_OK;
 }
 
@@ -430,9 +432,9 @@ static int is_outdated_index(bool *is_outdated, struct export_plan *plan, const 
     *is_outdated = false;
     if (!plan->request->options->max_shard_bytes || !path_is_index(path))
         return CKPT_OK;
-    const char *stem = path_stem(&plan->memory, path);
+    const char *stem = path_stem(&plan->arena, path);
     VEC_EACH (set, &plan->request->layout.sets) {
-        const char *other = path_stem(&plan->memory, weight_set_path(set));
+        const char *other = path_stem(&plan->arena, weight_set_path(set));
         if (!stem || !other)
             return CKPT_ENOMEM;
         *is_outdated |= strcmp(stem, other) == 0;
@@ -456,7 +458,7 @@ static int plan_folder(struct export_plan *plan, struct span tensors)
 {
     TRY(file_endings_check(plan->request->destination, CKPT_FORMAT_SAFETENSORS));
     struct side_files others = {0};
-    int rc = side_files_list(&others, plan->request, tensors.items, tensors.count, &plan->memory);
+    int rc = side_files_list(&others, plan->request, tensors.items, tensors.count, &plan->arena);
     for (size_t i = 0; i < others.count && rc == CKPT_OK; i++)
         rc = add_side_file(plan, &others.items[i]);
     VEC_FREE(&others);
@@ -516,14 +518,14 @@ static int plan_files(struct export_plan *plan, struct span tensors, bool merged
 int export_plan_make(struct export_plan *plan)
 {
     const struct export_request *request = plan->request;
-    struct export_tensors chosen = {0};
-    int rc = export_select(&chosen, request, &plan->memory);
+    struct export_tensors tensors = {0};
+    int rc = export_select(&tensors, request, &plan->arena);
     if (rc == CKPT_OK)
-        rc = export_bases_fill(&plan->bases, &chosen, request->checkpoint, &request->notes,
+        rc = export_bases_fill(&plan->bases, &tensors, request->checkpoint, &request->notes,
                                request->op);
     if (rc == CKPT_OK)
-        rc = plan_files(plan, (struct span){chosen.items, chosen.count}, request->merged);
-    VEC_FREE(&chosen);
+        rc = plan_files(plan, (struct span){tensors.items, tensors.count}, request->merged);
+    VEC_FREE(&tensors);
     if (rc == CKPT_OK)
         warn_left_out(plan, has_no_format, "blobs and per-rank entries are not exported");
     return rc;
@@ -535,7 +537,7 @@ int export_plan_is_stale(bool *stale, void *arg, const char *path)
     *stale = false;
     if (!path_is_safetensors_or_index(path))
         return CKPT_OK;
-    const char *stem = path_stem(&plan->memory, path);
+    const char *stem = path_stem(&plan->arena, path);
     if (!stem)
         return CKPT_ENOMEM;
     *stale = map_get(&plan->stems, stem, strlen(stem)) != NULL;
@@ -549,5 +551,5 @@ void export_plan_free(struct export_plan *plan)
     VEC_FREE(&plan->parts);
     VEC_FREE(&plan->texts);
     map_free(&plan->stems);
-    arena_free(&plan->memory);
+    arena_free(&plan->arena);
 }

@@ -34,7 +34,7 @@ struct export_plan {
     VEC(struct export_part) parts;
     VEC(struct export_text) texts;
     struct map stems; /* of the weights among the files */
-    struct arena memory;
+    struct arena arena;
 };
 
 int export_plan_make(struct export_plan *plan);

@@ -12,11 +12,11 @@
 #include <string.h>
 
 struct selector {
-    struct export_tensors *chosen;
+    struct export_tensors *tensors;
     ckpt_checkpoint *checkpoint;
     const ckpt_export_options *options;
     const struct export_request *request;
-    struct arena *memory;
+    struct arena *arena;
     struct map seen; /* the addresses of the entries that the layout has placed */
     struct cast_rules casts;
 };
@@ -86,11 +86,11 @@ bool export_is_wanted(const ckpt_export_options *options, const char *name)
            ckpt_name_match(name, options->only, options->only_count) == CKPT_MATCH_WHOLE;
 }
 
-static int add_tensor(struct selector *state, struct export_tensor tensor, const char *name,
+static int add_tensor(struct selector *selector, struct export_tensor tensor, const char *name,
                       const ckpt_entry *like)
 {
     ckpt_dtype cast;
-    TRY(cast_rules_choose(&cast, &state->casts, like));
+    TRY(cast_rules_choose(&cast, &selector->casts, like));
     struct header_tensor *written = &tensor.written;
     *written = (struct header_tensor){name,        like->dtype,     like->ndim,
                                       like->shape, written->offset, like->size};
@@ -99,26 +99,26 @@ static int add_tensor(struct selector *state, struct export_tensor tensor, const
         written->size =
             like->size / (ckpt_dtype_bits(like->dtype) / 8) * (ckpt_dtype_bits(cast) / 8);
     }
-    return VEC_PUSH(state->chosen, tensor);
+    return VEC_PUSH(selector->tensors, tensor);
 }
 
-static int consider(struct selector *state, struct export_tensor tensor)
+static int consider(struct selector *selector, struct export_tensor tensor)
 {
-    const ckpt_export_options *options = state->options;
+    const ckpt_export_options *options = selector->options;
     const ckpt_entry *entry = tensor.entry;
     if (!export_is_wanted(options, entry->name))
         return CKPT_OK;
-    size_t cut = tensor.set && !state->request->merged ? strlen(tensor.set->prefix) : 0;
+    size_t cut = tensor.set && !selector->request->merged ? strlen(tensor.set->prefix) : 0;
     const char *rest = ckpt_name_strip(entry->name, options->strip);
     cut = max_u64(cut, (size_t)(rest - entry->name));
     if (rest != entry->name && !entry->name[cut])
         return fail(CKPT_EINVAL, "stripping '%s' leaves tensor '%s' without a name", options->strip,
                     entry->name);
-    return add_tensor(state, tensor, entry->name + cut, entry);
+    return add_tensor(selector, tensor, entry->name + cut, entry);
 }
 
 /* A program may have saved the layout again beside other tensors, so it is only a guide. */
-static int choose_from_shard(struct selector *state, const struct weight_set *set,
+static int choose_from_shard(struct selector *selector, const struct weight_set *set,
                              const struct layout_shard *shard)
 {
     VEC_EACH (tensor, &shard->header.tensors) {
@@ -126,14 +126,15 @@ static int choose_from_shard(struct selector *state, const struct weight_set *se
         if (!name)
             return CKPT_ENOMEM;
         const ckpt_entry *entry =
-            ckpt_checkpoint_find(state->checkpoint, CKPT_TENSOR, name, CKPT_SHARED);
+            ckpt_checkpoint_find(selector->checkpoint, CKPT_TENSOR, name, CKPT_SHARED);
         mem_free(name);
         uintptr_t key = (uintptr_t)entry;
-        if (!entry || map_get(&state->seen, &key, sizeof key))
+        if (!entry || map_get(&selector->seen, &key, sizeof key))
             continue;
-        TRY(map_mark(&state->seen, &key, sizeof key));
-        TRY(consider(state, (struct export_tensor){
-                                .entry = entry, .written = *tensor, .set = set, .shard = shard}));
+        TRY(map_mark(&selector->seen, &key, sizeof key));
+        TRY(consider(selector,
+                     (struct export_tensor){
+                         .entry = entry, .written = *tensor, .set = set, .shard = shard}));
     }
     return CKPT_OK;
 }
@@ -147,65 +148,66 @@ static int compare_naturally(const void *a, const void *b)
                    : strverscmp(x->entry->name, y->entry->name);
 }
 
-static int choose_all(struct selector *state, const struct layout *imported)
+static int choose_all(struct selector *selector, const struct layout *imported)
 {
     VEC_EACH (set, &imported->sets)
         for (size_t i = 0; i < set->shard_count; i++)
-            TRY(choose_from_shard(state, set, &set->shards[i]));
-    struct export_tensors *chosen = state->chosen;
-    size_t placed = chosen->count;
-    for (size_t i = 0; i < ckpt_checkpoint_count(state->checkpoint); i++) {
-        const ckpt_entry *entry = ckpt_checkpoint_entry(state->checkpoint, i);
+            TRY(choose_from_shard(selector, set, &set->shards[i]));
+    struct export_tensors *tensors = selector->tensors;
+    size_t placed = tensors->count;
+    for (size_t i = 0; i < ckpt_checkpoint_count(selector->checkpoint); i++) {
+        const ckpt_entry *entry = ckpt_checkpoint_entry(selector->checkpoint, i);
         uintptr_t key = (uintptr_t)entry;
-        if (is_shared_tensor(entry) && !map_get(&state->seen, &key, sizeof key))
-            TRY(consider(state, (struct export_tensor){.entry = entry}));
+        if (is_shared_tensor(entry) && !map_get(&selector->seen, &key, sizeof key))
+            TRY(consider(selector, (struct export_tensor){.entry = entry}));
     }
-    VEC_EACH (tensor, &state->request->notes.frozen)
-        if (takes_base(state->request))
-            TRY(consider(state, (struct export_tensor){.entry = &tensor->entry, .frozen = tensor}));
-    if (chosen->count > placed)
-        sort_items(chosen->items + placed, chosen->count - placed, sizeof *chosen->items,
+    VEC_EACH (tensor, &selector->request->notes.frozen)
+        if (takes_base(selector->request))
+            TRY(consider(selector,
+                         (struct export_tensor){.entry = &tensor->entry, .frozen = tensor}));
+    if (tensors->count > placed)
+        sort_items(tensors->items + placed, tensors->count - placed, sizeof *tensors->items,
                    compare_naturally);
     return CKPT_OK;
 }
 
 /* `part` is [name, first element, shape]. */
-static int cut_part(struct export_tensor *tensor, ckpt_entry *like, struct arena *memory,
+static int cut_part(struct export_tensor *tensor, ckpt_entry *like, struct arena *arena,
                     const json_t *part)
 {
     uint64_t bytes = ckpt_dtype_bits(like->dtype) / 8, whole = like->size;
     tensor->first = (uint64_t)json_integer_value(json_array_get(part, 1));
-    TRY(notes_read_shape(like, memory, json_array_get(part, 2)));
+    TRY(notes_read_shape(like, arena, json_array_get(part, 2)));
     bool inside = bytes > 0 && like->size <= whole && tensor->first <= (whole - like->size) / bytes;
     return inside ? CKPT_OK : fail_notes("part of a tensor");
 }
 
-static int choose_member(struct selector *state, const char *stem, const char *name,
+static int choose_member(struct selector *selector, const char *stem, const char *name,
                          const json_t *from)
 {
-    const struct export_request *request = state->request;
+    const struct export_request *request = selector->request;
     const char *member = json_string_value(json_is_array(from) ? json_array_get(from, 0) : from);
     if (!member)
         return fail_notes("tensor");
-    const char *stored = arena_format(state->memory, "%s%s", request->view.prefix, member);
+    const char *stored = arena_format(selector->arena, "%s%s", request->view.prefix, member);
     if (!stored)
         return CKPT_ENOMEM;
-    if (!export_is_wanted(state->options, stored))
+    if (!export_is_wanted(selector->options, stored))
         return CKPT_OK;
     struct export_tensor tensor = {.stem = stem,
                                    .frozen = notes_find_frozen(&request->notes, stored)};
-    tensor.entry = tensor.frozen
-                       ? &tensor.frozen->entry
-                       : ckpt_checkpoint_find(state->checkpoint, CKPT_TENSOR, stored, CKPT_SHARED);
+    tensor.entry = tensor.frozen ? &tensor.frozen->entry
+                                 : ckpt_checkpoint_find(selector->checkpoint, CKPT_TENSOR, stored,
+                                                        CKPT_SHARED);
     if (!tensor.entry)
         return fail(CKPT_ECORRUPT, "the checkpoint describes '%s', but does not hold it", stored);
     ckpt_entry like = *tensor.entry;
     if (json_is_array(from))
-        TRY(cut_part(&tensor, &like, state->memory, from));
-    return add_tensor(state, tensor, name, &like);
+        TRY(cut_part(&tensor, &like, selector->arena, from));
+    return add_tensor(selector, tensor, name, &like);
 }
 
-static int choose_weights(struct selector *state, const json_t *model)
+static int choose_weights(struct selector *selector, const json_t *model)
 {
     const char *stem, *name;
     json_t *tensors, *from;
@@ -213,49 +215,49 @@ static int choose_weights(struct selector *state, const json_t *model)
         if (!path_is_contained(stem))
             return fail_notes("file");
         json_object_foreach (tensors, name, from)
-            TRY(choose_member(state, stem, name, from));
+            TRY(choose_member(selector, stem, name, from));
     }
     return CKPT_OK;
 }
 
-static int choose_model(struct selector *state)
+static int choose_model(struct selector *selector)
 {
-    TRY(choose_weights(state, state->request->view.node));
-    TRY(choose_weights(state, state->request->view.base));
-    if (state->chosen->count == 0)
+    TRY(choose_weights(selector, selector->request->view.node));
+    TRY(choose_weights(selector, selector->request->view.base));
+    if (selector->tensors->count == 0)
         return fail(CKPT_EINVAL, "no weight of the model '%s' is chosen",
-                    state->request->view.prefix);
-    VEC_SORT(state->chosen, compare_naturally);
+                    selector->request->view.prefix);
+    VEC_SORT(selector->tensors, compare_naturally);
     return CKPT_OK;
 }
 
 /* Names must differ within each set, or among all that are merged. */
-static int check_collisions(const struct selector *state, struct map *owners)
+static int check_collisions(const struct selector *selector, struct map *owners)
 {
-    VEC_EACH (tensor, state->chosen) {
-        if (!state->request->merged && tensor != state->chosen->items &&
+    VEC_EACH (tensor, selector->tensors) {
+        if (!selector->request->merged && tensor != selector->tensors->items &&
             tensor->set != tensor[-1].set)
             map_free(owners);
         const char *name = tensor->written.name;
         const ckpt_entry *other = map_get(owners, name, strlen(name));
         if (other)
             return fail(CKPT_EINVAL, "stripping '%s' makes tensors '%s' and '%s' collide as '%s'",
-                        state->options->strip, other->name, tensor->entry->name, name);
+                        selector->options->strip, other->name, tensor->entry->name, name);
         TRY(map_put(owners, name, strlen(name), tensor->entry));
     }
     return CKPT_OK;
 }
 
-static void warn_of_idle_options(const struct selector *state)
+static void warn_of_idle_options(const struct selector *selector)
 {
-    const ckpt_export_options *options = state->options;
+    const ckpt_export_options *options = selector->options;
     bool stripped = false, castable = false, cast = false;
-    VEC_EACH (tensor, state->chosen) {
+    VEC_EACH (tensor, selector->tensors) {
         stripped |= ckpt_name_strip(tensor->entry->name, options->strip) != tensor->entry->name;
         castable |= cast_supports(tensor->entry->dtype);
         cast |= tensor->written.dtype == options->dtype;
     }
-    ckpt_store *store = checkpoint_store(state->checkpoint);
+    ckpt_store *store = checkpoint_store(selector->checkpoint);
     if (options->strip && *options->strip && !stripped)
         store_warn(store, "nothing was stripped: no exported tensor's name starts with '%s'",
                    options->strip);
@@ -266,25 +268,25 @@ static void warn_of_idle_options(const struct selector *state)
                    ckpt_dtype_name(options->dtype));
 }
 
-int export_select(struct export_tensors *chosen, const struct export_request *request,
-                  struct arena *memory)
+int export_select(struct export_tensors *tensors, const struct export_request *request,
+                  struct arena *arena)
 {
     const ckpt_export_options *options = request->options;
     for (size_t i = 0; i < options->only_count; i++)
         TRY(check_prefix(request, options->only[i]));
-    struct selector state = {chosen, request->checkpoint, options, request, memory, {0}, {0}};
-    struct cast_inputs evidence = {request->checkpoint, &request->layout, &request->notes,
-                                   request->view.prefix, request->op};
-    int rc = cast_rules_make(&state.casts, &evidence, options->dtype);
+    struct selector selector = {tensors, request->checkpoint, options, request, arena, {0}, {0}};
+    struct cast_inputs inputs = {request->checkpoint, &request->layout, &request->notes,
+                                 request->view.prefix, request->op};
+    int rc = cast_rules_make(&selector.casts, &inputs, options->dtype);
     if (rc == CKPT_OK)
-        rc = request->view.node ? choose_model(&state) : choose_all(&state, &request->layout);
-    cast_rules_free(&state.casts);
-    map_free(&state.seen);
+        rc = request->view.node ? choose_model(&selector) : choose_all(&selector, &request->layout);
+    cast_rules_free(&selector.casts);
+    map_free(&selector.seen);
     struct map owners = {0};
     if (rc == CKPT_OK && options->strip && !request->view.node)
-        rc = check_collisions(&state, &owners);
+        rc = check_collisions(&selector, &owners);
     map_free(&owners);
     if (rc == CKPT_OK)
-        warn_of_idle_options(&state);
+        warn_of_idle_options(&selector);
     return rc;
 }

@@ -41,8 +41,8 @@ struct export_tensors {
     VEC_MEMBERS(struct export_tensor);
 };
 
-int export_select(struct export_tensors *chosen, const struct export_request *request,
-                  struct arena *memory);
+int export_select(struct export_tensors *tensors, const struct export_request *request,
+                  struct arena *arena);
 
 /* Whether `only` takes this stored name. */
 bool export_is_wanted(const ckpt_export_options *options, const char *name);

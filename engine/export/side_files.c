@@ -23,16 +23,16 @@ static bool is_beside(const char *path, const char *config)
     return path_folder_size(path) == size && strncmp(path, config, (size_t)size) == 0;
 }
 
-static int match_of(enum config_match *found, const char *weights, const char *config,
-                    struct arena *memory)
+static int match_of(enum config_match *match, const char *weights, const char *config,
+                    struct arena *arena)
 {
-    *found = NO_MATCH;
+    *match = NO_MATCH;
     if (!is_beside(weights, config) || path_is_adapter(weights))
         return CKPT_OK;
-    const char *stem = path_stem(memory, weights);
+    const char *stem = path_stem(arena, weights);
     if (!stem)
         return CKPT_ENOMEM;
-    *found = path_stem_is_standard(stem) ? MAIN_WEIGHTS : OTHER_WEIGHTS;
+    *match = path_stem_is_standard(stem) ? MAIN_WEIGHTS : OTHER_WEIGHTS;
     return CKPT_OK;
 }
 
@@ -47,7 +47,7 @@ struct config_edit {
     const struct export_request *request;
     const struct export_tensor *tensors;
     size_t count;
-    struct arena *memory;
+    struct arena *arena;
 };
 
 static int best_cast_match(enum config_match *best, const struct config_edit *edit,
@@ -59,9 +59,9 @@ static int best_cast_match(enum config_match *best, const struct config_edit *ed
         const struct export_tensor *tensor = &edit->tensors[i];
         if (tensor->written.dtype != edit->request->options->dtype || weights_path(tensor) == last)
             continue;
-        enum config_match found;
-        TRY(match_of(&found, last = weights_path(tensor), config, edit->memory));
-        *best = found > *best ? found : *best;
+        enum config_match match;
+        TRY(match_of(&match, last = weights_path(tensor), config, edit->arena));
+        *best = match > *best ? match : *best;
     }
     return CKPT_OK;
 }
@@ -74,7 +74,7 @@ static int describes_cast_weights(bool *does, const struct config_edit *edit, co
     if (cast != OTHER_WEIGHTS)
         return CKPT_OK;
     VEC_EACH (set, &edit->request->layout.sets) {
-        TRY(match_of(&rival, weight_set_path(set), config, edit->memory));
+        TRY(match_of(&rival, weight_set_path(set), config, edit->arena));
         *does &= rival != MAIN_WEIGHTS;
     }
     VEC_EACH (file, edit->files) /* weights that stay a file, and so as they were */
@@ -84,11 +84,11 @@ static int describes_cast_weights(bool *does, const struct config_edit *edit, co
 }
 
 static int set_dtype(struct side_file *config, const struct export_request *request,
-                     struct arena *memory)
+                     struct arena *arena)
 {
     if (config->entry) {
         char *text;
-        TRY(tensor_source_read(&text, memory, request->checkpoint, config->entry,
+        TRY(tensor_source_read(&text, arena, request->checkpoint, config->entry,
                                MODEL_CONFIG_MAX_BYTES, request->op));
         config->text = text;
     }
@@ -96,7 +96,7 @@ static int set_dtype(struct side_file *config, const struct export_request *requ
     int rc = model_config_set_dtype(&edited, config->text, config->size, request->options->dtype);
     if (rc == CKPT_OK)
         *config = (struct side_file){config->path, NULL,
-                                     arena_copy(memory, edited.data, edited.size), edited.size};
+                                     arena_copy(arena, edited.data, edited.size), edited.size};
     buffer_free(&edited);
     return rc == CKPT_OK && !config->text ? CKPT_ENOMEM : rc;
 }
@@ -108,7 +108,7 @@ static int edit_configs(const struct config_edit *edit)
         if (is_due)
             TRY(describes_cast_weights(&is_due, edit, file->path));
         if (is_due)
-            TRY(set_dtype(file, edit->request, edit->memory));
+            TRY(set_dtype(file, edit->request, edit->arena));
     }
     return CKPT_OK;
 }
@@ -156,7 +156,7 @@ static void lift_folder(struct side_files *files, const struct export_request *r
 }
 
 int side_files_list(struct side_files *files, const struct export_request *request,
-                    const struct export_tensor *tensors, size_t count, struct arena *memory)
+                    const struct export_tensor *tensors, size_t count, struct arena *arena)
 {
     for (size_t i = 0; i < ckpt_checkpoint_count(request->checkpoint); i++) {
         const ckpt_entry *entry = ckpt_checkpoint_entry(request->checkpoint, i);
@@ -172,6 +172,6 @@ int side_files_list(struct side_files *files, const struct export_request *reque
             return fail_notes("folder");
         lift_folder(files, request, folder);
     }
-    struct config_edit edit = {files, request, tensors, count, memory};
+    struct config_edit edit = {files, request, tensors, count, arena};
     return request->options->dtype ? edit_configs(&edit) : CKPT_OK;
 }

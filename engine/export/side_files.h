@@ -19,6 +19,6 @@ struct side_files {
 /* The checkpoint's files, and a model's configs. A model's tokenizer moves to the top, and a
  * config.json names the new dtype if the weights that it describes are among the cast `tensors`. */
 int side_files_list(struct side_files *files, const struct export_request *request,
-                    const struct export_tensor *tensors, size_t count, struct arena *memory);
+                    const struct export_tensor *tensors, size_t count, struct arena *arena);
 
 #endif

@@ -13,13 +13,13 @@ struct file_destination {
 
 bool destination_is_folder(const char *address)
 {
-    struct arena memory = {0};
+    struct arena arena = {0};
     char *path;
     struct stat status;
     bool folder = !*path_name(address) ||
-                  (local_is_address(address) && local_path(&path, &memory, address) == CKPT_OK &&
+                  (local_is_address(address) && local_path(&path, &arena, address) == CKPT_OK &&
                    stat(path, &status) == 0 && S_ISDIR(status.st_mode));
-    arena_free(&memory);
+    arena_free(&arena);
     return folder;
 }
 
@@ -37,41 +37,43 @@ int destination_open(struct file_destination **out, const char *address,
         if (!path_is_contained(options->files[i].path))
             return fail(CKPT_EINVAL, "the file name '%s' leads outside the destination",
                         options->files[i].path);
-    struct file_destination *self = mem_alloc(1, sizeof *self);
-    if (!self)
+    struct file_destination *destination = mem_alloc(1, sizeof *destination);
+    if (!destination)
         return CKPT_ENOMEM;
-    int rc = local_is_address(address) ? local_destination_open(&self->local, address, options)
-                                       : remote_destination_open(&self->remote, address, options);
+    int rc = local_is_address(address)
+                 ? local_destination_open(&destination->local, address, options)
+                 : remote_destination_open(&destination->remote, address, options);
     if (rc == CKPT_OK)
-        *out = self;
+        *out = destination;
     else
-        destination_close(self);
+        destination_close(destination);
     return rc;
 }
 
-uint64_t destination_window_bytes(const struct file_destination *self)
+uint64_t destination_window_bytes(const struct file_destination *destination)
 {
-    return self->local ? UINT64_MAX : REMOTE_WINDOW_BYTES;
+    return destination->local ? UINT64_MAX : REMOTE_WINDOW_BYTES;
 }
 
-int destination_write(struct file_destination *self, const struct destination_file *file,
+int destination_write(struct file_destination *destination, const struct destination_file *file,
                       uint64_t offset, const void *bytes, size_t size)
 {
-    return self->local ? local_destination_write(self->local, file, offset, bytes, size)
-                       : remote_destination_write(self->remote, file, offset, bytes, size);
+    return destination->local
+               ? local_destination_write(destination->local, file, offset, bytes, size)
+               : remote_destination_write(destination->remote, file, offset, bytes, size);
 }
 
-int destination_commit(struct file_destination *self)
+int destination_commit(struct file_destination *destination)
 {
-    return self->local ? local_destination_commit(self->local)
-                       : remote_destination_commit(self->remote);
+    return destination->local ? local_destination_commit(destination->local)
+                              : remote_destination_commit(destination->remote);
 }
 
-void destination_close(struct file_destination *self)
+void destination_close(struct file_destination *destination)
 {
-    if (!self)
+    if (!destination)
         return;
-    local_destination_close(self->local);
-    remote_destination_close(self->remote);
-    mem_free(self);
+    local_destination_close(destination->local);
+    remote_destination_close(destination->remote);
+    mem_free(destination);
 }

@@ -13,10 +13,11 @@ struct local_destination;
 
 int local_destination_open(struct local_destination **out, const char *address,
                            const struct destination_options *options);
-int local_destination_write(struct local_destination *self, const struct destination_file *file,
-                            uint64_t offset, const void *bytes, size_t size);
-int local_destination_commit(struct local_destination *self);
-void local_destination_close(struct local_destination *self);
+int local_destination_write(struct local_destination *destination,
+                            const struct destination_file *file, uint64_t offset, const void *bytes,
+                            size_t size);
+int local_destination_commit(struct local_destination *destination);
+void local_destination_close(struct local_destination *destination);
 
 struct remote_destination;
 
@@ -27,9 +28,10 @@ enum {
 /* Close it after a failure too. */
 int remote_destination_open(struct remote_destination **out, const char *address,
                             const struct destination_options *options);
-int remote_destination_write(struct remote_destination *self, const struct destination_file *file,
-                             uint64_t offset, const void *bytes, size_t size);
-int remote_destination_commit(struct remote_destination *self);
-void remote_destination_close(struct remote_destination *self);
+int remote_destination_write(struct remote_destination *destination,
+                             const struct destination_file *file, uint64_t offset,
+                             const void *bytes, size_t size);
+int remote_destination_commit(struct remote_destination *destination);
+void remote_destination_close(struct remote_destination *destination);
 
 #endif

@@ -41,22 +41,22 @@ struct local_destination {
     int root, tree;
     struct draft_folder hidden;
     VEC(struct node) nodes;
-    const char **paths;      /* of the options' files, from the root */
-    struct map kinds;        /* of the nodes, by path */
-    struct path_list doomed; /* files that are in the way */
+    const char **paths;        /* of the options' files, from the root */
+    struct map kinds;          /* of the nodes, by path */
+    struct path_list obsolete; /* files that are in the way */
     size_t made, set_aside,
         placed; /* how many nodes, doomed files and nodes have been dealt with */
     bool committed;
     struct descriptor_cache descriptors;
-    struct arena memory;
+    struct arena arena;
 };
 
 static const char a_file, a_new_folder, an_old_folder;
 
-static int cannot(const struct local_destination *self, int error, const char *verb,
+static int cannot(const struct local_destination *destination, int error, const char *verb,
                   const char *path)
 {
-    return fail_errno(error, "cannot %s %s%s", verb, self->shown_root, path);
+    return fail_errno(error, "cannot %s %s%s", verb, destination->shown_root, path);
 }
 
 /* ---- Checking the way ---- */
@@ -78,166 +78,170 @@ static char *tidy(char *path)
     return path;
 }
 
-static int open_root(struct local_destination *self, const char *address)
+static int open_root(struct local_destination *destination, const char *address)
 {
     char *path;
-    TRY(local_path(&path, &self->memory, address));
-    bool whole = !destination_is_lone_file(&self->options) && *path_name(path);
-    char *root = arena_format(&self->memory, "%s%s", path, whole ? "/" : "");
+    TRY(local_path(&path, &destination->arena, address));
+    bool whole = !destination_is_lone_file(&destination->options) && *path_name(path);
+    char *root = arena_format(&destination->arena, "%s%s", path, whole ? "/" : "");
     if (!root)
         return CKPT_ENOMEM;
-    self->root = local_open_deepest(root);
-    if (self->root < 0)
+    destination->root = local_open_deepest(root);
+    if (destination->root < 0)
         return fail_errno(errno, "cannot write to %s", address);
-    self->shown_root = root;
-    self->base = tidy(path + min_u64(strlen(root), strlen(path)));
-    if (*self->base && !path_is_contained(self->base))
+    destination->shown_root = root;
+    destination->base = tidy(path + min_u64(strlen(root), strlen(path)));
+    if (*destination->base && !path_is_contained(destination->base))
         return fail(CKPT_ENOTFOUND, "cannot write to %s: no such folder", address);
     return CKPT_OK;
 }
 
-static int mark_obsolete(struct local_destination *self, const char *path, const char *why)
+static int mark_obsolete(struct local_destination *destination, const char *path, const char *why)
 {
-    if (!self->options.overwrite)
+    if (!destination->options.overwrite)
         return fail(CKPT_EEXISTS, "%s%s already exists%s; use overwrite to replace it",
-                    self->shown_root, path, why);
-    return VEC_PUSH(&self->doomed, path);
+                    destination->shown_root, path, why);
+    return VEC_PUSH(&destination->obsolete, path);
 }
 
 /* For a node whose parent exists. */
-static int inspect(struct local_destination *self, struct node *wanted)
+static int inspect(struct local_destination *destination, struct node *wanted)
 {
     struct stat status;
-    if (fstatat(self->root, wanted->path, &status, AT_SYMLINK_NOFOLLOW) != 0) {
+    if (fstatat(destination->root, wanted->path, &status, AT_SYMLINK_NOFOLLOW) != 0) {
         wanted->moves = true;
-        return errno == ENOENT ? CKPT_OK : cannot(self, errno, "write", wanted->path);
+        return errno == ENOENT ? CKPT_OK : cannot(destination, errno, "write", wanted->path);
     }
     bool folder = S_ISDIR(status.st_mode), link = S_ISLNK(status.st_mode);
     if (!wanted->file && !folder)
-        return fail(CKPT_EEXISTS, "%s%s is a %s, where a folder is needed", self->shown_root,
+        return fail(CKPT_EEXISTS, "%s%s is a %s, where a folder is needed", destination->shown_root,
                     wanted->path, link ? "symbolic link" : "file");
     if (wanted->file && !link && !S_ISREG(status.st_mode))
-        return fail(CKPT_EEXISTS, "%s%s is a %s, where a file is needed", self->shown_root,
+        return fail(CKPT_EEXISTS, "%s%s is a %s, where a file is needed", destination->shown_root,
                     wanted->path, folder ? "folder" : "pipe, socket or device");
     wanted->exists = folder;
     wanted->moves = !folder;
-    return folder ? CKPT_OK : mark_obsolete(self, wanted->path, "");
+    return folder ? CKPT_OK : mark_obsolete(destination, wanted->path, "");
 }
 
 /* Adds the first `size` bytes of `path`. `kind` arrives as its parent's and leaves as its own. */
-static int add_node(struct local_destination *self, const char **kind, const char *path,
+static int add_node(struct local_destination *destination, const char **kind, const char *path,
                     size_t size, const struct destination_file *file)
 {
-    const char *known = map_get(&self->kinds, path, size);
+    const char *known = map_get(&destination->kinds, path, size);
     if (known && (file || known == &a_file))
         return fail(CKPT_EINVAL, "%s%.*s would be written twice: two things have that name",
-                    self->shown_root, (int)size, path);
+                    destination->shown_root, (int)size, path);
     if (known) {
         *kind = known;
         return CKPT_OK;
     }
-    struct node added = {file ? path : arena_format(&self->memory, "%.*s", (int)size, path), file,
-                         false, false};
+    struct node added = {file ? path : arena_format(&destination->arena, "%.*s", (int)size, path),
+                         file, false, false};
     if (!added.path)
         return CKPT_ENOMEM;
     if (*kind == &an_old_folder)
-        TRY(inspect(self, &added));
+        TRY(inspect(destination, &added));
     *kind = file ? &a_file : added.exists ? &an_old_folder : &a_new_folder;
-    TRY(map_put(&self->kinds, path, size, *kind));
-    return VEC_PUSH(&self->nodes, added);
+    TRY(map_put(&destination->kinds, path, size, *kind));
+    return VEC_PUSH(&destination->nodes, added);
 }
 
-static int add_file(struct local_destination *self, size_t index)
+static int add_file(struct local_destination *destination, size_t index)
 {
-    const struct destination_file *file = &self->options.files[index];
-    const char *slash = *self->base && *file->path ? "/" : "";
-    const char *path = arena_format(&self->memory, "%s%s%s", self->base, slash, file->path);
+    const struct destination_file *file = &destination->options.files[index];
+    const char *slash = *destination->base && *file->path ? "/" : "";
+    const char *path =
+        arena_format(&destination->arena, "%s%s%s", destination->base, slash, file->path);
     if (!path)
         return CKPT_ENOMEM;
-    self->paths[index] = path;
+    destination->paths[index] = path;
     const char *kind = &an_old_folder;
     for (const char *end = path; (end = strchr(end, '/')); end++)
-        TRY(add_node(self, &kind, path, (size_t)(end - path), NULL));
-    return add_node(self, &kind, path, strlen(path), file->is_folder ? NULL : file);
+        TRY(add_node(destination, &kind, path, (size_t)(end - path), NULL));
+    return add_node(destination, &kind, path, strlen(path), file->is_folder ? NULL : file);
 }
 
-static int mark_obsolete_if_stale(struct local_destination *self, const char *folder,
+static int mark_obsolete_if_stale(struct local_destination *destination, const char *folder,
                                   const char *name)
 {
-    const char *path = arena_format(&self->memory, "%s%s%s", folder, *folder ? "/" : "", name);
+    const char *path =
+        arena_format(&destination->arena, "%s%s%s", folder, *folder ? "/" : "", name);
     if (!path)
         return CKPT_ENOMEM;
     bool stale = false;
-    if (!map_get(&self->kinds, path, strlen(path)))
-        TRY(self->options.is_stale(&stale, self->options.is_stale_arg, path));
+    if (!map_get(&destination->kinds, path, strlen(path)))
+        TRY(destination->options.is_stale(&stale, destination->options.is_stale_arg, path));
     struct stat status;
-    if (!stale || fstatat(self->root, path, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
+    if (!stale || fstatat(destination->root, path, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
         S_ISDIR(status.st_mode))
         return CKPT_OK;
-    return mark_obsolete(self, path, ", and would be taken for the exported weights");
+    return mark_obsolete(destination, path, ", and would be taken for the exported weights");
 }
 
-static int mark_obsolete_stale_files(struct local_destination *self, const char *folder)
+static int mark_obsolete_stale_files(struct local_destination *destination, const char *folder)
 {
     struct path_list names = {0};
-    int rc = local_list(&names, &self->memory, self->root, folder);
+    int rc = local_list(&names, &destination->arena, destination->root, folder);
     if (rc != CKPT_OK)
-        error_prefix("%s%s", self->shown_root, folder);
+        error_prefix("%s%s", destination->shown_root, folder);
     for (size_t i = 0; i < names.count && rc == CKPT_OK; i++)
-        rc = mark_obsolete_if_stale(self, folder, names.items[i]);
+        rc = mark_obsolete_if_stale(destination, folder, names.items[i]);
     VEC_FREE(&names);
     return rc;
 }
 
-static int check_obstacles(struct local_destination *self)
+static int check_obstacles(struct local_destination *destination)
 {
-    self->paths = arena_alloc(&self->memory, self->options.count, sizeof *self->paths);
-    if (!self->paths)
+    destination->paths =
+        arena_alloc(&destination->arena, destination->options.count, sizeof *destination->paths);
+    if (!destination->paths)
         return CKPT_ENOMEM;
-    for (size_t i = 0; i < self->options.count; i++)
-        TRY(add_file(self, i));
-    if (*self->base || !self->options.is_stale)
+    for (size_t i = 0; i < destination->options.count; i++)
+        TRY(add_file(destination, i));
+    if (*destination->base || !destination->options.is_stale)
         return CKPT_OK;
-    TRY(mark_obsolete_stale_files(self, ""));
-    VEC_EACH (folder, &self->nodes)
+    TRY(mark_obsolete_stale_files(destination, ""));
+    VEC_EACH (folder, &destination->nodes)
         if (folder->exists)
-            TRY(mark_obsolete_stale_files(self, folder->path));
+            TRY(mark_obsolete_stale_files(destination, folder->path));
     return CKPT_OK;
 }
 
 /* ---- Writing ---- */
 
-static int make_file(struct local_destination *self, const struct node *made)
+static int make_file(struct local_destination *destination, const struct node *node)
 {
     int flags = O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC;
-    int fd = openat(self->tree, made->path, flags, made->file->executable ? 0777 : 0666);
+    int fd = openat(destination->tree, node->path, flags, node->file->executable ? 0777 : 0666);
     if (fd < 0)
-        return cannot(self, errno, "create", made->path);
+        return cannot(destination, errno, "create", node->path);
     /* A full disk shows at once, and the writes allocate nothing. Not every filesystem can. */
-    off_t size = (off_t)made->file->size;
+    off_t size = (off_t)node->file->size;
     int error = size >= (off_t)MIB && fallocate(fd, 0, 0, size) != 0 ? errno : 0;
     close(fd);
     bool no_room = error == ENOSPC || error == EDQUOT || error == EFBIG;
-    return no_room ? cannot(self, error, "write", made->path) : CKPT_OK;
+    return no_room ? cannot(destination, error, "write", node->path) : CKPT_OK;
 }
 
-static int make_tree(struct local_destination *self)
+static int make_tree(struct local_destination *destination)
 {
-    int error = draft_open(&self->hidden, self->root);
-    if (!error && (mkdirat(self->hidden.folder, DRAFT_NEW, 0777) != 0 ||
-                   (self->tree = openat(self->hidden.folder, DRAFT_NEW,
-                                        O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0))
+    int error = draft_open(&destination->hidden, destination->root);
+    if (!error && (mkdirat(destination->hidden.folder, DRAFT_NEW, 0777) != 0 ||
+                   (destination->tree = openat(destination->hidden.folder, DRAFT_NEW,
+                                               O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0))
         error = errno;
     if (error)
-        return cannot(self, error, "write to", *self->base || *self->shown_root ? self->base : ".");
-    descriptors_init(&self->descriptors, self->tree, O_WRONLY);
-    while (self->made < self->nodes.count) {
-        const struct node *next = &self->nodes.items[self->made++];
-        TRY(cancel_check(self->options.cancel));
+        return cannot(destination, error, "write to",
+                      *destination->base || *destination->shown_root ? destination->base : ".");
+    descriptors_init(&destination->descriptors, destination->tree, O_WRONLY);
+    while (destination->made < destination->nodes.count) {
+        const struct node *next = &destination->nodes.items[destination->made++];
+        TRY(cancel_check(destination->options.cancel));
         if (next->file)
-            TRY(make_file(self, next));
-        else if (mkdirat(self->tree, next->path, 0777) != 0)
-            return cannot(self, errno, "create", next->path);
+            TRY(make_file(destination, next));
+        else if (mkdirat(destination->tree, next->path, 0777) != 0)
+            return cannot(destination, errno, "create", next->path);
     }
     return CKPT_OK;
 }
@@ -246,21 +250,21 @@ int local_destination_open(struct local_destination **out, const char *address,
                            const struct destination_options *options)
 {
     *out = NULL;
-    struct local_destination *self = mem_alloc(1, sizeof *self);
-    if (!self)
+    struct local_destination *destination = mem_alloc(1, sizeof *destination);
+    if (!destination)
         return CKPT_ENOMEM;
-    *self = (struct local_destination){.options = *options, .root = -1, .tree = -1};
-    int rc = open_root(self, address);
+    *destination = (struct local_destination){.options = *options, .root = -1, .tree = -1};
+    int rc = open_root(destination, address);
     if (rc == CKPT_OK) {
-        draft_sweep(self->shown_root);
-        rc = check_obstacles(self);
+        draft_sweep(destination->shown_root);
+        rc = check_obstacles(destination);
     }
     if (rc == CKPT_OK)
-        rc = make_tree(self);
+        rc = make_tree(destination);
     if (rc == CKPT_OK)
-        *out = self;
+        *out = destination;
     else
-        local_destination_close(self);
+        local_destination_close(destination);
     return rc;
 }
 
@@ -274,36 +278,38 @@ static void start_writeback(int fd, uint64_t offset, size_t size)
         sync_file_range(fd, (off_t)first, (off_t)(end - first), SYNC_FILE_RANGE_WRITE);
 }
 
-int local_destination_write(struct local_destination *self, const struct destination_file *file,
-                            uint64_t offset, const void *bytes, size_t size)
+int local_destination_write(struct local_destination *destination,
+                            const struct destination_file *file, uint64_t offset, const void *bytes,
+                            size_t size)
 {
-    const char *path = self->paths[file - self->options.files];
-    int fd = descriptors_take(&self->descriptors, path);
+    const char *path = destination->paths[file - destination->options.files];
+    int fd = descriptors_take(&destination->descriptors, path);
     if (fd < 0)
-        return cannot(self, errno, "write", path);
+        return cannot(destination, errno, "write", path);
     int error = file_write_fully(fd, bytes, size, offset);
     if (!error)
         start_writeback(fd, offset, size);
-    descriptors_give(&self->descriptors, fd);
-    return error ? cannot(self, error, "write", path) : CKPT_OK;
+    descriptors_give(&destination->descriptors, fd);
+    return error ? cannot(destination, error, "write", path) : CKPT_OK;
 }
 
 /* ---- Committing ---- */
 
-static int sync_path(const struct local_destination *self, int parent, const char *path,
+static int sync_path(const struct local_destination *destination, int parent, const char *path,
                      bool folder)
 {
     int error = local_sync(parent, path, folder);
-    return error ? cannot(self, error, "sync", path) : CKPT_OK;
+    return error ? cannot(destination, error, "sync", path) : CKPT_OK;
 }
 
 static int sync_node(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    const struct local_destination *self = arg;
-    const struct node *made = &self->nodes.items[index];
-    TRY(cancel_check(self->options.cancel));
-    return made->exists ? CKPT_OK : sync_path(self, self->tree, made->path, !made->file);
+    const struct local_destination *destination = arg;
+    const struct node *node = &destination->nodes.items[index];
+    TRY(cancel_check(destination->options.cancel));
+    return node->exists ? CKPT_OK
+                        : sync_path(destination, destination->tree, node->path, !node->file);
 }
 
 struct aside_name {
@@ -320,95 +326,99 @@ static struct aside_name aside(size_t index)
 
 /* Every old file goes before any new one comes. A crash in between leaves a model that is plainly
  * incomplete, never one that loads with shards of two checkpoints. */
-static int set_aside(struct local_destination *self)
+static int set_aside(struct local_destination *destination)
 {
-    if (self->doomed.count > 0 && mkdirat(self->hidden.folder, DRAFT_OLD, 0777) != 0)
-        return cannot(self, errno, "replace", self->doomed.items[0]);
-    for (; self->set_aside < self->doomed.count; self->set_aside++) {
-        const char *path = self->doomed.items[self->set_aside];
-        if (renameat(self->root, path, self->hidden.folder, aside(self->set_aside).text) != 0)
-            return cannot(self, errno, "replace", path);
+    if (destination->obsolete.count > 0 &&
+        mkdirat(destination->hidden.folder, DRAFT_OLD, 0777) != 0)
+        return cannot(destination, errno, "replace", destination->obsolete.items[0]);
+    for (; destination->set_aside < destination->obsolete.count; destination->set_aside++) {
+        const char *path = destination->obsolete.items[destination->set_aside];
+        if (renameat(destination->root, path, destination->hidden.folder,
+                     aside(destination->set_aside).text) != 0)
+            return cannot(destination, errno, "replace", path);
     }
     return CKPT_OK;
 }
 
-static int place(const struct local_destination *self, const char *path)
+static int place(const struct local_destination *destination, const char *path)
 {
     /* Something may have taken the name since the check. NFS cannot tell, and says EINVAL. */
-    unsigned flags = self->options.overwrite ? 0 : RENAME_NOREPLACE;
-    if (renameat2(self->tree, path, self->root, path, flags) == 0 ||
-        (errno == EINVAL && renameat(self->tree, path, self->root, path) == 0))
+    unsigned flags = destination->options.overwrite ? 0 : RENAME_NOREPLACE;
+    if (renameat2(destination->tree, path, destination->root, path, flags) == 0 ||
+        (errno == EINVAL && renameat(destination->tree, path, destination->root, path) == 0))
         return CKPT_OK;
-    return cannot(self, errno, "create", path);
+    return cannot(destination, errno, "create", path);
 }
 
-int local_destination_commit(struct local_destination *self)
+int local_destination_commit(struct local_destination *destination)
 {
-    int error = descriptors_flush(&self->descriptors);
+    int error = descriptors_flush(&destination->descriptors);
     if (error)
-        return cannot(self, error, "write", self->base);
-    TRY(parallel_for(self->nodes.count, SYNC_THREADS, sync_node, self));
-    TRY(cancel_check(self->options.cancel));
+        return cannot(destination, error, "write", destination->base);
+    TRY(parallel_for(destination->nodes.count, SYNC_THREADS, sync_node, destination));
+    TRY(cancel_check(destination->options.cancel));
     /* One file replaces another in a single step, which cannot be undone. */
-    bool one_step = destination_is_lone_file(&self->options) && self->doomed.count == 1;
+    bool one_step =
+        destination_is_lone_file(&destination->options) && destination->obsolete.count == 1;
     if (!one_step)
-        TRY(set_aside(self));
-    for (; self->placed < self->nodes.count; self->placed++)
-        if (self->nodes.items[self->placed].moves)
-            TRY(place(self, self->nodes.items[self->placed].path));
-    self->committed = one_step;
-    VEC_EACH (folder, &self->nodes)
+        TRY(set_aside(destination));
+    for (; destination->placed < destination->nodes.count; destination->placed++)
+        if (destination->nodes.items[destination->placed].moves)
+            TRY(place(destination, destination->nodes.items[destination->placed].path));
+    destination->committed = one_step;
+    VEC_EACH (folder, &destination->nodes)
         if (folder->exists)
-            TRY(sync_path(self, self->root, folder->path, true));
-    TRY(sync_path(self, self->root, ".", true));
-    self->committed = true;
+            TRY(sync_path(destination, destination->root, folder->path, true));
+    TRY(sync_path(destination, destination->root, ".", true));
+    destination->committed = true;
     return CKPT_OK;
 }
 
-static void roll_back(struct local_destination *self)
+static void roll_back(struct local_destination *destination)
 {
-    while (self->placed > 0) {
-        const struct node *last = &self->nodes.items[--self->placed];
+    while (destination->placed > 0) {
+        const struct node *last = &destination->nodes.items[--destination->placed];
         if (last->moves)
-            renameat(self->root, last->path, self->tree, last->path);
+            renameat(destination->root, last->path, destination->tree, last->path);
     }
     /* An old file that cannot go back stays in the draft, which then is kept. */
-    while (self->set_aside > 0) {
-        size_t last = --self->set_aside;
-        renameat(self->hidden.folder, aside(last).text, self->root, self->doomed.items[last]);
+    while (destination->set_aside > 0) {
+        size_t last = --destination->set_aside;
+        renameat(destination->hidden.folder, aside(last).text, destination->root,
+                 destination->obsolete.items[last]);
     }
 }
 
 /* By its nodes, which reaches any depth and needs no descriptor. */
-static void remove_tree(struct local_destination *self)
+static void remove_tree(struct local_destination *destination)
 {
-    while (self->made > 0) {
-        const struct node *last = &self->nodes.items[--self->made];
-        unlinkat(self->tree, last->path, last->file ? 0 : AT_REMOVEDIR);
+    while (destination->made > 0) {
+        const struct node *last = &destination->nodes.items[--destination->made];
+        unlinkat(destination->tree, last->path, last->file ? 0 : AT_REMOVEDIR);
     }
-    if (self->committed)
-        unlinkat(self->hidden.folder, DRAFT_NEW, AT_REMOVEDIR);
-    while (self->set_aside > 0)
-        unlinkat(self->hidden.folder, aside(--self->set_aside).text, 0);
+    if (destination->committed)
+        unlinkat(destination->hidden.folder, DRAFT_NEW, AT_REMOVEDIR);
+    while (destination->set_aside > 0)
+        unlinkat(destination->hidden.folder, aside(--destination->set_aside).text, 0);
 }
 
-void local_destination_close(struct local_destination *self)
+void local_destination_close(struct local_destination *destination)
 {
-    if (!self)
+    if (!destination)
         return;
-    if (self->tree >= 0) {
-        descriptors_free(&self->descriptors);
-        if (!self->committed)
-            roll_back(self);
-        remove_tree(self);
-        close(self->tree);
+    if (destination->tree >= 0) {
+        descriptors_free(&destination->descriptors);
+        if (!destination->committed)
+            roll_back(destination);
+        remove_tree(destination);
+        close(destination->tree);
     }
-    draft_close(&self->hidden);
-    if (self->root >= 0)
-        close(self->root);
-    VEC_FREE(&self->nodes);
-    VEC_FREE(&self->doomed);
-    map_free(&self->kinds);
-    arena_free(&self->memory);
-    mem_free(self);
+    draft_close(&destination->hidden);
+    if (destination->root >= 0)
+        close(destination->root);
+    VEC_FREE(&destination->nodes);
+    VEC_FREE(&destination->obsolete);
+    map_free(&destination->kinds);
+    arena_free(&destination->arena);
+    mem_free(destination);
 }

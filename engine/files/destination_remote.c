@@ -29,15 +29,15 @@ struct output {
 
 struct remote_destination {
     struct destination_options options;
-    struct storage *io;
+    struct storage *storage;
     struct uploader *uploads;
     const char *prefix;     /* of the keys */
     struct output *outputs; /* one for each file */
     struct map by_key, folders;
-    struct path_list doomed;
-    enum commit_phase now;
+    struct path_list obsolete;
+    enum commit_phase phase;
     bool committed;
-    struct arena memory;
+    struct arena arena;
 };
 
 static enum commit_phase phase_of(const char *key)
@@ -47,145 +47,155 @@ static enum commit_phase phase_of(const char *key)
                                       : PHASE_OTHER_FILES;
 }
 
-static int add_output(struct remote_destination *self, size_t index)
+static int add_output(struct remote_destination *destination, size_t index)
 {
-    const struct destination_file *file = &self->options.files[index];
-    struct output *added = &self->outputs[index];
-    const char *key = added->key = arena_format(&self->memory, "%s%s", self->prefix, file->path);
+    const struct destination_file *file = &destination->options.files[index];
+    struct output *added = &destination->outputs[index];
+    const char *key = added->key =
+        arena_format(&destination->arena, "%s%s", destination->prefix, file->path);
     if (!key || file->is_folder)
         return key ? CKPT_OK : CKPT_ENOMEM;
     TRY(key_check(key));
-    if (map_get(&self->by_key, key, strlen(key)))
+    if (map_get(&destination->by_key, key, strlen(key)))
         return fail(CKPT_EINVAL, "%s/%s would be written twice: two things have that name",
-                    storage_traits(self->io)->address, key);
-    TRY(map_put(&self->by_key, key, strlen(key), added));
-    TRY(map_mark(&self->folders, key, (size_t)path_folder_size(key)));
-    return uploader_add(&added->object, self->uploads, key, file->size);
+                    storage_traits(destination->storage)->address, key);
+    TRY(map_put(&destination->by_key, key, strlen(key), added));
+    TRY(map_mark(&destination->folders, key, (size_t)path_folder_size(key)));
+    return uploader_add(&added->object, destination->uploads, key, file->size);
 }
 
 static int inspect(void *arg, const char *key, uint64_t size)
 {
     (void)size;
-    struct remote_destination *self = arg;
-    const struct destination_options *options = &self->options;
-    struct output *same = map_get(&self->by_key, key, strlen(key));
+    struct remote_destination *destination = arg;
+    const struct destination_options *options = &destination->options;
+    struct output *same = map_get(&destination->by_key, key, strlen(key));
     bool stale = false;
-    if (!same && options->is_stale && map_get(&self->folders, key, (size_t)path_folder_size(key)))
-        TRY(options->is_stale(&stale, options->is_stale_arg, key + strlen(self->prefix)));
+    if (!same && options->is_stale &&
+        map_get(&destination->folders, key, (size_t)path_folder_size(key)))
+        TRY(options->is_stale(&stale, options->is_stale_arg, key + strlen(destination->prefix)));
     if (!same && !stale)
         return CKPT_OK;
     if (!options->overwrite)
         return fail(CKPT_EEXISTS, "%s/%s already exists%s; use overwrite to replace it",
-                    storage_traits(self->io)->address, key,
+                    storage_traits(destination->storage)->address, key,
                     stale ? ", and would be taken for the exported weights" : "");
     if (same && (destination_is_lone_file(options) || phase_of(key) == PHASE_OTHER_FILES)) {
         same->replaces = true;
         return CKPT_OK;
     }
-    const char *copy = arena_strdup(&self->memory, key);
-    return copy ? VEC_PUSH(&self->doomed, copy) : CKPT_ENOMEM;
+    const char *copy = arena_strdup(&destination->arena, key);
+    return copy ? VEC_PUSH(&destination->obsolete, copy) : CKPT_ENOMEM;
 }
 
-static int check_obstacles(struct remote_destination *self)
+static int check_obstacles(struct remote_destination *destination)
 {
-    const cancel_flag *cancel = self->options.cancel;
-    if (!destination_is_lone_file(&self->options))
-        return storage_list(self->io, self->prefix, "", inspect, self, cancel);
+    const cancel_flag *cancel = destination->options.cancel;
+    if (!destination_is_lone_file(&destination->options))
+        return storage_list(destination->storage, destination->prefix, "", inspect, destination,
+                            cancel);
     bool exists;
-    TRY(objects_exists(&exists, NULL, self->io, self->prefix, cancel));
-    return exists ? inspect(self, self->prefix, 0) : CKPT_OK;
+    TRY(objects_exists(&exists, NULL, destination->storage, destination->prefix, cancel));
+    return exists ? inspect(destination, destination->prefix, 0) : CKPT_OK;
 }
 
 /* Nothing shows whether an unfinished upload is still being written, so only its age can tell. */
 static int clear_uploads(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    const struct remote_destination *self = arg;
-    const struct output *next = &self->outputs[index];
+    const struct remote_destination *destination = arg;
+    const struct output *next = &destination->outputs[index];
     if (next->object && uploader_is_multipart(next->object))
-        storage_clear_debris(self->io, next->key, DRAFT_ABANDONED_MS, self->options.cancel);
+        storage_clear_debris(destination->storage, next->key, DRAFT_ABANDONED_MS,
+                             destination->options.cancel);
     return CKPT_OK;
 }
 
 int remote_destination_open(struct remote_destination **out, const char *address,
                             const struct destination_options *options)
 {
-    struct remote_destination *self = *out = mem_alloc(1, sizeof *self);
-    if (!self)
+    struct remote_destination *destination = *out = mem_alloc(1, sizeof *destination);
+    if (!destination)
         return CKPT_ENOMEM;
-    self->options = *options;
+    destination->options = *options;
     const char *name;
-    TRY(objects_open_parent(&self->io, &name, &self->memory, address, options->timeout_ms));
+    TRY(objects_open_parent(&destination->storage, &name, &destination->arena, address,
+                            options->timeout_ms));
     bool slash = *name && !destination_is_lone_file(options);
-    self->prefix = arena_format(&self->memory, "%s%s", name, slash ? "/" : "");
-    self->outputs = arena_alloc(&self->memory, options->count, sizeof *self->outputs);
-    if (!self->prefix || !self->outputs)
+    destination->prefix = arena_format(&destination->arena, "%s%s", name, slash ? "/" : "");
+    destination->outputs =
+        arena_alloc(&destination->arena, options->count, sizeof *destination->outputs);
+    if (!destination->prefix || !destination->outputs)
         return CKPT_ENOMEM;
-    TRY(uploader_new(&self->uploads, self->io, options->cancel));
+    TRY(uploader_new(&destination->uploads, destination->storage, options->cancel));
     for (size_t i = 0; i < options->count; i++)
-        TRY(add_output(self, i));
-    TRY(check_obstacles(self));
-    return parallel_for(options->count, storage_traits(self->io)->concurrency, clear_uploads, self);
+        TRY(add_output(destination, i));
+    TRY(check_obstacles(destination));
+    return parallel_for(options->count, storage_traits(destination->storage)->concurrency,
+                        clear_uploads, destination);
 }
 
-int remote_destination_write(struct remote_destination *self, const struct destination_file *file,
-                             uint64_t offset, const void *bytes, size_t size)
+int remote_destination_write(struct remote_destination *destination,
+                             const struct destination_file *file, uint64_t offset,
+                             const void *bytes, size_t size)
 {
-    const struct output *to = &self->outputs[file - self->options.files];
-    return uploader_write(self->uploads, to->object, offset, bytes, size);
+    const struct output *to = &destination->outputs[file - destination->options.files];
+    return uploader_write(destination->uploads, to->object, offset, bytes, size);
 }
 
 static int finish(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    struct remote_destination *self = arg;
-    struct output *next = &self->outputs[index];
-    if (!next->object || phase_of(next->key) != self->now)
+    struct remote_destination *destination = arg;
+    struct output *next = &destination->outputs[index];
+    if (!next->object || phase_of(next->key) != destination->phase)
         return CKPT_OK;
     /* Something may have taken the name since the check. */
-    TRY(uploader_finish(self->uploads, next->object,
-                        self->options.overwrite ? 0 : CKPT_PUT_IF_ABSENT));
+    TRY(uploader_finish(destination->uploads, next->object,
+                        destination->options.overwrite ? 0 : CKPT_PUT_IF_ABSENT));
     next->made = true;
     return CKPT_OK;
 }
 
-int remote_destination_commit(struct remote_destination *self)
+int remote_destination_commit(struct remote_destination *destination)
 {
-    TRY(uploader_drain(self->uploads));
-    if (self->doomed.count > 0)
-        TRY(storage_remove(self->io, self->doomed.items, self->doomed.count, NULL));
-    for (self->now = 0; self->now < PHASE_COUNT; self->now++)
-        TRY(parallel_for(self->options.count, storage_traits(self->io)->concurrency, finish, self));
-    self->committed = true;
+    TRY(uploader_drain(destination->uploads));
+    if (destination->obsolete.count > 0)
+        TRY(storage_remove(destination->storage, destination->obsolete.items,
+                           destination->obsolete.count, NULL));
+    for (destination->phase = 0; destination->phase < PHASE_COUNT; destination->phase++)
+        TRY(parallel_for(destination->options.count,
+                         storage_traits(destination->storage)->concurrency, finish, destination));
+    destination->committed = true;
     return CKPT_OK;
 }
 
-static void roll_back(struct remote_destination *self)
+static void roll_back(struct remote_destination *destination)
 {
     struct failure cause = {0};
     failure_keep(&cause, CKPT_EIO);
     struct path_list made = {0};
-    for (size_t i = 0; self->outputs && i < self->options.count; i++)
-        if (self->outputs[i].made && !self->outputs[i].replaces &&
-            VEC_PUSH(&made, self->outputs[i].key) != CKPT_OK)
+    for (size_t i = 0; destination->outputs && i < destination->options.count; i++)
+        if (destination->outputs[i].made && !destination->outputs[i].replaces &&
+            VEC_PUSH(&made, destination->outputs[i].key) != CKPT_OK)
             break;
     if (made.count > 0)
-        storage_remove(self->io, made.items, made.count, NULL);
+        storage_remove(destination->storage, made.items, made.count, NULL);
     VEC_FREE(&made);
     failure_raise(&cause);
 }
 
-void remote_destination_close(struct remote_destination *self)
+void remote_destination_close(struct remote_destination *destination)
 {
-    if (!self)
+    if (!destination)
         return;
-    if (!self->committed)
-        roll_back(self);
-    uploader_free(self->uploads);
-    storage_close(self->io);
-    VEC_FREE(&self->doomed);
-    map_free(&self->by_key);
-    map_free(&self->folders);
-    arena_free(&self->memory);
-    mem_free(self);
+    if (!destination->committed)
+        roll_back(destination);
+    uploader_free(destination->uploads);
+    storage_close(destination->storage);
+    VEC_FREE(&destination->obsolete);
+    map_free(&destination->by_key);
+    map_free(&destination->folders);
+    arena_free(&destination->arena);
+    mem_free(destination);
 }

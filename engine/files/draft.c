@@ -63,60 +63,60 @@ static void empty_folder(int parent, const char *name, unsigned depth)
 }
 
 /* Closing alone would leave the lock with any child that was forked meanwhile. */
-static void let_go(struct draft_folder *self)
+static void let_go(struct draft_folder *folder)
 {
-    if (self->lock >= 0) {
-        flock(self->lock, LOCK_UN);
-        close(self->lock);
+    if (folder->lock >= 0) {
+        flock(folder->lock, LOCK_UN);
+        close(folder->lock);
     }
-    if (self->folder >= 0)
-        close(self->folder);
+    if (folder->folder >= 0)
+        close(folder->folder);
 }
 
 /* Returns an errno value: EWOULDBLOCK or ENOENT if another has the draft, or has removed it. Where
  * there is no lock to be had, it succeeds without `*locked`. */
-static int take(struct draft_folder *self, bool *locked, int create)
+static int take(struct draft_folder *folder, bool *locked, int create)
 {
     *locked = false;
-    self->lock = -1;
-    self->folder = open_folder(self->parent, self->name);
-    if (self->folder < 0)
+    folder->lock = -1;
+    folder->folder = open_folder(folder->parent, folder->name);
+    if (folder->folder < 0)
         return errno;
-    self->lock = openat(self->folder, LOCK, O_RDWR | O_NOFOLLOW | O_CLOEXEC | create, 0666);
-    int error = self->lock < 0 || flock(self->lock, LOCK_EX | LOCK_NB) != 0 ? errno : 0;
+    folder->lock = openat(folder->folder, LOCK, O_RDWR | O_NOFOLLOW | O_CLOEXEC | create, 0666);
+    int error = folder->lock < 0 || flock(folder->lock, LOCK_EX | LOCK_NB) != 0 ? errno : 0;
     *locked = !error;
-    if (self->lock < 0 ? error == ENOENT && !create
-                       : error == ENOSYS || error == ENOLCK || error == EOPNOTSUPP)
+    if (folder->lock < 0 ? error == ENOENT && !create
+                         : error == ENOSYS || error == ENOLCK || error == EOPNOTSUPP)
         error = 0;
     struct stat status;
-    if (*locked && fstat(self->lock, &status) == 0 && status.st_nlink == 0)
+    if (*locked && fstat(folder->lock, &status) == 0 && status.st_nlink == 0)
         error = ENOENT;
     if (error)
-        let_go(self);
+        let_go(folder);
     return error;
 }
 
-static bool holds(const struct draft_folder *self, const char *name)
+static bool holds(const struct draft_folder *folder, const char *name)
 {
     struct stat status;
-    return fstatat(self->folder, name, &status, AT_SYMLINK_NOFOLLOW) == 0;
+    return fstatat(folder->folder, name, &status, AT_SYMLINK_NOFOLLOW) == 0;
 }
 
 /* The lock file goes last, so that what a kill leaves of the draft still has it. NFS removes it
  * only once it is closed. */
-static void remove_draft(struct draft_folder *self)
+static void remove_draft(struct draft_folder *folder)
 {
-    char kept[sizeof KEPT_PREFIX + sizeof self->name];
-    snprintf(kept, sizeof kept, KEPT_PREFIX "%s", self->name + strlen(PREFIX));
-    unlinkat(self->folder, DRAFT_OLD, AT_REMOVEDIR);
-    if (!holds(self, DRAFT_OLD) || !holds(self, DRAFT_NEW)) {
-        empty_folder(self->folder, ".", 0);
-        unlinkat(self->folder, LOCK, 0);
-    } else if (renameat(self->parent, self->name, self->parent, kept) == 0) {
-        empty_folder(self->folder, DRAFT_NEW, 1);
+    char kept[sizeof KEPT_PREFIX + sizeof folder->name];
+    snprintf(kept, sizeof kept, KEPT_PREFIX "%s", folder->name + strlen(PREFIX));
+    unlinkat(folder->folder, DRAFT_OLD, AT_REMOVEDIR);
+    if (!holds(folder, DRAFT_OLD) || !holds(folder, DRAFT_NEW)) {
+        empty_folder(folder->folder, ".", 0);
+        unlinkat(folder->folder, LOCK, 0);
+    } else if (renameat(folder->parent, folder->name, folder->parent, kept) == 0) {
+        empty_folder(folder->folder, DRAFT_NEW, 1);
     }
-    let_go(self);
-    unlinkat(self->parent, self->name, AT_REMOVEDIR);
+    let_go(folder);
+    unlinkat(folder->parent, folder->name, AT_REMOVEDIR);
 }
 
 static bool read_boot_id(char id[BOOT_ID_BYTES])
@@ -128,41 +128,41 @@ static bool read_boot_id(char id[BOOT_ID_BYTES])
     return known;
 }
 
-static int make_draft(struct draft_folder *self)
+static int make_draft(struct draft_folder *folder)
 {
     uint8_t random[RANDOM_BYTES];
     char digits[2 * sizeof random + 1], boot_id[BOOT_ID_BYTES];
     bool locked;
     if (random_fill(random, sizeof random) != CKPT_OK)
         return EIO;
-    snprintf(self->name, sizeof self->name, PREFIX "%s",
+    snprintf(folder->name, sizeof folder->name, PREFIX "%s",
              text_from_bytes(digits, random, sizeof random));
-    if (mkdirat(self->parent, self->name, 0777) != 0)
+    if (mkdirat(folder->parent, folder->name, 0777) != 0)
         return errno;
-    int error = take(self, &locked, O_CREAT);
+    int error = take(folder, &locked, O_CREAT);
     if (error)
-        unlinkat(self->parent, self->name, AT_REMOVEDIR);
+        unlinkat(folder->parent, folder->name, AT_REMOVEDIR);
     else if (locked && read_boot_id(boot_id))
-        file_write_fully(self->lock, boot_id, sizeof boot_id, 0);
+        file_write_fully(folder->lock, boot_id, sizeof boot_id, 0);
     return error;
 }
 
 int draft_open(struct draft_folder *out, int parent)
 {
-    struct draft_folder made = {.parent = parent};
+    struct draft_folder folder = {.parent = parent};
     int error = ENOENT;
     for (unsigned tries = 0; tries < MOST_TRIES && (error == ENOENT || error == EWOULDBLOCK);
          tries++)
-        error = make_draft(&made);
-    *out = error ? (struct draft_folder){0} : made;
+        error = make_draft(&folder);
+    *out = error ? (struct draft_folder){0} : folder;
     return error;
 }
 
-void draft_close(struct draft_folder *self)
+void draft_close(struct draft_folder *folder)
 {
-    if (*self->name)
-        remove_draft(self);
-    *self = (struct draft_folder){0};
+    if (*folder->name)
+        remove_draft(folder);
+    *folder = (struct draft_folder){0};
 }
 
 /* ---- Sweeping ---- */
@@ -174,27 +174,27 @@ static bool is_draft_name(const char *name)
            text_to_bytes(random, sizeof random, name + strlen(PREFIX));
 }
 
-static bool is_from_this_kernel(const struct draft_folder *found)
+static bool is_from_this_kernel(const struct draft_folder *folder)
 {
     char ours[BOOT_ID_BYTES], theirs[BOOT_ID_BYTES];
-    return read_boot_id(ours) && file_read_fully(found->lock, theirs, sizeof theirs, 0) == 0 &&
+    return read_boot_id(ours) && file_read_fully(folder->lock, theirs, sizeof theirs, 0) == 0 &&
            memcmp(ours, theirs, sizeof ours) == 0;
 }
 
 static bool is_on_this_host_alone(const char *folder)
 {
-    struct storage *io;
-    if (storage_open(&io, folder, OPEN_TIMEOUT_MS) != CKPT_OK)
+    struct storage *storage;
+    if (storage_open(&storage, folder, OPEN_TIMEOUT_MS) != CKPT_OK)
         return false;
-    bool alone = storage_traits(io)->local_folder != NULL;
-    storage_close(io);
+    bool alone = storage_traits(storage)->local_folder != NULL;
+    storage_close(storage);
     return alone;
 }
 
-static bool is_old(const struct draft_folder *found)
+static bool is_old(const struct draft_folder *folder)
 {
     struct stat status;
-    return fstat(found->folder, &status) == 0 &&
+    return fstat(folder->folder, &status) == 0 &&
            status.st_mtime < (clock_wall_ms() - DRAFT_ABANDONED_MS) / 1000;
 }
 
@@ -206,16 +206,16 @@ static void sweep_folder(const char *folder)
     for (const struct dirent *each; (each = readdir(listing));) {
         if (!is_draft_name(each->d_name))
             continue;
-        struct draft_folder found = {.parent = dirfd(listing)};
+        struct draft_folder draft_folder = {.parent = dirfd(listing)};
         bool locked;
-        memcpy(found.name, each->d_name, strlen(each->d_name));
-        if (take(&found, &locked, 0) != 0)
+        memcpy(draft_folder.name, each->d_name, strlen(each->d_name));
+        if (take(&draft_folder, &locked, 0) != 0)
             continue;
-        if ((locked && (is_from_this_kernel(&found) || is_on_this_host_alone(folder))) ||
-            is_old(&found))
-            remove_draft(&found);
+        if ((locked && (is_from_this_kernel(&draft_folder) || is_on_this_host_alone(folder))) ||
+            is_old(&draft_folder))
+            remove_draft(&draft_folder);
         else
-            let_go(&found);
+            let_go(&draft_folder);
     }
     closedir(listing);
 }

@@ -31,7 +31,7 @@ struct draft_folder {
 /* Makes one in the open folder `parent`, which must outlive it. Returns an errno value. */
 int draft_open(struct draft_folder *out, int parent);
 
-void draft_close(struct draft_folder *self);
+void draft_close(struct draft_folder *folder);
 
 /* Removes the drafts of dead exports from each folder that `path` spells before a slash, and for a
  * relative path from the current one. What cannot be removed stays. */

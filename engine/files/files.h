@@ -46,7 +46,7 @@ struct source_options {
 /* Lists a file, or a folder with all below it, following links. */
 int source_open(struct file_source **out, const char *address,
                 const struct source_options *options);
-const struct source_listing *source_list(const struct file_source *self);
+const struct source_listing *source_list(const struct file_source *source);
 
 /* The names in one folder of an open source, whose path ends in a slash. It does no I/O. Its files
  * cannot be read, and it is closed before `whole`. */
@@ -54,16 +54,16 @@ int source_open_names(struct file_source **out, const struct file_source *whole,
                       const char *folder);
 
 /* For a source that outlives the operation that opened it. */
-void source_set_cancel(struct file_source *self, const cancel_flag *cancel);
+void source_set_cancel(struct file_source *source, const cancel_flag *cancel);
 
 /* Gives NULL if the file is absent. If the source is one file, this lists a neighbour of it too,
  * and earlier pointers to files become invalid. */
-int source_find(const struct source_file **file, struct file_source *self, const char *path);
+int source_find(const struct source_file **file, struct file_source *source, const char *path);
 
 typedef bool (*source_filter)(const void *arg, const struct source_file *file);
 
 /* Takes the files that match out of the listing, and appends their paths to `dropped`. */
-int source_drop(struct path_list *dropped, struct file_source *self, source_filter matches,
+int source_drop(struct path_list *dropped, struct file_source *source, source_filter matches,
                 const void *arg);
 
 /* Fails if the file is no longer as it was listed, or is a blob of the Hub's cache that does not
@@ -72,7 +72,7 @@ int source_drop(struct path_list *dropped, struct file_source *self, source_filt
 int source_read(const struct source_file *file, uint64_t offset, void *bytes, size_t size,
                 const cancel_flag *cancel);
 int source_confirm(const struct source_file *file, const cancel_flag *cancel);
-void source_close(struct file_source *self);
+void source_close(struct file_source *source);
 
 /* The rest hides the latency of a network, and costs a local source nothing. */
 
@@ -80,7 +80,7 @@ void source_close(struct file_source *self);
 int source_read_start(const struct source_file *file, uint64_t offset, void *bytes, size_t size);
 
 /* Fetches in parallel the starts of the files that match. */
-int source_prefetch_headers(struct file_source *self, source_filter matches, const void *arg);
+int source_prefetch_headers(struct file_source *source, source_filter matches, const void *arg);
 
 /* Where progress is counted. */
 struct source_meter {
@@ -90,12 +90,12 @@ struct source_meter {
 
 /* Downloads Hub files into the cache and checks them, and the starts that were read before. */
 int source_download(const struct source_file *const *files, size_t count,
-                    const struct source_meter *progress);
+                    const struct source_meter *meter);
 
 /* Gives a local path that lasts as long as the source: the file's own, its place in the Hub's
  * cache, or a copy under TMPDIR. For one thread at a time. */
 int source_fetch(const char **local, const struct source_file *file,
-                 const struct source_meter *progress);
+                 const struct source_meter *meter);
 
 /* Announces that a file will be read once from `offset` to its end, after those announced before.
  * Objects are then fetched ahead of the reads, from the first read on. */
@@ -111,8 +111,8 @@ struct destination_file {
 };
 
 struct destination_options {
-    const struct destination_file
-        *files; /* must outlive the destination; they appear in this order */
+    /* Must outlive the destination; they appear in this order. */
+    const struct destination_file *files;
     size_t count;
     bool overwrite;
     /* Whether a file that is there already, in a folder that gets a new one, has to go as well. */
@@ -128,17 +128,17 @@ bool destination_is_folder(const char *address);
 /* Checks that the way is clear, and makes room for the files under temporary names. */
 int destination_open(struct file_destination **out, const char *address,
                      const struct destination_options *options);
-int destination_write(struct file_destination *self, const struct destination_file *file,
+int destination_write(struct file_destination *destination, const struct destination_file *file,
                       uint64_t offset, const void *bytes, size_t size);
 
 /* Each byte is written once. Writes may come in any order within a window of this many bytes, and
  * the windows go through the files in order. UINT64_MAX if the order is free. */
-uint64_t destination_window_bytes(const struct file_destination *self);
+uint64_t destination_window_bytes(const struct file_destination *destination);
 
 /* Makes the files durable, then gives them their names. */
-int destination_commit(struct file_destination *self);
+int destination_commit(struct file_destination *destination);
 
 /* Without a commit, this removes all that was made. */
-void destination_close(struct file_destination *self);
+void destination_close(struct file_destination *destination);
 
 #endif

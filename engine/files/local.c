@@ -18,11 +18,11 @@ bool local_is_address(const char *address)
            strncasecmp(address, "file://", strlen("file://")) == 0;
 }
 
-int local_path(char **path, struct arena *memory, const char *address)
+int local_path(char **path, struct arena *arena, const char *address)
 {
     char spelled[PATH_MAX];
     TRY(path_as_spelled(spelled, address));
-    *path = arena_strdup(memory, spelled);
+    *path = arena_strdup(arena, spelled);
     return *path ? CKPT_OK : CKPT_ENOMEM;
 }
 
@@ -53,7 +53,7 @@ static int compare_names(const void *a, const void *b)
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-static int read_names(struct path_list *names, struct arena *memory, DIR *folder)
+static int read_names(struct path_list *names, struct arena *arena, DIR *folder)
 {
     for (;;) {
         errno = 0;
@@ -62,12 +62,12 @@ static int read_names(struct path_list *names, struct arena *memory, DIR *folder
             return errno ? fail_errno(errno, "cannot list it") : CKPT_OK;
         if (!path_is_contained(entry->d_name))
             continue;
-        const char *name = arena_strdup(memory, entry->d_name);
+        const char *name = arena_strdup(arena, entry->d_name);
         TRY(name ? VEC_PUSH(names, name) : CKPT_ENOMEM);
     }
 }
 
-int local_list(struct path_list *names, struct arena *memory, int root, const char *folder)
+int local_list(struct path_list *names, struct arena *arena, int root, const char *folder)
 {
     int fd = openat(root, *folder ? folder : ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     DIR *stream = fd < 0 ? NULL : fdopendir(fd);
@@ -77,7 +77,7 @@ int local_list(struct path_list *names, struct arena *memory, int root, const ch
             close(fd);
         return rc;
     }
-    int rc = read_names(names, memory, stream);
+    int rc = read_names(names, arena, stream);
     closedir(stream);
     VEC_SORT(names, compare_names);
     return rc;
@@ -106,11 +106,12 @@ static void empty_slot(struct descriptor_cache *cache, struct descriptor_slot *s
 static struct descriptor_slot *pick_slot(struct descriptor_cache *cache, const char *path)
 {
     struct descriptor_slot *idle = NULL;
-    for (struct descriptor_slot *at = cache->slots; at < cache->slots + DESCRIPTOR_SLOTS; at++) {
-        if (at->path == path)
-            return at;
-        if (at->users == 0 && (!idle || at->used_at < idle->used_at))
-            idle = at;
+    for (struct descriptor_slot *slot = cache->slots; slot < cache->slots + DESCRIPTOR_SLOTS;
+         slot++) {
+        if (slot->path == path)
+            return slot;
+        if (slot->users == 0 && (!idle || slot->used_at < idle->used_at))
+            idle = slot;
     }
     return idle;
 }

@@ -9,7 +9,7 @@
 bool local_is_address(const char *address);
 
 /* The path that such an address spells. */
-int local_path(char **path, struct arena *memory, const char *address);
+int local_path(char **path, struct arena *arena, const char *address);
 
 /* Cuts `path` down to the deepest folder on its way that exists, "" or with a final slash, and
  * opens that. Gives -1 with errno set on failure. */
@@ -20,7 +20,7 @@ int local_sync(int root, const char *path, bool folder);
 
 /* Appends the names in a folder below `root` ("" for `root` itself), sorted. On failure the
  * message is the bare cause. */
-int local_list(struct path_list *names, struct arena *memory, int root, const char *folder);
+int local_list(struct path_list *names, struct arena *arena, int root, const char *folder);
 
 enum {
     DESCRIPTOR_SLOTS = 16

@@ -14,15 +14,15 @@ enum {
 struct read_ahead;
 struct read_ahead_span;
 
-int read_ahead_new(struct read_ahead **out, struct storage *io);
-void read_ahead_free(struct read_ahead *self);
+int read_ahead_new(struct read_ahead **out, struct storage *storage);
+void read_ahead_free(struct read_ahead *read_ahead);
 
 /* Queues an object from `offset` on. All must be added before the first read. `key` is borrowed. */
-int read_ahead_add(struct read_ahead_span **out, struct read_ahead *self, const char *key,
+int read_ahead_add(struct read_ahead_span **out, struct read_ahead *read_ahead, const char *key,
                    uint64_t size, uint64_t offset);
 
 /* From any thread. Bytes that were not queued, or were read before, are fetched on the spot. */
-int read_ahead_read(struct read_ahead *self, const struct read_ahead_span *span, uint64_t offset,
-                    void *bytes, size_t size, const cancel_flag *cancel);
+int read_ahead_read(struct read_ahead *read_ahead, const struct read_ahead_span *span,
+                    uint64_t offset, void *bytes, size_t size, const cancel_flag *cancel);
 
 #endif

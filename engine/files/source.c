@@ -22,28 +22,29 @@ static int compare_files(const void *a, const void *b)
 int source_open(struct file_source **out, const char *address, const struct source_options *options)
 {
     *out = NULL;
-    struct file_source *self = mem_alloc(1, sizeof *self);
-    if (!self)
+    struct file_source *source = mem_alloc(1, sizeof *source);
+    if (!source)
         return CKPT_ENOMEM;
-    self->options = *options;
-    int rc = local_is_address(address) ? local_source_open(self, address)
-                                       : remote_source_open(self, address);
-    VEC_SORT(&self->listing.files, compare_files);
+    source->options = *options;
+    int rc = local_is_address(address) ? local_source_open(source, address)
+                                       : remote_source_open(source, address);
+    VEC_SORT(&source->listing.files, compare_files);
     if (rc == CKPT_OK)
-        *out = self;
+        *out = source;
     else
-        source_close(self);
+        source_close(source);
     return rc;
 }
 
-static int copy_names(struct file_source *self, const struct file_source *whole, const char *folder)
+static int copy_names(struct file_source *source, const struct file_source *whole,
+                      const char *folder)
 {
-    self->listing = (struct source_listing){.root = folder, .name = folder, .is_folder = true};
+    source->listing = (struct source_listing){.root = folder, .name = folder, .is_folder = true};
     VEC_EACH (file, &whole->listing.files) {
         if (!text_starts_with(file->path, folder))
             continue;
         struct source_file name = {.path = file->path + strlen(folder), .size = file->size};
-        TRY(VEC_PUSH(&self->listing.files, name));
+        TRY(VEC_PUSH(&source->listing.files, name));
     }
     return CKPT_OK;
 }
@@ -51,49 +52,49 @@ static int copy_names(struct file_source *self, const struct file_source *whole,
 int source_open_names(struct file_source **out, const struct file_source *whole, const char *folder)
 {
     *out = NULL;
-    struct file_source *self = mem_alloc(1, sizeof *self);
-    int rc = self ? copy_names(self, whole, folder) : CKPT_ENOMEM;
+    struct file_source *source = mem_alloc(1, sizeof *source);
+    int rc = source ? copy_names(source, whole, folder) : CKPT_ENOMEM;
     if (rc == CKPT_OK)
-        *out = self;
+        *out = source;
     else
-        source_close(self);
+        source_close(source);
     return rc;
 }
 
-void source_set_cancel(struct file_source *self, const cancel_flag *cancel)
+void source_set_cancel(struct file_source *source, const cancel_flag *cancel)
 {
-    self->options.cancel = cancel;
+    source->options.cancel = cancel;
 }
 
-const struct source_listing *source_list(const struct file_source *self)
+const struct source_listing *source_list(const struct file_source *source)
 {
-    return &self->listing;
+    return &source->listing;
 }
 
-int source_find(const struct source_file **file, struct file_source *self, const char *path)
+int source_find(const struct source_file **file, struct file_source *source, const char *path)
 {
-    const struct source_listing *listing = &self->listing;
+    const struct source_listing *listing = &source->listing;
     *file = NULL;
     if (!listing->is_folder)
-        return self->local ? local_source_find(file, self, path)
-                           : remote_source_find(file, self, path);
+        return source->local ? local_source_find(file, source, path)
+                             : remote_source_find(file, source, path);
     struct source_file key = {.path = path};
     *file = bsearch(&key, listing->files.items, listing->files.count, sizeof key, compare_files);
     return CKPT_OK;
 }
 
-int source_drop(struct path_list *dropped, struct file_source *self, source_filter matches,
+int source_drop(struct path_list *dropped, struct file_source *source, source_filter matches,
                 const void *arg)
 {
-    TRY(VEC_RESERVE(dropped, self->listing.files.count));
+    TRY(VEC_RESERVE(dropped, source->listing.files.count));
     size_t kept = 0;
-    VEC_EACH (file, &self->listing.files) {
+    VEC_EACH (file, &source->listing.files) {
         if (matches(arg, file))
             dropped->items[dropped->count++] = file->path;
         else
-            self->listing.files.items[kept++] = *file;
+            source->listing.files.items[kept++] = *file;
     }
-    self->listing.files.count = kept;
+    source->listing.files.count = kept;
     return CKPT_OK;
 }
 
@@ -105,18 +106,18 @@ int source_read(const struct source_file *file, uint64_t offset, void *bytes, si
                         : local_source_read(file, offset, bytes, size, cancel);
 }
 
-void source_close(struct file_source *self)
+void source_close(struct file_source *source)
 {
-    if (!self)
+    if (!source)
         return;
-    local_source_close(self->local);
-    remote_source_close(self->remote);
-    VEC_EACH (path, &self->copies)
+    local_source_close(source->local);
+    remote_source_close(source->remote);
+    VEC_EACH (path, &source->copies)
         unlink(*path);
-    VEC_FREE(&self->copies);
-    VEC_FREE(&self->listing.files);
-    VEC_FREE(&self->listing.empty_folders);
-    VEC_FREE(&self->listing.skipped);
-    arena_free(&self->memory);
-    mem_free(self);
+    VEC_FREE(&source->copies);
+    VEC_FREE(&source->listing.files);
+    VEC_FREE(&source->listing.empty_folders);
+    VEC_FREE(&source->listing.skipped);
+    arena_free(&source->arena);
+    mem_free(source);
 }

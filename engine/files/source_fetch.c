@@ -15,7 +15,7 @@ enum {
 
 struct file_copy {
     const struct source_file *file;
-    const struct source_meter *progress;
+    const struct source_meter *meter;
     const char *path;
     int fd;
     struct pages blocks[COPIERS];
@@ -30,58 +30,58 @@ static int cannot_write(int error, const char *path)
 
 static int copy_block(void *arg, unsigned worker, size_t index)
 {
-    struct file_copy *job = arg;
+    struct file_copy *copy = arg;
     uint64_t offset = (uint64_t)index * BLOCK_BYTES;
-    size_t size = min_u64(BLOCK_BYTES, job->file->size - offset);
-    struct pages *block = &job->blocks[worker];
+    size_t size = min_u64(BLOCK_BYTES, copy->file->size - offset);
+    struct pages *block = &copy->blocks[worker];
     TRY(pages_reserve(block, size));
-    TRY(source_read(job->file, offset, block->data, size, job->progress->cancel));
-    int error = file_write_fully(job->fd, block->data, size, offset);
+    TRY(source_read(copy->file, offset, block->data, size, copy->meter->cancel));
+    int error = file_write_fully(copy->fd, block->data, size, offset);
     if (error)
-        return cannot_write(error, job->path);
-    *job->progress->done_bytes += size;
+        return cannot_write(error, copy->path);
+    *copy->meter->done_bytes += size;
     return CKPT_OK;
 }
 
 static int copy_object(const char **local, const struct source_file *file,
-                       const struct source_meter *progress)
+                       const struct source_meter *meter)
 {
-    struct file_source *self = file->owner;
+    struct file_source *source = file->owner;
     const char *folder = getenv("TMPDIR");
     char *path =
-        arena_format(&self->memory, "%s/chunkpoint-XXXXXX", folder && *folder ? folder : "/tmp");
-    TRY(path ? VEC_RESERVE(&self->copies, 1) : CKPT_ENOMEM);
+        arena_format(&source->arena, "%s/chunkpoint-XXXXXX", folder && *folder ? folder : "/tmp");
+    TRY(path ? VEC_RESERVE(&source->copies, 1) : CKPT_ENOMEM);
     TRY(remote_source_note_version(file));
-    struct file_copy job = {.file = file, .progress = progress, .path = path};
-    job.fd = mkostemp(path, O_CLOEXEC);
-    if (job.fd < 0)
+    struct file_copy copy = {.file = file, .meter = meter, .path = path};
+    copy.fd = mkostemp(path, O_CLOEXEC);
+    if (copy.fd < 0)
         return cannot_write(errno, path);
-    self->copies.items[self->copies.count++] = path;
-    *progress->total_bytes += file->size;
+    source->copies.items[source->copies.count++] = path;
+    *meter->total_bytes += file->size;
     int rc =
-        parallel_for(round_up(file->size, BLOCK_BYTES) / BLOCK_BYTES, COPIERS, copy_block, &job);
-    if (close(job.fd) != 0 && rc == CKPT_OK)
+        parallel_for(round_up(file->size, BLOCK_BYTES) / BLOCK_BYTES, COPIERS, copy_block, &copy);
+    if (close(copy.fd) != 0 && rc == CKPT_OK)
         rc = cannot_write(errno, path);
-    for (size_t i = 0; i < COUNT_OF(job.blocks); i++)
-        pages_free(&job.blocks[i]);
+    for (size_t i = 0; i < COUNT_OF(copy.blocks); i++)
+        pages_free(&copy.blocks[i]);
     TRY(rc);
-    TRY(source_confirm(file, progress->cancel));
+    TRY(source_confirm(file, meter->cancel));
     *local = path;
     return CKPT_OK;
 }
 
 int source_fetch(const char **local, const struct source_file *file,
-                 const struct source_meter *progress)
+                 const struct source_meter *meter)
 {
-    struct file_source *self = file->owner;
-    if (self->listing.has_cache) {
-        TRY(source_download(&file, 1, progress));
+    struct file_source *source = file->owner;
+    if (source->listing.has_cache) {
+        TRY(source_download(&file, 1, meter));
         *local = remote_source_cached(file);
         return CKPT_OK;
     }
-    if (self->listing.is_remote)
-        return copy_object(local, file, progress);
-    TRY(local_source_check(file, progress->cancel));
-    *local = arena_format(&self->memory, "%s%s", self->listing.root, file->path);
+    if (source->listing.is_remote)
+        return copy_object(local, file, meter);
+    TRY(local_source_check(file, meter->cancel));
+    *local = arena_format(&source->arena, "%s%s", source->listing.root, file->path);
     return *local ? CKPT_OK : CKPT_ENOMEM;
 }

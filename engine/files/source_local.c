@@ -44,8 +44,8 @@ struct walk {
 /* The inode is left out: FUSE and SMB mounts may number a file anew at any time. */
 static uint64_t version_of(const struct stat *status)
 {
-    int64_t facts[] = {status->st_size, status->st_mtim.tv_sec, status->st_mtim.tv_nsec};
-    return XXH3_64bits(facts, sizeof facts);
+    int64_t fields[] = {status->st_size, status->st_mtim.tv_sec, status->st_mtim.tv_nsec};
+    return XXH3_64bits(fields, sizeof fields);
 }
 
 static int look_at(struct stat *status, int root, const char *shown_root, const char *path)
@@ -67,152 +67,151 @@ static int look_at(struct stat *status, int root, const char *shown_root, const 
     return CKPT_OK;
 }
 
-static int add_file(struct file_source *self, const char *path, const struct stat *status)
+static int add_file(struct file_source *source, const char *path, const struct stat *status)
 {
-    if (faccessat(self->local->root, path, R_OK, AT_EACCESS) != 0)
-        return fail_errno(errno, "cannot read %s%s", self->listing.root, path);
-    struct source_file file = {.owner = self,
+    if (faccessat(source->local->root, path, R_OK, AT_EACCESS) != 0)
+        return fail_errno(errno, "cannot read %s%s", source->listing.root, path);
+    struct source_file file = {.owner = source,
                                .path = path,
                                .size = (uint64_t)status->st_size,
                                .executable = (status->st_mode & S_IXUSR) != 0,
                                .version = version_of(status)};
     struct linked_blob blob = {.lock = PTHREAD_MUTEX_INITIALIZER};
-    if (blob_name_of_path(blob.name, self->local->root, path) &&
-        !(file.blob = arena_copy(&self->memory, &blob, sizeof blob)))
+    if (blob_name_of_path(blob.name, source->local->root, path) &&
+        !(file.blob = arena_copy(&source->arena, &blob, sizeof blob)))
         return CKPT_ENOMEM;
     if (file.size == 0) /* nothing will read it */
-        TRY(local_source_check(&file, self->options.cancel));
-    return VEC_PUSH(&self->listing.files, file);
+        TRY(local_source_check(&file, source->options.cancel));
+    return VEC_PUSH(&source->listing.files, file);
 }
 
-static bool is_store(const struct walk *state, const struct stat *status)
+static bool is_store(const struct walk *walk, const struct stat *status)
 {
-    return state->has_store && status->st_dev == state->store.st_dev &&
-           status->st_ino == state->store.st_ino;
+    return walk->has_store && status->st_dev == walk->store.st_dev &&
+           status->st_ino == walk->store.st_ino;
 }
 
-static int add_folder(struct walk *state, size_t parent, const char *path,
-                      const struct stat *status)
+static int add_folder(struct walk *walk, size_t parent, const char *path, const struct stat *status)
 {
-    struct file_source *self = state->source;
-    for (size_t at = parent;; at = state->folders.items[at].parent) {
-        const struct folder *above = &state->folders.items[at];
+    struct file_source *source = walk->source;
+    for (size_t at = parent;; at = walk->folders.items[at].parent) {
+        const struct folder *above = &walk->folders.items[at];
         if (above->device == status->st_dev && above->inode == status->st_ino)
             return fail(CKPT_EINVAL, "%s%s makes a loop: it links to a folder that holds it",
-                        self->listing.root, path);
+                        source->listing.root, path);
         if (at == 0)
             break;
     }
-    struct folder found = {arena_format(&self->memory, "%s/", path), status->st_dev, status->st_ino,
-                           parent};
-    return found.path ? VEC_PUSH(&state->folders, found) : CKPT_ENOMEM;
+    struct folder folder = {arena_format(&source->arena, "%s/", path), status->st_dev,
+                            status->st_ino, parent};
+    return folder.path ? VEC_PUSH(&walk->folders, folder) : CKPT_ENOMEM;
 }
 
-static int visit(struct walk *state, size_t parent, const char *name)
+static int visit(struct walk *walk, size_t parent, const char *name)
 {
-    struct file_source *self = state->source;
-    struct source_listing *listing = &self->listing;
-    TRY(cancel_check(state->options->cancel));
-    if (listing->files.count + state->folders.count >= CKPT_MAX_ENTRIES)
+    struct file_source *source = walk->source;
+    struct source_listing *listing = &source->listing;
+    TRY(cancel_check(walk->options->cancel));
+    if (listing->files.count + walk->folders.count >= CKPT_MAX_ENTRIES)
         return fail(CKPT_ELIMIT, "%s: its files and folders are past the limit of %d",
                     listing->root, CKPT_MAX_ENTRIES);
-    const char *path = arena_format(&self->memory, "%s%s", state->folders.items[parent].path, name);
+    const char *path = arena_format(&source->arena, "%s%s", walk->folders.items[parent].path, name);
     if (!path)
         return CKPT_ENOMEM;
-    if (state->options->skip_git && strcmp(name, ".git") == 0)
+    if (walk->options->skip_git && strcmp(name, ".git") == 0)
         return VEC_PUSH(&listing->skipped, path);
     struct stat status;
-    TRY(look_at(&status, self->local->root, listing->root, path));
-    if (is_store(state, &status))
+    TRY(look_at(&status, source->local->root, listing->root, path));
+    if (is_store(walk, &status))
         return VEC_PUSH(&listing->skipped, path);
-    return S_ISDIR(status.st_mode) ? add_folder(state, parent, path, &status)
-                                   : add_file(self, path, &status);
+    return S_ISDIR(status.st_mode) ? add_folder(walk, parent, path, &status)
+                                   : add_file(source, path, &status);
 }
 
-static int visit_folder(struct walk *state, size_t index)
+static int visit_folder(struct walk *walk, size_t index)
 {
-    struct file_source *self = state->source;
-    const char *path = state->folders.items[index].path;
+    struct file_source *source = walk->source;
+    const char *path = walk->folders.items[index].path;
     struct path_list names = {0};
-    struct arena memory = {0};
-    int rc = local_list(&names, &memory, self->local->root, path);
+    struct arena arena = {0};
+    int rc = local_list(&names, &arena, source->local->root, path);
     if (rc != CKPT_OK)
-        error_prefix("%s%s", self->listing.root, path);
+        error_prefix("%s%s", source->listing.root, path);
     for (size_t i = 0; i < names.count && rc == CKPT_OK; i++)
-        rc = visit(state, index, names.items[i]);
+        rc = visit(walk, index, names.items[i]);
     if (rc == CKPT_OK && names.count == 0 && index > 0) {
-        const char *bare = arena_format(&self->memory, "%.*s", (int)strlen(path) - 1, path);
-        rc = bare ? VEC_PUSH(&self->listing.empty_folders, bare) : CKPT_ENOMEM;
+        const char *bare = arena_format(&source->arena, "%.*s", (int)strlen(path) - 1, path);
+        rc = bare ? VEC_PUSH(&source->listing.empty_folders, bare) : CKPT_ENOMEM;
     }
     VEC_FREE(&names);
-    arena_free(&memory);
+    arena_free(&arena);
     return rc;
 }
 
-static int list_folder(struct file_source *self, const struct stat *status,
+static int list_folder(struct file_source *source, const struct stat *status,
                        const struct source_options *options)
 {
-    struct walk state = {.source = self, .options = options};
-    state.has_store = options->store && stat(options->store, &state.store) == 0;
-    if (is_store(&state, status))
-        return fail(CKPT_EINVAL, "%s is the store itself", self->listing.root);
-    int rc = VEC_PUSH(&state.folders, (struct folder){"", status->st_dev, status->st_ino, 0});
-    for (size_t i = 0; i < state.folders.count && rc == CKPT_OK; i++)
-        rc = visit_folder(&state, i);
-    VEC_FREE(&state.folders);
-    if (rc == CKPT_OK && self->listing.files.count == 0)
-        return fail(CKPT_EINVAL, "%s is an empty folder: it holds no files", self->listing.root);
+    struct walk walk = {.source = source, .options = options};
+    walk.has_store = options->store && stat(options->store, &walk.store) == 0;
+    if (is_store(&walk, status))
+        return fail(CKPT_EINVAL, "%s is the store itself", source->listing.root);
+    int rc = VEC_PUSH(&walk.folders, (struct folder){"", status->st_dev, status->st_ino, 0});
+    for (size_t i = 0; i < walk.folders.count && rc == CKPT_OK; i++)
+        rc = visit_folder(&walk, i);
+    VEC_FREE(&walk.folders);
+    if (rc == CKPT_OK && source->listing.files.count == 0)
+        return fail(CKPT_EINVAL, "%s is an empty folder: it holds no files", source->listing.root);
     return rc;
 }
 
 /* Sets the root and the name. A folder given as "." or ".." goes by its real name. */
-static int name_source(struct file_source *self, char *path)
+static int name_source(struct file_source *source, char *path)
 {
-    struct source_listing *listing = &self->listing;
+    struct source_listing *listing = &source->listing;
     size_t size = strlen(path);
     while (size > 0 && path[size - 1] == '/')
         path[--size] = '\0';
     listing->root = listing->is_folder
-                        ? arena_format(&self->memory, "%s/", path)
-                        : arena_format(&self->memory, "%.*s", path_folder_size(path), path);
+                        ? arena_format(&source->arena, "%s/", path)
+                        : arena_format(&source->arena, "%.*s", path_folder_size(path), path);
     char real[PATH_MAX];
     bool nameless = !path_is_contained(path_name(path)) && realpath(path, real);
-    listing->name = arena_strdup(&self->memory, path_name(nameless ? real : path));
+    listing->name = arena_strdup(&source->arena, path_name(nameless ? real : path));
     return listing->root && listing->name ? CKPT_OK : CKPT_ENOMEM;
 }
 
-int local_source_open(struct file_source *self, const char *address)
+int local_source_open(struct file_source *source, const char *address)
 {
-    self->local =
-        arena_copy(&self->memory, &(struct local_source){.root = -1}, sizeof *self->local);
-    if (!self->local)
+    source->local =
+        arena_copy(&source->arena, &(struct local_source){.root = -1}, sizeof *source->local);
+    if (!source->local)
         return CKPT_ENOMEM;
-    struct source_listing *listing = &self->listing;
+    struct source_listing *listing = &source->listing;
     char *path;
     struct stat status;
-    TRY(local_path(&path, &self->memory, address));
+    TRY(local_path(&path, &source->arena, address));
     TRY(look_at(&status, AT_FDCWD, "", path));
     listing->is_folder = S_ISDIR(status.st_mode);
-    TRY(name_source(self, path));
-    self->local->root =
+    TRY(name_source(source, path));
+    source->local->root =
         open(*listing->root ? listing->root : ".", O_PATH | O_DIRECTORY | O_CLOEXEC);
-    if (self->local->root < 0)
+    if (source->local->root < 0)
         return fail_errno(errno, "cannot read %s", address);
     /* Without O_NONBLOCK, a file that has since become a pipe would hang the open. */
-    descriptors_init(&self->local->descriptors, self->local->root, O_RDONLY | O_NONBLOCK);
-    return listing->is_folder ? list_folder(self, &status, &self->options)
-                              : add_file(self, listing->name, &status);
+    descriptors_init(&source->local->descriptors, source->local->root, O_RDONLY | O_NONBLOCK);
+    return listing->is_folder ? list_folder(source, &status, &source->options)
+                              : add_file(source, listing->name, &status);
 }
 
-int local_source_find(const struct source_file **file, struct file_source *self, const char *path)
+int local_source_find(const struct source_file **file, struct file_source *source, const char *path)
 {
-    struct source_listing *listing = &self->listing;
+    struct source_listing *listing = &source->listing;
     struct stat status;
-    int rc = look_at(&status, self->local->root, listing->root, path);
+    int rc = look_at(&status, source->local->root, listing->root, path);
     if (rc != CKPT_OK || S_ISDIR(status.st_mode))
         return rc == CKPT_ENOTFOUND ? CKPT_OK : rc;
-    const char *copy = arena_strdup(&self->memory, path);
-    TRY(copy ? add_file(self, copy, &status) : CKPT_ENOMEM);
+    const char *copy = arena_strdup(&source->arena, path);
+    TRY(copy ? add_file(source, copy, &status) : CKPT_ENOMEM);
     *file = &listing->files.items[listing->files.count - 1];
     return CKPT_OK;
 }
@@ -266,21 +265,21 @@ int local_source_check(const struct source_file *file, const cancel_flag *cancel
 int local_source_read(const struct source_file *file, uint64_t offset, void *bytes, size_t size,
                       const cancel_flag *cancel)
 {
-    struct file_source *self = file->owner;
-    int fd = descriptors_take(&self->local->descriptors, file->path);
+    struct file_source *source = file->owner;
+    int fd = descriptors_take(&source->local->descriptors, file->path);
     if (fd < 0)
-        return fail_errno(errno, "cannot read %s%s", self->listing.root, file->path);
+        return fail_errno(errno, "cannot read %s%s", source->listing.root, file->path);
     int rc = file->blob ? check_blob(file, fd, cancel) : CKPT_OK;
     if (rc == CKPT_OK)
         rc = read_unchanged(file, fd, offset, bytes, size);
-    descriptors_give(&self->local->descriptors, fd);
+    descriptors_give(&source->local->descriptors, fd);
     return rc;
 }
 
-void local_source_close(struct local_source *self)
+void local_source_close(struct local_source *source)
 {
-    if (!self || self->root < 0)
+    if (!source || source->root < 0)
         return;
-    descriptors_free(&self->descriptors);
-    close(self->root);
+    descriptors_free(&source->descriptors);
+    close(source->root);
 }

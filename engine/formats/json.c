@@ -13,56 +13,58 @@ size_t json_mark_size(const char *text, size_t size)
     return size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
 }
 
-char json_peek(struct json_reader *in)
+char json_peek(struct json_reader *reader)
 {
-    for (; in->at < in->size; in->at++) {
-        char next = in->text[in->at];
+    for (; reader->at < reader->size; reader->at++) {
+        char next = reader->text[reader->at];
         if (next != ' ' && next != '\t' && next != '\r' && next != '\n')
             return next;
     }
     return 0;
 }
 
-static bool take(struct json_reader *in, char wanted)
+static bool take(struct json_reader *reader, char wanted)
 {
-    bool found = json_peek(in) == wanted;
-    in->at += found;
+    bool found = json_peek(reader) == wanted;
+    reader->at += found;
     return found;
 }
 
-static int expected(const struct json_reader *in, const char *what)
+static int expected(const struct json_reader *reader, const char *what)
 {
-    const char *found = in->text + in->at;
+    const char *found = reader->text + reader->at;
     char instead[32] = "but the text ends";
-    if (in->at < in->size && *found >= '!' && *found <= '~')
+    if (reader->at < reader->size && *found >= '!' && *found <= '~')
         snprintf(instead, sizeof instead, "not '%c'", *found);
-    else if (in->at < in->size)
+    else if (reader->at < reader->size)
         snprintf(instead, sizeof instead, "in UTF-8 text");
-    return fail(CKPT_EINVAL, "malformed JSON at byte %zu: %s expected, %s", in->at, what, instead);
+    return fail(CKPT_EINVAL, "malformed JSON at byte %zu: %s expected, %s", reader->at, what,
+                instead);
 }
 
-int json_read_value(json_t **value, struct json_reader *in)
+int json_read_value(json_t **value, struct json_reader *reader)
 {
-    bool string = json_peek(in) == '"';
-    size_t left = in->size - in->at;
+    bool string = json_peek(reader) == '"';
+    size_t left = reader->size - reader->at;
     size_t window = string ? left : min_u64(left, MAX_VALUE_BYTES);
     size_t flags =
         JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL;
     json_error_t error;
-    *value = json_loadb(in->text + in->at, window, flags, &error);
+    *value = json_loadb(reader->text + reader->at, window, flags, &error);
     size_t used = (size_t)error.position;
     if (*value) {
-        in->at += used;
+        reader->at += used;
         return CKPT_OK;
     }
     if (json_error_code(&error) == json_error_out_of_memory)
         return fail(CKPT_ENOMEM, "out of memory");
     if (json_error_code(&error) == json_error_stack_overflow)
         return fail(CKPT_ELIMIT, "the JSON value at byte %zu is nested past the limit of %d levels",
-                    in->at, JSON_PARSER_MAX_DEPTH);
+                    reader->at, JSON_PARSER_MAX_DEPTH);
     if (window < left && used >= window)
-        return fail(CKPT_ELIMIT, "the JSON value at byte %zu is past the limit of 1 MiB", in->at);
-    return fail(CKPT_EINVAL, "malformed JSON at byte %zu: %s", in->at + used, error.text);
+        return fail(CKPT_ELIMIT, "the JSON value at byte %zu is past the limit of 1 MiB",
+                    reader->at);
+    return fail(CKPT_EINVAL, "malformed JSON at byte %zu: %s", reader->at + used, error.text);
 }
 
 static int check_key(const json_t *key, struct map *seen)
@@ -76,51 +78,53 @@ static int check_key(const json_t *key, struct map *seen)
     return map_mark(seen, text, size);
 }
 
-static int read_member(struct json_reader *in, struct map *seen, json_member_fn member, void *arg)
+static int read_member(struct json_reader *reader, struct map *seen, json_member_fn member,
+                       void *arg)
 {
-    if (json_peek(in) != '"')
-        return expected(in, "a key");
+    if (json_peek(reader) != '"')
+        return expected(reader, "a key");
     json_t *key;
-    TRY(json_read_value(&key, in));
+    TRY(json_read_value(&key, reader));
     int rc = check_key(key, seen);
     if (rc == CKPT_OK)
-        rc = take(in, ':') ? member(arg, in, json_string_value(key)) : expected(in, "':'");
+        rc = take(reader, ':') ? member(arg, reader, json_string_value(key))
+                               : expected(reader, "':'");
     json_decref(key);
     return rc;
 }
 
-int json_read_members(struct json_reader *in, json_member_fn member, void *arg)
+int json_read_members(struct json_reader *reader, json_member_fn member, void *arg)
 {
-    if (!take(in, '{'))
-        return expected(in, "an object");
-    if (take(in, '}'))
+    if (!take(reader, '{'))
+        return expected(reader, "an object");
+    if (take(reader, '}'))
         return CKPT_OK;
     struct map seen = {0};
     int rc;
     do
-        rc = read_member(in, &seen, member, arg);
-    while (rc == CKPT_OK && take(in, ','));
+        rc = read_member(reader, &seen, member, arg);
+    while (rc == CKPT_OK && take(reader, ','));
     map_free(&seen);
     TRY(rc);
-    return take(in, '}') ? CKPT_OK : expected(in, "',' or '}'");
+    return take(reader, '}') ? CKPT_OK : expected(reader, "',' or '}'");
 }
 
-int json_read_items(struct json_reader *in, json_member_fn item, void *arg)
+int json_read_items(struct json_reader *reader, json_member_fn item, void *arg)
 {
-    if (!take(in, '['))
-        return expected(in, "an array");
-    if (take(in, ']'))
+    if (!take(reader, '['))
+        return expected(reader, "an array");
+    if (take(reader, ']'))
         return CKPT_OK;
     do
-        TRY(item(arg, in, NULL));
-    while (take(in, ','));
-    return take(in, ']') ? CKPT_OK : expected(in, "',' or ']'");
+        TRY(item(arg, reader, NULL));
+    while (take(reader, ','));
+    return take(reader, ']') ? CKPT_OK : expected(reader, "',' or ']'");
 }
 
-int json_read_end(struct json_reader *in)
+int json_read_end(struct json_reader *reader)
 {
-    json_peek(in);
-    return in->at == in->size ? CKPT_OK : expected(in, "the end");
+    json_peek(reader);
+    return reader->at == reader->size ? CKPT_OK : expected(reader, "the end");
 }
 
 static int append(const char *bytes, size_t size, void *out)

@@ -18,22 +18,22 @@ struct json_reader {
 size_t json_mark_size(const char *text, size_t size);
 
 /* Must read exactly one value. `key` lasts for the call. */
-typedef int (*json_member_fn)(void *arg, struct json_reader *in, const char *key);
+typedef int (*json_member_fn)(void *arg, struct json_reader *reader, const char *key);
 
 /* Skips white space, and gives the next byte without taking it; 0 at the end. */
-char json_peek(struct json_reader *in);
+char json_peek(struct json_reader *reader);
 
 /* Reads an object. A key that comes twice is refused. */
-int json_read_members(struct json_reader *in, json_member_fn member, void *arg);
+int json_read_members(struct json_reader *reader, json_member_fn member, void *arg);
 
 /* Reads an array. Its items have no key. */
-int json_read_items(struct json_reader *in, json_member_fn item, void *arg);
+int json_read_items(struct json_reader *reader, json_member_fn item, void *arg);
 
 /* Reads one value, for json_decref. Unless it is a string, its text is at most 1 MiB. */
-int json_read_value(json_t **value, struct json_reader *in);
+int json_read_value(json_t **value, struct json_reader *reader);
 
 /* Fails unless only white space is left. */
-int json_read_end(struct json_reader *in);
+int json_read_end(struct json_reader *reader);
 
 /* Appends UTF-8 text as a JSON string. */
 void json_put_quoted(struct buffer *out, const char *text);

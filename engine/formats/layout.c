@@ -57,36 +57,36 @@ static const char *get_bytes(struct cursor *in, size_t *size)
     return (const char *)cursor_skip(in, *size);
 }
 
-static int get_paths(struct path_list *paths, struct cursor *in, struct arena *memory)
+static int get_paths(struct path_list *paths, struct cursor *in, struct arena *arena)
 {
     for (size_t left = cursor_varint(in, CKPT_MAX_ENTRIES); left > 0 && !in->status; left--)
-        TRY(VEC_PUSH(paths, cursor_text(in, memory)));
+        TRY(VEC_PUSH(paths, cursor_text(in, arena)));
     return CKPT_OK;
 }
 
-static void get_set(struct weight_set *set, struct cursor *in, struct arena *memory)
+static void get_set(struct weight_set *set, struct cursor *in, struct arena *arena)
 {
-    set->prefix = cursor_text(in, memory);
-    set->index_path = cursor_text(in, memory);
+    set->prefix = cursor_text(in, arena);
+    set->index_path = cursor_text(in, arena);
     set->index = get_bytes(in, &set->index_size);
-    set->shards = cursor_array(in, &set->shard_count, 4, memory, sizeof *set->shards);
+    set->shards = cursor_array(in, &set->shard_count, 4, arena, sizeof *set->shards);
     cursor_require(in, set->shard_count == 1 || (set->shard_count > 1 && *set->index_path));
     size_t folder_size = (size_t)path_folder_size(set->index_path);
     for (size_t i = 0; i < set->shard_count; i++) {
         struct layout_shard *shard = &set->shards[i];
-        shard->path = cursor_text(in, memory);
+        shard->path = cursor_text(in, arena);
         shard->json = get_bytes(in, &shard->json_size);
         cursor_require(in, strncmp(shard->path, set->index_path, folder_size) == 0);
     }
 }
 
-static int parse_headers(struct layout *self)
+static int parse_headers(struct layout *layout)
 {
-    VEC_EACH (set, &self->sets) {
+    VEC_EACH (set, &layout->sets) {
         for (size_t i = 0; i < set->shard_count; i++) {
             struct layout_shard *shard = &set->shards[i];
             int rc =
-                safetensors_parse(&shard->header, &self->memory, shard->json, shard->json_size);
+                safetensors_parse(&shard->header, &layout->arena, shard->json, shard->json_size);
             if (rc != CKPT_OK)
                 return fail_within(rc == CKPT_ENOMEM ? rc : CKPT_ECORRUPT, "%s", shard->path);
         }
@@ -102,24 +102,24 @@ int layout_decode(struct layout *out, const void *bytes, size_t size)
         return fail(CKPT_EVERSION, "written by a newer release of Chunkpoint");
     cursor_require(&in, version == LAYOUT_VERSION);
     out->lone_file = cursor_varint(&in, 1);
-    TRY(get_paths(&out->executables, &in, &out->memory));
-    TRY(get_paths(&out->empty_folders, &in, &out->memory));
+    TRY(get_paths(&out->executables, &in, &out->arena));
+    TRY(get_paths(&out->empty_folders, &in, &out->arena));
     for (size_t left = cursor_varint(&in, CKPT_MAX_ENTRIES); left > 0 && !in.status; left--) {
         struct weight_set set = {0};
-        get_set(&set, &in, &out->memory);
+        get_set(&set, &in, &out->arena);
         TRY(VEC_PUSH(&out->sets, set));
     }
     TRY(cursor_finish(&in));
     return parse_headers(out);
 }
 
-void layout_free(struct layout *self)
+void layout_free(struct layout *layout)
 {
-    VEC_EACH (set, &self->sets)
+    VEC_EACH (set, &layout->sets)
         for (size_t i = 0; i < set->shard_count; i++)
             safetensors_header_free(&set->shards[i].header);
-    VEC_FREE(&self->sets);
-    VEC_FREE(&self->executables);
-    VEC_FREE(&self->empty_folders);
-    arena_free(&self->memory);
+    VEC_FREE(&layout->sets);
+    VEC_FREE(&layout->executables);
+    VEC_FREE(&layout->empty_folders);
+    arena_free(&layout->arena);
 }

@@ -34,7 +34,7 @@ struct layout {
     bool lone_file; /* the source was one file, not a folder or an index */
     VEC(struct weight_set) sets;
     struct path_list executables, empty_folders;
-    struct arena memory;
+    struct arena arena;
 };
 
 /* The file that stands for a set in messages: its index, or else its only shard. */
@@ -45,6 +45,6 @@ int layout_encode(struct buffer *out, const struct layout *from);
 /* Parses the headers too. The layout points into `bytes`; free it after a failure as well. */
 int layout_decode(struct layout *out, const void *bytes, size_t size);
 
-void layout_free(struct layout *self);
+void layout_free(struct layout *layout);
 
 #endif

@@ -37,21 +37,21 @@ static const char *skip_value(const char *at)
 }
 
 /* Start with a zeroed member. A value that is not an object has no members. */
-static bool next_member(struct member *each, const char *object)
+static bool next_member(struct member *member, const char *object)
 {
-    const char *at = each->end ? each->end + strspn(each->end, SPACE) : object;
-    if (*at != (each->end ? ',' : '{'))
+    const char *at = member->end ? member->end + strspn(member->end, SPACE) : object;
+    if (*at != (member->end ? ',' : '{'))
         return false;
-    each->start = at + 1;
-    each->key = each->start + strspn(each->start, SPACE);
-    if (*each->key != '"')
+    member->start = at + 1;
+    member->key = member->start + strspn(member->start, SPACE);
+    if (*member->key != '"')
         return false;
-    each->key_end = skip_string(each->key);
-    at = each->key_end + strspn(each->key_end, SPACE);
+    member->key_end = skip_string(member->key);
+    at = member->key_end + strspn(member->key_end, SPACE);
     if (*at != ':')
         return false;
-    each->value = at + 1 + strspn(at + 1, SPACE);
-    each->end = skip_value(each->value);
+    member->value = at + 1 + strspn(at + 1, SPACE);
+    member->end = skip_value(member->value);
     return true;
 }
 
@@ -60,15 +60,15 @@ static bool is_string(const char *at, const char *text)
     return *at == '"' && text_starts_with(at + 1, text) && at[1 + strlen(text)] == '"';
 }
 
-static bool names_dtype(const struct member *each)
+static bool names_dtype(const struct member *member)
 {
-    return is_string(each->key, "dtype") || is_string(each->key, "torch_dtype");
+    return is_string(member->key, "dtype") || is_string(member->key, "torch_dtype");
 }
 
-static ckpt_dtype float_named(const struct member *each)
+static ckpt_dtype float_named(const struct member *member)
 {
     for (ckpt_dtype dtype = CKPT_F16; dtype <= CKPT_F64; dtype++)
-        if (is_string(each->value, cast_torch_name(dtype)))
+        if (is_string(member->value, cast_torch_name(dtype)))
             return dtype;
     return CKPT_DTYPE_NONE;
 }
@@ -79,19 +79,19 @@ static const char *find_root(const char *text)
     return text + strspn(text, SPACE);
 }
 
-static int read_object(struct model_config *config, struct arena *memory, const char *object,
+static int read_object(struct model_config *config, struct arena *arena, const char *object,
                        unsigned depth)
 {
-    for (struct member each = {0}; depth <= DEEPEST_PART && next_member(&each, object);) {
-        if (depth == 0 && names_dtype(&each))
-            config->dtype = float_named(&each);
-        if (is_string(each.key, "quantization_config"))
-            config->is_quantized |= next_member(&(struct member){0}, each.value);
-        bool is_type = is_string(each.key, "model_type");
-        bool is_weights = depth == 0 && is_string(each.key, "transformers_weights");
-        if ((is_type || is_weights) && *each.value == '"' && each.end > each.value + 2) {
-            int size = (int)(each.end - each.value) - 2;
-            const char *text = arena_format(memory, "%.*s", size, each.value + 1);
+    for (struct member member = {0}; depth <= DEEPEST_PART && next_member(&member, object);) {
+        if (depth == 0 && names_dtype(&member))
+            config->dtype = float_named(&member);
+        if (is_string(member.key, "quantization_config"))
+            config->is_quantized |= next_member(&(struct member){0}, member.value);
+        bool is_type = is_string(member.key, "model_type");
+        bool is_weights = depth == 0 && is_string(member.key, "transformers_weights");
+        if ((is_type || is_weights) && *member.value == '"' && member.end > member.value + 2) {
+            int size = (int)(member.end - member.value) - 2;
+            const char *text = arena_format(arena, "%.*s", size, member.value + 1);
             if (!text)
                 return CKPT_ENOMEM;
             if (is_type)
@@ -99,14 +99,14 @@ static int read_object(struct model_config *config, struct arena *memory, const 
             else
                 config->weights = text;
         }
-        TRY(read_object(config, memory, each.value, depth + 1));
+        TRY(read_object(config, arena, member.value, depth + 1));
     }
     return CKPT_OK;
 }
 
-int model_config_read(struct model_config *config, struct arena *memory, const char *text)
+int model_config_read(struct model_config *config, struct arena *arena, const char *text)
 {
-    return read_object(config, memory, find_root(text), 0);
+    return read_object(config, arena, find_root(text), 0);
 }
 
 /* ---- Editing ---- */
@@ -118,48 +118,48 @@ struct editor {
     bool is_transformers;
 };
 
-static void copy_until(struct editor *edit, const char *end)
+static void copy_until(struct editor *editor, const char *end)
 {
-    buffer_put(edit->out, edit->copied, (size_t)(end - edit->copied));
-    edit->copied = end;
+    buffer_put(editor->out, editor->copied, (size_t)(end - editor->copied));
+    editor->copied = end;
 }
 
 static bool has_key(const char *object, const char *key)
 {
-    for (struct member each = {0}; next_member(&each, object);)
-        if (is_string(each.key, key))
+    for (struct member member = {0}; next_member(&member, object);)
+        if (is_string(member.key, key))
             return true;
     return false;
 }
 
 /* In a config of transformers, any other object is a setting that only the model understands. */
-static bool is_part(const struct editor *edit, const struct member *each)
+static bool is_part(const struct editor *editor, const struct member *member)
 {
     size_t size = strlen("_config\"");
-    return !edit->is_transformers || has_key(each->value, "model_type") ||
-           ((size_t)(each->key_end - each->key) > size &&
-            text_starts_with(each->key_end - size, "_config\""));
+    return !editor->is_transformers || has_key(member->value, "model_type") ||
+           ((size_t)(member->key_end - member->key) > size &&
+            text_starts_with(member->key_end - size, "_config\""));
 }
 
-static void edit_object(struct editor *edit, const char *object, unsigned depth)
+static void edit_object(struct editor *editor, const char *object, unsigned depth)
 {
     /* transformers gives a dtype to the model and its direct parts, whether or not they had one. */
-    bool needs_one = edit->is_transformers && depth <= 1 && has_key(object, "model_type");
+    bool needs_one = editor->is_transformers && depth <= 1 && has_key(object, "model_type");
     bool lacks_one = needs_one && !has_key(object, "dtype") && !has_key(object, "torch_dtype");
-    for (struct member each = {0}; depth <= DEEPEST_PART && next_member(&each, object);) {
+    for (struct member member = {0}; depth <= DEEPEST_PART && next_member(&member, object);) {
         if (lacks_one) {
-            copy_until(edit, each.key);
-            buffer_printf(edit->out, "\"dtype\": \"%s\",", edit->dtype);
-            edit->copied = each.start;
+            copy_until(editor, member.key);
+            buffer_printf(editor->out, "\"dtype\": \"%s\",", editor->dtype);
+            editor->copied = member.start;
             lacks_one = false;
         }
-        bool is_unset = needs_one && text_starts_with(each.value, "null");
-        if (names_dtype(&each) && (float_named(&each) || is_unset)) {
-            copy_until(edit, each.value);
-            buffer_printf(edit->out, "\"%s\"", edit->dtype);
-            edit->copied = each.end;
-        } else if (is_part(edit, &each)) {
-            edit_object(edit, each.value, depth + 1);
+        bool is_unset = needs_one && text_starts_with(member.value, "null");
+        if (names_dtype(&member) && (float_named(&member) || is_unset)) {
+            copy_until(editor, member.value);
+            buffer_printf(editor->out, "\"%s\"", editor->dtype);
+            editor->copied = member.end;
+        } else if (is_part(editor, &member)) {
+            edit_object(editor, member.value, depth + 1);
         }
     }
 }
@@ -167,8 +167,8 @@ static void edit_object(struct editor *edit, const char *object, unsigned depth)
 int model_config_set_dtype(struct buffer *out, const char *text, size_t size, ckpt_dtype dtype)
 {
     const char *root = find_root(text);
-    struct editor edit = {out, text, cast_torch_name(dtype), has_key(root, "model_type")};
-    edit_object(&edit, root, 0);
-    copy_until(&edit, text + size);
+    struct editor editor = {out, text, cast_torch_name(dtype), has_key(root, "model_type")};
+    edit_object(&editor, root, 0);
+    copy_until(&editor, text + size);
     return buffer_status(out);
 }

@@ -23,8 +23,8 @@ struct model_config {
     VEC(const char *) model_types; /* its own, and those of its parts */
 };
 
-/* Its texts are put in `memory`. Free the vector after a failure too. */
-int model_config_read(struct model_config *config, struct arena *memory, const char *text);
+/* Its texts are put in `arena`. Free the vector after a failure too. */
+int model_config_read(struct model_config *config, struct arena *arena, const char *text);
 
 /* Appends the text with the dtype that transformers would give the model and its parts. */
 int model_config_set_dtype(struct buffer *out, const char *text, size_t size, ckpt_dtype dtype);

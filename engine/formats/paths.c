@@ -92,20 +92,20 @@ bool path_is_other_weights(const char *path)
     return false;
 }
 
-static char *stem_of_index(struct arena *memory, const char *path)
+static char *stem_of_index(struct arena *arena, const char *path)
 {
     const char *ending = strcasestr(path_name(path), ENDING ".");
     const char *rest = ending + strlen(ENDING);
     bool index_first = strncasecmp(rest, ".index.", strlen(".index.")) == 0;
     const char *variant = index_first ? rest + strlen(".index") : rest;
     int variant_size = (int)strlen(rest) - (int)strlen(".index.json");
-    return arena_format(memory, "%.*s%.*s", (int)(ending - path), path, variant_size, variant);
+    return arena_format(arena, "%.*s%.*s", (int)(ending - path), path, variant_size, variant);
 }
 
-char *path_stem(struct arena *memory, const char *path)
+char *path_stem(struct arena *arena, const char *path)
 {
     if (path_is_index(path))
-        return stem_of_index(memory, path);
+        return stem_of_index(arena, path);
     size_t size = strlen(path);
     if (path_name_matches(path, "*-" NUMBER "-of-" NUMBER ENDING))
         size -= strlen("-00001-of-00002" ENDING);
@@ -114,14 +114,14 @@ char *path_stem(struct arena *memory, const char *path)
         size -= strlen("-00001-of-000002" ENDING);
     else if (path_is_safetensors(path))
         size -= strlen(ENDING);
-    return arena_format(memory, "%.*s", (int)size, path);
+    return arena_format(arena, "%.*s", (int)size, path);
 }
 
-char *path_of_shard(struct arena *memory, const char *stem, size_t number, size_t count)
+char *path_of_shard(struct arena *arena, const char *stem, size_t number, size_t count)
 {
     if (count == 1)
-        return arena_format(memory, "%s" ENDING, stem);
-    return arena_format(memory, "%s-%05zu-of-%05zu" ENDING, stem, number, count);
+        return arena_format(arena, "%s" ENDING, stem);
+    return arena_format(arena, "%s-%05zu-of-%05zu" ENDING, stem, number, count);
 }
 
 /* What follows a standard stem: "" or a variant such as ".fp16". NULL for other stems. */
@@ -135,13 +135,12 @@ static const char *variant_of(const char *stem)
     return NULL;
 }
 
-char *path_of_index(struct arena *memory, const char *stem)
+char *path_of_index(struct arena *arena, const char *stem)
 {
     const char *variant = variant_of(stem);
     if (!variant)
         variant = stem + strlen(stem);
-    return arena_format(memory, "%.*s" ENDING ".index%s.json", (int)(variant - stem), stem,
-                        variant);
+    return arena_format(arena, "%.*s" ENDING ".index%s.json", (int)(variant - stem), stem, variant);
 }
 
 bool path_stem_is_standard(const char *stem)

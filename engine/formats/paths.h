@@ -42,11 +42,11 @@ bool path_is_other_weights(const char *path);
 
 /* What a whole file, its numbered shards and their index have in common: "unet/model.fp16" for
  * "unet/model.fp16-00001-of-00002.safetensors". Any other path is its own stem. */
-char *path_stem(struct arena *memory, const char *path);
+char *path_stem(struct arena *arena, const char *path);
 
 /* The reverse. Shards count from 1, and the only one is the whole file. */
-char *path_of_shard(struct arena *memory, const char *stem, size_t number, size_t count);
-char *path_of_index(struct arena *memory, const char *stem);
+char *path_of_shard(struct arena *arena, const char *stem, size_t number, size_t count);
+char *path_of_index(struct arena *arena, const char *stem);
 
 /* Whether from_pretrained looks for weights of this stem when it is given no variant. */
 bool path_stem_is_standard(const char *stem);

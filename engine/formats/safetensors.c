@@ -54,21 +54,21 @@ int safetensors_header_size(size_t *json_size, const void *start, uint64_t file_
     return CKPT_OK;
 }
 
-bool header_counts_add(struct header_counts *tally, const struct header_tensor *tensor)
+bool header_counts_add(struct header_counts *counts, const struct header_tensor *tensor)
 {
-    tally->tensors++;
-    tally->listed_bytes += strlen(tensor->name) + tensor->ndim * sizeof *tensor->shape;
-    return tally->tensors <= SAFETENSORS_MAX_TENSORS &&
-           tally->listed_bytes <= SAFETENSORS_MAX_LISTED_BYTES;
+    counts->tensors++;
+    counts->listed_bytes += strlen(tensor->name) + tensor->ndim * sizeof *tensor->shape;
+    return counts->tensors <= SAFETENSORS_MAX_TENSORS &&
+           counts->listed_bytes <= SAFETENSORS_MAX_LISTED_BYTES;
 }
 
-static int count_tensor(struct header_counts *tally, const struct header_tensor *tensor,
+static int count_tensor(struct header_counts *counts, const struct header_tensor *tensor,
                         const char *remedy)
 {
-    if (header_counts_add(tally, tensor))
+    if (header_counts_add(counts, tensor))
         return CKPT_OK;
     return fail(CKPT_ELIMIT, "its %s for one safetensors file: %s",
-                tally->tensors > SAFETENSORS_MAX_TENSORS
+                counts->tensors > SAFETENSORS_MAX_TENSORS
                     ? "tensors are past the limit of 200000"
                     : "tensors' names and shapes are past the limit of 20 MB",
                 remedy);
@@ -76,8 +76,8 @@ static int count_tensor(struct header_counts *tally, const struct header_tensor 
 
 struct parser {
     struct safetensors_header *header;
-    struct header_counts tally;
-    struct arena *memory;
+    struct header_counts counts;
+    struct arena *arena;
 };
 
 static bool is_count(const json_t *value)
@@ -97,14 +97,14 @@ static int read_dtype(struct header_tensor *tensor, const json_t *value)
     return CKPT_OK;
 }
 
-static int read_shape(struct header_tensor *tensor, struct arena *memory, const json_t *value)
+static int read_shape(struct header_tensor *tensor, struct arena *arena, const json_t *value)
 {
     size_t ndim = json_array_size(value);
     if (!json_is_array(value))
         return fail(CKPT_EINVAL, "\"shape\" is missing or not a list");
     if (ndim > CKPT_MAX_DIMS)
         return fail(CKPT_ELIMIT, "%zu dimensions are past the limit of %d", ndim, CKPT_MAX_DIMS);
-    int64_t *shape = arena_alloc(memory, ndim, sizeof *shape);
+    int64_t *shape = arena_alloc(arena, ndim, sizeof *shape);
     if (!shape)
         return CKPT_ENOMEM;
     for (size_t i = 0; i < ndim; i++) {
@@ -148,64 +148,66 @@ static int check_shape_fills_range(const struct header_tensor *tensor)
     return CKPT_OK;
 }
 
-static int describe(struct header_tensor *tensor, struct arena *memory, const json_t *value)
+static int describe(struct header_tensor *tensor, struct arena *arena, const json_t *value)
 {
     if (!json_is_object(value))
         return fail(CKPT_EINVAL, "its description is not a JSON object");
     TRY(read_dtype(tensor, json_object_get(value, "dtype")));
-    TRY(read_shape(tensor, memory, json_object_get(value, "shape")));
+    TRY(read_shape(tensor, arena, json_object_get(value, "shape")));
     TRY(read_range(tensor, json_object_get(value, "data_offsets")));
     return check_shape_fills_range(tensor);
 }
 
-static int read_tensor(struct parser *state, struct json_reader *in, const char *name)
+static int read_tensor(struct parser *parser, struct json_reader *reader, const char *name)
 {
     if (strlen(name) > CKPT_MAX_NAME_BYTES)
         return fail(CKPT_ELIMIT, "its name is past the limit of %d bytes", CKPT_MAX_NAME_BYTES);
-    struct header_tensor tensor = {.name = arena_strdup(state->memory, name)};
+    struct header_tensor tensor = {.name = arena_strdup(parser->arena, name)};
     if (!tensor.name)
         return CKPT_ENOMEM;
     json_t *value;
-    TRY(json_read_value(&value, in));
-    int rc = describe(&tensor, state->memory, value);
+    TRY(json_read_value(&value, reader));
+    int rc = describe(&tensor, parser->arena, value);
     json_decref(value);
     TRY(rc);
-    return VEC_PUSH(&state->header->tensors, tensor);
+    return VEC_PUSH(&parser->header->tensors, tensor);
 }
 
-static int skip_value(struct json_reader *in)
+static int skip_value(struct json_reader *reader)
 {
     json_t *value;
-    TRY(json_read_value(&value, in));
+    TRY(json_read_value(&value, reader));
     json_decref(value);
     return CKPT_OK;
 }
 
-static int read_note(void *arg, struct json_reader *in, const char *key)
+static int read_note(void *arg, struct json_reader *reader, const char *key)
 {
-    struct parser *state = arg;
-    if (state->header->notes.count == MAX_NOTES)
+    struct parser *parser = arg;
+    if (parser->header->notes.count == MAX_NOTES)
         return fail(CKPT_ELIMIT, "its keys are past the limit of %d", MAX_NOTES);
-    if (json_peek(in) != '"')
+    if (json_peek(reader) != '"')
         return fail(CKPT_EINVAL, "the value of '%.200s' is not a string", key);
-    size_t start = in->at;
-    TRY(skip_value(in));
-    struct header_note note = {arena_strdup(state->memory, key), in->text + start, in->at - start};
-    return note.key ? VEC_PUSH(&state->header->notes, note) : CKPT_ENOMEM;
+    size_t start = reader->at;
+    TRY(skip_value(reader));
+    struct header_note note = {arena_strdup(parser->arena, key), reader->text + start,
+                               reader->at - start};
+    return note.key ? VEC_PUSH(&parser->header->notes, note) : CKPT_ENOMEM;
 }
 
-static int read_member(void *arg, struct json_reader *in, const char *key)
+static int read_member(void *arg, struct json_reader *reader, const char *key)
 {
-    struct parser *state = arg;
-    const struct safetensors_header *header = state->header;
+    struct parser *parser = arg;
+    const struct safetensors_header *header = parser->header;
     if (strcmp(key, SAFETENSORS_METADATA_KEY) == 0) {
-        int rc = json_peek(in) == 'n' ? skip_value(in) : json_read_members(in, read_note, arg);
+        int rc = json_peek(reader) == 'n' ? skip_value(reader)
+                                          : json_read_members(reader, read_note, arg);
         return rc == CKPT_OK ? rc : fail_within(rc, SAFETENSORS_METADATA_KEY);
     }
-    int rc = read_tensor(state, in, key);
+    int rc = read_tensor(parser, reader, key);
     if (rc != CKPT_OK)
         return fail_within(rc, "tensor '%.200s'", key);
-    return count_tensor(&state->tally, &header->tensors.items[header->tensors.count - 1],
+    return count_tensor(&parser->counts, &header->tensors.items[header->tensors.count - 1],
                         "save it as shards, or import it raw");
 }
 
@@ -235,15 +237,15 @@ static int check_tiling(struct safetensors_header *header)
     return CKPT_OK;
 }
 
-int safetensors_parse(struct safetensors_header *header, struct arena *memory, const char *json,
+int safetensors_parse(struct safetensors_header *header, struct arena *arena, const char *json,
                       size_t size)
 {
-    struct parser state = {.header = header, .memory = memory};
-    struct json_reader in = {.text = json, .size = size};
-    if (json_peek(&in) != '{')
+    struct parser parser = {.header = header, .arena = arena};
+    struct json_reader reader = {.text = json, .size = size};
+    if (json_peek(&reader) != '{')
         return fail(CKPT_EINVAL, "not a safetensors file: its header is not a JSON object");
-    TRY(json_read_members(&in, read_member, &state));
-    TRY(json_read_end(&in));
+    TRY(json_read_members(&reader, read_member, &parser));
+    TRY(json_read_end(&reader));
     return check_tiling(header);
 }
 
@@ -292,9 +294,9 @@ static int encode_tensor(struct buffer *json, const struct header_tensor *tensor
 
 int safetensors_encode(struct buffer *json, const struct safetensors_header *header)
 {
-    struct header_counts tally = {0};
+    struct header_counts counts = {0};
     VEC_EACH (tensor, &header->tensors)
-        TRY(count_tensor(&tally, tensor, "export fewer, or as shards in a folder"));
+        TRY(count_tensor(&counts, tensor, "export fewer, or as shards in a folder"));
     buffer_printf(json, "{");
     if (header->notes.count > 0)
         encode_notes(json, header);

@@ -46,7 +46,7 @@ struct header_counts {
 };
 
 /* Counts one more tensor, and says whether the file is still within its limits. */
-bool header_counts_add(struct header_counts *tally, const struct header_tensor *tensor);
+bool header_counts_add(struct header_counts *counts, const struct header_tensor *tensor);
 
 /* Whether a file that starts with these bytes is a Git LFS pointer. */
 bool safetensors_is_pointer(const void *start, size_t size);
@@ -58,9 +58,9 @@ const char *safetensors_stand_in(const void *start, size_t size);
 /* Gives the size of the JSON, from the first SAFETENSORS_SNIFF_BYTES of a file (or all of it). */
 int safetensors_header_size(size_t *json_size, const void *start, uint64_t file_size);
 
-/* Checks everything, and that the ranges tile the data. Names and shapes are put in `memory`, and
+/* Checks everything, and that the ranges tile the data. Names and shapes are put in `arena`, and
  * the notes point into `json`. Free the header after a failure too. */
-int safetensors_parse(struct safetensors_header *header, struct arena *memory, const char *json,
+int safetensors_parse(struct safetensors_header *header, struct arena *arena, const char *json,
                       size_t size);
 
 /* Checks the size of a file against its parsed header. */

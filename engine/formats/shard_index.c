@@ -11,10 +11,10 @@
 
 struct parser {
     struct shard_index_rows *rows;
-    struct arena *memory;
+    struct arena *arena;
 };
 
-static int add_row(struct parser *state, const char *tensor, const json_t *value)
+static int add_row(struct parser *parser, const char *tensor, const json_t *value)
 {
     const char *shard = json_string_value(value);
     if (!shard || strlen(shard) != json_string_length(value))
@@ -24,43 +24,43 @@ static int add_row(struct parser *state, const char *tensor, const json_t *value
     if (!path_is_contained(shard))
         return fail(CKPT_EINVAL, "shard '%.200s' is outside the index's folder, or no plain path",
                     json_string_value(value));
-    if (state->rows->count == CKPT_MAX_ENTRIES)
+    if (parser->rows->count == CKPT_MAX_ENTRIES)
         return fail(CKPT_ELIMIT, "its tensors are past the limit of %d", CKPT_MAX_ENTRIES);
-    struct shard_index_row row = {arena_strdup(state->memory, tensor),
-                                  arena_strdup(state->memory, shard)};
-    return row.tensor && row.shard ? VEC_PUSH(state->rows, row) : CKPT_ENOMEM;
+    struct shard_index_row row = {arena_strdup(parser->arena, tensor),
+                                  arena_strdup(parser->arena, shard)};
+    return row.tensor && row.shard ? VEC_PUSH(parser->rows, row) : CKPT_ENOMEM;
 }
 
-static int read_row(void *arg, struct json_reader *in, const char *tensor)
+static int read_row(void *arg, struct json_reader *reader, const char *tensor)
 {
     json_t *value;
-    TRY(json_read_value(&value, in));
+    TRY(json_read_value(&value, reader));
     int rc = add_row(arg, tensor, value);
     json_decref(value);
     return rc;
 }
 
-static int read_member(void *arg, struct json_reader *in, const char *key)
+static int read_member(void *arg, struct json_reader *reader, const char *key)
 {
     if (strcmp(key, "weight_map") == 0) {
-        int rc = json_read_members(in, read_row, arg);
+        int rc = json_read_members(reader, read_row, arg);
         return rc == CKPT_OK ? rc : fail_within(rc, "weight_map");
     }
     json_t *value;
-    TRY(json_read_value(&value, in));
+    TRY(json_read_value(&value, reader));
     json_decref(value);
     return CKPT_OK;
 }
 
-int shard_index_parse(struct shard_index_rows *rows, struct arena *memory, const char *json,
+int shard_index_parse(struct shard_index_rows *rows, struct arena *arena, const char *json,
                       size_t size)
 {
-    struct parser state = {rows, memory};
-    struct json_reader in = {.text = json, .size = size};
+    struct parser parser = {rows, arena};
+    struct json_reader reader = {.text = json, .size = size};
     if (memchr(json, 0, size))
         return fail(CKPT_EINVAL, "not UTF-8 text, which an index must be");
-    TRY(json_read_members(&in, read_member, &state));
-    TRY(json_read_end(&in));
+    TRY(json_read_members(&reader, read_member, &parser));
+    TRY(json_read_end(&reader));
     if (rows->count == 0)
         return fail(CKPT_EINVAL, "its \"weight_map\" is missing or empty");
     return CKPT_OK;

@@ -13,8 +13,8 @@ struct shard_index_rows {
     VEC_MEMBERS(struct shard_index_row);
 };
 
-/* Appends the rows, whose names are put in `memory`. */
-int shard_index_parse(struct shard_index_rows *rows, struct arena *memory, const char *json,
+/* Appends the rows, whose names are put in `arena`. */
+int shard_index_parse(struct shard_index_rows *rows, struct arena *arena, const char *json,
                       size_t size);
 
 /* Writes an index as transformers does, after sorting the rows by tensor. */

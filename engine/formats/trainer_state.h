@@ -12,9 +12,9 @@ struct metric_list {
     VEC_MEMBERS(ckpt_metric);
 };
 
-/* Appends the numbers, quoted or not, that were logged at `step`, with their names in `memory`. Of
+/* Appends the numbers, quoted or not, that were logged at `step`, with their names in `arena`. Of
  * a name that was logged twice, the later value counts. */
-int trainer_state_metrics(struct metric_list *metrics, struct arena *memory, const char *json,
+int trainer_state_metrics(struct metric_list *metrics, struct arena *arena, const char *json,
                           size_t size, int64_t step);
 
 #endif

@@ -3,39 +3,40 @@
 #include "base/pool.h"
 #include "engine/gather/setup.h"
 
-static const struct schedule *schedule_of(const struct gather *haul, enum piece_class kind)
+static const struct schedule *schedule_of(const struct gather *gather, enum piece_class piece_class)
 {
-    return kind == OF_TENSORS ? &haul->state->tensor_route : &haul->rest;
+    return piece_class == OF_TENSORS ? &gather->state->tensor_schedule : &gather->rest;
 }
 
 /* `layout` gets the digest of the tensors among them. */
-static int take_pieces(struct checksum *layout, struct gather *haul, struct plan *work)
+static int take_pieces(struct checksum *layout, struct gather *gather, struct plan *plan)
 {
-    TRY(plan_name_sources(work));
-    *layout = class_digest(work, OF_TENSORS);
-    VEC_EACH (each, &work->sources)
-        TRY(VEC_PUSH(&haul->pieces[class_of(each)], &each->memory));
-    haul->offered = work->sources.items;
-    haul->offered_count = work->sources.count;
-    work->sources = (__typeof__(work->sources)){0};
+    TRY(plan_name_sources(plan));
+    *layout = class_digest(plan, OF_TENSORS);
+    VEC_EACH (source, &plan->sources)
+        TRY(VEC_PUSH(&gather->pieces[class_of(source)], &source->view));
+    gather->offered = plan->sources.items;
+    gather->offered_count = plan->sources.count;
+    plan->sources = (__typeof__(plan->sources)){0};
     return CKPT_OK;
 }
 
 /* Treats `status` as gather_plan_schedule does. */
-static int plan_schedule(struct schedule *out, const struct gather *haul, enum piece_class kind,
-                         int *status)
+static int plan_schedule(struct schedule *out, const struct gather *gather,
+                         enum piece_class piece_class, int *status)
 {
-    struct buffer claims = {0};
-    for (size_t i = 0; i < haul->offered_count; i++) {
-        const struct source *each = &haul->offered[i];
-        if (class_of(each) == kind)
-            shard_map_declare(&claims, &each->entry, &each->area, each->flags, each->tie);
+    struct buffer declarations = {0};
+    for (size_t i = 0; i < gather->offered_count; i++) {
+        const struct source *source = &gather->offered[i];
+        if (class_of(source) == piece_class)
+            shard_map_declare(&declarations, &source->entry, &source->region, source->flags,
+                              source->tie);
     }
     if (*status == CKPT_OK)
-        *status = buffer_status(&claims);
-    int rc = gather_plan_schedule(out, haul->state, haul->ranks, &haul->state->staff, &claims,
-                                  TO_WRITERS, status);
-    buffer_free(&claims);
+        *status = buffer_status(&declarations);
+    int rc = gather_plan_schedule(out, gather->state, gather->group, &gather->state->writer_set,
+                                  &declarations, TO_WRITERS, status);
+    buffer_free(&declarations);
     return rc;
 }
 
@@ -43,170 +44,179 @@ struct fingerprint_list {
     VEC_MEMBERS(struct fingerprint);
 };
 
-static int list_replicas(struct fingerprint_list *prints, const struct schedule *path,
+static int list_replicas(struct fingerprint_list *fingerprints, const struct schedule *schedule,
                          const struct view_list *pieces)
 {
-    VEC_EACH (each, &path->all.entries)
-        for (size_t i = 0; i < each->stake_count; i++) {
-            const struct shard *held = &each->stakes[i];
-            if (held->compared && held->own != NOT_OURS)
-                TRY(VEC_PUSH(prints, (struct fingerprint){.memory = pieces->items[held->own],
-                                                          .size = held->area.size}));
+    VEC_EACH (entry, &schedule->shard_map.entries)
+        for (size_t i = 0; i < entry->shard_count; i++) {
+            const struct shard *shard = &entry->shards[i];
+            if (shard->compared && shard->own != NOT_OURS)
+                TRY(VEC_PUSH(fingerprints, (struct fingerprint){.view = pieces->items[shard->own],
+                                                                .size = shard->region.size}));
         }
     return CKPT_OK;
 }
 
 /* Only one copy of a replica travels, so each holder vouches for its own. */
-static int checksum_replicas(struct buffer *sums, struct gather *haul)
+static int checksum_replicas(struct buffer *sums, struct gather *gather)
 {
-    struct fingerprint_list prints = {0};
+    struct fingerprint_list fingerprints = {0};
     int rc = CKPT_OK;
-    for (enum piece_class kind = 0; kind < PIECE_CLASSES && rc == CKPT_OK; kind++)
-        rc = list_replicas(&prints, schedule_of(haul, kind), &haul->pieces[kind]);
+    for (enum piece_class piece_class = 0; piece_class < PIECE_CLASSES && rc == CKPT_OK;
+         piece_class++)
+        rc = list_replicas(&fingerprints, schedule_of(gather, piece_class),
+                           &gather->pieces[piece_class]);
     if (rc == CKPT_OK)
-        rc = window_fingerprint(&haul->state->gate, prints.items, prints.count);
-    VEC_EACH (each, &prints)
-        buffer_put(sums, &each->sum, sizeof each->sum);
-    VEC_FREE(&prints);
+        rc = window_fingerprint(&gather->state->window, fingerprints.items, fingerprints.count);
+    VEC_EACH (fingerprint, &fingerprints)
+        buffer_put(sums, &fingerprint->sum, sizeof fingerprint->sum);
+    VEC_FREE(&fingerprints);
     return rc == CKPT_OK ? buffer_status(sums) : rc;
 }
 
 /* `sums` has each rank's, in the order of the rosters. */
-static int compare_replicas(const struct schedule *path, struct cursor *sums)
+static int compare_replicas(const struct schedule *schedule, struct cursor *sums)
 {
-    VEC_EACH (each, &path->all.entries)
-        for (size_t i = 0; i < each->stake_count; i++) {
-            const struct rank_set *holders = each->stakes[i].holders;
+    VEC_EACH (entry, &schedule->shard_map.entries)
+        for (size_t i = 0; i < entry->shard_count; i++) {
+            const struct rank_set *holders = entry->shards[i].holders;
             struct checksum first, other;
-            for (size_t j = 0; j < holders->count && each->stakes[i].compared; j++) {
+            for (size_t j = 0; j < holders->count && entry->shards[i].compared; j++) {
                 cursor_get(&sums[holders->ranks[j]], j == 0 ? &first : &other, sizeof first);
                 if (j > 0 && !checksum_equal(first, other))
-                    return entry_fail_differing(each->entry.name, holders->ranks[0],
+                    return entry_fail_differing(entry->entry.name, holders->ranks[0],
                                                 holders->ranks[j]);
             }
         }
     return CKPT_OK;
 }
 
-static int check_replicas(struct gather *haul, int status)
+static int check_replicas(struct gather *gather, int status)
 {
     struct buffer own = {0};
-    struct rank_bytes all;
-    status = status == CKPT_OK ? checksum_replicas(&own, haul) : status;
-    status = group_collect(&all, haul->ranks, status, (ckpt_bytes){own.data, own.size});
-    for (enum piece_class kind = 0; kind < PIECE_CLASSES && status == CKPT_OK; kind++)
-        status = compare_replicas(schedule_of(haul, kind), all.by_rank);
-    rank_bytes_free(&all);
+    struct rank_bytes rank_bytes;
+    status = status == CKPT_OK ? checksum_replicas(&own, gather) : status;
+    status = group_collect(&rank_bytes, gather->group, status, (ckpt_bytes){own.data, own.size});
+    for (enum piece_class piece_class = 0; piece_class < PIECE_CLASSES && status == CKPT_OK;
+         piece_class++)
+        status = compare_replicas(schedule_of(gather, piece_class), rank_bytes.by_rank);
+    rank_bytes_free(&rank_bytes);
     buffer_free(&own);
     return status;
 }
 
-int gather_plan(struct gather *haul, struct gather_state *gathers, struct group *ranks,
-                struct plan *work, int64_t step, int status)
+int gather_plan(struct gather *gather, struct gather_state *gather_state, struct group *group,
+                struct plan *plan, int64_t step, int status)
 {
-    haul->state = gathers;
-    haul->ranks = ranks;
+    gather->state = gather_state;
+    gather->group = group;
     struct checksum layout = {0};
     if (status == CKPT_OK)
-        status = take_pieces(&layout, haul, work);
-    uint32_t changed = !checksum_equal(layout, gathers->tensor_layout);
-    TRY(group_compare(ranks, status, step, &changed));
-    gathers->tensor_layout = (struct checksum){0};
+        status = take_pieces(&layout, gather, plan);
+    uint32_t changed = !checksum_equal(layout, gather_state->tensor_layout);
+    TRY(group_compare(group, status, step, &changed));
+    gather_state->tensor_layout = (struct checksum){0};
     if (changed) {
-        schedule_free(&gathers->tensor_route);
-        TRY(plan_schedule(&gathers->tensor_route, haul, OF_TENSORS, &status));
+        schedule_free(&gather_state->tensor_schedule);
+        TRY(plan_schedule(&gather_state->tensor_schedule, gather, OF_TENSORS, &status));
     }
-    TRY(plan_schedule(&haul->rest, haul, OF_THE_REST, &status));
-    size_t most_legs = max_u64(gathers->tensor_route.most_legs, haul->rest.most_legs);
+    TRY(plan_schedule(&gather->rest, gather, OF_THE_REST, &status));
+    size_t most_messages =
+        max_u64(gather_state->tensor_schedule.most_messages, gather->rest.most_messages);
     if (status == CKPT_OK)
-        status = window_prepare(&gathers->gate, most_legs, &work->origin);
-    TRY(check_replicas(haul, status));
-    gathers->tensor_layout = layout;
+        status = window_prepare(&gather_state->window, most_messages, &plan->device_context);
+    TRY(check_replicas(gather, status));
+    gather_state->tensor_layout = layout;
     return CKPT_OK;
 }
 
-int gather_assign(const struct gather *haul, struct plan *work)
+int gather_assign(const struct gather *gather, struct plan *plan)
 {
-    const struct rank_list *hubs = &haul->state->staff.hubs;
-    size_t hub = rank_list_find(hubs, haul->ranks->comm.rank);
-    for (enum piece_class kind = 0; kind < PIECE_CLASSES && hub < hubs->count; kind++)
-        VEC_EACH (each, &schedule_of(haul, kind)->all.entries) {
-            struct source added = {.entry = each->entry,
-                                   .area = schedule_share(each, hub, hubs->count),
-                                   .flags = each->flags & CKPT_PIECE_FROZEN,
+    const struct rank_list *writers = &gather->state->writer_set.writers;
+    size_t writer = rank_list_find(writers, gather->group->comm.rank);
+    for (enum piece_class piece_class = 0; piece_class < PIECE_CLASSES && writer < writers->count;
+         piece_class++)
+        VEC_EACH (entry, &schedule_of(gather, piece_class)->shard_map.entries) {
+            struct source added = {.entry = entry->entry,
+                                   .region = schedule_share(entry, writer, writers->count),
+                                   .flags = entry->flags & CKPT_PIECE_FROZEN,
                                    .holders.count = 1};
-            if (added.area.size > 0 || (hub == 0 && each->entry.size == 0))
-                TRY(VEC_PUSH(&work->sources, added));
+            if (added.region.size > 0 || (writer == 0 && entry->entry.size == 0))
+                TRY(VEC_PUSH(&plan->sources, added));
         }
     return CKPT_OK;
 }
 
 /* A hub's stops, over both routes, are its plan's cuts. */
 struct unload_context {
-    struct stage *ring;
-    const struct schedule *path;
+    struct stage *stage;
+    const struct schedule *schedule;
     uint8_t *window;
-    size_t first_cut;        /* of this route */
-    struct index_range cuts; /* of this lap */
+    size_t first_chunk;        /* of this route */
+    struct index_range chunks; /* of this lap */
     size_t first_batch;
 };
 
 static int unload_batch(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    const struct unload_context *job = arg;
-    index += job->first_batch;
-    if (!stage_await_room(job->ring, index))
+    const struct unload_context *context = arg;
+    index += context->first_batch;
+    if (!stage_await_room(context->stage, index))
         return CKPT_OK;
-    const struct batch *load = &job->ring->work->batches.items[index];
+    const struct batch *load = &context->stage->plan->batches.items[index];
     for (size_t i = load->first; i < load->first + load->count; i++) {
-        struct planned_chunk *each = &job->ring->work->cuts.items[i];
-        if (i == job->cuts.end)
+        struct planned_chunk *planned = &context->stage->plan->chunks.items[i];
+        if (i == context->chunks.end)
             return CKPT_OK; /* the next lap brings the rest */
-        if (i >= job->cuts.first)
-            schedule_shuffle(job->path, &job->path->stops.items[i - job->first_cut], job->window, 0,
-                             stage_place(job->ring, index, each), each->row->raw_size, TO_WRITERS);
+        if (i >= context->chunks.first)
+            schedule_shuffle(context->schedule,
+                             &context->schedule->owned_chunks.items[i - context->first_chunk],
+                             context->window, 0, stage_place(context->stage, index, planned),
+                             planned->chunk->raw_size, TO_WRITERS);
     }
-    stage_fill(job->ring, index);
+    stage_fill(context->stage, index);
     return CKPT_OK;
 }
 
-static void unload(struct unload_context *job, const struct round *turn)
+static void unload(struct unload_context *context, const struct round *round)
 {
-    const struct plan *work = job->ring->work;
-    const struct batch *batches = work->batches.items;
-    job->cuts =
-        (struct index_range){job->first_cut + turn->stops.first, job->first_cut + turn->stops.end};
-    while (batches[job->first_batch].first + batches[job->first_batch].count <= job->cuts.first)
-        job->first_batch++;
-    size_t end = job->first_batch;
-    while (end < work->batches.count && batches[end].first < job->cuts.end)
+    const struct plan *plan = context->stage->plan;
+    const struct batch *batches = plan->batches.items;
+    context->chunks = (struct index_range){context->first_chunk + round->owned_chunks.first,
+                                           context->first_chunk + round->owned_chunks.end};
+    while (batches[context->first_batch].first + batches[context->first_batch].count <=
+           context->chunks.first)
+        context->first_batch++;
+    size_t end = context->first_batch;
+    while (end < plan->batches.count && batches[end].first < context->chunks.end)
         end++;
-    parallel_for(end - job->first_batch, job->ring->space->threads, unload_batch, job);
+    parallel_for(end - context->first_batch, context->stage->workspace->threads, unload_batch,
+                 context);
 }
 
-int gather_move(const struct gather *haul, struct stage *ring, int status)
+int gather_move(const struct gather *gather, struct stage *stage, int status)
 {
-    struct unload_context job = {.ring = ring, .window = haul->state->gate.host.data};
+    struct unload_context context = {.stage = stage, .window = gather->state->window.host.data};
     struct failure own = {0};
     failure_keep(&own, status);
-    for (enum piece_class kind = 0; kind < PIECE_CLASSES; kind++) {
-        job.path = schedule_of(haul, kind);
-        VEC_EACH (turn, &job.path->laps) {
-            TRY(window_move(&haul->state->gate, job.path, turn, &haul->pieces[kind], TO_WRITERS,
-                            &own));
-            if (own.status == CKPT_OK && turn->stops.end > turn->stops.first)
-                unload(&job, turn);
+    for (enum piece_class piece_class = 0; piece_class < PIECE_CLASSES; piece_class++) {
+        context.schedule = schedule_of(gather, piece_class);
+        VEC_EACH (round, &context.schedule->rounds) {
+            TRY(window_move(&gather->state->window, context.schedule, round,
+                            &gather->pieces[piece_class], TO_WRITERS, &own));
+            if (own.status == CKPT_OK && round->owned_chunks.end > round->owned_chunks.first)
+                unload(&context, round);
         }
-        job.first_cut += job.path->stops.count;
+        context.first_chunk += context.schedule->owned_chunks.count;
     }
-    return group_agree(haul->ranks, failure_raise(&own));
+    return group_agree(gather->group, failure_raise(&own));
 }
 
-void gather_free(struct gather *haul)
+void gather_free(struct gather *gather)
 {
-    mem_free(haul->offered);
-    for (enum piece_class kind = 0; kind < PIECE_CLASSES; kind++)
-        VEC_FREE(&haul->pieces[kind]);
-    schedule_free(&haul->rest);
+    mem_free(gather->offered);
+    for (enum piece_class piece_class = 0; piece_class < PIECE_CLASSES; piece_class++)
+        VEC_FREE(&gather->pieces[piece_class]);
+    schedule_free(&gather->rest);
 }

@@ -10,7 +10,7 @@
 /* Zero is empty. */
 struct gather {
     struct gather_state *state;
-    struct group *ranks;
+    struct group *group;
     struct source *offered; /* the caller's pieces, taken from the plan */
     size_t offered_count;
     struct view_list pieces[PIECE_CLASSES];
@@ -19,15 +19,15 @@ struct gather {
 
 /* Collective. Agrees on `status` and the step, checks the pieces against each other, and takes them
  * out of the plan. */
-int gather_plan(struct gather *haul, struct gather_state *gathers, struct group *ranks,
-                struct plan *work, int64_t step, int status);
+int gather_plan(struct gather *gather, struct gather_state *gather_state, struct group *group,
+                struct plan *plan, int64_t step, int status);
 
 /* Gives the plan what this rank is to write. */
-int gather_assign(const struct gather *haul, struct plan *work);
+int gather_assign(const struct gather *gather, struct plan *plan);
 
-/* Collective. Moves the data into the hubs' stages, and agrees on the result. `ring` is NULL on a
+/* Collective. Moves the data into the hubs' stages, and agrees on the result. `stage` is NULL on a
  * rank without one, and `status` is each rank's so far. */
-int gather_move(const struct gather *haul, struct stage *ring, int status);
-void gather_free(struct gather *haul);
+int gather_move(const struct gather *gather, struct stage *stage, int status);
+void gather_free(struct gather *gather);
 
 #endif

@@ -11,24 +11,24 @@
 
 /* The bytes that one stake has in one chunk. They follow on in the stake's own order. */
 struct fragment {
-    const struct shard *held;
+    const struct shard *shard;
     uint64_t local; /* in the stake */
     uint64_t at;    /* in this rank's window */
     uint32_t size;
-    uint32_t hub; /* its rank */
+    uint32_t writer; /* its rank */
 };
 
 /* A chunk of which this rank is the hub, and its parcels. */
 struct owned_chunk {
-    const struct shard_map_entry *of;
-    struct region area;
+    const struct shard_map_entry *entry;
+    struct region region;
     size_t first, count;
 };
 
 /* A message between a hub and a mover. A rank's parcels for itself stay where they are. */
 struct peer_message {
     uint32_t peer;
-    bool as_hub;
+    bool as_writer;
     uint64_t at, size;
 };
 
@@ -38,31 +38,33 @@ struct index_range {
 
 /* Of the route's lists. A lap in which this rank has no part is left out. */
 struct round {
-    struct index_range parcels, stops, legs;
+    struct index_range fragments, owned_chunks, messages;
 };
 
 /* Zero is empty. */
 struct schedule {
-    struct shard_map all;
+    struct shard_map shard_map;
     uint32_t rank;
-    VEC(struct fragment) parcels;
-    VEC(struct owned_chunk) stops;
-    VEC(struct peer_message) legs;
-    VEC(struct round) laps;
-    size_t most_legs; /* in one lap */
+    VEC(struct fragment) fragments;
+    VEC(struct owned_chunk) owned_chunks;
+    VEC(struct peer_message) messages;
+    VEC(struct round) rounds;
+    size_t most_messages; /* in one lap */
 };
 
 /* Takes what shard_map_build does. Free the route even if this fails. */
-int schedule_plan(struct schedule *out, const struct cursor *claims, uint32_t world_size,
-                  uint32_t rank, enum direction way, const struct rank_list *hubs,
+int schedule_plan(struct schedule *out, const struct cursor *declarations, uint32_t world_size,
+                  uint32_t rank, enum direction direction, const struct rank_list *writers,
                   uint64_t window_bytes);
-void schedule_free(struct schedule *path);
+void schedule_free(struct schedule *schedule);
 
-/* The range of an entry that falls to the `hub`th of `hub_count`. It may be empty. */
-struct region schedule_share(const struct shard_map_entry *of, size_t hub, size_t hub_count);
+/* The range of an entry that falls to the `writer`th of `writer_count`. It may be empty. */
+struct region schedule_share(const struct shard_map_entry *entry, size_t writer,
+                             size_t writer_count);
 
 /* Copies `size` of a chunk's bytes, from `offset` in it, out of its parcels or into them. */
-void schedule_shuffle(const struct schedule *path, const struct owned_chunk *place, uint8_t *window,
-                      uint64_t offset, uint8_t *bytes, size_t size, enum direction way);
+void schedule_shuffle(const struct schedule *schedule, const struct owned_chunk *owned_chunk,
+                      uint8_t *window, uint64_t offset, uint8_t *bytes, size_t size,
+                      enum direction direction);
 
 #endif

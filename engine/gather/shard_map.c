@@ -8,7 +8,7 @@
 
 struct declaration {
     ckpt_entry entry;
-    struct region area;
+    struct region region;
     uint64_t tie;
     uint32_t flags, rank;
     size_t index; /* among its rank's */
@@ -17,33 +17,33 @@ struct declaration {
 struct shard_map_builder {
     struct shard_map *out;
     uint32_t rank;
-    enum direction way;
-    struct arena scrap;
-    VEC(struct declaration) claims;
+    enum direction direction;
+    struct arena scratch;
+    VEC(struct declaration) declarations;
     VEC(uint32_t) ranks;
     VEC(struct tile) tiles;
-    struct map teams;
-    size_t team_count;
+    struct map rank_sets;
+    size_t rank_set_count;
 };
 
-void shard_map_declare(struct buffer *claims, const ckpt_entry *entry, const struct region *area,
-                       uint32_t flags, uint64_t tie)
+void shard_map_declare(struct buffer *declarations, const ckpt_entry *entry,
+                       const struct region *region, uint32_t flags, uint64_t tie)
 {
-    entry_encode(claims, entry);
-    region_encode(claims, entry, area);
-    buffer_put_varint(claims, flags & (CKPT_PIECE_LOWEST_RANK | CKPT_PIECE_FROZEN));
-    buffer_put(claims, &tie, sizeof tie);
+    entry_encode(declarations, entry);
+    region_encode(declarations, entry, region);
+    buffer_put_varint(declarations, flags & (CKPT_PIECE_LOWEST_RANK | CKPT_PIECE_FROZEN));
+    buffer_put(declarations, &tie, sizeof tie);
 }
 
-static int read_declarations(struct shard_map_builder *job, struct cursor in, uint32_t rank)
+static int read_declarations(struct shard_map_builder *builder, struct cursor in, uint32_t rank)
 {
     for (size_t index = 0; in.left > 0 && in.status == CKPT_OK; index++) {
-        struct declaration one = {.rank = rank, .index = index};
-        entry_decode(&in, &one.entry, &job->scrap);
-        region_decode(&in, &one.area, &one.entry, &job->scrap);
-        one.flags = (uint32_t)cursor_varint(&in, UINT32_MAX);
-        cursor_get(&in, &one.tie, sizeof one.tie);
-        TRY(VEC_PUSH(&job->claims, one));
+        struct declaration declaration = {.rank = rank, .index = index};
+        entry_decode(&in, &declaration.entry, &builder->scratch);
+        region_decode(&in, &declaration.region, &declaration.entry, &builder->scratch);
+        declaration.flags = (uint32_t)cursor_varint(&in, UINT32_MAX);
+        cursor_get(&in, &declaration.tie, sizeof declaration.tie);
+        TRY(VEC_PUSH(&builder->declarations, declaration));
     }
     /* CKPT_ECORRUPT would be taken for damage to the store. */
     if (in.status == CKPT_ECORRUPT)
@@ -53,7 +53,7 @@ static int read_declarations(struct shard_map_builder *job, struct cursor in, ui
 
 static int compare_regions(const struct declaration *a, const struct declaration *b)
 {
-    const struct region *x = &a->area, *y = &b->area;
+    const struct region *x = &a->region, *y = &b->region;
     if (x->start != y->start || x->size != y->size)
         return x->start != y->start ? COMPARE(x->start, y->start) : COMPARE(x->size, y->size);
     uint32_t x_ndim = x->extent ? a->entry.ndim : 0, y_ndim = y->extent ? b->entry.ndim : 0;
@@ -71,43 +71,44 @@ static int compare_declarations(const void *a, const void *b)
     return order != 0 ? order : COMPARE(x->index, y->index);
 }
 
-static int find_rank_set(const struct rank_set **found, struct shard_map_builder *job,
+static int find_rank_set(const struct rank_set **rank_set, struct shard_map_builder *builder,
                          const uint32_t *ranks, size_t count)
 {
     size_t size = count * sizeof *ranks;
-    if ((*found = map_get(&job->teams, ranks, size)))
+    if ((*rank_set = map_get(&builder->rank_sets, ranks, size)))
         return CKPT_OK;
-    struct rank_set added = {job->team_count++, count, arena_copy(&job->out->memory, ranks, size)};
-    *found = added.ranks ? arena_copy(&job->out->memory, &added, sizeof added) : NULL;
-    return *found ? map_put(&job->teams, ranks, size, *found) : CKPT_ENOMEM;
+    struct rank_set added = {builder->rank_set_count++, count,
+                             arena_copy(&builder->out->arena, ranks, size)};
+    *rank_set = added.ranks ? arena_copy(&builder->out->arena, &added, sizeof added) : NULL;
+    return *rank_set ? map_put(&builder->rank_sets, ranks, size, *rank_set) : CKPT_ENOMEM;
 }
 
 /* The claims are to one region, each from another rank. */
-static int hold(struct shard *out, struct shard_map_builder *job, const struct declaration *first,
-                const struct declaration *end)
+static int hold(struct shard *out, struct shard_map_builder *builder,
+                const struct declaration *first, const struct declaration *end)
 {
     const ckpt_entry *entry = &first->entry;
     *out = (struct shard){
-        .area = first->area, .end = region_end(entry, &first->area), .own = NOT_OURS};
-    TRY(region_keep(&out->area, entry, &job->out->memory));
+        .region = first->region, .end = region_end(entry, &first->region), .own = NOT_OURS};
+    TRY(region_keep(&out->region, entry, &builder->out->arena));
     bool may_differ = true;
-    job->ranks.count = 0;
-    for (const struct declaration *each = first; each < end; each++) {
-        TRY(VEC_PUSH(&job->ranks, each->rank));
-        out->own = each->rank == job->rank ? each->index : out->own;
-        may_differ &= (each->flags & CKPT_PIECE_LOWEST_RANK) != 0;
+    builder->ranks.count = 0;
+    for (const struct declaration *declaration = first; declaration < end; declaration++) {
+        TRY(VEC_PUSH(&builder->ranks, declaration->rank));
+        out->own = declaration->rank == builder->rank ? declaration->index : out->own;
+        may_differ &= (declaration->flags & CKPT_PIECE_LOWEST_RANK) != 0;
     }
-    TRY(find_rank_set(&out->holders, job, job->ranks.items, job->ranks.count));
-    out->movers = out->holders;
-    out->own_moves = out->own != NOT_OURS;
-    if (job->way == FROM_WRITERS)
+    TRY(find_rank_set(&out->holders, builder, builder->ranks.items, builder->ranks.count));
+    out->transfer_ranks = out->holders;
+    out->transfers_own = out->own != NOT_OURS;
+    if (builder->direction == FROM_WRITERS)
         return CKPT_OK;
     const struct declaration *sender =
         may_differ ? first : first + first->tie % (uint64_t)(end - first);
-    out->own_moves = sender->rank == job->rank;
+    out->transfers_own = sender->rank == builder->rank;
     out->compared = end - first > 1 && !may_differ;
-    TRY(VEC_PUSH(&job->tiles, (struct tile){sender->rank, out->area}));
-    return find_rank_set(&out->movers, job, &sender->rank, 1);
+    TRY(VEC_PUSH(&builder->tiles, (struct tile){sender->rank, out->region}));
+    return find_rank_set(&out->transfer_ranks, builder, &sender->rank, 1);
 }
 
 /* A rank's second claim to a region starts another stake: a load may fill two places with it, and
@@ -122,60 +123,64 @@ static const struct declaration *end_of_shard(const struct declaration *first,
 }
 
 /* The claims are all of those to one entry. */
-static int add_entry(struct shard_map_builder *job, const struct declaration *first,
+static int add_entry(struct shard_map_builder *builder, const struct declaration *first,
                      const struct declaration *end)
 {
-    struct arena *memory = &job->out->memory;
+    struct arena *arena = &builder->out->arena;
     size_t most = 0;
-    for (const struct declaration *each = first; each < end; each++)
-        TRY(entry_require_same_type(&first->entry, first->rank, &each->entry, each->rank));
-    for (const struct declaration *each = first; each < end; each = end_of_shard(each, end))
+    for (const struct declaration *declaration = first; declaration < end; declaration++)
+        TRY(entry_require_same_type(&first->entry, first->rank, &declaration->entry,
+                                    declaration->rank));
+    for (const struct declaration *declaration = first; declaration < end;
+         declaration = end_of_shard(declaration, end))
         most++;
-    struct shard *stakes = arena_alloc(memory, most, sizeof *stakes);
-    struct shard_map_entry added = {first->entry, first->flags, first->tie, stakes, 0};
-    if (!stakes)
+    struct shard *shards = arena_alloc(arena, most, sizeof *shards);
+    struct shard_map_entry added = {first->entry, first->flags, first->tie, shards, 0};
+    if (!shards)
         return CKPT_ENOMEM;
-    TRY(entry_keep(&added.entry, memory));
-    job->tiles.count = 0;
-    for (const struct declaration *each = first, *next; each < end; each = next) {
-        next = end_of_shard(each, end);
-        if (each->area.size > 0)
-            TRY(hold(&stakes[added.stake_count++], job, each, next));
+    TRY(entry_keep(&added.entry, arena));
+    builder->tiles.count = 0;
+    for (const struct declaration *declaration = first, *next; declaration < end;
+         declaration = next) {
+        next = end_of_shard(declaration, end);
+        if (declaration->region.size > 0)
+            TRY(hold(&shards[added.shard_count++], builder, declaration, next));
     }
-    if (job->way == TO_WRITERS)
-        TRY(tiling_check(&added.entry, job->tiles.items, job->tiles.count));
-    return VEC_PUSH(&job->out->entries, added);
+    if (builder->direction == TO_WRITERS)
+        TRY(tiling_check(&added.entry, builder->tiles.items, builder->tiles.count));
+    return VEC_PUSH(&builder->out->entries, added);
 }
 
-static int build(struct shard_map_builder *job, const struct cursor *claims, uint32_t world_size)
+static int build(struct shard_map_builder *builder, const struct cursor *declarations,
+                 uint32_t world_size)
 {
     for (uint32_t rank = 0; rank < world_size; rank++)
-        TRY(read_declarations(job, claims[rank], rank));
-    VEC_SORT(&job->claims, compare_declarations);
-    const struct declaration *all = job->claims.items;
-    for (size_t first = 0, end = 0; first < job->claims.count; first = end) {
-        while (end < job->claims.count && entry_compare(&all[first], &all[end]) == 0)
+        TRY(read_declarations(builder, declarations[rank], rank));
+    VEC_SORT(&builder->declarations, compare_declarations);
+    const struct declaration *all = builder->declarations.items;
+    for (size_t first = 0, end = 0; first < builder->declarations.count; first = end) {
+        while (end < builder->declarations.count && entry_compare(&all[first], &all[end]) == 0)
             end++;
-        TRY(add_entry(job, &all[first], &all[end]));
+        TRY(add_entry(builder, &all[first], &all[end]));
     }
     return CKPT_OK;
 }
 
-int shard_map_build(struct shard_map *out, const struct cursor *claims, uint32_t world_size,
-                    uint32_t rank, enum direction way)
+int shard_map_build(struct shard_map *out, const struct cursor *declarations, uint32_t world_size,
+                    uint32_t rank, enum direction direction)
 {
-    struct shard_map_builder job = {.out = out, .rank = rank, .way = way};
-    int rc = build(&job, claims, world_size);
-    map_free(&job.teams);
-    VEC_FREE(&job.tiles);
-    VEC_FREE(&job.ranks);
-    VEC_FREE(&job.claims);
-    arena_free(&job.scrap);
+    struct shard_map_builder builder = {.out = out, .rank = rank, .direction = direction};
+    int rc = build(&builder, declarations, world_size);
+    map_free(&builder.rank_sets);
+    VEC_FREE(&builder.tiles);
+    VEC_FREE(&builder.ranks);
+    VEC_FREE(&builder.declarations);
+    arena_free(&builder.scratch);
     return rc;
 }
 
-void shard_map_free(struct shard_map *all)
+void shard_map_free(struct shard_map *shard_map)
 {
-    VEC_FREE(&all->entries);
-    arena_free(&all->memory);
+    VEC_FREE(&shard_map->entries);
+    arena_free(&shard_map->arena);
 }

@@ -15,26 +15,27 @@ struct rank_set {
 
 /* A region that is not empty, and those who claim it. */
 struct shard {
-    struct region area;
+    struct region region;
     uint64_t end;
     const struct rank_set *holders;
-    const struct rank_set *movers; /* in a scatter all the holders receive; in a gather one sends */
-    size_t own;                    /* which of this rank's claims it is, or NOT_OURS */
-    bool own_moves;                /* this rank is among the movers */
-    bool compared;                 /* the holders' copies must be equal */
+    /* In a scatter all the holders receive; in a gather one sends. */
+    const struct rank_set *transfer_ranks;
+    size_t own;         /* which of this rank's claims it is, or NOT_OURS */
+    bool transfers_own; /* this rank is among the movers */
+    bool compared;      /* the holders' copies must be equal */
 };
 
 struct shard_map_entry {
     ckpt_entry entry;
     uint32_t flags;             /* of its first piece */
     uint64_t tie;               /* equal for tied tensors */
-    const struct shard *stakes; /* by where they start */
-    size_t stake_count;
+    const struct shard *shards; /* by where they start */
+    size_t shard_count;
 };
 
 /* Zero is empty. */
 struct shard_map {
-    struct arena memory;
+    struct arena arena;
     VEC(struct shard_map_entry) entries; /* sorted */
 };
 
@@ -44,13 +45,13 @@ enum direction {
 };
 
 /* Adds to a rank's claims. `flags` are a piece's. */
-void shard_map_declare(struct buffer *claims, const ckpt_entry *entry, const struct region *area,
-                       uint32_t flags, uint64_t tie);
+void shard_map_declare(struct buffer *declarations, const ckpt_entry *entry,
+                       const struct region *region, uint32_t flags, uint64_t tie);
 
-/* `claims` has each rank's. For a gather they must tile every entry. Free the roster even if this
- * fails. */
-int shard_map_build(struct shard_map *out, const struct cursor *claims, uint32_t world_size,
-                    uint32_t rank, enum direction way);
-void shard_map_free(struct shard_map *all);
+/* `declarations` has each rank's. For a gather they must tile every entry. Free the roster even if
+ * this fails. */
+int shard_map_build(struct shard_map *out, const struct cursor *declarations, uint32_t world_size,
+                    uint32_t rank, enum direction direction);
+void shard_map_free(struct shard_map *shard_map);
 
 #endif

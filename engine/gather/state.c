@@ -1,8 +1,8 @@
 #include "engine/gather/state.h"
 
-void gather_state_free(struct gather_state *gathers)
+void gather_state_free(struct gather_state *gather_state)
 {
-    schedule_free(&gathers->tensor_route);
-    window_close(&gathers->gate);
-    writer_set_free(&gathers->staff);
+    schedule_free(&gather_state->tensor_schedule);
+    window_close(&gather_state->window);
+    writer_set_free(&gather_state->writer_set);
 }

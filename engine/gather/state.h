@@ -4,14 +4,14 @@
 
 #include "engine/gather/window.h"
 
-/* The caller's thread owns it, but `staff` does not change once the run is open. */
+/* The caller's thread owns it, but `writer_set` does not change once the run is open. */
 struct gather_state {
-    struct writer_set staff; /* of a run that gathers */
-    struct window gate;
-    struct schedule tensor_route;
+    struct writer_set writer_set; /* of a run that gathers */
+    struct window window;
+    struct schedule tensor_schedule;
     struct checksum tensor_layout; /* of this rank's pieces when it was planned */
 };
 
-void gather_state_free(struct gather_state *gathers);
+void gather_state_free(struct gather_state *gather_state);
 
 #endif

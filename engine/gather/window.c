@@ -6,168 +6,181 @@
 #include <inttypes.h>
 #include <string.h>
 
-static bool uses_nccl(const struct window *gate)
+static bool uses_nccl(const struct window *window)
 {
-    return gate->net.nccl != NULL;
+    return window->nccl_comm.nccl != NULL;
 }
 
-static int open_stream(struct window *gate, const struct device_context *origin)
+static int open_stream(struct window *window, const struct device_context *device_context)
 {
-    TRY(device_stream_open(&gate->way, origin, DEVICE_STREAM_FIRST_EVENT, gate->timeout_ms));
-    TRY(pages_reserve(&gate->host, gate->size));
-    return device_stream_pin(&gate->way, &gate->host);
+    TRY(device_stream_open(&window->stream, device_context, DEVICE_STREAM_FIRST_EVENT,
+                           window->timeout_ms));
+    TRY(pages_reserve(&window->host, window->size));
+    return device_stream_pin(&window->stream, &window->host);
 }
 
-int window_open_on_device(struct window *gate, size_t all_gather_bytes)
+int window_open_on_device(struct window *window, size_t all_gather_bytes)
 {
     struct device_context here = {0};
-    size_t size = max_u64(gate->size, all_gather_bytes);
+    size_t size = max_u64(window->size, all_gather_bytes);
     TRY(gpu_cuda(&here.cuda));
     TRY(here.cuda->current_device(&here.device));
-    TRY(nccl_comm_open(&gate->net, &gate->way));
-    TRY(pages_reserve(&gate->host, size));
-    TRY(open_stream(gate, &here));
+    TRY(nccl_comm_open(&window->nccl_comm, &window->stream));
+    TRY(pages_reserve(&window->host, size));
+    TRY(open_stream(window, &here));
     void *memory;
     int rc = here.cuda->device_new(&memory, size);
     if (rc != CKPT_OK)
         return fail_within(rc, "a window of %.0f MiB", (double)size / MIB);
-    gate->way.memory = memory;
+    window->stream.memory = memory;
     return CKPT_OK;
 }
 
-void window_close(struct window *gate)
+void window_close(struct window *window)
 {
-    nccl_comm_close(&gate->net);
-    device_stream_close(&gate->way);
-    pages_free(&gate->host);
-    VEC_FREE(&gate->messages);
+    nccl_comm_close(&window->nccl_comm);
+    device_stream_close(&window->stream);
+    pages_free(&window->host);
+    VEC_FREE(&window->messages);
 }
 
-static int upload(struct window *gate, struct copy_batch *carrier, uint64_t at, size_t size)
+static int upload(struct window *window, struct copy_batch *batch, uint64_t at, size_t size)
 {
-    return copy_batch_copy(carrier, gate->way.memory + at, gate->host.data + at, size);
+    return copy_batch_copy(batch, window->stream.memory + at, window->host.data + at, size);
 }
 
-static int download(struct window *gate, struct copy_batch *carrier, uint64_t at, size_t size)
+static int download(struct window *window, struct copy_batch *batch, uint64_t at, size_t size)
 {
-    return copy_batch_copy(carrier, gate->host.data + at, gate->way.memory + at, size);
+    return copy_batch_copy(batch, window->host.data + at, window->stream.memory + at, size);
 }
 
-static int settle(struct copy_batch *carrier)
+static int settle(struct copy_batch *batch)
 {
-    TRY(copy_batch_flush(carrier));
-    return device_stream_drain(carrier->way);
+    TRY(copy_batch_flush(batch));
+    return device_stream_drain(batch->stream);
 }
 
 int window_all_gather(void *arg, const void *send, void *receive, size_t size)
 {
-    struct window *gate = arg;
-    size_t all = size * gate->comm.world_size;
-    struct copy_batch carrier = {.way = &gate->way};
-    TRY(device_stream_drain(&gate->way));
-    memcpy(gate->host.data + all, send, size);
-    TRY(upload(gate, &carrier, all, size));
-    TRY(copy_batch_flush(&carrier));
-    TRY(nccl_comm_all_gather(&gate->net, gate->way.memory + all, gate->way.memory, size));
-    TRY(download(gate, &carrier, 0, all));
-    TRY(settle(&carrier));
-    memcpy(receive, gate->host.data, all);
+    struct window *window = arg;
+    size_t all = size * window->comm.world_size;
+    struct copy_batch batch = {.stream = &window->stream};
+    TRY(device_stream_drain(&window->stream));
+    memcpy(window->host.data + all, send, size);
+    TRY(upload(window, &batch, all, size));
+    TRY(copy_batch_flush(&batch));
+    TRY(nccl_comm_all_gather(&window->nccl_comm, window->stream.memory + all, window->stream.memory,
+                             size));
+    TRY(download(window, &batch, 0, all));
+    TRY(settle(&batch));
+    memcpy(receive, window->host.data, all);
     return CKPT_OK;
 }
 
-int window_prepare(struct window *gate, size_t most_legs, const struct device_context *origin)
+int window_prepare(struct window *window, size_t most_messages,
+                   const struct device_context *device_context)
 {
-    TRY(VEC_RESERVE(&gate->messages, most_legs));
-    if (uses_nccl(gate) && origin->cuda && origin->device != gate->way.device)
+    TRY(VEC_RESERVE(&window->messages, most_messages));
+    if (uses_nccl(window) && device_context->cuda &&
+        device_context->device != window->stream.device)
         return fail(CKPT_EINVAL, "the pieces are on GPU %d, but the communicator is on GPU %d",
-                    origin->device, gate->way.device);
-    TRY(device_stream_drain(&gate->way));
-    if (!origin->cuda)
-        return pages_reserve(&gate->host, gate->size);
-    TRY(open_stream(gate, origin));
-    return device_stream_follow(&gate->way, origin->stream);
+                    device_context->device, window->stream.device);
+    TRY(device_stream_drain(&window->stream));
+    if (!device_context->cuda)
+        return pages_reserve(&window->host, window->size);
+    TRY(open_stream(window, device_context));
+    return device_stream_follow(&window->stream, device_context->stream);
 }
 
 /* One lap on its way. */
 struct round_transfer {
-    struct window *gate;
-    const struct schedule *path;
-    const struct round *turn;
+    struct window *window;
+    const struct schedule *schedule;
+    const struct round *round;
     const struct view_list *pieces;
-    struct copy_batch carrier;
+    struct copy_batch batch;
 };
 
 /* Whether the parcel goes to or comes from another rank by way of the device. */
-static bool crosses_device(const struct round_transfer *job, const struct fragment *one)
+static bool crosses_device(const struct round_transfer *transfer, const struct fragment *fragment)
 {
-    return uses_nccl(job->gate) && one->hub != job->path->rank;
+    return uses_nccl(transfer->window) && fragment->writer != transfer->schedule->rank;
 }
 
 /* Where a device piece finds its parcel, or leaves it. */
-static uint8_t *nearest(const struct round_transfer *job, const struct fragment *one)
+static uint8_t *nearest(const struct round_transfer *transfer, const struct fragment *fragment)
 {
-    return (crosses_device(job, one) ? job->gate->way.memory : job->gate->host.data) + one->at;
+    return (crosses_device(transfer, fragment) ? transfer->window->stream.memory
+                                               : transfer->window->host.data) +
+           fragment->at;
 }
 
-typedef int (*fragment_step)(struct round_transfer *job, const struct fragment *one,
-                             const struct view *memory);
+typedef int (*fragment_step)(struct round_transfer *transfer, const struct fragment *fragment,
+                             const struct view *view);
 
-static int step_through(struct round_transfer *job, fragment_step step, bool crossing)
+static int step_through(struct round_transfer *transfer, fragment_step step, bool crossing)
 {
-    for (size_t i = job->turn->parcels.first; i < job->turn->parcels.end; i++) {
-        const struct fragment *each = &job->path->parcels.items[i];
-        if (each->held->own_moves && crosses_device(job, each) == crossing)
-            TRY(step(job, each, job->pieces->items[each->held->own]));
+    for (size_t i = transfer->round->fragments.first; i < transfer->round->fragments.end; i++) {
+        const struct fragment *fragment = &transfer->schedule->fragments.items[i];
+        if (fragment->shard->transfers_own && crosses_device(transfer, fragment) == crossing)
+            TRY(step(transfer, fragment, transfer->pieces->items[fragment->shard->own]));
     }
-    return copy_batch_flush(&job->carrier);
+    return copy_batch_flush(&transfer->batch);
 }
 
 /* The window and its twin take turns, or the courier could make one copy of a row in each. */
-static int each_own_fragment(struct round_transfer *job, fragment_step step)
+static int each_own_fragment(struct round_transfer *transfer, fragment_step step)
 {
-    TRY(step_through(job, step, true));
-    TRY(step_through(job, step, false));
-    return device_stream_drain(&job->gate->way);
+    TRY(step_through(transfer, step, true));
+    TRY(step_through(transfer, step, false));
+    return device_stream_drain(&transfer->window->stream);
 }
 
-static int pack(struct round_transfer *job, const struct fragment *one, const struct view *memory)
+static int pack(struct round_transfer *transfer, const struct fragment *fragment,
+                const struct view *view)
 {
-    if (memory->on_device)
-        return copy_batch_read(&job->carrier, memory, one->local, nearest(job, one), one->size);
-    TRY(view_read(memory, one->local, job->gate->host.data + one->at, one->size));
-    return crosses_device(job, one) ? upload(job->gate, &job->carrier, one->at, one->size)
-                                    : CKPT_OK;
+    if (view->on_device)
+        return copy_batch_read(&transfer->batch, view, fragment->local, nearest(transfer, fragment),
+                               fragment->size);
+    TRY(view_read(view, fragment->local, transfer->window->host.data + fragment->at,
+                  fragment->size));
+    return crosses_device(transfer, fragment)
+               ? upload(transfer->window, &transfer->batch, fragment->at, fragment->size)
+               : CKPT_OK;
 }
 
-static int unpack_on_device(struct round_transfer *job, const struct fragment *one,
-                            const struct view *memory)
+static int unpack_on_device(struct round_transfer *transfer, const struct fragment *fragment,
+                            const struct view *view)
 {
-    if (memory->on_device)
-        return copy_batch_write(&job->carrier, memory, one->local, nearest(job, one), one->size);
-    return crosses_device(job, one) ? download(job->gate, &job->carrier, one->at, one->size)
-                                    : CKPT_OK;
+    if (view->on_device)
+        return copy_batch_write(&transfer->batch, view, fragment->local,
+                                nearest(transfer, fragment), fragment->size);
+    return crosses_device(transfer, fragment)
+               ? download(transfer->window, &transfer->batch, fragment->at, fragment->size)
+               : CKPT_OK;
 }
 
-static int unpack_on_host(struct round_transfer *job, const struct fragment *one,
-                          const struct view *memory)
+static int unpack_on_host(struct round_transfer *transfer, const struct fragment *fragment,
+                          const struct view *view)
 {
-    return memory->on_device
-               ? CKPT_OK
-               : view_write(memory, one->local, job->gate->host.data + one->at, one->size);
+    return view->on_device ? CKPT_OK
+                           : view_write(view, fragment->local,
+                                        transfer->window->host.data + fragment->at, fragment->size);
 }
 
 /* Under NCCL, copies what a hub sends or has received. The messages to one team are one block. */
-static int copy_writer_messages(struct round_transfer *job,
+static int copy_writer_messages(struct round_transfer *transfer,
                                 int (*copy)(struct window *, struct copy_batch *, uint64_t, size_t))
 {
     const struct peer_message *last = NULL;
-    for (size_t i = job->turn->legs.first; i < job->turn->legs.end && uses_nccl(job->gate); i++) {
-        const struct peer_message *each = &job->path->legs.items[i];
-        if (each->as_hub && (!last || last->at != each->at))
-            TRY(copy(job->gate, &job->carrier, each->at, each->size));
-        last = each;
+    for (size_t i = transfer->round->messages.first;
+         i < transfer->round->messages.end && uses_nccl(transfer->window); i++) {
+        const struct peer_message *message = &transfer->schedule->messages.items[i];
+        if (message->as_writer && (!last || last->at != message->at))
+            TRY(copy(transfer->window, &transfer->batch, message->at, message->size));
+        last = message;
     }
-    return settle(&job->carrier);
+    return settle(&transfer->batch);
 }
 
 /* NCCL cannot say which peer is missing, so the message names those that it might be. */
@@ -192,58 +205,60 @@ static int blame_peers(const ckpt_message *messages, size_t count, int status)
     return status;
 }
 
-static int exchange(struct round_transfer *job, enum direction way)
+static int exchange(struct round_transfer *transfer, enum direction direction)
 {
-    struct window *gate = job->gate;
-    uint8_t *memory = uses_nccl(gate) ? gate->way.memory : gate->host.data;
-    ckpt_message *messages = gate->messages.items;
-    size_t count = job->turn->legs.end - job->turn->legs.first;
+    struct window *window = transfer->window;
+    uint8_t *memory = uses_nccl(window) ? window->stream.memory : window->host.data;
+    ckpt_message *messages = window->messages.items;
+    size_t count = transfer->round->messages.end - transfer->round->messages.first;
     if (count == 0)
         return CKPT_OK;
     for (size_t i = 0; i < count; i++) {
-        const struct peer_message *each = &job->path->legs.items[job->turn->legs.first + i];
-        bool sends = each->as_hub == (way == FROM_WRITERS);
-        messages[i] = (ckpt_message){each->peer, sends, memory + each->at, each->size};
+        const struct peer_message *message =
+            &transfer->schedule->messages.items[transfer->round->messages.first + i];
+        bool sends = message->as_writer == (direction == FROM_WRITERS);
+        messages[i] = (ckpt_message){message->peer, sends, memory + message->at, message->size};
     }
     ckpt_error_set(CKPT_EIO, "no reason was given");
-    int rc = uses_nccl(gate) ? nccl_comm_exchange(&gate->net, messages, count)
-                             : gate->comm.exchange(gate->comm.arg, messages, count);
+    int rc = uses_nccl(window) ? nccl_comm_exchange(&window->nccl_comm, messages, count)
+                               : window->comm.exchange(window->comm.arg, messages, count);
     return rc == CKPT_OK ? rc : blame_peers(messages, count, rc);
 }
 
-static int before_exchange(struct round_transfer *job, enum direction way)
+static int before_exchange(struct round_transfer *transfer, enum direction direction)
 {
-    return way == TO_WRITERS ? each_own_fragment(job, pack) : copy_writer_messages(job, upload);
+    return direction == TO_WRITERS ? each_own_fragment(transfer, pack)
+                                   : copy_writer_messages(transfer, upload);
 }
 
-static int after_exchange(struct round_transfer *job, enum direction way)
+static int after_exchange(struct round_transfer *transfer, enum direction direction)
 {
-    if (way == TO_WRITERS)
-        return copy_writer_messages(job, download);
-    TRY(each_own_fragment(job, unpack_on_device));
-    return each_own_fragment(job, unpack_on_host);
+    if (direction == TO_WRITERS)
+        return copy_writer_messages(transfer, download);
+    TRY(each_own_fragment(transfer, unpack_on_device));
+    return each_own_fragment(transfer, unpack_on_host);
 }
 
 /* Copies that were queued before a failure must not outlast the call: they use the caller's memory.
  */
-static void attempt(struct round_transfer *job,
-                    int (*half)(struct round_transfer *, enum direction), enum direction way,
+static void attempt(struct round_transfer *transfer,
+                    int (*half)(struct round_transfer *, enum direction), enum direction direction,
                     struct failure *own)
 {
     if (own->status != CKPT_OK)
         return;
-    int rc = failure_keep(own, half(job, way));
+    int rc = failure_keep(own, half(transfer, direction));
     if (rc != CKPT_OK && rc != CKPT_ETIMEDOUT)
-        device_stream_drain(&job->gate->way);
+        device_stream_drain(&transfer->window->stream);
 }
 
-int window_move(struct window *gate, const struct schedule *path, const struct round *turn,
-                const struct view_list *pieces, enum direction way, struct failure *own)
+int window_move(struct window *window, const struct schedule *schedule, const struct round *round,
+                const struct view_list *pieces, enum direction direction, struct failure *own)
 {
-    struct round_transfer job = {gate, path, turn, pieces, {.way = &gate->way}};
-    attempt(&job, before_exchange, way, own);
-    TRY(failure_keep(&gate->broken, exchange(&job, way)));
-    attempt(&job, after_exchange, way, own);
+    struct round_transfer transfer = {window, schedule, round, pieces, {.stream = &window->stream}};
+    attempt(&transfer, before_exchange, direction, own);
+    TRY(failure_keep(&window->broken, exchange(&transfer, direction)));
+    attempt(&transfer, after_exchange, direction, own);
     return CKPT_OK;
 }
 
@@ -253,47 +268,47 @@ struct piece_cursor {
     uint64_t local;
 };
 
-static size_t size_at(struct piece_cursor mark)
+static size_t size_at(struct piece_cursor cursor)
 {
-    return min_u64(mark.piece->size - mark.local, CHUNK_BYTES);
+    return min_u64(cursor.piece->size - cursor.local, CHUNK_BYTES);
 }
 
-static struct piece_cursor step_on(struct piece_cursor mark)
+static struct piece_cursor step_on(struct piece_cursor cursor)
 {
-    mark.local += size_at(mark);
-    return mark.local < mark.piece->size ? mark : (struct piece_cursor){mark.piece + 1, 0};
+    cursor.local += size_at(cursor);
+    return cursor.local < cursor.piece->size ? cursor : (struct piece_cursor){cursor.piece + 1, 0};
 }
 
-/* Brings as many chunks to the host as the window holds, and moves `mark` past them. */
-static int fetch_chunks(struct window *gate, struct piece_cursor *mark,
+/* Brings as many chunks to the host as the window holds, and moves `cursor` past them. */
+static int fetch_chunks(struct window *window, struct piece_cursor *cursor,
                         const struct fingerprint *end)
 {
-    struct copy_batch carrier = {.way = &gate->way};
-    for (size_t at = 0; mark->piece < end && at + size_at(*mark) <= gate->size;) {
-        const struct view *memory = mark->piece->memory;
-        size_t size = size_at(*mark);
-        if (memory->on_device)
-            TRY(copy_batch_read(&carrier, memory, mark->local, gate->host.data + at, size));
-        else if (!view_direct(memory, 0))
-            TRY(view_read(memory, mark->local, gate->host.data + at, size));
+    struct copy_batch batch = {.stream = &window->stream};
+    for (size_t at = 0; cursor->piece < end && at + size_at(*cursor) <= window->size;) {
+        const struct view *view = cursor->piece->view;
+        size_t size = size_at(*cursor);
+        if (view->on_device)
+            TRY(copy_batch_read(&batch, view, cursor->local, window->host.data + at, size));
+        else if (!view_direct(view, 0))
+            TRY(view_read(view, cursor->local, window->host.data + at, size));
         at += size;
-        *mark = step_on(*mark);
+        *cursor = step_on(*cursor);
     }
-    return settle(&carrier);
+    return settle(&batch);
 }
 
-int window_fingerprint(struct window *gate, struct fingerprint *all, size_t count)
+int window_fingerprint(struct window *window, struct fingerprint *all, size_t count)
 {
-    for (struct piece_cursor mark = {all, 0}, fetched = mark;
-         count > 0 && mark.piece < all + count;) {
-        TRY(fetch_chunks(gate, &fetched, all + count));
-        for (size_t at = 0; mark.piece != fetched.piece || mark.local != fetched.local;) {
-            const uint8_t *direct = view_direct(mark.piece->memory, mark.local);
-            mark.piece->sum =
-                checksum_chain(mark.piece->sum,
-                               checksum_of(direct ? direct : gate->host.data + at, size_at(mark)));
-            at += size_at(mark);
-            mark = step_on(mark);
+    for (struct piece_cursor cursor = {all, 0}, fetched = cursor;
+         count > 0 && cursor.piece < all + count;) {
+        TRY(fetch_chunks(window, &fetched, all + count));
+        for (size_t at = 0; cursor.piece != fetched.piece || cursor.local != fetched.local;) {
+            const uint8_t *direct = view_direct(cursor.piece->view, cursor.local);
+            cursor.piece->sum = checksum_chain(
+                cursor.piece->sum,
+                checksum_of(direct ? direct : window->host.data + at, size_at(cursor)));
+            at += size_at(cursor);
+            cursor = step_on(cursor);
         }
     }
     return CKPT_OK;

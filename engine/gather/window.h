@@ -21,16 +21,16 @@ struct window {
     int64_t timeout_ms;
 
     struct pages host;
-    struct device_stream way;
-    struct nccl_comm net;
+    struct device_stream stream;
+    struct nccl_comm nccl_comm;
     VEC(ckpt_message) messages;
     struct failure broken; /* the ranks are out of step for good */
 };
 
-/* Makes the twin on the current device, with room for `all_gather_bytes` too. `net` is then ready
- * to borrow or join a communicator. */
-int window_open_on_device(struct window *gate, size_t all_gather_bytes);
-void window_close(struct window *gate);
+/* Makes the twin on the current device, with room for `all_gather_bytes` too. `nccl_comm` is then
+ * ready to borrow or join a communicator. */
+int window_open_on_device(struct window *window, size_t all_gather_bytes);
+void window_close(struct window *window);
 
 /* An all_gather over NCCL, for a ckpt_comm whose `arg` is the window. */
 int window_all_gather(void *arg, const void *send, void *receive, size_t size);
@@ -42,7 +42,8 @@ struct view_list {
 
 /* Does whatever could fail for want of memory before a route, and orders what follows after the
  * work that the pieces' stream has now. */
-int window_prepare(struct window *gate, size_t most_legs, const struct device_context *origin);
+int window_prepare(struct window *window, size_t most_messages,
+                   const struct device_context *device_context);
 
 /* Moves one lap. Before it, a hub of a scatter puts its parcels in `host`; after it, a hub of a
  * gather finds them there.
@@ -50,16 +51,16 @@ int window_prepare(struct window *gate, size_t most_legs, const struct device_co
  * A rank that has failed by itself must still send and receive, or its peers would wait. So that
  * kind of failure goes to `own`, after which the pieces are left alone. What is returned is a
  * failure of the communicator. */
-int window_move(struct window *gate, const struct schedule *path, const struct round *turn,
-                const struct view_list *pieces, enum direction way, struct failure *own);
+int window_move(struct window *window, const struct schedule *schedule, const struct round *round,
+                const struct view_list *pieces, enum direction direction, struct failure *own);
 
 /* The checksum of each of some pieces, wherever they are. */
 struct fingerprint {
-    const struct view *memory;
+    const struct view *view;
     uint64_t size;
     struct checksum sum;
 };
 
-int window_fingerprint(struct window *gate, struct fingerprint *all, size_t count);
+int window_fingerprint(struct window *window, struct fingerprint *all, size_t count);
 
 #endif

@@ -17,13 +17,13 @@ struct rank_list {
 
 /* Both lists rise, and start with rank 0. Zero is empty. */
 struct writer_set {
-    struct rank_list seats, hubs;
+    struct rank_list part_ranks, writers;
 };
 
-/* Takes `hub_count` hubs spread evenly over the seats, or with 0 each node's first seat. */
+/* Takes `writer_count` hubs spread evenly over the seats, or with 0 each node's first seat. */
 int writer_set_choose(struct writer_set *out, const struct rank_info *all, uint32_t world_size,
-                      uint64_t hub_count);
-void writer_set_free(struct writer_set *chosen);
+                      uint64_t writer_count);
+void writer_set_free(struct writer_set *writer_set);
 
 /* The place of a rank in a list, or the list's count if it has none. */
 size_t rank_list_find(const struct rank_list *list, uint32_t rank);

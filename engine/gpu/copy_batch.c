@@ -1,13 +1,13 @@
 #include "engine/gpu/copy_batch.h"
 
-int copy_batch_flush(struct copy_batch *self)
+int copy_batch_flush(struct copy_batch *batch)
 {
-    struct copy_rows what = self->pending;
-    self->pending = (struct copy_rows){0};
-    if (what.count == 0)
+    struct copy_rows rows = batch->pending;
+    batch->pending = (struct copy_rows){0};
+    if (rows.count == 0)
         return CKPT_OK;
-    self->way->busy = true;
-    return self->way->cuda->copy(&what, self->way->stream);
+    batch->stream->busy = true;
+    return batch->stream->cuda->copy(&rows, batch->stream->stream);
 }
 
 static int64_t distance(const uint8_t *from, const uint8_t *to)
@@ -40,39 +40,39 @@ static bool join(struct copy_rows *last, const uint8_t *to, const uint8_t *from,
     return true;
 }
 
-static int add(struct copy_batch *self, const void *owner, struct copy_rows one)
+static int add(struct copy_batch *batch, const void *owner, struct copy_rows rows)
 {
-    if (self->pending.count > 0 && owner == self->owner &&
-        join(&self->pending, one.to, one.from, one.width))
+    if (batch->pending.count > 0 && owner == batch->owner &&
+        join(&batch->pending, rows.to, rows.from, rows.width))
         return CKPT_OK;
-    TRY(copy_batch_flush(self));
-    self->owner = owner;
-    self->pending = one;
-    self->pending.count = 1;
+    TRY(copy_batch_flush(batch));
+    batch->owner = owner;
+    batch->pending = rows;
+    batch->pending.count = 1;
     return CKPT_OK;
 }
 
-int copy_batch_read(struct copy_batch *self, const struct view *memory, uint64_t local, uint8_t *to,
+int copy_batch_read(struct copy_batch *batch, const struct view *view, uint64_t local, uint8_t *to,
                     size_t size)
 {
     for (size_t done = 0, run; done < size; done += run) {
-        const uint8_t *from = view_run(&run, memory, local + done, size - done);
-        TRY(add(self, memory, (struct copy_rows){.to = to + done, .from = from, .width = run}));
+        const uint8_t *from = view_run(&run, view, local + done, size - done);
+        TRY(add(batch, view, (struct copy_rows){.to = to + done, .from = from, .width = run}));
     }
     return CKPT_OK;
 }
 
-int copy_batch_write(struct copy_batch *self, const struct view *memory, uint64_t local,
+int copy_batch_write(struct copy_batch *batch, const struct view *view, uint64_t local,
                      const uint8_t *from, size_t size)
 {
     for (size_t done = 0, run; done < size; done += run) {
-        uint8_t *to = view_run(&run, memory, local + done, size - done);
-        TRY(add(self, memory, (struct copy_rows){.to = to, .from = from + done, .width = run}));
+        uint8_t *to = view_run(&run, view, local + done, size - done);
+        TRY(add(batch, view, (struct copy_rows){.to = to, .from = from + done, .width = run}));
     }
     return CKPT_OK;
 }
 
-int copy_batch_copy(struct copy_batch *self, uint8_t *to, const uint8_t *from, size_t size)
+int copy_batch_copy(struct copy_batch *batch, uint8_t *to, const uint8_t *from, size_t size)
 {
-    return add(self, NULL, (struct copy_rows){.to = to, .from = from, .width = size});
+    return add(batch, NULL, (struct copy_rows){.to = to, .from = from, .width = size});
 }

@@ -6,23 +6,23 @@
 
 #include "engine/gpu/stream.h"
 
-/* Set `way`, and leave the rest zero. It is for one thread. */
+/* Set `stream`, and leave the rest zero. It is for one thread. */
 struct copy_batch {
-    struct device_stream *way;
+    struct device_stream *stream;
     const void *owner; /* one copy cannot span two allocations, even adjacent ones */
     struct copy_rows pending;
 };
 
 /* Between a device view and pinned or device memory, which must be one block until a flush. */
-int copy_batch_read(struct copy_batch *self, const struct view *memory, uint64_t local, uint8_t *to,
+int copy_batch_read(struct copy_batch *batch, const struct view *view, uint64_t local, uint8_t *to,
                     size_t size);
-int copy_batch_write(struct copy_batch *self, const struct view *memory, uint64_t local,
+int copy_batch_write(struct copy_batch *batch, const struct view *view, uint64_t local,
                      const uint8_t *from, size_t size);
 
 /* Between two blocks of the lane's own. */
-int copy_batch_copy(struct copy_batch *self, uint8_t *to, const uint8_t *from, size_t size);
+int copy_batch_copy(struct copy_batch *batch, uint8_t *to, const uint8_t *from, size_t size);
 
 /* Nothing is certain to be on the lane until this. */
-int copy_batch_flush(struct copy_batch *self);
+int copy_batch_flush(struct copy_batch *batch);
 
 #endif

@@ -96,30 +96,31 @@ int gpu_check_stream(const struct cuda_calls *cuda, void *stream)
                      : CKPT_OK;
 }
 
-static int device_context_open(struct device_context *origin, void *stream)
+static int device_context_open(struct device_context *device_context, void *stream)
 {
     struct device_context found = {.stream = stream};
     TRY(gpu_cuda(&found.cuda));
     TRY(found.cuda->current_device(&found.device));
     TRY(gpu_check_stream(found.cuda, stream));
-    *origin = found;
+    *device_context = found;
     return CKPT_OK;
 }
 
-int device_context_admit(struct device_context *origin, const struct view *memory, void *stream)
+int device_context_admit(struct device_context *device_context, const struct view *view,
+                         void *stream)
 {
-    if (!memory->on_device)
+    if (!view->on_device)
         return CKPT_OK;
-    if (!origin->cuda)
-        TRY(device_context_open(origin, stream));
-    if (stream != origin->stream)
+    if (!device_context->cuda)
+        TRY(device_context_open(device_context, stream));
+    if (stream != device_context->stream)
         return fail(CKPT_EINVAL, "its stream is not that of the device pieces before it");
     int device;
-    TRY(origin->cuda->locate(&device, memory->data));
+    TRY(device_context->cuda->locate(&device, view->data));
     if (device < 0)
         return fail(CKPT_EINVAL, "it is marked as a device piece, but is not in GPU memory");
-    if (device != origin->device)
+    if (device != device_context->device)
         return fail(CKPT_EINVAL, "it is on GPU %d, but the current device is GPU %d", device,
-                    origin->device);
+                    device_context->device);
     return CKPT_OK;
 }

@@ -17,7 +17,8 @@ struct device_context {
 };
 
 /* Checks a piece's memory if it is on a device. */
-int device_context_admit(struct device_context *origin, const struct view *memory, void *stream);
+int device_context_admit(struct device_context *device_context, const struct view *view,
+                         void *stream);
 
 /* Work on a stream that is being captured would only be recorded, and never run. */
 int gpu_check_stream(const struct cuda_calls *cuda, void *stream);

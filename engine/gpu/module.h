@@ -41,7 +41,7 @@ struct cuda_calls {
     void (*device_free)(void *memory);
 
     /* With several rows, each pitch is at least the width and below 2 GiB. */
-    int (*copy)(const struct copy_rows *what, void *stream);
+    int (*copy)(const struct copy_rows *rows, void *stream);
 };
 
 enum {

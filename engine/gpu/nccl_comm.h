@@ -8,19 +8,19 @@
 /* Zero is closed. */
 struct nccl_comm {
     const struct nccl_calls *nccl;
-    struct device_stream *way;
+    struct device_stream *stream;
     void *comm;
     bool owned;
 };
 
 /* Loads NCCL. One of the next two follows. */
-int nccl_comm_open(struct nccl_comm *net, struct device_stream *way);
-int nccl_comm_borrow(struct nccl_comm *net, const ckpt_comm *ranks);
-int nccl_comm_join(struct nccl_comm *net, const uint8_t id[NCCL_ID_BYTES], const ckpt_comm *ranks);
-void nccl_comm_close(struct nccl_comm *net);
+int nccl_comm_open(struct nccl_comm *comm, struct device_stream *stream);
+int nccl_comm_borrow(struct nccl_comm *comm, const ckpt_comm *ranks);
+int nccl_comm_join(struct nccl_comm *comm, const uint8_t id[NCCL_ID_BYTES], const ckpt_comm *ranks);
+void nccl_comm_close(struct nccl_comm *comm);
 
 /* All memory is the device's. */
-int nccl_comm_exchange(struct nccl_comm *net, const ckpt_message *messages, size_t count);
-int nccl_comm_all_gather(struct nccl_comm *net, const void *send, void *receive, size_t size);
+int nccl_comm_exchange(struct nccl_comm *comm, const ckpt_message *messages, size_t count);
+int nccl_comm_all_gather(struct nccl_comm *comm, const void *send, void *receive, size_t size);
 
 #endif

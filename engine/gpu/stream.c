@@ -7,92 +7,93 @@ enum {
     CLOSING_WAIT_MS = 1000
 };
 
-int device_stream_open(struct device_stream *way, const struct device_context *origin,
+int device_stream_open(struct device_stream *stream, const struct device_context *device_context,
                        size_t event_count, int64_t timeout_ms)
 {
     /* Since the pieces were added, the device may have changed or a capture begun. */
     int device;
-    TRY(origin->cuda->current_device(&device));
-    if (device != origin->device)
+    TRY(device_context->cuda->current_device(&device));
+    if (device != device_context->device)
         return fail(CKPT_EINVAL,
                     "the pieces are on GPU %d, but the current device has changed to GPU %d",
-                    origin->device, device);
-    TRY(gpu_check_stream(origin->cuda, origin->stream));
-    if (way->cuda && way->device == origin->device && !way->busy)
+                    device_context->device, device);
+    TRY(gpu_check_stream(device_context->cuda, device_context->stream));
+    if (stream->cuda && stream->device == device_context->device && !stream->busy)
         return CKPT_OK;
-    device_stream_close(way);
-    *way = (struct device_stream){
-        .cuda = origin->cuda, .device = origin->device, .timeout_ms = timeout_ms};
+    device_stream_close(stream);
+    *stream = (struct device_stream){
+        .cuda = device_context->cuda, .device = device_context->device, .timeout_ms = timeout_ms};
     struct failure result = {0};
-    failure_keep(&result, way->cuda->stream_new(&way->stream));
+    failure_keep(&result, stream->cuda->stream_new(&stream->stream));
     for (size_t i = 0; i < event_count && result.status == CKPT_OK; i++)
-        failure_keep(&result, way->cuda->event_new(&way->events[i]));
+        failure_keep(&result, stream->cuda->event_new(&stream->events[i]));
     if (result.status != CKPT_OK)
-        device_stream_close(way);
+        device_stream_close(stream);
     return failure_raise(&result);
 }
 
 static void *dismantle(void *arg)
 {
-    struct device_stream *way = arg;
-    way->cuda->adopt_thread(way->device);
-    way->timeout_ms = (int64_t)min_u64((uint64_t)way->timeout_ms, CLOSING_WAIT_MS);
-    if (device_stream_drain(way) == CKPT_OK) {
-        device_stream_unpin(way);
-        if (way->memory)
-            way->cuda->device_free(way->memory);
+    struct device_stream *stream = arg;
+    stream->cuda->adopt_thread(stream->device);
+    stream->timeout_ms = (int64_t)min_u64((uint64_t)stream->timeout_ms, CLOSING_WAIT_MS);
+    if (device_stream_drain(stream) == CKPT_OK) {
+        device_stream_unpin(stream);
+        if (stream->memory)
+            stream->cuda->device_free(stream->memory);
     }
-    for (size_t i = 0; i < COUNT_OF(way->events) && way->events[i]; i++)
-        way->cuda->event_free(way->events[i]);
-    if (way->stream)
-        way->cuda->stream_free(way->stream);
+    for (size_t i = 0; i < COUNT_OF(stream->events) && stream->events[i]; i++)
+        stream->cuda->event_free(stream->events[i]);
+    if (stream->stream)
+        stream->cuda->stream_free(stream->stream);
     return NULL;
 }
 
 /* Any thread may close a handle. On a thread of its own this cannot change the caller's current
  * device, or make a context on the device that a thread starts with. */
-void device_stream_close(struct device_stream *way)
+void device_stream_close(struct device_stream *stream)
 {
     pthread_t thread;
-    if (way->cuda && !way->abandoned && thread_start(&thread, dismantle, way) == CKPT_OK)
+    if (stream->cuda && !stream->abandoned && thread_start(&thread, dismantle, stream) == CKPT_OK)
         pthread_join(thread, NULL);
-    if (way->pinned)
-        *way->pinned = (struct pages){0};
-    *way = (struct device_stream){0};
+    if (stream->pinned)
+        *stream->pinned = (struct pages){0};
+    *stream = (struct device_stream){0};
 }
 
-int device_stream_pin(struct device_stream *way, struct pages *block)
+int device_stream_pin(struct device_stream *stream, struct pages *block)
 {
-    if (way->pinned)
+    if (stream->pinned)
         return CKPT_OK;
-    int rc = way->cuda->pin(block->data, block->size);
+    int rc = stream->cuda->pin(block->data, block->size);
     if (rc != CKPT_OK)
         return fail_within(rc, "%.0f MiB of buffers", (double)block->size / MIB);
-    way->pinned = block;
+    stream->pinned = block;
     return CKPT_OK;
 }
 
-void device_stream_unpin(struct device_stream *way)
+void device_stream_unpin(struct device_stream *stream)
 {
-    if (way->pinned)
-        way->cuda->unpin(way->pinned->data);
-    way->pinned = NULL;
+    if (stream->pinned)
+        stream->cuda->unpin(stream->pinned->data);
+    stream->pinned = NULL;
 }
 
-int device_stream_follow(struct device_stream *way, void *stream)
+int device_stream_follow(struct device_stream *device_stream, void *stream)
 {
-    TRY(way->cuda->event_record(way->events[DEVICE_STREAM_FOLLOWED], stream));
-    return way->cuda->stream_wait(way->stream, way->events[DEVICE_STREAM_FOLLOWED]);
+    TRY(device_stream->cuda->event_record(device_stream->events[DEVICE_STREAM_FOLLOWED], stream));
+    return device_stream->cuda->stream_wait(device_stream->stream,
+                                            device_stream->events[DEVICE_STREAM_FOLLOWED]);
 }
 
-int device_stream_mark(struct device_stream *way, size_t event)
+int device_stream_mark(struct device_stream *stream, size_t event)
 {
-    return way->cuda->event_record(way->events[event], way->stream);
+    return stream->cuda->event_record(stream->events[event], stream->stream);
 }
 
-int device_stream_reached(bool *reached, struct device_stream *way, size_t event)
+int device_stream_reached(bool *reached, struct device_stream *stream, size_t event)
 {
-    return way->cuda->event_poll(reached, way->events[event]);
+    return stream->cuda->event_poll(reached, stream->events[event]);
 }
 
 int device_stream_poll(int (*ask)(bool *done, void *arg), void *arg, int64_t started_ms,
@@ -112,28 +113,28 @@ int device_stream_poll(int (*ask)(bool *done, void *arg), void *arg, int64_t sta
 }
 
 struct event_wait {
-    struct device_stream *way;
+    struct device_stream *stream;
     size_t event;
 };
 
 static int ask_event(bool *done, void *arg)
 {
-    const struct event_wait *mark = arg;
-    return device_stream_reached(done, mark->way, mark->event);
+    const struct event_wait *wait = arg;
+    return device_stream_reached(done, wait->stream, wait->event);
 }
 
-int device_stream_await(struct device_stream *way, size_t event)
+int device_stream_await(struct device_stream *stream, size_t event)
 {
-    return device_stream_poll(ask_event, &(struct event_wait){way, event}, clock_steady_ms(),
-                              way->timeout_ms, "the GPU");
+    return device_stream_poll(ask_event, &(struct event_wait){stream, event}, clock_steady_ms(),
+                              stream->timeout_ms, "the GPU");
 }
 
-int device_stream_drain(struct device_stream *way)
+int device_stream_drain(struct device_stream *stream)
 {
-    if (!way->busy)
+    if (!stream->busy)
         return CKPT_OK;
-    TRY(device_stream_mark(way, DEVICE_STREAM_DRAINED));
-    TRY(device_stream_await(way, DEVICE_STREAM_DRAINED));
-    way->busy = false;
+    TRY(device_stream_mark(stream, DEVICE_STREAM_DRAINED));
+    TRY(device_stream_await(stream, DEVICE_STREAM_DRAINED));
+    stream->busy = false;
     return CKPT_OK;
 }

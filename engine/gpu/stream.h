@@ -24,8 +24,8 @@ struct device_stream {
     int64_t timeout_ms;
     void *stream;
     void *events[DEVICE_STREAM_MOST_EVENTS];
-    struct pages
-        *pinned; /* its owner's, who frees it after device_stream_unpin or device_stream_close */
+    /* Its owner's, who frees it after device_stream_unpin or device_stream_close. */
+    struct pages *pinned;
     uint8_t *memory;  /* on the device */
     atomic_bool busy; /* it has been given work since it was last drained */
     bool abandoned;   /* something else may still give it work, so it is never idle */
@@ -33,23 +33,23 @@ struct device_stream {
 
 /* Makes the lane an idle one on the calling thread's current device, with events numbered below
  * `event_count`. One that is such already stays as it is. */
-int device_stream_open(struct device_stream *way, const struct device_context *origin,
+int device_stream_open(struct device_stream *stream, const struct device_context *device_context,
                        size_t event_count, int64_t timeout_ms);
-void device_stream_close(struct device_stream *way);
+void device_stream_close(struct device_stream *stream);
 
 /* An idle lane's one block of pinned memory. */
-int device_stream_pin(struct device_stream *way, struct pages *block);
-void device_stream_unpin(struct device_stream *way);
+int device_stream_pin(struct device_stream *stream, struct pages *block);
+void device_stream_unpin(struct device_stream *stream);
 
 /* The lane's later work comes after what `stream` has been given so far. */
-int device_stream_follow(struct device_stream *way, void *stream);
+int device_stream_follow(struct device_stream *device_stream, void *stream);
 
-int device_stream_mark(struct device_stream *way, size_t event);
-int device_stream_reached(bool *reached, struct device_stream *way, size_t event);
-int device_stream_await(struct device_stream *way, size_t event);
+int device_stream_mark(struct device_stream *stream, size_t event);
+int device_stream_reached(bool *reached, struct device_stream *stream, size_t event);
+int device_stream_await(struct device_stream *stream, size_t event);
 
 /* Waits for all the work so far. */
-int device_stream_drain(struct device_stream *way);
+int device_stream_drain(struct device_stream *stream);
 
 /* Asks until `*done` is set. When the time is up it gives CKPT_ETIMEDOUT, and names `whom`. */
 int device_stream_poll(int (*ask)(bool *done, void *arg), void *arg, int64_t started_ms,

@@ -29,52 +29,54 @@ static bool has_same_type(const ckpt_entry *entry, const ckpt_piece *piece)
                : entry->size == piece->size;
 }
 
-static int add_piece(struct comparison *self, const ckpt_piece *piece)
+static int add_piece(struct comparison *comparison, const ckpt_piece *piece)
 {
     ckpt_entry key = {.name = piece->name, .kind = piece->kind, .rank = CKPT_SHARED};
-    const ckpt_entry *entry = ckpt_checkpoint_find(self->stored, key.kind, key.name, key.rank);
+    const ckpt_entry *entry =
+        ckpt_checkpoint_find(comparison->stored, key.kind, key.name, key.rank);
     if (!entry)
         return fail(CKPT_EEXISTS, "the store lacks %s", entry_label(&key).text);
     if (!has_same_type(entry, piece))
         return fail(CKPT_EEXISTS, "%s has another size or type", entry_label(entry).text);
-    struct view *given = arena_alloc(&self->memory, 1, sizeof *given);
-    if (!given)
+    struct view *view = arena_alloc(&comparison->arena, 1, sizeof *view);
+    if (!view)
         return CKPT_ENOMEM;
-    TRY(view_of_piece(given, entry, &(struct region){.size = entry->size}, piece, &self->memory));
+    TRY(view_of_piece(view, entry, &(struct region){.size = entry->size}, piece,
+                      &comparison->arena));
     ckpt_piece load = tensor_source_piece(entry);
     load.stream = compare_bytes;
-    load.stream_arg = given;
-    TRY(map_mark(&self->matched, &(uintptr_t){(uintptr_t)entry}, sizeof(uintptr_t)));
-    return VEC_PUSH(&self->loads, load);
+    load.stream_arg = view;
+    TRY(map_mark(&comparison->matched, &(uintptr_t){(uintptr_t)entry}, sizeof(uintptr_t)));
+    return VEC_PUSH(&comparison->loads, load);
 }
 
-int comparison_add(struct comparison *self, const ckpt_piece *pieces, size_t count)
+int comparison_add(struct comparison *comparison, const ckpt_piece *pieces, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
         ckpt_piece piece;
         TRY(piece_read(&piece, pieces, i));
-        TRY(add_piece(self, &piece));
+        TRY(add_piece(comparison, &piece));
     }
     return CKPT_OK;
 }
 
-int comparison_finish(struct comparison *self, ckpt_op *op)
+int comparison_finish(struct comparison *comparison, ckpt_op *op)
 {
     const ckpt_entry *origin =
-        ckpt_checkpoint_find(self->stored, CKPT_BLOB, ORIGIN_BLOB, CKPT_SHARED);
-    for (size_t i = 0; i < ckpt_checkpoint_count(self->stored); i++) {
-        const ckpt_entry *entry = ckpt_checkpoint_entry(self->stored, i);
+        ckpt_checkpoint_find(comparison->stored, CKPT_BLOB, ORIGIN_BLOB, CKPT_SHARED);
+    for (size_t i = 0; i < ckpt_checkpoint_count(comparison->stored); i++) {
+        const ckpt_entry *entry = ckpt_checkpoint_entry(comparison->stored, i);
         if (entry != origin &&
-            !map_get(&self->matched, &(uintptr_t){(uintptr_t)entry}, sizeof(uintptr_t)))
+            !map_get(&comparison->matched, &(uintptr_t){(uintptr_t)entry}, sizeof(uintptr_t)))
             return fail(CKPT_EEXISTS, "the folder lacks %s", entry_label(entry).text);
     }
-    return tensor_source_load(&(struct tensor_source){.checkpoint = self->stored},
-                              self->loads.items, self->loads.count, op);
+    return tensor_source_load(&(struct tensor_source){.checkpoint = comparison->stored},
+                              comparison->loads.items, comparison->loads.count, op);
 }
 
-void comparison_free(struct comparison *self)
+void comparison_free(struct comparison *comparison)
 {
-    VEC_FREE(&self->loads);
-    map_free(&self->matched);
-    arena_free(&self->memory);
+    VEC_FREE(&comparison->loads);
+    map_free(&comparison->matched);
+    arena_free(&comparison->arena);
 }

@@ -10,12 +10,12 @@ struct comparison {
     ckpt_checkpoint *stored;
     VEC(ckpt_piece) loads;
     struct map matched; /* the set of stored entries that have a piece */
-    struct arena memory;
+    struct arena arena;
 };
 
 /* Takes whole pieces, as ckpt_save_add does. Their data is read by comparison_finish. */
-int comparison_add(struct comparison *self, const ckpt_piece *pieces, size_t count);
-int comparison_finish(struct comparison *self, ckpt_op *op);
-void comparison_free(struct comparison *self);
+int comparison_add(struct comparison *comparison, const ckpt_piece *pieces, size_t count);
+int comparison_finish(struct comparison *comparison, ckpt_op *op);
+void comparison_free(struct comparison *comparison);
 
 #endif

@@ -2,15 +2,15 @@
 #include "engine/import/import.h"
 #include "engine/store/store.h"
 
-int import_hand_over(ckpt_import **out, ckpt_import *job, int status)
+int import_hand_over(ckpt_import **out, ckpt_import *import, int status)
 {
     if (status == CKPT_OK) {
-        *out = job;
+        *out = import;
         return CKPT_OK;
     }
     struct failure kept = {0};
     failure_keep(&kept, status);
-    job->free(job);
+    import->free(import);
     return failure_raise(&kept);
 }
 

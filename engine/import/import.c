@@ -21,9 +21,9 @@ struct import_job {
     void *read_pickles_arg;
     struct file_source *source;
     struct weights_scan scan;
-    struct meter *progress;
+    struct meter *meter;
     struct buffer layout_bytes;
-    struct arena memory;
+    struct arena arena;
 };
 
 /* Where a piece's bytes start. */
@@ -58,7 +58,7 @@ static int add_piece(struct import_job *job, ckpt_piece piece, const struct sour
     piece.struct_size = sizeof piece;
     piece.stream = read_piece;
     piece.stream_arg =
-        arena_copy(&job->memory, &(struct file_position){*file, offset, &job->progress->cancel},
+        arena_copy(&job->arena, &(struct file_position){*file, offset, &job->meter->cancel},
                    sizeof(struct file_position));
     if (!piece.stream_arg)
         return CKPT_ENOMEM;
@@ -124,12 +124,11 @@ static int add_files(struct import_job *job, const struct weights_scan *scan)
 
 static int add_pickles(struct import_job *job, struct weights_scan *scan)
 {
-    struct meter *progress = job->progress;
+    struct meter *meter = job->meter;
     if (!job->read_pickles)
         return fail(CKPT_EPICKLED, "%s is in a format that only PyTorch reads",
                     job->source_address);
-    struct source_meter fetched = {&progress->done_bytes, &progress->total_bytes,
-                                   &progress->cancel};
+    struct source_meter fetched = {&meter->done_bytes, &meter->total_bytes, &meter->cancel};
     VEC_EACH (file, &scan->pickles)
         TRY(pytorch_scan_fetch(file, &fetched));
     ckpt_table *files;
@@ -148,18 +147,18 @@ static int add_pickles(struct import_job *job, struct weights_scan *scan)
 static int download_files(struct import_job *job)
 {
     const struct source_listing *listing = source_list(job->source);
-    struct meter *progress = job->progress;
+    struct meter *meter = job->meter;
     const struct source_file **files =
-        arena_alloc(&job->memory, listing->files.count, sizeof(void *));
+        arena_alloc(&job->arena, listing->files.count, sizeof(void *));
     if (!files)
         return CKPT_ENOMEM;
     for (size_t i = 0; i < listing->files.count; i++)
         files[i] = &listing->files.items[i];
     TRY(source_download(
         files, listing->files.count,
-        &(struct source_meter){&progress->done_bytes, &progress->total_bytes, &progress->cancel}));
-    progress->done_bytes = 0;
-    progress->total_bytes = 0;
+        &(struct source_meter){&meter->done_bytes, &meter->total_bytes, &meter->cancel}));
+    meter->done_bytes = 0;
+    meter->total_bytes = 0;
     return CKPT_OK;
 }
 
@@ -182,8 +181,8 @@ static int add_everything(struct import_job *job)
 
 static int open_source(struct import_job *job, ckpt_op *op)
 {
-    job->progress = op_meter(op);
-    struct source_options options = {store_address(job->store), !job->raw, &job->progress->cancel,
+    job->meter = op_meter(op);
+    struct source_options options = {store_address(job->store), !job->raw, &job->meter->cancel,
                                      job->store->options.timeout_ms};
     return source_open(&job->source, job->source_address, &options);
 }
@@ -191,14 +190,14 @@ static int open_source(struct import_job *job, ckpt_op *op)
 static int scan_source(struct import_job *job)
 {
     job->scan = (struct weights_scan){
-        .store = job->store, .source = job->source, .cancel = &job->progress->cancel};
+        .store = job->store, .source = job->source, .cancel = &job->meter->cancel};
     return weights_scan_source(&job->scan, job->raw);
 }
 
 static int look(ckpt_op *op, void *arg)
 {
     struct import_job *job = arg;
-    TRY(storage_check_writable(job->store->io)); /* before a long download */
+    TRY(storage_check_writable(job->store->storage)); /* before a long download */
     TRY(open_source(job, op));
     if (!job->save) {
         const char *name = job->attachment_name;
@@ -216,9 +215,9 @@ static int run_import(ckpt_op *op, void *arg)
     if (!job->handle.has_looked)
         TRY(look(op, job));
     /* The look may have been another operation, which has ended. */
-    job->progress = op_meter(op);
-    job->scan.cancel = &job->progress->cancel;
-    source_set_cancel(job->source, &job->progress->cancel);
+    job->meter = op_meter(op);
+    job->scan.cancel = &job->meter->cancel;
+    source_set_cancel(job->source, &job->meter->cancel);
     TRY(add_everything(job));
     ckpt_save *save = job->save;
     job->save = NULL;
@@ -233,13 +232,13 @@ static void free_job(void *arg)
     source_close(job->source);
     ckpt_store_close(job->store);
     buffer_free(&job->layout_bytes);
-    arena_free(&job->memory);
+    arena_free(&job->arena);
     mem_free(job);
 }
 
 static int keep_text(const char **kept, struct import_job *job, const char *text)
 {
-    *kept = text ? arena_strdup(&job->memory, text) : NULL;
+    *kept = text ? arena_strdup(&job->arena, text) : NULL;
     return text && !*kept ? CKPT_ENOMEM : CKPT_OK;
 }
 

@@ -15,7 +15,7 @@ struct ckpt_import {
 };
 
 /* Hands a job over if `status` is CKPT_OK, and otherwise frees it. Returns `status`. */
-int import_hand_over(ckpt_import **out, ckpt_import *job, int status);
+int import_hand_over(ckpt_import **out, ckpt_import *import, int status);
 
 /* ckpt_store_import on the calling thread. */
 int import_inline(ckpt_op *op, ckpt_store *store, const char *source, const char *run, int64_t step,

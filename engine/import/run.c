@@ -29,13 +29,13 @@ struct run_job {
     ckpt_import_options options;
     ckpt_save_options save;
     ckpt_op *op;
-    struct source_options opening;
+    struct source_options source_options;
     VEC(struct step_folder) folders;
     struct file_source *current, *previous; /* the last one that was whole */
     struct metric_list metrics;
     ckpt_table *report;
     size_t skipped;
-    struct arena memory;
+    struct arena arena;
 };
 
 /* ---- Finding the folders ---- */
@@ -45,17 +45,17 @@ struct run_job {
 static int list_local(struct path_list *names, struct run_job *job)
 {
     char *path;
-    TRY(local_path(&path, &job->memory, job->source));
+    TRY(local_path(&path, &job->arena, job->source));
     struct stat store = {0}, status;
     if (stat(path, &status) == 0 && !S_ISDIR(status.st_mode))
         return fail(CKPT_EINVAL, "%s is no folder", job->source);
-    int rc = local_list(names, &job->memory, AT_FDCWD, *path ? path : "/");
+    int rc = local_list(names, &job->arena, AT_FDCWD, *path ? path : "/");
     if (rc != CKPT_OK)
         return fail_within(rc, "%s", job->source);
-    stat(job->opening.store, &store);
+    stat(job->source_options.store, &store);
     size_t kept = 0;
     VEC_EACH (name, names) {
-        const char *folder = arena_format(&job->memory, "%s/%s/", path, *name);
+        const char *folder = arena_format(&job->arena, "%s/%s/", path, *name);
         if (!folder)
             return CKPT_ENOMEM;
         bool is_folder = stat(folder, &status) == 0;
@@ -68,14 +68,14 @@ static int list_local(struct path_list *names, struct run_job *job)
 
 static int list_remote(struct path_list *names, struct run_job *job)
 {
-    const char *folder = arena_format(&job->memory, "%s/", job->source), *last = NULL;
-    TRY(folder ? source_open(&job->current, folder, &job->opening) : CKPT_ENOMEM);
+    const char *folder = arena_format(&job->arena, "%s/", job->source), *last = NULL;
+    TRY(folder ? source_open(&job->current, folder, &job->source_options) : CKPT_ENOMEM);
     VEC_EACH (file, &source_list(job->current)->files) {
         size_t size = strcspn(file->path, "/");
         size += file->path[size] == '/';
         if (last && strlen(last) == size && memcmp(last, file->path, size) == 0)
             continue;
-        last = arena_format(&job->memory, "%.*s", (int)size, file->path);
+        last = arena_format(&job->arena, "%.*s", (int)size, file->path);
         TRY(last ? VEC_PUSH(names, last) : CKPT_ENOMEM);
     }
     return CKPT_OK;
@@ -92,15 +92,15 @@ static int choose_folders(struct run_job *job, const struct path_list *names)
     const char *first_other = NULL;
     VEC_EACH (listed, names) {
         size_t size = strcspn(*listed, "/");
-        struct step_folder found = {arena_format(&job->memory, "%.*s", (int)size, *listed), -1};
-        if (!found.name)
+        struct step_folder folder = {arena_format(&job->arena, "%.*s", (int)size, *listed), -1};
+        if (!folder.name)
             return CKPT_ENOMEM;
         if ((*listed)[size] == '/')
-            found.step = import_folder_step(found.name);
-        if (found.step >= 0)
-            TRY(VEC_PUSH(&job->folders, found));
+            folder.step = import_folder_step(folder.name);
+        if (folder.step >= 0)
+            TRY(VEC_PUSH(&job->folders, folder));
         else if (!first_other)
-            first_other = found.name;
+            first_other = folder.name;
     }
     if (job->folders.count == 0)
         return fail(CKPT_EINVAL, "%s has no folders named like checkpoint-500 or global_step500",
@@ -138,23 +138,23 @@ static int read_metrics(struct run_job *job, int64_t step)
     if (file->size > MOST_STATE_BYTES)
         return fail(CKPT_ELIMIT, TRAINER_STATE_FILE " is past the limit of 256 MB");
     char *text = mem_resize(NULL, file->size + 1);
-    int rc = text ? source_read(file, 0, text, file->size, job->opening.cancel) : CKPT_ENOMEM;
+    int rc =
+        text ? source_read(file, 0, text, file->size, job->source_options.cancel) : CKPT_ENOMEM;
     if (rc == CKPT_OK)
-        rc = trainer_state_metrics(&job->metrics, &job->memory, text, file->size, step);
+        rc = trainer_state_metrics(&job->metrics, &job->arena, text, file->size, step);
     mem_free(text);
     return rc == CKPT_OK ? rc : fail_within(rc, TRAINER_STATE_FILE);
 }
 
-static int resolve_step(ckpt_list **found, struct run_job *job, int64_t step)
+static int resolve_step(ckpt_list **list, struct run_job *job, int64_t step)
 {
-    const char *address = arena_format(&job->memory, "%s@%" PRId64, job->run, step);
-    return address ? ckpt_store_resolve(found, job->store, address, CKPT_LIST_REMOVED)
-                   : CKPT_ENOMEM;
+    const char *address = arena_format(&job->arena, "%s@%" PRId64, job->run, step);
+    return address ? ckpt_store_resolve(list, job->store, address, CKPT_LIST_REMOVED) : CKPT_ENOMEM;
 }
 
 static int compare_with_step(struct run_job *job, const ckpt_info *info, const char *folder)
 {
-    const char *address = arena_format(&job->memory, "%s@%s", info->run, info->id);
+    const char *address = arena_format(&job->arena, "%s@%s", info->run, info->id);
     ckpt_checkpoint *stored;
     TRY(address ? ckpt_checkpoint_open(&stored, job->store, address) : CKPT_ENOMEM);
     int rc = import_compare(job->op, stored, folder, &job->options);
@@ -181,10 +181,11 @@ static int open_whole(const char **address, struct run_job *job, const struct st
         return fail(CKPT_EINVAL, "its save did not finish");
     if (folder != job->folders.items && folder[-1].step == folder->step)
         return fail(CKPT_EEXISTS, "%s has the same step", folder[-1].name);
-    *address = arena_format(&job->memory, "%s/%s/", job->source, folder->name);
-    TRY(*address ? source_open(&job->current, *address, &job->opening) : CKPT_ENOMEM);
+    *address = arena_format(&job->arena, "%s/%s/", job->source, folder->name);
+    TRY(*address ? source_open(&job->current, *address, &job->source_options) : CKPT_ENOMEM);
     bool is_last = folder == &job->folders.items[job->folders.count - 1];
-    TRY(import_folder_check(job->current, is_last ? job->previous : NULL, job->opening.cancel));
+    TRY(import_folder_check(job->current, is_last ? job->previous : NULL,
+                            job->source_options.cancel));
     return read_metrics(job, folder->step);
 }
 
@@ -262,20 +263,20 @@ static int visit_folder(struct run_job *job, const struct step_folder *folder)
 static void work_for(struct run_job *job, ckpt_op *op)
 {
     job->op = op;
-    job->opening = (struct source_options){store_address(job->store), true, &op_meter(op)->cancel,
-                                           job->store->options.timeout_ms};
+    job->source_options = (struct source_options){
+        store_address(job->store), true, &op_meter(op)->cancel, job->store->options.timeout_ms};
 }
 
 /* A remote source has been listed whole by now. A folder's own fault waits for its turn. */
 static int look_into(struct run_job *job, const struct step_folder *folder)
 {
-    const char *address = arena_format(&job->memory, "%s/%s/", job->source, folder->name);
+    const char *address = arena_format(&job->arena, "%s/%s/", job->source, folder->name);
     if (!address)
         return CKPT_ENOMEM;
     struct file_source *names;
     int rc = job->current
                  ? source_open_names(&names, job->current, address + strlen(job->source) + 1)
-                 : source_open(&names, address, &job->opening);
+                 : source_open(&names, address, &job->source_options);
     if (rc != CKPT_OK)
         return rc == CKPT_ENOMEM || rc == CKPT_ECANCELED ? rc : CKPT_OK;
     rc = pytorch_scan_expect(&job->handle.has_pickles, names);
@@ -287,7 +288,7 @@ static int look(ckpt_op *op, void *arg)
 {
     struct run_job *job = arg;
     work_for(job, op);
-    TRY(storage_check_writable(job->store->io));
+    TRY(storage_check_writable(job->store->storage));
     TRY(find_folders(job));
     if (job->options.flags & CKPT_IMPORT_RAW)
         return CKPT_OK;
@@ -304,11 +305,11 @@ static int import_all(ckpt_op *op, void *arg)
     struct run_job *job = arg;
     work_for(job, op);
     TRY(op_new_report(&job->report, op, columns, COUNT_OF(columns)));
-    TRY(storage_check_writable(job->store->io));
+    TRY(storage_check_writable(job->store->storage));
     if (!job->handle.has_looked)
         TRY(find_folders(job));
     VEC_EACH (folder, &job->folders) {
-        TRY(cancel_check(job->opening.cancel));
+        TRY(cancel_check(job->source_options.cancel));
         TRY(visit_folder(job, folder));
     }
     return job->skipped ? fail(CKPT_EINCOMPLETE, "skipped %zu of the %zu folders in %s",
@@ -324,7 +325,7 @@ static void free_job(void *arg)
     ckpt_store_close(job->store);
     VEC_FREE(&job->folders);
     VEC_FREE(&job->metrics);
-    arena_free(&job->memory);
+    arena_free(&job->arena);
     mem_free(job);
 }
 
@@ -347,11 +348,11 @@ static int describe(struct run_job *job, const char *source, const char *run,
     size_t size = strlen(source);
     while (size > 0 && source[size - 1] == '/')
         size--;
-    job->source = arena_format(&job->memory, "%.*s", (int)size, source);
+    job->source = arena_format(&job->arena, "%.*s", (int)size, source);
     job->run = run;
     const char **texts[] = {&job->run, &job->save.metadata, &job->save.base};
     for (size_t i = 0; i < COUNT_OF(texts); i++)
-        if (*texts[i] && !(*texts[i] = arena_strdup(&job->memory, *texts[i])))
+        if (*texts[i] && !(*texts[i] = arena_strdup(&job->arena, *texts[i])))
             return CKPT_ENOMEM;
     return job->source ? CKPT_OK : CKPT_ENOMEM;
 }

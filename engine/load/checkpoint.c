@@ -30,7 +30,7 @@ void ckpt_checkpoint_close(ckpt_checkpoint *checkpoint)
     if (!checkpoint || checkpoint->store->owner != getpid() || --checkpoint->references > 0)
         return;
     heartbeat_stop(&checkpoint->lease);
-    manifest_reader_close(&checkpoint->stored);
+    manifest_reader_close(&checkpoint->manifest);
     writer_set_free(&checkpoint->readers);
     ckpt_list_free(checkpoint->list);
     run_release(checkpoint->run);
@@ -41,7 +41,7 @@ void ckpt_checkpoint_close(ckpt_checkpoint *checkpoint)
 static int report_if_damaged(ckpt_checkpoint *checkpoint, int status)
 {
     return status == CKPT_ECORRUPT
-               ? damage_report(checkpoint->store, checkpoint->one, NULL, 0, true)
+               ? damage_report(checkpoint->store, checkpoint->item, NULL, 0, true)
                : status;
 }
 
@@ -49,27 +49,28 @@ static int report_if_damaged(ckpt_checkpoint *checkpoint, int status)
 static int open_listed(ckpt_checkpoint **out, ckpt_store *store, ckpt_list *list,
                        const struct buffer *top, bool leads)
 {
-    ckpt_checkpoint *opened = mem_alloc(1, sizeof *opened);
-    if (!opened) {
+    ckpt_checkpoint *checkpoint = mem_alloc(1, sizeof *checkpoint);
+    if (!checkpoint) {
         ckpt_list_free(list);
         return CKPT_ENOMEM;
     }
-    opened->references = 1;
-    opened->store = store_retain(store);
-    opened->list = list;
-    struct list_item *one = opened->one = list->checkpoints.items;
-    int rc = leads ? lease_take(&opened->lease, store, one) : CKPT_OK;
+    checkpoint->references = 1;
+    checkpoint->store = store_retain(store);
+    checkpoint->list = list;
+    struct list_item *item = checkpoint->item = list->checkpoints.items;
+    int rc = leads ? lease_take(&checkpoint->lease, store, item) : CKPT_OK;
     if (rc == CKPT_OK)
-        rc = top ? manifest_reader_adopt(&opened->stored, store->io, one->save, top)
-                 : report_if_damaged(opened, manifest_reader_open(&opened->stored, store->io,
-                                                                  one->save, &one->root, NULL));
+        rc = top ? manifest_reader_adopt(&checkpoint->manifest, store->storage, item->save, top)
+                 : report_if_damaged(checkpoint,
+                                     manifest_reader_open(&checkpoint->manifest, store->storage,
+                                                          item->save, &item->root, NULL));
     if (rc != CKPT_OK) {
-        ckpt_checkpoint_close(opened);
+        ckpt_checkpoint_close(checkpoint);
         return rc;
     }
-    one->said.metadata = opened->stored.top.said.metadata;
-    one->info.metadata = *one->said.metadata ? one->said.metadata : NULL;
-    *out = opened;
+    item->description.metadata = checkpoint->manifest.root.description.metadata;
+    item->info.metadata = *item->description.metadata ? item->description.metadata : NULL;
+    *out = checkpoint;
     return CKPT_OK;
 }
 
@@ -119,56 +120,57 @@ static bool can_see(const ckpt_run *run, const ckpt_store *store, struct uid sav
 {
     uint64_t size;
     return store && !(store == run->store && run_is_blind(run)) &&
-           storage_stat(store->io, key_of_root(save).text, &size, NULL) == CKPT_OK;
+           storage_stat(store->storage, key_of_root(save).text, &size, NULL) == CKPT_OK;
 }
 
 /* Rank 0 reads the root for all, since the others may not be able to. */
 static int open_from_leader(ckpt_checkpoint **out, ckpt_run *run, ckpt_store *store,
                             const struct buffer *chosen)
 {
-    bool leads = group_leads(&run->ranks);
+    bool leads = group_leads(&run->group);
     struct buffer top = {0};
     int rc = leads ? open_from_store(out, store, chosen, NULL, true) : CKPT_OK;
     if (*out)
-        rc = root_encode(&top, &(*out)->stored.top);
-    int told = group_broadcast(&run->ranks, rc, &top);
+        rc = root_encode(&top, &(*out)->manifest.root);
+    int told = group_broadcast(&run->group, rc, &top);
     if (told == CKPT_OK && !leads)
         rc = open_from_store(out, store ? store : run->store, chosen, &top, false);
     buffer_free(&top);
     TRY(told);
     struct writer_set unused = {0};
     if (!*out)
-        return gather_choose_writers(&unused, &run->ranks, run->options.writers, false, rc);
-    (*out)->out_of_sight = !leads && !can_see(run, store, (*out)->one->save);
-    return gather_choose_writers(&(*out)->readers, &run->ranks, run->options.writers,
-                                 !(*out)->out_of_sight, CKPT_OK);
+        return gather_choose_writers(&unused, &run->group, run->options.writers, false, rc);
+    (*out)->is_unreachable = !leads && !can_see(run, store, (*out)->item->save);
+    return gather_choose_writers(&(*out)->readers, &run->group, run->options.writers,
+                                 !(*out)->is_unreachable, CKPT_OK);
 }
 
-int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, struct resolution *chosen,
+int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, struct resolution *resolution,
                              int status)
 {
     *out = NULL;
     struct buffer bytes = {0};
-    if (status == CKPT_OK && chosen->list) {
-        list_item_encode(&bytes, chosen_item(chosen));
-        buffer_put(&bytes, &chosen->in_mirror, 1);
+    if (status == CKPT_OK && resolution->list) {
+        list_item_encode(&bytes, chosen_item(resolution));
+        buffer_put(&bytes, &resolution->in_mirror, 1);
     }
-    resolution_free(chosen);
-    int rc = group_broadcast(&run->ranks, status, &bytes);
+    resolution_free(resolution);
+    int rc = group_broadcast(&run->group, status, &bytes);
     if (rc == CKPT_OK && bytes.size > 0) {
         ckpt_store *store = bytes.data[--bytes.size] ? run->remote : run->store;
         rc = run_gathers(run) ? open_from_leader(out, run, store, &bytes)
-                              : group_agree(&run->ranks, open_from_store(out, store, &bytes, NULL,
-                                                                         group_leads(&run->ranks)));
+                              : group_agree(&run->group, open_from_store(out, store, &bytes, NULL,
+                                                                         group_leads(&run->group)));
     }
     buffer_free(&bytes);
     if (rc != CKPT_OK) {
         ckpt_checkpoint_close(*out);
         *out = NULL;
     } else if (*out) {
-        const struct list_item *one = (*out)->one;
+        const struct list_item *item = (*out)->item;
         (*out)->run = run_retain(run);
-        chunk_cache_add_source(&run->seen, one->said.run, one->said.facts.id, one->save);
+        chunk_cache_add_source(&run->cache, item->description.run, item->description.summary.id,
+                               item->save);
     }
     return rc;
 }
@@ -178,46 +180,47 @@ int ckpt_run_checkpoint(ckpt_checkpoint **checkpoint, ckpt_run *run, const char 
     REQUIRE(checkpoint);
     *checkpoint = NULL;
     TRY(run_check(run));
-    struct resolution chosen = {0};
+    struct resolution resolution = {0};
     int rc = run_join(run);
-    if (rc == CKPT_OK && group_leads(&run->ranks)) {
+    if (rc == CKPT_OK && group_leads(&run->group)) {
         char *address = run_address(run, ref);
-        rc = address ? resolve_address(&chosen, run, address) : CKPT_ENOMEM;
+        rc = address ? resolve_address(&resolution, run, address) : CKPT_ENOMEM;
         mem_free(address);
     }
-    return checkpoint_open_together(checkpoint, run, &chosen, rc);
+    return checkpoint_open_together(checkpoint, run, &resolution, rc);
 }
 
 int checkpoint_read_parts(ckpt_checkpoint *checkpoint, const bool *wanted,
                           const cancel_flag *cancel)
 {
-    if (checkpoint->out_of_sight)
+    if (checkpoint->is_unreachable)
         return fail(CKPT_EINVAL,
                     "this rank cannot see the store, so it can load only by a scatter");
     return report_if_damaged(checkpoint,
-                             manifest_reader_read_parts(&checkpoint->stored, wanted, cancel));
+                             manifest_reader_read_parts(&checkpoint->manifest, wanted, cancel));
 }
 
 const ckpt_info *ckpt_checkpoint_info(const ckpt_checkpoint *checkpoint)
 {
-    return checkpoint ? &checkpoint->one->info : NULL;
+    return checkpoint ? &checkpoint->item->info : NULL;
 }
 
 size_t ckpt_checkpoint_count(const ckpt_checkpoint *checkpoint)
 {
-    return checkpoint ? checkpoint->stored.top.entry_count : 0;
+    return checkpoint ? checkpoint->manifest.root.entry_count : 0;
 }
 
 const ckpt_entry *ckpt_checkpoint_entry(const ckpt_checkpoint *checkpoint, size_t index)
 {
-    return index < ckpt_checkpoint_count(checkpoint) ? &checkpoint->stored.top.entries[index].entry
-                                                     : NULL;
+    return index < ckpt_checkpoint_count(checkpoint)
+               ? &checkpoint->manifest.root.entries[index].entry
+               : NULL;
 }
 
 const ckpt_entry *ckpt_checkpoint_find(const ckpt_checkpoint *checkpoint, ckpt_kind kind,
                                        const char *name, int32_t rank)
 {
-    const struct root_entry *found =
-        checkpoint && name ? root_find(&checkpoint->stored.top, kind, name, rank) : NULL;
-    return found ? &found->entry : NULL;
+    const struct root_entry *entry =
+        checkpoint && name ? root_find(&checkpoint->manifest.root, kind, name, rank) : NULL;
+    return entry ? &entry->entry : NULL;
 }

@@ -18,43 +18,44 @@ static int name_bytes(struct buffer *key, const struct stored_piece *piece, uint
                       uint32_t size)
 {
     key->size = 0;
-    if (!piece->area.extent) {
+    if (!piece->region.extent) {
         region_encode(key, &piece->entry,
-                      &(struct region){.start = piece->area.start + local, .size = size});
+                      &(struct region){.start = piece->region.start + local, .size = size});
     } else {
-        region_encode(key, &piece->entry, &piece->area);
+        region_encode(key, &piece->entry, &piece->region);
         buffer_put_varint(key, local);
         buffer_put_varint(key, size);
     }
     return buffer_status(key);
 }
 
-static int remember(struct comparison *job, const struct chunk *row)
+static int remember(struct comparison *comparison, const struct chunk *chunk)
 {
-    return map_put(&job->before, job->key.data, job->key.size, row);
+    return map_put(&comparison->before, comparison->key.data, comparison->key.size, chunk);
 }
 
-static int compare(struct comparison *job, const struct chunk *row)
+static int compare(struct comparison *comparison, const struct chunk *chunk)
 {
-    const struct chunk *before = map_get(&job->before, job->key.data, job->key.size);
+    const struct chunk *before =
+        map_get(&comparison->before, comparison->key.data, comparison->key.size);
     if (!before)
-        job->incomparable += row->raw_size;
-    else if (memcmp(&before->address, &row->address, sizeof row->address) != 0)
-        job->changed += row->raw_size;
+        comparison->incomparable += chunk->raw_size;
+    else if (memcmp(&before->address, &chunk->address, sizeof chunk->address) != 0)
+        comparison->changed += chunk->raw_size;
     return CKPT_OK;
 }
 
-static int each_chunk(struct comparison *job, const struct manifest_reader *stored,
+static int each_chunk(struct comparison *comparison, const struct manifest_reader *manifest,
                       const struct root_entry *entry,
-                      int (*visit)(struct comparison *job, const struct chunk *row))
+                      int (*visit)(struct comparison *comparison, const struct chunk *chunk))
 {
     for (size_t i = 0; i < entry->tile_count; i++) {
         const struct stored_piece *piece;
-        TRY(manifest_reader_piece(&piece, stored, entry, &entry->tiles[i]));
+        TRY(manifest_reader_piece(&piece, manifest, entry, &entry->tiles[i]));
         uint64_t local = 0;
         for (size_t j = 0; j < piece->chunk_count; local += piece->chunks[j++].raw_size) {
-            TRY(name_bytes(&job->key, piece, local, piece->chunks[j].raw_size));
-            TRY(visit(job, &piece->chunks[j]));
+            TRY(name_bytes(&comparison->key, piece, local, piece->chunks[j].raw_size));
+            TRY(visit(comparison, &piece->chunks[j]));
         }
     }
     return CKPT_OK;
@@ -85,31 +86,34 @@ static int add_common(ckpt_table *table, const struct manifest_reader *from,
         add_row(table, &after->entry, "reshaped", after->entry.size);
         return CKPT_OK;
     }
-    struct comparison job = {0};
-    int rc = each_chunk(&job, from, before, remember);
+    struct comparison comparison = {0};
+    int rc = each_chunk(&comparison, from, before, remember);
     if (rc == CKPT_OK)
-        rc = each_chunk(&job, to, after, compare);
-    const char *change = job.changed ? "changed" : job.incomparable ? "resharded" : "same";
-    add_row(table, &after->entry, change, job.changed + job.incomparable);
-    map_free(&job.before);
-    buffer_free(&job.key);
+        rc = each_chunk(&comparison, to, after, compare);
+    const char *change = comparison.changed        ? "changed"
+                         : comparison.incomparable ? "resharded"
+                                                   : "same";
+    add_row(table, &after->entry, change, comparison.changed + comparison.incomparable);
+    map_free(&comparison.before);
+    buffer_free(&comparison.key);
     return rc;
 }
 
 static int add_rows(ckpt_table *table, const struct manifest_reader *from,
                     const struct manifest_reader *to)
 {
-    for (size_t i = 0, j = 0; i < from->top.entry_count || j < to->top.entry_count;) {
-        int order = i == from->top.entry_count ? 1
-                    : j == to->top.entry_count
+    for (size_t i = 0, j = 0; i < from->root.entry_count || j < to->root.entry_count;) {
+        int order = i == from->root.entry_count ? 1
+                    : j == to->root.entry_count
                         ? -1
-                        : entry_compare(&from->top.entries[i], &to->top.entries[j]);
+                        : entry_compare(&from->root.entries[i], &to->root.entries[j]);
         if (order < 0)
-            add_row(table, &from->top.entries[i].entry, "removed", from->top.entries[i].entry.size);
+            add_row(table, &from->root.entries[i].entry, "removed",
+                    from->root.entries[i].entry.size);
         else if (order > 0)
-            add_row(table, &to->top.entries[j].entry, "added", to->top.entries[j].entry.size);
+            add_row(table, &to->root.entries[j].entry, "added", to->root.entries[j].entry.size);
         else
-            TRY(add_common(table, from, &from->top.entries[i], to, &to->top.entries[j]));
+            TRY(add_common(table, from, &from->root.entries[i], to, &to->root.entries[j]));
         i += order <= 0;
         j += order >= 0;
     }
@@ -127,5 +131,5 @@ int ckpt_checkpoint_diff(ckpt_table **table, ckpt_checkpoint *from, ckpt_checkpo
     TRY(checkpoint_read_parts(from, NULL, NULL));
     TRY(checkpoint_read_parts(to, NULL, NULL));
     TRY(table_new(table, columns, COUNT_OF(columns)));
-    return table_finish(table, add_rows(*table, &from->stored, &to->stored));
+    return table_finish(table, add_rows(*table, &from->manifest, &to->manifest));
 }

@@ -14,41 +14,41 @@ struct ckpt_checkpoint {
     ckpt_store *store;
     ckpt_run *run; /* whose memo learns of what is loaded, or NULL */
     ckpt_list *list;
-    struct list_item *one; /* the list's only item */
-    struct manifest_reader stored;
+    struct list_item *item; /* the list's only item */
+    struct manifest_reader manifest;
     struct heartbeat lease; /* on the rank that leads */
     /* If the run gathers, who can read it, which a mirror may make more than can write. */
     struct writer_set readers;
-    bool out_of_sight;
+    bool is_unreachable;
 };
 
 /* Collective. Opens on every rank the checkpoint that the leader chose, and frees the choice.
  * `status` is each rank's so far. If the leader chose nothing, it gives NULL. */
-int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, struct resolution *chosen,
+int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, struct resolution *resolution,
                              int status);
 
 /* A region of a stored entry, which is not empty, and the memory that wants it. */
 struct target {
     const struct root_entry *stored;
-    struct region area;
-    struct view memory;
+    struct region region;
+    struct view view;
 };
 
 struct ckpt_load {
     ckpt_checkpoint *checkpoint;
-    struct arena memory;
+    struct arena arena;
     VEC(struct target) targets;
     struct failure refused;
-    struct device_context origin;
-    struct to_device *link;
+    struct device_context device_context;
+    struct to_device *to_device;
     struct fetch_list wanted;
-    struct meter *progress;
+    struct meter *meter;
     pthread_mutex_t lock; /* guards the rest while the reader runs */
     VEC(struct location) damaged;
     struct fetch_list lost; /* damaged here, and to be read from the mirror */
 };
 
 /* Fills the targets on this thread. */
-int load_fill(ckpt_load *load, struct meter *progress);
+int load_fill(ckpt_load *load, struct meter *meter);
 
 #endif

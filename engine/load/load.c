@@ -12,7 +12,7 @@
 
 /* A target, and one stored piece that has bytes for it. */
 struct piece_pair {
-    const struct target *to;
+    const struct target *target;
     const struct stored_piece *from;
 };
 
@@ -37,8 +37,8 @@ static void free_load(void *arg)
     VEC_FREE(&load->lost);
     VEC_FREE(&load->wanted);
     VEC_FREE(&load->targets);
-    arena_free(&load->memory);
-    to_device_shelve(load->link, &load->checkpoint->store->shelf);
+    arena_free(&load->arena);
+    to_device_shelve(load->to_device, &load->checkpoint->store->shelf);
     ckpt_checkpoint_close(load->checkpoint);
     mem_free(load);
 }
@@ -57,17 +57,17 @@ static int add_target(ckpt_load *load, const ckpt_piece *given)
                                   ? (int32_t)min_u64(given->rank, INT32_MAX)
                                   : CKPT_SHARED};
     struct target added = {
-        .stored = root_find(&load->checkpoint->stored.top, key.kind, key.name, key.rank)};
+        .stored = root_find(&load->checkpoint->manifest.root, key.kind, key.name, key.rank)};
     if (!added.stored)
-        return fail(CKPT_ENOTFOUND, "%s has no %s", list_item_label(load->checkpoint->one).text,
+        return fail(CKPT_ENOTFOUND, "%s has no %s", list_item_label(load->checkpoint->item).text,
                     entry_label(&key).text);
     int rc =
-        view_of_destination(&added.memory, &added.area, &added.stored->entry, given, &load->memory);
+        view_of_destination(&added.view, &added.region, &added.stored->entry, given, &load->arena);
     if (rc == CKPT_OK)
-        rc = device_context_admit(&load->origin, &added.memory, given->device_stream);
+        rc = device_context_admit(&load->device_context, &added.view, given->device_stream);
     if (rc != CKPT_OK)
         return fail_within(rc, "%s", entry_label(&key).text);
-    return added.area.size > 0 ? VEC_PUSH(&load->targets, added) : CKPT_OK;
+    return added.region.size > 0 ? VEC_PUSH(&load->targets, added) : CKPT_OK;
 }
 
 int ckpt_load_add(ckpt_load *load, const ckpt_piece *pieces, size_t count)
@@ -85,70 +85,71 @@ int ckpt_load_add(ckpt_load *load, const ckpt_piece *pieces, size_t count)
 static int read_needed_parts(ckpt_load *load)
 {
     bool *needed =
-        arena_alloc(&load->memory, load->checkpoint->stored.top.part_count, sizeof *needed);
+        arena_alloc(&load->arena, load->checkpoint->manifest.root.part_count, sizeof *needed);
     if (!needed)
         return CKPT_ENOMEM;
-    VEC_EACH (to, &load->targets) {
-        struct tile_range near = root_tiles_near(to->stored, &to->area);
-        for (const struct tile *each = near.first; each < near.end; each++)
-            needed[each->rank] |= region_may_meet(&to->stored->entry, &to->area, &each->area);
+    VEC_EACH (target, &load->targets) {
+        struct tile_range near = root_tiles_near(target->stored, &target->region);
+        for (const struct tile *tile = near.first; tile < near.end; tile++)
+            needed[tile->rank] |=
+                region_may_meet(&target->stored->entry, &target->region, &tile->region);
     }
-    return checkpoint_read_parts(load->checkpoint, needed, &load->progress->cancel);
+    return checkpoint_read_parts(load->checkpoint, needed, &load->meter->cancel);
 }
 
 static int want_chunks(ckpt_load *load, struct piece_pair *pair)
 {
     const struct stored_piece *piece = pair->from;
     struct walker from, to;
-    walker_init(&from, &piece->entry, &piece->area);
-    walker_init(&to, &piece->entry, &pair->to->area);
+    walker_init(&from, &piece->entry, &piece->region);
+    walker_init(&to, &piece->entry, &pair->target->region);
     uint64_t local = 0;
     for (size_t i = 0; i < piece->chunk_count; local += piece->chunks[i++].raw_size) {
-        const struct chunk *row = &piece->chunks[i];
-        struct overlap shared = overlap_begin(&from, local, row->raw_size, &to);
-        if (overlap_next(&shared))
-            TRY(VEC_PUSH(&load->wanted, (struct fetch){row, pair, local}));
+        const struct chunk *chunk = &piece->chunks[i];
+        struct overlap overlap = overlap_begin(&from, local, chunk->raw_size, &to);
+        if (overlap_next(&overlap))
+            TRY(VEC_PUSH(&load->wanted, (struct fetch){chunk, pair, local}));
     }
     return CKPT_OK;
 }
 
-static int plan_target(ckpt_load *load, const struct target *to)
+static int plan_target(ckpt_load *load, const struct target *target)
 {
-    const struct root_entry *stored = to->stored;
-    struct tile_range near = root_tiles_near(stored, &to->area);
-    for (const struct tile *each = near.first; each < near.end; each++) {
-        if (!region_may_meet(&stored->entry, &to->area, &each->area))
+    const struct root_entry *stored = target->stored;
+    struct tile_range near = root_tiles_near(stored, &target->region);
+    for (const struct tile *tile = near.first; tile < near.end; tile++) {
+        if (!region_may_meet(&stored->entry, &target->region, &tile->region))
             continue;
-        struct piece_pair *pair = arena_alloc(&load->memory, 1, sizeof *pair);
+        struct piece_pair *pair = arena_alloc(&load->arena, 1, sizeof *pair);
         if (!pair)
             return CKPT_ENOMEM;
-        pair->to = to;
-        TRY(manifest_reader_piece(&pair->from, &load->checkpoint->stored, stored, each));
+        pair->target = target;
+        TRY(manifest_reader_piece(&pair->from, &load->checkpoint->manifest, stored, tile));
         TRY(want_chunks(load, pair));
     }
-    load->progress->total_bytes += to->area.size;
+    load->meter->total_bytes += target->region.size;
     return CKPT_OK;
 }
 
-static int take_chunk(void *arg, const struct fetch *wanted, const uint8_t *stored,
+static int take_chunk(void *arg, const struct fetch *fetch, const uint8_t *stored,
                       const uint8_t *raw)
 {
     (void)stored;
     ckpt_load *load = arg;
-    const struct piece_pair *pair = wanted->context;
+    const struct piece_pair *pair = fetch->context;
     struct walker from, to;
-    walker_init(&from, &pair->from->entry, &pair->from->area);
-    walker_init(&to, &pair->from->entry, &pair->to->area);
-    struct overlap shared = overlap_begin(&from, wanted->local, wanted->row->raw_size, &to);
-    return to_device_deliver(load->link, &pair->to->memory, &shared, raw, wanted->local,
-                             load->progress);
+    walker_init(&from, &pair->from->entry, &pair->from->region);
+    walker_init(&to, &pair->from->entry, &pair->target->region);
+    struct overlap overlap = overlap_begin(&from, fetch->local, fetch->chunk->raw_size, &to);
+    return to_device_deliver(load->to_device, &pair->target->view, &overlap, raw, fetch->local,
+                             load->meter);
 }
 
-static int fail_at(const struct fetch *wanted)
+static int fail_at(const struct fetch *fetch)
 {
-    const struct piece_pair *pair = wanted->context;
+    const struct piece_pair *pair = fetch->context;
     return fail_within(CKPT_ECORRUPT, "%s: %s", entry_label(&pair->from->entry).text,
-                       key_of_pack(wanted->row->pack.id).text);
+                       key_of_pack(fetch->chunk->pack.id).text);
 }
 
 /* The other store that may have a checkpoint's chunks. */
@@ -158,13 +159,13 @@ static ckpt_store *mirror_of(const ckpt_checkpoint *checkpoint)
     return remote == checkpoint->store ? NULL : remote;
 }
 
-static int note_damage(void *arg, const struct fetch *wanted, struct location place)
+static int note_damage(void *arg, const struct fetch *fetch, struct location location)
 {
     ckpt_load *load = arg;
     pthread_mutex_lock(&load->lock);
-    int rc = VEC_PUSH(&load->damaged, place);
+    int rc = VEC_PUSH(&load->damaged, location);
     if (rc == CKPT_OK)
-        rc = mirror_of(load->checkpoint) ? VEC_PUSH(&load->lost, *wanted) : fail_at(wanted);
+        rc = mirror_of(load->checkpoint) ? VEC_PUSH(&load->lost, *fetch) : fail_at(fetch);
     pthread_mutex_unlock(&load->lock);
     return rc;
 }
@@ -172,75 +173,75 @@ static int note_damage(void *arg, const struct fetch *wanted, struct location pl
 struct mirror_read {
     ckpt_load *load;
     ckpt_store *remote;
-    struct catalog *index;
+    struct catalog *catalog;
     struct scratch scratches[MAX_THREADS];
 };
 
 static int read_chunk_from_mirror(void *arg, unsigned worker, size_t index)
 {
-    struct mirror_read *job = arg;
-    const struct fetch *wanted = &job->load->lost.items[index];
-    struct scratch *own = &job->scratches[worker];
-    struct chunk row = *wanted->row;
-    int rc = copy_find_chunk(&row, job->remote, job->index, own, job->load->progress);
+    struct mirror_read *read = arg;
+    const struct fetch *fetch = &read->load->lost.items[index];
+    struct scratch *scratch = &read->scratches[worker];
+    struct chunk chunk = *fetch->chunk;
+    int rc = copy_find_chunk(&chunk, read->remote, read->catalog, scratch, read->load->meter);
     if (rc == CKPT_OK)
-        return take_chunk(job->load, wanted, NULL, own->decoded.data);
+        return take_chunk(read->load, fetch, NULL, scratch->decoded.data);
     if (rc != CKPT_ECORRUPT)
         return fail_within(rc, "a chunk is damaged, and the mirror cannot be read");
     ckpt_error_set(CKPT_ECORRUPT, "a chunk is damaged, and the mirror has no good copy");
-    return fail_at(wanted);
+    return fail_at(fetch);
 }
 
 static int read_from_mirror(ckpt_load *load)
 {
     ckpt_checkpoint *checkpoint = load->checkpoint;
-    struct mirror_read job = {.load = load, .remote = mirror_of(checkpoint)};
+    struct mirror_read read = {.load = load, .remote = mirror_of(checkpoint)};
     struct catalog *spare;
-    int rc = catalog_sync_complete(&job.index, &spare, job.remote, CATALOG_SYNC_CHUNKS);
+    int rc = catalog_sync_complete(&read.catalog, &spare, read.remote, CATALOG_SYNC_CHUNKS);
     if (rc == CKPT_OK)
         rc = parallel_for(
             load->lost.count,
-            (unsigned)min_u64(storage_traits(job.remote->io)->concurrency, MAX_THREADS),
-            read_chunk_from_mirror, &job);
-    for (size_t i = 0; i < COUNT_OF(job.scratches); i++)
-        scratch_free(&job.scratches[i]);
+            (unsigned)min_u64(storage_traits(read.remote->storage)->concurrency, MAX_THREADS),
+            read_chunk_from_mirror, &read);
+    for (size_t i = 0; i < COUNT_OF(read.scratches); i++)
+        scratch_free(&read.scratches[i]);
     catalog_free(spare);
     TRY(rc);
     /* The checkpoint stays unmarked, since it loads; the places are barred from reuse. */
-    damage_report(checkpoint->store, checkpoint->one, load->damaged.items, load->damaged.count,
+    damage_report(checkpoint->store, checkpoint->item, load->damaged.items, load->damaged.count,
                   false);
     store_warn(checkpoint->store,
                "%zu damaged chunks of %s were read from the mirror: `chunkpoint repair --from` "
                "mends the store",
-               load->lost.count, list_item_label(checkpoint->one).text);
+               load->lost.count, list_item_label(checkpoint->item).text);
     return CKPT_OK;
 }
 
-int load_fill(ckpt_load *load, struct meter *progress)
+int load_fill(ckpt_load *load, struct meter *meter)
 {
     ckpt_checkpoint *checkpoint = load->checkpoint;
     ckpt_store *store = checkpoint->store;
-    load->progress = progress;
+    load->meter = meter;
     TRY(failure_raise(&load->refused));
     TRY(read_needed_parts(load));
-    VEC_EACH (to, &load->targets)
-        TRY(plan_target(load, to));
-    struct read_request job = {.io = store->io,
-                               .progress = load->progress,
-                               .threads = store->options.threads,
-                               .take = take_chunk,
-                               .damaged = note_damage,
-                               .arg = load};
-    int rc = reader_run(&job, &load->wanted);
+    VEC_EACH (target, &load->targets)
+        TRY(plan_target(load, target));
+    struct read_request request = {.storage = store->storage,
+                                   .meter = load->meter,
+                                   .threads = store->options.threads,
+                                   .take = take_chunk,
+                                   .damaged = note_damage,
+                                   .arg = load};
+    int rc = reader_run(&request, &load->wanted);
     if (rc == CKPT_OK && load->lost.count > 0)
         rc = read_from_mirror(load);
-    rc = to_device_finish(load->link, rc);
+    rc = to_device_finish(load->to_device, rc);
     if (rc == CKPT_ECORRUPT && load->damaged.count > 0)
-        return damage_report(store, checkpoint->one, load->damaged.items, load->damaged.count,
+        return damage_report(store, checkpoint->item, load->damaged.items, load->damaged.count,
                              true);
     if (rc == CKPT_OK && checkpoint->run && load->damaged.count == 0)
-        VEC_EACH (each, &load->wanted)
-            chunk_cache_add_chunk(&checkpoint->run->seen, checkpoint->one->save, each->row);
+        VEC_EACH (fetch, &load->wanted)
+            chunk_cache_add_chunk(&checkpoint->run->cache, checkpoint->item->save, fetch->chunk);
     return rc;
 }
 
@@ -258,7 +259,8 @@ int ckpt_load_submit(ckpt_op **op, ckpt_load *load)
     int rc = op ? failure_raise(&load->refused) : fail(CKPT_EINVAL, "`op` is NULL");
     ckpt_store *store = load->checkpoint->store;
     if (rc == CKPT_OK)
-        rc = to_device_begin(&load->link, &store->shelf, &load->origin, store->options.timeout_ms);
+        rc = to_device_begin(&load->to_device, &store->shelf, &load->device_context,
+                             store->options.timeout_ms);
     if (rc == CKPT_OK)
         return op_start(op, fill_targets, free_load, load);
     free_load(load);

@@ -3,12 +3,12 @@
 int checkpoint_restore_together(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces, size_t count,
                                 int (*restore)(void *, ckpt_checkpoint *), void *arg)
 {
-    struct group *ranks = &checkpoint->run->ranks;
+    struct group *group = &checkpoint->run->group;
     TRY(run_gathers(checkpoint->run)
             ? ckpt_checkpoint_scatter(checkpoint, pieces, count)
-            : group_agree(ranks, ckpt_checkpoint_load(checkpoint, pieces, count)));
+            : group_agree(group, ckpt_checkpoint_load(checkpoint, pieces, count)));
     if (!restore)
         return CKPT_OK;
     ckpt_error_set(CKPT_EINVAL, "the restore function failed");
-    return group_agree(ranks, restore(arg, checkpoint));
+    return group_agree(group, restore(arg, checkpoint));
 }

@@ -57,7 +57,7 @@ static bool is_known_by_size(const ckpt_piece *piece)
 static int place_pieces(uint8_t *placed, const ckpt_checkpoint *checkpoint,
                         const ckpt_resume_options *options)
 {
-    const struct root *top = &checkpoint->stored.top;
+    const struct root *root = &checkpoint->manifest.root;
     bool allows_shorter = options->flags & CKPT_RESUME_ALLOW_SHORTER;
     struct mismatches resized = {0};
     for (size_t i = 0; i < options->piece_count; i++) {
@@ -65,25 +65,25 @@ static int place_pieces(uint8_t *placed, const ckpt_checkpoint *checkpoint,
         TRY(piece_read(&piece, options->pieces, i));
         int32_t rank = piece.flags & CKPT_PIECE_PER_RANK ? (int32_t)min_u64(piece.rank, INT32_MAX)
                                                          : CKPT_SHARED;
-        const struct root_entry *found = root_find(top, piece.kind, piece.name, rank);
-        if (!found)
+        const struct root_entry *entry = root_find(root, piece.kind, piece.name, rank);
+        if (!entry)
             continue; /* a load refuses that */
-        size_t index = (size_t)(found - top->entries);
+        size_t index = (size_t)(entry - root->entries);
         placed[index / 8] |= 1 << index % 8;
-        uint64_t saved = found->entry.size;
+        uint64_t saved = entry->entry.size;
         if (!is_known_by_size(&piece) || saved == piece.size ||
             (saved < piece.size && allows_shorter))
             continue;
         char sizes[80];
         snprintf(sizes, sizeof sizes, " with %" PRIu64 " bytes, not %" PRIu64, saved, piece.size);
-        add_mismatch(&resized, &found->entry, sizes);
+        add_mismatch(&resized, &entry->entry, sizes);
     }
     if (resized.count == 0)
         return CKPT_OK;
     return fail(CKPT_EINVAL,
                 "%s has %s: CKPT_RESUME_ALLOW_SHORTER loads a shorter entry into the start of its "
                 "piece, and a CKPT_PIECE_FLAT piece takes part of a longer one",
-                list_item_label(checkpoint->one).text, name_mismatches(&resized));
+                list_item_label(checkpoint->item).text, name_mismatches(&resized));
 }
 
 /* What a load would refuse on one rank must show before another has begun to fill its memory. */
@@ -107,22 +107,22 @@ static void answer_with_union(void *arg, void *all, size_t size, uint32_t world_
         memcpy(marks + rank * size, marks, size);
 }
 
-static int join_marks(uint8_t *placed, size_t size, struct group *ranks)
+static int join_marks(uint8_t *placed, size_t size, struct group *group)
 {
-    for (size_t at = 0; ranks->comm.all_gather && at < size; at += GROUP_SLICE_BYTES)
-        TRY(group_consult(ranks, placed + at, min_u64(size - at, GROUP_SLICE_BYTES),
+    for (size_t at = 0; group->comm.all_gather && at < size; at += GROUP_SLICE_BYTES)
+        TRY(group_consult(group, placed + at, min_u64(size - at, GROUP_SLICE_BYTES),
                           answer_with_union, NULL));
     return CKPT_OK;
 }
 
 /* Ranks that cannot reach each other can answer only for their own entries, and for those of ranks
  * that the job no longer has. */
-static bool needs_place(const ckpt_entry *entry, const struct group *ranks)
+static bool needs_place(const ckpt_entry *entry, const struct group *group)
 {
     if (entry->kind == CKPT_BLOB && text_starts_with(entry->name, OWN_BLOBS))
         return false;
-    return !group_lacks_collectives(ranks) || entry->rank == (int32_t)ranks->comm.rank ||
-           entry->rank >= (int32_t)ranks->comm.world_size;
+    return !group_lacks_collectives(group) || entry->rank == (int32_t)group->comm.rank ||
+           entry->rank >= (int32_t)group->comm.world_size;
 }
 
 static int refuse_unused(const uint8_t *placed, const ckpt_checkpoint *checkpoint)
@@ -130,30 +130,30 @@ static int refuse_unused(const uint8_t *placed, const ckpt_checkpoint *checkpoin
     struct mismatches unused = {0};
     for (size_t i = 0; i < ckpt_checkpoint_count(checkpoint); i++) {
         const ckpt_entry *entry = ckpt_checkpoint_entry(checkpoint, i);
-        if (!(placed[i / 8] >> i % 8 & 1) && needs_place(entry, &checkpoint->run->ranks))
+        if (!(placed[i / 8] >> i % 8 & 1) && needs_place(entry, &checkpoint->run->group))
             add_mismatch(&unused, entry, "");
     }
     if (unused.count == 0)
         return CKPT_OK;
     return fail(CKPT_EINVAL,
                 "%s has %s, which no piece names: add pieces, or pass CKPT_RESUME_ALLOW_UNUSED",
-                list_item_label(checkpoint->one).text, name_mismatches(&unused));
+                list_item_label(checkpoint->item).text, name_mismatches(&unused));
 }
 
 int resume_fit_check(ckpt_checkpoint *checkpoint, const ckpt_resume_options *options)
 {
-    struct group *ranks = &checkpoint->run->ranks;
+    struct group *group = &checkpoint->run->group;
     size_t size = ckpt_checkpoint_count(checkpoint) / 8 + 1;
     uint8_t *placed = mem_alloc(size, 1);
     int rc = placed ? place_pieces(placed, checkpoint, options) : CKPT_ENOMEM;
     if (rc == CKPT_OK && options->piece_count > 0)
         rc = try_load(checkpoint, options);
-    uint32_t facts = (options->piece_count > 0 ? GIVES_PIECES : 0) |
-                     (options->restore ? RESTORES : 0) |
-                     (options->flags & CKPT_RESUME_ALLOW_UNUSED ? 0 : REFUSES_UNUSED);
-    rc = group_compare(ranks, rc, 0, &facts);
-    if (rc == CKPT_OK && placed && facts == (GIVES_PIECES | REFUSES_UNUSED)) {
-        rc = join_marks(placed, size, ranks);
+    uint32_t all_flags = (options->piece_count > 0 ? GIVES_PIECES : 0) |
+                         (options->restore ? RESTORES : 0) |
+                         (options->flags & CKPT_RESUME_ALLOW_UNUSED ? 0 : REFUSES_UNUSED);
+    rc = group_compare(group, rc, 0, &all_flags);
+    if (rc == CKPT_OK && placed && all_flags == (GIVES_PIECES | REFUSES_UNUSED)) {
+        rc = join_marks(placed, size, group);
         if (rc == CKPT_OK)
             rc = refuse_unused(placed, checkpoint);
     }

@@ -18,7 +18,7 @@ enum {
 
 struct ckpt_watch {
     ckpt_run *run;
-    struct arena memory;
+    struct arena arena;
     ckpt_watch_options options;
     int64_t last_step;
     const char *last_tag;
@@ -31,38 +31,39 @@ struct ckpt_watch {
     struct resolution next;
 };
 
-static bool is_wanted(const ckpt_watch *watch, const struct summary *facts)
+static bool is_wanted(const ckpt_watch *watch, const struct summary *summary)
 {
     const char *metric = watch->options.metric;
-    return facts->step >= watch->options.from_step && facts->step <= watch->last_step &&
-           !(metric && metrics_find(facts->metrics, metric)) &&
-           !map_get(&watch->done, &facts->id, sizeof facts->id);
+    return summary->step >= watch->options.from_step && summary->step <= watch->last_step &&
+           !(metric && metrics_find(summary->metrics, metric)) &&
+           !map_get(&watch->done, &summary->id, sizeof summary->id);
 }
 
 static int consider(ckpt_watch *watch, const struct run_state *run,
-                    const struct checkpoint_state *saved)
+                    const struct checkpoint_state *checkpoint)
 {
     ckpt_store *store = watch->run->store;
-    const struct summary *facts = &saved->facts;
-    if (!is_wanted(watch, facts))
+    const struct summary *summary = &checkpoint->summary;
+    if (!is_wanted(watch, summary))
         return CKPT_OK;
-    if (saved->state == CKPT_STATE_REMOVED) {
+    if (checkpoint->state == CKPT_STATE_REMOVED) {
         if (watch->has_looked)
             store_warn(store,
                        "%s@%" PRId64 " was removed before the watch came to it: a hold rule keeps "
                        "checkpoints until their metric arrives",
-                       run->name, facts->step);
-        return map_mark(&watch->done, &facts->id, sizeof facts->id);
+                       run->name, summary->step);
+        return map_mark(&watch->done, &summary->id, sizeof summary->id);
     }
-    if (watch->next.list || map_get(&watch->unloadable, &saved->held.save, sizeof(struct uid)))
+    if (watch->next.list ||
+        map_get(&watch->unloadable, &checkpoint->references.save, sizeof(struct uid)))
         return CKPT_OK;
-    if (saved->state == CKPT_STATE_DAMAGED) {
+    if (checkpoint->state == CKPT_STATE_DAMAGED) {
         store_warn(store, "the watch passes over %s@%" PRId64 ", which is known to be damaged",
-                   run->name, facts->step);
-        return map_mark(&watch->unloadable, &saved->held.save, sizeof(struct uid));
+                   run->name, summary->step);
+        return map_mark(&watch->unloadable, &checkpoint->references.save, sizeof(struct uid));
     }
     TRY(list_new(&watch->next.list));
-    return list_add(watch->next.list, run, saved);
+    return list_add(watch->next.list, run, checkpoint);
 }
 
 /* Only the latest counts, so a run that is rolled back or trained further has not ended. */
@@ -72,18 +73,18 @@ static bool has_reached_end(const ckpt_watch *watch, const struct run_state *run
     if (!latest || !watch->options.until)
         return false;
     if (!watch->last_tag)
-        return latest->facts.step >= watch->last_step;
+        return latest->summary.step >= watch->last_step;
     const struct run_tag *tagged = run_find_tag(run, watch->last_tag);
-    return tagged && uid_equal(tagged->id, latest->facts.id);
+    return tagged && uid_equal(tagged->id, latest->summary.id);
 }
 
-static int look_for_next(void *arg, struct state *now)
+static int look_for_next(void *arg, struct state *state)
 {
     ckpt_watch *watch = arg;
-    if (!watch->has_looked && state_require_whole(now, "a complete watch") != CKPT_OK)
+    if (!watch->has_looked && state_require_whole(state, "a complete watch") != CKPT_OK)
         store_warn(watch->run->store, "%s", ckpt_error_message());
     struct run_state *run;
-    TRY(state_find_run(&run, now, watch->run->name));
+    TRY(state_find_run(&run, state, watch->run->name));
     for (size_t i = 0; run && i < run->checkpoints.count; i++)
         TRY(consider(watch, run, &run->checkpoints.items[i]));
     watch->ended = run && has_reached_end(watch, run);
@@ -127,8 +128,8 @@ static void release_nothing(void *arg)
     (void)arg;
 }
 
-/* On the leader. Leaves `chosen` empty at the end of the watch. */
-static int choose_next(struct resolution *chosen, ckpt_watch *watch, int64_t timeout_ms)
+/* On the leader. Leaves `resolution` empty at the end of the watch. */
+static int choose_next(struct resolution *resolution, ckpt_watch *watch, int64_t timeout_ms)
 {
     if (!watch->waiting) {
         resolution_free(&watch->next);
@@ -140,7 +141,7 @@ static int choose_next(struct resolution *chosen, ckpt_watch *watch, int64_t tim
     op_release(watch->waiting);
     watch->waiting = NULL;
     TRY(rc);
-    *chosen = watch->next;
+    *resolution = watch->next;
     watch->next = (struct resolution){0};
     return CKPT_OK;
 }
@@ -159,13 +160,14 @@ struct attempt {
 };
 
 /* If the checkpoint is still there, then what was not found is one of its entries. */
-static int look_for_removal(void *arg, struct state *now)
+static int look_for_removal(void *arg, struct state *state)
 {
     const struct attempt *tried = arg;
     struct run_state *run;
-    TRY(state_find_run(&run, now, tried->watch->run->name));
-    const struct checkpoint_state *saved = run ? run_find(run, tried->id) : NULL;
-    bool stands = saved && checkpoint_exists(saved) && uid_equal(saved->held.save, tried->save);
+    TRY(state_find_run(&run, state, tried->watch->run->name));
+    const struct checkpoint_state *checkpoint = run ? run_find(run, tried->id) : NULL;
+    bool stands = checkpoint && checkpoint_exists(checkpoint) &&
+                  uid_equal(checkpoint->references.save, tried->save);
     return stands ? failure_raise(&tried->result) : CKPT_OK;
 }
 
@@ -184,27 +186,27 @@ static int take_note(struct attempt *tried)
 /* `*again` is set if the checkpoint was damaged, or removed under the load. */
 static int try_next(ckpt_checkpoint **out, bool *again, ckpt_watch *watch, int64_t timeout_ms)
 {
-    struct group *ranks = &watch->run->ranks;
-    struct resolution chosen = {0};
-    int rc =
-        group_agree(ranks, group_leads(ranks) ? choose_next(&chosen, watch, timeout_ms) : CKPT_OK);
+    struct group *group = &watch->run->group;
+    struct resolution resolution = {0};
+    int rc = group_agree(group, group_leads(group) ? choose_next(&resolution, watch, timeout_ms)
+                                                   : CKPT_OK);
     if (rc != CKPT_OK) {
-        resolution_free(&chosen);
+        resolution_free(&resolution);
         return rc;
     }
-    const struct list_item *one = chosen_item(&chosen);
+    const struct list_item *item = chosen_item(&resolution);
     struct attempt tried = {.watch = watch};
-    if (one) {
-        tried.id = one->said.facts.id;
-        tried.save = one->save;
+    if (item) {
+        tried.id = item->description.summary.id;
+        tried.save = item->save;
     }
-    rc = checkpoint_open_together(out, watch->run, &chosen, CKPT_OK);
+    rc = checkpoint_open_together(out, watch->run, &resolution, CKPT_OK);
     if (rc == CKPT_OK && !*out)
         return CKPT_OK;
     rc = failure_keep(&tried.result, rc == CKPT_OK ? load(watch, *out) : rc);
     *again = rc != CKPT_OK;
     if (rc == CKPT_OK || rc == CKPT_ECORRUPT || rc == CKPT_ENOTFOUND)
-        rc = group_agree(ranks, group_leads(ranks) ? take_note(&tried) : CKPT_OK);
+        rc = group_agree(group, group_leads(group) ? take_note(&tried) : CKPT_OK);
     struct failure outcome = {0};
     if (failure_keep(&outcome, rc) != CKPT_OK || *again) {
         ckpt_checkpoint_close(*out);
@@ -253,10 +255,10 @@ static int configure(ckpt_watch *watch, const ckpt_watch_options *given)
                                         : DEFAULT_POLL_MS;
     if (options->metric) {
         TRY(label_check(options->metric, "a metric"));
-        if (!(options->metric = arena_strdup(&watch->memory, options->metric)))
+        if (!(options->metric = arena_strdup(&watch->arena, options->metric)))
             return CKPT_ENOMEM;
     }
-    if (options->until && !(options->until = arena_strdup(&watch->memory, options->until)))
+    if (options->until && !(options->until = arena_strdup(&watch->arena, options->until)))
         return CKPT_ENOMEM;
     return read_end(watch);
 }
@@ -269,7 +271,7 @@ int ckpt_watch_open(ckpt_watch **watch, ckpt_run *run, const ckpt_watch_options 
     ckpt_watch *opened = mem_alloc(1, sizeof *opened);
     if (opened)
         opened->run = run_retain(run);
-    int rc = group_agree(&run->ranks, opened ? configure(opened, options) : CKPT_ENOMEM);
+    int rc = group_agree(&run->group, opened ? configure(opened, options) : CKPT_ENOMEM);
     if (rc == CKPT_OK)
         *watch = opened;
     else
@@ -286,7 +288,7 @@ void ckpt_watch_close(ckpt_watch *watch)
     resolution_free(&watch->next);
     map_free(&watch->done);
     map_free(&watch->unloadable);
-    arena_free(&watch->memory);
+    arena_free(&watch->arena);
     run_release(watch->run);
     mem_free(watch);
 }

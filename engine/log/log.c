@@ -12,24 +12,24 @@ enum {
     LONGEST_GAP = 1 << 20
 };
 
-void log_init(struct store_log *log, struct storage *io)
+void log_init(struct store_log *log, struct storage *storage)
 {
-    *log = (struct store_log){.io = io};
+    *log = (struct store_log){.storage = storage};
     pthread_mutex_init(&log->lock, NULL);
 }
 
 void log_free(struct store_log *log)
 {
-    state_free(&log->now);
+    state_free(&log->state);
     pthread_mutex_destroy(&log->lock);
 }
 
-int log_read(struct record *out, struct buffer *object, struct storage *io, uint64_t number,
+int log_read(struct record *out, struct buffer *object, struct storage *storage, uint64_t number,
              const cancel_flag *cancel)
 {
     *out = (struct record){0};
     struct object_key key = key_of_record(number);
-    int rc = storage_get_all(io, key.text, RECORD_SIZE_HINT, OBJECT_MAX_BYTES, object, cancel);
+    int rc = storage_get_all(storage, key.text, RECORD_SIZE_HINT, OBJECT_MAX_BYTES, object, cancel);
     if (rc == CKPT_ENOTFOUND || rc == CKPT_ELIMIT)
         rc = fail(CKPT_ECORRUPT, rc == CKPT_ELIMIT ? "it is too large" : "it is missing");
     else if (rc != CKPT_OK)
@@ -44,11 +44,11 @@ int log_read(struct record *out, struct buffer *object, struct storage *io, uint
 }
 
 struct window {
-    struct storage *io;
+    struct storage *storage;
     const cancel_flag *cancel;
     uint64_t first;
     struct fetched_record {
-        struct record change;
+        struct record record;
         struct buffer object;
         struct failure damage;
     } * records;
@@ -63,23 +63,24 @@ static int fetch_record(void *arg, unsigned worker, size_t index)
     /* A record that was spoiled on the way is not damage, so a bad one is read once more. */
     int rc = CKPT_ECORRUPT;
     for (int attempt = 0; rc == CKPT_ECORRUPT && attempt < 2; attempt++)
-        rc = log_read(&slot->change, &slot->object, batch->io, batch->first + index, batch->cancel);
+        rc = log_read(&slot->record, &slot->object, batch->storage, batch->first + index,
+                      batch->cancel);
     if (rc != CKPT_ECORRUPT)
         return rc;
     failure_keep(&slot->damage, rc);
     return CKPT_OK;
 }
 
-int log_scan(struct storage *io, uint64_t first, uint64_t last, log_visit_fn visit, void *arg,
+int log_scan(struct storage *storage, uint64_t first, uint64_t last, log_visit_fn visit, void *arg,
              const cancel_flag *cancel)
 {
     if (first > last)
         return CKPT_OK;
     /* Threads pay only where each read waits for a network. */
-    const ckpt_backend_traits *traits = storage_traits(io);
+    const ckpt_backend_traits *traits = storage_traits(storage);
     unsigned workers = traits->local_folder ? 1 : traits->concurrency;
     size_t width = workers == 1 ? 1 : min_u64(SCAN_WINDOW, last - first + 1);
-    struct window batch = {io, cancel, first, mem_alloc(width, sizeof *batch.records)};
+    struct window batch = {storage, cancel, first, mem_alloc(width, sizeof *batch.records)};
     if (!batch.records)
         return CKPT_ENOMEM;
     int rc = CKPT_OK;
@@ -90,8 +91,8 @@ int log_scan(struct storage *io, uint64_t first, uint64_t last, log_visit_fn vis
             struct fetched_record *slot = &batch.records[i];
             if (rc == CKPT_OK)
                 rc = visit(arg, batch.first + i,
-                           failure_raise(&slot->damage) ? NULL : &slot->change, &slot->object);
-            record_free(&slot->change);
+                           failure_raise(&slot->damage) ? NULL : &slot->record, &slot->object);
+            record_free(&slot->record);
         }
     }
     for (size_t i = 0; i < width; i++)
@@ -102,13 +103,13 @@ int log_scan(struct storage *io, uint64_t first, uint64_t last, log_visit_fn vis
 
 static void forget(struct store_log *log)
 {
-    state_free(&log->now);
+    state_free(&log->state);
     log->loaded = log->pretends = false;
 }
 
-static int apply(struct store_log *log, const struct record *change, const struct buffer *object)
+static int apply(struct store_log *log, const struct record *record, const struct buffer *object)
 {
-    int rc = state_apply(&log->now, change, object);
+    int rc = state_apply(&log->state, record, object);
     if (rc != CKPT_OK)
         forget(log);
     return rc;
@@ -121,31 +122,31 @@ struct catch_up {
 };
 
 /* The first record visited is the state's own last, to see that this is still the same log. */
-static int follow(void *arg, uint64_t number, const struct record *change,
+static int follow(void *arg, uint64_t number, const struct record *record,
                   const struct buffer *object)
 {
-    struct catch_up *reading = arg;
-    struct state *now = &reading->log->now;
-    bool readable = change != NULL;
-    if (number == now->number) {
-        if (checksum_equal(change ? envelope_checksum(object) : (struct checksum){0}, now->check))
+    struct catch_up *catch_up = arg;
+    struct state *state = &catch_up->log->state;
+    bool readable = record != NULL;
+    if (number == state->number) {
+        if (checksum_equal(record ? envelope_checksum(object) : (struct checksum){0}, state->check))
             return CKPT_OK;
-        reading->replaced = reading->warm;
-        if (reading->replaced)
+        catch_up->replaced = catch_up->warm;
+        if (catch_up->replaced)
             return CKPT_ECONFLICT;
-        change = NULL;
+        record = NULL;
     }
-    reading->replaced = reading->log->pretends;
-    if (reading->replaced)
+    catch_up->replaced = catch_up->log->pretends;
+    if (catch_up->replaced)
         return CKPT_ECONFLICT;
-    if (now->broken_at == 0 && (!change || !checksum_equal(change->previous, now->check))) {
-        now->broken_at = number;
-        reading->log->unreadable = !readable;
+    if (state->broken_at == 0 && (!record || !checksum_equal(record->previous, state->check))) {
+        state->broken_at = number;
+        catch_up->log->unreadable = !readable;
     }
-    if (change)
-        return apply(reading->log, change, object);
-    now->number = number;
-    now->check = (struct checksum){0};
+    if (record)
+        return apply(catch_up->log, record, object);
+    state->number = number;
+    state->check = (struct checksum){0};
     return CKPT_OK;
 }
 
@@ -166,49 +167,49 @@ static int stop_at_any_save(void *arg, const char *key, uint64_t size)
     return *(bool *)arg ? CKPT_EEXISTS : CKPT_OK;
 }
 
-int log_find_any_save(bool *found, struct storage *io, const cancel_flag *cancel)
+int log_find_any_save(bool *found, struct storage *storage, const cancel_flag *cancel)
 {
     *found = false;
-    int rc = storage_list(io, KEY_SAVES, "", stop_at_any_save, found, cancel);
+    int rc = storage_list(storage, KEY_SAVES, "", stop_at_any_save, found, cancel);
     return *found ? CKPT_OK : rc;
 }
 
 /* Any object of a save proves that there was a first record. Without this, a store that has lost
  * its whole log, or is still being copied, would pass for a new one, and jobs would start afresh.
  */
-static int look_for_lost_log(uint64_t *last, struct storage *io, const cancel_flag *cancel)
+static int look_for_lost_log(uint64_t *last, struct storage *storage, const cancel_flag *cancel)
 {
     bool found;
-    TRY(log_find_any_save(&found, io, cancel));
+    TRY(log_find_any_save(&found, storage, cancel));
     *last = found;
     return CKPT_OK;
 }
 
 /* Listing, and not probing for the next number, is what reveals a gap. `known` is a record that is
  * known to exist although a cached listing may not show it yet. */
-static int read_on(struct catch_up *reading, uint64_t known, const cancel_flag *cancel)
+static int read_on(struct catch_up *catch_up, uint64_t known, const cancel_flag *cancel)
 {
-    struct store_log *log = reading->log;
+    struct store_log *log = catch_up->log;
     if (!log->loaded)
-        TRY(snapshot_read(&log->now, log->io, cancel));
-    uint64_t first = log->now.number, last = max_u64(first, known);
-    TRY(storage_list(log->io, KEY_LOG, first ? key_of_record(first).text : "", note_last, &last,
-                     cancel));
+        TRY(snapshot_read(&log->state, log->storage, cancel));
+    uint64_t first = log->state.number, last = max_u64(first, known);
+    TRY(storage_list(log->storage, KEY_LOG, first ? key_of_record(first).text : "", note_last,
+                     &last, cancel));
     if (last == 0 && !log->has_been_read)
-        TRY(look_for_lost_log(&last, log->io, cancel));
-    return log_scan(log->io, max_u64(first, 1), last, follow, reading, cancel);
+        TRY(look_for_lost_log(&last, log->storage, cancel));
+    return log_scan(log->storage, max_u64(first, 1), last, follow, catch_up, cancel);
 }
 
 /* A record that is put back from a backup mends the log without a repair, and so without a reset
  * record that would tell a handle which has been open meanwhile. */
 static int forget_if_restored(struct store_log *log, const cancel_flag *cancel)
 {
-    if (log->now.broken_at == 0 || !log->unreadable)
+    if (log->state.broken_at == 0 || !log->unreadable)
         return CKPT_OK;
-    struct record change;
+    struct record record;
     struct buffer object = {0};
-    int rc = log_read(&change, &object, log->io, log->now.broken_at, cancel);
-    record_free(&change);
+    int rc = log_read(&record, &object, log->storage, log->state.broken_at, cancel);
+    record_free(&record);
     buffer_free(&object);
     if (rc == CKPT_OK)
         forget(log);
@@ -218,22 +219,22 @@ static int forget_if_restored(struct store_log *log, const cancel_flag *cancel)
 static int refresh(struct store_log *log, uint64_t known, const cancel_flag *cancel)
 {
     TRY(forget_if_restored(log, cancel));
-    struct catch_up reading = {log, log->loaded, false};
-    int rc = read_on(&reading, known, cancel);
-    if (reading.replaced || (rc != CKPT_OK && !reading.warm))
+    struct catch_up catch_up = {log, log->loaded, false};
+    int rc = read_on(&catch_up, known, cancel);
+    if (catch_up.replaced || (rc != CKPT_OK && !catch_up.warm))
         forget(log);
     if (rc == CKPT_OK)
         log->loaded = log->has_been_read = true;
-    return reading.replaced ? refresh(log, 0, cancel) : rc;
+    return catch_up.replaced ? refresh(log, 0, cancel) : rc;
 }
 
 int log_look_from(struct store_log *log, uint64_t number, log_look_fn look, void *arg,
                   const cancel_flag *cancel)
 {
     pthread_mutex_lock(&log->lock);
-    int rc = log->loaded && log->now.number >= number ? CKPT_OK : refresh(log, 0, cancel);
+    int rc = log->loaded && log->state.number >= number ? CKPT_OK : refresh(log, 0, cancel);
     if (rc == CKPT_OK)
-        rc = look(arg, &log->now);
+        rc = look(arg, &log->state);
     pthread_mutex_unlock(&log->lock);
     return rc;
 }
@@ -247,8 +248,8 @@ static int probe_to_end(struct store_log *log, const cancel_flag *cancel)
 {
     for (uint64_t known = 0;;) {
         TRY(refresh(log, known, cancel));
-        known = log->now.number + 1;
-        int rc = storage_stat(log->io, key_of_record(known).text, NULL, cancel);
+        known = log->state.number + 1;
+        int rc = storage_stat(log->storage, key_of_record(known).text, NULL, cancel);
         if (rc != CKPT_OK)
             return rc == CKPT_ENOTFOUND ? CKPT_OK : rc;
     }
@@ -265,9 +266,9 @@ int log_confirm_end(struct store_log *log, const cancel_flag *cancel)
 /* Another writer's record is visible before it is durable. */
 static int sync_last(struct store_log *log, const cancel_flag *cancel)
 {
-    if (log->now.number == 0 || log->now.broken_at != 0)
+    if (log->state.number == 0 || log->state.broken_at != 0)
         return CKPT_OK;
-    return storage_sync(log->io, key_of_record(log->now.number).text, cancel);
+    return storage_sync(log->storage, key_of_record(log->state.number).text, cancel);
 }
 
 int log_look_synced(struct store_log *log, log_look_fn look, void *arg, const cancel_flag *cancel)
@@ -277,7 +278,7 @@ int log_look_synced(struct store_log *log, log_look_fn look, void *arg, const ca
     if (rc == CKPT_OK)
         rc = sync_last(log, cancel);
     if (rc == CKPT_OK && look)
-        rc = look(arg, &log->now);
+        rc = look(arg, &log->state);
     pthread_mutex_unlock(&log->lock);
     return rc;
 }
@@ -290,12 +291,12 @@ static int resolve_put(struct store_log *log, const char *key, const struct buff
     struct failure put = {0};
     failure_keep(&put, put_status);
     struct buffer found = {0};
-    int rc = storage_get_all(log->io, key, RECORD_SIZE_HINT, OBJECT_MAX_BYTES, &found, NULL);
+    int rc = storage_get_all(log->storage, key, RECORD_SIZE_HINT, OBJECT_MAX_BYTES, &found, NULL);
     bool same = rc == CKPT_OK && checksum_equal(envelope_checksum(&found), envelope_checksum(ours));
     buffer_free(&found);
     if (rc == CKPT_OK && !same)
         return CKPT_EEXISTS;
-    if (same && storage_sync(log->io, key, NULL) == CKPT_OK)
+    if (same && storage_sync(log->storage, key, NULL) == CKPT_OK)
         return CKPT_OK;
     bool refused = put_status == CKPT_EACCESS || put_status == CKPT_ENOSPACE ||
                    put_status == CKPT_EUNSUPPORTED || put_status == CKPT_ECANCELED;
@@ -304,42 +305,42 @@ static int resolve_put(struct store_log *log, const char *key, const struct buff
     return fail(CKPT_EUNKNOWN, "appending to the log was not confirmed: %s", put.message);
 }
 
-static int put_record(struct store_log *log, const struct record *change,
+static int put_record(struct store_log *log, const struct record *record,
                       const struct buffer *object, const cancel_flag *cancel)
 {
     /* Making a record durable covers the earlier ones in its folder, but not the folder before. */
-    if (change->number % RECORDS_IN_FOLDER == 0)
+    if (record->number % RECORDS_IN_FOLDER == 0)
         TRY(sync_last(log, cancel));
-    bool frees_space = change->kind == RECORD_REMOVE || change->kind == RECORD_ABORT ||
-                       change->kind == RECORD_POLICY || change->kind == RECORD_RELEASE ||
-                       change->kind == RECORD_HOLD;
-    struct object_key key = key_of_record(change->number);
-    int rc = storage_put(log->io, key.text, &(ckpt_bytes){object->data, object->size}, 1,
+    bool frees_space = record->kind == RECORD_REMOVE || record->kind == RECORD_ABORT ||
+                       record->kind == RECORD_POLICY || record->kind == RECORD_RELEASE ||
+                       record->kind == RECORD_HOLD;
+    struct object_key key = key_of_record(record->number);
+    int rc = storage_put(log->storage, key.text, &(ckpt_bytes){object->data, object->size}, 1,
                          CKPT_PUT_IF_ABSENT | (frees_space ? CKPT_PUT_ESSENTIAL : 0), cancel);
     return rc == CKPT_OK ? rc : resolve_put(log, key.text, object, rc);
 }
 
 /* The record is durable by now, so nothing here may fail the append. */
-static void absorb(struct store_log *log, const struct record *change, const struct buffer *object)
+static void absorb(struct store_log *log, const struct record *record, const struct buffer *object)
 {
-    bool due = (change->number % SNAPSHOT_EVERY == 0 || change->kind == RECORD_RESET) &&
-               !record_fits_first_format(change);
-    if (apply(log, change, object) == CKPT_OK && due && log->now.broken_at == 0)
-        snapshot_write(&log->now, log->io);
+    bool due = (record->number % SNAPSHOT_EVERY == 0 || record->kind == RECORD_RESET) &&
+               !record_fits_first_format(record);
+    if (apply(log, record, object) == CKPT_OK && due && log->state.broken_at == 0)
+        snapshot_write(&log->state, log->storage);
 }
 
 /* It is decoded before it is put: one that readers refuse would break the log for them all. */
 static int add_record(struct store_log *log, const struct buffer *object, const cancel_flag *cancel)
 {
-    struct record change;
-    int rc = record_decode(&change, object);
+    struct record record;
+    int rc = record_decode(&record, object);
     if (rc == CKPT_ECORRUPT)
         return fail(CKPT_ELIMIT, "a generation, size or time is past what the log can hold");
     if (rc == CKPT_OK)
-        rc = put_record(log, &change, object, cancel);
+        rc = put_record(log, &record, object, cancel);
     if (rc == CKPT_OK)
-        absorb(log, &change, object);
-    record_free(&change);
+        absorb(log, &record, object);
+    record_free(&record);
     return rc;
 }
 
@@ -347,20 +348,20 @@ static int add_record(struct store_log *log, const struct buffer *object, const 
 static int try_append(bool *lost, struct store_log *log, log_compose_fn compose, void *arg,
                       const cancel_flag *cancel)
 {
-    struct record change = {
-        .number = log->now.number + 1, .previous = log->now.check, .time_ms = clock_wall_ms()};
+    struct record record = {
+        .number = log->state.number + 1, .previous = log->state.check, .time_ms = clock_wall_ms()};
     struct buffer object = {0};
-    int rc = random_fill(&change.nonce, sizeof change.nonce);
+    int rc = random_fill(&record.nonce, sizeof record.nonce);
     if (rc == CKPT_OK)
-        rc = compose(arg, &log->now, &change);
-    if (rc == CKPT_OK && change.kind == RECORD_NONE) {
+        rc = compose(arg, &log->state, &record);
+    if (rc == CKPT_OK && record.kind == RECORD_NONE) {
         rc = sync_last(log, cancel);
-    } else if (rc == CKPT_OK && (rc = record_encode(&object, &change)) == CKPT_OK) {
+    } else if (rc == CKPT_OK && (rc = record_encode(&object, &record)) == CKPT_OK) {
         rc = add_record(log, &object, cancel);
         *lost = rc == CKPT_EEXISTS;
     }
     buffer_free(&object);
-    record_free(&change);
+    record_free(&record);
     return rc;
 }
 
@@ -379,7 +380,7 @@ int log_append(struct store_log *log, log_compose_fn compose, void *arg, const c
             break;
         rc = backoff_sleep(&delay_ms, 128, cancel);
         if (rc == CKPT_OK)
-            rc = refresh(log, log->now.number + 1, cancel);
+            rc = refresh(log, log->state.number + 1, cancel);
     }
     pthread_mutex_unlock(&log->lock);
     return rc;
@@ -389,15 +390,15 @@ int log_pretend(struct store_log *log, log_compose_fn compose, void *arg, const 
 {
     pthread_mutex_lock(&log->lock);
     int rc = refresh(log, 0, cancel);
-    struct record change = {.number = log->now.number, .time_ms = clock_wall_ms()};
+    struct record record = {.number = log->state.number, .time_ms = clock_wall_ms()};
     if (rc == CKPT_OK)
-        rc = compose(arg, &log->now, &change);
-    if (rc == CKPT_OK && change.kind != RECORD_NONE) {
+        rc = compose(arg, &log->state, &record);
+    if (rc == CKPT_OK && record.kind != RECORD_NONE) {
         log->pretends = true;
-        if ((rc = state_pretend(&log->now, &change)) != CKPT_OK)
+        if ((rc = state_pretend(&log->state, &record)) != CKPT_OK)
             forget(log);
     }
-    record_free(&change);
+    record_free(&record);
     pthread_mutex_unlock(&log->lock);
     return rc;
 }

@@ -9,20 +9,20 @@
 #include "engine/state/state.h"
 
 struct store_log {
-    struct storage *io;
+    struct storage *storage;
     pthread_mutex_t lock; /* guards what follows, and is held across the log's I/O */
-    struct state now;
-    bool loaded;        /* `now` is in step with the log as it was last read */
-    bool has_been_read; /* ever, even if `now` has been dropped since */
-    bool unreadable;    /* the record at `now.broken_at` was missing or bad, not just out of line */
-    bool pretends;      /* `now` has had a record that the log lacks */
+    struct state state;
+    bool loaded;        /* `state` is in step with the log as it was last read */
+    bool has_been_read; /* ever, even if `state` has been dropped since */
+    bool unreadable; /* the record at `state.broken_at` was missing or bad, not just out of line */
+    bool pretends;   /* `state` has had a record that the log lacks */
 };
 
-void log_init(struct store_log *log, struct storage *io);
+void log_init(struct store_log *log, struct storage *storage);
 void log_free(struct store_log *log);
 
 /* Reads to the log's end, then calls `look`, which has the state to itself until it returns. */
-typedef int (*log_look_fn)(void *arg, struct state *now);
+typedef int (*log_look_fn)(void *arg, struct state *state);
 int log_look(struct store_log *log, log_look_fn look, void *arg, const cancel_flag *cancel);
 
 /* The same, but reads on only if the state is short of record `number`. */
@@ -39,7 +39,7 @@ int log_confirm_end(struct store_log *log, const cancel_flag *cancel);
 
 /* Fills in the record that follows from the state, or leaves its kind RECORD_NONE to append
  * nothing. It is called afresh for each attempt, with `number` and `time_ms` set. */
-typedef int (*log_compose_fn)(void *arg, struct state *now, struct record *change);
+typedef int (*log_compose_fn)(void *arg, struct state *state, struct record *record);
 
 /* On success the record is durable, and so is everything that `compose` saw. CKPT_EUNKNOWN means
  * that it may have been appended, or may yet be. */
@@ -50,18 +50,18 @@ int log_pretend(struct store_log *log, log_compose_fn compose, void *arg,
                 const cancel_flag *cancel);
 
 /* Whether the store has any object of any save. */
-int log_find_any_save(bool *found, struct storage *io, const cancel_flag *cancel);
+int log_find_any_save(bool *found, struct storage *storage, const cancel_flag *cancel);
 
 /* Reads one record, without the lock. One that is missing or bad gives CKPT_ECORRUPT. `object` gets
  * its bytes, and is the caller's to free. */
-int log_read(struct record *out, struct buffer *object, struct storage *io, uint64_t number,
+int log_read(struct record *out, struct buffer *object, struct storage *storage, uint64_t number,
              const cancel_flag *cancel);
 
 /* Gives records `first` to `last` in order, without the lock. For one that is missing or bad,
- * `change` is NULL and the thread's message says why. */
-typedef int (*log_visit_fn)(void *arg, uint64_t number, const struct record *change,
+ * `record` is NULL and the thread's message says why. */
+typedef int (*log_visit_fn)(void *arg, uint64_t number, const struct record *record,
                             const struct buffer *object);
-int log_scan(struct storage *io, uint64_t first, uint64_t last, log_visit_fn visit, void *arg,
+int log_scan(struct storage *storage, uint64_t first, uint64_t last, log_visit_fn visit, void *arg,
              const cancel_flag *cancel);
 
 #endif

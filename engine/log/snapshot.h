@@ -8,9 +8,9 @@
 #include "engine/state/state.h"
 
 /* Fills an empty state from the newest good snapshot, if there is one. */
-int snapshot_read(struct state *out, struct storage *io, const cancel_flag *cancel);
+int snapshot_read(struct state *out, struct storage *storage, const cancel_flag *cancel);
 
 /* Writes one if it can, and deletes all but the newest two. */
-void snapshot_write(struct state *now, struct storage *io);
+void snapshot_write(struct state *state, struct storage *storage);
 
 #endif

@@ -7,7 +7,7 @@
 
 /* Takes the parts one at a time, in any order, and keeps no chunk rows. Zero is empty. */
 struct assembly {
-    struct root top;
+    struct root root;
     struct pack_list packs; /* that the checkpoint uses */
     struct checksum digest; /* of its parts */
     VEC(struct joined_entry *) entries;
@@ -15,20 +15,20 @@ struct assembly {
     const uint32_t *writers; /* each part's rank, if some ranks write none; else NULL */
 };
 
-static inline uint32_t assembly_writer(const struct assembly *whole, size_t number)
+static inline uint32_t assembly_writer(const struct assembly *assembly, size_t number)
 {
-    return whole->writers ? whole->writers[number] : (uint32_t)number;
+    return assembly->writers ? assembly->writers[number] : (uint32_t)number;
 }
 
-/* `said` must outlive the assembly. */
-int assembly_begin(struct assembly *whole, struct uid save, const struct description *said,
-                   size_t part_count);
+/* `description` must outlive the assembly. */
+int assembly_begin(struct assembly *assembly, struct uid save,
+                   const struct description *description, size_t part_count);
 
 /* `object` is the part as stored. A note of failure gives the failure. */
-int assembly_add(struct assembly *whole, uint32_t rank, const struct buffer *object);
+int assembly_add(struct assembly *assembly, uint32_t rank, const struct buffer *object);
 
 /* Checks the tilings, completes the root with its byte counts, and sorts the packs. */
-int assembly_finish(struct assembly *whole);
-void assembly_free(struct assembly *whole);
+int assembly_finish(struct assembly *assembly);
+void assembly_free(struct assembly *assembly);
 
 #endif

@@ -6,29 +6,29 @@
 #include <stdlib.h>
 #include <string.h>
 
-void chunk_encode(struct buffer *out, const struct chunk *row)
+void chunk_encode(struct buffer *out, const struct chunk *chunk)
 {
-    uint8_t codec = (uint8_t)row->codec;
-    buffer_put(out, &row->address, sizeof row->address);
-    buffer_put(out, &row->check, sizeof row->check);
-    buffer_put_u32(out, row->raw_size);
-    buffer_put_u32(out, row->offset);
-    buffer_put_u32(out, row->stored_size);
+    uint8_t codec = (uint8_t)chunk->codec;
+    buffer_put(out, &chunk->address, sizeof chunk->address);
+    buffer_put(out, &chunk->check, sizeof chunk->check);
+    buffer_put_u32(out, chunk->raw_size);
+    buffer_put_u32(out, chunk->offset);
+    buffer_put_u32(out, chunk->stored_size);
     buffer_put(out, &codec, 1);
 }
 
-void chunk_decode(struct cursor *in, struct chunk *row)
+void chunk_decode(struct cursor *in, struct chunk *chunk)
 {
     uint8_t codec;
-    cursor_get(in, &row->address, sizeof row->address);
-    cursor_get(in, &row->check, sizeof row->check);
-    row->raw_size = cursor_u32(in);
-    row->offset = cursor_u32(in);
-    row->stored_size = cursor_u32(in);
+    cursor_get(in, &chunk->address, sizeof chunk->address);
+    cursor_get(in, &chunk->check, sizeof chunk->check);
+    chunk->raw_size = cursor_u32(in);
+    chunk->offset = cursor_u32(in);
+    chunk->stored_size = cursor_u32(in);
     cursor_get(in, &codec, 1);
-    row->codec = codec;
-    cursor_require(in, row->stored_size > 0 && row->stored_size <= row->raw_size &&
-                           row->raw_size <= CHUNK_BYTES);
+    chunk->codec = codec;
+    cursor_require(in, chunk->stored_size > 0 && chunk->stored_size <= chunk->raw_size &&
+                           chunk->raw_size <= CHUNK_BYTES);
 }
 
 static int compare_places(const void *a, const void *b)
@@ -38,19 +38,19 @@ static int compare_places(const void *a, const void *b)
     return order != 0 ? order : COMPARE(x->offset, y->offset);
 }
 
-int chunks_list_packs(struct pack_list *packs, struct chunk_list *rows)
+int chunks_list_packs(struct pack_list *packs, struct chunk_list *chunks)
 {
-    VEC_SORT(rows, compare_places);
-    for (size_t i = 0; i < rows->count; i++) {
-        const struct chunk *row = rows->items[i];
-        if (i == 0 || pack_id_compare(&rows->items[i - 1]->pack.id, &row->pack.id) != 0) {
-            TRY(VEC_PUSH(packs, row->pack));
+    VEC_SORT(chunks, compare_places);
+    for (size_t i = 0; i < chunks->count; i++) {
+        const struct chunk *chunk = chunks->items[i];
+        if (i == 0 || pack_id_compare(&chunks->items[i - 1]->pack.id, &chunk->pack.id) != 0) {
+            TRY(VEC_PUSH(packs, chunk->pack));
             packs->items[packs->count - 1].used = 0;
-        } else if (rows->items[i - 1]->offset == row->offset) {
+        } else if (chunks->items[i - 1]->offset == chunk->offset) {
             continue;
         }
         struct pack_ref *pack = &packs->items[packs->count - 1];
-        pack->used += row->stored_size + CHUNK_ROW_BYTES;
+        pack->used += chunk->stored_size + CHUNK_ROW_BYTES;
     }
     VEC_EACH (pack, packs)
         pack->used += PACK_FRAME_BYTES;
@@ -63,76 +63,76 @@ static int compare_pieces(const void *a, const void *b)
     int order = entry_compare(x, y);
     if (order != 0)
         return order;
-    return x->area.start != y->area.start ? COMPARE(x->area.start, y->area.start)
-                                          : COMPARE(x->area.size, y->area.size);
+    return x->region.start != y->region.start ? COMPARE(x->region.start, y->region.start)
+                                              : COMPARE(x->region.size, y->region.size);
 }
 
 static void encode_piece(struct buffer *out, const struct stored_piece *piece,
                          const struct pack_ref *packs, size_t count)
 {
     entry_encode(out, &piece->entry);
-    region_encode(out, &piece->entry, &piece->area);
+    region_encode(out, &piece->entry, &piece->region);
     buffer_put_varint(out, piece->chunk_count);
     for (size_t i = 0; i < piece->chunk_count; i++) {
-        const struct chunk *row = &piece->chunks[i];
-        buffer_put_u32(out, (uint32_t)(packs_find(packs, count, row->pack.id) - packs));
-        chunk_encode(out, row);
+        const struct chunk *chunk = &piece->chunks[i];
+        buffer_put_u32(out, (uint32_t)(packs_find(packs, count, chunk->pack.id) - packs));
+        chunk_encode(out, chunk);
     }
 }
 
-int part_encode(struct buffer *out, struct part *listed)
+int part_encode(struct buffer *out, struct part *part)
 {
-    sort_items(listed->pieces, listed->piece_count, sizeof *listed->pieces, compare_pieces);
-    struct chunk_list rows = {0};
+    sort_items(part->pieces, part->piece_count, sizeof *part->pieces, compare_pieces);
+    struct chunk_list chunks = {0};
     struct pack_list packs = {0};
     int rc = CKPT_OK;
-    for (size_t i = 0; i < listed->piece_count; i++)
-        for (size_t j = 0; rc == CKPT_OK && j < listed->pieces[i].chunk_count; j++)
-            rc = VEC_PUSH(&rows, &listed->pieces[i].chunks[j]);
+    for (size_t i = 0; i < part->piece_count; i++)
+        for (size_t j = 0; rc == CKPT_OK && j < part->pieces[i].chunk_count; j++)
+            rc = VEC_PUSH(&chunks, &part->pieces[i].chunks[j]);
     if (rc == CKPT_OK)
-        rc = chunks_list_packs(&packs, &rows);
-    VEC_FREE(&rows);
+        rc = chunks_list_packs(&packs, &chunks);
+    VEC_FREE(&chunks);
 
     envelope_begin(out, OBJECT_PART);
-    buffer_put(out, &listed->save, sizeof listed->save);
-    buffer_put_varint(out, (uint64_t)listed->step);
-    buffer_put_varint(out, listed->rank);
-    buffer_put_varint(out, listed->world_size);
-    buffer_put_varint(out, (uint64_t)listed->status);
-    buffer_put_text(out, listed->message);
+    buffer_put(out, &part->save, sizeof part->save);
+    buffer_put_varint(out, (uint64_t)part->step);
+    buffer_put_varint(out, part->rank);
+    buffer_put_varint(out, part->world_size);
+    buffer_put_varint(out, (uint64_t)part->status);
+    buffer_put_text(out, part->message);
     packs_encode(out, packs.items, packs.count);
-    buffer_put_varint(out, listed->piece_count);
-    for (size_t i = 0; rc == CKPT_OK && i < listed->piece_count; i++)
-        encode_piece(out, &listed->pieces[i], packs.items, packs.count);
-    buffer_put_varint(out, listed->replica_count);
-    for (size_t i = 0; i < listed->replica_count; i++) {
-        const struct replica *copy = &listed->replicas[i];
-        buffer_put(out, &copy->key, sizeof copy->key);
-        buffer_put(out, &copy->contents, sizeof copy->contents);
-        buffer_put_text(out, copy->name);
+    buffer_put_varint(out, part->piece_count);
+    for (size_t i = 0; rc == CKPT_OK && i < part->piece_count; i++)
+        encode_piece(out, &part->pieces[i], packs.items, packs.count);
+    buffer_put_varint(out, part->replica_count);
+    for (size_t i = 0; i < part->replica_count; i++) {
+        const struct replica *replica = &part->replicas[i];
+        buffer_put(out, &replica->key, sizeof replica->key);
+        buffer_put(out, &replica->contents, sizeof replica->contents);
+        buffer_put_text(out, replica->name);
     }
     VEC_FREE(&packs);
     return rc == CKPT_OK ? envelope_seal(out) : rc;
 }
 
-static void decode_piece(struct cursor *in, struct stored_piece *piece, struct part *listed)
+static void decode_piece(struct cursor *in, struct stored_piece *piece, struct part *part)
 {
-    entry_decode(in, &piece->entry, &listed->memory);
-    region_decode(in, &piece->area, &piece->entry, &listed->memory);
-    piece->chunks = cursor_array(in, &piece->chunk_count, 4 + CHUNK_ROW_BYTES, &listed->memory,
+    entry_decode(in, &piece->entry, &part->arena);
+    region_decode(in, &piece->region, &piece->entry, &part->arena);
+    piece->chunks = cursor_array(in, &piece->chunk_count, 4 + CHUNK_ROW_BYTES, &part->arena,
                                  sizeof(struct chunk));
     uint64_t covered = 0;
     for (size_t i = 0; i < piece->chunk_count; i++) {
-        struct chunk *row = &piece->chunks[i];
+        struct chunk *chunk = &piece->chunks[i];
         uint32_t pack = cursor_u32(in);
-        chunk_decode(in, row);
-        if (!cursor_require(in, pack < listed->pack_count))
+        chunk_decode(in, chunk);
+        if (!cursor_require(in, pack < part->pack_count))
             return;
-        row->pack = listed->packs[pack];
-        cursor_require(in, (uint64_t)row->offset + row->stored_size <= row->pack.size);
-        covered += row->raw_size;
+        chunk->pack = part->packs[pack];
+        cursor_require(in, (uint64_t)chunk->offset + chunk->stored_size <= chunk->pack.size);
+        covered += chunk->raw_size;
     }
-    cursor_require(in, covered == piece->area.size);
+    cursor_require(in, covered == piece->region.size);
 }
 
 int part_decode(struct part *out, const struct buffer *object)
@@ -145,21 +145,20 @@ int part_decode(struct part *out, const struct buffer *object)
     out->rank = (uint32_t)cursor_varint(&in, CKPT_MAX_RANKS - 1);
     out->world_size = (uint32_t)cursor_varint(&in, CKPT_MAX_RANKS);
     out->status = (int)cursor_varint(&in, INT32_MAX);
-    out->message = cursor_text(&in, &out->memory);
-    out->packs = packs_decode(&in, &out->pack_count, &out->memory);
-    out->pieces = cursor_array(&in, &out->piece_count, 9, &out->memory, sizeof *out->pieces);
+    out->message = cursor_text(&in, &out->arena);
+    out->packs = packs_decode(&in, &out->pack_count, &out->arena);
+    out->pieces = cursor_array(&in, &out->piece_count, 9, &out->arena, sizeof *out->pieces);
     for (size_t i = 0; i < out->piece_count && in.status == CKPT_OK; i++) {
         decode_piece(&in, &out->pieces[i], out);
         cursor_require(&in, i == 0 || compare_pieces(&out->pieces[i - 1], &out->pieces[i]) <= 0);
     }
-    out->replicas =
-        cursor_array(&in, &out->replica_count, 25, &out->memory, sizeof(struct replica));
+    out->replicas = cursor_array(&in, &out->replica_count, 25, &out->arena, sizeof(struct replica));
     for (size_t i = 0; i < out->replica_count; i++) {
-        struct replica *copy = &out->replicas[i];
-        cursor_get(&in, &copy->key, sizeof copy->key);
-        cursor_get(&in, &copy->contents, sizeof copy->contents);
-        copy->name = cursor_text(&in, &out->memory);
-        cursor_require(&in, strlen(copy->name) <= CKPT_MAX_NAME_BYTES);
+        struct replica *replica = &out->replicas[i];
+        cursor_get(&in, &replica->key, sizeof replica->key);
+        cursor_get(&in, &replica->contents, sizeof replica->contents);
+        replica->name = cursor_text(&in, &out->arena);
+        cursor_require(&in, strlen(replica->name) <= CKPT_MAX_NAME_BYTES);
     }
     int rc = cursor_finish(&in);
     if (rc != CKPT_OK)
@@ -167,34 +166,34 @@ int part_decode(struct part *out, const struct buffer *object)
     return rc;
 }
 
-void part_free(struct part *listed)
+void part_free(struct part *part)
 {
-    arena_free(&listed->memory);
-    *listed = (struct part){0};
+    arena_free(&part->arena);
+    *part = (struct part){0};
 }
 
-const struct stored_piece *part_find(const struct part *listed, const ckpt_entry *entry,
-                                     const struct region *area)
+const struct stored_piece *part_find(const struct part *part, const ckpt_entry *entry,
+                                     const struct region *region)
 {
-    if (listed->piece_count == 0)
+    if (part->piece_count == 0)
         return NULL;
-    struct stored_piece key = {.entry = *entry, .area = *area};
-    const struct stored_piece *found =
-        bsearch(&key, listed->pieces, listed->piece_count, sizeof key, compare_pieces);
-    bool same =
-        found && entry_same_type(&found->entry, entry) && region_equal(entry, &found->area, area);
-    return same ? found : NULL;
+    struct stored_piece key = {.entry = *entry, .region = *region};
+    const struct stored_piece *piece =
+        bsearch(&key, part->pieces, part->piece_count, sizeof key, compare_pieces);
+    bool same = piece && entry_same_type(&piece->entry, entry) &&
+                region_equal(entry, &piece->region, region);
+    return same ? piece : NULL;
 }
 
-int part_add_digest(struct checksum *digest, const struct part *listed)
+int part_add_digest(struct checksum *digest, const struct part *part)
 {
     struct buffer text = {0};
-    for (size_t i = 0; i < listed->piece_count; i++) {
-        const struct stored_piece *piece = &listed->pieces[i];
+    for (size_t i = 0; i < part->piece_count; i++) {
+        const struct stored_piece *piece = &part->pieces[i];
         text.size = 0;
-        buffer_put_varint(&text, listed->rank);
+        buffer_put_varint(&text, part->rank);
         entry_encode(&text, &piece->entry);
-        region_encode(&text, &piece->entry, &piece->area);
+        region_encode(&text, &piece->entry, &piece->region);
         for (size_t j = 0; j < piece->chunk_count; j++)
             buffer_put(&text, &piece->chunks[j].address, sizeof(struct chunk_address));
         struct checksum sum = checksum_of(text.data, text.size);
@@ -207,70 +206,71 @@ int part_add_digest(struct checksum *digest, const struct part *listed)
 }
 
 /* The first entry with a tiling spells it out, and later ones name that entry. */
-static int encode_tiles(struct buffer *out, const struct root *top, const struct root_entry *listed,
+static int encode_tiles(struct buffer *out, const struct root *root, const struct root_entry *entry,
                         struct map *spelled)
 {
-    const struct root_entry *earlier = map_get(spelled, &listed->tiles, sizeof(void *));
-    if (earlier && entry_same_type(&earlier->entry, &listed->entry)) {
-        buffer_put_varint(out, (uint64_t)(earlier - top->entries) + 1);
+    const struct root_entry *earlier = map_get(spelled, &entry->tiles, sizeof(void *));
+    if (earlier && entry_same_type(&earlier->entry, &entry->entry)) {
+        buffer_put_varint(out, (uint64_t)(earlier - root->entries) + 1);
         return CKPT_OK;
     }
     buffer_put_varint(out, 0);
-    buffer_put_varint(out, listed->tile_count);
-    for (size_t i = 0; i < listed->tile_count; i++) {
-        buffer_put_varint(out, listed->tiles[i].rank);
-        region_encode(out, &listed->entry, &listed->tiles[i].area);
+    buffer_put_varint(out, entry->tile_count);
+    for (size_t i = 0; i < entry->tile_count; i++) {
+        buffer_put_varint(out, entry->tiles[i].rank);
+        region_encode(out, &entry->entry, &entry->tiles[i].region);
     }
-    return map_put(spelled, &listed->tiles, sizeof(void *), listed);
+    return map_put(spelled, &entry->tiles, sizeof(void *), entry);
 }
 
-int root_encode(struct buffer *out, const struct root *top)
+int root_encode(struct buffer *out, const struct root *root)
 {
     envelope_begin(out, OBJECT_ROOT);
-    buffer_put(out, &top->save, sizeof top->save);
-    description_encode(out, &top->said);
-    buffer_put_varint(out, top->part_count);
-    for (size_t i = 0; i < top->part_count; i++) {
-        buffer_put_varint(out, top->parts[i].size);
-        buffer_put(out, &top->parts[i].check, sizeof(struct checksum));
+    buffer_put(out, &root->save, sizeof root->save);
+    description_encode(out, &root->description);
+    buffer_put_varint(out, root->part_count);
+    for (size_t i = 0; i < root->part_count; i++) {
+        buffer_put_varint(out, root->parts[i].size);
+        buffer_put(out, &root->parts[i].check, sizeof(struct checksum));
     }
-    buffer_put_varint(out, top->entry_count);
+    buffer_put_varint(out, root->entry_count);
     struct map spelled = {0};
     int rc = CKPT_OK;
-    for (size_t i = 0; rc == CKPT_OK && i < top->entry_count; i++) {
-        entry_encode(out, &top->entries[i].entry);
-        rc = encode_tiles(out, top, &top->entries[i], &spelled);
+    for (size_t i = 0; rc == CKPT_OK && i < root->entry_count; i++) {
+        entry_encode(out, &root->entries[i].entry);
+        rc = encode_tiles(out, root, &root->entries[i], &spelled);
     }
     map_free(&spelled);
     return rc == CKPT_OK ? envelope_seal(out) : rc;
 }
 
-static void decode_tiles(struct cursor *in, struct root *top, size_t index)
+static void decode_tiles(struct cursor *in, struct root *root, size_t index)
 {
-    struct root_entry *listed = &top->entries[index];
+    struct root_entry *entry = &root->entries[index];
     size_t earlier = cursor_varint(in, index);
     if (earlier > 0) {
-        const struct root_entry *same = &top->entries[earlier - 1];
-        cursor_require(in, entry_same_type(&same->entry, &listed->entry));
-        listed->tiles = same->tiles;
-        listed->tile_count = same->tile_count;
-        listed->longest_span = same->longest_span;
+        const struct root_entry *same = &root->entries[earlier - 1];
+        cursor_require(in, entry_same_type(&same->entry, &entry->entry));
+        entry->tiles = same->tiles;
+        entry->tile_count = same->tile_count;
+        entry->longest_span = same->longest_span;
         return;
     }
-    struct tile *tiles = cursor_array(in, &listed->tile_count, 4, &top->memory, sizeof *tiles);
-    listed->tiles = tiles;
-    for (size_t i = 0; i < listed->tile_count; i++) {
+    struct tile *tiles = cursor_array(in, &entry->tile_count, 4, &root->arena, sizeof *tiles);
+    entry->tiles = tiles;
+    for (size_t i = 0; i < entry->tile_count; i++) {
         tiles[i].rank = (uint32_t)cursor_varint(in, CKPT_MAX_RANKS);
-        region_decode(in, &tiles[i].area, &listed->entry, &top->memory);
-        cursor_require(in, tiles[i].rank < top->part_count && tiles[i].area.size > 0 &&
-                               (i == 0 || tiles[i - 1].area.start < tiles[i].area.start));
+        region_decode(in, &tiles[i].region, &entry->entry, &root->arena);
+        cursor_require(in, tiles[i].rank < root->part_count && tiles[i].region.size > 0 &&
+                               (i == 0 || tiles[i - 1].region.start < tiles[i].region.start));
     }
     /* A gap would let a load succeed without filling its destination. */
     if (in->status == CKPT_OK)
-        cursor_require(in, tiling_check(&listed->entry, tiles, listed->tile_count) == CKPT_OK);
-    for (size_t i = 0; i < listed->tile_count && in->status == CKPT_OK; i++)
-        listed->longest_span = max_u64(
-            listed->longest_span, region_end(&listed->entry, &tiles[i].area) - tiles[i].area.start);
+        cursor_require(in, tiling_check(&entry->entry, tiles, entry->tile_count) == CKPT_OK);
+    for (size_t i = 0; i < entry->tile_count && in->status == CKPT_OK; i++)
+        entry->longest_span =
+            max_u64(entry->longest_span,
+                    region_end(&entry->entry, &tiles[i].region) - tiles[i].region.start);
 }
 
 static bool is_label(const char *name)
@@ -279,15 +279,16 @@ static bool is_label(const char *name)
 }
 
 /* A repair takes these from the root into the log, and from there they reach every listing. */
-static bool has_valid_labels(const struct description *said)
+static bool has_valid_labels(const struct description *description)
 {
-    const struct summary *facts = &said->facts;
-    bool sound = is_label(said->run) && is_label(facts->base_run) && is_label(facts->attachment);
-    for (size_t i = 0; sound && i < said->tags.count; i++)
-        sound = is_label(said->tags.items[i]);
-    for (size_t i = 0; sound && i < facts->metrics.count; i++)
-        sound = is_label(facts->metrics.items[i].name);
-    return sound;
+    const struct summary *summary = &description->summary;
+    bool valid =
+        is_label(description->run) && is_label(summary->base_run) && is_label(summary->attachment);
+    for (size_t i = 0; valid && i < description->tags.count; i++)
+        valid = is_label(description->tags.items[i]);
+    for (size_t i = 0; valid && i < summary->metrics.count; i++)
+        valid = is_label(summary->metrics.items[i].name);
+    return valid;
 }
 
 int root_decode(struct root *out, const struct buffer *object)
@@ -297,16 +298,16 @@ int root_decode(struct root *out, const struct buffer *object)
     TRY(envelope_open(&in, object, OBJECT_ROOT));
     out->version = in.version;
     cursor_get(&in, &out->save, sizeof out->save);
-    description_decode(&in, &out->said, &out->memory);
-    cursor_require(&in, has_valid_labels(&out->said));
-    out->parts = cursor_array(&in, &out->part_count, 17, &out->memory, sizeof *out->parts);
+    description_decode(&in, &out->description, &out->arena);
+    cursor_require(&in, has_valid_labels(&out->description));
+    out->parts = cursor_array(&in, &out->part_count, 17, &out->arena, sizeof *out->parts);
     for (size_t i = 0; i < out->part_count; i++) {
         out->parts[i].size = cursor_varint(&in, OBJECT_MAX_BYTES);
         cursor_get(&in, &out->parts[i].check, sizeof(struct checksum));
     }
-    out->entries = cursor_array(&in, &out->entry_count, 6, &out->memory, sizeof *out->entries);
+    out->entries = cursor_array(&in, &out->entry_count, 6, &out->arena, sizeof *out->entries);
     for (size_t i = 0; i < out->entry_count && in.status == CKPT_OK; i++) {
-        entry_decode(&in, &out->entries[i].entry, &out->memory);
+        entry_decode(&in, &out->entries[i].entry, &out->arena);
         if (cursor_require(&in,
                            i == 0 || entry_compare(&out->entries[i - 1], &out->entries[i]) < 0))
             decode_tiles(&in, out, i);
@@ -317,26 +318,26 @@ int root_decode(struct root *out, const struct buffer *object)
     return rc;
 }
 
-void root_free(struct root *top)
+void root_free(struct root *root)
 {
-    arena_free(&top->memory);
-    *top = (struct root){0};
+    arena_free(&root->arena);
+    *root = (struct root){0};
 }
 
-const struct root_entry *root_find(const struct root *top, ckpt_kind kind, const char *name,
+const struct root_entry *root_find(const struct root *root, ckpt_kind kind, const char *name,
                                    int32_t rank)
 {
-    if (top->entry_count == 0)
+    if (root->entry_count == 0)
         return NULL;
     ckpt_entry key = {.name = name, .kind = kind, .rank = rank};
-    return bsearch(&key, top->entries, top->entry_count, sizeof *top->entries, entry_compare);
+    return bsearch(&key, root->entries, root->entry_count, sizeof *root->entries, entry_compare);
 }
 
-struct tile_range root_tiles_near(const struct root_entry *listed, const struct region *area)
+struct tile_range root_tiles_near(const struct root_entry *entry, const struct region *region)
 {
-    const struct tile *tiles = listed->tiles;
-    uint64_t from = area->start - min_u64(area->start, listed->longest_span);
-    uint64_t to = region_end(&listed->entry, area);
-    return (struct tile_range){tiles + tiling_count_before(tiles, listed->tile_count, from),
-                               tiles + tiling_count_before(tiles, listed->tile_count, to)};
+    const struct tile *tiles = entry->tiles;
+    uint64_t from = region->start - min_u64(region->start, entry->longest_span);
+    uint64_t to = region_end(&entry->entry, region);
+    return (struct tile_range){tiles + tiling_count_before(tiles, entry->tile_count, from),
+                               tiles + tiling_count_before(tiles, entry->tile_count, to)};
 }

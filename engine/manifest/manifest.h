@@ -21,9 +21,9 @@ struct chunk {
     struct pack_ref pack;
 };
 
-static inline struct location chunk_location(const struct chunk *row)
+static inline struct location chunk_location(const struct chunk *chunk)
 {
-    return (struct location){row->pack.id, row->offset};
+    return (struct location){chunk->pack.id, chunk->offset};
 }
 
 /* A row of a chunk table, without its pack, which parts and pack indexes give differently. */
@@ -33,8 +33,8 @@ enum {
     PACK_FRAME_BYTES = ENVELOPE_BYTES + sizeof(struct pack_id) + 2 * sizeof(uint32_t)
 };
 
-void chunk_encode(struct buffer *out, const struct chunk *row);
-void chunk_decode(struct cursor *in, struct chunk *row);
+void chunk_encode(struct buffer *out, const struct chunk *chunk);
+void chunk_decode(struct cursor *in, struct chunk *chunk);
 
 struct chunk_list {
     VEC_MEMBERS(const struct chunk *);
@@ -44,12 +44,12 @@ struct pack_list {
 };
 
 /* Adds the packs that the rows lie in, with how much of each they use. It reorders the rows. */
-int chunks_list_packs(struct pack_list *packs, struct chunk_list *rows);
+int chunks_list_packs(struct pack_list *packs, struct chunk_list *chunks);
 
 /* A region of an entry; its chunks, joined in order, are the region's row-major bytes. */
 struct stored_piece {
     ckpt_entry entry;
-    struct region area;
+    struct region region;
     struct chunk *chunks;
     size_t chunk_count;
 };
@@ -62,7 +62,7 @@ struct replica {
 };
 
 struct part {
-    struct arena memory;
+    struct arena arena;
     struct uid save;
     int64_t step;
     uint32_t rank, world_size;
@@ -77,15 +77,15 @@ struct part {
 };
 
 /* Sorts the pieces first. */
-int part_encode(struct buffer *out, struct part *listed);
+int part_encode(struct buffer *out, struct part *part);
 int part_decode(struct part *out, const struct buffer *object);
-void part_free(struct part *listed);
-const struct stored_piece *part_find(const struct part *listed, const ckpt_entry *entry,
-                                     const struct region *area);
+void part_free(struct part *part);
+const struct stored_piece *part_find(const struct part *part, const ckpt_entry *entry,
+                                     const struct region *region);
 
 /* Adds a part to the digest of a manifest, which starts as zero. Manifests that are cut alike and
  * hold the same bytes have the same digest, in whatever order their parts are added. */
-int part_add_digest(struct checksum *digest, const struct part *listed);
+int part_add_digest(struct checksum *digest, const struct part *part);
 
 struct object_ref {
     uint64_t size;
@@ -110,12 +110,12 @@ struct tile_range {
 };
 
 /* No tile outside these meets the region. */
-struct tile_range root_tiles_near(const struct root_entry *listed, const struct region *area);
+struct tile_range root_tiles_near(const struct root_entry *entry, const struct region *region);
 
 struct root {
-    struct arena memory;
+    struct arena arena;
     struct uid save;
-    struct description said;
+    struct description description;
     struct object_ref *parts; /* by rank */
     size_t part_count;
     struct root_entry *entries; /* sorted */
@@ -123,10 +123,10 @@ struct root {
     unsigned version; /* of the object that it was decoded from */
 };
 
-int root_encode(struct buffer *out, const struct root *top);
+int root_encode(struct buffer *out, const struct root *root);
 int root_decode(struct root *out, const struct buffer *object);
-void root_free(struct root *top);
-const struct root_entry *root_find(const struct root *top, ckpt_kind kind, const char *name,
+void root_free(struct root *root);
+const struct root_entry *root_find(const struct root *root, ckpt_kind kind, const char *name,
                                    int32_t rank);
 
 #endif

@@ -15,7 +15,7 @@ static int add_hash(struct name_set *names, struct checksum sum)
 }
 
 /* A part is what a name has before its first '.' or '/': "model", "optimizer". */
-int outline_add(struct outline *shape, const ckpt_entry *entry)
+int outline_add(struct outline *outline, const ckpt_entry *entry)
 {
     const char *name = entry->name;
     if (entry->kind == CKPT_TENSOR) {
@@ -23,13 +23,13 @@ int outline_add(struct outline *shape, const ckpt_entry *entry)
         if (entry->ndim > 1)
             sum = checksum_chain(
                 sum, checksum_of(entry->shape + 1, (entry->ndim - 1) * sizeof(int64_t)));
-        TRY(add_hash(&shape->tensors, sum));
+        TRY(add_hash(&outline->tensors, sum));
     }
     if (text_starts_with(name, PER_RANK_PREFIX))
         name += strlen(PER_RANK_PREFIX);
     else if (entry_is_description(entry))
         return CKPT_OK;
-    return add_hash(&shape->parts, checksum_of(name, strcspn(name, "./")));
+    return add_hash(&outline->parts, checksum_of(name, strcspn(name, "./")));
 }
 
 static int compare_hashes(const void *a, const void *b)
@@ -37,25 +37,25 @@ static int compare_hashes(const void *a, const void *b)
     return COMPARE(*(const uint64_t *)a, *(const uint64_t *)b);
 }
 
-void outline_finish(struct outline *shape)
+void outline_finish(struct outline *outline)
 {
-    VEC_SORT(&shape->tensors, compare_hashes);
-    VEC_SORT(&shape->parts, compare_hashes);
+    VEC_SORT(&outline->tensors, compare_hashes);
+    VEC_SORT(&outline->parts, compare_hashes);
 }
 
-int outline_of_root(struct outline *shape, const struct root *top)
+int outline_of_root(struct outline *outline, const struct root *root)
 {
-    shape->tensors.count = shape->parts.count = 0;
-    for (size_t i = 0; i < top->entry_count; i++)
-        TRY(outline_add(shape, &top->entries[i].entry));
-    outline_finish(shape);
+    outline->tensors.count = outline->parts.count = 0;
+    for (size_t i = 0; i < root->entry_count; i++)
+        TRY(outline_add(outline, &root->entries[i].entry));
+    outline_finish(outline);
     return CKPT_OK;
 }
 
-void outline_free(struct outline *shape)
+void outline_free(struct outline *outline)
 {
-    VEC_FREE(&shape->tensors);
-    VEC_FREE(&shape->parts);
+    VEC_FREE(&outline->tensors);
+    VEC_FREE(&outline->parts);
 }
 
 bool names_include(const struct name_set *all, const struct name_set *some)

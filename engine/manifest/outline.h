@@ -18,12 +18,12 @@ struct outline {
 };
 
 /* Call outline_finish after the last. */
-int outline_add(struct outline *shape, const ckpt_entry *entry);
-void outline_finish(struct outline *shape);
+int outline_add(struct outline *outline, const ckpt_entry *entry);
+void outline_finish(struct outline *outline);
 
-/* Replaces `shape`. */
-int outline_of_root(struct outline *shape, const struct root *top);
-void outline_free(struct outline *shape);
+/* Replaces `outline`. */
+int outline_of_root(struct outline *outline, const struct root *root);
+void outline_free(struct outline *outline);
 
 bool names_include(const struct name_set *all, const struct name_set *some);
 

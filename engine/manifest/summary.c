@@ -74,35 +74,35 @@ static int check_count(const void *given, size_t count, const char *what)
 }
 
 int metrics_copy(struct metric_set *out, const ckpt_metric *given, size_t count,
-                 struct arena *memory)
+                 struct arena *arena)
 {
     *out = (struct metric_set){0};
     TRY(check_count(given, count, "metrics"));
     for (size_t i = 0; i < count; i++)
         TRY(label_check(given[i].name, "a metric"));
-    return metrics_merge(out, (struct metric_set){given, count}, memory);
+    return metrics_merge(out, (struct metric_set){given, count}, arena);
 }
 
-int tags_copy(struct label_list *out, const char *const *given, size_t count, struct arena *memory)
+int tags_copy(struct label_list *out, const char *const *given, size_t count, struct arena *arena)
 {
     TRY(check_count(given, count, "tags"));
-    *out = (struct label_list){.items = arena_alloc(memory, count, sizeof *out->items)};
+    *out = (struct label_list){.items = arena_alloc(arena, count, sizeof *out->items)};
     if (!out->items)
         return CKPT_ENOMEM;
     for (; out->count < count; out->count++) {
         TRY(tag_check(given[out->count]));
-        out->items[out->count] = arena_strdup(memory, given[out->count]);
+        out->items[out->count] = arena_strdup(arena, given[out->count]);
         if (!out->items[out->count])
             return CKPT_ENOMEM;
     }
     return CKPT_OK;
 }
 
-int metrics_merge(struct metric_set *into, struct metric_set more, struct arena *memory)
+int metrics_merge(struct metric_set *into, struct metric_set more, struct arena *arena)
 {
     if (more.count == 0)
         return CKPT_OK;
-    ckpt_metric *merged = arena_alloc(memory, into->count + more.count, sizeof *merged);
+    ckpt_metric *merged = arena_alloc(arena, into->count + more.count, sizeof *merged);
     if (!merged)
         return CKPT_ENOMEM;
     size_t count = into->count;
@@ -114,7 +114,7 @@ int metrics_merge(struct metric_set *into, struct metric_set more, struct arena 
             at--;
         if (at == count || compare_metrics(&merged[at], &more.items[i]) != 0) {
             memmove(merged + at + 1, merged + at, (count++ - at) * sizeof *merged);
-            merged[at].name = arena_strdup(memory, more.items[i].name);
+            merged[at].name = arena_strdup(arena, more.items[i].name);
             if (!merged[at].name)
                 return CKPT_ENOMEM;
         }
@@ -148,12 +148,12 @@ void metrics_encode(struct buffer *out, struct metric_set metrics)
     }
 }
 
-struct metric_set metrics_decode(struct cursor *in, struct arena *memory)
+struct metric_set metrics_decode(struct cursor *in, struct arena *arena)
 {
     size_t count;
-    ckpt_metric *items = cursor_array(in, &count, 9, memory, sizeof *items);
+    ckpt_metric *items = cursor_array(in, &count, 9, arena, sizeof *items);
     for (size_t i = 0; i < count; i++) {
-        items[i].name = cursor_text(in, memory);
+        items[i].name = cursor_text(in, arena);
         items[i].value = cursor_double(in);
         cursor_require(in, i == 0 || compare_metrics(&items[i - 1], &items[i]) < 0);
     }
@@ -167,24 +167,24 @@ void labels_encode(struct buffer *out, struct label_list labels)
         buffer_put_text(out, labels.items[i]);
 }
 
-struct label_list labels_decode(struct cursor *in, struct arena *memory)
+struct label_list labels_decode(struct cursor *in, struct arena *arena)
 {
     struct label_list labels;
-    labels.items = cursor_array(in, &labels.count, 1, memory, sizeof *labels.items);
+    labels.items = cursor_array(in, &labels.count, 1, arena, sizeof *labels.items);
     for (size_t i = 0; i < labels.count; i++)
-        labels.items[i] = cursor_text(in, memory);
+        labels.items[i] = cursor_text(in, arena);
     return labels;
 }
 
-int summary_copy(struct summary *out, const struct summary *facts, struct arena *memory)
+int summary_copy(struct summary *out, const struct summary *summary, struct arena *arena)
 {
-    *out = *facts;
+    *out = *summary;
     out->metrics = (struct metric_set){0};
-    out->base_run = *facts->base_run ? arena_strdup(memory, facts->base_run) : "";
-    out->attachment = *facts->attachment ? arena_strdup(memory, facts->attachment) : "";
+    out->base_run = *summary->base_run ? arena_strdup(arena, summary->base_run) : "";
+    out->attachment = *summary->attachment ? arena_strdup(arena, summary->attachment) : "";
     if (!out->base_run || !out->attachment)
         return CKPT_ENOMEM;
-    return metrics_merge(&out->metrics, facts->metrics, memory);
+    return metrics_merge(&out->metrics, summary->metrics, arena);
 }
 
 enum {
@@ -198,78 +198,79 @@ enum {
     ALL_FLAGS = (1 << 7) - 1
 };
 
-void summary_encode(struct buffer *out, const struct summary *facts)
+void summary_encode(struct buffer *out, const struct summary *summary)
 {
-    unsigned flags =
-        (uid_is_set(facts->parent) ? HAS_PARENT : 0) | (uid_is_set(facts->base) ? HAS_BASE : 0) |
-        (facts->best_only ? IS_BEST_ONLY : 0) | (uid_is_set(facts->lineage) ? HAS_LINEAGE : 0) |
-        (uid_is_set(facts->fuller) ? HAS_FULLER : 0) | (facts->revision ? HAS_REVISION : 0) |
-        (facts->claims ? CLAIMS : 0);
-    buffer_put(out, &facts->id, sizeof facts->id);
+    unsigned flags = (uid_is_set(summary->parent) ? HAS_PARENT : 0) |
+                     (uid_is_set(summary->base) ? HAS_BASE : 0) |
+                     (summary->best_only ? IS_BEST_ONLY : 0) |
+                     (uid_is_set(summary->lineage) ? HAS_LINEAGE : 0) |
+                     (uid_is_set(summary->fuller) ? HAS_FULLER : 0) |
+                     (summary->revision ? HAS_REVISION : 0) | (summary->claims ? CLAIMS : 0);
+    buffer_put(out, &summary->id, sizeof summary->id);
     buffer_put_varint(out, flags);
     if (flags & HAS_PARENT)
-        buffer_put(out, &facts->parent, sizeof facts->parent);
+        buffer_put(out, &summary->parent, sizeof summary->parent);
     if (flags & HAS_BASE) {
-        buffer_put(out, &facts->base, sizeof facts->base);
-        buffer_put_text(out, facts->base_run);
+        buffer_put(out, &summary->base, sizeof summary->base);
+        buffer_put_text(out, summary->base_run);
     }
     if (flags & HAS_LINEAGE)
-        buffer_put(out, &facts->lineage, sizeof facts->lineage);
+        buffer_put(out, &summary->lineage, sizeof summary->lineage);
     if (flags & HAS_FULLER)
-        buffer_put(out, &facts->fuller, sizeof facts->fuller);
+        buffer_put(out, &summary->fuller, sizeof summary->fuller);
     if (flags & HAS_REVISION)
-        buffer_put_varint(out, facts->revision);
-    buffer_put_text(out, facts->attachment);
-    buffer_put_varint(out, (uint64_t)facts->step);
-    buffer_put_varint(out, facts->generation);
-    buffer_put_varint(out, facts->world_size);
-    buffer_put_varint(out, (uint64_t)facts->created_ms);
-    buffer_put_varint(out, facts->logical_bytes);
-    buffer_put_varint(out, facts->new_bytes);
-    metrics_encode(out, facts->metrics);
+        buffer_put_varint(out, summary->revision);
+    buffer_put_text(out, summary->attachment);
+    buffer_put_varint(out, (uint64_t)summary->step);
+    buffer_put_varint(out, summary->generation);
+    buffer_put_varint(out, summary->world_size);
+    buffer_put_varint(out, (uint64_t)summary->created_ms);
+    buffer_put_varint(out, summary->logical_bytes);
+    buffer_put_varint(out, summary->new_bytes);
+    metrics_encode(out, summary->metrics);
 }
 
-void summary_decode(struct cursor *in, struct summary *facts, struct arena *memory)
+void summary_decode(struct cursor *in, struct summary *summary, struct arena *arena)
 {
-    *facts = (struct summary){.base_run = ""};
-    cursor_get(in, &facts->id, sizeof facts->id);
+    *summary = (struct summary){.base_run = ""};
+    cursor_get(in, &summary->id, sizeof summary->id);
     uint64_t flags = cursor_varint(in, ALL_FLAGS);
-    facts->best_only = flags & IS_BEST_ONLY;
-    facts->claims = flags & CLAIMS;
+    summary->best_only = flags & IS_BEST_ONLY;
+    summary->claims = flags & CLAIMS;
     if (flags & HAS_PARENT)
-        cursor_get(in, &facts->parent, sizeof facts->parent);
+        cursor_get(in, &summary->parent, sizeof summary->parent);
     if (flags & HAS_BASE) {
-        cursor_get(in, &facts->base, sizeof facts->base);
-        facts->base_run = cursor_text(in, memory);
+        cursor_get(in, &summary->base, sizeof summary->base);
+        summary->base_run = cursor_text(in, arena);
     }
     if (flags & HAS_LINEAGE)
-        cursor_get(in, &facts->lineage, sizeof facts->lineage);
+        cursor_get(in, &summary->lineage, sizeof summary->lineage);
     if (flags & HAS_FULLER)
-        cursor_get(in, &facts->fuller, sizeof facts->fuller);
+        cursor_get(in, &summary->fuller, sizeof summary->fuller);
     if (flags & HAS_REVISION)
-        facts->revision = (uint32_t)cursor_varint(in, INT32_MAX);
-    facts->attachment = cursor_text(in, memory);
-    facts->step = (int64_t)cursor_varint(in, INT64_MAX);
-    facts->generation = cursor_varint(in, INT64_MAX);
-    facts->world_size = (uint32_t)cursor_varint(in, CKPT_MAX_RANKS);
-    facts->created_ms = (int64_t)cursor_varint(in, INT64_MAX);
-    facts->logical_bytes = cursor_varint(in, INT64_MAX);
-    facts->new_bytes = cursor_varint(in, INT64_MAX);
-    facts->metrics = metrics_decode(in, memory);
+        summary->revision = (uint32_t)cursor_varint(in, INT32_MAX);
+    summary->attachment = cursor_text(in, arena);
+    summary->step = (int64_t)cursor_varint(in, INT64_MAX);
+    summary->generation = cursor_varint(in, INT64_MAX);
+    summary->world_size = (uint32_t)cursor_varint(in, CKPT_MAX_RANKS);
+    summary->created_ms = (int64_t)cursor_varint(in, INT64_MAX);
+    summary->logical_bytes = cursor_varint(in, INT64_MAX);
+    summary->new_bytes = cursor_varint(in, INT64_MAX);
+    summary->metrics = metrics_decode(in, arena);
 }
 
-void description_encode(struct buffer *out, const struct description *said)
+void description_encode(struct buffer *out, const struct description *description)
 {
-    buffer_put_text(out, said->run);
-    summary_encode(out, &said->facts);
-    labels_encode(out, said->tags);
-    buffer_put_text(out, said->metadata);
+    buffer_put_text(out, description->run);
+    summary_encode(out, &description->summary);
+    labels_encode(out, description->tags);
+    buffer_put_text(out, description->metadata);
 }
 
-void description_decode(struct cursor *in, struct description *said, struct arena *memory)
+void description_decode(struct cursor *in, struct description *description, struct arena *arena)
 {
-    said->run = cursor_text(in, memory);
-    summary_decode(in, &said->facts, memory);
-    said->tags = labels_decode(in, memory);
-    said->metadata = cursor_text(in, memory);
+    description->run = cursor_text(in, arena);
+    summary_decode(in, &description->summary, arena);
+    description->tags = labels_decode(in, arena);
+    description->metadata = cursor_text(in, arena);
 }

@@ -19,9 +19,8 @@ struct summary {
     struct uid id;
     struct uid parent; /* for an attachment, the checkpoint that it belongs to */
     struct uid base;
-    struct uid
-        lineage; /* the first checkpoint of its run's history, wherever that was; none in format 1
-                  */
+    /* The first checkpoint of its run's history, wherever that was; none in format 1. */
+    struct uid lineage;
     struct uid fuller; /* an earlier checkpoint that has top-level parts which this one lacks */
     const char *base_run;
     const char *attachment; /* its name, if this is one */
@@ -40,7 +39,7 @@ struct summary {
  */
 struct description {
     const char *run;
-    struct summary facts;
+    struct summary summary;
     struct label_list tags;
     const char *metadata;
 };
@@ -53,23 +52,23 @@ int metadata_check(const char *json);
 
 /* These check what a caller gave, and copy it. Of two values for one metric the later counts. */
 int metrics_copy(struct metric_set *out, const ckpt_metric *given, size_t count,
-                 struct arena *memory);
-int tags_copy(struct label_list *out, const char *const *given, size_t count, struct arena *memory);
+                 struct arena *arena);
+int tags_copy(struct label_list *out, const char *const *given, size_t count, struct arena *arena);
 
-/* Adds `more` to `into`, replacing values. The result lives in `memory`. */
-int metrics_merge(struct metric_set *into, struct metric_set more, struct arena *memory);
+/* Adds `more` to `into`, replacing values. The result lives in `arena`. */
+int metrics_merge(struct metric_set *into, struct metric_set more, struct arena *arena);
 const ckpt_metric *metrics_find(struct metric_set metrics, const char *name);
 bool labels_contain(struct label_list labels, const char *label);
 
 void metrics_encode(struct buffer *out, struct metric_set metrics);
-struct metric_set metrics_decode(struct cursor *in, struct arena *memory);
+struct metric_set metrics_decode(struct cursor *in, struct arena *arena);
 void labels_encode(struct buffer *out, struct label_list labels);
-struct label_list labels_decode(struct cursor *in, struct arena *memory);
+struct label_list labels_decode(struct cursor *in, struct arena *arena);
 
-int summary_copy(struct summary *out, const struct summary *facts, struct arena *memory);
-void summary_encode(struct buffer *out, const struct summary *facts);
-void summary_decode(struct cursor *in, struct summary *facts, struct arena *memory);
-void description_encode(struct buffer *out, const struct description *said);
-void description_decode(struct cursor *in, struct description *said, struct arena *memory);
+int summary_copy(struct summary *out, const struct summary *summary, struct arena *arena);
+void summary_encode(struct buffer *out, const struct summary *summary);
+void summary_decode(struct cursor *in, struct summary *summary, struct arena *arena);
+void description_encode(struct buffer *out, const struct description *description);
+void description_decode(struct cursor *in, struct description *description, struct arena *arena);
 
 #endif

@@ -97,9 +97,9 @@ void packs_encode_as(struct buffer *out, const struct pack_ref *packs, size_t co
     }
 }
 
-struct pack_ref *packs_decode(struct cursor *in, size_t *count, struct arena *memory)
+struct pack_ref *packs_decode(struct cursor *in, size_t *count, struct arena *arena)
 {
-    struct pack_ref *packs = cursor_array(in, count, 4, memory, sizeof *packs);
+    struct pack_ref *packs = cursor_array(in, count, 4, arena, sizeof *packs);
     struct pack_id id = {0};
     for (size_t i = 0; i < *count; i++) {
         if (cursor_varint(in, 1))

@@ -69,7 +69,7 @@ int pack_id_compare(const void *a, const void *b);
 void packs_encode(struct buffer *out, const struct pack_ref *packs, size_t count);
 void packs_encode_as(struct buffer *out, const struct pack_ref *packs, size_t count,
                      bool first_version);
-struct pack_ref *packs_decode(struct cursor *in, size_t *count, struct arena *memory);
+struct pack_ref *packs_decode(struct cursor *in, size_t *count, struct arena *arena);
 const struct pack_ref *packs_find(const struct pack_ref *packs, size_t count, struct pack_id id);
 size_t packs_sort_unique(struct pack_ref *packs, size_t count); /* adds up what is used */
 
@@ -106,8 +106,8 @@ struct object_key key_of_pack(struct pack_id pack);
 struct object_key key_of_heartbeat(struct uid save, int64_t wall_ms);
 struct object_key key_of_signal(struct uid save, const char *name);
 
-struct object_key
-key_of_run_saves(const char *run); /* the prefix that they share with a few others */
+/* The prefix that they share with a few others. */
+struct object_key key_of_run_saves(const char *run);
 struct object_key key_of_lease(struct uid save, struct uid reader, int64_t until_ms);
 
 /* False for a key that is not a lease's. */

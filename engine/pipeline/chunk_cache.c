@@ -3,89 +3,90 @@
 #include <stdio.h>
 #include <string.h>
 
-void chunk_cache_init(struct chunk_cache *seen)
+void chunk_cache_init(struct chunk_cache *cache)
 {
-    *seen = (struct chunk_cache){0};
-    pthread_mutex_init(&seen->lock, NULL);
+    *cache = (struct chunk_cache){0};
+    pthread_mutex_init(&cache->lock, NULL);
 }
 
-static void clear(struct chunk_cache *seen)
+static void clear(struct chunk_cache *cache)
 {
-    map_free(&seen->chunks);
-    VEC_FREE(&seen->all);
-    seen->witness_count = 0;
+    map_free(&cache->chunks);
+    VEC_FREE(&cache->all);
+    cache->source_count = 0;
 }
 
-void chunk_cache_clear(struct chunk_cache *seen)
+void chunk_cache_clear(struct chunk_cache *cache)
 {
-    pthread_mutex_lock(&seen->lock);
-    clear(seen);
-    pthread_mutex_unlock(&seen->lock);
+    pthread_mutex_lock(&cache->lock);
+    clear(cache);
+    pthread_mutex_unlock(&cache->lock);
 }
 
-void chunk_cache_free(struct chunk_cache *seen)
+void chunk_cache_free(struct chunk_cache *cache)
 {
-    clear(seen);
-    pthread_mutex_destroy(&seen->lock);
+    clear(cache);
+    pthread_mutex_destroy(&cache->lock);
 }
 
-void chunk_cache_add_source(struct chunk_cache *seen, const char *run, struct uid id,
+void chunk_cache_add_source(struct chunk_cache *cache, const char *run, struct uid id,
                             struct uid save)
 {
-    pthread_mutex_lock(&seen->lock);
+    pthread_mutex_lock(&cache->lock);
     bool known = false;
-    for (size_t i = 0; i < seen->witness_count; i++)
-        known |= uid_equal(seen->witnesses[i].save, save);
-    if (!known && seen->witness_count == MAX_CACHE_SOURCES)
-        clear(seen);
+    for (size_t i = 0; i < cache->source_count; i++)
+        known |= uid_equal(cache->sources[i].save, save);
+    if (!known && cache->source_count == MAX_CACHE_SOURCES)
+        clear(cache);
     if (!known) {
-        struct cache_source *added = &seen->witnesses[seen->witness_count++];
+        struct cache_source *added = &cache->sources[cache->source_count++];
         *added = (struct cache_source){.id = id, .save = save};
         snprintf(added->run, sizeof added->run, "%s", run);
     }
-    pthread_mutex_unlock(&seen->lock);
+    pthread_mutex_unlock(&cache->lock);
 }
 
-void chunk_cache_add_chunk(struct chunk_cache *seen, struct uid save, const struct chunk *row)
+void chunk_cache_add_chunk(struct chunk_cache *cache, struct uid save, const struct chunk *chunk)
 {
-    pthread_mutex_lock(&seen->lock);
-    struct cached_chunk *known = map_get(&seen->chunks, &row->check, sizeof row->check);
+    pthread_mutex_lock(&cache->lock);
+    struct cached_chunk *cached = map_get(&cache->chunks, &chunk->check, sizeof chunk->check);
     struct cached_chunk *entry =
-        known ? known : arena_alloc(&seen->chunks.memory, 1, sizeof *entry);
+        cached ? cached : arena_alloc(&cache->chunks.arena, 1, sizeof *entry);
     if (entry)
-        *entry = (struct cached_chunk){*row, save};
-    if (entry && !known && VEC_PUSH(&seen->all, entry) == CKPT_OK)
-        map_put(&seen->chunks, &row->check, sizeof row->check, entry);
-    pthread_mutex_unlock(&seen->lock);
+        *entry = (struct cached_chunk){*chunk, save};
+    if (entry && !cached && VEC_PUSH(&cache->all, entry) == CKPT_OK)
+        map_put(&cache->chunks, &chunk->check, sizeof chunk->check, entry);
+    pthread_mutex_unlock(&cache->lock);
 }
 
-size_t chunk_cache_sources(struct chunk_cache *seen, struct cache_source out[MAX_CACHE_SOURCES])
+size_t chunk_cache_sources(struct chunk_cache *cache, struct cache_source out[MAX_CACHE_SOURCES])
 {
-    pthread_mutex_lock(&seen->lock);
-    size_t count = seen->witness_count;
-    memcpy(out, seen->witnesses, count * sizeof *out);
-    pthread_mutex_unlock(&seen->lock);
+    pthread_mutex_lock(&cache->lock);
+    size_t count = cache->source_count;
+    memcpy(out, cache->sources, count * sizeof *out);
+    pthread_mutex_unlock(&cache->lock);
     return count;
 }
 
-int chunk_cache_copy_chunks(struct chunk_cache *seen, struct cached_chunk_list *out)
+int chunk_cache_copy_chunks(struct chunk_cache *cache, struct cached_chunk_list *out)
 {
-    pthread_mutex_lock(&seen->lock);
-    int rc = VEC_RESERVE(out, seen->all.count);
-    for (size_t i = 0; rc == CKPT_OK && i < seen->all.count; i++)
-        out->items[out->count++] = *seen->all.items[i];
-    pthread_mutex_unlock(&seen->lock);
+    pthread_mutex_lock(&cache->lock);
+    int rc = VEC_RESERVE(out, cache->all.count);
+    for (size_t i = 0; rc == CKPT_OK && i < cache->all.count; i++)
+        out->items[out->count++] = *cache->all.items[i];
+    pthread_mutex_unlock(&cache->lock);
     return rc;
 }
 
-bool chunk_cache_find(struct chunk_cache *seen, const struct chunk *wanted,
-                      struct cached_chunk *found)
+bool chunk_cache_find(struct chunk_cache *cache, const struct chunk *wanted,
+                      struct cached_chunk *cached)
 {
-    pthread_mutex_lock(&seen->lock);
-    const struct cached_chunk *entry = map_get(&seen->chunks, &wanted->check, sizeof wanted->check);
-    bool has = entry && entry->row.raw_size == wanted->raw_size;
+    pthread_mutex_lock(&cache->lock);
+    const struct cached_chunk *entry =
+        map_get(&cache->chunks, &wanted->check, sizeof wanted->check);
+    bool has = entry && entry->chunk.raw_size == wanted->raw_size;
     if (has)
-        *found = *entry;
-    pthread_mutex_unlock(&seen->lock);
+        *cached = *entry;
+    pthread_mutex_unlock(&cache->lock);
     return has;
 }

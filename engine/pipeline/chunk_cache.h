@@ -18,7 +18,7 @@ struct cache_source {
 };
 
 struct cached_chunk {
-    struct chunk row;
+    struct chunk chunk;
     struct uid save; /* of its witness */
 };
 
@@ -31,26 +31,26 @@ struct chunk_cache {
     pthread_mutex_t lock;
     struct map chunks;
     VEC(struct cached_chunk *) all;
-    struct cache_source witnesses[MAX_CACHE_SOURCES];
-    size_t witness_count;
+    struct cache_source sources[MAX_CACHE_SOURCES];
+    size_t source_count;
 };
 
-void chunk_cache_init(struct chunk_cache *seen);
-void chunk_cache_clear(struct chunk_cache *seen);
-void chunk_cache_free(struct chunk_cache *seen);
+void chunk_cache_init(struct chunk_cache *cache);
+void chunk_cache_clear(struct chunk_cache *cache);
+void chunk_cache_free(struct chunk_cache *cache);
 
 /* These only save work later, so they cannot fail. One witness too many clears the memo first. */
-void chunk_cache_add_source(struct chunk_cache *seen, const char *run, struct uid id,
+void chunk_cache_add_source(struct chunk_cache *cache, const char *run, struct uid id,
                             struct uid save);
-void chunk_cache_add_chunk(struct chunk_cache *seen, struct uid save, const struct chunk *row);
+void chunk_cache_add_chunk(struct chunk_cache *cache, struct uid save, const struct chunk *chunk);
 
-size_t chunk_cache_sources(struct chunk_cache *seen, struct cache_source out[MAX_CACHE_SOURCES]);
+size_t chunk_cache_sources(struct chunk_cache *cache, struct cache_source out[MAX_CACHE_SOURCES]);
 
 /* Adds a copy of everything that it has. */
-int chunk_cache_copy_chunks(struct chunk_cache *seen, struct cached_chunk_list *out);
+int chunk_cache_copy_chunks(struct chunk_cache *cache, struct cached_chunk_list *out);
 
 /* Finds a chunk with the checksum and raw size of `wanted`. */
-bool chunk_cache_find(struct chunk_cache *seen, const struct chunk *wanted,
-                      struct cached_chunk *found);
+bool chunk_cache_find(struct chunk_cache *cache, const struct chunk *wanted,
+                      struct cached_chunk *cached);
 
 #endif

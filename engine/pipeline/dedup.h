@@ -13,38 +13,38 @@
 #include "engine/pipeline/workspace.h"
 
 struct dedup {
-    struct reuse rule;
-    struct chunk_cache *seen; /* or NULL */
-    struct catalog *index;    /* or NULL; may be set until dedup_find is first called */
-    atomic_bool ready;        /* the rule has its ticket, and has checked the memo's packs */
+    struct reuse reuse;
+    struct chunk_cache *cache; /* or NULL */
+    struct catalog *catalog;   /* or NULL; may be set until dedup_find is first called */
+    atomic_bool ready;         /* the rule has its ticket, and has checked the memo's packs */
 
     pthread_mutex_t lock;
     struct map first_rows; /* by address */
     struct map packs;      /* whether each was live */
 };
 
-void dedup_init(struct dedup *finder, struct store_log *log, struct chunk_cache *seen,
-                struct meter *progress);
-int dedup_admit(struct dedup *finder, const struct reuse_set *pass);
-void dedup_free(struct dedup *finder);
+void dedup_init(struct dedup *dedup, struct store_log *log, struct chunk_cache *cache,
+                struct meter *meter);
+int dedup_admit(struct dedup *dedup, const struct reuse_set *reuse_set);
+void dedup_free(struct dedup *dedup);
 
 /* Whether dedup_recall could find anything yet. */
-bool dedup_can_recall(struct dedup *finder);
+bool dedup_can_recall(struct dedup *dedup);
 
 /* Given its checksum and size, completes a row from the memo. */
-bool dedup_recall(struct dedup *finder, struct chunk *row);
+bool dedup_recall(struct dedup *dedup, struct chunk *chunk);
 
 /* Given its address too, sets `*twin` to an earlier row of this save with that address, or NULL. */
-int dedup_find_twin(const struct chunk **twin, struct dedup *finder, const struct chunk *row);
+int dedup_find_twin(const struct chunk **twin, struct dedup *dedup, const struct chunk *chunk);
 
 /* The same, or failing that it completes the row from the store and sets `*twin` to the row itself;
  * NULL means that it must be written. `raw` may be NULL, and then a candidate is checked by its
  * SHA-256. */
-int dedup_find(const struct chunk **twin, struct dedup *finder, const ckpt_entry *entry,
-               struct chunk *row, const void *raw, struct scratch *own);
+int dedup_find(const struct chunk **twin, struct dedup *dedup, const ckpt_entry *entry,
+               struct chunk *chunk, const void *raw, struct scratch *scratch);
 
-/* The catalog's form of a row, and back: `row` keeps its address, checksum and raw size. */
-struct catalog_chunk chunk_for_catalog(const struct chunk *row);
-bool chunk_place_at(struct chunk *row, const struct catalog_chunk *place);
+/* The catalog's form of a row, and back: `chunk` keeps its address, checksum and raw size. */
+struct catalog_chunk chunk_for_catalog(const struct chunk *chunk);
+bool chunk_place_at(struct chunk *chunk, const struct catalog_chunk *place);
 
 #endif

@@ -6,18 +6,18 @@
 #include "engine/pipeline/stage.h"
 
 struct encoder {
-    struct plan *work;
-    struct stage *ring; /* NULL to read the caller's memory directly */
-    struct dedup *finder;
-    struct packer *packs;
-    struct workspace *space;
-    struct meter *progress;
+    struct plan *plan;
+    struct stage *stage; /* NULL to read the caller's memory directly */
+    struct dedup *dedup;
+    struct packer *packer;
+    struct workspace *workspace;
+    struct meter *meter;
     bool compress;
     const char *run;
 };
 
 /* Deals with every cut of the plan, on the workspace's threads, and finishes the packer. Afterwards
  * every chunk is in one of this save's packs, or in an older one that may be reused. */
-int encoder_run(struct encoder *job);
+int encoder_run(struct encoder *encoder);
 
 #endif

@@ -19,29 +19,29 @@ enum copy_progress {
 
 /* One for each run. */
 struct from_device {
-    struct device_stream way;
-    struct stage *ring; /* from the start until it is joined */
+    struct device_stream stream;
+    struct stage *stage; /* from the start until it is joined */
     pthread_t thread;
     pthread_mutex_t lock;
     pthread_cond_t changed;
     enum copy_progress reached;
 };
 
-void from_device_init(struct from_device *feed);
-void from_device_free(struct from_device *feed);
+void from_device_init(struct from_device *from_device);
+void from_device_free(struct from_device *from_device);
 
 /* Unpins the ring, so that it can be freed. */
-void from_device_close(struct from_device *feed);
+void from_device_close(struct from_device *from_device);
 
 /* Gives the stage its memory. It is for every staged save, since an earlier one may have pinned
  * that. If the plan has device pieces, their copy is ordered after what their stream has now. */
-int from_device_prepare(struct from_device *feed, struct stage *ring, int64_t timeout_ms);
+int from_device_prepare(struct from_device *from_device, struct stage *stage, int64_t timeout_ms);
 
 /* These do nothing for a plan without device pieces. A failure goes to the stage. */
-void from_device_start(struct from_device *feed, struct stage *ring);
-void from_device_join(struct from_device *feed);
+void from_device_start(struct from_device *from_device, struct stage *stage);
+void from_device_join(struct from_device *from_device);
 
 /* Makes `stream` wait for the copies up to one of the two queued marks. */
-int from_device_fence(struct from_device *feed, enum copy_progress mark, void *stream);
+int from_device_fence(struct from_device *from_device, enum copy_progress progress, void *stream);
 
 #endif

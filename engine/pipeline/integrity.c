@@ -5,8 +5,8 @@
 #include "engine/pipeline/reader.h"
 
 struct integrity_check {
-    struct storage *io;
-    struct meter *progress;
+    struct storage *storage;
+    struct meter *meter;
     const struct map *suspects;
     struct pack_list packs;
     struct fetch_list first, rest;
@@ -15,51 +15,54 @@ struct integrity_check {
 static int check_pack(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
-    const struct integrity_check *job = arg;
-    struct pack_ref pack = job->packs.items[index];
-    int rc = pack_check_index(job->io, pack, &job->progress->cancel);
+    const struct integrity_check *check = arg;
+    struct pack_ref pack = check->packs.items[index];
+    int rc = pack_check_index(check->storage, pack, &check->meter->cancel);
     return rc == CKPT_OK ? rc : fail_within(rc, "%s", key_of_pack(pack.id).text);
 }
 
-static int want_chunk(void *arg, const struct stored_piece *piece, struct chunk *row)
+static int want_chunk(void *arg, const struct stored_piece *piece, struct chunk *chunk)
 {
     (void)piece;
-    struct integrity_check *job = arg;
-    struct location place = chunk_location(row);
+    struct integrity_check *check = arg;
+    struct location location = chunk_location(chunk);
     struct fetch_list *wanted =
-        map_get(job->suspects, &place, sizeof place) ? &job->first : &job->rest;
-    return VEC_PUSH(wanted, (struct fetch){.row = row});
+        map_get(check->suspects, &location, sizeof location) ? &check->first : &check->rest;
+    return VEC_PUSH(wanted, (struct fetch){.chunk = chunk});
 }
 
-static int fail_at(void *arg, const struct fetch *wanted, struct location place)
+static int fail_at(void *arg, const struct fetch *fetch, struct location location)
 {
     (void)arg;
-    (void)wanted;
-    return fail_within(CKPT_ECORRUPT, "%s", key_of_pack(place.pack).text);
+    (void)fetch;
+    return fail_within(CKPT_ECORRUPT, "%s", key_of_pack(location.pack).text);
 }
 
-static int check_manifest(struct integrity_check *job, const struct manifest_reader *stored,
-                          unsigned threads)
+static int check_manifest(struct integrity_check *integrity_check,
+                          const struct manifest_reader *manifest, unsigned threads)
 {
-    TRY(manifest_reader_list_packs(&job->packs, stored));
-    TRY(parallel_for(job->packs.count, storage_traits(job->io)->concurrency, check_pack, job));
-    TRY(manifest_reader_each_chunk(stored, want_chunk, job));
-    struct read_request check = {.io = job->io,
-                                 .progress = job->progress,
+    TRY(manifest_reader_list_packs(&integrity_check->packs, manifest));
+    TRY(parallel_for(integrity_check->packs.count,
+                     storage_traits(integrity_check->storage)->concurrency, check_pack,
+                     integrity_check));
+    TRY(manifest_reader_each_chunk(manifest, want_chunk, integrity_check));
+    struct read_request check = {.storage = integrity_check->storage,
+                                 .meter = integrity_check->meter,
                                  .threads = threads,
                                  .by_address = true,
                                  .damaged = fail_at};
-    TRY(reader_run(&check, &job->first));
-    return reader_run(&check, &job->rest);
+    TRY(reader_run(&check, &integrity_check->first));
+    return reader_run(&check, &integrity_check->rest);
 }
 
-int integrity_check(const struct manifest_reader *stored, const struct map *suspects,
-                    unsigned threads, struct meter *progress)
+int integrity_check(const struct manifest_reader *manifest, const struct map *suspects,
+                    unsigned threads, struct meter *meter)
 {
-    struct integrity_check job = {.io = stored->io, .progress = progress, .suspects = suspects};
-    int rc = check_manifest(&job, stored, threads);
-    VEC_FREE(&job.packs);
-    VEC_FREE(&job.first);
-    VEC_FREE(&job.rest);
+    struct integrity_check check = {
+        .storage = manifest->storage, .meter = meter, .suspects = suspects};
+    int rc = check_manifest(&check, manifest, threads);
+    VEC_FREE(&check.packs);
+    VEC_FREE(&check.first);
+    VEC_FREE(&check.rest);
     return rc;
 }

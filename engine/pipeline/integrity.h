@@ -9,7 +9,7 @@
 /* CKPT_ECORRUPT for the first pack or chunk that is bad. Packs come first, and then the chunks
  * whose locations are in `suspects`, so that known damage costs little. All parts must have been
  * read. */
-int integrity_check(const struct manifest_reader *stored, const struct map *suspects,
-                    unsigned threads, struct meter *progress);
+int integrity_check(const struct manifest_reader *manifest, const struct map *suspects,
+                    unsigned threads, struct meter *meter);
 
 #endif

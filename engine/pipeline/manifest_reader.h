@@ -8,40 +8,41 @@
 /* Zero is closed. An object that is missing or bad gives CKPT_ECORRUPT, and a message with its key.
  */
 struct manifest_reader {
-    struct storage *io;
-    struct root top;
+    struct storage *storage;
+    struct root root;
     struct object_ref stored_root;
     struct part **parts; /* by rank; one that has not been read is NULL */
     pthread_mutex_t lock;
 };
 
 /* `expected` is what the log says of the root, or NULL to take it as found. */
-int manifest_reader_open(struct manifest_reader *out, struct storage *io, struct uid save,
+int manifest_reader_open(struct manifest_reader *out, struct storage *storage, struct uid save,
                          const struct object_ref *expected, const cancel_flag *cancel);
 
-/* Opens a root that came from elsewhere than `io`. */
-int manifest_reader_adopt(struct manifest_reader *out, struct storage *io, struct uid save,
+/* Opens a root that came from elsewhere than `storage`. */
+int manifest_reader_adopt(struct manifest_reader *out, struct storage *storage, struct uid save,
                           const struct buffer *object);
 
 /* Thread-safe. Reads the parts whose rank is marked in `wanted`, or with NULL all. */
-int manifest_reader_read_parts(struct manifest_reader *listed, const bool *wanted,
+int manifest_reader_read_parts(struct manifest_reader *manifest, const bool *wanted,
                                const cancel_flag *cancel);
 
 /* The piece behind one of an entry's tiles, whose part has been read. */
-int manifest_reader_piece(const struct stored_piece **piece, const struct manifest_reader *listed,
+int manifest_reader_piece(const struct stored_piece **piece, const struct manifest_reader *manifest,
                           const struct root_entry *entry, const struct tile *where);
 
 /* Calls `visit` for each chunk of the parts that have been read. */
-typedef int (*chunk_visit_fn)(void *arg, const struct stored_piece *piece, struct chunk *row);
-int manifest_reader_each_chunk(const struct manifest_reader *listed, chunk_visit_fn visit,
+typedef int (*chunk_visit_fn)(void *arg, const struct stored_piece *piece, struct chunk *chunk);
+int manifest_reader_each_chunk(const struct manifest_reader *manifest, chunk_visit_fn visit,
                                void *arg);
 
 /* Adds the packs that those parts use, and sorts the list. */
-int manifest_reader_list_packs(struct pack_list *packs, const struct manifest_reader *listed);
+int manifest_reader_list_packs(struct pack_list *packs, const struct manifest_reader *manifest);
 
 /* Opens a manifest with all its parts. Close it even if this fails. */
-int manifest_reader_open_whole(struct manifest_reader *out, struct storage *io, struct uid save,
-                               const struct object_ref *expected, const cancel_flag *cancel);
-void manifest_reader_close(struct manifest_reader *listed);
+int manifest_reader_open_whole(struct manifest_reader *out, struct storage *storage,
+                               struct uid save, const struct object_ref *expected,
+                               const cancel_flag *cancel);
+void manifest_reader_close(struct manifest_reader *manifest);
 
 #endif

@@ -12,8 +12,8 @@
 struct packer;
 
 /* Packs are named after `first`, with rising numbers. */
-int packer_new(struct packer **out, struct storage *io, struct workspace *space,
-               struct pack_id first, uint64_t min_free_bytes, struct meter *progress);
+int packer_new(struct packer **out, struct storage *storage, struct workspace *workspace,
+               struct pack_id first, uint64_t min_free_bytes, struct meter *meter);
 
 /* Space is reclaimed a pack at a time, so chunks that are likely to live equally long go together.
  */
@@ -27,19 +27,19 @@ enum pack_class {
 /* Thread-safe. Sets the row's codec and location, of which the pack's size follows by
  * packer_finish. The row's address, checksum and raw size are set already, and it must stay where
  * it is. */
-int packer_add(struct packer *self, struct chunk *row, const struct encoded *form,
-               enum pack_class which);
+int packer_add(struct packer *packer, struct chunk *chunk, const struct encoded *encoded,
+               enum pack_class pack_class);
 
 /* The same, for the stored bytes of a chunk that `source` describes. */
-int packer_add_stored(struct packer *self, struct chunk *row, const struct chunk *source,
-                      const uint8_t *stored, enum pack_class which);
+int packer_add_stored(struct packer *packer, struct chunk *chunk, const struct chunk *source,
+                      const uint8_t *stored, enum pack_class pack_class);
 
 /* If `status` is CKPT_OK, makes every chunk durable; else stops soon. Either way it frees the
  * packer, and returns the first failure. */
-int packer_finish(struct packer *self, int status);
+int packer_finish(struct packer *packer, int status);
 
 /* CKPT_ENOSPACE if writing `size` bytes would leave less than the floor. */
-int check_free_space(struct storage *io, uint64_t min_free_bytes, uint64_t size,
+int check_free_space(struct storage *storage, uint64_t min_free_bytes, uint64_t size,
                      const cancel_flag *cancel);
 
 #endif

@@ -18,14 +18,14 @@ struct share {
 /* A piece that the caller added. */
 struct source {
     ckpt_entry entry;
-    struct region area;
-    struct view memory;
+    struct region region;
+    struct view view;
     uint32_t flags;
     uint64_t key; /* equal on all ranks that hold this piece */
     uint64_t tie; /* the key of the rank's first piece in the same memory */
     struct share holders;
     /* Set by plan_cut: all its chunks, and the stretch of them that this rank writes. */
-    struct chunk *rows;
+    struct chunk *chunks;
     size_t row_count, own_first, own_count;
 };
 
@@ -33,9 +33,9 @@ struct source {
 struct planned_chunk {
     const struct source *from;
     uint64_t local;
-    struct chunk *row;
+    struct chunk *chunk;
     bool own;            /* otherwise it is only hashed, to compare with the rank that writes it */
-    bool hashed, placed; /* `row` has its checksum; its address and location */
+    bool hashed, placed; /* `chunk` has its checksum; its address and location */
     uint32_t staged_at;  /* within its batch's room in the ring */
     const uint8_t *staged;    /* its bytes, once captured */
     const struct chunk *twin; /* an equal chunk of this save, whose location it takes */
@@ -49,29 +49,29 @@ struct batch {
 
 /* Zero is empty. */
 struct plan {
-    struct arena memory;
+    struct arena arena;
     VEC(struct source) sources;
-    VEC(struct planned_chunk) cuts;
+    VEC(struct planned_chunk) chunks;
     /* The batches of host pieces come first, and those of deferred device pieces last. */
     VEC(struct batch) batches;
     size_t host_batches, prompt_batches; /* where the first and the second kind end */
-    struct device_context origin;
+    struct device_context device_context;
     uint64_t own_bytes;
 };
 
 /* Checks one of the caller's pieces and adds it, as held by this rank alone. */
-int plan_add(struct plan *work, const ckpt_piece *given, uint32_t rank);
+int plan_add(struct plan *plan, const ckpt_piece *given, uint32_t rank);
 
 /* Sets every source's key and tie. */
-int plan_name_sources(struct plan *work);
+int plan_name_sources(struct plan *plan);
 
 /* Cuts the sources, once their holders are known. */
-int plan_cut(struct plan *work);
+int plan_cut(struct plan *plan);
 
 /* Fills in the pieces and replicas of the rank's part, once every cut is placed. They live in the
  * plan. */
-int plan_list(struct part *listed, struct plan *work);
-void plan_free(struct plan *work);
+int plan_list(struct part *part, struct plan *plan);
+void plan_free(struct plan *plan);
 
 /* Copies element `index` of a caller's array, whose stride is its first element's struct_size. */
 int piece_read(ckpt_piece *out, const ckpt_piece *pieces, size_t index);

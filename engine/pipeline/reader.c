@@ -20,32 +20,32 @@ struct range {
 };
 
 struct reader {
-    const struct read_request *job;
+    const struct read_request *request;
     VEC(struct range) ranges;
     struct scratch *scratches;
 };
 
 static int compare_fetches(const void *a, const void *b)
 {
-    const struct chunk *x = ((const struct fetch *)a)->row, *y = ((const struct fetch *)b)->row;
+    const struct chunk *x = ((const struct fetch *)a)->chunk, *y = ((const struct fetch *)b)->chunk;
     int order = pack_id_compare(&x->pack.id, &y->pack.id);
     return order != 0 ? order : COMPARE(x->offset, y->offset);
 }
 
-static int plan_ranges(struct reader *self, const struct fetch_list *wanted)
+static int plan_ranges(struct reader *reader, const struct fetch_list *wanted)
 {
-    uint64_t most = storage_traits(self->job->io)->read_bytes, raw_bytes = 0;
+    uint64_t most = storage_traits(reader->request->storage)->read_bytes, raw_bytes = 0;
     struct range *last = NULL;
-    VEC_EACH (each, wanted) {
-        const struct chunk *row = each->row;
-        uint64_t end = (uint64_t)row->offset + row->stored_size;
-        raw_bytes += row->raw_size;
-        if (!last || pack_id_compare(&last->first->row->pack.id, &row->pack.id) != 0 ||
-            row->offset > last->end + LARGEST_GAP || end - last->start > most ||
+    VEC_EACH (fetch, wanted) {
+        const struct chunk *chunk = fetch->chunk;
+        uint64_t end = (uint64_t)chunk->offset + chunk->stored_size;
+        raw_bytes += chunk->raw_size;
+        if (!last || pack_id_compare(&last->first->chunk->pack.id, &chunk->pack.id) != 0 ||
+            chunk->offset > last->end + LARGEST_GAP || end - last->start > most ||
             raw_bytes > MOST_RAW_BYTES) {
-            TRY(VEC_PUSH(&self->ranges, (struct range){.first = each, .start = row->offset}));
-            last = &self->ranges.items[self->ranges.count - 1];
-            raw_bytes = row->raw_size;
+            TRY(VEC_PUSH(&reader->ranges, (struct range){.first = fetch, .start = chunk->offset}));
+            last = &reader->ranges.items[reader->ranges.count - 1];
+            raw_bytes = chunk->raw_size;
         }
         last->count++;
         last->end = max_u64(last->end, end);
@@ -54,94 +54,96 @@ static int plan_ranges(struct reader *self, const struct fetch_list *wanted)
 }
 
 /* A chunk that is stored raw is left where it is. */
-static int decode(const uint8_t **raw, const struct chunk *row, const uint8_t *stored,
-                  struct scratch *own)
+static int decode(const uint8_t **raw, const struct chunk *chunk, const uint8_t *stored,
+                  struct scratch *scratch)
 {
     *raw = stored;
-    if (row->codec == CODEC_RAW && row->stored_size == row->raw_size)
+    if (chunk->codec == CODEC_RAW && chunk->stored_size == chunk->raw_size)
         return CKPT_OK;
-    struct coder *codec;
-    TRY(scratch_coder(&codec, own));
-    TRY(pages_reserve(&own->decoded, CHUNK_BYTES));
-    *raw = own->decoded.data;
-    int rc =
-        coder_decode(codec, own->decoded.data, row->raw_size, row->codec, stored, row->stored_size);
-    return rc == CKPT_OK ? rc : fail_within(rc, "the chunk at byte %" PRIu32, row->offset);
+    struct coder *coder;
+    TRY(scratch_coder(&coder, scratch));
+    TRY(pages_reserve(&scratch->decoded, CHUNK_BYTES));
+    *raw = scratch->decoded.data;
+    int rc = coder_decode(coder, scratch->decoded.data, chunk->raw_size, chunk->codec, stored,
+                          chunk->stored_size);
+    return rc == CKPT_OK ? rc : fail_within(rc, "the chunk at byte %" PRIu32, chunk->offset);
 }
 
 /* Decodes and checks a chunk, of whose stored bytes `available` arrived. */
-static int unpack(const uint8_t **raw, const struct chunk *row, const uint8_t *stored,
-                  uint64_t available, bool by_address, struct scratch *own)
+static int unpack(const uint8_t **raw, const struct chunk *chunk, const uint8_t *stored,
+                  uint64_t available, bool by_address, struct scratch *scratch)
 {
-    if (available < row->stored_size)
+    if (available < chunk->stored_size)
         return fail(CKPT_ECORRUPT, "the pack is cut short");
-    TRY(decode(raw, row, stored, own));
-    bool good = checksum_equal(checksum_of(*raw, row->raw_size), row->check);
+    TRY(decode(raw, chunk, stored, scratch));
+    bool good = checksum_equal(checksum_of(*raw, chunk->raw_size), chunk->check);
     if (good && by_address) {
         struct chunk_address address;
-        TRY(chunk_address_of(&address, *raw, row->raw_size));
-        good = memcmp(&address, &row->address, sizeof address) == 0;
+        TRY(chunk_address_of(&address, *raw, chunk->raw_size));
+        good = memcmp(&address, &chunk->address, sizeof address) == 0;
     }
     if (!good)
         return fail(CKPT_ECORRUPT, "the chunk at byte %" PRIu32 " does not match its checksum",
-                    row->offset);
+                    chunk->offset);
     return CKPT_OK;
 }
 
-/* Reads into `own->stored`, which then starts at `*start`: that may have moved back for alignment.
+/* Reads into `scratch->stored`, which then starts at `*start`: that may have moved back for
+ * alignment.
  */
-static int read_span(size_t *got, uint64_t *start, uint64_t end, struct storage *io,
-                     struct pack_id pack, struct scratch *own, struct meter *progress, bool align)
+static int read_span(size_t *got, uint64_t *start, uint64_t end, struct storage *storage,
+                     struct pack_id pack, struct scratch *scratch, struct meter *meter, bool align)
 {
-    const ckpt_backend_traits *traits = storage_traits(io);
+    const ckpt_backend_traits *traits = storage_traits(storage);
     uint64_t alignment = align ? max_u64(traits->alignment, 1) : 1;
     *start = *start / alignment * alignment;
     size_t size = round_up(end, alignment) - *start;
-    TRY(pages_reserve(&own->stored,
+    TRY(pages_reserve(&scratch->stored,
                       max_u64(size, align ? traits->read_bytes + 8 * KIB : CHUNK_BYTES)));
-    TRY(storage_get(io, key_of_pack(pack).text, *start, own->stored.data, size, got,
-                    &progress->cancel));
-    progress->read_bytes += *got;
+    TRY(storage_get(storage, key_of_pack(pack).text, *start, scratch->stored.data, size, got,
+                    &meter->cancel));
+    meter->read_bytes += *got;
     return CKPT_OK;
 }
 
-int reader_fetch_one(struct storage *io, const struct chunk *row, bool by_address,
-                     struct scratch *own, struct meter *progress)
+int reader_fetch_one(struct storage *storage, const struct chunk *chunk, bool by_address,
+                     struct scratch *scratch, struct meter *meter)
 {
     size_t got = 0;
-    uint64_t start = row->offset;
-    int rc =
-        read_span(&got, &start, start + row->stored_size, io, row->pack.id, own, progress, false);
+    uint64_t start = chunk->offset;
+    int rc = read_span(&got, &start, start + chunk->stored_size, storage, chunk->pack.id, scratch,
+                       meter, false);
     if (rc == CKPT_ENOTFOUND)
         return fail(CKPT_ECORRUPT, "the pack is missing");
     TRY(rc);
     const uint8_t *raw;
-    TRY(unpack(&raw, row, own->stored.data, got, by_address, own));
-    TRY(pages_reserve(&own->decoded, CHUNK_BYTES));
-    if (raw != own->decoded.data)
-        memcpy(own->decoded.data, raw, row->raw_size);
+    TRY(unpack(&raw, chunk, scratch->stored.data, got, by_address, scratch));
+    TRY(pages_reserve(&scratch->decoded, CHUNK_BYTES));
+    if (raw != scratch->decoded.data)
+        memcpy(scratch->decoded.data, raw, chunk->raw_size);
     return CKPT_OK;
 }
 
 /* A chunk that was spoiled on the way is not damage, so a bad one is read once more, by itself. */
-static int try_again(const struct read_request *job, const struct fetch *wanted)
+static int try_again(const struct read_request *request, const struct fetch *fetch)
 {
     struct scratch spare = {0};
-    int rc = reader_fetch_one(job->io, wanted->row, job->by_address, &spare, job->progress);
+    int rc = reader_fetch_one(request->storage, fetch->chunk, request->by_address, &spare,
+                              request->meter);
     if (rc == CKPT_ECORRUPT)
-        rc = job->damaged(job->arg, wanted, chunk_location(wanted->row));
-    else if (rc == CKPT_OK && job->take)
-        rc = job->take(job->arg, wanted, spare.stored.data, spare.decoded.data);
+        rc = request->damaged(request->arg, fetch, chunk_location(fetch->chunk));
+    else if (rc == CKPT_OK && request->take)
+        rc = request->take(request->arg, fetch, spare.stored.data, spare.decoded.data);
     scratch_free(&spare);
     return rc;
 }
 
-static int report_missing(const struct read_request *job, const struct range *span)
+static int report_missing(const struct read_request *request, const struct range *span)
 {
     for (size_t i = 0; i < span->count; i++) {
         ckpt_error_set(CKPT_ECORRUPT, "the pack is missing");
-        TRY(job->damaged(job->arg, &span->first[i],
-                         (struct location){span->first->row->pack.id, WHOLE_PACK}));
+        TRY(request->damaged(request->arg, &span->first[i],
+                             (struct location){span->first->chunk->pack.id, WHOLE_PACK}));
     }
     return CKPT_OK;
 }
@@ -157,48 +159,50 @@ static bool same_chunk(const struct chunk *a, const struct chunk *b)
 
 static int read_range(void *arg, unsigned worker, size_t index)
 {
-    struct reader *self = arg;
-    const struct read_request *job = self->job;
-    const struct range *span = &self->ranges.items[index];
-    struct scratch *own = &self->scratches[worker];
+    struct reader *reader = arg;
+    const struct read_request *request = reader->request;
+    const struct range *span = &reader->ranges.items[index];
+    struct scratch *scratch = &reader->scratches[worker];
     uint64_t start = span->start;
     size_t got = 0;
-    int rc = read_span(&got, &start, span->end, job->io, span->first->row->pack.id, own,
-                       job->progress, span->end - start >= SMALL_READ);
+    int rc = read_span(&got, &start, span->end, request->storage, span->first->chunk->pack.id,
+                       scratch, request->meter, span->end - start >= SMALL_READ);
     if (rc == CKPT_ENOTFOUND)
-        return report_missing(job, span);
+        return report_missing(request, span);
     TRY(rc);
 
     const uint8_t *raw = NULL; /* the last chunk's, if it was good */
-    for (const struct fetch *each = span->first; each < span->first + span->count; each++) {
-        uint64_t at = each->row->offset - start;
-        const uint8_t *stored = own->stored.data + at;
-        if (!raw || !same_chunk(each->row, each[-1].row))
-            rc = unpack(&raw, each->row, stored, got > at ? got - at : 0, job->by_address, own);
+    for (const struct fetch *fetch = span->first; fetch < span->first + span->count; fetch++) {
+        uint64_t at = fetch->chunk->offset - start;
+        const uint8_t *stored = scratch->stored.data + at;
+        if (!raw || !same_chunk(fetch->chunk, fetch[-1].chunk))
+            rc = unpack(&raw, fetch->chunk, stored, got > at ? got - at : 0, request->by_address,
+                        scratch);
         if (rc == CKPT_ECORRUPT) {
             raw = NULL;
-            rc = try_again(job, each);
-        } else if (rc == CKPT_OK && job->take) {
-            rc = job->take(job->arg, each, stored, raw);
+            rc = try_again(request, fetch);
+        } else if (rc == CKPT_OK && request->take) {
+            rc = request->take(request->arg, fetch, stored, raw);
         }
         TRY(rc);
     }
     return CKPT_OK;
 }
 
-int reader_run(const struct read_request *job, struct fetch_list *wanted)
+int reader_run(const struct read_request *request, struct fetch_list *wanted)
 {
-    unsigned workers = job->threads + storage_traits(job->io)->concurrency;
-    struct reader self = {.job = job, .scratches = mem_alloc(workers, sizeof(struct scratch))};
-    if (!self.scratches)
+    unsigned workers = request->threads + storage_traits(request->storage)->concurrency;
+    struct reader reader = {.request = request,
+                            .scratches = mem_alloc(workers, sizeof(struct scratch))};
+    if (!reader.scratches)
         return CKPT_ENOMEM;
     VEC_SORT(wanted, compare_fetches);
-    int rc = plan_ranges(&self, wanted);
+    int rc = plan_ranges(&reader, wanted);
     if (rc == CKPT_OK)
-        rc = parallel_for(self.ranges.count, workers, read_range, &self);
+        rc = parallel_for(reader.ranges.count, workers, read_range, &reader);
     for (unsigned i = 0; i < workers; i++)
-        scratch_free(&self.scratches[i]);
-    mem_free(self.scratches);
-    VEC_FREE(&self.ranges);
+        scratch_free(&reader.scratches[i]);
+    mem_free(reader.scratches);
+    VEC_FREE(&reader.ranges);
     return rc;
 }

@@ -10,7 +10,7 @@
 #include "engine/pipeline/workspace.h"
 
 struct fetch {
-    const struct chunk *row;
+    const struct chunk *chunk;
     void *context; /* the rest is the caller's */
     uint64_t local;
 };
@@ -21,26 +21,26 @@ struct fetch_list {
 
 /* The callbacks run on several threads at once. */
 struct read_request {
-    struct storage *io;
-    struct meter *progress;
+    struct storage *storage;
+    struct meter *meter;
     unsigned threads;
     bool by_address; /* check the SHA-256 as well as the checksum */
 
     /* Takes a good chunk in both forms; NULL if checking was all. */
-    int (*take)(void *arg, const struct fetch *wanted, const uint8_t *stored, const uint8_t *raw);
+    int (*take)(void *arg, const struct fetch *fetch, const uint8_t *stored, const uint8_t *raw);
 
-    /* Hears of a bad one, with the thread's message saying how. `place` may be its whole pack.
+    /* Hears of a bad one, with the thread's message saying how. `location` may be its whole pack.
      * Returning CKPT_OK lets the reading go on. */
-    int (*damaged)(void *arg, const struct fetch *wanted, struct location place);
+    int (*damaged)(void *arg, const struct fetch *fetch, struct location location);
     void *arg;
 };
 
 /* Reorders `wanted`. */
-int reader_run(const struct read_request *job, struct fetch_list *wanted);
+int reader_run(const struct read_request *request, struct fetch_list *wanted);
 
-/* Reads one chunk into `own->stored` and decodes it into `own->decoded`; CKPT_ECORRUPT if it is
- * bad. */
-int reader_fetch_one(struct storage *io, const struct chunk *row, bool by_address,
-                     struct scratch *own, struct meter *progress);
+/* Reads one chunk into `scratch->stored` and decodes it into `scratch->decoded`; CKPT_ECORRUPT if
+ * it is bad. */
+int reader_fetch_one(struct storage *storage, const struct chunk *chunk, bool by_address,
+                     struct scratch *scratch, struct meter *meter);
 
 #endif

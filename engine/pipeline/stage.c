@@ -13,102 +13,103 @@ struct slot {
     bool captured, released;
 };
 
-int stage_init(struct stage *ring, struct plan *work, struct dedup *finder, struct workspace *space,
-               size_t limit)
+int stage_init(struct stage *stage, struct plan *plan, struct dedup *dedup,
+               struct workspace *workspace, size_t limit)
 {
-    *ring = (struct stage){.work = work, .finder = finder, .space = space};
-    pthread_mutex_init(&ring->lock, NULL);
-    cond_init(&ring->changed);
+    *stage = (struct stage){.plan = plan, .dedup = dedup, .workspace = workspace};
+    pthread_mutex_init(&stage->lock, NULL);
+    cond_init(&stage->changed);
     /* Without cores to spare, encoding beside the capture would only hold the caller longer. */
-    ring->encoding = cpu_count() >= 2 * space->threads;
-    ring->slots = arena_alloc(&work->memory, work->batches.count, sizeof *ring->slots);
-    if (!ring->slots)
+    stage->encoding = cpu_count() >= 2 * workspace->threads;
+    stage->slots = arena_alloc(&plan->arena, plan->batches.count, sizeof *stage->slots);
+    if (!stage->slots)
         return CKPT_ENOMEM;
     uint64_t total = 64;
-    VEC_EACH (each, &work->batches)
-        total += each->staged_bytes;
-    ring->capacity = min_u64(total, limit / 64 * 64);
+    VEC_EACH (batch, &plan->batches)
+        total += batch->staged_bytes;
+    stage->capacity = min_u64(total, limit / 64 * 64);
     uint64_t position = 0;
-    for (size_t i = 0; i < work->batches.count; i++) {
-        size_t size = work->batches.items[i].staged_bytes;
-        if (position % ring->capacity + size > ring->capacity)
-            position = round_up(position, ring->capacity);
-        ring->slots[i].position = position;
+    for (size_t i = 0; i < plan->batches.count; i++) {
+        size_t size = plan->batches.items[i].staged_bytes;
+        if (position % stage->capacity + size > stage->capacity)
+            position = round_up(position, stage->capacity);
+        stage->slots[i].position = position;
         position += size;
     }
     return CKPT_OK;
 }
 
-void stage_free(struct stage *ring)
+void stage_free(struct stage *stage)
 {
-    pthread_cond_destroy(&ring->changed);
-    pthread_mutex_destroy(&ring->lock);
+    pthread_cond_destroy(&stage->changed);
+    pthread_mutex_destroy(&stage->lock);
 }
 
-static void set_and_tell(struct stage *ring, bool *flag)
+static void set_and_tell(struct stage *stage, bool *flag)
 {
-    pthread_mutex_lock(&ring->lock);
+    pthread_mutex_lock(&stage->lock);
     *flag = true;
-    if (ring->encoding || ring->stopped)
-        pthread_cond_broadcast(&ring->changed);
-    pthread_mutex_unlock(&ring->lock);
+    if (stage->encoding || stage->stopped)
+        pthread_cond_broadcast(&stage->changed);
+    pthread_mutex_unlock(&stage->lock);
 }
 
 /* With the lock held. */
-static bool is_full(const struct stage *ring, size_t index)
+static bool is_full(const struct stage *stage, size_t index)
 {
-    uint64_t end = ring->slots[index].position + ring->work->batches.items[index].staged_bytes;
-    return end - ring->slots[ring->oldest].position > ring->capacity;
+    uint64_t end = stage->slots[index].position + stage->plan->batches.items[index].staged_bytes;
+    return end - stage->slots[stage->oldest].position > stage->capacity;
 }
 
-bool stage_has_room(struct stage *ring, size_t index)
+bool stage_has_room(struct stage *stage, size_t index)
 {
-    pthread_mutex_lock(&ring->lock);
-    bool has_room = !ring->stopped && !is_full(ring, index);
-    pthread_mutex_unlock(&ring->lock);
+    pthread_mutex_lock(&stage->lock);
+    bool has_room = !stage->stopped && !is_full(stage, index);
+    pthread_mutex_unlock(&stage->lock);
     return has_room;
 }
 
-bool stage_await_room(struct stage *ring, size_t index)
+bool stage_await_room(struct stage *stage, size_t index)
 {
-    pthread_mutex_lock(&ring->lock);
-    while (!ring->stopped && is_full(ring, index)) {
-        if (!ring->encoding) {
-            ring->encoding = true;
-            pthread_cond_broadcast(&ring->changed);
+    pthread_mutex_lock(&stage->lock);
+    while (!stage->stopped && is_full(stage, index)) {
+        if (!stage->encoding) {
+            stage->encoding = true;
+            pthread_cond_broadcast(&stage->changed);
         }
-        if (!cond_wait_until(&ring->changed, &ring->lock, clock_steady_ms() + STUCK_CHECK_MS) &&
-            failure_keep(&ring->capture_failure, storage_check_stuck(ring->finder->rule.log->io))) {
-            ring->stopped = true;
-            pthread_cond_broadcast(&ring->changed);
+        if (!cond_wait_until(&stage->changed, &stage->lock, clock_steady_ms() + STUCK_CHECK_MS) &&
+            failure_keep(&stage->capture_failure,
+                         storage_check_stuck(stage->dedup->reuse.log->storage))) {
+            stage->stopped = true;
+            pthread_cond_broadcast(&stage->changed);
         }
     }
-    bool go = !ring->stopped;
-    pthread_mutex_unlock(&ring->lock);
+    bool go = !stage->stopped;
+    pthread_mutex_unlock(&stage->lock);
     return go;
 }
 
-uint8_t *stage_place(const struct stage *ring, size_t index, struct planned_chunk *each)
+uint8_t *stage_place(const struct stage *stage, size_t index, struct planned_chunk *planned)
 {
-    uint8_t *room =
-        ring->space->ring.data + ring->slots[index].position % ring->capacity + each->staged_at;
-    each->staged = room;
+    uint8_t *room = stage->workspace->ring.data + stage->slots[index].position % stage->capacity +
+                    planned->staged_at;
+    planned->staged = room;
     return room;
 }
 
-void stage_fill(struct stage *ring, size_t index)
+void stage_fill(struct stage *stage, size_t index)
 {
-    set_and_tell(ring, &ring->slots[index].captured);
+    set_and_tell(stage, &stage->slots[index].captured);
 }
 
-void stage_fail(struct stage *ring, int status)
+void stage_fail(struct stage *stage, int status)
 {
     if (status == CKPT_OK)
         return;
-    pthread_mutex_lock(&ring->lock);
-    failure_keep(&ring->capture_failure, status);
-    pthread_mutex_unlock(&ring->lock);
-    stage_stop(ring);
+    pthread_mutex_lock(&stage->lock);
+    failure_keep(&stage->capture_failure, status);
+    pthread_mutex_unlock(&stage->lock);
+    stage_stop(stage);
 }
 
 /* Hashing a chunk is cheaper than copying it, but doing both is dearer than copying alone. Changed
@@ -119,120 +120,122 @@ struct change_run {
 };
 
 struct capture {
-    struct stage *ring;
-    struct change_run streaks[MAX_THREADS];
+    struct stage *stage;
+    struct change_run change_runs[MAX_THREADS];
 };
 
-static bool is_worth_hashing(struct change_run *seen, uint64_t size)
+static bool is_worth_hashing(struct change_run *change_run, uint64_t size)
 {
-    if (size > seen->unhashed_allowance)
+    if (size > change_run->unhashed_allowance)
         return true;
-    seen->unhashed_allowance -= size;
-    seen->changed_bytes += size;
+    change_run->unhashed_allowance -= size;
+    change_run->changed_bytes += size;
     return false;
 }
 
-static void note_hashed(struct change_run *seen, uint64_t size, bool changed)
+static void note_hashed(struct change_run *change_run, uint64_t size, bool changed)
 {
-    seen->changed_bytes = changed ? seen->changed_bytes + size : 0;
-    seen->unhashed_allowance = min_u64(seen->changed_bytes, MOST_UNHASHED_BYTES);
+    change_run->changed_bytes = changed ? change_run->changed_bytes + size : 0;
+    change_run->unhashed_allowance = min_u64(change_run->changed_bytes, MOST_UNHASHED_BYTES);
 }
 
-static int capture_chunk(struct stage *ring, size_t index, struct planned_chunk *each,
-                         struct change_run *seen)
+static int capture_chunk(struct stage *stage, size_t index, struct planned_chunk *planned,
+                         struct change_run *change_run)
 {
-    struct dedup *finder = ring->finder;
-    size_t size = each->row->raw_size;
-    const uint8_t *direct = view_direct(&each->from->memory, each->local);
-    bool may_skip = dedup_can_recall(finder) && reuse_suits(&each->from->entry, each->row);
-    if (direct && (!each->own || (may_skip && is_worth_hashing(seen, size)))) {
-        each->row->check = checksum_of(direct, size);
-        each->hashed = true;
-        if (!each->own)
+    struct dedup *dedup = stage->dedup;
+    size_t size = planned->chunk->raw_size;
+    const uint8_t *direct = view_direct(&planned->from->view, planned->local);
+    bool may_skip = dedup_can_recall(dedup) && reuse_suits(&planned->from->entry, planned->chunk);
+    if (direct && (!planned->own || (may_skip && is_worth_hashing(change_run, size)))) {
+        planned->chunk->check = checksum_of(direct, size);
+        planned->hashed = true;
+        if (!planned->own)
             return CKPT_OK;
-        each->placed = dedup_recall(finder, each->row);
-        note_hashed(seen, size, !each->placed);
-        if (each->placed)
+        planned->placed = dedup_recall(dedup, planned->chunk);
+        note_hashed(change_run, size, !planned->placed);
+        if (planned->placed)
             return CKPT_OK;
     }
-    return view_read(&each->from->memory, each->local, stage_place(ring, index, each), size);
+    return view_read(&planned->from->view, planned->local, stage_place(stage, index, planned),
+                     size);
 }
 
 static int capture_batch(void *arg, unsigned worker, size_t index)
 {
     struct capture *copying = arg;
-    struct stage *ring = copying->ring;
-    if (!stage_await_room(ring, index))
+    struct stage *stage = copying->stage;
+    if (!stage_await_room(stage, index))
         return CKPT_OK;
-    const struct batch *group = &ring->work->batches.items[index];
-    for (size_t i = 0; i < group->count; i++) {
-        struct planned_chunk *each = &ring->work->cuts.items[group->first + i];
-        int rc = capture_chunk(ring, index, each, &copying->streaks[worker]);
-        stage_fail(ring, rc);
+    const struct batch *batch = &stage->plan->batches.items[index];
+    for (size_t i = 0; i < batch->count; i++) {
+        struct planned_chunk *planned = &stage->plan->chunks.items[batch->first + i];
+        int rc = capture_chunk(stage, index, planned, &copying->change_runs[worker]);
+        stage_fail(stage, rc);
         TRY(rc);
     }
-    stage_fill(ring, index);
+    stage_fill(stage, index);
     return CKPT_OK;
 }
 
-int stage_capture(struct stage *ring)
+int stage_capture(struct stage *stage)
 {
-    struct capture copying = {.ring = ring};
-    int rc = parallel_for(ring->work->host_batches, ring->space->threads, capture_batch, &copying);
-    set_and_tell(ring, &ring->encoding);
+    struct capture copying = {.stage = stage};
+    int rc =
+        parallel_for(stage->plan->host_batches, stage->workspace->threads, capture_batch, &copying);
+    set_and_tell(stage, &stage->encoding);
     return rc;
 }
 
 /* Releases the lock. */
-static int end_wait(struct stage *ring)
+static int end_wait(struct stage *stage)
 {
-    int rc = failure_raise(&ring->capture_failure);
-    if (rc == CKPT_OK && ring->stopped)
+    int rc = failure_raise(&stage->capture_failure);
+    if (rc == CKPT_OK && stage->stopped)
         rc = fail(CKPT_ECANCELED, "canceled");
-    pthread_mutex_unlock(&ring->lock);
+    pthread_mutex_unlock(&stage->lock);
     return rc;
 }
 
-int stage_await(struct stage *ring, size_t index)
+int stage_await(struct stage *stage, size_t index)
 {
-    pthread_mutex_lock(&ring->lock);
-    while (!ring->stopped && !(ring->encoding && ring->slots[index].captured))
-        pthread_cond_wait(&ring->changed, &ring->lock);
-    return end_wait(ring);
+    pthread_mutex_lock(&stage->lock);
+    while (!stage->stopped && !(stage->encoding && stage->slots[index].captured))
+        pthread_cond_wait(&stage->changed, &stage->lock);
+    return end_wait(stage);
 }
 
-void stage_hold(struct stage *ring)
+void stage_hold(struct stage *stage)
 {
-    ring->on_hold = ring->encoding = true;
+    stage->on_hold = stage->encoding = true;
 }
 
-void stage_approve(struct stage *ring)
+void stage_approve(struct stage *stage)
 {
-    pthread_mutex_lock(&ring->lock);
-    ring->on_hold = false;
-    pthread_cond_broadcast(&ring->changed);
-    pthread_mutex_unlock(&ring->lock);
+    pthread_mutex_lock(&stage->lock);
+    stage->on_hold = false;
+    pthread_cond_broadcast(&stage->changed);
+    pthread_mutex_unlock(&stage->lock);
 }
 
-int stage_await_approval(struct stage *ring)
+int stage_await_approval(struct stage *stage)
 {
-    pthread_mutex_lock(&ring->lock);
-    while (!ring->stopped && ring->on_hold)
-        pthread_cond_wait(&ring->changed, &ring->lock);
-    return end_wait(ring);
+    pthread_mutex_lock(&stage->lock);
+    while (!stage->stopped && stage->on_hold)
+        pthread_cond_wait(&stage->changed, &stage->lock);
+    return end_wait(stage);
 }
 
-void stage_release(struct stage *ring, size_t index)
+void stage_release(struct stage *stage, size_t index)
 {
-    pthread_mutex_lock(&ring->lock);
-    ring->slots[index].released = true;
-    while (ring->oldest + 1 < ring->work->batches.count && ring->slots[ring->oldest].released)
-        ring->oldest++;
-    pthread_cond_broadcast(&ring->changed);
-    pthread_mutex_unlock(&ring->lock);
+    pthread_mutex_lock(&stage->lock);
+    stage->slots[index].released = true;
+    while (stage->oldest + 1 < stage->plan->batches.count && stage->slots[stage->oldest].released)
+        stage->oldest++;
+    pthread_cond_broadcast(&stage->changed);
+    pthread_mutex_unlock(&stage->lock);
 }
 
-void stage_stop(struct stage *ring)
+void stage_stop(struct stage *stage)
 {
-    set_and_tell(ring, &ring->stopped);
+    set_and_tell(stage, &stage->stopped);
 }

@@ -10,9 +10,9 @@
 #include "engine/pipeline/plan.h"
 
 struct stage {
-    struct plan *work;
-    struct dedup *finder;
-    struct workspace *space;
+    struct plan *plan;
+    struct dedup *dedup;
+    struct workspace *workspace;
     size_t capacity;
 
     pthread_mutex_t lock;
@@ -27,34 +27,34 @@ struct stage {
 
 /* Lays out a ring of at most `limit` bytes, which from_device_prepare then provides. Call
  * stage_free afterwards, even if this fails. */
-int stage_init(struct stage *ring, struct plan *work, struct dedup *finder, struct workspace *space,
-               size_t limit);
-void stage_free(struct stage *ring);
+int stage_init(struct stage *stage, struct plan *plan, struct dedup *dedup,
+               struct workspace *workspace, size_t limit);
+void stage_free(struct stage *stage);
 
 /* Returns when the caller's host memory is no longer needed. A failure reaches the encoders too. */
-int stage_capture(struct stage *ring);
+int stage_capture(struct stage *stage);
 
 /* For whatever else fills batches. There is never room once the stage has stopped. */
-bool stage_has_room(struct stage *ring, size_t index);
-bool stage_await_room(struct stage *ring, size_t index);
+bool stage_has_room(struct stage *stage, size_t index);
+bool stage_await_room(struct stage *stage, size_t index);
 /* Where the bytes of one of the batch's cuts must be put. The encoders will look for them there. */
-uint8_t *stage_place(const struct stage *ring, size_t index, struct planned_chunk *each);
-void stage_fill(struct stage *ring, size_t index);
+uint8_t *stage_place(const struct stage *stage, size_t index, struct planned_chunk *planned);
+void stage_fill(struct stage *stage, size_t index);
 
 /* Stops the stage with this thread's failure, if `status` is one. */
-void stage_fail(struct stage *ring, int status);
+void stage_fail(struct stage *stage, int status);
 
 /* A stage that is held from the start encodes at once, but stage_await_approval does not return
  * until it is approved or stopped. */
-void stage_hold(struct stage *ring);
-void stage_approve(struct stage *ring);
-int stage_await_approval(struct stage *ring);
+void stage_hold(struct stage *stage);
+void stage_approve(struct stage *stage);
+int stage_await_approval(struct stage *stage);
 
 /* For encoders: waits until a batch is captured, and later frees its room. */
-int stage_await(struct stage *ring, size_t index);
-void stage_release(struct stage *ring, size_t index);
+int stage_await(struct stage *stage, size_t index);
+void stage_release(struct stage *stage, size_t index);
 
 /* Ends the capture early, because nothing will take its batches. */
-void stage_stop(struct stage *ring);
+void stage_stop(struct stage *stage);
 
 #endif

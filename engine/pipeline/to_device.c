@@ -11,45 +11,46 @@ enum {
 
 /* Each slot has an event, which marks the end of the copies from it. */
 struct to_device {
-    struct device_stream way;
+    struct device_stream stream;
     struct pages slots;
     pthread_mutex_t locks[SLOTS];
     atomic_size_t turns;
     atomic_bool failed; /* so a slot may be in use without its event saying so */
 };
 
-void to_device_free(struct to_device *link)
+void to_device_free(struct to_device *to_device)
 {
-    if (!link)
+    if (!to_device)
         return;
-    device_stream_close(&link->way);
-    pages_free(&link->slots);
+    device_stream_close(&to_device->stream);
+    pages_free(&to_device->slots);
     for (size_t i = 0; i < SLOTS; i++)
-        pthread_mutex_destroy(&link->locks[i]);
-    mem_free(link);
+        pthread_mutex_destroy(&to_device->locks[i]);
+    mem_free(to_device);
 }
 
-void to_device_shelve(struct to_device *link, to_device_shelf *shelf)
+void to_device_shelve(struct to_device *to_device, to_device_shelf *shelf)
 {
-    if (link)
-        to_device_free(atomic_exchange(shelf, link));
+    if (to_device)
+        to_device_free(atomic_exchange(shelf, to_device));
 }
 
-static int make_ready(struct to_device *link, const struct device_context *origin,
+static int make_ready(struct to_device *to_device, const struct device_context *device_context,
                       int64_t timeout_ms)
 {
-    link->failed = false;
-    TRY(device_stream_open(&link->way, origin, DEVICE_STREAM_FIRST_EVENT + SLOTS, timeout_ms));
-    TRY(pages_reserve(&link->slots, (size_t)SLOTS * SLOT_BYTES));
-    TRY(device_stream_pin(&link->way, &link->slots));
-    return device_stream_follow(&link->way, origin->stream);
+    to_device->failed = false;
+    TRY(device_stream_open(&to_device->stream, device_context, DEVICE_STREAM_FIRST_EVENT + SLOTS,
+                           timeout_ms));
+    TRY(pages_reserve(&to_device->slots, (size_t)SLOTS * SLOT_BYTES));
+    TRY(device_stream_pin(&to_device->stream, &to_device->slots));
+    return device_stream_follow(&to_device->stream, device_context->stream);
 }
 
-int to_device_begin(struct to_device **link, to_device_shelf *shelf,
-                    const struct device_context *origin, int64_t timeout_ms)
+int to_device_begin(struct to_device **to_device, to_device_shelf *shelf,
+                    const struct device_context *device_context, int64_t timeout_ms)
 {
-    *link = NULL;
-    if (!origin->cuda)
+    *to_device = NULL;
+    if (!device_context->cuda)
         return CKPT_OK;
     struct to_device *taken = atomic_exchange(shelf, NULL);
     if (!taken) {
@@ -58,79 +59,79 @@ int to_device_begin(struct to_device **link, to_device_shelf *shelf,
         for (size_t i = 0; i < SLOTS; i++)
             pthread_mutex_init(&taken->locks[i], NULL);
     }
-    *link = taken;
-    return make_ready(taken, origin, timeout_ms);
+    *to_device = taken;
+    return make_ready(taken, device_context, timeout_ms);
 }
 
 struct delivery {
     const struct view *to;
-    struct overlap *shared;
+    struct overlap *overlap;
     const uint8_t *bytes;
     uint64_t first, done;
-    bool more; /* `shared` has a run, or the rest of one */
+    bool more; /* `overlap` has a run, or the rest of one */
 };
 
-static const uint8_t *run_bytes(const struct delivery *job)
+static const uint8_t *run_bytes(const struct delivery *delivery)
 {
-    return job->bytes + (job->shared->from_local - job->first);
+    return delivery->bytes + (delivery->overlap->from_local - delivery->first);
 }
 
-static int send_slot(struct to_device *link, size_t slot, struct delivery *job)
+static int send_slot(struct to_device *to_device, size_t slot, struct delivery *delivery)
 {
-    struct overlap *shared = job->shared;
-    struct copy_batch carrier = {.way = &link->way};
-    uint8_t *room = link->slots.data + slot * SLOT_BYTES;
-    TRY(device_stream_await(&link->way, DEVICE_STREAM_FIRST_EVENT + slot));
-    for (size_t used = 0, size; job->more && used < SLOT_BYTES; used += size) {
-        size = min_u64(shared->size, SLOT_BYTES - used);
-        memcpy(room + used, run_bytes(job), size);
-        TRY(copy_batch_write(&carrier, job->to, shared->to_local, room + used, size));
-        job->done += size;
-        shared->from_local += size;
-        shared->to_local += size;
-        shared->size -= size;
-        job->more = shared->size > 0 || overlap_next(shared);
+    struct overlap *overlap = delivery->overlap;
+    struct copy_batch batch = {.stream = &to_device->stream};
+    uint8_t *room = to_device->slots.data + slot * SLOT_BYTES;
+    TRY(device_stream_await(&to_device->stream, DEVICE_STREAM_FIRST_EVENT + slot));
+    for (size_t used = 0, size; delivery->more && used < SLOT_BYTES; used += size) {
+        size = min_u64(overlap->size, SLOT_BYTES - used);
+        memcpy(room + used, run_bytes(delivery), size);
+        TRY(copy_batch_write(&batch, delivery->to, overlap->to_local, room + used, size));
+        delivery->done += size;
+        overlap->from_local += size;
+        overlap->to_local += size;
+        overlap->size -= size;
+        delivery->more = overlap->size > 0 || overlap_next(overlap);
     }
-    TRY(copy_batch_flush(&carrier));
-    return device_stream_mark(&link->way, DEVICE_STREAM_FIRST_EVENT + slot);
+    TRY(copy_batch_flush(&batch));
+    return device_stream_mark(&to_device->stream, DEVICE_STREAM_FIRST_EVENT + slot);
 }
 
-static int send_to_device(struct to_device *link, struct delivery *job)
+static int send_to_device(struct to_device *to_device, struct delivery *delivery)
 {
-    int rc = link->way.cuda->adopt_thread(link->way.device);
-    while (rc == CKPT_OK && job->more) {
-        size_t slot = link->turns++ % SLOTS;
-        pthread_mutex_lock(&link->locks[slot]);
+    int rc = to_device->stream.cuda->adopt_thread(to_device->stream.device);
+    while (rc == CKPT_OK && delivery->more) {
+        size_t slot = to_device->turns++ % SLOTS;
+        pthread_mutex_lock(&to_device->locks[slot]);
         /* The thread that met the failure reports it. */
-        job->more = !link->failed;
-        if (job->more && (rc = send_slot(link, slot, job)) != CKPT_OK)
-            link->failed = true;
-        pthread_mutex_unlock(&link->locks[slot]);
+        delivery->more = !to_device->failed;
+        if (delivery->more && (rc = send_slot(to_device, slot, delivery)) != CKPT_OK)
+            to_device->failed = true;
+        pthread_mutex_unlock(&to_device->locks[slot]);
     }
     return rc;
 }
 
-int to_device_deliver(struct to_device *link, const struct view *to, struct overlap *shared,
-                      const uint8_t *bytes, uint64_t first, struct meter *progress)
+int to_device_deliver(struct to_device *to_device, const struct view *to, struct overlap *overlap,
+                      const uint8_t *bytes, uint64_t first, struct meter *meter)
 {
-    struct delivery job = {to, shared, bytes, first, 0, overlap_next(shared)};
+    struct delivery delivery = {to, overlap, bytes, first, 0, overlap_next(overlap)};
     if (to->on_device)
-        TRY(send_to_device(link, &job));
-    for (; job.more; job.more = overlap_next(shared)) {
-        TRY(view_write(to, shared->to_local, run_bytes(&job), shared->size));
-        job.done += shared->size;
+        TRY(send_to_device(to_device, &delivery));
+    for (; delivery.more; delivery.more = overlap_next(overlap)) {
+        TRY(view_write(to, overlap->to_local, run_bytes(&delivery), overlap->size));
+        delivery.done += overlap->size;
     }
-    progress->done_bytes += job.done;
+    meter->done_bytes += delivery.done;
     return CKPT_OK;
 }
 
-int to_device_finish(struct to_device *link, int status)
+int to_device_finish(struct to_device *to_device, int status)
 {
-    if (!link)
+    if (!to_device)
         return status;
     struct failure result = {0};
     failure_keep(&result, status);
-    failure_keep(&result, link->way.cuda->adopt_thread(link->way.device));
-    failure_keep(&result, device_stream_drain(&link->way));
+    failure_keep(&result, to_device->stream.cuda->adopt_thread(to_device->stream.device));
+    failure_keep(&result, device_stream_drain(&to_device->stream));
     return failure_raise(&result);
 }

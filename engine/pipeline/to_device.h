@@ -12,18 +12,18 @@ struct to_device;
 typedef _Atomic(struct to_device *) to_device_shelf;
 
 /* On the caller's thread. Gives NULL if the load has no device pieces. */
-int to_device_begin(struct to_device **link, to_device_shelf *shelf,
-                    const struct device_context *origin, int64_t timeout_ms);
+int to_device_begin(struct to_device **to_device, to_device_shelf *shelf,
+                    const struct device_context *device_context, int64_t timeout_ms);
 
-/* For the library's own threads. Writes the runs of `shared` into `to`; `bytes` holds those of its
+/* For the library's own threads. Writes the runs of `overlap` into `to`; `bytes` holds those of its
  * first region, from the local offset `first` on. */
-int to_device_deliver(struct to_device *link, const struct view *to, struct overlap *shared,
-                      const uint8_t *bytes, uint64_t first, struct meter *progress);
+int to_device_deliver(struct to_device *to_device, const struct view *to, struct overlap *overlap,
+                      const uint8_t *bytes, uint64_t first, struct meter *meter);
 
 /* For the operation's thread. Waits for the copies, and returns `status` or else their failure. */
-int to_device_finish(struct to_device *link, int status);
+int to_device_finish(struct to_device *to_device, int status);
 
-void to_device_shelve(struct to_device *link, to_device_shelf *shelf);
-void to_device_free(struct to_device *link);
+void to_device_shelve(struct to_device *to_device, to_device_shelf *shelf);
+void to_device_free(struct to_device *to_device);
 
 #endif

@@ -8,27 +8,27 @@ enum {
     FEWEST_PACK_BUFFERS = 4
 };
 
-int scratch_coder(struct coder **codec, struct scratch *own)
+int scratch_coder(struct coder **coder, struct scratch *scratch)
 {
-    if (!own->codec)
-        TRY(coder_new(&own->codec));
-    *codec = own->codec;
+    if (!scratch->coder)
+        TRY(coder_new(&scratch->coder));
+    *coder = scratch->coder;
     return CKPT_OK;
 }
 
-void scratch_free(struct scratch *own)
+void scratch_free(struct scratch *scratch)
 {
-    coder_free(own->codec);
-    own->codec = NULL;
-    pages_free(&own->stored);
-    pages_free(&own->decoded);
-    pages_free(&own->raw);
+    coder_free(scratch->coder);
+    scratch->coder = NULL;
+    pages_free(&scratch->stored);
+    pages_free(&scratch->decoded);
+    pages_free(&scratch->raw);
 }
 
-void workspace_init(struct workspace *space, uint64_t budget, unsigned threads,
+void workspace_init(struct workspace *workspace, uint64_t budget, unsigned threads,
                     const ckpt_backend_traits *traits)
 {
-    *space = (struct workspace){
+    *workspace = (struct workspace){
         .threads = threads,
         .pack_buffers = (unsigned)min_u64(traits->concurrency + 3, MAX_PACK_BUFFERS),
         .pack_bytes = PACK_BYTES,
@@ -39,19 +39,19 @@ void workspace_init(struct workspace *space, uint64_t budget, unsigned threads,
     /* Chunk tables, the catalog and thread stacks take their share first. Then about a quarter each
      * goes to threads and packs, and the rest to staged chunks. */
     budget -= min_u64(budget / 8, BOOKKEEPING_BYTES);
-    space->threads = (unsigned)max_u64(1, min_u64(threads, budget / 4 / SCRATCH_BYTES));
-    space->pack_bytes = max_u64(CHUNK_BYTES + 64 * KIB, min_u64(PACK_BYTES, budget / 16));
-    space->pack_buffers = (unsigned)max_u64(
-        FEWEST_PACK_BUFFERS, min_u64(space->pack_buffers, budget / 4 / space->pack_bytes));
-    space->ring_limit =
-        budget - (size_t)space->threads * SCRATCH_BYTES - space->pack_buffers * space->pack_bytes;
+    workspace->threads = (unsigned)max_u64(1, min_u64(threads, budget / 4 / SCRATCH_BYTES));
+    workspace->pack_bytes = max_u64(CHUNK_BYTES + 64 * KIB, min_u64(PACK_BYTES, budget / 16));
+    workspace->pack_buffers = (unsigned)max_u64(
+        FEWEST_PACK_BUFFERS, min_u64(workspace->pack_buffers, budget / 4 / workspace->pack_bytes));
+    workspace->ring_limit = budget - (size_t)workspace->threads * SCRATCH_BYTES -
+                            workspace->pack_buffers * workspace->pack_bytes;
 }
 
-void workspace_free(struct workspace *space)
+void workspace_free(struct workspace *workspace)
 {
-    pages_free(&space->ring);
-    for (size_t i = 0; i < COUNT_OF(space->packs); i++)
-        pages_free(&space->packs[i]);
-    for (size_t i = 0; i < COUNT_OF(space->scratches); i++)
-        scratch_free(&space->scratches[i]);
+    pages_free(&workspace->ring);
+    for (size_t i = 0; i < COUNT_OF(workspace->packs); i++)
+        pages_free(&workspace->packs[i]);
+    for (size_t i = 0; i < COUNT_OF(workspace->scratches); i++)
+        scratch_free(&workspace->scratches[i]);
 }

@@ -14,14 +14,14 @@ enum {
 
 /* One thread's means of coding chunks. Zero is empty, and each part is made when first needed. */
 struct scratch {
-    struct coder *codec;
+    struct coder *coder;
     struct pages stored;  /* bytes from storage */
     struct pages decoded; /* a chunk decoded from those */
     struct pages raw;     /* a chunk gathered from the caller */
 };
 
-int scratch_coder(struct coder **codec, struct scratch *own);
-void scratch_free(struct scratch *own);
+int scratch_coder(struct coder **coder, struct scratch *scratch);
+void scratch_free(struct scratch *scratch);
 
 /* One save at a time uses a workspace. */
 struct workspace {
@@ -35,8 +35,8 @@ struct workspace {
 };
 
 /* Allocates nothing. `budget` is 0, or at least MIN_STAGING_BYTES. */
-void workspace_init(struct workspace *space, uint64_t budget, unsigned threads,
+void workspace_init(struct workspace *workspace, uint64_t budget, unsigned threads,
                     const ckpt_backend_traits *traits);
-void workspace_free(struct workspace *space);
+void workspace_free(struct workspace *workspace);
 
 #endif

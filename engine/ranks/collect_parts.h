@@ -6,6 +6,6 @@
 
 /* Adds the parts as they arrive. It fails at a rank's note of failure, at an abort in the log, or
  * once nothing has been written for the store's timeout. */
-int collect_parts(struct transaction *change, struct assembly *whole);
+int collect_parts(struct transaction *transaction, struct assembly *assembly);
 
 #endif

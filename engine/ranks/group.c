@@ -22,73 +22,73 @@ int group_read_comm(ckpt_comm *out, const ckpt_comm *given)
     return CKPT_OK;
 }
 
-static int make_room(struct group *ranks)
+static int make_room(struct group *group)
 {
-    if (!ranks->received)
-        ranks->received = mem_resize(NULL, (size_t)ranks->comm.world_size * GROUP_SLICE_BYTES);
-    return ranks->received ? CKPT_OK : CKPT_ENOMEM;
+    if (!group->received)
+        group->received = mem_resize(NULL, (size_t)group->comm.world_size * GROUP_SLICE_BYTES);
+    return group->received ? CKPT_OK : CKPT_ENOMEM;
 }
 
-int group_init(struct group *ranks, const ckpt_comm *comm, struct failure *broken)
+int group_init(struct group *group, const ckpt_comm *comm, struct failure *broken)
 {
-    *ranks = (struct group){.comm = *comm, .broken = broken};
+    *group = (struct group){.comm = *comm, .broken = broken};
     if (comm->world_size == 1)
-        ranks->comm.all_gather = NULL;
-    return ranks->comm.all_gather && group_receives_all(ranks) ? make_room(ranks) : CKPT_OK;
+        group->comm.all_gather = NULL;
+    return group->comm.all_gather && group_receives_all(group) ? make_room(group) : CKPT_OK;
 }
 
-void group_free(struct group *ranks)
+void group_free(struct group *group)
 {
-    mem_free(ranks->received);
+    mem_free(group->received);
 }
 
-bool group_leads(const struct group *ranks)
+bool group_leads(const struct group *group)
 {
-    return ranks->comm.rank == 0 || !ranks->comm.all_gather;
+    return group->comm.rank == 0 || !group->comm.all_gather;
 }
 
-bool group_lacks_collectives(const struct group *ranks)
+bool group_lacks_collectives(const struct group *group)
 {
-    return ranks->comm.world_size > 1 && !ranks->comm.all_gather;
+    return group->comm.world_size > 1 && !group->comm.all_gather;
 }
 
-bool group_receives_all(const struct group *ranks)
+bool group_receives_all(const struct group *group)
 {
-    return ranks->comm.rank == 0 || !ranks->comm.fan_in;
+    return group->comm.rank == 0 || !group->comm.fan_in;
 }
 
 typedef int (*comm_call)(void *arg, const void *send, void *receive, size_t size);
 
-static int call_comm(struct group *ranks, comm_call call, const void *send, void *receive,
+static int call_comm(struct group *group, comm_call call, const void *send, void *receive,
                      size_t size)
 {
-    int rc = failure_raise(ranks->broken);
+    int rc = failure_raise(group->broken);
     if (rc != CKPT_OK)
         return fail_within(rc, "open the run again, since earlier");
     ckpt_error_set(CKPT_EIO, "no reason was given");
-    rc = failure_keep(ranks->broken, call(ranks->comm.arg, send, receive, size));
+    rc = failure_keep(group->broken, call(group->comm.arg, send, receive, size));
     return rc == CKPT_OK ? rc : fail_within(rc, "the ranks could not reach each other");
 }
 
-int group_consult(struct group *ranks, void *bytes, size_t size, group_answer_fn answer, void *arg)
+int group_consult(struct group *group, void *bytes, size_t size, group_answer_fn answer, void *arg)
 {
-    const ckpt_comm *comm = &ranks->comm;
-    uint8_t *all = ranks->received;
+    const ckpt_comm *comm = &group->comm;
+    uint8_t *all = group->received;
     if (!comm->fan_in) {
-        TRY(call_comm(ranks, comm->all_gather, bytes, all, size));
+        TRY(call_comm(group, comm->all_gather, bytes, all, size));
         answer(arg, all, size, comm->world_size);
         memcpy(bytes, all + comm->rank * size, size);
         return CKPT_OK;
     }
     all = comm->rank == 0 ? all : NULL;
-    TRY(call_comm(ranks, comm->fan_in, bytes, all, size));
+    TRY(call_comm(group, comm->fan_in, bytes, all, size));
     if (all)
         answer(arg, all, size, comm->world_size);
-    return call_comm(ranks, comm->fan_out, all, bytes, size);
+    return call_comm(group, comm->fan_out, all, bytes, size);
 }
 
 /* Adds what one rank said to what the lower ones did. */
-typedef void (*merge_fn)(void *so_far, const void *said, uint32_t rank);
+typedef void (*merge_fn)(void *so_far, const void *sent, uint32_t rank);
 
 static void answer_all_alike(void *arg, void *all, size_t size, uint32_t world_size)
 {
@@ -100,26 +100,26 @@ static void answer_all_alike(void *arg, void *all, size_t size, uint32_t world_s
 }
 
 /* Leaves every rank with rank 0's bytes, and the others' merged into them unless that is NULL. */
-static int reduce(struct group *ranks, void *bytes, size_t size, merge_fn merge)
+static int reduce(struct group *group, void *bytes, size_t size, merge_fn merge)
 {
-    return ranks->comm.all_gather ? group_consult(ranks, bytes, size, answer_all_alike, &merge)
+    return group->comm.all_gather ? group_consult(group, bytes, size, answer_all_alike, &merge)
                                   : CKPT_OK;
 }
 
-static void merge_flags(void *so_far, const void *said, uint32_t rank)
+static void merge_flags(void *so_far, const void *sent, uint32_t rank)
 {
     (void)rank;
-    *(bool *)so_far |= *(const bool *)said;
+    *(bool *)so_far |= *(const bool *)sent;
 }
 
-int group_any(struct group *ranks, bool *flag)
+int group_any(struct group *group, bool *flag)
 {
-    return reduce(ranks, flag, sizeof *flag, merge_flags);
+    return reduce(group, flag, sizeof *flag, merge_flags);
 }
 
-int group_announce(struct group *ranks, void *bytes, size_t size)
+int group_announce(struct group *group, void *bytes, size_t size)
 {
-    return reduce(ranks, bytes, size, NULL);
+    return reduce(group, bytes, size, NULL);
 }
 
 /* The failure of the lowest rank that has one, and how many have. */
@@ -128,31 +128,31 @@ struct rank_failure {
     uint32_t rank, count;
 };
 
-static void merge_failures(void *so_far, const void *said, uint32_t rank)
+static void merge_failures(void *so_far, const void *sent, uint32_t rank)
 {
     struct rank_failure *all = so_far;
-    const struct rank_failure *next = said;
+    const struct rank_failure *next = sent;
     if (all->count == 0)
         *all = (struct rank_failure){next->cause, rank, 0};
     all->count += next->count;
 }
 
 /* Messages are long, so they travel only once it is known that some rank has failed. */
-static int share_failure(struct group *ranks, const struct failure *own)
+static int share_failure(struct group *group, const struct failure *own)
 {
     struct rank_failure first = {*own, 0, own->status != CKPT_OK};
-    TRY(reduce(ranks, &first, sizeof first, merge_failures));
-    if (!ranks->comm.all_gather || first.count == ranks->comm.world_size)
+    TRY(reduce(group, &first, sizeof first, merge_failures));
+    if (!group->comm.all_gather || first.count == group->comm.world_size)
         return failure_raise(&first.cause);
     return fail(first.cause.status, "rank %" PRIu32 ": %s", first.rank, first.cause.message);
 }
 
-int group_agree(struct group *ranks, int status)
+int group_agree(struct group *group, int status)
 {
     struct failure own = {0};
     bool failed = failure_keep(&own, status) != CKPT_OK;
-    TRY(group_any(ranks, &failed));
-    return failed ? share_failure(ranks, &own) : CKPT_OK;
+    TRY(group_any(group, &failed));
+    return failed ? share_failure(group, &own) : CKPT_OK;
 }
 
 /* What the ranks say in a step that has a number and some flags to settle beside its status. */
@@ -162,30 +162,30 @@ struct vote {
     uint16_t failed, numbers_differ;
 };
 
-static void merge_votes(void *so_far, const void *said, uint32_t rank)
+static void merge_votes(void *so_far, const void *sent, uint32_t rank)
 {
     (void)rank;
     struct vote *all = so_far;
-    const struct vote *next = said;
+    const struct vote *next = sent;
     all->numbers_differ |= all->most != next->most;
     all->most = max_u64(all->most, next->most);
     all->flags |= next->flags;
     all->failed |= next->failed;
 }
 
-static int reduce_votes(struct group *ranks, int status, struct vote *said)
+static int reduce_votes(struct group *group, int status, struct vote *vote)
 {
     struct failure own = {0};
-    said->failed = failure_keep(&own, status) != CKPT_OK;
-    TRY(reduce(ranks, said, sizeof *said, merge_votes));
-    return said->failed ? share_failure(ranks, &own) : CKPT_OK;
+    vote->failed = failure_keep(&own, status) != CKPT_OK;
+    TRY(reduce(group, vote, sizeof *vote, merge_votes));
+    return vote->failed ? share_failure(group, &own) : CKPT_OK;
 }
 
-int group_max(struct group *ranks, int status, uint64_t *number)
+int group_max(struct group *group, int status, uint64_t *number)
 {
-    struct vote said = {.most = *number};
-    TRY(reduce_votes(ranks, status, &said));
-    *number = said.most;
+    struct vote vote = {.most = *number};
+    TRY(reduce_votes(group, status, &vote));
+    *number = vote.most;
     return CKPT_OK;
 }
 
@@ -194,99 +194,101 @@ struct step_mismatch {
     int64_t step, other_step, other_rank;
 };
 
-static void merge_mismatches(void *so_far, const void *said, uint32_t rank)
+static void merge_mismatches(void *so_far, const void *sent, uint32_t rank)
 {
     struct step_mismatch *all = so_far;
-    const struct step_mismatch *next = said;
+    const struct step_mismatch *next = sent;
     if (all->other_rank == 0 && next->step != all->step)
         *all = (struct step_mismatch){all->step, next->step, rank};
 }
 
-int group_compare(struct group *ranks, int status, int64_t step, uint32_t *flags)
+int group_compare(struct group *group, int status, int64_t step, uint32_t *flags)
 {
-    struct vote said = {.most = (uint64_t)step, .flags = *flags};
-    TRY(reduce_votes(ranks, status, &said));
-    *flags = said.flags;
-    if (!said.numbers_differ)
+    struct vote vote = {.most = (uint64_t)step, .flags = *flags};
+    TRY(reduce_votes(group, status, &vote));
+    *flags = vote.flags;
+    if (!vote.numbers_differ)
         return CKPT_OK;
-    struct step_mismatch found = {.step = step};
-    TRY(reduce(ranks, &found, sizeof found, merge_mismatches));
+    struct step_mismatch mismatch = {.step = step};
+    TRY(reduce(group, &mismatch, sizeof mismatch, merge_mismatches));
     return fail(CKPT_EINVAL,
                 "the ranks disagree on the step: rank 0 has %" PRId64 ", and rank %" PRId64
                 " has %" PRId64,
-                found.step, found.other_rank, found.other_step);
+                mismatch.step, mismatch.other_rank, mismatch.other_step);
 }
 
-int group_broadcast(struct group *ranks, int status, struct buffer *bytes)
+int group_broadcast(struct group *group, int status, struct buffer *bytes)
 {
     if (status == CKPT_OK)
         status = buffer_status(bytes);
-    if (!ranks->comm.all_gather)
+    if (!group->comm.all_gather)
         return status;
-    bool leads = group_leads(ranks);
+    bool leads = group_leads(group);
     if (!leads)
         bytes->size = 0;
     uint64_t size = bytes->size;
-    TRY(group_max(ranks, status, &size));
+    TRY(group_max(group, status, &size));
     for (size_t at = 0; at < size; at += GROUP_SLICE_BYTES) {
         uint8_t slice[GROUP_SLICE_BYTES] = {0};
         size_t used = min_u64(size - at, sizeof slice);
-        TRY(group_announce(ranks, leads ? bytes->data + at : slice, used));
+        TRY(group_announce(group, leads ? bytes->data + at : slice, used));
         if (!leads)
             buffer_put(bytes, slice, used);
     }
-    return size > 0 ? group_agree(ranks, buffer_status(bytes)) : CKPT_OK;
+    return size > 0 ? group_agree(group, buffer_status(bytes)) : CKPT_OK;
 }
 
 /* `most` is the size of the longest. */
-static int collect_slices(struct rank_bytes *all, struct group *ranks, ckpt_bytes own, size_t most)
+static int collect_slices(struct rank_bytes *rank_bytes, struct group *group, ckpt_bytes own,
+                          size_t most)
 {
     for (size_t at = 0; at < most; at += GROUP_SLICE_BYTES) {
         uint8_t slice[GROUP_SLICE_BYTES] = {0};
         size_t size = min_u64(most - at, sizeof slice);
         if (at < own.size)
             memcpy(slice, (const uint8_t *)own.data + at, min_u64(own.size - at, size));
-        TRY(call_comm(ranks, ranks->comm.all_gather, slice, ranks->received, size));
-        for (uint32_t rank = 0; rank < ranks->comm.world_size; rank++) {
-            const struct cursor *to = &all->by_rank[rank];
+        TRY(call_comm(group, group->comm.all_gather, slice, group->received, size));
+        for (uint32_t rank = 0; rank < group->comm.world_size; rank++) {
+            const struct cursor *to = &rank_bytes->by_rank[rank];
             if (at < to->left)
-                memcpy((uint8_t *)to->at + at, (const uint8_t *)ranks->received + rank * size,
+                memcpy((uint8_t *)to->at + at, (const uint8_t *)group->received + rank * size,
                        min_u64(to->left - at, size));
         }
     }
     return CKPT_OK;
 }
 
-int group_collect(struct rank_bytes *all, struct group *ranks, int status, ckpt_bytes own)
+int group_collect(struct rank_bytes *rank_bytes, struct group *group, int status, ckpt_bytes own)
 {
-    uint32_t world_size = ranks->comm.world_size;
-    *all = (struct rank_bytes){0};
-    if (status == CKPT_OK && !(all->by_rank = mem_alloc(world_size, sizeof *all->by_rank)))
+    uint32_t world_size = group->comm.world_size;
+    *rank_bytes = (struct rank_bytes){0};
+    if (status == CKPT_OK &&
+        !(rank_bytes->by_rank = mem_alloc(world_size, sizeof *rank_bytes->by_rank)))
         status = CKPT_ENOMEM;
-    if (!ranks->comm.all_gather) {
+    if (!group->comm.all_gather) {
         TRY(status);
-        buffer_put(&all->bytes, own.data, own.size);
-        all->by_rank[0] = cursor_over(all->bytes.data, all->bytes.size);
-        return buffer_status(&all->bytes);
+        buffer_put(&rank_bytes->bytes, own.data, own.size);
+        rank_bytes->by_rank[0] = cursor_over(rank_bytes->bytes.data, rank_bytes->bytes.size);
+        return buffer_status(&rank_bytes->bytes);
     }
     uint64_t size = own.size, most = size, total = 0;
-    TRY(group_max(ranks, status == CKPT_OK ? make_room(ranks) : status, &most));
+    TRY(group_max(group, status == CKPT_OK ? make_room(group) : status, &most));
     TRY(status);
     if (most == 0)
         return CKPT_OK;
-    TRY(call_comm(ranks, ranks->comm.all_gather, &size, ranks->received, sizeof size));
-    const uint64_t *sizes = ranks->received;
+    TRY(call_comm(group, group->comm.all_gather, &size, group->received, sizeof size));
+    const uint64_t *sizes = group->received;
     for (uint32_t rank = 0; rank < world_size; rank++)
         total += sizes[rank];
-    const uint8_t *room = buffer_extend(&all->bytes, total);
+    const uint8_t *room = buffer_extend(&rank_bytes->bytes, total);
     for (uint32_t rank = 0; room && rank < world_size; room += sizes[rank++])
-        all->by_rank[rank] = cursor_over(room, sizes[rank]);
-    TRY(group_agree(ranks, buffer_status(&all->bytes)));
-    return room ? collect_slices(all, ranks, own, most) : CKPT_ENOMEM;
+        rank_bytes->by_rank[rank] = cursor_over(room, sizes[rank]);
+    TRY(group_agree(group, buffer_status(&rank_bytes->bytes)));
+    return room ? collect_slices(rank_bytes, group, own, most) : CKPT_ENOMEM;
 }
 
-void rank_bytes_free(struct rank_bytes *all)
+void rank_bytes_free(struct rank_bytes *rank_bytes)
 {
-    buffer_free(&all->bytes);
-    mem_free(all->by_rank);
+    buffer_free(&rank_bytes->bytes);
+    mem_free(rank_bytes->by_rank);
 }

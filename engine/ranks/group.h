@@ -24,26 +24,26 @@ int group_read_comm(ckpt_comm *out, const ckpt_comm *given);
 
 /* `broken` keeps the communicator's first failure. It is not called after that, since the other
  * ranks may be in another collective, or have counted a save that this one has not. */
-int group_init(struct group *ranks, const ckpt_comm *comm, struct failure *broken);
-void group_free(struct group *ranks);
+int group_init(struct group *group, const ckpt_comm *comm, struct failure *broken);
+void group_free(struct group *group);
 
 /* Whether this rank decides for the group: rank 0, or any rank that cannot ask it. */
-bool group_leads(const struct group *ranks);
+bool group_leads(const struct group *group);
 
 /* Whether there are several ranks, which share only a `job` text and the store. */
-bool group_lacks_collectives(const struct group *ranks);
+bool group_lacks_collectives(const struct group *group);
 
 /* Every rank gets the status and message of the lowest one that failed. */
-int group_agree(struct group *ranks, int status);
+int group_agree(struct group *group, int status);
 
 /* Agrees on `status`, and gives every rank the largest of their numbers. */
-int group_max(struct group *ranks, int status, uint64_t *number);
+int group_max(struct group *group, int status, uint64_t *number);
 
 /* Agrees on `status`, then gives every rank the leader's bytes. */
-int group_broadcast(struct group *ranks, int status, struct buffer *bytes);
+int group_broadcast(struct group *group, int status, struct buffer *bytes);
 
 /* Likewise for up to a slice, whose size every rank knows, and with nothing to agree on. */
-int group_announce(struct group *ranks, void *bytes, size_t size);
+int group_announce(struct group *group, void *bytes, size_t size);
 
 /* Every rank's bytes, one after the other. */
 struct rank_bytes {
@@ -53,21 +53,21 @@ struct rank_bytes {
 
 /* Agrees on `status`, then gives every rank the bytes of all, so its cost grows with the world.
  * Free them even if this fails. */
-int group_collect(struct rank_bytes *all, struct group *ranks, int status, ckpt_bytes own);
-void rank_bytes_free(struct rank_bytes *all);
+int group_collect(struct rank_bytes *rank_bytes, struct group *group, int status, ckpt_bytes own);
+void rank_bytes_free(struct rank_bytes *rank_bytes);
 
 /* Agrees on `status` and the step, and sets on every rank the flags that are set on any. */
-int group_compare(struct group *ranks, int status, int64_t step, uint32_t *flags);
+int group_compare(struct group *group, int status, int64_t step, uint32_t *flags);
 
 /* Sets `*flag` on every rank if it is set on any. */
-int group_any(struct group *ranks, bool *flag);
+int group_any(struct group *group, bool *flag);
 
 /* Turns what each rank said, `size` bytes for each in rank order, into its answer, in place. */
 typedef void (*group_answer_fn)(void *arg, void *all, size_t size, uint32_t world_size);
 
 /* Replaces each rank's bytes, up to a slice, by its answer. It needs a communicator. `answer` runs
  * on the ranks that hear all the others: rank 0 if the communicator fans in, and otherwise all. */
-int group_consult(struct group *ranks, void *bytes, size_t size, group_answer_fn answer, void *arg);
-bool group_receives_all(const struct group *ranks);
+int group_consult(struct group *group, void *bytes, size_t size, group_answer_fn answer, void *arg);
+bool group_receives_all(const struct group *group);
 
 #endif

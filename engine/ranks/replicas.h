@@ -19,7 +19,7 @@ static inline enum piece_class class_of(const struct source *piece)
 }
 
 /* Stands for the list of a class's sources, once they are named. It is never zero. */
-struct checksum class_digest(const struct plan *work, enum piece_class kind);
+struct checksum class_digest(const struct plan *plan, enum piece_class piece_class);
 
 /* What was found for one class, which holds until some rank's digest changes. */
 struct class_shares {
@@ -33,8 +33,8 @@ struct replica_map {
 };
 
 /* Collective. Agrees on `status` and the step, then tells each source who else holds it. */
-int replica_map_update(struct replica_map *known, struct group *ranks, struct plan *work,
+int replica_map_update(struct replica_map *map, struct group *group, struct plan *plan,
                        int64_t step, int status);
-void replica_map_free(struct replica_map *known);
+void replica_map_free(struct replica_map *map);
 
 #endif

@@ -12,16 +12,16 @@
 int64_t signal_poll_limit_ms(int64_t waited_ms);
 
 /* Rank 0: tells the others that they may write, or with `ended` how the save ended. */
-int signal_send(const struct transaction *change, const char *name, bool ended, int status);
+int signal_send(const struct transaction *transaction, const char *name, bool ended, int status);
 
 /* Other ranks: waits for the begin signal, takes the ticket, and opens the transaction. If the save
  * ended there, it ends the transaction and returns the outcome. After any other failure it opens it
  * only if the log shows that rank 0 has begun, and so is waiting for this rank. */
-int signal_await_begin(struct transaction *change);
+int signal_await_begin(struct transaction *transaction);
 
 /* Other ranks: waits for the outcome, ends the transaction, and returns the outcome. The
  * transaction stays as it was if rank 0 fell silent. */
-int signal_await_outcome(struct transaction *change);
+int signal_await_outcome(struct transaction *transaction);
 
 /* A probe that rank 0 leaves while a run opens, so that the others can see that they share its
  * store. Without it they get CKPT_ENOTFOUND. */

@@ -13,99 +13,102 @@ struct save_repair {
     bool can_help;
 };
 
-static int add_if_user(struct save_repair *job, const struct run_state *run,
-                       const struct checkpoint_state *saved)
+static int add_if_user(struct save_repair *repair, const struct run_state *run,
+                       const struct checkpoint_state *checkpoint)
 {
-    const struct pack_references *held = &saved->held;
-    for (size_t i = 0; checkpoint_exists(saved) && i < held->pack_count; i++)
-        if (map_get(&job->packs, &held->packs[i].id, sizeof(struct pack_id)))
-            return list_add(job->users, run, saved);
+    const struct pack_references *references = &checkpoint->references;
+    for (size_t i = 0; checkpoint_exists(checkpoint) && i < references->pack_count; i++)
+        if (map_get(&repair->packs, &references->packs[i].id, sizeof(struct pack_id)))
+            return list_add(repair->users, run, checkpoint);
     return CKPT_OK;
 }
 
-static int look_for_users(void *arg, struct state *now)
+static int look_for_users(void *arg, struct state *state)
 {
-    struct save_repair *job = arg;
-    VEC_EACH (place, &now->damaged) {
-        if (map_get(job->tried, place, sizeof *place))
+    struct save_repair *repair = arg;
+    VEC_EACH (location, &state->damaged) {
+        if (map_get(repair->tried, location, sizeof *location))
             continue;
-        TRY(map_mark(job->tried, place, sizeof *place));
-        TRY(map_mark(&job->places, place, sizeof *place));
-        TRY(map_mark(&job->packs, &place->pack, sizeof place->pack));
+        TRY(map_mark(repair->tried, location, sizeof *location));
+        TRY(map_mark(&repair->places, location, sizeof *location));
+        TRY(map_mark(&repair->packs, &location->pack, sizeof location->pack));
     }
-    if (!job->packs.nodes || now->broken_at != 0)
+    if (!repair->packs.nodes || state->broken_at != 0)
         return CKPT_OK;
-    TRY(list_new(&job->users));
-    TRY(state_open_all(now));
-    VEC_EACH (slot, &now->runs)
-        VEC_EACH (saved, &(*slot)->run.checkpoints)
-            TRY(add_if_user(job, &(*slot)->run, saved));
+    TRY(list_new(&repair->users));
+    TRY(state_open_all(state));
+    VEC_EACH (slot, &state->runs)
+        VEC_EACH (checkpoint, &(*slot)->run.checkpoints)
+            TRY(add_if_user(repair, &(*slot)->run, checkpoint));
     return CKPT_OK;
 }
 
-static bool is_damaged(const struct save_repair *job, const struct chunk *row)
+static bool is_damaged(const struct save_repair *repair, const struct chunk *chunk)
 {
-    struct location place = chunk_location(row), whole = {row->pack.id, WHOLE_PACK};
-    return map_get(&job->places, &place, sizeof place) ||
-           map_get(&job->places, &whole, sizeof whole);
+    struct location location = chunk_location(chunk), whole = {chunk->pack.id, WHOLE_PACK};
+    return map_get(&repair->places, &location, sizeof location) ||
+           map_get(&repair->places, &whole, sizeof whole);
 }
 
-static int note_good(void *arg, const struct stored_piece *piece, struct chunk *row)
+static int note_good(void *arg, const struct stored_piece *piece, struct chunk *chunk)
 {
     (void)piece;
-    struct save_repair *job = arg;
-    return is_damaged(job, row) ? CKPT_OK
-                                : map_mark(&job->good, &row->address, sizeof row->address);
+    struct save_repair *repair = arg;
+    return is_damaged(repair, chunk)
+               ? CKPT_OK
+               : map_mark(&repair->good, &chunk->address, sizeof chunk->address);
 }
 
-static int note_if_replaceable(void *arg, const struct stored_piece *piece, struct chunk *row)
+static int note_if_replaceable(void *arg, const struct stored_piece *piece, struct chunk *chunk)
 {
     (void)piece;
-    struct save_repair *job = arg;
-    job->can_help |=
-        is_damaged(job, row) && map_get(&job->good, &row->address, sizeof row->address);
+    struct save_repair *repair = arg;
+    repair->can_help |=
+        is_damaged(repair, chunk) && map_get(&repair->good, &chunk->address, sizeof chunk->address);
     return CKPT_OK;
 }
 
-static int each_chunk_of(struct save_repair *job, struct uid save, chunk_visit_fn visit)
+static int each_chunk_of(struct save_repair *repair, struct uid save, chunk_visit_fn visit)
 {
-    struct manifest_reader stored;
-    int rc = manifest_reader_open_whole(&stored, job->store->io, save, NULL, job->cancel);
+    struct manifest_reader manifest;
+    int rc =
+        manifest_reader_open_whole(&manifest, repair->store->storage, save, NULL, repair->cancel);
     if (rc == CKPT_OK)
-        rc = manifest_reader_each_chunk(&stored, visit, job);
-    manifest_reader_close(&stored);
+        rc = manifest_reader_each_chunk(&manifest, visit, repair);
+    manifest_reader_close(&manifest);
     return rc;
 }
 
-static int repair_users(struct save_repair *job, struct uid save)
+static int repair_users(struct save_repair *repair, struct uid save)
 {
-    TRY(each_chunk_of(job, save, note_good));
-    struct copier tool;
-    copier_init(&tool, job->store, job->store, NULL);
+    TRY(each_chunk_of(repair, save, note_good));
+    struct copier copier;
+    copier_init(&copier, repair->store, repair->store, NULL);
     int rc = CKPT_OK;
-    for (size_t i = job->users->checkpoints.count; rc == CKPT_OK && i-- > 0;) {
-        const struct list_item *one = &job->users->checkpoints.items[i];
-        job->can_help = false;
-        rc = each_chunk_of(job, one->save, note_if_replaceable);
-        if (rc == CKPT_OK && job->can_help)
-            rc = copy_checkpoint(&(bool){false}, &tool, one, NULL, &(struct meter){0});
+    for (size_t i = repair->users->checkpoints.count; rc == CKPT_OK && i-- > 0;) {
+        const struct list_item *item = &repair->users->checkpoints.items[i];
+        repair->can_help = false;
+        rc = each_chunk_of(repair, item->save, note_if_replaceable);
+        if (rc == CKPT_OK && repair->can_help)
+            rc = copy_checkpoint(&(bool){false}, &copier, item, NULL, &(struct meter){0});
         if (rc == CKPT_ECORRUPT || rc == CKPT_ECONFLICT || rc == CKPT_ENOTFOUND)
             rc = CKPT_OK; /* these concern that checkpoint alone */
     }
-    copier_free(&tool);
+    copier_free(&copier);
     return rc;
 }
 
 void repair_after_save(ckpt_store *store, struct uid save, struct map *tried,
                        const struct meter *saving)
 {
-    struct save_repair job = {.store = store, .tried = tried, .cancel = &saving->cancel};
-    int rc = log_look_from(&store->log, 0, look_for_users, &job, job.cancel);
-    if (rc == CKPT_OK && ckpt_list_count(job.users) > 0 && repair_users(&job, save) != CKPT_OK)
+    struct save_repair repair = {.store = store, .tried = tried, .cancel = &saving->cancel};
+    int rc = log_look_from(&store->log, 0, look_for_users, &repair, repair.cancel);
+    if (rc == CKPT_OK && ckpt_list_count(repair.users) > 0 &&
+        repair_users(&repair, save) != CKPT_OK)
         store_warn(store, "older checkpoints are left for `chunkpoint repair` to mend: %s",
                    ckpt_error_message());
-    ckpt_list_free(job.users);
-    map_free(&job.places);
-    map_free(&job.packs);
-    map_free(&job.good);
+    ckpt_list_free(repair.users);
+    map_free(&repair.places);
+    map_free(&repair.packs);
+    map_free(&repair.good);
 }

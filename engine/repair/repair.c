@@ -9,8 +9,8 @@
 #include "engine/sync/copy.h"
 
 struct repair {
-    struct verifier checker;
-    struct copier tool;
+    struct verifier verifier;
+    struct copier copier;
     ckpt_table *report;
     ckpt_list *list;
     VEC(const struct list_item *) damaged;
@@ -20,69 +20,70 @@ struct repair {
 };
 
 /* Good copies of chunks are found through the catalogs, so rot in one can hide them. */
-static bool rebuilds_a_catalog(struct repair *job)
+static bool rebuilds_a_catalog(struct repair *repair)
 {
-    if (job->audited)
+    if (repair->audited)
         return false;
-    job->audited = true;
-    bool rebuilt = catalog_sync_audit(job->tool.from);
-    return (job->tool.donor && catalog_sync_audit(job->tool.donor)) || rebuilt;
+    repair->audited = true;
+    bool rebuilt = catalog_sync_audit(repair->copier.from);
+    return (repair->copier.donor && catalog_sync_audit(repair->copier.donor)) || rebuilt;
 }
 
-static int repair_checkpoint(struct repair *job, const struct list_item *one)
+static int repair_checkpoint(struct repair *repair, const struct list_item *item)
 {
     bool copied;
     struct failure result = {0};
-    failure_keep(&result, copy_checkpoint(&copied, &job->tool, one, NULL, job->checker.progress));
-    if (result.status == CKPT_ECORRUPT && rebuilds_a_catalog(job))
-        return repair_checkpoint(job, one);
+    failure_keep(&result,
+                 copy_checkpoint(&copied, &repair->copier, item, NULL, repair->verifier.meter));
+    if (result.status == CKPT_ECORRUPT && rebuilds_a_catalog(repair))
+        return repair_checkpoint(repair, item);
     int rc = failure_raise(&result);
     if (rc == CKPT_ECONFLICT || rc == CKPT_ENOTFOUND)
         return CKPT_OK; /* it was removed or mended meanwhile */
     if (rc != CKPT_OK && rc != CKPT_ECORRUPT)
         return rc;
-    job->lost += failure_keep(&job->first_loss, rc) != CKPT_OK;
-    table_add_text(job->report, rc == CKPT_OK ? "mended" : "damaged");
-    list_item_add_cells(job->report, one);
-    table_add_text(job->report, rc == CKPT_OK ? NULL : ckpt_error_message());
+    repair->lost += failure_keep(&repair->first_loss, rc) != CKPT_OK;
+    table_add_text(repair->report, rc == CKPT_OK ? "mended" : "damaged");
+    list_item_add_cells(repair->report, item);
+    table_add_text(repair->report, rc == CKPT_OK ? NULL : ckpt_error_message());
     return CKPT_OK;
 }
 
-static int look_for_commits(void *arg, struct state *now)
+static int look_for_commits(void *arg, struct state *state)
 {
-    TRY(state_open_all(now));
-    VEC_EACH (slot, &now->runs)
+    TRY(state_open_all(state));
+    VEC_EACH (slot, &state->runs)
         *(bool *)arg |= (*slot)->run.checkpoints.count > 0;
     return CKPT_OK;
 }
 
 /* If nothing was found, then the store is empty, and jobs may start afresh in it. */
-static int repair_marker(struct repair *job, const cancel_flag *cancel)
+static int repair_marker(struct repair *repair, const cancel_flag *cancel)
 {
-    ckpt_store *store = job->checker.store;
+    ckpt_store *store = repair->verifier.store;
     bool has_commits = false;
     TRY(log_look_from(&store->log, 0, look_for_commits, &has_commits, cancel));
     if (has_commits || !store->has_commits)
         return CKPT_OK;
-    table_add_text(job->report, "rebuilt");
+    table_add_text(repair->report, "rebuilt");
     for (int i = 0; i < 3; i++)
-        table_add_null(job->report);
-    table_add_text(job->report, "as an empty store: none of its checkpoints was found");
+        table_add_null(repair->report);
+    table_add_text(repair->report, "as an empty store: none of its checkpoints was found");
     return marker_note_commits(store, false, cancel);
 }
 
-static int check(struct repair *job, const struct list_item *one)
+static int check(struct repair *repair, const struct list_item *item)
 {
-    bool damaged, was_marked = one->info.state == CKPT_STATE_DAMAGED;
+    bool damaged, was_marked = item->info.state == CKPT_STATE_DAMAGED;
     if (was_marked)
-        TRY(marker_raise(job->checker.store, &job->checker.progress->cancel));
-    TRY(verify_checkpoint(&damaged, &job->checker, one));
+        TRY(marker_raise(repair->verifier.store, &repair->verifier.meter->cancel));
+    TRY(verify_checkpoint(&damaged, &repair->verifier, item));
     if (damaged)
-        return VEC_PUSH(&job->damaged, one);
+        return VEC_PUSH(&repair->damaged, item);
     if (was_marked) {
-        table_add_text(job->report, "mended");
-        list_item_add_cells(job->report, one);
-        table_add_text(job->report, "its bytes are back");
+        table_add_text(repair->report, "mended");
+        list_item_add_cells(repair->report, item);
+        table_add_text(repair->report, "its bytes are back");
     }
     return CKPT_OK;
 }
@@ -90,44 +91,45 @@ static int check(struct repair *job, const struct list_item *one)
 static int run_repair(ckpt_op *op, void *arg)
 {
     static const char *const columns[] = {"action", "run", "step", "id", "detail"};
-    struct repair *job = arg;
-    ckpt_store *store = job->checker.store;
+    struct repair *repair = arg;
+    ckpt_store *store = repair->verifier.store;
     const cancel_flag *cancel = &op_meter(op)->cancel;
-    job->checker.progress = op_meter(op);
-    TRY(op_new_report(&job->report, op, columns, COUNT_OF(columns)));
+    repair->verifier.meter = op_meter(op);
+    TRY(op_new_report(&repair->report, op, columns, COUNT_OF(columns)));
     TRY(store_prepare_write(store, cancel));
     size_t bad_records;
-    TRY(verify_log(&bad_records, &job->checker));
-    TRY(rebuild_log(store, bad_records, job->report, cancel));
-    TRY(repair_marker(job, cancel));
+    TRY(verify_log(&bad_records, &repair->verifier));
+    TRY(rebuild_log(store, bad_records, repair->report, cancel));
+    TRY(repair_marker(repair, cancel));
 
     /* All damage is recorded before anything is mended, so that no mending reuses a bad chunk. */
-    TRY(list_store(&job->list, store, NULL, LIST_ATTACHMENTS, cancel));
-    VEC_EACH (one, &job->list->checkpoints)
-        TRY(check(job, one));
-    int rc = failure_raise(&job->checker.unrecorded);
+    TRY(list_store(&repair->list, store, NULL, LIST_ATTACHMENTS, cancel));
+    VEC_EACH (item, &repair->list->checkpoints)
+        TRY(check(repair, item));
+    int rc = failure_raise(&repair->verifier.unrecorded);
     if (rc != CKPT_OK)
         return fail_within(rc, "nothing was mended, because the damage could not be recorded");
-    VEC_EACH (one, &job->damaged)
-        TRY(repair_checkpoint(job, *one));
+    VEC_EACH (item, &repair->damaged)
+        TRY(repair_checkpoint(repair, *item));
     store_after_change(store);
-    if (job->lost == 0)
+    if (repair->lost == 0)
         return CKPT_OK;
-    return fail(CKPT_ECORRUPT, "%zu of the checkpoints could not be mended%s; first, %s", job->lost,
-                job->tool.donor ? "" : " without another store to take chunks from",
-                job->first_loss.message);
+    return fail(CKPT_ECORRUPT, "%zu of the checkpoints could not be mended%s; first, %s",
+                repair->lost,
+                repair->copier.donor ? "" : " without another store to take chunks from",
+                repair->first_loss.message);
 }
 
 static void release_repair(void *arg)
 {
-    struct repair *job = arg;
-    copier_free(&job->tool);
-    verifier_free(&job->checker);
-    ckpt_store_close(job->tool.donor);
-    ckpt_store_close(job->checker.store);
-    ckpt_list_free(job->list);
-    VEC_FREE(&job->damaged);
-    mem_free(job);
+    struct repair *repair = arg;
+    copier_free(&repair->copier);
+    verifier_free(&repair->verifier);
+    ckpt_store_close(repair->copier.donor);
+    ckpt_store_close(repair->verifier.store);
+    ckpt_list_free(repair->list);
+    VEC_FREE(&repair->damaged);
+    mem_free(repair);
 }
 
 int ckpt_store_repair(ckpt_op **op, ckpt_store *store, ckpt_store *donor)
@@ -136,10 +138,11 @@ int ckpt_store_repair(ckpt_op **op, ckpt_store *store, ckpt_store *donor)
     *op = NULL;
     TRY(store_check(store));
     TRY(donor ? store_check(donor) : CKPT_OK);
-    struct repair *job = mem_alloc(1, sizeof *job);
-    if (!job)
+    struct repair *repair = mem_alloc(1, sizeof *repair);
+    if (!repair)
         return CKPT_ENOMEM;
-    job->checker.store = store_retain(store);
-    copier_init(&job->tool, store, store, donor && donor != store ? store_retain(donor) : NULL);
-    return op_start(op, run_repair, release_repair, job);
+    repair->verifier.store = store_retain(store);
+    copier_init(&repair->copier, store, store,
+                donor && donor != store ? store_retain(donor) : NULL);
+    return op_start(op, run_repair, release_repair, repair);
 }

@@ -9,7 +9,7 @@
  * zeroed but for the first three fields. */
 struct verifier {
     ckpt_store *store;
-    struct meter *progress;
+    struct meter *meter;
     ckpt_table *report;        /* takes the rows of ckpt_store_verify, or is NULL */
     struct map chunks, packs;  /* from a location or a pack_id to its problem, "" if it has none */
     struct failure first;      /* the first finding */
@@ -18,10 +18,10 @@ struct verifier {
 
 /* Sets `*damaged`, having recorded the damage or cleared it. A checkpoint that has gone meanwhile
  * is not damaged. */
-int verify_checkpoint(bool *damaged, struct verifier *checker, const struct list_item *one);
+int verify_checkpoint(bool *damaged, struct verifier *verifier, const struct list_item *item);
 
 /* Reads the whole log since the last repair, and counts the records that are missing or bad. */
-int verify_log(size_t *bad, struct verifier *checker);
-void verifier_free(struct verifier *checker);
+int verify_log(size_t *bad, struct verifier *verifier);
+void verifier_free(struct verifier *verifier);
 
 #endif

@@ -13,7 +13,7 @@ enum wait_result {
 };
 
 struct outcome_notice {
-    enum wait_result state;
+    enum wait_result result;
     char id[CKPT_ID_SIZE];
     struct failure outcome;
 };
@@ -25,7 +25,7 @@ static void await_outcome_notice(struct outcome_notice *latest, ckpt_run *run, i
     uint64_t waited_ms = min_u64((uint64_t)(clock_steady_ms() - started_ms), timeout_ms);
     uint64_t silence_ms = min_u64(LONGEST_SILENCE_MS, (uint64_t)run->store->options.timeout_ms / 4);
     if (!op_join(run->in_flight, (int64_t)min_u64(timeout_ms - waited_ms, silence_ms))) {
-        latest->state = timeout_ms - waited_ms <= silence_ms ? OUT_OF_TIME : STILL_WAITING;
+        latest->result = timeout_ms - waited_ms <= silence_ms ? OUT_OF_TIME : STILL_WAITING;
         return;
     }
     ckpt_progress progress = CKPT_PROGRESS_INIT;
@@ -33,23 +33,23 @@ static void await_outcome_notice(struct outcome_notice *latest, ckpt_run *run, i
     if (failure_keep(&latest->outcome, op_result(run->in_flight)) == CKPT_OK)
         ckpt_op_progress(&progress, run->in_flight);
     memcpy(latest->id, progress.id, sizeof latest->id);
-    latest->state = ENDED;
+    latest->result = ENDED;
 }
 
 bool blind_tell_outcome(ckpt_run *run, int64_t timeout_ms)
 {
     struct outcome_notice latest = {0};
-    for (int64_t started_ms = clock_steady_ms(); run->untold;) {
-        if (group_leads(&run->ranks))
+    for (int64_t started_ms = clock_steady_ms(); run->outcome_pending;) {
+        if (group_leads(&run->group))
             await_outcome_notice(&latest, run, started_ms, (uint64_t)timeout_ms);
-        if (group_announce(&run->ranks, &latest, sizeof latest) != CKPT_OK) {
-            latest = (struct outcome_notice){.state = ENDED};
+        if (group_announce(&run->group, &latest, sizeof latest) != CKPT_OK) {
+            latest = (struct outcome_notice){.result = ENDED};
             failure_keep(&latest.outcome, fail_within(CKPT_EUNKNOWN, "outcome unknown"));
         }
-        if (latest.state == OUT_OF_TIME)
+        if (latest.result == OUT_OF_TIME)
             return false;
-        run->untold = latest.state != ENDED;
-        if (!run->untold && run_is_blind(run))
+        run->outcome_pending = latest.result != ENDED;
+        if (!run->outcome_pending && run_is_blind(run))
             op_conclude(run->in_flight, failure_raise(&latest.outcome), latest.id);
     }
     return true;

@@ -17,7 +17,7 @@ int job_policy_look_back(struct policy_request *request, ckpt_store *store, cons
                          const cancel_flag *cancel);
 
 /* Remembers the run's policy as the log was last read, in case the store is wiped. */
-void job_policy_observe(struct job_policy *own, ckpt_store *store, const char *run,
+void job_policy_observe(struct job_policy *job_policy, ckpt_store *store, const char *run,
                         bool has_committed);
 
 #endif

@@ -15,20 +15,20 @@ struct mirror_wait {
 
 static int await_mirror(ckpt_op *op, void *arg)
 {
-    const struct mirror_wait *job = arg;
+    const struct mirror_wait *wait = arg;
     const cancel_flag *cancel = &op_meter(op)->cancel;
-    while (job->save && !op_join(job->save, CANCEL_CHECK_MS))
+    while (wait->save && !op_join(wait->save, CANCEL_CHECK_MS))
         TRY(cancel_check(cancel));
-    TRY(job->save ? op_take_unseen(job->save) : CKPT_OK);
-    return mirror_await(job->run->copy, cancel);
+    TRY(wait->save ? op_take_unseen(wait->save) : CKPT_OK);
+    return mirror_await(wait->run->mirror, cancel);
 }
 
 static void release_awaiting(void *arg)
 {
-    struct mirror_wait *job = arg;
-    op_release(job->save);
-    run_release(job->run);
-    mem_free(job);
+    struct mirror_wait *wait = arg;
+    op_release(wait->save);
+    run_release(wait->run);
+    mem_free(wait);
 }
 
 int ckpt_run_await_mirror(ckpt_op **op, ckpt_run *run)
@@ -37,20 +37,21 @@ int ckpt_run_await_mirror(ckpt_op **op, ckpt_run *run)
     *op = NULL;
     TRY(check_mirrored(run));
     blind_tell_outcome(run, CKPT_FOREVER);
-    struct mirror_wait *job = mem_alloc(1, sizeof *job);
-    if (!job)
+    struct mirror_wait *wait = mem_alloc(1, sizeof *wait);
+    if (!wait)
         return CKPT_ENOMEM;
-    *job = (struct mirror_wait){run_retain(run), run->in_flight ? op_retain(run->in_flight) : NULL};
-    return op_start(op, await_mirror, release_awaiting, job);
+    *wait =
+        (struct mirror_wait){run_retain(run), run->in_flight ? op_retain(run->in_flight) : NULL};
+    return op_start(op, await_mirror, release_awaiting, wait);
 }
 
 int ckpt_run_mirror_lag(ckpt_mirror_lag *lag, ckpt_run *run)
 {
     REQUIRE(lag);
     TRY(check_mirrored(run));
-    if (!run->copy)
+    if (!run->mirror)
         return fail(CKPT_EINVAL, "only rank 0 of a run that can write knows the mirror's lag");
     ckpt_mirror_lag found = {0};
-    TRY(mirror_lag(&found, run->copy));
+    TRY(mirror_lag(&found, run->mirror));
     return options_fill(lag, &found, sizeof found, "ckpt_mirror_lag");
 }

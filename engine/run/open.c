@@ -27,14 +27,14 @@ struct gather_settings {
  * or if it may not write one, by the last record of its log. */
 struct handshake {
     struct uid token;
-    struct gather_settings gathering;
+    struct gather_settings settings;
     uint64_t has_hello, last_record;
     struct checksum record_check;
 };
 
 static enum transport transport_of(const ckpt_run *run)
 {
-    const ckpt_comm *comm = &run->gather.gate.comm;
+    const ckpt_comm *comm = &run->gather.window.comm;
     if (!run_gathers(run))
         return NO_GATHER;
     if (comm->nccl)
@@ -44,9 +44,9 @@ static enum transport transport_of(const ckpt_run *run)
 
 static int borrow_nccl(ckpt_run *run)
 {
-    struct window *gate = &run->gather.gate;
-    TRY(window_open_on_device(gate, ((size_t)gate->comm.world_size + 1) * GROUP_SLICE_BYTES));
-    return nccl_comm_borrow(&gate->net, &gate->comm);
+    struct window *window = &run->gather.window;
+    TRY(window_open_on_device(window, ((size_t)window->comm.world_size + 1) * GROUP_SLICE_BYTES));
+    return nccl_comm_borrow(&window->nccl_comm, &window->comm);
 }
 
 /* Makes the run's group. It does no collective step, so a failure here reaches no other rank. */
@@ -55,32 +55,32 @@ static int connect_ranks(ckpt_run *run, const ckpt_run_options *options)
     ckpt_comm comm;
     TRY(group_read_comm(&comm, options->comm));
     uint64_t size = options->window_bytes ? options->window_bytes : DEFAULT_WINDOW_BYTES;
-    run->gather.gate = (struct window){.comm = comm,
-                                       .size = options->flags & CKPT_RUN_GATHER ? size : 0,
-                                       .timeout_ms = run->store->options.timeout_ms};
-    run->seat = comm.rank;
-    run->seat_count = comm.world_size;
+    run->gather.window = (struct window){.comm = comm,
+                                         .size = options->flags & CKPT_RUN_GATHER ? size : 0,
+                                         .timeout_ms = run->store->options.timeout_ms};
+    run->part_number = comm.rank;
+    run->part_count = comm.world_size;
     if (comm.nccl && !comm.all_gather && comm.world_size > 1) {
         TRY(borrow_nccl(run));
         comm.all_gather = window_all_gather;
-        comm.arg = &run->gather.gate;
+        comm.arg = &run->gather.window;
     }
-    return group_init(&run->ranks, &comm, &run->gather.gate.broken);
+    return group_init(&run->group, &comm, &run->gather.window.broken);
 }
 
 static int check_gather_settings(const ckpt_run *run)
 {
-    const ckpt_comm *comm = &run->gather.gate.comm;
+    const ckpt_comm *comm = &run->gather.window.comm;
     if (comm->flags & ~(uint64_t)CKPT_COMM_CREATE_NCCL)
         return fail(CKPT_EUNSUPPORTED, "the communicator has a flag that this release lacks");
     if (!run_gathers(run))
         return run->options.writers || run->options.window_bytes
                    ? fail(CKPT_EINVAL, "writers and a window are for a run that gathers")
                    : CKPT_OK;
-    if (run->gather.gate.size < MIN_WINDOW_BYTES)
+    if (run->gather.window.size < MIN_WINDOW_BYTES)
         return fail(CKPT_EINVAL, "a gather's window must be at least %d MiB",
                     MIN_WINDOW_BYTES >> 20);
-    if (group_lacks_collectives(&run->ranks))
+    if (group_lacks_collectives(&run->group))
         return fail(CKPT_EINVAL, "a gather needs an all_gather function or an NCCL communicator");
     if (comm->world_size > 1 && transport_of(run) == BY_CALLBACK && !comm->exchange)
         return fail(CKPT_EINVAL, "a gather needs an exchange function or NCCL");
@@ -89,7 +89,8 @@ static int check_gather_settings(const ckpt_run *run)
 
 static struct gather_settings gather_settings_of(const ckpt_run *run)
 {
-    return (struct gather_settings){transport_of(run), run->options.writers, run->gather.gate.size};
+    return (struct gather_settings){transport_of(run), run->options.writers,
+                                    run->gather.window.size};
 }
 
 static bool may_write(const ckpt_run *run)
@@ -97,17 +98,17 @@ static bool may_write(const ckpt_run *run)
     return !(run->store->options.flags & CKPT_STORE_READ_ONLY);
 }
 
-static int look_at_last_record(void *arg, struct state *now)
+static int look_at_last_record(void *arg, struct state *state)
 {
     struct handshake *own = arg;
-    own->last_record = now->broken_at == 0 ? now->number : 0;
-    own->record_check = now->check;
+    own->last_record = state->broken_at == 0 ? state->number : 0;
+    own->record_check = state->check;
     return CKPT_OK;
 }
 
 static int compose_handshake(struct buffer *bytes, ckpt_run *run)
 {
-    struct handshake own = {.gathering = gather_settings_of(run), .has_hello = may_write(run)};
+    struct handshake own = {.settings = gather_settings_of(run), .has_hello = may_write(run)};
     TRY(random_fill(&run->token, sizeof run->token));
     own.token = run->token;
     if (own.has_hello)
@@ -119,80 +120,83 @@ static int compose_handshake(struct buffer *bytes, ckpt_run *run)
     return CKPT_OK;
 }
 
-static int accept_handshake(struct handshake *said, ckpt_run *run, const struct buffer *bytes)
+static int accept_handshake(struct handshake *handshake, ckpt_run *run, const struct buffer *bytes)
 {
-    memcpy(said, bytes->data, sizeof *said);
-    run->token = said->token;
-    const char *name = (const char *)bytes->data + sizeof *said;
+    memcpy(handshake, bytes->data, sizeof *handshake);
+    run->token = handshake->token;
+    const char *name = (const char *)bytes->data + sizeof *handshake;
     if (strcmp(name, run->name) != 0)
         return fail(CKPT_EINVAL, "it opened the run \"%s\", and rank 0 \"%s\"", run->name, name);
     struct gather_settings own = gather_settings_of(run);
-    if (memcmp(&said->gathering, &own, sizeof own) != 0)
+    if (memcmp(&handshake->settings, &own, sizeof own) != 0)
         return fail(CKPT_EINVAL, "its options for gathering are not those of rank 0");
     return CKPT_OK;
 }
 
-static bool has_last_record(ckpt_store *store, const struct handshake *said)
+static bool has_last_record(ckpt_store *store, const struct handshake *handshake)
 {
-    struct record found;
+    struct record record;
     struct buffer object = {0};
-    bool same = log_read(&found, &object, store->io, said->last_record, NULL) == CKPT_OK &&
-                checksum_equal(envelope_checksum(&object), said->record_check);
-    record_free(&found);
+    bool same =
+        log_read(&record, &object, store->storage, handshake->last_record, NULL) == CKPT_OK &&
+        checksum_equal(envelope_checksum(&object), handshake->record_check);
+    record_free(&record);
     buffer_free(&object);
     return same;
 }
 
-static int find_store(const ckpt_run *run, const struct handshake *said)
+static int find_store(const ckpt_run *run, const struct handshake *handshake)
 {
-    int rc = said->has_hello ? signal_find_hello(run->store, said->token) : CKPT_OK;
-    if (rc == CKPT_ENOTFOUND || (said->last_record > 0 && !has_last_record(run->store, said)))
+    int rc = handshake->has_hello ? signal_find_hello(run->store, handshake->token) : CKPT_OK;
+    if (rc == CKPT_ENOTFOUND ||
+        (handshake->last_record > 0 && !has_last_record(run->store, handshake)))
         return fail(CKPT_EINVAL,
                     "%s is not the store that rank 0 sees: give every rank the same path on a "
                     "shared filesystem or an s3:// address, or have the run gather",
                     store_address(run->store));
-    return rc == CKPT_OK && said->has_hello && may_write(run)
+    return rc == CKPT_OK && handshake->has_hello && may_write(run)
                ? store_prepare_write(run->store, NULL)
                : rc;
 }
 
 /* The others' failure to find the hello means nothing unless it is still there after they looked.
  */
-static int confirm_hello(bool *lost, ckpt_run *run, const struct handshake *said)
+static int confirm_hello(bool *lost, ckpt_run *run, const struct handshake *handshake)
 {
-    int rc = group_leads(&run->ranks) && said->has_hello
-                 ? signal_find_hello(run->store, said->token)
+    int rc = group_leads(&run->group) && handshake->has_hello
+                 ? signal_find_hello(run->store, handshake->token)
                  : CKPT_OK;
     *lost = rc == CKPT_ENOTFOUND;
-    TRY(group_agree(&run->ranks, *lost ? CKPT_OK : rc));
-    return group_any(&run->ranks, lost);
+    TRY(group_agree(&run->group, *lost ? CKPT_OK : rc));
+    return group_any(&run->group, lost);
 }
 
 /* Ranks that gather can do without the store. */
 static int seek_store(bool *sees_store, bool *hello_lost, ckpt_run *run,
-                      const struct handshake *said)
+                      const struct handshake *handshake)
 {
     struct failure own = {0};
-    *sees_store = group_leads(&run->ranks) || failure_keep(&own, find_store(run, said)) == CKPT_OK;
+    *sees_store =
+        group_leads(&run->group) || failure_keep(&own, find_store(run, handshake)) == CKPT_OK;
     bool missed = !*sees_store;
-    TRY(group_any(&run->ranks, &missed));
+    TRY(group_any(&run->group, &missed));
     if (missed)
-        TRY(confirm_hello(hello_lost, run, said));
+        TRY(confirm_hello(hello_lost, run, handshake));
     if (!missed || *hello_lost || run_gathers(run))
         return CKPT_OK;
-    return group_agree(&run->ranks, failure_raise(&own));
+    return group_agree(&run->group, failure_raise(&own));
 }
 
 static int shake_hands_once(bool *sees_store, bool *hello_lost, ckpt_run *run, int status)
 {
-    bool speaks = status == CKPT_OK && group_leads(&run->ranks);
+    bool speaks = status == CKPT_OK && group_leads(&run->group);
     struct buffer bytes = {0};
-    struct handshake said;
-    int rc = group_broadcast(&run->ranks, speaks ? compose_handshake(&bytes, run) : status, &bytes);
+    struct handshake handshake;
+    int rc = group_broadcast(&run->group, speaks ? compose_handshake(&bytes, run) : status, &bytes);
     if (rc == CKPT_OK)
-        rc = group_agree(&run->ranks, accept_handshake(&said, run, &bytes));
+        rc = group_agree(&run->group, accept_handshake(&handshake, run, &bytes));
     if (rc == CKPT_OK)
-        rc = seek_store(sees_store, hello_lost, run, &said);
+        rc = seek_store(sees_store, hello_lost, run, &handshake);
     struct failure result = {0};
     failure_keep(&result, rc);
     buffer_free(&bytes);
@@ -217,42 +221,44 @@ static int shake_hands(bool *sees_store, ckpt_run *run, int status)
 
 static int create_nccl(ckpt_run *run)
 {
-    struct window *gate = &run->gather.gate;
+    struct window *window = &run->gather.window;
     struct buffer id = {0};
-    int rc = window_open_on_device(gate, 0);
-    if (rc == CKPT_OK && group_leads(&run->ranks) && buffer_extend(&id, NCCL_ID_BYTES))
-        rc = gate->net.nccl->new_id(id.data);
-    rc = group_broadcast(&run->ranks, rc, &id);
+    int rc = window_open_on_device(window, 0);
+    if (rc == CKPT_OK && group_leads(&run->group) && buffer_extend(&id, NCCL_ID_BYTES))
+        rc = window->nccl_comm.nccl->new_id(id.data);
+    rc = group_broadcast(&run->group, rc, &id);
     if (rc == CKPT_OK)
-        rc = group_agree(&run->ranks, nccl_comm_join(&gate->net, id.data, &gate->comm));
+        rc = group_agree(&run->group, nccl_comm_join(&window->nccl_comm, id.data, &window->comm));
     buffer_free(&id);
     return rc;
 }
 
 static int prepare_to_gather(ckpt_run *run, bool sees_store)
 {
-    enum transport way = run->ranks.comm.world_size > 1 ? transport_of(run) : BY_CALLBACK;
-    if (way == BY_OWN_NCCL)
+    enum transport transport = run->group.comm.world_size > 1 ? transport_of(run) : BY_CALLBACK;
+    if (transport == BY_OWN_NCCL)
         TRY(create_nccl(run));
-    int rc = way == BY_CALLERS_NCCL && !run->gather.gate.net.nccl ? borrow_nccl(run) : CKPT_OK;
-    TRY(gather_choose_writers(&run->gather.staff, &run->ranks, run->options.writers, sees_store,
-                              rc));
-    run->seat = (uint32_t)rank_list_find(&run->gather.staff.seats, run->ranks.comm.rank);
-    run->seat_count = (uint32_t)run->gather.staff.seats.count;
+    int rc = transport == BY_CALLERS_NCCL && !run->gather.window.nccl_comm.nccl ? borrow_nccl(run)
+                                                                                : CKPT_OK;
+    TRY(gather_choose_writers(&run->gather.writer_set, &run->group, run->options.writers,
+                              sees_store, rc));
+    run->part_number =
+        (uint32_t)rank_list_find(&run->gather.writer_set.part_ranks, run->group.comm.rank);
+    run->part_count = (uint32_t)run->gather.writer_set.part_ranks.count;
     return CKPT_OK;
 }
 
 /* Collective. `status` is each rank's so far. */
 static int join_ranks(ckpt_run *run, int status)
 {
-    bool confers = run->ranks.comm.all_gather, sees_store = true;
+    bool is_collective = run->group.comm.all_gather, sees_store = true;
     if (status == CKPT_OK)
         status = check_gather_settings(run);
     /* A job should learn of an unwritable store now, and not an hour later at its first save. */
-    if (status == CKPT_OK && may_write(run) && run->ranks.comm.rank == 0 &&
-        (run_is_job(run) || confers))
+    if (status == CKPT_OK && may_write(run) && run->group.comm.rank == 0 &&
+        (run_is_job(run) || is_collective))
         status = store_prepare_write(run->store, NULL);
-    TRY(confers ? shake_hands(&sees_store, run, status) : status);
+    TRY(is_collective ? shake_hands(&sees_store, run, status) : status);
     return run_gathers(run) ? prepare_to_gather(run, sees_store) : CKPT_OK;
 }
 
@@ -264,10 +270,10 @@ static int run_new(ckpt_run **out, ckpt_store *store)
     run->references = 1;
     run->store = store_retain(store);
     run->saved_at_ms = clock_steady_ms();
-    chunk_cache_init(&run->seen);
-    from_device_init(&run->feed);
-    workspace_init(&run->space, store->options.staging_bytes, store->options.threads,
-                   storage_traits(store->io));
+    chunk_cache_init(&run->cache);
+    from_device_init(&run->from_device);
+    workspace_init(&run->workspace, store->options.staging_bytes, store->options.threads,
+                   storage_traits(store->storage));
     return CKPT_OK;
 }
 
@@ -286,18 +292,18 @@ static int note_save(void *arg, struct uid save)
 
 /* Rank 0 may have begun a save by the time that another rank looks, but cannot have committed it.
  */
-static int look_for_job(void *arg, struct state *now)
+static int look_for_job(void *arg, struct state *state)
 {
     struct job_search *search = arg;
     struct run_state *run;
-    TRY(state_find_run(&run, now, search->run->name));
+    TRY(state_find_run(&run, state, search->run->name));
     if (!run)
         return CKPT_OK;
-    VEC_EACH (saved, &run->checkpoints)
-        note_save(search, saved->facts.id);
-    if (search->run->ranks.comm.rank != 0)
+    VEC_EACH (checkpoint, &run->checkpoints)
+        note_save(search, checkpoint->summary.id);
+    if (search->run->group.comm.rank != 0)
         return CKPT_OK;
-    VEC_EACH (open, &now->open)
+    VEC_EACH (open, &state->open)
         note_save(search, open->save);
     return run_each_ended_save(run, note_save, search);
 }
@@ -323,22 +329,22 @@ static int configure(ckpt_run *run, const char *name, const ckpt_run_options *op
     TRY(run_name_check(name));
     if (options->every_steps < 0 || options->every_ms < 0)
         return fail(CKPT_EINVAL, "the interval between saves cannot be negative");
-    struct policy_request *keeping = &run->keeping.request;
-    TRY(policy_copy(&keeping->given, options->rules, options->rule_count, &run->memory));
-    keeping->is_given = options->rule_count > 0 || (options->flags & CKPT_RUN_SET_POLICY);
+    struct policy_request *policy_request = &run->job_policy.request;
+    TRY(policy_copy(&policy_request->given, options->rules, options->rule_count, &run->arena));
+    policy_request->is_given = options->rule_count > 0 || (options->flags & CKPT_RUN_SET_POLICY);
     run->options = *options;
     run->options.comm = NULL;
     run->options.rules = NULL;
     run->options.job = NULL;
     run->options.mirror_rules = NULL;
-    run->name = arena_strdup(&run->memory, name);
+    run->name = arena_strdup(&run->arena, name);
     if (!run->name)
         return CKPT_ENOMEM;
-    if (!group_lacks_collectives(&run->ranks))
+    if (!group_lacks_collectives(&run->group))
         return random_fill(&run->token, sizeof run->token);
     if (!options->job || !*options->job)
         return fail(CKPT_EINVAL, "ranks need either an all_gather function or a shared `job` text");
-    const char *both = arena_format(&run->memory, "%s@%s", name, options->job);
+    const char *both = arena_format(&run->arena, "%s@%s", name, options->job);
     if (!both)
         return CKPT_ENOMEM;
     struct checksum sum = checksum_of(both, strlen(both));
@@ -369,14 +375,14 @@ static int open_mirror(ckpt_run *run, const ckpt_run_options *options)
                          : CKPT_OK;
     TRY(store_check(options->mirror));
     TRY(copy_check_distinct(run->store, options->mirror));
-    struct policy rules;
-    TRY(policy_copy(&rules, options->mirror_rules, options->mirror_rule_count, &run->memory));
+    struct policy policy;
+    TRY(policy_copy(&policy, options->mirror_rules, options->mirror_rule_count, &run->arena));
     run->remote = store_retain(options->mirror);
-    if (run->ranks.comm.rank != 0 || (run->store->options.flags & CKPT_STORE_READ_ONLY))
+    if (run->group.comm.rank != 0 || (run->store->options.flags & CKPT_STORE_READ_ONLY))
         return CKPT_OK;
-    TRY(mirror_start(&run->copy, run->store, run->remote, run->name, has_rules ? &rules : NULL,
-                     run->keeping.request.given));
-    return predecessors_read_mirror(&run->outlines, run->store, run->remote, run->name);
+    TRY(mirror_start(&run->mirror, run->store, run->remote, run->name, has_rules ? &policy : NULL,
+                     run->job_policy.request.given));
+    return predecessors_read_mirror(&run->predecessors, run->store, run->remote, run->name);
 }
 
 int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
@@ -393,7 +399,7 @@ int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
     if (rc == CKPT_OK)
         rc = join_ranks(opened, configure(opened, name, &settings));
     if (rc == CKPT_OK)
-        rc = group_agree(&opened->ranks, open_mirror(opened, &settings));
+        rc = group_agree(&opened->group, open_mirror(opened, &settings));
     if (rc == CKPT_OK)
         *run = opened;
     else

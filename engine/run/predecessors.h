@@ -11,32 +11,33 @@
 struct known_outline {
     struct uid id; /* none if it is empty */
     int64_t step;
-    struct outline shape;
+    struct outline outline;
 };
 
 /* What a writer remembers, so that its saves read no manifests. Zero is empty. */
 struct predecessors {
     struct known_outline latest, fuller, own;
-    struct known_outline
-        mirrored; /* the mirror's latest, if the store had none when the run was opened */
+    /* The mirror's latest, if the store had none when the run was opened. */
+    struct known_outline mirrored;
 };
 
-int predecessors_read_mirror(struct predecessors *known, ckpt_store *local, ckpt_store *remote,
-                             const char *run);
+int predecessors_read_mirror(struct predecessors *predecessors, ckpt_store *local,
+                             ckpt_store *remote, const char *run);
 
 /* Refuses the first save of a job that did not resume, if its tensors neither include nor are
  * included in those of the run's latest checkpoint. `own` has the outline of rank 0's share. If
  * that is not the whole save, and leaves the answer open, it sets `claims`. */
-int predecessors_check_takeover(struct predecessors *known, ckpt_store *store,
-                                struct save_request *wish, bool is_whole,
+int predecessors_check_takeover(struct predecessors *predecessors, ckpt_store *store,
+                                struct save_request *request, bool is_whole,
                                 const cancel_flag *cancel);
-bool predecessors_may_take_over(const struct save_request *wish);
+bool predecessors_may_take_over(const struct save_request *request);
 
 /* For a finished assembly: does that check, and completes what both descriptions say. A second save
  * of a step with the same contents takes the first one's id. */
-int predecessors_place(struct predecessors *known, ckpt_store *store, struct save_request *wish,
-                       struct assembly *whole, const cancel_flag *cancel);
+int predecessors_place(struct predecessors *predecessors, ckpt_store *store,
+                       struct save_request *request, struct assembly *assembly,
+                       const cancel_flag *cancel);
 
-void predecessors_free(struct predecessors *known);
+void predecessors_free(struct predecessors *predecessors);
 
 #endif

@@ -13,10 +13,10 @@ char *run_address(const ckpt_run *run, const char *ref)
     return names_run ? mem_strdup(ref) : mem_format("%s@%s", run->name, ref);
 }
 
-void resolution_free(struct resolution *chosen)
+void resolution_free(struct resolution *resolution)
 {
-    ckpt_list_free(chosen->list);
-    *chosen = (struct resolution){0};
+    ckpt_list_free(resolution->list);
+    *resolution = (struct resolution){0};
 }
 
 struct resolver {
@@ -30,38 +30,39 @@ struct resolver {
     bool settled;
 };
 
-static int offer(struct resolver *job, const struct run_state *run,
-                 const struct checkpoint_state *saved)
+static int offer(struct resolver *resolver, const struct run_state *run,
+                 const struct checkpoint_state *checkpoint)
 {
-    TRY(list_new(&job->offered.list));
-    return list_add(job->offered.list, run, saved);
+    TRY(list_new(&resolver->offered.list));
+    return list_add(resolver->offered.list, run, checkpoint);
 }
 
-static int look_at_address(void *arg, struct state *now)
+static int look_at_address(void *arg, struct state *state)
 {
-    struct resolver *job = arg;
-    struct resolved_ref found;
-    int rc =
-        refs_resolve(&found, now, job->address, store_ref_flags(job->run->store, job->ref_flags));
-    job->all_damaged = rc == CKPT_ECORRUPT && found.run && found.run->checkpoints.count > 0;
+    struct resolver *resolver = arg;
+    struct resolved_ref resolved;
+    int rc = refs_resolve(&resolved, state, resolver->address,
+                          store_ref_flags(resolver->run->store, resolver->ref_flags));
+    resolver->all_damaged =
+        rc == CKPT_ECORRUPT && resolved.run && resolved.run->checkpoints.count > 0;
     TRY(rc);
-    list_warn_of_fallback(job->run->store, job->address, &found);
-    job->offered.score = found.score;
-    return offer(job, found.run, found.saved);
+    list_warn_of_fallback(resolver->run->store, resolver->address, &resolved);
+    resolver->offered.score = resolved.score;
+    return offer(resolver, resolved.run, resolved.checkpoint);
 }
 
-static int look_at_newest(void *arg, struct state *now)
+static int look_at_newest(void *arg, struct state *state)
 {
-    struct resolver *job = arg;
-    if (!(store_ref_flags(job->run->store, 0) & REF_FORCE))
-        TRY(state_require_whole(now, "a resume, unless forced,"));
+    struct resolver *resolver = arg;
+    if (!(store_ref_flags(resolver->run->store, 0) & REF_FORCE))
+        TRY(state_require_whole(state, "a resume, unless forced,"));
     struct run_state *run;
-    TRY(state_find_run(&run, now, job->run->name));
+    TRY(state_find_run(&run, state, resolver->run->name));
     for (size_t i = run ? run->checkpoints.count : 0; i-- > 0;) {
-        const struct checkpoint_state *saved = &run->checkpoints.items[i];
-        if (saved->state == job->wanted &&
-            !map_get(job->passed, &saved->held.save, sizeof(struct uid)))
-            return offer(job, run, saved);
+        const struct checkpoint_state *checkpoint = &run->checkpoints.items[i];
+        if (checkpoint->state == resolver->wanted &&
+            !map_get(resolver->passed, &checkpoint->references.save, sizeof(struct uid)))
+            return offer(resolver, run, checkpoint);
     }
     return CKPT_OK;
 }
@@ -73,59 +74,61 @@ static bool is_less_damaged(const struct list_item *a, const struct list_item *b
 }
 
 /* Whether the mirror's offer beats the local one, which wins a tie because it is nearer. */
-static bool is_preferred(const struct resolver *job)
+static bool is_preferred(const struct resolver *resolver)
 {
-    const struct list_item *local = chosen_item(&job->best), *remote = chosen_item(&job->offered);
+    const struct list_item *local = chosen_item(&resolver->best),
+                           *remote = chosen_item(&resolver->offered);
     if (!local || !remote)
         return remote != NULL;
-    if (uid_equal(local->said.facts.id, remote->said.facts.id))
+    if (uid_equal(local->description.summary.id, remote->description.summary.id))
         return is_less_damaged(remote, local);
-    if (!job->address || !refs_is_best(job->address))
-        return summary_is_after(&remote->said.facts, &local->said.facts);
-    return job->offered.score != job->best.score ? job->offered.score < job->best.score
-                                                 : remote->info.step < local->info.step;
+    if (!resolver->address || !refs_is_best(resolver->address))
+        return summary_is_after(&remote->description.summary, &local->description.summary);
+    return resolver->offered.score != resolver->best.score
+               ? resolver->offered.score < resolver->best.score
+               : remote->info.step < local->info.step;
 }
 
-static int consult(ckpt_store *store, struct resolver *job, log_look_fn look)
+static int consult(ckpt_store *store, struct resolver *resolver, log_look_fn look)
 {
-    if (!job->address)
-        return log_look(&store->log, look, job, NULL);
-    TRY(damage_recheck_for(store, job->address));
-    return log_look_from(&store->log, 0, look, job, NULL);
+    if (!resolver->address)
+        return log_look(&store->log, look, resolver, NULL);
+    TRY(damage_recheck_for(store, resolver->address));
+    return log_look_from(&store->log, 0, look, resolver, NULL);
 }
 
-static int consult_mirror(struct resolver *job, log_look_fn look)
+static int consult_mirror(struct resolver *resolver, log_look_fn look)
 {
-    job->all_damaged = false;
-    int rc = consult(job->run->remote, job, look);
-    if (job->all_damaged)
-        return job->best.list ? CKPT_OK : fail_within(rc, "the mirror");
+    resolver->all_damaged = false;
+    int rc = consult(resolver->run->remote, resolver, look);
+    if (resolver->all_damaged)
+        return resolver->best.list ? CKPT_OK : fail_within(rc, "the mirror");
     if (rc != CKPT_OK && rc != CKPT_ENOTFOUND)
         return fail_within(rc, "the mirror cannot be read");
-    if (rc == CKPT_OK && is_preferred(job)) {
-        resolution_free(&job->best);
-        job->best = job->offered;
-        job->best.in_mirror = true;
-        job->offered = (struct resolution){0};
+    if (rc == CKPT_OK && is_preferred(resolver)) {
+        resolution_free(&resolver->best);
+        resolver->best = resolver->offered;
+        resolver->best.in_mirror = true;
+        resolver->offered = (struct resolution){0};
     }
     return CKPT_OK;
 }
 
-static int choose(struct resolution *out, struct resolver *job, log_look_fn look)
+static int choose(struct resolution *out, struct resolver *resolver, log_look_fn look)
 {
     struct failure local = {0};
-    int rc = failure_keep(&local, consult(job->run->store, job, look));
-    job->best = job->offered;
-    job->offered = (struct resolution){0};
-    if (job->run->remote && (rc == CKPT_OK || rc == CKPT_ENOTFOUND || job->all_damaged)) {
-        rc = consult_mirror(job, look);
-        if (rc == CKPT_OK && !job->best.list)
+    int rc = failure_keep(&local, consult(resolver->run->store, resolver, look));
+    resolver->best = resolver->offered;
+    resolver->offered = (struct resolution){0};
+    if (resolver->run->remote && (rc == CKPT_OK || rc == CKPT_ENOTFOUND || resolver->all_damaged)) {
+        rc = consult_mirror(resolver, look);
+        if (rc == CKPT_OK && !resolver->best.list)
             rc = failure_raise(&local);
     }
-    resolution_free(&job->offered);
+    resolution_free(&resolver->offered);
     if (rc != CKPT_OK)
-        resolution_free(&job->best);
-    *out = job->best;
+        resolution_free(&resolver->best);
+    *out = resolver->best;
     return rc;
 }
 
@@ -147,52 +150,54 @@ static bool remembers_base(const ckpt_run *run, const char *address)
 }
 
 /* The mirror's log is locked while it is slow, so each base is looked up there only once. */
-static int find_mirrored_base(struct resolver *job)
+static int find_mirrored_base(struct resolver *resolver)
 {
-    ckpt_run *run = job->run;
-    if (remembers_base(run, job->address))
+    ckpt_run *run = resolver->run;
+    if (remembers_base(run, resolver->address))
         return CKPT_OK;
-    TRY(log_look_from(&run->remote->log, 0, look_at_address, job, NULL));
-    const char *address = arena_strdup(&job->offered.list->memory, job->address);
+    TRY(log_look_from(&run->remote->log, 0, look_at_address, resolver, NULL));
+    const char *address = arena_strdup(&resolver->offered.list->arena, resolver->address);
     if (!address)
         return CKPT_ENOMEM;
     ckpt_list_free(run->mirrored_base);
-    run->mirrored_base = job->offered.list;
+    run->mirrored_base = resolver->offered.list;
     run->mirrored_base_address = address;
-    job->offered.list = NULL;
+    resolver->offered.list = NULL;
     return CKPT_OK;
 }
 
 /* Sets `settled` if the base lies where it did for an earlier save. */
-static int look_at_base(void *arg, struct state *now)
+static int look_at_base(void *arg, struct state *state)
 {
-    struct resolver *job = arg;
-    resolution_free(&job->offered);
-    int rc = look_at_address(job, now);
-    job->settled = rc == CKPT_OK ? state_is_base(now, chosen_item(&job->offered)->said.facts.id)
-                                 : remembers_base(job->run, job->address);
+    struct resolver *resolver = arg;
+    resolution_free(&resolver->offered);
+    int rc = look_at_address(resolver, state);
+    resolver->settled =
+        rc == CKPT_OK
+            ? state_is_base(state, chosen_item(&resolver->offered)->description.summary.id)
+            : remembers_base(resolver->run, resolver->address);
     return rc;
 }
 
-void resolve_mirrored_base(ckpt_run *run, struct save_request *wish)
+void resolve_mirrored_base(ckpt_run *run, struct save_request *request)
 {
-    if (!run->remote || !wish->base_address)
+    if (!run->remote || !request->base_address)
         return;
-    struct resolver job = {.run = run, .address = wish->base_address};
-    int rc = log_look_from(&run->store->log, 0, look_at_base, &job, NULL);
-    if (!job.settled)
-        rc = log_look(&run->store->log, look_at_base, &job, NULL);
-    resolution_free(&job.offered);
+    struct resolver resolver = {.run = run, .address = request->base_address};
+    int rc = log_look_from(&run->store->log, 0, look_at_base, &resolver, NULL);
+    if (!resolver.settled)
+        rc = log_look(&run->store->log, look_at_base, &resolver, NULL);
+    resolution_free(&resolver.offered);
     if (rc != CKPT_ENOTFOUND)
         return;
-    rc = find_mirrored_base(&job);
-    resolution_free(&job.offered);
+    rc = find_mirrored_base(&resolver);
+    resolution_free(&resolver.offered);
     if (rc != CKPT_OK)
         return;
     const struct list_item *base = run->mirrored_base->checkpoints.items;
-    wish->base_address = NULL;
-    wish->said.facts.base = base->said.facts.id;
-    wish->said.facts.base_run = base->said.run;
+    request->base_address = NULL;
+    request->description.summary.base = base->description.summary.id;
+    request->description.summary.base_run = base->description.run;
 }
 
 static int check_listing(ckpt_list **list, const ckpt_run *run, unsigned flags)
@@ -208,25 +213,26 @@ int ckpt_run_resolve(ckpt_list **list, ckpt_run *run, const char *ref, unsigned 
     char *address = run_address(run, ref);
     if (!address)
         return CKPT_ENOMEM;
-    struct resolver job = {.run = run,
-                           .address = address,
-                           .ref_flags = flags & CKPT_LIST_REMOVED ? REF_REMOVED_TOO : 0};
-    struct resolution chosen;
-    int rc = choose(&chosen, &job, look_at_address);
+    struct resolver resolver = {.run = run,
+                                .address = address,
+                                .ref_flags = flags & CKPT_LIST_REMOVED ? REF_REMOVED_TOO : 0};
+    struct resolution resolution;
+    int rc = choose(&resolution, &resolver, look_at_address);
     mem_free(address);
     if (rc == CKPT_OK)
-        rc = list_read_metadata(chosen.list, chosen.in_mirror ? run->remote : run->store, flags);
+        rc = list_read_metadata(resolution.list, resolution.in_mirror ? run->remote : run->store,
+                                flags);
     if (rc == CKPT_OK)
-        *list = chosen.list;
+        *list = resolution.list;
     else
-        resolution_free(&chosen);
+        resolution_free(&resolution);
     return rc;
 }
 
 static int compare_listed(const void *a, const void *b)
 {
-    const struct summary *x = &((const struct list_item *)a)->said.facts,
-                         *y = &((const struct list_item *)b)->said.facts;
+    const struct summary *x = &((const struct list_item *)a)->description.summary,
+                         *y = &((const struct list_item *)b)->description.summary;
     int order = summary_is_after(x, y) - summary_is_after(y, x);
     return order != 0 ? order : COMPARE(x->created_ms, y->created_ms);
 }
@@ -235,14 +241,14 @@ static int merge_mirror(ckpt_list *list, ckpt_run *run, unsigned flags, struct m
 {
     TRY(list_run(&list->merged, run->remote, run->name, flags, NULL));
     TRY(VEC_RESERVE(&list->checkpoints, list->merged->checkpoints.count));
-    VEC_EACH (one, &list->checkpoints)
-        TRY(map_put(local, &one->said.facts.id, sizeof(struct uid), one));
-    VEC_EACH (one, &list->merged->checkpoints) {
-        struct list_item *twin = map_get(local, &one->said.facts.id, sizeof(struct uid));
+    VEC_EACH (item, &list->checkpoints)
+        TRY(map_put(local, &item->description.summary.id, sizeof(struct uid), item));
+    VEC_EACH (item, &list->merged->checkpoints) {
+        struct list_item *twin = map_get(local, &item->description.summary.id, sizeof(struct uid));
         if (!twin)
-            list->checkpoints.items[list->checkpoints.count++] = *one;
-        else if (is_less_damaged(one, twin))
-            *twin = *one;
+            list->checkpoints.items[list->checkpoints.count++] = *item;
+        else if (is_less_damaged(item, twin))
+            *twin = *item;
     }
     VEC_SORT(&list->checkpoints, compare_listed);
     return CKPT_OK;
@@ -269,6 +275,6 @@ int ckpt_run_set_metrics(ckpt_run *run, const char *ref, const ckpt_metric *metr
     int rc = address ? ckpt_store_set_metrics(run->store, address, metrics, count) : CKPT_ENOMEM;
     mem_free(address);
     if (rc == CKPT_OK)
-        mirror_wake(run->copy);
+        mirror_wake(run->mirror);
     return rc;
 }

@@ -25,13 +25,13 @@ int resolve_newest(struct resolution *out, ckpt_run *run, ckpt_state wanted,
 
 /* Sets a save's base if the mirror alone has it, as after a resume on an empty disk; there the
  * save's copy keeps it alive. Any other base is left for the begin record to resolve and pin. */
-void resolve_mirrored_base(ckpt_run *run, struct save_request *wish);
+void resolve_mirrored_base(ckpt_run *run, struct save_request *request);
 
-static inline const struct list_item *chosen_item(const struct resolution *chosen)
+static inline const struct list_item *chosen_item(const struct resolution *resolution)
 {
-    return chosen->list ? chosen->list->checkpoints.items : NULL;
+    return resolution->list ? resolution->list->checkpoints.items : NULL;
 }
 
-void resolution_free(struct resolution *chosen);
+void resolution_free(struct resolution *resolution);
 
 #endif

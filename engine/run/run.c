@@ -37,19 +37,19 @@ void run_release(ckpt_run *run)
         return;
     read_back_cancel(&run->read_back);
     ckpt_list_free(run->mirrored_base);
-    mirror_free(run->copy);
+    mirror_free(run->mirror);
     ckpt_store_close(run->remote);
     VEC_FREE(&run->signalled);
-    map_free(&run->mended);
-    predecessors_free(&run->outlines);
-    arena_free(&run->keeping.seen_memory);
-    from_device_free(&run->feed);
-    workspace_free(&run->space);
+    map_free(&run->repaired);
+    predecessors_free(&run->predecessors);
+    arena_free(&run->job_policy.seen_memory);
+    from_device_free(&run->from_device);
+    workspace_free(&run->workspace);
     gather_state_free(&run->gather);
-    replica_map_free(&run->sharing);
-    group_free(&run->ranks);
-    chunk_cache_free(&run->seen);
-    arena_free(&run->memory);
+    replica_map_free(&run->map);
+    group_free(&run->group);
+    chunk_cache_free(&run->cache);
+    arena_free(&run->arena);
     ckpt_store_close(run->store);
     mem_free(run);
 }
@@ -68,8 +68,9 @@ int ckpt_run_wait(ckpt_run *run, int64_t timeout_ms)
     if (!run->in_flight)
         return CKPT_OK;
     /* Once rank 0's save has ended, the others' are about to. */
-    if (!(run->untold ? blind_tell_outcome(run, timeout_ms) && op_join(run->in_flight, CKPT_FOREVER)
-                      : op_join(run->in_flight, timeout_ms)))
+    if (!(run->outcome_pending
+              ? blind_tell_outcome(run, timeout_ms) && op_join(run->in_flight, CKPT_FOREVER)
+              : op_join(run->in_flight, timeout_ms)))
         return fail(CKPT_EPENDING, "the save is still running");
     /* A stuck save still has the workspace, so it stays in flight and keeps the next from starting.
      */
@@ -89,16 +90,16 @@ int ckpt_run_close(ckpt_run *run)
     struct failure result = {0};
     failure_keep(&result, ckpt_run_wait(run, CKPT_FOREVER));
     /* A node's ranks close an NCCL communicator together, and only rank 0 waits for the mirror. */
-    window_close(&run->gather.gate);
-    failure_keep(&result, mirror_await(run->copy, NULL));
-    mirror_stop(run->copy);
+    window_close(&run->gather.window);
+    failure_keep(&result, mirror_await(run->mirror, NULL));
+    mirror_stop(run->mirror);
     run->closed = true;
     if (run->in_flight) {
         op_release(run->in_flight);
     } else { /* a checkpoint that is still open should not keep these */
         read_back_cancel(&run->read_back);
-        from_device_close(&run->feed);
-        workspace_free(&run->space);
+        from_device_close(&run->from_device);
+        workspace_free(&run->workspace);
     }
     run_release(run);
     return failure_raise(&result);
@@ -108,12 +109,12 @@ int ckpt_run_role(ckpt_role *role, ckpt_run *run)
 {
     REQUIRE(role);
     TRY(run_check(run));
-    const ckpt_comm *comm = &run->ranks.comm;
-    const struct rank_list *hubs = &run->gather.staff.hubs;
+    const ckpt_comm *comm = &run->group.comm;
+    const struct rank_list *writers = &run->gather.writer_set.writers;
     ckpt_role own = {
-        .writers = run_gathers(run) ? (uint32_t)hubs->count : comm->world_size,
-        .blind_ranks = comm->world_size - run->seat_count,
-        .writes = !run_gathers(run) || rank_list_find(hubs, comm->rank) < hubs->count,
+        .writers = run_gathers(run) ? (uint32_t)writers->count : comm->world_size,
+        .blind_ranks = comm->world_size - run->part_count,
+        .writes = !run_gathers(run) || rank_list_find(writers, comm->rank) < writers->count,
         .is_blind = run_is_blind(run),
     };
     return options_fill(role, &own, sizeof own, "ckpt_role");
@@ -122,13 +123,13 @@ int ckpt_run_role(ckpt_role *role, ckpt_run *run)
 int ckpt_run_fence(ckpt_run *run, void *device_stream)
 {
     TRY(run_check(run));
-    return from_device_fence(&run->feed, COPIES_ALL_QUEUED, device_stream);
+    return from_device_fence(&run->from_device, COPIES_ALL_QUEUED, device_stream);
 }
 
 int ckpt_run_agree(ckpt_run *run, int status)
 {
     TRY(run_check(run));
-    return group_agree(&run->ranks, status);
+    return group_agree(&run->group, status);
 }
 
 int ckpt_run_vote(unsigned *wanted, ckpt_run *run, int status)
@@ -136,7 +137,7 @@ int ckpt_run_vote(unsigned *wanted, ckpt_run *run, int status)
     REQUIRE(wanted);
     TRY(run_check(run));
     uint64_t any = *wanted != 0;
-    TRY(group_max(&run->ranks, status, &any));
+    TRY(group_max(&run->group, status, &any));
     *wanted = (unsigned)any;
     return CKPT_OK;
 }
@@ -155,7 +156,7 @@ int ckpt_run_due(unsigned *due, ckpt_run *run, int64_t step)
     bool wanted =
         run->requested || (cadence->every_steps > 0 && step % cadence->every_steps == 0) ||
         (cadence->every_ms > 0 && clock_steady_ms() - run->saved_at_ms >= cadence->every_ms);
-    TRY(group_any(&run->ranks, &wanted));
+    TRY(group_any(&run->group, &wanted));
     *due = wanted;
     return CKPT_OK;
 }
@@ -169,18 +170,18 @@ struct rank_query {
     char ranked_by[CKPT_MAX_LABEL_BYTES + 1];
 };
 
-static int look_at_ranking(void *arg, struct state *now)
+static int look_at_ranking(void *arg, struct state *state)
 {
-    struct rank_query *asked = arg;
+    struct rank_query *query = arg;
     struct run_state *stored;
-    TRY(state_find_run(&stored, now, asked->run->name));
+    TRY(state_find_run(&stored, state, query->run->name));
     struct record next = {0};
-    admit_policy(&asked->run->keeping.request, stored, &next);
-    struct policy rules = next.sets_policy || !stored ? next.rules : stored->rules;
+    admit_policy(&query->run->job_policy.request, stored, &next);
+    struct policy policy = next.sets_policy || !stored ? next.policy : stored->policy;
     const ckpt_rule *rule;
-    TRY(refs_best_rule(&rule, stored, rules, asked->metric));
-    snprintf(asked->ranked_by, sizeof asked->ranked_by, "%s", rule->metric);
-    return retention_would_rank(&asked->ranks, stored, rule, asked->value, asked->step);
+    TRY(refs_best_rule(&rule, stored, policy, query->metric));
+    snprintf(query->ranked_by, sizeof query->ranked_by, "%s", rule->metric);
+    return retention_would_rank(&query->ranks, stored, rule, query->value, query->step);
 }
 
 int ckpt_run_would_be_best(unsigned *best, ckpt_run *run, const char *metric, double value,
@@ -188,20 +189,20 @@ int ckpt_run_would_be_best(unsigned *best, ckpt_run *run, const char *metric, do
 {
     REQUIRE(best);
     TRY(run_check(run));
-    struct rank_query asked = {.run = run, .metric = metric, .value = value, .step = step};
+    struct rank_query query = {.run = run, .metric = metric, .value = value, .step = step};
     int rc = CKPT_OK;
     /* A save in flight can only make the best harder to enter, so only a yes has to wait for it. */
-    for (int pass = 0; rc == CKPT_OK && group_leads(&run->ranks) && pass < 2; pass++) {
+    for (int pass = 0; rc == CKPT_OK && group_leads(&run->group) && pass < 2; pass++) {
         bool settled = !run->in_flight || op_join(run->in_flight, pass == 0 ? 0 : CKPT_FOREVER);
-        rc = log_look(&run->store->log, look_at_ranking, &asked, NULL);
-        if (settled || !asked.ranks)
+        rc = log_look(&run->store->log, look_at_ranking, &query, NULL);
+        if (settled || !query.ranks)
             break;
     }
     /* After a resume on an empty disk, the best so far are in the mirror alone. */
-    if (rc == CKPT_OK && asked.ranks && run->copy)
-        asked.ranks = mirror_would_rank(run->copy, asked.ranked_by, value, step);
-    TRY(group_agree(&run->ranks, rc));
-    TRY(group_any(&run->ranks, &asked.ranks));
-    *best = asked.ranks;
+    if (rc == CKPT_OK && query.ranks && run->mirror)
+        query.ranks = mirror_would_rank(run->mirror, query.ranked_by, value, step);
+    TRY(group_agree(&run->group, rc));
+    TRY(group_any(&run->group, &query.ranks));
+    *best = query.ranks;
     return CKPT_OK;
 }

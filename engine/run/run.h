@@ -21,36 +21,36 @@ enum {
 struct ckpt_run {
     atomic_uint references;
     ckpt_store *store;
-    ckpt_store *remote;  /* the mirror's store, or NULL */
-    struct mirror *copy; /* on rank 0 */
-    struct arena memory;
+    ckpt_store *remote;    /* the mirror's store, or NULL */
+    struct mirror *mirror; /* on rank 0 */
+    struct arena arena;
     const char *name;
     ckpt_run_options options; /* without its pointers to the caller's data */
-    struct job_policy keeping;
+    struct job_policy job_policy;
     struct uid token; /* shared by the ranks; with a count, it names each save */
     struct gather_state gather;
     /* Each rank that sees the store writes a part, numbered by its place among those. */
-    uint32_t seat, seat_count;
-    struct chunk_cache seen;
+    uint32_t part_number, part_count;
+    struct chunk_cache cache;
     atomic_bool requested;
 
     /* The caller's thread owns these. */
-    struct group ranks;
-    struct replica_map sharing;
-    bool untold; /* there are blind ranks, and they have yet to hear of `in_flight` */
+    struct group group;
+    struct replica_map map;
+    bool outcome_pending; /* there are blind ranks, and they have yet to hear of `in_flight` */
     uint64_t saves;
     ckpt_op *in_flight;
     int64_t saved_at_ms;
     bool closed;
 
     /* The save in flight owns these, and the caller's thread when there is none. */
-    struct workspace space;
-    struct from_device feed; /* which the caller may fence at any time */
+    struct workspace workspace;
+    struct from_device from_device; /* which the caller may fence at any time */
     struct job_history job;
     struct uid last_save; /* that was acknowledged, since it started or resumed */
     struct read_back *read_back;
-    struct predecessors outlines;
-    struct map mended;        /* the damaged locations that it has dealt with */
+    struct predecessors predecessors;
+    struct map repaired;      /* the damaged locations that it has dealt with */
     ckpt_list *mirrored_base; /* remembered, so that saves need not wait for the mirror */
     const char *mirrored_base_address;
     VEC(struct uid) signalled; /* earlier saves whose signals are still in the store */
@@ -72,7 +72,7 @@ static inline bool run_gathers(const ckpt_run *run)
 
 static inline bool run_is_blind(const ckpt_run *run)
 {
-    return run->seat == run->seat_count;
+    return run->part_number == run->part_count;
 }
 
 /* As run_check, for calls that use the store without the other ranks. */

@@ -14,11 +14,11 @@ enum {
 static int provide_ring(ckpt_save *save, size_t limit)
 {
     ckpt_run *run = save->run;
-    int rc = stage_init(&save->ring, &save->work, &save->finder, &run->space, limit);
+    int rc = stage_init(&save->stage, &save->plan, &save->dedup, &run->workspace, limit);
     if (rc == CKPT_OK)
-        rc = from_device_prepare(&run->feed, &save->ring, run->store->options.timeout_ms);
+        rc = from_device_prepare(&run->from_device, &save->stage, run->store->options.timeout_ms);
     if (rc != CKPT_OK)
-        stage_free(&save->ring);
+        stage_free(&save->stage);
     return rc;
 }
 
@@ -33,15 +33,15 @@ int capture_lay_out(ckpt_save *save)
         return CKPT_OK;
     }
     if (run_gathers(run))
-        TRY(gather_assign(&save->haul, &save->work));
-    TRY(plan_cut(&save->work));
-    size_t limit = run->space.ring_limit;
+        TRY(gather_assign(&save->gather, &save->plan));
+    TRY(plan_cut(&save->plan));
+    size_t limit = run->workspace.ring_limit;
     if (save->flags & CKPT_SAVE_BLOCKING) {
-        if (!save->work.origin.cuda && !run_gathers(run)) {
+        if (!save->plan.device_context.cuda && !run_gathers(run)) {
             save->state = SAVE_IN_PLACE;
             return CKPT_OK;
         }
-        limit = min_u64(limit, max_u64(run->space.ring.size, BLOCKING_RING_BYTES));
+        limit = min_u64(limit, max_u64(run->workspace.ring.size, BLOCKING_RING_BYTES));
     }
     TRY(provide_ring(save, limit));
     save->state = SAVE_STAGED;
@@ -66,18 +66,18 @@ static int start_writing(ckpt_save *save)
 static int capture_directly(ckpt_save *save)
 {
     ckpt_run *run = save->run;
-    const struct plan *work = &save->work;
+    const struct plan *plan = &save->plan;
     bool copies = save->state == SAVE_STAGED;
     if (copies)
-        from_device_start(&run->feed, &save->ring);
+        from_device_start(&run->from_device, &save->stage);
     TRY(start_writing(save));
     if (copies)
-        stage_capture(&save->ring);
+        stage_capture(&save->stage);
     /* A fence that fails has waited for the copy itself, so the save is sound. */
     if (!copies || (save->flags & CKPT_SAVE_BLOCKING))
         op_join(run->in_flight, CKPT_FOREVER);
-    else if (work->prompt_batches > work->host_batches)
-        from_device_fence(&run->feed, COPIES_PROMPT_QUEUED, work->origin.stream);
+    else if (plan->prompt_batches > plan->host_batches)
+        from_device_fence(&run->from_device, COPIES_PROMPT_QUEUED, plan->device_context.stream);
     return CKPT_OK;
 }
 
@@ -86,30 +86,30 @@ static int capture_directly(ckpt_save *save)
 static int capture_by_gather(ckpt_save *save)
 {
     ckpt_run *run = save->run;
-    struct stage *ring = save_ring(save);
-    if (ring)
-        stage_hold(ring);
+    struct stage *stage = save_ring(save);
+    if (stage)
+        stage_hold(stage);
     struct failure result = {0};
     int rc = run_is_blind(run) ? op_stand_in(&run->in_flight) : start_writing(save);
-    rc = gather_move(&save->haul, ring, rc == CKPT_OK ? save_check(save) : rc);
+    rc = gather_move(&save->gather, stage, rc == CKPT_OK ? save_check(save) : rc);
     if (failure_keep(&result, rc) == CKPT_OK) {
-        if (ring)
-            stage_approve(ring);
-        run->untold = run->seat_count < run->ranks.comm.world_size;
+        if (stage)
+            stage_approve(stage);
+        run->outcome_pending = run->part_count < run->group.comm.world_size;
         if (save->flags & CKPT_SAVE_BLOCKING)
             run_join(run);
         return CKPT_OK;
     }
-    if (ring)
-        stage_fail(ring, rc);
+    if (stage)
+        stage_fail(stage, rc);
     if (run->in_flight && run_is_blind(run))
         op_conclude(run->in_flight, rc, "");
     if (run->in_flight) {
         /* Rank 0 may be waiting for us in a collective, so we must not wait for its outcome. */
-        if (run->gather.gate.broken.status != CKPT_OK && !group_leads(&run->ranks))
+        if (run->gather.window.broken.status != CKPT_OK && !group_leads(&run->group))
             ckpt_op_cancel(run->in_flight);
         op_mark_seen(run->in_flight);
-        op_detach(run->in_flight, run->store->io);
+        op_detach(run->in_flight, run->store->storage);
     }
     return failure_raise(&result);
 }

@@ -23,40 +23,40 @@ void capture_stop(ckpt_save *save)
 {
     if (save->state != SAVE_STAGED)
         return;
-    stage_stop(&save->ring);
-    from_device_join(&save->run->feed);
+    stage_stop(&save->stage);
+    from_device_join(&save->run->from_device);
 }
 
 /* ---- Every rank: its packs, then its part ---- */
 
 static struct part new_part(const ckpt_save *save)
 {
-    return (struct part){.step = save->change.wish.said.facts.step,
-                         .rank = save->run->seat,
-                         .world_size = save->run->seat_count};
+    return (struct part){.step = save->transaction.request.description.summary.step,
+                         .rank = save->run->part_number,
+                         .world_size = save->run->part_count};
 }
 
 static int write_packs(ckpt_save *save)
 {
     ckpt_run *run = save->run;
     ckpt_store *store = run->store;
-    struct encoder job = {
-        .work = &save->work,
-        .ring = save_ring(save),
-        .finder = &save->finder,
-        .space = &run->space,
-        .progress = save->change.progress,
+    struct encoder encoder = {
+        .plan = &save->plan,
+        .stage = save_ring(save),
+        .dedup = &save->dedup,
+        .workspace = &run->workspace,
+        .meter = save->transaction.meter,
         .compress = !(store->options.flags & CKPT_STORE_NO_COMPRESSION),
-        .run = save->change.wish.said.run,
+        .run = save->transaction.request.description.run,
     };
-    struct pack_id first = {save->change.wish.save, run->seat, 0};
-    TRY(packer_new(&job.packs, store->io, &run->space, first, store->options.min_free_bytes,
-                   job.progress));
+    struct pack_id first = {save->transaction.request.save, run->part_number, 0};
+    TRY(packer_new(&encoder.packer, store->storage, &run->workspace, first,
+                   store->options.min_free_bytes, encoder.meter));
     struct failure result = {0};
-    if (failure_keep(&result, encoder_run(&job)) == CKPT_ECORRUPT)
-        chunk_cache_clear(&run->seen); /* so that the next save copies and compares everything */
-    const struct reuse *rule = &save->finder.rule;
-    damage_bar(store, first.save, rule->found_damaged.items, rule->found_damaged.count);
+    if (failure_keep(&result, encoder_run(&encoder)) == CKPT_ECORRUPT)
+        chunk_cache_clear(&run->cache); /* so that the next save copies and compares everything */
+    const struct reuse *reuse = &save->dedup.reuse;
+    damage_bar(store, first.save, reuse->found_damaged.items, reuse->found_damaged.count);
     return failure_raise(&result);
 }
 
@@ -65,26 +65,26 @@ static int write_share(ckpt_save *save, struct buffer *object)
 {
     ckpt_store *store = save->run->store;
     TRY(save_check(save));
-    TRY(read_back_finish(&save->run->read_back, &save->finder.rule, &save->change.pass,
-                         &save->run->seen));
-    TRY(dedup_admit(&save->finder, &save->change.pass));
-    if (save->run->ranks.comm.rank == 0)
+    TRY(read_back_finish(&save->run->read_back, &save->dedup.reuse, &save->transaction.reuse_set,
+                         &save->run->cache));
+    TRY(dedup_admit(&save->dedup, &save->transaction.reuse_set));
+    if (save->run->group.comm.rank == 0)
         catalog_sync_follow(store, CATALOG_SYNC_CHUNKS);
-    save->finder.index = store_catalog(store);
+    save->dedup.catalog = store_catalog(store);
     TRY(write_packs(save));
     /* No save follows an import, so it makes room for the assembly, where memory peaks. */
     bool is_last_use = !run_is_job(save->run) && save->state == SAVE_IN_PLACE;
     if (is_last_use)
-        workspace_free(&save->run->space);
+        workspace_free(&save->run->workspace);
     if (save->state == SAVE_STAGED)
-        TRY(stage_await_approval(&save->ring));
+        TRY(stage_await_approval(&save->stage));
     struct part own = new_part(save);
-    TRY(plan_list(&own, &save->work));
-    TRY(transaction_put_part(&save->change, &own, object));
+    TRY(plan_list(&own, &save->plan));
+    TRY(transaction_put_part(&save->transaction, &own, object));
     if (is_last_use) {
-        map_free(&save->finder.first_rows);
-        VEC_FREE(&save->work.sources);
-        VEC_FREE(&save->work.cuts);
+        map_free(&save->dedup.first_rows);
+        VEC_FREE(&save->plan.sources);
+        VEC_FREE(&save->plan.chunks);
     }
     return CKPT_OK;
 }
@@ -95,18 +95,18 @@ static int write_share(ckpt_save *save, struct buffer *object)
 static int check_takeover_early(ckpt_save *save)
 {
     ckpt_run *run = save->run;
-    struct save_request *wish = &save->change.wish;
-    if (!predecessors_may_take_over(wish))
+    struct save_request *request = &save->transaction.request;
+    if (!predecessors_may_take_over(request))
         return CKPT_OK;
-    struct known_outline *own = &run->outlines.own;
-    outline_free(&own->shape);
+    struct known_outline *own = &run->predecessors.own;
+    outline_free(&own->outline);
     own->id = (struct uid){0};
-    VEC_EACH (each, &save->work.sources)
-        TRY(outline_add(&own->shape, &each->entry));
-    outline_finish(&own->shape);
-    return predecessors_check_takeover(&run->outlines, run->store, wish,
-                                       run->ranks.comm.world_size == 1,
-                                       &save->change.progress->cancel);
+    VEC_EACH (source, &save->plan.sources)
+        TRY(outline_add(&own->outline, &source->entry));
+    outline_finish(&own->outline);
+    return predecessors_check_takeover(&run->predecessors, run->store, request,
+                                       run->group.comm.world_size == 1,
+                                       &save->transaction.meter->cancel);
 }
 
 /* Every rank has written a part for this save, so none is still waiting on an earlier one. */
@@ -119,81 +119,83 @@ static void remove_earlier_signals(ckpt_run *run)
     run->signalled.count = 0;
 }
 
-static int commit_assembly(ckpt_save *save, struct assembly *whole)
+static int commit_assembly(ckpt_save *save, struct assembly *assembly)
 {
     ckpt_run *run = save->run;
-    struct transaction *change = &save->change;
-    struct save_request *wish = &change->wish;
-    const cancel_flag *cancel = &change->progress->cancel;
-    TRY(assembly_finish(whole));
-    if (wish->purpose == SAVE_FOR_ATTACHMENT)
-        return transaction_commit(change, whole);
-    struct recovery terms = {
-        .store = run->store, .run = run->name, .awaits_mirror = wish->awaits_mirror};
+    struct transaction *transaction = &save->transaction;
+    struct save_request *request = &transaction->request;
+    const cancel_flag *cancel = &transaction->meter->cancel;
+    TRY(assembly_finish(assembly));
+    if (request->purpose == SAVE_FOR_ATTACHMENT)
+        return transaction_commit(transaction, assembly);
+    struct recovery recovery = {
+        .store = run->store, .run = run->name, .awaits_mirror = request->awaits_mirror};
     if (uid_is_set(run->last_save))
-        TRY(recovery_of_own_save(&terms, run->last_save, cancel));
-    TRY(predecessors_place(&run->outlines, run->store, wish, whole, cancel));
-    wish->keeping = run->keeping.request;
-    TRY(job_policy_look_back(&wish->keeping, run->store, run->name, cancel));
-    return transaction_commit(change, whole);
+        TRY(recovery_of_own_save(&recovery, run->last_save, cancel));
+    TRY(predecessors_place(&run->predecessors, run->store, request, assembly, cancel));
+    request->policy_request = run->job_policy.request;
+    TRY(job_policy_look_back(&request->policy_request, run->store, run->name, cancel));
+    return transaction_commit(transaction, assembly);
 }
 
 static int write_and_commit(ckpt_save *save)
 {
-    struct transaction *change = &save->change;
-    uint32_t part_count = save->run->seat_count;
+    struct transaction *transaction = &save->transaction;
+    uint32_t part_count = save->run->part_count;
     struct buffer object = {0};
-    struct assembly whole;
-    int rc = assembly_begin(&whole, change->wish.save, &change->wish.said, part_count);
-    whole.writers = save->run->gather.staff.seats.items;
+    struct assembly assembly;
+    int rc = assembly_begin(&assembly, transaction->request.save, &transaction->request.description,
+                            part_count);
+    assembly.writers = save->run->gather.writer_set.part_ranks.items;
     if (rc == CKPT_OK)
         rc = write_share(save, &object);
-    if (rc != CKPT_OK && save->run->ranks.comm.world_size > 1)
+    if (rc != CKPT_OK && save->run->group.comm.world_size > 1)
         error_prefix("rank 0");
     if (rc == CKPT_OK)
-        rc = assembly_add(&whole, 0, &object);
+        rc = assembly_add(&assembly, 0, &object);
     buffer_free(&object);
-    if (rc == CKPT_OK && part_count > 1 && (rc = collect_parts(change, &whole)) == CKPT_OK)
+    if (rc == CKPT_OK && part_count > 1 && (rc = collect_parts(transaction, &assembly)) == CKPT_OK)
         remove_earlier_signals(save->run);
     if (rc == CKPT_OK)
-        rc = commit_assembly(save, &whole);
-    assembly_free(&whole);
+        rc = commit_assembly(save, &assembly);
+    assembly_free(&assembly);
     return rc;
 }
 
 static int lead(ckpt_save *save)
 {
-    struct transaction *change = &save->change;
-    bool followed = save->run->seat_count > 1;
+    struct transaction *transaction = &save->transaction;
+    bool followed = save->run->part_count > 1;
     int rc = save_check(save);
     if (rc == CKPT_OK)
         rc = check_takeover_early(save);
     if (rc == CKPT_OK) {
-        resolve_mirrored_base(save->run, &change->wish);
-        rc = transaction_begin(change, save->finder.seen);
-        mirror_claim(save->run->copy, change->wish.job.generation);
+        resolve_mirrored_base(save->run, &transaction->request);
+        rc = transaction_begin(transaction, save->dedup.cache);
+        mirror_claim(save->run->mirror, transaction->request.job.generation);
     } else if (followed) {
         error_prefix("rank 0");
     }
-    bool begun = rc == CKPT_OK && change->state == TRANSACTION_OPEN;
+    bool begun = rc == CKPT_OK && transaction->state == TRANSACTION_OPEN;
     if (begun && followed)
-        rc = signal_send(change, SIGNAL_BEGIN, false, CKPT_OK);
+        rc = signal_send(transaction, SIGNAL_BEGIN, false, CKPT_OK);
     bool announced = begun && rc == CKPT_OK;
     if (announced)
         rc = write_and_commit(save);
     capture_stop(save);
 
     struct failure result = {0};
-    failure_keep(&result, transaction_end(change, rc));
-    if (change->wish.said.facts.claims && change->state == TRANSACTION_COMMITTED) {
-        change->wish.job.generation = change->wish.said.facts.generation;
-        mirror_claim(save->run->copy, change->wish.job.generation);
+    failure_keep(&result, transaction_end(transaction, rc));
+    if (transaction->request.description.summary.claims &&
+        transaction->state == TRANSACTION_COMMITTED) {
+        transaction->request.job.generation = transaction->request.description.summary.generation;
+        mirror_claim(save->run->mirror, transaction->request.job.generation);
     }
     if (followed) {
         /* If this is lost, the others learn the outcome from the log when their wait runs out. */
-        signal_send(change, announced ? SIGNAL_OUTCOME : SIGNAL_BEGIN, true,
+        signal_send(transaction, announced ? SIGNAL_OUTCOME : SIGNAL_BEGIN, true,
                     failure_raise(&result));
-        (void)VEC_PUSH(&save->run->signalled, change->wish.save);
+        (void)VEC_PUSH(&save->run->signalled, transaction->request.save);
     }
     return failure_raise(&result);
 }
@@ -205,11 +207,11 @@ static int lead(ckpt_save *save)
 static int leave_note(ckpt_save *save, const struct failure *cause, struct buffer *object)
 {
     struct part note = new_part(save);
-    note.save = save->change.wish.save;
+    note.save = save->transaction.request.save;
     note.status = cause->status;
     note.message = cause->message;
     TRY(part_encode(object, &note));
-    int rc = storage_put(save->run->store->io, key_of_part(note.save, note.rank).text,
+    int rc = storage_put(save->run->store->storage, key_of_part(note.save, note.rank).text,
                          &(ckpt_bytes){object->data, object->size}, 1,
                          CKPT_PUT_IF_ABSENT | CKPT_PUT_ESSENTIAL, NULL);
     return rc == CKPT_EEXISTS ? CKPT_OK : rc;
@@ -217,16 +219,16 @@ static int leave_note(ckpt_save *save, const struct failure *cause, struct buffe
 
 static int follow(ckpt_save *save)
 {
-    struct transaction *change = &save->change;
-    uint32_t rank = save->run->ranks.comm.rank;
-    int rc = signal_await_begin(change);
-    if (transaction_has_ended(change))
+    struct transaction *transaction = &save->transaction;
+    uint32_t rank = save->run->group.comm.rank;
+    int rc = signal_await_begin(transaction);
+    if (transaction_has_ended(transaction))
         return rc;
     /* Rank 0 looks at the log while it waits for parts, so an abort there tells it the cause. */
     if (rc != CKPT_OK)
-        return transaction_end(change, fail_within(rc, "rank %" PRIu32, rank));
+        return transaction_end(transaction, fail_within(rc, "rank %" PRIu32, rank));
 
-    transaction_prepare(change);
+    transaction_prepare(transaction);
     struct buffer object = {0};
     struct failure own = {0};
     failure_keep(&own, write_share(save, &object));
@@ -234,17 +236,17 @@ static int follow(ckpt_save *save)
     bool answered = own.status == CKPT_OK || leave_note(save, &own, &object) == CKPT_OK;
     buffer_free(&object);
     if (answered)
-        rc = signal_await_outcome(change);
-    if (!transaction_has_ended(change)) {
+        rc = signal_await_outcome(transaction);
+    if (!transaction_has_ended(transaction)) {
         /* Rank 0 cannot be heard, or cannot hear us. An abort in the log settles it for both. */
         if (own.status != CKPT_OK)
             rc = fail(own.status, "rank %" PRIu32 ": %s", rank, own.message);
-        return transaction_end(change, rc);
+        return transaction_end(transaction, rc);
     }
     struct failure result = {0};
     failure_keep(&result, rc);
-    if (change->state == TRANSACTION_ABORTED)
-        gc_aborted(change->store, change->wish.save, save->run->seat);
+    if (transaction->state == TRANSACTION_ABORTED)
+        gc_aborted(transaction->store, transaction->request.save, save->run->part_number);
     return failure_raise(&result);
 }
 
@@ -253,54 +255,54 @@ static int follow(ckpt_save *save)
 static void remember(const ckpt_save *save)
 {
     ckpt_run *run = save->run;
-    const struct save_request *wish = &save->change.wish;
-    const struct summary *facts = &wish->said.facts;
-    if (run->ranks.comm.rank == 0)
-        job_policy_observe(&run->keeping, run->store, run->name, true);
+    const struct save_request *request = &save->transaction.request;
+    const struct summary *summary = &request->description.summary;
+    if (run->group.comm.rank == 0)
+        job_policy_observe(&run->job_policy, run->store, run->name, true);
     if (!run_is_job(run))
         return;
     /* Saving an earlier step again does not take the job back to it. */
-    if (!uid_is_set(wish->same_step) || facts->step >= run->job.last_step) {
-        run->job.last_step = facts->step;
-        run->job.last = facts->id;
+    if (!uid_is_set(request->same_step) || summary->step >= run->job.last_step) {
+        run->job.last_step = summary->step;
+        run->job.last = summary->id;
     }
     run->job.has_saved = true;
-    run->job.lineage = facts->lineage;
-    run->last_save = wish->save;
-    run->seen.turn++;
-    chunk_cache_clear(&run->seen);
-    chunk_cache_add_source(&run->seen, run->name, facts->id, wish->save);
-    VEC_EACH (each, &save->work.cuts)
-        if (each->own)
-            chunk_cache_add_chunk(&run->seen, wish->save, each->row);
-    read_back_start(&run->read_back, run->store, &run->seen);
+    run->job.lineage = summary->lineage;
+    run->last_save = request->save;
+    run->cache.turn++;
+    chunk_cache_clear(&run->cache);
+    chunk_cache_add_source(&run->cache, run->name, summary->id, request->save);
+    VEC_EACH (planned, &save->plan.chunks)
+        if (planned->own)
+            chunk_cache_add_chunk(&run->cache, request->save, planned->chunk);
+    read_back_start(&run->read_back, run->store, &run->cache);
 }
 
 struct commit_notice {
-    const struct save_request *wish;
+    const struct save_request *request;
     struct uid id;
     ckpt_list *list; /* the checkpoint, then the best one */
     ckpt_commit_event event;
 };
 
-static int look_at_commit(void *arg, struct state *now)
+static int look_at_commit(void *arg, struct state *state)
 {
-    struct commit_notice *news = arg;
+    struct commit_notice *notice = arg;
     struct run_state *run;
-    TRY(state_find_run(&run, now, news->wish->said.run));
-    const struct checkpoint_state *saved = run ? run_find(run, news->id) : NULL;
-    if (!saved)
+    TRY(state_find_run(&run, state, notice->request->description.run));
+    const struct checkpoint_state *checkpoint = run ? run_find(run, notice->id) : NULL;
+    if (!checkpoint)
         return fail(CKPT_ENOTFOUND, "the store was replaced");
-    TRY(list_add(news->list, run, saved));
-    const ckpt_rule *rule = policy_best_rule(run->rules, NULL);
+    TRY(list_add(notice->list, run, checkpoint));
+    const ckpt_rule *rule = policy_best_rule(run->policy, NULL);
     struct ranking best = {0};
     int rc = rule ? retention_rank(&best, run, rule) : CKPT_OK;
     if (rc == CKPT_OK && rule && best.count > 0) {
-        news->event.best_value = best.items[0].value;
-        news->event.best_count = best.count;
-        news->event.best_metric = arena_strdup(&news->list->memory, rule->metric);
-        rc = news->event.best_metric
-                 ? list_add(news->list, run, run_find(run, best.items[0].facts->id))
+        notice->event.best_value = best.items[0].value;
+        notice->event.best_count = best.count;
+        notice->event.best_metric = arena_strdup(&notice->list->arena, rule->metric);
+        rc = notice->event.best_metric
+                 ? list_add(notice->list, run, run_find(run, best.items[0].summary->id))
                  : CKPT_ENOMEM;
     }
     VEC_FREE(&best);
@@ -310,23 +312,24 @@ static int look_at_commit(void *arg, struct state *now)
 static void notify_commit(const ckpt_save *save, struct uid id)
 {
     const ckpt_run *run = save->run;
-    const struct save_request *wish = &save->change.wish;
-    struct commit_notice news = {
-        .wish = wish, .id = id, .event.removed_count = wish->removed_count};
-    if (list_new(&news.list) == CKPT_OK &&
-        log_look_from(&run->store->log, 0, look_at_commit, &news, NULL) == CKPT_OK) {
-        if (*wish->said.metadata)
-            news.list->checkpoints.items[0].info.metadata = wish->said.metadata;
-        news.event.saved = ckpt_list_get(news.list, 0);
-        news.event.best = ckpt_list_get(news.list, 1);
-        uint64_t stall_us = save->change.progress->stall_us; /* 0 while the caller is still held */
-        news.event.elapsed_us = (uint64_t)(clock_steady_us() - save->submitted_us);
-        news.event.stall_us = stall_us ? stall_us : news.event.elapsed_us;
-        run->options.on_commit(run->options.on_commit_arg, &news.event);
+    const struct save_request *request = &save->transaction.request;
+    struct commit_notice notice = {
+        .request = request, .id = id, .event.removed_count = request->removed_count};
+    if (list_new(&notice.list) == CKPT_OK &&
+        log_look_from(&run->store->log, 0, look_at_commit, &notice, NULL) == CKPT_OK) {
+        if (*request->description.metadata)
+            notice.list->checkpoints.items[0].info.metadata = request->description.metadata;
+        notice.event.saved = ckpt_list_get(notice.list, 0);
+        notice.event.best = ckpt_list_get(notice.list, 1);
+        uint64_t stall_us =
+            save->transaction.meter->stall_us; /* 0 while the caller is still held */
+        notice.event.elapsed_us = (uint64_t)(clock_steady_us() - save->submitted_us);
+        notice.event.stall_us = stall_us ? stall_us : notice.event.elapsed_us;
+        run->options.on_commit(run->options.on_commit_arg, &notice.event);
     } else {
         store_warn(run->store, "the commit callback was not called: %s", ckpt_error_message());
     }
-    ckpt_list_free(news.list);
+    ckpt_list_free(notice.list);
 }
 
 /* ---- The whole of it ---- */
@@ -335,23 +338,23 @@ int save_commit(ckpt_save *save, ckpt_op *op)
 {
     assert(save->state != SAVE_DESCRIBING);
     ckpt_run *run = save->run;
-    const struct save_request *wish = &save->change.wish;
-    bool leads = run->ranks.comm.rank == 0;
-    save->change.progress = save->finder.rule.progress = op_meter(op);
-    op_meter(op)->total_bytes += save->work.own_bytes;
+    const struct save_request *request = &save->transaction.request;
+    bool leads = run->group.comm.rank == 0;
+    save->transaction.meter = save->dedup.reuse.meter = op_meter(op);
+    op_meter(op)->total_bytes += save->plan.own_bytes;
     int rc = leads ? lead(save) : follow(save);
     capture_stop(save);
-    run->job.generation = wish->job.generation;
-    if (rc != CKPT_OK && wish->purpose == SAVE_FOR_JOB)
-        return fail_within(rc, "saving %s@%" PRId64, run->name, wish->said.facts.step);
+    run->job.generation = request->job.generation;
+    if (rc != CKPT_OK && request->purpose == SAVE_FOR_JOB)
+        return fail_within(rc, "saving %s@%" PRId64, run->name, request->description.summary.step);
     TRY(rc);
-    struct uid id = wish->said.facts.id;
+    struct uid id = request->description.summary.id;
     op_set_id(op, uid_hex(id).text);
     remember(save);
-    mirror_wake(run->copy);
+    mirror_wake(run->mirror);
     if (leads && run->options.on_commit)
         notify_commit(save, id);
     if (leads && run_is_job(run))
-        repair_after_save(run->store, wish->save, &run->mended, op_meter(op));
+        repair_after_save(run->store, request->save, &run->repaired, op_meter(op));
     return CKPT_OK;
 }

@@ -52,12 +52,12 @@ struct ckpt_save {
     int64_t submitted_us;
 
     /* Both threads use these. The ring hands each batch of the plan from one to the other. */
-    struct plan work;
-    struct dedup finder;
-    struct stage ring; /* if STAGED */
+    struct plan plan;
+    struct dedup dedup;
+    struct stage stage; /* if STAGED */
 
-    struct gather haul;        /* the caller's thread's */
-    struct transaction change; /* the save's thread's, once that has started */
+    struct gather gather;           /* the caller's thread's */
+    struct transaction transaction; /* the save's thread's, once that has started */
 };
 
 /* Raises the refusal, if there is one. */
@@ -68,7 +68,7 @@ static inline int save_check(const ckpt_save *save)
 
 static inline struct stage *save_ring(ckpt_save *save)
 {
-    return save->state == SAVE_STAGED ? &save->ring : NULL;
+    return save->state == SAVE_STAGED ? &save->stage : NULL;
 }
 
 /* Drops one reference to a ckpt_save. */

@@ -21,8 +21,8 @@ static int save_new(ckpt_save **out, ckpt_run *run)
         return CKPT_ENOMEM;
     save->references = 1;
     save->run = run_retain(run);
-    save->change.store = run->store;
-    dedup_init(&save->finder, &run->store->log, run_is_job(run) ? &run->seen : NULL, NULL);
+    save->transaction.store = run->store;
+    dedup_init(&save->dedup, &run->store->log, run_is_job(run) ? &run->cache : NULL, NULL);
     return CKPT_OK;
 }
 
@@ -32,11 +32,11 @@ void save_release(void *arg)
     if (--save->references > 0)
         return;
     if (save->state == SAVE_STAGED)
-        stage_free(&save->ring);
-    dedup_free(&save->finder);
-    transaction_free(&save->change);
-    gather_free(&save->haul);
-    plan_free(&save->work);
+        stage_free(&save->stage);
+    dedup_free(&save->dedup);
+    transaction_free(&save->transaction);
+    gather_free(&save->gather);
+    plan_free(&save->plan);
     run_release(save->run);
     mem_free(save);
 }
@@ -56,33 +56,35 @@ static int save_refuse(ckpt_save *save, int status)
 static int copy_options(ckpt_save *save, int64_t step, const ckpt_save_options *given)
 {
     const ckpt_run *run = save->run;
-    struct arena *memory = &save->work.memory;
-    struct save_request *wish = &save->change.wish;
-    *wish = (struct save_request){
+    struct arena *arena = &save->plan.arena;
+    struct save_request *request = &save->transaction.request;
+    *request = (struct save_request){
         .purpose = run_is_job(run) ? SAVE_FOR_JOB : SAVE_FOR_IMPORT,
-        .said = {.run = run->name,
-                 .metadata = "",
-                 .facts = {.base_run = "",
-                           .attachment = "",
-                           .world_size = run->ranks.comm.world_size}},
-        .memory = memory,
+        .description = {.run = run->name,
+                        .metadata = "",
+                        .summary = {.base_run = "",
+                                    .attachment = "",
+                                    .world_size = run->group.comm.world_size}},
+        .arena = arena,
     };
     if (step < 0)
         return fail(CKPT_EINVAL, "the step %" PRId64 " is negative", step);
-    wish->said.facts.step = step;
+    request->description.summary.step = step;
     ckpt_save_options options;
     TRY(options_copy(&options, sizeof options, given, "ckpt_save_options"));
     TRY(flags_check(options.flags, CKPT_SAVE_OVERWRITE | CKPT_SAVE_BLOCKING | CKPT_SAVE_BEST_ONLY));
     save->flags = options.flags;
-    wish->said.facts.best_only = options.flags & CKPT_SAVE_BEST_ONLY;
-    wish->overwrite = options.flags & CKPT_SAVE_OVERWRITE;
-    TRY(metrics_copy(&wish->said.facts.metrics, options.metrics, options.metric_count, memory));
-    TRY(tags_copy(&wish->said.tags, options.tags, options.tag_count, memory));
+    request->description.summary.best_only = options.flags & CKPT_SAVE_BEST_ONLY;
+    request->overwrite = options.flags & CKPT_SAVE_OVERWRITE;
+    TRY(metrics_copy(&request->description.summary.metrics, options.metrics, options.metric_count,
+                     arena));
+    TRY(tags_copy(&request->description.tags, options.tags, options.tag_count, arena));
     if (options.metadata)
         TRY(metadata_check(options.metadata));
-    if (options.metadata && !(wish->said.metadata = arena_strdup(memory, options.metadata)))
+    if (options.metadata &&
+        !(request->description.metadata = arena_strdup(arena, options.metadata)))
         return CKPT_ENOMEM;
-    if (options.base && !(wish->base_address = arena_strdup(memory, options.base)))
+    if (options.base && !(request->base_address = arena_strdup(arena, options.base)))
         return CKPT_ENOMEM;
     return CKPT_OK;
 }
@@ -96,7 +98,7 @@ int ckpt_save_begin(ckpt_save **save, ckpt_run *run, int64_t step, const ckpt_sa
     TRY(save_new(&begun, run));
     int rc = save_refuse(begun, copy_options(begun, step, options));
     /* Among several ranks the failure waits for the submit, where all of them hear of it. */
-    if (rc != CKPT_OK && run->ranks.comm.world_size == 1) {
+    if (rc != CKPT_OK && run->group.comm.world_size == 1) {
         save_release(begun);
         return rc;
     }
@@ -106,12 +108,12 @@ int ckpt_save_begin(ckpt_save **save, ckpt_run *run, int64_t step, const ckpt_sa
 
 static int add_pieces(ckpt_save *save, const ckpt_piece *pieces, size_t count)
 {
-    if (count > CKPT_MAX_ENTRIES - save->work.sources.count)
+    if (count > CKPT_MAX_ENTRIES - save->plan.sources.count)
         return fail(CKPT_ELIMIT, "a save has more than the limit of %d pieces", CKPT_MAX_ENTRIES);
     for (size_t i = 0; i < count; i++) {
         ckpt_piece piece;
         TRY(piece_read(&piece, pieces, i));
-        TRY(plan_add(&save->work, &piece, save->run->ranks.comm.rank));
+        TRY(plan_add(&save->plan, &piece, save->run->group.comm.rank));
     }
     return CKPT_OK;
 }
@@ -137,33 +139,33 @@ void ckpt_save_discard(ckpt_save *save)
 static int name_save(ckpt_save *save)
 {
     ckpt_run *run = save->run;
-    struct save_request *wish = &save->change.wish;
+    struct save_request *request = &save->transaction.request;
     struct {
         struct uid token;
         uint64_t count;
     } seed = {run->token, run->saves++};
     struct chunk_address digest;
     TRY(chunk_address_of(&digest, &seed, sizeof seed));
-    wish->save = run->token;
-    memcpy(&wish->save, &digest,
-           group_lacks_collectives(&run->ranks) ? JOB_MARK_AT : sizeof wish->save);
-    wish->save.bytes[0] = run_first_byte(run->name);
-    wish->said.facts.id = wish->save;
-    wish->said.facts.created_ms = clock_wall_ms();
-    wish->job = run->job;
-    wish->mirrored = mirror_last_seen(run->copy);
-    wish->awaits_mirror = run->copy != NULL;
-    wish->prunes = true;
+    request->save = run->token;
+    memcpy(&request->save, &digest,
+           group_lacks_collectives(&run->group) ? JOB_MARK_AT : sizeof request->save);
+    request->save.bytes[0] = run_first_byte(run->name);
+    request->description.summary.id = request->save;
+    request->description.summary.created_ms = clock_wall_ms();
+    request->job = run->job;
+    request->mirrored = mirror_last_seen(run->mirror);
+    request->awaits_mirror = run->mirror != NULL;
+    request->prunes = true;
     return CKPT_OK;
 }
 
 static int agree_on_save(ckpt_save *save, int status)
 {
     ckpt_run *run = save->run;
-    int64_t step = save->change.wish.said.facts.step;
+    int64_t step = save->transaction.request.description.summary.step;
     return run_gathers(run)
-               ? gather_plan(&save->haul, &run->gather, &run->ranks, &save->work, step, status)
-               : replica_map_update(&run->sharing, &run->ranks, &save->work, step, status);
+               ? gather_plan(&save->gather, &run->gather, &run->group, &save->plan, step, status)
+               : replica_map_update(&run->map, &run->group, &save->plan, step, status);
 }
 
 /* The ranks hear of the previous save's failure in the collective that every save has. Only then do
@@ -174,7 +176,7 @@ static int agree_after_previous(ckpt_save *save, struct failure *previous, int s
     struct failure first = {0};
     if (failure_keep(&first, agree_on_save(save, failed_before ? failure_raise(previous)
                                                                : status)) == CKPT_OK ||
-        group_any(&save->run->ranks, &failed_before) != CKPT_OK || !failed_before)
+        group_any(&save->run->group, &failed_before) != CKPT_OK || !failed_before)
         return failure_raise(&first);
     *previous = first;
     return agree_on_save(save, save_check(save));
@@ -197,7 +199,7 @@ static int prepare(ckpt_save *save, struct failure *previous)
     if (run->store->options.flags & CKPT_STORE_READ_ONLY)
         save_refuse(save, store_check_writable(run->store));
     /* Ranks that cannot confer must all count this save, or their names would never agree again. */
-    if (!group_lacks_collectives(&run->ranks))
+    if (!group_lacks_collectives(&run->group))
         TRY(agree_after_previous(save, previous, save_check(save)));
     TRY(name_save(save));
     /* A stuck save still has the run, so not even this one's failure can be written beside it. */
@@ -216,11 +218,11 @@ static int submit(ckpt_save *save, struct failure *previous)
     TRY(run_check(run));
     TRY(prepare(save, previous));
     TRY(capture_run(save));
-    if (save->state == SAVE_REFUSED && group_lacks_collectives(&run->ranks)) {
+    if (save->state == SAVE_REFUSED && group_lacks_collectives(&run->group)) {
         op_take_unseen(run->in_flight);
         return save_check(save);
     }
-    op_detach(run->in_flight, run->store->io);
+    op_detach(run->in_flight, run->store->storage);
     op_meter(run->in_flight)->stall_us = (uint64_t)(clock_steady_us() - save->submitted_us);
     return CKPT_OK;
 }
@@ -282,11 +284,11 @@ int save_begin_attachment(ckpt_save **save, ckpt_store *store, const char *addre
     TRY(label_check(name, "an attachment"));
     /* The run's real name, like the step, comes from the checkpoint when the save begins. */
     TRY(save_begin_import(save, store, "attachment", 0, NULL));
-    struct save_request *wish = &(*save)->change.wish;
-    wish->purpose = SAVE_FOR_ATTACHMENT;
-    wish->owner_address = arena_strdup(wish->memory, address);
-    wish->said.facts.attachment = arena_strdup(wish->memory, name);
-    if (wish->owner_address && wish->said.facts.attachment)
+    struct save_request *request = &(*save)->transaction.request;
+    request->purpose = SAVE_FOR_ATTACHMENT;
+    request->owner_address = arena_strdup(request->arena, address);
+    request->description.summary.attachment = arena_strdup(request->arena, name);
+    if (request->owner_address && request->description.summary.attachment)
         return CKPT_OK;
     save_release(*save);
     *save = NULL;

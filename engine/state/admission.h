@@ -50,19 +50,19 @@ struct mirrored_run {
 struct save_request {
     enum save_purpose purpose;
     struct uid save;
-    struct description said; /* admit_begin completes it */
+    struct description description; /* admit_begin completes it */
     bool overwrite;
     const char *base_address;  /* or NULL */
     const char *owner_address; /* for an attachment */
-    struct uid
-        replaced_save; /* for a repair, or for a copy of a checkpoint that is removed or lost */
-    struct policy_request keeping;
+    /* For a repair, or for a copy of a checkpoint that is removed or lost. */
+    struct uid replaced_save;
+    struct policy_request policy_request;
     struct job_history job;
     struct mirrored_run mirrored;
     bool awaits_mirror;
     bool prunes; /* the commit applies the policy */
     int64_t lease_ms;
-    struct arena *memory; /* for what admit_begin adds */
+    struct arena *arena; /* for what admit_begin adds */
 
     /* What admit_begin found. */
     bool is_needless;     /* a copy of what the store has */
@@ -75,30 +75,30 @@ struct save_request {
 };
 
 /* Composes a begin record, unless it sets `is_needless`. */
-int admit_begin(struct save_request *wish, struct state *now, struct record *change);
+int admit_begin(struct save_request *request, struct state *state, struct record *record);
 
 /* Completes a commit record whose description, root and packs are set, with what it removes. If the
  * save has committed already, it leaves at most the policy to append. A job's save whose id is
  * `same_step` gives that checkpoint its manifest, metrics and tags. */
-int admit_commit(struct save_request *wish, struct state *now, struct record *change);
+int admit_commit(struct save_request *request, struct state *state, struct record *record);
 
 /* Sets the policies that a writer's next commit carries. A job's rules replace the run's only if
  * they differ from the last job's, so that a restart leaves a person's change alone. `run` may be
  * NULL. */
-void admit_policy(const struct policy_request *keeping, const struct run_state *run,
-                  struct record *change);
+void admit_policy(const struct policy_request *policy_request, const struct run_state *run,
+                  struct record *record);
 
 /* For a save that has committed: a repair or a resume may have done that, without its policy.
  * Composes a record if the policy is still to be stored, and its job has not been fenced. */
-int admit_policy_alone(const struct save_request *wish, const struct run_state *run,
-                       struct record *change);
+int admit_policy_alone(const struct save_request *request, const struct run_state *run,
+                       struct record *record);
 
 /* Sets the held saves that a commit leaves no reason to hold. */
-int supersede_held_saves(const struct run_state *run, struct record *change);
+int supersede_held_saves(const struct run_state *run, struct record *record);
 
 /* Adds to a record's removals what interrupted copies left: that of the checkpoint `finished`, and
  * any that has not been taken up again for `life_ms`, or with 0 for a day. */
 int remove_unfinished_copies(const struct run_state *run, struct uid finished, int64_t life_ms,
-                             struct record *change);
+                             struct record *record);
 
 #endif

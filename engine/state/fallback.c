@@ -17,48 +17,48 @@ struct metric_trends {
     VEC(struct metric_trend *) all;
 };
 
-static int follow_metric(struct metric_trends *known, const ckpt_metric *metric, size_t place)
+static int follow_metric(struct metric_trends *trends, const ckpt_metric *metric, size_t place)
 {
-    struct metric_trend *found = map_get(&known->by_name, metric->name, strlen(metric->name));
-    if (!found) {
-        found = arena_copy(&known->by_name.memory, &(struct metric_trend){.metric = metric->name},
-                           sizeof *found);
-        TRY(found ? VEC_PUSH(&known->all, found) : CKPT_ENOMEM);
-        TRY(map_put(&known->by_name, metric->name, strlen(metric->name), found));
+    struct metric_trend *trend = map_get(&trends->by_name, metric->name, strlen(metric->name));
+    if (!trend) {
+        trend = arena_copy(&trends->by_name.arena, &(struct metric_trend){.metric = metric->name},
+                           sizeof *trend);
+        TRY(trend ? VEC_PUSH(&trends->all, trend) : CKPT_ENOMEM);
+        TRY(map_put(&trends->by_name, metric->name, strlen(metric->name), trend));
     }
     if (isfinite(metric->value))
-        *found = (struct metric_trend){found->metric, place, 0};
-    else if (found->last_finite && !found->turned_at)
-        found->turned_at = place;
+        *trend = (struct metric_trend){trend->metric, place, 0};
+    else if (trend->last_finite && !trend->turned_at)
+        trend->turned_at = place;
     return CKPT_OK;
 }
 
 /* The last that had a finite value is known to be good. If the metric is rare, that one may have
  * been rotated away by then, and the oldest that came after it is the next best. */
-static size_t find_before_turn(const struct run_history *history, const struct metric_trend *turned)
+static size_t find_before_turn(const struct run_history *history, const struct metric_trend *trend)
 {
-    for (size_t place = turned->last_finite; place < turned->turned_at; place++)
+    for (size_t place = trend->last_finite; place < trend->turned_at; place++)
         if (history->items[place - 1].until == 0)
             return place;
     return 0;
 }
 
 static int find_before_non_finite(struct fallbacks *out, const struct run_history *history,
-                                  struct metric_trends *known)
+                                  struct metric_trends *trends)
 {
     for (size_t i = 0; i < history->count; i++) {
-        struct metric_set metrics = history->items[i].facts->metrics;
+        struct metric_set metrics = history->items[i].summary->metrics;
         for (size_t j = 0; j < metrics.count; j++)
-            TRY(follow_metric(known, &metrics.items[j], i + 1));
+            TRY(follow_metric(trends, &metrics.items[j], i + 1));
     }
     size_t earliest = SIZE_MAX;
-    VEC_EACH (each, &known->all) {
-        size_t place = find_before_turn(history, *each);
+    VEC_EACH (trend, &trends->all) {
+        size_t place = find_before_turn(history, *trend);
         if (place == 0 || place >= earliest)
             continue;
         earliest = place;
-        out->before_non_finite = history->items[place - 1].facts->id;
-        out->metric = (*each)->metric;
+        out->before_non_finite = history->items[place - 1].summary->id;
+        out->metric = (*trend)->metric;
     }
     return CKPT_OK;
 }
@@ -73,34 +73,34 @@ static struct uid find_before_rollback(const struct run_history *history)
 {
     const struct past_checkpoint *furthest = NULL;
     for (size_t i = 1; i < history->count; i++) {
-        const struct past_checkpoint *each = &history->items[i], *before = each - 1;
-        if (furthest && each->facts->step > furthest->facts->step)
+        const struct past_checkpoint *checkpoint = &history->items[i], *before = checkpoint - 1;
+        if (furthest && checkpoint->summary->step > furthest->summary->step)
             furthest = NULL;
-        if (each->facts->generation == before->facts->generation)
+        if (checkpoint->summary->generation == before->summary->generation)
             continue;
-        while (before > history->items && !existed_for(before, each))
+        while (before > history->items && !existed_for(before, checkpoint))
             before--;
-        if (existed_for(before, each) && before->facts->step > each->facts->step &&
-            (!furthest || !existed_for(furthest, each) ||
-             before->facts->step >= furthest->facts->step))
+        if (existed_for(before, checkpoint) && before->summary->step > checkpoint->summary->step &&
+            (!furthest || !existed_for(furthest, checkpoint) ||
+             before->summary->step >= furthest->summary->step))
             furthest = before;
     }
-    return furthest ? furthest->facts->id : (struct uid){0};
+    return furthest ? furthest->summary->id : (struct uid){0};
 }
 
 static struct uid find_before_fewer_parts(const struct run_history *history)
 {
     for (size_t i = history->count; i-- > 0;)
         if (history->items[i].until == 0)
-            return history->items[i].facts->fuller;
+            return history->items[i].summary->fuller;
     return (struct uid){0};
 }
 
 static bool has_non_finite(const struct run_history *history)
 {
-    VEC_EACH (each, history)
-        for (size_t i = 0; i < each->facts->metrics.count; i++)
-            if (!isfinite(each->facts->metrics.items[i].value))
+    VEC_EACH (checkpoint, history)
+        for (size_t i = 0; i < checkpoint->summary->metrics.count; i++)
+            if (!isfinite(checkpoint->summary->metrics.items[i].value))
                 return true;
     return false;
 }
@@ -109,9 +109,9 @@ int fallbacks_find(struct fallbacks *out, const struct run_history *history)
 {
     *out = (struct fallbacks){.before_rollback = find_before_rollback(history),
                               .before_fewer_parts = find_before_fewer_parts(history)};
-    struct metric_trends known = {0};
-    int rc = has_non_finite(history) ? find_before_non_finite(out, history, &known) : CKPT_OK;
-    VEC_FREE(&known.all);
-    map_free(&known.by_name);
+    struct metric_trends trends = {0};
+    int rc = has_non_finite(history) ? find_before_non_finite(out, history, &trends) : CKPT_OK;
+    VEC_FREE(&trends.all);
+    map_free(&trends.by_name);
     return rc;
 }

@@ -9,7 +9,7 @@
 
 /* A checkpoint of the history, with the numbers of the records that added and removed it. */
 struct past_checkpoint {
-    const struct summary *facts;
+    const struct summary *summary;
     uint64_t since, until; /* `until` is 0 while it exists */
 };
 

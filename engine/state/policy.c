@@ -29,14 +29,14 @@ static int check_rule(const ckpt_rule *rule, struct policy earlier)
     return CKPT_OK;
 }
 
-int policy_copy(struct policy *out, const ckpt_rule *given, size_t count, struct arena *memory)
+int policy_copy(struct policy *out, const ckpt_rule *given, size_t count, struct arena *arena)
 {
     *out = (struct policy){0};
     if (count > CKPT_MAX_RULES)
         return fail(CKPT_ELIMIT, "%zu rules are past the limit of %d", count, CKPT_MAX_RULES);
     if (count > 0 && !given)
         return fail(CKPT_EINVAL, "the rules are NULL");
-    ckpt_rule *rules = arena_alloc(memory, count, sizeof *rules);
+    ckpt_rule *rules = arena_alloc(arena, count, sizeof *rules);
     if (!rules)
         return CKPT_ENOMEM;
     for (size_t i = 0; i < count; i++) {
@@ -44,7 +44,7 @@ int policy_copy(struct policy *out, const ckpt_rule *given, size_t count, struct
         TRY(options_copy(rule, sizeof *rule, (const char *)given + i * given->struct_size,
                          "ckpt_rule"));
         rule->struct_size = sizeof *rule;
-        rule->metric = arena_strdup(memory, rule->metric ? rule->metric : "");
+        rule->metric = arena_strdup(arena, rule->metric ? rule->metric : "");
         if (!rule->metric)
             return CKPT_ENOMEM;
         int rc = check_rule(rule, (struct policy){rules, i});
@@ -66,19 +66,20 @@ bool policy_equal(struct policy a, struct policy b)
     return a.count == b.count;
 }
 
-const ckpt_rule *policy_best_rule(struct policy rules, const char *metric)
+const ckpt_rule *policy_best_rule(struct policy policy, const char *metric)
 {
-    for (size_t i = 0; i < rules.count; i++)
-        if (rule_ranks(&rules.rules[i]) && (!metric || strcmp(rules.rules[i].metric, metric) == 0))
-            return &rules.rules[i];
+    for (size_t i = 0; i < policy.count; i++)
+        if (rule_ranks(&policy.rules[i]) &&
+            (!metric || strcmp(policy.rules[i].metric, metric) == 0))
+            return &policy.rules[i];
     return NULL;
 }
 
-bool policy_holds_for(struct policy rules, const char *metric)
+bool policy_holds_for(struct policy policy, const char *metric)
 {
-    for (size_t i = 0; i < rules.count; i++)
-        if (rules.rules[i].kind == CKPT_KEEP_UNMEASURED &&
-            strcmp(rules.rules[i].metric, metric) == 0)
+    for (size_t i = 0; i < policy.count; i++)
+        if (policy.rules[i].kind == CKPT_KEEP_UNMEASURED &&
+            strcmp(policy.rules[i].metric, metric) == 0)
             return true;
     return false;
 }
@@ -108,27 +109,27 @@ struct message_text rule_label(const ckpt_rule *rule)
     return label;
 }
 
-void policy_encode(struct buffer *out, struct policy rules)
+void policy_encode(struct buffer *out, struct policy policy)
 {
-    buffer_put_varint(out, rules.count);
-    for (size_t i = 0; i < rules.count; i++) {
-        buffer_put_varint(out, rules.rules[i].kind);
-        buffer_put_varint(out, (uint64_t)rules.rules[i].count);
-        buffer_put_text(out, rules.rules[i].metric);
-        buffer_put_varint(out, (uint64_t)rules.rules[i].from_step);
+    buffer_put_varint(out, policy.count);
+    for (size_t i = 0; i < policy.count; i++) {
+        buffer_put_varint(out, policy.rules[i].kind);
+        buffer_put_varint(out, (uint64_t)policy.rules[i].count);
+        buffer_put_text(out, policy.rules[i].metric);
+        buffer_put_varint(out, (uint64_t)policy.rules[i].from_step);
     }
 }
 
-struct policy policy_decode(struct cursor *in, struct arena *memory)
+struct policy policy_decode(struct cursor *in, struct arena *arena)
 {
     size_t count;
-    ckpt_rule *rules = cursor_array(in, &count, 4, memory, sizeof *rules);
+    ckpt_rule *rules = cursor_array(in, &count, 4, arena, sizeof *rules);
     cursor_require(in, count <= CKPT_MAX_RULES);
     for (size_t i = 0; i < count && in->status == CKPT_OK; i++) {
         rules[i].struct_size = sizeof *rules;
         rules[i].kind = (ckpt_rule_kind)cursor_varint(in, CKPT_KEEP_UNMEASURED);
         rules[i].count = (int64_t)cursor_varint(in, INT64_MAX);
-        rules[i].metric = cursor_text(in, memory);
+        rules[i].metric = cursor_text(in, arena);
         rules[i].from_step = (int64_t)cursor_varint(in, INT64_MAX);
         cursor_require(in, check_rule(&rules[i], (struct policy){rules, i}) == CKPT_OK);
     }

@@ -11,23 +11,24 @@ struct policy {
 };
 
 /* Checks a caller's rules and copies them; one bad rule refuses all. */
-int policy_copy(struct policy *out, const ckpt_rule *given, size_t count, struct arena *memory);
+int policy_copy(struct policy *out, const ckpt_rule *given, size_t count, struct arena *arena);
 bool policy_equal(struct policy a, struct policy b);
 
 bool rule_ranks(const ckpt_rule *rule);
 
 /* The lowest or highest rule for a metric, or with NULL the first such rule; NULL if there is none.
  */
-const ckpt_rule *policy_best_rule(struct policy rules, const char *metric);
+const ckpt_rule *policy_best_rule(struct policy policy, const char *metric);
 
 /* Whether a rule keeps checkpoints until they have this metric. */
-bool policy_holds_for(struct policy rules, const char *metric);
+bool policy_holds_for(struct policy policy, const char *metric);
 
 const char *rule_kind_name(ckpt_rule_kind kind);
-struct message_text
-rule_label(const ckpt_rule *rule); /* as the command line spells it: "keep-last 3" */
 
-void policy_encode(struct buffer *out, struct policy rules);
-struct policy policy_decode(struct cursor *in, struct arena *memory);
+/* As the command line spells it: "keep-last 3". */
+struct message_text rule_label(const ckpt_rule *rule);
+
+void policy_encode(struct buffer *out, struct policy policy);
+struct policy policy_decode(struct cursor *in, struct arena *arena);
 
 #endif

@@ -6,86 +6,86 @@ enum {
     MAY_BE_SKIPPED = 1 << 0 /* a flag of the envelope, for releases that lack the record's kind */
 };
 
-int record_add_id(struct record *change, struct uid id)
+int record_add_id(struct record *record, struct uid id)
 {
     /* The array doubles at each power of two. */
-    size_t count = change->id_count;
+    size_t count = record->id_count;
     if ((count & (count - 1)) == 0) {
-        struct uid *grown = arena_alloc(&change->memory, count ? 2 * count : 1, sizeof *grown);
+        struct uid *grown = arena_alloc(&record->arena, count ? 2 * count : 1, sizeof *grown);
         if (!grown)
             return CKPT_ENOMEM;
         if (count > 0)
-            memcpy(grown, change->ids, count * sizeof *grown);
-        change->ids = grown;
+            memcpy(grown, record->ids, count * sizeof *grown);
+        record->ids = grown;
     }
-    change->ids[change->id_count++] = id;
+    record->ids[record->id_count++] = id;
     return CKPT_OK;
 }
 
-static void encode_manifest(struct buffer *out, const struct record *change)
+static void encode_manifest(struct buffer *out, const struct record *record)
 {
-    buffer_put(out, &change->save, sizeof change->save);
-    description_encode(out, &change->said);
-    buffer_put_varint(out, change->root.size);
-    buffer_put(out, &change->root.check, sizeof change->root.check);
-    packs_encode_as(out, change->packs, change->pack_count, change->first_version);
+    buffer_put(out, &record->save, sizeof record->save);
+    description_encode(out, &record->description);
+    buffer_put_varint(out, record->root.size);
+    buffer_put(out, &record->root.check, sizeof record->root.check);
+    packs_encode_as(out, record->packs, record->pack_count, record->first_version);
 }
 
-static void encode_optional_policy(struct buffer *out, bool present, struct policy rules)
+static void encode_optional_policy(struct buffer *out, bool present, struct policy policy)
 {
     buffer_put_varint(out, present);
     if (present)
-        policy_encode(out, rules);
+        policy_encode(out, policy);
 }
 
-static void encode_body(struct buffer *out, const struct record *change)
+static void encode_body(struct buffer *out, const struct record *record)
 {
-    switch (change->kind) {
+    switch (record->kind) {
     case RECORD_BEGIN:
-        buffer_put(out, &change->save, sizeof change->save);
-        buffer_put_varint(out, change->generation);
-        buffer_put_varint(out, (uint64_t)change->lease_ms);
-        buffer_put(out, &change->base, sizeof change->base);
+        buffer_put(out, &record->save, sizeof record->save);
+        buffer_put_varint(out, record->generation);
+        buffer_put_varint(out, (uint64_t)record->lease_ms);
+        buffer_put(out, &record->base, sizeof record->base);
         break;
     case RECORD_COMMIT:
-        encode_manifest(out, change);
-        buffer_put_varint(out, (uint64_t)change->replaces + (change->replaces && change->merges));
-        buffer_put_varint(out, change->awaits_mirror);
-        encode_optional_policy(out, change->sets_policy, change->rules);
-        if (change->first_version)
+        encode_manifest(out, record);
+        buffer_put_varint(out, (uint64_t)record->replaces + (record->replaces && record->merges));
+        buffer_put_varint(out, record->awaits_mirror);
+        encode_optional_policy(out, record->sets_policy, record->policy);
+        if (record->first_version)
             break;
-        encode_optional_policy(out, change->notes_job_policy, change->job_rules);
-        buffer_put_varint(out, change->superseded_count);
-        buffer_put(out, change->superseded, change->superseded_count * sizeof(struct uid));
+        encode_optional_policy(out, record->notes_job_policy, record->job_policy);
+        buffer_put_varint(out, record->superseded_count);
+        buffer_put(out, record->superseded, record->superseded_count * sizeof(struct uid));
         break;
     case RECORD_HOLD:
-        encode_manifest(out, change);
+        encode_manifest(out, record);
         break;
     case RECORD_ABORT:
-        buffer_put(out, &change->save, sizeof change->save);
-        buffer_put_varint(out, (uint64_t)change->status);
-        buffer_put_text(out, change->message);
+        buffer_put(out, &record->save, sizeof record->save);
+        buffer_put_varint(out, (uint64_t)record->status);
+        buffer_put_text(out, record->message);
         break;
     case RECORD_UPDATE:
-        metrics_encode(out, change->metrics);
-        labels_encode(out, change->tags);
-        labels_encode(out, change->untags);
-        buffer_put_varint(out, change->promotes);
+        metrics_encode(out, record->metrics);
+        labels_encode(out, record->tags);
+        labels_encode(out, record->untags);
+        buffer_put_varint(out, record->promotes);
         break;
     case RECORD_POLICY:
-        policy_encode(out, change->rules);
-        encode_optional_policy(out, change->notes_job_policy, change->job_rules);
+        policy_encode(out, record->policy);
+        encode_optional_policy(out, record->notes_job_policy, record->job_policy);
         break;
     case RECORD_DAMAGE:
     case RECORD_CLEAR:
-        buffer_put_varint(out, change->damaged_count);
-        buffer_put(out, change->damaged, change->damaged_count * sizeof(struct location));
+        buffer_put_varint(out, record->damaged_count);
+        buffer_put(out, record->damaged, record->damaged_count * sizeof(struct location));
         break;
     case RECORD_SWEEP:
-        buffer_put_varint(out, change->swept);
+        buffer_put_varint(out, record->swept);
         break;
     case RECORD_RESET:
-        buffer_put(out, change->state, change->state_size);
+        buffer_put(out, record->state, record->state_size);
         break;
     case RECORD_REMOVE:
     case RECORD_RELEASE:
@@ -95,45 +95,45 @@ static void encode_body(struct buffer *out, const struct record *change)
     }
 }
 
-int record_encode(struct buffer *out, const struct record *change)
+int record_encode(struct buffer *out, const struct record *record)
 {
     envelope_begin_as(out, OBJECT_RECORD,
-                      record_fits_first_format(change) ? 1 : envelope_version(OBJECT_RECORD), 0);
-    buffer_put_varint(out, change->number);
-    buffer_put(out, &change->previous, sizeof change->previous);
-    buffer_put(out, &change->nonce, sizeof change->nonce);
-    buffer_put_varint(out, (uint64_t)change->time_ms);
-    buffer_put_varint(out, change->kind);
-    buffer_put_text(out, change->run);
-    buffer_put_varint(out, change->id_count);
-    buffer_put(out, change->ids, change->id_count * sizeof(struct uid));
-    encode_body(out, change);
+                      record_fits_first_format(record) ? 1 : envelope_version(OBJECT_RECORD), 0);
+    buffer_put_varint(out, record->number);
+    buffer_put(out, &record->previous, sizeof record->previous);
+    buffer_put(out, &record->nonce, sizeof record->nonce);
+    buffer_put_varint(out, (uint64_t)record->time_ms);
+    buffer_put_varint(out, record->kind);
+    buffer_put_text(out, record->run);
+    buffer_put_varint(out, record->id_count);
+    buffer_put(out, record->ids, record->id_count * sizeof(struct uid));
+    encode_body(out, record);
     return envelope_seal(out);
 }
 
-static struct uid *decode_ids(struct cursor *in, size_t *count, struct arena *memory)
+static struct uid *decode_ids(struct cursor *in, size_t *count, struct arena *arena)
 {
-    struct uid *ids = cursor_array(in, count, sizeof(struct uid), memory, sizeof(struct uid));
+    struct uid *ids = cursor_array(in, count, sizeof(struct uid), arena, sizeof(struct uid));
     for (size_t i = 0; i < *count; i++)
         cursor_get(in, &ids[i], sizeof(struct uid));
     return ids;
 }
 
-static bool decode_optional_policy(struct cursor *in, struct policy *rules, struct arena *memory)
+static bool decode_optional_policy(struct cursor *in, struct policy *policy, struct arena *arena)
 {
     bool present = cursor_varint(in, 1);
     if (present)
-        *rules = policy_decode(in, memory);
+        *policy = policy_decode(in, arena);
     return present;
 }
 
 static void decode_manifest(struct cursor *in, struct record *out)
 {
     cursor_get(in, &out->save, sizeof out->save);
-    description_decode(in, &out->said, &out->memory);
+    description_decode(in, &out->description, &out->arena);
     out->root.size = cursor_varint(in, OBJECT_MAX_BYTES);
     cursor_get(in, &out->root.check, sizeof out->root.check);
-    out->packs = packs_decode(in, &out->pack_count, &out->memory);
+    out->packs = packs_decode(in, &out->pack_count, &out->arena);
 }
 
 static void decode_commit(struct cursor *in, struct record *out)
@@ -143,14 +143,14 @@ static void decode_commit(struct cursor *in, struct record *out)
     out->replaces = replaces > 0;
     out->merges = replaces > 1;
     out->awaits_mirror = cursor_varint(in, 1);
-    out->sets_policy = decode_optional_policy(in, &out->rules, &out->memory);
+    out->sets_policy = decode_optional_policy(in, &out->policy, &out->arena);
     if (in->version == 1) {
         out->notes_job_policy = out->sets_policy;
-        out->job_rules = out->rules;
+        out->job_policy = out->policy;
         return;
     }
-    out->notes_job_policy = decode_optional_policy(in, &out->job_rules, &out->memory);
-    out->superseded = decode_ids(in, &out->superseded_count, &out->memory);
+    out->notes_job_policy = decode_optional_policy(in, &out->job_policy, &out->arena);
+    out->superseded = decode_ids(in, &out->superseded_count, &out->arena);
 }
 
 static void decode_body(struct cursor *in, struct record *out)
@@ -176,23 +176,23 @@ static void decode_body(struct cursor *in, struct record *out)
     case RECORD_ABORT:
         cursor_get(in, &out->save, sizeof out->save);
         out->status = (int)cursor_varint(in, INT32_MAX);
-        out->message = cursor_text(in, &out->memory);
+        out->message = cursor_text(in, &out->arena);
         break;
     case RECORD_UPDATE:
-        out->metrics = metrics_decode(in, &out->memory);
-        out->tags = labels_decode(in, &out->memory);
-        out->untags = labels_decode(in, &out->memory);
+        out->metrics = metrics_decode(in, &out->arena);
+        out->tags = labels_decode(in, &out->arena);
+        out->untags = labels_decode(in, &out->arena);
         out->promotes = cursor_varint(in, 1);
         break;
     case RECORD_POLICY:
         out->sets_policy = true;
-        out->rules = policy_decode(in, &out->memory);
+        out->policy = policy_decode(in, &out->arena);
         if (in->version != 1)
-            out->notes_job_policy = decode_optional_policy(in, &out->job_rules, &out->memory);
+            out->notes_job_policy = decode_optional_policy(in, &out->job_policy, &out->arena);
         break;
     case RECORD_DAMAGE:
     case RECORD_CLEAR:
-        out->damaged = cursor_array(in, &out->damaged_count, sizeof(struct location), &out->memory,
+        out->damaged = cursor_array(in, &out->damaged_count, sizeof(struct location), &out->arena,
                                     sizeof(struct location));
         for (size_t i = 0; i < out->damaged_count; i++)
             cursor_get(in, &out->damaged[i], sizeof(struct location));
@@ -203,7 +203,7 @@ static void decode_body(struct cursor *in, struct record *out)
     case RECORD_RESET:
         out->state_version = in->version;
         out->state_size = in->left;
-        out->state = arena_copy(&out->memory, in->at, in->left);
+        out->state = arena_copy(&out->arena, in->at, in->left);
         cursor_skip(in, in->left);
         if (!out->state)
             in->status = CKPT_ENOMEM;
@@ -229,8 +229,8 @@ int record_decode(struct record *out, const struct buffer *object)
     if (kind >= RECORD_SKIPPED && !(envelope_flags(object) & MAY_BE_SKIPPED))
         return fail(CKPT_EVERSION, "it is of a kind from a newer format: upgrade Chunkpoint");
     out->kind = (enum record_kind)min_u64(kind, RECORD_SKIPPED);
-    out->run = cursor_text(&in, &out->memory);
-    out->ids = decode_ids(&in, &out->id_count, &out->memory);
+    out->run = cursor_text(&in, &out->arena);
+    out->ids = decode_ids(&in, &out->id_count, &out->arena);
     decode_body(&in, out);
     int rc = cursor_finish(&in);
     if (rc != CKPT_OK)
@@ -238,8 +238,8 @@ int record_decode(struct record *out, const struct buffer *object)
     return rc;
 }
 
-void record_free(struct record *change)
+void record_free(struct record *record)
 {
-    arena_free(&change->memory);
-    *change = (struct record){0};
+    arena_free(&record->arena);
+    *record = (struct record){0};
 }

@@ -26,7 +26,7 @@ enum record_kind {
 };
 
 struct record {
-    struct arena memory;
+    struct arena arena;
     enum record_kind kind;
     uint64_t number;
     struct checksum previous;
@@ -43,7 +43,7 @@ struct record {
     struct uid base;
 
     /* COMMIT and HOLD */
-    struct description said;
+    struct description description;
     struct object_ref root;
     const struct pack_ref *packs;
     size_t pack_count;
@@ -57,9 +57,9 @@ struct record {
 
     /* COMMIT and POLICY */
     bool sets_policy;
-    struct policy rules;
+    struct policy policy;
     bool notes_job_policy; /* what a job asked for, which a person may have changed since */
-    struct policy job_rules;
+    struct policy job_policy;
 
     /* ABORT */
     int status;
@@ -83,16 +83,16 @@ struct record {
     unsigned state_version;
 };
 
-int record_add_id(struct record *change, struct uid id);
+int record_add_id(struct record *record, struct uid id);
 /* Whether a record can be added to a store of format 1 and leave it so. Those that readers
  * write can: a note of damage, and the adoption of a save of that format. */
-static inline bool record_fits_first_format(const struct record *change)
+static inline bool record_fits_first_format(const struct record *record)
 {
-    return change->kind == RECORD_DAMAGE || change->first_version;
+    return record->kind == RECORD_DAMAGE || record->first_version;
 }
 
-int record_encode(struct buffer *out, const struct record *change);
+int record_encode(struct buffer *out, const struct record *record);
 int record_decode(struct record *out, const struct buffer *object);
-void record_free(struct record *change);
+void record_free(struct record *record);
 
 #endif

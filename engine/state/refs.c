@@ -50,15 +50,15 @@ static int fail_with(int status, struct buffer *message)
     return status;
 }
 
-int refs_find_run(struct run_state **run, struct state *now, const char *name)
+int refs_find_run(struct run_state **run, struct state *state, const char *name)
 {
-    TRY(state_find_run(run, now, name));
+    TRY(state_find_run(run, state, name));
     if (*run)
         return CKPT_OK;
     struct buffer message = {0};
     buffer_printf(&message, "there is no run \"%.300s\" (runs: ", name);
     struct name_list runs = choices_begin(&message);
-    VEC_EACH (slot, &now->runs)
+    VEC_EACH (slot, &state->runs)
         choices_add(&runs, (*slot)->run.name);
     choices_end(&runs);
     buffer_printf(&message, ")");
@@ -83,7 +83,7 @@ static void list_metrics(struct buffer *out, const struct run_state *run,
     struct name_list names = choices_begin(out);
     add_metrics(&names, &seen, arriving);
     for (size_t i = run ? run->checkpoints.count : 0; i-- > 0;)
-        add_metrics(&names, &seen, run->checkpoints.items[i].facts.metrics);
+        add_metrics(&names, &seen, run->checkpoints.items[i].summary.metrics);
     choices_end(&names);
     buffer_printf(out, ")");
     map_free(&seen);
@@ -106,15 +106,15 @@ int refs_fail_unknown(const struct run_state *run, const char *ref, const char *
     struct name_list steps = choices_begin(&message);
     for (size_t i = run->checkpoints.count; i-- > 0;) {
         char step[24];
-        snprintf(step, sizeof step, "%" PRId64, run->checkpoints.items[i].facts.step);
+        snprintf(step, sizeof step, "%" PRId64, run->checkpoints.items[i].summary.step);
         if (checkpoint_exists(&run->checkpoints.items[i]))
             choices_add(&steps, step);
     }
     choices_end(&steps);
     buffer_printf(&message, "; tags: ");
     struct name_list tags = choices_begin(&message);
-    VEC_EACH (each, &run->tags)
-        choices_add(&tags, each->name);
+    VEC_EACH (tag, &run->tags)
+        choices_add(&tags, tag->name);
     choices_end(&tags);
     buffer_printf(&message, ")");
     return fail_with(CKPT_ENOTFOUND, &message);
@@ -126,10 +126,10 @@ static int fail_about_metrics(struct buffer *message, const struct run_state *ru
     return fail_with(CKPT_ENOTFOUND, message);
 }
 
-int refs_best_rule(const ckpt_rule **rule, const struct run_state *run, struct policy rules,
+int refs_best_rule(const ckpt_rule **rule, const struct run_state *run, struct policy policy,
                    const char *metric)
 {
-    *rule = policy_best_rule(rules, metric);
+    *rule = policy_best_rule(policy, metric);
     if (*rule)
         return CKPT_OK;
     struct buffer message = {0};
@@ -148,7 +148,7 @@ static int rule_for_ref(ckpt_rule *out, char metric[CKPT_MAX_LABEL_BYTES + 8],
 {
     snprintf(metric, CKPT_MAX_LABEL_BYTES + 8, "%s", *wanted ? wanted + 1 : "");
     char *mode = strrchr(metric, ':');
-    if (mode && !policy_best_rule(run->rules, metric) &&
+    if (mode && !policy_best_rule(run->policy, metric) &&
         (strcmp(mode, ":min") == 0 || strcmp(mode, ":max") == 0)) {
         *out = (ckpt_rule){.kind = mode[2] == 'i' ? CKPT_KEEP_LOWEST : CKPT_KEEP_HIGHEST,
                            .metric = metric};
@@ -156,7 +156,7 @@ static int rule_for_ref(ckpt_rule *out, char metric[CKPT_MAX_LABEL_BYTES + 8],
         return CKPT_OK;
     }
     const ckpt_rule *rule;
-    TRY(refs_best_rule(&rule, run, run->rules, *wanted ? metric : NULL));
+    TRY(refs_best_rule(&rule, run, run->policy, *wanted ? metric : NULL));
     *out = *rule;
     return CKPT_OK;
 }
@@ -170,7 +170,7 @@ static int find_best(struct resolved_ref *out, const char *wanted)
     struct ranking best = {0};
     int rc = retention_rank(&best, run, &rule);
     if (rc == CKPT_OK && best.count > 0) {
-        out->saved = run_find(run, best.items[0].facts->id);
+        out->checkpoint = run_find(run, best.items[0].summary->id);
         out->score = best.items[0].score;
     } else if (rc == CKPT_OK) {
         struct buffer message = {0};
@@ -207,18 +207,18 @@ static bool is_short_for(const char *ref, struct uid id)
     return strlen(ref) >= SHORTEST_ID && text_starts_with(uid_hex(id).text, ref);
 }
 
-bool refs_names_save(const char *address, const struct summary *facts, struct uid save)
+bool refs_names_save(const char *address, const struct summary *summary, struct uid save)
 {
     const char *at = strchr(address, '@'), *ref = at ? at + 1 : "";
-    return facts->step == parse_step(ref) || is_short_for(ref, facts->id) ||
+    return summary->step == parse_step(ref) || is_short_for(ref, summary->id) ||
            is_short_for(ref, save);
 }
 
 const struct checkpoint_state *refs_find_held(const struct run_state *run, const char *address)
 {
-    VEC_EACH (each, &run->held_saves)
-        if (refs_names_save(address, &each->facts, each->held.save))
-            return each;
+    VEC_EACH (checkpoint, &run->held_saves)
+        if (refs_names_save(address, &checkpoint->summary, checkpoint->references.save))
+            return checkpoint;
     return NULL;
 }
 
@@ -226,12 +226,12 @@ const struct checkpoint_state *refs_find_held(const struct run_state *run, const
 static struct checkpoint_state *find_step(const struct run_state *run, const char *ref)
 {
     int64_t step = parse_step(ref);
-    struct checkpoint_state *found = NULL;
+    struct checkpoint_state *checkpoint = NULL;
     VEC_EACH (saved, &run->checkpoints)
-        if (saved->facts.step == step &&
-            (!found || checkpoint_exists(saved) || !checkpoint_exists(found)))
-            found = saved;
-    return found;
+        if (saved->summary.step == step &&
+            (!checkpoint || checkpoint_exists(saved) || !checkpoint_exists(checkpoint)))
+            checkpoint = saved;
+    return checkpoint;
 }
 
 static int find_named(struct checkpoint_state **out, const struct run_state *run, const char *ref)
@@ -240,12 +240,12 @@ static int find_named(struct checkpoint_state **out, const struct run_state *run
     *out = tagged ? run_find(run, tagged->id) : find_step(run, ref);
     if (*out)
         return CKPT_OK;
-    VEC_EACH (saved, &run->checkpoints) {
-        if (!is_short_for(ref, saved->facts.id))
+    VEC_EACH (checkpoint, &run->checkpoints) {
+        if (!is_short_for(ref, checkpoint->summary.id))
             continue;
         if (*out)
             return fail(CKPT_EINVAL, "several ids start with %s: give more digits", ref);
-        *out = saved;
+        *out = checkpoint;
     }
     return CKPT_OK;
 }
@@ -271,7 +271,7 @@ struct run_name refs_run_name(const char *address)
     return name;
 }
 
-int refs_resolve(struct resolved_ref *out, struct state *now, const char *address, unsigned flags)
+int refs_resolve(struct resolved_ref *out, struct state *state, const char *address, unsigned flags)
 {
     *out = (struct resolved_ref){0};
     const char *at = strchr(address, '@'), *ref = at ? at + 1 : "latest";
@@ -280,46 +280,46 @@ int refs_resolve(struct resolved_ref *out, struct state *now, const char *addres
 
     bool best = refs_is_best(address);
     if ((best || refs_is_latest(address)) && !(flags & REF_FORCE))
-        TRY(state_require_whole(now,
+        TRY(state_require_whole(state,
                                 best ? "\"best\", unless forced," : "\"latest\", unless forced,"));
-    int rc = refs_find_run(&out->run, now, name.text);
+    int rc = refs_find_run(&out->run, state, name.text);
     if (rc == CKPT_OK && best)
         return find_best(out, ref + strlen("best"));
     if (rc == CKPT_OK && refs_is_latest(address))
-        return find_latest(&out->saved, out->run);
+        return find_latest(&out->checkpoint, out->run);
     /* A lost record may have moved the tag. */
     if (rc == CKPT_OK && run_find_tag(out->run, ref) && !(flags & REF_FORCE))
-        TRY(state_require_whole(now, "a tag, unless forced,"));
+        TRY(state_require_whole(state, "a tag, unless forced,"));
     if (rc == CKPT_OK) {
-        rc = find_named(&out->saved, out->run, ref);
-        out->in_doubt = now->broken_at != 0 && find_step(out->run, ref);
+        rc = find_named(&out->checkpoint, out->run, ref);
+        out->in_doubt = state->broken_at != 0 && find_step(out->run, ref);
     }
-    if (rc == CKPT_OK && !out->saved)
+    if (rc == CKPT_OK && !out->checkpoint)
         rc = refs_fail_unknown(out->run, ref, "does not exist");
-    else if (rc == CKPT_OK && !checkpoint_exists(out->saved) && !(flags & REF_REMOVED_TOO))
+    else if (rc == CKPT_OK && !checkpoint_exists(out->checkpoint) && !(flags & REF_REMOVED_TOO))
         rc = refs_fail_unknown(out->run, ref, "has been removed");
-    if (rc == CKPT_ENOTFOUND && now->broken_at != 0)
+    if (rc == CKPT_ENOTFOUND && state->broken_at != 0)
         return fail(rc, "%s; the store's log is damaged, and `chunkpoint repair` may find it",
                     ckpt_error_message());
     return rc;
 }
 
-int refs_find_attachment(struct resolved_ref *found, const char *name)
+int refs_find_attachment(struct resolved_ref *resolved, const char *name)
 {
-    const struct summary *owner = &found->saved->facts;
-    struct checkpoint_state *attached = run_find_attachment(found->run, owner->id, name);
+    const struct summary *owner = &resolved->checkpoint->summary;
+    struct checkpoint_state *attached = run_find_attachment(resolved->run, owner->id, name);
     if (attached) {
-        found->saved = attached;
+        resolved->checkpoint = attached;
         return CKPT_OK;
     }
     struct buffer message = {0};
     buffer_printf(&message,
-                  "%s@%" PRId64 " has no attachment \"%s\" (attachments: ", found->run->name,
+                  "%s@%" PRId64 " has no attachment \"%s\" (attachments: ", resolved->run->name,
                   owner->step, name);
     struct name_list names = choices_begin(&message);
-    VEC_EACH (each, &found->run->attachments)
-        if (checkpoint_exists(each) && uid_equal(each->facts.parent, owner->id))
-            choices_add(&names, each->facts.attachment);
+    VEC_EACH (checkpoint, &resolved->run->attachments)
+        if (checkpoint_exists(checkpoint) && uid_equal(checkpoint->summary.parent, owner->id))
+            choices_add(&names, checkpoint->summary.attachment);
     choices_end(&names);
     buffer_printf(&message, ")");
     return fail_with(CKPT_ENOTFOUND, &message);

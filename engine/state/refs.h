@@ -12,7 +12,7 @@ enum {
 /* Both last until the state next changes. */
 struct resolved_ref {
     struct run_state *run;
-    struct checkpoint_state *saved;
+    struct checkpoint_state *checkpoint;
     double score;  /* for "best": lower is better, whichever way the rule goes */
     bool in_doubt; /* for a step: the log is damaged, and may hide a later save of it */
 };
@@ -25,18 +25,19 @@ struct run_name {
 struct run_name refs_run_name(const char *address);
 
 /* CKPT_ENOTFOUND if there is no such run. */
-int refs_find_run(struct run_state **run, struct state *now, const char *name);
-int refs_resolve(struct resolved_ref *out, struct state *now, const char *address, unsigned flags);
+int refs_find_run(struct run_state **run, struct state *state, const char *name);
+int refs_resolve(struct resolved_ref *out, struct state *state, const char *address,
+                 unsigned flags);
 
 /* The run's held save that an address names by its step or id, or NULL. */
 const struct checkpoint_state *refs_find_held(const struct run_state *run, const char *address);
-bool refs_names_save(const char *address, const struct summary *facts, struct uid save);
+bool refs_names_save(const char *address, const struct summary *summary, struct uid save);
 
 /* Replaces the checkpoint that was resolved by its attachment of this name. */
-int refs_find_attachment(struct resolved_ref *found, const char *name);
+int refs_find_attachment(struct resolved_ref *resolved, const char *name);
 
 /* The run's lowest or highest rule for a metric, or with NULL its first one. `run` may be NULL. */
-int refs_best_rule(const ckpt_rule **rule, const struct run_state *run, struct policy rules,
+int refs_best_rule(const ckpt_rule **rule, const struct run_state *run, struct policy policy,
                    const char *metric);
 
 /* CKPT_ENOTFOUND, saying "RUN@REF problem" and listing the run's steps and tags. */

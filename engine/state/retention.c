@@ -6,15 +6,15 @@
 
 #include <math.h>
 
-static bool rank_one(struct ranked_checkpoint *out, const struct summary *facts,
+static bool rank_one(struct ranked_checkpoint *out, const struct summary *summary,
                      const ckpt_rule *rule)
 {
-    const ckpt_metric *metric = metrics_find(facts->metrics, rule->metric);
-    if (!metric || !isfinite(metric->value) || facts->step < rule->from_step)
+    const ckpt_metric *metric = metrics_find(summary->metrics, rule->metric);
+    if (!metric || !isfinite(metric->value) || summary->step < rule->from_step)
         return false;
     double value = metric->value;
     *out =
-        (struct ranked_checkpoint){facts, value, rule->kind == CKPT_KEEP_LOWEST ? value : -value};
+        (struct ranked_checkpoint){summary, value, rule->kind == CKPT_KEEP_LOWEST ? value : -value};
     return true;
 }
 
@@ -23,11 +23,11 @@ static int compare_ranked(const void *a, const void *b)
     const struct ranked_checkpoint *x = a, *y = b;
     if (x->score != y->score)
         return COMPARE(x->score, y->score);
-    if (x->facts->step != y->facts->step)
-        return COMPARE(x->facts->step, y->facts->step);
-    if (x->facts->generation != y->facts->generation)
-        return COMPARE(x->facts->generation, y->facts->generation);
-    return COMPARE(x->facts->created_ms, y->facts->created_ms);
+    if (x->summary->step != y->summary->step)
+        return COMPARE(x->summary->step, y->summary->step);
+    if (x->summary->generation != y->summary->generation)
+        return COMPARE(x->summary->generation, y->summary->generation);
+    return COMPARE(x->summary->created_ms, y->summary->created_ms);
 }
 
 static void keep_top(struct ranking *all, const ckpt_rule *rule)
@@ -40,31 +40,32 @@ static void keep_top(struct ranking *all, const ckpt_rule *rule)
 int retention_rank(struct ranking *out, const struct run_state *run, const ckpt_rule *rule)
 {
     out->count = 0;
-    struct ranked_checkpoint each;
-    VEC_EACH (saved, &run->checkpoints)
-        if (saved->state == CKPT_STATE_LIVE && rank_one(&each, &saved->facts, rule))
-            TRY(VEC_PUSH(out, each));
+    struct ranked_checkpoint ranked;
+    VEC_EACH (checkpoint, &run->checkpoints)
+        if (checkpoint->state == CKPT_STATE_LIVE && rank_one(&ranked, &checkpoint->summary, rule))
+            TRY(VEC_PUSH(out, ranked));
     keep_top(out, rule);
     return CKPT_OK;
 }
 
 /* Whether something ranks no worse than the last of the best, or they have a slot free. */
-static bool makes_the_cut(const struct ranked_checkpoint *each, const struct ranking *best,
+static bool makes_the_cut(const struct ranked_checkpoint *ranked, const struct ranking *best,
                           const ckpt_rule *rule)
 {
     return best->count == 0 || best->count != (uint64_t)rule->count ||
-           compare_ranked(each, &best->items[best->count - 1]) <= 0;
+           compare_ranked(ranked, &best->items[best->count - 1]) <= 0;
 }
 
 int retention_would_rank(bool *would, const struct run_state *run, const ckpt_rule *rule,
                          double value, int64_t step)
 {
     ckpt_metric metric = {rule->metric, value};
-    struct summary facts = {.step = step, .generation = UINT64_MAX, .metrics = {&metric, 1}};
+    struct summary summary = {.step = step, .generation = UINT64_MAX, .metrics = {&metric, 1}};
     struct ranking best = {0};
-    struct ranked_checkpoint each;
+    struct ranked_checkpoint ranked;
     int rc = run ? retention_rank(&best, run, rule) : CKPT_OK;
-    *would = rc == CKPT_OK && rank_one(&each, &facts, rule) && makes_the_cut(&each, &best, rule);
+    *would =
+        rc == CKPT_OK && rank_one(&ranked, &summary, rule) && makes_the_cut(&ranked, &best, rule);
     VEC_FREE(&best);
     return rc;
 }
@@ -76,10 +77,10 @@ struct retention_context {
     int64_t now_ms;
 };
 
-static void keep(struct retention_decision *each, size_t rule_index)
+static void keep(struct retention_decision *decision, size_t rule_index)
 {
-    each->reasons |= KEPT_BY_RULE;
-    each->rules[rule_index / 64] |= (uint64_t)1 << rule_index % 64;
+    decision->reasons |= KEPT_BY_RULE;
+    decision->rules[rule_index / 64] |= (uint64_t)1 << rule_index % 64;
 }
 
 enum {
@@ -89,50 +90,51 @@ enum {
 
 /* Checkpoints of one step share a slot. It has room for as many as there are slots, so a job that
  * never counts on does not fill the disk. */
-static void keep_last(const struct retention_context *at, size_t index, int64_t slots)
+static void keep_last(const struct retention_context *context, size_t index, int64_t slots)
 {
     const int64_t slot_size = slots > SMALLEST_SLOT ? slots : SMALLEST_SLOT;
     int64_t counted_step = -1, room = 0;
-    for (size_t i = at->result->verdicts.count; i-- > 0;) {
-        struct retention_decision *each = &at->result->verdicts.items[i];
-        bool has_slot = each->facts->step == counted_step;
-        if (each->facts->best_only || (has_slot && room == 0))
+    for (size_t i = context->result->decisions.count; i-- > 0;) {
+        struct retention_decision *decision = &context->result->decisions.items[i];
+        bool has_slot = decision->summary->step == counted_step;
+        if (decision->summary->best_only || (has_slot && room == 0))
             continue;
         if (!has_slot && slots == 0)
             break;
-        keep(each, index);
-        if (!has_slot && !each->damaged) {
-            counted_step = each->facts->step;
+        keep(decision, index);
+        if (!has_slot && !decision->damaged) {
+            counted_step = decision->summary->step;
             room = slot_size;
             slots--;
         }
-        room -= !each->damaged;
+        room -= !decision->damaged;
     }
 }
 
-static bool ever_measured(const struct retention_context *at, const char *metric)
+static bool ever_measured(const struct retention_context *context, const char *metric)
 {
-    return run_has_metric(at->run, metric) ||
-           (at->commit && metrics_find(at->commit->said.facts.metrics, metric));
+    return run_has_metric(context->run, metric) ||
+           (context->commit && metrics_find(context->commit->description.summary.metrics, metric));
 }
 
-static int keep_best(const struct retention_context *at, size_t index, const ckpt_rule *rule)
+static int keep_best(const struct retention_context *context, size_t index, const ckpt_rule *rule)
 {
-    bool unknown = !ever_measured(at, rule->metric);
+    bool unknown = !ever_measured(context, rule->metric);
     struct ranking best = {0};
-    TRY(VEC_RESERVE(&best, at->result->verdicts.count));
-    struct ranked_checkpoint one;
-    VEC_EACH (each, &at->result->verdicts)
-        if (!each->damaged && rank_one(&one, each->facts, rule))
-            best.items[best.count++] = one;
+    TRY(VEC_RESERVE(&best, context->result->decisions.count));
+    struct ranked_checkpoint ranked;
+    VEC_EACH (decision, &context->result->decisions)
+        if (!decision->damaged && rank_one(&ranked, decision->summary, rule))
+            best.items[best.count++] = ranked;
     keep_top(&best, rule);
-    VEC_EACH (each, &at->result->verdicts) {
-        if (unknown && each->facts->step >= rule->from_step) {
-            if (!policy_holds_for(at->result->rules, rule->metric))
-                at->result->unknown_metric = rule->metric;
-            keep(each, index);
-        } else if (rank_one(&one, each->facts, rule) && makes_the_cut(&one, &best, rule)) {
-            keep(each, index);
+    VEC_EACH (decision, &context->result->decisions) {
+        if (unknown && decision->summary->step >= rule->from_step) {
+            if (!policy_holds_for(context->result->policy, rule->metric))
+                context->result->unknown_metric = rule->metric;
+            keep(decision, index);
+        } else if (rank_one(&ranked, decision->summary, rule) &&
+                   makes_the_cut(&ranked, &best, rule)) {
+            keep(decision, index);
         }
     }
     VEC_FREE(&best);
@@ -140,39 +142,40 @@ static int keep_best(const struct retention_context *at, size_t index, const ckp
 }
 
 /* For the rules that judge each checkpoint by itself. */
-static bool keeps_alone(const struct retention_context *at, const ckpt_rule *rule,
-                        const struct summary *facts)
+static bool keeps_alone(const struct retention_context *context, const ckpt_rule *rule,
+                        const struct summary *summary)
 {
     if (rule->kind == CKPT_KEEP_UNMEASURED)
-        return facts->step >= rule->from_step && !metrics_find(facts->metrics, rule->metric);
+        return summary->step >= rule->from_step && !metrics_find(summary->metrics, rule->metric);
     if (rule->count == 0)
         return true;
     if (rule->kind == CKPT_KEEP_EVERY)
-        return facts->step % rule->count == 0;
-    return (at->now_ms - facts->created_ms) / 1000 < rule->count;
+        return summary->step % rule->count == 0;
+    return (context->now_ms - summary->created_ms) / 1000 < rule->count;
 }
 
-static int apply_rule(const struct retention_context *at, size_t index)
+static int apply_rule(const struct retention_context *context, size_t index)
 {
-    const ckpt_rule *rule = &at->result->rules.rules[index];
+    const ckpt_rule *rule = &context->result->policy.rules[index];
     if (rule->count > 0 && rule_ranks(rule))
-        return keep_best(at, index, rule);
+        return keep_best(context, index, rule);
     if (rule->count > 0 && rule->kind == CKPT_KEEP_LAST) {
-        keep_last(at, index, rule->count);
+        keep_last(context, index, rule->count);
         return CKPT_OK;
     }
-    VEC_EACH (each, &at->result->verdicts)
-        if (keeps_alone(at, rule, each->facts))
-            keep(each, index);
+    VEC_EACH (decision, &context->result->decisions)
+        if (keeps_alone(context, rule, decision->summary))
+            keep(decision, index);
     return CKPT_OK;
 }
 
-static bool is_tagged(const struct retention_context *at, const struct summary *facts)
+static bool is_tagged(const struct retention_context *context, const struct summary *summary)
 {
-    struct label_list moved = at->commit ? at->commit->said.tags : (struct label_list){0};
-    if (at->commit && facts == &at->commit->said.facts)
+    struct label_list moved =
+        context->commit ? context->commit->description.tags : (struct label_list){0};
+    if (context->commit && summary == &context->commit->description.summary)
         return moved.count > 0;
-    return run_stays_tagged(at->run, facts->id, moved);
+    return run_stays_tagged(context->run, summary->id, moved);
 }
 
 static bool is_removed_by(const struct record *commit, struct uid id)
@@ -183,87 +186,91 @@ static bool is_removed_by(const struct record *commit, struct uid id)
     return false;
 }
 
-static int list_newcomer(const struct retention_context *at, struct run_history *history)
+static int list_newcomer(const struct retention_context *context, struct run_history *history)
 {
-    const struct summary *facts = &at->commit->said.facts;
-    TRY(VEC_PUSH(history, (struct past_checkpoint){facts, UINT64_MAX, 0}));
-    return VEC_PUSH(
-        &at->result->verdicts,
-        (struct retention_decision){.facts = facts, .awaits_mirror = at->commit->awaits_mirror});
+    const struct summary *summary = &context->commit->description.summary;
+    TRY(VEC_PUSH(history, (struct past_checkpoint){summary, UINT64_MAX, 0}));
+    return VEC_PUSH(&context->result->decisions,
+                    (struct retention_decision){.summary = summary,
+                                                .awaits_mirror = context->commit->awaits_mirror});
 }
 
-static int list_candidates(const struct retention_context *at, struct run_history *history)
+static int list_candidates(const struct retention_context *context, struct run_history *history)
 {
-    bool arriving = at->commit != NULL;
-    VEC_EACH (saved, &at->run->checkpoints) {
-        if (arriving && summary_is_after(&saved->facts, &at->commit->said.facts)) {
-            TRY(list_newcomer(at, history));
+    bool arriving = context->commit != NULL;
+    VEC_EACH (checkpoint, &context->run->checkpoints) {
+        if (arriving &&
+            summary_is_after(&checkpoint->summary, &context->commit->description.summary)) {
+            TRY(list_newcomer(context, history));
             arriving = false;
         }
-        bool leaves = checkpoint_exists(saved) && is_removed_by(at->commit, saved->facts.id);
-        TRY(VEC_PUSH(history, (struct past_checkpoint){&saved->facts, saved->added_at,
-                                                       leaves ? UINT64_MAX : saved->held.until}));
-        if (checkpoint_exists(saved) && !leaves)
-            TRY(VEC_PUSH(&at->result->verdicts,
-                         (struct retention_decision){.facts = &saved->facts,
-                                                     .damaged = saved->state == CKPT_STATE_DAMAGED,
-                                                     .awaits_mirror = saved->awaits_mirror}));
+        bool leaves =
+            checkpoint_exists(checkpoint) && is_removed_by(context->commit, checkpoint->summary.id);
+        TRY(VEC_PUSH(history,
+                     (struct past_checkpoint){&checkpoint->summary, checkpoint->added_at,
+                                              leaves ? UINT64_MAX : checkpoint->references.until}));
+        if (checkpoint_exists(checkpoint) && !leaves)
+            TRY(VEC_PUSH(
+                &context->result->decisions,
+                (struct retention_decision){.summary = &checkpoint->summary,
+                                            .damaged = checkpoint->state == CKPT_STATE_DAMAGED,
+                                            .awaits_mirror = checkpoint->awaits_mirror}));
     }
-    return arriving ? list_newcomer(at, history) : CKPT_OK;
+    return arriving ? list_newcomer(context, history) : CKPT_OK;
 }
 
-static unsigned fallback_reasons(const struct fallbacks *found, struct uid id)
+static unsigned fallback_reasons(const struct fallbacks *fallbacks, struct uid id)
 {
-    return (uid_equal(id, found->before_rollback) ? KEPT_BEFORE_ROLLBACK : 0) |
-           (uid_equal(id, found->before_fewer_parts) ? KEPT_BEFORE_FEWER_PARTS : 0) |
-           (uid_equal(id, found->before_non_finite) ? KEPT_BEFORE_NON_FINITE : 0);
+    return (uid_equal(id, fallbacks->before_rollback) ? KEPT_BEFORE_ROLLBACK : 0) |
+           (uid_equal(id, fallbacks->before_fewer_parts) ? KEPT_BEFORE_FEWER_PARTS : 0) |
+           (uid_equal(id, fallbacks->before_non_finite) ? KEPT_BEFORE_NON_FINITE : 0);
 }
 
-int retention_evaluate(struct retention_result *out, const struct state *now,
+int retention_evaluate(struct retention_result *out, const struct state *state,
                        const struct run_state *run, const struct record *commit, int64_t now_ms)
 {
-    *out = (struct retention_result){.rules = commit && commit->sets_policy ? commit->rules
-                                                                            : run->rules};
-    struct retention_context at = {out, run, commit, now_ms};
+    *out = (struct retention_result){.policy = commit && commit->sets_policy ? commit->policy
+                                                                             : run->policy};
+    struct retention_context context = {out, run, commit, now_ms};
     struct run_history history = {0};
-    struct fallbacks found = {0};
-    int rc = list_candidates(&at, &history);
-    if (rc == CKPT_OK && out->rules.count > 0)
-        rc = fallbacks_find(&found, &history);
+    struct fallbacks fallbacks = {0};
+    int rc = list_candidates(&context, &history);
+    if (rc == CKPT_OK && out->policy.count > 0)
+        rc = fallbacks_find(&fallbacks, &history);
     VEC_FREE(&history);
     TRY(rc);
-    out->non_finite_metric = found.metric;
+    out->non_finite_metric = fallbacks.metric;
     bool latest_found = false;
-    for (size_t i = out->verdicts.count; i-- > 0;) {
-        struct retention_decision *each = &out->verdicts.items[i];
-        each->reasons = (out->rules.count == 0 ? KEPT_WITHOUT_POLICY : 0) |
-                        (latest_found ? 0 : KEPT_AS_LATEST) |
-                        (each->awaits_mirror ? KEPT_FOR_MIRROR : 0) |
-                        (is_tagged(&at, each->facts) ? KEPT_AS_TAGGED : 0) |
-                        (state_is_base(now, each->facts->id) ? KEPT_AS_BASE : 0) |
-                        fallback_reasons(&found, each->facts->id);
-        latest_found |= !each->damaged;
+    for (size_t i = out->decisions.count; i-- > 0;) {
+        struct retention_decision *decision = &out->decisions.items[i];
+        decision->reasons = (out->policy.count == 0 ? KEPT_WITHOUT_POLICY : 0) |
+                            (latest_found ? 0 : KEPT_AS_LATEST) |
+                            (decision->awaits_mirror ? KEPT_FOR_MIRROR : 0) |
+                            (is_tagged(&context, decision->summary) ? KEPT_AS_TAGGED : 0) |
+                            (state_is_base(state, decision->summary->id) ? KEPT_AS_BASE : 0) |
+                            fallback_reasons(&fallbacks, decision->summary->id);
+        latest_found |= !decision->damaged;
     }
-    for (size_t i = 0; i < out->rules.count; i++)
-        TRY(apply_rule(&at, i));
+    for (size_t i = 0; i < out->policy.count; i++)
+        TRY(apply_rule(&context, i));
     return CKPT_OK;
 }
 
-bool retention_is_lasting(const struct state *now, const struct run_state *run,
-                          const struct summary *facts)
+bool retention_is_lasting(const struct state *state, const struct run_state *run,
+                          const struct summary *summary)
 {
-    for (size_t i = 0; i < run->rules.count; i++) {
-        const ckpt_rule *rule = &run->rules.rules[i];
+    for (size_t i = 0; i < run->policy.count; i++) {
+        const ckpt_rule *rule = &run->policy.rules[i];
         if (rule->count == 0 ? rule->kind != CKPT_KEEP_UNMEASURED
-                             : rule->kind == CKPT_KEEP_EVERY && facts->step % rule->count == 0)
+                             : rule->kind == CKPT_KEEP_EVERY && summary->step % rule->count == 0)
             return true;
     }
-    return run->rules.count == 0 || run_stays_tagged(run, facts->id, (struct label_list){0}) ||
-           state_is_base(now, facts->id);
+    return run->policy.count == 0 || run_stays_tagged(run, summary->id, (struct label_list){0}) ||
+           state_is_base(state, summary->id);
 }
 
 void retention_explain(struct buffer *out, const struct retention_result *result,
-                       const struct retention_decision *each)
+                       const struct retention_decision *decision)
 {
     static const char *const reasons[] = {"no policy",
                                           "latest",
@@ -273,19 +280,19 @@ void retention_explain(struct buffer *out, const struct retention_result *result
                                           "fallback: last before a rollback",
                                           "fallback: has parts that later saves lack"};
     const char *separator = "";
-    for (size_t i = 0; i < result->rules.count; i++) {
-        if (each->rules[i / 64] >> i % 64 & 1) {
-            buffer_printf(out, "%s%s", separator, rule_label(&result->rules.rules[i]).text);
+    for (size_t i = 0; i < result->policy.count; i++) {
+        if (decision->rules[i / 64] >> i % 64 & 1) {
+            buffer_printf(out, "%s%s", separator, rule_label(&result->policy.rules[i]).text);
             separator = ", ";
         }
     }
     for (size_t i = 0; i < COUNT_OF(reasons); i++) {
-        if (each->reasons >> i & 1) {
+        if (decision->reasons >> i & 1) {
             buffer_printf(out, "%s%s", separator, reasons[i]);
             separator = ", ";
         }
     }
-    if (each->reasons & KEPT_BEFORE_NON_FINITE)
+    if (decision->reasons & KEPT_BEFORE_NON_FINITE)
         buffer_printf(out, "%sfallback: last before %s turned non-finite", separator,
                       result->non_finite_metric);
 }

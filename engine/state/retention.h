@@ -5,7 +5,7 @@
 #include "engine/state/state.h"
 
 struct ranked_checkpoint {
-    const struct summary *facts;
+    const struct summary *summary;
     double value;
     double score; /* the value, negated if higher is better */
 };
@@ -35,15 +35,15 @@ enum keep_reason {
 };
 
 struct retention_decision {
-    const struct summary *facts;
+    const struct summary *summary;
     bool damaged, awaits_mirror;
     unsigned reasons;                    /* none means remove */
     uint64_t rules[CKPT_MAX_RULES / 64]; /* a bit for each rule that keeps it */
 };
 
 struct retention_result {
-    struct policy rules;
-    VEC(struct retention_decision) verdicts; /* oldest first */
+    struct policy policy;
+    VEC(struct retention_decision) decisions; /* oldest first */
     /* A metric that a best rule names and no checkpoint has ever had. It is probably a typing
      * mistake, so that rule keeps all that it might have ranked. One that a hold rule awaits is
      * merely late, and is not reported. */
@@ -52,16 +52,16 @@ struct retention_result {
 };
 
 /* Judges the run as it is, or as it would be after `commit` if that is not NULL. The result points
- * into both. Free `verdicts`, even after a failure. */
-int retention_evaluate(struct retention_result *out, const struct state *now,
+ * into both. Free `decisions`, even after a failure. */
+int retention_evaluate(struct retention_result *out, const struct state *state,
                        const struct run_state *run, const struct record *commit, int64_t now_ms);
 
 /* Whether no number of later saves would make the policy remove a checkpoint. */
-bool retention_is_lasting(const struct state *now, const struct run_state *run,
-                          const struct summary *facts);
+bool retention_is_lasting(const struct state *state, const struct run_state *run,
+                          const struct summary *summary);
 
 /* Appends what keeps a checkpoint: "latest, keep-last 3". */
 void retention_explain(struct buffer *out, const struct retention_result *result,
-                       const struct retention_decision *each);
+                       const struct retention_decision *decision);
 
 #endif

@@ -15,15 +15,15 @@ struct pack_references {
 
 /* A checkpoint, an attachment or a held save. A removed checkpoint stays, without its packs. */
 struct checkpoint_state {
-    struct summary facts;
+    struct summary summary;
     ckpt_state state;
     bool awaits_mirror;
     int64_t removed_ms;
     uint64_t metadata_at; /* the record that holds its metadata, or 0 if it has none */
-    uint64_t added_at;    /* its first commit, which `held` forgets with a new manifest */
+    uint64_t added_at;    /* its first commit, which `references` forgets with a new manifest */
     uint64_t changed_at;
     struct object_ref root;
-    struct pack_references held;
+    struct pack_references references;
 };
 
 struct run_tag {
@@ -38,13 +38,13 @@ enum job_policy_state {
 };
 
 struct run_state {
-    struct arena memory;
+    struct arena arena;
     const char *name;
     uint64_t generation;
     bool has_policy; /* one has been set, if only an empty one */
-    struct policy rules;
-    enum job_policy_state job_policy;
-    struct policy job_rules;                  /* the last that a job asked for */
+    struct policy policy;
+    enum job_policy_state job_policy_state;
+    struct policy job_policy;                 /* the last that a job asked for */
     VEC(struct checkpoint_state) checkpoints; /* by generation, step, revision and commit */
     VEC(struct checkpoint_state) attachments;
     VEC(struct checkpoint_state) held_saves; /* each has a root, and no outcome from its writer */
@@ -57,9 +57,9 @@ struct run_state {
  * caller can give it, because it has a control character. */
 #define UNFINISHED_COPY "\tunfinished copy"
 
-static inline bool checkpoint_exists(const struct checkpoint_state *saved)
+static inline bool checkpoint_exists(const struct checkpoint_state *checkpoint)
 {
-    return saved->state != CKPT_STATE_REMOVED;
+    return checkpoint->state != CKPT_STATE_REMOVED;
 }
 
 /* Finds a checkpoint or an attachment, removed or not. */
@@ -101,7 +101,7 @@ const struct pack_ref *run_pack_held_at(const struct run_state *run, struct pack
                                         uint64_t number);
 
 /* A failure leaves the run half changed, and fit only to be freed. */
-int run_apply(struct run_state *run, const struct record *change);
+int run_apply(struct run_state *run, const struct record *record);
 
 /* Forgets the packs of what was retired up to record `swept`. */
 int run_forget_swept(struct run_state *run, uint64_t swept);

@@ -9,34 +9,34 @@ enum {
 };
 
 /* The index at which a run is, or would be. */
-static size_t run_index(const struct state *now, const char *name, bool *found)
+static size_t run_index(const struct state *state, const char *name, bool *found)
 {
-    size_t low = 0, high = now->runs.count;
+    size_t low = 0, high = state->runs.count;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
-        if (strcmp(now->runs.items[middle]->run.name, name) < 0)
+        if (strcmp(state->runs.items[middle]->run.name, name) < 0)
             low = middle + 1;
         else
             high = middle;
     }
-    *found = low < now->runs.count && strcmp(now->runs.items[low]->run.name, name) == 0;
+    *found = low < state->runs.count && strcmp(state->runs.items[low]->run.name, name) == 0;
     return low;
 }
 
-static int find_or_add_slot(struct run_slot **out, struct state *now, const char *name)
+static int find_or_add_slot(struct run_slot **out, struct state *state, const char *name)
 {
     bool found;
-    size_t at = run_index(now, name, &found);
+    size_t at = run_index(state, name, &found);
     if (!found) {
-        struct run_slot *slot = arena_alloc(&now->memory, 1, sizeof *slot);
-        const char *copy = slot ? arena_strdup(&now->memory, name) : NULL;
-        TRY(copy ? VEC_RESERVE(&now->runs, 1) : CKPT_ENOMEM);
+        struct run_slot *slot = arena_alloc(&state->arena, 1, sizeof *slot);
+        const char *copy = slot ? arena_strdup(&state->arena, name) : NULL;
+        TRY(copy ? VEC_RESERVE(&state->runs, 1) : CKPT_ENOMEM);
         slot->run.name = copy;
-        memmove(now->runs.items + at + 1, now->runs.items + at,
-                (now->runs.count++ - at) * sizeof(struct run_slot *));
-        now->runs.items[at] = slot;
+        memmove(state->runs.items + at + 1, state->runs.items + at,
+                (state->runs.count++ - at) * sizeof(struct run_slot *));
+        state->runs.items[at] = slot;
     }
-    *out = now->runs.items[at];
+    *out = state->runs.items[at];
     return CKPT_OK;
 }
 
@@ -51,16 +51,16 @@ static int decode_slot(struct run_slot *slot)
 {
     TRY(run_decode(&slot->run, slot->encoded));
     VEC_EACH (object, &slot->waiting) {
-        struct record change;
-        TRY(record_decode(&change, object));
-        int rc = run_apply(&slot->run, &change);
-        record_free(&change);
+        struct record record;
+        TRY(record_decode(&record, object));
+        int rc = run_apply(&slot->run, &record);
+        record_free(&record);
         TRY(rc);
     }
     return CKPT_OK;
 }
 
-int state_open_run(struct run_state **run, const struct state *now, struct run_slot *slot)
+int state_open_run(struct run_state **run, const struct state *state, struct run_slot *slot)
 {
     *run = &slot->run;
     if (slot->encoded.at) {
@@ -72,132 +72,133 @@ int state_open_run(struct run_state **run, const struct state *now, struct run_s
         slot->encoded.at = NULL;
         drop_waiting(slot);
     }
-    return run_forget_swept(*run, now->swept);
+    return run_forget_swept(*run, state->swept);
 }
 
-int state_find_run(struct run_state **run, struct state *now, const char *name)
+int state_find_run(struct run_state **run, struct state *state, const char *name)
 {
     bool found;
-    size_t at = run_index(now, name, &found);
+    size_t at = run_index(state, name, &found);
     *run = NULL;
-    return found ? state_open_run(run, now, now->runs.items[at]) : CKPT_OK;
+    return found ? state_open_run(run, state, state->runs.items[at]) : CKPT_OK;
 }
 
-int state_open_all(struct state *now)
+int state_open_all(struct state *state)
 {
     struct run_state *run;
-    VEC_EACH (slot, &now->runs)
-        TRY(state_open_run(&run, now, *slot));
+    VEC_EACH (slot, &state->runs)
+        TRY(state_open_run(&run, state, *slot));
     return CKPT_OK;
 }
 
-const struct open_save *state_find_open(const struct state *now, struct uid save)
+const struct open_save *state_find_open(const struct state *state, struct uid save)
 {
-    VEC_EACH (open, &now->open)
+    VEC_EACH (open, &state->open)
         if (uid_equal(open->save, save))
             return open;
     return NULL;
 }
 
-bool state_is_base(const struct state *now, struct uid id)
+bool state_is_base(const struct state *state, struct uid id)
 {
-    VEC_EACH (use, &now->bases)
+    VEC_EACH (use, &state->bases)
         if (uid_equal(use->base, id))
             return true;
-    VEC_EACH (open, &now->open)
+    VEC_EACH (open, &state->open)
         if (uid_equal(open->base, id))
             return true;
     return false;
 }
 
-bool state_is_pinned(const struct state *now, const struct pack_references *held)
+bool state_is_pinned(const struct state *state, const struct pack_references *references)
 {
-    VEC_EACH (open, &now->open)
-        if (held->since != 0 && held->since < open->began_at && open->began_at < held->until)
+    VEC_EACH (open, &state->open)
+        if (references->since != 0 && references->since < open->began_at &&
+            open->began_at < references->until)
             return true;
     return false;
 }
 
-uint64_t state_sweepable(const struct state *now)
+uint64_t state_sweepable(const struct state *state)
 {
-    uint64_t limit = now->number;
-    VEC_EACH (open, &now->open)
+    uint64_t limit = state->number;
+    VEC_EACH (open, &state->open)
         limit = min_u64(limit, open->began_at);
     return limit;
 }
 
-int state_require_whole(const struct state *now, const char *what)
+int state_require_whole(const struct state *state, const char *what)
 {
-    if (now->broken_at == 0)
+    if (state->broken_at == 0)
         return CKPT_OK;
     return fail(CKPT_ECORRUPT,
                 "the store's log is damaged at record %" PRIu64
                 ", so %s must wait for `chunkpoint repair`",
-                now->broken_at, what);
+                state->broken_at, what);
 }
 
-static void close_save(struct state *now, struct uid save)
+static void close_save(struct state *state, struct uid save)
 {
-    struct open_save *open = (struct open_save *)state_find_open(now, save);
+    struct open_save *open = (struct open_save *)state_find_open(state, save);
     if (open)
-        *open = now->open.items[--now->open.count];
+        *open = state->open.items[--state->open.count];
 }
 
-static void release_base(struct state *now, struct uid user)
+static void release_base(struct state *state, struct uid user)
 {
-    for (size_t i = now->bases.count; i-- > 0;)
-        if (uid_equal(now->bases.items[i].user, user))
-            now->bases.items[i] = now->bases.items[--now->bases.count];
+    for (size_t i = state->bases.count; i-- > 0;)
+        if (uid_equal(state->bases.items[i].user, user))
+            state->bases.items[i] = state->bases.items[--state->bases.count];
 }
 
-static int apply_to_places(struct state *now, const struct record *change)
+static int apply_to_places(struct state *state, const struct record *record)
 {
-    for (const struct location *place = change->damaged;
-         place && place < change->damaged + change->damaged_count; place++) {
-        if (change->kind == RECORD_DAMAGE)
-            TRY(VEC_PUSH(&now->damaged, *place));
-        for (size_t i = now->damaged.count; change->kind == RECORD_CLEAR && i-- > 0;)
-            if (memcmp(&now->damaged.items[i], place, sizeof *place) == 0)
-                now->damaged.items[i] = now->damaged.items[--now->damaged.count];
+    for (const struct location *location = record->damaged;
+         location && location < record->damaged + record->damaged_count; location++) {
+        if (record->kind == RECORD_DAMAGE)
+            TRY(VEC_PUSH(&state->damaged, *location));
+        for (size_t i = state->damaged.count; record->kind == RECORD_CLEAR && i-- > 0;)
+            if (memcmp(&state->damaged.items[i], location, sizeof *location) == 0)
+                state->damaged.items[i] = state->damaged.items[--state->damaged.count];
     }
     return CKPT_OK;
 }
 
-static int apply_to_store(struct state *now, const struct record *change, const char *run)
+static int apply_to_store(struct state *state, const struct record *record, const char *run)
 {
-    const struct summary *facts = &change->said.facts;
-    bool commits = change->kind == RECORD_COMMIT, holds = change->kind == RECORD_HOLD;
-    bool ends_things = change->kind == RECORD_BEGIN || commits || change->kind == RECORD_REMOVE;
-    if (change->kind == RECORD_ABORT || change->replaces || change->superseded_count > 0 ||
-        (ends_things && change->id_count > 0))
-        now->retired_at = change->number;
-    if (commits || holds || change->kind == RECORD_ABORT) {
-        close_save(now, change->save);
-        release_base(now, change->save);
+    const struct summary *summary = &record->description.summary;
+    bool commits = record->kind == RECORD_COMMIT, holds = record->kind == RECORD_HOLD;
+    bool ends_things = record->kind == RECORD_BEGIN || commits || record->kind == RECORD_REMOVE;
+    if (record->kind == RECORD_ABORT || record->replaces || record->superseded_count > 0 ||
+        (ends_things && record->id_count > 0))
+        state->retired_at = record->number;
+    if (commits || holds || record->kind == RECORD_ABORT) {
+        close_save(state, record->save);
+        release_base(state, record->save);
     }
-    for (size_t i = 0; i < change->superseded_count; i++)
-        release_base(now, change->superseded[i]);
-    if ((commits || holds) && uid_is_set(facts->base))
-        TRY(VEC_PUSH(&now->bases,
-                     (struct base_use){holds ? change->save : facts->id, facts->base}));
-    for (size_t i = 0; ends_things && i < change->id_count; i++) {
-        if (change->kind == RECORD_BEGIN)
-            close_save(now, change->ids[i]);
+    for (size_t i = 0; i < record->superseded_count; i++)
+        release_base(state, record->superseded[i]);
+    if ((commits || holds) && uid_is_set(summary->base))
+        TRY(VEC_PUSH(&state->bases,
+                     (struct base_use){holds ? record->save : summary->id, summary->base}));
+    for (size_t i = 0; ends_things && i < record->id_count; i++) {
+        if (record->kind == RECORD_BEGIN)
+            close_save(state, record->ids[i]);
         else
-            release_base(now, change->ids[i]);
+            release_base(state, record->ids[i]);
     }
-    if (change->kind == RECORD_BEGIN)
-        TRY(VEC_PUSH(&now->open,
-                     (struct open_save){change->save, run, change->number, change->generation,
-                                        change->time_ms, change->lease_ms, change->base}));
-    now->swept = max_u64(now->swept, change->swept);
-    return apply_to_places(now, change);
+    if (record->kind == RECORD_BEGIN)
+        TRY(VEC_PUSH(&state->open,
+                     (struct open_save){record->save, run, record->number, record->generation,
+                                        record->time_ms, record->lease_ms, record->base}));
+    state->swept = max_u64(state->swept, record->swept);
+    return apply_to_places(state, record);
 }
 
-static int apply_to_run(struct state *now, struct run_slot *slot, const struct record *change,
+static int apply_to_run(struct state *state, struct run_slot *slot, const struct record *record,
                         const struct buffer *object)
 {
-    slot->changed_at = change->number;
+    slot->changed_at = record->number;
     if (object && slot->encoded.at && slot->waiting.count < MAX_WAITING) {
         TRY(VEC_PUSH(&slot->waiting, (struct buffer){0}));
         struct buffer *copy = &slot->waiting.items[slot->waiting.count - 1];
@@ -205,55 +206,55 @@ static int apply_to_run(struct state *now, struct run_slot *slot, const struct r
         return buffer_status(copy);
     }
     struct run_state *run;
-    TRY(state_open_run(&run, now, slot));
-    return run_apply(run, change);
+    TRY(state_open_run(&run, state, slot));
+    return run_apply(run, record);
 }
 
-static int apply_reset(struct state *now, const struct record *change)
+static int apply_reset(struct state *state, const struct record *record)
 {
     struct buffer source = {0};
-    buffer_put(&source, change->state, change->state_size);
+    buffer_put(&source, record->state, record->state_size);
     TRY(buffer_status(&source));
-    state_free(now);
+    state_free(state);
     struct cursor body = cursor_over(source.data, source.size);
-    body.version = change->state_version;
-    TRY(state_decode(now, &source, body));
-    now->reset_at = change->number;
+    body.version = record->state_version;
+    TRY(state_decode(state, &source, body));
+    state->reset_at = record->number;
     return CKPT_OK;
 }
 
-static int apply_effects(struct state *now, const struct record *change,
+static int apply_effects(struct state *state, const struct record *record,
                          const struct buffer *object)
 {
     struct run_slot *slot = NULL;
-    if (change->kind == RECORD_RESET)
-        TRY(apply_reset(now, change));
-    else if (change->run && *change->run)
-        TRY(find_or_add_slot(&slot, now, change->run));
-    TRY(apply_to_store(now, change, slot ? slot->run.name : ""));
-    return slot ? apply_to_run(now, slot, change, object) : CKPT_OK;
+    if (record->kind == RECORD_RESET)
+        TRY(apply_reset(state, record));
+    else if (record->run && *record->run)
+        TRY(find_or_add_slot(&slot, state, record->run));
+    TRY(apply_to_store(state, record, slot ? slot->run.name : ""));
+    return slot ? apply_to_run(state, slot, record, object) : CKPT_OK;
 }
 
-int state_pretend(struct state *now, const struct record *change)
+int state_pretend(struct state *state, const struct record *record)
 {
-    return apply_effects(now, change, NULL);
+    return apply_effects(state, record, NULL);
 }
 
-int state_apply(struct state *now, const struct record *change, const struct buffer *object)
+int state_apply(struct state *state, const struct record *record, const struct buffer *object)
 {
-    TRY(apply_effects(now, change, object));
-    now->number = change->number;
-    now->check = envelope_checksum(object);
+    TRY(apply_effects(state, record, object));
+    state->number = record->number;
+    state->check = envelope_checksum(object);
     return CKPT_OK;
 }
 
-static int encode_slot(struct buffer *out, struct state *now, struct run_slot *slot,
+static int encode_slot(struct buffer *out, struct state *state, struct run_slot *slot,
                        struct buffer *scratch)
 {
     struct cursor section = slot->encoded;
     if (!section.at || section.version == 1 || slot->waiting.count > 0) {
         struct run_state *run;
-        TRY(state_open_run(&run, now, slot));
+        TRY(state_open_run(&run, state, slot));
         scratch->size = 0;
         run_encode(scratch, run);
         TRY(buffer_status(scratch));
@@ -266,15 +267,15 @@ static int encode_slot(struct buffer *out, struct state *now, struct run_slot *s
     return CKPT_OK;
 }
 
-int state_encode(struct buffer *out, struct state *now)
+int state_encode(struct buffer *out, struct state *state)
 {
-    buffer_put_varint(out, now->number);
-    buffer_put(out, &now->check, sizeof now->check);
-    buffer_put_varint(out, now->reset_at);
-    buffer_put_varint(out, now->retired_at);
-    buffer_put_varint(out, now->swept);
-    buffer_put_varint(out, now->open.count);
-    VEC_EACH (open, &now->open) {
+    buffer_put_varint(out, state->number);
+    buffer_put(out, &state->check, sizeof state->check);
+    buffer_put_varint(out, state->reset_at);
+    buffer_put_varint(out, state->retired_at);
+    buffer_put_varint(out, state->swept);
+    buffer_put_varint(out, state->open.count);
+    VEC_EACH (open, &state->open) {
         buffer_put(out, &open->save, sizeof open->save);
         buffer_put_text(out, open->run);
         buffer_put_varint(out, open->began_at);
@@ -283,15 +284,15 @@ int state_encode(struct buffer *out, struct state *now)
         buffer_put_varint(out, (uint64_t)open->lease_ms);
         buffer_put(out, &open->base, sizeof open->base);
     }
-    buffer_put_varint(out, now->bases.count);
-    buffer_put(out, now->bases.items, now->bases.count * sizeof(struct base_use));
-    buffer_put_varint(out, now->damaged.count);
-    buffer_put(out, now->damaged.items, now->damaged.count * sizeof(struct location));
-    buffer_put_varint(out, now->runs.count);
+    buffer_put_varint(out, state->bases.count);
+    buffer_put(out, state->bases.items, state->bases.count * sizeof(struct base_use));
+    buffer_put_varint(out, state->damaged.count);
+    buffer_put(out, state->damaged.items, state->damaged.count * sizeof(struct location));
+    buffer_put_varint(out, state->runs.count);
     struct buffer scratch = {0};
     int rc = CKPT_OK;
-    for (size_t i = 0; rc == CKPT_OK && i < now->runs.count; i++)
-        rc = encode_slot(out, now, now->runs.items[i], &scratch);
+    for (size_t i = 0; rc == CKPT_OK && i < state->runs.count; i++)
+        rc = encode_slot(out, state, state->runs.items[i], &scratch);
     buffer_free(&scratch);
     return rc == CKPT_OK ? buffer_status(out) : rc;
 }
@@ -301,7 +302,7 @@ static int decode_lists(struct state *out, struct cursor *in)
     for (size_t left = cursor_varint(in, in->left / 37); left > 0; left--) {
         struct open_save open;
         cursor_get(in, &open.save, sizeof open.save);
-        open.run = cursor_text(in, &out->memory);
+        open.run = cursor_text(in, &out->arena);
         open.began_at = cursor_varint(in, INT64_MAX);
         open.generation = cursor_varint(in, INT64_MAX);
         open.began_ms = (int64_t)cursor_varint(in, INT64_MAX);
@@ -315,13 +316,13 @@ static int decode_lists(struct state *out, struct cursor *in)
         TRY(VEC_PUSH(&out->bases, use));
     }
     for (size_t left = cursor_varint(in, in->left / sizeof(struct location)); left > 0; left--) {
-        struct location place;
-        cursor_get(in, &place, sizeof place);
-        TRY(VEC_PUSH(&out->damaged, place));
+        struct location location;
+        cursor_get(in, &location, sizeof location);
+        TRY(VEC_PUSH(&out->damaged, location));
     }
     for (size_t left = cursor_varint(in, in->left); left > 0 && in->status == CKPT_OK; left--) {
         struct run_slot *slot;
-        TRY(find_or_add_slot(&slot, out, cursor_text(in, &out->memory)));
+        TRY(find_or_add_slot(&slot, out, cursor_text(in, &out->arena)));
         slot->changed_at = cursor_varint(in, INT64_MAX);
         size_t size = cursor_varint(in, in->left);
         slot->encoded = cursor_over(cursor_skip(in, size), size);
@@ -345,17 +346,17 @@ int state_decode(struct state *out, struct buffer *source, struct cursor body)
     return rc;
 }
 
-void state_free(struct state *now)
+void state_free(struct state *state)
 {
-    VEC_EACH (slot, &now->runs) {
+    VEC_EACH (slot, &state->runs) {
         run_free(&(*slot)->run);
         drop_waiting(*slot);
     }
-    VEC_FREE(&now->runs);
-    VEC_FREE(&now->open);
-    VEC_FREE(&now->bases);
-    VEC_FREE(&now->damaged);
-    arena_free(&now->memory);
-    buffer_free(&now->source);
-    *now = (struct state){0};
+    VEC_FREE(&state->runs);
+    VEC_FREE(&state->open);
+    VEC_FREE(&state->bases);
+    VEC_FREE(&state->damaged);
+    arena_free(&state->arena);
+    buffer_free(&state->source);
+    *state = (struct state){0};
 }

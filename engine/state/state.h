@@ -38,24 +38,24 @@ struct state {
     VEC(struct open_save) open;
     VEC(struct base_use) bases;
     VEC(struct location) damaged;
-    struct arena memory;
+    struct arena arena;
     struct buffer source; /* what encoded runs point into */
 };
 
 /* Applies a record, which `object` encodes. A failure leaves the state fit only to be freed. */
-int state_apply(struct state *now, const struct record *change, const struct buffer *object);
+int state_apply(struct state *state, const struct record *record, const struct buffer *object);
 
 /* Applies a record that is not in the log, and leaves the state at the one that it was. */
-int state_pretend(struct state *now, const struct record *change);
+int state_pretend(struct state *state, const struct record *record);
 
 /* Sets `*run` to NULL if the store has no such run. It lasts until the state next changes. */
-int state_find_run(struct run_state **run, struct state *now, const char *name);
-int state_open_run(struct run_state **run, const struct state *now, struct run_slot *slot);
+int state_find_run(struct run_state **run, struct state *state, const char *name);
+int state_open_run(struct run_state **run, const struct state *state, struct run_slot *slot);
 
 /* Decodes every run, so that callers may use each slot's `run` directly. */
-int state_open_all(struct state *now);
+int state_open_all(struct state *state);
 
-const struct open_save *state_find_open(const struct state *now, struct uid save);
+const struct open_save *state_find_open(const struct state *state, struct uid save);
 
 /* Whether a newer job has claimed its run, which may be NULL, so that it can never commit. */
 static inline bool open_save_is_fenced(const struct open_save *open, const struct run_state *run)
@@ -64,22 +64,22 @@ static inline bool open_save_is_fenced(const struct open_save *open, const struc
 }
 
 /* Whether a checkpoint, or an open or held save, names this checkpoint as its base. */
-bool state_is_base(const struct state *now, struct uid id);
+bool state_is_base(const struct state *state, struct uid id);
 
 /* Whether an open save may be reusing the packs of a retired holding. */
-bool state_is_pinned(const struct state *now, const struct pack_references *held);
+bool state_is_pinned(const struct state *state, const struct pack_references *references);
 
 /* The last record up to which nothing retired is pinned. */
-uint64_t state_sweepable(const struct state *now);
+uint64_t state_sweepable(const struct state *state);
 
 /* CKPT_ECORRUPT, saying that `what` must wait for a repair, if the log is damaged. */
-int state_require_whole(const struct state *now, const char *what);
+int state_require_whole(const struct state *state, const char *what);
 
 /* Appends the encoding. */
-int state_encode(struct buffer *out, struct state *now);
+int state_encode(struct buffer *out, struct state *state);
 
 /* Decodes `body`, which lies inside `source`. The state takes `source`, even on failure. */
 int state_decode(struct state *out, struct buffer *source, struct cursor body);
-void state_free(struct state *now);
+void state_free(struct state *state);
 
 #endif

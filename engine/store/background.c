@@ -8,8 +8,8 @@ static void *run_background(void *arg)
 {
     ckpt_store *store = arg;
     pthread_mutex_lock(&store->lock);
-    while (store->janitor_wanted) {
-        store->janitor_wanted = false;
+    while (store->background_wanted) {
+        store->background_wanted = false;
         pthread_mutex_unlock(&store->lock);
         if (!(store->options.flags & CKPT_STORE_READ_ONLY) && gc_retired(store) != CKPT_OK)
             store_warn(store, "cleanup left something for later, or for `chunkpoint gc`: %s",
@@ -17,7 +17,7 @@ static void *run_background(void *arg)
         catalog_sync_follow(store, CATALOG_SYNC_CHUNKS);
         pthread_mutex_lock(&store->lock);
     }
-    store->janitor_busy = false;
+    store->background_busy = false;
     pthread_mutex_unlock(&store->lock);
     return NULL;
 }
@@ -25,11 +25,12 @@ static void *run_background(void *arg)
 void background_wake(ckpt_store *store)
 {
     pthread_mutex_lock(&store->lock);
-    store->janitor_wanted = true;
-    if (!store->janitor_busy) {
+    store->background_wanted = true;
+    if (!store->background_busy) {
         background_finish(store);
-        store->janitor_started = thread_start(&store->janitor, run_background, store) == CKPT_OK;
-        store->janitor_busy = store->janitor_started;
+        store->background_started =
+            thread_start(&store->background, run_background, store) == CKPT_OK;
+        store->background_busy = store->background_started;
     }
     pthread_mutex_unlock(&store->lock);
 }

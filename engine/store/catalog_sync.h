@@ -25,7 +25,7 @@ bool catalog_sync_audit(ckpt_store *store);
 
 /* Catches up with the end of the log, however long that takes. If the store's catalog cannot be
  * had, it builds a private one, which is also set in `*spare` for the caller to free. */
-int catalog_sync_complete(struct catalog **db, struct catalog **spare, ckpt_store *store,
+int catalog_sync_complete(struct catalog **catalog, struct catalog **spare, ckpt_store *store,
                           enum catalog_sync_depth depth);
 
 #endif

@@ -11,23 +11,23 @@
  * CKPT_ENOTFOUND. If the log cannot be read to tell, that is the error. Otherwise it records the
  * damage if it can, and gives CKPT_ECORRUPT with the same message. `mark` is false for damage that
  * does not keep the checkpoint from loading. */
-int damage_report(ckpt_store *store, const struct list_item *one, const struct location *places,
+int damage_report(ckpt_store *store, const struct list_item *item, const struct location *locations,
                   size_t count, bool mark);
 
 /* The same, and keeps in `unrecorded` why the damage could not be recorded. */
-int damage_record(struct failure *unrecorded, ckpt_store *store, const struct list_item *one,
-                  const struct location *places, size_t count, bool mark);
+int damage_record(struct failure *unrecorded, ckpt_store *store, const struct list_item *item,
+                  const struct location *locations, size_t count, bool mark);
 
 /* Records bad chunks that a save came across, without knowing whose they are. If the save has been
  * aborted, cleanup may rightly have taken them, and nothing is recorded. */
-void damage_bar(ckpt_store *store, struct uid save, const struct location *places, size_t count);
+void damage_bar(ckpt_store *store, struct uid save, const struct location *locations, size_t count);
 
 /* Marks the locations that the log has as damaged. */
 int damage_list(struct map *places, ckpt_store *store);
 
 /* For a checkpoint whose every pack and chunk has been found good: clears its mark, and those of
  * the places that it uses. A store of format 1 stays so, and only this handle learns of it. */
-int damage_clear(ckpt_store *store, const struct list_item *one,
-                 const struct manifest_reader *stored);
+int damage_clear(ckpt_store *store, const struct list_item *item,
+                 const struct manifest_reader *manifest);
 
 #endif

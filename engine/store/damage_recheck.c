@@ -11,44 +11,45 @@ struct damage_recheck {
     struct map suspects;
 };
 
-static int look_for_marks(void *arg, struct state *now)
+static int look_for_marks(void *arg, struct state *state)
 {
-    struct damage_recheck *job = arg;
+    struct damage_recheck *recheck = arg;
     struct run_state *run = NULL;
-    if (job->for_latest || job->for_best)
-        TRY(state_find_run(&run, now, job->run.text));
+    if (recheck->for_latest || recheck->for_best)
+        TRY(state_find_run(&run, state, recheck->run.text));
     for (size_t i = run ? run->checkpoints.count : 0; i-- > 0;) {
-        const struct checkpoint_state *saved = &run->checkpoints.items[i];
-        if (saved->state == CKPT_STATE_LIVE && job->for_latest)
+        const struct checkpoint_state *checkpoint = &run->checkpoints.items[i];
+        if (checkpoint->state == CKPT_STATE_LIVE && recheck->for_latest)
             break;
-        if (saved->state == CKPT_STATE_DAMAGED)
-            TRY(list_add(job->marked, run, saved));
+        if (checkpoint->state == CKPT_STATE_DAMAGED)
+            TRY(list_add(recheck->marked, run, checkpoint));
     }
     return CKPT_OK;
 }
 
-static int clear_if_whole(struct damage_recheck *job, const struct list_item *one)
+static int clear_if_whole(struct damage_recheck *recheck, const struct list_item *item)
 {
-    ckpt_store *store = job->store;
-    struct manifest_reader stored;
-    int rc = manifest_reader_open_whole(&stored, store->io, one->save, &one->root, NULL);
+    ckpt_store *store = recheck->store;
+    struct manifest_reader manifest;
+    int rc = manifest_reader_open_whole(&manifest, store->storage, item->save, &item->root, NULL);
     if (rc == CKPT_OK)
-        rc = integrity_check(&stored, &job->suspects, store->options.threads, &(struct meter){0});
+        rc = integrity_check(&manifest, &recheck->suspects, store->options.threads,
+                             &(struct meter){0});
     if (rc == CKPT_OK)
-        rc = damage_clear(store, one, &stored);
-    manifest_reader_close(&stored);
+        rc = damage_clear(store, item, &manifest);
+    manifest_reader_close(&manifest);
     return rc;
 }
 
-static int recheck(struct damage_recheck *job)
+static int recheck(struct damage_recheck *recheck)
 {
-    TRY(list_new(&job->marked));
-    TRY(log_look(&job->store->log, look_for_marks, job, NULL));
-    if (job->marked->checkpoints.count > 0)
-        TRY(damage_list(&job->suspects, job->store));
-    VEC_EACH (one, &job->marked->checkpoints) {
-        int rc = clear_if_whole(job, one);
-        if (rc == CKPT_OK ? job->for_latest : rc != CKPT_ECORRUPT)
+    TRY(list_new(&recheck->marked));
+    TRY(log_look(&recheck->store->log, look_for_marks, recheck, NULL));
+    if (recheck->marked->checkpoints.count > 0)
+        TRY(damage_list(&recheck->suspects, recheck->store));
+    VEC_EACH (item, &recheck->marked->checkpoints) {
+        int rc = clear_if_whole(recheck, item);
+        if (rc == CKPT_OK ? recheck->for_latest : rc != CKPT_ECORRUPT)
             return rc;
     }
     return CKPT_OK;
@@ -56,12 +57,12 @@ static int recheck(struct damage_recheck *job)
 
 int damage_recheck_for(ckpt_store *store, const char *address)
 {
-    struct damage_recheck job = {.store = store,
-                                 .run = refs_run_name(address),
-                                 .for_latest = refs_is_latest(address),
-                                 .for_best = refs_is_best(address)};
-    int rc = recheck(&job);
-    ckpt_list_free(job.marked);
-    map_free(&job.suspects);
+    struct damage_recheck damage_recheck = {.store = store,
+                                            .run = refs_run_name(address),
+                                            .for_latest = refs_is_latest(address),
+                                            .for_best = refs_is_best(address)};
+    int rc = recheck(&damage_recheck);
+    ckpt_list_free(damage_recheck.marked);
+    map_free(&damage_recheck.suspects);
     return rc;
 }

@@ -11,7 +11,7 @@
 
 /* Zero is stopped. */
 struct heartbeat {
-    struct storage *io;
+    struct storage *storage;
     struct uid save, reader;
     int64_t lease_ms;
     pthread_t thread;
@@ -23,15 +23,15 @@ struct heartbeat {
 
 /* Beats on a thread of its own, so that it never queues behind packs. A writer has no `reader` id.
  * A reader's beats are leases, and the first comes at once. */
-int heartbeat_start(struct heartbeat *beat, struct storage *io, struct uid save, struct uid reader,
-                    int64_t lease_ms);
+int heartbeat_start(struct heartbeat *heartbeat, struct storage *storage, struct uid save,
+                    struct uid reader, int64_t lease_ms);
 
 /* Whether the first beat is stored within this time. */
-bool heartbeat_await_first(struct heartbeat *beat, int64_t timeout_ms);
-void heartbeat_stop(struct heartbeat *beat);
+bool heartbeat_await_first(struct heartbeat *heartbeat, int64_t timeout_ms);
+void heartbeat_stop(struct heartbeat *heartbeat);
 
 /* Raises `*wall_ms` to the time of the save's latest heartbeat, by its writer's clock. */
-int heartbeat_latest(int64_t *wall_ms, struct storage *io, struct uid save,
+int heartbeat_latest(int64_t *wall_ms, struct storage *storage, struct uid save,
                      const cancel_flag *cancel);
 
 #endif

@@ -6,65 +6,65 @@
 
 struct hold_attempt {
     struct uid save;
-    struct manifest_reader stored; /* closed if there is no root to read */
+    struct manifest_reader manifest; /* closed if there is no root to read */
     struct pack_list packs;
     enum record_kind outcome;
 };
 
 /* Whether a checkpoint that was committed since the save began leaves no reason to hold it. */
-static bool is_superseded(const struct state *now, const struct run_state *run,
-                          const struct root *top)
+static bool is_superseded(const struct state *state, const struct run_state *run,
+                          const struct root *root)
 {
-    const struct open_save *open = state_find_open(now, top->save);
+    const struct open_save *open = state_find_open(state, root->save);
     for (size_t i = 0; run && i < run->checkpoints.count; i++) {
-        const struct checkpoint_state *saved = &run->checkpoints.items[i];
+        const struct checkpoint_state *checkpoint = &run->checkpoints.items[i];
         /* Without a begin record, another manifest of the same checkpoint may be the older one. */
-        bool is_later = open ? saved->held.since > open->began_at
-                             : !uid_equal(saved->facts.id, top->said.facts.id);
-        if (is_later && summary_supersedes(&saved->facts, &top->said.facts))
+        bool is_later = open ? checkpoint->references.since > open->began_at
+                             : !uid_equal(checkpoint->summary.id, root->description.summary.id);
+        if (is_later && summary_supersedes(&checkpoint->summary, &root->description.summary))
             return true;
     }
     return false;
 }
 
-static int compose_give_up(void *arg, struct state *now, struct record *change)
+static int compose_give_up(void *arg, struct state *state, struct record *record)
 {
-    struct hold_attempt *job = arg;
-    TRY(state_require_whole(now, "cleanup"));
-    const struct root *top = job->stored.parts ? &job->stored.top : NULL;
-    const struct open_save *open = state_find_open(now, job->save);
+    struct hold_attempt *attempt = arg;
+    TRY(state_require_whole(state, "cleanup"));
+    const struct root *root = attempt->manifest.parts ? &attempt->manifest.root : NULL;
+    const struct open_save *open = state_find_open(state, attempt->save);
     struct run_state *run = NULL;
-    if (top || open)
-        TRY(state_find_run(&run, now, top ? top->said.run : open->run));
-    enum save_status how = save_status_of(now, run, job->save);
-    if (top && (open || how == SAVE_STATUS_UNKNOWN) && !is_superseded(now, run, top)) {
-        change->kind = RECORD_HOLD;
-        uncommitted_describe(change, &job->stored, &job->packs);
-        change->said.metadata = "";
+    if (root || open)
+        TRY(state_find_run(&run, state, root ? root->description.run : open->run));
+    enum save_status status = save_status_of(state, run, attempt->save);
+    if (root && (open || status == SAVE_STATUS_UNKNOWN) && !is_superseded(state, run, root)) {
+        record->kind = RECORD_HOLD;
+        uncommitted_describe(record, &attempt->manifest, &attempt->packs);
+        record->description.metadata = "";
     } else if (open) {
-        change->kind = RECORD_ABORT;
-        change->run = open->run;
-        change->save = open->save;
+        record->kind = RECORD_ABORT;
+        record->run = open->run;
+        record->save = open->save;
         bool fenced = open_save_is_fenced(open, run);
-        change->status = fenced ? CKPT_ECONFLICT : CKPT_ETIMEDOUT;
-        change->message = fenced ? "a newer job has taken over its run" : "its writer fell silent";
+        record->status = fenced ? CKPT_ECONFLICT : CKPT_ETIMEDOUT;
+        record->message = fenced ? "a newer job has taken over its run" : "its writer fell silent";
     }
-    job->outcome = change->kind;
+    attempt->outcome = record->kind;
     return CKPT_OK;
 }
 
 int hold_or_abort(enum record_kind *outcome, ckpt_store *store, struct uid save,
                   const cancel_flag *cancel)
 {
-    struct hold_attempt job = {.save = save};
-    int rc = manifest_reader_open_whole(&job.stored, store->io, save, NULL, cancel);
+    struct hold_attempt attempt = {.save = save};
+    int rc = manifest_reader_open_whole(&attempt.manifest, store->storage, save, NULL, cancel);
     if (rc == CKPT_OK || rc == CKPT_ECORRUPT)
-        rc = manifest_reader_list_packs(&job.packs, &job.stored);
+        rc = manifest_reader_list_packs(&attempt.packs, &attempt.manifest);
     if (rc == CKPT_OK)
-        rc = store_append(store, compose_give_up, &job, cancel);
-    *outcome = job.outcome;
-    VEC_FREE(&job.packs);
-    manifest_reader_close(&job.stored);
+        rc = store_append(store, compose_give_up, &attempt, cancel);
+    *outcome = attempt.outcome;
+    VEC_FREE(&attempt.packs);
+    manifest_reader_close(&attempt.manifest);
     return rc;
 }
 
@@ -73,53 +73,55 @@ struct search {
     const cancel_flag *cancel;
 };
 
-static int hold_if_unknown(void *arg, struct manifest_reader *stored, enum save_status how,
+static int hold_if_unknown(void *arg, struct manifest_reader *manifest, enum save_status status,
                            bool known)
 {
     (void)known;
-    const struct search *job = arg;
-    return how == SAVE_STATUS_UNKNOWN
-               ? hold_or_abort(&(enum record_kind){0}, job->store, stored->top.save, job->cancel)
-               : CKPT_OK;
+    const struct search *search = arg;
+    return status == SAVE_STATUS_UNKNOWN ? hold_or_abort(&(enum record_kind){0}, search->store,
+                                                         manifest->root.save, search->cancel)
+                                         : CKPT_OK;
 }
 
-int hold_unknown(ckpt_store *store, const struct object_list *found, const cancel_flag *cancel)
+int hold_unknown(ckpt_store *store, const struct object_list *objects, const cancel_flag *cancel)
 {
-    return uncommitted_each(store, found, hold_if_unknown, &(struct search){store, cancel}, cancel);
+    return uncommitted_each(store, objects, hold_if_unknown, &(struct search){store, cancel},
+                            cancel);
 }
 
 struct unrecorded_filter {
     ckpt_store *store;
     uncommitted_fn visit;
     void *arg;
-    const struct root *top;
+    const struct root *root;
     bool superseded;
 };
 
-static int look_for_successor(void *arg, struct state *now)
+static int look_for_successor(void *arg, struct state *state)
 {
-    struct unrecorded_filter *job = arg;
+    struct unrecorded_filter *filter = arg;
     struct run_state *run;
-    TRY(state_find_run(&run, now, job->top->said.run));
-    job->superseded = is_superseded(now, run, job->top);
+    TRY(state_find_run(&run, state, filter->root->description.run));
+    filter->superseded = is_superseded(state, run, filter->root);
     return CKPT_OK;
 }
 
-static int visit_if_unrecorded(void *arg, struct manifest_reader *stored, enum save_status how,
+static int visit_if_unrecorded(void *arg, struct manifest_reader *manifest, enum save_status status,
                                bool known)
 {
-    struct unrecorded_filter *job = arg;
-    job->top = &stored->top;
-    TRY(log_look_from(&job->store->log, 0, look_for_successor, job, NULL));
-    return how == SAVE_STATUS_HELD || job->superseded ? CKPT_OK
-                                                      : job->visit(job->arg, stored, how, known);
+    struct unrecorded_filter *filter = arg;
+    filter->root = &manifest->root;
+    TRY(log_look_from(&filter->store->log, 0, look_for_successor, filter, NULL));
+    return status == SAVE_STATUS_HELD || filter->superseded
+               ? CKPT_OK
+               : filter->visit(filter->arg, manifest, status, known);
 }
 
-int hold_each_unrecorded(ckpt_store *store, const struct object_list *found, uncommitted_fn visit,
+int hold_each_unrecorded(ckpt_store *store, const struct object_list *objects, uncommitted_fn visit,
                          void *arg)
 {
-    struct unrecorded_filter job = {.store = store, .visit = visit, .arg = arg};
-    return uncommitted_each(store, found, visit_if_unrecorded, &job, NULL);
+    struct unrecorded_filter filter = {.store = store, .visit = visit, .arg = arg};
+    return uncommitted_each(store, objects, visit_if_unrecorded, &filter, NULL);
 }
 
 struct request {
@@ -128,24 +130,25 @@ struct request {
     struct run_name run;
 };
 
-static int hold_if_named(void *arg, struct manifest_reader *stored, enum save_status how,
+static int hold_if_named(void *arg, struct manifest_reader *manifest, enum save_status status,
                          bool known)
 {
-    (void)how, (void)known;
-    const struct request *job = arg;
-    const struct root *top = &stored->top;
-    bool named = strcmp(top->said.run, job->run.text) == 0 &&
-                 refs_names_save(job->address, &top->said.facts, top->save);
-    return named ? hold_or_abort(&(enum record_kind){0}, job->store, top->save, NULL) : CKPT_OK;
+    (void)status, (void)known;
+    const struct request *request = arg;
+    const struct root *root = &manifest->root;
+    bool named = strcmp(root->description.run, request->run.text) == 0 &&
+                 refs_names_save(request->address, &root->description.summary, root->save);
+    return named ? hold_or_abort(&(enum record_kind){0}, request->store, root->save, NULL)
+                 : CKPT_OK;
 }
 
 int hold_named(ckpt_store *store, const char *address)
 {
-    struct request job = {.store = store, .address = address, .run = refs_run_name(address)};
-    struct object_list found = {0};
-    int rc = object_list_read(&found, store->io, KEY_SAVES, NULL);
+    struct request request = {.store = store, .address = address, .run = refs_run_name(address)};
+    struct object_list objects = {0};
+    int rc = object_list_read(&objects, store->storage, KEY_SAVES, NULL);
     if (rc == CKPT_OK)
-        rc = hold_each_unrecorded(store, &found, hold_if_named, &job);
-    VEC_FREE(&found.objects);
+        rc = hold_each_unrecorded(store, &objects, hold_if_named, &request);
+    VEC_FREE(&objects.objects);
     return rc;
 }

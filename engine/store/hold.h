@@ -11,10 +11,10 @@ int hold_or_abort(enum record_kind *outcome, ckpt_store *store, struct uid save,
                   const cancel_flag *cancel);
 
 /* Holds the saves among these objects that the log has never heard of. */
-int hold_unknown(ckpt_store *store, const struct object_list *found, const cancel_flag *cancel);
+int hold_unknown(ckpt_store *store, const struct object_list *objects, const cancel_flag *cancel);
 
 /* As uncommitted_each, for the open and unknown saves that cleanup would hold. */
-int hold_each_unrecorded(ckpt_store *store, const struct object_list *found, uncommitted_fn visit,
+int hold_each_unrecorded(ckpt_store *store, const struct object_list *objects, uncommitted_fn visit,
                          void *arg);
 
 /* Holds those of them that an address names by step or id. */

@@ -20,29 +20,29 @@ static bool takes_leases(ckpt_store *store)
 }
 
 struct removal_query {
-    const struct list_item *one;
+    const struct list_item *item;
     bool gone;
 };
 
-static int look_for_checkpoint(void *arg, struct state *now)
+static int look_for_checkpoint(void *arg, struct state *state)
 {
-    struct removal_query *seen = arg;
-    const struct checkpoint_state *saved;
-    TRY(list_item_find(&saved, now, seen->one));
-    seen->gone = !saved;
+    struct removal_query *query = arg;
+    const struct checkpoint_state *checkpoint;
+    TRY(list_item_find(&checkpoint, state, query->item));
+    query->gone = !checkpoint;
     return CKPT_OK;
 }
 
-int lease_take(struct heartbeat *lease, ckpt_store *store, const struct list_item *one)
+int lease_take(struct heartbeat *lease, ckpt_store *store, const struct list_item *item)
 {
     struct uid reader;
     int64_t lease_ms = (int64_t)min_u64((uint64_t)store->options.timeout_ms, LONGEST_LEASE_MS);
-    struct removal_query seen = {.one = one};
+    struct removal_query query = {.item = item};
     if (takes_leases(store) && random_fill(&reader, sizeof reader) == CKPT_OK &&
-        heartbeat_start(lease, store->io, one->save, reader, lease_ms) == CKPT_OK &&
+        heartbeat_start(lease, store->storage, item->save, reader, lease_ms) == CKPT_OK &&
         heartbeat_await_first(lease, PATIENCE_MS))
-        log_look(&store->log, look_for_checkpoint, &seen, NULL);
-    return seen.gone ? list_item_fail_gone(one) : CKPT_OK;
+        log_look(&store->log, look_for_checkpoint, &query, NULL);
+    return query.gone ? list_item_fail_gone(item) : CKPT_OK;
 }
 
 struct leases {
@@ -53,25 +53,25 @@ struct leases {
 static int note_lease(void *arg, const char *key, uint64_t size)
 {
     (void)size;
-    struct leases *found = arg;
+    struct leases *leases = arg;
     struct uid save;
     int64_t until_ms;
     if (!key_parse_lease(&save, &until_ms, key))
         return CKPT_OK;
     if (until_ms > clock_wall_ms())
-        return map_mark(found->saves, &save, sizeof save);
+        return map_mark(leases->saves, &save, sizeof save);
     struct object_key copy;
     snprintf(copy.text, sizeof copy.text, "%s", key);
-    return VEC_PUSH(&found->expired, copy);
+    return VEC_PUSH(&leases->expired, copy);
 }
 
-int lease_list(struct map *saves, struct storage *io, const cancel_flag *cancel)
+int lease_list(struct map *saves, struct storage *storage, const cancel_flag *cancel)
 {
-    struct leases found = {.saves = saves};
-    int rc = storage_list(io, KEY_LEASES, "", note_lease, &found, cancel);
+    struct leases leases = {.saves = saves};
+    int rc = storage_list(storage, KEY_LEASES, "", note_lease, &leases, cancel);
     /* One that cannot be deleted holds nothing either. */
-    for (size_t i = 0; rc == CKPT_OK && i < found.expired.count; i++)
-        storage_remove(io, &(const char *){found.expired.items[i].text}, 1, cancel);
-    VEC_FREE(&found.expired);
+    for (size_t i = 0; rc == CKPT_OK && i < leases.expired.count; i++)
+        storage_remove(storage, &(const char *){leases.expired.items[i].text}, 1, cancel);
+    VEC_FREE(&leases.expired);
     return rc;
 }

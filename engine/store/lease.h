@@ -11,9 +11,9 @@
 
 /* Holds a checkpoint until heartbeat_stop, if the store allows that. The only failure is
  * CKPT_ENOTFOUND, for one that was removed first. */
-int lease_take(struct heartbeat *lease, ckpt_store *store, const struct list_item *one);
+int lease_take(struct heartbeat *lease, ckpt_store *store, const struct list_item *item);
 
 /* Marks the saves that readers hold, and deletes the leases that have expired. */
-int lease_list(struct map *saves, struct storage *io, const cancel_flag *cancel);
+int lease_list(struct map *saves, struct storage *storage, const cancel_flag *cancel);
 
 #endif

@@ -13,91 +13,94 @@ int list_new(ckpt_list **out)
 }
 
 /* Fills in `info`, apart from its state and time of removal, and adds the item. */
-static int publish(ckpt_list *list, struct list_item *one)
+static int publish(ckpt_list *list, struct list_item *item)
 {
-    const struct summary *facts = &one->said.facts;
-    struct arena *memory = &list->memory;
-    ckpt_info *info = &one->info;
-    info->id = arena_strdup(memory, uid_hex(facts->id).text);
-    info->run = one->said.run;
-    info->step = facts->step;
-    info->generation = facts->generation;
-    info->world_size = facts->world_size;
-    info->created_ms = facts->created_ms;
-    info->logical_bytes = facts->logical_bytes;
-    info->new_bytes = facts->new_bytes;
-    info->metrics = facts->metrics.items;
-    info->metric_count = facts->metrics.count;
-    info->tags = one->said.tags.items;
-    info->tag_count = one->said.tags.count;
-    info->attachments = one->attachments.items;
-    info->attachment_count = one->attachments.count;
-    if (uid_is_set(facts->parent) &&
-        !(info->parent = arena_strdup(memory, uid_hex(facts->parent).text)))
+    const struct summary *summary = &item->description.summary;
+    struct arena *arena = &list->arena;
+    ckpt_info *info = &item->info;
+    info->id = arena_strdup(arena, uid_hex(summary->id).text);
+    info->run = item->description.run;
+    info->step = summary->step;
+    info->generation = summary->generation;
+    info->world_size = summary->world_size;
+    info->created_ms = summary->created_ms;
+    info->logical_bytes = summary->logical_bytes;
+    info->new_bytes = summary->new_bytes;
+    info->metrics = summary->metrics.items;
+    info->metric_count = summary->metrics.count;
+    info->tags = item->description.tags.items;
+    info->tag_count = item->description.tags.count;
+    info->attachments = item->attachments.items;
+    info->attachment_count = item->attachments.count;
+    if (uid_is_set(summary->parent) &&
+        !(info->parent = arena_strdup(arena, uid_hex(summary->parent).text)))
         return CKPT_ENOMEM;
-    if (uid_is_set(facts->base) &&
-        !(info->base = arena_format(memory, "%s@%s", facts->base_run, uid_hex(facts->base).text)))
+    if (uid_is_set(summary->base) && !(info->base = arena_format(arena, "%s@%s", summary->base_run,
+                                                                 uid_hex(summary->base).text)))
         return CKPT_ENOMEM;
-    return info->id ? VEC_PUSH(&list->checkpoints, *one) : CKPT_ENOMEM;
+    return info->id ? VEC_PUSH(&list->checkpoints, *item) : CKPT_ENOMEM;
 }
 
-static int copy_labels(struct list_item *one, const struct run_state *run, struct arena *memory)
+static int copy_labels(struct list_item *item, const struct run_state *run, struct arena *arena)
 {
-    struct uid id = one->said.facts.id;
+    struct uid id = item->description.summary.id;
     VEC(const char *) names = {0};
     int rc = CKPT_OK;
-    VEC_EACH (each, &run->tags)
-        if (rc == CKPT_OK && uid_equal(each->id, id))
-            rc = VEC_PUSH(&names, each->name);
+    VEC_EACH (tag, &run->tags)
+        if (rc == CKPT_OK && uid_equal(tag->id, id))
+            rc = VEC_PUSH(&names, tag->name);
     size_t tags = names.count;
-    VEC_EACH (each, &run->attachments)
-        if (rc == CKPT_OK && checkpoint_exists(each) && uid_equal(each->facts.parent, id))
-            rc = VEC_PUSH(&names, each->facts.attachment);
-    const char **copies = arena_alloc(memory, names.count, sizeof *copies);
+    VEC_EACH (checkpoint, &run->attachments)
+        if (rc == CKPT_OK && checkpoint_exists(checkpoint) &&
+            uid_equal(checkpoint->summary.parent, id))
+            rc = VEC_PUSH(&names, checkpoint->summary.attachment);
+    const char **copies = arena_alloc(arena, names.count, sizeof *copies);
     for (size_t i = 0; copies && i < names.count; i++)
-        if (!(copies[i] = arena_strdup(memory, names.items[i])))
+        if (!(copies[i] = arena_strdup(arena, names.items[i])))
             rc = CKPT_ENOMEM;
     if (copies) {
-        one->said.tags = (struct label_list){copies, tags};
-        one->attachments = (struct label_list){copies + tags, names.count - tags};
+        item->description.tags = (struct label_list){copies, tags};
+        item->attachments = (struct label_list){copies + tags, names.count - tags};
     }
     VEC_FREE(&names);
     return copies ? rc : CKPT_ENOMEM;
 }
 
-int list_add(ckpt_list *list, const struct run_state *run, const struct checkpoint_state *saved)
+int list_add(ckpt_list *list, const struct run_state *run,
+             const struct checkpoint_state *checkpoint)
 {
-    struct list_item one = {
-        .info = {.state = saved->state, .removed_ms = saved->removed_ms},
-        .said = {.run = arena_strdup(&list->memory, run->name), .metadata = ""},
-        .save = saved->held.save,
-        .root = saved->root,
-        .metadata_at = saved->metadata_at,
+    struct list_item item = {
+        .info = {.state = checkpoint->state, .removed_ms = checkpoint->removed_ms},
+        .description = {.run = arena_strdup(&list->arena, run->name), .metadata = ""},
+        .save = checkpoint->references.save,
+        .root = checkpoint->root,
+        .metadata_at = checkpoint->metadata_at,
     };
-    if (!one.said.run)
+    if (!item.description.run)
         return CKPT_ENOMEM;
-    TRY(summary_copy(&one.said.facts, &saved->facts, &list->memory));
-    TRY(copy_labels(&one, run, &list->memory));
-    return publish(list, &one);
+    TRY(summary_copy(&item.description.summary, &checkpoint->summary, &list->arena));
+    TRY(copy_labels(&item, run, &list->arena));
+    return publish(list, &item);
 }
 
-int metadata_read(const char **json, struct storage *io, uint64_t record_number, struct uid id,
-                  struct uid save, struct arena *memory)
+int metadata_read(const char **json, struct storage *storage, uint64_t record_number, struct uid id,
+                  struct uid save, struct arena *arena)
 {
     *json = "";
     if (record_number == 0)
         return CKPT_OK;
-    struct record change;
+    struct record record;
     struct buffer object = {0};
-    struct manifest_reader stored = {0};
-    int rc = log_read(&change, &object, io, record_number, NULL);
-    if (rc == CKPT_OK && change.kind == RECORD_COMMIT && uid_equal(change.said.facts.id, id))
-        *json = arena_strdup(memory, change.said.metadata);
+    struct manifest_reader manifest = {0};
+    int rc = log_read(&record, &object, storage, record_number, NULL);
+    if (rc == CKPT_OK && record.kind == RECORD_COMMIT &&
+        uid_equal(record.description.summary.id, id))
+        *json = arena_strdup(arena, record.description.metadata);
     else if ((rc == CKPT_OK || rc == CKPT_ECORRUPT) &&
-             (rc = manifest_reader_open(&stored, io, save, NULL, NULL)) == CKPT_OK)
-        *json = arena_strdup(memory, stored.top.said.metadata);
-    manifest_reader_close(&stored);
-    record_free(&change);
+             (rc = manifest_reader_open(&manifest, storage, save, NULL, NULL)) == CKPT_OK)
+        *json = arena_strdup(arena, manifest.root.description.metadata);
+    manifest_reader_close(&manifest);
+    record_free(&record);
     buffer_free(&object);
     return !*json ? CKPT_ENOMEM : rc == CKPT_ECORRUPT ? CKPT_OK : rc;
 }
@@ -118,34 +121,34 @@ void ckpt_list_free(ckpt_list *list)
         return;
     ckpt_list_free(list->merged);
     VEC_FREE(&list->checkpoints);
-    arena_free(&list->memory);
+    arena_free(&list->arena);
     mem_free(list);
 }
 
-void list_item_encode(struct buffer *out, const struct list_item *one)
+void list_item_encode(struct buffer *out, const struct list_item *item)
 {
-    struct description said = one->said;
-    said.metadata = "";
-    description_encode(out, &said);
-    labels_encode(out, one->attachments);
-    buffer_put_varint(out, one->info.state);
-    buffer_put(out, &one->save, sizeof one->save);
-    buffer_put(out, &one->root, sizeof one->root);
+    struct description description = item->description;
+    description.metadata = "";
+    description_encode(out, &description);
+    labels_encode(out, item->attachments);
+    buffer_put_varint(out, item->info.state);
+    buffer_put(out, &item->save, sizeof item->save);
+    buffer_put(out, &item->root, sizeof item->root);
 }
 
 int list_decode(ckpt_list **out, const struct buffer *bytes)
 {
     TRY(list_new(out));
     struct cursor in = cursor_over(bytes->data, bytes->size);
-    struct list_item one = {0};
-    description_decode(&in, &one.said, &(*out)->memory);
-    one.attachments = labels_decode(&in, &(*out)->memory);
-    one.info.state = (ckpt_state)cursor_varint(&in, CKPT_STATE_REMOVED);
-    cursor_get(&in, &one.save, sizeof one.save);
-    cursor_get(&in, &one.root, sizeof one.root);
+    struct list_item item = {0};
+    description_decode(&in, &item.description, &(*out)->arena);
+    item.attachments = labels_decode(&in, &(*out)->arena);
+    item.info.state = (ckpt_state)cursor_varint(&in, CKPT_STATE_REMOVED);
+    cursor_get(&in, &item.save, sizeof item.save);
+    cursor_get(&in, &item.root, sizeof item.root);
     int rc = cursor_finish(&in);
     if (rc == CKPT_OK)
-        rc = publish(*out, &one);
+        rc = publish(*out, &item);
     if (rc != CKPT_OK) {
         ckpt_list_free(*out);
         *out = NULL;
@@ -153,36 +156,37 @@ int list_decode(ckpt_list **out, const struct buffer *bytes)
     return rc;
 }
 
-int list_item_find(const struct checkpoint_state **saved, struct state *now,
-                   const struct list_item *one)
+int list_item_find(const struct checkpoint_state **checkpoint, struct state *state,
+                   const struct list_item *item)
 {
     struct run_state *run;
-    TRY(state_find_run(&run, now, one->said.run));
-    const struct checkpoint_state *found = run ? run_find(run, one->said.facts.id) : NULL;
-    bool is_same = found && checkpoint_exists(found) && uid_equal(found->held.save, one->save);
-    *saved = is_same ? found : NULL;
+    TRY(state_find_run(&run, state, item->description.run));
+    const struct checkpoint_state *found = run ? run_find(run, item->description.summary.id) : NULL;
+    bool is_same =
+        found && checkpoint_exists(found) && uid_equal(found->references.save, item->save);
+    *checkpoint = is_same ? found : NULL;
     return CKPT_OK;
 }
 
-int list_item_fail_gone(const struct list_item *one)
+int list_item_fail_gone(const struct list_item *item)
 {
     return fail(CKPT_ENOTFOUND, "%s was removed or replaced while it was being read",
-                list_item_label(one).text);
+                list_item_label(item).text);
 }
 
-struct message_text list_item_label(const struct list_item *one)
+struct message_text list_item_label(const struct list_item *item)
 {
     struct message_text label;
-    const char *attachment = one->said.facts.attachment;
+    const char *attachment = item->description.summary.attachment;
     snprintf(label.text, sizeof label.text, "%s%.100s%s%.170s@%" PRId64,
              *attachment ? "attachment \"" : "", attachment, *attachment ? "\" of " : "",
-             one->said.run, one->said.facts.step);
+             item->description.run, item->description.summary.step);
     return label;
 }
 
-void list_item_add_cells(ckpt_table *table, const struct list_item *one)
+void list_item_add_cells(ckpt_table *table, const struct list_item *item)
 {
-    table_add_text(table, one->info.run);
-    table_add_integer(table, one->info.step);
-    table_add_text(table, one->info.id);
+    table_add_text(table, item->info.run);
+    table_add_integer(table, item->info.step);
+    table_add_text(table, item->info.id);
 }

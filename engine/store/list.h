@@ -8,7 +8,7 @@
 
 struct list_item {
     ckpt_info info; /* the public view of what follows */
-    struct description said;
+    struct description description;
     struct label_list attachments;
     struct uid save;
     struct object_ref root;
@@ -16,32 +16,33 @@ struct list_item {
 };
 
 struct ckpt_list {
-    struct arena memory;
+    struct arena arena;
     VEC(struct list_item) checkpoints;
     ckpt_list *merged; /* another list whose items this one has taken, or NULL */
 };
 
 int list_new(ckpt_list **out);
-int list_add(ckpt_list *list, const struct run_state *run, const struct checkpoint_state *saved);
+int list_add(ckpt_list *list, const struct run_state *run,
+             const struct checkpoint_state *checkpoint);
 
 /* The metadata of a checkpoint, from its commit record or failing that its root; "" if both are
  * lost. */
-int metadata_read(const char **json, struct storage *io, uint64_t record_number, struct uid id,
-                  struct uid save, struct arena *memory);
+int metadata_read(const char **json, struct storage *storage, uint64_t record_number, struct uid id,
+                  struct uid save, struct arena *arena);
 
 /* For sending one checkpoint, without its metadata, to other ranks. */
-void list_item_encode(struct buffer *out, const struct list_item *one);
+void list_item_encode(struct buffer *out, const struct list_item *item);
 int list_decode(ckpt_list **out, const struct buffer *bytes);
 
-/* Sets `*saved` to NULL if the checkpoint has been removed since, or given another manifest. */
-int list_item_find(const struct checkpoint_state **saved, struct state *now,
-                   const struct list_item *one);
-int list_item_fail_gone(const struct list_item *one);
+/* Sets `*checkpoint` to NULL if it has been removed since, or given another manifest. */
+int list_item_find(const struct checkpoint_state **checkpoint, struct state *state,
+                   const struct list_item *item);
+int list_item_fail_gone(const struct list_item *item);
 
 /* "run@step", and for an attachment its name. */
-struct message_text list_item_label(const struct list_item *one);
+struct message_text list_item_label(const struct list_item *item);
 
 /* Adds the cells run, step and id. */
-void list_item_add_cells(ckpt_table *table, const struct list_item *one);
+void list_item_add_cells(ckpt_table *table, const struct list_item *item);
 
 #endif

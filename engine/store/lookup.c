@@ -14,82 +14,84 @@ struct list_query {
     bool is_current; /* the log has just been read */
 };
 
-static int add_run(struct list_query *job, const struct run_state *run)
+static int add_run(struct list_query *query, const struct run_state *run)
 {
-    VEC_EACH (saved, &run->checkpoints)
-        if (checkpoint_exists(saved) || (job->flags & CKPT_LIST_REMOVED))
-            TRY(list_add(job->list, run, saved));
+    VEC_EACH (checkpoint, &run->checkpoints)
+        if (checkpoint_exists(checkpoint) || (query->flags & CKPT_LIST_REMOVED))
+            TRY(list_add(query->list, run, checkpoint));
     VEC_EACH (attached, &run->attachments)
-        if (checkpoint_exists(attached) && (job->flags & LIST_ATTACHMENTS))
-            TRY(list_add(job->list, run, attached));
+        if (checkpoint_exists(attached) && (query->flags & LIST_ATTACHMENTS))
+            TRY(list_add(query->list, run, attached));
     return CKPT_OK;
 }
 
-static int look_at_runs(void *arg, struct state *now)
+static int look_at_runs(void *arg, struct state *state)
 {
-    struct list_query *job = arg;
-    if (state_require_whole(now, "a complete list") != CKPT_OK)
-        store_warn(job->store, "%s", ckpt_error_message());
-    if (job->name) {
+    struct list_query *query = arg;
+    if (state_require_whole(state, "a complete list") != CKPT_OK)
+        store_warn(query->store, "%s", ckpt_error_message());
+    if (query->name) {
         struct run_state *run;
-        TRY(refs_find_run(&run, now, job->name));
-        return add_run(job, run);
+        TRY(refs_find_run(&run, state, query->name));
+        return add_run(query, run);
     }
-    TRY(state_open_all(now));
-    VEC_EACH (slot, &now->runs)
-        TRY(add_run(job, &(*slot)->run));
+    TRY(state_open_all(state));
+    VEC_EACH (slot, &state->runs)
+        TRY(add_run(query, &(*slot)->run));
     return CKPT_OK;
 }
 
-void list_warn_of_fallback(ckpt_store *store, const char *address, const struct resolved_ref *found)
+void list_warn_of_fallback(ckpt_store *store, const char *address,
+                           const struct resolved_ref *resolved)
 {
-    const struct checkpoint_state *last = run_last(found->run, false);
-    if (refs_is_latest(address) && last != found->saved)
+    const struct checkpoint_state *last = run_last(resolved->run, false);
+    if (refs_is_latest(address) && last != resolved->checkpoint)
         store_warn(store, "%s@%" PRId64 " is damaged, so the latest checkpoint is step %" PRId64,
-                   found->run->name, last->facts.step, found->saved->facts.step);
-    if (found->in_doubt)
+                   resolved->run->name, last->summary.step, resolved->checkpoint->summary.step);
+    if (resolved->in_doubt)
         store_warn(store,
                    "the store's log is damaged, so if %s was saved more than once, this may not be "
                    "its last save: run `chunkpoint repair`",
                    address);
 }
 
-static int look_at_address(void *arg, struct state *now)
+static int look_at_address(void *arg, struct state *state)
 {
-    struct list_query *job = arg;
-    bool removed_too = job->attachment || (job->flags & CKPT_LIST_REMOVED);
-    struct resolved_ref found;
-    TRY(refs_resolve(&found, now, job->name,
-                     store_ref_flags(job->store, removed_too ? REF_REMOVED_TOO : 0)));
-    list_warn_of_fallback(job->store, job->name, &found);
-    if (job->attachment)
-        TRY(refs_find_attachment(&found, job->attachment));
-    return list_add(job->list, found.run, found.saved);
+    struct list_query *query = arg;
+    bool removed_too = query->attachment || (query->flags & CKPT_LIST_REMOVED);
+    struct resolved_ref resolved;
+    TRY(refs_resolve(&resolved, state, query->name,
+                     store_ref_flags(query->store, removed_too ? REF_REMOVED_TOO : 0)));
+    list_warn_of_fallback(query->store, query->name, &resolved);
+    if (query->attachment)
+        TRY(refs_find_attachment(&resolved, query->attachment));
+    return list_add(query->list, resolved.run, resolved.checkpoint);
 }
 
 int list_read_metadata(ckpt_list *list, ckpt_store *store, unsigned flags)
 {
     if (!(flags & CKPT_LIST_METADATA))
         return CKPT_OK;
-    VEC_EACH (one, &list->checkpoints) {
-        TRY(metadata_read(&one->said.metadata, store->io, one->metadata_at, one->said.facts.id,
-                          one->save, &list->memory));
-        one->info.metadata = *one->said.metadata ? one->said.metadata : NULL;
+    VEC_EACH (item, &list->checkpoints) {
+        TRY(metadata_read(&item->description.metadata, store->storage, item->metadata_at,
+                          item->description.summary.id, item->save, &list->arena));
+        item->info.metadata = *item->description.metadata ? item->description.metadata : NULL;
     }
     return CKPT_OK;
 }
 
-static int make_list(ckpt_list **out, struct list_query *job, log_look_fn look,
+static int make_list(ckpt_list **out, struct list_query *query, log_look_fn look,
                      const cancel_flag *cancel)
 {
-    TRY(list_new(&job->list));
-    int rc = log_look_from(&job->store->log, job->is_current ? 0 : UINT64_MAX, look, job, cancel);
+    TRY(list_new(&query->list));
+    int rc =
+        log_look_from(&query->store->log, query->is_current ? 0 : UINT64_MAX, look, query, cancel);
     if (rc == CKPT_OK)
-        rc = list_read_metadata(job->list, job->store, job->flags);
+        rc = list_read_metadata(query->list, query->store, query->flags);
     if (rc == CKPT_OK)
-        *out = job->list;
+        *out = query->list;
     else
-        ckpt_list_free(job->list);
+        ckpt_list_free(query->list);
     return rc;
 }
 
@@ -110,13 +112,13 @@ int list_run(ckpt_list **out, ckpt_store *store, const char *run, unsigned flags
 int list_resolve(ckpt_list **out, ckpt_store *store, const char *address, const char *attachment,
                  unsigned flags)
 {
-    struct list_query job = {.store = store,
-                             .name = address,
-                             .attachment = attachment,
-                             .flags = flags,
-                             .is_current = true};
+    struct list_query query = {.store = store,
+                               .name = address,
+                               .attachment = attachment,
+                               .flags = flags,
+                               .is_current = true};
     TRY(damage_recheck_for(store, address));
-    return make_list(out, &job, look_at_address, NULL);
+    return make_list(out, &query, look_at_address, NULL);
 }
 
 int list_check_arguments(ckpt_list **list, const ckpt_store *store, unsigned flags)

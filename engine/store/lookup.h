@@ -26,6 +26,6 @@ int list_check_arguments(ckpt_list **list, const ckpt_store *store, unsigned fla
 
 /* Warns if "latest" was resolved past a damaged checkpoint. */
 void list_warn_of_fallback(ckpt_store *store, const char *address,
-                           const struct resolved_ref *found);
+                           const struct resolved_ref *resolved);
 
 #endif

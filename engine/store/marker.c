@@ -21,17 +21,17 @@ static int decode_marker(struct marker *out, const struct buffer *object)
     return CKPT_OK;
 }
 
-static void apply_marker(ckpt_store *store, const struct marker *found)
+static void apply_marker(ckpt_store *store, const struct marker *marker)
 {
-    store->format = (unsigned)min_u64(found->format, FORMAT_VERSION + 1);
-    store->has_commits = found->has_commits;
+    store->format = (unsigned)min_u64(marker->format, FORMAT_VERSION + 1);
+    store->has_commits = marker->has_commits;
 }
 
 static int read_marker(struct marker *out, ckpt_store *store, const cancel_flag *cancel)
 {
     *out = (struct marker){0};
     struct buffer object = {0};
-    int rc = storage_get_all(store->io, KEY_MARKER, 64, 64 * KIB, &object, cancel);
+    int rc = storage_get_all(store->storage, KEY_MARKER, 64, 64 * KIB, &object, cancel);
     if (rc == CKPT_OK)
         rc = decode_marker(out, &object);
     bool maybe_newer = object.size >= 8 && memcmp(object.data, "CKPTM", 5) == 0 &&
@@ -68,8 +68,8 @@ static int write_marker(ckpt_store *store, struct marker *next, unsigned flags,
     buffer_put_varint(&object, next->has_commits);
     int rc = envelope_seal(&object);
     if (rc == CKPT_OK)
-        rc = storage_put(store->io, KEY_MARKER, &(ckpt_bytes){object.data, object.size}, 1, flags,
-                         cancel);
+        rc = storage_put(store->storage, KEY_MARKER, &(ckpt_bytes){object.data, object.size}, 1,
+                         flags, cancel);
     buffer_free(&object);
     if (rc == CKPT_OK)
         apply_marker(store, next);
@@ -80,19 +80,19 @@ static int write_marker(ckpt_store *store, struct marker *next, unsigned flags,
 static int rewrite(ckpt_store *store, unsigned least_format, const bool *has_commits,
                    const cancel_flag *cancel)
 {
-    struct marker found;
-    int rc = read_marker(&found, store, cancel);
+    struct marker marker;
+    int rc = read_marker(&marker, store, cancel);
     if (rc != CKPT_OK && rc != CKPT_ENOTFOUND && rc != CKPT_ECORRUPT)
         return rc;
-    if (found.format > FORMAT_VERSION ||
-        (found.format >= least_format && (!has_commits || *has_commits == found.has_commits)))
+    if (marker.format > FORMAT_VERSION ||
+        (marker.format >= least_format && (!has_commits || *has_commits == marker.has_commits)))
         return store_check_writable(store);
-    found.has_commits = has_commits ? *has_commits : found.has_commits;
+    marker.has_commits = has_commits ? *has_commits : marker.has_commits;
     /* Raising it comes before a removal, which must work on a full disk. */
     unsigned flags = rc == CKPT_ENOTFOUND ? CKPT_PUT_IF_ABSENT
                      : has_commits        ? 0
                                           : CKPT_PUT_ESSENTIAL;
-    rc = write_marker(store, &found, flags, cancel);
+    rc = write_marker(store, &marker, flags, cancel);
     if (rc == CKPT_EEXISTS)
         rc = marker_read(store, cancel);
     if (rc != CKPT_OK)

@@ -6,19 +6,19 @@ enum {
 
 static int note_object(void *arg, const char *key, uint64_t size)
 {
-    struct object_list *found = arg;
+    struct object_list *objects = arg;
     struct save_object name = key_parse_save_object(key);
     if (name.kind != SAVE_FOREIGN)
-        return VEC_PUSH(&found->objects, (struct stored_object){name, size});
-    found->foreign_count++;
-    found->foreign_bytes += size;
+        return VEC_PUSH(&objects->objects, (struct stored_object){name, size});
+    objects->foreign_count++;
+    objects->foreign_bytes += size;
     return CKPT_OK;
 }
 
-int object_list_read(struct object_list *found, struct storage *io, const char *prefix,
+int object_list_read(struct object_list *objects, struct storage *storage, const char *prefix,
                      const cancel_flag *cancel)
 {
-    return storage_list(io, prefix, "", note_object, found, cancel);
+    return storage_list(storage, prefix, "", note_object, objects, cancel);
 }
 
 static struct object_key key_of_object(const struct save_object *name)
@@ -31,7 +31,7 @@ static struct object_key key_of_object(const struct save_object *name)
                                    : key_of_heartbeat(name->pack.save, name->wall_ms);
 }
 
-int objects_delete(struct storage *io, const struct stored_object *objects, size_t count,
+int objects_delete(struct storage *storage, const struct stored_object *objects, size_t count,
                    const cancel_flag *cancel)
 {
     while (count > 0) {
@@ -43,7 +43,7 @@ int objects_delete(struct storage *io, const struct stored_object *objects, size
             names[i] = key_of_object(&objects[--count].name);
             keys[i] = names[i].text;
         }
-        TRY(storage_remove(io, keys, batch_size, cancel));
+        TRY(storage_remove(storage, keys, batch_size, cancel));
     }
     return CKPT_OK;
 }

@@ -16,12 +16,12 @@ struct object_list {
 };
 
 /* Adds to the list what lies under a prefix. */
-int object_list_read(struct object_list *found, struct storage *io, const char *prefix,
+int object_list_read(struct object_list *objects, struct storage *storage, const char *prefix,
                      const cancel_flag *cancel);
 
 /* Deletes one save's objects, which are in key order. The root goes first and alone, because a save
  * that still has one may be adopted. */
-int objects_delete(struct storage *io, const struct stored_object *objects, size_t count,
+int objects_delete(struct storage *storage, const struct stored_object *objects, size_t count,
                    const cancel_flag *cancel);
 
 #endif

@@ -22,7 +22,7 @@ struct ckpt_op {
     void (*release)(void *arg);
     void *arg;
     int64_t started_us;
-    struct meter progress;
+    struct meter meter;
 
     /* The work's own until `ended`, and constant from then on. */
     struct failure result;
@@ -125,7 +125,7 @@ void op_conclude(ckpt_op *op, int status, const char *id)
 
 struct meter *op_meter(ckpt_op *op)
 {
-    return &op->progress;
+    return &op->meter;
 }
 
 int op_new_report(ckpt_table **report, ckpt_op *op, const char *const *columns, size_t count)
@@ -163,11 +163,11 @@ void op_release(ckpt_op *op)
     free_op(op);
 }
 
-void op_detach(ckpt_op *op, struct storage *io)
+void op_detach(ckpt_op *op, struct storage *storage)
 {
     pthread_mutex_lock(&op->lock);
     op->detached = true;
-    op->watched = io;
+    op->watched = storage;
     pthread_mutex_unlock(&op->lock);
 }
 
@@ -183,7 +183,7 @@ bool op_is_stuck(ckpt_op *op)
 static bool is_over(ckpt_op *op)
 {
     if (!op->released && op->watched && storage_check_stuck(op->watched) != CKPT_OK) {
-        op->progress.cancel = true;
+        op->meter.cancel = true;
         failure_keep(&op->given_up,
                      fail(CKPT_ETIMEDOUT,
                           "%s; the save was canceled, and counts only if it was already committing",
@@ -264,7 +264,7 @@ int ckpt_op_wait(ckpt_op *op, int64_t timeout_ms)
 void ckpt_op_cancel(ckpt_op *op)
 {
     if (op)
-        op->progress.cancel = true;
+        op->meter.cancel = true;
 }
 
 int ckpt_op_progress(ckpt_progress *progress, ckpt_op *op)
@@ -273,7 +273,7 @@ int ckpt_op_progress(ckpt_progress *progress, ckpt_op *op)
     if (!progress)
         return fail(CKPT_EINVAL, "the progress is NULL");
     bool ended = op_join(op, 0) && !op_is_stuck(op);
-    const struct meter *from = &op->progress;
+    const struct meter *from = &op->meter;
     ckpt_progress now = {
         .done_bytes = from->done_bytes,
         .total_bytes = from->total_bytes,

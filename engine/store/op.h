@@ -28,9 +28,9 @@ ckpt_op *op_retain(ckpt_op *op);
 void op_release(ckpt_op *op);
 
 /* For work that uses none of the caller's memory: ckpt_op_close no longer waits for it, and waiters
- * give up on it if a call to `io`, which the work keeps open, gets stuck. It is then canceled, and
- * reads as failed while its thread lives on. */
-void op_detach(ckpt_op *op, struct storage *io);
+ * give up on it if a call to `storage`, which the work keeps open, gets stuck. It is then canceled,
+ * and reads as failed while its thread lives on. */
+void op_detach(ckpt_op *op, struct storage *storage);
 bool op_is_stuck(ckpt_op *op);
 
 /* Waits like ckpt_op_wait, and says whether the work has ended or been given up on. */

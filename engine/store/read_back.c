@@ -8,79 +8,80 @@ struct read_back {
     ckpt_store *store;
     ckpt_op *op;
     struct cached_chunk_list due;
-    struct location_list bad;
+    struct location_list damaged;
 };
 
-static void release(struct read_back *taken)
+static void release(struct read_back *read_back)
 {
-    if (--taken->references > 0)
+    if (--read_back->references > 0)
         return;
-    VEC_FREE(&taken->due);
-    VEC_FREE(&taken->bad);
-    mem_free(taken);
+    VEC_FREE(&read_back->due);
+    VEC_FREE(&read_back->damaged);
+    mem_free(read_back);
 }
 
 static int run_read_back(ckpt_op *op, void *arg)
 {
-    struct read_back *taken = arg;
-    return reuse_read_back(&taken->bad, taken->store->io, &taken->due, op_meter(op));
+    struct read_back *read_back = arg;
+    return reuse_read_back(&read_back->damaged, read_back->store->storage, &read_back->due,
+                           op_meter(op));
 }
 
 static void end_reading(void *arg)
 {
-    struct read_back *taken = arg;
-    ckpt_store_close(taken->store);
-    release(taken);
+    struct read_back *read_back = arg;
+    ckpt_store_close(read_back->store);
+    release(read_back);
 }
 
-static int start(struct read_back *taken, ckpt_store *store, struct chunk_cache *seen)
+static int start(struct read_back *read_back, ckpt_store *store, struct chunk_cache *cache)
 {
-    TRY(reuse_list_due(&taken->due, seen));
-    if (taken->due.count == 0)
+    TRY(reuse_list_due(&read_back->due, cache));
+    if (read_back->due.count == 0)
         return CKPT_OK;
-    taken->references++;
-    taken->store = store_retain(store);
-    TRY(op_start(&taken->op, run_read_back, end_reading, taken));
-    op_detach(taken->op, store->io);
+    read_back->references++;
+    read_back->store = store_retain(store);
+    TRY(op_start(&read_back->op, run_read_back, end_reading, read_back));
+    op_detach(read_back->op, store->storage);
     return CKPT_OK;
 }
 
-void read_back_start(struct read_back **out, ckpt_store *store, struct chunk_cache *seen)
+void read_back_start(struct read_back **out, ckpt_store *store, struct chunk_cache *cache)
 {
-    struct read_back *taken = mem_alloc(1, sizeof *taken);
-    if (taken)
-        taken->references = 1;
-    if (!taken || start(taken, store, seen) != CKPT_OK)
-        chunk_cache_clear(seen);
-    *out = taken && taken->op ? taken : NULL;
-    if (taken && !*out)
-        release(taken);
+    struct read_back *read_back = mem_alloc(1, sizeof *read_back);
+    if (read_back)
+        read_back->references = 1;
+    if (!read_back || start(read_back, store, cache) != CKPT_OK)
+        chunk_cache_clear(cache);
+    *out = read_back && read_back->op ? read_back : NULL;
+    if (read_back && !*out)
+        release(read_back);
 }
 
-int read_back_finish(struct read_back **taken, struct reuse *rule, const struct reuse_set *pass,
-                     struct chunk_cache *seen)
+int read_back_finish(struct read_back **read_back, struct reuse *reuse,
+                     const struct reuse_set *reuse_set, struct chunk_cache *cache)
 {
-    const struct read_back *last = *taken;
+    const struct read_back *last = *read_back;
     if (!last)
         return CKPT_OK;
     op_join(last->op, CKPT_FOREVER);
     int rc = CKPT_OK;
     /* Once its checkpoint has been removed, what the sample missed may rightly be gone. */
     if (op_result(last->op) != CKPT_OK)
-        chunk_cache_clear(seen);
-    else if (reuse_set_shows_live(pass, last->due.items->save))
-        rc = reuse_distrust(rule, &last->bad);
-    read_back_cancel(taken);
+        chunk_cache_clear(cache);
+    else if (reuse_set_shows_live(reuse_set, last->due.items->save))
+        rc = reuse_distrust(reuse, &last->damaged);
+    read_back_cancel(read_back);
     return rc;
 }
 
-void read_back_cancel(struct read_back **taken)
+void read_back_cancel(struct read_back **read_back)
 {
-    if (!*taken)
+    if (!*read_back)
         return;
-    ckpt_op_cancel((*taken)->op);
-    op_join((*taken)->op, CKPT_FOREVER);
-    op_release((*taken)->op);
-    release(*taken);
-    *taken = NULL;
+    ckpt_op_cancel((*read_back)->op);
+    op_join((*read_back)->op, CKPT_FOREVER);
+    op_release((*read_back)->op);
+    release(*read_back);
+    *read_back = NULL;
 }

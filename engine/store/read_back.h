@@ -10,13 +10,13 @@
 struct read_back;
 
 /* For a memo that has just been filled from one save. If it cannot start, the memo is cleared. */
-void read_back_start(struct read_back **out, ckpt_store *store, struct chunk_cache *seen);
+void read_back_start(struct read_back **out, ckpt_store *store, struct chunk_cache *cache);
 
 /* Waits for it, tells the next save's rule what it found, and frees it. If it could not be read,
  * the memo is cleared, so that the save checks every chunk for itself. */
-int read_back_finish(struct read_back **taken, struct reuse *rule, const struct reuse_set *pass,
-                     struct chunk_cache *seen);
+int read_back_finish(struct read_back **read_back, struct reuse *reuse,
+                     const struct reuse_set *reuse_set, struct chunk_cache *cache);
 
-void read_back_cancel(struct read_back **taken);
+void read_back_cancel(struct read_back **read_back);
 
 #endif

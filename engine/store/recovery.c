@@ -18,16 +18,16 @@ enum {
 
 struct candidate {
     struct uid save;
-    struct summary facts; /* without its strings and metrics */
+    struct summary summary; /* without its strings and metrics */
 };
 
 struct recovery_attempt {
-    struct recovery *terms;
+    struct recovery *recovery;
     VEC(struct candidate) candidates;
     bool is_own;
 
     /* The save in hand. */
-    struct manifest_reader stored;
+    struct manifest_reader manifest;
     struct pack_list packs;
     struct uid lost_save;  /* the one that the log has for its id, if that has no root */
     struct uid holder;     /* the one that the log has for its id */
@@ -37,183 +37,188 @@ struct recovery_attempt {
 
 /* A second manifest for a checkpoint counts only if the first is damaged or has been cleaned away.
  * It never undoes a removal, since it has the very contents that were removed. */
-static bool is_eligible(const struct recovery_attempt *job, const struct state *now,
+static bool is_eligible(const struct recovery_attempt *attempt, const struct state *state,
                         const struct run_state *run)
 {
-    const struct root *top = &job->stored.top;
-    const struct summary *facts = &top->said.facts;
-    if (now->broken_at != 0 || save_status_of(now, run, top->save) == SAVE_STATUS_ENDED)
+    const struct root *root = &attempt->manifest.root;
+    const struct summary *summary = &root->description.summary;
+    if (state->broken_at != 0 || save_status_of(state, run, root->save) == SAVE_STATUS_ENDED)
         return false;
-    const struct checkpoint_state *known = run ? run_find(run, facts->id) : NULL;
-    if (known)
-        return checkpoint_exists(known) && (job->is_own || known->state == CKPT_STATE_DAMAGED ||
-                                            uid_equal(known->held.save, job->lost_save));
-    if (job->is_own)
+    const struct checkpoint_state *checkpoint = run ? run_find(run, summary->id) : NULL;
+    if (checkpoint)
+        return checkpoint_exists(checkpoint) &&
+               (attempt->is_own || checkpoint->state == CKPT_STATE_DAMAGED ||
+                uid_equal(checkpoint->references.save, attempt->lost_save));
+    if (attempt->is_own)
         return true;
     const struct checkpoint_state *latest = run ? run_last(run, false) : NULL;
-    uint64_t claimed = max_u64(job->terms->generation, run ? run->generation : 0);
-    return facts->generation >= claimed + facts->claims &&
-           (!latest || summary_is_after(facts, &latest->facts));
+    uint64_t claimed = max_u64(attempt->recovery->generation, run ? run->generation : 0);
+    return summary->generation >= claimed + summary->claims &&
+           (!latest || summary_is_after(summary, &latest->summary));
 }
 
-static int look_at_candidate(void *arg, struct state *now)
+static int look_at_candidate(void *arg, struct state *state)
 {
-    struct recovery_attempt *job = arg;
-    const struct root *top = &job->stored.top;
+    struct recovery_attempt *attempt = arg;
+    const struct root *root = &attempt->manifest.root;
     struct run_state *run;
-    TRY(state_find_run(&run, now, top->said.run));
-    const struct checkpoint_state *known = run ? run_find(run, top->said.facts.id) : NULL;
-    const struct open_save *open = state_find_open(now, top->save);
-    job->holder = known ? known->held.save : (struct uid){0};
-    job->open = open ? *open : (struct open_save){0};
-    job->eligible = is_eligible(job, now, run);
+    TRY(state_find_run(&run, state, root->description.run));
+    const struct checkpoint_state *checkpoint =
+        run ? run_find(run, root->description.summary.id) : NULL;
+    const struct open_save *open = state_find_open(state, root->save);
+    attempt->holder = checkpoint ? checkpoint->references.save : (struct uid){0};
+    attempt->open = open ? *open : (struct open_save){0};
+    attempt->eligible = is_eligible(attempt, state, run);
     return CKPT_OK;
 }
 
-static int compose_recovery(void *arg, struct state *now, struct record *change)
+static int compose_recovery(void *arg, struct state *state, struct record *record)
 {
-    struct recovery_attempt *job = arg;
-    TRY(look_at_candidate(job, now));
-    if (!job->eligible)
+    struct recovery_attempt *attempt = arg;
+    TRY(look_at_candidate(attempt, state));
+    if (!attempt->eligible)
         return CKPT_OK;
     struct run_state *run;
-    TRY(state_find_run(&run, now, job->terms->run));
-    change->kind = RECORD_COMMIT;
-    uncommitted_describe(change, &job->stored, &job->packs);
+    TRY(state_find_run(&run, state, attempt->recovery->run));
+    record->kind = RECORD_COMMIT;
+    uncommitted_describe(record, &attempt->manifest, &attempt->packs);
     /* A resume only reads, so it must not shut the first release out of its store. */
-    change->first_version = job->terms->store->format == 1 && job->stored.top.version == 1;
-    change->replaces = uid_is_set(job->holder);
-    change->merges = change->replaces && !change->first_version;
-    change->awaits_mirror = job->terms->awaits_mirror;
-    return run && !change->first_version ? supersede_held_saves(run, change) : CKPT_OK;
+    record->first_version =
+        attempt->recovery->store->format == 1 && attempt->manifest.root.version == 1;
+    record->replaces = uid_is_set(attempt->holder);
+    record->merges = record->replaces && !record->first_version;
+    record->awaits_mirror = attempt->recovery->awaits_mirror;
+    return run && !record->first_version ? supersede_held_saves(run, record) : CKPT_OK;
 }
 
-static int check_candidate(struct recovery_attempt *job)
+static int check_candidate(struct recovery_attempt *attempt)
 {
-    ckpt_store *store = job->terms->store;
-    TRY(log_look_from(&store->log, 0, look_at_candidate, job, NULL));
-    if (job->eligible || !uid_is_set(job->holder))
+    ckpt_store *store = attempt->recovery->store;
+    TRY(log_look_from(&store->log, 0, look_at_candidate, attempt, NULL));
+    if (attempt->eligible || !uid_is_set(attempt->holder))
         return CKPT_OK;
-    int rc = storage_stat(store->io, key_of_root(job->holder).text, NULL, NULL);
+    int rc = storage_stat(store->storage, key_of_root(attempt->holder).text, NULL, NULL);
     if (rc != CKPT_ENOTFOUND)
         return rc;
-    job->lost_save = job->holder;
-    return log_look_from(&store->log, 0, look_at_candidate, job, NULL);
+    attempt->lost_save = attempt->holder;
+    return log_look_from(&store->log, 0, look_at_candidate, attempt, NULL);
 }
 
 /* Clears `eligible` if the writer ends the save, or shows that it is alive. */
-static int await_silence(struct recovery_attempt *job)
+static int await_silence(struct recovery_attempt *attempt)
 {
-    ckpt_store *store = job->terms->store;
-    struct uid save = job->open.save;
-    int64_t heard_ms = job->open.began_ms, delay_ms = 10;
-    TRY(heartbeat_latest(&heard_ms, store->io, save, NULL));
-    int64_t left_ms = heard_ms + job->open.lease_ms - clock_wall_ms();
+    ckpt_store *store = attempt->recovery->store;
+    struct uid save = attempt->open.save;
+    int64_t heard_ms = attempt->open.began_ms, delay_ms = 10;
+    TRY(heartbeat_latest(&heard_ms, store->storage, save, NULL));
+    int64_t left_ms = heard_ms + attempt->open.lease_ms - clock_wall_ms();
     int64_t due = clock_steady_ms() + (left_ms < COMMIT_GRACE_MS ? left_ms : COMMIT_GRACE_MS);
-    while (job->eligible && clock_steady_ms() < due) {
+    while (attempt->eligible && clock_steady_ms() < due) {
         TRY(backoff_sleep(&delay_ms, LONGEST_POLL_MS, NULL));
-        TRY(log_look(&store->log, look_at_candidate, job, NULL));
+        TRY(log_look(&store->log, look_at_candidate, attempt, NULL));
     }
     int64_t before_ms = heard_ms;
-    TRY(heartbeat_latest(&heard_ms, store->io, save, NULL));
-    job->eligible &= heard_ms == before_ms;
+    TRY(heartbeat_latest(&heard_ms, store->storage, save, NULL));
+    attempt->eligible &= heard_ms == before_ms;
     return CKPT_OK;
 }
 
-static int verify_and_commit(struct recovery_attempt *job, const cancel_flag *cancel)
+static int verify_and_commit(struct recovery_attempt *attempt, const cancel_flag *cancel)
 {
-    ckpt_store *store = job->terms->store;
-    const struct description *said = &job->stored.top.said;
-    TRY(manifest_reader_read_parts(&job->stored, NULL, cancel));
-    TRY(integrity_check(&job->stored, &(struct map){0}, store->options.threads,
+    ckpt_store *store = attempt->recovery->store;
+    const struct description *description = &attempt->manifest.root.description;
+    TRY(manifest_reader_read_parts(&attempt->manifest, NULL, cancel));
+    TRY(integrity_check(&attempt->manifest, &(struct map){0}, store->options.threads,
                         &(struct meter){0}));
-    TRY(manifest_reader_list_packs(&job->packs, &job->stored));
-    TRY(store_append_or_apply(store, true, compose_recovery, job, cancel));
-    if (job->eligible)
+    TRY(manifest_reader_list_packs(&attempt->packs, &attempt->manifest));
+    TRY(store_append_or_apply(store, true, compose_recovery, attempt, cancel));
+    if (attempt->eligible)
         store_warn(store, "%s@%" PRId64 " was whole, but its commit was missing: it is recovered",
-                   said->run, said->facts.step);
+                   description->run, description->summary.step);
     return CKPT_OK;
 }
 
-static void abort_candidate(struct recovery_attempt *job)
+static void abort_candidate(struct recovery_attempt *attempt)
 {
-    VEC_FREE(&job->packs);
-    manifest_reader_close(&job->stored);
+    VEC_FREE(&attempt->packs);
+    manifest_reader_close(&attempt->manifest);
 }
 
 /* One that does not verify is held, so that a person can see it and remove it. */
-static int note_unrecoverable(struct recovery_attempt *job, const struct candidate *each)
+static int note_unrecoverable(struct recovery_attempt *attempt, const struct candidate *candidate)
 {
-    struct recovery *terms = job->terms;
+    struct recovery *recovery = attempt->recovery;
     struct failure cause = {0};
     failure_keep(&cause, CKPT_ECORRUPT);
-    TRY(log_confirm_end(&terms->store->log, NULL)); /* an abort explains what is missing */
-    TRY(log_look(&terms->store->log, look_at_candidate, job, NULL));
-    if (!job->eligible)
+    TRY(log_confirm_end(&recovery->store->log, NULL)); /* an abort explains what is missing */
+    TRY(log_look(&recovery->store->log, look_at_candidate, attempt, NULL));
+    if (!attempt->eligible)
         return CKPT_OK;
-    terms->unsound = (struct failure){0};
-    failure_keep(&terms->unsound,
+    recovery->unrecoverable = (struct failure){0};
+    failure_keep(&recovery->unrecoverable,
                  fail(CKPT_ECORRUPT,
                       "%s@%" PRId64 " has no commit and does not verify (%s): finish copying the "
                       "store, or see `chunkpoint repair`",
-                      terms->run, each->facts.step, cause.message));
-    if (terms->store->format == FORMAT_VERSION && store_check_writable(terms->store) == CKPT_OK)
-        hold_or_abort(&(enum record_kind){0}, terms->store, each->save, NULL);
+                      recovery->run, candidate->summary.step, cause.message));
+    if (recovery->store->format == FORMAT_VERSION &&
+        store_check_writable(recovery->store) == CKPT_OK)
+        hold_or_abort(&(enum record_kind){0}, recovery->store, candidate->save, NULL);
     return CKPT_OK;
 }
 
-static int recover_candidate(struct recovery_attempt *job, const struct candidate *each)
+static int recover_candidate(struct recovery_attempt *attempt, const struct candidate *candidate)
 {
-    int rc = manifest_reader_open(&job->stored, job->terms->store->io, each->save, NULL, NULL);
+    int rc = manifest_reader_open(&attempt->manifest, attempt->recovery->store->storage,
+                                  candidate->save, NULL, NULL);
     if (rc != CKPT_OK)
         return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
-    TRY(check_candidate(job));
-    if (job->eligible && uid_is_set(job->open.save))
-        TRY(await_silence(job));
-    if (!job->eligible)
+    TRY(check_candidate(attempt));
+    if (attempt->eligible && uid_is_set(attempt->open.save))
+        TRY(await_silence(attempt));
+    if (!attempt->eligible)
         return CKPT_OK;
-    rc = verify_and_commit(job, NULL);
+    rc = verify_and_commit(attempt, NULL);
     if (rc == CKPT_OK)
-        job->terms->unsound = (struct failure){0};
-    return rc == CKPT_ECORRUPT ? note_unrecoverable(job, each) : rc;
+        attempt->recovery->unrecoverable = (struct failure){0};
+    return rc == CKPT_ECORRUPT ? note_unrecoverable(attempt, candidate) : rc;
 }
 
-static int note_candidate(void *arg, struct manifest_reader *stored, enum save_status how,
+static int note_candidate(void *arg, struct manifest_reader *manifest, enum save_status status,
                           bool known)
 {
-    (void)how;
+    (void)status;
     (void)known;
-    struct recovery_attempt *job = arg;
-    const struct description *said = &stored->top.said;
-    if (strcmp(said->run, job->terms->run) != 0 || *said->facts.attachment)
+    struct recovery_attempt *attempt = arg;
+    const struct description *description = &manifest->root.description;
+    if (strcmp(description->run, attempt->recovery->run) != 0 || *description->summary.attachment)
         return CKPT_OK;
-    struct summary order = {.generation = said->facts.generation,
-                            .step = said->facts.step,
-                            .revision = said->facts.revision};
-    return VEC_PUSH(&job->candidates, (struct candidate){stored->top.save, order});
+    struct summary order = {.generation = description->summary.generation,
+                            .step = description->summary.step,
+                            .revision = description->summary.revision};
+    return VEC_PUSH(&attempt->candidates, (struct candidate){manifest->root.save, order});
 }
 
 static int compare_candidates(const void *a, const void *b)
 {
-    const struct summary *x = &((const struct candidate *)a)->facts,
-                         *y = &((const struct candidate *)b)->facts;
+    const struct summary *x = &((const struct candidate *)a)->summary,
+                         *y = &((const struct candidate *)b)->summary;
     return summary_is_after(x, y) - summary_is_after(y, x);
 }
 
-int recovery_before_resume(struct recovery *terms)
+int recovery_before_resume(struct recovery *recovery)
 {
-    struct recovery_attempt job = {.terms = terms};
-    struct object_list found = {0};
-    int rc = uncommitted_list_run(&found, terms->store, terms->run, NULL);
+    struct recovery_attempt attempt = {.recovery = recovery};
+    struct object_list objects = {0};
+    int rc = uncommitted_list_run(&objects, recovery->store, recovery->run, NULL);
     if (rc == CKPT_OK)
-        rc = uncommitted_each(terms->store, &found, note_candidate, &job, NULL);
-    VEC_FREE(&found.objects);
-    VEC_SORT(&job.candidates, compare_candidates);
-    for (size_t i = 0; rc == CKPT_OK && i < job.candidates.count; i++) {
-        rc = recover_candidate(&job, &job.candidates.items[i]);
-        abort_candidate(&job);
+        rc = uncommitted_each(recovery->store, &objects, note_candidate, &attempt, NULL);
+    VEC_FREE(&objects.objects);
+    VEC_SORT(&attempt.candidates, compare_candidates);
+    for (size_t i = 0; rc == CKPT_OK && i < attempt.candidates.count; i++) {
+        rc = recover_candidate(&attempt, &attempt.candidates.items[i]);
+        abort_candidate(&attempt);
     }
-    VEC_FREE(&job.candidates);
+    VEC_FREE(&attempt.candidates);
     return rc;
 }
 
@@ -223,26 +228,26 @@ struct own_save {
     bool ended;
 };
 
-static int look_for_own(void *arg, struct state *now)
+static int look_for_own(void *arg, struct state *state)
 {
-    struct own_save *asked = arg;
+    struct own_save *own_save = arg;
     struct run_state *run;
-    TRY(state_find_run(&run, now, asked->run));
-    asked->ended = save_status_of(now, run, asked->save) == SAVE_STATUS_ENDED;
+    TRY(state_find_run(&run, state, own_save->run));
+    own_save->ended = save_status_of(state, run, own_save->save) == SAVE_STATUS_ENDED;
     return CKPT_OK;
 }
 
-int recovery_of_own_save(struct recovery *terms, struct uid save, const cancel_flag *cancel)
+int recovery_of_own_save(struct recovery *recovery, struct uid save, const cancel_flag *cancel)
 {
-    struct own_save asked = {.run = terms->run, .save = save};
-    TRY(log_look_from(&terms->store->log, 0, look_for_own, &asked, cancel));
-    if (asked.ended)
+    struct own_save own_save = {.run = recovery->run, .save = save};
+    TRY(log_look_from(&recovery->store->log, 0, look_for_own, &own_save, cancel));
+    if (own_save.ended)
         return CKPT_OK;
-    struct recovery_attempt job = {.terms = terms, .is_own = true};
-    int rc = manifest_reader_open(&job.stored, terms->store->io, save, NULL, cancel);
+    struct recovery_attempt attempt = {.recovery = recovery, .is_own = true};
+    int rc = manifest_reader_open(&attempt.manifest, recovery->store->storage, save, NULL, cancel);
     if (rc == CKPT_OK)
-        rc = verify_and_commit(&job, cancel);
-    abort_candidate(&job);
+        rc = verify_and_commit(&attempt, cancel);
+    abort_candidate(&attempt);
     return rc == CKPT_ECORRUPT ? CKPT_OK : rc; /* the store has been wiped */
 }
 
@@ -251,15 +256,15 @@ struct commit_query {
     struct uid live; /* the save of any checkpoint that is */
 };
 
-static int look_for_commits(void *arg, struct state *now)
+static int look_for_commits(void *arg, struct state *state)
 {
-    struct commit_query *found = arg;
-    for (size_t i = 0; !uid_is_set(found->live) && i < now->runs.count; i++) {
+    struct commit_query *query = arg;
+    for (size_t i = 0; !uid_is_set(query->live) && i < state->runs.count; i++) {
         struct run_state *run;
-        TRY(state_open_run(&run, now, now->runs.items[i]));
-        found->has_commits |= run->checkpoints.count > 0;
+        TRY(state_open_run(&run, state, state->runs.items[i]));
+        query->has_commits |= run->checkpoints.count > 0;
         const struct checkpoint_state *live = run_last(run, true);
-        found->live = live ? live->held.save : (struct uid){0};
+        query->live = live ? live->references.save : (struct uid){0};
     }
     return CKPT_OK;
 }
@@ -267,8 +272,8 @@ static int look_for_commits(void *arg, struct state *now)
 /* A listing may lag, so it is believed only if a checkpoint lacks its root and is live even so. */
 static int look_for_saves(bool *found, ckpt_store *store, struct uid live)
 {
-    TRY(log_find_any_save(found, store->io, NULL));
-    int rc = *found ? CKPT_OK : storage_stat(store->io, key_of_root(live).text, NULL, NULL);
+    TRY(log_find_any_save(found, store->storage, NULL));
+    int rc = *found ? CKPT_OK : storage_stat(store->storage, key_of_root(live).text, NULL, NULL);
     *found = rc == CKPT_OK;
     if (rc != CKPT_ENOTFOUND)
         return rc;
@@ -283,18 +288,18 @@ static int look_for_saves(bool *found, ckpt_store *store, struct uid live)
 int recovery_check_fresh_start(ckpt_store *store)
 {
     bool had_commits = store->has_commits, has_saves = true;
-    struct commit_query found = {0};
-    TRY(log_look_from(&store->log, 0, look_for_commits, &found, NULL));
-    if (had_commits && !found.has_commits) {
+    struct commit_query query = {0};
+    TRY(log_look_from(&store->log, 0, look_for_commits, &query, NULL));
+    if (had_commits && !query.has_commits) {
         int rc = marker_read(store, NULL); /* it may have been deleted with the rest */
         TRY(rc == CKPT_ENOTFOUND || rc == CKPT_ECORRUPT ? CKPT_OK : rc);
         had_commits = store->has_commits;
         TRY(log_confirm_end(&store->log, NULL));
-        TRY(log_look_from(&store->log, 0, look_for_commits, &found, NULL));
+        TRY(log_look_from(&store->log, 0, look_for_commits, &query, NULL));
     }
-    if (uid_is_set(found.live))
-        TRY(look_for_saves(&has_saves, store, found.live));
-    if (has_saves && (found.has_commits || !had_commits))
+    if (uid_is_set(query.live))
+        TRY(look_for_saves(&has_saves, store, query.live));
+    if (has_saves && (query.has_commits || !had_commits))
         return CKPT_OK;
     return fail(CKPT_ECORRUPT,
                 "the store %s has had checkpoints, but lacks its %s, so the run may not be new: "

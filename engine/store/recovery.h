@@ -10,16 +10,16 @@ struct recovery {
     const char *run;
     uint64_t generation; /* the newest that any other store has seen of the run */
     bool awaits_mirror;
-    struct failure unsound; /* why the newest save that it came across could not be adopted */
+    struct failure unrecoverable; /* why the newest save that it came across could not be adopted */
 };
 
 /* For a resume: adopts each save with a root and no outcome that verifies, is newer than "latest",
  * and whose writer is silent and was not fenced. */
-int recovery_before_resume(struct recovery *terms);
+int recovery_before_resume(struct recovery *recovery);
 
 /* For a job whose acknowledged save the log no longer has, as when two writers were both told that
  * they had appended one record. It does no I/O if the log has it. */
-int recovery_of_own_save(struct recovery *terms, struct uid save, const cancel_flag *cancel);
+int recovery_of_own_save(struct recovery *recovery, struct uid save, const cancel_flag *cancel);
 
 /* CKPT_ECORRUPT if the store shows that it has had checkpoints which are yet to be copied in. */
 int recovery_check_fresh_start(ckpt_store *store);

@@ -9,16 +9,16 @@ enum {
 };
 
 struct expiry {
-    struct arena memory;
+    struct arena arena;
     VEC(const char *) keys;
 };
 
 static int note_signal(void *arg, const char *key, uint64_t size)
 {
     (void)size;
-    struct expiry *found = arg;
-    const char *copy = arena_strdup(&found->memory, key);
-    return copy ? VEC_PUSH(&found->keys, copy) : CKPT_ENOMEM;
+    struct expiry *expiry = arg;
+    const char *copy = arena_strdup(&expiry->arena, key);
+    return copy ? VEC_PUSH(&expiry->keys, copy) : CKPT_ENOMEM;
 }
 
 static bool is_signal_key(const char *key)
@@ -41,7 +41,7 @@ static bool has_expired(ckpt_store *store, const char *key, const cancel_flag *c
         return false;
     struct buffer object = {0};
     struct cursor in;
-    int rc = storage_get_all(store->io, key, SIGNAL_SIZE_HINT, 16 * MIB, &object, cancel);
+    int rc = storage_get_all(store->storage, key, SIGNAL_SIZE_HINT, 16 * MIB, &object, cancel);
     if (rc == CKPT_OK)
         rc = envelope_open(&in, &object, OBJECT_SIGNAL);
     bool expired = rc == CKPT_OK
@@ -53,12 +53,12 @@ static bool has_expired(ckpt_store *store, const char *key, const cancel_flag *c
 
 int signal_remove_old(ckpt_store *store, const cancel_flag *cancel)
 {
-    struct expiry found = {0};
-    int rc = storage_list(store->io, KEY_SIGNALS, "", note_signal, &found, cancel);
-    VEC_EACH (key, &found.keys)
+    struct expiry expiry = {0};
+    int rc = storage_list(store->storage, KEY_SIGNALS, "", note_signal, &expiry, cancel);
+    VEC_EACH (key, &expiry.keys)
         if (rc == CKPT_OK && has_expired(store, *key, cancel))
-            rc = storage_remove(store->io, key, 1, cancel);
-    VEC_FREE(&found.keys);
-    arena_free(&found.memory);
+            rc = storage_remove(store->storage, key, 1, cancel);
+    VEC_FREE(&expiry.keys);
+    arena_free(&expiry.arena);
     return rc;
 }

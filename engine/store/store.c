@@ -31,7 +31,7 @@ int flags_check(unsigned flags, unsigned known)
 
 const char *store_address(const ckpt_store *store)
 {
-    return storage_traits(store->io)->address;
+    return storage_traits(store->storage)->address;
 }
 
 unsigned store_ref_flags(const ckpt_store *store, unsigned flags)
@@ -56,9 +56,9 @@ static int read_options(ckpt_store_options *out, const ckpt_store_options *given
     return CKPT_OK;
 }
 
-static int look_for_records(void *arg, struct state *now)
+static int look_for_records(void *arg, struct state *state)
 {
-    *(bool *)arg = now->number > 0;
+    *(bool *)arg = state->number > 0;
     return CKPT_OK;
 }
 
@@ -87,18 +87,18 @@ int ckpt_store_open(ckpt_store **store, const char *address, const ckpt_store_op
     REQUIRE(address);
     ckpt_store_options settings;
     TRY(read_options(&settings, options));
-    struct storage *io;
-    TRY(storage_open(&io, address, settings.timeout_ms));
+    struct storage *storage;
+    TRY(storage_open(&storage, address, settings.timeout_ms));
     ckpt_store *opened = mem_alloc(1, sizeof *opened);
     if (!opened) {
-        storage_close(io);
+        storage_close(storage);
         return CKPT_ENOMEM;
     }
     opened->references = 1;
     opened->owner = getpid();
     opened->options = settings;
-    opened->io = io;
-    log_init(&opened->log, io);
+    opened->storage = storage;
+    log_init(&opened->log, storage);
     pthread_mutex_init(&opened->lock, NULL);
     int rc = find_store(opened);
     if (rc == CKPT_OK)
@@ -116,9 +116,9 @@ ckpt_store *store_retain(ckpt_store *store)
 
 void background_finish(ckpt_store *store)
 {
-    if (store->janitor_started)
-        pthread_join(store->janitor, NULL);
-    store->janitor_started = false;
+    if (store->background_started)
+        pthread_join(store->background, NULL);
+    store->background_started = false;
 }
 
 void ckpt_store_close(ckpt_store *store)
@@ -127,12 +127,12 @@ void ckpt_store_close(ckpt_store *store)
         return;
     background_finish(store);
     to_device_free(store->shelf);
-    catalog_free(store->index);
+    catalog_free(store->catalog);
     mem_free(store->index_path);
     for (size_t i = 0; i < store->warning_count; i++)
         mem_free(store->warnings[i]);
     log_free(&store->log);
-    storage_close(store->io);
+    storage_close(store->storage);
     pthread_mutex_destroy(&store->lock);
     mem_free(store);
 }
@@ -162,16 +162,17 @@ struct append_context {
     const cancel_flag *cancel;
 };
 
-static int compose_and_prepare(void *arg, struct state *now, struct record *change)
+static int compose_and_prepare(void *arg, struct state *state, struct record *record)
 {
-    struct append_context *job = arg;
-    TRY(job->compose(job->arg, now, change));
-    if (change->kind == RECORD_NONE)
+    struct append_context *context = arg;
+    TRY(context->compose(context->arg, state, record));
+    if (record->kind == RECORD_NONE)
         return CKPT_OK;
-    TRY(store_check_writable(job->store));
-    if (change->number == 1)
-        job->store->format = 0; /* the store may have been deleted since it was opened */
-    return record_fits_first_format(change) ? CKPT_OK : marker_raise(job->store, job->cancel);
+    TRY(store_check_writable(context->store));
+    if (record->number == 1)
+        context->store->format = 0; /* the store may have been deleted since it was opened */
+    return record_fits_first_format(record) ? CKPT_OK
+                                            : marker_raise(context->store, context->cancel);
 }
 
 int store_append(ckpt_store *store, log_compose_fn compose, void *arg, const cancel_flag *cancel)

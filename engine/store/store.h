@@ -17,7 +17,7 @@ struct ckpt_store {
     atomic_uint references;
     pid_t owner;
     ckpt_store_options options; /* with the defaults filled in */
-    struct storage *io;
+    struct storage *storage;
     struct store_log log;
     to_device_shelf shelf;
     atomic_uint format;      /* as the marker last said; 0 if it is missing or damaged */
@@ -26,12 +26,12 @@ struct ckpt_store {
     atomic_bool far_behind; /* the catalog could not catch up in the time that a save allows */
 
     pthread_mutex_t lock; /* guards the rest */
-    struct catalog *index;
+    struct catalog *catalog;
     char *index_path;
     char *warnings[MAX_WARNINGS];
     size_t warning_count;
-    pthread_t janitor;
-    bool janitor_started, janitor_busy, janitor_wanted;
+    pthread_t background;
+    bool background_started, background_busy, background_wanted;
 };
 
 /* For the start of each public function: refuses NULL, and a handle from before a fork. */

@@ -47,35 +47,35 @@ enum transaction_state {
 struct transaction {
     enum transaction_state state;
     ckpt_store *store;
-    struct meter *progress;
-    struct save_request wish;
-    struct reuse_set pass;
-    struct heartbeat beat;
+    struct meter *meter;
+    struct save_request request;
+    struct reuse_set reuse_set;
+    struct heartbeat heartbeat;
 };
 
-/* Appends the begin record and issues the ticket, unless `wish.is_needless` comes back set. `seen`
- * may be NULL. Whatever it returns, finish with transaction_end. */
-int transaction_begin(struct transaction *change, struct chunk_cache *seen);
+/* Appends the begin record and issues the ticket, unless `request.is_needless` comes back set.
+ * `cache` may be NULL. Whatever it returns, finish with transaction_end. */
+int transaction_begin(struct transaction *transaction, struct chunk_cache *cache);
 
 /* Call it before any write that could lead to a root: the root itself, or on another rank the part
  * that rank 0 is waiting for. */
-void transaction_prepare(struct transaction *change);
+void transaction_prepare(struct transaction *transaction);
 
 /* Encodes a part into `object` and makes it durable. */
-int transaction_put_part(struct transaction *change, struct part *listed, struct buffer *object);
+int transaction_put_part(struct transaction *transaction, struct part *part, struct buffer *object);
 
 /* Writes the root of a finished assembly, and appends the commit record. */
-int transaction_commit(struct transaction *change, struct assembly *whole);
+int transaction_commit(struct transaction *transaction, struct assembly *assembly);
 
 /* Given the save's status so far, returns its outcome. A save that is still open is aborted and its
  * objects deleted, unless the log shows that it committed after all. */
-int transaction_end(struct transaction *change, int status);
-void transaction_free(struct transaction *change);
+int transaction_end(struct transaction *transaction, int status);
+void transaction_free(struct transaction *transaction);
 
 /* For the other ranks, which learn of the begin and the outcome from rank 0. */
-void transaction_learn_begin(struct transaction *change);
-void transaction_learn_outcome(struct transaction *change, int status);
+void transaction_learn_begin(struct transaction *transaction);
+void transaction_learn_outcome(struct transaction *transaction, int status);
 
-bool transaction_has_ended(const struct transaction *change);
+bool transaction_has_ended(const struct transaction *transaction);
 
 #endif

@@ -19,25 +19,25 @@ enum save_status {
 };
 
 /* `run` may be NULL. */
-enum save_status save_status_of(const struct state *now, const struct run_state *run,
+enum save_status save_status_of(const struct state *state, const struct run_state *run,
                                 struct uid save);
 
 /* Marks every save that has committed or been aborted. */
-int uncommitted_mark_ended(struct map *ended, struct state *now);
+int uncommitted_mark_ended(struct map *ended, struct state *state);
 
 /* Gives each such save among the objects, which were listed before this call, with its root alone
  * read. `known` says that its run has a checkpoint of its id. */
-typedef int (*uncommitted_fn)(void *arg, struct manifest_reader *stored, enum save_status how,
+typedef int (*uncommitted_fn)(void *arg, struct manifest_reader *manifest, enum save_status status,
                               bool known);
-int uncommitted_each(ckpt_store *store, const struct object_list *found, uncommitted_fn visit,
+int uncommitted_each(ckpt_store *store, const struct object_list *objects, uncommitted_fn visit,
                      void *arg, const cancel_flag *cancel);
 
 /* Adds the objects among which a run's saves are. */
-int uncommitted_list_run(struct object_list *found, ckpt_store *store, const char *run,
+int uncommitted_list_run(struct object_list *objects, ckpt_store *store, const char *run,
                          const cancel_flag *cancel);
 
 /* Fills in what a commit or a hold says of a stored manifest. `packs` must outlive the record. */
-void uncommitted_describe(struct record *change, const struct manifest_reader *stored,
+void uncommitted_describe(struct record *record, const struct manifest_reader *manifest,
                           const struct pack_list *packs);
 
 #endif

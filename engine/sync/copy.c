@@ -21,23 +21,23 @@ enum {
 
 /* A chunk of the manifest, which is rewritten in place, and where it lay in the source. */
 struct chunk_move {
-    struct chunk *row;
+    struct chunk *chunk;
     struct chunk source;
     const struct chunk *twin;
     const struct stored_piece *piece;
-    bool settled, put_off;
+    bool settled, deferred;
     bool is_steady; /* it was in an older checkpoint too */
 };
 
 struct copy {
-    struct copier *tool;
-    const struct list_item *one;
-    struct arena memory;
-    struct manifest_reader stored;
+    struct copier *copier;
+    const struct list_item *item;
+    struct arena arena;
+    struct manifest_reader manifest;
     ckpt_store *holder; /* the store whose manifest was read */
-    struct transaction change;
-    struct dedup finder;
-    struct packer *packs;
+    struct transaction transaction;
+    struct dedup dedup;
+    struct packer *packer;
     VEC(struct chunk_move) moves;
     struct chunk_list reused;
     struct fetch_list wanted;
@@ -46,22 +46,22 @@ struct copy {
     VEC(struct chunk_move *) lost;
 };
 
-void copier_init(struct copier *tool, ckpt_store *from, ckpt_store *to, ckpt_store *donor)
+void copier_init(struct copier *copier, ckpt_store *from, ckpt_store *to, ckpt_store *donor)
 {
-    *tool =
+    *copier =
         (struct copier){.from = from, .to = to, .donor = donor, .stage_bytes = FIRST_STAGE_BYTES};
-    workspace_init(&tool->space, to->options.staging_bytes, to->options.threads,
-                   storage_traits(to->io));
-    chunk_cache_init(&tool->seen);
+    workspace_init(&copier->workspace, to->options.staging_bytes, to->options.threads,
+                   storage_traits(to->storage));
+    chunk_cache_init(&copier->cache);
 }
 
-void copier_free(struct copier *tool)
+void copier_free(struct copier *copier)
 {
-    read_back_cancel(&tool->read_back);
-    catalog_free(tool->spares[0]);
-    catalog_free(tool->spares[1]);
-    workspace_free(&tool->space);
-    chunk_cache_free(&tool->seen);
+    read_back_cancel(&copier->read_back);
+    catalog_free(copier->spares[0]);
+    catalog_free(copier->spares[1]);
+    workspace_free(&copier->workspace);
+    chunk_cache_free(&copier->cache);
 }
 
 int copy_check_distinct(const ckpt_store *from, const ckpt_store *to)
@@ -72,12 +72,12 @@ int copy_check_distinct(const ckpt_store *from, const ckpt_store *to)
 }
 
 /* A catalog in memory has one connection, which the janitor or another lookup may be using. */
-static int await_lookup(size_t *count, struct catalog_hit *hits, const struct chunk *row,
-                        struct catalog *index)
+static int await_lookup(size_t *count, struct catalog_hit *hits, const struct chunk *chunk,
+                        struct catalog *catalog)
 {
     int64_t due = clock_steady_ms() + LOOKUP_PATIENCE_MS, delay_ms = 1;
     for (;;) {
-        int rc = catalog_find_chunk(count, index, row->address.bytes, hits, MOST_COPIES);
+        int rc = catalog_find_chunk(count, catalog, chunk->address.bytes, hits, MOST_COPIES);
         if (rc != CKPT_ECONFLICT || clock_steady_ms() >= due)
             return rc;
         TRY(backoff_sleep(&delay_ms, 64, NULL));
@@ -85,37 +85,37 @@ static int await_lookup(size_t *count, struct catalog_hit *hits, const struct ch
 }
 
 /* A lookup that meets rot has marked the catalog, which is then rebuilt for a second try. */
-static int look_up(size_t *count, struct catalog_hit *hits, const struct chunk *row,
-                   ckpt_store *store, struct catalog *index)
+static int look_up(size_t *count, struct catalog_hit *hits, const struct chunk *chunk,
+                   ckpt_store *store, struct catalog *catalog)
 {
-    int rc = await_lookup(count, hits, row, index);
+    int rc = await_lookup(count, hits, chunk, catalog);
     if (rc != CKPT_ECORRUPT)
         return rc;
     struct catalog *spare;
-    rc = catalog_sync_complete(&index, &spare, store, CATALOG_SYNC_CHUNKS);
+    rc = catalog_sync_complete(&catalog, &spare, store, CATALOG_SYNC_CHUNKS);
     if (rc == CKPT_OK)
-        rc = await_lookup(count, hits, row, index);
+        rc = await_lookup(count, hits, chunk, catalog);
     catalog_free(spare);
     return rc;
 }
 
-int copy_find_chunk(struct chunk *row, ckpt_store *store, struct catalog *index,
-                    struct scratch *own, struct meter *progress)
+int copy_find_chunk(struct chunk *chunk, ckpt_store *store, struct catalog *catalog,
+                    struct scratch *scratch, struct meter *meter)
 {
     struct catalog_hit hits[MOST_COPIES];
     size_t count;
-    int looked = look_up(&count, hits, row, store, index);
+    int looked = look_up(&count, hits, chunk, store, catalog);
     /* Callers would take the catalog's "damaged" or "not found" for news of the checkpoint. */
     if (looked != CKPT_OK)
         return fail_within(looked == CKPT_ENOMEM ? looked : CKPT_EIO,
                            "cannot look for another copy of a chunk");
     for (size_t i = 0; i < count; i++) {
-        struct chunk candidate = *row;
+        struct chunk candidate = *chunk;
         if (!chunk_place_at(&candidate, &hits[i].chunk))
             continue;
-        int rc = reader_fetch_one(store->io, &candidate, true, own, progress);
+        int rc = reader_fetch_one(store->storage, &candidate, true, scratch, meter);
         if (rc == CKPT_OK)
-            *row = candidate;
+            *chunk = candidate;
         if (rc != CKPT_ECORRUPT)
             return rc;
     }
@@ -123,373 +123,381 @@ int copy_find_chunk(struct chunk *row, ckpt_store *store, struct catalog *index,
 }
 
 /* A damaged manifest can only be replaced by that of the same checkpoint elsewhere. */
-static int open_donors_manifest(struct copy *job)
+static int open_donors_manifest(struct copy *copy)
 {
-    ckpt_store *donor = job->tool->donor;
+    ckpt_store *donor = copy->copier->donor;
     ckpt_list *list = NULL;
-    TRY(list_store(&list, donor, job->one->said.run, LIST_ATTACHMENTS,
-                   &job->change.progress->cancel));
+    TRY(list_store(&list, donor, copy->item->description.run, LIST_ATTACHMENTS,
+                   &copy->transaction.meter->cancel));
     int rc = CKPT_ENOTFOUND;
     VEC_EACH (other, &list->checkpoints) {
-        if (!uid_equal(other->said.facts.id, job->one->said.facts.id))
+        if (!uid_equal(other->description.summary.id, copy->item->description.summary.id))
             continue;
-        manifest_reader_close(&job->stored);
-        job->holder = donor;
-        rc = manifest_reader_open_whole(&job->stored, donor->io, other->save, &other->root,
-                                        &job->change.progress->cancel);
+        manifest_reader_close(&copy->manifest);
+        copy->holder = donor;
+        rc = manifest_reader_open_whole(&copy->manifest, donor->storage, other->save, &other->root,
+                                        &copy->transaction.meter->cancel);
     }
     ckpt_list_free(list);
     return rc;
 }
 
-static int open_manifest(struct copy *job)
+static int open_manifest(struct copy *copy)
 {
-    const struct list_item *one = job->one;
-    job->holder = job->tool->from;
-    int rc = manifest_reader_open_whole(&job->stored, job->holder->io, one->save, &one->root,
-                                        &job->change.progress->cancel);
+    const struct list_item *item = copy->item;
+    copy->holder = copy->copier->from;
+    int rc = manifest_reader_open_whole(&copy->manifest, copy->holder->storage, item->save,
+                                        &item->root, &copy->transaction.meter->cancel);
     struct failure cause = {0};
     if (failure_keep(&cause, rc) != CKPT_ECORRUPT)
         return rc;
-    rc = job->tool->donor ? open_donors_manifest(job) : CKPT_ENOTFOUND;
+    rc = copy->copier->donor ? open_donors_manifest(copy) : CKPT_ENOTFOUND;
     if (rc != CKPT_ENOTFOUND && rc != CKPT_ECORRUPT)
         return rc;
     failure_raise(&cause);
-    return damage_report(job->tool->from, one, NULL, 0, true);
+    return damage_report(copy->copier->from, item, NULL, 0, true);
 }
 
-static int add_move(void *arg, const struct stored_piece *piece, struct chunk *row)
+static int add_move(void *arg, const struct stored_piece *piece, struct chunk *chunk)
 {
-    struct copy *job = arg;
-    job->change.progress->total_bytes += row->raw_size;
-    return VEC_PUSH(&job->moves, (struct chunk_move){.row = row,
-                                                     .source = *row,
-                                                     .piece = piece,
-                                                     .is_steady = !uid_equal(
-                                                         row->pack.id.save, job->stored.top.save)});
+    struct copy *copy = arg;
+    copy->transaction.meter->total_bytes += chunk->raw_size;
+    return VEC_PUSH(&copy->moves,
+                    (struct chunk_move){
+                        .chunk = chunk,
+                        .source = *chunk,
+                        .piece = piece,
+                        .is_steady = !uid_equal(chunk->pack.id.save, copy->manifest.root.save)});
 }
 
 static int settle_if_stored(void *arg, unsigned worker, size_t index)
 {
-    struct copy *job = arg;
-    struct chunk_move *each = &job->moves.items[index];
-    struct meter *progress = job->change.progress;
-    TRY(cancel_check(&progress->cancel));
+    struct copy *copy = arg;
+    struct chunk_move *move = &copy->moves.items[index];
+    struct meter *meter = copy->transaction.meter;
+    TRY(cancel_check(&meter->cancel));
     /* A mending keeps what is good where it is, since its begin record pins the old manifest's
      * packs. */
-    const ckpt_entry *entry = &each->piece->entry;
-    each->settled = job->holder == job->tool->to && !reuse_is_barred(&job->finder.rule, each->row);
-    struct chunk known = *each->row;
-    if (!each->settled && reuse_suits(entry, &known) && dedup_recall(&job->finder, &known) &&
-        memcmp(&known.address, &each->row->address, sizeof known.address) == 0) {
-        *each->row = known;
-        each->settled = true;
+    const ckpt_entry *entry = &move->piece->entry;
+    move->settled =
+        copy->holder == copy->copier->to && !reuse_is_barred(&copy->dedup.reuse, move->chunk);
+    struct chunk chunk = *move->chunk;
+    if (!move->settled && reuse_suits(entry, &chunk) && dedup_recall(&copy->dedup, &chunk) &&
+        memcmp(&chunk.address, &move->chunk->address, sizeof chunk.address) == 0) {
+        *move->chunk = chunk;
+        move->settled = true;
     }
-    if (!each->settled)
-        TRY(dedup_find(&each->twin, &job->finder, entry, each->row, NULL,
-                       &job->tool->space.scratches[worker]));
-    each->settled |= each->twin != NULL;
-    progress->done_bytes += each->settled ? each->row->raw_size : 0;
-    progress->reused_bytes += each->settled ? each->row->raw_size : 0;
+    if (!move->settled)
+        TRY(dedup_find(&move->twin, &copy->dedup, entry, move->chunk, NULL,
+                       &copy->copier->workspace.scratches[worker]));
+    move->settled |= move->twin != NULL;
+    meter->done_bytes += move->settled ? move->chunk->raw_size : 0;
+    meter->reused_bytes += move->settled ? move->chunk->raw_size : 0;
     return CKPT_OK;
 }
 
-static int pack_stored(struct copy *job, struct chunk_move *each, const struct chunk *form,
+static int pack_stored(struct copy *copy, struct chunk_move *move, const struct chunk *form,
                        const uint8_t *stored)
 {
-    job->change.progress->done_bytes += form->raw_size;
-    enum pack_class lane = each->is_steady ? PACK_CLASS_STEADY : PACK_CLASS_CHANGING;
-    return packer_add_stored(job->packs, each->row, form, stored,
-                             reuse_suits(&each->piece->entry, form) ? lane : PACK_CLASS_SINGLE_USE);
+    copy->transaction.meter->done_bytes += form->raw_size;
+    enum pack_class pack_class = move->is_steady ? PACK_CLASS_STEADY : PACK_CLASS_CHANGING;
+    return packer_add_stored(copy->packer, move->chunk, form, stored,
+                             reuse_suits(&move->piece->entry, form) ? pack_class
+                                                                    : PACK_CLASS_SINGLE_USE);
 }
 
-static int take_chunk(void *arg, const struct fetch *wanted, const uint8_t *stored,
+static int take_chunk(void *arg, const struct fetch *fetch, const uint8_t *stored,
                       const uint8_t *raw)
 {
     (void)raw;
-    return pack_stored(arg, wanted->context, wanted->row, stored);
+    return pack_stored(arg, fetch->context, fetch->chunk, stored);
 }
 
-static int note_lost(void *arg, const struct fetch *wanted, struct location place)
+static int note_lost(void *arg, const struct fetch *fetch, struct location location)
 {
-    (void)place;
-    struct copy *job = arg;
-    pthread_mutex_lock(&job->lock);
-    int rc = VEC_PUSH(&job->lost, (struct chunk_move *)wanted->context);
-    pthread_mutex_unlock(&job->lock);
+    (void)location;
+    struct copy *copy = arg;
+    pthread_mutex_lock(&copy->lock);
+    int rc = VEC_PUSH(&copy->lost, (struct chunk_move *)fetch->context);
+    pthread_mutex_unlock(&copy->lock);
     return rc;
 }
 
-static int recover(struct copy *job, struct chunk_move *each)
+static int recover(struct copy *copy, struct chunk_move *move)
 {
-    struct copier *tool = job->tool;
-    ckpt_store *stores[] = {tool->from, tool->donor};
-    struct scratch *own = &tool->space.scratches[0];
+    struct copier *copier = copy->copier;
+    ckpt_store *stores[] = {copier->from, copier->donor};
+    struct scratch *scratch = &copier->workspace.scratches[0];
     for (size_t i = 0; i < COUNT_OF(stores) && stores[i]; i++) {
-        if (!tool->indexes[i])
-            TRY(catalog_sync_complete(&tool->indexes[i], &tool->spares[i], stores[i],
+        if (!copier->indexes[i])
+            TRY(catalog_sync_complete(&copier->indexes[i], &copier->spares[i], stores[i],
                                       CATALOG_SYNC_CHUNKS));
-        struct chunk found = each->source;
-        int rc = copy_find_chunk(&found, stores[i], tool->indexes[i], own, job->change.progress);
+        struct chunk chunk = move->source;
+        int rc = copy_find_chunk(&chunk, stores[i], copier->indexes[i], scratch,
+                                 copy->transaction.meter);
         if (rc != CKPT_ECORRUPT)
-            return rc == CKPT_OK ? pack_stored(job, each, &found, own->stored.data) : rc;
+            return rc == CKPT_OK ? pack_stored(copy, move, &chunk, scratch->stored.data) : rc;
     }
-    struct location place = chunk_location(&each->source);
-    error_prefix("%s: %s", entry_label(&each->piece->entry).text, key_of_pack(place.pack).text);
-    return damage_report(tool->from, job->one, &place, job->holder == tool->from, true);
+    struct location location = chunk_location(&move->source);
+    error_prefix("%s: %s", entry_label(&move->piece->entry).text, key_of_pack(location.pack).text);
+    return damage_report(copier->from, copy->item, &location, copy->holder == copier->from, true);
 }
 
-static bool lies_in_old_pack(const struct chunk_move *each)
+static bool lies_in_old_pack(const struct chunk_move *move)
 {
-    return each->settled && (!each->twin || each->twin == each->row);
+    return move->settled && (!move->twin || move->twin == move->chunk);
 }
 
-static int list_reused(struct copy *job)
+static int list_reused(struct copy *copy)
 {
-    job->reused.count = 0;
-    VEC_EACH (each, &job->moves)
-        if (lies_in_old_pack(each))
-            TRY(VEC_PUSH(&job->reused, each->row));
+    copy->reused.count = 0;
+    VEC_EACH (move, &copy->moves)
+        if (lies_in_old_pack(move))
+            TRY(VEC_PUSH(&copy->reused, move->chunk));
     return CKPT_OK;
 }
 
 /* Chunks in packs that would be mostly dead are sent after all. */
-static int leave_sparse_packs(struct copy *job)
+static int leave_sparse_packs(struct copy *copy)
 {
-    struct meter *progress = job->change.progress;
-    TRY(list_reused(job));
-    TRY(reuse_drop_sparse_packs(&job->finder.rule, &job->reused, job->change.wish.said.run));
-    VEC_EACH (each, &job->moves) {
-        if (!lies_in_old_pack(each) || reuse_allows(&job->finder.rule, each->row))
+    struct meter *meter = copy->transaction.meter;
+    TRY(list_reused(copy));
+    TRY(reuse_drop_sparse_packs(&copy->dedup.reuse, &copy->reused,
+                                copy->transaction.request.description.run));
+    VEC_EACH (move, &copy->moves) {
+        if (!lies_in_old_pack(move) || reuse_allows(&copy->dedup.reuse, move->chunk))
             continue;
-        TRY(dedup_find_twin(&each->twin, &job->finder, each->row));
-        each->settled = each->twin != NULL;
-        each->is_steady = true;
-        progress->done_bytes -= each->settled ? 0 : each->row->raw_size;
-        progress->reused_bytes -= each->settled ? 0 : each->row->raw_size;
+        TRY(dedup_find_twin(&move->twin, &copy->dedup, move->chunk));
+        move->settled = move->twin != NULL;
+        move->is_steady = true;
+        meter->done_bytes -= move->settled ? 0 : move->chunk->raw_size;
+        meter->reused_bytes -= move->settled ? 0 : move->chunk->raw_size;
     }
     return CKPT_OK;
 }
 
 /* What a later stage could not reuse waits for the last. */
-static int plan_stage(struct copy *job)
+static int plan_stage(struct copy *copy)
 {
-    const struct copier *tool = job->tool;
+    const struct copier *copier = copy->copier;
     uint64_t sending = 0;
-    VEC_EACH (each, &job->moves) {
-        if (each->settled || !reuse_suits(&each->piece->entry, each->row))
+    VEC_EACH (move, &copy->moves) {
+        if (move->settled || !reuse_suits(&move->piece->entry, move->chunk))
             continue;
-        each->put_off = tool->from != tool->to && sending >= tool->stage_bytes;
-        job->unfinished |= each->put_off;
-        sending += each->source.stored_size;
+        move->deferred = copier->from != copier->to && sending >= copier->stage_bytes;
+        copy->unfinished |= move->deferred;
+        sending += move->source.stored_size;
     }
-    VEC_EACH (each, &job->moves) {
-        if (each->settled)
+    VEC_EACH (move, &copy->moves) {
+        if (move->settled)
             continue;
-        each->put_off |= job->unfinished && !reuse_suits(&each->piece->entry, each->row);
-        if (!each->put_off)
-            TRY(VEC_PUSH(&job->wanted, (struct fetch){.row = &each->source, .context = each}));
+        move->deferred |= copy->unfinished && !reuse_suits(&move->piece->entry, move->chunk);
+        if (!move->deferred)
+            TRY(VEC_PUSH(&copy->wanted, (struct fetch){.chunk = &move->source, .context = move}));
     }
     return CKPT_OK;
 }
 
-static int move_chunks(struct copy *job)
+static int move_chunks(struct copy *copy)
 {
-    struct copier *tool = job->tool;
+    struct copier *copier = copy->copier;
     /* Checking a chunk that the destination has means waiting for a read. */
-    unsigned workers =
-        (unsigned)min_u64(tool->space.threads + storage_traits(tool->to->io)->concurrency,
-                          tool->to->options.staging_bytes ? tool->space.threads : MAX_THREADS);
-    TRY(parallel_for(job->moves.count, workers, settle_if_stored, job));
-    if (tool->from != tool->to)
-        TRY(leave_sparse_packs(job));
-    TRY(plan_stage(job));
-    struct read_request fetching = {.io = job->holder->io,
-                                    .progress = job->change.progress,
-                                    .threads = tool->space.threads,
+    unsigned workers = (unsigned)min_u64(
+        copier->workspace.threads + storage_traits(copier->to->storage)->concurrency,
+        copier->to->options.staging_bytes ? copier->workspace.threads : MAX_THREADS);
+    TRY(parallel_for(copy->moves.count, workers, settle_if_stored, copy));
+    if (copier->from != copier->to)
+        TRY(leave_sparse_packs(copy));
+    TRY(plan_stage(copy));
+    struct read_request fetching = {.storage = copy->holder->storage,
+                                    .meter = copy->transaction.meter,
+                                    .threads = copier->workspace.threads,
                                     .by_address = true,
                                     .take = take_chunk,
                                     .damaged = note_lost,
-                                    .arg = job};
-    TRY(reader_run(&fetching, &job->wanted));
-    VEC_EACH (each, &job->lost)
-        TRY(recover(job, *each));
+                                    .arg = copy};
+    TRY(reader_run(&fetching, &copy->wanted));
+    VEC_EACH (move, &copy->lost)
+        TRY(recover(copy, *move));
     return CKPT_OK;
 }
 
-static int commit_parts(struct transaction *change, struct part *const *parts, size_t count)
+static int commit_parts(struct transaction *transaction, struct part *const *parts, size_t count)
 {
-    struct assembly whole;
+    struct assembly assembly;
     struct buffer object = {0};
-    int rc = assembly_begin(&whole, change->wish.save, &change->wish.said, count);
+    int rc = assembly_begin(&assembly, transaction->request.save, &transaction->request.description,
+                            count);
     for (uint32_t rank = 0; rc == CKPT_OK && rank < count; rank++)
-        if ((rc = transaction_put_part(change, parts[rank], &object)) == CKPT_OK)
-            rc = assembly_add(&whole, rank, &object);
-    if (rc == CKPT_OK && (rc = assembly_finish(&whole)) == CKPT_OK)
-        rc = transaction_commit(change, &whole);
+        if ((rc = transaction_put_part(transaction, parts[rank], &object)) == CKPT_OK)
+            rc = assembly_add(&assembly, rank, &object);
+    if (rc == CKPT_OK && (rc = assembly_finish(&assembly)) == CKPT_OK)
+        rc = transaction_commit(transaction, &assembly);
     buffer_free(&object);
-    assembly_free(&whole);
+    assembly_free(&assembly);
     return rc;
 }
 
 /* Whether the row has a place of its own in the destination. */
-static bool has_arrived(const struct chunk_move *each)
+static bool has_arrived(const struct chunk_move *move)
 {
-    return !each->put_off && (!each->twin || each->twin == each->row);
+    return !move->deferred && (!move->twin || move->twin == move->chunk);
 }
 
-static int commit_stage(struct copy *job)
+static int commit_stage(struct copy *copy)
 {
-    struct save_request *wish = &job->change.wish;
+    struct save_request *request = &copy->transaction.request;
     int64_t size = 0;
     struct stored_piece sent = {
         .entry = {"chunks", CKPT_BLOB, CKPT_U8, 1, CKPT_SHARED, &size, 0},
-        .chunks = arena_alloc(&job->memory, job->moves.count, sizeof(struct chunk))};
+        .chunks = arena_alloc(&copy->arena, copy->moves.count, sizeof(struct chunk))};
     if (!sent.chunks)
         return CKPT_ENOMEM;
-    VEC_EACH (each, &job->moves) {
-        if (has_arrived(each)) {
-            sent.chunks[sent.chunk_count++] = *each->row;
-            size += each->row->raw_size;
+    VEC_EACH (move, &copy->moves) {
+        if (has_arrived(move)) {
+            sent.chunks[sent.chunk_count++] = *move->chunk;
+            size += move->chunk->raw_size;
         }
     }
-    sent.entry.size = sent.area.size = (uint64_t)size;
-    const struct summary *whole = &job->one->said.facts;
-    wish->purpose = SAVE_FOR_ATTACHMENT;
-    wish->said = (struct description){.run = wish->said.run,
-                                      .metadata = "",
-                                      .facts = {.id = wish->save,
-                                                .parent = whole->id,
-                                                .base_run = "",
-                                                .attachment = UNFINISHED_COPY,
-                                                .step = whole->step,
-                                                .world_size = 1,
-                                                .created_ms = clock_wall_ms()}};
+    sent.entry.size = sent.region.size = (uint64_t)size;
+    const struct summary *whole = &copy->item->description.summary;
+    request->purpose = SAVE_FOR_ATTACHMENT;
+    request->description = (struct description){.run = request->description.run,
+                                                .metadata = "",
+                                                .summary = {.id = request->save,
+                                                            .parent = whole->id,
+                                                            .base_run = "",
+                                                            .attachment = UNFINISHED_COPY,
+                                                            .step = whole->step,
+                                                            .world_size = 1,
+                                                            .created_ms = clock_wall_ms()}};
     struct part only = {.step = whole->step, .world_size = 1, .pieces = &sent, .piece_count = 1};
-    return commit_parts(&job->change, &(struct part *){&only}, 1);
+    return commit_parts(&copy->transaction, &(struct part *){&only}, 1);
 }
 
-static int commit_whole(struct copy *job)
+static int commit_whole(struct copy *copy)
 {
-    VEC_EACH (each, &job->moves)
-        if (!has_arrived(each))
-            *each->row = *each->twin;
-    job->change.wish.said.metadata = job->stored.top.said.metadata;
-    return commit_parts(&job->change, job->stored.parts, job->stored.top.part_count);
+    VEC_EACH (move, &copy->moves)
+        if (!has_arrived(move))
+            *move->chunk = *move->twin;
+    copy->transaction.request.description.metadata = copy->manifest.root.description.metadata;
+    return commit_parts(&copy->transaction, copy->manifest.parts, copy->manifest.root.part_count);
 }
 
 /* Callers take damage for news of the source, so a pack that has gone from the destination is a
  * failure of another kind, and the next attempt sends its chunks. */
-static int confirm_reused(struct copy *job)
+static int confirm_reused(struct copy *copy)
 {
-    TRY(list_reused(job));
-    int rc = reuse_confirm(&job->finder.rule, &job->reused);
-    return rc == CKPT_ECORRUPT && job->tool->from != job->tool->to ? CKPT_EIO : rc;
+    TRY(list_reused(copy));
+    int rc = reuse_confirm(&copy->dedup.reuse, &copy->reused);
+    return rc == CKPT_ECORRUPT && copy->copier->from != copy->copier->to ? CKPT_EIO : rc;
 }
 
-static int write_copy(struct copy *job)
+static int write_copy(struct copy *copy)
 {
-    struct copier *tool = job->tool;
-    struct transaction *change = &job->change;
-    TRY(open_manifest(job));
-    TRY(manifest_reader_each_chunk(&job->stored, add_move, job));
-    TRY(read_back_finish(&tool->read_back, &job->finder.rule, &change->pass, &tool->seen));
-    TRY(dedup_admit(&job->finder, &change->pass));
-    catalog_sync_follow(tool->to, CATALOG_SYNC_CHUNKS);
-    job->finder.index = store_catalog(tool->to);
-    TRY(packer_new(&job->packs, tool->to->io, &tool->space,
-                   (struct pack_id){.save = change->wish.save}, tool->to->options.min_free_bytes,
-                   change->progress));
+    struct copier *copier = copy->copier;
+    struct transaction *transaction = &copy->transaction;
+    TRY(open_manifest(copy));
+    TRY(manifest_reader_each_chunk(&copy->manifest, add_move, copy));
+    TRY(read_back_finish(&copier->read_back, &copy->dedup.reuse, &transaction->reuse_set,
+                         &copier->cache));
+    TRY(dedup_admit(&copy->dedup, &transaction->reuse_set));
+    catalog_sync_follow(copier->to, CATALOG_SYNC_CHUNKS);
+    copy->dedup.catalog = store_catalog(copier->to);
+    TRY(packer_new(&copy->packer, copier->to->storage, &copier->workspace,
+                   (struct pack_id){.save = transaction->request.save},
+                   copier->to->options.min_free_bytes, transaction->meter));
     struct failure result = {0};
-    if (failure_keep(&result, packer_finish(job->packs, move_chunks(job))) == CKPT_OK)
-        failure_keep(&result, confirm_reused(job));
-    const struct reuse *rule = &job->finder.rule;
-    damage_bar(tool->to, change->wish.save, rule->found_damaged.items, rule->found_damaged.count);
+    if (failure_keep(&result, packer_finish(copy->packer, move_chunks(copy))) == CKPT_OK)
+        failure_keep(&result, confirm_reused(copy));
+    const struct reuse *reuse = &copy->dedup.reuse;
+    damage_bar(copier->to, transaction->request.save, reuse->found_damaged.items,
+               reuse->found_damaged.count);
     TRY(failure_raise(&result));
-    TRY(job->unfinished ? commit_stage(job) : commit_whole(job));
-    const struct save_request *wish = &change->wish;
-    tool->seen.turn++;
-    chunk_cache_clear(&tool->seen);
-    chunk_cache_add_source(&tool->seen, wish->said.run, wish->said.facts.id, wish->save);
-    VEC_EACH (each, &job->moves)
-        if (has_arrived(each))
-            chunk_cache_add_chunk(&tool->seen, wish->save, each->row);
-    if (tool->samples)
-        read_back_start(&tool->read_back, tool->to, &tool->seen);
+    TRY(copy->unfinished ? commit_stage(copy) : commit_whole(copy));
+    const struct save_request *request = &transaction->request;
+    copier->cache.turn++;
+    chunk_cache_clear(&copier->cache);
+    chunk_cache_add_source(&copier->cache, request->description.run,
+                           request->description.summary.id, request->save);
+    VEC_EACH (move, &copy->moves)
+        if (has_arrived(move))
+            chunk_cache_add_chunk(&copier->cache, request->save, move->chunk);
+    if (copier->reads_back)
+        read_back_start(&copier->read_back, copier->to, &copier->cache);
     return CKPT_OK;
 }
 
-static int describe_copy(struct save_request *wish, const struct list_item *one,
-                         const struct copy_options *terms)
+static int describe_copy(struct save_request *request, const struct list_item *item,
+                         const struct copy_options *options)
 {
-    wish->purpose = terms ? SAVE_FOR_COPY : SAVE_FOR_REPAIR;
-    wish->said = one->said;
-    wish->said.facts.claims = false;
-    wish->replaced_save = terms ? terms->replaced_save : one->save;
-    if (terms) {
-        struct summary *facts = &wish->said.facts;
-        wish->said.run = terms->run;
-        facts->base_run = terms->base_run;
-        facts->lineage = uid_is_set(facts->lineage) ? facts->lineage : terms->lineage;
-        wish->prunes = terms->prunes;
+    request->purpose = options ? SAVE_FOR_COPY : SAVE_FOR_REPAIR;
+    request->description = item->description;
+    request->description.summary.claims = false;
+    request->replaced_save = options ? options->replaced_save : item->save;
+    if (options) {
+        struct summary *summary = &request->description.summary;
+        request->description.run = options->run;
+        summary->base_run = options->base_run;
+        summary->lineage = uid_is_set(summary->lineage) ? summary->lineage : options->lineage;
+        request->prunes = options->prunes;
     }
-    TRY(random_fill(&wish->save, sizeof wish->save));
-    wish->save.bytes[0] = run_first_byte(wish->said.run);
+    TRY(random_fill(&request->save, sizeof request->save));
+    request->save.bytes[0] = run_first_byte(request->description.run);
     return CKPT_OK;
 }
 
-static int copy_stage(bool *copied, bool *unfinished, struct copier *tool,
-                      const struct list_item *one, const struct copy_options *terms,
-                      struct meter *progress)
+static int copy_stage(bool *copied, bool *unfinished, struct copier *copier,
+                      const struct list_item *item, const struct copy_options *options,
+                      struct meter *meter)
 {
-    struct copy job = {.tool = tool, .one = one};
-    job.change =
-        (struct transaction){.store = tool->to, .progress = progress, .wish.memory = &job.memory};
-    TRY(describe_copy(&job.change.wish, one, terms));
-    dedup_init(&job.finder, &tool->to->log, &tool->seen, progress);
-    pthread_mutex_init(&job.lock, NULL);
-    int rc = transaction_begin(&job.change, &tool->seen);
-    if (rc == CKPT_OK && job.change.state == TRANSACTION_OPEN)
-        rc = write_copy(&job);
-    rc = transaction_end(&job.change, rc);
-    *unfinished = rc == CKPT_OK && job.unfinished;
-    *copied = job.change.state == TRANSACTION_COMMITTED && !job.unfinished;
-    pthread_mutex_destroy(&job.lock);
-    VEC_FREE(&job.moves);
-    VEC_FREE(&job.reused);
-    VEC_FREE(&job.wanted);
-    VEC_FREE(&job.lost);
-    dedup_free(&job.finder);
-    transaction_free(&job.change);
-    manifest_reader_close(&job.stored);
-    arena_free(&job.memory);
+    struct copy copy = {.copier = copier, .item = item};
+    copy.transaction =
+        (struct transaction){.store = copier->to, .meter = meter, .request.arena = &copy.arena};
+    TRY(describe_copy(&copy.transaction.request, item, options));
+    dedup_init(&copy.dedup, &copier->to->log, &copier->cache, meter);
+    pthread_mutex_init(&copy.lock, NULL);
+    int rc = transaction_begin(&copy.transaction, &copier->cache);
+    if (rc == CKPT_OK && copy.transaction.state == TRANSACTION_OPEN)
+        rc = write_copy(&copy);
+    rc = transaction_end(&copy.transaction, rc);
+    *unfinished = rc == CKPT_OK && copy.unfinished;
+    *copied = copy.transaction.state == TRANSACTION_COMMITTED && !copy.unfinished;
+    pthread_mutex_destroy(&copy.lock);
+    VEC_FREE(&copy.moves);
+    VEC_FREE(&copy.reused);
+    VEC_FREE(&copy.wanted);
+    VEC_FREE(&copy.lost);
+    dedup_free(&copy.dedup);
+    transaction_free(&copy.transaction);
+    manifest_reader_close(&copy.manifest);
+    arena_free(&copy.arena);
     return rc;
 }
 
-int copy_checkpoint(bool *copied, struct copier *tool, const struct list_item *one,
-                    const struct copy_options *terms, struct meter *progress)
+int copy_checkpoint(bool *copied, struct copier *copier, const struct list_item *item,
+                    const struct copy_options *options, struct meter *meter)
 {
-    uint64_t total = progress->total_bytes, done = progress->done_bytes,
-             reused = progress->reused_bytes;
+    uint64_t total = meter->total_bytes, done = meter->done_bytes, reused = meter->reused_bytes;
     uint64_t sent_before = 0;
     *copied = false;
     for (;;) {
         int64_t started = clock_steady_ms();
         bool unfinished = false;
-        int rc = copy_stage(copied, &unfinished, tool, one, terms, progress);
-        bool found_again = progress->reused_bytes - reused >= sent_before;
-        progress->reused_bytes -= min_u64(sent_before, progress->reused_bytes - reused);
+        int rc = copy_stage(copied, &unfinished, copier, item, options, meter);
+        bool found_again = meter->reused_bytes - reused >= sent_before;
+        meter->reused_bytes -= min_u64(sent_before, meter->reused_bytes - reused);
         if (!unfinished)
             return rc == CKPT_EEXISTS ? CKPT_OK : rc; /* another process copied it meanwhile */
         /* The next stage counts the whole checkpoint again. */
-        sent_before = (progress->done_bytes - done) - (progress->reused_bytes - reused);
-        progress->total_bytes = total;
-        progress->done_bytes = done;
-        progress->reused_bytes = reused;
+        sent_before = (meter->done_bytes - done) - (meter->reused_bytes - reused);
+        meter->total_bytes = total;
+        meter->done_bytes = done;
+        meter->reused_bytes = reused;
         /* Where nothing can be reused, as in a store whose log is damaged, stages never end. */
         if (!found_again)
-            tool->stage_bytes = UINT64_MAX;
+            copier->stage_bytes = UINT64_MAX;
         else if (clock_steady_ms() - started < SHORT_STAGE_MS)
-            tool->stage_bytes *= 2;
+            copier->stage_bytes *= 2;
     }
 }

@@ -18,17 +18,17 @@ struct copier {
     ckpt_store *from, *to; /* the same store, to mend */
     ckpt_store *donor;     /* where else to look for what is damaged in `from`, or NULL */
     uint64_t stage_bytes;  /* how much to send before committing what has arrived */
-    struct workspace space;
-    struct chunk_cache seen; /* what it last wrote to `to` */
-    bool samples;            /* it lives long enough for what it reuses to rot */
+    struct workspace workspace;
+    struct chunk_cache cache; /* what it last wrote to `to` */
+    bool reads_back;          /* it lives long enough for what it reuses to rot */
     struct read_back *read_back;
     struct catalog *indexes[2],
         *spares[2]; /* of `from` and the donor, once damage calls for them */
 };
 
 /* The stores must outlive it. */
-void copier_init(struct copier *tool, ckpt_store *from, ckpt_store *to, ckpt_store *donor);
-void copier_free(struct copier *tool);
+void copier_init(struct copier *copier, ckpt_store *from, ckpt_store *to, ckpt_store *donor);
+void copier_free(struct copier *copier);
 
 /* How a checkpoint enters another store. */
 struct copy_options {
@@ -38,18 +38,19 @@ struct copy_options {
     bool prunes;
 };
 
-/* `one` is from a list of `from`, and `terms` is NULL to mend. `*copied` stays false if the
+/* `item` is from a list of `from`, and `options` is NULL to mend. `*copied` stays false if the
  * destination had it already. */
-int copy_checkpoint(bool *copied, struct copier *tool, const struct list_item *one,
-                    const struct copy_options *terms, struct meter *progress);
+int copy_checkpoint(bool *copied, struct copier *copier, const struct list_item *item,
+                    const struct copy_options *options, struct meter *meter);
 
 /* CKPT_EINVAL if the two are the same store. */
 int copy_check_distinct(const ckpt_store *from, const ckpt_store *to);
 
 /* Finds a good copy of a chunk in a store by its address, wherever it lies there, and leaves it in
- * `own` as reader_fetch_one does. `row` is then that copy's. Gives CKPT_ECORRUPT if there is none.
+ * `scratch` as reader_fetch_one does. `chunk` is then that copy's. Gives CKPT_ECORRUPT if there is
+ * none.
  */
-int copy_find_chunk(struct chunk *row, ckpt_store *store, struct catalog *index,
-                    struct scratch *own, struct meter *progress);
+int copy_find_chunk(struct chunk *chunk, ckpt_store *store, struct catalog *catalog,
+                    struct scratch *scratch, struct meter *meter);
 
 #endif

@@ -62,13 +62,13 @@ struct mirror {
     ckpt_store *local, *remote;
     char *run;
     pthread_t thread;
-    struct mirror_backlog stock;
-    struct mirror_generation claim;
+    struct mirror_backlog backlog;
+    struct mirror_generation generation;
 
     /* The thread's own. */
-    struct syncer job;
-    struct meter progress;
-    struct mirror_policy keeping;
+    struct syncer syncer;
+    struct meter meter;
+    struct mirror_policy policy;
     bool has_audited_all; /* it has looked for the files of every copy */
 
     struct {
@@ -83,279 +83,281 @@ struct mirror {
     } locked;
 };
 
-static bool is_running(enum mirror_state now)
+static bool is_running(enum mirror_state state)
 {
-    return now == MIRROR_DUE || now == MIRROR_COPYING || now == MIRROR_IDLE ||
-           now == MIRROR_BACKING_OFF;
+    return state == MIRROR_DUE || state == MIRROR_COPYING || state == MIRROR_IDLE ||
+           state == MIRROR_BACKING_OFF;
 }
 
 /* With the lock held. */
-static void move_to(struct mirror *copy, enum mirror_state next)
+static void move_to(struct mirror *mirror, enum mirror_state next)
 {
     assert(next != MIRROR_NEW);
-    assert(next != MIRROR_DUE || copy->locked.state == MIRROR_NEW ||
-           is_running(copy->locked.state));
-    assert(next != MIRROR_COPYING || copy->locked.state == MIRROR_DUE);
+    assert(next != MIRROR_DUE || mirror->locked.state == MIRROR_NEW ||
+           is_running(mirror->locked.state));
+    assert(next != MIRROR_COPYING || mirror->locked.state == MIRROR_DUE);
     assert((next != MIRROR_IDLE && next != MIRROR_BACKING_OFF) ||
-           copy->locked.state == MIRROR_COPYING);
-    assert(next != MIRROR_STOPPING || is_running(copy->locked.state));
+           mirror->locked.state == MIRROR_COPYING);
+    assert(next != MIRROR_STOPPING || is_running(mirror->locked.state));
     assert((next != MIRROR_STOPPED && next != MIRROR_ORPHANED) ||
-           copy->locked.state == MIRROR_STOPPING);
-    copy->locked.state = next;
-    pthread_cond_broadcast(&copy->locked.changed);
+           mirror->locked.state == MIRROR_STOPPING);
+    mirror->locked.state = next;
+    pthread_cond_broadcast(&mirror->locked.changed);
 }
 
 /* ---- A round ---- */
 
 /* One that is known to be damaged would be sent in vain at every round. Those of a generation that
  * was yielded would rank among the winner's, and the mirror's policy could remove the winner's. */
-static bool wants_copied(void *arg, const struct list_item *one)
+static bool wants_copied(void *arg, const struct list_item *item)
 {
-    const struct mirror *copy = arg;
-    return mirror_backlog_is_pending(&copy->stock, one->said.facts.id) &&
-           one->info.state != CKPT_STATE_DAMAGED &&
-           !mirror_generation_is_yielded(&copy->claim, one->info.generation);
+    const struct mirror *mirror = arg;
+    return mirror_backlog_is_pending(&mirror->backlog, item->description.summary.id) &&
+           item->info.state != CKPT_STATE_DAMAGED &&
+           !mirror_generation_is_yielded(&mirror->generation, item->info.generation);
 }
 
 /* The claim comes second, so that it covers the generation of everything that is owed. */
-static int refresh_backlog(struct mirror *copy)
+static int refresh_backlog(struct mirror *mirror)
 {
-    TRY(mirror_backlog_refresh(&copy->stock, &copy->progress.cancel));
-    return mirror_generation_claim(&copy->claim, &copy->progress.cancel);
+    TRY(mirror_backlog_refresh(&mirror->backlog, &mirror->meter.cancel));
+    return mirror_generation_claim(&mirror->generation, &mirror->meter.cancel);
 }
 
-static void publish_policy(struct mirror *copy)
+static void publish_policy(struct mirror *mirror)
 {
-    mirror_backlog_set_policy(&copy->stock, copy->keeping.source == POLICY_FOLLOWS,
-                              copy->keeping.rules);
+    mirror_backlog_set_policy(&mirror->backlog, mirror->policy.source == POLICY_FOLLOWS,
+                              mirror->policy.policy);
 }
 
-static int update_policy(struct mirror *copy)
+static int update_policy(struct mirror *mirror)
 {
-    TRY(mirror_policy_update(&copy->keeping, &copy->progress.cancel));
-    publish_policy(copy);
+    TRY(mirror_policy_update(&mirror->policy, &mirror->meter.cancel));
+    publish_policy(mirror);
     return CKPT_OK;
 }
 
 /* What was saved meanwhile goes ahead of the round's backlog, one for one, so the round ends. */
 static int after_copy(void *arg)
 {
-    struct mirror *copy = arg;
-    struct uid before = copy->stock.newest.id;
-    TRY(refresh_backlog(copy));
-    struct uid newest = copy->stock.newest.id;
-    if (copy->job.only || uid_equal(newest, before) ||
-        !mirror_backlog_is_pending(&copy->stock, newest))
+    struct mirror *mirror = arg;
+    struct uid before = mirror->backlog.newest.id;
+    TRY(refresh_backlog(mirror));
+    struct uid newest = mirror->backlog.newest.id;
+    if (mirror->syncer.only || uid_equal(newest, before) ||
+        !mirror_backlog_is_pending(&mirror->backlog, newest))
         return CKPT_OK;
-    TRY(update_policy(copy)); /* a job's first commit brings its policy */
-    copy->job.only = &newest;
-    int rc = sync_run(&copy->job, copy->run);
-    copy->job.only = NULL;
+    TRY(update_policy(mirror)); /* a job's first commit brings its policy */
+    mirror->syncer.only = &newest;
+    int rc = sync_run(&mirror->syncer, mirror->run);
+    mirror->syncer.only = NULL;
     return rc;
 }
 
-static int run_round(struct mirror *copy)
+static int run_round(struct mirror *mirror)
 {
-    mirror_backlog_release_holds(&copy->stock); /* even if the mirror is down */
-    TRY(update_policy(copy));
-    TRY(mirror_audit(copy->local, copy->remote, copy->run, !copy->has_audited_all,
-                     &copy->progress.cancel));
-    copy->has_audited_all = true;
-    TRY(refresh_backlog(copy));
-    struct newest owed = copy->stock.newest;
+    mirror_backlog_release_holds(&mirror->backlog); /* even if the mirror is down */
+    TRY(update_policy(mirror));
+    TRY(mirror_audit(mirror->local, mirror->remote, mirror->run, !mirror->has_audited_all,
+                     &mirror->meter.cancel));
+    mirror->has_audited_all = true;
+    TRY(refresh_backlog(mirror));
+    struct newest pending = mirror->backlog.newest;
     /* It may have been committed since the first look, and brought a policy that keeps more. */
-    if (mirror_backlog_is_pending(&copy->stock, owed.id))
-        TRY(update_policy(copy));
-    copy->job.damaged = 0;
-    copy->job.first_damage.status = CKPT_OK;
-    int rc = sync_run(&copy->job, copy->run);
-    workspace_free(&copy->job.tool.space);
+    if (mirror_backlog_is_pending(&mirror->backlog, pending.id))
+        TRY(update_policy(mirror));
+    mirror->syncer.damaged = 0;
+    mirror->syncer.first_damage.status = CKPT_OK;
+    int rc = sync_run(&mirror->syncer, mirror->run);
+    workspace_free(&mirror->syncer.copier.workspace);
     TRY(rc);
-    TRY(failure_raise(&copy->job.first_damage));
-    if (!mirror_backlog_is_pending(&copy->stock, owed.id))
+    TRY(failure_raise(&mirror->syncer.first_damage));
+    if (!mirror_backlog_is_pending(&mirror->backlog, pending.id))
         return CKPT_OK;
-    if (copy->claim.yielded)
+    if (mirror->generation.yielded)
         return fail(CKPT_ECONFLICT,
                     "another job took over run \"%s\" there, so this job's checkpoints stay local",
-                    copy->run);
+                    mirror->run);
     return fail(CKPT_ECORRUPT,
                 "%s@%" PRId64 " is damaged, here or in the mirror: see `chunkpoint repair`",
-                copy->run, owed.step);
+                mirror->run, pending.step);
 }
 
 /* ---- The thread ---- */
 
-static void destroy(struct mirror *copy)
+static void destroy(struct mirror *mirror)
 {
-    copier_free(&copy->job.tool);
-    mirror_backlog_free(&copy->stock);
-    arena_free(&copy->keeping.memory);
-    mem_free(copy->run);
-    ckpt_store_close(copy->local);
-    ckpt_store_close(copy->remote);
-    pthread_cond_destroy(&copy->locked.changed);
-    pthread_mutex_destroy(&copy->locked.lock);
-    mem_free(copy);
+    copier_free(&mirror->syncer.copier);
+    mirror_backlog_free(&mirror->backlog);
+    arena_free(&mirror->policy.arena);
+    mem_free(mirror->run);
+    ckpt_store_close(mirror->local);
+    ckpt_store_close(mirror->remote);
+    pthread_cond_destroy(&mirror->locked.changed);
+    pthread_mutex_destroy(&mirror->locked.lock);
+    mem_free(mirror);
 }
 
 /* Trying again cannot bring back a damaged checkpoint or a yielded generation, so such a round is
  * over, though it failed. */
-static bool ends_round(const struct mirror *copy, int status)
+static bool ends_round(const struct mirror *mirror, int status)
 {
     return status == CKPT_OK || status == CKPT_ECORRUPT ||
-           (status == CKPT_ECONFLICT && copy->claim.yielded);
+           (status == CKPT_ECONFLICT && mirror->generation.yielded);
 }
 
 /* With the lock held, which it lets go of for the round. Sets the delay before a retry. */
-static void copy_once(struct mirror *copy, int64_t *delay_ms)
+static void copy_once(struct mirror *mirror, int64_t *delay_ms)
 {
-    uint64_t round = copy->locked.asked;
-    move_to(copy, MIRROR_COPYING);
-    pthread_mutex_unlock(&copy->locked.lock);
+    uint64_t round = mirror->locked.asked;
+    move_to(mirror, MIRROR_COPYING);
+    pthread_mutex_unlock(&mirror->locked.lock);
     struct failure result = {0};
-    if (failure_keep(&result, run_round(copy)) != CKPT_OK && !copy->progress.cancel)
-        store_warn(copy->local, "the mirror is behind: %s", result.message);
-    bool ended = ends_round(copy, result.status);
+    if (failure_keep(&result, run_round(mirror)) != CKPT_OK && !mirror->meter.cancel)
+        store_warn(mirror->local, "the mirror is behind: %s", result.message);
+    bool ended = ends_round(mirror, result.status);
     if (!ended)
-        copy->claim.late = copy->claim.wanted;
+        mirror->generation.late = mirror->generation.wanted;
     *delay_ms =
         ended ? FIRST_RETRY_MS : (int64_t)min_u64(2 * (uint64_t)*delay_ms, LONGEST_RETRY_MS);
-    pthread_mutex_lock(&copy->locked.lock);
-    copy->locked.last_failure = result;
-    copy->locked.waiter_gave_up &= result.status != CKPT_OK;
-    copy->locked.tried = round;
+    pthread_mutex_lock(&mirror->locked.lock);
+    mirror->locked.last_failure = result;
+    mirror->locked.waiter_gave_up &= result.status != CKPT_OK;
+    mirror->locked.tried = round;
     if (ended)
-        copy->locked.answered = round;
-    if (copy->locked.state != MIRROR_COPYING) /* it is being stopped */
-        pthread_cond_broadcast(&copy->locked.changed);
-    else if (copy->locked.asked > round)
-        move_to(copy, MIRROR_DUE);
+        mirror->locked.answered = round;
+    if (mirror->locked.state != MIRROR_COPYING) /* it is being stopped */
+        pthread_cond_broadcast(&mirror->locked.changed);
+    else if (mirror->locked.asked > round)
+        move_to(mirror, MIRROR_DUE);
     else
-        move_to(copy, ended ? MIRROR_IDLE : MIRROR_BACKING_OFF);
+        move_to(mirror, ended ? MIRROR_IDLE : MIRROR_BACKING_OFF);
 }
 
 static void *run_mirror(void *arg)
 {
-    struct mirror *copy = arg;
+    struct mirror *mirror = arg;
     int64_t delay_ms = FIRST_RETRY_MS, retry_at = 0;
-    pthread_mutex_lock(&copy->locked.lock);
-    while (is_running(copy->locked.state)) {
-        if (copy->locked.state == MIRROR_DUE) {
-            copy_once(copy, &delay_ms);
+    pthread_mutex_lock(&mirror->locked.lock);
+    while (is_running(mirror->locked.state)) {
+        if (mirror->locked.state == MIRROR_DUE) {
+            copy_once(mirror, &delay_ms);
             retry_at = clock_steady_ms() + delay_ms;
-        } else if (copy->locked.state == MIRROR_IDLE) {
-            pthread_cond_wait(&copy->locked.changed, &copy->locked.lock);
-        } else if (!cond_wait_until(&copy->locked.changed, &copy->locked.lock, retry_at) &&
-                   copy->locked.state == MIRROR_BACKING_OFF) {
-            move_to(copy, MIRROR_DUE);
+        } else if (mirror->locked.state == MIRROR_IDLE) {
+            pthread_cond_wait(&mirror->locked.changed, &mirror->locked.lock);
+        } else if (!cond_wait_until(&mirror->locked.changed, &mirror->locked.lock, retry_at) &&
+                   mirror->locked.state == MIRROR_BACKING_OFF) {
+            move_to(mirror, MIRROR_DUE);
         }
     }
-    bool orphaned = copy->locked.state == MIRROR_ORPHANED;
+    bool orphaned = mirror->locked.state == MIRROR_ORPHANED;
     if (!orphaned)
-        move_to(copy, MIRROR_STOPPED);
-    pthread_mutex_unlock(&copy->locked.lock);
+        move_to(mirror, MIRROR_STOPPED);
+    pthread_mutex_unlock(&mirror->locked.lock);
     if (orphaned)
-        destroy(copy);
+        destroy(mirror);
     return NULL;
 }
 
 /* ---- Starting, asking and stopping ---- */
 
-static int begin_mirroring(struct mirror *copy, const struct policy *rules, struct policy job_rules)
+static int begin_mirroring(struct mirror *mirror, const struct policy *policy,
+                           struct policy job_policy)
 {
-    TRY(copy->run ? store_prepare_write(copy->remote, NULL) : CKPT_ENOMEM);
-    copy->keeping =
-        (struct mirror_policy){.local = copy->local, .remote = copy->remote, .run = copy->run};
-    TRY(mirror_policy_choose(&copy->keeping, rules, job_rules));
-    TRY(run_identity_check(copy->local, copy->run, copy->remote, copy->run, true, NULL));
-    publish_policy(copy);
-    TRY(mirror_backlog_look(&copy->stock, NULL));
-    pthread_mutex_lock(&copy->locked.lock);
-    int rc = thread_start(&copy->thread, run_mirror, copy);
+    TRY(mirror->run ? store_prepare_write(mirror->remote, NULL) : CKPT_ENOMEM);
+    mirror->policy = (struct mirror_policy){
+        .local = mirror->local, .remote = mirror->remote, .run = mirror->run};
+    TRY(mirror_policy_choose(&mirror->policy, policy, job_policy));
+    TRY(run_identity_check(mirror->local, mirror->run, mirror->remote, mirror->run, true, NULL));
+    publish_policy(mirror);
+    TRY(mirror_backlog_look(&mirror->backlog, NULL));
+    pthread_mutex_lock(&mirror->locked.lock);
+    int rc = thread_start(&mirror->thread, run_mirror, mirror);
     if (rc == CKPT_OK)
-        move_to(copy, MIRROR_DUE);
-    pthread_mutex_unlock(&copy->locked.lock);
+        move_to(mirror, MIRROR_DUE);
+    pthread_mutex_unlock(&mirror->locked.lock);
     return rc;
 }
 
 int mirror_start(struct mirror **out, ckpt_store *local, ckpt_store *remote, const char *run,
-                 const struct policy *rules, struct policy job_rules)
+                 const struct policy *policy, struct policy job_policy)
 {
-    struct mirror *copy = *out = mem_alloc(1, sizeof *copy);
-    if (!copy)
+    struct mirror *mirror = *out = mem_alloc(1, sizeof *mirror);
+    if (!mirror)
         return CKPT_ENOMEM;
-    copy->local = store_retain(local);
-    copy->remote = store_retain(remote);
-    copy->run = mem_strdup(run);
-    mirror_backlog_init(&copy->stock, local, remote, copy->run);
-    copy->claim = (struct mirror_generation){.local = local, .remote = remote, .run = copy->run};
-    copy->locked.asked = 1;
-    copy->job = (struct syncer){.progress = &copy->progress,
-                                .is_mirror = true,
-                                .wants = wants_copied,
-                                .tried = after_copy,
-                                .arg = copy};
-    copier_init(&copy->job.tool, local, remote, NULL);
-    copy->job.tool.samples = true;
-    pthread_mutex_init(&copy->locked.lock, NULL);
-    cond_init(&copy->locked.changed);
-    int rc = begin_mirroring(copy, rules, job_rules);
+    mirror->local = store_retain(local);
+    mirror->remote = store_retain(remote);
+    mirror->run = mem_strdup(run);
+    mirror_backlog_init(&mirror->backlog, local, remote, mirror->run);
+    mirror->generation =
+        (struct mirror_generation){.local = local, .remote = remote, .run = mirror->run};
+    mirror->locked.asked = 1;
+    mirror->syncer = (struct syncer){.meter = &mirror->meter,
+                                     .is_mirror = true,
+                                     .wants = wants_copied,
+                                     .tried = after_copy,
+                                     .arg = mirror};
+    copier_init(&mirror->syncer.copier, local, remote, NULL);
+    mirror->syncer.copier.reads_back = true;
+    pthread_mutex_init(&mirror->locked.lock, NULL);
+    cond_init(&mirror->locked.changed);
+    int rc = begin_mirroring(mirror, policy, job_policy);
     return rc == CKPT_OK ? rc : fail_within(rc, "the mirror");
 }
 
 /* With the lock held. Returns the round's number. */
-static uint64_t ask_for_round(struct mirror *copy)
+static uint64_t ask_for_round(struct mirror *mirror)
 {
-    if (copy->locked.state == MIRROR_IDLE || copy->locked.state == MIRROR_BACKING_OFF)
-        move_to(copy, MIRROR_DUE);
-    return ++copy->locked.asked;
+    if (mirror->locked.state == MIRROR_IDLE || mirror->locked.state == MIRROR_BACKING_OFF)
+        move_to(mirror, MIRROR_DUE);
+    return ++mirror->locked.asked;
 }
 
-void mirror_wake(struct mirror *copy)
+void mirror_wake(struct mirror *mirror)
 {
-    if (!copy)
+    if (!mirror)
         return;
-    pthread_mutex_lock(&copy->locked.lock);
-    ask_for_round(copy);
-    pthread_mutex_unlock(&copy->locked.lock);
+    pthread_mutex_lock(&mirror->locked.lock);
+    ask_for_round(mirror);
+    pthread_mutex_unlock(&mirror->locked.lock);
 }
 
-void mirror_claim(struct mirror *copy, uint64_t generation)
+void mirror_claim(struct mirror *mirror, uint64_t generation)
 {
-    if (copy && mirror_generation_want(&copy->claim, generation))
-        mirror_wake(copy);
+    if (mirror && mirror_generation_want(&mirror->generation, generation))
+        mirror_wake(mirror);
 }
 
-void mirror_look(struct mirror *copy)
+void mirror_look(struct mirror *mirror)
 {
-    if (copy)
-        mirror_backlog_look(&copy->stock, NULL);
+    if (mirror)
+        mirror_backlog_look(&mirror->backlog, NULL);
 }
 
-struct mirrored_run mirror_last_seen(struct mirror *copy)
+struct mirrored_run mirror_last_seen(struct mirror *mirror)
 {
-    if (!copy)
+    if (!mirror)
         return (struct mirrored_run){0};
-    struct mirrored_run seen = mirror_backlog_seen(&copy->stock);
-    seen.outbid = copy->claim.outbid;
-    seen.yielded = copy->claim.yielded;
-    if (seen.outbid)
-        seen.generation = max_u64(seen.generation, seen.outbid + 1);
-    return seen;
+    struct mirrored_run mirrored = mirror_backlog_seen(&mirror->backlog);
+    mirrored.outbid = mirror->generation.outbid;
+    mirrored.yielded = mirror->generation.yielded;
+    if (mirrored.outbid)
+        mirrored.generation = max_u64(mirrored.generation, mirrored.outbid + 1);
+    return mirrored;
 }
 
-bool mirror_would_rank(struct mirror *copy, const char *metric, double value, int64_t step)
+bool mirror_would_rank(struct mirror *mirror, const char *metric, double value, int64_t step)
 {
-    return mirror_backlog_would_rank(&copy->stock, metric, value, step);
+    return mirror_backlog_would_rank(&mirror->backlog, metric, value, step);
 }
 
-int mirror_lag(ckpt_mirror_lag *lag, struct mirror *copy)
+int mirror_lag(ckpt_mirror_lag *lag, struct mirror *mirror)
 {
-    TRY(mirror_backlog_count_lag(lag, &copy->stock));
-    pthread_mutex_lock(&copy->locked.lock);
-    lag->status = copy->locked.last_failure.status;
-    snprintf(lag->message, sizeof lag->message, "%s", copy->locked.last_failure.message);
-    pthread_mutex_unlock(&copy->locked.lock);
+    TRY(mirror_backlog_count_lag(lag, &mirror->backlog));
+    pthread_mutex_lock(&mirror->locked.lock);
+    lag->status = mirror->locked.last_failure.status;
+    snprintf(lag->message, sizeof lag->message, "%s", mirror->locked.last_failure.message);
+    pthread_mutex_unlock(&mirror->locked.lock);
     return CKPT_OK;
 }
 
@@ -365,73 +367,73 @@ static bool may_pass(int status)
            status == CKPT_ECONFLICT;
 }
 
-static int check_not_stuck(const struct mirror *copy)
+static int check_not_stuck(const struct mirror *mirror)
 {
-    TRY(storage_check_stuck(copy->remote->io));
-    return storage_check_stuck(copy->local->io);
+    TRY(storage_check_stuck(mirror->remote->storage));
+    return storage_check_stuck(mirror->local->storage);
 }
 
-int mirror_await(struct mirror *copy, const cancel_flag *cancel)
+int mirror_await(struct mirror *mirror, const cancel_flag *cancel)
 {
-    if (!copy)
+    if (!mirror)
         return CKPT_OK;
-    int64_t deadline = clock_steady_ms() + copy->local->options.timeout_ms;
+    int64_t deadline = clock_steady_ms() + mirror->local->options.timeout_ms;
     int rc = CKPT_OK;
-    pthread_mutex_lock(&copy->locked.lock);
-    uint64_t round = ask_for_round(copy);
-    while (copy->locked.answered < round && rc == CKPT_OK) {
-        if (copy->locked.tried >= round &&
-            (!may_pass(copy->locked.last_failure.status) || copy->locked.waiter_gave_up ||
+    pthread_mutex_lock(&mirror->locked.lock);
+    uint64_t round = ask_for_round(mirror);
+    while (mirror->locked.answered < round && rc == CKPT_OK) {
+        if (mirror->locked.tried >= round &&
+            (!may_pass(mirror->locked.last_failure.status) || mirror->locked.waiter_gave_up ||
              clock_steady_ms() >= deadline)) {
-            copy->locked.waiter_gave_up = true;
+            mirror->locked.waiter_gave_up = true;
             break;
         }
-        cond_wait_until(&copy->locked.changed, &copy->locked.lock,
+        cond_wait_until(&mirror->locked.changed, &mirror->locked.lock,
                         clock_steady_ms() + CANCEL_CHECK_MS);
-        if (copy->locked.answered >= round)
+        if (mirror->locked.answered >= round)
             break;
-        rc = cancel_check(copy->progress.cancel ? &copy->progress.cancel : cancel);
+        rc = cancel_check(mirror->meter.cancel ? &mirror->meter.cancel : cancel);
         if (rc == CKPT_OK)
-            rc = check_not_stuck(copy);
+            rc = check_not_stuck(mirror);
     }
     if (rc == CKPT_OK)
-        rc = failure_raise(&copy->locked.last_failure);
+        rc = failure_raise(&mirror->locked.last_failure);
     if (rc != CKPT_OK)
         error_prefix("the mirror is behind");
-    pthread_mutex_unlock(&copy->locked.lock);
+    pthread_mutex_unlock(&mirror->locked.lock);
     return rc;
 }
 
-void mirror_stop(struct mirror *copy)
+void mirror_stop(struct mirror *mirror)
 {
-    if (!copy)
+    if (!mirror)
         return;
-    pthread_mutex_lock(&copy->locked.lock);
-    copy->progress.cancel = true;
-    if (is_running(copy->locked.state))
-        move_to(copy, MIRROR_STOPPING);
-    while (copy->locked.state == MIRROR_STOPPING && check_not_stuck(copy) == CKPT_OK)
-        cond_wait_until(&copy->locked.changed, &copy->locked.lock,
+    pthread_mutex_lock(&mirror->locked.lock);
+    mirror->meter.cancel = true;
+    if (is_running(mirror->locked.state))
+        move_to(mirror, MIRROR_STOPPING);
+    while (mirror->locked.state == MIRROR_STOPPING && check_not_stuck(mirror) == CKPT_OK)
+        cond_wait_until(&mirror->locked.changed, &mirror->locked.lock,
                         clock_steady_ms() + CANCEL_CHECK_MS);
-    pthread_mutex_unlock(&copy->locked.lock);
+    pthread_mutex_unlock(&mirror->locked.lock);
 }
 
-void mirror_free(struct mirror *copy)
+void mirror_free(struct mirror *mirror)
 {
-    if (!copy)
+    if (!mirror)
         return;
-    mirror_stop(copy);
-    pthread_t thread = copy->thread;
-    pthread_mutex_lock(&copy->locked.lock);
-    if (copy->locked.state == MIRROR_STOPPING)
-        move_to(copy, MIRROR_ORPHANED);
-    enum mirror_state last = copy->locked.state;
-    pthread_mutex_unlock(&copy->locked.lock);
+    mirror_stop(mirror);
+    pthread_t thread = mirror->thread;
+    pthread_mutex_lock(&mirror->locked.lock);
+    if (mirror->locked.state == MIRROR_STOPPING)
+        move_to(mirror, MIRROR_ORPHANED);
+    enum mirror_state last = mirror->locked.state;
+    pthread_mutex_unlock(&mirror->locked.lock);
     if (last == MIRROR_ORPHANED) {
         pthread_detach(thread);
         return;
     }
     if (last == MIRROR_STOPPED)
         pthread_join(thread, NULL);
-    destroy(copy);
+    destroy(mirror);
 }

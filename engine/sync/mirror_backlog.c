@@ -2,27 +2,27 @@
 
 #include "engine/state/retention.h"
 
-void mirror_backlog_init(struct mirror_backlog *stock, ckpt_store *local, ckpt_store *remote,
+void mirror_backlog_init(struct mirror_backlog *backlog, ckpt_store *local, ckpt_store *remote,
                          const char *run)
 {
-    *stock = (struct mirror_backlog){.local = local, .remote = remote, .run = run};
-    pthread_mutex_init(&stock->locked.lock, NULL);
+    *backlog = (struct mirror_backlog){.local = local, .remote = remote, .run = run};
+    pthread_mutex_init(&backlog->locked.lock, NULL);
 }
 
-void mirror_backlog_free(struct mirror_backlog *stock)
+void mirror_backlog_free(struct mirror_backlog *backlog)
 {
-    map_free(&stock->owed);
-    map_free(&stock->locked.settled);
-    run_free(&stock->locked.remote_run);
-    pthread_mutex_destroy(&stock->locked.lock);
+    map_free(&backlog->pending);
+    map_free(&backlog->locked.settled);
+    run_free(&backlog->locked.remote_run);
+    pthread_mutex_destroy(&backlog->locked.lock);
 }
 
-void mirror_backlog_set_policy(struct mirror_backlog *stock, bool follows, struct policy rules)
+void mirror_backlog_set_policy(struct mirror_backlog *backlog, bool follows, struct policy policy)
 {
-    pthread_mutex_lock(&stock->locked.lock);
-    stock->locked.follows = follows;
-    stock->locked.rules = rules;
-    pthread_mutex_unlock(&stock->locked.lock);
+    pthread_mutex_lock(&backlog->locked.lock);
+    backlog->locked.follows = follows;
+    backlog->locked.policy = policy;
+    pthread_mutex_unlock(&backlog->locked.lock);
 }
 
 /* ---- What the mirror has ---- */
@@ -30,168 +30,173 @@ void mirror_backlog_set_policy(struct mirror_backlog *stock, bool follows, struc
 static int copy_live(struct run_state *out, const struct run_state *run)
 {
     run_free(out);
-    TRY(policy_copy(&out->rules, run->rules.rules, run->rules.count, &out->memory));
-    VEC_EACH (saved, &run->checkpoints) {
+    TRY(policy_copy(&out->policy, run->policy.rules, run->policy.count, &out->arena));
+    VEC_EACH (checkpoint, &run->checkpoints) {
         struct checkpoint_state live = {0};
-        if (saved->state != CKPT_STATE_LIVE)
+        if (checkpoint->state != CKPT_STATE_LIVE)
             continue;
-        TRY(summary_copy(&live.facts, &saved->facts, &out->memory));
+        TRY(summary_copy(&live.summary, &checkpoint->summary, &out->arena));
         TRY(VEC_PUSH(&out->checkpoints, live));
     }
     return CKPT_OK;
 }
 
 /* Nothing is carried over from the last look, since the mirror may have been wiped since. */
-static int look_at_remote(void *arg, struct state *now)
+static int look_at_remote(void *arg, struct state *state)
 {
-    struct mirror_backlog *stock = arg;
+    struct mirror_backlog *backlog = arg;
     struct run_state *run, absent = {0};
-    TRY(state_find_run(&run, now, stock->run));
+    TRY(state_find_run(&run, state, backlog->run));
     run = run ? run : &absent;
     const struct checkpoint_state *latest = run_last(run, false);
     int rc = CKPT_OK;
-    pthread_mutex_lock(&stock->locked.lock);
-    stock->locked.seen = (struct mirrored_run){.generation = run->generation,
-                                               .has_checkpoints = latest != NULL,
-                                               .latest_step = latest ? latest->facts.step : -1};
-    map_free(&stock->locked.settled);
-    VEC_EACH (saved, &run->checkpoints)
-        if (rc == CKPT_OK && saved->state != CKPT_STATE_DAMAGED)
-            rc = map_mark(&stock->locked.settled, &saved->facts.id, sizeof(struct uid));
+    pthread_mutex_lock(&backlog->locked.lock);
+    backlog->locked.seen = (struct mirrored_run){.generation = run->generation,
+                                                 .has_checkpoints = latest != NULL,
+                                                 .latest_step = latest ? latest->summary.step : -1};
+    map_free(&backlog->locked.settled);
+    VEC_EACH (checkpoint, &run->checkpoints)
+        if (rc == CKPT_OK && checkpoint->state != CKPT_STATE_DAMAGED)
+            rc = map_mark(&backlog->locked.settled, &checkpoint->summary.id, sizeof(struct uid));
     if (rc == CKPT_OK)
-        rc = copy_live(&stock->locked.remote_run, run);
-    pthread_mutex_unlock(&stock->locked.lock);
+        rc = copy_live(&backlog->locked.remote_run, run);
+    pthread_mutex_unlock(&backlog->locked.lock);
     return rc;
 }
 
-int mirror_backlog_look(struct mirror_backlog *stock, const cancel_flag *cancel)
+int mirror_backlog_look(struct mirror_backlog *backlog, const cancel_flag *cancel)
 {
-    return log_look_synced(&stock->remote->log, look_at_remote, stock, cancel);
+    return log_look_synced(&backlog->remote->log, look_at_remote, backlog, cancel);
 }
 
-struct mirrored_run mirror_backlog_seen(struct mirror_backlog *stock)
+struct mirrored_run mirror_backlog_seen(struct mirror_backlog *backlog)
 {
-    pthread_mutex_lock(&stock->locked.lock);
-    struct mirrored_run seen = stock->locked.seen;
-    pthread_mutex_unlock(&stock->locked.lock);
-    return seen;
+    pthread_mutex_lock(&backlog->locked.lock);
+    struct mirrored_run mirrored = backlog->locked.seen;
+    pthread_mutex_unlock(&backlog->locked.lock);
+    return mirrored;
 }
 
-bool mirror_backlog_would_rank(struct mirror_backlog *stock, const char *metric, double value,
+bool mirror_backlog_would_rank(struct mirror_backlog *backlog, const char *metric, double value,
                                int64_t step)
 {
     bool would = true;
-    pthread_mutex_lock(&stock->locked.lock);
-    const ckpt_rule *rule = policy_best_rule(stock->locked.remote_run.rules, metric);
+    pthread_mutex_lock(&backlog->locked.lock);
+    const ckpt_rule *rule = policy_best_rule(backlog->locked.remote_run.policy, metric);
     if (rule &&
-        retention_would_rank(&would, &stock->locked.remote_run, rule, value, step) != CKPT_OK)
+        retention_would_rank(&would, &backlog->locked.remote_run, rule, value, step) != CKPT_OK)
         would = true;
-    pthread_mutex_unlock(&stock->locked.lock);
+    pthread_mutex_unlock(&backlog->locked.lock);
     return would;
 }
 
 /* ---- What it is owed ---- */
 
 struct backlog_visitor {
-    struct mirror_backlog *stock;
-    int (*visit)(void *arg, const struct retention_decision *each, bool owed);
+    struct mirror_backlog *backlog;
+    int (*visit)(void *arg, const struct retention_decision *decision, bool pending);
     void *arg;
 };
 
 /* Judges the local checkpoints by the mirror's policy. */
-static int evaluate_local(void *arg, struct state *now)
+static int evaluate_local(void *arg, struct state *state)
 {
-    const struct backlog_visitor *job = arg;
-    struct mirror_backlog *stock = job->stock;
+    const struct backlog_visitor *visitor = arg;
+    struct mirror_backlog *backlog = visitor->backlog;
     struct run_state *run;
-    TRY(state_find_run(&run, now, stock->run));
+    TRY(state_find_run(&run, state, backlog->run));
     if (!run)
         return CKPT_OK;
-    pthread_mutex_lock(&stock->locked.lock);
+    pthread_mutex_lock(&backlog->locked.lock);
     struct run_state as_mirrored = *run;
-    if (!stock->locked.follows)
-        as_mirrored.rules = stock->locked.rules;
+    if (!backlog->locked.follows)
+        as_mirrored.policy = backlog->locked.policy;
     struct retention_result result;
-    int rc = retention_evaluate(&result, now, &as_mirrored, NULL, clock_wall_ms());
-    for (size_t i = 0; rc == CKPT_OK && i < result.verdicts.count; i++) {
-        const struct retention_decision *each = &result.verdicts.items[i];
-        rc = job->visit(job->arg, each,
-                        (each->reasons & ~(unsigned)KEPT_FOR_MIRROR) &&
-                            !map_get(&stock->locked.settled, &each->facts->id, sizeof(struct uid)));
+    int rc = retention_evaluate(&result, state, &as_mirrored, NULL, clock_wall_ms());
+    for (size_t i = 0; rc == CKPT_OK && i < result.decisions.count; i++) {
+        const struct retention_decision *decision = &result.decisions.items[i];
+        rc = visitor->visit(
+            visitor->arg, decision,
+            (decision->reasons & ~(unsigned)KEPT_FOR_MIRROR) &&
+                !map_get(&backlog->locked.settled, &decision->summary->id, sizeof(struct uid)));
     }
-    pthread_mutex_unlock(&stock->locked.lock);
-    VEC_FREE(&result.verdicts);
+    pthread_mutex_unlock(&backlog->locked.lock);
+    VEC_FREE(&result.decisions);
     return rc;
 }
 
-static int release_unless_pending(void *change, const struct retention_decision *each, bool owed)
+static int release_unless_pending(void *change, const struct retention_decision *decision,
+                                  bool pending)
 {
-    return each->awaits_mirror && !owed ? record_add_id(change, each->facts->id) : CKPT_OK;
+    return decision->awaits_mirror && !pending ? record_add_id(change, decision->summary->id)
+                                               : CKPT_OK;
 }
 
 struct hold_release {
-    struct mirror_backlog *stock;
+    struct mirror_backlog *backlog;
     bool any;
 };
 
-static int compose_release(void *arg, struct state *now, struct record *change)
+static int compose_release(void *arg, struct state *state, struct record *record)
 {
-    struct hold_release *job = arg;
-    TRY(evaluate_local(&(struct backlog_visitor){job->stock, release_unless_pending, change}, now));
-    job->any = change->id_count > 0 && now->broken_at == 0;
-    change->kind = job->any ? RECORD_RELEASE : RECORD_NONE;
-    change->run = job->stock->run;
+    struct hold_release *release = arg;
+    TRY(evaluate_local(&(struct backlog_visitor){release->backlog, release_unless_pending, record},
+                       state));
+    release->any = record->id_count > 0 && state->broken_at == 0;
+    record->kind = release->any ? RECORD_RELEASE : RECORD_NONE;
+    record->run = release->backlog->run;
     return CKPT_OK;
 }
 
 /* The commits that were held back would have removed these, so retention is applied now. Failing
  * only leaves more on the local disk until the next round, and must not stop the copying. */
-void mirror_backlog_release_holds(struct mirror_backlog *stock)
+void mirror_backlog_release_holds(struct mirror_backlog *backlog)
 {
-    struct hold_release job = {stock, false};
-    ckpt_table *verdicts = NULL;
-    if (store_append(stock->local, compose_release, &job, NULL) == CKPT_OK && job.any)
-        ckpt_store_prune(&verdicts, stock->local, stock->run, 0);
-    ckpt_table_free(verdicts);
+    struct hold_release release = {backlog, false};
+    ckpt_table *decisions = NULL;
+    if (store_append(backlog->local, compose_release, &release, NULL) == CKPT_OK && release.any)
+        ckpt_store_prune(&decisions, backlog->local, backlog->run, 0);
+    ckpt_table_free(decisions);
 }
 
-static int note_if_pending(void *arg, const struct retention_decision *each, bool owed)
+static int note_if_pending(void *arg, const struct retention_decision *decision, bool pending)
 {
-    struct mirror_backlog *stock = arg;
-    stock->newest = (struct newest){each->facts->id, each->facts->step};
-    return owed ? map_mark(&stock->owed, &each->facts->id, sizeof(struct uid)) : CKPT_OK;
+    struct mirror_backlog *backlog = arg;
+    backlog->newest = (struct newest){decision->summary->id, decision->summary->step};
+    return pending ? map_mark(&backlog->pending, &decision->summary->id, sizeof(struct uid))
+                   : CKPT_OK;
 }
 
-int mirror_backlog_refresh(struct mirror_backlog *stock, const cancel_flag *cancel)
+int mirror_backlog_refresh(struct mirror_backlog *backlog, const cancel_flag *cancel)
 {
-    TRY(mirror_backlog_look(stock, cancel));
-    mirror_backlog_release_holds(stock);
-    map_free(&stock->owed);
-    return log_look_from(&stock->local->log, 0, evaluate_local,
-                         &(struct backlog_visitor){stock, note_if_pending, stock}, cancel);
+    TRY(mirror_backlog_look(backlog, cancel));
+    mirror_backlog_release_holds(backlog);
+    map_free(&backlog->pending);
+    return log_look_from(&backlog->local->log, 0, evaluate_local,
+                         &(struct backlog_visitor){backlog, note_if_pending, backlog}, cancel);
 }
 
-bool mirror_backlog_is_pending(const struct mirror_backlog *stock, struct uid id)
+bool mirror_backlog_is_pending(const struct mirror_backlog *backlog, struct uid id)
 {
-    return map_get(&stock->owed, &id, sizeof id) != NULL;
+    return map_get(&backlog->pending, &id, sizeof id) != NULL;
 }
 
-static int count_if_pending(void *arg, const struct retention_decision *each, bool owed)
+static int count_if_pending(void *arg, const struct retention_decision *decision, bool pending)
 {
     ckpt_mirror_lag *lag = arg;
-    if (!owed)
+    if (!pending)
         return CKPT_OK;
-    int64_t age_ms = clock_wall_ms() - each->facts->created_ms;
+    int64_t age_ms = clock_wall_ms() - decision->summary->created_ms;
     lag->checkpoints++;
-    lag->logical_bytes += each->facts->logical_bytes;
+    lag->logical_bytes += decision->summary->logical_bytes;
     lag->behind_ms = age_ms > lag->behind_ms ? age_ms : lag->behind_ms;
     return CKPT_OK;
 }
 
-int mirror_backlog_count_lag(ckpt_mirror_lag *lag, struct mirror_backlog *stock)
+int mirror_backlog_count_lag(ckpt_mirror_lag *lag, struct mirror_backlog *backlog)
 {
-    TRY(log_look_from(&stock->local->log, 0, evaluate_local,
-                      &(struct backlog_visitor){stock, count_if_pending, lag}, NULL));
-    lag->mirrored_step = mirror_backlog_seen(stock).latest_step;
+    TRY(log_look_from(&backlog->local->log, 0, evaluate_local,
+                      &(struct backlog_visitor){backlog, count_if_pending, lag}, NULL));
+    lag->mirrored_step = mirror_backlog_seen(backlog).latest_step;
     return CKPT_OK;
 }

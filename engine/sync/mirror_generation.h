@@ -25,11 +25,12 @@ struct mirror_generation {
 };
 
 /* Sets `wanted`, unless the generation is 0, and returns whether that changed it. */
-bool mirror_generation_want(struct mirror_generation *claim, uint64_t generation);
+bool mirror_generation_want(struct mirror_generation *mirror_generation, uint64_t generation);
 
 /* Claims `wanted`, unless that is settled. After a failure, call it again. */
-int mirror_generation_claim(struct mirror_generation *claim, const cancel_flag *cancel);
+int mirror_generation_claim(struct mirror_generation *generation, const cancel_flag *cancel);
 
-bool mirror_generation_is_yielded(const struct mirror_generation *claim, uint64_t generation);
+bool mirror_generation_is_yielded(const struct mirror_generation *mirror_generation,
+                                  uint64_t generation);
 
 #endif

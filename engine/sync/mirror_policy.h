@@ -13,19 +13,19 @@ struct mirror_policy {
         POLICY_FOLLOWS, /* the run's */
         POLICY_GIVEN    /* and not yet stored */
     } source;
-    struct policy rules;  /* what the mirror is to have, unless it follows */
+    struct policy policy; /* what the mirror is to have, unless it follows */
     struct policy stored; /* what it was last seen to have */
-    struct policy job_rules;
+    struct policy job_policy;
     struct policy given; /* for the mirror, by the job */
     bool is_given;
-    struct arena memory; /* holds every policy that it has had, so other threads may keep one */
+    struct arena arena; /* holds every policy that it has had, so other threads may keep one */
 };
 
 /* With the stores and the run set, reads both sides and decides. `given` may be NULL. */
-int mirror_policy_choose(struct mirror_policy *own, const struct policy *given,
-                         struct policy job_rules);
+int mirror_policy_choose(struct mirror_policy *policy, const struct policy *given,
+                         struct policy job_policy);
 
 /* Stores the policy in the mirror, or takes on one that a person has set there meanwhile. */
-int mirror_policy_update(struct mirror_policy *own, const cancel_flag *cancel);
+int mirror_policy_update(struct mirror_policy *policy, const cancel_flag *cancel);
 
 #endif

@@ -5,9 +5,9 @@
 #include <string.h>
 
 struct object_check {
-    struct object_inventory *seen;
-    struct storage *io;
-    const struct list_item *one;
+    struct object_inventory *inventory;
+    struct storage *storage;
+    const struct list_item *item;
     const cancel_flag *cancel;
     struct pack_list packs;
     bool present;
@@ -16,61 +16,64 @@ struct object_check {
 static int note_size(void *arg, const char *key, uint64_t size)
 {
     struct map *sizes = arg;
-    const uint64_t *copy = arena_copy(&sizes->memory, &size, sizeof size);
+    const uint64_t *copy = arena_copy(&sizes->arena, &size, sizeof size);
     return copy ? map_put(sizes, key, strlen(key), copy) : CKPT_ENOMEM;
 }
 
-static int expect(struct object_check *job, struct uid save, struct object_key key, uint64_t size)
+static int expect(struct object_check *check, struct uid save, struct object_key key, uint64_t size)
 {
-    struct object_inventory *seen = job->seen;
-    if (!map_get(&seen->folders, &save, sizeof save)) {
-        TRY(storage_list(job->io, key_in_save(save, "").text, "", note_size, &seen->sizes,
-                         job->cancel));
-        TRY(map_mark(&seen->folders, &save, sizeof save));
+    struct object_inventory *inventory = check->inventory;
+    if (!map_get(&inventory->folders, &save, sizeof save)) {
+        TRY(storage_list(check->storage, key_in_save(save, "").text, "", note_size,
+                         &inventory->sizes, check->cancel));
+        TRY(map_mark(&inventory->folders, &save, sizeof save));
     }
-    const uint64_t *found = map_get(&seen->sizes, key.text, strlen(key.text));
-    job->present &= found && *found == size;
+    const uint64_t *found = map_get(&inventory->sizes, key.text, strlen(key.text));
+    check->present &= found && *found == size;
     return CKPT_OK;
 }
 
-static int look_at_packs(void *arg, struct state *now)
+static int look_at_packs(void *arg, struct state *state)
 {
-    struct object_check *job = arg;
-    const struct checkpoint_state *saved;
-    TRY(list_item_find(&saved, now, job->one));
-    for (size_t i = 0; saved && i < saved->held.pack_count; i++)
-        TRY(VEC_PUSH(&job->packs, saved->held.packs[i]));
+    struct object_check *check = arg;
+    const struct checkpoint_state *checkpoint;
+    TRY(list_item_find(&checkpoint, state, check->item));
+    for (size_t i = 0; checkpoint && i < checkpoint->references.pack_count; i++)
+        TRY(VEC_PUSH(&check->packs, checkpoint->references.packs[i]));
     return CKPT_OK;
 }
 
-static int expect_all(struct object_check *job, const struct root *top)
+static int expect_all(struct object_check *check, const struct root *root)
 {
-    for (uint32_t rank = 0; rank < top->part_count; rank++)
-        TRY(expect(job, top->save, key_of_part(top->save, rank), top->parts[rank].size));
-    VEC_EACH (pack, &job->packs)
-        TRY(expect(job, pack->id.save, key_of_pack(pack->id), pack->size));
+    for (uint32_t rank = 0; rank < root->part_count; rank++)
+        TRY(expect(check, root->save, key_of_part(root->save, rank), root->parts[rank].size));
+    VEC_EACH (pack, &check->packs)
+        TRY(expect(check, pack->id.save, key_of_pack(pack->id), pack->size));
     return CKPT_OK;
 }
 
-int missing_objects_check(bool *present, struct object_inventory *seen, ckpt_store *store,
-                          const struct list_item *one, const cancel_flag *cancel)
+int missing_objects_check(bool *present, struct object_inventory *inventory, ckpt_store *store,
+                          const struct list_item *item, const cancel_flag *cancel)
 {
-    struct object_check job = {
-        .seen = seen, .io = store->io, .one = one, .cancel = cancel, .present = true};
-    struct manifest_reader stored;
-    int rc = manifest_reader_open(&stored, store->io, one->save, &one->root, cancel);
+    struct object_check check = {.inventory = inventory,
+                                 .storage = store->storage,
+                                 .item = item,
+                                 .cancel = cancel,
+                                 .present = true};
+    struct manifest_reader manifest;
+    int rc = manifest_reader_open(&manifest, store->storage, item->save, &item->root, cancel);
     if (rc == CKPT_OK)
-        rc = log_look_from(&store->log, 0, look_at_packs, &job, cancel);
+        rc = log_look_from(&store->log, 0, look_at_packs, &check, cancel);
     if (rc == CKPT_OK)
-        rc = expect_all(&job, &stored.top);
-    *present = rc == CKPT_OK && job.present;
-    manifest_reader_close(&stored);
-    VEC_FREE(&job.packs);
+        rc = expect_all(&check, &manifest.root);
+    *present = rc == CKPT_OK && check.present;
+    manifest_reader_close(&manifest);
+    VEC_FREE(&check.packs);
     return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
 }
 
-void object_inventory_free(struct object_inventory *seen)
+void object_inventory_free(struct object_inventory *inventory)
 {
-    map_free(&seen->folders);
-    map_free(&seen->sizes);
+    map_free(&inventory->folders);
+    map_free(&inventory->sizes);
 }

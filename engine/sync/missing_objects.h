@@ -12,8 +12,8 @@ struct object_inventory {
 };
 
 /* Sets `*present` unless its root, a part or a pack is missing, or has the wrong size. */
-int missing_objects_check(bool *present, struct object_inventory *seen, ckpt_store *store,
-                          const struct list_item *one, const cancel_flag *cancel);
-void object_inventory_free(struct object_inventory *seen);
+int missing_objects_check(bool *present, struct object_inventory *inventory, ckpt_store *store,
+                          const struct list_item *item, const cancel_flag *cancel);
+void object_inventory_free(struct object_inventory *inventory);
 
 #endif

@@ -21,107 +21,111 @@ static bool has_id(const struct map *set, struct uid id)
     return map_get(set, &id, sizeof id) != NULL;
 }
 
-static int look_at_source(void *arg, struct state *now)
+static int look_at_source(void *arg, struct state *state)
 {
-    struct comparison *job = arg;
+    struct comparison *comparison = arg;
     struct run_state *run;
-    TRY(state_find_run(&run, now, job->run));
+    TRY(state_find_run(&run, state, comparison->run));
     for (size_t i = 0; run && i < run->checkpoints.count; i++) {
-        const struct summary *facts = &run->checkpoints.items[i].facts;
-        job->awaits_mirror |= run->checkpoints.items[i].awaits_mirror;
-        TRY(mark_id(&job->ids, facts->id));
-        TRY(mark_id(&job->lineages, facts->lineage));
-        TRY(mark_id(&job->parents, facts->parent));
+        const struct summary *summary = &run->checkpoints.items[i].summary;
+        comparison->awaits_mirror |= run->checkpoints.items[i].awaits_mirror;
+        TRY(mark_id(&comparison->ids, summary->id));
+        TRY(mark_id(&comparison->lineages, summary->lineage));
+        TRY(mark_id(&comparison->parents, summary->parent));
     }
     return CKPT_OK;
 }
 
 /* A parent in common is not enough, since every fork of a model has that. */
-static bool is_related(const struct comparison *job, const struct summary *facts)
+static bool is_related(const struct comparison *comparison, const struct summary *summary)
 {
-    return has_id(&job->ids, facts->id) || has_id(&job->lineages, facts->id) ||
-           has_id(&job->parents, facts->id) || has_id(&job->ids, facts->parent) ||
-           has_id(&job->ids, facts->lineage) || has_id(&job->lineages, facts->lineage);
+    return has_id(&comparison->ids, summary->id) || has_id(&comparison->lineages, summary->id) ||
+           has_id(&comparison->parents, summary->id) || has_id(&comparison->ids, summary->parent) ||
+           has_id(&comparison->ids, summary->lineage) ||
+           has_id(&comparison->lineages, summary->lineage);
 }
 
-static int check_namesake(const struct comparison *job, const struct run_state *run)
+static int check_namesake(const struct comparison *comparison, const struct run_state *run)
 {
-    VEC_EACH (saved, &run->checkpoints)
-        if (is_related(job, &saved->facts))
+    VEC_EACH (checkpoint, &run->checkpoints)
+        if (is_related(comparison, &checkpoint->summary))
             return CKPT_OK;
-    if (!run_last(run, false) || !job->ids.nodes || (job->is_mirror && job->awaits_mirror))
+    if (!run_last(run, false) || !comparison->ids.nodes ||
+        (comparison->is_mirror && comparison->awaits_mirror))
         return CKPT_OK;
     return fail(CKPT_ECONFLICT, "%s has a run \"%s\" that shares no history with \"%s\": %s",
-                store_address(job->to), run->name, job->run,
-                job->is_mirror ? OTHER_MIRROR : "sync that run under another name, with --as");
+                store_address(comparison->to), run->name, comparison->run,
+                comparison->is_mirror ? OTHER_MIRROR
+                                      : "sync that run under another name, with --as");
 }
 
-static int check_other(const struct comparison *job, const struct run_state *run)
+static int check_other(const struct comparison *comparison, const struct run_state *run)
 {
-    VEC_EACH (saved, &run->checkpoints)
-        if (has_id(&job->ids, saved->facts.id))
+    VEC_EACH (checkpoint, &run->checkpoints)
+        if (has_id(&comparison->ids, checkpoint->summary.id))
             return fail(CKPT_ECONFLICT, "%s has run \"%s\" under the name \"%s\": %s",
-                        store_address(job->to), job->run, run->name,
-                        job->is_mirror ? OTHER_MIRROR : "sync it under that name, with --as");
+                        store_address(comparison->to), comparison->run, run->name,
+                        comparison->is_mirror ? OTHER_MIRROR
+                                              : "sync it under that name, with --as");
     return CKPT_OK;
 }
 
-static int look_at_destination(void *arg, struct state *now)
+static int look_at_destination(void *arg, struct state *state)
 {
-    const struct comparison *job = arg;
+    const struct comparison *comparison = arg;
     struct run_state *namesake;
-    TRY(state_open_all(now));
-    TRY(state_find_run(&namesake, now, job->as));
-    VEC_EACH (slot, &now->runs)
+    TRY(state_open_all(state));
+    TRY(state_find_run(&namesake, state, comparison->as));
+    VEC_EACH (slot, &state->runs)
         if (&(*slot)->run != namesake)
-            TRY(check_other(job, &(*slot)->run));
-    return namesake ? check_namesake(job, namesake) : CKPT_OK;
+            TRY(check_other(comparison, &(*slot)->run));
+    return namesake ? check_namesake(comparison, namesake) : CKPT_OK;
 }
 
 int run_identity_check(ckpt_store *from, const char *run, ckpt_store *to, const char *as,
                        bool is_mirror, const cancel_flag *cancel)
 {
-    struct comparison job = {.run = run, .as = as, .to = to, .is_mirror = is_mirror};
-    int rc = log_look_from(&from->log, 0, look_at_source, &job, cancel);
+    struct comparison comparison = {.run = run, .as = as, .to = to, .is_mirror = is_mirror};
+    int rc = log_look_from(&from->log, 0, look_at_source, &comparison, cancel);
     if (rc == CKPT_OK)
-        rc = log_look(&to->log, look_at_destination, &job, cancel);
-    map_free(&job.ids);
-    map_free(&job.lineages);
-    map_free(&job.parents);
+        rc = log_look(&to->log, look_at_destination, &comparison, cancel);
+    map_free(&comparison.ids);
+    map_free(&comparison.lineages);
+    map_free(&comparison.parents);
     return rc;
 }
 
 struct search {
     const char *run;
     struct uid id;
-    ckpt_list *found;
+    ckpt_list *list;
 };
 
-static int look_at_lineage(void *arg, struct state *now)
+static int look_at_lineage(void *arg, struct state *state)
 {
-    struct search *job = arg;
+    struct search *search = arg;
     struct run_state *run;
-    TRY(state_find_run(&run, now, job->run));
-    job->id = run ? run_lineage(run) : (struct uid){0};
+    TRY(state_find_run(&run, state, search->run));
+    search->id = run ? run_lineage(run) : (struct uid){0};
     return CKPT_OK;
 }
 
 int run_identity_lineage(struct uid *lineage, ckpt_store *store, const char *run)
 {
-    struct search job = {.run = run};
-    TRY(log_look_from(&store->log, 0, look_at_lineage, &job, NULL));
-    *lineage = job.id;
+    struct search search = {.run = run};
+    TRY(log_look_from(&store->log, 0, look_at_lineage, &search, NULL));
+    *lineage = search.id;
     return CKPT_OK;
 }
 
-static int look_for_id(void *arg, struct state *now)
+static int look_for_id(void *arg, struct state *state)
 {
-    struct search *job = arg;
-    TRY(state_open_all(now));
-    VEC_EACH (slot, &now->runs) {
-        const struct checkpoint_state *saved = run_find(&(*slot)->run, job->id);
-        if (saved)
-            return list_add(job->found, &(*slot)->run, saved);
+    struct search *search = arg;
+    TRY(state_open_all(state));
+    VEC_EACH (slot, &state->runs) {
+        const struct checkpoint_state *checkpoint = run_find(&(*slot)->run, search->id);
+        if (checkpoint)
+            return list_add(search->list, &(*slot)->run, checkpoint);
     }
     return CKPT_OK;
 }
@@ -129,5 +133,5 @@ static int look_for_id(void *arg, struct state *now)
 int run_identity_find(ckpt_list **out, ckpt_store *store, struct uid id, const cancel_flag *cancel)
 {
     TRY(list_new(out));
-    return log_look(&store->log, look_for_id, &(struct search){.id = id, .found = *out}, cancel);
+    return log_look(&store->log, look_for_id, &(struct search){.id = id, .list = *out}, cancel);
 }

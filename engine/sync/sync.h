@@ -5,8 +5,8 @@
 #include "engine/sync/copy.h"
 
 struct syncer {
-    struct copier tool;
-    struct meter *progress;
+    struct copier copier;
+    struct meter *meter;
     ckpt_table *report;     /* takes the rows of ckpt_store_sync, or is NULL */
     const struct uid *only; /* the one checkpoint of the run to deal with, or NULL for all */
     const char *as;         /* the run's name in the destination, or NULL for its own */
@@ -17,7 +17,7 @@ struct syncer {
 
     /* Either may be NULL. `wants` is asked just before each checkpoint would be copied, and
      * `tried` is called after that copy, whatever became of it. */
-    bool (*wants)(void *arg, const struct list_item *one);
+    bool (*wants)(void *arg, const struct list_item *item);
     int (*tried)(void *arg);
     void *arg;
 
@@ -26,6 +26,6 @@ struct syncer {
     struct failure first_damage;
 };
 
-int sync_run(struct syncer *job, const char *run);
+int sync_run(struct syncer *syncer, const char *run);
 
 #endif

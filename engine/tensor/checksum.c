@@ -99,10 +99,10 @@ static int add_piece(uint64_t *sum, const ckpt_piece *given)
                         .rank = CKPT_SHARED};
     TRY(entry_validate(&entry));
     struct arena scratch = {0};
-    struct region area;
-    int rc = region_of_piece(&area, &entry, &piece, &scratch);
+    struct region region;
+    int rc = region_of_piece(&region, &entry, &piece, &scratch);
     arena_free(&scratch);
-    if (rc != CKPT_OK || area.size == 0)
+    if (rc != CKPT_OK || region.size == 0)
         return rc;
     if (!piece.data || (piece.flags & CKPT_PIECE_DEVICE))
         return fail(CKPT_EINVAL, "a piece to sum needs its data in host memory");
@@ -115,8 +115,8 @@ static int add_piece(uint64_t *sum, const ckpt_piece *given)
     if (piece.strides && (is_flat || entry.ndim > 0) && piece.strides[last] != 1 &&
         (is_flat ? piece.count : piece.extent[last]) > 1)
         return fail(CKPT_EINVAL, "the rows of a piece to sum must be contiguous");
-    bool is_range = is_flat || entry.ndim == 0 || (!piece.strides && !area.extent);
-    *sum += is_range ? sum_range(piece.data, width, area.start, area.size)
+    bool is_range = is_flat || entry.ndim == 0 || (!piece.strides && !region.extent);
+    *sum += is_range ? sum_range(piece.data, width, region.start, region.size)
                      : sum_box(&piece, &entry, width);
     return CKPT_OK;
 }

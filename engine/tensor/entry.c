@@ -77,10 +77,10 @@ int entry_validate(ckpt_entry *entry)
     return CKPT_OK;
 }
 
-int entry_keep(ckpt_entry *entry, struct arena *memory)
+int entry_keep(ckpt_entry *entry, struct arena *arena)
 {
-    entry->name = arena_strdup(memory, entry->name);
-    entry->shape = arena_copy(memory, entry->shape, entry->ndim * sizeof *entry->shape);
+    entry->name = arena_strdup(arena, entry->name);
+    entry->shape = arena_copy(arena, entry->shape, entry->ndim * sizeof *entry->shape);
     return entry->name && entry->shape ? CKPT_OK : CKPT_ENOMEM;
 }
 
@@ -133,14 +133,14 @@ void entry_encode(struct buffer *out, const ckpt_entry *entry)
         buffer_put_varint(out, (uint64_t)entry->shape[d]);
 }
 
-void entry_decode(struct cursor *in, ckpt_entry *entry, struct arena *memory)
+void entry_decode(struct cursor *in, ckpt_entry *entry, struct arena *arena)
 {
     entry->kind = (ckpt_kind)cursor_varint(in, CKPT_FILE);
-    entry->name = cursor_text(in, memory);
+    entry->name = cursor_text(in, arena);
     entry->rank = (int32_t)cursor_varint(in, CKPT_MAX_RANKS) - 1;
     entry->dtype = (ckpt_dtype)cursor_varint(in, UINT8_MAX);
     size_t ndim;
-    int64_t *shape = cursor_array(in, &ndim, 1, memory, sizeof *shape);
+    int64_t *shape = cursor_array(in, &ndim, 1, arena, sizeof *shape);
     for (size_t d = 0; d < ndim; d++)
         shape[d] = (int64_t)cursor_varint(in, INT64_MAX);
     entry->ndim = (uint32_t)ndim;

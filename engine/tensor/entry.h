@@ -7,8 +7,8 @@
 /* Checks the name, dtype and shape against the limits, and sets `size`. */
 int entry_validate(ckpt_entry *entry);
 
-/* Moves the name and shape into `memory`. */
-int entry_keep(ckpt_entry *entry, struct arena *memory);
+/* Moves the name and shape into `arena`. */
+int entry_keep(ckpt_entry *entry, struct arena *arena);
 
 /* By kind, name and rank. Also orders anything that starts with a ckpt_entry. */
 int entry_compare(const void *a, const void *b);
@@ -21,7 +21,7 @@ int entry_require_same_type(const ckpt_entry *a, uint32_t a_rank, const ckpt_ent
 int entry_fail_differing(const char *name, uint32_t a_rank, uint32_t b_rank);
 
 void entry_encode(struct buffer *out, const ckpt_entry *entry);
-void entry_decode(struct cursor *in, ckpt_entry *entry, struct arena *memory);
+void entry_decode(struct cursor *in, ckpt_entry *entry, struct arena *arena);
 
 /* Words for messages, cut short if need be. */
 struct message_text {

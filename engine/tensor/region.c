@@ -53,7 +53,7 @@ static int range_of_elements(struct region *out, const ckpt_entry *entry, int64_
 }
 
 static int box_of_elements(struct region *out, const ckpt_entry *entry, const int64_t *offset,
-                           const int64_t *extent, struct arena *memory)
+                           const int64_t *extent, struct arena *arena)
 {
     uint32_t ndim = entry->ndim;
     for (uint32_t d = 0; d < ndim; d++)
@@ -73,7 +73,7 @@ static int box_of_elements(struct region *out, const ckpt_entry *entry, const in
         !fills_bytes(entry, extent[last]))
         return fail(CKPT_EINVAL, "the rows of a box of %s must start and end on whole bytes",
                     ckpt_dtype_name(entry->dtype));
-    int64_t *box = arena_alloc(memory, 2 * (size_t)ndim, sizeof *box);
+    int64_t *box = arena_alloc(arena, 2 * (size_t)ndim, sizeof *box);
     if (!box)
         return CKPT_ENOMEM;
     int64_t bits = ckpt_dtype_bits(entry->dtype);
@@ -86,7 +86,7 @@ static int box_of_elements(struct region *out, const ckpt_entry *entry, const in
 }
 
 int region_of_piece(struct region *out, const ckpt_entry *entry, const ckpt_piece *given,
-                    struct arena *memory)
+                    struct arena *arena)
 {
     static const int64_t origin[CKPT_MAX_DIMS];
     *out = (struct region){0};
@@ -102,20 +102,20 @@ int region_of_piece(struct region *out, const ckpt_entry *entry, const ckpt_piec
                     given->ndim, shape_label(entry->ndim, entry->shape).text);
     if (given->extent)
         return box_of_elements(out, entry, given->offset ? given->offset : origin, given->extent,
-                               memory);
+                               arena);
     if (given->offset && entry->ndim > 0)
         return fail(CKPT_EINVAL, "a box needs an extent beside its offset");
     out->size = entry->size;
     return CKPT_OK;
 }
 
-int region_keep(struct region *area, const ckpt_entry *entry, struct arena *memory)
+int region_keep(struct region *region, const ckpt_entry *entry, struct arena *arena)
 {
-    if (!area->extent)
+    if (!region->extent)
         return CKPT_OK;
-    area->offset = arena_copy(memory, area->offset, entry->ndim * sizeof *area->offset);
-    area->extent = arena_copy(memory, area->extent, entry->ndim * sizeof *area->extent);
-    return area->offset && area->extent ? CKPT_OK : CKPT_ENOMEM;
+    region->offset = arena_copy(arena, region->offset, entry->ndim * sizeof *region->offset);
+    region->extent = arena_copy(arena, region->extent, entry->ndim * sizeof *region->extent);
+    return region->offset && region->extent ? CKPT_OK : CKPT_ENOMEM;
 }
 
 bool region_equal(const ckpt_entry *entry, const struct region *a, const struct region *b)
@@ -125,15 +125,15 @@ bool region_equal(const ckpt_entry *entry, const struct region *a, const struct 
     return !a->extent || memcmp(a->extent, b->extent, entry->ndim * sizeof *a->extent) == 0;
 }
 
-uint64_t region_end(const ckpt_entry *entry, const struct region *area)
+uint64_t region_end(const ckpt_entry *entry, const struct region *region)
 {
-    if (!area->extent)
-        return area->start + area->size;
+    if (!region->extent)
+        return region->start + region->size;
     int64_t shape[CKPT_MAX_DIMS];
     region_byte_shape(shape, entry);
     int64_t last = 0;
     for (uint32_t d = 0; d < entry->ndim; d++)
-        last = last * shape[d] + area->offset[d] + area->extent[d] - 1;
+        last = last * shape[d] + region->offset[d] + region->extent[d] - 1;
     return (uint64_t)last + 1;
 }
 
@@ -150,33 +150,33 @@ bool region_may_meet(const ckpt_entry *entry, const struct region *a, const stru
     return true;
 }
 
-void region_encode(struct buffer *out, const ckpt_entry *entry, const struct region *area)
+void region_encode(struct buffer *out, const ckpt_entry *entry, const struct region *region)
 {
-    buffer_put_varint(out, area->extent != NULL);
-    if (!area->extent) {
-        buffer_put_varint(out, area->start);
-        buffer_put_varint(out, area->size);
+    buffer_put_varint(out, region->extent != NULL);
+    if (!region->extent) {
+        buffer_put_varint(out, region->start);
+        buffer_put_varint(out, region->size);
         return;
     }
     for (uint32_t d = 0; d < entry->ndim; d++) {
-        buffer_put_varint(out, (uint64_t)area->offset[d]);
-        buffer_put_varint(out, (uint64_t)area->extent[d]);
+        buffer_put_varint(out, (uint64_t)region->offset[d]);
+        buffer_put_varint(out, (uint64_t)region->extent[d]);
     }
 }
 
-void region_decode(struct cursor *in, struct region *area, const ckpt_entry *entry,
-                   struct arena *memory)
+void region_decode(struct cursor *in, struct region *region, const ckpt_entry *entry,
+                   struct arena *arena)
 {
-    *area = (struct region){0};
+    *region = (struct region){0};
     if (cursor_varint(in, 1) == 0) {
-        area->start = cursor_varint(in, entry->size);
-        area->size = cursor_varint(in, entry->size - area->start);
+        region->start = cursor_varint(in, entry->size);
+        region->size = cursor_varint(in, entry->size - region->start);
         return;
     }
     uint32_t ndim = entry->ndim;
     if (!cursor_require(in, ndim > 1 && fills_bytes(entry, entry->shape[ndim - 1])))
         return;
-    int64_t *box = arena_alloc(memory, 2 * (size_t)ndim, sizeof *box);
+    int64_t *box = arena_alloc(arena, 2 * (size_t)ndim, sizeof *box);
     if (!box) {
         in->status = CKPT_ENOMEM;
         return;
@@ -187,18 +187,18 @@ void region_decode(struct cursor *in, struct region *area, const ckpt_entry *ent
         box[d] = (int64_t)cursor_varint(in, (uint64_t)shape[d]);
         box[ndim + d] = (int64_t)cursor_varint(in, (uint64_t)(shape[d] - box[d]));
     }
-    *area = (struct region){.offset = box, .extent = box + ndim};
-    bool contiguous = measure_box(&area->start, &area->size, ndim, shape, box, box + ndim);
-    cursor_require(in, !contiguous && area->size > 0);
+    *region = (struct region){.offset = box, .extent = box + ndim};
+    bool contiguous = measure_box(&region->start, &region->size, ndim, shape, box, box + ndim);
+    cursor_require(in, !contiguous && region->size > 0);
 }
 
-void walker_init(struct walker *walk, const ckpt_entry *entry, const struct region *area)
+void walker_init(struct walker *walker, const ckpt_entry *entry, const struct region *region)
 {
-    if (!area->extent) {
-        walk->ndim = 1;
-        walk->stride[0] = 1;
-        walk->offset[0] = area->start;
-        walk->extent[0] = area->size;
+    if (!region->extent) {
+        walker->ndim = 1;
+        walker->stride[0] = 1;
+        walker->offset[0] = region->start;
+        walker->extent[0] = region->size;
         return;
     }
     int64_t shape[CKPT_MAX_DIMS] = {0};
@@ -206,23 +206,23 @@ void walker_init(struct walker *walk, const ckpt_entry *entry, const struct regi
     /* Trailing dimensions that the box spans whole become part of its runs. */
     uint32_t last = entry->ndim - 1;
     uint64_t unit = 1;
-    for (; last > 0 && area->extent[last] == shape[last]; last--)
+    for (; last > 0 && region->extent[last] == shape[last]; last--)
         unit *= (uint64_t)shape[last];
-    walk->ndim = last + 1;
+    walker->ndim = last + 1;
     uint64_t stride = 1;
     for (uint32_t d = last + 1; d-- > 0; unit = 1) {
-        walk->stride[d] = stride;
-        walk->offset[d] = (uint64_t)area->offset[d] * unit;
-        walk->extent[d] = (uint64_t)area->extent[d] * unit;
+        walker->stride[d] = stride;
+        walker->offset[d] = (uint64_t)region->offset[d] * unit;
+        walker->extent[d] = (uint64_t)region->extent[d] * unit;
         stride *= (uint64_t)shape[d] * unit;
     }
 }
 
-static uint64_t position_of(const struct walker *walk, uint64_t local)
+static uint64_t position_of(const struct walker *walker, uint64_t local)
 {
     uint64_t position = 0;
-    for (uint32_t d = walk->ndim; d-- > 0; local /= walk->extent[d])
-        position += (walk->offset[d] + local % walk->extent[d]) * walk->stride[d];
+    for (uint32_t d = walker->ndim; d-- > 0; local /= walker->extent[d])
+        position += (walker->offset[d] + local % walker->extent[d]) * walker->stride[d];
     return position;
 }
 
@@ -230,33 +230,33 @@ struct span {
     uint64_t position, local, size;
 };
 
-uint64_t walker_count_before(const struct walker *walk, uint64_t position)
+uint64_t walker_count_before(const struct walker *walker, uint64_t position)
 {
     uint64_t count = 0;
     bool inside = true;
-    for (uint32_t d = 0; d < walk->ndim; d++) {
-        count *= walk->extent[d];
+    for (uint32_t d = 0; d < walker->ndim; d++) {
+        count *= walker->extent[d];
         if (!inside)
             continue;
-        uint64_t index = position / walk->stride[d];
-        position %= walk->stride[d];
-        inside = index >= walk->offset[d] && index < walk->offset[d] + walk->extent[d];
-        if (index > walk->offset[d])
-            count += min_u64(index - walk->offset[d], walk->extent[d]);
+        uint64_t index = position / walker->stride[d];
+        position %= walker->stride[d];
+        inside = index >= walker->offset[d] && index < walker->offset[d] + walker->extent[d];
+        if (index > walker->offset[d])
+            count += min_u64(index - walker->offset[d], walker->extent[d]);
     }
     return count;
 }
 
 /* The rest of the first run that has a byte at or after `position`; of size 0 if there is none. */
-static struct span seek(const struct walker *walk, uint64_t position)
+static struct span seek(const struct walker *walker, uint64_t position)
 {
-    uint64_t local = walker_count_before(walk, position), total = 1;
-    for (uint32_t d = 0; d < walk->ndim; d++)
-        total *= walk->extent[d];
+    uint64_t local = walker_count_before(walker, position), total = 1;
+    for (uint32_t d = 0; d < walker->ndim; d++)
+        total *= walker->extent[d];
     if (local >= total)
         return (struct span){0};
-    uint64_t row = walk->extent[walk->ndim - 1];
-    return (struct span){position_of(walk, local), local, row - local % row};
+    uint64_t row = walker->extent[walker->ndim - 1];
+    return (struct span){position_of(walker, local), local, row - local % row};
 }
 
 struct overlap overlap_begin(const struct walker *from, uint64_t local, uint64_t size,
@@ -268,21 +268,21 @@ struct overlap overlap_begin(const struct walker *from, uint64_t local, uint64_t
                             .end = position_of(from, local + size - 1) + 1};
 }
 
-bool overlap_next(struct overlap *shared)
+bool overlap_next(struct overlap *overlap)
 {
-    while (shared->position < shared->end) {
-        struct span from = seek(shared->from, shared->position);
-        struct span to = seek(shared->to, from.position);
-        if (from.size == 0 || to.size == 0 || to.position >= shared->end)
+    while (overlap->position < overlap->end) {
+        struct span from = seek(overlap->from, overlap->position);
+        struct span to = seek(overlap->to, from.position);
+        if (from.size == 0 || to.size == 0 || to.position >= overlap->end)
             break;
-        uint64_t from_end = min_u64(from.position + from.size, shared->end);
-        shared->position = to.position;
+        uint64_t from_end = min_u64(from.position + from.size, overlap->end);
+        overlap->position = to.position;
         if (to.position >= from_end)
             continue;
-        shared->from_local = from.local + (to.position - from.position);
-        shared->to_local = to.local;
-        shared->size = min_u64(from_end - to.position, to.size);
-        shared->position += shared->size;
+        overlap->from_local = from.local + (to.position - from.position);
+        overlap->to_local = to.local;
+        overlap->size = min_u64(from_end - to.position, to.size);
+        overlap->position += overlap->size;
         return true;
     }
     return false;

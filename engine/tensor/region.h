@@ -16,10 +16,10 @@ struct region {
 
 /* The region that a caller's piece describes, checked against the entry. */
 int region_of_piece(struct region *out, const ckpt_entry *entry, const ckpt_piece *given,
-                    struct arena *memory);
+                    struct arena *arena);
 
-/* Moves a box's offset and extent into `memory`. */
-int region_keep(struct region *area, const ckpt_entry *entry, struct arena *memory);
+/* Moves a box's offset and extent into `arena`. */
+int region_keep(struct region *region, const ckpt_entry *entry, struct arena *arena);
 
 /* Sets `shape` to the entry's with its last dimension in bytes. */
 void region_byte_shape(int64_t *shape, const ckpt_entry *entry);
@@ -27,14 +27,14 @@ void region_byte_shape(int64_t *shape, const ckpt_entry *entry);
 bool region_equal(const ckpt_entry *entry, const struct region *a, const struct region *b);
 
 /* One past the position of the region's last byte. */
-uint64_t region_end(const ckpt_entry *entry, const struct region *area);
+uint64_t region_end(const ckpt_entry *entry, const struct region *region);
 
 /* False only if the two share no byte. For two ranges or two boxes the answer is exact. */
 bool region_may_meet(const ckpt_entry *entry, const struct region *a, const struct region *b);
 
-void region_encode(struct buffer *out, const ckpt_entry *entry, const struct region *area);
-void region_decode(struct cursor *in, struct region *area, const ckpt_entry *entry,
-                   struct arena *memory);
+void region_encode(struct buffer *out, const ckpt_entry *entry, const struct region *region);
+void region_decode(struct cursor *in, struct region *region, const ckpt_entry *entry,
+                   struct arena *arena);
 
 /* A region prepared for stepping through its contiguous runs. */
 struct walker {
@@ -42,10 +42,10 @@ struct walker {
     uint64_t stride[CKPT_MAX_DIMS], offset[CKPT_MAX_DIMS], extent[CKPT_MAX_DIMS];
 };
 
-void walker_init(struct walker *walk, const ckpt_entry *entry, const struct region *area);
+void walker_init(struct walker *walker, const ckpt_entry *entry, const struct region *region);
 
 /* How many of the region's bytes lie before a position. */
-uint64_t walker_count_before(const struct walker *walk, uint64_t position);
+uint64_t walker_count_before(const struct walker *walker, uint64_t position);
 
 /* Steps through the bytes that part of one region shares with another. */
 struct overlap {
@@ -58,6 +58,6 @@ struct overlap {
 /* Covers `size` (at least 1) bytes of `from`, starting at its local offset `local`. */
 struct overlap overlap_begin(const struct walker *from, uint64_t local, uint64_t size,
                              const struct walker *to);
-bool overlap_next(struct overlap *shared);
+bool overlap_next(struct overlap *overlap);
 
 #endif

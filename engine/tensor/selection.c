@@ -6,7 +6,7 @@
 
 ckpt_match ckpt_name_match(const char *name, const char *const *prefixes, size_t count)
 {
-    ckpt_match found = CKPT_MATCH_NONE;
+    ckpt_match match = CKPT_MATCH_NONE;
     size_t size = strlen(name);
     for (size_t i = 0; i < count; i++) {
         const char *prefix = prefixes[i];
@@ -14,9 +14,9 @@ ckpt_match ckpt_name_match(const char *name, const char *const *prefixes, size_t
         if (text_starts_with(name, prefix) || (is_under && !prefix[size + 1]))
             return CKPT_MATCH_WHOLE;
         if (is_under)
-            found = CKPT_MATCH_INSIDE;
+            match = CKPT_MATCH_INSIDE;
     }
-    return found;
+    return match;
 }
 
 const char *ckpt_name_strip(const char *name, const char *prefix)

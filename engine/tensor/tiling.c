@@ -10,8 +10,8 @@ static bool share_a_byte(const ckpt_entry *entry, const struct region *a, const 
     struct walker from, to;
     walker_init(&from, entry, a);
     walker_init(&to, entry, b);
-    struct overlap shared = overlap_begin(&from, 0, a->size, &to);
-    return overlap_next(&shared);
+    struct overlap overlap = overlap_begin(&from, 0, a->size, &to);
+    return overlap_next(&overlap);
 }
 
 static int fail_overlap(const ckpt_entry *entry, uint32_t a, uint32_t b)
@@ -28,7 +28,7 @@ size_t tiling_count_before(const struct tile *tiles, size_t count, uint64_t posi
     size_t low = 0, high = count;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
-        if (tiles[middle].area.start < position)
+        if (tiles[middle].region.start < position)
             low = middle + 1;
         else
             high = middle;
@@ -56,7 +56,7 @@ static uint64_t end_of_those_beyond(const ckpt_entry *entry, const struct region
 static size_t next_to_check(const ckpt_entry *entry, const struct tile *tiles, size_t count,
                             const struct region *box, size_t checked)
 {
-    uint64_t end = end_of_those_beyond(entry, box, &tiles[checked].area);
+    uint64_t end = end_of_those_beyond(entry, box, &tiles[checked].region);
     return tiling_count_before(tiles, count, end);
 }
 
@@ -64,16 +64,16 @@ int tiling_check(const ckpt_entry *entry, const struct tile *tiles, size_t count
 {
     bool all_boxes = true;
     for (size_t i = 0; i < count; i++)
-        all_boxes &= tiles[i].area.extent != NULL;
+        all_boxes &= tiles[i].region.extent != NULL;
     uint64_t covered = 0;
     for (size_t i = 0; i < count; i++) {
-        const struct region *area = &tiles[i].area;
-        uint64_t end = region_end(entry, area);
-        for (size_t j = i + 1; j < count && tiles[j].area.start < end;
-             j = all_boxes ? next_to_check(entry, tiles, count, area, j) : j + 1)
-            if (share_a_byte(entry, area, &tiles[j].area))
+        const struct region *region = &tiles[i].region;
+        uint64_t end = region_end(entry, region);
+        for (size_t j = i + 1; j < count && tiles[j].region.start < end;
+             j = all_boxes ? next_to_check(entry, tiles, count, region, j) : j + 1)
+            if (share_a_byte(entry, region, &tiles[j].region))
                 return fail_overlap(entry, tiles[i].rank, tiles[j].rank);
-        covered += area->size;
+        covered += region->size;
     }
     if (covered != entry->size)
         return fail(CKPT_EINVAL,

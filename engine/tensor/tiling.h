@@ -7,7 +7,7 @@
 /* A region, and the rank whose part of the manifest holds it. */
 struct tile {
     uint32_t rank;
-    struct region area;
+    struct region region;
 };
 
 /* The tiles are not empty, and are sorted by where they start. A gap or an overlap gives

@@ -7,7 +7,7 @@
 
 /* Drops dimensions of one element and joins those that follow on in memory. */
 static int simplify_strides(struct view *out, uint32_t ndim, const int64_t *extent,
-                            const int64_t *strides, struct arena *memory)
+                            const int64_t *strides, struct arena *arena)
 {
     int64_t item = (int64_t)out->unit;
     int64_t grid[2][CKPT_MAX_DIMS];
@@ -31,51 +31,51 @@ static int simplify_strides(struct view *out, uint32_t ndim, const int64_t *exte
     if (kept == 0)
         return CKPT_OK;
     out->ndim = kept;
-    out->extent = arena_copy(memory, grid[0], kept * sizeof(int64_t));
-    out->stride = arena_copy(memory, grid[1], kept * sizeof(int64_t));
+    out->extent = arena_copy(arena, grid[0], kept * sizeof(int64_t));
+    out->stride = arena_copy(arena, grid[1], kept * sizeof(int64_t));
     return out->extent && out->stride ? CKPT_OK : CKPT_ENOMEM;
 }
 
-int view_of_piece(struct view *out, const ckpt_entry *entry, const struct region *area,
-                  const ckpt_piece *given, struct arena *memory)
+int view_of_piece(struct view *out, const ckpt_entry *entry, const struct region *region,
+                  const ckpt_piece *given, struct arena *arena)
 {
     *out = (struct view){
         .data = given->data, .stream = given->stream, .stream_arg = given->stream_arg};
-    if (area->size == 0)
+    if (region->size == 0)
         return CKPT_OK;
     if (!given->data == !given->stream)
         return fail(CKPT_EINVAL, "a piece needs either `data` or `stream`");
     out->on_device = given->flags & CKPT_PIECE_DEVICE;
     if (out->on_device && given->stream)
         return fail(CKPT_EINVAL, "a device piece needs `data`");
-    if (given->stream && !(out->stream_label = arena_strdup(memory, entry_label(entry).text)))
+    if (given->stream && !(out->stream_label = arena_strdup(arena, entry_label(entry).text)))
         return CKPT_ENOMEM;
     if (given->strides) {
         out->unit = ckpt_dtype_bits(entry->dtype) / 8;
         if (out->unit == 0 || given->stream)
             return fail(CKPT_EINVAL, "strides need memory, and a dtype of whole bytes");
         if (given->flags & CKPT_PIECE_FLAT)
-            TRY(simplify_strides(out, 1, &given->count, given->strides, memory));
+            TRY(simplify_strides(out, 1, &given->count, given->strides, arena));
         else
             TRY(simplify_strides(out, entry->ndim, given->extent ? given->extent : entry->shape,
-                                 given->strides, memory));
+                                 given->strides, arena));
     }
-    if (out->ndim == 0 && given->size != 0 && given->size < area->size)
+    if (out->ndim == 0 && given->size != 0 && given->size < region->size)
         return fail(CKPT_EINVAL, "the piece has %" PRIu64 " bytes, but its memory only %" PRIu64,
-                    area->size, given->size);
+                    region->size, given->size);
     return CKPT_OK;
 }
 
-bool view_repeats(const struct view *memory)
+bool view_repeats(const struct view *view)
 {
-    for (uint32_t d = 0; d < memory->ndim; d++)
-        if (memory->stride[d] == 0)
+    for (uint32_t d = 0; d < view->ndim; d++)
+        if (view->stride[d] == 0)
             return true;
     return false;
 }
 
-int view_of_destination(struct view *out, struct region *area, const ckpt_entry *entry,
-                        const ckpt_piece *given, struct arena *memory)
+int view_of_destination(struct view *out, struct region *region, const ckpt_entry *entry,
+                        const ckpt_piece *given, struct arena *arena)
 {
     if (given->dtype != CKPT_DTYPE_NONE && given->dtype != entry->dtype)
         return fail(CKPT_EINVAL, "it was saved as %s, not %s", ckpt_dtype_name(entry->dtype),
@@ -93,29 +93,29 @@ int view_of_destination(struct view *out, struct region *area, const ckpt_entry 
         return fail(CKPT_EINVAL, "it has the shape %s, and the piece gives no shape%s",
                     shape_label(entry->ndim, entry->shape).text,
                     given->strides ? " for its strides" : " or size");
-    TRY(region_of_piece(area, entry, given, memory));
-    TRY(view_of_piece(out, entry, area, given, memory));
+    TRY(region_of_piece(region, entry, given, arena));
+    TRY(view_of_piece(out, entry, region, given, arena));
     if (view_repeats(out))
         return fail(CKPT_EINVAL, "a destination cannot have a stride of 0");
     return CKPT_OK;
 }
 
-uint8_t *view_direct(const struct view *memory, uint64_t local)
+uint8_t *view_direct(const struct view *view, uint64_t local)
 {
-    return memory->data && memory->ndim == 0 && !memory->on_device ? memory->data + local : NULL;
+    return view->data && view->ndim == 0 && !view->on_device ? view->data + local : NULL;
 }
 
-uint8_t *view_run(size_t *run, const struct view *memory, uint64_t local, size_t size)
+uint8_t *view_run(size_t *run, const struct view *view, uint64_t local, size_t size)
 {
     *run = size;
-    if (memory->ndim == 0)
-        return memory->data + local;
-    uint64_t index = local / memory->unit, within = local % memory->unit;
+    if (view->ndim == 0)
+        return view->data + local;
+    uint64_t index = local / view->unit, within = local % view->unit;
     int64_t at = (int64_t)within;
-    for (uint32_t d = 0; d < memory->ndim; index /= (uint64_t)memory->extent[d++])
-        at += (int64_t)(index % (uint64_t)memory->extent[d]) * memory->stride[d];
-    *run = min_u64(memory->unit - within, size);
-    return memory->data + at;
+    for (uint32_t d = 0; d < view->ndim; index /= (uint64_t)view->extent[d++])
+        at += (int64_t)(index % (uint64_t)view->extent[d]) * view->stride[d];
+    *run = min_u64(view->unit - within, size);
+    return view->data + at;
 }
 
 /* Inlined with a constant size, each copy is one move. */
@@ -140,19 +140,18 @@ static void copy_row(uint8_t *to, int64_t to_step, const uint8_t *from, int64_t 
         copy_units(to, to_step, from, from_step, count, size);
 }
 
-static void copy_strided(const struct view *memory, uint64_t local, uint8_t *bytes, size_t size,
+static void copy_strided(const struct view *view, uint64_t local, uint8_t *bytes, size_t size,
                          bool write)
 {
     while (size > 0) {
         size_t each;
-        uint8_t *at = view_run(&each, memory, local, size);
-        uint64_t row = (uint64_t)memory->extent[0];
-        size_t count =
-            each < memory->unit ? 1 : min_u64(row - local / memory->unit % row, size / each);
+        uint8_t *at = view_run(&each, view, local, size);
+        uint64_t row = (uint64_t)view->extent[0];
+        size_t count = each < view->unit ? 1 : min_u64(row - local / view->unit % row, size / each);
         if (write)
-            copy_row(at, memory->stride[0], bytes, (int64_t)each, (int64_t)count, each);
+            copy_row(at, view->stride[0], bytes, (int64_t)each, (int64_t)count, each);
         else
-            copy_row(bytes, (int64_t)each, at, memory->stride[0], (int64_t)count, each);
+            copy_row(bytes, (int64_t)each, at, view->stride[0], (int64_t)count, each);
         local += count * each;
         bytes += count * each;
         size -= count * each;
@@ -161,37 +160,37 @@ static void copy_strided(const struct view *memory, uint64_t local, uint8_t *byt
 
 /* A callback's status reaches the log and the operation's result. So one that is no failure of
  * ours, such as -1, or that would be taken for news of the operation itself, becomes CKPT_EIO. */
-static int call_stream(const struct view *memory, uint64_t local, uint8_t *bytes, size_t size)
+static int call_stream(const struct view *view, uint64_t local, uint8_t *bytes, size_t size)
 {
     ckpt_error_set(CKPT_EIO, "its stream function failed");
-    int rc = memory->stream(memory->stream_arg, local, bytes, size);
+    int rc = view->stream(view->stream_arg, local, bytes, size);
     if (rc == CKPT_OK)
         return rc;
     bool usable = rc > 0 && rc <= CKPT_EDEVICE && rc != CKPT_EPENDING && rc != CKPT_EUNKNOWN;
     if (!usable)
         rc = fail(CKPT_EIO, "its stream function returned %d", rc);
-    return fail_within(rc, "%s", memory->stream_label);
+    return fail_within(rc, "%s", view->stream_label);
 }
 
-static int transfer(const struct view *memory, uint64_t local, uint8_t *bytes, size_t size,
+static int transfer(const struct view *view, uint64_t local, uint8_t *bytes, size_t size,
                     bool write)
 {
-    if (memory->stream)
-        return call_stream(memory, local, bytes, size);
-    uint8_t *direct = view_direct(memory, local);
+    if (view->stream)
+        return call_stream(view, local, bytes, size);
+    uint8_t *direct = view_direct(view, local);
     if (!direct)
-        copy_strided(memory, local, bytes, size, write);
+        copy_strided(view, local, bytes, size, write);
     else
         copy_bulk(write ? direct : bytes, write ? bytes : direct, size);
     return CKPT_OK;
 }
 
-int view_read(const struct view *memory, uint64_t local, void *bytes, size_t size)
+int view_read(const struct view *view, uint64_t local, void *bytes, size_t size)
 {
-    return transfer(memory, local, bytes, size, false);
+    return transfer(view, local, bytes, size, false);
 }
 
-int view_write(const struct view *memory, uint64_t local, const void *bytes, size_t size)
+int view_write(const struct view *view, uint64_t local, const void *bytes, size_t size)
 {
-    return transfer(memory, local, (uint8_t *)bytes, size, true);
+    return transfer(view, local, (uint8_t *)bytes, size, true);
 }

@@ -17,25 +17,25 @@ struct view {
     const int64_t *extent, *stride;
 };
 
-/* `area` is the piece's region, from region_of_piece. */
-int view_of_piece(struct view *out, const ckpt_entry *entry, const struct region *area,
-                  const ckpt_piece *given, struct arena *memory);
+/* `region` is the piece's region, from region_of_piece. */
+int view_of_piece(struct view *out, const ckpt_entry *entry, const struct region *region,
+                  const ckpt_piece *given, struct arena *arena);
 
 /* Whether several elements share one address, so that the view cannot take a load. */
-bool view_repeats(const struct view *memory);
+bool view_repeats(const struct view *view);
 
 /* The region and the view of a piece that is to take a load, checked against the stored entry. */
-int view_of_destination(struct view *out, struct region *area, const ckpt_entry *entry,
-                        const ckpt_piece *given, struct arena *memory);
+int view_of_destination(struct view *out, struct region *region, const ckpt_entry *entry,
+                        const ckpt_piece *given, struct arena *arena);
 
 /* The address of a local offset if the view is row-major host memory, else NULL. */
-uint8_t *view_direct(const struct view *memory, uint64_t local);
+uint8_t *view_direct(const struct view *view, uint64_t local);
 
 /* The address of a local offset in any memory, and how many of `size` bytes follow on from it. */
-uint8_t *view_run(size_t *run, const struct view *memory, uint64_t local, size_t size);
+uint8_t *view_run(size_t *run, const struct view *view, uint64_t local, size_t size);
 
 /* For views that are not on a device. */
-int view_read(const struct view *memory, uint64_t local, void *bytes, size_t size);
-int view_write(const struct view *memory, uint64_t local, const void *bytes, size_t size);
+int view_read(const struct view *view, uint64_t local, void *bytes, size_t size);
+int view_write(const struct view *view, uint64_t local, const void *bytes, size_t size);
 
 #endif

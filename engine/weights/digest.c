@@ -36,17 +36,17 @@ static int checked(int succeeded)
     return succeeded ? CKPT_OK : fail(CKPT_ENOMEM, "OpenSSL cannot compute a SHA-256");
 }
 
-static int add_file(struct hasher *self, const struct source_file *file)
+static int add_file(struct hasher *hasher, const struct source_file *file)
 {
-    TRY(checked(EVP_DigestInit_ex(self->context, EVP_sha256(), NULL)));
+    TRY(checked(EVP_DigestInit_ex(hasher->context, EVP_sha256(), NULL)));
     for (uint64_t at = 0; at < file->size; at += MIB) {
         size_t size = min_u64(MIB, file->size - at);
-        TRY(source_read(file, at, self->block, size, self->cancel));
-        TRY(checked(EVP_DigestUpdate(self->context, self->block, size)));
+        TRY(source_read(file, at, hasher->block, size, hasher->cancel));
+        TRY(checked(EVP_DigestUpdate(hasher->context, hasher->block, size)));
     }
     struct sum result;
-    TRY(checked(EVP_DigestFinal_ex(self->context, result.bytes, NULL)));
-    return VEC_PUSH(&self->sums, result);
+    TRY(checked(EVP_DigestFinal_ex(hasher->context, result.bytes, NULL)));
+    return VEC_PUSH(&hasher->sums, result);
 }
 
 static int compare_sums(const void *a, const void *b)
@@ -54,36 +54,36 @@ static int compare_sums(const void *a, const void *b)
     return memcmp(a, b, sizeof(struct sum));
 }
 
-static int hash_all(char *text, struct hasher *self, const char *path)
+static int hash_all(char *text, struct hasher *hasher, const char *path)
 {
-    TRY(checked(self->context && self->block));
-    TRY(source_open(&self->source, path,
-                    &(struct source_options){.skip_git = true, .cancel = self->cancel}));
-    const struct source_listing *listing = source_list(self->source);
+    TRY(checked(hasher->context && hasher->block));
+    TRY(source_open(&hasher->source, path,
+                    &(struct source_options){.skip_git = true, .cancel = hasher->cancel}));
+    const struct source_listing *listing = source_list(hasher->source);
     bool has_weights = false;
     VEC_EACH (file, &listing->files)
         has_weights |= is_weights(file->path);
     VEC_EACH (file, &listing->files)
         if (!listing->is_folder || (has_weights ? is_weights(file->path) : !is_hidden(file->path)))
-            TRY(add_file(self, file));
-    if (self->sums.count == 0)
+            TRY(add_file(hasher, file));
+    if (hasher->sums.count == 0)
         return fail(CKPT_EINVAL, "%s has no files", path);
-    VEC_SORT(&self->sums, compare_sums);
+    VEC_SORT(&hasher->sums, compare_sums);
     struct sum all;
-    TRY(checked(EVP_Digest(self->sums.items, self->sums.count * sizeof(struct sum), all.bytes, NULL,
-                           EVP_sha256(), NULL)));
+    TRY(checked(EVP_Digest(hasher->sums.items, hasher->sums.count * sizeof(struct sum), all.bytes,
+                           NULL, EVP_sha256(), NULL)));
     text_from_bytes(text, all.bytes, sizeof all.bytes);
     return CKPT_OK;
 }
 
 int digest_weights(char text[DIGEST_TEXT_SIZE], const char *path, const cancel_flag *cancel)
 {
-    struct hasher self = {
+    struct hasher hasher = {
         .context = EVP_MD_CTX_new(), .block = mem_resize(NULL, MIB), .cancel = cancel};
-    int rc = hash_all(text, &self, path);
-    source_close(self.source);
-    EVP_MD_CTX_free(self.context);
-    mem_free(self.block);
-    VEC_FREE(&self.sums);
+    int rc = hash_all(text, &hasher, path);
+    source_close(hasher.source);
+    EVP_MD_CTX_free(hasher.context);
+    mem_free(hasher.block);
+    VEC_FREE(&hasher.sums);
     return rc;
 }

@@ -18,13 +18,13 @@ enum {
 
 struct target {
     const struct placed_tensor *stored;
-    struct region area;
-    struct view memory;
+    struct region region;
+    struct view view;
 };
 
 /* Bytes of a tensor, of which a target wants the first, the last and maybe not all between. */
 struct slice {
-    const struct target *to;
+    const struct target *target;
     uint64_t position, size;
 };
 
@@ -42,39 +42,40 @@ struct weights_job {
     VEC(struct slice) slices;
     VEC(struct range) ranges;
     struct pages scratch[READERS];
-    struct device_context origin;
-    struct to_device *link;
-    struct meter *progress;
-    struct arena memory;
+    struct device_context device_context;
+    struct to_device *to_device;
+    struct meter *meter;
+    struct arena arena;
 };
 
 static uint64_t offset_of(const struct slice *from)
 {
-    return from->to->stored->offset + from->position;
+    return from->target->stored->offset + from->position;
 }
 
 /* `walkers` must last as long as the result. */
-static struct overlap intersect(struct walker walkers[2], const struct target *to,
+static struct overlap intersect(struct walker walkers[2], const struct target *target,
                                 uint64_t position, uint64_t size)
 {
-    const ckpt_entry *entry = &to->stored->entry;
+    const ckpt_entry *entry = &target->stored->entry;
     walker_init(&walkers[0], entry, &(struct region){.size = entry->size});
-    walker_init(&walkers[1], entry, &to->area);
+    walker_init(&walkers[1], entry, &target->region);
     return overlap_begin(&walkers[0], position, size, &walkers[1]);
 }
 
-static int cut_target(struct weights_job *job, const struct target *to)
+static int cut_target(struct weights_job *job, const struct target *target)
 {
-    uint64_t end = to->area.extent ? to->stored->entry.size : to->area.start + to->area.size;
-    for (uint64_t position = to->area.start; position < end; position += SLICE_BYTES) {
+    uint64_t end = target->region.extent ? target->stored->entry.size
+                                         : target->region.start + target->region.size;
+    for (uint64_t position = target->region.start; position < end; position += SLICE_BYTES) {
         struct walker walkers[2];
-        struct overlap shared =
-            intersect(walkers, to, position, min_u64(SLICE_BYTES, end - position));
-        if (!overlap_next(&shared))
+        struct overlap overlap =
+            intersect(walkers, target, position, min_u64(SLICE_BYTES, end - position));
+        if (!overlap_next(&overlap))
             continue;
-        struct slice added = {to, shared.from_local, shared.size};
-        while (overlap_next(&shared))
-            added.size = shared.from_local + shared.size - added.position;
+        struct slice added = {target, overlap.from_local, overlap.size};
+        while (overlap_next(&overlap))
+            added.size = overlap.from_local + overlap.size - added.position;
         TRY(VEC_PUSH(&job->slices, added));
     }
     return CKPT_OK;
@@ -82,8 +83,8 @@ static int cut_target(struct weights_job *job, const struct target *to)
 
 static int compare_slices(const void *a, const void *b)
 {
-    size_t x = ((const struct slice *)a)->to->stored->shard,
-           y = ((const struct slice *)b)->to->stored->shard;
+    size_t x = ((const struct slice *)a)->target->stored->shard,
+           y = ((const struct slice *)b)->target->stored->shard;
     return x != y ? COMPARE(x, y) : COMPARE(offset_of(a), offset_of(b));
 }
 
@@ -91,22 +92,22 @@ static int plan_ranges(struct weights_job *job)
 {
     bool remote = source_list(job->weights->scan.source)->is_remote;
     uint64_t most = remote ? SLICE_BYTES : LOCAL_MERGED_BYTES;
-    VEC_EACH (to, &job->targets)
-        TRY(cut_target(job, to));
+    VEC_EACH (target, &job->targets)
+        TRY(cut_target(job, target));
     VEC_SORT(&job->slices, compare_slices);
     struct range *last = NULL;
-    VEC_EACH (each, &job->slices) {
-        uint64_t start = offset_of(each), end = start + each->size;
-        if (!last || last->first->to->stored->shard != each->to->stored->shard ||
+    VEC_EACH (slice, &job->slices) {
+        uint64_t start = offset_of(slice), end = start + slice->size;
+        if (!last || last->first->target->stored->shard != slice->target->stored->shard ||
             start > last->end + LARGEST_GAP || end - last->start > most) {
-            TRY(VEC_PUSH(&job->ranges, (struct range){.first = each, .start = start}));
+            TRY(VEC_PUSH(&job->ranges, (struct range){.first = slice, .start = start}));
             last = &job->ranges.items[job->ranges.count - 1];
         }
         last->count++;
         last->end = max_u64(last->end, end);
     }
-    VEC_EACH (each, &job->ranges)
-        job->needed[each->first->to->stored->shard] += each->end - each->start;
+    VEC_EACH (range, &job->ranges)
+        job->needed[range->first->target->stored->shard] += range->end - range->start;
     return CKPT_OK;
 }
 
@@ -115,9 +116,9 @@ static int download_most_needed(ckpt_op *op, void *arg)
 {
     struct weights_job *job = arg;
     const ckpt_weights *weights = job->weights;
-    struct meter *progress = op_meter(op);
+    struct meter *meter = op_meter(op);
     const struct source_file **files =
-        arena_alloc(&job->memory, weights->shards.count, sizeof(void *));
+        arena_alloc(&job->arena, weights->shards.count, sizeof(void *));
     size_t count = 0;
     if (!files)
         return CKPT_ENOMEM;
@@ -126,36 +127,36 @@ static int download_most_needed(ckpt_op *op, void *arg)
             files[count++] = weights->shards.items[i];
     return source_download(
         files, count,
-        &(struct source_meter){&progress->done_bytes, &progress->total_bytes, &progress->cancel});
+        &(struct source_meter){&meter->done_bytes, &meter->total_bytes, &meter->cancel});
 }
 
 static int scatter(struct weights_job *job, const struct slice *from, const uint8_t *bytes)
 {
     struct walker walkers[2];
-    struct overlap shared = intersect(walkers, from->to, from->position, from->size);
-    return to_device_deliver(job->link, &from->to->memory, &shared, bytes, from->position,
-                             job->progress);
+    struct overlap overlap = intersect(walkers, from->target, from->position, from->size);
+    return to_device_deliver(job->to_device, &from->target->view, &overlap, bytes, from->position,
+                             job->meter);
 }
 
 static int read_range(void *arg, unsigned worker, size_t index)
 {
     struct weights_job *job = arg;
     const struct range *span = &job->ranges.items[index];
-    const struct target *to = span->first->to;
+    const struct target *target = span->first->target;
     size_t size = span->end - span->start;
-    uint8_t *direct = span->count == 1 && !to->area.extent
-                          ? view_direct(&to->memory, span->first->position - to->area.start)
+    uint8_t *direct = span->count == 1 && !target->region.extent
+                          ? view_direct(&target->view, span->first->position - target->region.start)
                           : NULL;
     if (!direct)
         TRY(pages_reserve(&job->scratch[worker], size));
     uint8_t *bytes = direct ? direct : job->scratch[worker].data;
-    TRY(source_read(job->weights->shards.items[to->stored->shard], span->start, bytes, size,
-                    &job->progress->cancel));
-    job->progress->read_bytes += size;
-    job->progress->done_bytes += direct ? size : 0;
-    for (const struct slice *each = span->first; !direct && each < span->first + span->count;
-         each++)
-        TRY(scatter(job, each, bytes + (offset_of(each) - span->start)));
+    TRY(source_read(job->weights->shards.items[target->stored->shard], span->start, bytes, size,
+                    &job->meter->cancel));
+    job->meter->read_bytes += size;
+    job->meter->done_bytes += direct ? size : 0;
+    for (const struct slice *slice = span->first; !direct && slice < span->first + span->count;
+         slice++)
+        TRY(scatter(job, slice, bytes + (offset_of(slice) - span->start)));
     return CKPT_OK;
 }
 
@@ -164,18 +165,19 @@ static int confirm_shard(void *arg, unsigned worker, size_t index)
     (void)worker;
     const struct weights_job *job = arg;
     const struct source_file *file = job->weights->shards.items[index];
-    return job->needed[index] ? source_confirm(file, &job->progress->cancel) : CKPT_OK;
+    return job->needed[index] ? source_confirm(file, &job->meter->cancel) : CKPT_OK;
 }
 
 static int fill_targets(ckpt_op *op, void *arg)
 {
     struct weights_job *job = arg;
-    job->progress = op_meter(op);
-    VEC_EACH (to, &job->targets)
-        job->progress->total_bytes += to->area.size;
+    job->meter = op_meter(op);
+    VEC_EACH (target, &job->targets)
+        job->meter->total_bytes += target->region.size;
     TRY(plan_ranges(job));
     TRY(download_most_needed(op, job));
-    TRY(to_device_finish(job->link, parallel_for(job->ranges.count, READERS, read_range, job)));
+    TRY(to_device_finish(job->to_device,
+                         parallel_for(job->ranges.count, READERS, read_range, job)));
     return parallel_for(job->weights->shards.count, READERS, confirm_shard, job);
 }
 
@@ -187,8 +189,8 @@ static void free_job(void *arg)
     VEC_FREE(&job->targets);
     VEC_FREE(&job->slices);
     VEC_FREE(&job->ranges);
-    arena_free(&job->memory);
-    to_device_shelve(job->link, &job->weights->shelf);
+    arena_free(&job->arena);
+    to_device_shelve(job->to_device, &job->weights->shelf);
     ckpt_weights_close(job->weights);
     mem_free(job);
 }
@@ -204,7 +206,7 @@ static int new_job(struct weights_job **out, ckpt_op **op, ckpt_weights *weights
         return CKPT_ENOMEM;
     weights->references++;
     job->weights = weights;
-    job->needed = arena_alloc(&job->memory, weights->shards.count, sizeof *job->needed);
+    job->needed = arena_alloc(&job->arena, weights->shards.count, sizeof *job->needed);
     if (job->needed)
         return CKPT_OK;
     free_job(job);
@@ -219,13 +221,13 @@ static int start_job(ckpt_op **op, struct weights_job *job, int (*work)(ckpt_op 
     return rc;
 }
 
-static int find_tensor(const struct placed_tensor **found, const ckpt_weights *weights,
+static int find_tensor(const struct placed_tensor **tensor, const ckpt_weights *weights,
                        const char *name)
 {
-    *found = (const struct placed_tensor *)ckpt_weights_find(weights, name);
-    return *found ? CKPT_OK
-                  : fail(CKPT_ENOTFOUND, "%s has no tensor \"%s\"", weights->address,
-                         name ? name : "");
+    *tensor = (const struct placed_tensor *)ckpt_weights_find(weights, name);
+    return *tensor ? CKPT_OK
+                   : fail(CKPT_ENOTFOUND, "%s has no tensor \"%s\"", weights->address,
+                          name ? name : "");
 }
 
 static int add_targets(struct weights_job *job, const ckpt_piece *pieces, size_t count)
@@ -238,16 +240,17 @@ static int add_targets(struct weights_job *job, const ckpt_piece *pieces, size_t
             return fail(CKPT_ENOTFOUND,
                         "\"%s\": safetensors hold no blobs, files or per-rank entries", piece.name);
         TRY(find_tensor(&added.stored, job->weights, piece.name));
-        int rc = view_of_destination(&added.memory, &added.area, &added.stored->entry, &piece,
-                                     &job->memory);
+        int rc = view_of_destination(&added.view, &added.region, &added.stored->entry, &piece,
+                                     &job->arena);
         if (rc == CKPT_OK)
-            rc = device_context_admit(&job->origin, &added.memory, piece.device_stream);
+            rc = device_context_admit(&job->device_context, &added.view, piece.device_stream);
         if (rc != CKPT_OK)
             return fail_within(rc, "%s", entry_label(&added.stored->entry).text);
-        if (added.area.size > 0)
+        if (added.region.size > 0)
             TRY(VEC_PUSH(&job->targets, added));
     }
-    return to_device_begin(&job->link, &job->weights->shelf, &job->origin, DEFAULT_TIMEOUT_MS);
+    return to_device_begin(&job->to_device, &job->weights->shelf, &job->device_context,
+                           DEFAULT_TIMEOUT_MS);
 }
 
 int ckpt_weights_load(ckpt_op **op, ckpt_weights *weights, const ckpt_piece *pieces, size_t count)

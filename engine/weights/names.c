@@ -36,11 +36,11 @@ static int compare_sets(const void *a, const void *b)
 }
 
 /* The size of the deepest folder that holds all the sets. */
-static int common_folder_size(const struct layout *found)
+static int common_folder_size(const struct layout *layout)
 {
-    const char *first = weight_set_path(found->sets.items);
+    const char *first = weight_set_path(layout->sets.items);
     int size = path_folder_size(first);
-    VEC_EACH (set, &found->sets)
+    VEC_EACH (set, &layout->sets)
         size = path_shared_folder_size(first, size, weight_set_path(set));
     return size;
 }
@@ -64,7 +64,7 @@ static int find_clashes(struct map *owners, const struct weight_set *set, bool *
 static int prefix_folder(struct weights_scan *scan, struct weight_set *sets, size_t count,
                          int common_size)
 {
-    bool *clashes = arena_alloc(&scan->layout.memory, count, sizeof *clashes);
+    bool *clashes = arena_alloc(&scan->layout.arena, count, sizeof *clashes);
     if (!clashes)
         return CKPT_ENOMEM;
     struct map owners = {0};
@@ -73,17 +73,17 @@ static int prefix_folder(struct weights_scan *scan, struct weight_set *sets, siz
         rc = find_clashes(&owners, &sets[i], &clashes[i]);
     map_free(&owners);
     TRY(rc);
-    const struct source_file *opened = precedence_first_beside(scan, weight_set_path(sets));
+    const struct source_file *file = precedence_first_beside(scan, weight_set_path(sets));
     for (size_t i = 0; i < count; i++) {
         const char *path = weight_set_path(&sets[i]), *below = path + common_size;
         if (scan->named && strcmp(path, scan->named) == 0)
             continue;
-        clashes[i] &= !opened || strcmp(path, opened->path) != 0;
+        clashes[i] &= !file || strcmp(path, file->path) != 0;
         clashes[i] |=
             precedence_is_superseded(scan, path) || (scan->named && path_folder_size(below) == 0);
         sets[i].prefix =
-            clashes[i] ? arena_format(&scan->layout.memory, "%s/", below)
-                       : arena_format(&scan->layout.memory, "%.*s", path_folder_size(below), below);
+            clashes[i] ? arena_format(&scan->layout.arena, "%s/", below)
+                       : arena_format(&scan->layout.arena, "%.*s", path_folder_size(below), below);
         if (!sets[i].prefix)
             return CKPT_ENOMEM;
         if (clashes[i] && scan->store)
@@ -96,14 +96,14 @@ static int prefix_folder(struct weights_scan *scan, struct weight_set *sets, siz
 
 int weights_names_assign(struct weights_scan *scan)
 {
-    struct layout *found = &scan->layout;
-    if (found->sets.count < 2)
+    struct layout *layout = &scan->layout;
+    if (layout->sets.count < 2)
         return CKPT_OK;
-    VEC_SORT(&found->sets, compare_sets);
-    int common_size = common_folder_size(found);
-    struct weight_set *sets = found->sets.items;
-    for (size_t first = 0, end = 0; first < found->sets.count; first = end) {
-        while (end < found->sets.count && compare_folders(&sets[first], &sets[end]) == 0)
+    VEC_SORT(&layout->sets, compare_sets);
+    int common_size = common_folder_size(layout);
+    struct weight_set *sets = layout->sets.items;
+    for (size_t first = 0, end = 0; first < layout->sets.count; first = end) {
+        while (end < layout->sets.count && compare_folders(&sets[first], &sets[end]) == 0)
             end++;
         TRY(prefix_folder(scan, sets + first, end - first, common_size));
     }

@@ -43,13 +43,12 @@ bool precedence_is_superseded(const struct weights_scan *scan, const char *path)
 {
     if (precedence_of(scan->named, path) == SIZE_MAX || path_is_adapter(path))
         return false;
-    const struct source_file *opened = precedence_first_beside(scan, path);
-    if (!opened || strcmp(opened->path, path) == 0)
+    const struct source_file *file = precedence_first_beside(scan, path);
+    if (!file || strcmp(file->path, path) == 0)
         return false;
     /* transformers and diffusers have each their own names, and may share a folder. */
-    return precedence_of(scan->named, opened->path) == 0 ||
-           strncasecmp(path_name(opened->path), path_name(path), strcspn(path_name(path), ".")) ==
-               0;
+    return precedence_of(scan->named, file->path) == 0 ||
+           strncasecmp(path_name(file->path), path_name(path), strcspn(path_name(path), ".")) == 0;
 }
 
 bool precedence_is_part(const void *path, const struct source_file *file)
@@ -79,7 +78,7 @@ static int read_named(const char **named, struct weights_scan *scan, const struc
     struct model_config config = {0};
     int rc = source_read_start(file, 0, text, file->size);
     if (rc == CKPT_OK)
-        rc = model_config_read(&config, &scan->layout.memory, text);
+        rc = model_config_read(&config, &scan->layout.arena, text);
     *named = config.weights;
     VEC_FREE(&config.model_types);
     mem_free(text);

@@ -25,11 +25,10 @@ int ckpt_weights_pickles(ckpt_table **table, ckpt_weights *weights)
 static int fetch(ckpt_op *op, void *arg)
 {
     struct fetch_job *job = arg;
-    struct meter *progress = op_meter(op);
+    struct meter *meter = op_meter(op);
     pthread_mutex_lock(&job->weights->fetching);
     int rc = pytorch_scan_fetch(
-        job->file,
-        &(struct source_meter){&progress->done_bytes, &progress->total_bytes, &progress->cancel});
+        job->file, &(struct source_meter){&meter->done_bytes, &meter->total_bytes, &meter->cancel});
     pthread_mutex_unlock(&job->weights->fetching);
     return rc;
 }

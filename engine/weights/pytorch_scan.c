@@ -58,8 +58,7 @@ static int add_unsharded(struct weights_scan *scan, const struct source_file *fi
     return is_pickle ? add_file(scan, file->path, file, NULL) : CKPT_OK;
 }
 
-static const char *list_names(struct arena *memory, const struct shard_index_row *rows,
-                              size_t count)
+static const char *list_names(struct arena *arena, const struct shard_index_row *rows, size_t count)
 {
     struct buffer json = {0};
     for (size_t i = 0; i < count; i++) {
@@ -68,7 +67,7 @@ static const char *list_names(struct arena *memory, const struct shard_index_row
     }
     buffer_printf(&json, "]");
     const char *kept =
-        buffer_status(&json) == CKPT_OK ? arena_strdup(memory, buffer_text(&json)) : NULL;
+        buffer_status(&json) == CKPT_OK ? arena_strdup(arena, buffer_text(&json)) : NULL;
     buffer_free(&json);
     return kept;
 }
@@ -83,7 +82,7 @@ static int add_shard(struct weights_scan *scan, const char *index,
     TRY(pytorch_file_sniff(&is_pickle, file, scan->cancel));
     if (!is_pickle)
         return weights_scan_refuse(scan, file);
-    const char *names = list_names(&scan->layout.memory, rows, count);
+    const char *names = list_names(&scan->layout.arena, rows, count);
     return names ? add_file(scan, index, file, names) : CKPT_ENOMEM;
 }
 
@@ -165,12 +164,12 @@ static int assign_prefixes(struct weights_scan *scan)
         return CKPT_OK;
     const char *first = scan->pickles.items[0].set;
     int common = path_folder_size(first);
-    VEC_EACH (each, &scan->pickles)
-        common = path_shared_folder_size(first, common, each->set);
-    VEC_EACH (each, &scan->pickles) {
-        const char *below = each->set + common;
-        each->prefix = arena_format(&scan->layout.memory, "%.*s", path_folder_size(below), below);
-        if (!each->prefix)
+    VEC_EACH (file, &scan->pickles)
+        common = path_shared_folder_size(first, common, file->set);
+    VEC_EACH (file, &scan->pickles) {
+        const char *below = file->set + common;
+        file->prefix = arena_format(&scan->layout.arena, "%.*s", path_folder_size(below), below);
+        if (!file->prefix)
             return CKPT_ENOMEM;
     }
     return CKPT_OK;
@@ -245,25 +244,25 @@ int pytorch_scan_find(struct weights_scan *scan, bool model_only)
 
 /* ---- To and from the reader ---- */
 
-int pytorch_scan_fetch(struct pytorch_file *file, const struct source_meter *progress)
+int pytorch_scan_fetch(struct pytorch_file *file, const struct source_meter *meter)
 {
-    return file->local ? CKPT_OK : source_fetch(&file->local, file->file, progress);
+    return file->local ? CKPT_OK : source_fetch(&file->local, file->file, meter);
 }
 
 int pytorch_scan_table(ckpt_table **table, const struct weights_scan *scan)
 {
     static const char *const columns[] = {"root", "path", "format", "prefix", "local", "names"};
     TRY(table_new(table, columns, COUNT_OF(columns)));
-    VEC_EACH (each, &scan->pickles) {
-        const char *path = each->file->path;
+    VEC_EACH (file, &scan->pickles) {
+        const char *path = file->file->path;
         table_add_text(*table, root_of(scan));
         table_add_text(*table, path);
-        table_add_text(*table, !pytorch_file_is_dcp_data(each->set) ? "torch.save"
+        table_add_text(*table, !pytorch_file_is_dcp_data(file->set) ? "torch.save"
                                : pytorch_file_is_dcp_data(path)     ? "dcp.data"
                                                                     : "dcp.metadata");
-        table_add_text(*table, each->prefix);
-        table_add_text(*table, each->local);
-        table_add_text(*table, each->names);
+        table_add_text(*table, file->prefix);
+        table_add_text(*table, file->local);
+        table_add_text(*table, file->names);
     }
     return table_finish(table, CKPT_OK);
 }
@@ -286,15 +285,15 @@ struct layout_builder {
     struct map sets; /* by prefix */
 };
 
-static int describe_tensors(struct safetensors_header *header, const struct layout_builder *job,
+static int describe_tensors(struct safetensors_header *header, const struct layout_builder *builder,
                             const struct pytorch_file *first)
 {
     TRY(VEC_PUSH(&header->notes, (struct header_note){"format", "\"pt\"", strlen("\"pt\"")}));
-    for (size_t i = 0; i < job->count; i++) {
+    for (size_t i = 0; i < builder->count; i++) {
         ckpt_piece piece;
-        TRY(piece_read(&piece, job->pieces, i));
+        TRY(piece_read(&piece, builder->pieces, i));
         if (piece.kind != CKPT_TENSOR || piece.dtype == CKPT_C128 ||
-            set_of_tensor(&job->sets, piece.name) != first->set)
+            set_of_tensor(&builder->sets, piece.name) != first->set)
             continue;
         uint64_t bits = ckpt_dtype_bits(piece.dtype);
         for (uint32_t axis = 0; axis < piece.ndim; axis++)
@@ -308,22 +307,22 @@ static int describe_tensors(struct safetensors_header *header, const struct layo
     return CKPT_OK;
 }
 
-static int add_layout_set(const struct layout_builder *job, const struct pytorch_file *first,
+static int add_layout_set(const struct layout_builder *builder, const struct pytorch_file *first,
                           const char *path)
 {
-    struct layout *out = &job->scan->layout;
+    struct layout *out = &builder->scan->layout;
     struct safetensors_header header = {0};
     struct buffer json = {0};
-    int rc = describe_tensors(&header, job, first);
+    int rc = describe_tensors(&header, builder, first);
     if (rc == CKPT_OK)
         rc = safetensors_encode(&json, &header);
     if (rc == CKPT_OK) {
         struct layout_shard shard = {.path = path,
-                                     .json = arena_copy(&out->memory, json.data, json.size),
+                                     .json = arena_copy(&out->arena, json.data, json.size),
                                      .json_size = json.size};
         struct weight_set set = {.prefix = first->prefix,
                                  .index_path = "",
-                                 .shards = arena_copy(&out->memory, &shard, sizeof shard),
+                                 .shards = arena_copy(&out->arena, &shard, sizeof shard),
                                  .shard_count = 1};
         rc = shard.json && set.shards ? VEC_PUSH(&out->sets, set) : CKPT_ENOMEM;
     }
@@ -332,31 +331,31 @@ static int add_layout_set(const struct layout_builder *job, const struct pytorch
     return rc;
 }
 
-static int lay_out_sets(struct layout_builder *job)
+static int lay_out_sets(struct layout_builder *builder)
 {
-    struct weights_scan *scan = job->scan;
-    VEC_EACH (each, &scan->pickles)
-        TRY(map_put(&job->sets, each->prefix, strlen(each->prefix), each->set));
-    VEC_EACH (each, &scan->pickles) {
-        size_t rank = precedence(each->set);
+    struct weights_scan *scan = builder->scan;
+    VEC_EACH (file, &scan->pickles)
+        TRY(map_put(&builder->sets, file->prefix, strlen(file->prefix), file->set));
+    VEC_EACH (file, &scan->pickles) {
+        size_t rank = precedence(file->set);
         if (rank == COUNT_OF(usual) || !usual[rank].stem ||
-            (each != scan->pickles.items && each[-1].set == each->set))
+            (file != scan->pickles.items && file[-1].set == file->set))
             continue;
-        const char *path = arena_format(&scan->layout.memory, "%.*s%s.safetensors",
-                                        path_folder_size(each->set), each->set, usual[rank].stem);
+        const char *path = arena_format(&scan->layout.arena, "%.*s%s.safetensors",
+                                        path_folder_size(file->set), file->set, usual[rank].stem);
         if (!path)
             return CKPT_ENOMEM;
         /* Tensors without a set go there anyway, and are cut into shards if they are many. */
         if (strcmp(path, "model.safetensors") != 0)
-            TRY(add_layout_set(job, each, path));
+            TRY(add_layout_set(builder, file, path));
     }
     return CKPT_OK;
 }
 
 int pytorch_scan_lay_out(struct weights_scan *scan, const ckpt_piece *pieces, size_t count)
 {
-    struct layout_builder job = {scan, pieces, count, {0}};
-    int rc = lay_out_sets(&job);
-    map_free(&job.sets);
+    struct layout_builder builder = {scan, pieces, count, {0}};
+    int rc = lay_out_sets(&builder);
+    map_free(&builder.sets);
     return rc;
 }

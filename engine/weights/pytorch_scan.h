@@ -12,7 +12,7 @@ int pytorch_scan_find(struct weights_scan *scan, bool model_only);
 int pytorch_scan_expect(bool *expected, struct file_source *folder);
 
 /* Brings a file to a local path, and notes that. */
-int pytorch_scan_fetch(struct pytorch_file *file, const struct source_meter *progress);
+int pytorch_scan_fetch(struct pytorch_file *file, const struct source_meter *meter);
 
 /* The table that a ckpt_pickle_fn is given. */
 int pytorch_scan_table(ckpt_table **table, const struct weights_scan *scan);

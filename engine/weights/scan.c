@@ -29,7 +29,7 @@ const struct source_file *weights_scan_parsed(const struct weights_scan *scan, c
 int weights_scan_claim(const struct source_file **claimed, struct weights_scan *scan,
                        const struct source_file *file)
 {
-    *claimed = arena_copy(&scan->layout.memory, file, sizeof *file);
+    *claimed = arena_copy(&scan->layout.arena, file, sizeof *file);
     return *claimed ? map_put(&scan->parsed, file->path, strlen(file->path), *claimed)
                     : CKPT_ENOMEM;
 }
@@ -42,7 +42,7 @@ static int read_text(const char **text, struct weights_scan *scan, const struct 
     if (scan->text_bytes > LAYOUT_MAX_BYTES)
         return fail(CKPT_ELIMIT, "%s%s takes the headers and indexes past their limit of 128 MB",
                     root_of(scan), file->path);
-    char *room = arena_alloc(&scan->layout.memory, size, 1);
+    char *room = arena_alloc(&scan->layout.arena, size, 1);
     *text = room;
     return room ? source_read_start(file, offset, room, size) : CKPT_ENOMEM;
 }
@@ -81,7 +81,7 @@ static int read_shard(struct layout_shard *shard, struct weights_scan *scan,
         return in_file(rc, scan, file->path);
     }
     TRY(read_text(&shard->json, scan, file, SAFETENSORS_LENGTH_BYTES, shard->json_size));
-    rc = safetensors_parse(&shard->header, &scan->layout.memory, shard->json, shard->json_size);
+    rc = safetensors_parse(&shard->header, &scan->layout.arena, shard->json, shard->json_size);
     if (rc == CKPT_OK)
         rc = safetensors_check_size(&shard->header, shard->json_size, file->size);
     scan->tensor_count += shard->header.tensors.count;
@@ -92,7 +92,7 @@ static int read_shard(struct layout_shard *shard, struct weights_scan *scan,
 static int new_set(struct weight_set **set, struct weights_scan *scan, struct weight_set start,
                    size_t shard_count)
 {
-    start.shards = arena_alloc(&scan->layout.memory, shard_count, sizeof *start.shards);
+    start.shards = arena_alloc(&scan->layout.arena, shard_count, sizeof *start.shards);
     start.shard_count = shard_count;
     TRY(start.shards ? VEC_PUSH(&scan->layout.sets, start) : CKPT_ENOMEM);
     *set = &scan->layout.sets.items[scan->layout.sets.count - 1];
@@ -123,7 +123,7 @@ int weights_scan_find_shard(const struct source_file **file, struct weights_scan
                             const char *index, const char *name)
 {
     const char *path =
-        arena_format(&scan->layout.memory, "%.*s%s", path_folder_size(index), index, name);
+        arena_format(&scan->layout.arena, "%.*s%s", path_folder_size(index), index, name);
     if (!path)
         return CKPT_ENOMEM;
     if (weights_scan_parsed(scan, path))
@@ -216,17 +216,17 @@ static int add_sharded(struct weights_scan *scan, const struct source_file *file
 }
 
 static int find_lost_shard(bool *is_lost, struct weights_scan *scan, const struct source_file *file,
-                           struct arena *memory)
+                           struct arena *arena)
 {
     struct shard_index_rows rows = {0};
-    char *text = arena_alloc(memory, file->size, 1);
+    char *text = arena_alloc(arena, file->size, 1);
     TRY(text ? source_read_start(file, 0, text, file->size) : CKPT_ENOMEM);
     size_t mark_size = json_mark_size(text, file->size);
-    int rc = shard_index_parse(&rows, memory, text + mark_size, file->size - mark_size);
+    int rc = shard_index_parse(&rows, arena, text + mark_size, file->size - mark_size);
     *is_lost = rc == CKPT_EINVAL;
     for (size_t i = 0; i < rows.count && rc == CKPT_OK && !*is_lost; i++) {
         const struct source_file *shard = NULL;
-        const char *path = arena_format(memory, "%.*s%s", path_folder_size(file->path), file->path,
+        const char *path = arena_format(arena, "%.*s%s", path_folder_size(file->path), file->path,
                                         rows.items[i].shard);
         rc = path ? source_find(&shard, scan->source, path) : CKPT_ENOMEM;
         *is_lost = rc == CKPT_OK && !shard;
@@ -245,9 +245,9 @@ static int check_stale(bool *is_stale, struct weights_scan *scan, const struct s
         path_is_adapter(opened->path) || file->size == 0 ||
         file->size > SAFETENSORS_MAX_HEADER_BYTES)
         return CKPT_OK;
-    struct arena memory = {0};
-    int rc = find_lost_shard(is_stale, scan, file, &memory);
-    arena_free(&memory);
+    struct arena arena = {0};
+    int rc = find_lost_shard(is_stale, scan, file, &arena);
+    arena_free(&arena);
     if (*is_stale && scan->store)
         store_warn(scan->store, "%s%s has lost its shards, and stays a file: the weights are in %s",
                    root_of(scan), file->path, opened->path);
@@ -364,15 +364,15 @@ static int find_weights(struct weights_scan *scan)
 int weights_scan_source(struct weights_scan *scan, bool raw)
 {
     const struct source_listing *listing = source_list(scan->source);
-    struct layout *found = &scan->layout;
+    struct layout *layout = &scan->layout;
     if (!raw)
         TRY(find_weights(scan));
-    found->lone_file = !listing->is_folder && listing->files.count == 1;
+    layout->lone_file = !listing->is_folder && listing->files.count == 1;
     VEC_EACH (file, &listing->files)
         if (file->executable)
-            TRY(VEC_PUSH(&found->executables, file->path));
+            TRY(VEC_PUSH(&layout->executables, file->path));
     VEC_EACH (path, &listing->empty_folders)
-        TRY(VEC_PUSH(&found->empty_folders, *path));
+        TRY(VEC_PUSH(&layout->empty_folders, *path));
     VEC_EACH (path, &listing->skipped)
         store_warn(scan->store, "left out %s%s: %s", listing->root, *path,
                    !raw && strcmp(path_name(*path), ".git") == 0 ? "a raw import keeps Git's files"

@@ -11,22 +11,23 @@ enum {
     CANCEL_POLL_MS = 50
 };
 
-size_t tensor_source_count(const struct tensor_source *self)
+size_t tensor_source_count(const struct tensor_source *source)
 {
-    return self->weights ? ckpt_weights_count(self->weights)
-                         : ckpt_checkpoint_count(self->checkpoint);
+    return source->weights ? ckpt_weights_count(source->weights)
+                           : ckpt_checkpoint_count(source->checkpoint);
 }
 
-const ckpt_entry *tensor_source_entry(const struct tensor_source *self, size_t index)
+const ckpt_entry *tensor_source_entry(const struct tensor_source *source, size_t index)
 {
-    return self->weights ? ckpt_weights_entry(self->weights, index)
-                         : ckpt_checkpoint_entry(self->checkpoint, index);
+    return source->weights ? ckpt_weights_entry(source->weights, index)
+                           : ckpt_checkpoint_entry(source->checkpoint, index);
 }
 
-const ckpt_entry *tensor_source_find(const struct tensor_source *self, const char *name)
+const ckpt_entry *tensor_source_find(const struct tensor_source *source, const char *name)
 {
-    return self->weights ? ckpt_weights_find(self->weights, name)
-                         : ckpt_checkpoint_find(self->checkpoint, CKPT_TENSOR, name, CKPT_SHARED);
+    return source->weights
+               ? ckpt_weights_find(source->weights, name)
+               : ckpt_checkpoint_find(source->checkpoint, CKPT_TENSOR, name, CKPT_SHARED);
 }
 
 ckpt_piece tensor_source_piece(const ckpt_entry *entry)
@@ -53,13 +54,13 @@ static int load_weights(ckpt_weights *weights, const ckpt_piece *pieces, size_t 
     return rc;
 }
 
-int tensor_source_load(const struct tensor_source *self, const ckpt_piece *pieces, size_t count,
+int tensor_source_load(const struct tensor_source *source, const ckpt_piece *pieces, size_t count,
                        ckpt_op *op)
 {
-    if (self->weights)
-        return load_weights(self->weights, pieces, count, op);
+    if (source->weights)
+        return load_weights(source->weights, pieces, count, op);
     ckpt_load *load;
-    TRY(ckpt_load_begin(&load, self->checkpoint));
+    TRY(ckpt_load_begin(&load, source->checkpoint));
     int rc = ckpt_load_add(load, pieces, count);
     if (rc == CKPT_OK)
         return load_run_inline(load, op);
@@ -67,27 +68,27 @@ int tensor_source_load(const struct tensor_source *self, const ckpt_piece *piece
     return rc;
 }
 
-int tensor_source_read(char **text, struct arena *memory, ckpt_checkpoint *checkpoint,
+int tensor_source_read(char **text, struct arena *arena, ckpt_checkpoint *checkpoint,
                        const ckpt_entry *entry, uint64_t most_bytes, ckpt_op *op)
 {
     if (entry->size > most_bytes)
         return fail(CKPT_ELIMIT, "%s is past the limit of %" PRIu64 " MB", entry_label(entry).text,
                     most_bytes / 1000000);
     ckpt_piece piece = tensor_source_piece(entry);
-    piece.data = *text = arena_alloc(memory, entry->size + 1, 1);
+    piece.data = *text = arena_alloc(arena, entry->size + 1, 1);
     if (!piece.data)
         return CKPT_ENOMEM;
     return tensor_source_load(&(struct tensor_source){.checkpoint = checkpoint}, &piece, 1, op);
 }
 
-int tensor_source_read_layout(struct layout *imported, struct arena *memory,
+int tensor_source_read_layout(struct layout *imported, struct arena *arena,
                               ckpt_checkpoint *checkpoint, ckpt_op *op)
 {
     const ckpt_entry *entry = ckpt_checkpoint_find(checkpoint, CKPT_BLOB, LAYOUT_BLOB, CKPT_SHARED);
     if (!entry)
         return CKPT_OK;
     char *bytes;
-    TRY(tensor_source_read(&bytes, memory, checkpoint, entry, LAYOUT_MAX_BYTES, op));
+    TRY(tensor_source_read(&bytes, arena, checkpoint, entry, LAYOUT_MAX_BYTES, op));
     int rc = layout_decode(imported, bytes, entry->size);
     return rc == CKPT_OK ? rc : fail_within(rc, "blob '" LAYOUT_BLOB "'");
 }

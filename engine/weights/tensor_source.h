@@ -12,25 +12,25 @@ struct tensor_source {
     ckpt_weights *weights;
 };
 
-size_t tensor_source_count(const struct tensor_source *self);
-const ckpt_entry *tensor_source_entry(const struct tensor_source *self, size_t index);
+size_t tensor_source_count(const struct tensor_source *source);
+const ckpt_entry *tensor_source_entry(const struct tensor_source *source, size_t index);
 
 /* A shared tensor, or NULL. */
-const ckpt_entry *tensor_source_find(const struct tensor_source *self, const char *name);
+const ckpt_entry *tensor_source_find(const struct tensor_source *source, const char *name);
 
 /* A piece for all of an entry, without its memory. */
 ckpt_piece tensor_source_piece(const ckpt_entry *entry);
 
 /* Fills the pieces as a stage of `op`. */
-int tensor_source_load(const struct tensor_source *self, const ckpt_piece *pieces, size_t count,
+int tensor_source_load(const struct tensor_source *source, const ckpt_piece *pieces, size_t count,
                        ckpt_op *op);
 
-/* Reads a blob or file into `memory`, with a terminator after it. */
-int tensor_source_read(char **text, struct arena *memory, ckpt_checkpoint *checkpoint,
+/* Reads a blob or file into `arena`, with a terminator after it. */
+int tensor_source_read(char **text, struct arena *arena, ckpt_checkpoint *checkpoint,
                        const ckpt_entry *entry, uint64_t most_bytes, ckpt_op *op);
 
-/* Leaves it empty unless the checkpoint was imported. It points into `memory`. */
-int tensor_source_read_layout(struct layout *imported, struct arena *memory,
+/* Leaves it empty unless the checkpoint was imported. It points into `arena`. */
+int tensor_source_read_layout(struct layout *imported, struct arena *arena,
                               ckpt_checkpoint *checkpoint, ckpt_op *op);
 
 #endif

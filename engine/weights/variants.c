@@ -26,8 +26,8 @@ static const char *const precisions[] = {"*.fp16", "*.bf16", "*.fp32"};
 /* Where the safetensors are. */
 struct variant_scan {
     struct map folders, stems;
-    struct map copies;
-    struct arena memory;
+    struct map variants;
+    struct arena arena;
 };
 
 static bool matches_any(const char *text, const char *const *patterns, size_t count)
@@ -38,53 +38,53 @@ static bool matches_any(const char *text, const char *const *patterns, size_t co
     return false;
 }
 
-static bool has_stem_before_ending(const struct variant_scan *found, const char *path)
+static bool has_stem_before_ending(const struct variant_scan *scan, const char *path)
 {
-    return map_get(&found->stems, path, strlen(path) - strlen(path_ending(path))) != NULL;
+    return map_get(&scan->stems, path, strlen(path) - strlen(path_ending(path))) != NULL;
 }
 
-static int classify_weights(bool *copy, struct variant_scan *found, const char *path)
+static int classify_weights(bool *copy, struct variant_scan *scan, const char *path)
 {
-    const char *stem = path_stem(&found->memory, path);
-    const char *usual = arena_format(&found->memory, "%.*smodel", path_folder_size(path), path);
+    const char *stem = path_stem(&scan->arena, path);
+    const char *usual = arena_format(&scan->arena, "%.*smodel", path_folder_size(path), path);
     if (!stem || !usual)
         return CKPT_ENOMEM;
-    *copy = (MATCHES(stem, precisions) && has_stem_before_ending(found, stem)) ||
+    *copy = (MATCHES(stem, precisions) && has_stem_before_ending(scan, stem)) ||
             (strcmp(path_name(stem), "consolidated") == 0 &&
-             map_get(&found->stems, usual, strlen(usual)));
+             map_get(&scan->stems, usual, strlen(usual)));
     return CKPT_OK;
 }
 
-static bool is_other_format(const struct variant_scan *found, const char *path)
+static bool is_other_format(const struct variant_scan *scan, const char *path)
 {
     const char *name = path_name(path);
     if (MATCHES(name, export_names))
         return true;
-    if (!map_get(&found->folders, path, (size_t)path_folder_size(path)))
+    if (!map_get(&scan->folders, path, (size_t)path_folder_size(path)))
         return MATCHES(path, export_folders);
     return MATCHES(name, pickle_names) ||
-           (MATCHES(name, pickle_endings) && has_stem_before_ending(found, path));
+           (MATCHES(name, pickle_endings) && has_stem_before_ending(scan, path));
 }
 
-static int find_variants(struct variant_scan *found, const struct source_listing *listing,
+static int find_variants(struct variant_scan *scan, const struct source_listing *listing,
                          bool has_pickles)
 {
     bool any = false;
     VEC_EACH (file, &listing->files) {
         if (!path_is_safetensors_or_index(file->path))
             continue;
-        const char *stem = path_stem(&found->memory, file->path);
-        TRY(stem ? map_mark(&found->stems, stem, strlen(stem)) : CKPT_ENOMEM);
-        TRY(map_mark(&found->folders, file->path, (size_t)path_folder_size(file->path)));
+        const char *stem = path_stem(&scan->arena, file->path);
+        TRY(stem ? map_mark(&scan->stems, stem, strlen(stem)) : CKPT_ENOMEM);
+        TRY(map_mark(&scan->folders, file->path, (size_t)path_folder_size(file->path)));
         any = true;
     }
     VEC_EACH (file, &listing->files) {
         bool copy = has_pickles ? MATCHES(path_name(file->path), export_names)
-                                : any && is_other_format(found, file->path);
+                                : any && is_other_format(scan, file->path);
         if (path_is_safetensors_or_index(file->path))
-            TRY(classify_weights(&copy, found, file->path));
+            TRY(classify_weights(&copy, scan, file->path));
         if (copy)
-            TRY(map_mark(&found->copies, file->path, strlen(file->path)));
+            TRY(map_mark(&scan->variants, file->path, strlen(file->path)));
     }
     return CKPT_OK;
 }
@@ -96,13 +96,13 @@ static bool is_variant(const void *arg, const struct source_file *file)
 
 int variants_drop(struct path_list *dropped, struct file_source *source, bool has_pickles)
 {
-    struct variant_scan found = {0};
-    int rc = find_variants(&found, source_list(source), has_pickles);
+    struct variant_scan scan = {0};
+    int rc = find_variants(&scan, source_list(source), has_pickles);
     if (rc == CKPT_OK)
-        rc = source_drop(dropped, source, is_variant, &found.copies);
-    map_free(&found.folders);
-    map_free(&found.stems);
-    map_free(&found.copies);
-    arena_free(&found.memory);
+        rc = source_drop(dropped, source, is_variant, &scan.variants);
+    map_free(&scan.folders);
+    map_free(&scan.stems);
+    map_free(&scan.variants);
+    arena_free(&scan.arena);
     return rc;
 }

@@ -25,35 +25,35 @@ static bool means_hub(const char *address, const char *on_hub)
     return lstat(first, &status) != 0 && errno == ENOENT;
 }
 
-static int open_source(ckpt_weights *self, const char *address, int64_t timeout_ms)
+static int open_source(ckpt_weights *weights, const char *address, int64_t timeout_ms)
 {
-    const char *on_hub = arena_format(&self->memory, HUB_SCHEME "%s", address);
+    const char *on_hub = arena_format(&weights->arena, HUB_SCHEME "%s", address);
     if (!on_hub)
         return CKPT_ENOMEM;
     bool bare = means_hub(address, on_hub);
-    self->address = bare ? on_hub : on_hub + strlen(HUB_SCHEME);
+    weights->address = bare ? on_hub : on_hub + strlen(HUB_SCHEME);
     struct source_options options = {.skip_git = true, .timeout_ms = timeout_ms};
-    int rc = source_open(&self->scan.source, self->address, &options);
+    int rc = source_open(&weights->scan.source, weights->address, &options);
     return rc != CKPT_OK && bare ? fail_within(rc, "%s is no local path, so tried the Hub", address)
                                  : rc;
 }
 
-static int add_tensors(ckpt_weights *self, const char *prefix, const struct layout_shard *shard)
+static int add_tensors(ckpt_weights *weights, const char *prefix, const struct layout_shard *shard)
 {
     VEC_EACH (tensor, &shard->header.tensors) {
         struct placed_tensor added = {
-            .entry = {.name = *prefix ? arena_format(&self->memory, "%s%s", prefix, tensor->name)
+            .entry = {.name = *prefix ? arena_format(&weights->arena, "%s%s", prefix, tensor->name)
                                       : tensor->name,
                       .dtype = tensor->dtype,
                       .ndim = tensor->ndim,
                       .rank = CKPT_SHARED,
                       .shape = tensor->shape,
                       .size = tensor->size},
-            .shard = self->shards.count,
+            .shard = weights->shards.count,
             .offset = SAFETENSORS_LENGTH_BYTES + shard->json_size + tensor->offset};
-        TRY(added.entry.name ? VEC_PUSH(&self->tensors, added) : CKPT_ENOMEM);
+        TRY(added.entry.name ? VEC_PUSH(&weights->tensors, added) : CKPT_ENOMEM);
     }
-    return VEC_PUSH(&self->shards, weights_scan_parsed(&self->scan, shard->path));
+    return VEC_PUSH(&weights->shards, weights_scan_parsed(&weights->scan, shard->path));
 }
 
 static int add_notes(struct buffer *json, struct map *known, const struct layout_shard *shard)
@@ -69,37 +69,39 @@ static int add_notes(struct buffer *json, struct map *known, const struct layout
     return CKPT_OK;
 }
 
-static int list_contents(ckpt_weights *self, struct map *known_notes)
+static int list_contents(ckpt_weights *weights, struct map *known_notes)
 {
-    buffer_printf(&self->metadata, "{");
-    VEC_EACH (set, &self->scan.layout.sets) {
+    buffer_printf(&weights->metadata, "{");
+    VEC_EACH (set, &weights->scan.layout.sets) {
         for (size_t i = 0; i < set->shard_count; i++) {
-            TRY(add_tensors(self, set->prefix, &set->shards[i]));
-            TRY(add_notes(&self->metadata, known_notes, &set->shards[i]));
+            TRY(add_tensors(weights, set->prefix, &set->shards[i]));
+            TRY(add_notes(&weights->metadata, known_notes, &set->shards[i]));
         }
     }
-    buffer_printf(&self->metadata, "}");
-    VEC_SORT(&self->tensors, entry_compare);
-    for (size_t i = 1; i < self->tensors.count; i++)
-        if (entry_compare(&self->tensors.items[i - 1], &self->tensors.items[i]) == 0)
+    buffer_printf(&weights->metadata, "}");
+    VEC_SORT(&weights->tensors, entry_compare);
+    for (size_t i = 1; i < weights->tensors.count; i++)
+        if (entry_compare(&weights->tensors.items[i - 1], &weights->tensors.items[i]) == 0)
             return fail(CKPT_EINVAL, "%s: two files give tensor '%s': open one of them",
-                        self->address, self->tensors.items[i].entry.name);
-    return buffer_status(&self->metadata);
+                        weights->address, weights->tensors.items[i].entry.name);
+    return buffer_status(&weights->metadata);
 }
 
-static int open_weights(ckpt_weights *self, const char *address, const ckpt_weights_options *given)
+static int open_weights(ckpt_weights *weights, const char *address,
+                        const ckpt_weights_options *given)
 {
     ckpt_weights_options options;
     TRY(options_copy(&options, sizeof options, given, "ckpt_weights_options"));
     TRY(flags_check(options.flags, CKPT_WEIGHTS_PICKLES));
     if (options.timeout_ms < 0)
         return fail(CKPT_EINVAL, "the timeout cannot be negative");
-    TRY(open_source(self, address, options.timeout_ms ? options.timeout_ms : DEFAULT_TIMEOUT_MS));
-    TRY(weights_scan_model(&self->scan));
-    if (self->scan.pickles.count > 0 && !(options.flags & CKPT_WEIGHTS_PICKLES))
-        return fail(CKPT_EPICKLED, "%s is in a format that only PyTorch reads", self->address);
+    TRY(open_source(weights, address,
+                    options.timeout_ms ? options.timeout_ms : DEFAULT_TIMEOUT_MS));
+    TRY(weights_scan_model(&weights->scan));
+    if (weights->scan.pickles.count > 0 && !(options.flags & CKPT_WEIGHTS_PICKLES))
+        return fail(CKPT_EPICKLED, "%s is in a format that only PyTorch reads", weights->address);
     struct map known_notes = {0};
-    int rc = list_contents(self, &known_notes);
+    int rc = list_contents(weights, &known_notes);
     map_free(&known_notes);
     return rc;
 }
@@ -135,7 +137,7 @@ void ckpt_weights_close(ckpt_weights *weights)
     VEC_FREE(&weights->shards);
     VEC_FREE(&weights->tensors);
     buffer_free(&weights->metadata);
-    arena_free(&weights->memory);
+    arena_free(&weights->arena);
     pthread_mutex_destroy(&weights->fetching);
     mem_free(weights);
 }

@@ -22,7 +22,7 @@ struct ckpt_weights {
     VEC(struct placed_tensor) tensors;
     pthread_mutex_t fetching; /* guards the pickles' local paths */
     struct buffer metadata;
-    struct arena memory;
+    struct arena arena;
 };
 
 #endif

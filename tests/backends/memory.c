@@ -40,8 +40,8 @@ void *memory_new_store(void)
 
 void memory_clear(void *store)
 {
-    struct memory_store *self = store;
-    self->count = self->used = 0;
+    struct memory_store *memory_store = store;
+    memory_store->count = memory_store->used = 0;
 }
 
 static int memory_open(void **self, ckpt_backend_traits *traits, const char *address, void *arg,
@@ -116,42 +116,42 @@ static struct object fetch(struct memory_store *store, const char *key, bool nex
     pthread_mutex_lock(&store->lock);
     bool exists = find(store, key, &index);
     index += next && exists;
-    struct object found =
+    struct object object =
         (exists || next) && index < store->count ? store->objects[index] : (struct object){0};
     pthread_mutex_unlock(&store->lock);
-    return found;
+    return object;
 }
 
 static int memory_get(void *self, const char *key, uint64_t offset, void *bytes, size_t size,
                       size_t *got, const ckpt_call *call)
 {
-    struct object found = fetch(self, key, false);
-    if (!found.key)
+    struct object object = fetch(self, key, false);
+    if (!object.key)
         return ckpt_error_set(CKPT_ENOTFOUND, "there is no %s", key);
-    size_t left = offset < found.size ? found.size - offset : 0;
+    size_t left = offset < object.size ? object.size - offset : 0;
     *got = size < left ? size : left;
     if (*got)
-        memcpy(bytes, found.bytes + offset, *got);
+        memcpy(bytes, object.bytes + offset, *got);
     return ckpt_call_check(call);
 }
 
 static int memory_stat(void *self, const char *key, uint64_t *size, const ckpt_call *call)
 {
-    struct object found = fetch(self, key, false);
-    *size = found.size;
-    return found.key ? ckpt_call_check(call)
-                     : ckpt_error_set(CKPT_ENOTFOUND, "there is no %s", key);
+    struct object object = fetch(self, key, false);
+    *size = object.size;
+    return object.key ? ckpt_call_check(call)
+                      : ckpt_error_set(CKPT_ENOTFOUND, "there is no %s", key);
 }
 
 static int memory_list(void *self, const char *prefix, const char *after, ckpt_list_fn found,
                        void *arg, const ckpt_call *call)
 {
     int rc = CKPT_OK;
-    for (struct object at = fetch(self, after, true); at.key && rc == CKPT_OK;
-         at = fetch(self, at.key, true)) {
+    for (struct object object = fetch(self, after, true); object.key && rc == CKPT_OK;
+         object = fetch(self, object.key, true)) {
         rc = ckpt_call_check(call);
-        if (rc == CKPT_OK && strncmp(at.key, prefix, strlen(prefix)) == 0)
-            rc = found(arg, at.key, at.size);
+        if (rc == CKPT_OK && strncmp(object.key, prefix, strlen(prefix)) == 0)
+            rc = found(arg, object.key, object.size);
     }
     return rc;
 }

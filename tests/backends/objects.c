@@ -3,25 +3,25 @@
 
 struct storage *objects_open(const char *address)
 {
-    struct storage *io = NULL;
-    expect_ok(storage_open(&io, address, 60000));
-    return io;
+    struct storage *storage = NULL;
+    expect_ok(storage_open(&storage, address, 60000));
+    return storage;
 }
 
-int objects_put(struct storage *io, const char *key, const char *text, unsigned flags)
+int objects_put(struct storage *storage, const char *key, const char *text, unsigned flags)
 {
-    return storage_put(io, key, &(ckpt_bytes){text, strlen(text)}, 1, flags, NULL);
+    return storage_put(storage, key, &(ckpt_bytes){text, strlen(text)}, 1, flags, NULL);
 }
 
-int objects_remove(struct storage *io, const char *key)
+int objects_remove(struct storage *storage, const char *key)
 {
-    return storage_remove(io, &key, 1, NULL);
+    return storage_remove(storage, &key, 1, NULL);
 }
 
-void objects_make(struct storage *io, const char *const *keys)
+void objects_make(struct storage *storage, const char *const *keys)
 {
     for (; *keys; keys++)
-        expect_ok(objects_put(io, *keys, *keys, 0));
+        expect_ok(objects_put(storage, *keys, *keys, 0));
 }
 
 static const char *keep(struct buffer *text)
@@ -31,10 +31,10 @@ static const char *keep(struct buffer *text)
     return kept;
 }
 
-const char *objects_text(struct storage *io, const char *key)
+const char *objects_text(struct storage *storage, const char *key)
 {
     struct buffer text = {0};
-    expect_ok(storage_get_all(io, key, 0, MIB, &text, NULL));
+    expect_ok(storage_get_all(storage, key, 0, MIB, &text, NULL));
     return keep(&text);
 }
 
@@ -46,10 +46,10 @@ static int join(void *arg, const char *key, uint64_t size)
     return buffer_status(keys);
 }
 
-const char *objects_keys(struct storage *io, const char *prefix, const char *after)
+const char *objects_keys(struct storage *storage, const char *prefix, const char *after)
 {
     struct buffer keys = {0};
-    expect_ok(storage_list(io, prefix, after, join, &keys, NULL));
+    expect_ok(storage_list(storage, prefix, after, join, &keys, NULL));
     return keep(&keys);
 }
 

@@ -7,15 +7,15 @@
 
 struct storage *objects_open(const char *address);
 
-int objects_put(struct storage *io, const char *key, const char *text, unsigned flags);
-int objects_remove(struct storage *io, const char *key);
+int objects_put(struct storage *storage, const char *key, const char *text, unsigned flags);
+int objects_remove(struct storage *storage, const char *key);
 
 /* Puts each key as its own contents. The list ends with NULL. */
-void objects_make(struct storage *io, const char *const *keys);
+void objects_make(struct storage *storage, const char *const *keys);
 
 /* These last until the test ends. The keys are joined by '|'. */
-const char *objects_text(struct storage *io, const char *key);
-const char *objects_keys(struct storage *io, const char *prefix, const char *after);
+const char *objects_text(struct storage *storage, const char *key);
+const char *objects_keys(struct storage *storage, const char *prefix, const char *after);
 
 /* Aligned bytes that differ from block to block. */
 struct pages objects_noise(size_t size);

@@ -7,9 +7,9 @@
 
 static int try_open(const char *address)
 {
-    struct storage *io;
-    int rc = storage_open(&io, address, 60000);
-    storage_close(io);
+    struct storage *storage;
+    int rc = storage_open(&storage, address, 60000);
+    storage_close(storage);
     return rc;
 }
 

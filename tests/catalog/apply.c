@@ -18,16 +18,16 @@ static void tear_down(void)
 
 TestSuite(catalog_apply, .init = set_up, .fini = tear_down);
 
-static void put(struct catalog_checkpoint row)
+static void put(struct catalog_checkpoint checkpoint)
 {
-    expect_ok(catalog_put_checkpoint(db, &row));
+    expect_ok(catalog_put_checkpoint(db, &checkpoint));
 }
 
-static void put_removed(struct catalog_checkpoint row)
+static void put_removed(struct catalog_checkpoint checkpoint)
 {
-    row.state = "removed";
-    row.removed_ms = 86400000;
-    put(row);
+    checkpoint.state = "removed";
+    checkpoint.removed_ms = 86400000;
+    put(checkpoint);
 }
 
 static void add_chunk(const char *id, uint32_t seed, uint8_t pack)
@@ -222,13 +222,13 @@ Test(catalog_apply, chunks_are_forgotten_with_the_last_user_of_their_pack)
 /* A checkpoint whose chunks, numbered from `first`, fill a pack with the number of its step. */
 static struct catalog_checkpoint put_with_chunks(uint8_t step, uint32_t first, uint32_t count)
 {
-    struct catalog_checkpoint row = live_row(scratch_format("%d", step), "sft", step);
+    struct catalog_checkpoint checkpoint = live_row(scratch_format("%d", step), "sft", step);
     struct catalog_chunk chunks[1000];
     for (uint32_t i = 0; i < count; i++)
         chunks[i] = made_up_chunk(first + i, step);
-    put(row);
-    expect_ok(catalog_add_chunks(db, row.id, chunks, count));
-    return row;
+    put(checkpoint);
+    expect_ok(catalog_add_chunks(db, checkpoint.id, chunks, count));
+    return checkpoint;
 }
 
 Test(catalog_apply, the_rows_of_a_rotating_run_level_off_and_those_in_use_stay)
@@ -290,11 +290,11 @@ Test(catalog_apply, unindexed_checkpoints_come_newest_first)
 static void save_and_rotate(int64_t step)
 {
     const char *id = scratch_format("%lld", (long long)step);
-    struct catalog_checkpoint row = live_row(id, id, step);
-    row.metadata = "{}";
-    row.metrics = &(struct catalog_metric){"loss", 1};
-    row.metric_count = 1;
-    put(row);
+    struct catalog_checkpoint checkpoint = live_row(id, id, step);
+    checkpoint.metadata = "{}";
+    checkpoint.metrics = &(struct catalog_metric){"loss", 1};
+    checkpoint.metric_count = 1;
+    put(checkpoint);
     expect_ok(catalog_put_run(db, id, 1));
     expect_ok(catalog_add_tag(db, id, "gold", id));
     expect_ok(catalog_add_rule(db, id, "last 2"));
@@ -303,7 +303,7 @@ static void save_and_rotate(int64_t step)
     add_chunk(id, (uint32_t)step, (uint8_t)step);
     expect_ok(catalog_mark_indexed(db, id));
     if (step % 2)
-        put_removed(row);
+        put_removed(checkpoint);
 }
 
 static int instructions;
@@ -340,10 +340,10 @@ Test(catalog_apply, saves_visit_no_more_rows_in_a_larger_store)
     commit_changes(db, 1);
 }
 
-static int instructions_to_remove(struct catalog_checkpoint row)
+static int instructions_to_remove(struct catalog_checkpoint checkpoint)
 {
     count_from_zero();
-    put_removed(row);
+    put_removed(checkpoint);
     return instructions;
 }
 

@@ -238,11 +238,11 @@ static int put_megabyte(void)
 {
     static char metadata[MIB];
     memset(metadata, 'a', sizeof metadata - 1);
-    struct catalog_checkpoint row = live_row("big", "sft", 1);
-    row.metadata = metadata;
+    struct catalog_checkpoint checkpoint = live_row("big", "sft", 1);
+    checkpoint.metadata = metadata;
     struct catalog_position position;
     TRY(catalog_begin(db, &position, 1000));
-    return catalog_end(db, &position, catalog_put_checkpoint(db, &row));
+    return catalog_end(db, &position, catalog_put_checkpoint(db, &checkpoint));
 }
 
 Test(catalog_files, a_failed_write_changes_nothing_and_the_next_one_works)
@@ -273,12 +273,12 @@ Test(catalog_files, a_private_catalog_works_without_files)
 
 /* ---- Threads and processes ---- */
 
-static int advance(struct catalog *of)
+static int advance(struct catalog *catalog)
 {
     struct catalog_position position;
-    TRY(catalog_begin(of, &position, 60000));
+    TRY(catalog_begin(catalog, &position, 60000));
     position.checksum[15] = (uint8_t)++position.number;
-    return catalog_end(of, &position, CKPT_OK);
+    return catalog_end(catalog, &position, CKPT_OK);
 }
 
 static int advance_and_find(void *arg, unsigned worker, size_t index)

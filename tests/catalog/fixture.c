@@ -4,23 +4,23 @@
 
 struct catalog *open_catalog(const char *path)
 {
-    struct catalog *db;
-    expect_ok(catalog_new(&db, path));
-    return db;
+    struct catalog *catalog;
+    expect_ok(catalog_new(&catalog, path));
+    return catalog;
 }
 
-uint64_t begin_changes(struct catalog *db)
+uint64_t begin_changes(struct catalog *catalog)
 {
     struct catalog_position position;
-    expect_ok(catalog_begin(db, &position, 60000));
+    expect_ok(catalog_begin(catalog, &position, 60000));
     cr_assert_eq(position.checksum[15], (uint8_t)position.number);
     return position.number;
 }
 
-void commit_changes(struct catalog *db, uint64_t number)
+void commit_changes(struct catalog *catalog, uint64_t number)
 {
     struct catalog_position position = {.number = number, .checksum[15] = (uint8_t)number};
-    expect_ok(catalog_end(db, &position, CKPT_OK));
+    expect_ok(catalog_end(catalog, &position, CKPT_OK));
 }
 
 struct catalog_checkpoint live_row(const char *id, const char *run, int64_t step)
@@ -43,29 +43,29 @@ struct catalog_chunk made_up_chunk(uint32_t seed, uint8_t pack)
     return chunk;
 }
 
-size_t copies_of(struct catalog *db, uint32_t seed)
+size_t copies_of(struct catalog *catalog, uint32_t seed)
 {
     struct catalog_hit hits[4];
     struct catalog_chunk chunk = made_up_chunk(seed, 0);
     size_t count;
-    catalog_find_chunk(&count, db, chunk.address, hits, COUNT_OF(hits));
+    catalog_find_chunk(&count, catalog, chunk.address, hits, COUNT_OF(hits));
     return count;
 }
 
-void commit_step(struct catalog *db, uint8_t step)
+void commit_step(struct catalog *catalog, uint8_t step)
 {
-    struct catalog_checkpoint row = live_row(scratch_format("%02x", step), "sft", step);
+    struct catalog_checkpoint checkpoint = live_row(scratch_format("%02x", step), "sft", step);
     struct catalog_chunk chunk = made_up_chunk(step, step);
-    begin_changes(db);
-    expect_ok(catalog_put_checkpoint(db, &row));
-    expect_ok(catalog_add_chunks(db, row.id, &chunk, 1));
-    commit_changes(db, step);
+    begin_changes(catalog);
+    expect_ok(catalog_put_checkpoint(catalog, &checkpoint));
+    expect_ok(catalog_add_chunks(catalog, checkpoint.id, &chunk, 1));
+    commit_changes(catalog, step);
 }
 
-uint64_t position_of(struct catalog *db)
+uint64_t position_of(struct catalog *catalog)
 {
-    uint64_t number = begin_changes(db);
-    commit_changes(db, number);
+    uint64_t number = begin_changes(catalog);
+    commit_changes(catalog, number);
     return number;
 }
 
@@ -115,10 +115,10 @@ const char *table_as_text(const ckpt_table *table)
     return kept;
 }
 
-const char *rows_of(struct catalog *db, const char *sql)
+const char *rows_of(struct catalog *catalog, const char *sql)
 {
     ckpt_table *table;
-    expect_ok(catalog_query(db, &table, sql, 0));
+    expect_ok(catalog_query(catalog, &table, sql, 0));
     const char *text = table_as_text(table);
     ckpt_table_free(table);
     return text;

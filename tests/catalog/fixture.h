@@ -8,21 +8,21 @@
 struct catalog *open_catalog(const char *path);
 
 /* Begins a transaction and returns the number of the position that it found. */
-uint64_t begin_changes(struct catalog *db);
-void commit_changes(struct catalog *db, uint64_t number);
+uint64_t begin_changes(struct catalog *catalog);
+void commit_changes(struct catalog *catalog, uint64_t number);
 
 /* A live checkpoint, created `step` seconds after 1970 began. */
 struct catalog_checkpoint live_row(const char *id, const char *run, int64_t step);
 
 /* A chunk whose address and offset come from `seed`. */
 struct catalog_chunk made_up_chunk(uint32_t seed, uint8_t pack);
-size_t copies_of(struct catalog *db, uint32_t seed);
+size_t copies_of(struct catalog *catalog, uint32_t seed);
 
 /* Commits checkpoint `step` of run "sft" at that position, with chunk `step` in its own pack. */
-void commit_step(struct catalog *db, uint8_t step);
+void commit_step(struct catalog *catalog, uint8_t step);
 
 /* The number of the position that a transaction finds. */
-uint64_t position_of(struct catalog *db);
+uint64_t position_of(struct catalog *catalog);
 
 /* Somebody else's connection, as the sqlite3 shell would hold one, which has run `sql`. */
 sqlite3 *outsider(const char *path, const char *sql);
@@ -33,7 +33,7 @@ int count_in_file(const char *path);
 
 /* A result as text: "1|a;2|null;". */
 const char *table_as_text(const ckpt_table *table);
-const char *rows_of(struct catalog *db, const char *sql);
+const char *rows_of(struct catalog *catalog, const char *sql);
 
 #define expect_rows(db, sql, wanted)                                 \
     do {                                                             \

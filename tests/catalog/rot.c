@@ -39,12 +39,12 @@ static void read_whole(struct contents *into, const char *file)
 static void write_silently(const struct contents *harmed)
 {
     scratch_write(path, harmed->bytes, harmed->size);
-    struct pagefile file;
+    struct pagefile pagefile;
     int lock;
     expect_ok(files_lock(&db->files, &lock, 0));
-    expect_ok(pagefile_open_and_hold(&file, &db->files, 0));
-    expect_ok(pagefile_seal(&file, lock));
-    pagefile_close(&file);
+    expect_ok(pagefile_open_and_hold(&pagefile, &db->files, 0));
+    expect_ok(pagefile_seal(&pagefile, lock));
+    pagefile_close(&pagefile);
     files_unlock(lock);
 }
 

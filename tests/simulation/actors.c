@@ -8,14 +8,14 @@
 
 struct process *actor_start(const char *role, void *(*act)(void *), void *arg)
 {
-    struct process *made = process_new(role);
-    made->has_catalog = one_in(16);
+    struct process *process = process_new(role);
+    process->has_catalog = one_in(16);
     if (store_weather()->clock_jump && one_in(2)) {
-        made->wall_offset = (int64_t)random_below(2 * HOUR) - HOUR;
+        process->wall_offset = (int64_t)random_below(2 * HOUR) - HOUR;
         store_note_trouble("a clock is off");
     }
-    fiber_detach(fiber_start(made, act, arg));
-    return made;
+    fiber_detach(fiber_start(process, act, arg));
+    return process;
 }
 
 void actor_idle(uint64_t calls)
@@ -63,67 +63,67 @@ void *act_as_reader(void *arg)
     return take_turns(one_in(2) ? CKPT_STORE_READ_ONLY : 0, 6, read_something);
 }
 
-static int ask(ckpt_store *store, const struct request *asked, struct address name)
+static int ask(ckpt_store *store, const struct request *request, struct address name)
 {
-    const char *run = run_names[asked->target.run];
+    const char *run = run_names[request->target.run];
     ckpt_rule rules[3];
-    ckpt_table *verdicts;
-    switch (asked->kind) {
+    ckpt_table *decisions;
+    switch (request->kind) {
     case ASK_TAG:
-        return ckpt_store_tag(store, name.text, tag_names[asked->tag]);
+        return ckpt_store_tag(store, name.text, tag_names[request->tag]);
     case ASK_UNTAG:
-        return ckpt_store_untag(store, name.text, tag_names[asked->tag]);
+        return ckpt_store_untag(store, name.text, tag_names[request->tag]);
     case ASK_METRIC:
-        return ckpt_store_set_metrics(store, name.text, &(ckpt_metric){"loss", asked->loss}, 1);
+        return ckpt_store_set_metrics(store, name.text, &(ckpt_metric){"loss", request->loss}, 1);
     case ASK_REMOVE:
-        return ckpt_store_remove(store, name.text, asked->force ? CKPT_REMOVE_TAGGED : 0);
+        return ckpt_store_remove(store, name.text, request->force ? CKPT_REMOVE_TAGGED : 0);
     case ASK_POLICY:
-        return ckpt_store_set_policy(store, run, rules, rules_of(rules, asked->rules));
+        return ckpt_store_set_policy(store, run, rules, rules_of(rules, request->rules));
     default:
-        TRY(ckpt_store_prune(&verdicts, store, run, 0));
-        ckpt_table_free(verdicts);
+        TRY(ckpt_store_prune(&decisions, store, run, 0));
+        ckpt_table_free(decisions);
         return CKPT_OK;
     }
 }
 
-static void make_change(ckpt_store *store, struct request *asked, struct address name)
+static void make_change(ckpt_store *store, struct request *request, struct address name)
 {
     static const char *const names[] = {"",       "tag",   "untag",     "set metrics",
                                         "remove", "prune", "set policy"};
-    process_self()->asking = asked;
-    int rc = ask(store, asked, name);
-    succeeds(names[asked->kind], rc,
-             NOT_FOUND | (asked->kind == ASK_REMOVE ? CONFLICT : 0) |
-                 (asked->target.kind == BY_LATEST
-                      ? damage_in_run(asked->target.run, (struct horizon){0})
+    process_self()->asking = request;
+    int rc = ask(store, request, name);
+    succeeds(names[request->kind], rc,
+             NOT_FOUND | (request->kind == ASK_REMOVE ? CONFLICT : 0) |
+                 (request->target.kind == BY_LATEST
+                      ? damage_in_run(request->target.run, (struct horizon){0})
                       : 0));
     if (!process_self()->dead)
-        model_see_answer(asked, rc);
+        model_see_answer(request, rc);
 }
 
 static void edit_something(ckpt_store *store)
 {
-    struct request *asked = request_new();
-    asked->kind = one_in(4) ? ASK_REMOVE : ASK_TAG + random_below(ASK_POLICY);
-    asked->target = any_ref(one_in(4));
-    asked->force = one_in(2);
-    asked->rules = any_policy();
-    if (asked->kind == ASK_TAG || asked->kind == ASK_UNTAG)
-        asked->tag = (int)random_below(TAGS);
-    if (asked->kind == ASK_UNTAG && one_in(2))
-        asked->target = (struct ref){BY_TAG, asked->target.run, asked->tag};
-    if (asked->kind == ASK_METRIC && asked->target.kind != BY_ID)
-        asked->kind = ASK_PRUNE;
-    if (asked->kind == ASK_METRIC)
-        asked->checkpoint = model_checkpoint((int)asked->target.value)->id;
-    struct address name = address_of(asked->target);
+    struct request *request = request_new();
+    request->kind = one_in(4) ? ASK_REMOVE : ASK_TAG + random_below(ASK_POLICY);
+    request->target = any_ref(one_in(4));
+    request->force = one_in(2);
+    request->rules = any_policy();
+    if (request->kind == ASK_TAG || request->kind == ASK_UNTAG)
+        request->tag = (int)random_below(TAGS);
+    if (request->kind == ASK_UNTAG && one_in(2))
+        request->target = (struct ref){BY_TAG, request->target.run, request->tag};
+    if (request->kind == ASK_METRIC && request->target.kind != BY_ID)
+        request->kind = ASK_PRUNE;
+    if (request->kind == ASK_METRIC)
+        request->checkpoint = model_checkpoint((int)request->target.value)->id;
+    struct address name = address_of(request->target);
     const struct manifest *held = model_any_held();
-    if (asked->kind == ASK_REMOVE && held) {
-        asked->target = held->first->asked->target;
-        asked->checkpoint = held->id;
+    if (request->kind == ASK_REMOVE && held) {
+        request->target = held->first->request->target;
+        request->checkpoint = held->id;
         name = address_by_id(held);
     }
-    make_change(store, asked, name);
+    make_change(store, request, name);
 }
 
 void *act_as_editor(void *arg)
@@ -194,16 +194,16 @@ void *act_as_founder(void *arg)
     uint64_t left = (one_in(2) ? 99 : 127) - (one_in(3) ? 0 : random_below(20));
     for (; left > 0; left--) {
         process_self()->doomed = left == 1;
-        struct request *asked = request_new();
-        asked->kind = ASK_POLICY;
-        asked->rules.last = 1 + (int64_t)left % 2;
-        make_change(store, asked, (struct address){""});
+        struct request *request = request_new();
+        request->kind = ASK_POLICY;
+        request->rules.last = 1 + (int64_t)left % 2;
+        make_change(store, request, (struct address){""});
     }
     ckpt_store_close(store);
     return NULL;
 }
 
-static void check_catalog(ckpt_store *store, const struct moment *now)
+static void check_catalog(ckpt_store *store, const struct moment *moment)
 {
     ckpt_table *rows;
     succeeds("query",
@@ -211,14 +211,14 @@ static void check_catalog(ckpt_store *store, const struct moment *now)
              0);
     size_t live = 0;
     for (int number = 1; number <= model_checkpoint_count(); number++)
-        live += now->live[number];
+        live += moment->live[number];
     require(ckpt_table_rows(rows) == live, "the catalog has the wrong number of checkpoints");
     for (int number = 1; number <= model_checkpoint_count(); number++) {
         bool is_there = false;
         for (size_t row = 0; row < live; row++)
             is_there |= strcmp(ckpt_table_get(rows, row, 0)->text,
                                uid_hex(model_checkpoint(number)->id).text) == 0;
-        require(is_there == now->live[number], "the catalog has a removed checkpoint");
+        require(is_there == moment->live[number], "the catalog has a removed checkpoint");
     }
     ckpt_table_free(rows);
 }
@@ -229,27 +229,27 @@ void *act_as_auditor(void *arg)
     process_self()->wall_offset = 1000 * HOUR; /* past every lease, whoever's clock set it */
     ckpt_store *store = client_open(HOME, 0);
     collect(store, 0);
-    for (const struct file *each = site_after(HOME, ""); each;
-         each = site_after(HOME, each->key.text)) {
-        const char *key = each->key.text;
+    for (const struct file *file = site_after(HOME, ""); file;
+         file = site_after(HOME, file->key.text)) {
+        const char *key = file->key.text;
         require(model_needs(key) || model_holds(key_parse_save_object(key).pack.save) ||
                     key_record_number(key) || key_snapshot_number(key) ||
                     strcmp(key, KEY_MARKER) == 0,
                 "cleanup left %s", key);
     }
-    const struct moment *now = model_at(model_last_record());
+    const struct moment *moment = model_at(model_last_record());
     for (int run = 0; run < RUNS; run++)
         check_list(store, run);
     for (int number = 1; number <= model_checkpoint_count(); number++) {
         struct ref saved = {BY_ID, model_checkpoint(number)->save->target.run, number};
-        require(!now->live[number] || check_load(store, saved) ||
+        require(!moment->live[number] || check_load(store, saved) ||
                     harm_touches(model_checkpoint(number)->stored, world_now()),
                 "%s is lost", address_of(saved).text);
     }
     if (one_in(4))
         verify(store, NULL);
     if (process_self()->has_catalog)
-        check_catalog(store, now);
+        check_catalog(store, moment);
     ckpt_store_close(store);
     return NULL;
 }

@@ -7,38 +7,39 @@
 
 #include <string.h>
 
-static bool is_sync(const struct request *asked)
+static bool is_sync(const struct request *request)
 {
-    return asked->kind == ASK_SYNC || asked->kind == ASK_SYNC_WHOLE;
+    return request->kind == ASK_SYNC || request->kind == ASK_SYNC_WHOLE;
 }
 
 static bool has_checkpoints(int run)
 {
-    const struct manifest *each;
-    for (size_t i = 0; (each = ledger_at(i)); i++)
-        if (each->where == ARCHIVE && each->live && each->first->asked->target.run == run)
+    const struct manifest *manifest;
+    for (size_t i = 0; (manifest = ledger_at(i)); i++)
+        if (manifest->where == ARCHIVE && manifest->live &&
+            manifest->first->request->target.run == run)
             return true;
     return false;
 }
 
-void archive_see_record(const struct record *change, const struct request *asked)
+void archive_see_record(const struct record *record, const struct request *request)
 {
-    if ((change->kind == RECORD_COMMIT || change->kind == RECORD_REMOVE) && change->id_count > 0) {
-        require(!is_sync(asked) || asked->force,
+    if ((record->kind == RECORD_COMMIT || record->kind == RECORD_REMOVE) && record->id_count > 0) {
+        require(!is_sync(request) || request->force,
                 "a sync removed a checkpoint, and was not to prune");
-        tally(SYNC_PRUNES, is_sync(asked));
+        tally(SYNC_PRUNES, is_sync(request));
     }
-    if (change->sets_policy && is_sync(asked))
-        require(asked->kind == ASK_SYNC_WHOLE && !has_checkpoints(run_number(change->run)),
+    if (record->sets_policy && is_sync(request))
+        require(request->kind == ASK_SYNC_WHOLE && !has_checkpoints(run_number(record->run)),
                 "a sync gave a policy to checkpoints that had none");
-    tally(SYNC_RESTORES, change->replaces);
+    tally(SYNC_RESTORES, record->replaces);
 }
 
 void archive_see_removal(const char *key)
 {
-    const struct manifest *each;
-    for (size_t i = 0; (each = ledger_at(i)); i++)
-        require(each->where != ARCHIVE || !each->live || !manifest_needs(each, key),
+    const struct manifest *manifest;
+    for (size_t i = 0; (manifest = ledger_at(i)); i++)
+        require(manifest->where != ARCHIVE || !manifest->live || !manifest_needs(manifest, key),
                 "%s was deleted, and the archive needs it", key);
 }
 
@@ -74,7 +75,7 @@ static void check_labels(const ckpt_info *info, int number, struct horizon since
 }
 
 /* What the archive has itself removed comes back only if it is named. */
-static void check_delivered(ckpt_store *archive, const struct request *asked, int number,
+static void check_delivered(ckpt_store *archive, const struct request *request, int number,
                             struct horizon since)
 {
     const struct checkpoint_summary *source = model_checkpoint(number);
@@ -82,12 +83,12 @@ static void check_delivered(ckpt_store *archive, const struct request *asked, in
     struct address name = address_by_id(source->stored);
     if (!copy) {
         require(source->stored->first->was_removed[ARCHIVE] &&
-                    (asked->kind == ASK_SYNC_WHOLE || asked->force || store_is_troubled()),
+                    (request->kind == ASK_SYNC_WHOLE || request->force || store_is_troubled()),
                 "a sync succeeded without %s", name.text);
         return;
     }
     require(manifest_is_whole(copy, ARCHIVE), "a sync succeeded, and %s lacks bytes", name.text);
-    tally(asked->kind == ASK_SYNC ? NAMED_SYNC : WHOLE_SYNC, true);
+    tally(request->kind == ASK_SYNC ? NAMED_SYNC : WHOLE_SYNC, true);
     ckpt_list *list;
     if (succeeds("resolve", ckpt_store_resolve(&list, archive, name.text, 0), 0))
         check_labels(ckpt_list_get(list, 0), number, since);
@@ -95,16 +96,16 @@ static void check_delivered(ckpt_store *archive, const struct request *asked, in
     check_loads_as(archive, name, copy);
 }
 
-static void sync_something(ckpt_store *home, ckpt_store *archive, struct request *asked)
+static void sync_something(ckpt_store *home, ckpt_store *archive, struct request *request)
 {
     int named = one_in(3) ? any_checkpoint() : NONE;
     int run = named ? model_checkpoint(named)->save->target.run : one_in(4);
     bool everything = !named && one_in(2);
-    asked->kind = named ? ASK_SYNC : ASK_SYNC_WHOLE;
-    asked->force = one_in(3);
+    request->kind = named ? ASK_SYNC : ASK_SYNC_WHOLE;
+    request->force = one_in(3);
     struct address name = address_of((struct ref){named ? BY_ID : BY_LATEST, run, named});
     const char *selection = named ? name.text : run_names[run];
-    ckpt_sync_options options = {sizeof options, asked->force ? CKPT_SYNC_PRUNE : 0, NULL};
+    ckpt_sync_options options = {sizeof options, request->force ? CKPT_SYNC_PRUNE : 0, NULL};
     struct horizon since = client_horizon();
     ckpt_op *op;
     int rc = client_finish(
@@ -117,11 +118,11 @@ static void sync_something(ckpt_store *home, ckpt_store *archive, struct request
         bool selected = named ? number == named
                               : everything || model_checkpoint(number)->save->target.run == run;
         if (selected && was_live_throughout(number, since) && !process_self()->dead)
-            check_delivered(archive, asked, number, since);
+            check_delivered(archive, request, number, since);
     }
 }
 
-static void meddle(ckpt_store *archive, struct request *asked)
+static void meddle(ckpt_store *archive, struct request *request)
 {
     const struct file *pack = site_any(ARCHIVE, "/pack-");
     ckpt_rule rules[3];
@@ -130,11 +131,11 @@ static void meddle(ckpt_store *archive, struct request *asked)
         world_trace("! deleted", pack->key.text, 0);
         site_drop(ARCHIVE, pack->key.text);
     } else if (number && one_in(2)) {
-        asked->kind = ASK_REMOVE;
+        request->kind = ASK_REMOVE;
         struct address name = address_by_id(model_checkpoint(number)->stored);
         succeeds("remove", ckpt_store_remove(archive, name.text, 0), NOT_FOUND | CONFLICT);
     } else {
-        asked->kind = ASK_POLICY;
+        request->kind = ASK_POLICY;
         size_t count = rules_of(rules, any_policy());
         succeeds("set policy", ckpt_store_set_policy(archive, run_names[0], rules, count), 0);
     }

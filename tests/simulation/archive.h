@@ -9,7 +9,7 @@
 void *act_as_archivist(void *arg);
 
 /* The store tells of these as they happen, and before it tells the ledger. */
-void archive_see_record(const struct record *change, const struct request *asked);
+void archive_see_record(const struct record *record, const struct request *request);
 void archive_see_removal(const char *key);
 
 #endif

@@ -49,22 +49,22 @@ struct address address_of(struct ref wanted)
 {
     char step[24];
     snprintf(step, sizeof step, "%" PRId64, wanted.value);
-    struct address made;
-    snprintf(made.text, sizeof made.text, "%s@%s", run_names[wanted.run],
+    struct address address;
+    snprintf(address.text, sizeof address.text, "%s@%s", run_names[wanted.run],
              wanted.kind == BY_LATEST ? "latest"
              : wanted.kind == BY_BEST ? "best:loss:min"
              : wanted.kind == BY_STEP ? step
              : wanted.kind == BY_TAG  ? tag_names[wanted.value]
                                       : uid_hex(model_checkpoint((int)wanted.value)->id).text);
-    return made;
+    return address;
 }
 
 struct address address_by_id(const struct manifest *stored)
 {
-    struct address made;
-    snprintf(made.text, sizeof made.text, "%s@%s", run_names[stored->first->asked->target.run],
-             uid_hex(stored->id).text);
-    return made;
+    struct address address;
+    snprintf(address.text, sizeof address.text, "%s@%s",
+             run_names[stored->first->request->target.run], uid_hex(stored->id).text);
+    return address;
 }
 
 int any_checkpoint(void)
@@ -97,20 +97,22 @@ struct horizon client_horizon(void)
 /* A handle that cannot append clears a mark for itself alone, and only until the log grows. */
 static bool cannot_append(void)
 {
-    const struct process *self = process_self();
-    return self->read_only || (self->job ? self->job->met_full_disk : self->met_full_disk);
+    const struct process *process = process_self();
+    return process->read_only ||
+           (process->job ? process->job->met_full_disk : process->met_full_disk);
 }
 
 /* Whether the checkpoint may have seemed damaged to a call. */
 static bool is_suspect(int checkpoint, struct horizon since)
 {
-    const struct checkpoint_summary *facts = model_checkpoint(checkpoint);
-    bool suspect = facts->marked_at > since.record ||
-                   (facts->marked_at && cannot_append() && model_last_record() > since.record);
-    const struct manifest *each;
-    for (size_t i = 0; (each = ledger_at(i)); i++) {
-        bool had_it = each == facts->stored || facts->stored->committed_at > since.record;
-        suspect |= had_it && uid_equal(each->id, facts->id) && harm_touches(each, since.time);
+    const struct checkpoint_summary *summary = model_checkpoint(checkpoint);
+    bool suspect = summary->marked_at > since.record ||
+                   (summary->marked_at && cannot_append() && model_last_record() > since.record);
+    const struct manifest *manifest;
+    for (size_t i = 0; (manifest = ledger_at(i)); i++) {
+        bool had_it = manifest == summary->stored || summary->stored->committed_at > since.record;
+        suspect |=
+            had_it && uid_equal(manifest->id, summary->id) && harm_touches(manifest, since.time);
     }
     return suspect;
 }
@@ -155,16 +157,16 @@ static void check_not_found(struct ref wanted, struct horizon since)
 }
 
 /* Loads the share of any rank of any world, and checks what it gets. */
-static int load_any_share(ckpt_checkpoint *opened, const struct manifest *first)
+static int load_any_share(ckpt_checkpoint *checkpoint, const struct manifest *first)
 {
-    struct variants bytes = first->asked->bytes;
+    struct variants bytes = first->request->bytes;
     uint32_t world_size = 1 + (uint32_t)random_below(3), rank = (uint32_t)random_below(world_size);
     unsigned parts = share_parts_of(bytes) & ~(rank < first->world_size ? 0u : CURSOR);
-    require(ckpt_checkpoint_count(opened) == 2 + !!bytes.optimizer + first->world_size,
+    require(ckpt_checkpoint_count(checkpoint) == 2 + !!bytes.optimizer + first->world_size,
             "a checkpoint has other entries than it was given");
     struct share loaded;
     share_init(&loaded, parts, rank, world_size);
-    int rc = ckpt_checkpoint_load(opened, loaded.pieces, loaded.count);
+    int rc = ckpt_checkpoint_load(checkpoint, loaded.pieces, loaded.count);
     if (rc == CKPT_OK && !process_self()->dead)
         share_check(&loaded, bytes);
     share_free(&loaded);
@@ -172,51 +174,51 @@ static int load_any_share(ckpt_checkpoint *opened, const struct manifest *first)
 }
 
 /* A reader that cannot put its lease, or whose lease cleanup cannot see, loads without one. */
-bool check_opened(ckpt_checkpoint *opened, struct horizon since)
+bool check_opened(ckpt_checkpoint *checkpoint, struct horizon since)
 {
-    const struct manifest *first = ledger_identify(ckpt_checkpoint_info(opened));
-    int rc = load_any_share(opened, first), number = model_find(first->id);
-    const struct checkpoint_summary *facts = model_checkpoint(number);
+    const struct manifest *first = ledger_identify(ckpt_checkpoint_info(checkpoint));
+    int rc = load_any_share(checkpoint, first), number = model_find(first->id);
+    const struct checkpoint_summary *summary = model_checkpoint(number);
     bool has_lease =
         !process_self()->read_only && !store_is_troubled() && !store_weather()->listing_lag;
-    tally(LEASE, has_lease && rc == CKPT_OK && facts->removed_at);
+    tally(LEASE, has_lease && rc == CKPT_OK && summary->removed_at);
     bool suspect = is_suspect(number, since);
     return succeeds("load", rc,
-                    (facts->has_lost_manifest && (!has_lease || suspect) ? NOT_FOUND : 0) |
+                    (summary->has_lost_manifest && (!has_lease || suspect) ? NOT_FOUND : 0) |
                         (suspect ? DAMAGED : 0));
 }
 
 bool check_load(ckpt_store *store, struct ref wanted)
 {
     struct horizon since = client_horizon();
-    ckpt_checkpoint *opened;
-    int rc = ckpt_checkpoint_open(&opened, store, address_of(wanted).text);
+    ckpt_checkpoint *checkpoint;
+    int rc = ckpt_checkpoint_open(&checkpoint, store, address_of(wanted).text);
     bool loads =
         succeeds(address_of(wanted).text, rc,
                  NOT_FOUND | (wanted.kind == BY_LATEST ? damage_in_run(wanted.run, since) : 0));
     if (loads) {
-        const struct manifest *first = ledger_identify(ckpt_checkpoint_info(opened));
+        const struct manifest *first = ledger_identify(ckpt_checkpoint_info(checkpoint));
         require(model_find(first->id), "a checkpoint was opened that was never committed");
         check_resolved(wanted, model_find(first->id), since);
         if (one_in(2))
             world_sleep((int64_t)random_below(200 * (uint64_t)store_weather()->latency));
-        loads = check_opened(opened, since);
+        loads = check_opened(checkpoint, since);
     } else if (rc == CKPT_ENOTFOUND && !process_self()->dead) {
         check_not_found(wanted, since);
     }
-    ckpt_checkpoint_close(opened);
+    ckpt_checkpoint_close(checkpoint);
     return loads;
 }
 
 void check_loads_as(ckpt_store *store, struct address name, const struct manifest *expected)
 {
-    ckpt_checkpoint *opened;
-    if (succeeds(name.text, ckpt_checkpoint_open(&opened, store, name.text), 0)) {
-        require(ledger_identify(ckpt_checkpoint_info(opened)) == expected->first,
+    ckpt_checkpoint *checkpoint;
+    if (succeeds(name.text, ckpt_checkpoint_open(&checkpoint, store, name.text), 0)) {
+        require(ledger_identify(ckpt_checkpoint_info(checkpoint)) == expected->first,
                 "%s gave another checkpoint", name.text);
-        succeeds("load", load_any_share(opened, expected->first), 0);
+        succeeds("load", load_any_share(checkpoint, expected->first), 0);
     }
-    ckpt_checkpoint_close(opened);
+    ckpt_checkpoint_close(checkpoint);
 }
 
 static bool has_state(const ckpt_info *info, const struct moment *then, int number)

@@ -45,7 +45,7 @@ void check_resolved(struct ref wanted, int checkpoint, struct horizon since);
 
 /* These give whether they succeeded. */
 bool check_load(ckpt_store *store, struct ref wanted);
-bool check_opened(ckpt_checkpoint *opened, struct horizon since);
+bool check_opened(ckpt_checkpoint *checkpoint, struct horizon since);
 bool check_list(ckpt_store *store, int run);
 
 /* For a store that the model does not follow: the address must give this checkpoint, whole. */

@@ -67,20 +67,20 @@ void try_half_copy(int run)
     while (strcmp(last.text, stop.text) < 0)
         copy_next(&last);
     ckpt_store *store = client_open(COPY, 0);
-    struct trainer self = trainer_open(store, COPY, run, NULL);
+    struct trainer trainer = trainer_open(store, COPY, run, NULL);
     const struct manifest *resumed;
-    int rc = trainer_resume(&resumed, &self, (struct ref){BY_LATEST, run, 0}, (struct horizon){0},
-                            DAMAGED);
+    int rc = trainer_resume(&resumed, &trainer, (struct ref){BY_LATEST, run, 0},
+                            (struct horizon){0}, DAMAGED);
     require(rc != CKPT_OK || resumed || was_emptied_at(key_record_number(last.text)),
             "a half-copied store was taken for a new one");
     tally(HALF_COPY, rc != CKPT_OK);
-    trainer_close(&self);
+    trainer_close(&trainer);
     ckpt_store_close(store);
 
     bool had_log = strcmp(last.text, KEY_SAVES) > 0; /* or else the resume may have forked it */
     while (copy_next(&last))
         continue;
-    struct debts owed = debts_of(COPY);
-    owed.may_need_repair = !had_log;
-    recover(&owed);
+    struct debts pending = debts_of(COPY);
+    pending.may_need_repair = !had_log;
+    recover(&pending);
 }

@@ -19,33 +19,33 @@ const struct manifest *ledger_at(size_t index)
 
 const struct manifest *ledger_of_save(struct uid save)
 {
-    VEC_EACH (each, &manifests)
-        if (uid_equal(each->save, save))
-            return each;
+    VEC_EACH (manifest, &manifests)
+        if (uid_equal(manifest->save, save))
+            return manifest;
     return NULL;
 }
 
-const struct manifest *ledger_of_request(const struct request *asked)
+const struct manifest *ledger_of_request(const struct request *request)
 {
-    VEC_EACH (each, &manifests)
-        if (each->asked == asked)
-            return each;
+    VEC_EACH (manifest, &manifests)
+        if (manifest->request == request)
+            return manifest;
     return NULL;
 }
 
 const struct manifest *ledger_live(enum site where, struct uid id)
 {
-    VEC_EACH (each, &manifests)
-        if (each->live && each->where == where && uid_equal(each->id, id))
-            return each;
+    VEC_EACH (manifest, &manifests)
+        if (manifest->live && manifest->where == where && uid_equal(manifest->id, id))
+            return manifest;
     return NULL;
 }
 
 static struct manifest *first_of(struct uid id)
 {
-    VEC_EACH (each, &manifests)
-        if (uid_equal(each->id, id))
-            return each;
+    VEC_EACH (manifest, &manifests)
+        if (uid_equal(manifest->id, id))
+            return manifest;
     violation("the checkpoint %s was never saved", uid_hex(id).text);
 }
 
@@ -55,8 +55,8 @@ const struct manifest *ledger_identify(const ckpt_info *info)
     require(strcmp(uid_hex(scored->checkpoint).text, info->id) == 0,
             "%s has the metrics of other contents", info->id);
     const struct manifest *first = first_of(scored->checkpoint);
-    require(info->step == first->asked->target.value &&
-                run_number(info->run) == first->asked->target.run,
+    require(info->step == first->request->target.value &&
+                run_number(info->run) == first->request->target.run,
             "%s has another step than it was saved with", info->id);
     for (size_t i = 0; i < info->tag_count; i++)
         require(first->was_tagged[tag_number(info->tags[i])], "%s has the tag of other contents",
@@ -66,56 +66,56 @@ const struct manifest *ledger_identify(const ckpt_info *info)
 
 static void add_chunks(struct manifest *added, const struct buffer *object)
 {
-    struct part listed;
-    require(part_decode(&listed, object) == CKPT_OK, "%s", ckpt_error_message());
-    for (const struct stored_piece *piece = listed.pieces;
-         piece < listed.pieces + listed.piece_count; piece++) {
-        for (const struct chunk *row = piece->chunks; row < piece->chunks + piece->chunk_count;
-             row++) {
+    struct part part;
+    require(part_decode(&part, object) == CKPT_OK, "%s", ckpt_error_message());
+    for (const struct stored_piece *piece = part.pieces; piece < part.pieces + part.piece_count;
+         piece++) {
+        for (const struct chunk *chunk = piece->chunks; chunk < piece->chunks + piece->chunk_count;
+             chunk++) {
             require(added->chunk_count < COUNT_OF(added->chunks), "there are too many chunks");
             added->chunks[added->chunk_count++] =
-                (struct extent){chunk_location(row), row->stored_size};
-            added->reuses |= !uid_equal(row->pack.id.save, added->save);
+                (struct extent){chunk_location(chunk), chunk->stored_size};
+            added->reuses |= !uid_equal(chunk->pack.id.save, added->save);
         }
     }
-    part_free(&listed);
+    part_free(&part);
 }
 
 /* A save takes the id of an earlier one only if it repeats it. */
-static void claim(struct request *asked, struct manifest *added)
+static void claim(struct request *request, struct manifest *added)
 {
-    const struct request *first = added->first->asked;
-    require(memcmp(&asked->bytes, &first->bytes, sizeof first->bytes) == 0 &&
-                asked->target.value == first->target.value && asked->base == first->base,
+    const struct request *first = added->first->request;
+    require(memcmp(&request->bytes, &first->bytes, sizeof first->bytes) == 0 &&
+                request->target.value == first->target.value && request->base == first->base,
             "a save was taken for a repeat of other contents");
-    asked->checkpoint = added->id;
-    if (asked->tag >= 0)
-        added->first->was_tagged[asked->tag] = true;
+    request->checkpoint = added->id;
+    if (request->tag >= 0)
+        added->first->was_tagged[request->tag] = true;
 }
 
-static void add_manifest(enum site where, const struct root *top, const struct process *sender)
+static void add_manifest(enum site where, const struct root *root, const struct process *sender)
 {
     require(manifests.count < MOST_MANIFESTS, "there are too many manifests");
-    const struct summary *facts = &top->said.facts;
-    struct request *asked = request_with(facts->metrics.items, facts->metrics.count);
+    const struct summary *summary = &root->description.summary;
+    struct request *request = request_with(summary->metrics.items, summary->metrics.count);
     struct manifest *added = &manifests.items[manifests.count++];
-    *added = (struct manifest){.save = top->save,
-                               .id = facts->id,
-                               .asked = asked,
-                               .order = {.generation = facts->generation,
-                                         .step = facts->step,
-                                         .revision = facts->revision},
-                               .world_size = facts->world_size,
-                               .part_count = (uint32_t)top->part_count,
+    *added = (struct manifest){.save = root->save,
+                               .id = summary->id,
+                               .request = request,
+                               .order = {.generation = summary->generation,
+                                         .step = summary->step,
+                                         .revision = summary->revision},
+                               .world_size = summary->world_size,
+                               .part_count = (uint32_t)root->part_count,
                                .is_import = sender->job && sender->job->imports,
                                .where = where};
-    added->first = first_of(facts->id);
-    if (asked->kind == ASK_SAVE && !uid_is_set(asked->checkpoint))
-        claim(asked, added);
-    require(uid_equal(asked->checkpoint, added->id),
+    added->first = first_of(summary->id);
+    if (request->kind == ASK_SAVE && !uid_is_set(request->checkpoint))
+        claim(request, added);
+    require(uid_equal(request->checkpoint, added->id),
             "a manifest has the metrics of other contents");
     for (uint32_t rank = 0; rank < added->part_count; rank++) {
-        const struct file *stored = site_find(where, key_of_part(top->save, rank).text);
+        const struct file *stored = site_find(where, key_of_part(root->save, rank).text);
         if (stored) /* a root that was delayed may arrive after its save is cleaned away */
             add_chunks(added, &stored->bytes);
     }
@@ -123,31 +123,32 @@ static void add_manifest(enum site where, const struct root *top, const struct p
 
 void ledger_see_root(enum site where, const struct buffer *object, const struct process *sender)
 {
-    struct root top;
-    require(root_decode(&top, object) == CKPT_OK, "%s", ckpt_error_message());
-    if (!ledger_of_save(top.save))
-        add_manifest(where, &top, sender);
-    root_free(&top);
+    struct root root;
+    require(root_decode(&root, object) == CKPT_OK, "%s", ckpt_error_message());
+    if (!ledger_of_save(root.save))
+        add_manifest(where, &root, sender);
+    root_free(&root);
 }
 
-void ledger_see_record(enum site where, const struct record *change)
+void ledger_see_record(enum site where, const struct record *record)
 {
-    bool commits = change->kind == RECORD_COMMIT;
-    VEC_EACH (each, &manifests) {
-        if (commits && each->where == where && uid_equal(each->id, change->said.facts.id)) {
-            each->live = uid_equal(each->save, change->save);
-            each->committed_at = each->live ? change->number : each->committed_at;
+    bool commits = record->kind == RECORD_COMMIT;
+    VEC_EACH (manifest, &manifests) {
+        if (commits && manifest->where == where &&
+            uid_equal(manifest->id, record->description.summary.id)) {
+            manifest->live = uid_equal(manifest->save, record->save);
+            manifest->committed_at = manifest->live ? record->number : manifest->committed_at;
         }
-        for (size_t i = 0; each->where == where && i < change->id_count; i++) {
-            if (!uid_equal(each->id, change->ids[i]))
+        for (size_t i = 0; manifest->where == where && i < record->id_count; i++) {
+            if (!uid_equal(manifest->id, record->ids[i]))
                 continue;
-            if (commits || change->kind == RECORD_REMOVE) {
-                each->live = false;
-                each->first->was_removed[where] = true;
+            if (commits || record->kind == RECORD_REMOVE) {
+                manifest->live = false;
+                manifest->first->was_removed[where] = true;
             }
             /* The model sees to it that somebody asked for these. */
-            for (size_t j = 0; where == HOME && j < change->tags.count; j++)
-                each->first->was_tagged[tag_number(change->tags.items[j])] = true;
+            for (size_t j = 0; where == HOME && j < record->tags.count; j++)
+                manifest->first->was_tagged[tag_number(record->tags.items[j])] = true;
         }
     }
 }
@@ -164,8 +165,8 @@ bool manifest_needs(const struct manifest *stored, const char *key)
 
 static bool is_good(enum site where, struct object_key key)
 {
-    const struct file *found = site_find(where, key.text);
-    return found && !found->rotten;
+    const struct file *file = site_find(where, key.text);
+    return file && !file->rotten;
 }
 
 bool manifest_is_whole(const struct manifest *stored, enum site where)

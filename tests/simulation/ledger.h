@@ -18,7 +18,7 @@ struct extent {
 
 struct manifest {
     struct uid save, id;
-    const struct request *asked; /* whose loss it has */
+    const struct request *request; /* whose loss it has */
     struct manifest *first; /* of its checkpoint; that one's request says what the contents are */
     struct summary order;   /* its generation, step and revision */
     uint32_t world_size, part_count;
@@ -38,11 +38,11 @@ void ledger_begin(void);
 
 /* The store tells of these as they happen. */
 void ledger_see_root(enum site where, const struct buffer *object, const struct process *sender);
-void ledger_see_record(enum site where, const struct record *change);
+void ledger_see_record(enum site where, const struct record *record);
 
 const struct manifest *ledger_at(size_t index); /* NULL past the last */
 const struct manifest *ledger_of_save(struct uid save);
-const struct manifest *ledger_of_request(const struct request *asked);
+const struct manifest *ledger_of_request(const struct request *request);
 const struct manifest *ledger_live(enum site where, struct uid id);
 
 /* Checks that a checkpoint has its own step, and only metrics and tags that were given to its

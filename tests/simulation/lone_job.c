@@ -6,26 +6,26 @@
 
 struct lone_job lone_job_start(const struct keeping *rules)
 {
-    struct lone_job made = {.store = client_open(HOME, 0), .run = one_in(4)};
-    made.self = trainer_open(made.store, HOME, made.run, rules);
+    struct lone_job job = {.store = client_open(HOME, 0), .run = one_in(4)};
+    job.trainer = trainer_open(job.store, HOME, job.run, rules);
     const struct manifest *resumed;
-    made.overwrites = trainer_resume(&resumed, &made.self, (struct ref){BY_LATEST, made.run, 0},
-                                     client_horizon(), 0) != CKPT_OK;
-    made.last = resumed ? resumed->asked : NULL;
-    return made;
+    job.overwrites = trainer_resume(&resumed, &job.trainer, (struct ref){BY_LATEST, job.run, 0},
+                                    client_horizon(), 0) != CKPT_OK;
+    job.last = resumed ? resumed->request : NULL;
+    return job;
 }
 
 /* A save that finds a loss too late fails, and the next may not. */
 const struct manifest *lone_job_save(struct lone_job *own, const struct variants *bytes)
 {
     for (int attempt = 0; attempt < 2; attempt++) {
-        struct request *asked = request_to_save(own->run, own->last);
-        asked->bytes = bytes ? *bytes : asked->bytes;
-        asked->force = own->overwrites;
-        if (trainer_save(&own->self, asked, 0)) {
-            own->last = asked;
+        struct request *request = request_to_save(own->run, own->last);
+        request->bytes = bytes ? *bytes : request->bytes;
+        request->force = own->overwrites;
+        if (trainer_save(&own->trainer, request, 0)) {
+            own->last = request;
             own->overwrites = false;
-            return ledger_of_request(asked);
+            return ledger_of_request(request);
         }
     }
     violation("one loss failed two saves");
@@ -33,7 +33,7 @@ const struct manifest *lone_job_save(struct lone_job *own, const struct variants
 
 void lone_job_end(struct lone_job *own)
 {
-    trainer_close(&own->self);
+    trainer_close(&own->trainer);
     ckpt_store_close(own->store);
 }
 
@@ -54,13 +54,13 @@ static void outlive_rot(struct lone_job *own)
 static void outlive_rotation(struct lone_job *own)
 {
     struct horizon since = client_horizon();
-    ckpt_checkpoint *opened;
-    succeeds("open", ckpt_checkpoint_open(&opened, own->store, address_of(own->last->target).text),
-             0);
+    ckpt_checkpoint *checkpoint;
+    succeeds("open",
+             ckpt_checkpoint_open(&checkpoint, own->store, address_of(own->last->target).text), 0);
     for (int left = 3; left > 0; left--)
         lone_job_save(own, NULL);
-    check_opened(opened, since);
-    ckpt_checkpoint_close(opened);
+    check_opened(checkpoint, since);
+    ckpt_checkpoint_close(checkpoint);
 }
 
 void *act_as_last_job(void *arg)

@@ -6,7 +6,7 @@
 
 struct lone_job {
     ckpt_store *store;
-    struct trainer self;
+    struct trainer trainer;
     int run;
     const struct request *last; /* that it saved or resumed */
     bool overwrites;            /* with its next save, since nothing could be resumed */

@@ -108,8 +108,8 @@ static void simulate(void)
     if (one_in(3))
         act_alone("purger", act_as_purger);
     harms_clear();
-    for (enum site each = HOME; each < SITES; each++)
-        site_clear(each);
+    for (enum site site = HOME; site < SITES; site++)
+        site_clear(site);
 }
 
 static int usage(void)

@@ -69,9 +69,9 @@ int64_t step_of(int number)
 
 struct save_summary *find_save(struct uid id)
 {
-    VEC_EACH (each, &model.saves)
-        if (uid_equal(each->id, id))
-            return each;
+    VEC_EACH (summary, &model.saves)
+        if (uid_equal(summary->id, id))
+            return summary;
     return NULL;
 }
 
@@ -79,11 +79,11 @@ int model_list(int order[MOST_CHECKPOINTS], const struct moment *then, int run)
 {
     int count = 0;
     for (int number = 1; number <= model.checkpoint_count; number++) {
-        const struct checkpoint_summary *each = &model.checkpoints[number];
-        if ((then && !then->live[number]) || each->save->target.run != run)
+        const struct checkpoint_summary *summary = &model.checkpoints[number];
+        if ((then && !then->live[number]) || summary->save->target.run != run)
             continue;
         int at = count++;
-        for (; at > 0 && order_is_after(&model.checkpoints[order[at - 1]].order, &each->order);
+        for (; at > 0 && order_is_after(&model.checkpoints[order[at - 1]].order, &summary->order);
              at--)
             order[at] = order[at - 1];
         order[at] = number;
@@ -109,15 +109,15 @@ int model_resolve(const struct moment *then, struct ref wanted)
 
 bool model_holds(struct uid save)
 {
-    const struct save_summary *found = find_save(save);
-    return found && found->held_at && !found->ended_at;
+    const struct save_summary *summary = find_save(save);
+    return summary && summary->held_at && !summary->ended_at;
 }
 
 const struct manifest *model_any_held(void)
 {
-    VEC_EACH (each, &model.saves)
-        if (model_holds(each->id))
-            return each->stored;
+    VEC_EACH (summary, &model.saves)
+        if (model_holds(summary->id))
+            return summary->stored;
     return NULL;
 }
 
@@ -128,8 +128,9 @@ static bool is_durable(uint64_t record_number)
 
 bool model_needs(const char *key)
 {
-    VEC_EACH (each, &model.saves)
-        if (each->stored && !is_durable(each->released_at) && manifest_needs(each->stored, key))
+    VEC_EACH (summary, &model.saves)
+        if (summary->stored && !is_durable(summary->released_at) &&
+            manifest_needs(summary->stored, key))
             return true;
     return false;
 }
@@ -162,16 +163,16 @@ void model_see_miss(const char *key)
         save->seen_rootless = true;
 }
 
-void model_see_answer(struct request *asked, int status)
+void model_see_answer(struct request *request, int status)
 {
     if (status == CKPT_OK) {
-        bool may_be_needless = asked->kind == ASK_PRUNE || asked->kind == ASK_POLICY;
-        require(asked->applied_at || may_be_needless, "a change was acknowledged and not made");
-        require(!asked->applied_at || is_durable(asked->applied_at),
+        bool may_be_needless = request->kind == ASK_PRUNE || request->kind == ASK_POLICY;
+        require(request->applied_at || may_be_needless, "a change was acknowledged and not made");
+        require(!request->applied_at || is_durable(request->applied_at),
                 "a change was acknowledged before it was durable");
     } else if (status != CKPT_EUNKNOWN) {
-        require(!asked->applied_at, "a change was made, and reported as failed: %s",
+        require(!request->applied_at, "a change was made, and reported as failed: %s",
                 ckpt_error_message());
-        asked->refused = true;
+        request->refused = true;
     }
 }

@@ -38,14 +38,14 @@ void model_end(void);
 bool model_follows(enum site where);
 
 /* The store tells of these as they happen. */
-void model_see_record(const struct record *change, const struct process *sender,
-                      struct request *asked);
+void model_see_record(const struct record *record, const struct process *sender,
+                      struct request *request);
 void model_see_sync(uint64_t number);
 void model_see_removal(const char *key, const struct process *sender);
 void model_see_miss(const char *key);
 
 /* Holds the engine to what it has told a caller. */
-void model_see_answer(struct request *asked, int status);
+void model_see_answer(struct request *request, int status);
 
 uint64_t model_last_record(void);
 const struct moment *model_at(uint64_t record_number);

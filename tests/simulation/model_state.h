@@ -14,7 +14,7 @@ struct save_summary {
     int run, base;
     struct job *by;
     bool claims_late;   /* a job's, whose begin record names no generation */
-    bool mends;         /* it gives an older checkpoint a new manifest */
+    bool repairs;       /* it gives an older checkpoint a new manifest */
     bool seen_rootless; /* somebody has looked for its root in vain */
     uint64_t generation;
     uint64_t began_at, held_at, ended_at, released_at; /* records, or 0 */
@@ -51,24 +51,24 @@ int64_t step_of(int number);
 
 bool is_tagged(const struct moment *then, int number);
 bool is_base(const struct moment *then, int number);
-bool is_protected(const struct moment *now, int number);
-void remove_checkpoint(struct moment *now, int number);
-void apply_policy(struct moment *now, int run);
+bool is_protected(const struct moment *moment, int number);
+void remove_checkpoint(struct moment *moment, int number);
+void apply_policy(struct moment *moment, int run);
 
 /* Checks that the record removes just what the model has. */
-void check_removals(const struct record *change);
+void check_removals(const struct record *record);
 
 /* ---- saves.c ---- */
 
-void see_begin(const struct moment *now, const struct record *change, struct job *by);
-void see_commit(struct moment *now, const struct record *change, const struct job *sender);
-void see_hold(const struct record *change);
-void see_abort(const struct record *change, const struct job *sender, struct request *asked);
-void see_job_policy(struct moment *now, const struct record *change, struct job *by);
+void see_begin(const struct moment *moment, const struct record *record, struct job *by);
+void see_commit(struct moment *moment, const struct record *record, const struct job *sender);
+void see_hold(const struct record *record);
+void see_abort(const struct record *record, const struct job *sender, struct request *request);
+void see_job_policy(struct moment *moment, const struct record *record, struct job *by);
 
 /* ---- records.c ---- */
 
-void carry_out(struct request *asked, int run);
-void set_policy(struct moment *now, struct keeping asked, const struct record *change);
+void carry_out(struct request *request, int run);
+void set_policy(struct moment *moment, struct keeping keeping, const struct record *record);
 
 #endif

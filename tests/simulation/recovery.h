@@ -24,6 +24,6 @@ struct debts debts_of(enum site where);
 
 /* Resumes each run, and repairs the store if that is asked for. Checks that the debts are paid, and
  * that a new save loads. */
-void recover(const struct debts *owed);
+void recover(const struct debts *pending);
 
 #endif

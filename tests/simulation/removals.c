@@ -17,34 +17,34 @@ bool is_base(const struct moment *then, int number)
     bool used = false;
     for (int user = 1; user <= model.checkpoint_count; user++)
         used |= then->live[user] && model.checkpoints[user].save->base == number;
-    VEC_EACH (each, &model.saves)
-        used |= !each->ended_at && each->base == number;
+    VEC_EACH (summary, &model.saves)
+        used |= !summary->ended_at && summary->base == number;
     return used;
 }
 
 /* A base is let go only by the record after the one that removes its last user. */
-bool is_protected(const struct moment *now, int number)
+bool is_protected(const struct moment *moment, int number)
 {
-    return is_tagged(now, number) || is_base(now - 1, number);
+    return is_tagged(moment, number) || is_base(moment - 1, number);
 }
 
-void remove_checkpoint(struct moment *now, int number)
+void remove_checkpoint(struct moment *moment, int number)
 {
     struct checkpoint_summary *removed = &model.checkpoints[number];
-    now->live[number] = false;
+    moment->live[number] = false;
     removed->removed_at = find_save(removed->stored->save)->released_at = model.last;
     removed->has_lost_manifest = true;
     for (int tag = 0; tag < TAGS; tag++)
-        if (now->tagged[removed->save->target.run][tag] == number)
-            now->tagged[removed->save->target.run][tag] = NONE;
+        if (moment->tagged[removed->save->target.run][tag] == number)
+            moment->tagged[removed->save->target.run][tag] = NONE;
 }
 
 /* These two take all the checkpoints that the run has had, so that a fallback which a person has
  * removed has no heir. */
-static int last_before_nan(const struct moment *now, const int *all, int count)
+static int last_before_nan(const struct moment *moment, const int *all, int count)
 {
     int at = count;
-    while (at > 0 && now->diverged[all[at - 1]])
+    while (at > 0 && moment->diverged[all[at - 1]])
         at--;
     return at > 0 && at < count ? all[at - 1] : NONE;
 }
@@ -113,29 +113,29 @@ static bool a_rule_keeps(const struct moment *then, struct keeping rules, const 
            (rules.every && step_of(order[at]) % rules.every == 0);
 }
 
-void apply_policy(struct moment *now, int run)
+void apply_policy(struct moment *moment, int run)
 {
-    struct keeping rules = now->rules[run];
+    struct keeping rules = moment->rules[run];
     if (keeping_equal(rules, (struct keeping){0}))
         return;
-    int order[MOST_CHECKPOINTS], count = model_list(order, now, run), latest = count - 1;
-    while (latest >= 0 && now->damaged[order[latest]])
+    int order[MOST_CHECKPOINTS], count = model_list(order, moment, run), latest = count - 1;
+    while (latest >= 0 && moment->damaged[order[latest]])
         latest--;
     for (int i = 0; i < latest; i++)
-        if (!a_rule_keeps(now, rules, order, count, i) && !is_protected(now, order[i]) &&
-            !is_fallback(now, order[i], order[count - 1]))
-            remove_checkpoint(now, order[i]);
+        if (!a_rule_keeps(moment, rules, order, count, i) && !is_protected(moment, order[i]) &&
+            !is_fallback(moment, order[i], order[count - 1]))
+            remove_checkpoint(moment, order[i]);
 }
 
-void check_removals(const struct record *change)
+void check_removals(const struct record *record)
 {
     size_t expected = 0;
     for (int number = 1; number <= model.checkpoint_count; number++)
         expected += model.checkpoints[number].removed_at == model.last;
-    for (size_t i = 0; i < change->id_count; i++)
-        require(model.checkpoints[number_of(change->ids[i])].removed_at == model.last,
+    for (size_t i = 0; i < record->id_count; i++)
+        require(model.checkpoints[number_of(record->ids[i])].removed_at == model.last,
                 "step %" PRId64 " was removed against the rules",
-                step_of(number_of(change->ids[i])));
-    require(change->id_count == expected, "%zu checkpoints were removed, and %zu should have been",
-            change->id_count, expected);
+                step_of(number_of(record->ids[i])));
+    require(record->id_count == expected, "%zu checkpoints were removed, and %zu should have been",
+            record->id_count, expected);
 }

@@ -49,16 +49,16 @@ struct keeping any_policy(void)
     return chosen;
 }
 
-struct keeping keeping_of(struct policy rules)
+struct keeping keeping_of(struct policy policy)
 {
-    struct keeping found = {0};
-    for (size_t i = 0; i < rules.count; i++) {
-        const ckpt_rule *rule = &rules.rules[i];
-        *(rule->kind == CKPT_KEEP_LAST     ? &found.last
-          : rule->kind == CKPT_KEEP_LOWEST ? &found.lowest
-                                           : &found.every) = rule->count;
+    struct keeping keeping = {0};
+    for (size_t i = 0; i < policy.count; i++) {
+        const ckpt_rule *rule = &policy.rules[i];
+        *(rule->kind == CKPT_KEEP_LAST     ? &keeping.last
+          : rule->kind == CKPT_KEEP_LOWEST ? &keeping.lowest
+                                           : &keeping.every) = rule->count;
     }
-    return found;
+    return keeping;
 }
 
 bool keeping_equal(struct keeping a, struct keeping b)

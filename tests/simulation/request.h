@@ -83,7 +83,7 @@ int run_number(const char *name);
 int tag_number(const char *name);
 
 struct keeping any_policy(void);
-struct keeping keeping_of(struct policy rules);
+struct keeping keeping_of(struct policy policy);
 bool keeping_equal(struct keeping a, struct keeping b);
 size_t rules_of(ckpt_rule rules[3], struct keeping wanted);
 

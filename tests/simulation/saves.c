@@ -4,22 +4,22 @@
 #include "tests/simulation/tally.h"
 
 /* Until it has committed, a job may not know that it has claimed the run, and claim it again. */
-void see_begin(const struct moment *now, const struct record *change, struct job *by)
+void see_begin(const struct moment *moment, const struct record *record, struct job *by)
 {
-    int run = run_number(change->run);
-    require(by && !find_save(change->save), "nobody asked for this save");
+    int run = run_number(record->run);
+    require(by && !find_save(record->save), "nobody asked for this save");
     require(model.saves.count < MOST_SAVES, "there are too many saves");
-    bool fences = !by->imports && change->generation != 0;
-    if (fences && change->generation != model.runs[run].generation) {
+    bool fences = !by->imports && record->generation != 0;
+    if (fences && record->generation != model.runs[run].generation) {
         require(!by->has_committed || model.runs[run].holder == by, "a fenced job began a save");
-        require(change->generation == ++model.runs[run].generation, "a generation was skipped");
+        require(record->generation == ++model.runs[run].generation, "a generation was skipped");
         model.runs[run].holder = by;
     }
     require(!fences || model.runs[run].holder == by, "a fenced job began a save");
-    int base = number_of(change->base);
-    require(!base || now->live[base], "a save's base had been removed");
+    int base = number_of(record->base);
+    require(!base || moment->live[base], "a save's base had been removed");
     model.saves.items[model.saves.count++] =
-        (struct save_summary){.id = change->save,
+        (struct save_summary){.id = record->save,
                               .run = run,
                               .base = base,
                               .by = by,
@@ -30,9 +30,10 @@ void see_begin(const struct moment *now, const struct record *change, struct job
 
 static struct save_summary *unended(struct uid id)
 {
-    struct save_summary *found = find_save(id);
-    require(found && !found->ended_at, "the save %s was ended while not open", uid_hex(id).text);
-    return found;
+    struct save_summary *summary = find_save(id);
+    require(summary && !summary->ended_at, "the save %s was ended while not open",
+            uid_hex(id).text);
+    return summary;
 }
 
 static void require_object(struct object_key key)
@@ -41,20 +42,21 @@ static void require_object(struct object_key key)
 }
 
 /* For a commit or a hold. */
-static void take_manifest(struct save_summary *save, const struct record *change)
+static void take_manifest(struct save_summary *save, const struct record *record)
 {
     require_object(key_of_root(save->id));
     const struct manifest *stored = save->stored = ledger_of_save(save->id);
-    save->mends = stored->asked->kind != ASK_SAVE || ledger_of_request(stored->asked) != stored;
-    require(!save->mends || harm_was_done(), "a checkpoint was mended, and nothing is damaged");
-    require(save->mends || (stored->world_size == save->by->world_size &&
-                            stored->part_count == stored->world_size - save->by->blind_ranks),
+    save->repairs =
+        stored->request->kind != ASK_SAVE || ledger_of_request(stored->request) != stored;
+    require(!save->repairs || harm_was_done(), "a checkpoint was mended, and nothing is damaged");
+    require(save->repairs || (stored->world_size == save->by->world_size &&
+                              stored->part_count == stored->world_size - save->by->blind_ranks),
             "a manifest lacks a rank");
     for (uint32_t rank = 0; rank < stored->part_count; rank++)
         require_object(key_of_part(save->id, rank));
     for (size_t i = 0; i < stored->chunk_count; i++) {
         struct pack_id pack = stored->chunks[i].start.pack;
-        require(packs_find(change->packs, change->pack_count, pack), "a record lacks a pack");
+        require(packs_find(record->packs, record->pack_count, pack), "a record lacks a pack");
         if (!harm_was_done_to(pack))
             require_object(key_of_pack(pack));
     }
@@ -77,31 +79,31 @@ static bool is_outdone(const struct save_summary *save, const struct manifest *s
     return false;
 }
 
-void see_hold(const struct record *change)
+void see_hold(const struct record *record)
 {
-    struct save_summary *save = unended(change->save);
+    struct save_summary *save = unended(record->save);
     require(!save->held_at, "a save was held twice");
-    take_manifest(save, change);
+    take_manifest(save, record);
     save->held_at = model.last;
     tally(HOLD, true);
 }
 
-static bool is_named(const struct request *asked, const struct manifest *held)
+static bool is_named(const struct request *request, const struct manifest *held)
 {
-    return asked && asked->kind == ASK_REMOVE &&
-           (uid_equal(asked->checkpoint, held->id) ||
-            (asked->target.kind == BY_ID &&
-             uid_equal(model_checkpoint((int)asked->target.value)->id, held->id)) ||
-            (asked->target.kind == BY_STEP && asked->target.value == held->order.step));
+    return request && request->kind == ASK_REMOVE &&
+           (uid_equal(request->checkpoint, held->id) ||
+            (request->target.kind == BY_ID &&
+             uid_equal(model_checkpoint((int)request->target.value)->id, held->id)) ||
+            (request->target.kind == BY_STEP && request->target.value == held->order.step));
 }
 
-void see_abort(const struct record *change, const struct job *sender, struct request *asked)
+void see_abort(const struct record *record, const struct job *sender, struct request *request)
 {
-    struct save_summary *save = unended(change->save);
+    struct save_summary *save = unended(record->save);
     const struct manifest *stored = ledger_of_save(save->id);
     if (sender != save->by && save->held_at) {
-        require(is_named(asked, stored), "a held save was aborted, and nobody asked for that");
-        carry_out(asked, save->run);
+        require(is_named(request, stored), "a held save was aborted, and nobody asked for that");
+        carry_out(request, save->run);
         tally(HOLD_REMOVED, true);
     } else if (sender != save->by) {
         require(save->seen_rootless || (stored && is_outdone(save, stored)),
@@ -110,39 +112,39 @@ void see_abort(const struct record *change, const struct job *sender, struct req
     save->ended_at = save->released_at = model.last;
 }
 
-static void end_holds(const struct save_summary *committed, const struct record *change)
+static void end_holds(const struct save_summary *committed, const struct record *record)
 {
     size_t expected = 0;
-    VEC_EACH (each, &model.saves) {
-        if (each->held_at && !each->ended_at && each->run == committed->run &&
-            outdoes(committed->stored, each->stored)) {
-            each->ended_at = each->released_at = model.last;
+    VEC_EACH (summary, &model.saves) {
+        if (summary->held_at && !summary->ended_at && summary->run == committed->run &&
+            outdoes(committed->stored, summary->stored)) {
+            summary->ended_at = summary->released_at = model.last;
             expected++;
         }
     }
-    for (size_t i = 0; i < change->superseded_count; i++)
-        require(find_save(change->superseded[i])->released_at == model.last,
+    for (size_t i = 0; i < record->superseded_count; i++)
+        require(find_save(record->superseded[i])->released_at == model.last,
                 "a commit ended a hold against the rules");
-    require(change->superseded_count == expected, "a commit left a lower step held");
+    require(record->superseded_count == expected, "a commit left a lower step held");
     tally(HOLD_ENDS, expected > 0);
 }
 
 /* ---- Commits ---- */
 
-void see_job_policy(struct moment *now, const struct record *change, struct job *by)
+void see_job_policy(struct moment *moment, const struct record *record, struct job *by)
 {
-    int run = run_number(change->run);
+    int run = run_number(record->run);
     const struct job *before = model.runs[run].last_to_set_policy;
     bool restarts = before && keeping_equal(before->rules, by->rules);
-    require(by->sets_policy || !change->sets_policy, "nobody asked for this policy");
-    if (change->sets_policy) {
+    require(by->sets_policy || !record->sets_policy, "nobody asked for this policy");
+    if (record->sets_policy) {
         require(!restarts, "a restart of the same script set its policy again");
         require(by->imports || model.runs[run].holder == by, "a fenced job set its policy");
-        set_policy(now, by->rules, change);
+        set_policy(moment, by->rules, record);
         model.runs[run].last_to_set_policy = by;
     } else if (by->sets_policy && !by->has_committed) {
         require(restarts, "a job's policy was dropped");
-        tally(POLICY_SURVIVES, !keeping_equal(now->rules[run], by->rules));
+        tally(POLICY_SURVIVES, !keeping_equal(moment->rules[run], by->rules));
     }
     by->has_committed = true;
 }
@@ -174,7 +176,7 @@ static void check_fuller(const struct save_summary *save, int number)
             "a save with fewer parts has the wrong fallback");
 }
 
-static int add_checkpoint(const struct save_summary *save, const struct record *change)
+static int add_checkpoint(const struct save_summary *save, const struct record *record)
 {
     const struct manifest *stored = save->stored;
     int all[MOST_CHECKPOINTS], count = model_list(all, NULL, save->run);
@@ -188,10 +190,10 @@ static int add_checkpoint(const struct save_summary *save, const struct record *
         tally(REVISION, !save->by->imports);
     }
     require(stored->order.generation == save->generation, "a checkpoint has the wrong generation");
-    int fuller = number_of(change->said.facts.fuller), number = ++model.checkpoint_count;
+    int fuller = number_of(record->description.summary.fuller), number = ++model.checkpoint_count;
     require(number < MOST_CHECKPOINTS, "there are too many checkpoints");
     model.checkpoints[number] = (struct checkpoint_summary){.id = stored->id,
-                                                            .save = stored->asked,
+                                                            .save = stored->request,
                                                             .order = stored->order,
                                                             .fuller = fuller,
                                                             .committed_at = model.last};
@@ -199,11 +201,12 @@ static int add_checkpoint(const struct save_summary *save, const struct record *
     return number;
 }
 
-static void check_recovery(const struct moment *now, const struct save_summary *save, int known)
+static void check_recovery(const struct moment *moment, const struct save_summary *save, int known)
 {
-    int order[MOST_CHECKPOINTS], count = model_list(order, now, save->run);
+    int order[MOST_CHECKPOINTS], count = model_list(order, moment, save->run);
     if (known)
-        require(now->live[known] && now->damaged[known], "a sound checkpoint was adopted again");
+        require(moment->live[known] && moment->damaged[known],
+                "a sound checkpoint was adopted again");
     else
         require(save->generation == model.runs[save->run].generation &&
                     (count == 0 || order_is_after(&save->stored->order,
@@ -213,25 +216,25 @@ static void check_recovery(const struct moment *now, const struct save_summary *
     tally(RECOVERY, true);
 }
 
-static void take_labels(struct moment *now, int number, struct request *asked)
+static void take_labels(struct moment *moment, int number, struct request *request)
 {
-    carry_out(asked, model.checkpoints[number].save->target.run);
-    now->loss[number] = asked->loss;
-    now->diverged[number] = asked->diverged;
-    if (asked->tag >= 0)
-        now->tagged[asked->target.run][asked->tag] = number;
+    carry_out(request, model.checkpoints[number].save->target.run);
+    moment->loss[number] = request->loss;
+    moment->diverged[number] = request->diverged;
+    if (request->tag >= 0)
+        moment->tagged[request->target.run][request->tag] = number;
 }
 
-static void overwrite(struct moment *now, const struct save_summary *save, int number)
+static void overwrite(struct moment *moment, const struct save_summary *save, int number)
 {
-    const struct request *asked = save->stored->asked;
-    int order[MOST_CHECKPOINTS], count = model_list(order, now, save->run);
+    const struct request *request = save->stored->request;
+    int order[MOST_CHECKPOINTS], count = model_list(order, moment, save->run);
     for (const int *each = order; each < order + count; each++) {
         if (*each == number || step_of(*each) != step_of(number))
             continue;
-        require(asked->force || !save->by->imports, "an import took a step that was in use");
-        if (asked->force && !is_protected(now, *each))
-            remove_checkpoint(now, *each);
+        require(request->force || !save->by->imports, "an import took a step that was in use");
+        if (request->force && !is_protected(moment, *each))
+            remove_checkpoint(moment, *each);
     }
 }
 
@@ -245,47 +248,47 @@ static void claim_at_commit(struct save_summary *save)
 }
 
 /* Only a writer's own commit of a new checkpoint removes anything. */
-void see_commit(struct moment *now, const struct record *change, const struct job *sender)
+void see_commit(struct moment *moment, const struct record *record, const struct job *sender)
 {
-    struct save_summary *save = unended(change->save);
-    take_manifest(save, change);
+    struct save_summary *save = unended(record->save);
+    take_manifest(save, record);
     struct job *by = save->by;
-    bool adopted = sender != by;
+    bool recovered = sender != by;
     int known = model_find(save->stored->id);
-    if (save->claims_late && !save->mends)
+    if (save->claims_late && !save->repairs)
         claim_at_commit(save);
-    if (adopted)
-        check_recovery(now, save, known);
-    else if (save->mends)
-        require(now->live[known], "a mending brought back what was removed");
+    if (recovered)
+        check_recovery(moment, save, known);
+    else if (save->repairs)
+        require(moment->live[known], "a mending brought back what was removed");
     else
         require(by->imports || model.runs[save->run].holder == by, "a fenced job committed");
-    require(change->replaces == (known != NONE), "an id was taken twice");
+    require(record->replaces == (known != NONE), "an id was taken twice");
 
-    int number = known ? known : add_checkpoint(save, change);
-    struct checkpoint_summary *facts = &model.checkpoints[number];
-    if (now->live[number])
-        find_save(facts->stored->save)->released_at = model.last;
-    facts->has_lost_manifest = known != NONE;
-    facts->stored = save->stored;
-    facts->removed_at = 0;
-    now->live[number] = true;
-    now->damaged[number] = false;
-    tally(save->mends ? REPAIRING : REPEAT, known);
+    int number = known ? known : add_checkpoint(save, record);
+    struct checkpoint_summary *summary = &model.checkpoints[number];
+    if (moment->live[number])
+        find_save(summary->stored->save)->released_at = model.last;
+    summary->has_lost_manifest = known != NONE;
+    summary->stored = save->stored;
+    summary->removed_at = 0;
+    moment->live[number] = true;
+    moment->damaged[number] = false;
+    tally(save->repairs ? REPAIRING : REPEAT, known);
 
-    const struct metric_set *metrics = &change->said.facts.metrics;
-    if (!save->mends)
-        take_labels(now, number, request_with(metrics->items, metrics->count));
-    if (!save->mends && !adopted)
-        see_job_policy(now, change, by);
+    const struct metric_set *metrics = &record->description.summary.metrics;
+    if (!save->repairs)
+        take_labels(moment, number, request_with(metrics->items, metrics->count));
+    if (!save->repairs && !recovered)
+        see_job_policy(moment, record, by);
     else
-        require(!change->sets_policy, "nobody asked for this policy");
-    if (!known && !adopted) {
-        overwrite(now, save, number);
-        apply_policy(now, save->run);
+        require(!record->sets_policy, "nobody asked for this policy");
+    if (!known && !recovered) {
+        overwrite(moment, save, number);
+        apply_policy(moment, save->run);
     }
-    check_removals(change);
+    check_removals(record);
     save->ended_at = model.last;
-    if (adopted || !save->mends)
-        end_holds(save, change);
+    if (recovered || !save->repairs)
+        end_holds(save, record);
 }

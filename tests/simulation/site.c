@@ -25,8 +25,8 @@ static struct file *file_at(enum site where, size_t index)
 
 struct file *site_find(enum site where, const char *key)
 {
-    struct file *found = file_at(where, first_from(where, key));
-    return found && strcmp(found->key.text, key) == 0 ? found : NULL;
+    struct file *file = file_at(where, first_from(where, key));
+    return file && strcmp(file->key.text, key) == 0 ? file : NULL;
 }
 
 struct file *site_after(enum site where, const char *key)
@@ -38,25 +38,25 @@ struct file *site_any(enum site where, const char *text)
 {
     struct file *chosen = NULL;
     uint64_t seen = 0;
-    VEC_EACH (each, &sites[where])
-        if (strstr((*each)->key.text, text) && one_in(++seen))
-            chosen = *each;
+    VEC_EACH (file, &sites[where])
+        if (strstr((*file)->key.text, text) && one_in(++seen))
+            chosen = *file;
     return chosen;
 }
 
 struct file *site_put(enum site where, const char *key, struct buffer *bytes,
                       const struct process *writer)
 {
-    struct file *made = mem_alloc(1, sizeof *made);
-    require(made && VEC_RESERVE(&sites[where], 1) == CKPT_OK, "out of memory");
-    *made = (struct file){.bytes = *bytes, .writer = writer, .put_at = world_now()};
+    struct file *file = mem_alloc(1, sizeof *file);
+    require(file && VEC_RESERVE(&sites[where], 1) == CKPT_OK, "out of memory");
+    *file = (struct file){.bytes = *bytes, .writer = writer, .put_at = world_now()};
     *bytes = (struct buffer){0};
-    snprintf(made->key.text, sizeof made->key.text, "%s", key);
+    snprintf(file->key.text, sizeof file->key.text, "%s", key);
     site_drop(where, key);
-    size_t at = first_from(where, made->key.text);
+    size_t at = first_from(where, file->key.text);
     struct file **slot = sites[where].items + at;
     memmove(slot + 1, slot, (sites[where].count++ - at) * sizeof(struct file *));
-    return *slot = made;
+    return *slot = file;
 }
 
 void site_drop(enum site where, const char *key)

@@ -47,7 +47,7 @@ struct change {
     bool removes, if_absent;
     struct buffer bytes;
     struct process *sender;
-    struct request *asked; /* what the sender was doing then */
+    struct request *request; /* what the sender was doing then */
 };
 
 static int apply_removal(const struct change *sent)
@@ -75,9 +75,9 @@ static void show_record(const struct change *sent)
     world_trace(kinds[news.kind], uid_is_set(news.save) ? uid_hex(news.save).text : "",
                 news.id_count);
     if (model_follows(sent->where))
-        model_see_record(&news, sent->sender, sent->asked);
+        model_see_record(&news, sent->sender, sent->request);
     if (sent->where == ARCHIVE)
-        archive_see_record(&news, sent->asked);
+        archive_see_record(&news, sent->request);
     ledger_see_record(sent->where, &news);
     record_free(&news);
 }
@@ -135,23 +135,23 @@ static int64_t any_time_up_to(int64_t longest)
 /* One leg of a call. */
 static int travel(bool is_append)
 {
-    struct process *self = process_self();
-    if (self->dead)
+    struct process *process = process_self();
+    if (process->dead)
         return fail(CKPT_EIO, "the process is dead");
     if (strikes(today.stop, is_append, "stopped"))
-        self->stopped_until = world_now() + any_time_up_to(3 * TIMEOUT_MS * MS);
+        process->stopped_until = world_now() + any_time_up_to(3 * TIMEOUT_MS * MS);
     if (strikes(today.outage, is_append, "cut off"))
-        self->cut_off_until = world_now() + any_time_up_to(4 * TIMEOUT_MS * MS);
+        process->cut_off_until = world_now() + any_time_up_to(4 * TIMEOUT_MS * MS);
     if (strikes(today.clock_jump, is_append, "the clock jumps"))
-        self->wall_offset += any_time_up_to(2 * HOUR) * (one_in(2) ? 1 : -1);
+        process->wall_offset += any_time_up_to(2 * HOUR) * (one_in(2) ? 1 : -1);
     if (planted == DEFECT_NEVER_ANSWERS && one_in(1000))
         world_wait(NULL, NEVER);
     world_sleep(any_time_up_to(today.latency));
-    self->dead |= strikes(today.crash, is_append, "killed");
-    if (self->dead)
+    process->dead |= strikes(today.crash, is_append, "killed");
+    if (process->dead)
         return fail(CKPT_EIO, "the process is dead");
-    return world_now() < self->cut_off_until ? fail(CKPT_ETEMPORARY, "the network is down")
-                                             : CKPT_OK;
+    return world_now() < process->cut_off_until ? fail(CKPT_ETEMPORARY, "the network is down")
+                                                : CKPT_OK;
 }
 
 static int reach_store(bool is_append, const ckpt_call *call)
@@ -214,10 +214,10 @@ static int deliver(struct change *sent, const ckpt_call *call)
 
 static struct change change_of(const enum site *where, const char *key)
 {
-    struct change made = {
-        .where = *where, .sender = process_self(), .asked = process_self()->asking};
-    snprintf(made.key.text, sizeof made.key.text, "%s", key);
-    return made;
+    struct change change = {
+        .where = *where, .sender = process_self(), .request = process_self()->asking};
+    snprintf(change.key.text, sizeof change.key.text, "%s", key);
+    return change;
 }
 
 /* ---- The backend ---- */
@@ -264,18 +264,18 @@ static int simulated_remove(void *self, const char *const *keys, size_t count,
     return CKPT_OK;
 }
 
-static int look_up(const struct file **found, const enum site *where, const char *key,
+static int look_up(const struct file **file, const enum site *where, const char *key,
                    const ckpt_call *call)
 {
     TRY(reach_store(false, call));
-    struct process *self = process_self();
-    *found = site_find(*where, key);
-    if (self->denied_record && self->denied_record == key_record_number(key)) {
-        self->denied_record = 0;
-        *found = NULL;
+    struct process *process = process_self();
+    *file = site_find(*where, key);
+    if (process->denied_record && process->denied_record == key_record_number(key)) {
+        process->denied_record = 0;
+        *file = NULL;
     }
-    world_trace("get", key, *found != NULL);
-    if (*found)
+    world_trace("get", key, *file != NULL);
+    if (*file)
         return CKPT_OK;
     if (model_follows(*where))
         model_see_miss(key);
@@ -286,19 +286,19 @@ static int look_up(const struct file **found, const enum site *where, const char
 static int simulated_get(void *self, const char *key, uint64_t offset, void *bytes, size_t size,
                          size_t *got, const ckpt_call *call)
 {
-    const struct file *found;
-    TRY(look_up(&found, self, key, call));
-    *got = offset < found->bytes.size ? min_u64(size, found->bytes.size - offset) : 0;
+    const struct file *file;
+    TRY(look_up(&file, self, key, call));
+    *got = offset < file->bytes.size ? min_u64(size, file->bytes.size - offset) : 0;
     if (*got)
-        memcpy(bytes, found->bytes.data + offset, *got);
+        memcpy(bytes, file->bytes.data + offset, *got);
     return reply(CKPT_OK);
 }
 
 static int simulated_stat(void *self, const char *key, uint64_t *size, const ckpt_call *call)
 {
-    const struct file *found;
-    TRY(look_up(&found, self, key, call));
-    *size = found->bytes.size;
+    const struct file *file;
+    TRY(look_up(&file, self, key, call));
+    *size = file->bytes.size;
     return reply(CKPT_OK);
 }
 

@@ -20,9 +20,9 @@
 
 static struct fiber *fiber_of(pthread_t thread)
 {
-    struct fiber *found;
-    memcpy(&found, &thread, sizeof thread);
-    return found;
+    struct fiber *fiber;
+    memcpy(&fiber, &thread, sizeof thread);
+    return fiber;
 }
 
 WRAP(int, pthread_create, pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *),
@@ -138,15 +138,15 @@ WRAP(int, getentropy, uint8_t *bytes, size_t size)
 
 /* ---- What would otherwise take most of a seed's time ---- */
 
-int __real_catalog_begin(struct catalog *db, struct catalog_position *position, int wait_ms);
+int __real_catalog_begin(struct catalog *catalog, struct catalog_position *position, int wait_ms);
 
-WRAP(int, catalog_begin, struct catalog *db, struct catalog_position *position, int wait_ms)
+WRAP(int, catalog_begin, struct catalog *catalog, struct catalog_position *position, int wait_ms)
 {
     /* A writer that finds it locked is left with stale hints. Whoever cannot do without it waits
      * longer, and gets it. */
     bool is_free =
         wait_ms >= 1000 || (process_self()->has_catalog && !(process_self()->job && one_in(2)));
-    return is_free ? __real_catalog_begin(db, position, wait_ms)
+    return is_free ? __real_catalog_begin(catalog, position, wait_ms)
                    : fail(CKPT_ECONFLICT, "the catalog is locked");
 }
 

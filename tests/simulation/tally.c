@@ -13,9 +13,9 @@ static struct {
 #undef X
 };
 
-void tally(enum event seen, bool happens)
+void tally(enum event event, bool happens)
 {
-    events[seen].count += happens;
+    events[event].count += happens;
 }
 
 bool tally_report(void)

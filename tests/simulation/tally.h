@@ -45,7 +45,7 @@ enum event {
 #undef X
 };
 
-void tally(enum event seen, bool happens);
+void tally(enum event event, bool happens);
 
 /* Prints the counts to stderr, and gives whether each is above 0. */
 bool tally_report(void);

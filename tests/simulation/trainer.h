@@ -13,15 +13,15 @@ struct trainer {
 };
 
 /* `*resumed` is the first manifest of the checkpoint whose bytes it got, or NULL. */
-int trainer_resume(const struct manifest **resumed, const struct trainer *self, struct ref wanted,
-                   struct horizon since, unsigned refusals);
+int trainer_resume(const struct manifest **resumed, const struct trainer *trainer,
+                   struct ref wanted, struct horizon since, unsigned refusals);
 
-bool trainer_save(const struct trainer *self, struct request *asked, unsigned refusals);
+bool trainer_save(const struct trainer *trainer, struct request *request, unsigned refusals);
 
 /* Makes this process a new job of one rank. `rules` may be NULL. */
 struct trainer trainer_open(ckpt_store *store, enum site where, int run,
                             const struct keeping *rules);
-void trainer_close(struct trainer *self);
+void trainer_close(struct trainer *trainer);
 
 /* A plain save of the step after `before`, which may be NULL. */
 struct request *request_to_save(int run, const struct request *before);

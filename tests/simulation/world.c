@@ -98,10 +98,10 @@ bool one_in(uint64_t odds)
 struct process *process_new(const char *role)
 {
     require(world.process_count < MOST_PROCESSES, "there are too many processes");
-    struct process *made = &world.processes[world.process_count++];
-    snprintf(made->name, sizeof made->name, "%s-%zu", role, world.process_count);
-    made->steady_offset = (int64_t)random_below(1000 * HOUR);
-    return made;
+    struct process *process = &world.processes[world.process_count++];
+    snprintf(process->name, sizeof process->name, "%s-%zu", role, world.process_count);
+    process->steady_offset = (int64_t)random_below(1000 * HOUR);
+    return process;
 }
 
 struct process *process_self(void)
@@ -122,11 +122,11 @@ static struct fiber *next_fiber(void)
     struct fiber *first = world.unfinished[0];
     int64_t due = NEVER;
     for (size_t i = 0; i < world.unfinished_count; i++) {
-        struct fiber *each = world.unfinished[i];
-        int64_t at = (int64_t)max_u64(each->wakes_at, each->owner->stopped_until);
+        struct fiber *fiber = world.unfinished[i];
+        int64_t at = (int64_t)max_u64(fiber->wakes_at, fiber->owner->stopped_until);
         if (at < due) {
             due = at;
-            first = each;
+            first = fiber;
         }
     }
     require(due != NEVER, "%s hangs: every thread is waiting for another", first->owner->name);
@@ -166,39 +166,39 @@ static void switch_to_next(void)
 void world_run(void)
 {
     switch_to_next();
-    for (const struct fiber *each = fibers; each < fibers + MOST_FIBERS && each->stack; each++)
-        require(each->owner == &nobody, "a thread of %s was never joined", each->owner->name);
+    for (const struct fiber *fiber = fibers; fiber < fibers + MOST_FIBERS && fiber->stack; fiber++)
+        require(fiber->owner == &nobody, "a thread of %s was never joined", fiber->owner->name);
 }
 
 /* A fiber serves one thread after another. */
 static void serve(void)
 {
     arrive(NULL);
-    for (struct fiber *self = running;; switch_to_next()) {
-        self->run(self->arg);
+    for (struct fiber *fiber = running;; switch_to_next()) {
+        fiber->run(fiber->arg);
         size_t at = 0;
-        while (world.unfinished[at] != self)
+        while (world.unfinished[at] != fiber)
             at++;
         world.unfinished[at] = world.unfinished[--world.unfinished_count];
-        self->ended = true;
-        world_wake(self);
-        if (self->detached)
-            self->owner = &nobody;
+        fiber->ended = true;
+        world_wake(fiber);
+        if (fiber->detached)
+            fiber->owner = &nobody;
     }
 }
 
-static void give_stack(struct fiber *made)
+static void give_stack(struct fiber *fiber)
 {
     char *memory = mmap(NULL, GUARD_BYTES + STACK_BYTES, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     require(memory != MAP_FAILED && mprotect(memory, GUARD_BYTES, PROT_NONE) == 0,
             "there is no memory for a stack");
-    made->stack = memory + GUARD_BYTES;
-    made->stack_size = STACK_BYTES;
-    getcontext(&made->context);
-    made->context.uc_stack = (stack_t){.ss_sp = memory + GUARD_BYTES, .ss_size = STACK_BYTES};
-    makecontext(&made->context, serve, 0);
-    made->context.uc_stack = (stack_t){0}; /* or the sanitizer wipes its shadow at each switch */
+    fiber->stack = memory + GUARD_BYTES;
+    fiber->stack_size = STACK_BYTES;
+    getcontext(&fiber->context);
+    fiber->context.uc_stack = (stack_t){.ss_sp = memory + GUARD_BYTES, .ss_size = STACK_BYTES};
+    makecontext(&fiber->context, serve, 0);
+    fiber->context.uc_stack = (stack_t){0}; /* or the sanitizer wipes its shadow at each switch */
 }
 
 /* Threads that become ready together run in any order. */
@@ -209,18 +209,18 @@ static int64_t soon(void)
 
 struct fiber *fiber_start(struct process *owner, void *(*run)(void *), void *arg)
 {
-    struct fiber *made = fibers;
-    while (made->stack && made->owner != &nobody)
-        require(++made < fibers + MOST_FIBERS, "there are too many threads");
-    if (!made->stack)
-        give_stack(made);
-    made->owner = owner;
-    made->run = run;
-    made->arg = arg;
-    made->ended = made->detached = false;
-    made->message[0] = '\0';
-    made->wakes_at = soon();
-    return world.unfinished[world.unfinished_count++] = made;
+    struct fiber *fiber = fibers;
+    while (fiber->stack && fiber->owner != &nobody)
+        require(++fiber < fibers + MOST_FIBERS, "there are too many threads");
+    if (!fiber->stack)
+        give_stack(fiber);
+    fiber->owner = owner;
+    fiber->run = run;
+    fiber->arg = arg;
+    fiber->ended = fiber->detached = false;
+    fiber->message[0] = '\0';
+    fiber->wakes_at = soon();
+    return world.unfinished[world.unfinished_count++] = fiber;
 }
 
 void fiber_join(struct fiber *thread)
@@ -255,10 +255,10 @@ void world_sleep(int64_t duration)
 void world_wake(const void *channel)
 {
     for (size_t i = 0; i < world.unfinished_count; i++) {
-        struct fiber *each = world.unfinished[i];
-        if (each->channel == channel) {
-            each->channel = NULL;
-            each->wakes_at = soon();
+        struct fiber *fiber = world.unfinished[i];
+        if (fiber->channel == channel) {
+            fiber->channel = NULL;
+            fiber->wakes_at = soon();
         }
     }
 }

@@ -47,11 +47,11 @@ void *fixture_alloc(size_t size)
         max_align_t bytes[];
     };
     static _Atomic(struct block *) blocks;
-    struct block *made = calloc(1, sizeof *made + size);
-    if (!made)
+    struct block *block = calloc(1, sizeof *block + size);
+    if (!block)
         abort();
-    made->next = atomic_exchange(&blocks, made);
-    return made->bytes;
+    block->next = atomic_exchange(&blocks, block);
+    return block->bytes;
 }
 
 uint64_t fixture_random(uint64_t *seed)

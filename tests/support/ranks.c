@@ -42,16 +42,16 @@ struct world {
 
 static int all_gather(void *arg, const void *send, void *receive, size_t size)
 {
-    struct member *self = arg;
-    unsigned round = self->round + 1, slot = round % 2;
+    struct member *member = arg;
+    unsigned round = member->round + 1, slot = round % 2;
     if (size > MOST_BYTES)
         abort();
-    memcpy(self->slots[slot], send, size);
-    self->sizes[slot] = size;
-    self->round = round;
+    memcpy(member->slots[slot], send, size);
+    member->sizes[slot] = size;
+    member->round = round;
     int64_t deadline = clock_steady_ms() + PATIENCE_MS;
-    for (uint32_t rank = 0; rank < self->comm.world_size; rank++) {
-        struct member *other = &self->all->members[rank];
+    for (uint32_t rank = 0; rank < member->comm.world_size; rank++) {
+        struct member *other = &member->all->members[rank];
         for (bool gone = false; other->round < round; gone = other->gone, usleep(100))
             if (gone || clock_steady_ms() > deadline)
                 return ckpt_error_set(CKPT_ETIMEDOUT, "rank %" PRIu32 " is gone", rank);
@@ -77,25 +77,27 @@ struct transfer {
     size_t header, done; /* `done` counts the header too */
 };
 
-static bool advance(struct member *self, const ckpt_message *message, struct transfer *state)
+static bool advance(struct member *member, const ckpt_message *message, struct transfer *transfer)
 {
-    struct member *peer = &self->all->members[message->peer];
-    struct channel *line = message->sends ? &self->to[message->peer] : &peer->to[self->comm.rank];
-    size_t before = state->done, header = sizeof state->header;
-    if (state->done < header)
-        state->done += pump(line, message->sends, (uint8_t *)&state->header + state->done,
-                            header - state->done);
+    struct member *peer = &member->all->members[message->peer];
+    struct channel *line =
+        message->sends ? &member->to[message->peer] : &peer->to[member->comm.rank];
+    size_t before = transfer->done, header = sizeof transfer->header;
+    if (transfer->done < header)
+        transfer->done += pump(line, message->sends, (uint8_t *)&transfer->header + transfer->done,
+                               header - transfer->done);
     else
-        state->done += pump(line, message->sends, (uint8_t *)message->data + state->done - header,
-                            message->size + header - state->done);
-    if (state->done >= header && state->header != message->size)
+        transfer->done +=
+            pump(line, message->sends, (uint8_t *)message->data + transfer->done - header,
+                 message->size + header - transfer->done);
+    if (transfer->done >= header && transfer->header != message->size)
         abort(); /* the two ranks disagree on the message */
-    return state->done > before;
+    return transfer->done > before;
 }
 
 static int exchange(void *arg, const ckpt_message *messages, size_t count)
 {
-    struct member *self = arg;
+    struct member *member = arg;
     struct transfer *states = fixture_alloc(count * sizeof *states);
     for (size_t i = 0; i < count; i++)
         states[i].header = messages[i].size;
@@ -103,13 +105,15 @@ static int exchange(void *arg, const ckpt_message *messages, size_t count)
         bool waits[2][MOST_RANKS] = {0}, moved = false, pending = false;
         int64_t lost = -1;
         for (size_t i = 0; i < count; i++) {
-            const ckpt_message *each = &messages[i];
-            if (states[i].done == sizeof(size_t) + each->size || waits[each->sends][each->peer])
+            const ckpt_message *message = &messages[i];
+            if (states[i].done == sizeof(size_t) + message->size ||
+                waits[message->sends][message->peer])
                 continue;
-            pending = waits[each->sends][each->peer] = true;
-            if (self->all->members[each->peer].gone || clock_steady_ms() > heard_ms + PATIENCE_MS)
-                lost = each->peer;
-            moved |= advance(self, each, &states[i]);
+            pending = waits[message->sends][message->peer] = true;
+            if (member->all->members[message->peer].gone ||
+                clock_steady_ms() > heard_ms + PATIENCE_MS)
+                lost = message->peer;
+            moved |= advance(member, message, &states[i]);
         }
         if (!pending)
             return CKPT_OK;
@@ -133,23 +137,23 @@ static struct world *new_world(uint32_t size, rank_fn body, void *arg)
     all->body = body;
     all->arg = arg;
     for (uint32_t rank = 0; rank < size; rank++) {
-        struct member *each = &all->members[rank];
-        each->comm = (ckpt_comm){.struct_size = sizeof(ckpt_comm),
-                                 .rank = rank,
-                                 .world_size = size,
-                                 .all_gather = all_gather,
-                                 .arg = each,
-                                 .exchange = exchange};
-        each->all = all;
+        struct member *member = &all->members[rank];
+        member->comm = (ckpt_comm){.struct_size = sizeof(ckpt_comm),
+                                   .rank = rank,
+                                   .world_size = size,
+                                   .all_gather = all_gather,
+                                   .arg = member,
+                                   .exchange = exchange};
+        member->all = all;
     }
     return all;
 }
 
 static void *run_member(void *arg)
 {
-    struct member *self = arg;
-    self->all->body(&self->comm, self->all->arg);
-    self->gone = true;
+    struct member *member = arg;
+    member->all->body(&member->comm, member->all->arg);
+    member->gone = true;
     return NULL;
 }
 

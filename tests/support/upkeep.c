@@ -224,15 +224,15 @@ int sync_with(const char **report, ckpt_store *from, ckpt_store *to, const char 
     return finish_report(report, op, "action step");
 }
 
-static int look_and_write_snapshot(void *io, struct state *now)
+static int look_and_write_snapshot(void *io, struct state *state)
 {
-    snapshot_write(now, io);
+    snapshot_write(state, io);
     return CKPT_OK;
 }
 
 void take_snapshot(ckpt_store *store)
 {
-    expect_ok(log_look(&store->log, look_and_write_snapshot, store->io, NULL));
+    expect_ok(log_look(&store->log, look_and_write_snapshot, store->storage, NULL));
 }
 
 static int need(struct map *keys, struct object_key key)
@@ -240,24 +240,24 @@ static int need(struct map *keys, struct object_key key)
     return map_mark(keys, key.text, strlen(key.text));
 }
 
-static int need_objects_of(struct map *keys, const struct checkpoint_state *saved)
+static int need_objects_of(struct map *keys, const struct checkpoint_state *checkpoint)
 {
-    if (!checkpoint_exists(saved))
+    if (!checkpoint_exists(checkpoint))
         return CKPT_OK;
-    TRY(need(keys, key_of_root(saved->held.save)));
-    for (uint32_t rank = 0; rank < saved->facts.world_size; rank++)
-        TRY(need(keys, key_of_part(saved->held.save, rank)));
-    for (size_t i = 0; i < saved->held.pack_count; i++)
-        TRY(need(keys, key_of_pack(saved->held.packs[i].id)));
+    TRY(need(keys, key_of_root(checkpoint->references.save)));
+    for (uint32_t rank = 0; rank < checkpoint->summary.world_size; rank++)
+        TRY(need(keys, key_of_part(checkpoint->references.save, rank)));
+    for (size_t i = 0; i < checkpoint->references.pack_count; i++)
+        TRY(need(keys, key_of_pack(checkpoint->references.packs[i].id)));
     return CKPT_OK;
 }
 
-static int look_for_needed(void *keys, struct state *now)
+static int look_for_needed(void *keys, struct state *state)
 {
-    TRY(state_open_all(now));
-    VEC_EACH (slot, &now->runs) {
-        VEC_EACH (saved, &(*slot)->run.checkpoints)
-            TRY(need_objects_of(keys, saved));
+    TRY(state_open_all(state));
+    VEC_EACH (slot, &state->runs) {
+        VEC_EACH (checkpoint, &(*slot)->run.checkpoints)
+            TRY(need_objects_of(keys, checkpoint));
         VEC_EACH (attached, &(*slot)->run.attachments)
             TRY(need_objects_of(keys, attached));
         VEC_EACH (held, &(*slot)->run.held_saves)

@@ -14,25 +14,25 @@ struct tensors {
 
 int bench_open(ckpt_store **store, ckpt_run **run, const char *address, const char *name,
                bool compress, bool ranked);
-int bench_save(ckpt_run *run, int64_t step, const struct tensors *state, double loss,
+int bench_save(ckpt_run *run, int64_t step, const struct tensors *tensors, double loss,
                bool blocking);
-int bench_load(const char *address, const char *checkpoint_address, const struct tensors *state);
+int bench_load(const char *address, const char *checkpoint_address, const struct tensors *tensors);
 int bench_list(size_t *count, ckpt_store *store, const char *run);
 int bench_resolve(int64_t *step, ckpt_store *store, const char *address);
 
-static int describe(ckpt_piece **pieces, const struct tensors *state)
+static int describe(ckpt_piece **pieces, const struct tensors *tensors)
 {
-    *pieces = calloc(state->count, sizeof **pieces);
+    *pieces = calloc(tensors->count, sizeof **pieces);
     if (!*pieces)
-        return ckpt_error_set(CKPT_ENOMEM, "no memory for %zu pieces", state->count);
-    for (size_t i = 0; i < state->count; i++)
+        return ckpt_error_set(CKPT_ENOMEM, "no memory for %zu pieces", tensors->count);
+    for (size_t i = 0; i < tensors->count; i++)
         (*pieces)[i] = (ckpt_piece){
             .struct_size = sizeof(ckpt_piece),
-            .name = state->names[i],
-            .dtype = ckpt_dtype_parse(state->dtypes[i]),
-            .ndim = state->ndims[i],
-            .shape = state->shapes[i],
-            .data = state->data[i],
+            .name = tensors->names[i],
+            .dtype = ckpt_dtype_parse(tensors->dtypes[i]),
+            .ndim = tensors->ndims[i],
+            .shape = tensors->shapes[i],
+            .data = tensors->data[i],
         };
     return CKPT_OK;
 }
@@ -55,7 +55,8 @@ int bench_open(ckpt_store **store, ckpt_run **run, const char *address, const ch
     return rc == CKPT_OK ? ckpt_run_open(run, *store, name, &run_options) : rc;
 }
 
-int bench_save(ckpt_run *run, int64_t step, const struct tensors *state, double loss, bool blocking)
+int bench_save(ckpt_run *run, int64_t step, const struct tensors *tensors, double loss,
+               bool blocking)
 {
     ckpt_save_options options = CKPT_SAVE_OPTIONS_INIT;
     options.flags = blocking ? CKPT_SAVE_BLOCKING : 0;
@@ -64,11 +65,11 @@ int bench_save(ckpt_run *run, int64_t step, const struct tensors *state, double 
 
     ckpt_piece *pieces;
     ckpt_save *save = NULL;
-    int rc = describe(&pieces, state);
+    int rc = describe(&pieces, tensors);
     if (rc == CKPT_OK)
         rc = ckpt_save_begin(&save, run, step, &options);
     if (rc == CKPT_OK)
-        rc = ckpt_save_add(save, pieces, state->count);
+        rc = ckpt_save_add(save, pieces, tensors->count);
     if (rc == CKPT_OK)
         rc = ckpt_save_submit(NULL, save);
     else
@@ -78,18 +79,18 @@ int bench_save(ckpt_run *run, int64_t step, const struct tensors *state, double 
 }
 
 /* From opening the store to closing it, as a job that has just started would. */
-int bench_load(const char *address, const char *checkpoint_address, const struct tensors *state)
+int bench_load(const char *address, const char *checkpoint_address, const struct tensors *tensors)
 {
     ckpt_piece *pieces;
     ckpt_store *store = NULL;
     ckpt_checkpoint *checkpoint = NULL;
-    int rc = describe(&pieces, state);
+    int rc = describe(&pieces, tensors);
     if (rc == CKPT_OK)
         rc = ckpt_store_open(&store, address, NULL);
     if (rc == CKPT_OK)
         rc = ckpt_checkpoint_open(&checkpoint, store, checkpoint_address);
     if (rc == CKPT_OK)
-        rc = ckpt_checkpoint_load(checkpoint, pieces, state->count);
+        rc = ckpt_checkpoint_load(checkpoint, pieces, tensors->count);
     ckpt_checkpoint_close(checkpoint);
     ckpt_store_close(store);
     free(pieces);

@@ -60,11 +60,11 @@ static void require(int status)
 
 /* ---- The counting backend, at counted://RANK ---- */
 
-static void *count(struct member *self, const char *key)
+static void *count(struct member *member, const char *key)
 {
     bool polls = strstr(key, "signals/") || strstr(key, "/alive-");
-    self->counts[polls ? POLLS : REQUESTS]++;
-    return self->files;
+    member->counts[polls ? POLLS : REQUESTS]++;
+    return member->files;
 }
 
 static int counted_open(void **self, ckpt_backend_traits *traits, const char *address, void *arg,
@@ -123,23 +123,23 @@ static int counted_sync(void *self, const char *key, const ckpt_call *call)
 /* A communicator must have this, though a run that does not gather uses only the fan. */
 static int all_gather(void *arg, const void *send, void *receive, size_t size)
 {
-    struct member *self = arg;
-    self->sending = send;
+    struct member *member = arg;
+    member->sending = send;
     pthread_barrier_wait(&job.barrier);
     for (uint32_t rank = 0; rank < job.ranks; rank++)
         memcpy((char *)receive + rank * size, job.members[rank].sending, size);
-    self->counts[RECEIVED] += job.ranks * size;
+    member->counts[RECEIVED] += job.ranks * size;
     pthread_barrier_wait(&job.barrier);
     return CKPT_OK;
 }
 
 static int fan_in(void *arg, const void *own, void *all, size_t size)
 {
-    struct member *self = arg;
-    self->mailbox = realloc(self->mailbox, size);
-    if (!self->mailbox)
+    struct member *member = arg;
+    member->mailbox = realloc(member->mailbox, size);
+    if (!member->mailbox)
         abort();
-    memcpy(self->mailbox, own, size);
+    memcpy(member->mailbox, own, size);
     if (++job.asking == job.ranks)
         sem_post(&job.all_asked);
     if (!all)
@@ -148,20 +148,20 @@ static int fan_in(void *arg, const void *own, void *all, size_t size)
     job.asking = 0;
     for (uint32_t rank = 0; rank < job.ranks; rank++)
         memcpy((char *)all + rank * size, job.members[rank].mailbox, size);
-    self->counts[RECEIVED] += job.ranks * size;
+    member->counts[RECEIVED] += job.ranks * size;
     return CKPT_OK;
 }
 
 static int fan_out(void *arg, const void *all, void *own, size_t size)
 {
-    struct member *self = arg;
+    struct member *member = arg;
     for (uint32_t rank = 0; all && rank < job.ranks; rank++) {
         memcpy(job.members[rank].mailbox, (const char *)all + rank * size, size);
         sem_post(&job.members[rank].answered);
     }
-    sem_wait(&self->answered);
-    memcpy(own, self->mailbox, size);
-    self->counts[RECEIVED] += size;
+    sem_wait(&member->answered);
+    memcpy(own, member->mailbox, size);
+    member->counts[RECEIVED] += size;
     return CKPT_OK;
 }
 
@@ -254,16 +254,16 @@ static double now_together(void)
 
 static void *run_rank(void *arg)
 {
-    struct member *self = arg;
+    struct member *member = arg;
     char address[32];
-    snprintf(address, sizeof address, "counted://%" PRIu32, self->rank);
+    snprintf(address, sizeof address, "counted://%" PRIu32, member->rank);
     ckpt_store_options limits = {.struct_size = sizeof limits,
                                  .staging_bytes = (uint64_t)job.staging_mib << 20};
     ckpt_comm comm = {.struct_size = sizeof comm,
-                      .rank = self->rank,
+                      .rank = member->rank,
                       .world_size = job.ranks,
                       .all_gather = all_gather,
-                      .arg = self,
+                      .arg = member,
                       .fan_in = fan_in,
                       .fan_out = fan_out};
     ckpt_run_options options = {.struct_size = sizeof options, .comm = &comm};
@@ -275,15 +275,15 @@ static void *run_rank(void *arg)
     require(ckpt_store_open(&store, address, &limits));
     require(ckpt_run_open(&run, store, "job", &options));
     double started = now_together();
-    save(run, self->rank, shards);
+    save(run, member->rank, shards);
     double saved = now_together();
-    load(run, self->rank, shards);
-    self->seconds[0] = saved - started;
-    self->seconds[1] = now_together() - saved;
+    load(run, member->rank, shards);
+    member->seconds[0] = saved - started;
+    member->seconds[1] = now_together() - saved;
     require(ckpt_run_close(run));
     ckpt_store_close(store);
     free(shards);
-    free(self->mailbox);
+    free(member->mailbox);
     return NULL;
 }
 

@@ -13,10 +13,10 @@ enum {
     MOST_THREADS = 1024
 };
 
-int store_options(ckpt_store_options *options, const struct invocation *call, uint32_t flags)
+int store_options(ckpt_store_options *options, const struct invocation *invocation, uint32_t flags)
 {
     *options = (ckpt_store_options)CKPT_STORE_OPTIONS_INIT;
-    const struct command_line *line = call->line;
+    const struct command_line *line = invocation->line;
     if (flag_number(line, OPT_THREADS) > MOST_THREADS)
         return misused("--threads: '%s' is more than %d", flag_text(line, OPT_THREADS),
                        MOST_THREADS);
@@ -28,54 +28,56 @@ int store_options(ckpt_store_options *options, const struct invocation *call, ui
     return DONE;
 }
 
-int open_store(ckpt_store **store, const struct invocation *call, const char *address,
+int open_store(ckpt_store **store, const struct invocation *invocation, const char *address,
                uint32_t flags)
 {
     ckpt_store_options options;
-    NEED(store_options(&options, call, flags | CKPT_STORE_MUST_EXIST));
+    NEED(store_options(&options, invocation, flags | CKPT_STORE_MUST_EXIST));
     return check(ckpt_store_open(store, address, &options));
 }
 
-int open_or_create_store(struct invocation *call, const char *address)
+int open_or_create_store(struct invocation *invocation, const char *address)
 {
     ckpt_store_options options;
-    NEED(store_options(&options, call, 0));
-    return check(ckpt_store_open(&call->store, address, &options));
+    NEED(store_options(&options, invocation, 0));
+    return check(ckpt_store_open(&invocation->store, address, &options));
 }
 
-int pin_checkpoint(struct invocation *call, const char *address, unsigned flags)
+int pin_checkpoint(struct invocation *invocation, const char *address, unsigned flags)
 {
-    ckpt_list *found = NULL;
-    NEED(check(ckpt_store_resolve(&found, call->store, address, flags)));
-    ckpt_list_free(call->list);
-    call->list = found;
-    call->info = ckpt_list_get(found, 0);
-    snprintf(call->address, sizeof call->address, "%s@%s", call->info->run, call->info->id);
+    ckpt_list *list = NULL;
+    NEED(check(ckpt_store_resolve(&list, invocation->store, address, flags)));
+    ckpt_list_free(invocation->list);
+    invocation->list = list;
+    invocation->info = ckpt_list_get(list, 0);
+    snprintf(invocation->address, sizeof invocation->address, "%s@%s", invocation->info->run,
+             invocation->info->id);
     return DONE;
 }
 
-int open_pinned(struct invocation *call, const char *attachment)
+int open_pinned(struct invocation *invocation, const char *attachment)
 {
     if (!attachment)
-        return check(ckpt_checkpoint_open(&call->checkpoint, call->store, call->address));
-    return check(
-        ckpt_checkpoint_open_attachment(&call->checkpoint, call->store, call->address, attachment));
+        return check(
+            ckpt_checkpoint_open(&invocation->checkpoint, invocation->store, invocation->address));
+    return check(ckpt_checkpoint_open_attachment(&invocation->checkpoint, invocation->store,
+                                                 invocation->address, attachment));
 }
 
-int refresh_checkpoint(struct invocation *call)
+int refresh_checkpoint(struct invocation *invocation)
 {
-    unsigned flags = CKPT_LIST_REMOVED | (call->json ? CKPT_LIST_METADATA : 0);
-    return pin_checkpoint(call, call->address, flags);
+    unsigned flags = CKPT_LIST_REMOVED | (invocation->json ? CKPT_LIST_METADATA : 0);
+    return pin_checkpoint(invocation, invocation->address, flags);
 }
 
-int report_change(struct invocation *call, const char *what_format, ...)
+int report_change(struct invocation *invocation, const char *what_format, ...)
 {
-    if (call->json) {
-        NEED(refresh_checkpoint(call));
-        struct emitter json = {0};
-        emit_open(&json, NULL, '{');
-        emit_checkpoint(&json, call->info);
-        emit_close(&json, '}');
+    if (invocation->json) {
+        NEED(refresh_checkpoint(invocation));
+        struct emitter emitter = {0};
+        emit_open(&emitter, NULL, '{');
+        emit_checkpoint(&emitter, invocation->info);
+        emit_close(&emitter, '}');
         return DONE;
     }
     char what[2 * CKPT_MAX_LABEL_BYTES];
@@ -83,7 +85,7 @@ int report_change(struct invocation *call, const char *what_format, ...)
     va_start(arguments, what_format);
     vsnprintf(what, sizeof what, what_format, arguments);
     va_end(arguments);
-    const ckpt_info *info = call->info;
+    const ckpt_info *info = invocation->info;
     say(stdout, "%s %s@%" PRId64 " (" SHORT_ID ")", what, info->run, info->step, info->id);
     return DONE;
 }
@@ -103,35 +105,35 @@ const ckpt_metric *find_metric(const ckpt_info *info, const char *name)
     return NULL;
 }
 
-static void emit_time(struct emitter *json, const char *name, int64_t ms)
+static void emit_time(struct emitter *emitter, const char *name, int64_t ms)
 {
     char text[64];
     snprintf(text, sizeof text, "%s.%03dZ", show_time_as(ms, "%Y-%m-%dT%H:%M:%S").text,
              (int)(ms % 1000));
-    emit_text(json, name, ms ? text : NULL);
+    emit_text(emitter, name, ms ? text : NULL);
 }
 
-void emit_checkpoint(struct emitter *json, const ckpt_info *info)
+void emit_checkpoint(struct emitter *emitter, const ckpt_info *info)
 {
-    emit_text(json, "run", info->run);
-    emit_integer(json, "step", info->step);
-    emit_text(json, "id", info->id);
-    emit_text(json, "state", state_name(info->state));
-    emit_integer(json, "generation", (int64_t)info->generation);
-    emit_time(json, "created_at", info->created_ms);
-    emit_time(json, "removed_at", info->removed_ms);
-    emit_integer(json, "logical_bytes", (int64_t)info->logical_bytes);
-    emit_integer(json, "new_bytes", (int64_t)info->new_bytes);
-    emit_integer(json, "world_size", info->world_size);
-    emit_text(json, "parent", info->parent);
-    emit_text(json, "base", info->base);
-    emit_open(json, "metrics", '{');
+    emit_text(emitter, "run", info->run);
+    emit_integer(emitter, "step", info->step);
+    emit_text(emitter, "id", info->id);
+    emit_text(emitter, "state", state_name(info->state));
+    emit_integer(emitter, "generation", (int64_t)info->generation);
+    emit_time(emitter, "created_at", info->created_ms);
+    emit_time(emitter, "removed_at", info->removed_ms);
+    emit_integer(emitter, "logical_bytes", (int64_t)info->logical_bytes);
+    emit_integer(emitter, "new_bytes", (int64_t)info->new_bytes);
+    emit_integer(emitter, "world_size", info->world_size);
+    emit_text(emitter, "parent", info->parent);
+    emit_text(emitter, "base", info->base);
+    emit_open(emitter, "metrics", '{');
     for (size_t i = 0; i < info->metric_count; i++)
-        emit_real(json, info->metrics[i].name, info->metrics[i].value);
-    emit_close(json, '}');
-    emit_texts(json, "tags", info->tags, info->tag_count);
-    emit_texts(json, "attachments", info->attachments, info->attachment_count);
-    emit_document(json, "metadata", info->metadata);
+        emit_real(emitter, info->metrics[i].name, info->metrics[i].value);
+    emit_close(emitter, '}');
+    emit_texts(emitter, "tags", info->tags, info->tag_count);
+    emit_texts(emitter, "attachments", info->attachments, info->attachment_count);
+    emit_document(emitter, "metadata", info->metadata);
 }
 
 static void close_store(ckpt_store *store)
@@ -142,26 +144,26 @@ static void close_store(ckpt_store *store)
     ckpt_store_close(store);
 }
 
-void invocation_end(struct invocation *call)
+void invocation_end(struct invocation *invocation)
 {
-    ckpt_op_close(call->op);
-    ckpt_import_discard(call->import);
-    ckpt_table_free(call->table);
-    ckpt_list_free(call->list);
-    ckpt_checkpoint_close(call->checkpoint);
-    ckpt_checkpoint_close(call->other_checkpoint);
-    close_store(call->other_store);
-    close_store(call->store);
+    ckpt_op_close(invocation->op);
+    ckpt_import_discard(invocation->import);
+    ckpt_table_free(invocation->table);
+    ckpt_list_free(invocation->list);
+    ckpt_checkpoint_close(invocation->checkpoint);
+    ckpt_checkpoint_close(invocation->other_checkpoint);
+    close_store(invocation->other_store);
+    close_store(invocation->store);
 }
 
-int await_findings(ckpt_progress *progress, struct invocation *call, const char *doing)
+int await_findings(ckpt_progress *progress, struct invocation *invocation, const char *doing)
 {
-    int status = await_operation(progress, call->op, doing);
-    const ckpt_table *findings = ckpt_op_report(call->op);
+    int status = await_operation(progress, invocation->op, doing);
+    const ckpt_table *findings = ckpt_op_report(invocation->op);
     /* A check that could not finish must not print the empty array of a clean store. */
     if (status != DONE && ckpt_table_rows(findings) == 0)
         return status;
-    if (call->json)
+    if (invocation->json)
         rows_print_json(findings);
     else
         rows_print_report(findings, NULL);

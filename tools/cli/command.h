@@ -32,7 +32,7 @@ struct command {
     size_t fewest, most;
     option_set options; /* beside COMMON_OPTIONS */
     const char *summary, *details, *example;
-    int (*run)(struct invocation *call);
+    int (*run)(struct invocation *invocation);
 };
 
 extern const struct command import_command, export_command, attach_command;
@@ -42,28 +42,28 @@ extern const struct command gc_command, verify_command, repair_command, sync_com
     report_command;
 
 /* `flags` and what the command line says about stores; and an existing store opened with those. */
-int store_options(ckpt_store_options *options, const struct invocation *call, uint32_t flags);
-int open_store(ckpt_store **store, const struct invocation *call, const char *address,
+int store_options(ckpt_store_options *options, const struct invocation *invocation, uint32_t flags);
+int open_store(ckpt_store **store, const struct invocation *invocation, const char *address,
                uint32_t flags);
-int open_or_create_store(struct invocation *call, const char *address);
+int open_or_create_store(struct invocation *invocation, const char *address);
 
 /* Resolves an address into call->info, and into call->address as "RUN@ID", which goes on naming
  * that checkpoint while "latest" and "best" move. `flags` are those of ckpt_store_resolve. */
-int pin_checkpoint(struct invocation *call, const char *address, unsigned flags);
+int pin_checkpoint(struct invocation *invocation, const char *address, unsigned flags);
 
 /* Opens the pinned checkpoint, or if a name is given that attachment, as call->checkpoint. */
-int open_pinned(struct invocation *call, const char *attachment);
+int open_pinned(struct invocation *invocation, const char *attachment);
 
 /* Reads the pinned checkpoint again after a change, with its metadata if JSON is wanted. */
-int refresh_checkpoint(struct invocation *call);
+int refresh_checkpoint(struct invocation *invocation);
 
 /* Ends a command that changed the pinned checkpoint: prints it as JSON, or else a line of the form
  * "`what` RUN@STEP (ID)". */
-int report_change(struct invocation *call, const char *what_format, ...)
+int report_change(struct invocation *invocation, const char *what_format, ...)
     __attribute__((format(printf, 2, 3)));
 
 /* Waits for the operation and prints its findings, which matter most when it has failed. */
-int await_findings(ckpt_progress *progress, struct invocation *call, const char *doing);
+int await_findings(ckpt_progress *progress, struct invocation *invocation, const char *doing);
 
 const char *state_name(ckpt_state state);
 
@@ -71,9 +71,9 @@ const char *state_name(ckpt_state state);
 const ckpt_metric *find_metric(const ckpt_info *info, const char *name);
 
 /* The members that describe a checkpoint, into an open object. */
-void emit_checkpoint(struct emitter *json, const ckpt_info *info);
+void emit_checkpoint(struct emitter *emitter, const ckpt_info *info);
 
 /* Prints the stores' warnings, closes the handles and waits for background cleanup. */
-void invocation_end(struct invocation *call);
+void invocation_end(struct invocation *invocation);
 
 #endif

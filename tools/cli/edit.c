@@ -6,20 +6,20 @@
 #include <stdlib.h>
 #include <string.h>
 
-static int set_metrics(struct invocation *call, ckpt_metric *metrics, size_t count)
+static int set_metrics(struct invocation *invocation, ckpt_metric *metrics, size_t count)
 {
-    NEED(parse_metrics(metrics, call->operands + 2, count));
-    NEED(open_store(&call->store, call, call->operands[0], 0));
-    NEED(pin_checkpoint(call, call->operands[1], CKPT_LIST_REMOVED));
-    NEED(check(ckpt_store_set_metrics(call->store, call->address, metrics, count)));
-    return report_change(call, "Set %s on", show_count(count, "metric").text);
+    NEED(parse_metrics(metrics, invocation->operands + 2, count));
+    NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
+    NEED(pin_checkpoint(invocation, invocation->operands[1], CKPT_LIST_REMOVED));
+    NEED(check(ckpt_store_set_metrics(invocation->store, invocation->address, metrics, count)));
+    return report_change(invocation, "Set %s on", show_count(count, "metric").text);
 }
 
-static int run_metric(struct invocation *call)
+static int run_metric(struct invocation *invocation)
 {
-    size_t count = call->operand_count - 2;
+    size_t count = invocation->operand_count - 2;
     ckpt_metric *metrics = allocate(count, sizeof *metrics);
-    int status = set_metrics(call, metrics, count);
+    int status = set_metrics(invocation, metrics, count);
     free(metrics);
     return status;
 }
@@ -37,17 +37,17 @@ const struct command metric_command = {
     .run = run_metric,
 };
 
-static int run_tag(struct invocation *call)
+static int run_tag(struct invocation *invocation)
 {
-    const char *tag = call->operands[2];
-    NEED(open_store(&call->store, call, call->operands[0], 0));
-    NEED(pin_checkpoint(call, call->operands[1], 0));
-    if (flag_given(call->line, OPT_DELETE)) {
-        NEED(check(ckpt_store_untag(call->store, call->address, tag)));
-        return report_change(call, "Took the tag %s off", tag);
+    const char *tag = invocation->operands[2];
+    NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
+    NEED(pin_checkpoint(invocation, invocation->operands[1], 0));
+    if (flag_given(invocation->line, OPT_DELETE)) {
+        NEED(check(ckpt_store_untag(invocation->store, invocation->address, tag)));
+        return report_change(invocation, "Took the tag %s off", tag);
     }
-    NEED(check(ckpt_store_tag(call->store, call->address, tag)));
-    return report_change(call, "The tag %s now names", tag);
+    NEED(check(ckpt_store_tag(invocation->store, invocation->address, tag)));
+    return report_change(invocation, "The tag %s now names", tag);
 }
 
 const struct command tag_command = {
@@ -63,41 +63,44 @@ const struct command tag_command = {
 };
 
 /* A held save is no checkpoint, so there is none to pin or to describe. */
-static int remove_held(struct invocation *call, const char *address)
+static int remove_held(struct invocation *invocation, const char *address)
 {
-    NEED(check(ckpt_store_remove(call->store, address, 0)));
-    if (!call->json) {
+    NEED(check(ckpt_store_remove(invocation->store, address, 0)));
+    if (!invocation->json) {
         say(stdout, "Removed the held save %s", address);
         return DONE;
     }
-    struct emitter json = {0};
-    emit_open(&json, NULL, '{');
-    emit_text(&json, "held_save", address);
-    emit_close(&json, '}');
+    struct emitter emitter = {0};
+    emit_open(&emitter, NULL, '{');
+    emit_text(&emitter, "held_save", address);
+    emit_close(&emitter, '}');
     return DONE;
 }
 
-static int run_rm(struct invocation *call)
+static int run_rm(struct invocation *invocation)
 {
-    const char *address = call->operands[1];
-    const char *attachment = flag_text(call->line, OPT_ATTACHMENT);
+    const char *address = invocation->operands[1];
+    const char *attachment = flag_text(invocation->line, OPT_ATTACHMENT);
     /* Elsewhere RUN means RUN@latest. Here it could be read as the whole run. */
     const char *at = strchr(address, '@');
     if (!at || !at[1])
         return misused("'%s' does not say which checkpoint: rm needs RUN@REF", address);
-    NEED(open_store(&call->store, call, call->operands[0], 0));
-    if (!attachment && ckpt_store_resolve(&call->list, call->store, address, 0) == CKPT_ENOTFOUND)
-        return remove_held(call, address);
-    NEED(pin_checkpoint(call, address, attachment ? CKPT_LIST_REMOVED : 0));
+    NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
+    if (!attachment &&
+        ckpt_store_resolve(&invocation->list, invocation->store, address, 0) == CKPT_ENOTFOUND)
+        return remove_held(invocation, address);
+    NEED(pin_checkpoint(invocation, address, attachment ? CKPT_LIST_REMOVED : 0));
     if (attachment) {
-        NEED(check(ckpt_store_detach(call->store, call->address, attachment)));
-        return report_change(call, "Removed the attachment %s of", attachment);
+        NEED(check(ckpt_store_detach(invocation->store, invocation->address, attachment)));
+        return report_change(invocation, "Removed the attachment %s of", attachment);
     }
-    bool tagged = flag_given(call->line, OPT_TAGGED);
-    if (ckpt_store_remove(call->store, call->address, tagged ? CKPT_REMOVE_TAGGED : 0) != CKPT_OK)
+    bool tagged = flag_given(invocation->line, OPT_TAGGED);
+    if (ckpt_store_remove(invocation->store, invocation->address,
+                          tagged ? CKPT_REMOVE_TAGGED : 0) != CKPT_OK)
         return failed("%s%s", ckpt_error_message(),
-                      call->info->tag_count && !tagged ? " (--tagged removes a tagged one)" : "");
-    return report_change(call, "Removed");
+                      invocation->info->tag_count && !tagged ? " (--tagged removes a tagged one)"
+                                                             : "");
+    return report_change(invocation, "Removed");
 }
 
 const struct command rm_command = {

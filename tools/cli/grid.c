@@ -16,80 +16,80 @@ enum {
 struct cell {
     char *text;
     size_t width;
-    enum alignment side; /* of a heading */
+    enum alignment alignment; /* of a heading */
 };
 
-static void push(struct grid *table, char *text, enum alignment side)
+static void push(struct grid *grid, char *text, enum alignment alignment)
 {
-    if (table->count == table->capacity) {
-        table->capacity = table->capacity * 2 + 64;
-        table->cells = present(reallocarray(table->cells, table->capacity, sizeof *table->cells));
+    if (grid->count == grid->capacity) {
+        grid->capacity = grid->capacity * 2 + 64;
+        grid->cells = present(reallocarray(grid->cells, grid->capacity, sizeof *grid->cells));
     }
-    table->cells[table->count++] = (struct cell){text, put_plain(NULL, text), side};
+    grid->cells[grid->count++] = (struct cell){text, put_plain(NULL, text), alignment};
 }
 
-void grid_column(struct grid *table, const char *heading, enum alignment side)
+void grid_column(struct grid *grid, const char *heading, enum alignment alignment)
 {
-    push(table, present(strdup(heading)), side);
-    table->columns++;
+    push(grid, present(strdup(heading)), alignment);
+    grid->columns++;
 }
 
-void grid_cell(struct grid *table, const char *format, ...)
+void grid_cell(struct grid *grid, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
     char *text = formatted_from(format, arguments);
     va_end(arguments);
-    push(table, text, LEFT);
+    push(grid, text, LEFT);
 }
 
-void grid_text(struct grid *table, const char *text)
+void grid_text(struct grid *grid, const char *text)
 {
-    push(table, present(strdup(text ? text : "")), LEFT);
+    push(grid, present(strdup(text ? text : "")), LEFT);
 }
 
 /* 0 for a column that is left out. */
-static size_t column_width(const struct grid *table, size_t column)
+static size_t column_width(const struct grid *grid, size_t column)
 {
     size_t widest = 1;
     bool filled = false;
-    for (size_t i = column; i < table->count; i += table->columns) {
-        size_t width = table->cells[i].width;
-        filled |= i > column && table->cells[i].text[0];
+    for (size_t i = column; i < grid->count; i += grid->columns) {
+        size_t width = grid->cells[i].width;
+        filled |= i > column && grid->cells[i].text[0];
         if (width > widest && width <= WIDEST_COLUMN)
             widest = width;
     }
-    return filled || !table->hide_empty ? widest : 0;
+    return filled || !grid->hide_empty ? widest : 0;
 }
 
-static void print_row(const struct grid *table, const struct cell *row, const size_t *widths)
+static void print_row(const struct grid *grid, const struct cell *row, const size_t *widths)
 {
-    size_t owed = 0; /* spaces wait for text to follow them, so no line ends in any */
-    for (size_t i = 0; i < table->columns; i++) {
+    size_t padding_due = 0; /* spaces wait for text to follow them, so no line ends in any */
+    for (size_t i = 0; i < grid->columns; i++) {
         if (widths[i] == 0)
             continue;
         size_t padding = widths[i] > row[i].width ? widths[i] - row[i].width : 0;
-        bool right = table->cells[i].side == RIGHT;
-        owed += right ? padding : 0;
+        bool right = grid->cells[i].alignment == RIGHT;
+        padding_due += right ? padding : 0;
         if (row[i].text[0]) {
-            printf("%*s", (int)owed, "");
+            printf("%*s", (int)padding_due, "");
             put_plain(stdout, row[i].text);
-            owed = 0;
+            padding_due = 0;
         }
-        owed += (right ? 0 : padding) + GAP;
+        padding_due += (right ? 0 : padding) + GAP;
     }
     putchar('\n');
 }
 
-void grid_finish(struct grid *table)
+void grid_finish(struct grid *grid)
 {
-    size_t *widths = allocate(table->columns, sizeof *widths);
-    for (size_t i = 0; i < table->columns; i++)
-        widths[i] = column_width(table, i);
-    for (size_t i = 0; i < table->count; i += table->columns)
-        print_row(table, &table->cells[i], widths);
-    for (size_t i = 0; i < table->count; i++)
-        free(table->cells[i].text);
-    free(table->cells);
+    size_t *widths = allocate(grid->columns, sizeof *widths);
+    for (size_t i = 0; i < grid->columns; i++)
+        widths[i] = column_width(grid, i);
+    for (size_t i = 0; i < grid->count; i += grid->columns)
+        print_row(grid, &grid->cells[i], widths);
+    for (size_t i = 0; i < grid->count; i++)
+        free(grid->cells[i].text);
+    free(grid->cells);
     free(widths);
 }

@@ -18,11 +18,11 @@ struct grid {
     bool hide_empty; /* leave out columns that have nothing below the heading */
 };
 
-void grid_column(struct grid *table, const char *heading, enum alignment side);
-void grid_cell(struct grid *table, const char *format, ...) __attribute__((format(printf, 2, 3)));
-void grid_text(struct grid *table, const char *text);
+void grid_column(struct grid *grid, const char *heading, enum alignment alignment);
+void grid_cell(struct grid *grid, const char *format, ...) __attribute__((format(printf, 2, 3)));
+void grid_text(struct grid *grid, const char *text);
 
 /* Prints it, through put_plain, and frees it. */
-void grid_finish(struct grid *table);
+void grid_finish(struct grid *grid);
 
 #endif

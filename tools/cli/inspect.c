@@ -82,32 +82,32 @@ static void print_list(const ckpt_list *list)
 
 static void emit_list(const ckpt_list *list)
 {
-    struct emitter json = {0};
-    emit_open(&json, NULL, '[');
+    struct emitter emitter = {0};
+    emit_open(&emitter, NULL, '[');
     for (size_t i = 0; i < ckpt_list_count(list); i++) {
-        emit_open(&json, NULL, '{');
-        emit_checkpoint(&json, ckpt_list_get(list, i));
-        emit_close(&json, '}');
+        emit_open(&emitter, NULL, '{');
+        emit_checkpoint(&emitter, ckpt_list_get(list, i));
+        emit_close(&emitter, '}');
     }
-    emit_close(&json, ']');
+    emit_close(&emitter, ']');
 }
 
-static int run_ls(struct invocation *call)
+static int run_ls(struct invocation *invocation)
 {
-    const char *run = call->operands[1];
-    unsigned flags = (flag_given(call->line, OPT_ALL) ? CKPT_LIST_REMOVED : 0) |
-                     (call->json ? CKPT_LIST_METADATA : 0);
-    NEED(open_store(&call->store, call, call->operands[0], 0));
+    const char *run = invocation->operands[1];
+    unsigned flags = (flag_given(invocation->line, OPT_ALL) ? CKPT_LIST_REMOVED : 0) |
+                     (invocation->json ? CKPT_LIST_METADATA : 0);
+    NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
     if (run && strchr(run, '@'))
-        NEED(pin_checkpoint(call, run, flags));
+        NEED(pin_checkpoint(invocation, run, flags));
     else
-        NEED(check(ckpt_store_list(&call->list, call->store, run, flags)));
-    if (call->json)
-        emit_list(call->list);
-    else if (ckpt_list_count(call->list) == 0)
+        NEED(check(ckpt_store_list(&invocation->list, invocation->store, run, flags)));
+    if (invocation->json)
+        emit_list(invocation->list);
+    else if (ckpt_list_count(invocation->list) == 0)
         puts("No checkpoints");
     else
-        print_list(call->list);
+        print_list(invocation->list);
     return DONE;
 }
 
@@ -131,34 +131,34 @@ static const char *kind_name(ckpt_kind kind)
     return kind == CKPT_BLOB ? "blob" : "file";
 }
 
-static void emit_entry(struct emitter *json, const ckpt_entry *entry)
+static void emit_entry(struct emitter *emitter, const ckpt_entry *entry)
 {
-    emit_open(json, NULL, '{');
-    emit_text(json, "name", entry->name);
-    emit_text(json, "kind", kind_name(entry->kind));
-    emit_text(json, "dtype", ckpt_dtype_name(entry->dtype));
-    emit_open(json, "shape", '[');
+    emit_open(emitter, NULL, '{');
+    emit_text(emitter, "name", entry->name);
+    emit_text(emitter, "kind", kind_name(entry->kind));
+    emit_text(emitter, "dtype", ckpt_dtype_name(entry->dtype));
+    emit_open(emitter, "shape", '[');
     for (uint32_t i = 0; i < entry->ndim; i++)
-        emit_integer(json, NULL, entry->shape[i]);
-    emit_close(json, ']');
-    emit_integer(json, "bytes", (int64_t)entry->size);
+        emit_integer(emitter, NULL, entry->shape[i]);
+    emit_close(emitter, ']');
+    emit_integer(emitter, "bytes", (int64_t)entry->size);
     if (entry->rank == CKPT_SHARED)
-        emit_text(json, "rank", NULL);
+        emit_text(emitter, "rank", NULL);
     else
-        emit_integer(json, "rank", entry->rank);
-    emit_close(json, '}');
+        emit_integer(emitter, "rank", entry->rank);
+    emit_close(emitter, '}');
 }
 
 static void emit_shown(const ckpt_info *info, const ckpt_checkpoint *contents)
 {
-    struct emitter json = {0};
-    emit_open(&json, NULL, '{');
-    emit_checkpoint(&json, info);
-    emit_open(&json, "entries", '[');
+    struct emitter emitter = {0};
+    emit_open(&emitter, NULL, '{');
+    emit_checkpoint(&emitter, info);
+    emit_open(&emitter, "entries", '[');
     for (size_t i = 0; contents && i < ckpt_checkpoint_count(contents); i++)
-        emit_entry(&json, ckpt_checkpoint_entry(contents, i));
-    emit_close(&json, ']');
-    emit_close(&json, '}');
+        emit_entry(&emitter, ckpt_checkpoint_entry(contents, i));
+    emit_close(&emitter, ']');
+    emit_close(&emitter, '}');
 }
 
 /* A field without a value is left out. */
@@ -233,20 +233,21 @@ static void print_entries(const ckpt_checkpoint *contents)
     grid_finish(&out);
 }
 
-static int run_show(struct invocation *call)
+static int run_show(struct invocation *invocation)
 {
-    const char *attachment = flag_text(call->line, OPT_ATTACHMENT);
-    NEED(open_store(&call->store, call, call->operands[0], 0));
-    NEED(pin_checkpoint(call, call->operands[1], CKPT_LIST_REMOVED | CKPT_LIST_METADATA));
-    if (attachment || call->info->state != CKPT_STATE_REMOVED)
-        NEED(open_pinned(call, attachment));
-    if (call->json) {
-        emit_shown(call->info, call->checkpoint);
+    const char *attachment = flag_text(invocation->line, OPT_ATTACHMENT);
+    NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
+    NEED(pin_checkpoint(invocation, invocation->operands[1],
+                        CKPT_LIST_REMOVED | CKPT_LIST_METADATA));
+    if (attachment || invocation->info->state != CKPT_STATE_REMOVED)
+        NEED(open_pinned(invocation, attachment));
+    if (invocation->json) {
+        emit_shown(invocation->info, invocation->checkpoint);
         return DONE;
     }
-    print_details(call->info);
-    if (call->checkpoint && ckpt_checkpoint_count(call->checkpoint) > 0)
-        print_entries(call->checkpoint);
+    print_details(invocation->info);
+    if (invocation->checkpoint && ckpt_checkpoint_count(invocation->checkpoint) > 0)
+        print_entries(invocation->checkpoint);
     return DONE;
 }
 

@@ -33,64 +33,64 @@ static void put_string(const char *text)
     putchar('"');
 }
 
-static void begin_value(struct emitter *json, const char *name)
+static void begin_value(struct emitter *emitter, const char *name)
 {
-    if (json->after_value)
-        fputs(json->depth == 1 ? "," : ", ", stdout);
-    if (json->depth == 1)
+    if (emitter->after_value)
+        fputs(emitter->depth == 1 ? "," : ", ", stdout);
+    if (emitter->depth == 1)
         fputs("\n  ", stdout);
     if (name) {
         put_string(name);
         fputs(": ", stdout);
     }
-    json->after_value = true;
+    emitter->after_value = true;
 }
 
-void emit_open(struct emitter *json, const char *name, char bracket)
+void emit_open(struct emitter *emitter, const char *name, char bracket)
 {
-    begin_value(json, name);
+    begin_value(emitter, name);
     putchar(bracket);
-    json->depth++;
-    json->after_value = false;
+    emitter->depth++;
+    emitter->after_value = false;
 }
 
-void emit_close(struct emitter *json, char bracket)
+void emit_close(struct emitter *emitter, char bracket)
 {
-    bool outermost = --json->depth == 0;
-    if (outermost && json->after_value)
+    bool outermost = --emitter->depth == 0;
+    if (outermost && emitter->after_value)
         putchar('\n');
     putchar(bracket);
     if (outermost)
         putchar('\n');
-    json->after_value = true;
+    emitter->after_value = true;
 }
 
-void emit_text(struct emitter *json, const char *name, const char *text)
+void emit_text(struct emitter *emitter, const char *name, const char *text)
 {
-    begin_value(json, name);
+    begin_value(emitter, name);
     if (text)
         put_string(text);
     else
         fputs("null", stdout);
 }
 
-void emit_texts(struct emitter *json, const char *name, const char *const *items, size_t count)
+void emit_texts(struct emitter *emitter, const char *name, const char *const *items, size_t count)
 {
-    emit_open(json, name, '[');
+    emit_open(emitter, name, '[');
     for (size_t i = 0; i < count; i++)
-        emit_text(json, NULL, items[i]);
-    emit_close(json, ']');
+        emit_text(emitter, NULL, items[i]);
+    emit_close(emitter, ']');
 }
 
-void emit_integer(struct emitter *json, const char *name, int64_t value)
+void emit_integer(struct emitter *emitter, const char *name, int64_t value)
 {
-    begin_value(json, name);
+    begin_value(emitter, name);
     printf("%" PRId64, value);
 }
 
-void emit_real(struct emitter *json, const char *name, double value)
+void emit_real(struct emitter *emitter, const char *name, double value)
 {
-    begin_value(json, name);
+    begin_value(emitter, name);
     const char *quote = isfinite(value) ? "" : "\"";
     printf("%s%s%s", quote, show_real(value).text, quote);
 }
@@ -118,17 +118,17 @@ char *compact_document(const char *text)
     return present(compact);
 }
 
-void emit_document(struct emitter *json, const char *name, const char *text)
+void emit_document(struct emitter *emitter, const char *name, const char *text)
 {
     size_t flags = JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL;
     json_t *parsed = text ? json_loads(text, flags, NULL) : NULL;
     if (!parsed) {
-        emit_text(json, name, text);
+        emit_text(emitter, name, text);
         return;
     }
     json_decref(parsed);
     char *compact = compact_document(text);
-    begin_value(json, name);
+    begin_value(emitter, name);
     fputs(compact, stdout);
     free(compact);
 }

@@ -33,9 +33,9 @@ static const struct command *const commands[] = {
 
 static const struct command *command_named(const char *name)
 {
-    for (const struct command *const *each = commands; name && *each; each++)
-        if (strcmp((*each)->name, name) == 0)
-            return *each;
+    for (const struct command *const *command = commands; name && *command; command++)
+        if (strcmp((*command)->name, name) == 0)
+            return *command;
     return NULL;
 }
 
@@ -43,8 +43,8 @@ static void print_overview(void)
 {
     puts("Chunkpoint stores training checkpoints.\n\n"
          "Usage: chunkpoint COMMAND OPERAND... [FLAG...]\n\nCommands:");
-    for (const struct command *const *each = commands; *each; each++)
-        printf("  %-9s%s\n", (*each)->name, (*each)->summary);
+    for (const struct command *const *command = commands; *command; command++)
+        printf("  %-9s%s\n", (*command)->name, (*command)->summary);
     puts("\nA STORE is a path or a URL. A checkpoint is RUN@REF, where REF is a step, latest, "
          "best,\nbest:METRIC, a tag or an id. RUN alone means RUN@latest.\n\nFlags:");
     options_print_help(COMMON_OPTIONS | TAKES(VERSION));
@@ -53,12 +53,12 @@ static void print_overview(void)
          "'chunkpoint COMMAND --help' says more. Exit status: 0 done, 1 failed, 2 wrong usage.");
 }
 
-static void print_help(const struct command *chosen)
+static void print_help(const struct command *command)
 {
-    printf("%s.\n\nUsage: chunkpoint %s %s [FLAG...]\n\n%s\n\nFlags:\n", chosen->summary,
-           chosen->name, chosen->operands, chosen->details);
-    options_print_help(chosen->options | COMMON_OPTIONS);
-    printf("\nExample:\n  chunkpoint %s %s\n", chosen->name, chosen->example);
+    printf("%s.\n\nUsage: chunkpoint %s %s [FLAG...]\n\n%s\n\nFlags:\n", command->summary,
+           command->name, command->operands, command->details);
+    options_print_help(command->options | COMMON_OPTIONS);
+    printf("\nExample:\n  chunkpoint %s %s\n", command->name, command->example);
 }
 
 static void print_version(bool as_json)
@@ -67,49 +67,49 @@ static void print_version(bool as_json)
         printf("chunkpoint %s\n", ckpt_version());
         return;
     }
-    struct emitter json = {0};
-    emit_open(&json, NULL, '{');
-    emit_text(&json, "version", ckpt_version());
-    emit_close(&json, '}');
+    struct emitter emitter = {0};
+    emit_open(&emitter, NULL, '{');
+    emit_text(&emitter, "version", ckpt_version());
+    emit_close(&emitter, '}');
 }
 
-static int run_command(struct invocation *call, const struct command *chosen)
+static int run_command(struct invocation *invocation, const struct command *command)
 {
-    const struct command_line *line = call->line;
-    call->operands = line->words + 1;
-    call->operand_count = line->word_count - 1;
-    NEED(flags_check(line, chosen->name, chosen->options | COMMON_OPTIONS));
-    if (call->operand_count < chosen->fewest)
-        return misused("%s needs %s", chosen->name, chosen->operands);
-    if (call->operand_count > chosen->most)
-        return misused("unexpected '%s': %s takes %s", call->operands[chosen->most], chosen->name,
-                       chosen->operands);
+    const struct command_line *line = invocation->line;
+    invocation->operands = line->words + 1;
+    invocation->operand_count = line->word_count - 1;
+    NEED(flags_check(line, command->name, command->options | COMMON_OPTIONS));
+    if (invocation->operand_count < command->fewest)
+        return misused("%s needs %s", command->name, command->operands);
+    if (invocation->operand_count > command->most)
+        return misused("unexpected '%s': %s takes %s", invocation->operands[command->most],
+                       command->name, command->operands);
     /* An unset shell variable must not come to mean the current folder, or every run. */
-    for (size_t i = 0; i < call->operand_count; i++)
-        if (!call->operands[i][0])
-            return misused("operand %zu is empty: %s takes %s", i + 1, chosen->name,
-                           chosen->operands);
-    return chosen->run(call);
+    for (size_t i = 0; i < invocation->operand_count; i++)
+        if (!invocation->operands[i][0])
+            return misused("operand %zu is empty: %s takes %s", i + 1, command->name,
+                           command->operands);
+    return command->run(invocation);
 }
 
-static int dispatch(struct invocation *call)
+static int dispatch(struct invocation *invocation)
 {
-    const struct command_line *line = call->line;
-    call->json = flag_given(line, OPT_JSON);
+    const struct command_line *line = invocation->line;
+    invocation->json = flag_given(line, OPT_JSON);
     bool help_word = line->words[0] && strcmp(line->words[0], "help") == 0;
     bool help = help_word || flag_given(line, OPT_HELP);
     const char *name = line->words[help_word];
-    const struct command *chosen = command_named(name);
-    if (name && !chosen)
+    const struct command *command = command_named(name);
+    if (name && !command)
         return misused("unknown command '%s'", name);
     if (flag_given(line, OPT_VERSION))
-        print_version(call->json);
-    else if (help && chosen)
-        print_help(chosen);
+        print_version(invocation->json);
+    else if (help && command)
+        print_help(command);
     else if (help)
         print_overview();
     else
-        return chosen ? run_command(call, chosen) : misused("no command given");
+        return command ? run_command(invocation, command) : misused("no command given");
     return DONE;
 }
 
@@ -136,11 +136,11 @@ static int flush_output(void)
     return errno == EPIPE ? FAILED : failed("cannot write to standard output: %s", strerror(errno));
 }
 
-static void print_failure(int status, const struct command *chosen)
+static void print_failure(int status, const struct command *command)
 {
     if (status == MISUSED)
         say(stderr, "chunkpoint: %s (see 'chunkpoint %s%s--help')", failure_message(),
-            chosen ? chosen->name : "", chosen ? " " : "");
+            command ? command->name : "", command ? " " : "");
     else if (status == FAILED && failure_message()[0])
         say(stderr, "chunkpoint: %s", failure_message());
 }
@@ -149,13 +149,13 @@ int main(int argc, char **argv)
 {
     prepare_process();
     struct command_line line;
-    struct invocation call = {.line = &line};
+    struct invocation invocation = {.line = &line};
     int status = command_line_read(&line, argc, argv);
     if (status == DONE)
-        status = dispatch(&call);
+        status = dispatch(&invocation);
     if (flush_output() != DONE && status == DONE)
         status = FAILED;
-    invocation_end(&call);
+    invocation_end(&invocation);
     print_failure(status, command_named(line.words[0]));
     command_line_free(&line);
     return status;

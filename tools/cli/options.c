@@ -99,14 +99,14 @@ static enum option_id option_named(const char *word)
     return id;
 }
 
-static int take_value(struct flag *given, char *text)
+static int take_value(struct flag *flag, char *text)
 {
-    const struct option *spec = &options[given->id];
-    given->text = text;
+    const struct option *spec = &options[flag->id];
+    flag->text = text;
     if (!spec->parse)
         return DONE;
-    NEED(spec->parse(&given->number, spec->name, text));
-    if (given->number == 0 && spec->traits & POSITIVE)
+    NEED(spec->parse(&flag->number, spec->name, text));
+    if (flag->number == 0 && spec->traits & POSITIVE)
         return misused("%s: '%s' must be more than 0", spec->name, text);
     return DONE;
 }
@@ -122,19 +122,19 @@ static int read_flag(struct command_line *line, char **argv, int *at)
     if (spec->value && !(spec->traits & REPEATS) && flag_find(line, id))
         return misused("%s is given twice", spec->name);
 
-    struct flag *given = &line->flags[line->flag_count++];
-    given->id = id;
+    struct flag *flag = &line->flags[line->flag_count++];
+    flag->id = id;
     char *equals = strchr(word, '=');
     if (!spec->value)
         return equals ? misused("%s takes no value", spec->name) : DONE;
     if (equals)
-        return take_value(given, equals + 1);
+        return take_value(flag, equals + 1);
     /* "--tag --json" is a forgotten value, not a tag named "--json". */
     char *next = argv[*at + 1];
     if (!next || option_named(next) != OPTION_COUNT)
         return misused("%s needs a value: %s %s", spec->name, spec->name, spec->value);
     ++*at;
-    return take_value(given, next);
+    return take_value(flag, next);
 }
 
 /* A SQL comment starts like a flag, but has a space after its dashes. */
@@ -182,14 +182,14 @@ bool flag_given(const struct command_line *line, enum option_id id)
 
 const char *flag_text(const struct command_line *line, enum option_id id)
 {
-    const struct flag *given = flag_find(line, id);
-    return given ? given->text : NULL;
+    const struct flag *flag = flag_find(line, id);
+    return flag ? flag->text : NULL;
 }
 
 int64_t flag_number(const struct command_line *line, enum option_id id)
 {
-    const struct flag *given = flag_find(line, id);
-    return given ? given->number : 0;
+    const struct flag *flag = flag_find(line, id);
+    return flag ? flag->number : 0;
 }
 
 char **flag_values(const struct command_line *line, enum option_id id, size_t *count)

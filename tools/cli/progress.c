@@ -42,22 +42,23 @@ void catch_interrupts(void)
     }
 }
 
-static void describe(char *line, size_t size, const ckpt_progress *now, const char *doing)
+static void describe(char *line, size_t size, const ckpt_progress *progress, const char *doing)
 {
     if (interrupted) {
         snprintf(line, size, "Stopping and cleaning up; interrupt again to quit now");
         return;
     }
-    if (now->total_bytes == 0) {
+    if (progress->total_bytes == 0) {
         snprintf(line, size, "%s...", doing);
         return;
     }
-    double done = (double)now->done_bytes;
-    double share = now->done_bytes < now->total_bytes ? done / (double)now->total_bytes : 1;
-    double per_second = done * 1e6 / (double)(now->elapsed_us + 1);
+    double done = (double)progress->done_bytes;
+    double share =
+        progress->done_bytes < progress->total_bytes ? done / (double)progress->total_bytes : 1;
+    double per_second = done * 1e6 / (double)(progress->elapsed_us + 1);
     snprintf(line, size, "%s [%-*.*s] %3d%%  %s of %s  %s/s", doing, BAR_WIDTH,
              (int)(share * BAR_WIDTH), "####################", (int)(share * 100),
-             show_size(now->done_bytes).text, show_size(now->total_bytes).text,
+             show_size(progress->done_bytes).text, show_size(progress->total_bytes).text,
              show_size((uint64_t)per_second).text);
 }
 
@@ -73,12 +74,12 @@ static int draw(const char *line, int drawn)
     return written - 2;
 }
 
-void progress_draw(int *drawn, const ckpt_progress *now, const char *doing)
+void progress_draw(int *drawn, const ckpt_progress *progress, const char *doing)
 {
     if (!isatty(STDERR_FILENO))
         return;
     char line[256];
-    describe(line, sizeof line, now, doing);
+    describe(line, sizeof line, progress, doing);
     *drawn = draw(line, *drawn);
 }
 

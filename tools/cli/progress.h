@@ -27,7 +27,7 @@ enum {
 int interrupting_signal(void);
 
 /* `drawn` starts at 0. These do nothing unless standard error is a terminal. */
-void progress_draw(int *drawn, const ckpt_progress *now, const char *doing);
+void progress_draw(int *drawn, const ckpt_progress *progress, const char *doing);
 void progress_erase(int *drawn);
 
 #endif

@@ -55,11 +55,11 @@ void python_number(struct python_job *job, const char *name, int64_t number)
     add_word(job, formatted("%s=%" PRId64, name, number));
 }
 
-void python_flag_values(struct python_job *job, const char *name, const struct invocation *call,
-                        enum option_id id)
+void python_flag_values(struct python_job *job, const char *name,
+                        const struct invocation *invocation, enum option_id id)
 {
     size_t count = 0;
-    char **values = flag_values(call->line, id, &count);
+    char **values = flag_values(invocation->line, id, &count);
     for (size_t i = 0; i < count; i++)
         python_text(job, name, values[i]);
     free(values);
@@ -119,14 +119,14 @@ struct child {
     json_t *outcome; /* the last reply */
 };
 
-static int start_child(struct child *python)
+static int start_child(struct child *child)
 {
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0)
         return failed("cannot start Python: %s", strerror(errno));
-    const struct python_job *job = python->job;
+    const struct python_job *job = child->job;
     char *checkout = beside_command("python-package"); /* a build folder links to the sources */
-    const char *start[] = {python->interpreter,      "-c",           bootstrap,
+    const char *start[] = {child->interpreter,       "-c",           bootstrap,
                            checkout ? checkout : "", ckpt_version(), job->name};
     size_t fixed = sizeof start / sizeof *start;
     const char **argv = allocate(fixed + job->count + 1, sizeof *argv);
@@ -134,11 +134,11 @@ static int start_child(struct child *python)
     memcpy(argv + fixed, job->arguments, job->count * sizeof *argv);
 
     pid_t parent = getpid();
-    python->pid = fork();
-    if (python->pid == 0)
+    child->pid = fork();
+    if (child->pid == 0)
         become_python(argv, ends[1], parent);
-    int status = python->pid < 0 ? failed("cannot start Python: %s", strerror(errno)) : DONE;
-    python->replies = ends[0];
+    int status = child->pid < 0 ? failed("cannot start Python: %s", strerror(errno)) : DONE;
+    child->replies = ends[0];
     close(ends[1]);
     free(argv);
     free(checkout);
@@ -150,35 +150,35 @@ static const char *text_member(const json_t *object, const char *name)
     return json_string_value(json_object_get(object, name));
 }
 
-static void take_reply(struct child *python, const char *line, size_t size)
+static void take_reply(struct child *child, const char *line, size_t size)
 {
     json_t *reply = json_loadb(line, size, 0, NULL);
     json_int_t done = 0, total = 0;
     if (json_unpack(reply, "{s:I,s:I}", "done", &done, "total", &total) == 0) {
-        python->progress.done_bytes = (uint64_t)done;
-        python->progress.total_bytes = (uint64_t)total;
+        child->progress.done_bytes = (uint64_t)done;
+        child->progress.total_bytes = (uint64_t)total;
     } else if (text_member(reply, "warning")) {
-        progress_erase(&python->drawn);
+        progress_erase(&child->drawn);
         say(stderr, "chunkpoint: warning: %s", text_member(reply, "warning"));
-    } else if (!python->outcome) {
-        python->outcome = json_incref(reply);
+    } else if (!child->outcome) {
+        child->outcome = json_incref(reply);
     }
     json_decref(reply);
 }
 
 /* False once the pipe has closed. */
-static bool read_replies(struct child *python)
+static bool read_replies(struct child *child)
 {
-    python->unread = present(realloc(python->unread, python->unread_size + PIPE_BUF));
-    ssize_t got = read(python->replies, python->unread + python->unread_size, PIPE_BUF);
+    child->unread = present(realloc(child->unread, child->unread_size + PIPE_BUF));
+    ssize_t got = read(child->replies, child->unread + child->unread_size, PIPE_BUF);
     if (got <= 0)
         return got < 0 && errno == EINTR;
-    python->unread_size += (size_t)got;
-    for (char *end; (end = memchr(python->unread, '\n', python->unread_size));) {
-        size_t size = (size_t)(end + 1 - python->unread);
-        take_reply(python, python->unread, size);
-        python->unread_size -= size;
-        memmove(python->unread, end + 1, python->unread_size);
+    child->unread_size += (size_t)got;
+    for (char *end; (end = memchr(child->unread, '\n', child->unread_size));) {
+        size_t size = (size_t)(end + 1 - child->unread);
+        take_reply(child, child->unread, size);
+        child->unread_size -= size;
+        memmove(child->unread, end + 1, child->unread_size);
     }
     return true;
 }
@@ -191,30 +191,30 @@ static uint64_t now_us(void)
 }
 
 /* Returns the child's wait status. */
-static int follow_child(struct child *python)
+static int follow_child(struct child *child)
 {
     uint64_t started_us = now_us();
     bool forwarded = false;
     for (bool open = true; open;) {
         if (interrupting_signal() && !forwarded)
-            forwarded = kill(python->pid, interrupting_signal()) == 0;
-        python->progress.elapsed_us = now_us() - started_us;
-        progress_draw(&python->drawn, &python->progress, python->job->doing);
-        struct pollfd watched = {.fd = python->replies, .events = POLLIN};
+            forwarded = kill(child->pid, interrupting_signal()) == 0;
+        child->progress.elapsed_us = now_us() - started_us;
+        progress_draw(&child->drawn, &child->progress, child->job->doing);
+        struct pollfd watched = {.fd = child->replies, .events = POLLIN};
         if (poll(&watched, 1, PROGRESS_POLL_MS) > 0)
-            open = read_replies(python);
+            open = read_replies(child);
     }
-    progress_erase(&python->drawn);
+    progress_erase(&child->drawn);
     int ended = 0;
-    while (waitpid(python->pid, &ended, 0) < 0 && errno == EINTR)
+    while (waitpid(child->pid, &ended, 0) < 0 && errno == EINTR)
         continue;
     return ended;
 }
 
-static int check_child_outcome(json_t **result, const struct child *python, int ended)
+static int check_child_outcome(json_t **result, const struct child *child, int ended)
 {
-    const json_t *outcome = python->outcome;
-    const char *purpose = python->job->purpose;
+    const json_t *outcome = child->outcome;
+    const char *purpose = child->job->purpose;
     *result = json_incref(json_object_get(outcome, "result"));
     if (*result)
         return DONE;
@@ -225,51 +225,51 @@ static int check_child_outcome(json_t **result, const struct child *python, int 
     if (text_member(outcome, "missing"))
         return failed(
             "%s needs Chunkpoint's Python package and PyTorch, but %s says \"%s\": " HOW_TO_INSTALL,
-            purpose, python->interpreter, text_member(outcome, "missing"));
+            purpose, child->interpreter, text_member(outcome, "missing"));
     if (WIFSIGNALED(ended))
         return failed("%s failed: Python ended with \"%s\"", purpose, strsignal(WTERMSIG(ended)));
     if (WEXITSTATUS(ended) == CANNOT_START)
         return failed("%s needs Chunkpoint's Python package and PyTorch, but %s cannot be "
                       "started: " HOW_TO_INSTALL,
-                      purpose, python->interpreter);
-    return failed("%s failed: %s exited with status %d and no answer", purpose, python->interpreter,
+                      purpose, child->interpreter);
+    return failed("%s failed: %s exited with status %d and no answer", purpose, child->interpreter,
                   WEXITSTATUS(ended));
 }
 
-static bool is_unavailable(const struct child *python, int ended)
+static bool is_unavailable(const struct child *child, int ended)
 {
     if (interrupting_signal())
         return false;
-    if (python->outcome)
-        return text_member(python->outcome, "missing") != NULL;
-    return !WIFSIGNALED(ended) && python->progress.total_bytes == 0;
+    if (child->outcome)
+        return text_member(child->outcome, "missing") != NULL;
+    return !WIFSIGNALED(ended) && child->progress.total_bytes == 0;
 }
 
-int python_run(json_t **result, const struct invocation *call, struct python_job *job)
+int python_run(json_t **result, const struct invocation *invocation, struct python_job *job)
 {
     *result = NULL;
     ckpt_store_options options;
-    int status = store_options(&options, call, 0);
+    int status = store_options(&options, invocation, 0);
     python_number(job, "store.flags", options.flags);
     python_number(job, "store.threads", options.threads);
     python_number(job, "store.min_free_bytes", (int64_t)options.min_free_bytes);
     python_number(job, "store.timeout_ms", options.timeout_ms);
 
-    struct child python = {.job = job, .interpreter = find_interpreter(), .replies = -1};
+    struct child child = {.job = job, .interpreter = find_interpreter(), .replies = -1};
     catch_interrupts();
     if (status == DONE)
-        status = start_child(&python);
-    int ended = status == DONE ? follow_child(&python) : 0;
+        status = start_child(&child);
+    int ended = status == DONE ? follow_child(&child) : 0;
     if (status == DONE)
-        status = check_child_outcome(result, &python, ended);
+        status = check_child_outcome(result, &child, ended);
 
-    job->is_unavailable = is_unavailable(&python, ended);
-    job->elapsed_us = python.progress.elapsed_us;
-    if (python.replies >= 0)
-        close(python.replies);
-    json_decref(python.outcome);
-    free(python.unread);
-    free(python.interpreter);
+    job->is_unavailable = is_unavailable(&child, ended);
+    job->elapsed_us = child.progress.elapsed_us;
+    if (child.replies >= 0)
+        close(child.replies);
+    json_decref(child.outcome);
+    free(child.unread);
+    free(child.interpreter);
     while (job->count)
         free(job->arguments[--job->count]);
     free(job->arguments);

@@ -24,11 +24,11 @@ void python_text(struct python_job *job, const char *name, const char *text);
 void python_number(struct python_job *job, const char *name, int64_t number);
 
 /* Adds every value of a repeatable flag. */
-void python_flag_values(struct python_job *job, const char *name, const struct invocation *call,
-                        enum option_id id);
+void python_flag_values(struct python_job *job, const char *name,
+                        const struct invocation *invocation, enum option_id id);
 
 /* Runs the job, frees its arguments and returns an exit status. The flags that open_store reads
  * are passed along. On success `*result` is what the job's function returned, for json_decref. */
-int python_run(json_t **result, const struct invocation *call, struct python_job *job);
+int python_run(json_t **result, const struct invocation *invocation, struct python_job *job);
 
 #endif

@@ -28,16 +28,19 @@ static void print_diff(const ckpt_table *table, bool all)
            show_size(bytes).text);
 }
 
-static int run_diff(struct invocation *call)
+static int run_diff(struct invocation *invocation)
 {
-    NEED(open_store(&call->store, call, call->operands[0], 0));
-    NEED(check(ckpt_checkpoint_open(&call->checkpoint, call->store, call->operands[1])));
-    NEED(check(ckpt_checkpoint_open(&call->other_checkpoint, call->store, call->operands[2])));
-    NEED(check(ckpt_checkpoint_diff(&call->table, call->checkpoint, call->other_checkpoint)));
-    if (call->json)
-        rows_print_json(call->table);
+    NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
+    NEED(check(
+        ckpt_checkpoint_open(&invocation->checkpoint, invocation->store, invocation->operands[1])));
+    NEED(check(ckpt_checkpoint_open(&invocation->other_checkpoint, invocation->store,
+                                    invocation->operands[2])));
+    NEED(check(ckpt_checkpoint_diff(&invocation->table, invocation->checkpoint,
+                                    invocation->other_checkpoint)));
+    if (invocation->json)
+        rows_print_json(invocation->table);
     else
-        print_diff(call->table, flag_given(call->line, OPT_ALL));
+        print_diff(invocation->table, flag_given(invocation->line, OPT_ALL));
     return DONE;
 }
 
@@ -88,16 +91,16 @@ static void print_held_saves(const ckpt_table *table)
     }
 }
 
-static int run_du(struct invocation *call)
+static int run_du(struct invocation *invocation)
 {
-    NEED(open_store(&call->store, call, call->operands[0], 0));
-    NEED(check(ckpt_store_usage(&call->table, call->store)));
-    if (call->json) {
-        rows_print_json(call->table);
+    NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
+    NEED(check(ckpt_store_usage(&invocation->table, invocation->store)));
+    if (invocation->json) {
+        rows_print_json(invocation->table);
         return DONE;
     }
-    print_usage(call->table);
-    print_held_saves(call->table);
+    print_usage(invocation->table);
+    print_held_saves(invocation->table);
     return DONE;
 }
 
@@ -116,39 +119,39 @@ const struct command du_command = {
     .run = run_du,
 };
 
-static int print_catalog_path(struct invocation *call)
+static int print_catalog_path(struct invocation *invocation)
 {
     const char *path = NULL;
-    NEED(check(ckpt_store_catalog_path(&path, call->store)));
-    if (!call->json) {
+    NEED(check(ckpt_store_catalog_path(&path, invocation->store)));
+    if (!invocation->json) {
         say(stdout, "%s", path);
         return DONE;
     }
-    struct emitter json = {0};
-    emit_open(&json, NULL, '{');
-    emit_text(&json, "path", path);
-    emit_close(&json, '}');
+    struct emitter emitter = {0};
+    emit_open(&emitter, NULL, '{');
+    emit_text(&emitter, "path", path);
+    emit_close(&emitter, '}');
     return DONE;
 }
 
-static int run_sql(struct invocation *call)
+static int run_sql(struct invocation *invocation)
 {
-    const char *query = call->operands[1];
-    bool csv = flag_given(call->line, OPT_CSV);
-    if (flag_given(call->line, OPT_CATALOG) == (query != NULL))
+    const char *query = invocation->operands[1];
+    bool csv = flag_given(invocation->line, OPT_CSV);
+    if (flag_given(invocation->line, OPT_CATALOG) == (query != NULL))
         return misused("sql needs either a QUERY or --catalog");
-    if (csv && (call->json || !query))
+    if (csv && (invocation->json || !query))
         return misused("--csv does not go with %s", query ? "--json" : "--catalog");
-    NEED(open_store(&call->store, call, call->operands[0], 0));
+    NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
     if (!query)
-        return print_catalog_path(call);
-    NEED(check(ckpt_store_query(&call->table, call->store, query)));
-    if (call->json)
-        rows_print_json(call->table);
+        return print_catalog_path(invocation);
+    NEED(check(ckpt_store_query(&invocation->table, invocation->store, query)));
+    if (invocation->json)
+        rows_print_json(invocation->table);
     else if (csv)
-        rows_print_csv(call->table);
+        rows_print_csv(invocation->table);
     else
-        rows_print_exact(call->table);
+        rows_print_exact(invocation->table);
     return DONE;
 }
 

@@ -8,14 +8,13 @@
 #include <stdlib.h>
 
 /* Leaves the kind 0 if the flag is not a rule. */
-static int rule_from_flag(ckpt_rule *rule, const struct command_line *line,
-                          const struct flag *given)
+static int rule_from_flag(ckpt_rule *rule, const struct command_line *line, const struct flag *flag)
 {
     *rule = (ckpt_rule)CKPT_RULE_INIT;
-    rule->count = given->number;
-    switch (given->id) {
+    rule->count = flag->number;
+    switch (flag->id) {
     case OPT_KEEP_BEST:
-        return parse_best_rule(rule, given->text);
+        return parse_best_rule(rule, flag->text);
     case OPT_KEEP_LAST:
         rule->kind = CKPT_KEEP_LAST;
         break;
@@ -24,11 +23,11 @@ static int rule_from_flag(ckpt_rule *rule, const struct command_line *line,
         break;
     case OPT_KEEP_YOUNGER:
         rule->kind = CKPT_KEEP_YOUNGER;
-        rule->count = (given->number + 999) / 1000;
+        rule->count = (flag->number + 999) / 1000;
         break;
     case OPT_HOLD:
         rule->kind = CKPT_KEEP_UNMEASURED;
-        rule->metric = given->text;
+        rule->metric = flag->text;
         rule->from_step = flag_number(line, OPT_HOLD_FROM);
         break;
     default:
@@ -37,11 +36,11 @@ static int rule_from_flag(ckpt_rule *rule, const struct command_line *line,
     return DONE;
 }
 
-static int print_policy(struct invocation *call, const char *run)
+static int print_policy(struct invocation *invocation, const char *run)
 {
-    NEED(check(ckpt_store_policy(&call->table, call->store, run)));
-    const ckpt_table *rules = call->table;
-    if (call->json) {
+    NEED(check(ckpt_store_policy(&invocation->table, invocation->store, run)));
+    const ckpt_table *rules = invocation->table;
+    if (invocation->json) {
         rows_print_json(rules);
         return DONE;
     }
@@ -61,10 +60,10 @@ static int print_policy(struct invocation *call, const char *run)
 }
 
 /* `rules` has room for one from each flag. */
-static int policy_with(struct invocation *call, ckpt_rule *rules)
+static int policy_with(struct invocation *invocation, ckpt_rule *rules)
 {
-    const struct command_line *line = call->line;
-    const char *run = call->operands[1];
+    const struct command_line *line = invocation->line;
+    const char *run = invocation->operands[1];
     size_t count = 0;
     for (size_t i = 0; i < line->flag_count; i++) {
         NEED(rule_from_flag(&rules[count], line, &line->flags[i]));
@@ -79,23 +78,23 @@ static int policy_with(struct invocation *call, ckpt_rule *rules)
     if (change && !run)
         return misused("changing a policy needs STORE RUN");
 
-    NEED(count > 0 ? open_or_create_store(call, call->operands[0])
-                   : open_store(&call->store, call, call->operands[0], 0));
+    NEED(count > 0 ? open_or_create_store(invocation, invocation->operands[0])
+                   : open_store(&invocation->store, invocation, invocation->operands[0], 0));
     /* Clearing the policy of a misspelt run would leave the real one pruning. */
     if (clear)
-        NEED(check(ckpt_store_list(&call->list, call->store, run, 0)));
+        NEED(check(ckpt_store_list(&invocation->list, invocation->store, run, 0)));
     if (change)
-        NEED(check(ckpt_store_set_policy(call->store, run, rules, count)));
-    NEED(print_policy(call, run));
-    if (count > 0 && !call->json)
+        NEED(check(ckpt_store_set_policy(invocation->store, run, rules, count)));
+    NEED(print_policy(invocation, run));
+    if (count > 0 && !invocation->json)
         puts("These rules apply from the run's next save, or from 'chunkpoint prune'.");
     return DONE;
 }
 
-static int run_policy(struct invocation *call)
+static int run_policy(struct invocation *invocation)
 {
-    ckpt_rule *rules = allocate(call->line->flag_count, sizeof *rules);
-    int status = policy_with(call, rules);
+    ckpt_rule *rules = allocate(invocation->line->flag_count, sizeof *rules);
+    int status = policy_with(invocation, rules);
     free(rules);
     return status;
 }
@@ -121,20 +120,20 @@ static bool is_removal(const ckpt_table *table, size_t row)
     return row_is(table, row, "action", "remove");
 }
 
-static int run_prune(struct invocation *call)
+static int run_prune(struct invocation *invocation)
 {
-    bool dry_run = flag_given(call->line, OPT_DRY_RUN);
-    NEED(open_store(&call->store, call, call->operands[0], 0));
-    NEED(check(ckpt_store_prune(&call->table, call->store, call->operands[1],
+    bool dry_run = flag_given(invocation->line, OPT_DRY_RUN);
+    NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
+    NEED(check(ckpt_store_prune(&invocation->table, invocation->store, invocation->operands[1],
                                 dry_run ? CKPT_PRUNE_DRY_RUN : 0)));
-    if (call->json) {
-        rows_print_json(call->table);
+    if (invocation->json) {
+        rows_print_json(invocation->table);
         return DONE;
     }
-    rows_print_report(call->table, dry_run ? NULL : is_removal);
+    rows_print_report(invocation->table, dry_run ? NULL : is_removal);
     printf("%s %zu of %s\n", dry_run ? "Would remove" : "Removed",
-           rows_matching(call->table, "action", "remove"),
-           show_count(ckpt_table_rows(call->table), "checkpoint").text);
+           rows_matching(invocation->table, "action", "remove"),
+           show_count(ckpt_table_rows(invocation->table), "checkpoint").text);
     return DONE;
 }
 

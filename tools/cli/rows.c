@@ -68,29 +68,29 @@ static char **distinct_keys(const ckpt_table *table)
     return keys;
 }
 
-static void emit_value(struct emitter *json, const char *name, const ckpt_value *value)
+static void emit_value(struct emitter *emitter, const char *name, const ckpt_value *value)
 {
     if (value->type == CKPT_VALUE_INTEGER)
-        emit_integer(json, name, value->integer);
+        emit_integer(emitter, name, value->integer);
     else if (value->type == CKPT_VALUE_REAL)
-        emit_real(json, name, value->real);
+        emit_real(emitter, name, value->real);
     else
-        emit_text(json, name, value->text);
+        emit_text(emitter, name, value->text);
 }
 
 void rows_print_json(const ckpt_table *table)
 {
-    struct emitter json = {0};
+    struct emitter emitter = {0};
     size_t columns = ckpt_table_columns(table);
     char **keys = distinct_keys(table);
-    emit_open(&json, NULL, '[');
+    emit_open(&emitter, NULL, '[');
     for (size_t row = 0; row < ckpt_table_rows(table); row++) {
-        emit_open(&json, NULL, '{');
+        emit_open(&emitter, NULL, '{');
         for (size_t i = 0; i < columns; i++)
-            emit_value(&json, keys[i], ckpt_table_get(table, row, i));
-        emit_close(&json, '}');
+            emit_value(&emitter, keys[i], ckpt_table_get(table, row, i));
+        emit_close(&emitter, '}');
     }
-    emit_close(&json, ']');
+    emit_close(&emitter, ']');
     for (size_t i = 0; i < columns; i++)
         free(keys[i]);
     free(keys);
@@ -179,7 +179,7 @@ void rows_print_exact(const ckpt_table *table)
 }
 
 /* "changed_bytes" is headed "CHANGED", as its cells carry their unit. */
-static void add_heading(struct grid *out, const char *name, enum alignment side)
+static void add_heading(struct grid *out, const char *name, enum alignment alignment)
 {
     char *heading = formatted("%s", strcmp(name, "bytes") == 0 ? "size" : name);
     char *suffix = strstr(heading, "_bytes");
@@ -187,7 +187,7 @@ static void add_heading(struct grid *out, const char *name, enum alignment side)
         *suffix = '\0';
     for (char *c = heading; *c; c++)
         *c = (char)(*c == '_' ? ' ' : toupper(*c));
-    grid_column(out, heading, side);
+    grid_column(out, heading, alignment);
     free(heading);
 }
 

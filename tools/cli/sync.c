@@ -3,20 +3,21 @@
 #include "tools/cli/progress.h"
 #include "tools/cli/text.h"
 
-static int run_sync(struct invocation *call)
+static int run_sync(struct invocation *invocation)
 {
     ckpt_progress progress;
-    NEED(open_store(&call->other_store, call, call->operands[0], CKPT_STORE_READ_ONLY));
-    NEED(open_or_create_store(call, call->operands[1]));
+    NEED(open_store(&invocation->other_store, invocation, invocation->operands[0],
+                    CKPT_STORE_READ_ONLY));
+    NEED(open_or_create_store(invocation, invocation->operands[1]));
     catch_interrupts();
     ckpt_sync_options options = CKPT_SYNC_OPTIONS_INIT;
-    options.flags = flag_given(call->line, OPT_PRUNE) ? CKPT_SYNC_PRUNE : 0;
-    options.as = flag_text(call->line, OPT_AS);
-    NEED(check(ckpt_store_sync_with(&call->op, call->other_store, call->store,
-                                    (const char *const *)call->operands + 2,
-                                    call->operand_count - 2, &options)));
-    NEED(await_findings(&progress, call, "Syncing"));
-    if (call->json)
+    options.flags = flag_given(invocation->line, OPT_PRUNE) ? CKPT_SYNC_PRUNE : 0;
+    options.as = flag_text(invocation->line, OPT_AS);
+    NEED(check(ckpt_store_sync_with(&invocation->op, invocation->other_store, invocation->store,
+                                    (const char *const *)invocation->operands + 2,
+                                    invocation->operand_count - 2, &options)));
+    NEED(await_findings(&progress, invocation, "Syncing"));
+    if (invocation->json)
         return DONE;
     if (progress.total_bytes == 0)
         puts("Nothing to send");

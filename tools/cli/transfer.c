@@ -21,71 +21,71 @@ struct written_file {
     int64_t bytes;
 };
 
-static void print_export(const struct invocation *call, const struct written_file *files,
+static void print_export(const struct invocation *invocation, const struct written_file *files,
                          size_t count, double seconds)
 {
-    const ckpt_info *info = call->info;
+    const ckpt_info *info = invocation->info;
     int64_t bytes = 0;
     for (size_t i = 0; i < count; i++)
         bytes += files[i].bytes;
-    if (!call->json) {
+    if (!invocation->json) {
         say(stdout, "Exported %s@%" PRId64 " (" SHORT_ID ") to %s: %s, %s in %.2f s", info->run,
-            info->step, info->id, call->operands[2], show_count(count, "file").text,
+            info->step, info->id, invocation->operands[2], show_count(count, "file").text,
             show_size((uint64_t)bytes).text, seconds);
         return;
     }
-    struct emitter json = {0};
-    emit_open(&json, NULL, '{');
-    emit_text(&json, "run", info->run);
-    emit_integer(&json, "step", info->step);
-    emit_text(&json, "id", info->id);
-    emit_integer(&json, "bytes", bytes);
-    emit_real(&json, "seconds", seconds);
-    emit_open(&json, "files", '[');
+    struct emitter emitter = {0};
+    emit_open(&emitter, NULL, '{');
+    emit_text(&emitter, "run", info->run);
+    emit_integer(&emitter, "step", info->step);
+    emit_text(&emitter, "id", info->id);
+    emit_integer(&emitter, "bytes", bytes);
+    emit_real(&emitter, "seconds", seconds);
+    emit_open(&emitter, "files", '[');
     for (size_t i = 0; i < count; i++) {
-        emit_open(&json, NULL, '{');
-        emit_text(&json, "path", files[i].path);
-        emit_integer(&json, "bytes", files[i].bytes);
-        emit_close(&json, '}');
+        emit_open(&emitter, NULL, '{');
+        emit_text(&emitter, "path", files[i].path);
+        emit_integer(&emitter, "bytes", files[i].bytes);
+        emit_close(&emitter, '}');
     }
-    emit_close(&json, ']');
-    emit_close(&json, '}');
+    emit_close(&emitter, ']');
+    emit_close(&emitter, '}');
 }
 
-static int follow_export(struct invocation *call)
+static int follow_export(struct invocation *invocation)
 {
     ckpt_progress progress;
-    NEED(await_operation(&progress, call->op, "Exporting"));
+    NEED(await_operation(&progress, invocation->op, "Exporting"));
 
-    const ckpt_table *report = ckpt_op_report(call->op);
+    const ckpt_table *report = ckpt_op_report(invocation->op);
     size_t count = ckpt_table_rows(report);
     struct written_file *files = allocate(count, sizeof *files);
     for (size_t i = 0; i < count; i++)
         files[i] =
             (struct written_file){row_text(report, i, "path"), row_integer(report, i, "bytes")};
-    print_export(call, files, count, seconds_taken(&progress));
+    print_export(invocation, files, count, seconds_taken(&progress));
     free(files);
     return DONE;
 }
 
-static int export_by_python(struct invocation *call, const ckpt_export_options *options,
+static int export_by_python(struct invocation *invocation, const ckpt_export_options *options,
                             const char *format)
 {
-    if (options->max_shard_bytes || flag_given(call->line, OPT_ATTACHMENT))
+    if (options->max_shard_bytes || flag_given(invocation->line, OPT_ATTACHMENT))
         return misused("the format %s takes neither --max-shard-size nor --attachment", format);
     struct python_job job = {
         .name = "export", .doing = "Exporting", .purpose = "writing PyTorch's formats"};
-    python_text(&job, "store", call->operands[0]);
-    python_text(&job, "address", call->address);
-    python_text(&job, "destination", call->operands[2]);
+    python_text(&job, "store", invocation->operands[0]);
+    python_text(&job, "address", invocation->address);
+    python_text(&job, "destination", invocation->operands[2]);
     python_text(&job, "format", format);
-    python_flag_values(&job, "only", call, OPT_ONLY);
+    python_flag_values(&job, "only", invocation, OPT_ONLY);
     python_text(&job, "strip", options->strip);
     python_number(&job, "dtype", options->dtype);
-    python_number(&job, "with_base", flag_given(call->line, OPT_WITH_BASE));
-    python_number(&job, "overwrite", flag_given(call->line, OPT_OVERWRITE));
+    python_number(&job, "with_base", flag_given(invocation->line, OPT_WITH_BASE));
+    python_number(&job, "overwrite", flag_given(invocation->line, OPT_OVERWRITE));
     json_t *result;
-    NEED(python_run(&result, call, &job));
+    NEED(python_run(&result, invocation, &job));
 
     const json_t *report = json_object_get(result, "files");
     size_t count = json_array_size(report);
@@ -95,7 +95,7 @@ static int export_by_python(struct invocation *call, const ckpt_export_options *
         files[i] = (struct written_file){json_string_value(json_object_get(file, "path")),
                                          json_integer_value(json_object_get(file, "bytes"))};
     }
-    print_export(call, files, count, json_number_value(json_object_get(result, "seconds")));
+    print_export(invocation, files, count, json_number_value(json_object_get(result, "seconds")));
     free(files);
     json_decref(result);
     return DONE;
@@ -109,38 +109,39 @@ static int parse_format(ckpt_export_format *format, const char *name)
     return misused("--format: '%s' is not transformers, peft, safetensors, pt or dcp", name);
 }
 
-static int export_with(struct invocation *call, const ckpt_export_options *options)
+static int export_with(struct invocation *invocation, const ckpt_export_options *options)
 {
-    const char *attachment = flag_text(call->line, OPT_ATTACHMENT);
-    NEED(open_store(&call->store, call, call->operands[0], 0));
-    NEED(pin_checkpoint(call, call->operands[1], attachment ? CKPT_LIST_REMOVED : 0));
-    NEED(open_pinned(call, attachment));
-    const char *destination = call->operands[2];
+    const char *attachment = flag_text(invocation->line, OPT_ATTACHMENT);
+    NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
+    NEED(pin_checkpoint(invocation, invocation->operands[1], attachment ? CKPT_LIST_REMOVED : 0));
+    NEED(open_pinned(invocation, attachment));
+    const char *destination = invocation->operands[2];
     ckpt_export_format format;
-    NEED(check(ckpt_export_choose(&format, call->checkpoint, destination, options)));
+    NEED(check(ckpt_export_choose(&format, invocation->checkpoint, destination, options)));
     if (format == CKPT_FORMAT_PT || format == CKPT_FORMAT_DCP)
-        return export_by_python(call, options, format_names[format]);
+        return export_by_python(invocation, options, format_names[format]);
     catch_interrupts();
-    NEED(check(ckpt_checkpoint_export(&call->op, call->checkpoint, destination, options)));
-    return follow_export(call);
+    NEED(check(
+        ckpt_checkpoint_export(&invocation->op, invocation->checkpoint, destination, options)));
+    return follow_export(invocation);
 }
 
-static int run_export(struct invocation *call)
+static int run_export(struct invocation *invocation)
 {
     ckpt_export_options options = CKPT_EXPORT_OPTIONS_INIT;
-    const char *dtype = flag_text(call->line, OPT_DTYPE);
-    const char *format = flag_text(call->line, OPT_FORMAT);
+    const char *dtype = flag_text(invocation->line, OPT_DTYPE);
+    const char *format = flag_text(invocation->line, OPT_FORMAT);
     if (dtype)
         NEED(parse_float_dtype(&options.dtype, dtype));
     if (format)
         NEED(parse_format(&options.format, format));
-    char **only = flag_values(call->line, OPT_ONLY, &options.only_count);
-    options.flags = (flag_given(call->line, OPT_OVERWRITE) ? CKPT_EXPORT_OVERWRITE : 0) |
-                    (flag_given(call->line, OPT_WITH_BASE) ? CKPT_EXPORT_WITH_BASE : 0);
+    char **only = flag_values(invocation->line, OPT_ONLY, &options.only_count);
+    options.flags = (flag_given(invocation->line, OPT_OVERWRITE) ? CKPT_EXPORT_OVERWRITE : 0) |
+                    (flag_given(invocation->line, OPT_WITH_BASE) ? CKPT_EXPORT_WITH_BASE : 0);
     options.only = (const char *const *)only;
-    options.strip = flag_text(call->line, OPT_STRIP);
-    options.max_shard_bytes = (uint64_t)flag_number(call->line, OPT_MAX_SHARD_SIZE);
-    int status = export_with(call, &options);
+    options.strip = flag_text(invocation->line, OPT_STRIP);
+    options.max_shard_bytes = (uint64_t)flag_number(invocation->line, OPT_MAX_SHARD_SIZE);
+    int status = export_with(invocation, &options);
     free(only);
     return status;
 }
@@ -162,18 +163,19 @@ const struct command export_command = {
     .run = run_export,
 };
 
-static int run_attach(struct invocation *call)
+static int run_attach(struct invocation *invocation)
 {
-    const char *source = call->operands[2];
-    const char *name = flag_text(call->line, OPT_NAME);
-    NEED(open_store(&call->store, call, call->operands[0], 0));
-    NEED(pin_checkpoint(call, call->operands[1], CKPT_LIST_REMOVED));
+    const char *source = invocation->operands[2];
+    const char *name = flag_text(invocation->line, OPT_NAME);
+    NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
+    NEED(pin_checkpoint(invocation, invocation->operands[1], CKPT_LIST_REMOVED));
 
     ckpt_progress progress;
     catch_interrupts();
-    NEED(check(ckpt_store_attach(&call->op, call->store, call->address, source, name)));
-    NEED(await_operation(&progress, call->op, "Attaching"));
-    return report_change(call, "Attached %s to", name ? name : source);
+    NEED(check(
+        ckpt_store_attach(&invocation->op, invocation->store, invocation->address, source, name)));
+    NEED(await_operation(&progress, invocation->op, "Attaching"));
+    return report_change(invocation, "Attached %s to", name ? name : source);
 }
 
 const struct command attach_command = {

@@ -5,16 +5,16 @@
 
 #include <string.h>
 
-static int run_gc(struct invocation *call)
+static int run_gc(struct invocation *invocation)
 {
     ckpt_gc_options options = CKPT_GC_OPTIONS_INIT;
-    options.silent_ms = flag_number(call->line, OPT_SILENT_FOR);
+    options.silent_ms = flag_number(invocation->line, OPT_SILENT_FOR);
     ckpt_progress progress;
-    NEED(open_store(&call->store, call, call->operands[0], 0));
+    NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
     catch_interrupts();
-    NEED(check(ckpt_store_gc(&call->op, call->store, &options)));
-    NEED(await_findings(&progress, call, "Collecting"));
-    if (!call->json)
+    NEED(check(ckpt_store_gc(&invocation->op, invocation->store, &options)));
+    NEED(await_findings(&progress, invocation, "Collecting"));
+    if (!invocation->json)
         printf("Freed %s\n", show_size(progress.freed_bytes).text);
     return DONE;
 }
@@ -32,16 +32,16 @@ const struct command gc_command = {
     .run = run_gc,
 };
 
-static int run_verify(struct invocation *call)
+static int run_verify(struct invocation *invocation)
 {
-    const char *address = call->operands[1];
+    const char *address = invocation->operands[1];
     ckpt_progress progress;
-    NEED(open_store(&call->store, call, call->operands[0], 0));
+    NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
     catch_interrupts();
-    NEED(check(ckpt_store_verify(&call->op, call->store, address)));
-    NEED(await_findings(&progress, call, "Verifying"));
+    NEED(check(ckpt_store_verify(&invocation->op, invocation->store, address)));
+    NEED(await_findings(&progress, invocation, "Verifying"));
     /* RUN alone must not be taken for the whole run. */
-    if (!call->json)
+    if (!invocation->json)
         say(stdout, "Verified %s of %s%s: no damage", show_size(progress.done_bytes).text,
             address ? address : "the whole store",
             address && !strchr(address, '@') ? "@latest" : "");
@@ -61,18 +61,18 @@ const struct command verify_command = {
     .run = run_verify,
 };
 
-static int run_repair(struct invocation *call)
+static int run_repair(struct invocation *invocation)
 {
-    const char *donor = flag_text(call->line, OPT_FROM);
+    const char *donor = flag_text(invocation->line, OPT_FROM);
     ckpt_progress progress;
-    NEED(open_store(&call->store, call, call->operands[0], 0));
+    NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
     if (donor)
-        NEED(open_store(&call->other_store, call, donor, CKPT_STORE_READ_ONLY));
+        NEED(open_store(&invocation->other_store, invocation, donor, CKPT_STORE_READ_ONLY));
     catch_interrupts();
-    NEED(check(ckpt_store_repair(&call->op, call->store, call->other_store)));
-    NEED(await_findings(&progress, call, "Repairing"));
-    if (!call->json)
-        puts(ckpt_table_rows(ckpt_op_report(call->op)) ? "Repaired" : "Nothing to repair");
+    NEED(check(ckpt_store_repair(&invocation->op, invocation->store, invocation->other_store)));
+    NEED(await_findings(&progress, invocation, "Repairing"));
+    if (!invocation->json)
+        puts(ckpt_table_rows(ckpt_op_report(invocation->op)) ? "Repaired" : "Nothing to repair");
     return DONE;
 }
 

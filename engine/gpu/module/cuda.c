@@ -153,13 +153,13 @@ static void device_free(void *memory)
     forget(api.cudaFree(memory));
 }
 
-static int copy(const struct copy_rows *what, void *stream)
+static int copy(const struct copy_rows *rows, void *stream)
 {
     cudaError_t error =
-        what->count == 1
-            ? api.cudaMemcpyAsync(what->to, what->from, what->width, cudaMemcpyDefault, stream)
-            : api.cudaMemcpy2DAsync(what->to, (size_t)what->to_pitch, what->from,
-                                    (size_t)what->from_pitch, what->width, what->count,
+        rows->count == 1
+            ? api.cudaMemcpyAsync(rows->to, rows->from, rows->width, cudaMemcpyDefault, stream)
+            : api.cudaMemcpy2DAsync(rows->to, (size_t)rows->to_pitch, rows->from,
+                                    (size_t)rows->from_pitch, rows->width, rows->count,
                                     cudaMemcpyDefault, stream);
     return check(error, "cannot copy to or from the GPU");
 }

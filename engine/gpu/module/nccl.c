@@ -81,11 +81,12 @@ static int exchange(void *comm, const ckpt_message *messages, size_t count, void
     ncclResult_t result = api.ncclGroupStart();
     if (!goes_well(result))
         return check(result, "cannot send and receive");
-    for (const ckpt_message *each = messages; each < messages + count && goes_well(result); each++)
-        result =
-            each->sends
-                ? api.ncclSend(each->data, each->size, ncclUint8, (int)each->peer, comm, stream)
-                : api.ncclRecv(each->data, each->size, ncclUint8, (int)each->peer, comm, stream);
+    for (const ckpt_message *message = messages; message < messages + count && goes_well(result);
+         message++)
+        result = message->sends ? api.ncclSend(message->data, message->size, ncclUint8,
+                                               (int)message->peer, comm, stream)
+                                : api.ncclRecv(message->data, message->size, ncclUint8,
+                                               (int)message->peer, comm, stream);
     /* A group that was left open would swallow the application's next collective. */
     ncclResult_t ended = api.ncclGroupEnd();
     return check(goes_well(result) ? ended : result, "cannot send and receive");

@@ -227,11 +227,12 @@ Test(posix, links_are_followed_and_other_things_are_passed_over)
 
 static const char *leave_leftovers(const char *folder, const char *name, time_t age_s)
 {
-    const char *debris = scratch_format("store/%s/.ckpt-tmp-0123456789abcdef%s", folder, name);
-    scratch_write(scratch_path(debris), "half", 4);
+    const char *leftovers = scratch_format("store/%s/.ckpt-tmp-0123456789abcdef%s", folder, name);
+    scratch_write(scratch_path(leftovers), "half", 4);
     struct timespec then = {.tv_sec = time(NULL) - age_s};
-    cr_assert_eq(utimensat(AT_FDCWD, scratch_path(debris), (struct timespec[]){then, then}, 0), 0);
-    return debris;
+    cr_assert_eq(utimensat(AT_FDCWD, scratch_path(leftovers), (struct timespec[]){then, then}, 0),
+                 0);
+    return leftovers;
 }
 
 Test(posix, leftovers_are_hidden_and_cleared_by_age_and_prefix)

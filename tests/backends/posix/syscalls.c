@@ -15,8 +15,8 @@ static struct storage *io;
 
 static struct {
     bool watching;
-    struct buffer
-        steps; /* the syncs and links within the scratch folder, each followed by a space */
+    /* The syncs and links within the scratch folder, each followed by a space. */
+    struct buffer steps;
     const char *failing_sync;
     int sync_error, link_error;
     bool link_anyway, refuse_direct;

@@ -5,18 +5,20 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-static void expect_contents(struct storage *io, const char *key, const void *bytes, size_t size)
+static void expect_contents(struct storage *storage, const char *key, const void *bytes,
+                            size_t size)
 {
     struct buffer there = {0};
-    expect_ok(storage_get_all(io, key, size, size, &there, NULL));
+    expect_ok(storage_get_all(storage, key, size, size, &there, NULL));
     cr_assert(there.size == size && memcmp(there.data, bytes, size) == 0);
     buffer_free(&there);
 }
 
-static struct storage_upload *upload_text(struct storage *io, const char *key, const char *text)
+static struct storage_upload *upload_text(struct storage *storage, const char *key,
+                                          const char *text)
 {
     struct storage_upload *upload;
-    expect_ok(storage_upload_begin(&upload, io, key, NULL));
+    expect_ok(storage_upload_begin(&upload, storage, key, NULL));
     expect_ok(storage_upload_part(upload, 0, &(ckpt_bytes){text, strlen(text)}, 1, NULL));
     return upload;
 }

@@ -40,7 +40,7 @@ static const char *url_of(const char *bucket, const char *config)
     struct aws_endpoint endpoint;
     expect_ok(load(config));
     expect_ok(aws_region_choose(&region, &settings));
-    expect_ok(aws_endpoint_of_bucket(&endpoint, &settings.memory, &settings, bucket, &region));
+    expect_ok(aws_endpoint_of_bucket(&endpoint, &settings.arena, &settings, bucket, &region));
     return scratch_format("%s://%s%s", endpoint.scheme, endpoint.host, endpoint.path);
 }
 
@@ -95,9 +95,9 @@ Test(s3_settings, a_bad_file_is_named_by_its_line_and_not_quoted)
 
     char *text;
     scratch_write(scratch_path("wide"), "\xff\xfe[\0a\0]\0", 8);
-    expect_error(aws_read_file(&text, &settings.memory, scratch_path("wide")), CKPT_EINVAL,
+    expect_error(aws_read_file(&text, &settings.arena, scratch_path("wide")), CKPT_EINVAL,
                  "UTF-16");
-    expect_error(aws_read_file(&text, &settings.memory, "/dev/zero"), CKPT_ELIMIT, "16 MiB");
+    expect_error(aws_read_file(&text, &settings.arena, "/dev/zero"), CKPT_ELIMIT, "16 MiB");
 }
 
 Test(s3_settings, aws_hosts_follow_the_region_and_the_bucket)
@@ -161,12 +161,12 @@ Test(s3_settings, xml_with_entities_of_its_own_is_not_a_reply)
     struct buffer text = {0};
     const struct xml_node *root;
     buffer_printf(&text, " \n<?xml version='1.0'?><a><b>1 &amp; 2</b><c/><b/></a>");
-    expect_ok(xml_parse(&root, &settings.memory, &text));
+    expect_ok(xml_parse(&root, &settings.arena, &text));
     cr_assert_str_eq(xml_text(root, "b"), "1 & 2");
     cr_assert_str_eq(xml_next(xml_child(root, "b"))->text, "");
     text.size = 0;
     buffer_printf(&text, "<!DOCTYPE a [<!ENTITY e 'x'>]><a>&e;</a>");
-    expect_ok(xml_parse(&root, &settings.memory, &text));
+    expect_ok(xml_parse(&root, &settings.arena, &text));
     cr_assert_null(root);
     buffer_free(&text);
 }

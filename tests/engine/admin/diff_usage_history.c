@@ -140,25 +140,25 @@ Test(diff_usage_history, usage_counts_nothing_of_a_missing_pack_and_only_the_res
 }
 
 /* Leaves step 1 committed, and step 2 written whole in this standing. Returns its id. */
-static const char *lose_outcome(enum save_status how)
+static const char *lose_outcome(enum save_status status)
 {
     ckpt_piece base = fixture_tensor("base", 300 * KIB, 1);
     save("a", 1, &base, 1);
     save("a", 2, (ckpt_piece[]){base, fixture_tensor("head", 100 * KIB, 2)}, 2);
     const char *id = id_of(store, "a@2");
-    for (uint64_t number = how == SAVE_STATUS_UNKNOWN ? 3 : 4; number <= 4; number++)
+    for (uint64_t number = status == SAVE_STATUS_UNKNOWN ? 3 : 4; number <= 4; number++)
         cr_assert_eq(unlink(record_path("store", number)), 0);
     reopen(&store, "store");
-    if (how == SAVE_STATUS_HELD) {
+    if (status == SAVE_STATUS_HELD) {
         clock_ahead_ms += 60000;
         expect_ok(collect(NULL, store, 1));
     }
     return id;
 }
 
-static void expect_held_until_removed(enum save_status how, bool by_id)
+static void expect_held_until_removed(enum save_status status, bool by_id)
 {
-    const char *id = lose_outcome(how);
+    const char *id = lose_outcome(status);
     char name[64];
     snprintf(name, sizeof name, "2:%s; -", id);
     ckpt_table *table = usage();

@@ -65,13 +65,13 @@ static int decode(const uint8_t *wanted, size_t raw_size, unsigned codec, const 
 
 static struct buffer encode(enum codec_id *codec, ckpt_dtype dtype, const uint8_t *raw, size_t size)
 {
-    struct encoded form;
-    expect_ok(coder_encode(coding, &form, dtype, raw, size));
+    struct encoded encoded;
+    expect_ok(coder_encode(coding, &encoded, dtype, raw, size));
     struct buffer stored = {0};
-    for (size_t i = 0; i < form.part_count; i++)
-        buffer_put(&stored, form.parts[i].data, form.parts[i].size);
-    cr_assert(stored.size == form.size && form.size <= size);
-    *codec = form.codec;
+    for (size_t i = 0; i < encoded.part_count; i++)
+        buffer_put(&stored, encoded.parts[i].data, encoded.parts[i].size);
+    cr_assert(stored.size == encoded.size && encoded.size <= size);
+    *codec = encoded.codec;
     return stored;
 }
 

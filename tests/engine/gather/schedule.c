@@ -12,81 +12,82 @@ enum {
 
 static const int64_t shape[] = {ROWS, COLUMNS};
 
-static void claim_box(struct buffer *claims, const char *name, int64_t dimension, uint32_t part,
-                      uint32_t parts)
+static void claim_box(struct buffer *declarations, const char *name, int64_t dimension,
+                      uint32_t part, uint32_t parts)
 {
     int64_t offset[2] = {0}, extent[2] = {ROWS, COLUMNS};
     offset[dimension] = shape[dimension] * part / parts;
     extent[dimension] = shape[dimension] * (part + 1) / parts - offset[dimension];
     ckpt_entry entry = {.name = name, .dtype = CKPT_F32, .ndim = 2, .rank = -1, .shape = shape};
-    struct arena memory = {0};
-    struct region area;
+    struct arena arena = {0};
+    struct region region;
     expect_ok(entry_validate(&entry));
-    expect_ok(
-        region_of_piece(&area, &entry, &(ckpt_piece){.offset = offset, .extent = extent}, &memory));
-    shard_map_declare(claims, &entry, &area, 0, 5);
-    arena_free(&memory);
+    expect_ok(region_of_piece(&region, &entry, &(ckpt_piece){.offset = offset, .extent = extent},
+                              &arena));
+    shard_map_declare(declarations, &entry, &region, 0, 5);
+    arena_free(&arena);
 }
 
 struct job {
     struct schedule paths[WORLD];
-    size_t laps[WORLD]; /* how many each rank has finished */
+    size_t rounds[WORLD]; /* how many each rank has finished */
 };
 
-static struct job *plan_all(enum direction way, uint64_t hub_count)
+static struct job *plan_all(enum direction direction, uint64_t writer_count)
 {
-    struct buffer claims[WORLD] = {0};
+    struct buffer declarations[WORLD] = {0};
     struct cursor said[WORLD];
     struct rank_info all[WORLD];
     for (uint32_t rank = 0; rank < WORLD; rank++) {
-        claim_box(&claims[rank], "rows", 0, rank, WORLD);
-        claim_box(&claims[rank], "columns", 1, rank % 4, 4);
-        claim_box(&claims[rank], "whole", 0, 0, 1);
+        claim_box(&declarations[rank], "rows", 0, rank, WORLD);
+        claim_box(&declarations[rank], "columns", 1, rank % 4, 4);
+        claim_box(&declarations[rank], "whole", 0, 0, 1);
         if (rank == 7)
-            claim_box(&claims[rank], "lone", 0, 0, 1);
-        said[rank] = cursor_over(claims[rank].data, claims[rank].size);
+            claim_box(&declarations[rank], "lone", 0, 0, 1);
+        said[rank] = cursor_over(declarations[rank].data, declarations[rank].size);
         all[rank] = (struct rank_info){rank / 8, true};
     }
-    struct writer_set staff = {0};
-    expect_ok(writer_set_choose(&staff, all, WORLD, hub_count));
+    struct writer_set writer_set = {0};
+    expect_ok(writer_set_choose(&writer_set, all, WORLD, writer_count));
     struct job *planned = fixture_alloc(sizeof *planned);
     for (uint32_t rank = 0; rank < WORLD; rank++)
-        expect_ok(
-            schedule_plan(&planned->paths[rank], said, WORLD, rank, way, &staff.hubs, WINDOW));
+        expect_ok(schedule_plan(&planned->paths[rank], said, WORLD, rank, direction,
+                                &writer_set.writers, WINDOW));
     for (uint32_t rank = 0; rank < WORLD; rank++)
-        buffer_free(&claims[rank]);
-    writer_set_free(&staff);
+        buffer_free(&declarations[rank]);
+    writer_set_free(&writer_set);
     return planned;
 }
 
 /* The `index`th leg of a route to a peer in one role, and the lap that it is in. */
-static const struct peer_message *find_message(size_t *turn, const struct schedule *path,
-                                               uint32_t peer, bool as_hub, size_t index)
+static const struct peer_message *find_message(size_t *turn, const struct schedule *schedule,
+                                               uint32_t peer, bool as_writer, size_t index)
 {
-    for (*turn = 0; *turn < path->laps.count; ++*turn)
-        for (size_t i = path->laps.items[*turn].legs.first; i < path->laps.items[*turn].legs.end;
-             i++)
-            if (path->legs.items[i].peer == peer && path->legs.items[i].as_hub == as_hub &&
-                index-- == 0)
-                return &path->legs.items[i];
+    for (*turn = 0; *turn < schedule->rounds.count; ++*turn)
+        for (size_t i = schedule->rounds.items[*turn].messages.first;
+             i < schedule->rounds.items[*turn].messages.end; i++)
+            if (schedule->messages.items[i].peer == peer &&
+                schedule->messages.items[i].as_writer == as_writer && index-- == 0)
+                return &schedule->messages.items[i];
     return NULL;
 }
 
 /* A lap can end once the other end of each of its legs has been started. */
 static bool can_finish_round(const struct job *all, uint32_t rank)
 {
-    const struct schedule *path = &all->paths[rank];
-    struct index_range legs = path->laps.items[all->laps[rank]].legs;
-    for (size_t i = legs.first; i < legs.end; i++) {
-        const struct peer_message *own = &path->legs.items[i];
+    const struct schedule *schedule = &all->paths[rank];
+    struct index_range messages = schedule->rounds.items[all->rounds[rank]].messages;
+    for (size_t i = messages.first; i < messages.end; i++) {
+        const struct peer_message *own = &schedule->messages.items[i];
         size_t index = 0, turn;
-        for (const struct peer_message *each = path->legs.items; each < own; each++)
-            index += each->peer == own->peer && each->as_hub == own->as_hub;
+        for (const struct peer_message *message = schedule->messages.items; message < own;
+             message++)
+            index += message->peer == own->peer && message->as_writer == own->as_writer;
         const struct peer_message *other =
-            find_message(&turn, &all->paths[own->peer], rank, !own->as_hub, index);
+            find_message(&turn, &all->paths[own->peer], rank, !own->as_writer, index);
         cr_assert(other && other->size == own->size);
         cr_assert_leq(own->at + own->size, WINDOW);
-        if (turn > all->laps[own->peer])
+        if (turn > all->rounds[own->peer])
             return false;
     }
     return true;
@@ -98,16 +99,17 @@ static uint64_t play(struct job *all)
     for (bool moved = true; moved;) {
         moved = false;
         for (uint32_t rank = 0; rank < WORLD; rank++)
-            for (; all->laps[rank] < all->paths[rank].laps.count && can_finish_round(all, rank);
+            for (; all->rounds[rank] < all->paths[rank].rounds.count && can_finish_round(all, rank);
                  moved = true)
-                all->laps[rank]++;
+                all->rounds[rank]++;
     }
     uint64_t bytes = 0;
     for (uint32_t rank = 0; rank < WORLD; rank++) {
-        cr_assert_eq(all->laps[rank], all->paths[rank].laps.count, "rank %u waits for ever", rank);
-        VEC_EACH (each, &all->paths[rank].parcels) {
-            cr_assert_leq(each->at + each->size, WINDOW);
-            bytes += each->held->own_moves ? each->size : 0;
+        cr_assert_eq(all->rounds[rank], all->paths[rank].rounds.count, "rank %u waits for ever",
+                     rank);
+        VEC_EACH (fragment, &all->paths[rank].fragments) {
+            cr_assert_leq(fragment->at + fragment->size, WINDOW);
+            bytes += fragment->shard->transfers_own ? fragment->size : 0;
         }
     }
     for (uint32_t rank = 0; rank < WORLD; rank++)
@@ -139,13 +141,13 @@ Test(schedule, each_node_that_sees_the_store_has_one_writer_unless_a_number_is_g
                                     {4, true}, {5, false}, {4, true}};
     const struct {
         uint64_t asked;
-        const char *hubs;
+        const char *writers;
     } cases[] = {{0, "0 3"}, {1, "0"}, {3, "0 2 3"}, {100, "0 2 3 5"}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         struct writer_set staff = {0};
         expect_ok(writer_set_choose(&staff, all, COUNT_OF(all), cases[i].asked));
-        cr_assert_str_eq(listed(&staff.seats), "0 2 3 5");
-        cr_assert_str_eq(listed(&staff.hubs), cases[i].hubs);
+        cr_assert_str_eq(listed(&staff.part_ranks), "0 2 3 5");
+        cr_assert_str_eq(listed(&staff.writers), cases[i].writers);
         writer_set_free(&staff);
     }
 }

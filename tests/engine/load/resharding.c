@@ -23,69 +23,70 @@ static int64_t below(uint64_t *seed, int64_t limit)
     return (int64_t)(fixture_random(seed) % (uint64_t)limit);
 }
 
-static void add_box(struct tensor *t, struct box area)
+static void add_box(struct tensor *tensor, struct box area)
 {
     struct box *kept = fixture_alloc(sizeof *kept);
     *kept = area;
     int64_t count = 1;
-    for (uint32_t d = 0; d < t->whole.ndim; d++)
+    for (uint32_t d = 0; d < tensor->whole.ndim; d++)
         count *= area.extent[d];
-    ckpt_piece *tile = &t->tiles[t->tile_count++];
-    *tile = t->whole;
+    ckpt_piece *tile = &tensor->tiles[tensor->tile_count++];
+    *tile = tensor->whole;
     tile->offset = kept->offset;
     tile->extent = kept->extent;
-    tile->size = (uint64_t)count * t->item;
+    tile->size = (uint64_t)count * tensor->item;
     tile->data = fixture_alloc(tile->size);
     for (int64_t i = 0; i < count; i++) {
         int64_t at = 0, stride = 1, rest = i;
-        for (uint32_t d = t->whole.ndim; d-- > 0; stride *= t->shape[d], rest /= area.extent[d])
+        for (uint32_t d = tensor->whole.ndim; d-- > 0;
+             stride *= tensor->shape[d], rest /= area.extent[d])
             at += (area.offset[d] + rest % area.extent[d]) * stride;
-        memcpy((uint8_t *)tile->data + i * t->item, (uint8_t *)t->whole.data + at * t->item,
-               t->item);
+        memcpy((uint8_t *)tile->data + i * tensor->item,
+               (uint8_t *)tensor->whole.data + at * tensor->item, tensor->item);
     }
 }
 
 /* Splits may fall at an edge, which leaves empty pieces. */
-static void split_box(struct tensor *t, struct box area, unsigned depth, uint64_t *seed)
+static void split_box(struct tensor *tensor, struct box area, unsigned depth, uint64_t *seed)
 {
     if (depth == 0) {
-        add_box(t, area);
+        add_box(tensor, area);
         return;
     }
-    int64_t d = below(seed, t->whole.ndim), at = below(seed, area.extent[d] + 1);
+    int64_t d = below(seed, tensor->whole.ndim), at = below(seed, area.extent[d] + 1);
     struct box rest = area;
     area.extent[d] = at;
     rest.offset[d] += at;
     rest.extent[d] -= at;
-    split_box(t, area, depth - 1, seed);
-    split_box(t, rest, (unsigned)below(seed, depth), seed);
+    split_box(tensor, area, depth - 1, seed);
+    split_box(tensor, rest, (unsigned)below(seed, depth), seed);
 }
 
-static void split_range(struct tensor *t, int64_t end, uint64_t *seed)
+static void split_range(struct tensor *tensor, int64_t end, uint64_t *seed)
 {
     for (int64_t first = 0, left = 1 + below(seed, 5); left > 0; left--) {
-        ckpt_piece *tile = &t->tiles[t->tile_count++];
-        *tile = t->whole;
+        ckpt_piece *tile = &tensor->tiles[tensor->tile_count++];
+        *tile = tensor->whole;
         tile->flags = CKPT_PIECE_FLAT;
         tile->first = first;
         tile->count = left == 1 ? end - first : below(seed, end - first + 1);
-        tile->data = (uint8_t *)t->whole.data + first * t->item;
-        tile->size = (uint64_t)tile->count * t->item;
+        tile->data = (uint8_t *)tensor->whole.data + first * tensor->item;
+        tile->size = (uint64_t)tile->count * tensor->item;
         first += tile->count;
     }
 }
 
 /* The first rows become flat ranges, and the others boxes. */
-static void retile(struct tensor *t, uint64_t *seed)
+static void retile(struct tensor *tensor, uint64_t *seed)
 {
-    int64_t choices[] = {0, 0, t->shape[0], below(seed, t->shape[0])};
+    int64_t choices[] = {0, 0, tensor->shape[0], below(seed, tensor->shape[0])};
     int64_t flat_rows = choices[below(seed, COUNT_OF(choices))];
-    t->tile_count = 0;
-    split_range(t, t->elements / t->shape[0] * flat_rows, seed);
+    tensor->tile_count = 0;
+    split_range(tensor, tensor->elements / tensor->shape[0] * flat_rows, seed);
     struct box rest = {.offset = {flat_rows}};
-    memcpy(rest.extent, t->shape, sizeof rest.extent);
+    memcpy(rest.extent, tensor->shape, sizeof rest.extent);
     rest.extent[0] -= flat_rows;
-    split_box(t, rest, (unsigned)below(seed, 5), seed);
+    split_box(tensor, rest, (unsigned)below(seed, 5), seed);
 }
 
 static struct tensor *random_tensor(unsigned number, uint64_t *seed)
@@ -95,17 +96,19 @@ static struct tensor *random_tensor(unsigned number, uint64_t *seed)
     bool large = number % 20 == 0;
     ckpt_dtype dtype = large ? CKPT_C128 : dtypes[below(seed, COUNT_OF(dtypes))];
     uint32_t ndim = 1 + (large ? number / 20 % DIMS : (uint32_t)below(seed, DIMS));
-    struct tensor *t = fixture_alloc(sizeof *t);
-    t->item = ckpt_dtype_bits(dtype) / 8;
-    t->elements = 1;
+    struct tensor *tensor = fixture_alloc(sizeof *tensor);
+    tensor->item = ckpt_dtype_bits(dtype) / 8;
+    tensor->elements = 1;
     for (uint32_t d = 0; d < ndim; d++)
-        t->elements *= t->shape[d] = large ? several_chunks[ndim - 1] : 1 + below(seed, 9);
-    t->whole = fixture_tensor(scratch_format("t%u", number), (size_t)t->elements * t->item, *seed);
-    t->whole.dtype = dtype;
-    t->whole.ndim = ndim;
-    t->whole.shape = t->shape;
-    retile(t, seed);
-    return t;
+        tensor->elements *= tensor->shape[d] =
+            large ? several_chunks[ndim - 1] : 1 + below(seed, 9);
+    tensor->whole = fixture_tensor(scratch_format("t%u", number),
+                                   (size_t)tensor->elements * tensor->item, *seed);
+    tensor->whole.dtype = dtype;
+    tensor->whole.ndim = ndim;
+    tensor->whole.shape = tensor->shape;
+    retile(tensor, seed);
+    return tensor;
 }
 
 enum {

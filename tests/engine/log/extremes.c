@@ -18,18 +18,18 @@ static void close_store(void)
 
 TestSuite(extremes, .init = save_one_step, .fini = close_store);
 
-static int compose_commit(void *arg, struct state *now, struct record *change)
+static int compose_commit(void *arg, struct state *state, struct record *record)
 {
-    (void)now;
-    change->kind = RECORD_COMMIT;
-    change->run = "run";
-    change->said.facts = *(const struct summary *)arg;
+    (void)state;
+    record->kind = RECORD_COMMIT;
+    record->run = "run";
+    record->description.summary = *(const struct summary *)arg;
     return CKPT_OK;
 }
 
-static void commit(struct summary facts)
+static void commit(struct summary summary)
 {
-    expect_ok(log_append(&store->log, compose_commit, &facts, NULL));
+    expect_ok(log_append(&store->log, compose_commit, &summary, NULL));
 }
 
 Test(extremes, a_record_that_could_not_be_read_back_is_not_written)

@@ -6,13 +6,13 @@
 static const struct uid save = {{1}};
 static const struct description said = {
     .run = "run",
-    .facts = {.base_run = "", .attachment = "", .step = 3, .world_size = 1},
+    .summary = {.base_run = "", .attachment = "", .step = 3, .world_size = 1},
     .metadata = "{}"};
 
 /* Two tensors that are cut into the same two boxes, and a blob. */
 static struct buffer make_part(void)
 {
-    struct plan work = {0};
+    struct plan plan = {0};
     ckpt_piece piece = fixture_tensor("", 16, 1);
     piece.ndim = 2;
     piece.shape = (const int64_t[]){4, 4};
@@ -20,72 +20,72 @@ static struct buffer make_part(void)
     for (int64_t i = 0; i < 4; i++) {
         piece.name = i < 2 ? "a" : "b";
         piece.offset = (const int64_t[]){0, i % 2 * 2};
-        expect_ok(plan_add(&work, &piece, 0));
+        expect_ok(plan_add(&plan, &piece, 0));
     }
     piece = fixture_tensor("c", 5, 1);
     piece.kind = CKPT_BLOB;
-    expect_ok(plan_add(&work, &piece, 0));
-    expect_ok(plan_cut(&work));
-    VEC_EACH (each, &work.cuts) {
-        each->row->stored_size = each->row->raw_size;
-        each->row->pack = (struct pack_ref){.id.save = save, .size = 1000};
+    expect_ok(plan_add(&plan, &piece, 0));
+    expect_ok(plan_cut(&plan));
+    VEC_EACH (planned, &plan.chunks) {
+        planned->chunk->stored_size = planned->chunk->raw_size;
+        planned->chunk->pack = (struct pack_ref){.id.save = save, .size = 1000};
     }
-    struct part listed = {.save = save, .step = 3, .world_size = 1};
+    struct part part = {.save = save, .step = 3, .world_size = 1};
     struct buffer object = {0};
-    expect_ok(plan_list(&listed, &work));
-    expect_ok(part_encode(&object, &listed));
-    plan_free(&work);
+    expect_ok(plan_list(&part, &plan));
+    expect_ok(part_encode(&object, &part));
+    plan_free(&plan);
     return object;
 }
 
 static struct buffer make_root(void)
 {
     struct buffer listed = make_part(), object = {0};
-    struct assembly whole;
-    expect_ok(assembly_begin(&whole, save, &said, 1));
-    expect_ok(assembly_add(&whole, 0, &listed));
-    expect_ok(assembly_finish(&whole));
-    expect_ok(root_encode(&object, &whole.top));
-    assembly_free(&whole);
+    struct assembly assembly;
+    expect_ok(assembly_begin(&assembly, save, &said, 1));
+    expect_ok(assembly_add(&assembly, 0, &listed));
+    expect_ok(assembly_finish(&assembly));
+    expect_ok(root_encode(&object, &assembly.root));
+    assembly_free(&assembly);
     buffer_free(&listed);
     return object;
 }
 
 static int check_root(const struct buffer *object)
 {
-    struct root top;
-    TRY(root_decode(&top, object));
-    for (const struct root_entry *each = top.entries; each < top.entries + top.entry_count;
-         each++) {
+    struct root root;
+    TRY(root_decode(&root, object));
+    for (const struct root_entry *entry = root.entries; entry < root.entries + root.entry_count;
+         entry++) {
         uint64_t covered = 0;
-        for (size_t i = 0; i < each->tile_count; i++) {
-            const struct tile *where = &each->tiles[i];
-            cr_assert(where->rank < top.part_count);
-            cr_assert(region_end(&each->entry, &where->area) <= each->entry.size);
-            covered += where->area.size;
+        for (size_t i = 0; i < entry->tile_count; i++) {
+            const struct tile *where = &entry->tiles[i];
+            cr_assert(where->rank < root.part_count);
+            cr_assert(region_end(&entry->entry, &where->region) <= entry->entry.size);
+            covered += where->region.size;
         }
-        cr_assert_eq(covered, each->entry.size);
+        cr_assert_eq(covered, entry->entry.size);
     }
-    root_free(&top);
+    root_free(&root);
     return CKPT_OK;
 }
 
 static int check_part(const struct buffer *object)
 {
-    struct part listed;
-    TRY(part_decode(&listed, object));
-    for (const struct stored_piece *each = listed.pieces; each < listed.pieces + listed.piece_count;
-         each++) {
+    struct part part;
+    TRY(part_decode(&part, object));
+    for (const struct stored_piece *piece = part.pieces; piece < part.pieces + part.piece_count;
+         piece++) {
         uint64_t covered = 0;
-        for (const struct chunk *row = each->chunks; row < each->chunks + each->chunk_count;
-             row++) {
-            cr_assert((uint64_t)row->offset + row->stored_size <= row->pack.size);
-            covered += row->raw_size;
+        for (const struct chunk *chunk = piece->chunks; chunk < piece->chunks + piece->chunk_count;
+             chunk++) {
+            cr_assert((uint64_t)chunk->offset + chunk->stored_size <= chunk->pack.size);
+            covered += chunk->raw_size;
         }
-        cr_assert_eq(covered, each->area.size);
-        cr_assert(region_end(&each->entry, &each->area) <= each->entry.size);
+        cr_assert_eq(covered, piece->region.size);
+        cr_assert(region_end(&piece->entry, &piece->region) <= piece->entry.size);
     }
-    part_free(&listed);
+    part_free(&part);
     return CKPT_OK;
 }
 
@@ -124,7 +124,7 @@ Test(manifest, a_changed_part_is_refused_or_still_stays_within_its_packs)
 static int check_description(struct description changed)
 {
     struct buffer object = {0};
-    expect_ok(root_encode(&object, &(struct root){.said = changed}));
+    expect_ok(root_encode(&object, &(struct root){.description = changed}));
     int rc = check_root(&object);
     buffer_free(&object);
     return rc;
@@ -141,10 +141,10 @@ Test(manifest, a_root_whose_labels_no_save_could_have_is_refused)
                            name_of_size(CKPT_MAX_LABEL_BYTES + 1), "\xff"};
     for (size_t i = 0; i < COUNT_OF(names); i++) {
         struct description changed[] = {said, said, said, said, said};
-        changed[0].run = changed[1].facts.attachment = changed[2].facts.base_run = names[i];
-        changed[2].facts.base = save;
+        changed[0].run = changed[1].summary.attachment = changed[2].summary.base_run = names[i];
+        changed[2].summary.base = save;
         changed[3].tags = (struct label_list){.items = &names[i], .count = 1};
-        changed[4].facts.metrics = (struct metric_set){&(ckpt_metric){.name = names[i]}, 1};
+        changed[4].summary.metrics = (struct metric_set){&(ckpt_metric){.name = names[i]}, 1};
         for (size_t j = 0; j < COUNT_OF(changed); j++)
             cr_assert_eq(check_description(changed[j]), i == 0 ? CKPT_OK : CKPT_ECORRUPT);
     }
@@ -154,11 +154,11 @@ static int check_names(const char *piece_name, const char *replica_name)
 {
     struct stored_piece empty = {
         .entry = {.name = piece_name, .dtype = CKPT_U8, .ndim = 1, .shape = (const int64_t[]){0}}};
-    struct replica copy = {.name = replica_name};
-    struct part listed = {
-        .pieces = &empty, .piece_count = 1, .replicas = &copy, .replica_count = 1};
+    struct replica replica = {.name = replica_name};
+    struct part part = {
+        .pieces = &empty, .piece_count = 1, .replicas = &replica, .replica_count = 1};
     struct buffer object = {0};
-    expect_ok(part_encode(&object, &listed));
+    expect_ok(part_encode(&object, &part));
     int rc = check_part(&object);
     buffer_free(&object);
     return rc;
@@ -182,8 +182,8 @@ Test(manifest, entries_that_are_tiled_alike_share_their_tiles)
     expect_ok(root_decode(&top, &object));
     cr_assert_eq(root_find(&top, CKPT_TENSOR, "a", CKPT_SHARED)->tiles,
                  root_find(&top, CKPT_TENSOR, "b", CKPT_SHARED)->tiles);
-    cr_assert_eq(top.said.facts.logical_bytes, 16 + 16 + 5);
-    cr_assert_eq(top.said.facts.new_bytes, 1000);
+    cr_assert_eq(top.description.summary.logical_bytes, 16 + 16 + 5);
+    cr_assert_eq(top.description.summary.new_bytes, 1000);
     root_free(&top);
     buffer_free(&object);
 }

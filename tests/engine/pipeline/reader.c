@@ -1,24 +1,24 @@
 #include "engine/pipeline/reader.h"
 #include "tests/support/fixture.h"
 
-static int count_damage(void *arg, const struct fetch *wanted, struct location place)
+static int count_damage(void *arg, const struct fetch *fetch, struct location location)
 {
-    (void)wanted, (void)place;
+    (void)fetch, (void)location;
     ++*(unsigned *)arg;
     return CKPT_OK;
 }
 
 /* How many of two rows for the start of one pack are found bad. */
-static unsigned read_both(struct storage *io, struct chunk first, struct chunk second)
+static unsigned read_both(struct storage *storage, struct chunk first, struct chunk second)
 {
     unsigned damaged = 0;
-    struct read_request job = {.io = io,
-                               .progress = &(struct meter){0},
-                               .by_address = true,
-                               .damaged = count_damage,
-                               .arg = &damaged};
-    struct fetch both[] = {{.row = &first}, {.row = &second}};
-    expect_ok(reader_run(&job, &(struct fetch_list){both, 2, 2}));
+    struct read_request request = {.storage = storage,
+                                   .meter = &(struct meter){0},
+                                   .by_address = true,
+                                   .damaged = count_damage,
+                                   .arg = &damaged};
+    struct fetch both[] = {{.chunk = &first}, {.chunk = &second}};
+    expect_ok(reader_run(&request, &(struct fetch_list){both, 2, 2}));
     return damaged;
 }
 

@@ -18,27 +18,27 @@ struct line {
 
 static int all_gather(void *arg, const void *send, void *receive, size_t size)
 {
-    struct line *self = arg;
-    self->received += self->real->world_size * size;
-    return self->real->all_gather(self->real->arg, send, receive, size);
+    struct line *line = arg;
+    line->received += line->real->world_size * size;
+    return line->real->all_gather(line->real->arg, send, receive, size);
 }
 
 static int exchange(void *arg, const ckpt_message *messages, size_t count)
 {
-    const struct line *self = arg;
-    return self->real->exchange(self->real->arg, messages, count);
+    const struct line *line = arg;
+    return line->real->exchange(line->real->arg, messages, count);
 }
 
-static int fan(struct line *self, bool inwards, uint8_t *all, void *own, size_t size)
+static int fan(struct line *line, bool inwards, uint8_t *all, void *own, size_t size)
 {
-    expect_true(!all == (self->real->rank != 0));
+    expect_true(!all == (line->real->rank != 0));
     if (!all) {
-        self->received += inwards ? 0 : size;
-        return exchange(self, &(ckpt_message){0, inwards, own, size}, 1);
+        line->received += inwards ? 0 : size;
+        return exchange(line, &(ckpt_message){0, inwards, own, size}, 1);
     }
     memcpy(inwards ? all : own, inwards ? own : all, size);
-    for (uint32_t rank = 1; rank < self->real->world_size; rank++)
-        TRY(exchange(self, &(ckpt_message){rank, !inwards, all + rank * size, size}, 1));
+    for (uint32_t rank = 1; rank < line->real->world_size; rank++)
+        TRY(exchange(line, &(ckpt_message){rank, !inwards, all + rank * size, size}, 1));
     return CKPT_OK;
 }
 
@@ -52,10 +52,10 @@ static int fan_out(void *arg, const void *all, void *own, size_t size)
     return fan(arg, false, (void *)all, own, size);
 }
 
-static ckpt_comm comm_over(struct line *self, bool fans)
+static ckpt_comm comm_over(struct line *line, bool fans)
 {
-    ckpt_comm comm = *self->real;
-    comm.arg = self;
+    ckpt_comm comm = *line->real;
+    comm.arg = line;
     comm.all_gather = all_gather;
     comm.exchange = exchange;
     comm.fan_in = fans ? fan_in : NULL;
@@ -63,44 +63,45 @@ static ckpt_comm comm_over(struct line *self, bool fans)
     return comm;
 }
 
-typedef void (*group_test)(struct group *ranks, const struct line *counted);
+typedef void (*group_test)(struct group *group, const struct line *counted);
 
 static void try_both_ways(const ckpt_comm *real, void *test)
 {
     for (int fans = 0; fans < 2; fans++) {
         struct line counted = {real, 0};
         ckpt_comm comm = comm_over(&counted, fans);
-        struct group ranks;
+        struct group group;
         struct failure broken = {0};
-        expect_ok(group_init(&ranks, &comm, &broken));
-        (*(group_test *)test)(&ranks, &counted);
-        group_free(&ranks);
+        expect_ok(group_init(&group, &comm, &broken));
+        (*(group_test *)test)(&group, &counted);
+        group_free(&group);
     }
 }
 
-static void settle_things(struct group *ranks, const struct line *counted)
+static void settle_things(struct group *group, const struct line *counted)
 {
     (void)counted;
-    uint32_t rank = ranks->comm.rank, flags = rank == 3 ? 0 : 1u << rank;
-    expect_ok(group_compare(ranks, CKPT_OK, 7, &flags));
+    uint32_t rank = group->comm.rank, flags = rank == 3 ? 0 : 1u << rank;
+    expect_ok(group_compare(group, CKPT_OK, 7, &flags));
     expect_true(flags == 7);
-    expect_error(group_compare(ranks, CKPT_OK, rank < 2 ? 7 : rank, &flags), CKPT_EINVAL,
+    expect_error(group_compare(group, CKPT_OK, rank < 2 ? 7 : rank, &flags), CKPT_EINVAL,
                  "rank 0 has 7, and rank 2 has 2");
-    expect_error(group_agree(ranks, rank >= 2 ? fail(CKPT_EIO, "fault %u", rank) : CKPT_OK),
+    expect_error(group_agree(group, rank >= 2 ? fail(CKPT_EIO, "fault %u", rank) : CKPT_OK),
                  CKPT_EIO, "rank 2: fault 2");
-    expect_true(group_agree(ranks, fail(CKPT_EIO, "fault %u", rank)) == CKPT_EIO &&
+    expect_true(group_agree(group, fail(CKPT_EIO, "fault %u", rank)) == CKPT_EIO &&
                 strcmp(ckpt_error_message(), "fault 0") == 0);
 
     const size_t size = 2 * GROUP_SLICE_BYTES + 1;
     struct buffer bytes = {0};
     buffer_put(&bytes, fixture_tensor("", size + rank, rank).data, size + rank);
-    struct rank_bytes all;
-    expect_ok(group_collect(&all, ranks, CKPT_OK, (ckpt_bytes){bytes.data, bytes.size}));
-    expect_true(all.by_rank[3].left == size + 3 &&
-                memcmp(all.by_rank[3].at, fixture_tensor("", size + 3, 3).data, size + 3) == 0);
-    expect_ok(group_broadcast(ranks, CKPT_OK, &bytes));
-    expect_true(bytes.size == size && memcmp(bytes.data, all.by_rank[0].at, size) == 0);
-    rank_bytes_free(&all);
+    struct rank_bytes rank_bytes;
+    expect_ok(group_collect(&rank_bytes, group, CKPT_OK, (ckpt_bytes){bytes.data, bytes.size}));
+    expect_true(rank_bytes.by_rank[3].left == size + 3 &&
+                memcmp(rank_bytes.by_rank[3].at, fixture_tensor("", size + 3, 3).data, size + 3) ==
+                    0);
+    expect_ok(group_broadcast(group, CKPT_OK, &bytes));
+    expect_true(bytes.size == size && memcmp(bytes.data, rank_bytes.by_rank[0].at, size) == 0);
+    rank_bytes_free(&rank_bytes);
     buffer_free(&bytes);
 }
 
@@ -115,41 +116,41 @@ static unsigned holders_of(unsigned number)
     return number & (number < PIECES / 2 ? 15 : 14);
 }
 
-static void check_holders(struct replica_map *known, struct group *ranks, size_t blob_size)
+static void check_holders(struct replica_map *map, struct group *group, size_t blob_size)
 {
-    unsigned own = 1u << ranks->comm.rank;
-    struct plan work = {0};
+    unsigned own = 1u << group->comm.rank;
+    struct plan plan = {0};
     ckpt_piece piece = fixture_tensor("cursor", blob_size, 1);
     piece.kind = CKPT_BLOB;
-    expect_ok(plan_add(&work, &piece, ranks->comm.rank));
+    expect_ok(plan_add(&plan, &piece, group->comm.rank));
     piece = fixture_tensor("", 1, 1);
     char name[16];
     for (unsigned number = 0; number < PIECES; number++) {
         snprintf(name, sizeof name, "%u", number);
         piece.name = name;
         if (holders_of(number) & own)
-            expect_ok(plan_add(&work, &piece, ranks->comm.rank));
+            expect_ok(plan_add(&plan, &piece, group->comm.rank));
     }
-    expect_ok(replica_map_update(known, ranks, &work, 1, CKPT_OK));
-    VEC_EACH (each, &work.sources) {
-        unsigned all = each->entry.kind == CKPT_BLOB
+    expect_ok(replica_map_update(map, group, &plan, 1, CKPT_OK));
+    VEC_EACH (source, &plan.sources) {
+        unsigned all = source->entry.kind == CKPT_BLOB
                            ? 15
-                           : holders_of((unsigned)strtoul(each->entry.name, NULL, 10));
-        expect_true(each->holders.count == (uint32_t)__builtin_popcount(all));
-        expect_true(each->holders.index == (uint32_t)__builtin_popcount(all & (own - 1)));
-        expect_true(each->holders.tie == each->key);
+                           : holders_of((unsigned)strtoul(source->entry.name, NULL, 10));
+        expect_true(source->holders.count == (uint32_t)__builtin_popcount(all));
+        expect_true(source->holders.index == (uint32_t)__builtin_popcount(all & (own - 1)));
+        expect_true(source->holders.tie == source->key);
     }
-    plan_free(&work);
+    plan_free(&plan);
 }
 
-static void find_holders_twice(struct group *ranks, const struct line *counted)
+static void find_holders_twice(struct group *group, const struct line *counted)
 {
-    struct replica_map known = {0};
-    check_holders(&known, ranks, 1);
+    struct replica_map map = {0};
+    check_holders(&map, group, 1);
     uint64_t first = counted->received;
-    check_holders(&known, ranks, 2);
+    check_holders(&map, group, 2);
     expect_true(counted->received - first <= first / 50);
-    replica_map_free(&known);
+    replica_map_free(&map);
 }
 
 Test(group, each_piece_learns_its_holders_and_a_changed_blob_leaves_the_tensors_settled)

@@ -136,9 +136,9 @@ struct flaky_comm {
 
 static int flaky_all_gather(void *arg, const void *send, void *receive, size_t size)
 {
-    const struct flaky_comm *self = arg;
-    return self->fails ? ckpt_error_set(CKPT_EIO, "the link is down")
-                       : self->real->all_gather(self->real->arg, send, receive, size);
+    const struct flaky_comm *comm = arg;
+    return comm->fails ? ckpt_error_set(CKPT_EIO, "the link is down")
+                       : comm->real->all_gather(comm->real->arg, send, receive, size);
 }
 
 static void save_across_an_outage(const ckpt_comm *comm, void *arg)

@@ -56,7 +56,7 @@ static bool tell(ckpt_run both[2])
 {
     expect_ok(op_stand_in(&both[1].in_flight));
     for (size_t rank = 0; rank < 2; rank++) {
-        both[rank].untold = true;
+        both[rank].outcome_pending = true;
         cr_assert(blind_tell_outcome(&both[rank], 0));
     }
     ckpt_progress progress = CKPT_PROGRESS_INIT;
@@ -81,10 +81,10 @@ Test(blind, a_success_always_comes_with_its_id)
     for (uint32_t rank = 0; rank < 2; rank++) {
         ckpt_comm comm = {
             .rank = rank, .world_size = 2, .all_gather = replay, .arg = rank ? NULL : both};
-        expect_ok(group_init(&both[rank].ranks, &comm, &both[rank].gather.gate.broken));
+        expect_ok(group_init(&both[rank].group, &comm, &both[rank].gather.window.broken));
         both[rank].store = store;
-        both[rank].seat = rank;
-        both[rank].seat_count = 1;
+        both[rank].part_number = rank;
+        both[rank].part_count = 1;
     }
     for (int save = 0; save < SAVES; save++) {
         save_may_end = false;
@@ -98,8 +98,8 @@ Test(blind, a_success_always_comes_with_its_id)
     }
     storage_returns = true;
     pthread_join(stuck, NULL);
-    group_free(&both[0].ranks);
-    group_free(&both[1].ranks);
+    group_free(&both[0].group);
+    group_free(&both[1].group);
     storage_close(io);
     ckpt_store_close(store);
 }

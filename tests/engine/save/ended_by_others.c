@@ -88,7 +88,7 @@ Test(ended_by_others, the_abort_of_a_fenced_save_says_that_it_was_fenced)
     ckpt_store_close(other);
     struct record end;
     struct buffer object = {0};
-    expect_ok(log_read(&end, &object, store->io, 6, NULL));
+    expect_ok(log_read(&end, &object, store->storage, 6, NULL));
     cr_assert(end.kind == RECORD_ABORT && end.status == CKPT_ECONFLICT, "%s", end.message);
     record_free(&end);
     buffer_free(&object);

@@ -118,7 +118,7 @@ static const struct layout {
     {9, {0, 0}},
 };
 
-static ckpt_piece laid_out(const char *name, const struct layout *how, uint32_t *memory)
+static ckpt_piece laid_out(const char *name, const struct layout *layout, uint32_t *memory)
 {
     static const int64_t shape[] = {ROWS, COLUMNS};
     return (ckpt_piece){.struct_size = sizeof(ckpt_piece),
@@ -126,8 +126,8 @@ static ckpt_piece laid_out(const char *name, const struct layout *how, uint32_t 
                         .dtype = CKPT_U32,
                         .ndim = 2,
                         .shape = shape,
-                        .strides = how->strides,
-                        .data = memory + how->origin};
+                        .strides = layout->strides,
+                        .data = memory + layout->origin};
 }
 
 static bool same_values(const ckpt_piece *a, const ckpt_piece *b)

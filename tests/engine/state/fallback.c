@@ -21,11 +21,11 @@ static void close_all(void)
 
 TestSuite(fallback, .init = start_job, .fini = close_all);
 
-static void expect_kept(const char *verdicts)
+static void expect_kept(const char *decisions)
 {
     ckpt_table *table;
     expect_ok(ckpt_store_prune(&table, store, "run", CKPT_PRUNE_DRY_RUN));
-    expect_text(table_text(table, "step kept_by"), verdicts);
+    expect_text(table_text(table, "step kept_by"), decisions);
     ckpt_table_free(table);
 }
 

@@ -33,7 +33,7 @@ struct model {
     const struct modelled *before_rollback;
     ckpt_rule rules[5];
     size_t rule_count;
-    ckpt_run *job;
+    ckpt_run *run;
     int64_t step, generation;
     bool claimed;
 };
@@ -66,75 +66,76 @@ static bool is_best_rule(const ckpt_rule *rule)
     return rule->kind == CKPT_KEEP_LOWEST || rule->kind == CKPT_KEEP_HIGHEST;
 }
 
-static bool can_rank(const struct modelled *one, const ckpt_rule *rule)
+static bool can_rank(const struct modelled *modelled, const ckpt_rule *rule)
 {
     int metric = metric_of(rule);
-    return one->measured[metric] && isfinite(one->values[metric]) && one->step >= rule->from_step;
+    return modelled->measured[metric] && isfinite(modelled->values[metric]) &&
+           modelled->step >= rule->from_step;
 }
 
 /* From 1, or 0 if it has none. */
-static int rank_of(struct model *run, const struct modelled *one, const ckpt_rule *rule)
+static int rank_of(struct model *run, const struct modelled *modelled, const ckpt_rule *rule)
 {
     int rank = 1, metric = metric_of(rule);
     EACH_KEPT(rival, run)
     {
-        double ours = one->values[metric], theirs = rival->values[metric];
-        bool earlier = rival->step < one->step ||
-                       (rival->step == one->step && rival->generation < one->generation);
+        double ours = modelled->values[metric], theirs = rival->values[metric];
+        bool earlier = rival->step < modelled->step ||
+                       (rival->step == modelled->step && rival->generation < modelled->generation);
         bool better = rule->kind == CKPT_KEEP_LOWEST ? theirs < ours : theirs > ours;
         rank += can_rank(rival, rule) && (better || (theirs == ours && earlier));
     }
-    return can_rank(one, rule) && (rule->count == 0 || rank <= rule->count) ? rank : 0;
+    return can_rank(modelled, rule) && (rule->count == 0 || rank <= rule->count) ? rank : 0;
 }
 
-static bool rule_keeps(struct model *run, const struct modelled *one, const ckpt_rule *rule)
+static bool rule_keeps(struct model *run, const struct modelled *modelled, const ckpt_rule *rule)
 {
     if (rule->kind == CKPT_KEEP_UNMEASURED)
-        return one->step >= rule->from_step && !one->measured[metric_of(rule)];
+        return modelled->step >= rule->from_step && !modelled->measured[metric_of(rule)];
     if (rule->count == 0)
         return true;
     if (rule->kind == CKPT_KEEP_EVERY)
-        return one->step % rule->count == 0;
+        return modelled->step % rule->count == 0;
     if (rule->kind == CKPT_KEEP_LAST) {
         int newer = 0, same = 0;
-        int64_t step = one->step;
+        int64_t step = modelled->step;
         EACH_KEPT(rival, run)
         {
-            same += rival > one && !rival->best_only && newer == 0 && rival->step == step;
-            if (rival > one && !rival->best_only && rival->step != step) {
+            same += rival > modelled && !rival->best_only && newer == 0 && rival->step == step;
+            if (rival > modelled && !rival->best_only && rival->step != step) {
                 newer++;
                 step = rival->step;
             }
         }
-        return !one->best_only && newer < rule->count && (same < 4 || same < rule->count);
+        return !modelled->best_only && newer < rule->count && (same < 4 || same < rule->count);
     }
     for (int i = 0; i < run->count; i++)
         if (run->saved[i].measured[metric_of(rule)])
-            return rank_of(run, one, rule) != 0;
-    return one->step >= rule->from_step;
+            return rank_of(run, modelled, rule) != 0;
+    return modelled->step >= rule->from_step;
 }
 
 static struct modelled *latest_of(struct model *run)
 {
     struct modelled *latest = NULL;
-    EACH_KEPT(one, run)
-    latest = one;
+    EACH_KEPT(modelled, run)
+    latest = modelled;
     return latest;
 }
 
-static bool is_tagged(const struct model *run, const struct modelled *one)
+static bool is_tagged(const struct model *run, const struct modelled *modelled)
 {
-    return run->tags[0] == one || run->tags[1] == one;
+    return run->tags[0] == modelled || run->tags[1] == modelled;
 }
 
 /* Whether it is kept, the metric was last finite at it or before, and then turned after it. */
-static bool precedes_turn(const struct model *run, const struct modelled *one, int metric)
+static bool precedes_turn(const struct model *run, const struct modelled *modelled, int metric)
 {
-    const struct modelled *last = one;
+    const struct modelled *last = modelled;
     while (last > run->saved && !last->measured[metric])
         last--;
     bool turns = false;
-    for (const struct modelled *later = one + 1; later < run->saved + run->count; later++) {
+    for (const struct modelled *later = modelled + 1; later < run->saved + run->count; later++) {
         if (later->measured[metric] && isfinite(later->values[metric]))
             return false;
         turns |= later->measured[metric];
@@ -144,22 +145,22 @@ static bool precedes_turn(const struct model *run, const struct modelled *one, i
 
 static const struct modelled *before_non_finite(struct model *run)
 {
-    EACH_KEPT(one, run)
-    if (precedes_turn(run, one, 0) || precedes_turn(run, one, 1))
-        return one;
+    EACH_KEPT(modelled, run)
+    if (precedes_turn(run, modelled, 0) || precedes_turn(run, modelled, 1))
+        return modelled;
     return NULL;
 }
 
 static void apply_policy(struct model *run)
 {
     bool kept[ACTIONS] = {0};
-    EACH_KEPT(one, run)
+    EACH_KEPT(modelled, run)
     {
-        bool *keep = &kept[one - run->saved];
-        *keep = run->rule_count == 0 || one == latest_of(run) || is_tagged(run, one) ||
-                one == run->before_rollback || one == before_non_finite(run);
+        bool *keep = &kept[modelled - run->saved];
+        *keep = run->rule_count == 0 || modelled == latest_of(run) || is_tagged(run, modelled) ||
+                modelled == run->before_rollback || modelled == before_non_finite(run);
         for (size_t i = 0; i < run->rule_count; i++)
-            *keep |= rule_keeps(run, one, &run->rules[i]);
+            *keep |= rule_keeps(run, modelled, &run->rules[i]);
     }
     for (int i = 0; i < run->count; i++)
         run->saved[i].removed = !kept[i];
@@ -167,17 +168,17 @@ static void apply_policy(struct model *run)
 
 /* ---- Actions, each done to the store and to the model ---- */
 
-static const char *address_of(const struct model *run, const struct modelled *one)
+static const char *address_of(const struct model *run, const struct modelled *modelled)
 {
-    return scratch_format("%s@%s", run->name, one->id);
+    return scratch_format("%s@%s", run->name, modelled->id);
 }
 
 static struct modelled *pick_kept(struct model *run)
 {
     struct modelled *picked = NULL;
     int seen = 0;
-    EACH_KEPT(one, run)
-    picked = below(++seen) == 0 ? one : picked;
+    EACH_KEPT(modelled, run)
+    picked = below(++seen) == 0 ? modelled : picked;
     return picked;
 }
 
@@ -192,37 +193,38 @@ static void save(struct model *run)
         run->before_rollback = latest;
     run->generation += !run->claimed;
     run->claimed = true;
-    struct modelled *one = &run->saved[run->count++];
-    *one =
+    struct modelled *modelled = &run->saved[run->count++];
+    *modelled =
         (struct modelled){.step = run->step, .generation = run->generation, .best_only = !below(6)};
     ckpt_metric metrics[METRICS];
     int tag = below(16);
-    ckpt_save_options options = {.flags = one->best_only ? CKPT_SAVE_BEST_ONLY : 0,
+    ckpt_save_options options = {.flags = modelled->best_only ? CKPT_SAVE_BEST_ONLY : 0,
                                  .metrics = metrics,
                                  .tags = &tag_names[tag % TAGS],
                                  .tag_count = tag < TAGS,
                                  .metadata = below(2) ? "[1]" : NULL};
     for (int i = 0; i < METRICS; i++) {
-        one->measured[i] = below(4) != 0;
-        one->values[i] = random_value();
-        if (one->measured[i])
-            metrics[options.metric_count++] = (ckpt_metric){metric_names[i], one->values[i]};
+        modelled->measured[i] = below(4) != 0;
+        modelled->values[i] = random_value();
+        if (modelled->measured[i])
+            metrics[options.metric_count++] = (ckpt_metric){metric_names[i], modelled->values[i]};
     }
-    expect_ok(save_with(run->job, one->step, options));
-    one->id = id_of(store, run->name);
+    expect_ok(save_with(run->run, modelled->step, options));
+    modelled->id = id_of(store, run->name);
     if (tag < TAGS)
-        run->tags[tag] = one;
+        run->tags[tag] = modelled;
     apply_policy(run);
 }
 
 static void measure_late(struct model *run)
 {
-    struct modelled *one = below(4) ? pick_kept(run) : &run->saved[below(run->count)];
+    struct modelled *modelled = below(4) ? pick_kept(run) : &run->saved[below(run->count)];
     int metric = below(METRICS);
-    one->measured[metric] = true;
-    one->values[metric] = random_value();
-    expect_ok(ckpt_store_set_metrics(store, address_of(run, one),
-                                     &(ckpt_metric){metric_names[metric], one->values[metric]}, 1));
+    modelled->measured[metric] = true;
+    modelled->values[metric] = random_value();
+    expect_ok(ckpt_store_set_metrics(store, address_of(run, modelled),
+                                     &(ckpt_metric){metric_names[metric], modelled->values[metric]},
+                                     1));
     for (size_t i = 0; i < run->rule_count; i++)
         if (run->rules[i].kind == CKPT_KEEP_UNMEASURED && metric_of(&run->rules[i]) == metric)
             apply_policy(run);
@@ -258,10 +260,10 @@ static void change_policy(struct model *run)
 
 static void remove_one(struct model *run)
 {
-    struct modelled *one = pick_kept(run);
-    one->removed = !is_tagged(run, one);
-    expect_error(ckpt_store_remove(store, address_of(run, one), 0),
-                 one->removed ? CKPT_OK : CKPT_ECONFLICT, "");
+    struct modelled *modelled = pick_kept(run);
+    modelled->removed = !is_tagged(run, modelled);
+    expect_error(ckpt_store_remove(store, address_of(run, modelled), 0),
+                 modelled->removed ? CKPT_OK : CKPT_ECONFLICT, "");
 }
 
 static void prune(struct model *run)
@@ -275,7 +277,7 @@ static void prune(struct model *run)
 static void resume(struct model *run, const struct modelled *from)
 {
     run->claimed = false;
-    run->step = must_resume(run->job, from ? from->id : NULL);
+    run->step = must_resume(run->run, from ? from->id : NULL);
     from = from ? from : latest_of(run);
     cr_assert_eq(run->step, from ? from->step : -1, "%s", moment);
 }
@@ -288,10 +290,10 @@ static void roll_back(struct model *run)
 static void restart(struct model *runs, const char *folder)
 {
     for (int i = 0; i < RUNS; i++)
-        expect_ok(ckpt_run_close(runs[i].job));
+        expect_ok(ckpt_run_close(runs[i].run));
     reopen(&store, folder);
     for (int i = 0; i < RUNS; i++) {
-        runs[i].job = fixture_run(store, runs[i].name);
+        runs[i].run = fixture_run(store, runs[i].name);
         resume(&runs[i], NULL);
     }
 }
@@ -308,8 +310,8 @@ static void expect_same(const char *what, const char *got, struct buffer *wanted
 static void compare_steps(struct model *run)
 {
     struct buffer steps = {0};
-    EACH_KEPT(one, run)
-    buffer_printf(&steps, "%s%" PRId64, steps.size ? " " : "", one->step);
+    EACH_KEPT(modelled, run)
+    buffer_printf(&steps, "%s%" PRId64, steps.size ? " " : "", modelled->step);
     expect_same("steps", fixture_steps(store, run->name), &steps);
 }
 
@@ -324,14 +326,14 @@ static void compare_best(struct model *run, const ckpt_rule *rule)
 {
     struct buffer ids = {0};
     for (int rank = 1; rank <= run->count; rank++) {
-        EACH_KEPT(one, run)
+        EACH_KEPT(modelled, run)
         {
-            if (rank_of(run, one, rule) != rank)
+            if (rank_of(run, modelled, rule) != rank)
                 continue;
-            buffer_printf(&ids, "%s%s", ids.size ? "; " : "", one->id);
+            buffer_printf(&ids, "%s%s", ids.size ? "; " : "", modelled->id);
             if (rank == 1)
                 expect_text(id_of(store, scratch_format("%s@best:%s", run->name, rule->metric)),
-                            one->id);
+                            modelled->id);
         }
         if (rank == rule->count)
             break;
@@ -346,7 +348,7 @@ static void compare_best(struct model *run, const ckpt_rule *rule)
         .step = run->step + 1, .generation = INT64_MAX, .measured = {true, true}};
     next.values[metric_of(rule)] = random_value();
     unsigned best = 0;
-    expect_ok(ckpt_run_would_be_best(&best, run->job, rule->metric, next.values[metric_of(rule)],
+    expect_ok(ckpt_run_would_be_best(&best, run->run, rule->metric, next.values[metric_of(rule)],
                                      next.step));
     cr_assert_eq(best, rank_of(run, &next, rule) != 0, "%s", moment);
 }
@@ -354,13 +356,14 @@ static void compare_best(struct model *run, const ckpt_rule *rule)
 static void compare_catalog(struct model *run)
 {
     struct buffer rows = {0}, metrics = {0}, tags = {0};
-    for (const struct modelled *one = run->saved; one < run->saved + run->count; one++) {
-        buffer_printf(&rows, "%s%s|%" PRId64 "|%" PRId64 "|%s", rows.size ? "; " : "", one->id,
-                      one->generation, one->step, one->removed ? "removed" : "live");
+    for (const struct modelled *modelled = run->saved; modelled < run->saved + run->count;
+         modelled++) {
+        buffer_printf(&rows, "%s%s|%" PRId64 "|%" PRId64 "|%s", rows.size ? "; " : "", modelled->id,
+                      modelled->generation, modelled->step, modelled->removed ? "removed" : "live");
         for (int i = 0; i < METRICS; i++)
-            if (one->measured[i])
-                buffer_printf(&metrics, isnan(one->values[i]) ? "%s%s|-" : "%s%s|%g",
-                              metrics.size ? "; " : "", metric_names[i], one->values[i]);
+            if (modelled->measured[i])
+                buffer_printf(&metrics, isnan(modelled->values[i]) ? "%s%s|-" : "%s%s|%g",
+                              metrics.size ? "; " : "", metric_names[i], modelled->values[i]);
     }
     for (int i = 0; i < TAGS; i++)
         if (run->tags[i])
@@ -391,10 +394,10 @@ static const char *whole_catalog(void)
     return text;
 }
 
-static int encode_state(void *bytes, struct state *now)
+static int encode_state(void *bytes, struct state *state)
 {
-    TRY(state_open_all(now));
-    return state_encode(bytes, now);
+    TRY(state_open_all(state));
+    return state_encode(bytes, state);
 }
 
 /* Reads the store from its snapshot, then with neither snapshots nor catalog. */
@@ -444,9 +447,9 @@ static void play(int number)
     }
     for (int i = 0; i < RUNS; i++) {
         compare_catalog(&runs[i]);
-        EACH_KEPT(one, &runs[i])
-        expect_ok(load_step(store, address_of(&runs[i], one), one->step));
-        expect_ok(ckpt_run_close(runs[i].job));
+        EACH_KEPT(modelled, &runs[i])
+        expect_ok(load_step(store, address_of(&runs[i], modelled), modelled->step));
+        expect_ok(ckpt_run_close(runs[i].run));
     }
     ckpt_store_close(store);
     expect_whole_and_clean(folder);

@@ -4,18 +4,19 @@
 
 static struct record commit_of(uint8_t id, int64_t step)
 {
-    struct record change = {
+    struct record record = {
         .kind = RECORD_COMMIT,
         .number = (uint64_t)step,
-        .said = {.metadata = "",
-                 .facts = {.step = step, .world_size = 1, .base_run = "", .attachment = ""}}};
-    memset(&change.said.facts.id, id, sizeof(struct uid));
-    return change;
+        .description = {
+            .metadata = "",
+            .summary = {.step = step, .world_size = 1, .base_run = "", .attachment = ""}}};
+    memset(&record.description.summary.id, id, sizeof(struct uid));
+    return record;
 }
 
-static void apply(struct run_state *run, struct record change)
+static void apply(struct run_state *run, struct record record)
 {
-    expect_ok(run_apply(run, &change));
+    expect_ok(run_apply(run, &record));
 }
 
 static int reload(const struct run_state *run)
@@ -35,7 +36,7 @@ Test(run_state, a_second_commit_of_an_id_adds_no_checkpoint)
     apply(&run, commit_of(1, 10));
     apply(&run, commit_of(1, 20));
     cr_assert_eq(run.checkpoints.count, 1);
-    cr_assert_eq(run_last(&run, true)->facts.step, 10);
+    cr_assert_eq(run_last(&run, true)->summary.step, 10);
     run_free(&run);
 }
 
@@ -45,7 +46,7 @@ Test(run_state, a_snapshot_that_has_an_id_twice_is_damaged)
     apply(&run, commit_of(1, 10));
     apply(&run, commit_of(2, 20));
     expect_ok(reload(&run));
-    run.checkpoints.items[1].facts.id = run.checkpoints.items[0].facts.id;
+    run.checkpoints.items[1].summary.id = run.checkpoints.items[0].summary.id;
     cr_assert_eq(reload(&run), CKPT_ECORRUPT);
     run_free(&run);
 }

@@ -164,7 +164,7 @@ static void collect_and_check(void)
     if (shared->acknowledged > 0)
         expect_ok(load_latest(store));
     expect_text(query_text(store, "SELECT count(*) FROM checkpoints WHERE state = 'damaged'"), "0");
-    bool is_local = storage_traits(store->io)->local_folder;
+    bool is_local = storage_traits(store->storage)->local_folder;
     if (!is_local)
         expect_ok(verify(NULL, store, NULL));
     ckpt_store_close(store);
@@ -333,7 +333,7 @@ static void expect_nothing_left_after_removing_all(void)
     int rc = CKPT_EEXISTS;
     for (int attempt = 0; rc == CKPT_EEXISTS && attempt < 10; attempt++) {
         collect_an_hour_later(store);
-        rc = storage_list(store->io, KEY_SAVES, "", refuse_any, NULL, NULL);
+        rc = storage_list(store->storage, KEY_SAVES, "", refuse_any, NULL, NULL);
     }
     expect_ok(rc);
     ckpt_store_close(store);

@@ -21,36 +21,36 @@ struct steps {
     char digits[SAMPLE_LAST_STEP + 2];
 };
 
-static int read_steps(struct steps *found, const ckpt_list *list, char may_be_damaged)
+static int read_steps(struct steps *steps, const ckpt_list *list, char may_be_damaged)
 {
     if (ckpt_list_count(list) > SAMPLE_LAST_STEP)
         return fail(SAMPLE_WRONG, "more is listed than was saved");
     for (size_t i = 0; i < ckpt_list_count(list); i++) {
         const ckpt_info *info = ckpt_list_get(list, i);
         TRY(sample_check_info(info));
-        found->digits[i] = (char)('0' + info->step);
-        if (info->state != CKPT_STATE_LIVE && found->digits[i] != may_be_damaged)
-            return fail(SAMPLE_WRONG, "step %c is marked as damaged", found->digits[i]);
+        steps->digits[i] = (char)('0' + info->step);
+        if (info->state != CKPT_STATE_LIVE && steps->digits[i] != may_be_damaged)
+            return fail(SAMPLE_WRONG, "step %c is marked as damaged", steps->digits[i]);
     }
     return CKPT_OK;
 }
 
-static int list_steps(struct steps *found, ckpt_store *store, char may_be_damaged)
+static int list_steps(struct steps *steps, ckpt_store *store, char may_be_damaged)
 {
-    *found = (struct steps){0};
+    *steps = (struct steps){0};
     ckpt_list *list;
     TRY(ckpt_store_list(&list, store, NULL, 0));
-    int rc = read_steps(found, list, may_be_damaged);
+    int rc = read_steps(steps, list, may_be_damaged);
     ckpt_list_free(list);
     return rc;
 }
 
 static int require_steps(ckpt_store *store, const char *wanted)
 {
-    struct steps found;
-    TRY(list_steps(&found, store, 0));
-    if (strcmp(found.digits, wanted) != 0)
-        return fail(SAMPLE_WRONG, "the steps are \"%s\", not \"%s\"", found.digits, wanted);
+    struct steps steps;
+    TRY(list_steps(&steps, store, 0));
+    if (strcmp(steps.digits, wanted) != 0)
+        return fail(SAMPLE_WRONG, "the steps are \"%s\", not \"%s\"", steps.digits, wanted);
     return CKPT_OK;
 }
 
@@ -64,67 +64,67 @@ static int load_each(ckpt_store *store, const char *digits, char may_be_damaged)
     return CKPT_OK;
 }
 
-static int read_promised(struct steps *found, ckpt_store *reader, const struct scenario *play,
-                         struct promise owed)
+static int read_promised(struct steps *steps, ckpt_store *reader, const struct scenario *play,
+                         struct promise pending)
 {
-    char may_be_damaged = owed.finished ? '\0' : play->damaged_step, warning[ERROR_MESSAGE_SIZE];
-    TRY(list_steps(found, reader, may_be_damaged));
+    char may_be_damaged = pending.finished ? '\0' : play->damaged_step, warning[ERROR_MESSAGE_SIZE];
+    TRY(list_steps(steps, reader, may_be_damaged));
     if (!may_be_damaged && ckpt_store_next_warning(reader, warning, sizeof warning))
         return fail(SAMPLE_WRONG, "a reader is warned: %s", warning);
-    for (unsigned stage = owed.least; stage <= owed.most; stage++)
-        if (strcmp(found->digits, play->stages[stage]) == 0)
-            return load_each(reader, found->digits, may_be_damaged);
+    for (unsigned stage = pending.least; stage <= pending.most; stage++)
+        if (strcmp(steps->digits, play->stages[stage]) == 0)
+            return load_each(reader, steps->digits, may_be_damaged);
     return fail(SAMPLE_WRONG, "the steps are \"%s\", but \"%s\" were acknowledged and \"%s\" tried",
-                found->digits, play->stages[owed.least], play->stages[owed.most]);
+                steps->digits, play->stages[pending.least], play->stages[pending.most]);
 }
 
-static int check_reading(struct steps *found, const struct scenario *play,
-                         const struct trial *place, struct promise owed)
+static int check_reading(struct steps *steps, const struct scenario *play,
+                         const struct trial *place, struct promise pending)
 {
     ckpt_store *reader;
     TRY(sample_open(&reader, place->folder, CKPT_STORE_READ_ONLY));
-    int rc = read_promised(found, reader, play, owed);
+    int rc = read_promised(steps, reader, play, pending);
     ckpt_store_close(reader);
     return rc;
 }
 
-static int repeat(struct steps *found, ckpt_store *store, const struct scenario *play)
+static int repeat(struct steps *steps, ckpt_store *store, const struct scenario *play)
 {
     size_t last = 0;
     while (play->stages[last + 1])
         last++;
-    *found = (struct steps){0};
-    snprintf(found->digits, sizeof found->digits, "%s", play->stages[last]);
+    *steps = (struct steps){0};
+    snprintf(steps->digits, sizeof steps->digits, "%s", play->stages[last]);
     int rc = play->act(store);
     if (rc == CKPT_OK)
-        rc = require_steps(store, found->digits);
+        rc = require_steps(store, steps->digits);
     return rc == CKPT_OK ? rc : fail_within(rc, "trying again");
 }
 
 /* The job drops the policy, so that whatever goes missing from here on is a fault. */
-static int save_next(struct steps *found, ckpt_store *store, const struct scenario *play,
-                     struct promise owed)
+static int save_next(struct steps *steps, ckpt_store *store, const struct scenario *play,
+                     struct promise pending)
 {
     ckpt_run *run;
     TRY(ckpt_run_open(&run, store, "run",
                       &(ckpt_run_options){sizeof(ckpt_run_options), .flags = CKPT_RUN_SET_POLICY}));
-    size_t count = strlen(found->digits);
+    size_t count = strlen(steps->digits);
     int64_t step;
     clock_ahead_ms = HOUR_MS; /* or it would wait for the last writer */
     int rc = sample_resume(&step, run);
     clock_ahead_ms = 0;
     /* It adopts a save whose outcome nobody was told, if that had got as far as its root. */
     if (play->held_step)
-        found->digits[count++] = play->held_step;
-    for (unsigned stage = owed.least + 1; rc == CKPT_OK && stage <= owed.most; stage++)
-        if (strchr(play->stages[stage], '0' + (int)step) && !strchr(found->digits, '0' + (int)step))
-            found->digits[count++] = (char)('0' + step);
-    if (rc == CKPT_OK && step != (count ? found->digits[count - 1] - '0' : 0))
-        rc = fail(SAMPLE_WRONG, "it resumed from step %d of \"%s\"", (int)step, found->digits);
+        steps->digits[count++] = play->held_step;
+    for (unsigned stage = pending.least + 1; rc == CKPT_OK && stage <= pending.most; stage++)
+        if (strchr(play->stages[stage], '0' + (int)step) && !strchr(steps->digits, '0' + (int)step))
+            steps->digits[count++] = (char)('0' + step);
+    if (rc == CKPT_OK && step != (count ? steps->digits[count - 1] - '0' : 0))
+        rc = fail(SAMPLE_WRONG, "it resumed from step %d of \"%s\"", (int)step, steps->digits);
     struct failure result = {0};
     failure_keep(&result, rc == CKPT_OK ? sample_save(run, SAMPLE_LAST_STEP) : rc);
     failure_keep(&result, ckpt_run_close(run));
-    found->digits[count] = '0' + SAMPLE_LAST_STEP;
+    steps->digits[count] = '0' + SAMPLE_LAST_STEP;
     rc = failure_raise(&result);
     return rc == CKPT_OK ? rc : fail_within(rc, "the next job");
 }
@@ -167,15 +167,15 @@ static int find_stray(const char *top, const char *key)
     return rc;
 }
 
-static int check_writing(struct steps *found, ckpt_store *store, const struct scenario *play,
-                         const struct trial *place, struct promise owed)
+static int check_writing(struct steps *steps, ckpt_store *store, const struct scenario *play,
+                         const struct trial *place, struct promise pending)
 {
-    if (play->repeats && !owed.finished)
-        TRY(repeat(found, store, play));
-    TRY(save_next(found, store, play, owed));
+    if (play->repeats && !pending.finished)
+        TRY(repeat(steps, store, play));
+    TRY(save_next(steps, store, play, pending));
     TRY(collect_next_day(store));
-    TRY(require_steps(store, found->digits));
-    TRY(load_each(store, found->digits, 0));
+    TRY(require_steps(store, steps->digits));
+    TRY(load_each(store, steps->digits, 0));
     TRY(find_garbage(store, place->folder));
     return find_stray(place->folder, "");
 }
@@ -206,11 +206,11 @@ static uint64_t shape_of(const char *path)
     return sum;
 }
 
-static bool is_new(const struct scenario *play, const struct trial *place, struct promise owed,
+static bool is_new(const struct scenario *play, const struct trial *place, struct promise pending,
                    bool survived)
 {
     static struct map seen;
-    uint64_t key[] = {shape_of(place->folder), (uintptr_t)play, owed.finished, survived};
+    uint64_t key[] = {shape_of(place->folder), (uintptr_t)play, pending.finished, survived};
     if (map_get(&seen, key, sizeof key))
         return false;
     expect_ok(map_mark(&seen, key, sizeof key));
@@ -218,28 +218,28 @@ static bool is_new(const struct scenario *play, const struct trial *place, struc
 }
 
 static int check_both(ckpt_store **store, const struct scenario *play, const struct trial *place,
-                      struct promise owed)
+                      struct promise pending)
 {
-    struct steps found, remembered;
-    TRY(check_reading(&found, play, place, owed));
+    struct steps steps, remembered;
+    TRY(check_reading(&steps, play, place, pending));
     if (*store) {
-        TRY(list_steps(&remembered, *store, owed.finished ? '\0' : play->damaged_step));
-        if (strcmp(found.digits, remembered.digits) != 0)
+        TRY(list_steps(&remembered, *store, pending.finished ? '\0' : play->damaged_step));
+        if (strcmp(steps.digits, remembered.digits) != 0)
             return fail(SAMPLE_WRONG, "the handle that met the fault lists \"%s\", not \"%s\"",
-                        remembered.digits, found.digits);
+                        remembered.digits, steps.digits);
     }
-    if (!sweep_is_thorough && !is_new(play, place, owed, *store != NULL))
+    if (!sweep_is_thorough && !is_new(play, place, pending, *store != NULL))
         return CKPT_OK;
     if (!*store)
         TRY(sample_open(store, place->folder, 0));
-    return check_writing(&found, *store, play, place, owed);
+    return check_writing(&steps, *store, play, place, pending);
 }
 
-int check_store(const struct scenario *play, const struct trial *place, struct promise owed,
+int check_store(const struct scenario *play, const struct trial *place, struct promise pending,
                 ckpt_store *survivor)
 {
     struct failure result = {0};
-    failure_keep(&result, check_both(&survivor, play, place, owed));
+    failure_keep(&result, check_both(&survivor, play, place, pending));
     ckpt_store_close(survivor);
     return failure_raise(&result);
 }

@@ -6,7 +6,7 @@
 
 /* Checks, in this order, that:
  *
- * - a new reader lists the steps of a stage that `owed` allows, and loads each with the right
+ * - a new reader lists the steps of a stage that `pending` allows, and loads each with the right
  * bytes;
  * - a scenario that repeats now succeeds, and reaches its last stage;
  * - a new job resumes from the last step, and saves;
@@ -17,7 +17,7 @@
  *
  * `survivor` is the handle that met the fault, which then does the writing, or NULL if its process
  * died. It is closed. Returns a failure, rather than ending the test, if anything is amiss. */
-int check_store(const struct scenario *play, const struct trial *place, struct promise owed,
+int check_store(const struct scenario *play, const struct trial *place, struct promise pending,
                 ckpt_store *survivor);
 
 #endif

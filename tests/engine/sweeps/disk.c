@@ -56,10 +56,10 @@ static struct model {
 
 static struct node *find_node(ino_t inode)
 {
-    struct node *found = disk.nodes;
-    while (found && found->info.st_ino != inode)
-        found = found->next;
-    return found;
+    struct node *node = disk.nodes;
+    while (node && node->info.st_ino != inode)
+        node = node->next;
+    return node;
 }
 
 static void add_version(struct node *file, const void *contents, size_t size)
@@ -109,12 +109,12 @@ static void observe_file(struct node *file)
 
 static struct node *add_node(int fd, const char *path)
 {
-    struct node *made = fixture_alloc(sizeof *made);
-    *made = (struct node){.next = disk.nodes,
+    struct node *node = fixture_alloc(sizeof *node);
+    *node = (struct node){.next = disk.nodes,
                           .fd = fd,
                           .path = scratch_format("%s", path),
                           .newest = fixture_alloc(sizeof(struct version))};
-    return disk.nodes = made;
+    return disk.nodes = node;
 }
 
 /* NULL for a file that SQLite has just removed. */
@@ -123,19 +123,19 @@ static struct node *observe(int folder, const char *entry, const char *path)
     struct stat info;
     if (fstatat(folder, entry, &info, 0) != 0)
         return NULL;
-    struct node *found = find_node(info.st_ino);
-    int fd = found ? found->fd : openat(folder, entry, O_RDONLY | O_CLOEXEC);
+    struct node *node = find_node(info.st_ino);
+    int fd = node ? node->fd : openat(folder, entry, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return NULL;
-    found = found ? found : add_node(fd, path);
-    bool changed = info.st_size != found->info.st_size ||
-                   memcmp(&info.st_mtim, &found->info.st_mtim, sizeof info.st_mtim) != 0;
-    found->info = info;
+    node = node ? node : add_node(fd, path);
+    bool changed = info.st_size != node->info.st_size ||
+                   memcmp(&info.st_mtim, &node->info.st_mtim, sizeof info.st_mtim) != 0;
+    node->info = info;
     if (S_ISDIR(info.st_mode))
-        observe_folder(found);
+        observe_folder(node);
     else if (changed)
-        observe_file(found);
-    return found;
+        observe_file(node);
+    return node;
 }
 
 static void add_moment(void)
@@ -156,8 +156,8 @@ unsigned disk_stop(void)
 {
     watching = false;
     add_moment();
-    for (struct node *each = disk.nodes; each; each = each->next)
-        close(each->fd);
+    for (struct node *node = disk.nodes; node; node = node->next)
+        close(node->fd);
     return disk.moment;
 }
 
@@ -238,7 +238,8 @@ static struct choice choice_at(const struct node *file, unsigned moment)
     struct choice open = {file->newest, 1};
     while (open.newest->since > moment)
         open.newest = open.newest->earlier;
-    for (const struct version *each = open.newest; each->safe_since > moment; each = each->earlier)
+    for (const struct version *version = open.newest; version->safe_since > moment;
+         version = version->earlier)
         open.count++;
     return open;
 }

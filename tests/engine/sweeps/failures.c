@@ -86,7 +86,7 @@ static int try_one(const struct scenario *play)
         if (rc != CKPT_OK && !(place->struck && explains(rc)))
             return fail_within(rc, "it failed as \"%s\"", ckpt_status_name(rc));
     }
-    return check_store(play, place, place->owed, survivor);
+    return check_store(play, place, place->pending, survivor);
 }
 
 static void sweep_one(const struct scenario *play, struct mishap kind)

@@ -258,7 +258,7 @@ static void harm_each_signal(const char *name)
         int rc = scenario_run(&store, &save_by_ranks);
         faults_reset();
         cr_assert(rc != SAMPLE_WRONG && message.sent);
-        if (check_store(&save_by_ranks, message.place, message.place->owed, store) != CKPT_OK)
+        if (check_store(&save_by_ranks, message.place, message.place->pending, store) != CKPT_OK)
             cr_assert_fail("%s, harm %zu: %s", name, message.n, ckpt_error_message());
         message.n = next_harm(message.size, message.n);
     } while (message.n < 2 * message.size);
@@ -279,14 +279,14 @@ static int is_still_open(void)
 }
 
 /* The save began long ago, so only its heartbeat keeps it open. */
-static int compose_old_begin(void *save, struct state *current, struct record *change)
+static int compose_old_begin(void *save, struct state *current, struct record *record)
 {
     (void)current;
-    change->kind = RECORD_BEGIN;
-    change->run = "run";
-    change->save = *(struct uid *)save;
-    change->lease_ms = 24LL * 60 * 60 * 1000;
-    change->time_ms -= 2 * change->lease_ms;
+    record->kind = RECORD_BEGIN;
+    record->run = "run";
+    record->save = *(struct uid *)save;
+    record->lease_ms = 24LL * 60 * 60 * 1000;
+    record->time_ms -= 2 * record->lease_ms;
     return CKPT_OK;
 }
 
@@ -299,7 +299,7 @@ Test(flips, in_a_heartbeat_do_not_get_its_save_aborted)
     struct buffer beat = {0};
     envelope_begin(&beat, OBJECT_HEARTBEAT);
     expect_ok(envelope_seal(&beat));
-    expect_ok(storage_put(reader->io, key_of_heartbeat(save, clock_wall_ms()).text,
+    expect_ok(storage_put(reader->storage, key_of_heartbeat(save, clock_wall_ms()).text,
                           &(ckpt_bytes){beat.data, beat.size}, 1, 0, NULL));
     buffer_free(&beat);
     harm_each("/alive-", is_still_open);

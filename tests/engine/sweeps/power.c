@@ -19,7 +19,7 @@ static void note_promise(unsigned moment)
 {
     if (moment >= MOST_MOMENTS)
         abort();
-    pending[moment] = place->owed;
+    pending[moment] = place->pending;
 }
 
 /* Runs the scenario once, and returns its last moment. */
@@ -32,7 +32,7 @@ static unsigned record_run(const struct scenario *play, const char *ignored_sync
         struct fixture_files records = fixture_objects("disk", "/log/");
         watcher.unsynced_name =
             scratch_format(".%s", strstr(records.paths[records.count - 1], "/store/"));
-        place->owed.least = 0;
+        place->pending.least = 0;
     }
     disk_watch(scratch_path("disk"), watcher);
     ckpt_store *store;

@@ -223,13 +223,13 @@ void sample_vouch_for_catalog(const char *folder)
     if (access(path, F_OK) != 0)
         return;
     struct catalog_files files = {0};
-    struct pagefile file;
+    struct pagefile pagefile;
     int lock;
     expect_ok(files_name(&files, path));
     expect_ok(files_lock(&files, &lock, 0));
-    if (pagefile_open_and_hold(&file, &files, 0) == CKPT_OK)
-        expect_ok(pagefile_seal(&file, lock));
-    pagefile_close(&file);
+    if (pagefile_open_and_hold(&pagefile, &files, 0) == CKPT_OK)
+        expect_ok(pagefile_seal(&pagefile, lock));
+    pagefile_close(&pagefile);
     files_unlock(lock);
-    arena_free(&files.memory);
+    arena_free(&files.arena);
 }

@@ -20,9 +20,9 @@ static const char *start_folder, *other_address, *local_folder, *local_address;
 static int settle(int status, unsigned reached)
 {
     if (status == CKPT_OK)
-        now->owed.least = reached;
+        now->pending.least = reached;
     else if (status != CKPT_EUNKNOWN)
-        now->owed.most = reached - 1;
+        now->pending.most = reached - 1;
     return status;
 }
 
@@ -76,7 +76,7 @@ static int resume_and_save(ckpt_store *store)
     int64_t step = 0;
     struct failure result = {0};
     if (failure_keep(&result, sample_resume(&step, run)) == CKPT_OK) {
-        unsigned next = ++now->owed.most;
+        unsigned next = ++now->pending.most;
         failure_keep(&result, settle(sample_save(run, step + 1), next));
     }
     failure_keep(&result, ckpt_run_close(run));
@@ -93,7 +93,7 @@ static void prepare_full_folder(const char *folder)
 {
     prepare_two(folder);
     ckpt_store *store = fixture_store(folder);
-    for (int count = 10; store->log.now.number < RECORDS_IN_FOLDER - 3; count++) {
+    for (int count = 10; store->log.state.number < RECORDS_IN_FOLDER - 3; count++) {
         expect_ok(ckpt_store_set_policy(store, "run", RULES(LAST(count))));
         background_finish(store);
     }
@@ -128,7 +128,7 @@ static int save_as_rank(struct job *all, ckpt_run *run, const ckpt_comm *comm)
     int64_t step;
     TRY(sample_resume(&step, run));
     pthread_mutex_lock(&all->lock);
-    now->owed.most = all->result.status == CKPT_OK ? 1 : now->owed.most;
+    now->pending.most = all->result.status == CKPT_OK ? 1 : now->pending.most;
     pthread_mutex_unlock(&all->lock);
     ckpt_op *op;
     int rc = sample_submit(&op, run, step + 1, comm);
@@ -190,10 +190,10 @@ static void prepare_excess(const char *folder)
 
 static int prune(ckpt_store *store)
 {
-    ckpt_table *verdicts;
-    now->owed.most = 1;
-    TRY(ckpt_store_prune(&verdicts, store, NULL, 0));
-    ckpt_table_free(verdicts);
+    ckpt_table *decisions;
+    now->pending.most = 1;
+    TRY(ckpt_store_prune(&decisions, store, NULL, 0));
+    ckpt_table_free(decisions);
     return CKPT_OK;
 }
 
@@ -249,7 +249,7 @@ static int with_other(ckpt_store *store, int (*use)(ckpt_store *store, ckpt_stor
 
 static int pull(ckpt_store *store, ckpt_store *other)
 {
-    now->owed.most = 2;
+    now->pending.most = 2;
     return sync_with(NULL, other, store, NULL, (ckpt_sync_options){.flags = CKPT_SYNC_PRUNE});
 }
 
@@ -270,12 +270,12 @@ static void prepare_other(const char *folder)
 /* Each of the two tensors goes in a stage of its own. */
 static int pull_in_stages(ckpt_store *store, ckpt_store *other)
 {
-    struct syncer staged = {.progress = &(struct meter){0}};
-    copier_init(&staged.tool, other, store, NULL);
-    staged.tool.stage_bytes = 1;
-    now->owed.most = 1;
+    struct syncer staged = {.meter = &(struct meter){0}};
+    copier_init(&staged.copier, other, store, NULL);
+    staged.copier.stage_bytes = 1;
+    now->pending.most = 1;
     int rc = sync_run(&staged, "run");
-    copier_free(&staged.tool);
+    copier_free(&staged.copier);
     return rc == CKPT_OK ? failure_raise(&staged.first_damage) : rc;
 }
 
@@ -301,7 +301,7 @@ static void prepare_damage(const char *folder)
 
 static int repair_from(ckpt_store *store, ckpt_store *other)
 {
-    now->owed.most = 1;
+    now->pending.most = 1;
     return repair(NULL, store, other);
 }
 
@@ -373,11 +373,11 @@ static int run_mirrored_job(ckpt_store *remote)
     ckpt_store *local;
     ckpt_run *run;
     struct failure result = {0};
-    now->owed.most = 3;
+    now->pending.most = 3;
     TRY(sample_open(&local, local_address, 0));
     if (failure_keep(&result, open_mirrored(&run, local, remote)) == CKPT_OK) {
         failure_keep(&result, save_and_mirror(run));
-        mirror_stop(run->copy);
+        mirror_stop(run->mirror);
     }
     ckpt_run_close(run);
     ckpt_store_close(local);
@@ -425,7 +425,7 @@ void scenario_reset(const struct scenario *play)
     sample_copy_store(start_folder, now->folder);
     if (play == &mirroring)
         sample_copy_store(scratch_path(LOCAL_START), local_folder);
-    now->owed = (struct promise){play->first_stage, play->first_stage, false};
+    now->pending = (struct promise){play->first_stage, play->first_stage, false};
     now->struck = false;
 }
 
@@ -434,8 +434,8 @@ int scenario_run(ckpt_store **store, const struct scenario *play)
     TRY(sample_open(store, now->address, 0));
     struct failure result = {0};
     if (failure_keep(&result, play->act(*store)) == CKPT_OK) {
-        now->owed.least = now->owed.most;
-        now->owed.finished = true;
+        now->pending.least = now->pending.most;
+        now->pending.finished = true;
     }
     background_finish(*store);
     return failure_raise(&result);

@@ -30,7 +30,7 @@ struct promise {
 
 /* What a scenario's process shares with its sweep, even across a fork. */
 struct trial {
-    struct promise owed;
+    struct promise pending;
     atomic_bool struck; /* the sweep's fault has happened */
     const char *folder; /* of the store */
     const char *address;

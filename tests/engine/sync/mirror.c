@@ -30,43 +30,43 @@ static struct node start(const char *disk)
     return start_with(disk, (ckpt_run_options){.rules = last_and_best, .rule_count = 2});
 }
 
-static void stop(struct node *job)
+static void stop(struct node *node)
 {
-    expect_ok(ckpt_run_close(job->run));
-    ckpt_store_close(job->local);
-    ckpt_store_close(job->remote);
+    expect_ok(ckpt_run_close(node->run));
+    ckpt_store_close(node->local);
+    ckpt_store_close(node->remote);
 }
 
-static int save(const struct node *job, int64_t step, double loss)
+static int save(const struct node *node, int64_t step, double loss)
 {
     ckpt_piece w = fixture_tensor("w", 100 * KIB, (uint64_t)step);
     ckpt_save_options options = {
         .struct_size = sizeof options, .metrics = &(ckpt_metric){"loss", loss}, .metric_count = 1};
-    return ckpt_run_save(job->run, step, &w, 1, &options);
+    return ckpt_run_save(node->run, step, &w, 1, &options);
 }
 
-static int await_mirror(const struct node *job)
+static int await_mirror(const struct node *node)
 {
     ckpt_op *op;
-    TRY(ckpt_run_await_mirror(&op, job->run));
+    TRY(ckpt_run_await_mirror(&op, node->run));
     return fixture_finish(op);
 }
 
-static ckpt_mirror_lag lag_of(const struct node *job)
+static ckpt_mirror_lag lag_of(const struct node *node)
 {
     ckpt_mirror_lag lag = CKPT_MIRROR_LAG_INIT;
-    expect_ok(ckpt_run_mirror_lag(&lag, job->run));
+    expect_ok(ckpt_run_mirror_lag(&lag, node->run));
     return lag;
 }
 
 /* Resumes, checks the bytes, and gives the step. */
-static int64_t resume(const struct node *job, const char *ref)
+static int64_t resume(const struct node *node, const char *ref)
 {
     ckpt_piece w = fixture_tensor("w", 100 * KIB, 0);
     ckpt_resume_options options = {
         .struct_size = sizeof options, .ref = ref, .pieces = &w, .piece_count = 1};
     ckpt_checkpoint *resumed;
-    expect_ok(ckpt_run_resume(&resumed, job->run, &options));
+    expect_ok(ckpt_run_resume(&resumed, node->run, &options));
     cr_assert_not_null(resumed);
     int64_t step = ckpt_checkpoint_info(resumed)->step;
     ckpt_checkpoint_close(resumed);
@@ -330,25 +330,25 @@ Test(mirror, of_two_jobs_that_take_one_generation_the_later_to_save_goes_on)
 /* Another handle reaches the mirror by its plain path, and so past the faults. */
 static struct node start_cut_off(ckpt_store **remote)
 {
-    struct node job = start("disk1");
-    expect_ok(await_mirror(&job));
+    struct node node = start("disk1");
+    expect_ok(await_mirror(&node));
     faults_add((struct fault){.status = CKPT_EACCESS});
-    expect_ok(save(&job, 10, 1));
-    expect_error(await_mirror(&job), CKPT_EACCESS, "the mirror is behind");
+    expect_ok(save(&node, 10, 1));
+    expect_error(await_mirror(&node), CKPT_EACCESS, "the mirror is behind");
     expect_ok(ckpt_store_open(remote, scratch_path("mirror"), NULL));
-    return job;
+    return node;
 }
 
 static struct node start_successor(ckpt_store *remote)
 {
-    struct node job = {.remote = remote};
-    expect_ok(ckpt_store_open(&job.local, scratch_path("disk2"), NULL));
-    job.run = fixture_run_with(
-        job.local, "run",
+    struct node node = {.remote = remote};
+    expect_ok(ckpt_store_open(&node.local, scratch_path("disk2"), NULL));
+    node.run = fixture_run_with(
+        node.local, "run",
         (ckpt_run_options){.mirror = remote, .rules = last_and_best, .rule_count = 1});
-    expect_ok(save(&job, 1, 1));
-    expect_ok(await_mirror(&job));
-    return job;
+    expect_ok(save(&node, 1, 1));
+    expect_ok(await_mirror(&node));
+    return node;
 }
 
 /* The old job is further on, so under the policy its checkpoint would displace the successor's. */
@@ -514,10 +514,10 @@ static void damage_first_checkpoint(ckpt_store *store, const char *folder)
     expect_error(fixture_compare(store, "run@1", &w, 1), CKPT_ECORRUPT, "damaged");
 }
 
-static void expect_whole_latest(const struct node *job)
+static void expect_whole_latest(const struct node *node)
 {
     ckpt_list *list;
-    expect_ok(ckpt_run_resolve(&list, job->run, "latest", 0));
+    expect_ok(ckpt_run_resolve(&list, node->run, "latest", 0));
     cr_assert_eq(ckpt_list_get(list, 0)->state, CKPT_STATE_LIVE);
     ckpt_list_free(list);
 }

@@ -311,13 +311,13 @@ Test(sync, a_wrong_name_or_the_same_store_is_refused_before_any_write)
     cr_assert_eq(fixture_objects("destination", "").count, 0);
 }
 
-static int sync_in_stages(struct meter *progress)
+static int sync_in_stages(struct meter *meter)
 {
-    struct syncer staged = {.progress = progress};
-    copier_init(&staged.tool, source, destination, NULL);
-    staged.tool.stage_bytes = 2 * MIB;
+    struct syncer staged = {.meter = meter};
+    copier_init(&staged.copier, source, destination, NULL);
+    staged.copier.stage_bytes = 2 * MIB;
     int rc = sync_run(&staged, "run");
-    copier_free(&staged.tool);
+    copier_free(&staged.copier);
     return rc;
 }
 

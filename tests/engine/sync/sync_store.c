@@ -69,10 +69,10 @@ Test(sync_store, a_mirror_too_refuses_an_unrelated_run)
     expect_text(fixture_steps(destination, "run"), "7 8");
 }
 
-static void await_mirror(ckpt_run *job)
+static void await_mirror(ckpt_run *run)
 {
     ckpt_op *op;
-    expect_ok(ckpt_run_await_mirror(&op, job));
+    expect_ok(ckpt_run_await_mirror(&op, run));
     expect_ok(fixture_finish(op));
 }
 

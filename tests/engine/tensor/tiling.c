@@ -11,12 +11,12 @@ enum {
 
 static int compare_starts(const void *a, const void *b)
 {
-    return COMPARE(((const struct tile *)a)->area.start, ((const struct tile *)b)->area.start);
+    return COMPARE(((const struct tile *)a)->region.start, ((const struct tile *)b)->region.start);
 }
 
 /* Returns whether it covers a byte that was covered before. */
 static bool add_box(struct tile *out, bool *covered, const ckpt_entry *entry, uint64_t *seed,
-                    struct arena *memory)
+                    struct arena *arena)
 {
     int64_t offset[3], extent[3];
     for (size_t d = 0; d < 3; d++) {
@@ -24,7 +24,7 @@ static bool add_box(struct tile *out, bool *covered, const ckpt_entry *entry, ui
         offset[d] = (int64_t)(fixture_random(seed) % (uint64_t)(SIDE + 1 - extent[d]));
     }
     ckpt_piece box = {.offset = offset, .extent = extent};
-    expect_ok(region_of_piece(&out->area, entry, &box, memory));
+    expect_ok(region_of_piece(&out->region, entry, &box, arena));
     bool overlaps = false;
     for (int64_t x = offset[0]; x < offset[0] + extent[0]; x++)
         for (int64_t y = offset[1]; y < offset[1] + extent[1]; y++)

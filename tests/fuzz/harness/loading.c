@@ -2,32 +2,32 @@
 
 #include "engine/load/internal.h"
 
-uint64_t loading_position(const ckpt_entry *entry, const struct region *area, uint64_t local)
+uint64_t loading_position(const ckpt_entry *entry, const struct region *region, uint64_t local)
 {
-    if (!area->extent)
-        return area->start + local;
+    if (!region->extent)
+        return region->start + local;
     int64_t shape[CKPT_MAX_DIMS];
     region_byte_shape(shape, entry);
     uint64_t position = 0, stride = 1;
     for (uint32_t d = entry->ndim; d-- > 0; stride *= (uint64_t)shape[d]) {
-        position += ((uint64_t)area->offset[d] + local % (uint64_t)area->extent[d]) * stride;
-        local /= (uint64_t)area->extent[d];
+        position += ((uint64_t)region->offset[d] + local % (uint64_t)region->extent[d]) * stride;
+        local /= (uint64_t)region->extent[d];
     }
     return position;
 }
 
-static void commit(const struct root *top)
+static void commit(const struct root *root)
 {
     struct buffer object = {0};
-    require_ok(root_encode(&object, top));
-    objects_put(key_of_root(top->save).text, &object);
-    struct record change = {.kind = RECORD_COMMIT,
+    require_ok(root_encode(&object, root));
+    objects_put(key_of_root(root->save).text, &object);
+    struct record record = {.kind = RECORD_COMMIT,
                             .number = 1,
                             .run = "run",
-                            .save = top->save,
-                            .said = {.facts = {.base_run = "", .attachment = ""}},
+                            .save = root->save,
+                            .description = {.summary = {.base_run = "", .attachment = ""}},
                             .root = object_ref_of(&object)};
-    require_ok(record_encode(&object, &change));
+    require_ok(record_encode(&object, &record));
     objects_put(key_of_record(1).text, &object);
     buffer_free(&object);
 }
@@ -45,22 +45,22 @@ static void load_piece(ckpt_checkpoint *checkpoint, const ckpt_entry *entry, ckp
         piece.flags |= CKPT_PIECE_PER_RANK;
         piece.rank = (uint32_t)entry->rank;
     }
-    struct arena memory = {0};
-    struct region area;
-    if (region_of_piece(&area, entry, &piece, &memory) != CKPT_OK) /* it splits a byte */
+    struct arena arena = {0};
+    struct region region;
+    if (region_of_piece(&region, entry, &piece, &arena) != CKPT_OK) /* it splits a byte */
         return;
-    uint8_t *bytes = piece.data = arena_alloc(&memory, area.size, 1);
-    for (uint64_t i = 0; expected && i < area.size; i++)
-        bytes[i] = (uint8_t)~expected[loading_position(entry, &area, i)];
+    uint8_t *bytes = piece.data = arena_alloc(&arena, region.size, 1);
+    for (uint64_t i = 0; expected && i < region.size; i++)
+        bytes[i] = (uint8_t)~expected[loading_position(entry, &region, i)];
 
     ckpt_load *load;
     require_ok(ckpt_load_begin(&load, checkpoint));
     require_ok(ckpt_load_add(load, &piece, 1));
     require((load_fill(load, &(struct meter){0}) == CKPT_OK) == (expected != NULL));
     ckpt_load_discard(load);
-    for (uint64_t i = 0; expected && i < area.size; i++)
-        require(bytes[i] == expected[loading_position(entry, &area, i)]);
-    arena_free(&memory);
+    for (uint64_t i = 0; expected && i < region.size; i++)
+        require(bytes[i] == expected[loading_position(entry, &region, i)]);
+    arena_free(&arena);
 }
 
 static void load_pieces(ckpt_checkpoint *checkpoint, const ckpt_entry *entry,
@@ -78,19 +78,19 @@ static void load_pieces(ckpt_checkpoint *checkpoint, const ckpt_entry *entry,
     load_piece(checkpoint, entry, (ckpt_piece){.offset = offset, .extent = extent}, expected);
 }
 
-bool loading_check(const struct root *top, loading_oracle oracle, void *arg)
+bool loading_check(const struct root *root, loading_oracle oracle, void *arg)
 {
-    commit(top);
+    commit(root);
     ckpt_store *store = objects_open_store(CKPT_STORE_READ_ONLY);
     ckpt_checkpoint *checkpoint;
     require_ok(ckpt_checkpoint_open(&checkpoint, store, "run"));
     bool all_load = true;
-    for (size_t i = 0; i < top->entry_count; i++) {
-        const ckpt_entry *entry = &top->entries[i].entry;
+    for (size_t i = 0; i < root->entry_count; i++) {
+        const ckpt_entry *entry = &root->entries[i].entry;
         uint8_t expected[LARGEST_LOADED];
         if (entry->size > LARGEST_LOADED)
             continue;
-        bool loads = oracle(expected, &top->entries[i], arg);
+        bool loads = oracle(expected, &root->entries[i], arg);
         load_piece(checkpoint, entry, (ckpt_piece){0}, loads ? expected : NULL);
         if (loads)
             load_pieces(checkpoint, entry, expected);

@@ -84,36 +84,37 @@ static void save_checkpoints(void)
 }
 
 /* The records that only a crash, a mirror or damage would bring about. */
-static int compose_rare(void *arg, struct state *now, struct record *change)
+static int compose_rare(void *arg, struct state *state, struct record *record)
 {
-    static struct location place = {.offset = WHOLE_PACK};
+    static struct location location = {.offset = WHOLE_PACK};
     struct run_state *run;
-    TRY(state_find_run(&run, now, "fork"));
-    change->kind = *(const enum record_kind *)arg;
-    change->run = "fork";
-    change->save = (struct uid){{change->kind == RECORD_HOLD ? 2 : 1}};
-    change->damaged = &place;
-    change->damaged_count = 1;
-    change->said = (struct description){"fork", run->checkpoints.items->facts, .metadata = ""};
-    change->said.facts.id = change->save;
-    bool names_one = change->kind == RECORD_DAMAGE || change->kind == RECORD_CLEAR ||
-                     change->kind == RECORD_RELEASE;
-    return names_one ? record_add_id(change, run->checkpoints.items->facts.id) : CKPT_OK;
+    TRY(state_find_run(&run, state, "fork"));
+    record->kind = *(const enum record_kind *)arg;
+    record->run = "fork";
+    record->save = (struct uid){{record->kind == RECORD_HOLD ? 2 : 1}};
+    record->damaged = &location;
+    record->damaged_count = 1;
+    record->description =
+        (struct description){"fork", run->checkpoints.items->summary, .metadata = ""};
+    record->description.summary.id = record->save;
+    bool names_one = record->kind == RECORD_DAMAGE || record->kind == RECORD_CLEAR ||
+                     record->kind == RECORD_RELEASE;
+    return names_one ? record_add_id(record, run->checkpoints.items->summary.id) : CKPT_OK;
 }
 
-static int write_snapshot(void *arg, struct state *now)
+static int write_snapshot(void *arg, struct state *state)
 {
-    snapshot_write(now, arg);
+    snapshot_write(state, arg);
     return CKPT_OK;
 }
 
-static int compose_reset(void *arg, struct state *now, struct record *change)
+static int compose_reset(void *arg, struct state *state, struct record *record)
 {
     struct buffer *bytes = arg;
-    TRY(state_encode(bytes, now));
-    change->kind = RECORD_RESET;
-    change->state = bytes->data;
-    change->state_size = bytes->size;
+    TRY(state_encode(bytes, state));
+    record->kind = RECORD_RESET;
+    record->state = bytes->data;
+    record->state_size = bytes->size;
     return CKPT_OK;
 }
 
@@ -132,7 +133,7 @@ static void change_checkpoints(void)
                                RECORD_POLICY, RECORD_BEGIN, RECORD_HOLD};
     for (size_t i = 0; i < COUNT_OF(rare); i++)
         require_ok(log_append(&store->log, compose_rare, &rare[i], NULL));
-    require_ok(log_look(&store->log, write_snapshot, store->io, NULL));
+    require_ok(log_look(&store->log, write_snapshot, store->storage, NULL));
     struct buffer bytes = {0};
     require_ok(log_append(&store->log, compose_reset, &bytes, NULL));
     buffer_free(&bytes);
@@ -145,23 +146,23 @@ static void change_checkpoints(void)
 }
 
 struct reading {
-    struct storage *io;
+    struct storage *storage;
     struct sample_objects *into;
 };
 
 static int keep_object(void *arg, const char *key, uint64_t size)
 {
-    const struct reading *job = arg;
+    const struct reading *reading = arg;
     if (text_starts_with(key, CATALOG_FILE))
         return CKPT_OK;
     struct sample_object object = {.key = mem_strdup(key)};
-    TRY(storage_get_all(job->io, key, size, size, &object.bytes, NULL));
-    return VEC_PUSH(job->into, object);
+    TRY(storage_get_all(reading->storage, key, size, size, &object.bytes, NULL));
+    return VEC_PUSH(reading->into, object);
 }
 
-static void read_store(struct sample_objects *into, struct storage *io)
+static void read_store(struct sample_objects *into, struct storage *storage)
 {
-    require_ok(storage_list(io, "", "", keep_object, &(struct reading){io, into}, NULL));
+    require_ok(storage_list(storage, "", "", keep_object, &(struct reading){storage, into}, NULL));
 }
 
 const struct sample_objects *sample_store(void)
@@ -179,10 +180,10 @@ const struct sample_objects *sample_first_store(void)
 {
     if (first_sample.count > 0)
         return &first_sample;
-    struct storage *io;
-    require_ok(storage_open(&io, FIRST_STORE, 0));
-    read_store(&first_sample, io);
-    storage_close(io);
+    struct storage *storage;
+    require_ok(storage_open(&storage, FIRST_STORE, 0));
+    read_store(&first_sample, storage);
+    storage_close(storage);
     require(first_sample.count > 0);
     return &first_sample;
 }

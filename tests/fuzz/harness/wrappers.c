@@ -2,8 +2,8 @@
 #include "base/system.h"
 #include "tests/fuzz/harness/fuzz.h"
 
-void *__real_arena_alloc(struct arena *pool, size_t count, size_t size);
-void *__wrap_arena_alloc(struct arena *pool, size_t count, size_t size);
+void *__real_arena_alloc(struct arena *arena, size_t count, size_t size);
+void *__wrap_arena_alloc(struct arena *arena, size_t count, size_t size);
 int __wrap_random_fill(void *bytes, size_t size);
 int64_t __wrap_clock_wall_ms(void);
 int __wrap_catalog_locate(char **path, const char *local_folder, const char *address);
@@ -11,14 +11,14 @@ int __wrap_catalog_locate(char **path, const char *local_folder, const char *add
 void __asan_poison_memory_region(const volatile void *start, size_t size) __attribute__((weak));
 
 /* To AddressSanitizer an arena is one allocation, so a gap follows each of its parts. */
-void *__wrap_arena_alloc(struct arena *pool, size_t count, size_t size)
+void *__wrap_arena_alloc(struct arena *arena, size_t count, size_t size)
 {
     enum {
         GAP = 32
     };
     size_t total;
     require(!__builtin_mul_overflow(count, size, &total) && total < PTRDIFF_MAX);
-    uint8_t *bytes = __real_arena_alloc(pool, round_up(total, 16) + GAP, 1);
+    uint8_t *bytes = __real_arena_alloc(arena, round_up(total, 16) + GAP, 1);
     if (bytes && __asan_poison_memory_region)
         __asan_poison_memory_region(bytes + total, round_up(total, 16) + GAP - total);
     return bytes;

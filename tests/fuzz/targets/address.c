@@ -52,79 +52,79 @@ static bool check_s3(const char *text)
 }
 
 /* The revision and the path name files in the cache, so they must not lead out of it. */
-static bool check_hub(struct arena *memory, const char *text)
+static bool check_hub(struct arena *arena, const char *text)
 {
     struct hub_address first, second;
-    if (hub_address_parse(&first, memory, text) != CKPT_OK)
+    if (hub_address_parse(&first, arena, text) != CKPT_OK)
         return false;
     require(key_is_valid(first.id) && key_is_valid(first.revision));
     require(!*first.path || key_is_valid(first.path));
     require_ok(
-        hub_address_parse(&second, memory, arena_format(memory, "%s/%s", first.name, first.path)));
+        hub_address_parse(&second, arena, arena_format(arena, "%s/%s", first.name, first.path)));
     require(strcmp(first.type, second.type) == 0 && strcmp(first.id, second.id) == 0);
     require(strcmp(first.revision, second.revision) == 0 && strcmp(first.path, second.path) == 0);
     return true;
 }
 
-static bool check_store(struct arena *memory, const char *text)
+static bool check_store(struct arena *arena, const char *text)
 {
-    struct backend found;
+    struct backend backend;
     char path[PATH_MAX];
     hub_is_bare_address(text);
-    if (registry_resolve(&found, text) != CKPT_OK)
+    if (registry_resolve(&backend, text) != CKPT_OK)
         return false;
-    if (found.ops.open == s3_ops.open)
+    if (backend.ops.open == s3_ops.open)
         return check_s3(text);
-    if (found.ops.open == hub_ops.open)
-        return check_hub(memory, text);
+    if (backend.ops.open == hub_ops.open)
+        return check_hub(arena, text);
     return path_as_spelled(path, text) == CKPT_OK && *path == '/';
 }
 
-static bool check_url(struct arena *memory, const char *text)
+static bool check_url(struct arena *arena, const char *text)
 {
     struct buffer encoded = {0};
     url_encode(&encoded, text);
-    char *copy = arena_strdup(memory, buffer_text(&encoded)), shown[URL_SHOWN_SIZE];
+    char *copy = arena_strdup(arena, buffer_text(&encoded)), shown[URL_SHOWN_SIZE];
     buffer_free(&encoded);
     require(url_decode(copy, true) && strcmp(copy, text) == 0);
     url_decode(copy, true);
     url_shown(shown, text);
     struct aws_endpoint endpoint;
-    return aws_endpoint_parse(&endpoint, memory, text, "it") == CKPT_OK;
+    return aws_endpoint_parse(&endpoint, arena, text, "it") == CKPT_OK;
 }
 
 static bool check_ref(const char *text)
 {
-    static struct state now;
-    if (now.number == 0) {
+    static struct state state;
+    if (state.number == 0) {
         const struct sample_objects *sample = sample_store();
         objects_clear();
         VEC_EACH (object, sample)
             if (key_snapshot_number(object->key))
                 objects_put(object->key, &object->bytes);
-        require_ok(snapshot_read(&now, objects_storage(), NULL));
+        require_ok(snapshot_read(&state, objects_storage(), NULL));
     }
-    struct resolved_ref found;
-    if (refs_resolve(&found, &now, text, 0) != CKPT_OK)
+    struct resolved_ref resolved;
+    if (refs_resolve(&resolved, &state, text, 0) != CKPT_OK)
         return false;
-    require(text_starts_with(text, found.run->name) && checkpoint_exists(found.saved));
+    require(text_starts_with(text, resolved.run->name) && checkpoint_exists(resolved.checkpoint));
     return true;
 }
 
 static bool run(ckpt_bytes input)
 {
     char *text = fuzz_text(input);
-    struct arena memory = {0};
+    struct arena arena = {0};
     bool valid = key_parse_save_object(text).kind != SAVE_FOREIGN;
     valid |= key_record_number(text) || key_snapshot_number(text);
     valid |= key_parse_lease(&(struct uid){0}, &(int64_t){0}, text);
-    valid |= check_store(&memory, text);
-    valid |= check_url(&memory, text);
+    valid |= check_store(&arena, text);
+    valid |= check_url(&arena, text);
     valid |= check_ref(text);
     require(!key_is_valid(text) || key_check_prefix(text) == CKPT_OK);
     text_make_printable(text);
     require(text_is_utf8(text) && !text_has_control(text));
-    arena_free(&memory);
+    arena_free(&arena);
     mem_free(text);
     return valid;
 }

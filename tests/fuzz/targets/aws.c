@@ -27,7 +27,7 @@ static int choose_endpoint(struct aws_settings *settings)
     struct aws_region region;
     struct aws_endpoint endpoint;
     TRY(aws_region_choose(&region, settings));
-    TRY(aws_endpoint_of_bucket(&endpoint, &settings->memory, settings, "bucket", &region));
+    TRY(aws_endpoint_of_bucket(&endpoint, &settings->arena, settings, "bucket", &region));
     require(!text_has_control(endpoint.host) && !strchr(endpoint.host, '/'));
     return CKPT_OK;
 }

@@ -15,12 +15,12 @@ static struct coder *the_coder(void)
 
 static enum codec_id encode(struct buffer *out, ckpt_dtype dtype, ckpt_bytes raw)
 {
-    struct encoded form;
-    require_ok(coder_encode(the_coder(), &form, dtype, raw.data, raw.size));
-    require(form.size <= raw.size);
-    for (size_t i = 0; i < form.part_count; i++)
-        seed_put(out, form.parts[i]);
-    return form.codec;
+    struct encoded encoded;
+    require_ok(coder_encode(the_coder(), &encoded, dtype, raw.data, raw.size));
+    require(encoded.size <= raw.size);
+    for (size_t i = 0; i < encoded.part_count; i++)
+        seed_put(out, encoded.parts[i]);
+    return encoded.codec;
 }
 
 static void seed(struct buffer_list *seeds)
@@ -64,23 +64,23 @@ static void check_round_trip(ckpt_dtype dtype, ckpt_bytes raw)
 static void check_kernels_agree(struct planes_layout layout, ckpt_bytes raw)
 {
     size_t count = raw.size / layout.width;
-    struct arena memory = {0};
+    struct arena arena = {0};
     uint8_t *fast[PLANES_MAX], *plain[PLANES_MAX];
     for (unsigned p = 0; p < layout.width; p++) {
-        fast[p] = arena_alloc(&memory, count, 1);
-        plain[p] = arena_alloc(&memory, count, 1);
+        fast[p] = arena_alloc(&arena, count, 1);
+        plain[p] = arena_alloc(&arena, count, 1);
     }
     planes_split(fast, raw.data, count, layout);
     planes_split_portable(plain, raw.data, 0, count, layout);
     for (unsigned p = 0; p < layout.width; p++)
         require(memcmp(fast[p], plain[p], count) == 0);
-    uint8_t *merged = arena_alloc(&memory, count, layout.width);
+    uint8_t *merged = arena_alloc(&arena, count, layout.width);
     planes_merge(merged, (const uint8_t *const *)plain, count, layout);
     require(memcmp(merged, raw.data, count * layout.width) == 0);
-    merged = arena_alloc(&memory, count, layout.width);
+    merged = arena_alloc(&arena, count, layout.width);
     planes_merge_portable(merged, (const uint8_t *const *)fast, 0, count, layout);
     require(memcmp(merged, raw.data, count * layout.width) == 0);
-    arena_free(&memory);
+    arena_free(&arena);
 }
 
 static bool run(ckpt_bytes input)

@@ -100,18 +100,18 @@ static int check_file(void *arg, const char *key, uint64_t size)
     (void)arg;
     struct buffer file = {0};
     struct safetensors_header header = {0};
-    struct arena memory = {0};
+    struct arena arena = {0};
     size_t json_size;
     require_ok(storage_get_all(objects_storage(), key, size, size, &file, NULL));
     /* The notes may give that ending to a text of their own. */
     if (path_is_safetensors(key) &&
         safetensors_header_size(&json_size, file.data, size) == CKPT_OK) {
-        require_ok(safetensors_parse(&header, &memory,
-                                     buffer_text(&file) + SAFETENSORS_LENGTH_BYTES, json_size));
+        require_ok(safetensors_parse(&header, &arena, buffer_text(&file) + SAFETENSORS_LENGTH_BYTES,
+                                     json_size));
         require_ok(safetensors_check_size(&header, json_size, size));
     }
     safetensors_header_free(&header);
-    arena_free(&memory);
+    arena_free(&arena);
     buffer_free(&file);
     return CKPT_OK;
 }

@@ -14,9 +14,9 @@ enum {
 static void put_file(const char *path, ckpt_bytes text)
 {
     struct safetensors_header header = {0};
-    struct arena memory = {0};
+    struct arena arena = {0};
     struct buffer file = {0};
-    bool is_header = safetensors_parse(&header, &memory, text.data, text.size) == CKPT_OK;
+    bool is_header = safetensors_parse(&header, &arena, text.data, text.size) == CKPT_OK;
     if (is_header)
         buffer_put(&file, &(uint64_t){text.size}, sizeof(uint64_t));
     buffer_put(&file, text.data, text.size);
@@ -25,7 +25,7 @@ static void put_file(const char *path, ckpt_bytes text)
     objects_put(path, &file);
     buffer_free(&file);
     safetensors_header_free(&header);
-    arena_free(&memory);
+    arena_free(&arena);
 }
 
 /* Returns the field that is left over. */
@@ -61,11 +61,11 @@ static bool scan_folder(struct buffer *encoded)
 
 static bool rewrite_layout(struct buffer *out, const void *bytes, size_t size)
 {
-    struct layout found = {0};
-    bool valid = layout_decode(&found, bytes, size) == CKPT_OK;
+    struct layout layout = {0};
+    bool valid = layout_decode(&layout, bytes, size) == CKPT_OK;
     if (valid)
-        require_ok(layout_encode(out, &found));
-    layout_free(&found);
+        require_ok(layout_encode(out, &layout));
+    layout_free(&layout);
     return valid;
 }
 

@@ -53,12 +53,12 @@ static int count_bytes(void *arg, const void *bytes, size_t size)
     return CKPT_OK;
 }
 
-static int read_range(struct hub_repo *repo, struct listed_file *entry, const cancel_flag *cancel)
+static int read_range(struct hub_repo *repo, struct listed_file *file, const cancel_flag *cancel)
 {
-    if (entry->file.size < 5)
+    if (file->file.size < 5)
         return CKPT_OK;
     uint64_t got = 0;
-    int rc = hub_stream(repo, entry, 1, 4, count_bytes, &got, cancel);
+    int rc = hub_stream(repo, file, 1, 4, count_bytes, &got, cancel);
     require(rc == CKPT_OK ? got == 4 : got <= 4);
     return rc;
 }
@@ -72,10 +72,10 @@ static bool run(ckpt_bytes input)
     /* These name files in the cache. */
     require(text_is_hex(repo->commit, COMMIT_DIGITS));
     for (size_t i = 0; i < repo->file_count; i++) {
-        struct listed_file *each = &repo->files[i];
-        require(key_is_valid(each->file.path) && hub_find(repo, each->file.path) == &each->file);
-        require(!each->checksum || text_is_hex(each->checksum, BLOB_LARGE_DIGITS) ||
-                text_is_hex(each->checksum, BLOB_GIT_DIGITS));
+        struct listed_file *file = &repo->files[i];
+        require(key_is_valid(file->file.path) && hub_find(repo, file->file.path) == &file->file);
+        require(!file->checksum || text_is_hex(file->checksum, BLOB_LARGE_DIGITS) ||
+                text_is_hex(file->checksum, BLOB_GIT_DIGITS));
     }
     bool valid = repo->file_count > 0 && read_range(repo, repo->files, cancel) == CKPT_OK;
     hub_close(repo);

@@ -19,27 +19,27 @@ static void seed(struct buffer_list *seeds)
     VEC_FREE(&rows);
 }
 
-static void check_path(struct arena *memory, const char *path)
+static void check_path(struct arena *arena, const char *path)
 {
-    const char *padded = arena_format(memory, "/%s/", path);
+    const char *padded = arena_format(arena, "/%s/", path);
     require(!strstr(padded, "/../") && !strstr(padded, "/./") && !strstr(padded, "//"));
-    const char *stem = path_stem(memory, path);
+    const char *stem = path_stem(arena, path);
     require(strlen(stem) <= strlen(path) && path_folder_size(stem) == path_folder_size(path));
-    require(path_of_index(memory, stem));
+    require(path_of_index(arena, stem));
 }
 
 static bool rewrite(struct buffer *out, const char *json, size_t size)
 {
     struct shard_index_rows rows = {0};
-    struct arena memory = {0};
+    struct arena arena = {0};
     size_t mark = json_mark_size(json, size);
-    bool valid = shard_index_parse(&rows, &memory, json + mark, size - mark) == CKPT_OK;
+    bool valid = shard_index_parse(&rows, &arena, json + mark, size - mark) == CKPT_OK;
     VEC_EACH (row, &rows)
-        check_path(&memory, row->shard);
+        check_path(&arena, row->shard);
     if (valid)
         require_ok(shard_index_encode(out, &rows, 0));
     VEC_FREE(&rows);
-    arena_free(&memory);
+    arena_free(&arena);
     return valid;
 }
 

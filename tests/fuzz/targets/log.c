@@ -12,23 +12,23 @@ static int decode_state(struct state *out, ckpt_bytes body, unsigned version)
     return state_decode(out, &source, in);
 }
 
-static int reload(struct state *now)
+static int reload(struct state *state)
 {
     struct buffer body = {0};
-    int rc = state_encode(&body, now);
-    state_free(now);
+    int rc = state_encode(&body, state);
+    state_free(state);
     if (rc == CKPT_OK)
-        require_ok(decode_state(now, (ckpt_bytes){body.data, body.size},
+        require_ok(decode_state(state, (ckpt_bytes){body.data, body.size},
                                 envelope_version(OBJECT_SNAPSHOT)));
     buffer_free(&body);
     return rc;
 }
 
-static void check_rewriting(const struct record *change)
+static void check_rewriting(const struct record *record)
 {
     struct buffer once = {0}, twice = {0};
     struct record again;
-    require_ok(record_encode(&once, change));
+    require_ok(record_encode(&once, record));
     require_ok(record_decode(&again, &once));
     require_ok(record_encode(&twice, &again));
     require(fuzz_same(&once, &twice));
@@ -37,56 +37,56 @@ static void check_rewriting(const struct record *change)
     buffer_free(&twice);
 }
 
-static int apply(struct state *now, ckpt_bytes body)
+static int apply(struct state *state, ckpt_bytes body)
 {
     struct buffer object = {0};
-    struct record change;
+    struct record record;
     fuzz_seal_versioned(&object, OBJECT_RECORD, body);
-    int rc = record_decode(&change, &object);
+    int rc = record_decode(&record, &object);
     if (rc == CKPT_OK) {
-        if (change.kind != RECORD_SKIPPED)
-            check_rewriting(&change);
+        if (record.kind != RECORD_SKIPPED)
+            check_rewriting(&record);
         /* The log takes a record only under its own number. */
-        bool follows = change.number == now->number + 1;
-        rc = follows ? state_apply(now, &change, &object) : CKPT_ECORRUPT;
+        bool follows = record.number == state->number + 1;
+        rc = follows ? state_apply(state, &record, &object) : CKPT_ECORRUPT;
     }
-    record_free(&change);
+    record_free(&record);
     buffer_free(&object);
     return rc;
 }
 
 /* Whatever the policy, the latest checkpoint stays. */
-static void judge(struct state *now, const struct run_state *run)
+static void judge(struct state *state, const struct run_state *run)
 {
     struct retention_result result;
     struct buffer words = {0};
-    require_ok(retention_evaluate(&result, now, run, NULL, clock_wall_ms()));
+    require_ok(retention_evaluate(&result, state, run, NULL, clock_wall_ms()));
     const struct checkpoint_state *latest = run_last(run, true);
-    VEC_EACH (each, &result.verdicts) {
-        require(each->reasons || !latest || each->facts != &latest->facts);
-        retention_explain(&words, &result, each);
+    VEC_EACH (decision, &result.decisions) {
+        require(decision->reasons || !latest || decision->summary != &latest->summary);
+        retention_explain(&words, &result, decision);
     }
-    VEC_FREE(&result.verdicts);
+    VEC_FREE(&result.decisions);
     words.size = 0;
     buffer_printf(&words, "%s@best", run->name);
     struct resolved_ref best;
-    if (refs_resolve(&best, now, buffer_text(&words), 0) == CKPT_OK)
-        require(best.saved && best.saved->state == CKPT_STATE_LIVE);
+    if (refs_resolve(&best, state, buffer_text(&words), 0) == CKPT_OK)
+        require(best.checkpoint && best.checkpoint->state == CKPT_STATE_LIVE);
     buffer_free(&words);
 }
 
-static int replay(struct state *now, ckpt_bytes rest, bool with_snapshots)
+static int replay(struct state *state, ckpt_bytes rest, bool with_snapshots)
 {
     ckpt_bytes snapshot = fuzz_field(&rest);
     unsigned version = fuzz_version(OBJECT_SNAPSHOT, fuzz_byte(&snapshot));
     if (snapshot.size > 0)
-        TRY(decode_state(now, snapshot, version));
+        TRY(decode_state(state, snapshot, version));
     while (rest.data) {
         if (with_snapshots)
-            TRY(reload(now));
-        TRY(apply(now, fuzz_field(&rest)));
+            TRY(reload(state));
+        TRY(apply(state, fuzz_field(&rest)));
     }
-    return state_open_all(now);
+    return state_open_all(state);
 }
 
 static bool run(ckpt_bytes input)

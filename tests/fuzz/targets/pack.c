@@ -26,10 +26,10 @@ static void check_rows(ckpt_bytes body, size_t chunk_bytes)
     cursor_skip(&in, sizeof(struct pack_id));
     size_t end = 0;
     for (uint32_t left = cursor_u32(&in); left > 0; left--) {
-        struct chunk row;
-        chunk_decode(&in, &row);
-        require(row.offset == end && row.raw_size <= CHUNK_BYTES);
-        end += row.stored_size;
+        struct chunk chunk;
+        chunk_decode(&in, &chunk);
+        require(chunk.offset == end && chunk.raw_size <= CHUNK_BYTES);
+        end += chunk.stored_size;
     }
     require(cursor_finish(&in) == CKPT_OK && end == chunk_bytes);
 }

@@ -32,17 +32,17 @@ static bool fill_entry(uint8_t *bytes, const struct root_entry *stored, void *ar
     return true;
 }
 
-static struct stored_piece pack_tile(struct buffer *pack, struct arena *memory, struct pack_id id,
-                                     const ckpt_entry *entry, const struct region *area)
+static struct stored_piece pack_tile(struct buffer *pack, struct arena *arena, struct pack_id id,
+                                     const ckpt_entry *entry, const struct region *region)
 {
-    struct stored_piece piece = {*entry, *area,
-                                 arena_alloc(memory, CHUNKS_IN_TILE, sizeof(struct chunk)), 0};
-    for (uint64_t local = 0; local < area->size;) {
-        uint32_t size = (uint32_t)min_u64(area->size / CHUNKS_IN_TILE + 1, area->size - local);
+    struct stored_piece piece = {*entry, *region,
+                                 arena_alloc(arena, CHUNKS_IN_TILE, sizeof(struct chunk)), 0};
+    for (uint64_t local = 0; local < region->size;) {
+        uint32_t size = (uint32_t)min_u64(region->size / CHUNKS_IN_TILE + 1, region->size - local);
         uint32_t offset = (uint32_t)pack->size;
         uint8_t *bytes = buffer_extend(pack, size);
         for (uint32_t i = 0; i < size; i++)
-            bytes[i] = byte_at(loading_position(entry, area, local++));
+            bytes[i] = byte_at(loading_position(entry, region, local++));
         piece.chunks[piece.chunk_count++] = (struct chunk){.check = checksum_of(bytes, size),
                                                            .raw_size = size,
                                                            .offset = offset,
@@ -52,35 +52,35 @@ static struct stored_piece pack_tile(struct buffer *pack, struct arena *memory, 
     return piece;
 }
 
-static struct object_ref put_part(const struct root *top, uint32_t rank)
+static struct object_ref put_part(const struct root *root, uint32_t rank)
 {
-    struct pack_id id = {top->save, rank, 0};
+    struct pack_id id = {root->save, rank, 0};
     VEC(struct stored_piece) pieces = {0};
-    struct arena memory = {0};
+    struct arena arena = {0};
     struct buffer object = {0};
-    for (size_t i = 0; i < top->entry_count; i++) {
-        const struct root_entry *each = &top->entries[i];
-        for (size_t j = 0; j < each->tile_count && each->entry.size <= LARGEST_LOADED; j++)
-            if (each->tiles[j].rank == rank)
-                require_ok(VEC_PUSH(
-                    &pieces, pack_tile(&object, &memory, id, &each->entry, &each->tiles[j].area)));
+    for (size_t i = 0; i < root->entry_count; i++) {
+        const struct root_entry *entry = &root->entries[i];
+        for (size_t j = 0; j < entry->tile_count && entry->entry.size <= LARGEST_LOADED; j++)
+            if (entry->tiles[j].rank == rank)
+                require_ok(VEC_PUSH(&pieces, pack_tile(&object, &arena, id, &entry->entry,
+                                                       &entry->tiles[j].region)));
     }
     objects_put(key_of_pack(id).text, &object);
     require_ok(
         part_encode(&object, &(struct part){.pieces = pieces.items, .piece_count = pieces.count}));
-    objects_put(key_of_part(top->save, rank).text, &object);
+    objects_put(key_of_part(root->save, rank).text, &object);
     struct object_ref ref = object_ref_of(&object);
     buffer_free(&object);
-    arena_free(&memory);
+    arena_free(&arena);
     VEC_FREE(&pieces);
     return ref;
 }
 
-static void check_rewriting(const struct root *top)
+static void check_rewriting(const struct root *root)
 {
     struct buffer once = {0}, twice = {0};
     struct root again;
-    require_ok(root_encode(&once, top));
+    require_ok(root_encode(&once, root));
     require_ok(root_decode(&again, &once));
     require_ok(root_encode(&twice, &again));
     require(fuzz_same(&once, &twice));
@@ -92,20 +92,20 @@ static void check_rewriting(const struct root *top)
 static bool run(ckpt_bytes input)
 {
     struct buffer object = {0};
-    struct root top;
+    struct root root;
     fuzz_seal_versioned(&object, OBJECT_ROOT, input);
-    int rc = root_decode(&top, &object);
+    int rc = root_decode(&root, &object);
     buffer_free(&object);
     if (rc != CKPT_OK)
         return false;
-    check_rewriting(&top);
-    if (top.part_count <= MOST_PARTS && top.entry_count <= MOST_ENTRIES) {
+    check_rewriting(&root);
+    if (root.part_count <= MOST_PARTS && root.entry_count <= MOST_ENTRIES) {
         objects_clear();
-        for (uint32_t rank = 0; rank < top.part_count; rank++)
-            top.parts[rank] = put_part(&top, rank);
-        require(loading_check(&top, fill_entry, NULL));
+        for (uint32_t rank = 0; rank < root.part_count; rank++)
+            root.parts[rank] = put_part(&root, rank);
+        require(loading_check(&root, fill_entry, NULL));
     }
-    root_free(&top);
+    root_free(&root);
     return true;
 }
 

@@ -38,14 +38,14 @@ static void check_tensors(const struct safetensors_header *header)
 static bool rewrite(struct buffer *out, const void *json, size_t size)
 {
     struct safetensors_header header = {0};
-    struct arena memory = {0};
-    bool valid = safetensors_parse(&header, &memory, json, size) == CKPT_OK;
+    struct arena arena = {0};
+    bool valid = safetensors_parse(&header, &arena, json, size) == CKPT_OK;
     if (valid) {
         check_tensors(&header);
         require_ok(safetensors_encode(out, &header));
     }
     safetensors_header_free(&header);
-    arena_free(&memory);
+    arena_free(&arena);
     return valid;
 }
 

@@ -105,13 +105,13 @@ static void save(ckpt_store *store)
     ckpt_save_options options = {.struct_size = sizeof options,
                                  .tags = &(const char *){"saved by the test"},
                                  .tag_count = 1};
-    ckpt_run *job;
-    int rc = ckpt_run_open(&job, store, "run", NULL);
+    ckpt_run *run;
+    int rc = ckpt_run_open(&run, store, "run", NULL);
     if (rc == CKPT_EVERSION)
         return;
     require_ok(rc);
-    rc = ckpt_run_save(job, 100, &piece, 1, &options);
-    ckpt_run_close(job);
+    rc = ckpt_run_save(run, 100, &piece, 1, &options);
+    ckpt_run_close(run);
     if (rc != CKPT_OK)
         return;
     ckpt_checkpoint *saved;
@@ -143,11 +143,11 @@ static void seed(struct buffer_list *seeds)
     buffers_free(&logs);
 }
 
-static int look_at_all(void *arg, struct state *now)
+static int look_at_all(void *arg, struct state *state)
 {
     (void)arg;
-    TRY(state_require_whole(now, "this"));
-    return state_open_all(now);
+    TRY(state_require_whole(state, "this"));
+    return state_open_all(state);
 }
 
 static bool log_is_whole(void)

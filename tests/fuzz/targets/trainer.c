@@ -40,14 +40,14 @@ static void compare(const struct metric_list *metrics, const json_t *history)
 static bool run(ckpt_bytes input)
 {
     struct metric_list metrics = {0};
-    struct arena memory = {0};
-    bool valid = trainer_state_metrics(&metrics, &memory, input.data, input.size, STEP) == CKPT_OK;
+    struct arena arena = {0};
+    bool valid = trainer_state_metrics(&metrics, &arena, input.data, input.size, STEP) == CKPT_OK;
     json_t *tree = valid ? json_loadb(input.data, input.size, JSON_DECODE_INT_AS_REAL, NULL) : NULL;
     if (tree)
         compare(&metrics, json_object_get(tree, "log_history"));
     json_decref(tree);
     VEC_FREE(&metrics);
-    arena_free(&memory);
+    arena_free(&arena);
     return valid;
 }
 

@@ -58,28 +58,28 @@ static void share_out(ckpt_piece host[TENSORS], const ckpt_comm *comm)
     host[ON_THE_HOST] = ranks_shard(comm, state[ON_THE_HOST]);
 }
 
-static void gather_state(struct member *self, int64_t step)
+static void gather_state(struct member *member, int64_t step)
 {
     ckpt_piece live[TENSORS];
-    share_out(live, &self->comm);
+    share_out(live, &member->comm);
     for (size_t i = 0; i < ON_THE_HOST; i++)
-        live[i] = card_piece(live[i], self->stream);
-    expect_ok(fixture_submit(NULL, self->run, step, live, TENSORS));
-    expect_ok(ckpt_run_wait(self->run, CKPT_FOREVER));
+        live[i] = card_piece(live[i], member->stream);
+    expect_ok(fixture_submit(NULL, member->run, step, live, TENSORS));
+    expect_ok(ckpt_run_wait(member->run, CKPT_FOREVER));
 }
 
-static void resume_state(struct member *self)
+static void resume_state(struct member *member)
 {
     ckpt_piece host[TENSORS], live[TENSORS];
-    share_out(host, &self->comm);
+    share_out(host, &member->comm);
     for (size_t i = 0; i < ON_THE_HOST; i++)
-        live[i] = card_room(host[i], self->stream);
+        live[i] = card_room(host[i], member->stream);
     live[ON_THE_HOST] = host[ON_THE_HOST];
     live[ON_THE_HOST].data = fixture_alloc(host[ON_THE_HOST].size);
     ckpt_checkpoint *resumed;
     ckpt_resume_options options = {sizeof options, .mode = CKPT_RESUME_MUST, .pieces = live,
                                    .piece_count = TENSORS};
-    expect_ok(ckpt_run_resume(&resumed, self->run, &options));
+    expect_ok(ckpt_run_resume(&resumed, member->run, &options));
     ckpt_checkpoint_close(resumed);
     for (size_t i = 0; i < ON_THE_HOST; i++)
         expect_true(card_holds(live[i].data, host[i].data, host[i].size));
@@ -96,21 +96,21 @@ static void expect_saved(const char *address, const ckpt_piece *pieces, size_t c
 /* The first save warms up: a card may make pinning and connecting wait for a gate. */
 static void save_and_load(const ckpt_comm *comm, void *how)
 {
-    struct member self = member_join(comm, how);
-    gather_state(&self, 1);
-    resume_state(&self);
+    struct member member = member_join(comm, how);
+    gather_state(&member, 1);
+    resume_state(&member);
     for (enum favour side = FAVOUR_CALLER; side <= FAVOUR_LIBRARY; side++) {
         ckpt_piece fresh = fixture_tensor("w", 100 * KIB, 10 + side);
         card_favour(side);
-        member_race_gather(&self, fresh, 2 + side);
-        expect_true(member_race_scatter(&self, fresh));
+        member_race_gather(&member, fresh, 2 + side);
+        expect_true(member_race_scatter(&member, fresh));
     }
-    member_leave(&self);
+    member_leave(&member);
 }
 
-static void two_ranks_save_and_load(struct gathering how)
+static void two_ranks_save_and_load(struct gathering gathering)
 {
-    ranks_as_processes(2, save_and_load, &how);
+    ranks_as_processes(2, save_and_load, &gathering);
     expect_saved("run@1", state, TENSORS);
 }
 
@@ -137,16 +137,16 @@ Test(gathers, over_callbacks)
 
 static void only_gather(const ckpt_comm *comm, void *how)
 {
-    struct member self = member_join(comm, how);
-    gather_state(&self, 1);
-    member_leave(&self);
+    struct member member = member_join(comm, how);
+    gather_state(&member, 1);
+    member_leave(&member);
 }
 
 static void only_resume(const ckpt_comm *comm, void *how)
 {
-    struct member self = member_join(comm, how);
-    resume_state(&self);
-    member_leave(&self);
+    struct member member = member_join(comm, how);
+    resume_state(&member);
+    member_leave(&member);
 }
 
 static const char *changes_between(ckpt_store *store, const char *from, const char *to)
@@ -182,17 +182,18 @@ Test(gathers, one_to_four_ranks_make_the_same_chunks_and_three_resume_what_four_
 
 static void move_a_large_tensor(const ckpt_comm *comm, void *whole)
 {
-    struct gathering how = {.by = BY_CREATED_NCCL};
-    struct member self = member_connect(comm, &how);
-    ckpt_piece host = ranks_shard(comm, *(ckpt_piece *)whole), live = card_piece(host, self.stream);
+    struct gathering gathering = {.by = BY_CREATED_NCCL};
+    struct member member = member_connect(comm, &gathering);
+    ckpt_piece host = ranks_shard(comm, *(ckpt_piece *)whole),
+               live = card_piece(host, member.stream);
     if (doubles())
         doubles()->set_free_bytes(WINDOW);
-    expect_ok(member_open_run(&self, &how));
-    expect_ok(ckpt_run_save(self.run, 1, &live, 1, NULL));
+    expect_ok(member_open_run(&member, &gathering));
+    expect_ok(ckpt_run_save(member.run, 1, &live, 1, NULL));
     card_spoil(&live);
-    expect_ok(member_scatter(&self, &live, 1));
+    expect_ok(member_scatter(&member, &live, 1));
     expect_true(card_holds(live.data, host.data, host.size));
-    member_leave(&self);
+    member_leave(&member);
 }
 
 Test(gathers, a_tensor_of_ten_windows_needs_no_more_free_memory_than_one)
@@ -204,13 +205,13 @@ Test(gathers, a_tensor_of_ten_windows_needs_no_more_free_memory_than_one)
 
 static void gather_differing_replicas(const ckpt_comm *comm, void *how)
 {
-    struct member self = member_join(comm, how);
-    ckpt_piece live = card_piece(state[REPLICATED], self.stream);
+    struct member member = member_join(comm, how);
+    ckpt_piece live = card_piece(state[REPLICATED], member.stream);
     if (comm->rank == 1)
-        expect_cuda(cudaMemsetAsync((uint8_t *)live.data + MIB - 8, 0, 8, self.stream));
-    expect_error(ckpt_run_save(self.run, 1, &live, 1, NULL), CKPT_EINVAL, "norm");
-    gather_state(&self, 2);
-    member_leave(&self);
+        expect_cuda(cudaMemsetAsync((uint8_t *)live.data + MIB - 8, 0, 8, member.stream));
+    expect_error(ckpt_run_save(member.run, 1, &live, 1, NULL), CKPT_EINVAL, "norm");
+    gather_state(&member, 2);
+    member_leave(&member);
 }
 
 Test(gathers, replicas_that_differ_fail_the_save_and_the_next_one_works)
@@ -221,10 +222,10 @@ Test(gathers, replicas_that_differ_fail_the_save_and_the_next_one_works)
 
 static void claim_the_other_rank(const ckpt_comm *comm, void *how)
 {
-    struct member self = member_connect(comm, how);
-    self.comm.rank = 1 - comm->rank;
-    expect_error(member_open_run(&self, how), CKPT_EINVAL, "the NCCL communicator is rank");
-    member_leave(&self);
+    struct member member = member_connect(comm, how);
+    member.comm.rank = 1 - comm->rank;
+    expect_error(member_open_run(&member, how), CKPT_EINVAL, "the NCCL communicator is rank");
+    member_leave(&member);
 }
 
 Test(gathers, a_communicator_of_other_ranks_is_refused)
@@ -241,9 +242,9 @@ static int die(void *arg, uint64_t offset, void *bytes, size_t size)
 /* Rank 1 dies as it packs its parcels, so rank 0 is left waiting inside NCCL. */
 static void lose_a_peer(const ckpt_comm *comm, void *how)
 {
-    struct member self = member_join(comm, how);
-    gather_state(&self, 1);
-    ckpt_piece host = ranks_shard(comm, state[FLAT]), live = card_piece(host, self.stream);
+    struct member member = member_join(comm, how);
+    gather_state(&member, 1);
+    ckpt_piece host = ranks_shard(comm, state[FLAT]), live = card_piece(host, member.stream);
     card_spoil(&live); /* a card may not be able to load this kernel beside one that hangs */
     if (comm->rank == 1) {
         live = host;
@@ -251,17 +252,17 @@ static void lose_a_peer(const ckpt_comm *comm, void *how)
         live.stream = die;
     }
     /* A card may notice that the connection has closed. */
-    int rc = ckpt_run_save(self.run, 2, &live, 1, NULL);
+    int rc = ckpt_run_save(member.run, 2, &live, 1, NULL);
     expect_error(rc, rc == CKPT_EDEVICE && !doubles() ? rc : CKPT_ETIMEDOUT, "rank 1");
-    expect_true(ckpt_run_save(self.run, 3, &live, 1, NULL) != CKPT_OK);
+    expect_true(ckpt_run_save(member.run, 3, &live, 1, NULL) != CKPT_OK);
 
     /* The caller's stream is not left waiting for the dead. */
     card_spoil(&live);
-    expect_cuda(cudaStreamSynchronize(self.stream));
-    ckpt_run_close(self.run);
-    ckpt_store_close(self.store);
-    if (self.comm.nccl)
-        ncclCommAbort(self.comm.nccl);
+    expect_cuda(cudaStreamSynchronize(member.stream));
+    ckpt_run_close(member.run);
+    ckpt_store_close(member.store);
+    if (member.comm.nccl)
+        ncclCommAbort(member.comm.nccl);
     else
         expect_all_released();
     expect_cuda(cudaDeviceSynchronize());
@@ -270,8 +271,8 @@ static void lose_a_peer(const ckpt_comm *comm, void *how)
 static void expect_to_outlive_a_peer(enum transport by)
 {
     /* NCCL itself takes seconds to start. */
-    struct gathering how = {.by = by, .timeout_ms = doubles() ? 3000 : 10000};
-    cr_assert_eq(ranks_as_processes(2, lose_a_peer, &how), 1);
+    struct gathering gathering = {.by = by, .timeout_ms = doubles() ? 3000 : 10000};
+    cr_assert_eq(ranks_as_processes(2, lose_a_peer, &gathering), 1);
     ckpt_store *store = fixture_store("store");
     expect_text(fixture_steps(store, "run"), "1");
     ckpt_store_close(store);

@@ -9,9 +9,9 @@ static void run_every_way(race_fn race)
     for (enum favour side = FAVOUR_CALLER; side <= FAVOUR_LIBRARY; side++)
         for (size_t i = 0; i < COUNT_OF(streams); i++) {
             card_favour(side);
-            struct track at = track_open(streams[i]);
-            cr_assert(race(&at), "wrong data on a %s stream, with favour %d", kinds[i], side);
-            track_close(&at);
+            struct track track = track_open(streams[i]);
+            cr_assert(race(&track), "wrong data on a %s stream, with favour %d", kinds[i], side);
+            track_close(&track);
         }
 }
 

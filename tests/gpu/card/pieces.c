@@ -54,21 +54,21 @@ static struct placed place(const struct layout *box, bool filled)
         origin += reach < 0 ? -reach : 0;
         count += reach < 0 ? -reach : reach;
     }
-    struct placed made = {.piece = grid, .size = (size_t)count * sizeof(uint32_t)};
-    made.image = fixture_alloc(made.size);
+    struct placed placed = {.piece = grid, .size = (size_t)count * sizeof(uint32_t)};
+    placed.image = fixture_alloc(placed.size);
     for (int64_t row = 0; row < box->extent[0]; row++)
         for (int64_t column = 0; column < box->extent[1]; column++)
-            made.image[origin + row * box->strides[0] + column * box->strides[1]] =
+            placed.image[origin + row * box->strides[0] + column * box->strides[1]] =
                 ((uint32_t *)grid.data)[(box->offset[0] + row) * COLUMNS + box->offset[1] + column];
-    made.memory = card_memory(filled ? made.image : NULL, made.size);
-    made.piece.flags = CKPT_PIECE_DEVICE;
-    made.piece.offset = box->offset;
-    made.piece.extent = box->extent;
-    made.piece.strides = box->strides;
-    made.piece.data = made.memory + origin;
-    made.piece.size = 0;
-    made.piece.device_stream = on.stream;
-    return made;
+    placed.memory = card_memory(filled ? placed.image : NULL, placed.size);
+    placed.piece.flags = CKPT_PIECE_DEVICE;
+    placed.piece.offset = box->offset;
+    placed.piece.extent = box->extent;
+    placed.piece.strides = box->strides;
+    placed.piece.data = placed.memory + origin;
+    placed.piece.size = 0;
+    placed.piece.device_stream = on.stream;
+    return placed;
 }
 
 static const struct layout tiles[] = {

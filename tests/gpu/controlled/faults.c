@@ -49,7 +49,7 @@ static void expect_loaded(void)
 
 static void expect_recovery(const char *steps)
 {
-    doubles()->mend();
+    doubles()->repair();
     cudaGetLastError();
     expect_text(fixture_steps(on.store, "run"), steps);
     expect_ok(load(1));
@@ -143,7 +143,7 @@ Test(faults, there_is_no_driver_at_first)
 {
     doubles()->remove_driver();
     expect_error(ckpt_device_check(), CKPT_EDEVICE, "no NVIDIA driver");
-    doubles()->mend();
+    doubles()->repair();
     expect_ok(ckpt_device_check());
 }
 
@@ -195,7 +195,7 @@ Test(faults, a_gpu_that_hangs_gives_a_timeout)
                  CKPT_ETIMEDOUT, "the GPU did not answer");
     ckpt_run_close(run);
     ckpt_store_close(hasty);
-    doubles()->mend();
+    doubles()->repair();
     expect_cuda(cudaDeviceSynchronize());
     expect_text(fixture_steps(on.store, "run"), "1");
     expect_ok(card_compare(&on, "run@1", host, 2));

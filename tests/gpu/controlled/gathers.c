@@ -9,7 +9,7 @@ static ckpt_piece whole;
 
 /* What the ranks are told and what they find. */
 static struct trial {
-    struct gathering how;
+    struct gathering gathering;
     uint32_t victim;
     struct double_fault fault;
     bool struck, saved, failed;
@@ -36,15 +36,15 @@ static struct gathering in_a_new_store(enum transport by)
 static void go_round(const ckpt_comm *comm, void *how)
 {
     expect_cuda(cudaSetDevice(1));
-    struct member self = member_join(comm, how);
+    struct member member = member_join(comm, how);
     ckpt_piece shard = ranks_shard(comm, whole);
-    ckpt_piece live[] = {card_piece(shard, self.stream),
-                         card_piece(fixture_tensor("replica", 50 * KIB, 2), self.stream)};
+    ckpt_piece live[] = {card_piece(shard, member.stream),
+                         card_piece(fixture_tensor("replica", 50 * KIB, 2), member.stream)};
     struct double_counts first = {0}, last = {0};
     for (int step = 1; step <= 4; step++) {
-        expect_ok(fixture_submit(NULL, self.run, step, live, 2));
-        expect_ok(ckpt_run_wait(self.run, CKPT_FOREVER));
-        expect_ok(member_scatter(&self, live, 2));
+        expect_ok(fixture_submit(NULL, member.run, step, live, 2));
+        expect_ok(ckpt_run_wait(member.run, CKPT_FOREVER));
+        expect_ok(member_scatter(&member, live, 2));
         last = doubles()->counts();
         first = step == 1 ? last : first;
     }
@@ -56,13 +56,13 @@ static void go_round(const ckpt_comm *comm, void *how)
 
     /* The run closes with a save in flight, and a checkpoint outlives it. */
     ckpt_checkpoint *checkpoint;
-    expect_ok(ckpt_run_checkpoint(&checkpoint, self.run, NULL));
-    expect_ok(fixture_submit(NULL, self.run, 5, live, 2));
-    expect_ok(ckpt_run_close(self.run));
+    expect_ok(ckpt_run_checkpoint(&checkpoint, member.run, NULL));
+    expect_ok(fixture_submit(NULL, member.run, 5, live, 2));
+    expect_ok(ckpt_run_close(member.run));
     expect_true(doubles()->counts().communicators.live == 0);
     ckpt_checkpoint_close(checkpoint);
-    self.run = NULL;
-    member_leave(&self);
+    member.run = NULL;
+    member_leave(&member);
     expect_true(doubles()->counts().contexts == 1 << 1);
 }
 
@@ -73,11 +73,11 @@ Test(gathers, the_window_is_all_that_they_take_and_it_is_reused)
 
 static void open_without_room(const ckpt_comm *comm, void *how)
 {
-    struct member self = member_connect(comm, how);
+    struct member member = member_connect(comm, how);
     if (comm->rank == 1)
         doubles()->set_free_bytes(WINDOW - 1);
-    expect_error(member_open_run(&self, how), CKPT_EDEVICE, "a window of 4 MiB");
-    member_leave(&self);
+    expect_error(member_open_run(&member, how), CKPT_EDEVICE, "a window of 4 MiB");
+    member_leave(&member);
 }
 
 Test(gathers, no_room_for_the_window_on_one_rank_fails_all_at_the_start)
@@ -88,19 +88,19 @@ Test(gathers, no_room_for_the_window_on_one_rank_fails_all_at_the_start)
 
 static void use_the_other_device(const ckpt_comm *comm, void *how)
 {
-    struct member self = member_join(comm, how);
+    struct member member = member_join(comm, how);
     expect_cuda(cudaSetDevice((int)comm->rank));
     ckpt_piece live = card_piece(ranks_shard(comm, whole), card_stream());
-    expect_error(ckpt_run_save(self.run, 1, &live, 1, NULL), CKPT_EINVAL,
+    expect_error(ckpt_run_save(member.run, 1, &live, 1, NULL), CKPT_EINVAL,
                  "the communicator is on GPU 0");
 
     /* Host pieces have no device to be wrong about. */
     live = ranks_shard(comm, whole);
-    expect_ok(ckpt_run_save(self.run, 2, &live, 1, NULL));
+    expect_ok(ckpt_run_save(member.run, 2, &live, 1, NULL));
     int current;
     expect_cuda(cudaGetDevice(&current));
     expect_true(current == (int)comm->rank);
-    member_leave(&self);
+    member_leave(&member);
 }
 
 Test(gathers, pieces_on_another_device_than_the_communicators_are_refused)
@@ -113,16 +113,16 @@ Test(gathers, pieces_on_another_device_than_the_communicators_are_refused)
 static void race_without_a_wait(const ckpt_comm *comm, void *arg)
 {
     (void)arg;
-    struct member self = member_join(comm, &trial->how);
+    struct member member = member_join(comm, &trial->gathering);
     doubles()->favour(FAVOUR_LIBRARY);
     if (comm->rank == trial->victim)
         doubles()->ignore_wait(trial->in_scatter ? 2 : 1);
-    member_race_gather(&self, whole, 1);
-    if (!member_race_scatter(&self, whole))
+    member_race_gather(&member, whole, 1);
+    if (!member_race_scatter(&member, whole))
         trial->scattered_wrongly = true;
     if (comm->rank == trial->victim)
         trial->waits = doubles()->counts().waits;
-    member_leave(&self);
+    member_leave(&member);
 }
 
 Test(gathers, every_removed_wait_gives_wrong_data)
@@ -131,7 +131,7 @@ Test(gathers, every_removed_wait_gives_wrong_data)
         *trial = (struct trial){in_a_new_store(i & 1 ? BY_CREATED_NCCL : BY_CALLBACKS),
                                 .victim = i >> 1 & 1, .in_scatter = i >> 2};
         ranks_as_processes(2, race_without_a_wait, NULL);
-        ckpt_store *store = fixture_store(trial->how.folder);
+        ckpt_store *store = fixture_store(trial->gathering.folder);
         cr_expect_eq(race_was_saved(store, "run", &whole, 1), trial->in_scatter, "trial %u", i);
         ckpt_store_close(store);
         cr_expect(trial->scattered_wrongly, "trial %u", i);
@@ -156,39 +156,39 @@ static bool went_well(int status)
 static void meet_a_fault(const ckpt_comm *comm, void *arg)
 {
     (void)arg;
-    struct member self = member_connect(comm, &trial->how);
+    struct member member = member_connect(comm, &trial->gathering);
     ckpt_piece host = ranks_shard(comm, whole);
-    ckpt_piece live = card_piece(host, self.stream), room = card_room(host, self.stream);
+    ckpt_piece live = card_piece(host, member.stream), room = card_room(host, member.stream);
     if (comm->rank == trial->victim)
         doubles()->plan_fault(trial->fault);
-    if (went_well(member_open_run(&self, &trial->how)) &&
-        went_well(ckpt_run_save(self.run, 1, &live, 1, NULL))) {
+    if (went_well(member_open_run(&member, &trial->gathering)) &&
+        went_well(ckpt_run_save(member.run, 1, &live, 1, NULL))) {
         trial->saved = true;
-        if (went_well(member_scatter(&self, &room, 1))) {
-            doubles()->mend();
+        if (went_well(member_scatter(&member, &room, 1))) {
+            doubles()->repair();
             expect_true(card_holds(room.data, host.data, host.size));
         }
     }
-    ckpt_run_close(self.run);
-    ckpt_store_close(self.store);
+    ckpt_run_close(member.run);
+    ckpt_store_close(member.store);
     if (doubles()->struck())
         trial->struck = true;
     expect_true(doubles()->counts().communicators.live == 0);
-    if (self.comm.nccl)
-        ncclCommAbort(self.comm.nccl);
-    doubles()->mend();
+    if (member.comm.nccl)
+        ncclCommAbort(member.comm.nccl);
+    doubles()->repair();
     expect_cuda(cudaDeviceSynchronize());
 }
 
 static void expect_whole_store(void)
 {
-    ckpt_store *store = fixture_store(trial->how.folder);
+    ckpt_store *store = fixture_store(trial->gathering.folder);
     if (trial->saved || *fixture_steps(store, "run")) {
         expect_ok(fixture_compare(store, "run@1", &whole, 1));
         expect_ok(verify(NULL, store, NULL));
     }
     ckpt_store_close(store);
-    scratch_remove(scratch_path(trial->how.folder));
+    scratch_remove(scratch_path(trial->gathering.folder));
 }
 
 /* Fails every `stride`th call of the victim in turn. */
@@ -198,7 +198,7 @@ static void sweep(enum transport by, uint32_t victim, const char *calls, unsigne
     int64_t timeout_ms = 100;
     for (unsigned skip = 0;;) {
         *trial = (struct trial){in_a_new_store(by), victim, .fault = {calls, .skip = skip}};
-        trial->how.timeout_ms = timeout_ms;
+        trial->gathering.timeout_ms = timeout_ms;
         ranks_as_processes(2, meet_a_fault, NULL);
         expect_whole_store();
         if (!trial->struck && !trial->failed)

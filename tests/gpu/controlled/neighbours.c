@@ -5,14 +5,14 @@
  * the device. One copy must not take both, however near the two windows are. */
 static void move_whole_tensors(const ckpt_comm *comm, void *tensors)
 {
-    struct member self =
+    struct member member =
         member_join(comm, &(struct gathering){.by = BY_CREATED_NCCL, .writers = 2});
-    ckpt_piece host = ((ckpt_piece *)tensors)[comm->rank], live = card_piece(host, self.stream);
-    expect_ok(ckpt_run_save(self.run, 1, &live, 1, NULL));
+    ckpt_piece host = ((ckpt_piece *)tensors)[comm->rank], live = card_piece(host, member.stream);
+    expect_ok(ckpt_run_save(member.run, 1, &live, 1, NULL));
     card_spoil(&live);
-    expect_ok(member_scatter(&self, &live, 1));
+    expect_ok(member_scatter(&member, &live, 1));
     expect_true(card_holds(live.data, host.data, host.size));
-    member_leave(&self);
+    member_leave(&member);
 }
 
 Test(neighbours, a_piece_may_be_split_between_its_own_writer_and_another)

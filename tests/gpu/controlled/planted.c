@@ -9,12 +9,12 @@ static const race_fn races[] = {
 static uint64_t run_without(bool *right, race_fn race, enum favour side, uint64_t ignored)
 {
     doubles()->favour(side);
-    struct track at = track_open(card_stream());
+    struct track track = track_open(card_stream());
     uint64_t before = doubles()->counts().waits;
     doubles()->ignore_wait(before + ignored);
-    *right = race(&at);
-    doubles()->mend();
-    track_close(&at);
+    *right = race(&track);
+    doubles()->repair();
+    track_close(&track);
     return doubles()->counts().waits - before;
 }
 
@@ -38,7 +38,7 @@ Test(planted, not_waiting_for_events_gives_wrong_data)
         struct track at = track_open(card_stream());
         doubles()->hasten_events();
         cr_expect(!races[i](&at), "race %zu", i);
-        doubles()->mend();
+        doubles()->repair();
         expect_cuda(cudaDeviceSynchronize());
         track_close(&at);
     }

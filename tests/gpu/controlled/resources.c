@@ -95,7 +95,7 @@ Test(resources, early_chunks_are_written_while_later_ones_are_still_on_the_devic
     while (faults_bytes(FAULT_PUT, "/pack-") == 0)
         expect_error(ckpt_op_wait(op, 1), CKPT_EPENDING, "");
     cr_assert_lt(doubles()->counts().copied_bytes, host.size);
-    doubles()->mend();
+    doubles()->repair();
     expect_ok(fixture_finish(op));
     expect_ok(fixture_compare(on.store, "run@1", &host, 1));
     rig_close(&on);
@@ -122,7 +122,7 @@ Test(resources, the_stream_waits_for_prompt_pieces_at_once_and_for_deferred_ones
         cr_assert_not(is_held_up(at.on.stream));
         expect_ok(ckpt_run_fence(at.on.run, at.on.stream));
         cr_assert(is_held_up(at.on.stream));
-        doubles()->mend();
+        doubles()->repair();
         cr_assert_not(is_held_up(at.on.stream));
         track_close(&at);
     }

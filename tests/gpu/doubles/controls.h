@@ -61,7 +61,7 @@ struct double_controls {
     void (*hasten_events)(void);
 
     /* Ends all faults, hangs and planted bugs. */
-    void (*mend)(void);
+    void (*repair)(void);
 
     void (*remove_driver)(void);
     void (*set_free_bytes)(size_t bytes); /* of the current device */

@@ -38,8 +38,8 @@ enum step_result {
 
 /* The start of a block from double_alloc, which the stream frees. */
 struct work {
-    enum step_result (*step)(struct work *self);
-    void (*release)(struct work *self); /* once it is done or lost; may be NULL */
+    enum step_result (*step)(struct work *work);
+    void (*release)(struct work *work); /* once it is done or lost; may be NULL */
     struct work *next;
 };
 

@@ -155,11 +155,11 @@ struct rig rig_open(ckpt_store_options options)
     /* A container has little shared memory, and the tests that limit staging save a lot. */
     if (options.staging_bytes == 0)
         fixture_in_memory();
-    struct rig made = {.folder = scratch_format("store-%d-%u", getpid(), opened++)};
-    made.store = fixture_store_with(made.folder, options);
-    made.run = fixture_run(made.store, "run");
-    made.stream = card_stream();
-    return made;
+    struct rig rig = {.folder = scratch_format("store-%d-%u", getpid(), opened++)};
+    rig.store = fixture_store_with(rig.folder, options);
+    rig.run = fixture_run(rig.store, "run");
+    rig.stream = card_stream();
+    return rig;
 }
 
 void rig_close(struct rig *on)
@@ -172,9 +172,9 @@ void rig_close(struct rig *on)
 
 static int check_released(void)
 {
-    struct double_counts now = doubles()->counts();
-    const struct tally *kinds[] = {&now.allocations, &now.pins, &now.streams, &now.events,
-                                   &now.communicators};
+    struct double_counts counts = doubles()->counts();
+    const struct tally *kinds[] = {&counts.allocations, &counts.pins, &counts.streams,
+                                   &counts.events, &counts.communicators};
     const char *names[] = {"allocations", "pins", "streams", "events", "communicators"};
     for (size_t i = 0; i < COUNT_OF(kinds); i++)
         if (kinds[i]->live > 0)

@@ -45,83 +45,85 @@ static ncclComm_t make_communicator(const ckpt_comm *comm, bool blocks)
     return made;
 }
 
-struct member member_connect(const ckpt_comm *comm, const struct gathering *how)
+struct member member_connect(const ckpt_comm *comm, const struct gathering *gathering)
 {
     pose_as_a_host(comm->rank);
-    struct member self = {.comm = *comm, .stream = card_stream()};
-    const char *folder = how->folder ? how->folder : "store";
-    if (how->others_are_blind && comm->rank > 0)
+    struct member member = {.comm = *comm, .stream = card_stream()};
+    const char *folder = gathering->folder ? gathering->folder : "store";
+    if (gathering->others_are_blind && comm->rank > 0)
         folder = scratch_format("disk-of-%u", comm->rank);
-    self.store = fixture_store_with(folder, (ckpt_store_options){.timeout_ms = how->timeout_ms});
-    if (how->by != BY_CALLBACKS)
-        self.comm.exchange = NULL;
-    if (how->by == BY_CREATED_NCCL)
-        self.comm.flags = CKPT_COMM_CREATE_NCCL;
-    if (how->by == BY_BLOCKING_NCCL || how->by == BY_NCCL_ALONE)
-        self.comm.nccl = make_communicator(comm, how->by == BY_BLOCKING_NCCL);
-    if (how->by == BY_NCCL_ALONE)
-        self.comm.all_gather = NULL;
-    return self;
+    member.store =
+        fixture_store_with(folder, (ckpt_store_options){.timeout_ms = gathering->timeout_ms});
+    if (gathering->by != BY_CALLBACKS)
+        member.comm.exchange = NULL;
+    if (gathering->by == BY_CREATED_NCCL)
+        member.comm.flags = CKPT_COMM_CREATE_NCCL;
+    if (gathering->by == BY_BLOCKING_NCCL || gathering->by == BY_NCCL_ALONE)
+        member.comm.nccl = make_communicator(comm, gathering->by == BY_BLOCKING_NCCL);
+    if (gathering->by == BY_NCCL_ALONE)
+        member.comm.all_gather = NULL;
+    return member;
 }
 
-int member_open_run(struct member *self, const struct gathering *how)
+int member_open_run(struct member *member, const struct gathering *gathering)
 {
-    ckpt_run_options options = {sizeof options, .flags = CKPT_RUN_GATHER, .comm = &self->comm,
-                                .writers = how->writers, .window_bytes = WINDOW};
-    return ckpt_run_open(&self->run, self->store, how->run ? how->run : "run", &options);
+    ckpt_run_options options = {sizeof options, .flags = CKPT_RUN_GATHER, .comm = &member->comm,
+                                .writers = gathering->writers, .window_bytes = WINDOW};
+    return ckpt_run_open(&member->run, member->store, gathering->run ? gathering->run : "run",
+                         &options);
 }
 
-struct member member_join(const ckpt_comm *comm, const struct gathering *how)
+struct member member_join(const ckpt_comm *comm, const struct gathering *gathering)
 {
-    struct member self = member_connect(comm, how);
-    expect_ok(member_open_run(&self, how));
-    return self;
+    struct member member = member_connect(comm, gathering);
+    expect_ok(member_open_run(&member, gathering));
+    return member;
 }
 
-void member_leave(struct member *self)
+void member_leave(struct member *member)
 {
-    expect_ok(ckpt_run_close(self->run));
-    ckpt_store_close(self->store);
+    expect_ok(ckpt_run_close(member->run));
+    ckpt_store_close(member->store);
     expect_all_released();
-    if (!self->comm.nccl)
+    if (!member->comm.nccl)
         return;
-    expect_ok(nccl_status(ncclCommFinalize(self->comm.nccl)));
-    await_idle(self->comm.nccl);
-    expect_ok(nccl_status(ncclCommDestroy(self->comm.nccl)));
+    expect_ok(nccl_status(ncclCommFinalize(member->comm.nccl)));
+    await_idle(member->comm.nccl);
+    expect_ok(nccl_status(ncclCommDestroy(member->comm.nccl)));
 }
 
-int member_scatter(struct member *self, const ckpt_piece *pieces, size_t count)
+int member_scatter(struct member *member, const ckpt_piece *pieces, size_t count)
 {
     ckpt_checkpoint *checkpoint;
-    TRY(ckpt_run_checkpoint(&checkpoint, self->run, NULL));
+    TRY(ckpt_run_checkpoint(&checkpoint, member->run, NULL));
     struct failure result = {0};
     failure_keep(&result, ckpt_checkpoint_scatter(checkpoint, pieces, count));
     ckpt_checkpoint_close(checkpoint);
     return failure_raise(&result);
 }
 
-void member_race_gather(struct member *self, ckpt_piece whole, int64_t step)
+void member_race_gather(struct member *member, ckpt_piece whole, int64_t step)
 {
-    ckpt_piece host = ranks_shard(&self->comm, whole);
-    ckpt_piece update = card_piece(host, self->stream), live = card_room(host, self->stream);
+    ckpt_piece host = ranks_shard(&member->comm, whole);
+    ckpt_piece update = card_piece(host, member->stream), live = card_room(host, member->stream);
     live.flags |= CKPT_PIECE_DEFERRED; /* which means nothing to a gather */
-    gate_close_for_a_while(self->stream);
+    gate_close_for_a_while(member->stream);
     card_assign(&live, &update);
-    expect_ok(fixture_submit(NULL, self->run, step, &live, 1));
+    expect_ok(fixture_submit(NULL, member->run, step, &live, 1));
     card_spoil(&live);
     gate_open();
-    expect_ok(ckpt_run_wait(self->run, CKPT_FOREVER));
-    expect_cuda(cudaStreamSynchronize(self->stream));
+    expect_ok(ckpt_run_wait(member->run, CKPT_FOREVER));
+    expect_cuda(cudaStreamSynchronize(member->stream));
 }
 
-bool member_race_scatter(struct member *self, ckpt_piece whole)
+bool member_race_scatter(struct member *member, ckpt_piece whole)
 {
-    ckpt_piece host = ranks_shard(&self->comm, whole), live = card_room(host, self->stream);
-    gate_close_for_a_while(self->stream);
+    ckpt_piece host = ranks_shard(&member->comm, whole), live = card_room(host, member->stream);
+    gate_close_for_a_while(member->stream);
     card_spoil(&live);
-    expect_ok(member_scatter(self, &live, 1));
+    expect_ok(member_scatter(member, &live, 1));
     bool was_there_when_it_ended = card_holds(live.data, host.data, host.size);
     gate_open();
-    expect_cuda(cudaStreamSynchronize(self->stream));
+    expect_cuda(cudaStreamSynchronize(member->stream));
     return was_there_when_it_ended && card_holds(live.data, host.data, host.size);
 }

@@ -34,19 +34,19 @@ struct member {
 };
 
 /* All but the run, so that a test may change `comm` or plan a fault first. */
-struct member member_connect(const ckpt_comm *comm, const struct gathering *how);
-int member_open_run(struct member *self, const struct gathering *how);
-struct member member_join(const ckpt_comm *comm, const struct gathering *how); /* both */
+struct member member_connect(const ckpt_comm *comm, const struct gathering *gathering);
+int member_open_run(struct member *member, const struct gathering *gathering);
+struct member member_join(const ckpt_comm *comm, const struct gathering *gathering); /* both */
 
 /* Closes everything, and checks that it has been released. */
-void member_leave(struct member *self);
+void member_leave(struct member *member);
 
 /* Opens the run's latest checkpoint, scatters and closes it. */
-int member_scatter(struct member *self, const ckpt_piece *pieces, size_t count);
+int member_scatter(struct member *member, const ckpt_piece *pieces, size_t count);
 
 /* Races as in races.h, over a flat shard of `whole`. The first saves it as `step`. The second
  * says whether this rank got its shard back. */
-void member_race_gather(struct member *self, ckpt_piece whole, int64_t step);
-bool member_race_scatter(struct member *self, ckpt_piece whole);
+void member_race_gather(struct member *member, ckpt_piece whole, int64_t step);
+bool member_race_scatter(struct member *member, ckpt_piece whole);
 
 #endif

@@ -16,17 +16,17 @@ struct track {
 };
 
 struct track track_open(cudaStream_t stream);
-void track_close(struct track *at);
+void track_close(struct track *track);
 
 /* Each says whether the data came out right. */
-typedef bool (*race_fn)(struct track *at);
+typedef bool (*race_fn)(struct track *track);
 
-bool race_save(struct track *at);
-bool race_deferred_save(struct track *at);
-bool race_fence_of_another_stream(struct track *at);
-bool race_blocking_save(struct track *at);
-bool race_load(struct track *at);
-bool race_weights_load(struct track *at);
+bool race_save(struct track *track);
+bool race_deferred_save(struct track *track);
+bool race_fence_of_another_stream(struct track *track);
+bool race_blocking_save(struct track *track);
+bool race_load(struct track *track);
+bool race_weights_load(struct track *track);
 
 /* Whether a checkpoint has the bytes of these row-major host pieces. */
 bool race_was_saved(ckpt_store *store, const char *address, const ckpt_piece *pieces, size_t count);

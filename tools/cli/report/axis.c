@@ -12,11 +12,11 @@ enum {
     DAY = 24 * HOUR
 };
 
-void axis_include(struct axis *scale, long double value)
+void axis_include(struct axis *axis, long double value)
 {
-    scale->low = scale->used ? fminl(scale->low, value) : value;
-    scale->high = scale->used ? fmaxl(scale->high, value) : value;
-    scale->used = true;
+    axis->low = axis->used ? fminl(axis->low, value) : value;
+    axis->high = axis->used ? fmaxl(axis->high, value) : value;
+    axis->used = true;
 }
 
 /* The smallest of 1, 2 or 5 times a power of ten that is at least `least`. */
@@ -93,68 +93,68 @@ static struct short_text label_tick(enum axis_kind kind, long double value, long
     return show_time_as((int64_t)value, interval < DAY ? "%b %d %H:%M" : "%Y-%m-%d");
 }
 
-static void add_tick(struct axis *scale, long double value, long double interval)
+static void add_tick(struct axis *axis, long double value, long double interval)
 {
-    scale->ticks[scale->tick_count].value = value;
-    scale->ticks[scale->tick_count++].label = label_tick(scale->kind, value, interval);
+    axis->ticks[axis->tick_count].value = value;
+    axis->ticks[axis->tick_count++].label = label_tick(axis->kind, value, interval);
 }
 
-static void finish_decades(struct axis *scale)
+static void finish_decades(struct axis *axis)
 {
-    int first = (int)floorl(log10l(scale->low));
-    int last = (int)ceill(log10l(scale->high));
+    int first = (int)floorl(log10l(axis->low));
+    int last = (int)ceill(log10l(axis->high));
     int stride = (last - first + INTERVALS - 1) / INTERVALS;
-    scale->kind = AXIS_DECADES;
-    scale->low = powl(10, first);
-    scale->high = powl(10, last);
+    axis->kind = AXIS_DECADES;
+    axis->low = powl(10, first);
+    axis->high = powl(10, last);
     for (int power = first; power <= last; power += stride)
-        add_tick(scale, powl(10, power), powl(10, power));
+        add_tick(axis, powl(10, power), powl(10, power));
 }
 
 /* Gives room to a single value, or to values that differ only by rounding. */
-static void widen(struct axis *scale)
+static void widen(struct axis *axis)
 {
-    long double size = fmaxl(fabsl(scale->low), fabsl(scale->high));
-    long double span = scale->high - scale->low;
+    long double size = fmaxl(fabsl(axis->low), fabsl(axis->high));
+    long double span = axis->high - axis->low;
     long double margin = 0;
-    if (scale->kind == AXIS_VALUES && span <= size * 1e-6L)
+    if (axis->kind == AXIS_VALUES && span <= size * 1e-6L)
         margin = size > 0 ? size / 10 : 1;
-    else if (scale->kind == AXIS_TIME_MS && span < SECOND)
+    else if (axis->kind == AXIS_TIME_MS && span < SECOND)
         margin = SECOND / 2.0L;
     else if (span == 0)
         margin = 1;
-    scale->low = scale->kind == AXIS_VALUES ? scale->low - margin : fmaxl(0, scale->low - margin);
-    scale->high += margin;
+    axis->low = axis->kind == AXIS_VALUES ? axis->low - margin : fmaxl(0, axis->low - margin);
+    axis->high += margin;
 }
 
-void axis_finish(struct axis *scale)
+void axis_finish(struct axis *axis)
 {
-    if (scale->kind == AXIS_VALUES && scale->low > 0 && scale->high / scale->low >= 1000) {
-        finish_decades(scale);
+    if (axis->kind == AXIS_VALUES && axis->low > 0 && axis->high / axis->low >= 1000) {
+        finish_decades(axis);
         return;
     }
-    widen(scale);
-    long double least = (scale->high - scale->low) / INTERVALS;
+    widen(axis);
+    long double least = (axis->high - axis->low) / INTERVALS;
     long double interval =
-        scale->kind == AXIS_TIME_MS
+        axis->kind == AXIS_TIME_MS
             ? clock_interval(least)
-            : round_interval(scale->kind == AXIS_VALUES ? least : fmaxl(1, least));
-    long double first = ceill(scale->low / interval);
-    long double last = floorl(scale->high / interval);
-    if (scale->kind == AXIS_VALUES || scale->kind == AXIS_BYTES) {
+            : round_interval(axis->kind == AXIS_VALUES ? least : fmaxl(1, least));
+    long double first = ceill(axis->low / interval);
+    long double last = floorl(axis->high / interval);
+    if (axis->kind == AXIS_VALUES || axis->kind == AXIS_BYTES) {
         /* A vertical axis starts and ends on a grid line. The slack absorbs rounding. */
-        first = floorl(scale->low / interval + 1e-6L);
-        last = ceill(scale->high / interval - 1e-6L);
-        scale->low = first * interval;
-        scale->high = last * interval;
+        first = floorl(axis->low / interval + 1e-6L);
+        last = ceill(axis->high / interval - 1e-6L);
+        axis->low = first * interval;
+        axis->high = last * interval;
     }
     for (int i = 0; i < MOST_TICKS && i <= last - first; i++)
-        add_tick(scale, (first + i) * interval, interval);
+        add_tick(axis, (first + i) * interval, interval);
 }
 
-double axis_share(const struct axis *scale, long double value)
+double axis_share(const struct axis *axis, long double value)
 {
-    if (scale->kind == AXIS_DECADES)
-        return (double)(logl(value / scale->low) / logl(scale->high / scale->low));
-    return (double)((value - scale->low) / (scale->high - scale->low));
+    if (axis->kind == AXIS_DECADES)
+        return (double)(logl(value / axis->low) / logl(axis->high / axis->low));
+    return (double)((value - axis->low) / (axis->high - axis->low));
 }

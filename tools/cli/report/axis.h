@@ -29,12 +29,12 @@ struct axis {
     } ticks[MOST_TICKS];
 };
 
-void axis_include(struct axis *scale, long double value);
+void axis_include(struct axis *axis, long double value);
 
 /* Widens the range so that it is not empty, and picks the ticks. */
-void axis_finish(struct axis *scale);
+void axis_finish(struct axis *axis);
 
 /* 0 at the low end and 1 at the high end. */
-double axis_share(const struct axis *scale, long double value);
+double axis_share(const struct axis *axis, long double value);
 
 #endif

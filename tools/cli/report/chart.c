@@ -32,54 +32,53 @@ struct spot {
     double x, y;
 };
 
-static double x_at(const struct plot *chart, long double value)
+static double x_at(const struct plot *plot, long double value)
 {
-    return chart->left + INSET +
-           axis_share(&chart->x, value) * (chart->right - chart->left - 2 * INSET);
+    return plot->left + INSET +
+           axis_share(&plot->x, value) * (plot->right - plot->left - 2 * INSET);
 }
 
-static double y_at(const struct plot *chart, long double value)
+static double y_at(const struct plot *plot, long double value)
 {
-    return BOTTOM - axis_share(&chart->y, value) * (BOTTOM - TOP);
+    return BOTTOM - axis_share(&plot->y, value) * (BOTTOM - TOP);
 }
 
-static void draw_x_labels(const struct plot *chart, int width)
+static void draw_x_labels(const struct plot *plot, int width)
 {
     double free_from = 0;
-    for (size_t i = 0; i < chart->x.tick_count; i++) {
-        const char *label = chart->x.ticks[i].label.text;
+    for (size_t i = 0; i < plot->x.tick_count; i++) {
+        const char *label = plot->x.ticks[i].label.text;
         double half = (double)strlen(label) * LETTER_WIDTH / 2;
-        double x = fmin(x_at(chart, chart->x.ticks[i].value), width - half - 2);
+        double x = fmin(x_at(plot, plot->x.ticks[i].value), width - half - 2);
         if (x - half < free_from)
             continue;
-        fprintf(chart->out, "<text class='x' x='%.1f' y='%d'>%s</text>", x, BOTTOM + 17, label);
+        fprintf(plot->out, "<text class='x' x='%.1f' y='%d'>%s</text>", x, BOTTOM + 17, label);
         free_from = x + half + LETTER_WIDTH;
     }
 }
 
 /* Settles the axes, opens the SVG and draws them. */
-static void begin_plot(struct plot *chart, int width)
+static void begin_plot(struct plot *plot, int width)
 {
-    if (chart->y.used)
-        axis_finish(&chart->y);
-    axis_finish(&chart->x);
+    if (plot->y.used)
+        axis_finish(&plot->y);
+    axis_finish(&plot->x);
     size_t letters = 3;
-    for (size_t i = 0; i < chart->y.tick_count; i++)
-        if (strlen(chart->y.ticks[i].label.text) > letters)
-            letters = strlen(chart->y.ticks[i].label.text);
-    chart->left = (int)letters * LETTER_WIDTH + 14;
-    chart->right = width - 2;
+    for (size_t i = 0; i < plot->y.tick_count; i++)
+        if (strlen(plot->y.ticks[i].label.text) > letters)
+            letters = strlen(plot->y.ticks[i].label.text);
+    plot->left = (int)letters * LETTER_WIDTH + 14;
+    plot->right = width - 2;
 
-    fprintf(chart->out, "<svg viewBox='0 0 %d %d'>", width, HEIGHT);
-    for (size_t i = 0; i < chart->y.tick_count; i++) {
-        double y = y_at(chart, chart->y.ticks[i].value);
-        fprintf(chart->out,
+    fprintf(plot->out, "<svg viewBox='0 0 %d %d'>", width, HEIGHT);
+    for (size_t i = 0; i < plot->y.tick_count; i++) {
+        double y = y_at(plot, plot->y.ticks[i].value);
+        fprintf(plot->out,
                 "<path class='grid' d='M%d %.1fH%d'/><text class='y' x='%d' y='%.1f'>%s</text>",
-                chart->left, y, chart->right, chart->left - 6, y + 3.5,
-                chart->y.ticks[i].label.text);
+                plot->left, y, plot->right, plot->left - 6, y + 3.5, plot->y.ticks[i].label.text);
     }
-    fprintf(chart->out, "<path class='base' d='M%d %dH%d'/>", chart->left, BOTTOM, chart->right);
-    draw_x_labels(chart, width);
+    fprintf(plot->out, "<path class='base' d='M%d %dH%d'/>", plot->left, BOTTOM, plot->right);
+    draw_x_labels(plot, width);
 }
 
 /* ---- Marks ---- */
@@ -145,23 +144,23 @@ struct sample {
     size_t joint; /* the nearest point with a finite value on the way back from here, inclusive */
 };
 
-static struct sample *take_samples(struct plot *chart, const struct run_report *run,
+static struct sample *take_samples(struct plot *plot, const struct run_report *run,
                                    const char *metric)
 {
     struct sample *samples = allocate(run->point_count, sizeof *samples);
     for (size_t i = 0; i < run->point_count; i++) {
-        const struct point *at = &run->points[i];
-        const ckpt_metric *found = metric ? find_metric(at->info, metric) : NULL;
-        struct sample *taken = &samples[i];
-        taken->present = found || !metric;
-        taken->value = found ? found->value : (double)at->info->new_bytes;
-        taken->finite = taken->present && isfinite(taken->value);
-        taken->joint = at->before == NO_POINT ? NO_POINT : samples[at->before].joint;
+        const struct point *point = &run->points[i];
+        const ckpt_metric *found = metric ? find_metric(point->info, metric) : NULL;
+        struct sample *sample = &samples[i];
+        sample->present = found || !metric;
+        sample->value = found ? found->value : (double)point->info->new_bytes;
+        sample->finite = sample->present && isfinite(sample->value);
+        sample->joint = point->before == NO_POINT ? NO_POINT : samples[point->before].joint;
         /* Every chart of a run has the same steps. */
-        axis_include(&chart->x, (long double)at->info->step);
-        if (taken->finite) {
-            taken->joint = i;
-            axis_include(&chart->y, taken->value);
+        axis_include(&plot->x, (long double)point->info->step);
+        if (sample->finite) {
+            sample->joint = i;
+            axis_include(&plot->y, sample->value);
         }
     }
     return samples;
@@ -187,24 +186,24 @@ static void draw_curve(FILE *out, const struct run_report *run, const struct sam
         fputs("'/>", out);
 }
 
-static bool is_winner(const struct run_report *run, const struct point *at, const char *metric)
+static bool is_winner(const struct run_report *run, const struct point *point, const char *metric)
 {
     for (size_t i = 0; i < run->winner_count; i++)
-        if (run->winners[i].at == at && strcmp(run->winners[i].metric, metric) == 0)
+        if (run->winners[i].at == point && strcmp(run->winners[i].metric, metric) == 0)
             return true;
     return false;
 }
 
-static enum mark_kind mark_for(const struct run_report *run, const struct point *at,
-                               const struct sample *taken, const char *metric)
+static enum mark_kind mark_for(const struct run_report *run, const struct point *point,
+                               const struct sample *sample, const char *metric)
 {
-    if (at->info->state == CKPT_STATE_DAMAGED)
+    if (point->info->state == CKPT_STATE_DAMAGED)
         return MARK_DAMAGED;
-    if (!taken->finite)
+    if (!sample->finite)
         return MARK_NOT_FINITE;
-    if (metric && is_winner(run, at, metric))
+    if (metric && is_winner(run, point, metric))
         return MARK_BEST;
-    return at->info->state == CKPT_STATE_REMOVED ? MARK_REMOVED : MARK_KEPT;
+    return point->info->state == CKPT_STATE_REMOVED ? MARK_REMOVED : MARK_KEPT;
 }
 
 static void draw_marks(FILE *out, const struct run_report *run, const struct sample *samples,
@@ -217,13 +216,13 @@ static void draw_marks(FILE *out, const struct run_report *run, const struct sam
         bool crowded = counts[kind] > CROWD && !marks[kind].shape;
         fputs(crowded ? "<g class='crowd'>" : "<g>", out);
         for (size_t i = 0; i < run->point_count; i++) {
-            const struct point *at = &run->points[i];
-            if (!samples[i].present || mark_for(run, at, &samples[i], metric) != kind)
+            const struct point *point = &run->points[i];
+            if (!samples[i].present || mark_for(run, point, &samples[i], metric) != kind)
                 continue;
             struct short_text value =
-                metric ? show_rounded(samples[i].value) : show_size(at->info->new_bytes);
+                metric ? show_rounded(samples[i].value) : show_size(point->info->new_bytes);
             char tip[96];
-            snprintf(tip, sizeof tip, "step %" PRId64 ": %s", at->info->step, value.text);
+            snprintf(tip, sizeof tip, "step %" PRId64 ": %s", point->info->step, value.text);
             draw_mark(out, kind, samples[i].at, crowded, tip);
         }
         fputs("</g>", out);
@@ -231,7 +230,7 @@ static void draw_marks(FILE *out, const struct run_report *run, const struct sam
 }
 
 /* Newest first. A label that would run into the one before is left to the table. */
-static void draw_tags(const struct plot *chart, const struct run_report *run,
+static void draw_tags(const struct plot *plot, const struct run_report *run,
                       const struct sample *samples)
 {
     struct spot last = {-HEIGHT, -HEIGHT};
@@ -243,13 +242,13 @@ static void draw_tags(const struct plot *chart, const struct run_report *run,
         char *tags = joined(info->tags, info->tag_count);
         double half = (double)put_plain(NULL, tags) * LETTER_WIDTH / 2;
         struct spot at = samples[i].at;
-        double margin = fmin(half, (chart->right - chart->left) / 2.0);
-        at.x = fmax(fmin(at.x, chart->right - margin), chart->left + margin);
+        double margin = fmin(half, (plot->right - plot->left) / 2.0);
+        at.x = fmax(fmin(at.x, plot->right - margin), plot->left + margin);
         at.y += at.y < TOP ? 17 : -11;
         if (fabs(at.x - last.x) > half + last_half || fabs(at.y - last.y) > 2 * LETTER_WIDTH) {
-            fprintf(chart->out, "<text class='tag' x='%.1f' y='%.1f'>", at.x, at.y);
-            put_html(chart->out, tags);
-            fputs("</text>", chart->out);
+            fprintf(plot->out, "<text class='tag' x='%.1f' y='%.1f'>", at.x, at.y);
+            put_html(plot->out, tags);
+            fputs("</text>", plot->out);
             last = at;
             last_half = half;
         }
@@ -259,22 +258,22 @@ static void draw_tags(const struct plot *chart, const struct run_report *run,
 
 void chart_metric(FILE *out, const struct run_report *run, const char *metric)
 {
-    struct plot chart = {
+    struct plot plot = {
         .out = out, .x.kind = AXIS_STEPS, .y.kind = metric ? AXIS_VALUES : AXIS_BYTES};
     if (!metric)
-        axis_include(&chart.y, 0);
-    struct sample *samples = take_samples(&chart, run, metric);
-    begin_plot(&chart, METRIC_WIDTH);
+        axis_include(&plot.y, 0);
+    struct sample *samples = take_samples(&plot, run, metric);
+    begin_plot(&plot, METRIC_WIDTH);
     for (size_t i = 0; i < run->point_count; i++)
         samples[i].at =
-            (struct spot){x_at(&chart, (long double)run->points[i].info->step),
-                          samples[i].finite ? y_at(&chart, samples[i].value) : TOP / 2.0};
-    if (chart.y.kind == AXIS_DECADES)
+            (struct spot){x_at(&plot, (long double)run->points[i].info->step),
+                          samples[i].finite ? y_at(&plot, samples[i].value) : TOP / 2.0};
+    if (plot.y.kind == AXIS_DECADES)
         fprintf(out, "<text x='0' y='9'>log scale</text>");
     draw_curve(out, run, samples, true);
     draw_curve(out, run, samples, false);
     draw_marks(out, run, samples, metric);
-    draw_tags(&chart, run, samples);
+    draw_tags(&plot, run, samples);
     fputs("</svg>", out);
     free(samples);
 }
@@ -282,36 +281,36 @@ void chart_metric(FILE *out, const struct run_report *run, const char *metric)
 /* ---- Storage over time ---- */
 
 /* A size holds until the next change, so the line goes in steps. */
-static void draw_sizes(const struct plot *chart, const ckpt_table *history, const char *column,
+static void draw_sizes(const struct plot *plot, const ckpt_table *history, const char *column,
                        const char *class_name)
 {
     size_t rows = ckpt_table_rows(history);
-    double x = x_at(chart, (long double)row_integer(history, 0, "time_ms"));
+    double x = x_at(plot, (long double)row_integer(history, 0, "time_ms"));
     double drawn = -1;
-    fprintf(chart->out, "<path class='%s' d='M%.1f %d", class_name, x, BOTTOM);
+    fprintf(plot->out, "<path class='%s' d='M%.1f %d", class_name, x, BOTTOM);
     for (size_t row = 0; row < rows; row++) {
         /* The rows are in the log's order, whatever the writers' clocks said. */
-        x = fmax(x, x_at(chart, (long double)row_integer(history, row, "time_ms")));
-        double y = y_at(chart, (long double)row_integer(history, row, column));
+        x = fmax(x, x_at(plot, (long double)row_integer(history, row, "time_ms")));
+        double y = y_at(plot, (long double)row_integer(history, row, column));
         if (x != drawn)
-            fprintf(chart->out, "H%.1f", x);
-        fprintf(chart->out, "V%.1f", y);
+            fprintf(plot->out, "H%.1f", x);
+        fprintf(plot->out, "V%.1f", y);
         drawn = x;
     }
-    fprintf(chart->out, "H%dV%d'/>", chart->right, BOTTOM);
+    fprintf(plot->out, "H%dV%d'/>", plot->right, BOTTOM);
 }
 
 void chart_storage(FILE *out, const ckpt_table *history)
 {
-    struct plot chart = {.out = out, .x.kind = AXIS_TIME_MS, .y.kind = AXIS_BYTES};
-    axis_include(&chart.y, 0);
+    struct plot plot = {.out = out, .x.kind = AXIS_TIME_MS, .y.kind = AXIS_BYTES};
+    axis_include(&plot.y, 0);
     for (size_t row = 0; row < ckpt_table_rows(history); row++) {
-        axis_include(&chart.x, (long double)row_integer(history, row, "time_ms"));
-        axis_include(&chart.y, (long double)row_integer(history, row, "logical_bytes"));
-        axis_include(&chart.y, (long double)row_integer(history, row, "stored_bytes"));
+        axis_include(&plot.x, (long double)row_integer(history, row, "time_ms"));
+        axis_include(&plot.y, (long double)row_integer(history, row, "logical_bytes"));
+        axis_include(&plot.y, (long double)row_integer(history, row, "stored_bytes"));
     }
-    begin_plot(&chart, STORAGE_WIDTH);
-    draw_sizes(&chart, history, "logical_bytes", "logical");
-    draw_sizes(&chart, history, "stored_bytes", "stored");
+    begin_plot(&plot, STORAGE_WIDTH);
+    draw_sizes(&plot, history, "logical_bytes", "logical");
+    draw_sizes(&plot, history, "stored_bytes", "stored");
     fputs("</svg>", out);
 }

@@ -113,63 +113,64 @@ static void gather_metrics(struct run_report *run)
     run->metric_count = distinct;
 }
 
-static void gather_runs(struct store_report *facts, ckpt_store *store)
+static void gather_runs(struct store_report *report, ckpt_store *store)
 {
-    facts->checkpoint_count = ckpt_list_count(facts->list);
-    facts->runs = allocate(facts->checkpoint_count, sizeof *facts->runs);
-    for (size_t first = 0; first < facts->checkpoint_count;) {
-        struct run_report *run = &facts->runs[facts->run_count++];
-        gather_points(run, facts->list, first);
-        gather_rules(run, store, facts->policies);
+    report->checkpoint_count = ckpt_list_count(report->list);
+    report->runs = allocate(report->checkpoint_count, sizeof *report->runs);
+    for (size_t first = 0; first < report->checkpoint_count;) {
+        struct run_report *run = &report->runs[report->run_count++];
+        gather_points(run, report->list, first);
+        gather_rules(run, store, report->policies);
         gather_metrics(run);
-        facts->removed_count += run->removed_count;
+        report->removed_count += run->removed_count;
         first += run->point_count;
     }
-    for (size_t i = 0; i < facts->checkpoint_count; i++)
-        facts->damaged_count += ckpt_list_get(facts->list, i)->state == CKPT_STATE_DAMAGED;
+    for (size_t i = 0; i < report->checkpoint_count; i++)
+        report->damaged_count += ckpt_list_get(report->list, i)->state == CKPT_STATE_DAMAGED;
 }
 
-static void take_usage(struct store_report *facts, const ckpt_table *usage, size_t row)
+static void take_usage(struct store_report *report, const ckpt_table *usage, size_t row)
 {
     const char *name = row_text(usage, row, "run");
-    struct space sizes = {
+    struct space space = {
         .logical_bytes = (uint64_t)row_integer(usage, row, "logical_bytes"),
         .disk_bytes = (uint64_t)row_integer(usage, row, "disk_bytes"),
         .dead_bytes = (uint64_t)row_integer(usage, row, "dead_bytes"),
         .held_bytes = (uint64_t)row_integer(usage, row, "held_bytes"),
     };
     if (!name)
-        facts->sizes = sizes;
-    for (size_t i = 0; name && i < facts->run_count; i++)
-        if (strcmp(facts->runs[i].name, name) == 0)
-            facts->runs[i].sizes = sizes;
+        report->space = space;
+    for (size_t i = 0; name && i < report->run_count; i++)
+        if (strcmp(report->runs[i].name, name) == 0)
+            report->runs[i].space = space;
 }
 
-int store_report_collect(struct store_report *facts, ckpt_store *store)
+int store_report_collect(struct store_report *report, ckpt_store *store)
 {
-    *facts = (struct store_report){0};
+    *report = (struct store_report){0};
     ckpt_table *usage = NULL;
-    NEED(check(ckpt_store_list(&facts->list, store, NULL, CKPT_LIST_REMOVED | CKPT_LIST_METADATA)));
-    NEED(check(ckpt_store_policy(&facts->policies, store, NULL)));
-    NEED(check(ckpt_store_history(&facts->history, store)));
+    NEED(
+        check(ckpt_store_list(&report->list, store, NULL, CKPT_LIST_REMOVED | CKPT_LIST_METADATA)));
+    NEED(check(ckpt_store_policy(&report->policies, store, NULL)));
+    NEED(check(ckpt_store_history(&report->history, store)));
     NEED(check(ckpt_store_usage(&usage, store)));
-    gather_runs(facts, store);
+    gather_runs(report, store);
     for (size_t row = 0; row < ckpt_table_rows(usage); row++)
-        take_usage(facts, usage, row);
+        take_usage(report, usage, row);
     ckpt_table_free(usage);
     return DONE;
 }
 
-void store_report_free(struct store_report *facts)
+void store_report_free(struct store_report *report)
 {
-    for (size_t i = 0; i < facts->run_count; i++) {
-        free(facts->runs[i].points);
-        free(facts->runs[i].rules);
-        free(facts->runs[i].winners);
-        free(facts->runs[i].metrics);
+    for (size_t i = 0; i < report->run_count; i++) {
+        free(report->runs[i].points);
+        free(report->runs[i].rules);
+        free(report->runs[i].winners);
+        free(report->runs[i].metrics);
     }
-    free(facts->runs);
-    ckpt_table_free(facts->history);
-    ckpt_table_free(facts->policies);
-    ckpt_list_free(facts->list);
+    free(report->runs);
+    ckpt_table_free(report->history);
+    ckpt_table_free(report->policies);
+    ckpt_list_free(report->list);
 }

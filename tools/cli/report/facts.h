@@ -35,14 +35,14 @@ struct run_report {
     size_t winner_count;
     const char **metrics; /* those with a winner, then the rest by name */
     size_t metric_count;
-    struct space sizes;
+    struct space space;
 };
 
 struct store_report {
     struct run_report *runs; /* by name */
     size_t run_count;
     size_t checkpoint_count, removed_count, damaged_count;
-    struct space sizes;
+    struct space space;
     ckpt_table *history;
     /* These own the texts above. */
     ckpt_list *list;
@@ -50,7 +50,7 @@ struct store_report {
 };
 
 /* Returns an exit status. Free the facts also after a failure. */
-int store_report_collect(struct store_report *facts, ckpt_store *store);
-void store_report_free(struct store_report *facts);
+int store_report_collect(struct store_report *report, ckpt_store *store);
+void store_report_free(struct store_report *report);
 
 #endif

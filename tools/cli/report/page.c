@@ -42,26 +42,27 @@ static void write_head(FILE *out, const char *store_address)
 
 /* ---- The store ---- */
 
-static void write_totals(FILE *out, const struct store_report *facts)
+static void write_totals(FILE *out, const struct store_report *report)
 {
-    size_t kept = facts->checkpoint_count - facts->removed_count;
+    size_t kept = report->checkpoint_count - report->removed_count;
     fprintf(out,
             "<dl class='totals'><div><dt>Runs</dt><dd>%zu</dd></div>"
             "<div><dt>Checkpoints kept</dt><dd>%zu <small>of %zu</small></dd></div>",
-            facts->run_count, kept, facts->checkpoint_count);
-    if (facts->damaged_count > 0)
-        fprintf(out, "<div class='alarm'><dt>Damaged</dt><dd>%zu</dd></div>", facts->damaged_count);
-    const struct space *sizes = &facts->sizes;
+            report->run_count, kept, report->checkpoint_count);
+    if (report->damaged_count > 0)
+        fprintf(out, "<div class='alarm'><dt>Damaged</dt><dd>%zu</dd></div>",
+                report->damaged_count);
+    const struct space *space = &report->space;
     fprintf(out, "<div><dt>Logical size</dt><dd>%s</dd></div><div><dt>On disk</dt><dd>%s",
-            show_size(sizes->logical_bytes).text, show_size(sizes->disk_bytes).text);
-    if (sizes->disk_bytes < sizes->logical_bytes)
+            show_size(space->logical_bytes).text, show_size(space->disk_bytes).text);
+    if (space->disk_bytes < space->logical_bytes)
         fprintf(out, " <small>%.0f%% saved</small>",
-                floor(100 - 100 * (double)sizes->disk_bytes / (double)sizes->logical_bytes));
+                floor(100 - 100 * (double)space->disk_bytes / (double)space->logical_bytes));
     fprintf(out,
             "</dd></div><div title='On disk, though nothing needs them'><dt>Dead</dt><dd>%s</dd>"
             "</div><div title='Saves that were written whole but not committed: see chunkpoint du'>"
             "<dt>Held</dt><dd>%s</dd></div></dl>\n",
-            show_size(sizes->dead_bytes).text, show_size(sizes->held_bytes).text);
+            show_size(space->dead_bytes).text, show_size(space->held_bytes).text);
 }
 
 static void write_storage(FILE *out, const ckpt_table *history)
@@ -87,17 +88,17 @@ static void write_index_row(FILE *out, const struct run_report *run, size_t numb
     }
     fprintf(out, "</td><td class='n'>%zu of %zu</td><td class='n'>%s</td></tr>\n",
             run->point_count - run->removed_count, run->point_count,
-            show_size(run->sizes.disk_bytes).text);
+            show_size(run->space.disk_bytes).text);
 }
 
-static void write_index(FILE *out, const struct store_report *facts)
+static void write_index(FILE *out, const struct store_report *report)
 {
     fputs("<section id='runs'><div class='title'><h2>Runs</h2></div><div class='scroll index'>"
           "<table><tr><th>Run</th><th>Best</th><th class='n'>Kept</th><th class='n'>On disk</th>"
           "</tr>\n",
           out);
-    for (size_t i = 0; i < facts->run_count; i++)
-        write_index_row(out, &facts->runs[i], i + 1);
+    for (size_t i = 0; i < report->run_count; i++)
+        write_index_row(out, &report->runs[i], i + 1);
     fputs("</table></div></section>\n", out);
 }
 
@@ -131,17 +132,17 @@ static void write_metadata(FILE *out, const char *metadata)
     free(whole);
 }
 
-static void write_labels(FILE *out, const struct run_report *run, const struct point *at)
+static void write_labels(FILE *out, const struct run_report *run, const struct point *point)
 {
-    const ckpt_info *info = at->info;
+    const ckpt_info *info = point->info;
     if (info->state == CKPT_STATE_DAMAGED)
         fputs("<b class='chip alarm'>damaged</b> ", out);
     for (size_t i = 0; i < run->winner_count; i++)
-        if (run->winners[i].at == at)
+        if (run->winners[i].at == point)
             put_between(out, "<b class='chip gold'>best ", run->winners[i].metric, "</b> ");
     for (size_t i = 0; i < info->tag_count; i++)
         put_between(out, "<b class='chip blue'>", info->tags[i], "</b> ");
-    if (at->abandoned)
+    if (point->abandoned)
         fputs("<b class='chip'>rolled back</b> ", out);
     for (size_t i = 0; i < info->attachment_count; i++)
         put_between(out, "<b class='chip'>attached: ", info->attachments[i], "</b> ");
@@ -152,11 +153,11 @@ static size_t metric_columns(const struct run_report *run)
     return run->metric_count < MOST_METRIC_COLUMNS ? run->metric_count : MOST_METRIC_COLUMNS;
 }
 
-static void write_row(FILE *out, const struct run_report *run, const struct point *at)
+static void write_row(FILE *out, const struct run_report *run, const struct point *point)
 {
-    const ckpt_info *info = at->info;
+    const ckpt_info *info = point->info;
     fprintf(out, "<tr><td class='n'>%" PRId64 "</td><td>", info->step);
-    write_labels(out, run, at);
+    write_labels(out, run, point);
     fputs("</td>", out);
     for (size_t i = 0; i < metric_columns(run); i++) {
         const ckpt_metric *metric = find_metric(info, run->metrics[i]);
@@ -200,14 +201,14 @@ static void write_policy(FILE *out, const struct run_report *run)
     fputs("</p>", out);
 }
 
-static void write_sizes(FILE *out, const struct space *sizes)
+static void write_sizes(FILE *out, const struct space *space)
 {
-    fprintf(out, "<p class='sizes'>%s logical, %s on disk", show_size(sizes->logical_bytes).text,
-            show_size(sizes->disk_bytes).text);
-    if (sizes->dead_bytes > 0)
-        fprintf(out, ", %s dead", show_size(sizes->dead_bytes).text);
-    if (sizes->held_bytes > 0)
-        fprintf(out, ", %s held", show_size(sizes->held_bytes).text);
+    fprintf(out, "<p class='sizes'>%s logical, %s on disk", show_size(space->logical_bytes).text,
+            show_size(space->disk_bytes).text);
+    if (space->dead_bytes > 0)
+        fprintf(out, ", %s dead", show_size(space->dead_bytes).text);
+    if (space->held_bytes > 0)
+        fprintf(out, ", %s held", show_size(space->held_bytes).text);
     fputs("</p>", out);
 }
 
@@ -223,7 +224,7 @@ static void write_run(FILE *out, const struct run_report *run, size_t number)
     fprintf(out, "<section class='run' id='run-%zu'><div class='title'>", number);
     put_between(out, "<h2>", run->name, "</h2>");
     write_policy(out, run);
-    write_sizes(out, &run->sizes);
+    write_sizes(out, &run->space);
     fputs("</div>\n<div class='charts'>", out);
     for (size_t i = 0; i < run->metric_count && i < MOST_CHARTS; i++)
         write_chart(out, run, run->metrics[i]);
@@ -238,24 +239,24 @@ static void write_run(FILE *out, const struct run_report *run, size_t number)
     fputs("</section>\n", out);
 }
 
-void page_write(FILE *out, const struct store_report *facts, const char *store_address)
+void page_write(FILE *out, const struct store_report *report, const char *store_address)
 {
     write_head(out, store_address);
     put_between(out, "<body><header><div><h1>", store_address, "</h1>");
     fprintf(out, "<p class='dim'>Chunkpoint report, %s UTC</p></div>\n",
             show_time((int64_t)time(NULL) * 1000).text);
-    write_totals(out, facts);
+    write_totals(out, report);
     fputs("</header>\n<main>", out);
-    if (facts->run_count == 0) {
+    if (report->run_count == 0) {
         fputs("<section><p>This store has no checkpoints yet.</p></section>\n", out);
     } else {
         fputs("<div class='pair'>", out);
-        write_storage(out, facts->history);
-        write_index(out, facts);
+        write_storage(out, report->history);
+        write_index(out, report);
         fputs("</div>\n", out);
         chart_legend(out);
     }
-    for (size_t i = 0; i < facts->run_count; i++)
-        write_run(out, &facts->runs[i], i + 1);
+    for (size_t i = 0; i < report->run_count; i++)
+        write_run(out, &report->runs[i], i + 1);
     fputs("</main></body></html>\n", out);
 }

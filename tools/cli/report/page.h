@@ -6,7 +6,7 @@
 
 #include <stdio.h>
 
-void page_write(FILE *out, const struct store_report *facts, const char *store_address);
+void page_write(FILE *out, const struct store_report *report, const char *store_address);
 
 /* Its style sheet, in lines that end at a NULL. */
 extern const char *const page_style[];

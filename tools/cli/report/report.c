@@ -8,12 +8,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static int write_file(const char *path, const struct store_report *facts, const char *store_address)
+static int write_file(const char *path, const struct store_report *report,
+                      const char *store_address)
 {
     FILE *out = fopen(path, "we");
     if (!out)
         return failed("cannot write %s: %s", path, strerror(errno));
-    page_write(out, facts, store_address);
+    page_write(out, report, store_address);
     bool whole = !ferror(out);
     if (fclose(out) == 0 && whole)
         return DONE;
@@ -25,36 +26,36 @@ static int write_file(const char *path, const struct store_report *facts, const 
     return status;
 }
 
-static void print_summary(const struct invocation *call, const char *path,
-                          const struct store_report *facts)
+static void print_summary(const struct invocation *invocation, const char *path,
+                          const struct store_report *report)
 {
-    if (!call->json) {
+    if (!invocation->json) {
         say(stdout, "Wrote %s: %s in %s", path,
-            show_count(facts->checkpoint_count, "checkpoint").text,
-            show_count(facts->run_count, "run").text);
+            show_count(report->checkpoint_count, "checkpoint").text,
+            show_count(report->run_count, "run").text);
         return;
     }
-    struct emitter json = {0};
-    emit_open(&json, NULL, '{');
-    emit_text(&json, "path", path);
-    emit_integer(&json, "runs", (int64_t)facts->run_count);
-    emit_integer(&json, "checkpoints", (int64_t)facts->checkpoint_count);
-    emit_close(&json, '}');
+    struct emitter emitter = {0};
+    emit_open(&emitter, NULL, '{');
+    emit_text(&emitter, "path", path);
+    emit_integer(&emitter, "runs", (int64_t)report->run_count);
+    emit_integer(&emitter, "checkpoints", (int64_t)report->checkpoint_count);
+    emit_close(&emitter, '}');
 }
 
-static int run_report(struct invocation *call)
+static int run_report(struct invocation *invocation)
 {
-    const char *path = flag_text(call->line, OPT_OUTPUT);
+    const char *path = flag_text(invocation->line, OPT_OUTPUT);
     if (!path || !path[0])
         return misused("report needs -o FILE.html");
-    NEED(open_store(&call->store, call, call->operands[0], 0));
-    struct store_report facts;
-    int status = store_report_collect(&facts, call->store);
+    NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
+    struct store_report report;
+    int status = store_report_collect(&report, invocation->store);
     if (status == DONE)
-        status = write_file(path, &facts, call->operands[0]);
+        status = write_file(path, &report, invocation->operands[0]);
     if (status == DONE)
-        print_summary(call, path, &facts);
-    store_report_free(&facts);
+        print_summary(invocation, path, &report);
+    store_report_free(&report);
     return status;
 }
 

@@ -19,9 +19,9 @@ static bool forbids_this_thread(const struct CUstream_st *queue)
 cudaError_t capture_check_unsafe(void)
 {
     cudaError_t error = cudaSuccess;
-    for (struct CUstream_st *each = all_streams; each; each = each->next)
-        if (forbids_this_thread(each)) {
-            each->capture = cudaStreamCaptureStatusInvalidated;
+    for (struct CUstream_st *st = all_streams; st; st = st->next)
+        if (forbids_this_thread(st)) {
+            st->capture = cudaStreamCaptureStatusInvalidated;
             error = cudaErrorStreamCaptureUnsupported;
         }
     return error;
@@ -30,10 +30,10 @@ cudaError_t capture_check_unsafe(void)
 /* The capturing stream that work on this one would have to wait for, or NULL. */
 static struct CUstream_st *implied_capture(const struct CUstream_st *queue)
 {
-    for (struct CUstream_st *each = all_streams; each && stream_is_legacy(queue); each = each->next)
-        if (each->device == queue->device && each->is_blocking &&
-            each->capture != cudaStreamCaptureStatusNone)
-            return each;
+    for (struct CUstream_st *st = all_streams; st && stream_is_legacy(queue); st = st->next)
+        if (st->device == queue->device && st->is_blocking &&
+            st->capture != cudaStreamCaptureStatusNone)
+            return st;
     return NULL;
 }
 

@@ -60,9 +60,9 @@ static void set_favour(enum favour streams)
 
 static struct double_counts get_counts(void)
 {
-    struct double_counts now;
-    LOCKED(now = counts);
-    return now;
+    struct double_counts double_counts;
+    LOCKED(double_counts = counts);
+    return double_counts;
 }
 
 static void plan_fault(struct double_fault planned)

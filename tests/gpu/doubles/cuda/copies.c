@@ -18,52 +18,52 @@ struct copy {
     bool allows_pageable, of_library;
 };
 
-static size_t reach(const struct copy *job, const struct side *end)
+static size_t reach(const struct copy *copy, const struct side *end)
 {
-    return (job->count - 1) * end->pitch + job->width;
+    return (copy->count - 1) * end->pitch + copy->width;
 }
 
-static enum step_result step_copy(struct work *self)
+static enum step_result step_copy(struct work *work)
 {
-    struct copy *job = (struct copy *)self;
+    struct copy *copy = (struct copy *)work;
     struct double_counts *counts = double_tallies();
-    if (job->of_library) {
-        if (counts->copied_bytes + job->width * job->count > set.hang_after)
+    if (copy->of_library) {
+        if (counts->copied_bytes + copy->width * copy->count > set.hang_after)
             return STEP_BLOCKED;
         counts->copies++;
-        counts->copied_bytes += job->width * job->count;
+        counts->copied_bytes += copy->width * copy->count;
     }
-    check_mapped(job->to.held.bytes, reach(job, &job->to));
-    if (job->from.memory)
-        check_mapped(job->from.held.bytes, reach(job, &job->from));
-    for (size_t row = 0; row < job->count; row++) {
-        uint8_t *to = job->to.held.bytes + row * job->to.pitch;
-        if (job->from.memory)
-            memcpy(to, job->from.held.bytes + row * job->from.pitch, job->width);
+    check_mapped(copy->to.held.bytes, reach(copy, &copy->to));
+    if (copy->from.memory)
+        check_mapped(copy->from.held.bytes, reach(copy, &copy->from));
+    for (size_t row = 0; row < copy->count; row++) {
+        uint8_t *to = copy->to.held.bytes + row * copy->to.pitch;
+        if (copy->from.memory)
+            memcpy(to, copy->from.held.bytes + row * copy->from.pitch, copy->width);
         else
-            memset(to, job->value, job->width);
+            memset(to, copy->value, copy->width);
     }
     return STEP_DONE;
 }
 
-static void release_copy(struct work *self)
+static void release_copy(struct work *work)
 {
-    double_let_go(((struct copy *)self)->to.held);
-    double_let_go(((struct copy *)self)->from.held);
+    double_let_go(((struct copy *)work)->to.held);
+    double_let_go(((struct copy *)work)->from.held);
 }
 
 /* A range must lie within one allocation or one pinning, even if another adjoins it. */
-static cudaError_t hold(const struct copy *job, struct side *end, int device)
+static cudaError_t hold(const struct copy *copy, struct side *end, int device)
 {
-    struct block *found = block_at(end->memory);
-    if (!found && !job->allows_pageable)
+    struct block *block = block_at(end->memory);
+    if (!block && !copy->allows_pageable)
         double_violation("%p is neither pinned nor device memory", end->memory);
-    if (found && found->device >= 0 && found->device != device)
-        double_violation("a stream of device %d got memory of device %d", device, found->device);
-    if (found && !block_covers(found, end->memory, reach(job, end)))
+    if (block && block->device >= 0 && block->device != device)
+        double_violation("a stream of device %d got memory of device %d", device, block->device);
+    if (block && !block_covers(block, end->memory, reach(copy, end)))
         return cudaErrorInvalidValue;
     end->held =
-        found ? block_hold(found, end->memory) : (struct span){.bytes = (uint8_t *)end->memory};
+        block ? block_hold(block, end->memory) : (struct span){.bytes = (uint8_t *)end->memory};
     return cudaSuccess;
 }
 
@@ -72,13 +72,13 @@ static bool is_on_device(const struct side *end)
     return end->held.block && end->held.block->device >= 0;
 }
 
-static cudaError_t check_direction(const struct copy *job, enum cudaMemcpyKind kind)
+static cudaError_t check_direction(const struct copy *copy, enum cudaMemcpyKind kind)
 {
     static const enum cudaMemcpyKind kinds[2][2] = {
         {cudaMemcpyHostToHost, cudaMemcpyHostToDevice},
         {cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice}};
-    enum cudaMemcpyKind real = kinds[is_on_device(&job->from)][is_on_device(&job->to)];
-    if (job->from.memory && real == cudaMemcpyHostToHost)
+    enum cudaMemcpyKind real = kinds[is_on_device(&copy->from)][is_on_device(&copy->to)];
+    if (copy->from.memory && real == cudaMemcpyHostToHost)
         double_violation("a copy from host to host blocks the caller");
     return kind == cudaMemcpyDefault || kind == real ? cudaSuccess : cudaErrorInvalidValue;
 }
@@ -87,18 +87,18 @@ static cudaError_t start(struct copy wanted, enum cudaMemcpyKind kind, cudaStrea
 {
     if (wanted.width == 0 || wanted.count == 0)
         return cudaSuccess;
-    struct copy *job = double_alloc(sizeof *job);
-    *job = wanted;
-    job->base = (struct work){.step = step_copy, .release = release_copy};
-    job->of_library = double_in_library();
-    cudaError_t error = hold(job, &job->to, double_stream_device(handle));
-    if (!error && job->from.memory)
-        error = hold(job, &job->from, double_stream_device(handle));
+    struct copy *copy = double_alloc(sizeof *copy);
+    *copy = wanted;
+    copy->base = (struct work){.step = step_copy, .release = release_copy};
+    copy->of_library = double_in_library();
+    cudaError_t error = hold(copy, &copy->to, double_stream_device(handle));
+    if (!error && copy->from.memory)
+        error = hold(copy, &copy->from, double_stream_device(handle));
     if (!error)
-        error = check_direction(job, kind);
+        error = check_direction(copy, kind);
     if (!error)
-        return double_enqueue(handle, &job->base);
-    work_free(&job->base);
+        return double_enqueue(handle, &copy->base);
+    work_free(&copy->base);
     return error;
 }
 
@@ -117,25 +117,25 @@ cudaError_t cudaMemcpy2DAsync(void *dst, size_t dpitch, const void *src, size_t 
                               size_t width, size_t height, enum cudaMemcpyKind kind,
                               cudaStream_t stream)
 {
-    struct copy job = one_row(dst, src, width);
-    job.to.pitch = dpitch;
-    job.from.pitch = spitch;
-    job.count = height;
+    struct copy copy = one_row(dst, src, width);
+    copy.to.pitch = dpitch;
+    copy.from.pitch = spitch;
+    copy.count = height;
     bool fits = width <= dpitch && width <= spitch && dpitch <= INT_MAX && spitch <= INT_MAX;
-    return CALL(0, fits ? start(job, kind, stream) : cudaErrorInvalidPitchValue);
+    return CALL(0, fits ? start(copy, kind, stream) : cudaErrorInvalidPitchValue);
 }
 
 cudaError_t cudaMemcpy(void *dst, const void *src, size_t count, enum cudaMemcpyKind kind)
 {
-    struct copy job = one_row(dst, src, count);
-    job.allows_pageable = true;
+    struct copy copy = one_row(dst, src, count);
+    copy.allows_pageable = true;
     return CALL(CALL_UNSAFE,
-                start(job, kind, NULL) ?: scheduler_finish(stream_end(stream_find(NULL))));
+                start(copy, kind, NULL) ?: scheduler_finish(stream_end(stream_find(NULL))));
 }
 
 cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t stream)
 {
-    struct copy job = one_row(devPtr, NULL, count);
-    job.value = value;
-    return CALL(0, start(job, cudaMemcpyDefault, stream));
+    struct copy copy = one_row(devPtr, NULL, count);
+    copy.value = value;
+    return CALL(0, start(copy, cudaMemcpyDefault, stream));
 }

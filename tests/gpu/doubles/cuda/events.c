@@ -14,20 +14,20 @@ static struct CUevent_st *all_events;
 
 static struct CUevent_st *find(cudaEvent_t handle)
 {
-    for (struct CUevent_st *each = all_events; each; each = each->next)
-        if (each == handle && !each->is_destroyed)
-            return each;
+    for (struct CUevent_st *st = all_events; st; st = st->next)
+        if (st == handle && !st->is_destroyed)
+            return st;
     double_violation("the event was destroyed, or never made");
 }
 
 static cudaError_t create(cudaEvent_t *handle)
 {
-    struct CUevent_st *made = double_alloc(sizeof *made);
-    *made =
+    struct CUevent_st *st = double_alloc(sizeof *st);
+    *st =
         (struct CUevent_st){all_events, double_current_device(), .of_library = double_in_library()};
-    if (made->of_library)
+    if (st->of_library)
         tally_add(&double_tallies()->events, 0);
-    *handle = all_events = made;
+    *handle = all_events = st;
     return cudaSuccess;
 }
 

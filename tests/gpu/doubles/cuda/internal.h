@@ -97,8 +97,8 @@ struct block {
 };
 
 struct block *block_at(const void *memory); /* NULL for pageable memory */
-bool block_covers(const struct block *found, const void *memory, size_t size);
-struct span block_hold(struct block *found, const void *memory);
+bool block_covers(const struct block *block, const void *memory, size_t size);
+struct span block_hold(struct block *block, const void *memory);
 void check_mapped(const void *memory, size_t size);
 void memory_set_free(size_t bytes);
 

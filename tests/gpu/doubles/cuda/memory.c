@@ -13,32 +13,32 @@ void memory_set_free(size_t bytes)
     free_bytes[double_current_device()] = bytes;
 }
 
-bool block_covers(const struct block *found, const void *memory, size_t size)
+bool block_covers(const struct block *block, const void *memory, size_t size)
 {
-    uintptr_t offset = (uintptr_t)memory - (uintptr_t)found->start;
-    return offset < found->size && size <= found->size - offset;
+    uintptr_t offset = (uintptr_t)memory - (uintptr_t)block->start;
+    return offset < block->size && size <= block->size - offset;
 }
 
 struct block *block_at(const void *memory)
 {
-    for (struct block *each = all_blocks; each; each = each->next)
-        if (!each->is_freed && block_covers(each, memory, 1))
-            return each;
+    for (struct block *block = all_blocks; block; block = block->next)
+        if (!block->is_freed && block_covers(block, memory, 1))
+            return block;
     return NULL;
 }
 
-struct span block_hold(struct block *found, const void *memory)
+struct span block_hold(struct block *block, const void *memory)
 {
-    found->holders++;
-    return (struct span){found, found->bytes + ((const uint8_t *)memory - found->start)};
+    block->holders++;
+    return (struct span){block, block->bytes + ((const uint8_t *)memory - block->start)};
 }
 
 struct span double_hold_device(const void *memory, size_t size, int device)
 {
-    struct block *found = block_at(memory);
-    if (!found || found->device != device || !block_covers(found, memory, size))
+    struct block *block = block_at(memory);
+    if (!block || block->device != device || !block_covers(block, memory, size))
         double_violation("%zu bytes at %p are not memory of device %d", size, memory, device);
-    return block_hold(found, memory);
+    return block_hold(block, memory);
 }
 
 void double_let_go(struct span held)
@@ -59,29 +59,29 @@ void check_mapped(const void *memory, size_t size)
         double_violation("host memory at %p was unmapped while it was pinned", memory);
 }
 
-static struct tally *tally_of(const struct block *found)
+static struct tally *tally_of(const struct block *block)
 {
-    return found->device < 0 ? &double_tallies()->pins : &double_tallies()->allocations;
+    return block->device < 0 ? &double_tallies()->pins : &double_tallies()->allocations;
 }
 
 static void add_block(void *start, void *bytes, size_t size, int device)
 {
-    struct block *made = double_alloc(sizeof *made);
-    *made =
+    struct block *block = double_alloc(sizeof *block);
+    *block =
         (struct block){all_blocks, start, bytes, size, device, .of_library = double_in_library()};
-    if (made->of_library)
-        tally_add(tally_of(made), size);
-    all_blocks = made;
+    if (block->of_library)
+        tally_add(tally_of(block), size);
+    all_blocks = block;
 }
 
 /* A card would wait for the work. The library must not count on that, since the work may hang. */
-static void remove_block(struct block *found)
+static void remove_block(struct block *block)
 {
-    if (found->holders > 0)
-        double_violation("queued work still uses the memory at %p", (void *)found->start);
-    found->is_freed = true;
-    if (found->of_library)
-        tally_remove(tally_of(found), found->size);
+    if (block->holders > 0)
+        double_violation("queued work still uses the memory at %p", (void *)block->start);
+    block->is_freed = true;
+    if (block->of_library)
+        tally_remove(tally_of(block), block->size);
     scheduler_finish_device(double_current_device());
 }
 
@@ -117,12 +117,12 @@ cudaError_t cudaMalloc(void **devPtr, size_t size)
 
 static cudaError_t release(void *memory)
 {
-    struct block *found = block_at(memory);
-    if (!found || found->start != memory || found->device < 0)
+    struct block *block = block_at(memory);
+    if (!block || block->start != memory || block->device < 0)
         double_violation("%p was not allocated, or has been freed", memory);
-    remove_block(found);
-    munmap(found->bytes, found->size);
-    free_bytes[found->device] += found->size;
+    remove_block(block);
+    munmap(block->bytes, block->size);
+    free_bytes[block->device] += block->size;
     return cudaSuccess;
 }
 
@@ -136,9 +136,9 @@ static cudaError_t pin(uint8_t *memory, size_t size)
     if (size == 0 || !is_mapped(memory, size))
         return cudaErrorInvalidValue;
     const struct block wanted = {.start = memory, .size = size};
-    for (const struct block *each = all_blocks; each; each = each->next)
-        if (!each->is_freed &&
-            (block_covers(each, memory, 1) || block_covers(&wanted, each->start, 1)))
+    for (const struct block *block = all_blocks; block; block = block->next)
+        if (!block->is_freed &&
+            (block_covers(block, memory, 1) || block_covers(&wanted, block->start, 1)))
             return cudaErrorHostMemoryAlreadyRegistered;
     add_block(memory, memory, size, -1);
     return cudaSuccess;
@@ -152,11 +152,11 @@ cudaError_t cudaHostRegister(void *ptr, size_t size, unsigned flags)
 
 static cudaError_t unpin(void *memory)
 {
-    struct block *found = block_at(memory);
-    if (!found || found->start != memory || found->device >= 0)
+    struct block *block = block_at(memory);
+    if (!block || block->start != memory || block->device >= 0)
         double_violation("%p was not pinned, or has been unpinned", memory);
-    check_mapped(memory, found->size);
-    remove_block(found);
+    check_mapped(memory, block->size);
+    remove_block(block);
     return cudaSuccess;
 }
 
@@ -167,14 +167,14 @@ cudaError_t cudaHostUnregister(void *ptr)
 
 static cudaError_t describe(struct cudaPointerAttributes *attributes, const void *memory)
 {
-    const struct block *found = block_at(memory);
+    const struct block *block = block_at(memory);
     *attributes = (struct cudaPointerAttributes){.device = cudaInvalidDeviceId};
-    if (!found)
+    if (!block)
         return cudaSuccess;
-    attributes->type = found->device < 0 ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
-    attributes->device = found->device < 0 ? double_current_device() : found->device;
+    attributes->type = block->device < 0 ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
+    attributes->device = block->device < 0 ? double_current_device() : block->device;
     attributes->devicePointer = (void *)memory;
-    attributes->hostPointer = found->device < 0 ? (void *)memory : NULL;
+    attributes->hostPointer = block->device < 0 ? (void *)memory : NULL;
     return cudaSuccess;
 }
 

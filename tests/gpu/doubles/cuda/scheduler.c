@@ -45,8 +45,8 @@ static bool step(struct CUstream_st *queue)
 static bool step_any(bool favoured)
 {
     bool of_library = (set.favoured == FAVOUR_LIBRARY) == favoured;
-    for (struct CUstream_st *each = all_streams; each; each = each->next)
-        if (each->of_library == of_library && step(each))
+    for (struct CUstream_st *st = all_streams; st; st = st->next)
+        if (st->of_library == of_library && step(st))
             return true;
     return false;
 }
@@ -72,18 +72,18 @@ cudaError_t scheduler_finish(struct point goal)
 cudaError_t scheduler_finish_device(int device)
 {
     double_tallies()->device_syncs += double_in_library();
-    for (struct CUstream_st *each = all_streams; each; each = each->next)
-        if (each->device == device)
-            scheduler_finish(stream_end(each));
+    for (struct CUstream_st *st = all_streams; st; st = st->next)
+        if (st->device == device)
+            scheduler_finish(stream_end(st));
     return cudaSuccess;
 }
 
 void scheduler_kill(void)
 {
     set.is_dead = true;
-    for (struct CUstream_st *each = all_streams; each; each = each->next)
-        while (each->first)
-            retire(each);
+    for (struct CUstream_st *st = all_streams; st; st = st->next)
+        while (st->first)
+            retire(st);
 }
 
 static void *run_neglected_work(void *arg)

@@ -11,11 +11,11 @@ static _Thread_local struct CUstream_st *per_thread[DEVICE_COUNT];
 
 static struct CUstream_st *stream_new(bool is_blocking)
 {
-    struct CUstream_st *made = double_alloc(sizeof *made);
-    made->next = all_streams;
-    made->device = double_current_device();
-    made->is_blocking = is_blocking;
-    return all_streams = made;
+    struct CUstream_st *st = double_alloc(sizeof *st);
+    st->next = all_streams;
+    st->device = double_current_device();
+    st->is_blocking = is_blocking;
+    return all_streams = st;
 }
 
 struct CUstream_st *stream_find(cudaStream_t handle)
@@ -25,9 +25,9 @@ struct CUstream_st *stream_find(cudaStream_t handle)
         slot += double_current_device();
         return *slot ? *slot : (*slot = stream_new(true));
     }
-    for (struct CUstream_st *each = all_streams; each; each = each->next)
-        if (each == handle && !each->is_destroyed)
-            return each;
+    for (struct CUstream_st *st = all_streams; st; st = st->next)
+        if (st == handle && !st->is_destroyed)
+            return st;
     double_violation("the stream was destroyed, or never made");
 }
 
@@ -53,9 +53,9 @@ struct waiting {
     struct point goal;
 };
 
-static enum step_result step_wait(struct work *self)
+static enum step_result step_wait(struct work *work)
 {
-    return point_reached(((struct waiting *)self)->goal) ? STEP_DONE : STEP_BLOCKED;
+    return point_reached(((struct waiting *)work)->goal) ? STEP_DONE : STEP_BLOCKED;
 }
 
 bool waits_for_caller(struct point goal)
@@ -67,9 +67,9 @@ bool waits_for_caller(struct point goal)
 
 static struct work *new_wait(struct point goal)
 {
-    struct waiting *made = double_alloc(sizeof *made);
-    *made = (struct waiting){{.step = step_wait}, goal};
-    return &made->base;
+    struct waiting *waiting = double_alloc(sizeof *waiting);
+    *waiting = (struct waiting){{.step = step_wait}, goal};
+    return &waiting->base;
 }
 
 cudaError_t stream_enqueue(struct CUstream_st *queue, struct work *item)
@@ -105,11 +105,11 @@ cudaError_t double_enqueue(cudaStream_t handle, struct work *item)
     return stream_enqueue(queue, item);
 }
 
-static cudaError_t create(cudaStream_t *made, unsigned flags)
+static cudaError_t create(cudaStream_t *st, unsigned flags)
 {
-    *made = stream_new(!(flags & cudaStreamNonBlocking));
-    (*made)->of_library = double_in_library();
-    if ((*made)->of_library)
+    *st = stream_new(!(flags & cudaStreamNonBlocking));
+    (*st)->of_library = double_in_library();
+    if ((*st)->of_library)
         tally_add(&double_tallies()->streams, 0);
     return cudaSuccess;
 }
@@ -172,18 +172,18 @@ static void *run_host_call(void *arg)
     return NULL;
 }
 
-static enum step_result step_host_call(struct work *self)
+static enum step_result step_host_call(struct work *work)
 {
-    struct host_call *call = (struct host_call *)self;
+    struct host_call *call = (struct host_call *)work;
     if (!call->has_started && pthread_create(&call->thread, NULL, run_host_call, call) != 0)
         abort();
     call->has_started = true;
     return call->has_returned ? STEP_DONE : STEP_BLOCKED;
 }
 
-static void release_host_call(struct work *self)
+static void release_host_call(struct work *work)
 {
-    struct host_call *call = (struct host_call *)self;
+    struct host_call *call = (struct host_call *)work;
     if (call->has_started)
         pthread_join(call->thread, NULL);
 }

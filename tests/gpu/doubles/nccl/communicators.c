@@ -38,9 +38,9 @@ const char *ncclGetLastError(ncclComm_t comm)
 
 static struct ncclComm *find(ncclComm_t handle)
 {
-    for (struct ncclComm *each = all_comms; each; each = each->next)
-        if (each == handle && !each->is_gone)
-            return each;
+    for (struct ncclComm *ncclComm = all_comms; ncclComm; ncclComm = ncclComm->next)
+        if (ncclComm == handle && !ncclComm->is_gone)
+            return ncclComm;
     double_violation("the communicator was destroyed, or never made");
 }
 

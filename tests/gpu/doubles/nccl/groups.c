@@ -30,64 +30,66 @@ bool group_is_open(void)
     return depth > 0;
 }
 
-static bool step_send(struct message *each, struct channel *line)
+static bool step_send(struct message *message, struct channel *line)
 {
-    if (line->posted != each->number + 1 || line->filled)
+    if (line->posted != message->number + 1 || line->filled)
         return false;
-    if (line->size != each->size || line->is_collective != each->is_collective)
+    if (line->size != message->size || line->is_collective != message->is_collective)
         double_violation("%zu bytes for rank %d met a receive of %zu, or of another kind",
-                         each->size, each->peer, line->size);
-    size_t left = each->size - each->moved, size = left < FRAGMENT_BYTES ? left : FRAGMENT_BYTES;
-    memcpy(line->fragment, each->memory.bytes + each->moved, size);
-    each->moved += size;
+                         message->size, message->peer, line->size);
+    size_t left = message->size - message->moved,
+           size = left < FRAGMENT_BYTES ? left : FRAGMENT_BYTES;
+    memcpy(line->fragment, message->memory.bytes + message->moved, size);
+    message->moved += size;
     line->filled = size;
     return true;
 }
 
-static bool step_receive(struct message *each, struct channel *line)
+static bool step_receive(struct message *message, struct channel *line)
 {
-    if (line->received != each->number)
+    if (line->received != message->number)
         return false;
-    if (line->posted == each->number) {
-        line->size = each->size;
-        line->is_collective = each->is_collective;
+    if (line->posted == message->number) {
+        line->size = message->size;
+        line->is_collective = message->is_collective;
         line->posted++;
         return true;
     }
     size_t size = line->filled;
     if (size == 0)
         return false;
-    memcpy(each->memory.bytes + each->moved, line->fragment, size);
-    each->moved += size;
+    memcpy(message->memory.bytes + message->moved, line->fragment, size);
+    message->moved += size;
     line->filled = 0;
-    line->received += each->moved == each->size;
+    line->received += message->moved == message->size;
     return true;
 }
 
-static enum step_result step_group(struct work *self)
+static enum step_result step_group(struct work *work)
 {
-    struct group *all = (struct group *)self;
+    struct group *all = (struct group *)work;
     struct ncclComm *comm = all->comm;
     if (comm->is_gone || comm->error)
         return comm->is_gone ? STEP_DONE : STEP_BLOCKED;
     bool moved = false, done = true;
-    for (struct message *each = all->first; each; each = each->next) {
-        if (each->moved < each->size)
-            moved |= each->sends
-                         ? step_send(each, &comm->shared->channels[comm->rank][each->peer])
-                         : step_receive(each, &comm->shared->channels[each->peer][comm->rank]);
-        done &= each->moved == each->size;
+    for (struct message *message = all->first; message; message = message->next) {
+        if (message->moved < message->size)
+            moved |=
+                message->sends
+                    ? step_send(message, &comm->shared->channels[comm->rank][message->peer])
+                    : step_receive(message, &comm->shared->channels[message->peer][comm->rank]);
+        done &= message->moved == message->size;
     }
     return done ? STEP_DONE : moved ? STEP_MOVED : STEP_BLOCKED;
 }
 
-static void release_group(struct work *self)
+static void release_group(struct work *work)
 {
-    struct group *all = (struct group *)self;
-    for (struct message *each = all->first, *next; each; each = next) {
-        next = each->next;
-        double_let_go(each->memory);
-        free(each);
+    struct group *all = (struct group *)work;
+    for (struct message *message = all->first, *next; message; message = next) {
+        next = message->next;
+        double_let_go(message->memory);
+        free(message);
     }
     all->comm->unfinished--;
 }
@@ -145,12 +147,12 @@ static void add(struct message wanted, const void *memory, struct ncclComm *comm
     group_error = group_error ?: comm->error;
     if (group_error || wanted.size == 0)
         return;
-    struct message *made = double_alloc(sizeof *made);
-    *made = wanted;
-    made->memory = double_hold_device(memory, made->size, comm->device);
-    made->number = (made->sends ? comm->sends : comm->receives)[made->peer]++;
-    *(open_group->first ? &open_group->last->next : &open_group->first) = made;
-    open_group->last = made;
+    struct message *message = double_alloc(sizeof *message);
+    *message = wanted;
+    message->memory = double_hold_device(memory, message->size, comm->device);
+    message->number = (message->sends ? comm->sends : comm->receives)[message->peer]++;
+    *(open_group->first ? &open_group->last->next : &open_group->first) = message;
+    open_group->last = message;
 }
 
 /* A call is a group of its own, or joins the open one. */
@@ -198,10 +200,10 @@ static ncclResult_t all_gather(const void *send, uint8_t *receive, size_t size, 
 {
     begin_call(type);
     for (int peer = 0; peer < comm->size; peer++) {
-        struct message each = {.is_collective = true, .peer = peer, .size = size};
-        add(each, receive + peer * size, comm, stream);
-        each.sends = true;
-        add(each, send, comm, stream);
+        struct message message = {.is_collective = true, .peer = peer, .size = size};
+        add(message, receive + peer * size, comm, stream);
+        message.sends = true;
+        add(message, send, comm, stream);
     }
     return end_call();
 }
