@@ -62,6 +62,10 @@ def under_the_trainer(_, folder):
     best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
     assert qlora(folder, "best", **best)[0] == qlora(folder, **best)[0]
 
+    assert qlora(folder, "based", plug_in={"base": folder / "base"})[0] == whole
+    with pytest.raises(chunkpoint.MismatchError, match="trained on the base"):
+        qlora(folder, "based", plug_in={"base": folder / "other"})
+
     fork = {"start_from": "run@2"}
     assert qlora(folder, "same", plug_in=fork)[0] == whole
     with pytest.raises(chunkpoint.MismatchError, match=r"lr=0\.02 \(saved: 0\.01\)"):

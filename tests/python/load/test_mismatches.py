@@ -34,7 +34,7 @@ def test_names_that_share_a_tensor_must_have_been_saved_alike(run, state_of):
 
 def test_weights_that_were_saved_tied_are_not_read_to_compare_them(run, monkeypatch):
     run.save(1, {"model": two_layers(True)})
-    monkeypatch.delattr("chunkpoint._ties._read")
+    monkeypatch.delattr("chunkpoint._load._ties._read")
     run.resume({"model": two_layers(True)})
 
 

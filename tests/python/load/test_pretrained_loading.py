@@ -8,9 +8,9 @@ import chunkpoint
 import pytest
 import torch
 import transformers
-import transformers.conversion_mapping
 from chunkpoint import CheckpointWarning, MismatchError
 from safetensors.torch import load_file, save_file
+from transformers import conversion_mapping, core_model_loading
 
 TEXT = {
     "vocab_size": 40,
@@ -85,8 +85,8 @@ def test_names_and_layouts_on_disk_are_converted(tmp_path, name, form):
 
 
 def test_a_conversion_that_rearranges_values_is_run(tmp_path):
-    loading = transformers.core_model_loading
-    register = transformers.conversion_mapping.register_checkpoint_conversion_mapping
+    loading = core_model_loading
+    register = conversion_mapping.register_checkpoint_conversion_mapping
     kind = type("Turned", (transformers.LlamaModel,), {})
     rules = [loading.WeightConverter("q_proj.weight", "q_proj.weight", [loading.Transpose(0, 1)])]
     register("Turned", rules, overwrite=True)

@@ -1,6 +1,8 @@
 """Forks: where one starts when its job is run again, and whose optimizer settings it trains
 with."""
 
+import warnings
+
 import chunkpoint
 import pytest
 import torch
@@ -169,3 +171,62 @@ def test_a_forks_checkpoints_remember_the_settings_that_counted(run, store, sett
             run.resume(Job(None, lr=0.12 - rate).state, "fork")
         with pytest.raises(chunkpoint.InvalidError, match='"saved" or "mine"'):
             run.resume({}, "fork", settings="theirs")
+
+
+def cosine(length, floor):
+    return lambda o: schedulers.CosineAnnealingLR(o, length, eta_min=floor)
+
+
+def warm_up(optimizer):
+    return schedulers.LinearLR(optimizer, 0.1, total_iters=4)
+
+
+@pytest.mark.parametrize("lr", [0.1, 0.001])
+def test_a_forks_own_schedule_is_a_setting_and_runs_as_if_from_the_start(run, fork, lr):
+    parent, unbroken, mine = Job(cosine(3, 0.01)), *(Job(cosine(20, 1e-5), lr) for _ in "ab")
+    parent.train()
+    unbroken.train()
+    run.save(3, parent.state).wait()
+    with pytest.raises(MismatchError, match=r"scheduler's T_max=20 \(saved: 3\).*eta_min"):
+        fork.resume(mine.state, "run")
+    fork.resume(mine.state, "run", settings="mine")
+    assert mine.train() == unbroken.train()
+
+    fork.save(6, mine.state)
+    fork.resume((again := Job(cosine(20, 1e-5), lr)).state, start_from="run", settings="mine")
+    assert again.train() == unbroken.train()
+
+
+@pytest.mark.parametrize("schedule", [None, cosine(3, 0)], ids=["constant", "finished"])
+@pytest.mark.parametrize("where", ["in the state", "outside it"])
+@pytest.mark.parametrize("lr", [0.1, 0.001])
+def test_a_schedule_that_the_parent_lacks_starts_at_its_beginning(run, fork, schedule, where, lr):
+    parent, mine = Job(schedule), Job(warm_up, lr)
+    parent.train()
+    run.save(3, parent.state).wait()
+    if where == "outside it":
+        del mine.state["schedule"]
+    else:
+        with pytest.raises(MismatchError, match=r"the scheduler LinearLR \(saved: "):
+            fork.resume(mine.state, "run", optional="schedule")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* lacks schedule")
+        fork.resume(mine.state, "run", optional="schedule", settings="mine")
+    assert mine.train(6) == Job(warm_up, lr).train(6)
+
+
+def test_a_plateau_keeps_its_progress_and_takes_the_forks_floor(run, fork):
+    parent = Job(lambda o: OnPlateau(o, factor=0.5, patience=0, min_lr=0.01))
+    mine = Job(lambda o: OnPlateau(o, factor=0.5, patience=0, min_lr=1e-4), 0.001)
+    run.resume(parent.state)
+    parent.train()
+    run.save(3, parent.state).wait()
+    fork.resume(mine.state, "run", settings="mine")
+    assert mine.train(4)[::2] == pytest.approx([2.5e-4, 1.25e-4, 1e-4, 1e-4])
+
+
+def test_groups_that_were_added_later_are_asked_for(run):
+    run.save(1, Job(None).state)
+    model = mlp()
+    with pytest.raises(MismatchError, match="was saved with 2 groups: add the others"):
+        run.resume({"model": model, "optim": torch.optim.AdamW(model[0].parameters())})

@@ -86,7 +86,8 @@ def test_without_a_base_a_resume_checks_the_jobs_own_frozen_weights(run):
     with pytest.raises(MismatchError, match=r"model\.0\.weight"):
         run.load(into={"model": Trainable(other)}, only="model.")
     assert_same_weights(other, before)
-    loaded = run.load(into={"model": Trainable(other)}, only="model.", strict=False)
+    with pytest.warns(chunkpoint.CheckpointWarning, match=r"lacks model\.0\.weight"):
+        loaded = run.load(into={"model": Trainable(other)}, only="model.", strict=False)
     assert loaded.missing == ["model.0.weight"]
     run.resume(state_of(other), allow="base")
     assert_same([other[0].weight, other[3].bias], [before[0].weight, model[3].bias])
@@ -420,3 +421,40 @@ def test_a_devices_fingerprint_shows_the_changes_that_training_makes(dtype):
             change(tensor)
             assert not torch.equal(mark, _checksums.fingerprint(tensor))
             tensor.copy_(before)
+
+
+@pytest.mark.parametrize("wrap", [Trainable, lambda model: model], ids=["trainable", "whole"])
+def test_a_merged_adapter_is_refused_since_it_would_count_twice(run, wrap):
+    model = lora(llama(), "q_proj")
+    run.save(1, {"model": wrap(model)})
+    model.merge_adapter()
+    for call in (run.resume, lambda state: run.save(2, state)):
+        with pytest.raises(chunkpoint.InvalidError, match=r'"default" is merged.*unmerge_adapter'):
+            call({"model": wrap(model)})
+
+
+def test_a_new_head_that_an_adapter_has_copied_need_not_be_made_again(run, tmp_path):
+    llama().save_pretrained(tmp_path / "base")
+
+    def classifier():
+        model = hf.LlamaForSequenceClassification.from_pretrained(tmp_path / "base")
+        return lora(model, "q_proj", task_type="SEQ_CLS")
+
+    run.save(1, {"model": Trainable(model := classifier())})
+    run.resume({"model": Trainable(fresh := classifier())})
+    assert_same_weights(fresh, model)
+    run.export(1, tmp_path / "ours")
+    model.save_pretrained(tmp_path / "theirs")
+    files = [tmp_path / each / "adapter_model.safetensors" for each in ("ours", "theirs")]
+    assert load_file(files[0]).keys() == load_file(files[1]).keys()
+
+
+@pytest.mark.parametrize("wrap", [Trainable, lambda model: model], ids=["trainable", "plain"])
+def test_an_evaluator_needs_only_the_right_frozen_weights(run, wrap):
+    run.save(1, {"model": Trainable(probe())})
+    model = probe().requires_grad_(True)
+    model[3].weight.data.zero_()
+    assert run.load(into={"model": wrap(model)}) == ([], [])
+    assert_same_weights(model, probe())
+    with pytest.raises(MismatchError, match=r"model\.0\.weight"):
+        run.load(into={"model": wrap(probe(1))})

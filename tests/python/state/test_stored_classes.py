@@ -138,3 +138,14 @@ def test_metadata_may_be_a_config_with_missing_values(run):
     run.save(1, {}, metadata=CONFIGS["OmegaConf"](3))
     assert run.checkpoint().metadata["seed"] == "???"
     assert run.checkpoint().metadata["net"]["width"] == 3
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_record_keeps_a_field_that_its_class_has_gained(run, frozen):
+    def version(*fields):
+        return dataclasses.make_dataclass("Config", fields, frozen=frozen)
+
+    run.save(1, {"config": version("lr")(0.5)})
+    state = {"config": version("lr", "clip")(0.1, 1.5)}
+    run.resume(state)
+    assert dataclasses.astuple(state["config"]) == (0.5, 1.5)

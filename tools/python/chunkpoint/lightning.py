@@ -21,6 +21,7 @@ from ._adapters._lightning_state import Dumps
 from ._errors import CheckpointWarning, InvalidError, MismatchError, NotFoundError
 from ._formats import _lightning_ckpt
 from ._formats._lightning_ckpt import BUILT
+from ._models import _settings
 from ._run._open import check_options
 from ._run._open import open as open_run
 from ._run._refs import Reference
@@ -130,7 +131,9 @@ class Checkpointer:
         options: dict[str, Any],
     ) -> None:
         self._store, self._name, self._terms = store, name, terms
-        self._choice: tuple[Any, str] | None = None  # the saved settings, and whose count
+        self._choice: tuple[Any, _settings.Preference] | None = (
+            None  # the saved settings, and whose count
+        )
         self.run = None
         self._trainer, self._options = trainer, options
         self._loops = Loops(trainer, self._is_fitting, self._between)
@@ -279,9 +282,8 @@ class Checkpointer:
             resumed = self._terms.resume(run, state, ref, settings="saved")
         if resumed is None:
             return None, {}
-        is_fork = resumed.run != self._name
-        settings = self._terms.settings or ("same" if is_fork else "saved")
-        self._choice = (state["lightning"].pop(BUILT, []), settings)
+        terms = _settings.Preference(self._terms.settings, resumed.run != self._name)
+        self._choice = (state["lightning"].pop(BUILT, {}), terms)
         if resumed.metadata["accumulating"] and "gradients" not in own:
             warnings.warn(
                 f"step {resumed.step} was saved while gradients were being accumulated, and they "
@@ -400,7 +402,7 @@ class Checkpointer:
         }
         assert self.run is not None
         if self.run.rank == 0:  # as with Lightning, rank 0's callbacks and loops stand for all
-            parts["lightning"] = {**checkpoint, BUILT: _lightning_optimizers.built(self._trainer)}
+            parts["lightning"] = {**checkpoint, BUILT: _lightning_optimizers.record(self._trainer)}
             with suppress(InvalidError):
                 settings = checkpoint.get("hyper_parameters", {})
                 metadata["hyper_parameters"] = _options.as_json(settings, "hyper_parameters")

@@ -25,7 +25,7 @@ from ._run._refs import Reference
 from ._run._resume import Resumed
 from ._run._run import Run
 from ._state import _options
-from ._state._checks import Allow
+from ._state._checks import Allow, BaseLike
 from ._state._markers import RNG, Trainable
 from ._state._tokenizers import is_tokenizer
 
@@ -44,12 +44,13 @@ def enable(
     start_from: Reference | None = None,
     settings: Literal["saved", "mine"] | None = None,
     allow: Allow = None,
+    base: BaseLike | None = None,
     **options: Any,
 ) -> Checkpointer:
     """Makes `trainer.train()` save to a run of `store`, by default `chunkpoint` in `output_dir`.
 
-    `state` holds further things to save and resume. With `replay`, a resume loads again the
-    epoch's earlier batches, where Trainer would skip them. `start_from`, `settings` and `allow` are
+    `state` holds further things to save and resume. With `replay`, a resume loads again the epoch's
+    earlier batches, where Trainer would skip them. `start_from`, `settings`, `allow` and `base` are
     `Run.resume`'s, and `options` are `chunkpoint.open`'s."""
     if not isinstance(trainer, Trainer):
         raise InvalidError(f"enable() takes a transformers.Trainer, not {trainer!r}")
@@ -59,7 +60,7 @@ def enable(
     _hf_checks.check(trainer)
     _hf_checks.warn_of_bypassed(trainer)
     store = os.path.join(trainer.args.output_dir, "chunkpoint") if store is None else store
-    terms = _common.Resuming(start_from, settings, allow)
+    terms = _common.Resuming(start_from, settings, allow, base)
     checkpointer = Checkpointer(trainer, store, run, state, replay, terms, options)
     for member in _hf_checks.WRAPPED:
         name = member.split()[0]
@@ -368,7 +369,7 @@ class Checkpointer(TrainerCallback):  # type: ignore[misc]
                 "last_logged": trainer._globalstep_last_logged,
             }
             metadata = {"args": json.loads(json.dumps(trainer.args.to_dict(), default=str))}
-        run.save(step, state, self._metrics, metadata=metadata)
+        run.save(step, state, self._metrics, metadata=metadata, base=self._terms.base)
         self._saved_step, self._ref, self._has_unsaved_scores = step, "latest", False
 
     # The end

@@ -16,7 +16,7 @@ from .._run._refs import Reference
 from .._run._resume import Resumed
 from .._run._run import Run
 from .._state import _options
-from .._state._checks import Allow
+from .._state._checks import Allow, BaseLike
 from .._state._markers import PerRank
 
 Method = Callable[..., Any]
@@ -30,10 +30,16 @@ class Resuming(NamedTuple):
     start_from: Reference | None = None
     settings: Any = None
     allow: Allow = None
+    base: BaseLike | None = None
 
     def resume(self, run: Run, state: Any, ref: Reference, **more: Any) -> Resumed | None:
         start_from = self.start_from if ref == "latest" else None
-        terms = {"start_from": start_from, "settings": self.settings, "allow": self.allow}
+        terms = {
+            "start_from": start_from,
+            "settings": self.settings,
+            "allow": self.allow,
+            "base": self.base,
+        }
         return run.resume(state, ref, **{**terms, **more})
 
 

@@ -40,6 +40,9 @@ def assign(old: Any, new: Any, filled: dict[int, Any]) -> Any:
     members = _containers.members
     if _containers.base_of(kind) is tuple and len(old) == len(new):
         return _containers.with_members(new, _each(members(old), members(new), filled))
+    if _containers.base_of(kind) is object and not _containers.is_mutable(kind):
+        # As a mutable record does, it keeps a field that its class has gained since.
+        return _containers.with_members(new, {**members(old), **members(new)})
     if not is_fillable(old):
         return new
     if id(old) in filled:

@@ -104,7 +104,7 @@ def _settle(walk: Restore, module: LeftOut, own: dict[Any, str | None]) -> None:
     except InvalidError as cause:
         walk.problems.append(str(cause))
         return
-    needed = _needed(walk, module)
+    needed = _needed(walk, module) - right
     attached = _quantized.hosts(module.contents.members)
     wrong: list[str] = []
     for member in module.members:
@@ -125,16 +125,19 @@ def _settle(walk: Restore, module: LeftOut, own: dict[Any, str | None]) -> None:
                 origin,
                 None if terms.any_base else _bases.via_dtype(notes[name]),
             )
-        elif not module.is_marked and not (bases and (name in right or owner is None)):
+        elif not module.is_marked and name not in right and not (bases and owner is None):
             walk.missing.append(whole)
             walk.unfilled.append(tensor)
         elif name not in right:
             walk.unfilled.append(tensor)
             if ("checksum" in notes[name] or tensor in walk.materialized) and not terms.any_base:
-                (wrong if terms.strict else walk.missing).append(whole)
+                wrong.append(whole)
             elif bases and owner is not None:
                 walk.skipped.append(whole)
-    if wrong:
+    if not terms.strict:
+        walk.missing += wrong
+        walk.skipped += wrong
+    elif wrong:
         walk.problems.append(
             f"it leaves out the frozen {some(wrong)}, which differ from those that it was trained "
             'with. Load those weights first; or to go on with these, resume with allow="base", or '
@@ -147,8 +150,11 @@ def _needed(walk: Restore, module: LeftOut) -> set[str]:
     if not module.is_marked:
         return set()
     names, by_optimizer = trained(module.contents.members, optimized(walk.optimizers))
-    # Without its optimizers, a model cannot tell what was being trained.
-    return names if by_optimizer or not module.ref.get("optimized") else set()
+    if by_optimizer:
+        return names
+    # Without its optimizers, a model cannot tell what was being trained; and a checksum tells more.
+    unchecked = {name for name in names if "checksum" not in (module.notes.get(name) or {})}
+    return set() if module.ref.get("optimized") else unchecked
 
 
 def _load(walk: Restore, path: str, tensor: Any, origin: _bases.Origin, via: Any) -> None:

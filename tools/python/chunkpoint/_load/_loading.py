@@ -65,9 +65,10 @@ def _check(walk: Restore, ranks: Ranks, unexpected: list[str]) -> None:
         problems.append(f"it lacks {some(walk.missing)}")
         if not walk.used:
             problems.append(f"it has {some(list(walk.root.children()))}")
-        problems += walk.hints
     if strict and unexpected:
         problems.append(f"the state has no place for {some(unexpected)}")
+    if strict and (walk.missing or unexpected):
+        problems += walk.hints
     own = some(problems, "; ").encode("utf-8", "backslashreplace")
     found = [
         f"rank {rank}: ".encode() + each for rank, each in enumerate(ranks.gather(own)) if each

@@ -6,7 +6,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .._engine import _library as c
@@ -15,6 +14,7 @@ from .._errors import label
 from .._models import _meta, _settings
 from .._models._modules import Span
 from .._models._optimizers import UNNAMED, Named, given_names, kinds, name_groups
+from .._models._schedules import drives
 from .._state import _values
 from .._state._composites import is_composite, is_lazy
 from .._state._tree import TENSORS, Ref, join
@@ -90,13 +90,20 @@ class OptimizerPlan:
                 titles = {f"empty{index}"} & self._saved_settings.keys()
             group = optimizer.param_groups[index]
             self._settings.append({t: self._plan_settings(t, group) for t in sorted(titles)})
-        self._schedulers = [(p, s) for p, s in walk.schedulers if _settings.drives(s, optimizer)]
+        self._schedulers = [
+            p for p, each in walk.schedules.items() if drives(each.scheduler, optimizer)
+        ]
+        if len(ref.node["groups"]) > len(optimizer.param_groups) and not ref.get("uneven"):
+            walk.hints.add(
+                f"{label(path)} was saved with {len(ref.node['groups'])} groups: add the others "
+                "before you resume"
+            )
         walk.checks += [self._check_groups, self._choose_settings]
         self._check_order()
         self._check_kind()
 
     def _choose_settings(self) -> None:
-        walk, schedulers = self._walk, [each for _, each in self._schedulers]
+        walk, schedules = self._walk, [self._walk.schedules[path] for path in self._schedulers]
         titles = [next(iter(sources), "") for sources in self._settings]
         if "built" in self._ref.node:
             saved = [_values.decode(self._ref.node["built"].get(t, [])) or {} for t in titles]
@@ -104,11 +111,11 @@ class OptimizerPlan:
             groups: list[Any] = [
                 sources[t]() if t else {} for sources, t in zip(self._settings, titles)
             ]
-            saved = _settings.infer(groups, {}, False, bool(schedulers))
-        choice = _settings.Choice(self._optimizer, saved, schedulers)
-        if walk.terms.settings == "same" and (refusal := choice.refusal(label(self._path))):
+            saved = _settings.infer(groups, {}, False, bool(schedules))
+        choice = _settings.Choice(self._optimizer, saved, schedules, walk.terms.preference)
+        if refusal := choice.refusal(label(self._path)):
             walk.problems.append(refusal)
-        walk.finishing.append(partial(choice.apply, walk.terms.settings))
+        walk.finishing.append(choice.apply)
 
     def _check_kind(self) -> None:
         """Another kind would take the state, and fail on it only once the weights have changed."""
@@ -129,7 +136,7 @@ class OptimizerPlan:
         if own != saved and sorted(own) == sorted(saved):
             self._walk.problems.append(
                 f"the groups of {label(self._path)} are in another order than when saved, "
-                f"and the scheduler {label(self._schedulers[0][0])} goes by their order"
+                f"and the scheduler {label(self._schedulers[0])} goes by their order"
             )
 
     def _plan_settings(self, title: str, group: Any) -> Callable[[], Any]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +17,10 @@ from .._engine import _library as c
 from .._engine._handles import Entry, Stored
 from .._engine._tensors import family
 from .._errors import InvalidError, as_errors, label
-from .._models import _elsewhere, _settings
+from .._models import _elsewhere, _schedules, _settings
 from .._models._meta import Materialized
 from .._models._modules import Names, Span
+from .._models._schedules import Schedule
 from .._ranks._group import Ranks
 from .._state import _containers, _labels, _rng, _tree, _values, _versions
 from .._state._containers import base_of
@@ -52,7 +53,7 @@ class Terms:
     any_optimizer: bool = False
     bases: Sequence[Stored] = ()  # the checkpoints under a partial one, nearest first
     any_base: bool = False  # whether frozen weights may differ from those of the saving job
-    settings: str = "saved"  # whose optimizer settings count; "same" refuses a difference
+    preference: _settings.Preference = field(default_factory=_settings.Preference)
 
 
 class Restore(Build):
@@ -73,7 +74,7 @@ class Restore(Build):
         self.left_out: list[LeftOut] = []
         self.hints: set[str] = set()
         self.optimizers: list[Any] = []
-        self.schedulers: list[tuple[str, Any]] = []  # with their paths
+        self.schedules: dict[str, Schedule] = {}  # by path
         # In the order in which they run:
         self.trials: list[Callable[[], None]] = []  # loads that `undo` takes back
         self.undo: list[Callable[[], None]] = [self.materialized.give_back]
@@ -173,6 +174,8 @@ class Restore(Build):
                 return lambda: target
             if ref is None and not self._has_parts(path, kind):
                 self.absent(path, kind)
+                if kind == "object" and _schedules.kinds(target):
+                    self.schedules[path] = Schedule(target, None, None)
                 return lambda: target
             if ref and ref.type == "per_rank" and kind not in ("per_rank", "loader"):
                 return self._each_rank(path, PerRank(target), ref)
@@ -275,10 +278,13 @@ class Restore(Build):
         return pending
 
     def _fill_object(self, path: str, stateful: Any, ref: Ref) -> Pending:
-        self.schedulers += [(path, each) for each in _settings.schedulers_in(stateful)]
         # Asking a loader for its state would start its workers.
         asks = role(type(stateful)) != "loader" and ref.unwrapped().type != "value"
         state = self.build(path, ref.unwrapped(), stateful.state_dict() if asks else None)
+        if _schedules.kinds(stateful):
+            self.schedules[path] = schedule = Schedule(stateful, ref.get("kinds"), state)
+            if schedule.is_another and self.terms.preference.settings == "mine":
+                return lambda: stateful
         return self._then(path, lambda: stateful.load_state_dict(state()), stateful)
 
     def _fill_loader(self, path: str, loader: Any, ref: Ref) -> Pending:

@@ -51,6 +51,11 @@ def check_modules(modules: list[Any], loading: bool) -> None:
             if attached := getattr(parameter, "__dict__", None):
                 for sign in signs.keys() & attached.keys():
                     raise _refusal("this module", signs[sign])
+        if merged := module.__dict__.get("merged_adapters"):
+            raise InvalidError(
+                f'the adapter "{merged[0]}" is merged into its base, and would count twice once '
+                "loaded: call unmerge_adapter() first, or merge_and_unload() for a merged model"
+            )
         if (hook := module.__dict__.get("_hf_hook")) and _offloads(hook):
             raise InvalidError(
                 "Accelerate has offloaded this module's weights, so it holds none: "

@@ -130,8 +130,10 @@ def _describe(
 
 
 def in_adapter_files(module: Any, contents: Contents) -> set[str]:
-    """The members that an export of a module's adapters needs."""
-    return {
+    """The members that an export of a module's adapters needs; and the layers that adapters have
+    their own copies of, which are often new heads that no job could make again."""
+    replaced = {each[0] for each in contents.members if _peft.REPLACED in each[0]}
+    return replaced | {
         inner + name
         for model, _, inner in walk(module)
         if _is_model(type(model)) and _peft.has_adapters(model)

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._engine._tensors import torch
 from .._state._tree import Ref
-from . import _settings
+from . import _schedules
 from ._modules import Names
 
 UNNAMED = "#"
@@ -27,7 +27,7 @@ def name_groups(optimizer: Any, names: Names) -> list[list[tuple[Any, Named]]]:
 
 def kinds(optimizer: Any) -> list[str]:
     """The names of its class and of those above it, up to Optimizer."""
-    base, kind = torch().optim.Optimizer, type(_settings.unwrapped(optimizer))
+    base, kind = torch().optim.Optimizer, type(_schedules.unwrapped(optimizer))
     return [each.__name__ for each in kind.__mro__ if base in each.__mro__[1:]]
 
 

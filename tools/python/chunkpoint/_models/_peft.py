@@ -18,6 +18,7 @@ from ._modules import Weight, walk
 
 FORMAT = "peft"
 _TRUNK = "base_model.model."
+REPLACED = ".original_module."
 _STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
 _COMPUTED = (
     "PEFT computes its saved form: load the checkpoint into the model, and call save_pretrained"
@@ -143,6 +144,7 @@ def describe(model: Any, weights: dict[str, Weight], saved: set[str] | None) -> 
         for name, weight in weights.items()
         if (name in changed if weight.is_parameter else name.endswith(_STATISTICS))
         and weight.identity not in claimed
+        and (weight.is_trained or REPLACED not in name)
     }
     in_use = list(own) if saved is None else sorted({*active, *_active(model)})
     top = in_use[0] if len(in_use) == 1 else "default"

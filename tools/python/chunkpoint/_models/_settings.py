@@ -10,43 +10,17 @@ any more, "last" may have its value at the first save. "default" is the construc
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from .._engine._tensors import derives, family, torch
+from .._engine._tensors import family
 from .._state import _values
+from ._schedules import Schedule, drives, schedulers_in, unwrapped
 
 Known = dict[str, dict[str, Any]]  # of one group, by the setting's name
 NOT_SETTINGS = ("params", "param_names")
 
 _built: WeakKeyDictionary[Any, list[Known]] = WeakKeyDictionary()
-
-
-def unwrapped(optimizer: Any) -> Any:
-    """Accelerate and Lightning wrap the real one."""
-    base = torch().optim.Optimizer
-    while isinstance(
-        inner := vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer")), base
-    ):
-        optimizer = inner
-    return optimizer
-
-
-def schedulers_in(stateful: Any) -> Iterator[Any]:
-    """An object itself if it is a scheduler, and those that it wraps or chains."""
-    own = getattr(stateful, "__dict__", {})
-    if derives(type(stateful), "torch.optim.lr_scheduler", "LRScheduler"):
-        yield stateful
-        for each in own.get("_schedulers", ()):
-            yield from schedulers_in(each)
-    elif own.get("scheduler") is not None and own["scheduler"] is not stateful:
-        yield from schedulers_in(own["scheduler"])
-
-
-def drives(scheduler: Any, optimizer: Any) -> bool:
-    own = getattr(scheduler, "optimizer", None)
-    return own is not None and unwrapped(own) is unwrapped(optimizer)
 
 
 def _plain(value: Any) -> Any:
@@ -123,13 +97,20 @@ def _difference(
     return None if _equal(*pair) else pair
 
 
+class Preference(NamedTuple):
+    settings: str | None = None  # "saved" or "mine", if the caller has chosen
+    is_fork: bool = False
+
+
 class Choice:
     """Between an optimizer's own settings and the `saved` ones of each of its groups. It is made
     before the saved state is loaded."""
 
-    def __init__(self, optimizer: Any, saved: list[Known], schedulers: list[Any]) -> None:
-        self._optimizer, self._saved = optimizer, saved
-        self._schedulers = [each for each in schedulers if drives(each, optimizer)]
+    def __init__(
+        self, optimizer: Any, saved: list[Known], schedules: list[Schedule], preference: Preference
+    ) -> None:
+        self._optimizer, self._saved, self._preference = optimizer, saved, preference
+        self._schedules = [each for each in schedules if drives(each.scheduler, optimizer)]
         self._mine = built(optimizer, True)
         pairs = [
             {key: (mine[key], theirs[key]) for key in mine if key in theirs}
@@ -140,68 +121,82 @@ class Choice:
             {k: found for k, pair in group.items() if (found := _difference(*pair, k in moved))}
             for group in pairs
         ]
-        self._groups = [dict(group) for group in optimizer.param_groups]
-        self._peaks = [list(vars(each).get("max_lrs", ())) for each in self._schedulers]
+        self._own = [
+            {
+                key: value.clone() if family(type(value)) == "torch" else value
+                for key, value in group.items()
+            }
+            for group in (optimizer.param_groups if preference.settings == "mine" else ())
+        ]
+        for each in self._schedules if self._own else ():
+            each.remember()
+        # A job that is run again with "mine" goes on as it was, unless its settings have changed.
+        self._is_mine = preference.settings == "mine" and (
+            preference.is_fork or bool(self._changes())
+        )
 
-    def refusal(self, where: str) -> str | None:
-        several = len(self._differences) > 1
+    def _changes(self) -> list[str]:
         groups: dict[str, list[str]] = {}
         for index, differences in enumerate(self._differences):
             for key, (theirs, mine) in differences.items():
                 groups.setdefault(f"{key}={mine!r} (saved: {theirs!r})", []).append(str(index))
         changes = [
-            f"{change} in group {', '.join(places)}"
-            if several and len(places) < len(self._differences)
-            else change
+            change + (f" in group {', '.join(places)}" * (len(places) < len(self._differences)))
             for change, places in groups.items()
         ]
-        if not changes:
+        return changes + [change for each in self._schedules for change in each.differences()]
+
+    def refusal(self, where: str) -> str | None:
+        settings, is_fork = self._preference
+        if settings == "saved" and is_fork and any(each.is_another for each in self._schedules):
+            return f'{where} has another class of scheduler, which takes settings="mine"'
+        if settings is not None or not is_fork or not (changes := self._changes()):
             return None
         return (
             f"{where} was built with other settings than the one that was saved: "
             f'{", ".join(changes)}. Say which count, with settings="mine" or settings="saved"'
         )
 
-    def apply(self, settings: str) -> None:
+    def apply(self) -> None:
         """Once the saved state is loaded."""
-        if settings == "mine":
-            self._keep_mine()
-        else:
+        if not self._is_mine:
             for mine, theirs in zip(self._mine, self._saved):
                 mine.update(theirs)
-
-    def _keep_mine(self) -> None:
-        """What a schedule has reached stays, in proportion."""
+            return
+        restored = [each for each in self._schedules if each.is_restored]
+        can_replay = all(each.can_replay() for each in restored)
         for index, group in enumerate(self._optimizer.param_groups[: len(self._differences)]):
-            for key, (theirs, mine) in self._differences[index].items():
-                if key == "lr":
-                    self._keep_rate(index, group, theirs, mine)
-                else:
-                    group[key] = _as(self._groups[index][key], mine)
-        if any(self._differences):
-            for scheduler, peaks in zip(self._schedulers, self._peaks):
-                if peaks:
-                    scheduler.max_lrs = peaks
+            own, differences = self._own[index], self._differences[index]
+            rate = group.get("lr")
+            for key in own.keys() & {*differences, *(_scheduled(own, group) if can_replay else ())}:
+                group[key] = own[key]
+            if can_replay and "initial_lr" not in own:
+                group.pop("initial_lr", None)
+            if not can_replay and "lr" in differences:
+                self._scale_rate(index, rate, *differences["lr"])
+        for each in restored:
+            (each.replay if can_replay else each.keep_settings)()
 
-    def _keep_rate(self, index: int, group: Any, theirs: float, mine: float) -> None:
-        floor = min((getattr(each, "eta_min", 0) for each in self._schedulers), default=0)
-
-        def moved(rate: Any) -> float:
-            if not self._schedulers or theirs == floor or _equal(float(rate), theirs):
-                return mine
-            return float(floor + (float(rate) - floor) / (theirs - floor) * (mine - floor))
-
-        group["lr"] = _as(group["lr"], moved(group["lr"]))
+    def _scale_rate(self, index: int, rate: Any, theirs: float, mine: float) -> None:
+        """A schedule that follows a metric keeps what it has reached, in proportion."""
+        group, scale = self._optimizer.param_groups[index], mine / theirs if theirs else 0
+        group["lr"] = _as(rate, float(rate) * scale if theirs else mine)
         if "initial_lr" in group:
             group["initial_lr"] = _as(group["initial_lr"], mine)
-        for scheduler in self._schedulers:
-            for name in vars(scheduler).keys() & {"base_lrs", "_last_lr"}:
-                rates = vars(scheduler)[name] = list(vars(scheduler)[name])
-                rates[index] = _as(rates[index], moved(rates[index]))
+        for each in (inner for top in self._schedules for inner in schedulers_in(top.scheduler)):
+            for name in vars(each).keys() & {"base_lrs", "_last_lr"}:
+                rates = vars(each)[name] = list(vars(each)[name])
+                rates[index] = _as(rates[index], mine if name == "base_lrs" else float(group["lr"]))
+
+
+def _scheduled(*groups: Any) -> set[str]:
+    """The keys that a scheduler sets."""
+    is_cyclic = any("max_momentum" in group for group in groups)
+    return {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr"} | (
+        {"betas", "momentum", "max_momentum", "base_momentum"} if is_cyclic else set()
+    )
 
 
 def _as(old: Any, value: Any) -> Any:
-    """A plain value in the form of `old`."""
-    if isinstance(old, (list, tuple)) and isinstance(value, list):
-        return type(old)(map(_as, old, value))
+    """A number in the form of `old`."""
     return old.new_tensor(value) if family(type(old)) == "torch" else value

@@ -278,7 +278,6 @@ class Run:
                 found, parent = (session.ranks.share(None, each) for each in (found, parent))
 
             def restore(stored: Stored) -> Resumed:
-                is_fork = stored.info.run != self.name
                 with session.together():
                     _checks.check_contract(stored, terms, waived)
                     saved_base = _checks.base_of(stored)
@@ -293,7 +292,7 @@ class Run:
                         any_optimizer="optimizer" in waived,
                         bases=self._sources.open_base(stack, below, True),
                         any_base="base" in waived,
-                        settings=settings or ("same" if is_fork else "saved"),
+                        preference=_settings.Preference(settings, stored.info.run != self.name),
                     )
                     ranks, together = session.ranks, session.together
                     restored = _loading.restore(state, stored, ranks, together, accepted)

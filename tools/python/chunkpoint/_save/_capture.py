@@ -18,7 +18,7 @@ from .._engine._devices import Outbound
 from .._engine._pieces import Batch
 from .._engine._tensors import NotDense, family
 from .._errors import InvalidError, as_errors, located
-from .._models import _elsewhere, _settings
+from .._models import _elsewhere, _schedules
 from .._models._modules import Contents, Names, Span, optimized, trained
 from .._models._notes import Notes, frozen_notes
 from .._ranks._group import Ranks
@@ -227,8 +227,9 @@ class Capture:
 
     def _object(self, path: str, stateful: Any, rank: int) -> Any:
         _elsewhere.check_classes([type(stateful)])
-        self.schedulers += _settings.schedulers_in(stateful)
-        return {"type": "object", "state": self.node(path, stateful.state_dict(), rank)}
+        self.schedulers += _schedules.schedulers_in(stateful)
+        node = {"type": "object", "state": self.node(path, stateful.state_dict(), rank)}
+        return {**node, "kinds": kinds} if (kinds := _schedules.kinds(stateful)) else node
 
     def _loader(self, path: str, loader: Any, rank: int) -> Any:
         if rank == c.SHARED:

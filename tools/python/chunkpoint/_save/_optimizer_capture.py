@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .._engine._tensors import family
-from .._models import _settings
+from .._models import _schedules, _settings
 from .._models._modules import Span
 from .._models._optimizers import UNNAMED, kinds, name_groups
 from .._state import _values
@@ -31,7 +31,7 @@ def capture(walk: Capture, path: str, optimizer: Any, rank: int) -> Any:
     settings: dict[str, Any] = {}
     node: dict[str, Any] = {"type": "optimizer", "groups": {}, "shapes": {}, "built": {}}
     node["kinds"] = kinds(optimizer)
-    is_scheduled = any(_settings.drives(each, optimizer) for each in walk.schedulers)
+    is_scheduled = any(_schedules.drives(each, optimizer) for each in walk.schedulers)
     built = _settings.built(optimizer, False, is_scheduled)
     rest = dict(packed["state"])
     prefix = join(path, "state.")

@@ -101,7 +101,8 @@ def identify(run: Any, base: BaseLike) -> Base:
             return Base(take_list(create(lib.ckpt_run_resolve, run, address, 0))[0].address)
         except (NotFoundError, InvalidError) as cause:
             if not os.path.exists(path):
-                problem = f'the base "{base}" is neither a path nor stored: {cause}'
+                hint = "import a model of the Hub first"
+                problem = f'the base "{base}" is neither a path nor stored: {cause}; {hint}'
                 raise NotFoundError(problem) from None
     return Base(path=path, sha256=digest(path))
 
