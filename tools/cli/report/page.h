@@ -2,7 +2,7 @@
 #ifndef TOOLS_CLI_REPORT_PAGE_H
 #define TOOLS_CLI_REPORT_PAGE_H
 
-#include "tools/cli/report/facts.h"
+#include "tools/cli/report/store_report.h"
 
 #include <stdio.h>
 

@@ -1,6 +1,6 @@
 /* What the report says about a store, gathered before any of the page is written. */
-#ifndef TOOLS_CLI_REPORT_FACTS_H
-#define TOOLS_CLI_REPORT_FACTS_H
+#ifndef TOOLS_CLI_REPORT_STORE_REPORT_H
+#define TOOLS_CLI_REPORT_STORE_REPORT_H
 
 #include <chunkpoint/chunkpoint.h>
 #include <stdbool.h>

@@ -1,5 +1,5 @@
 /* Groups the library's listing, policies and usage by run. */
-#include "tools/cli/report/facts.h"
+#include "tools/cli/report/store_report.h"
 
 #include "tools/cli/command.h"
 #include "tools/cli/rows.h"
