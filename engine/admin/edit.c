@@ -1,4 +1,4 @@
-/* Changes that take one record each: metrics, tags and removals. */
+/* Changes that take one log record each: metrics, tags and removals. */
 #include "engine/state/refs.h"
 #include "engine/store/change.h"
 #include "engine/store/hold.h"
@@ -15,9 +15,10 @@ struct edit {
     char run_to_prune[CKPT_MAX_LABEL_BYTES + 1];
 };
 
-/* Resolves the address, and aims the record at that checkpoint. */
-static int aim(struct resolved_ref *resolved, const struct edit *edit, struct state *state,
-               struct record *record, enum record_kind kind, unsigned flags)
+/* Resolves the address, and names that checkpoint in the record. */
+static int address_record(struct resolved_ref *resolved, const struct edit *edit,
+                          struct state *state, struct record *record, enum record_kind kind,
+                          unsigned flags)
 {
     TRY(refs_resolve(resolved, state, edit->address, store_ref_flags(edit->store, flags)));
     record->kind = kind;
@@ -38,7 +39,7 @@ static int compose_metrics(void *arg, struct state *state, struct record *record
     struct edit *edit = arg;
     struct resolved_ref resolved;
     record->metrics = edit->metrics;
-    TRY(aim(&resolved, edit, state, record, RECORD_UPDATE, REF_REMOVED_TOO));
+    TRY(address_record(&resolved, edit, state, record, RECORD_UPDATE, REF_REMOVED_TOO));
     bool ends_hold = false;
     for (size_t i = 0; i < edit->metrics.count; i++)
         ends_hold |= policy_holds_for(resolved.run->policy, edit->metrics.items[i].name);
@@ -77,7 +78,7 @@ static int compose_tag(void *arg, struct state *state, struct record *record)
     struct edit *edit = arg;
     struct resolved_ref resolved;
     record->tags = (struct label_list){&edit->name, 1};
-    return aim(&resolved, edit, state, record, RECORD_UPDATE, 0);
+    return address_record(&resolved, edit, state, record, RECORD_UPDATE, 0);
 }
 
 int ckpt_store_tag(ckpt_store *store, const char *address, const char *tag)
@@ -90,7 +91,7 @@ static int compose_untag(void *arg, struct state *state, struct record *record)
 {
     struct edit *edit = arg;
     struct resolved_ref resolved;
-    TRY(aim(&resolved, edit, state, record, RECORD_UPDATE, 0));
+    TRY(address_record(&resolved, edit, state, record, RECORD_UPDATE, 0));
     record->untags = (struct label_list){&edit->name, 1};
     const struct run_tag *tag = run_find_tag(resolved.run, edit->name);
     if (!tag)
@@ -113,7 +114,7 @@ static int compose_remove(void *arg, struct state *state, struct record *record)
     const struct edit *edit = arg;
     struct resolved_ref resolved = {0};
     TRY(state_require_whole(state, "removing checkpoints"));
-    int rc = aim(&resolved, edit, state, record, RECORD_REMOVE, 0);
+    int rc = address_record(&resolved, edit, state, record, RECORD_REMOVE, 0);
     const struct checkpoint_state *held =
         rc == CKPT_ENOTFOUND && resolved.run ? refs_find_held(resolved.run, edit->address) : NULL;
     if (held) {
@@ -154,7 +155,7 @@ static int compose_detach(void *arg, struct state *state, struct record *record)
     const struct edit *edit = arg;
     struct resolved_ref resolved;
     TRY(state_require_whole(state, "removing attachments"));
-    TRY(aim(&resolved, edit, state, record, RECORD_REMOVE, REF_REMOVED_TOO));
+    TRY(address_record(&resolved, edit, state, record, RECORD_REMOVE, REF_REMOVED_TOO));
     TRY(refs_find_attachment(&resolved, edit->name));
     record->ids[0] = resolved.checkpoint->summary.id;
     return CKPT_OK;

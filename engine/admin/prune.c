@@ -99,7 +99,7 @@ static int compose_prune(void *arg, struct state *state, struct record *record)
     struct run_state *run;
     TRY(state_require_whole(state, "pruning"));
     TRY(refs_find_run(&run, state, table->run));
-    table_truncate(table->table, table->rows_before); /* a lost race judges the run anew */
+    table_truncate(table->table, table->rows_before); /* a lost race evaluates the run anew */
     struct retention_result result;
     int rc = retention_evaluate(&result, state, run, NULL, record->time_ms);
     for (size_t i = 0; rc == CKPT_OK && i < result.decisions.count; i++)

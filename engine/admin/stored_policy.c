@@ -1,3 +1,4 @@
+/* Reading a run's retention policy from the log, and appending a record that changes it. */
 #include "engine/admin/stored_policy.h"
 
 #include "engine/state/refs.h"

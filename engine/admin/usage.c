@@ -38,11 +38,11 @@ struct usage_scan {
     struct run_usage *current;
     ckpt_list *checkpoints, *held_saves;
     struct map by_name, items, folders;
-    struct map unclaimed; /* the bytes of each stock */
+    struct map unclaimed; /* the bytes of each group */
     struct object_list objects;
 };
 
-/* A stock is a pack, or all else in a save's folder, which is mostly its manifest. */
+/* A group is a pack, or all else in a save's folder, which is mostly its manifest. */
 static struct pack_id manifest_group(struct uid save)
 {
     return (struct pack_id){save, UINT32_MAX, 0};
@@ -71,9 +71,9 @@ static int note_folder(struct usage_scan *scan, struct uid save, enum save_statu
     return folder ? map_put(&scan->folders, &save, sizeof save, folder) : CKPT_ENOMEM;
 }
 
-static int note_ended(void *count, struct uid save)
+static int note_ended(void *scan, struct uid save)
 {
-    return note_folder(count, save, SAVE_STATUS_ENDED);
+    return note_folder(scan, save, SAVE_STATUS_ENDED);
 }
 
 static int note_checkpoint(struct usage_scan *scan, const struct run_state *run,
@@ -139,7 +139,7 @@ static int sum_listed_sizes(struct usage_scan *scan)
     return CKPT_OK;
 }
 
-/* Returns how many of those bytes the stock had left. */
+/* Returns how many of those bytes the group had left. */
 static uint64_t claim(struct usage_scan *scan, struct pack_id group, uint64_t size)
 {
     uint64_t *left = map_get(&scan->unclaimed, &group, sizeof group);
@@ -161,7 +161,7 @@ static int add_item(struct usage_item **out, struct usage_scan *scan, struct loc
     return *out ? map_put(&scan->items, &location, sizeof location, *out) : CKPT_ENOMEM;
 }
 
-/* Runs are counted one after another, so an asset's last user tells whether this run has met it. */
+/* Runs are counted one after another, so an item's last user tells whether this run has met it. */
 static int use(struct usage_scan *scan, struct location location, uint64_t size)
 {
     struct run_usage *run = scan->current;
@@ -238,13 +238,13 @@ static int count_held(struct usage_scan *scan, const struct list_item *item)
     return note_folder(scan, item->save, SAVE_STATUS_HELD);
 }
 
-static int count_unrecorded(void *count, struct manifest_reader *manifest, enum save_status status,
+static int count_unrecorded(void *scan, struct manifest_reader *manifest, enum save_status status,
                             bool known)
 {
     (void)status, (void)known;
-    return count_held(count, &(struct list_item){.description = manifest->root.description,
-                                                 .save = manifest->root.save,
-                                                 .root = manifest->stored_root});
+    return count_held(scan, &(struct list_item){.description = manifest->root.description,
+                                                .save = manifest->root.save,
+                                                .root = manifest->stored_root});
 }
 
 static void count_leftovers(struct usage_scan *scan)

@@ -1,4 +1,5 @@
-/* Opening the chain of bases below a checkpoint, until each has given what it has. */
+/* Opening the chain of bases below a checkpoint, nearest first, until every frozen tensor is
+ * found. */
 #include "engine/export/base.h"
 
 #include "base/text.h"

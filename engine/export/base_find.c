@@ -1,4 +1,4 @@
-/* The rule of base_match.h, for a binding that reads a base by itself. */
+/* ckpt_base_find: the matching of base_match.h, for a binding that reads a base by itself. */
 #include "base/table.h"
 #include "engine/export/base_match.h"
 #include "engine/store/store.h"

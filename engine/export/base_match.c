@@ -1,8 +1,9 @@
-/* A save that has compared a tensor with its base's notes where that is. Any other is searched for.
+/* Finding frozen tensors in a base. If the save compared a tensor with the base's, its notes say
+ * where that is. Any other is searched for by name.
  *
  * A base may hold a module under any prefix, or only a part of the module, and under its names in
  * memory, those without PEFT's wrappers, or those that transformers gives it on disk. Each tensor
- * votes for every reading under which the base has its name, and the winner counts for all. */
+ * votes for every mapping under which the base has its name, and the winner counts for all. */
 #include "engine/export/base_match.h"
 
 #include "base/text.h"
@@ -14,7 +15,7 @@
 
 #define TREE_PREFIX DESCRIPTION_PREFIX "tree/"
 
-/* ---- Spellings ---- */
+/* ---- Name variants ---- */
 
 /* In the order in which they win among equals, for a base that was saved from memory. */
 enum name_variant_kind {
@@ -51,7 +52,7 @@ struct search {
     VEC(struct name_variant *) variants;
     struct map by_name;
     VEC(struct name_mapping *) mappings;
-    struct map tally;
+    struct map mappings_by_key;
     struct arena scratch, *arena;
 };
 
@@ -177,12 +178,12 @@ static int vote(struct search *search, const struct name_variant *own, const cha
                         (int)prefix_size, name);
     if (size < 0 || (size_t)size >= sizeof key)
         return CKPT_OK;
-    struct name_mapping *mapping = map_get(&search->tally, key, (size_t)size);
+    struct name_mapping *mapping = map_get(&search->mappings_by_key, key, (size_t)size);
     if (!mapping) {
         struct name_mapping added = {
             own->kind, own->cut, arena_format(&search->scratch, "%.*s", (int)prefix_size, name), 0};
         mapping = arena_copy(&search->scratch, &added, sizeof added);
-        TRY(mapping && added.prefix ? map_put(&search->tally, key, (size_t)size, mapping)
+        TRY(mapping && added.prefix ? map_put(&search->mappings_by_key, key, (size_t)size, mapping)
                                     : CKPT_ENOMEM);
         TRY(VEC_PUSH(&search->mappings, mapping));
     }
@@ -378,7 +379,7 @@ static int match_each(struct search *common, const bool *wanted, const struct ba
         VEC_FREE(&search.variants);
         VEC_FREE(&search.mappings);
         map_free(&search.by_name);
-        map_free(&search.tally);
+        map_free(&search.mappings_by_key);
         arena_free(&search.scratch);
         TRY(rc);
     }

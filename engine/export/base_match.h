@@ -1,4 +1,5 @@
-/* The one rule that finds in a base the tensors that a checkpoint leaves to it. */
+/* Matching the frozen tensors that a checkpoint leaves out with the entries of its base. Exports
+ * and the bindings both use this one rule. */
 #ifndef ENGINE_EXPORT_BASE_MATCH_H
 #define ENGINE_EXPORT_BASE_MATCH_H
 

@@ -1,6 +1,7 @@
-/* A save's notes say exactly what the model's library would leave uncast. Weights without them are
- * judged by their config and by the dtypes that they have, and in doubt are not rounded: a library
- * casts what it needs to as it loads, but cannot bring lost bits back. */
+/* Deciding which tensors an export may cast. A save's notes say exactly what the model's library
+ * would leave uncast. Weights without them are classified by their config and by the dtypes that
+ * they have, and in doubt are not rounded: a library casts what it needs to as it loads, but cannot
+ * bring lost bits back. */
 #include "engine/export/casts.h"
 
 #include "base/text.h"

@@ -1,4 +1,5 @@
-/* A draft for a caller that writes one file or folder itself. */
+/* A draft: a hidden place where a caller writes one file or folder itself, and from which that is
+ * renamed to its destination once it is whole. */
 #include "engine/files/draft.h"
 #include "engine/files/local.h"
 #include "engine/store/store.h"
@@ -49,15 +50,15 @@ int ckpt_draft_open(ckpt_draft **draft, const char *destination)
     REQUIRE(draft);
     *draft = NULL;
     REQUIRE(destination);
-    ckpt_draft *self = mem_alloc(1, sizeof *self);
-    if (!self)
+    ckpt_draft *opened = mem_alloc(1, sizeof *opened);
+    if (!opened)
         return CKPT_ENOMEM;
-    *self = (ckpt_draft){.owner = getpid(), .root = -1};
-    int rc = open_draft(self, destination);
+    *opened = (ckpt_draft){.owner = getpid(), .root = -1};
+    int rc = open_draft(opened, destination);
     if (rc == CKPT_OK)
-        *draft = self;
+        *draft = opened;
     else
-        ckpt_draft_close(self);
+        ckpt_draft_close(opened);
     return rc;
 }
 

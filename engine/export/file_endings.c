@@ -1,5 +1,5 @@
-/* Folders have dots in their names too, as llama-3.1 and sft.best do. So an ending names a format
- * only if it is listed here. */
+/* The endings that name a file format. Folders have dots in their names too, as llama-3.1 and
+ * sft.best do. So an ending names a format only if it is listed here. */
 #include "engine/export/file_endings.h"
 
 #include "engine/files/files.h"

@@ -14,7 +14,7 @@
 
 #define DEFAULT_SHARD_BYTES UINT64_C(5000000000)
 
-/* Neighbours in a export_tensors. */
+/* Neighbours in an export_tensors. */
 struct span {
     struct export_tensor *items;
     size_t count;

@@ -10,7 +10,7 @@
 
 /* ---- The dtype in a config ---- */
 
-/* Of the weights in its folder, a config describes those with the best claim. */
+/* Of the weights in its folder, a config describes those with the best match. */
 enum config_match {
     NO_MATCH,
     OTHER_WEIGHTS, /* a variant, or an extra file */

@@ -1,3 +1,5 @@
+/* Planning a gather, checking that replicas are equal, and moving the data into the writers'
+ * stages. */
 #include "engine/gather/gather.h"
 
 #include "base/pool.h"
@@ -57,7 +59,7 @@ static int list_replicas(struct fingerprint_list *fingerprints, const struct sch
     return CKPT_OK;
 }
 
-/* Only one copy of a replica travels, so each holder vouches for its own. */
+/* Only one copy of a replica travels, so each holder takes the checksum of its own. */
 static int checksum_replicas(struct buffer *sums, struct gather *gather)
 {
     struct fingerprint_list fingerprints = {0};
@@ -74,7 +76,7 @@ static int checksum_replicas(struct buffer *sums, struct gather *gather)
     return rc == CKPT_OK ? buffer_status(sums) : rc;
 }
 
-/* `sums` has each rank's, in the order of the rosters. */
+/* `sums` has each rank's, in the order of the shard maps. */
 static int compare_replicas(const struct schedule *schedule, struct cursor *sums)
 {
     VEC_EACH (entry, &schedule->shard_map.entries)
@@ -147,13 +149,13 @@ int gather_assign(const struct gather *gather, struct plan *plan)
     return CKPT_OK;
 }
 
-/* A hub's stops, over both routes, are its plan's cuts. */
+/* A writer's owned chunks, over both schedules, are its plan's chunks in the same order. */
 struct unload_context {
     struct stage *stage;
     const struct schedule *schedule;
     uint8_t *window;
-    size_t first_chunk;        /* of this route */
-    struct index_range chunks; /* of this lap */
+    size_t first_chunk;        /* of this schedule */
+    struct index_range chunks; /* of this round */
     size_t first_batch;
 };
 
@@ -164,11 +166,11 @@ static int unload_batch(void *arg, unsigned worker, size_t index)
     index += context->first_batch;
     if (!stage_await_room(context->stage, index))
         return CKPT_OK;
-    const struct batch *load = &context->stage->plan->batches.items[index];
-    for (size_t i = load->first; i < load->first + load->count; i++) {
+    const struct batch *batch = &context->stage->plan->batches.items[index];
+    for (size_t i = batch->first; i < batch->first + batch->count; i++) {
         struct planned_chunk *planned = &context->stage->plan->chunks.items[i];
         if (i == context->chunks.end)
-            return CKPT_OK; /* the next lap brings the rest */
+            return CKPT_OK; /* the next round brings the rest */
         if (i >= context->chunks.first)
             schedule_shuffle(context->schedule,
                              &context->schedule->owned_chunks.items[i - context->first_chunk],

@@ -1,5 +1,6 @@
-/* The capture of a run that gathers: pieces travel to the hubs, whose plans hold ranges of whole
- * tensors in their place. From there on it is a save like any other. */
+/* A gather: a save in which the ranks send their pieces to a few of them, the writers. Each
+ * writer's plan then holds ranges of whole tensors in place of its own pieces, and from there on it
+ * is a save like any other. */
 #ifndef ENGINE_GATHER_GATHER_H
 #define ENGINE_GATHER_GATHER_H
 
@@ -25,8 +26,8 @@ int gather_plan(struct gather *gather, struct gather_state *gather_state, struct
 /* Gives the plan what this rank is to write. */
 int gather_assign(const struct gather *gather, struct plan *plan);
 
-/* Collective. Moves the data into the hubs' stages, and agrees on the result. `stage` is NULL on a
- * rank without one, and `status` is each rank's so far. */
+/* Collective. Moves the data into the writers' stages, and agrees on the result. `stage` is NULL on
+ * a rank without one, and `status` is each rank's so far. */
 int gather_move(const struct gather *gather, struct stage *stage, int status);
 void gather_free(struct gather *gather);
 

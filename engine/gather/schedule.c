@@ -1,3 +1,4 @@
+/* Dividing a shard map into rounds, and laying out each round's fragments in the window. */
 #include "engine/gather/schedule.h"
 
 #include "engine/manifest/manifest.h"
@@ -8,8 +9,8 @@ enum {
     FRAGMENT_ALIGNMENT = 16 /* NCCL moves aligned buffers several times faster */
 };
 
-/* Hubs take a large tensor's chunks in rank order, so that under FSDP a node's hub gets about the
- * rows that the node holds. Small tensors take turns. */
+/* Writers take a large tensor's chunks in rank order, so that under FSDP a node's writer gets about
+ * the rows that the node holds. Small tensors take turns. */
 struct region schedule_share(const struct shard_map_entry *entry, size_t writer,
                              size_t writer_count)
 {
@@ -21,12 +22,12 @@ struct region schedule_share(const struct shard_map_entry *entry, size_t writer,
     return (struct region){.start = start, .size = end - start};
 }
 
-/* How far a hub has got. */
+/* How far a writer has got. */
 struct writer_queue {
     size_t next_entry;
     const struct shard_map_entry *entry; /* NULL at the end */
     struct region left;
-    uint64_t received_bytes; /* in this lap */
+    uint64_t received_bytes; /* in this round */
     bool full;
 };
 
@@ -37,7 +38,7 @@ struct planner {
     uint32_t world_size;
     struct arena scratch;
     struct writer_queue *queues;
-    uint64_t *loads; /* of each rank's window, in this lap */
+    uint64_t *loads; /* of each rank's window, in this round */
     VEC(struct fragment) found;
     VEC(struct fragment *) order;
 };
@@ -79,8 +80,8 @@ static uint64_t room_of(const struct fragment *fragment)
     return round_up(fragment->size, FRAGMENT_ALIGNMENT);
 }
 
-/* Adds the parcels that were found to the windows of their hub and movers, or with a `sign` of -1
- * takes them off. Returns whether all those windows hold their load. */
+/* Adds the fragments that were found to the windows of their writer and transfer ranks, or with a
+ * `sign` of -1 takes them off. Returns whether all those windows hold their load. */
 static bool measure_chunk(struct planner *planner, int64_t sign)
 {
     bool fits = true;
@@ -109,8 +110,8 @@ static int keep_own(struct planner *planner, const struct shard_map_entry *entry
     return CKPT_OK;
 }
 
-/* Puts a hub's next chunk in the lap if it fits. A hub among others leaves half its window for what
- * it has to send them. */
+/* Puts a writer's next chunk in the round if it fits. A writer among others leaves half its window
+ * for what it has to send them. */
 static int take_chunk(bool *taken, struct planner *planner, size_t writer)
 {
     struct writer_queue *queue = &planner->queues[writer];
@@ -120,9 +121,9 @@ static int take_chunk(bool *taken, struct planner *planner, size_t writer)
     uint64_t before = queue->received_bytes;
     VEC_EACH (fragment, &planner->found)
         queue->received_bytes += room_of(fragment);
-    bool is_greedy = planner->writers->count > 1 && before > 0 &&
-                     queue->received_bytes > planner->window_bytes / 2;
-    queue->full = !measure_chunk(planner, 1) || is_greedy;
+    bool exceeds_half = planner->writers->count > 1 && before > 0 &&
+                        queue->received_bytes > planner->window_bytes / 2;
+    queue->full = !measure_chunk(planner, 1) || exceeds_half;
     if (queue->full) {
         measure_chunk(planner, -1);
         return CKPT_OK;
@@ -160,7 +161,8 @@ static int add_messages(struct schedule *out, const struct fragment *fragment, u
     return CKPT_OK;
 }
 
-/* Parcels with the same hub and movers lie together, and make one message for each mover. */
+/* Fragments with the same writer and transfer ranks lie together, and make one message for each
+ * transfer rank. */
 static int lay_out(struct planner *planner, struct index_range fragments)
 {
     planner->order.count = 0;
@@ -181,7 +183,8 @@ static int lay_out(struct planner *planner, struct index_range fragments)
     return CKPT_OK;
 }
 
-/* Hubs take one chunk each in turn, so that none finds the movers' windows filled by the others. */
+/* Writers take one chunk each in turn, so that none finds the transfer ranks' windows filled by the
+ * others. */
 static int fill_round(struct planner *planner, const struct shard_map_entry *waiting)
 {
     memset(planner->loads, 0, planner->world_size * sizeof *planner->loads);

@@ -1,31 +1,34 @@
-/* The route of a gather or a scatter: this rank's part in moving a roster through fixed windows.
+/* The schedule of a gather or a scatter: what this rank sends and receives, and in which order, so
+ * that all the data passes through windows of a fixed size.
  *
- * Each entry's chunks, on the whole tensor's grid, are shared out among the hubs. They travel in
- * laps, each as full as the fullest window allows. Every rank works out the same laps, so both ends
- * of a message agree on its lap, its size and its order without a word between them. */
+ * Each entry is cut into chunks as a whole tensor, and its chunks are shared out among the writers.
+ * They travel in rounds, each as full as the fullest window allows. Every rank works out the same
+ * rounds from the shard map, so both ends of a message agree on its round, its size and its order
+ * without communicating. */
 #ifndef ENGINE_GATHER_SCHEDULE_H
 #define ENGINE_GATHER_SCHEDULE_H
 
 #include "engine/gather/shard_map.h"
 #include "engine/gather/writers.h"
 
-/* The bytes that one stake has in one chunk. They follow on in the stake's own order. */
+/* The bytes that one shard has in one chunk. They are contiguous in the shard's own order. */
 struct fragment {
     const struct shard *shard;
-    uint64_t local; /* in the stake */
+    uint64_t local; /* in the shard */
     uint64_t at;    /* in this rank's window */
     uint32_t size;
     uint32_t writer; /* its rank */
 };
 
-/* A chunk of which this rank is the hub, and its parcels. */
+/* A chunk of which this rank is the writer, and its fragments. */
 struct owned_chunk {
     const struct shard_map_entry *entry;
     struct region region;
     size_t first, count;
 };
 
-/* A message between a hub and a mover. A rank's parcels for itself stay where they are. */
+/* A message between a writer and one of a shard's transfer ranks. A rank's fragments for itself
+ * stay where they are. */
 struct peer_message {
     uint32_t peer;
     bool as_writer;
@@ -36,7 +39,7 @@ struct index_range {
     size_t first, end;
 };
 
-/* Of the route's lists. A lap in which this rank has no part is left out. */
+/* Of the schedule's lists. A round in which this rank has no part is left out. */
 struct round {
     struct index_range fragments, owned_chunks, messages;
 };
@@ -49,10 +52,10 @@ struct schedule {
     VEC(struct owned_chunk) owned_chunks;
     VEC(struct peer_message) messages;
     VEC(struct round) rounds;
-    size_t most_messages; /* in one lap */
+    size_t most_messages; /* in one round */
 };
 
-/* Takes what shard_map_build does. Free the route even if this fails. */
+/* Takes what shard_map_build does. Free the schedule even if this fails. */
 int schedule_plan(struct schedule *out, const struct cursor *declarations, uint32_t world_size,
                   uint32_t rank, enum direction direction, const struct rank_list *writers,
                   uint64_t window_bytes);
@@ -62,7 +65,7 @@ void schedule_free(struct schedule *schedule);
 struct region schedule_share(const struct shard_map_entry *entry, size_t writer,
                              size_t writer_count);
 
-/* Copies `size` of a chunk's bytes, from `offset` in it, out of its parcels or into them. */
+/* Copies `size` of a chunk's bytes, from `offset` in it, out of its fragments or into them. */
 void schedule_shuffle(const struct schedule *schedule, const struct owned_chunk *owned_chunk,
                       uint8_t *window, uint64_t offset, uint8_t *bytes, size_t size,
                       enum direction direction);

@@ -1,3 +1,4 @@
+/* Collecting what every rank declares, so that all derive the same writers and schedule. */
 #include "engine/gather/setup.h"
 
 #include <string.h>
@@ -13,7 +14,7 @@ int gather_choose_writers(struct writer_set *out, struct group *group, uint64_t 
     memcpy(&info.node, &node, sizeof info.node);
     struct rank_bytes rank_bytes;
     int rc = group_collect(&rank_bytes, group, status, (ckpt_bytes){&info, sizeof info});
-    /* Each rank said as much, so the bytes are one array. */
+    /* Each rank sent the same number of bytes, so the bytes are one array. */
     if (rc == CKPT_OK)
         rc = group_agree(group,
                          writer_set_choose(out, (const struct rank_info *)rank_bytes.bytes.data,

@@ -1,3 +1,4 @@
+/* Encoding a rank's declarations, and merging those of all ranks into shards. */
 #include "engine/gather/shard_map.h"
 
 #include "base/map.h"
@@ -83,9 +84,9 @@ static int find_rank_set(const struct rank_set **rank_set, struct shard_map_buil
     return *rank_set ? map_put(&builder->rank_sets, ranks, size, *rank_set) : CKPT_ENOMEM;
 }
 
-/* The claims are to one region, each from another rank. */
-static int hold(struct shard *out, struct shard_map_builder *builder,
-                const struct declaration *first, const struct declaration *end)
+/* The declarations are of one region, each from another rank. */
+static int make_shard(struct shard *out, struct shard_map_builder *builder,
+                      const struct declaration *first, const struct declaration *end)
 {
     const ckpt_entry *entry = &first->entry;
     *out = (struct shard){
@@ -111,8 +112,8 @@ static int hold(struct shard *out, struct shard_map_builder *builder,
     return find_rank_set(&out->transfer_ranks, builder, &sender->rank, 1);
 }
 
-/* A rank's second claim to a region starts another stake: a load may fill two places with it, and
- * in a save it shows as an overlap. */
+/* A rank's second declaration of a region starts another shard: a load may fill two places with it,
+ * and in a save it shows as an overlap. */
 static const struct declaration *end_of_shard(const struct declaration *first,
                                               const struct declaration *end)
 {
@@ -122,7 +123,7 @@ static const struct declaration *end_of_shard(const struct declaration *first,
     return next;
 }
 
-/* The claims are all of those to one entry. */
+/* The declarations are all of those of one entry. */
 static int add_entry(struct shard_map_builder *builder, const struct declaration *first,
                      const struct declaration *end)
 {
@@ -144,7 +145,7 @@ static int add_entry(struct shard_map_builder *builder, const struct declaration
          declaration = next) {
         next = end_of_shard(declaration, end);
         if (declaration->region.size > 0)
-            TRY(hold(&shards[added.shard_count++], builder, declaration, next));
+            TRY(make_shard(&shards[added.shard_count++], builder, declaration, next));
     }
     if (builder->direction == TO_WRITERS)
         TRY(tiling_check(&added.entry, builder->tiles.items, builder->tiles.count));

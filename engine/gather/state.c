@@ -1,3 +1,4 @@
+/* Releasing what a run keeps between gathers. */
 #include "engine/gather/state.h"
 
 void gather_state_free(struct gather_state *gather_state)

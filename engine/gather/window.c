@@ -1,3 +1,4 @@
+/* Packing fragments into the window, exchanging them with other ranks, and unpacking them. */
 #include "engine/gather/window.h"
 
 #include "engine/gpu/copy_batch.h"
@@ -54,7 +55,7 @@ static int download(struct window *window, struct copy_batch *batch, uint64_t at
     return copy_batch_copy(batch, window->host.data + at, window->stream.memory + at, size);
 }
 
-static int settle(struct copy_batch *batch)
+static int flush_and_drain(struct copy_batch *batch)
 {
     TRY(copy_batch_flush(batch));
     return device_stream_drain(batch->stream);
@@ -72,7 +73,7 @@ int window_all_gather(void *arg, const void *send, void *receive, size_t size)
     TRY(nccl_comm_all_gather(&window->nccl_comm, window->stream.memory + all, window->stream.memory,
                              size));
     TRY(download(window, &batch, 0, all));
-    TRY(settle(&batch));
+    TRY(flush_and_drain(&batch));
     memcpy(receive, window->host.data, all);
     return CKPT_OK;
 }
@@ -92,7 +93,7 @@ int window_prepare(struct window *window, size_t most_messages,
     return device_stream_follow(&window->stream, device_context->stream);
 }
 
-/* One lap on its way. */
+/* One round on its way. */
 struct round_transfer {
     struct window *window;
     const struct schedule *schedule;
@@ -101,14 +102,15 @@ struct round_transfer {
     struct copy_batch batch;
 };
 
-/* Whether the parcel goes to or comes from another rank by way of the device. */
+/* Whether the fragment goes to or comes from another rank by way of the device. */
 static bool crosses_device(const struct round_transfer *transfer, const struct fragment *fragment)
 {
     return uses_nccl(transfer->window) && fragment->writer != transfer->schedule->rank;
 }
 
-/* Where a device piece finds its parcel, or leaves it. */
-static uint8_t *nearest(const struct round_transfer *transfer, const struct fragment *fragment)
+/* Where a device piece finds its fragment, or leaves it. */
+static uint8_t *fragment_address(const struct round_transfer *transfer,
+                                 const struct fragment *fragment)
 {
     return (crosses_device(transfer, fragment) ? transfer->window->stream.memory
                                                : transfer->window->host.data) +
@@ -128,7 +130,8 @@ static int step_through(struct round_transfer *transfer, fragment_step step, boo
     return copy_batch_flush(&transfer->batch);
 }
 
-/* The window and its twin take turns, or the courier could make one copy of a row in each. */
+/* The device block and the host block take turns, or the copy batch could join a row in one and a
+ * row in the other into one copy. */
 static int each_own_fragment(struct round_transfer *transfer, fragment_step step)
 {
     TRY(step_through(transfer, step, true));
@@ -140,8 +143,8 @@ static int pack(struct round_transfer *transfer, const struct fragment *fragment
                 const struct view *view)
 {
     if (view->on_device)
-        return copy_batch_read(&transfer->batch, view, fragment->local, nearest(transfer, fragment),
-                               fragment->size);
+        return copy_batch_read(&transfer->batch, view, fragment->local,
+                               fragment_address(transfer, fragment), fragment->size);
     TRY(view_read(view, fragment->local, transfer->window->host.data + fragment->at,
                   fragment->size));
     return crosses_device(transfer, fragment)
@@ -154,7 +157,7 @@ static int unpack_on_device(struct round_transfer *transfer, const struct fragme
 {
     if (view->on_device)
         return copy_batch_write(&transfer->batch, view, fragment->local,
-                                nearest(transfer, fragment), fragment->size);
+                                fragment_address(transfer, fragment), fragment->size);
     return crosses_device(transfer, fragment)
                ? download(transfer->window, &transfer->batch, fragment->at, fragment->size)
                : CKPT_OK;
@@ -168,7 +171,8 @@ static int unpack_on_host(struct round_transfer *transfer, const struct fragment
                                         transfer->window->host.data + fragment->at, fragment->size);
 }
 
-/* Under NCCL, copies what a hub sends or has received. The messages to one team are one block. */
+/* Under NCCL, copies what a writer sends or has received. The messages to one rank set are one
+ * block. */
 static int copy_writer_messages(struct round_transfer *transfer,
                                 int (*copy)(struct window *, struct copy_batch *, uint64_t, size_t))
 {
@@ -180,7 +184,7 @@ static int copy_writer_messages(struct round_transfer *transfer,
             TRY(copy(transfer->window, &transfer->batch, message->at, message->size));
         last = message;
     }
-    return settle(&transfer->batch);
+    return flush_and_drain(&transfer->batch);
 }
 
 /* NCCL cannot say which peer is missing, so the message names those that it might be. */
@@ -294,7 +298,7 @@ static int fetch_chunks(struct window *window, struct piece_cursor *cursor,
         at += size;
         *cursor = step_on(*cursor);
     }
-    return settle(&batch);
+    return flush_and_drain(&batch);
 }
 
 int window_fingerprint(struct window *window, struct fingerprint *all, size_t count)

@@ -1,8 +1,8 @@
-/* The window: the fixed memory through which a rank's parcels come and go, one lap at a time.
+/* The window: the fixed memory through which a rank's fragments come and go, one round at a time.
  *
- * It is a block of host memory, where hubs take chunks apart and put them together. Under NCCL it
- * has a twin on the device, in which each parcel has the same place. Everything here runs on the
- * caller's thread. */
+ * It is a block of host memory, where writers take chunks apart and put them together. Under NCCL
+ * it has a second block on the device, in which each fragment has the same place. Everything here
+ * runs on the caller's thread. */
 #ifndef ENGINE_GATHER_WINDOW_H
 #define ENGINE_GATHER_WINDOW_H
 
@@ -27,26 +27,26 @@ struct window {
     struct failure broken; /* the ranks are out of step for good */
 };
 
-/* Makes the twin on the current device, with room for `all_gather_bytes` too. `nccl_comm` is then
- * ready to borrow or join a communicator. */
+/* Makes the device block on the current device, with room for `all_gather_bytes` too. `nccl_comm`
+ * is then ready to borrow or join a communicator. */
 int window_open_on_device(struct window *window, size_t all_gather_bytes);
 void window_close(struct window *window);
 
 /* An all_gather over NCCL, for a ckpt_comm whose `arg` is the window. */
 int window_all_gather(void *arg, const void *send, void *receive, size_t size);
 
-/* A rank's pieces, in the order of its claims. */
+/* A rank's pieces, in the order of its declarations. */
 struct view_list {
     VEC_MEMBERS(const struct view *);
 };
 
-/* Does whatever could fail for want of memory before a route, and orders what follows after the
+/* Does whatever could fail for want of memory before a schedule, and orders what follows after the
  * work that the pieces' stream has now. */
 int window_prepare(struct window *window, size_t most_messages,
                    const struct device_context *device_context);
 
-/* Moves one lap. Before it, a hub of a scatter puts its parcels in `host`; after it, a hub of a
- * gather finds them there.
+/* Moves one round. Before it, a writer of a scatter puts its fragments in `host`; after it, a
+ * writer of a gather finds them there.
  *
  * A rank that has failed by itself must still send and receive, or its peers would wait. So that
  * kind of failure goes to `own`, after which the pieces are left alone. What is returned is a

@@ -1,3 +1,4 @@
+/* Choosing the writers. The choice depends only on its arguments, so every rank makes the same. */
 #include "engine/gather/writers.h"
 
 #include "base/map.h"

@@ -1,5 +1,5 @@
-/* The crew of a gather: which ranks have a seat at the store, and which of those are hubs, through
- * which all the data passes. */
+/* The writer set of a gather. The part ranks are those that see the store, and each writes a part
+ * of the manifest. The writers are those of them through which all the data passes. */
 #ifndef ENGINE_GATHER_WRITERS_H
 #define ENGINE_GATHER_WRITERS_H
 
@@ -20,7 +20,7 @@ struct writer_set {
     struct rank_list part_ranks, writers;
 };
 
-/* Takes `writer_count` hubs spread evenly over the seats, or with 0 each node's first seat. */
+/* Takes `writer_count` writers spread evenly over the part ranks, or with 0 each node's first. */
 int writer_set_choose(struct writer_set *out, const struct rank_info *all, uint32_t world_size,
                       uint64_t writer_count);
 void writer_set_free(struct writer_set *writer_set);

@@ -1,5 +1,5 @@
-/* A comparison is a load, whose every chunk is held against the piece's own bytes. So it also shows
- * that the stored copy can be read. */
+/* Comparing a checkpoint with an import's pieces. It is a load, whose every chunk is compared with
+ * the piece's own bytes. So it also shows that the stored copy can be read. */
 #include "engine/import/compare.h"
 
 #include "engine/pipeline/plan.h"

@@ -1,4 +1,5 @@
-/* No trainer marks a folder as whole, so these are the traces that a killed one leaves. */
+/* Recognising a step's folder, and whether its save finished. No trainer marks a folder as whole,
+ * so this looks for the traces that a killed one leaves. */
 #include "engine/import/folder.h"
 
 #include "base/text.h"
@@ -100,7 +101,7 @@ static int check_files(const struct source_listing *listing, const cancel_flag *
     return only_configs ? fail(CKPT_EINVAL, "it has no weights") : CKPT_OK;
 }
 
-/* People thin out older steps, so only the last is held to the files of its neighbour. */
+/* People thin out older steps, so only the last must have the files of the step before. */
 static int compare_with(struct file_source *folder, const struct file_source *before)
 {
     const struct source_listing *earlier = source_list(before);

@@ -1,3 +1,4 @@
+/* Opening a checkpoint, on one rank or on all together, and listing its entries. */
 #include "engine/load/internal.h"
 
 #include "engine/gather/setup.h"
@@ -47,7 +48,7 @@ static int report_if_damaged(ckpt_checkpoint *checkpoint, int status)
 
 /* Takes the list, even on failure. The root is read from the store if it is NULL. */
 static int open_listed(ckpt_checkpoint **out, ckpt_store *store, ckpt_list *list,
-                       const struct buffer *top, bool leads)
+                       const struct buffer *root_bytes, bool leads)
 {
     ckpt_checkpoint *checkpoint = mem_alloc(1, sizeof *checkpoint);
     if (!checkpoint) {
@@ -60,7 +61,9 @@ static int open_listed(ckpt_checkpoint **out, ckpt_store *store, ckpt_list *list
     struct list_item *item = checkpoint->item = list->checkpoints.items;
     int rc = leads ? lease_take(&checkpoint->lease, store, item) : CKPT_OK;
     if (rc == CKPT_OK)
-        rc = top ? manifest_reader_adopt(&checkpoint->manifest, store->storage, item->save, top)
+        rc = root_bytes
+                 ? manifest_reader_adopt(&checkpoint->manifest, store->storage, item->save,
+                                         root_bytes)
                  : report_if_damaged(checkpoint,
                                      manifest_reader_open(&checkpoint->manifest, store->storage,
                                                           item->save, &item->root, NULL));
@@ -107,13 +110,13 @@ int ckpt_checkpoint_open_attachment(ckpt_checkpoint **checkpoint, ckpt_store *st
 }
 
 static int open_from_store(ckpt_checkpoint **out, ckpt_store *store, const struct buffer *chosen,
-                           const struct buffer *top, bool leads)
+                           const struct buffer *root_bytes, bool leads)
 {
     if (!store)
         return fail(CKPT_EINVAL, "the checkpoint is in the mirror, which this rank was not given");
     ckpt_list *list;
     TRY(list_decode(&list, chosen));
-    return open_listed(out, store, list, top, leads);
+    return open_listed(out, store, list, root_bytes, leads);
 }
 
 static bool can_see(const ckpt_run *run, const ckpt_store *store, struct uid save)
@@ -128,14 +131,14 @@ static int open_from_leader(ckpt_checkpoint **out, ckpt_run *run, ckpt_store *st
                             const struct buffer *chosen)
 {
     bool leads = group_leads(&run->group);
-    struct buffer top = {0};
+    struct buffer root_bytes = {0};
     int rc = leads ? open_from_store(out, store, chosen, NULL, true) : CKPT_OK;
     if (*out)
-        rc = root_encode(&top, &(*out)->manifest.root);
-    int told = group_broadcast(&run->group, rc, &top);
+        rc = root_encode(&root_bytes, &(*out)->manifest.root);
+    int told = group_broadcast(&run->group, rc, &root_bytes);
     if (told == CKPT_OK && !leads)
-        rc = open_from_store(out, store ? store : run->store, chosen, &top, false);
-    buffer_free(&top);
+        rc = open_from_store(out, store ? store : run->store, chosen, &root_bytes, false);
+    buffer_free(&root_bytes);
     TRY(told);
     struct writer_set unused = {0};
     if (!*out)

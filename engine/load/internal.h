@@ -12,17 +12,18 @@
 struct ckpt_checkpoint {
     atomic_uint references;
     ckpt_store *store;
-    ckpt_run *run; /* whose memo learns of what is loaded, or NULL */
+    ckpt_run *run; /* whose chunk cache learns of what is loaded, or NULL */
     ckpt_list *list;
     struct list_item *item; /* the list's only item */
     struct manifest_reader manifest;
     struct heartbeat lease; /* on the rank that leads */
-    /* If the run gathers, who can read it, which a mirror may make more than can write. */
+    /* If the run gathers, the ranks that can read it. With a mirror they may be more than can
+     * write. */
     struct writer_set readers;
     bool is_unreachable;
 };
 
-/* Collective. Opens on every rank the checkpoint that the leader chose, and frees the choice.
+/* Collective. Opens on every rank the checkpoint that the leader chose, and frees the resolution.
  * `status` is each rank's so far. If the leader chose nothing, it gives NULL. */
 int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, struct resolution *resolution,
                              int status);

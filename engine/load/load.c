@@ -1,5 +1,5 @@
-/* Loads: each destination piece is met with the stored pieces of its tensor, chunk by chunk. Only
- * the parts and chunks that hold some of its bytes are read. */
+/* Loads: each destination piece is intersected with the stored pieces of its tensor, chunk by
+ * chunk. Only the parts and chunks that hold some of its bytes are read. */
 #include "engine/load/internal.h"
 
 #include "base/pool.h"
@@ -207,7 +207,7 @@ static int read_from_mirror(ckpt_load *load)
         scratch_free(&read.scratches[i]);
     catalog_free(spare);
     TRY(rc);
-    /* The checkpoint stays unmarked, since it loads; the places are barred from reuse. */
+    /* The checkpoint stays unmarked, since it loads; the locations are barred from reuse. */
     damage_report(checkpoint->store, checkpoint->item, load->damaged.items, load->damaged.count,
                   false);
     store_warn(checkpoint->store,

@@ -1,3 +1,4 @@
+/* Loading a checkpoint into a job, with the ranks agreeing on the result of each step. */
 #include "engine/load/restore.h"
 
 int checkpoint_restore_together(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces, size_t count,

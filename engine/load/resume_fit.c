@@ -1,5 +1,6 @@
-/* Each rank holds its own pieces against the root, and marks the entries that they name. The ranks
- * then join their marks, so all of them reach the same verdict on what is left. */
+/* Checking a resume's pieces. Each rank compares its own with the manifest's root, and marks the
+ * entries that they name. The ranks then join their marks, so all of them reach the same decision
+ * on what is left. */
 #include "engine/load/resume_fit.h"
 
 #include "base/text.h"

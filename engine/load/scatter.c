@@ -1,4 +1,5 @@
-/* Scatters: the hubs read whole-tensor chunks, and send each rank its parts of them. */
+/* A scatter, the inverse of a gather: the writers read whole-tensor chunks, and send each rank its
+ * parts of them. */
 #include "engine/gather/setup.h"
 #include "engine/load/internal.h"
 
@@ -10,7 +11,7 @@ struct scatter {
     struct schedule schedule;
 };
 
-/* Where a hub's load leaves one chunk. */
+/* Where a writer's load leaves one chunk. */
 struct chunk_splitter {
     const struct scatter *scatter;
     const struct owned_chunk *owned_chunk;
@@ -18,13 +19,14 @@ struct chunk_splitter {
 
 static int split_into_fragments(void *arg, uint64_t offset, void *bytes, size_t size)
 {
-    const struct chunk_splitter *to = arg;
-    schedule_shuffle(&to->scatter->schedule, to->owned_chunk,
-                     to->scatter->run->gather.window.host.data, offset, bytes, size, FROM_WRITERS);
+    const struct chunk_splitter *splitter = arg;
+    schedule_shuffle(&splitter->scatter->schedule, splitter->owned_chunk,
+                     splitter->scatter->run->gather.window.host.data, offset, bytes, size,
+                     FROM_WRITERS);
     return CKPT_OK;
 }
 
-/* A chunk that is one parcel is loaded straight into the window. */
+/* A chunk that is one fragment is loaded straight into the window. */
 static int want_owned_chunk(ckpt_load *load, const struct scatter *scatter,
                             const struct owned_chunk *owned_chunk)
 {
@@ -68,7 +70,7 @@ static int make_declarations(struct buffer *declarations, struct scatter *scatte
     TRY(ckpt_load_begin(&scatter->load, scatter->checkpoint));
     TRY(ckpt_load_add(scatter->load, pieces, count));
     VEC_EACH (target, &scatter->load->targets) {
-        /* Its place among the entries spreads small tensors over the hubs. */
+        /* Its place among the entries spreads small tensors over the writers. */
         uint64_t place = (uint64_t)(target->stored - scatter->checkpoint->manifest.root.entries);
         shard_map_declare(declarations, &target->stored->entry, &target->region, 0, place);
         TRY(VEC_PUSH(&scatter->pieces, &target->view));

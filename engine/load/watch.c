@@ -1,6 +1,6 @@
 /* Following a run from another process, as an evaluator does. A watch only reads the log, so the
- * training job never learns of it. The leader waits on a thread, which a caller can walk away from
- * even while storage is slow. */
+ * training job never learns of it. The leader waits on a thread, so a caller's timeout holds even
+ * while storage is slow. */
 #include "engine/load/internal.h"
 #include "engine/load/restore.h"
 #include "engine/store/op.h"

@@ -1,3 +1,4 @@
+/* Polling a save's folder for the other ranks' parts, and the log for an abort. */
 #include "engine/ranks/collect_parts.h"
 
 #include "base/pool.h"

@@ -1,6 +1,6 @@
-/* A rank that returned early would leave the others waiting in the next collective. So whatever can
- * fail on one rank alone, allocation included, comes before an exchange and is reported through it.
- */
+/* Collective steps over a job's communicator. A rank that returned early would leave the others
+ * waiting in the next collective. So whatever can fail on one rank alone, allocation included,
+ * comes before an exchange and is reported through it. */
 #include "engine/ranks/group.h"
 
 #include <inttypes.h>

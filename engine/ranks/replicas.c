@@ -1,9 +1,9 @@
-/* Each rank sorts its pieces by key, and asks about a slice of them at a time. A round settles the
- * keys up to the lowest at which any rank's slice was cut off. Keys are hashes, so that is most of
- * every slice. */
+/* Finding the pieces that several ranks hold. Each rank sorts its pieces by key, and asks about a
+ * slice of them at a time. A round settles the keys up to the lowest at which any rank's slice was
+ * cut off. Keys are hashes, so that is most of every slice. */
 #include "engine/ranks/replicas.h"
 
-/* A rank's slice is a head, and then claims. Those that are settled come back as shares. */
+/* A rank's slice is a head, and then declarations. Those that are settled come back as shares. */
 union slot {
     struct {
         uint64_t through; /* no key up to this one is missing */
@@ -26,7 +26,7 @@ struct share_query {
 
 struct share_lookup {
     VEC(struct share_query) queries; /* by key */
-    union slot **order;              /* room for a round's claims, on a rank that hears them all */
+    union slot **order; /* room for a round's declarations, on a rank that hears them all */
 };
 
 struct checksum class_digest(const struct plan *plan, enum piece_class piece_class)
@@ -79,7 +79,7 @@ static void answer_declarations(void *arg, void *all, size_t size, uint32_t worl
     }
 }
 
-/* `width` is the number of claims that a slice has room for. */
+/* `width` is the number of declarations that a slice has room for. */
 static int ask(const struct share_lookup *lookup, struct group *group, size_t width)
 {
     const struct share_query *next = lookup->queries.items;

@@ -1,3 +1,4 @@
+/* Writing, polling for and decoding the signals by which rank 0 tells the others about a save. */
 #include "engine/ranks/signals.h"
 
 #include <string.h>

@@ -14,9 +14,9 @@ int64_t signal_poll_limit_ms(int64_t waited_ms);
 /* Rank 0: tells the others that they may write, or with `ended` how the save ended. */
 int signal_send(const struct transaction *transaction, const char *name, bool ended, int status);
 
-/* Other ranks: waits for the begin signal, takes the ticket, and opens the transaction. If the save
- * ended there, it ends the transaction and returns the outcome. After any other failure it opens it
- * only if the log shows that rank 0 has begun, and so is waiting for this rank. */
+/* Other ranks: waits for the begin signal, takes the reuse set from it, and opens the transaction.
+ * If the save ended there, it ends the transaction and returns the outcome. After any other failure
+ * it opens it only if the log shows that rank 0 has begun, and so is waiting for this rank. */
 int signal_await_begin(struct transaction *transaction);
 
 /* Other ranks: waits for the outcome, ends the transaction, and returns the outcome. The

@@ -1,3 +1,5 @@
+/* Finding the checkpoints that use newly damaged chunks, and rewriting those that a save can
+ * repair. */
 #include "engine/repair/after_save.h"
 
 #include "engine/pipeline/manifest_reader.h"
@@ -7,9 +9,9 @@ struct save_repair {
     ckpt_store *store;
     struct map *tried;
     const cancel_flag *cancel;
-    struct map places, packs; /* the damage that is new, and the packs that it is in */
-    ckpt_list *users;         /* of those packs */
-    struct map good;          /* the addresses of the save's chunks */
+    struct map locations, packs; /* the damage that is new, and the packs that it is in */
+    ckpt_list *users;            /* of those packs */
+    struct map good;             /* the addresses of the save's chunks */
     bool can_help;
 };
 
@@ -30,7 +32,7 @@ static int look_for_users(void *arg, struct state *state)
         if (map_get(repair->tried, location, sizeof *location))
             continue;
         TRY(map_mark(repair->tried, location, sizeof *location));
-        TRY(map_mark(&repair->places, location, sizeof *location));
+        TRY(map_mark(&repair->locations, location, sizeof *location));
         TRY(map_mark(&repair->packs, &location->pack, sizeof location->pack));
     }
     if (!repair->packs.nodes || state->broken_at != 0)
@@ -46,8 +48,8 @@ static int look_for_users(void *arg, struct state *state)
 static bool is_damaged(const struct save_repair *repair, const struct chunk *chunk)
 {
     struct location location = chunk_location(chunk), whole = {chunk->pack.id, WHOLE_PACK};
-    return map_get(&repair->places, &location, sizeof location) ||
-           map_get(&repair->places, &whole, sizeof whole);
+    return map_get(&repair->locations, &location, sizeof location) ||
+           map_get(&repair->locations, &whole, sizeof whole);
 }
 
 static int note_good(void *arg, const struct stored_piece *piece, struct chunk *chunk)
@@ -108,7 +110,7 @@ void repair_after_save(ckpt_store *store, struct uid save, struct map *tried,
         store_warn(store, "older checkpoints are left for `chunkpoint repair` to mend: %s",
                    ckpt_error_message());
     ckpt_list_free(repair.users);
-    map_free(&repair.places);
+    map_free(&repair.locations);
     map_free(&repair.packs);
     map_free(&repair.good);
 }

@@ -1,4 +1,4 @@
-/* Mending older checkpoints with the good bytes that a job has just saved. */
+/* Repairing older checkpoints with the good bytes that a job has just saved. */
 #ifndef ENGINE_REPAIR_AFTER_SAVE_H
 #define ENGINE_REPAIR_AFTER_SAVE_H
 
@@ -8,7 +8,7 @@
 
 /* Gives a new manifest to each checkpoint that has a damaged chunk of which `save` has a good copy.
  * `tried` has the damaged locations that earlier calls dealt with; without new ones, it does no
- * I/O. Whatever goes wrong is left to a repair. */
+ * I/O. Whatever goes wrong is left to ckpt_store_repair. */
 void repair_after_save(ckpt_store *store, struct uid save, struct map *tried,
                        const struct meter *saving);
 

@@ -1,4 +1,5 @@
-/* Every save that has a root and no outcome is adopted, whether or not it verifies. */
+/* Rebuilding the log's state, which is then stored as one reset record. Every save that has a root
+ * and no outcome is recovered, whether or not it verifies. */
 #include "engine/repair/rebuild.h"
 
 #include "base/map.h"
@@ -34,7 +35,7 @@ static void add_row(struct rebuild *rebuild, const char *action, const char *run
 }
 
 /* Applies a record that is never stored: the reset record carries its effect. */
-static int pretend(struct rebuild *rebuild, struct record *record)
+static int apply_unstored(struct rebuild *rebuild, struct record *record)
 {
     record->number = rebuild->reset->number;
     record->time_ms = rebuild->reset->time_ms;
@@ -67,7 +68,7 @@ static int list_packs(struct pack_list *packs, const struct rebuild *rebuild,
     return CKPT_OK;
 }
 
-/* One whose own manifest has been cleaned away was mended by a commit that is lost. */
+/* One whose own manifest has been cleaned away was repaired by a commit that is lost. */
 static bool needs_a_manifest(const struct rebuild *rebuild,
                              const struct checkpoint_state *checkpoint)
 {
@@ -83,7 +84,7 @@ static int recover_save(struct rebuild *rebuild, const struct manifest_reader *m
     TRY(state_find_run(&run, &rebuild->repaired, description->run));
     const struct checkpoint_state *checkpoint = run ? run_find(run, description->summary.id) : NULL;
     if (checkpoint && !needs_a_manifest(rebuild, checkpoint))
-        return CKPT_OK; /* a second manifest, from a copy or a mending that was cut short */
+        return CKPT_OK; /* a second manifest, from a copy or a repair that was cut short */
     struct record record = {
         .kind = RECORD_COMMIT, .replaces = checkpoint != NULL, .merges = checkpoint != NULL};
     struct pack_list packs = {0};
@@ -96,7 +97,7 @@ static int recover_save(struct rebuild *rebuild, const struct manifest_reader *m
         if (!run || !run_find_tag(run, description->tags.items[i]))
             tags[record.description.tags.count++] = description->tags.items[i];
     if (rc == CKPT_OK)
-        rc = tags ? pretend(rebuild, &record) : CKPT_ENOMEM;
+        rc = tags ? apply_unstored(rebuild, &record) : CKPT_ENOMEM;
     VEC_FREE(&packs);
     record_free(&record);
     add_row(rebuild, "recovered", description->run, &description->summary,
@@ -109,7 +110,7 @@ static int recover_if_readable(struct rebuild *rebuild, struct uid save)
     struct manifest_reader manifest;
     int rc =
         manifest_reader_open_whole(&manifest, rebuild->store->storage, save, NULL, rebuild->cancel);
-    /* With a bad part it is adopted all the same, and then found to be damaged. */
+    /* With a bad part it is recovered all the same, and then found to be damaged. */
     if (rc == CKPT_OK || rc == CKPT_ECORRUPT)
         rc = manifest.parts ? recover_save(rebuild, &manifest) : CKPT_OK;
     manifest_reader_close(&manifest);
@@ -146,7 +147,7 @@ static int replay_labels(void *arg, uint64_t number, const struct record *record
         again.untags = again.tags;
         again.tags = (struct label_list){0};
     }
-    return pretend(rebuild, &again);
+    return apply_unstored(rebuild, &again);
 }
 
 static int drop_if_swept(struct rebuild *rebuild, const struct run_state *run,
@@ -158,7 +159,7 @@ static int drop_if_swept(struct rebuild *rebuild, const struct run_state *run,
         return CKPT_OK;
     add_row(rebuild, "dropped", run->name, &checkpoint->summary,
             "its removal was among the lost records");
-    return pretend(
+    return apply_unstored(
         rebuild,
         &(struct record){.kind = RECORD_REMOVE, .run = run->name, .ids = &id, .id_count = 1});
 }
@@ -179,8 +180,9 @@ static int close_loose_ends(struct rebuild *rebuild)
         if (map_get(&rebuild->with_root, &open.save, sizeof(struct uid)))
             repaired->open.count--;
         else
-            TRY(pretend(rebuild, &(struct record){
-                                     .kind = RECORD_ABORT, .run = open.run, .save = open.save}));
+            TRY(apply_unstored(
+                rebuild,
+                &(struct record){.kind = RECORD_ABORT, .run = open.run, .save = open.save}));
     }
     return CKPT_OK;
 }

@@ -19,7 +19,7 @@ struct repair {
     struct failure first_loss;
 };
 
-/* Good copies of chunks are found through the catalogs, so rot in one can hide them. */
+/* Good copies of chunks are found through the catalogs, so damage to one can hide them. */
 static bool rebuilds_a_catalog(struct repair *repair)
 {
     if (repair->audited)
@@ -39,7 +39,7 @@ static int repair_checkpoint(struct repair *repair, const struct list_item *item
         return repair_checkpoint(repair, item);
     int rc = failure_raise(&result);
     if (rc == CKPT_ECONFLICT || rc == CKPT_ENOTFOUND)
-        return CKPT_OK; /* it was removed or mended meanwhile */
+        return CKPT_OK; /* it was removed or repaired meanwhile */
     if (rc != CKPT_OK && rc != CKPT_ECORRUPT)
         return rc;
     repair->lost += failure_keep(&repair->first_loss, rc) != CKPT_OK;
@@ -102,7 +102,7 @@ static int run_repair(ckpt_op *op, void *arg)
     TRY(rebuild_log(store, bad_records, repair->report, cancel));
     TRY(repair_marker(repair, cancel));
 
-    /* All damage is recorded before anything is mended, so that no mending reuses a bad chunk. */
+    /* All damage is recorded before anything is repaired, so that no repair reuses a bad chunk. */
     TRY(list_store(&repair->list, store, NULL, LIST_ATTACHMENTS, cancel));
     VEC_EACH (item, &repair->list->checkpoints)
         TRY(check(repair, item));

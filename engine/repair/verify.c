@@ -1,3 +1,4 @@
+/* Verifying checkpoints and the log, and recording the damage that is found. */
 #include "engine/repair/verify.h"
 
 #include "base/table.h"
@@ -23,7 +24,7 @@ struct inspection {
     struct manifest_reader manifest;
     pthread_mutex_t lock; /* of the verifier's maps, while the reader runs */
     struct fetch_list wanted;
-    VEC(struct location) places;
+    VEC(struct location) locations;
     VEC(struct finding) findings;
     bool unloadable;
 };
@@ -80,7 +81,7 @@ static int pack_problem(const char **problem, struct verifier *verifier, struct 
 }
 
 /* One finding for each entry and pack, however many chunks are bad. Each checkpoint reports the
- * places itself, since the one that met them first may have been removed before it could. */
+ * locations itself, since the one that met them first may have been removed before it could. */
 static int find_if_bad(void *arg, const struct stored_piece *piece, struct chunk *chunk)
 {
     struct inspection *inspection = arg;
@@ -92,7 +93,7 @@ static int find_if_bad(void *arg, const struct stored_piece *piece, struct chunk
     inspection->unloadable = true;
     TRY(pack_problem(&of_pack, inspection->verifier, chunk->pack));
     if (!*of_pack)
-        TRY(VEC_PUSH(&inspection->places, location));
+        TRY(VEC_PUSH(&inspection->locations, location));
     struct finding finding = {piece->entry.name, key_of_pack(location.pack), problem};
     const struct finding *last = inspection->findings.count
                                      ? &inspection->findings.items[inspection->findings.count - 1]
@@ -108,7 +109,7 @@ static int check_pack(struct inspection *inspection, struct pack_ref pack)
     TRY(pack_problem(&finding.problem, inspection->verifier, pack));
     if (!*finding.problem)
         return CKPT_OK;
-    TRY(VEC_PUSH(&inspection->places, (struct location){pack.id, WHOLE_PACK}));
+    TRY(VEC_PUSH(&inspection->locations, (struct location){pack.id, WHOLE_PACK}));
     VEC_EACH (earlier, &inspection->findings)
         if (strcmp(earlier->object.text, finding.object.text) == 0)
             return CKPT_OK;
@@ -170,9 +171,9 @@ static int report_findings(bool *damaged, const struct inspection *inspection,
                        first->problem);
     else
         ckpt_error_set(CKPT_ECORRUPT, "%s: %s", first->object.text, first->problem);
-    int rc =
-        damage_record(&inspection->verifier->unrecorded, inspection->verifier->store, item,
-                      inspection->places.items, inspection->places.count, inspection->unloadable);
+    int rc = damage_record(&inspection->verifier->unrecorded, inspection->verifier->store, item,
+                           inspection->locations.items, inspection->locations.count,
+                           inspection->unloadable);
     if (rc != CKPT_ECORRUPT)
         return rc == CKPT_ENOTFOUND ? CKPT_OK : rc;
     *damaged = true;
@@ -195,7 +196,7 @@ int verify_checkpoint(bool *damaged, struct verifier *verifier, const struct lis
                      damage_clear(verifier->store, item, &inspection.manifest));
     pthread_mutex_destroy(&inspection.lock);
     VEC_FREE(&inspection.wanted);
-    VEC_FREE(&inspection.places);
+    VEC_FREE(&inspection.locations);
     VEC_FREE(&inspection.findings);
     manifest_reader_close(&inspection.manifest);
     return rc;

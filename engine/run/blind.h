@@ -5,8 +5,8 @@
 
 #include "engine/run/run.h"
 
-/* Collective while `run->untold`, and otherwise it does nothing. Returns false, on every rank, if
- * rank 0's save is still running when its timeout has passed. */
+/* Collective while `run->outcome_pending`, and otherwise it does nothing. Returns false, on every
+ * rank, if rank 0's save is still running when its timeout has passed. */
 bool blind_tell_outcome(ckpt_run *run, int64_t timeout_ms);
 
 #endif

@@ -1,3 +1,4 @@
+/* Reading from the log which retention policy a run has, and which one earlier jobs gave it. */
 #include "engine/run/job_policy.h"
 
 struct policy_history_query {

@@ -1,4 +1,4 @@
-/* What a writer wants of its run's policy, and what it has seen of it.
+/* The retention policy that a job asks for, and the one that it last saw its run have.
  *
  * It is changed only by the save in flight or between saves, and with the log locked. */
 #ifndef ENGINE_RUN_JOB_POLICY_H

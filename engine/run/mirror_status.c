@@ -23,7 +23,7 @@ static int await_mirror(ckpt_op *op, void *arg)
     return mirror_await(wait->run->mirror, cancel);
 }
 
-static void release_awaiting(void *arg)
+static void release_mirror_wait(void *arg)
 {
     struct mirror_wait *wait = arg;
     op_release(wait->save);
@@ -42,7 +42,7 @@ int ckpt_run_await_mirror(ckpt_op **op, ckpt_run *run)
         return CKPT_ENOMEM;
     *wait =
         (struct mirror_wait){run_retain(run), run->in_flight ? op_retain(run->in_flight) : NULL};
-    return op_start(op, await_mirror, release_awaiting, wait);
+    return op_start(op, await_mirror, release_mirror_wait, wait);
 }
 
 int ckpt_run_mirror_lag(ckpt_mirror_lag *lag, ckpt_run *run)

@@ -1,3 +1,5 @@
+/* Opening a run. Rank 0 sends the others a handshake, from which each checks that it has the same
+ * run and settings, and finds out whether it sees the same store. */
 #include "engine/run/open.h"
 
 #include "engine/gather/setup.h"
@@ -308,9 +310,9 @@ static int look_for_job(void *arg, struct state *state)
     return run_each_ended_save(run, note_save, search);
 }
 
-/* For ranks that are apart. A `job` text that was used before would give new saves the names of
- * old ones, and overwrite their objects. */
-static int save_check_job_is_new(const ckpt_run *run)
+/* For ranks without collectives. A `job` text that was used before would give new saves the names
+ * of old ones, and overwrite their objects. */
+static int check_job_is_new(const ckpt_run *run)
 {
     struct job_search search = {run, false};
     TRY(log_look(&run->store->log, look_for_job, &search, NULL));
@@ -349,7 +351,7 @@ static int configure(ckpt_run *run, const char *name, const ckpt_run_options *op
         return CKPT_ENOMEM;
     struct checksum sum = checksum_of(both, strlen(both));
     memcpy(&run->token, &sum, sizeof run->token);
-    return run->store->options.flags & CKPT_STORE_READ_ONLY ? CKPT_OK : save_check_job_is_new(run);
+    return run->store->options.flags & CKPT_STORE_READ_ONLY ? CKPT_OK : check_job_is_new(run);
 }
 
 int run_new_private(ckpt_run **out, ckpt_store *store, const char *name)

@@ -1,3 +1,4 @@
+/* Comparing a new checkpoint's outline and contents with those of its run's earlier checkpoints. */
 #include "engine/run/predecessors.h"
 
 #include "engine/pipeline/manifest_reader.h"

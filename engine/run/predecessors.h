@@ -1,5 +1,5 @@
-/* How a new checkpoint stands to those before it, as far as that takes their manifests: whether it
- * is of another model, lacks parts that they have, or repeats one of them. */
+/* Comparing a new checkpoint with the manifests of those before it: whether it is of another model,
+ * lacks parts that they have, or repeats one of them. */
 #ifndef ENGINE_RUN_PREDECESSORS_H
 #define ENGINE_RUN_PREDECESSORS_H
 
@@ -14,7 +14,7 @@ struct known_outline {
     struct outline outline;
 };
 
-/* What a writer remembers, so that its saves read no manifests. Zero is empty. */
+/* What a job remembers, so that its saves read no manifests. Zero is empty. */
 struct predecessors {
     struct known_outline latest, fuller, own;
     /* The mirror's latest, if the store had none when the run was opened. */

@@ -1,3 +1,4 @@
+/* Resolving refs and listing checkpoints over a run's store and its mirror. */
 #include "engine/run/resolve.h"
 
 #include "engine/store/damage_recheck.h"

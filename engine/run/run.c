@@ -1,3 +1,4 @@
+/* The life of an open run, and its calls that neither save nor load. */
 #include "engine/run/run.h"
 
 #include "engine/run/blind.h"

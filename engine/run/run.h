@@ -50,7 +50,7 @@ struct ckpt_run {
     struct uid last_save; /* that was acknowledged, since it started or resumed */
     struct read_back *read_back;
     struct predecessors predecessors;
-    struct map repaired;      /* the damaged locations that it has dealt with */
+    struct map repaired;      /* the damaged locations that repair_after_save has dealt with */
     ckpt_list *mirrored_base; /* remembered, so that saves need not wait for the mirror */
     const char *mirrored_base_address;
     VEC(struct uid) signalled; /* earlier saves whose signals are still in the store */

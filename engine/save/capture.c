@@ -73,7 +73,7 @@ static int capture_directly(ckpt_save *save)
     TRY(start_writing(save));
     if (copies)
         stage_capture(&save->stage);
-    /* A fence that fails has waited for the copy itself, so the save is sound. */
+    /* A fence that fails has waited for the copy itself, so the save is valid. */
     if (!copies || (save->flags & CKPT_SAVE_BLOCKING))
         op_join(run->in_flight, CKPT_FOREVER);
     else if (plan->prompt_batches > plan->host_batches)
@@ -81,8 +81,8 @@ static int capture_directly(ckpt_save *save)
     return CKPT_OK;
 }
 
-/* The hubs write while the data arrives, but no rank finishes its part until all have agreed that
- * they sent what they should. They hear of a failure here, and not from the operation. */
+/* The writers write while the data arrives, but no rank finishes its part until all have agreed
+ * that they sent what they should. They hear of a failure here, and not from the operation. */
 static int capture_by_gather(ckpt_save *save)
 {
     ckpt_run *run = save->run;

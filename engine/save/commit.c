@@ -252,7 +252,7 @@ static int follow(ckpt_save *save)
 
 /* ---- After the commit ---- */
 
-static void remember(const ckpt_save *save)
+static void remember_commit(const ckpt_save *save)
 {
     ckpt_run *run = save->run;
     const struct save_request *request = &save->transaction.request;
@@ -350,7 +350,7 @@ int save_commit(ckpt_save *save, ckpt_op *op)
     TRY(rc);
     struct uid id = request->description.summary.id;
     op_set_id(op, uid_hex(id).text);
-    remember(save);
+    remember_commit(save);
     mirror_wake(run->mirror);
     if (leads && run->options.on_commit)
         notify_commit(save, id);

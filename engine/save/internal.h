@@ -3,7 +3,7 @@
  *   The caller's thread                              The save's thread
  *   save.c     ckpt_save_begin, ckpt_save_add
  *              ckpt_save_submit: waits for the last
- *                save, confers with the other ranks
+ *                save, agrees with the other ranks
  *   capture.c  capture_lay_out
  *              capture_run: starts the thread -----> commit.c  save_commit: begin record
  *                copies the data into the ring ....>             packs, part

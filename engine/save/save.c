@@ -135,7 +135,7 @@ void ckpt_save_discard(ckpt_save *save)
 
 /* ---- Submitting ---- */
 
-/* Every rank derives the same name without a word between them. */
+/* Every rank derives the same name without communicating. */
 static int name_save(ckpt_save *save)
 {
     ckpt_run *run = save->run;
@@ -198,7 +198,8 @@ static int prepare(ckpt_save *save, struct failure *previous)
     /* Only rank 0 appends to the log, which is where this is otherwise checked. */
     if (run->store->options.flags & CKPT_STORE_READ_ONLY)
         save_refuse(save, store_check_writable(run->store));
-    /* Ranks that cannot confer must all count this save, or their names would never agree again. */
+    /* Ranks that lack collectives must all count this save, or their names would never agree
+     * again. */
     if (!group_lacks_collectives(&run->group))
         TRY(agree_after_previous(save, previous, save_check(save)));
     TRY(name_save(save));

@@ -1,3 +1,5 @@
+/* Copying one checkpoint. Each stage is a transaction: it finds the chunks that the destination
+ * has, packs the rest, and commits. */
 #include "engine/sync/copy.h"
 
 #include "base/pool.h"
@@ -71,7 +73,8 @@ int copy_check_distinct(const ckpt_store *from, const ckpt_store *to)
     return fail(CKPT_EINVAL, "%s cannot be copied to itself", store_address(from));
 }
 
-/* A catalog in memory has one connection, which the janitor or another lookup may be using. */
+/* A catalog in memory has one connection, which the background thread or another lookup may be
+ * using. */
 static int await_lookup(size_t *count, struct catalog_hit *hits, const struct chunk *chunk,
                         struct catalog *catalog)
 {
@@ -84,7 +87,7 @@ static int await_lookup(size_t *count, struct catalog_hit *hits, const struct ch
     }
 }
 
-/* A lookup that meets rot has marked the catalog, which is then rebuilt for a second try. */
+/* A lookup that meets damage has marked the catalog, which is then rebuilt for a second try. */
 static int look_up(size_t *count, struct catalog_hit *hits, const struct chunk *chunk,
                    ckpt_store *store, struct catalog *catalog)
 {
@@ -176,7 +179,7 @@ static int settle_if_stored(void *arg, unsigned worker, size_t index)
     struct chunk_move *move = &copy->moves.items[index];
     struct meter *meter = copy->transaction.meter;
     TRY(cancel_check(&meter->cancel));
-    /* A mending keeps what is good where it is, since its begin record pins the old manifest's
+    /* A repair keeps what is good where it is, since its begin record pins the old manifest's
      * packs. */
     const ckpt_entry *entry = &move->piece->entry;
     move->settled =
@@ -196,14 +199,14 @@ static int settle_if_stored(void *arg, unsigned worker, size_t index)
     return CKPT_OK;
 }
 
-static int pack_stored(struct copy *copy, struct chunk_move *move, const struct chunk *form,
+static int pack_stored(struct copy *copy, struct chunk_move *move, const struct chunk *stored_chunk,
                        const uint8_t *stored)
 {
-    copy->transaction.meter->done_bytes += form->raw_size;
+    copy->transaction.meter->done_bytes += stored_chunk->raw_size;
     enum pack_class pack_class = move->is_steady ? PACK_CLASS_STEADY : PACK_CLASS_CHANGING;
-    return packer_add_stored(copy->packer, move->chunk, form, stored,
-                             reuse_suits(&move->piece->entry, form) ? pack_class
-                                                                    : PACK_CLASS_SINGLE_USE);
+    return packer_add_stored(
+        copy->packer, move->chunk, stored_chunk, stored,
+        reuse_suits(&move->piece->entry, stored_chunk) ? pack_class : PACK_CLASS_SINGLE_USE);
 }
 
 static int take_chunk(void *arg, const struct fetch *fetch, const uint8_t *stored,
@@ -223,7 +226,7 @@ static int note_lost(void *arg, const struct fetch *fetch, struct location locat
     return rc;
 }
 
-static int recover(struct copy *copy, struct chunk_move *move)
+static int pack_other_copy(struct copy *copy, struct chunk_move *move)
 {
     struct copier *copier = copy->copier;
     ckpt_store *stores[] = {copier->from, copier->donor};
@@ -318,7 +321,7 @@ static int move_chunks(struct copy *copy)
                                     .arg = copy};
     TRY(reader_run(&fetching, &copy->wanted));
     VEC_EACH (move, &copy->lost)
-        TRY(recover(copy, *move));
+        TRY(pack_other_copy(copy, *move));
     return CKPT_OK;
 }
 

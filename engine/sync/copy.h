@@ -1,4 +1,4 @@
-/* Writing a stored checkpoint anew under its own id: into another store, or to mend it in place.
+/* Writing a stored checkpoint anew under its own id: into another store, or to repair it in place.
  *
  * Chunks that the destination has are reused. The rest travel in their stored form, each checked
  * against its SHA-256, through the same packer and transaction as a save.
@@ -15,7 +15,7 @@
 #include "engine/store/read_back.h"
 
 struct copier {
-    ckpt_store *from, *to; /* the same store, to mend */
+    ckpt_store *from, *to; /* the same store, to repair */
     ckpt_store *donor;     /* where else to look for what is damaged in `from`, or NULL */
     uint64_t stage_bytes;  /* how much to send before committing what has arrived */
     struct workspace workspace;
@@ -38,7 +38,7 @@ struct copy_options {
     bool prunes;
 };
 
-/* `item` is from a list of `from`, and `options` is NULL to mend. `*copied` stays false if the
+/* `item` is from a list of `from`, and `options` is NULL to repair. `*copied` stays false if the
  * destination had it already. */
 int copy_checkpoint(bool *copied, struct copier *copier, const struct list_item *item,
                     const struct copy_options *options, struct meter *meter);

@@ -117,7 +117,7 @@ static bool wants_copied(void *arg, const struct list_item *item)
            !mirror_generation_is_yielded(&mirror->generation, item->info.generation);
 }
 
-/* The claim comes second, so that it covers the generation of everything that is owed. */
+/* The claim comes second, so that it covers the generation of everything that is pending. */
 static int refresh_backlog(struct mirror *mirror)
 {
     TRY(mirror_backlog_refresh(&mirror->backlog, &mirror->meter.cancel));

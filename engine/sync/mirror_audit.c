@@ -1,3 +1,4 @@
+/* Checking that a mirror still has the objects of the checkpoints that its log lists. */
 #include "engine/sync/mirror_audit.h"
 
 #include "engine/store/damage.h"

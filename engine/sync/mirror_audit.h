@@ -1,5 +1,5 @@
-/* Finding copies that a mirror has lost. They are marked as damaged there, and so are owed again.
- */
+/* Finding copies that a mirror has lost. They are marked as damaged there, and so are pending
+ * again. */
 #ifndef ENGINE_SYNC_MIRROR_AUDIT_H
 #define ENGINE_SYNC_MIRROR_AUDIT_H
 

@@ -1,3 +1,4 @@
+/* Working out which checkpoints are pending for a mirror, and releasing the holds on the rest. */
 #include "engine/sync/mirror_backlog.h"
 
 #include "engine/state/retention.h"
@@ -90,7 +91,7 @@ bool mirror_backlog_would_rank(struct mirror_backlog *backlog, const char *metri
     return would;
 }
 
-/* ---- What it is owed ---- */
+/* ---- What is pending ---- */
 
 struct backlog_visitor {
     struct mirror_backlog *backlog;
@@ -98,7 +99,7 @@ struct backlog_visitor {
     void *arg;
 };
 
-/* Judges the local checkpoints by the mirror's policy. */
+/* Evaluates the local checkpoints by the mirror's policy. */
 static int evaluate_local(void *arg, struct state *state)
 {
     const struct backlog_visitor *visitor = arg;
@@ -125,10 +126,10 @@ static int evaluate_local(void *arg, struct state *state)
     return rc;
 }
 
-static int release_unless_pending(void *change, const struct retention_decision *decision,
+static int release_unless_pending(void *record, const struct retention_decision *decision,
                                   bool pending)
 {
-    return decision->awaits_mirror && !pending ? record_add_id(change, decision->summary->id)
+    return decision->awaits_mirror && !pending ? record_add_id(record, decision->summary->id)
                                                : CKPT_OK;
 }
 

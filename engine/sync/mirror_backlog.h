@@ -1,5 +1,6 @@
-/* What a run's mirror has, and what it is still owed: the local checkpoints that its policy would
- * keep and its log lacks. Only that log says what has arrived, never the status of a copy. */
+/* What a run's mirror has, and its backlog. The pending checkpoints are the local checkpoints that
+ * its policy would keep and its log lacks. Only that log says what has arrived, never the status of
+ * a copy. */
 #ifndef ENGINE_SYNC_MIRROR_BACKLOG_H
 #define ENGINE_SYNC_MIRROR_BACKLOG_H
 
@@ -39,10 +40,10 @@ void mirror_backlog_set_policy(struct mirror_backlog *backlog, bool follows, str
 /* Takes in the mirror's log, as far as anyone has read it. */
 int mirror_backlog_look(struct mirror_backlog *backlog, const cancel_flag *cancel);
 
-/* Lets local retention have the checkpoints that are no longer owed. It needs no mirror. */
+/* Lets local retention have the checkpoints that are no longer pending. It needs no mirror. */
 void mirror_backlog_release_holds(struct mirror_backlog *backlog);
 
-/* Does both, and notes what is owed. */
+/* Does both, and notes what is pending. */
 int mirror_backlog_refresh(struct mirror_backlog *backlog, const cancel_flag *cancel);
 bool mirror_backlog_is_pending(const struct mirror_backlog *backlog, struct uid id);
 

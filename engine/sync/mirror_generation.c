@@ -1,3 +1,4 @@
+/* Appending a generation's claim to the mirror's log, and deciding a tie. */
 #include "engine/sync/mirror_generation.h"
 
 #include "engine/store/list.h"

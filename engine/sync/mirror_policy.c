@@ -1,3 +1,4 @@
+/* Choosing a mirror's retention policy, and keeping the stored one in step with that choice. */
 #include "engine/sync/mirror_policy.h"
 
 #include "engine/admin/stored_policy.h"

@@ -1,3 +1,4 @@
+/* Comparing the objects that a checkpoint needs with listings of their folders. */
 #include "engine/sync/missing_objects.h"
 
 #include "engine/pipeline/manifest_reader.h"

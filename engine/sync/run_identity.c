@@ -1,3 +1,4 @@
+/* Comparing the ids, parents and lineages of two runs' checkpoints. */
 #include "engine/sync/run_identity.h"
 
 #include "base/map.h"

@@ -1,3 +1,4 @@
+/* Syncing one run: first metrics and tags, then checkpoints with their bases, then attachments. */
 #include "engine/sync/sync.h"
 
 #include "base/table.h"
@@ -42,7 +43,7 @@ static bool same_value(double a, double b)
     return a == b || (isnan(a) && isnan(b));
 }
 
-static bool lacks_notes(const struct list_item *there, const struct list_item *here)
+static bool lacks_labels(const struct list_item *there, const struct list_item *here)
 {
     if (there->description.summary.best_only && !here->description.summary.best_only)
         return true;
@@ -60,7 +61,7 @@ static bool lacks_notes(const struct list_item *there, const struct list_item *h
     return false;
 }
 
-static int compose_notes(void *arg, struct state *state, struct record *record)
+static int compose_labels(void *arg, struct state *state, struct record *record)
 {
     const struct placed_item *item = arg;
     const struct list_item *list_item = item->item;
@@ -79,13 +80,13 @@ static int compose_notes(void *arg, struct state *state, struct record *record)
     return record_add_id(record, checkpoint->summary.id);
 }
 
-static int update_notes(struct run_pair *pair, struct list_item *item)
+static int update_labels(struct run_pair *pair, struct list_item *item)
 {
     const struct list_item *there =
         map_get(&pair->known, &item->description.summary.id, sizeof(struct uid));
-    if (!there || !lacks_notes(there, item))
+    if (!there || !lacks_labels(there, item))
         return CKPT_OK;
-    TRY(store_change(pair->syncer->copier.to, compose_notes, &(struct placed_item){item, pair->as},
+    TRY(store_change(pair->syncer->copier.to, compose_labels, &(struct placed_item){item, pair->as},
                      &pair->syncer->meter->cancel));
     add_row(pair->syncer, "updated", item, 0);
     return CKPT_OK;
@@ -376,7 +377,7 @@ static int sync_pair(struct run_pair *pair)
         TRY(map_put(&pair->known, &item->description.summary.id, sizeof(struct uid), item));
     TRY(each_checkpoint(pair, drop_stale_tags));
     /* Metrics and tags go first, because a mirror applies retention by them. */
-    TRY(each_checkpoint(pair, update_notes));
+    TRY(each_checkpoint(pair, update_labels));
     TRY(each_checkpoint(pair, sync_weights));
     TRY(each_checkpoint(pair, sync_attachments));
     /* What was found there already may be the last record of a copy that was killed. */

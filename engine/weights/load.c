@@ -130,7 +130,7 @@ static int download_most_needed(ckpt_op *op, void *arg)
         &(struct source_meter){&meter->done_bytes, &meter->total_bytes, &meter->cancel});
 }
 
-static int scatter(struct weights_job *job, const struct slice *from, const uint8_t *bytes)
+static int deliver_slice(struct weights_job *job, const struct slice *from, const uint8_t *bytes)
 {
     struct walker walkers[2];
     struct overlap overlap = intersect(walkers, from->target, from->position, from->size);
@@ -156,7 +156,7 @@ static int read_range(void *arg, unsigned worker, size_t index)
     job->meter->done_bytes += direct ? size : 0;
     for (const struct slice *slice = span->first; !direct && slice < span->first + span->count;
          slice++)
-        TRY(scatter(job, slice, bytes + (offset_of(slice) - span->start)));
+        TRY(deliver_slice(job, slice, bytes + (offset_of(slice) - span->start)));
     return CKPT_OK;
 }
 

@@ -1,7 +1,7 @@
-/* Tensors keep their names. Where that could put two under one name, a whole weight set gets a
- * prefix: its folder, if the weights lie in several, and its file's name, if it shares a tensor
- * name with another set there and is not the one that from_pretrained would open. So does a set
- * that is superseded, whose names would otherwise pass for the model's. */
+/* Naming imported tensors. They keep their own names. Where that could put two under one name, a
+ * whole weight set gets a prefix: its folder, if the weights lie in several, and its file's name,
+ * if it shares a tensor name with another set there and is not the one that from_pretrained would
+ * open. So does a set that is superseded, whose names would otherwise pass for the model's. */
 #include "engine/weights/names.h"
 
 #include "engine/store/warnings.h"

@@ -1,5 +1,6 @@
-/* from_pretrained opens the file that the config names, or else the first of a few usual names. A
- * save into a used folder leaves others behind, which it never looks at. */
+/* The order of precedence among a folder's weights. from_pretrained opens the file that the config
+ * names, or else the first of a few standard names. A save into a used folder leaves others behind,
+ * which it never looks at. */
 #include "engine/weights/precedence.h"
 
 #include "engine/formats/model_config.h"
@@ -62,10 +63,10 @@ bool precedence_is_part(const void *path, const struct source_file *file)
 /* Most folders leave the config no choice, and that spares a request. */
 static bool has_choice(const struct weights_scan *scan)
 {
-    const struct source_file *usual = precedence_first_beside(scan, "");
+    const struct source_file *standard = precedence_first_beside(scan, "");
     VEC_EACH (file, &source_list(scan->source)->files)
         if (path_is_safetensors_or_index(file->path) &&
-            !(usual && precedence_is_part(usual->path, file)))
+            !(standard && precedence_is_part(standard->path, file)))
             return true;
     return false;
 }

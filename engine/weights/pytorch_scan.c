@@ -14,17 +14,17 @@
 /* In the order in which from_pretrained looks, with the stem of the safetensors that it prefers. */
 static const struct standard_weights {
     const char *name, *stem;
-} usual[] = {{"pytorch_model.bin", "model"},
-             {"pytorch_model.bin.index.json", "model"},
-             {"diffusion_pytorch_model.bin.index.json", "diffusion_pytorch_model"},
-             {"diffusion_pytorch_model.bin", "diffusion_pytorch_model"},
-             {"adapter_model.bin", "adapter_model"},
-             {"*.distcp", NULL}};
+} standard[] = {{"pytorch_model.bin", "model"},
+                {"pytorch_model.bin.index.json", "model"},
+                {"diffusion_pytorch_model.bin.index.json", "diffusion_pytorch_model"},
+                {"diffusion_pytorch_model.bin", "diffusion_pytorch_model"},
+                {"adapter_model.bin", "adapter_model"},
+                {"*.distcp", NULL}};
 
 static size_t precedence(const char *path)
 {
     size_t rank = 0;
-    while (rank < COUNT_OF(usual) && !path_name_matches(path, usual[rank].name))
+    while (rank < COUNT_OF(standard) && !path_name_matches(path, standard[rank].name))
         rank++;
     return rank;
 }
@@ -129,14 +129,14 @@ static int add_set(struct weights_scan *scan, const struct source_file *file)
 
 /* ---- A folder ---- */
 
-/* Maps each folder to its usual weights. */
+/* Maps each folder to its standard weights. */
 static int find_standard(struct map *best, const struct source_listing *listing)
 {
     VEC_EACH (file, &listing->files) {
         size_t rank = precedence(file->path), size = (size_t)path_folder_size(file->path);
         const struct source_file *other =
-            rank < COUNT_OF(usual) ? map_get(best, file->path, size) : NULL;
-        if (rank < (other ? precedence(other->path) : COUNT_OF(usual)))
+            rank < COUNT_OF(standard) ? map_get(best, file->path, size) : NULL;
+        if (rank < (other ? precedence(other->path) : COUNT_OF(standard)))
             TRY(map_put(best, file->path, size, file));
     }
     return CKPT_OK;
@@ -214,7 +214,7 @@ int pytorch_scan_expect(bool *expected, struct file_source *folder)
     int rc = find_standard(&best, source_list(folder));
     bool has_candidate = only_candidate(&scan) != NULL;
     VEC_EACH (file, &source_list(folder)->files)
-        has_candidate |= precedence(file->path) < COUNT_OF(usual);
+        has_candidate |= precedence(file->path) < COUNT_OF(standard);
     *expected =
         rc == CKPT_OK && has_candidate && !yields_to_safetensors(&scan, map_get(&best, "", 0));
     map_free(&best);
@@ -338,11 +338,12 @@ static int lay_out_sets(struct layout_builder *builder)
         TRY(map_put(&builder->sets, file->prefix, strlen(file->prefix), file->set));
     VEC_EACH (file, &scan->pickles) {
         size_t rank = precedence(file->set);
-        if (rank == COUNT_OF(usual) || !usual[rank].stem ||
+        if (rank == COUNT_OF(standard) || !standard[rank].stem ||
             (file != scan->pickles.items && file[-1].set == file->set))
             continue;
-        const char *path = arena_format(&scan->layout.arena, "%.*s%s.safetensors",
-                                        path_folder_size(file->set), file->set, usual[rank].stem);
+        const char *path =
+            arena_format(&scan->layout.arena, "%.*s%s.safetensors", path_folder_size(file->set),
+                         file->set, standard[rank].stem);
         if (!path)
             return CKPT_ENOMEM;
         /* Tensors without a set go there anyway, and are cut into shards if they are many. */

@@ -328,13 +328,13 @@ static void warn_left_out(const struct weights_scan *scan, const struct path_lis
 /* Whoever names a repository wants its model once. A folder of one's own is taken as it is. */
 static int thin_out_repository(struct weights_scan *scan)
 {
-    struct path_list copies = {0}, uncached = {0};
-    int rc = variants_drop(&copies, scan->source, scan->pickles.count > 0);
+    struct path_list variants = {0}, uncached = {0};
+    int rc = variants_drop(&variants, scan->source, scan->pickles.count > 0);
     if (rc == CKPT_OK)
         rc = source_drop(&uncached, scan->source, is_unavailable_extra, NULL);
-    warn_left_out(scan, &copies, "other forms of the weights; a raw import keeps them");
+    warn_left_out(scan, &variants, "other forms of the weights; a raw import keeps them");
     warn_left_out(scan, &uncached, "not in the cache, and HF_HUB_OFFLINE is set");
-    VEC_FREE(&copies);
+    VEC_FREE(&variants);
     VEC_FREE(&uncached);
     if (rc == CKPT_OK && source_list(scan->source)->files.count == 0)
         return fail(CKPT_ENOTFOUND, "%s is not in the cache, and HF_HUB_OFFLINE is set: unset it",
@@ -401,9 +401,9 @@ static int refuse_without_weights(const struct weights_scan *scan)
 
 static int find_all_sets(struct weights_scan *scan)
 {
-    struct path_list copies = {0};
-    int rc = variants_drop(&copies, scan->source, false);
-    VEC_FREE(&copies);
+    struct path_list variants = {0};
+    int rc = variants_drop(&variants, scan->source, false);
+    VEC_FREE(&variants);
     TRY(rc);
     TRY(source_prefetch_headers(scan->source, is_weights, NULL));
     TRY(weights_scan_safetensors(scan));

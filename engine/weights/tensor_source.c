@@ -1,4 +1,4 @@
-/* Reading a checkpoint or safetensors in one way. */
+/* Reading tensors through one interface, from a checkpoint or from safetensors files. */
 #include "engine/weights/tensor_source.h"
 
 #include "engine/load/load.h"

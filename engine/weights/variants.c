@@ -1,5 +1,5 @@
-/* The rules err towards keeping: optimizer.pt is no copy, and neither is the pytorch_model.bin of a
- * module that has no safetensors. */
+/* Recognising variants by their names. The rules err towards keeping: optimizer.pt is no variant,
+ * and neither is the pytorch_model.bin of a module that has no safetensors. */
 #include "engine/weights/variants.h"
 
 #include "base/map.h"
@@ -9,14 +9,14 @@
 
 #define MATCHES(text, patterns) matches_any(text, patterns, COUNT_OF(patterns))
 
-/* Copies wherever they are, unless their folder holds safetensors of its own. */
+/* Variants wherever they are, unless their folder holds safetensors of its own. */
 static const char *const export_folders[] = {"onnx/*", "openvino/*", "coreml/*", "original/*"};
 static const char *const export_names[] = {
     "*.onnx",         "*.onnx_data", "*.onnx.data",     "*.gguf",        "*.tflite",
     "*.h5",           "*.msgpack",   "*.h5.index.json", "rust_model.ot", "*.msgpack.index.json",
     "openvino_model*"};
 
-/* Copies if their folder holds safetensors. */
+/* Variants if their folder holds safetensors. */
 static const char *const pickle_names[] = {"pytorch_model*.bin", "diffusion_pytorch_model*.bin",
                                            "adapter_model*.bin", "*.bin.index*.json",
                                            "consolidated*.pth"};
@@ -43,15 +43,15 @@ static bool has_stem_before_ending(const struct variant_scan *scan, const char *
     return map_get(&scan->stems, path, strlen(path) - strlen(path_ending(path))) != NULL;
 }
 
-static int classify_weights(bool *copy, struct variant_scan *scan, const char *path)
+static int classify_weights(bool *variant, struct variant_scan *scan, const char *path)
 {
     const char *stem = path_stem(&scan->arena, path);
-    const char *usual = arena_format(&scan->arena, "%.*smodel", path_folder_size(path), path);
-    if (!stem || !usual)
+    const char *standard = arena_format(&scan->arena, "%.*smodel", path_folder_size(path), path);
+    if (!stem || !standard)
         return CKPT_ENOMEM;
-    *copy = (MATCHES(stem, precisions) && has_stem_before_ending(scan, stem)) ||
-            (strcmp(path_name(stem), "consolidated") == 0 &&
-             map_get(&scan->stems, usual, strlen(usual)));
+    *variant = (MATCHES(stem, precisions) && has_stem_before_ending(scan, stem)) ||
+               (strcmp(path_name(stem), "consolidated") == 0 &&
+                map_get(&scan->stems, standard, strlen(standard)));
     return CKPT_OK;
 }
 
@@ -79,11 +79,11 @@ static int find_variants(struct variant_scan *scan, const struct source_listing 
         any = true;
     }
     VEC_EACH (file, &listing->files) {
-        bool copy = has_pickles ? MATCHES(path_name(file->path), export_names)
-                                : any && is_other_format(scan, file->path);
+        bool variant = has_pickles ? MATCHES(path_name(file->path), export_names)
+                                   : any && is_other_format(scan, file->path);
         if (path_is_safetensors_or_index(file->path))
-            TRY(classify_weights(&copy, scan, file->path));
-        if (copy)
+            TRY(classify_weights(&variant, scan, file->path));
+        if (variant)
             TRY(map_mark(&scan->variants, file->path, strlen(file->path)));
     }
     return CKPT_OK;

@@ -113,17 +113,17 @@ int ckpt_weights_open(ckpt_weights **weights, const char *address,
     *weights = NULL;
     if (!address || !*address)
         return fail(CKPT_EINVAL, "no file or folder was named");
-    ckpt_weights *self = mem_alloc(1, sizeof *self);
-    if (!self)
+    ckpt_weights *opened = mem_alloc(1, sizeof *opened);
+    if (!opened)
         return CKPT_ENOMEM;
-    self->references = 1;
-    self->owner = getpid();
-    pthread_mutex_init(&self->fetching, NULL);
-    int rc = open_weights(self, address, options);
+    opened->references = 1;
+    opened->owner = getpid();
+    pthread_mutex_init(&opened->fetching, NULL);
+    int rc = open_weights(opened, address, options);
     if (rc == CKPT_OK)
-        *weights = self;
+        *weights = opened;
     else
-        ckpt_weights_close(self);
+        ckpt_weights_close(opened);
     return rc;
 }
 

@@ -47,11 +47,12 @@ int open_store(ckpt_store **store, const struct invocation *invocation, const ch
                uint32_t flags);
 int open_or_create_store(struct invocation *invocation, const char *address);
 
-/* Resolves an address into call->info, and into call->address as "RUN@ID", which goes on naming
- * that checkpoint while "latest" and "best" move. `flags` are those of ckpt_store_resolve. */
+/* Resolves an address into invocation->info, and into invocation->address as "RUN@ID", which goes
+ * on naming that checkpoint while "latest" and "best" move. `flags` are those of
+ * ckpt_store_resolve. */
 int pin_checkpoint(struct invocation *invocation, const char *address, unsigned flags);
 
-/* Opens the pinned checkpoint, or if a name is given that attachment, as call->checkpoint. */
+/* Opens the pinned checkpoint, or if a name is given that attachment, as invocation->checkpoint. */
 int open_pinned(struct invocation *invocation, const char *attachment);
 
 /* Reads the pinned checkpoint again after a change, with its metadata if JSON is wanted. */

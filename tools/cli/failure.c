@@ -1,4 +1,4 @@
-/* The kept failure, and allocation that cannot fail. */
+/* The first failure's message, and allocation that exits when memory runs out. */
 #include "tools/cli/failure.h"
 
 #include <chunkpoint/status.h>

@@ -51,7 +51,7 @@ static int import_by_python(json_t **result, struct invocation *invocation,
     return status;
 }
 
-/* Python makes its own of those that the look has left. */
+/* Python repeats the look, and gives the same warnings again. */
 static void drop_warnings(const struct invocation *invocation)
 {
     char warning[1024];
@@ -188,7 +188,7 @@ static void emit_outcome(struct emitter *emitter, const struct outcome *outcome)
     emit_close(emitter, '}');
 }
 
-/* From Python's `rows`, or with NULL from the report of call->op. */
+/* From Python's `rows`, or with NULL from the report of invocation->op. */
 static void print_outcomes(const struct invocation *invocation, const json_t *rows, double seconds)
 {
     const ckpt_table *report = rows ? NULL : ckpt_op_report(invocation->op);

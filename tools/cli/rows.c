@@ -147,7 +147,7 @@ void rows_print_csv(const ckpt_table *table)
 
 /* ---- Aligned text ---- */
 
-static enum alignment column_side(const ckpt_table *table, size_t column)
+static enum alignment column_alignment(const ckpt_table *table, size_t column)
 {
     for (size_t row = 0; row < ckpt_table_rows(table); row++) {
         ckpt_value_type type = ckpt_table_get(table, row, column)->type;
@@ -171,7 +171,7 @@ void rows_print_exact(const ckpt_table *table)
 {
     struct grid out = {0};
     for (size_t i = 0; i < ckpt_table_columns(table); i++)
-        grid_column(&out, ckpt_table_column_name(table, i), column_side(table, i));
+        grid_column(&out, ckpt_table_column_name(table, i), column_alignment(table, i));
     for (size_t row = 0; row < ckpt_table_rows(table); row++)
         for (size_t i = 0; i < ckpt_table_columns(table); i++)
             add_exact(&out, ckpt_table_get(table, row, i));
@@ -209,7 +209,7 @@ void rows_print_report(const ckpt_table *table, bool (*wanted)(const ckpt_table 
         if (wanted && !wanted(table, row))
             continue;
         for (size_t i = out.columns; i < columns; i++)
-            add_heading(&out, ckpt_table_column_name(table, i), column_side(table, i));
+            add_heading(&out, ckpt_table_column_name(table, i), column_alignment(table, i));
         for (size_t i = 0; i < columns; i++)
             add_friendly(&out, ckpt_table_column_name(table, i), ckpt_table_get(table, row, i));
     }

@@ -851,11 +851,11 @@ CKPT_API int ckpt_store_gc(ckpt_op **op, ckpt_store *store, const ckpt_gc_option
 
 /* Checks every chunk of a checkpoint against its SHA-256, or with NULL the whole store and its log.
  * Damage is recorded in the store and gives CKPT_ECORRUPT; a mark is cleared if the bytes are back.
- * A check of the whole store also holds the catalog against the log, and rebuilds it with a warning
+ * A check of the whole store also compares the catalog with the log, and rebuilds it with a warning
  * if they differ. Report, a row for each finding: run, step, id, entry, object, problem. */
 CKPT_API int ckpt_store_verify(ckpt_op **op, ckpt_store *store, const char *address);
 
-/* Rebuilds a damaged log from the manifests, then mends damaged checkpoints with good copies of
+/* Rebuilds a damaged log from the manifests, then repairs damaged checkpoints with good copies of
  * their chunks from this store or from `donor`, which may be NULL. Damage that remains gives
  * CKPT_ECORRUPT. Report: action, run, step, id, detail. */
 CKPT_API int ckpt_store_repair(ckpt_op **op, ckpt_store *store, ckpt_store *donor);

@@ -7,7 +7,7 @@
 #define PAIR "'dtype': 'F32', 'shape': [2]"
 
 /* `notes` has single quotes, and each of `names` is a pair of floats. The result has a line
- * "NAME=ENTRY" for each row, with the misfit after it. */
+ * "NAME=ENTRY" for each row, with the mismatch after it. */
 static int find(char found[static 1000], const char *notes, const char *names, unsigned depth)
 {
     static const int64_t pair[] = {2};
@@ -24,10 +24,10 @@ static int find(char found[static 1000], const char *notes, const char *names, u
     int rc = ckpt_base_find(&table, json, held, count, depth);
     *found = '\0';
     for (size_t row = 0; rc == CKPT_OK && row < ckpt_table_rows(table); row++) {
-        const char *misfit = ckpt_table_get(table, row, 2)->text;
+        const char *mismatch = ckpt_table_get(table, row, 2)->text;
         snprintf(found + strlen(found), 1000 - strlen(found), "%s=%s%s\n",
                  ckpt_table_get(table, row, 0)->text, ckpt_table_get(table, row, 1)->text,
-                 misfit ? misfit : "");
+                 mismatch ? mismatch : "");
     }
     ckpt_table_free(table);
     return rc;
@@ -86,7 +86,7 @@ Test(base_match, what_a_save_has_noted_is_not_searched_for)
     expect_found(notes, "a b x.a y.a", 1, "a=y.a\n");
 }
 
-Test(base_match, another_shape_or_sort_of_number_is_a_misfit)
+Test(base_match, another_shape_or_sort_of_number_is_a_mismatch)
 {
     expect_found(
         "{'frozen': {'': {'a': {'dtype': 'F32', 'shape': [3]},"

@@ -1,4 +1,4 @@
-/* Routes and crews, as every rank of a large job works them out. */
+/* Schedules and writer sets, as every rank of a large job works them out. */
 #include "engine/gather/schedule.h"
 
 #include "tests/support/fixture.h"
@@ -59,7 +59,7 @@ static struct job *plan_all(enum direction direction, uint64_t writer_count)
     return planned;
 }
 
-/* The `index`th leg of a route to a peer in one role, and the lap that it is in. */
+/* The `index`th message of a schedule to a peer in one role, and the round that it is in. */
 static const struct peer_message *find_message(size_t *turn, const struct schedule *schedule,
                                                uint32_t peer, bool as_writer, size_t index)
 {
@@ -72,7 +72,7 @@ static const struct peer_message *find_message(size_t *turn, const struct schedu
     return NULL;
 }
 
-/* A lap can end once the other end of each of its legs has been started. */
+/* A round can end once the other end of each of its messages has been started. */
 static bool can_finish_round(const struct job *all, uint32_t rank)
 {
     const struct schedule *schedule = &all->paths[rank];
@@ -93,7 +93,8 @@ static bool can_finish_round(const struct job *all, uint32_t rank)
     return true;
 }
 
-/* Runs the laps as blocking exchanges would. Returns the bytes that the ranks' own pieces moved. */
+/* Runs the rounds as blocking exchanges would. Returns the bytes that the ranks' own pieces
+ * moved. */
 static uint64_t play(struct job *all)
 {
     for (bool moved = true; moved;) {

@@ -92,7 +92,7 @@ Test(resume_fit, entries_without_a_place_are_refused_though_an_older_checkpoint_
     expect_ok(ckpt_run_close(run));
 }
 
-Test(resume_fit, many_misfits_are_counted_and_the_flag_still_shows)
+Test(resume_fit, many_mismatches_are_counted_and_the_flag_still_shows)
 {
     ckpt_run *run = open_run();
     ckpt_piece saved[100];
@@ -153,9 +153,11 @@ Test(resume_fit, a_blind_rank_takes_part)
 static void resume_without_collectives(const ckpt_comm *comm, void *arg)
 {
     (void)arg;
-    ckpt_comm apart = {sizeof apart, .rank = comm->rank, .world_size = comm->world_size};
+    ckpt_comm without_collectives = {sizeof without_collectives, .rank = comm->rank,
+                                     .world_size = comm->world_size};
     ckpt_store *store = fixture_store("store");
-    ckpt_run *run = fixture_run_with(store, "run", (ckpt_run_options){.comm = &apart, .job = "j"});
+    ckpt_run *run = fixture_run_with(store, "run",
+                                     (ckpt_run_options){.comm = &without_collectives, .job = "j"});
     ckpt_piece pieces[2];
     describe_rank(pieces, comm->rank, 1);
     expect_ok(ckpt_run_save(run, 1, pieces, 2, NULL));

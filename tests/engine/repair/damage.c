@@ -1,4 +1,4 @@
-/* Rotten bytes in packs and manifests: who notices, who is spared, and how they are mended. */
+/* Rotten bytes in packs and manifests: who notices, who is spared, and how they are repaired. */
 #include "tests/support/upkeep.h"
 
 #include <unistd.h>

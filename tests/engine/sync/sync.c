@@ -195,7 +195,8 @@ Test(sync, an_object_that_the_destination_loses_is_no_skipped_checkpoint)
     expect_error(sync_stores(source, destination, NULL), CKPT_EIO, "copying run@1");
 }
 
-/* Mends run@1 from the donor between the sync's listing and its reading, and drops its old form. */
+/* Repairs run@1 from the donor between the sync's listing and its reading, and drops its old
+ * form. */
 static int repair_once(void *donor, const struct fault_event *event)
 {
     static atomic_bool done;

@@ -17,7 +17,7 @@ enum {
     MOST_TICKS = 12
 };
 
-/* Starts zeroed but for its kind. Include every value, then settle it. */
+/* Starts zeroed but for its kind. Include every value, then call axis_finish. */
 struct axis {
     enum axis_kind kind;
     bool used;

@@ -57,7 +57,7 @@ static void draw_x_labels(const struct plot *plot, int width)
     }
 }
 
-/* Settles the axes, opens the SVG and draws them. */
+/* Finishes the axes, opens the SVG and draws them. */
 static void begin_plot(struct plot *plot, int width)
 {
     if (plot->y.used)

@@ -1,4 +1,4 @@
-/* The report command: gathers the facts, then writes the page. */
+/* The report command: collects a store_report, then writes the page. */
 #include "tools/cli/command.h"
 #include "tools/cli/report/page.h"
 #include "tools/cli/text.h"

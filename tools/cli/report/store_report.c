@@ -28,7 +28,7 @@ static size_t point_before(const struct run_report *run, size_t index)
     return parent == NO_POINT && info->step > previous->info->step ? index - 1 : parent;
 }
 
-static void gather_points(struct run_report *run, const ckpt_list *list, size_t first)
+static void collect_points(struct run_report *run, const ckpt_list *list, size_t first)
 {
     run->name = ckpt_list_get(list, first)->run;
     size_t end = first + 1;
@@ -46,7 +46,7 @@ static void gather_points(struct run_report *run, const ckpt_list *list, size_t 
 }
 
 /* The library decides who is best. A rule that has no winner yet marks nobody. */
-static void gather_winner(struct run_report *run, ckpt_store *store, const char *metric)
+static void collect_winner(struct run_report *run, ckpt_store *store, const char *metric)
 {
     char *address = formatted("%s@best:%s", run->name, metric);
     ckpt_list *best = NULL;
@@ -62,7 +62,7 @@ static void gather_winner(struct run_report *run, ckpt_store *store, const char 
     free(address);
 }
 
-static void gather_rules(struct run_report *run, ckpt_store *store, const ckpt_table *policies)
+static void collect_rules(struct run_report *run, ckpt_store *store, const ckpt_table *policies)
 {
     size_t count = rows_matching(policies, "run", run->name);
     run->rules = allocate(count, sizeof *run->rules);
@@ -72,7 +72,7 @@ static void gather_rules(struct run_report *run, ckpt_store *store, const ckpt_t
             continue;
         run->rules[run->rule_count++] = row_text(policies, row, "rule");
         if (row_is(policies, row, "kind", "lowest") || row_is(policies, row, "kind", "highest"))
-            gather_winner(run, store, row_text(policies, row, "metric"));
+            collect_winner(run, store, row_text(policies, row, "metric"));
     }
 }
 
@@ -92,7 +92,7 @@ static void move_to_front(const char **names, size_t count, const char *name)
     }
 }
 
-static void gather_metrics(struct run_report *run)
+static void collect_metrics(struct run_report *run)
 {
     size_t total = 0;
     for (size_t i = 0; i < run->point_count; i++)
@@ -113,15 +113,15 @@ static void gather_metrics(struct run_report *run)
     run->metric_count = distinct;
 }
 
-static void gather_runs(struct store_report *report, ckpt_store *store)
+static void collect_runs(struct store_report *report, ckpt_store *store)
 {
     report->checkpoint_count = ckpt_list_count(report->list);
     report->runs = allocate(report->checkpoint_count, sizeof *report->runs);
     for (size_t first = 0; first < report->checkpoint_count;) {
         struct run_report *run = &report->runs[report->run_count++];
-        gather_points(run, report->list, first);
-        gather_rules(run, store, report->policies);
-        gather_metrics(run);
+        collect_points(run, report->list, first);
+        collect_rules(run, store, report->policies);
+        collect_metrics(run);
         report->removed_count += run->removed_count;
         first += run->point_count;
     }
@@ -154,7 +154,7 @@ int store_report_collect(struct store_report *report, ckpt_store *store)
     NEED(check(ckpt_store_policy(&report->policies, store, NULL)));
     NEED(check(ckpt_store_history(&report->history, store)));
     NEED(check(ckpt_store_usage(&usage, store)));
-    gather_runs(report, store);
+    collect_runs(report, store);
     for (size_t row = 0; row < ckpt_table_rows(usage); row++)
         take_usage(report, usage, row);
     ckpt_table_free(usage);

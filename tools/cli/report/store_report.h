@@ -1,4 +1,4 @@
-/* What the report says about a store, gathered before any of the page is written. */
+/* What the report says about a store, collected before any of the page is written. */
 #ifndef TOOLS_CLI_REPORT_STORE_REPORT_H
 #define TOOLS_CLI_REPORT_STORE_REPORT_H
 
@@ -49,7 +49,7 @@ struct store_report {
     ckpt_table *policies;
 };
 
-/* Returns an exit status. Free the facts also after a failure. */
+/* Returns an exit status. Free the report also after a failure. */
 int store_report_collect(struct store_report *report, ckpt_store *store);
 void store_report_free(struct store_report *report);
 
