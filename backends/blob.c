@@ -1,4 +1,4 @@
-/* Holding a blob's bytes against its name. */
+/* Checking a blob's bytes against its name. */
 #include "backends/blob.h"
 
 #include "base/file.h"

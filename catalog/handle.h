@@ -23,7 +23,8 @@ struct catalog {
     struct pagefile lookup_file;
     bool lookup_timed_out;          /* so it waits no more, until the file can be had again */
     _Atomic uint64_t lookup_damage; /* the stamp of a file that it need not try again, or 0 */
-    /* Until then the finder is taken to be on the current file; a transaction ends that. */
+    /* Until then the lookup connection is taken to be on the current file; a transaction ends
+     * that. */
     _Atomic int64_t lookup_trusted_until_ms;
 };
 

@@ -117,8 +117,8 @@ static int open_and_find(struct catalog *catalog, struct search *search)
     return rc;
 }
 
-/* The first try takes no lock. A commit since the finder was opened makes it fail a checksum, so
- * only a failure of the second means damage. */
+/* The first try takes no lock. A commit since the lookup connection was opened makes it fail a
+ * checksum, so only a failure of the second means damage. */
 static int find_in_file(struct catalog *catalog, struct search *search)
 {
     if (catalog->lookup.handle && lookup_is_current(catalog) &&

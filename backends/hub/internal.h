@@ -31,7 +31,8 @@ struct hub_settings {
     bool offline;
 };
 
-/* Tells a file on disk from its replacement, so that a verdict is not kept past a change. */
+/* Tells a file on disk from its replacement, so that the result of a check is not kept past a
+ * change. */
 struct file_stamp {
     uint64_t inode, size;
     int64_t seconds, nanoseconds;

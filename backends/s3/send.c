@@ -1,4 +1,4 @@
-/* Sending one request to S3, and saying what its failure means and what would mend it. */
+/* Sending one request to S3, and saying what its failure means and what would fix it. */
 #include "backends/call.h"
 #include "backends/s3/internal.h"
 

@@ -1,3 +1,4 @@
+/* Writing a pack's index, and checking that of a stored pack. */
 #include "engine/chunk/pack.h"
 
 #include <inttypes.h>

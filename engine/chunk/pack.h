@@ -1,4 +1,5 @@
-/* The end of a pack: an index of the chunks before it, then the index's size.
+/* A pack is one stored object that holds many chunks. It ends with an index of them, then the
+ * index's size.
  *
  * Loads find chunks through manifests. The index lets a pack be understood without them. */
 #ifndef ENGINE_CHUNK_PACK_H

@@ -1,4 +1,5 @@
-/* The kinds of destination. Each keeps the contracts of files.h. Only they include this. */
+/* The local and the remote implementation of a file destination. Each keeps the contracts of
+ * files.h. Only they and destination.c include this. */
 #ifndef ENGINE_FILES_DESTINATION_H
 #define ENGINE_FILES_DESTINATION_H
 

@@ -39,13 +39,13 @@ struct local_destination {
     const char *shown_root; /* "" or with a final slash */
     const char *base;       /* from the root to the destination */
     int root, tree;
-    struct draft_folder hidden;
+    struct draft_folder draft;
     VEC(struct node) nodes;
     const char **paths;        /* of the options' files, from the root */
     struct map kinds;          /* of the nodes, by path */
     struct path_list obsolete; /* files that are in the way */
     size_t made, set_aside,
-        placed; /* how many nodes, doomed files and nodes have been dealt with */
+        placed; /* how many nodes, obsolete files and nodes have been dealt with */
     bool committed;
     struct descriptor_cache descriptors;
     struct arena arena;
@@ -59,7 +59,7 @@ static int cannot(const struct local_destination *destination, int error, const 
     return fail_errno(error, "cannot %s %s%s", verb, destination->shown_root, path);
 }
 
-/* ---- Checking the way ---- */
+/* ---- Checking for obstacles ---- */
 
 /* Drops the empty and "." parts of a relative path, in place. */
 static char *tidy(char *path)
@@ -226,9 +226,9 @@ static int make_file(struct local_destination *destination, const struct node *n
 
 static int make_tree(struct local_destination *destination)
 {
-    int error = draft_open(&destination->hidden, destination->root);
-    if (!error && (mkdirat(destination->hidden.folder, DRAFT_NEW, 0777) != 0 ||
-                   (destination->tree = openat(destination->hidden.folder, DRAFT_NEW,
+    int error = draft_open(&destination->draft, destination->root);
+    if (!error && (mkdirat(destination->draft.folder, DRAFT_NEW, 0777) != 0 ||
+                   (destination->tree = openat(destination->draft.folder, DRAFT_NEW,
                                                O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0))
         error = errno;
     if (error)
@@ -316,7 +316,7 @@ struct aside_name {
     char text[32];
 };
 
-/* Where a doomed file waits, in the draft. */
+/* Where an obsolete file waits, in the draft. */
 static struct aside_name aside(size_t index)
 {
     struct aside_name name;
@@ -328,12 +328,11 @@ static struct aside_name aside(size_t index)
  * incomplete, never one that loads with shards of two checkpoints. */
 static int set_aside(struct local_destination *destination)
 {
-    if (destination->obsolete.count > 0 &&
-        mkdirat(destination->hidden.folder, DRAFT_OLD, 0777) != 0)
+    if (destination->obsolete.count > 0 && mkdirat(destination->draft.folder, DRAFT_OLD, 0777) != 0)
         return cannot(destination, errno, "replace", destination->obsolete.items[0]);
     for (; destination->set_aside < destination->obsolete.count; destination->set_aside++) {
         const char *path = destination->obsolete.items[destination->set_aside];
-        if (renameat(destination->root, path, destination->hidden.folder,
+        if (renameat(destination->root, path, destination->draft.folder,
                      aside(destination->set_aside).text) != 0)
             return cannot(destination, errno, "replace", path);
     }
@@ -384,7 +383,7 @@ static void roll_back(struct local_destination *destination)
     /* An old file that cannot go back stays in the draft, which then is kept. */
     while (destination->set_aside > 0) {
         size_t last = --destination->set_aside;
-        renameat(destination->hidden.folder, aside(last).text, destination->root,
+        renameat(destination->draft.folder, aside(last).text, destination->root,
                  destination->obsolete.items[last]);
     }
 }
@@ -397,9 +396,9 @@ static void remove_tree(struct local_destination *destination)
         unlinkat(destination->tree, last->path, last->file ? 0 : AT_REMOVEDIR);
     }
     if (destination->committed)
-        unlinkat(destination->hidden.folder, DRAFT_NEW, AT_REMOVEDIR);
+        unlinkat(destination->draft.folder, DRAFT_NEW, AT_REMOVEDIR);
     while (destination->set_aside > 0)
-        unlinkat(destination->hidden.folder, aside(--destination->set_aside).text, 0);
+        unlinkat(destination->draft.folder, aside(--destination->set_aside).text, 0);
 }
 
 void local_destination_close(struct local_destination *destination)
@@ -413,7 +412,7 @@ void local_destination_close(struct local_destination *destination)
         remove_tree(destination);
         close(destination->tree);
     }
-    draft_close(&destination->hidden);
+    draft_close(&destination->draft);
     if (destination->root >= 0)
         close(destination->root);
     VEC_FREE(&destination->nodes);

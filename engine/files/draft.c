@@ -63,7 +63,7 @@ static void empty_folder(int parent, const char *name, unsigned depth)
 }
 
 /* Closing alone would leave the lock with any child that was forked meanwhile. */
-static void let_go(struct draft_folder *folder)
+static void unlock_draft(struct draft_folder *folder)
 {
     if (folder->lock >= 0) {
         flock(folder->lock, LOCK_UN);
@@ -75,7 +75,7 @@ static void let_go(struct draft_folder *folder)
 
 /* Returns an errno value: EWOULDBLOCK or ENOENT if another has the draft, or has removed it. Where
  * there is no lock to be had, it succeeds without `*locked`. */
-static int take(struct draft_folder *folder, bool *locked, int create)
+static int lock_draft(struct draft_folder *folder, bool *locked, int create)
 {
     *locked = false;
     folder->lock = -1;
@@ -92,11 +92,11 @@ static int take(struct draft_folder *folder, bool *locked, int create)
     if (*locked && fstat(folder->lock, &status) == 0 && status.st_nlink == 0)
         error = ENOENT;
     if (error)
-        let_go(folder);
+        unlock_draft(folder);
     return error;
 }
 
-static bool holds(const struct draft_folder *folder, const char *name)
+static bool draft_contains(const struct draft_folder *folder, const char *name)
 {
     struct stat status;
     return fstatat(folder->folder, name, &status, AT_SYMLINK_NOFOLLOW) == 0;
@@ -109,13 +109,13 @@ static void remove_draft(struct draft_folder *folder)
     char kept[sizeof KEPT_PREFIX + sizeof folder->name];
     snprintf(kept, sizeof kept, KEPT_PREFIX "%s", folder->name + strlen(PREFIX));
     unlinkat(folder->folder, DRAFT_OLD, AT_REMOVEDIR);
-    if (!holds(folder, DRAFT_OLD) || !holds(folder, DRAFT_NEW)) {
+    if (!draft_contains(folder, DRAFT_OLD) || !draft_contains(folder, DRAFT_NEW)) {
         empty_folder(folder->folder, ".", 0);
         unlinkat(folder->folder, LOCK, 0);
     } else if (renameat(folder->parent, folder->name, folder->parent, kept) == 0) {
         empty_folder(folder->folder, DRAFT_NEW, 1);
     }
-    let_go(folder);
+    unlock_draft(folder);
     unlinkat(folder->parent, folder->name, AT_REMOVEDIR);
 }
 
@@ -139,7 +139,7 @@ static int make_draft(struct draft_folder *folder)
              text_from_bytes(digits, random, sizeof random));
     if (mkdirat(folder->parent, folder->name, 0777) != 0)
         return errno;
-    int error = take(folder, &locked, O_CREAT);
+    int error = lock_draft(folder, &locked, O_CREAT);
     if (error)
         unlinkat(folder->parent, folder->name, AT_REMOVEDIR);
     else if (locked && read_boot_id(boot_id))
@@ -209,13 +209,13 @@ static void sweep_folder(const char *folder)
         struct draft_folder draft_folder = {.parent = dirfd(listing)};
         bool locked;
         memcpy(draft_folder.name, each->d_name, strlen(each->d_name));
-        if (take(&draft_folder, &locked, 0) != 0)
+        if (lock_draft(&draft_folder, &locked, 0) != 0)
             continue;
         if ((locked && (is_from_this_kernel(&draft_folder) || is_on_this_host_alone(folder))) ||
             is_old(&draft_folder))
             remove_draft(&draft_folder);
         else
-            let_go(&draft_folder);
+            unlock_draft(&draft_folder);
     }
     closedir(listing);
 }

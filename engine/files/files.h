@@ -125,7 +125,7 @@ struct destination_options {
 /* Whether the address is a folder already, or is spelled as one. */
 bool destination_is_folder(const char *address);
 
-/* Checks that the way is clear, and makes room for the files under temporary names. */
+/* Checks that nothing is in the way, and makes room for the files under temporary names. */
 int destination_open(struct file_destination **out, const char *address,
                      const struct destination_options *options);
 int destination_write(struct file_destination *destination, const struct destination_file *file,

@@ -1,4 +1,5 @@
-/* What sources and destinations among a backend's objects share. */
+/* What remote sources and destinations share: opening, finding and reading plain objects in a
+ * backend. */
 #ifndef ENGINE_FILES_OBJECTS_H
 #define ENGINE_FILES_OBJECTS_H
 

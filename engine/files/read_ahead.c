@@ -1,4 +1,4 @@
-/* Fetchers take the blocks in order while the window has room. A reader whose block is still
+/* Fetcher threads take the blocks in order while the window has room. A reader whose block is still
  * waiting fetches it itself, so no order of reads can leave everyone waiting. */
 #include "engine/files/read_ahead.h"
 

@@ -1,4 +1,5 @@
-/* What the kinds of source share. Only they include this. */
+/* The local and the remote implementation of a file source, and what they share. Only the source*.c
+ * files include this. */
 #ifndef ENGINE_FILES_SOURCE_H
 #define ENGINE_FILES_SOURCE_H
 

@@ -1,4 +1,5 @@
-/* Any file of a source at a local path, for a library that has to map it. */
+/* Giving any file of a source a local path, for a library that has to map it. A remote file is
+ * downloaded first. */
 #include "base/file.h"
 #include "base/pool.h"
 #include "engine/files/source.h"

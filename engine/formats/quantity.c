@@ -1,4 +1,4 @@
-/* Sizes and durations, from text. */
+/* Parsing sizes such as "4GB" and durations such as "10m". */
 #include "base/error.h"
 
 #include <chunkpoint/bindings.h>

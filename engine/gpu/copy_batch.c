@@ -1,3 +1,4 @@
+/* Joining device copies. At most one is pending: the next either extends it or flushes it. */
 #include "engine/gpu/copy_batch.h"
 
 int copy_batch_flush(struct copy_batch *batch)

@@ -1,6 +1,6 @@
-/* A courier puts copies on a lane, joined into as few as it can: bytes that follow on become one
- * copy, and equal runs at even steps become the rows of one. Each call costs microseconds, and
- * small copies leave the bus idle. */
+/* A copy batch queues copies on a device stream, joined into as few as it can: bytes that follow on
+ * become one copy, and equal runs at even steps become the rows of one. Each call costs
+ * microseconds, and small copies leave the bus idle. */
 #ifndef ENGINE_GPU_COPY_BATCH_H
 #define ENGINE_GPU_COPY_BATCH_H
 
@@ -19,10 +19,10 @@ int copy_batch_read(struct copy_batch *batch, const struct view *view, uint64_t 
 int copy_batch_write(struct copy_batch *batch, const struct view *view, uint64_t local,
                      const uint8_t *from, size_t size);
 
-/* Between two blocks of the lane's own. */
+/* Between two blocks of the stream's own. */
 int copy_batch_copy(struct copy_batch *batch, uint8_t *to, const uint8_t *from, size_t size);
 
-/* Nothing is certain to be on the lane until this. */
+/* Nothing is certain to be on the stream until this. */
 int copy_batch_flush(struct copy_batch *batch);
 
 #endif

@@ -1,3 +1,4 @@
+/* Finding and loading the GPU module, which is never unloaded, and checking device pieces. */
 #include "engine/gpu/gpu.h"
 
 #include <dlfcn.h>

@@ -1,3 +1,4 @@
+/* Giving NCCL work, and polling for its end so that a dead peer gives a timeout. */
 #include "engine/gpu/nccl_comm.h"
 
 #include <inttypes.h>
@@ -27,7 +28,7 @@ static int ask_finished(bool *done, void *arg)
 }
 
 /* Aborting ends the kernels that wait for a dead peer. A borrowed communicator is its owner's to
- * abort, and until then it may go on using the lane. */
+ * abort, and until then it may go on using the stream. */
 static int give_up(struct nccl_comm *comm, int status, bool is_queued)
 {
     struct failure cause = {0};

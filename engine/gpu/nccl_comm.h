@@ -1,5 +1,5 @@
-/* An NCCL communicator on a lane. Each call returns once its work is done or the lane's timeout has
- * passed, and after a failure the fabric can only be closed. */
+/* An NCCL communicator on a device stream. Each call returns once its work is done or the stream's
+ * timeout has passed, and after a failure the communicator can only be closed. */
 #ifndef ENGINE_GPU_NCCL_COMM_H
 #define ENGINE_GPU_NCCL_COMM_H
 

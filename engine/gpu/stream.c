@@ -1,3 +1,4 @@
+/* Opening, waiting for and closing a device stream. */
 #include "engine/gpu/stream.h"
 
 #include <unistd.h>
@@ -32,7 +33,7 @@ int device_stream_open(struct device_stream *stream, const struct device_context
     return failure_raise(&result);
 }
 
-static void *dismantle(void *arg)
+static void *free_resources(void *arg)
 {
     struct device_stream *stream = arg;
     stream->cuda->adopt_thread(stream->device);
@@ -54,7 +55,8 @@ static void *dismantle(void *arg)
 void device_stream_close(struct device_stream *stream)
 {
     pthread_t thread;
-    if (stream->cuda && !stream->abandoned && thread_start(&thread, dismantle, stream) == CKPT_OK)
+    if (stream->cuda && !stream->abandoned &&
+        thread_start(&thread, free_resources, stream) == CKPT_OK)
         pthread_join(thread, NULL);
     if (stream->pinned)
         *stream->pinned = (struct pages){0};

@@ -1,15 +1,16 @@
-/* A lane: the library's own stream on one device, with the events and the memory that its copies
- * use.
+/* A device stream: the library's own CUDA stream on one device, with the events and the memory that
+ * its copies use.
  *
  * Waits poll, so a device that hangs gives a timeout. Memory that a copy may still reach is never
- * reused or freed: if the lane cannot be seen to be idle when it closes, that memory is let go. */
+ * reused or freed: if the stream cannot be seen to be idle when it closes, that memory is
+ * leaked. */
 #ifndef ENGINE_GPU_STREAM_H
 #define ENGINE_GPU_STREAM_H
 
 #include "base/system.h"
 #include "engine/gpu/gpu.h"
 
-/* Events are numbered. The first two are the lane's own. */
+/* Events are numbered. The first two are the stream's own. */
 enum {
     DEVICE_STREAM_FOLLOWED,
     DEVICE_STREAM_DRAINED,
@@ -31,17 +32,17 @@ struct device_stream {
     bool abandoned;   /* something else may still give it work, so it is never idle */
 };
 
-/* Makes the lane an idle one on the calling thread's current device, with events numbered below
+/* Makes the stream an idle one on the calling thread's current device, with events numbered below
  * `event_count`. One that is such already stays as it is. */
 int device_stream_open(struct device_stream *stream, const struct device_context *device_context,
                        size_t event_count, int64_t timeout_ms);
 void device_stream_close(struct device_stream *stream);
 
-/* An idle lane's one block of pinned memory. */
+/* An idle stream's one block of pinned memory. */
 int device_stream_pin(struct device_stream *stream, struct pages *block);
 void device_stream_unpin(struct device_stream *stream);
 
-/* The lane's later work comes after what `stream` has been given so far. */
+/* The device stream's later work comes after what `stream` has been given so far. */
 int device_stream_follow(struct device_stream *device_stream, void *stream);
 
 int device_stream_mark(struct device_stream *stream, size_t event);

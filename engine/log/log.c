@@ -1,3 +1,5 @@
+/* Reading the log into a state, and appending to it. Each record holds the checksum of the one
+ * before, which shows a log that is damaged or has been replaced. */
 #include "engine/log/log.h"
 
 #include "base/pool.h"
@@ -101,7 +103,7 @@ int log_scan(struct storage *storage, uint64_t first, uint64_t last, log_visit_f
     return rc;
 }
 
-static void forget(struct store_log *log)
+static void drop_state(struct store_log *log)
 {
     state_free(&log->state);
     log->loaded = log->pretends = false;
@@ -111,7 +113,7 @@ static int apply(struct store_log *log, const struct record *record, const struc
 {
     int rc = state_apply(&log->state, record, object);
     if (rc != CKPT_OK)
-        forget(log);
+        drop_state(log);
     return rc;
 }
 
@@ -200,9 +202,9 @@ static int read_on(struct catch_up *catch_up, uint64_t known, const cancel_flag 
     return log_scan(log->storage, max_u64(first, 1), last, follow, catch_up, cancel);
 }
 
-/* A record that is put back from a backup mends the log without a repair, and so without a reset
- * record that would tell a handle which has been open meanwhile. */
-static int forget_if_restored(struct store_log *log, const cancel_flag *cancel)
+/* A record that is put back from a backup makes the log whole without a repair, and so without a
+ * reset record that would tell a handle which has been open meanwhile. */
+static int drop_state_if_restored(struct store_log *log, const cancel_flag *cancel)
 {
     if (log->state.broken_at == 0 || !log->unreadable)
         return CKPT_OK;
@@ -212,17 +214,17 @@ static int forget_if_restored(struct store_log *log, const cancel_flag *cancel)
     record_free(&record);
     buffer_free(&object);
     if (rc == CKPT_OK)
-        forget(log);
+        drop_state(log);
     return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
 }
 
 static int refresh(struct store_log *log, uint64_t known, const cancel_flag *cancel)
 {
-    TRY(forget_if_restored(log, cancel));
+    TRY(drop_state_if_restored(log, cancel));
     struct catch_up catch_up = {log, log->loaded, false};
     int rc = read_on(&catch_up, known, cancel);
     if (catch_up.replaced || (rc != CKPT_OK && !catch_up.warm))
-        forget(log);
+        drop_state(log);
     if (rc == CKPT_OK)
         log->loaded = log->has_been_read = true;
     return catch_up.replaced ? refresh(log, 0, cancel) : rc;
@@ -321,7 +323,8 @@ static int put_record(struct store_log *log, const struct record *record,
 }
 
 /* The record is durable by now, so nothing here may fail the append. */
-static void absorb(struct store_log *log, const struct record *record, const struct buffer *object)
+static void apply_appended(struct store_log *log, const struct record *record,
+                           const struct buffer *object)
 {
     bool due = (record->number % SNAPSHOT_EVERY == 0 || record->kind == RECORD_RESET) &&
                !record_fits_first_format(record);
@@ -339,7 +342,7 @@ static int add_record(struct store_log *log, const struct buffer *object, const 
     if (rc == CKPT_OK)
         rc = put_record(log, &record, object, cancel);
     if (rc == CKPT_OK)
-        absorb(log, &record, object);
+        apply_appended(log, &record, object);
     record_free(&record);
     return rc;
 }
@@ -369,7 +372,7 @@ int log_append(struct store_log *log, log_compose_fn compose, void *arg, const c
 {
     pthread_mutex_lock(&log->lock);
     if (log->pretends)
-        forget(log);
+        drop_state(log);
     int64_t delay_ms = 1;
     int rc = refresh(log, 0, cancel);
     /* Each lost race is another writer's progress, so the loop needs no bound of its own. */
@@ -396,7 +399,7 @@ int log_pretend(struct store_log *log, log_compose_fn compose, void *arg, const 
     if (rc == CKPT_OK && record.kind != RECORD_NONE) {
         log->pretends = true;
         if ((rc = state_pretend(&log->state, &record)) != CKPT_OK)
-            forget(log);
+            drop_state(log);
     }
     record_free(&record);
     pthread_mutex_unlock(&log->lock);

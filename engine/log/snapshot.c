@@ -1,3 +1,4 @@
+/* Reading, writing and pruning snapshots of the log's state. */
 #include "engine/log/snapshot.h"
 
 struct listed_snapshot {

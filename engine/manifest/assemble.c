@@ -1,3 +1,5 @@
+/* Joining parts into a root. All ranks must agree on the step, on each entry's type and on the
+ * contents of replicas, and their pieces must cover each entry exactly once. */
 #include "engine/manifest/assemble.h"
 
 #include <inttypes.h>

@@ -1,3 +1,4 @@
+/* Encoding and decoding the parts and the root of a manifest. Stored bytes are untrusted. */
 #include "engine/manifest/manifest.h"
 
 #include "base/map.h"
@@ -31,7 +32,7 @@ void chunk_decode(struct cursor *in, struct chunk *chunk)
                            chunk->raw_size <= CHUNK_BYTES);
 }
 
-static int compare_places(const void *a, const void *b)
+static int compare_locations(const void *a, const void *b)
 {
     const struct chunk *x = *(const struct chunk *const *)a, *y = *(const struct chunk *const *)b;
     int order = pack_id_compare(&x->pack.id, &y->pack.id);
@@ -40,7 +41,7 @@ static int compare_places(const void *a, const void *b)
 
 int chunks_list_packs(struct pack_list *packs, struct chunk_list *chunks)
 {
-    VEC_SORT(chunks, compare_places);
+    VEC_SORT(chunks, compare_locations);
     for (size_t i = 0; i < chunks->count; i++) {
         const struct chunk *chunk = chunks->items[i];
         if (i == 0 || pack_id_compare(&chunks->items[i - 1]->pack.id, &chunk->pack.id) != 0) {

@@ -1,4 +1,5 @@
-/* Manifests: a part from each rank lists its chunks, and the root says which part holds what.
+/* Manifests: the description of a checkpoint's contents. Each rank writes a part, which lists its
+ * chunks, and one root says which part holds what.
  *
  * The commit record pins the root by its checksum, and the root pins each part the same way. */
 #ifndef ENGINE_MANIFEST_MANIFEST_H
@@ -43,7 +44,7 @@ struct pack_list {
     VEC_MEMBERS(struct pack_ref);
 };
 
-/* Adds the packs that the rows lie in, with how much of each they use. It reorders the rows. */
+/* Adds the packs that the chunks lie in, with how much of each they use. It reorders the chunks. */
 int chunks_list_packs(struct pack_list *packs, struct chunk_list *chunks);
 
 /* A region of an entry; its chunks, joined in order, are the region's row-major bytes. */
@@ -54,7 +55,7 @@ struct stored_piece {
     size_t chunk_count;
 };
 
-/* A rank's word on the contents of a piece that others hold too. All who hold it must agree. */
+/* A rank's checksum of a piece that others hold too. All who hold it must agree. */
 struct replica {
     uint64_t key;
     struct checksum contents;

@@ -1,3 +1,4 @@
+/* Building and comparing outlines. */
 #include "engine/manifest/outline.h"
 
 #include "base/text.h"

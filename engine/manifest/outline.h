@@ -1,8 +1,8 @@
-/* A checkpoint's outline: its tensors and its top-level parts, as sets of hashes.
+/* A checkpoint's outline: its tensors and its top-level parts, such as "model" and "optimizer", as
+ * sets of hashes. Comparing two shows whether one checkpoint lacks something that another has.
  *
  * A tensor counts by its name and all but its first dimension, in which buffers and vocabularies
- * grow while the model stays the same.
- */
+ * grow while the model stays the same. */
 #ifndef ENGINE_MANIFEST_OUTLINE_H
 #define ENGINE_MANIFEST_OUTLINE_H
 

@@ -1,3 +1,4 @@
+/* Checking, copying and encoding summaries, metrics and tags. */
 #include "engine/manifest/summary.h"
 
 #include "base/text.h"

@@ -1,4 +1,5 @@
-/* What is known of a checkpoint apart from its contents, and the rules for the words in it. */
+/* What is known of a checkpoint apart from its contents: its step, ancestry, metrics, tags and
+ * metadata. Also the rules for the names of runs, tags and metrics. */
 #ifndef ENGINE_MANIFEST_SUMMARY_H
 #define ENGINE_MANIFEST_SUMMARY_H
 

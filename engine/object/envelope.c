@@ -1,3 +1,4 @@
+/* Writing and checking the envelope of a stored object. */
 #include "engine/object/envelope.h"
 
 #include <string.h>

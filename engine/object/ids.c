@@ -1,3 +1,4 @@
+/* Ids, hashes and lists of packs, and making and parsing the keys of stored objects. */
 #include "engine/object/ids.h"
 
 #include "base/text.h"

@@ -1,3 +1,4 @@
+/* The chunk cache: a map by checksum, under one lock. */
 #include "engine/pipeline/chunk_cache.h"
 
 #include <stdio.h>

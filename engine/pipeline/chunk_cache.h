@@ -1,5 +1,7 @@
-/* What a job has itself written or loaded, by checksum. A chunk found here needs no SHA-256, no
- * copy and no read but its turn in the sample. All functions are thread-safe. */
+/* The chunk cache: where the chunks that a job has itself written or loaded are stored, by
+ * checksum. It holds none of their bytes. A chunk found here needs no SHA-256 and no copy, and is
+ * read only when its turn comes to be read back (store/read_back.h). All functions are
+ * thread-safe. */
 #ifndef ENGINE_PIPELINE_CHUNK_CACHE_H
 #define ENGINE_PIPELINE_CHUNK_CACHE_H
 
@@ -19,7 +21,7 @@ struct cache_source {
 
 struct cached_chunk {
     struct chunk chunk;
-    struct uid save; /* of its witness */
+    struct uid save; /* of its cache source */
 };
 
 struct cached_chunk_list {
@@ -39,7 +41,7 @@ void chunk_cache_init(struct chunk_cache *cache);
 void chunk_cache_clear(struct chunk_cache *cache);
 void chunk_cache_free(struct chunk_cache *cache);
 
-/* These only save work later, so they cannot fail. One witness too many clears the memo first. */
+/* These only save work later, so they cannot fail. One source too many clears the cache first. */
 void chunk_cache_add_source(struct chunk_cache *cache, const char *run, struct uid id,
                             struct uid save);
 void chunk_cache_add_chunk(struct chunk_cache *cache, struct uid save, const struct chunk *chunk);

@@ -1,3 +1,5 @@
+/* Looking for a chunk in the chunk cache, in this save and in the catalog. One that the catalog
+ * suggests is read and checked before it is reused. */
 #include "engine/pipeline/dedup.h"
 
 #include "engine/pipeline/reader.h"
@@ -12,8 +14,8 @@ void dedup_init(struct dedup *dedup, struct store_log *log, struct chunk_cache *
     pthread_mutex_init(&dedup->lock, NULL);
 }
 
-static int check_known(struct dedup *dedup, struct cached_chunk_list *chunks,
-                       struct chunk_list *rows)
+static int check_cached_packs(struct dedup *dedup, struct cached_chunk_list *chunks,
+                              struct chunk_list *rows)
 {
     TRY(chunk_cache_copy_chunks(dedup->cache, chunks));
     VEC_EACH (cached, chunks)
@@ -28,7 +30,7 @@ int dedup_admit(struct dedup *dedup, const struct reuse_set *reuse_set)
     TRY(reuse_admit(&dedup->reuse, reuse_set));
     struct cached_chunk_list chunks = {0};
     struct chunk_list rows = {0};
-    int rc = dedup->cache ? check_known(dedup, &chunks, &rows) : CKPT_OK;
+    int rc = dedup->cache ? check_cached_packs(dedup, &chunks, &rows) : CKPT_OK;
     VEC_FREE(&rows);
     VEC_FREE(&chunks);
     atomic_store(&dedup->ready, rc == CKPT_OK);
@@ -118,7 +120,7 @@ static int complete_if_live(struct dedup *dedup, struct pack_ref *pack, const ch
     return rc;
 }
 
-/* One rotten chunk would otherwise spread to every checkpoint that shares it. */
+/* One damaged chunk would otherwise spread to every checkpoint that shares it. */
 static int check_candidate(bool *good, struct dedup *dedup, const struct chunk *candidate,
                            const void *raw, struct scratch *scratch)
 {

@@ -1,5 +1,5 @@
-/* Finding chunks that need not be written: in the job's memo, earlier in this save, or in the
- * store.
+/* Deduplication: finding chunks that need not be written, because they are in the job's chunk
+ * cache, earlier in this save, or in the store.
  *
  * A stored chunk is reused only if its pack was live at the save's begin record, which pins it. The
  * catalog only suggests candidates; the log, the rule in reuse.h and the stored bytes decide. */
@@ -16,7 +16,7 @@ struct dedup {
     struct reuse reuse;
     struct chunk_cache *cache; /* or NULL */
     struct catalog *catalog;   /* or NULL; may be set until dedup_find is first called */
-    atomic_bool ready;         /* the rule has its ticket, and has checked the memo's packs */
+    atomic_bool ready;         /* `reuse` has its reuse set, and has checked the cache's packs */
 
     pthread_mutex_t lock;
     struct map first_rows; /* by address */
@@ -31,19 +31,20 @@ void dedup_free(struct dedup *dedup);
 /* Whether dedup_recall could find anything yet. */
 bool dedup_can_recall(struct dedup *dedup);
 
-/* Given its checksum and size, completes a row from the memo. */
+/* Given its checksum and size, completes a chunk from the cache. */
 bool dedup_recall(struct dedup *dedup, struct chunk *chunk);
 
-/* Given its address too, sets `*twin` to an earlier row of this save with that address, or NULL. */
+/* Given its address too, sets `*twin` to an earlier chunk of this save with that address, or
+ * NULL. */
 int dedup_find_twin(const struct chunk **twin, struct dedup *dedup, const struct chunk *chunk);
 
-/* The same, or failing that it completes the row from the store and sets `*twin` to the row itself;
- * NULL means that it must be written. `raw` may be NULL, and then a candidate is checked by its
- * SHA-256. */
+/* The same, or failing that it completes the chunk from the store and sets `*twin` to the chunk
+ * itself; NULL means that it must be written. `raw` may be NULL, and then a candidate is checked by
+ * its SHA-256. */
 int dedup_find(const struct chunk **twin, struct dedup *dedup, const ckpt_entry *entry,
                struct chunk *chunk, const void *raw, struct scratch *scratch);
 
-/* The catalog's form of a row, and back: `chunk` keeps its address, checksum and raw size. */
+/* The catalog's form of a chunk, and back: `chunk` keeps its address, checksum and raw size. */
 struct catalog_chunk chunk_for_catalog(const struct chunk *chunk);
 bool chunk_place_at(struct chunk *chunk, const struct catalog_chunk *place);
 

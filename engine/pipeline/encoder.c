@@ -1,3 +1,5 @@
+/* Hashing, deduplicating and compressing a save's chunks, and moving reused ones out of packs that
+ * may not be reused. */
 #include "engine/pipeline/encoder.h"
 
 #include "base/pool.h"
@@ -82,12 +84,12 @@ struct guarded_encoder {
  * the stage wakes them with a cancellation, which must not hide the failure that caused it. */
 static int encode_or_stop(void *arg, unsigned worker, size_t index)
 {
-    struct guarded_encoder *all = arg;
-    int rc = encode_batch(all->encoder, worker, index);
-    if (rc == CKPT_OK || atomic_exchange(&all->failed, true))
+    struct guarded_encoder *guarded = arg;
+    int rc = encode_batch(guarded->encoder, worker, index);
+    if (rc == CKPT_OK || atomic_exchange(&guarded->failed, true))
         return CKPT_OK;
-    if (all->encoder->stage)
-        stage_stop(all->encoder->stage);
+    if (guarded->encoder->stage)
+        stage_stop(guarded->encoder->stage);
     return rc;
 }
 
@@ -173,9 +175,9 @@ static int leave_refused_packs(struct encoder *encoder, struct chunk_list *reuse
 int encoder_run(struct encoder *encoder)
 {
     struct chunk_list reused = {0};
-    struct guarded_encoder all = {.encoder = encoder};
+    struct guarded_encoder guarded = {.encoder = encoder};
     int rc = parallel_for(encoder->plan->batches.count, encoder->workspace->threads, encode_or_stop,
-                          &all);
+                          &guarded);
     if (rc == CKPT_OK)
         rc = leave_refused_packs(encoder, &reused);
     rc = packer_finish(encoder->packer, rc);

@@ -16,8 +16,8 @@ struct encoder {
     const char *run;
 };
 
-/* Deals with every cut of the plan, on the workspace's threads, and finishes the packer. Afterwards
- * every chunk is in one of this save's packs, or in an older one that may be reused. */
+/* Deals with every chunk of the plan, on the workspace's threads, and finishes the packer.
+ * Afterwards every chunk is in one of this save's packs, or in an older one that may be reused. */
 int encoder_run(struct encoder *encoder);
 
 #endif

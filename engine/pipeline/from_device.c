@@ -1,8 +1,10 @@
+/* The thread that queues a save's device copies, and hands each batch to the encoders once its
+ * copies have finished. */
 #include "engine/pipeline/from_device.h"
 
 #include "engine/gpu/copy_batch.h"
 
-/* Batches are queued in convoys, each ending in an event that releases them to the encoders. */
+/* Batches are queued in copy groups, each ending in an event that releases them to the encoders. */
 enum {
     COPY_GROUPS = 32,
     SMALLEST_COPY_GROUP = 4 << 20,
@@ -58,7 +60,7 @@ int from_device_prepare(struct from_device *from_device, struct stage *stage, in
     return device_stream_follow(&from_device->stream, stage->plan->device_context.stream);
 }
 
-static void reach(struct from_device *from_device, enum copy_progress progress)
+static void set_progress(struct from_device *from_device, enum copy_progress progress)
 {
     pthread_mutex_lock(&from_device->lock);
     from_device->reached = progress;
@@ -71,10 +73,10 @@ static size_t event_of(enum copy_progress progress)
     return progress == COPIES_ALL_QUEUED ? EVENT_OF_ALL : EVENT_OF_PROMPT;
 }
 
-static int announce(struct from_device *from_device, enum copy_progress progress)
+static int record_progress(struct from_device *from_device, enum copy_progress progress)
 {
     TRY(device_stream_mark(&from_device->stream, event_of(progress)));
-    reach(from_device, progress);
+    set_progress(from_device, progress);
     return CKPT_OK;
 }
 
@@ -82,12 +84,12 @@ struct copy_queue {
     struct from_device *from_device;
     size_t copy_group_bytes;
     size_t queued, captured; /* the batches before these are so */
-    size_t sent, arrived;    /* convoys */
+    size_t sent, arrived;    /* copy groups */
     size_t ends[COPY_GROUPS];
 };
 
-/* With room for everything, all convoys can be queued at once. Otherwise several share the ring, so
- * that copying and encoding overlap. */
+/* With room for everything, all copy groups can be queued at once. Otherwise several share the
+ * ring, so that copying and encoding overlap. */
 static size_t choose_copy_group_bytes(const struct stage *stage)
 {
     uint64_t total = 0;
@@ -121,9 +123,10 @@ static int send_copy_group(struct copy_queue *queue)
     queue->ends[queue->sent % COPY_GROUPS] = queue->queued;
     TRY(device_stream_mark(batch.stream, FIRST_COPY_GROUP_EVENT + queue->sent++ % COPY_GROUPS));
     if (queue->queued == plan->prompt_batches)
-        TRY(announce(queue->from_device, COPIES_PROMPT_QUEUED));
-    return queue->queued == plan->batches.count ? announce(queue->from_device, COPIES_ALL_QUEUED)
-                                                : CKPT_OK;
+        TRY(record_progress(queue->from_device, COPIES_PROMPT_QUEUED));
+    return queue->queued == plan->batches.count
+               ? record_progress(queue->from_device, COPIES_ALL_QUEUED)
+               : CKPT_OK;
 }
 
 static int receive_copy_group(struct copy_queue *queue, bool wait)
@@ -165,10 +168,10 @@ static void *run_from_device(void *arg)
     struct from_device *from_device = arg;
     int rc = copy_all(from_device);
     stage_fail(from_device->stage, rc);
-    /* A lane that stays busy is not used again, and neither is the ring. */
+    /* A device stream that stays busy is not used again, and neither is the ring. */
     if (rc != CKPT_ETIMEDOUT)
         device_stream_drain(&from_device->stream);
-    reach(from_device, COPIES_IDLE);
+    set_progress(from_device, COPIES_IDLE);
     return NULL;
 }
 
@@ -177,13 +180,13 @@ void from_device_start(struct from_device *from_device, struct stage *stage)
     if (!has_device_batches(stage->plan))
         return;
     from_device->stage = stage;
-    reach(from_device, COPIES_STARTED);
+    set_progress(from_device, COPIES_STARTED);
     int rc = thread_start(&from_device->thread, run_from_device, from_device);
     if (rc == CKPT_OK)
         return;
     from_device->stage = NULL;
     stage_fail(stage, rc);
-    reach(from_device, COPIES_IDLE);
+    set_progress(from_device, COPIES_IDLE);
 }
 
 void from_device_join(struct from_device *from_device)
@@ -193,7 +196,8 @@ void from_device_join(struct from_device *from_device)
     from_device->stage = NULL;
 }
 
-static enum copy_progress await_mark(struct from_device *from_device, enum copy_progress progress)
+static enum copy_progress await_progress(struct from_device *from_device,
+                                         enum copy_progress progress)
 {
     pthread_mutex_lock(&from_device->lock);
     while (from_device->reached < progress)
@@ -205,7 +209,7 @@ static enum copy_progress await_mark(struct from_device *from_device, enum copy_
 
 int from_device_fence(struct from_device *from_device, enum copy_progress progress, void *stream)
 {
-    if (await_mark(from_device, progress) == COPIES_IDLE)
+    if (await_progress(from_device, progress) == COPIES_IDLE)
         return CKPT_OK;
     const struct device_stream *device_stream = &from_device->stream;
     struct failure result = {0};
@@ -214,6 +218,6 @@ int from_device_fence(struct from_device *from_device, enum copy_progress progre
                                   stream, device_stream->events[event_of(progress)]));
     /* Whatever the caller does next, it cannot change what is saved. */
     if (result.status != CKPT_OK)
-        await_mark(from_device, COPIES_IDLE);
+        await_progress(from_device, COPIES_IDLE);
     return failure_raise(&result);
 }

@@ -1,6 +1,6 @@
-/* The feeder copies a save's device pieces into the staging ring, which it keeps pinned.
+/* Copying a save's device pieces from the GPU into the staging ring, which is kept pinned.
  *
- * It has a thread of its own, because queueing a copy can block: on room in the ring, or on the
+ * This has a thread of its own, because queueing a copy can block: on room in the ring, or on the
  * driver's queue. The caller waits at most until the copies are queued, and its stream does the
  * rest of the waiting. */
 #ifndef ENGINE_PIPELINE_FROM_DEVICE_H
@@ -41,7 +41,7 @@ int from_device_prepare(struct from_device *from_device, struct stage *stage, in
 void from_device_start(struct from_device *from_device, struct stage *stage);
 void from_device_join(struct from_device *from_device);
 
-/* Makes `stream` wait for the copies up to one of the two queued marks. */
+/* Makes `stream` wait for the copies up to COPIES_PROMPT_QUEUED or COPIES_ALL_QUEUED. */
 int from_device_fence(struct from_device *from_device, enum copy_progress progress, void *stream);
 
 #endif

@@ -1,3 +1,4 @@
+/* Checking a manifest's packs by their indexes, and its chunks by reading every one. */
 #include "engine/pipeline/integrity.h"
 
 #include "base/pool.h"

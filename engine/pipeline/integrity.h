@@ -1,4 +1,4 @@
-/* Whether everything that a manifest names is there and right. */
+/* Checking that every pack and chunk that a manifest names is in storage and undamaged. */
 #ifndef ENGINE_PIPELINE_INTEGRITY_H
 #define ENGINE_PIPELINE_INTEGRITY_H
 

@@ -1,3 +1,5 @@
+/* Fetching a manifest's root and parts, each checked against the checksum that names it, where
+ * there is one. */
 #include "engine/pipeline/manifest_reader.h"
 
 #include "base/pool.h"

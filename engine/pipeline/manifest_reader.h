@@ -1,4 +1,4 @@
-/* A stored manifest: its root, and its parts as they are needed. */
+/* Reading a stored manifest: its root at once, and its parts as they are needed. */
 #ifndef ENGINE_PIPELINE_MANIFEST_READER_H
 #define ENGINE_PIPELINE_MANIFEST_READER_H
 

@@ -1,4 +1,5 @@
-/* What running work shares with whoever watches it: counters out, a cancel flag in. */
+/* What running work shares with whoever watches it: progress counters that the work updates, and a
+ * flag by which it is canceled. */
 #ifndef ENGINE_PIPELINE_METER_H
 #define ENGINE_PIPELINE_METER_H
 

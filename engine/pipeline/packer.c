@@ -1,3 +1,5 @@
+/* Filling and writing packs. A pack buffer goes from free to filling, sealed, writing and free
+ * again, and is written only once no encoder is still copying into it. */
 #include "engine/pipeline/packer.h"
 
 #include "base/copy.h"
@@ -22,7 +24,7 @@ struct pack {
     struct pack_id id;
     size_t used;
     unsigned copying; /* encoders that have room in it and are still filling that */
-    VEC(struct chunk *) rows;
+    VEC(struct chunk *) chunks;
 };
 
 struct packer {
@@ -72,11 +74,11 @@ int check_free_space(struct storage *storage, uint64_t min_free_bytes, uint64_t 
 
 static int write_pack(struct packer *packer, struct pack *full)
 {
-    size_t size = full->used + pack_overhead(full->rows.count);
-    VEC_EACH (chunk, &full->rows)
+    size_t size = full->used + pack_overhead(full->chunks.count);
+    VEC_EACH (chunk, &full->chunks)
         (*chunk)->pack.size = (uint32_t)size;
     struct buffer index = {0};
-    int rc = pack_encode_index(&index, full->id, full->rows.items, full->rows.count);
+    int rc = pack_encode_index(&index, full->id, full->chunks.items, full->chunks.count);
     if (rc == CKPT_OK)
         memcpy(full->memory->data + full->used, index.data, index.size);
     buffer_free(&index);
@@ -150,7 +152,7 @@ static int make_room(struct packer *packer, struct pack **pack, size_t size)
         TRY(failure_raise(&packer->writers.first_failure));
         struct pack *open = *pack;
         if (open &&
-            open->used + size + pack_overhead(open->rows.count + 1) <= capacity_of(packer, open))
+            open->used + size + pack_overhead(open->chunks.count + 1) <= capacity_of(packer, open))
             return CKPT_OK;
         if (open) {
             seal(packer, pack);
@@ -158,7 +160,7 @@ static int make_room(struct packer *packer, struct pack **pack, size_t size)
             TRY(pages_reserve(open->memory, packer->workspace->pack_bytes));
             open->phase = PACK_FILLING;
             open->id = packer->next;
-            open->used = open->rows.count = 0;
+            open->used = open->chunks.count = 0;
             packer->next.number++;
             *pack = open;
         } else {
@@ -175,7 +177,7 @@ int packer_add(struct packer *packer, struct chunk *chunk, const struct encoded 
     int rc = make_room(packer, pack, encoded->size);
     struct pack *open = *pack;
     if (rc == CKPT_OK)
-        rc = VEC_PUSH(&open->rows, chunk);
+        rc = VEC_PUSH(&open->chunks, chunk);
     if (rc != CKPT_OK) {
         pthread_mutex_unlock(&packer->writers.lock);
         return rc;
@@ -219,7 +221,7 @@ int packer_finish(struct packer *packer, int status)
 
     int rc = failure_raise(&packer->writers.first_failure);
     for (size_t i = 0; i < COUNT_OF(packer->packs); i++)
-        VEC_FREE(&packer->packs[i].rows);
+        VEC_FREE(&packer->packs[i].chunks);
     mem_free(packer);
     return rc;
 }

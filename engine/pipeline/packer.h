@@ -24,8 +24,8 @@ enum pack_class {
     PACK_CLASS_COUNT
 };
 
-/* Thread-safe. Sets the row's codec and location, of which the pack's size follows by
- * packer_finish. The row's address, checksum and raw size are set already, and it must stay where
+/* Thread-safe. Sets the chunk's codec and location, of which the pack's size follows by
+ * packer_finish. The chunk's address, checksum and raw size are set already, and it must stay where
  * it is. */
 int packer_add(struct packer *packer, struct chunk *chunk, const struct encoded *encoded,
                enum pack_class pack_class);

@@ -1,3 +1,4 @@
+/* Cutting a rank's pieces into chunks, and choosing which of them this rank writes. */
 #include "engine/pipeline/plan.h"
 
 #include "base/map.h"
@@ -54,7 +55,7 @@ int plan_add(struct plan *plan, const ckpt_piece *given, uint32_t rank)
 }
 
 /* Ranks do not see each other's new chunks, so tied weights are stored once only if each holder
- * takes the same stretch under both names. */
+ * takes the same chunks under both names. */
 static int find_ties(struct plan *plan)
 {
     struct map firsts = {0};
@@ -95,7 +96,7 @@ static uint64_t grid_offset(const struct source *source)
 
 /* Holders split a range between them, taking turns by key so that single chunks spread out too. One
  * holder writes a whole box. */
-static void choose_own_rows(struct source *source)
+static void choose_own_chunks(struct source *source)
 {
     uint64_t count = source->holders.count;
     bool lowest = source->flags & CKPT_PIECE_LOWEST_RANK;
@@ -146,13 +147,13 @@ static enum copy_priority priority_of(const struct source *source)
 
 static int cut_sources(struct plan *plan, enum copy_priority wanted)
 {
-    size_t batch_bytes = BATCH_BYTES; /* so the first cut starts a batch */
+    size_t batch_bytes = BATCH_BYTES; /* so the first chunk starts a batch */
     VEC_EACH (source, &plan->sources) {
         if (priority_of(source) != wanted)
             continue;
         uint64_t size = source->region.size, skew = grid_offset(source);
         source->row_count = size ? round_up(skew + size, CHUNK_BYTES) / CHUNK_BYTES : 0;
-        choose_own_rows(source);
+        choose_own_chunks(source);
         source->chunks = arena_alloc(&plan->arena, source->row_count, sizeof *source->chunks);
         if (!source->chunks)
             return CKPT_ENOMEM;

@@ -24,7 +24,7 @@ struct source {
     uint64_t key; /* equal on all ranks that hold this piece */
     uint64_t tie; /* the key of the rank's first piece in the same memory */
     struct share holders;
-    /* Set by plan_cut: all its chunks, and the stretch of them that this rank writes. */
+    /* Set by plan_cut: all its chunks, and the range of them that this rank writes. */
     struct chunk *chunks;
     size_t row_count, own_first, own_count;
 };
@@ -41,7 +41,7 @@ struct planned_chunk {
     const struct chunk *twin; /* an equal chunk of this save, whose location it takes */
 };
 
-/* The unit of work for a thread: cuts that follow each other, up to BATCH_BYTES. */
+/* The unit of work for a thread: chunks that follow each other, up to BATCH_BYTES. */
 struct batch {
     size_t first, count;
     size_t staged_bytes;
@@ -68,7 +68,7 @@ int plan_name_sources(struct plan *plan);
 /* Cuts the sources, once their holders are known. */
 int plan_cut(struct plan *plan);
 
-/* Fills in the pieces and replicas of the rank's part, once every cut is placed. They live in the
+/* Fills in the pieces and replicas of the rank's part, once every chunk is placed. They live in the
  * plan. */
 int plan_list(struct part *part, struct plan *plan);
 void plan_free(struct plan *plan);

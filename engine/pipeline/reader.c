@@ -1,3 +1,4 @@
+/* Merging the wanted chunks into ranged reads, then decoding and checking each. */
 #include "engine/pipeline/reader.h"
 
 #include "base/pool.h"
@@ -148,7 +149,7 @@ static int report_missing(const struct read_request *request, const struct range
     return CKPT_OK;
 }
 
-/* A row that has passed vouches for the next only if they agree in all that is checked. */
+/* A chunk that has passed spares the next its check only if they agree in all that is checked. */
 static bool same_chunk(const struct chunk *a, const struct chunk *b)
 {
     return a->offset == b->offset && a->raw_size == b->raw_size &&

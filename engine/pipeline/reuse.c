@@ -1,3 +1,5 @@
+/* The checks on a pack before its chunks are reused: that it is there, undamaged, not too old and
+ * mostly in use. */
 #include "engine/pipeline/reuse.h"
 
 #include "base/pool.h"
@@ -183,13 +185,14 @@ int reuse_confirm(struct reuse *reuse, struct chunk_list *chunks)
     return each_pack(reuse, chunks, look_for_pack);
 }
 
-/* ---- Chunks that have rotted ---- */
+/* ---- Reading chunks back ---- */
 
 static bool is_due(const struct chunk *chunk, uint64_t turn)
 {
     uint32_t first;
     memcpy(&first, chunk->pack.id.save.bytes + 4, sizeof first);
-    /* A pack has about 16 stretches, so one save's packs take the turns evenly. */
+    /* A pack has about 16 runs of READ_BACK_RUN_BYTES, so one save's packs take the turns
+     * evenly. */
     uint64_t place = (uint64_t)first + (uint64_t)chunk->pack.id.number * 16 +
                      chunk->offset / READ_BACK_RUN_BYTES;
     return (place + turn) % READ_BACK_TURNS == 0;
@@ -255,7 +258,7 @@ struct sparse_packs {
     size_t left;
 };
 
-static void excuse_held(struct sparse_packs *packs, const struct pack_references *references)
+static void mark_needed_packs(struct sparse_packs *packs, const struct pack_references *references)
 {
     for (const struct pack_ref *pack = references->packs;
          pack && pack < references->packs + references->pack_count; pack++) {
@@ -269,30 +272,30 @@ static void excuse_held(struct sparse_packs *packs, const struct pack_references
     }
 }
 
-static void excuse_by_run(struct sparse_packs *packs, const struct state *state,
-                          const struct run_state *run)
+static void mark_needed_by_run(struct sparse_packs *packs, const struct state *state,
+                               const struct run_state *run)
 {
     bool rotates = strcmp(run->name, packs->run) == 0;
     for (size_t i = run->checkpoints.count; packs->left > 0 && i-- > 0;) {
         const struct checkpoint_state *checkpoint = &run->checkpoints.items[i];
         if (checkpoint_exists(checkpoint) &&
             (!rotates || retention_is_lasting(state, run, &checkpoint->summary)))
-            excuse_held(packs, &checkpoint->references);
+            mark_needed_packs(packs, &checkpoint->references);
     }
     VEC_EACH (attached, &run->attachments)
-        excuse_held(packs, &attached->references);
+        mark_needed_packs(packs, &attached->references);
 }
 
-static int look_for_holders(void *arg, struct state *state)
+static int look_for_users(void *arg, struct state *state)
 {
     struct sparse_packs *packs = arg;
     struct run_state *run;
     TRY(state_find_run(&run, state, packs->run));
     if (run)
-        excuse_by_run(packs, state, run);
+        mark_needed_by_run(packs, state, run);
     for (size_t i = 0; packs->left > 0 && i < state->runs.count; i++) {
         TRY(state_open_run(&run, state, state->runs.items[i]));
-        excuse_by_run(packs, state, run);
+        mark_needed_by_run(packs, state, run);
     }
     return CKPT_OK;
 }
@@ -304,7 +307,7 @@ int reuse_drop_sparse_packs(struct reuse *reuse, struct chunk_list *chunks, cons
     VEC_EACH (pack, &packs.packs)
         packs.left += !pack_is_well_used(pack);
     if (rc == CKPT_OK && packs.left > 0)
-        rc = log_look_from(reuse->log, reuse->reuse_set->began_at, look_for_holders, &packs,
+        rc = log_look_from(reuse->log, reuse->reuse_set->began_at, look_for_users, &packs,
                            &reuse->meter->cancel);
     VEC_EACH (pack, &packs.packs)
         if (rc == CKPT_OK && !pack_is_well_used(pack))

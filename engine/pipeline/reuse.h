@@ -19,8 +19,9 @@ enum {
 /* What a writer must know of the log at its begin record. Rank 0 sends it to the others. */
 struct reuse_set {
     uint64_t began_at;
-    bool may_reuse;                     /* false while the log is damaged */
-    struct uid live[MAX_CACHE_SOURCES]; /* the saves of those witnesses that were live and whole */
+    bool may_reuse; /* false while the log is damaged */
+    struct uid
+        live[MAX_CACHE_SOURCES]; /* the saves of the cache sources that were live and whole */
     size_t live_count;
     VEC(struct location) damaged;
 };

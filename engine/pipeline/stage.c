@@ -1,3 +1,4 @@
+/* The staging ring, and the copying of host memory into it. */
 #include "engine/pipeline/stage.h"
 
 #include "base/pool.h"
@@ -45,7 +46,7 @@ void stage_free(struct stage *stage)
     pthread_mutex_destroy(&stage->lock);
 }
 
-static void set_and_tell(struct stage *stage, bool *flag)
+static void set_and_notify(struct stage *stage, bool *flag)
 {
     pthread_mutex_lock(&stage->lock);
     *flag = true;
@@ -99,7 +100,7 @@ uint8_t *stage_place(const struct stage *stage, size_t index, struct planned_chu
 
 void stage_fill(struct stage *stage, size_t index)
 {
-    set_and_tell(stage, &stage->slots[index].captured);
+    set_and_notify(stage, &stage->slots[index].captured);
 }
 
 void stage_fail(struct stage *stage, int status)
@@ -162,14 +163,14 @@ static int capture_chunk(struct stage *stage, size_t index, struct planned_chunk
 
 static int capture_batch(void *arg, unsigned worker, size_t index)
 {
-    struct capture *copying = arg;
-    struct stage *stage = copying->stage;
+    struct capture *capture = arg;
+    struct stage *stage = capture->stage;
     if (!stage_await_room(stage, index))
         return CKPT_OK;
     const struct batch *batch = &stage->plan->batches.items[index];
     for (size_t i = 0; i < batch->count; i++) {
         struct planned_chunk *planned = &stage->plan->chunks.items[batch->first + i];
-        int rc = capture_chunk(stage, index, planned, &copying->change_runs[worker]);
+        int rc = capture_chunk(stage, index, planned, &capture->change_runs[worker]);
         stage_fail(stage, rc);
         TRY(rc);
     }
@@ -179,10 +180,10 @@ static int capture_batch(void *arg, unsigned worker, size_t index)
 
 int stage_capture(struct stage *stage)
 {
-    struct capture copying = {.stage = stage};
+    struct capture capture = {.stage = stage};
     int rc =
-        parallel_for(stage->plan->host_batches, stage->workspace->threads, capture_batch, &copying);
-    set_and_tell(stage, &stage->encoding);
+        parallel_for(stage->plan->host_batches, stage->workspace->threads, capture_batch, &capture);
+    set_and_notify(stage, &stage->encoding);
     return rc;
 }
 
@@ -237,5 +238,5 @@ void stage_release(struct stage *stage, size_t index)
 
 void stage_stop(struct stage *stage)
 {
-    set_and_tell(stage, &stage->stopped);
+    set_and_notify(stage, &stage->stopped);
 }

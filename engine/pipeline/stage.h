@@ -1,8 +1,9 @@
-/* Staging: the one copy that training waits for.
+/* Staging: copying a save's bytes out of the caller's memory, which is the one copy that training
+ * waits for.
  *
- * The caller's thread and its helpers copy host batches into a ring, in order, and the feeder or a
- * gather the others; encoders take them out, in order. A ring as large as the state never fills,
- * and a smaller one holds the caller until it has room. */
+ * The caller's thread and its helpers copy host batches into a ring, in order, and from_device.c or
+ * a gather copies the others; encoders take them out, in order. A ring as large as the state never
+ * fills, and a smaller one holds the caller until it has room. */
 #ifndef ENGINE_PIPELINE_STAGE_H
 #define ENGINE_PIPELINE_STAGE_H
 
@@ -37,7 +38,8 @@ int stage_capture(struct stage *stage);
 /* For whatever else fills batches. There is never room once the stage has stopped. */
 bool stage_has_room(struct stage *stage, size_t index);
 bool stage_await_room(struct stage *stage, size_t index);
-/* Where the bytes of one of the batch's cuts must be put. The encoders will look for them there. */
+/* Where the bytes of one of the batch's chunks must be put. The encoders will look for them
+ * there. */
 uint8_t *stage_place(const struct stage *stage, size_t index, struct planned_chunk *planned);
 void stage_fill(struct stage *stage, size_t index);
 

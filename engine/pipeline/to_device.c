@@ -1,3 +1,4 @@
+/* Writing a load's bytes to host memory directly, or to a device through pinned slots. */
 #include "engine/pipeline/to_device.h"
 
 #include "engine/gpu/copy_batch.h"

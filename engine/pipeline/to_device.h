@@ -8,7 +8,7 @@
 
 struct to_device;
 
-/* Where a handle keeps an idle uplink. Loads that run at once each make their own. */
+/* Where a handle keeps an idle to_device. Loads that run at once each make their own. */
 typedef _Atomic(struct to_device *) to_device_shelf;
 
 /* On the caller's thread. Gives NULL if the load has no device pieces. */

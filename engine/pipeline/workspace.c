@@ -1,10 +1,11 @@
+/* Dividing a memory budget between threads, pack buffers and the staging ring. */
 #include "engine/pipeline/workspace.h"
 
 enum {
     PACK_BYTES = 32 << 20,
     BOOKKEEPING_BYTES = 32 << 20,
     SCRATCH_BYTES = 6 << 20, /* what one thread's scratch comes to at most, with its coder */
-    /* One is filled for each of the packer's three lanes, while another is written. */
+    /* One is filled for each of the packer's three pack classes, while another is written. */
     FEWEST_PACK_BUFFERS = 4
 };
 

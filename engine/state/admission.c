@@ -1,3 +1,5 @@
+/* Composing the begin and commit records of each kind of save. A job is fenced, and can save no
+ * more, once a newer generation has taken over its run. */
 #include "engine/state/admission.h"
 
 #include "engine/state/refs.h"

@@ -1,4 +1,5 @@
-/* The rules by which a save may begin and commit, as pure functions from the state to a record. */
+/* Admission: the rules by which a save may begin and commit, as pure functions from the log's state
+ * to the record to append. */
 #ifndef ENGINE_STATE_ADMISSION_H
 #define ENGINE_STATE_ADMISSION_H
 

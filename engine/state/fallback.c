@@ -1,3 +1,4 @@
+/* Finding each kind of fallback in a run's history. */
 #include "engine/state/fallback.h"
 
 #include "base/error.h"

@@ -1,4 +1,5 @@
-/* Fallbacks: checkpoints that every policy keeps while newer ones look worse.
+/* Fallbacks: checkpoints that every retention policy keeps while newer ones look worse, because a
+ * metric turned NaN, the run was rolled back, or later saves lack some of the state.
  *
  * They are found in the run's whole history, removed checkpoints included. So one that a person
  * removes is still the one that is found, and no older checkpoint takes its place. */

@@ -1,3 +1,4 @@
+/* Checking, comparing, naming and encoding retention rules. */
 #include "engine/state/policy.h"
 
 #include "engine/manifest/summary.h"

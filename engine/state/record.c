@@ -1,3 +1,4 @@
+/* Encoding and decoding log records, as docs/format.md gives them. */
 #include "engine/state/record.h"
 
 #include <string.h>

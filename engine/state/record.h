@@ -84,8 +84,8 @@ struct record {
 };
 
 int record_add_id(struct record *record, struct uid id);
-/* Whether a record can be added to a store of format 1 and leave it so. Those that readers
- * write can: a note of damage, and the adoption of a save of that format. */
+/* Whether a record can be added to a store of format 1 and leave it so. Those that readers write
+ * can: a note of damage, and the recovery of a save of that format. */
 static inline bool record_fits_first_format(const struct record *record)
 {
     return record->kind == RECORD_DAMAGE || record->first_version;

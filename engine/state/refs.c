@@ -1,3 +1,5 @@
+/* Resolving addresses of the form RUN@REF, where REF is "latest", "best", a tag, a step or an
+ * id. */
 #include "engine/state/refs.h"
 
 #include "base/map.h"
@@ -11,7 +13,7 @@
 #include <string.h>
 
 enum {
-    LISTED_BYTES = 300, /* of choices in one message */
+    LISTED_BYTES = 300, /* of names in one message */
     SHORTEST_ID = 8
 };
 
@@ -21,20 +23,20 @@ struct name_list {
     size_t start, listed, more;
 };
 
-static struct name_list choices_begin(struct buffer *out)
+static struct name_list name_list_begin(struct buffer *out)
 {
     return (struct name_list){.out = out, .start = out->size};
 }
 
-static void choices_add(struct name_list *list, const char *choice)
+static void name_list_add(struct name_list *list, const char *name)
 {
     if (list->out->size - list->start > LISTED_BYTES)
         list->more++;
     else
-        buffer_printf(list->out, "%s%s", list->listed++ ? ", " : "", choice);
+        buffer_printf(list->out, "%s%s", list->listed++ ? ", " : "", name);
 }
 
-static void choices_end(const struct name_list *list)
+static void name_list_end(const struct name_list *list)
 {
     if (list->listed == 0)
         buffer_printf(list->out, "none");
@@ -57,10 +59,10 @@ int refs_find_run(struct run_state **run, struct state *state, const char *name)
         return CKPT_OK;
     struct buffer message = {0};
     buffer_printf(&message, "there is no run \"%.300s\" (runs: ", name);
-    struct name_list runs = choices_begin(&message);
+    struct name_list runs = name_list_begin(&message);
     VEC_EACH (slot, &state->runs)
-        choices_add(&runs, (*slot)->run.name);
-    choices_end(&runs);
+        name_list_add(&runs, (*slot)->run.name);
+    name_list_end(&runs);
     buffer_printf(&message, ")");
     fail_with(CKPT_ENOTFOUND, &message);
     return CKPT_ENOTFOUND;
@@ -71,7 +73,7 @@ static void add_metrics(struct name_list *names, struct map *seen, struct metric
     for (size_t i = 0; i < metrics.count; i++) {
         const char *name = metrics.items[i].name;
         if (!map_get(seen, name, strlen(name)) && map_mark(seen, name, strlen(name)) == CKPT_OK)
-            choices_add(names, name);
+            name_list_add(names, name);
     }
 }
 
@@ -80,11 +82,11 @@ static void list_metrics(struct buffer *out, const struct run_state *run,
 {
     struct map seen = {0};
     buffer_printf(out, " (metrics: ");
-    struct name_list names = choices_begin(out);
+    struct name_list names = name_list_begin(out);
     add_metrics(&names, &seen, arriving);
     for (size_t i = run ? run->checkpoints.count : 0; i-- > 0;)
         add_metrics(&names, &seen, run->checkpoints.items[i].summary.metrics);
-    choices_end(&names);
+    name_list_end(&names);
     buffer_printf(out, ")");
     map_free(&seen);
 }
@@ -103,19 +105,19 @@ int refs_fail_unknown(const struct run_state *run, const char *ref, const char *
 {
     struct buffer message = {0};
     buffer_printf(&message, "%s@%.300s %s (steps, newest first: ", run->name, ref, problem);
-    struct name_list steps = choices_begin(&message);
+    struct name_list steps = name_list_begin(&message);
     for (size_t i = run->checkpoints.count; i-- > 0;) {
         char step[24];
         snprintf(step, sizeof step, "%" PRId64, run->checkpoints.items[i].summary.step);
         if (checkpoint_exists(&run->checkpoints.items[i]))
-            choices_add(&steps, step);
+            name_list_add(&steps, step);
     }
-    choices_end(&steps);
+    name_list_end(&steps);
     buffer_printf(&message, "; tags: ");
-    struct name_list tags = choices_begin(&message);
+    struct name_list tags = name_list_begin(&message);
     VEC_EACH (tag, &run->tags)
-        choices_add(&tags, tag->name);
-    choices_end(&tags);
+        name_list_add(&tags, tag->name);
+    name_list_end(&tags);
     buffer_printf(&message, ")");
     return fail_with(CKPT_ENOTFOUND, &message);
 }
@@ -316,11 +318,11 @@ int refs_find_attachment(struct resolved_ref *resolved, const char *name)
     buffer_printf(&message,
                   "%s@%" PRId64 " has no attachment \"%s\" (attachments: ", resolved->run->name,
                   owner->step, name);
-    struct name_list names = choices_begin(&message);
+    struct name_list names = name_list_begin(&message);
     VEC_EACH (checkpoint, &resolved->run->attachments)
         if (checkpoint_exists(checkpoint) && uid_equal(checkpoint->summary.parent, owner->id))
-            choices_add(&names, checkpoint->summary.attachment);
-    choices_end(&names);
+            name_list_add(&names, checkpoint->summary.attachment);
+    name_list_end(&names);
     buffer_printf(&message, ")");
     return fail_with(CKPT_ENOTFOUND, &message);
 }

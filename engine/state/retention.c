@@ -1,4 +1,4 @@
-/* A damaged checkpoint is kept wherever a whole one would be, since a repair may mend it, but it
+/* A damaged checkpoint is kept wherever a whole one would be, since a repair may restore it, but it
  * takes no slot: "keep the last 3" always leaves 3 that load. */
 #include "engine/state/retention.h"
 
@@ -49,7 +49,7 @@ int retention_rank(struct ranking *out, const struct run_state *run, const ckpt_
 }
 
 /* Whether something ranks no worse than the last of the best, or they have a slot free. */
-static bool makes_the_cut(const struct ranked_checkpoint *ranked, const struct ranking *best,
+static bool is_among_best(const struct ranked_checkpoint *ranked, const struct ranking *best,
                           const ckpt_rule *rule)
 {
     return best->count == 0 || best->count != (uint64_t)rule->count ||
@@ -65,7 +65,7 @@ int retention_would_rank(bool *would, const struct run_state *run, const ckpt_ru
     struct ranked_checkpoint ranked;
     int rc = run ? retention_rank(&best, run, rule) : CKPT_OK;
     *would =
-        rc == CKPT_OK && rank_one(&ranked, &summary, rule) && makes_the_cut(&ranked, &best, rule);
+        rc == CKPT_OK && rank_one(&ranked, &summary, rule) && is_among_best(&ranked, &best, rule);
     VEC_FREE(&best);
     return rc;
 }
@@ -133,7 +133,7 @@ static int keep_best(const struct retention_context *context, size_t index, cons
                 context->result->unknown_metric = rule->metric;
             keep(decision, index);
         } else if (rank_one(&ranked, decision->summary, rule) &&
-                   makes_the_cut(&ranked, &best, rule)) {
+                   is_among_best(&ranked, &best, rule)) {
             keep(decision, index);
         }
     }
@@ -141,7 +141,7 @@ static int keep_best(const struct retention_context *context, size_t index, cons
     return CKPT_OK;
 }
 
-/* For the rules that judge each checkpoint by itself. */
+/* For the rules that decide on each checkpoint by itself. */
 static bool keeps_alone(const struct retention_context *context, const ckpt_rule *rule,
                         const struct summary *summary)
 {
@@ -186,7 +186,7 @@ static bool is_removed_by(const struct record *commit, struct uid id)
     return false;
 }
 
-static int list_newcomer(const struct retention_context *context, struct run_history *history)
+static int list_committing(const struct retention_context *context, struct run_history *history)
 {
     const struct summary *summary = &context->commit->description.summary;
     TRY(VEC_PUSH(history, (struct past_checkpoint){summary, UINT64_MAX, 0}));
@@ -201,7 +201,7 @@ static int list_candidates(const struct retention_context *context, struct run_h
     VEC_EACH (checkpoint, &context->run->checkpoints) {
         if (arriving &&
             summary_is_after(&checkpoint->summary, &context->commit->description.summary)) {
-            TRY(list_newcomer(context, history));
+            TRY(list_committing(context, history));
             arriving = false;
         }
         bool leaves =
@@ -216,7 +216,7 @@ static int list_candidates(const struct retention_context *context, struct run_h
                                             .damaged = checkpoint->state == CKPT_STATE_DAMAGED,
                                             .awaits_mirror = checkpoint->awaits_mirror}));
     }
-    return arriving ? list_newcomer(context, history) : CKPT_OK;
+    return arriving ? list_committing(context, history) : CKPT_OK;
 }
 
 static unsigned fallback_reasons(const struct fallbacks *fallbacks, struct uid id)

@@ -51,8 +51,8 @@ struct retention_result {
     const char *non_finite_metric; /* for KEPT_BEFORE_NON_FINITE */
 };
 
-/* Judges the run as it is, or as it would be after `commit` if that is not NULL. The result points
- * into both. Free `decisions`, even after a failure. */
+/* Evaluates the policy on the run as it is, or as it would be after `commit` if that is not NULL.
+ * The result points into both. Free `decisions`, even after a failure. */
 int retention_evaluate(struct retention_result *out, const struct state *state,
                        const struct run_state *run, const struct record *commit, int64_t now_ms);
 

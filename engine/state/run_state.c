@@ -176,7 +176,7 @@ static int copy_packs(struct pack_references *references, const struct pack_ref 
     return CKPT_OK;
 }
 
-/* Hands the holding's packs to the list that cleanup works from. */
+/* Hands the pack references to the list that cleanup works from. */
 static int retire(struct run_state *run, struct pack_references *references, uint64_t number)
 {
     references->until = number;
@@ -244,7 +244,8 @@ static int apply_hold(struct run_state *run, const struct record *record)
                       record->pack_count);
 }
 
-/* Takes a save off the list of those that are held, if it is there, and gives its holding. */
+/* Takes a save off the list of those that are held, if it is there, and gives its pack
+ * references. */
 static struct pack_references take_held(struct run_state *run, struct uid save)
 {
     struct checkpoint_state *checkpoint = run_find_held(run, save);

@@ -1,3 +1,5 @@
+/* Applying records to the store-wide state, and encoding it for snapshots. run_state.c does the
+ * same for each run. */
 #include "engine/state/state.h"
 
 #include <inttypes.h>
@@ -151,7 +153,7 @@ static void release_base(struct state *state, struct uid user)
             state->bases.items[i] = state->bases.items[--state->bases.count];
 }
 
-static int apply_to_places(struct state *state, const struct record *record)
+static int apply_to_locations(struct state *state, const struct record *record)
 {
     for (const struct location *location = record->damaged;
          location && location < record->damaged + record->damaged_count; location++) {
@@ -192,7 +194,7 @@ static int apply_to_store(struct state *state, const struct record *record, cons
                      (struct open_save){record->save, run, record->number, record->generation,
                                         record->time_ms, record->lease_ms, record->base}));
     state->swept = max_u64(state->swept, record->swept);
-    return apply_to_places(state, record);
+    return apply_to_locations(state, record);
 }
 
 static int apply_to_run(struct state *state, struct run_slot *slot, const struct record *record,

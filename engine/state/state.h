@@ -1,4 +1,4 @@
-/* A store as its log has it: the result of applying every record in order.
+/* The state of a store: the result of applying every record of its log in order.
  *
  * A run from a snapshot stays encoded until someone asks for it, so opening a store and working on
  * one run costs about the same however many others it holds. Zero is the empty store. */
@@ -66,7 +66,7 @@ static inline bool open_save_is_fenced(const struct open_save *open, const struc
 /* Whether a checkpoint, or an open or held save, names this checkpoint as its base. */
 bool state_is_base(const struct state *state, struct uid id);
 
-/* Whether an open save may be reusing the packs of a retired holding. */
+/* Whether an open save may be reusing the packs that these retired references name. */
 bool state_is_pinned(const struct state *state, const struct pack_references *references);
 
 /* The last record up to which nothing retired is pinned. */

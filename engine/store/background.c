@@ -1,4 +1,4 @@
-/* The thread ends whenever it has nothing to do, so an idle store has no threads. */
+/* The background thread ends whenever it has nothing to do, so an idle store has no threads. */
 #include "engine/store/background.h"
 
 #include "engine/store/catalog_sync.h"

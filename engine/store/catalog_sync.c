@@ -1,3 +1,5 @@
+/* Updating, auditing and querying the catalog. The catalog stores the number and checksum of the
+ * last record that it reflects. If that is not a record of this log, it is cleared and refilled. */
 #include "engine/store/catalog_sync.h"
 
 #include "base/text.h"
@@ -12,7 +14,7 @@
 enum {
     BRIEF_WAIT_MS = 50,
     BRIEF_WORK_MS = 3000,
-    PATIENT_WAIT_MS = 1000,
+    LONG_WAIT_MS = 1000,
     MANIFESTS_AT_ONCE = 32
 };
 
@@ -305,11 +307,11 @@ static bool has_file(const ckpt_store *store)
     return store->index_path && access(store->index_path, F_OK) == 0;
 }
 
-static struct catalog_sync patiently(ckpt_store *store)
+static struct catalog_sync sync_without_deadline(ckpt_store *store)
 {
     return (struct catalog_sync){.store = store,
                                  .catalog = store_catalog(store),
-                                 .wait_ms = PATIENT_WAIT_MS,
+                                 .wait_ms = LONG_WAIT_MS,
                                  .deadline_ms = INT64_MAX};
 }
 
@@ -344,11 +346,12 @@ static int compare_catalogs(struct catalog_sync both[2])
 
 bool catalog_sync_audit(ckpt_store *store)
 {
-    struct catalog_sync kept = patiently(store), both[2] = {kept, kept};
+    struct catalog_sync kept = sync_without_deadline(store), both[2] = {kept, kept};
     if (!kept.catalog || !has_file(store) || catalog_new(&both[1].catalog, NULL) != CKPT_OK)
         return false;
-    bool rotten = update_rows(&both[1], true) == CKPT_OK && compare_catalogs(both) == CKPT_ECORRUPT;
-    if (rotten) {
+    bool damaged =
+        update_rows(&both[1], true) == CKPT_OK && compare_catalogs(both) == CKPT_ECORRUPT;
+    if (damaged) {
         store_warn(store,
                    "%s did not match the log, and is rebuilt: other SQLite clients may have read "
                    "wrong rows, but no checkpoint depends on it",
@@ -356,7 +359,7 @@ bool catalog_sync_audit(ckpt_store *store)
         update(&both[0], CATALOG_SYNC_CHUNKS, true);
     }
     catalog_free(both[1].catalog);
-    return rotten;
+    return damaged;
 }
 
 static int complete_in_private(struct catalog **spare, struct catalog_sync *sync,
@@ -379,7 +382,7 @@ int catalog_sync_complete(struct catalog **catalog, struct catalog **spare, ckpt
                           enum catalog_sync_depth depth)
 {
     *spare = NULL;
-    struct catalog_sync sync = patiently(store);
+    struct catalog_sync sync = sync_without_deadline(store);
     int rc = complete_in_store(&sync, depth) ? CKPT_OK : complete_in_private(spare, &sync, depth);
     *catalog = sync.catalog;
     return rc;
@@ -397,7 +400,7 @@ int ckpt_store_query(ckpt_table **table, ckpt_store *store, const char *sql)
     *table = NULL;
     TRY(store_check(store));
     REQUIRE(sql);
-    struct catalog_sync sync = patiently(store);
+    struct catalog_sync sync = sync_without_deadline(store);
     /* Damage that only the query meets has the file rebuilt for a second try. */
     for (int attempt = 0; attempt < 2 && complete_in_store(&sync, CATALOG_SYNC_ROWS); attempt++) {
         int rc = catalog_query(sync.catalog, table, sql, sync.position.number);
@@ -417,7 +420,7 @@ int ckpt_store_catalog_path(const char **path, ckpt_store *store)
     REQUIRE(path);
     *path = NULL;
     TRY(store_check(store));
-    struct catalog_sync sync = patiently(store);
+    struct catalog_sync sync = sync_without_deadline(store);
     if (!sync.catalog || !store->index_path)
         return fail(CKPT_ENOTFOUND,
                     "the store %s has no catalog file: it is still empty, or there is "

@@ -1,4 +1,5 @@
-/* Keeping the catalog in step with the log. It is fed from the state, so it needs no history. */
+/* Keeping the catalog, the store's SQLite index, in step with the log. It is filled from the log's
+ * current state and not from its records, so it can be rebuilt at any time. */
 #ifndef ENGINE_STORE_CATALOG_SYNC_H
 #define ENGINE_STORE_CATALOG_SYNC_H
 
@@ -19,8 +20,8 @@ void catalog_sync_follow(ckpt_store *store, enum catalog_sync_depth depth);
 /* Does so only if the store's own catalog file has been deleted. */
 void catalog_sync_restore(ckpt_store *store);
 
-/* Holds the store's catalog file against the log, and rebuilds it with a warning if it has rotted.
- * Returns whether it had. One that cannot be had just now is left as it is. */
+/* Compares the store's catalog file with the log, and rebuilds it with a warning if it is damaged.
+ * Returns whether it was. One that cannot be had just now is left as it is. */
 bool catalog_sync_audit(ckpt_store *store);
 
 /* Catches up with the end of the log, however long that takes. If the store's catalog cannot be

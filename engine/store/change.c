@@ -1,3 +1,4 @@
+/* Appending a record, then updating the catalog and waking the background thread. */
 #include "engine/store/change.h"
 
 #include "engine/store/background.h"

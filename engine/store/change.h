@@ -12,7 +12,8 @@ int store_append_or_apply(ckpt_store *store, bool appends, log_compose_fn compos
 /* store_append, then store_after_change. */
 int store_change(ckpt_store *store, log_compose_fn compose, void *arg, const cancel_flag *cancel);
 
-/* What follows a change: brings the catalog up to date if it can, and wakes the janitor. */
+/* What follows a change: brings the catalog up to date if it can, and wakes the background
+ * thread. */
 void store_after_change(ckpt_store *store);
 
 #endif

@@ -1,3 +1,4 @@
+/* Composing the log's damage and clear records. */
 #include "engine/store/damage.h"
 
 #include "engine/store/catalog_sync.h"
@@ -6,29 +7,29 @@
 
 struct damage_report {
     const struct list_item *item; /* or NULL */
-    struct uid reporter;          /* without `item`: the save that had the places pinned */
+    struct uid reporter;          /* without `item`: the save that had the locations pinned */
     const struct location *locations;
     size_t count;
     bool mark;
     bool checked, gone;
 };
 
-static int look_at_places(void *places, struct state *state)
+static int mark_damaged_locations(void *locations, struct state *state)
 {
     VEC_EACH (location, &state->damaged)
-        TRY(map_mark(places, location, sizeof *location));
+        TRY(map_mark(locations, location, sizeof *location));
     return CKPT_OK;
 }
 
-int damage_list(struct map *places, ckpt_store *store)
+int damage_list(struct map *locations, ckpt_store *store)
 {
-    return log_look_from(&store->log, 0, look_at_places, places, NULL);
+    return log_look_from(&store->log, 0, mark_damaged_locations, locations, NULL);
 }
 
-static int add_new_places(struct record *record, const struct damage_report *report,
-                          struct state *state, struct map *known)
+static int add_new_locations(struct record *record, const struct damage_report *report,
+                             struct state *state, struct map *known)
 {
-    TRY(look_at_places(known, state));
+    TRY(mark_damaged_locations(known, state));
     record->damaged = arena_alloc(&record->arena, report->count, sizeof(struct location));
     if (!record->damaged)
         return CKPT_ENOMEM;
@@ -60,7 +61,7 @@ static int compose_damage(void *arg, struct state *state, struct record *record)
         return CKPT_OK;
     }
     struct map known = {0};
-    int rc = report->count > 0 ? add_new_places(record, report, state, &known) : CKPT_OK;
+    int rc = report->count > 0 ? add_new_locations(record, report, state, &known) : CKPT_OK;
     map_free(&known);
     if (record->id_count > 0 || record->damaged_count > 0)
         record->kind = RECORD_DAMAGE;
@@ -119,12 +120,12 @@ static int note_good(void *arg, const struct stored_piece *piece, struct chunk *
 {
     (void)piece;
     struct damage_clear *clear = arg;
-    const struct location places[] = {chunk_location(chunk), {chunk->pack.id, WHOLE_PACK}};
-    for (size_t i = 0; i < COUNT_OF(places); i++) {
-        if (!map_get(&clear->barred, &places[i], sizeof(struct location)))
+    const struct location locations[] = {chunk_location(chunk), {chunk->pack.id, WHOLE_PACK}};
+    for (size_t i = 0; i < COUNT_OF(locations); i++) {
+        if (!map_get(&clear->barred, &locations[i], sizeof(struct location)))
             continue;
         clear->any = true;
-        TRY(map_mark(&clear->good, &places[i], sizeof(struct location)));
+        TRY(map_mark(&clear->good, &locations[i], sizeof(struct location)));
     }
     return CKPT_OK;
 }

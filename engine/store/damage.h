@@ -7,7 +7,7 @@
 #include "engine/store/list.h"
 
 /* Deals with damage met while reading a checkpoint, which the thread's message describes. Objects
- * also vanish when a checkpoint is removed or mended under its reader, and that gives
+ * also vanish when a checkpoint is removed or repaired under its reader, and that gives
  * CKPT_ENOTFOUND. If the log cannot be read to tell, that is the error. Otherwise it records the
  * damage if it can, and gives CKPT_ECORRUPT with the same message. `mark` is false for damage that
  * does not keep the checkpoint from loading. */
@@ -26,7 +26,7 @@ void damage_bar(ckpt_store *store, struct uid save, const struct location *locat
 int damage_list(struct map *places, ckpt_store *store);
 
 /* For a checkpoint whose every pack and chunk has been found good: clears its mark, and those of
- * the places that it uses. A store of format 1 stays so, and only this handle learns of it. */
+ * the locations that it uses. A store of format 1 stays so, and only this handle learns of it. */
 int damage_clear(ckpt_store *store, const struct list_item *item,
                  const struct manifest_reader *manifest);
 

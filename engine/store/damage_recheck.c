@@ -1,3 +1,4 @@
+/* Verifying damaged checkpoints, newest first, and clearing the marks of those that are whole. */
 #include "engine/store/damage_recheck.h"
 
 #include "engine/pipeline/integrity.h"

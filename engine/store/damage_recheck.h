@@ -1,4 +1,5 @@
-/* Looking again at checkpoints that are marked as damaged, since their bytes may be back. */
+/* Verifying again the checkpoints that are marked as damaged, since their objects may have been
+ * restored. */
 #ifndef ENGINE_STORE_DAMAGE_RECHECK_H
 #define ENGINE_STORE_DAMAGE_RECHECK_H
 

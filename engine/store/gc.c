@@ -1,3 +1,6 @@
+/* A sweep is one pass of cleanup. It gives up on saves whose writers are silent, marks what the log
+ * and the leases still need, and deletes the rest. It deletes only in the folders of saves that the
+ * log shows to have ended, and only once those records are durable. */
 #include "engine/store/gc.h"
 
 #include "base/map.h"
@@ -258,7 +261,7 @@ static int delete_dead(struct sweep *sweep, struct folder *folder, struct stored
     if (!folder->manifest_needed)
         TRY(storage_clear_debris(sweep->store->storage, key_in_save(folder->save, "").text, 0,
                                  cancel));
-    /* Removing a key, even an absent one, takes away a folder that held nothing but debris. */
+    /* Removing a key, even an absent one, takes away a folder that held nothing but leftovers. */
     if (!folder->manifest_needed && count == 0)
         TRY(objects_delete(
             sweep->store->storage,
@@ -274,7 +277,7 @@ static int delete_dead(struct sweep *sweep, struct folder *folder, struct stored
 /* A folder that cannot be cleaned stops no other, unless storage as a whole seems to be failing.
  * One that is another user's is left to a full cleanup, so that it is not tried after every save.
  */
-static int go_on_past(struct sweep *sweep, struct folder *folder, int status)
+static int continue_after_failure(struct sweep *sweep, struct folder *folder, int status)
 {
     sweep->failures_in_a_row = status == CKPT_EIO ? sweep->failures_in_a_row + 1 : 0;
     if ((status != CKPT_EACCESS && status != CKPT_EIO) ||
@@ -290,7 +293,7 @@ static int go_on_past(struct sweep *sweep, struct folder *folder, int status)
 static int sweep_folder(struct sweep *sweep, struct folder *folder, struct stored_object *objects,
                         size_t count)
 {
-    return go_on_past(sweep, folder, delete_dead(sweep, folder, objects, count));
+    return continue_after_failure(sweep, folder, delete_dead(sweep, folder, objects, count));
 }
 
 static int sweep_listed(struct sweep *sweep, struct object_list *object_list)
@@ -318,7 +321,7 @@ static int sweep_unlisted(struct sweep *sweep, struct object_list *objects)
                                   key_in_save((*folder)->save, "").text, &sweep->meter->cancel);
         TRY(rc == CKPT_OK
                 ? sweep_folder(sweep, *folder, objects->objects.items, objects->objects.count)
-                : go_on_past(sweep, *folder, rc));
+                : continue_after_failure(sweep, *folder, rc));
     }
     return CKPT_OK;
 }
@@ -463,7 +466,7 @@ static int clear_old_leftovers(struct sweep *sweep)
     return CKPT_OK;
 }
 
-/* The listing comes before the survey, so the log has the begin record of every object listed. */
+/* The listing comes before the marking, so the log has the begin record of every object listed. */
 static int sweep_everything(struct sweep *sweep, struct object_list *objects)
 {
     ckpt_store *store = sweep->store;

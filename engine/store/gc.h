@@ -1,4 +1,6 @@
-/* Cleanup: deleting the objects of ended saves that are not live, pinned or leased.
+/* Cleanup (garbage collection): deleting the objects of ended saves. An object is dead, and is
+ * deleted, unless a checkpoint or a held save uses it, an open save may be reusing it (it is
+ * pinned), or a reader has a lease on it.
  *
  * A dead object never comes back to life, since a save reuses only what was live at its begin
  * record. So whatever one state shows to be dead stays dead, and cleanup needs no lock. */

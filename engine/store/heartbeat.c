@@ -1,3 +1,5 @@
+/* The heartbeat thread. Each beat is a new object with a time in its key, and is stored before the
+ * previous one is deleted. */
 #include "engine/store/heartbeat.h"
 
 #include "engine/object/envelope.h"

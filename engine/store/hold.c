@@ -1,3 +1,4 @@
+/* Finding the saves to hold, and composing their hold or abort records. */
 #include "engine/store/hold.h"
 
 #include "engine/state/refs.h"

@@ -1,5 +1,6 @@
-/* Giving up on a save's writer. A save that has a root is then held, with every pack that it names,
- * until its run commits a higher step or a person removes it. Any other is aborted. */
+/* Giving up on a save whose writer has fallen silent. A save that has written the root of its
+ * manifest may be a whole checkpoint, so it is held: kept, with every pack that it names, until its
+ * run commits a higher step or a person removes it. Any other is aborted. */
 #ifndef ENGINE_STORE_HOLD_H
 #define ENGINE_STORE_HOLD_H
 

@@ -1,3 +1,4 @@
+/* Taking a lease for a reader, and listing leases for cleanup. */
 #include "engine/store/lease.h"
 
 #include "engine/store/marker.h"
@@ -6,7 +7,7 @@
 
 enum {
     LONGEST_LEASE_MS = 10 * 60 * 1000,
-    PATIENCE_MS = 2000 /* after which the load goes ahead, and the lease follows */
+    FIRST_BEAT_WAIT_MS = 2000 /* after which the load goes ahead, and the lease follows */
 };
 
 /* The first release would pay a lease no heed, and reading must not raise the format. */
@@ -40,7 +41,7 @@ int lease_take(struct heartbeat *lease, ckpt_store *store, const struct list_ite
     struct removal_query query = {.item = item};
     if (takes_leases(store) && random_fill(&reader, sizeof reader) == CKPT_OK &&
         heartbeat_start(lease, store->storage, item->save, reader, lease_ms) == CKPT_OK &&
-        heartbeat_await_first(lease, PATIENCE_MS))
+        heartbeat_await_first(lease, FIRST_BEAT_WAIT_MS))
         log_look(&store->log, look_for_checkpoint, &query, NULL);
     return query.gone ? list_item_fail_gone(item) : CKPT_OK;
 }
@@ -69,7 +70,7 @@ int lease_list(struct map *saves, struct storage *storage, const cancel_flag *ca
 {
     struct leases leases = {.saves = saves};
     int rc = storage_list(storage, KEY_LEASES, "", note_lease, &leases, cancel);
-    /* One that cannot be deleted holds nothing either. */
+    /* One that cannot be deleted protects nothing either. */
     for (size_t i = 0; rc == CKPT_OK && i < leases.expired.count; i++)
         storage_remove(storage, &(const char *){leases.expired.items[i].text}, 1, cancel);
     VEC_FREE(&leases.expired);

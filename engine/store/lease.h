@@ -1,4 +1,5 @@
-/* Leases: a reader's hold on a checkpoint's objects, which outlasts the checkpoint's removal.
+/* Leases: objects by which a reader keeps cleanup from deleting the checkpoint that it is reading,
+ * even if that is removed meanwhile.
  *
  * A reader puts its lease and then reads the log; cleanup reads the log and then lists the leases.
  * So either the reader sees the removal, or cleanup sees the lease. */
@@ -9,11 +10,11 @@
 #include "engine/store/heartbeat.h"
 #include "engine/store/list.h"
 
-/* Holds a checkpoint until heartbeat_stop, if the store allows that. The only failure is
+/* Leases a checkpoint until heartbeat_stop, if the store allows that. The only failure is
  * CKPT_ENOTFOUND, for one that was removed first. */
 int lease_take(struct heartbeat *lease, ckpt_store *store, const struct list_item *item);
 
-/* Marks the saves that readers hold, and deletes the leases that have expired. */
+/* Marks the saves that readers have leased, and deletes the leases that have expired. */
 int lease_list(struct map *saves, struct storage *storage, const cancel_flag *cancel);
 
 #endif

@@ -1,3 +1,4 @@
+/* Building, encoding and freeing lists of checkpoints. */
 #include "engine/store/list.h"
 
 #include "base/table.h"

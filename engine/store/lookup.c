@@ -1,3 +1,4 @@
+/* Listing a store's checkpoints, and resolving an address to one. */
 #include "engine/store/lookup.h"
 
 #include "engine/store/catalog_sync.h"

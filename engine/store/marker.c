@@ -1,3 +1,4 @@
+/* Reading and rewriting the store's marker. */
 #include "engine/store/marker.h"
 
 #include <string.h>

@@ -1,4 +1,5 @@
-/* The marker: the one object that says what a writer must know, and that the store is in use.
+/* The marker: the object that makes a folder or bucket a store. It gives the store's format
+ * version, and says whether anything has been committed.
  *
  * It is rewritten in place, and of two writers that do so at once either may win. Both raise the
  * format, and the next commit of a new handle restores `has_commits`. */

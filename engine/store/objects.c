@@ -1,3 +1,4 @@
+/* Listing the objects of saves, and deleting them in batches. */
 #include "engine/store/objects.h"
 
 enum {

@@ -1,4 +1,4 @@
-/* What lies in a store's folders of saves. */
+/* Listing and deleting the objects in the folders of a store's saves. */
 #ifndef ENGINE_STORE_OBJECTS_H
 #define ENGINE_STORE_OBJECTS_H
 
@@ -20,7 +20,7 @@ int object_list_read(struct object_list *objects, struct storage *storage, const
                      const cancel_flag *cancel);
 
 /* Deletes one save's objects, which are in key order. The root goes first and alone, because a save
- * that still has one may be adopted. */
+ * that still has one may be recovered. */
 int objects_delete(struct storage *storage, const struct stored_object *objects, size_t count,
                    const cancel_flag *cancel);
 

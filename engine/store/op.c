@@ -1,3 +1,5 @@
+/* Operations: starting their threads, waiting for them, and giving up on one that is stuck in
+ * storage. */
 #include "engine/store/op.h"
 
 #include "base/memory.h"

@@ -1,3 +1,4 @@
+/* Running a read-back as a background operation. */
 #include "engine/store/read_back.h"
 
 #include "engine/store/op.h"
@@ -66,7 +67,7 @@ int read_back_finish(struct read_back **read_back, struct reuse *reuse,
         return CKPT_OK;
     op_join(last->op, CKPT_FOREVER);
     int rc = CKPT_OK;
-    /* Once its checkpoint has been removed, what the sample missed may rightly be gone. */
+    /* Once its checkpoint has been removed, what the read-back did not find may rightly be gone. */
     if (op_result(last->op) != CKPT_OK)
         chunk_cache_clear(cache);
     else if (reuse_set_shows_live(reuse_set, last->due.items->save))

@@ -1,5 +1,6 @@
-/* Reading back a turn of what a writer reuses. That starts when its save ends, so it takes none of
- * the next save's time, and that save knows of any rot before it skips a chunk. */
+/* Reading back some of the stored chunks that a job reuses, a different share after each save, to
+ * find silent damage. It starts when a save ends, so it takes none of the next save's time, and
+ * that save knows of any damage before it skips a chunk. */
 #ifndef ENGINE_STORE_READ_BACK_H
 #define ENGINE_STORE_READ_BACK_H
 
@@ -9,11 +10,12 @@
 /* NULL is none. */
 struct read_back;
 
-/* For a memo that has just been filled from one save. If it cannot start, the memo is cleared. */
+/* For a chunk cache that has just been filled from one save. If it cannot start, the cache is
+ * cleared. */
 void read_back_start(struct read_back **out, ckpt_store *store, struct chunk_cache *cache);
 
-/* Waits for it, tells the next save's rule what it found, and frees it. If it could not be read,
- * the memo is cleared, so that the save checks every chunk for itself. */
+/* Waits for it, tells the next save's `reuse` what it found, and frees it. If it could not be read,
+ * the cache is cleared, so that the save checks every chunk for itself. */
 int read_back_finish(struct read_back **read_back, struct reuse *reuse,
                      const struct reuse_set *reuse_set, struct chunk_cache *cache);
 

@@ -1,3 +1,5 @@
+/* Finding the saves that may be recovered, and committing them. Every chunk is verified before the
+ * commit record is appended. */
 #include "engine/store/recovery.h"
 
 #include "engine/pipeline/integrity.h"
@@ -29,9 +31,9 @@ struct recovery_attempt {
     /* The save in hand. */
     struct manifest_reader manifest;
     struct pack_list packs;
-    struct uid lost_save;  /* the one that the log has for its id, if that has no root */
-    struct uid holder;     /* the one that the log has for its id */
-    struct open_save open; /* zero unless it is open */
+    struct uid lost_save;   /* the one that the log has for its id, if that has no root */
+    struct uid logged_save; /* the one that the log has for its id */
+    struct open_save open;  /* zero unless it is open */
     bool eligible;
 };
 
@@ -66,7 +68,7 @@ static int look_at_candidate(void *arg, struct state *state)
     const struct checkpoint_state *checkpoint =
         run ? run_find(run, root->description.summary.id) : NULL;
     const struct open_save *open = state_find_open(state, root->save);
-    attempt->holder = checkpoint ? checkpoint->references.save : (struct uid){0};
+    attempt->logged_save = checkpoint ? checkpoint->references.save : (struct uid){0};
     attempt->open = open ? *open : (struct open_save){0};
     attempt->eligible = is_eligible(attempt, state, run);
     return CKPT_OK;
@@ -85,7 +87,7 @@ static int compose_recovery(void *arg, struct state *state, struct record *recor
     /* A resume only reads, so it must not shut the first release out of its store. */
     record->first_version =
         attempt->recovery->store->format == 1 && attempt->manifest.root.version == 1;
-    record->replaces = uid_is_set(attempt->holder);
+    record->replaces = uid_is_set(attempt->logged_save);
     record->merges = record->replaces && !record->first_version;
     record->awaits_mirror = attempt->recovery->awaits_mirror;
     return run && !record->first_version ? supersede_held_saves(run, record) : CKPT_OK;
@@ -95,12 +97,12 @@ static int check_candidate(struct recovery_attempt *attempt)
 {
     ckpt_store *store = attempt->recovery->store;
     TRY(log_look_from(&store->log, 0, look_at_candidate, attempt, NULL));
-    if (attempt->eligible || !uid_is_set(attempt->holder))
+    if (attempt->eligible || !uid_is_set(attempt->logged_save))
         return CKPT_OK;
-    int rc = storage_stat(store->storage, key_of_root(attempt->holder).text, NULL, NULL);
+    int rc = storage_stat(store->storage, key_of_root(attempt->logged_save).text, NULL, NULL);
     if (rc != CKPT_ENOTFOUND)
         return rc;
-    attempt->lost_save = attempt->holder;
+    attempt->lost_save = attempt->logged_save;
     return log_look_from(&store->log, 0, look_at_candidate, attempt, NULL);
 }
 
@@ -138,7 +140,7 @@ static int verify_and_commit(struct recovery_attempt *attempt, const cancel_flag
     return CKPT_OK;
 }
 
-static void abort_candidate(struct recovery_attempt *attempt)
+static void close_candidate(struct recovery_attempt *attempt)
 {
     VEC_FREE(&attempt->packs);
     manifest_reader_close(&attempt->manifest);
@@ -216,7 +218,7 @@ int recovery_before_resume(struct recovery *recovery)
     VEC_SORT(&attempt.candidates, compare_candidates);
     for (size_t i = 0; rc == CKPT_OK && i < attempt.candidates.count; i++) {
         rc = recover_candidate(&attempt, &attempt.candidates.items[i]);
-        abort_candidate(&attempt);
+        close_candidate(&attempt);
     }
     VEC_FREE(&attempt.candidates);
     return rc;
@@ -247,7 +249,7 @@ int recovery_of_own_save(struct recovery *recovery, struct uid save, const cance
     int rc = manifest_reader_open(&attempt.manifest, recovery->store->storage, save, NULL, cancel);
     if (rc == CKPT_OK)
         rc = verify_and_commit(&attempt, cancel);
-    abort_candidate(&attempt);
+    close_candidate(&attempt);
     return rc == CKPT_ECORRUPT ? CKPT_OK : rc; /* the store has been wiped */
 }
 

@@ -1,5 +1,5 @@
-/* Committing a save on behalf of its writer, from its manifest. If the writer turns out to be
- * alive, it finds its save committed. */
+/* Recovery: committing a save whose manifest is whole but whose commit record is missing, on behalf
+ * of its writer. If the writer turns out to be alive, it finds its save committed. */
 #ifndef ENGINE_STORE_RECOVERY_H
 #define ENGINE_STORE_RECOVERY_H
 
@@ -10,11 +10,12 @@ struct recovery {
     const char *run;
     uint64_t generation; /* the newest that any other store has seen of the run */
     bool awaits_mirror;
-    struct failure unrecoverable; /* why the newest save that it came across could not be adopted */
+    struct failure
+        unrecoverable; /* why the newest save that it came across could not be recovered */
 };
 
-/* For a resume: adopts each save with a root and no outcome that verifies, is newer than "latest",
- * and whose writer is silent and was not fenced. */
+/* For a resume: recovers each save with a root and no outcome that verifies, is newer than
+ * "latest", and whose writer is silent and was not fenced. */
 int recovery_before_resume(struct recovery *recovery);
 
 /* For a job whose acknowledged save the log no longer has, as when two writers were both told that

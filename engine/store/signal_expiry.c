@@ -1,3 +1,4 @@
+/* Removing the signals that are older than an hour. */
 #include "engine/store/signal_expiry.h"
 
 #include "base/text.h"

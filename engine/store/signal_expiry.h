@@ -1,4 +1,5 @@
-/* The names of the signals that ranks leave in a store, and the removal of forgotten ones. */
+/* Signals are small objects through which the ranks of a job talk when they have only the store in
+ * common. This names them, and removes those that were left behind. */
 #ifndef ENGINE_STORE_SIGNAL_EXPIRY_H
 #define ENGINE_STORE_SIGNAL_EXPIRY_H
 

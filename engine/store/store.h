@@ -60,7 +60,8 @@ int store_prepare_write(ckpt_store *store, const cancel_flag *cancel);
 /* log_append, which creates the store only if there turns out to be something to append. */
 int store_append(ckpt_store *store, log_compose_fn compose, void *arg, const cancel_flag *cancel);
 
-/* Waits for the janitor's rounds that were asked for. Nothing else may be using the store. */
+/* Waits for the background thread's passes that were asked for. Nothing else may be using the
+ * store. */
 void background_finish(ckpt_store *store);
 
 #endif

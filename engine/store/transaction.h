@@ -53,7 +53,7 @@ struct transaction {
     struct heartbeat heartbeat;
 };
 
-/* Appends the begin record and issues the ticket, unless `request.is_needless` comes back set.
+/* Appends the begin record and builds the reuse set, unless `request.is_needless` comes back set.
  * `cache` may be NULL. Whatever it returns, finish with transaction_end. */
 int transaction_begin(struct transaction *transaction, struct chunk_cache *cache);
 

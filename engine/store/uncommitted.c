@@ -1,3 +1,4 @@
+/* Comparing the roots in storage with what the log says of their saves. */
 #include "engine/store/uncommitted.h"
 
 #include <string.h>

@@ -1,8 +1,9 @@
-/* Saves that have a root, and no outcome in the log.
+/* Finding saves that have written the root of their manifest, but have neither a commit nor an
+ * abort in the log.
  *
  * A root is written only once its checkpoint is whole, and is the first thing that cleanup deletes.
  * So such a save may have been acknowledged, by a commit record that is lost or was not copied. It
- * is a checkpoint in doubt, and doubt means keep. */
+ * must therefore be kept. */
 #ifndef ENGINE_STORE_UNCOMMITTED_H
 #define ENGINE_STORE_UNCOMMITTED_H
 

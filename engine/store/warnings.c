@@ -1,3 +1,4 @@
+/* The queue of warnings. It drops repeats, and when it is full the oldest. */
 #include "engine/store/warnings.h"
 
 #include "base/text.h"

@@ -20,7 +20,7 @@ static uint32_t factors[BLOCK_WORDS];
 static pthread_once_t factors_once = PTHREAD_ONCE_INIT;
 
 /* SplitMix64's output for a counter, made odd. */
-static uint64_t scatter(uint64_t counter)
+static uint64_t odd_hash(uint64_t counter)
 {
     uint64_t z = (counter + 1) * 0x9e3779b97f4a7c15U;
     z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9U;
@@ -31,12 +31,12 @@ static uint64_t scatter(uint64_t counter)
 static void make_factors(void)
 {
     for (size_t i = 0; i < BLOCK_WORDS; i++)
-        factors[i] = (uint32_t)scatter(i);
+        factors[i] = (uint32_t)odd_hash(i);
 }
 
 /* Inlined for each width and for a whole block, so that the loop is vectorized. */
-static inline __attribute__((always_inline)) uint64_t weigh(const uint8_t *words, size_t width,
-                                                            const uint32_t *factor, size_t count)
+static inline __attribute__((always_inline)) uint64_t
+weighted_sum(const uint8_t *words, size_t width, const uint32_t *factor, size_t count)
 {
     uint64_t sum = 0;
     for (size_t i = 0; i < count; i++) {
@@ -56,11 +56,11 @@ static uint64_t sum_range(const uint8_t *bytes, size_t width, uint64_t start, ui
     for (uint64_t at = start / width, end = at + size / width; at < end;) {
         const uint32_t *factor = factors + at % BLOCK_WORDS;
         size_t count = min_u64(end - at, BLOCK_WORDS - at % BLOCK_WORDS);
-        uint64_t block = count < BLOCK_WORDS ? weigh(bytes, width, factor, count)
-                         : width == 1        ? weigh(bytes, 1, factors, BLOCK_WORDS)
-                         : width == 2        ? weigh(bytes, 2, factors, BLOCK_WORDS)
-                                             : weigh(bytes, LONGEST_WORD, factors, BLOCK_WORDS);
-        sum += block * scatter(BLOCK_WORDS + at / BLOCK_WORDS);
+        uint64_t block = count < BLOCK_WORDS ? weighted_sum(bytes, width, factor, count)
+                         : width == 1        ? weighted_sum(bytes, 1, factors, BLOCK_WORDS)
+                         : width == 2        ? weighted_sum(bytes, 2, factors, BLOCK_WORDS)
+                                      : weighted_sum(bytes, LONGEST_WORD, factors, BLOCK_WORDS);
+        sum += block * odd_hash(BLOCK_WORDS + at / BLOCK_WORDS);
         bytes += count * width;
         at += count;
     }

@@ -1,3 +1,4 @@
+/* Checking, comparing, encoding and naming entries. */
 #include "engine/tensor/entry.h"
 
 #include "base/text.h"

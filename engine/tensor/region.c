@@ -1,3 +1,4 @@
+/* Building and encoding regions, and stepping through the bytes that two of them share. */
 #include "engine/tensor/region.h"
 
 #include <inttypes.h>

@@ -1,4 +1,5 @@
-/* What `only` and `strip` do with a name, in every format and language. */
+/* Matching and shortening tensor names by prefix, for the options `only` and `strip`. Every file
+ * format and language binding uses these, so that they all agree. */
 #include "base/text.h"
 
 #include <chunkpoint/bindings.h>

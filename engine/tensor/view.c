@@ -1,3 +1,4 @@
+/* Building views of a caller's pieces, and copying bytes through them. */
 #include "engine/tensor/view.h"
 
 #include "base/copy.h"

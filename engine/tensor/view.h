@@ -7,7 +7,7 @@
 
 struct view {
     uint8_t *data;
-    bool on_device; /* so only a courier can reach it */
+    bool on_device; /* so only a copy batch can reach it */
     ckpt_stream_fn stream;
     void *stream_arg;
     const char *stream_label; /* of the entry, for the message of a stream that fails */

@@ -1,4 +1,4 @@
-/* What every actor does: using the public API, and holding its answers against the model. */
+/* What every actor does: using the public API, and checking its answers against the model. */
 #ifndef TESTS_SIMULATION_CLIENT_H
 #define TESTS_SIMULATION_CLIENT_H
 

@@ -105,7 +105,7 @@ void model_see_record(const struct record *record, const struct process *sender,
         see_damage(moment, record);
     } else if (record->kind == RECORD_CLEAR) {
         see_clear(moment, record);
-    } else if (record->kind == RECORD_POLICY && sender->job) { /* its save has been adopted */
+    } else if (record->kind == RECORD_POLICY && sender->job) { /* its save has been recovered */
         see_job_policy(moment, record, sender->job);
     } else if (record->kind == RECORD_POLICY) {
         carry_out(request, run);

@@ -132,7 +132,7 @@ static int64_t any_time_up_to(int64_t longest)
     return (int64_t)random_below((uint64_t)(longest >> random_below(8)) + 1);
 }
 
-/* One leg of a call. */
+/* A call's request or its reply. */
 static int travel(bool is_append)
 {
     struct process *process = process_self();

@@ -9,7 +9,7 @@
 #include <math.h>
 #include <string.h>
 
-/* On a full disk, a resume adopts a save for itself alone. */
+/* On a full disk, a resume recovers a save for itself alone. */
 static void check_resumed(const struct manifest *first, struct ref wanted, struct horizon since)
 {
     int number = first ? model_find(first->id) : NONE;

@@ -61,7 +61,8 @@ struct fixture_files {
 
 struct fixture_files fixture_objects(const char *folder, const char *part);
 
-/* Inverts one byte of a file, so a second call mends it. A negative offset counts from the end. */
+/* Inverts one byte of a file, so a second call restores it. A negative offset counts from the
+ * end. */
 void fixture_flip(const char *path, int64_t offset);
 
 #endif

@@ -122,14 +122,14 @@ Test(safetensors, takes_input_at_its_limits_and_refuses_more)
 Test(safetensors, a_file_holds_200000_tensors_or_20_mb_of_names_and_shapes)
 {
     struct header_tensor tensor = {.name = "w", .dtype = CKPT_U8};
-    struct header_counts tally = {.tensors = 199999};
-    cr_assert(header_counts_add(&tally, &tensor));
-    cr_assert_not(header_counts_add(&tally, &tensor));
+    struct header_counts counts = {.tensors = 199999};
+    cr_assert(header_counts_add(&counts, &tensor));
+    cr_assert_not(header_counts_add(&counts, &tensor));
     tensor.ndim = 2;
-    tally = (struct header_counts){.listed_bytes = 20000000 - 17};
-    cr_assert(header_counts_add(&tally, &tensor));
-    tally.listed_bytes -= 16;
-    cr_assert_not(header_counts_add(&tally, &tensor));
+    counts = (struct header_counts){.listed_bytes = 20000000 - 17};
+    cr_assert(header_counts_add(&counts, &tensor));
+    counts.listed_bytes -= 16;
+    cr_assert_not(header_counts_add(&counts, &tensor));
 }
 
 Test(safetensors, checks_the_length_against_the_file)

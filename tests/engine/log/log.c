@@ -167,7 +167,7 @@ Test(log, a_checkpoint_survives_the_loss_of_the_commit_that_repaired_it)
     expect_ok(repair(&report, store, NULL));
     expect_text(report, "mended|2");
     reopen(&store, "store");
-    lose(9); /* after the note of damage and the mending's begin record */
+    lose(9); /* after the note of damage and the repair's begin record */
     expect_repair("recovered|2; rebuilt|-", "1 2 3");
     expect_ok(load_step(store, "run@2", 2));
 }

@@ -22,7 +22,7 @@ static unsigned read_both(struct storage *storage, struct chunk first, struct ch
     return damaged;
 }
 
-Test(reader, a_good_row_vouches_for_no_other_that_differs_from_it)
+Test(reader, a_chunk_that_differs_from_a_good_one_is_checked_too)
 {
     const char bytes[] = "the bytes of one chunk";
     struct chunk good = {.check = checksum_of(bytes, sizeof bytes),

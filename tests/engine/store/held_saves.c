@@ -97,7 +97,7 @@ Test(held_saves, cleanup_keeps_it_with_the_packs_that_it_reuses)
         if (first_lost == 8) {
             expect_ok(collect(&report, store, 0));
             expect_text(report, "held");
-        } else { /* the janitor finds it before it sweeps */
+        } else { /* the background thread finds it before it sweeps */
             expect_ok(ckpt_store_remove(store, "run@3", 0));
         }
     }

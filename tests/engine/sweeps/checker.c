@@ -113,7 +113,7 @@ static int save_next(struct steps *steps, ckpt_store *store, const struct scenar
     clock_ahead_ms = HOUR_MS; /* or it would wait for the last writer */
     int rc = sample_resume(&step, run);
     clock_ahead_ms = 0;
-    /* It adopts a save whose outcome nobody was told, if that had got as far as its root. */
+    /* It recovers a save whose outcome nobody was told, if that had got as far as its root. */
     if (play->held_step)
         steps->digits[count++] = play->held_step;
     for (unsigned stage = pending.least + 1; rc == CKPT_OK && stage <= pending.most; stage++)
@@ -132,7 +132,7 @@ static int save_next(struct steps *steps, ckpt_store *store, const struct scenar
 static int collect_next_day(ckpt_store *store)
 {
     background_finish(store);
-    clock_ahead_ms = DAY_AND_HOUR_MS; /* cleanup leaves young debris alone */
+    clock_ahead_ms = DAY_AND_HOUR_MS; /* cleanup leaves young leftovers alone */
     int rc = collect(NULL, store, 0);
     clock_ahead_ms = 0;
     return rc == CKPT_OK ? rc : fail_within(rc, "gc");

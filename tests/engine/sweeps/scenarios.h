@@ -15,7 +15,7 @@ struct scenario {
     unsigned first_stage; /* 1 if the last record was not yet synced when its writer died */
     bool repeats;         /* whoever it fails for runs it again */
     char damaged_step;    /* need not load until the act has succeeded */
-    char held_step;       /* has a root and no commit, so the next job adopts it */
+    char held_step;       /* has a root and no commit, so the next job recovers it */
     unsigned stride; /* if set, only one in so many of its faults is tried, unless thoroughly */
 };
 

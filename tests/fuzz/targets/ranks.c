@@ -89,15 +89,17 @@ static bool may_outgrow_window(const struct shard_map *shard_map, enum direction
 }
 
 /* Every rank can plan its part within its window, or none can, and what is sent is received. */
-static void check_routes(const struct cursor *claims, uint32_t world_size, enum direction direction)
+static void check_schedules(const struct cursor *declarations, uint32_t world_size,
+                            enum direction direction)
 {
     uint32_t ends[] = {0, world_size - 1};
-    struct rank_list hubs = {ends, world_size > 1 ? 2 : 1, 0};
-    uint64_t at_hub[MOST_RANKS][MOST_RANKS] = {0}, at_mover[MOST_RANKS][MOST_RANKS] = {0};
+    struct rank_list writers = {ends, world_size > 1 ? 2 : 1, 0};
+    uint64_t at_writer[MOST_RANKS][MOST_RANKS] = {0}, at_peer[MOST_RANKS][MOST_RANKS] = {0};
     uint32_t refusals = 0;
     for (uint32_t rank = 0; rank < world_size; rank++) {
         struct schedule schedule = {0};
-        int rc = schedule_plan(&schedule, claims, world_size, rank, direction, &hubs, WINDOW_BYTES);
+        int rc = schedule_plan(&schedule, declarations, world_size, rank, direction, &writers,
+                               WINDOW_BYTES);
         require(rc == CKPT_OK ||
                 (rc == CKPT_ELIMIT && may_outgrow_window(&schedule.shard_map, direction)));
         refusals += rc != CKPT_OK;
@@ -105,30 +107,30 @@ static void check_routes(const struct cursor *claims, uint32_t world_size, enum 
             require(fragment->at + fragment->size <= WINDOW_BYTES &&
                     fragment->local + fragment->size <= fragment->shard->region.size);
         VEC_EACH (message, &schedule.messages)
-            *(message->as_writer ? &at_hub[rank][message->peer] : &at_mover[message->peer][rank]) +=
-                message->size;
+            *(message->as_writer ? &at_writer[rank][message->peer]
+                                 : &at_peer[message->peer][rank]) += message->size;
         schedule_free(&schedule);
     }
     require(refusals == world_size ||
-            (refusals == 0 && memcmp(at_hub, at_mover, sizeof at_hub) == 0));
+            (refusals == 0 && memcmp(at_writer, at_peer, sizeof at_writer) == 0));
 }
 
 static bool check_claims(ckpt_bytes rest, enum direction direction)
 {
-    struct cursor claims[MOST_RANKS];
+    struct cursor declarations[MOST_RANKS];
     uint32_t world_size = 0;
     while (rest.data && world_size < MOST_RANKS) {
         ckpt_bytes field = fuzz_field(&rest);
-        claims[world_size++] = cursor_over(field.data, field.size);
+        declarations[world_size++] = cursor_over(field.data, field.size);
     }
     struct shard_map shard_map = {0};
-    bool valid =
-        world_size > 0 && shard_map_build(&shard_map, claims, world_size, 0, direction) == CKPT_OK;
+    bool valid = world_size > 0 &&
+                 shard_map_build(&shard_map, declarations, world_size, 0, direction) == CKPT_OK;
     uint64_t bytes = 0;
     VEC_EACH (entry, &shard_map.entries)
         bytes += min_u64(entry->entry.size, LARGEST_ROUTED);
     if (valid && bytes < LARGEST_ROUTED)
-        check_routes(claims, world_size, direction);
+        check_schedules(declarations, world_size, direction);
     shard_map_free(&shard_map);
     return valid;
 }

@@ -239,7 +239,7 @@ static int die(void *arg, uint64_t offset, void *bytes, size_t size)
     return raise(SIGKILL);
 }
 
-/* Rank 1 dies as it packs its parcels, so rank 0 is left waiting inside NCCL. */
+/* Rank 1 dies as it packs its fragments, so rank 0 is left waiting inside NCCL. */
 static void lose_a_peer(const ckpt_comm *comm, void *how)
 {
     struct member member = member_join(comm, how);
