@@ -102,12 +102,12 @@ static void choose_own_chunks(struct source *source)
     bool lowest = source->flags & CKPT_PIECE_LOWEST_RANK;
     uint64_t turn = (source->holders.index + (lowest ? 0 : source->holders.tie % count)) % count;
     if (lowest || source->region.extent) {
-        source->own_count = turn == 0 ? source->row_count : 0;
-        source->row_count = lowest ? source->own_count : source->row_count;
+        source->own_count = turn == 0 ? source->chunk_count : 0;
+        source->chunk_count = lowest ? source->own_count : source->chunk_count;
         return;
     }
-    source->own_first = source->row_count * turn / count;
-    source->own_count = source->row_count * (turn + 1) / count - source->own_first;
+    source->own_first = source->chunk_count * turn / count;
+    source->own_count = source->chunk_count * (turn + 1) / count - source->own_first;
 }
 
 static size_t staged_size(const struct planned_chunk *planned)
@@ -152,13 +152,13 @@ static int cut_sources(struct plan *plan, enum copy_priority wanted)
         if (priority_of(source) != wanted)
             continue;
         uint64_t size = source->region.size, skew = grid_offset(source);
-        source->row_count = size ? round_up(skew + size, CHUNK_BYTES) / CHUNK_BYTES : 0;
+        source->chunk_count = size ? round_up(skew + size, CHUNK_BYTES) / CHUNK_BYTES : 0;
         choose_own_chunks(source);
-        source->chunks = arena_alloc(&plan->arena, source->row_count, sizeof *source->chunks);
+        source->chunks = arena_alloc(&plan->arena, source->chunk_count, sizeof *source->chunks);
         if (!source->chunks)
             return CKPT_ENOMEM;
         uint64_t local = 0;
-        for (size_t i = 0; i < source->row_count; local += source->chunks[i++].raw_size) {
+        for (size_t i = 0; i < source->chunk_count; local += source->chunks[i++].raw_size) {
             source->chunks[i].raw_size =
                 (uint32_t)(min_u64((i + 1) * CHUNK_BYTES - skew, size) - local);
             bool own = i >= source->own_first && i < source->own_first + source->own_count;
@@ -197,7 +197,7 @@ static struct stored_piece own_piece(const struct source *source)
 static struct replica checksum_replica(const struct source *source)
 {
     struct checksum sum = {0};
-    for (size_t i = 0; i < source->row_count; i++)
+    for (size_t i = 0; i < source->chunk_count; i++)
         sum = checksum_chain(sum, source->chunks[i].check);
     return (struct replica){source->key, sum, source->entry.name};
 }

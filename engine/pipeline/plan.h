@@ -26,7 +26,7 @@ struct source {
     struct share holders;
     /* Set by plan_cut: all its chunks, and the range of them that this rank writes. */
     struct chunk *chunks;
-    size_t row_count, own_first, own_count;
+    size_t chunk_count, own_first, own_count;
 };
 
 /* One chunk of a source, and what has been done with it. */
