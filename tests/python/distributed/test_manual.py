@@ -26,6 +26,8 @@ from transformers import BertConfig, BertModel, BertTokenizer
 ROOT = Path(__file__).resolve().parents[3]
 BUILD = ROOT / "build"
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+# The snippets of this one build and test the project, so only its links are followed.
+LINKED = PAGES | {"CONTRIBUTING": ROOT / "CONTRIBUTING.md"}
 FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 # Shell snippets that build, install or test the project, and that other tests or CI itself run.
 FOR_THE_CHECKOUT = re.compile(r"(\w+=\S+ )?(tools/|tests/|build/|sudo )")
@@ -46,10 +48,10 @@ def anchors(path):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", LINKED)
 def test_every_link_leads_to_a_file_and_a_heading(page):
-    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose(PAGES[page])):
-        target = PAGES[page].parent / name if name else PAGES[page]
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose(LINKED[page])):
+        target = LINKED[page].parent / name if name else LINKED[page]
         assert target.exists(), name
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
 
@@ -57,6 +59,7 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 def test_the_readme_lists_every_page_and_the_code_names_no_other():
     listed = re.findall(r"^\| \[.*?\]\(docs/([\w-]+)\.md\)", prose(PAGES["README"]), re.MULTILINE)
     assert {*listed, "README"} == PAGES.keys()
+    assert "](CONTRIBUTING.md) |" in prose(PAGES["README"])
     search = ["grep", "-rhoIP", r"docs/\K[\w-]+(?=\.md)"]
     folders = ["backends", "base", "catalog", "engine", "tests", "tools"]
     named = subprocess.check_output(search + folders, cwd=ROOT, text=True).split()

@@ -190,6 +190,8 @@ def shown_words(root=ROOT):
     """The names and flags in the examples, and in the code of the README and the docs."""
     code = [path.read_text() for path in (root / "tools" / "examples").glob("*.py")]
     for page in [root / "README.md", *(root / "docs").rglob("*.md")]:
+        if page.name == "architecture.md":  # its names are internal
+            continue
         code += re.findall(r"```.*?```|`[^`]+`", page.read_text(), re.DOTALL)
     return {*re.findall(r"--[\w-]+", "\n".join(code)), *re.findall(r"\w+", "\n".join(code))}
 
