@@ -31,7 +31,7 @@ def keeps_its_shards_until_the_step(rank):
         deferral = Deferral(None, notes)
         defers, deferred = deferral.chooser([optimizer], [model]), []
         for name, _, value, owner, _ in Contents(model).members:
-            [(local, _)] = _tensors.Locator().parts(value, _tensors.family(type(value)))
+            [(local, _)] = _tensors.Locator().parts(value, _tensors.tensor_sort(type(value)))
             if local.numel():
                 assert defers(name, local) == (owner is not None), name
                 deferred += [(local, local.data_ptr(), local.clone())] * (owner is not None)

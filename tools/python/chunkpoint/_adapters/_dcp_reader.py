@@ -46,7 +46,7 @@ from .._run._refs import Reference
 from .._state import _options, _tree, _values
 from .._state._composites import is_composite
 from .._state._selection import Selection
-from .._state._tree import Ref
+from .._state._tree import Node
 from . import _dcp_jobs
 from ._dcp_plans import done, geometry_of, inherits
 
@@ -62,13 +62,13 @@ class Reader(StorageReader):
         self,
         store: str | os.PathLike[str],
         run: str = "default",
-        ref: Reference = "latest",
+        node: Reference = "latest",
         *,
         allow_pickle: bool = False,
         **options: Any,
     ) -> None:
         _open.check_options(options, "group")
-        self._store, self._run, self._ref = _options.path(store, "the store"), run, ref
+        self._store, self._run, self._node = _options.path(store, "the store"), run, node
         self.loaded = None
         self._allow_pickle = allow_pickle
         self._options = options
@@ -77,7 +77,7 @@ class Reader(StorageReader):
         self._items: dict[str, tuple[Any, str]] = {}  # the node and the name of each other key
 
     @contextmanager
-    def _open(self, ref: Reference) -> Iterator[Stored]:
+    def _open(self, node: Reference) -> Iterator[Stored]:
         turn = _dcp_jobs.job_of(self._store, self._run).turn
         if turn:
             turn.wait()
@@ -86,19 +86,19 @@ class Reader(StorageReader):
         with _open.open(self._store, self._run, group=Peer(), **options) as run:
             # Only a resume finds a save that lacks its commit, or tells a half-copied store from a
             # new one. A read-only store forgets what it found when it is closed.
-            if self._ref == "latest" and (ref == "latest" or options["read_only"]):
+            if self._node == "latest" and (node == "latest" or options["read_only"]):
                 lib.ckpt_checkpoint_close(create(lib.ckpt_run_resume, run._session.run, None))
-            handle = create(lib.ckpt_run_checkpoint, run._session.run, run._sources.find(ref))
+            handle = create(lib.ckpt_run_checkpoint, run._session.run, run._sources.find(node))
             with opened(handle) as stored:
                 yield stored
 
     def find(self) -> Checkpoint | None:
         """What a load would read, or None if `ref` is "latest" and the run is new."""
         try:
-            with self._open(self._ref) as stored:
+            with self._open(self._node) as stored:
                 return stored.info
         except NotFoundError:
-            if self._ref == "latest":
+            if self._node == "latest":
                 return None
             raise
 
@@ -112,24 +112,25 @@ class Reader(StorageReader):
     def read_metadata(self) -> Metadata:
         metadata = Metadata({})
         self._parts, self._items = {}, {}
-        with self._open(self._ref) as stored:
+        with self._open(self._node) as stored:
             self._address = stored.info.address
             root = _tree.read_root(stored)
             items, facts = _dcp_items.flattened(root)
             vars(metadata).update(facts)
             values = []
             for key, item in items.items():
-                ref = item.ref
-                if item.is_tensor and ref.shape is not None:
-                    metadata.state_dict_metadata[key] = _describe_tensor(ref)
-                elif ref.type == "value" and not root.get("dcp"):
-                    values.append((item.path, stored.entry(c.BLOB, ref.name)))
+                node = item.node
+                if item.is_tensor and node.shape is not None:
+                    metadata.state_dict_metadata[key] = _describe_tensor(node)
+                elif node.type == "value" and not root.get("dcp"):
+                    values.append((item.path, stored.entry(c.BLOB, node.name)))
                 elif (
-                    ref.type in ("value", "pickle", *_tree.TENSORS, "composite") or not ref.is_leaf
+                    node.type in ("value", "pickle", *_tree.TENSORS, "composite")
+                    or not node.is_leaf
                 ):
                     metadata.state_dict_metadata[key] = BytesStorageMetadata()
                 if key in metadata.state_dict_metadata:
-                    self._items[key] = (ref.node, ref.name)
+                    self._items[key] = (node.json, node.name)
                 elif not root.get("dcp"):
                     del metadata.planner_data[key]
             for (path, entry), blob in zip(values, stored.read(entry for _, entry in values)):
@@ -176,8 +177,8 @@ class Reader(StorageReader):
         _dcp_jobs.job_of(self._store, self._run).loaded = stored.info.address
         return done(None)
 
-    def _ref_of(self, stored: Stored, item: ReadItem) -> Ref:
-        return Ref(*self._items[item.storage_index.fqn], stored)
+    def _ref_of(self, stored: Stored, item: ReadItem) -> Node:
+        return Node(*self._items[item.storage_index.fqn], stored)
 
     def _read_values(self, stored: Stored, items: list[ReadItem]) -> list[bytes]:
         build = Build(Selection(), self._allow_pickle)
@@ -185,13 +186,13 @@ class Reader(StorageReader):
         def plan(item: ReadItem) -> Callable[[], bytes]:
             if (key := item.storage_index.fqn) in self._parts:
                 return partial(_dcp_values.pickled, self._parts[key])
-            ref = self._ref_of(stored, item)
-            if ref.type == "value":
-                decode = partial(_dcp_values.to_pickle, ref.name, allow_pickle=self._allow_pickle)
-                return build.transfer.value(stored, stored.entry(c.BLOB, ref.name), decode)
-            if not self._allow_pickle and any(each.type == "pickle" for each in ref.walk()):
+            node = self._ref_of(stored, item)
+            if node.type == "value":
+                decode = partial(_dcp_values.to_pickle, node.name, allow_pickle=self._allow_pickle)
+                return build.transfer.value(stored, stored.entry(c.BLOB, node.name), decode)
+            if not self._allow_pickle and any(each.type == "pickle" for each in node.walk()):
                 raise InvalidError(f"{label(key)}: {_values.NEEDS_PICKLE}")
-            value = build.build(ref.name, ref)
+            value = build.build(node.name, node)
             return lambda: _dcp_values.pickled(value())
 
         pickles = list(map(plan, items))
@@ -209,61 +210,61 @@ def _configs(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         yield path, value
 
 
-def _shards(ref: Ref) -> dict[Shape, Ref]:
+def _shards(node: Node) -> dict[Shape, Node]:
     """A dense tensor shows as one, since the engine reads any box of it."""
-    if ref.get("shards"):
-        return {_tree.shard_offset(name): each for name, each in ref.parts().items()}
-    return {(0,) * len(ref.shape or ()): ref}
+    if node.get("shards"):
+        return {_tree.shard_offset(name): each for name, each in node.parts().items()}
+    return {(0,) * len(node.shape or ()): node}
 
 
-def _describe_tensor(ref: Ref) -> TensorStorageMetadata:
-    if ref.type == "composite":
-        dtype = _values.decode({"torch.dtype": ref.node["form"]["dtype"]})
+def _describe_tensor(node: Node) -> TensorStorageMetadata:
+    if node.type == "composite":
+        dtype = _values.decode({"torch.dtype": node.json["form"]["dtype"]})
     else:
-        dtype = _tensors.torch_dtype(ref.dtype)
+        dtype = _tensors.torch_dtype(node.dtype)
     chunks = [
         ChunkStorageMetadata(torch.Size(offset), torch.Size(each.shape or ()))
-        for offset, each in _shards(ref).items()
+        for offset, each in _shards(node).items()
     ]
-    return TensorStorageMetadata(TensorProperties(dtype), torch.Size(ref.shape or ()), chunks)
+    return TensorStorageMetadata(TensorProperties(dtype), torch.Size(node.shape or ()), chunks)
 
 
-def _copy(ref: Ref, item: ReadItem, target: Any) -> None:
+def _copy(node: Node, item: ReadItem, target: Any) -> None:
     """By the tensors' own slicing and copy_, as DCP's own reader does it."""
     build = Build(Selection(), allow_pickle=False)
-    if ref.type == "composite":
+    if node.type == "composite":
         shard = build.composite(
-            ref.name, _shards(ref)[tuple(item.storage_index.offset or ())], None
+            node.name, _shards(node)[tuple(item.storage_index.offset or ())], None
         )
         build.transfer.read_values()
         source = narrow_tensor_by_index(shard(), item.storage_offsets, item.lengths)
     else:
-        entry = ref.stored.entry(c.TENSOR, ref.name)
+        entry = node.stored.entry(c.TENSOR, node.name)
         source = torch.empty(item.lengths, dtype=_tensors.torch_dtype(entry.dtype), device="cpu")
         geometry = geometry_of(entry.shape, item.storage_offsets, item.lengths)
-        build.transfer.tensor(ref.stored, entry, source, geometry)
+        build.transfer.tensor(node.stored, entry, source, geometry)
         build.transfer.read_data()
     with torch.no_grad():
         target.copy_(source)
 
 
-def _read_tensors(items: list[tuple[Ref, ReadItem]], planner: LoadPlanner) -> None:
+def _read_tensors(items: list[tuple[Node, ReadItem]], planner: LoadPlanner) -> None:
     transfer, targets = Transfer(), []
-    for ref, item in items:
+    for node, item in items:
         targets.append(target := planner.resolve_tensor(item))
-        with as_errors(ref.name):
+        with as_errors(node.name):
             if not isinstance(target, torch.Tensor) or target.shape != item.lengths:
                 raise MismatchError(
-                    f"{label(ref.name)} needs a plain tensor of {list(item.lengths)}, "
+                    f"{label(node.name)} needs a plain tensor of {list(item.lengths)}, "
                     f"not a {type(target).__name__} of {list(target.shape)}"
                 )
-            is_dense = _tensors.family(type(target)) == "torch" and not is_composite(target)
-            if ref.type == "composite" or not is_dense:
-                _copy(ref, item, target)
+            is_dense = _tensors.tensor_sort(type(target)) == "torch" and not is_composite(target)
+            if node.type == "composite" or not is_dense:
+                _copy(node, item, target)
                 continue
-            entry = ref.stored.entry(c.TENSOR, ref.name)
+            entry = node.stored.entry(c.TENSOR, node.name)
             geometry = geometry_of(entry.shape, item.storage_offsets, item.lengths)
-            transfer.tensor(ref.stored, entry, target.detach(), geometry)
+            transfer.tensor(node.stored, entry, target.detach(), geometry)
     transfer.read_data()
     for (_, item), target in zip(items, targets):
         planner.commit_tensor(item, target)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.distributed.checkpoint._state_dict_stager import StateDictStager
 
-from .._engine._tensors import family
+from .._engine._tensors import tensor_sort
 from .._state import _composites
 
 
@@ -21,7 +21,7 @@ class Stager(StateDictStager):
 
         if not _composites.is_composite(x):
             return base._offload_tensor(self, x, memo, *args, **kwargs)
-        if family(type(x)) == "dtensor":
+        if tensor_sort(type(x)) == "dtensor":
             return type(x)(offload(x._local_tensor), x._spec, requires_grad=False)
         form, parts = _composites.split(x)
         return _composites.join(form, {name: offload(part) for name, part in parts.items()})

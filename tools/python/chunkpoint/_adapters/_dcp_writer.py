@@ -189,7 +189,7 @@ class Writer(StorageWriter, AsyncStager):
             return len(blob)
         with as_errors(name):
             tensor = planner.resolve_data(item)
-            sort = _tensors.family(type(tensor))
+            sort = _tensors.tensor_sort(type(tensor))
             if sort not in ("torch", "composite") or tensor.shape != data.chunk.sizes:
                 raise InvalidError(
                     f"a plain tensor of {list(data.chunk.sizes)} was planned, "

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from .._engine._tensors import family
+from .._engine._tensors import tensor_sort
 from .._errors import CheckpointWarning, InvalidError, some
 from .._models._modules import Contents
 from .._state import _containers, _values
@@ -20,7 +20,7 @@ _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 def _storable(value: Any) -> Any:
     """A hyper-parameter as it is, if that takes no pickle, or else in plain containers."""
-    if family(type(value)) or _values.is_plain(value):
+    if tensor_sort(type(value)) or _values.is_plain(value):
         return value
     if role(type(value)) == "container":
         _values.container_type(value)
@@ -36,7 +36,7 @@ def _storable(value: Any) -> Any:
 
 
 def _is_dense(value: Any) -> bool:
-    return family(type(value)) == "torch" and not is_composite(value)
+    return tensor_sort(type(value)) == "torch" and not is_composite(value)
 
 
 def _holds_just(module: Any, weights: Mapping[str, Any]) -> bool:

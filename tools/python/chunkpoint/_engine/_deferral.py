@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 from .._errors import Error, some
 from ._devices import Defers, Device
 from ._library import check, lib
-from ._tensors import derives, family, torch
+from ._tensors import derives, tensor_sort, torch
 
 
 def _hookable(optimizer: Any) -> Any:
@@ -33,8 +33,12 @@ def _ranges(values: Iterable[Any]) -> Iterator[tuple[int, int]]:
     """The addresses of those that are contiguous tensors. The host and CUDA share one space."""
     strided = torch().strided
     for value in values:
-        local = value._local_tensor if family(type(value)) == "dtensor" else value
-        if family(type(local)) == "torch" and local.layout is strided and local.is_contiguous():
+        local = value._local_tensor if tensor_sort(type(value)) == "dtensor" else value
+        if (
+            tensor_sort(type(local)) == "torch"
+            and local.layout is strided
+            and local.is_contiguous()
+        ):
             yield local.data_ptr(), local.data_ptr() + local.nbytes
 
 

@@ -70,7 +70,7 @@ def by_class(function: Callable[[type], T]) -> Callable[[type], T]:
 
 
 @by_class
-def family(kind: type) -> str | None:
+def tensor_sort(kind: type) -> str | None:
     """Which sort of tensor a class is, if any."""
     if kind in (np.ndarray, np.memmap):
         return "numpy"
@@ -146,7 +146,7 @@ class Locator:
         """At least one, which may be empty."""
         if sort == "dtensor":
             local, geometry = self.dtensor_part(tensor)
-            if family(type(local)) != "torch":
+            if tensor_sort(type(local)) != "torch":
                 raise NotDense(f"a DTensor over a {type(local).__name__} is not supported")
             return [(local, geometry)]
         if sort == "composite" or (sort == "torch" and tensor.is_nested):
@@ -167,7 +167,7 @@ class Locator:
             place = mesh.get_coordinate()
             known = (tuple(mesh.shape), None if place is None else tuple(place), mesh)
             self._meshes[id(mesh)] = known
-        if family(type(local)) != "torch" and hasattr(local, "trigger_wait"):
+        if tensor_sort(type(local)) != "torch" and hasattr(local, "trigger_wait"):
             local = local.trigger_wait()  # the result of a collective that may still be running
         shape = spec.tensor_meta.shape
         return local, _geometry.placed(shape, local.shape, spec.placements, known[0], known[1])

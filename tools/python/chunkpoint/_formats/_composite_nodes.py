@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._engine._geometry import Shape
-from .._engine._tensors import family
+from .._engine._tensors import tensor_sort
 from .._errors import InvalidError
 from .._models import _notes
 from .._state import _composites, _tree
@@ -19,7 +19,7 @@ class Composites:
         self._quantized: list[str] = []
 
     def _node(self, name: str, tensor: Any, dense: dict[str, Any]) -> Any:
-        if family(type(tensor)) not in ("torch", "composite"):
+        if tensor_sort(type(tensor)) not in ("torch", "composite"):
             raise InvalidError(
                 f'its part "{name}" is a {type(tensor).__name__}, which has no parts'
             )

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from .._errors import CorruptError
 from .._state import _values
-from .._state._tree import TENSORS, Ref
+from .._state._tree import TENSORS, Node
 
 Path = tuple[Any, ...]  # text for a dict's key, and a number for a list's index
 _WHOLE = ("tuple", "deque", "record")  # DCP does not look inside these
@@ -21,11 +21,11 @@ _TENSORS = (*TENSORS, "composite")
 
 class Item(NamedTuple):
     path: Path
-    ref: Ref
+    node: Node
 
     @property
     def is_tensor(self) -> bool:
-        return self.ref.type in _TENSORS and not self.ref.get("pickled")
+        return self.node.type in _TENSORS and not self.node.get("pickled")
 
 
 def encode_facts(facts: dict[str, Any]) -> dict[str, Any]:
@@ -47,21 +47,21 @@ def _decode_facts(folder: dict[str, Any]) -> dict[str, Any]:
     return facts
 
 
-def _is_whole(ref: Ref) -> bool:
-    if ref.type != "list":
-        return ref.type in _WHOLE
-    return all(each.type in _WHOLE for each in ref.children().values())
+def _is_whole(node: Node) -> bool:
+    if node.type != "list":
+        return node.type in _WHOLE
+    return all(each.type in _WHOLE for each in node.children().values())
 
 
-def _walk(ref: Ref, path: Path, is_imported: bool) -> Iterator[Item]:
-    ref = ref.unwrapped()
-    if ref.get("item") is not None or (
-        not is_imported and (ref.is_leaf or (path and _is_whole(ref)))
+def _walk(node: Node, path: Path, is_imported: bool) -> Iterator[Item]:
+    node = node.unwrapped()
+    if node.get("item") is not None or (
+        not is_imported and (node.is_leaf or (path and _is_whole(node)))
     ):
-        yield Item(path, ref)
+        yield Item(path, node)
         return
-    for key, child in ref.children().items():
-        step = int(key) if ref.type in ("list", "tuple") else key
+    for key, child in node.children().items():
+        step = int(key) if node.type in ("list", "tuple") else key
         yield from _walk(child, (*path, step), is_imported)
 
 
@@ -72,20 +72,20 @@ class Folder(NamedTuple):
     facts: dict[str, Any]
 
 
-def flattened(root: Ref) -> Folder:
+def flattened(root: Node) -> Folder:
     """All of a checkpoint as one folder."""
     known = root.get("dcp_folders")
     if known and len(known) == 1:
         return next(iter(folders(root).values()))
     found = list(_walk(root, (), bool(known)))
-    paths = {each.ref.name: each.path for each in found}
+    paths = {each.node.name: each.path for each in found}
     facts = (
-        _decode_facts(root.node["dcp_facts"]) if root.get("dcp_facts") else {"planner_data": paths}
+        _decode_facts(root.json["dcp_facts"]) if root.get("dcp_facts") else {"planner_data": paths}
     )
-    return Folder({each.ref.name: each for each in found}, facts)
+    return Folder({each.node.name: each for each in found}, facts)
 
 
-def folders(root: Ref) -> dict[str, Folder]:
+def folders(root: Node) -> dict[str, Folder]:
     """Of what DCP saved, by their paths, which are empty or end in a slash."""
     known = root.get("dcp_folders")
     if not known:
@@ -95,5 +95,5 @@ def folders(root: Ref) -> dict[str, Folder]:
     made = {path: Folder({}, _decode_facts(each)) for path, each in known.items()}
     paths = list(made)
     for item in _walk(root, (), True):
-        made[paths[item.ref.get("folder", 0)]].items[item.ref.get("item")] = item
+        made[paths[item.node.get("folder", 0)]].items[item.node.get("item")] = item
     return made

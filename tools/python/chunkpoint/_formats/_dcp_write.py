@@ -13,12 +13,12 @@ from typing import Any
 
 from .._engine import _library as c
 from .._engine._handles import Entry
-from .._engine._tensors import family, torch
+from .._engine._tensors import tensor_sort, torch
 from .._engine._transfer import Transfer
 from .._errors import InvalidError
 from .._state._composites import is_composite
 from .._state._containers import members, with_members
-from .._state._tree import Ref
+from .._state._tree import Node
 from . import _dcp_items
 from ._torch_state import storage_key
 
@@ -26,7 +26,7 @@ Read = Callable[[Sequence[int]], Iterator[Any]]
 
 
 def _is_stand_in(value: Any, origins: Any) -> bool:
-    is_dense = family(type(value)) == "torch" and not is_composite(value)
+    is_dense = tensor_sort(type(value)) == "torch" and not is_composite(value)
     return is_dense and storage_key(value) in origins
 
 
@@ -87,25 +87,25 @@ class _Pickled:
         self.value = value
 
 
-class _Items(Ref):
+class _Items(Node):
     """A root whose members lie anywhere in the checkpoint."""
 
     __slots__ = ()
 
-    def children(self) -> dict[str, Ref]:
-        return dict(self.node["items"])
+    def children(self) -> dict[str, Node]:
+        return dict(self.json["items"])
 
 
 class Saved:
     """What DCP saved. The state that is made of `root` has its items, by their numbers."""
 
-    def __init__(self, root: Ref, is_whole: bool) -> None:
+    def __init__(self, root: Node, is_whole: bool) -> None:
         self._stored, self._folders = root.stored, _dcp_items.folders(root)
         items = [item for folder in self._folders.values() for item in folder.items.values()]
         self._labels = {id(item): str(index) for index, item in enumerate(items)}
-        refs = {self._labels[id(item)]: item.ref for item in items}
-        node = {"type": "dict", "items": refs, "ties": root.get("ties", {})}
-        self.root: Ref = _Items(node, "", root.stored)
+        nodes = {self._labels[id(item)]: item.node for item in items}
+        node = {"type": "dict", "items": nodes, "ties": root.get("ties", {})}
+        self.root: Node = _Items(node, "", root.stored)
         entries = root.stored.entries.values() if is_whole else ()
         self.files: list[Entry] = [e for e in entries if (e.kind, e.rank) == (c.FILE, c.SHARED)]
 

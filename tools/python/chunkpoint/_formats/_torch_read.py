@@ -19,7 +19,7 @@ from .._engine import _library as c
 from .._engine import _tensors
 from .._engine._handles import Entry, Stored
 from .._engine._pieces import PACKED, Batch, engine_shape
-from .._engine._tensors import dtype_code, family, item_size
+from .._engine._tensors import dtype_code, item_size, tensor_sort
 from .._errors import CheckpointWarning, InvalidError, as_errors, label, located
 from .._load import _mapped
 from .._load._mapped import Block, File, Pages
@@ -184,7 +184,7 @@ class PickledState(Stored):
                 self._note_tie(path, value)
                 self._add_tensor(path, self._whole(value, file))
                 return "array" if isinstance(value, np.ndarray) else "tensor"
-            if family(type(value)) in ("torch", "composite") and not value.is_meta:
+            if tensor_sort(type(value)) in ("torch", "composite") and not value.is_meta:
                 try:
                     parts = self._composites.add(path, None, (), value)
                 except InvalidError:  # it is of a sort that only pickle can hold
@@ -241,7 +241,7 @@ class PickledState(Stored):
         return "value"
 
     def _other(self, path: str, value: Any, file: File) -> Any:
-        if family(type(value)) in ("dtensor", "sharded"):
+        if tensor_sort(type(value)) in ("dtensor", "sharded"):
             raise InvalidError(f"{file.label} holds only one rank's shard of it")
         if isinstance(value, torch.nn.Module):
             value = _weights_of(value, label(path))
@@ -307,7 +307,7 @@ class PickledState(Stored):
 
 
 def _is_dense(value: Any) -> bool:
-    sort = family(type(value))
+    sort = tensor_sort(type(value))
     if sort == "torch" and (is_composite(value) or value.is_meta):
         return False
     return sort in ("torch", "numpy") and bool(dtype_code(value.dtype))

@@ -21,7 +21,7 @@ from .._models import _bases, _notes
 from .._state import _classes, _containers, _values, _versions
 from .._state._classes import Call
 from .._state._selection import Selection, stripped
-from .._state._tree import Ref, join
+from .._state._tree import Node, join
 from ._torch_values import Exact, plain
 
 WAVE_BYTES = 64 << 20  # small tensors are read together, up to this much
@@ -60,12 +60,12 @@ class State(Build):
         self._moves: list[tuple[str, str]] = []  # of names, by stripping
         self._is_exact = self._is_opaque = False  # of the part that is being built
 
-    def make(self, root: Ref, strip: str, is_exact: bool) -> Any:
+    def make(self, root: Node, strip: str, is_exact: bool) -> Any:
         self._ties, self._is_exact = root.get("ties", {}), is_exact
-        modules = [ref for ref in root.walk() if ref.type == "module"]
-        self._modules = [ref.name for ref in modules]
-        names = [ref.name for ref in root.walk()]
-        names += [join(ref.name, name) for ref in modules for name in self._left_out(ref)]
+        modules = [node for node in root.walk() if node.type == "module"]
+        self._modules = [node.name for node in modules]
+        names = [node.name for node in root.walk()]
+        names += [join(node.name, name) for node in modules for name in self._left_out(node)]
         for prefix in map(Selection, self.selection.only or ()):
             if not any(map(prefix.takes, names)):
                 prefix.index(root)  # fails, and says what there is
@@ -98,8 +98,8 @@ class State(Build):
                 self._moves.append((name, rest))
             yield key if path and rest == str(key) else rest, item
 
-    def build(self, path: str, ref: Ref, like: Any = None, device: Any = None) -> Pending:
-        if (inner := ref.unwrapped()).type == "pickle":
+    def build(self, path: str, node: Node, like: Any = None, device: Any = None) -> Pending:
+        if (inner := node.unwrapped()).type == "pickle":
             # The export runs none of its code: the file holds a call that unpickles it.
             entry = inner.stored.entry(c.BLOB, inner.name, inner.rank)
             return self.transfer.value(
@@ -107,22 +107,22 @@ class State(Build):
             )
         outer = self._is_exact, self._is_opaque
         is_typed = inner.get("class") is not None
-        self._is_exact |= is_typed or ref.type in ("object", "module", "optimizer")
+        self._is_exact |= is_typed or node.type in ("object", "module", "optimizer")
         # DCP's writer does not reach the tensors inside such a container.
         self._is_opaque |= self._for_dcp and self._is_exact and not _is_traversed(inner)
         self._is_opaque |= inner.get("class") == "torch:ScriptObject"  # packing reads the values
         try:
-            pending = self._node(path, ref)
+            pending = self._node(path, node)
         finally:
             is_root = self._is_exact and not outer[0]
             self._is_exact, self._is_opaque = outer
         return (lambda: Exact(pending())) if is_root else pending
 
-    def _node(self, path: str, ref: Ref) -> Pending:
-        pending = super().build(path, ref)
-        if ref.type == "optimizer":
+    def _node(self, path: str, node: Node) -> Pending:
+        pending = super().build(path, node)
+        if node.type == "optimizer":
             return lambda: self._optimizer(pending())
-        if not (frozen := self._frozen(ref)):
+        if not (frozen := self._frozen(node)):
             return pending
 
         def whole() -> Any:
@@ -131,22 +131,22 @@ class State(Build):
 
         return whole
 
-    def _left_out(self, ref: Ref) -> dict[str, Any]:
-        return _notes.left_out(ref) if self._bases is not None and ref.get("partial") else {}
+    def _left_out(self, node: Node) -> dict[str, Any]:
+        return _notes.left_out(node) if self._bases is not None and node.get("partial") else {}
 
-    def _frozen(self, ref: Ref) -> dict[str, Pending]:
-        notes = self._left_out(ref)
-        wanted = [name for name in notes if self.selection.takes(join(ref.name, name))]
+    def _frozen(self, node: Node) -> dict[str, Pending]:
+        notes = self._left_out(node)
+        wanted = [name for name in notes if self.selection.takes(join(node.name, name))]
         if not wanted or self._bases is None:
             return {}
-        models, prefix = _notes.read(ref.stored).get("models", {}), join(ref.name, "")
+        models, prefix = _notes.read(node.stored).get("models", {}), join(node.name, "")
         found = {}
         for name, origin in _bases.find(self._bases, models, prefix, notes):
             found[name] = origin
             if len(found) >= len(wanted) and found.keys() >= set(wanted):
                 break
         if lacking := [prefix + name for name in wanted if name not in found]:
-            raise NotFoundError(f"no base of {ref.stored.label} has {some(lacking)}")
+            raise NotFoundError(f"no base of {node.stored.label} has {some(lacking)}")
         return {name: self._from_base(prefix + name, found[name], notes[name]) for name in wanted}
 
     def _from_base(self, name: str, found: _bases.Origin, note: dict[str, Any]) -> Pending:
@@ -158,28 +158,28 @@ class State(Build):
         key = (found.stored, found.entries[0].name, *dtypes) if note.get("tied") else name
         return self._stand_in(key, name, Origin(found.stored, found.entries, dtypes), shape)
 
-    def _tensor(self, path: str, ref: Ref, device: Any) -> Pending:
-        if ref.type == "array" and self._is_exact:  # no stand-in can pass for an array
+    def _tensor(self, path: str, node: Node, device: Any) -> Pending:
+        if node.type == "array" and self._is_exact:  # no stand-in can pass for an array
             with self.transfer.early():
-                return super()._tensor(path, ref, None)
-        entry = ref.stored.entry(c.TENSOR, ref.name, ref.rank)
-        key = (self._ties.get(ref.name, ref.name), ref.rank)
+                return super()._tensor(path, node, None)
+        entry = node.stored.entry(c.TENSOR, node.name, node.rank)
+        key = (self._ties.get(node.name, node.name), node.rank)
         return self._stand_in(
-            key, ref.name, Origin(ref.stored, [entry], [entry.dtype]), entry.shape
+            key, node.name, Origin(node.stored, [entry], [entry.dtype]), entry.shape
         )
 
-    def composite(self, path: str, ref: Ref, device: Any, box: Any = None) -> Pending:
-        key = (self._ties.get(ref.name, ref.name), ref.rank)
+    def composite(self, path: str, node: Node, device: Any, box: Any = None) -> Pending:
+        key = (self._ties.get(node.name, node.name), node.rank)
         if key not in self._made:
             outer = self._is_opaque
             # Only a subclass is put together without a look at its parts' values.
-            self._is_opaque |= self._for_dcp or ref.node["form"]["sort"] != "subclass"
-            self._made[key] = super().composite(path, ref, device, box)
+            self._is_opaque |= self._for_dcp or node.json["form"]["sort"] != "subclass"
+            self._made[key] = super().composite(path, node, device, box)
             self._is_opaque = outer
         return self._made[key]
 
-    def _part(self, ref: Ref, device: Any) -> Pending:
-        return self._tensor(ref.name, ref, device)
+    def _part(self, node: Node, device: Any) -> Pending:
+        return self._tensor(node.name, node, device)
 
     def _stand_in(self, key: Any, name: str, origin: Origin, shape: Sequence[int]) -> Pending:
         if key in self._made:
@@ -232,9 +232,9 @@ class State(Build):
                     yield wave.popleft()()
 
 
-def _is_traversed(ref: Ref) -> bool:
+def _is_traversed(node: Node) -> bool:
     kinds = ("module", "optimizer", "dict", "OrderedDict", "Counter", "list", "tuple")
-    return ref.is_leaf or (ref.type in kinds and ref.get("class") is None)
+    return node.is_leaf or (node.type in kinds and node.get("class") is None)
 
 
 def _planned(transfer: Transfer, origin: Origin, shape: Sequence[int]) -> Pending:

@@ -16,7 +16,7 @@ from .._engine._library import create, lib
 from .._engine._pieces import Batch
 from .._errors import as_errors
 from .._load import _loading
-from .._load._restore import Terms
+from .._load._restore import LoadOptions
 from .._ranks._group import Ranks, Vote, distributed
 from .._state import _options
 from .._state._selection import Only, Rename, Selection
@@ -120,5 +120,5 @@ def load(
         weights = stack.enter_context(opening)
         if into is None:
             return _loading.read_whole(weights, selection, allow_pickle, as_numpy)
-        terms = Terms(selection, allow_pickle, strict)
-        return _loading.restore(into, weights, _Alone(), _alone, terms).loaded
+        options = LoadOptions(selection, allow_pickle, strict)
+        return _loading.fill(into, weights, _Alone(), _alone, options).loaded

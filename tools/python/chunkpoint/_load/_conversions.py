@@ -22,14 +22,14 @@ from .._engine._pieces import PACKED, Batch, layout_of
 from .._engine._tensors import dtype_code, item_size, torch, torch_dtype
 from .._engine._transfer import Transfer
 from .._errors import Error, InvalidError, label, some
-from .._state._tree import Ref
+from .._state._tree import Node
 from . import _mapped
 
 
 class Source(NamedTuple):
     key: str
     pattern: str
-    ref: Ref
+    node: Node
 
 
 class _Block(NamedTuple):
@@ -146,10 +146,10 @@ class _Made(Stored):
     def __init__(self, stored: Stored) -> None:
         self.label, self.entries = stored.label, {}
 
-    def _add(self, name: str, dtype: int, shape: Shape) -> Ref:
+    def _add(self, name: str, dtype: int, shape: Shape) -> Node:
         size = math.prod(shape) * item_size(dtype)
         self.entries[c.TENSOR, name, c.SHARED] = Entry(name, c.TENSOR, c.SHARED, dtype, shape, size)
-        return Ref("tensor", name, self)
+        return Node("tensor", name, self)
 
     def _wanted(self, batch: Batch) -> Iterator[tuple[Entry, c.Piece]]:
         rows = batch.pieces() if batch.names else bytearray()
@@ -165,7 +165,7 @@ class _Assembled(_Made):
         self._stored = stored
         self._blocks: dict[str, list[_Block]] = {}
 
-    def add(self, name: str, traced: Any) -> Ref:
+    def add(self, name: str, traced: Any) -> Node:
         self._blocks[name] = traced.blocks
         return self._add(name, dtype_code(traced.dtype), tuple(traced.shape))
 
@@ -200,7 +200,7 @@ class _Computed(_Made):
         super().__init__(stored)
         self._makers: dict[str, Callable[[], dict[str, Any]]] = {}
 
-    def add(self, name: str, like: Any, make: Callable[[], dict[str, Any]]) -> Ref:
+    def add(self, name: str, like: Any, make: Callable[[], dict[str, Any]]) -> Node:
         self._makers[name] = make
         return self._add(name, dtype_code(like.dtype), tuple(like.shape))
 
@@ -241,9 +241,9 @@ class Conversions:
         transfer.read_data()
         return tensors
 
-    def add(self, name: str, converter: Any, sources: list[Source], dtype: Any) -> dict[str, Ref]:
+    def add(self, name: str, converter: Any, sources: list[Source], dtype: Any) -> dict[str, Node]:
         """`name` is the first of the results, and `dtype` what the model holds it in."""
-        entries = [self._stored.entry(c.TENSOR, each.ref.name) for each in sources]
+        entries = [self._stored.entry(c.TENSOR, each.node.name) for each in sources]
         run = partial(self._run, name, converter, sources)
         if len({each.dtype for each in entries}) == 1 and entries[0].dtype != PACKED:
             with suppress(Exception):  # it does more than move elements

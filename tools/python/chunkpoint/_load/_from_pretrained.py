@@ -11,11 +11,11 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from .._engine import _library as c
-from .._engine._tensors import derives, family
+from .._engine._tensors import derives, tensor_sort
 from .._errors import InvalidError
 from .._models._modules import Member, Weight
 from .._models._modules import walk as walk_modules
-from .._state._tree import TENSORS, Ref, join
+from .._state._tree import TENSORS, Node, join
 from ._conversions import Conversions, Source
 
 if TYPE_CHECKING:
@@ -101,40 +101,40 @@ class Match:
     """`found` has the models' tensors by name. `spent` has the stored names that need no other
     place, and `excused` the members that need not be there."""
 
-    def __init__(self, walk: Restore, path: str, module: Any, members: list[Member]) -> None:
-        self.found: dict[str, Ref | None] = {}
+    def __init__(self, restore: Restore, path: str, module: Any, members: list[Member]) -> None:
+        self.found: dict[str, Node | None] = {}
         self.spent: set[str] = set()
         self.excused: set[str] = set()
-        self._walk = walk
+        self._restore = restore
         for prefix, model in _models(module):
             own = {
                 each[0][len(prefix) :]: each
                 for each in members
-                if each[0].startswith(prefix) and family(type(each[2]))
+                if each[0].startswith(prefix) and tensor_sort(type(each[2]))
             }
             start = join(path, prefix)
             saved = {
-                name[len(start) :]: ref
-                for name, ref in walk.index.items()
-                if name.startswith(start) and ref.type in (*TENSORS, "composite")
+                name[len(start) :]: node
+                for name, node in restore.index.items()
+                if name.startswith(start) and node.type in (*TENSORS, "composite")
             }
             if self._may_differ(own, saved):
                 self._match(prefix, model, own, saved)
 
-    def _may_differ(self, own: dict[str, Member], saved: dict[str, Ref]) -> bool:
+    def _may_differ(self, own: dict[str, Member], saved: dict[str, Node]) -> bool:
         """A state dict that was saved as it was in memory must not be converted again."""
-        stored = self._walk.root.stored
+        stored = self._restore.root.stored
         if getattr(stored, "is_model", (c.FILE, "config.json", c.SHARED) in stored.entries):
             return True
         return own.keys() != saved.keys() or any(
-            Weight.of(own[name]).shape != ref.shape for name, ref in saved.items()
+            Weight.of(own[name]).shape != node.shape for name, node in saved.items()
         )
 
     def _match(
-        self, prefix: str, model: Any, own: dict[str, Member], saved: dict[str, Ref]
+        self, prefix: str, model: Any, own: dict[str, Member], saved: dict[str, Node]
     ) -> None:
         rules = _Rules(model, own)
-        found: dict[str, Ref] = {}
+        found: dict[str, Node] = {}
         groups: dict[str, list[Source]] = {}
         left: dict[str, str] = {}  # by key, the name that has no place
         for key in rules.in_order(saved):
@@ -147,17 +147,17 @@ class Match:
                 groups.setdefault(name, []).append(Source(key, pattern, saved[key]))
             else:
                 left[key] = name
-        conversions = Conversions(self._walk.root.stored, model)
+        conversions = Conversions(self._restore.root.stored, model)
         for name, sources in groups.items():
             try:
                 made = conversions.add(
                     name, rules.converter(sources[0].pattern), sources, Weight.of(own[name]).dtype
                 )
             except InvalidError as cause:
-                self._walk.problems.append(str(cause))
+                self._restore.problems.append(str(cause))
                 continue
             found.update(made)
-            self.spent.update(each.ref.name for each in sources)
+            self.spent.update(each.node.name for each in sources)
         # Ties hold under either name, even where a move off the meta device has undone them.
         for pair in 2 * list((getattr(model, "all_tied_weights_keys", None) or {}).items()):
             for one, other in (pair, pair[::-1]):
@@ -168,10 +168,10 @@ class Match:
         absent = own.keys() - found.keys()
         missing, unexpected = rules.reported(absent, set(left.values()))
         self.spent.update(saved[key].name for key, name in left.items() if name not in unexpected)
-        has_values = (name for name in absent if own[name][2] not in self._walk.materialized)
+        has_values = (name for name in absent if own[name][2] not in self._restore.materialized)
         self.excused.update(prefix + name for name in has_values if name not in missing)
         # A base model asks for one part of the file, as a state does that leaves out the others.
         trunk = f"{model.base_model_prefix}."
         is_base = model.base_model is model and any(key.startswith(trunk) for key in saved)
-        if is_base and self._walk.terms.strict:
+        if is_base and self._restore.options.strict:
             self.spent.update(saved[key].name for key in left if not key.startswith(trunk))

@@ -15,7 +15,7 @@ from .._state import _tree
 from .._state._selection import Selection
 from . import _left_out
 from ._build import Build
-from ._restore import Restore, Terms
+from ._restore import LoadOptions, Restore
 
 
 class Loaded(NamedTuple):
@@ -42,39 +42,41 @@ def read_whole(stored: Stored, selection: Selection, allow_pickle: bool, as_nump
     return tree()
 
 
-def _unexpected(walk: Restore, ranks: Ranks) -> list[str]:
+def _unexpected(restore: Restore, ranks: Ranks) -> list[str]:
     """Collective. What no rank took, apart from top-level parts that the state leaves out."""
-    leaves = [ref.name for ref in walk.root.walk() if ref.is_leaf]
-    own = np.array([name in walk.used for name in leaves], np.bool_)
+    leaves = [node.name for node in restore.root.walk() if node.is_leaf]
+    own = np.array([name in restore.used for name in leaves], np.bool_)
     marks = [np.frombuffer(each, np.uint8) for each in ranks.gather(np.packbits(own).tobytes())]
     taken = np.unpackbits(np.bitwise_or.reduce(marks))
     unused = {name for name, flag in zip(leaves, taken) if not flag}
     if not unused:
         return []
-    for part in walk.root.children().values():
-        names = {ref.name for ref in part.walk() if ref.is_leaf}
-        if part.type not in _tree.TENSORS and names <= unused and walk.selection.only is None:
+    for part in restore.root.children().values():
+        names = {node.name for node in part.walk() if node.is_leaf}
+        if part.type not in _tree.TENSORS and names <= unused and restore.selection.only is None:
             unused -= names
-    return [name for name, ref in walk.index.items() if ref.is_leaf and ref.name in unused]
+    return [name for name, node in restore.index.items() if node.is_leaf and node.name in unused]
 
 
-def _check(walk: Restore, ranks: Ranks, unexpected: list[str]) -> None:
+def _check(restore: Restore, ranks: Ranks, unexpected: list[str]) -> None:
     """Collective. Every rank raises MismatchError, so that they all take the same except clause."""
-    problems, strict = list(walk.problems), walk.terms.strict
-    if strict and walk.missing:
-        problems.append(f"it lacks {some(walk.missing)}")
-        if not walk.used:
-            problems.append(f"it has {some(list(walk.root.children()))}")
+    problems, strict = list(restore.problems), restore.options.strict
+    if strict and restore.missing:
+        problems.append(f"it lacks {some(restore.missing)}")
+        if not restore.used:
+            problems.append(f"it has {some(list(restore.root.children()))}")
     if strict and unexpected:
         problems.append(f"the state has no place for {some(unexpected)}")
-    if strict and (walk.missing or unexpected):
-        problems += walk.hints
+    if strict and (restore.missing or unexpected):
+        problems += restore.hints
     own = some(problems, "; ").encode("utf-8", "backslashreplace")
     found = [
         f"rank {rank}: ".encode() + each for rank, each in enumerate(ranks.gather(own)) if each
     ]
     if found:
-        raise MismatchError(f"{walk.root.stored.label} does not fit: {(own or found[0]).decode()}")
+        raise MismatchError(
+            f"{restore.root.stored.label} does not fit: {(own or found[0]).decode()}"
+        )
 
 
 def _run_all(steps: list[Callable[[], Any]]) -> None:
@@ -82,47 +84,53 @@ def _run_all(steps: list[Callable[[], Any]]) -> None:
         steps.pop(0)()
 
 
-def restore(state: Any, stored: Stored, ranks: Ranks, together: Together, terms: Terms) -> Restored:
+def fill(
+    state: Any, stored: Stored, ranks: Ranks, together: Together, options: LoadOptions
+) -> Restored:
     """Collective."""
     undo: list[Callable[[], None]] = []
     try:
         with together() as vote:
-            walk = Restore(_tree.read_root(stored), ranks, terms)
-            undo = walk.undo
-            hand_over = walk.plan(state)
-            vote.wanted = bool(walk.left_out)
-        checksums = _left_out.checksums(walk, ranks, together) if vote.wanted else {}
+            restore = Restore(_tree.read_root(stored), ranks, options)
+            undo = restore.undo
+            hand_over = restore.plan(state)
+            vote.wanted = bool(restore.left_out)
+        checksums = _left_out.checksums(restore, ranks, together) if vote.wanted else {}
         with together() as vote:
-            vote.wanted = bool(walk.last_trials)
-            walk.transfer.read_values()
-            _run_all(walk.trials)
-            left_out = _left_out.settle(walk, checksums)
-            walk.plan_deferred()
-            walk.transfer.read_values()
-            _run_all(walk.checks)
-            walk.problems += walk.ties.problems()
-        unexpected = _unexpected(walk, ranks)
-        _check(walk, ranks, unexpected + walk.refused)
+            vote.wanted = bool(restore.last_trials)
+            restore.transfer.read_values()
+            _run_all(restore.trials)
+            left_out = _left_out.settle(restore, checksums)
+            restore.plan_deferred()
+            restore.transfer.read_values()
+            _run_all(restore.checks)
+            restore.problems += restore.ties.problems()
+        unexpected = _unexpected(restore, ranks)
+        _check(restore, ranks, unexpected + restore.refused)
         if vote.wanted:
             with together():
-                _run_all(walk.last_trials)
-            _check(walk, ranks, unexpected + walk.refused)
+                _run_all(restore.last_trials)
+            _check(restore, ranks, unexpected + restore.refused)
         with together():
-            walk.transfer.read_data()
+            restore.transfer.read_data()
     except BaseException:
         while undo:
             undo.pop()()
         raise
     undo.clear()
     with together():
-        _run_all(walk.copies)
+        _run_all(restore.copies)
         hand_over()
-        walk.materialized.give_back(walk.unfilled)
-        _run_all(walk.finishing)
-        for set_state in walk.random_states:
+        restore.materialized.give_back(restore.unfilled)
+        _run_all(restore.finishing)
+        for set_state in restore.random_states:
             set_state()
-    warnings = [f"{stored.label} lacks {some(walk.skipped)}: not restored"] if walk.skipped else []
-    if asides := [str(each) for each in walk.transfer.set_aside]:
+    warnings = (
+        [f"{stored.label} lacks {some(restore.skipped)}: not restored"] if restore.skipped else []
+    )
+    if asides := [str(each) for each in restore.transfer.set_aside]:
         warnings.append(f"files had other contents than the saved ones, now in {some(asides)}")
-    loaded = Loaded(walk.missing, unexpected + walk.refused)
-    return Restored(loaded, walk.skipped, walk.random_states, warnings, walk.held, left_out)
+    loaded = Loaded(restore.missing, unexpected + restore.refused)
+    return Restored(
+        loaded, restore.skipped, restore.random_states, warnings, restore.held, left_out
+    )

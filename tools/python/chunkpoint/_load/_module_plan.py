@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-from .._engine._tensors import copy_into, family, torch
+from .._engine._tensors import copy_into, tensor_sort, torch
 from .._errors import InvalidError, label, some
 from .._models import _hooks, _peft
 from .._models._hooks import Part
@@ -23,7 +23,7 @@ from .._models._modules import Contents, Member, key_prefix, translator
 from .._models._modules import walk as walk_modules
 from .._state import _composites, _values
 from .._state._markers import Trainable
-from .._state._tree import TENSORS, Ref, join
+from .._state._tree import TENSORS, Node, join
 from . import _left_out, _tensor_plan
 from ._from_pretrained import Match
 
@@ -35,7 +35,7 @@ TRIAL_BYTES = 128 << 20  # the most that one module tries although everything fi
 
 
 def _is_tensor(member: Member) -> bool:
-    return bool(family(type(member[2]))) and not member[0].endswith("_extra_state")
+    return bool(tensor_sort(type(member[2]))) and not member[0].endswith("_extra_state")
 
 
 def _version(own: Any) -> Any:
@@ -45,31 +45,31 @@ def _version(own: Any) -> Any:
 
 class ModulePlan:
     def __init__(
-        self, walk: Restore, path: str, module: Any, ref: Ref | None, marker: Trainable | None
+        self, restore: Restore, path: str, module: Any, node: Node | None, marker: Trainable | None
     ) -> None:
-        self._walk, self._path, self._module = walk, path, module
-        self._contents = contents = Contents(module, walk.materialized.add_module)
-        contents.name_parameters(walk.names, path)
-        with walk.at(path, self._index()):
-            self._plan(ref, marker)
+        self._restore, self._path, self._module = restore, path, module
+        self._contents = contents = Contents(module, restore.materialized.add_module)
+        contents.name_parameters(restore.names, path)
+        with restore.at(path, self._index()):
+            self._plan(node, marker)
 
-    def _index(self) -> dict[str, Ref] | None:
+    def _index(self) -> dict[str, Node] | None:
         """What is saved by clean names, if it is a state dict that has the wrappers' prefixes."""
-        index, prefix, contents = self._walk.index, join(self._path, ""), self._contents
+        index, prefix, contents = self._restore.index, join(self._path, ""), self._contents
         wrapped = [(name, key) for name, key, *_ in contents.members if key and key != name]
         if sum((prefix + key in index) - (prefix + name in index) for name, key in wrapped) <= 0:
             return None
         return {
-            prefix + contents.clean(name[len(prefix) :]) if name.startswith(prefix) else name: ref
-            for name, ref in index.items()
+            prefix + contents.clean(name[len(prefix) :]) if name.startswith(prefix) else name: node
+            for name, node in index.items()
         }
 
-    def _plan(self, ref: Ref | None, marker: Trainable | None) -> None:
-        walk, path, module, contents = self._walk, self._path, self._module, self._contents
+    def _plan(self, node: Node | None, marker: Trainable | None) -> None:
+        restore, path, module, contents = self._restore, self._path, self._module, self._contents
         self._spent: set[str] = set()  # stored names that need no place of their own
         self._excused: set[str] = set()  # members that need not have been saved
         self._found = self._find()
-        walk.held.update(join(path, name) for name in self._found)
+        restore.held.update(join(path, name) for name in self._found)
         self._values: dict[str, Pending] = {}  # by key, for what is not filled in place
         self._missing: list[Member] = []
 
@@ -82,35 +82,37 @@ class ModulePlan:
             and each[0] not in self._excused
             and not (_is_tensor(each) and id(each[2]) in filled)
         ]
-        if marker or (ref and ref.get("partial")):
-            absent = _left_out.plan(walk, path, module, contents, ref, marker is not None, absent)
+        if marker or (node and node.get("partial")):
+            absent = _left_out.plan(
+                restore, path, module, contents, node, marker is not None, absent
+            )
         self._absent = {each[0] for each in absent}
 
         self._parts: list[Part] = []  # handed their own tensors, once those are filled
         self._tried: list[Part] = []  # handed the saved ones
         self._tried_last: list[Part] = []  # the same, once nothing else stands in the load's way
         self._metadata = self._saved_metadata()
-        extra = self._choose_parts(ref) if contents.state is not None else {}
+        extra = self._choose_parts(node) if contents.state is not None else {}
         self._plan_members(extra)
         self._lacks(self._missing)
 
-    def _find(self) -> dict[str, Ref]:
-        walk, members = self._walk, self._contents.members
-        found = {each[0]: walk.index.get(join(self._path, each[0])) for each in members}
-        if walk.root.get("flat") and not _peft.has_adapters(self._module):
-            match = Match(walk, self._path, self._module, members)
+    def _find(self) -> dict[str, Node]:
+        restore, members = self._restore, self._contents.members
+        found = {each[0]: restore.index.get(join(self._path, each[0])) for each in members}
+        if restore.root.get("flat") and not _peft.has_adapters(self._module):
+            match = Match(restore, self._path, self._module, members)
             self._spent, self._excused = match.spent, match.excused
-            walk.used |= match.spent
+            restore.used |= match.spent
             found.update(match.found)
-        elif walk.root.get("flat") and not all(found.values()):
-            tensors = {each[0]: each[2] for each in members if family(type(each[2]))}
+        elif restore.root.get("flat") and not all(found.values()):
+            tensors = {each[0]: each[2] for each in members if tensor_sort(type(each[2]))}
             for name, written in _peft.names_on_disk(self._module, tensors).items():
-                found[name] = found[name] or walk.index.get(join(self._path, written))
-        return {name: ref for name, ref in found.items() if ref is not None}
+                found[name] = found[name] or restore.index.get(join(self._path, written))
+        return {name: node for name, node in found.items() if node is not None}
 
     def _saved_metadata(self) -> Any:
         """By the modules' keys, as load_state_dict takes it."""
-        saved = self._walk.metadata()
+        saved = self._restore.metadata()
         if saved is None:
             return getattr(self._contents.state, _values.METADATA, None)
         names = (
@@ -120,24 +122,24 @@ class ModulePlan:
         own = {key: saved[name] for key, name in names if name in saved}
         return _values.decode_metadata(own) if own else None
 
-    def _extra(self, ref: Ref | None) -> dict[str, Ref]:
+    def _extra(self, node: Node | None) -> dict[str, Node]:
         """The saved entries that no member has the name of."""
         taken = {each.name for each in self._found.values()} | self._spent
-        extra = {n: each for n, each in self._walk.entries(self._path) if each.name not in taken}
-        if ref and ref.get("uneven"):  # the rest may be another rank's layers
+        extra = {n: each for n, each in self._restore.entries(self._path) if each.name not in taken}
+        if node and node.get("uneven"):  # the rest may be another rank's layers
             homes = {clean[:-1] for _, _, clean in walk_modules(self._module)}
             return {name: each for name, each in extra.items() if name.rpartition(".")[0] in homes}
         return extra
 
-    def _choose_parts(self, ref: Ref | None) -> dict[str, Ref]:
+    def _choose_parts(self, node: Node | None) -> dict[str, Node]:
         """Returns the extra entries that go to the hooks."""
-        walk = self._walk
+        restore = self._restore
         misfits = [
             (each[0], each[2], self._found[each[0]])
             for each in self._contents.members
             if each[0] in self._found
             and _is_tensor(each)
-            and not _tensor_plan.fits(walk, each[2], self._found[each[0]])
+            and not _tensor_plan.fits(restore, each[2], self._found[each[0]])
         ]
         # PyTorch itself takes one element for a scalar, and leaves a subclass to copy what it can.
         lenient = {
@@ -150,7 +152,7 @@ class ModulePlan:
         parts = _hooks.outermost(self._module, lenient)
         if not parts:
             return {}
-        extra = self._extra(ref)
+        extra = self._extra(node)
         own = getattr(self._contents.state, _values.METADATA, None) or {}
         saved = self._metadata or {}
         outdated = [
@@ -172,76 +174,78 @@ class ModulePlan:
         """By the sizes of whole tensors, so that all ranks choose alike."""
         sizes: dict[Any, float] = dict.fromkeys((part.clean for part in parts), 0)
         tensors = [each for each in self._contents.members if parts and _is_tensor(each)]
-        ties, origins = self._walk.root.get("ties", {}), defaultdict(set)
+        ties, origins = self._restore.root.get("ties", {}), defaultdict(set)
         for name, _, value, _, _ in tensors:
-            if ref := self._found.get(name):
-                origins[id(value)].add(ties.get(ref.name, ref.name))
+            if node := self._found.get(name):
+                origins[id(value)].add(ties.get(node.name, node.name))
         for name, _, value, _, _ in tensors:
             if (prefix := home(name)) in sizes:
                 # A base's weights come after the trials, and new ties are checked only in place.
-                ref = self._found.get(name) if len(origins[id(value)]) == 1 else None
-                can_try = ref is not None and _tensor_plan.is_copyable(value, ref)
+                node = self._found.get(name) if len(origins[id(value)]) == 1 else None
+                can_try = node is not None and _tensor_plan.is_copyable(value, node)
                 sizes[prefix] += value.numel() * value.itemsize if can_try else math.inf
         order = sorted(sizes, key=sizes.__getitem__)
         totals = accumulate(sizes[prefix] for prefix in order)
         return [prefix for prefix, total in zip(order, totals) if total <= TRIAL_BYTES]
 
-    def _plan_members(self, extra: dict[str, Ref]) -> None:
-        walk, home, last = self._walk, _finder(self._tried), _finder(self._tried_last)
+    def _plan_members(self, extra: dict[str, Node]) -> None:
+        restore, home, last = self._restore, _finder(self._tried), _finder(self._tried_last)
         saved: dict[str, Pending] = {}
         members: list[Member] = []
         last_members: list[Member] = []
         for member in self._contents.members:
             name, key, value, _, _ = member
-            path, ref = join(self._path, name), self._found.get(name)
-            with walk.at(path):
+            path, node = join(self._path, name), self._found.get(name)
+            with restore.at(path):
                 if home(name) is not None or last(name) is not None:
                     (last_members if home(name) is None else members).append(member)
-                    if ref is not None:
-                        saved[key] = self._as_saved(path, ref, value)
+                    if node is not None:
+                        saved[key] = self._as_saved(path, node, value)
                 elif name in self._absent:
                     self._missing.append(member)
-                elif ref is not None and _is_tensor(member):
-                    walk.load_into(path, value, ref)
-                elif ref is not None:
-                    self._values[key] = walk.build(path, ref, value)
+                elif node is not None and _is_tensor(member):
+                    restore.load_into(path, value, node)
+                elif node is not None:
+                    self._values[key] = restore.build(path, node, value)
         if extra:
             key_of = translator({c: key_prefix(raw) for _, raw, c in walk_modules(self._module)})
-            for name, ref in extra.items():
-                walk.migrated.add(join(self._path, name))
-                saved[key_of(name)] = self._as_saved(join(self._path, name), ref, None)
+            for name, node in extra.items():
+                restore.migrated.add(join(self._path, name))
+                saved[key_of(name)] = self._as_saved(join(self._path, name), node, None)
         if self._tried:
             late = {key for _, key, *_ in last_members}
             first = {key: each for key, each in saved.items() if key not in late}
-            walk.trials.append(lambda: self._try(self._tried, members, first))
+            restore.trials.append(lambda: self._try(self._tried, members, first))
         if self._tried_last:
             rest = {key: saved[key] for _, key, *_ in last_members if key in saved}
-            walk.last_trials.append(lambda: self._try(self._tried_last, last_members, rest))
+            restore.last_trials.append(lambda: self._try(self._tried_last, last_members, rest))
 
-    def _as_saved(self, path: str, ref: Ref, own: Any) -> Pending:
-        if ref.type in (*TENSORS, "composite") and ref.type != "array":
-            return _tensor_plan.like(self._walk, path, ref, own)
-        with self._walk.transfer.early():
-            return self._walk.build(path, ref)
+    def _as_saved(self, path: str, node: Node, own: Any) -> Pending:
+        if node.type in (*TENSORS, "composite") and node.type != "array":
+            return _tensor_plan.like(self._restore, path, node, own)
+        with self._restore.transfer.early():
+            return self._restore.build(path, node)
 
     def _try(self, parts: list[Part], members: list[Member], saved: dict[str, Pending]) -> None:
-        walk = self._walk
+        restore = self._restore
         values = {key: pending() for key, pending in saved.items()}
         tied = {id(each[2]): values[each[1]] for each in members if each[1] in values}
         for name, key, value, _, _ in members:
             if key not in values and name not in self._absent:  # tied, or left to the base
                 values[key] = tied.get(id(value), value)
-        walk.undo.append(_hooks.backup(parts, [each[2] for each in members if _is_tensor(each)]))
+        restore.undo.append(_hooks.backup(parts, [each[2] for each in members if _is_tensor(each)]))
         own = {each[1]: each for each in members}
         try:
-            missing, refused = _hooks.hand_over(parts, values, self._metadata, walk.terms.strict)
+            missing, refused = _hooks.hand_over(
+                parts, values, self._metadata, restore.options.strict
+            )
             for key in own.keys() & set(refused):
                 if _is_tensor(own[key]) and own[key][2].shape == values[key].shape:
                     copy_into(own[key][2], values[key])
             self._check_kept({key: values[key] for key in refused if key in own and key in values})
         except Exception as cause:
             said = " ".join(str(cause).split()) or repr(cause)
-            walk.problems.append(f"{label(self._path)} does not take its state dict: {said}")
+            restore.problems.append(f"{label(self._path)} does not take its state dict: {said}")
             return
         # A module's own state dict may leave things out, such as a frozen backbone.
         lacking = [own[key] for key in missing if key in own]
@@ -249,7 +253,7 @@ class ModulePlan:
             lacking = [each for each in members if each[0] in self._absent]
         self._lacks(lacking)
         clean = translator({key_prefix(raw): c for _, raw, c in walk_modules(self._module)})
-        walk.refused += [join(self._path, clean(key)) for key in refused if key not in own]
+        restore.refused += [join(self._path, clean(key)) for key in refused if key not in own]
 
     def _check_kept(self, refused: dict[str, Any]) -> None:
         """Some modules, as those of bitsandbytes, save entries that they do not load. That is no
@@ -258,15 +262,17 @@ class ModulePlan:
         lost = [
             key
             for key, value in refused.items()
-            if not family(type(value)) or key not in now or not _composites.same(now[key], value)
+            if not tensor_sort(type(value))
+            or key not in now
+            or not _composites.same(now[key], value)
         ]
         if lost:
             raise InvalidError(f"its load_state_dict() does not take its own {some(lost)}")
 
     def _lacks(self, members: Iterable[Member]) -> None:
         for name, _, value, owner, _ in members:
-            self._walk.absent(join(self._path, name), "tensor")
-            self._walk.unfilled.append(value if owner is None else owner)
+            self._restore.absent(join(self._path, name), "tensor")
+            self._restore.unfilled.append(value if owner is None else owner)
 
     def finish(self) -> None:
         """Once the tensors are filled."""

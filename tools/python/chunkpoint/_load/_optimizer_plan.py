@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .._engine import _library as c
-from .._engine._tensors import family, torch, torch_dtype
+from .._engine._tensors import tensor_sort, torch, torch_dtype
 from .._errors import label
 from .._models import _meta, _settings
 from .._models._modules import Span
@@ -17,7 +17,7 @@ from .._models._optimizers import UNNAMED, Named, given_names, kinds, name_group
 from .._models._schedules import drives
 from .._state import _values
 from .._state._composites import is_composite, is_lazy
-from .._state._tree import TENSORS, Ref, join
+from .._state._tree import TENSORS, Node, join
 from . import _tensor_plan
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def _dense_like(parameter: Any) -> Any:
-    if family(type(parameter)) != "dtensor":
+    if tensor_sort(type(parameter)) != "dtensor":
         shape = () if is_lazy(parameter) else parameter.shape
         return torch().empty(shape, device=parameter.device)
     layout = {"device_mesh": parameter.device_mesh, "placements": parameter.placements}
@@ -42,7 +42,7 @@ def _allocate(parameter: Any, shape: tuple[int, ...], dtype: Any, key: str) -> A
     factored = len(shape) == parameter.ndim and all(
         size in (1, full) for size, full in zip(shape, parameter.shape)
     )
-    if family(type(parameter)) != "dtensor" or not factored:
+    if tensor_sort(type(parameter)) != "dtensor" or not factored:
         return torch().empty(shape, dtype=dtype, device=parameter.device)
     # Statistics of rows or columns are sharded like their parameter where they are as long.
     dtensor = torch().distributed.tensor
@@ -57,18 +57,18 @@ def _allocate(parameter: Any, shape: tuple[int, ...], dtype: Any, key: str) -> A
 class OptimizerPlan:
     """Restores one optimizer from an "optimizer" node."""
 
-    def __init__(self, walk: Restore, path: str, optimizer: Any, ref: Ref) -> None:
-        self._walk, self._path, self._optimizer, self._ref = walk, path, optimizer, ref
-        parts = ref.children()
+    def __init__(self, restore: Restore, path: str, optimizer: Any, node: Node) -> None:
+        self._restore, self._path, self._optimizer, self._node = restore, path, optimizer, node
+        parts = node.children()
         self._saved_states = parts["state"].children()
         self._saved_settings = parts["param_groups"].children()
         self._states: dict[int, dict[str, Callable[[], Any]]] = {}
         self._settings: list[dict[str, Callable[[], Any]]] = []
         self._extra: Callable[[], Any] = dict
         if "extra" in parts:
-            self._extra = walk.build(join(path, "extra"), parts["extra"])
+            self._extra = restore.build(join(path, "extra"), parts["extra"])
         # By the name in this state: the stored name, and the title of its group.
-        listed = [(name, title) for title, names in ref.node["groups"].items() for name in names]
+        listed = [(name, title) for title, names in node.json["groups"].items() for name in names]
         self._saved: dict[str | None, tuple[str, str]] = {}
         # A name says nothing if the parameter had none, or if hooks have since given it another.
         self._by_position: dict[int, tuple[str, str]] = {}
@@ -76,12 +76,12 @@ class OptimizerPlan:
             if name.startswith(UNNAMED):
                 self._by_position[int(name[1:])] = (name, title)
                 continue
-            self._saved[own := walk.selection.renamed(name)] = (name, title)
-            if own in walk.migrated and not ref.get("uneven"):
+            self._saved[own := restore.selection.renamed(name)] = (name, title)
+            if own in restore.migrated and not node.get("uneven"):
                 self._by_position[position] = (name, title)
         self._stored_names: list[str] = []  # of its parameters, in their order
         position = 0
-        for index, members in enumerate(name_groups(optimizer, walk.names)):
+        for index, members in enumerate(name_groups(optimizer, restore.names)):
             titles = set()
             for parameter, named in members:
                 titles |= self._plan_parameter(position, parameter, named)
@@ -91,57 +91,60 @@ class OptimizerPlan:
             group = optimizer.param_groups[index]
             self._settings.append({t: self._plan_settings(t, group) for t in sorted(titles)})
         self._schedulers = [
-            p for p, each in walk.schedules.items() if drives(each.scheduler, optimizer)
+            p for p, each in restore.schedules.items() if drives(each.scheduler, optimizer)
         ]
-        if len(ref.node["groups"]) > len(optimizer.param_groups) and not ref.get("uneven"):
-            walk.hints.add(
-                f"{label(path)} was saved with {len(ref.node['groups'])} groups: add the others "
+        if len(node.json["groups"]) > len(optimizer.param_groups) and not node.get("uneven"):
+            restore.hints.add(
+                f"{label(path)} was saved with {len(node.json['groups'])} groups: add the others "
                 "before you resume"
             )
-        walk.checks += [self._check_groups, self._choose_settings]
+        restore.checks += [self._check_groups, self._choose_settings]
         self._check_order()
         self._check_kind()
 
     def _choose_settings(self) -> None:
-        walk, schedules = self._walk, [self._walk.schedules[path] for path in self._schedulers]
+        restore, schedules = (
+            self._restore,
+            [self._restore.schedules[path] for path in self._schedulers],
+        )
         titles = [next(iter(sources), "") for sources in self._settings]
-        if "built" in self._ref.node:
-            saved = [_values.decode(self._ref.node["built"].get(t, [])) or {} for t in titles]
+        if "built" in self._node.json:
+            saved = [_values.decode(self._node.json["built"].get(t, [])) or {} for t in titles]
         else:
             groups: list[Any] = [
                 sources[t]() if t else {} for sources, t in zip(self._settings, titles)
             ]
             saved = _settings.infer(groups, {}, False, bool(schedules))
-        choice = _settings.Choice(self._optimizer, saved, schedules, walk.terms.preference)
+        choice = _settings.Choice(self._optimizer, saved, schedules, restore.options.preference)
         if refusal := choice.refusal(label(self._path)):
-            walk.problems.append(refusal)
-        walk.finishing.append(choice.apply)
+            restore.problems.append(refusal)
+        restore.finishing.append(choice.apply)
 
     def _check_kind(self) -> None:
         """Another kind would take the state, and fail on it only once the weights have changed."""
-        saved, own = self._ref.get("kinds"), kinds(self._optimizer)
+        saved, own = self._node.get("kinds"), kinds(self._optimizer)
         differs = saved and own and saved[0] not in own and own[0] not in saved
-        if differs and not self._walk.terms.any_optimizer:
-            self._walk.problems.append(
+        if differs and not self._restore.options.any_optimizer:
+            self._restore.problems.append(
                 f"{label(self._path)} was saved from {saved[0]}, and is {own[0]}: leave it out of "
                 'the state, or if the two keep the same state, pass allow="optimizer"'
             )
 
     def _check_order(self) -> None:
         """A scheduler lists its rates by the groups' positions, and would swap them."""
-        if not self._schedulers or self._ref.get("uneven"):  # the ranks' groups have no one order
+        if not self._schedulers or self._node.get("uneven"):  # the ranks' groups have no one order
             return
-        saved = [[title] for title in self._ref.node["groups"]]
+        saved = [[title] for title in self._node.json["groups"]]
         own = [list(sources) for sources in self._settings]
         if own != saved and sorted(own) == sorted(saved):
-            self._walk.problems.append(
+            self._restore.problems.append(
                 f"the groups of {label(self._path)} are in another order than when saved, "
                 f"and the scheduler {label(self._schedulers[0])} goes by their order"
             )
 
     def _plan_settings(self, title: str, group: Any) -> Callable[[], Any]:
         path = join(self._path, f"param_groups.{title}")
-        return self._walk.build(path, self._saved_settings[title], group)
+        return self._restore.build(path, self._saved_settings[title], group)
 
     def _plan_parameter(self, position: int, parameter: Any, named: Named) -> set[str]:
         """Returns the titles of the groups that it was in."""
@@ -155,57 +158,59 @@ class OptimizerPlan:
             name, title = found
             titles.add(title)
             self._stored_names.append(name)
-            shape = self._ref.node["shapes"].get(name)
+            shape = self._node.json["shapes"].get(name)
             if shape is not None and not is_lazy(parameter) and shape != list(parameter.shape):
-                self._walk.problems.append(
+                self._restore.problems.append(
                     f"parameter {name} of {label(self._path)} was saved with the shape {shape}, "
                     f"not {list(parameter.shape)}"
                 )
             elif name in self._saved_states:
-                for key, ref in self._saved_states[name].children().items():
-                    self._plan_entry(state, key, ref, parameter, span)
+                for key, node in self._saved_states[name].children().items():
+                    self._plan_entry(state, key, node, parameter, span)
         return titles
 
     def _lacks(self, name: str) -> None:
-        if name.startswith(UNNAMED) and not self._ref.node["shapes"]:
-            self._walk.hints.add(
+        if name.startswith(UNNAMED) and not self._node.json["shapes"]:
+            self._restore.hints.add(
                 f"{label(self._path)} is keyed by parameter name, so its model must be in the state"
             )
-        self._walk.missing.append(join(self._path, f"state.{name}"))
+        self._restore.missing.append(join(self._path, f"state.{name}"))
 
     def _plan_entry(
-        self, state: dict[str, Any], key: str, ref: Ref, parameter: Any, span: Span | None
+        self, state: dict[str, Any], key: str, node: Node, parameter: Any, span: Span | None
     ) -> None:
-        walk = self._walk
-        if ref.type == "composite":
-            state[key] = _tensor_plan.like(walk, ref.name, ref, parameter, parameter.device)
+        restore = self._restore
+        if node.type == "composite":
+            state[key] = _tensor_plan.like(restore, node.name, node, parameter, parameter.device)
             return
-        if ref.type not in TENSORS or ref.type == "array":
-            state[key] = walk.build(ref.name, ref, device=parameter.device)
+        if node.type not in TENSORS or node.type == "array":
+            state[key] = restore.build(node.name, node, device=parameter.device)
             return
-        entry = ref.stored.entry(c.TENSOR, ref.name, ref.rank)
+        entry = node.stored.entry(c.TENSOR, node.name, node.rank)
         dtype = torch_dtype(entry.dtype)
         if span and key != "step" and entry.shape == span.shape:
             if key not in state:
                 like = parameter.shape if parameter.numel() == span.length else (span.length,)
                 flat = torch().zeros(like, dtype=dtype, device=parameter.device)
                 state[key] = lambda: flat
-            walk.load_into(ref.name, span.of(state[key]()), ref)
+            restore.load_into(node.name, span.of(state[key]()), node)
             return
         if key in state:  # every parameter in a flat one has the same step
-            walk.mark_used(ref)
+            restore.mark_used(node)
             return
         tensor = self._optimizer.state.get(parameter, {}).get(key)
-        is_dense = family(type(tensor)) and not is_composite(tensor) and not _meta.is_meta(tensor)
+        is_dense = (
+            tensor_sort(type(tensor)) and not is_composite(tensor) and not _meta.is_meta(tensor)
+        )
         if not is_dense or (tensor.dtype, tuple(tensor.shape)) != (dtype, entry.shape):
             tensor = _allocate(parameter, entry.shape, dtype, key)
-        walk.load_into(ref.name, tensor, ref)
+        restore.load_into(node.name, tensor, node)
         state[key] = lambda: tensor
 
     def _check_groups(self) -> None:
         for index, sources in enumerate(self._settings):
             if len(sources) > 1 and len({repr(settings()) for settings in sources.values()}) > 1:
-                self._walk.problems.append(
+                self._restore.problems.append(
                     f"group {index} of {label(self._path)} joins parameters that were saved "
                     "in groups with different settings"
                 )
@@ -223,7 +228,7 @@ class OptimizerPlan:
             positions = list(range(len(parameters), len(parameters) + len(group["params"])))
             saved: dict[str, Any] = next((settings() for settings in sources.values()), {})
             stored = self._stored_names[len(parameters) : len(parameters) + len(positions)]
-            given = given_names(self._ref, stored) if len(stored) == len(positions) else {}
+            given = given_names(self._node, stored) if len(stored) == len(positions) else {}
             groups.append({**group, **given, **saved, "params": positions})
             parameters += group["params"]
         extra = self._extra()
@@ -235,6 +240,6 @@ class OptimizerPlan:
         for position, state in states.items():
             held = optimizer.state.get(parameters[position], {})
             for key in (state.keys() & held.keys()) - {"step"}:
-                is_dense = family(type(held[key])) and not is_composite(held[key])
+                is_dense = tensor_sort(type(held[key])) and not is_composite(held[key])
                 if not is_dense or held[key].dtype != state[key].dtype:
                     held[key] = state[key]

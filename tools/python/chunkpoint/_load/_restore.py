@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from .._engine import _files, _tensors
 from .._engine import _library as c
 from .._engine._handles import Entry, Stored
-from .._engine._tensors import family
+from .._engine._tensors import tensor_sort
 from .._errors import InvalidError, as_errors, label
 from .._models import _elsewhere, _schedules, _settings
 from .._models._meta import Materialized
@@ -26,7 +26,7 @@ from .._state import _containers, _labels, _rng, _tree, _values, _versions
 from .._state._containers import base_of
 from .._state._markers import Files, FlatShard, PerRank, Trainable, role
 from .._state._selection import Selection
-from .._state._tree import Ref, join
+from .._state._tree import Node, join
 from . import _tensor_plan
 from ._assignment import assign, is_fillable
 from ._build import Build, Pending
@@ -43,7 +43,7 @@ _REPLACEABLE = ("tensor", "container", "value")
 
 
 @dataclass(frozen=True)
-class Terms:
+class LoadOptions:
     """What a load accepts, and what it may draw on."""
 
     selection: Selection
@@ -57,10 +57,10 @@ class Terms:
 
 
 class Restore(Build):
-    def __init__(self, root: Ref, ranks: Ranks, terms: Terms) -> None:
-        super().__init__(terms.selection, terms.allow_pickle)
-        self.root, self.terms = root, terms
-        self.index = terms.selection.index(root)
+    def __init__(self, root: Node, ranks: Ranks, options: LoadOptions) -> None:
+        super().__init__(options.selection, options.allow_pickle)
+        self.root, self.options = root, options
+        self.index = options.selection.index(root)
         self.names = Names()
         self.ties = Ties(root)
         self.note_ties(root)
@@ -78,7 +78,7 @@ class Restore(Build):
         # In the order in which they run:
         self.trials: list[Callable[[], None]] = []  # loads that `undo` takes back
         self.undo: list[Callable[[], None]] = [self.materialized.give_back]
-        self.deferred: list[tuple[str, dict[str, Ref], Callable[[], None]]] = []  # plans
+        self.deferred: list[tuple[str, dict[str, Node], Callable[[], None]]] = []  # plans
         self.checks: list[Callable[[], None]] = []
         self.last_trials: list[Callable[[], None]] = []  # if all else fits
         self.copies: list[Callable[[], None]] = []  # of what is not read in place
@@ -86,7 +86,7 @@ class Restore(Build):
         self.random_states: list[Callable[[], Any]] = []
         self._ranks = ranks
         self._filled: dict[int, Any] = {}
-        self._marked = _labels.marked(root, terms.selection)
+        self._marked = _labels.marked(root, options.selection)
         self._metadata: dict[int, tuple[Any, dict[str, Any]]] = {}
 
     def plan(self, state: Any) -> Pending:
@@ -116,34 +116,34 @@ class Restore(Build):
             return None
         if id(self.index) not in self._metadata:
             found = _versions.stored([*self.root.walk(), *self.index.values()])
-            names = [(ref.name, name) for name, ref in self.index.items() if ref.is_leaf]
+            names = [(node.name, name) for name, node in self.index.items() if node.is_leaf]
             if any(old != new for old, new in names):
                 found = _versions.renamed(found, names)
             self._metadata[id(self.index)] = (self.index, found)
         return self._metadata[id(self.index)][1]
 
-    def entries(self, path: str) -> Iterator[tuple[str, Ref]]:
+    def entries(self, path: str) -> Iterator[tuple[str, Node]]:
         """What is saved below a path as the entries of a state dict, by their keys in it."""
         prefix, own = f"{path}." if path else "", self.index.get(path)
         if own and not self.selection.renames and _is_state_dict(own):
-            keys = {ref.name: key for key, ref in own.children().items()}
+            keys = {node.name: key for key, node in own.children().items()}
             yield from (
-                (keys[ref.name] if name == ref.name else name[len(prefix) :], ref)
-                for name, ref in self.index.items()
-                if ref.name in keys
+                (keys[node.name] if name == node.name else name[len(prefix) :], node)
+                for name, node in self.index.items()
+                if node.name in keys
             )
             return
         dicts = filter(_is_state_dict, self.root.walk())
-        whole = {each.name for ref in dicts for each in ref.children().values()}
+        whole = {each.name for node in dicts for each in node.children().values()}
         inside = "\0"
-        for name, ref in self.index.items():
-            is_entry = ref.is_leaf or ref.name in whole or name.endswith("_extra_state")
-            if is_entry and name.startswith(prefix) and not ref.name.startswith(inside):
-                inside = f"{ref.name}."
-                yield name[len(prefix) :], ref
+        for name, node in self.index.items():
+            is_entry = node.is_leaf or node.name in whole or name.endswith("_extra_state")
+            if is_entry and name.startswith(prefix) and not node.name.startswith(inside):
+                inside = f"{node.name}."
+                yield name[len(prefix) :], node
 
     @contextmanager
-    def at(self, path: str, index: dict[str, Ref] | None = None) -> Iterator[None]:
+    def at(self, path: str, index: dict[str, Node] | None = None) -> Iterator[None]:
         """Names `path` in errors, and looks names up in `index` meanwhile."""
         outer = self.index
         self.index = outer if index is None else index
@@ -167,23 +167,23 @@ class Restore(Build):
             _elsewhere.check_classes([type(target)])
             if kind in ("container", "tensor") and _values.is_plain(target):
                 kind = "value"
-            ref = self.index.get(path)
+            node = self.index.get(path)
             if kind == "tokenizer":  # it is saved for export, and the job has made its own
-                if ref:
-                    self.mark_used(ref)
+                if node:
+                    self.mark_used(node)
                 return lambda: target
-            if ref is None and not self._has_parts(path, kind):
+            if node is None and not self._has_parts(path, kind):
                 self.absent(path, kind)
                 if kind == "object" and _schedules.kinds(target):
                     self.schedules[path] = Schedule(target, None, None)
                 return lambda: target
-            if ref and ref.type == "per_rank" and kind not in ("per_rank", "loader"):
-                return self._each_rank(path, PerRank(target), ref)
-            pending: Pending = getattr(self, "_fill_" + kind)(path, target, ref)
+            if node and node.type == "per_rank" and kind not in ("per_rank", "loader"):
+                return self._each_rank(path, PerRank(target), node)
+            pending: Pending = getattr(self, "_fill_" + kind)(path, target, node)
             return pending
 
     def _is_named_optional(self, path: str) -> bool:
-        names = self.terms.optional
+        names = self.options.optional
         return not isinstance(names, bool) and any(f"{path}.".startswith(f"{n}.") for n in names)
 
     def _has_parts(self, path: str, kind: str) -> bool:
@@ -196,63 +196,63 @@ class Restore(Build):
     def absent(self, path: str, kind: str) -> None:
         if not self.selection.renames and not self.selection.takes(path):
             return
-        everything = self.terms.optional is True
+        everything = self.options.optional is True
         optional = kind not in _WEIGHTS if everything else self._is_named_optional(path)
         (self.skipped if optional else self.missing).append(path)
 
-    def _expect(self, path: str, ref: Ref, kind: str) -> bool:
-        if ref.type != kind:
-            self.problems.append(f"{label(path)} was saved as {ref.type}, not as {kind}")
-        return ref.type == kind
+    def _expect(self, path: str, node: Node, kind: str) -> bool:
+        if node.type != kind:
+            self.problems.append(f"{label(path)} was saved as {node.type}, not as {kind}")
+        return node.type == kind
 
-    def build(self, path: str, ref: Ref, like: Any = None, device: Any = None) -> Pending:
+    def build(self, path: str, node: Node, like: Any = None, device: Any = None) -> Pending:
         kind = role(type(like))
         if kind not in _REPLACEABLE:
             return self.fill(path, like)
-        if kind == "tensor" and ref.type in (*_tree.TENSORS, "composite"):
-            sharded = family(type(like)) in ("dtensor", "sharded", "jax")
+        if kind == "tensor" and node.type in (*_tree.TENSORS, "composite"):
+            sharded = tensor_sort(type(like)) in ("dtensor", "sharded", "jax")
             if sharded or getattr(like, "requires_grad", False):
-                return self._fill_tensor(path, like, ref)
-        if ref.type == "per_rank":
-            return self._each_rank(path, PerRank(like), ref)
-        return super().build(path, ref, like, device)
+                return self._fill_tensor(path, like, node)
+        if node.type == "per_rank":
+            return self._each_rank(path, PerRank(like), node)
+        return super().build(path, node, like, device)
 
-    def load_into(self, path: str, tensor: Any, ref: Ref) -> None:
-        _tensor_plan.fill(self, path, tensor, ref)
+    def load_into(self, path: str, tensor: Any, node: Node) -> None:
+        _tensor_plan.fill(self, path, tensor, node)
 
     def _read_part(self, part: Target) -> None:
         if self.ties.is_first(part):
             super()._read_part(part)
 
-    def _fill_value(self, path: str, old: Any, ref: Ref) -> Pending:
+    def _fill_value(self, path: str, old: Any, node: Node) -> Pending:
         # What was None at the save may be something to pickle by now.
-        replaces = ref.type == "pickle" or (ref.type == "value" and self._allow_pickle)
+        replaces = node.type == "pickle" or (node.type == "value" and self._allow_pickle)
         if not replaces and not _values.is_plain(old):
             self.problems.append(_cannot_fill(path, old))
-        is_own = ref.get("also") and role(type(old)) == "container" and _containers.members(old)
-        new = self.value(ref) if is_own else self.build(path, ref)
+        is_own = node.get("also") and role(type(old)) == "container" and _containers.members(old)
+        new = self.value(node) if is_own else self.build(path, node)
         return lambda: assign(old, new(), self._filled)
 
-    def _fill_tensor(self, path: str, tensor: Any, ref: Ref) -> Pending:
-        if family(type(tensor)) == "jax":
-            return _tensor_plan.jax_array(self, path, tensor, ref)
+    def _fill_tensor(self, path: str, tensor: Any, node: Node) -> Pending:
+        if tensor_sort(type(tensor)) == "jax":
+            return _tensor_plan.jax_array(self, path, tensor, node)
         self.names.note(tensor, path)
         if _tensors.derives(type(tensor), "torch.nn", "Parameter"):  # any other may be a copy
             self.materialized.add(tensor)
-        self.load_into(path, tensor, ref)
+        self.load_into(path, tensor, node)
         return lambda: tensor
 
-    def _fill_flat_shard(self, path: str, marker: FlatShard, ref: Ref) -> Pending:
+    def _fill_flat_shard(self, path: str, marker: FlatShard, node: Node) -> Pending:
         part = marker._part(self._ranks)
         span = Span.within(part, marker.tensor)
         self.names.note(marker.tensor, path, span)
-        self.load_into(path, part, ref)
+        self.load_into(path, part, node)
         padding = span._replace(size=span.length - span.size, start=span.size).of(marker.tensor)
         return self._then(path, lambda: _tensors.copy_into(padding.local, 0), marker)
 
-    def _fill_container(self, path: str, container: Any, ref: Ref | None) -> Pending:
-        if ref and ref.type == "pickle":
-            return self._fill_value(path, container, ref)
+    def _fill_container(self, path: str, container: Any, node: Node | None) -> Pending:
+        if node and node.type == "pickle":
+            return self._fill_value(path, container, node)
         return self._items(path, container)
 
     def _items(self, path: str, container: Any) -> Pending:
@@ -262,11 +262,11 @@ class Restore(Build):
         versions = None
         if _values.METADATA in _containers.attributes(container):  # it is for load_state_dict
             versions = _versions.below(self.metadata(), path)
-        ref = self.index.get(path)
+        node = self.index.get(path)
         takes_them = (
-            ref and base_of(type(container)) is not object and hasattr(container, "__dict__")
+            node and base_of(type(container)) is not object and hasattr(container, "__dict__")
         )
-        saved = ref.get("attributes", {}) if ref and takes_them else {}
+        saved = node.get("attributes", {}) if node and takes_them else {}
         attributes = [(name, _values.decode(own)) for name, own in saved.items()]
 
         def pending() -> Any:
@@ -277,29 +277,29 @@ class Restore(Build):
 
         return pending
 
-    def _fill_object(self, path: str, stateful: Any, ref: Ref) -> Pending:
+    def _fill_object(self, path: str, stateful: Any, node: Node) -> Pending:
         # Asking a loader for its state would start its workers.
-        asks = role(type(stateful)) != "loader" and ref.unwrapped().type != "value"
-        state = self.build(path, ref.unwrapped(), stateful.state_dict() if asks else None)
+        asks = role(type(stateful)) != "loader" and node.unwrapped().type != "value"
+        state = self.build(path, node.unwrapped(), stateful.state_dict() if asks else None)
         if _schedules.kinds(stateful):
-            self.schedules[path] = schedule = Schedule(stateful, ref.get("kinds"), state)
-            if schedule.is_another and self.terms.preference.settings == "mine":
+            self.schedules[path] = schedule = Schedule(stateful, node.get("kinds"), state)
+            if schedule.is_another and self.options.preference.settings == "mine":
                 return lambda: stateful
         return self._then(path, lambda: stateful.load_state_dict(state()), stateful)
 
-    def _fill_loader(self, path: str, loader: Any, ref: Ref) -> Pending:
-        if ref.type == "per_rank":
-            return self._each_rank(path, PerRank(loader), ref)
-        return self._fill_object(path, loader, ref)
+    def _fill_loader(self, path: str, loader: Any, node: Node) -> Pending:
+        if node.type == "per_rank":
+            return self._each_rank(path, PerRank(loader), node)
+        return self._fill_object(path, loader, node)
 
-    def _fill_optimizer(self, path: str, optimizer: Any, ref: Ref) -> Pending:
+    def _fill_optimizer(self, path: str, optimizer: Any, node: Node) -> Pending:
         self.optimizers.append(optimizer)
-        if ref.type != "optimizer":
-            return self._fill_object(path, optimizer, ref)
+        if node.type != "optimizer":
+            return self._fill_object(path, optimizer, node)
         plans: list[OptimizerPlan] = []
 
         def plan() -> None:
-            plans.append(OptimizerPlan(self, path, optimizer, ref))
+            plans.append(OptimizerPlan(self, path, optimizer, node))
 
         def apply() -> None:
             plans[0].apply()
@@ -307,17 +307,17 @@ class Restore(Build):
         self.later(path, plan)
         return self._then(path, apply, optimizer)
 
-    def _fill_trainable(self, path: str, marker: Trainable, ref: Ref | None) -> Pending:
+    def _fill_trainable(self, path: str, marker: Trainable, node: Node | None) -> Pending:
         if role(type(marker.model)) != "module":
             raise InvalidError("Trainable needs a torch.nn.Module")
-        return self._then(path, self._fill_module(path, marker.model, ref, marker), marker)
+        return self._then(path, self._fill_module(path, marker.model, node, marker), marker)
 
     def _fill_module(
-        self, path: str, module: Any, ref: Ref | None, marker: Trainable | None = None
+        self, path: str, module: Any, node: Node | None, marker: Trainable | None = None
     ) -> Pending:
-        return self._then(path, ModulePlan(self, path, module, ref, marker).finish, module)
+        return self._then(path, ModulePlan(self, path, module, node, marker).finish, module)
 
-    def _fill_files(self, path: str, marker: Files, ref: Ref | None) -> Pending:
+    def _fill_files(self, path: str, marker: Files, node: Node | None) -> Pending:
         root, stored = Path(marker.path).expanduser(), self.root.stored
 
         def write(entry: Entry, file: Path) -> None:
@@ -333,26 +333,26 @@ class Restore(Build):
                     and entry.name.startswith(prefix)
                 ):
                     write(entry, root / entry.name[len(prefix) :])
-                    ref = self.root
-            if ref is not self.root:
+                    node = self.root
+            if node is not self.root:
                 self.absent(path, "files")
-        elif ref is None:
+        elif node is None:
             self.absent(path, "files")
-        elif self._expect(path, ref, "files"):
-            self.mark_used(ref)
+        elif self._expect(path, node, "files"):
+            self.mark_used(node)
             # The engine has checked that an entry's name is a relative path without "..".
-            for name in ref.get("names"):
-                entry = stored.entry(c.FILE, _files.entry_name(ref.name, name), ref.rank)
-                write(entry, root / name if ref.get("folder") else root)
-            if ref.get("folder"):
+            for name in node.get("names"):
+                entry = stored.entry(c.FILE, _files.entry_name(node.name, name), node.rank)
+                write(entry, root / name if node.get("folder") else root)
+            if node.get("folder"):
                 return self._then(path, lambda: root.mkdir(parents=True, exist_ok=True), marker)
         return lambda: marker
 
     def _fill_generator(
-        self, path: str, generator: Any, ref: Ref, new_rank: int | None = None
+        self, path: str, generator: Any, node: Node, new_rank: int | None = None
     ) -> Pending:
-        if self._expect(path, ref, "generator"):
-            saved = self.value(ref)
+        if self._expect(path, node, "generator"):
+            saved = self.value(node)
             self.checks.append(lambda: _rng.check_fits(generator, saved(), label(path)))
             self.random_states.append(
                 lambda: _rng.set_state(
@@ -361,11 +361,11 @@ class Restore(Build):
             )
         return lambda: generator
 
-    def _fill_rng(self, path: str, marker: Any, ref: Ref) -> Pending:
-        if self._expect(path, ref, "rng"):
-            rank, world = self._ranks.rank, range(ref.stored.info.world_size)
-            holders = [each for each in world if (c.BLOB, ref.name, each) in ref.stored.entries]
-            saved = self.value(ref, rank if rank in holders else holders[rank % len(holders)])
+    def _fill_rng(self, path: str, marker: Any, node: Node) -> Pending:
+        if self._expect(path, node, "rng"):
+            rank, world = self._ranks.rank, range(node.stored.info.world_size)
+            holders = [each for each in world if (c.BLOB, node.name, each) in node.stored.entries]
+            saved = self.value(node, rank if rank in holders else holders[rank % len(holders)])
 
             devices = self.transfer.devices
 
@@ -378,38 +378,38 @@ class Restore(Build):
             self.random_states.append(restore)
         return lambda: marker
 
-    def _fill_per_rank(self, path: str, marker: PerRank, ref: Ref) -> Pending:
-        if ref.type == "per_rank":
-            value = self._each_rank(path, marker, ref)
+    def _fill_per_rank(self, path: str, marker: PerRank, node: Node) -> Pending:
+        if node.type == "per_rank":
+            value = self._each_rank(path, marker, node)
         else:
             value = self.fill(path, marker.obj)
         return self._then(path, lambda: setattr(marker, "obj", value()), marker)
 
-    def _each_rank(self, path: str, marker: PerRank, ref: Ref) -> Pending:
+    def _each_rank(self, path: str, marker: PerRank, node: Node) -> Pending:
         """Restores `marker.obj` from a per_rank node."""
-        self.mark_used(ref)
+        self.mark_used(node)
         own, target = self._ranks.rank, marker.obj
         rank, size = self._ranks.within(marker.group)
-        groups = list(ref.get("groups", {}).values()) or [list(range(ref.stored.info.world_size))]
-        if marker.group is None and ref.stored.info.world_size == size:
+        groups = list(node.get("groups", {}).values()) or [list(range(node.stored.info.world_size))]
+        if marker.group is None and node.stored.info.world_size == size:
             groups = [list(range(size))]
         members = next((each for each in groups if each[rank : rank + 1] == [own]), groups[0])
-        holders = set(_tree.holders(ref))
+        holders = set(_tree.holders(node))
         old = [member for member in members if member in holders]
         if len(members) == size:
             if members[rank] not in holders:
                 self.absent(path, "per_rank")
                 return lambda: target
-            (root,) = _tree.read_rank_roots(ref, [members[rank]])
-            index = {path + each.name[len(ref.name) :]: each for each in root.walk()}
+            (root,) = _tree.read_rank_roots(node, [members[rank]])
+            index = {path + each.name[len(node.name) :]: each for each in root.walk()}
             with self.at(path, index):
                 return self.fill(path, target)
         if marker.reshard is not None:
             reshard = marker.reshard
-            values = [self.build(path, root) for root in _tree.read_rank_roots(ref, old)]
+            values = [self.build(path, root) for root in _tree.read_rank_roots(node, old)]
             return lambda: _put(target, reshard([value() for value in values], rank, size))
         if role(type(target)) == "generator":
-            (root,) = _tree.read_rank_roots(ref, [old[rank % len(old)]])
+            (root,) = _tree.read_rank_roots(node, [old[rank % len(old)]])
             return self._fill_generator(path, target, root, None if rank < len(old) else rank)
         self.problems.append(
             f"{label(path)} was saved for each of {len(members)} ranks, and now there are {size}: "
@@ -426,8 +426,8 @@ def _cannot_fill(path: str, target: Any) -> str:
     )
 
 
-def _is_state_dict(ref: Ref) -> bool:
-    return ref.type == "module" or ref.unwrapped().get("metadata") is not None
+def _is_state_dict(node: Node) -> bool:
+    return node.type == "module" or node.unwrapped().get("metadata") is not None
 
 
 def _check_can_hold(state: Any) -> None:
@@ -438,7 +438,7 @@ def _check_can_hold(state: Any) -> None:
         kind = role(type(member))
         if kind == "container":
             _check_can_hold(member)
-        elif (kind == "value" and not is_fillable(member)) or family(type(member)) == "jax":
+        elif (kind == "value" and not is_fillable(member)) or tensor_sort(type(member)) == "jax":
             raise InvalidError(
                 f'a {type(state).__qualname__} cannot be changed, so its "{key}" cannot be '
                 "restored: put it in a dict"

@@ -12,7 +12,7 @@ from .._engine._geometry import Geometry
 from .._engine._handles import Entry, Stored
 from .._errors import label
 from .._state import _tree
-from .._state._tree import Ref
+from .._state._tree import Node
 
 
 class Target(NamedTuple):
@@ -36,7 +36,7 @@ def _read(target: Target) -> Any:
 
 
 class Ties:
-    def __init__(self, root: Ref) -> None:
+    def __init__(self, root: Node) -> None:
         self._first: dict[tuple[Any, ...], Target] = {}
         self._pairs: list[tuple[Target, Target]] = []
         self._saved: dict[Stored, dict[str, str]] = {root.stored: root.get("ties", {})}

@@ -15,7 +15,7 @@ from .._engine import _tensors
 from .._engine._geometry import Geometry, whole
 from .._engine._library import check, lib
 from .._engine._pieces import Batch
-from .._engine._tensors import family, torch
+from .._engine._tensors import tensor_sort, torch
 from .._ranks._group import Ranks
 from .._state import _composites
 
@@ -32,7 +32,7 @@ def _hash(*key: Any) -> int:
 def _parts(tensor: Any) -> list[tuple[Any, str, Any, Geometry]]:
     """What tells each of this rank's parts from the others', its name in a composite tensor, its
     memory and its place."""
-    locator, sort = _tensors.Locator(), family(type(tensor))
+    locator, sort = _tensors.Locator(), tensor_sort(type(tensor))
     if not _composites.is_composite(tensor):
         return [((g.boxes, g.flat), "", local, g) for local, g in locator.parts(tensor, sort)]
     shard = locator.dtensor_part(tensor)[1].boxes if sort == "dtensor" else ()
@@ -62,7 +62,7 @@ def fingerprint(local: Any) -> Any:
     return torch().cat([data[:start], data[end:], *sums])
 
 
-class Summer:
+class SumCache:
     """Sums this rank's parts. A device's come to the host only when their fingerprint is new."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from .._engine._tensors import by_class, copy_into, family, torch
+from .._engine._tensors import by_class, copy_into, tensor_sort, torch
 from .._state import _composites
 from ._modules import submodules, walk
 
@@ -136,7 +136,7 @@ def copying_moved(parts: list[Part], own: dict[str, Any]) -> Iterator[None]:
 
 def _dense(tensor: Any) -> Iterator[Any]:
     """Those whose memory a copy into `tensor` changes."""
-    if family(type(tensor)) in ("torch", "dtensor", "composite"):
+    if tensor_sort(type(tensor)) in ("torch", "dtensor", "composite"):
         for _, part in _composites.dense_parts(tensor):
             if not part.is_meta:
                 yield part

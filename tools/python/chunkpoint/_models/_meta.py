@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from .._engine._tensors import derives, family, torch
+from .._engine._tensors import derives, tensor_sort, torch
 from .._errors import InvalidError, some
 from .._state import _composites
 
 
 def is_meta(tensor: Any) -> bool:
-    is_tensor = family(type(tensor)) in ("torch", "dtensor", "composite")
+    is_tensor = tensor_sort(type(tensor)) in ("torch", "dtensor", "composite")
     return is_tensor and not _composites.is_lazy(tensor) and bool(tensor.is_meta)
 
 
 def _device(tensor: Any) -> Any:
-    if family(type(tensor)) == "dtensor":
+    if tensor_sort(type(tensor)) == "dtensor":
         return tensor.device_mesh.device_type
     default = torch().get_default_device()
     return "cpu" if default.type == "meta" else default

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .._engine._geometry import Shape
-from .._engine._tensors import Part, by_class, derives, family, flat_part, torch
+from .._engine._tensors import Part, by_class, derives, flat_part, tensor_sort, torch
 from .._errors import InvalidError
 from .._state._composites import is_composite, is_lazy, same
 from . import _elsewhere
@@ -128,7 +128,7 @@ def _cleaner(root: Any) -> Callable[[str], str]:
 
 
 def _is_alias(value: Any, own: Any) -> bool:
-    if not {family(type(value)), family(type(own))} <= {"torch", "composite"}:
+    if not {tensor_sort(type(value)), tensor_sort(type(own))} <= {"torch", "composite"}:
         return False
     if is_composite(value) or is_composite(own):
         return same(value, own)

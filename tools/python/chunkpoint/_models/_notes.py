@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 from .._engine import _library as c
 from .._engine._handles import Stored
 from .._engine._pieces import Batch, engine_shape
-from .._engine._tensors import CODES, by_class, derives, dtype_code, family
+from .._engine._tensors import CODES, by_class, derives, dtype_code, tensor_sort
 from .._state._checks import read_note
-from .._state._tree import RESERVED, Ref
+from .._state._tree import RESERVED, Node
 from .._state._values import to_blob
 from . import _bases, _peft, _precision, _pretrained
 from ._modules import Contents, Member, Weight, walk
@@ -73,7 +73,7 @@ def _weights(members: list[Member], prefix: str) -> dict[str, Weight]:
     return {
         member[0][len(prefix) :]: Weight.of(member)
         for member in members
-        if member[0].startswith(prefix) and family(type(member[2]))
+        if member[0].startswith(prefix) and tensor_sort(type(member[2]))
     }
 
 
@@ -232,12 +232,12 @@ def read(stored: Stored) -> dict[str, Any]:
     return found
 
 
-def left_out(ref: Ref) -> dict[str, Any]:
+def left_out(node: Node) -> dict[str, Any]:
     """The notes on what a partial module lacks, by member."""
-    notes = ref.get("frozen")  # a rank's own module has them in its tree
+    notes = node.get("frozen")  # a rank's own module has them in its tree
     if notes is None:
-        notes = read(ref.stored).get("frozen", {}).get(f"{ref.name}." if ref.name else "", {})
-    return {name: note for name, note in notes.items() if name not in ref.get("items")}
+        notes = read(node.stored).get("frozen", {}).get(f"{node.name}." if node.name else "", {})
+    return {name: note for name, note in notes.items() if name not in node.get("items")}
 
 
 def frozen_notes(contents: Contents, left_out: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._engine._tensors import torch
-from .._state._tree import Ref
+from .._state._tree import Node
 from . import _schedules
 from ._modules import Names
 
@@ -31,7 +31,7 @@ def kinds(optimizer: Any) -> list[str]:
     return [each.__name__ for each in kind.__mro__ if base in each.__mro__[1:]]
 
 
-def as_dict(ref: Ref, built: dict[str, Any]) -> dict[str, Any]:
+def as_dict(node: Node, built: dict[str, Any]) -> dict[str, Any]:
     """What a whole load returns: a state dict with names in place of positions."""
     if "param_groups" in built:
         extra = built.pop("extra", {})
@@ -40,16 +40,16 @@ def as_dict(ref: Ref, built: dict[str, Any]) -> dict[str, Any]:
         built["param_groups"] = [
             {
                 **own,
-                "params": ref.node["groups"][title],
-                **given_names(ref, ref.node["groups"][title]),
+                "params": node.json["groups"][title],
+                **given_names(node, node.json["groups"][title]),
             }
             for title, own in groups
         ]
     return built
 
 
-def given_names(ref: Ref, names: list[str]) -> dict[str, Any]:
+def given_names(node: Node, names: list[str]) -> dict[str, Any]:
     """The "param_names" of a group, if the optimizer was given any."""
-    given = ref.get("param_names", {})
+    given = node.get("param_names", {})
     has_all = given and all(name in given for name in names)
     return {"param_names": [given[name] for name in names]} if has_all else {}

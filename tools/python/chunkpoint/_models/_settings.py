@@ -13,7 +13,7 @@ import math
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from .._engine._tensors import family
+from .._engine._tensors import tensor_sort
 from .._state import _values
 from ._schedules import Schedule, drives, schedulers_in, unwrapped
 
@@ -24,7 +24,7 @@ _built: WeakKeyDictionary[Any, list[Known]] = WeakKeyDictionary()
 
 
 def _plain(value: Any) -> Any:
-    if family(type(value)) or hasattr(value, "item"):
+    if tensor_sort(type(value)) or hasattr(value, "item"):
         return value.tolist()
     return [_plain(each) for each in value] if isinstance(value, (list, tuple)) else value
 
@@ -48,7 +48,7 @@ def infer(groups: list[Any], defaults: Any, is_new: bool, is_scheduled: bool) ->
             is_cycled = key in ("betas", "momentum") and "max_momentum" in group
             is_driven = is_cycled or (key == "lr" and is_scheduled and not (is_recorded or is_new))
             own = {}
-            if key in defaults and not (is_driven and family(type(defaults[key]))):
+            if key in defaults and not (is_driven and tensor_sort(type(defaults[key]))):
                 own["default"] = _plain(defaults[key])
             # A schedule would have moved every group away from the default.
             is_unmoved = "default" in own and any(
@@ -123,7 +123,7 @@ class Choice:
         ]
         self._own = [
             {
-                key: value.clone() if family(type(value)) == "torch" else value
+                key: value.clone() if tensor_sort(type(value)) == "torch" else value
                 for key, value in group.items()
             }
             for group in (optimizer.param_groups if preference.settings == "mine" else ())
@@ -199,4 +199,4 @@ def _scheduled(*groups: Any) -> set[str]:
 
 def _as(old: Any, value: Any) -> Any:
     """A number in the form of `old`."""
-    return old.new_tensor(value) if family(type(old)) == "torch" else value
+    return old.new_tensor(value) if tensor_sort(type(old)) == "torch" else value

@@ -30,7 +30,7 @@ def nccl_device(ranks: Ranks) -> int | None:
     return index if all(ranks.gather(b"" if index is None else b"1")) else None
 
 
-class Wire:
+class Transport:
     """Gloo connections of the run's own. Messages on the training's would have to share its tags,
     and one timeout there would close them for the training too."""
 

@@ -20,7 +20,7 @@ from .._engine._pieces import Batch
 from .._errors import CheckpointWarning, Error, InvalidError
 from .._load import _loading
 from .._load._loading import Loaded
-from .._load._restore import Terms
+from .._load._restore import LoadOptions
 from .._models import _settings
 from .._ranks._group import Vote
 from .._save._capture import Capture
@@ -153,7 +153,7 @@ class Run:
             known = len(by_shard)
             capture = Capture(session.ranks, self._allow_pickle, deferral, frozen, by_shard)
             batch = capture.run(state)
-            vote.wanted = frozen.is_unsettled or (len(by_shard) > known and self.world_size > 1)
+            vote.wanted = frozen.is_undecided or (len(by_shard) > known and self.world_size > 1)
             needed = self._base or (self._resumed_base if capture.is_partial else None)
             for name, note in self._notes(needed).items():
                 batch.add_bytes(name, _values.to_blob(note))
@@ -170,7 +170,7 @@ class Run:
             (vote, prepared), earlier = session.past_failure(prepare)
             try:
                 if vote.wanted:
-                    self._confer()
+                    self._agree_on_contents()
                     with session.together() as vote:
                         prepared = prepare(vote)[1]
                 handle = session.submit(*prepared, started)
@@ -186,7 +186,7 @@ class Run:
                 raise earlier
             return handle
 
-    def _confer(self) -> None:
+    def _agree_on_contents(self) -> None:
         """Collective. Settles what no rank can by itself about how to save the state."""
         session = self._session
 
@@ -196,7 +196,7 @@ class Run:
         own = json.dumps(sorted(self._by_shard)).encode()
         self._by_shard.update(json.loads(session.ranks.reduce(own, unite)))
         with ExitStack() as stack:
-            self._frozen.settle(
+            self._frozen.decide(
                 session.together,
                 lambda base: self._sources.open_base(stack, base, True),
                 session.notes.append,
@@ -285,7 +285,7 @@ class Run:
                     if "base" not in waived:
                         self._sources.check_base(stack, stored, saved_base, given)
                     self._resumed_base = below = given or saved_base
-                    accepted = Terms(
+                    options = LoadOptions(
                         selection,
                         self._allow_pickle,
                         optional=absent,
@@ -295,7 +295,7 @@ class Run:
                         preference=_settings.Preference(settings, stored.info.run != self.name),
                     )
                     ranks, together = session.ranks, session.together
-                    restored = _loading.restore(state, stored, ranks, together, accepted)
+                    restored = _loading.fill(state, stored, ranks, together, options)
                 self._frozen.resumed(below, restored.held, restored.left_out)
                 session.notes += restored.warnings
                 return Resumed(
@@ -346,8 +346,8 @@ class Run:
             with session.together():
                 base = _checks.base_of(stored)
             bases = self._sources.open_base(stack, base, False)
-            terms = Terms(selection, self._allow_pickle, strict, False, not strict, bases)
-            restored = _loading.restore(into, stored, session.ranks, session.together, terms)
+            options = LoadOptions(selection, self._allow_pickle, strict, False, not strict, bases)
+            restored = _loading.fill(into, stored, session.ranks, session.together, options)
         session.notes += restored.warnings
         return restored.loaded
 

@@ -23,7 +23,7 @@ from .._engine._pieces import Batch
 from .._engine._signals import guarded
 from .._errors import CheckpointWarning, DeviceError, Error, InvalidError, as_error
 from .._ranks._group import Ranks, Vote
-from .._ranks._transport import Wire, nccl_device
+from .._ranks._transport import Transport, nccl_device
 from ._commits import Commit, commit_of
 from ._gather import Scattered, Scatters, SharedSave, role_of
 from ._save import Save
@@ -49,7 +49,7 @@ class Session:
         self.role = c.Role()
         self.deferral: Deferral | None = None
         self._scatters: Scatters | None = None
-        self._wire: Wire | None = None
+        self._transport: Transport | None = None
         self._owner = os.getpid()
         self._callbacks: list[Any] = []
 
@@ -81,8 +81,8 @@ class Session:
                 self.notes.append(f"gathers go over gloo, which is slower than NCCL: {failure}")
                 ranks.device, comm.flags = None, 0
         if not self.run:
-            self._wire = Wire(ranks)
-            comm.exchange = exchange = self._wire.function()
+            self._transport = Transport(ranks)
+            comm.exchange = exchange = self._transport.function()
             self._callbacks.append(exchange)
             self.run = create(lib.ckpt_run_open, self.store, name, ctypes.byref(options))
         self.role, self._scatters = role_of(self.run), Scatters(ranks)
@@ -267,8 +267,8 @@ class Session:
         run, self.run = self.run, None
         status = lib.ckpt_run_close(run)
         failure = c.failure(status) if status else None
-        if self._wire:
-            self._wire.close()
+        if self._transport:
+            self._transport.close()
         try:
             self.warn(stacklevel=4)
         finally:

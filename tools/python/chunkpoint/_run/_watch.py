@@ -14,7 +14,7 @@ from ._refs import ref_text
 from ._resume import Restorer
 from ._session import Session
 
-# Python runs signal handlers only between calls, and after each call the ranks confer.
+# Python runs signal handlers only between calls, and after each call the ranks agree.
 _WAIT_MS = 200
 
 

@@ -16,7 +16,7 @@ from .._engine import _library as c
 from .._engine._deferral import Deferral
 from .._engine._devices import Outbound
 from .._engine._pieces import Batch
-from .._engine._tensors import NotDense, family
+from .._engine._tensors import NotDense, tensor_sort
 from .._errors import InvalidError, as_errors, located
 from .._models import _elsewhere, _schedules
 from .._models._modules import Contents, Names, Span, optimized, trained
@@ -104,7 +104,7 @@ class Capture:
     def node(self, path: str, value: Any, rank: int, flags: int = 0, weight: Any = None) -> Any:
         """`weight` is the parameter that a tensor stands for."""
         try:  # as_errors would add to the stall, once for each tensor
-            sort = family(type(value))
+            sort = tensor_sort(type(value))
             if sort:
                 if rank == c.SHARED:
                     self._note_tie(path, value if weight is None else weight)
@@ -140,7 +140,7 @@ class Capture:
         return "array" if isinstance(local, np.ndarray) else "tensor"
 
     def _part(self, path: str, tensor: Any, rank: int, flags: int) -> Any:
-        if not (sort := family(type(tensor))):
+        if not (sort := tensor_sort(type(tensor))):
             raise InvalidError(
                 f'its part "{path}" is a {type(tensor).__name__}, which has no parts'
             )
@@ -290,7 +290,7 @@ class Capture:
         _elsewhere.check_classes([type(optimizer)])
         self._optimizers.append(optimizer)
         self._later.append(
-            (path, lambda: node.update(_optimizer_capture.capture(self, path, optimizer, rank)))
+            (path, lambda: node.update(_optimizer_capture.node_of(self, path, optimizer, rank)))
         )
         return node
 

@@ -4,7 +4,8 @@ That is one that equals its base's. Where no base can supply it, because there i
 has quantized it, it is one that the job has never changed, and so will make again when it restarts.
 Its checksum lets a resume tell whether it has.
 
-Each save sums the members that it leaves out. Only when a sum is new do the ranks confer."""
+Each save sums the members that it leaves out. Only when a sum is new do the ranks decide
+together."""
 
 from __future__ import annotations
 
@@ -15,10 +16,10 @@ from typing import Any, NamedTuple
 from .._engine import _library as c
 from .._engine import _tensors
 from .._engine._handles import Stored
-from .._engine._tensors import family, torch
+from .._engine._tensors import tensor_sort, torch
 from .._errors import InvalidError
 from .._models import _bases, _checksums, _notes, _peft
-from .._models._checksums import Summer, Sums
+from .._models._checksums import SumCache, Sums
 from .._models._modules import Contents, Member
 from .._models._quantized import hosts, is_quantized
 from .._ranks._group import Ranks, Together
@@ -34,7 +35,7 @@ _VIAS = (None, "BF16", "F16")
 _DIFFERS, _NOT_THE_JOBS, _CHANGED = 7, 8, 16
 
 
-class _Asked(NamedTuple):
+class _Candidates(NamedTuple):
     """One module's members that may be left out, with this rank's sums of them."""
 
     path: str
@@ -45,14 +46,14 @@ class _Asked(NamedTuple):
 
 
 @dataclass
-class _Verdict:
+class _Decision:
     base: Base | None
     note: dict[str, Any] | None  # None if it is saved
     sums: Sums | None = None  # unknown while it is only what a resumed checkpoint says
 
 
 def _is_tensor(value: Any) -> bool:
-    return family(type(value)) not in (None, "numpy", "jax") and not _composites.is_lazy(value)
+    return tensor_sort(type(value)) not in (None, "numpy", "jax") and not _composites.is_lazy(value)
 
 
 def _optional(marker: Trainable, contents: Contents, trained: set[str]) -> list[Member]:
@@ -80,18 +81,20 @@ class Frozen:
 
     def __init__(self, ranks: Ranks) -> None:
         self.base: Base | None = None
-        self.is_unsettled = False
+        self.is_undecided = False
         self._ranks = ranks
-        self._summer = Summer()
+        self._sum_cache = SumCache()
         self._seen: dict[Key, str | None] = {}  # checksums, as the job had them when it resumed
         self._held: set[str] = set()  # members that a checkpoint of this history has
         self._whole: set[str] = set()  # and modules that one has all of
-        self._verdicts: dict[Key, _Verdict] = {}
-        self._asked: list[_Asked] = []
+        self._decisions: dict[Key, _Decision] = {}
+        self._candidates: list[_Candidates] = []
 
     def resumed(self, base: Base | None, held: set[str], left_out: dict[str, Any]) -> None:
         self._held |= held
-        self._verdicts = {(name, c.SHARED): _Verdict(base, note) for name, note in left_out.items()}
+        self._decisions = {
+            (name, c.SHARED): _Decision(base, note) for name, note in left_out.items()
+        }
 
     def see(self, state: Any, together: Together) -> None:
         """Collective. Notes the weights that a restarted job has too: any change from here on is
@@ -103,17 +106,17 @@ class Frozen:
                     rank = self._ranks.rank if per_rank else c.SHARED
                     for member in _optional(marker, Contents(marker.model), set()):
                         if self._seen.get((name := join(path, member[0]), rank)) is None:
-                            sums[name, rank] = self._summer.of(name, member[2])
+                            sums[name, rank] = self._sum_cache.of(name, member[2])
             vote.wanted = bool(sums)
         if vote.wanted:
             self._seen.update(_checksums.totals(self._ranks, sums))
 
     def begin(self, base: Base | None) -> None:
         """Before each walk of the state."""
-        self.base, self._asked, self.is_unsettled = base, [], False
+        self.base, self._candidates, self.is_undecided = base, [], False
 
     def end(self) -> None:
-        self._asked = []
+        self._candidates = []
 
     def note_whole(self, path: str) -> None:
         self._whole.add(path)
@@ -121,46 +124,48 @@ class Frozen:
     def choose(
         self, path: str, marker: Trainable, contents: Contents, trained: set[str], per_rank: bool
     ) -> dict[str, Any]:
-        """The notes on the members to leave out. They hold only if nothing `is_unsettled`."""
-        asked = _Asked(path, marker, contents, self._ranks.rank if per_rank else c.SHARED, {})
-        self._asked.append(asked)
+        """The notes on the members to leave out. They hold only if nothing `is_undecided`."""
+        candidates = _Candidates(
+            path, marker, contents, self._ranks.rank if per_rank else c.SHARED, {}
+        )
+        self._candidates.append(candidates)
         self._held.update(join(path, name) for name in trained)
         notes = {}
         for member in _optional(marker, contents, trained):
             name = join(path, member[0])
-            verdict = self._verdicts.get((name, asked.rank))
-            is_current = verdict is not None and verdict.base == self.base
-            if verdict and is_current and verdict.note is None:
+            decision = self._decisions.get((name, candidates.rank))
+            is_current = decision is not None and decision.base == self.base
+            if decision and is_current and decision.note is None:
                 continue
-            sums = self._summer.of(name, member[2])
-            asked.members[member[0]] = (member, sums)
-            if verdict and is_current and verdict.sums == sums:
-                notes[member[0]] = verdict.note
+            sums = self._sum_cache.of(name, member[2])
+            candidates.members[member[0]] = (member, sums)
+            if decision and is_current and decision.sums == sums:
+                notes[member[0]] = decision.note
             else:
-                self.is_unsettled = True
+                self.is_undecided = True
         for name in trained:  # it may be frozen again later, and is then judged anew
-            self._verdicts.pop((join(path, name), asked.rank), None)
+            self._decisions.pop((join(path, name), candidates.rank), None)
         return notes
 
-    def settle(
+    def decide(
         self, together: Together, open_bases: Callable[[Base | None], Sequence[Stored]], warn: Any
     ) -> None:
         """Collective. Judges the members of the last walk."""
         sums = {
             (join(each.path, name), each.rank): own
-            for each in self._asked
+            for each in self._candidates
             for name, (_, own) in each.members.items()
         }
         checksums = _checksums.totals(self._ranks, sums)
         with together() as vote:
             for key, checksum in checksums.items():
-                old = self._verdicts.pop(key, None)
+                old = self._decisions.pop(key, None)
                 if (
                     old
                     and old.base == self.base
                     and (old.note or {}).get("checksum", "") == checksum
                 ):
-                    self._verdicts[key] = _Verdict(old.base, old.note, sums[key])
+                    self._decisions[key] = _Decision(old.base, old.note, sums[key])
                 else:
                     vote.wanted = True
                     if old and old.note and old.note.get("checksum") != checksum:
@@ -171,30 +176,30 @@ class Frozen:
         found: dict[Key, int] = {}
         origins: dict[Key, _bases.Origin] = {}
         with together():
-            for each in self._asked:
+            for each in self._candidates:
                 self._compare(each, bases, checksums, found, origins, warn)
         for key, bits in _checksums.unite(self._ranks, found).items():
-            self._verdicts[key] = _Verdict(self.base, None, sums[key])
+            self._decisions[key] = _Decision(self.base, None, sums[key])
             if (
                 checksums[key] is not None
                 and (source := _source(bits, origins.get(key))) is not None
             ):
-                self._verdicts[key].note = {"checksum": checksums[key], "base": source}
-        for each in self._asked:
+                self._decisions[key].note = {"checksum": checksums[key], "base": source}
+        for each in self._candidates:
             self._keep_together(each)
 
     def _compare(
         self,
-        asked: _Asked,
+        candidates: _Candidates,
         bases: Sequence[Stored],
         checksums: dict[Key, str | None],
         found: dict[Key, int],
         origins: dict[Key, _bases.Origin],
         warn: Any,
     ) -> None:
-        path, marker, contents, rank, members = asked
+        path, marker, contents, rank, members = candidates
         keys = {name: (join(path, name), rank) for name in members}
-        keys = {name: key for name, key in keys.items() if key not in self._verdicts}
+        keys = {name: key for name, key in keys.items() if key not in self._decisions}
         attached = hosts(contents.members)
         needed = _notes.in_adapter_files(marker.model, contents) if keys else set()
         in_base: dict[str, _bases.Origin] = {}
@@ -223,11 +228,11 @@ class Frozen:
             is_held = key[0] in self._held or path in self._whole or name in needed
             found[key] |= _CHANGED * (is_changed or is_held) | _NOT_THE_JOBS * (not is_own)
 
-    def _keep_together(self, asked: _Asked) -> None:
+    def _keep_together(self, candidates: _Candidates) -> None:
         """A parameter that is saved takes its attachments along, and the other way round."""
         pairs = [
-            [self._verdicts.get((join(asked.path, name), asked.rank)) for name in pair]
-            for pair in hosts(asked.contents.members).items()
+            [self._decisions.get((join(candidates.path, name), candidates.rank)) for name in pair]
+            for pair in hosts(candidates.contents.members).items()
         ]
         for pair in pairs * 2:
             if any(each and each.note is None for each in pair):
@@ -238,7 +243,7 @@ class Frozen:
 def _differences(origin: _bases.Origin, tensor: Any) -> int:
     """The bit of each of _VIAS by which the base's is not this rank's part."""
     bits = 0
-    for local, geometry in _tensors.Locator().parts(tensor, family(type(tensor))):
+    for local, geometry in _tensors.Locator().parts(tensor, tensor_sort(type(tensor))):
         if local.is_meta or 0 in local.shape:
             continue
         stored = _tensors.torch_dtype(origin.entries[0].dtype)

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from .._engine._tensors import derives, dtype_code, family, torch
+from .._engine._tensors import derives, dtype_code, tensor_sort, torch
 from .._errors import InvalidError
 from . import _classes, _containers, _values
 
@@ -31,7 +31,7 @@ def is_lazy(tensor: Any) -> bool:
 
 
 def is_composite(tensor: Any) -> bool:
-    sort = family(type(tensor))
+    sort = tensor_sort(type(tensor))
     if sort == "dtensor":
         inner = tensor._local_tensor
         return not hasattr(inner, "trigger_wait") and is_composite(inner)
@@ -77,7 +77,7 @@ def _split(tensor: Any) -> tuple[Form, dict[str, Any]]:
         parts = {"values": tensor.values(), "offsets": tensor.offsets()}
         lengths = {} if tensor.lengths() is None else {"lengths": tensor.lengths()}
         return {"sort": layout, "dim": tensor._ragged_idx}, {**parts, **lengths}
-    if family(type(tensor)) == "composite":
+    if tensor_sort(type(tensor)) == "composite":
         return _split_subclass(tensor)
     tensor = tensor.detach()
     if tensor.is_nested:
@@ -107,7 +107,7 @@ def split(tensor: Any) -> tuple[Form, dict[str, Any]]:
 
 
 def _is_subclass(kind: type) -> bool:
-    return family(kind) == "composite" and hasattr(kind, "__tensor_unflatten__")
+    return tensor_sort(kind) == "composite" and hasattr(kind, "__tensor_unflatten__")
 
 
 def _join_quantized(form: Form, parts: dict[str, Any], dtype: Any) -> Any:
@@ -177,9 +177,9 @@ def replace(tensor: Any, new: Any) -> Any:
         new = torch().nn.Parameter(new, requires_grad=has_gradient)
     else:
         new = new.detach().requires_grad_(has_gradient)
-    if family(type(tensor)) != "composite":  # a subclass's attributes are its parts
+    if tensor_sort(type(tensor)) != "composite":  # a subclass's attributes are its parts
         vars(new).update({**vars(tensor), **vars(new)})
-    if family(type(tensor)) == family(type(new)) == "torch":
+    if tensor_sort(type(tensor)) == tensor_sort(type(new)) == "torch":
         new.__class__ = type(tensor)
     swap(tensor, new)
     return new
@@ -201,12 +201,12 @@ def swap(one: Any, other: Any) -> None:
 
 
 def local(tensor: Any) -> Any:
-    return tensor._local_tensor if family(type(tensor)) == "dtensor" else tensor
+    return tensor._local_tensor if tensor_sort(type(tensor)) == "dtensor" else tensor
 
 
 def clone(tensor: Any) -> Any:
     """Not every subclass has a clone() of its own."""
-    if not is_composite(tensor) or family(type(tensor)) == "dtensor":
+    if not is_composite(tensor) or tensor_sort(type(tensor)) == "dtensor":
         return tensor.detach().clone()
     form, parts = split(tensor)
     return join(form, {name: clone(part) for name, part in parts.items()})

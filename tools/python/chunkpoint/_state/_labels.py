@@ -11,7 +11,7 @@ from typing import Any
 
 from . import _containers, _values
 from ._selection import Selection
-from ._tree import Ref, join
+from ._tree import Node, join
 
 See = Callable[[Any], Any]
 
@@ -77,23 +77,23 @@ def to_save(members: dict[Any, Any], see: See = _itself) -> dict[str, Any]:
     return {moved.get(name, name): key for name, key in labels.items()} if moved else labels
 
 
-def _marks(ref: Ref) -> dict[str, Any]:
-    keys = ref.unwrapped().get("keys", {})
+def _marks(node: Node) -> dict[str, Any]:
+    keys = node.unwrapped().get("keys", {})
     return {label: key for label, key in keys.items() if label.endswith("~")}
 
 
-def marked(root: Ref, selection: Selection) -> dict[str, Ref]:
+def marked(root: Node, selection: Selection) -> dict[str, Node]:
     """The saved containers that have such labels, by their names in a load."""
     found = {}
-    for ref in root.walk():
-        for label in _marks(ref):
-            name = selection.renamed(join(ref.name, label)) or ""
+    for node in root.walk():
+        for label in _marks(node):
+            name = selection.renamed(join(node.name, label)) or ""
             if name.endswith(label):
-                found[name.removesuffix(label).removesuffix(".")] = ref
+                found[name.removesuffix(label).removesuffix(".")] = node
     return found
 
 
-def to_load(members: dict[Any, Any], saved: Ref | None) -> dict[str, Any]:
+def to_load(members: dict[Any, Any], saved: Node | None) -> dict[str, Any]:
     """The keys by their labels, for a container that is to be filled from `saved`."""
     marks = _marks(saved) if saved else {}
     return _distinct(members, {_values.decode(key): label for label, key in marks.items()})

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from .._engine._library import whole_number
-from .._engine._tensors import Part, by_class, derives, family, flat_part
+from .._engine._tensors import Part, by_class, derives, flat_part, tensor_sort
 from .._errors import InvalidError
 from .._ranks._group import Ranks
 from . import _rng
@@ -83,7 +83,7 @@ class FlatShard:
         self.tensor, self.shape, self.group = tensor, shape, group
 
     def _part(self, ranks: Ranks) -> Part:
-        if family(type(self.tensor)) not in ("numpy", "torch"):
+        if tensor_sort(type(self.tensor)) not in ("numpy", "torch"):
             raise InvalidError("a FlatShard needs a plain tensor or array")
         rank, size = ranks.within(self.group)
         shape = tuple(whole_number(each, "a dimension") for each in self.shape)
@@ -122,7 +122,7 @@ _MARKERS: dict[type, str] = {
 @by_class
 def role(kind: type) -> str:
     """How objects of a class are saved and restored."""
-    if family(kind):
+    if tensor_sort(kind):
         return "tensor"
     if kind in _MARKERS:
         return _MARKERS[kind]

@@ -9,7 +9,7 @@ from typing import Any, Union
 
 from .._engine import _library as c
 from .._errors import MismatchError, NotFoundError, some
-from ._tree import Ref
+from ._tree import Node
 
 Only = Union[str, Iterable[str], None]
 Rename = Union[Callable[[str], "str | None"], Mapping[Any, str], Iterable[tuple[Any, str]], None]
@@ -62,26 +62,26 @@ class Selection:
                 return new.removesuffix(".")
         return name
 
-    def index(self, root: Ref) -> dict[str, Ref]:
+    def index(self, root: Node) -> dict[str, Node]:
         """The nodes that are taken, by their new names."""
-        found: dict[str, Ref] = {}
-        for ref in root.walk():
-            if not self.takes(ref.name):
+        found: dict[str, Node] = {}
+        for node in root.walk():
+            if not self.takes(node.name):
                 continue
-            leaf = ref.is_leaf
+            leaf = node.is_leaf
             # A function is written with tensors' names in mind, so it is spared mere containers.
-            spared = self._function and not leaf and ref.type not in ("object", "optimizer")
-            name = ref.name if spared else self.renamed(ref.name)
+            spared = self._function and not leaf and node.type not in ("object", "optimizer")
+            name = node.name if spared else self.renamed(node.name)
             if name is None:
                 continue
             known = found.get(name)
             if known and known.is_leaf and leaf:
                 raise MismatchError(
-                    f'`rename` gives "{known.name}" and "{ref.name}" the one name "{name}": '
+                    f'`rename` gives "{known.name}" and "{node.name}" the one name "{name}": '
                     "leave one out with `only`"
                 )
             if known is None or leaf or (known.name == name and not known.is_leaf):
-                found[name] = ref
+                found[name] = node
         if self.only is not None and not found:
             raise self.finds_nothing(root.stored.label, list(root.children()))
         return found

@@ -72,37 +72,37 @@ def tree_blob(root: Any) -> tuple[str, bytes]:
     return TREE + hashlib.sha256(blob).hexdigest()[:16], blob
 
 
-class Ref(NamedTuple):
+class Node(NamedTuple):
     """A node, and where its data is."""
 
-    node: Any
+    json: Any  # as the tree has it
     name: str
     stored: Stored
     rank: int = c.SHARED
 
     @property
     def type(self) -> str:
-        return str(self.node if isinstance(self.node, str) else self.node["type"])
+        return str(self.json if isinstance(self.json, str) else self.json["type"])
 
     def get(self, field: str, default: Any = None) -> Any:
-        return default if isinstance(self.node, str) else self.node.get(field, default)
+        return default if isinstance(self.json, str) else self.json.get(field, default)
 
-    def unwrapped(self) -> Ref:
+    def unwrapped(self) -> Node:
         """For an object, its state."""
-        return self._replace(node=self.node["state"]).unwrapped() if self.type == "object" else self
+        return self._replace(json=self.json["state"]).unwrapped() if self.type == "object" else self
 
-    def children(self) -> dict[str, Ref]:
+    def children(self) -> dict[str, Node]:
         items = self.unwrapped().get("items", {})
         return {
-            name: Ref(node, join(self.name, name), self.stored, self.rank)
+            name: Node(node, join(self.name, name), self.stored, self.rank)
             for name, node in items.items()
         }
 
-    def parts(self) -> dict[str, Ref]:
+    def parts(self) -> dict[str, Node]:
         """Of a composite tensor."""
-        items = self.node.get("parts", self.node.get("shards"))
+        items = self.json.get("parts", self.json.get("shards"))
         return {
-            name: self._replace(node=node, name=join(self.name, name))
+            name: self._replace(json=node, name=join(self.name, name))
             for name, node in items.items()
         }
 
@@ -121,11 +121,11 @@ class Ref(NamedTuple):
 
     @property
     def is_leaf(self) -> bool:
-        return isinstance(self.node, str) or self.unwrapped().get("items") is None
+        return isinstance(self.json, str) or self.unwrapped().get("items") is None
 
-    def walk(self) -> Iterator[Ref]:
+    def walk(self) -> Iterator[Node]:
         yield self
-        if not isinstance(self.node, str):
+        if not isinstance(self.json, str):
             for child in self.children().values():
                 yield from child.walk()
 
@@ -184,41 +184,45 @@ def composites_blob(nodes: dict[str, Any]) -> tuple[str, bytes]:
     return COMPOSITES + hashlib.sha256(blob).hexdigest()[:16], blob
 
 
-def _put_composites(root: Ref) -> Ref:
+def _put_composites(root: Node) -> Node:
     stored = root.stored
     entries = [e for e in stored.entries.values() if e.name.startswith(COMPOSITES)]
     nodes: dict[str, Any] = {}
     for blob in stored.read(entries):
-        for name, node in from_blob(blob, COMPOSITES, dict).items():
-            nodes[name] = _merge(nodes.get(name, node), node, name)
-    for ref in list(root.walk()) if nodes else ():
-        for key, child in ref.children().items():
+        for name, json_node in from_blob(blob, COMPOSITES, dict).items():
+            nodes[name] = _merge(nodes.get(name, json_node), json_node, name)
+    for node in list(root.walk()) if nodes else ():
+        for key, child in node.children().items():
             if child.type == "tensor" and child.name in nodes:
-                ref.node["items"][key] = nodes[child.name]
+                node.json["items"][key] = nodes[child.name]
     return root
 
 
-def read_root(stored: Stored) -> Ref:
+def read_root(stored: Stored) -> Node:
     entries = [e for e in stored.entries.values() if e.kind == c.BLOB and e.name.startswith(TREE)]
     if not entries:
-        return Ref(_flat_root(stored), "", stored)
+        return Node(_flat_root(stored), "", stored)
     root, *others = [from_blob(blob, TREE, _checked) for blob in stored.read(entries)]
     for other in others:
         root = _merge(root, other, "")
-    return _put_composites(Ref(root, "", stored))
+    return _put_composites(Node(root, "", stored))
 
 
-def holders(ref: Ref) -> list[int]:
+def holders(node: Node) -> list[int]:
     """The ranks that saved a per_rank node."""
-    kind, name = (ref.get("kind"), ref.name) if ref.get("each") else (c.BLOB, RANK_TREE + ref.name)
-    world = range(ref.stored.info.world_size)
-    return [rank for rank in world if (kind, name, rank) in ref.stored.entries]
+    kind, name = (
+        (node.get("kind"), node.name) if node.get("each") else (c.BLOB, RANK_TREE + node.name)
+    )
+    world = range(node.stored.info.world_size)
+    return [rank for rank in world if (kind, name, rank) in node.stored.entries]
 
 
-def read_rank_roots(ref: Ref, ranks: list[int]) -> list[Ref]:
+def read_rank_roots(node: Node, ranks: list[int]) -> list[Node]:
     """Those ranks' own trees under a per_rank node."""
-    if ref.get("each"):
-        return [Ref(ref.get("each"), ref.name, ref.stored, rank) for rank in ranks]
-    blobs = ref.stored.read(ref.stored.entry(c.BLOB, RANK_TREE + ref.name, rank) for rank in ranks)
-    nodes = [from_blob(blob, ref.name, _checked) for blob in blobs]
-    return [Ref(node, ref.name, ref.stored, rank) for node, rank in zip(nodes, ranks)]
+    if node.get("each"):
+        return [Node(node.get("each"), node.name, node.stored, rank) for rank in ranks]
+    blobs = node.stored.read(
+        node.stored.entry(c.BLOB, RANK_TREE + node.name, rank) for rank in ranks
+    )
+    nodes = [from_blob(blob, node.name, _checked) for blob in blobs]
+    return [Node(json_node, node.name, node.stored, rank) for json_node, rank in zip(nodes, ranks)]

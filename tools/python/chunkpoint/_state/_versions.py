@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ._tree import Ref, join
+from ._tree import Node, join
 
 
-def stored(refs: Iterable[Ref]) -> dict[str, Any]:
+def stored(nodes: Iterable[Node]) -> dict[str, Any]:
     """What these nodes hold, still encoded, by each module's whole name."""
     found = {}
-    for ref in refs:
-        for name, own in ref.unwrapped().get("metadata", {}).items():
-            found[join(ref.name, name) if name else ref.name] = own
+    for node in nodes:
+        for name, own in node.unwrapped().get("metadata", {}).items():
+            found[join(node.name, name) if name else node.name] = own
     return found
 
 
