@@ -113,7 +113,7 @@ static int compose_remove(void *arg, struct state *state, struct record *record)
 {
     const struct edit *edit = arg;
     struct resolved_ref resolved = {0};
-    TRY(state_require_whole(state, "removing checkpoints"));
+    TRY(state_require_undamaged(state, "removing checkpoints"));
     int rc = address_record(&resolved, edit, state, record, RECORD_REMOVE, 0);
     const struct checkpoint_state *held =
         rc == CKPT_ENOTFOUND && resolved.run ? refs_find_held(resolved.run, edit->address) : NULL;
@@ -154,7 +154,7 @@ static int compose_detach(void *arg, struct state *state, struct record *record)
 {
     const struct edit *edit = arg;
     struct resolved_ref resolved;
-    TRY(state_require_whole(state, "removing attachments"));
+    TRY(state_require_undamaged(state, "removing attachments"));
     TRY(address_record(&resolved, edit, state, record, RECORD_REMOVE, REF_REMOVED_TOO));
     TRY(refs_find_attachment(&resolved, edit->name));
     record->ids[0] = resolved.checkpoint->summary.id;

@@ -97,7 +97,7 @@ static int compose_prune(void *arg, struct state *state, struct record *record)
 {
     struct run_table *table = arg;
     struct run_state *run;
-    TRY(state_require_whole(state, "pruning"));
+    TRY(state_require_undamaged(state, "pruning"));
     TRY(refs_find_run(&run, state, table->run));
     table_truncate(table->table, table->rows_before); /* a lost race evaluates the run anew */
     struct retention_result result;

@@ -58,8 +58,8 @@ int read_ahead_add(struct read_ahead_span **out, struct read_ahead *read_ahead, 
         sizeof *span);
     if (!span)
         return CKPT_ENOMEM;
-    for (; offset < size; offset += AHEAD_BLOCK_BYTES) {
-        uint32_t length = (uint32_t)min_u64(AHEAD_BLOCK_BYTES, size - offset);
+    for (; offset < size; offset += READ_AHEAD_BLOCK_BYTES) {
+        uint32_t length = (uint32_t)min_u64(READ_AHEAD_BLOCK_BYTES, size - offset);
         TRY(VEC_PUSH(
             &read_ahead->blocks,
             (struct block){.span = span, .offset = offset, .size = length, .unread = length}));
@@ -155,7 +155,7 @@ int read_ahead_read(struct read_ahead *read_ahead, const struct read_ahead_span 
     while (size > 0 && offset >= span->offset) {
         struct block *from =
             &read_ahead->blocks
-                 .items[span->first_block + (offset - span->offset) / AHEAD_BLOCK_BYTES];
+                 .items[span->first_block + (offset - span->offset) / READ_AHEAD_BLOCK_BYTES];
         bool held;
         TRY(take(&held, read_ahead, from, cancel));
         if (!held)

@@ -8,7 +8,7 @@
 #include "engine/files/objects.h"
 
 enum {
-    AHEAD_BLOCK_BYTES = 8 << 20
+    READ_AHEAD_BLOCK_BYTES = 8 << 20
 };
 
 struct read_ahead;

@@ -205,7 +205,7 @@ int source_expect(const struct source_file *file, uint64_t offset)
     struct remote_source *remote = file->owner->remote;
     if (!remote || file->owner->listing.has_cache)
         return CKPT_OK;
-    if (file->size > AHEAD_BLOCK_BYTES)
+    if (file->size > READ_AHEAD_BLOCK_BYTES)
         TRY(remote_source_note_version(file));
     file->remote->unread = file->size - offset;
     if (!remote->read_ahead)

@@ -7,14 +7,14 @@
 
 static const struct schedule *schedule_of(const struct gather *gather, enum piece_class piece_class)
 {
-    return piece_class == OF_TENSORS ? &gather->state->tensor_schedule : &gather->rest;
+    return piece_class == PIECE_CLASS_TENSORS ? &gather->state->tensor_schedule : &gather->rest;
 }
 
 /* `layout` gets the digest of the tensors among them. */
 static int take_pieces(struct checksum *layout, struct gather *gather, struct plan *plan)
 {
     TRY(plan_name_sources(plan));
-    *layout = class_digest(plan, OF_TENSORS);
+    *layout = class_digest(plan, PIECE_CLASS_TENSORS);
     VEC_EACH (source, &plan->sources)
         TRY(VEC_PUSH(&gather->pieces[class_of(source)], &source->view));
     gather->offered = plan->sources.items;
@@ -120,9 +120,9 @@ int gather_plan(struct gather *gather, struct gather_state *gather_state, struct
     gather_state->tensor_layout = (struct checksum){0};
     if (changed) {
         schedule_free(&gather_state->tensor_schedule);
-        TRY(plan_schedule(&gather_state->tensor_schedule, gather, OF_TENSORS, &status));
+        TRY(plan_schedule(&gather_state->tensor_schedule, gather, PIECE_CLASS_TENSORS, &status));
     }
-    TRY(plan_schedule(&gather->rest, gather, OF_THE_REST, &status));
+    TRY(plan_schedule(&gather->rest, gather, PIECE_CLASS_OTHERS, &status));
     size_t most_messages =
         max_u64(gather_state->tensor_schedule.most_messages, gather->rest.most_messages);
     if (status == CKPT_OK)
@@ -172,10 +172,10 @@ static int unload_batch(void *arg, unsigned worker, size_t index)
         if (i == context->chunks.end)
             return CKPT_OK; /* the next round brings the rest */
         if (i >= context->chunks.first)
-            schedule_shuffle(context->schedule,
-                             &context->schedule->owned_chunks.items[i - context->first_chunk],
-                             context->window, 0, stage_place(context->stage, index, planned),
-                             planned->chunk->raw_size, TO_WRITERS);
+            schedule_copy_fragments(
+                context->schedule, &context->schedule->owned_chunks.items[i - context->first_chunk],
+                context->window, 0, stage_place(context->stage, index, planned),
+                planned->chunk->raw_size, TO_WRITERS);
     }
     stage_fill(context->stage, index);
     return CKPT_OK;

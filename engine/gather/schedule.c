@@ -260,9 +260,9 @@ void schedule_free(struct schedule *schedule)
     *schedule = (struct schedule){0};
 }
 
-void schedule_shuffle(const struct schedule *schedule, const struct owned_chunk *owned_chunk,
-                      uint8_t *window, uint64_t offset, uint8_t *bytes, size_t size,
-                      enum direction direction)
+void schedule_copy_fragments(const struct schedule *schedule, const struct owned_chunk *owned_chunk,
+                             uint8_t *window, uint64_t offset, uint8_t *bytes, size_t size,
+                             enum direction direction)
 {
     struct walker whole, held;
     walker_init(&whole, &owned_chunk->entry->entry, &owned_chunk->region);

@@ -66,8 +66,8 @@ struct region schedule_share(const struct shard_map_entry *entry, size_t writer,
                              size_t writer_count);
 
 /* Copies `size` of a chunk's bytes, from `offset` in it, out of its fragments or into them. */
-void schedule_shuffle(const struct schedule *schedule, const struct owned_chunk *owned_chunk,
-                      uint8_t *window, uint64_t offset, uint8_t *bytes, size_t size,
-                      enum direction direction);
+void schedule_copy_fragments(const struct schedule *schedule, const struct owned_chunk *owned_chunk,
+                             uint8_t *window, uint64_t offset, uint8_t *bytes, size_t size,
+                             enum direction direction);
 
 #endif

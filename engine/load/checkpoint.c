@@ -62,8 +62,8 @@ static int open_listed(ckpt_checkpoint **out, ckpt_store *store, ckpt_list *list
     int rc = leads ? lease_take(&checkpoint->lease, store, item) : CKPT_OK;
     if (rc == CKPT_OK)
         rc = root_bytes
-                 ? manifest_reader_adopt(&checkpoint->manifest, store->storage, item->save,
-                                         root_bytes)
+                 ? manifest_reader_open_bytes(&checkpoint->manifest, store->storage, item->save,
+                                              root_bytes)
                  : report_if_damaged(checkpoint,
                                      manifest_reader_open(&checkpoint->manifest, store->storage,
                                                           item->save, &item->root, NULL));
@@ -154,13 +154,13 @@ int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, struct resolu
     *out = NULL;
     struct buffer bytes = {0};
     if (status == CKPT_OK && resolution->list) {
-        list_item_encode(&bytes, chosen_item(resolution));
+        list_item_encode(&bytes, resolution_item(resolution));
         buffer_put(&bytes, &resolution->in_mirror, 1);
     }
     resolution_free(resolution);
     int rc = group_broadcast(&run->group, status, &bytes);
     if (rc == CKPT_OK && bytes.size > 0) {
-        ckpt_store *store = bytes.data[--bytes.size] ? run->remote : run->store;
+        ckpt_store *store = bytes.data[--bytes.size] ? run->mirror_store : run->store;
         rc = run_gathers(run) ? open_from_leader(out, run, store, &bytes)
                               : group_agree(&run->group, open_from_store(out, store, &bytes, NULL,
                                                                          group_leads(&run->group)));

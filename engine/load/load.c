@@ -155,7 +155,7 @@ static int fail_at(const struct fetch *fetch)
 /* The other store that may have a checkpoint's chunks. */
 static ckpt_store *mirror_of(const ckpt_checkpoint *checkpoint)
 {
-    ckpt_store *remote = checkpoint->run ? checkpoint->run->remote : NULL;
+    ckpt_store *remote = checkpoint->run ? checkpoint->run->mirror_store : NULL;
     return remote == checkpoint->store ? NULL : remote;
 }
 

@@ -36,7 +36,8 @@ static int choose_untried(struct resolution *resolution, struct resume_context *
     struct resolution marked;
     TRY(resolve_newest(resolution, context->run, CKPT_STATE_LIVE, &context->tried));
     TRY(resolve_newest(&marked, context->run, CKPT_STATE_DAMAGED, &context->tried));
-    const struct list_item *whole = chosen_item(resolution), *damaged = chosen_item(&marked);
+    const struct list_item *whole = resolution_item(resolution),
+                           *damaged = resolution_item(&marked);
     if (!whole) {
         *resolution = marked;
         return CKPT_OK;
@@ -66,7 +67,7 @@ static int in_both_stores(struct resume_context *context,
                           int (*step)(ckpt_store *store, struct resume_context *context))
 {
     TRY(step(context->run->store, context));
-    int rc = context->run->remote ? step(context->run->remote, context) : CKPT_OK;
+    int rc = context->run->mirror_store ? step(context->run->mirror_store, context) : CKPT_OK;
     return rc == CKPT_OK ? rc : fail_within(rc, "the mirror cannot be read");
 }
 
@@ -90,7 +91,7 @@ static int choose_next(struct resolution *resolution, struct resume_context *con
     if (context->last_failure.status == CKPT_ECORRUPT)
         TRY(map_mark(&context->tried, &context->last_save, sizeof context->last_save));
     TRY(choose_untried(resolution, context));
-    const struct list_item *item = chosen_item(resolution);
+    const struct list_item *item = resolution_item(resolution);
     /* A predecessor that is still alive may have rotated the checkpoint away under the load. If it
      * is still the newest, then what was not found is one of its entries. */
     if (context->last_failure.status == CKPT_ENOTFOUND &&

@@ -111,7 +111,7 @@ static void answer_with_union(void *arg, void *all, size_t size, uint32_t world_
 static int join_marks(uint8_t *placed, size_t size, struct group *group)
 {
     for (size_t at = 0; group->comm.all_gather && at < size; at += GROUP_SLICE_BYTES)
-        TRY(group_consult(group, placed + at, min_u64(size - at, GROUP_SLICE_BYTES),
+        TRY(group_request(group, placed + at, min_u64(size - at, GROUP_SLICE_BYTES),
                           answer_with_union, NULL));
     return CKPT_OK;
 }

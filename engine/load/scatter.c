@@ -20,9 +20,9 @@ struct chunk_splitter {
 static int split_into_fragments(void *arg, uint64_t offset, void *bytes, size_t size)
 {
     const struct chunk_splitter *splitter = arg;
-    schedule_shuffle(&splitter->scatter->schedule, splitter->owned_chunk,
-                     splitter->scatter->run->gather.window.host.data, offset, bytes, size,
-                     FROM_WRITERS);
+    schedule_copy_fragments(&splitter->scatter->schedule, splitter->owned_chunk,
+                            splitter->scatter->run->gather.window.host.data, offset, bytes, size,
+                            FROM_WRITERS);
     return CKPT_OK;
 }
 

@@ -81,7 +81,7 @@ static bool has_reached_end(const ckpt_watch *watch, const struct run_state *run
 static int look_for_next(void *arg, struct state *state)
 {
     ckpt_watch *watch = arg;
-    if (!watch->has_looked && state_require_whole(state, "a complete watch") != CKPT_OK)
+    if (!watch->has_looked && state_require_undamaged(state, "a complete watch") != CKPT_OK)
         store_warn(watch->run->store, "%s", ckpt_error_message());
     struct run_state *run;
     TRY(state_find_run(&run, state, watch->run->name));
@@ -194,7 +194,7 @@ static int try_next(ckpt_checkpoint **out, bool *again, ckpt_watch *watch, int64
         resolution_free(&resolution);
         return rc;
     }
-    const struct list_item *item = chosen_item(&resolution);
+    const struct list_item *item = resolution_item(&resolution);
     struct attempt tried = {.watch = watch};
     if (item) {
         tried.id = item->description.summary.id;

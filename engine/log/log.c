@@ -389,7 +389,8 @@ int log_append(struct store_log *log, log_compose_fn compose, void *arg, const c
     return rc;
 }
 
-int log_pretend(struct store_log *log, log_compose_fn compose, void *arg, const cancel_flag *cancel)
+int log_apply_unlogged(struct store_log *log, log_compose_fn compose, void *arg,
+                       const cancel_flag *cancel)
 {
     pthread_mutex_lock(&log->lock);
     int rc = refresh(log, 0, cancel);
@@ -398,7 +399,7 @@ int log_pretend(struct store_log *log, log_compose_fn compose, void *arg, const 
         rc = compose(arg, &log->state, &record);
     if (rc == CKPT_OK && record.kind != RECORD_NONE) {
         log->pretends = true;
-        if ((rc = state_pretend(&log->state, &record)) != CKPT_OK)
+        if ((rc = state_apply_unlogged(&log->state, &record)) != CKPT_OK)
             drop_state(log);
     }
     record_free(&record);

@@ -46,8 +46,8 @@ typedef int (*log_compose_fn)(void *arg, struct state *state, struct record *rec
 int log_append(struct store_log *log, log_compose_fn compose, void *arg, const cancel_flag *cancel);
 
 /* Applies such a record to this state alone, until the log next grows or this handle appends. */
-int log_pretend(struct store_log *log, log_compose_fn compose, void *arg,
-                const cancel_flag *cancel);
+int log_apply_unlogged(struct store_log *log, log_compose_fn compose, void *arg,
+                       const cancel_flag *cancel);
 
 /* Whether the store has any object of any save. */
 int log_find_any_save(bool *found, struct storage *storage, const cancel_flag *cancel);

@@ -17,8 +17,8 @@ static int get_object(struct buffer *object, struct storage *storage, const char
     return rc;
 }
 
-int manifest_reader_adopt(struct manifest_reader *out, struct storage *storage, struct uid save,
-                          const struct buffer *object)
+int manifest_reader_open_bytes(struct manifest_reader *out, struct storage *storage,
+                               struct uid save, const struct buffer *object)
 {
     *out = (struct manifest_reader){0};
     int rc = root_decode(&out->root, object);
@@ -44,7 +44,7 @@ int manifest_reader_open(struct manifest_reader *out, struct storage *storage, s
     struct buffer object = {0};
     int rc = get_object(&object, storage, key.text, expected, cancel);
     if (rc == CKPT_OK)
-        rc = manifest_reader_adopt(out, storage, save, &object);
+        rc = manifest_reader_open_bytes(out, storage, save, &object);
     buffer_free(&object);
     return rc == CKPT_OK ? rc : fail_within(rc, "manifest %s", key.text);
 }

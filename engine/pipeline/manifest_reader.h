@@ -20,8 +20,8 @@ int manifest_reader_open(struct manifest_reader *out, struct storage *storage, s
                          const struct object_ref *expected, const cancel_flag *cancel);
 
 /* Opens a root that came from elsewhere than `storage`. */
-int manifest_reader_adopt(struct manifest_reader *out, struct storage *storage, struct uid save,
-                          const struct buffer *object);
+int manifest_reader_open_bytes(struct manifest_reader *out, struct storage *storage,
+                               struct uid save, const struct buffer *object);
 
 /* Thread-safe. Reads the parts whose rank is marked in `wanted`, or with NULL all. */
 int manifest_reader_read_parts(struct manifest_reader *manifest, const bool *wanted,

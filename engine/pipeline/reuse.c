@@ -79,7 +79,7 @@ static bool bars(const struct reuse *reuse, struct pack_id pack, uint32_t offset
            NULL;
 }
 
-bool reuse_is_barred(const struct reuse *reuse, const struct chunk *chunk)
+bool reuse_is_forbidden(const struct reuse *reuse, const struct chunk *chunk)
 {
     return bars(reuse, chunk->pack.id, chunk->offset) || bars(reuse, chunk->pack.id, WHOLE_PACK);
 }
@@ -104,7 +104,7 @@ static int set_pack_status(struct reuse *reuse, struct pack_id pack, bool allows
 
 bool reuse_allows(struct reuse *reuse, const struct chunk *chunk)
 {
-    return !reuse_is_barred(reuse, chunk) && pack_status(reuse, chunk->pack.id) == &allowed;
+    return !reuse_is_forbidden(reuse, chunk) && pack_status(reuse, chunk->pack.id) == &allowed;
 }
 
 int reuse_note_damage(struct reuse *reuse, struct location location)
@@ -211,7 +211,7 @@ int reuse_list_due(struct cached_chunk_list *due, struct chunk_cache *cache)
     return CKPT_OK;
 }
 
-struct damage_list {
+struct damaged_chunks {
     pthread_mutex_t lock;
     struct location_list *damaged;
 };
@@ -219,7 +219,7 @@ struct damage_list {
 static int note_bad_chunk(void *arg, const struct fetch *fetch, struct location location)
 {
     (void)fetch;
-    struct damage_list *damage = arg;
+    struct damaged_chunks *damage = arg;
     pthread_mutex_lock(&damage->lock);
     int rc = VEC_PUSH(damage->damaged, location);
     pthread_mutex_unlock(&damage->lock);
@@ -233,7 +233,7 @@ int reuse_read_back(struct location_list *damaged, struct storage *storage,
     TRY(VEC_RESERVE(&wanted, due->count));
     VEC_EACH (cached, due)
         wanted.items[wanted.count++] = (struct fetch){.chunk = &cached->chunk};
-    struct damage_list damage = {.lock = PTHREAD_MUTEX_INITIALIZER, .damaged = damaged};
+    struct damaged_chunks damage = {.lock = PTHREAD_MUTEX_INITIALIZER, .damaged = damaged};
     struct read_request request = {
         .storage = storage, .meter = meter, .damaged = note_bad_chunk, .arg = &damage};
     int rc = wanted.count > 0 ? reader_run(&request, &wanted) : CKPT_OK;

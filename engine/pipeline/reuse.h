@@ -51,7 +51,7 @@ void reuse_free(struct reuse *reuse);
 bool reuse_suits(const ckpt_entry *entry, const struct chunk *chunk);
 
 /* Whether a chunk lies where the log has recorded damage. */
-bool reuse_is_barred(const struct reuse *reuse, const struct chunk *chunk);
+bool reuse_is_forbidden(const struct reuse *reuse, const struct chunk *chunk);
 
 /* Whether its pack has been checked, and nothing has been found against either. It does no I/O. */
 bool reuse_allows(struct reuse *reuse, const struct chunk *chunk);

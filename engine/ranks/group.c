@@ -70,7 +70,7 @@ static int call_comm(struct group *group, comm_call call, const void *send, void
     return rc == CKPT_OK ? rc : fail_within(rc, "the ranks could not reach each other");
 }
 
-int group_consult(struct group *group, void *bytes, size_t size, group_answer_fn answer, void *arg)
+int group_request(struct group *group, void *bytes, size_t size, group_answer_fn answer, void *arg)
 {
     const ckpt_comm *comm = &group->comm;
     uint8_t *all = group->received;
@@ -102,7 +102,7 @@ static void answer_all_alike(void *arg, void *all, size_t size, uint32_t world_s
 /* Leaves every rank with rank 0's bytes, and the others' merged into them unless that is NULL. */
 static int reduce(struct group *group, void *bytes, size_t size, merge_fn merge)
 {
-    return group->comm.all_gather ? group_consult(group, bytes, size, answer_all_alike, &merge)
+    return group->comm.all_gather ? group_request(group, bytes, size, answer_all_alike, &merge)
                                   : CKPT_OK;
 }
 

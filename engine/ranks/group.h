@@ -67,7 +67,7 @@ typedef void (*group_answer_fn)(void *arg, void *all, size_t size, uint32_t worl
 
 /* Replaces each rank's bytes, up to a slice, by its answer. It needs a communicator. `answer` runs
  * on the ranks that hear all the others: rank 0 if the communicator fans in, and otherwise all. */
-int group_consult(struct group *group, void *bytes, size_t size, group_answer_fn answer, void *arg);
+int group_request(struct group *group, void *bytes, size_t size, group_answer_fn answer, void *arg);
 bool group_receives_all(const struct group *group);
 
 #endif

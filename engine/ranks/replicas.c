@@ -89,7 +89,7 @@ static int ask(const struct share_lookup *lookup, struct group *group, size_t wi
             {.head = {count < left ? next[count - 1].about->key : UINT64_MAX, count}}};
         for (size_t i = 0; i < count; i++)
             slice[1 + i] = (union slot){.declaration = {next[i].about->key, next[i].about->tie}};
-        TRY(group_consult(group, slice, (1 + width) * sizeof(union slot), answer_declarations,
+        TRY(group_request(group, slice, (1 + width) * sizeof(union slot), answer_declarations,
                           lookup->order));
         for (size_t i = 0; i < count && i < slice->head.count; i++, left--)
             *next++->answer = slice[1 + i].share;

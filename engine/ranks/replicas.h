@@ -8,14 +8,14 @@
 /* Tensors keep their shapes from one save to the next, and blobs and files seldom do. So what the
  * ranks have worked out about the first outlasts a change in the others. */
 enum piece_class {
-    OF_TENSORS,
-    OF_THE_REST,
+    PIECE_CLASS_TENSORS,
+    PIECE_CLASS_OTHERS,
     PIECE_CLASSES
 };
 
 static inline enum piece_class class_of(const struct source *piece)
 {
-    return piece->entry.kind == CKPT_TENSOR ? OF_TENSORS : OF_THE_REST;
+    return piece->entry.kind == CKPT_TENSOR ? PIECE_CLASS_TENSORS : PIECE_CLASS_OTHERS;
 }
 
 /* Stands for the list of a class's sources, once they are named. It is never zero. */

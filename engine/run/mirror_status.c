@@ -5,7 +5,8 @@
 static int check_mirrored(const ckpt_run *run)
 {
     TRY(run_check(run));
-    return run->remote ? CKPT_OK : fail(CKPT_EINVAL, "the run \"%s\" has no mirror", run->name);
+    return run->mirror_store ? CKPT_OK
+                             : fail(CKPT_EINVAL, "the run \"%s\" has no mirror", run->name);
 }
 
 struct mirror_wait {

@@ -379,12 +379,12 @@ static int open_mirror(ckpt_run *run, const ckpt_run_options *options)
     TRY(copy_check_distinct(run->store, options->mirror));
     struct policy policy;
     TRY(policy_copy(&policy, options->mirror_rules, options->mirror_rule_count, &run->arena));
-    run->remote = store_retain(options->mirror);
+    run->mirror_store = store_retain(options->mirror);
     if (run->group.comm.rank != 0 || (run->store->options.flags & CKPT_STORE_READ_ONLY))
         return CKPT_OK;
-    TRY(mirror_start(&run->mirror, run->store, run->remote, run->name, has_rules ? &policy : NULL,
-                     run->job_policy.request.given));
-    return predecessors_read_mirror(&run->predecessors, run->store, run->remote, run->name);
+    TRY(mirror_start(&run->mirror, run->store, run->mirror_store, run->name,
+                     has_rules ? &policy : NULL, run->job_policy.request.given));
+    return predecessors_read_mirror(&run->predecessors, run->store, run->mirror_store, run->name);
 }
 
 int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,

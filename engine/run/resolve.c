@@ -56,7 +56,7 @@ static int look_at_newest(void *arg, struct state *state)
 {
     struct resolver *resolver = arg;
     if (!(store_ref_flags(resolver->run->store, 0) & REF_FORCE))
-        TRY(state_require_whole(state, "a resume, unless forced,"));
+        TRY(state_require_undamaged(state, "a resume, unless forced,"));
     struct run_state *run;
     TRY(state_find_run(&run, state, resolver->run->name));
     for (size_t i = run ? run->checkpoints.count : 0; i-- > 0;) {
@@ -77,8 +77,8 @@ static bool is_less_damaged(const struct list_item *a, const struct list_item *b
 /* Whether the mirror's offer beats the local one, which wins a tie because it is nearer. */
 static bool is_preferred(const struct resolver *resolver)
 {
-    const struct list_item *local = chosen_item(&resolver->best),
-                           *remote = chosen_item(&resolver->offered);
+    const struct list_item *local = resolution_item(&resolver->best),
+                           *remote = resolution_item(&resolver->offered);
     if (!local || !remote)
         return remote != NULL;
     if (uid_equal(local->description.summary.id, remote->description.summary.id))
@@ -101,7 +101,7 @@ static int consult(ckpt_store *store, struct resolver *resolver, log_look_fn loo
 static int consult_mirror(struct resolver *resolver, log_look_fn look)
 {
     resolver->all_damaged = false;
-    int rc = consult(resolver->run->remote, resolver, look);
+    int rc = consult(resolver->run->mirror_store, resolver, look);
     if (resolver->all_damaged)
         return resolver->best.list ? CKPT_OK : fail_within(rc, "the mirror");
     if (rc != CKPT_OK && rc != CKPT_ENOTFOUND)
@@ -121,7 +121,8 @@ static int choose(struct resolution *out, struct resolver *resolver, log_look_fn
     int rc = failure_keep(&local, consult(resolver->run->store, resolver, look));
     resolver->best = resolver->offered;
     resolver->offered = (struct resolution){0};
-    if (resolver->run->remote && (rc == CKPT_OK || rc == CKPT_ENOTFOUND || resolver->all_damaged)) {
+    if (resolver->run->mirror_store &&
+        (rc == CKPT_OK || rc == CKPT_ENOTFOUND || resolver->all_damaged)) {
         rc = consult_mirror(resolver, look);
         if (rc == CKPT_OK && !resolver->best.list)
             rc = failure_raise(&local);
@@ -156,7 +157,7 @@ static int find_mirrored_base(struct resolver *resolver)
     ckpt_run *run = resolver->run;
     if (remembers_base(run, resolver->address))
         return CKPT_OK;
-    TRY(log_look_from(&run->remote->log, 0, look_at_address, resolver, NULL));
+    TRY(log_look_from(&run->mirror_store->log, 0, look_at_address, resolver, NULL));
     const char *address = arena_strdup(&resolver->offered.list->arena, resolver->address);
     if (!address)
         return CKPT_ENOMEM;
@@ -175,14 +176,14 @@ static int look_at_base(void *arg, struct state *state)
     int rc = look_at_address(resolver, state);
     resolver->settled =
         rc == CKPT_OK
-            ? state_is_base(state, chosen_item(&resolver->offered)->description.summary.id)
+            ? state_is_base(state, resolution_item(&resolver->offered)->description.summary.id)
             : remembers_base(resolver->run, resolver->address);
     return rc;
 }
 
 void resolve_mirrored_base(ckpt_run *run, struct save_request *request)
 {
-    if (!run->remote || !request->base_address)
+    if (!run->mirror_store || !request->base_address)
         return;
     struct resolver resolver = {.run = run, .address = request->base_address};
     int rc = log_look_from(&run->store->log, 0, look_at_base, &resolver, NULL);
@@ -221,8 +222,8 @@ int ckpt_run_resolve(ckpt_list **list, ckpt_run *run, const char *ref, unsigned 
     int rc = choose(&resolution, &resolver, look_at_address);
     mem_free(address);
     if (rc == CKPT_OK)
-        rc = list_read_metadata(resolution.list, resolution.in_mirror ? run->remote : run->store,
-                                flags);
+        rc = list_read_metadata(resolution.list,
+                                resolution.in_mirror ? run->mirror_store : run->store, flags);
     if (rc == CKPT_OK)
         *list = resolution.list;
     else
@@ -240,7 +241,7 @@ static int compare_listed(const void *a, const void *b)
 
 static int merge_mirror(ckpt_list *list, ckpt_run *run, unsigned flags, struct map *local)
 {
-    TRY(list_run(&list->merged, run->remote, run->name, flags, NULL));
+    TRY(list_run(&list->merged, run->mirror_store, run->name, flags, NULL));
     TRY(VEC_RESERVE(&list->checkpoints, list->merged->checkpoints.count));
     VEC_EACH (item, &list->checkpoints)
         TRY(map_put(local, &item->description.summary.id, sizeof(struct uid), item));
@@ -260,7 +261,7 @@ int ckpt_run_list(ckpt_list **list, ckpt_run *run, unsigned flags)
     TRY(check_listing(list, run, flags));
     TRY(list_run(list, run->store, run->name, flags, NULL));
     struct map local = {0};
-    int rc = run->remote ? merge_mirror(*list, run, flags, &local) : CKPT_OK;
+    int rc = run->mirror_store ? merge_mirror(*list, run, flags, &local) : CKPT_OK;
     map_free(&local);
     if (rc != CKPT_OK) {
         ckpt_list_free(*list);

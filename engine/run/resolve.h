@@ -27,7 +27,7 @@ int resolve_newest(struct resolution *out, ckpt_run *run, ckpt_state wanted,
  * save's copy keeps it alive. Any other base is left for the begin record to resolve and pin. */
 void resolve_mirrored_base(ckpt_run *run, struct save_request *request);
 
-static inline const struct list_item *chosen_item(const struct resolution *resolution)
+static inline const struct list_item *resolution_item(const struct resolution *resolution)
 {
     return resolution->list ? resolution->list->checkpoints.items : NULL;
 }

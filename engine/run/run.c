@@ -39,7 +39,7 @@ void run_release(ckpt_run *run)
     read_back_cancel(&run->read_back);
     ckpt_list_free(run->mirrored_base);
     mirror_free(run->mirror);
-    ckpt_store_close(run->remote);
+    ckpt_store_close(run->mirror_store);
     VEC_FREE(&run->signalled);
     map_free(&run->repaired);
     predecessors_free(&run->predecessors);

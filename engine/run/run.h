@@ -21,8 +21,8 @@ enum {
 struct ckpt_run {
     atomic_uint references;
     ckpt_store *store;
-    ckpt_store *remote;    /* the mirror's store, or NULL */
-    struct mirror *mirror; /* on rank 0 */
+    ckpt_store *mirror_store; /* the mirror's store, or NULL */
+    struct mirror *mirror;    /* on rank 0 */
     struct arena arena;
     const char *name;
     ckpt_run_options options; /* without its pointers to the caller's data */

@@ -56,7 +56,7 @@ static int write_packs(ckpt_save *save)
     if (failure_keep(&result, encoder_run(&encoder)) == CKPT_ECORRUPT)
         chunk_cache_clear(&run->cache); /* so that the next save copies and compares everything */
     const struct reuse *reuse = &save->dedup.reuse;
-    damage_bar(store, first.save, reuse->found_damaged.items, reuse->found_damaged.count);
+    damage_forbid_reuse(store, first.save, reuse->found_damaged.items, reuse->found_damaged.count);
     return failure_raise(&result);
 }
 

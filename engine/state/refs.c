@@ -282,8 +282,8 @@ int refs_resolve(struct resolved_ref *out, struct state *state, const char *addr
 
     bool best = refs_is_best(address);
     if ((best || refs_is_latest(address)) && !(flags & REF_FORCE))
-        TRY(state_require_whole(state,
-                                best ? "\"best\", unless forced," : "\"latest\", unless forced,"));
+        TRY(state_require_undamaged(state, best ? "\"best\", unless forced,"
+                                                : "\"latest\", unless forced,"));
     int rc = refs_find_run(&out->run, state, name.text);
     if (rc == CKPT_OK && best)
         return find_best(out, ref + strlen("best"));
@@ -291,7 +291,7 @@ int refs_resolve(struct resolved_ref *out, struct state *state, const char *addr
         return find_latest(&out->checkpoint, out->run);
     /* A lost record may have moved the tag. */
     if (rc == CKPT_OK && run_find_tag(out->run, ref) && !(flags & REF_FORCE))
-        TRY(state_require_whole(state, "a tag, unless forced,"));
+        TRY(state_require_undamaged(state, "a tag, unless forced,"));
     if (rc == CKPT_OK) {
         rc = find_named(&out->checkpoint, out->run, ref);
         out->in_doubt = state->broken_at != 0 && find_step(out->run, ref);

@@ -129,7 +129,7 @@ uint64_t state_sweepable(const struct state *state)
     return limit;
 }
 
-int state_require_whole(const struct state *state, const char *what)
+int state_require_undamaged(const struct state *state, const char *what)
 {
     if (state->broken_at == 0)
         return CKPT_OK;
@@ -237,7 +237,7 @@ static int apply_effects(struct state *state, const struct record *record,
     return slot ? apply_to_run(state, slot, record, object) : CKPT_OK;
 }
 
-int state_pretend(struct state *state, const struct record *record)
+int state_apply_unlogged(struct state *state, const struct record *record)
 {
     return apply_effects(state, record, NULL);
 }

@@ -46,7 +46,7 @@ struct state {
 int state_apply(struct state *state, const struct record *record, const struct buffer *object);
 
 /* Applies a record that is not in the log, and leaves the state at the one that it was. */
-int state_pretend(struct state *state, const struct record *record);
+int state_apply_unlogged(struct state *state, const struct record *record);
 
 /* Sets `*run` to NULL if the store has no such run. It lasts until the state next changes. */
 int state_find_run(struct run_state **run, struct state *state, const char *name);
@@ -73,7 +73,7 @@ bool state_is_pinned(const struct state *state, const struct pack_references *re
 uint64_t state_sweepable(const struct state *state);
 
 /* CKPT_ECORRUPT, saying that `what` must wait for a repair, if the log is damaged. */
-int state_require_whole(const struct state *state, const char *what);
+int state_require_undamaged(const struct state *state, const char *what);
 
 /* Appends the encoding. */
 int state_encode(struct buffer *out, struct state *state);

@@ -24,10 +24,10 @@ struct catalog *store_catalog(ckpt_store *store)
     bool inside = !(store->options.flags & CKPT_STORE_READ_ONLY) && store->format <= FORMAT_VERSION;
     pthread_mutex_lock(&store->lock);
     if (!store->catalog && store->format != 0) {
-        if (!store->index_path)
-            catalog_locate(&store->index_path, inside ? traits->local_folder : NULL,
+        if (!store->catalog_path)
+            catalog_locate(&store->catalog_path, inside ? traits->local_folder : NULL,
                            traits->address);
-        catalog_new(&store->catalog, store->index_path);
+        catalog_new(&store->catalog, store->catalog_path);
     }
     struct catalog *catalog = store->catalog;
     pthread_mutex_unlock(&store->lock);
@@ -304,7 +304,7 @@ void catalog_sync_follow(ckpt_store *store, enum catalog_sync_depth depth)
 /* For a store that store_catalog has given a catalog. */
 static bool has_file(const ckpt_store *store)
 {
-    return store->index_path && access(store->index_path, F_OK) == 0;
+    return store->catalog_path && access(store->catalog_path, F_OK) == 0;
 }
 
 static struct catalog_sync sync_without_deadline(ckpt_store *store)
@@ -319,7 +319,7 @@ void catalog_sync_restore(ckpt_store *store)
 {
     if (storage_traits(store->storage)->local_folder &&
         !(store->options.flags & CKPT_STORE_READ_ONLY) && store_catalog(store) &&
-        store->index_path && !has_file(store))
+        store->catalog_path && !has_file(store))
         catalog_sync_follow(store, CATALOG_SYNC_ROWS);
 }
 
@@ -355,7 +355,7 @@ bool catalog_sync_audit(ckpt_store *store)
         store_warn(store,
                    "%s did not match the log, and is rebuilt: other SQLite clients may have read "
                    "wrong rows, but no checkpoint depends on it",
-                   store->index_path);
+                   store->catalog_path);
         update(&both[0], CATALOG_SYNC_CHUNKS, true);
     }
     catalog_free(both[1].catalog);
@@ -421,13 +421,13 @@ int ckpt_store_catalog_path(const char **path, ckpt_store *store)
     *path = NULL;
     TRY(store_check(store));
     struct catalog_sync sync = sync_without_deadline(store);
-    if (!sync.catalog || !store->index_path)
+    if (!sync.catalog || !store->catalog_path)
         return fail(CKPT_ENOTFOUND,
                     "the store %s has no catalog file: it is still empty, or there is "
                     "no cache folder to put one in",
                     store_address(store));
     sync.checks_file = true; /* the client that reads it next has no checksums */
     TRY(update(&sync, CATALOG_SYNC_ROWS, true));
-    *path = store->index_path;
+    *path = store->catalog_path;
     return CKPT_OK;
 }

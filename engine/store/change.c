@@ -13,7 +13,7 @@ int store_append_or_apply(ckpt_store *store, bool appends, log_compose_fn compos
     if (rc == CKPT_OK)
         catalog_sync_follow(store, CATALOG_SYNC_ROWS);
     return rc == CKPT_EACCESS || rc == CKPT_ENOSPACE
-               ? log_pretend(&store->log, compose, arg, cancel)
+               ? log_apply_unlogged(&store->log, compose, arg, cancel)
                : rc;
 }
 

@@ -96,7 +96,8 @@ int damage_report(ckpt_store *store, const struct list_item *item, const struct 
     return damage_record(&(struct failure){0}, store, item, locations, count, mark);
 }
 
-void damage_bar(ckpt_store *store, struct uid save, const struct location *locations, size_t count)
+void damage_forbid_reuse(ckpt_store *store, struct uid save, const struct location *locations,
+                         size_t count)
 {
     if (count == 0)
         return;

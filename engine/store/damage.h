@@ -20,7 +20,8 @@ int damage_record(struct failure *unrecorded, ckpt_store *store, const struct li
 
 /* Records bad chunks that a save came across, without knowing whose they are. If the save has been
  * aborted, cleanup may rightly have taken them, and nothing is recorded. */
-void damage_bar(ckpt_store *store, struct uid save, const struct location *locations, size_t count);
+void damage_forbid_reuse(ckpt_store *store, struct uid save, const struct location *locations,
+                         size_t count);
 
 /* Marks the locations that the log has as damaged. */
 int damage_list(struct map *places, ckpt_store *store);

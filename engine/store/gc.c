@@ -69,7 +69,7 @@ static bool is_overdue(const struct sweep *sweep, const struct open_save *open, 
 static int look_for_overdue(void *arg, struct state *state)
 {
     struct sweep *sweep = arg;
-    TRY(state_require_whole(state, "cleanup"));
+    TRY(state_require_undamaged(state, "cleanup"));
     VEC_EACH (open_save, &state->open) {
         struct run_state *run;
         TRY(state_find_run(&run, state, open_save->run));
@@ -104,7 +104,7 @@ static int give_up_on_silent(struct sweep *sweep)
 static int compose_abandon_copies(void *arg, struct state *state, struct record *record)
 {
     struct sweep *sweep = arg;
-    TRY(state_require_whole(state, "cleanup"));
+    TRY(state_require_undamaged(state, "cleanup"));
     TRY(state_open_all(state));
     for (size_t i = 0; i < state->runs.count && record->id_count == 0; i++) {
         record->run = state->runs.items[i]->run.name;
@@ -211,7 +211,7 @@ static int mark_needed(void *arg, struct state *state, struct record *record)
 {
     (void)record;
     struct sweep *sweep = arg;
-    TRY(state_require_whole(state, "cleanup"));
+    TRY(state_require_undamaged(state, "cleanup"));
     TRY(state_open_all(state));
     TRY(lease_list(&sweep->leased, sweep->store->storage, &sweep->meter->cancel));
     sweep->sweepable = find_sweepable(sweep, state);

@@ -31,7 +31,7 @@ static bool is_superseded(const struct state *state, const struct run_state *run
 static int compose_give_up(void *arg, struct state *state, struct record *record)
 {
     struct hold_attempt *attempt = arg;
-    TRY(state_require_whole(state, "cleanup"));
+    TRY(state_require_undamaged(state, "cleanup"));
     const struct root *root = attempt->manifest.parts ? &attempt->manifest.root : NULL;
     const struct open_save *open = state_find_open(state, attempt->save);
     struct run_state *run = NULL;

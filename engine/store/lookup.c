@@ -29,7 +29,7 @@ static int add_run(struct list_query *query, const struct run_state *run)
 static int look_at_runs(void *arg, struct state *state)
 {
     struct list_query *query = arg;
-    if (state_require_whole(state, "a complete list") != CKPT_OK)
+    if (state_require_undamaged(state, "a complete list") != CKPT_OK)
         store_warn(query->store, "%s", ckpt_error_message());
     if (query->name) {
         struct run_state *run;

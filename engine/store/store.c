@@ -128,7 +128,7 @@ void ckpt_store_close(ckpt_store *store)
     background_finish(store);
     to_device_free(store->shelf);
     catalog_free(store->catalog);
-    mem_free(store->index_path);
+    mem_free(store->catalog_path);
     for (size_t i = 0; i < store->warning_count; i++)
         mem_free(store->warnings[i]);
     log_free(&store->log);

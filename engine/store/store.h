@@ -27,7 +27,7 @@ struct ckpt_store {
 
     pthread_mutex_t lock; /* guards the rest */
     struct catalog *catalog;
-    char *index_path;
+    char *catalog_path;
     char *warnings[MAX_WARNINGS];
     size_t warning_count;
     pthread_t background;

@@ -45,7 +45,7 @@ static int compose_begin(void *arg, struct state *state, struct record *out)
     TRY(admit_begin(&transaction->request, state, out));
     if (out->kind != RECORD_BEGIN)
         return CKPT_OK;
-    if (state_require_whole(state, "deduplication, retention and cleanup") != CKPT_OK)
+    if (state_require_undamaged(state, "deduplication, retention and cleanup") != CKPT_OK)
         store_warn(transaction->store, "%s", ckpt_error_message());
     return reuse_set_build(&transaction->reuse_set, state, out->number, context->cache);
 }
@@ -200,7 +200,7 @@ static int compose_abort(void *arg, struct state *state, struct record *out)
         state_find_open(state, request->save) || (run && run_find_held(run, request->save));
     if (!context->was_open)
         return context->has_committed ? admit_policy_alone(request, run, out)
-                                      : state_require_whole(state, "the save's outcome");
+                                      : state_require_undamaged(state, "the save's outcome");
     out->kind = RECORD_ABORT;
     out->run = request->description.run;
     out->save = request->save;

@@ -183,7 +183,7 @@ static int settle_if_stored(void *arg, unsigned worker, size_t index)
      * packs. */
     const ckpt_entry *entry = &move->piece->entry;
     move->settled =
-        copy->holder == copy->copier->to && !reuse_is_barred(&copy->dedup.reuse, move->chunk);
+        copy->holder == copy->copier->to && !reuse_is_forbidden(&copy->dedup.reuse, move->chunk);
     struct chunk chunk = *move->chunk;
     if (!move->settled && reuse_suits(entry, &chunk) && dedup_recall(&copy->dedup, &chunk) &&
         memcmp(&chunk.address, &move->chunk->address, sizeof chunk.address) == 0) {
@@ -414,8 +414,8 @@ static int write_copy(struct copy *copy)
     if (failure_keep(&result, packer_finish(copy->packer, move_chunks(copy))) == CKPT_OK)
         failure_keep(&result, confirm_reused(copy));
     const struct reuse *reuse = &copy->dedup.reuse;
-    damage_bar(copier->to, transaction->request.save, reuse->found_damaged.items,
-               reuse->found_damaged.count);
+    damage_forbid_reuse(copier->to, transaction->request.save, reuse->found_damaged.items,
+                        reuse->found_damaged.count);
     TRY(failure_raise(&result));
     TRY(copy->unfinished ? commit_stage(copy) : commit_whole(copy));
     const struct save_request *request = &transaction->request;

@@ -16,9 +16,9 @@ int ckpt_weights_pickles(ckpt_table **table, ckpt_weights *weights)
     *table = NULL;
     REQUIRE(weights);
     TRY(fork_check(weights->owner));
-    pthread_mutex_lock(&weights->fetching);
+    pthread_mutex_lock(&weights->fetch_lock);
     int rc = pytorch_scan_table(table, &weights->scan);
-    pthread_mutex_unlock(&weights->fetching);
+    pthread_mutex_unlock(&weights->fetch_lock);
     return rc;
 }
 
@@ -26,10 +26,10 @@ static int fetch(ckpt_op *op, void *arg)
 {
     struct fetch_job *job = arg;
     struct meter *meter = op_meter(op);
-    pthread_mutex_lock(&job->weights->fetching);
+    pthread_mutex_lock(&job->weights->fetch_lock);
     int rc = pytorch_scan_fetch(
         job->file, &(struct source_meter){&meter->done_bytes, &meter->total_bytes, &meter->cancel});
-    pthread_mutex_unlock(&job->weights->fetching);
+    pthread_mutex_unlock(&job->weights->fetch_lock);
     return rc;
 }
 

@@ -118,7 +118,7 @@ int ckpt_weights_open(ckpt_weights **weights, const char *address,
         return CKPT_ENOMEM;
     opened->references = 1;
     opened->owner = getpid();
-    pthread_mutex_init(&opened->fetching, NULL);
+    pthread_mutex_init(&opened->fetch_lock, NULL);
     int rc = open_weights(opened, address, options);
     if (rc == CKPT_OK)
         *weights = opened;
@@ -138,7 +138,7 @@ void ckpt_weights_close(ckpt_weights *weights)
     VEC_FREE(&weights->tensors);
     buffer_free(&weights->metadata);
     arena_free(&weights->arena);
-    pthread_mutex_destroy(&weights->fetching);
+    pthread_mutex_destroy(&weights->fetch_lock);
     mem_free(weights);
 }
 

@@ -20,7 +20,7 @@ struct ckpt_weights {
     struct weights_scan scan;
     VEC(const struct source_file *) shards;
     VEC(struct placed_tensor) tensors;
-    pthread_mutex_t fetching; /* guards the pickles' local paths */
+    pthread_mutex_t fetch_lock; /* guards the pickles' local paths */
     struct buffer metadata;
     struct arena arena;
 };

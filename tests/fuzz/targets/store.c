@@ -146,7 +146,7 @@ static void seed(struct buffer_list *seeds)
 static int look_at_all(void *arg, struct state *state)
 {
     (void)arg;
-    TRY(state_require_whole(state, "this"));
+    TRY(state_require_undamaged(state, "this"));
     return state_open_all(state);
 }
 
