@@ -110,6 +110,37 @@ def test_resume_falls_back_past_damage_and_never_starts_afresh(store):
             run.resume(state)
 
 
+@pytest.mark.parametrize("optional", [None, ["ema"]])
+def test_a_fallback_must_replace_all_that_the_damaged_checkpoint_overwrote(store, optional):
+    with chunkpoint.open(store, compress=False) as run:
+        run.save(1, numbered(1))
+        run.save(2, {"ema": np.full(10_000, 2.0), **numbered(2)})
+    damage(store, numbered(2)["weights"])
+    with chunkpoint.open(store) as run:
+        state = {"ema": np.zeros(10_000), **numbered(0)}
+        with pytest.raises(chunkpoint.CorruptError, match=r"@2 .* overwritten .*@1 .* lacks ema"):
+            run.resume(state, optional=optional)
+        state = {"ema": np.zeros(10_000), **numbered(0)}
+        with pytest.warns(CheckpointWarning, match="lacks ema"):
+            assert run.resume(state, 1, optional=["ema"]).step == 1
+        assert not state["ema"].any()
+
+
+def test_a_failed_resume_leaves_no_base_to_later_saves(store):
+    with chunkpoint.open(store, run="sft") as run:
+        run.save(1, {"model": mlp(0)})
+    model = mlp(0)
+    model[0].requires_grad_(False)
+    with chunkpoint.open(store, run="first") as run:
+        run.save(1, {"model": Trainable(model)}, base="sft@1")
+        assert run.checkpoints()[0].base
+    with chunkpoint.open(store, run="second") as run:
+        with pytest.raises(MismatchError, match="lacks epoch"):
+            run.resume({"model": Trainable(model), "epoch": 0}, "first@1")
+        run.save(1, {"model": Trainable(model)})
+        assert not run.checkpoints()[0].base
+
+
 @pytest.mark.parametrize("optional", [True, ["optim", "extras", "rng"]])
 def test_optional_parts_may_be_absent_but_weights_may_not(run, optional):
     run.save(1, {"model": mlp(0)})

@@ -127,9 +127,9 @@ def _settle(restore: Restore, module: LeftOut, own: dict[Any, str | None]) -> No
             )
         elif not module.is_marked and name not in right and not (bases and owner is None):
             restore.missing.append(whole)
-            restore.unfilled.append(tensor)
+            restore.unfilled[whole] = tensor
         elif name not in right:
-            restore.unfilled.append(tensor)
+            restore.unfilled[whole] = tensor
             if (
                 "checksum" in notes[name] or tensor in restore.materialized
             ) and not options.any_base:

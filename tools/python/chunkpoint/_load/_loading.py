@@ -4,6 +4,7 @@ stage the ranks agree on whether to go on."""
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,23 @@ class Restored(NamedTuple):
     warnings: list[str]
     held: set[str]  # the members of modules that the checkpoint has
     left_out: dict[str, Any]  # and its notes on those that it leaves out
+
+
+@dataclass
+class Overwritten:
+    """What failed loads may have changed in a state, and the next must therefore fill."""
+
+    by: str | None = None  # the first checkpoint that was read in part
+    paths: set[str] = field(default_factory=set)
+
+    def note(self, restore: Restore) -> None:
+        self.by = self.by or restore.root.stored.label
+        self.paths |= restore.in_place
+
+    def problems(self, restore: Restore) -> list[str]:
+        lacked = tuple(f"{path}." for path in (*restore.skipped, *restore.unfilled))
+        stale = sorted(p for p in self.paths - set(restore.missing) if f"{p}.".startswith(lacked))
+        return [f"it lacks {some(stale)}"] if stale else []
 
 
 def read_whole(stored: Stored, selection: Selection, allow_pickle: bool, as_numpy: bool) -> Any:
@@ -85,9 +103,15 @@ def _run_all(steps: list[Callable[[], Any]]) -> None:
 
 
 def fill(
-    state: Any, stored: Stored, ranks: Ranks, together: Together, options: LoadOptions
+    state: Any,
+    stored: Stored,
+    ranks: Ranks,
+    together: Together,
+    options: LoadOptions,
+    overwritten: Overwritten | None = None,
 ) -> Restored:
-    """Collective."""
+    """Collective. A resume passes one `overwritten` with each checkpoint that it tries."""
+    overwritten = overwritten or Overwritten()
     undo: list[Callable[[], None]] = []
     try:
         with together() as vote:
@@ -104,13 +128,14 @@ def fill(
             restore.plan_deferred()
             restore.transfer.read_values()
             _run_all(restore.checks)
-            restore.problems += restore.ties.problems()
+            restore.problems += restore.ties.problems() + overwritten.problems(restore)
         unexpected = _unexpected(restore, ranks)
         _check(restore, ranks, unexpected + restore.refused)
         if vote.wanted:
             with together():
                 _run_all(restore.last_trials)
             _check(restore, ranks, unexpected + restore.refused)
+        overwritten.note(restore)
         with together():
             restore.transfer.read_data()
     except BaseException:
@@ -121,7 +146,7 @@ def fill(
     with together():
         _run_all(restore.copies)
         hand_over()
-        restore.materialized.give_back(restore.unfilled)
+        restore.materialized.give_back(list(restore.unfilled.values()))
         _run_all(restore.finishing)
         for set_state in restore.random_states:
             set_state()

@@ -271,8 +271,9 @@ class ModulePlan:
 
     def _lacks(self, members: Iterable[Member]) -> None:
         for name, _, value, owner, _ in members:
-            self._restore.absent(join(self._path, name), "tensor")
-            self._restore.unfilled.append(value if owner is None else owner)
+            path = join(self._path, name)
+            self._restore.absent(path, "tensor")
+            self._restore.unfilled[path] = value if owner is None else owner
 
     def finish(self) -> None:
         """Once the tensors are filled."""

@@ -70,7 +70,8 @@ class Restore(Build):
         self.migrated: set[str] = set()  # what they were given under a name that no member has
         self.skipped: list[str] = []
         self.held: set[str] = set()  # the members of modules that the checkpoint has
-        self.unfilled: list[Any] = []  # and the tensors of those that it lacks
+        self.unfilled: dict[str, Any] = {}  # and the tensors of those that it lacks, by path
+        self.in_place: set[str] = set()  # the paths of the tensors that are overwritten
         self.left_out: list[LeftOut] = []
         self.hints: set[str] = set()
         self.optimizers: list[Any] = []
@@ -218,6 +219,7 @@ class Restore(Build):
         return super().build(path, node, like, device)
 
     def load_into(self, path: str, tensor: Any, node: Node) -> None:
+        self.in_place.add(path)
         _tensor_plan.fill(self, path, tensor, node)
 
     def _read_part(self, part: Target) -> None:

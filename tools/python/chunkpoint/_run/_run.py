@@ -17,7 +17,7 @@ from .._engine import _library as c
 from .._engine._handles import Checkpoint, Stored, finish, take_list
 from .._engine._library import check, create, lib, text, whole_number
 from .._engine._pieces import Batch
-from .._errors import CheckpointWarning, Error, InvalidError
+from .._errors import CheckpointWarning, CorruptError, Error, InvalidError, MismatchError
 from .._load import _loading
 from .._load._loading import Loaded
 from .._load._restore import LoadOptions
@@ -138,8 +138,8 @@ class Run:
         """Waits for the save before, captures `state` and returns; writing goes on behind. With
         `blocking` it makes no copy, and returns once the checkpoint is durable. Collective.
 
-        `contract` and `base` carry over from the last save or resume that had one. If the save
-        before failed unnoticed, this one goes ahead and then raises that failure."""
+        `contract` and `base` carry over from the last resume, or from a later save that had one. If
+        the save before failed unnoticed, this one goes ahead and then raises that failure."""
         started = time.perf_counter()
         session = self._session
 
@@ -277,6 +277,8 @@ class Run:
             if session.gathers:  # a blind rank cannot tell a tag from a run's name
                 found, parent = (session.ranks.share(None, each) for each in (found, parent))
 
+            overwritten = _loading.Overwritten()
+
             def restore(stored: Stored) -> Resumed:
                 with session.together():
                     _checks.check_contract(stored, terms, waived)
@@ -284,7 +286,7 @@ class Run:
                 with ExitStack() as stack:
                     if "base" not in waived:
                         self._sources.check_base(stack, stored, saved_base, given)
-                    self._resumed_base = below = given or saved_base
+                    below = given or saved_base
                     options = LoadOptions(
                         selection,
                         self._allow_pickle,
@@ -295,7 +297,8 @@ class Run:
                         preference=_settings.Preference(settings, stored.info.run != self.name),
                     )
                     ranks, together = session.ranks, session.together
-                    restored = _loading.fill(state, stored, ranks, together, options)
+                    restored = _loading.fill(state, stored, ranks, together, options, overwritten)
+                self._resumed_base = below
                 self._frozen.resumed(below, restored.held, restored.left_out)
                 session.notes += restored.warnings
                 return Resumed(
@@ -304,8 +307,16 @@ class Run:
                     _random_states=restored.random_states,
                 )
 
-            self._contract, self._base = terms, given
-            resumed = resume_with(session, restore, found, parent or None, MODES[mode])
+            self._contract, self._base = terms, given  # they describe the job, even if this fails
+            try:
+                resumed = resume_with(session, restore, found, parent or None, MODES[mode])
+            except MismatchError as misfit:  # which would promise an unchanged state
+                if overwritten.by is None:
+                    raise
+                raise CorruptError(
+                    f"{overwritten.by} failed to load after it had overwritten part of the state, "
+                    f"and {misfit}. Build the state anew, and resume from that checkpoint by name"
+                ) from misfit
             self._frozen.see(state, session.together)
             return resumed
 

@@ -23,7 +23,7 @@ class Saved:
     step: int
     id: str
     stall_seconds: float  # how long save() held the caller
-    seconds: float  # from the call until it was durable
+    seconds: float  # from the call until it was durable, and on_commit had returned
     total_bytes: int  # before compression
     written_bytes: int
     reused_bytes: int  # of total_bytes, found to be stored already
