@@ -141,8 +141,8 @@ static int take_chunk(void *arg, const struct fetch *fetch, const uint8_t *store
     walker_init(&from, &pair->from->entry, &pair->from->region);
     walker_init(&to, &pair->from->entry, &pair->target->region);
     struct overlap overlap = overlap_begin(&from, fetch->local, fetch->chunk->raw_size, &to);
-    return to_device_deliver(load->to_device, &pair->target->view, &overlap, raw, fetch->local,
-                             load->meter);
+    return deliver_overlap(load->to_device, &pair->target->view, &overlap, raw, fetch->local,
+                           load->meter);
 }
 
 static int fail_at(const struct fetch *fetch)

@@ -201,12 +201,12 @@ enum {
 
 void summary_encode(struct buffer *out, const struct summary *summary)
 {
-    unsigned flags = (uid_is_set(summary->parent) ? HAS_PARENT : 0) |
-                     (uid_is_set(summary->base) ? HAS_BASE : 0) |
-                     (summary->best_only ? IS_BEST_ONLY : 0) |
-                     (uid_is_set(summary->lineage) ? HAS_LINEAGE : 0) |
-                     (uid_is_set(summary->fuller) ? HAS_FULLER : 0) |
-                     (summary->revision ? HAS_REVISION : 0) | (summary->claims ? CLAIMS : 0);
+    unsigned flags =
+        (uid_is_set(summary->parent) ? HAS_PARENT : 0) |
+        (uid_is_set(summary->base) ? HAS_BASE : 0) | (summary->best_only ? IS_BEST_ONLY : 0) |
+        (uid_is_set(summary->lineage) ? HAS_LINEAGE : 0) |
+        (uid_is_set(summary->fuller) ? HAS_FULLER : 0) | (summary->revision ? HAS_REVISION : 0) |
+        (summary->claims_at_commit ? CLAIMS : 0);
     buffer_put(out, &summary->id, sizeof summary->id);
     buffer_put_varint(out, flags);
     if (flags & HAS_PARENT)
@@ -237,7 +237,7 @@ void summary_decode(struct cursor *in, struct summary *summary, struct arena *ar
     cursor_get(in, &summary->id, sizeof summary->id);
     uint64_t flags = cursor_varint(in, ALL_FLAGS);
     summary->best_only = flags & IS_BEST_ONLY;
-    summary->claims = flags & CLAIMS;
+    summary->claims_at_commit = flags & CLAIMS;
     if (flags & HAS_PARENT)
         cursor_get(in, &summary->parent, sizeof summary->parent);
     if (flags & HAS_BASE) {

@@ -30,7 +30,7 @@ struct summary {
     uint32_t revision; /* how many checkpoints of this generation and step came before it */
     uint32_t world_size;
     bool best_only;
-    bool claims; /* its commit claims its generation, so its beginning has fenced nobody */
+    bool claims_at_commit; /* its generation, so its beginning has fenced nobody */
     int64_t created_ms;
     uint64_t logical_bytes, new_bytes;
     struct metric_set metrics;

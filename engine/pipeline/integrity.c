@@ -50,7 +50,7 @@ static int check_manifest(struct integrity_check *integrity_check,
     struct read_request check = {.storage = integrity_check->storage,
                                  .meter = integrity_check->meter,
                                  .threads = threads,
-                                 .by_address = true,
+                                 .check_sha256 = true,
                                  .damaged = fail_at};
     TRY(reader_run(&check, &integrity_check->first));
     return reader_run(&check, &integrity_check->rest);

@@ -34,11 +34,14 @@ struct planned_chunk {
     const struct source *from;
     uint64_t local;
     struct chunk *chunk;
-    bool own;            /* otherwise it is only hashed, to compare with the rank that writes it */
-    bool hashed, placed; /* `chunk` has its checksum; its address and location */
-    uint32_t staged_at;  /* within its batch's room in the ring */
-    const uint8_t *staged;    /* its bytes, once captured */
-    const struct chunk *twin; /* an equal chunk of this save, whose location it takes */
+    bool own;           /* otherwise it is only hashed, to compare with the rank that writes it */
+    bool hashed;        /* `chunk` has its checksum */
+    bool placed;        /* and its address and location, from the chunk cache */
+    uint32_t staged_at; /* within its batch's room in the ring */
+    const uint8_t *staged; /* its bytes, once captured */
+    /* An equal chunk of this save, whose location it takes; or `chunk` itself, if the catalog knew
+     * a stored copy. */
+    const struct chunk *twin;
 };
 
 /* The unit of work for a thread: chunks that follow each other, up to BATCH_BYTES. */

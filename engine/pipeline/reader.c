@@ -72,13 +72,13 @@ static int decode(const uint8_t **raw, const struct chunk *chunk, const uint8_t 
 
 /* Decodes and checks a chunk, of whose stored bytes `available` arrived. */
 static int unpack(const uint8_t **raw, const struct chunk *chunk, const uint8_t *stored,
-                  uint64_t available, bool by_address, struct scratch *scratch)
+                  uint64_t available, bool check_sha256, struct scratch *scratch)
 {
     if (available < chunk->stored_size)
         return fail(CKPT_ECORRUPT, "the pack is cut short");
     TRY(decode(raw, chunk, stored, scratch));
     bool good = checksum_equal(checksum_of(*raw, chunk->raw_size), chunk->check);
-    if (good && by_address) {
+    if (good && check_sha256) {
         struct chunk_address address;
         TRY(chunk_address_of(&address, *raw, chunk->raw_size));
         good = memcmp(&address, &chunk->address, sizeof address) == 0;
@@ -107,7 +107,7 @@ static int read_span(size_t *got, uint64_t *start, uint64_t end, struct storage 
     return CKPT_OK;
 }
 
-int reader_fetch_one(struct storage *storage, const struct chunk *chunk, bool by_address,
+int reader_fetch_one(struct storage *storage, const struct chunk *chunk, bool check_sha256,
                      struct scratch *scratch, struct meter *meter)
 {
     size_t got = 0;
@@ -118,7 +118,7 @@ int reader_fetch_one(struct storage *storage, const struct chunk *chunk, bool by
         return fail(CKPT_ECORRUPT, "the pack is missing");
     TRY(rc);
     const uint8_t *raw;
-    TRY(unpack(&raw, chunk, scratch->stored.data, got, by_address, scratch));
+    TRY(unpack(&raw, chunk, scratch->stored.data, got, check_sha256, scratch));
     TRY(pages_reserve(&scratch->decoded, CHUNK_BYTES));
     if (raw != scratch->decoded.data)
         memcpy(scratch->decoded.data, raw, chunk->raw_size);
@@ -129,7 +129,7 @@ int reader_fetch_one(struct storage *storage, const struct chunk *chunk, bool by
 static int try_again(const struct read_request *request, const struct fetch *fetch)
 {
     struct scratch spare = {0};
-    int rc = reader_fetch_one(request->storage, fetch->chunk, request->by_address, &spare,
+    int rc = reader_fetch_one(request->storage, fetch->chunk, request->check_sha256, &spare,
                               request->meter);
     if (rc == CKPT_ECORRUPT)
         rc = request->damaged(request->arg, fetch, chunk_location(fetch->chunk));
@@ -177,7 +177,7 @@ static int read_range(void *arg, unsigned worker, size_t index)
         uint64_t at = fetch->chunk->offset - start;
         const uint8_t *stored = scratch->stored.data + at;
         if (!raw || !same_chunk(fetch->chunk, fetch[-1].chunk))
-            rc = unpack(&raw, fetch->chunk, stored, got > at ? got - at : 0, request->by_address,
+            rc = unpack(&raw, fetch->chunk, stored, got > at ? got - at : 0, request->check_sha256,
                         scratch);
         if (rc == CKPT_ECORRUPT) {
             raw = NULL;

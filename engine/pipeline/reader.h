@@ -24,7 +24,7 @@ struct read_request {
     struct storage *storage;
     struct meter *meter;
     unsigned threads;
-    bool by_address; /* check the SHA-256 as well as the checksum */
+    bool check_sha256; /* check the SHA-256 as well as the checksum */
 
     /* Takes a good chunk in both forms; NULL if checking was all. */
     int (*take)(void *arg, const struct fetch *fetch, const uint8_t *stored, const uint8_t *raw);
@@ -40,7 +40,7 @@ int reader_run(const struct read_request *request, struct fetch_list *wanted);
 
 /* Reads one chunk into `scratch->stored` and decodes it into `scratch->decoded`; CKPT_ECORRUPT if
  * it is bad. */
-int reader_fetch_one(struct storage *storage, const struct chunk *chunk, bool by_address,
+int reader_fetch_one(struct storage *storage, const struct chunk *chunk, bool check_sha256,
                      struct scratch *scratch, struct meter *meter);
 
 #endif

@@ -112,8 +112,8 @@ static int send_to_device(struct to_device *to_device, struct delivery *delivery
     return rc;
 }
 
-int to_device_deliver(struct to_device *to_device, const struct view *to, struct overlap *overlap,
-                      const uint8_t *bytes, uint64_t first, struct meter *meter)
+int deliver_overlap(struct to_device *to_device, const struct view *to, struct overlap *overlap,
+                    const uint8_t *bytes, uint64_t first, struct meter *meter)
 {
     struct delivery delivery = {to, overlap, bytes, first, 0, overlap_next(overlap)};
     if (to->on_device)

@@ -17,8 +17,8 @@ int to_device_begin(struct to_device **to_device, to_device_shelf *shelf,
 
 /* For the library's own threads. Writes the runs of `overlap` into `to`; `bytes` holds those of its
  * first region, from the local offset `first` on. */
-int to_device_deliver(struct to_device *to_device, const struct view *to, struct overlap *overlap,
-                      const uint8_t *bytes, uint64_t first, struct meter *meter);
+int deliver_overlap(struct to_device *to_device, const struct view *to, struct overlap *overlap,
+                    const uint8_t *bytes, uint64_t first, struct meter *meter);
 
 /* For the operation's thread. Waits for the copies, and returns `status` or else their failure. */
 int to_device_finish(struct to_device *to_device, int status);

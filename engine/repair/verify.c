@@ -134,7 +134,7 @@ static int inspect(struct inspection *inspection, const struct list_item *item)
     struct read_request check = {.storage = store->storage,
                                  .meter = verifier->meter,
                                  .threads = store->options.threads,
-                                 .by_address = true,
+                                 .check_sha256 = true,
                                  .take = count_good,
                                  .damaged = note_bad,
                                  .arg = inspection};

@@ -116,7 +116,7 @@ int predecessors_check_takeover(struct predecessors *predecessors, ckpt_store *s
     TRY(read_outline(&predecessors->latest, store, &query.latest, cancel));
     if (is_whole)
         return check_same_model(predecessors, request);
-    request->description.summary.claims =
+    request->description.summary.claims_at_commit =
         request->job.generation == 0 &&
         !names_include(&predecessors->own.outline.tensors,
                        &latest_anywhere(predecessors)->outline.tensors);

@@ -50,7 +50,7 @@ int capture_lay_out(ckpt_save *save)
 
 static int write_in_background(ckpt_op *op, void *arg)
 {
-    return save_commit(arg, op);
+    return save_write(arg, op);
 }
 
 static int start_writing(ckpt_save *save)

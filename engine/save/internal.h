@@ -5,11 +5,11 @@
  *              ckpt_save_submit: waits for the last
  *                save, agrees with the other ranks
  *   capture.c  capture_lay_out
- *              capture_run: starts the thread -----> commit.c  save_commit: begin record
+ *              capture_run: starts the thread -----> write.c   save_write: begin record
  *                copies the data into the ring ....>             packs, part
  *                returns to training                             root, commit record
  *
- * An import or an attachment has no second thread: save_run_inline calls save_commit itself. */
+ * An import or an attachment has no second thread: save_run_inline calls save_write itself. */
 #ifndef ENGINE_SAVE_INTERNAL_H
 #define ENGINE_SAVE_INTERNAL_H
 
@@ -75,7 +75,7 @@ static inline struct stage *save_ring(ckpt_save *save)
 void save_release(void *arg);
 
 /* Writes this rank's share, and returns the outcome of the whole save. */
-int save_commit(ckpt_save *save, ckpt_op *op);
+int save_write(ckpt_save *save, ckpt_op *op);
 
 /* For the save's own thread: ends the capture, and waits for the device to leave the ring alone. */
 void capture_stop(ckpt_save *save);

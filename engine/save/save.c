@@ -301,7 +301,7 @@ int save_run_inline(ckpt_save *save, ckpt_op *op)
     save->flags |= CKPT_SAVE_BLOCKING;
     struct failure result = {0};
     if (failure_keep(&result, prepare(save, &(struct failure){0})) == CKPT_OK)
-        failure_keep(&result, save_commit(save, op));
+        failure_keep(&result, save_write(save, op));
     save_release(save);
     return failure_raise(&result);
 }

@@ -1,5 +1,5 @@
 /* The background side of a save: each rank writes its packs and its part, and rank 0 commits.
- * save_commit, at the end, leads on rank 0 and follows on the others.
+ * save_write, at the end, leads on rank 0 and follows on the others.
  *
  * No rank writes before the begin record, and each object is durable before anything names it. This
  * thread runs no collectives: the ranks hear from each other through the store. However the save
@@ -186,7 +186,7 @@ static int lead(ckpt_save *save)
 
     struct failure result = {0};
     failure_keep(&result, transaction_end(transaction, rc));
-    if (transaction->request.description.summary.claims &&
+    if (transaction->request.description.summary.claims_at_commit &&
         transaction->state == TRANSACTION_COMMITTED) {
         transaction->request.job.generation = transaction->request.description.summary.generation;
         mirror_claim(save->run->mirror, transaction->request.job.generation);
@@ -334,7 +334,7 @@ static void notify_commit(const ckpt_save *save, struct uid id)
 
 /* ---- The whole of it ---- */
 
-int save_commit(ckpt_save *save, ckpt_op *op)
+int save_write(ckpt_save *save, ckpt_op *op)
 {
     assert(save->state != SAVE_DESCRIBING);
     ckpt_run *run = save->run;

@@ -109,7 +109,7 @@ static int admit_job(struct save_request *request, const struct run_state *run,
     summary->generation = job->generation;
     if (job->generation == 0 || behind || request->mirrored.outbid == job->generation)
         summary->generation = newest_generation(request, run) + 1;
-    record->generation = request->description.summary.claims ? 0 : summary->generation;
+    record->generation = request->description.summary.claims_at_commit ? 0 : summary->generation;
     return CKPT_OK;
 }
 
@@ -204,7 +204,7 @@ int admit_begin(struct save_request *request, struct state *state, struct record
         return CKPT_OK;
     record->kind = RECORD_BEGIN;
     record->save = request->save;
-    record->lease_ms = request->lease_ms;
+    record->timeout_ms = request->timeout_ms;
     record->base = request->description.summary.base;
     return CKPT_OK;
 }
@@ -328,7 +328,7 @@ int admit_commit(struct save_request *request, struct state *state, struct recor
                    : fail_not_open(request, run);
     if (is_superseded(request, run))
         return fail_superseded(request, run);
-    if (request->description.summary.claims && run->generation >= summary->generation)
+    if (request->description.summary.claims_at_commit && run->generation >= summary->generation)
         return fail(CKPT_ECONFLICT, "another job took over run \"%s\" meanwhile", run->name);
     if (request->purpose == SAVE_FOR_IMPORT)
         TRY(check_step_is_free(request, run));

@@ -62,7 +62,7 @@ struct save_request {
     struct mirrored_run mirrored;
     bool awaits_mirror;
     bool prunes; /* the commit applies the policy */
-    int64_t lease_ms;
+    int64_t timeout_ms;
     struct arena *arena; /* for what admit_begin adds */
 
     /* What admit_begin found. */

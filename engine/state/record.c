@@ -45,7 +45,7 @@ static void encode_body(struct buffer *out, const struct record *record)
     case RECORD_BEGIN:
         buffer_put(out, &record->save, sizeof record->save);
         buffer_put_varint(out, record->generation);
-        buffer_put_varint(out, (uint64_t)record->lease_ms);
+        buffer_put_varint(out, (uint64_t)record->timeout_ms);
         buffer_put(out, &record->base, sizeof record->base);
         break;
     case RECORD_COMMIT:
@@ -160,7 +160,7 @@ static void decode_body(struct cursor *in, struct record *out)
     case RECORD_BEGIN:
         cursor_get(in, &out->save, sizeof out->save);
         out->generation = cursor_varint(in, INT64_MAX);
-        out->lease_ms = (int64_t)cursor_varint(in, INT32_MAX);
+        out->timeout_ms = (int64_t)cursor_varint(in, INT32_MAX);
         cursor_get(in, &out->base, sizeof out->base);
         break;
     case RECORD_COMMIT:

@@ -39,7 +39,7 @@ struct record {
 
     /* BEGIN */
     uint64_t generation; /* a job's, which the run takes if it is higher; 0 for other writers */
-    int64_t lease_ms;    /* how long the save may be silent before cleanup gives up on it */
+    int64_t timeout_ms;  /* how long the save may be silent before cleanup gives up on it */
     struct uid base;
 
     /* COMMIT and HOLD */

@@ -192,7 +192,7 @@ static int apply_to_store(struct state *state, const struct record *record, cons
     if (record->kind == RECORD_BEGIN)
         TRY(VEC_PUSH(&state->open,
                      (struct open_save){record->save, run, record->number, record->generation,
-                                        record->time_ms, record->lease_ms, record->base}));
+                                        record->time_ms, record->timeout_ms, record->base}));
     state->swept = max_u64(state->swept, record->swept);
     return apply_to_locations(state, record);
 }
@@ -283,7 +283,7 @@ int state_encode(struct buffer *out, struct state *state)
         buffer_put_varint(out, open->began_at);
         buffer_put_varint(out, open->generation);
         buffer_put_varint(out, (uint64_t)open->began_ms);
-        buffer_put_varint(out, (uint64_t)open->lease_ms);
+        buffer_put_varint(out, (uint64_t)open->timeout_ms);
         buffer_put(out, &open->base, sizeof open->base);
     }
     buffer_put_varint(out, state->bases.count);
@@ -308,7 +308,7 @@ static int decode_lists(struct state *out, struct cursor *in)
         open.began_at = cursor_varint(in, INT64_MAX);
         open.generation = cursor_varint(in, INT64_MAX);
         open.began_ms = (int64_t)cursor_varint(in, INT64_MAX);
-        open.lease_ms = (int64_t)cursor_varint(in, INT32_MAX);
+        open.timeout_ms = (int64_t)cursor_varint(in, INT32_MAX);
         cursor_get(in, &open.base, sizeof open.base);
         TRY(VEC_PUSH(&out->open, open));
     }

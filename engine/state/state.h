@@ -19,7 +19,7 @@ struct open_save {
     const char *run;
     uint64_t began_at;
     uint64_t generation;
-    int64_t began_ms, lease_ms;
+    int64_t began_ms, timeout_ms;
     struct uid base;
 };
 

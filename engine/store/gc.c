@@ -62,7 +62,7 @@ static void add_row(const struct sweep *sweep, const char *action, const struct 
 static bool is_overdue(const struct sweep *sweep, const struct open_save *open, int64_t heard_ms)
 {
     return heard_ms == FENCED ||
-           clock_wall_ms() - heard_ms >= (sweep->silent_ms ? sweep->silent_ms : open->lease_ms);
+           clock_wall_ms() - heard_ms >= (sweep->silent_ms ? sweep->silent_ms : open->timeout_ms);
 }
 
 /* A fenced save can never commit, so it gets no more time. */

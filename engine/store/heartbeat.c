@@ -7,7 +7,7 @@
 static struct object_key key_of_beat(const struct heartbeat *heartbeat, int64_t wall_ms)
 {
     return uid_is_set(heartbeat->reader)
-               ? key_of_lease(heartbeat->save, heartbeat->reader, wall_ms + heartbeat->lease_ms)
+               ? key_of_lease(heartbeat->save, heartbeat->reader, wall_ms + heartbeat->timeout_ms)
                : key_of_heartbeat(heartbeat->save, wall_ms);
 }
 
@@ -20,7 +20,7 @@ static void remove_beat(const struct heartbeat *heartbeat, int64_t wall_ms)
 
 static bool wait_for_next(struct heartbeat *heartbeat)
 {
-    int64_t due = clock_steady_ms() + heartbeat->lease_ms / 4 + 1;
+    int64_t due = clock_steady_ms() + heartbeat->timeout_ms / 4 + 1;
     pthread_mutex_lock(&heartbeat->lock);
     while (!heartbeat->stop && cond_wait_until(&heartbeat->changed, &heartbeat->lock, due))
         continue;
@@ -69,10 +69,10 @@ static void free_heartbeat(struct heartbeat *heartbeat)
 }
 
 int heartbeat_start(struct heartbeat *heartbeat, struct storage *storage, struct uid save,
-                    struct uid reader, int64_t lease_ms)
+                    struct uid reader, int64_t timeout_ms)
 {
     *heartbeat = (struct heartbeat){
-        .storage = storage, .save = save, .reader = reader, .lease_ms = lease_ms};
+        .storage = storage, .save = save, .reader = reader, .timeout_ms = timeout_ms};
     pthread_mutex_init(&heartbeat->lock, NULL);
     cond_init(&heartbeat->changed);
     int rc = thread_start(&heartbeat->thread, run_heartbeat, heartbeat);

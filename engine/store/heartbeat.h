@@ -13,7 +13,7 @@
 struct heartbeat {
     struct storage *storage;
     struct uid save, reader;
-    int64_t lease_ms;
+    int64_t timeout_ms;
     pthread_t thread;
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -24,7 +24,7 @@ struct heartbeat {
 /* Beats on a thread of its own, so that it never queues behind packs. A writer has no `reader` id.
  * A reader's beats are leases, and the first comes at once. */
 int heartbeat_start(struct heartbeat *heartbeat, struct storage *storage, struct uid save,
-                    struct uid reader, int64_t lease_ms);
+                    struct uid reader, int64_t timeout_ms);
 
 /* Whether the first beat is stored within this time. */
 bool heartbeat_await_first(struct heartbeat *heartbeat, int64_t timeout_ms);

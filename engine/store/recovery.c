@@ -55,7 +55,7 @@ static bool is_eligible(const struct recovery_attempt *attempt, const struct sta
         return true;
     const struct checkpoint_state *latest = run ? run_last(run, false) : NULL;
     uint64_t claimed = max_u64(attempt->recovery->generation, run ? run->generation : 0);
-    return summary->generation >= claimed + summary->claims &&
+    return summary->generation >= claimed + summary->claims_at_commit &&
            (!latest || summary_is_after(summary, &latest->summary));
 }
 
@@ -113,7 +113,7 @@ static int await_silence(struct recovery_attempt *attempt)
     struct uid save = attempt->open.save;
     int64_t heard_ms = attempt->open.began_ms, delay_ms = 10;
     TRY(heartbeat_latest(&heard_ms, store->storage, save, NULL));
-    int64_t left_ms = heard_ms + attempt->open.lease_ms - clock_wall_ms();
+    int64_t left_ms = heard_ms + attempt->open.timeout_ms - clock_wall_ms();
     int64_t due = clock_steady_ms() + (left_ms < COMMIT_GRACE_MS ? left_ms : COMMIT_GRACE_MS);
     while (attempt->eligible && clock_steady_ms() < due) {
         TRY(backoff_sleep(&delay_ms, LONGEST_POLL_MS, NULL));

@@ -13,7 +13,7 @@
 #include <inttypes.h>
 
 enum {
-    LONGEST_LEASE_MS = 2 * 60 * 1000
+    LONGEST_SILENCE_MS = 2 * 60 * 1000
 };
 
 bool transaction_has_ended(const struct transaction *transaction)
@@ -55,7 +55,7 @@ int transaction_begin(struct transaction *transaction, struct chunk_cache *cache
     ckpt_store *store = transaction->store;
     const cancel_flag *cancel = &transaction->meter->cancel;
     struct save_request *request = &transaction->request;
-    request->lease_ms = (int64_t)min_u64((uint64_t)store->options.timeout_ms, LONGEST_LEASE_MS);
+    request->timeout_ms = (int64_t)min_u64((uint64_t)store->options.timeout_ms, LONGEST_SILENCE_MS);
     TRY(check_free_space(store->storage, store->options.min_free_bytes, 0, cancel));
     int rc =
         store_append(store, compose_begin, &(struct begin_context){transaction, cache}, cancel);
@@ -65,10 +65,10 @@ int transaction_begin(struct transaction *transaction, struct chunk_cache *cache
     TRY(rc == CKPT_EUNKNOWN ? CKPT_EIO : rc);
     if (transaction->state == TRANSACTION_NEW)
         return CKPT_OK;
-    if (request->purpose == SAVE_FOR_JOB && !request->description.summary.claims)
+    if (request->purpose == SAVE_FOR_JOB && !request->description.summary.claims_at_commit)
         request->job.generation = request->description.summary.generation;
     return heartbeat_start(&transaction->heartbeat, store->storage, request->save, (struct uid){0},
-                           request->lease_ms);
+                           request->timeout_ms);
 }
 
 void transaction_learn_begin(struct transaction *transaction)

@@ -315,7 +315,7 @@ static int move_chunks(struct copy *copy)
     struct read_request fetching = {.storage = copy->holder->storage,
                                     .meter = copy->transaction.meter,
                                     .threads = copier->workspace.threads,
-                                    .by_address = true,
+                                    .check_sha256 = true,
                                     .take = take_chunk,
                                     .damaged = note_lost,
                                     .arg = copy};
@@ -436,7 +436,7 @@ static int describe_copy(struct save_request *request, const struct list_item *i
 {
     request->purpose = options ? SAVE_FOR_COPY : SAVE_FOR_REPAIR;
     request->description = item->description;
-    request->description.summary.claims = false;
+    request->description.summary.claims_at_commit = false;
     request->replaced_save = options ? options->replaced_save : item->save;
     if (options) {
         struct summary *summary = &request->description.summary;

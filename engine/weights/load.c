@@ -134,8 +134,8 @@ static int deliver_slice(struct weights_job *job, const struct slice *from, cons
 {
     struct walker walkers[2];
     struct overlap overlap = intersect(walkers, from->target, from->position, from->size);
-    return to_device_deliver(job->to_device, &from->target->view, &overlap, bytes, from->position,
-                             job->meter);
+    return deliver_overlap(job->to_device, &from->target->view, &overlap, bytes, from->position,
+                           job->meter);
 }
 
 static int read_range(void *arg, unsigned worker, size_t index)

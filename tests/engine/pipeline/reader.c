@@ -14,7 +14,7 @@ static unsigned read_both(struct storage *storage, struct chunk first, struct ch
     unsigned damaged = 0;
     struct read_request request = {.storage = storage,
                                    .meter = &(struct meter){0},
-                                   .by_address = true,
+                                   .check_sha256 = true,
                                    .damaged = count_damage,
                                    .arg = &damaged};
     struct fetch both[] = {{.chunk = &first}, {.chunk = &second}};

@@ -285,8 +285,8 @@ static int compose_old_begin(void *save, struct state *current, struct record *r
     record->kind = RECORD_BEGIN;
     record->run = "run";
     record->save = *(struct uid *)save;
-    record->lease_ms = 24LL * 60 * 60 * 1000;
-    record->time_ms -= 2 * record->lease_ms;
+    record->timeout_ms = 24LL * 60 * 60 * 1000;
+    record->time_ms -= 2 * record->timeout_ms;
     return CKPT_OK;
 }
 

@@ -118,10 +118,10 @@ def fill(
             restore = Restore(_tree.read_root(stored), ranks, options)
             undo = restore.undo
             hand_over = restore.plan(state)
-            vote.wanted = bool(restore.left_out)
-        checksums = _left_out.checksums(restore, ranks, together) if vote.wanted else {}
+            vote.is_set = bool(restore.left_out)
+        checksums = _left_out.checksums(restore, ranks, together) if vote.is_set else {}
         with together() as vote:
-            vote.wanted = bool(restore.last_trials)
+            vote.is_set = bool(restore.last_trials)
             restore.transfer.read_values()
             _run_all(restore.trials)
             left_out = _left_out.settle(restore, checksums)
@@ -131,7 +131,7 @@ def fill(
             restore.problems += restore.ties.problems() + overwritten.problems(restore)
         unexpected = _unexpected(restore, ranks)
         _check(restore, ranks, unexpected + restore.refused)
-        if vote.wanted:
+        if vote.is_set:
             with together():
                 _run_all(restore.last_trials)
             _check(restore, ranks, unexpected + restore.refused)

@@ -95,7 +95,7 @@ class Restore(Build):
         if kind == "value" and not is_fillable(state):
             raise InvalidError(_cannot_fill("", state))
         if kind != "container":
-            return self.fill("", state)
+            return self.plan_at("", state)
         with self.at(""):
             _check_can_hold(state)
             return self._items("", state)
@@ -162,7 +162,7 @@ class Restore(Build):
 
         return pending
 
-    def fill(self, path: str, target: Any) -> Pending:
+    def plan_at(self, path: str, target: Any) -> Pending:
         kind = role(type(target))
         with self.at(path):
             _elsewhere.check_classes([type(target)])
@@ -180,7 +180,7 @@ class Restore(Build):
                 return lambda: target
             if node and node.type == "per_rank" and kind not in ("per_rank", "loader"):
                 return self._each_rank(path, PerRank(target), node)
-            pending: Pending = getattr(self, "_fill_" + kind)(path, target, node)
+            pending: Pending = getattr(self, "_plan_" + kind)(path, target, node)
             return pending
 
     def _is_named_optional(self, path: str) -> bool:
@@ -209,24 +209,24 @@ class Restore(Build):
     def build(self, path: str, node: Node, like: Any = None, device: Any = None) -> Pending:
         kind = role(type(like))
         if kind not in _REPLACEABLE:
-            return self.fill(path, like)
+            return self.plan_at(path, like)
         if kind == "tensor" and node.type in (*_tree.TENSORS, "composite"):
             sharded = tensor_sort(type(like)) in ("dtensor", "sharded", "jax")
             if sharded or getattr(like, "requires_grad", False):
-                return self._fill_tensor(path, like, node)
+                return self._plan_tensor(path, like, node)
         if node.type == "per_rank":
             return self._each_rank(path, PerRank(like), node)
         return super().build(path, node, like, device)
 
     def load_into(self, path: str, tensor: Any, node: Node) -> None:
         self.in_place.add(path)
-        _tensor_plan.fill(self, path, tensor, node)
+        _tensor_plan.plan(self, path, tensor, node)
 
     def _read_part(self, part: Target) -> None:
         if self.ties.is_first(part):
             super()._read_part(part)
 
-    def _fill_value(self, path: str, old: Any, node: Node) -> Pending:
+    def _plan_value(self, path: str, old: Any, node: Node) -> Pending:
         # What was None at the save may be something to pickle by now.
         replaces = node.type == "pickle" or (node.type == "value" and self._allow_pickle)
         if not replaces and not _values.is_plain(old):
@@ -235,7 +235,7 @@ class Restore(Build):
         new = self.value(node) if is_own else self.build(path, node)
         return lambda: assign(old, new(), self._filled)
 
-    def _fill_tensor(self, path: str, tensor: Any, node: Node) -> Pending:
+    def _plan_tensor(self, path: str, tensor: Any, node: Node) -> Pending:
         if tensor_sort(type(tensor)) == "jax":
             return _tensor_plan.jax_array(self, path, tensor, node)
         self.names.note(tensor, path)
@@ -244,7 +244,7 @@ class Restore(Build):
         self.load_into(path, tensor, node)
         return lambda: tensor
 
-    def _fill_flat_shard(self, path: str, marker: FlatShard, node: Node) -> Pending:
+    def _plan_flat_shard(self, path: str, marker: FlatShard, node: Node) -> Pending:
         part = marker._part(self._ranks)
         span = Span.within(part, marker.tensor)
         self.names.note(marker.tensor, path, span)
@@ -252,15 +252,15 @@ class Restore(Build):
         padding = span._replace(size=span.length - span.size, start=span.size).of(marker.tensor)
         return self._then(path, lambda: _tensors.copy_into(padding.local, 0), marker)
 
-    def _fill_container(self, path: str, container: Any, node: Node | None) -> Pending:
+    def _plan_container(self, path: str, container: Any, node: Node | None) -> Pending:
         if node and node.type == "pickle":
-            return self._fill_value(path, container, node)
+            return self._plan_value(path, container, node)
         return self._items(path, container)
 
     def _items(self, path: str, container: Any) -> Pending:
         members = _containers.members(container)
         labels = _labels.to_load(members, self._marked.get(path)).items()
-        items = [(key, self.fill(join(path, name), members[key])) for name, key in labels]
+        items = [(key, self.plan_at(join(path, name), members[key])) for name, key in labels]
         versions = None
         if _values.METADATA in _containers.attributes(container):  # it is for load_state_dict
             versions = _versions.below(self.metadata(), path)
@@ -279,7 +279,7 @@ class Restore(Build):
 
         return pending
 
-    def _fill_object(self, path: str, stateful: Any, node: Node) -> Pending:
+    def _plan_object(self, path: str, stateful: Any, node: Node) -> Pending:
         # Asking a loader for its state would start its workers.
         asks = role(type(stateful)) != "loader" and node.unwrapped().type != "value"
         state = self.build(path, node.unwrapped(), stateful.state_dict() if asks else None)
@@ -289,15 +289,15 @@ class Restore(Build):
                 return lambda: stateful
         return self._then(path, lambda: stateful.load_state_dict(state()), stateful)
 
-    def _fill_loader(self, path: str, loader: Any, node: Node) -> Pending:
+    def _plan_loader(self, path: str, loader: Any, node: Node) -> Pending:
         if node.type == "per_rank":
             return self._each_rank(path, PerRank(loader), node)
-        return self._fill_object(path, loader, node)
+        return self._plan_object(path, loader, node)
 
-    def _fill_optimizer(self, path: str, optimizer: Any, node: Node) -> Pending:
+    def _plan_optimizer(self, path: str, optimizer: Any, node: Node) -> Pending:
         self.optimizers.append(optimizer)
         if node.type != "optimizer":
-            return self._fill_object(path, optimizer, node)
+            return self._plan_object(path, optimizer, node)
         plans: list[OptimizerPlan] = []
 
         def plan() -> None:
@@ -309,17 +309,17 @@ class Restore(Build):
         self.later(path, plan)
         return self._then(path, apply, optimizer)
 
-    def _fill_trainable(self, path: str, marker: Trainable, node: Node | None) -> Pending:
+    def _plan_trainable(self, path: str, marker: Trainable, node: Node | None) -> Pending:
         if role(type(marker.model)) != "module":
             raise InvalidError("Trainable needs a torch.nn.Module")
-        return self._then(path, self._fill_module(path, marker.model, node, marker), marker)
+        return self._then(path, self._plan_module(path, marker.model, node, marker), marker)
 
-    def _fill_module(
+    def _plan_module(
         self, path: str, module: Any, node: Node | None, marker: Trainable | None = None
     ) -> Pending:
         return self._then(path, ModulePlan(self, path, module, node, marker).finish, module)
 
-    def _fill_files(self, path: str, marker: Files, node: Node | None) -> Pending:
+    def _plan_files(self, path: str, marker: Files, node: Node | None) -> Pending:
         root, stored = Path(marker.path).expanduser(), self.root.stored
 
         def write(entry: Entry, file: Path) -> None:
@@ -350,7 +350,7 @@ class Restore(Build):
                 return self._then(path, lambda: root.mkdir(parents=True, exist_ok=True), marker)
         return lambda: marker
 
-    def _fill_generator(
+    def _plan_generator(
         self, path: str, generator: Any, node: Node, new_rank: int | None = None
     ) -> Pending:
         if self._expect(path, node, "generator"):
@@ -363,7 +363,7 @@ class Restore(Build):
             )
         return lambda: generator
 
-    def _fill_rng(self, path: str, marker: Any, node: Node) -> Pending:
+    def _plan_rng(self, path: str, marker: Any, node: Node) -> Pending:
         if self._expect(path, node, "rng"):
             rank, world = self._ranks.rank, range(node.stored.info.world_size)
             holders = [each for each in world if (c.BLOB, node.name, each) in node.stored.entries]
@@ -380,11 +380,11 @@ class Restore(Build):
             self.random_states.append(restore)
         return lambda: marker
 
-    def _fill_per_rank(self, path: str, marker: PerRank, node: Node) -> Pending:
+    def _plan_per_rank(self, path: str, marker: PerRank, node: Node) -> Pending:
         if node.type == "per_rank":
             value = self._each_rank(path, marker, node)
         else:
-            value = self.fill(path, marker.obj)
+            value = self.plan_at(path, marker.obj)
         return self._then(path, lambda: setattr(marker, "obj", value()), marker)
 
     def _each_rank(self, path: str, marker: PerRank, node: Node) -> Pending:
@@ -405,14 +405,14 @@ class Restore(Build):
             (root,) = _tree.read_rank_roots(node, [members[rank]])
             index = {path + each.name[len(node.name) :]: each for each in root.walk()}
             with self.at(path, index):
-                return self.fill(path, target)
+                return self.plan_at(path, target)
         if marker.reshard is not None:
             reshard = marker.reshard
             values = [self.build(path, root) for root in _tree.read_rank_roots(node, old)]
             return lambda: _put(target, reshard([value() for value in values], rank, size))
         if role(type(target)) == "generator":
             (root,) = _tree.read_rank_roots(node, [old[rank % len(old)]])
-            return self._fill_generator(path, target, root, None if rank < len(old) else rank)
+            return self._plan_generator(path, target, root, None if rank < len(old) else rank)
         self.problems.append(
             f"{label(path)} was saved for each of {len(members)} ranks, and now there are {size}: "
             "wrap it in PerRank(..., reshard=function), or leave it out"

@@ -66,7 +66,7 @@ def _is_dense(tensor: Any, node: Node) -> bool:
 
 
 def fits(restore: Restore, tensor: Any, node: Node) -> bool:
-    """Whether `fill` is sure to succeed."""
+    """Whether `plan` is sure to succeed."""
     if _is_dense(tensor, node):
         return node.type in TENSORS and node.shape == _shape(tensor)
     if node.type not in (*TENSORS, "composite") or node.shape != _shape(tensor):
@@ -75,7 +75,7 @@ def fits(restore: Restore, tensor: Any, node: Node) -> bool:
 
 
 def is_copyable(tensor: Any, node: Node) -> bool:
-    """Whether its own copy_ does with what `like` makes all that `fill` would do."""
+    """Whether its own copy_ does with what `like` makes all that `plan` would do."""
     if not is_composite(tensor):
         return tensor_sort(type(tensor)) in ("torch", "dtensor") and node.type == "tensor"
     return (
@@ -85,7 +85,7 @@ def is_copyable(tensor: Any, node: Node) -> bool:
     )
 
 
-def fill(restore: Restore, path: str, tensor: Any, node: Node) -> None:
+def plan(restore: Restore, path: str, tensor: Any, node: Node) -> None:
     if _is_dense(tensor, node):
         restore.load_dense(path, tensor, node)
         return
@@ -106,7 +106,7 @@ def fill(restore: Restore, path: str, tensor: Any, node: Node) -> None:
         elif shard is not None:
             saved = shard.parts()
             for name, part in _composites.split(local)[1].items():
-                fill(restore, f"{path}.{name}", part, saved[name])
+                plan(restore, f"{path}.{name}", part, saved[name])
     elif _takes_place(restore, tensor, node):
         new = restore.composite(path, node, tensor.device)
         restore.copies.append(lambda: _composites.replace(tensor, new()))

@@ -30,7 +30,7 @@ _INTERRUPTED = "an earlier call was interrupted, so the ranks are out of step"
 class Vote:
     """Set it within a block. After the block, it is true if it was on any rank."""
 
-    wanted: bool = False
+    is_set: bool = False
 
 
 # A block whose failure on any rank is raised on all of them.

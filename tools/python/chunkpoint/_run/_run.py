@@ -153,7 +153,7 @@ class Run:
             known = len(by_shard)
             capture = Capture(session.ranks, self._allow_pickle, deferral, frozen, by_shard)
             batch = capture.run(state)
-            vote.wanted = frozen.is_undecided or (len(by_shard) > known and self.world_size > 1)
+            vote.is_set = frozen.is_undecided or (len(by_shard) > known and self.world_size > 1)
             needed = self._base or (self._resumed_base if capture.is_partial else None)
             for name, note in self._notes(needed).items():
                 batch.add_bytes(name, _values.to_blob(note))
@@ -167,9 +167,9 @@ class Run:
         with session.calling("save"):
             if base is not None:
                 self._base = self._sources.identify(base)
-            (vote, prepared), earlier = session.past_failure(prepare)
+            (vote, prepared), earlier = session.prepare_despite_failed_save(prepare)
             try:
-                if vote.wanted:
+                if vote.is_set:
                     self._agree_on_contents()
                     with session.together() as vote:
                         prepared = prepare(vote)[1]

@@ -165,10 +165,10 @@ class Session:
     def _agree(self, cause: Exception | None, vote: Vote) -> int:
         if self._scatters:
             self._scatters.drain()
-        wanted = ctypes.c_uint(vote.wanted)
+        wanted = ctypes.c_uint(vote.is_set)
         own = 0 if cause is None else c.report(cause)
         status = lib.ckpt_run_vote(ctypes.byref(wanted), self.run, own)
-        vote.wanted = bool(wanted.value)
+        vote.is_set = bool(wanted.value)
         return int(status)
 
     @contextmanager
@@ -200,7 +200,7 @@ class Session:
         if self.last_save:
             self.last_save._raise_unreported()
 
-    def past_failure(self, prepare: Callable[[Vote], T]) -> tuple[T, Error | None]:
+    def prepare_despite_failed_save(self, prepare: Callable[[Vote], T]) -> tuple[T, Error | None]:
         """Collective. Waits for the save in flight and calls `prepare`, as within `together`. If
         that save failed, every rank gets its error beside the result, to raise when it suits."""
         failed = False

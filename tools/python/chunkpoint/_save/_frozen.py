@@ -107,8 +107,8 @@ class Frozen:
                     for member in _optional(marker, Contents(marker.model), set()):
                         if self._seen.get((name := join(path, member[0]), rank)) is None:
                             sums[name, rank] = self._sum_cache.of(name, member[2])
-            vote.wanted = bool(sums)
-        if vote.wanted:
+            vote.is_set = bool(sums)
+        if vote.is_set:
             self._seen.update(_checksums.totals(self._ranks, sums))
 
     def begin(self, base: Base | None) -> None:
@@ -167,10 +167,10 @@ class Frozen:
                 ):
                     self._decisions[key] = _Decision(old.base, old.note, sums[key])
                 else:
-                    vote.wanted = True
+                    vote.is_set = True
                     if old and old.note and old.note.get("checksum") != checksum:
                         self._held.add(key[0])
-        if not vote.wanted:
+        if not vote.is_set:
             return
         bases = open_bases(self.base)
         found: dict[Key, int] = {}
