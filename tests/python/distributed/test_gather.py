@@ -280,7 +280,7 @@ def loses_a_rank(rank, store):
     checkpoints = chunkpoint.open(store, writers=1, **SMALL_WINDOW)
     checkpoints.save(1, {"ema": shard(values(1))}).wait()
     if rank == 2:
-        checkpoints._session._wire._exchange = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        checkpoints._session._transport._exchange = lambda _: os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(chunkpoint.TimedOutError) as raised:
         checkpoints.save(2, {"ema": shard(values(2))}).wait()
     return str(raised.value)
@@ -297,16 +297,16 @@ def test_a_dead_peer_is_named_on_every_rank_and_the_store_stays_whole(store, com
 
 def waits_for_a_silent_rank(rank, store):
     with chunkpoint.open(store, **SMALL_WINDOW) as checkpoints:
-        wire = checkpoints._session._wire
-        exchange, wire._timeout_s = wire._exchange, 0.05
+        transport = checkpoints._session._transport
+        exchange, transport._timeout_s = transport._exchange, 0.05
 
         def once_rank_0_has_given_up(messages):
-            wire._exchange = exchange
+            transport._exchange = exchange
             dist.barrier()
             exchange(messages)
 
         if rank == 1:
-            wire._exchange = once_rank_0_has_given_up
+            transport._exchange = once_rank_0_has_given_up
         with pytest.raises(chunkpoint.TimedOutError, match="rank 1 did not answer within"):
             checkpoints.save(1, {"ema": shard(values(1))}).wait()
         if rank == 0:

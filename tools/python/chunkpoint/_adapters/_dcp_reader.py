@@ -62,13 +62,13 @@ class Reader(StorageReader):
         self,
         store: str | os.PathLike[str],
         run: str = "default",
-        node: Reference = "latest",
+        ref: Reference = "latest",
         *,
         allow_pickle: bool = False,
         **options: Any,
     ) -> None:
         _open.check_options(options, "group")
-        self._store, self._run, self._node = _options.path(store, "the store"), run, node
+        self._store, self._run, self._ref = _options.path(store, "the store"), run, ref
         self.loaded = None
         self._allow_pickle = allow_pickle
         self._options = options
@@ -77,7 +77,7 @@ class Reader(StorageReader):
         self._items: dict[str, tuple[Any, str]] = {}  # the node and the name of each other key
 
     @contextmanager
-    def _open(self, node: Reference) -> Iterator[Stored]:
+    def _open(self, ref: Reference) -> Iterator[Stored]:
         turn = _dcp_jobs.job_of(self._store, self._run).turn
         if turn:
             turn.wait()
@@ -86,19 +86,19 @@ class Reader(StorageReader):
         with _open.open(self._store, self._run, group=Peer(), **options) as run:
             # Only a resume finds a save that lacks its commit, or tells a half-copied store from a
             # new one. A read-only store forgets what it found when it is closed.
-            if self._node == "latest" and (node == "latest" or options["read_only"]):
+            if self._ref == "latest" and (ref == "latest" or options["read_only"]):
                 lib.ckpt_checkpoint_close(create(lib.ckpt_run_resume, run._session.run, None))
-            handle = create(lib.ckpt_run_checkpoint, run._session.run, run._sources.find(node))
+            handle = create(lib.ckpt_run_checkpoint, run._session.run, run._sources.find(ref))
             with opened(handle) as stored:
                 yield stored
 
     def find(self) -> Checkpoint | None:
         """What a load would read, or None if `ref` is "latest" and the run is new."""
         try:
-            with self._open(self._node) as stored:
+            with self._open(self._ref) as stored:
                 return stored.info
         except NotFoundError:
-            if self._node == "latest":
+            if self._ref == "latest":
                 return None
             raise
 
@@ -112,7 +112,7 @@ class Reader(StorageReader):
     def read_metadata(self) -> Metadata:
         metadata = Metadata({})
         self._parts, self._items = {}, {}
-        with self._open(self._node) as stored:
+        with self._open(self._ref) as stored:
             self._address = stored.info.address
             root = _tree.read_root(stored)
             items, facts = _dcp_items.flattened(root)
@@ -170,14 +170,14 @@ class Reader(StorageReader):
                 planner, DefaultLoadPlanner, "resolve_tensor", "commit_tensor"
             )
             for items in [tensors] if batched else [[item] for item in tensors]:
-                _read_tensors([(self._ref_of(stored, each), each) for each in items], planner)
+                _read_tensors([(self._node_of(stored, each), each) for each in items], planner)
             for item, pickle in zip(values, pickles):
                 planner.load_bytes(item, io.BytesIO(pickle))
         self.loaded = stored.info
         _dcp_jobs.job_of(self._store, self._run).loaded = stored.info.address
         return done(None)
 
-    def _ref_of(self, stored: Stored, item: ReadItem) -> Node:
+    def _node_of(self, stored: Stored, item: ReadItem) -> Node:
         return Node(*self._items[item.storage_index.fqn], stored)
 
     def _read_values(self, stored: Stored, items: list[ReadItem]) -> list[bytes]:
@@ -186,7 +186,7 @@ class Reader(StorageReader):
         def plan(item: ReadItem) -> Callable[[], bytes]:
             if (key := item.storage_index.fqn) in self._parts:
                 return partial(_dcp_values.pickled, self._parts[key])
-            node = self._ref_of(stored, item)
+            node = self._node_of(stored, item)
             if node.type == "value":
                 decode = partial(_dcp_values.to_pickle, node.name, allow_pickle=self._allow_pickle)
                 return build.transfer.value(stored, stored.entry(c.BLOB, node.name), decode)
