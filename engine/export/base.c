@@ -121,7 +121,7 @@ static int search_base(const struct base_search *search, const struct tensor_sou
                        unsigned depth)
 {
     size_t count = tensor_source_count(base);
-    const ckpt_entry **entries = arena_alloc(search->arena, count, sizeof *entries);
+    const ckpt_entry **entries = arena_alloc(search->arena, count, sizeof(void *));
     if (!entries)
         return CKPT_ENOMEM;
     for (size_t i = 0; i < count; i++)

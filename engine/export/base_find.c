@@ -9,7 +9,7 @@
 static int find(ckpt_table *found, const struct model_notes *notes, const ckpt_entry *held,
                 size_t count, unsigned depth, struct arena *arena)
 {
-    const ckpt_entry **entries = arena_alloc(arena, count, sizeof *entries);
+    const ckpt_entry **entries = arena_alloc(arena, count, sizeof(void *));
     ckpt_entry *checked = arena_alloc(arena, count, sizeof *checked);
     struct base_match *matches = arena_alloc(arena, notes->frozen.count, sizeof *matches);
     if (!entries || !checked || !matches)

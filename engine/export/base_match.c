@@ -291,7 +291,7 @@ static int compare_variants(const void *a, const void *b)
 static int take_parts(struct search *search, struct name_variant *const *parts, size_t count,
                       const char *prefix)
 {
-    const ckpt_entry **entries = arena_alloc(search->arena, count, sizeof *entries);
+    const ckpt_entry **entries = arena_alloc(search->arena, count, sizeof(void *));
     if (!entries)
         return CKPT_ENOMEM;
     size_t taken = 0;
@@ -333,7 +333,7 @@ static int search_module(struct search *search, const struct base_contents *base
     VEC_EACH (variant, &search->variants)
         if (best && (*variant)->kind == best->kind && strcmp((*variant)->cut, best->cut) == 0)
             chosen[count++] = *variant;
-    sort_items(chosen, count, sizeof *chosen, compare_variants);
+    sort_items(chosen, count, sizeof(void *), compare_variants);
     for (size_t i = 0, end = 0; i < count; i = end) {
         while (end < count && chosen[end]->tensor == chosen[i]->tensor)
             end++;
@@ -349,7 +349,7 @@ static int take_noted(struct base_match *match, const json_t *note, const struct
 {
     const json_t *names = json_object_get(note, "names");
     size_t count = json_array_size(names);
-    const ckpt_entry **entries = arena_alloc(arena, count, sizeof *entries);
+    const ckpt_entry **entries = arena_alloc(arena, count, sizeof(void *));
     if (!entries)
         return CKPT_ENOMEM;
     for (size_t i = 0; i < count; i++)

@@ -24,7 +24,7 @@ void damage_forbid_reuse(ckpt_store *store, struct uid save, const struct locati
                          size_t count);
 
 /* Marks the locations that the log has as damaged. */
-int damage_list(struct map *places, ckpt_store *store);
+int damage_list(struct map *locations, ckpt_store *store);
 
 /* For a checkpoint whose every pack and chunk has been found good: clears its mark, and those of
  * the locations that it uses. A store of format 1 stays so, and only this handle learns of it. */
