@@ -150,6 +150,9 @@ def run(size, work, *arguments, imports=()):
 def torchrun(ranks, script, *arguments, restarts=0):
     """Call it in a launched process. The workers are forked, and need not import PyTorch again."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the ranks would each want a GPU of their own
+    # PyTorch replaces its thread pool at the first use after a fork, and takes no lock for that.
+    # If the first use is by autograd's threads, which start together, the worker may abort.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     flags = [f"--nproc-per-node={ranks}", f"--max-restarts={restarts}", "--start-method=fork"]
     flags += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     words = [*flags, "--run-path", *map(str, (script, *arguments))]
