@@ -21,6 +21,7 @@ LAYERS = [
     "engine/load/",
     "engine/save/",
     "engine/run/",
+    "engine/nodes/",
     "engine/repair/",
     "engine/sync/",
     "engine/admin/",

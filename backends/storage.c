@@ -27,6 +27,7 @@ struct storage {
     char *address;    /* as given */
     const char **key; /* while it opens around that */
     int64_t timeout_ms;
+    _Atomic uint64_t retries;
 
     pthread_mutex_t lock;
     struct pending_call *pending_calls; /* newest first */
@@ -51,6 +52,22 @@ struct request {
     bool maybe_made;
 };
 
+struct counted_call {
+    struct storage *storage;
+    call_attempt attempt;
+    void *arg;
+    bool has_tried;
+};
+
+static int attempt_counted(void *arg, const ckpt_call *call)
+{
+    struct counted_call *counted = arg;
+    if (counted->has_tried)
+        counted->storage->retries++;
+    counted->has_tried = true;
+    return counted->attempt(counted->arg, call);
+}
+
 static int run(struct storage *storage, call_attempt attempt, void *arg, const cancel_flag *cancel)
 {
     pthread_mutex_lock(&storage->lock);
@@ -58,7 +75,9 @@ static int run(struct storage *storage, call_attempt attempt, void *arg, const c
     storage->pending_calls = &own;
     pthread_mutex_unlock(&storage->lock);
 
-    int rc = call_with_retries(attempt, arg, storage->timeout_ms, storage->traits.retry_ms, cancel);
+    int rc =
+        call_with_retries(attempt_counted, &(struct counted_call){storage, attempt, arg, false},
+                          storage->timeout_ms, storage->traits.retry_ms, cancel);
 
     pthread_mutex_lock(&storage->lock);
     struct pending_call **link = &storage->pending_calls;
@@ -72,6 +91,11 @@ static int run(struct storage *storage, call_attempt attempt, void *arg, const c
 int64_t storage_timeout_ms(const struct storage *storage)
 {
     return storage->timeout_ms;
+}
+
+uint64_t storage_retries(struct storage *storage)
+{
+    return storage->retries;
 }
 
 int storage_check_stuck(struct storage *storage)

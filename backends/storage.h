@@ -33,6 +33,9 @@ const ckpt_backend_traits *storage_traits(const struct storage *storage);
  * be: no backend can interrupt a system call. */
 int storage_check_stuck(struct storage *storage);
 
+/* How many attempts at a call have had to be repeated so far. */
+uint64_t storage_retries(struct storage *storage);
+
 /* CKPT_EACCESS if the backend is read-only. It does no I/O. */
 int storage_check_writable(const struct storage *storage);
 

@@ -1,7 +1,6 @@
-/* Changes that take one log record each: metrics, tags and removals. */
+/* Changes that take one log record each: metrics, tags, and removing an attachment. */
 #include "engine/state/refs.h"
 #include "engine/store/change.h"
-#include "engine/store/hold.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -10,7 +9,6 @@ struct edit {
     ckpt_store *store;
     const char *address;
     const char *name; /* of a tag or an attachment */
-    unsigned flags;
     struct metric_set metrics;
     char run_to_prune[CKPT_MAX_LABEL_BYTES + 1];
 };
@@ -39,7 +37,8 @@ static int compose_metrics(void *arg, struct state *state, struct record *record
     struct edit *edit = arg;
     struct resolved_ref resolved;
     record->metrics = edit->metrics;
-    TRY(address_record(&resolved, edit, state, record, RECORD_UPDATE, REF_REMOVED_TOO));
+    TRY(address_record(&resolved, edit, state, record, RECORD_UPDATE,
+                       REF_REMOVED_TOO | REF_HELD_SHARE_TOO));
     bool ends_hold = false;
     for (size_t i = 0; i < edit->metrics.count; i++)
         ends_hold |= policy_holds_for(resolved.run->policy, edit->metrics.items[i].name);
@@ -107,47 +106,6 @@ int ckpt_store_untag(ckpt_store *store, const char *address, const char *tag)
     TRY(tag_check(tag));
     return make_edit(&(struct edit){.store = store, .address = address, .name = tag},
                      compose_untag);
-}
-
-static int compose_remove(void *arg, struct state *state, struct record *record)
-{
-    const struct edit *edit = arg;
-    struct resolved_ref resolved = {0};
-    TRY(state_require_undamaged(state, "removing checkpoints"));
-    int rc = address_record(&resolved, edit, state, record, RECORD_REMOVE, 0);
-    const struct checkpoint_state *held =
-        rc == CKPT_ENOTFOUND && resolved.run ? refs_find_held(resolved.run, edit->address) : NULL;
-    if (held) {
-        record->kind = RECORD_ABORT;
-        record->run = resolved.run->name;
-        record->save = held->references.save;
-        record->status = CKPT_ECANCELED;
-        record->message = "it was removed while it was held";
-        return CKPT_OK;
-    }
-    TRY(rc);
-    const struct summary *summary = &resolved.checkpoint->summary;
-    if (state_is_base(state, summary->id))
-        return fail(CKPT_ECONFLICT,
-                    "%s@%" PRId64 " is the base of other checkpoints: remove those first",
-                    resolved.run->name, summary->step);
-    VEC_EACH (tag, &resolved.run->tags)
-        if (uid_equal(tag->id, summary->id) && !(edit->flags & CKPT_REMOVE_TAGGED))
-            return fail(CKPT_ECONFLICT, "%s@%" PRId64 " is tagged \"%s\": delete the tag first",
-                        resolved.run->name, summary->step, tag->name);
-    return CKPT_OK;
-}
-
-int ckpt_store_remove(ckpt_store *store, const char *address, unsigned flags)
-{
-    TRY(flags_check(flags, CKPT_REMOVE_TAGGED));
-    struct edit edit = {.store = store, .address = address, .flags = flags};
-    int rc = make_edit(&edit, compose_remove);
-    if (rc != CKPT_ENOTFOUND)
-        return rc;
-    /* It may be a held save that no cleanup has recorded as one yet. */
-    TRY(hold_named(store, address));
-    return make_edit(&edit, compose_remove);
 }
 
 static int compose_detach(void *arg, struct state *state, struct record *record)

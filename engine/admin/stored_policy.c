@@ -18,7 +18,8 @@ static int look_at_policy(void *arg, struct state *state)
     if (!run)
         return CKPT_OK;
     struct stored_policy *out = query->out;
-    *out = (struct stored_policy){.run_exists = true,
+    *out = (struct stored_policy){.source = run->policy_source,
+                                  .run_exists = true,
                                   .has_checkpoints = run->checkpoints.count > 0,
                                   .has_policy = run->has_policy,
                                   .has_job_policy = run->job_policy_state == JOB_POLICY_KNOWN};
@@ -47,11 +48,13 @@ struct policy_update {
     const char *run;
     struct policy policy;
     const struct policy *job_policy;
+    enum policy_source source;
 };
 
 static bool is_stored(const struct policy_update *update, const struct run_state *run)
 {
     return run && policy_equal(run->policy, update->policy) &&
+           (run->policy_source == POLICY_FOLLOWED) == (update->source == POLICY_FOLLOWED) &&
            (!update->job_policy || (run->job_policy_state == JOB_POLICY_KNOWN &&
                                     policy_equal(run->job_policy, *update->job_policy)));
 }
@@ -70,16 +73,17 @@ static int compose_policy(void *arg, struct state *state, struct record *record)
     record->kind = is_stored(update, run) ? RECORD_NONE : RECORD_POLICY;
     record->run = update->run;
     record->policy = update->policy;
+    record->policy_source = update->source;
     record->notes_job_policy = update->job_policy != NULL;
     record->job_policy = update->job_policy ? *update->job_policy : (struct policy){0};
     return CKPT_OK;
 }
 
 int stored_policy_write(ckpt_store *store, const char *run, struct policy policy,
-                        const struct policy *job_policy)
+                        const struct policy *job_policy, enum policy_source source)
 {
     return store_change(store, compose_policy,
-                        &(struct policy_update){store, run, policy, job_policy}, NULL);
+                        &(struct policy_update){store, run, policy, job_policy, source}, NULL);
 }
 
 int ckpt_store_set_policy(ckpt_store *store, const char *run, const ckpt_rule *rules, size_t count)
@@ -90,7 +94,7 @@ int ckpt_store_set_policy(ckpt_store *store, const char *run, const ckpt_rule *r
     struct policy checked;
     int rc = policy_copy(&checked, rules, count, &arena);
     if (rc == CKPT_OK)
-        rc = stored_policy_write(store, run, checked, NULL);
+        rc = stored_policy_write(store, run, checked, NULL, POLICY_OWN);
     arena_free(&arena);
     return rc;
 }

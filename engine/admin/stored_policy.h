@@ -8,6 +8,7 @@
 struct stored_policy {
     struct policy policy;
     struct policy job_policy; /* the last that a job asked for */
+    enum policy_source source;
     bool run_exists, has_checkpoints, has_policy, has_job_policy;
 };
 
@@ -16,7 +17,7 @@ int stored_policy_read(struct stored_policy *out, ckpt_store *store, const char 
 
 /* `job_policy` is NULL for a person's change. */
 int stored_policy_write(ckpt_store *store, const char *run, struct policy policy,
-                        const struct policy *job_policy);
+                        const struct policy *job_policy, enum policy_source source);
 
 /* Warns of a best rule whose metric no checkpoint of the run has. */
 void stored_policy_warn_of_metric(ckpt_store *store, const struct run_state *run,

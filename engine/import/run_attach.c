@@ -7,7 +7,7 @@ int ckpt_run_attach(ckpt_op **op, ckpt_run *run, const char *ref, const char *pa
     REQUIRE(op);
     *op = NULL;
     TRY(run_check_sees(run));
-    char *address = run_address(run, ref);
+    char *address = run_disk_address(run, ref);
     int rc = address ? ckpt_store_attach(op, run->store, address, path, name) : CKPT_ENOMEM;
     mem_free(address);
     return rc;

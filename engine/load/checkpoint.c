@@ -2,10 +2,12 @@
 #include "engine/load/internal.h"
 
 #include "engine/gather/setup.h"
+#include "engine/run/settle.h"
 #include "engine/store/damage.h"
 #include "engine/store/lease.h"
 #include "engine/store/lookup.h"
 
+#include <chunkpoint/bindings.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -31,6 +33,8 @@ void ckpt_checkpoint_close(ckpt_checkpoint *checkpoint)
     if (!checkpoint || checkpoint->store->owner != getpid() || --checkpoint->references > 0)
         return;
     heartbeat_stop(&checkpoint->lease);
+    heartbeat_stop(&checkpoint->mirror_lease);
+    spread_close(&checkpoint->spread);
     manifest_reader_close(&checkpoint->manifest);
     writer_set_free(&checkpoint->readers);
     ckpt_list_free(checkpoint->list);
@@ -59,7 +63,9 @@ static int open_listed(ckpt_checkpoint **out, ckpt_store *store, ckpt_list *list
     checkpoint->store = store_retain(store);
     checkpoint->list = list;
     struct list_item *item = checkpoint->item = list->checkpoints.items;
-    int rc = leads ? lease_take(&checkpoint->lease, store, item) : CKPT_OK;
+    int rc = item->info.share_count > 0 ? list_item_fail_share(item) : CKPT_OK;
+    if (rc == CKPT_OK && leads)
+        rc = lease_take(&checkpoint->lease, store, item);
     if (rc == CKPT_OK)
         rc = root_bytes
                  ? manifest_reader_open_bytes(&checkpoint->manifest, store->storage, item->save,
@@ -67,6 +73,8 @@ static int open_listed(ckpt_checkpoint **out, ckpt_store *store, ckpt_list *list
                  : report_if_damaged(checkpoint,
                                      manifest_reader_open(&checkpoint->manifest, store->storage,
                                                           item->save, &item->root, NULL));
+    if (rc == CKPT_OK && summary_is_share(&checkpoint->manifest.root.description.summary))
+        rc = fail(CKPT_ECORRUPT, "the root of %s is only a share's", list_item_label(item).text);
     if (rc != CKPT_OK) {
         ckpt_checkpoint_close(checkpoint);
         return rc;
@@ -148,6 +156,73 @@ static int open_from_leader(ckpt_checkpoint **out, ckpt_run *run, ckpt_store *st
                                  !(*out)->is_unreachable, CKPT_OK);
 }
 
+static int take_leases(ckpt_checkpoint *checkpoint, const ckpt_run *run)
+{
+    const struct spread *spread = &checkpoint->spread;
+    const struct list_item *own = spread->own->checkpoints.items;
+    if (own && !own->is_held && run_leads_store(run))
+        TRY(lease_take(&checkpoint->lease, run->store, own));
+    return ckpt_list_count(spread->mirrored) > 0
+               ? lease_take(&checkpoint->mirror_lease, run->mirror_store,
+                            spread->mirrored->checkpoints.items)
+               : CKPT_OK;
+}
+
+/* Takes the list and the spread, even on failure. */
+static int open_spread(ckpt_checkpoint **out, ckpt_run *run, ckpt_list *list, struct spread *spread)
+{
+    struct list_item *item = list->checkpoints.items;
+    item->save = item->description.summary.id;
+    item->info.share = item->info.share_count = 0;
+    int rc = open_listed(out, run->store, list, &spread->root, false);
+    if (rc != CKPT_OK) {
+        spread_close(spread);
+        return rc;
+    }
+    (*out)->spread = *spread;
+    return take_leases(*out, run);
+}
+
+/* Wherever rank 0 found it, the disks may have some of it. */
+static int open_on_nodes(ckpt_checkpoint **out, ckpt_run *run, ckpt_store *store,
+                         const struct buffer *chosen)
+{
+    struct group *group = &run->group;
+    ckpt_list *list = NULL;
+    struct spread spread = {0};
+    int rc = group_agree(group, list_decode(&list, chosen));
+    if (rc == CKPT_OK && list) {
+        const struct description *description = &list->checkpoints.items->description;
+        rc = spread_open(&spread, &run->nodes, description->run, description->summary.id,
+                         group->comm.exchange != NULL);
+    }
+    if (rc == CKPT_OK && list && spread.places)
+        return group_agree(group, open_spread(out, run, list, &spread));
+    if (rc == CKPT_OK && list && store != run->mirror_store)
+        rc = fail(CKPT_ECORRUPT, "%s is damaged on this job's disks, or has gone from them",
+                  list_item_label(list->checkpoints.items).text);
+    spread_close(&spread);
+    ckpt_list_free(list);
+    TRY(rc);
+    return group_agree(group, open_from_store(out, store, chosen, NULL, group_leads(group)));
+}
+
+bool checkpoint_is_relayed(const ckpt_checkpoint *checkpoint)
+{
+    const ckpt_run *run = checkpoint->run;
+    if (!run || run_gathers(run) || !run->group.comm.all_gather || !run->group.comm.exchange)
+        return false;
+    return checkpoint_is_spread(checkpoint) || checkpoint->store == run->mirror_store ||
+           !storage_traits(checkpoint->store->storage)->local_folder;
+}
+
+unsigned ckpt_checkpoint_sharing(const ckpt_checkpoint *checkpoint)
+{
+    if (!checkpoint || !checkpoint_is_relayed(checkpoint))
+        return CKPT_SHARING_NONE;
+    return checkpoint_is_spread(checkpoint) ? CKPT_SHARING_NEEDED : CKPT_SHARING_HELPS;
+}
+
 int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, struct resolution *resolution,
                              int status)
 {
@@ -161,19 +236,22 @@ int checkpoint_open_together(ckpt_checkpoint **out, ckpt_run *run, struct resolu
     int rc = group_broadcast(&run->group, status, &bytes);
     if (rc == CKPT_OK && bytes.size > 0) {
         ckpt_store *store = bytes.data[--bytes.size] ? run->mirror_store : run->store;
-        rc = run_gathers(run) ? open_from_leader(out, run, store, &bytes)
-                              : group_agree(&run->group, open_from_store(out, store, &bytes, NULL,
-                                                                         group_leads(&run->group)));
+        rc = run_has_nodes(run) ? open_on_nodes(out, run, store, &bytes)
+             : run_gathers(run)
+                 ? open_from_leader(out, run, store, &bytes)
+                 : group_agree(&run->group,
+                               open_from_store(out, store, &bytes, NULL, group_leads(&run->group)));
     }
     buffer_free(&bytes);
     if (rc != CKPT_OK) {
         ckpt_checkpoint_close(*out);
         *out = NULL;
     } else if (*out) {
-        const struct list_item *item = (*out)->item;
+        const struct list_item *item = checkpoint_stored_item(*out);
         (*out)->run = run_retain(run);
-        chunk_cache_add_source(&run->cache, item->description.run, item->description.summary.id,
-                               item->save);
+        if (item)
+            chunk_cache_add_source(&run->cache, item->description.run, item->description.summary.id,
+                                   item->save);
     }
     return rc;
 }
@@ -185,6 +263,8 @@ int ckpt_run_checkpoint(ckpt_checkpoint **checkpoint, ckpt_run *run, const char 
     TRY(run_check(run));
     struct resolution resolution = {0};
     int rc = run_join(run);
+    if (run_has_nodes(run) && (rc = group_agree(&run->group, rc)) == CKPT_OK)
+        rc = settle_edits(run);
     if (rc == CKPT_OK && group_leads(&run->group)) {
         char *address = run_address(run, ref);
         rc = address ? resolve_address(&resolution, run, address) : CKPT_ENOMEM;
@@ -196,6 +276,9 @@ int ckpt_run_checkpoint(ckpt_checkpoint **checkpoint, ckpt_run *run, const char 
 int checkpoint_read_parts(ckpt_checkpoint *checkpoint, const bool *wanted,
                           const cancel_flag *cancel)
 {
+    if (checkpoint_is_spread(checkpoint))
+        return fail(CKPT_EINVAL, "%s lies on several nodes' disks: open it in the run's mirror",
+                    list_item_label(checkpoint->item).text);
     if (checkpoint->is_unreachable)
         return fail(CKPT_EINVAL,
                     "this rank cannot see the store, so it can load only by a scatter");

@@ -4,6 +4,7 @@
 
 #include "engine/load/checkpoint.h"
 #include "engine/load/load.h"
+#include "engine/nodes/spread.h"
 #include "engine/pipeline/manifest_reader.h"
 #include "engine/pipeline/reader.h"
 #include "engine/run/resolve.h"
@@ -21,7 +22,26 @@ struct ckpt_checkpoint {
      * write. */
     struct writer_set readers;
     bool is_unreachable;
+    /* If it has places, `store` is this rank's disk, and `manifest` has the joined root and the
+     * parts that are not on that disk. */
+    struct spread spread;
+    struct heartbeat mirror_lease;
 };
+
+static inline bool checkpoint_is_spread(const ckpt_checkpoint *checkpoint)
+{
+    return checkpoint->spread.places != NULL;
+}
+
+/* What its store lists of it: for one that is spread, this disk's share, or NULL. */
+static inline const struct list_item *checkpoint_stored_item(const ckpt_checkpoint *checkpoint)
+{
+    return checkpoint_is_spread(checkpoint) ? checkpoint->spread.own->checkpoints.items
+                                            : checkpoint->item;
+}
+
+/* Whether the ranks of its run pass its bytes to each other when they load it together. */
+bool checkpoint_is_relayed(const ckpt_checkpoint *checkpoint);
 
 /* Collective. Opens on every rank the checkpoint that the leader chose, and frees the resolution.
  * `status` is each rank's so far. If the leader chose nothing, it gives NULL. */
@@ -35,6 +55,13 @@ struct target {
     struct view view;
 };
 
+/* A target, and one stored piece that has bytes for it. */
+struct piece_pair {
+    const struct target *target;
+    const struct stored_piece *from;
+    uint32_t part;
+};
+
 struct ckpt_load {
     ckpt_checkpoint *checkpoint;
     struct arena arena;
@@ -43,6 +70,7 @@ struct ckpt_load {
     struct device_context device_context;
     struct to_device *to_device;
     struct fetch_list wanted;
+    struct fetch_list elsewhere; /* of a spread checkpoint, those that this rank's disk lacks */
     struct meter *meter;
     pthread_mutex_t lock; /* guards the rest while the reader runs */
     VEC(struct location) damaged;
@@ -51,5 +79,24 @@ struct ckpt_load {
 
 /* Fills the targets on this thread. */
 int load_fill(ckpt_load *load, struct meter *meter);
+
+/* Its steps, between which a relay comes. They need the load's meter set. */
+
+/* Marks the parts that it needs, in an array that lives in the load. */
+int load_mark_parts(bool **needed, ckpt_load *load);
+
+/* Reads those that lie on this rank's own disk, and unmarks them. */
+int load_read_own_parts(ckpt_load *load, bool *needed);
+int load_read_other_parts(ckpt_load *load, const bool *needed);
+
+/* Lists the chunks, once the parts are there. */
+int load_plan(ckpt_load *load);
+int load_deliver(ckpt_load *load, const struct fetch *fetch, const uint8_t *raw);
+
+/* For a bad chunk on another rank's disk: the mirror may have a good one. */
+int load_note_lost(ckpt_load *load, const struct fetch *fetch);
+
+/* Reads the chunks that are still listed, unless `status` is a failure, and ends the load. */
+int load_finish(ckpt_load *load, int status);
 
 #endif

@@ -5,16 +5,10 @@
 #include "base/pool.h"
 #include "engine/store/catalog_sync.h"
 #include "engine/store/damage.h"
-#include "engine/sync/copy.h"
+#include "engine/sync/find_chunk.h"
 
 #include <inttypes.h>
 #include <unistd.h>
-
-/* A target, and one stored piece that has bytes for it. */
-struct piece_pair {
-    const struct target *target;
-    const struct stored_piece *from;
-};
 
 int ckpt_load_begin(ckpt_load **load, ckpt_checkpoint *checkpoint)
 {
@@ -36,6 +30,7 @@ static void free_load(void *arg)
     VEC_FREE(&load->damaged);
     VEC_FREE(&load->lost);
     VEC_FREE(&load->wanted);
+    VEC_FREE(&load->elsewhere);
     VEC_FREE(&load->targets);
     arena_free(&load->arena);
     to_device_shelve(load->to_device, &load->checkpoint->store->shelf);
@@ -82,9 +77,10 @@ int ckpt_load_add(ckpt_load *load, const ckpt_piece *pieces, size_t count)
     return failure_raise(&load->refused);
 }
 
-static int read_needed_parts(ckpt_load *load)
+int load_mark_parts(bool **out, ckpt_load *load)
 {
-    bool *needed =
+    TRY(failure_raise(&load->refused));
+    bool *needed = *out =
         arena_alloc(&load->arena, load->checkpoint->manifest.root.part_count, sizeof *needed);
     if (!needed)
         return CKPT_ENOMEM;
@@ -94,10 +90,58 @@ static int read_needed_parts(ckpt_load *load)
             needed[tile->rank] |=
                 region_may_meet(&target->stored->entry, &target->region, &tile->region);
     }
-    return checkpoint_read_parts(load->checkpoint, needed, &load->meter->cancel);
+    return CKPT_OK;
 }
 
-static int want_chunks(ckpt_load *load, struct piece_pair *pair)
+/* One that is bad here may be good where its place is. */
+int load_read_own_parts(ckpt_load *load, bool *needed)
+{
+    struct manifest_reader *share = &load->checkpoint->spread.share;
+    if (!share->parts || share->root.part_count != load->checkpoint->manifest.root.part_count)
+        return CKPT_OK;
+    int rc = manifest_reader_read_parts(share, needed, &load->meter->cancel);
+    for (size_t part = 0; part < share->root.part_count; part++)
+        needed[part] &= !share->parts[part];
+    return rc == CKPT_ECORRUPT ? CKPT_OK : rc;
+}
+
+static int fail_out_of_reach(const ckpt_checkpoint *checkpoint)
+{
+    return fail(CKPT_EINVAL,
+                "some of %s is only on another node's disk, so the ranks must load it together, "
+                "with a communicator that has `exchange`",
+                list_item_label(checkpoint->item).text);
+}
+
+struct part_fetch {
+    ckpt_load *load;
+    const bool *needed;
+};
+
+static int fetch_part(void *arg, unsigned worker, size_t part)
+{
+    (void)worker;
+    const struct part_fetch *fetch = arg;
+    ckpt_checkpoint *checkpoint = fetch->load->checkpoint;
+    const struct part_place *place = &checkpoint->spread.places[part];
+    if (!fetch->needed[part])
+        return CKPT_OK;
+    if (place->server != RELAY_REMOTE)
+        return fail_out_of_reach(checkpoint);
+    return manifest_reader_fetch_part(&checkpoint->manifest, checkpoint->run->mirror_store->storage,
+                                      place->save, (uint32_t)part, &fetch->load->meter->cancel);
+}
+
+int load_read_other_parts(ckpt_load *load, const bool *needed)
+{
+    ckpt_checkpoint *checkpoint = load->checkpoint;
+    if (!checkpoint_is_spread(checkpoint))
+        return checkpoint_read_parts(checkpoint, needed, &load->meter->cancel);
+    return parallel_for(checkpoint->manifest.root.part_count, MOST_TRANSFERS, fetch_part,
+                        &(struct part_fetch){load, needed});
+}
+
+static int want_chunks(struct fetch_list *wanted, struct piece_pair *pair)
 {
     const struct stored_piece *piece = pair->from;
     struct walker from, to;
@@ -108,7 +152,7 @@ static int want_chunks(ckpt_load *load, struct piece_pair *pair)
         const struct chunk *chunk = &piece->chunks[i];
         struct overlap overlap = overlap_begin(&from, local, chunk->raw_size, &to);
         if (overlap_next(&overlap))
-            TRY(VEC_PUSH(&load->wanted, (struct fetch){chunk, pair, local}));
+            TRY(VEC_PUSH(wanted, (struct fetch){chunk, pair, local}));
     }
     return CKPT_OK;
 }
@@ -123,19 +167,28 @@ static int plan_target(ckpt_load *load, const struct target *target)
         struct piece_pair *pair = arena_alloc(&load->arena, 1, sizeof *pair);
         if (!pair)
             return CKPT_ENOMEM;
-        pair->target = target;
-        TRY(manifest_reader_piece(&pair->from, &load->checkpoint->manifest, stored, tile));
-        TRY(want_chunks(load, pair));
+        *pair = (struct piece_pair){.target = target, .part = tile->rank};
+        const ckpt_checkpoint *checkpoint = load->checkpoint;
+        const struct manifest_reader *share = &checkpoint->spread.share;
+        bool is_own = tile->rank < share->root.part_count && share->parts[tile->rank];
+        TRY(manifest_reader_piece(&pair->from, is_own ? share : &checkpoint->manifest, stored,
+                                  tile));
+        TRY(want_chunks(
+            is_own || !checkpoint_is_spread(checkpoint) ? &load->wanted : &load->elsewhere, pair));
     }
     load->meter->total_bytes += target->region.size;
     return CKPT_OK;
 }
 
-static int take_chunk(void *arg, const struct fetch *fetch, const uint8_t *stored,
-                      const uint8_t *raw)
+int load_plan(ckpt_load *load)
 {
-    (void)stored;
-    ckpt_load *load = arg;
+    VEC_EACH (target, &load->targets)
+        TRY(plan_target(load, target));
+    return CKPT_OK;
+}
+
+int load_deliver(ckpt_load *load, const struct fetch *fetch, const uint8_t *raw)
+{
     const struct piece_pair *pair = fetch->context;
     struct walker from, to;
     walker_init(&from, &pair->from->entry, &pair->from->region);
@@ -143,6 +196,13 @@ static int take_chunk(void *arg, const struct fetch *fetch, const uint8_t *store
     struct overlap overlap = overlap_begin(&from, fetch->local, fetch->chunk->raw_size, &to);
     return deliver_overlap(load->to_device, &pair->target->view, &overlap, raw, fetch->local,
                            load->meter);
+}
+
+static int take_chunk(void *load, const struct fetch *fetch, const uint8_t *stored,
+                      const uint8_t *raw)
+{
+    (void)stored;
+    return load_deliver(load, fetch, raw);
 }
 
 static int fail_at(const struct fetch *fetch)
@@ -159,15 +219,27 @@ static ckpt_store *mirror_of(const ckpt_checkpoint *checkpoint)
     return remote == checkpoint->store ? NULL : remote;
 }
 
+int load_note_lost(ckpt_load *load, const struct fetch *fetch)
+{
+    pthread_mutex_lock(&load->lock);
+    int rc = mirror_of(load->checkpoint) ? VEC_PUSH(&load->lost, *fetch) : fail_at(fetch);
+    pthread_mutex_unlock(&load->lock);
+    return rc;
+}
+
 static int note_damage(void *arg, const struct fetch *fetch, struct location location)
 {
     ckpt_load *load = arg;
     pthread_mutex_lock(&load->lock);
     int rc = VEC_PUSH(&load->damaged, location);
-    if (rc == CKPT_OK)
-        rc = mirror_of(load->checkpoint) ? VEC_PUSH(&load->lost, *fetch) : fail_at(fetch);
     pthread_mutex_unlock(&load->lock);
-    return rc;
+    return rc == CKPT_OK ? load_note_lost(load, fetch) : rc;
+}
+
+static int fail_in_mirror(void *arg, const struct fetch *fetch, struct location location)
+{
+    (void)arg, (void)location;
+    return fail_within(fail_at(fetch), "the mirror");
 }
 
 struct mirror_read {
@@ -183,9 +255,9 @@ static int read_chunk_from_mirror(void *arg, unsigned worker, size_t index)
     const struct fetch *fetch = &read->load->lost.items[index];
     struct scratch *scratch = &read->scratches[worker];
     struct chunk chunk = *fetch->chunk;
-    int rc = copy_find_chunk(&chunk, read->remote, read->catalog, scratch, read->load->meter);
+    int rc = find_chunk(&chunk, read->remote, read->catalog, scratch, read->load->meter);
     if (rc == CKPT_OK)
-        return take_chunk(read->load, fetch, NULL, scratch->decoded.data);
+        return load_deliver(read->load, fetch, scratch->decoded.data);
     if (rc != CKPT_ECORRUPT)
         return fail_within(rc, "a chunk is damaged, and the mirror cannot be read");
     ckpt_error_set(CKPT_ECORRUPT, "a chunk is damaged, and the mirror has no good copy");
@@ -208,8 +280,9 @@ static int read_from_mirror(ckpt_load *load)
     catalog_free(spare);
     TRY(rc);
     /* The checkpoint stays unmarked, since it loads; the locations are barred from reuse. */
-    damage_report(checkpoint->store, checkpoint->item, load->damaged.items, load->damaged.count,
-                  false);
+    if (load->damaged.count > 0)
+        damage_report(checkpoint->store, checkpoint_stored_item(checkpoint), load->damaged.items,
+                      load->damaged.count, false);
     store_warn(checkpoint->store,
                "%zu damaged chunks of %s were read from the mirror: `chunkpoint repair --from` "
                "mends the store",
@@ -217,32 +290,51 @@ static int read_from_mirror(ckpt_load *load)
     return CKPT_OK;
 }
 
-int load_fill(ckpt_load *load, struct meter *meter)
+static int read_chunks(ckpt_load *load)
 {
     ckpt_checkpoint *checkpoint = load->checkpoint;
-    ckpt_store *store = checkpoint->store;
-    load->meter = meter;
-    TRY(failure_raise(&load->refused));
-    TRY(read_needed_parts(load));
-    VEC_EACH (target, &load->targets)
-        TRY(plan_target(load, target));
-    struct read_request request = {.storage = store->storage,
+    struct read_request request = {.storage = checkpoint->store->storage,
                                    .meter = load->meter,
-                                   .threads = store->options.threads,
+                                   .threads = checkpoint->store->options.threads,
                                    .take = take_chunk,
                                    .damaged = note_damage,
                                    .arg = load};
-    int rc = reader_run(&request, &load->wanted);
-    if (rc == CKPT_OK && load->lost.count > 0)
-        rc = read_from_mirror(load);
-    rc = to_device_finish(load->to_device, rc);
+    TRY(reader_run(&request, &load->wanted));
+    VEC_EACH (fetch, &load->elsewhere)
+        if (checkpoint->spread.places[((const struct piece_pair *)fetch->context)->part].server !=
+            RELAY_REMOTE)
+            return fail_out_of_reach(checkpoint);
+    if (load->elsewhere.count > 0) {
+        request.storage = checkpoint->run->mirror_store->storage;
+        request.damaged = fail_in_mirror;
+        TRY(reader_run(&request, &load->elsewhere));
+    }
+    return load->lost.count > 0 ? read_from_mirror(load) : CKPT_OK;
+}
+
+int load_finish(ckpt_load *load, int status)
+{
+    ckpt_checkpoint *checkpoint = load->checkpoint;
+    int rc = to_device_finish(load->to_device, status == CKPT_OK ? read_chunks(load) : status);
     if (rc == CKPT_ECORRUPT && load->damaged.count > 0)
-        return damage_report(store, checkpoint->item, load->damaged.items, load->damaged.count,
-                             true);
+        return damage_report(checkpoint->store, checkpoint_stored_item(checkpoint),
+                             load->damaged.items, load->damaged.count, true);
     if (rc == CKPT_OK && checkpoint->run && load->damaged.count == 0)
         VEC_EACH (fetch, &load->wanted)
-            chunk_cache_add_chunk(&checkpoint->run->cache, checkpoint->item->save, fetch->chunk);
+            chunk_cache_add_chunk(&checkpoint->run->cache, checkpoint_stored_item(checkpoint)->save,
+                                  fetch->chunk);
     return rc;
+}
+
+int load_fill(ckpt_load *load, struct meter *meter)
+{
+    bool *needed;
+    load->meter = meter;
+    TRY(load_mark_parts(&needed, load));
+    TRY(load_read_own_parts(load, needed));
+    TRY(load_read_other_parts(load, needed));
+    TRY(load_plan(load));
+    return load_finish(load, CKPT_OK);
 }
 
 static int fill_targets(ckpt_op *op, void *arg)

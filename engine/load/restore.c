@@ -5,9 +5,7 @@ int checkpoint_restore_together(ckpt_checkpoint *checkpoint, const ckpt_piece *p
                                 int (*restore)(void *, ckpt_checkpoint *), void *arg)
 {
     struct group *group = &checkpoint->run->group;
-    TRY(run_gathers(checkpoint->run)
-            ? ckpt_checkpoint_scatter(checkpoint, pieces, count)
-            : group_agree(group, ckpt_checkpoint_load(checkpoint, pieces, count)));
+    TRY(ckpt_checkpoint_scatter(checkpoint, pieces, count));
     if (!restore)
         return CKPT_OK;
     ckpt_error_set(CKPT_EINVAL, "the restore function failed");

@@ -3,6 +3,8 @@
 #include "engine/load/internal.h"
 #include "engine/load/restore.h"
 #include "engine/load/resume_fit.h"
+#include "engine/nodes/census.h"
+#include "engine/run/blind.h"
 #include "engine/state/refs.h"
 #include "engine/store/damage_recheck.h"
 #include "engine/store/recovery.h"
@@ -47,6 +49,33 @@ static int choose_untried(struct resolution *resolution, struct resume_context *
                                             list_item_label(damaged).text));
     resolution_free(&marked);
     return CKPT_OK;
+}
+
+/* A newer checkpoint that lacks a share is as good a reason to fall back as damage is, and no more
+ * of one to start afresh. */
+static int note_missing_share(struct resume_context *context, const struct list_item *chosen)
+{
+    ckpt_run *run = context->run;
+    struct resolution newest;
+    TRY(resolve_newest_share(&newest, run));
+    const struct list_item *share = resolution_item(&newest);
+    int rc = CKPT_OK;
+    if (share && (!chosen || (share->info.step > chosen->info.step &&
+                              share->info.generation >= chosen->info.generation)))
+        rc = fail(CKPT_ECORRUPT, "%s was saved by %" PRIu32 " nodes, and some of its shares are %s",
+                  list_item_label(share).text, share->info.share_count,
+                  run->mirror_store ? "neither on this job's disks nor in the mirror"
+                                    : "on none of this job's disks");
+    resolution_free(&newest);
+    if (rc == CKPT_OK || chosen) {
+        failure_keep(&context->damage, rc);
+        return CKPT_OK;
+    }
+    return fail(
+        context->options.mode == CKPT_RESUME_FRESH ? CKPT_EEXISTS : rc,
+        "run \"%s\" cannot start fresh, and has nothing whole to resume from: %s. Start the "
+        "job on those nodes, or run `chunkpoint drain` on each of them, or use a new run",
+        run->name, ckpt_error_message());
 }
 
 /* Brings the log up to what the store really has of the run. */
@@ -97,6 +126,7 @@ static int choose_next(struct resolution *resolution, struct resume_context *con
     if (context->last_failure.status == CKPT_ENOTFOUND &&
         (!item || uid_equal(item->save, context->last_save)))
         return failure_raise(&context->last_failure);
+    TRY(note_missing_share(context, item));
     if (item && context->options.mode == CKPT_RESUME_FRESH)
         return fail(CKPT_EEXISTS,
                     "run \"%s\" has checkpoints up to step %" PRId64
@@ -142,6 +172,8 @@ static int try_next(ckpt_checkpoint **resumed, bool *again, struct resume_contex
         return rc;
     }
     rc = checkpoint_open_together(resumed, run, &resolution, CKPT_OK);
+    if (rc == CKPT_OK && context->falls_back)
+        rc = blind_check_resume(run, *resumed ? (*resumed)->item : NULL);
     if (rc == CKPT_OK && *resumed)
         rc = restore(context, *resumed);
     if (rc == CKPT_OK)
@@ -169,7 +201,7 @@ static void continue_from(struct resume_context *context, const struct list_item
         run->job.lineage = summary->lineage;
     }
     if (group_leads(&run->group))
-        job_policy_observe(&run->job_policy, run->store, run->name, false);
+        job_policy_observe(&run->job_policy, run->history, run->name, false);
     run->saved_at_ms = clock_steady_ms();
     if (context->damage.status != CKPT_OK)
         store_warn(run->store, "resumed from %s, because %s", list_item_label(item).text,
@@ -207,12 +239,15 @@ static int resume(ckpt_checkpoint **resumed, struct resume_context *context,
     if (rc == CKPT_OK && context->options.start_from)
         rc = take_start(context);
     TRY(group_agree(&run->group, rc));
+    TRY(run_has_nodes(run) ? census_take_afresh(&run->nodes) : CKPT_OK);
     bool again;
     do {
         again = false;
         rc = try_next(resumed, &again, context);
     } while (again);
     if (*resumed) {
+        if (run_has_nodes(run)) /* so that every node's output says why it fell back */
+            group_announce(&run->group, &context->damage, sizeof context->damage);
         continue_from(context, (*resumed)->item);
         mirror_look(run->mirror);
     }

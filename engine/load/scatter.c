@@ -1,7 +1,7 @@
 /* A scatter, the inverse of a gather: the writers read whole-tensor chunks, and send each rank its
- * parts of them. */
+ * parts of them. In a run that does not gather, the same call loads by a relay where that helps. */
 #include "engine/gather/setup.h"
-#include "engine/load/internal.h"
+#include "engine/load/relayed.h"
 
 struct scatter {
     ckpt_checkpoint *checkpoint;
@@ -110,10 +110,13 @@ int ckpt_checkpoint_scatter(ckpt_checkpoint *checkpoint, const ckpt_piece *piece
 {
     TRY(checkpoint_check(checkpoint));
     struct scatter scatter = {.checkpoint = checkpoint, .run = checkpoint->run};
-    if (!scatter.run || !run_gathers(scatter.run))
-        return fail(CKPT_EINVAL,
-                    "a scatter needs a checkpoint that was opened by a run that gathers");
+    if (!scatter.run)
+        return fail(CKPT_EINVAL, "a scatter needs a checkpoint that was opened by a run");
     TRY(run_check(scatter.run));
+    if (checkpoint_is_relayed(checkpoint))
+        return load_relayed(checkpoint, pieces, count);
+    if (!run_gathers(scatter.run))
+        return group_agree(&scatter.run->group, ckpt_checkpoint_load(checkpoint, pieces, count));
     struct failure result = {0};
     if (failure_keep(&result, plan_scatter(&scatter, pieces, count)) == CKPT_OK)
         failure_keep(&result, move(&scatter));

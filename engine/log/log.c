@@ -220,6 +220,8 @@ static int drop_state_if_restored(struct store_log *log, const cancel_flag *canc
 
 static int refresh(struct store_log *log, uint64_t known, const cancel_flag *cancel)
 {
+    if (!log->storage)
+        return CKPT_OK;
     TRY(drop_state_if_restored(log, cancel));
     struct catch_up catch_up = {log, log->loaded, false};
     int rc = read_on(&catch_up, known, cancel);
@@ -246,15 +248,24 @@ int log_look(struct store_log *log, log_look_fn look, void *arg, const cancel_fl
     return log_look_from(log, UINT64_MAX, look, arg, cancel);
 }
 
+int log_read_on(struct store_log *log, const cancel_flag *cancel)
+{
+    pthread_mutex_lock(&log->lock);
+    int rc = refresh(log, 0, cancel);
+    pthread_mutex_unlock(&log->lock);
+    return rc;
+}
+
 static int probe_to_end(struct store_log *log, const cancel_flag *cancel)
 {
-    for (uint64_t known = 0;;) {
+    for (uint64_t known = 0; log->storage;) {
         TRY(refresh(log, known, cancel));
         known = log->state.number + 1;
         int rc = storage_stat(log->storage, key_of_record(known).text, NULL, cancel);
         if (rc != CKPT_OK)
             return rc == CKPT_ENOTFOUND ? CKPT_OK : rc;
     }
+    return CKPT_OK;
 }
 
 int log_confirm_end(struct store_log *log, const cancel_flag *cancel)
@@ -268,7 +279,7 @@ int log_confirm_end(struct store_log *log, const cancel_flag *cancel)
 /* Another writer's record is visible before it is durable. */
 static int sync_last(struct store_log *log, const cancel_flag *cancel)
 {
-    if (log->state.number == 0 || log->state.broken_at != 0)
+    if (!log->storage || log->state.number == 0 || log->state.broken_at != 0)
         return CKPT_OK;
     return storage_sync(log->storage, key_of_record(log->state.number).text, cancel);
 }
@@ -339,9 +350,9 @@ static int add_record(struct store_log *log, const struct buffer *object, const 
     int rc = record_decode(&record, object);
     if (rc == CKPT_ECORRUPT)
         return fail(CKPT_ELIMIT, "a generation, size or time is past what the log can hold");
-    if (rc == CKPT_OK)
-        rc = put_record(log, &record, object, cancel);
-    if (rc == CKPT_OK)
+    if (rc == CKPT_OK && !log->storage)
+        rc = state_apply(&log->state, &record, object);
+    else if (rc == CKPT_OK && (rc = put_record(log, &record, object, cancel)) == CKPT_OK)
         apply_appended(log, &record, object);
     record_free(&record);
     return rc;

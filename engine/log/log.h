@@ -9,8 +9,8 @@
 #include "engine/state/state.h"
 
 struct store_log {
-    struct storage *storage;
-    pthread_mutex_t lock; /* guards what follows, and is held across the log's I/O */
+    struct storage *storage; /* NULL for a log that is only kept in memory */
+    pthread_mutex_t lock;    /* guards what follows, and is held across the log's I/O */
     struct state state;
     bool loaded;        /* `state` is in step with the log as it was last read */
     bool has_been_read; /* ever, even if `state` has been dropped since */
@@ -25,7 +25,9 @@ void log_free(struct store_log *log);
 typedef int (*log_look_fn)(void *arg, struct state *state);
 int log_look(struct store_log *log, log_look_fn look, void *arg, const cancel_flag *cancel);
 
-/* The same, but reads on only if the state is short of record `number`. */
+int log_read_on(struct store_log *log, const cancel_flag *cancel);
+
+/* As log_look, but reads on only if the state is short of record `number`. */
 int log_look_from(struct store_log *log, uint64_t number, log_look_fn look, void *arg,
                   const cancel_flag *cancel);
 

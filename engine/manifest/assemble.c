@@ -51,20 +51,37 @@ static int find_or_add(struct joined_entry **out, struct assembly *assembly,
     return map_put(&assembly->by_name, key, size, added);
 }
 
-static int add_piece(struct assembly *assembly, const struct stored_piece *piece, uint32_t rank)
+int assembly_add_region(struct assembly *assembly, uint32_t rank, const ckpt_entry *entry,
+                        const struct region *region)
 {
-    const ckpt_entry *entry = &piece->entry;
     struct joined_entry *joined_entry;
     TRY(find_or_add(&joined_entry, assembly, entry, rank));
     TRY(entry_require_same_type(&joined_entry->entry, joined_entry->first_rank, entry, rank));
-    struct tile added = {rank, piece->region};
+    struct tile added = {rank, *region};
     if (added.region.size == 0)
         return CKPT_OK;
     TRY(region_keep(&added.region, entry, &assembly->root.arena));
     return VEC_PUSH(&joined_entry->tiles, added);
 }
 
-static int add_replica(struct assembly *assembly, const struct replica *replica, uint32_t rank)
+int assembly_add_share(struct assembly *assembly, const struct root *share)
+{
+    if (share->part_count != assembly->root.part_count)
+        return fail(CKPT_ECORRUPT, "its shares disagree on the number of parts");
+    for (const struct root_entry *entry = share->entries;
+         entry < share->entries + share->entry_count; entry++) {
+        TRY(assembly_add_region(assembly, 0, &entry->entry, &(struct region){0}));
+        for (const struct tile *tile = entry->tiles; tile < entry->tiles + entry->tile_count;
+             tile++)
+            TRY(assembly_add_region(assembly, tile->rank, &entry->entry, &tile->region));
+    }
+    for (size_t rank = 0; rank < share->part_count; rank++)
+        if (root_has_part(share, rank))
+            assembly->root.parts[rank] = share->parts[rank];
+    return CKPT_OK;
+}
+
+int assembly_add_replica(struct assembly *assembly, uint32_t rank, const struct replica *replica)
 {
     const struct first_copy *first =
         map_get(&assembly->replicas, &replica->key, sizeof replica->key);
@@ -95,9 +112,10 @@ static int add_part(struct assembly *assembly, uint32_t rank, const struct part 
                     "rank %" PRIu32 " saved step %" PRId64 ", and rank 0 step %" PRId64, rank,
                     part->step, root->description.summary.step);
     for (size_t i = 0; i < part->replica_count; i++)
-        TRY(add_replica(assembly, &part->replicas[i], rank));
+        TRY(assembly_add_replica(assembly, rank, &part->replicas[i]));
+    assembly->balance += part->balance;
     for (size_t i = 0; i < part->piece_count; i++)
-        TRY(add_piece(assembly, &part->pieces[i], rank));
+        TRY(assembly_add_region(assembly, rank, &part->pieces[i].entry, &part->pieces[i].region));
     for (size_t i = 0; i < part->pack_count; i++)
         TRY(VEC_PUSH(&assembly->packs, part->packs[i]));
     return part_add_digest(&assembly->digest, part);
@@ -141,7 +159,8 @@ static int finish_tiles(struct root_entry *out, struct assembly *assembly,
                                .tile_count = entry->tiles.count};
     if (out->tiles)
         return CKPT_OK;
-    TRY(tiling_check(&entry->entry, entry->tiles.items, entry->tiles.count));
+    if (!summary_is_share(&assembly->root.description.summary))
+        TRY(tiling_check(&entry->entry, entry->tiles.items, entry->tiles.count));
     out->tiles = arena_copy(&assembly->root.arena, entry->tiles.items,
                             out->tile_count * sizeof(struct tile));
     return out->tiles ? map_put(tilings, key->data, key->size, out->tiles) : CKPT_ENOMEM;
@@ -157,14 +176,19 @@ int assembly_finish(struct assembly *assembly)
     struct map tilings = {0};
     struct buffer key = {0};
     int rc = CKPT_OK;
-    summary->logical_bytes = summary->new_bytes = 0;
+    uint64_t logical_bytes = 0;
     for (size_t i = 0; rc == CKPT_OK && i < assembly->entries.count; i++) {
         rc = finish_tiles(&root->entries[i], assembly, assembly->entries.items[i], &tilings, &key);
-        summary->logical_bytes += assembly->entries.items[i]->entry.size;
+        logical_bytes += assembly->entries.items[i]->entry.size;
     }
     map_free(&tilings);
     buffer_free(&key);
     TRY(rc);
+    if (summary_is_share(summary))
+        summary->share.balance = assembly->balance;
+    else
+        summary->logical_bytes = logical_bytes;
+    summary->new_bytes = 0;
     root->entry_count = assembly->entries.count;
     sort_items(root->entries, root->entry_count, sizeof *root->entries, entry_compare);
 

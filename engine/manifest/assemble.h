@@ -1,4 +1,5 @@
-/* Joining the parts of a save into its root, and checking that they make one whole checkpoint. */
+/* Joining the parts of a save into its root, and checking that they make one whole checkpoint. If
+ * the description is a share's, they need only be that node's. */
 #ifndef ENGINE_MANIFEST_ASSEMBLE_H
 #define ENGINE_MANIFEST_ASSEMBLE_H
 
@@ -12,6 +13,7 @@ struct assembly {
     struct checksum digest; /* of its parts */
     VEC(struct joined_entry *) entries;
     struct map by_name, replicas;
+    uint64_t balance;
     const uint32_t *writers; /* each part's rank, if some ranks write none; else NULL */
 };
 
@@ -26,6 +28,14 @@ int assembly_begin(struct assembly *assembly, struct uid save,
 
 /* `object` is the part as stored. A note of failure gives the failure. */
 int assembly_add(struct assembly *assembly, uint32_t rank, const struct buffer *object);
+
+/* In place of parts: a region that a rank is going to write, and the tiles of a share's root. */
+int assembly_add_region(struct assembly *assembly, uint32_t rank, const ckpt_entry *entry,
+                        const struct region *region);
+int assembly_add_share(struct assembly *assembly, const struct root *share);
+
+/* Fails if another rank has given other contents for the same piece. */
+int assembly_add_replica(struct assembly *assembly, uint32_t rank, const struct replica *replica);
 
 /* Checks the tilings, completes the root with its byte counts, and sorts the packs. */
 int assembly_finish(struct assembly *assembly);

@@ -73,6 +73,7 @@ static void encode_piece(struct buffer *out, const struct stored_piece *piece,
 {
     entry_encode(out, &piece->entry);
     region_encode(out, &piece->entry, &piece->region);
+    buffer_put_varint(out, piece->is_frozen);
     buffer_put_varint(out, piece->chunk_count);
     for (size_t i = 0; i < piece->chunk_count; i++) {
         const struct chunk *chunk = &piece->chunks[i];
@@ -112,6 +113,7 @@ int part_encode(struct buffer *out, struct part *part)
         buffer_put(out, &replica->contents, sizeof replica->contents);
         buffer_put_text(out, replica->name);
     }
+    buffer_put_varint(out, part->balance);
     VEC_FREE(&packs);
     return rc == CKPT_OK ? envelope_seal(out) : rc;
 }
@@ -120,6 +122,7 @@ static void decode_piece(struct cursor *in, struct stored_piece *piece, struct p
 {
     entry_decode(in, &piece->entry, &part->arena);
     region_decode(in, &piece->region, &piece->entry, &part->arena);
+    piece->is_frozen = in->version != 1 && cursor_varint(in, 1);
     piece->chunks = cursor_array(in, &piece->chunk_count, 4 + CHUNK_ROW_BYTES, &part->arena,
                                  sizeof(struct chunk));
     uint64_t covered = 0;
@@ -161,6 +164,7 @@ int part_decode(struct part *out, const struct buffer *object)
         replica->name = cursor_text(&in, &out->arena);
         cursor_require(&in, strlen(replica->name) <= CKPT_MAX_NAME_BYTES);
     }
+    out->balance = in.version == 1 ? 0 : cursor_varint(&in, UINT64_MAX);
     int rc = cursor_finish(&in);
     if (rc != CKPT_OK)
         part_free(out);
@@ -265,8 +269,8 @@ static void decode_tiles(struct cursor *in, struct root *root, size_t index)
         cursor_require(in, tiles[i].rank < root->part_count && tiles[i].region.size > 0 &&
                                (i == 0 || tiles[i - 1].region.start < tiles[i].region.start));
     }
-    /* A gap would let a load succeed without filling its destination. */
-    if (in->status == CKPT_OK)
+    /* A gap would let a load succeed without filling its destination. No load opens a share. */
+    if (in->status == CKPT_OK && !summary_is_share(&root->description.summary))
         cursor_require(in, tiling_check(&entry->entry, tiles, entry->tile_count) == CKPT_OK);
     for (size_t i = 0; i < entry->tile_count && in->status == CKPT_OK; i++)
         entry->longest_span =

@@ -53,6 +53,7 @@ struct stored_piece {
     struct region region;
     struct chunk *chunks;
     size_t chunk_count;
+    bool is_frozen; /* its save expected it to stay as it is */
 };
 
 /* A rank's checksum of a piece that others hold too. All who hold it must agree. */
@@ -73,6 +74,9 @@ struct part {
     size_t piece_count;
     struct replica *replicas;
     size_t replica_count;
+    /* The replicas again, as one number, for nodes that cannot read each other's parts. The
+     * balances of a save's parts add up to 0 if the holders of every piece agree. */
+    uint64_t balance;
     struct pack_ref *packs; /* those that its chunks lie in; set by decoding */
     size_t pack_count;
 };
@@ -117,12 +121,17 @@ struct root {
     struct arena arena;
     struct uid save;
     struct description description;
-    struct object_ref *parts; /* by rank */
+    struct object_ref *parts; /* by rank; in a share, those of other nodes have a size of 0 */
     size_t part_count;
     struct root_entry *entries; /* sorted */
     size_t entry_count;
     unsigned version; /* of the object that it was decoded from */
 };
+
+static inline bool root_has_part(const struct root *root, size_t rank)
+{
+    return root->parts[rank].size > 0 || !summary_is_share(&root->description.summary);
+}
 
 int root_encode(struct buffer *out, const struct root *root);
 int root_decode(struct root *out, const struct buffer *object);

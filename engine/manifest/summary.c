@@ -4,6 +4,7 @@
 #include "base/text.h"
 
 #include <jansson.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -132,6 +133,20 @@ const ckpt_metric *metrics_find(struct metric_set metrics, const char *name)
                          : NULL;
 }
 
+bool metrics_have(struct metric_set all, const ckpt_metric *metric)
+{
+    const ckpt_metric *own = metrics_find(all, metric->name);
+    return own && (own->value == metric->value || (isnan(own->value) && isnan(metric->value)));
+}
+
+bool metrics_include(struct metric_set all, struct metric_set some)
+{
+    for (size_t i = 0; i < some.count; i++)
+        if (!metrics_have(all, &some.items[i]))
+            return false;
+    return true;
+}
+
 bool labels_contain(struct label_list labels, const char *label)
 {
     for (size_t i = 0; i < labels.count; i++)
@@ -196,7 +211,10 @@ enum {
     HAS_FULLER = 1 << 4,
     HAS_REVISION = 1 << 5,
     CLAIMS = 1 << 6,
-    ALL_FLAGS = (1 << 7) - 1
+    HAS_CLAIM = 1 << 7,
+    IS_LATE = 1 << 8,
+    IS_SHARE = 1 << 9,
+    ALL_FLAGS = (1 << 10) - 1
 };
 
 void summary_encode(struct buffer *out, const struct summary *summary)
@@ -206,7 +224,8 @@ void summary_encode(struct buffer *out, const struct summary *summary)
         (uid_is_set(summary->base) ? HAS_BASE : 0) | (summary->best_only ? IS_BEST_ONLY : 0) |
         (uid_is_set(summary->lineage) ? HAS_LINEAGE : 0) |
         (uid_is_set(summary->fuller) ? HAS_FULLER : 0) | (summary->revision ? HAS_REVISION : 0) |
-        (summary->claims_at_commit ? CLAIMS : 0);
+        (summary->claims_at_commit ? CLAIMS : 0) | (uid_is_set(summary->claim) ? HAS_CLAIM : 0) |
+        (summary->is_late ? IS_LATE : 0) | (summary_is_share(summary) ? IS_SHARE : 0);
     buffer_put(out, &summary->id, sizeof summary->id);
     buffer_put_varint(out, flags);
     if (flags & HAS_PARENT)
@@ -221,6 +240,14 @@ void summary_encode(struct buffer *out, const struct summary *summary)
         buffer_put(out, &summary->fuller, sizeof summary->fuller);
     if (flags & HAS_REVISION)
         buffer_put_varint(out, summary->revision);
+    if (flags & HAS_CLAIM)
+        buffer_put(out, &summary->claim, sizeof summary->claim);
+    if (flags & IS_SHARE) {
+        buffer_put_varint(out, summary->share.index);
+        buffer_put_varint(out, summary->share.count);
+        buffer_put_varint(out, summary->share.part_count);
+        buffer_put_varint(out, summary->share.balance);
+    }
     buffer_put_text(out, summary->attachment);
     buffer_put_varint(out, (uint64_t)summary->step);
     buffer_put_varint(out, summary->generation);
@@ -231,6 +258,15 @@ void summary_encode(struct buffer *out, const struct summary *summary)
     metrics_encode(out, summary->metrics);
 }
 
+static void decode_share(struct cursor *in, struct node_share *share)
+{
+    share->index = (uint32_t)cursor_varint(in, CKPT_MAX_RANKS);
+    share->count = (uint32_t)cursor_varint(in, CKPT_MAX_RANKS);
+    share->part_count = (uint32_t)cursor_varint(in, CKPT_MAX_RANKS);
+    share->balance = cursor_varint(in, UINT64_MAX);
+    cursor_require(in, share->index < share->count && share->count <= share->part_count);
+}
+
 void summary_decode(struct cursor *in, struct summary *summary, struct arena *arena)
 {
     *summary = (struct summary){.base_run = ""};
@@ -238,6 +274,7 @@ void summary_decode(struct cursor *in, struct summary *summary, struct arena *ar
     uint64_t flags = cursor_varint(in, ALL_FLAGS);
     summary->best_only = flags & IS_BEST_ONLY;
     summary->claims_at_commit = flags & CLAIMS;
+    summary->is_late = flags & IS_LATE;
     if (flags & HAS_PARENT)
         cursor_get(in, &summary->parent, sizeof summary->parent);
     if (flags & HAS_BASE) {
@@ -250,6 +287,10 @@ void summary_decode(struct cursor *in, struct summary *summary, struct arena *ar
         cursor_get(in, &summary->fuller, sizeof summary->fuller);
     if (flags & HAS_REVISION)
         summary->revision = (uint32_t)cursor_varint(in, INT32_MAX);
+    if (flags & HAS_CLAIM)
+        cursor_get(in, &summary->claim, sizeof summary->claim);
+    if (flags & IS_SHARE)
+        decode_share(in, &summary->share);
     summary->attachment = cursor_text(in, arena);
     summary->step = (int64_t)cursor_varint(in, INT64_MAX);
     summary->generation = cursor_varint(in, INT64_MAX);

@@ -15,6 +15,13 @@ struct label_list {
     size_t count;
 };
 
+/* Which node's share of a checkpoint a manifest is. With a count of 0 it is the whole. */
+struct node_share {
+    uint32_t index, count;
+    uint32_t part_count; /* of all the shares together */
+    uint64_t balance;    /* of its parts; those of all the shares add up to 0 */
+};
+
 /* Strings here are never NULL; "" means none. */
 struct summary {
     struct uid id;
@@ -23,6 +30,8 @@ struct summary {
     /* The first checkpoint of its run's history, wherever that was; none in format 1. */
     struct uid lineage;
     struct uid fuller; /* an earlier checkpoint that has top-level parts which this one lacks */
+    struct uid claim;  /* the save that claimed its generation; none unless a job saved it */
+    struct node_share share;
     const char *base_run;
     const char *attachment; /* its name, if this is one */
     int64_t step;
@@ -31,10 +40,16 @@ struct summary {
     uint32_t world_size;
     bool best_only;
     bool claims_at_commit; /* its generation, so its beginning has fenced nobody */
+    bool is_late;          /* a drain or a later job sent it to this mirror */
     int64_t created_ms;
     uint64_t logical_bytes, new_bytes;
     struct metric_set metrics;
 };
+
+static inline bool summary_is_share(const struct summary *summary)
+{
+    return summary->share.count > 0;
+}
 
 /* A summary with the rest of what its save said. A root manifest and a commit record each hold one.
  */
@@ -59,6 +74,10 @@ int tags_copy(struct label_list *out, const char *const *given, size_t count, st
 /* Adds `more` to `into`, replacing values. The result lives in `arena`. */
 int metrics_merge(struct metric_set *into, struct metric_set more, struct arena *arena);
 const ckpt_metric *metrics_find(struct metric_set metrics, const char *name);
+
+/* Whether `all` has this metric, or each of these, with the same value. */
+bool metrics_have(struct metric_set all, const ckpt_metric *metric);
+bool metrics_include(struct metric_set all, struct metric_set some);
 bool labels_contain(struct label_list labels, const char *label);
 
 void metrics_encode(struct buffer *out, struct metric_set metrics);

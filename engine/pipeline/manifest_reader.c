@@ -55,6 +55,50 @@ struct part_read {
     VEC(uint32_t) ranks;
 };
 
+static int keep_part(struct manifest_reader *manifest, uint32_t rank, const struct buffer *object)
+{
+    struct part *read = mem_alloc(1, sizeof *read);
+    int rc = read ? part_decode(read, object) : CKPT_ENOMEM;
+    if (rc == CKPT_OK)
+        manifest->parts[rank] = read;
+    else
+        mem_free(read);
+    return rc;
+}
+
+int manifest_reader_add_part(struct manifest_reader *manifest, uint32_t rank,
+                             const struct buffer *object)
+{
+    if (!checksum_equal(envelope_checksum(object), manifest->root.parts[rank].check))
+        return fail(CKPT_ECORRUPT, "it is not what was committed");
+    pthread_mutex_lock(&manifest->lock);
+    int rc = manifest->parts[rank] ? CKPT_OK : keep_part(manifest, rank, object);
+    pthread_mutex_unlock(&manifest->lock);
+    return rc;
+}
+
+bool manifest_reader_has_part(struct manifest_reader *manifest, uint32_t rank)
+{
+    pthread_mutex_lock(&manifest->lock);
+    bool has = manifest->parts[rank] != NULL;
+    pthread_mutex_unlock(&manifest->lock);
+    return has;
+}
+
+int manifest_reader_fetch_part(struct manifest_reader *manifest, struct storage *storage,
+                               struct uid save, uint32_t rank, const cancel_flag *cancel)
+{
+    if (manifest_reader_has_part(manifest, rank))
+        return CKPT_OK;
+    struct object_key key = key_of_part(save, rank);
+    struct buffer object = {0};
+    int rc = get_object(&object, storage, key.text, &manifest->root.parts[rank], cancel);
+    if (rc == CKPT_OK)
+        rc = manifest_reader_add_part(manifest, rank, &object);
+    buffer_free(&object);
+    return rc == CKPT_OK ? rc : fail_within(rc, "manifest %s", key.text);
+}
+
 static int read_part(void *arg, unsigned worker, size_t index)
 {
     (void)worker;
@@ -65,13 +109,8 @@ static int read_part(void *arg, unsigned worker, size_t index)
     struct buffer object = {0};
     int rc = get_object(&object, manifest->storage, key.text, &manifest->root.parts[rank],
                         part_read->cancel);
-    struct part *read = rc == CKPT_OK ? mem_alloc(1, sizeof *read) : NULL;
     if (rc == CKPT_OK)
-        rc = read ? part_decode(read, &object) : CKPT_ENOMEM;
-    if (rc == CKPT_OK)
-        manifest->parts[rank] = read;
-    else
-        mem_free(read);
+        rc = keep_part(manifest, rank, &object);
     buffer_free(&object);
     return rc == CKPT_OK ? rc : fail_within(rc, "manifest %s", key.text);
 }
@@ -83,7 +122,8 @@ int manifest_reader_read_parts(struct manifest_reader *manifest, const bool *wan
     int rc = CKPT_OK;
     pthread_mutex_lock(&manifest->lock);
     for (uint32_t rank = 0; rc == CKPT_OK && rank < manifest->root.part_count; rank++)
-        if ((!wanted || wanted[rank]) && !manifest->parts[rank])
+        if ((!wanted || wanted[rank]) && !manifest->parts[rank] &&
+            root_has_part(&manifest->root, rank))
             rc = VEC_PUSH(&read.ranks, rank);
     if (rc == CKPT_OK)
         rc = parallel_for(read.ranks.count, storage_traits(manifest->storage)->concurrency,

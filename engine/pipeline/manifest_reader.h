@@ -27,6 +27,18 @@ int manifest_reader_open_bytes(struct manifest_reader *out, struct storage *stor
 int manifest_reader_read_parts(struct manifest_reader *manifest, const bool *wanted,
                                const cancel_flag *cancel);
 
+/* Thread-safe. Takes a part whose bytes came from elsewhere. */
+int manifest_reader_add_part(struct manifest_reader *manifest, uint32_t rank,
+                             const struct buffer *object);
+
+/* Thread-safe. Reads a part that lies under another save, or in another storage, unless it has it.
+ */
+int manifest_reader_fetch_part(struct manifest_reader *manifest, struct storage *storage,
+                               struct uid save, uint32_t rank, const cancel_flag *cancel);
+
+/* Thread-safe. */
+bool manifest_reader_has_part(struct manifest_reader *manifest, uint32_t rank);
+
 /* The piece behind one of an entry's tiles, whose part has been read. */
 int manifest_reader_piece(const struct stored_piece **piece, const struct manifest_reader *manifest,
                           const struct root_entry *entry, const struct tile *where);

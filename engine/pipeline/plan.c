@@ -184,7 +184,7 @@ int plan_cut(struct plan *plan)
 static struct stored_piece own_piece(const struct source *source)
 {
     struct stored_piece piece = {source->entry, source->region, source->chunks + source->own_first,
-                                 source->own_count};
+                                 source->own_count, source->flags & CKPT_PIECE_FROZEN};
     if (source->region.extent)
         return piece;
     piece.region.size = 0;
@@ -202,6 +202,16 @@ static struct replica checksum_replica(const struct source *source)
     return (struct replica){source->key, sum, source->entry.name};
 }
 
+/* Every holder adds its checksum, and the first takes its own away once for each of them. */
+static uint64_t balance_of(const struct source *source, const struct replica *replica)
+{
+    struct checksum keyed =
+        checksum_chain(checksum_of(&replica->key, sizeof replica->key), replica->contents);
+    uint64_t term;
+    memcpy(&term, &keyed, sizeof term);
+    return term - (source->holders.index == 0 ? term * source->holders.count : 0);
+}
+
 int plan_list(struct part *part, struct plan *plan)
 {
     VEC_EACH (planned, &plan->chunks)
@@ -215,8 +225,10 @@ int plan_list(struct part *part, struct plan *plan)
         /* An empty piece is listed, because it may be all that declares its entry. */
         if (source->own_count > 0 || source->region.size == 0)
             part->pieces[part->piece_count++] = own_piece(source);
-        if (source->holders.count > 1 && !(source->flags & CKPT_PIECE_LOWEST_RANK))
-            part->replicas[part->replica_count++] = checksum_replica(source);
+        if (source->holders.count <= 1 || (source->flags & CKPT_PIECE_LOWEST_RANK))
+            continue;
+        part->replicas[part->replica_count] = checksum_replica(source);
+        part->balance += balance_of(source, &part->replicas[part->replica_count++]);
     }
     return CKPT_OK;
 }

@@ -89,6 +89,12 @@ static int unpack(const uint8_t **raw, const struct chunk *chunk, const uint8_t 
     return CKPT_OK;
 }
 
+int reader_unpack(const uint8_t **raw, const struct chunk *chunk, const uint8_t *stored,
+                  struct scratch *scratch)
+{
+    return unpack(raw, chunk, stored, chunk->stored_size, false, scratch);
+}
+
 /* Reads into `scratch->stored`, which then starts at `*start`: that may have moved back for
  * alignment.
  */

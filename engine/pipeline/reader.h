@@ -38,6 +38,10 @@ struct read_request {
 /* Reorders `wanted`. */
 int reader_run(const struct read_request *request, struct fetch_list *wanted);
 
+/* Decodes and checks stored bytes that came from elsewhere. `*raw` lies in them or in `scratch`. */
+int reader_unpack(const uint8_t **raw, const struct chunk *chunk, const uint8_t *stored,
+                  struct scratch *scratch);
+
 /* Reads one chunk into `scratch->stored` and decodes it into `scratch->decoded`; CKPT_ECORRUPT if
  * it is bad. */
 int reader_fetch_one(struct storage *storage, const struct chunk *chunk, bool check_sha256,

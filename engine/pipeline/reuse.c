@@ -30,6 +30,7 @@ int reuse_set_build(struct reuse_set *reuse_set, struct state *state, uint64_t b
         TRY(state_find_run(&run, state, cache_sources[i].run));
         const struct checkpoint_state *checkpoint = run ? run_find(run, cache_sources[i].id) : NULL;
         if (checkpoint && checkpoint->state == CKPT_STATE_LIVE &&
+            checkpoint->references.since < began_at &&
             uid_equal(checkpoint->references.save, cache_sources[i].save))
             reuse_set->live[reuse_set->live_count++] = cache_sources[i].save;
     }

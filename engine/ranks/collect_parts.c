@@ -18,6 +18,8 @@ struct found_part {
 struct part_collector {
     struct transaction *transaction;
     struct assembly *assembly;
+    const struct part_wait *wait;
+    bool *awaited;        /* by rank */
     pthread_mutex_t lock; /* of `assembly` */
     VEC(struct found_part) arrived;
     size_t missing;
@@ -26,7 +28,7 @@ struct part_collector {
 
 static bool has_part(const struct part_collector *collector, size_t rank)
 {
-    return collector->assembly->root.parts[rank].size != 0;
+    return collector->assembly->root.parts[rank].size != 0 || !collector->awaited[rank];
 }
 
 static int note_object(void *arg, const char *key, uint64_t size)
@@ -149,6 +151,9 @@ static int poll_parts(struct part_collector *collector)
                                                  (double)timeout_ms / 1e3));
         if (now - looked >= LOG_POLL_MS) {
             TRY(check_still_open(collector->transaction));
+            const struct part_wait *wait = collector->wait;
+            int rc = wait->check ? wait->check(wait->arg, collector->missing) : CKPT_OK;
+            TRY(rc == CKPT_ETIMEDOUT ? blame_missing(collector, rc) : rc);
             looked = now;
         }
         TRY(backoff_sleep(&delay_ms, signal_poll_limit_ms(now - started),
@@ -156,15 +161,27 @@ static int poll_parts(struct part_collector *collector)
     }
 }
 
-int collect_parts(struct transaction *transaction, struct assembly *assembly)
+int collect_parts(struct transaction *transaction, struct assembly *assembly,
+                  const struct part_wait *wait)
 {
-    struct part_collector collector = {
-        .transaction = transaction, .assembly = assembly, .missing = assembly->root.part_count - 1};
+    size_t part_count = assembly->root.part_count;
+    struct part_collector collector = {.transaction = transaction,
+                                       .assembly = assembly,
+                                       .wait = wait,
+                                       .awaited = mem_alloc(part_count, sizeof(bool))};
+    if (!collector.awaited)
+        return CKPT_ENOMEM;
+    for (size_t i = 0; i < (wait->parts ? wait->part_count : part_count); i++) {
+        size_t rank = wait->parts ? wait->parts[i] : i;
+        collector.awaited[rank] = true;
+        collector.missing += !has_part(&collector, rank);
+    }
     pthread_mutex_init(&collector.lock, NULL);
     struct failure result = {0};
     failure_keep(&result, poll_parts(&collector));
     pthread_mutex_destroy(&collector.lock);
     VEC_FREE(&collector.arrived);
+    mem_free(collector.awaited);
     /* Whoever aborts a save deletes its parts, perhaps between our listing and our read. */
     if (result.status == CKPT_ENOTFOUND) {
         TRY(log_confirm_end(&transaction->store->log, &transaction->meter->cancel));

@@ -70,6 +70,15 @@ static int call_comm(struct group *group, comm_call call, const void *send, void
     return rc == CKPT_OK ? rc : fail_within(rc, "the ranks could not reach each other");
 }
 
+int group_exchange(struct group *group, const ckpt_message *messages, size_t count)
+{
+    if (count == 0)
+        return CKPT_OK;
+    ckpt_error_set(CKPT_EIO, "no reason was given");
+    int rc = failure_keep(group->broken, group->comm.exchange(group->comm.arg, messages, count));
+    return rc == CKPT_OK ? rc : fail_within(rc, "the ranks could not reach each other");
+}
+
 int group_request(struct group *group, void *bytes, size_t size, group_answer_fn answer, void *arg)
 {
     const ckpt_comm *comm = &group->comm;
@@ -291,4 +300,43 @@ void rank_bytes_free(struct rank_bytes *rank_bytes)
 {
     buffer_free(&rank_bytes->bytes);
     mem_free(rank_bytes->by_rank);
+}
+
+/* A slice is the number of bytes that it carries, and then those. */
+static void keep_slices(void *by_rank, void *all, size_t size, uint32_t world_size)
+{
+    for (uint32_t rank = 0; by_rank && rank < world_size; rank++) {
+        struct cursor in = cursor_over((uint8_t *)all + rank * size, size);
+        size_t used = cursor_u32(&in);
+        buffer_put((struct buffer *)by_rank + rank, in.at, min_u64(used, in.left));
+    }
+    memset(all, 0, size * world_size);
+}
+
+int group_gather(struct buffer **by_rank, struct group *group, int status, const struct buffer *own)
+{
+    bool leads = group->comm.rank == 0;
+    *by_rank = leads ? mem_alloc(group->comm.world_size, sizeof **by_rank) : NULL;
+    if (status == CKPT_OK)
+        status = leads && !*by_rank ? CKPT_ENOMEM : buffer_status(own);
+    uint64_t most = own->size;
+    TRY(group_max(group, status, &most));
+    const size_t room = GROUP_SLICE_BYTES - sizeof(uint32_t);
+    for (size_t at = 0; at < most; at += room) {
+        uint8_t slice[GROUP_SLICE_BYTES] = {0};
+        uint32_t used = (uint32_t)min_u64(own->size - min_u64(at, own->size), room);
+        memcpy(slice, &used, sizeof used);
+        if (used > 0)
+            memcpy(slice + sizeof used, own->data + at, used);
+        TRY(group_request(group, slice, sizeof used + min_u64(most - at, room), keep_slices,
+                          *by_rank));
+    }
+    return CKPT_OK;
+}
+
+void group_free_gathered(struct buffer *by_rank, const struct group *group)
+{
+    for (uint32_t rank = 0; by_rank && rank < group->comm.world_size; rank++)
+        buffer_free(&by_rank[rank]);
+    mem_free(by_rank);
 }

@@ -56,6 +56,15 @@ struct rank_bytes {
 int group_collect(struct rank_bytes *rank_bytes, struct group *group, int status, ckpt_bytes own);
 void rank_bytes_free(struct rank_bytes *rank_bytes);
 
+/* Agrees on `status`, then gives rank 0 the bytes of all, as a buffer for each rank, and the others
+ * NULL. If rank 0 runs out of memory for them, only it hears of that, from their status. */
+int group_gather(struct buffer **by_rank, struct group *group, int status,
+                 const struct buffer *own);
+void group_free_gathered(struct buffer *by_rank, const struct group *group);
+
+/* Starts the messages and waits for them. A failure breaks the group. */
+int group_exchange(struct group *group, const ckpt_message *messages, size_t count);
+
 /* Agrees on `status` and the step, and sets on every rank the flags that are set on any. */
 int group_compare(struct group *group, int status, int64_t step, uint32_t *flags);
 

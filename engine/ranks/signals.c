@@ -43,6 +43,7 @@ int signal_send(const struct transaction *transaction, const char *name, bool en
     buffer_put_varint(&object, (uint64_t)status);
     buffer_put_text(&object, message);
     buffer_put(&object, &transaction->request.description.summary.id, sizeof(struct uid));
+    buffer_put(&object, &transaction->request.description.summary.claim, sizeof(struct uid));
     buffer_put_varint(&object, reuse_set->began_at);
     buffer_put_varint(&object, reuse_set->may_reuse);
     buffer_put_varint(&object, reuse_set->live_count);
@@ -76,6 +77,7 @@ static int decode_signal(struct transaction *transaction, const struct buffer *o
     int status = (int)cursor_varint(&in, INT32_MAX);
     const char *message = cursor_text(&in, transaction->request.arena);
     cursor_get(&in, &transaction->request.description.summary.id, sizeof(struct uid));
+    cursor_get(&in, &transaction->request.description.summary.claim, sizeof(struct uid));
     if (!is_end)
         return decode_reuse_set(&transaction->reuse_set, &in);
     if (in.status != CKPT_OK)
@@ -107,11 +109,17 @@ static int check_heartbeat(struct heartbeat_watch *watch, struct transaction *tr
     return fail(CKPT_ETIMEDOUT, "rank 0 has been silent for %.1f s", (double)timeout_ms / 1e3);
 }
 
-/* The more ranks poll, the less often each does. Rank 0 takes that much longer over their parts. */
+/* Rank 0 takes that much longer over their parts. */
+int64_t signal_shortest_poll_ms(uint32_t world_size)
+{
+    return (int64_t)min_u64(world_size / FOLLOWER_POLLS_PER_MS + 1, SLOWEST_FOLLOWER_POLL_MS);
+}
+
 static int64_t shortest_poll_ms(const struct transaction *transaction)
 {
-    uint32_t world_size = transaction->request.description.summary.world_size;
-    return (int64_t)min_u64(world_size / FOLLOWER_POLLS_PER_MS + 1, SLOWEST_FOLLOWER_POLL_MS);
+    const struct summary *summary = &transaction->request.description.summary;
+    return signal_shortest_poll_ms(summary->world_size /
+                                   (uint32_t)max_u64(summary->share.count, 1));
 }
 
 /* Polls for as long as rank 0 is alive. A cancel counts only after `grace_ms`. */
@@ -190,6 +198,28 @@ int signal_put_hello(ckpt_store *store, struct uid token)
 {
     struct buffer object = begin_signal();
     return put_signal(store, token, SIGNAL_HELLO, &object);
+}
+
+int signal_elect(uint32_t *first, ckpt_store *store, struct uid token, uint32_t rank)
+{
+    struct object_key key = key_of_signal(token, SIGNAL_NODE);
+    struct buffer object = begin_signal();
+    buffer_put_varint(&object, rank);
+    int rc = envelope_seal(&object);
+    if (rc == CKPT_OK)
+        rc = storage_put(store->storage, key.text, &(ckpt_bytes){object.data, object.size}, 1,
+                         CKPT_PUT_IF_ABSENT, NULL);
+    if (rc == CKPT_OK || rc == CKPT_EEXISTS)
+        rc = storage_get_all(store->storage, key.text, SIGNAL_SIZE_HINT, OBJECT_MAX_BYTES, &object,
+                             NULL);
+    struct cursor in;
+    if (rc == CKPT_OK && (rc = envelope_open(&in, &object, OBJECT_SIGNAL)) == CKPT_OK) {
+        cursor_varint(&in, INT64_MAX);
+        *first = (uint32_t)cursor_varint(&in, CKPT_MAX_RANKS);
+        rc = cursor_finish(&in);
+    }
+    buffer_free(&object);
+    return rc;
 }
 
 int signal_find_hello(ckpt_store *store, struct uid token)

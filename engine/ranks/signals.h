@@ -11,6 +11,9 @@
 /* Polling slows with the wait, so it adds a small share to it and costs few requests. */
 int64_t signal_poll_limit_ms(int64_t waited_ms);
 
+/* The more ranks poll one store, the less often each does. */
+int64_t signal_shortest_poll_ms(uint32_t world_size);
+
 /* Rank 0: tells the others that they may write, or with `ended` how the save ended. */
 int signal_send(const struct transaction *transaction, const char *name, bool ended, int status);
 
@@ -27,6 +30,10 @@ int signal_await_outcome(struct transaction *transaction);
  * store. Without it they get CKPT_ENOTFOUND. */
 int signal_put_hello(ckpt_store *store, struct uid token);
 int signal_find_hello(ckpt_store *store, struct uid token);
+
+/* Gives the first rank that made this call in this store, so ranks that get the same see the same.
+ */
+int signal_elect(uint32_t *first, ckpt_store *store, struct uid token, uint32_t rank);
 
 void signal_remove(ckpt_store *store, struct uid save, const char *name);
 

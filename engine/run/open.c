@@ -3,9 +3,11 @@
 #include "engine/run/open.h"
 
 #include "engine/gather/setup.h"
+#include "engine/nodes/census.h"
 #include "engine/ranks/signals.h"
+#include "engine/run/blind.h"
+#include "engine/run/open_mirror.h"
 #include "engine/state/refs.h"
-#include "engine/sync/copy.h"
 
 #include <string.h>
 
@@ -23,6 +25,7 @@ enum {
 /* What must be the same on every rank. */
 struct gather_settings {
     uint64_t transport, writers, window_bytes;
+    uint64_t allows_nodes;
 };
 
 /* What rank 0 tells the others. The run's name follows it. They know its store by its hello signal,
@@ -70,11 +73,23 @@ static int connect_ranks(ckpt_run *run, const ckpt_run_options *options)
     return group_init(&run->group, &comm, &run->gather.window.broken);
 }
 
+/* Whether each node may have a folder of its own. */
+static bool allows_nodes(const ckpt_run *run)
+{
+    return !run_gathers(run) && run_is_job(run) &&
+           (run->options.mirror || (run->options.flags & CKPT_RUN_NODE_LOCAL));
+}
+
 static int check_gather_settings(const ckpt_run *run)
 {
     const ckpt_comm *comm = &run->gather.window.comm;
     if (comm->flags & ~(uint64_t)CKPT_COMM_CREATE_NCCL)
         return fail(CKPT_EUNSUPPORTED, "the communicator has a flag that this release lacks");
+    if ((run->options.flags & CKPT_RUN_NODE_LOCAL) &&
+        (!allows_nodes(run) || group_lacks_collectives(&run->group)))
+        return fail(CKPT_EINVAL,
+                    "node-local disks are for a training job that has collectives, and "
+                    "does not gather");
     if (!run_gathers(run))
         return run->options.writers || run->options.window_bytes
                    ? fail(CKPT_EINVAL, "writers and a window are for a run that gathers")
@@ -92,12 +107,19 @@ static int check_gather_settings(const ckpt_run *run)
 static struct gather_settings gather_settings_of(const ckpt_run *run)
 {
     return (struct gather_settings){transport_of(run), run->options.writers,
-                                    run->gather.window.size};
+                                    run->gather.window.size, allows_nodes(run)};
 }
 
 static bool may_write(const ckpt_run *run)
 {
     return !(run->store->options.flags & CKPT_STORE_READ_ONLY);
+}
+
+/* Until the nodes are known, any disk may be one of several. */
+static int blame_if_apart(const ckpt_run *run, int status)
+{
+    return allows_nodes(run) && run->group.comm.all_gather ? node_blame(run->store, status)
+                                                           : status;
 }
 
 static int look_at_last_record(void *arg, struct state *state)
@@ -114,7 +136,7 @@ static int compose_handshake(struct buffer *bytes, ckpt_run *run)
     TRY(random_fill(&run->token, sizeof run->token));
     own.token = run->token;
     if (own.has_hello)
-        TRY(signal_put_hello(run->store, own.token));
+        TRY(blame_if_apart(run, signal_put_hello(run->store, own.token)));
     else if (run_gathers(run)) /* other read-only ranks may each load from a copy of their own */
         TRY(log_look(&run->store->log, look_at_last_record, &own, NULL));
     buffer_put(bytes, &own, sizeof own);
@@ -130,6 +152,9 @@ static int accept_handshake(struct handshake *handshake, ckpt_run *run, const st
     if (strcmp(name, run->name) != 0)
         return fail(CKPT_EINVAL, "it opened the run \"%s\", and rank 0 \"%s\"", run->name, name);
     struct gather_settings own = gather_settings_of(run);
+    if (handshake->settings.allows_nodes != own.allows_nodes && !run_gathers(run) &&
+        handshake->settings.transport == NO_GATHER)
+        return fail(CKPT_EINVAL, "every rank or none must be given the mirror, or node_local");
     if (memcmp(&handshake->settings, &own, sizeof own) != 0)
         return fail(CKPT_EINVAL, "its options for gathering are not those of rank 0");
     return CKPT_OK;
@@ -154,8 +179,9 @@ static int find_store(const ckpt_run *run, const struct handshake *handshake)
         (handshake->last_record > 0 && !has_last_record(run->store, handshake)))
         return fail(CKPT_EINVAL,
                     "%s is not the store that rank 0 sees: give every rank the same path on a "
-                    "shared filesystem or an s3:// address, or have the run gather",
-                    store_address(run->store));
+                    "shared filesystem or an s3:// address; or, for a disk in each node, give the "
+                    "run a mirror or node_local; or have the run gather",
+                    node_label(run->store).text);
     return rc == CKPT_OK && handshake->has_hello && may_write(run)
                ? store_prepare_write(run->store, NULL)
                : rc;
@@ -173,6 +199,44 @@ static int confirm_hello(bool *lost, ckpt_run *run, const struct handshake *hand
     return group_any(&run->group, lost);
 }
 
+struct share_query {
+    const char *run;
+    bool found;
+};
+
+static int look_for_shares(void *arg, struct state *state)
+{
+    struct share_query *query = arg;
+    const struct run_state *run;
+    TRY(state_read_run(&run, state, query->run));
+    VEC_EACH (checkpoint, &run->checkpoints)
+        query->found |= checkpoint_exists(checkpoint) && summary_is_share(&checkpoint->summary);
+    VEC_EACH (held, &run->held_saves)
+        query->found |= summary_is_share(&held->summary);
+    return CKPT_OK;
+}
+
+/* Ranks that only read cannot look for each other's folders, and need to only if those have shares.
+ */
+static int find_nodes(ckpt_run *run, bool missed)
+{
+    struct share_query query = {.run = run->name, .found = missed};
+    if (!may_write(run)) {
+        TRY(group_agree(&run->group, log_look(&run->store->log, look_for_shares, &query, NULL)));
+        TRY(group_any(&run->group, &query.found));
+    }
+    if (!query.found)
+        return CKPT_OK;
+    run->nodes = (struct nodes){
+        .group = &run->group, .disk = run->store, .mirror = run->options.mirror, .run = run->name};
+    TRY(nodes_find(&run->nodes, run->token));
+    if (run->nodes.map.count == 1) /* the hello was only slow to show */
+        nodes_free(&run->nodes);
+    else
+        run->history = run->nodes.history;
+    return CKPT_OK;
+}
+
 /* Ranks that gather can do without the store. */
 static int seek_store(bool *sees_store, bool *hello_lost, ckpt_run *run,
                       const struct handshake *handshake)
@@ -184,6 +248,8 @@ static int seek_store(bool *sees_store, bool *hello_lost, ckpt_run *run,
     TRY(group_any(&run->group, &missed));
     if (missed)
         TRY(confirm_hello(hello_lost, run, handshake));
+    if (!*hello_lost && allows_nodes(run))
+        return find_nodes(run, missed);
     if (!missed || *hello_lost || run_gathers(run))
         return CKPT_OK;
     return group_agree(&run->group, failure_raise(&own));
@@ -247,7 +313,7 @@ static int prepare_to_gather(ckpt_run *run, bool sees_store)
     run->part_number =
         (uint32_t)rank_list_find(&run->gather.writer_set.part_ranks, run->group.comm.rank);
     run->part_count = (uint32_t)run->gather.writer_set.part_ranks.count;
-    return CKPT_OK;
+    return blind_survey_disks(run);
 }
 
 /* Collective. `status` is each rank's so far. */
@@ -259,7 +325,7 @@ static int join_ranks(ckpt_run *run, int status)
     /* A job should learn of an unwritable store now, and not an hour later at its first save. */
     if (status == CKPT_OK && may_write(run) && run->group.comm.rank == 0 &&
         (run_is_job(run) || is_collective))
-        status = store_prepare_write(run->store, NULL);
+        status = blame_if_apart(run, store_prepare_write(run->store, NULL));
     TRY(is_collective ? shake_hands(&sees_store, run, status) : status);
     return run_gathers(run) ? prepare_to_gather(run, sees_store) : CKPT_OK;
 }
@@ -270,7 +336,8 @@ static int run_new(ckpt_run **out, ckpt_store *store)
     if (!run)
         return CKPT_ENOMEM;
     run->references = 1;
-    run->store = store_retain(store);
+    run->store = run->history = store_retain(store);
+    run->blind_step = -1;
     run->saved_at_ms = clock_steady_ms();
     chunk_cache_init(&run->cache);
     from_device_init(&run->from_device);
@@ -327,7 +394,9 @@ static int check_job_is_new(const ckpt_run *run)
 static int configure(ckpt_run *run, const char *name, const ckpt_run_options *options)
 {
     TRY(flags_check(options->flags, CKPT_RUN_IMPORT | CKPT_RUN_SET_POLICY |
-                                        CKPT_RUN_SET_MIRROR_POLICY | CKPT_RUN_GATHER));
+                                        CKPT_RUN_SET_MIRROR_POLICY | CKPT_RUN_GATHER |
+                                        CKPT_RUN_NODE_LOCAL));
+    TRY(options->mirror ? store_check(options->mirror) : CKPT_OK);
     TRY(run_name_check(name));
     if (options->every_steps < 0 || options->every_ms < 0)
         return fail(CKPT_EINVAL, "the interval between saves cannot be negative");
@@ -368,25 +437,6 @@ int run_new_private(ckpt_run **out, ckpt_store *store, const char *name)
     return rc;
 }
 
-static int open_mirror(ckpt_run *run, const ckpt_run_options *options)
-{
-    bool has_rules =
-        options->mirror_rule_count > 0 || (options->flags & CKPT_RUN_SET_MIRROR_POLICY);
-    if (!options->mirror)
-        return has_rules ? fail(CKPT_EINVAL, "a mirror's policy was given without a mirror")
-                         : CKPT_OK;
-    TRY(store_check(options->mirror));
-    TRY(copy_check_distinct(run->store, options->mirror));
-    struct policy policy;
-    TRY(policy_copy(&policy, options->mirror_rules, options->mirror_rule_count, &run->arena));
-    run->mirror_store = store_retain(options->mirror);
-    if (run->group.comm.rank != 0 || (run->store->options.flags & CKPT_STORE_READ_ONLY))
-        return CKPT_OK;
-    TRY(mirror_start(&run->mirror, run->store, run->mirror_store, run->name,
-                     has_rules ? &policy : NULL, run->job_policy.request.given));
-    return predecessors_read_mirror(&run->predecessors, run->store, run->mirror_store, run->name);
-}
-
 int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
                   const ckpt_run_options *options)
 {
@@ -400,8 +450,10 @@ int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
     int rc = connect_ranks(opened, &settings);
     if (rc == CKPT_OK)
         rc = join_ranks(opened, configure(opened, name, &settings));
+    if (rc == CKPT_OK && run_has_nodes(opened))
+        rc = census_take_afresh(&opened->nodes);
     if (rc == CKPT_OK)
-        rc = group_agree(&opened->group, open_mirror(opened, &settings));
+        rc = run_open_mirror(opened, &settings);
     if (rc == CKPT_OK)
         *run = opened;
     else

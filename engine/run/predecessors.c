@@ -19,9 +19,11 @@ struct predecessor_query {
     struct predecessor latest, fuller, same_step;
 };
 
-static struct predecessor predecessor_of(const struct checkpoint_state *checkpoint)
+static struct predecessor predecessor_of(const struct checkpoint_state *checkpoint,
+                                         bool is_share_wanted)
 {
-    if (!checkpoint || !checkpoint_exists(checkpoint))
+    if (!checkpoint || !checkpoint_exists(checkpoint) ||
+        (summary_is_share(&checkpoint->summary) && !is_share_wanted))
         return (struct predecessor){0};
     return (struct predecessor){checkpoint->summary, checkpoint->references.save, checkpoint->root};
 }
@@ -34,11 +36,11 @@ static int look_at_predecessors(void *arg, struct state *state)
     if (!run)
         return CKPT_OK;
     const struct checkpoint_state *whole = run_last(run, true);
-    query->latest = predecessor_of(whole ? whole : run_last(run, false));
+    query->latest = predecessor_of(whole ? whole : run_last(run, false), false);
     if (uid_is_set(query->latest.summary.fuller))
-        query->fuller = predecessor_of(run_find(run, query->latest.summary.fuller));
+        query->fuller = predecessor_of(run_find(run, query->latest.summary.fuller), false);
     if (uid_is_set(query->same_step_id))
-        query->same_step = predecessor_of(run_find(run, query->same_step_id));
+        query->same_step = predecessor_of(run_find(run, query->same_step_id), true);
     return CKPT_OK;
 }
 
@@ -57,7 +59,7 @@ static int read_outline(struct known_outline *out, ckpt_store *store,
         return CKPT_OK;
     outline_free(&out->outline);
     *out = (struct known_outline){.step = predecessor->summary.step};
-    if (!uid_is_set(predecessor->summary.id))
+    if (!uid_is_set(predecessor->summary.id) || store->disk)
         return CKPT_OK;
     struct manifest_reader manifest;
     int rc = manifest_reader_open(&manifest, store->storage, predecessor->save, &predecessor->root,
@@ -130,7 +132,7 @@ static int compare_contents(bool *same, struct assembly *assembly,
     const struct description *before = &first->root.description;
     struct checksum digest = {0};
     for (size_t rank = 0; rank < first->root.part_count; rank++)
-        TRY(part_add_digest(&digest, first->parts[rank]));
+        TRY(first->parts[rank] ? part_add_digest(&digest, first->parts[rank]) : CKPT_OK);
     *same = checksum_equal(digest, assembly->digest) &&
             uid_equal(description->summary.base, before->summary.base) &&
             (!*description->metadata || !*before->metadata ||
@@ -141,9 +143,9 @@ static int compare_contents(bool *same, struct assembly *assembly,
     return CKPT_OK;
 }
 
-static int repeats(bool *same, ckpt_store *store, struct save_request *request,
-                   struct assembly *assembly, const struct predecessor *first,
-                   const cancel_flag *cancel)
+static int compare_with(bool *same, ckpt_store *store, struct save_request *request,
+                        struct assembly *assembly, const struct predecessor *first,
+                        const cancel_flag *cancel)
 {
     struct manifest_reader manifest;
     int rc =
@@ -183,6 +185,62 @@ static int read_predecessors(struct predecessors *predecessors, ckpt_store *stor
     return read_outline(&predecessors->fuller, store, &query->fuller, cancel);
 }
 
+int predecessors_list_unknown(struct uid ids[2], const struct predecessors *predecessors,
+                              ckpt_store *history, const char *run)
+{
+    struct predecessor_query query = {.run = run};
+    TRY(log_look(&history->log, look_at_predecessors, &query, NULL));
+    ids[0] = query.latest.summary.id;
+    ids[1] = query.fuller.summary.id;
+    for (size_t i = 0; i < 2; i++)
+        if (uid_equal(ids[i], (i == 0 ? predecessors->latest : predecessors->fuller).id))
+            ids[i] = (struct uid){0};
+    return CKPT_OK;
+}
+
+int predecessors_learn(struct predecessors *predecessors, size_t index, const struct root *root)
+{
+    struct known_outline *known = index == 0 ? &predecessors->latest : &predecessors->fuller;
+    known->id = (struct uid){0};
+    TRY(outline_of_root(&known->outline, root));
+    known->id = root->description.summary.id;
+    known->step = root->description.summary.step;
+    return CKPT_OK;
+}
+
+static int judge(struct predecessors *predecessors, const struct predecessor_query *query,
+                 const struct save_request *request, struct summary *summary)
+{
+    TRY(check_same_model(predecessors, request));
+    if (summary_is_after(summary, &query->latest.summary))
+        summary->fuller = find_fuller(predecessors, query, summary->logical_bytes);
+    return CKPT_OK;
+}
+
+int predecessors_judge(struct predecessors *predecessors, ckpt_store *history,
+                       struct save_request *request, const struct coverage *coverage)
+{
+    struct summary *summary = &request->description.summary;
+    struct predecessor_query query = {.run = request->description.run};
+    TRY(read_predecessors(predecessors, history, &query, NULL));
+    TRY(coverage_describe(&predecessors->own.outline, &summary->logical_bytes, coverage));
+    TRY(judge(predecessors, &query, request, summary));
+    predecessors->own.id = summary->id;
+    predecessors->own.step = summary->step;
+    return CKPT_OK;
+}
+
+int predecessors_compare(bool *repeats, ckpt_store *store, struct save_request *request,
+                         struct assembly *assembly, const cancel_flag *cancel)
+{
+    struct predecessor_query query = {.run = request->description.run,
+                                      .same_step_id = request->same_step};
+    TRY(log_look_from(&store->log, 0, look_at_predecessors, &query, cancel));
+    return uid_is_set(query.same_step.save)
+               ? compare_with(repeats, store, request, assembly, &query.same_step, cancel)
+               : CKPT_OK;
+}
+
 int predecessors_place(struct predecessors *predecessors, ckpt_store *store,
                        struct save_request *request, struct assembly *assembly,
                        const cancel_flag *cancel)
@@ -192,12 +250,10 @@ int predecessors_place(struct predecessors *predecessors, ckpt_store *store,
                                       .same_step_id = request->same_step};
     TRY(read_predecessors(predecessors, store, &query, cancel));
     TRY(outline_of_root(&predecessors->own.outline, &assembly->root));
-    TRY(check_same_model(predecessors, request));
-    if (summary_is_after(summary, &query.latest.summary))
-        summary->fuller = find_fuller(predecessors, &query, summary->logical_bytes);
+    TRY(judge(predecessors, &query, request, summary));
     bool same = false;
     if (uid_is_set(query.same_step.save))
-        TRY(repeats(&same, store, request, assembly, &query.same_step, cancel));
+        TRY(compare_with(&same, store, request, assembly, &query.same_step, cancel));
     if (same) {
         const struct summary *first = &query.same_step.summary;
         summary->id = first->id;

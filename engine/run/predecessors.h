@@ -5,6 +5,7 @@
 
 #include "engine/manifest/assemble.h"
 #include "engine/manifest/outline.h"
+#include "engine/nodes/coverage.h"
 #include "engine/state/admission.h"
 #include "engine/store/store.h"
 
@@ -37,6 +38,21 @@ bool predecessors_may_take_over(const struct save_request *request);
 int predecessors_place(struct predecessors *predecessors, ckpt_store *store,
                        struct save_request *request, struct assembly *assembly,
                        const cancel_flag *cancel);
+
+/* Its two halves, for a save on several nodes. The first goes by its declared pieces and the job's
+ * history, before anything is written. The second compares one node's share with its share of
+ * `same_step`.
+ */
+int predecessors_judge(struct predecessors *predecessors, ckpt_store *history,
+                       struct save_request *request, const struct coverage *coverage);
+int predecessors_compare(bool *repeats, ckpt_store *store, struct save_request *request,
+                         struct assembly *assembly, const cancel_flag *cancel);
+
+/* A history in memory has no roots. So these give the ids of the checkpoints that the next save is
+ * to be compared with, or none where their outlines are known, and then take their roots. */
+int predecessors_list_unknown(struct uid ids[2], const struct predecessors *predecessors,
+                              ckpt_store *history, const char *run);
+int predecessors_learn(struct predecessors *predecessors, size_t index, const struct root *root);
 
 void predecessors_free(struct predecessors *predecessors);
 

@@ -4,6 +4,7 @@
 #include "engine/store/damage_recheck.h"
 #include "engine/store/lookup.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 char *run_address(const ckpt_run *run, const char *ref)
@@ -25,11 +26,21 @@ struct resolver {
     const char *address; /* or NULL for the newest */
     unsigned ref_flags;
     ckpt_state wanted;
+    bool wants_share;
     const struct map *passed;
+    struct standings standings; /* of the run, if it has a mirror */
+    uint64_t local_generation;  /* that the local offer has in the mirror */
     struct resolution best, offered;
     bool all_damaged; /* the last store was read, but has no whole checkpoint to be "latest" */
     bool settled;
 };
+
+/* A run's own checkpoints are in its history, and those of other runs on rank 0's disk. */
+static ckpt_store *local_log_of(const ckpt_run *run, const char *address)
+{
+    return !address || strcmp(refs_run_name(address).text, run->name) == 0 ? run->history
+                                                                           : run->store;
+}
 
 static int offer(struct resolver *resolver, const struct run_state *run,
                  const struct checkpoint_state *checkpoint)
@@ -61,17 +72,31 @@ static int look_at_newest(void *arg, struct state *state)
     TRY(state_find_run(&run, state, resolver->run->name));
     for (size_t i = run ? run->checkpoints.count : 0; i-- > 0;) {
         const struct checkpoint_state *checkpoint = &run->checkpoints.items[i];
-        if (checkpoint->state == resolver->wanted &&
+        if ((resolver->wants_share ? checkpoint_exists(checkpoint)
+                                   : checkpoint->state == resolver->wanted) &&
+            summary_is_share(&checkpoint->summary) == resolver->wants_share &&
+            !standings_set_aside(&resolver->standings, checkpoint->summary.id) &&
             !map_get(resolver->passed, &checkpoint->references.save, sizeof(struct uid)))
             return offer(resolver, run, checkpoint);
     }
     return CKPT_OK;
 }
 
-/* Of two copies of one checkpoint: live before damaged, and that before removed. */
+/* Of two copies of one checkpoint: whole before a share, live before damaged, and that before
+ * removed. */
 static bool is_less_damaged(const struct list_item *a, const struct list_item *b)
 {
-    return a->info.state < b->info.state;
+    return a->info.state < b->info.state ||
+           (b->info.share_count > 0 && a->info.state != CKPT_STATE_REMOVED);
+}
+
+/* Only a job on several nodes can put another run's shares together. */
+static bool is_usable(const struct resolver *resolver, const struct list_item *local)
+{
+    const ckpt_run *run = resolver->run;
+    if (local->info.share_count > 0)
+        return run_has_nodes(run) && local_log_of(run, resolver->address) == run->store;
+    return !standings_set_aside(&resolver->standings, local->description.summary.id);
 }
 
 /* Whether the mirror's offer beats the local one, which wins a tie because it is nearer. */
@@ -83,8 +108,12 @@ static bool is_preferred(const struct resolver *resolver)
         return remote != NULL;
     if (uid_equal(local->description.summary.id, remote->description.summary.id))
         return is_less_damaged(remote, local);
+    if (!is_usable(resolver, local))
+        return true;
+    struct summary placed = local->description.summary;
+    placed.generation = resolver->local_generation;
     if (!resolver->address || !refs_is_best(resolver->address))
-        return summary_is_after(&remote->description.summary, &local->description.summary);
+        return summary_is_after(&remote->description.summary, &placed);
     return resolver->offered.score != resolver->best.score
                ? resolver->offered.score < resolver->best.score
                : remote->info.step < local->info.step;
@@ -98,6 +127,30 @@ static int consult(ckpt_store *store, struct resolver *resolver, log_look_fn loo
     return log_look_from(&store->log, 0, look, resolver, NULL);
 }
 
+static int look_at_generation(void *arg, struct state *state)
+{
+    struct resolver *resolver = arg;
+    const struct list_item *local = resolution_item(&resolver->best);
+    const struct run_state *mirrored;
+    TRY(state_read_run(&mirrored, state, local->description.run));
+    resolver->local_generation = standing_generation(mirrored, &local->description.summary);
+    return CKPT_OK;
+}
+
+static int read_standings(struct resolver *resolver)
+{
+    ckpt_run *run = resolver->run;
+    if (!run->mirror_store)
+        return CKPT_OK;
+    struct run_name name = refs_run_name(resolver->address ? resolver->address : run->name);
+    ckpt_store *local = local_log_of(run, resolver->address);
+    TRY(log_read_on(&local->log, NULL));
+    int rc = log_read_on(&run->mirror_store->log, NULL);
+    TRY(rc == CKPT_OK ? rc : fail_within(rc, "the mirror cannot be read"));
+    return standings_read(&resolver->standings, local, run->mirror_store, name.text,
+                          mirror_own_claim(run->mirror));
+}
+
 static int consult_mirror(struct resolver *resolver, log_look_fn look)
 {
     resolver->all_damaged = false;
@@ -106,6 +159,9 @@ static int consult_mirror(struct resolver *resolver, log_look_fn look)
         return resolver->best.list ? CKPT_OK : fail_within(rc, "the mirror");
     if (rc != CKPT_OK && rc != CKPT_ENOTFOUND)
         return fail_within(rc, "the mirror cannot be read");
+    if (rc == CKPT_OK && resolver->best.list)
+        TRY(log_look_from(&resolver->run->mirror_store->log, 0, look_at_generation, resolver,
+                          NULL));
     if (rc == CKPT_OK && is_preferred(resolver)) {
         resolution_free(&resolver->best);
         resolver->best = resolver->offered;
@@ -118,16 +174,20 @@ static int consult_mirror(struct resolver *resolver, log_look_fn look)
 static int choose(struct resolution *out, struct resolver *resolver, log_look_fn look)
 {
     struct failure local = {0};
-    int rc = failure_keep(&local, consult(resolver->run->store, resolver, look));
+    int rc = read_standings(resolver);
+    if (rc == CKPT_OK)
+        rc = failure_keep(&local,
+                          consult(local_log_of(resolver->run, resolver->address), resolver, look));
     resolver->best = resolver->offered;
     resolver->offered = (struct resolution){0};
-    if (resolver->run->mirror_store &&
+    if (resolver->run->mirror_store && !resolver->wants_share &&
         (rc == CKPT_OK || rc == CKPT_ENOTFOUND || resolver->all_damaged)) {
         rc = consult_mirror(resolver, look);
         if (rc == CKPT_OK && !resolver->best.list)
             rc = failure_raise(&local);
     }
     resolution_free(&resolver->offered);
+    standings_free(&resolver->standings);
     if (rc != CKPT_OK)
         resolution_free(&resolver->best);
     *out = resolver->best;
@@ -144,6 +204,43 @@ int resolve_newest(struct resolution *out, ckpt_run *run, ckpt_state wanted,
 {
     return choose(out, &(struct resolver){.run = run, .wanted = wanted, .passed = passed},
                   look_at_newest);
+}
+
+int resolve_newest_share(struct resolution *out, ckpt_run *run)
+{
+    return choose(out,
+                  &(struct resolver){.run = run, .wants_share = true, .passed = &(struct map){0}},
+                  look_at_newest);
+}
+
+/* Whether an address of the run may come to mean the save whose outcome is pending. */
+static bool names_unsettled(const ckpt_run *run, const char *address)
+{
+    const struct save_request *request = &run->unsettled.request;
+    const char *at = strchr(address, '@');
+    return run_has_nodes(run) && run->outcome_pending &&
+           local_log_of(run, address) == run->history &&
+           (refs_is_latest(address) || labels_contain(request->description.tags, at + 1) ||
+            refs_names_save(address, &request->description.summary, request->save));
+}
+
+char *run_disk_address(ckpt_run *run, const char *ref)
+{
+    char *address = run_address(run, ref);
+    if (!address || !run_has_nodes(run))
+        return address;
+    struct resolver resolver = {.run = run, .address = address};
+    struct uid id = {0};
+    if (names_unsettled(run, address) && run->in_flight &&
+        op_join_work(run->in_flight, CKPT_FOREVER))
+        id = run->unsettled.request.save;
+    else if (log_look(&run->history->log, look_at_address, &resolver, NULL) == CKPT_OK)
+        id = resolution_item(&resolver.offered)->description.summary.id;
+    resolution_free(&resolver.offered);
+    if (!uid_is_set(id))
+        return address;
+    mem_free(address);
+    return mem_format("%s@%s", run->name, uid_hex(id).text);
 }
 
 static bool remembers_base(const ckpt_run *run, const char *address)
@@ -186,9 +283,10 @@ void resolve_mirrored_base(ckpt_run *run, struct save_request *request)
     if (!run->mirror_store || !request->base_address)
         return;
     struct resolver resolver = {.run = run, .address = request->base_address};
-    int rc = log_look_from(&run->store->log, 0, look_at_base, &resolver, NULL);
+    struct store_log *log = &local_log_of(run, request->base_address)->log;
+    int rc = log_look_from(log, 0, look_at_base, &resolver, NULL);
     if (!resolver.settled)
-        rc = log_look(&run->store->log, look_at_base, &resolver, NULL);
+        rc = log_look(log, look_at_base, &resolver, NULL);
     resolution_free(&resolver.offered);
     if (rc != CKPT_ENOTFOUND)
         return;
@@ -200,6 +298,25 @@ void resolve_mirrored_base(ckpt_run *run, struct save_request *request)
     request->base_address = NULL;
     request->description.summary.base = base->description.summary.id;
     request->description.summary.base_run = base->description.run;
+}
+
+int resolve_base_for_nodes(ckpt_run *run, struct save_request *request)
+{
+    resolve_mirrored_base(run, request);
+    if (!request->base_address)
+        return CKPT_OK;
+    struct resolver resolver = {.run = run, .address = request->base_address};
+    int rc = log_look(&local_log_of(run, resolver.address)->log, look_at_address, &resolver, NULL);
+    const struct list_item *base = resolution_item(&resolver.offered);
+    struct summary *summary = &request->description.summary;
+    if (rc == CKPT_OK) {
+        request->base_address = NULL;
+        summary->base = base->description.summary.id;
+        summary->base_run = arena_strdup(request->arena, base->description.run);
+        rc = summary->base_run ? CKPT_OK : CKPT_ENOMEM;
+    }
+    resolution_free(&resolver.offered);
+    return rc == CKPT_OK ? rc : fail_within(rc, "the base");
 }
 
 static int check_listing(ckpt_list **list, const ckpt_run *run, unsigned flags)
@@ -218,8 +335,16 @@ int ckpt_run_resolve(ckpt_list **list, ckpt_run *run, const char *ref, unsigned 
     struct resolver resolver = {.run = run,
                                 .address = address,
                                 .ref_flags = flags & CKPT_LIST_REMOVED ? REF_REMOVED_TOO : 0};
-    struct resolution resolution;
-    int rc = choose(&resolution, &resolver, look_at_address);
+    struct resolution resolution = {0};
+    const struct summary *unsettled = &run->unsettled.request.description.summary;
+    bool may_change =
+        names_unsettled(run, address) || (run_has_nodes(run) && run->outcome_pending &&
+                                          refs_is_best(address) && unsettled->metrics.count > 0);
+    int rc = may_change ? fail(CKPT_EINVAL,
+                               "the nodes have yet to tell each other whether step %" PRId64
+                               " is whole: wait for it on every rank first",
+                               unsettled->step)
+                        : choose(&resolution, &resolver, look_at_address);
     mem_free(address);
     if (rc == CKPT_OK)
         rc = list_read_metadata(resolution.list,
@@ -233,15 +358,43 @@ int ckpt_run_resolve(ckpt_list **list, ckpt_run *run, const char *ref, unsigned 
 
 static int compare_listed(const void *a, const void *b)
 {
-    const struct summary *x = &((const struct list_item *)a)->description.summary,
-                         *y = &((const struct list_item *)b)->description.summary;
-    int order = summary_is_after(x, y) - summary_is_after(y, x);
-    return order != 0 ? order : COMPARE(x->created_ms, y->created_ms);
+    return summary_compare(&((const struct list_item *)a)->description.summary,
+                           &((const struct list_item *)b)->description.summary);
+}
+
+struct placing {
+    const char *run;
+    ckpt_list *list;
+};
+
+static int look_at_generations(void *arg, struct state *state)
+{
+    const struct placing *placing = arg;
+    const struct run_state *mirrored;
+    TRY(state_read_run(&mirrored, state, placing->run));
+    VEC_EACH (item, &placing->list->checkpoints)
+        item->info.generation = item->description.summary.generation =
+            standing_generation(mirrored, &item->description.summary);
+    return CKPT_OK;
+}
+
+/* What a job lists, it can load, and the last is its "latest". */
+static void drop_unusable(ckpt_list *list, const struct standings *standings)
+{
+    size_t kept = 0;
+    VEC_EACH (item, &list->checkpoints)
+        if (item->info.state == CKPT_STATE_REMOVED ||
+            (item->info.share_count == 0 &&
+             !standings_set_aside(standings, item->description.summary.id)))
+            list->checkpoints.items[kept++] = *item;
+    list->checkpoints.count = kept;
 }
 
 static int merge_mirror(ckpt_list *list, ckpt_run *run, unsigned flags, struct map *local)
 {
     TRY(list_run(&list->merged, run->mirror_store, run->name, flags, NULL));
+    TRY(log_look_from(&run->mirror_store->log, 0, look_at_generations,
+                      &(struct placing){run->name, list}, NULL));
     TRY(VEC_RESERVE(&list->checkpoints, list->merged->checkpoints.count));
     VEC_EACH (item, &list->checkpoints)
         TRY(map_put(local, &item->description.summary.id, sizeof(struct uid), item));
@@ -259,9 +412,14 @@ static int merge_mirror(ckpt_list *list, ckpt_run *run, unsigned flags, struct m
 int ckpt_run_list(ckpt_list **list, ckpt_run *run, unsigned flags)
 {
     TRY(check_listing(list, run, flags));
-    TRY(list_run(list, run->store, run->name, flags, NULL));
+    struct resolver resolver = {.run = run};
     struct map local = {0};
-    int rc = run->mirror_store ? merge_mirror(*list, run, flags, &local) : CKPT_OK;
+    int rc = read_standings(&resolver);
+    if (rc == CKPT_OK && (rc = list_run(list, run->history, run->name, flags, NULL)) == CKPT_OK)
+        drop_unusable(*list, &resolver.standings);
+    if (rc == CKPT_OK && run->mirror_store)
+        rc = merge_mirror(*list, run, flags, &local);
+    standings_free(&resolver.standings);
     map_free(&local);
     if (rc != CKPT_OK) {
         ckpt_list_free(*list);
@@ -273,8 +431,10 @@ int ckpt_run_list(ckpt_list **list, ckpt_run *run, unsigned flags)
 int ckpt_run_set_metrics(ckpt_run *run, const char *ref, const ckpt_metric *metrics, size_t count)
 {
     TRY(run_check_sees(run));
-    char *address = run_address(run, ref);
+    char *address = run_disk_address(run, ref);
     int rc = address ? ckpt_store_set_metrics(run->store, address, metrics, count) : CKPT_ENOMEM;
+    if (rc == CKPT_OK && run_has_nodes(run)) /* the next census would bring it there too */
+        ckpt_store_set_metrics(run->history, address, metrics, count);
     mem_free(address);
     if (rc == CKPT_OK)
         mirror_wake(run->mirror);

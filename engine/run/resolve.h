@@ -23,6 +23,16 @@ int resolve_address(struct resolution *out, ckpt_run *run, const char *address);
 int resolve_newest(struct resolution *out, ckpt_run *run, ckpt_state wanted,
                    const struct map *passed);
 
+/* The run's newest share that the job's disks and its mirror cannot make whole, if there is one. */
+int resolve_newest_share(struct resolution *out, ckpt_run *run);
+
+/* For a call that one rank makes on its own disk: the address by which that knows the checkpoint,
+ * from mem_alloc. On node-local disks it may be the save in flight, for whose share it waits. */
+char *run_disk_address(ckpt_run *run, const char *ref);
+
+/* For a save on several nodes, whose disks cannot each resolve the base for themselves. */
+int resolve_base_for_nodes(ckpt_run *run, struct save_request *request);
+
 /* Sets a save's base if the mirror alone has it, as after a resume on an empty disk; there the
  * save's copy keeps it alive. Any other base is left for the begin record to resolve and pin. */
 void resolve_mirrored_base(ckpt_run *run, struct save_request *request);

@@ -1,7 +1,8 @@
 /* The life of an open run, and its calls that neither save nor load. */
 #include "engine/run/run.h"
 
-#include "engine/run/blind.h"
+#include "engine/run/mirror_status.h"
+#include "engine/run/settle.h"
 #include "engine/state/refs.h"
 #include "engine/state/retention.h"
 #include "engine/store/list.h"
@@ -40,6 +41,8 @@ void run_release(ckpt_run *run)
     ckpt_list_free(run->mirrored_base);
     mirror_free(run->mirror);
     ckpt_store_close(run->mirror_store);
+    nodes_free(&run->nodes);
+    arena_free(&run->unsettled.arena);
     VEC_FREE(&run->signalled);
     map_free(&run->repaired);
     predecessors_free(&run->predecessors);
@@ -57,7 +60,7 @@ void run_release(ckpt_run *run)
 
 int run_join(ckpt_run *run)
 {
-    blind_tell_outcome(run, CKPT_FOREVER);
+    settle_outcome(run, CKPT_FOREVER);
     if (!run->in_flight || !op_join(run->in_flight, CKPT_FOREVER) || !op_is_stuck(run->in_flight))
         return CKPT_OK;
     return op_take_unseen(run->in_flight);
@@ -66,13 +69,13 @@ int run_join(ckpt_run *run)
 int ckpt_run_wait(ckpt_run *run, int64_t timeout_ms)
 {
     TRY(run_check(run));
+    /* Once the ranks have heard of the outcome, each one's save is about to end. */
+    bool is_collective = run->outcome_pending;
+    if (!settle_outcome(run, timeout_ms) ||
+        (run->in_flight && !op_join(run->in_flight, is_collective ? CKPT_FOREVER : timeout_ms)))
+        return fail(CKPT_EPENDING, "the save is still running");
     if (!run->in_flight)
         return CKPT_OK;
-    /* Once rank 0's save has ended, the others' are about to. */
-    if (!(run->outcome_pending
-              ? blind_tell_outcome(run, timeout_ms) && op_join(run->in_flight, CKPT_FOREVER)
-              : op_join(run->in_flight, timeout_ms)))
-        return fail(CKPT_EPENDING, "the save is still running");
     /* A stuck save still has the workspace, so it stays in flight and keeps the next from starting.
      */
     bool stuck = op_is_stuck(run->in_flight);
@@ -90,9 +93,13 @@ int ckpt_run_close(ckpt_run *run)
         return CKPT_OK;
     struct failure result = {0};
     failure_keep(&result, ckpt_run_wait(run, CKPT_FOREVER));
-    /* A node's ranks close an NCCL communicator together, and only rank 0 waits for the mirror. */
-    window_close(&run->gather.window);
-    failure_keep(&result, mirror_await(run->mirror, NULL));
+    /* A node's ranks close an NCCL communicator together, and rank 0 may wait longest for the
+     * mirror. Ranks on node-local disks go on talking until that is done. */
+    if (!run_has_nodes(run))
+        window_close(&run->gather.window);
+    failure_keep(&result, mirror_await_at_close(run));
+    if (run_has_nodes(run))
+        window_close(&run->gather.window);
     mirror_stop(run->mirror);
     run->closed = true;
     if (run->in_flight) {
@@ -117,6 +124,8 @@ int ckpt_run_role(ckpt_role *role, ckpt_run *run)
         .blind_ranks = comm->world_size - run->part_count,
         .writes = !run_gathers(run) || rank_list_find(writers, comm->rank) < writers->count,
         .is_blind = run_is_blind(run),
+        .nodes = run_has_nodes(run) ? run->nodes.map.count : 1,
+        .node = run->nodes.map.index,
     };
     return options_fill(role, &own, sizeof own, "ckpt_role");
 }
@@ -158,6 +167,8 @@ int ckpt_run_due(unsigned *due, ckpt_run *run, int64_t step)
         run->requested || (cadence->every_steps > 0 && step % cadence->every_steps == 0) ||
         (cadence->every_ms > 0 && clock_steady_ms() - run->saved_at_ms >= cadence->every_ms);
     TRY(group_any(&run->group, &wanted));
+    if (run_has_nodes(run))
+        settle_outcome(run, 0);
     *due = wanted;
     return CKPT_OK;
 }
@@ -185,20 +196,39 @@ static int look_at_ranking(void *arg, struct state *state)
     return retention_would_rank(&query->ranks, stored, rule, query->value, query->step);
 }
 
+/* A save in flight can only make the best harder to enter, so only a yes has to wait for it. */
+static int rank_on_one_disk(struct rank_query *query, ckpt_run *run)
+{
+    for (int pass = 0; group_leads(&run->group) && pass < 2; pass++) {
+        bool settled = !run->in_flight || op_join(run->in_flight, pass == 0 ? 0 : CKPT_FOREVER);
+        TRY(log_look(&run->store->log, look_at_ranking, query, NULL));
+        if (settled || !query->ranks)
+            break;
+    }
+    return CKPT_OK;
+}
+
+/* Likewise for a metric that only another node's disk has so far. */
+static int rank_on_nodes(struct rank_query *query, ckpt_run *run)
+{
+    bool leads = group_leads(&run->group);
+    int rc = leads ? log_look(&run->history->log, look_at_ranking, query, NULL) : CKPT_OK;
+    uint64_t ranks = query->ranks;
+    TRY(group_max(&run->group, rc, &ranks));
+    if (ranks && run->outcome_pending)
+        settle_outcome(run, CKPT_FOREVER);
+    else if (ranks)
+        TRY(settle_edits(run));
+    return leads ? log_look(&run->history->log, look_at_ranking, query, NULL) : CKPT_OK;
+}
+
 int ckpt_run_would_be_best(unsigned *best, ckpt_run *run, const char *metric, double value,
                            int64_t step)
 {
     REQUIRE(best);
     TRY(run_check(run));
     struct rank_query query = {.run = run, .metric = metric, .value = value, .step = step};
-    int rc = CKPT_OK;
-    /* A save in flight can only make the best harder to enter, so only a yes has to wait for it. */
-    for (int pass = 0; rc == CKPT_OK && group_leads(&run->group) && pass < 2; pass++) {
-        bool settled = !run->in_flight || op_join(run->in_flight, pass == 0 ? 0 : CKPT_FOREVER);
-        rc = log_look(&run->store->log, look_at_ranking, &query, NULL);
-        if (settled || !query.ranks)
-            break;
-    }
+    int rc = run_has_nodes(run) ? rank_on_nodes(&query, run) : rank_on_one_disk(&query, run);
     /* After a resume on an empty disk, the best so far are in the mirror alone. */
     if (rc == CKPT_OK && query.ranks && run->mirror)
         query.ranks = mirror_would_rank(run->mirror, query.ranked_by, value, step);

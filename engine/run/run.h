@@ -3,6 +3,7 @@
 #define ENGINE_RUN_RUN_H
 
 #include "engine/gather/state.h"
+#include "engine/nodes/nodes.h"
 #include "engine/pipeline/chunk_cache.h"
 #include "engine/pipeline/from_device.h"
 #include "engine/ranks/replicas.h"
@@ -18,11 +19,20 @@ enum {
     JOB_MARK_AT = 8
 };
 
+/* A save on several nodes, from its admission until the ranks have learnt its outcome. */
+struct unsettled_save {
+    struct arena arena;
+    struct save_request request; /* as the job's history admitted it */
+    int64_t submitted_us;
+    bool repeats; /* this node's share is the same as that of `request.same_step` */
+};
+
 struct ckpt_run {
     atomic_uint references;
     ckpt_store *store;
+    ckpt_store *history;      /* whose log has its checkpoints: `store`, or that of `nodes` */
     ckpt_store *mirror_store; /* the mirror's store, or NULL */
-    struct mirror *mirror;    /* on rank 0 */
+    struct mirror *mirror;    /* on the ranks that send to it */
     struct arena arena;
     const char *name;
     ckpt_run_options options; /* without its pointers to the caller's data */
@@ -37,7 +47,9 @@ struct ckpt_run {
     /* The caller's thread owns these. */
     struct group group;
     struct replica_map map;
-    bool outcome_pending; /* there are blind ranks, and they have yet to hear of `in_flight` */
+    struct nodes nodes;
+    bool outcome_pending; /* blind ranks, or other nodes, have yet to hear of `in_flight` */
+    int64_t blind_step;   /* the latest that a blind rank's own disk has of the run, or -1 */
     uint64_t saves;
     ckpt_op *in_flight;
     int64_t saved_at_ms;
@@ -47,6 +59,7 @@ struct ckpt_run {
     struct workspace workspace;
     struct from_device from_device; /* which the caller may fence at any time */
     struct job_history job;
+    struct unsettled_save unsettled;
     struct uid last_save; /* that was acknowledged, since it started or resumed */
     struct read_back *read_back;
     struct predecessors predecessors;
@@ -68,6 +81,17 @@ int run_join(ckpt_run *run);
 static inline bool run_gathers(const ckpt_run *run)
 {
     return run->options.flags & CKPT_RUN_GATHER;
+}
+
+static inline bool run_has_nodes(const ckpt_run *run)
+{
+    return run->nodes.map.count > 0;
+}
+
+/* Whether this rank writes the log of the store that it sees. */
+static inline bool run_leads_store(const ckpt_run *run)
+{
+    return run_has_nodes(run) ? run->nodes.map.place == 0 : run->group.comm.rank == 0;
 }
 
 static inline bool run_is_blind(const ckpt_run *run)

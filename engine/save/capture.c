@@ -56,7 +56,10 @@ static int write_in_background(ckpt_op *op, void *arg)
 static int start_writing(ckpt_save *save)
 {
     save->references++;
-    int rc = op_start(&save->run->in_flight, write_in_background, save_release, save);
+    ckpt_run *run = save->run;
+    run->outcome_pending = run_has_nodes(run);
+    int rc = (run_has_nodes(run) ? op_start_share : op_start)(&run->in_flight, write_in_background,
+                                                              save_release, save);
     if (rc != CKPT_OK)
         capture_stop(save);
     return rc;
@@ -75,7 +78,7 @@ static int capture_directly(ckpt_save *save)
         stage_capture(&save->stage);
     /* A fence that fails has waited for the copy itself, so the save is valid. */
     if (!copies || (save->flags & CKPT_SAVE_BLOCKING))
-        op_join(run->in_flight, CKPT_FOREVER);
+        op_join_work(run->in_flight, CKPT_FOREVER);
     else if (plan->prompt_batches > plan->host_batches)
         from_device_fence(&run->from_device, COPIES_PROMPT_QUEUED, plan->device_context.stream);
     return CKPT_OK;

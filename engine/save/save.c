@@ -7,7 +7,9 @@
 #include "engine/save/internal.h"
 
 #include "engine/run/open.h"
+#include "engine/run/settle.h"
 #include "engine/save/capture.h"
+#include "engine/save/shares.h"
 
 #include <assert.h>
 #include <inttypes.h>
@@ -154,6 +156,11 @@ static int name_save(ckpt_save *save)
     request->description.summary.created_ms = clock_wall_ms();
     request->job = run->job;
     request->mirrored = mirror_last_seen(run->mirror);
+    if (run->blind_step >= 0 &&
+        (!request->mirrored.has_checkpoints || run->blind_step > request->mirrored.latest_step)) {
+        request->mirrored.has_checkpoints = true;
+        request->mirrored.latest_step = run->blind_step;
+    }
     request->awaits_mirror = run->mirror != NULL;
     request->prunes = true;
     return CKPT_OK;
@@ -203,6 +210,10 @@ static int prepare(ckpt_save *save, struct failure *previous)
     if (!group_lacks_collectives(&run->group))
         TRY(agree_after_previous(save, previous, save_check(save)));
     TRY(name_save(save));
+    rc = run_has_nodes(run) ? shares_admit(save) : CKPT_OK;
+    if (rc != CKPT_OK)
+        return fail_within(rc, "saving %s@%" PRId64, run->name,
+                           save->transaction.request.description.summary.step);
     /* A stuck save still has the run, so not even this one's failure can be written beside it. */
     if (save->state == SAVE_REFUSED)
         return run->in_flight ? save_check(save) : CKPT_OK;
@@ -224,6 +235,8 @@ static int submit(ckpt_save *save, struct failure *previous)
         return save_check(save);
     }
     op_detach(run->in_flight, run->store->storage);
+    if (run_has_nodes(run) && (save->flags & CKPT_SAVE_BLOCKING))
+        settle_outcome(run, CKPT_FOREVER);
     op_meter(run->in_flight)->stall_us = (uint64_t)(clock_steady_us() - save->submitted_us);
     return CKPT_OK;
 }

@@ -1,16 +1,18 @@
 /* The background side of a save: each rank writes its packs and its part, and rank 0 commits.
- * save_write, at the end, leads on rank 0 and follows on the others.
+ * save_write, at the end, leads on rank 0 and follows on the others. On node-local disks each
+ * node's first rank has rank 0's role there, and ends by holding the node's share.
  *
  * No rank writes before the begin record, and each object is durable before anything names it. This
  * thread runs no collectives: the ranks hear from each other through the store. However the save
  * ends, the capture is stopped, or the caller would wait for room in the ring for ever. */
+#include "engine/admin/mirror_link.h"
 #include "engine/pipeline/encoder.h"
 #include "engine/ranks/collect_parts.h"
 #include "engine/ranks/signals.h"
 #include "engine/repair/after_save.h"
+#include "engine/run/committed.h"
 #include "engine/run/resolve.h"
 #include "engine/save/internal.h"
-#include "engine/state/retention.h"
 #include "engine/store/catalog_sync.h"
 #include "engine/store/damage.h"
 #include "engine/store/gc.h"
@@ -68,7 +70,7 @@ static int write_share(ckpt_save *save, struct buffer *object)
     TRY(read_back_finish(&save->run->read_back, &save->dedup.reuse, &save->transaction.reuse_set,
                          &save->run->cache));
     TRY(dedup_admit(&save->dedup, &save->transaction.reuse_set));
-    if (save->run->group.comm.rank == 0)
+    if (run_leads_store(save->run))
         catalog_sync_follow(store, CATALOG_SYNC_CHUNKS);
     save->dedup.catalog = store_catalog(store);
     TRY(write_packs(save));
@@ -109,6 +111,33 @@ static int check_takeover_early(ckpt_save *save)
                                        &save->transaction.meter->cancel);
 }
 
+/* A job's first save records the run's mirror on each disk, before there is anything to send. */
+static int link_mirror(const ckpt_save *save)
+{
+    const ckpt_run *run = save->run;
+    const struct save_request *request = &save->transaction.request;
+    if (!run->mirror || request->job.has_saved)
+        return CKPT_OK;
+    return run_has_nodes(run)
+               ? mirror_link_write(run->store, run->name, store_address(run->mirror_store), NULL, 0)
+               : mirror_link(run->mirror, request->job.last);
+}
+
+/* The ranks whose parts this one's store is to have. */
+static struct part_wait local_parts(const ckpt_run *run)
+{
+    const struct node_map *map = &run->nodes.map;
+    return run_has_nodes(run) ? (struct part_wait){.parts = node_ranks(map, map->index),
+                                                   .part_count = node_size(map, map->index)}
+                              : (struct part_wait){.part_count = run->part_count};
+}
+
+static void blame_own_rank(const ckpt_run *run)
+{
+    if (!run_has_nodes(run)) /* where the ranks name the one that failed when they settle */
+        error_prefix("rank 0");
+}
+
 /* Every rank has written a part for this save, so none is still waiting on an earlier one. */
 static void remove_earlier_signals(ckpt_run *run)
 {
@@ -126,7 +155,9 @@ static int commit_assembly(ckpt_save *save, struct assembly *assembly)
     struct save_request *request = &transaction->request;
     const cancel_flag *cancel = &transaction->meter->cancel;
     TRY(assembly_finish(assembly));
-    if (request->purpose == SAVE_FOR_ATTACHMENT)
+    if (request->purpose == SAVE_FOR_SHARE && uid_is_set(request->same_step))
+        TRY(predecessors_compare(&run->unsettled.repeats, run->store, request, assembly, cancel));
+    if (request->purpose == SAVE_FOR_ATTACHMENT || request->purpose == SAVE_FOR_SHARE)
         return transaction_commit(transaction, assembly);
     struct recovery recovery = {
         .store = run->store, .run = run->name, .awaits_mirror = request->awaits_mirror};
@@ -141,20 +172,21 @@ static int commit_assembly(ckpt_save *save, struct assembly *assembly)
 static int write_and_commit(ckpt_save *save)
 {
     struct transaction *transaction = &save->transaction;
-    uint32_t part_count = save->run->part_count;
+    struct part_wait wait = local_parts(save->run);
     struct buffer object = {0};
     struct assembly assembly;
     int rc = assembly_begin(&assembly, transaction->request.save, &transaction->request.description,
-                            part_count);
+                            save->run->part_count);
     assembly.writers = save->run->gather.writer_set.part_ranks.items;
     if (rc == CKPT_OK)
         rc = write_share(save, &object);
     if (rc != CKPT_OK && save->run->group.comm.world_size > 1)
-        error_prefix("rank 0");
+        blame_own_rank(save->run);
     if (rc == CKPT_OK)
-        rc = assembly_add(&assembly, 0, &object);
+        rc = assembly_add(&assembly, save->run->part_number, &object);
     buffer_free(&object);
-    if (rc == CKPT_OK && part_count > 1 && (rc = collect_parts(transaction, &assembly)) == CKPT_OK)
+    if (rc == CKPT_OK && wait.part_count > 1 &&
+        (rc = collect_parts(transaction, &assembly, &wait)) == CKPT_OK)
         remove_earlier_signals(save->run);
     if (rc == CKPT_OK)
         rc = commit_assembly(save, &assembly);
@@ -165,18 +197,22 @@ static int write_and_commit(ckpt_save *save)
 static int lead(ckpt_save *save)
 {
     struct transaction *transaction = &save->transaction;
-    bool followed = save->run->part_count > 1;
+    bool followed = local_parts(save->run).part_count > 1;
     int rc = save_check(save);
     if (rc == CKPT_OK)
         rc = check_takeover_early(save);
+    if (rc == CKPT_OK)
+        rc = link_mirror(save);
     if (rc == CKPT_OK) {
         resolve_mirrored_base(save->run, &transaction->request);
         rc = transaction_begin(transaction, save->dedup.cache);
-        mirror_claim(save->run->mirror, transaction->request.job.generation);
     } else if (followed) {
-        error_prefix("rank 0");
+        blame_own_rank(save->run);
     }
+    const struct summary *summary = &transaction->request.description.summary;
     bool begun = rc == CKPT_OK && transaction->state == TRANSACTION_OPEN;
+    if (begun && !summary->claims_at_commit)
+        mirror_claim(save->run->mirror, &transaction->request);
     if (begun && followed)
         rc = signal_send(transaction, SIGNAL_BEGIN, false, CKPT_OK);
     bool announced = begun && rc == CKPT_OK;
@@ -186,10 +222,9 @@ static int lead(ckpt_save *save)
 
     struct failure result = {0};
     failure_keep(&result, transaction_end(transaction, rc));
-    if (transaction->request.description.summary.claims_at_commit &&
-        transaction->state == TRANSACTION_COMMITTED) {
-        transaction->request.job.generation = transaction->request.description.summary.generation;
-        mirror_claim(save->run->mirror, transaction->request.job.generation);
+    if (summary->claims_at_commit && transaction->state == TRANSACTION_COMMITTED) {
+        request_take_claim(&transaction->request);
+        mirror_claim(save->run->mirror, &transaction->request);
     }
     if (followed) {
         /* If this is lost, the others learn the outcome from the log when their wait runs out. */
@@ -204,17 +239,12 @@ static int lead(ckpt_save *save)
 
 /* A note in place of the part lets rank 0 fail the save at once. It must not replace a part that
  * arrived although its put failed, since rank 0 may have committed that. */
-static int leave_note(ckpt_save *save, const struct failure *cause, struct buffer *object)
+static int leave_note(ckpt_save *save, const struct failure *cause)
 {
     struct part note = new_part(save);
-    note.save = save->transaction.request.save;
     note.status = cause->status;
     note.message = cause->message;
-    TRY(part_encode(object, &note));
-    int rc = storage_put(save->run->store->storage, key_of_part(note.save, note.rank).text,
-                         &(ckpt_bytes){object->data, object->size}, 1,
-                         CKPT_PUT_IF_ABSENT | CKPT_PUT_ESSENTIAL, NULL);
-    return rc == CKPT_EEXISTS ? CKPT_OK : rc;
+    return transaction_offer_part(&save->transaction, &note);
 }
 
 static int follow(ckpt_save *save)
@@ -228,12 +258,13 @@ static int follow(ckpt_save *save)
     if (rc != CKPT_OK)
         return transaction_end(transaction, fail_within(rc, "rank %" PRIu32, rank));
 
+    mirror_claim(save->run->mirror, &transaction->request);
     transaction_prepare(transaction);
     struct buffer object = {0};
     struct failure own = {0};
     failure_keep(&own, write_share(save, &object));
     capture_stop(save);
-    bool answered = own.status == CKPT_OK || leave_note(save, &own, &object) == CKPT_OK;
+    bool answered = own.status == CKPT_OK || leave_note(save, &own) == CKPT_OK;
     buffer_free(&object);
     if (answered)
         rc = signal_await_outcome(transaction);
@@ -252,23 +283,11 @@ static int follow(ckpt_save *save)
 
 /* ---- After the commit ---- */
 
-static void remember_commit(const ckpt_save *save)
+static void remember_chunks(const ckpt_save *save)
 {
     ckpt_run *run = save->run;
     const struct save_request *request = &save->transaction.request;
     const struct summary *summary = &request->description.summary;
-    if (run->group.comm.rank == 0)
-        job_policy_observe(&run->job_policy, run->store, run->name, true);
-    if (!run_is_job(run))
-        return;
-    /* Saving an earlier step again does not take the job back to it. */
-    if (!uid_is_set(request->same_step) || summary->step >= run->job.last_step) {
-        run->job.last_step = summary->step;
-        run->job.last = summary->id;
-    }
-    run->job.has_saved = true;
-    run->job.lineage = summary->lineage;
-    run->last_save = request->save;
     run->cache.turn++;
     chunk_cache_clear(&run->cache);
     chunk_cache_add_source(&run->cache, run->name, summary->id, request->save);
@@ -278,60 +297,6 @@ static void remember_commit(const ckpt_save *save)
     read_back_start(&run->read_back, run->store, &run->cache);
 }
 
-struct commit_notice {
-    const struct save_request *request;
-    struct uid id;
-    ckpt_list *list; /* the checkpoint, then the best one */
-    ckpt_commit_event event;
-};
-
-static int look_at_commit(void *arg, struct state *state)
-{
-    struct commit_notice *notice = arg;
-    struct run_state *run;
-    TRY(state_find_run(&run, state, notice->request->description.run));
-    const struct checkpoint_state *checkpoint = run ? run_find(run, notice->id) : NULL;
-    if (!checkpoint)
-        return fail(CKPT_ENOTFOUND, "the store was replaced");
-    TRY(list_add(notice->list, run, checkpoint));
-    const ckpt_rule *rule = policy_best_rule(run->policy, NULL);
-    struct ranking best = {0};
-    int rc = rule ? retention_rank(&best, run, rule) : CKPT_OK;
-    if (rc == CKPT_OK && rule && best.count > 0) {
-        notice->event.best_value = best.items[0].value;
-        notice->event.best_count = best.count;
-        notice->event.best_metric = arena_strdup(&notice->list->arena, rule->metric);
-        rc = notice->event.best_metric
-                 ? list_add(notice->list, run, run_find(run, best.items[0].summary->id))
-                 : CKPT_ENOMEM;
-    }
-    VEC_FREE(&best);
-    return rc;
-}
-
-static void notify_commit(const ckpt_save *save, struct uid id)
-{
-    const ckpt_run *run = save->run;
-    const struct save_request *request = &save->transaction.request;
-    struct commit_notice notice = {
-        .request = request, .id = id, .event.removed_count = request->removed_count};
-    if (list_new(&notice.list) == CKPT_OK &&
-        log_look_from(&run->store->log, 0, look_at_commit, &notice, NULL) == CKPT_OK) {
-        if (*request->description.metadata)
-            notice.list->checkpoints.items[0].info.metadata = request->description.metadata;
-        notice.event.saved = ckpt_list_get(notice.list, 0);
-        notice.event.best = ckpt_list_get(notice.list, 1);
-        uint64_t stall_us =
-            save->transaction.meter->stall_us; /* 0 while the caller is still held */
-        notice.event.elapsed_us = (uint64_t)(clock_steady_us() - save->submitted_us);
-        notice.event.stall_us = stall_us ? stall_us : notice.event.elapsed_us;
-        run->options.on_commit(run->options.on_commit_arg, &notice.event);
-    } else {
-        store_warn(run->store, "the commit callback was not called: %s", ckpt_error_message());
-    }
-    ckpt_list_free(notice.list);
-}
-
 /* ---- The whole of it ---- */
 
 int save_write(ckpt_save *save, ckpt_op *op)
@@ -339,21 +304,29 @@ int save_write(ckpt_save *save, ckpt_op *op)
     assert(save->state != SAVE_DESCRIBING);
     ckpt_run *run = save->run;
     const struct save_request *request = &save->transaction.request;
-    bool leads = run->group.comm.rank == 0;
+    bool leads = run_leads_store(run);
     save->transaction.meter = save->dedup.reuse.meter = op_meter(op);
     op_meter(op)->total_bytes += save->plan.own_bytes;
     int rc = leads ? lead(save) : follow(save);
     capture_stop(save);
-    run->job.generation = request->job.generation;
+    if (request->purpose != SAVE_FOR_SHARE) {
+        run->job.generation = request->job.generation;
+        run->job.claim = request->job.claim;
+    }
     if (rc != CKPT_OK && request->purpose == SAVE_FOR_JOB)
         return fail_within(rc, "saving %s@%" PRId64, run->name, request->description.summary.step);
     TRY(rc);
     struct uid id = request->description.summary.id;
+    if (run_is_job(run))
+        remember_chunks(save);
+    if (request->purpose == SAVE_FOR_SHARE) {
+        /* A second save of a step may turn out to repeat the first. */
+        if (!uid_is_set(request->same_step))
+            mirror_offer(run->mirror, (struct mirror_offer){id, OFFER_EARLY});
+        return CKPT_OK;
+    }
     op_set_id(op, uid_hex(id).text);
-    remember_commit(save);
-    mirror_wake(run->mirror);
-    if (leads && run->options.on_commit)
-        notify_commit(save, id);
+    run_note_commit(run, request, op, save->submitted_us);
     if (leads && run_is_job(run))
         repair_after_save(run->store, request->save, &run->repaired, op_meter(op));
     return CKPT_OK;

@@ -9,7 +9,8 @@
 #include <string.h>
 
 enum {
-    UNFINISHED_COPY_LIFE_MS = 24 * 60 * 60 * 1000
+    UNFINISHED_COPY_LIFE_MS = 24 * 60 * 60 * 1000,
+    DELIVERED_SHARE_LIFE_MS = 7 * UNFINISHED_COPY_LIFE_MS
 };
 
 static uint64_t newest_generation(const struct save_request *request, const struct run_state *run)
@@ -17,9 +18,20 @@ static uint64_t newest_generation(const struct save_request *request, const stru
     return max_u64(run->generation, request->mirrored.generation);
 }
 
+static bool has_yielded(const struct save_request *request)
+{
+    return uid_equal(request->mirrored.claim, request->job.claim) && request->mirrored.has_yielded;
+}
+
+/* What the mirror has given the job, or 0. */
+static uint64_t granted_generation(const struct save_request *request)
+{
+    return uid_equal(request->mirrored.claim, request->job.claim) ? request->mirrored.granted : 0;
+}
+
 static int fail_superseded(const struct save_request *request, const struct run_state *run)
 {
-    if (request->mirrored.yielded == request->job.generation)
+    if (has_yielded(request))
         return fail(CKPT_ECONFLICT,
                     "another job took over run \"%s\" in the mirror before this one reached it, so "
                     "this job can save no more",
@@ -32,11 +44,11 @@ static int fail_superseded(const struct save_request *request, const struct run_
 
 static bool is_superseded(const struct save_request *request, const struct run_state *run)
 {
-    const struct mirrored_run *mirrored = &request->mirrored;
-    uint64_t own = request->job.generation;
-    return request->purpose == SAVE_FOR_JOB && own != 0 &&
-           (run->generation > own || mirrored->yielded == own ||
-            mirrored->generation > own + (mirrored->outbid == own));
+    uint64_t own = request->job.generation, granted = granted_generation(request);
+    bool is_job = request->purpose == SAVE_FOR_JOB || request->purpose == SAVE_FOR_SHARE;
+    return is_job && own != 0 &&
+           (run->generation > own || has_yielded(request) ||
+            (granted != 0 && request->mirrored.generation > granted));
 }
 
 /* The checkpoint that this job already has at the step: one that it saved, or the one that it
@@ -54,7 +66,7 @@ static const struct checkpoint_state *find_same_step(const struct save_request *
         bool is_last = saved == latest && uid_equal(saved->summary.id, job->last);
         bool own = is_last || (job->has_saved && saved->summary.generation == job->generation);
         if (own && saved->summary.step == request->description.summary.step &&
-            saved->state == CKPT_STATE_LIVE)
+            saved->state == CKPT_STATE_LIVE && !summary_is_share(&saved->summary))
             checkpoint = saved;
     }
     return checkpoint;
@@ -106,10 +118,24 @@ static int admit_job(struct save_request *request, const struct run_state *run,
         return fail_behind(request, run, latest_step);
 
     summary->parent = job->last;
-    summary->generation = job->generation;
-    if (job->generation == 0 || behind || request->mirrored.outbid == job->generation)
-        summary->generation = newest_generation(request, run) + 1;
+    bool claims = job->generation == 0 || behind;
+    summary->claim = claims ? request->save : job->claim;
+    summary->generation = claims ? newest_generation(request, run) + 1
+                                 : max_u64(job->generation, granted_generation(request));
     record->generation = request->description.summary.claims_at_commit ? 0 : summary->generation;
+    return CKPT_OK;
+}
+
+/* Two jobs may have chosen the same generation from what they saw of this disk. */
+static int admit_share(const struct save_request *request, const struct run_state *run,
+                       struct record *record)
+{
+    const struct summary *summary = &request->description.summary;
+    if (is_superseded(request, run) || (run->generation == summary->generation &&
+                                        run_granted_generation(run, summary->claim) == 0))
+        return fail_superseded(request, run);
+    record->generation = summary->generation;
+    record->claim = summary->claim;
     return CKPT_OK;
 }
 
@@ -160,7 +186,7 @@ static int resolve_base(struct save_request *request, struct state *state)
 static int resolve_owner(struct save_request *request, struct state *state)
 {
     struct resolved_ref owner;
-    TRY(refs_resolve(&owner, state, request->owner_address, REF_REMOVED_TOO));
+    TRY(refs_resolve(&owner, state, request->owner_address, REF_REMOVED_TOO | REF_HELD_SHARE_TOO));
     struct summary *summary = &request->description.summary;
     summary->parent = owner.checkpoint->summary.id;
     summary->step = owner.checkpoint->summary.step;
@@ -192,6 +218,8 @@ int admit_begin(struct save_request *request, struct state *state, struct record
     if (request->purpose == SAVE_FOR_JOB) {
         TRY(admit_job(request, run, record));
         place_in_history(request, run);
+    } else if (request->purpose == SAVE_FOR_SHARE) {
+        TRY(admit_share(request, run, record));
     } else if (request->purpose == SAVE_FOR_IMPORT) {
         TRY(check_step_is_free(request, run));
         request->description.summary.generation = run->generation;
@@ -206,6 +234,7 @@ int admit_begin(struct save_request *request, struct state *state, struct record
     record->save = request->save;
     record->timeout_ms = request->timeout_ms;
     record->base = request->description.summary.base;
+    record->order = request->order;
     return CKPT_OK;
 }
 
@@ -249,12 +278,13 @@ static int apply_retention(struct save_request *request, const struct state *sta
 int remove_unfinished_copies(const struct run_state *run, struct uid finished, int64_t life_ms,
                              struct record *record)
 {
+    life_ms = life_ms ? life_ms : UNFINISHED_COPY_LIFE_MS;
     VEC_EACH (held, &run->attachments) {
         const struct summary *summary = &held->summary;
-        if (checkpoint_exists(held) && strcmp(summary->attachment, UNFINISHED_COPY) == 0 &&
+        if (checkpoint_exists(held) && is_hidden_attachment(summary) &&
             (uid_equal(summary->parent, finished) ||
              record->time_ms - summary->created_ms >=
-                 (life_ms ? life_ms : UNFINISHED_COPY_LIFE_MS)))
+                 (summary_is_share(summary) ? DELIVERED_SHARE_LIFE_MS : life_ms)))
             TRY(record_add_id(record, summary->id));
     }
     return CKPT_OK;
@@ -337,9 +367,19 @@ int admit_commit(struct save_request *request, struct state *state, struct recor
     if (request->purpose == SAVE_FOR_COPY && is_there(request, run))
         return fail(CKPT_EEXISTS, "another process copied it meanwhile");
 
-    record->kind = RECORD_COMMIT;
+    /* It would rank among the checkpoints of a job that has claimed the run since it was placed. */
+    if (request->purpose == SAVE_FOR_COPY && summary->is_late &&
+        run->generation > request->mirrored.generation && summary->generation >= run->generation)
+        return fail(CKPT_ECONFLICT, "another job took over run \"%s\" meanwhile", run->name);
+
+    record->kind = request->purpose == SAVE_FOR_SHARE ? RECORD_HOLD : RECORD_COMMIT;
     record->run = request->description.run;
     record->save = request->save;
+    if (record->kind == RECORD_HOLD) { /* a cleanup may have held it already */
+        record->kind = run_find_held(run, request->save) ? RECORD_NONE : RECORD_HOLD;
+        record->description.metadata = "";
+        return CKPT_OK;
+    }
     record->replaces = run_find(run, summary->id) != NULL;
     record->merges = record->replaces && request->purpose != SAVE_FOR_REPAIR;
     admit_policy(&request->policy_request, run, record);

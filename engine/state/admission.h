@@ -7,6 +7,7 @@
 
 enum save_purpose {
     SAVE_FOR_JOB,
+    SAVE_FOR_SHARE, /* one node's, of a save that the job's history has admitted */
     SAVE_FOR_IMPORT,
     SAVE_FOR_ATTACHMENT,
     SAVE_FOR_COPY,  /* of a checkpoint from another store, keeping its id and order */
@@ -16,6 +17,7 @@ enum save_purpose {
 /* What a training job has done in its run. */
 struct job_history {
     uint64_t generation; /* 0 until a save claims one */
+    struct uid claim;    /* that save */
 
     bool has_resumed; /* from this run */
     bool has_saved;   /* since it started or resumed */
@@ -39,13 +41,15 @@ struct policy_request {
 
 /* The run as its mirror was last seen to have it. */
 struct mirrored_run {
+    uint64_t number; /* of the log's last record */
     uint64_t generation;
     bool has_checkpoints;
     int64_t latest_step;
 
-    /* A generation of this job's that a job on another disk took too, or 0. Having outbid that one,
-     * it holds the next generation in the mirror; having yielded, it is fenced. */
-    uint64_t outbid, yielded;
+    /* What has become of this job's claim there. */
+    struct uid claim;
+    uint64_t granted; /* a generation, or 0 */
+    bool has_yielded;
 };
 
 struct save_request {
@@ -57,6 +61,7 @@ struct save_request {
     const char *owner_address; /* for an attachment */
     /* For a repair, or for a copy of a checkpoint that is removed or lost. */
     struct uid replaced_save;
+    struct joint_order order; /* for a copy */
     struct policy_request policy_request;
     struct job_history job;
     struct mirrored_run mirrored;
@@ -74,6 +79,13 @@ struct save_request {
     bool removed_itself;
     const char *warning; /* or NULL */
 };
+
+/* Makes the save's generation the job's. */
+static inline void request_take_claim(struct save_request *request)
+{
+    request->job.generation = request->description.summary.generation;
+    request->job.claim = request->description.summary.claim;
+}
 
 /* Composes a begin record, unless it sets `is_needless`. */
 int admit_begin(struct save_request *request, struct state *state, struct record *record);
@@ -97,8 +109,9 @@ int admit_policy_alone(const struct save_request *request, const struct run_stat
 /* Sets the held saves that a commit leaves no reason to hold. */
 int supersede_held_saves(const struct run_state *run, struct record *record);
 
-/* Adds to a record's removals what interrupted copies left: that of the checkpoint `finished`, and
- * any that has not been taken up again for `life_ms`, or with 0 for a day. */
+/* Adds to a record's removals what has arrived of checkpoints that are not whole here: that of the
+ * checkpoint `finished`, the shares that were delivered a week ago, and any interrupted copy that
+ * has not been taken up again for `life_ms`, or with 0 for a day. */
 int remove_unfinished_copies(const struct run_state *run, struct uid finished, int64_t life_ms,
                              struct record *record);
 

@@ -110,6 +110,8 @@ int fallbacks_find(struct fallbacks *out, const struct run_history *history)
 {
     *out = (struct fallbacks){.before_rollback = find_before_rollback(history),
                               .before_fewer_parts = find_before_fewer_parts(history)};
+    VEC_EACH (checkpoint, history)
+        out->diverged = checkpoint->has_diverged ? checkpoint->summary->id : out->diverged;
     struct metric_trends trends = {0};
     int rc = has_non_finite(history) ? find_before_non_finite(out, history, &trends) : CKPT_OK;
     VEC_FREE(&trends.all);

@@ -1,5 +1,6 @@
 /* Fallbacks: checkpoints that every retention policy keeps while newer ones look worse, because a
- * metric turned NaN, the run was rolled back, or later saves lack some of the state.
+ * metric turned NaN, the run was rolled back, later saves lack some of the state, or two jobs went
+ * different ways.
  *
  * They are found in the run's whole history, removed checkpoints included. So one that a person
  * removes is still the one that is found, and no older checkpoint takes its place. */
@@ -12,6 +13,7 @@
 struct past_checkpoint {
     const struct summary *summary;
     uint64_t since, until; /* `until` is 0 while it exists */
+    bool has_diverged;
 };
 
 /* In the run's order. */
@@ -24,7 +26,8 @@ struct fallbacks {
     struct uid before_non_finite; /* a metric has turned NaN or infinite, and has stayed so */
     struct uid before_rollback;   /* the run went back, and has yet to pass this step */
     struct uid before_fewer_parts;
-    const char *metric; /* the one that is not finite */
+    struct uid diverged; /* the end of a line that the mirror has not gone on with */
+    const char *metric;  /* the one that is not finite */
 };
 
 int fallbacks_find(struct fallbacks *out, const struct run_history *history);

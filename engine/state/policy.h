@@ -10,6 +10,13 @@ struct policy {
     size_t count;
 };
 
+/* What a store records of its policy for a run, in case it is that run's mirror. */
+enum policy_source {
+    POLICY_UNSAID,
+    POLICY_OWN,     /* a person set it here, or a job gave it for the mirror */
+    POLICY_FOLLOWED /* it is the run's own, and changes with that */
+};
+
 /* Checks a caller's rules and copies them; one bad rule refuses all. */
 int policy_copy(struct policy *out, const ckpt_rule *given, size_t count, struct arena *arena);
 bool policy_equal(struct policy a, struct policy b);

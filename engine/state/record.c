@@ -47,6 +47,8 @@ static void encode_body(struct buffer *out, const struct record *record)
         buffer_put_varint(out, record->generation);
         buffer_put_varint(out, (uint64_t)record->timeout_ms);
         buffer_put(out, &record->base, sizeof record->base);
+        buffer_put(out, &record->claim, sizeof record->claim);
+        buffer_put(out, &record->order, sizeof record->order);
         break;
     case RECORD_COMMIT:
         encode_manifest(out, record);
@@ -76,6 +78,7 @@ static void encode_body(struct buffer *out, const struct record *record)
     case RECORD_POLICY:
         policy_encode(out, record->policy);
         encode_optional_policy(out, record->notes_job_policy, record->job_policy);
+        buffer_put_varint(out, record->policy_source);
         break;
     case RECORD_DAMAGE:
     case RECORD_CLEAR:
@@ -89,6 +92,11 @@ static void encode_body(struct buffer *out, const struct record *record)
         buffer_put(out, record->state, record->state_size);
         break;
     case RECORD_REMOVE:
+        buffer_put_varint(out, record->discards);
+        break;
+    case RECORD_MIRROR:
+        buffer_put_text(out, record->mirror);
+        break;
     case RECORD_RELEASE:
     case RECORD_NONE:
     case RECORD_SKIPPED:
@@ -162,6 +170,10 @@ static void decode_body(struct cursor *in, struct record *out)
         out->generation = cursor_varint(in, INT64_MAX);
         out->timeout_ms = (int64_t)cursor_varint(in, INT32_MAX);
         cursor_get(in, &out->base, sizeof out->base);
+        if (in->version == 1)
+            break;
+        cursor_get(in, &out->claim, sizeof out->claim);
+        cursor_get(in, &out->order, sizeof out->order);
         break;
     case RECORD_COMMIT:
         decode_commit(in, out);
@@ -188,8 +200,10 @@ static void decode_body(struct cursor *in, struct record *out)
     case RECORD_POLICY:
         out->sets_policy = true;
         out->policy = policy_decode(in, &out->arena);
-        if (in->version != 1)
-            out->notes_job_policy = decode_optional_policy(in, &out->job_policy, &out->arena);
+        if (in->version == 1)
+            break;
+        out->notes_job_policy = decode_optional_policy(in, &out->job_policy, &out->arena);
+        out->policy_source = (enum policy_source)cursor_varint(in, POLICY_FOLLOWED);
         break;
     case RECORD_DAMAGE:
     case RECORD_CLEAR:
@@ -210,6 +224,11 @@ static void decode_body(struct cursor *in, struct record *out)
             in->status = CKPT_ENOMEM;
         break;
     case RECORD_REMOVE:
+        out->discards = in->version != 1 && cursor_varint(in, 1);
+        break;
+    case RECORD_MIRROR:
+        out->mirror = cursor_text(in, &out->arena);
+        break;
     case RECORD_RELEASE:
         break;
     case RECORD_NONE:

@@ -22,7 +22,14 @@ enum record_kind {
     RECORD_RELEASE = 10, /* the checkpoints in `ids` await the mirror no longer */
     RECORD_HOLD = 11,    /* keeps `save`, which has a root and no outcome from its writer */
     RECORD_CLEAR = 12,   /* undoes a damage record, for `damaged` and the checkpoints in `ids` */
-    RECORD_SKIPPED = 13  /* never stored: a newer kind, which says that it may be skipped */
+    RECORD_MIRROR = 13, /* names the run's mirror, and marks the checkpoints in `ids` as diverged */
+    RECORD_SKIPPED = 14 /* never stored: a newer kind, which says that it may be skipped */
+};
+
+/* A copy into a mirror that the ranks of a job write together. Zero is none. */
+struct joint_order {
+    struct uid checkpoint;
+    struct uid job; /* only its ranks take part */
 };
 
 struct record {
@@ -41,6 +48,8 @@ struct record {
     uint64_t generation; /* a job's, which the run takes if it is higher; 0 for other writers */
     int64_t timeout_ms;  /* how long the save may be silent before cleanup gives up on it */
     struct uid base;
+    struct uid claim; /* that the generation is granted to, or none */
+    struct joint_order order;
 
     /* COMMIT and HOLD */
     struct description description;
@@ -60,6 +69,15 @@ struct record {
     struct policy policy;
     bool notes_job_policy; /* what a job asked for, which a person may have changed since */
     struct policy job_policy;
+
+    /* POLICY */
+    enum policy_source policy_source;
+
+    /* REMOVE */
+    bool discards; /* their copies on the disks that this store mirrors are to go too */
+
+    /* MIRROR: an address, or NULL or "" to leave the one that the run has. */
+    const char *mirror;
 
     /* ABORT */
     int status;

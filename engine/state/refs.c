@@ -296,6 +296,10 @@ int refs_resolve(struct resolved_ref *out, struct state *state, const char *addr
         rc = find_named(&out->checkpoint, out->run, ref);
         out->in_doubt = state->broken_at != 0 && find_step(out->run, ref);
     }
+    if (rc == CKPT_OK && !out->checkpoint && (flags & REF_HELD_SHARE_TOO))
+        VEC_EACH (held, &out->run->held_saves)
+            if (summary_is_share(&held->summary) && is_short_for(ref, held->summary.id))
+                out->checkpoint = held;
     if (rc == CKPT_OK && !out->checkpoint)
         rc = refs_fail_unknown(out->run, ref, "does not exist");
     else if (rc == CKPT_OK && !checkpoint_exists(out->checkpoint) && !(flags & REF_REMOVED_TOO))

@@ -5,8 +5,9 @@
 #include "engine/state/state.h"
 
 enum {
-    REF_REMOVED_TOO = 1 << 0, /* a step or an id may name a removed checkpoint */
-    REF_FORCE = 1 << 1        /* answer "latest", "best" and tags from a damaged log */
+    REF_REMOVED_TOO = 1 << 0,   /* a step or an id may name a removed checkpoint */
+    REF_FORCE = 1 << 1,         /* answer "latest", "best" and tags from a damaged log */
+    REF_HELD_SHARE_TOO = 1 << 2 /* an id may name a share that is held */
 };
 
 /* Both last until the state next changes. */

@@ -1,5 +1,6 @@
 /* A damaged checkpoint is kept wherever a whole one would be, since a repair may restore it, but it
- * takes no slot: "keep the last 3" always leaves 3 that load. */
+ * takes no slot: "keep the last 3" always leaves 3 that load. The same goes for a share, and for a
+ * checkpoint that has diverged from the run's mirror. */
 #include "engine/state/retention.h"
 
 #include "engine/state/fallback.h"
@@ -42,7 +43,8 @@ int retention_rank(struct ranking *out, const struct run_state *run, const ckpt_
     out->count = 0;
     struct ranked_checkpoint ranked;
     VEC_EACH (checkpoint, &run->checkpoints)
-        if (checkpoint->state == CKPT_STATE_LIVE && rank_one(&ranked, &checkpoint->summary, rule))
+        if (checkpoint->state == CKPT_STATE_LIVE && !checkpoint->has_diverged &&
+            rank_one(&ranked, &checkpoint->summary, rule))
             TRY(VEC_PUSH(out, ranked));
     keep_top(out, rule);
     return CKPT_OK;
@@ -75,6 +77,7 @@ struct retention_context {
     const struct run_state *run;
     const struct record *commit;
     int64_t now_ms;
+    bool counts_shares;
 };
 
 static void keep(struct retention_decision *decision, size_t rule_index)
@@ -102,12 +105,12 @@ static void keep_last(const struct retention_context *context, size_t index, int
         if (!has_slot && slots == 0)
             break;
         keep(decision, index);
-        if (!has_slot && !decision->damaged) {
+        if (!has_slot && !decision->takes_no_slot) {
             counted_step = decision->summary->step;
             room = slot_size;
             slots--;
         }
-        room -= !decision->damaged;
+        room -= !decision->takes_no_slot;
     }
 }
 
@@ -124,7 +127,7 @@ static int keep_best(const struct retention_context *context, size_t index, cons
     TRY(VEC_RESERVE(&best, context->result->decisions.count));
     struct ranked_checkpoint ranked;
     VEC_EACH (decision, &context->result->decisions)
-        if (!decision->damaged && rank_one(&ranked, decision->summary, rule))
+        if (!decision->takes_no_slot && rank_one(&ranked, decision->summary, rule))
             best.items[best.count++] = ranked;
     keep_top(&best, rule);
     VEC_EACH (decision, &context->result->decisions) {
@@ -189,10 +192,17 @@ static bool is_removed_by(const struct record *commit, struct uid id)
 static int list_committing(const struct retention_context *context, struct run_history *history)
 {
     const struct summary *summary = &context->commit->description.summary;
-    TRY(VEC_PUSH(history, (struct past_checkpoint){summary, UINT64_MAX, 0}));
+    TRY(VEC_PUSH(history, (struct past_checkpoint){summary, UINT64_MAX, 0, false}));
     return VEC_PUSH(&context->result->decisions,
                     (struct retention_decision){.summary = summary,
                                                 .awaits_mirror = context->commit->awaits_mirror});
+}
+
+static bool takes_no_slot(const struct retention_context *context,
+                          const struct checkpoint_state *checkpoint)
+{
+    return checkpoint->state == CKPT_STATE_DAMAGED || checkpoint->has_diverged ||
+           (summary_is_share(&checkpoint->summary) && !context->counts_shares);
 }
 
 static int list_candidates(const struct retention_context *context, struct run_history *history)
@@ -208,12 +218,13 @@ static int list_candidates(const struct retention_context *context, struct run_h
             checkpoint_exists(checkpoint) && is_removed_by(context->commit, checkpoint->summary.id);
         TRY(VEC_PUSH(history,
                      (struct past_checkpoint){&checkpoint->summary, checkpoint->added_at,
-                                              leaves ? UINT64_MAX : checkpoint->references.until}));
+                                              leaves ? UINT64_MAX : checkpoint->references.until,
+                                              checkpoint->has_diverged}));
         if (checkpoint_exists(checkpoint) && !leaves)
             TRY(VEC_PUSH(
                 &context->result->decisions,
                 (struct retention_decision){.summary = &checkpoint->summary,
-                                            .damaged = checkpoint->state == CKPT_STATE_DAMAGED,
+                                            .takes_no_slot = takes_no_slot(context, checkpoint),
                                             .awaits_mirror = checkpoint->awaits_mirror}));
     }
     return arriving ? list_committing(context, history) : CKPT_OK;
@@ -223,15 +234,16 @@ static unsigned fallback_reasons(const struct fallbacks *fallbacks, struct uid i
 {
     return (uid_equal(id, fallbacks->before_rollback) ? KEPT_BEFORE_ROLLBACK : 0) |
            (uid_equal(id, fallbacks->before_fewer_parts) ? KEPT_BEFORE_FEWER_PARTS : 0) |
+           (uid_equal(id, fallbacks->diverged) ? KEPT_AS_DIVERGED : 0) |
            (uid_equal(id, fallbacks->before_non_finite) ? KEPT_BEFORE_NON_FINITE : 0);
 }
 
-int retention_evaluate(struct retention_result *out, const struct state *state,
-                       const struct run_state *run, const struct record *commit, int64_t now_ms)
+static int evaluate(struct retention_context context, const struct state *state)
 {
+    struct retention_result *out = context.result;
+    const struct record *commit = context.commit;
     *out = (struct retention_result){.policy = commit && commit->sets_policy ? commit->policy
-                                                                             : run->policy};
-    struct retention_context context = {out, run, commit, now_ms};
+                                                                             : context.run->policy};
     struct run_history history = {0};
     struct fallbacks fallbacks = {0};
     int rc = list_candidates(&context, &history);
@@ -241,6 +253,7 @@ int retention_evaluate(struct retention_result *out, const struct state *state,
     TRY(rc);
     out->non_finite_metric = fallbacks.metric;
     bool latest_found = false;
+    int64_t passed_step = -1; /* by the whole checkpoints that come later */
     for (size_t i = out->decisions.count; i-- > 0;) {
         struct retention_decision *decision = &out->decisions.items[i];
         decision->reasons = (out->policy.count == 0 ? KEPT_WITHOUT_POLICY : 0) |
@@ -249,11 +262,28 @@ int retention_evaluate(struct retention_result *out, const struct state *state,
                             (is_tagged(&context, decision->summary) ? KEPT_AS_TAGGED : 0) |
                             (state_is_base(state, decision->summary->id) ? KEPT_AS_BASE : 0) |
                             fallback_reasons(&fallbacks, decision->summary->id);
-        latest_found |= !decision->damaged;
+        const struct summary *summary = decision->summary;
+        if (summary_is_share(summary) && !context.counts_shares && summary->step >= passed_step)
+            decision->reasons |= KEPT_AS_SHARE;
+        if (!decision->takes_no_slot && summary->step > passed_step)
+            passed_step = summary->step;
+        latest_found |= !decision->takes_no_slot;
     }
     for (size_t i = 0; i < out->policy.count; i++)
         TRY(apply_rule(&context, i));
     return CKPT_OK;
+}
+
+int retention_evaluate(struct retention_result *out, const struct state *state,
+                       const struct run_state *run, const struct record *commit, int64_t now_ms)
+{
+    return evaluate((struct retention_context){out, run, commit, now_ms, false}, state);
+}
+
+int retention_evaluate_shares(struct retention_result *out, const struct state *state,
+                              const struct run_state *run, int64_t now_ms)
+{
+    return evaluate((struct retention_context){out, run, NULL, now_ms, true}, state);
 }
 
 bool retention_is_lasting(const struct state *state, const struct run_state *run,
@@ -278,7 +308,9 @@ void retention_explain(struct buffer *out, const struct retention_result *result
                                           "base",
                                           "not yet mirrored",
                                           "fallback: last before a rollback",
-                                          "fallback: has parts that later saves lack"};
+                                          "fallback: has parts that later saves lack",
+                                          "fallback: diverged from the mirror's history",
+                                          "share: left to a job on all its nodes"};
     const char *separator = "";
     for (size_t i = 0; i < result->policy.count; i++) {
         if (decision->rules[i / 64] >> i % 64 & 1) {

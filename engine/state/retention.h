@@ -30,13 +30,15 @@ enum keep_reason {
     KEPT_FOR_MIRROR = 1 << 4,
     KEPT_BEFORE_ROLLBACK = 1 << 5,
     KEPT_BEFORE_FEWER_PARTS = 1 << 6,
-    KEPT_BEFORE_NON_FINITE = 1 << 7,
-    KEPT_BY_RULE = 1 << 8
+    KEPT_AS_DIVERGED = 1 << 7,
+    KEPT_AS_SHARE = 1 << 8, /* until a whole checkpoint has passed its step */
+    KEPT_BEFORE_NON_FINITE = 1 << 9,
+    KEPT_BY_RULE = 1 << 10
 };
 
 struct retention_decision {
     const struct summary *summary;
-    bool damaged, awaits_mirror;
+    bool takes_no_slot, awaits_mirror;
     unsigned reasons;                    /* none means remove */
     uint64_t rules[CKPT_MAX_RULES / 64]; /* a bit for each rule that keeps it */
 };
@@ -55,6 +57,10 @@ struct retention_result {
  * The result points into both. Free `decisions`, even after a failure. */
 int retention_evaluate(struct retention_result *out, const struct state *state,
                        const struct run_state *run, const struct record *commit, int64_t now_ms);
+
+/* Likewise, as if every share were whole. */
+int retention_evaluate_shares(struct retention_result *out, const struct state *state,
+                              const struct run_state *run, int64_t now_ms);
 
 /* Whether no number of later saves would make the policy remove a checkpoint. */
 bool retention_is_lasting(const struct state *state, const struct run_state *run,

@@ -35,6 +35,23 @@ struct checkpoint_state *run_find_held(const struct run_state *run, struct uid s
     return NULL;
 }
 
+struct checkpoint_state *run_find_stored(const struct run_state *run, struct uid id)
+{
+    struct checkpoint_state *found = run_find(run, id);
+    if (found)
+        return checkpoint_exists(found) ? found : NULL;
+    found = run_find_held(run, id);
+    return found && summary_is_share(&found->summary) ? found : NULL;
+}
+
+uint64_t run_granted_generation(const struct run_state *run, struct uid claim)
+{
+    for (size_t i = run->claims.count; i-- > 0;)
+        if (uid_equal(run->claims.items[i].claim, claim))
+            return run->claims.items[i].generation;
+    return 0;
+}
+
 /* The index at which a tag is, or would be. */
 static size_t tag_index(const struct run_state *run, const char *name)
 {
@@ -64,6 +81,57 @@ bool run_stays_tagged(const struct run_state *run, struct uid id, struct label_l
     return false;
 }
 
+int run_tags_of(struct label_list *out, const struct run_state *run, struct uid id,
+                struct arena *arena)
+{
+    size_t count = 0;
+    VEC_EACH (tag, &run->tags)
+        count += uid_equal(tag->id, id);
+    *out = (struct label_list){arena_alloc(arena, count, sizeof(const char *)), 0};
+    TRY(out->items ? CKPT_OK : CKPT_ENOMEM);
+    VEC_EACH (tag, &run->tags)
+        if (uid_equal(tag->id, id) && !(out->items[out->count++] = arena_strdup(arena, tag->name)))
+            return CKPT_ENOMEM;
+    return CKPT_OK;
+}
+
+bool run_compose_labels(struct record *record, const struct run_state *run,
+                        const struct checkpoint_state *checkpoint,
+                        const struct description *description)
+{
+    struct label_list tags =
+        checkpoint_exists(checkpoint) ? description->tags : (struct label_list){0};
+    bool lacks = (checkpoint->summary.best_only && !description->summary.best_only) ||
+                 !metrics_include(checkpoint->summary.metrics, description->summary.metrics);
+    for (size_t i = 0; i < tags.count; i++) {
+        const struct run_tag *tag = run_find_tag(run, tags.items[i]);
+        lacks |= !tag || !uid_equal(tag->id, checkpoint->summary.id);
+    }
+    if (!lacks)
+        return false;
+    record->kind = RECORD_UPDATE;
+    record->run = run->name;
+    record->metrics = description->summary.metrics;
+    record->promotes = !description->summary.best_only;
+    record->tags = tags;
+    return true;
+}
+
+bool run_compose_policy(struct record *record, const struct run_state *run,
+                        const struct policy *policy, const struct policy *job_policy)
+{
+    if (!policy || (run->has_policy && policy_equal(run->policy, *policy) &&
+                    (!job_policy || (run->job_policy_state == JOB_POLICY_KNOWN &&
+                                     policy_equal(run->job_policy, *job_policy)))))
+        return false;
+    record->kind = RECORD_POLICY;
+    record->sets_policy = true;
+    record->policy = *policy;
+    record->notes_job_policy = job_policy != NULL;
+    record->job_policy = job_policy ? *job_policy : (struct policy){0};
+    return true;
+}
+
 const struct checkpoint_state *run_last(const struct run_state *run, bool whole)
 {
     for (size_t i = run->checkpoints.count; i-- > 0;) {
@@ -87,6 +155,13 @@ bool summary_is_after(const struct summary *a, const struct summary *b)
     if (a->generation != b->generation)
         return a->generation > b->generation;
     return a->step != b->step ? a->step > b->step : a->revision > b->revision;
+}
+
+int summary_compare(const void *a, const void *b)
+{
+    const struct summary *x = a, *y = b;
+    int order = summary_is_after(x, y) - summary_is_after(y, x);
+    return order != 0 ? order : COMPARE(x->created_ms, y->created_ms);
 }
 
 bool summary_supersedes(const struct summary *later, const struct summary *held)
@@ -288,6 +363,7 @@ static int apply_commit(struct run_state *run, const struct record *record)
     }
     checkpoint->state = CKPT_STATE_LIVE;
     checkpoint->awaits_mirror |= record->awaits_mirror;
+    checkpoint->is_discarded = false;
     checkpoint->removed_ms = 0;
     checkpoint->metadata_at = *record->description.metadata ? record->number : 0;
     checkpoint->changed_at = record->number;
@@ -309,8 +385,13 @@ static int apply_to_checkpoint(struct run_state *run, struct checkpoint_state *c
         TRY(metrics_merge(&checkpoint->summary.metrics, record->metrics, &run->arena));
         return set_tags(run, record->tags, checkpoint->summary.id);
     }
+    checkpoint->is_discarded |= record->discards;
     if (!checkpoint_exists(checkpoint))
         return CKPT_OK;
+    if (record->kind == RECORD_MIRROR) {
+        checkpoint->has_diverged = true;
+        return CKPT_OK;
+    }
     if (record->kind == RECORD_RELEASE) {
         checkpoint->awaits_mirror = false;
         return CKPT_OK;
@@ -321,6 +402,8 @@ static int apply_to_checkpoint(struct run_state *run, struct checkpoint_state *c
     }
     checkpoint->state = CKPT_STATE_REMOVED;
     checkpoint->removed_ms = record->time_ms;
+    mem_free(checkpoint->metadata);
+    checkpoint->metadata = NULL;
     drop_tags(run, NULL, checkpoint->summary.id);
     return retire(run, &checkpoint->references, record->number);
 }
@@ -329,6 +412,7 @@ static int apply_policies(struct run_state *run, const struct record *record)
 {
     if (record->sets_policy) {
         run->has_policy = true;
+        run->policy_source = record->policy_source;
         TRY(policy_copy(&run->policy, record->policy.rules, record->policy.count, &run->arena));
     }
     if (!record->notes_job_policy)
@@ -338,6 +422,27 @@ static int apply_policies(struct run_state *run, const struct record *record)
                        &run->arena);
 }
 
+static int apply_begin(struct run_state *run, const struct record *record)
+{
+    run->generation = max_u64(run->generation, record->generation);
+    if (uid_is_set(record->claim) && run_granted_generation(run, record->claim) == 0)
+        TRY(VEC_PUSH(&run->claims, (struct granted_claim){record->claim, record->generation}));
+    for (size_t i = 0; i < record->id_count; i++)
+        TRY(retire(run, &(struct pack_references){.save = record->ids[i]}, record->number));
+    return CKPT_OK;
+}
+
+/* A share is held until its job has heard from the other nodes, and may be scored meanwhile. */
+static int apply_to_id(struct run_state *run, struct uid id, const struct record *record)
+{
+    struct checkpoint_state *checkpoint = run_find(run, id);
+    if (checkpoint)
+        return apply_to_checkpoint(run, checkpoint, record);
+    checkpoint = record->kind == RECORD_UPDATE ? run_find_stored(run, id) : NULL;
+    return checkpoint ? metrics_merge(&checkpoint->summary.metrics, record->metrics, &run->arena)
+                      : CKPT_OK;
+}
+
 int run_apply(struct run_state *run, const struct record *record)
 {
     TRY(apply_policies(run, record));
@@ -345,19 +450,15 @@ int run_apply(struct run_state *run, const struct record *record)
         return apply_abort(run, record->save, record->number);
     if (record->kind == RECORD_HOLD)
         return apply_hold(run, record);
-    if (record->kind == RECORD_BEGIN) {
-        run->generation = max_u64(run->generation, record->generation);
-        for (size_t i = 0; i < record->id_count; i++)
-            TRY(retire(run, &(struct pack_references){.save = record->ids[i]}, record->number));
-        return CKPT_OK;
-    }
+    if (record->kind == RECORD_BEGIN)
+        return apply_begin(run, record);
     if (record->kind == RECORD_COMMIT)
         TRY(apply_commit(run, record));
-    for (size_t i = 0; i < record->id_count; i++) {
-        struct checkpoint_state *checkpoint = run_find(run, record->ids[i]);
-        if (checkpoint)
-            TRY(apply_to_checkpoint(run, checkpoint, record));
-    }
+    if (record->mirror && *record->mirror &&
+        !(run->mirror = arena_strdup(&run->arena, record->mirror)))
+        return CKPT_ENOMEM;
+    for (size_t i = 0; i < record->id_count; i++)
+        TRY(apply_to_id(run, record->ids[i], record));
     return CKPT_OK;
 }
 
@@ -397,6 +498,8 @@ static void encode_checkpoint(struct buffer *out, const struct checkpoint_state 
     buffer_put(out, &checkpoint->root.check, sizeof checkpoint->root.check);
     encode_references(out, &checkpoint->references);
     buffer_put_varint(out, checkpoint->added_at);
+    buffer_put_varint(out, checkpoint->has_diverged);
+    buffer_put_varint(out, checkpoint->is_discarded);
 }
 
 void run_encode(struct buffer *out, const struct run_state *run)
@@ -424,6 +527,13 @@ void run_encode(struct buffer *out, const struct run_state *run)
     buffer_put_varint(out, run->held_saves.count);
     VEC_EACH (checkpoint, &run->held_saves)
         encode_checkpoint(out, checkpoint);
+    buffer_put_varint(out, run->policy_source);
+    buffer_put_text(out, run->mirror);
+    buffer_put_varint(out, run->claims.count);
+    VEC_EACH (granted, &run->claims) {
+        buffer_put(out, &granted->claim, sizeof granted->claim);
+        buffer_put_varint(out, granted->generation);
+    }
 }
 
 static int decode_references(struct cursor *in, struct pack_references *references)
@@ -443,6 +553,7 @@ static int decode_references(struct cursor *in, struct pack_references *referenc
 static int decode_checkpoint(struct cursor *in, struct checkpoint_state *checkpoint,
                              struct arena *arena)
 {
+    *checkpoint = (struct checkpoint_state){0};
     summary_decode(in, &checkpoint->summary, arena);
     checkpoint->state = (ckpt_state)cursor_varint(in, CKPT_STATE_REMOVED);
     checkpoint->awaits_mirror = cursor_varint(in, 1);
@@ -454,6 +565,8 @@ static int decode_checkpoint(struct cursor *in, struct checkpoint_state *checkpo
     TRY(decode_references(in, &checkpoint->references));
     checkpoint->added_at =
         in->version == 1 ? checkpoint->references.since : cursor_varint(in, INT64_MAX);
+    checkpoint->has_diverged = in->version != 1 && cursor_varint(in, 1);
+    checkpoint->is_discarded = in->version != 1 && cursor_varint(in, 1);
     return CKPT_OK;
 }
 
@@ -491,6 +604,15 @@ static int decode_second_version(struct cursor *in, struct run_state *run)
         TRY(VEC_RESERVE(&run->held_saves, 1));
         TRY(decode_checkpoint(in, &run->held_saves.items[run->held_saves.count++], &run->arena));
     }
+    run->policy_source = (enum policy_source)cursor_varint(in, POLICY_FOLLOWED);
+    const char *mirror = cursor_text(in, &run->arena);
+    run->mirror = *mirror ? mirror : NULL;
+    for (size_t left = cursor_varint(in, in->left / 17); left > 0; left--) {
+        struct granted_claim granted;
+        cursor_get(in, &granted.claim, sizeof granted.claim);
+        granted.generation = cursor_varint(in, INT64_MAX);
+        TRY(VEC_PUSH(&run->claims, granted));
+    }
     return CKPT_OK;
 }
 
@@ -524,8 +646,10 @@ int run_decode(struct run_state *run, struct cursor in)
 
 void run_free(struct run_state *run)
 {
-    VEC_EACH (checkpoint, &run->checkpoints)
+    VEC_EACH (checkpoint, &run->checkpoints) {
         mem_free(checkpoint->references.packs);
+        mem_free(checkpoint->metadata);
+    }
     VEC_EACH (attached, &run->attachments)
         mem_free(attached->references.packs);
     VEC_EACH (references, &run->retiring)
@@ -536,6 +660,7 @@ void run_free(struct run_state *run)
     VEC_FREE(&run->checkpoints);
     VEC_FREE(&run->attachments);
     VEC_FREE(&run->tags);
+    VEC_FREE(&run->claims);
     VEC_FREE(&run->retiring);
     VEC_FREE(&run->swept);
     arena_free(&run->arena);

@@ -18,12 +18,21 @@ struct checkpoint_state {
     struct summary summary;
     ckpt_state state;
     bool awaits_mirror;
+    bool has_diverged; /* its line is not the one that the run's mirror has gone on with */
+    bool is_discarded; /* it was removed here and everywhere */
     int64_t removed_ms;
     uint64_t metadata_at; /* the record that holds its metadata, or 0 if it has none */
     uint64_t added_at;    /* its first commit, which `references` forgets with a new manifest */
     uint64_t changed_at;
     struct object_ref root;
     struct pack_references references;
+    char *metadata; /* owned; only a log that is not stored keeps it here, until the removal */
+};
+
+/* A generation that a begin record gave to the job whose checkpoints have this `claim`. */
+struct granted_claim {
+    struct uid claim;
+    uint64_t generation;
 };
 
 struct run_tag {
@@ -43,6 +52,9 @@ struct run_state {
     uint64_t generation;
     bool has_policy; /* one has been set, if only an empty one */
     struct policy policy;
+    enum policy_source policy_source;
+    const char *mirror; /* its address, or NULL */
+    VEC(struct granted_claim) claims;
     enum job_policy_state job_policy_state;
     struct policy job_policy;                 /* the last that a job asked for */
     VEC(struct checkpoint_state) checkpoints; /* by generation, step, revision and commit */
@@ -53,9 +65,16 @@ struct run_state {
     VEC(struct uid) swept;                   /* the saves that went before those */
 };
 
-/* The name of the attachment that holds what an interrupted copy of its parent has sent so far. No
- * caller can give it, because it has a control character. */
+/* The names of the attachments that hold what has arrived of their parent: what an interrupted copy
+ * has sent so far, and with a number after it, the share that one node has delivered. No caller can
+ * give them, because they have a control character. */
 #define UNFINISHED_COPY "\tunfinished copy"
+#define DELIVERED_SHARE "\tshare "
+
+static inline bool is_hidden_attachment(const struct summary *summary)
+{
+    return *summary->attachment == '\t';
+}
 
 static inline bool checkpoint_exists(const struct checkpoint_state *checkpoint)
 {
@@ -69,8 +88,27 @@ struct checkpoint_state *run_find_attachment(const struct run_state *run, struct
 struct checkpoint_state *run_find_held(const struct run_state *run, struct uid save);
 const struct run_tag *run_find_tag(const struct run_state *run, const char *name);
 
+/* A checkpoint that exists, or else a held share of it; NULL if there is neither. */
+struct checkpoint_state *run_find_stored(const struct run_state *run, struct uid id);
+
+/* 0 if none has been granted. */
+uint64_t run_granted_generation(const struct run_state *run, struct uid claim);
+
 /* Whether a checkpoint has a tag apart from those that are `moving` to another. */
 bool run_stays_tagged(const struct run_state *run, struct uid id, struct label_list moving);
+
+/* Copies a checkpoint's tags. */
+int run_tags_of(struct label_list *out, const struct run_state *run, struct uid id,
+                struct arena *arena);
+
+/* These fill in a record and return true, unless the run has all that already. The first gives a
+ * checkpoint the metrics and tags of a description, and leaves the record's `ids` to the caller.
+ * The second gives the run those of the policies that are not NULL. */
+bool run_compose_labels(struct record *record, const struct run_state *run,
+                        const struct checkpoint_state *checkpoint,
+                        const struct description *description);
+bool run_compose_policy(struct record *record, const struct run_state *run,
+                        const struct policy *policy, const struct policy *job_policy);
 
 /* The last checkpoint that is not removed, and if `whole` not damaged either. */
 const struct checkpoint_state *run_last(const struct run_state *run, bool whole);
@@ -80,6 +118,9 @@ bool run_has_metric(const struct run_state *run, const char *metric);
 
 /* Whether `a` sorts after `b` by generation, step and revision. */
 bool summary_is_after(const struct summary *a, const struct summary *b);
+
+/* That order, for anything that starts with a summary. */
+int summary_compare(const void *a, const void *b);
 
 /* Whether committing `later` leaves no reason to hold a save. */
 bool summary_supersedes(const struct summary *later, const struct summary *held);

@@ -85,6 +85,15 @@ int state_find_run(struct run_state **run, struct state *state, const char *name
     return found ? state_open_run(run, state, state->runs.items[at]) : CKPT_OK;
 }
 
+int state_read_run(const struct run_state **run, struct state *state, const char *name)
+{
+    static const struct run_state empty = {.name = ""};
+    struct run_state *found;
+    int rc = state_find_run(&found, state, name);
+    *run = found ? found : &empty;
+    return rc;
+}
+
 int state_open_all(struct state *state)
 {
     struct run_state *run;
@@ -192,7 +201,8 @@ static int apply_to_store(struct state *state, const struct record *record, cons
     if (record->kind == RECORD_BEGIN)
         TRY(VEC_PUSH(&state->open,
                      (struct open_save){record->save, run, record->number, record->generation,
-                                        record->time_ms, record->timeout_ms, record->base}));
+                                        record->time_ms, record->timeout_ms, record->base,
+                                        record->order}));
     state->swept = max_u64(state->swept, record->swept);
     return apply_to_locations(state, record);
 }
@@ -285,6 +295,7 @@ int state_encode(struct buffer *out, struct state *state)
         buffer_put_varint(out, (uint64_t)open->began_ms);
         buffer_put_varint(out, (uint64_t)open->timeout_ms);
         buffer_put(out, &open->base, sizeof open->base);
+        buffer_put(out, &open->order, sizeof open->order);
     }
     buffer_put_varint(out, state->bases.count);
     buffer_put(out, state->bases.items, state->bases.count * sizeof(struct base_use));
@@ -302,7 +313,7 @@ int state_encode(struct buffer *out, struct state *state)
 static int decode_lists(struct state *out, struct cursor *in)
 {
     for (size_t left = cursor_varint(in, in->left / 37); left > 0; left--) {
-        struct open_save open;
+        struct open_save open = {0};
         cursor_get(in, &open.save, sizeof open.save);
         open.run = cursor_text(in, &out->arena);
         open.began_at = cursor_varint(in, INT64_MAX);
@@ -310,6 +321,8 @@ static int decode_lists(struct state *out, struct cursor *in)
         open.began_ms = (int64_t)cursor_varint(in, INT64_MAX);
         open.timeout_ms = (int64_t)cursor_varint(in, INT32_MAX);
         cursor_get(in, &open.base, sizeof open.base);
+        if (in->version != 1)
+            cursor_get(in, &open.order, sizeof open.order);
         TRY(VEC_PUSH(&out->open, open));
     }
     for (size_t left = cursor_varint(in, in->left / sizeof(struct base_use)); left > 0; left--) {

@@ -21,6 +21,7 @@ struct open_save {
     uint64_t generation;
     int64_t began_ms, timeout_ms;
     struct uid base;
+    struct joint_order order;
 };
 
 struct base_use {
@@ -50,6 +51,9 @@ int state_apply_unlogged(struct state *state, const struct record *record);
 
 /* Sets `*run` to NULL if the store has no such run. It lasts until the state next changes. */
 int state_find_run(struct run_state **run, struct state *state, const char *name);
+
+/* Likewise, but for a run that the store lacks it gives an empty one. */
+int state_read_run(const struct run_state **run, struct state *state, const char *name);
 int state_open_run(struct run_state **run, const struct state *state, struct run_slot *slot);
 
 /* Decodes every run, so that callers may use each slot's `run` directly. */

@@ -62,7 +62,7 @@ int damage_recheck_for(ckpt_store *store, const char *address)
                                             .run = refs_run_name(address),
                                             .for_latest = refs_is_latest(address),
                                             .for_best = refs_is_best(address)};
-    int rc = recheck(&damage_recheck);
+    int rc = store->disk ? CKPT_OK : recheck(&damage_recheck);
     ckpt_list_free(damage_recheck.marked);
     map_free(&damage_recheck.suspects);
     return rc;

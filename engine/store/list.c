@@ -27,6 +27,8 @@ static int publish(ckpt_list *list, struct list_item *item)
     info->created_ms = summary->created_ms;
     info->logical_bytes = summary->logical_bytes;
     info->new_bytes = summary->new_bytes;
+    info->share = summary->share.index;
+    info->share_count = summary->share.count;
     info->metrics = summary->metrics.items;
     info->metric_count = summary->metrics.count;
     info->tags = item->description.tags.items;
@@ -53,6 +55,7 @@ static int copy_labels(struct list_item *item, const struct run_state *run, stru
     size_t tags = names.count;
     VEC_EACH (checkpoint, &run->attachments)
         if (rc == CKPT_OK && checkpoint_exists(checkpoint) &&
+            !is_hidden_attachment(&checkpoint->summary) &&
             uid_equal(checkpoint->summary.parent, id))
             rc = VEC_PUSH(&names, checkpoint->summary.attachment);
     const char **copies = arena_alloc(arena, names.count, sizeof *copies);
@@ -76,8 +79,12 @@ int list_add(ckpt_list *list, const struct run_state *run,
         .save = checkpoint->references.save,
         .root = checkpoint->root,
         .metadata_at = checkpoint->metadata_at,
+        .is_held = checkpoint->references.since == 0,
+        .has_diverged = checkpoint->has_diverged,
     };
-    if (!item.description.run)
+    if (checkpoint->metadata)
+        item.description.metadata = arena_strdup(&list->arena, checkpoint->metadata);
+    if (!item.description.run || !item.description.metadata)
         return CKPT_ENOMEM;
     TRY(summary_copy(&item.description.summary, &checkpoint->summary, &list->arena));
     TRY(copy_labels(&item, run, &list->arena));
@@ -173,6 +180,15 @@ int list_item_fail_gone(const struct list_item *item)
 {
     return fail(CKPT_ENOTFOUND, "%s was removed or replaced while it was being read",
                 list_item_label(item).text);
+}
+
+int list_item_fail_share(const struct list_item *item)
+{
+    return fail(CKPT_EINVAL,
+                "%s was saved by %" PRIu32 " nodes, and not all of their shares are here: use the "
+                "run's mirror, or a job on all those nodes, or put the shares together by running "
+                "`chunkpoint drain` on each",
+                list_item_label(item).text, item->description.summary.share.count);
 }
 
 struct message_text list_item_label(const struct list_item *item)

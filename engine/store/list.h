@@ -13,6 +13,7 @@ struct list_item {
     struct uid save;
     struct object_ref root;
     uint64_t metadata_at;
+    bool is_held, has_diverged;
 };
 
 struct ckpt_list {
@@ -38,6 +39,9 @@ int list_decode(ckpt_list **out, const struct buffer *bytes);
 int list_item_find(const struct checkpoint_state **checkpoint, struct state *state,
                    const struct list_item *item);
 int list_item_fail_gone(const struct list_item *item);
+
+/* CKPT_EINVAL, for a share where a whole checkpoint is needed. */
+int list_item_fail_share(const struct list_item *item);
 
 /* "run@step", and for an attachment its name. */
 struct message_text list_item_label(const struct list_item *item);

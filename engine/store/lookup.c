@@ -74,8 +74,9 @@ int list_read_metadata(ckpt_list *list, ckpt_store *store, unsigned flags)
     if (!(flags & CKPT_LIST_METADATA))
         return CKPT_OK;
     VEC_EACH (item, &list->checkpoints) {
-        TRY(metadata_read(&item->description.metadata, store->storage, item->metadata_at,
-                          item->description.summary.id, item->save, &list->arena));
+        if (item->metadata_at != 0)
+            TRY(metadata_read(&item->description.metadata, store->storage, item->metadata_at,
+                              item->description.summary.id, item->save, &list->arena));
         item->info.metadata = *item->description.metadata ? item->description.metadata : NULL;
     }
     return CKPT_OK;
@@ -108,6 +109,28 @@ int list_run(ckpt_list **out, ckpt_store *store, const char *run, unsigned flags
 {
     int rc = list_store(out, store, run, flags, cancel);
     return rc == CKPT_ENOTFOUND ? list_new(out) : rc;
+}
+
+struct stored_query {
+    ckpt_list *list;
+    const char *run;
+    struct uid id;
+};
+
+static int look_for_stored(void *arg, struct state *state)
+{
+    const struct stored_query *query = arg;
+    const struct run_state *run;
+    TRY(state_read_run(&run, state, query->run));
+    const struct checkpoint_state *stored = run_find_stored(run, query->id);
+    return stored ? list_add(query->list, run, stored) : CKPT_OK;
+}
+
+int list_stored(ckpt_list **out, ckpt_store *store, const char *run, struct uid id,
+                const cancel_flag *cancel)
+{
+    TRY(list_new(out));
+    return log_look(&store->log, look_for_stored, &(struct stored_query){*out, run, id}, cancel);
 }
 
 int list_resolve(ckpt_list **out, ckpt_store *store, const char *address, const char *attachment,

@@ -18,6 +18,10 @@ int list_resolve(ckpt_list **out, ckpt_store *store, const char *address, const 
 int list_run(ckpt_list **out, ckpt_store *store, const char *run, unsigned flags,
              const cancel_flag *cancel);
 
+/* A list of what run_find_stored finds, which may be empty. Free it even after a failure. */
+int list_stored(ckpt_list **out, ckpt_store *store, const char *run, struct uid id,
+                const cancel_flag *cancel);
+
 /* Fills in the metadata of a list from `store`, if the flags ask for it. */
 int list_read_metadata(ckpt_list *list, ckpt_store *store, unsigned flags);
 

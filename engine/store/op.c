@@ -25,6 +25,8 @@ struct ckpt_op {
     void *arg;
     int64_t started_us;
     struct meter meter;
+    bool is_concluded_by_others;
+    struct failure work_result; /* the work's own until `has_worked` */
 
     /* The work's own until `ended`, and constant from then on. */
     struct failure result;
@@ -33,7 +35,8 @@ struct ckpt_op {
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    bool released; /* the work has let go of `arg`, or is about to */
+    bool released;               /* the work has let go of `arg`, or is about to */
+    bool has_worked, has_result; /* it has ended once it has both */
     bool ended, seen, detached;
     bool orphaned;           /* stuck and without references: its thread frees it */
     struct storage *watched; /* until released */
@@ -49,11 +52,12 @@ static void free_op(ckpt_op *op)
     mem_free(op);
 }
 
-/* Returns whether the handle has been orphaned. */
-static bool end_op(ckpt_op *op)
+/* Sets one of the two flags. Returns whether the handle has been orphaned. */
+static bool advance(ckpt_op *op, bool *flag)
 {
     pthread_mutex_lock(&op->lock);
-    op->ended = true;
+    *flag = true;
+    op->ended = op->has_worked && op->has_result;
     op->ended_us = clock_steady_us();
     bool orphaned = op->orphaned;
     pthread_cond_broadcast(&op->changed);
@@ -64,14 +68,15 @@ static bool end_op(ckpt_op *op)
 static void *run_op(void *arg)
 {
     ckpt_op *op = arg;
-    failure_keep(&op->result, op->work(op, op->arg));
+    struct failure *result = op->is_concluded_by_others ? &op->work_result : &op->result;
+    failure_keep(result, op->work(op, op->arg));
     if (op->report)
-        failure_keep(&op->result, table_status(op->report));
+        failure_keep(result, table_status(op->report));
     pthread_mutex_lock(&op->lock);
     op->released = true;
     pthread_mutex_unlock(&op->lock);
     op->release(op->arg);
-    if (end_op(op))
+    if (advance(op, &op->has_worked))
         free_op(op);
     return NULL;
 }
@@ -89,8 +94,8 @@ static ckpt_op *new_op(void)
     return op;
 }
 
-int op_start(ckpt_op **out, int (*work)(ckpt_op *op, void *arg), void (*release)(void *arg),
-             void *arg)
+static int start(ckpt_op **out, int (*work)(ckpt_op *op, void *arg), void (*release)(void *arg),
+                 void *arg, bool is_concluded_by_others)
 {
     ckpt_op *op = new_op();
     struct failure refused = {0};
@@ -98,6 +103,8 @@ int op_start(ckpt_op **out, int (*work)(ckpt_op *op, void *arg), void (*release)
         op->work = work;
         op->release = release;
         op->arg = arg;
+        op->is_concluded_by_others = is_concluded_by_others;
+        op->has_result = !is_concluded_by_others;
     }
     failure_keep(&refused, op ? thread_start(&op->thread, run_op, op) : CKPT_ENOMEM);
     *out = refused.status == CKPT_OK ? op : NULL;
@@ -109,12 +116,24 @@ int op_start(ckpt_op **out, int (*work)(ckpt_op *op, void *arg), void (*release)
     return fail(CKPT_ENOMEM, "%s", refused.message);
 }
 
+int op_start(ckpt_op **out, int (*work)(ckpt_op *op, void *arg), void (*release)(void *arg),
+             void *arg)
+{
+    return start(out, work, release, arg, false);
+}
+
+int op_start_share(ckpt_op **out, int (*work)(ckpt_op *op, void *arg), void (*release)(void *arg),
+                   void *arg)
+{
+    return start(out, work, release, arg, true);
+}
+
 int op_stand_in(ckpt_op **out)
 {
     *out = new_op();
     if (!*out)
         return CKPT_ENOMEM;
-    (*out)->released = true;
+    (*out)->released = (*out)->has_worked = (*out)->is_concluded_by_others = true;
     return CKPT_OK;
 }
 
@@ -122,7 +141,7 @@ void op_conclude(ckpt_op *op, int status, const char *id)
 {
     failure_keep(&op->result, status);
     op_set_id(op, id);
-    end_op(op);
+    advance(op, &op->has_result);
 }
 
 struct meter *op_meter(ckpt_op *op)
@@ -154,7 +173,7 @@ void op_release(ckpt_op *op)
         return;
     pthread_t thread = op->thread;
     pthread_mutex_lock(&op->lock);
-    bool orphaned = op->orphaned = !op->ended && op->given_up.status != CKPT_OK;
+    bool orphaned = op->orphaned = !op->has_worked && op->given_up.status != CKPT_OK;
     pthread_mutex_unlock(&op->lock);
     if (orphaned) {
         pthread_detach(thread);
@@ -176,13 +195,13 @@ void op_detach(ckpt_op *op, struct storage *storage)
 bool op_is_stuck(ckpt_op *op)
 {
     pthread_mutex_lock(&op->lock);
-    bool stuck = !op->ended && op->given_up.status != CKPT_OK;
+    bool stuck = !op->has_worked && op->given_up.status != CKPT_OK;
     pthread_mutex_unlock(&op->lock);
     return stuck;
 }
 
 /* With the lock held. */
-static bool is_over(ckpt_op *op)
+static bool is_over(ckpt_op *op, bool awaits_result)
 {
     if (!op->released && op->watched && storage_check_stuck(op->watched) != CKPT_OK) {
         op->meter.cancel = true;
@@ -191,7 +210,7 @@ static bool is_over(ckpt_op *op)
                           "%s; the save was canceled, and counts only if it was already committing",
                           ckpt_error_message()));
     }
-    return op->ended || op->given_up.status != CKPT_OK;
+    return (op->has_worked || op->given_up.status != CKPT_OK) && (op->has_result || !awaits_result);
 }
 
 /* With the lock held. A call is stuck only after the store's timeout, so there is no hurry. */
@@ -203,17 +222,32 @@ static uint64_t watch_interval_ms(const ckpt_op *op)
     return min_u64(max_u64(share_ms, SHORTEST_WATCH_MS), LONGEST_WATCH_MS);
 }
 
-bool op_join(ckpt_op *op, int64_t timeout_ms)
+static bool join(ckpt_op *op, int64_t timeout_ms, bool awaits_result)
 {
     int64_t now = clock_steady_ms();
     int64_t deadline = now + (int64_t)min_u64((uint64_t)timeout_ms, (uint64_t)1 << 40);
     pthread_mutex_lock(&op->lock);
     bool over;
-    for (; !(over = is_over(op)) && now < deadline; now = clock_steady_ms())
+    for (; !(over = is_over(op, awaits_result)) && now < deadline; now = clock_steady_ms())
         cond_wait_until(&op->changed, &op->lock,
                         now + (int64_t)min_u64((uint64_t)(deadline - now), watch_interval_ms(op)));
     pthread_mutex_unlock(&op->lock);
     return over;
+}
+
+bool op_join(ckpt_op *op, int64_t timeout_ms)
+{
+    return join(op, timeout_ms, true);
+}
+
+bool op_join_work(ckpt_op *op, int64_t timeout_ms)
+{
+    return join(op, timeout_ms, false);
+}
+
+int op_work_result(ckpt_op *op)
+{
+    return failure_raise(op_is_stuck(op) ? &op->given_up : &op->work_result);
 }
 
 /* Of work that is over. Having been given up on, it keeps that result unless it succeeded after
@@ -253,9 +287,9 @@ static int check_op(const ckpt_op *op)
 int ckpt_op_wait(ckpt_op *op, int64_t timeout_ms)
 {
     TRY(check_op(op));
-    if (!op->work && timeout_ms < 0 && !op_join(op, 0))
+    if (op->is_concluded_by_others && timeout_ms < 0 && !op_join(op, 0))
         return fail(CKPT_EUNKNOWN,
-                    "this rank cannot see the store, so it learns how the save ended "
+                    "this rank cannot see all of the save, so it learns how that ended "
                     "when every rank calls ckpt_run_wait");
     if (!op_join(op, timeout_ms))
         return fail(CKPT_EPENDING, "the operation is still running");

@@ -16,6 +16,14 @@ int op_start(ckpt_op **out, int (*work)(ckpt_op *op, void *arg), void (*release)
 int op_stand_in(ckpt_op **out);
 void op_conclude(ckpt_op *op, int status, const char *id);
 
+/* As op_start, for work that is only this process's share: waiters see what op_conclude says. */
+int op_start_share(ckpt_op **out, int (*work)(ckpt_op *op, void *arg), void (*release)(void *arg),
+                   void *arg);
+
+/* As op_join and op_result, but for the work alone. */
+bool op_join_work(ckpt_op *op, int64_t timeout_ms);
+int op_work_result(ckpt_op *op);
+
 /* For the work: its counters and cancel flag. */
 struct meter *op_meter(ckpt_op *op);
 

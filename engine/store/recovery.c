@@ -44,6 +44,8 @@ static bool is_eligible(const struct recovery_attempt *attempt, const struct sta
 {
     const struct root *root = &attempt->manifest.root;
     const struct summary *summary = &root->description.summary;
+    if (summary_is_share(summary) && !*summary->attachment)
+        return false; /* only all the nodes together can tell whether it is whole */
     if (state->broken_at != 0 || save_status_of(state, run, root->save) == SAVE_STATUS_ENDED)
         return false;
     const struct checkpoint_state *checkpoint = run ? run_find(run, summary->id) : NULL;
@@ -202,9 +204,8 @@ static int note_candidate(void *arg, struct manifest_reader *manifest, enum save
 
 static int compare_candidates(const void *a, const void *b)
 {
-    const struct summary *x = &((const struct candidate *)a)->summary,
-                         *y = &((const struct candidate *)b)->summary;
-    return summary_is_after(x, y) - summary_is_after(y, x);
+    return summary_compare(&((const struct candidate *)a)->summary,
+                           &((const struct candidate *)b)->summary);
 }
 
 int recovery_before_resume(struct recovery *recovery)

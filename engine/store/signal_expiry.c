@@ -24,7 +24,7 @@ static int note_signal(void *arg, const char *key, uint64_t size)
 
 static bool is_signal_key(const char *key)
 {
-    static const char *const names[] = {SIGNAL_HELLO, SIGNAL_BEGIN, SIGNAL_OUTCOME};
+    static const char *const names[] = {SIGNAL_HELLO, SIGNAL_NODE, SIGNAL_BEGIN, SIGNAL_OUTCOME};
     struct uid save;
     if (!text_to_bytes(&save, sizeof save, key + strlen(KEY_SIGNALS)))
         return false;

@@ -8,6 +8,7 @@
 #define SIGNAL_BEGIN "begin"
 #define SIGNAL_OUTCOME "outcome"
 #define SIGNAL_HELLO "hello"
+#define SIGNAL_NODE "node"
 
 enum {
     SIGNAL_SIZE_HINT = 4096

@@ -80,6 +80,30 @@ static int find_store(ckpt_store *store)
     return fail(CKPT_ENOTFOUND, "there is no Chunkpoint store at %s", store_address(store));
 }
 
+static ckpt_store *new_store(const ckpt_store_options *options, struct storage *storage,
+                             bool stores_log)
+{
+    ckpt_store *store = mem_alloc(1, sizeof *store);
+    if (!store)
+        return NULL;
+    store->references = 1;
+    store->owner = getpid();
+    store->options = *options;
+    store->storage = storage;
+    log_init(&store->log, stores_log ? storage : NULL);
+    pthread_mutex_init(&store->lock, NULL);
+    return store;
+}
+
+int store_open_in_memory(ckpt_store **out, ckpt_store *disk)
+{
+    *out = new_store(&disk->options, disk->storage, false);
+    if (!*out)
+        return CKPT_ENOMEM;
+    (*out)->disk = store_retain(disk);
+    return CKPT_OK;
+}
+
 int ckpt_store_open(ckpt_store **store, const char *address, const ckpt_store_options *options)
 {
     REQUIRE(store);
@@ -89,17 +113,11 @@ int ckpt_store_open(ckpt_store **store, const char *address, const ckpt_store_op
     TRY(read_options(&settings, options));
     struct storage *storage;
     TRY(storage_open(&storage, address, settings.timeout_ms));
-    ckpt_store *opened = mem_alloc(1, sizeof *opened);
+    ckpt_store *opened = new_store(&settings, storage, true);
     if (!opened) {
         storage_close(storage);
         return CKPT_ENOMEM;
     }
-    opened->references = 1;
-    opened->owner = getpid();
-    opened->options = settings;
-    opened->storage = storage;
-    log_init(&opened->log, storage);
-    pthread_mutex_init(&opened->lock, NULL);
     int rc = find_store(opened);
     if (rc == CKPT_OK)
         *store = opened;
@@ -132,7 +150,9 @@ void ckpt_store_close(ckpt_store *store)
     for (size_t i = 0; i < store->warning_count; i++)
         mem_free(store->warnings[i]);
     log_free(&store->log);
-    storage_close(store->storage);
+    if (!store->disk)
+        storage_close(store->storage);
+    ckpt_store_close(store->disk);
     pthread_mutex_destroy(&store->lock);
     mem_free(store);
 }
@@ -166,7 +186,7 @@ static int compose_and_prepare(void *arg, struct state *state, struct record *re
 {
     struct append_context *context = arg;
     TRY(context->compose(context->arg, state, record));
-    if (record->kind == RECORD_NONE)
+    if (record->kind == RECORD_NONE || context->store->disk)
         return CKPT_OK;
     TRY(store_check_writable(context->store));
     if (record->number == 1)

@@ -19,6 +19,7 @@ struct ckpt_store {
     ckpt_store_options options; /* with the defaults filled in */
     struct storage *storage;
     struct store_log log;
+    ckpt_store *disk; /* for one from store_open_in_memory, whose storage and warnings these are */
     to_device_shelf shelf;
     atomic_uint format;      /* as the marker last said; 0 if it is missing or damaged */
     atomic_bool has_commits; /* likewise */
@@ -42,6 +43,9 @@ int store_check(const ckpt_store *store);
 
 /* Refuses flags that this release does not know. */
 int flags_check(unsigned flags, unsigned known);
+
+/* A handle whose log starts empty and is kept in memory. It has no objects and no catalog. */
+int store_open_in_memory(ckpt_store **out, ckpt_store *disk);
 
 /* Another reference to the handle, dropped by ckpt_store_close. */
 ckpt_store *store_retain(ckpt_store *store);

@@ -66,7 +66,7 @@ int transaction_begin(struct transaction *transaction, struct chunk_cache *cache
     if (transaction->state == TRANSACTION_NEW)
         return CKPT_OK;
     if (request->purpose == SAVE_FOR_JOB && !request->description.summary.claims_at_commit)
-        request->job.generation = request->description.summary.generation;
+        request_take_claim(request);
     return heartbeat_start(&transaction->heartbeat, store->storage, request->save, (struct uid){0},
                            request->timeout_ms);
 }
@@ -95,6 +95,22 @@ int transaction_put_part(struct transaction *transaction, struct part *part, str
     return put_object(transaction, key_of_part(part->save, part->rank), object);
 }
 
+int transaction_offer_part(struct transaction *transaction, struct part *part)
+{
+    struct buffer object = {0};
+    part->save = transaction->request.save;
+    int rc = part_encode(&object, part);
+    bool is_note = part->status != CKPT_OK;
+    if (rc == CKPT_OK)
+        rc = storage_put(transaction->store->storage, key_of_part(part->save, part->rank).text,
+                         &(ckpt_bytes){object.data, object.size}, 1,
+                         CKPT_PUT_IF_ABSENT | (is_note ? CKPT_PUT_ESSENTIAL : 0),
+                         is_note ? NULL : &transaction->meter->cancel);
+    transaction->meter->written_bytes += rc == CKPT_OK ? object.size : 0;
+    buffer_free(&object);
+    return rc == CKPT_EEXISTS ? CKPT_OK : rc;
+}
+
 void transaction_prepare(struct transaction *transaction)
 {
     move_to(transaction, TRANSACTION_PREPARED);
@@ -116,14 +132,14 @@ static int compose_commit(void *arg, struct state *state, struct record *out)
     return admit_commit(&context->transaction->request, state, out);
 }
 
-static void warn_about_retention(const struct transaction *transaction)
+void request_warn_of_retention(ckpt_store *store, const struct save_request *request)
 {
-    const struct save_request *request = &transaction->request;
+    if (request->purpose == SAVE_FOR_COPY) /* the run's own store has been warned */
+        return;
     if (request->warning)
-        store_warn(transaction->store, "%s", request->warning);
-    if (request->removed_itself && request->purpose != SAVE_FOR_COPY)
-        store_warn(transaction->store,
-                   "no rule of the policy keeps %s@%" PRId64 ", so it was removed at once",
+        store_warn(store, "%s", request->warning);
+    if (request->removed_itself)
+        store_warn(store, "no rule of the policy keeps %s@%" PRId64 ", so it was removed at once",
                    request->description.run, request->description.summary.step);
 }
 
@@ -142,9 +158,10 @@ int transaction_commit(struct transaction *transaction, struct assembly *assembl
     TRY(rc);
     TRY(store_append(transaction->store, compose_commit, &context, &transaction->meter->cancel));
     move_to(transaction, TRANSACTION_COMMITTED);
-    warn_about_retention(transaction);
-    if (!*transaction->request.description.summary
-              .attachment) /* the next commit tries again if this fails */
+    request_warn_of_retention(transaction->store, &transaction->request);
+    /* The next commit tries again if this fails. */
+    if (!*transaction->request.description.summary.attachment &&
+        transaction->request.purpose != SAVE_FOR_SHARE)
         marker_note_commits(transaction->store, true, &transaction->meter->cancel);
     return CKPT_OK;
 }

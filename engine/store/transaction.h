@@ -31,7 +31,7 @@
  *             root, so a crash leaves only garbage.
  * PREPARED    The root may be durable, and then so is all that it names. Anyone may commit it, so
  *             from here on only the log can say that the save failed.
- * COMMITTED   The commit record is durable.
+ * COMMITTED   The commit record is durable, or for one node's share the record that holds it.
  * ABORTED     It can no longer commit, and the log shows no commit of it. Where the log may have
  *             forgotten one, transaction_end says so by CKPT_EUNKNOWN.
  * UNRESOLVED  The log could not be told or asked. Nothing is deleted, and cleanup ends the save. */
@@ -64,7 +64,11 @@ void transaction_prepare(struct transaction *transaction);
 /* Encodes a part into `object` and makes it durable. */
 int transaction_put_part(struct transaction *transaction, struct part *part, struct buffer *object);
 
-/* Writes the root of a finished assembly, and appends the commit record. */
+/* The same, unless the save has that part already, which rank 0 may have read. A part whose status
+ * is a failure is a note that lets rank 0 fail the save at once. */
+int transaction_offer_part(struct transaction *transaction, struct part *part);
+
+/* Writes the root of a finished assembly, and appends the commit record; for a share, a hold. */
 int transaction_commit(struct transaction *transaction, struct assembly *assembly);
 
 /* Given the save's status so far, returns its outcome. A save that is still open is aborted and its
@@ -75,6 +79,9 @@ void transaction_free(struct transaction *transaction);
 /* For the other ranks, which learn of the begin and the outcome from rank 0. */
 void transaction_learn_begin(struct transaction *transaction);
 void transaction_learn_outcome(struct transaction *transaction, int status);
+
+/* Gives the warnings that admit_commit has left in a request. */
+void request_warn_of_retention(ckpt_store *store, const struct save_request *request);
 
 bool transaction_has_ended(const struct transaction *transaction);
 

@@ -24,6 +24,7 @@ void store_warn(ckpt_store *store, const char *format, ...)
     vsnprintf(text, sizeof text, format, args);
     va_end(args);
     text_make_printable(text);
+    store = store->disk ? store->disk : store;
     pthread_mutex_lock(&store->lock);
     bool waiting = false;
     for (size_t i = 0; i < store->warning_count; i++)

@@ -9,13 +9,11 @@
 #include "engine/store/catalog_sync.h"
 #include "engine/store/damage.h"
 #include "engine/store/lookup.h"
-#include "engine/store/transaction.h"
+#include "engine/sync/find_chunk.h"
 
 #include <string.h>
 
 enum {
-    MOST_COPIES = 8, /* of a chunk, that are tried in place of a damaged one */
-    LOOKUP_PATIENCE_MS = 10 * 1000,
     FIRST_STAGE_BYTES = 512 << 20,
     SHORT_STAGE_MS =
         30 * 1000 /* each stage drains the pipeline, so they grow until they take this long */
@@ -28,7 +26,7 @@ struct chunk_move {
     const struct chunk *twin;
     const struct stored_piece *piece;
     bool settled, deferred;
-    bool is_steady; /* it was in an older checkpoint too */
+    bool is_steady; /* it is frozen, or was in an older checkpoint too */
 };
 
 struct copy {
@@ -37,7 +35,9 @@ struct copy {
     struct arena arena;
     struct manifest_reader manifest;
     ckpt_store *holder; /* the store whose manifest was read */
-    struct transaction transaction;
+    struct transaction *transaction;
+    const struct copy_turn *turn; /* NULL unless several ranks write it */
+    bool *own_parts;              /* with `turn` */
     struct dedup dedup;
     struct packer *packer;
     VEC(struct chunk_move) moves;
@@ -73,65 +73,13 @@ int copy_check_distinct(const ckpt_store *from, const ckpt_store *to)
     return fail(CKPT_EINVAL, "%s cannot be copied to itself", store_address(from));
 }
 
-/* A catalog in memory has one connection, which the background thread or another lookup may be
- * using. */
-static int await_lookup(size_t *count, struct catalog_hit *hits, const struct chunk *chunk,
-                        struct catalog *catalog)
-{
-    int64_t due = clock_steady_ms() + LOOKUP_PATIENCE_MS, delay_ms = 1;
-    for (;;) {
-        int rc = catalog_find_chunk(count, catalog, chunk->address.bytes, hits, MOST_COPIES);
-        if (rc != CKPT_ECONFLICT || clock_steady_ms() >= due)
-            return rc;
-        TRY(backoff_sleep(&delay_ms, 64, NULL));
-    }
-}
-
-/* A lookup that meets damage has marked the catalog, which is then rebuilt for a second try. */
-static int look_up(size_t *count, struct catalog_hit *hits, const struct chunk *chunk,
-                   ckpt_store *store, struct catalog *catalog)
-{
-    int rc = await_lookup(count, hits, chunk, catalog);
-    if (rc != CKPT_ECORRUPT)
-        return rc;
-    struct catalog *spare;
-    rc = catalog_sync_complete(&catalog, &spare, store, CATALOG_SYNC_CHUNKS);
-    if (rc == CKPT_OK)
-        rc = await_lookup(count, hits, chunk, catalog);
-    catalog_free(spare);
-    return rc;
-}
-
-int copy_find_chunk(struct chunk *chunk, ckpt_store *store, struct catalog *catalog,
-                    struct scratch *scratch, struct meter *meter)
-{
-    struct catalog_hit hits[MOST_COPIES];
-    size_t count;
-    int looked = look_up(&count, hits, chunk, store, catalog);
-    /* Callers would take the catalog's "damaged" or "not found" for news of the checkpoint. */
-    if (looked != CKPT_OK)
-        return fail_within(looked == CKPT_ENOMEM ? looked : CKPT_EIO,
-                           "cannot look for another copy of a chunk");
-    for (size_t i = 0; i < count; i++) {
-        struct chunk candidate = *chunk;
-        if (!chunk_place_at(&candidate, &hits[i].chunk))
-            continue;
-        int rc = reader_fetch_one(store->storage, &candidate, true, scratch, meter);
-        if (rc == CKPT_OK)
-            *chunk = candidate;
-        if (rc != CKPT_ECORRUPT)
-            return rc;
-    }
-    return fail(CKPT_ECORRUPT, "no good copy of the chunk was found");
-}
-
 /* A damaged manifest can only be replaced by that of the same checkpoint elsewhere. */
 static int open_donors_manifest(struct copy *copy)
 {
     ckpt_store *donor = copy->copier->donor;
     ckpt_list *list = NULL;
     TRY(list_store(&list, donor, copy->item->description.run, LIST_ATTACHMENTS,
-                   &copy->transaction.meter->cancel));
+                   &copy->transaction->meter->cancel));
     int rc = CKPT_ENOTFOUND;
     VEC_EACH (other, &list->checkpoints) {
         if (!uid_equal(other->description.summary.id, copy->item->description.summary.id))
@@ -139,18 +87,32 @@ static int open_donors_manifest(struct copy *copy)
         manifest_reader_close(&copy->manifest);
         copy->holder = donor;
         rc = manifest_reader_open_whole(&copy->manifest, donor->storage, other->save, &other->root,
-                                        &copy->transaction.meter->cancel);
+                                        &copy->transaction->meter->cancel);
     }
     ckpt_list_free(list);
     return rc;
+}
+
+static int read_own_parts(struct copy *copy)
+{
+    const struct root *root = &copy->manifest.root;
+    const cancel_flag *cancel = &copy->transaction->meter->cancel;
+    TRY(manifest_reader_open(&copy->manifest, copy->holder->storage, copy->item->save,
+                             &copy->item->root, cancel));
+    if (copy->turn &&
+        !(copy->own_parts = arena_alloc(&copy->arena, root->part_count, sizeof(bool))))
+        return CKPT_ENOMEM;
+    for (size_t rank = 0, count = 0; copy->turn && rank < root->part_count; rank++)
+        if (root_has_part(root, rank))
+            copy->own_parts[rank] = count++ % copy->turn->peers == copy->turn->place;
+    return manifest_reader_read_parts(&copy->manifest, copy->own_parts, cancel);
 }
 
 static int open_manifest(struct copy *copy)
 {
     const struct list_item *item = copy->item;
     copy->holder = copy->copier->from;
-    int rc = manifest_reader_open_whole(&copy->manifest, copy->holder->storage, item->save,
-                                        &item->root, &copy->transaction.meter->cancel);
+    int rc = read_own_parts(copy);
     struct failure cause = {0};
     if (failure_keep(&cause, rc) != CKPT_ECORRUPT)
         return rc;
@@ -164,20 +126,61 @@ static int open_manifest(struct copy *copy)
 static int add_move(void *arg, const struct stored_piece *piece, struct chunk *chunk)
 {
     struct copy *copy = arg;
-    copy->transaction.meter->total_bytes += chunk->raw_size;
-    return VEC_PUSH(&copy->moves,
-                    (struct chunk_move){
-                        .chunk = chunk,
-                        .source = *chunk,
-                        .piece = piece,
-                        .is_steady = !uid_equal(chunk->pack.id.save, copy->manifest.root.save)});
+    copy->transaction->meter->total_bytes += chunk->raw_size;
+    return VEC_PUSH(
+        &copy->moves,
+        (struct chunk_move){.chunk = chunk,
+                            .source = *chunk,
+                            .piece = piece,
+                            .is_steady = piece->is_frozen || !uid_equal(chunk->pack.id.save,
+                                                                        copy->manifest.root.save)});
+}
+
+static int cache_previous_chunk(void *arg, const struct stored_piece *piece, struct chunk *chunk)
+{
+    (void)piece;
+    struct copy *copy = arg;
+    chunk_cache_add_chunk(&copy->copier->cache, copy->turn->previous->save, chunk);
+    return CKPT_OK;
+}
+
+/* Failing only means that more is sent. */
+static void recall_previous(struct copy *copy)
+{
+    const struct list_item *previous = copy->turn->previous;
+    struct copier *copier = copy->copier;
+    struct reuse_set *reuse_set = &copy->transaction->reuse_set;
+    const cancel_flag *cancel = &copy->transaction->meter->cancel;
+    chunk_cache_clear(&copier->cache);
+    chunk_cache_add_source(&copier->cache, previous->description.run,
+                           previous->description.summary.id, previous->save);
+    reuse_set->live[0] = previous->save;
+    reuse_set->live_count = 1;
+    struct manifest_reader manifest;
+    if (manifest_reader_open(&manifest, copier->to->storage, previous->save, &previous->root,
+                             cancel) == CKPT_OK &&
+        manifest.root.part_count == copy->manifest.root.part_count &&
+        manifest_reader_read_parts(&manifest, copy->own_parts, cancel) == CKPT_OK)
+        manifest_reader_each_chunk(&manifest, cache_previous_chunk, copy);
+    manifest_reader_close(&manifest);
+}
+
+/* What this process has not itself written is read before it is relied on. */
+static bool recalls(struct copy *copy, struct chunk *chunk, struct scratch *scratch)
+{
+    struct chunk_address address = chunk->address;
+    return dedup_recall(&copy->dedup, chunk) &&
+           memcmp(&chunk->address, &address, sizeof address) == 0 &&
+           (!copy->turn || !copy->turn->previous ||
+            reader_fetch_one(copy->copier->to->storage, chunk, true, scratch,
+                             copy->transaction->meter) == CKPT_OK);
 }
 
 static int settle_if_stored(void *arg, unsigned worker, size_t index)
 {
     struct copy *copy = arg;
     struct chunk_move *move = &copy->moves.items[index];
-    struct meter *meter = copy->transaction.meter;
+    struct meter *meter = copy->transaction->meter;
     TRY(cancel_check(&meter->cancel));
     /* A repair keeps what is good where it is, since its begin record pins the old manifest's
      * packs. */
@@ -185,14 +188,13 @@ static int settle_if_stored(void *arg, unsigned worker, size_t index)
     move->settled =
         copy->holder == copy->copier->to && !reuse_is_forbidden(&copy->dedup.reuse, move->chunk);
     struct chunk chunk = *move->chunk;
-    if (!move->settled && reuse_suits(entry, &chunk) && dedup_recall(&copy->dedup, &chunk) &&
-        memcmp(&chunk.address, &move->chunk->address, sizeof chunk.address) == 0) {
+    struct scratch *scratch = &copy->copier->workspace.scratches[worker];
+    if (!move->settled && reuse_suits(entry, &chunk) && recalls(copy, &chunk, scratch)) {
         *move->chunk = chunk;
         move->settled = true;
     }
     if (!move->settled)
-        TRY(dedup_find(&move->twin, &copy->dedup, entry, move->chunk, NULL,
-                       &copy->copier->workspace.scratches[worker]));
+        TRY(dedup_find(&move->twin, &copy->dedup, entry, move->chunk, NULL, scratch));
     move->settled |= move->twin != NULL;
     meter->done_bytes += move->settled ? move->chunk->raw_size : 0;
     meter->reused_bytes += move->settled ? move->chunk->raw_size : 0;
@@ -202,7 +204,7 @@ static int settle_if_stored(void *arg, unsigned worker, size_t index)
 static int pack_stored(struct copy *copy, struct chunk_move *move, const struct chunk *stored_chunk,
                        const uint8_t *stored)
 {
-    copy->transaction.meter->done_bytes += stored_chunk->raw_size;
+    copy->transaction->meter->done_bytes += stored_chunk->raw_size;
     enum pack_class pack_class = move->is_steady ? PACK_CLASS_STEADY : PACK_CLASS_CHANGING;
     return packer_add_stored(
         copy->packer, move->chunk, stored_chunk, stored,
@@ -236,8 +238,8 @@ static int pack_other_copy(struct copy *copy, struct chunk_move *move)
             TRY(catalog_sync_complete(&copier->indexes[i], &copier->spares[i], stores[i],
                                       CATALOG_SYNC_CHUNKS));
         struct chunk chunk = move->source;
-        int rc = copy_find_chunk(&chunk, stores[i], copier->indexes[i], scratch,
-                                 copy->transaction.meter);
+        int rc =
+            find_chunk(&chunk, stores[i], copier->indexes[i], scratch, copy->transaction->meter);
         if (rc != CKPT_ECORRUPT)
             return rc == CKPT_OK ? pack_stored(copy, move, &chunk, scratch->stored.data) : rc;
     }
@@ -263,10 +265,10 @@ static int list_reused(struct copy *copy)
 /* Chunks in packs that would be mostly dead are sent after all. */
 static int leave_sparse_packs(struct copy *copy)
 {
-    struct meter *meter = copy->transaction.meter;
+    struct meter *meter = copy->transaction->meter;
     TRY(list_reused(copy));
     TRY(reuse_drop_sparse_packs(&copy->dedup.reuse, &copy->reused,
-                                copy->transaction.request.description.run));
+                                copy->transaction->request.description.run));
     VEC_EACH (move, &copy->moves) {
         if (!lies_in_old_pack(move) || reuse_allows(&copy->dedup.reuse, move->chunk))
             continue;
@@ -287,7 +289,8 @@ static int plan_stage(struct copy *copy)
     VEC_EACH (move, &copy->moves) {
         if (move->settled || !reuse_suits(&move->piece->entry, move->chunk))
             continue;
-        move->deferred = copier->from != copier->to && sending >= copier->stage_bytes;
+        move->deferred =
+            copier->from != copier->to && !copy->turn && sending >= copier->stage_bytes;
         copy->unfinished |= move->deferred;
         sending += move->source.stored_size;
     }
@@ -313,7 +316,7 @@ static int move_chunks(struct copy *copy)
         TRY(leave_sparse_packs(copy));
     TRY(plan_stage(copy));
     struct read_request fetching = {.storage = copy->holder->storage,
-                                    .meter = copy->transaction.meter,
+                                    .meter = copy->transaction->meter,
                                     .threads = copier->workspace.threads,
                                     .check_sha256 = true,
                                     .take = take_chunk,
@@ -332,7 +335,8 @@ static int commit_parts(struct transaction *transaction, struct part *const *par
     int rc = assembly_begin(&assembly, transaction->request.save, &transaction->request.description,
                             count);
     for (uint32_t rank = 0; rc == CKPT_OK && rank < count; rank++)
-        if ((rc = transaction_put_part(transaction, parts[rank], &object)) == CKPT_OK)
+        if (parts[rank] &&
+            (rc = transaction_put_part(transaction, parts[rank], &object)) == CKPT_OK)
             rc = assembly_add(&assembly, rank, &object);
     if (rc == CKPT_OK && (rc = assembly_finish(&assembly)) == CKPT_OK)
         rc = transaction_commit(transaction, &assembly);
@@ -349,7 +353,7 @@ static bool has_arrived(const struct chunk_move *move)
 
 static int commit_stage(struct copy *copy)
 {
-    struct save_request *request = &copy->transaction.request;
+    struct save_request *request = &copy->transaction->request;
     int64_t size = 0;
     struct stored_piece sent = {
         .entry = {"chunks", CKPT_BLOB, CKPT_U8, 1, CKPT_SHARED, &size, 0},
@@ -363,28 +367,33 @@ static int commit_stage(struct copy *copy)
         }
     }
     sent.entry.size = sent.region.size = (uint64_t)size;
-    const struct summary *whole = &copy->item->description.summary;
+    const struct summary whole = request->description.summary;
     request->purpose = SAVE_FOR_ATTACHMENT;
     request->description = (struct description){.run = request->description.run,
                                                 .metadata = "",
                                                 .summary = {.id = request->save,
-                                                            .parent = whole->id,
+                                                            .parent = whole.id,
                                                             .base_run = "",
                                                             .attachment = UNFINISHED_COPY,
-                                                            .step = whole->step,
+                                                            .step = whole.step,
                                                             .world_size = 1,
                                                             .created_ms = clock_wall_ms()}};
-    struct part only = {.step = whole->step, .world_size = 1, .pieces = &sent, .piece_count = 1};
-    return commit_parts(&copy->transaction, &(struct part *){&only}, 1);
+    struct part only = {.step = whole.step, .world_size = 1, .pieces = &sent, .piece_count = 1};
+    return commit_parts(copy->transaction, &(struct part *){&only}, 1);
 }
 
-static int commit_whole(struct copy *copy)
+static int finish_parts(struct copy *copy)
 {
     VEC_EACH (move, &copy->moves)
         if (!has_arrived(move))
             *move->chunk = *move->twin;
-    copy->transaction.request.description.metadata = copy->manifest.root.description.metadata;
-    return commit_parts(&copy->transaction, copy->manifest.parts, copy->manifest.root.part_count);
+    for (size_t rank = 0; copy->turn && rank < copy->manifest.root.part_count; rank++)
+        if (copy->own_parts[rank])
+            TRY(transaction_offer_part(copy->transaction, copy->manifest.parts[rank]));
+    if (copy->turn)
+        return CKPT_OK;
+    copy->transaction->request.description.metadata = copy->manifest.root.description.metadata;
+    return commit_parts(copy->transaction, copy->manifest.parts, copy->manifest.root.part_count);
 }
 
 /* Callers take damage for news of the source, so a pack that has gone from the destination is a
@@ -399,16 +408,21 @@ static int confirm_reused(struct copy *copy)
 static int write_copy(struct copy *copy)
 {
     struct copier *copier = copy->copier;
-    struct transaction *transaction = &copy->transaction;
+    struct transaction *transaction = copy->transaction;
     TRY(open_manifest(copy));
     TRY(manifest_reader_each_chunk(&copy->manifest, add_move, copy));
     TRY(read_back_finish(&copier->read_back, &copy->dedup.reuse, &transaction->reuse_set,
                          &copier->cache));
+    uint32_t rank = copy->turn ? copy->turn->rank : 0;
+    if (copy->turn && copy->turn->previous)
+        recall_previous(copy);
     TRY(dedup_admit(&copy->dedup, &transaction->reuse_set));
-    catalog_sync_follow(copier->to, CATALOG_SYNC_CHUNKS);
-    copy->dedup.catalog = store_catalog(copier->to);
+    if (rank == 0) {
+        catalog_sync_follow(copier->to, CATALOG_SYNC_CHUNKS);
+        copy->dedup.catalog = store_catalog(copier->to);
+    }
     TRY(packer_new(&copy->packer, copier->to->storage, &copier->workspace,
-                   (struct pack_id){.save = transaction->request.save},
+                   (struct pack_id){.save = transaction->request.save, .rank = rank},
                    copier->to->options.min_free_bytes, transaction->meter));
     struct failure result = {0};
     if (failure_keep(&result, packer_finish(copy->packer, move_chunks(copy))) == CKPT_OK)
@@ -417,7 +431,7 @@ static int write_copy(struct copy *copy)
     damage_forbid_reuse(copier->to, transaction->request.save, reuse->found_damaged.items,
                         reuse->found_damaged.count);
     TRY(failure_raise(&result));
-    TRY(copy->unfinished ? commit_stage(copy) : commit_whole(copy));
+    TRY(copy->unfinished ? commit_stage(copy) : finish_parts(copy));
     const struct save_request *request = &transaction->request;
     copier->cache.turn++;
     chunk_cache_clear(&copier->cache);
@@ -431,8 +445,8 @@ static int write_copy(struct copy *copy)
     return CKPT_OK;
 }
 
-static int describe_copy(struct save_request *request, const struct list_item *item,
-                         const struct copy_options *options)
+int copy_describe(struct save_request *request, const struct list_item *item,
+                  const struct copy_options *options)
 {
     request->purpose = options ? SAVE_FOR_COPY : SAVE_FOR_REPAIR;
     request->description = item->description;
@@ -440,41 +454,78 @@ static int describe_copy(struct save_request *request, const struct list_item *i
     request->replaced_save = options ? options->replaced_save : item->save;
     if (options) {
         struct summary *summary = &request->description.summary;
+        *summary = options->as ? *options->as : *summary;
+        if (*summary->attachment)
+            request->description.tags = (struct label_list){0};
         request->description.run = options->run;
         summary->base_run = options->base_run;
         summary->lineage = uid_is_set(summary->lineage) ? summary->lineage : options->lineage;
         request->prunes = options->prunes;
+        request->mirrored.generation = options->seen_generation;
     }
     TRY(random_fill(&request->save, sizeof request->save));
     request->save.bytes[0] = run_first_byte(request->description.run);
     return CKPT_OK;
 }
 
+static void begin_copy(struct copy *copy)
+{
+    dedup_init(&copy->dedup, &copy->copier->to->log, &copy->copier->cache,
+               copy->transaction->meter);
+    pthread_mutex_init(&copy->lock, NULL);
+}
+
+static void free_copy(struct copy *copy)
+{
+    pthread_mutex_destroy(&copy->lock);
+    VEC_FREE(&copy->moves);
+    VEC_FREE(&copy->reused);
+    VEC_FREE(&copy->wanted);
+    VEC_FREE(&copy->lost);
+    dedup_free(&copy->dedup);
+    manifest_reader_close(&copy->manifest);
+    arena_free(&copy->arena);
+}
+
+static void leave_notes(const struct copy *copy, const struct failure *cause)
+{
+    struct part note = {
+        .rank = copy->turn->rank, .status = cause->status, .message = cause->message};
+    for (uint32_t rank = 0; copy->own_parts && rank < copy->manifest.root.part_count; rank++)
+        note.rank = copy->own_parts[rank] ? rank : note.rank;
+    transaction_offer_part(copy->transaction, &note);
+}
+
+int copy_parts(struct transaction *transaction, struct copier *copier, const struct list_item *item,
+               const struct copy_turn *turn)
+{
+    struct copy copy = {.copier = copier, .item = item, .transaction = transaction, .turn = turn};
+    struct failure result = {0};
+    begin_copy(&copy);
+    if (failure_keep(&result, write_copy(&copy)) != CKPT_OK && turn->rank != 0 &&
+        result.status != CKPT_ECANCELED)
+        leave_notes(&copy, &result);
+    free_copy(&copy);
+    return failure_raise(&result);
+}
+
 static int copy_stage(bool *copied, bool *unfinished, struct copier *copier,
                       const struct list_item *item, const struct copy_options *options,
                       struct meter *meter)
 {
-    struct copy copy = {.copier = copier, .item = item};
-    copy.transaction =
-        (struct transaction){.store = copier->to, .meter = meter, .request.arena = &copy.arena};
-    TRY(describe_copy(&copy.transaction.request, item, options));
-    dedup_init(&copy.dedup, &copier->to->log, &copier->cache, meter);
-    pthread_mutex_init(&copy.lock, NULL);
-    int rc = transaction_begin(&copy.transaction, &copier->cache);
-    if (rc == CKPT_OK && copy.transaction.state == TRANSACTION_OPEN)
+    struct transaction transaction = {.store = copier->to, .meter = meter};
+    struct copy copy = {.copier = copier, .item = item, .transaction = &transaction};
+    transaction.request.arena = &copy.arena;
+    TRY(copy_describe(&transaction.request, item, options));
+    begin_copy(&copy);
+    int rc = transaction_begin(&transaction, &copier->cache);
+    if (rc == CKPT_OK && transaction.state == TRANSACTION_OPEN)
         rc = write_copy(&copy);
-    rc = transaction_end(&copy.transaction, rc);
+    rc = transaction_end(&transaction, rc);
     *unfinished = rc == CKPT_OK && copy.unfinished;
-    *copied = copy.transaction.state == TRANSACTION_COMMITTED && !copy.unfinished;
-    pthread_mutex_destroy(&copy.lock);
-    VEC_FREE(&copy.moves);
-    VEC_FREE(&copy.reused);
-    VEC_FREE(&copy.wanted);
-    VEC_FREE(&copy.lost);
-    dedup_free(&copy.dedup);
-    transaction_free(&copy.transaction);
-    manifest_reader_close(&copy.manifest);
-    arena_free(&copy.arena);
+    *copied = transaction.state == TRANSACTION_COMMITTED && !copy.unfinished;
+    transaction_free(&transaction);
+    free_copy(&copy);
     return rc;
 }
 

@@ -13,6 +13,7 @@
 #include "engine/pipeline/workspace.h"
 #include "engine/store/list.h"
 #include "engine/store/read_back.h"
+#include "engine/store/transaction.h"
 
 struct copier {
     ckpt_store *from, *to; /* the same store, to repair */
@@ -35,7 +36,9 @@ struct copy_options {
     const char *run, *base_run; /* the names that they have there */
     struct uid lineage;         /* for a checkpoint of format 1, which has none */
     struct uid replaced_save;   /* the destination's own copy, if that is removed or lost */
+    const struct summary *as;   /* in place of its own, or NULL */
     bool prunes;
+    uint64_t seen_generation; /* the run's there, when a late copy was given its own */
 };
 
 /* `item` is from a list of `from`, and `options` is NULL to repair. `*copied` stays false if the
@@ -43,14 +46,26 @@ struct copy_options {
 int copy_checkpoint(bool *copied, struct copier *copier, const struct list_item *item,
                     const struct copy_options *options, struct meter *meter);
 
+/* Names and describes the save that such a copy is. */
+int copy_describe(struct save_request *request, const struct list_item *item,
+                  const struct copy_options *options);
+
+/* One rank's turn in a copy that several write. The `peers` ranks that see a disk take the parts
+ * that it has in turn, so a rank of the job that saved them takes its own. */
+struct copy_turn {
+    uint32_t rank; /* names its packs */
+    uint32_t place, peers;
+    /* Only rank 0 keeps the destination's catalog, which takes a request for every part. The others
+     * look for their chunks in their own parts of this checkpoint there, unless it is NULL. */
+    const struct list_item *previous;
+};
+
+/* Writes those parts and their packs into an open transaction. A rank other than 0 that fails
+ * leaves a note. */
+int copy_parts(struct transaction *transaction, struct copier *copier, const struct list_item *item,
+               const struct copy_turn *turn);
+
 /* CKPT_EINVAL if the two are the same store. */
 int copy_check_distinct(const ckpt_store *from, const ckpt_store *to);
-
-/* Finds a good copy of a chunk in a store by its address, wherever it lies there, and leaves it in
- * `scratch` as reader_fetch_one does. `chunk` is then that copy's. Gives CKPT_ECORRUPT if there is
- * none.
- */
-int copy_find_chunk(struct chunk *chunk, ckpt_store *store, struct catalog *catalog,
-                    struct scratch *scratch, struct meter *meter);
 
 #endif

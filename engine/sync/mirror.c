@@ -1,23 +1,16 @@
 /* The mirror's thread, which copies in rounds, and the calls that ask for a round or wait for one.
  *
- * No lock of the mirror's is held across a round, so a save never waits for the other store. A
- * round finds its work in the two logs, so one that fails or is cut short loses nothing. */
+ * No lock of the mirror's is held across a round, so a save never waits for the other store. */
 #include "engine/sync/mirror.h"
 
-#include "engine/sync/mirror_audit.h"
-#include "engine/sync/mirror_backlog.h"
-#include "engine/sync/mirror_generation.h"
-#include "engine/sync/mirror_policy.h"
-#include "engine/sync/run_identity.h"
-#include "engine/sync/sync.h"
-
 #include <assert.h>
-#include <inttypes.h>
 #include <stdio.h>
 
 enum {
     FIRST_RETRY_MS = 250,
-    LONGEST_RETRY_MS = 30 * 1000
+    LONGEST_RETRY_MS = 30 * 1000,
+    LONGEST_FOLLOWER_RETRY_MS = 4 * 1000, /* well within rank 0's patience */
+    ALERT_MS = 2 * 60 * 1000
 };
 
 /*   NEW --1--> DUE --2--> COPYING --3--> IDLE or BACKING_OFF
@@ -31,7 +24,7 @@ enum {
  *   1  begin_mirroring
  *   2  copy_once
  *   3  copy_once, to DUE if another round was asked for meanwhile
- *   4  ask_for_round, or run_mirror once the delay is over
+ *   4  ask_for_round, or run_mirror once the delay is over; from IDLE, only while it is alert
  *   5  mirror_stop
  *   6  run_mirror
  *   7  mirror_free
@@ -62,14 +55,8 @@ struct mirror {
     ckpt_store *local, *remote;
     char *run;
     pthread_t thread;
-    struct mirror_backlog backlog;
-    struct mirror_generation generation;
-
-    /* The thread's own. */
-    struct syncer syncer;
     struct meter meter;
-    struct mirror_policy policy;
-    bool has_audited_all; /* it has looked for the files of every copy */
+    struct mirror_rounds rounds;
 
     struct {
         pthread_mutex_t lock;
@@ -80,6 +67,9 @@ struct mirror {
         uint64_t asked, answered, tried;
         struct failure last_failure;
         bool waiter_gave_up; /* since the last success, so the next wait gets one attempt */
+        /* Rank 0 may find that the mirror has lost what only other nodes can send again. So after
+         * the run's opening and after each wait, their ranks go on looking until then. */
+        int64_t alert_until_ms;
     } locked;
 };
 
@@ -105,91 +95,25 @@ static void move_to(struct mirror *mirror, enum mirror_state next)
     pthread_cond_broadcast(&mirror->locked.changed);
 }
 
-/* ---- A round ---- */
-
-/* One that is known to be damaged would be sent in vain at every round. Those of a generation that
- * was yielded would rank among the winner's, and the mirror's policy could remove the winner's. */
-static bool wants_copied(void *arg, const struct list_item *item)
+static bool leads(const struct mirror *mirror)
 {
-    const struct mirror *mirror = arg;
-    return mirror_backlog_is_pending(&mirror->backlog, item->description.summary.id) &&
-           item->info.state != CKPT_STATE_DAMAGED &&
-           !mirror_generation_is_yielded(&mirror->generation, item->info.generation);
+    return mirror->rounds.setup.uploaders.rank == 0;
 }
 
-/* The claim comes second, so that it covers the generation of everything that is pending. */
-static int refresh_backlog(struct mirror *mirror)
+/* With the lock held. */
+static void stay_alert(struct mirror *mirror)
 {
-    TRY(mirror_backlog_refresh(&mirror->backlog, &mirror->meter.cancel));
-    return mirror_generation_claim(&mirror->generation, &mirror->meter.cancel);
-}
-
-static void publish_policy(struct mirror *mirror)
-{
-    mirror_backlog_set_policy(&mirror->backlog, mirror->policy.source == POLICY_FOLLOWS,
-                              mirror->policy.policy);
-}
-
-static int update_policy(struct mirror *mirror)
-{
-    TRY(mirror_policy_update(&mirror->policy, &mirror->meter.cancel));
-    publish_policy(mirror);
-    return CKPT_OK;
-}
-
-/* What was saved meanwhile goes ahead of the round's backlog, one for one, so the round ends. */
-static int after_copy(void *arg)
-{
-    struct mirror *mirror = arg;
-    struct uid before = mirror->backlog.newest.id;
-    TRY(refresh_backlog(mirror));
-    struct uid newest = mirror->backlog.newest.id;
-    if (mirror->syncer.only || uid_equal(newest, before) ||
-        !mirror_backlog_is_pending(&mirror->backlog, newest))
-        return CKPT_OK;
-    TRY(update_policy(mirror)); /* a job's first commit brings its policy */
-    mirror->syncer.only = &newest;
-    int rc = sync_run(&mirror->syncer, mirror->run);
-    mirror->syncer.only = NULL;
-    return rc;
-}
-
-static int run_round(struct mirror *mirror)
-{
-    mirror_backlog_release_holds(&mirror->backlog); /* even if the mirror is down */
-    TRY(update_policy(mirror));
-    TRY(mirror_audit(mirror->local, mirror->remote, mirror->run, !mirror->has_audited_all,
-                     &mirror->meter.cancel));
-    mirror->has_audited_all = true;
-    TRY(refresh_backlog(mirror));
-    struct newest pending = mirror->backlog.newest;
-    /* It may have been committed since the first look, and brought a policy that keeps more. */
-    if (mirror_backlog_is_pending(&mirror->backlog, pending.id))
-        TRY(update_policy(mirror));
-    mirror->syncer.damaged = 0;
-    mirror->syncer.first_damage.status = CKPT_OK;
-    int rc = sync_run(&mirror->syncer, mirror->run);
-    workspace_free(&mirror->syncer.copier.workspace);
-    TRY(rc);
-    TRY(failure_raise(&mirror->syncer.first_damage));
-    if (!mirror_backlog_is_pending(&mirror->backlog, pending.id))
-        return CKPT_OK;
-    if (mirror->generation.yielded)
-        return fail(CKPT_ECONFLICT,
-                    "another job took over run \"%s\" there, so this job's checkpoints stay local",
-                    mirror->run);
-    return fail(CKPT_ECORRUPT,
-                "%s@%" PRId64 " is damaged, here or in the mirror: see `chunkpoint repair`",
-                mirror->run, pending.step);
+    if (!leads(mirror) && mirror->rounds.setup.uploaders.has_nodes)
+        mirror->locked.alert_until_ms = clock_steady_ms() + ALERT_MS;
 }
 
 /* ---- The thread ---- */
 
 static void destroy(struct mirror *mirror)
 {
-    copier_free(&mirror->syncer.copier);
-    mirror_backlog_free(&mirror->backlog);
-    arena_free(&mirror->policy.arena);
+    ckpt_store *history = mirror->rounds.setup.history;
+    mirror_rounds_free(&mirror->rounds);
+    ckpt_store_close(history);
     mem_free(mirror->run);
     ckpt_store_close(mirror->local);
     ckpt_store_close(mirror->remote);
@@ -200,10 +124,15 @@ static void destroy(struct mirror *mirror)
 
 /* Trying again cannot bring back a damaged checkpoint or a yielded generation, so such a round is
  * over, though it failed. */
-static bool ends_round(const struct mirror *mirror, int status)
+static bool ends_round(struct mirror *mirror, int status)
 {
-    return status == CKPT_OK || status == CKPT_ECORRUPT ||
-           (status == CKPT_ECONFLICT && mirror->generation.yielded);
+    return status == CKPT_OK || (status == CKPT_ECORRUPT && leads(mirror)) ||
+           (status == CKPT_ECONFLICT && mirror_claim_wanted(&mirror->rounds.claim).has_yielded);
+}
+
+static uint64_t longest_look_ms(const struct mirror *mirror)
+{
+    return min_u64(LONGEST_FOLLOWER_RETRY_MS, (uint64_t)joint_patience_ms(mirror->remote) / 3 + 1);
 }
 
 /* With the lock held, which it lets go of for the round. Sets the delay before a retry. */
@@ -213,14 +142,18 @@ static void copy_once(struct mirror *mirror, int64_t *delay_ms)
     move_to(mirror, MIRROR_COPYING);
     pthread_mutex_unlock(&mirror->locked.lock);
     struct failure result = {0};
-    if (failure_keep(&result, run_round(mirror)) != CKPT_OK && !mirror->meter.cancel)
+    if (failure_keep(&result, mirror_round_run(&mirror->rounds)) != CKPT_OK &&
+        !mirror->meter.cancel && (leads(mirror) || result.status != CKPT_ETIMEDOUT))
         store_warn(mirror->local, "the mirror is behind: %s", result.message);
     bool ended = ends_round(mirror, result.status);
     if (!ended)
-        mirror->generation.late = mirror->generation.wanted;
-    *delay_ms =
-        ended ? FIRST_RETRY_MS : (int64_t)min_u64(2 * (uint64_t)*delay_ms, LONGEST_RETRY_MS);
+        mirror_claim_cut_off(&mirror->rounds.claim);
     pthread_mutex_lock(&mirror->locked.lock);
+    bool is_news = round > mirror->locked.answered;
+    *delay_ms = ended && is_news
+                    ? FIRST_RETRY_MS
+                    : (int64_t)min_u64(2 * (uint64_t)*delay_ms,
+                                       leads(mirror) ? LONGEST_RETRY_MS : longest_look_ms(mirror));
     mirror->locked.last_failure = result;
     mirror->locked.waiter_gave_up &= result.status != CKPT_OK;
     mirror->locked.tried = round;
@@ -243,10 +176,11 @@ static void *run_mirror(void *arg)
         if (mirror->locked.state == MIRROR_DUE) {
             copy_once(mirror, &delay_ms);
             retry_at = clock_steady_ms() + delay_ms;
-        } else if (mirror->locked.state == MIRROR_IDLE) {
+        } else if (mirror->locked.state == MIRROR_IDLE &&
+                   retry_at >= mirror->locked.alert_until_ms) {
             pthread_cond_wait(&mirror->locked.changed, &mirror->locked.lock);
         } else if (!cond_wait_until(&mirror->locked.changed, &mirror->locked.lock, retry_at) &&
-                   mirror->locked.state == MIRROR_BACKING_OFF) {
+                   is_running(mirror->locked.state)) {
             move_to(mirror, MIRROR_DUE);
         }
     }
@@ -264,14 +198,10 @@ static void *run_mirror(void *arg)
 static int begin_mirroring(struct mirror *mirror, const struct policy *policy,
                            struct policy job_policy)
 {
-    TRY(mirror->run ? store_prepare_write(mirror->remote, NULL) : CKPT_ENOMEM);
-    mirror->policy = (struct mirror_policy){
-        .local = mirror->local, .remote = mirror->remote, .run = mirror->run};
-    TRY(mirror_policy_choose(&mirror->policy, policy, job_policy));
-    TRY(run_identity_check(mirror->local, mirror->run, mirror->remote, mirror->run, true, NULL));
-    publish_policy(mirror);
-    TRY(mirror_backlog_look(&mirror->backlog, NULL));
+    TRY(mirror->run ? CKPT_OK : CKPT_ENOMEM);
+    TRY(leads(mirror) ? mirror_rounds_prepare(&mirror->rounds, policy, job_policy) : CKPT_OK);
     pthread_mutex_lock(&mirror->locked.lock);
+    stay_alert(mirror);
     int rc = thread_start(&mirror->thread, run_mirror, mirror);
     if (rc == CKPT_OK)
         move_to(mirror, MIRROR_DUE);
@@ -279,26 +209,19 @@ static int begin_mirroring(struct mirror *mirror, const struct policy *policy,
     return rc;
 }
 
-int mirror_start(struct mirror **out, ckpt_store *local, ckpt_store *remote, const char *run,
-                 const struct policy *policy, struct policy job_policy)
+int mirror_start(struct mirror **out, const struct mirror_setup *setup, const struct policy *policy,
+                 struct policy job_policy)
 {
     struct mirror *mirror = *out = mem_alloc(1, sizeof *mirror);
     if (!mirror)
         return CKPT_ENOMEM;
-    mirror->local = store_retain(local);
-    mirror->remote = store_retain(remote);
-    mirror->run = mem_strdup(run);
-    mirror_backlog_init(&mirror->backlog, local, remote, mirror->run);
-    mirror->generation =
-        (struct mirror_generation){.local = local, .remote = remote, .run = mirror->run};
+    struct mirror_setup own = *setup;
+    mirror->local = store_retain(own.disk);
+    mirror->remote = store_retain(own.remote);
+    store_retain(own.history);
+    own.run = mirror->run = mem_strdup(setup->run);
+    mirror_rounds_init(&mirror->rounds, &own, &mirror->meter);
     mirror->locked.asked = 1;
-    mirror->syncer = (struct syncer){.meter = &mirror->meter,
-                                     .is_mirror = true,
-                                     .wants = wants_copied,
-                                     .tried = after_copy,
-                                     .arg = mirror};
-    copier_init(&mirror->syncer.copier, local, remote, NULL);
-    mirror->syncer.copier.reads_back = true;
     pthread_mutex_init(&mirror->locked.lock, NULL);
     cond_init(&mirror->locked.changed);
     int rc = begin_mirroring(mirror, policy, job_policy);
@@ -322,38 +245,64 @@ void mirror_wake(struct mirror *mirror)
     pthread_mutex_unlock(&mirror->locked.lock);
 }
 
-void mirror_claim(struct mirror *mirror, uint64_t generation)
+int mirror_link(struct mirror *mirror, struct uid continued)
 {
-    if (mirror && mirror_generation_want(&mirror->generation, generation))
+    return mirror ? mirror_backlog_link(&mirror->rounds.backlog, continued) : CKPT_OK;
+}
+
+void mirror_claim(struct mirror *mirror, const struct save_request *request)
+{
+    if (mirror && uid_is_set(request->description.summary.claim) &&
+        mirror_claim_want(&mirror->rounds.claim, request) && leads(mirror))
         mirror_wake(mirror);
+}
+
+void mirror_offer(struct mirror *mirror, struct mirror_offer offer)
+{
+    if (!mirror)
+        return;
+    pthread_mutex_lock(&mirror->rounds.lock);
+    if (offer.state == OFFER_EARLY || uid_equal(offer.id, mirror->rounds.offer.id))
+        mirror->rounds.offer = offer;
+    pthread_mutex_unlock(&mirror->rounds.lock);
+    mirror_wake(mirror);
 }
 
 void mirror_look(struct mirror *mirror)
 {
-    if (mirror)
-        mirror_backlog_look(&mirror->backlog, NULL);
+    if (mirror && leads(mirror))
+        mirror_backlog_look(&mirror->rounds.backlog, NULL);
 }
 
 struct mirrored_run mirror_last_seen(struct mirror *mirror)
 {
     if (!mirror)
         return (struct mirrored_run){0};
-    struct mirrored_run mirrored = mirror_backlog_seen(&mirror->backlog);
-    mirrored.outbid = mirror->generation.outbid;
-    mirrored.yielded = mirror->generation.yielded;
-    if (mirrored.outbid)
-        mirrored.generation = max_u64(mirrored.generation, mirrored.outbid + 1);
+    struct mirrored_run mirrored = mirror_backlog_seen(&mirror->rounds.backlog);
+    struct wanted_claim wanted = mirror_claim_wanted(&mirror->rounds.claim);
+    mirrored.has_yielded = wanted.has_yielded;
+    mirrored.claim = wanted.has_yielded ? wanted.id : mirrored.claim;
     return mirrored;
+}
+
+struct uid mirror_own_claim(struct mirror *mirror)
+{
+    return mirror ? mirror_claim_standing(&mirror->rounds.claim) : (struct uid){0};
+}
+
+bool mirror_has(struct mirror *mirror, struct uid id)
+{
+    return mirror && mirror_backlog_has(&mirror->rounds.backlog, id);
 }
 
 bool mirror_would_rank(struct mirror *mirror, const char *metric, double value, int64_t step)
 {
-    return mirror_backlog_would_rank(&mirror->backlog, metric, value, step);
+    return mirror_backlog_would_rank(&mirror->rounds.backlog, metric, value, step);
 }
 
 int mirror_lag(ckpt_mirror_lag *lag, struct mirror *mirror)
 {
-    TRY(mirror_backlog_count_lag(lag, &mirror->backlog));
+    TRY(mirror_backlog_count_lag(lag, &mirror->rounds.backlog));
     pthread_mutex_lock(&mirror->locked.lock);
     lag->status = mirror->locked.last_failure.status;
     snprintf(lag->message, sizeof lag->message, "%s", mirror->locked.last_failure.message);
@@ -380,11 +329,13 @@ int mirror_await(struct mirror *mirror, const cancel_flag *cancel)
     int64_t deadline = clock_steady_ms() + mirror->local->options.timeout_ms;
     int rc = CKPT_OK;
     pthread_mutex_lock(&mirror->locked.lock);
+    mirror->rounds.audits_all = true;
+    stay_alert(mirror);
     uint64_t round = ask_for_round(mirror);
     while (mirror->locked.answered < round && rc == CKPT_OK) {
         if (mirror->locked.tried >= round &&
             (!may_pass(mirror->locked.last_failure.status) || mirror->locked.waiter_gave_up ||
-             clock_steady_ms() >= deadline)) {
+             !leads(mirror) || clock_steady_ms() >= deadline)) {
             mirror->locked.waiter_gave_up = true;
             break;
         }
@@ -401,7 +352,16 @@ int mirror_await(struct mirror *mirror, const cancel_flag *cancel)
     if (rc != CKPT_OK)
         error_prefix("the mirror is behind");
     pthread_mutex_unlock(&mirror->locked.lock);
-    return rc;
+    return leads(mirror) || rc == CKPT_ECANCELED ? rc : CKPT_OK;
+}
+
+void mirror_lose_patience(struct mirror *mirror)
+{
+    if (!mirror)
+        return;
+    pthread_mutex_lock(&mirror->locked.lock);
+    mirror->locked.waiter_gave_up = true;
+    pthread_mutex_unlock(&mirror->locked.lock);
 }
 
 void mirror_stop(struct mirror *mirror)

@@ -1,5 +1,6 @@
 /* Which policy a run has in its mirror: the run's own, one that the job gives, or one that a person
- * has set there. Only one thread at a time may use it. */
+ * has set there. The mirror records whether it follows the run's. Only one thread at a time may use
+ * this. */
 #ifndef ENGINE_SYNC_MIRROR_POLICY_H
 #define ENGINE_SYNC_MIRROR_POLICY_H
 
@@ -9,23 +10,24 @@ struct mirror_policy {
     ckpt_store *local, *remote;
     const char *run;
     enum {
-        POLICY_STAYS,   /* as it is stored in the mirror */
-        POLICY_FOLLOWS, /* the run's */
-        POLICY_GIVEN    /* and not yet stored */
-    } source;
-    struct policy policy; /* what the mirror is to have, unless it follows */
-    struct policy stored; /* what it was last seen to have */
+        MIRROR_POLICY_STAYS,   /* as it is stored in the mirror */
+        MIRROR_POLICY_FOLLOWS, /* the run's */
+        MIRROR_POLICY_GIVEN    /* and not yet stored */
+    } choice;
+    struct policy own; /* what the mirror is to have again if it is wiped, unless it follows */
     struct policy job_policy;
     struct policy given; /* for the mirror, by the job */
     bool is_given;
-    struct arena arena; /* holds every policy that it has had, so other threads may keep one */
+    struct arena arena;
 };
 
-/* With the stores and the run set, reads both sides and decides. `given` may be NULL. */
+/* With the stores and the run set, reads both sides and decides. `given` may be NULL. Unless the
+ * disk `is_current`, it takes on the policy that the mirror has followed from later jobs. */
 int mirror_policy_choose(struct mirror_policy *policy, const struct policy *given,
-                         struct policy job_policy);
+                         struct policy job_policy, bool is_current);
 
-/* Stores the policy in the mirror, or takes on one that a person has set there meanwhile. */
-int mirror_policy_update(struct mirror_policy *policy, const cancel_flag *cancel);
+/* Stores the policy in the mirror, or takes on one that a person has set there meanwhile. Only a
+ * disk that `is_current` is followed. */
+int mirror_policy_update(struct mirror_policy *policy, bool is_current, const cancel_flag *cancel);
 
 #endif

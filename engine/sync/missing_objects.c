@@ -47,7 +47,8 @@ static int look_at_packs(void *arg, struct state *state)
 static int expect_all(struct object_check *check, const struct root *root)
 {
     for (uint32_t rank = 0; rank < root->part_count; rank++)
-        TRY(expect(check, root->save, key_of_part(root->save, rank), root->parts[rank].size));
+        if (root_has_part(root, rank))
+            TRY(expect(check, root->save, key_of_part(root->save, rank), root->parts[rank].size));
     VEC_EACH (pack, &check->packs)
         TRY(expect(check, pack->id.save, key_of_pack(pack->id), pack->size));
     return CKPT_OK;

@@ -3,12 +3,14 @@
 
 #include "base/map.h"
 
+#include <string.h>
+
 #define OTHER_MIRROR "use another mirror, or resume into a run of another name"
 
 struct comparison {
     const char *run, *as;
     ckpt_store *to;
-    bool is_mirror, awaits_mirror;
+    bool is_mirror, is_its_mirror;
     struct map ids, lineages, parents; /* of the source's run */
 };
 
@@ -29,7 +31,10 @@ static int look_at_source(void *arg, struct state *state)
     TRY(state_find_run(&run, state, comparison->run));
     for (size_t i = 0; run && i < run->checkpoints.count; i++) {
         const struct summary *summary = &run->checkpoints.items[i].summary;
-        comparison->awaits_mirror |= run->checkpoints.items[i].awaits_mirror;
+        /* The first release recorded only that a checkpoint awaited some mirror. */
+        comparison->is_its_mirror |= run->mirror
+                                         ? strcmp(run->mirror, store_address(comparison->to)) == 0
+                                         : run->checkpoints.items[i].awaits_mirror;
         TRY(mark_id(&comparison->ids, summary->id));
         TRY(mark_id(&comparison->lineages, summary->lineage));
         TRY(mark_id(&comparison->parents, summary->parent));
@@ -52,7 +57,7 @@ static int check_namesake(const struct comparison *comparison, const struct run_
         if (is_related(comparison, &checkpoint->summary))
             return CKPT_OK;
     if (!run_last(run, false) || !comparison->ids.nodes ||
-        (comparison->is_mirror && comparison->awaits_mirror))
+        (comparison->is_mirror && comparison->is_its_mirror))
         return CKPT_OK;
     return fail(CKPT_ECONFLICT, "%s has a run \"%s\" that shares no history with \"%s\": %s",
                 store_address(comparison->to), run->name, comparison->run,

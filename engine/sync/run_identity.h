@@ -5,8 +5,9 @@
 #include "engine/store/list.h"
 
 /* CKPT_ECONFLICT if the run `as` in `to` has checkpoints of another history than `run` in `from`,
- * or if `to` has checkpoints of `run` under another name. A run that was saved for a mirror passes
- * there even so: it began while the mirror was as empty, and generations decide between the two. */
+ * or if `to` has checkpoints of `run` under another name. A run that was saved for this very mirror
+ * passes there even so: it began while the mirror was as empty, and the mirror's log decides
+ * between the two. */
 int run_identity_check(ckpt_store *from, const char *run, ckpt_store *to, const char *as,
                        bool is_mirror, const cancel_flag *cancel);
 

@@ -2,12 +2,12 @@
 #include "engine/sync/sync.h"
 
 #include "base/table.h"
+#include "engine/admin/mirror_link.h"
 #include "engine/store/change.h"
 #include "engine/store/lookup.h"
 #include "engine/sync/missing_objects.h"
 #include "engine/sync/run_identity.h"
 
-#include <math.h>
 #include <string.h>
 
 /* One run on both sides, as it was when its turn came. */
@@ -25,8 +25,20 @@ struct placed_item {
     const char *run;
 };
 
-static void add_row(const struct syncer *syncer, const char *action, const struct list_item *item,
-                    uint64_t sent)
+static ckpt_store *history_of(const struct syncer *syncer)
+{
+    return syncer->history ? syncer->history : syncer->copier.from;
+}
+
+int sync_new_report(ckpt_table **report, ckpt_op *op)
+{
+    static const char *const columns[] = {"action", "run",        "step",
+                                          "id",     "attachment", "sent_bytes"};
+    return op_new_report(report, op, columns, COUNT_OF(columns));
+}
+
+void sync_report(const struct syncer *syncer, const char *action, const struct list_item *item,
+                 uint64_t sent)
 {
     if (!syncer->report)
         return;
@@ -38,22 +50,12 @@ static void add_row(const struct syncer *syncer, const char *action, const struc
     table_add_integer(syncer->report, (int64_t)sent);
 }
 
-static bool same_value(double a, double b)
-{
-    return a == b || (isnan(a) && isnan(b));
-}
-
 static bool lacks_labels(const struct list_item *there, const struct list_item *here)
 {
     if (there->description.summary.best_only && !here->description.summary.best_only)
         return true;
-    struct metric_set metrics = here->description.summary.metrics;
-    for (size_t i = 0; i < metrics.count; i++) {
-        const ckpt_metric *other =
-            metrics_find(there->description.summary.metrics, metrics.items[i].name);
-        if (!other || !same_value(other->value, metrics.items[i].value))
-            return true;
-    }
+    if (!metrics_include(there->description.summary.metrics, here->description.summary.metrics))
+        return true;
     for (size_t i = 0; there->info.state != CKPT_STATE_REMOVED && i < here->description.tags.count;
          i++)
         if (!labels_contain(there->description.tags, here->description.tags.items[i]))
@@ -69,14 +71,8 @@ static int compose_labels(void *arg, struct state *state, struct record *record)
     TRY(state_find_run(&run, state, item->run));
     const struct checkpoint_state *checkpoint =
         run ? run_find(run, list_item->description.summary.id) : NULL;
-    if (!checkpoint)
+    if (!checkpoint || !run_compose_labels(record, run, checkpoint, &list_item->description))
         return CKPT_OK;
-    record->kind = RECORD_UPDATE;
-    record->run = item->run;
-    record->metrics = list_item->description.summary.metrics;
-    record->promotes = !list_item->description.summary.best_only;
-    record->tags =
-        checkpoint_exists(checkpoint) ? list_item->description.tags : (struct label_list){0};
     return record_add_id(record, checkpoint->summary.id);
 }
 
@@ -88,7 +84,7 @@ static int update_labels(struct run_pair *pair, struct list_item *item)
         return CKPT_OK;
     TRY(store_change(pair->syncer->copier.to, compose_labels, &(struct placed_item){item, pair->as},
                      &pair->syncer->meter->cancel));
-    add_row(pair->syncer, "updated", item, 0);
+    sync_report(pair->syncer, "updated", item, 0);
     return CKPT_OK;
 }
 
@@ -126,30 +122,28 @@ static int drop_stale_tags(struct run_pair *pair, struct list_item *item)
     return CKPT_OK;
 }
 
-/* A checkpoint that is committed and removed in one record, for its attachments to belong to. */
-static int compose_tombstone(void *arg, struct state *state, struct record *record)
-{
-    const struct placed_item *item = arg;
-    const struct list_item *list_item = item->item;
-    struct run_state *run;
-    TRY(state_find_run(&run, state, item->run));
-    if (run && run_find(run, list_item->description.summary.id))
-        return CKPT_OK;
-    record->kind = RECORD_COMMIT;
-    record->save = record->nonce;
-    record->description = list_item->description;
-    record->run = record->description.run = item->run;
-    record->description.summary.new_bytes = 0;
-    return record_add_id(record, list_item->description.summary.id);
-}
-
+/* For the attachments of a removed checkpoint to belong to. */
 static int add_tombstone(const struct run_pair *pair, struct list_item *item)
 {
     const struct copier *copier = &pair->syncer->copier;
     TRY(metadata_read(&item->description.metadata, copier->from->storage, item->metadata_at,
                       item->description.summary.id, item->save, &pair->here->arena));
-    return store_change(copier->to, compose_tombstone, &(struct placed_item){item, pair->as},
-                        &pair->syncer->meter->cancel);
+    struct description description = item->description;
+    description.run = pair->as;
+    return tombstone_add(copier->to, &description, &pair->syncer->meter->cancel);
+}
+
+static int copy_item(bool *copied, struct syncer *syncer, const struct list_item *item,
+                     const struct copy_options *options)
+{
+    *copied = false;
+    if (syncer->copy && !*item->description.summary.attachment)
+        return syncer->copy(syncer->arg, copied, item, *options);
+    struct list_item plain = *item;
+    plain.description.summary.is_late = false;
+    if (syncer->is_mirror)
+        plain.description.summary.generation = 0; /* an attachment must fence nobody */
+    return copy_checkpoint(copied, &syncer->copier, &plain, options, syncer->meter);
 }
 
 /* Gives CKPT_ENOTFOUND only if the source has removed it. If a repair has rewritten it under the
@@ -158,21 +152,19 @@ static int copy_current(bool *copied, struct syncer *syncer, const struct list_i
                         const struct copy_options *options)
 {
     struct failure cause = {0};
-    int rc = failure_keep(&cause,
-                          copy_checkpoint(copied, &syncer->copier, item, options, syncer->meter));
+    int rc = failure_keep(&cause, copy_item(copied, syncer, item, options));
     if (rc != CKPT_ENOTFOUND)
         return rc;
     ckpt_list *list;
-    TRY(list_run(&list, syncer->copier.from, item->description.run, LIST_ATTACHMENTS,
+    TRY(list_run(&list, history_of(syncer), item->description.run, LIST_ATTACHMENTS,
                  &syncer->meter->cancel));
     const struct list_item *found = find_id(list, item->description.summary.id);
     if (found) {
         struct list_item repaired = *item;
         repaired.save = found->save;
         repaired.root = found->root;
-        rc = uid_equal(found->save, item->save)
-                 ? CKPT_ENOTFOUND
-                 : copy_checkpoint(copied, &syncer->copier, &repaired, options, syncer->meter);
+        rc = uid_equal(found->save, item->save) ? CKPT_ENOTFOUND
+                                                : copy_item(copied, syncer, &repaired, options);
         rc = rc == CKPT_ENOTFOUND ? fail(CKPT_EIO, "%s", cause.message) : rc;
     }
     ckpt_list_free(list);
@@ -183,7 +175,7 @@ static void note_damaged(struct syncer *syncer, const struct list_item *item, in
 {
     syncer->damaged++;
     failure_keep(&syncer->first_damage, status);
-    add_row(syncer, "damaged", item, 0);
+    sync_report(syncer, status == CKPT_ECORRUPT ? "damaged" : "skipped", item, 0);
 }
 
 /* Damage and removal at the source concern one checkpoint, so the sync goes on. */
@@ -192,18 +184,22 @@ static int copy_one(struct syncer *syncer, const struct list_item *item,
 {
     uint64_t before = syncer->meter->written_bytes;
     bool copied;
-    TRY(run_identity_lineage(&options.lineage, syncer->copier.from, item->description.run));
+    if (!syncer->is_mirror && summary_is_share(&item->description.summary)) {
+        note_damaged(syncer, item, list_item_fail_share(item));
+        return CKPT_OK;
+    }
+    TRY(run_identity_lineage(&options.lineage, history_of(syncer), item->description.run));
     int rc = copy_current(&copied, syncer, item, &options);
     if (rc == CKPT_ECORRUPT) {
         note_damaged(syncer, item, rc);
     } else if (rc == CKPT_ENOTFOUND) {
-        add_row(syncer, "skipped", item, 0);
+        sync_report(syncer, "skipped", item, 0);
     } else if (rc != CKPT_OK) {
         return fail_within(rc, "copying %s to %s", list_item_label(item).text,
                            store_address(syncer->copier.to));
     } else if (copied) {
-        add_row(syncer, uid_is_set(options.replaced_save) ? "restored" : "copied", item,
-                syncer->meter->written_bytes - before);
+        sync_report(syncer, uid_is_set(options.replaced_save) ? "restored" : "copied", item,
+                    syncer->meter->written_bytes - before);
     }
     return CKPT_OK;
 }
@@ -251,7 +247,9 @@ static int copy_with_bases(const struct run_pair *pair, const struct list_item *
     if (!uid_is_set(summary->base))
         return copy_one(syncer, item, options);
     ckpt_list *here = NULL, *there = NULL;
-    int rc = run_identity_find(&here, syncer->copier.from, summary->base, &syncer->meter->cancel);
+    ckpt_store *holder =
+        strcmp(summary->base_run, pair->run) == 0 ? history_of(syncer) : syncer->copier.from;
+    int rc = run_identity_find(&here, holder, summary->base, &syncer->meter->cancel);
     if (rc == CKPT_OK)
         rc = run_identity_find(&there, syncer->copier.to, summary->base, &syncer->meter->cancel);
     if (rc == CKPT_OK) {
@@ -287,7 +285,7 @@ static int needs_sending(bool *needs, struct run_pair *pair, const struct list_i
 static void note_removed_there(const struct run_pair *pair, const struct list_item *item)
 {
     const struct syncer *syncer = pair->syncer;
-    add_row(syncer, "skipped", item, 0);
+    sync_report(syncer, "skipped", item, 0);
     VEC_EACH (other, &pair->there->checkpoints)
         if (other->info.state != CKPT_STATE_REMOVED && !*other->description.summary.attachment &&
             summary_is_after(&other->description.summary, &item->description.summary))
@@ -308,8 +306,14 @@ static int sync_weights(struct run_pair *pair, struct list_item *item)
     TRY(needs_sending(&needs, pair, there));
     if (!needs && there->info.state == CKPT_STATE_REMOVED)
         note_removed_there(pair, item);
-    if (!needs || (syncer->wants && !syncer->wants(syncer->arg, item)))
+    if (!needs || syncer->attachments_only || (syncer->wants && !syncer->wants(syncer->arg, item)))
         return CKPT_OK;
+    if (item->has_diverged && !syncer->only && !syncer->is_mirror) { /* it might become "latest" */
+        sync_report(syncer, "skipped", item, 0);
+        store_warn(syncer->copier.to, "%s has diverged from its run's history: name it to copy it",
+                   list_item_label(item).text);
+        return CKPT_OK;
+    }
     TRY(copy_with_bases(pair, item, copy_options_for(pair->as, there, syncer->is_mirror)));
     return syncer->tried ? syncer->tried(syncer->arg) : CKPT_OK;
 }
@@ -333,7 +337,7 @@ static int sync_attachment(struct run_pair *pair, const struct list_item *item)
     bool needs;
     TRY(needs_sending(&needs, pair, there));
     if (needs && !there && is_outdated(pair, &item->description.summary))
-        add_row(pair->syncer, "skipped", item, 0);
+        sync_report(pair->syncer, "skipped", item, 0);
     else if (needs)
         return copy_one(pair->syncer, item, copy_options_for(pair->as, there, false));
     return CKPT_OK;
@@ -346,10 +350,18 @@ static int sync_attachments(struct run_pair *pair, struct list_item *owner)
     VEC_EACH (item, &pair->here->checkpoints) {
         const struct summary *summary = &item->description.summary;
         if (*summary->attachment && uid_equal(summary->parent, owner->description.summary.id) &&
-            strcmp(summary->attachment, UNFINISHED_COPY) != 0)
+            !is_hidden_attachment(summary))
             TRY(sync_attachment(pair, item));
     }
     return CKPT_OK;
+}
+
+static bool is_selected(const struct syncer *syncer, const struct list_item *item)
+{
+    if (*item->description.summary.attachment ||
+        (syncer->shuns && syncer->shuns(syncer->arg, item)))
+        return false;
+    return !syncer->only || uid_equal(*syncer->only, item->description.summary.id);
 }
 
 static int each_checkpoint(struct run_pair *pair,
@@ -360,8 +372,7 @@ static int each_checkpoint(struct run_pair *pair,
     for (size_t i = 0; i < count; i++) {
         struct list_item *item =
             &pair->here->checkpoints.items[syncer->is_mirror ? count - 1 - i : i];
-        if (!*item->description.summary.attachment &&
-            (!syncer->only || uid_equal(*syncer->only, item->description.summary.id)))
+        if (is_selected(syncer, item))
             TRY(visit(pair, item));
     }
     return CKPT_OK;
@@ -371,13 +382,13 @@ static int sync_pair(struct run_pair *pair)
 {
     struct syncer *syncer = pair->syncer;
     unsigned flags = CKPT_LIST_REMOVED | LIST_ATTACHMENTS;
-    TRY(list_run(&pair->here, syncer->copier.from, pair->run, flags, &syncer->meter->cancel));
+    TRY(list_run(&pair->here, history_of(syncer), pair->run, flags, &syncer->meter->cancel));
     TRY(list_run(&pair->there, syncer->copier.to, pair->as, flags, &syncer->meter->cancel));
     VEC_EACH (item, &pair->there->checkpoints)
         TRY(map_put(&pair->known, &item->description.summary.id, sizeof(struct uid), item));
     TRY(each_checkpoint(pair, drop_stale_tags));
     /* Metrics and tags go first, because a mirror applies retention by them. */
-    TRY(each_checkpoint(pair, update_labels));
+    TRY(syncer->attachments_only ? CKPT_OK : each_checkpoint(pair, update_labels));
     TRY(each_checkpoint(pair, sync_weights));
     TRY(each_checkpoint(pair, sync_attachments));
     /* What was found there already may be the last record of a copy that was killed. */
@@ -393,4 +404,11 @@ int sync_run(struct syncer *syncer, const char *run)
     ckpt_list_free(pair.here);
     ckpt_list_free(pair.there);
     return rc;
+}
+
+int sync_item(struct syncer *syncer, const struct list_item *item)
+{
+    const char *run = item->description.run;
+    struct run_pair pair = {.syncer = syncer, .run = run, .as = run};
+    return copy_with_bases(&pair, item, copy_options_for(run, NULL, true));
 }

@@ -65,7 +65,7 @@ static int carry_policy(struct store_sync *sync, const struct selected_run *sele
     TRY(stored_policy_read(&there, copier->to, as, &sync->arena, cancel));
     if (here.has_policy && !there.has_policy && !there.has_checkpoints)
         return stored_policy_write(copier->to, as, here.policy,
-                                   here.has_job_policy ? &here.job_policy : NULL);
+                                   here.has_job_policy ? &here.job_policy : NULL, POLICY_UNSAID);
     if (!policy_equal(here.policy, there.policy))
         store_warn(copier->to, "run \"%s\" %s in %s, until `chunkpoint policy` changes that", as,
                    there.policy.count ? "has a policy of its own" : "keeps everything",
@@ -114,12 +114,10 @@ static int prepare(struct store_sync *sync)
 
 static int run_sync(ckpt_op *op, void *arg)
 {
-    static const char *const columns[] = {"action", "run",        "step",
-                                          "id",     "attachment", "sent_bytes"};
     struct store_sync *sync = arg;
     struct syncer *syncer = &sync->syncer;
     syncer->meter = op_meter(op);
-    TRY(op_new_report(&syncer->report, op, columns, COUNT_OF(columns)));
+    TRY(sync_new_report(&syncer->report, op));
     TRY(prepare(sync));
     VEC_EACH (selected, &sync->selection) {
         syncer->only = uid_is_set(selected->only) ? &selected->only : NULL;
@@ -129,8 +127,8 @@ static int run_sync(ckpt_op *op, void *arg)
         TRY(sync->prunes ? prune_there(sync, selected) : CKPT_OK);
     if (syncer->damaged <= 1)
         return failure_raise(&syncer->first_damage);
-    return fail(CKPT_ECORRUPT, "%zu checkpoints were not copied; first, %s", syncer->damaged,
-                syncer->first_damage.message);
+    return fail(syncer->first_damage.status, "%zu checkpoints were not copied; first, %s",
+                syncer->damaged, syncer->first_damage.message);
 }
 
 static void release_sync(void *arg)

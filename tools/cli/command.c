@@ -125,6 +125,10 @@ void emit_checkpoint(struct emitter *emitter, const ckpt_info *info)
     emit_integer(emitter, "logical_bytes", (int64_t)info->logical_bytes);
     emit_integer(emitter, "new_bytes", (int64_t)info->new_bytes);
     emit_integer(emitter, "world_size", info->world_size);
+    if (info->share_count > 0) {
+        emit_integer(emitter, "share", info->share + 1);
+        emit_integer(emitter, "shares", info->share_count);
+    }
     emit_text(emitter, "parent", info->parent);
     emit_text(emitter, "base", info->base);
     emit_open(emitter, "metrics", '{');

@@ -38,7 +38,7 @@ struct command {
 extern const struct command import_command, export_command, attach_command;
 extern const struct command ls_command, show_command, diff_command, du_command, sql_command;
 extern const struct command metric_command, tag_command, rm_command, policy_command, prune_command;
-extern const struct command gc_command, verify_command, repair_command, sync_command,
+extern const struct command gc_command, verify_command, repair_command, sync_command, drain_command,
     report_command;
 
 /* `flags` and what the command line says about stores; and an existing store opened with those. */

@@ -62,17 +62,26 @@ const struct command tag_command = {
     .run = run_tag,
 };
 
-/* A held save is no checkpoint, so there is none to pin or to describe. */
-static int remove_held(struct invocation *invocation, const char *address)
+static unsigned removal_flags(const struct invocation *invocation)
 {
-    NEED(check(ckpt_store_remove(invocation->store, address, 0)));
+    return (flag_given(invocation->line, OPT_TAGGED) ? CKPT_REMOVE_TAGGED : 0) |
+           (flag_given(invocation->line, OPT_EVERYWHERE) ? CKPT_REMOVE_EVERYWHERE : 0) |
+           (flag_given(invocation->line, OPT_LOCAL_ONLY) ? CKPT_REMOVE_LOCAL_ONLY : 0);
+}
+
+/* A held save, or a checkpoint that only the mirror has, is not here to pin or to describe. */
+static int remove_unlisted(struct invocation *invocation, const char *address)
+{
+    unsigned flags = removal_flags(invocation);
+    NEED(check(ckpt_store_remove(invocation->store, address, flags)));
+    bool is_held = !(flags & CKPT_REMOVE_EVERYWHERE);
     if (!invocation->json) {
-        say(stdout, "Removed the held save %s", address);
+        say(stdout, "Removed %s%s", is_held ? "the held save " : "", address);
         return DONE;
     }
     struct emitter emitter = {0};
     emit_open(&emitter, NULL, '{');
-    emit_text(&emitter, "held_save", address);
+    emit_text(&emitter, is_held ? "held_save" : "removed", address);
     emit_close(&emitter, '}');
     return DONE;
 }
@@ -88,15 +97,15 @@ static int run_rm(struct invocation *invocation)
     NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
     if (!attachment &&
         ckpt_store_resolve(&invocation->list, invocation->store, address, 0) == CKPT_ENOTFOUND)
-        return remove_held(invocation, address);
+        return remove_unlisted(invocation, address);
     NEED(pin_checkpoint(invocation, address, attachment ? CKPT_LIST_REMOVED : 0));
     if (attachment) {
         NEED(check(ckpt_store_detach(invocation->store, invocation->address, attachment)));
         return report_change(invocation, "Removed the attachment %s of", attachment);
     }
     bool tagged = flag_given(invocation->line, OPT_TAGGED);
-    if (ckpt_store_remove(invocation->store, invocation->address,
-                          tagged ? CKPT_REMOVE_TAGGED : 0) != CKPT_OK)
+    if (ckpt_store_remove(invocation->store, invocation->address, removal_flags(invocation)) !=
+        CKPT_OK)
         return failed("%s%s", ckpt_error_message(),
                       invocation->info->tag_count && !tagged ? " (--tagged removes a tagged one)"
                                                              : "");
@@ -108,10 +117,11 @@ const struct command rm_command = {
     .operands = "STORE RUN@REF",
     .fewest = 2,
     .most = 2,
-    .options = TAKES(TAGGED) | TAKES(ATTACHMENT),
+    .options = TAKES(TAGGED) | TAKES(EVERYWHERE) | TAKES(LOCAL_ONLY) | TAKES(ATTACHMENT),
     .summary = "Remove a checkpoint or an attachment",
     .details = "The @REF is required. A removed checkpoint's metrics and attachments stay.\n"
-               "A step or an id may also name a held save, which 'chunkpoint du' lists.",
+               "A step or an id may also name a held save, which 'chunkpoint du' lists.\n"
+               "A run that has a mirror needs --everywhere or --local-only.",
     .example = "ckpts sft@100",
     .run = run_rm,
 };

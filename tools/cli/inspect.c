@@ -38,7 +38,12 @@ static void add_list_row(struct grid *out, const ckpt_info *info,
     if (with_generation)
         grid_cell(out, "%" PRIu64, info->generation);
     grid_cell(out, SHORT_ID, info->id);
-    grid_text(out, info->state == CKPT_STATE_LIVE ? "" : state_name(info->state));
+    const char *state = info->state == CKPT_STATE_LIVE ? "" : state_name(info->state);
+    if (info->share_count > 0)
+        grid_cell(out, "%s%sshare %" PRIu32 " of %" PRIu32, state, *state ? " " : "",
+                  info->share + 1, info->share_count);
+    else
+        grid_text(out, state);
     grid_text(out, show_time(info->created_ms).text);
     grid_text(out, show_size(info->logical_bytes).text);
     grid_text(out, show_size(info->new_bytes).text);
@@ -179,6 +184,10 @@ static void print_details(const ckpt_info *info)
     print_and_free("Checkpoint", formatted("%s@%" PRId64, info->run, info->step));
     print_field("Id", info->id);
     print_field("State", state_name(info->state));
+    if (info->share_count > 0)
+        print_and_free("Share",
+                       formatted("%" PRIu32 " of %" PRIu32 "; the others are on other nodes",
+                                 info->share + 1, info->share_count));
     print_and_free("Saved",
                    formatted("%s UTC by %s, generation %" PRIu64, show_time(info->created_ms).text,
                              show_count(info->world_size, "rank").text, info->generation));
@@ -239,7 +248,8 @@ static int run_show(struct invocation *invocation)
     NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
     NEED(pin_checkpoint(invocation, invocation->operands[1],
                         CKPT_LIST_REMOVED | CKPT_LIST_METADATA));
-    if (attachment || invocation->info->state != CKPT_STATE_REMOVED)
+    if (attachment ||
+        (invocation->info->state != CKPT_STATE_REMOVED && !invocation->info->share_count))
         NEED(open_pinned(invocation, attachment));
     if (invocation->json) {
         emit_shown(invocation->info, invocation->checkpoint);

@@ -10,25 +10,10 @@
 #include <unistd.h>
 
 static const struct command *const commands[] = {
-    &import_command,
-    &export_command,
-    &ls_command,
-    &show_command,
-    &diff_command,
-    &du_command,
-    &metric_command,
-    &tag_command,
-    &attach_command,
-    &policy_command,
-    &prune_command,
-    &rm_command,
-    &gc_command,
-    &verify_command,
-    &repair_command,
-    &sync_command,
-    &sql_command,
-    &report_command,
-    NULL,
+    &import_command, &export_command, &ls_command,  &show_command,   &diff_command,
+    &du_command,     &metric_command, &tag_command, &attach_command, &policy_command,
+    &prune_command,  &rm_command,     &gc_command,  &verify_command, &repair_command,
+    &sync_command,   &drain_command,  &sql_command, &report_command, NULL,
 };
 
 static const struct command *command_named(const char *name)

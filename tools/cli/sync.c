@@ -1,11 +1,26 @@
-/* The sync command. */
+/* The commands that copy to another store: sync and drain. */
 #include "tools/cli/command.h"
 #include "tools/cli/progress.h"
 #include "tools/cli/text.h"
 
-static int run_sync(struct invocation *invocation)
+static int await_sending(struct invocation *invocation, const char *doing)
 {
     ckpt_progress progress;
+    NEED(await_findings(&progress, invocation, doing));
+    if (invocation->json)
+        return DONE;
+    if (progress.total_bytes == 0 && progress.written_bytes == 0)
+        puts("Nothing to send");
+    else if (progress.total_bytes == 0)
+        printf("Sent %s\n", show_size(progress.written_bytes).text);
+    else
+        printf("Sent %s for %s\n", show_size(progress.written_bytes).text,
+               show_size(progress.total_bytes).text);
+    return DONE;
+}
+
+static int run_sync(struct invocation *invocation)
+{
     NEED(open_store(&invocation->other_store, invocation, invocation->operands[0],
                     CKPT_STORE_READ_ONLY));
     NEED(open_or_create_store(invocation, invocation->operands[1]));
@@ -16,15 +31,7 @@ static int run_sync(struct invocation *invocation)
     NEED(check(ckpt_store_sync_with(&invocation->op, invocation->other_store, invocation->store,
                                     (const char *const *)invocation->operands + 2,
                                     invocation->operand_count - 2, &options)));
-    NEED(await_findings(&progress, invocation, "Syncing"));
-    if (invocation->json)
-        return DONE;
-    if (progress.total_bytes == 0)
-        puts("Nothing to send");
-    else
-        printf("Sent %s for %s\n", show_size(progress.written_bytes).text,
-               show_size(progress.total_bytes).text);
-    return DONE;
+    return await_sending(invocation, "Syncing");
 }
 
 const struct command sync_command = {
@@ -41,4 +48,27 @@ const struct command sync_command = {
         "copies them all. RUN@REF also brings back a checkpoint that DST has removed.",
     .example = "ckpts s3://team/ckpts sft@best",
     .run = run_sync,
+};
+
+static int run_drain(struct invocation *invocation)
+{
+    NEED(open_store(&invocation->store, invocation, invocation->operands[0], 0));
+    catch_interrupts();
+    NEED(check(
+        ckpt_store_drain(&invocation->op, invocation->store, flag_text(invocation->line, OPT_TO))));
+    return await_sending(invocation, "Draining");
+}
+
+const struct command drain_command = {
+    .name = "drain",
+    .operands = "LOCAL",
+    .fewest = 1,
+    .most = 1,
+    .options = TAKES(TO),
+    .summary = "Send what a dead job has left on this disk to its mirror",
+    .details = "Run it on each of the job's nodes, in any order. A node's share is held in the\n"
+               "mirror for a week, and the drain that finds every share commits the checkpoint.\n"
+               "It is safe beside a job that has taken the run over, and to run again.",
+    .example = "/nvme/ckpts",
+    .run = run_drain,
 };

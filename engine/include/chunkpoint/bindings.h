@@ -35,6 +35,18 @@ CKPT_API ckpt_match ckpt_name_match(const char *name, const char *const *prefixe
  * and is all of it if the name does not start with the prefix. */
 CKPT_API const char *ckpt_name_strip(const char *name, const char *prefix);
 
+/* ---- Loading together ---- */
+
+enum {
+    CKPT_SHARING_NONE = 0,  /* each rank reads its own pieces, unless the run gathers */
+    CKPT_SHARING_HELPS = 1, /* ckpt_checkpoint_scatter reads less from remote storage */
+    CKPT_SHARING_NEEDED = 2 /* it alone reaches the other nodes' disks */
+};
+
+/* Whether a scatter of a run's checkpoint would use the communicator's `exchange`, which a binding
+ * may connect only then. It is the same on every rank. */
+CKPT_API unsigned ckpt_checkpoint_sharing(const ckpt_checkpoint *checkpoint);
+
 /* ---- Choosing who does the work ---- */
 
 /* ckpt_store_import and ckpt_store_import_run in steps, for a caller that has to start another

@@ -264,6 +264,9 @@ typedef struct ckpt_info {
     size_t tag_count;
     const char *const *attachments; /* their names */
     size_t attachment_count;
+    /* On one node's disk, this is share number `share`, from 0, of `share_count`, and `new_bytes`
+     * is that node's. A count of 0 means a whole checkpoint. */
+    uint32_t share, share_count;
 } ckpt_info;
 
 enum {
@@ -339,7 +342,9 @@ enum {
     /* Likewise for `mirror_rules`: the mirror then keeps everything. */
     CKPT_RUN_SET_MIRROR_POLICY = 1 << 2,
     /* Saves bring all pieces to a few writer ranks: see "Gathers" below. */
-    CKPT_RUN_GATHER = 1 << 3
+    CKPT_RUN_GATHER = 1 << 3,
+    /* Each node may have a folder of its own, as it may with a mirror: see "Nodes" below. */
+    CKPT_RUN_NODE_LOCAL = 1 << 4
 };
 
 typedef struct ckpt_run_options {
@@ -359,12 +364,12 @@ typedef struct ckpt_run_options {
      * and that no run has used before. Each piece must then be added by one rank only, and
      * "collective" functions act on their own rank alone. */
     const char *job;
-    /* A second store, to which rank 0 copies the run in the background. A checkpoint that the
+    /* A second store, to which the ranks copy the run in the background. A checkpoint that the
      * mirror is to keep stays in this store until it has been copied. Refs and resumes look at both
      * stores, and a chunk that is damaged here is read from there. Every rank passes it. */
     ckpt_store *mirror;
     /* The run's policy in the mirror. Without rules it follows the run's, unless it has been given
-     * another. */
+     * its own. */
     const ckpt_rule *mirror_rules;
     size_t mirror_rule_count;
     /* For CKPT_RUN_GATHER, and the same on every rank. The writers are chosen among the ranks that
@@ -376,8 +381,8 @@ typedef struct ckpt_run_options {
 
 #define CKPT_RUN_OPTIONS_INIT CKPT_STRUCT_INIT(ckpt_run_options)
 
-/* Collective. Checks that all ranks see one store, unless they gather. The run appears with its
- * first save. A name is UTF-8 text without '@' or control characters. */
+/* Collective. Checks that all ranks see one store, unless they gather or may be on nodes. The run
+ * appears with its first save. A name is UTF-8 text without '@' or control characters. */
 CKPT_API int ckpt_run_open(ckpt_run **run, ckpt_store *store, const char *name,
                            const ckpt_run_options *options);
 
@@ -392,8 +397,8 @@ CKPT_API int ckpt_run_close(ckpt_run *run);
 
 /* Starts an operation that ends once the save in flight has, and the mirror has all that it is to
  * keep, with the metrics, tags and attachments of this moment. If the mirror keeps failing, it
- * fails after the store's timeout. On ranks other than 0 it waits for the save alone: follow with
- * ckpt_run_agree. */
+ * fails after the store's timeout. Only rank 0 reports such a failure, and the others wait for as
+ * long as they have something to send: follow with ckpt_run_agree. */
 CKPT_API int ckpt_run_await_mirror(ckpt_op **op, ckpt_run *run);
 
 typedef struct ckpt_mirror_lag {
@@ -410,6 +415,10 @@ typedef struct ckpt_mirror_lag {
 
 /* On rank 0. It does not touch the mirror, so it answers while that is down. */
 CKPT_API int ckpt_run_mirror_lag(ckpt_mirror_lag *lag, ckpt_run *run);
+
+/* Whether the mirror, as this rank last saw it, has all of the checkpoint with this id. It then
+ * survives the loss of every disk. This does not touch the mirror either. */
+CKPT_API int ckpt_run_is_mirrored(unsigned *mirrored, ckpt_run *run, const char *id);
 
 /* Collective. Whether every_steps divides `step`, every_ms has passed since the last save, or any
  * rank requested a save. */
@@ -625,18 +634,37 @@ typedef struct ckpt_role {
     uint32_t struct_size;
     uint32_t writers, blind_ranks; /* how many the run has */
     uint32_t writes, is_blind;     /* 1 or 0, for this rank */
+    uint64_t nodes;                /* 1 if the ranks share one store */
+    uint64_t node;                 /* this rank's, from 0 */
 } ckpt_role;
 
 #define CKPT_ROLE_INIT CKPT_STRUCT_INIT(ckpt_role)
 
 CKPT_API int ckpt_run_role(ckpt_role *role, ckpt_run *run);
 
-/* Collective. The inverse of a gather, for a checkpoint that a gathering run opened or resumes:
- * each chunk is read by one rank, and sent to all whose pieces need it. Any rank may ask for any
- * pieces, or none, while what different pieces want of one chunk fits in `window_bytes`. It is the
- * only way for a blind rank to load, and ckpt_run_resume uses it for `pieces`. */
+/* Collective. Loads, on all ranks together, from a checkpoint that their run opened or resumes. Any
+ * rank may ask for any pieces, or none. ckpt_run_resume uses it for `pieces`.
+ *
+ * In a run that gathers it is the inverse: each chunk is read by one rank, and sent to all whose
+ * pieces need it, while what different pieces want of one chunk fits in `window_bytes`. It is the
+ * only way for a blind rank to load. In another run whose communicator has `exchange`, it brings
+ * chunks from other nodes' disks, and reads once from remote storage what several ranks need. */
 CKPT_API int ckpt_checkpoint_scatter(ckpt_checkpoint *checkpoint, const ckpt_piece *pieces,
                                      size_t count);
+
+/* ---- Nodes ----
+ *
+ * With a mirror or CKPT_RUN_NODE_LOCAL, the ranks need not see one folder. Those that see the same
+ * are a node, and each node's disk gets its share of a checkpoint. The ranks learn that all the
+ * shares are durable in ckpt_run_wait, ckpt_run_close, ckpt_run_await_mirror or the next save or
+ * resume, which are then collective, or in a ckpt_run_due that finds them so. Until then,
+ * ckpt_op_wait with CKPT_FOREVER gives CKPT_EUNKNOWN. on_commit runs in that call. */
+
+/* Sends what a dead job has left on this disk to its runs' mirrors, or to the store at `to` unless
+ * that is NULL. A share is held there for a week, and the drain that finds all of a checkpoint's
+ * commits it. It claims no generation, and fences no job. The report is that of ckpt_store_sync,
+ * with "delivered" for a share that waits for others. */
+CKPT_API int ckpt_store_drain(ckpt_op **op, ckpt_store *store, const char *to);
 
 /* ---- Watching ---- */
 
@@ -812,11 +840,14 @@ CKPT_API int ckpt_store_tag(ckpt_store *store, const char *address, const char *
 CKPT_API int ckpt_store_untag(ckpt_store *store, const char *address, const char *tag);
 
 enum {
-    CKPT_REMOVE_TAGGED = 1 << 0 /* remove it although it is tagged */
+    CKPT_REMOVE_TAGGED = 1 << 0,     /* remove it although it is tagged */
+    CKPT_REMOVE_EVERYWHERE = 1 << 1, /* from the run's mirror too, and so from its other disks */
+    CKPT_REMOVE_LOCAL_ONLY = 1 << 2  /* leave the mirror's copy, from which a job may resume */
 };
 
 /* Removes a checkpoint, even on a full disk; its space comes back in the background. A base in use
- * is refused. A step or an id may also name a held save. */
+ * is refused. A step or an id may also name a held save. A run that has a mirror needs one of the
+ * last two flags. */
 CKPT_API int ckpt_store_remove(ckpt_store *store, const char *address, unsigned flags);
 
 /* Removes the attachment of this name. */

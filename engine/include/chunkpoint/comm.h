@@ -36,7 +36,9 @@ typedef struct ckpt_comm {
     int (*all_gather)(void *arg, const void *send, void *receive, size_t size);
     void *arg;
 
-    /* The rest is for gathers, which need one of `exchange`, `nccl` and CKPT_COMM_CREATE_NCCL. */
+    /* Gathers need one of `exchange`, `nccl` and CKPT_COMM_CREATE_NCCL. With `exchange`, which
+     * every rank or none must have, a load also reaches other nodes' disks, and reads from remote
+     * storage only once what many ranks need. */
 
     /* Starts all the messages and waits for them, for no longer than a timeout of its own. Those
      * between two ranks pair up in order. Only ranks that have messages are called. It fails like

@@ -1,5 +1,5 @@
 /* Looking for a good copy of a chunk while another thread writes a catalog that is in memory. */
-#include "engine/sync/copy.h"
+#include "engine/sync/find_chunk.h"
 #include "tests/support/upkeep.h"
 
 #include <unistd.h>
@@ -27,7 +27,7 @@ Test(busy_catalog, a_search_for_a_good_copy_waits_for_the_writer)
     while (!is_held)
         usleep(1000);
     expect_error(
-        copy_find_chunk(&(struct chunk){0}, store, db, &(struct scratch){0}, &(struct meter){0}),
+        find_chunk(&(struct chunk){0}, store, db, &(struct scratch){0}, &(struct meter){0}),
         CKPT_ECORRUPT, "no good copy");
     pthread_join(writer, NULL);
     catalog_free(db);

@@ -1,5 +1,4 @@
 /* The local store is reached by its plain path here, so that faults strike the mirror alone. */
-#include "tests/engine/clock.h"
 #include "tests/support/upkeep.h"
 
 #include <stdio.h>
@@ -339,40 +338,59 @@ static struct node start_cut_off(ckpt_store **remote)
     return node;
 }
 
-static struct node start_successor(ckpt_store *remote)
+static struct node start_successor(ckpt_store *remote, int64_t step)
 {
     struct node node = {.remote = remote};
     expect_ok(ckpt_store_open(&node.local, scratch_path("disk2"), NULL));
     node.run = fixture_run_with(
         node.local, "run",
         (ckpt_run_options){.mirror = remote, .rules = last_and_best, .rule_count = 1});
-    expect_ok(save(&node, 1, 1));
+    expect_ok(save(&node, step, 1));
     expect_ok(await_mirror(&node));
     return node;
 }
 
-/* The old job is further on, so under the policy its checkpoint would displace the successor's. */
+/* The successor is at step 10 too. */
 static void expect_yields(struct node *old, struct node *successor)
 {
     expect_error(await_mirror(old), CKPT_ECONFLICT, "this job's checkpoints stay local");
     expect_error(save(old, 11, 1), CKPT_ECONFLICT, "another job took over");
     cr_assert_str_eq(fixture_steps(old->local, "run"), "10");
     cr_assert_eq(lag_of(old).checkpoints, 1);
-    expect_ok(save(successor, 2, 0.5));
+    expect_ok(save(successor, 12, 0.5));
     expect_ok(await_mirror(successor));
-    cr_assert_str_eq(fixture_steps(successor->remote, "run"), "2");
+    cr_assert_str_eq(fixture_steps(successor->remote, "run"), "12");
     expect_error(ckpt_run_close(old->run), CKPT_ECONFLICT, "stay local");
     old->run = NULL;
     stop(old);
     stop(successor);
 }
 
-Test(mirror, a_job_that_was_cut_off_from_it_yields_to_one_that_took_its_generation)
+Test(mirror, a_job_that_was_cut_off_from_it_yields_to_one_that_has_got_as_far)
 {
     ckpt_store *remote;
-    struct node old = start_cut_off(&remote), successor = start_successor(remote);
+    struct node old = start_cut_off(&remote), successor = start_successor(remote, 10);
     faults_reset();
     expect_yields(&old, &successor);
+}
+
+Test(mirror, a_job_that_was_cut_off_goes_on_if_it_is_further_and_the_other_stays_as_a_fallback)
+{
+    ckpt_store *remote;
+    struct node old = start_cut_off(&remote), other = start_successor(remote, 2);
+    faults_reset();
+    expect_ok(await_mirror(&old));
+    cr_assert_eq(latest_generation(old.remote), 2);
+    expect_ok(await_mirror(&other));
+    expect_error(save(&other, 3, 1), CKPT_ECONFLICT, "a newer job");
+    for (int64_t step = 11; step <= 13; step++) {
+        expect_ok(save(&old, step, 0.5));
+        expect_ok(await_mirror(&old));
+    }
+    cr_assert_str_eq(fixture_steps(old.remote, "run"), "2 11 13");
+    cr_assert_eq(resume(&other, NULL), 13);
+    stop(&old);
+    stop(&other);
 }
 
 Test(mirror, a_job_whose_claim_was_held_up_yields_too)
@@ -382,10 +400,9 @@ Test(mirror, a_job_whose_claim_was_held_up_yields_too)
     faults_add((struct fault){.ops = FAULT_PUT, .key = "log/", .hang = true});
     expect_ok(save(&old, 10, 1));
     faults_await_hung(1);
-    clock_ahead_ms = 60 * 1000;
     ckpt_store *remote;
     expect_ok(ckpt_store_open(&remote, scratch_path("mirror"), NULL));
-    struct node successor = start_successor(remote);
+    struct node successor = start_successor(remote, 10);
     faults_release();
     expect_yields(&old, &successor);
 }

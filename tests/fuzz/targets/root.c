@@ -36,7 +36,7 @@ static struct stored_piece pack_tile(struct buffer *pack, struct arena *arena, s
                                      const ckpt_entry *entry, const struct region *region)
 {
     struct stored_piece piece = {*entry, *region,
-                                 arena_alloc(arena, CHUNKS_IN_TILE, sizeof(struct chunk)), 0};
+                                 arena_alloc(arena, CHUNKS_IN_TILE, sizeof(struct chunk)), 0, false};
     for (uint64_t local = 0; local < region->size;) {
         uint32_t size = (uint32_t)min_u64(region->size / CHUNKS_IN_TILE + 1, region->size - local);
         uint32_t offset = (uint32_t)pack->size;

@@ -32,6 +32,8 @@ SAVE_OVERWRITE, SAVE_BLOCKING, SAVE_BEST_ONLY = 1, 2, 4
 RUN_SET_MIRROR_POLICY = 4
 EXPORT_OVERWRITE, EXPORT_WITH_BASE = 1, 2
 RUN_GATHER = 8
+RUN_NODE_LOCAL = 16
+SHARING_NEEDED = 2
 COMM_CREATE_NCCL = 1
 IMPORT_RAW = 1
 WEIGHTS_PICKLES = 1
@@ -131,6 +133,8 @@ class Info(ctypes.Structure):
         ("tag_count", c_size_t),
         ("attachments", POINTER(c_char_p)),
         ("attachment_count", c_size_t),
+        ("share", u32),
+        ("share_count", u32),
     )
 
 
@@ -168,6 +172,8 @@ class Role(Sized):
         ("blind_ranks", u32),
         ("writes", u32),
         ("is_blind", u32),
+        ("nodes", u64),
+        ("node", u64),
     )
 
 
@@ -335,6 +341,8 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ckpt_run_attach": (c_int, _P, _P, _TEXT, _TEXT, _TEXT),
     "ckpt_run_await_mirror": (c_int, _P, _P),
     "ckpt_run_mirror_lag": (c_int, _P, _P),
+    "ckpt_run_is_mirrored": (c_int, _P, _P, c_char_p),
+    "ckpt_checkpoint_sharing": (c_uint, _P),
     "ckpt_run_close": (c_int, _P),
     "ckpt_run_due": (c_int, _P, _P, i64),
     "ckpt_run_request_save": (None, _P),

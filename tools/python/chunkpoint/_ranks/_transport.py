@@ -1,4 +1,4 @@
-"""How a gather's data travels between ranks: over NCCL, or else over gloo."""
+"""How data travels between ranks: over gloo, or in a gather over NCCL if it can."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .._engine import _library as c
 from .._engine._devices import engine_has_cuda
 from .._engine._signals import callback
 from .._engine._tensors import torch
-from .._errors import Error, TimedOutError
+from .._errors import Error, TimedOutError, from_status
 from ._group import Ranks
 
 _LONGEST_S = 1e8  # gloo's clock overflows
@@ -35,20 +35,32 @@ class Transport:
     and one timeout there would close them for the training too."""
 
     def __init__(self, ranks: Ranks) -> None:
-        """Collective."""
         self._ranks = ranks
         self._timeout_s = min(ranks.timeout_s, _LONGEST_S)
         self._counts: Counter[tuple[int, int]] = Counter()  # messages, by peer and direction
         self._gloo: Any = None
         self._works: list[Any] = []
-        failure = None
-        try:
-            self._gloo = torch().distributed.ProcessGroupGloo(
-                ranks.keys("gloo"), ranks.rank, ranks.size, timedelta(seconds=self._timeout_s)
-            )
-        except Exception as cause:
-            failure = Error(f"the ranks cannot connect over gloo for gathers: {cause}")
-        ranks.share(failure)
+        self._has_tried = False
+        self._refusal: Error | None = None
+
+    def connect(self, patience_s: float = _LONGEST_S) -> None:
+        """Collective. It tries once, and raises the same failure at every later call."""
+        ranks = self._ranks
+        if not self._has_tried:
+            self._has_tried, failure = True, None
+            timeout = timedelta(seconds=min(self._timeout_s, patience_s))
+            try:
+                self._gloo = torch().distributed.ProcessGroupGloo(
+                    ranks.keys("gloo"), ranks.rank, ranks.size, timeout
+                )
+            except Exception as cause:
+                failure = Error(f"the ranks cannot connect over gloo: {cause}")
+            try:
+                ranks.share(failure)
+            except Error as refusal:
+                self._gloo, self._refusal = None, from_status(refusal.status, str(refusal))
+        if self._refusal:
+            raise from_status(self._refusal.status, str(self._refusal))
 
     def function(self) -> Any:
         """The engine's `exchange`."""
@@ -59,7 +71,7 @@ class Transport:
                 self._exchange(messages[:count])
             except BaseException as cause:
                 # Say why first: the peers fail as soon as the connections close.
-                left = Error(f"rank {self._ranks.rank} left a gather after {cause!r}")
+                left = Error(f"rank {self._ranks.rank} left a transfer after {cause!r}")
                 first = self._ranks.give_up(cause if isinstance(cause, Error) else left)
                 self.close()
                 return c.report(first)
@@ -70,7 +82,7 @@ class Transport:
     @callback  # so that Ctrl-C waits for the end of the save's copy, as it does without a gather
     def _exchange(self, messages: list[Any]) -> None:
         if self._gloo is None:
-            raise Error("an earlier gather failed, so the run can only be closed")
+            raise Error("an earlier transfer failed, so the run can only be closed")
         deadline, peer = time.monotonic() + self._timeout_s, 0
         try:
             for message in messages:

@@ -28,10 +28,18 @@ def opened_alone(session: Session, ref: bytes) -> Iterator[tuple[Stored, Any]]:
     store = session.store
     try:
         handle = create(lib.ckpt_checkpoint_open, store, address)
-    except NotFoundError:
+    except (NotFoundError, InvalidError) as here:  # the second is for a share
         if not (store := session.mirror):
             raise
-        handle = create(lib.ckpt_checkpoint_open, store, address)
+        try:
+            handle = create(lib.ckpt_checkpoint_open, store, address)
+        except NotFoundError as there:
+            if session.role.nodes == 1:
+                raise there if isinstance(here, NotFoundError) else here from None
+            raise NotFoundError(
+                f"{address.decode()} is on several nodes and not yet in the mirror: "
+                "call wait(mirrored=True) on every rank first"
+            ) from there
     with opened(handle) as stored:
         yield stored, store
 

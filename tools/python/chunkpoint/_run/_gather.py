@@ -1,5 +1,5 @@
-"""What a run with gather=True does together that others do alone: loading, and waiting for a save
-that some ranks cannot see."""
+"""What ranks do together where they could not alone: loading by way of each other, and waiting for
+a save that some of them cannot see all of."""
 
 from __future__ import annotations
 
@@ -94,15 +94,17 @@ class Scattered(Stored):
 
 
 class SharedSave(Save):
-    """A save of a run with blind ranks, which hear how it ended only from the others."""
+    """A save of a run with blind ranks or several nodes, which hear how it ended from the
+    others."""
 
-    def __init__(self, run: Any, ranks: Ranks, is_blind: bool, *arguments: Any) -> None:
+    def __init__(self, run: Any, ranks: Ranks, role: c.Role, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._run, self._ranks, self._is_blind = run, ranks, is_blind
+        self._run, self._ranks = run, ranks
+        self._ends_alone = not role.is_blind and role.nodes == 1
         self._shared = False
 
     def _settle(self) -> None:
-        if not self._is_blind:
+        if self._ends_alone:
             super()._settle()
 
     def _await(self, seconds: float) -> bool:

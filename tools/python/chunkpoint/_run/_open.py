@@ -33,6 +33,7 @@ def open(
     hold: Hold | Sequence[Hold] | None = None,
     mirror: str | os.PathLike[str] | None = None,
     mirror_policy: Mapping[str, Any] | None = None,
+    node_local: bool = False,
     every_steps: int | None = None,
     every_seconds: Seconds | None = None,
     group: Any = None,
@@ -53,7 +54,8 @@ def open(
 
     `group` is a process group: by default torch.distributed's own if it is initialized, and with
     False none. Without any keep rule the run's stored policy stays. `mirror` is a second store
-    that gets each checkpoint in the background; `mirror_policy` holds its own keep rules.
+    that gets each checkpoint in the background; `mirror_policy` holds its own keep rules. With a
+    mirror or `node_local`, the store may be a folder on each node's own disk.
 
     With `gather`, saves bring the shards to a few `writers`, and only those need the store. With
     `deferred_wait`, a GPU waits for a save's copy only at the next step of its optimizers."""
@@ -78,11 +80,13 @@ def open(
             raise InvalidError("gather=True needs a process group, which DCP keeps to itself")
         if not gather and (writers is not None or window_bytes is not None):
             raise InvalidError("`writers` and `window_bytes` need gather=True")
-        run_options.flags |= c.RUN_GATHER * bool(gather)
+        run_options.flags |= c.RUN_GATHER * bool(gather) | c.RUN_NODE_LOCAL * bool(node_local)
         run_options.writers = whole_number(writers or 0, "writers")
         run_options.window_bytes = _options.size(window_bytes, "window_bytes")
-        # Of a store and its mirror either may be yet to come, and a gathering rank may be blind.
-        may_be_absent = not read_only or mirror is not None or (gather and opening.rank != 0)
+        # Of a store and its mirror either may be yet to come, a node may be new, and a gathering
+        # rank may be blind.
+        may_be_absent = not read_only or mirror is not None
+        may_be_absent |= (node_local and opening.world_size > 1) or (gather and opening.rank != 0)
         store_options = c.StoreOptions(
             flags=(c.STORE_READ_ONLY if read_only else 0)
             | (0 if may_be_absent else c.STORE_MUST_EXIST)
@@ -115,6 +119,7 @@ def open(
         session.ranks.close()
         raise
     opening.is_blind = bool(session.role.is_blind)
+    opening.node, opening.nodes = session.role.node, session.role.nodes
     if deferred_wait and not gather:  # a gather has made its copy when save() returns
         session.deferral = Deferral(session.run, session.notes)
     return opening

@@ -47,6 +47,8 @@ class Run:
     rank: int
     world_size: int
     is_blind: bool  # whether this rank cannot see the store, as with gather=True it may not
+    nodes: int  # how many disks the ranks see between them
+    node: int  # this rank's, from 0
 
     def __init__(self, session: Session, store: str, name: str, allow_pickle: bool) -> None:
         self.store = store
@@ -54,6 +56,7 @@ class Run:
         self.rank = session.ranks.rank
         self.world_size = session.ranks.size
         self.is_blind = False
+        self.node, self.nodes = 0, 1
         self._session = session
         self._sources = Sources(session)
         self._allow_pickle = allow_pickle
@@ -226,7 +229,8 @@ class Run:
 
     def wait(self, *, mirrored: bool = False) -> None:
         """Returns once every save is durable. Raises a failure that has not been raised before.
-        With `mirrored` it also waits for the mirror. Collective then, or if a rank is blind."""
+        With `mirrored` it also waits for the mirror. Collective then, or if the ranks do not all
+        see one store."""
         session = self._session
         with session.calling("wait"):
             if mirrored:
@@ -274,7 +278,7 @@ class Run:
                 waived, selection = _checks.allowed(allow), Selection(None, rename)
                 absent = optional if isinstance(optional, bool) else frozenset(_names(optional))
 
-            if session.gathers:  # a blind rank cannot tell a tag from a run's name
+            if session.gathers or self.nodes > 1:  # only rank 0 can tell a tag from a run's name
                 found, parent = (session.ranks.share(None, each) for each in (found, parent))
 
             overwritten = _loading.Overwritten()

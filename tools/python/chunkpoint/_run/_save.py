@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .._engine import _library as c
 from .._engine._handles import POLL_MS
@@ -27,6 +27,7 @@ class Saved:
     total_bytes: int  # before compression
     written_bytes: int
     reused_bytes: int  # of total_bytes, found to be stored already
+    mirrored: bool = False  # whether the mirror had all of it too, when wait() returned
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Save:
         self._reported = False
         self._lock = threading.RLock()
         self._on_end: Callable[[], None] | None = None
+        self._is_mirrored: Callable[[str], bool] = lambda _: False
 
     def done(self) -> bool:
         """Whether it has ended, in success or not."""
@@ -81,8 +83,14 @@ class Save:
         if isinstance(self._outcome, Error):
             self._reported = True
             raise self._outcome
+        self._look_at_mirror()
         assert self._outcome is not None
         return self._outcome
+
+    def _look_at_mirror(self) -> None:
+        saved = self._outcome
+        if isinstance(saved, Saved) and not saved.mirrored and self._is_mirrored(saved.id):
+            self._outcome = replace(saved, mirrored=True)
 
     def _await(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds

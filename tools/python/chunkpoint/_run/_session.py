@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
@@ -30,6 +31,7 @@ from ._save import Save
 
 T = TypeVar("T")
 _thread = threading.local()
+_OPTIONAL_CONNECT_S = 60  # for connections that a load can do without
 
 
 def in_callback() -> bool:
@@ -46,10 +48,12 @@ class Session:
         self.last_save: Save | None = None
         self.notes: list[str] = []  # warnings that have yet to be given
         self._lead_seconds = [0.0]  # of the latest save; a list, to share it with the callback
-        self.role = c.Role()
+        self.role = c.Role(nodes=1)
+        self.gathers = False
         self.deferral: Deferral | None = None
-        self._scatters: Scatters | None = None
-        self._transport: Transport | None = None
+        self._scatters = Scatters(ranks)
+        self._transport = Transport(ranks)
+        self._saves: weakref.WeakSet[Save] = weakref.WeakSet()
         self._owner = os.getpid()
         self._callbacks: list[Any] = []
 
@@ -65,7 +69,14 @@ class Session:
         if options.flags & c.RUN_GATHER and self.ranks.size > 1:
             self._open_gathering(name, options)
         else:
-            self.run = create(lib.ckpt_run_open, self.store, name, ctypes.byref(options))
+            self._open_over_gloo(name, options)
+        self.role = role_of(self.run)
+
+    def _open_over_gloo(self, name: bytes, options: c.RunOptions) -> None:
+        if not self.ranks.peer:
+            options.comm.contents.exchange = exchange = self._transport.function()
+            self._callbacks.append(exchange)
+        self.run = create(lib.ckpt_run_open, self.store, name, ctypes.byref(options))
 
     def _open_gathering(self, name: bytes, options: c.RunOptions) -> None:
         ranks, comm = self.ranks, options.comm.contents
@@ -81,11 +92,9 @@ class Session:
                 self.notes.append(f"gathers go over gloo, which is slower than NCCL: {failure}")
                 ranks.device, comm.flags = None, 0
         if not self.run:
-            self._transport = Transport(ranks)
-            comm.exchange = exchange = self._transport.function()
-            self._callbacks.append(exchange)
-            self.run = create(lib.ckpt_run_open, self.store, name, ctypes.byref(options))
-        self.role, self._scatters = role_of(self.run), Scatters(ranks)
+            self._transport.connect()
+            self._open_over_gloo(name, options)
+        self.gathers = True
 
     def _commit_callback(self, on_commit: Callable[[Commit], Any]) -> Any:
         notes, lead = self.notes, self._lead_seconds
@@ -102,8 +111,9 @@ class Session:
         return c.CommitFn(call)
 
     @property
-    def gathers(self) -> bool:
-        return self._scatters is not None
+    def _hears_from_others(self) -> bool:
+        """Whether some rank learns how a save ended only in a collective call."""
+        return bool(self.role.blind_ranks) or self.role.nodes > 1
 
     def submit(
         self, step: int, batch: Batch, pieces: Any, options: c.SaveOptions, started: float
@@ -122,12 +132,21 @@ class Session:
         return tracked
 
     def _track(self, *arguments: Any) -> Save:
-        if self.role.blind_ranks:
-            self.last_save = SharedSave(self.run, self.ranks, self.role.is_blind, *arguments)
+        if self._hears_from_others:
+            self.last_save = SharedSave(self.run, self.ranks, self.role, *arguments)
         else:
             self.last_save = Save(*arguments)
         self.last_save._on_end = self.deferral.end if self.deferral else None
+        if self.mirror:
+            self.last_save._is_mirrored = self._is_mirrored
+            self._saves.add(self.last_save)
         return self.last_save
+
+    def _is_mirrored(self, checkpoint_id: str) -> bool:
+        found = ctypes.c_uint()
+        if self.run and self._owner == os.getpid():
+            check(lib.ckpt_run_is_mirrored(ctypes.byref(found), self.run, checkpoint_id.encode()))
+        return bool(found.value)
 
     def check_usable(self) -> None:
         if self._owner != os.getpid():
@@ -163,8 +182,7 @@ class Session:
         check(self._agree(None, vote))
 
     def _agree(self, cause: Exception | None, vote: Vote) -> int:
-        if self._scatters:
-            self._scatters.drain()
+        self._scatters.drain()
         wanted = ctypes.c_uint(vote.is_set)
         own = 0 if cause is None else c.report(cause)
         status = lib.ckpt_run_vote(ctypes.byref(wanted), self.run, own)
@@ -174,11 +192,24 @@ class Session:
     @contextmanager
     def reading(self, handle: Any) -> Iterator[Stored]:
         """Collective. For a ckpt_checkpoint of the run. Read it only within `together`."""
-        scatters = self._scatters
+        scatters = self._scatters if self.gathers or self._connects_for(handle) else None
         with scatters.serving(handle) if scatters else nullcontext():
             with self.together():
                 stored = Scattered(handle, scatters) if scatters else Stored(handle)
             yield stored
+
+    def _connects_for(self, handle: Any) -> bool:
+        """Collective. Whether the ranks are to pass a checkpoint's bytes to each other."""
+        sharing = lib.ckpt_checkpoint_sharing(handle)
+        if sharing == c.SHARING_NEEDED:
+            self._transport.connect()
+        elif sharing:
+            try:
+                self._transport.connect(_OPTIONAL_CONNECT_S)
+            except Error as failure:
+                self.notes.append(f"each rank reads for itself what many need: {failure}")
+                return False
+        return bool(sharing)
 
     def settle(self) -> None:
         """Waits for the save in flight, if this rank can by itself."""
@@ -192,7 +223,7 @@ class Session:
 
     def leave(self, cause: Exception) -> None:
         """Before a close that the other ranks may not be making, since this one has failed."""
-        if self.role.blind_ranks and self.store is not None and self._owner == os.getpid():
+        if self._hears_from_others and self.store is not None and self._owner == os.getpid():
             self.ranks.give_up(Error(f"rank {self.ranks.rank} left the run after {cause!r}"))
 
     def finish_save(self) -> None:
@@ -227,6 +258,9 @@ class Session:
         """Collective. The ranks keep in touch, since a copy may take longer than their timeout."""
         with self.together():
             self.finish_save()
+        self._await_mirror_together()
+
+    def _await_mirror_together(self) -> None:
         with self.together():
             op = create(lib.ckpt_run_await_mirror, self.run)
         try:
@@ -263,12 +297,16 @@ class Session:
             self.deferral.close()
         if self.mirror and self.run:
             with suppress(Error):  # closing tries once more, and reports it
-                finish(create(lib.ckpt_run_await_mirror, self.run))
+                if self.role.nodes == 1:
+                    finish(create(lib.ckpt_run_await_mirror, self.run))
+                elif self.last_save:
+                    self._await_mirror_together()
+            for save in self._saves:
+                save._look_at_mirror()
         run, self.run = self.run, None
         status = lib.ckpt_run_close(run)
         failure = c.failure(status) if status else None
-        if self._transport:
-            self._transport.close()
+        self._transport.close()
         try:
             self.warn(stacklevel=4)
         finally:

@@ -1,0 +1,89 @@
+/* Reading and appending the records that tie a run to its mirror. */
+#include "engine/admin/mirror_link.h"
+
+#include "engine/store/change.h"
+
+#include <string.h>
+
+struct mirror_link {
+    const char *run, *address;
+    const struct uid *diverged;
+    size_t count;
+    struct arena *arena;
+};
+
+static int compose_link(void *arg, struct state *state, struct record *record)
+{
+    const struct mirror_link *link = arg;
+    const struct run_state *run;
+    TRY(state_read_run(&run, state, link->run));
+    for (size_t i = 0; i < link->count; i++) {
+        const struct checkpoint_state *checkpoint = run_find(run, link->diverged[i]);
+        if (checkpoint && checkpoint_exists(checkpoint) && !checkpoint->has_diverged)
+            TRY(record_add_id(record, link->diverged[i]));
+    }
+    if (link->address && (!run->mirror || strcmp(run->mirror, link->address) != 0))
+        record->mirror = link->address;
+    record->kind = record->mirror || record->id_count > 0 ? RECORD_MIRROR : RECORD_NONE;
+    record->run = link->run;
+    return CKPT_OK;
+}
+
+int mirror_link_write(ckpt_store *store, const char *run, const char *address,
+                      const struct uid *diverged, size_t count)
+{
+    return store_append(store, compose_link,
+                        &(struct mirror_link){run, address, diverged, count, NULL}, NULL);
+}
+
+static int look_at_link(void *arg, struct state *state)
+{
+    struct mirror_link *link = arg;
+    const struct run_state *run;
+    TRY(state_read_run(&run, state, link->run));
+    link->address = run->mirror ? arena_strdup(link->arena, run->mirror) : NULL;
+    return run->mirror && !link->address ? CKPT_ENOMEM : CKPT_OK;
+}
+
+int mirror_link_read(const char **address, ckpt_store *store, const char *run, struct arena *arena)
+{
+    struct mirror_link link = {.run = run, .arena = arena};
+    TRY(log_look(&store->log, look_at_link, &link, NULL));
+    *address = link.address;
+    return CKPT_OK;
+}
+
+int mirror_link_open(ckpt_store **mirror, const ckpt_store *store, const char *address)
+{
+    ckpt_store_options options = store->options;
+    options.struct_size = sizeof options;
+    options.flags &= ~(uint32_t)CKPT_STORE_MUST_EXIST;
+    int rc = ckpt_store_open(mirror, address, &options);
+    return rc == CKPT_OK ? rc : fail_within(rc, "the mirror %s", address);
+}
+
+/* It takes no generation that the run has yet to reach, so it fences nobody. */
+static int compose_tombstone(void *arg, struct state *state, struct record *record)
+{
+    const struct description *description = arg;
+    const struct run_state *run;
+    TRY(state_read_run(&run, state, description->run));
+    if (run_find(run, description->summary.id))
+        return CKPT_OK;
+    record->kind = RECORD_COMMIT;
+    record->save = record->nonce;
+    record->run = description->run;
+    record->description = *description;
+    struct summary *summary = &record->description.summary;
+    summary->new_bytes = 0;
+    summary->share = (struct node_share){0};
+    if (run->claims.count > 0)
+        summary->generation = min_u64(summary->generation, run->generation);
+    return record_add_id(record, summary->id);
+}
+
+int tombstone_add(ckpt_store *store, const struct description *description,
+                  const cancel_flag *cancel)
+{
+    return store_change(store, compose_tombstone, (void *)description, cancel);
+}

@@ -1,0 +1,22 @@
+/* What a run's own store records of its mirror: its address, for a removal or a drain to find it
+ * by, and the checkpoints that have diverged from it. */
+#ifndef ENGINE_ADMIN_MIRROR_LINK_H
+#define ENGINE_ADMIN_MIRROR_LINK_H
+
+#include "engine/store/store.h"
+
+/* Appends nothing if the log says all that already. `address` may be NULL to leave it. */
+int mirror_link_write(ckpt_store *store, const char *run, const char *address,
+                      const struct uid *diverged, size_t count);
+
+/* Gives NULL for a run that has had no mirror. */
+int mirror_link_read(const char **address, ckpt_store *store, const char *run, struct arena *arena);
+
+/* Opens a mirror that the store names, with the store's own options. */
+int mirror_link_open(ckpt_store **mirror, const ckpt_store *store, const char *address);
+
+/* Adds a checkpoint that is removed at once, unless the store knows it. */
+int tombstone_add(ckpt_store *store, const struct description *description,
+                  const cancel_flag *cancel);
+
+#endif

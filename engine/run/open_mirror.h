@@ -1,0 +1,10 @@
+/* The last step of opening a run: its mirror. */
+#ifndef ENGINE_RUN_OPEN_MIRROR_H
+#define ENGINE_RUN_OPEN_MIRROR_H
+
+#include "engine/run/run.h"
+
+/* Collective, with or without a mirror. */
+int run_open_mirror(ckpt_run *run, const ckpt_run_options *options);
+
+#endif

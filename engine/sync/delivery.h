@@ -1,0 +1,25 @@
+/* Deliveries: single nodes' shares in a mirror. Each is a hidden attachment of its checkpoint,
+ * which keeps its packs for a week, or until a copy that joins all the shares has committed. */
+#ifndef ENGINE_SYNC_DELIVERY_H
+#define ENGINE_SYNC_DELIVERY_H
+
+#include "engine/sync/copy.h"
+
+/* Adds those that are whole and were committed before record `before`: of one checkpoint, or with a
+ * zero id of all. */
+int deliveries_list(ckpt_list *list, const struct run_state *run, struct uid checkpoint,
+                    uint64_t before);
+
+/* NULL if none of them is of that share. */
+const struct list_item *deliveries_find(const ckpt_list *list, struct node_share share);
+
+/* Sends a share of the copier's source, unless the destination has it. `missing` gets the numbers,
+ * from 1, of the shares that the destination still lacks, and stays empty if there are none. */
+int delivery_send(struct buffer *missing, struct copier *copier, const struct list_item *share,
+                  struct meter *meter);
+
+/* Puts the parts of a delivery into an open transaction that began after it, and adds its metrics
+ * to those that the checkpoint lacks. */
+int delivery_adopt(struct transaction *transaction, const struct list_item *delivery);
+
+#endif

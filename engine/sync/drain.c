@@ -1,0 +1,126 @@
+/* A drain: one round of each run's mirror, from one disk, for a job that is no longer there to do
+ * it. It claims no generation, so what it commits stands where that job's checkpoints do. */
+#include "engine/admin/mirror_link.h"
+#include "engine/store/recovery.h"
+#include "engine/sync/mirror_round.h"
+
+struct drained_run {
+    const char *name, *mirror;
+    VEC(struct uid) held; /* its shares that are, oldest first */
+};
+
+struct drain {
+    ckpt_store *disk;
+    struct arena arena;
+    const char *to; /* in place of each run's own mirror, or NULL */
+    VEC(struct drained_run) runs;
+    struct meter *meter;
+    ckpt_table *report;
+};
+
+static int add_run(struct drain *drain, const struct run_state *run)
+{
+    const char *mirror = drain->to ? drain->to : run->mirror;
+    if (!mirror || run->checkpoints.count + run->held_saves.count == 0)
+        return CKPT_OK;
+    struct drained_run added = {.name = arena_strdup(&drain->arena, run->name),
+                                .mirror = arena_strdup(&drain->arena, mirror)};
+    TRY(added.name && added.mirror ? VEC_PUSH(&drain->runs, added) : CKPT_ENOMEM);
+    VEC_EACH (held, &run->held_saves)
+        if (summary_is_share(&held->summary))
+            TRY(VEC_PUSH(&drain->runs.items[drain->runs.count - 1].held, held->summary.id));
+    return CKPT_OK;
+}
+
+static int look_at_runs(void *arg, struct state *state)
+{
+    struct drain *drain = arg;
+    TRY(state_open_all(state));
+    bool has_mirror = drain->to != NULL;
+    VEC_EACH (slot, &state->runs) {
+        has_mirror |= (*slot)->run.mirror != NULL;
+        TRY(add_run(drain, &(*slot)->run));
+    }
+    if (has_mirror || state->runs.count == 0)
+        return CKPT_OK;
+    return fail(CKPT_EINVAL, "no run in %s has had a mirror: say where to send them, with --to",
+                store_address(drain->disk));
+}
+
+static int send_run(struct mirror_rounds *rounds, const struct drained_run *run)
+{
+    const struct mirror_setup *setup = &rounds->setup;
+    TRY(copy_check_distinct(setup->disk, setup->remote));
+    TRY(recovery_before_resume(
+        &(struct recovery){.store = setup->disk, .run = run->name, .awaits_mirror = true}));
+    TRY(mirror_rounds_prepare(rounds, NULL, (struct policy){0}));
+    TRY(standings_warn(setup->disk, setup->remote, run->name));
+    for (size_t i = run->held.count; i-- > 0;)
+        TRY(mirror_round_send_held(rounds, run->held.items[i]));
+    TRY(failure_raise(&rounds->syncer.first_damage));
+    return mirror_round_run(rounds);
+}
+
+static int drain_run(struct drain *drain, const struct drained_run *run)
+{
+    struct mirror_setup setup = {.disk = drain->disk,
+                                 .history = drain->disk,
+                                 .run = run->name,
+                                 .uploaders.peers = 1,
+                                 .is_drain = true};
+    TRY(mirror_link_open(&setup.remote, drain->disk, run->mirror));
+    struct mirror_rounds rounds;
+    mirror_rounds_init(&rounds, &setup, drain->meter);
+    rounds.syncer.report = drain->report;
+    struct failure result = {0};
+    failure_keep(&result, send_run(&rounds, run));
+    mirror_rounds_free(&rounds);
+    char warning[ERROR_MESSAGE_SIZE];
+    while (ckpt_store_next_warning(setup.remote, warning, sizeof warning))
+        store_warn(drain->disk, "%s", warning);
+    ckpt_store_close(setup.remote);
+    return failure_raise(&result);
+}
+
+/* One run's failure stops no other. */
+static int run_drain(ckpt_op *op, void *arg)
+{
+    struct drain *drain = arg;
+    drain->meter = op_meter(op);
+    TRY(sync_new_report(&drain->report, op));
+    TRY(log_look(&drain->disk->log, look_at_runs, drain, &drain->meter->cancel));
+    struct failure first = {0};
+    VEC_EACH (run, &drain->runs) {
+        TRY(cancel_check(&drain->meter->cancel));
+        int rc = drain_run(drain, run);
+        if (rc != CKPT_OK)
+            failure_keep(&first, fail_within(rc, "draining run \"%s\"", run->name));
+    }
+    return failure_raise(&first);
+}
+
+static void release_drain(void *arg)
+{
+    struct drain *drain = arg;
+    VEC_EACH (run, &drain->runs)
+        VEC_FREE(&run->held);
+    VEC_FREE(&drain->runs);
+    arena_free(&drain->arena);
+    ckpt_store_close(drain->disk);
+    mem_free(drain);
+}
+
+int ckpt_store_drain(ckpt_op **op, ckpt_store *store, const char *to)
+{
+    REQUIRE(op);
+    *op = NULL;
+    TRY(store_check(store));
+    struct drain *drain = mem_alloc(1, sizeof *drain);
+    if (!drain)
+        return CKPT_ENOMEM;
+    drain->disk = store_retain(store);
+    if (!to || (drain->to = arena_strdup(&drain->arena, to)))
+        return op_start(op, run_drain, release_drain, drain);
+    release_drain(drain);
+    return CKPT_ENOMEM;
+}
