@@ -14,9 +14,8 @@ import zstandard
 BITS = [None, 8, 8, 8, 16, 16, 32, 32, 64, 64, 16, 16, 32, 64, 64, 128, 8, 8, 8, 8, 8, 4, 6, 6]
 TENSOR, BLOB, FILE = range(3)
 LIVE, DAMAGED, REMOVED = range(3)
-BEGIN, COMMIT, ABORT, UPDATE, POLICY, REMOVE, DAMAGE, SWEEP, RESET, RELEASE, HOLD, CLEAR = range(
-    1, 13
-)
+BEGIN, COMMIT, ABORT, UPDATE, POLICY, REMOVE, DAMAGE = range(1, 8)
+SWEEP, RESET, RELEASE, HOLD, CLEAR, MIRROR = range(8, 14)
 VERSIONS = {b"M": 1, b"L": 2, b"S": 2, b"R": 2, b"P": 2, b"I": 1, b"G": 1, b"H": 1}
 MAY_BE_SKIPPED = 1
 
@@ -81,6 +80,8 @@ class Body:
         facts.lineage = self.id() if flags & 8 else None
         facts.fuller = self.id() if flags & 16 else None
         facts.revision = self.number() if flags & 32 else 0
+        facts.claim = self.id() if flags & 128 else None
+        facts.share = self.numbers(4) if flags & 512 else None
         facts.attachment = self.text()
         facts.step, facts.generation, facts.world_size, _, facts.logical_bytes, _ = self.numbers(6)
         facts.metrics = self.metrics()
@@ -110,7 +111,7 @@ class Body:
     def checkpoint(self):
         saved = self.summary()
         saved.status, saved.root, saved.save = self.numbers(5)[0], self.ref(), self.holding()[0]
-        self.numbers(self.version > 1)  # added_at
+        self.numbers(3 * (self.version > 1))
         return saved
 
     def entry(self):
@@ -156,7 +157,8 @@ def new_run():
 def read_state(body):
     """Returns the last record's number and checksum, and the runs."""
     number, checksum, _ = body.number(), body.take(16), body.numbers(3)
-    body.each(lambda: (body.id(), body.text(), body.numbers(4), body.id()))
+    order = 32 * (body.version > 1)
+    body.each(lambda: (body.id(), body.text(), body.numbers(4), body.id(), body.take(order)))
     body.each(lambda: (body.id(), body.id()))
     body.each(body.location)
     runs = body.each(lambda: (body.text(), body.number(), body.take(body.number())))
@@ -176,6 +178,7 @@ def read_run(body):
         (_, job_policy), job_rules = body.numbers(2), body.policy()
         run.job_rules = job_rules if job_policy == 1 else None
         run.held = {saved.save: saved for saved in body.each(body.checkpoint)}
+        body.number(), body.text(), body.each(lambda: (body.id(), body.number()))
     body.end()
     return run
 
@@ -203,7 +206,7 @@ def apply_commit(body, run):
 
 
 def apply_update(body, run, target):
-    run.checkpoints[target].metrics.update(body.metrics())
+    (run.checkpoints.get(target) or run.held[target]).metrics.update(body.metrics())
     tags, untags, _ = body.each(body.text), body.each(body.text), body.number()
     run.tags = {tag: owner for tag, owner in run.tags.items() if tag not in untags}
     run.tags.update(dict.fromkeys(tags, target))
@@ -211,7 +214,7 @@ def apply_update(body, run, target):
 
 def apply_record(body, kind, run, ids):
     if kind == BEGIN:
-        body.id(), body.numbers(2), body.id()
+        body.id(), body.numbers(2), body.id(), body.take(48 * (body.version > 1))
         end_saves(run, ids)
     elif kind == COMMIT:
         apply_commit(body, run)
@@ -222,6 +225,11 @@ def apply_record(body, kind, run, ids):
         apply_update(body, run, ids[0])
     elif kind == POLICY:
         set_rules(run, body.policy(), body.optional() if body.version > 1 else None)
+        body.numbers(body.version > 1)
+    elif kind == REMOVE:
+        body.numbers(body.version > 1)
+    elif kind == MIRROR:
+        body.text()
     elif kind in (DAMAGE, CLEAR):
         body.each(body.location)
     elif kind == SWEEP:
@@ -254,7 +262,7 @@ def replay(store, snapshot=None):
         assert (body.number(), body.take(16)) == (number + 1, checksum)
         number, checksum = number + 1, data[-16:]
         _, _, kind = body.id(), *body.numbers(2)
-        if kind > CLEAR:
+        if kind > MIRROR:
             if not body.flags & MAY_BE_SKIPPED:
                 raise NewerFormatError
             continue
@@ -330,9 +338,10 @@ def read_part(store, save, rank, ref):
     pieces = {}
     for _ in range(body.number()):
         entry = body.entry()
-        region = body.region(entry)
+        region, _ = body.region(entry), body.numbers(body.version > 1)
         pieces[entry, region] = body.each(lambda: (packs[body.fixed("I")[0]], body.row()))
     body.each(lambda: (body.take(24), body.text()))
+    body.numbers(body.version > 1)
     body.end()
     return pieces
 
@@ -345,11 +354,15 @@ def place(whole, shape, region, data):
 
 
 def read_checkpoint(store, saved):
-    """Returns the metadata, and the shape and bytes of each entry by its kind and name."""
+    """Returns the metadata, and the shape and bytes of each entry by its kind and name.
+
+    What a share leaves to other nodes is zero.
+    """
     body = open_envelope((store / f"saves/{saved.save}/root").read_bytes(), b"R", saved.root)
     assert body.id() == saved.save
     metadata = body.description()[3]
-    parts = [read_part(store, saved.save, *each) for each in enumerate(body.each(body.ref))]
+    refs = enumerate(body.each(body.ref))
+    parts = {rank: read_part(store, saved.save, rank, ref) for rank, ref in refs if ref[0]}
     entries, tilings = {}, []
     for _ in range(body.number()):
         entry, like = body.entry(), body.number()

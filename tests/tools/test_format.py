@@ -86,7 +86,7 @@ def test_boxes_from_several_ranks_read_back(mpi_shards, store):
     (outcome,) = store.glob("signals/*.outcome")
     body = open_envelope(outcome.read_bytes(), b"G")
     assert (body.numbers(3)[1:], body.text(), body.id()) == ((1, 0), "", saved.id)
-    body.numbers(2), body.each(body.id), body.each(body.location), body.end()
+    body.id(), body.numbers(2), body.each(body.id), body.each(body.location), body.end()
 
 
 def test_the_log_and_its_snapshot_give_the_same_state(cli, store, add):

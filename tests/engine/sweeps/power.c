@@ -102,7 +102,7 @@ Test(power_loss, the_sweep_fails_without_any_one_kind_of_sync)
     static const struct {
         const char *ignored, *complaint;
     } syncs[] = {
-        {"./store/saves/*" DRAFT "pack-*", "/pack-0-0"},
+        {"./store/saves/*" DRAFT "pack-*", "/pack-0-"},
         {"./store/saves/*" DRAFT "part-*", "/part-0"},
         {"./store/saves/*" DRAFT "root", "/root"},
         {"./store/log/*/*" DRAFT "*", "log"},

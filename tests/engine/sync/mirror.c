@@ -319,7 +319,7 @@ Test(mirror, of_two_jobs_that_take_one_generation_the_later_to_save_goes_on)
     for (int64_t step = 2; step <= 3; step++) {
         expect_ok(save(&second, step, 2));
         expect_ok(await_mirror(&second));
-        cr_assert_eq(latest_generation(second.remote), 3);
+        cr_assert_eq(latest_generation(second.remote), 2);
     }
     cr_assert_eq(resume(&first, NULL), 3);
     stop(&first);
@@ -615,8 +615,8 @@ Test(mirror, a_policy_that_is_committed_during_a_round_arrives_before_its_checkp
     struct node job = start_with("disk", (ckpt_run_options){.rules = RULES(LAST(1))});
     expect_ok(save(&job, 1, 1));
     stop(&job);
-    /* The opening looks at the mirror once, and then the first round does. */
-    faults_add((struct fault){.ops = FAULT_SYNC, .skip = 1, .times = 1, .hang = true});
+    /* The opening looks at the mirror twice, and the first round before and after its policy. */
+    faults_add((struct fault){.ops = FAULT_SYNC, .skip = 3, .times = 1, .hang = true});
     job = start_with("disk", (ckpt_run_options){.rules = RULES(LAST(2))});
     faults_await_hung(1);
     expect_ok(save(&job, 2, 1));

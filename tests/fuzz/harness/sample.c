@@ -128,9 +128,9 @@ static void change_checkpoints(void)
     ckpt_store_close(store);
 
     store = objects_open_store(0);
-    enum record_kind rare[] = {RECORD_BEGIN,  RECORD_ABORT, RECORD_RELEASE,
-                               RECORD_DAMAGE, RECORD_CLEAR, RECORD_DAMAGE,
-                               RECORD_POLICY, RECORD_BEGIN, RECORD_HOLD};
+    enum record_kind rare[] = {RECORD_BEGIN, RECORD_ABORT,  RECORD_RELEASE, RECORD_DAMAGE,
+                               RECORD_CLEAR, RECORD_DAMAGE, RECORD_POLICY,  RECORD_BEGIN,
+                               RECORD_HOLD,  RECORD_MIRROR};
     for (size_t i = 0; i < COUNT_OF(rare); i++)
         require_ok(log_append(&store->log, compose_rare, &rare[i], NULL));
     require_ok(log_look(&store->log, write_snapshot, store->storage, NULL));

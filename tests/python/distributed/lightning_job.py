@@ -226,9 +226,9 @@ def files_in_and_out(folder):
     assert list(module.losses) == list(range(13, 19))
 
 
-def blind(folder, **settings):
-    fit(folder, "run", max_steps=3, options={"gather": True}, **settings)
-    return fit(folder, "run", max_steps=6, options={"gather": True}, seed=1, **settings)
+def apart(folder, options, **settings):
+    fit(folder, "run", max_steps=3, options=options, **settings)
+    return fit(folder, "run", max_steps=6, options=options, seed=1, **settings)
 
 
 def hyperparameters(folder):

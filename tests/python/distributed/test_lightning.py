@@ -141,12 +141,13 @@ def test_lightnings_files_are_resumed_imported_and_exported(tmp_path):
     assert list(kept(tmp_path / "store", "moved")) == [12]
 
 
-def test_ranks_need_not_see_the_store(tmp_path):
+@pytest.mark.parametrize("option", ["gather", "node_local"])
+def test_ranks_need_not_see_one_store(tmp_path, option):
     saving = [{**BEST, "save_last": True}]
-    done = job("lightning_job.blind", tmp_path, ranks=2, saving=saving, **RANKED)
+    done = job("lightning_job.apart", tmp_path, {option: True}, ranks=2, saving=saving, **RANKED)
     assert (min(done["losses"]), done["best"]) == (4, ("run@6", 0.75))
     assert done["tested"] == done["weights"][6]
-    assert not list(tmp_path.glob("store1/saves/*"))
+    assert any(tmp_path.glob("store1/saves/*")) == (option == "node_local")
 
 
 def test_a_module_is_made_from_its_hyperparameters_and_its_model_exported(tmp_path):

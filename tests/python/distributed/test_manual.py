@@ -132,6 +132,12 @@ def distributed():
     assert steps_of("ckpts", "dcp") == [500]
 
 
+def clusters():
+    yield (names := {"chunkpoint": chunkpoint, "state": {"w": np.ones(4)}, "step": 7})
+    assert names["saved"].step == 7
+    assert steps_of(os.environ["TEAM"] + "/ckpts", "sft") == [7]
+
+
 class Shrinking(lightning.LightningModule):
     """A model for either trainer, whose loss falls with every step."""
 

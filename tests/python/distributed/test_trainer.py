@@ -141,10 +141,12 @@ def test_a_job_moves_over_from_trainers_own_folders_imported_or_not(tmp_path):
     assert list(kept(tmp_path / "store", "found")) == [8]
 
 
-def test_ranks_need_not_see_the_store(tmp_path):
-    done = job("trainer_job.blind", tmp_path, ranks=2, load_best_model_at_end=True, **RANKED)
+@pytest.mark.parametrize("option", ["gather", "node_local"])
+def test_ranks_need_not_see_one_store(tmp_path, option):
+    settings = {"load_best_model_at_end": True, **RANKED}
+    done = job("trainer_job.apart", tmp_path, {option: True}, ranks=2, **settings)
     assert (list(done["weights"]), done["best"]) == ([3, 4], "run@4")
-    assert not list(tmp_path.glob("store1/saves/*"))
+    assert any(tmp_path.glob("store1/saves/*")) == (option == "node_local")
 
 
 def test_training_goes_on_during_a_save_and_waits_for_the_last(tmp_path):

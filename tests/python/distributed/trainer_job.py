@@ -150,9 +150,9 @@ def moves_over(folder, **settings):
     assert list((folder / "out").iterdir()) == []
 
 
-def blind(folder, **settings):
-    train(folder, "run", max_steps=2, options={"gather": True}, **settings)
-    return train(folder, "run", max_steps=4, options={"gather": True}, seed=1, **settings)
+def apart(folder, options, **settings):
+    train(folder, "run", max_steps=2, options=options, **settings)
+    return train(folder, "run", max_steps=4, options=options, seed=1, **settings)
 
 
 def exports(folder):

@@ -53,8 +53,9 @@ def digest(module):
 
 
 def store_in(folder, options):
-    """With a gather, the other ranks get a path of their own, and so cannot see rank 0's store."""
-    return folder / f"store{dist.get_rank() or '' if 'gather' in options else ''}"
+    """With a gather or on nodes, each rank gets a path of its own."""
+    is_apart = "gather" in options or "node_local" in options
+    return folder / f"store{dist.get_rank() or '' if is_apart else ''}"
 
 
 def die(run):

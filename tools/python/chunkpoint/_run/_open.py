@@ -76,8 +76,9 @@ def open(
             every_steps=whole_number(every_steps or 0, "every_steps"),
             every_ms=_options.milliseconds(every_seconds, "every_seconds"),
         )
-        if gather and session.ranks.peer:
-            raise InvalidError("gather=True needs a process group, which DCP keeps to itself")
+        if (gather or node_local) and session.ranks.peer:
+            asked = "gather" if gather else "node_local"
+            raise InvalidError(f"{asked}=True needs a process group, which DCP keeps to itself")
         if not gather and (writers is not None or window_bytes is not None):
             raise InvalidError("`writers` and `window_bytes` need gather=True")
         run_options.flags |= c.RUN_GATHER * bool(gather) | c.RUN_NODE_LOCAL * bool(node_local)
