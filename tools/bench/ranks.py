@@ -1,10 +1,10 @@
-"""Ranks as forked processes in a gloo group on loopback. They inherit the states without a copy."""
+"""Ranks as forked processes in a gloo group. They inherit the states without a copy."""
 
 import multiprocessing
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,19 +15,37 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from .harness import timed
+from .network import Host
 from .states import State
 
 T = TypeVar("T")
 
 
-def launch(size: int, folder: Path, work: Callable[[], T]) -> list[T]:
-    """Returns each rank's result. `folder` is for their meeting."""
+def join_on_loopback(rank: int, size: int, folder: Path) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    meeting = (folder / f"meeting-{size}").resolve().as_uri()
+    dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=size)
+
+
+def join_on_hosts(rank: int, hosts: Sequence[Host]) -> None:
+    """`hosts` has each rank's. The first runs one job at a time, so its port is free."""
+    hosts[rank].enter()
+    os.environ.update(hosts[rank].environment)
+    meeting = f"tcp://{hosts[0].address}:29500"
+    dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=len(hosts))
+
+
+def launch(where: int | Sequence[Host], folder: Path, work: Callable[[], T]) -> list[T]:
+    """Returns each rank's result, by way of `folder`. `where` is a number of ranks on loopback, or
+    each rank's host."""
+    size = where if isinstance(where, int) else len(where)
 
     def main(rank: int) -> None:
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.set_num_threads(1)  # as under torchrun
-        meeting = (folder / f"meeting-{size}").resolve().as_uri()
-        dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=size)
+        if isinstance(where, int):
+            join_on_loopback(rank, size, folder)
+        else:
+            join_on_hosts(rank, where)
         (folder / f"result-{rank}").write_bytes(pickle.dumps(work()))
         dist.barrier()
 

@@ -1,4 +1,4 @@
-"""A loopback relay that holds each HTTP request back for a while, and counts what is sent.
+"""A relay to a server on loopback. It holds each HTTP request back for a while, and counts bytes.
 
 Bytes are spliced inside the kernel, so it takes little from the cores that it shares."""
 
@@ -9,7 +9,7 @@ import socketserver
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 PIPE_BYTES = 1 << 20
 
@@ -43,7 +43,9 @@ class Connection(socketserver.BaseRequestHandler):
             self.answered = False
             time.sleep(self.server.delay)
 
-    def answering(self, _size: int) -> None:
+    def answering(self, size: int) -> None:
+        with self.server.lock:
+            self.server.fetched += size
         self.answered = True
 
     def handle(self) -> None:
@@ -60,19 +62,23 @@ class Relay(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self, target: int, delay: float) -> None:
-        super().__init__(("127.0.0.1", 0), Connection)
-        self.target, self.delay = target, delay
-        self.endpoint = f"http://127.0.0.1:{self.server_address[1]}"
+    def __init__(self, endpoint: str, delay: float, address: str = "127.0.0.1") -> None:
+        super().__init__((address, 0), Connection)
+        self.target, self.delay = int(endpoint.rpartition(":")[2]), delay
+        self.endpoint = f"http://{address}:{self.server_address[1]}"
         self.lock = threading.Lock()
-        self.sent = 0
+        self.sent = self.fetched = 0
 
 
 @contextmanager
-def relay(endpoint: str, delay: float) -> Iterator[Relay]:
-    with Relay(int(endpoint.rpartition(":")[2]), delay) as server:
+def serving(server: Relay) -> Iterator[Relay]:
+    with server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server
         finally:
             server.shutdown()
+
+
+def relay(endpoint: str, delay: float) -> AbstractContextManager[Relay]:
+    return serving(Relay(endpoint, delay))
