@@ -9,6 +9,7 @@ from statistics import median
 from xml.etree import ElementTree
 
 import pytest
+from bench.network import NoNamespacesError, network
 
 pytestmark = pytest.mark.unsanitized
 
@@ -29,7 +30,7 @@ def test_every_target_is_reported(outcome):
     targets = Counter(
         (row["section"], row["at_least"], row["at_most"])
         for row in outcome[1]
-        if row["met"] is not None and row["section"] not in ("gpu", "s3")
+        if row["met"] is not None and row["section"] not in ("cluster", "gpu", "s3")
     )
     assert targets == {
         ("save", 1.25, None): 2,
@@ -74,6 +75,23 @@ def test_every_s3_target_is_reported(outcome):
     ]
 
 
+def test_the_requests_of_simulated_nodes_are_reported(outcome):
+    rows = [row for row in outcome[1] if row["section"] == "cluster"]
+    assert [row["at_most"] for row in rows if "another rank" in row["name"]].count(1.1) == 4
+
+
+def test_every_target_on_hosts_is_reported(outcome, s3_server, tmp_path):
+    try:
+        with network(0, tmp_path, s3_server.endpoint):
+            pass
+    except NoNamespacesError as reason:
+        pytest.skip(str(reason))
+    rows = [row for row in outcome[1] if row["section"] == "cluster" and row["met"] is not None]
+    rows = [row for row in rows if "another rank" not in row["name"]]
+    assert [row["at_least"] or row["at_most"] for row in rows] == [1, 30, 1.1, 3.2, 1.1]
+    assert all(row["value"] > 0 for row in rows)
+
+
 def test_ratios_and_verdicts_follow_from_the_times(outcome):
     for row in outcome[1]:
         if row["seconds"]:
@@ -107,5 +125,5 @@ def test_the_charts_bars_are_as_long_as_the_times(outcome):
 def test_an_unknown_section_is_refused_with_the_known_ones():
     done = subprocess.run([BENCH, "speed"], capture_output=True, text=True, check=False)
     assert done.returncode == 2
-    known = "catalog, gpu, load, lora, memory, python, ranks, s3, save, scale, size"
+    known = "catalog, cluster, gpu, load, lora, memory, python, ranks, s3, save, scale, size"
     assert f"no section speed; there are {known}" in done.stderr
